@@ -1,0 +1,13 @@
+"""Every setting, typed. Each service reads the ones that concern it."""
+
+from dataclasses import dataclass
+
+from trunkline.common.settings.execution import ExecutionSettings
+from trunkline.common.settings.front import FrontSettings
+from trunkline.common.settings.model import ModelSettings
+from trunkline.common.settings.scheduling import SchedulingSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(ExecutionSettings, SchedulingSettings, FrontSettings, ModelSettings):
+    pass

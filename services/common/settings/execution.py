@@ -1,0 +1,48 @@
+"""Settings of the worker's device, weights and kernels."""
+
+from dataclasses import dataclass
+
+from trunkline.common.settings.option import option
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExecutionSettings:
+    device: str = option("auto", "`auto` takes CUDA if there is a GPU.", choices=("auto", "cuda", "cpu"))
+    base_gpu_id: int = option(0, "The first GPU to use.", minimum=0)
+    dtype: str = option(
+        "auto",
+        "`auto` is bfloat16 on a GPU (float16 for a float16 checkpoint). On a CPU it is bfloat16 where the "
+        "processor has instructions for it, and float32 elsewhere.",
+        choices=("auto", "bfloat16", "float16", "half", "float32", "float"),
+    )
+    load_format: str = option(
+        "auto", "`dummy` reads no weights and makes up random ones.", choices=("auto", "safetensors", "dummy")
+    )
+    context_length: int | None = option(
+        None, "The limit on prompt plus output. By default, the model's.", is_size=True, minimum=2
+    )
+    json_model_override_args: str = option("{}", "Keys to override in the model's config.", is_json_object=True)
+    mem_fraction_static: float | None = option(
+        None,
+        "The share of the device's memory for weights and cache. By default, a GPU's cache takes what a step "
+        "does not need, and a CPU's takes a quarter of the free memory, 4 GiB at most.",
+        minimum=0.01,
+        maximum=1,
+    )
+    enable_return_routed_experts: bool = option(False, "Record routed experts, so that requests can ask for them.")
+    attention_backend: str = option(
+        "auto",
+        "The attention kernels. `fa3` means `flashinfer`, which runs FlashAttention-3 on Hopper.",
+        choices=("auto", "flashinfer", "fa3", "triton", "torch_native"),
+    )
+    moe_runner_backend: str = option("auto", "The expert kernels.", choices=("auto", "triton", "torch_native"))
+    kernels: str = option("{}", 'A kernel for any op, such as `{"linear": "torch"}`.', is_json_object=True)
+    cuda_graph_max_bs_decode: int | None = option(
+        None,
+        "The largest decode batch to run as a CUDA graph. By default, `--max-running-requests`.",
+        aliases=("--cuda-graph-max-bs",),
+        minimum=1,
+    )
+    disable_cuda_graph: bool = option(False, "Capture no CUDA graphs.")
+    disable_decode_cuda_graph: bool = option(False, "Capture no CUDA graphs for decode steps.")
+    disable_prefill_cuda_graph: bool = option(False, "Capture no CUDA graphs for steps with prompt tokens.")

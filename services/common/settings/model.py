@@ -1,0 +1,15 @@
+"""Which model to serve."""
+
+from dataclasses import dataclass
+
+from trunkline.common.settings.option import option
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    model_path: str = option("", "A directory or a Hugging Face repo id.", aliases=("--model",))
+    revision: str | None = option(None, "The repo's branch, tag or commit.")
+    tokenizer_path: str | None = option(None, "Where the tokenizer is, if not with the model.")
+    skip_tokenizer_init: bool = option(False, "Load no tokenizer: token ids in, token ids out.")
+    trust_remote_code: bool = option(False, "Let the checkpoint's own tokenizer code run.")
+    log_level: str = option("info", "The least severe log line to show.", choices=("debug", "info", "warning", "error"))

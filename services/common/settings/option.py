@@ -1,0 +1,21 @@
+"""One definition gives a setting its flag, its TRUNKLINE_* variable and its line in the docs."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Option:
+    help: str
+    aliases: tuple[str, ...] = ()
+    choices: tuple[str, ...] = ()
+    minimum: float | None = None
+    maximum: float | None = None
+    is_size: bool = False  # Takes the suffixes k, M, G, T and Ki, Mi, Gi, Ti.
+    is_json_object: bool = False  # Kept as JSON text.
+    secret: bool = False
+
+
+def option(default: Any, help: str, **details: Any) -> Any:
+    """A dataclass field that is also a flag: `page_size` becomes `--page-size` and TRUNKLINE_PAGE_SIZE."""
+    return field(default=default, metadata={"option": Option(help, **details)})

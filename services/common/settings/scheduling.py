@@ -1,0 +1,26 @@
+"""Settings of the worker's scheduler."""
+
+from dataclasses import dataclass
+
+from trunkline.common.settings.option import option
+
+
+@dataclass(frozen=True, kw_only=True)
+class SchedulingSettings:
+    max_total_tokens: int | None = option(None, "A cap on the tokens that the cache holds.", is_size=True, minimum=1)
+    max_running_requests: int | None = option(
+        None, "Sequences that run at once. By default 256 on a GPU, 64 on a CPU.", minimum=1
+    )
+    chunked_prefill_size: int | None = option(
+        None,
+        "Prompt tokens per step; -1 means `--max-prefill-tokens`. By default 512 on a CPU, and 2,048 to 16,384 by "
+        "GPU memory.",
+        is_size=True,
+        minimum=-1,
+    )
+    max_prefill_tokens: int = option(
+        16384, "Prompt tokens per step when `--chunked-prefill-size` is -1.", is_size=True, minimum=1
+    )
+    page_size: int = option(16, "Tokens per cache page, and so the grain of prefix reuse.", minimum=1, maximum=1024)
+    disable_radix_cache: bool = option(False, "Reuse no prefixes between requests.")
+    disable_overlap_schedule: bool = option(False, "Plan each step only after the one before has ended.")

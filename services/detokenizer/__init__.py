@@ -1,0 +1,1 @@
+"""Token ids to text, stop strings, and base64 expert outputs."""

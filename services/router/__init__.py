@@ -1,0 +1,1 @@
+"""HTTP, validation, admission and the log of each request."""

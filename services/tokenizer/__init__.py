@@ -1,0 +1,1 @@
+"""Chat templates and encodings: messages to token ids."""

@@ -1,0 +1,1 @@
+"""The only service that runs a model."""

@@ -1,0 +1,1 @@
+"""Each op's reference, its fast versions, and the table that picks among them."""

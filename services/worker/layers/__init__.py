@@ -1,0 +1,1 @@
+"""Attention, experts and linear layers."""

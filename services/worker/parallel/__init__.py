@@ -1,0 +1,1 @@
+"""Rank layout and collectives."""

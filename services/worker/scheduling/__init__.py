@@ -1,0 +1,1 @@
+"""Queue, batching, preemption and page accounting. No torch, no model names."""

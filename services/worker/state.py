@@ -1,0 +1,47 @@
+"""What a model keeps between steps. Models declare it; the cache manager and the executor act on the list alone."""
+
+import math
+
+import msgspec
+
+
+class StateEntry(msgspec.Struct, frozen=True, kw_only=True, tag=True):
+    name: str
+    shape: tuple[int, ...]  # Of one row or one block, on this rank.
+    dtype: str  # The name in torch and numpy.
+    value_bytes: int
+    shard_axis: int | None = None  # The axis of `shape` that ranks divide. None: each holds all of it.
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.value_bytes
+
+
+class PagedState(StateEntry, frozen=True, kw_only=True):
+    """Rows addressed by position."""
+
+    tokens_per_row: int = 1
+    window: int | None = None  # A token reads only this many latest positions, its own included.
+    needs_next_token: bool = False  # The row at a position depends on the token after it, as in an MTP head.
+    on_host: bool = False  # The forward pass emits these rows (`StepResult.captured`) and never reads them.
+    on_request: bool = False  # Has its own budget, and only sequences that ask for it need it.
+
+
+class RecurrentState(StateEntry, frozen=True, kw_only=True):
+    """One block per sequence, overwritten by every token."""
+
+
+class Pool(msgspec.Struct, frozen=True):
+    """Entries with one lifetime, which therefore share page numbers.
+
+    Page 0 is never handed out, so padding can write there. A recurrent pool's page is one block, at index 0 of a
+    sequence's page table.
+    """
+
+    name: str
+    entries: tuple[PagedState | RecurrentState, ...]
+    pages: int  # Page 0 included.
+    page_tokens: int
+
+
+ROUTED_EXPERTS = "routed_experts"

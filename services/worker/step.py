@@ -1,0 +1,111 @@
+"""What the scheduler asks of the executor, and what comes back.
+
+A running sequence has a slot. The executor keeps each slot's page tables, sampling settings, last token and length on
+the device, so a decode can be planned before the token that it reads is known. A step's tokens are its decodes
+followed by its chunks. Its samples are its decodes followed by the chunks that sample.
+"""
+
+from dataclasses import dataclass, field
+
+import msgspec
+import numpy as np
+
+
+class SamplingSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """The fields of `Sampling` in worker.proto that decide a draw."""
+
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    seed: int = 0
+    sample_index: int = 0
+    min_new_tokens: int = 0
+    stop_token_ids: tuple[int, ...] = ()
+
+
+class LogprobSettings(msgspec.Struct, frozen=True):
+    top_count: int = 0
+    probe_ids: tuple[int, ...] = ()
+
+
+class Admission(msgspec.Struct):
+    """A sequence takes a slot, for the first time or after a preemption. Its first work is always a chunk."""
+
+    slot: int
+    sampling: SamplingSettings
+    logprobs: LogprobSettings | None  # When set, each of its samples is scored.
+    token_ids: list[int]  # Prompt and output so far, for the penalties.
+    prompt_length: int
+
+
+class Chunk(msgspec.Struct):
+    """Known tokens to run, at positions start, start + 1, ..."""
+
+    slot: int
+    start: int
+    token_ids: list[int]
+    samples: bool  # It reaches the last known token, and draws the next.
+    # Tokens to score: the j-th against the logits of token_ids[score_offset + j], which it follows.
+    score_offset: int = 0
+    score_ids: list[int] = []
+
+
+class PageWrite(msgspec.Struct):
+    """Sets a slot's page table in a pool, from `index` on."""
+
+    pool: int
+    slot: int
+    index: int
+    pages: list[int]
+
+
+class PageCopy(msgspec.Struct):
+    """Restores or snapshots recurrent state. A source of None writes zeros."""
+
+    pool: int
+    source: int | None
+    target: int
+
+
+class StepPlan(msgspec.Struct):
+    """Carried out in the order of its fields."""
+
+    admissions: list[Admission] = []
+    page_writes: list[PageWrite] = []
+    page_copies: list[PageCopy] = []
+    decode_slots: list[int] = []
+    chunks: list[Chunk] = []
+
+
+@dataclass
+class Scores:
+    """Raw logprobs at consecutive positions."""
+
+    chosen: np.ndarray  # [positions]
+    top_ids: np.ndarray  # [positions, top_count]
+    top: np.ndarray  # [positions, top_count]
+    probed: np.ndarray  # [positions, len(probe_ids)]
+
+
+@dataclass
+class StepResult:
+    tokens: list[int]  # One per sample; -1 where the logits were not finite, which ends that sequence alone.
+    sample_scores: dict[int, Scores] = field(default_factory=dict)  # By slot.
+    chunk_scores: dict[int, Scores] = field(default_factory=dict)  # By slot, for `Chunk.score_ids`.
+    captured: dict[str, np.ndarray] = field(default_factory=dict)  # By host entry: [step tokens, *shape].
+    distinct_experts: float = 0.0  # In a step that only decodes: the mean over the expert layers.
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    model_type: str
+    architectures: tuple[str, ...]
+    vocab_size: int
+    eos_token_ids: tuple[int, ...]
+    sampling_defaults: dict[str, float]
+    weight_bytes: int
