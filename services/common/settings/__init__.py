@@ -11,3 +11,12 @@ from trunkline.common.settings.scheduling import SchedulingSettings
 @dataclass(frozen=True, kw_only=True)
 class Settings(ExecutionSettings, SchedulingSettings, FrontSettings, ModelSettings):
     pass
+
+
+# The sections of `--help` and of docs/flags.md.
+GROUPS: dict[str, type] = {
+    "Model": ModelSettings,
+    "HTTP and text": FrontSettings,
+    "Scheduling": SchedulingSettings,
+    "Device and kernels": ExecutionSettings,
+}

@@ -1,0 +1,1 @@
+"""`trunkline bench`: measures any server that speaks `/generate`."""

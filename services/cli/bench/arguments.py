@@ -1,0 +1,70 @@
+"""The flags of `trunkline bench`."""
+
+import argparse
+import math
+
+
+def add_benchmarks(parser: argparse.ArgumentParser) -> None:
+    benchmarks = parser.add_subparsers(title="benchmarks", dest="benchmark", required=True)
+
+    batch = benchmarks.add_parser("batch", help="Send whole batches at once: prefill and decode throughput.")
+    _add_count(batch, "--batch-size", [1, 8, 32, 128], "Requests at once; each size is a row.")
+    _add_shared(batch, input_len=1024)
+
+    serving = benchmarks.add_parser("serving", help="Keep a number of requests in flight: request rate and latency.")
+    _add_count(serving, "--num-prompts", 128, "Requests in all.")
+    _add_count(serving, "--max-concurrency", [32], "Requests in flight; each number is a row.")
+    _add_shared(serving, input_len=2048)
+
+
+def _add_shared(parser: argparse.ArgumentParser, input_len: int) -> None:
+    _add_count(parser, "--input-len", input_len, "Tokens in each prompt.")
+    _add_count(parser, "--output-len", 256, "Tokens in each output.")
+    _add_count(parser, "--repeats", 1, "Measurements of each row; the table shows their medians.")
+    add = parser.add_argument
+    add("--base-url", "--url", default="http://127.0.0.1:30000", metavar="URL", help="Default: %(default)s.")
+    add(
+        "--warmup-output-len",
+        type=_count_or_zero,
+        metavar="N",
+        help="Warm up with one round of outputs this long; 0 skips it. By default, each row is first run in full.",
+    )
+    add("--model", metavar="MODEL", help="A folder with config.json, or a repo: gives the vocabulary and the experts.")
+    add("--bandwidth", type=_rate, metavar="TB/S", help="The device's memory bandwidth. With --model, shows floors.")
+    add("--tflops", type=_rate, metavar="TFLOP/S", help="The device's matrix rate. Adds the floors that need prefill.")
+    add("--vocab-size", type=_count, metavar="N", help="Prompt ids lie below this. By default the model's, or 1000.")
+    add("--output-file", metavar="FILE", help="Write the JSON here instead of printing it after the table.")
+
+
+def _add_count(parser: argparse.ArgumentParser, flag: str, default: int | list[int], help: str) -> None:
+    several = isinstance(default, list)
+    shown = " ".join(map(str, default)) if isinstance(default, list) else default
+    parser.add_argument(
+        flag,
+        type=_count,
+        nargs="+" if several else None,
+        default=default,
+        metavar="N",
+        help=f"{help} Default: {shown}.",
+    )
+
+
+def _count_or_zero(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"must be a whole number, not {text!r}")
+    return int(text)
+
+
+def _count(text: str) -> int:
+    if _count_or_zero(text) == 0:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def _rate(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be a number above 0, not {text!r}")

@@ -1,0 +1,149 @@
+"""Streams `/generate` requests and notes when their tokens arrive."""
+
+import asyncio
+import random
+import time
+from collections.abc import AsyncIterable, AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from trunkline.cli.errors import CommandError
+
+_SILENCE_LIMIT_SECONDS = 900
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One request's timeline."""
+
+    sent: float
+    arrivals: list[tuple[float, int]]  # The time, and the output tokens received by then.
+
+    @property
+    def first_token(self) -> float:
+        return self.arrivals[0][0]
+
+    @property
+    def last_token(self) -> float:
+        return self.arrivals[-1][0]
+
+    def tokens_after(self, moment: float) -> int:
+        return self.arrivals[-1][1] - max((tokens for at, tokens in self.arrivals if at <= moment), default=0)
+
+
+class DecodeCounts(msgspec.Struct):
+    """A server's running totals over its decode-only steps. All 0 if it keeps none."""
+
+    decode_steps: float = 0
+    decode_tokens: float = 0
+    decode_distinct_experts: float = 0
+
+
+class _ServerInfo(msgspec.Struct):
+    internal_states: list[DecodeCounts] = []
+
+
+class _MetaInfo(msgspec.Struct):
+    completion_tokens: int = 0
+    finish_reason: Any = None
+
+
+class _Chunk(msgspec.Struct):
+    """Only the running total is decoded: it is the same in cumulative and incremental streams, and cheap."""
+
+    meta_info: _MetaInfo = msgspec.field(default_factory=_MetaInfo)
+    error: Any = None
+
+
+_decode_chunk = msgspec.json.Decoder(_Chunk).decode
+
+
+class Client:
+    def __init__(self, session: aiohttp.ClientSession, base_url: str, vocab_size: int) -> None:
+        self._session = session
+        self._base_url = base_url
+        self._vocabulary = range(vocab_size)
+
+    async def send(self, requests: int, concurrency: int, input_len: int, output_len: int) -> list[Trace]:
+        """Runs requests with prompts that no server has seen, so that a prefix cache never helps."""
+        bodies = iter([self._body(input_len, output_len) for _ in range(requests)])
+
+        async def one_after_another() -> list[Trace]:
+            return [await self._generate(body, output_len) for body in bodies]
+
+        lanes = [asyncio.create_task(one_after_another()) for _ in range(concurrency)]
+        try:
+            return [trace for traces in await asyncio.gather(*lanes) for trace in traces]
+        finally:
+            for lane in lanes:
+                lane.cancel()
+
+    async def decode_counts(self) -> DecodeCounts:
+        async with self._session.get(f"{self._base_url}/server_info") as response:
+            body = await response.read()
+        try:
+            states = msgspec.json.decode(body, type=_ServerInfo).internal_states
+        except msgspec.DecodeError:
+            states = []
+        return DecodeCounts(*map(sum, zip(*map(msgspec.structs.astuple, states), strict=True)))
+
+    def _body(self, input_len: int, output_len: int) -> bytes:
+        sampling = {"max_new_tokens": output_len, "temperature": 1.0, "ignore_eos": True}
+        prompt = random.choices(self._vocabulary, k=input_len)
+        return msgspec.json.encode({"input_ids": prompt, "sampling_params": sampling, "stream": True})
+
+    async def _generate(self, body: bytes, output_len: int) -> Trace:
+        sent = time.perf_counter()
+        async with self._session.post(f"{self._base_url}/generate", data=body) as response:
+            if response.status != 200:
+                answer = await response.text(errors="replace")
+                raise CommandError(f"the server answered {response.status}: {answer[:500]}")
+            return Trace(sent, await read_arrivals(response.content.iter_any(), output_len))
+
+
+@asynccontextmanager
+async def connect(base_url: str, vocab_size: int) -> AsyncIterator[Client]:
+    base_url = base_url.rstrip("/") if "://" in base_url else "http://" + base_url.rstrip("/")
+    try:
+        async with aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=_SILENCE_LIMIT_SECONDS),
+            headers={"Content-Type": "application/json"},
+        ) as session:
+            yield Client(session, base_url, vocab_size)
+    except aiohttp.ClientError as error:
+        raise CommandError(f"a request to {base_url} failed: {type(error).__name__}: {error}") from error
+
+
+async def read_arrivals(stream: AsyncIterable[bytes], output_len: int) -> list[tuple[float, int]]:
+    arrivals = []
+    received, unfinished_line, finish_reason = 0, b"", None
+    async for data in stream:
+        now = time.perf_counter()
+        *lines, unfinished_line = (unfinished_line + data).split(b"\n")
+        if chunk := _newest_chunk(lines):
+            finish_reason = chunk.meta_info.finish_reason
+            if chunk.meta_info.completion_tokens > received:
+                received = chunk.meta_info.completion_tokens
+                arrivals.append((now, received))
+    if received != output_len:
+        raise CommandError(f"a request ended after {received} of {output_len} tokens; finish_reason: {finish_reason}")
+    return arrivals
+
+
+def _newest_chunk(lines: list[bytes]) -> _Chunk | None:
+    """Chunks that arrived together share a time, so the last one says it all."""
+    for line in reversed(lines):
+        if line.startswith(b"data:") and not line.startswith(b"data: [DONE]"):
+            try:
+                chunk = _decode_chunk(line[5:])
+            except msgspec.DecodeError as error:
+                raise CommandError(f"the server sent something other than a /generate chunk: {error}") from error
+            if chunk.error is not None:
+                raise CommandError(f"the server ended a request with an error: {chunk.error}")
+            return chunk
+    return None

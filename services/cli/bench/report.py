@@ -1,0 +1,65 @@
+"""A benchmark's results, and their table."""
+
+from dataclasses import dataclass
+from statistics import median
+
+from trunkline.cli.bench.workloads import Figures, Workload
+
+FORMAT_VERSION = 1
+
+_HEADINGS = {
+    "prefill_tokens_per_second": "Prefill tok/s",
+    "decode_tokens_per_second": "Decode tok/s",
+    "total_seconds": "Total s",
+    "requests_per_second": "Requests/s",
+    "output_tokens_per_second": "Output tok/s",
+    "first_token_ms": "First token ms",
+    "ms_per_token": "ms per token",
+    "distinct_experts": "Distinct experts",
+}
+
+
+@dataclass(frozen=True)
+class Result:
+    workload: Workload
+    median: Figures
+    floor: Figures
+    runs: list[Figures]
+
+
+def medians(runs: list[Figures]) -> Figures:
+    columns = {name: [value for run in runs if (value := run[name]) is not None] for name in runs[0]}
+    return {name: median(values) if values else None for name, values in columns.items()}
+
+
+def table(results: list[Result]) -> str:
+    """In Markdown, with each floor, and the uniform figure for the experts, in brackets."""
+    columns = [["At once", *(str(result.workload.concurrency) for result in results)]]
+    for name, heading in _HEADINGS.items():
+        if all(result.median.get(name) is None for result in results):
+            continue
+        if name == "distinct_experts":
+            label, references = "uniform", [result.median["uniform_distinct_experts"] for result in results]
+        else:
+            label, references = "floor", [result.floor.get(name) for result in results]
+        cells = [_cell(result.median[name], reference) for result, reference in zip(results, references, strict=True)]
+        columns.append([f"{heading} ({label})" if any(references) else heading, *cells])
+    padded = []
+    for heading, *cells in columns:
+        width = max(map(len, (heading, *cells)))
+        padded.append([heading.rjust(width), "-" * (width - 1) + ":", *(cell.rjust(width) for cell in cells)])
+    return "\n".join(f"| {' | '.join(row)} |" for row in zip(*padded, strict=True))
+
+
+def one_line(figures: Figures) -> str:
+    return ", ".join(f"{heading} {_number(figures[name])}" for name, heading in _HEADINGS.items() if figures.get(name))
+
+
+def _cell(value: float | None, reference: float | None) -> str:
+    return _number(value) if reference is None else f"{_number(value)} ({_number(reference)})"
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"

@@ -1,0 +1,84 @@
+"""Runs a benchmark: warm-up, measurements, report."""
+
+import argparse
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+import uvloop
+
+from trunkline.cli.bench import report
+from trunkline.cli.bench.client import Client, connect
+from trunkline.cli.bench.floors import Floors, ModelShape
+from trunkline.cli.bench.workloads import Batch, Figures, Serving, Workload
+from trunkline.cli.errors import CommandError
+
+_FALLBACK_VOCAB_SIZE = 1000
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.bandwidth and not arguments.model:
+        raise CommandError("--bandwidth needs --model")
+    if arguments.tflops and not arguments.bandwidth:
+        raise CommandError("--tflops needs --bandwidth")
+    results = uvloop.run(_results(arguments, ModelShape.load(arguments.model) if arguments.model else None))
+    print(report.table(results))
+
+    inputs = {name: getattr(arguments, name) for name in ("benchmark", "base_url", "model", "bandwidth", "tflops")}
+    document = msgspec.json.encode({"format_version": report.FORMAT_VERSION, **inputs, "results": results}).decode()
+    if not arguments.output_file:
+        print(f"\n{document}")
+        return
+    try:
+        Path(arguments.output_file).write_text(document + "\n", encoding="utf-8")
+    except OSError as error:
+        print(f"\n{document}")  # The measurements may have been dear.
+        raise CommandError(f"cannot write {arguments.output_file}: {error.strerror}") from error
+
+
+def _workloads(arguments: argparse.Namespace) -> list[Workload]:
+    lengths = arguments.input_len, arguments.output_len
+    if arguments.benchmark == "batch":
+        return [Batch(size, size, *lengths) for size in arguments.batch_size]
+    requests = arguments.num_prompts
+    return [Serving(requests, min(concurrency, requests), *lengths) for concurrency in arguments.max_concurrency]
+
+
+async def _results(arguments: argparse.Namespace, model: ModelShape | None) -> list[report.Result]:
+    floors = Floors(model, arguments.bandwidth, arguments.tflops) if model and arguments.bandwidth else None
+    vocab_size = arguments.vocab_size or (model.vocab_size if model else _FALLBACK_VOCAB_SIZE)
+    results = []
+    async with connect(arguments.base_url, vocab_size) as client:
+        for workload in _workloads(arguments):
+            if warmup := _warmup(workload, arguments.warmup_output_len):
+                await _measure(client, warmup, model)
+            runs = []
+            for _ in range(arguments.repeats):
+                runs.append(await _measure(client, workload, model))
+                print(f"{workload.concurrency} at once: {report.one_line(runs[-1])}", file=sys.stderr)
+            results.append(
+                report.Result(workload, report.medians(runs), workload.floors(floors) if floors else {}, runs)
+            )
+    return results
+
+
+def _warmup(workload: Workload, output_len: int | None) -> Workload | None:
+    if output_len is None:
+        return workload
+    return replace(workload, requests=workload.concurrency, output_len=output_len) if output_len else None
+
+
+async def _measure(client: Client, workload: Workload, model: ModelShape | None) -> Figures:
+    before = await client.decode_counts()
+    traces = await client.send(workload.requests, workload.concurrency, workload.input_len, workload.output_len)
+    after = await client.decode_counts()
+
+    steps = after.decode_steps - before.decode_steps
+    experts = after.decode_distinct_experts - before.decode_distinct_experts
+    batch = (after.decode_tokens - before.decode_tokens) / steps if steps else None
+    return workload.figures(traces) | {
+        "mean_decode_batch": batch,
+        "distinct_experts": experts / steps if steps and experts else None,
+        "uniform_distinct_experts": model.uniform_distinct_experts(batch) if model and batch and experts else None,
+    }

@@ -1,0 +1,75 @@
+"""Parses the command line. A command's code is imported only when it runs, so that `--help` is quick."""
+
+import argparse
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from trunkline import __version__
+from trunkline.cli.bench.arguments import add_benchmarks
+from trunkline.cli.errors import CommandError
+from trunkline.common.errors import StartupError
+from trunkline.common.settings import Settings
+from trunkline.common.settings.parsing import add_flags, resolve
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        _fail(message, status=2)
+
+
+def main() -> None:
+    # KeyboardInterrupt would print a traceback, and wait for a download's threads first.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    arguments = build_parser().parse_args()
+    try:
+        arguments.run(arguments)
+    except (StartupError, CommandError) as error:
+        _fail(str(error), status=1)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="trunkline", description="A fast, small server for mixture-of-experts language models.")
+    parser.add_argument("--version", action="version", version=f"trunkline {__version__}")
+    commands = parser.add_subparsers(title="commands", required=True)
+
+    serve = commands.add_parser(
+        "serve",
+        help="Serve a model over HTTP.",
+        usage="trunkline serve [MODEL] [flags]",
+        epilog="Each flag is also a variable: --page-size is TRUNKLINE_PAGE_SIZE.",
+    )
+    serve.add_argument("model", nargs="?", metavar="MODEL", help="The same as --model-path.")
+    add_flags(serve)
+    serve.set_defaults(run=_serve)
+
+    bench = commands.add_parser("bench", help="Measure a running server.")
+    add_benchmarks(bench)
+    bench.set_defaults(run=_bench)
+    return parser
+
+
+def serve_settings(arguments: argparse.Namespace) -> Settings:
+    if arguments.model is not None:
+        if arguments.model_path not in (None, arguments.model):
+            raise CommandError(f"two models were given: {arguments.model!r} and {arguments.model_path!r}")
+        arguments.model_path = arguments.model
+    return resolve(arguments, os.environ)
+
+
+def _serve(arguments: argparse.Namespace) -> None:
+    from trunkline.cli.serve import serve
+
+    serve(serve_settings(arguments))
+
+
+def _bench(arguments: argparse.Namespace) -> None:
+    from trunkline.cli.bench.run import run
+
+    run(arguments)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print("trunkline: error:", *message.split(), file=sys.stderr)
+    sys.exit(status)

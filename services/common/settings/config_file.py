@@ -1,0 +1,74 @@
+"""Reads the YAML file of `--config`. Its keys are flags without their leading dashes."""
+
+import difflib
+import json
+from pathlib import Path
+
+import yaml
+
+from trunkline.common.errors import StartupError
+from trunkline.common.settings.flags import Flag
+
+FORMAT_VERSION = 1
+
+_VERSION_KEY = "format-version"
+_NULL = "tag:yaml.org,2002:null"
+
+
+def read_config_file(path: str, flags: list[Flag]) -> dict[str, tuple[str, str]]:
+    """For each field that the file sets: where it does, and the text.
+
+    Values are taken as typed, because YAML's own guesses would turn the revision `1.10` into 1.1 and `no` into false.
+    """
+    entries = [(_key(key), f"{path}, line {key.start_mark.line + 1}", value) for key, value in _pairs(path)]
+    for key, place, value in entries:
+        if key == _VERSION_KEY and value.value != str(FORMAT_VERSION):
+            found = repr(value.value) if isinstance(value, yaml.ScalarNode) else "not a number"
+            raise StartupError(f"{place}: {_VERSION_KEY} is {found}, and this trunkline reads {FORMAT_VERSION}")
+
+    by_key = {spelling[2:]: flag for flag in flags for spelling in flag.spellings}
+    given: dict[str, tuple[str, str]] = {}
+    for key, place, value in entries:
+        if key == _VERSION_KEY:
+            continue
+        if key not in by_key:
+            similar = difflib.get_close_matches(key.lower(), by_key, n=1)
+            raise StartupError(f"{place}: unknown key {key!r}" + (f"; did you mean {similar[0]!r}?" if similar else ""))
+        flag = by_key[key]
+        if flag.field in given:
+            raise StartupError(f"{place}: {key} is set twice")
+        if value.tag != _NULL:
+            given[flag.field] = (f"{place}: {key}", _text(value, flag, f"{place}: {key}"))
+    return given
+
+
+def _pairs(path: str) -> list[tuple[yaml.Node, yaml.Node]]:
+    try:
+        document = yaml.compose(Path(path).expanduser().read_bytes(), yaml.SafeLoader)
+    except OSError as error:
+        raise StartupError(f"cannot read the config file {path!r}: {error.strerror}") from error
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise StartupError(f"{path}, line {line}: not valid YAML: {error.problem}") from error
+    except yaml.YAMLError as error:
+        raise StartupError(f"{path} is not UTF-8 or UTF-16 text") from error
+    if document is None or document.tag == _NULL:
+        return []
+    if not isinstance(document, yaml.MappingNode):
+        raise StartupError(f"{path} must hold `key: value` lines")
+    return document.value
+
+
+def _key(node: yaml.Node) -> str:
+    return node.value.replace("_", "-") if isinstance(node, yaml.ScalarNode) else yaml.serialize(node).strip()
+
+
+def _text(node: yaml.Node, flag: Flag, origin: str) -> str:
+    if isinstance(node, yaml.ScalarNode):
+        return node.value
+    if not flag.option.is_json_object:
+        raise StartupError(f"{origin} takes a single value")
+    try:
+        return json.dumps(yaml.safe_load(yaml.serialize(node)))
+    except (yaml.YAMLError, TypeError, ValueError) as error:
+        raise StartupError(f"{origin} must hold only what JSON can") from error
