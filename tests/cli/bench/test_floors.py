@@ -1,0 +1,91 @@
+import json
+import random
+
+import pytest
+
+from trunkline.cli.bench.floors import Floors, ModelShape
+from trunkline.cli.bench.workloads import Batch
+from trunkline.cli.errors import CommandError
+
+QWEN3_30B_A3B = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "moe_intermediate_size": 768,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+}
+SMALL = {
+    "vocab_size": 100,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "tie_word_embeddings": False,
+}
+
+
+@pytest.mark.parametrize(
+    ("quantization", "speeds"),
+    [(None, [691, 1280, 2415, 7310]), ({"quant_method": "fp8"}, [1230, 2420, 4490, 12170])],
+)
+def test_decode_floors_of_qwen3_30b_on_an_h200(quantization, speeds):
+    floors = Floors(ModelShape.from_config(QWEN3_30B_A3B | {"quantization_config": quantization}), 4.28, 687)
+    found = [Batch(size, size, 1024, 256).floors(floors)["decode_tokens_per_second"] for size in (1, 8, 32, 128)]
+    assert found == pytest.approx(speeds, rel=0.003)
+
+
+@pytest.mark.parametrize(
+    ("family", "details"),
+    [
+        ("llama", {}),
+        ("qwen3", {"head_dim": 16}),
+        ("granitemoe", {"num_local_experts": 6, "num_experts_per_tok": 2}),
+        ("qwen3_moe", {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "mlp_only_layers": [0]}),
+        ("qwen3_moe", {"num_experts": 6, "num_experts_per_tok": 2, "decoder_sparse_step": 2}),
+    ],
+)
+def test_weight_counts_equal_those_of_transformers(family, details, tmp_path):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.for_model(family, **SMALL, **details)
+    config.save_pretrained(tmp_path)
+    parameters = AutoModelForCausalLM.from_config(config).named_parameters()
+    matrices = sum(weight.numel() for name, weight in parameters if weight.dim() > 1 and "embed_tokens" not in name)
+    shape = ModelShape.load(str(tmp_path))
+    counted = shape.dense_weights + shape.experts * shape.expert_weights + shape.router_weights + shape.head_weights
+    assert counted == matrices
+
+
+def test_prefill_is_bound_by_the_matrix_rate():
+    shape = ModelShape.from_config(QWEN3_30B_A3B)
+    per_token = 2 * 2.73e9 + 4 * 48 * 4096 * 512  # Active weights outside the embeddings, and causal attention.
+    assert Floors(shape, 4.28, 687).prefill_seconds(32, 1024) == pytest.approx(32768 * per_token / 687e12, rel=0.002)
+    assert Floors(shape, 4.28, None).prefill_seconds(32, 1024) is None
+
+
+def test_the_uniform_figure_matches_random_routing():
+    rng = random.Random(0)
+    trials = [len({expert for _ in range(8) for expert in rng.sample(range(128), 8)}) for _ in range(2000)]
+    uniform = ModelShape.from_config(QWEN3_30B_A3B).uniform_distinct_experts(8)
+    assert uniform == pytest.approx(sum(trials) / len(trials), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("config", "complaint"),
+    [
+        (QWEN3_30B_A3B | {"model_type": "mamba"}, "not for mamba"),
+        (QWEN3_30B_A3B | {"quantization_config": {"quant_method": "awq"}}, "not for awq"),
+        ({"model_type": "llama"}, "lacks 'hidden_size'"),
+    ],
+)
+def test_a_model_without_known_floors_is_refused(config, complaint, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(CommandError, match=complaint):
+        ModelShape.load(str(tmp_path))

@@ -1,0 +1,61 @@
+"""Against a stand-in for another server, which keeps no expert counts. tests/e2e has a real one."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from trunkline.cli.main import build_parser
+
+
+@pytest.fixture
+def bench(capsys):
+    bodies = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(404)
+
+        def do_POST(self):
+            bodies.append(body := json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(200)
+            self.end_headers()
+            for total in range(1, body["sampling_params"]["max_new_tokens"] + 1):
+                self.wfile.write(b'data: {"meta_info": {"completion_tokens": %d}}\n\n' % total)
+            self.wfile.write(b"data: [DONE]\n\n")
+
+    def run(command):
+        arguments = build_parser().parse_args(["bench", *command.split(), f"--url=127.0.0.1:{server.server_port}"])
+        arguments.run(arguments)
+        return capsys.readouterr().out, bodies
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield run
+        server.shutdown()
+
+
+def output_lengths(bodies):
+    return [body["sampling_params"]["max_new_tokens"] for body in bodies]
+
+
+def test_each_row_is_warmed_up_and_repeated_with_fresh_prompts(bench):
+    printed, bodies = bench("batch --batch-size 1 3 --input-len 20 --output-len 5 --repeats 2 --vocab-size 50")
+    assert output_lengths(bodies) == [5] * (1 + 3) * (1 + 2)
+    assert len({tuple(body["input_ids"]) for body in bodies}) == len(bodies)
+    assert all(len(body["input_ids"]) == 20 and max(body["input_ids"]) < 50 for body in bodies)
+    assert "Prefill tok/s |" in printed
+    assert "Distinct experts" not in printed
+    results = json.loads(printed.splitlines()[-1])["results"]
+    assert [(result["workload"]["requests"], len(result["runs"])) for result in results] == [(1, 2), (3, 2)]
+
+
+@pytest.mark.parametrize(("warmup", "expected"), [(2, [2] * 2 + [5] * 6), (0, [5] * 6)])
+def test_a_short_warm_up_is_one_round(bench, tmp_path, warmup, expected):
+    _, bodies = bench(
+        f"serving --num-prompts 6 --max-concurrency 2 --output-len 5 --warmup-output-len {warmup} "
+        f"--output-file {tmp_path}/r.json"
+    )
+    assert output_lengths(bodies) == expected
+    assert json.loads((tmp_path / "r.json").read_text())["results"][0]["median"]["requests_per_second"] > 0
