@@ -22,9 +22,7 @@ class PagedState(StateEntry, frozen=True, kw_only=True):
 
     tokens_per_row: int = 1
     window: int | None = None  # A token reads only this many latest positions, its own included.
-    needs_next_token: bool = False  # The row at a position depends on the token after it, as in an MTP head.
     on_host: bool = False  # The forward pass emits these rows (`StepResult.captured`) and never reads them.
-    on_request: bool = False  # Has its own budget, and only sequences that ask for it need it.
 
 
 class RecurrentState(StateEntry, frozen=True, kw_only=True):

@@ -24,3 +24,12 @@ class SchedulingSettings:
     page_size: int = option(16, "Tokens per cache page, and so the grain of prefix reuse.", minimum=1, maximum=1024)
     disable_radix_cache: bool = option(False, "Reuse no prefixes between requests.")
     disable_overlap_schedule: bool = option(False, "Plan each step only after the one before has ended.")
+    enable_mixed_chunk: bool = option(False, "Always on: prompt chunks share their steps with decodes.")
+    schedule_policy: str = option(
+        "fcfs",
+        "The order of waiting sequences of equal priority: by arrival, longest cached prefix on arrival (`lpm`), "
+        "longest output limit (`lof`), or at random.",
+        choices=("fcfs", "lpm", "lof", "random"),
+    )
+    watchdog_timeout: float = option(300.0, "The worker exits if one step takes more seconds than this.", minimum=0.1)
+    weight_version: str = option("default", "The name of the loaded weights, which responses report.")

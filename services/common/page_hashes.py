@@ -1,0 +1,21 @@
+"""Chained hashes of token pages. Each one names the whole prefix that ends with its page, under one salt."""
+
+import hashlib
+
+from xxhash import xxh3_128_digest
+
+ID_BYTES = 4
+
+
+def root_hash(cache_salt: str) -> bytes:
+    """What comes before the first page. Salts are free text, so this link alone is cryptographic."""
+    return hashlib.blake2b(cache_salt.encode(errors="surrogatepass"), digest_size=16).digest()
+
+
+def page_hashes(previous: bytes, packed_ids: bytes, page_size: int) -> list[bytes]:
+    """The hash of each whole page of little-endian int32 ids that follow the prefix named by `previous`."""
+    page_bytes = page_size * ID_BYTES
+    return [
+        previous := xxh3_128_digest(previous + packed_ids[start : start + page_bytes])
+        for start in range(0, len(packed_ids) - page_bytes + 1, page_bytes)
+    ]

@@ -1,0 +1,46 @@
+"""Rows that the forward pass emits, kept on the host by page so that a prefix hit has them too."""
+
+import numpy as np
+
+from trunkline.worker.scheduling.sequence import Sequence
+from trunkline.worker.state import PagedState, Pool
+
+
+class HostRows:
+    def __init__(self, pool_index: int, pool: Pool, entry: PagedState) -> None:
+        assert entry.tokens_per_row == 1 and entry.window is None
+        self._pool_index = pool_index
+        self._page_tokens = pool.page_tokens
+        self._rows = np.zeros((pool.pages * pool.page_tokens, *entry.shape), entry.dtype)
+
+    def write(self, decodes: list[Sequence], chunks: list[tuple[Sequence, int, int]], rows: np.ndarray) -> None:
+        """Stores the rows of a step that is about to settle."""
+        places = [self._place(sequence, sequence.settled) for sequence in decodes]
+        self._rows[places] = rows[: len(decodes)]
+        offset = len(decodes)
+        for sequence, start, end in chunks:
+            self._rows[self._places(sequence, start, end)] = rows[offset : offset + end - start]
+            offset += end - start
+
+    def read(self, sequence: Sequence, start: int, end: int) -> bytes:
+        places = self._place(sequence, start) if end == start + 1 else self._places(sequence, start, end)
+        return self._rows[places].tobytes()
+
+    def _place(self, sequence: Sequence, position: int) -> int:
+        index, offset = divmod(position, self._page_tokens)
+        return sequence.tables[self._pool_index].pages[index] * self._page_tokens + offset
+
+    def _places(self, sequence: Sequence, start: int, end: int) -> np.ndarray:
+        first, offset = divmod(start, self._page_tokens)
+        pages = np.array(sequence.tables[self._pool_index].pages[first : (end - 1) // self._page_tokens + 1])
+        places = pages[:, None] * self._page_tokens + np.arange(self._page_tokens)
+        return places.ravel()[offset : offset + end - start]
+
+
+def host_rows(pools: list[Pool]) -> dict[str, HostRows]:
+    return {
+        entry.name: HostRows(index, pool, entry)
+        for index, pool in enumerate(pools)
+        for entry in pool.entries
+        if isinstance(entry, PagedState) and entry.on_host
+    }

@@ -1,0 +1,83 @@
+"""What goes into a scheduler and what comes out. The messages of worker.proto explain the fields."""
+
+from typing import Literal
+
+import msgspec
+
+from trunkline.worker.step import LogprobSettings, SamplingSettings
+
+
+class Request(msgspec.Struct, kw_only=True):
+    """A sequence to run. It has been checked, and fits in the cache."""
+
+    id: int
+    packed_ids: bytes  # The prompt, then the output of earlier attempts.
+    prompt_length: int
+    max_new_tokens: int
+    sampling: SamplingSettings = SamplingSettings()
+    ignore_eos: bool = False
+    logprobs: LogprobSettings | None = None
+    logprobs_start: int | None = None
+    routed_experts_start: int | None = None
+    cache_salt: str = ""
+    priority: int = 0
+
+
+class LogprobRun(msgspec.Struct, array_like=True):
+    """The arrays of `Scores`, as float32 and int32."""
+
+    start: int
+    chosen: bytes
+    top_ids: bytes
+    top: bytes
+    probed: bytes
+
+
+class RowRun(msgspec.Struct, array_like=True):
+    start: int
+    count: int
+    values: bytes
+
+
+class Finish(msgspec.Struct, array_like=True):
+    kind: Literal["stop", "length", "abort"]
+    matched_token: int | None = None
+    message: str = ""
+    status_code: int = 0
+    preemptions: int = 0
+
+
+class Update(msgspec.Struct, array_like=True):
+    cached_tokens: int | None = None
+    logprobs: list[LogprobRun] = []
+    routed_experts: RowRun | None = None
+    finish: Finish | None = None
+
+
+class Output(msgspec.Struct, array_like=True):
+    """`tokens[i]` is the next token of the sequence `ids[i]`."""
+
+    ids: list[int] = []
+    tokens: list[int] = []
+    updates: dict[int, Update] = {}
+
+    def update(self, sequence_id: int) -> Update:
+        if sequence_id not in self.updates:
+            self.updates[sequence_id] = Update()
+        return self.updates[sequence_id]
+
+
+class PoolCounts(msgspec.Struct, array_like=True):
+    name: str
+    page_tokens: int
+    total: int
+    free: int
+    cached: int
+    in_use: int
+
+
+class Load(msgspec.Struct, array_like=True):
+    pools: list[PoolCounts]
+    running: int
+    waiting: int
+    preemptions: int

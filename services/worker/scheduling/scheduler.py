@@ -1,0 +1,255 @@
+"""Continuous batching. Each step decodes every sequence that can, and fills a token budget with prompt chunks.
+
+`plan` may run one step ahead of `retire`. A sequence keeps its slot and pages until its last step has retired.
+"""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from trunkline.common.settings import Settings
+from trunkline.worker.scheduling.cache import Cache
+from trunkline.worker.scheduling.host_rows import host_rows
+from trunkline.worker.scheduling.messages import Finish, Load, LogprobRun, Output, Request, RowRun
+from trunkline.worker.scheduling.queue import WaitingQueue
+from trunkline.worker.scheduling.sequence import Sequence
+from trunkline.worker.scheduling.sizing import CacheLayout
+from trunkline.worker.state import ROUTED_EXPERTS
+from trunkline.worker.step import Admission, Scores, StepPlan, StepResult
+
+
+@dataclass(slots=True)
+class Step:
+    number: int
+    plan: StepPlan
+    decodes: list[Sequence]
+    chunks: list[tuple[Sequence, int, int]] = field(default_factory=list)  # With their start and end.
+
+
+class Scheduler:
+    def __init__(self, layout: CacheLayout, settings: Settings) -> None:
+        self._chunk_tokens = layout.chunk_tokens
+        self._page_size = layout.grain.hashed
+        self._cache = Cache(layout, reuse_prefixes=not settings.disable_radix_cache)
+        self._host_rows = host_rows(layout.pools)
+        self._waiting = WaitingQueue(settings.schedule_policy, self._cache)
+        self._running: dict[int, Sequence] = {}  # In order of admission.
+        self._prefilling: list[Sequence] = []  # The running ones with known tokens still to plan.
+        self._ending: list[Sequence] = []  # Finished, but part of a step in flight.
+        self._free_slots = list(reversed(range(layout.max_running)))
+        self._in_flight: deque[Step] = deque()
+        self._steps_planned = 0
+        self._preemptions = 0
+        # The first waiting sequence, if it did not fit. It is not tried again before room has been made.
+        self._blocked: Sequence | None = None
+        self._output = Output()
+
+    @property
+    def idle(self) -> bool:
+        return not (self._running or self._waiting or self._in_flight)
+
+    def submit(self, request: Request) -> None:
+        self._waiting.push(Sequence(request))
+
+    def abort(self, sequence_id: int) -> None:
+        if sequence := self._running.get(sequence_id) or self._waiting.remove(sequence_id):
+            self._finish(sequence, Finish("abort", message="Aborted"))
+            self._release_ended()
+
+    def flush(self) -> bool:
+        """Forgets every cached prefix, unless there are sequences."""
+        if self.idle:
+            self._cache.flush()
+        return self.idle
+
+    def take_output(self) -> Output:
+        output, self._output = self._output, Output()
+        return output
+
+    def load(self) -> Load:
+        return Load(self._cache.counts(), len(self._running), len(self._waiting), self._preemptions)
+
+    def plan(self) -> StepPlan | None:
+        """The next step. None if the scheduler is idle, or must first see the step in flight retire."""
+        while self._running or self._waiting:
+            if not self._outranked() and (step := self._try_plan()):
+                self._steps_planned = step.number
+                self._in_flight.append(step)
+                return step.plan
+            # Retiring may make room. If not, it leaves every log complete, so that any sequence can be preempted.
+            if self._in_flight:
+                break
+            self._preempt(self._victim())
+        return None
+
+    def retire(self, result: StepResult) -> None:
+        """Takes the result of the oldest step in flight."""
+        step = self._in_flight.popleft()
+        for name, rows in self._host_rows.items():
+            rows.write(step.decodes, step.chunks, result.captured[name])
+        tokens = iter(result.tokens)
+        for sequence, token in zip(step.decodes, tokens, strict=False):
+            sequence.settled += 1
+            if sequence.settled % self._page_size == 0:
+                self._cache.settle(sequence)
+            if not sequence.finished:
+                self._accept(sequence, token, result)
+        for (sequence, start, end), chunk in zip(step.chunks, step.plan.chunks, strict=True):
+            sample = next(tokens) if chunk.samples else None
+            sequence.settled = end
+            self._cache.settle(sequence)
+            if not sequence.finished:
+                self._accept_chunk(sequence, start, sample, result)
+        if step.chunks and not self._outranked():
+            self._blocked = None  # Windows have slid, and there are new prefixes to hit.
+        if self._ending:
+            self._release_ended()
+
+    # Planning
+
+    def _try_plan(self) -> Step | None:
+        decodes = [sequence for sequence in self._running.values() if sequence.planned < sequence.decode_until]
+        growing = [(sequence, sequence.planned + 1) for sequence in decodes if sequence.planned % self._page_size == 0]
+        if growing and not self._cache.has_room(growing):
+            return None
+        step = Step(self._steps_planned + 1, StepPlan(decode_slots=[sequence.slot for sequence in decodes]), decodes)
+        for sequence, end in growing:
+            self._cache.grow(sequence, end, step.plan)
+        for sequence in decodes:
+            sequence.planned += 1
+            sequence.last_step = step.number
+        if self._prefilling or self._waiting:
+            self._plan_chunks(step)
+        return step if decodes or step.chunks else None
+
+    def _plan_chunks(self, step: Step) -> None:
+        budget = self._chunk_tokens
+        for sequence in self._prompts_by_priority(step.plan):
+            start, end = sequence.planned, self._cache.chunk_end(sequence, budget)
+            if not self._cache.has_room([(sequence, end)]):
+                break
+            self._cache.grow(sequence, end, step.plan)
+            step.plan.chunks.append(sequence.take_chunk(end))
+            step.chunks.append((sequence, start, end))
+            sequence.last_step = step.number
+            if end == len(sequence.tokens):
+                self._prefilling.remove(sequence)
+            budget -= end - start
+            if not budget:
+                break
+
+    def _prompts_by_priority(self, plan: StepPlan) -> Iterator[Sequence]:
+        """Admits lazily, so a waiting sequence takes a slot only when the step has tokens left for it."""
+        for sequence in sorted(self._prefilling, key=lambda sequence: -sequence.priority):
+            yield from self._admit_above(sequence.priority, plan)
+            yield sequence
+        yield from self._admit_above(-math.inf, plan)
+
+    def _admit_above(self, priority: float, plan: StepPlan) -> Iterator[Sequence]:
+        while (sequence := self._waiting.first()) and sequence.priority > priority and sequence is not self._blocked:
+            if not (self._free_slots and self._cache.admit(sequence, len(self._running))):
+                self._blocked = sequence
+                return
+            self._waiting.remove(sequence.id)
+            self._running[sequence.id] = sequence
+            self._prefilling.append(sequence)
+            sequence.slot = self._free_slots.pop()
+            request, known = sequence.request, sequence.tokens.tolist()
+            admission = Admission(sequence.slot, request.sampling, request.logprobs, known, request.prompt_length)
+            plan.admissions.append(admission)
+            yield sequence
+
+    # Preemption
+
+    def _outranked(self) -> bool:
+        """Whether a running sequence should make way for a waiting one of higher priority."""
+        blocked = self._blocked
+        if blocked is None or blocked is not self._waiting.first():
+            return False
+        return any(sequence.priority < blocked.priority for sequence in self._running.values())
+
+    def _victim(self) -> Sequence:
+        """The latest of the lowest priority. The earliest of the highest thus always runs to its end."""
+        return min(reversed(self._running.values()), key=lambda sequence: sequence.priority)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._stop_running(sequence)
+        self._release(sequence)
+        sequence.preemptions += 1
+        self._preemptions += 1
+        self._waiting.push(sequence)
+        if self._running:
+            self._blocked = sequence  # Taking back the room that it has just made would help nobody.
+
+    # Retiring
+
+    def _accept_chunk(self, sequence: Sequence, start: int, sample: int | None, result: StepResult) -> None:
+        if not sequence.reported_cached_tokens:
+            sequence.reported_cached_tokens = True
+            self._output.update(sequence.id).cached_tokens = min(start, sequence.request.prompt_length - 1)
+        if scores := result.chunk_scores.get(sequence.slot):
+            self._report_scores(sequence, sequence.next_scored, scores)
+            sequence.next_scored += len(scores.chosen)
+        if sample is not None:
+            self._accept(sequence, sample, result)
+            return
+        self._report_rows(sequence)
+        if sequence.settled == len(sequence.tokens):
+            self._finish(sequence, sequence.natural_finish())
+
+    def _accept(self, sequence: Sequence, token: int, result: StepResult) -> None:
+        if token < 0:
+            self._finish(sequence, Finish("abort", message="The model's logits are not finite.", status_code=500))
+            return
+        sequence.tokens.append(token)
+        self._output.ids.append(sequence.id)
+        self._output.tokens.append(token)
+        if sequence.wants_details:
+            self._report_rows(sequence)
+            if sequence.request.logprobs is not None:
+                self._report_scores(sequence, len(sequence.tokens) - 1, result.sample_scores[sequence.slot])
+        if token in sequence.stop_ids or len(sequence.tokens) == sequence.max_length:
+            self._finish(sequence, sequence.natural_finish())
+
+    def _report_scores(self, sequence: Sequence, start: int, scores: Scores) -> None:
+        chosen, top, probed = (np.asarray(x, np.float32).tobytes() for x in (scores.chosen, scores.top, scores.probed))
+        top_ids = np.asarray(scores.top_ids, np.int32).tobytes()
+        self._output.update(sequence.id).logprobs.append(LogprobRun(start, chosen, top_ids, top, probed))
+
+    def _report_rows(self, sequence: Sequence) -> None:
+        start, end = sequence.next_row, min(sequence.settled, len(sequence.tokens) - 1)
+        if start is not None and start < end:
+            values = self._host_rows[ROUTED_EXPERTS].read(sequence, start, end)
+            self._output.update(sequence.id).routed_experts = RowRun(start, end - start, values)
+            sequence.next_row = end
+
+    def _finish(self, sequence: Sequence, finish: Finish) -> None:
+        finish.preemptions = sequence.preemptions
+        self._output.update(sequence.id).finish = finish
+        sequence.finished = True
+        if sequence.id in self._running:
+            self._stop_running(sequence)
+            self._ending.append(sequence)
+
+    def _stop_running(self, sequence: Sequence) -> None:
+        del self._running[sequence.id]
+        sequence.decode_until = 0
+        if sequence in self._prefilling:
+            self._prefilling.remove(sequence)
+
+    def _release_ended(self) -> None:
+        retired = self._steps_planned - len(self._in_flight)
+        for sequence in self._ending:
+            if sequence.last_step <= retired:
+                self._release(sequence)
+        self._ending = [sequence for sequence in self._ending if sequence.last_step > retired]
+        if not (self._running or self._ending):
+            self._cache.check_idle()
+
+    def _release(self, sequence: Sequence) -> None:
+        self._cache.release(sequence)
+        self._free_slots.append(sequence.slot)
+        self._blocked = None

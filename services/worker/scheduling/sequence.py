@@ -1,0 +1,74 @@
+"""One sequence's log, and how far the engine has come with it."""
+
+from array import array
+from dataclasses import dataclass, field
+
+from trunkline.worker.scheduling.messages import Finish, Request
+from trunkline.worker.step import Chunk
+
+
+@dataclass(slots=True)
+class Table:
+    """The pages that a sequence holds in one pool. Indices count pages from position 0."""
+
+    pages: list[int] = field(default_factory=list)
+    first: int = 0  # The index of pages[0].
+    written: int = 0  # The executor knows the pages before this index.
+    published: int = 0  # The pages before this index need no more publishing.
+    latest_snapshot: bytes = b""  # The key of a snapshot that the next one replaces.
+
+    @property
+    def stop(self) -> int:
+        return self.first + len(self.pages)
+
+
+class Sequence:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.id = request.id
+        self.priority = request.priority
+        self.tokens = array("i", request.packed_ids)
+        self.stop_ids = frozenset(() if request.ignore_eos else request.sampling.stop_token_ids)
+        self.max_length = len(self.tokens) if self._stopped() else request.prompt_length + request.max_new_tokens
+        self.hashes: list[bytes] = []
+        self.preemptions = 0
+        self.finished = False
+
+        # What has been reported, so that nothing is reported again after a preemption.
+        self.reported_cached_tokens = False
+        self.next_scored = request.prompt_length if request.logprobs_start is None else request.logprobs_start + 1
+        self.next_row = request.routed_experts_start
+        self.wants_details = request.logprobs is not None or self.next_row is not None
+
+        # Set anew each time that it takes a slot.
+        self.slot = -1
+        self.tables: list[Table] = []
+        self.resume_points: list[int] = []  # Positions where a later request is likely to go on, in order.
+        self.planned = 0  # The positions before this one are computed, or are in a step in flight.
+        self.settled = 0  # The positions before this one are computed.
+        self.decode_until = 0  # Decodes run the positions before this one. 0 until its last chunk is planned.
+        self.last_step = 0
+
+    @property
+    def reuse_limit(self) -> int:
+        """The first position that must run, since its logits are needed."""
+        unscored = self.next_scored < self.request.prompt_length
+        return (self.next_scored if unscored else len(self.tokens)) - 1
+
+    def take_chunk(self, end: int) -> Chunk:
+        """Plans the known tokens before `end`."""
+        start, self.planned = self.planned, end
+        chunk = Chunk(self.slot, start, self.tokens[start:end].tolist(), end == len(self.tokens) < self.max_length)
+        if chunk.samples:
+            self.decode_until = self.max_length - 1
+        first_scored, scored_end = max(self.next_scored, start + 1), min(self.request.prompt_length, end + 1)
+        if first_scored < scored_end:
+            chunk.score_offset = first_scored - 1 - start
+            chunk.score_ids = self.tokens[first_scored:scored_end].tolist()
+        return chunk
+
+    def natural_finish(self) -> Finish:
+        return Finish("stop", self.tokens[-1]) if self._stopped() else Finish("length")
+
+    def _stopped(self) -> bool:
+        return len(self.tokens) > self.request.prompt_length and self.tokens[-1] in self.stop_ids

@@ -1,0 +1,65 @@
+"""The front's handle on a rank: starts it, talks to it, and ends it."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import AsyncIterator
+
+import msgspec
+
+from trunkline.worker.serving.protocol import LENGTH, Command, Event, frame
+
+_RANK_MODULE = "trunkline.worker.serving.rank"
+_EXIT_SECONDS = 5
+
+
+class RankLost(Exception):
+    """The rank has died or hangs."""
+
+
+class RankProcess:
+    def __init__(self, process: subprocess.Popen[bytes], reader: asyncio.StreamReader, writer: asyncio.StreamWriter):
+        self._process = process
+        self._reader = reader
+        self._writer = writer
+        self._decoder: msgspec.msgpack.Decoder[Event] = msgspec.msgpack.Decoder(Event)
+
+    def send(self, command: Command) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(frame(command))
+
+    async def receive(self) -> Event:
+        try:
+            [length] = LENGTH.unpack(await self._reader.readexactly(LENGTH.size))
+            return self._decoder.decode(await self._reader.readexactly(length))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            raise RankLost(f"The engine {await asyncio.to_thread(self._fate)}") from None
+
+    def _fate(self) -> str:
+        try:
+            status = self._process.wait(_EXIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            return "stopped answering"
+        if status == -signal.SIGKILL:
+            return "was killed, perhaps for lack of memory"
+        return f"exited with status {status}" if status >= 0 else f"died: {signal.strsignal(-status)}"
+
+
+@contextlib.asynccontextmanager
+async def rank_process() -> AsyncIterator[RankProcess]:
+    ours, theirs = socket.socketpair()
+    with theirs:
+        # -P keeps the working directory, which may hold a checkpoint's code, off the import path.
+        command = [sys.executable, "-P", "-m", _RANK_MODULE, str(theirs.fileno()), str(os.getpid())]
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
+    try:
+        reader, writer = await asyncio.open_unix_connection(sock=ours, limit=1 << 22)
+        with contextlib.closing(writer):
+            yield RankProcess(process, reader, writer)
+    finally:
+        process.kill()
+        process.wait()

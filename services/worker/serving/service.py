@@ -1,0 +1,91 @@
+"""The gRPC service of worker.proto."""
+
+import asyncio
+import dataclasses
+import json
+import uuid
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+from msgspec.structs import asdict
+
+from trunkline.common.rpc import worker_pb2, worker_pb2_grpc
+from trunkline.common.settings import Settings
+from trunkline.common.settings.front import FrontSettings
+from trunkline.worker.serving.dispatcher import Dispatcher
+from trunkline.worker.serving.lane import Lane as CallerLane
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class WorkerService(worker_pb2_grpc.WorkerServicer):
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+        self._worker_id = uuid.uuid4().hex
+
+    async def Lane(self, inputs: AsyncIterator[worker_pb2.WorkerInput], context: Context) -> None:
+        lane = self._dispatcher.open_lane()
+        reading = asyncio.create_task(self._read(inputs, lane))
+        try:
+            while (message := await lane.next_message()) is not None:
+                await context.write(message)
+            if lane.ending:
+                await context.abort(*lane.ending)
+        finally:
+            reading.cancel()
+            self._dispatcher.close_lane(lane)
+
+    async def _read(self, inputs: AsyncIterator[worker_pb2.WorkerInput], lane: CallerLane) -> None:
+        try:
+            async for message in inputs:
+                if lane.ending:
+                    break
+                self._dispatcher.accept(lane, message)
+        except Exception as error:
+            lane.end(grpc.StatusCode.INTERNAL, f"Cannot read the lane: {error}")
+            raise
+        lane.end_input()
+
+    async def Describe(
+        self, request: worker_pb2.DescribeWorkerRequest, context: Context
+    ) -> worker_pb2.WorkerDescription:
+        engine, report = self._dispatcher.engine, self._dispatcher.latest
+        facts = engine.facts
+        model = worker_pb2.ModelDescription(
+            model_type=facts.model_type,
+            architectures=facts.architectures,
+            vocab_size=facts.vocab_size,
+            max_sequence_length=engine.max_sequence_length,
+            eos_token_ids=facts.eos_token_ids,
+            sampling_defaults=facts.sampling_defaults,
+            routed_experts_row_shape=engine.routed_experts.shape if engine.routed_experts else (),
+            weight_version=engine.settings.weight_version,
+        )
+        state = worker_pb2.EngineState(
+            pools=[worker_pb2.PoolState(**asdict(pool)) for pool in report.load.pools],
+            running=report.load.running,
+            waiting=report.load.waiting,
+            max_running=engine.max_running,
+            token_capacity=engine.token_capacity,
+            weight_bytes=facts.weight_bytes,
+            cache_bytes=engine.cache_bytes,
+            preemptions=report.load.preemptions,
+            **asdict(report.totals),
+        )
+        return worker_pb2.WorkerDescription(
+            worker_id=self._worker_id,
+            model=model,
+            settings_json=_settings_json(engine.settings),
+            kernels=engine.kernels,
+            engines=[state],
+        )
+
+    async def FlushCache(self, request: worker_pb2.FlushCacheRequest, context: Context) -> worker_pb2.FlushCacheReply:
+        return worker_pb2.FlushCacheReply(flushed=await self._dispatcher.flush(request.timeout_seconds))
+
+
+def _settings_json(settings: Settings) -> str:
+    not_ours = {field.name for field in dataclasses.fields(FrontSettings)}
+    shown = (f for f in dataclasses.fields(settings) if f.name not in not_ours and not f.metadata["option"].secret)
+    return json.dumps({field.name: getattr(settings, field.name) for field in shown})

@@ -1,0 +1,108 @@
+"""Turns a caller's sequence into a request. The router has checked it, but nothing unchecked may reach a kernel."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from trunkline.common.page_hashes import ID_BYTES
+from trunkline.common.rpc import worker_pb2
+from trunkline.worker.scheduling.messages import Request
+from trunkline.worker.serving.protocol import Ready
+from trunkline.worker.step import LogprobSettings, SamplingSettings
+
+MAX_LOGPROBS = 1024  # Per position, for `top_count` and for `probe_ids`.
+_MAX_FLOAT32 = float(np.finfo(np.float32).max)
+_GREEDY_BELOW = 1e-6
+
+
+class BadSequence(ValueError):
+    pass
+
+
+def checked_request(sequence_id: int, sequence: worker_pb2.Sequence, engine: Ready) -> Request:
+    vocab_size = engine.facts.vocab_size
+    prompt_ids, output_ids = sequence.prompt_ids, sequence.output_ids
+    prompt_length = _count_ids("prompt_ids", prompt_ids, vocab_size)
+    output_length = _count_ids("output_ids", output_ids, vocab_size)
+    max_new_tokens = sequence.sampling.max_new_tokens
+    _require(prompt_length > 0, "prompt_ids is empty")
+    _require(output_length <= max_new_tokens, "output_ids is longer than max_new_tokens")
+    if prompt_length + max_new_tokens > engine.max_sequence_length:
+        raise BadSequence(
+            f"the prompt's {prompt_length} tokens and max_new_tokens of {max_new_tokens} exceed the limit of "
+            f"{engine.max_sequence_length} tokens"
+        )
+    request = Request(
+        id=sequence_id,
+        packed_ids=prompt_ids + output_ids,
+        prompt_length=prompt_length,
+        max_new_tokens=max_new_tokens,
+        sampling=_sampling(sequence.sampling, vocab_size),
+        ignore_eos=sequence.sampling.ignore_eos,
+        cache_salt=sequence.cache_salt,
+        priority=sequence.priority,
+    )
+    if sequence.HasField("logprobs"):
+        request.logprobs = _logprobs(sequence.logprobs, vocab_size)
+        if sequence.logprobs.HasField("prompt_start"):
+            request.logprobs_start = sequence.logprobs.prompt_start
+            _require(request.logprobs_start <= prompt_length, "prompt_start is past the prompt")
+    if sequence.HasField("routed_experts_start"):
+        request.routed_experts_start = sequence.routed_experts_start
+        _require(engine.routed_experts is not None, "routed experts need --enable-return-routed-experts")
+        _require(request.routed_experts_start <= prompt_length + output_length, "routed_experts_start is past the end")
+    return request
+
+
+def _sampling(sampling: worker_pb2.Sampling, vocab_size: int) -> SamplingSettings:
+    # Every comparison is false for NaN.
+    _require(sampling.min_new_tokens <= sampling.max_new_tokens, "min_new_tokens is above max_new_tokens")
+    _require(0 <= sampling.temperature <= _MAX_FLOAT32, "temperature must be finite and at least 0")
+    _require(0 < sampling.top_p <= 1, "top_p must be in (0, 1]")
+    _require(0 <= sampling.min_p <= 1, "min_p must be in [0, 1]")
+    _require(-2 <= sampling.frequency_penalty <= 2, "frequency_penalty must be in [-2, 2]")
+    _require(-2 <= sampling.presence_penalty <= 2, "presence_penalty must be in [-2, 2]")
+    _require(0 < sampling.repetition_penalty <= 2, "repetition_penalty must be in (0, 2]")
+    logit_bias, stop_token_ids = dict(sampling.logit_bias), tuple(dict.fromkeys(sampling.stop_token_ids))
+    _require(all(abs(bias) <= _MAX_FLOAT32 for bias in logit_bias.values()), "logit_bias must be finite")
+    _check_ids("logit_bias", logit_bias, vocab_size)
+    _check_ids("stop_token_ids", stop_token_ids, vocab_size)
+    return SamplingSettings(
+        temperature=sampling.temperature if sampling.temperature >= _GREEDY_BELOW else 0.0,
+        top_p=sampling.top_p,
+        top_k=sampling.top_k if sampling.top_k < vocab_size else 0,
+        min_p=sampling.min_p,
+        frequency_penalty=sampling.frequency_penalty,
+        presence_penalty=sampling.presence_penalty,
+        repetition_penalty=sampling.repetition_penalty,
+        logit_bias=logit_bias,
+        seed=sampling.seed,
+        sample_index=sampling.sample_index,
+        min_new_tokens=sampling.min_new_tokens,
+        stop_token_ids=stop_token_ids,
+    )
+
+
+def _logprobs(options: worker_pb2.LogprobOptions, vocab_size: int) -> LogprobSettings:
+    most = min(MAX_LOGPROBS, vocab_size)
+    _require(options.top_count <= most, f"top_count is above {most}")
+    _require(len(options.probe_ids) <= MAX_LOGPROBS, f"probe_ids has more than {MAX_LOGPROBS} ids")
+    _check_ids("probe_ids", options.probe_ids, vocab_size)
+    return LogprobSettings(options.top_count, tuple(options.probe_ids))
+
+
+def _count_ids(field: str, packed: bytes, vocab_size: int) -> int:
+    _require(len(packed) % ID_BYTES == 0, f"{field} is not a whole number of ids")
+    if packed:
+        # Read as unsigned, a negative id is a huge one.
+        _check_ids(field, [int(np.frombuffer(packed, "<u4").max())], vocab_size)
+    return len(packed) // ID_BYTES
+
+
+def _check_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
+    _require(max(ids, default=0) < vocab_size, f"{field} has an id outside the vocabulary of {vocab_size} tokens")
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise BadSequence(problem)

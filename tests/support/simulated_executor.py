@@ -1,0 +1,202 @@
+"""An executor with no model, which knows what every page really holds.
+
+The state that a token leaves is a fingerprint of the whole prefix up to it. Each step reads its state back through the
+page tables and asserts that it is the right one, so a page that was freed, shared or restored wrongly fails at once.
+Tokens, logprobs and routed experts derive from the fingerprint: `undisturbed` gives them with no cache at all.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from trunkline.common.settings import Settings
+from trunkline.worker.state import ROUTED_EXPERTS, PagedState, RecurrentState
+from trunkline.worker.step import ModelFacts, Scores, StepResult
+
+VOCAB_SIZE = 50
+POISON = 49  # Never drawn. A sequence that ends with it has logits that are not finite.
+
+
+def paged(name, **details):
+    return PagedState(name=name, shape=(4,), dtype="float32", value_bytes=4, **details)
+
+
+ROUTES = PagedState(name=ROUTED_EXPERTS, shape=(2, 2), dtype="uint8", value_bytes=1, on_host=True)
+RECURRENT = RecurrentState(name="delta", shape=(64,), dtype="float32", value_bytes=4)
+MODELS = {
+    "full": [paged("kv"), ROUTES],
+    "window": [paged("near", window=7), paged("kv"), ROUTES],
+    "compressed": [
+        paged("near", window=9),
+        paged("inputs", window=4),
+        paged("by_2", tokens_per_row=2),
+        paged("by_8", tokens_per_row=8),
+        ROUTES,
+    ],
+    "hybrid": [RECURRENT, paged("kv"), ROUTES],
+    "everything": [RECURRENT, paged("near", window=6, tokens_per_row=2), paged("by_3", tokens_per_row=3), ROUTES],
+}
+
+
+def settings_for(**flags):
+    defaults = {"context_length": 256, "max_running_requests": 8, "chunked_prefill_size": 64, "page_size": 4}
+    return Settings(**{**defaults, "max_total_tokens": 4096, **flags})
+
+
+def fingerprints(tokens):
+    """The i-th covers the first i tokens."""
+    prints = [0]
+    for token in tokens:
+        prints.append(hash((prints[-1], token)))
+    return prints
+
+
+def draw(fingerprint, seed):
+    return hash((fingerprint, seed)) % POISON
+
+
+def logprob(fingerprint, token):
+    return -(hash((fingerprint, token, 1)) % 1024) / 64
+
+
+def routes(fingerprint):
+    return (fingerprint % 2**32).to_bytes(4, "little")
+
+
+def undisturbed(tokens, max_length, seed=0, stop_ids=()):
+    """`tokens` and what follows them."""
+    tokens, fingerprint = list(tokens), fingerprints(tokens)[-1]
+    while len(tokens) < max_length and tokens[-1] != POISON:
+        tokens.append(draw(fingerprint, seed))
+        fingerprint = hash((fingerprint, tokens[-1]))
+        if tokens[-1] in stop_ids:
+            break
+    return tokens
+
+
+@dataclass
+class Slot:
+    admission: object
+    tokens: list
+    prints: list
+    length: int | None = None
+    tables: dict = field(default_factory=dict)  # By (pool, index).
+
+
+@dataclass
+class Pending:
+    """Computes as late as it can, like a GPU that is behind."""
+
+    executor: object
+    plan: object
+
+    def is_done(self):
+        return False
+
+    def result(self):
+        return self.executor.run(self.plan)
+
+
+class SimulatedExecutor:
+    def __init__(self, states, settings, budget=1 << 30):
+        self.states, self.settings, self.budget = states, settings, budget
+        self.facts = ModelFacts("simulated", ("Simulated",), VOCAB_SIZE, (0,), {"top_p": 0.5}, 123)
+        self.kernel_choices = {"attention": "simulated"}
+        self.slots = {}
+        self.memory = {}  # By (pool, page, row).
+        self.computed_tokens = 0
+
+    def cache_budget(self):
+        return self.budget
+
+    def allocate(self, pools):
+        self.pools = pools
+
+    def submit(self, plan):
+        return Pending(self, plan)
+
+    def run(self, plan):
+        self._prepare(plan)
+        spans = [(slot, self.slots[slot].length, self.slots[slot].length + 1) for slot in plan.decode_slots]
+        spans += [(chunk.slot, chunk.start, chunk.start + len(chunk.token_ids)) for chunk in plan.chunks]
+        assert len({slot for slot, _, _ in spans}) == len(spans) > 0
+        assert sum(len(chunk.token_ids) for chunk in plan.chunks) <= self.settings.chunked_prefill_size
+        assert {admission.slot for admission in plan.admissions} <= {chunk.slot for chunk in plan.chunks}
+        for slot, start, end in spans:
+            assert start < end <= self.settings.context_length and self.slots[slot].length in (None, start)
+            self._write(self.slots[slot], start, end)
+        for slot, start, end in spans:
+            self._read(self.slots[slot], start, end)
+        self.computed_tokens += sum(end - start for _, start, end in spans)
+
+        rows = b"".join(routes(p) for slot, start, end in spans for p in self.slots[slot].prints[start + 1 : end + 1])
+        result = StepResult([], captured={ROUTED_EXPERTS: np.frombuffer(rows, np.uint8).reshape(-1, 2, 2)})
+        for chunk in plan.chunks:
+            slot = self.slots[chunk.slot]
+            assert chunk.token_ids == slot.tokens[chunk.start : slot.length]
+            if chunk.score_ids:
+                prints = slot.prints[chunk.start + chunk.score_offset + 1 : slot.length + 1]
+                result.chunk_scores[chunk.slot] = _scores(slot, prints[: len(chunk.score_ids)], chunk.score_ids)
+        for slot in plan.decode_slots + [chunk.slot for chunk in plan.chunks if chunk.samples]:
+            self._sample(slot, result)
+        return result
+
+    def _prepare(self, plan):
+        for admission in plan.admissions:
+            assert 0 <= admission.slot < self.settings.max_running_requests
+            self.slots[admission.slot] = Slot(admission, list(admission.token_ids), fingerprints(admission.token_ids))
+        for write in plan.page_writes:
+            pool = self.pools[write.pool]
+            assert (write.index + len(write.pages) - 1) * pool.page_tokens < self.settings.context_length
+            for index, page in enumerate(write.pages, write.index):
+                assert 0 < page < pool.pages
+                self.slots[write.slot].tables[write.pool, index] = page
+        for copy in plan.page_copies:
+            assert 0 < copy.target < self.pools[copy.pool].pages
+            block = 0 if copy.source is None else self.memory[copy.pool, copy.source, 0]
+            self.memory[copy.pool, copy.target, 0] = block
+
+    def _cells(self, slot, start, end, reading):
+        """Each paged row that the tokens from `start` to `end` write or read, with the value that belongs there."""
+        for index, pool in enumerate(self.pools):
+            for entry in pool.entries:
+                if isinstance(entry, PagedState) and not entry.on_host:
+                    first = max(0, start - (entry.window or start + 1) + 1) if reading else start
+                    for position in range(first, end):
+                        if (position + 1) % entry.tokens_per_row == 0:
+                            page, row = divmod(position, pool.page_tokens)
+                            yield (index, slot.tables[index, page], (entry.name, row)), slot.prints[position + 1]
+
+    def _write(self, slot, start, end):
+        self.memory.update(self._cells(slot, start, end, reading=False))
+        for index, pool in enumerate(self.pools):
+            if isinstance(pool.entries[0], RecurrentState):
+                cell = (index, slot.tables[index, 0], 0)
+                assert self.memory[cell] == slot.prints[start], "the recurrent state is not this prefix's"
+                self.memory[cell] = slot.prints[end]
+        slot.length = end
+
+    def _read(self, slot, start, end):
+        for cell, expected in self._cells(slot, start, end, reading=True):
+            assert self.memory[cell] == expected, f"{cell} holds another prefix's row"
+
+    def _sample(self, index, result):
+        slot = self.slots[index]
+        assert slot.length == len(slot.tokens)
+        token = -1 if slot.tokens[-1] in (POISON, -1) else draw(slot.prints[-1], slot.admission.sampling.seed)
+        result.tokens.append(token)
+        if slot.admission.logprobs is not None:
+            result.sample_scores[index] = _scores(slot, slot.prints[-1:], [token])
+        slot.tokens.append(token)
+        slot.prints.append(hash((slot.prints[-1], token)))
+
+
+def _scores(slot, prints, tokens):
+    options = slot.admission.logprobs
+
+    def table(ids):
+        return np.array([[logprob(fingerprint, token) for token in ids] for fingerprint in prints], np.float32)
+
+    chosen = np.array([logprob(*pair) for pair in zip(prints, tokens, strict=True)], np.float32)
+    top_ids = np.tile(np.arange(options.top_count), (len(tokens), 1))
+    return Scores(chosen, top_ids, table(range(options.top_count)), table(options.probe_ids))

@@ -1,0 +1,104 @@
+"""Drives a scheduler against the simulated executor, and collects what each sequence is told."""
+
+from array import array
+from collections import deque
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tests.support.simulated_executor import MODELS, SimulatedExecutor, settings_for
+from trunkline.worker.scheduling.messages import Finish, Request
+from trunkline.worker.scheduling.scheduler import Scheduler
+from trunkline.worker.scheduling.sizing import size_cache
+
+
+@dataclass
+class Log:
+    request: Request
+    tokens: list
+    cached_tokens: int | None = None
+    logprobs: list = field(default_factory=list)  # (position, logprob)
+    rows: bytes = b""
+    finish: Finish | None = None
+
+
+class Harness:
+    def __init__(self, model="full", budget=1 << 30, **flags):
+        self.settings = settings_for(**flags)
+        self.layout = size_cache(MODELS[model], budget, self.settings)
+        self.executor = SimulatedExecutor(MODELS[model], self.settings)
+        self.executor.allocate(self.layout.pools)
+        self.scheduler = Scheduler(self.layout, self.settings)
+        self.in_flight = deque()
+        self.plans = []
+        self.logs = []
+        self.finished = []
+
+    def submit(self, prompt, max_new_tokens, output=(), **options):
+        tokens = [*prompt, *output]
+        request = Request(
+            id=len(self.logs),
+            packed_ids=array("i", tokens).tobytes(),
+            prompt_length=len(prompt),
+            max_new_tokens=max_new_tokens,
+            **options,
+        )
+        self.logs.append(Log(request, tokens))
+        self.scheduler.submit(request)
+        return self.logs[-1]
+
+    def abort(self, log):
+        self.scheduler.abort(log.request.id)
+        self._collect()
+
+    def advance(self, overlap=True):
+        """Plans a step or retires one."""
+        if len(self.in_flight) < 1 + overlap and (plan := self.scheduler.plan()):
+            self.plans.append(plan)
+            self.in_flight.append(self.executor.submit(plan))
+        elif self.in_flight:
+            self.scheduler.retire(self.in_flight.popleft().result())
+        else:
+            assert self.scheduler.idle, "there is work, but no step"
+        self._collect()
+
+    def drain(self):
+        for _ in range(20_000):
+            if self.scheduler.idle:
+                assert all(pool.in_use == 0 for pool in self.pools.values())
+                return
+            self.advance()
+        raise AssertionError("the scheduler makes no progress")
+
+    def run(self, prompt, max_new_tokens, **options):
+        log = self.submit(prompt, max_new_tokens, **options)
+        self.drain()
+        return log
+
+    @property
+    def pools(self):
+        return {pool.name: pool for pool in self.scheduler.load().pools}
+
+    def _collect(self):
+        for pool in self.pools.values():
+            assert pool.free + pool.cached + pool.in_use == pool.total and min(pool.free, pool.cached) >= 0
+        output = self.scheduler.take_output()
+        for sequence_id, token in zip(output.ids, output.tokens, strict=True):
+            assert self.logs[sequence_id].finish is None
+            self.logs[sequence_id].tokens.append(token)
+        for sequence_id, update in output.updates.items():
+            log = self.logs[sequence_id]
+            assert log.finish is None
+            if update.cached_tokens is not None:
+                assert log.cached_tokens is None
+                log.cached_tokens = update.cached_tokens
+            for run in update.logprobs:
+                log.logprobs += enumerate(np.frombuffer(run.chosen, np.float32).tolist(), run.start)
+            if rows := update.routed_experts:
+                assert rows.start == log.request.routed_experts_start + len(log.rows) // 4
+                assert len(rows.values) == 4 * rows.count
+                log.rows += rows.values
+            if update.finish:
+                log.finish = update.finish
+                self.finished.append(sequence_id)
+        assert all(self.logs[sequence_id].cached_tokens is not None for sequence_id in output.ids)

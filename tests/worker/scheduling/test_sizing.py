@@ -1,0 +1,38 @@
+import pytest
+
+from tests.support.simulated_executor import MODELS, settings_for
+from trunkline.common.errors import StartupError
+from trunkline.worker.scheduling.sizing import size_cache
+from trunkline.worker.state import PagedState, RecurrentState
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("budget", [20_000, 123_456, 10**7])
+def test_the_pools_fill_the_budget(model, budget):
+    layout = size_cache(MODELS[model], budget, settings_for(max_total_tokens=None))
+    assert 0.95 * budget < layout.device_bytes <= budget
+    assert sorted(e.name for pool in layout.pools for e in pool.entries) == sorted(e.name for e in MODELS[model])
+
+
+def test_pages_hold_whole_rows_and_host_rows_cost_no_device_memory():
+    layout = size_cache(MODELS["compressed"], 1 << 30, settings_for(max_total_tokens=85))
+    assert [(pool.name, pool.page_tokens) for pool in layout.pools] == [("full", 8), ("window_9", 4), ("window_4", 4)]
+    assert (layout.token_capacity, layout.max_sequence_length) == (80, 80)
+    assert layout.device_bytes == 11 * (4 + 1) * 16 + 2 * 21 * 4 * 16
+
+
+def test_qwen3_next_has_room_for_its_batch():
+    states = [
+        PagedState(name="kv", shape=(12, 2, 2, 256), dtype="bfloat16", value_bytes=2),
+        RecurrentState(name="delta", shape=(36, 32, 128, 128), dtype="float32", value_bytes=4),
+    ]
+    settings = settings_for(max_total_tokens=None, page_size=16, max_running_requests=256, context_length=8192)
+    layout = size_cache(states, 50 * 10**9, settings)
+    assert layout.pools[1].pages > 2 * 256 and layout.token_capacity > 256 * 1280
+
+
+def test_too_little_memory_names_the_remedy():
+    with pytest.raises(StartupError, match=r"Too little memory.*--mem-fraction-static"):
+        size_cache(MODELS["hybrid"], 1000, settings_for())
+    with pytest.raises(StartupError, match="--max-total-tokens 3 is less than a page"):
+        size_cache(MODELS["full"], 1 << 30, settings_for(max_total_tokens=3))
