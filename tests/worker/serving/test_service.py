@@ -1,0 +1,222 @@
+"""The real gRPC service, dispatcher and engine loop, with the simulated executor in a thread."""
+
+import asyncio
+import contextlib
+import json
+import math
+import socket
+import tempfile
+import threading
+
+import grpc
+import pytest
+
+from tests.support.simulated_executor import (
+    MODELS,
+    VOCAB_SIZE,
+    SimulatedExecutor,
+    fingerprints,
+    logprob,
+    routes,
+    settings_for,
+    undisturbed,
+)
+from tests.worker.serving.callers import gather, packed, sequence
+from trunkline.common.grpc_support import open_channel
+from trunkline.common.rpc import worker_pb2, worker_pb2_grpc
+from trunkline.worker.scheduling.messages import Load, Output, RowRun, Update
+from trunkline.worker.serving import lane as lane_module
+from trunkline.worker.serving.dispatcher import Dispatcher
+from trunkline.worker.serving.engine import Engine
+from trunkline.worker.serving.front_link import FrontLink
+from trunkline.worker.serving.protocol import Report, Totals, frame
+from trunkline.worker.serving.rank_process import RankProcess
+from trunkline.worker.serving.service import WorkerService
+
+pytestmark = pytest.mark.timeout(60)
+LONG = 50_000
+
+
+def run_engine(connection, executor):
+    front = FrontLink(connection)
+    engine = Engine(executor, front)
+    with connection, contextlib.suppress(ConnectionError):
+        front.send(engine.describe())
+        engine.run()
+
+
+@contextlib.asynccontextmanager
+async def worker(states=MODELS["full"], **flags):
+    executor = SimulatedExecutor(states, settings_for(context_length=2 * LONG, max_total_tokens=4 * LONG, **flags))
+    ours, theirs = socket.socketpair()
+    threading.Thread(target=run_engine, args=(theirs, executor), daemon=True).start()
+    reader, writer = await asyncio.open_unix_connection(sock=ours)
+    rank = RankProcess(None, reader, writer)
+    dispatcher = Dispatcher(rank, await rank.receive())
+    dispatching = asyncio.create_task(dispatcher.run())
+    server = grpc.aio.server()
+    worker_pb2_grpc.add_WorkerServicer_to_server(WorkerService(dispatcher), server)
+    with tempfile.TemporaryDirectory() as folder:
+        server.add_insecure_port(f"unix:{folder}/worker")
+        await server.start()
+        try:
+            async with open_channel(f"unix:{folder}/worker") as channel:
+                yield worker_pb2_grpc.WorkerStub(channel)
+        finally:
+            await server.stop(None)
+            dispatching.cancel()
+            writer.close()
+
+
+async def exchange(stub, *sequences, abort=()):
+    return [message async for message in stub.Lane(iter([worker_pb2.WorkerInput(submit=sequences, abort=abort)]))]
+
+
+def answers_to(*sequences, abort=(), **flags):
+    async def scenario():
+        async with worker(**flags) as stub:
+            return await exchange(stub, *sequences, abort=abort)
+
+    return gather(asyncio.run(scenario()))
+
+
+async def start_long_sequence(stub):
+    call = stub.Lane()
+    await call.write(worker_pb2.WorkerInput(submit=[sequence(1, max_new_tokens=LONG)]))
+    await call.read()
+    return call
+
+
+@pytest.mark.parametrize("disable_overlap_schedule", [False, True])
+def test_sequences_end_by_length_stop_and_abort(disable_overlap_schedule):
+    expected = undisturbed([1, 2, 3], 13)[3:]
+    answers = answers_to(
+        sequence(7, max_new_tokens=10),
+        sequence(8, max_new_tokens=10, sampling={"stop_token_ids": [expected[2]]}),
+        sequence(9, max_new_tokens=10, output_ids=packed(expected[:6])),
+        sequence(10, max_new_tokens=LONG),
+        abort=[10, 999],
+        disable_overlap_schedule=disable_overlap_schedule,
+    )
+    assert [answers[handle].tokens for handle in (7, 8, 9)] == [expected, expected[:3], expected[6:]]
+    assert answers[7].finish == worker_pb2.Finish(kind="FINISH_KIND_LENGTH")
+    assert answers[8].finish == worker_pb2.Finish(kind="FINISH_KIND_STOP", matched_token=expected[2])
+    assert (answers[10].finish.kind, answers[10].finish.status_code) == (worker_pb2.FINISH_KIND_ABORT, 0)
+
+
+BAD = [
+    ("prompt_ids", {"prompt": []}),
+    ("prompt_ids", {"prompt": [VOCAB_SIZE]}),
+    ("prompt_ids", {"prompt": [-1]}),
+    ("prompt_ids", {"prompt_ids": b"12345"}),
+    ("output_ids", {"output_ids": packed([VOCAB_SIZE])}),
+    ("output_ids", {"output_ids": packed([1] * 5)}),
+    ("max_new_tokens", {"max_new_tokens": 2**32 - 1}),
+    ("min_new_tokens", {"sampling": {"min_new_tokens": 5}}),
+    *(
+        (name, {"sampling": {name: value}})
+        for name in ("temperature", "top_p", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty")
+        for value in (math.nan, math.inf, 1e300, -3)
+    ),
+    ("logit_bias", {"sampling": {"logit_bias": {1: math.nan}}}),
+    ("logit_bias", {"sampling": {"logit_bias": {VOCAB_SIZE: 1}}}),
+    ("stop_token_ids", {"sampling": {"stop_token_ids": [VOCAB_SIZE]}}),
+    ("top_count", {"logprobs": {"top_count": VOCAB_SIZE + 1}}),
+    ("probe_ids", {"logprobs": {"probe_ids": [VOCAB_SIZE]}}),
+    ("probe_ids", {"logprobs": {"probe_ids": [1] * 100_000}}),
+    ("prompt_start", {"logprobs": {"prompt_start": 4}}),
+    ("routed_experts_start", {"routed_experts_start": 4}),
+]
+
+
+def test_a_bad_sequence_ends_alone():
+    answers = answers_to(*(sequence(i, **fields) for i, (_, fields) in enumerate(BAD)), sequence(len(BAD)))
+    for handle, (name, _) in enumerate(BAD):
+        assert answers[handle].finish.status_code == 400 and name in answers[handle].finish.message
+    assert answers[len(BAD)].tokens == undisturbed([1, 2, 3], 7)[3:]
+
+
+def test_routed_experts_need_their_flag():
+    finish = answers_to(sequence(1, routed_experts_start=0), states=MODELS["full"][:1])[1].finish
+    assert finish.status_code == 400 and "--enable-return-routed-experts" in finish.message
+
+
+def test_large_outputs_come_whole_in_bounded_messages(monkeypatch):
+    monkeypatch.setattr(lane_module, "PIECE_BYTES", 250)
+    prompt = [position % 40 for position in range(150)]
+    details = {"logprobs": {"prompt_start": 0, "top_count": 2, "probe_ids": [9]}, "routed_experts_start": 0}
+
+    async def scenario():
+        async with worker(chunked_prefill_size=512) as stub:
+            return await exchange(stub, sequence(1, prompt, **details), sequence(2, prompt, **details))
+
+    messages = asyncio.run(scenario())
+    assert max(message.ByteSize() for message in messages) < 400
+    tokens = undisturbed(prompt, 154)
+    prints = fingerprints(tokens)
+    for answer in gather(messages).values():
+        assert b"".join(rows.values for rows in answer.rows) == b"".join(map(routes, prints[1:-1]))
+        assert [p for rows in answer.rows for p in range(rows.start, rows.start + rows.count)] == list(range(153))
+        chosen = [pair for run in answer.logprobs for pair in enumerate(run.chosen, run.start)]
+        assert chosen == [(p, logprob(prints[p], tokens[p])) for p in range(1, 154)]
+        assert [x for run in answer.logprobs for x in run.top] == [logprob(p, i) for p in prints[1:-1] for i in (0, 1)]
+        assert [x for run in answer.logprobs for x in run.top_ids] == [0, 1] * 153
+        assert [x for run in answer.logprobs for x in run.probed] == [logprob(p, 9) for p in prints[1:-1]]
+
+
+def test_a_broken_lane_frees_its_pages_and_a_flush_waits_for_that():
+    async def scenario():
+        async with worker() as stub:
+            call = await start_long_sequence(stub)
+            assert not (await stub.FlushCache(worker_pb2.FlushCacheRequest(timeout_seconds=0.05))).flushed
+            flushing = stub.FlushCache(worker_pb2.FlushCacheRequest(timeout_seconds=30))
+            call.cancel()
+            assert (await flushing).flushed
+            [state] = (await stub.Describe(worker_pb2.DescribeWorkerRequest())).engines
+            assert state.running == 0 and state.pools[0].free == state.pools[0].total
+
+    asyncio.run(scenario())
+
+
+def test_a_handle_in_use_ends_its_lane_and_no_other():
+    async def scenario():
+        async with worker() as stub:
+            with pytest.raises(grpc.aio.AioRpcError, match="already in use"):
+                await exchange(stub, sequence(1, max_new_tokens=LONG), sequence(1))
+            assert len(gather(await exchange(stub, sequence(1)))[1].tokens) == 4
+            assert (await stub.FlushCache(worker_pb2.FlushCacheRequest(timeout_seconds=30))).flushed
+
+    asyncio.run(scenario())
+
+
+def test_describe():
+    async def scenario():
+        async with worker(weight_version="v2") as stub:
+            await exchange(stub, sequence(1, range(9)))
+            return await stub.Describe(worker_pb2.DescribeWorkerRequest())
+
+    description = asyncio.run(scenario())
+    model, [state] = description.model, description.engines
+    assert (model.max_sequence_length, model.routed_experts_row_shape, model.weight_version) == (2 * LONG, [2, 2], "v2")
+    assert json.loads(description.settings_json)["page_size"] == 4
+    assert (state.decode_steps, state.decode_tokens, state.pools[0].cached, state.pools[0].in_use) == (3, 3, 3, 0)
+
+
+def test_a_lane_that_is_not_read_ends_at_its_bound(monkeypatch):
+    monkeypatch.setattr(lane_module, "MAX_BACKLOG_BYTES", 100)
+    lane = lane_module.Lane(None)
+    for _ in range(100):
+        lane.post([1], [2], [])
+    assert asyncio.run(lane.next_message()) is None and lane.ending[0] == grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
+def test_the_engine_never_waits_for_the_front():
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        link = FrontLink(theirs)
+        outputs = [Output(updates={i: Update(routed_experts=RowRun(0, 1, bytes([i]) * 300_000))}) for i in range(20)]
+        reports = [Report(output, Load([], 0, 0, 0), Totals()) for output in outputs]
+        for report in reports:
+            link.send(report)
+        expected = b"".join(map(frame, reports))
+        assert ours.recv(len(expected), socket.MSG_WAITALL) == expected
