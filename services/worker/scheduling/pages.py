@@ -13,43 +13,50 @@ class Pages:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._total = pool.pages - 1
-        # Pages above this were never used. They go last, since untouched memory on a CPU costs nothing.
-        self._highest = 0
+        self._in_use = 0
         self._free: list[int] = []
-        self._holders: dict[int, int] = {}
         self._cached: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
-        self._key_of: dict[int, bytes] = {}
         self.by_key: dict[bytes, int] = {}
+        # By page. Pages past their end were never used, and go last: untouched memory on a CPU costs nothing.
+        self._holders = [0]
+        self._key_of = [b""]
 
     @property
     def available(self) -> int:
-        return self._total - len(self._holders)
+        return self._total - self._in_use
 
     def allocate(self, count: int) -> list[int]:
         """Takes `count` of the available pages, evicting cached ones only when none is free."""
         pages = [self._free.pop() for _ in range(min(count, len(self._free)))]
-        fresh = min(count - len(pages), self._total - self._highest)
-        pages += range(self._highest + 1, self._highest + 1 + fresh)
-        self._highest += fresh
-        for _ in range(count - len(pages)):
+        for _ in range(count - len(pages) - self._never_used):
             page, _ = self._cached.popitem(last=False)
-            del self.by_key[self._key_of.pop(page)]
+            self._unpublish(page)
             pages.append(page)
-        self._holders.update(dict.fromkeys(pages, 1))
+        for page in pages:
+            self._holders[page] = 1
+        fresh = count - len(pages)
+        pages += range(len(self._holders), len(self._holders) + fresh)
+        self._holders += [1] * fresh
+        self._key_of += [b""] * fresh
+        self._in_use += count
         return pages
 
     def hold(self, pages: Iterable[int]) -> None:
         """Shares published pages."""
         for page in pages:
-            self._cached.pop(page, None)
-            self._holders[page] = self._holders.get(page, 0) + 1
+            if not self._holders[page]:
+                del self._cached[page]
+                self._in_use += 1
+            self._holders[page] += 1
 
     def release(self, pages: list[int]) -> None:
         # Backwards, so that a prefix is evicted from its end.
         for page in reversed(pages):
-            if holders := self._holders.pop(page) - 1:
-                self._holders[page] = holders
-            elif page in self._key_of:
+            self._holders[page] -= 1
+            if self._holders[page]:
+                continue
+            self._in_use -= 1
+            if self._key_of[page]:
                 self._cached[page] = None
             else:
                 self._free.append(page)
@@ -64,19 +71,28 @@ class Pages:
 
     def evict(self, key: bytes) -> bool:
         """Frees the page with this key, if it is cached."""
-        page = self.by_key.get(key, 0)
-        if page not in self._cached:
+        page = self.by_key.get(key)
+        if page is None or self._holders[page]:
             return False
-        del self._cached[page], self._key_of[page], self.by_key[key]
+        del self._cached[page]
+        self._unpublish(page)
         self._free.append(page)
         return True
 
     def flush(self) -> None:
-        for page in list(self._cached):
-            self.evict(self._key_of[page])
-        self._free.sort(reverse=True)
+        for page in self._cached:
+            self._unpublish(page)
+        self._free = sorted([*self._free, *self._cached], reverse=True)
+        self._cached.clear()
 
     def counts(self) -> PoolCounts:
-        free = len(self._free) + self._total - self._highest
-        pool = self._pool
-        return PoolCounts(pool.name, pool.page_tokens, self._total, free, len(self._cached), len(self._holders))
+        pool, free = self._pool, len(self._free) + self._never_used
+        return PoolCounts(pool.name, pool.page_tokens, self._total, free, len(self._cached), self._in_use)
+
+    @property
+    def _never_used(self) -> int:
+        return self._pool.pages - len(self._holders)
+
+    def _unpublish(self, page: int) -> None:
+        del self.by_key[self._key_of[page]]
+        self._key_of[page] = b""
