@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 import msgspec
 import numpy as np
 
+STEPS_IN_FLIGHT = 2
+
 
 class SamplingSettings(msgspec.Struct, frozen=True, kw_only=True):
     """The fields of `Sampling` in worker.proto that decide a draw."""

@@ -1,0 +1,80 @@
+"""A checkpoint's config.json, in the publisher's spelling or in the one that transformers saves."""
+
+import json
+from pathlib import Path
+from typing import Any, TypeVar
+
+from trunkline.common.errors import StartupError
+
+T = TypeVar("T", int, float, bool, str, list, dict)
+
+_SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(path.read_bytes())
+    except OSError as error:
+        raise StartupError(f"Cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise StartupError(f"{path} is not JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise StartupError(f"{path} does not hold a JSON object")
+    return values
+
+
+class Config:
+    def __init__(self, values: dict[str, Any]) -> None:
+        self._values = {key: value for key, value in values.items() if value is not None}
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._values
+
+    def get(self, kind: type[T], *spellings: str, default: T | None = None) -> T:
+        key = next((key for key in spellings if key in self._values), None)
+        if key is None:
+            if default is None:
+                raise StartupError(f"The model's config has no {spellings[0]}")
+            return default
+        value = self._values[key]
+        if kind in (int, float) and type(value) in (int, float) and kind(value) == value:
+            value = kind(value)
+        if type(value) is not kind:
+            raise StartupError(f"{key} in the model's config should be of type {kind.__name__}, not {value!r}")
+        return value
+
+    def size(self, *spellings: str, default: int | None = None) -> int:
+        value = self.get(int, *spellings, default=default)
+        if value < 1:
+            raise StartupError(f"{spellings[0]} in the model's config should be at least 1, not {value}")
+        return value
+
+    def expect(self, key: str, supported: Any) -> None:
+        if self._values.get(key, supported) != supported:
+            raise StartupError(f"The model's config has {key}={self._values[key]!r}; only {supported!r} is supported")
+
+    def token_ids(self, key: str) -> list[int]:
+        if isinstance(self._values.get(key), int):
+            return [self._values[key]]
+        return [token for token in self.get(list, key, default=[]) if isinstance(token, int)]
+
+    @property
+    def rope(self) -> "Config":
+        outer = {key: self._values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+        parts = (outer, self._values.get("rope_parameters", {}), self.get(dict, "rope_scaling", default={}))
+        values = {key: value for part in parts for key, value in part.items() if value is not None}
+        # An override may spell the kind the old way, beside a saved "rope_type": "default".
+        return Config(values | ({"rope_type": values["type"]} if "type" in values else {}))
+
+
+def read_config(folder: Path, overrides: dict[str, Any]) -> Config:
+    return Config(read_json_object(folder / "config.json") | overrides)
+
+
+def read_generation_config(folder: Path) -> Config:
+    path = folder / "generation_config.json"
+    return Config(read_json_object(path) if path.exists() else {})
+
+
+def sampling_defaults(generation: Config) -> dict[str, float]:
+    return {key: generation.get(float, key) for key in _SAMPLING_DEFAULTS if key in generation}

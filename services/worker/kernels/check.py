@@ -1,0 +1,38 @@
+"""Trying a fast kernel against its reference."""
+
+import torch
+from torch import Tensor
+
+from trunkline.worker.kernels.ops.base import Op, RandomInputs
+
+# Both sides round, so they may differ by a few units in the last place. Float32 sums also differ by their order.
+_ROUNDING_UNITS = 3
+_LEAST_TOLERANCE = 1e-4
+
+
+def trial_sizes(most_tokens: int) -> list[int]:
+    """From one token to the most. The sizes between are uneven, and close enough to meet every choice of tile."""
+    sizes = [1]
+    while sizes[-1] < most_tokens:
+        sizes.append(min(sizes[-1] * 3 // 2 + 1, most_tokens))
+    return sizes
+
+
+def disagreement(kernel: Op, reference: Op, sizes: list[int]) -> str | None:
+    tolerance = max(_ROUNDING_UNITS * torch.finfo(reference.dtype).eps, _LEAST_TOLERANCE)
+    for tokens in sizes:
+        actual, expected = (op.trial(tokens, RandomInputs(op.device, seed=tokens)) for op in (kernel, reference))
+        for got, wanted in zip(actual, expected, strict=True):
+            if not wanted.is_floating_point():
+                if not torch.equal(got, wanted):
+                    return f"{int((got != wanted).sum())} values differ from the reference at {tokens} tokens"
+            elif not (error := _worst_row_error(got, wanted)) <= tolerance:
+                return f"a row is off by {error:.3g} at {tokens} tokens, and {tolerance:.3g} is allowed"
+    return None
+
+
+def _worst_row_error(got: Tensor, wanted: Tensor) -> float:
+    """By row, because an average over a large batch would hide one wrong token."""
+    got, wanted = got.float(), wanted.float()
+    sizes = wanted.norm(dim=-1)
+    return ((got - wanted).norm(dim=-1) / sizes.clamp(min=sizes.mean() / 4 + 1e-20)).max().item()

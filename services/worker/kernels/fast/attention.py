@@ -1,0 +1,243 @@
+"""Paged attention in Triton."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from trunkline.worker.kernels.fast.launch import generation, hand_over, multiprocessors, overlap, tensor_core_refusal
+from trunkline.worker.kernels.ops.attention import DecodeAttention, PrefillAttention, Span
+from trunkline.worker.kernels.transfer import upload
+
+_LOG2_E = math.log2(math.e)
+
+
+@triton.jit
+def _attend(
+    queries,
+    last_visible,
+    head_cache,
+    pages,
+    start,
+    end,
+    scale,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Online softmax over positions start to end - 1. Returns the output, and the log2 of its denominator."""
+    channels = tl.arange(0, queries.shape[1])
+    peak = tl.full([queries.shape[0]], float("-inf"), tl.float32)
+    mass = tl.zeros([queries.shape[0]], tl.float32)
+    total = tl.zeros(queries.shape, tl.float32)
+    for first in range(start, end, BLOCK):
+        positions = first + tl.arange(0, BLOCK)
+        rows = tl.load(pages + positions // PAGE, positions < end, 0).to(tl.int64) * PAGE + positions % PAGE
+        keys = head_cache + rows[:, None] * (KV_HEADS * 2 * DIM) + channels
+        inside = (positions[:, None] < end) & (channels < DIM)
+        scores = tl.dot(queries, tl.trans(tl.load(keys, inside, 0.0))) * scale
+        values = tl.load(keys + DIM, inside, 0.0)
+        scores = tl.where(positions[None, :] <= last_visible, scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        fade = tl.exp2(peak - new_peak)
+        weights = tl.exp2(scores - new_peak[:, None])
+        mass = mass * fade + tl.sum(weights, 1)
+        total = tl.dot(weights.to(values.dtype), values, total * fade[:, None])
+        peak = new_peak
+    return total / mass[:, None], peak + tl.log2(mass)
+
+
+@triton.jit(do_not_specialize=["sequences", "capacity", "share"])
+def _cut_into_parts(
+    slots, positions, parts, ranges, sequences, capacity, share, STEP: tl.constexpr, BLOCK: tl.constexpr
+):
+    """Cuts the batch into about `share` parts of like length, so that one long sequence does not hold up a step."""
+    tokens = 0
+    for base in range(0, sequences, BLOCK):
+        rows = base + tl.arange(0, BLOCK)
+        tokens += tl.sum(tl.load(positions + rows, rows < sequences, -1) + 1)
+    longest = tl.cdiv(tl.cdiv(tokens, share), STEP) * STEP
+    used = 0
+    for base in range(0, sequences, BLOCK):
+        rows = base + tl.arange(0, BLOCK)
+        slot = tl.load(slots + rows, rows < sequences)
+        length = tl.load(positions + rows, rows < sequences, 0) + 1
+        size = tl.cdiv(tl.cdiv(length, tl.cdiv(length, longest)), STEP) * STEP
+        count = tl.where(rows < sequences, tl.cdiv(length, size), 0)
+        first = used + tl.cumsum(count, 0) - count
+        tl.store(ranges + rows * 2, first, rows < sequences)
+        tl.store(ranges + rows * 2 + 1, count, rows < sequences)
+        for index in range(tl.max(count)):
+            part = parts + (first + index) * 4
+            tl.store(part, rows, index < count)
+            tl.store(part + 1, slot, index < count)
+            tl.store(part + 2, index * size, index < count)
+            tl.store(part + 3, tl.minimum(index * size + size, length), index < count)
+        used += tl.sum(count)
+    for base in range(used, capacity, BLOCK):
+        spare = base + tl.arange(0, BLOCK)
+        tl.store(parts + spare * 4 + 3, 0, spare < capacity)
+
+
+@triton.jit(do_not_specialize=["table_stride"])
+def _attend_part(
+    query,
+    cache,
+    page_table,
+    table_stride,
+    parts,
+    outputs,
+    log_masses,
+    scale,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+):
+    kv_head, part = tl.program_id(0), tl.program_id(1)
+    members = tl.arange(0, BLOCK_HEADS)
+    heads = kv_head * (HEADS // KV_HEADS) + members
+    channels = tl.arange(0, triton.next_power_of_2(DIM))
+    inside = (members[:, None] < HEADS // KV_HEADS) & (channels < DIM)
+    hand_over(PDL)
+    row, slot = tl.load(parts + part * 4), tl.load(parts + part * 4 + 1)
+    start, end = tl.load(parts + part * 4 + 2), tl.load(parts + part * 4 + 3)
+    if end > 0:
+        queries = tl.load(query + (row * HEADS + heads[:, None]) * DIM + channels, inside, 0.0)
+        output, log_mass = _attend(
+            queries, end - 1, cache + kv_head * 2 * DIM, page_table + slot * table_stride, start, end, scale,
+            KV_HEADS, DIM, PAGE, BLOCK,
+        )  # fmt: skip
+        tl.store(outputs + (part * HEADS + heads[:, None]) * DIM + channels, output, inside)
+        tl.store(log_masses + part * HEADS + heads, log_mass, members < HEADS // KV_HEADS)
+
+
+@triton.jit
+def _merge_parts(
+    ranges, outputs, log_masses, out, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
+):
+    row, head = tl.program_id(0), tl.program_id(1)
+    channels = tl.arange(0, triton.next_power_of_2(DIM))
+    hand_over(PDL)
+    first = tl.load(ranges + row * 2)
+    end = first + tl.load(ranges + row * 2 + 1)
+    peak, mass = float("-inf"), 0.0
+    total = tl.zeros(channels.shape, tl.float32)
+    for base in range(first, end, BLOCK):
+        parts = base + tl.arange(0, BLOCK)
+        log_mass = tl.load(log_masses + parts * HEADS + head, parts < end, float("-inf"))
+        inside = (parts[:, None] < end) & (channels < DIM)
+        output = tl.load(outputs + (parts[:, None] * HEADS + head) * DIM + channels, inside, 0.0)
+        new_peak = tl.maximum(peak, tl.max(log_mass))
+        fade, weights = tl.exp2(peak - new_peak), tl.exp2(log_mass - new_peak)
+        total = total * fade + tl.sum(output * weights[:, None], 0)
+        mass = mass * fade + tl.sum(weights)
+        peak = new_peak
+    tl.store(out + (row * HEADS + head) * DIM + channels, total / mass, channels < DIM)
+
+
+class _DecodePlan(NamedTuple):
+    page_table: Tensor
+    parts: Tensor  # [capacity, 4]: query row, slot, start, end. Spare ones end at 0.
+    ranges: Tensor  # [sequences, 2]: first part, number of parts.
+    outputs: Tensor
+    log_masses: Tensor
+
+
+class TritonDecodeAttention(DecodeAttention):
+    """Plans on the device, so a decode step needs no lengths from the host."""
+
+    graph_safe = True
+
+    def refusal(self) -> str | None:
+        return tensor_core_refusal(self, self.head_dim)
+
+    def tile(self, sequences: int) -> tuple[int, int, int, int]:
+        """Positions per block, warps, stages, and programs per multiprocessor."""
+        return 64, 4, 3, 2
+
+    def plan(self, page_table: Tensor, slots: Tensor, positions: Tensor) -> _DecodePlan:
+        block, _, _, waves = self.tile(len(slots))
+        share = triton.cdiv(waves * multiprocessors(self.device), self.kv_heads)
+        capacity = len(slots) + share
+        parts, ranges = slots.new_empty(capacity, 4), slots.new_empty(len(slots), 2)
+        _cut_into_parts[(1,)](slots, positions, parts, ranges, len(slots), capacity, share, block, 256)
+        outputs = slots.new_empty(capacity, self.heads, self.head_dim, dtype=torch.float32)
+        return _DecodePlan(page_table, parts, ranges, outputs, outputs.new_empty(capacity, self.heads))
+
+    def __call__(self, query: Tensor, cache: Tensor, plan: _DecodePlan, out: Tensor) -> None:
+        block, warps, stages, _ = self.tile(len(query))
+        _attend_part[(self.kv_heads, len(plan.parts))](
+            query, cache, plan.page_table, plan.page_table.stride(0), plan.parts, plan.outputs, plan.log_masses,
+            self.scale * _LOG2_E, self.heads, self.kv_heads, self.head_dim, self.page_tokens,
+            max(16, triton.next_power_of_2(self.heads // self.kv_heads)), block,
+            num_warps=warps, num_stages=stages, **overlap(self.device),
+        )  # fmt: skip
+        few = len(query) <= 8
+        _merge_parts[(len(query), self.heads)](
+            plan.ranges, plan.outputs, plan.log_masses, out, self.heads, self.head_dim, 32 if few else 4,
+            num_warps=4 if few else 1, **overlap(self.device),
+        )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["table_stride"])
+def _attend_rows(
+    query,
+    cache,
+    page_table,
+    table_stride,
+    tiles,
+    out,
+    scale,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    head, tile = tl.program_id(0), tiles + tl.program_id(1) * 4
+    row, slot, start, end = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
+    m = tl.arange(0, BLOCK_M)[:, None]
+    channels = tl.arange(0, triton.next_power_of_2(DIM))
+    inside = (start + m < end) & (channels < DIM)
+    offsets = ((row + m).to(tl.int64) * HEADS + head) * DIM + channels
+    output, _ = _attend(
+        tl.load(query + offsets, inside, 0.0), start + m, cache + head // (HEADS // KV_HEADS) * 2 * DIM,
+        page_table + slot * table_stride, 0, end, scale, KV_HEADS, DIM, PAGE, BLOCK,
+    )  # fmt: skip
+    tl.store(out + offsets, output, inside)
+
+
+class TritonPrefillAttention(PrefillAttention):
+    """For shapes that FlashInfer does not take, and for hosts without a CUDA compiler."""
+
+    def refusal(self) -> str | None:
+        return tensor_core_refusal(self, self.head_dim)
+
+    def tile(self) -> tuple[int, int, int, int]:
+        """Query rows, positions per block, warps and stages."""
+        return (128, 64, 8, 3) if generation(self.device) == 9 and self.head_dim <= 128 else (64, 32, 4, 2)
+
+    def plan(self, page_table: Tensor, spans: list[Span]) -> tuple[Tensor, Tensor]:
+        tiles, row, rows = [], 0, self.tile()[0]
+        for slot, start, count in spans:
+            tiles += [(row + at, slot, start + at, start + min(at + rows, count)) for at in range(0, count, rows)]
+            row += count
+        tiles.sort(key=lambda tile: -tile[3])  # The longest start first.
+        return page_table, upload(tiles, torch.int32, self.device)
+
+    def __call__(self, query: Tensor, cache: Tensor, plan: tuple[Tensor, Tensor], out: Tensor) -> None:
+        page_table, tiles = plan
+        rows, block, warps, stages = self.tile()
+        _attend_rows[(self.heads, len(tiles))](
+            query, cache, page_table, page_table.stride(0), tiles, out, self.scale * _LOG2_E,
+            self.heads, self.kv_heads, self.head_dim, self.page_tokens, rows, block, num_warps=warps, num_stages=stages,
+        )  # fmt: skip

@@ -1,0 +1,72 @@
+"""Programmatic dependent launch: on Hopper and later, a kernel may start while the one before it still runs.
+
+Every kernel here calls `await_inputs` before it writes anything, and before it reads anything but weights.
+"""
+
+import functools
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from trunkline.worker.kernels.ops.base import Op
+
+EARLY = tl.constexpr(True)
+
+
+@triton.jit
+def release_next(PDL: tl.constexpr):
+    """Lets the next kernel start, and load its weights."""
+    if PDL:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def await_inputs(PDL: tl.constexpr):
+    """Returns when all earlier kernels have ended."""
+    if PDL:
+        gdc_wait()
+
+
+@triton.jit
+def hand_over(PDL: tl.constexpr):
+    if EARLY:
+        release_next(PDL)
+        await_inputs(PDL)
+    else:
+        await_inputs(PDL)
+        release_next(PDL)
+
+
+@functools.cache
+def generation(device: torch.device) -> int:
+    """9 for Hopper. Triton's interpreter, which runs kernels on a CPU, counts as Ampere."""
+    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 8
+
+
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
+
+
+@functools.cache
+def overlap(device: torch.device) -> dict[str, Any]:
+    """Launch arguments for a kernel with a PDL parameter."""
+    return {"PDL": True, "launch_pdl": True} if generation(device) >= 9 else {"PDL": False}
+
+
+def tensor_core_refusal(op: Op, *reduced_sizes: int) -> str | None:
+    if generation(op.device) < 8:
+        return "it needs an Ampere GPU or later"
+    if op.dtype == torch.float32:
+        return "it needs a 16-bit dtype"
+    if any(size % 16 for size in reduced_sizes):
+        return f"it needs widths that are multiples of 16, not {reduced_sizes}"
+    return None
+
+
+def dividing_block(size: int, largest: int) -> int:
+    """The largest power of two, up to `largest`, that divides `size`. Such blocks need no mask."""
+    return min(size & -size, largest)

@@ -1,0 +1,47 @@
+"""What all ops have in common."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+import torch
+from torch import Tensor
+
+
+class RandomInputs:
+    """Seeded inputs, so that two kernels can be tried on the same ones."""
+
+    def __init__(self, device: torch.device, seed: int) -> None:
+        self.device = device
+        self._generator = torch.Generator(device).manual_seed(seed)
+
+    def normal(self, *shape: int, dtype: torch.dtype = torch.float32, std: float = 1.0) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device).normal_(std=std, generator=self._generator)
+
+    def integers(self, bound: int, *shape: int) -> Tensor:
+        return torch.randint(bound, shape, dtype=torch.int32, device=self.device, generator=self._generator)
+
+    def permutation(self, size: int) -> Tensor:
+        return torch.randperm(size, dtype=torch.int32, device=self.device, generator=self._generator)
+
+    def poisoned(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        """An output buffer that shows any element left unwritten."""
+        return torch.full(shape, torch.nan, dtype=dtype, device=self.device)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Op:
+    """An op at fixed shapes. The class itself is the reference, and fast versions subclass it."""
+
+    name: ClassVar[str]
+    graph_safe: ClassVar[bool] = True  # It never waits for the device, so a CUDA graph can hold it.
+
+    dtype: torch.dtype
+    device: torch.device
+
+    def refusal(self) -> str | None:
+        """Why this version cannot run these shapes on this device, if it cannot."""
+        return None
+
+    def trial(self: Self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
+        """Runs on made-up inputs and returns all that it wrote. Integers must agree exactly, floats row by row."""
+        raise NotImplementedError

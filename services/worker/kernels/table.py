@@ -1,0 +1,132 @@
+"""Which kernel runs each op. A fast one is taken only after it has agreed with the reference at the model's shapes."""
+
+import dataclasses
+import importlib
+import logging
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar, cast
+
+import torch
+
+from trunkline.common.errors import StartupError
+from trunkline.worker.kernels.check import disagreement, trial_sizes
+from trunkline.worker.kernels.ops.base import Op
+from trunkline.worker.kernels.verdicts import Verdicts
+
+log = logging.getLogger(__name__)
+OpT = TypeVar("OpT", bound=Op)
+
+REFERENCE = "torch"
+# For each op, its fast versions in order of preference, as "module.Class" under `fast`.
+FAST_KERNELS = {
+    "linear": {"triton": "dense.TritonLinear"},
+    "swiglu": {"triton": "dense.TritonSwiGlu"},
+    "add_norm": {"triton": "dense.TritonAddNorm"},
+    "rope_store": {"triton": "rope.TritonRopeStore"},
+    "decode_attention": {"triton": "attention.TritonDecodeAttention"},
+    "prefill_attention": {
+        "flashinfer": "flashinfer_attention.FlashInferPrefillAttention",
+        "triton": "attention.TritonPrefillAttention",
+    },
+    "route": {"triton": "route.TritonRoute"},
+    "experts": {"triton": "experts.TritonExperts"},
+    "sample": {"triton": "sampling.TritonSample"},
+}
+_SEVERAL = "several kernels"
+
+
+@dataclasses.dataclass(frozen=True)
+class CrashGuard:
+    """A kernel can kill its process. The supervisor then starts another, and tells it what was being checked."""
+
+    crashed: tuple[str, ...] = ()
+    announce: Callable[[str | None], None] = lambda _: None
+
+
+def fast_kernel(op: OpT, name: str) -> OpT:
+    module, _, kind = FAST_KERNELS[op.name][name].partition(".")
+    fields = {field.name: getattr(op, field.name) for field in dataclasses.fields(op)}
+    return cast(OpT, getattr(importlib.import_module(f"trunkline.worker.kernels.fast.{module}"), kind)(**fields))
+
+
+class KernelTable:
+    def __init__(self, requested: Mapping[str, object], guard: CrashGuard) -> None:
+        for op, name in requested.items():
+            if op not in FAST_KERNELS:
+                raise StartupError(f"--kernels: there is no op {op!r}; the ops are {', '.join(FAST_KERNELS)}")
+            if name not in (known := [*FAST_KERNELS[op], REFERENCE]):
+                raise StartupError(f"--kernels: {op} has no kernel {name!r}; it has {', '.join(known)}")
+        self._requested = {op: str(name) for op, name in requested.items()}
+        self._guard = guard
+        self._most_tokens: dict[Op, int] = {}
+        self._chosen: dict[Op, tuple[str, Op]] = {}
+
+    def choose(self, op: OpT, most_tokens: int) -> OpT:
+        """The kernel for `op`. Before `settle` it is the reference, and the call only notes what will be needed."""
+        self._most_tokens[op] = max(most_tokens, self._most_tokens.get(op, 0))
+        return cast(OpT, self._chosen[op][1]) if op in self._chosen else op
+
+    def settle(self) -> None:
+        ops = list(self._most_tokens)
+        if self._guard.crashed or not any(op.device.type == "cuda" for op in ops):
+            chosen = list(map(self._pick, ops))
+        else:
+            # Side by side, because most of the time goes to compilers. After a crash, singly, to find the culprit.
+            self._guard.announce(_SEVERAL)
+            with ThreadPoolExecutor(initializer=torch.cuda.set_device, initargs=(ops[0].device,)) as pool:
+                chosen = list(pool.map(self._pick, ops))
+        self._guard.announce(None)
+        self._chosen = dict(zip(ops, chosen, strict=True))
+        log.info("Kernels: %s", ", ".join(f"{op}={name}" for op, name in self.choices.items()))
+
+    @property
+    def choices(self) -> dict[str, str]:
+        names: dict[str, set[str]] = {}
+        for op, (name, _) in self._chosen.items():
+            names.setdefault(op.name, set()).add(name)
+        return {op: "+".join(sorted(used)) for op, used in names.items()}
+
+    @property
+    def graph_safe(self) -> bool:
+        """Prefill attention does not count: it always runs between graphs."""
+        return all(kernel.graph_safe or kernel.name == "prefill_attention" for _, kernel in self._chosen.values())
+
+    def _pick(self, op: Op) -> tuple[str, Op]:
+        requested = self._requested.get(op.name)
+        automatic = list(FAST_KERNELS[op.name]) if op.device.type == "cuda" else []
+        for name in [requested] if requested else automatic:
+            if name == REFERENCE:
+                break
+            outcome = self._try(op, name)
+            if isinstance(outcome, Op):
+                return name, outcome
+            if requested:
+                raise StartupError(f"The {name} kernel for {op.name} was asked for, but {outcome}")
+            log.warning("Passing over the %s kernel for %s: %s", name, op.name, outcome)
+        return REFERENCE, op
+
+    def _try(self, op: Op, name: str) -> Op | str:
+        """The kernel, or what is wrong with it."""
+        if op.device.type != "cuda":
+            return "it needs a GPU"
+        label = f"{name} for {op!r} up to {self._most_tokens[op]} tokens"
+        if label in self._guard.crashed:
+            return "it crashed when it was checked"
+        if self._guard.crashed:
+            self._guard.announce(label)
+        try:
+            kernel, verdicts = fast_kernel(op, name), Verdicts(op.device)
+            if refusal := kernel.refusal():
+                return refusal
+            if not verdicts.has_passed(label):
+                if fault := disagreement(kernel, op, trial_sizes(self._most_tokens[op])):
+                    return fault
+                verdicts.record_pass(label)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            torch.cuda.synchronize(op.device)  # Raises if the fault has broken the CUDA context.
+            log.debug("%s failed", label, exc_info=True)
+            return f"it failed with {type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        return kernel

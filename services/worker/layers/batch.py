@@ -1,0 +1,62 @@
+"""What a layer sees of a step."""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from trunkline.worker.kernels.ops.attention import Span
+
+
+class PagedTensor(NamedTuple):
+    """One entry of the declared state."""
+
+    pages: Tensor
+    pool: int
+    page_table: Tensor  # [slots, pages per sequence]
+    page_tokens: int
+
+
+Work = Callable[["Batch"], None]
+
+
+@dataclass
+class Batch:
+    """A step's tokens: its decodes, then its spans, then any padding."""
+
+    token_ids: Tensor
+    positions: Tensor
+    slots: Tensor
+    is_padding: Tensor
+    decodes: int
+    spans: list[Span]
+    state: Mapping[str, PagedTensor]
+    routes: Tensor  # [layers, tokens, top_k]. Expert layers write their choices here.
+    graph_break: Callable[[Work], None] | None = None
+    _memo: dict[Hashable, Any] = field(default_factory=dict, init=False)
+
+    def once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
+        """Computes a value for the first layer that asks, and shares it with the rest."""
+        if key not in self._memo:
+            self._memo[key] = compute()
+        return self._memo[key]
+
+    def rows(self, state: PagedTensor) -> Tensor:
+        """Where each token's row lies in the flattened pages."""
+        size = state.page_tokens
+        return self.once(
+            ("rows", state.pool),
+            lambda: state.page_table[self.slots, self.positions // size] * size + self.positions % size,
+        )
+
+    def per_sequence(self, work: Work) -> None:
+        """Runs work that depends on how the tokens divide into sequences.
+
+        A graph for mixed steps knows only the token count. It breaks here, and each replay calls `work` with that
+        step's batch. So `work` may touch only weights, state and `Builder.buffer`s.
+        """
+        if self.graph_break:
+            self.graph_break(work)
+        else:
+            work(self)

@@ -1,0 +1,58 @@
+"""What a layer needs while it is being built."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from trunkline.worker.checkpoints.weights import Weights
+from trunkline.worker.kernels.ops.base import Op
+from trunkline.worker.kernels.table import KernelTable
+from trunkline.worker.state import PagedState, RecurrentState
+
+OpT = TypeVar("OpT", bound=Op)
+
+
+@dataclass(frozen=True)
+class Limits:
+    context_length: int
+    page_tokens: int
+    sequences: int
+    step_tokens: int
+    logit_rows: int  # The most tokens whose logits exist at once.
+
+
+@dataclass
+class Builder:
+    weights: Weights
+    kernels: KernelTable
+    limits: Limits
+    dtype: torch.dtype
+    device: torch.device
+    states: list[PagedState | RecurrentState] = field(default_factory=list)
+    _shared: dict[Hashable, Tensor] = field(default_factory=dict)
+
+    def op(self, kind: type[OpT], *, most_tokens: int | None = None, **shapes: Any) -> OpT:
+        reference = kind(dtype=self.dtype, device=self.device, **shapes)
+        return self.kernels.choose(reference, most_tokens or self.limits.step_tokens)
+
+    def keep_rows(self, name: str, *shape: int, shard_axis: int | None = None) -> str:
+        """Declares paged state in the model's dtype, and returns its name."""
+        dtype = str(self.dtype).removeprefix("torch.")
+        self.states.append(
+            PagedState(name=name, shape=shape, dtype=dtype, value_bytes=self.dtype.itemsize, shard_axis=shard_axis)
+        )
+        return name
+
+    def shared(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
+        """One tensor for all the layers that ask with this key."""
+        if key not in self._shared:
+            self._shared[key] = make().to(self.device)
+        return self._shared[key]
+
+    def buffer(self, name: str, *row_shape: int) -> Tensor:
+        """A row per token at a fixed address, for values that pass into or out of a CUDA graph."""
+        shape = (self.limits.step_tokens, *row_shape)
+        return self.shared((name, shape), lambda: torch.zeros(shape, dtype=self.dtype, device=self.device))

@@ -1,0 +1,55 @@
+"""The pre-norm decoder that the families share. A family chooses its sublayers."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from trunkline.worker.checkpoints.config import Config
+from trunkline.worker.layers.batch import Batch
+from trunkline.worker.layers.builder import Builder
+from trunkline.worker.layers.join import Join
+from trunkline.worker.layers.moe import MixtureOfExperts
+from trunkline.worker.layers.vocabulary import Vocabulary
+
+Sublayer = Callable[[Tensor, Batch], Tensor]
+
+
+class Decoder:
+    def __init__(
+        self,
+        builder: Builder,
+        config: Config,
+        make_layer: Callable[[int, str], tuple[Sublayer, Sublayer]],
+        *,
+        embedding_scale: float = 1.0,
+        sublayer_scale: float = 1.0,
+        logit_scale: float = 1.0,
+    ) -> None:
+        """`make_layer` takes a layer's index and name, and returns its attention and its feed-forward block."""
+        config.expect("hidden_act", "silu")
+        hidden, eps = config.size("hidden_size"), config.get(float, "rms_norm_eps")
+        tied = config.get(bool, "tie_word_embeddings", default=False)
+        self.layer_count = config.size("num_hidden_layers")
+        self.vocabulary = Vocabulary(builder, config.size("vocab_size"), hidden, tied=tied, logit_scale=logit_scale)
+        self._sublayers: list[Sublayer] = []
+        norms = []
+        for index in range(self.layer_count):
+            name = f"model.layers.{index}"
+            self._sublayers += make_layer(index, name)
+            norms += [f"{name}.input_layernorm", f"{name}.post_attention_layernorm"]
+        self._first_join = Join(builder, norms[0], hidden, eps, embedding_scale)
+        self._joins = [Join(builder, norm, hidden, eps, sublayer_scale) for norm in [*norms[1:], "model.norm"]]
+
+    @property
+    def expert_layers(self) -> list[MixtureOfExperts]:
+        return [sublayer for sublayer in self._sublayers if isinstance(sublayer, MixtureOfExperts)]
+
+    def __call__(self, batch: Batch) -> Tensor:
+        """Returns each token's hidden state after the final norm."""
+        embedded = self.vocabulary.embed(batch.token_ids)
+        residual = torch.zeros_like(embedded)
+        x = self._first_join(embedded, residual)
+        for sublayer, join in zip(self._sublayers, self._joins, strict=True):
+            x = join(sublayer(x, batch), residual)
+        return x

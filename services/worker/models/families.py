@@ -1,0 +1,25 @@
+"""The model families, by their config's `model_type`."""
+
+from collections.abc import Callable
+
+from trunkline.common.errors import StartupError
+from trunkline.worker.checkpoints.config import Config
+from trunkline.worker.layers.builder import Builder
+from trunkline.worker.models.decoder import Decoder
+from trunkline.worker.models.granite_moe import granite_moe
+from trunkline.worker.models.llama import llama
+from trunkline.worker.models.qwen3 import qwen3, qwen3_moe
+
+Family = Callable[[Builder, Config], Decoder]
+
+FAMILIES: dict[str, Family] = {"llama": llama, "qwen3": qwen3, "qwen3_moe": qwen3_moe, "granitemoe": granite_moe}
+
+
+def family_of(config: Config) -> Family:
+    model_type = config.get(str, "model_type")
+    if model_type not in FAMILIES:
+        raise StartupError(f"Models of type {model_type!r} are not supported; these are: {', '.join(FAMILIES)}")
+    if "quantization_config" in config:
+        method = Config(config.get(dict, "quantization_config")).get(str, "quant_method", default="an unnamed method")
+        raise StartupError(f"The checkpoint is quantised with {method}, which is not supported")
+    return FAMILIES[model_type]

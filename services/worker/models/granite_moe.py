@@ -1,0 +1,36 @@
+"""GraniteMoE: Llama with experts, and a multiplier each for embeddings, attention scores, sublayers and logits."""
+
+from trunkline.worker.checkpoints.config import Config
+from trunkline.worker.layers.attention import Attention
+from trunkline.worker.layers.builder import Builder
+from trunkline.worker.layers.moe import ExpertNames, ExpertShape, MixtureOfExperts
+from trunkline.worker.models.decoder import Decoder, Sublayer
+
+
+def granite_moe(builder: Builder, config: Config) -> Decoder:
+    shape = ExpertShape(
+        experts=config.size("num_local_experts"),
+        top_k=config.size("num_experts_per_tok"),
+        hidden=config.size("hidden_size"),
+        width=config.size("intermediate_size"),
+    )
+
+    def multiplier(key: str) -> float:
+        return config.get(float, key, default=1.0)
+
+    def layer(index: int, name: str) -> tuple[Sublayer, Sublayer]:
+        attention = Attention(builder, config, f"{name}.self_attn", scale=multiplier("attention_multiplier"))
+        moe = f"{name}.block_sparse_moe"
+        names = ExpertNames(f"{moe}.router.layer", moe, (f"{moe}.input_linear.weight", f"{moe}.output_linear.weight"))
+        if builder.weights.has(f"{moe}.router.weight"):  # Saved under transformers' in-memory names.
+            names = ExpertNames(f"{moe}.router", f"{moe}.experts")
+        return attention, MixtureOfExperts(builder, index, shape, names, renormalize=True)
+
+    return Decoder(
+        builder,
+        config,
+        layer,
+        embedding_scale=multiplier("embedding_multiplier"),
+        sublayer_scale=multiplier("residual_multiplier"),
+        logit_scale=1 / multiplier("logits_scaling"),
+    )

@@ -1,0 +1,65 @@
+"""transformers' answers, to compare ours with."""
+
+import contextlib
+from typing import NamedTuple
+
+import torch
+from transformers import AutoModelForCausalLM
+
+
+class Forward(NamedTuple):
+    logprobs: torch.Tensor  # [positions, vocabulary]: row i scores the token at position i + 1.
+    routes: torch.Tensor | None  # [positions, layers, top_k], best first. Dense layers hold 0.
+    router_logits: dict  # By layer: [positions, experts].
+
+
+class Reference:
+    def __init__(self, model, dtype=torch.float32, device="cpu"):
+        self.model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device).eval()
+        self._routers = {
+            int(name.split(".")[2]): module
+            for name, module in self.model.named_modules()
+            if type(module).__name__.endswith("Router")
+        }
+
+    @torch.inference_mode()
+    def greedy(self, prompt_ids, count):
+        """The next `count` tokens, going on past any stop token."""
+        ids, cache, output = list(prompt_ids), None, []
+        while len(output) < count:
+            step = self.model(torch.tensor([ids], device=self.model.device), past_key_values=cache, use_cache=True)
+            ids, cache = [int(step.logits[0, -1].argmax())], step.past_key_values
+            output += ids
+        return output
+
+    @torch.inference_mode()
+    def forward(self, token_ids, replay=None):
+        """One pass over all the tokens. `replay` gives routes to take in place of the model's own."""
+        logits, chosen = {}, {}
+
+        def watch(layer):
+            def hook(router, inputs, output):
+                logits[layer] = output[0].float().cpu()
+                ids_at = next(index for index, part in enumerate(output) if not part.is_floating_point())
+                if replay is None:
+                    chosen[layer] = output[ids_at].cpu()
+                    return None
+                ids = torch.as_tensor(replay)[:, layer].long().to(output[0].device)
+                chosen[layer] = ids.cpu()
+                weights = output[0].float().softmax(-1).gather(1, ids)
+                if getattr(router, "norm_topk_prob", True):
+                    weights = weights / weights.sum(-1, keepdim=True)
+                weights = weights.to(inputs[0].dtype)
+                return (output[0], weights, ids) if ids_at == 2 else (output[0], ids, weights)
+
+            return hook
+
+        with contextlib.ExitStack() as hooks:
+            for layer, router in self._routers.items():
+                hooks.enter_context(router.register_forward_hook(watch(layer)))
+            output = self.model(torch.tensor([list(token_ids)], device=self.model.device), use_cache=False)
+        routes = None
+        if chosen:
+            dense = torch.zeros_like(next(iter(chosen.values())))
+            routes = torch.stack([chosen.get(layer, dense) for layer in range(self.model.config.num_hidden_layers)], 1)
+        return Forward(output.logits[0].float().log_softmax(-1).cpu(), routes, logits)

@@ -1,0 +1,77 @@
+"""Fast kernels against their references: small shapes in Triton's interpreter, and real ones on a GPU."""
+
+import os
+
+import pytest
+import torch
+
+from trunkline.worker.kernels.check import disagreement, trial_sizes
+from trunkline.worker.kernels.ops.attention import DecodeAttention, PrefillAttention, RopeStore
+from trunkline.worker.kernels.ops.dense import AddNorm, Linear, SwiGlu
+from trunkline.worker.kernels.ops.moe import Experts, Route
+from trunkline.worker.kernels.ops.sampling import Sample
+from trunkline.worker.kernels.table import FAST_KERNELS, fast_kernel
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+pytest.importorskip("triton")
+
+
+def heads(heads, kv_heads, head_dim, page_tokens=16):
+    return {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "page_tokens": page_tokens}
+
+
+SMALL = [
+    (Linear, {"inputs": 96, "outputs": 37, "has_bias": True, "out_dtype": torch.float32}, [1, 3, 20]),
+    (SwiGlu, {"width": 1100}, [2]),
+    (AddNorm, {"width": 72, "eps": 1e-5}, [3]),
+    (RopeStore, {**heads(6, 3, 48, 4), "norm_eps": 1e-6}, [5]),
+    (RopeStore, {**heads(2, 2, 16), "norm_eps": None}, [2]),
+    (DecodeAttention, {**heads(6, 2, 48, 5), "scale": 0.1}, [1, 3]),
+    (PrefillAttention, {**heads(2, 1, 32), "scale": 0.2}, [1, 200]),
+    (Route, {"experts": 12, "top_k": 3, "renormalize": True}, [20]),
+    (Route, {"experts": 8, "top_k": 8, "renormalize": False}, [3]),
+    (Experts, {"experts": 6, "top_k": 3, "hidden": 32, "width": 48}, [1, 12, 40, 140]),
+    (Sample, {"vocabulary": 5300}, [10]),
+]
+REAL = [
+    (Linear, {"inputs": 2048, "outputs": 5120, "has_bias": False, "out_dtype": torch.bfloat16}, 8448),
+    (Linear, {"inputs": 576, "outputs": 49155, "has_bias": True, "out_dtype": torch.float32}, 256),
+    (SwiGlu, {"width": 1536}, 8448),
+    (AddNorm, {"width": 2048, "eps": 1e-6}, 8448),
+    (RopeStore, {**heads(32, 4, 128), "norm_eps": 1e-6}, 8448),
+    (DecodeAttention, {**heads(32, 4, 128), "scale": 128**-0.5}, 256),
+    (DecodeAttention, {**heads(9, 3, 64, 1), "scale": 0.125}, 600),
+    (PrefillAttention, {**heads(32, 4, 128), "scale": 128**-0.5}, 8448),
+    (Route, {"experts": 128, "top_k": 8, "renormalize": True}, 8448),
+    (Experts, {"experts": 128, "top_k": 8, "hidden": 2048, "width": 768}, 8448),
+    (Experts, {"experts": 32, "top_k": 8, "hidden": 1024, "width": 512}, 8448),
+    (Sample, {"vocabulary": 151936}, 256),
+]
+
+
+def name_of(value):
+    return getattr(value, "name", "")
+
+
+def test_every_fast_kernel_is_tested():
+    assert {kind.name for kind, *_ in SMALL} == {kind.name for kind, *_ in REAL} == set(FAST_KERNELS)
+
+
+@pytest.mark.skipif(HAS_GPU, reason="the interpreter is for machines without a GPU")
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy remarks on the infinities in masked lanes.
+@pytest.mark.parametrize(("kind", "shapes", "sizes"), SMALL, ids=name_of)
+def test_in_the_interpreter(kind, shapes, sizes):
+    reference = kind(dtype=torch.float32, device=torch.device("cpu"), **shapes)
+    assert disagreement(fast_kernel(reference, "triton"), reference, sizes) is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "shapes", "most_tokens"), REAL, ids=name_of)
+def test_on_the_gpu(kind, shapes, most_tokens):
+    reference = kind(dtype=torch.bfloat16, device=torch.device("cuda", 0), **shapes)
+    for name in FAST_KERNELS[kind.name]:
+        kernel = fast_kernel(reference, name)
+        assert kernel.refusal() is None
+        assert disagreement(kernel, reference, trial_sizes(most_tokens)) is None, name
