@@ -4,7 +4,7 @@ import hashlib
 
 from xxhash import xxh3_128_digest
 
-ID_BYTES = 4
+from trunkline.common.token_ids import ID_BYTES
 
 
 def root_hash(cache_salt: str) -> bytes:

@@ -9,7 +9,7 @@ from trunkline.common.errors import StartupError
 from trunkline.common.rpc import worker_pb2_grpc
 from trunkline.common.settings import Settings
 from trunkline.worker.serving.dispatcher import Dispatcher
-from trunkline.worker.serving.protocol import Failed, Ready, Start
+from trunkline.worker.serving.protocol import Checking, Failed, Ready, Start
 from trunkline.worker.serving.rank_process import RankLost, RankProcess, rank_process
 from trunkline.worker.serving.service import WorkerService
 
@@ -26,21 +26,35 @@ def run(settings: Settings, address: str) -> None:
 
 
 async def _serve(settings: Settings, address: str) -> None:
-    async with rank_process() as rank:
-        dispatcher = Dispatcher(rank, await _start(rank, settings))
-        service = WorkerService(dispatcher)
-        await grpc_support.serve(
-            address, lambda server: worker_pb2_grpc.add_WorkerServicer_to_server(service, server), dispatcher.run()
-        )
+    start = Start(settings)
+    while True:
+        async with rank_process() as rank:
+            outcome = await _start(rank, start)
+            if isinstance(outcome, Ready):
+                return await _serve_engine(Dispatcher(rank, outcome), address)
+        logger.warning("The engine crashed while checking %s, and starts again", outcome)
+        start.crashed += (outcome,)
 
 
-async def _start(rank: RankProcess, settings: Settings) -> Ready:
-    rank.send(Start(settings))
+async def _start(rank: RankProcess, start: Start) -> Ready | str:
+    """The warm engine, or the kernel whose check has killed the rank."""
+    rank.send(start)
+    kernel = None
     try:
-        event = await rank.receive()
+        while isinstance(event := await rank.receive(), Checking):
+            kernel = event.kernel
     except RankLost as error:
-        raise StartupError(f"{error}, while starting.") from None
+        if kernel is None or kernel in start.crashed:
+            raise StartupError(f"{error}, while starting.") from None
+        return kernel
     if isinstance(event, Failed):
         raise StartupError(event.message)
     assert isinstance(event, Ready)
     return event
+
+
+async def _serve_engine(dispatcher: Dispatcher, address: str) -> None:
+    service = WorkerService(dispatcher)
+    await grpc_support.serve(
+        address, lambda server: worker_pb2_grpc.add_WorkerServicer_to_server(service, server), dispatcher.run()
+    )

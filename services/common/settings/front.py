@@ -10,3 +10,24 @@ class FrontSettings:
     host: str = option("127.0.0.1", "The address to listen on.")
     port: int = option(30000, "The port to listen on.", minimum=1, maximum=65535)
     served_model_name: str | None = option(None, "The model's id in the API. By default, the model path.")
+    stream_interval: int = option(
+        1, "After the first token, a stream sends a chunk when this many tokens are unsent.", minimum=1
+    )
+    incremental_streaming_output: bool = option(False, "`/generate` streams what is new, not all the output so far.")
+    stalled_client_timeout: float = option(
+        60.0, "Abort a stream whose client has read nothing for this many seconds.", minimum=0.1
+    )
+    allow_auto_truncate: bool = option(
+        False, "Cut a prompt or an output budget that is too long, and do not refuse it."
+    )
+    chat_template: str | None = option(None, "A Jinja file, or a template's text, to use in place of the model's.")
+    default_chat_template_kwargs: str = option(
+        "{}", "Chat template variables, which a request may override.", is_json_object=True
+    )
+    sampling_defaults: str = option(
+        "model",
+        "What chat uses for unset sampling fields: the model's generation_config.json, or OpenAI's neutral values.",
+        choices=("model", "openai"),
+    )
+    enable_cache_report: bool = option(False, "Report cached prompt tokens in OpenAI usage.")
+    random_seed: int | None = option(None, "Seeds the seeds that requests get when they bring none.")

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import deque
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from trunkline.worker.scheduling.scheduler import Scheduler
 from trunkline.worker.scheduling.sizing import size_cache
@@ -14,6 +14,7 @@ from trunkline.worker.step import STEPS_IN_FLIGHT, StepPlan
 
 if TYPE_CHECKING:
     from trunkline.worker.execution.executor import Executor
+    from trunkline.worker.execution.results import PendingStep
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ class Engine:
         executor.allocate(layout.pools)
         self._scheduler = Scheduler(layout, settings)
         self._max_in_flight = 1 if settings.disable_overlap_schedule else STEPS_IN_FLIGHT
-        self._in_flight: deque[tuple[StepPlan, Any]] = deque()
+        self._in_flight: deque[tuple[StepPlan, PendingStep]] = deque()
         self._meter = Meter()
 
     def describe(self) -> Ready:

@@ -14,6 +14,7 @@ LENGTH = struct.Struct("<Q")
 
 class Start(msgspec.Struct, tag=True):
     settings: Settings
+    crashed: tuple[str, ...] = ()  # What earlier ranks were checking when they died.
 
 
 class Work(msgspec.Struct, tag=True):
@@ -55,6 +56,12 @@ class Ready(msgspec.Struct, tag=True, kw_only=True):
     load: Load
 
 
+class Checking(msgspec.Struct, tag=True):
+    """A starting rank is about to try a kernel that may kill it. None: it has tried them all."""
+
+    kernel: str | None
+
+
 class Failed(msgspec.Struct, tag=True):
     """A `StartupError`."""
 
@@ -62,7 +69,7 @@ class Failed(msgspec.Struct, tag=True):
 
 
 Command = Start | Work | Flush
-Event = Ready | Failed | Report
+Event = Checking | Ready | Failed | Report
 
 _encoder = msgspec.msgpack.Encoder()
 

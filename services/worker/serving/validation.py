@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 import numpy as np
 
-from trunkline.common.page_hashes import ID_BYTES
 from trunkline.common.rpc import worker_pb2
+from trunkline.common.token_ids import ID_BYTES
 from trunkline.worker.scheduling.messages import Request
 from trunkline.worker.serving.protocol import Ready
 from trunkline.worker.step import LogprobSettings, SamplingSettings

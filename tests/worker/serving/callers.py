@@ -1,18 +1,14 @@
 """A caller of the worker's gRPC service."""
 
-from array import array
 from dataclasses import dataclass, field
 
 from trunkline.common.rpc import worker_pb2
-
-
-def packed(ids):
-    return array("i", ids).tobytes()
+from trunkline.common.token_ids import pack_ids
 
 
 def sequence(handle, prompt=(1, 2, 3), max_new_tokens=4, sampling=None, **fields):
     sampling = {"max_new_tokens": max_new_tokens, "top_p": 1, "repetition_penalty": 1, **(sampling or {})}
-    return worker_pb2.Sequence(**{"handle": handle, "prompt_ids": packed(prompt), "sampling": sampling, **fields})
+    return worker_pb2.Sequence(**{"handle": handle, "prompt_ids": pack_ids(prompt), "sampling": sampling, **fields})
 
 
 @dataclass

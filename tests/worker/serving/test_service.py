@@ -21,9 +21,10 @@ from tests.support.simulated_executor import (
     settings_for,
     undisturbed,
 )
-from tests.worker.serving.callers import gather, packed, sequence
+from tests.worker.serving.callers import gather, sequence
 from trunkline.common.grpc_support import open_channel
 from trunkline.common.rpc import worker_pb2, worker_pb2_grpc
+from trunkline.common.token_ids import pack_ids
 from trunkline.worker.scheduling.messages import Load, Output, RowRun, Update
 from trunkline.worker.serving import lane as lane_module
 from trunkline.worker.serving.dispatcher import Dispatcher
@@ -93,7 +94,7 @@ def test_sequences_end_by_length_stop_and_abort(disable_overlap_schedule):
     answers = answers_to(
         sequence(7, max_new_tokens=10),
         sequence(8, max_new_tokens=10, sampling={"stop_token_ids": [expected[2]]}),
-        sequence(9, max_new_tokens=10, output_ids=packed(expected[:6])),
+        sequence(9, max_new_tokens=10, output_ids=pack_ids(expected[:6])),
         sequence(10, max_new_tokens=LONG),
         abort=[10, 999],
         disable_overlap_schedule=disable_overlap_schedule,
@@ -109,8 +110,8 @@ BAD = [
     ("prompt_ids", {"prompt": [VOCAB_SIZE]}),
     ("prompt_ids", {"prompt": [-1]}),
     ("prompt_ids", {"prompt_ids": b"12345"}),
-    ("output_ids", {"output_ids": packed([VOCAB_SIZE])}),
-    ("output_ids", {"output_ids": packed([1] * 5)}),
+    ("output_ids", {"output_ids": pack_ids([VOCAB_SIZE])}),
+    ("output_ids", {"output_ids": pack_ids([1] * 5)}),
     ("max_new_tokens", {"max_new_tokens": 2**32 - 1}),
     ("min_new_tokens", {"sampling": {"min_new_tokens": 5}}),
     *(

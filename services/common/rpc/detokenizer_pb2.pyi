@@ -1,0 +1,100 @@
+from trunkline.common.rpc import worker_pb2 as _worker_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class DetokenizerInput(_message.Message):
+    __slots__ = ("worker_address", "submit", "abort")
+    WORKER_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    SUBMIT_FIELD_NUMBER: _ClassVar[int]
+    ABORT_FIELD_NUMBER: _ClassVar[int]
+    worker_address: str
+    submit: _containers.RepeatedCompositeFieldContainer[Submission]
+    abort: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, worker_address: _Optional[str] = ..., submit: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., abort: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Submission(_message.Message):
+    __slots__ = ("sequence", "text", "group")
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    sequence: _worker_pb2.Sequence
+    text: TextOptions
+    group: int
+    def __init__(self, sequence: _Optional[_Union[_worker_pb2.Sequence, _Mapping]] = ..., text: _Optional[_Union[TextOptions, _Mapping]] = ..., group: _Optional[int] = ...) -> None: ...
+
+class TextOptions(_message.Message):
+    __slots__ = ("stop_strings", "stop_patterns", "keep_stop", "skip_special_tokens", "spell_logprobs")
+    STOP_STRINGS_FIELD_NUMBER: _ClassVar[int]
+    STOP_PATTERNS_FIELD_NUMBER: _ClassVar[int]
+    KEEP_STOP_FIELD_NUMBER: _ClassVar[int]
+    SKIP_SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SPELL_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    stop_strings: _containers.RepeatedScalarFieldContainer[str]
+    stop_patterns: _containers.RepeatedScalarFieldContainer[str]
+    keep_stop: bool
+    skip_special_tokens: bool
+    spell_logprobs: bool
+    def __init__(self, stop_strings: _Optional[_Iterable[str]] = ..., stop_patterns: _Optional[_Iterable[str]] = ..., keep_stop: _Optional[bool] = ..., skip_special_tokens: _Optional[bool] = ..., spell_logprobs: _Optional[bool] = ...) -> None: ...
+
+class DetokenizerOutput(_message.Message):
+    __slots__ = ("handles", "token_ids", "texts", "updates", "ends")
+    HANDLES_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    TEXTS_FIELD_NUMBER: _ClassVar[int]
+    UPDATES_FIELD_NUMBER: _ClassVar[int]
+    ENDS_FIELD_NUMBER: _ClassVar[int]
+    handles: _containers.RepeatedScalarFieldContainer[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    texts: _containers.RepeatedScalarFieldContainer[str]
+    updates: _containers.RepeatedCompositeFieldContainer[SampleUpdate]
+    ends: _containers.RepeatedCompositeFieldContainer[SampleEnd]
+    def __init__(self, handles: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., texts: _Optional[_Iterable[str]] = ..., updates: _Optional[_Iterable[_Union[SampleUpdate, _Mapping]]] = ..., ends: _Optional[_Iterable[_Union[SampleEnd, _Mapping]]] = ...) -> None: ...
+
+class SampleUpdate(_message.Message):
+    __slots__ = ("handle", "cached_tokens", "logprobs", "spellings", "routed_experts")
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    SPELLINGS_FIELD_NUMBER: _ClassVar[int]
+    ROUTED_EXPERTS_FIELD_NUMBER: _ClassVar[int]
+    handle: int
+    cached_tokens: int
+    logprobs: _containers.RepeatedCompositeFieldContainer[_worker_pb2.Logprobs]
+    spellings: _containers.RepeatedCompositeFieldContainer[Spelling]
+    routed_experts: EncodedRows
+    def __init__(self, handle: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., logprobs: _Optional[_Iterable[_Union[_worker_pb2.Logprobs, _Mapping]]] = ..., spellings: _Optional[_Iterable[_Union[Spelling, _Mapping]]] = ..., routed_experts: _Optional[_Union[EncodedRows, _Mapping]] = ...) -> None: ...
+
+class Spelling(_message.Message):
+    __slots__ = ("token_id", "utf8", "skipped")
+    TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
+    UTF8_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_FIELD_NUMBER: _ClassVar[int]
+    token_id: int
+    utf8: bytes
+    skipped: bool
+    def __init__(self, token_id: _Optional[int] = ..., utf8: _Optional[bytes] = ..., skipped: _Optional[bool] = ...) -> None: ...
+
+class EncodedRows(_message.Message):
+    __slots__ = ("count", "base64")
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    BASE64_FIELD_NUMBER: _ClassVar[int]
+    count: int
+    base64: bytes
+    def __init__(self, count: _Optional[int] = ..., base64: _Optional[bytes] = ...) -> None: ...
+
+class SampleEnd(_message.Message):
+    __slots__ = ("handle", "finish", "matched_text", "text")
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    FINISH_FIELD_NUMBER: _ClassVar[int]
+    MATCHED_TEXT_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    handle: int
+    finish: _worker_pb2.Finish
+    matched_text: str
+    text: str
+    def __init__(self, handle: _Optional[int] = ..., finish: _Optional[_Union[_worker_pb2.Finish, _Mapping]] = ..., matched_text: _Optional[str] = ..., text: _Optional[str] = ...) -> None: ...

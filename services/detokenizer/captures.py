@@ -1,0 +1,96 @@
+"""Logprobs and captured rows. They may arrive before their tokens, so they wait here, where a stop can cut them."""
+
+import base64
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Set
+
+from trunkline.common.rpc.detokenizer_pb2 import EncodedRows, Spelling
+from trunkline.common.rpc.worker_pb2 import Logprobs, Rows, Sequence
+from trunkline.common.token_ids import unpack_ids
+
+_INT32_BYTES = 4
+_PIECE_BYTES = 512 * 1024
+
+
+class RowEncoder:
+    """Turns runs of rows into one growing base64 text of int32 values."""
+
+    def __init__(self) -> None:
+        self._runs: deque[Rows] = deque()
+        self._taken = 0  # Rows of the first run.
+        self._remainder = b""  # The bytes behind the padded end of the text so far.
+
+    def add(self, rows: Rows) -> None:
+        if rows.count:
+            self._runs.append(rows)
+
+    def take(self, end: int) -> Iterator[EncodedRows]:
+        """The rows of positions before `end`, in pieces of bounded size."""
+        while self._runs and (run := self._runs[0]).start + self._taken < end:
+            width = math.prod(run.row_shape)
+            piece_rows = max(1, _PIECE_BYTES // (width * _INT32_BYTES))
+            first, last = self._taken, min(run.count, end - run.start)
+            values, row_bytes = run.values, width * run.value_bytes
+            if last == run.count:
+                self._runs.popleft()
+            self._taken = last % run.count
+            for start in range(first, last, piece_rows):
+                stop = min(start + piece_rows, last)
+                data = self._remainder + _widen(values[start * row_bytes : stop * row_bytes], run.value_bytes)
+                self._remainder = data[len(data) - len(data) % 3 :]
+                yield EncodedRows(count=stop - start, base64=base64.b64encode(data))
+
+
+def _widen(values: bytes, value_bytes: int) -> bytes | bytearray:
+    if value_bytes == _INT32_BYTES:
+        return values
+    wide = bytearray(len(values) // value_bytes * _INT32_BYTES)
+    for offset in range(value_bytes):
+        wide[offset::_INT32_BYTES] = values[offset::value_bytes]
+    return wide
+
+
+class LogprobQueue:
+    def __init__(self) -> None:
+        self._runs: deque[Logprobs] = deque()
+
+    def add(self, run: Logprobs) -> None:
+        self._runs.append(run)
+
+    def take(self, end: int) -> Iterator[Logprobs]:
+        """The logprobs of positions before `end`."""
+        while self._runs and self._runs[0].start < end:
+            run = self._runs.popleft()
+            if (count := end - run.start) < len(run.chosen):
+                self._runs.appendleft(_slice(run, count, len(run.chosen)))
+                run = _slice(run, 0, count)
+            yield run
+
+
+def _slice(run: Logprobs, first: int, last: int) -> Logprobs:
+    top, probed = len(run.top) // len(run.chosen), len(run.probed) // len(run.chosen)
+    return Logprobs(
+        start=run.start + first,
+        chosen=run.chosen[first:last],
+        top_ids=run.top_ids[first * top : last * top],
+        top=run.top[first * top : last * top],
+        probed=run.probed[first * probed : last * probed],
+    )
+
+
+class Speller:
+    """Spells each token that a sequence's logprobs mention, once."""
+
+    def __init__(self, sequence: Sequence, spell: Callable[[int], bytes], skipped_ids: Set[int]) -> None:
+        self._spell = spell
+        self._skipped_ids = skipped_ids
+        self._spelled: set[int] = set()
+        self.mentioned = set(sequence.logprobs.probe_ids)
+        if sequence.logprobs.HasField("prompt_start"):
+            self.mentioned.update(unpack_ids(sequence.prompt_ids)[sequence.logprobs.prompt_start :])
+
+    def take(self) -> list[Spelling]:
+        new, self.mentioned = self.mentioned - self._spelled, set()
+        self._spelled |= new
+        return [Spelling(token_id=token, utf8=self._spell(token), skipped=token in self._skipped_ids) for token in new]

@@ -1,0 +1,69 @@
+"""The detokenizer service."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+import uvloop
+
+from trunkline.common.grpc_support import open_channel, serve
+from trunkline.common.rpc.detokenizer_pb2 import DetokenizerInput
+from trunkline.common.rpc.detokenizer_pb2_grpc import DetokenizerServicer, add_DetokenizerServicer_to_server
+from trunkline.common.rpc.worker_pb2 import WorkerInput
+from trunkline.common.rpc.worker_pb2_grpc import WorkerStub
+from trunkline.common.settings import Settings
+from trunkline.detokenizer.relay import Relay
+from trunkline.detokenizer.vocabulary import Vocabulary
+
+
+class DetokenizerService(DetokenizerServicer):
+    def __init__(self, vocabulary: Vocabulary | None) -> None:
+        self._vocabulary = vocabulary
+
+    async def Lane(self, inputs: AsyncIterator[DetokenizerInput], context: Any) -> None:
+        if (opening := await anext(inputs, None)) is None:
+            return
+        outbox: asyncio.Queue[WorkerInput] = asyncio.Queue()
+        relay = Relay(self._vocabulary, outbox.put_nowait)
+        async with open_channel(opening.worker_address) as channel:
+            worker_lane = WorkerStub(channel).Lane()
+            pumps = [
+                asyncio.create_task(_read_router(inputs, relay)),
+                asyncio.create_task(_write_worker(outbox, worker_lane)),
+                asyncio.create_task(_read_worker(worker_lane, relay, context)),
+            ]
+            try:
+                ended, _ = await asyncio.wait(pumps, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                for pump in pumps:
+                    pump.cancel()
+                await asyncio.gather(*pumps, return_exceptions=True)
+        for pump in ended:
+            error = None if pump.cancelled() else pump.exception()
+            # gRPC raises InvalidStateError for a write to a call that has ended.
+            if error and not isinstance(error, grpc.RpcError | asyncio.InvalidStateError):
+                raise error
+        if pumps[0] not in ended:
+            await context.abort(grpc.StatusCode.ABORTED, "the worker's lane broke")
+
+
+async def _read_router(inputs: AsyncIterator[DetokenizerInput], relay: Relay) -> None:
+    async for message in inputs:
+        relay.accept(message)
+
+
+async def _write_worker(outbox: asyncio.Queue[WorkerInput], worker_lane: Any) -> None:
+    while True:
+        await worker_lane.write(await outbox.get())
+
+
+async def _read_worker(worker_lane: Any, relay: Relay, router_lane: Any) -> None:
+    async for output in worker_lane:
+        for message in relay.translate(output):
+            await router_lane.write(message)
+
+
+def run(settings: Settings, address: str) -> None:
+    service = DetokenizerService(None if settings.skip_tokenizer_init else Vocabulary.load(settings))
+    uvloop.run(serve(address, lambda server: add_DetokenizerServicer_to_server(service, server)))

@@ -1,0 +1,90 @@
+"""The state of one lane: turns the router's messages into the worker's, and the worker's into the router's."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from weakref import WeakValueDictionary
+
+from trunkline.common.rpc.detokenizer_pb2 import DetokenizerInput, DetokenizerOutput, SampleEnd, SampleUpdate
+from trunkline.common.rpc.worker_pb2 import WorkerInput, WorkerOutput
+from trunkline.detokenizer.stops import Allowance, SlowPatternError
+from trunkline.detokenizer.transcript import Transcript
+from trunkline.detokenizer.vocabulary import Vocabulary
+
+MESSAGE_BYTES = 2**20
+
+logger = logging.getLogger(__name__)
+
+
+class Relay:
+    def __init__(self, vocabulary: Vocabulary | None, send_to_worker: Callable[[WorkerInput], None]) -> None:
+        self._vocabulary = vocabulary
+        self._send_to_worker = send_to_worker
+        self._transcripts: dict[int, Transcript] = {}
+        self._allowances: WeakValueDictionary[int, Allowance] = WeakValueDictionary()
+
+    def accept(self, message: DetokenizerInput) -> None:
+        for submission in message.submit:
+            allowance = self._allowances.setdefault(submission.group, Allowance())
+            self._transcripts[submission.sequence.handle] = Transcript(submission, self._vocabulary, allowance)
+        self._send_to_worker(WorkerInput(submit=[each.sequence for each in message.submit], abort=message.abort))
+
+    def translate(self, output: WorkerOutput) -> Iterator[DetokenizerOutput]:
+        """One message, after any that it takes to keep the updates within the size bound."""
+        capturing: dict[int, Transcript] = {}
+        last = self._transcribe(output, capturing)
+        updates: list[SampleUpdate] = []
+        ends: list[SampleEnd] = []
+        for update in output.updates:
+            if (transcript := self._transcripts.get(update.handle)) is None:
+                continue
+            if update.HasField("cached_tokens"):
+                updates.append(SampleUpdate(handle=update.handle, cached_tokens=update.cached_tokens))
+            if transcript.has_captures:
+                transcript.capture(update)
+                capturing[update.handle] = transcript
+            if update.HasField("finish"):
+                ends.append(self._transcripts.pop(update.handle).end(update.finish))
+
+        size = 0
+        for capture in _captures(capturing.values()):
+            if size and size + capture.ByteSize() > MESSAGE_BYTES:
+                yield DetokenizerOutput(updates=updates)
+                updates, size = [], 0
+            updates.append(capture)
+            size += capture.ByteSize()
+        if updates or ends or last.handles:
+            last.updates.extend(updates)
+            last.ends.extend(ends)
+            yield last
+
+    def _transcribe(self, output: WorkerOutput, capturing: dict[int, Transcript]) -> DetokenizerOutput:
+        """Turns the tokens into text, and adds to `capturing` the sequences that may now have captures to send."""
+        handles, token_ids, texts, stopped = [], [], [], []
+        for handle, token_id in zip(output.handles, output.token_ids, strict=True):
+            transcript = self._transcripts.get(handle)
+            if transcript is None or transcript.early_end is not None:
+                continue
+            try:
+                text = transcript.push(token_id)
+            except SlowPatternError:
+                text = ""
+                transcript.fail(400, "stop_regex takes too long to match; use a simpler pattern")
+            except Exception:
+                logger.exception("cannot detokenize token %d", token_id)
+                text = ""
+                transcript.fail(500, f"the detokenizer failed on token {token_id}")
+            handles.append(handle)
+            token_ids.append(token_id)
+            texts.append(text)
+            if transcript.has_captures:
+                capturing[handle] = transcript
+            if transcript.early_end is not None:
+                stopped.append(handle)
+        if stopped:
+            self._send_to_worker(WorkerInput(abort=stopped))
+        return DetokenizerOutput(handles=handles, token_ids=token_ids, texts=texts)
+
+
+def _captures(transcripts: Iterable[Transcript]) -> Iterator[SampleUpdate]:
+    for transcript in transcripts:
+        yield from transcript.take_captures()

@@ -1,0 +1,73 @@
+"""One sequence on its way from the worker to the router."""
+
+from collections.abc import Iterator
+
+from trunkline.common.rpc.detokenizer_pb2 import SampleEnd, SampleUpdate, Submission
+from trunkline.common.rpc.worker_pb2 import FINISH_KIND_ABORT, FINISH_KIND_STOP, Finish, SequenceUpdate
+from trunkline.common.token_ids import ID_BYTES
+from trunkline.detokenizer.captures import LogprobQueue, RowEncoder, Speller
+from trunkline.detokenizer.stops import Allowance, StopMatcher
+from trunkline.detokenizer.vocabulary import TextDecoder, Vocabulary
+
+
+class Transcript:
+    def __init__(self, submission: Submission, vocabulary: Vocabulary | None, allowance: Allowance) -> None:
+        sequence, options = submission.sequence, submission.text
+        self._handle = sequence.handle
+        self._length = len(sequence.prompt_ids) // ID_BYTES
+        trims_stop_token = not (options.keep_stop or sequence.sampling.ignore_eos)
+        self._trimmed_ids = frozenset(sequence.sampling.stop_token_ids if trims_stop_token else ())
+        self._decoder = TextDecoder(vocabulary, options.skip_special_tokens) if vocabulary else None
+        self._stops = None
+        if options.stop_strings or options.stop_patterns:
+            self._stops = StopMatcher(options.stop_strings, options.stop_patterns, options.keep_stop, allowance)
+        self._logprobs = LogprobQueue()
+        self._routed_experts = RowEncoder()
+        self._speller = None
+        if vocabulary and self._decoder and options.spell_logprobs:
+            self._speller = Speller(sequence, vocabulary.spell, self._decoder.skipped_ids)
+        self.has_captures = sequence.HasField("logprobs") or sequence.HasField("routed_experts_start")
+        # Set when the sequence ends here. The worker's later tokens are dropped until it confirms.
+        self.early_end: SampleEnd | None = None
+
+    def push(self, token_id: int) -> str:
+        """The text that becomes certain with this token."""
+        self._length += 1
+        if self._speller:
+            self._speller.mentioned.add(token_id)
+        if self._decoder is None or token_id in self._trimmed_ids:
+            return ""
+        text = self._decoder.push(token_id)
+        if self._stops and text:
+            text = self._stops.push(text)
+            if self._stops.matched is not None:
+                self.early_end = SampleEnd(finish=Finish(kind=FINISH_KIND_STOP), matched_text=self._stops.matched)
+        return text
+
+    def fail(self, status_code: int, message: str) -> None:
+        self.early_end = SampleEnd(finish=Finish(kind=FINISH_KIND_ABORT, status_code=status_code, message=message))
+
+    def capture(self, update: SequenceUpdate) -> None:
+        for run in update.logprobs:
+            self._logprobs.add(run)
+        self._routed_experts.add(update.routed_experts)
+
+    def take_captures(self) -> Iterator[SampleUpdate]:
+        """What belongs to the tokens so far. The last of them has been through no forward pass, and has no row."""
+        runs = list(self._logprobs.take(self._length))
+        spellings = []
+        if self._speller:
+            self._speller.mentioned.update(*(run.top_ids for run in runs))
+            spellings = self._speller.take()
+        if runs or spellings:
+            yield SampleUpdate(handle=self._handle, logprobs=runs, spellings=spellings)
+        for rows in self._routed_experts.take(self._length - 1):
+            yield SampleUpdate(handle=self._handle, routed_experts=rows)
+
+    def end(self, finish: Finish) -> SampleEnd:
+        if self.early_end is not None:
+            self.early_end.handle = self._handle
+            self.early_end.finish.preemptions = finish.preemptions
+            return self.early_end
+        held = (self._stops.held if self._stops else "") + (self._decoder.flush() if self._decoder else "")
+        return SampleEnd(handle=self._handle, finish=finish, text=held)

@@ -1,0 +1,84 @@
+"""The bytes that each token stands for. With them, decoding needs no window of earlier tokens."""
+
+import codecs
+import functools
+import re
+from collections.abc import Set
+
+from tokenizers import Tokenizer
+
+from trunkline.common.settings import Settings
+from trunkline.common.tokenizer_files import load_with_transformers, locate_tokenizer, unusable_tokenizer
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes printable Latin-1 bytes as themselves, and numbers the others from U+0100."""
+    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(256 + rank): byte for rank, byte in enumerate(others)}
+
+
+_BYTE_OF_LETTER = _byte_level_alphabet()
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._added = tokenizer.get_added_tokens_decoder()
+        self._is_byte_level = self._join(["a", "Ġ"]) == "a "
+        self._has_byte_tokens = self._join(["<0x41>"]) == "A"
+        self.special_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
+        self.spell = functools.cache(self._spell)
+
+    @classmethod
+    def load(cls, settings: Settings) -> "Vocabulary":
+        directory = locate_tokenizer(settings)
+        file = directory / "tokenizer.json"
+        if not file.exists():
+            converted = load_with_transformers(directory, settings.trust_remote_code)
+            if not hasattr(converted, "backend_tokenizer"):
+                raise unusable_tokenizer(directory, "it has no tokenizer.json, and cannot be converted to one")
+            return cls(converted.backend_tokenizer)
+        try:
+            return cls(Tokenizer.from_file(str(file)))
+        except Exception as error:  # tokenizers raises a bare Exception.
+            raise unusable_tokenizer(directory, error) from error
+
+    def _spell(self, token_id: int) -> bytes:
+        token = self._tokenizer.id_to_token(token_id)
+        if token is None:  # Embedding tables are often padded past the tokenizer's last id.
+            return b""
+        if self._is_byte_level:
+            if token_id in self._added or not all(letter in _BYTE_OF_LETTER for letter in token):
+                return token.encode()
+            return bytes(_BYTE_OF_LETTER[letter] for letter in token)
+        if self._has_byte_tokens and (match := _BYTE_TOKEN.fullmatch(token)):
+            return bytes.fromhex(match[1])
+        # Output continues a prompt, so a token keeps the leading space that it would lose at the start of a text.
+        return self._join(["a", token])[1:].encode()
+
+    def _join(self, tokens: list[str]) -> str:
+        decoder = self._tokenizer.decoder
+        return decoder.decode(tokens) if decoder else " ".join(tokens)
+
+
+class TextDecoder:
+    """Decodes one sequence, token by token. Bytes that can never be UTF-8 become U+FFFD at once."""
+
+    def __init__(self, vocabulary: Vocabulary, skip_special_tokens: bool) -> None:
+        self._spell = vocabulary.spell
+        self._unfinished = b""
+        self.skipped_ids: Set[int] = vocabulary.special_ids if skip_special_tokens else frozenset()
+
+    def push(self, token_id: int) -> str:
+        if token_id in self.skipped_ids:
+            return ""
+        utf8 = self._unfinished + self._spell(token_id)
+        text, used = codecs.utf_8_decode(utf8, "replace", False)
+        self._unfinished = utf8[used:]
+        return text
+
+    def flush(self) -> str:
+        return self._unfinished.decode(errors="replace")

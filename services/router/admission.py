@@ -1,0 +1,131 @@
+"""Turns a request into samples: encodes its prompts, and checks all that depends on their lengths."""
+
+import random
+
+from trunkline.common.rpc.tokenizer_pb2 import Conversation, EncodedPrompt, EncodeRequest, Texts
+from trunkline.common.settings import Settings
+from trunkline.common.token_ids import ID_BYTES
+from trunkline.router import limits
+from trunkline.router.errors import RequestError
+from trunkline.router.fleet import Fleet
+from trunkline.router.log import AdmittedPrompt, Sample
+from trunkline.router.request import Budget, GenerationRequest, Model, Prompt, new_id
+
+
+class Admission:
+    def __init__(self, fleet: Fleet, settings: Settings) -> None:
+        self._fleet = fleet
+        self._truncates = settings.allow_auto_truncate
+        self._seeds = random.Random(settings.random_seed)
+
+    async def admit(self, request: GenerationRequest, model: Model) -> list[Sample]:
+        _check_size_before_encoding(request)
+        encoded = await self._encode(request.prompts, model)
+        prompts = [
+            await self._resolve(prompt, ids, length, model, request.arrived_at)
+            for prompt, (ids, length) in zip(request.prompts, encoded, strict=True)
+        ]
+        _check_size(prompts, request.n)
+        return [
+            Sample(prompt.asked.id if prompt.asked.id and request.n == 1 else new_id(), i * request.n + j, prompt, j)
+            for i, prompt in enumerate(prompts)
+            for j in range(request.n)
+        ]
+
+    async def _encode(self, prompts: list[Prompt], model: Model) -> list[tuple[bytes, int]]:
+        """Each prompt's packed ids, perhaps cut at the context length, and its whole length."""
+        sources = [prompt.source for prompt in prompts]
+        if packed := [source for source in sources if isinstance(source, bytes)]:  # A batch is all of one kind.
+            return [(ids, len(ids) // ID_BYTES) for ids in packed]
+        if not model.has_tokenizer:
+            raise RequestError(
+                f"{prompts[0].field} needs a tokenizer, but the server runs with --skip-tokenizer-init; send token ids"
+            )
+        request = EncodeRequest(max_tokens=model.max_sequence_length)
+        if isinstance(sources[0], Conversation):
+            request.conversation.CopyFrom(sources[0])
+        else:
+            request.texts.CopyFrom(Texts(texts=[source for source in sources if isinstance(source, str)]))
+        encoded = await self._fleet.encode(request)
+        for prompt, result in zip(prompts, encoded, strict=True):
+            _check_vocabulary(prompt, result, model)
+        return [(result.ids, result.length) for result in encoded]
+
+    async def _resolve(
+        self, prompt: Prompt, ids: bytes, length: int, model: Model, arrived_at: float
+    ) -> AdmittedPrompt:
+        decoding, context = prompt.decoding, model.max_sequence_length
+        if length == 0:
+            raise RequestError(f"{prompt.field} is empty")
+        longest = context if decoding.budget.most == 0 else context - 1
+        if was_cut := length > longest:
+            if not self._truncates:
+                raise RequestError(
+                    f"{prompt.field} has {length} tokens, which is too long for the context length of {context}"
+                )
+            ids, length = ids[: longest * ID_BYTES], longest
+        if prompt.logprobs and (prompt.logprobs.prompt_start or 0) > length:
+            raise RequestError(f"logprob_start_len must be at most the prompt's length, {length}")
+        rows_start = prompt.routed_experts_start
+        if rows_start is not None and rows_start > length:
+            raise RequestError(f"routed_experts_start_len must be at most the prompt's length, {length}")
+        return AdmittedPrompt(
+            asked=prompt,
+            ids=ids,
+            max_new_tokens=self._fit(decoding.budget, length, context),
+            seed=self._seeds.getrandbits(64) if decoding.seed is None else decoding.seed % 2**64,
+            routed_experts_start=length - 1 if rows_start == -1 else rows_start,
+            echo=await self._echo(prompt, ids, was_cut) if prompt.echo and model.has_tokenizer else "",
+            arrived_at=arrived_at,
+        )
+
+    def _fit(self, budget: Budget, prompt_length: int, context: int) -> int:
+        room = context - prompt_length
+        wanted = max(budget.most or 0, budget.least)
+        if wanted > room and not self._truncates:
+            raise RequestError(
+                f"{budget.field} asks for {wanted} tokens after a prompt of {prompt_length}, but the context length "
+                f"is {context}"
+            )
+        most = budget.default if budget.most is None else budget.most
+        return room if most is None else min(most, room)
+
+    async def _echo(self, prompt: Prompt, ids: bytes, was_cut: bool) -> str:
+        if isinstance(prompt.source, str) and not was_cut:
+            return prompt.source
+        return await self._fleet.decode(ids, prompt.decoding.text.skip_special_tokens)
+
+
+def _check_vocabulary(prompt: Prompt, encoded: EncodedPrompt, model: Model) -> None:
+    """A tokenizer may know tokens that the model has no embedding for."""
+    if (largest := max(memoryview(encoded.ids).cast("i"), default=0)) >= model.vocab_size:
+        raise RequestError(f"{prompt.field} encodes to token {largest}, outside the vocabulary of {model.vocab_size}")
+
+
+def _check_size_before_encoding(request: GenerationRequest) -> None:
+    _check_total("samples (prompts times n)", len(request.prompts) * request.n, limits.SAMPLES)
+    characters = settings_bytes = 0
+    for prompt in request.prompts:
+        if isinstance(prompt.source, str):
+            characters += len(prompt.source)
+        elif isinstance(prompt.source, Conversation):
+            characters += len(prompt.source.messages_json.decode()) + len(prompt.source.template_arguments_json)
+        settings_bytes += prompt.decoding.sampling.ByteSize() + prompt.decoding.text.ByteSize()
+        settings_bytes += len(prompt.logprobs.probe_ids) * ID_BYTES if prompt.logprobs else 0
+        _check_total("bytes of stop and logit_bias over all samples", settings_bytes * request.n, limits.SAMPLING_BYTES)
+    _check_total(f"characters in {request.prompts[0].field.partition('[')[0]}", characters, limits.TEXT_CHARACTERS)
+
+
+def _check_size(prompts: list[AdmittedPrompt], n: int) -> None:
+    _check_total("prompt tokens times n", n * sum(prompt.length for prompt in prompts), limits.PROMPT_TOKENS)
+    values = sum(
+        (prompt.length - prompt.first_reported_position) * (1 + wanted.top_count + len(wanted.probe_ids))
+        for prompt in prompts
+        if (wanted := prompt.asked.logprobs)
+    )
+    _check_total("prompt logprobs", n * values, limits.PROMPT_LOGPROBS)
+
+
+def _check_total(what: str, total: int, limit: int) -> None:
+    if total > limit:
+        raise RequestError(f"the request has more than the limit of {limit} {what}")

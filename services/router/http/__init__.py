@@ -1,0 +1,1 @@
+"""The HTTP side: each dialect parses into one internal request, and renders views of its logs."""

@@ -1,0 +1,163 @@
+"""Reads a JSON body field by field, with errors that name the field. A null is the same as a missing key."""
+
+import json
+import math
+import reprlib
+from collections.abc import Mapping
+from typing import Any, NoReturn, TypeVar
+
+import msgspec
+
+from trunkline.common.token_ids import pack_ids
+from trunkline.router.errors import MalformedError, RequestError
+
+INT64_MAX = 2**63 - 1
+
+Default = TypeVar("Default")
+
+
+class Field:
+    """One value of a request, and its path there."""
+
+    __slots__ = ("name", "value")
+
+    def __init__(self, value: Any, name: str) -> None:
+        self.value = value
+        self.name = name
+
+    @classmethod
+    def parse(cls, body: bytes) -> "Field":
+        try:
+            try:
+                value = msgspec.json.decode(body)
+            except ValueError:
+                # The slower parser takes a byte-order mark, and lets NaN through to a check that can name its field.
+                value = json.loads(body)
+        except RecursionError:
+            raise MalformedError("the body is nested too deeply") from None
+        except ValueError as error:
+            raise MalformedError(f"the body is not valid JSON: {error}") from None
+        if not isinstance(value, dict):
+            raise MalformedError("the body must be a JSON object")
+        return cls(value, "")
+
+    def __getitem__(self, key: str) -> "Field":
+        return Field(self.mapping().get(key), f"{self.name}.{key}" if self.name else key)
+
+    @property
+    def is_set(self) -> bool:
+        return self.value is not None
+
+    def mapping(self) -> Mapping[str, Any]:
+        if self.value is None:
+            return {}
+        if not isinstance(self.value, dict):
+            self.wrong_type("an object")
+        return self.value
+
+    def items(self, most: int) -> list["Field"]:
+        return [Field(value, f"{self.name}[{index}]") for index, value in enumerate(self._list(most))]
+
+    def one_or_more(self, most: int) -> list["Field"]:
+        return self.items(most) if self.value is None or isinstance(self.value, list) else [self]
+
+    def boolean(self, default: bool = False) -> bool:
+        if self.value is None:
+            return default
+        if self.value not in (True, False):  # So 0 and 1 serve too.
+            self.wrong_type("true or false")
+        return bool(self.value)
+
+    def integer(self, default: Default, least: int, most: int = INT64_MAX) -> int | Default:
+        if self.value is None:
+            return default
+        if type(self.value) is not int and not (type(self.value) is float and self.value.is_integer()):
+            self.wrong_type("an integer")
+        if self.value < least:
+            self.out_of_range(f"at least {least}")
+        if self.value > most:
+            self.out_of_range(f"at most {most}")
+        return int(self.value)
+
+    def number(self, default: float, least: float, most: float, *, above_least: bool = False) -> float:
+        if self.value is None:
+            return default
+        if type(self.value) not in (int, float):
+            self.wrong_type("a number")
+        if not least <= self.value <= most or (above_least and self.value == least):  # NaN fails every comparison.
+            self.out_of_range(f"in {'(' if above_least else '['}{least:g}, {most:g}]")
+        return float(self.value)
+
+    def text(self, default: Default, longest: float = math.inf) -> str | Default:
+        if self.value is None:
+            return default
+        if not isinstance(self.value, str):
+            self.wrong_type("a string")
+        if len(self.value) > longest:
+            self.refuse(f"is longer than the limit of {longest} characters")
+        if not self.value.isascii():
+            try:
+                self.value.encode()
+            except UnicodeError:
+                self.refuse("is not valid Unicode: it holds half of a surrogate pair")
+        return self.value
+
+    def required_text(self, longest: float = math.inf) -> str:
+        if self.value is None:
+            self.wrong_type("a string")
+        return self.text("", longest)
+
+    def token_ids(self, vocab_size: int, most: int) -> list[int]:
+        ids = self._list(most)
+        if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocab_size:
+            return ids
+        return [Field(value, f"{self.name}[{index}]").token_id(vocab_size) for index, value in enumerate(ids)]
+
+    def packed_ids(self, vocab_size: int, most: int) -> bytes:
+        return pack_ids(self.token_ids(vocab_size, most))
+
+    def token_id(self, vocab_size: int) -> int:
+        if self.value is None:
+            self.wrong_type("a token id")
+        if type(self.value) in (int, float) and not 0 <= self.value < vocab_size:
+            self.out_of_range(f"a token id within the vocabulary, 0 to {vocab_size - 1}")
+        return self.integer(0, 0)
+
+    def as_json(self) -> bytes:
+        try:
+            return msgspec.json.encode(self.value)
+        except UnicodeError:
+            self.refuse("is not valid Unicode: it holds half of a surrogate pair")
+        except RecursionError:
+            self.refuse("is nested too deeply")
+
+    def refuse_features(self, features: Mapping[str, str]) -> None:
+        """Refuses each key of `features` that is set to anything but an empty or false value."""
+        for key in features.keys() & self.mapping().keys():
+            if self.value[key]:
+                self[key].refuse(f"is not supported: this server does not offer {features[key]}")
+
+    def refuse(self, reason: str) -> NoReturn:
+        raise RequestError(f"{self.name} {reason}")
+
+    def out_of_range(self, expected: str) -> NoReturn:
+        self.refuse(f"must be {expected}, not {show(self.value)}")
+
+    def wrong_type(self, expected: str) -> NoReturn:
+        raise MalformedError(f"{self.name} must be {expected}, not {show(self.value)}")
+
+    def _list(self, most: int) -> list[Any]:
+        if self.value is None:
+            return []
+        if not isinstance(self.value, list):
+            self.wrong_type("a list")
+        if len(self.value) > most:
+            self.refuse(f"has more than the limit of {most} items")
+        return self.value
+
+
+def show(value: Any) -> str:
+    """A short form of a client's value that is safe to put in a message."""
+    if isinstance(value, dict | list):
+        return "an object" if isinstance(value, dict) else "a list"
+    return json.dumps(value) if value is None or isinstance(value, bool | float) else reprlib.repr(value)

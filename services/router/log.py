@@ -1,0 +1,193 @@
+"""A sample is its log: what was asked, and all that has come back. Replies are views of it."""
+
+import time
+from array import array
+from dataclasses import dataclass, field
+
+from trunkline.common.rpc.detokenizer_pb2 import EncodedRows, SampleEnd, SampleUpdate, Submission
+from trunkline.common.rpc.worker_pb2 import FINISH_KIND_ABORT, LogprobOptions, Logprobs, Sequence
+from trunkline.common.token_ids import ID_BYTES
+from trunkline.router.errors import RequestError
+from trunkline.router.request import Prompt
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdmittedPrompt:
+    """A prompt with everything resolved against the model. Its n samples share it."""
+
+    asked: Prompt
+    ids: bytes  # Packed.
+    max_new_tokens: int
+    seed: int
+    routed_experts_start: int | None
+    echo: str
+    arrived_at: float
+
+    @property
+    def length(self) -> int:
+        return len(self.ids) // ID_BYTES
+
+    @property
+    def first_reported_position(self) -> int:
+        """Where the prompt's logprobs begin. That position itself is listed without a score."""
+        start = self.asked.logprobs.prompt_start if self.asked.logprobs else None
+        return self.length if start is None else start
+
+
+class LogprobLog:
+    """Logprobs by position, in flat columns."""
+
+    def __init__(self, top_count: int, probe_ids: tuple[int, ...]) -> None:
+        self._top_count = top_count
+        self._probe_ids = probe_ids
+        self._start = 0
+        self._chosen = array("f")
+        self._top_ids = array("I")
+        self._top = array("f")
+        self._probed = array("f")
+        self.spellings: dict[int, bytes] = {}
+        self.skipped_ids: set[int] = set()
+
+    def __len__(self) -> int:
+        return len(self._chosen) + len(self._top) + len(self._probed)
+
+    @property
+    def end(self) -> int:
+        return self._start + len(self._chosen)
+
+    def extend(self, run: Logprobs) -> None:
+        if not self._chosen:
+            self._start = run.start
+        self._chosen.extend(run.chosen)
+        self._top_ids.extend(run.top_ids)
+        self._top.extend(run.top)
+        self._probed.extend(run.probed)
+
+    def spell(self, token_id: int) -> bytes:
+        """The token's bytes. Where the server has no tokenizer, its id stands in."""
+        utf8 = self.spellings.get(token_id)
+        return b"token_id:%d" % token_id if utf8 is None else utf8
+
+    def chosen(self, position: int) -> float:
+        return self._chosen[position - self._start]
+
+    def top(self, position: int) -> list[tuple[float, int]]:
+        row = self._row(position, self._top_count)
+        return list(zip(self._top[row], self._top_ids[row], strict=True))
+
+    def probed(self, position: int) -> list[tuple[float, int]]:
+        return list(zip(self._probed[self._row(position, len(self._probe_ids))], self._probe_ids, strict=True))
+
+    def _row(self, position: int, width: int) -> slice:
+        first = (position - self._start) * width
+        return slice(first, first + width)
+
+
+@dataclass
+class RowLog:
+    count: int = 0
+    base64: bytearray = field(default_factory=bytearray)
+
+    def extend(self, rows: EncodedRows) -> None:
+        if self.base64.endswith(b"="):
+            del self.base64[-4:]
+        self.base64 += rows.base64
+        self.count += rows.count
+
+
+class Sample:
+    def __init__(self, sample_id: str, index: int, prompt: AdmittedPrompt, sample_index: int) -> None:
+        self.id = sample_id
+        self.index = index  # Among all the samples of its request.
+        self.prompt = prompt
+        self.sample_index = sample_index  # Among the samples of its prompt.
+        self.output_ids: list[int] = []
+        self.texts: list[str] = []  # One for each output id, and at the end one more.
+        self.cached_tokens = 0
+        wanted = prompt.asked.logprobs
+        self.logprobs = LogprobLog(wanted.top_count, wanted.probe_ids) if wanted else None
+        self.routed_experts = None if prompt.routed_experts_start is None else RowLog()
+        self.end: SampleEnd | None = None
+        self.ended_at = 0.0
+
+    def submission(self, handle: int, group: int) -> Submission:
+        prompt, asked = self.prompt, self.prompt.asked
+        sequence = Sequence(
+            handle=handle,
+            request_id=self.id,
+            prompt_ids=prompt.ids,
+            sampling=asked.decoding.sampling,
+            routed_experts_start=prompt.routed_experts_start,
+            cache_salt=asked.cache_salt,
+            priority=asked.priority,
+        )
+        sequence.sampling.max_new_tokens = prompt.max_new_tokens
+        sequence.sampling.min_new_tokens = min(asked.decoding.budget.least, prompt.max_new_tokens)
+        sequence.sampling.seed = prompt.seed
+        sequence.sampling.sample_index = self.sample_index
+        submission = Submission(sequence=sequence, text=asked.decoding.text, group=group)
+        if wanted := asked.logprobs:
+            start = prompt.first_reported_position
+            submission.text.spell_logprobs = wanted.spelled
+            submission.sequence.logprobs.CopyFrom(
+                LogprobOptions(
+                    prompt_start=start if start < prompt.length else None,
+                    top_count=wanted.top_count,
+                    probe_ids=wanted.probe_ids,
+                )
+            )
+        return submission
+
+    def record(self, update: SampleUpdate) -> None:
+        if update.HasField("cached_tokens"):
+            self.cached_tokens = update.cached_tokens
+        if self.logprobs is not None:
+            for run in update.logprobs:
+                self.logprobs.extend(run)
+            for spelling in update.spellings:
+                self.logprobs.spellings[spelling.token_id] = spelling.utf8
+                if spelling.skipped:
+                    self.logprobs.skipped_ids.add(spelling.token_id)
+        if self.routed_experts is not None and update.HasField("routed_experts"):
+            self.routed_experts.extend(update.routed_experts)
+
+    def close(self, end: SampleEnd) -> None:
+        self.texts.append(end.text)
+        self.end = end
+        self.ended_at = time.monotonic()
+
+    @property
+    def error(self) -> RequestError | None:
+        """Why the sample failed. An abort that a client asked for is no failure."""
+        if self.end and self.end.finish.kind == FINISH_KIND_ABORT and self.end.finish.status_code:
+            return RequestError(self.end.finish.message, self.end.finish.status_code)
+        return None
+
+    @property
+    def matched_stop(self) -> str | int | None:
+        if self.end is None:
+            return None
+        if self.end.HasField("matched_text"):
+            return self.end.matched_text
+        return self.end.finish.matched_token if self.end.finish.HasField("matched_token") else None
+
+    def scored_prompt_positions(self) -> range:
+        """The prompt positions to list. If the sample was aborted early, they end where its logprobs do."""
+        start, length = self.prompt.first_reported_position, self.prompt.length
+        return range(start, min(length, max(start + 1, self.logprobs.end if self.logprobs is not None else 0)))
+
+
+class Cursor:
+    """How much of a sample's log a reply has sent."""
+
+    def __init__(self, sample: Sample) -> None:
+        self.sample = sample
+        self.tokens = 0
+        self.has_started = False
+
+    def advance(self) -> tuple[list[int], str]:
+        """The ids and the text that are new."""
+        start, sample = self.tokens, self.sample
+        self.tokens = len(sample.output_ids)
+        self.has_started = True
+        return sample.output_ids[start:], "".join(sample.texts[start:])

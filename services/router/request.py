@@ -1,0 +1,77 @@
+"""The one form of request that every HTTP dialect is turned into, and the facts that it is checked against."""
+
+import secrets
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from trunkline.common.rpc.detokenizer_pb2 import TextOptions
+from trunkline.common.rpc.tokenizer_pb2 import Conversation
+from trunkline.common.rpc.worker_pb2 import Sampling
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    name: str
+    vocab_size: int
+    max_sequence_length: int
+    eos_token_ids: frozenset[int]
+    sampling_defaults: Mapping[str, float]
+    routed_experts_row_shape: tuple[int, ...]  # Empty when the worker does not record them.
+    weight_version: str
+    has_tokenizer: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    """How many tokens to generate."""
+
+    field: str  # The client's name for it, for errors.
+    most: int | None = None  # What the client asked for, which must fit.
+    default: int | None = None  # Otherwise this, as far as it fits. None fills the context.
+    least: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decoding:
+    """How to choose tokens, when to stop, and how to turn them into text."""
+
+    budget: Budget
+    sampling: Sampling  # Without the budget, the seed and the sample index.
+    text: TextOptions = field(default_factory=TextOptions)
+    seed: int | None = None
+    stream_interval: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogprobRequest:
+    prompt_start: int | None = None  # The first prompt position to report. None reports the output only.
+    top_count: int = 0
+    probe_ids: tuple[int, ...] = ()
+    spelled: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prompt:
+    source: str | bytes | Conversation  # A text, packed ids or messages.
+    field: str  # The client's name for the source, for errors.
+    decoding: Decoding
+    id: str | None = None
+    logprobs: LogprobRequest | None = None
+    routed_experts_start: int | None = None  # -1 is the last prompt position. None asks for no rows.
+    cache_salt: str = ""
+    priority: int = 0
+    echo: bool = False  # The reply needs the prompt as text.
+
+
+def new_id() -> str:
+    return secrets.token_hex(16)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationRequest:
+    prompts: list[Prompt]
+    id: str = field(default_factory=new_id)
+    n: int = 1
+    stream: bool = False
+    arrived_at: float = field(default_factory=time.monotonic)

@@ -1,0 +1,52 @@
+"""The tokenizer service."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import grpc
+from google.protobuf.message import Message
+
+from trunkline.common.grpc_support import serve
+from trunkline.common.rpc import tokenizer_pb2 as pb
+from trunkline.common.rpc.tokenizer_pb2_grpc import TokenizerServicer, add_TokenizerServicer_to_server
+from trunkline.common.settings import Settings
+from trunkline.tokenizer.chat import UnusableInputError
+from trunkline.tokenizer.codec import Codec
+
+_LONG_REQUEST_BYTES = 64 * 1024
+
+Request = TypeVar("Request", bound=Message)
+Reply = TypeVar("Reply")
+
+
+class TokenizerService(TokenizerServicer):
+    def __init__(self, codec: Codec | None) -> None:
+        self._codec = codec
+        # Two pools, so that a short prompt never waits behind long ones.
+        self._short_work = ThreadPoolExecutor(2)
+        self._long_work = ThreadPoolExecutor(2)
+
+    async def Encode(self, request: pb.EncodeRequest, context: Any) -> pb.EncodeReply:
+        return await self._run(Codec.encode, request, context)
+
+    async def Decode(self, request: pb.DecodeRequest, context: Any) -> pb.DecodeReply:
+        return await self._run(Codec.decode, request, context)
+
+    async def Describe(self, request: pb.DescribeTokenizerRequest, context: Any) -> pb.TokenizerDescription:
+        return self._codec.describe() if self._codec else pb.TokenizerDescription()
+
+    async def _run(self, work: Callable[[Codec, Request], Reply], request: Request, context: Any) -> Reply:
+        pool = self._long_work if request.ByteSize() > _LONG_REQUEST_BYTES else self._short_work
+        try:
+            if self._codec is None:
+                raise UnusableInputError("text cannot be used: the server runs with --skip-tokenizer-init")
+            return await asyncio.wrap_future(pool.submit(work, self._codec, request))
+        except UnusableInputError as error:
+            return await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+
+
+def run(settings: Settings, address: str) -> None:
+    service = TokenizerService(None if settings.skip_tokenizer_init else Codec(settings))
+    asyncio.run(serve(address, lambda server: add_TokenizerServicer_to_server(service, server)))

@@ -1,0 +1,32 @@
+"""The real rank process around the simulated executor. The model path says how its start goes wrong."""
+
+import os
+import signal
+import sys
+from collections import namedtuple
+from types import SimpleNamespace
+
+from tests.support.simulated_executor import MODELS, SimulatedExecutor
+from trunkline.common.errors import StartupError
+from trunkline.worker.serving import rank
+
+
+def make_executor(settings, guard):
+    match settings.model_path:
+        case "missing":
+            raise StartupError("There is no such model")
+        case "too-large":
+            raise RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 1 bytes")
+        case "killed":
+            os.kill(os.getpid(), signal.SIGKILL)
+        case "crashing-kernel" | "always-crashing":
+            if "wild" not in guard.crashed or settings.model_path == "always-crashing":
+                guard.announce("wild")
+                os.kill(os.getpid(), signal.SIGKILL)
+    return SimulatedExecutor(MODELS["hybrid"][:1], settings, budget=1 if settings.model_path == "no-room" else 1 << 30)
+
+
+if __name__ == "__main__":
+    sys.modules["trunkline.worker.execution.executor"] = SimpleNamespace(Executor=make_executor)
+    sys.modules["trunkline.worker.kernels.table"] = SimpleNamespace(CrashGuard=namedtuple("Guard", "crashed announce"))
+    rank.main(*map(int, sys.argv[1:]))
