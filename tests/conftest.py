@@ -1,4 +1,11 @@
+import os
+import shutil
+
 import pytest
+
+# Triton reads this when it is first imported, which transformers may do.
+if not shutil.which("nvidia-smi"):
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_runtest_setup(item):

@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+CONFIGS = Path(__file__).parent / "configs"
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 EOS_TOKEN_ID = 2
 VOCAB_SIZE = len(SPECIAL_TOKENS) + 256
@@ -79,6 +80,12 @@ def write_checkpoint(folder, family, *, seed=0, device="cpu", **overrides):
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     _write_tokenizer(folder)
     return folder
+
+
+def write_real_widths(folder, name, *, layers, **overrides):
+    """A published model cut to a few layers. The weights are drawn on the GPU, which is much quicker."""
+    config = json.loads((CONFIGS / name / "config.json").read_text()) | {"num_hidden_layers": layers, **overrides}
+    return write_checkpoint(folder, config.pop("model_type"), device="cuda", **config)
 
 
 def _shapes(config):

@@ -40,4 +40,4 @@ class PendingStep:
 def _mean_distinct(routes: np.ndarray) -> float:
     by_layer = routes.reshape(len(routes), -1)
     keys = by_layer + np.arange(len(routes))[:, None] * (int(by_layer.max()) + 1)
-    return np.count_nonzero(np.bincount(keys.ravel())) / len(routes)
+    return int(np.count_nonzero(np.bincount(keys.ravel()))) / len(routes)

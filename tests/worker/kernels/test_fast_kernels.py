@@ -1,7 +1,5 @@
 """Fast kernels against their references: small shapes in Triton's interpreter, and real ones on a GPU."""
 
-import os
-
 import pytest
 import torch
 
@@ -12,10 +10,7 @@ from trunkline.worker.kernels.ops.moe import Experts, Route
 from trunkline.worker.kernels.ops.sampling import Sample
 from trunkline.worker.kernels.table import FAST_KERNELS, fast_kernel
 
-HAS_GPU = torch.cuda.is_available()
-if not HAS_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 
 
 def heads(heads, kv_heads, head_dim, page_tokens=16):
@@ -59,7 +54,7 @@ def test_every_fast_kernel_is_tested():
     assert {kind.name for kind, *_ in SMALL} == {kind.name for kind, *_ in REAL} == set(FAST_KERNELS)
 
 
-@pytest.mark.skipif(HAS_GPU, reason="the interpreter is for machines without a GPU")
+@pytest.mark.skipif(not triton.knobs.runtime.interpret, reason="the interpreter is for machines without a GPU")
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy remarks on the infinities in masked lanes.
 @pytest.mark.parametrize(("kind", "shapes", "sizes"), SMALL, ids=name_of)
 def test_in_the_interpreter(kind, shapes, sizes):

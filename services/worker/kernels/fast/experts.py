@@ -43,12 +43,14 @@ def _gate_up_vector(
     release_next(PDL)
     expert = tl.load(ids + pair).to(tl.int64)
     inputs = tl.load(x + pair // TOP_K * HIDDEN + k, k < HIDDEN, 0.0).to(tl.float32)
-    gate_rows = gate_up + (expert * WIDTH + rows[:, None]) * 2 * HIDDEN + k
-    inside = (k < HIDDEN) & (expert >= 0)
-    gate_tile = tl.load(gate_rows, inside, 0.0, eviction_policy="evict_first")
-    up_tile = tl.load(gate_rows + HIDDEN, inside, 0.0, eviction_policy="evict_first")
-    gate, up = tl.sum(gate_tile * inputs, 1), tl.sum(up_tile * inputs, 1)
-    tl.store(inner + pair * WIDTH + rows, gate * tl.sigmoid(gate) * up)
+    if expert >= 0:
+        gate_rows = gate_up + (expert * WIDTH + rows[:, None]) * 2 * HIDDEN + k
+        gate_tile = tl.load(gate_rows, k < HIDDEN, 0.0, eviction_policy="evict_first")
+        up_tile = tl.load(gate_rows + HIDDEN, k < HIDDEN, 0.0, eviction_policy="evict_first")
+        gate, up = tl.sum(gate_tile * inputs, 1), tl.sum(up_tile * inputs, 1)
+        tl.store(inner + pair * WIDTH + rows, gate * tl.sigmoid(gate) * up)
+    else:
+        tl.store(inner + pair * WIDTH + rows, 0.0)
 
 
 @triton.jit
@@ -66,17 +68,19 @@ def _down_vector(
 ):
     token = tl.program_id(1)
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    # One long row: the token's experts, end to end.
-    joined = tl.arange(0, triton.next_power_of_2(TOP_K * WIDTH))[None, :]
-    pairs = token * TOP_K + joined // WIDTH
+    k = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
     release_next(PDL)
-    experts = tl.load(ids + pairs, joined < TOP_K * WIDTH, -1).to(tl.int64)
-    weight = tl.load(weights + pairs, experts >= 0, 0.0)
-    tile = down + (experts * HIDDEN + rows[:, None]) * WIDTH + joined % WIDTH
-    tile = tl.load(tile, experts >= 0, 0.0, eviction_policy="evict_first")
+    tiles = ()
+    for rank in tl.static_range(TOP_K):
+        expert = tl.maximum(tl.load(ids + token * TOP_K + rank).to(tl.int64), 0)
+        tile = down + (expert * HIDDEN + rows[:, None]) * WIDTH + k
+        tiles = tiles + (tl.load(tile, k < WIDTH, 0.0, eviction_policy="evict_first"),)  # noqa: RUF005
     await_inputs(PDL)
-    inputs = tl.load(inner + token * TOP_K * WIDTH + joined, experts >= 0, 0.0) * weight
-    tl.store(out + token * HIDDEN + rows, tl.sum(tile * inputs, 1))
+    total = tl.zeros([ROWS, k.shape[1]], tl.float32)
+    for rank in tl.static_range(TOP_K):
+        pair = token * TOP_K + rank
+        total += tiles[rank] * (tl.load(inner + pair * WIDTH + k, k < WIDTH, 0.0) * tl.load(weights + pair))
+    tl.store(out + token * HIDDEN + rows, tl.sum(total, 1))
 
 
 @triton.jit(do_not_specialize=["pair_count"])
@@ -204,7 +208,7 @@ class TritonExperts(Experts):
         return tensor_core_refusal(self, self.hidden, self.width)
 
     def vector_tiles(self, tokens: int) -> tuple[int, int, int, int] | None:
-        return (2, 4, 2, 8) if tokens <= 2 else None
+        return (2, 4, 2, 4) if tokens <= 2 else None
 
     def tiles(self, tokens: int) -> tuple[int, Tile, Tile]:
         rows = tokens * self.top_k / self.experts
