@@ -1,0 +1,1 @@
+"""Structured output: which tokens each constrained sequence may draw next. No torch."""

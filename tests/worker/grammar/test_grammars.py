@@ -1,0 +1,107 @@
+import json
+import random
+import re
+from types import SimpleNamespace
+
+import jsonschema
+import numpy as np
+import pytest
+from llguidance import grammar_from
+from tokenizers import Tokenizer
+
+from tests.support.checkpoints import EOS_TOKEN_ID as EOS
+from tests.support.checkpoints import VOCAB_SIZE, write_checkpoint
+from trunkline.common.grammars import GrammarError
+from trunkline.worker.grammar.grammars import Grammars
+
+PADDED_SIZE = 320
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 6},
+        "marks": {"type": "array", "items": {"type": "integer", "minimum": -5, "maximum": 120}, "maxItems": 3},
+    },
+    "required": ["name", "marks"],
+    "additionalProperties": False,
+}
+PATTERN = r"(日本|[a-c]{2,4})-[0-9]{1,3}"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("model"), "llama")
+
+
+@pytest.fixture(scope="module")
+def tokenizer(folder):
+    return Tokenizer.from_file(str(folder / "tokenizer.json"))
+
+
+@pytest.fixture(scope="module")
+def grammars(folder):
+    return load(folder)
+
+
+def load(folder, skip_tokenizer_init=False):
+    settings = SimpleNamespace(
+        model_path=str(folder), tokenizer_path=None, revision=None, skip_tokenizer_init=skip_tokenizer_init
+    )
+    return Grammars.load(settings, PADDED_SIZE, [])
+
+
+def start(grammars, grammar, output_ids=(), min_new_tokens=0):
+    return grammars.start(grammar, output_ids, min_new_tokens, [EOS]).result()
+
+
+def allowed(grammars, *matchers):
+    bitmask = np.zeros((len(matchers), PADDED_SIZE // 32), np.int32)
+    assert grammars.fill(bitmask, [(matcher, row) for row, matcher in enumerate(matchers)]) == []
+    return [np.flatnonzero(np.unpackbits(row.view(np.uint8), bitorder="little")).tolist() for row in bitmask]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_walks_in_one_batch_obey_their_grammars_and_replay_gives_the_same_masks(grammars, tokenizer, seed):
+    rng = random.Random(seed)
+    texts = [grammar_from("json_schema", json.dumps(SCHEMA)), grammar_from("regex", PATTERN)] * 2
+    matchers, outputs = [start(grammars, text) for text in texts], [[] for _ in texts]
+    while any(EOS not in output for output in outputs):
+        for text, matcher, output, ids in zip(texts, matchers, outputs, allowed(grammars, *matchers), strict=True):
+            assert allowed(grammars, start(grammars, text, output)) == [ids]
+            assert max(ids) < VOCAB_SIZE
+            assert EOS not in output or ids == [EOS]
+            output.append(rng.choice(ids))
+            matcher.advance(output[-1])
+    for output in outputs[::2]:
+        jsonschema.validate(json.loads(tokenizer.decode(output)), SCHEMA)
+    for output in outputs[1::2]:
+        assert re.fullmatch(PATTERN, tokenizer.decode(output))
+
+
+def test_min_new_tokens_holds_until_the_grammar_has_nothing_else(grammars, tokenizer):
+    a, grammar = tokenizer.token_to_id("a"), grammar_from("regex", "a{1,3}")
+    assert allowed(grammars, start(grammars, grammar, [a], 2), start(grammars, grammar, [a, a], 2)) == [[a], [EOS, a]]
+    assert allowed(grammars, start(grammars, grammar, [a, a, a], 9)) == [[EOS]]
+
+
+def test_a_failed_matcher_is_reported_and_disturbs_no_other_row(grammars, tokenizer):
+    good, bad = (start(grammars, grammar_from("regex", "[ab]c")) for _ in range(2))
+    bad.advance(tokenizer.token_to_id("z"))
+    bitmask = np.full((3, PADDED_SIZE // 32), -1, np.int32)
+    assert grammars.fill(bitmask, [(bad, 0), (good, 2)]) == [0]
+    assert np.bitwise_count(bitmask.view(np.uint32)).sum(axis=1).tolist() == [1, PADDED_SIZE, 2]
+    assert "cannot be followed" in bad.error
+    assert good.error is None
+
+
+def test_a_bad_grammar_or_log_fails_its_future(grammars, tokenizer):
+    with pytest.raises(GrammarError, match="unclosed group"):
+        start(grammars, grammar_from("regex", "(a"))
+    with pytest.raises(GrammarError, match="cannot be followed"):
+        start(grammars, grammar_from("regex", "a"), [tokenizer.token_to_id("b")])
+
+
+def test_without_a_tokenizer_grammars_fail_with_the_cause(folder, tmp_path):
+    with pytest.raises(GrammarError, match="--skip-tokenizer-init"):
+        start(load(folder, skip_tokenizer_init=True), "start: /a/")
+    with pytest.raises(GrammarError, match=r"tokenizer\.json"):
+        start(load(tmp_path), "start: /a/")
