@@ -1,0 +1,72 @@
+"""How models mark reasoning and tool calls. The detokenizer parses this markup, and grammars force it."""
+
+import enum
+from dataclasses import dataclass
+
+THINK, END_THINK = "<think>", "</think>"
+CALL, END_CALL = "<tool_call>", "</tool_call>"
+FUNCTION, END_FUNCTION = "<function=", "</function>"
+PARAMETER, END_PARAMETER = "<parameter=", "</parameter>"
+GRANITE_CALLS = "<|tool_call|>"
+
+START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
+HARMONY_ENDS = END, _, _ = "<|end|>", "<|call|>", "<|return|>"
+HARMONY = "gpt-oss"
+
+
+class Opening(enum.IntEnum):
+    """Where a prompt leaves the model. The values are those of `Opening` in tokenizer.proto."""
+
+    ANSWER = 0
+    UNDECIDED = 1  # It may begin with reasoning.
+    REASONING = 2
+
+
+@dataclass(frozen=True)
+class ReasoningFormat:
+    is_always_open: bool = False  # Output starts inside reasoning, even if the prompt does not show it.
+    ends_at_call: bool = False
+
+    @property
+    def ends(self) -> tuple[str, ...]:
+        return (END_THINK, CALL) if self.ends_at_call else (END_THINK,)
+
+
+@dataclass(frozen=True)
+class Dsml:
+    """One version of DeepSeek's tags. Those that take attributes stop before the first value."""
+
+    calls: str
+    end_calls: str
+    invoke: str
+    end_invoke: str
+    parameter: str
+    end_parameter: str
+
+    @classmethod
+    def named(cls, calls: str, invoke: str = "invoke", parameter: str = "parameter") -> "Dsml":
+        return cls(
+            *(f"<｜DSML｜{calls}>", f"</｜DSML｜{calls}>"),
+            *(f'<｜DSML｜{invoke} name="', f"</｜DSML｜{invoke}>"),
+            *(f'<｜DSML｜{parameter} name="', f"</｜DSML｜{parameter}>"),
+        )
+
+
+DSML = {
+    "deepseekv32": Dsml.named("function_calls"),
+    "deepseekv4": Dsml.named("tool_calls"),
+    "deepseekv41": Dsml.named(" calls", " invoke", " parameter"),
+}
+REASONING_FORMATS = {
+    "qwen3": ReasoningFormat(ends_at_call=True),
+    "qwen3-thinking": ReasoningFormat(is_always_open=True, ends_at_call=True),
+    "deepseek-r1": ReasoningFormat(is_always_open=True),
+    "deepseek-v3": ReasoningFormat(),
+    "deepseek-v4": ReasoningFormat(),
+    "deepseek-v41": ReasoningFormat(),
+}
+# A bare JSON list of calls. A grammar forces it on a model that has no markup of its own.
+JSON_CALLS = "json"
+
+REASONING_PARSERS = (*REASONING_FORMATS, HARMONY)
+TOOL_CALL_PARSERS = ("qwen", "qwen25", "hermes", "qwen3_coder", *DSML, HARMONY, "granite")

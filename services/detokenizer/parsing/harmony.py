@@ -1,0 +1,52 @@
+"""GPT-OSS's format: a run of messages, each with a header that names its channel and perhaps a recipient."""
+
+import re
+from collections.abc import Callable
+
+from trunkline.common import markup
+from trunkline.common.markup import Opening
+from trunkline.detokenizer.parsing.calls import Call, checked_arguments
+from trunkline.detokenizer.parsing.output import Output
+from trunkline.detokenizer.parsing.reader import MarkupError, Reader, Reading
+
+MARKERS = (markup.START, markup.CHANNEL, markup.CONSTRAIN, markup.MESSAGE, *markup.HARMONY_ENDS)
+
+_BODY_ENDS = (*markup.HARMONY_ENDS, markup.START, markup.CHANNEL)
+_HEADER_STARTS = (markup.START, markup.CHANNEL, " to=")
+_CHANNEL = re.compile(re.escape(markup.CHANNEL) + r"\s*(\w+)")
+_RECIPIENT = re.compile(r"\bto=([^\s<]+)")
+
+
+def read_harmony(
+    reader: Reader, output: Output, opening: Opening, separates_reasoning: bool, deliver: Callable[[list[Call]], None]
+) -> Reading[None]:
+    """`deliver` raises MarkupError for calls that it does not take."""
+    is_at_header = opening != Opening.ANSWER
+    while True:
+        if is_at_header and (yield from reader.peek(*_HEADER_STARTS)):
+            reader.start_record()
+            try:
+                yield from _read_message(reader, output, separates_reasoning, deliver)
+            except MarkupError:
+                output.content(reader.take_record())
+        if (yield from reader.copy_until(_BODY_ENDS, output.content)) is None:
+            return
+        yield from reader.accept(*markup.HARMONY_ENDS)
+        is_at_header = True
+
+
+def _read_message(
+    reader: Reader, output: Output, separates_reasoning: bool, deliver: Callable[[list[Call]], None]
+) -> Reading[None]:
+    """Leaves the body of a message that is content unread."""
+    header = yield from reader.text_before(markup.MESSAGE, *markup.HARMONY_ENDS)
+    yield from reader.expect(markup.MESSAGE)
+    if recipient := _RECIPIENT.search(header):
+        deliver([(recipient[1].rpartition(".")[2], checked_arguments((yield from reader.bracketed())))])
+        reader.take_record()
+        return
+    reader.take_record()
+    if separates_reasoning and (channel := _CHANNEL.search(header)) and channel[1] == "analysis":
+        output.begin_reasoning()
+        yield from reader.copy_until(_BODY_ENDS, output.reasoning)
+        output.end_reasoning()
