@@ -7,6 +7,7 @@ from pathlib import Path
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 _LIMITS = LLParserLimits(verbose_errors=False)  # Verbose ones quote the output and the whole grammar.
+_LONGEST_WORD = 80
 _LONGEST_REASON = 400
 
 
@@ -37,7 +38,9 @@ def compile_grammar(vocabulary: LLTokenizer, grammar: str) -> LLMatcher:
 
 
 def reason(matcher: LLMatcher) -> str:
-    return " ".join(matcher.get_error().replace("<non-verbose/>", "").split())[:_LONGEST_REASON]
+    """llguidance quotes the source of a fault at any length, around its cause."""
+    words = matcher.get_error().replace("<non-verbose/>", "").split()
+    return " ".join(word if len(word) < _LONGEST_WORD else word[:20] + "..." for word in words)[:_LONGEST_REASON]
 
 
 def _tokenizer_eos(directory: Path, added_tokens: list[dict]) -> list[int]:

@@ -1,0 +1,66 @@
+"""Which markup this model writes, and where a prompt leaves it."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from trunkline.common import markup
+from trunkline.common.markup import Opening
+
+# These models' prompts are made by code, so there may be no template to read.
+_BY_MODEL_TYPE = {
+    "deepseek_v32": ("deepseek-v3", "deepseekv32"),
+    "deepseek_v4": ("deepseek-v4", "deepseekv4"),
+    "deepseek_v41": ("deepseek-v41", "deepseekv41"),
+    "gpt_oss": (markup.HARMONY, markup.HARMONY),
+}
+# The first sign that a template shows decides.
+_REASONING_SIGNS = {markup.CHANNEL: markup.HARMONY, "<｜Assistant｜>": "deepseek-v3", markup.END_THINK: "qwen3"}
+_CALL_SIGNS = {
+    markup.CHANNEL: markup.HARMONY,
+    **{tags.calls.removeprefix("<"): name for name, tags in markup.DSML.items()},
+    markup.FUNCTION: "qwen3_coder",
+    markup.GRANITE_CALLS: "granite",
+    markup.CALL: "qwen",
+}
+
+
+@dataclass(frozen=True)
+class Formats:
+    """Parser names. Empty where the model has no such markup."""
+
+    reasoning: str
+    calls: str
+
+    @classmethod
+    def choose(cls, reasoning_flag: str, calls_flag: str, directory: Path, template: str) -> "Formats":
+        found = _BY_MODEL_TYPE.get(_model_type(directory)) or [
+            next((name for sign, name in signs.items() if sign in template), "")
+            for signs in (_REASONING_SIGNS, _CALL_SIGNS)
+        ]
+        flags = (reasoning_flag, calls_flag)
+        return cls(*({"auto": own, "none": ""}.get(flag, flag) for flag, own in zip(flags, found, strict=True)))
+
+    def opening(self, prompt_end: str, *, starts_turn: bool, continued_text: str = "") -> Opening:
+        """`starts_turn` is false for a raw prompt, and for a message that goes on from `continued_text`."""
+        prompt_end = prompt_end.rstrip()
+        if markup.HARMONY in (self.reasoning, self.calls):
+            return (
+                Opening.UNDECIDED if starts_turn or prompt_end.endswith(f"{markup.START}assistant") else Opening.ANSWER
+            )
+        if not self.reasoning or prompt_end.endswith(markup.END_THINK):
+            return Opening.ANSWER
+        if prompt_end.endswith(markup.THINK) or continued_text.rfind(markup.THINK) > continued_text.rfind(
+            markup.END_THINK
+        ):
+            return Opening.REASONING
+        if not starts_turn:
+            return Opening.ANSWER
+        return Opening.REASONING if markup.REASONING_FORMATS[self.reasoning].is_always_open else Opening.UNDECIDED
+
+
+def _model_type(directory: Path) -> str:
+    try:
+        return str(json.loads((directory / "config.json").read_bytes())["model_type"])
+    except (OSError, ValueError, KeyError, TypeError):  # A tokenizer's own folder need not have one.
+        return ""

@@ -1,0 +1,91 @@
+"""One grammar for a whole output: free reasoning, and then the constrained answer or the calls."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
+
+from trunkline.common import markup
+from trunkline.common.grammars import GrammarError
+from trunkline.common.markup import Opening
+from trunkline.tokenizer.grammar import schemas
+from trunkline.tokenizer.grammar.calls import forced_calls
+from trunkline.tokenizer.grammar.lark import Lark, one_of
+from trunkline.tokenizer.grammar.order import Order
+
+
+class _Structure(msgspec.Struct):
+    begin: str
+    end: str
+    schema: Any = True
+
+
+class _StructuralTag(msgspec.Struct):
+    structures: list[_Structure]
+    triggers: list[str]
+
+
+def build_grammar(order: Order, special_ids: Mapping[str, int]) -> str:
+    """May take any time, and raise anything, for a constraint that is bad enough."""
+    lark = Lark(special_ids)
+    has_channels = markup.HARMONY in (order.reasoning_format, order.call_format) and order.opening != Opening.ANSWER
+    endings = []
+    if order.kind:
+        header = f"{markup.CHANNEL}final{markup.MESSAGE}" if has_channels else ""
+        endings.append(f"{lark.markup(header)} {_answer(lark, order.kind, order.constraint)}")
+    if order.functions:
+        endings.append(forced_calls(lark, order))
+    return lark.finish(f"{_analysis(lark) if has_channels else _reasoning(lark, order)} {one_of(endings)}")
+
+
+def _reasoning(lark: Lark, order: Order) -> str:
+    if order.opening == Opening.ANSWER:
+        return ""
+    ends = markup.REASONING_FORMATS[order.reasoning_format].ends
+    rest = lark.text_then(markup.END_THINK, without=ends) + r' "\n"? "\n"?'
+    opener = lark.markup(markup.THINK)
+    if order.opening == Opening.UNDECIDED:
+        return f"({opener} {rest})?"
+    return rest if opener.startswith('"') else f"({opener})? {rest}"  # Free text takes it, unless it is a token.
+
+
+def _analysis(lark: Lark) -> str:
+    header = lark.markup(f"{markup.CHANNEL}analysis{markup.MESSAGE}")
+    body = lark.text_then(f"{markup.END}{markup.START}assistant", (*markup.HARMONY_ENDS, markup.START, markup.CHANNEL))
+    return f"({header} {body})?"
+
+
+def _answer(lark: Lark, kind: str, constraint: str) -> str:
+    if kind == "json_schema":
+        try:
+            schema = json.loads(constraint)
+        except ValueError as error:
+            raise GrammarError(f"it is not valid JSON: {error}") from None
+        return _json(lark, schema)
+    if kind == "structural_tag":
+        return _tagged_text(lark, msgspec.json.decode(constraint, type=_StructuralTag))
+    if kind == "regex":
+        return lark.embed(lark_grammar=f"start: /{regex_to_lark(constraint, use_ascii='dws')}/")
+    return lark.embed(lark_grammar=any_to_lark(constraint))
+
+
+def _json(lark: Lark, schema: Any) -> str:
+    schemas.close_objects(schema)
+    return lark.embed(json_schema=schemas.prepared(schema, is_strict=True))
+
+
+def _tagged_text(lark: Lark, tag: _StructuralTag) -> str:
+    """Free text, in which each trigger must go on to be one of the structures."""
+    options = []
+    for structure in tag.structures:
+        trigger = next((each for each in tag.triggers if each and structure.begin.startswith(each)), None)
+        if trigger is None:
+            raise GrammarError("the begin of each structure must start with one of the triggers")
+        parts = [lark.text_then(trigger, tag.triggers), lark.markup(structure.begin.removeprefix(trigger))]
+        options.append(" ".join([*parts, _json(lark, structure.schema), lark.markup(structure.end)]))
+    if not options:
+        raise GrammarError("it has no structures")
+    return f"{one_of(options)}* {lark.text_then('', tag.triggers)}"

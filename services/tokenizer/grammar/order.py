@@ -1,0 +1,25 @@
+"""All that a grammar depends on."""
+
+from typing import Any
+
+import msgspec
+
+from trunkline.common.markup import Opening
+
+
+class Function(msgspec.Struct, frozen=True):
+    name: str
+    parameters: dict[str, Any] = {}
+    strict: bool = False
+
+
+class Order(msgspec.Struct, frozen=True, kw_only=True):
+    """With both an answer's constraint and functions, the model may choose between them."""
+
+    kind: str = ""  # Of the answer's constraint: json_schema, regex, ebnf or structural_tag.
+    constraint: str = ""
+    functions: list[Function] = []
+    single_call: bool = False
+    call_format: str = ""
+    reasoning_format: str = ""
+    opening: Opening = Opening.ANSWER

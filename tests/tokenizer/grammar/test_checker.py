@@ -1,0 +1,208 @@
+"""Walks at random through each grammar, and gives the result to the parser and to independent validators."""
+
+import json
+import random
+import re
+
+import jsonschema
+import numpy as np
+import psutil
+import pytest
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+
+from trunkline.common import markup
+from trunkline.common.grammars import GrammarError, compile_grammar, load_vocabulary
+from trunkline.common.markup import Opening
+from trunkline.detokenizer.parsing.output import Channel
+from trunkline.detokenizer.parsing.parser import Parser
+from trunkline.tokenizer.grammar import schemas
+from trunkline.tokenizer.grammar.checker import GrammarChecker
+from trunkline.tokenizer.grammar.order import Function, Order
+
+EOS = 256
+MARKER_TOKENS = [
+    *("<think>", "</think>", "<tool_call>", "</tool_call>", "<|tool_call|>", "｜DSML｜"),
+    *("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"),
+]
+WEATHER = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string", "minLength": 1, "maxLength": 3},
+        "unit": {"enum": ["c", "f"]},
+        "code": {"type": "string", "pattern": r"^\d{2}/x$"},
+        "days": {"anyOf": [{"type": "integer", "minimum": 1, "maximum": 20}, {"type": "null"}]},
+        "place": {"$ref": "#/$defs/Place"},
+    },
+    "required": ["city", "days", "place"],
+    "$defs": {"Place": {"type": "object", "properties": {"near": {"type": "boolean"}}, "required": ["near"]}},
+}
+FUNCTIONS = [Function("get", WEATHER), Function("get_time")]
+TOOLS = {
+    f.name: {k: schemas.types_of(v, WEATHER) for k, v in schemas.parameters_of(f.parameters).items()} for f in FUNCTIONS
+}
+
+
+class Model:
+    def __init__(self, folder, added):
+        tokenizer = Tokenizer(models.BPE({t: i for i, t in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokenizer.decoder = decoders.ByteLevel()
+        tokenizer.add_special_tokens([AddedToken(token, normalized=False) for token in ["<eos>", *added]])
+        tokenizer.save(str(folder / "tokenizer.json"))
+        self.tokenizer = tokenizer
+        self.vocabulary = load_vocabulary(folder, eos_token_ids=[EOS])
+        self.checker = GrammarChecker(folder)
+
+    def matcher(self, **order):
+        return compile_grammar(self.vocabulary, self.checker.grammar_for(Order(**order)))
+
+    def accepts(self, text, **order):
+        matcher = self.matcher(**order)
+        return matcher.consume_tokens(self.tokenizer.encode(text).ids) and matcher.is_accepting()
+
+    def walk(self, rng, start="", **order):
+        matcher, ids = self.matcher(**order), self.tokenizer.encode(start).ids
+        assert matcher.consume_tokens(ids), matcher.get_error()
+        while EOS not in ids[-1:]:
+            allowed = np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8)).tolist()
+            ids.append(rng.choice(allowed))
+            assert matcher.consume_token(ids[-1]), matcher.get_error()
+        return self.tokenizer.decode(ids[:-1], skip_special_tokens=False)
+
+
+@pytest.fixture(scope="module", params=[MARKER_TOKENS, []], ids=["markers are tokens", "markers are spelled"])
+def model(request, tmp_path_factory):
+    model = Model(tmp_path_factory.mktemp("tokenizer"), request.param)
+    yield model
+    model.checker.close()
+
+
+def parse(text, reasoning_format, call_format, opening):
+    parser = Parser(reasoning_format, call_format, opening, TOOLS)
+    pieces = parser.push(text) + parser.finish()
+    texts = ["".join(p.text for p in pieces if p.channel == each) for each in (Channel.REASONING, Channel.CONTENT)]
+    return *texts, [(piece.name, json.loads(piece.text)) for piece in pieces if piece.channel == Channel.CALL]
+
+
+@pytest.mark.parametrize("call_format", [*markup.TOOL_CALL_PARSERS, markup.JSON_CALLS])
+@pytest.mark.parametrize("single_call", [False, True])
+def test_forced_calls_always_parse_and_fit_their_schemas(model, call_format, single_call):
+    reasoning_format, opening, start = "qwen3", Opening.REASONING, "a < b\n</think>"
+    if call_format == markup.HARMONY:
+        reasoning_format, opening = call_format, Opening.UNDECIDED
+        start = "<|channel|>analysis<|message|>a < b<|end|>"
+    rng, seen = random.Random(0), []
+    formats = {"reasoning_format": reasoning_format, "call_format": call_format, "opening": opening}
+    for _ in range(20):
+        text = model.walk(rng, start, functions=FUNCTIONS, single_call=single_call, **formats)
+        reasoning, content, calls = parse(text, **formats)
+        assert (reasoning, content) == ("a < b", ""), text
+        for name, arguments in calls:
+            jsonschema.validate(arguments, WEATHER if name == "get" else {"const": {}})
+        seen.append([name for name, _ in calls])
+    assert {name for names in seen for name in names} == {"get", "get_time"}
+    assert min(map(len, seen)) == 1
+    assert (max(map(len, seen)) == 1) == (single_call or call_format == markup.HARMONY)
+
+
+@pytest.mark.parametrize(
+    ("kind", "constraint", "pattern"),
+    [
+        ("regex", r"(yes|no)/\d{2}日", r"(yes|no)/[0-9]{2}日"),
+        ("regex", r"^[ab]+$", r"[ab]+"),
+        ("ebnf", 'root ::= "(" item ("," item)? ")"\nitem ::= [a-c]', r"\([a-c](,[a-c])?\)"),
+        ("json_schema", '{"properties": {"a": {"type": "boolean"}}, "type": "object"}', r'{("a": ?(true|false))?}'),
+    ],
+)
+def test_an_answer_is_constrained_after_free_reasoning(model, kind, constraint, pattern):
+    rng = random.Random(0)
+    for reasoning_format, opening, start in [
+        ("", Opening.ANSWER, ""),
+        ("qwen3", Opening.REASONING, "Any text!</think>"),
+        ("deepseek-r1", Opening.REASONING, "<think>Any text!</think>"),
+        ("qwen3", Opening.UNDECIDED, "<think>\nAny text!\n</think>\n\n"),
+        ("gpt-oss", Opening.UNDECIDED, "<|channel|>analysis<|message|>Any text!<|end|>"),
+    ]:
+        for _ in range(5):
+            text = model.walk(
+                rng, start, kind=kind, constraint=constraint, reasoning_format=reasoning_format, opening=opening
+            )
+            reasoning, content, _ = parse(text, reasoning_format, "", opening)
+            assert reasoning == ("Any text!" if start else "")
+            assert re.fullmatch(pattern, content), text
+
+
+def test_reasoning_is_optional_only_if_the_prompt_has_not_opened_it(model):
+    order = {"kind": "regex", "constraint": "yes", "reasoning_format": "qwen3"}
+    assert model.accepts("yes", opening=Opening.UNDECIDED, **order)
+    assert not model.accepts("yes", opening=Opening.REASONING, **order)
+    assert not model.accepts("a</think>b</think>yes", opening=Opening.REASONING, **order)
+
+
+def test_with_tools_and_a_schema_the_model_may_call_or_answer(model):
+    order = {"kind": "json_schema", "constraint": '{"type": "integer"}', "functions": FUNCTIONS, "call_format": "qwen"}
+    assert model.accepts("12", **order)
+    assert model.accepts('<tool_call>\n{"name": "get_time", "arguments": {}}\n</tool_call>', **order)
+    assert not model.accepts("Hello", **order)
+
+
+def test_structural_tags_constrain_what_follows_a_trigger(model):
+    structure = {"begin": "<tool_call>f=", "schema": {"type": "integer"}, "end": "</tool_call>"}
+    order = {
+        "kind": "structural_tag",
+        "constraint": json.dumps({"structures": [structure], "triggers": ["<tool_call>"]}),
+    }
+    assert model.accepts("a <tool_call>f=1</tool_call> b <tool_call>f=2</tool_call>", **order)
+    assert model.accepts("no tags", **order)
+    assert not model.accepts("a <tool_call>f=x</tool_call>", **order)
+
+
+def test_objects_stay_open_when_their_schemas_need_it(model):
+    parts = [{"type": "object", "properties": {key: {"const": 1}}, "required": [key]} for key in "ab"]
+    for schema in ({"allOf": parts}, parts[0] | {"additionalProperties": True}, parts[0] | {"required": ["a", "b"]}):
+        assert model.accepts('{"a": 1, "b": 1}', kind="json_schema", constraint=json.dumps(schema))
+    assert not model.accepts('{"a": 1, "b": 1}', kind="json_schema", constraint=json.dumps(parts[0]))
+
+
+def test_a_long_fixed_text_is_followed_step_by_step(model):
+    matcher = model.matcher(kind="regex", constraint="[ab](hello ){1000000}")
+    for token in model.tokenizer.encode("ahello hello").ids:
+        assert matcher.compute_logit_bias()[token]
+        assert matcher.consume_token(token)
+
+
+EXPLOSIVE = {"allOf": [{"anyOf": [{"required": [f"{c}{i}"]} for c in "abcd"]} for i in range(30)]}
+
+
+@pytest.mark.parametrize(
+    ("kind", "constraint", "message"),
+    [
+        ("regex", "(a", "unclosed group"),
+        ("regex", r"(a)\1", "backreferences"),
+        ("regex", "(" * 5000 + "a" + ")" * 5000, "nest"),
+        ("ebnf", "root ::= missing", "missing"),
+        ("json_schema", "{", "not valid JSON"),
+        ("json_schema", "[]", "must be a JSON object"),
+        ("json_schema", '{"type": "text"}', "text"),
+        ("json_schema", '{"type": "array", "uniqueItems": true}', "uniqueItems"),
+        ("json_schema", '{"type": "integer", "minimum": 2, "maximum": 1}', "minimum"),
+        ("json_schema", '{"$ref": "other.json"}', "other.json"),
+        ("json_schema", json.dumps(EXPLOSIVE), "too (complex|large)"),
+        ("ebnf", "start: " + "(" * 20_000 + '"a"' + ")" * 20_000, "nest"),
+        ("ebnf", "root ::= " + "(" * 20_000 + '"a"' + ")" * 20_000, "recursion"),
+        ("structural_tag", '{"format": {}}', "structures"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_bad_and_explosive_grammars_are_refused_with_the_cause(model, kind, constraint, message):
+    with pytest.raises(GrammarError, match=message):
+        model.matcher(kind=kind, constraint=constraint)
+    assert model.accepts("ok", kind="regex", constraint=f"ok|{len(constraint)}")
+
+
+def test_a_helper_that_died_is_replaced(model):
+    assert model.accepts("a", kind="regex", constraint="a|first")
+    helper = psutil.Process(model.checker._helper[0].pid)
+    helper.kill()
+    helper.wait()
+    assert model.accepts("a", kind="regex", constraint="a|second")

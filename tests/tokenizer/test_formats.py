@@ -1,0 +1,47 @@
+import json
+
+import pytest
+
+from trunkline.common.markup import Opening
+from trunkline.tokenizer.formats import Formats
+
+
+@pytest.mark.parametrize(
+    ("model_type", "template", "expected"),
+    [
+        ("qwen3_moe", "<think></think><tool_call>", ("qwen3", "qwen")),
+        ("qwen3_next", "<tool_call>\n<function=", ("", "qwen3_coder")),
+        ("granitemoe", "respond with <|tool_call|>", ("", "granite")),
+        ("deepseek_v3", "<｜Assistant｜></think>", ("deepseek-v3", "")),
+        ("deepseek_v32", "", ("deepseek-v3", "deepseekv32")),
+        ("deepseek_v4", "", ("deepseek-v4", "deepseekv4")),
+        ("gpt_oss", "", ("gpt-oss", "gpt-oss")),
+        ("llama", "<|im_start|>", ("", "")),
+    ],
+)
+def test_parsers_are_chosen_from_the_model_unless_a_flag_says_otherwise(tmp_path, model_type, template, expected):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    assert Formats.choose("auto", "auto", tmp_path, template) == Formats(*expected)
+    assert Formats.choose("none", "hermes", tmp_path, template) == Formats("", "hermes")
+
+
+@pytest.mark.parametrize(
+    ("reasoning", "prompt_end", "starts_turn", "continued_text", "expected"),
+    [
+        ("qwen3", "assistant\n", True, "", Opening.UNDECIDED),
+        ("qwen3", "assistant\n<think>\n", True, "", Opening.REASONING),
+        ("qwen3", "<think>\n\n</think>\n\n", True, "", Opening.ANSWER),
+        ("deepseek-r1", "assistant\n", True, "", Opening.REASONING),
+        ("deepseek-r1", "Once upon", False, "", Opening.ANSWER),
+        ("qwen3", "Q: why? <think>", False, "", Opening.REASONING),
+        ("qwen3", "so far", False, "<think>so far", Opening.REASONING),
+        ("qwen3", "so far", False, "<think>a</think>so far", Opening.ANSWER),
+        ("gpt-oss", "<|start|>assistant", False, "", Opening.UNDECIDED),
+        ("gpt-oss", "<|message|>so far", False, "so far", Opening.ANSWER),
+        ("", "<think>", True, "", Opening.ANSWER),
+    ],
+)
+def test_where_a_prompt_leaves_the_model(reasoning, prompt_end, starts_turn, continued_text, expected):
+    assert (
+        Formats(reasoning, "").opening(prompt_end, starts_turn=starts_turn, continued_text=continued_text) == expected
+    )
