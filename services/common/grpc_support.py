@@ -1,7 +1,7 @@
 """How every service opens a gRPC channel and runs a gRPC server."""
 
 import asyncio
-import signal
+import contextlib
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -9,15 +9,27 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from trunkline.common.errors import StartupError
+from trunkline.common.processes import run_until_stopped
 
 MAX_MESSAGE_BYTES = 64 * 2**20
 
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _STOP_GRACE_SECONDS = 0.5
 _MESSAGE_LIMITS = [
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
 ]
+# Pings end the lanes to a peer that is frozen or cut off, of which the system would say nothing.
+_KEEPALIVE = [
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.max_ping_strikes", 0),
+]
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def open_channel(address: str) -> grpc.aio.Channel:
@@ -27,40 +39,40 @@ def open_channel(address: str) -> grpc.aio.Channel:
         ("grpc.initial_reconnect_backoff_ms", 100),
         ("grpc.max_reconnect_backoff_ms", 400),
     ]
-    return grpc.aio.insecure_channel(address, options=_MESSAGE_LIMITS + options)
+    return grpc.aio.insecure_channel(address, options=_MESSAGE_LIMITS + _KEEPALIVE + options)
 
 
-async def serve(address: str, register: Callable[[grpc.aio.Server], None], until: Awaitable[Any] | None = None) -> None:
-    """Serves what `register` adds, and the health service, until SIGTERM, SIGINT or the end of `until`.
-
-    An error of `until` is raised here. If a signal comes first, `until` is cancelled.
-    """
-    server = grpc.aio.server(options=[*_MESSAGE_LIMITS, ("grpc.so_reuseport", 0)])
+async def serve(
+    address: str,
+    register: Callable[[grpc.aio.Server], None],
+    until: Awaitable[Any] | None = None,
+    drain: Callable[[], Awaitable[None]] | None = None,
+    while_listening: contextlib.AbstractAsyncContextManager[None] | None = None,
+) -> None:
+    """Serves what `register` adds, and the health service. It ends with `until`, or as `run_until_stopped` says."""
+    server = grpc.aio.server(options=[*_MESSAGE_LIMITS, *_KEEPALIVE, ("grpc.so_reuseport", 0)])
     status = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(status, server)
     register(server)
 
-    loop = asyncio.get_running_loop()
-    signalled = asyncio.Event()
-    endings: list[asyncio.Future[Any]] = [asyncio.ensure_future(signalled.wait())]
-    if until is not None:
-        endings.append(asyncio.ensure_future(until))
-    for number in _STOP_SIGNALS:
-        loop.add_signal_handler(number, signalled.set)
-    try:
+    async def leave() -> None:
+        await status.enter_graceful_shutdown()
+        if drain:
+            await drain()
+
+    async def listen() -> None:
         _listen(server, address)
         await status.set("", health_pb2.HealthCheckResponse.SERVING)
         await server.start()
-        ended, _ = await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
-        for ending in ended:
-            ending.result()
-    finally:
-        await status.enter_graceful_shutdown()
-        await server.stop(_STOP_GRACE_SECONDS)
-        for ending in endings:
-            ending.cancel()
-        for number in _STOP_SIGNALS:
-            loop.remove_signal_handler(number)
+        await stack.enter_async_context(while_listening or contextlib.nullcontext())
+        await (asyncio.Event().wait() if until is None else until)
+
+    async with contextlib.AsyncExitStack() as stack:
+        try:
+            await run_until_stopped(listen(), leave)
+        finally:
+            await status.enter_graceful_shutdown()
+            await server.stop(_STOP_GRACE_SECONDS)
 
 
 def _listen(server: grpc.aio.Server, address: str) -> None:

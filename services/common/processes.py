@@ -1,13 +1,43 @@
-"""Keeps a child process from outliving its parent."""
+"""How a process ends: by a signal, or with its parent."""
 
+import asyncio
 import ctypes
 import os
 import signal
 import sys
 import threading
 import time
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 _PR_SET_PDEATHSIG = 1
+
+
+async def run_until_stopped(work: Awaitable[Any], drain: Callable[[], Awaitable[None]]) -> None:
+    """Runs `work` to its end or its error, or cancels it: after `drain` on SIGTERM, and at once on any other signal.
+
+    The others are SIGINT and a second SIGTERM.
+    """
+    loop, signals = asyncio.get_running_loop(), asyncio.Queue[int]()
+
+    async def stopped() -> None:
+        if await signals.get() == signal.SIGTERM:
+            await _first_of(drain(), signals.get())
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, signals.put_nowait, number)
+    await _first_of(work, stopped())
+
+
+async def _first_of(*awaitables: Awaitable[Any]) -> None:
+    tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
+    try:
+        ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in ended:
+            task.result()
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 def die_with_parent(parent_pid: int) -> None:

@@ -4,9 +4,10 @@ import logging
 
 import uvloop
 
-from trunkline.common import grpc_support
 from trunkline.common.errors import StartupError
+from trunkline.common.fleet.membership import Membership
 from trunkline.common.rpc import worker_pb2_grpc
+from trunkline.common.rpc.member_pb2 import Lease
 from trunkline.common.settings import Settings
 from trunkline.worker.serving.dispatcher import Dispatcher
 from trunkline.worker.serving.protocol import Checking, Failed, Ready, Start
@@ -31,7 +32,7 @@ async def _serve(settings: Settings, address: str) -> None:
         async with rank_process() as rank:
             outcome = await _start(rank, start)
             if isinstance(outcome, Ready):
-                return await _serve_engine(Dispatcher(rank, outcome), address)
+                return await _serve_engine(Dispatcher(rank, outcome), settings, address)
         logger.warning("The engine crashed while checking %s, and starts again", outcome)
         start.crashed += (outcome,)
 
@@ -53,8 +54,13 @@ async def _start(rank: RankProcess, start: Start) -> Ready | str:
     return event
 
 
-async def _serve_engine(dispatcher: Dispatcher, address: str) -> None:
+async def _serve_engine(dispatcher: Dispatcher, settings: Settings, address: str) -> None:
     service = WorkerService(dispatcher)
-    await grpc_support.serve(
-        address, lambda server: worker_pb2_grpc.add_WorkerServicer_to_server(service, server), dispatcher.run()
+    membership = Membership(
+        dispatcher.worker_id, "worker", settings, address, lambda: Lease(worker=service.summary()), dispatcher.prefixes
+    )
+    await membership.serve(
+        lambda server: worker_pb2_grpc.add_WorkerServicer_to_server(service, server),
+        dispatcher.is_busy,
+        dispatcher.run(),
     )

@@ -1,6 +1,6 @@
 import json
 
-import huggingface_hub
+import huggingface_hub.constants
 import pytest
 from huggingface_hub.utils import filter_repo_objects
 

@@ -18,14 +18,16 @@ class DetokenizerInput(_message.Message):
     def __init__(self, worker_address: _Optional[str] = ..., submit: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., abort: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Submission(_message.Message):
-    __slots__ = ("sequence", "text", "group")
+    __slots__ = ("sequence", "text", "group", "routed_experts_tail")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
+    ROUTED_EXPERTS_TAIL_FIELD_NUMBER: _ClassVar[int]
     sequence: _worker_pb2.Sequence
     text: TextOptions
     group: int
-    def __init__(self, sequence: _Optional[_Union[_worker_pb2.Sequence, _Mapping]] = ..., text: _Optional[_Union[TextOptions, _Mapping]] = ..., group: _Optional[int] = ...) -> None: ...
+    routed_experts_tail: bytes
+    def __init__(self, sequence: _Optional[_Union[_worker_pb2.Sequence, _Mapping]] = ..., text: _Optional[_Union[TextOptions, _Mapping]] = ..., group: _Optional[int] = ..., routed_experts_tail: _Optional[bytes] = ...) -> None: ...
 
 class TextOptions(_message.Message):
     __slots__ = ("stop_strings", "stop_patterns", "keep_stop", "skip_special_tokens", "spell_logprobs")
@@ -56,18 +58,20 @@ class DetokenizerOutput(_message.Message):
     def __init__(self, handles: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., texts: _Optional[_Iterable[str]] = ..., updates: _Optional[_Iterable[_Union[SampleUpdate, _Mapping]]] = ..., ends: _Optional[_Iterable[_Union[SampleEnd, _Mapping]]] = ...) -> None: ...
 
 class SampleUpdate(_message.Message):
-    __slots__ = ("handle", "cached_tokens", "logprobs", "spellings", "routed_experts")
+    __slots__ = ("handle", "cached_tokens", "logprobs", "spellings", "routed_experts", "queue_seconds")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     SPELLINGS_FIELD_NUMBER: _ClassVar[int]
     ROUTED_EXPERTS_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     handle: int
     cached_tokens: int
     logprobs: _containers.RepeatedCompositeFieldContainer[_worker_pb2.Logprobs]
     spellings: _containers.RepeatedCompositeFieldContainer[Spelling]
     routed_experts: EncodedRows
-    def __init__(self, handle: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., logprobs: _Optional[_Iterable[_Union[_worker_pb2.Logprobs, _Mapping]]] = ..., spellings: _Optional[_Iterable[_Union[Spelling, _Mapping]]] = ..., routed_experts: _Optional[_Union[EncodedRows, _Mapping]] = ...) -> None: ...
+    queue_seconds: float
+    def __init__(self, handle: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., logprobs: _Optional[_Iterable[_Union[_worker_pb2.Logprobs, _Mapping]]] = ..., spellings: _Optional[_Iterable[_Union[Spelling, _Mapping]]] = ..., routed_experts: _Optional[_Union[EncodedRows, _Mapping]] = ..., queue_seconds: _Optional[float] = ...) -> None: ...
 
 class Spelling(_message.Message):
     __slots__ = ("token_id", "utf8", "skipped")

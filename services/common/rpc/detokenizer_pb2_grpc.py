@@ -46,7 +46,8 @@ class DetokenizerServicer:
 
     def Lane(self, request_iterator, context):
         """One long-lived stream for all of a router's sequences on one worker. The detokenizer holds a lane of its own to
-        that worker, and when either breaks it ends the other.
+        that worker, and when either breaks it ends the other: with ABORTED, if the worker's broke. The first output is
+        empty, and says that the worker was reached.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

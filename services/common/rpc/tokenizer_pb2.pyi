@@ -65,7 +65,9 @@ class DescribeTokenizerRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class TokenizerDescription(_message.Message):
-    __slots__ = ("eos_token_ids",)
+    __slots__ = ("eos_token_ids", "bos_token_id")
     EOS_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    BOS_TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
     eos_token_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, eos_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    bos_token_id: int
+    def __init__(self, eos_token_ids: _Optional[_Iterable[int]] = ..., bos_token_id: _Optional[int] = ...) -> None: ...

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!trunkline/common/rpc/worker.proto\x12\x0ctrunkline.v1\"D\n\x0bWorkerInput\x12&\n\x06submit\x18\x01 \x03(\x0b\x32\x16.trunkline.v1.Sequence\x12\r\n\x05\x61\x62ort\x18\x02 \x03(\x04\"\x92\x02\n\x08Sequence\x12\x0e\n\x06handle\x18\x01 \x01(\x04\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x12\n\nprompt_ids\x18\x03 \x01(\x0c\x12\x12\n\noutput_ids\x18\x04 \x01(\x0c\x12(\n\x08sampling\x18\x05 \x01(\x0b\x32\x16.trunkline.v1.Sampling\x12.\n\x08logprobs\x18\x06 \x01(\x0b\x32\x1c.trunkline.v1.LogprobOptions\x12!\n\x14routed_experts_start\x18\x07 \x01(\rH\x00\x88\x01\x01\x12\x12\n\ncache_salt\x18\x08 \x01(\t\x12\x10\n\x08priority\x18\t \x01(\x03\x42\x17\n\x15_routed_experts_start\"\x8a\x03\n\x08Sampling\x12\x16\n\x0emax_new_tokens\x18\x01 \x01(\r\x12\x16\n\x0emin_new_tokens\x18\x02 \x01(\r\x12\x13\n\x0btemperature\x18\x03 \x01(\x01\x12\r\n\x05top_p\x18\x04 \x01(\x01\x12\r\n\x05top_k\x18\x05 \x01(\r\x12\r\n\x05min_p\x18\x06 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x07 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x08 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\t \x01(\x01\x12\x39\n\nlogit_bias\x18\n \x03(\x0b\x32%.trunkline.v1.Sampling.LogitBiasEntry\x12\x0c\n\x04seed\x18\x0b \x01(\x04\x12\x14\n\x0csample_index\x18\x0c \x01(\r\x12\x16\n\x0estop_token_ids\x18\r \x03(\r\x12\x12\n\nignore_eos\x18\x0e \x01(\x08\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"b\n\x0eLogprobOptions\x12\x19\n\x0cprompt_start\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x11\n\ttop_count\x18\x02 \x01(\r\x12\x11\n\tprobe_ids\x18\x03 \x03(\rB\x0f\n\r_prompt_start\"a\n\x0cWorkerOutput\x12\x0f\n\x07handles\x18\x01 \x03(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12-\n\x07updates\x18\x03 \x03(\x0b\x32\x1c.trunkline.v1.SequenceUpdate\"\xca\x01\n\x0eSequenceUpdate\x12\x0e\n\x06handle\x18\x01 \x01(\x04\x12\x1a\n\rcached_tokens\x18\x02 \x01(\rH\x00\x88\x01\x01\x12(\n\x08logprobs\x18\x03 \x03(\x0b\x32\x16.trunkline.v1.Logprobs\x12*\n\x0erouted_experts\x18\x04 \x01(\x0b\x32\x12.trunkline.v1.Rows\x12$\n\x06\x66inish\x18\x05 \x01(\x0b\x32\x14.trunkline.v1.FinishB\x10\n\x0e_cached_tokens\"W\n\x08Logprobs\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0e\n\x06\x63hosen\x18\x02 \x03(\x02\x12\x0f\n\x07top_ids\x18\x03 \x03(\r\x12\x0b\n\x03top\x18\x04 \x03(\x02\x12\x0e\n\x06probed\x18\x05 \x03(\x02\"\\\n\x04Rows\x12\r\n\x05start\x18\x01 \x01(\r\x12\r\n\x05\x63ount\x18\x02 \x01(\r\x12\x11\n\trow_shape\x18\x03 \x03(\r\x12\x13\n\x0bvalue_bytes\x18\x04 \x01(\r\x12\x0e\n\x06values\x18\x05 \x01(\x0c\"\x99\x01\n\x06\x46inish\x12&\n\x04kind\x18\x01 \x01(\x0e\x32\x18.trunkline.v1.FinishKind\x12\x1a\n\rmatched_token\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x13\n\x0bstatus_code\x18\x04 \x01(\r\x12\x13\n\x0bpreemptions\x18\x05 \x01(\rB\x10\n\x0e_matched_token\"\x17\n\x15\x44\x65scribeWorkerRequest\"\x87\x02\n\x11WorkerDescription\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12-\n\x05model\x18\x02 \x01(\x0b\x32\x1e.trunkline.v1.ModelDescription\x12\x15\n\rsettings_json\x18\x03 \x01(\t\x12=\n\x07kernels\x18\x04 \x03(\x0b\x32,.trunkline.v1.WorkerDescription.KernelsEntry\x12*\n\x07\x65ngines\x18\x05 \x03(\x0b\x32\x19.trunkline.v1.EngineState\x1a.\n\x0cKernelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xc9\x02\n\x10ModelDescription\x12\x12\n\nmodel_type\x18\x01 \x01(\t\x12\x15\n\rarchitectures\x18\x02 \x03(\t\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x1b\n\x13max_sequence_length\x18\x04 \x01(\r\x12\x15\n\reos_token_ids\x18\x05 \x03(\r\x12O\n\x11sampling_defaults\x18\x06 \x03(\x0b\x32\x34.trunkline.v1.ModelDescription.SamplingDefaultsEntry\x12 \n\x18routed_experts_row_shape\x18\x07 \x03(\r\x12\x16\n\x0eweight_version\x18\x08 \x01(\t\x1a\x37\n\x15SamplingDefaultsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xb1\x02\n\x0b\x45ngineState\x12&\n\x05pools\x18\x01 \x03(\x0b\x32\x17.trunkline.v1.PoolState\x12\x0f\n\x07running\x18\x02 \x01(\r\x12\x0f\n\x07waiting\x18\x03 \x01(\r\x12\x13\n\x0bmax_running\x18\x04 \x01(\r\x12\x16\n\x0etoken_capacity\x18\x05 \x01(\x04\x12\x14\n\x0cweight_bytes\x18\x06 \x01(\x04\x12\x13\n\x0b\x63\x61\x63he_bytes\x18\x07 \x01(\x04\x12\x1d\n\x15generation_throughput\x18\x08 \x01(\x01\x12\x13\n\x0bpreemptions\x18\t \x01(\x04\x12\x14\n\x0c\x64\x65\x63ode_steps\x18\n \x01(\x04\x12\x15\n\rdecode_tokens\x18\x0b \x01(\x04\x12\x1f\n\x17\x64\x65\x63ode_distinct_experts\x18\x0c \x01(\x01\"k\n\tPoolState\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bpage_tokens\x18\x02 \x01(\r\x12\r\n\x05total\x18\x03 \x01(\x04\x12\x0c\n\x04\x66ree\x18\x04 \x01(\x04\x12\x0e\n\x06\x63\x61\x63hed\x18\x05 \x01(\x04\x12\x0e\n\x06in_use\x18\x06 \x01(\x04\",\n\x11\x46lushCacheRequest\x12\x17\n\x0ftimeout_seconds\x18\x01 \x01(\x01\"\"\n\x0f\x46lushCacheReply\x12\x0f\n\x07\x66lushed\x18\x01 \x01(\x08*n\n\nFinishKind\x12\x1b\n\x17\x46INISH_KIND_UNSPECIFIED\x10\x00\x12\x14\n\x10\x46INISH_KIND_STOP\x10\x01\x12\x16\n\x12\x46INISH_KIND_LENGTH\x10\x02\x12\x15\n\x11\x46INISH_KIND_ABORT\x10\x03\x32\xeb\x01\n\x06Worker\x12\x41\n\x04Lane\x12\x19.trunkline.v1.WorkerInput\x1a\x1a.trunkline.v1.WorkerOutput(\x01\x30\x01\x12P\n\x08\x44\x65scribe\x12#.trunkline.v1.DescribeWorkerRequest\x1a\x1f.trunkline.v1.WorkerDescription\x12L\n\nFlushCache\x12\x1f.trunkline.v1.FlushCacheRequest\x1a\x1d.trunkline.v1.FlushCacheReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!trunkline/common/rpc/worker.proto\x12\x0ctrunkline.v1\"D\n\x0bWorkerInput\x12&\n\x06submit\x18\x01 \x03(\x0b\x32\x16.trunkline.v1.Sequence\x12\r\n\x05\x61\x62ort\x18\x02 \x03(\x04\"\x92\x02\n\x08Sequence\x12\x0e\n\x06handle\x18\x01 \x01(\x04\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x12\n\nprompt_ids\x18\x03 \x01(\x0c\x12\x12\n\noutput_ids\x18\x04 \x01(\x0c\x12(\n\x08sampling\x18\x05 \x01(\x0b\x32\x16.trunkline.v1.Sampling\x12.\n\x08logprobs\x18\x06 \x01(\x0b\x32\x1c.trunkline.v1.LogprobOptions\x12!\n\x14routed_experts_start\x18\x07 \x01(\rH\x00\x88\x01\x01\x12\x12\n\ncache_salt\x18\x08 \x01(\t\x12\x10\n\x08priority\x18\t \x01(\x03\x42\x17\n\x15_routed_experts_start\"\x8a\x03\n\x08Sampling\x12\x16\n\x0emax_new_tokens\x18\x01 \x01(\r\x12\x16\n\x0emin_new_tokens\x18\x02 \x01(\r\x12\x13\n\x0btemperature\x18\x03 \x01(\x01\x12\r\n\x05top_p\x18\x04 \x01(\x01\x12\r\n\x05top_k\x18\x05 \x01(\r\x12\r\n\x05min_p\x18\x06 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x07 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x08 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\t \x01(\x01\x12\x39\n\nlogit_bias\x18\n \x03(\x0b\x32%.trunkline.v1.Sampling.LogitBiasEntry\x12\x0c\n\x04seed\x18\x0b \x01(\x04\x12\x14\n\x0csample_index\x18\x0c \x01(\r\x12\x16\n\x0estop_token_ids\x18\r \x03(\r\x12\x12\n\nignore_eos\x18\x0e \x01(\x08\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"b\n\x0eLogprobOptions\x12\x19\n\x0cprompt_start\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x11\n\ttop_count\x18\x02 \x01(\r\x12\x11\n\tprobe_ids\x18\x03 \x03(\rB\x0f\n\r_prompt_start\"a\n\x0cWorkerOutput\x12\x0f\n\x07handles\x18\x01 \x03(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12-\n\x07updates\x18\x03 \x03(\x0b\x32\x1c.trunkline.v1.SequenceUpdate\"\xe1\x01\n\x0eSequenceUpdate\x12\x0e\n\x06handle\x18\x01 \x01(\x04\x12\x1a\n\rcached_tokens\x18\x02 \x01(\rH\x00\x88\x01\x01\x12(\n\x08logprobs\x18\x03 \x03(\x0b\x32\x16.trunkline.v1.Logprobs\x12*\n\x0erouted_experts\x18\x04 \x01(\x0b\x32\x12.trunkline.v1.Rows\x12$\n\x06\x66inish\x18\x05 \x01(\x0b\x32\x14.trunkline.v1.Finish\x12\x15\n\rqueue_seconds\x18\x06 \x01(\x02\x42\x10\n\x0e_cached_tokens\"W\n\x08Logprobs\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0e\n\x06\x63hosen\x18\x02 \x03(\x02\x12\x0f\n\x07top_ids\x18\x03 \x03(\r\x12\x0b\n\x03top\x18\x04 \x03(\x02\x12\x0e\n\x06probed\x18\x05 \x03(\x02\"\\\n\x04Rows\x12\r\n\x05start\x18\x01 \x01(\r\x12\r\n\x05\x63ount\x18\x02 \x01(\r\x12\x11\n\trow_shape\x18\x03 \x03(\r\x12\x13\n\x0bvalue_bytes\x18\x04 \x01(\r\x12\x0e\n\x06values\x18\x05 \x01(\x0c\"\x99\x01\n\x06\x46inish\x12&\n\x04kind\x18\x01 \x01(\x0e\x32\x18.trunkline.v1.FinishKind\x12\x1a\n\rmatched_token\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x13\n\x0bstatus_code\x18\x04 \x01(\r\x12\x13\n\x0bpreemptions\x18\x05 \x01(\rB\x10\n\x0e_matched_token\"\x17\n\x15\x44\x65scribeWorkerRequest\"\xaf\x02\n\x11WorkerDescription\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12-\n\x05model\x18\x02 \x01(\x0b\x32\x1e.trunkline.v1.ModelDescription\x12\x15\n\rsettings_json\x18\x03 \x01(\t\x12=\n\x07kernels\x18\x04 \x03(\x0b\x32,.trunkline.v1.WorkerDescription.KernelsEntry\x12*\n\x07\x65ngines\x18\x05 \x03(\x0b\x32\x19.trunkline.v1.EngineState\x12\x17\n\nmax_queued\x18\x06 \x01(\rH\x00\x88\x01\x01\x1a.\n\x0cKernelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\r\n\x0b_max_queued\"\xdc\x02\n\x10ModelDescription\x12\x12\n\nmodel_type\x18\x01 \x01(\t\x12\x15\n\rarchitectures\x18\x02 \x03(\t\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x1b\n\x13max_sequence_length\x18\x04 \x01(\r\x12\x15\n\reos_token_ids\x18\x05 \x03(\r\x12O\n\x11sampling_defaults\x18\x06 \x03(\x0b\x32\x34.trunkline.v1.ModelDescription.SamplingDefaultsEntry\x12 \n\x18routed_experts_row_shape\x18\x07 \x03(\r\x12\x16\n\x0eweight_version\x18\x08 \x01(\t\x12\x11\n\tpage_size\x18\t \x01(\r\x1a\x37\n\x15SamplingDefaultsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xc0\x02\n\x0b\x45ngineState\x12&\n\x05pools\x18\x01 \x03(\x0b\x32\x17.trunkline.v1.PoolState\x12\x0f\n\x07running\x18\x02 \x01(\r\x12\x0f\n\x07waiting\x18\x03 \x01(\r\x12\x13\n\x0bmax_running\x18\x04 \x01(\r\x12\x16\n\x0etoken_capacity\x18\x05 \x01(\x04\x12\x14\n\x0cweight_bytes\x18\x06 \x01(\x04\x12\x13\n\x0b\x63\x61\x63he_bytes\x18\x07 \x01(\x04\x12\x1d\n\x15generation_throughput\x18\x08 \x01(\x01\x12\x13\n\x0bpreemptions\x18\t \x01(\x04\x12\x14\n\x0c\x64\x65\x63ode_steps\x18\n \x01(\x04\x12\x15\n\rdecode_tokens\x18\x0b \x01(\x04\x12\x1f\n\x17\x64\x65\x63ode_distinct_experts\x18\x0c \x01(\x01\x12\r\n\x05steps\x18\r \x01(\x04\"k\n\tPoolState\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bpage_tokens\x18\x02 \x01(\r\x12\r\n\x05total\x18\x03 \x01(\x04\x12\x0c\n\x04\x66ree\x18\x04 \x01(\x04\x12\x0e\n\x06\x63\x61\x63hed\x18\x05 \x01(\x04\x12\x0e\n\x06in_use\x18\x06 \x01(\x04\",\n\x11\x46lushCacheRequest\x12\x17\n\x0ftimeout_seconds\x18\x01 \x01(\x01\"\"\n\x0f\x46lushCacheReply\x12\x0f\n\x07\x66lushed\x18\x01 \x01(\x08*n\n\nFinishKind\x12\x1b\n\x17\x46INISH_KIND_UNSPECIFIED\x10\x00\x12\x14\n\x10\x46INISH_KIND_STOP\x10\x01\x12\x16\n\x12\x46INISH_KIND_LENGTH\x10\x02\x12\x15\n\x11\x46INISH_KIND_ABORT\x10\x03\x32\xeb\x01\n\x06Worker\x12\x41\n\x04Lane\x12\x19.trunkline.v1.WorkerInput\x1a\x1a.trunkline.v1.WorkerOutput(\x01\x30\x01\x12P\n\x08\x44\x65scribe\x12#.trunkline.v1.DescribeWorkerRequest\x1a\x1f.trunkline.v1.WorkerDescription\x12L\n\nFlushCache\x12\x1f.trunkline.v1.FlushCacheRequest\x1a\x1d.trunkline.v1.FlushCacheReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,8 +37,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WORKERDESCRIPTION_KERNELSENTRY']._serialized_options = b'8\001'
   _globals['_MODELDESCRIPTION_SAMPLINGDEFAULTSENTRY']._loaded_options = None
   _globals['_MODELDESCRIPTION_SAMPLINGDEFAULTSENTRY']._serialized_options = b'8\001'
-  _globals['_FINISHKIND']._serialized_start=2660
-  _globals['_FINISHKIND']._serialized_end=2770
+  _globals['_FINISHKIND']._serialized_start=2757
+  _globals['_FINISHKIND']._serialized_end=2867
   _globals['_WORKERINPUT']._serialized_start=51
   _globals['_WORKERINPUT']._serialized_end=119
   _globals['_SEQUENCE']._serialized_start=122
@@ -52,31 +52,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WORKEROUTPUT']._serialized_start=895
   _globals['_WORKEROUTPUT']._serialized_end=992
   _globals['_SEQUENCEUPDATE']._serialized_start=995
-  _globals['_SEQUENCEUPDATE']._serialized_end=1197
-  _globals['_LOGPROBS']._serialized_start=1199
-  _globals['_LOGPROBS']._serialized_end=1286
-  _globals['_ROWS']._serialized_start=1288
-  _globals['_ROWS']._serialized_end=1380
-  _globals['_FINISH']._serialized_start=1383
-  _globals['_FINISH']._serialized_end=1536
-  _globals['_DESCRIBEWORKERREQUEST']._serialized_start=1538
-  _globals['_DESCRIBEWORKERREQUEST']._serialized_end=1561
-  _globals['_WORKERDESCRIPTION']._serialized_start=1564
-  _globals['_WORKERDESCRIPTION']._serialized_end=1827
-  _globals['_WORKERDESCRIPTION_KERNELSENTRY']._serialized_start=1781
-  _globals['_WORKERDESCRIPTION_KERNELSENTRY']._serialized_end=1827
-  _globals['_MODELDESCRIPTION']._serialized_start=1830
-  _globals['_MODELDESCRIPTION']._serialized_end=2159
-  _globals['_MODELDESCRIPTION_SAMPLINGDEFAULTSENTRY']._serialized_start=2104
-  _globals['_MODELDESCRIPTION_SAMPLINGDEFAULTSENTRY']._serialized_end=2159
-  _globals['_ENGINESTATE']._serialized_start=2162
-  _globals['_ENGINESTATE']._serialized_end=2467
-  _globals['_POOLSTATE']._serialized_start=2469
-  _globals['_POOLSTATE']._serialized_end=2576
-  _globals['_FLUSHCACHEREQUEST']._serialized_start=2578
-  _globals['_FLUSHCACHEREQUEST']._serialized_end=2622
-  _globals['_FLUSHCACHEREPLY']._serialized_start=2624
-  _globals['_FLUSHCACHEREPLY']._serialized_end=2658
-  _globals['_WORKER']._serialized_start=2773
-  _globals['_WORKER']._serialized_end=3008
+  _globals['_SEQUENCEUPDATE']._serialized_end=1220
+  _globals['_LOGPROBS']._serialized_start=1222
+  _globals['_LOGPROBS']._serialized_end=1309
+  _globals['_ROWS']._serialized_start=1311
+  _globals['_ROWS']._serialized_end=1403
+  _globals['_FINISH']._serialized_start=1406
+  _globals['_FINISH']._serialized_end=1559
+  _globals['_DESCRIBEWORKERREQUEST']._serialized_start=1561
+  _globals['_DESCRIBEWORKERREQUEST']._serialized_end=1584
+  _globals['_WORKERDESCRIPTION']._serialized_start=1587
+  _globals['_WORKERDESCRIPTION']._serialized_end=1890
+  _globals['_WORKERDESCRIPTION_KERNELSENTRY']._serialized_start=1829
+  _globals['_WORKERDESCRIPTION_KERNELSENTRY']._serialized_end=1875
+  _globals['_MODELDESCRIPTION']._serialized_start=1893
+  _globals['_MODELDESCRIPTION']._serialized_end=2241
+  _globals['_MODELDESCRIPTION_SAMPLINGDEFAULTSENTRY']._serialized_start=2186
+  _globals['_MODELDESCRIPTION_SAMPLINGDEFAULTSENTRY']._serialized_end=2241
+  _globals['_ENGINESTATE']._serialized_start=2244
+  _globals['_ENGINESTATE']._serialized_end=2564
+  _globals['_POOLSTATE']._serialized_start=2566
+  _globals['_POOLSTATE']._serialized_end=2673
+  _globals['_FLUSHCACHEREQUEST']._serialized_start=2675
+  _globals['_FLUSHCACHEREQUEST']._serialized_end=2719
+  _globals['_FLUSHCACHEREPLY']._serialized_start=2721
+  _globals['_FLUSHCACHEREPLY']._serialized_end=2755
+  _globals['_WORKER']._serialized_start=2870
+  _globals['_WORKER']._serialized_end=3105
 # @@protoc_insertion_point(module_scope)

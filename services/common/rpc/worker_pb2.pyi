@@ -108,18 +108,20 @@ class WorkerOutput(_message.Message):
     def __init__(self, handles: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., updates: _Optional[_Iterable[_Union[SequenceUpdate, _Mapping]]] = ...) -> None: ...
 
 class SequenceUpdate(_message.Message):
-    __slots__ = ("handle", "cached_tokens", "logprobs", "routed_experts", "finish")
+    __slots__ = ("handle", "cached_tokens", "logprobs", "routed_experts", "finish", "queue_seconds")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     ROUTED_EXPERTS_FIELD_NUMBER: _ClassVar[int]
     FINISH_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     handle: int
     cached_tokens: int
     logprobs: _containers.RepeatedCompositeFieldContainer[Logprobs]
     routed_experts: Rows
     finish: Finish
-    def __init__(self, handle: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., routed_experts: _Optional[_Union[Rows, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ...) -> None: ...
+    queue_seconds: float
+    def __init__(self, handle: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., routed_experts: _Optional[_Union[Rows, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., queue_seconds: _Optional[float] = ...) -> None: ...
 
 class Logprobs(_message.Message):
     __slots__ = ("start", "chosen", "top_ids", "top", "probed")
@@ -168,7 +170,7 @@ class DescribeWorkerRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class WorkerDescription(_message.Message):
-    __slots__ = ("worker_id", "model", "settings_json", "kernels", "engines")
+    __slots__ = ("worker_id", "model", "settings_json", "kernels", "engines", "max_queued")
     class KernelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -181,15 +183,17 @@ class WorkerDescription(_message.Message):
     SETTINGS_JSON_FIELD_NUMBER: _ClassVar[int]
     KERNELS_FIELD_NUMBER: _ClassVar[int]
     ENGINES_FIELD_NUMBER: _ClassVar[int]
+    MAX_QUEUED_FIELD_NUMBER: _ClassVar[int]
     worker_id: str
     model: ModelDescription
     settings_json: str
     kernels: _containers.ScalarMap[str, str]
     engines: _containers.RepeatedCompositeFieldContainer[EngineState]
-    def __init__(self, worker_id: _Optional[str] = ..., model: _Optional[_Union[ModelDescription, _Mapping]] = ..., settings_json: _Optional[str] = ..., kernels: _Optional[_Mapping[str, str]] = ..., engines: _Optional[_Iterable[_Union[EngineState, _Mapping]]] = ...) -> None: ...
+    max_queued: int
+    def __init__(self, worker_id: _Optional[str] = ..., model: _Optional[_Union[ModelDescription, _Mapping]] = ..., settings_json: _Optional[str] = ..., kernels: _Optional[_Mapping[str, str]] = ..., engines: _Optional[_Iterable[_Union[EngineState, _Mapping]]] = ..., max_queued: _Optional[int] = ...) -> None: ...
 
 class ModelDescription(_message.Message):
-    __slots__ = ("model_type", "architectures", "vocab_size", "max_sequence_length", "eos_token_ids", "sampling_defaults", "routed_experts_row_shape", "weight_version")
+    __slots__ = ("model_type", "architectures", "vocab_size", "max_sequence_length", "eos_token_ids", "sampling_defaults", "routed_experts_row_shape", "weight_version", "page_size")
     class SamplingDefaultsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -205,6 +209,7 @@ class ModelDescription(_message.Message):
     SAMPLING_DEFAULTS_FIELD_NUMBER: _ClassVar[int]
     ROUTED_EXPERTS_ROW_SHAPE_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
     model_type: str
     architectures: _containers.RepeatedScalarFieldContainer[str]
     vocab_size: int
@@ -213,10 +218,11 @@ class ModelDescription(_message.Message):
     sampling_defaults: _containers.ScalarMap[str, float]
     routed_experts_row_shape: _containers.RepeatedScalarFieldContainer[int]
     weight_version: str
-    def __init__(self, model_type: _Optional[str] = ..., architectures: _Optional[_Iterable[str]] = ..., vocab_size: _Optional[int] = ..., max_sequence_length: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ..., routed_experts_row_shape: _Optional[_Iterable[int]] = ..., weight_version: _Optional[str] = ...) -> None: ...
+    page_size: int
+    def __init__(self, model_type: _Optional[str] = ..., architectures: _Optional[_Iterable[str]] = ..., vocab_size: _Optional[int] = ..., max_sequence_length: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ..., routed_experts_row_shape: _Optional[_Iterable[int]] = ..., weight_version: _Optional[str] = ..., page_size: _Optional[int] = ...) -> None: ...
 
 class EngineState(_message.Message):
-    __slots__ = ("pools", "running", "waiting", "max_running", "token_capacity", "weight_bytes", "cache_bytes", "generation_throughput", "preemptions", "decode_steps", "decode_tokens", "decode_distinct_experts")
+    __slots__ = ("pools", "running", "waiting", "max_running", "token_capacity", "weight_bytes", "cache_bytes", "generation_throughput", "preemptions", "decode_steps", "decode_tokens", "decode_distinct_experts", "steps")
     POOLS_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
@@ -229,6 +235,7 @@ class EngineState(_message.Message):
     DECODE_STEPS_FIELD_NUMBER: _ClassVar[int]
     DECODE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     DECODE_DISTINCT_EXPERTS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
     pools: _containers.RepeatedCompositeFieldContainer[PoolState]
     running: int
     waiting: int
@@ -241,7 +248,8 @@ class EngineState(_message.Message):
     decode_steps: int
     decode_tokens: int
     decode_distinct_experts: float
-    def __init__(self, pools: _Optional[_Iterable[_Union[PoolState, _Mapping]]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., max_running: _Optional[int] = ..., token_capacity: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., generation_throughput: _Optional[float] = ..., preemptions: _Optional[int] = ..., decode_steps: _Optional[int] = ..., decode_tokens: _Optional[int] = ..., decode_distinct_experts: _Optional[float] = ...) -> None: ...
+    steps: int
+    def __init__(self, pools: _Optional[_Iterable[_Union[PoolState, _Mapping]]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., max_running: _Optional[int] = ..., token_capacity: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., generation_throughput: _Optional[float] = ..., preemptions: _Optional[int] = ..., decode_steps: _Optional[int] = ..., decode_tokens: _Optional[int] = ..., decode_distinct_experts: _Optional[float] = ..., steps: _Optional[int] = ...) -> None: ...
 
 class PoolState(_message.Message):
     __slots__ = ("name", "page_tokens", "total", "free", "cached", "in_use")

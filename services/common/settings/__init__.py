@@ -1,15 +1,17 @@
 """Every setting, typed. Each service reads the ones that concern it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from trunkline.common.settings.execution import ExecutionSettings
+from trunkline.common.settings.fleet import FleetSettings, RoutingSettings
 from trunkline.common.settings.front import FrontSettings
 from trunkline.common.settings.model import ModelSettings
+from trunkline.common.settings.option import SERVICES
 from trunkline.common.settings.scheduling import SchedulingSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(ExecutionSettings, SchedulingSettings, FrontSettings, ModelSettings):
+class Settings(ExecutionSettings, SchedulingSettings, RoutingSettings, FleetSettings, FrontSettings, ModelSettings):
     pass
 
 
@@ -17,6 +19,22 @@ class Settings(ExecutionSettings, SchedulingSettings, FrontSettings, ModelSettin
 GROUPS: dict[str, type] = {
     "Model": ModelSettings,
     "HTTP and text": FrontSettings,
+    "Fleet": FleetSettings,
+    "Routing, sessions and metrics": RoutingSettings,
     "Scheduling": SchedulingSettings,
     "Device and kernels": ExecutionSettings,
+}
+
+# Any other group is the worker's.
+_SERVICES_OF_GROUP: dict[type, tuple[str, ...]] = {
+    ModelSettings: SERVICES,
+    FleetSettings: SERVICES,
+    FrontSettings: ("router",),
+    RoutingSettings: ("router",),
+}
+# The services that read each setting.
+READERS: dict[str, tuple[str, ...]] = {
+    field.name: field.metadata["option"].services or _SERVICES_OF_GROUP.get(group, ("worker",))
+    for group in GROUPS.values()
+    for field in fields(group)
 }

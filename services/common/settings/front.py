@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from trunkline.common.settings.option import option
+from trunkline.common.settings.option import SERVICES, option
 
 
 @dataclass(frozen=True, kw_only=True)
 class FrontSettings:
-    host: str = option("127.0.0.1", "The address to listen on.")
-    port: int = option(30000, "The port to listen on.", minimum=1, maximum=65535)
+    host: str = option("127.0.0.1", "The address to listen on.", services=SERVICES)
+    port: int = option(30000, "The port to listen on.", minimum=1, maximum=65535, services=SERVICES)
     served_model_name: str | None = option(None, "The model's id in the API. By default, the model path.")
     stream_interval: int = option(
         1, "After the first token, a stream sends a chunk when this many tokens are unsent.", minimum=1
@@ -20,9 +20,11 @@ class FrontSettings:
     allow_auto_truncate: bool = option(
         False, "Cut a prompt or an output budget that is too long, and do not refuse it."
     )
-    chat_template: str | None = option(None, "A Jinja file, or a template's text, to use in place of the model's.")
+    chat_template: str | None = option(
+        None, "A Jinja file, or a template's text, to use in place of the model's.", services=("tokenizer",)
+    )
     default_chat_template_kwargs: str = option(
-        "{}", "Chat template variables, which a request may override.", is_json_object=True
+        "{}", "Chat template variables, which a request may override.", is_json_object=True, services=("tokenizer",)
     )
     sampling_defaults: str = option(
         "model",

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+SERVICES = ("router", "tokenizer", "detokenizer", "worker")
+
 
 @dataclass(frozen=True)
 class Option:
@@ -14,6 +16,7 @@ class Option:
     is_size: bool = False  # Takes the suffixes k, M, G, T and Ki, Mi, Gi, Ti.
     is_json_object: bool = False  # Kept as JSON text.
     secret: bool = False
+    services: tuple[str, ...] = ()  # Those that read it, if not the ones that read the rest of its group.
 
 
 def option(default: Any, help: str, **details: Any) -> Any:

@@ -1,7 +1,7 @@
 """The cache manager: hits, admission, growth and release, written once over all of a model's pools."""
 
 from trunkline.common.page_hashes import page_hashes, root_hash
-from trunkline.worker.scheduling.messages import PoolCounts
+from trunkline.worker.scheduling.messages import PoolCounts, PrefixChanges
 from trunkline.worker.scheduling.sequence import Sequence
 from trunkline.worker.scheduling.sizing import CacheLayout
 from trunkline.worker.scheduling.stores import make_store
@@ -9,12 +9,16 @@ from trunkline.worker.step import StepPlan
 
 
 class Cache:
-    def __init__(self, layout: CacheLayout, reuse_prefixes: bool) -> None:
+    def __init__(self, layout: CacheLayout, reuse_prefixes: bool, reports_prefixes: bool) -> None:
         self._grain = layout.grain
         self._chunk_tokens = layout.chunk_tokens
         self._reuse_prefixes = reuse_prefixes
         self._stores = [make_store(index, pool, layout.grain) for index, pool in enumerate(layout.pools)]
         self._cuts_chunks = reuse_prefixes and any(store.cuts_chunks for store in self._stores)
+        # The pool that keeps the fewest positions decides where a sequence can resume.
+        self._sparsest = max(self._stores, key=lambda store: store.sparseness).pages
+        if reports_prefixes:
+            self._sparsest.changed_keys = set()
 
     def longest_hit(self, sequence: Sequence) -> int:
         """The longest prefix for which every pool has what the sequence needs."""
@@ -78,6 +82,13 @@ class Cache:
     def flush(self) -> None:
         for store in self._stores:
             store.pages.flush()
+
+    def take_prefix_changes(self) -> PrefixChanges | None:
+        if not (changed := self._sparsest.changed_keys):
+            return None
+        self._sparsest.changed_keys = set()
+        added = changed & self._sparsest.by_key.keys()
+        return PrefixChanges(list(added), list(changed - added))
 
     def counts(self) -> list[PoolCounts]:
         return [store.pages.counts() for store in self._stores]

@@ -52,6 +52,14 @@ class Update(msgspec.Struct, array_like=True):
     logprobs: list[LogprobRun] = []
     routed_experts: RowRun | None = None
     finish: Finish | None = None
+    queue_seconds: float = 0.0
+
+
+class PrefixChanges(msgspec.Struct, array_like=True):
+    """The hashes of positions where a sequence can now resume, and where it no longer can."""
+
+    added: list[bytes]
+    removed: list[bytes]
 
 
 class Output(msgspec.Struct, array_like=True):
@@ -60,6 +68,7 @@ class Output(msgspec.Struct, array_like=True):
     ids: list[int] = []
     tokens: list[int] = []
     updates: dict[int, Update] = {}
+    prefixes: PrefixChanges | None = None  # Only in a fleet.
 
     def update(self, sequence_id: int) -> Update:
         if sequence_id not in self.updates:

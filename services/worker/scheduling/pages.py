@@ -17,6 +17,7 @@ class Pages:
         self._free: list[int] = []
         self._cached: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self.by_key: dict[bytes, int] = {}
+        self.changed_keys: set[bytes] | None = None  # If a set: the keys that have come or gone since it was emptied.
         # By page. Pages past their end were never used, and go last: untouched memory on a CPU costs nothing.
         self._holders = [0]
         self._key_of = [b""]
@@ -68,6 +69,7 @@ class Pages:
                 continue
             self.by_key[key] = page
             self._key_of[page] = key
+            self._note_change(key)
 
     def evict(self, key: bytes) -> bool:
         """Frees the page with this key, if it is cached."""
@@ -95,4 +97,9 @@ class Pages:
 
     def _unpublish(self, page: int) -> None:
         del self.by_key[self._key_of[page]]
+        self._note_change(self._key_of[page])
         self._key_of[page] = b""
+
+    def _note_change(self, key: bytes) -> None:
+        if self.changed_keys is not None:
+            self.changed_keys ^= {key}  # A second change undoes the first.

@@ -4,6 +4,7 @@
 """
 
 import math
+import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -33,7 +34,7 @@ class Scheduler:
     def __init__(self, layout: CacheLayout, settings: Settings) -> None:
         self._chunk_tokens = layout.chunk_tokens
         self._page_size = layout.grain.hashed
-        self._cache = Cache(layout, reuse_prefixes=not settings.disable_radix_cache)
+        self._cache = Cache(layout, not settings.disable_radix_cache, reports_prefixes=bool(settings.redis_url))
         self._host_rows = host_rows(layout.pools)
         self._waiting = WaitingQueue(settings.schedule_policy, self._cache)
         self._running: dict[int, Sequence] = {}  # In order of admission.
@@ -67,6 +68,7 @@ class Scheduler:
 
     def take_output(self) -> Output:
         output, self._output = self._output, Output()
+        output.prefixes = self._cache.take_prefix_changes()
         return output
 
     def load(self) -> Load:
@@ -157,6 +159,7 @@ class Scheduler:
             self._running[sequence.id] = sequence
             self._prefilling.append(sequence)
             sequence.slot = self._free_slots.pop()
+            sequence.admitted_at = time.monotonic()
             request, known = sequence.request, sequence.tokens.tolist()
             admission = Admission(sequence.slot, request.sampling, request.logprobs, known, request.prompt_length)
             plan.admissions.append(admission)
@@ -189,7 +192,9 @@ class Scheduler:
     def _accept_chunk(self, sequence: Sequence, start: int, sample: int | None, result: StepResult) -> None:
         if not sequence.reported_cached_tokens:
             sequence.reported_cached_tokens = True
-            self._output.update(sequence.id).cached_tokens = min(start, sequence.request.prompt_length - 1)
+            update = self._output.update(sequence.id)
+            update.cached_tokens = min(start, sequence.request.prompt_length - 1)
+            update.queue_seconds = sequence.admitted_at - sequence.arrived_at
         if scores := result.chunk_scores.get(sequence.slot):
             self._report_scores(sequence, sequence.next_scored, scores)
             sequence.next_scored += len(scores.chosen)

@@ -1,5 +1,6 @@
 """One sequence's log, and how far the engine has come with it."""
 
+import time
 from array import array
 from dataclasses import dataclass, field
 
@@ -33,6 +34,7 @@ class Sequence:
         self.hashes: list[bytes] = []
         self.preemptions = 0
         self.finished = False
+        self.arrived_at = self.admitted_at = time.monotonic()
 
         # What has been reported, so that nothing is reported again after a preemption.
         self.reported_cached_tokens = False

@@ -28,6 +28,7 @@ class Grain:
 class Store(ABC):
     headroom = 0  # Pages to leave available for each running sequence.
     cuts_chunks = False  # It can keep a position's state only between two steps.
+    sparseness = 0  # The higher, the fewer positions it keeps for reuse.
 
     def __init__(self, index: int, pool: Pool, grain: Grain) -> None:
         self.index = index
@@ -130,6 +131,8 @@ class FullStore(PagedStore):
 class WindowStore(PagedStore):
     """Only the latest rows are read. Older pages are freed, unless they are the window of a resume point."""
 
+    sparseness = 1
+
     def __init__(self, index: int, pool: Pool, grain: Grain, window: int) -> None:
         super().__init__(index, pool, grain)
         self._window = window
@@ -170,6 +173,7 @@ class RecurrentStore(Store):
     """One block that every token overwrites. Snapshots are copies of it, and nobody holds them."""
 
     cuts_chunks = True
+    sparseness = 2
 
     def longest_hit(self, hashes: list[bytes], limit: int) -> int:
         positions = range(limit, 0, -self.grain.block)

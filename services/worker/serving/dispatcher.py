@@ -10,6 +10,8 @@ from typing import NoReturn
 
 import grpc
 
+from trunkline.common.fleet.membership import new_member_id
+from trunkline.common.fleet.prefix_feed import PrefixFeed
 from trunkline.common.rpc import worker_pb2
 from trunkline.worker.scheduling.messages import Finish, Output, Update
 from trunkline.worker.serving.lane import Lane
@@ -20,11 +22,14 @@ from trunkline.worker.serving.validation import BadSequence, checked_request
 logger = logging.getLogger(__name__)
 
 _WORK_BYTES = 1 << 16  # Enough prompt for a full step, which can then start while the rest is checked.
+_FROZEN_SECONDS = 8
 
 
 class Dispatcher:
     def __init__(self, rank: RankProcess, engine: Ready) -> None:
         self.engine = engine
+        self.worker_id = new_member_id("worker")
+        self.prefixes = PrefixFeed(self.worker_id)
         self.latest = Report(Output(), engine.load, Totals())
         self._rank = rank
         self._ids = itertools.count()
@@ -33,6 +38,9 @@ class Dispatcher:
         self._emptied = asyncio.Event()
         self._flushes: deque[asyncio.Future[bool]] = deque()
         self._silent_since = time.monotonic()
+
+    def is_busy(self) -> bool:
+        return bool(self._owners) or any(lane.has_backlog for lane in self._lanes)
 
     def open_lane(self) -> Lane:
         lane = Lane(self.engine.routed_experts)
@@ -61,6 +69,7 @@ class Dispatcher:
                 logger.debug("Refused request %r: %s", sequence.request_id, error)
                 refusals.append((sequence.handle, Update(finish=Finish("abort", message=str(error), status_code=400))))
                 continue
+            logger.debug("Request %r has %d prompt tokens", sequence.request_id, request.prompt_length)
             lane.open[sequence.handle] = request.id
             self._owners[request.id] = lane, sequence.handle
             work.submit.append(request)
@@ -104,6 +113,8 @@ class Dispatcher:
             assert isinstance(report, Report)
             self.latest, self._silent_since = report, time.monotonic()
             self._deliver(report.output)
+            if changes := report.output.prefixes:
+                self.prefixes.note(changes.added, changes.removed)
             if report.flushed is not None:
                 self._flushes.popleft().set_result(report.flushed)
 
@@ -136,5 +147,8 @@ class Dispatcher:
         timeout = self.engine.settings.watchdog_timeout
         while True:
             await asyncio.sleep(min(1.0, timeout / 4))
-            if (self._owners or self._flushes) and time.monotonic() - self._silent_since > timeout:
+            silence = time.monotonic() - self._silent_since if self._owners or self._flushes else 0
+            if silence > timeout:
                 raise RankLost(f"A step outlasted --watchdog-timeout of {timeout:g} s")
+            if silence > _FROZEN_SECONDS and self._rank.is_frozen():
+                raise RankLost("The engine was stopped by a signal")

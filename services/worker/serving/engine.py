@@ -106,6 +106,7 @@ class Meter:
 
     def count(self, plan: StepPlan, tokens: int, distinct_experts: float) -> None:
         totals, now = self.totals, time.monotonic()
+        totals.steps += 1
         if not plan.chunks:
             totals.decode_steps += 1
             totals.decode_tokens += tokens

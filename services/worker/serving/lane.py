@@ -31,6 +31,10 @@ class Lane:
         self._backlog_bytes = 0
         self._changed = asyncio.Event()
 
+    @property
+    def has_backlog(self) -> bool:
+        return bool(self._backlog)
+
     def post(self, handles: list[int], token_ids: list[int], updates: list[tuple[int, Update]]) -> None:
         """Queues one step's output. Tokens and finishes go in its last message, behind all that describes them."""
         message, size = worker_pb2.WorkerOutput(), 0
@@ -44,6 +48,7 @@ class Lane:
         for handle, update in updates:
             if update.cached_tokens is not None:
                 entry(handle).cached_tokens = update.cached_tokens
+                entry(handle).queue_seconds = update.queue_seconds
             for piece, piece_bytes in self._pieces(update):
                 # The pieces of one run are full but for the last, so two of them never meet in a message.
                 if size and size + piece_bytes > PIECE_BYTES:

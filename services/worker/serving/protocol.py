@@ -33,6 +33,7 @@ class Totals(msgspec.Struct, array_like=True):
     decode_steps: int = 0
     decode_tokens: int = 0
     decode_distinct_experts: float = 0.0
+    steps: int = 0
 
 
 class Report(msgspec.Struct, tag=True):

@@ -10,6 +10,7 @@ import sys
 from collections.abc import AsyncIterator
 
 import msgspec
+import psutil
 
 from trunkline.worker.serving.protocol import LENGTH, Command, Event, frame
 
@@ -39,6 +40,13 @@ class RankProcess:
         except (asyncio.IncompleteReadError, ConnectionError):
             raise RankLost(f"The engine {await asyncio.to_thread(self._fate)}") from None
 
+    def is_frozen(self) -> bool:
+        """Whether a signal has stopped it."""
+        try:
+            return psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED
+        except psutil.NoSuchProcess:
+            return False
+
     def _fate(self) -> str:
         try:
             status = self._process.wait(_EXIT_SECONDS)
@@ -55,7 +63,9 @@ async def rank_process() -> AsyncIterator[RankProcess]:
     with theirs:
         # -P keeps the working directory, which may hold a checkpoint's code, off the import path.
         command = [sys.executable, "-P", "-m", _RANK_MODULE, str(theirs.fileno()), str(os.getpid())]
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
+        # Threads that spin while they wait make a step a hundred times slower when the cores are shared.
+        environment = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ}
+        process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
     try:
         reader, writer = await asyncio.open_unix_connection(sock=ours, limit=1 << 22)
         with contextlib.closing(writer):

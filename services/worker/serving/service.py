@@ -3,7 +3,6 @@
 import asyncio
 import dataclasses
 import json
-import uuid
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -11,8 +10,7 @@ import grpc
 from msgspec.structs import asdict
 
 from trunkline.common.rpc import worker_pb2, worker_pb2_grpc
-from trunkline.common.settings import Settings
-from trunkline.common.settings.front import FrontSettings
+from trunkline.common.settings import READERS, Settings
 from trunkline.worker.serving.dispatcher import Dispatcher
 from trunkline.worker.serving.lane import Lane as CallerLane
 
@@ -22,7 +20,6 @@ Context = grpc.aio.ServicerContext[Any, Any]
 class WorkerService(worker_pb2_grpc.WorkerServicer):
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
-        self._worker_id = uuid.uuid4().hex
 
     async def Lane(self, inputs: AsyncIterator[worker_pb2.WorkerInput], context: Context) -> None:
         lane = self._dispatcher.open_lane()
@@ -50,6 +47,13 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
     async def Describe(
         self, request: worker_pb2.DescribeWorkerRequest, context: Context
     ) -> worker_pb2.WorkerDescription:
+        engine, description = self._dispatcher.engine, self.summary()
+        description.settings_json = _settings_json(engine.settings)
+        description.kernels.update(engine.kernels)
+        return description
+
+    def summary(self) -> worker_pb2.WorkerDescription:
+        """The part of the description that goes in the lease."""
         engine, report = self._dispatcher.engine, self._dispatcher.latest
         facts = engine.facts
         model = worker_pb2.ModelDescription(
@@ -61,6 +65,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             sampling_defaults=facts.sampling_defaults,
             routed_experts_row_shape=engine.routed_experts.shape if engine.routed_experts else (),
             weight_version=engine.settings.weight_version,
+            page_size=engine.settings.page_size,
         )
         state = worker_pb2.EngineState(
             pools=[worker_pb2.PoolState(**asdict(pool)) for pool in report.load.pools],
@@ -74,11 +79,10 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             **asdict(report.totals),
         )
         return worker_pb2.WorkerDescription(
-            worker_id=self._worker_id,
+            worker_id=self._dispatcher.worker_id,
             model=model,
-            settings_json=_settings_json(engine.settings),
-            kernels=engine.kernels,
             engines=[state],
+            max_queued=engine.settings.max_queued_requests,
         )
 
     async def FlushCache(self, request: worker_pb2.FlushCacheRequest, context: Context) -> worker_pb2.FlushCacheReply:
@@ -86,6 +90,6 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
 
 
 def _settings_json(settings: Settings) -> str:
-    not_ours = {field.name for field in dataclasses.fields(FrontSettings)}
-    shown = (f for f in dataclasses.fields(settings) if f.name not in not_ours and not f.metadata["option"].secret)
+    ours = (field for field in dataclasses.fields(settings) if "worker" in READERS[field.name])
+    shown = (field for field in ours if not field.metadata["option"].secret)
     return json.dumps({field.name: getattr(settings, field.name) for field in shown})

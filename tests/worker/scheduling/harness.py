@@ -24,7 +24,7 @@ class Log:
 
 class Harness:
     def __init__(self, model="full", budget=1 << 30, **flags):
-        self.settings = settings_for(**flags)
+        self.settings = settings_for(redis_url="redis://unused", **flags)
         self.layout = size_cache(MODELS[model], budget, self.settings)
         self.executor = SimulatedExecutor(MODELS[model], self.settings)
         self.executor.allocate(self.layout.pools)
@@ -33,6 +33,7 @@ class Harness:
         self.plans = []
         self.logs = []
         self.finished = []
+        self.prefixes = set()
 
     def submit(self, prompt, max_new_tokens, output=(), **options):
         tokens = [*prompt, *output]
@@ -66,6 +67,8 @@ class Harness:
         for _ in range(20_000):
             if self.scheduler.idle:
                 assert all(pool.in_use == 0 for pool in self.pools.values())
+                self._collect()
+                assert len(self.prefixes) in [pool.cached for pool in self.pools.values()]
                 return
             self.advance()
         raise AssertionError("the scheduler makes no progress")
@@ -83,6 +86,9 @@ class Harness:
         for pool in self.pools.values():
             assert pool.free + pool.cached + pool.in_use == pool.total and min(pool.free, pool.cached) >= 0
         output = self.scheduler.take_output()
+        if changes := output.prefixes:
+            assert self.prefixes.isdisjoint(changes.added) and self.prefixes.issuperset(changes.removed)
+            self.prefixes ^= {*changes.added, *changes.removed}
         for sequence_id, token in zip(output.ids, output.tokens, strict=True):
             assert self.logs[sequence_id].finish is None
             self.logs[sequence_id].tokens.append(token)

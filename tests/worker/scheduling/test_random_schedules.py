@@ -94,6 +94,8 @@ def run_schedule(model, seed):
     for log in harness.logs:
         check(log)
     assert harness.scheduler.flush()
+    harness.drain()
+    assert not harness.prefixes
     assert all(pool.free == pool.total for pool in harness.pools.values())
     return harness.logs
 

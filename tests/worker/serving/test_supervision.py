@@ -106,6 +106,16 @@ def test_a_lost_rank_ends_its_requests_and_the_worker(fault, words):
     wait_until_gone(rank)
 
 
+def test_sigterm_lets_a_sequence_finish():
+    with front() as (process, stub):
+        rank_of(process, stub)
+        call = lane(stub, 1000)
+        first = next(call)
+        process.terminate()
+        assert len(gather([first, *call])[1].tokens) == 1000
+        assert process.wait() == 0
+
+
 def test_the_watchdog_spares_an_idle_engine():
     with front(watchdog=1) as (process, stub):
         rank_of(process, stub)

@@ -1,0 +1,1 @@
+"""Being part of a fleet: leases, fingerprints, and what is kept in Redis."""

@@ -1,0 +1,82 @@
+"""The connection to Redis, and the name of everything that is kept there."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+from redis.exceptions import ConnectionError as RedisConnectionError
+from redis.exceptions import RedisError
+
+from trunkline.common.errors import StartupError
+
+_PREFIX = "trunkline:1:"  # With the format version of every key and value.
+
+MEMBERS_KEY = _PREFIX + "members"  # A set of ids. Routers take out those whose leases have run out.
+LEASE_SECONDS = 5
+STORE_ERRORS = (RedisError, OSError)
+
+_TIMEOUT_SECONDS = 2
+_CONNECTIONS = 32
+
+logger = logging.getLogger(__name__)
+
+
+def lease_key(member_id: str) -> str:
+    """A serialized `Lease`."""
+    return f"{_PREFIX}lease:{member_id}"
+
+
+def prefixes_key(worker_id: str) -> str:
+    """A stream, as `prefix_feed` describes."""
+    return f"{_PREFIX}prefixes:{worker_id}"
+
+
+def session_key(name: str) -> str:
+    return f"{_PREFIX}session:{name}"
+
+
+def aborts_channel(model_fingerprint: str) -> str:
+    return f"{_PREFIX}aborts:{model_fingerprint}"
+
+
+def connect(url: str) -> Redis:
+    """A client that connects when it is first used, and never waits long."""
+    try:
+        pool = BlockingConnectionPool.from_url(
+            url,
+            protocol=2,
+            max_connections=_CONNECTIONS,
+            timeout=_TIMEOUT_SECONDS,
+            socket_timeout=_TIMEOUT_SECONDS,
+            socket_connect_timeout=_TIMEOUT_SECONDS,
+            retry=Retry(NoBackoff(), 1, (RedisConnectionError,)),  # A restart leaves dead connections in the pool.
+        )
+        pool.make_connection()  # Refuses unknown options now.
+    except (ValueError, TypeError, RedisError):
+        # The library's message may quote a part of the URL, and so a password.
+        raise StartupError("--redis-url must be a valid redis://, rediss:// or unix:// URL") from None
+    return Redis.from_pool(pool)
+
+
+class Outages:
+    """Lets a periodic job outlast Redis, with one log line when it goes and one when it is back."""
+
+    def __init__(self, job: str) -> None:
+        self._job = job
+        self._is_down = False
+
+    @contextmanager
+    def tolerated(self) -> Iterator[None]:
+        try:
+            yield
+        except STORE_ERRORS as error:
+            if not self._is_down:
+                logger.warning("Cannot %s in Redis, and will keep trying: %s", self._job, error)
+            self._is_down = True
+        else:
+            if self._is_down:
+                logger.info("Can %s in Redis again", self._job)
+            self._is_down = False
