@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Spinning threads crawl when cores are shared.
 # Triton reads this when it is first imported, which transformers may do.
 if not shutil.which("nvidia-smi"):
     os.environ["TRITON_INTERPRET"] = "1"

@@ -28,6 +28,7 @@ class SamplingSettings(msgspec.Struct, frozen=True, kw_only=True):
     sample_index: int = 0
     min_new_tokens: int = 0
     stop_token_ids: tuple[int, ...] = ()
+    constrained: bool = False  # Each of its draws comes with a row of `TokenMasks`.
 
 
 class LogprobSettings(msgspec.Struct, frozen=True):
@@ -55,6 +56,10 @@ class Chunk(msgspec.Struct):
     # Tokens to score: the j-th against the logits of token_ids[score_offset + j], which it follows.
     score_offset: int = 0
     score_ids: list[int] = []
+    # Routed experts to take again, as rows of the host entry, from token_ids[routes_offset] on. Rounding could
+    # otherwise flip a near-tie, and the cache would no longer follow from the routes that were reported.
+    routes_offset: int = 0
+    routes: bytes = b""
 
 
 class PageWrite(msgspec.Struct):
@@ -82,6 +87,13 @@ class StepPlan(msgspec.Struct):
     page_copies: list[PageCopy] = []
     decode_slots: list[int] = []
     chunks: list[Chunk] = []
+
+
+class TokenMasks(msgspec.Struct):
+    """What the constrained slots of a step may draw: token t, where bit t % 32 of word t // 32 is set."""
+
+    slots: list[int]
+    words: bytes  # int32 [slots, ceil(vocabulary / 32)]. No row is empty.
 
 
 @dataclass

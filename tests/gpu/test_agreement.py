@@ -23,7 +23,7 @@ def generate(server, prompts, count, **fields):
 
 
 def assert_fast_kernels_run(server):
-    kernels = server.http.get("/server_info").json()["internal_states"][0]["kernels"]
+    kernels = server.http.get("/server_info").json()["kernels"]
     assert "torch" not in json.dumps(kernels), kernels
     assert kernels["prefill_attention"] == "flashinfer"
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, fields
 
+from trunkline.common.settings.collectives import CollectiveSettings
 from trunkline.common.settings.execution import ExecutionSettings
 from trunkline.common.settings.fleet import FleetSettings, RoutingSettings
 from trunkline.common.settings.front import FrontSettings
@@ -11,7 +12,15 @@ from trunkline.common.settings.scheduling import SchedulingSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(ExecutionSettings, SchedulingSettings, RoutingSettings, FleetSettings, FrontSettings, ModelSettings):
+class Settings(
+    CollectiveSettings,
+    ExecutionSettings,
+    SchedulingSettings,
+    RoutingSettings,
+    FleetSettings,
+    FrontSettings,
+    ModelSettings,
+):
     pass
 
 
@@ -23,6 +32,7 @@ GROUPS: dict[str, type] = {
     "Routing, sessions and metrics": RoutingSettings,
     "Scheduling": SchedulingSettings,
     "Device and kernels": ExecutionSettings,
+    "Collectives": CollectiveSettings,
 }
 
 # Any other group is the worker's.

@@ -15,7 +15,7 @@ from trunkline.worker.kernels.fast.launch import (
 )
 from trunkline.worker.kernels.ops.dense import AddNorm, Linear, SwiGlu
 
-_L2_BYTES = 24 << 20  # A weight up to this size can wait in L2 for its input.
+_L2_BYTES = 2 << 20  # A weight up to this size can wait in L2 for its input.
 
 
 @triton.jit

@@ -208,15 +208,15 @@ class TritonExperts(Experts):
         return tensor_core_refusal(self, self.hidden, self.width)
 
     def vector_tiles(self, tokens: int) -> tuple[int, int, int, int] | None:
-        return (2, 4, 2, 4) if tokens <= 2 else None
+        return (2, 8, 2, 4) if tokens <= 2 else None
 
     def tiles(self, tokens: int) -> tuple[int, Tile, Tile]:
         rows = tokens * self.top_k / self.experts
         if rows <= 10:
-            return 16, Tile(64, 128, 4, 4), Tile(64, 128, 4, 4)
+            return 16, Tile(64, 128, 4, 5, True, True), Tile(64, 128, 4, 3)
         if rows <= 48:
             return 64, Tile(128, 64, 4, 4), Tile(128, 64, 4, 4)
-        return 128, Tile(256, 64, 8, 4), Tile(256, 64, 8, 3)
+        return 128, Tile(256, 64, 8, 3, True), Tile(128, 64, 4, 3, True)
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, out: Tensor) -> None:
         tokens, pairs, launch = len(x), ids.numel(), overlap(self.device)

@@ -1,0 +1,34 @@
+"""How a worker's ranks divide the model and the requests."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One replica. Its ranks form `attn_dp` attention groups and `ep` expert groups, each of consecutive ranks."""
+
+    tp: int = 1
+    ep: int = 1
+    attn_dp: int = 1
+    all_to_all: bool = False  # Tokens travel only to the ranks that hold their experts.
+
+    @property
+    def attn_tp(self) -> int:
+        return self.tp // self.attn_dp
+
+    @property
+    def expert_tp(self) -> int:
+        return self.tp // self.ep
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A rank's place."""
+
+    layout: Layout = Layout()
+    rank: int = 0  # In its replica, and in torch.distributed's default group.
+    gpu: int = 0  # Counted from --base-gpu-id, on its node.
+
+    @property
+    def attention_group(self) -> int:
+        return self.rank // self.layout.attn_tp
