@@ -49,6 +49,16 @@ class WorkerStub:
                 request_serializer=trunkline_dot_common_dot_rpc_dot_worker__pb2.FlushCacheRequest.SerializeToString,
                 response_deserializer=trunkline_dot_common_dot_rpc_dot_worker__pb2.FlushCacheReply.FromString,
                 _registered_method=True)
+        self.StartProfile = channel.unary_unary(
+                '/trunkline.v1.Worker/StartProfile',
+                request_serializer=trunkline_dot_common_dot_rpc_dot_worker__pb2.StartProfileRequest.SerializeToString,
+                response_deserializer=trunkline_dot_common_dot_rpc_dot_worker__pb2.ProfileReply.FromString,
+                _registered_method=True)
+        self.StopProfile = channel.unary_unary(
+                '/trunkline.v1.Worker/StopProfile',
+                request_serializer=trunkline_dot_common_dot_rpc_dot_worker__pb2.StopProfileRequest.SerializeToString,
+                response_deserializer=trunkline_dot_common_dot_rpc_dot_worker__pb2.ProfileReply.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer:
@@ -73,6 +83,20 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def StartProfile(self, request, context):
+        """Returns at once. FAILED_PRECONDITION, with the cause, if one is running already or output_dir cannot be written.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def StopProfile(self, request, context):
+        """Returns once the traces are written. FAILED_PRECONDITION if none is running.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -90,6 +114,16 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.FlushCache,
                     request_deserializer=trunkline_dot_common_dot_rpc_dot_worker__pb2.FlushCacheRequest.FromString,
                     response_serializer=trunkline_dot_common_dot_rpc_dot_worker__pb2.FlushCacheReply.SerializeToString,
+            ),
+            'StartProfile': grpc.unary_unary_rpc_method_handler(
+                    servicer.StartProfile,
+                    request_deserializer=trunkline_dot_common_dot_rpc_dot_worker__pb2.StartProfileRequest.FromString,
+                    response_serializer=trunkline_dot_common_dot_rpc_dot_worker__pb2.ProfileReply.SerializeToString,
+            ),
+            'StopProfile': grpc.unary_unary_rpc_method_handler(
+                    servicer.StopProfile,
+                    request_deserializer=trunkline_dot_common_dot_rpc_dot_worker__pb2.StopProfileRequest.FromString,
+                    response_serializer=trunkline_dot_common_dot_rpc_dot_worker__pb2.ProfileReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -173,6 +207,60 @@ class Worker:
             '/trunkline.v1.Worker/FlushCache',
             trunkline_dot_common_dot_rpc_dot_worker__pb2.FlushCacheRequest.SerializeToString,
             trunkline_dot_common_dot_rpc_dot_worker__pb2.FlushCacheReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StartProfile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trunkline.v1.Worker/StartProfile',
+            trunkline_dot_common_dot_rpc_dot_worker__pb2.StartProfileRequest.SerializeToString,
+            trunkline_dot_common_dot_rpc_dot_worker__pb2.ProfileReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StopProfile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trunkline.v1.Worker/StopProfile',
+            trunkline_dot_common_dot_rpc_dot_worker__pb2.StopProfileRequest.SerializeToString,
+            trunkline_dot_common_dot_rpc_dot_worker__pb2.ProfileReply.FromString,
             options,
             channel_credentials,
             insecure,
