@@ -15,6 +15,7 @@ from trunkline.common.errors import StartupError
 from trunkline.common.processes import die_with_parent
 from trunkline.common.settings import Settings
 
+_FIRST_SIGNAL_SECONDS = 0.3
 _STOP_GRACE_SECONDS = 8
 
 
@@ -28,38 +29,56 @@ class Orders(msgspec.Struct):
 
 
 class Child:
-    def __init__(self, orders: Orders, process: asyncio.subprocess.Process) -> None:
-        self._orders = orders
-        self._process = process
+    """Has one process at a time."""
 
-    @classmethod
-    async def start(cls, orders: Orders) -> "Child":
+    def __init__(self, orders: Orders) -> None:
+        self.is_retired = False  # It has been told to go, and is not to be started again.
+        self._orders = orders
+        self._process: asyncio.subprocess.Process | None = None
+
+    async def start(self) -> None:
         # -P keeps the working directory off sys.path. In a session of its own, the child is spared the terminal's
         # Ctrl-C, and is stopped in its turn.
-        command = [sys.executable, "-P", "-m", __name__, orders.service, str(os.getpid())]
+        command = [sys.executable, "-P", "-m", __name__, self._orders.service, str(os.getpid())]
         process = await asyncio.create_subprocess_exec(*command, stdin=asyncio.subprocess.PIPE, start_new_session=True)
         assert process.stdin
-        process.stdin.write(msgspec.json.encode(orders))
+        process.stdin.write(msgspec.json.encode(self._orders))
         process.stdin.close()
-        return cls(orders, process)
+        self._process = process
 
     async def death(self) -> str:
         """Waits for the process to end, and says why it did."""
+        assert self._process
         status = await self._process.wait()
-        with contextlib.suppress(FileNotFoundError):
+        if self.has_refused_to_start():
             return Path(self._orders.failure_file).read_text(errors="replace")
         if status >= 0:
             return f"the {self._orders.service} exited with status {status}"
         hint = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
         return f"the {self._orders.service} was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
 
+    def has_refused_to_start(self) -> bool:
+        return Path(self._orders.failure_file).exists()
+
+    async def drain(self) -> None:
+        self.is_retired = True
+        await self._terminate(self._orders.settings.drain_timeout + _STOP_GRACE_SECONDS)
+
     async def stop(self) -> None:
-        with contextlib.suppress(ProcessLookupError, TimeoutError):
-            self._process.terminate()
-            await asyncio.wait_for(self._process.wait(), _STOP_GRACE_SECONDS)
+        if (process := self._process) is None:
+            return
+        await self._terminate(_FIRST_SIGNAL_SECONDS)
+        await self._terminate(_STOP_GRACE_SECONDS)  # The second signal cuts draining short.
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)  # Also ends what the service itself started.
-        await self._process.wait()
+            os.killpg(process.pid, signal.SIGKILL)  # Also ends what the service itself started.
+        await process.wait()
+        self._process = None
+
+    async def _terminate(self, seconds: float) -> None:
+        if self._process and self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError, TimeoutError):
+                os.kill(self._process.pid, signal.SIGTERM)
+                await asyncio.wait_for(self._process.wait(), seconds)
 
 
 def _run_service() -> None:

@@ -10,7 +10,7 @@ from trunkline import __version__
 from trunkline.cli.bench.arguments import add_benchmarks
 from trunkline.cli.errors import CommandError
 from trunkline.common.errors import StartupError
-from trunkline.common.settings import Settings
+from trunkline.common.settings import READERS, Settings
 from trunkline.common.settings.parsing import add_flags, resolve
 
 
@@ -34,15 +34,23 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"trunkline {__version__}")
     commands = parser.add_subparsers(title="commands", required=True)
 
-    serve = commands.add_parser(
-        "serve",
-        help="Serve a model over HTTP.",
-        usage="trunkline serve [MODEL] [flags]",
-        epilog="Each flag is also a variable: --page-size is TRUNKLINE_PAGE_SIZE.",
-    )
-    serve.add_argument("model", nargs="?", metavar="MODEL", help="The same as --model-path.")
-    add_flags(serve)
-    serve.set_defaults(run=_serve)
+    for name, purpose, run in (
+        ("serve", "Serve a model over HTTP.", _serve),
+        ("router", "Run a fleet's HTTP front.", _service),
+        ("tokenizer", "Run one of a fleet's tokenizers.", _service),
+        ("detokenizer", "Run one of a fleet's detokenizers.", _service),
+        ("worker", "Run one of a fleet's workers.", _service),
+        ("health", "Fail unless a tokenizer, detokenizer or worker is serving at --host and --port.", _health),
+    ):
+        command = commands.add_parser(
+            name,
+            help=purpose,
+            usage=f"trunkline {name} [MODEL] [flags]",
+            epilog="Each flag is also a variable: --page-size is TRUNKLINE_PAGE_SIZE.",
+        )
+        command.add_argument("model", nargs="?", metavar="MODEL", help="The same as --model-path.")
+        add_flags(command, name if run is _service else None)
+        command.set_defaults(run=run, command=name)
 
     bench = commands.add_parser("bench", help="Measure a running server.")
     add_benchmarks(bench)
@@ -62,6 +70,19 @@ def _serve(arguments: argparse.Namespace) -> None:
     from trunkline.cli.serve import serve
 
     serve(serve_settings(arguments))
+
+
+def _service(arguments: argparse.Namespace) -> None:
+    from trunkline.cli.service import run_service
+
+    given_flags = [name for name in READERS if getattr(arguments, name) is not None]
+    run_service(arguments.command, serve_settings(arguments), given_flags)
+
+
+def _health(arguments: argparse.Namespace) -> None:
+    from trunkline.cli.service import check_health
+
+    check_health(serve_settings(arguments))
 
 
 def _bench(arguments: argparse.Namespace) -> None:

@@ -4,80 +4,86 @@ import asyncio
 import contextlib
 import http.client
 import json
+import logging
 import shlex
-import signal
-import socket
 import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from trunkline.cli.child import Child, Orders
 from trunkline.cli.errors import CommandError
-from trunkline.common import logs, model_files
-from trunkline.common.errors import StartupError
+from trunkline.cli.preflight import check_port, fetch_files, reachable_host
+from trunkline.common import logs
+from trunkline.common.processes import run_until_stopped
 from trunkline.common.settings import Settings
 
 _MEMBERS = ("worker", "tokenizer", "detokenizer")
-_LOOPBACK_OF_WILDCARD = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
 _MAX_SOCKET_FOLDER_BYTES = 60  # A unix socket's whole path must fit in about 100.
+_HEALTHY_SECONDS = 60  # A child that dies sooner waits longer each time before it is started again.
+_LONGEST_PAUSE_SECONDS = 10
+
+logger = logging.getLogger(__name__)
 
 
 def serve(settings: Settings) -> None:
     logs.configure("launcher", settings.log_level)
-    _check_port(settings.host, settings.port)
-    tokenizer_folder = _fetch_files(settings)
+    if settings.redis_url:
+        logger.warning("--redis-url does nothing here: a fleet runs `trunkline router` and the other services alone")
+        settings = replace(settings, redis_url=None)
+    check_port(settings)
+    tokenizer_folder = fetch_files(settings, weights=True)
     too_long = len(tempfile.gettempdir().encode()) > _MAX_SOCKET_FOLDER_BYTES
     with tempfile.TemporaryDirectory(prefix="trunkline-", dir="/tmp" if too_long else None) as folder:
         asyncio.run(_supervise(settings, folder, _ready_message(settings, tokenizer_folder)))
 
 
-def _check_port(host: str, port: int) -> None:
-    """Fails now rather than after a download."""
-    try:
-        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind((host, port))
-    except (OSError, TypeError) as error:  # A host that is no valid name gives a TypeError.
-        reason = getattr(error, "strerror", error)
-        raise StartupError(f"cannot listen on {host} port {port}: {reason}; choose another --port or --host") from error
-
-
-def _fetch_files(settings: Settings) -> Path | None:
-    """Downloads once what the services would each ask for. Returns the tokenizer's folder, if one is to be loaded."""
-    folder = model_files.fetch(settings.model_path, settings.revision, weights=settings.load_format != "dummy")
-    if not (folder / "config.json").is_file():
-        raise StartupError(f"the model {settings.model_path!r} has no config.json")
-    if settings.skip_tokenizer_init:
-        return None
-    return model_files.fetch(settings.tokenizer_path, None, weights=False) if settings.tokenizer_path else folder
-
-
 async def _supervise(settings: Settings, folder: str, ready_message: str) -> None:
-    """Runs the services until a signal comes or one of them ends."""
-    signalled = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+    """Runs the services until a signal comes, or one of them cannot start."""
 
-    async def start(service: str, wiring: str | dict[str, list[str]]) -> Child:
-        return await Child.start(Orders(service, settings, wiring, f"{folder}/{service}.failure"))
+    def child(service: str, wiring: str | dict[str, list[str]]) -> Child:
+        return Child(Orders(service, settings, wiring, f"{folder}/{service}.failure"))
 
     addresses = {service: f"unix:{folder}/{service}.sock" for service in _MEMBERS}
-    members = [await start(service, address) for service, address in addresses.items()]
-    router = await start("router", {service: [address] for service, address in addresses.items()})
-
-    deaths = [asyncio.create_task(child.death()) for child in (*members, router)]
+    members = [child(service, address) for service, address in addresses.items()]
+    router = child("router", {service: [address] for service, address in addresses.items()})
     announcement = asyncio.create_task(_announce_when_ready(settings, ready_message))
+    keepers = [asyncio.create_task(_keep_running(each, announcement.done)) for each in (*members, router)]
+
+    async def first_failure() -> None:
+        ended, _ = await asyncio.wait(keepers, return_when=asyncio.FIRST_EXCEPTION)
+        for keeper in ended:
+            keeper.result()
+
     try:
-        await asyncio.wait([asyncio.create_task(signalled.wait()), *deaths], return_when=asyncio.FIRST_COMPLETED)
-        if not signalled.is_set():
-            raise CommandError(next(death.result() for death in deaths if death.done()))
+        await run_until_stopped(first_failure(), router.drain)
     finally:
-        announcement.cancel()
+        for task in (announcement, *keepers):
+            task.cancel()
+        await asyncio.gather(*keepers, return_exceptions=True)
         await router.stop()  # First, so that it never sees its members vanish.
         await asyncio.gather(*(member.stop() for member in members))
 
 
+async def _keep_running(child: Child, was_ready: Callable[[], bool]) -> None:
+    pause = 0.0
+    while not child.is_retired:
+        began = time.monotonic()
+        await child.start()
+        cause = await child.death()
+        if child.is_retired:
+            return
+        if child.has_refused_to_start() or not was_ready():
+            raise CommandError(cause)
+        logger.warning("%s, and is started again", cause.capitalize())
+        await child.stop()
+        pause = 0 if time.monotonic() - began > _HEALTHY_SECONDS else min(2 * pause + 0.1, _LONGEST_PAUSE_SECONDS)
+        await asyncio.sleep(pause)
+
+
 async def _announce_when_ready(settings: Settings, message: str) -> None:
-    while not await asyncio.to_thread(_is_ready, _reachable_host(settings), settings.port):
+    while not await asyncio.to_thread(_is_ready, reachable_host(settings), settings.port):
         await asyncio.sleep(0.1)
     print(message, flush=True)
 
@@ -91,12 +97,8 @@ def _is_ready(host: str, port: int) -> bool:
         return False
 
 
-def _reachable_host(settings: Settings) -> str:
-    return _LOOPBACK_OF_WILDCARD.get(settings.host, settings.host)
-
-
 def _ready_message(settings: Settings, tokenizer_folder: Path | None) -> str:
-    host = _reachable_host(settings)
+    host = reachable_host(settings)
     url = f"http://[{host}]:{settings.port}" if ":" in host else f"http://{host}:{settings.port}"
     model = settings.served_model_name or settings.model_path
     body: dict[str, object]

@@ -16,10 +16,12 @@ _PIECE_BYTES = 512 * 1024
 class RowEncoder:
     """Turns runs of rows into one growing base64 text of int32 values."""
 
-    def __init__(self) -> None:
+    def __init__(self, tail: bytes = b"") -> None:
+        """`tail` is the last four characters of a text to continue."""
         self._runs: deque[Rows] = deque()
         self._taken = 0  # Rows of the first run.
-        self._remainder = b""  # The bytes behind the padded end of the text so far.
+        # The bytes behind the padded end of the text so far.
+        self._remainder = base64.b64decode(tail) if tail.endswith(b"=") else b""
 
     def add(self, rows: Rows) -> None:
         if rows.count:

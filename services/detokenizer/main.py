@@ -7,19 +7,28 @@ from typing import Any
 import grpc
 import uvloop
 
-from trunkline.common.grpc_support import open_channel, serve
-from trunkline.common.rpc.detokenizer_pb2 import DetokenizerInput
+from trunkline.common.fleet.membership import Membership, new_member_id
+from trunkline.common.grpc_support import open_channel
+from trunkline.common.rpc.detokenizer_pb2 import DetokenizerInput, DetokenizerOutput
 from trunkline.common.rpc.detokenizer_pb2_grpc import DetokenizerServicer, add_DetokenizerServicer_to_server
+from trunkline.common.rpc.member_pb2 import GetLeaseRequest
+from trunkline.common.rpc.member_pb2_grpc import MemberStub
 from trunkline.common.rpc.worker_pb2 import WorkerInput
 from trunkline.common.rpc.worker_pb2_grpc import WorkerStub
 from trunkline.common.settings import Settings
 from trunkline.detokenizer.relay import Relay
 from trunkline.detokenizer.vocabulary import Vocabulary
 
+_REACH_SECONDS = 8
+
 
 class DetokenizerService(DetokenizerServicer):
     def __init__(self, vocabulary: Vocabulary | None) -> None:
         self._vocabulary = vocabulary
+        self._relays: set[Relay] = set()
+
+    def is_busy(self) -> bool:
+        return any(relay.is_busy for relay in self._relays)
 
     async def Lane(self, inputs: AsyncIterator[DetokenizerInput], context: Any) -> None:
         if (opening := await anext(inputs, None)) is None:
@@ -27,6 +36,10 @@ class DetokenizerService(DetokenizerServicer):
         outbox: asyncio.Queue[WorkerInput] = asyncio.Queue()
         relay = Relay(self._vocabulary, outbox.put_nowait)
         async with open_channel(opening.worker_address) as channel:
+            if not await _is_there(channel, opening.worker_id):
+                await context.abort(grpc.StatusCode.ABORTED, "the worker cannot be reached")
+            await context.write(DetokenizerOutput())
+            self._relays.add(relay)
             worker_lane = WorkerStub(channel).Lane()
             pumps = [
                 asyncio.create_task(_read_router(inputs, relay)),
@@ -36,6 +49,7 @@ class DetokenizerService(DetokenizerServicer):
             try:
                 ended, _ = await asyncio.wait(pumps, return_when=asyncio.FIRST_COMPLETED)
             finally:
+                self._relays.remove(relay)
                 for pump in pumps:
                     pump.cancel()
                 await asyncio.gather(*pumps, return_exceptions=True)
@@ -46,6 +60,13 @@ class DetokenizerService(DetokenizerServicer):
                 raise error
         if pumps[0] not in ended:
             await context.abort(grpc.StatusCode.ABORTED, "the worker's lane broke")
+
+
+async def _is_there(channel: grpc.aio.Channel, worker_id: str) -> bool:
+    try:
+        return (await MemberStub(channel).GetLease(GetLeaseRequest(), timeout=_REACH_SECONDS)).id == worker_id
+    except grpc.aio.AioRpcError:
+        return False
 
 
 async def _read_router(inputs: AsyncIterator[DetokenizerInput], relay: Relay) -> None:
@@ -66,4 +87,5 @@ async def _read_worker(worker_lane: Any, relay: Relay, router_lane: Any) -> None
 
 def run(settings: Settings, address: str) -> None:
     service = DetokenizerService(None if settings.skip_tokenizer_init else Vocabulary.load(settings))
-    uvloop.run(serve(address, lambda server: add_DetokenizerServicer_to_server(service, server)))
+    membership = Membership(new_member_id("detokenizer"), "detokenizer", settings, address)
+    uvloop.run(membership.serve(lambda server: add_DetokenizerServicer_to_server(service, server), service.is_busy))

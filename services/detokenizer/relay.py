@@ -6,6 +6,7 @@ from weakref import WeakValueDictionary
 
 from trunkline.common.rpc.detokenizer_pb2 import DetokenizerInput, DetokenizerOutput, SampleEnd, SampleUpdate
 from trunkline.common.rpc.worker_pb2 import WorkerInput, WorkerOutput
+from trunkline.common.token_ids import unpack_ids
 from trunkline.detokenizer.stops import Allowance, SlowPatternError
 from trunkline.detokenizer.transcript import Transcript
 from trunkline.detokenizer.vocabulary import Vocabulary
@@ -22,11 +23,23 @@ class Relay:
         self._transcripts: dict[int, Transcript] = {}
         self._allowances: WeakValueDictionary[int, Allowance] = WeakValueDictionary()
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._transcripts)
+
     def accept(self, message: DetokenizerInput) -> None:
+        aborts = list(message.abort)
         for submission in message.submit:
-            allowance = self._allowances.setdefault(submission.group, Allowance())
-            self._transcripts[submission.sequence.handle] = Transcript(submission, self._vocabulary, allowance)
-        self._send_to_worker(WorkerInput(submit=[each.sequence for each in message.submit], abort=message.abort))
+            sequence, allowance = submission.sequence, self._allowances.setdefault(submission.group, Allowance())
+            transcript = self._transcripts[sequence.handle] = Transcript(submission, self._vocabulary, allowance)
+            sent_ids = unpack_ids(sequence.output_ids)
+            logger.debug("Request %r goes on from output token %d", sequence.request_id, len(sent_ids))
+            for token_id in sent_ids:  # Brings stop matching and all else to where an earlier attempt was.
+                _push(transcript, token_id)
+                if transcript.early_end is not None:
+                    aborts.append(sequence.handle)
+                    break
+        self._send_to_worker(WorkerInput(submit=[each.sequence for each in message.submit], abort=aborts))
 
     def translate(self, output: WorkerOutput) -> Iterator[DetokenizerOutput]:
         """One message, after any that it takes to keep the updates within the size bound."""
@@ -38,7 +51,11 @@ class Relay:
             if (transcript := self._transcripts.get(update.handle)) is None:
                 continue
             if update.HasField("cached_tokens"):
-                updates.append(SampleUpdate(handle=update.handle, cached_tokens=update.cached_tokens))
+                updates.append(
+                    SampleUpdate(
+                        handle=update.handle, cached_tokens=update.cached_tokens, queue_seconds=update.queue_seconds
+                    )
+                )
             if transcript.has_captures:
                 transcript.capture(update)
                 capturing[update.handle] = transcript
@@ -59,23 +76,15 @@ class Relay:
 
     def _transcribe(self, output: WorkerOutput, capturing: dict[int, Transcript]) -> DetokenizerOutput:
         """Turns the tokens into text, and adds to `capturing` the sequences that may now have captures to send."""
-        handles, token_ids, texts, stopped = [], [], [], []
+        handles, token_ids, texts = [], [], []
+        stopped: list[int] = []
         for handle, token_id in zip(output.handles, output.token_ids, strict=True):
             transcript = self._transcripts.get(handle)
             if transcript is None or transcript.early_end is not None:
                 continue
-            try:
-                text = transcript.push(token_id)
-            except SlowPatternError:
-                text = ""
-                transcript.fail(400, "stop_regex takes too long to match; use a simpler pattern")
-            except Exception:
-                logger.exception("cannot detokenize token %d", token_id)
-                text = ""
-                transcript.fail(500, f"the detokenizer failed on token {token_id}")
             handles.append(handle)
             token_ids.append(token_id)
-            texts.append(text)
+            texts.append(_push(transcript, token_id))
             if transcript.has_captures:
                 capturing[handle] = transcript
             if transcript.early_end is not None:
@@ -83,6 +92,17 @@ class Relay:
         if stopped:
             self._send_to_worker(WorkerInput(abort=stopped))
         return DetokenizerOutput(handles=handles, token_ids=token_ids, texts=texts)
+
+
+def _push(transcript: Transcript, token_id: int) -> str:
+    try:
+        return transcript.push(token_id)
+    except SlowPatternError:
+        transcript.fail(400, "stop_regex takes too long to match; use a simpler pattern")
+    except Exception:
+        logger.exception("cannot detokenize token %d", token_id)
+        transcript.fail(500, f"the detokenizer failed on token {token_id}")
+    return ""
 
 
 def _captures(transcripts: Iterable[Transcript]) -> Iterator[SampleUpdate]:

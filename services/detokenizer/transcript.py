@@ -22,7 +22,7 @@ class Transcript:
         if options.stop_strings or options.stop_patterns:
             self._stops = StopMatcher(options.stop_strings, options.stop_patterns, options.keep_stop, allowance)
         self._logprobs = LogprobQueue()
-        self._routed_experts = RowEncoder()
+        self._routed_experts = RowEncoder(submission.routed_experts_tail)
         self._speller = None
         if vocabulary and self._decoder and options.spell_logprobs:
             self._speller = Speller(sequence, vocabulary.spell, self._decoder.skipped_ids)

@@ -4,7 +4,7 @@ import random
 
 from trunkline.common.rpc.tokenizer_pb2 import Conversation, EncodedPrompt, EncodeRequest, Texts
 from trunkline.common.settings import Settings
-from trunkline.common.token_ids import ID_BYTES
+from trunkline.common.token_ids import ID_BYTES, pack_ids
 from trunkline.router import limits
 from trunkline.router.errors import RequestError
 from trunkline.router.fleet import Fleet
@@ -18,9 +18,13 @@ class Admission:
         self._truncates = settings.allow_auto_truncate
         self._seeds = random.Random(settings.random_seed)
 
-    async def admit(self, request: GenerationRequest, model: Model) -> list[Sample]:
+    async def admit(self, request: GenerationRequest, model: Model, history: bytes) -> list[Sample]:
+        """`history` is the packed ids that each prompt continues."""
         _check_size_before_encoding(request)
-        encoded = await self._encode(request.prompts, model)
+        encoded = await self._encode(request, model)
+        if history:
+            _check_total("prompt tokens times n", len(encoded) * len(history) // ID_BYTES, limits.PROMPT_TOKENS)
+            encoded = [_after(history, ids, length, model) for ids, length in encoded]
         prompts = [
             await self._resolve(prompt, ids, length, model, request.arrived_at)
             for prompt, (ids, length) in zip(request.prompts, encoded, strict=True)
@@ -32,8 +36,9 @@ class Admission:
             for j in range(request.n)
         ]
 
-    async def _encode(self, prompts: list[Prompt], model: Model) -> list[tuple[bytes, int]]:
+    async def _encode(self, asked: GenerationRequest, model: Model) -> list[tuple[bytes, int]]:
         """Each prompt's packed ids, perhaps cut at the context length, and its whole length."""
+        prompts = asked.prompts
         sources = [prompt.source for prompt in prompts]
         if packed := [source for source in sources if isinstance(source, bytes)]:  # A batch is all of one kind.
             return [(ids, len(ids) // ID_BYTES) for ids in packed]
@@ -41,7 +46,7 @@ class Admission:
             raise RequestError(
                 f"{prompts[0].field} needs a tokenizer, but the server runs with --skip-tokenizer-init; send token ids"
             )
-        request = EncodeRequest(max_tokens=model.max_sequence_length)
+        request = EncodeRequest(max_tokens=model.max_sequence_length, request_id=asked.id)
         if isinstance(sources[0], Conversation):
             request.conversation.CopyFrom(sources[0])
         else:
@@ -94,6 +99,12 @@ class Admission:
         if isinstance(prompt.source, str) and not was_cut:
             return prompt.source
         return await self._fleet.decode(ids, prompt.decoding.text.skip_special_tokens)
+
+
+def _after(history: bytes, ids: bytes, length: int, model: Model) -> tuple[bytes, int]:
+    if model.bos_token_id is not None and ids.startswith(pack_ids([model.bos_token_id])):
+        ids, length = ids[ID_BYTES:], length - 1
+    return history + ids, len(history) // ID_BYTES + length
 
 
 def _check_vocabulary(prompt: Prompt, encoded: EncodedPrompt, model: Model) -> None:

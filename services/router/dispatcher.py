@@ -1,143 +1,173 @@
-"""Starts requests on a lane, knows them by id while they run, and ends them."""
+"""Lets requests in, knows them by id while they run, and ends them."""
 
+import asyncio
 import logging
-import time
-from collections import OrderedDict
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 from trunkline.common.rpc.detokenizer_pb2 import SampleEnd
-from trunkline.common.rpc.worker_pb2 import FINISH_KIND_ABORT, Finish
+from trunkline.common.rpc.worker_pb2 import FINISH_KIND_ABORT
 from trunkline.common.settings import Settings
+from trunkline.router.aborts import AbortChannel, EarlyAborts, Notice
 from trunkline.router.admission import Admission
+from trunkline.router.balancer import Balancer
 from trunkline.router.errors import RequestError, UnavailableError
 from trunkline.router.fleet import Fleet
 from trunkline.router.generation import Generation, Pacer
-from trunkline.router.lane import Lane, Rider
 from trunkline.router.log import Sample
+from trunkline.router.meter import Meter
 from trunkline.router.request import GenerationRequest
+from trunkline.router.sessions import Sessions, Turn
+from trunkline.router.traffic import ABORTED_BY_CLIENT, Traffic, aborted
 
-_EARLY_ABORT_SECONDS = 30
-_EARLY_ABORTS = 65_536
 _STOPPING = "the server is stopping"
 
 logger = logging.getLogger(__name__)
 
 
-class EarlyAborts:
-    """Ids that were aborted while unknown, in case their requests are still on the way."""
-
-    def __init__(self) -> None:
-        self._deadlines: OrderedDict[str, float] = OrderedDict()
-
-    def add(self, request_id: str) -> None:
-        self._deadlines[request_id] = time.monotonic() + _EARLY_ABORT_SECONDS
-        self._deadlines.move_to_end(request_id)
-        if len(self._deadlines) > _EARLY_ABORTS:
-            self._deadlines.popitem(last=False)
-
-    def claim(self, request_id: str) -> bool:
-        return self._deadlines.pop(request_id, 0) > time.monotonic()
-
-
 class Dispatcher:
-    def __init__(self, fleet: Fleet, settings: Settings) -> None:
+    def __init__(
+        self, fleet: Fleet, balancer: Balancer, sessions: Sessions, aborts: AbortChannel, settings: Settings
+    ) -> None:
+        self.meter = Meter()
+        self.sessions = sessions
+        self.is_draining = False
         self._fleet = fleet
+        self._aborts = aborts
         self._admission = Admission(fleet, settings)
+        self._traffic = Traffic(fleet, balancer, self.meter, settings, self._conclude)
         self._stream_interval = settings.stream_interval
         self._pacer = Pacer()
-        self._lane: Lane | None = None
-        self._generations: set[Generation] = set()
+        self._entering = 0  # Requests that have no samples yet.
+        self._generations: dict[Generation, Turn | None] = {}
         self._samples_by_id: dict[str, list[Sample]] = {}
         self._early_aborts = EarlyAborts()
-        self._is_stopping = False
+        self._saves: set[asyncio.Task[None]] = set()
+        self._has_stopped = False
 
-    @property
-    def last_token_at(self) -> float:
-        return self._lane.last_token_at if self._lane else 0.0
+    def is_busy(self) -> bool:
+        return bool(self._entering or self._generations)
 
     def check_running(self) -> None:
-        if self._is_stopping:
+        if self.is_draining:
             raise UnavailableError(_STOPPING)
 
     @asynccontextmanager
     async def run(self, request: GenerationRequest) -> AsyncIterator[Generation]:
         """The request in flight. Leaving the block ends whatever is unfinished."""
-        model = await self._fleet.model()
-        samples = await self._admission.admit(request, model)
         self.check_running()
-        names = _names(request, samples)
-        if taken := names.keys() & self._samples_by_id.keys():
-            raise RequestError(f"rid {min(taken)!r} belongs to a request that is still running")
-        generation = Generation(request, model, samples, self._pacer, self._stream_interval)
-        self._samples_by_id |= names
-        self._generations.add(generation)
-        try:
-            lane = self._open_lane()
-            for sample in samples:
-                lane.submit(sample, generation)
-            for name, named in names.items():
-                if self._early_aborts.claim(name):
-                    self._end([(sample, generation) for sample in named], 0, "aborted by the client")
-            yield generation
-        finally:
-            self._generations.remove(generation)
-            for name in names:
-                del self._samples_by_id[name]
-            if self._lane:
-                for sample in samples:
-                    self._lane.drop(sample)
+        model = self._fleet.model()
+        async with self.sessions.turn(model, request) as turn:
+            with self._place_in_queue(request):
+                samples = await self._admission.admit(request, model, turn.history if turn else b"")
+                for role in ("worker", "detokenizer"):
+                    await self._fleet.wait_for(role)
+            generation = Generation(request, model, samples, self._pacer, self._stream_interval)
+            with self._in_flight(generation, turn):
+                yield generation
 
-    def abort(self, request_id: str) -> None:
-        if request_id in self._samples_by_id:
-            self._abort(self._samples_by_id[request_id])
-        else:
-            self._early_aborts.add(request_id)
+    async def abort(self, request_id: str) -> None:
+        if not self._abort_here(request_id):
+            await self._aborts.send(Notice("abort", request_id))
 
-    def abort_all(self) -> None:
-        for generation in self._generations:
-            self._abort(generation.samples)
+    async def abort_all(self) -> None:
+        self.obey(notice := Notice("abort_all"))
+        await self._aborts.send(notice)
+
+    def obey(self, notice: Notice) -> None:
+        if notice.kind == "found":
+            self._early_aborts.claim(notice.request_id)
+        elif notice.kind == "abort_all":
+            for generation in self._generations:
+                for sample in generation.samples:
+                    self._traffic.abort(sample)
+        elif self._abort_here(notice.request_id):
+            self._aborts.send_found(notice.request_id)
 
     def fail(self, generation: Generation, error: RequestError) -> None:
-        self._end([(sample, generation) for sample in generation.samples], error.status, error.message)
+        for sample in generation.samples:
+            self._traffic.end(sample, error.status, error.message)
 
     def stop(self) -> None:
-        self._is_stopping = True
+        self.is_draining = self._has_stopped = True
         for generation in self._generations:
             self.fail(generation, UnavailableError(_STOPPING))
-        if self._lane:
-            self._lane.close()
 
-    def _open_lane(self) -> Lane:
-        if self._lane is None or not self._lane.is_open:
-            self._lane = Lane(self._fleet.detokenizer, self._fleet.worker_address, self._on_broken_lane)
-        return self._lane
+    @contextmanager
+    def _place_in_queue(self, request: GenerationRequest) -> Iterator[None]:
+        ahead = self._entering + self._traffic.stranded + sum([each.samples for each in self._fleet.serving["worker"]])
+        if ahead >= self._fleet.capacity and not request.is_probe:
+            self.meter.count_overload()
+            raise UnavailableError("the queue is full; try again soon")
+        self._entering += 1
+        try:
+            yield
+        finally:
+            self._entering -= 1
 
-    def _on_broken_lane(self, riders: list[Rider], cause: str) -> None:
-        if riders:
-            logger.warning("%s, which ends %d samples", cause, len(riders))
-        self._end(riders, 503, cause)
+    @contextmanager
+    def _in_flight(self, generation: Generation, turn: Turn | None) -> Iterator[None]:
+        if self._has_stopped:
+            raise UnavailableError(_STOPPING)
+        names = _names(generation)
+        if taken := names.keys() & self._samples_by_id.keys():
+            raise RequestError(f"rid {min(taken)!r} belongs to a request that is still running")
+        self._samples_by_id |= names
+        self._generations[generation] = turn
+        try:
+            for sample in generation.samples:
+                self._traffic.start(sample, generation)
+            for name in filter(self._early_aborts.claim, names):
+                self._aborts.send_found(name)
+                for sample in names[name]:
+                    self._traffic.end(sample, 0, ABORTED_BY_CLIENT)
+            yield
+        finally:
+            del self._generations[generation]
+            for name in names:
+                del self._samples_by_id[name]
+            for sample in generation.samples:
+                if self._traffic.drop(sample):
+                    self._count(sample, generation)
 
-    def _abort(self, samples: Iterable[Sample]) -> None:
-        if self._lane:
-            for sample in samples:
-                self._lane.abort(sample)
+    def _abort_here(self, request_id: str) -> bool:
+        if request_id not in self._samples_by_id:
+            self._early_aborts.add(request_id)
+            return False
+        for sample in self._samples_by_id[request_id]:
+            self._traffic.abort(sample)
+        return True
 
-    def _end(self, riders: Iterable[Rider], status: int, message: str) -> None:
-        """Ends samples here and now, without waiting for the worker."""
-        end = SampleEnd(finish=Finish(kind=FINISH_KIND_ABORT, status_code=status, message=message))
-        for sample, generation in riders:
-            if sample.end is None:
-                if self._lane:
-                    self._lane.drop(sample)
-                sample.close(end)
-                generation.note_end(sample)
+    def _conclude(self, sample: Sample, generation: Generation, end: SampleEnd) -> None:
+        if turn := self._generations[generation]:
+            self._saves.add(save := asyncio.create_task(self._save_and_close(turn, sample, generation, end)))
+            save.add_done_callback(self._saves.discard)
+        else:
+            self._close(sample, generation, end)
+
+    async def _save_and_close(self, turn: Turn, sample: Sample, generation: Generation, end: SampleEnd) -> None:
+        """In that order, since the client may send the next turn as soon as it sees the end."""
+        try:
+            await turn.end(None if end.finish.kind == FINISH_KIND_ABORT else sample)
+        except RequestError as error:
+            end = aborted(error.status, error.message)
+        self._close(sample, generation, end)
+
+    def _close(self, sample: Sample, generation: Generation, end: SampleEnd) -> None:
+        sample.close(end)
+        generation.note_end(sample)
+        self._count(sample, generation)
+
+    def _count(self, sample: Sample, generation: Generation) -> None:
+        if not generation.request.is_probe:
+            logger.debug("Request %r ended after %d tokens", sample.id, len(sample.output_ids))
+            self.meter.count_sample(sample)
 
 
-def _names(request: GenerationRequest, samples: list[Sample]) -> dict[str, list[Sample]]:
+def _names(generation: Generation) -> dict[str, list[Sample]]:
     """Each id that a client may abort by: the request's, a prompt's or a sample's."""
     names: dict[str, list[Sample]] = {}
-    for sample in samples:
-        for name in {request.id, sample.prompt.asked.id or sample.id, sample.id}:
+    for sample in generation.samples:
+        for name in {generation.request.id, sample.prompt.asked.id or sample.id, sample.id}:
             names.setdefault(name, []).append(sample)
     return names

@@ -1,88 +1,195 @@
-"""The other services, and the router's one-off calls to them."""
+"""The members that serve this router's model, and the router's one-off calls to them."""
 
 import asyncio
-from collections.abc import Awaitable, Mapping, Sequence
-from typing import TypeVar
+import contextlib
+import logging
+import math
+import random
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import grpc
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from trunkline.common.grpc_support import open_channel
 from trunkline.common.rpc import tokenizer_pb2, worker_pb2
-from trunkline.common.rpc.detokenizer_pb2_grpc import DetokenizerStub
+from trunkline.common.rpc.member_pb2 import Lease
 from trunkline.common.rpc.tokenizer_pb2_grpc import TokenizerStub
 from trunkline.common.rpc.worker_pb2_grpc import WorkerStub
 from trunkline.common.settings import Settings
 from trunkline.router.errors import RequestError, UnavailableError
+from trunkline.router.members import ROLES, Member, Roster
 from trunkline.router.request import Model
 
-_HEALTH_SECONDS = 5
 _CONTROL_SECONDS = 60
+_QUEUED_PER_WORKER = 8192
 
-Reply = TypeVar("Reply")
+logger = logging.getLogger(__name__)
+
+
+class MemberLostError(UnavailableError):
+    pass
 
 
 class Fleet:
-    def __init__(self, members: Mapping[str, Sequence[str]], settings: Settings) -> None:
+    def __init__(self, settings: Settings) -> None:
+        self.roster = Roster(self._refresh)
+        self.serving: dict[str, list[Member]] = {role: [] for role in ROLES}  # Those that take new work.
+        # The lease of the worker that decided which model this router serves, for as long as the router runs.
+        self.pattern: Lease | None = None
+        self.capacity = _QUEUED_PER_WORKER  # The samples that may run or wait.
         self._settings = settings
-        self._channels = {role: open_channel(address) for role, (address,) in members.items()}
-        self._tokenizer = TokenizerStub(self._channels["tokenizer"])
-        self._worker = WorkerStub(self._channels["worker"])
         self._model: Model | None = None
-        self.detokenizer = DetokenizerStub(self._channels["detokenizer"])
-        self.worker_address = members["worker"][0]
+        self._tokenizer = tokenizer_pb2.TokenizerDescription()
+        self._awaited_until = dict.fromkeys(ROLES, 0.0)
+        self._changed = asyncio.Event()
 
-    async def close(self) -> None:
-        for channel in self._channels.values():
-            await channel.close()
+    @property
+    def model_name(self) -> str:
+        return self._settings.served_model_name or (self.pattern or self._settings).model_path
 
-    async def check_ready(self) -> None:
-        await asyncio.gather(*map(self._check_serving, self._channels))
-
-    async def model(self) -> Model:
+    def model(self) -> Model:
         if self._model is None:
-            await self.check_ready()
-            describe = self._tokenizer.Describe(tokenizer_pb2.DescribeTokenizerRequest(), timeout=_CONTROL_SECONDS)
-            tokenizer = await _answer("tokenizer", describe)
-            model = (await self.describe_worker()).model
-            eos_ids = (*model.eos_token_ids, *tokenizer.eos_token_ids)
-            self._model = Model(
-                name=self._settings.served_model_name or self._settings.model_path,
-                vocab_size=model.vocab_size,
-                max_sequence_length=model.max_sequence_length,
-                eos_token_ids=frozenset(token for token in eos_ids if token < model.vocab_size),
-                sampling_defaults=dict(model.sampling_defaults),
-                routed_experts_row_shape=tuple(model.routed_experts_row_shape),
-                weight_version=model.weight_version,
-                has_tokenizer=not self._settings.skip_tokenizer_init,
-            )
+            raise self._absence(self._missing_role() or "worker")
         return self._model
 
-    async def describe_worker(self) -> worker_pb2.WorkerDescription:
+    def matches(self, lease: Lease) -> bool:
+        if self.pattern is None or lease.tokenizer_fingerprint != self.pattern.tokenizer_fingerprint:
+            return False
+        return lease.role not in ("worker", "router") or lease.model_fingerprint == self.pattern.model_fingerprint
+
+    def workers(self) -> list[Member]:
+        """Every worker of the model that answers, draining or not."""
+        members = self.roster.members.values()
+        return [
+            each for each in members if each.is_reachable and each.lease.role == "worker" and self.matches(each.lease)
+        ]
+
+    def check_ready(self) -> None:
+        if role := self._missing_role():
+            raise self._absence(role)
+
+    async def wait_for(self, role: str) -> list[Member]:
+        """The role's members. If the last was lost just now, this waits for another."""
+        while not self.serving[role]:
+            if (seconds := self._awaited_until[role] - time.monotonic()) <= 0:
+                raise self._absence(role)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await self._changed.wait()
+        return self.serving[role]
+
+    async def describe_workers(self) -> list[worker_pb2.WorkerDescription]:
         request = worker_pb2.DescribeWorkerRequest()
-        return await _answer("worker", self._worker.Describe(request, timeout=_CONTROL_SECONDS))
+        return await self.ask_workers(lambda worker: worker.Describe(request, timeout=_CONTROL_SECONDS))
 
     async def flush_cache(self, timeout: float) -> bool:
-        request = worker_pb2.FlushCacheRequest(timeout_seconds=timeout)
-        return (await _answer("worker", self._worker.FlushCache(request, timeout=timeout + _CONTROL_SECONDS))).flushed
+        request, limit = worker_pb2.FlushCacheRequest(timeout_seconds=timeout), timeout + _CONTROL_SECONDS
+        replies = await self.ask_workers(lambda worker: worker.FlushCache(request, timeout=limit))
+        return all(reply.flushed for reply in replies)
 
     async def encode(self, request: tokenizer_pb2.EncodeRequest) -> Sequence[tokenizer_pb2.EncodedPrompt]:
-        return (await _answer("tokenizer", self._tokenizer.Encode(request))).prompts
+        return (await self.ask_tokenizer(lambda tokenizer: tokenizer.Encode(request))).prompts
 
     async def decode(self, ids: bytes, skip_special_tokens: bool) -> str:
         request = tokenizer_pb2.DecodeRequest(ids=[ids], skip_special_tokens=skip_special_tokens)
-        return (await _answer("tokenizer", self._tokenizer.Decode(request))).texts[0]
+        return (await self.ask_tokenizer(lambda tokenizer: tokenizer.Decode(request))).texts[0]
 
-    async def _check_serving(self, role: str) -> None:
-        health = health_pb2_grpc.HealthStub(self._channels[role])
-        reply = await _answer(role, health.Check(health_pb2.HealthCheckRequest(), timeout=_HEALTH_SECONDS))
-        if reply.status != health_pb2.HealthCheckResponse.SERVING:
-            raise UnavailableError(f"the {role} is not serving")
+    async def ask_workers(self, start: Callable[[WorkerStub], Any]) -> list[Any]:
+        """Each worker's reply to the call that `start` makes. Those that are lost meanwhile are left out."""
+        calls = [_answer(worker, start(WorkerStub(worker.channel))) for worker in self.workers()]
+        outcomes = await asyncio.gather(*calls, return_exceptions=True)
+        replies = [outcome for outcome in outcomes if not isinstance(outcome, MemberLostError)]
+        if not replies:
+            raise self._absence("worker")
+        if errors := [reply for reply in replies if isinstance(reply, BaseException)]:
+            raise errors[0]
+        return replies
+
+    async def ask_tokenizer(self, start: Callable[[TokenizerStub], Any]) -> Any:
+        """The reply to the call that `start` makes, from another tokenizer if one is lost."""
+        failovers_left = self._settings.max_failovers
+        while True:
+            tokenizers = await self.wait_for("tokenizer")
+            tokenizer = min(random.sample(tokenizers, len(tokenizers)), key=lambda member: len(member.calls))
+            try:
+                return await _answer(tokenizer, start(TokenizerStub(tokenizer.channel)))
+            except MemberLostError:
+                if (failovers_left := failovers_left - 1) < 0:
+                    raise
+
+    def _missing_role(self) -> str | None:
+        present = {member.lease.role for member in self.roster.members.values()}
+        if self.pattern is None:
+            return next((role for role in ROLES if role not in present), "worker")
+        needed = ROLES if self.pattern.tokenizer_fingerprint else ("worker", "detokenizer")
+        return next((role for role in needed if not self.serving[role]), None)
+
+    def _absence(self, role: str) -> UnavailableError:
+        leases = (member.lease for member in self.roster.members.values() if member.is_reachable)
+        if any(lease.role == role and not self.matches(lease) for lease in leases):
+            return UnavailableError(f"no {role} has the same model and tokenizer as the rest; see /fleet")
+        return UnavailableError(f"no {role} is serving; one may be starting or stopping")
+
+    def _refresh(self) -> None:
+        self.pattern = self.pattern or self._choose_pattern()
+        members = self.roster.members.values()
+        usable = [
+            each for each in members if each.is_reachable and not each.lease.draining and self.matches(each.lease)
+        ]
+        for role in ROLES:
+            self.serving[role] = [member for member in usable if member.lease.role == role]
+            hope = min(self._awaited_until[role], time.monotonic() + self._settings.failover_timeout)
+            self._awaited_until[role] = math.inf if self.serving[role] else hope
+        if self.serving["tokenizer"]:
+            self._tokenizer = self.serving["tokenizer"][0].lease.tokenizer
+        if self.serving["worker"] and (self._model or not self._missing_role()):
+            self._model = self._describe_model(self.serving["worker"])
+            self.capacity = sum(self._capacity_of(worker.lease.worker) for worker in self.serving["worker"])
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def _capacity_of(self, worker: worker_pb2.WorkerDescription) -> int:
+        if (queued := self._settings.max_queued_requests) is None:
+            queued = worker.max_queued if worker.HasField("max_queued") else _QUEUED_PER_WORKER
+        return queued + sum(engine.max_running for engine in worker.engines)
+
+    def _choose_pattern(self) -> Lease | None:
+        """The oldest worker that has the other services to go with it, so that all routers choose alike."""
+        leases = sorted((member.lease for member in self.roster.members.values()), key=lambda lease: lease.started_at)
+        helpers = {("tokenizer", ""), *((lease.role, lease.tokenizer_fingerprint) for lease in leases)}
+        for lease in leases:
+            is_wanted = lease.role == "worker" and self._settings.model_path in ("", lease.model_path)
+            if is_wanted and all((role, lease.tokenizer_fingerprint) in helpers for role in ROLES):
+                logger.debug("Serving %r", lease.model_path)
+                return lease
+        return None
+
+    def _describe_model(self, workers: list[Member]) -> Model:
+        assert self.pattern is not None
+        model = max(workers, key=lambda worker: worker.records_experts).lease.worker.model
+        eos_ids = (*model.eos_token_ids, *self._tokenizer.eos_token_ids)
+        return Model(
+            name=self.model_name,
+            fingerprint=self.pattern.model_fingerprint,
+            vocab_size=model.vocab_size,
+            max_sequence_length=max(worker.longest_sequence for worker in workers),
+            bos_token_id=self._tokenizer.bos_token_id if self._tokenizer.HasField("bos_token_id") else None,
+            eos_token_ids=frozenset(token for token in eos_ids if token < model.vocab_size),
+            sampling_defaults=dict(model.sampling_defaults),
+            routed_experts_row_shape=tuple(model.routed_experts_row_shape),
+            weight_version=model.weight_version,
+            has_tokenizer=bool(self.pattern.tokenizer_fingerprint),
+        )
 
 
-async def _answer(role: str, call: Awaitable[Reply]) -> Reply:
+async def _answer(member: Member, call: Any) -> Any:
+    role = member.lease.role
+    member.calls.add(call)
     try:
         return await call
+    except asyncio.CancelledError:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
     except grpc.aio.AioRpcError as error:
         match error.code():
             case grpc.StatusCode.INVALID_ARGUMENT:
@@ -91,5 +198,9 @@ async def _answer(role: str, call: Awaitable[Reply]) -> Reply:
                 raise RequestError(f"the request is too large for the {role}", 413) from error
             case grpc.StatusCode.UNKNOWN:
                 raise RequestError(f"the {role} failed; its log has the cause", 500) from error
-            case _:
-                raise UnavailableError(f"the {role} does not answer; it may be starting or stopping") from error
+            case grpc.StatusCode.DEADLINE_EXCEEDED:
+                raise UnavailableError(f"the {role} did not answer in time") from error
+    finally:
+        member.calls.discard(call)
+    member.doubt()
+    raise MemberLostError(f"the connection to the {role} was lost")

@@ -1,6 +1,7 @@
 """A request in flight: tells the task that answers it which samples have news."""
 
 import asyncio
+import itertools
 import math
 import time
 from collections import OrderedDict
@@ -9,6 +10,7 @@ from trunkline.router.log import Sample
 from trunkline.router.request import GenerationRequest, Model
 
 _TIMER_RESOLUTION = 0.001
+_serials = itertools.count()
 
 
 class Pacer:
@@ -48,6 +50,7 @@ class Generation:
     def __init__(
         self, request: GenerationRequest, model: Model, samples: list[Sample], pacer: Pacer, stream_interval: int
     ) -> None:
+        self.serial = next(_serials)
         self.request = request
         self.model = model
         self.samples = samples

@@ -1,4 +1,4 @@
-"""The long-lived stream that carries all of the router's samples to one worker, by way of one detokenizer."""
+"""The long-lived stream that carries a router's samples to one worker, by way of one detokenizer."""
 
 import asyncio
 import itertools
@@ -6,102 +6,138 @@ import logging
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
 
 import grpc
 
-from trunkline.common.rpc.detokenizer_pb2 import DetokenizerInput, DetokenizerOutput
+from trunkline.common.rpc.detokenizer_pb2 import DetokenizerInput, DetokenizerOutput, SampleEnd, SampleUpdate
 from trunkline.common.rpc.detokenizer_pb2_grpc import DetokenizerStub
 from trunkline.router.generation import Generation
 from trunkline.router.log import Sample
+from trunkline.router.members import Member
+from trunkline.router.meter import Meter
 
 MESSAGE_BYTES = 2**20
-
-Rider = tuple[Sample, Generation]
 
 logger = logging.getLogger(__name__)
 
 
+@dataclass(eq=False, slots=True)
+class Rider:
+    """An unfinished sample, and how its attempts have gone."""
+
+    sample: Sample
+    generation: Generation
+    lane: "Lane | None" = None
+    handle: int = 0
+    is_aborted: bool = False
+    length_at_boarding: int = 0
+    failovers: int = 0
+    barren_attempts: int = 0  # The latest ones that were lost before they made a token.
+    stranded_since: float | None = None
+
+
 class Lane:
-    """Writes what comes back into the samples' logs. If it breaks, `on_break` gets the unfinished ones and the cause."""
+    """Writes what comes back into the samples' logs.
+
+    `on_end` gets each sample's end. If the lane breaks, `on_break` gets the unfinished ones and the member at fault.
+    """
 
     def __init__(
-        self, detokenizer: DetokenizerStub, worker_address: str, on_break: Callable[[list[Rider], str], None]
+        self,
+        detokenizer: Member,
+        worker: Member,
+        meter: Meter,
+        on_end: Callable[[Rider, SampleEnd], None],
+        on_break: Callable[["Lane", list[Rider], Member], None],
     ) -> None:
+        self.detokenizer = detokenizer
+        self.worker = worker
+        self.has_reached_worker = False
+        self._meter = meter
+        self._on_end = on_end
         self._on_break = on_break
         self._new_handles = itertools.count(1)
         self._riders: dict[int, Rider] = {}
-        self._handles: dict[Sample, int] = {}
         self._unsent: deque[int] = deque()
         self._aborts: list[int] = []
         self._has_input = asyncio.Event()
-        self.last_token_at = 0.0
-        self._task = asyncio.create_task(self._run(detokenizer, worker_address))
+        self._early_updates: list[SampleUpdate] = []
+        self._last_tokens_at = 0.0
+        self._call = DetokenizerStub(detokenizer.channel).Lane()
+        for member in (detokenizer, worker):
+            member.calls.add(self._call)
+        self._task = asyncio.create_task(self._run())
 
-    @property
-    def is_open(self) -> bool:
-        return not self._task.done()
+    def submit(self, rider: Rider) -> None:
+        rider.lane, rider.handle = self, next(self._new_handles)
+        rider.length_at_boarding, rider.sample.worker_id = len(rider.sample.output_ids), self.worker.id
+        self._riders[rider.handle] = rider
+        self._unsent.append(rider.handle)
+        self._has_input.set()
+        for member in (self.detokenizer, self.worker):
+            member.carry(1, rider.sample.prompt.length)
 
-    def submit(self, sample: Sample, generation: Generation) -> None:
-        handle = self._handles[sample] = next(self._new_handles)
-        self._riders[handle] = sample, generation
-        self._unsent.append(handle)
+    def abort(self, rider: Rider) -> None:
+        """Asks for the sample to end. Its end arrives as usual, with any text that was held back."""
+        self._aborts.append(rider.handle)
         self._has_input.set()
 
-    def abort(self, sample: Sample) -> None:
-        """Asks for the sample to end. Its end arrives as usual, with any text that was held back."""
-        if handle := self._handles.get(sample):
-            self._aborts.append(handle)
-            self._has_input.set()
-
-    def drop(self, sample: Sample) -> None:
+    def drop(self, rider: Rider) -> None:
         """Ends the sample on the worker, and ignores all that still comes for it."""
-        self.abort(sample)
-        if handle := self._handles.pop(sample, None):
-            del self._riders[handle]
+        self.abort(rider)
+        self._remove(rider)
 
-    def close(self) -> None:
-        self._task.cancel()
+    def _remove(self, rider: Rider) -> None:
+        del self._riders[rider.handle]
+        rider.lane = None
+        for member in (self.detokenizer, self.worker):
+            member.carry(-1, -rider.sample.prompt.length)
 
-    async def _run(self, detokenizer: DetokenizerStub, worker_address: str) -> None:
-        call = detokenizer.Lane()
-        writer = asyncio.create_task(self._write(call, worker_address))
-        lost = "detokenizer"
+    async def _run(self) -> None:
+        writer, culprit = asyncio.create_task(self._write()), self.detokenizer
         try:
-            async for output in call:
+            async for output in self._call:
+                self.has_reached_worker = True
                 self._record(output)
         except grpc.aio.AioRpcError as error:
             if error.code() == grpc.StatusCode.ABORTED:
-                lost = "worker"
+                culprit = self.worker
+        except asyncio.CancelledError:
+            if self._task.cancelling():
+                raise
+            culprit = self.detokenizer if self.worker.is_reachable else self.worker
         except Exception:
             logger.exception("cannot read the lane")
         finally:
             writer.cancel()
-            call.cancel()
-            riders = list(self._riders.values())
-            self._riders.clear()
-            self._handles.clear()
-            self._on_break(riders, f"the connection to the {lost} was lost")
+            self._call.cancel()
+            for member in (self.detokenizer, self.worker):
+                member.calls.discard(self._call)
+        riders = list(self._riders.values())
+        for rider in riders:
+            self._remove(rider)
+        self._on_break(self, riders, culprit)
 
-    async def _write(self, call: grpc.aio.StreamStreamCall, worker_address: str) -> None:
+    async def _write(self) -> None:
         try:
-            await call.write(DetokenizerInput(worker_address=worker_address))
+            await self._call.write(DetokenizerInput(worker_address=self.worker.lease.address, worker_id=self.worker.id))
             async for message in self._inputs():
-                await call.write(message)
+                await self._call.write(message)
         except (grpc.RpcError, asyncio.InvalidStateError):
             pass  # The call has ended, and its reader learns why.
         except Exception:
             logger.exception("cannot write to the lane")
-            call.cancel()
+            self._call.cancel()
 
     async def _inputs(self) -> AsyncIterator[DetokenizerInput]:
         while await self._has_input.wait():
             message, size = DetokenizerInput(), 0
             while self._unsent and size < MESSAGE_BYTES:
-                handle = self._unsent.popleft()
-                if handle in self._riders:
-                    sample, generation = self._riders[handle]
-                    # A request's samples are submitted together, so the handle of its first one names it.
-                    submission = sample.submission(handle, group=handle - sample.index)
+                if rider := self._riders.get(self._unsent.popleft()):
+                    submission = rider.sample.submission(
+                        rider.handle, rider.generation.serial, self.worker.longest_sequence
+                    )
                     message.submit.append(submission)
                     size += submission.ByteSize()
             if not self._unsent:  # An abort must not overtake its submission.
@@ -111,21 +147,28 @@ class Lane:
             yield message
 
     def _record(self, output: DetokenizerOutput) -> None:
-        riders = self._riders
-        for update in output.updates:
+        """Updates wait for the tokens that they describe, so that a log is fit to resume from at every moment."""
+        self._early_updates += output.updates
+        if not (output.handles or output.ends):
+            return
+        riders, now, first_tokens = self._riders, time.monotonic(), 0
+        for update in self._early_updates:
             if rider := riders.get(update.handle):
-                rider[0].record(update)
+                rider.sample.record(update)
+        self._early_updates.clear()
         for handle, token_id, text in zip(output.handles, output.token_ids, output.texts, strict=True):
             if rider := riders.get(handle):
-                sample, generation = rider
+                sample = rider.sample
+                if len(sample.output_ids) == rider.length_at_boarding:
+                    sample.first_token_at = sample.first_token_at or now
+                    first_tokens += 1
                 sample.output_ids.append(token_id)
                 sample.texts.append(text)
-                generation.note_token(sample)
+                rider.generation.note_token(sample)
         for end in output.ends:
-            if rider := riders.pop(end.handle, None):
-                sample, generation = rider
-                del self._handles[sample]
-                sample.close(end)
-                generation.note_end(sample)
+            if rider := riders.get(end.handle):
+                self._remove(rider)
+                self._on_end(rider, end)
         if output.handles:
-            self.last_token_at = time.monotonic()
+            self._meter.count_step(now, now - self._last_tokens_at, len(output.handles) - first_tokens)
+            self._last_tokens_at = now

@@ -18,3 +18,7 @@ LOGIT_BIASES = 4096
 LOGIT_BIAS = 1e30  # Sums of this size stay finite in float32.
 SAMPLING_BYTES = 64 * 2**20  # Stops, biases and probes, over all samples.
 LABEL_CHARACTERS = 512  # Request ids and cache salts.
+SESSIONS = 65_536  # Open at once, where the router keeps them itself.
+SESSION_TURNS = 16_384
+SESSION_TOKENS = 2**23  # Over all of a session's turns.
+SESSION_SECONDS = 30 * 24 * 3600

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from trunkline.common.rpc.detokenizer_pb2 import EncodedRows, SampleEnd, SampleUpdate, Submission
 from trunkline.common.rpc.worker_pb2 import FINISH_KIND_ABORT, LogprobOptions, Logprobs, Sequence
-from trunkline.common.token_ids import ID_BYTES
+from trunkline.common.token_ids import ID_BYTES, pack_ids
 from trunkline.router.errors import RequestError
 from trunkline.router.request import Prompt
 
@@ -104,30 +104,41 @@ class Sample:
         self.output_ids: list[int] = []
         self.texts: list[str] = []  # One for each output id, and at the end one more.
         self.cached_tokens = 0
+        self.queue_seconds: float | None = None  # None until it has run.
+        self.worker_id: str | None = None  # Of the latest attempt.
         wanted = prompt.asked.logprobs
         self.logprobs = LogprobLog(wanted.top_count, wanted.probe_ids) if wanted else None
         self.routed_experts = None if prompt.routed_experts_start is None else RowLog()
         self.end: SampleEnd | None = None
-        self.ended_at = 0.0
+        self.first_token_at = self.ended_at = 0.0
 
-    def submission(self, handle: int, group: int) -> Submission:
+    @property
+    def room_needed(self) -> int:
+        """The longest sequence that a worker must take. A budget that the client left open shrinks to fit."""
+        budget, prompt = self.prompt.asked.decoding.budget, self.prompt
+        least = max(len(self.output_ids) + 1, budget.least) if budget.most is None else budget.most
+        return prompt.length + min(least, prompt.max_new_tokens)
+
+    def submission(self, handle: int, group: int, longest_sequence: int) -> Submission:
+        """Asks for all that the log lacks."""
         prompt, asked = self.prompt, self.prompt.asked
         sequence = Sequence(
             handle=handle,
             request_id=self.id,
             prompt_ids=prompt.ids,
+            output_ids=pack_ids(self.output_ids),
             sampling=asked.decoding.sampling,
-            routed_experts_start=prompt.routed_experts_start,
             cache_salt=asked.cache_salt,
             priority=asked.priority,
         )
-        sequence.sampling.max_new_tokens = prompt.max_new_tokens
+        sequence.sampling.max_new_tokens = min(prompt.max_new_tokens, longest_sequence - prompt.length)
         sequence.sampling.min_new_tokens = min(asked.decoding.budget.least, prompt.max_new_tokens)
         sequence.sampling.seed = prompt.seed
         sequence.sampling.sample_index = self.sample_index
         submission = Submission(sequence=sequence, text=asked.decoding.text, group=group)
         if wanted := asked.logprobs:
-            start = prompt.first_reported_position
+            scored_end = self.logprobs.end if self.logprobs is not None else 0
+            start = max(prompt.first_reported_position, scored_end - 1)
             submission.text.spell_logprobs = wanted.spelled
             submission.sequence.logprobs.CopyFrom(
                 LogprobOptions(
@@ -136,11 +147,14 @@ class Sample:
                     probe_ids=wanted.probe_ids,
                 )
             )
+        if (rows := self.routed_experts) is not None:
+            submission.sequence.routed_experts_start = (prompt.routed_experts_start or 0) + rows.count
+            submission.routed_experts_tail = bytes(rows.base64[-4:])
         return submission
 
     def record(self, update: SampleUpdate) -> None:
-        if update.HasField("cached_tokens"):
-            self.cached_tokens = update.cached_tokens
+        if update.HasField("cached_tokens") and self.queue_seconds is None:  # The first attempt's counts stand.
+            self.cached_tokens, self.queue_seconds = update.cached_tokens, update.queue_seconds
         if self.logprobs is not None:
             for run in update.logprobs:
                 self.logprobs.extend(run)

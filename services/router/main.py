@@ -5,18 +5,29 @@ import contextlib
 import gc
 import os
 import resource
-import signal
 import socket
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Iterator, Mapping, Sequence
 
 import uvicorn
 import uvloop
+from starlette.types import ASGIApp
 
 from trunkline.common.errors import StartupError
+from trunkline.common.fleet import store
+from trunkline.common.fleet.lease import LeaseHolder, new_member_id
+from trunkline.common.grpc_support import join_address
+from trunkline.common.processes import run_until_stopped
+from trunkline.common.rpc.member_pb2 import Lease, Share
 from trunkline.common.settings import Settings
+from trunkline.router.aborts import AbortChannel
+from trunkline.router.balancer import Balancer
 from trunkline.router.dispatcher import Dispatcher
 from trunkline.router.fleet import Fleet
 from trunkline.router.http.app import build_app
+from trunkline.router.http.monitoring import MonitoringRoutes
+from trunkline.router.prefix_index import PrefixIndex
+from trunkline.router.session_store import MemorySessionStore, RedisSessionStore
+from trunkline.router.sessions import Sessions
 
 _BACKLOG = 8192
 # Longer than clients keep idle connections, so that they never reuse one just as it is closed.
@@ -31,16 +42,62 @@ class _Server(uvicorn.Server):
 
 
 def run(settings: Settings, members: Mapping[str, Sequence[str]]) -> None:
+    """Serves with the members at these addresses, by role, and with those that Redis lists."""
     _allow_many_connections()
     with _listen(settings.host, settings.port) as listener:
         uvloop.run(_serve(settings, members, listener))
 
 
 async def _serve(settings: Settings, members: Mapping[str, Sequence[str]], listener: socket.socket) -> None:
-    fleet = Fleet(members, settings)
-    dispatcher = Dispatcher(fleet, settings)
+    router_id, fleet, index = new_member_id("router"), Fleet(settings), PrefixIndex()
+    redis = store.connect(settings.redis_url) if settings.redis_url else None
+    sessions = Sessions(RedisSessionStore(redis) if redis else MemorySessionStore())
+    aborts = AbortChannel(redis, router_id, lambda: fleet.pattern.model_fingerprint if fleet.pattern else "")
+    dispatcher = Dispatcher(fleet, Balancer(settings.load_balance_method, index), sessions, aborts, settings)
+    identity = Lease(id=router_id, role="router", address=join_address(settings.host, settings.port))
+    holder = LeaseHolder(identity, settings, lambda: _describe(fleet, dispatcher))
+    server = _http_server(build_app(fleet, dispatcher, MonitoringRoutes(fleet, index, holder.lease), settings))
+
+    jobs = [fleet.roster.follow_address(address) for addresses in members.values() for address in addresses]
+    if redis:
+        jobs.append(fleet.roster.follow_leases(redis, router_id))
+        jobs += [index.follow(redis, fleet.workers), aborts.listen(dispatcher.obey)]
+
+    async def drain() -> None:
+        dispatcher.is_draining = True
+        await holder.drain(dispatcher.is_busy)
+
+    gc.freeze()  # Full collections then skip the modules, and pause the streams for less time.
+    async with holder.held():
+        serving = asyncio.create_task(server.serve([listener]))
+        try:
+            await run_until_stopped(_all_of(*jobs, asyncio.shield(serving)), drain)
+        finally:
+            dispatcher.stop()
+            server.should_exit = True
+            await serving
+
+
+async def _all_of(*jobs: Awaitable[None]) -> None:
+    await asyncio.gather(*jobs)
+
+
+def _describe(fleet: Fleet, dispatcher: Dispatcher) -> Lease:
+    lease = Lease(router=dispatcher.meter.state())
+    if fleet.pattern:
+        lease.model_path = fleet.pattern.model_path
+        lease.model_fingerprint = fleet.pattern.model_fingerprint
+        lease.tokenizer_fingerprint = fleet.pattern.tokenizer_fingerprint
+    for member in fleet.roster.members.values():
+        if member.own_samples:
+            share = Share(samples=member.own_samples, prompt_tokens=member.own_prompt_tokens)
+            lease.router.shares[member.id].CopyFrom(share)
+    return lease
+
+
+def _http_server(app: ASGIApp) -> _Server:
     config = uvicorn.Config(
-        build_app(fleet, dispatcher, settings),
+        app,
         interface="asgi3",
         http="httptools",
         ws="none",
@@ -54,19 +111,7 @@ async def _serve(settings: Settings, members: Mapping[str, Sequence[str]], liste
         log_config=None,
         log_level="warning",
     )
-    server = _Server(config)
-
-    def stop() -> None:
-        dispatcher.stop()
-        server.should_exit = True
-
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop)
-    gc.freeze()  # Full collections then skip the modules, and pause the streams for less time.
-    try:
-        await server.serve([listener])
-    finally:
-        await fleet.close()
+    return _Server(config)
 
 
 def _listen(host: str, port: int) -> socket.socket:

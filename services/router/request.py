@@ -13,8 +13,10 @@ from trunkline.common.rpc.worker_pb2 import Sampling
 @dataclass(frozen=True, kw_only=True)
 class Model:
     name: str
+    fingerprint: str
     vocab_size: int
     max_sequence_length: int
+    bos_token_id: int | None
     eos_token_ids: frozenset[int]
     sampling_defaults: Mapping[str, float]
     routed_experts_row_shape: tuple[int, ...]  # Empty when the worker does not record them.
@@ -64,6 +66,14 @@ class Prompt:
     echo: bool = False  # The reply needs the prompt as text.
 
 
+@dataclass(frozen=True, kw_only=True)
+class SessionTurn:
+    id: str
+    parent: str | None  # The turn that it goes on from.
+    offset: int  # Unless 0, where the history is cut, as the end of a slice.
+    drops_output: bool
+
+
 def new_id() -> str:
     return secrets.token_hex(16)
 
@@ -74,4 +84,6 @@ class GenerationRequest:
     id: str = field(default_factory=new_id)
     n: int = 1
     stream: bool = False
+    session: SessionTurn | None = None
+    is_probe: bool = False  # A health check, which is neither counted nor refused for a full queue.
     arrived_at: float = field(default_factory=time.monotonic)

@@ -17,8 +17,8 @@ class Codec:
         self._tokenize(["Hello"], add_special_tokens=True)
 
     def describe(self) -> pb.TokenizerDescription:
-        eos = self._tokenizer.eos_token_id
-        return pb.TokenizerDescription(eos_token_ids=[] if eos is None else [eos])
+        bos, eos = self._tokenizer.bos_token_id, self._tokenizer.eos_token_id
+        return pb.TokenizerDescription(eos_token_ids=[] if eos is None else [eos], bos_token_id=bos)
 
     def encode(self, request: pb.EncodeRequest) -> pb.EncodeReply:
         if request.HasField("conversation"):

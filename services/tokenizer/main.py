@@ -1,6 +1,7 @@
 """The tokenizer service."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -8,8 +9,9 @@ from typing import Any, TypeVar
 import grpc
 from google.protobuf.message import Message
 
-from trunkline.common.grpc_support import serve
+from trunkline.common.fleet.membership import Membership, new_member_id
 from trunkline.common.rpc import tokenizer_pb2 as pb
+from trunkline.common.rpc.member_pb2 import Lease
 from trunkline.common.rpc.tokenizer_pb2_grpc import TokenizerServicer, add_TokenizerServicer_to_server
 from trunkline.common.settings import Settings
 from trunkline.tokenizer.chat import UnusableInputError
@@ -20,6 +22,8 @@ _LONG_REQUEST_BYTES = 64 * 1024
 Request = TypeVar("Request", bound=Message)
 Reply = TypeVar("Reply")
 
+logger = logging.getLogger(__name__)
+
 
 class TokenizerService(TokenizerServicer):
     def __init__(self, codec: Codec | None) -> None:
@@ -29,12 +33,16 @@ class TokenizerService(TokenizerServicer):
         self._long_work = ThreadPoolExecutor(2)
 
     async def Encode(self, request: pb.EncodeRequest, context: Any) -> pb.EncodeReply:
+        logger.debug("Request %r has %d bytes to encode", request.request_id, request.ByteSize())
         return await self._run(Codec.encode, request, context)
 
     async def Decode(self, request: pb.DecodeRequest, context: Any) -> pb.DecodeReply:
         return await self._run(Codec.decode, request, context)
 
     async def Describe(self, request: pb.DescribeTokenizerRequest, context: Any) -> pb.TokenizerDescription:
+        return self.description()
+
+    def description(self) -> pb.TokenizerDescription:
         return self._codec.describe() if self._codec else pb.TokenizerDescription()
 
     async def _run(self, work: Callable[[Codec, Request], Reply], request: Request, context: Any) -> Reply:
@@ -49,4 +57,8 @@ class TokenizerService(TokenizerServicer):
 
 def run(settings: Settings, address: str) -> None:
     service = TokenizerService(None if settings.skip_tokenizer_init else Codec(settings))
-    asyncio.run(serve(address, lambda server: add_TokenizerServicer_to_server(service, server)))
+    membership = Membership(
+        new_member_id("tokenizer"), "tokenizer", settings, address, lambda: Lease(tokenizer=service.description())
+    )
+    # It need not drain: a router sends a broken call to another tokenizer.
+    asyncio.run(membership.serve(lambda server: add_TokenizerServicer_to_server(service, server)))

@@ -5,13 +5,12 @@ import shlex
 import signal
 import socket
 import subprocess
-import time
 
 import psutil
 import pytest
 
 from tests.support.checkpoints import write_checkpoint
-from tests.support.servers import READY_LINE, TRUNKLINE, launched, serving
+from tests.support.servers import READY_LINE, TRUNKLINE, eventually, launched, serving
 
 PROCESSES = 5  # Router, tokenizer, detokenizer, worker, and the worker's rank.
 
@@ -27,13 +26,6 @@ def bare_model(checkpoint, tmp_path_factory):
     folder = tmp_path_factory.mktemp("bare")
     (folder / "config.json").write_bytes((checkpoint / "config.json").read_bytes())
     return [str(folder), "--load-format", "dummy", "--skip-tokenizer-init", "--device", "cpu"]
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def descendants(server):
@@ -87,14 +79,26 @@ def test_a_signal_leaves_no_process(bare_model, number, when_ready):
         assert "Traceback" not in server.log
 
 
-def test_the_example_works_and_a_dead_child_stops_the_server(checkpoint):
+def test_the_example_works_and_a_dead_child_is_started_again(checkpoint):
     with serving(checkpoint, "--device", "cpu", "--served-model-name", "it's 模型") as server:
         assert run_example(server)["choices"][0]["message"]["role"] == "assistant"
-        processes = descendants(server)
-        next(process for process in processes if "detokenizer" in process.cmdline()).kill()
-        assert server.process.wait(60) == 1
-        assert server.log.splitlines()[-1].startswith("trunkline: error: the detokenizer was ended by signal 9")
-        eventually(lambda: not any(map(is_alive, processes)))
+        body = {"text": "Hi", "sampling_params": {"max_new_tokens": 600, "temperature": 0, "ignore_eos": True}}
+        undisturbed, chunks = server.generate(**body), server.stream("/generate", **body)
+        next(chunks)
+        for process in descendants(server):
+            if {"tokenizer", "detokenizer", "worker"}.intersection(process.cmdline()):
+                process.kill()
+        *_, last = chunks
+        assert (last["text"], last["output_ids"]) == (undisturbed["text"], undisturbed["output_ids"])
+        assert last["meta_info"]["worker_id"] != undisturbed["meta_info"]["worker_id"]
+        assert "The detokenizer was ended by signal 9" in server.log
+
+        chunks = server.stream("/generate", **body)
+        next(chunks)
+        server.process.terminate()
+        *_, last = chunks
+        assert last["output_ids"] == undisturbed["output_ids"], "SIGTERM drains"
+        assert server.process.wait(60) == 0 and "Traceback" not in server.log
 
 
 def test_a_missing_model(tmp_path):

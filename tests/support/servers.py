@@ -27,25 +27,22 @@ def free_port():
         return probe.getsockname()[1]
 
 
-class Server:
-    def __init__(self, process, port, log_path):
-        self.process = process
+def eventually(condition, seconds=60):
+    """The first true value of `condition()`."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still not so after {seconds} s"
+        time.sleep(0.02)
+    return value
+
+
+class Api:
+    """A client of a router."""
+
+    def __init__(self, port):
         self.port = port
         self.url = f"http://127.0.0.1:{port}"
         self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
-        self._log_path = log_path
-
-    @property
-    def log(self):
-        """All that the server's processes have printed so far."""
-        return self._log_path.read_text(errors="replace")
-
-    def wait_until_ready(self, timeout=500):
-        deadline = time.monotonic() + timeout
-        while READY_LINE not in self.log:
-            assert self.process.poll() is None, f"the server exited with status {self.process.returncode}"
-            assert time.monotonic() < deadline, f"the server was not ready after {timeout} s"
-            time.sleep(0.1)
 
     def post(self, path, **body):
         """The JSON answer to a request that must succeed."""
@@ -66,6 +63,36 @@ class Server:
                 if line:
                     yield json.loads(line.removeprefix("data: "))
         raise AssertionError("the stream ended without [DONE]")
+
+    def engine(self):
+        return self.http.get("/server_info").json()["internal_states"][0]
+
+    def is_idle(self):
+        engine = self.engine()
+        return not (engine["running"] or engine["waiting"] or any(pool["in_use"] for pool in engine["pools"]))
+
+    def flush(self):
+        response = self.http.post("/flush_cache", params={"timeout": 60})
+        assert response.status_code == 200, response.text
+
+
+class Server(Api):
+    def __init__(self, process, port, log_path):
+        super().__init__(port)
+        self.process = process
+        self._log_path = log_path
+
+    @property
+    def log(self):
+        """All that the server's processes have printed so far."""
+        return self._log_path.read_text(errors="replace")
+
+    def wait_until_ready(self, timeout=500):
+        deadline = time.monotonic() + timeout
+        while READY_LINE not in self.log:
+            assert self.process.poll() is None, f"the server exited with status {self.process.returncode}"
+            assert time.monotonic() < deadline, f"the server was not ready after {timeout} s"
+            time.sleep(0.1)
 
     def stop(self):
         self.http.close()

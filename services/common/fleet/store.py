@@ -15,6 +15,7 @@ from trunkline.common.errors import StartupError
 _PREFIX = "trunkline:1:"  # With the format version of every key and value.
 
 MEMBERS_KEY = _PREFIX + "members"  # A set of ids. Routers take out those whose leases have run out.
+ABORTS_CHANNEL = _PREFIX + "aborts"
 LEASE_SECONDS = 5
 STORE_ERRORS = (RedisError, OSError)
 
@@ -36,10 +37,6 @@ def prefixes_key(worker_id: str) -> str:
 
 def session_key(name: str) -> str:
     return f"{_PREFIX}session:{name}"
-
-
-def aborts_channel(model_fingerprint: str) -> str:
-    return f"{_PREFIX}aborts:{model_fingerprint}"
 
 
 def connect(url: str) -> Redis:
@@ -77,6 +74,9 @@ class Outages:
                 logger.warning("Cannot %s in Redis, and will keep trying: %s", self._job, error)
             self._is_down = True
         else:
-            if self._is_down:
-                logger.info("Can %s in Redis again", self._job)
-            self._is_down = False
+            self.note_success()
+
+    def note_success(self) -> None:
+        if self._is_down:
+            logger.info("Can %s in Redis again", self._job)
+        self._is_down = False

@@ -8,14 +8,16 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class DetokenizerInput(_message.Message):
-    __slots__ = ("worker_address", "submit", "abort")
+    __slots__ = ("worker_address", "worker_id", "submit", "abort")
     WORKER_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     SUBMIT_FIELD_NUMBER: _ClassVar[int]
     ABORT_FIELD_NUMBER: _ClassVar[int]
     worker_address: str
+    worker_id: str
     submit: _containers.RepeatedCompositeFieldContainer[Submission]
     abort: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, worker_address: _Optional[str] = ..., submit: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., abort: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, worker_address: _Optional[str] = ..., worker_id: _Optional[str] = ..., submit: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., abort: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Submission(_message.Message):
     __slots__ = ("sequence", "text", "group", "routed_experts_tail")

@@ -8,12 +8,14 @@ from trunkline.common.settings.fleet import FleetSettings, RoutingSettings
 from trunkline.common.settings.front import FrontSettings
 from trunkline.common.settings.model import ModelSettings
 from trunkline.common.settings.option import SERVICES
+from trunkline.common.settings.parallel import ParallelSettings
 from trunkline.common.settings.scheduling import SchedulingSettings
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(
     CollectiveSettings,
+    ParallelSettings,
     ExecutionSettings,
     SchedulingSettings,
     RoutingSettings,
@@ -32,6 +34,7 @@ GROUPS: dict[str, type] = {
     "Routing, sessions and metrics": RoutingSettings,
     "Scheduling": SchedulingSettings,
     "Device and kernels": ExecutionSettings,
+    "Ranks and nodes": ParallelSettings,
     "Collectives": CollectiveSettings,
 }
 

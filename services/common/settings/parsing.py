@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from trunkline.common.errors import StartupError
-from trunkline.common.settings import GROUPS, Settings
+from trunkline.common.settings import GROUPS, READERS, Settings
 from trunkline.common.settings.config_file import read_config_file
 from trunkline.common.settings.flags import Flag, flags_of
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: argparse.ArgumentParser, service: str | None = None) -> None:
+    """Every flag is taken. With a `service`, the help lists only those that it reads."""
     parser.add_argument("--config", metavar="FILE", help="A YAML file of settings, with flags as its keys.")
     for title, group in GROUPS.items():
         section = parser.add_argument_group(title)
@@ -18,7 +19,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             form: dict[str, Any] = {"metavar": flag.placeholder}
             if flag.kind is bool:
                 form = {"action": "store_const", "const": "true"}
-            section.add_argument(*flag.spellings, dest=flag.field, help=_help(flag), **form)
+            is_listed = service is None or service in READERS[flag.field]
+            section.add_argument(
+                *flag.spellings, dest=flag.field, help=_help(flag) if is_listed else argparse.SUPPRESS, **form
+            )
 
 
 def resolve(arguments: argparse.Namespace, environment: Mapping[str, str]) -> Settings:

@@ -15,17 +15,20 @@ from trunkline.router.http import openai
 from trunkline.router.http.chat import ChatDialect
 from trunkline.router.http.completions import CompletionsDialect
 from trunkline.router.http.control import ControlRoutes
-from trunkline.router.http.exchange import Dialect, GenerationEndpoint
+from trunkline.router.http.exchange import Dialect, GenerationEndpoint, with_retry_advice
 from trunkline.router.http.fields import show
 from trunkline.router.http.info import InfoRoutes
+from trunkline.router.http.monitoring import MonitoringRoutes
 from trunkline.router.http.native import NativeDialect
+from trunkline.router.http.sessions import SessionRoutes
 
 Handler = Callable[[Request], Awaitable[Response]]
 
 
-def build_app(fleet: Fleet, dispatcher: Dispatcher, settings: Settings) -> ASGIApp:
+def build_app(fleet: Fleet, dispatcher: Dispatcher, monitoring: MonitoringRoutes, settings: Settings) -> ASGIApp:
     control = ControlRoutes(fleet, dispatcher)
     info = InfoRoutes(fleet, settings)
+    sessions = SessionRoutes(fleet, dispatcher.sessions, settings)
 
     def generation(path: str, dialect: Dialect, *methods: str) -> Route:
         return Route(path, GenerationEndpoint(dialect, fleet, dispatcher, settings), methods=methods)
@@ -45,6 +48,10 @@ def build_app(fleet: Fleet, dispatcher: Dispatcher, settings: Settings) -> ASGIA
         _route("/health_generate", control.health, "GET"),
         _route("/flush_cache", control.flush_cache, "GET", "POST"),
         _route("/abort_request", control.abort_request, "POST"),
+        _route("/open_session", sessions.open, "POST"),
+        _route("/close_session", sessions.close, "POST"),
+        _route("/fleet", monitoring.fleet, "GET"),
+        _route("/metrics", monitoring.metrics if settings.enable_metrics else _no_metrics, "GET"),
     ]
     return Router(routes, default=_not_found)
 
@@ -54,11 +61,15 @@ def _route(path: str, handler: Handler, *methods: str) -> Route:
         try:
             return await handler(request)
         except RequestError as error:
-            return openai.refusal(error)
+            return with_retry_advice(openai.refusal(error))
         except ClientDisconnect:
             return Response(status_code=400)
 
     return Route(path, endpoint, methods=methods)
+
+
+async def _no_metrics(request: Request) -> Response:
+    raise RequestError("/metrics needs a router started with --enable-metrics", 404)
 
 
 async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:

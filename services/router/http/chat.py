@@ -12,6 +12,7 @@ from trunkline.router.generation import Generation
 from trunkline.router.http import openai, options
 from trunkline.router.http.fields import Field, show
 from trunkline.router.http.native_view import NativeView
+from trunkline.router.http.sessions import read_session_turn
 from trunkline.router.log import LogprobLog, Sample
 from trunkline.router.request import GenerationRequest, LogprobRequest, Model, Prompt
 
@@ -49,7 +50,7 @@ class ChatDialect:
             priority=options.read_priority(body),
         )
         n = body["n"].integer(1, 1, limits.OPENAI_N)
-        return GenerationRequest(id=request_id, prompts=[prompt], n=n, stream=stream)
+        return GenerationRequest(id=request_id, prompts=[prompt], n=n, stream=stream, session=read_session_turn(body))
 
     def reply(self, body: Field, generation: Generation) -> openai.OpenAIReply:
         with_meta_info = body["return_meta_info"].boolean()

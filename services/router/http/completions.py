@@ -12,6 +12,7 @@ from trunkline.router.errors import RequestError
 from trunkline.router.generation import Generation
 from trunkline.router.http import openai, options
 from trunkline.router.http.fields import Field
+from trunkline.router.http.sessions import read_session_turn
 from trunkline.router.log import LogprobLog, Sample
 from trunkline.router.request import GenerationRequest, LogprobRequest, Model, Prompt
 
@@ -54,7 +55,9 @@ class CompletionsDialect:
             )
             for source, prompt_id, salt in zip(sources, ids, options.read_cache_salts(body, len(sources)), strict=True)
         ]
-        return GenerationRequest(id=request_id, prompts=prompts, n=n, stream=body["stream"].boolean())
+        return GenerationRequest(
+            id=request_id, prompts=prompts, n=n, stream=body["stream"].boolean(), session=read_session_turn(body)
+        )
 
     def reply(self, body: Field, generation: Generation) -> openai.OpenAIReply:
         writers: list[openai.ChoiceWriter] = [CompletionWriter(sample) for sample in generation.samples]

@@ -36,16 +36,17 @@ class ControlRoutes:
 
     async def ready(self, request: Request) -> Response:
         self._dispatcher.check_running()
-        await self._fleet.check_ready()
-        await self._fleet.model()
+        self._fleet.check_ready()
         return Response()
 
     async def health(self, request: Request) -> Response:
-        """Any token shows that the engine works, so a full queue does not make it look dead."""
+        """Any token or step shows that an engine works, so a full queue does not make it look dead."""
         await self.ready(request)
-        began = time.monotonic()
-        async with self._dispatcher.run(GenerationRequest(prompts=[_PROBE])) as probe:
-            while self._dispatcher.last_token_at < began:
+        began, steps = time.monotonic(), self._steps()
+        async with self._dispatcher.run(GenerationRequest(prompts=[_PROBE], is_probe=True)) as probe:
+            while self._dispatcher.meter.last_token_at < began:
+                if any(count > steps.get(worker, count) for worker, count in self._steps().items()):
+                    break
                 if error := probe.samples[0].error:
                     raise UnavailableError(error.message)
                 if time.monotonic() - began > _PROBE_SECONDS:
@@ -54,6 +55,9 @@ class ControlRoutes:
                     await asyncio.wait_for(probe.wait_for_news(), _GLANCE_SECONDS)
                     probe.take_news()
         return Response()
+
+    def _steps(self) -> dict[str, int]:
+        return {each.id: sum(engine.steps for engine in each.lease.worker.engines) for each in self._fleet.workers()}
 
     async def flush_cache(self, request: Request) -> Response:
         timeout = Field(request.query_params.get("timeout"), "timeout")
@@ -66,9 +70,9 @@ class ControlRoutes:
     async def abort_request(self, request: Request) -> Response:
         body = Field.parse(await read_body(request))
         if body["abort_all"].boolean():
-            self._dispatcher.abort_all()
+            await self._dispatcher.abort_all()
         elif request_id := body["rid"].text(None, limits.LABEL_CHARACTERS + len(f"_{limits.SAMPLES}")):
-            self._dispatcher.abort(request_id)
+            await self._dispatcher.abort(request_id)
         else:
             raise RequestError("rid or abort_all must be given")
         return Response()

@@ -67,6 +67,12 @@ def json_response(value: Any, status: int = 200) -> Response:
     return Response(msgspec.json.encode(value), status, media_type="application/json")
 
 
+def with_retry_advice(response: Response) -> Response:
+    if response.status_code == 503:
+        response.headers["retry-after"] = "1"
+    return response
+
+
 def flat_error(error: RequestError, kind: str) -> dict[str, Any]:
     return {"object": "error", "message": error.message, "type": kind, "param": None, "code": error.status}
 
@@ -125,7 +131,7 @@ class Exchange:
 
     async def answer(self, raw_body: bytes, fleet: Fleet) -> None:
         try:
-            model = await fleet.model()
+            model = fleet.model()
             # Compiling a pattern can take a while too.
             is_slow = len(raw_body) > _LARGE_BODY_BYTES or b'"stop_regex"' in raw_body
             parsed = await asyncio.to_thread(self._parse, raw_body, model) if is_slow else self._parse(raw_body, model)
@@ -143,7 +149,8 @@ class Exchange:
             await self.refuse(_as_request_error(error))
 
     async def refuse(self, error: RequestError) -> None:
-        await self._dialect.refusal(error, self._body)(self._request.scope, self._request.receive, self._send)
+        response = with_retry_advice(self._dialect.refusal(error, self._body))
+        await response(self._request.scope, self._request.receive, self._send)
 
     def abort_if_stalled(self, seconds: float) -> None:
         if self._streamed and self._writing_since and time.monotonic() - self._writing_since > seconds:

@@ -10,7 +10,7 @@ from starlette.responses import Response
 
 from trunkline import __version__
 from trunkline.common.rpc.worker_pb2 import EngineState, WorkerDescription
-from trunkline.common.settings import FrontSettings, Settings
+from trunkline.common.settings import Settings
 from trunkline.router.errors import RequestError
 from trunkline.router.fleet import Fleet
 from trunkline.router.http.exchange import json_response
@@ -26,16 +26,16 @@ class InfoRoutes:
         self._started = int(time.time())
 
     async def models(self, request: Request) -> Response:
-        return json_response({"object": "list", "data": [await self._model_card()]})
+        return json_response({"object": "list", "data": [self._model_card()]})
 
     async def model(self, request: Request) -> Response:
-        card, name = await self._model_card(), request.path_params["name"]
+        card, name = self._model_card(), request.path_params["name"]
         if name != card["id"]:
             raise RequestError(f"the model {show(name)} is not served here", 404)
         return json_response(card)
 
     async def model_info(self, request: Request) -> Response:
-        worker = await self._fleet.describe_worker()
+        worker, *_ = await self._fleet.describe_workers()
         flags = self._flags(worker)
         return json_response(
             {
@@ -54,20 +54,24 @@ class InfoRoutes:
         )
 
     async def server_info(self, request: Request) -> Response:
-        worker = await self._fleet.describe_worker()
-        flags = self._flags(worker)
+        workers = await self._fleet.describe_workers()
+        states = [
+            self._flags(worker) | _engine_state(engine) | {"worker_id": worker.worker_id}
+            for worker in workers
+            for engine in worker.engines
+        ]
         return json_response(
             {
-                **flags,
+                **self._flags(workers[0]),
                 "version": __version__,
-                "max_total_num_tokens": sum(engine.token_capacity for engine in worker.engines),
-                "kernels": dict(sorted(worker.kernels.items())),
-                "internal_states": [flags | _engine_state(engine) for engine in worker.engines],
+                "max_total_num_tokens": sum(engine.token_capacity for worker in workers for engine in worker.engines),
+                "kernels": dict(sorted(workers[0].kernels.items())),
+                "internal_states": states,
             }
         )
 
-    async def _model_card(self) -> dict[str, Any]:
-        model = await self._fleet.model()
+    def _model_card(self) -> dict[str, Any]:
+        model = self._fleet.model()
         return {
             "id": model.name,
             "object": "model",
@@ -82,9 +86,9 @@ class InfoRoutes:
         """Every setting, as the service that uses it has resolved it."""
         own = dataclasses.asdict(self._settings)
         flags = {"dp_size": 1, "attn_dp_size": 1} | own | json.loads(worker.settings_json or "{}")
-        flags |= {field.name: own[field.name] for field in dataclasses.fields(FrontSettings)}
-        for key in ("served_model_name", "tokenizer_path"):
-            flags[key] = own[key] or own["model_path"]
+        flags |= {name: own[name] for name in ("host", "port", "log_level", "advertise_host", "drain_timeout")}
+        flags["served_model_name"] = self._fleet.model_name
+        flags["tokenizer_path"] = flags["tokenizer_path"] or flags["model_path"]
         for field in dataclasses.fields(Settings):
             if field.metadata["option"].secret and flags[field.name]:
                 flags[field.name] = "<redacted>"

@@ -13,6 +13,7 @@ from trunkline.router.http import options
 from trunkline.router.http.exchange import DONE, event, flat_error, json_response
 from trunkline.router.http.fields import Field, show
 from trunkline.router.http.native_view import NativeView
+from trunkline.router.http.sessions import read_session_turn
 from trunkline.router.log import Sample
 from trunkline.router.request import Decoding, GenerationRequest, LogprobRequest, Model, Prompt
 
@@ -57,7 +58,9 @@ class NativeDialect:
             )
             for index, source in enumerate(sources)
         ]
-        return GenerationRequest(id=request_id, prompts=prompts, n=n, stream=body["stream"].boolean())
+        return GenerationRequest(
+            id=request_id, prompts=prompts, n=n, stream=body["stream"].boolean(), session=read_session_turn(body)
+        )
 
     def reply(self, body: Field, generation: Generation) -> "NativeReply":
         return NativeReply(

@@ -50,6 +50,7 @@ class NativeView:
             "cached_tokens": cached,
             "cached_tokens_details": cached_tokens_details(cached),
             "weight_version": self._model.weight_version,
+            "worker_id": sample.worker_id,
             "num_retractions": 0,
             "total_retractions": 0,
         }
@@ -111,7 +112,7 @@ def routed_experts_fields(sample: Sample, model: Model) -> dict[str, Any]:
     if (rows := sample.routed_experts) is None:
         return {}
     return {
-        "routed_experts": msgspec.Raw(b'"%b"' % rows.base64),
+        "routed_experts": msgspec.Raw(b"".join((b'"', rows.base64, b'"'))),
         "routed_experts_shape": [rows.count, *model.routed_experts_row_shape],
     }
 

@@ -20,7 +20,6 @@ UNSUPPORTED = {
     "return_hidden_states": "hidden states",
     "return_indexer_topk": "indexer outputs",
     "custom_logit_processor": "custom logit processors",
-    "session_params": "sessions",
     "routed_dp_rank": "data-parallel ranks",
     "data_parallel_rank": "data-parallel ranks",
     "bootstrap_host": "separate prefill and decode servers",
@@ -157,7 +156,7 @@ def per_prompt(field: Field, count: int) -> list[Field]:
 def read_ids(field: Field, count: int, is_batch: bool) -> tuple[str, list[str | None]]:
     """The request's id, and each prompt's."""
     if isinstance(field.value, list):
-        ids = [item.text(None, limits.LABEL_CHARACTERS) or new_id() for item in per_prompt(field, count)]
+        ids = [item.text("", limits.LABEL_CHARACTERS) or new_id() for item in per_prompt(field, count)]
         if len(set(ids)) < count:
             field.refuse("holds the same id twice")
         return new_id(), list(ids)

@@ -1,0 +1,37 @@
+"""What is done before a service starts, so that a mistake shows at once."""
+
+import socket
+from pathlib import Path
+
+from trunkline.common import model_files
+from trunkline.common.errors import StartupError
+from trunkline.common.settings import Settings
+
+_LOOPBACK_OF_WILDCARD = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+def reachable_host(settings: Settings) -> str:
+    return _LOOPBACK_OF_WILDCARD.get(settings.host, settings.host)
+
+
+def check_port(settings: Settings) -> None:
+    """Fails now rather than after a download."""
+    host, port = settings.host, settings.port
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind((host, port))
+    except (OSError, TypeError) as error:  # A host that is no valid name gives a TypeError.
+        reason = getattr(error, "strerror", error)
+        raise StartupError(f"cannot listen on {host} port {port}: {reason}; choose another --port or --host") from error
+
+
+def fetch_files(settings: Settings, *, weights: bool) -> Path | None:
+    """Completes the downloads, which others may share. Returns the tokenizer's folder, if one is to be loaded."""
+    needs_weights = weights and settings.load_format != "dummy"
+    folder = model_files.fetch(settings.model_path, settings.revision, weights=needs_weights)
+    if weights and not (folder / "config.json").is_file():
+        raise StartupError(f"the model {settings.model_path!r} has no config.json")
+    if settings.skip_tokenizer_init:
+        return None
+    return model_files.fetch(settings.tokenizer_path, None, weights=False) if settings.tokenizer_path else folder

@@ -1,0 +1,50 @@
+"""`trunkline router`, `tokenizer`, `detokenizer` and `worker`: one service in this process, in a fleet."""
+
+import importlib
+import logging
+from collections.abc import Iterable
+
+import grpc
+import uvloop
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from trunkline.cli.errors import CommandError
+from trunkline.cli.preflight import check_port, fetch_files, reachable_host
+from trunkline.common import logs
+from trunkline.common.fleet import store
+from trunkline.common.grpc_support import join_address, open_channel
+from trunkline.common.settings import READERS, Settings
+
+_HEALTH_SECONDS = 5
+
+logger = logging.getLogger(__name__)
+
+
+def run_service(service: str, settings: Settings, given_flags: Iterable[str]) -> None:
+    logs.configure(service, settings.log_level)
+    if not settings.redis_url:
+        raise CommandError(f"the {service} needs --redis-url to find the fleet; `trunkline serve` runs without one")
+    store.connect(settings.redis_url)  # A bad URL fails now rather than after the weights are loaded.
+    for name in given_flags:
+        if service not in READERS[name]:
+            logger.warning("--%s does nothing here: give it to the %s", name.replace("_", "-"), READERS[name][0])
+    check_port(settings)
+    if service != "router":
+        fetch_files(settings, weights=service == "worker")
+    wiring = {} if service == "router" else join_address(settings.host, settings.port)
+    importlib.import_module(f"trunkline.{service}.main").run(settings, wiring)
+
+
+def check_health(settings: Settings) -> None:
+    address = join_address(reachable_host(settings), settings.port)
+
+    async def status() -> int:
+        async with open_channel(address) as channel:
+            check = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=_HEALTH_SECONDS)
+            return (await check).status
+
+    try:
+        if uvloop.run(status()) != health_pb2.HealthCheckResponse.SERVING:
+            raise CommandError(f"the service at {address} is draining")
+    except grpc.aio.AioRpcError as error:
+        raise CommandError(f"no service answers at {address}: {error.code().name}") from error

@@ -1,0 +1,110 @@
+"""A service holds a lease in Redis while it runs, and drains before it goes."""
+
+import asyncio
+import contextlib
+import ipaddress
+import itertools
+import logging
+import secrets
+import socket
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import NoReturn
+from urllib.parse import urlsplit
+
+from redis.asyncio import Redis
+
+from trunkline.common import grpc_support
+from trunkline.common.fleet import store
+from trunkline.common.fleet.prefix_feed import PrefixFeed
+from trunkline.common.rpc.member_pb2 import Lease
+from trunkline.common.settings import Settings
+
+_RENEW_SECONDS = 0.5
+_GLANCE_SECONDS = 0.05
+
+logger = logging.getLogger(__name__)
+
+
+def new_member_id(role: str) -> str:
+    return f"{role}-{secrets.token_hex(6)}"
+
+
+class LeaseHolder:
+    def __init__(
+        self, identity: Lease, settings: Settings, describe: Callable[[], Lease], prefixes: PrefixFeed | None = None
+    ) -> None:
+        """`describe` gives the part of the lease that changes."""
+        self.is_draining = False
+        self._settings = settings
+        self._describe = describe
+        self._prefixes = prefixes
+        self._serials = itertools.count(1)
+        self._identity = identity
+        identity.started_at = time.time()
+
+    def lease(self) -> Lease:
+        lease = self._describe()
+        lease.MergeFrom(self._identity)
+        lease.serial, lease.draining = next(self._serials), self.is_draining
+        return lease
+
+    async def drain(self, is_busy: Callable[[], bool]) -> None:
+        self.is_draining = True
+        deadline = time.monotonic() + self._settings.drain_timeout
+        if is_busy():
+            logger.info("Draining for up to %g s; a second signal stops at once", self._settings.drain_timeout)
+        while is_busy() and time.monotonic() < deadline:
+            await asyncio.sleep(_GLANCE_SECONDS)
+
+    @contextlib.asynccontextmanager
+    async def held(self) -> AsyncIterator[None]:
+        if not self._settings.redis_url:
+            yield
+            return
+        member_id = self._identity.id
+        async with store.connect(self._settings.redis_url) as redis:
+            jobs = [asyncio.create_task(self._keep_renewing(redis))]
+            if self._prefixes:
+                jobs.append(asyncio.create_task(self._prefixes.keep_publishing(redis)))
+            try:
+                yield
+            finally:
+                for job in jobs:
+                    job.cancel()
+                with contextlib.suppress(*store.STORE_ERRORS):
+                    await redis.delete(store.lease_key(member_id), store.prefixes_key(member_id))
+
+    async def _keep_renewing(self, redis: Redis) -> NoReturn:
+        outages, identity, has_joined = store.Outages("renew the lease"), self._identity, False
+        while True:
+            with outages.tolerated():
+                if not has_joined:
+                    identity.address = await asyncio.to_thread(_advertised_address, self._settings)
+                async with redis.pipeline() as batch:
+                    batch.set(store.lease_key(identity.id), self.lease().SerializeToString(), ex=store.LEASE_SECONDS)
+                    batch.sadd(store.MEMBERS_KEY, identity.id)
+                    await batch.execute()
+                if not has_joined:
+                    logger.info("Joined the fleet as %s at %s", identity.id, identity.address)
+                has_joined = True
+            await asyncio.sleep(_RENEW_SECONDS)
+
+
+def _advertised_address(settings: Settings) -> str:
+    host = settings.advertise_host or settings.host
+    if _is_wildcard(host):
+        redis_host = urlsplit(settings.redis_url or "").hostname or "localhost"
+        family = socket.AF_UNSPEC if ":" in host else socket.AF_INET
+        family, kind, _, _, target = socket.getaddrinfo(redis_host, 6379, family, socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(target)  # Sends nothing: it only makes the system pick a route.
+            host = probe.getsockname()[0]
+    return grpc_support.join_address(host, settings.port)
+
+
+def _is_wildcard(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_unspecified
+    except ValueError:
+        return not host

@@ -1,0 +1,192 @@
+"""Who is in the fleet. Redis tells of members, and their own answers tell whether they live."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, NoReturn
+
+import grpc
+from google.protobuf.message import DecodeError
+from redis.asyncio import Redis
+
+from trunkline.common.fleet import store
+from trunkline.common.grpc_support import open_channel
+from trunkline.common.rpc.member_pb2 import GetLeaseRequest, Lease
+from trunkline.common.rpc.member_pb2_grpc import MemberStub
+
+ROLES = ("worker", "detokenizer", "tokenizer")
+
+_LIST_SECONDS = 0.5
+_QUIET_SECONDS = 2  # A member that has shown no fresh lease for this long is asked for one.
+_ANSWER_SECONDS = 3  # If it does not answer in this time, it gets no new work.
+_LOST_SECONDS = 8  # After this much silence, its work is moved.
+_RETRY_SECONDS = 0.25
+
+logger = logging.getLogger(__name__)
+
+
+class Member:
+    """A tokenizer, a detokenizer or a worker, from one start to its end."""
+
+    def __init__(self, lease: Lease, on_change: Callable[[], None]) -> None:
+        self.id = lease.id
+        self.lease = lease
+        self.channel = open_channel(lease.address)
+        self.is_reachable = False
+        self.is_listed = False
+        self.calls: set[Any] = set()  # Those in flight, which are cancelled if it is lost.
+        # In flight through all routers, and through this one.
+        self.samples = self.own_samples = 0
+        self.prompt_tokens = self.own_prompt_tokens = 0
+        # A worker's limits, kept here since routing reads them for every request.
+        self.longest_sequence = lease.worker.model.max_sequence_length
+        self.records_experts = bool(lease.worker.model.routed_experts_row_shape)
+        self._on_change = on_change
+        self._stub = MemberStub(self.channel)
+        self._seen_at = time.monotonic()
+        self._doubted = asyncio.Event()
+
+    def carry(self, samples: int, prompt_tokens: int) -> None:
+        self.samples += samples
+        self.own_samples += samples
+        self.prompt_tokens += prompt_tokens
+        self.own_prompt_tokens += prompt_tokens
+
+    def renew(self, lease: Lease) -> None:
+        if lease.serial > self.lease.serial:
+            was_draining, self.lease, self._seen_at = self.lease.draining, lease, time.monotonic()
+            if lease.draining != was_draining:
+                self._on_change()
+
+    def doubt(self) -> None:
+        """Gives it no new work until it has answered again."""
+        self._set_reachable(False)
+        self._doubted.set()
+
+    async def ask(self, seconds: float) -> grpc.StatusCode:
+        try:
+            lease = await self._stub.GetLease(GetLeaseRequest(), timeout=seconds)
+        except grpc.aio.AioRpcError as error:
+            return error.code()
+        if lease.id != self.id:  # Another process has its address now.
+            return grpc.StatusCode.NOT_FOUND
+        self.renew(lease)
+        return grpc.StatusCode.OK
+
+    async def watch(self) -> None:
+        """Returns when the member has neither a lease nor an answer."""
+        while True:
+            self._doubted.clear()
+            answer = await self.ask(_ANSWER_SECONDS)
+            self._set_reachable(answer == grpc.StatusCode.OK)
+            if self.is_reachable:
+                await self._wait_for_doubt()
+                continue
+            if is_lost := time.monotonic() - self._seen_at > _LOST_SECONDS:
+                self.cancel_calls()
+            if not self.is_listed and (is_lost or answer != grpc.StatusCode.DEADLINE_EXCEEDED):
+                return
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    def cancel_calls(self) -> None:
+        for call in list(self.calls):
+            call.cancel()
+
+    async def _wait_for_doubt(self) -> None:
+        while not self._doubted.is_set() and (seconds := self._seen_at + _QUIET_SECONDS - time.monotonic()) > 0:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await self._doubted.wait()
+
+    def _set_reachable(self, is_reachable: bool) -> None:
+        if is_reachable != self.is_reachable:
+            self.is_reachable = is_reachable
+            self._on_change()
+
+
+class Roster:
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        self.members: dict[str, Member] = {}
+        self.other_routers: list[Lease] = []
+        self._on_change = on_change
+        self._watches: set[asyncio.Task[None]] = set()
+
+    async def follow_address(self, address: str) -> NoReturn:
+        """Takes whichever process listens there, one after another."""
+        async with open_channel(address) as channel:
+            while True:
+                with contextlib.suppress(grpc.aio.AioRpcError):
+                    lease = await MemberStub(channel).GetLease(GetLeaseRequest(), wait_for_ready=True)
+                    await self._add(lease)
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def follow_leases(self, redis: Redis, own_id: str) -> NoReturn:
+        outages = store.Outages("list the fleet")
+        try:
+            while True:
+                routers = []
+                with outages.tolerated():
+                    leases = await _read_leases(redis)
+                    self._take(lease for lease in leases if lease.role in ROLES)
+                    routers = [lease for lease in leases if lease.role == "router" and lease.id != own_id]
+                self._add_up_load(routers)
+                await asyncio.sleep(_LIST_SECONDS)
+        finally:
+            for watch in self._watches:
+                watch.cancel()
+
+    async def refresh(self, seconds: float) -> None:
+        await asyncio.gather(*(member.ask(seconds) for member in self.members.values() if member.is_reachable))
+
+    def _take(self, leases: Iterable[Lease]) -> None:
+        listed = {lease.id: lease for lease in leases}
+        for lease in listed.values():
+            if member := self.members.get(lease.id):
+                member.renew(lease)
+            else:
+                self._watches.add(watch := asyncio.create_task(self._add(lease)))
+                watch.add_done_callback(self._watches.discard)
+        for member in self.members.values():
+            member.is_listed = member.id in listed
+
+    def _add(self, lease: Lease) -> Coroutine[None, None, None]:
+        """Adds the member now, and gives the job that keeps it for as long as it lives."""
+        member = self.members[lease.id] = Member(lease, self._on_change)
+        logger.debug("Found %s at %s", member.id, lease.address)
+        return self._keep(member)
+
+    async def _keep(self, member: Member) -> None:
+        try:
+            await member.watch()
+            logger.info("%s has left", member.id)
+        finally:
+            del self.members[member.id]
+            member.cancel_calls()
+            self._on_change()
+            await member.channel.close(_ANSWER_SECONDS)
+
+    def _add_up_load(self, routers: list[Lease]) -> None:
+        self.other_routers = routers
+        for member in self.members.values():
+            member.samples, member.prompt_tokens = member.own_samples, member.own_prompt_tokens
+        for lease in routers:
+            for member_id, share in lease.router.shares.items():
+                if carrier := self.members.get(member_id):
+                    carrier.samples += share.samples
+                    carrier.prompt_tokens += share.prompt_tokens
+
+
+async def _read_leases(redis: Redis) -> list[Lease]:
+    ids: list[Any] = list(await redis.smembers(store.MEMBERS_KEY))
+    values: list[Any] = (
+        await redis.mget([store.lease_key(each.decode(errors="replace")) for each in ids]) if ids else []
+    )
+    if expired := [member_id for member_id, value in zip(ids, values, strict=True) if value is None]:
+        await redis.srem(store.MEMBERS_KEY, *expired)
+    leases = []
+    for value in filter(None, values):
+        with contextlib.suppress(DecodeError):
+            leases.append(Lease.FromString(value))
+    return leases

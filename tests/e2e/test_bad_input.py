@@ -1,0 +1,118 @@
+"""Bad input gets a 4xx that names the field, and disturbs nobody else."""
+
+import json
+import math
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.checkpoints import VOCAB_SIZE
+from tests.support.fixtures import CONTEXT_LENGTH
+from tests.support.servers import eventually
+
+GOOD = {
+    "/generate": {"text": "Hi"},
+    "/v1/completions": {"prompt": "Hi"},
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hi"}]},
+}
+SAMPLING = [
+    *[(key, value) for key in ("temperature", "top_p", "min_p") for value in (math.nan, math.inf, -1, "1")],
+    *[(f"{kind}_penalty", value) for kind in ("frequency", "presence", "repetition") for value in (math.nan, 3)],
+    *[("n", value) for value in (0, 10**9, 10**30, 1.5)],
+    *[("logit_bias", value) for value in ({str(VOCAB_SIZE): 1}, {"-1": 1}, {"a": 1}, {"5": math.nan}, [1])],
+    *[("stop_token_ids", value) for value in ([VOCAB_SIZE], [-1], [None], 5)],
+    *[("stop", value) for value in (["a"] * 33, [1], "a" * 10**5, "\ud800")],
+    *[("stop_regex", value) for value in ("(", "(a{999}){999}")],
+    ("top_k", 0),
+    ("top_k", 10**30),
+    ("ignore_eos", "maybe"),
+]
+NATIVE = [
+    *[("input_ids", value) for value in ([], [VOCAB_SIZE], [-1], [2**40], [1.5], ["1"], [[1], []], [[1], 1], [True])],
+    ("input_ids", [1] * (CONTEXT_LENGTH + 1)),
+    *[("text", value) for value in ("", [], ["a", ""], 5, "a" * (CONTEXT_LENGTH + 1), "\ud800")],
+    *[("token_ids_logprob", value) for value in ([VOCAB_SIZE], [[1], [2]])],
+    *[("top_logprobs_num", value) for value in (-1, 10**9)],
+    *[("logprob_start_len", value) for value in (-2, 3, 2**40)],
+    *[("routed_experts_start_len", value) for value in (-2, 3, 2**40)],
+    ("priority", 2**70),
+    ("cache_salt", 5),
+    ("rid", ["a", "b"]),
+    ("sampling_params", [{}, {}]),
+    ("image_data", "picture.png"),
+]
+OPENAI = [
+    *[("/v1/completions", "prompt", value) for value in (None, "", [], [VOCAB_SIZE], [[1], "a"], {})],
+    *[("/v1/completions", "max_tokens", value) for value in (-1, CONTEXT_LENGTH, 10**30)],
+    ("/v1/completions", "logprobs", 10**6),
+    *[("/v1/chat/completions", "messages", value) for value in (None, [], "Hi", [5], [{"role": "pirate"}])],
+    ("/v1/chat/completions", "messages", [{"role": "user", "content": [{"type": "image_url"}]}]),
+    ("/v1/chat/completions", "messages", [{"role": "user", "content": "a" * CONTEXT_LENGTH}]),
+    ("/v1/chat/completions", "input_ids", [VOCAB_SIZE]),
+    ("/v1/chat/completions", "chat_template_kwargs", {"chat_template": "{{ 1 }}"}),
+    ("/v1/chat/completions", "seed", 2**64),
+]
+
+
+def bad_requests():
+    for key, value in [*SAMPLING, ("max_new_tokens", 10**12), ("min_new_tokens", 129), ("seed", 1)]:
+        yield "/generate", key, {"text": "Hi", "sampling_params": {key: value}}
+    for key, value in NATIVE:
+        prompt = {} if key == "input_ids" else GOOD["/generate"]
+        yield "/generate", key, {**prompt, "return_logprob": True, "return_routed_experts": True, key: value}
+    for path, key, value in [*OPENAI, *((path, *case) for path in list(GOOD)[1:] for case in SAMPLING)]:
+        yield path, key, {**GOOD[path], key: value}
+
+
+def test_each_is_refused_by_name_while_another_request_runs(server):
+    bystander = {"text": "Hi", "sampling_params": {"max_new_tokens": 300, "temperature": 0, "ignore_eos": True}}
+    alone = server.generate(**bystander)["output_ids"]
+    with ThreadPoolExecutor() as pool:
+        beside = pool.submit(server.generate, **bystander)
+        for path, key, body in bad_requests():
+            response = server.http.post(path, content=json.dumps(body))
+            assert response.status_code == 400 and key in response.text, (path, str(body)[:200], response.text)
+            assert len(response.text) < 500
+    assert beside.result()["output_ids"] == alone
+
+
+@pytest.mark.parametrize("path", [*GOOD, "/abort_request"])
+@pytest.mark.parametrize("body", [b"", b'{"text": ', b"[]", b"\xff\xfe\xfd", b"[" * 10**5], ids=len)
+def test_broken_json(server, path, body):
+    response = server.http.post(path, content=body)
+    assert response.status_code == 400
+    assert response.json().items() >= {"object": "error", "type": "Bad Request", "code": 400}.items()
+
+
+def test_the_native_route_has_its_own_error_shapes(server):
+    def post(**body):
+        return server.http.post("/generate", json=body)
+
+    assert post(text="").json() == {"error": {"message": "text is empty"}}
+    assert "'seed'" in post(text="a", sampling_params={"seed": 1}).json()["error"]
+    [event] = server.stream("/generate", text="")
+    assert event["error"].items() >= {"type": "invalid_request_error", "code": 400, "retryable": False}.items()
+
+
+def raw_request(server, body, length=None):
+    connection = socket.create_connection(("127.0.0.1", server.port))
+    connection.sendall(
+        b"POST /generate HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n" % (length or len(body)) + body
+    )
+    return connection
+
+
+def test_a_huge_body_is_refused_before_it_is_read(server):
+    with raw_request(server, b"{", length=10**10) as connection:
+        assert connection.recv(100).startswith(b"HTTP/1.1 413")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_disconnects_frees_its_pages(server, stream):
+    sampling = {"max_new_tokens": 4000, "ignore_eos": True, "n": 3}
+    with raw_request(server, json.dumps({"text": "Hi", "stream": stream, "sampling_params": sampling}).encode()):
+        eventually(lambda: server.engine()["running"] == 3)
+        steps = server.engine()["decode_steps"]
+    eventually(server.is_idle)
+    assert server.engine()["decode_steps"] - steps < 1000

@@ -1,0 +1,70 @@
+import json
+
+import pytest
+from transformers import AutoTokenizer
+
+from tests.support.checkpoints import write_checkpoint
+from trunkline.common.errors import StartupError
+from trunkline.common.model_files import locate
+from trunkline.common.rpc.tokenizer_pb2 import Conversation, DecodeRequest, EncodeRequest, Texts
+from trunkline.common.settings import Settings
+from trunkline.common.token_ids import unpack_ids
+from trunkline.tokenizer.chat import UnusableInputError
+from trunkline.tokenizer.codec import Codec
+
+MESSAGES = [{"role": "user", "content": "Héllo 世界 😀"}, {"role": "assistant", "content": "Well,"}]
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return str(write_checkpoint(tmp_path_factory.mktemp("model"), "llama"))
+
+
+def encode_chat(codec, messages, arguments=None, **fields):
+    conversation = Conversation(
+        messages_json=json.dumps(messages).encode(),
+        template_arguments_json=json.dumps(arguments or {}).encode(),
+        **fields,
+    )
+    return codec.encode(EncodeRequest(conversation=conversation)).prompts[0].ids
+
+
+def rendered(codec, *args, **fields):
+    return codec.decode(DecodeRequest(ids=[encode_chat(codec, *args, **fields)])).texts[0]
+
+
+@pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"])
+def test_ids_are_transformers(model):
+    codec, reference = (
+        Codec(Settings(model_path=model)),
+        AutoTokenizer.from_pretrained(locate(model, None, weights=False)),
+    )
+    expected = reference.apply_chat_template(MESSAGES[:1], add_generation_prompt=True)["input_ids"]
+    assert unpack_ids(encode_chat(codec, MESSAGES[:1])) == expected
+    text = MESSAGES[0]["content"]
+    [cut] = codec.encode(EncodeRequest(texts=Texts(texts=[text]), max_tokens=3)).prompts
+    assert (unpack_ids(cut.ids), cut.length) == (reference.encode(text)[:3], len(reference.encode(text)))
+    assert list(codec.describe().eos_token_ids) == [reference.eos_token_id]
+
+
+def test_a_final_message_can_be_continued(tiny):
+    assert rendered(Codec(Settings(model_path=tiny)), MESSAGES, continue_final_message=True).endswith(
+        "assistant\nWell,"
+    )
+
+
+def test_a_requests_template_arguments_beat_the_flags(tiny):
+    flags = {"chat_template": "{{ a }}{{ b }}", "default_chat_template_kwargs": '{"a": 1, "b": 2}'}
+    assert rendered(Codec(Settings(model_path=tiny, **flags)), MESSAGES, {"b": 3}) == "13"
+
+
+def test_a_template_that_raises_blames_the_messages(tiny):
+    codec = Codec(Settings(model_path=tiny, chat_template="{{ raise_exception('roles must alternate') }}"))
+    with pytest.raises(UnusableInputError, match="messages: roles must alternate"):
+        encode_chat(codec, MESSAGES)
+
+
+@pytest.mark.parametrize("template", ["{% if %}", "absent.jinja"])
+def test_a_bad_template_stops_the_start(tiny, template):
+    with pytest.raises(StartupError, match="--chat-template"):
+        Codec(Settings(model_path=tiny, chat_template=template))
