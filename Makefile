@@ -16,7 +16,7 @@ serve: $(INSTALLED)
 install: $(INSTALLED_DEV)
 
 test: $(INSTALLED_DEV)
-	@scripts/install_redis.sh $(VENV)
+	@scripts/install_test_tools.sh $(VENV)
 	$(BIN)/pytest $(ARGS)
 
 lint: $(INSTALLED_DEV)

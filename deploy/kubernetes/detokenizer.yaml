@@ -1,0 +1,46 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: detokenizer
+spec:
+  replicas: 2
+  selector:
+    matchLabels: { app: detokenizer }
+  template:
+    metadata:
+      labels: { app: detokenizer }
+    spec:
+      enableServiceLinks: false
+      securityContext: { runAsNonRoot: true, fsGroup: 10001 }
+      terminationGracePeriodSeconds: 35 # Longer than --drain-timeout.
+      containers:
+        - name: detokenizer
+          image: trunkline-detokenizer
+          envFrom:
+            - configMapRef: { name: trunkline }
+            - secretRef: { name: trunkline, optional: true }
+          resources:
+            requests: { cpu: "1", memory: 1Gi }
+          volumeMounts:
+            - { name: models, mountPath: /models }
+          startupProbe: # Half an hour, for the download.
+            exec: { command: [trunkline, health] }
+            periodSeconds: 5
+            timeoutSeconds: 10
+            failureThreshold: 360
+          livenessProbe: # It also fails while the service drains, so it must not act sooner than that ends.
+            exec: { command: [trunkline, health] }
+            timeoutSeconds: 10
+            failureThreshold: 5
+      volumes:
+        - name: models
+          persistentVolumeClaim: { claimName: models }
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: detokenizer
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: { app: detokenizer }

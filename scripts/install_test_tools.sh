@@ -1,0 +1,34 @@
+#!/bin/sh
+# usage: install_test_tools.sh VENV
+# Provides the programs that the tests run: those on PATH, else private copies in VENV, else the system's packages.
+set -eu
+venv=$(cd "$1" && pwd)
+PATH=$venv/bin:$PATH
+
+has() { command -v "$1" >/dev/null 2>&1; }
+as_root() { if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi; }
+
+# usage: provide PROGRAM HOMEBREW_FORMULA
+provide() {
+  echo "Installing $1 for the tests."
+  for conda in micromamba mamba conda; do
+    if has $conda && $conda create --yes --quiet --prefix "$venv/$1" --override-channels -c conda-forge "$1"; then
+      ln -sf "../$1/bin/$1" "$venv/bin/$1"
+      return
+    fi
+  done
+  if has apt-get; then
+    as_root apt-get update -qq
+    as_root apt-get install -qq --yes --no-install-recommends "$1"
+  elif has dnf; then
+    as_root dnf install --assumeyes "/usr/bin/$1"
+  elif has brew; then
+    brew install "$2"
+  else
+    echo "trunkline: error: the tests need $1 on PATH" >&2
+    exit 1
+  fi
+}
+
+has redis-server || provide redis-server redis
+has docker-compose || docker compose version >/dev/null 2>&1 || provide docker-compose docker-compose
