@@ -20,12 +20,12 @@ class Cache:
         if reports_prefixes:
             self._sparsest.changed_keys = set()
 
-    def longest_hit(self, sequence: Sequence) -> int:
-        """The longest prefix for which every pool has what the sequence needs."""
+    def longest_hit(self, sequence: Sequence, limit: int | None = None) -> int:
+        """The longest prefix, up to `limit`, for which every pool has what the sequence needs."""
         if not self._reuse_prefixes:
             return 0
         self._hash(sequence)
-        position = self._grain.align(sequence.reuse_limit)
+        position = self._grain.align(sequence.reuse_limit if limit is None else limit)
         while True:
             agreed = position
             for store in self._stores:
@@ -33,12 +33,12 @@ class Cache:
             if position in (0, agreed):
                 return position
 
-    def admit(self, sequence: Sequence, running: int) -> bool:
+    def admit(self, sequence: Sequence, running: int, hit_limit: int | None = None) -> bool:
         """Starts the sequence at its longest hit, if there is room for it beside `running` others.
 
         Its first chunk must be the next thing to grow.
         """
-        hit = self.longest_hit(sequence)
+        hit = self.longest_hit(sequence, hit_limit)
         sequence.planned = sequence.settled = hit
         sequence.tables = [store.attach(sequence.hashes, hit) for store in self._stores]
         end = min(len(sequence.tokens), hit + self._chunk_tokens)

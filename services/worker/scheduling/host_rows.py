@@ -1,7 +1,10 @@
 """Rows that the forward pass emits, kept on the host by page so that a prefix hit has them too."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
+from trunkline.worker.scheduling.messages import RowRun
 from trunkline.worker.scheduling.sequence import Sequence
 from trunkline.worker.state import PagedState, Pool
 
@@ -22,9 +25,31 @@ class HostRows:
             self._rows[self._places(sequence, start, end)] = rows[offset : offset + end - start]
             offset += end - start
 
-    def read(self, sequence: Sequence, start: int, end: int) -> bytes:
+    def take_unreported(self, sequence: Sequence) -> RowRun | None:
+        start, end = sequence.next_row, min(sequence.settled, len(sequence.tokens) - 1)
+        if start is None or start >= end:
+            return None
         places = self._place(sequence, start) if end == start + 1 else self._places(sequence, start, end)
-        return self._rows[places].tobytes()
+        values = self._rows[places].tobytes()
+        sequence.next_row = end
+        sequence.reported_rows += values
+        return RowRun(start, end - start, values)
+
+    def agreeing_prefix(self, sequence: Sequence, others: Iterable[Sequence]) -> int:
+        """How much of its hit a sequence can keep, given the rows that it reported before it was preempted.
+
+        Another sequence may have filled those pages, taking other experts at a near-tie, or be about to.
+        """
+        start, reported = sequence.reported_between(0, sequence.settled)
+        if not reported:
+            return sequence.settled
+        rows = np.frombuffer(reported, self._rows.dtype).reshape(-1, *self._rows.shape[1:])
+        places = self._places(sequence, start, start + len(rows))
+        in_doubt = (self._rows[places] != rows).reshape(len(rows), -1).any(axis=1)
+        unwritten = [self._places(s, s.settled, s.planned) for s in others if s.settled < s.planned]
+        if unwritten:
+            in_doubt |= np.isin(places, np.concatenate(unwritten))
+        return start + int(in_doubt.argmax()) if in_doubt.any() else sequence.settled
 
     def _place(self, sequence: Sequence, position: int) -> int:
         index, offset = divmod(position, self._page_tokens)

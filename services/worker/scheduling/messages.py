@@ -3,8 +3,9 @@
 from typing import Literal
 
 import msgspec
+import numpy as np
 
-from trunkline.worker.step import LogprobSettings, SamplingSettings
+from trunkline.worker.step import LogprobSettings, SamplingSettings, Scores
 
 
 class Request(msgspec.Struct, kw_only=True):
@@ -21,6 +22,8 @@ class Request(msgspec.Struct, kw_only=True):
     routed_experts_start: int | None = None
     cache_salt: str = ""
     priority: int = 0
+    grammar: str = ""
+    group: int = 0  # The attention group of its replica that runs it.
 
 
 class LogprobRun(msgspec.Struct, array_like=True):
@@ -31,6 +34,11 @@ class LogprobRun(msgspec.Struct, array_like=True):
     top_ids: bytes
     top: bytes
     probed: bytes
+
+    @classmethod
+    def of(cls, start: int, scores: Scores) -> "LogprobRun":
+        chosen, top, probed = (np.asarray(x, np.float32).tobytes() for x in (scores.chosen, scores.top, scores.probed))
+        return cls(start, chosen, np.asarray(scores.top_ids, np.int32).tobytes(), top, probed)
 
 
 class RowRun(msgspec.Struct, array_like=True):
@@ -53,6 +61,7 @@ class Update(msgspec.Struct, array_like=True):
     routed_experts: RowRun | None = None
     finish: Finish | None = None
     queue_seconds: float = 0.0
+    dp_rank: int | None = None  # The front fills it in.
 
 
 class PrefixChanges(msgspec.Struct, array_like=True):
@@ -68,7 +77,7 @@ class Output(msgspec.Struct, array_like=True):
     ids: list[int] = []
     tokens: list[int] = []
     updates: dict[int, Update] = {}
-    prefixes: PrefixChanges | None = None  # Only in a fleet.
+    prefixes: PrefixChanges | None = None  # Only where there is a choice of caches.
 
     def update(self, sequence_id: int) -> Update:
         if sequence_id not in self.updates:

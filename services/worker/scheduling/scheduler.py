@@ -9,12 +9,11 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from trunkline.common.settings import Settings
+from trunkline.worker.grammar.matcher import Matcher
 from trunkline.worker.scheduling.cache import Cache
 from trunkline.worker.scheduling.host_rows import host_rows
-from trunkline.worker.scheduling.messages import Finish, Load, LogprobRun, Output, Request, RowRun
+from trunkline.worker.scheduling.messages import Finish, Load, LogprobRun, Output, Request
 from trunkline.worker.scheduling.queue import WaitingQueue
 from trunkline.worker.scheduling.sequence import Sequence
 from trunkline.worker.scheduling.sizing import CacheLayout
@@ -34,7 +33,8 @@ class Scheduler:
     def __init__(self, layout: CacheLayout, settings: Settings) -> None:
         self._chunk_tokens = layout.chunk_tokens
         self._page_size = layout.grain.hashed
-        self._cache = Cache(layout, not settings.disable_radix_cache, reports_prefixes=bool(settings.redis_url))
+        is_one_of_many = bool(settings.redis_url) or settings.dp_size * settings.attn_dp_size > 1
+        self._cache = Cache(layout, not settings.disable_radix_cache, reports_prefixes=is_one_of_many)
         self._host_rows = host_rows(layout.pools)
         self._waiting = WaitingQueue(settings.schedule_policy, self._cache)
         self._running: dict[int, Sequence] = {}  # In order of admission.
@@ -52,12 +52,12 @@ class Scheduler:
     def idle(self) -> bool:
         return not (self._running or self._waiting or self._in_flight)
 
-    def submit(self, request: Request) -> None:
-        self._waiting.push(Sequence(request))
+    def submit(self, request: Request, matcher: Matcher | None = None) -> None:
+        self._waiting.push(Sequence(request, matcher))
 
-    def abort(self, sequence_id: int) -> None:
+    def abort(self, sequence_id: int, message: str = "Aborted", status_code: int = 0) -> None:
         if sequence := self._running.get(sequence_id) or self._waiting.remove(sequence_id):
-            self._finish(sequence, Finish("abort", message="Aborted"))
+            self._finish(sequence, Finish("abort", message=message, status_code=status_code))
             self._release_ended()
 
     def flush(self) -> bool:
@@ -86,6 +86,12 @@ class Scheduler:
                 break
             self._preempt(self._victim())
         return None
+
+    def constrained_draws(self) -> list[Sequence]:
+        """The sequences with a grammar that draw a token in the step last planned."""
+        step = self._in_flight[-1]
+        prompts = [sequence for sequence, _, _ in step.chunks if sequence.decode_until]
+        return [sequence for sequence in step.decodes + prompts if sequence.matcher]
 
     def retire(self, result: StepResult) -> None:
         """Takes the result of the oldest step in flight."""
@@ -152,7 +158,7 @@ class Scheduler:
 
     def _admit_above(self, priority: float, plan: StepPlan) -> Iterator[Sequence]:
         while (sequence := self._waiting.first()) and sequence.priority > priority and sequence is not self._blocked:
-            if not (self._free_slots and self._cache.admit(sequence, len(self._running))):
+            if not (self._free_slots and self._find_room(sequence)):
                 self._blocked = sequence
                 return
             self._waiting.remove(sequence.id)
@@ -164,6 +170,15 @@ class Scheduler:
             admission = Admission(sequence.slot, request.sampling, request.logprobs, known, request.prompt_length)
             plan.admissions.append(admission)
             yield sequence
+
+    def _find_room(self, sequence: Sequence) -> bool:
+        fits = self._cache.admit(sequence, len(self._running))
+        if fits and sequence.reported_rows:
+            agreed = self._host_rows[ROUTED_EXPERTS].agreeing_prefix(sequence, [*self._running.values(), *self._ending])
+            if agreed < sequence.settled:
+                self._cache.release(sequence)
+                return self._cache.admit(sequence, len(self._running), hit_limit=agreed)
+        return fits
 
     # Preemption
 
@@ -212,6 +227,8 @@ class Scheduler:
         sequence.tokens.append(token)
         self._output.ids.append(sequence.id)
         self._output.tokens.append(token)
+        if sequence.matcher:
+            sequence.matcher.advance(token)
         if sequence.wants_details:
             self._report_rows(sequence)
             if sequence.request.logprobs is not None:
@@ -220,16 +237,11 @@ class Scheduler:
             self._finish(sequence, sequence.natural_finish())
 
     def _report_scores(self, sequence: Sequence, start: int, scores: Scores) -> None:
-        chosen, top, probed = (np.asarray(x, np.float32).tobytes() for x in (scores.chosen, scores.top, scores.probed))
-        top_ids = np.asarray(scores.top_ids, np.int32).tobytes()
-        self._output.update(sequence.id).logprobs.append(LogprobRun(start, chosen, top_ids, top, probed))
+        self._output.update(sequence.id).logprobs.append(LogprobRun.of(start, scores))
 
     def _report_rows(self, sequence: Sequence) -> None:
-        start, end = sequence.next_row, min(sequence.settled, len(sequence.tokens) - 1)
-        if start is not None and start < end:
-            values = self._host_rows[ROUTED_EXPERTS].read(sequence, start, end)
-            self._output.update(sequence.id).routed_experts = RowRun(start, end - start, values)
-            sequence.next_row = end
+        if sequence.next_row is not None and (rows := self._host_rows[ROUTED_EXPERTS].take_unreported(sequence)):
+            self._output.update(sequence.id).routed_experts = rows
 
     def _finish(self, sequence: Sequence, finish: Finish) -> None:
         finish.preemptions = sequence.preemptions

@@ -4,6 +4,7 @@ import time
 from array import array
 from dataclasses import dataclass, field
 
+from trunkline.worker.grammar.matcher import Matcher
 from trunkline.worker.scheduling.messages import Finish, Request
 from trunkline.worker.step import Chunk
 
@@ -24,8 +25,9 @@ class Table:
 
 
 class Sequence:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, matcher: Matcher | None = None) -> None:
         self.request = request
+        self.matcher = matcher
         self.id = request.id
         self.priority = request.priority
         self.tokens = array("i", request.packed_ids)
@@ -40,6 +42,7 @@ class Sequence:
         self.reported_cached_tokens = False
         self.next_scored = request.prompt_length if request.logprobs_start is None else request.logprobs_start + 1
         self.next_row = request.routed_experts_start
+        self.reported_rows = bytearray()  # Those before `next_row`, to be replayed if it is computed again.
         self.wants_details = request.logprobs is not None or self.next_row is not None
 
         # Set anew each time that it takes a slot.
@@ -67,7 +70,17 @@ class Sequence:
         if first_scored < scored_end:
             chunk.score_offset = first_scored - 1 - start
             chunk.score_ids = self.tokens[first_scored:scored_end].tolist()
+        if self.reported_rows:
+            first, chunk.routes = self.reported_between(start, end)
+            chunk.routes_offset = first - start if chunk.routes else 0
         return chunk
+
+    def reported_between(self, start: int, end: int) -> tuple[int, bytes]:
+        """The reported rows of the positions from `start` to `end`, after the position of the first."""
+        origin, stop = self.request.routed_experts_start, self.next_row
+        assert origin is not None and stop is not None
+        first, row_bytes = max(start, origin), len(self.reported_rows) // (stop - origin)
+        return first, bytes(self.reported_rows[(first - origin) * row_bytes : max(0, end - origin) * row_bytes])
 
     def natural_finish(self) -> Finish:
         return Finish("stop", self.tokens[-1]) if self._stopped() else Finish("length")

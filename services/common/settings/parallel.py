@@ -1,0 +1,106 @@
+"""How many ranks a worker has, how they divide the model, and on which nodes they run."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import TypeVar
+
+from trunkline.common.errors import StartupError
+from trunkline.common.settings.option import option
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParallelSettings:
+    tp_size: int = option(
+        1, "The ranks of one replica, each with a GPU.", aliases=("--tp", "--tensor-parallel-size"), minimum=1
+    )
+    ep_size: int = option(
+        1,
+        "Groups of ranks that each hold a share of the experts. It must divide `--tp-size`.",
+        aliases=("--ep", "--expert-parallel-size"),
+        minimum=1,
+    )
+    attn_dp_size: int = option(
+        1,
+        "Attention groups, each with its own requests and cache. It must divide `--tp-size`.",
+        aliases=("--attention-data-parallel-size",),
+        minimum=1,
+    )
+    dp_size: int = option(
+        1, "Replicas of the whole model behind one port.", aliases=("--dp", "--data-parallel-size"), minimum=1
+    )
+    enable_dp_attention: bool = option(False, "Take `--dp-size` to mean `--attn-dp-size`.")
+    enable_dp_lm_head: bool = option(False, "Always on: the vocabulary is divided inside each attention group.")
+    moe_a2a_backend: str = option(
+        "none",
+        "How tokens reach their experts. `none` gathers them on every rank. `all_to_all` sends each only to the ranks "
+        "with its experts, and sets `--ep-size` to `--tp-size`.",
+        choices=("none", "all_to_all"),
+    )
+    nnodes: int = option(1, "The machines that the ranks are spread over. It must divide `--tp-size`.", minimum=1)
+    node_rank: int = option(0, "This machine's number. Node 0 takes the requests.", minimum=0)
+    dist_init_addr: str | None = option(
+        None, "The `host:port` on node 0 where the nodes meet.", aliases=("--nccl-init-addr",)
+    )
+    dist_timeout: float = option(
+        1800.0, "While starting, nodes and ranks wait this many seconds for each other.", minimum=1, maximum=10**6
+    )
+    gpu_id_step: int = option(
+        1, "The distance between the GPUs of consecutive ranks. 0, for tests only, puts all on one GPU.", minimum=0
+    )
+    pp_size: int = option(
+        1, "Only 1: there is no pipeline parallelism.", aliases=("--pipeline-parallel-size",), minimum=1
+    )
+    attn_cp_size: int = option(
+        1, "Only 1: there is no context parallelism.", aliases=("--attention-context-parallel-size",), minimum=1
+    )
+    moe_dp_size: int = option(1, "Only 1: experts have no copies.", aliases=("--moe-data-parallel-size",), minimum=1)
+    deepep_mode: str = option("auto", "Only `auto`: there is no DeepEP.")
+    enable_eplb: bool = option(False, "Refused: experts are not rebalanced.")
+    ep_num_redundant_experts: int = option(0, "Only 0: experts are not rebalanced.", minimum=0)
+
+
+_UNSUPPORTED = {
+    "pp_size": "pipeline parallelism",
+    "attn_cp_size": "context parallelism",
+    "moe_dp_size": "data parallelism of experts",
+    "deepep_mode": "DeepEP",
+    "enable_eplb": "expert rebalancing",
+    "ep_num_redundant_experts": "expert rebalancing",
+}
+
+SettingsT = TypeVar("SettingsT", bound=ParallelSettings)
+
+
+def resolve_parallel(settings: SettingsT) -> SettingsT:
+    """Checks the sizes, and gives each in one spelling: `dp_size` counts replicas, and `attn_dp_size` groups."""
+    for name, feature in _UNSUPPORTED.items():
+        if getattr(settings, name) != getattr(ParallelSettings(), name):
+            raise StartupError(f"--{name.replace('_', '-')}: {feature} is not supported")
+    tp, replicas, groups, groups_flag = settings.tp_size, settings.dp_size, settings.attn_dp_size, "--attn-dp-size"
+    if settings.enable_dp_attention and replicas > 1 and groups in (1, replicas):
+        replicas, groups, groups_flag = 1, replicas, "with --enable-dp-attention, --dp-size"
+    if replicas > 1 and groups > 1:
+        raise StartupError(f"--dp-size {replicas} cannot be combined with --attn-dp-size {groups}")
+    ep = tp if settings.moe_a2a_backend == "all_to_all" else settings.ep_size
+    for flag, size in ((groups_flag, groups), ("--ep-size", ep), ("--nnodes", settings.nnodes)):
+        if tp % size:
+            divisors = ", ".join(str(divisor) for divisor in range(1, min(tp, 1024) + 1) if tp % divisor == 0)
+            raise StartupError(f"{flag} {size} does not divide --tp-size {tp}. Sizes that do: {divisors}")
+    if settings.node_rank >= settings.nnodes:
+        raise StartupError(f"--node-rank {settings.node_rank} must be less than --nnodes {settings.nnodes}")
+    if settings.nnodes > 1:
+        meeting_point(settings)
+        if replicas > 1:
+            raise StartupError("--dp-size cannot be combined with --nnodes. Run a worker for each replica, in a fleet")
+    return dataclasses.replace(
+        settings, dp_size=replicas, attn_dp_size=groups, ep_size=ep, enable_dp_attention=groups > 1
+    )
+
+
+def meeting_point(settings: ParallelSettings) -> tuple[str, int]:
+    if not settings.dist_init_addr:
+        raise StartupError(f"--nnodes {settings.nnodes} needs --dist-init-addr, a host:port on node 0")
+    host, _, port = settings.dist_init_addr.rpartition(":")
+    if not (host and port.isdecimal() and len(port) <= 5 and 0 < int(port) < 65536):
+        raise StartupError(f"--dist-init-addr must be host:port, not {settings.dist_init_addr!r}")
+    return host.removeprefix("[").removesuffix("]"), int(port)
