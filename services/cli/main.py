@@ -7,6 +7,7 @@ import sys
 from typing import NoReturn
 
 from trunkline import __version__
+from trunkline.cli import chat
 from trunkline.cli.bench.arguments import add_benchmarks
 from trunkline.cli.errors import CommandError
 from trunkline.common.errors import StartupError
@@ -52,6 +53,7 @@ def build_parser() -> argparse.ArgumentParser:
         add_flags(command, name if run is _service else None)
         command.set_defaults(run=run, command=name)
 
+    chat.add_arguments(commands.add_parser("chat", help="Talk to a running server."))
     bench = commands.add_parser("bench", help="Measure a running server.")
     add_benchmarks(bench)
     bench.set_defaults(run=_bench)

@@ -9,10 +9,13 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from trunkline.common.errors import StartupError
+from trunkline.common.grpc_security import SecretCheck, load_tls, send_secret
 from trunkline.common.processes import run_until_stopped
+from trunkline.common.settings import Settings
 
 MAX_MESSAGE_BYTES = 64 * 2**20
 
+_DEFAULTS = Settings()
 _STOP_GRACE_SECONDS = 0.5
 _MESSAGE_LIMITS = [
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
@@ -32,14 +35,23 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def open_channel(address: str) -> grpc.aio.Channel:
+def open_channel(address: str, settings: Settings = _DEFAULTS) -> grpc.aio.Channel:
     """A channel to `host:port` or `unix:path` that finds a late or restarted peer within half a second."""
-    options = [
+    options: list[tuple[str, int | str]] = [
+        *_MESSAGE_LIMITS,
+        *_KEEPALIVE,
         ("grpc.enable_http_proxy", 0),
         ("grpc.initial_reconnect_backoff_ms", 100),
         ("grpc.max_reconnect_backoff_ms", 400),
     ]
-    return grpc.aio.insecure_channel(address, options=_MESSAGE_LIMITS + _KEEPALIVE + options)
+    if tls := load_tls(settings):
+        options.append(("grpc.ssl_target_name_override", settings.grpc_tls_name))
+        channel = grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(*tls), options)
+    else:
+        channel = grpc.aio.insecure_channel(address, options)
+    if settings.grpc_secret:
+        send_secret(channel, settings.grpc_secret)
+    return channel
 
 
 async def serve(
@@ -48,9 +60,13 @@ async def serve(
     until: Awaitable[Any] | None = None,
     drain: Callable[[], Awaitable[None]] | None = None,
     while_listening: contextlib.AbstractAsyncContextManager[None] | None = None,
+    settings: Settings = _DEFAULTS,
 ) -> None:
     """Serves what `register` adds, and the health service. It ends with `until`, or as `run_until_stopped` says."""
-    server = grpc.aio.server(options=[*_MESSAGE_LIMITS, *_KEEPALIVE, ("grpc.so_reuseport", 0)])
+    server = grpc.aio.server(
+        interceptors=[SecretCheck(settings.grpc_secret)] if settings.grpc_secret else [],
+        options=[*_MESSAGE_LIMITS, *_KEEPALIVE, ("grpc.so_reuseport", 0)],
+    )
     status = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(status, server)
     register(server)
@@ -61,7 +77,7 @@ async def serve(
             await drain()
 
     async def listen() -> None:
-        _listen(server, address)
+        _listen(server, address, settings)
         await status.set("", health_pb2.HealthCheckResponse.SERVING)
         await server.start()
         await stack.enter_async_context(while_listening or contextlib.nullcontext())
@@ -75,8 +91,12 @@ async def serve(
             await server.stop(_STOP_GRACE_SECONDS)
 
 
-def _listen(server: grpc.aio.Server, address: str) -> None:
+def _listen(server: grpc.aio.Server, address: str, settings: Settings) -> None:
     try:
-        server.add_insecure_port(address)
+        if tls := load_tls(settings):
+            credentials = grpc.ssl_server_credentials([(tls.key, tls.chain)], tls.authorities, require_client_auth=True)
+            server.add_secure_port(address, credentials)
+        else:
+            server.add_insecure_port(address)
     except RuntimeError as error:
         raise StartupError(f"cannot listen on {address}: it is in use, or not an address of this machine") from error

@@ -23,7 +23,8 @@ _REACH_SECONDS = 8
 
 
 class DetokenizerService(DetokenizerServicer):
-    def __init__(self, vocabulary: Vocabulary | None) -> None:
+    def __init__(self, vocabulary: Vocabulary | None, settings: Settings) -> None:
+        self._settings = settings
         self._vocabulary = vocabulary
         self._relays: set[Relay] = set()
 
@@ -35,7 +36,7 @@ class DetokenizerService(DetokenizerServicer):
             return
         outbox: asyncio.Queue[WorkerInput] = asyncio.Queue()
         relay = Relay(self._vocabulary, outbox.put_nowait)
-        async with open_channel(opening.worker_address) as channel:
+        async with open_channel(opening.worker_address, self._settings) as channel:
             if not await _is_there(channel, opening.worker_id):
                 await context.abort(grpc.StatusCode.ABORTED, "the worker cannot be reached")
             await context.write(DetokenizerOutput())
@@ -86,6 +87,6 @@ async def _read_worker(worker_lane: Any, relay: Relay, router_lane: Any) -> None
 
 
 def run(settings: Settings, address: str) -> None:
-    service = DetokenizerService(None if settings.skip_tokenizer_init else Vocabulary.load(settings))
+    service = DetokenizerService(None if settings.skip_tokenizer_init else Vocabulary.load(settings), settings)
     membership = Membership(new_member_id("detokenizer"), "detokenizer", settings, address)
     uvloop.run(membership.serve(lambda server: add_DetokenizerServicer_to_server(service, server), service.is_busy))

@@ -32,7 +32,7 @@ class MemberLostError(UnavailableError):
 
 class Fleet:
     def __init__(self, settings: Settings) -> None:
-        self.roster = Roster(self._refresh)
+        self.roster = Roster(settings, self._refresh)
         self.serving: dict[str, list[Member]] = {role: [] for role in ROLES}  # Those that take new work.
         # The lease of the worker that decided which model this router serves, for as long as the router runs.
         self.pattern: Lease | None = None

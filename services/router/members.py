@@ -15,6 +15,7 @@ from trunkline.common.fleet import store
 from trunkline.common.grpc_support import open_channel
 from trunkline.common.rpc.member_pb2 import GetLeaseRequest, Lease
 from trunkline.common.rpc.member_pb2_grpc import MemberStub
+from trunkline.common.settings import Settings
 
 ROLES = ("worker", "detokenizer", "tokenizer")
 
@@ -30,10 +31,10 @@ logger = logging.getLogger(__name__)
 class Member:
     """A tokenizer, a detokenizer or a worker, from one start to its end."""
 
-    def __init__(self, lease: Lease, on_change: Callable[[], None]) -> None:
+    def __init__(self, lease: Lease, channel: grpc.aio.Channel, on_change: Callable[[], None]) -> None:
         self.id = lease.id
         self.lease = lease
-        self.channel = open_channel(lease.address)
+        self.channel = channel
         self.is_reachable = False
         self.is_listed = False
         self.calls: set[Any] = set()  # Those in flight, which are cancelled if it is lost.
@@ -107,7 +108,8 @@ class Member:
 
 
 class Roster:
-    def __init__(self, on_change: Callable[[], None]) -> None:
+    def __init__(self, settings: Settings, on_change: Callable[[], None]) -> None:
+        self._settings = settings
         self.members: dict[str, Member] = {}
         self.other_routers: list[Lease] = []
         self._on_change = on_change
@@ -115,7 +117,7 @@ class Roster:
 
     async def follow_address(self, address: str) -> NoReturn:
         """Takes whichever process listens there, one after another."""
-        async with open_channel(address) as channel:
+        async with open_channel(address, self._settings) as channel:
             while True:
                 with contextlib.suppress(grpc.aio.AioRpcError):
                     lease = await MemberStub(channel).GetLease(GetLeaseRequest(), wait_for_ready=True)
@@ -153,7 +155,7 @@ class Roster:
 
     def _add(self, lease: Lease) -> Coroutine[None, None, None]:
         """Adds the member now, and gives the job that keeps it for as long as it lives."""
-        member = self.members[lease.id] = Member(lease, self._on_change)
+        member = self.members[lease.id] = Member(lease, open_channel(lease.address, self._settings), self._on_change)
         logger.debug("Found %s at %s", member.id, lease.address)
         return self._keep(member)
 

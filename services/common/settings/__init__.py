@@ -10,6 +10,7 @@ from trunkline.common.settings.model import ModelSettings
 from trunkline.common.settings.option import SERVICES
 from trunkline.common.settings.parallel import ParallelSettings
 from trunkline.common.settings.scheduling import SchedulingSettings
+from trunkline.common.settings.security import SecuritySettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +21,7 @@ class Settings(
     SchedulingSettings,
     RoutingSettings,
     FleetSettings,
+    SecuritySettings,
     FrontSettings,
     ModelSettings,
 ):
@@ -30,6 +32,7 @@ class Settings(
 GROUPS: dict[str, type] = {
     "Model": ModelSettings,
     "HTTP and text": FrontSettings,
+    "Keys and TLS": SecuritySettings,
     "Fleet": FleetSettings,
     "Routing, sessions and metrics": RoutingSettings,
     "Scheduling": SchedulingSettings,

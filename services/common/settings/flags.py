@@ -29,7 +29,8 @@ class Flag:
 
     @property
     def variables(self) -> tuple[str, ...]:
-        return tuple("TRUNKLINE_" + spelling[2:].replace("-", "_").upper() for spelling in self.spellings)
+        own = ("TRUNKLINE_" + spelling[2:].replace("-", "_").upper() for spelling in self.spellings)
+        return (*own, *self.option.other_variables)
 
     @property
     def placeholder(self) -> str:
@@ -55,6 +56,8 @@ class Flag:
             raise ValueError("must be one of " + ", ".join(self.option.choices))
         if self.option.is_json_object and not _is_json_object(text):
             raise ValueError("must be a JSON object")
+        if self.option.is_key and not re.fullmatch("[!-~]+", text):
+            raise ValueError("must be one or more printable ASCII characters, with no spaces")
         if re.search("[\ud800-\udfff]", text):
             raise ValueError("must be UTF-8 text")
         return text

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from trunkline.common.markup import REASONING_PARSERS, TOOL_CALL_PARSERS
 from trunkline.common.settings.option import SERVICES, option
 
 
@@ -25,6 +26,24 @@ class FrontSettings:
     )
     default_chat_template_kwargs: str = option(
         "{}", "Chat template variables, which a request may override.", is_json_object=True, services=("tokenizer",)
+    )
+    reasoning_parser: str = option(
+        "auto",
+        "How the model marks its reasoning. `auto` goes by its type and its chat template.",
+        choices=("auto", "none", *REASONING_PARSERS),
+        services=("tokenizer",),
+    )
+    tool_call_parser: str = option(
+        "auto",
+        "How the model writes tool calls. `auto` goes by its type and its chat template.",
+        choices=("auto", "none", *TOOL_CALL_PARSERS),
+        services=("tokenizer",),
+    )
+    grammar_backend: str = option(
+        "llguidance",
+        "`none` refuses structured output. llguidance stands in for the others.",
+        choices=("llguidance", "xgrammar", "outlines", "none"),
+        services=("tokenizer",),
     )
     sampling_defaults: str = option(
         "model",

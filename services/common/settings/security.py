@@ -1,0 +1,33 @@
+"""Who may call the router, and who may call the services behind it."""
+
+from dataclasses import dataclass
+
+from trunkline.common.settings.option import SERVICES, option
+
+
+@dataclass(frozen=True, kw_only=True)
+class SecuritySettings:
+    api_key: str | None = option(
+        None, "The key that HTTP clients must send.", secret=True, is_key=True, services=("router",)
+    )
+    admin_api_key: str | None = option(
+        None,
+        "The key for flushing, aborting and profiling. `SGLANG_ADMIN_API_KEY` is read too.",
+        secret=True,
+        is_key=True,
+        other_variables=("SGLANG_ADMIN_API_KEY",),
+        services=("router",),
+    )
+    grpc_secret: str | None = option(
+        None, "A secret that services send to, and demand of, each other.", secret=True, is_key=True, services=SERVICES
+    )
+    grpc_tls_cert: str | None = option(
+        None, "A PEM certificate chain. With it, gRPC between the services uses mutual TLS.", services=SERVICES
+    )
+    grpc_tls_key: str | None = option(None, "The PEM private key of that certificate.", services=SERVICES)
+    grpc_tls_ca: str | None = option(
+        None, "The PEM certificates that vouch for other services. By default `--grpc-tls-cert`.", services=SERVICES
+    )
+    grpc_tls_name: str = option(
+        "trunkline", "The DNS name that every service's certificate holds, whatever its address.", services=SERVICES
+    )
