@@ -88,9 +88,9 @@ def _health(arguments: argparse.Namespace) -> None:
 
 
 def _bench(arguments: argparse.Namespace) -> None:
-    from trunkline.cli.bench.run import run
+    from trunkline.cli.bench import gsm8k, run
 
-    run(arguments)
+    (gsm8k if arguments.benchmark == "gsm8k" else run).run(arguments)
 
 
 def _fail(message: str, status: int) -> NoReturn:

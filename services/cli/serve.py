@@ -16,6 +16,7 @@ from trunkline.cli.child import Child, Orders
 from trunkline.cli.errors import CommandError
 from trunkline.cli.preflight import check_port, fetch_files, reachable_host
 from trunkline.common import logs
+from trunkline.common.grpc_security import load_tls
 from trunkline.common.processes import run_until_stopped
 from trunkline.common.settings import Settings
 
@@ -33,6 +34,7 @@ def serve(settings: Settings) -> None:
         logger.warning("--redis-url does nothing here: a fleet runs `trunkline router` and the other services alone")
         settings = replace(settings, redis_url=None)
     check_port(settings)
+    load_tls(settings)
     tokenizer_folder = fetch_files(settings, weights=True)
     too_long = len(tempfile.gettempdir().encode()) > _MAX_SOCKET_FOLDER_BYTES
     with tempfile.TemporaryDirectory(prefix="trunkline-", dir="/tmp" if too_long else None) as folder:
@@ -110,7 +112,8 @@ def _ready_message(settings: Settings, tokenizer_folder: Path | None) -> str:
     else:
         route, body = "/v1/completions", {"model": model, "prompt": "The capital of France is", "max_tokens": 16}
     curl = ["curl", url + route, "-H", "Content-Type: application/json", "-d", json.dumps(body)]
-    return f"trunkline is ready at {url}. Try:\n  {shlex.join(curl)}"
+    key = ' -H "Authorization: Bearer $TRUNKLINE_API_KEY"' if settings.api_key else ""
+    return f"trunkline is ready at {url}. Try:\n  {shlex.join(curl)}{key}"
 
 
 def _has_chat_template(folder: Path) -> bool:

@@ -12,6 +12,7 @@ from trunkline.cli.errors import CommandError
 from trunkline.cli.preflight import check_port, fetch_files, reachable_host
 from trunkline.common import logs
 from trunkline.common.fleet import store
+from trunkline.common.grpc_security import load_tls
 from trunkline.common.grpc_support import join_address, open_channel
 from trunkline.common.settings import READERS, Settings
 
@@ -29,6 +30,7 @@ def run_service(service: str, settings: Settings, given_flags: Iterable[str]) ->
         if service not in READERS[name]:
             logger.warning("--%s does nothing here: give it to the %s", name.replace("_", "-"), READERS[name][0])
     check_port(settings)
+    load_tls(settings)
     if service != "router":
         fetch_files(settings, weights=service == "worker")
     wiring = {} if service == "router" else join_address(settings.host, settings.port)
@@ -39,7 +41,7 @@ def check_health(settings: Settings) -> None:
     address = join_address(reachable_host(settings), settings.port)
 
     async def status() -> int:
-        async with open_channel(address) as channel:
+        async with open_channel(address, settings) as channel:
             check = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=_HEALTH_SECONDS)
             return (await check).status
 

@@ -3,6 +3,8 @@
 import argparse
 import math
 
+from trunkline.cli.connection import add_connection_flags
+
 
 def add_benchmarks(parser: argparse.ArgumentParser) -> None:
     benchmarks = parser.add_subparsers(title="benchmarks", dest="benchmark", required=True)
@@ -16,13 +18,24 @@ def add_benchmarks(parser: argparse.ArgumentParser) -> None:
     _add_count(serving, "--max-concurrency", [32], "Requests in flight; each number is a row.")
     _add_shared(serving, input_len=2048)
 
+    gsm8k = benchmarks.add_parser("gsm8k", help="Score a server on GSM8K, few-shot.")
+    add = gsm8k.add_argument
+    add("--data", required=True, metavar="DIR", help="A folder with test.jsonl, and shots.jsonl or train.jsonl.")
+    add("--num-shots", type=_count_or_zero, default=5, metavar="N", help="Solved examples in each prompt. Default: 5.")
+    _add_count(gsm8k, "--num-questions", 200, "Questions to ask.")
+    _add_count(gsm8k, "--max-new-tokens", 512, "The longest answer.")
+    _add_count(gsm8k, "--max-concurrency", 128, "Requests in flight.")
+
+    for benchmark in (batch, serving, gsm8k):
+        add_connection_flags(benchmark)
+        benchmark.add_argument("--output-file", metavar="FILE", help="Write the JSON here instead of printing it.")
+
 
 def _add_shared(parser: argparse.ArgumentParser, input_len: int) -> None:
     _add_count(parser, "--input-len", input_len, "Tokens in each prompt.")
     _add_count(parser, "--output-len", 256, "Tokens in each output.")
     _add_count(parser, "--repeats", 1, "Measurements of each row; the table shows their medians.")
     add = parser.add_argument
-    add("--base-url", "--url", default="http://127.0.0.1:30000", metavar="URL", help="Default: %(default)s.")
     add(
         "--warmup-output-len",
         type=_count_or_zero,
@@ -33,7 +46,6 @@ def _add_shared(parser: argparse.ArgumentParser, input_len: int) -> None:
     add("--bandwidth", type=_rate, metavar="TB/S", help="The device's memory bandwidth. With --model, shows floors.")
     add("--tflops", type=_rate, metavar="TFLOP/S", help="The device's matrix rate. Adds the floors that need prefill.")
     add("--vocab-size", type=_count, metavar="N", help="Prompt ids lie below this. By default the model's, or 1000.")
-    add("--output-file", metavar="FILE", help="Write the JSON here instead of printing it after the table.")
 
 
 def _add_count(parser: argparse.ArgumentParser, flag: str, default: int | list[int], help: str) -> None:

@@ -3,17 +3,15 @@
 import asyncio
 import random
 import time
-from collections.abc import AsyncIterable, AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterable
 from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
 import msgspec
 
+from trunkline.cli.connection import check_status
 from trunkline.cli.errors import CommandError
-
-_SILENCE_LIMIT_SECONDS = 900
 
 
 @dataclass(frozen=True)
@@ -63,9 +61,8 @@ _decode_chunk = msgspec.json.Decoder(_Chunk).decode
 
 
 class Client:
-    def __init__(self, session: aiohttp.ClientSession, base_url: str, vocab_size: int) -> None:
+    def __init__(self, session: aiohttp.ClientSession, vocab_size: int) -> None:
         self._session = session
-        self._base_url = base_url
         self._vocabulary = range(vocab_size)
 
     async def send(self, requests: int, concurrency: int, input_len: int, output_len: int) -> list[Trace]:
@@ -83,7 +80,7 @@ class Client:
                 lane.cancel()
 
     async def decode_counts(self) -> DecodeCounts:
-        async with self._session.get(f"{self._base_url}/server_info") as response:
+        async with self._session.get("server_info") as response:
             body = await response.read()
         try:
             states = msgspec.json.decode(body, type=_ServerInfo).internal_states
@@ -98,25 +95,9 @@ class Client:
 
     async def _generate(self, body: bytes, output_len: int) -> Trace:
         sent = time.perf_counter()
-        async with self._session.post(f"{self._base_url}/generate", data=body) as response:
-            if response.status != 200:
-                answer = await response.text(errors="replace")
-                raise CommandError(f"the server answered {response.status}: {answer[:500]}")
+        async with self._session.post("generate", data=body) as response:
+            await check_status(response)
             return Trace(sent, await read_arrivals(response.content.iter_any(), output_len))
-
-
-@asynccontextmanager
-async def connect(base_url: str, vocab_size: int) -> AsyncIterator[Client]:
-    base_url = base_url.rstrip("/") if "://" in base_url else "http://" + base_url.rstrip("/")
-    try:
-        async with aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
-            timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=_SILENCE_LIMIT_SECONDS),
-            headers={"Content-Type": "application/json"},
-        ) as session:
-            yield Client(session, base_url, vocab_size)
-    except aiohttp.ClientError as error:
-        raise CommandError(f"a request to {base_url} failed: {type(error).__name__}: {error}") from error
 
 
 async def read_arrivals(stream: AsyncIterable[bytes], output_len: int) -> list[tuple[float, int]]:

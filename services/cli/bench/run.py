@@ -9,9 +9,10 @@ import msgspec
 import uvloop
 
 from trunkline.cli.bench import report
-from trunkline.cli.bench.client import Client, connect
+from trunkline.cli.bench.client import Client
 from trunkline.cli.bench.floors import Floors, ModelShape
 from trunkline.cli.bench.workloads import Batch, Figures, Serving, Workload
+from trunkline.cli.connection import open_session
 from trunkline.cli.errors import CommandError
 
 _FALLBACK_VOCAB_SIZE = 1000
@@ -49,7 +50,8 @@ async def _results(arguments: argparse.Namespace, model: ModelShape | None) -> l
     floors = Floors(model, arguments.bandwidth, arguments.tflops) if model and arguments.bandwidth else None
     vocab_size = arguments.vocab_size or (model.vocab_size if model else _FALLBACK_VOCAB_SIZE)
     results = []
-    async with connect(arguments.base_url, vocab_size) as client:
+    async with open_session(arguments.base_url, arguments.api_key) as session:
+        client = Client(session, vocab_size)
         for workload in _workloads(arguments):
             if warmup := _warmup(workload, arguments.warmup_output_len):
                 await _measure(client, warmup, model)

@@ -33,6 +33,7 @@ class Membership(MemberServicer):
         if not settings.skip_tokenizer_init:
             identity.tokenizer_fingerprint = tokenizer_fingerprint(settings) if settings.redis_url else "local"
         self._address = address
+        self._settings = settings
         self._holder = LeaseHolder(identity, settings, describe, prefixes)
 
     async def GetLease(self, request: GetLeaseRequest, context: Any) -> Lease:
@@ -51,4 +52,6 @@ class Membership(MemberServicer):
             add_MemberServicer_to_server(self, server)
 
         holder = self._holder
-        await grpc_support.serve(self._address, register_all, until, lambda: holder.drain(is_busy), holder.held())
+        await grpc_support.serve(
+            self._address, register_all, until, lambda: holder.drain(is_busy), holder.held(), self._settings
+        )
