@@ -1,4 +1,7 @@
-"""Sessions are token logs. No worker knows of them: a turn finds its history in the cache, or computes it again."""
+"""Sessions are token logs. No worker knows of them: a turn finds its history in the cache, or computes it again.
+
+Routers of different releases share the stored records, whose format docs/fleet.md describes.
+"""
 
 import asyncio
 import contextlib
@@ -15,6 +18,8 @@ from trunkline.router.log import Sample
 from trunkline.router.request import GenerationRequest, Model, SessionTurn
 from trunkline.router.session_store import Fields, SessionStore
 
+_FORMAT_VERSION = 1
+_VERSION = b"version"
 _OPTIONS = b"options"
 _LATEST = b"latest"
 _CLAIM_SECONDS = 9  # A streaming session is free again this long after its router dies.
@@ -90,7 +95,7 @@ class Sessions:
         self._store = store
 
     async def open(self, model: Model, session_id: str, streaming: bool, timeout: float) -> None:
-        fields = {_OPTIONS: msgspec.msgpack.encode(_Options(streaming, timeout))}
+        fields = {_VERSION: b"%d" % _FORMAT_VERSION, _OPTIONS: msgspec.msgpack.encode(_Options(streaming, timeout))}
         if not await self._store.write(_name(model, session_id), fields, timeout, is_new=True):
             raise RequestError("session_id names a session that is already open")
 
@@ -105,6 +110,8 @@ class Sessions:
         name = _name(model, request.session.id)
         if not (record := await self._store.read(name)):
             raise RequestError("session_params.id names no open session; it may have been closed, or timed out")
+        if record.get(_VERSION) != b"%d" % _FORMAT_VERSION:
+            raise RequestError("session_params.id names a session in a newer format than this router reads", 409)
         turn = Turn(self._store, name, msgspec.msgpack.decode(record[_OPTIONS], type=_Options))
         keeping_alive = asyncio.create_task(turn.keep_alive())
         try:
@@ -134,7 +141,8 @@ def _check_streaming(request: GenerationRequest, asked: SessionTurn) -> None:
 
 
 def _check_room(record: Fields, request: GenerationRequest) -> None:
-    if len(record) > limits.SESSION_TURNS or sum(map(len, record.values())) > limits.SESSION_TOKENS * ID_BYTES:
+    turns = [stored for field, stored in record.items() if field.startswith(_field(""))]
+    if len(turns) >= limits.SESSION_TURNS or sum(map(len, turns)) > limits.SESSION_TOKENS * ID_BYTES:
         raise RequestError(
             f"session_params.id names a session that has reached the limit of {limits.SESSION_TURNS} turns or "
             f"{limits.SESSION_TOKENS} tokens"

@@ -93,7 +93,8 @@ class Traffic:
             return False
         lane = self._lane_to(self._balancer.choose(workers, prompt.ids, prompt.length, prompt.asked.cache_salt))
         lane.submit(rider)
-        logger.debug("Request %r goes to %s by way of %s", sample.id, lane.worker.id, lane.detokenizer.id)
+        route = lane.worker.id, lane.detokenizer.id
+        logger.debug("Request %r, sample %r, goes to %s by way of %s", rider.generation.request.id, sample.id, *route)
         return True
 
     def _lane_to(self, worker: Member) -> Lane:
