@@ -1,6 +1,7 @@
 # `docker compose up` serves a model on a CPU, at 127.0.0.1:30000. docs/fleet.md lists the variables.
 x-environment: &environment
   TRUNKLINE_REDIS_URL: redis://redis:6379/0
+  TRUNKLINE_GRPC_SECRET:
   TRUNKLINE_LOG_LEVEL:
 
 x-service: &service
