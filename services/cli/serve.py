@@ -19,6 +19,7 @@ from trunkline.common import logs
 from trunkline.common.grpc_security import load_tls
 from trunkline.common.processes import run_until_stopped
 from trunkline.common.settings import Settings
+from trunkline.common.settings.parallel import resolve_parallel
 
 _MEMBERS = ("worker", "tokenizer", "detokenizer")
 _MAX_SOCKET_FOLDER_BYTES = 60  # A unix socket's whole path must fit in about 100.
@@ -33,7 +34,9 @@ def serve(settings: Settings) -> None:
     if settings.redis_url:
         logger.warning("--redis-url does nothing here: a fleet runs `trunkline router` and the other services alone")
         settings = replace(settings, redis_url=None)
-    check_port(settings)
+    resolve_parallel(settings)
+    if not settings.node_rank:
+        check_port(settings)
     load_tls(settings)
     tokenizer_folder = fetch_files(settings, weights=True)
     too_long = len(tempfile.gettempdir().encode()) > _MAX_SOCKET_FOLDER_BYTES
@@ -48,10 +51,14 @@ async def _supervise(settings: Settings, folder: str, ready_message: str) -> Non
         return Child(Orders(service, settings, wiring, f"{folder}/{service}.failure"))
 
     addresses = {service: f"unix:{folder}/{service}.sock" for service in _MEMBERS}
+    if settings.node_rank:
+        return await _run_alone(child("worker", addresses["worker"]))
     members = [child(service, address) for service, address in addresses.items()]
     router = child("router", {service: [address] for service, address in addresses.items()})
     announcement = asyncio.create_task(_announce_when_ready(settings, ready_message))
-    keepers = [asyncio.create_task(_keep_running(each, announcement.done)) for each in (*members, router)]
+    # A worker cannot come back without its other nodes, which have ended with it.
+    restarts = [announcement.done if settings.nnodes == 1 else lambda: False, *[announcement.done] * len(members)]
+    keepers = list(map(asyncio.create_task, map(_keep_running, (*members, router), restarts)))
 
     async def first_failure() -> None:
         ended, _ = await asyncio.wait(keepers, return_when=asyncio.FIRST_EXCEPTION)
@@ -68,7 +75,15 @@ async def _supervise(settings: Settings, folder: str, ready_message: str) -> Non
         await asyncio.gather(*(member.stop() for member in members))
 
 
-async def _keep_running(child: Child, was_ready: Callable[[], bool]) -> None:
+async def _run_alone(worker: Child) -> None:
+    """A node other than 0 runs only its share of the worker."""
+    try:
+        await run_until_stopped(_keep_running(worker, lambda: False), worker.drain)
+    finally:
+        await worker.stop()
+
+
+async def _keep_running(child: Child, may_restart: Callable[[], bool]) -> None:
     pause = 0.0
     while not child.is_retired:
         began = time.monotonic()
@@ -76,7 +91,7 @@ async def _keep_running(child: Child, was_ready: Callable[[], bool]) -> None:
         cause = await child.death()
         if child.is_retired:
             return
-        if child.has_refused_to_start() or not was_ready():
+        if child.has_refused_to_start() or not may_restart():
             raise CommandError(cause)
         logger.warning("%s, and is started again", cause.capitalize())
         await child.stop()

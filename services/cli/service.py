@@ -15,6 +15,7 @@ from trunkline.common.fleet import store
 from trunkline.common.grpc_security import load_tls
 from trunkline.common.grpc_support import join_address, open_channel
 from trunkline.common.settings import READERS, Settings
+from trunkline.common.settings.parallel import resolve_parallel
 
 _HEALTH_SECONDS = 5
 
@@ -29,6 +30,8 @@ def run_service(service: str, settings: Settings, given_flags: Iterable[str]) ->
     for name in given_flags:
         if service not in READERS[name]:
             logger.warning("--%s does nothing here: give it to the %s", name.replace("_", "-"), READERS[name][0])
+    if service == "worker":
+        resolve_parallel(settings)
     check_port(settings)
     load_tls(settings)
     if service != "router":

@@ -8,6 +8,9 @@ from trunkline.common.settings.option import option
 @dataclass(frozen=True, kw_only=True)
 class SchedulingSettings:
     max_total_tokens: int | None = option(None, "A cap on the tokens that the cache holds.", is_size=True, minimum=1)
+    max_mamba_cache_size: int | None = option(
+        None, "A cap on the blocks of recurrent state, running and kept for reuse, in a hybrid model.", minimum=1
+    )
     max_running_requests: int | None = option(
         None, "Sequences that run at once. By default 256 on a GPU, 64 on a CPU.", minimum=1
     )

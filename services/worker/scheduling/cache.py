@@ -87,7 +87,7 @@ class Cache:
         if not (changed := self._sparsest.changed_keys):
             return None
         self._sparsest.changed_keys = set()
-        added = changed & self._sparsest.by_key.keys()
+        added = (changed & self._sparsest.by_key.keys()) - self._sparsest.unlisted
         return PrefixChanges(list(added), list(changed - added))
 
     def counts(self) -> list[PoolCounts]:

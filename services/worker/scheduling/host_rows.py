@@ -36,7 +36,7 @@ class HostRows:
         return RowRun(start, end - start, values)
 
     def agreeing_prefix(self, sequence: Sequence, others: Iterable[Sequence]) -> int:
-        """How much of its hit a sequence can keep, given the rows that it reported before it was preempted.
+        """How much of its hit a sequence can keep, given the rows that it reported before it was preempted or moved.
 
         Another sequence may have filled those pages, taking other experts at a near-tie, or be about to.
         """

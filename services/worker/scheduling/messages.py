@@ -8,6 +8,12 @@ import numpy as np
 from trunkline.worker.step import LogprobSettings, SamplingSettings, Scores
 
 
+class RowRun(msgspec.Struct, array_like=True):
+    start: int
+    count: int
+    values: bytes
+
+
 class Request(msgspec.Struct, kw_only=True):
     """A sequence to run. It has been checked, and fits in the cache."""
 
@@ -20,6 +26,7 @@ class Request(msgspec.Struct, kw_only=True):
     logprobs: LogprobSettings | None = None
     logprobs_start: int | None = None
     routed_experts_start: int | None = None
+    reported_routed_experts: RowRun | None = None
     cache_salt: str = ""
     priority: int = 0
     grammar: str = ""
@@ -39,12 +46,6 @@ class LogprobRun(msgspec.Struct, array_like=True):
     def of(cls, start: int, scores: Scores) -> "LogprobRun":
         chosen, top, probed = (np.asarray(x, np.float32).tobytes() for x in (scores.chosen, scores.top, scores.probed))
         return cls(start, chosen, np.asarray(scores.top_ids, np.int32).tobytes(), top, probed)
-
-
-class RowRun(msgspec.Struct, array_like=True):
-    start: int
-    count: int
-    values: bytes
 
 
 class Finish(msgspec.Struct, array_like=True):

@@ -18,6 +18,7 @@ class Pages:
         self._cached: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self.by_key: dict[bytes, int] = {}
         self.changed_keys: set[bytes] | None = None  # If a set: the keys that have come or gone since it was emptied.
+        self.unlisted: set[bytes] = set()  # Keys that can be found, but are too short-lived to tell others about.
         # By page. Pages past their end were never used, and go last: untouched memory on a CPU costs nothing.
         self._holders = [0]
         self._key_of = [b""]
@@ -71,6 +72,11 @@ class Pages:
             self._key_of[page] = key
             self._note_change(key)
 
+    def set_listed(self, key: bytes, is_listed: bool) -> None:
+        if key in self.by_key and is_listed == (key in self.unlisted):
+            self.unlisted ^= {key}
+            self._note_change(key)
+
     def evict(self, key: bytes) -> bool:
         """Frees the page with this key, if it is cached."""
         page = self.by_key.get(key)
@@ -96,6 +102,7 @@ class Pages:
         return self._pool.pages - len(self._holders)
 
     def _unpublish(self, page: int) -> None:
+        self.set_listed(self._key_of[page], True)
         del self.by_key[self._key_of[page]]
         self._note_change(self._key_of[page])
         self._key_of[page] = b""

@@ -42,7 +42,10 @@ class Sequence:
         self.reported_cached_tokens = False
         self.next_scored = request.prompt_length if request.logprobs_start is None else request.logprobs_start + 1
         self.next_row = request.routed_experts_start
-        self.reported_rows = bytearray()  # Those before `next_row`, to be replayed if it is computed again.
+        earlier = request.reported_routed_experts
+        self.first_row = earlier.start if earlier else self.next_row
+        # Those from `first_row` to `next_row`, to be replayed if it is computed again.
+        self.reported_rows = bytearray(earlier.values if earlier else b"")
         self.wants_details = request.logprobs is not None or self.next_row is not None
 
         # Set anew each time that it takes a slot.
@@ -77,7 +80,7 @@ class Sequence:
 
     def reported_between(self, start: int, end: int) -> tuple[int, bytes]:
         """The reported rows of the positions from `start` to `end`, after the position of the first."""
-        origin, stop = self.request.routed_experts_start, self.next_row
+        origin, stop = self.first_row, self.next_row
         assert origin is not None and stop is not None
         first, row_bytes = max(start, origin), len(self.reported_rows) // (stop - origin)
         return first, bytes(self.reported_rows[(first - origin) * row_bytes : max(0, end - origin) * row_bytes])

@@ -4,6 +4,8 @@ import math
 from bisect import bisect_right
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from trunkline.common.errors import StartupError
 from trunkline.common.settings import Settings
 from trunkline.worker.scheduling.stores import Grain, pages_for
@@ -17,6 +19,8 @@ MAX_TOKENS = 1 << 26
 TOKENS_PER_SEQUENCE = 2048
 # With prefix reuse: the running state, and what is kept for the end of the prompt and the end of the output.
 COPIES_WITH_REUSE = 3
+# A prefix is hit only with its window or its snapshot. Where those are cheap, they get this share of the prefixes' bytes.
+KEPT_COPIES_SHARE = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -72,23 +76,30 @@ def _layout(groups: dict[str, list[Entry]], grain: Grain, scale: int, settings: 
     assert settings.context_length and settings.max_running_requests and settings.chunked_prefill_size
     tokens = grain.align(min(scale, settings.max_total_tokens or scale))
     sequences = min(pages_for(scale, TOKENS_PER_SEQUENCE), settings.max_running_requests)
-    copies = sequences * (1 if settings.disable_radix_cache else COPIES_WITH_REUSE)
-    pools = []
+    pools: list[Pool] = []
+    max_running = settings.max_running_requests
+
+    def copies(copy_bytes: int) -> int:
+        if settings.disable_radix_cache:
+            return sequences
+        prefix_bytes = sum(pool.pages * _page_bytes(pool) for pool in pools if pool.name == "full")
+        return max(sequences * COPIES_WITH_REUSE, sequences + int(KEPT_COPIES_SHARE * prefix_bytes / copy_bytes))
+
     for name, entries in groups.items():
         rows = (entry.tokens_per_row for entry in entries if isinstance(entry, PagedState))
-        page_tokens = math.lcm(grain.hashed, *rows)
+        pool = Pool(name, tuple(entries), 0, math.lcm(grain.hashed, *rows))
+        pages = tokens // pool.page_tokens
         if isinstance(entries[0], RecurrentState):
-            pages = copies
-        elif entries[0].window is None:
-            pages = tokens // page_tokens
-        else:
+            pages = min(copies(_page_bytes(pool)), settings.max_mamba_cache_size or MAX_TOKENS)
+            max_running = min(max_running, pages)
+        elif entries[0].window is not None:
             # A window slides by blocks and a step late, and the two steps in flight may each hold a chunk.
-            held = pages_for(entries[0].window + grain.block, page_tokens) + 1
-            chunks = 2 * pages_for(settings.chunked_prefill_size, page_tokens)
-            pages = min(copies * held + chunks, tokens // page_tokens)
-        pools.append(Pool(name, tuple(entries), pages + 1, page_tokens))
+            held = pages_for(entries[0].window + grain.block, pool.page_tokens) + 1
+            chunks = 2 * pages_for(settings.chunked_prefill_size, pool.page_tokens)
+            pages = min(copies(held * _page_bytes(pool)) * held + chunks, pages)
+        pools.append(replace(pool, pages=pages + 1))
     longest = min(settings.context_length, tokens)
-    return CacheLayout(pools, grain, tokens, longest, settings.max_running_requests, settings.chunked_prefill_size)
+    return CacheLayout(pools, grain, tokens, longest, max_running, settings.chunked_prefill_size)
 
 
 def _page_bytes(pool: Pool) -> int:

@@ -194,6 +194,10 @@ class RecurrentStore(Store):
     def settle(self, sequence: Sequence) -> None:
         pass
 
+    def release(self, sequence: Sequence) -> None:
+        self.pages.set_listed(sequence.tables[self.index].latest_snapshot, True)
+        super().release(sequence)
+
     def _restore(self, sequence: Sequence, plan: StepPlan) -> None:
         source = self.pages.by_key[self._key(sequence.hashes, sequence.planned)] if sequence.planned else None
         if source is not None:
@@ -215,6 +219,7 @@ class RecurrentStore(Store):
         snapshot = self.pages.allocate(1)
         plan.page_copies.append(PageCopy(self.index, table.pages[0], snapshot[0]))
         self.pages.publish([key], snapshot)
+        self.pages.set_listed(key, not table.latest_snapshot)
         self.pages.release(snapshot)
 
     def _key(self, hashes: list[bytes], position: int) -> bytes:
