@@ -76,7 +76,7 @@ class Relay:
 
     def _transcribe(self, output: WorkerOutput, capturing: dict[int, Transcript]) -> DetokenizerOutput:
         """Turns the tokens into text, and adds to `capturing` the sequences that may now have captures to send."""
-        handles, token_ids, texts = [], [], []
+        handles, token_ids, texts, asides = [], [], [], []
         stopped: list[int] = []
         for handle, token_id in zip(output.handles, output.token_ids, strict=True):
             transcript = self._transcripts.get(handle)
@@ -85,13 +85,16 @@ class Relay:
             handles.append(handle)
             token_ids.append(token_id)
             texts.append(_push(transcript, token_id))
+            if transcript.aside is not None:
+                transcript.aside.row = len(handles) - 1
+                asides.append(transcript.aside)
             if transcript.has_captures:
                 capturing[handle] = transcript
             if transcript.early_end is not None:
                 stopped.append(handle)
         if stopped:
             self._send_to_worker(WorkerInput(abort=stopped))
-        return DetokenizerOutput(handles=handles, token_ids=token_ids, texts=texts)
+        return DetokenizerOutput(handles=handles, token_ids=token_ids, texts=texts, asides=asides)
 
 
 def _push(transcript: Transcript, token_id: int) -> str:

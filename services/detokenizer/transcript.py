@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
-from trunkline.common.rpc.detokenizer_pb2 import SampleEnd, SampleUpdate, Submission
+from trunkline.common.rpc.detokenizer_pb2 import Aside, SampleEnd, SampleUpdate, Submission
 from trunkline.common.rpc.worker_pb2 import FINISH_KIND_ABORT, FINISH_KIND_STOP, Finish, SequenceUpdate
 from trunkline.common.token_ids import ID_BYTES
 from trunkline.detokenizer.captures import LogprobQueue, RowEncoder, Speller
+from trunkline.detokenizer.channels import Channels
 from trunkline.detokenizer.stops import Allowance, StopMatcher
 from trunkline.detokenizer.vocabulary import TextDecoder, Vocabulary
 
@@ -17,7 +18,11 @@ class Transcript:
         self._length = len(sequence.prompt_ids) // ID_BYTES
         trims_stop_token = not (options.keep_stop or sequence.sampling.ignore_eos)
         self._trimmed_ids = frozenset(sequence.sampling.stop_token_ids if trims_stop_token else ())
-        self._decoder = TextDecoder(vocabulary, options.skip_special_tokens) if vocabulary else None
+        self._channels = (
+            Channels(submission.markup, vocabulary) if vocabulary and submission.HasField("markup") else None
+        )
+        kept_ids = self._channels.kept_ids if self._channels else frozenset()
+        self._decoder = TextDecoder(vocabulary, options.skip_special_tokens, kept_ids) if vocabulary else None
         self._stops = None
         if options.stop_strings or options.stop_patterns:
             self._stops = StopMatcher(options.stop_strings, options.stop_patterns, options.keep_stop, allowance)
@@ -29,22 +34,26 @@ class Transcript:
         self.has_captures = sequence.HasField("logprobs") or sequence.HasField("routed_experts_start")
         # Set when the sequence ends here. The worker's later tokens are dropped until it confirms.
         self.early_end: SampleEnd | None = None
+        self.aside: Aside | None = None  # What the parser took out of the latest token's text.
 
     def push(self, token_id: int) -> str:
         """The text that becomes certain with this token."""
         self._length += 1
         if self._speller:
             self._speller.mentioned.add(token_id)
-        if self._decoder is None or token_id in self._trimmed_ids:
-            return ""
-        text = self._decoder.push(token_id)
+        text = "" if self._decoder is None or token_id in self._trimmed_ids else self._decoder.push(token_id)
         if self._stops and text:
             text = self._stops.push(text)
             if self._stops.matched is not None:
                 self.early_end = SampleEnd(finish=Finish(kind=FINISH_KIND_STOP), matched_text=self._stops.matched)
+        if self._channels:
+            text, self.aside = self._channels.push(token_id, text)
+            if self._channels.is_complete and self.early_end is None:
+                self.early_end = SampleEnd(finish=Finish(kind=FINISH_KIND_STOP))
         return text
 
     def fail(self, status_code: int, message: str) -> None:
+        self._channels = self.aside = None
         self.early_end = SampleEnd(finish=Finish(kind=FINISH_KIND_ABORT, status_code=status_code, message=message))
 
     def capture(self, update: SequenceUpdate) -> None:
@@ -65,9 +74,11 @@ class Transcript:
             yield SampleUpdate(handle=self._handle, routed_experts=rows)
 
     def end(self, finish: Finish) -> SampleEnd:
-        if self.early_end is not None:
-            self.early_end.handle = self._handle
-            self.early_end.finish.preemptions = finish.preemptions
-            return self.early_end
-        held = (self._stops.held if self._stops else "") + (self._decoder.flush() if self._decoder else "")
-        return SampleEnd(handle=self._handle, finish=finish, text=held)
+        if (end := self.early_end) is None:
+            held = (self._stops.held if self._stops else "") + (self._decoder.flush() if self._decoder else "")
+            end = SampleEnd(finish=finish, text=held)
+        end.handle, end.finish.preemptions = self._handle, finish.preemptions
+        if self._channels and not self._channels.is_complete:
+            end.text, aside = self._channels.finish(end.text)
+            end.aside.CopyFrom(aside or Aside())
+        return end

@@ -31,6 +31,7 @@ class Vocabulary:
         self._has_byte_tokens = self._join(["<0x41>"]) == "A"
         self.special_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
         self.spell = functools.cache(self._spell)
+        self.special_ids_within = functools.cache(self._special_ids_within)
 
     @classmethod
     def load(cls, settings: Settings) -> "Vocabulary":
@@ -45,6 +46,9 @@ class Vocabulary:
             return cls(Tokenizer.from_file(str(file)))
         except Exception as error:  # tokenizers raises a bare Exception.
             raise unusable_tokenizer(directory, error) from error
+
+    def _special_ids_within(self, markers: tuple[str, ...]) -> frozenset[int]:
+        return frozenset(token for token in self.special_ids if any(self._added[token].content in m for m in markers))
 
     def _spell(self, token_id: int) -> bytes:
         token = self._tokenizer.id_to_token(token_id)
@@ -67,10 +71,12 @@ class Vocabulary:
 class TextDecoder:
     """Decodes one sequence, token by token. Bytes that can never be UTF-8 become U+FFFD at once."""
 
-    def __init__(self, vocabulary: Vocabulary, skip_special_tokens: bool) -> None:
+    def __init__(self, vocabulary: Vocabulary, skip_special_tokens: bool, kept_ids: Set[int] = frozenset()) -> None:
         self._spell = vocabulary.spell
         self._unfinished = b""
-        self.skipped_ids: Set[int] = vocabulary.special_ids if skip_special_tokens else frozenset()
+        self.skipped_ids = vocabulary.special_ids if skip_special_tokens else frozenset()
+        if kept_ids:
+            self.skipped_ids -= kept_ids
 
     def push(self, token_id: int) -> str:
         if token_id in self.skipped_ids:

@@ -1,15 +1,34 @@
 """Turns a request into samples: encodes its prompts, and checks all that depends on their lengths."""
 
 import random
+from typing import NamedTuple
 
-from trunkline.common.rpc.tokenizer_pb2 import Conversation, EncodedPrompt, EncodeRequest, Texts
+from trunkline.common.markup import HARMONY
+from trunkline.common.rpc.tokenizer_pb2 import (
+    OPENING_ANSWER,
+    Conversation,
+    EncodedPrompt,
+    EncodeRequest,
+    Opening,
+    PromptEnds,
+    Texts,
+)
 from trunkline.common.settings import Settings
 from trunkline.common.token_ids import ID_BYTES, pack_ids
 from trunkline.router import limits
 from trunkline.router.errors import RequestError
 from trunkline.router.fleet import Fleet
 from trunkline.router.log import AdmittedPrompt, Sample
-from trunkline.router.request import Budget, GenerationRequest, Model, Prompt, new_id
+from trunkline.router.plans import Plans
+from trunkline.router.request import Budget, GenerationRequest, Model, Prompt, characters_in, new_id
+
+_END_BYTES = 24 * ID_BYTES  # Of a prompt: enough to show whether it opens reasoning.
+
+
+class _Encoded(NamedTuple):
+    ids: bytes  # Packed, and perhaps cut at the context length.
+    length: int  # Before any cut.
+    opening: Opening
 
 
 class Admission:
@@ -23,11 +42,12 @@ class Admission:
         _check_size_before_encoding(request)
         encoded = await self._encode(request, model)
         if history:
-            _check_total("prompt tokens times n", len(encoded) * len(history) // ID_BYTES, limits.PROMPT_TOKENS)
-            encoded = [_after(history, ids, length, model) for ids, length in encoded]
+            limits.check_total("prompt tokens times n", len(encoded) * len(history) // ID_BYTES, limits.PROMPT_TOKENS)
+            encoded = [_after(history, each, model) for each in encoded]
+        plans = Plans(self._fleet, model, request.n)
         prompts = [
-            await self._resolve(prompt, ids, length, model, request.arrived_at)
-            for prompt, (ids, length) in zip(request.prompts, encoded, strict=True)
+            await self._resolve(prompt, each, plans, model, request.arrived_at)
+            for prompt, each in zip(request.prompts, encoded, strict=True)
         ]
         _check_size(prompts, request.n)
         return [
@@ -36,12 +56,12 @@ class Admission:
             for j in range(request.n)
         ]
 
-    async def _encode(self, asked: GenerationRequest, model: Model) -> list[tuple[bytes, int]]:
-        """Each prompt's packed ids, perhaps cut at the context length, and its whole length."""
+    async def _encode(self, asked: GenerationRequest, model: Model) -> list[_Encoded]:
         prompts = asked.prompts
         sources = [prompt.source for prompt in prompts]
         if packed := [source for source in sources if isinstance(source, bytes)]:  # A batch is all of one kind.
-            return [(ids, len(ids) // ID_BYTES) for ids in packed]
+            openings = await self._openings(prompts, packed, model)
+            return [_Encoded(ids, len(ids) // ID_BYTES, each) for ids, each in zip(packed, openings, strict=True)]
         if not model.has_tokenizer:
             raise RequestError(
                 f"{prompts[0].field} needs a tokenizer, but the server runs with --skip-tokenizer-init; send token ids"
@@ -54,11 +74,18 @@ class Admission:
         encoded = await self._fleet.encode(request)
         for prompt, result in zip(prompts, encoded, strict=True):
             _check_vocabulary(prompt, result, model)
-        return [(result.ids, result.length) for result in encoded]
+        return [_Encoded(result.ids, result.length, result.opening) for result in encoded]
+
+    async def _openings(self, prompts: list[Prompt], packed: list[bytes], model: Model) -> list[Opening]:
+        if not (model.reasoning_parser or model.tool_call_parser == HARMONY):
+            return [OPENING_ANSWER] * len(packed)
+        ends = PromptEnds(ids=[ids[-_END_BYTES:] for ids in packed], start_turns=prompts[0].is_chat)
+        return [each.opening for each in await self._fleet.encode(EncodeRequest(prompt_ends=ends))]
 
     async def _resolve(
-        self, prompt: Prompt, ids: bytes, length: int, model: Model, arrived_at: float
+        self, prompt: Prompt, encoded: _Encoded, plans: Plans, model: Model, arrived_at: float
     ) -> AdmittedPrompt:
+        ids, length, opening = encoded
         decoding, context = prompt.decoding, model.max_sequence_length
         if length == 0:
             raise RequestError(f"{prompt.field} is empty")
@@ -74,14 +101,18 @@ class Admission:
         rows_start = prompt.routed_experts_start
         if rows_start is not None and rows_start > length:
             raise RequestError(f"routed_experts_start_len must be at most the prompt's length, {length}")
+        max_new_tokens = self._fit(decoding.budget, length, context)
+        grammar, markup = await plans.for_prompt(prompt, opening)
         return AdmittedPrompt(
             asked=prompt,
             ids=ids,
-            max_new_tokens=self._fit(decoding.budget, length, context),
+            max_new_tokens=max_new_tokens,
             seed=self._seeds.getrandbits(64) if decoding.seed is None else decoding.seed % 2**64,
             routed_experts_start=length - 1 if rows_start == -1 else rows_start,
             echo=await self._echo(prompt, ids, was_cut) if prompt.echo and model.has_tokenizer else "",
             arrived_at=arrived_at,
+            grammar=grammar,
+            markup=markup,
         )
 
     def _fit(self, budget: Budget, prompt_length: int, context: int) -> int:
@@ -101,10 +132,11 @@ class Admission:
         return await self._fleet.decode(ids, prompt.decoding.text.skip_special_tokens)
 
 
-def _after(history: bytes, ids: bytes, length: int, model: Model) -> tuple[bytes, int]:
+def _after(history: bytes, encoded: _Encoded, model: Model) -> _Encoded:
+    ids, length, opening = encoded
     if model.bos_token_id is not None and ids.startswith(pack_ids([model.bos_token_id])):
         ids, length = ids[ID_BYTES:], length - 1
-    return history + ids, len(history) // ID_BYTES + length
+    return _Encoded(history + ids, len(history) // ID_BYTES + length, opening)
 
 
 def _check_vocabulary(prompt: Prompt, encoded: EncodedPrompt, model: Model) -> None:
@@ -114,29 +146,28 @@ def _check_vocabulary(prompt: Prompt, encoded: EncodedPrompt, model: Model) -> N
 
 
 def _check_size_before_encoding(request: GenerationRequest) -> None:
-    _check_total("samples (prompts times n)", len(request.prompts) * request.n, limits.SAMPLES)
+    limits.check_total("samples (prompts times n)", len(request.prompts) * request.n, limits.SAMPLES)
     characters = settings_bytes = 0
     for prompt in request.prompts:
         if isinstance(prompt.source, str):
             characters += len(prompt.source)
         elif isinstance(prompt.source, Conversation):
-            characters += len(prompt.source.messages_json.decode()) + len(prompt.source.template_arguments_json)
+            characters += characters_in(prompt.source)
         settings_bytes += prompt.decoding.sampling.ByteSize() + prompt.decoding.text.ByteSize()
         settings_bytes += len(prompt.logprobs.probe_ids) * ID_BYTES if prompt.logprobs else 0
-        _check_total("bytes of stop and logit_bias over all samples", settings_bytes * request.n, limits.SAMPLING_BYTES)
-    _check_total(f"characters in {request.prompts[0].field.partition('[')[0]}", characters, limits.TEXT_CHARACTERS)
+        limits.check_total(
+            "bytes of stop and logit_bias over all samples", settings_bytes * request.n, limits.SAMPLING_BYTES
+        )
+    limits.check_total(
+        f"characters in {request.prompts[0].field.partition('[')[0]}", characters, limits.TEXT_CHARACTERS
+    )
 
 
 def _check_size(prompts: list[AdmittedPrompt], n: int) -> None:
-    _check_total("prompt tokens times n", n * sum(prompt.length for prompt in prompts), limits.PROMPT_TOKENS)
+    limits.check_total("prompt tokens times n", n * sum(prompt.length for prompt in prompts), limits.PROMPT_TOKENS)
     values = sum(
         (prompt.length - prompt.first_reported_position) * (1 + wanted.top_count + len(wanted.probe_ids))
         for prompt in prompts
         if (wanted := prompt.asked.logprobs)
     )
-    _check_total("prompt logprobs", n * values, limits.PROMPT_LOGPROBS)
-
-
-def _check_total(what: str, total: int, limit: int) -> None:
-    if total > limit:
-        raise RequestError(f"the request has more than the limit of {limit} {what}")
+    limits.check_total("prompt logprobs", n * values, limits.PROMPT_LOGPROBS)

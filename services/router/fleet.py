@@ -179,6 +179,8 @@ class Fleet:
             routed_experts_row_shape=tuple(model.routed_experts_row_shape),
             weight_version=model.weight_version,
             has_tokenizer=bool(self.pattern.tokenizer_fingerprint),
+            reasoning_parser=self._tokenizer.reasoning_parser,
+            tool_call_parser=self._tokenizer.tool_call_parser,
         )
 
 
@@ -192,7 +194,7 @@ async def _answer(member: Member, call: Any) -> Any:
             raise
     except grpc.aio.AioRpcError as error:
         match error.code():
-            case grpc.StatusCode.INVALID_ARGUMENT:
+            case grpc.StatusCode.INVALID_ARGUMENT | grpc.StatusCode.FAILED_PRECONDITION:
                 raise RequestError(error.details() or f"the {role} refused the request") from error
             case grpc.StatusCode.RESOURCE_EXHAUSTED:
                 raise RequestError(f"the request is too large for the {role}", 413) from error

@@ -156,9 +156,14 @@ class Lane:
             if rider := riders.get(update.handle):
                 rider.sample.record(update)
         self._early_updates.clear()
-        for handle, token_id, text in zip(output.handles, output.token_ids, output.texts, strict=True):
+        asides = {aside.row: aside for aside in output.asides}
+        for row, (handle, token_id, text) in enumerate(
+            zip(output.handles, output.token_ids, output.texts, strict=True)
+        ):
             if rider := riders.get(handle):
                 sample = rider.sample
+                if row in asides:
+                    sample.set_aside(asides[row])
                 if len(sample.output_ids) == rider.length_at_boarding:
                     sample.first_token_at = sample.first_token_at or now
                     first_tokens += 1

@@ -1,12 +1,17 @@
 """Limits on one request. They lie well above real use, and keep any request from hurting the others."""
 
+from trunkline.router.errors import RequestError
+
 BODY_BYTES = 48 * 2**20
+JSON_DEPTH = 100
+JSON_NODES = 2**20  # Strings, lists and objects in a body.
 TEXT_CHARACTERS = 8 * 2**20  # In all prompts together.
 MESSAGES = 65_536  # In a conversation, and parts in a message.
 SAMPLES = 16_384  # Prompts times n.
 NATIVE_N = 4096
 OPENAI_N = 128
 PROMPT_TOKENS = 2**24  # Over all samples.
+DECODED_TOKENS = 2**21  # In one /detokenize.
 TOP_LOGPROBS = 128
 PROBE_IDS = 1024
 PROMPT_LOGPROBS = 2**23  # Values, over all samples.
@@ -17,8 +22,17 @@ STOP_TOKEN_IDS = 1024
 LOGIT_BIASES = 4096
 LOGIT_BIAS = 1e30  # Sums of this size stay finite in float32.
 SAMPLING_BYTES = 64 * 2**20  # Stops, biases and probes, over all samples.
+TOOLS = 1024
+SCHEMA_BYTES = 2**20  # A constraint, or all tools together.
+GRAMMARS = 256  # Different ones in a batch.
+GRAMMAR_BYTES = 256 * 2**20  # Over all samples.
 LABEL_CHARACTERS = 512  # Request ids and cache salts.
 SESSIONS = 65_536  # Open at once, where the router keeps them itself.
 SESSION_TURNS = 16_384
 SESSION_TOKENS = 2**23  # Over all of a session's turns.
 SESSION_SECONDS = 30 * 24 * 3600
+
+
+def check_total(what: str, total: int, limit: int) -> None:
+    if total > limit:
+        raise RequestError(f"the request has more than the limit of {limit} {what}")

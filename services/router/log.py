@@ -1,10 +1,14 @@
 """A sample is its log: what was asked, and all that has come back. Replies are views of it."""
 
+import itertools
 import time
 from array import array
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
-from trunkline.common.rpc.detokenizer_pb2 import EncodedRows, SampleEnd, SampleUpdate, Submission
+import xxhash
+
+from trunkline.common.rpc.detokenizer_pb2 import Aside, EncodedRows, Markup, SampleEnd, SampleUpdate, Submission
 from trunkline.common.rpc.worker_pb2 import FINISH_KIND_ABORT, LogprobOptions, Logprobs, Sequence
 from trunkline.common.token_ids import ID_BYTES, pack_ids
 from trunkline.router.errors import RequestError
@@ -22,6 +26,8 @@ class AdmittedPrompt:
     routed_experts_start: int | None
     echo: str
     arrived_at: float
+    grammar: str = ""
+    markup: Markup | None = None
 
     @property
     def length(self) -> int:
@@ -95,6 +101,15 @@ class RowLog:
         self.count += rows.count
 
 
+class Part(NamedTuple):
+    """A run of reasoning or of content, or one whole tool call, whose text is its arguments."""
+
+    kind: Literal["reasoning", "content", "call"]
+    text: str
+    name: str = ""
+    number: int = 0  # Among the sample's calls.
+
+
 class Sample:
     def __init__(self, sample_id: str, index: int, prompt: AdmittedPrompt, sample_index: int) -> None:
         self.id = sample_id
@@ -103,6 +118,9 @@ class Sample:
         self.sample_index = sample_index  # Among the samples of its prompt.
         self.output_ids: list[int] = []
         self.texts: list[str] = []  # One for each output id, and at the end one more.
+        self._reasonings: dict[int, str] = {}  # These two by their index in `texts`.
+        self._calls: dict[int, list[Part]] = {}
+        self.call_count = self.reasoning_tokens = 0
         self.cached_tokens = 0
         self.queue_seconds: float | None = None  # None until it has run.
         self.worker_id: str | None = None  # Of the latest attempt.
@@ -130,12 +148,13 @@ class Sample:
             sampling=asked.decoding.sampling,
             cache_salt=asked.cache_salt,
             priority=asked.priority,
+            grammar=prompt.grammar,
         )
         sequence.sampling.max_new_tokens = min(prompt.max_new_tokens, longest_sequence - prompt.length)
         sequence.sampling.min_new_tokens = min(asked.decoding.budget.least, prompt.max_new_tokens)
         sequence.sampling.seed = prompt.seed
         sequence.sampling.sample_index = self.sample_index
-        submission = Submission(sequence=sequence, text=asked.decoding.text, group=group)
+        submission = Submission(sequence=sequence, text=asked.decoding.text, group=group, markup=prompt.markup)
         if wanted := asked.logprobs:
             scored_end = self.logprobs.end if self.logprobs is not None else 0
             start = max(prompt.first_reported_position, scored_end - 1)
@@ -165,7 +184,32 @@ class Sample:
         if self.routed_experts is not None and update.HasField("routed_experts"):
             self.routed_experts.extend(update.routed_experts)
 
+    def set_aside(self, aside: Aside) -> None:
+        """Comes before the text that it was taken from."""
+        self.reasoning_tokens = max(self.reasoning_tokens, aside.reasoning_tokens)
+        if aside.reasoning:
+            self._reasonings[len(self.texts)] = aside.reasoning
+        for call in aside.calls:
+            self._calls.setdefault(len(self.texts), []).append(Part("call", call.arguments, call.name, self.call_count))
+            self.call_count += 1
+
+    def parts(self, start: int = 0) -> list[Part]:
+        """What was written from this output token on, in order."""
+        if not (self._reasonings or self._calls):
+            return [Part("content", text)] if (text := "".join(self.texts[start:])) else []
+        pieces: list[Part] = []
+        for index, text in enumerate(self.texts[start:], start):
+            pieces += (Part("reasoning", self._reasonings.get(index, "")), Part("content", text))
+            pieces += self._calls.get(index, ())
+        runs = itertools.groupby((piece for piece in pieces if piece.text), lambda piece: (piece.kind, *piece[2:]))
+        return [Part(kind, "".join(piece.text for piece in run), *call) for (kind, *call), run in runs]
+
+    def derived_id(self, prefix: str, number: int) -> str:
+        """An id for one of its calls or items. The length sets apart the turns of a client that reuses a rid."""
+        return f"{prefix}_{xxhash.xxh3_128_hexdigest(f'{self.prompt.length} {number} {self.id}'.encode())[:24]}"
+
     def close(self, end: SampleEnd) -> None:
+        self.set_aside(end.aside)
         self.texts.append(end.text)
         self.end = end
         self.ended_at = time.monotonic()

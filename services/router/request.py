@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from trunkline.common.rpc.detokenizer_pb2 import TextOptions
-from trunkline.common.rpc.tokenizer_pb2 import Conversation
+from trunkline.common.rpc.tokenizer_pb2 import Conversation, Demands
 from trunkline.common.rpc.worker_pb2 import Sampling
 
 
@@ -22,6 +22,8 @@ class Model:
     routed_experts_row_shape: tuple[int, ...]  # Empty when the worker does not record them.
     weight_version: str
     has_tokenizer: bool
+    reasoning_parser: str  # Empty where the model has no such markup.
+    tool_call_parser: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +43,7 @@ class Decoding:
     budget: Budget
     sampling: Sampling  # Without the budget, the seed and the sample index.
     text: TextOptions = field(default_factory=TextOptions)
+    demands: Demands | None = None  # Without the opening.
     seed: int | None = None
     stream_interval: int | None = None
 
@@ -64,6 +67,8 @@ class Prompt:
     cache_salt: str = ""
     priority: int = 0
     echo: bool = False  # The reply needs the prompt as text.
+    is_chat: bool = False
+    separates_reasoning: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +77,11 @@ class SessionTurn:
     parent: str | None  # The turn that it goes on from.
     offset: int  # Unless 0, where the history is cut, as the end of a slice.
     drops_output: bool
+
+
+def characters_in(conversation: Conversation) -> int:
+    parts = (conversation.messages_json, conversation.template_arguments_json, conversation.tools_json)
+    return sum(len(part.decode()) for part in parts)
 
 
 def new_id() -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 import jinja2
 
+from trunkline.common import markup
 from trunkline.common.errors import StartupError
 from trunkline.common.rpc.tokenizer_pb2 import Conversation
 from trunkline.common.settings import Settings
@@ -20,6 +21,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, settings: Settings) -> None:
         self._tokenizer = tokenizer
         self._replacement = _read_template(settings.chat_template) if settings.chat_template else None
+        self.source = self._replacement or str(tokenizer.chat_template or "")
         self._default_arguments = json.loads(settings.default_chat_template_kwargs)
         # Template variables share a namespace with the renderer's own parameters, one of which is the template.
         parameters = inspect.signature(tokenizer.apply_chat_template).parameters
@@ -29,7 +31,7 @@ class ChatTemplate:
         self._warm_up()
 
     def render(self, conversation: Conversation) -> str:
-        if not (self._replacement or self._tokenizer.chat_template):
+        if not self.source:
             raise UnusableInputError(
                 "messages cannot be used: this model has no chat template. Send a prompt to /v1/completions, or start "
                 "the server with --chat-template"
@@ -38,8 +40,10 @@ class ChatTemplate:
             arguments = self._default_arguments | json.loads(conversation.template_arguments_json or b"{}")
             if clashes := self._reserved & arguments.keys():
                 raise UnusableInputError(f"chat_template_kwargs cannot set {min(clashes)!r}")
+            messages = json.loads(conversation.messages_json)
             return self._tokenizer.apply_chat_template(
-                json.loads(conversation.messages_json),
+                messages if "tool_calls" in self.source else list(map(self._with_calls_as_text, messages)),
+                tools=json.loads(conversation.tools_json or b"null"),
                 chat_template=self._replacement,
                 add_generation_prompt=not conversation.continue_final_message,
                 continue_final_message=conversation.continue_final_message,
@@ -50,6 +54,13 @@ class ChatTemplate:
             raise
         except Exception as error:  # A template is a program, and odd messages can make it raise anything.
             raise UnusableInputError(f"the chat template refused messages: {str(error)[:500]}") from error
+
+    def _with_calls_as_text(self, message: dict[str, Any]) -> dict[str, Any]:
+        """For templates that would drop earlier calls, as Granite's does."""
+        if not (calls := [call["function"] for call in message.get("tool_calls", ())]):
+            return message
+        opener = markup.GRANITE_CALLS if markup.GRANITE_CALLS in self.source else ""
+        return message | {"content": message["content"] + opener + json.dumps(calls, ensure_ascii=False)}
 
     def _warm_up(self) -> None:
         """Compiles the template, so that the first request does not wait and a broken one stops the start."""

@@ -1,32 +1,64 @@
 """Texts and conversations to token ids, and back."""
 
+import json
+from typing import Any
+
 from trunkline.common.rpc import tokenizer_pb2 as pb
 from trunkline.common.settings import Settings
 from trunkline.common.token_ids import pack_ids, unpack_ids
 from trunkline.common.tokenizer_files import load_with_transformers, locate_tokenizer
 from trunkline.tokenizer.chat import ChatTemplate
+from trunkline.tokenizer.formats import Formats
+from trunkline.tokenizer.planner import Planner
+
+_END_CHARACTERS = 256  # Of a prompt: enough to show whether it opens reasoning.
 
 
 class Codec:
     """Safe to use from several threads."""
 
     def __init__(self, settings: Settings) -> None:
-        self._tokenizer = load_with_transformers(locate_tokenizer(settings), settings.trust_remote_code)
+        directory = locate_tokenizer(settings)
+        self._tokenizer = load_with_transformers(directory, settings.trust_remote_code)
         self._template = ChatTemplate(self._tokenizer, settings)
+        flags = settings.reasoning_parser, settings.tool_call_parser
+        self._formats = Formats.choose(*flags, directory, self._template.source)
+        self._planner = Planner(self._formats, directory, settings)
         # The first call clears any padding and truncation that the files set, which threads must not race to do.
         self._tokenize(["Hello"], add_special_tokens=True)
 
     def describe(self) -> pb.TokenizerDescription:
         bos, eos = self._tokenizer.bos_token_id, self._tokenizer.eos_token_id
-        return pb.TokenizerDescription(eos_token_ids=[] if eos is None else [eos], bos_token_id=bos)
+        return pb.TokenizerDescription(
+            eos_token_ids=[] if eos is None else [eos],
+            bos_token_id=bos,
+            reasoning_parser=self._formats.reasoning,
+            tool_call_parser=self._formats.calls,
+        )
 
     def encode(self, request: pb.EncodeRequest) -> pb.EncodeReply:
+        conversation, ends = request.conversation, request.prompt_ends
+        starts_turn, continued_text = ends.start_turns, ""
         if request.HasField("conversation"):
-            prompts = self._tokenize([self._template.render(request.conversation)], add_special_tokens=False)
+            texts, starts_turn = [self._template.render(conversation)], not conversation.continue_final_message
+            continued_text = "" if starts_turn else json.loads(conversation.messages_json)[-1]["content"]
+            prompts = self._tokenize(texts, add_special_tokens=False)
+        elif request.HasField("prompt_ends"):
+            texts = list(self.decode(pb.DecodeRequest(ids=ends.ids)).texts)
+            prompts = [[] for _ in texts]
         else:
-            prompts = self._tokenize(list(request.texts.texts), add_special_tokens=True)
-        limit = request.max_tokens or None
-        return pb.EncodeReply(prompts=[pb.EncodedPrompt(ids=pack_ids(ids[:limit]), length=len(ids)) for ids in prompts])
+            texts = list(request.texts.texts)
+            prompts = self._tokenize(texts, add_special_tokens=not request.omit_special_tokens)
+        reply, limit = pb.EncodeReply(), request.max_tokens or None
+        for text, ids in zip(texts, prompts, strict=True):
+            opening: Any = self._formats.opening(
+                text[-_END_CHARACTERS:], starts_turn=starts_turn, continued_text=continued_text
+            )
+            reply.prompts.add(ids=pack_ids(ids[:limit]), length=len(ids), opening=opening)
+        return reply
+
+    def plan(self, demands: pb.Demands) -> pb.OutputPlan:
+        return self._planner.plan(demands)
 
     def decode(self, request: pb.DecodeRequest) -> pb.DecodeReply:
         options = {"skip_special_tokens": request.skip_special_tokens, "clean_up_tokenization_spaces": False}

@@ -28,9 +28,10 @@ logger = logging.getLogger(__name__)
 class TokenizerService(TokenizerServicer):
     def __init__(self, codec: Codec | None) -> None:
         self._codec = codec
-        # Two pools, so that a short prompt never waits behind long ones.
+        # Separate pools, so that a short prompt never waits behind long ones or behind grammars.
         self._short_work = ThreadPoolExecutor(2)
         self._long_work = ThreadPoolExecutor(2)
+        self._grammar_work = ThreadPoolExecutor(4)
 
     async def Encode(self, request: pb.EncodeRequest, context: Any) -> pb.EncodeReply:
         logger.debug("Request %r has %d bytes to encode", request.request_id, request.ByteSize())
@@ -39,14 +40,24 @@ class TokenizerService(TokenizerServicer):
     async def Decode(self, request: pb.DecodeRequest, context: Any) -> pb.DecodeReply:
         return await self._run(Codec.decode, request, context)
 
+    async def PlanOutput(self, request: pb.Demands, context: Any) -> pb.OutputPlan:
+        has_grammar = request.kind or request.requires_call
+        return await self._run(Codec.plan, request, context, self._grammar_work if has_grammar else None)
+
     async def Describe(self, request: pb.DescribeTokenizerRequest, context: Any) -> pb.TokenizerDescription:
         return self.description()
 
     def description(self) -> pb.TokenizerDescription:
         return self._codec.describe() if self._codec else pb.TokenizerDescription()
 
-    async def _run(self, work: Callable[[Codec, Request], Reply], request: Request, context: Any) -> Reply:
-        pool = self._long_work if request.ByteSize() > _LONG_REQUEST_BYTES else self._short_work
+    async def _run(
+        self,
+        work: Callable[[Codec, Request], Reply],
+        request: Request,
+        context: Any,
+        pool: ThreadPoolExecutor | None = None,
+    ) -> Reply:
+        pool = pool or (self._long_work if request.ByteSize() > _LONG_REQUEST_BYTES else self._short_work)
         try:
             if self._codec is None:
                 raise UnusableInputError("text cannot be used: the server runs with --skip-tokenizer-init")

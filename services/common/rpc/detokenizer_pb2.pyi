@@ -1,3 +1,4 @@
+from trunkline.common.rpc import tokenizer_pb2 as _tokenizer_pb2
 from trunkline.common.rpc import worker_pb2 as _worker_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
@@ -20,16 +21,34 @@ class DetokenizerInput(_message.Message):
     def __init__(self, worker_address: _Optional[str] = ..., worker_id: _Optional[str] = ..., submit: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., abort: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Submission(_message.Message):
-    __slots__ = ("sequence", "text", "group", "routed_experts_tail")
+    __slots__ = ("sequence", "text", "group", "routed_experts_tail", "markup")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
     ROUTED_EXPERTS_TAIL_FIELD_NUMBER: _ClassVar[int]
+    MARKUP_FIELD_NUMBER: _ClassVar[int]
     sequence: _worker_pb2.Sequence
     text: TextOptions
     group: int
     routed_experts_tail: bytes
-    def __init__(self, sequence: _Optional[_Union[_worker_pb2.Sequence, _Mapping]] = ..., text: _Optional[_Union[TextOptions, _Mapping]] = ..., group: _Optional[int] = ..., routed_experts_tail: _Optional[bytes] = ...) -> None: ...
+    markup: Markup
+    def __init__(self, sequence: _Optional[_Union[_worker_pb2.Sequence, _Mapping]] = ..., text: _Optional[_Union[TextOptions, _Mapping]] = ..., group: _Optional[int] = ..., routed_experts_tail: _Optional[bytes] = ..., markup: _Optional[_Union[Markup, _Mapping]] = ...) -> None: ...
+
+class Markup(_message.Message):
+    __slots__ = ("reasoning_parser", "tool_call_parser", "opening", "separates_reasoning", "parameter_types_json", "single_call")
+    REASONING_PARSER_FIELD_NUMBER: _ClassVar[int]
+    TOOL_CALL_PARSER_FIELD_NUMBER: _ClassVar[int]
+    OPENING_FIELD_NUMBER: _ClassVar[int]
+    SEPARATES_REASONING_FIELD_NUMBER: _ClassVar[int]
+    PARAMETER_TYPES_JSON_FIELD_NUMBER: _ClassVar[int]
+    SINGLE_CALL_FIELD_NUMBER: _ClassVar[int]
+    reasoning_parser: str
+    tool_call_parser: str
+    opening: _tokenizer_pb2.Opening
+    separates_reasoning: bool
+    parameter_types_json: bytes
+    single_call: bool
+    def __init__(self, reasoning_parser: _Optional[str] = ..., tool_call_parser: _Optional[str] = ..., opening: _Optional[_Union[_tokenizer_pb2.Opening, str]] = ..., separates_reasoning: _Optional[bool] = ..., parameter_types_json: _Optional[bytes] = ..., single_call: _Optional[bool] = ...) -> None: ...
 
 class TextOptions(_message.Message):
     __slots__ = ("stop_strings", "stop_patterns", "keep_stop", "skip_special_tokens", "spell_logprobs")
@@ -46,18 +65,40 @@ class TextOptions(_message.Message):
     def __init__(self, stop_strings: _Optional[_Iterable[str]] = ..., stop_patterns: _Optional[_Iterable[str]] = ..., keep_stop: _Optional[bool] = ..., skip_special_tokens: _Optional[bool] = ..., spell_logprobs: _Optional[bool] = ...) -> None: ...
 
 class DetokenizerOutput(_message.Message):
-    __slots__ = ("handles", "token_ids", "texts", "updates", "ends")
+    __slots__ = ("handles", "token_ids", "texts", "updates", "ends", "asides")
     HANDLES_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     TEXTS_FIELD_NUMBER: _ClassVar[int]
     UPDATES_FIELD_NUMBER: _ClassVar[int]
     ENDS_FIELD_NUMBER: _ClassVar[int]
+    ASIDES_FIELD_NUMBER: _ClassVar[int]
     handles: _containers.RepeatedScalarFieldContainer[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     texts: _containers.RepeatedScalarFieldContainer[str]
     updates: _containers.RepeatedCompositeFieldContainer[SampleUpdate]
     ends: _containers.RepeatedCompositeFieldContainer[SampleEnd]
-    def __init__(self, handles: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., texts: _Optional[_Iterable[str]] = ..., updates: _Optional[_Iterable[_Union[SampleUpdate, _Mapping]]] = ..., ends: _Optional[_Iterable[_Union[SampleEnd, _Mapping]]] = ...) -> None: ...
+    asides: _containers.RepeatedCompositeFieldContainer[Aside]
+    def __init__(self, handles: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., texts: _Optional[_Iterable[str]] = ..., updates: _Optional[_Iterable[_Union[SampleUpdate, _Mapping]]] = ..., ends: _Optional[_Iterable[_Union[SampleEnd, _Mapping]]] = ..., asides: _Optional[_Iterable[_Union[Aside, _Mapping]]] = ...) -> None: ...
+
+class Aside(_message.Message):
+    __slots__ = ("row", "reasoning", "calls", "reasoning_tokens")
+    ROW_FIELD_NUMBER: _ClassVar[int]
+    REASONING_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    REASONING_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    row: int
+    reasoning: str
+    calls: _containers.RepeatedCompositeFieldContainer[ToolCall]
+    reasoning_tokens: int
+    def __init__(self, row: _Optional[int] = ..., reasoning: _Optional[str] = ..., calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., reasoning_tokens: _Optional[int] = ...) -> None: ...
+
+class ToolCall(_message.Message):
+    __slots__ = ("name", "arguments")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    arguments: str
+    def __init__(self, name: _Optional[str] = ..., arguments: _Optional[str] = ...) -> None: ...
 
 class SampleUpdate(_message.Message):
     __slots__ = ("handle", "cached_tokens", "logprobs", "spellings", "routed_experts", "queue_seconds")
@@ -94,13 +135,15 @@ class EncodedRows(_message.Message):
     def __init__(self, count: _Optional[int] = ..., base64: _Optional[bytes] = ...) -> None: ...
 
 class SampleEnd(_message.Message):
-    __slots__ = ("handle", "finish", "matched_text", "text")
+    __slots__ = ("handle", "finish", "matched_text", "text", "aside")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     FINISH_FIELD_NUMBER: _ClassVar[int]
     MATCHED_TEXT_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
+    ASIDE_FIELD_NUMBER: _ClassVar[int]
     handle: int
     finish: _worker_pb2.Finish
     matched_text: str
     text: str
-    def __init__(self, handle: _Optional[int] = ..., finish: _Optional[_Union[_worker_pb2.Finish, _Mapping]] = ..., matched_text: _Optional[str] = ..., text: _Optional[str] = ...) -> None: ...
+    aside: Aside
+    def __init__(self, handle: _Optional[int] = ..., finish: _Optional[_Union[_worker_pb2.Finish, _Mapping]] = ..., matched_text: _Optional[str] = ..., text: _Optional[str] = ..., aside: _Optional[_Union[Aside, _Mapping]] = ...) -> None: ...

@@ -44,6 +44,11 @@ class TokenizerStub:
                 request_serializer=trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.DecodeRequest.SerializeToString,
                 response_deserializer=trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.DecodeReply.FromString,
                 _registered_method=True)
+        self.PlanOutput = channel.unary_unary(
+                '/trunkline.v1.Tokenizer/PlanOutput',
+                request_serializer=trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.Demands.SerializeToString,
+                response_deserializer=trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.OutputPlan.FromString,
+                _registered_method=True)
         self.Describe = channel.unary_unary(
                 '/trunkline.v1.Tokenizer/Describe',
                 request_serializer=trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.DescribeTokenizerRequest.SerializeToString,
@@ -66,6 +71,13 @@ class TokenizerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PlanOutput(self, request, context):
+        """A grammar that comes back has compiled within limits of time and memory.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Describe(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -84,6 +96,11 @@ def add_TokenizerServicer_to_server(servicer, server):
                     servicer.Decode,
                     request_deserializer=trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.DecodeRequest.FromString,
                     response_serializer=trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.DecodeReply.SerializeToString,
+            ),
+            'PlanOutput': grpc.unary_unary_rpc_method_handler(
+                    servicer.PlanOutput,
+                    request_deserializer=trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.Demands.FromString,
+                    response_serializer=trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.OutputPlan.SerializeToString,
             ),
             'Describe': grpc.unary_unary_rpc_method_handler(
                     servicer.Describe,
@@ -145,6 +162,33 @@ class Tokenizer:
             '/trunkline.v1.Tokenizer/Decode',
             trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.DecodeRequest.SerializeToString,
             trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.DecodeReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PlanOutput(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trunkline.v1.Tokenizer/PlanOutput',
+            trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.Demands.SerializeToString,
+            trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.OutputPlan.FromString,
             options,
             channel_credentials,
             insecure,

@@ -7,8 +7,6 @@ _SPACE = " \t\r\n"
 
 
 class Channel(enum.IntEnum):
-    """The values are those of `Channel` in detokenizer.proto."""
-
     CONTENT = 0
     REASONING = 1
     CALL = 2

@@ -4,59 +4,92 @@ from collections.abc import Awaitable, Callable
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.routing import Route, Router
+from starlette.routing import Route, Router, request_response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from trunkline.common.settings import Settings
 from trunkline.router.dispatcher import Dispatcher
 from trunkline.router.errors import RequestError
 from trunkline.router.fleet import Fleet
-from trunkline.router.http import openai
+from trunkline.router.http import openai, openapi
+from trunkline.router.http.access import Access, Guard
+from trunkline.router.http.anthropic import AnthropicDialect
 from trunkline.router.http.chat import ChatDialect
 from trunkline.router.http.completions import CompletionsDialect
 from trunkline.router.http.control import ControlRoutes
-from trunkline.router.http.exchange import Dialect, GenerationEndpoint, with_retry_advice
+from trunkline.router.http.exchange import Dialect, GenerationEndpoint, json_response, with_retry_advice
 from trunkline.router.http.fields import show
 from trunkline.router.http.info import InfoRoutes
 from trunkline.router.http.monitoring import MonitoringRoutes
 from trunkline.router.http.native import NativeDialect
+from trunkline.router.http.profiles import ProfileRoutes
+from trunkline.router.http.responses import ResponsesDialect
 from trunkline.router.http.sessions import SessionRoutes
+from trunkline.router.http.tokens import TokenRoutes
 
 Handler = Callable[[Request], Awaitable[Response]]
 
 
 def build_app(fleet: Fleet, dispatcher: Dispatcher, monitoring: MonitoringRoutes, settings: Settings) -> ASGIApp:
-    control = ControlRoutes(fleet, dispatcher)
-    info = InfoRoutes(fleet, settings)
+    control, info = ControlRoutes(fleet, dispatcher), InfoRoutes(fleet, settings)
+    tokens, profiles = TokenRoutes(fleet), ProfileRoutes(fleet)
     sessions = SessionRoutes(fleet, dispatcher.sessions, settings)
+    apps: list[tuple[openapi.Operation, ASGIApp]] = []
 
-    def generation(path: str, dialect: Dialect, *methods: str) -> Route:
-        return Route(path, GenerationEndpoint(dialect, fleet, dispatcher, settings), methods=methods)
+    def generate(path: str, dialect: Dialect, summary: str, body: openapi.Schema, methods: str = "POST") -> None:
+        endpoint = GenerationEndpoint(dialect, fleet, dispatcher, settings)
+        apps.append((openapi.Operation(path, methods, Access.CLIENT, summary, body), endpoint))
+
+    def get(paths: str, handler: Handler, summary: str, access: Access = Access.CLIENT) -> None:
+        apps.append((openapi.Operation(paths, "GET", access, summary), _app(handler)))
+
+    def post(paths: str, handler: Handler, summary: str, body: openapi.Schema, access: Access = Access.CLIENT) -> None:
+        apps.append((openapi.Operation(paths, "POST", access, summary, body), _app(handler)))
+
+    def act(path: str, handler: Handler, summary: str, access: Access, body: openapi.Schema | None = None) -> None:
+        apps.append((openapi.Operation(path, "GET POST", access, summary, body), _app(handler)))
+
+    async def describe(request: Request) -> Response:
+        return json_response(openapi.document(operation for operation, _ in apps))
+
+    generate("/generate", NativeDialect(settings), "SGLang's native route", openapi.GENERATE, "POST PUT")
+    generate("/v1/completions", CompletionsDialect(settings), "OpenAI's completions", openapi.COMPLETIONS)
+    generate("/v1/chat/completions", ChatDialect(settings), "OpenAI's chat", openapi.CHAT)
+    generate("/v1/responses", ResponsesDialect(settings), "OpenAI's responses, not stored", openapi.RESPONSES)
+    generate("/v1/messages", AnthropicDialect(settings), "Anthropic's messages", openapi.MESSAGES)
+    post("/v1/messages/count_tokens", tokens.count_tokens, "The length of a message's prompt", openapi.COUNT_TOKENS)
+    post("/tokenize /v1/tokenize", tokens.tokenize, "Texts or messages to token ids", openapi.TOKENIZE)
+    post("/detokenize /v1/detokenize", tokens.detokenize, "Token ids to text", openapi.DETOKENIZE)
+    post("/open_session", sessions.open, "Open a session", openapi.OPEN_SESSION)
+    post("/close_session", sessions.close, "Close a session", openapi.CLOSE_SESSION)
+    post("/abort_request", control.abort_request, "End one request, or all", openapi.ABORT, Access.OPERATOR)
+    act("/flush_cache", control.flush_cache, "Empty the prefix cache, waiting up to ?timeout=", Access.OPERATOR)
+    act("/start_profile", profiles.start, "Start torch's profiler", Access.ADMIN, openapi.START_PROFILE)
+    act("/stop_profile", profiles.stop, "Stop the profiler and write its traces", Access.ADMIN)
+    get("/v1/models", info.models, "List the model")
+    get("/v1/models/{name:path}", info.model, "The model, by its name")
+    get("/model_info /get_model_info", info.model_info, "The model and its parsers")
+    get("/server_info /get_server_info", info.server_info, "The resolved flags and the state of each engine")
+    get("/fleet", monitoring.fleet, "The members of the fleet")
+    get("/openapi.json", describe, "This document")
+    get("/ready", control.ready, "Whether requests are taken", Access.OPEN)
+    get("/health /health_generate", control.health, "Whether an engine makes tokens", Access.OPEN)
+    get("/metrics", monitoring.metrics if settings.enable_metrics else _no_metrics, "Prometheus metrics", Access.OPEN)
 
     routes = [
-        generation("/generate", NativeDialect(settings), "POST", "PUT"),
-        generation("/v1/completions", CompletionsDialect(settings), "POST"),
-        generation("/v1/chat/completions", ChatDialect(settings), "POST"),
-        _route("/v1/models", info.models, "GET"),
-        _route("/v1/models/{name:path}", info.model, "GET"),
-        _route("/model_info", info.model_info, "GET"),
-        _route("/get_model_info", info.model_info, "GET"),
-        _route("/server_info", info.server_info, "GET"),
-        _route("/get_server_info", info.server_info, "GET"),
-        _route("/ready", control.ready, "GET"),
-        _route("/health", control.health, "GET"),
-        _route("/health_generate", control.health, "GET"),
-        _route("/flush_cache", control.flush_cache, "GET", "POST"),
-        _route("/abort_request", control.abort_request, "POST"),
-        _route("/open_session", sessions.open, "POST"),
-        _route("/close_session", sessions.close, "POST"),
-        _route("/fleet", monitoring.fleet, "GET"),
-        _route("/metrics", monitoring.metrics if settings.enable_metrics else _no_metrics, "GET"),
+        Route(path, Guard(app, operation.access, settings), methods=operation.methods.split())
+        for operation, app in apps
+        for path in operation.paths.split()
     ]
-    return Router(routes, default=_not_found)
+    router = Router(routes, default=_not_found)
+
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        await (Response(status_code=204) if scope["method"] == "OPTIONS" else router)(scope, receive, send)
+
+    return serve
 
 
-def _route(path: str, handler: Handler, *methods: str) -> Route:
+def _app(handler: Handler) -> ASGIApp:
     async def endpoint(request: Request) -> Response:
         try:
             return await handler(request)
@@ -65,7 +98,7 @@ def _route(path: str, handler: Handler, *methods: str) -> Route:
         except ClientDisconnect:
             return Response(status_code=400)
 
-    return Route(path, endpoint, methods=methods)
+    return request_response(endpoint)
 
 
 async def _no_metrics(request: Request) -> Response:

@@ -4,20 +4,19 @@ from typing import Any
 
 from starlette.responses import Response
 
-from trunkline.common.rpc.tokenizer_pb2 import Conversation
 from trunkline.common.settings import Settings
 from trunkline.router import limits
 from trunkline.router.errors import RequestError
 from trunkline.router.generation import Generation
 from trunkline.router.http import openai, options
-from trunkline.router.http.fields import Field, show
+from trunkline.router.http.conversation import Chat, Message, read_role, read_text
+from trunkline.router.http.demands import read_call, read_format, read_openai_tools
+from trunkline.router.http.fields import Field
 from trunkline.router.http.native_view import NativeView
-from trunkline.router.http.sessions import read_session_turn
-from trunkline.router.log import LogprobLog, Sample
-from trunkline.router.request import GenerationRequest, LogprobRequest, Model, Prompt
+from trunkline.router.log import LogprobLog, Part, Sample
+from trunkline.router.request import GenerationRequest, LogprobRequest, Model
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-_UNSUPPORTED = {"tools": "tool calls", "functions": "tool calls", "audio": "audio", "web_search_options": "web search"}
+_UNSUPPORTED = {"functions": "the old form of tools", "audio": "audio", "web_search_options": "web search"}
 
 
 class ChatDialect:
@@ -26,36 +25,22 @@ class ChatDialect:
 
     def parse(self, body: Field, model: Model, content_type: str) -> GenerationRequest:
         openai.check_request(body, content_type)
-        body.refuse_features(_UNSUPPORTED)
-        if body["tool_choice"].value not in (None, "none", "auto"):
-            body.refuse_features({"tool_choice": "tool calls"})
-        stream = body["stream"].boolean()
-        if stream and body["return_meta_info"].boolean():
+        body["stream_reasoning"].boolean()
+        if body["stream"].boolean() and body["return_meta_info"].boolean():
             body["return_meta_info"].refuse("cannot be used with stream")
         most = body["max_completion_tokens"] if body["max_completion_tokens"].is_set else body["max_tokens"]
-        defaults = model.sampling_defaults if self._settings.sampling_defaults == "model" else {}
         budget = options.read_budget(most, body["min_tokens"], None)
-        decoding = options.read_decoding(body, model, budget, body["seed"], defaults)
-        options.check_stop_patterns([decoding])
-        request_id, (prompt_id,) = options.read_ids(body["rid"], 1, is_batch=False)
-        ids = body["input_ids"]
-        prompt = Prompt(
-            source=ids.packed_ids(model.vocab_size, limits.PROMPT_TOKENS) if ids.is_set else _read_conversation(body),
-            field=ids.name if ids.is_set else "messages",
-            id=prompt_id,
-            decoding=decoding,
-            logprobs=_read_logprobs(body, model),
-            routed_experts_start=options.read_routed_experts_start(body, model),
-            cache_salt=options.read_cache_salts(body, 1)[0],
-            priority=options.read_priority(body),
-        )
-        n = body["n"].integer(1, 1, limits.OPENAI_N)
-        return GenerationRequest(id=request_id, prompts=[prompt], n=n, stream=stream, session=read_session_turn(body))
+        logprobs, n = _read_logprobs(body, model), body["n"].integer(1, 1, limits.OPENAI_N)
+        return read_chat(body).request(body, model, self._settings, budget, logprobs=logprobs, n=n)
 
     def reply(self, body: Field, generation: Generation) -> openai.OpenAIReply:
-        with_meta_info = body["return_meta_info"].boolean()
+        with_meta_info, streams_reasoning = body["return_meta_info"].boolean(), body["stream_reasoning"].boolean(True)
         writers: list[openai.ChoiceWriter] = [
-            ChatWriter(sample, NativeView(sample, generation.model, cumulative=False) if with_meta_info else None)
+            ChatWriter(
+                sample,
+                NativeView(sample, generation.model, cumulative=False) if with_meta_info else None,
+                streams_reasoning,
+            )
             for sample in generation.samples
         ]
         kinds = ("chat.completion", "chat.completion.chunk")
@@ -66,12 +51,21 @@ class ChatDialect:
 
 
 class ChatWriter:
-    def __init__(self, sample: Sample, meta_info: NativeView | None) -> None:
+    def __init__(self, sample: Sample, meta_info: NativeView | None, streams_reasoning: bool) -> None:
         self._sample = sample
         self._meta_info = meta_info
+        self._streams_reasoning = streams_reasoning
+        self._held_reasoning: list[str] = []
 
     def whole(self, ids: list[int], text: str) -> openai.Choice:
-        message = {"role": "assistant", "content": text, "reasoning_content": None, "tool_calls": None}
+        parts = self._sample.parts()
+        calls = [self._call(part) for part in parts if part.kind == "call"]
+        message = {
+            "role": "assistant",
+            "content": (text or None) if calls else text,
+            "reasoning_content": "".join(part.text for part in parts if part.kind == "reasoning") or None,
+            "tool_calls": calls or None,
+        }
         choice = {"message": message, "logprobs": self._logprobs(ids)}
         return choice | {"meta_info": self._meta_info.take()["meta_info"]} if self._meta_info else choice
 
@@ -79,8 +73,29 @@ class ChatWriter:
         return {"delta": {"role": "assistant", "content": ""}}
 
     def deltas(self, ids: list[int], text: str, must_send: bool) -> list[openai.Choice]:
-        deltas = [{"delta": {"content": text}, "logprobs": self._logprobs(ids)}] if text or must_send else []
-        return deltas if self._sample.end is None else [*deltas, {"delta": {}}]
+        sample = self._sample
+        parts = sample.parts(len(sample.output_ids) - len(ids))
+        if not self._streams_reasoning:
+            self._held_reasoning += [part.text for part in parts if part.kind == "reasoning"]
+            parts = [part for part in parts if part.kind != "reasoning"]
+            if self._held_reasoning and (parts or sample.end is not None):
+                parts.insert(0, Part("reasoning", "".join(self._held_reasoning)))
+                self._held_reasoning.clear()
+        if must_send and not parts:
+            parts = [Part("content", "")]
+        choices: list[openai.Choice] = [{"delta": self._delta(part)} for part in parts]
+        if must_send:
+            choices[0]["logprobs"] = self._logprobs(ids)
+        return choices if sample.end is None else [*choices, {"delta": {}}]
+
+    def _delta(self, part: Part) -> dict[str, Any]:
+        if part.kind == "call":
+            return {"tool_calls": [{"index": part.number, **self._call(part)}]}
+        return {"content" if part.kind == "content" else "reasoning_content": part.text}
+
+    def _call(self, part: Part) -> dict[str, Any]:
+        function = {"name": part.name, "arguments": part.text}
+        return {"id": self._sample.derived_id("call", part.number), "type": "function", "function": function}
 
     def _logprobs(self, new_ids: list[int]) -> dict[str, Any] | None:
         if (log := self._sample.logprobs) is None:
@@ -108,45 +123,26 @@ def _read_logprobs(body: Field, model: Model) -> LogprobRequest | None:
     return None
 
 
-def _read_conversation(body: Field) -> Conversation:
-    messages = [_read_message(message) for message in body["messages"].items(limits.MESSAGES)]
-    if not messages:
-        body["messages"].refuse("is missing or empty")
-    arguments = _thinking_switches(body) | dict(body["chat_template_kwargs"].mapping())
-    return Conversation(
-        messages_json=Field(messages, "messages").as_json(),
-        template_arguments_json=Field(arguments, "chat_template_kwargs").as_json(),
-        continue_final_message=body["continue_final_message"].boolean() and messages[-1]["role"] == "assistant",
+def read_chat(body: Field) -> Chat:
+    body.refuse_features(_UNSUPPORTED)
+    for modality in body["modalities"].items(8):
+        modality.supported("text", "text")
+    return Chat(
+        messages=[_read_message(message) for message in body["messages"].items(limits.MESSAGES)],
+        tools=read_openai_tools(body),
+        format=read_format(body["response_format"]),
+        effort=body["reasoning_effort"].text(None, limits.LABEL_CHARACTERS),
+        continues=body["continue_final_message"].boolean(),
     )
 
 
-def _read_message(message: Field) -> dict[str, Any]:
-    role = message["role"].required_text()
-    if role not in _ROLES:
-        message["role"].out_of_range(f"one of {', '.join(_ROLES)}")
-    content = message["content"]
-    if isinstance(content.value, list):
-        text = "".join(map(_read_part, content.items(limits.MESSAGES)))
-    else:
-        text = content.text("") if role == "assistant" else content.required_text()
+def _read_message(message: Field) -> Message:
+    role, content = read_role(message["role"], "user", "assistant", "tool"), message["content"]
+    text = read_text(content) if content.is_set or role in ("system", "user") else ""
+    calls = [
+        read_call(call["id"], call["function"]["name"], call["function"]["arguments"])
+        for call in message["tool_calls"].items(limits.MESSAGES)
+    ]
+    fields = {**message.mapping(), "role": role, "content": text, "tool_calls": calls or None}
     # Templates test whether a key is defined, so a null must not reach them.
-    others = {key: value for key, value in message.mapping().items() if value is not None}
-    return others | {"role": "system" if role == "developer" else role, "content": text}
-
-
-def _read_part(part: Field) -> str:
-    if (kind := part["type"].text("text")) != "text":
-        part.refuse(f"has the type {show(kind)}, which is not supported: this server takes only text")
-    return part["text"].required_text()
-
-
-def _thinking_switches(body: Field) -> dict[str, Any]:
-    """Template variables for the request's wish to think. Qwen's and DeepSeek's templates use different names."""
-    switches: dict[str, Any] = {}
-    if effort := body["reasoning_effort"].text(None, limits.LABEL_CHARACTERS):
-        switches = {"reasoning_effort": effort, "enable_thinking": effort != "none", "thinking": effort != "none"}
-    if mode := body["thinking"]["type"].text(None):
-        if mode not in ("enabled", "disabled"):
-            body["thinking"]["type"].out_of_range("enabled or disabled")
-        switches |= dict.fromkeys(("enable_thinking", "thinking"), mode == "enabled")
-    return switches
+    return {key: value for key, value in fields.items() if value is not None}

@@ -11,6 +11,7 @@ from trunkline.router import limits
 from trunkline.router.errors import RequestError
 from trunkline.router.generation import Generation
 from trunkline.router.http import openai, options
+from trunkline.router.http.demands import read_demands, read_format
 from trunkline.router.http.fields import Field
 from trunkline.router.http.sessions import read_session_turn
 from trunkline.router.log import LogprobLog, Sample
@@ -32,7 +33,8 @@ class CompletionsDialect:
         sources = _read_sources(body["prompt"], model)
         request_id, ids = options.read_ids(body["rid"], len(sources), is_batch=len(sources) > 1)
         budget = options.read_budget(body["max_tokens"], body["min_tokens"], _DEFAULT_MAX_TOKENS)
-        decoding = options.read_decoding(body, model, budget, body["seed"], {})
+        demands = read_demands(body, read_format(body["response_format"]))
+        decoding = options.read_decoding(body, model, budget, body["seed"], {}, demands)
         options.check_stop_patterns([decoding])
         echo = body["echo"].boolean()
         top_count = body["logprobs"].integer(None, 0, min(limits.TOP_LOGPROBS, model.vocab_size))

@@ -13,7 +13,7 @@ from trunkline.router import limits
 from trunkline.router.dispatcher import Dispatcher
 from trunkline.router.errors import RequestError, UnavailableError
 from trunkline.router.fleet import Fleet
-from trunkline.router.http.exchange import read_body
+from trunkline.router.http.body import read_json
 from trunkline.router.http.fields import Field
 from trunkline.router.request import Budget, Decoding, GenerationRequest, Prompt
 
@@ -68,7 +68,7 @@ class ControlRoutes:
         return PlainTextResponse("The cache was not flushed: requests are running. Wait with ?timeout=SECONDS.\n", 400)
 
     async def abort_request(self, request: Request) -> Response:
-        body = Field.parse(await read_body(request))
+        body = await read_json(request)
         if body["abort_all"].boolean():
             await self._dispatcher.abort_all()
         elif request_id := body["rid"].text(None, limits.LABEL_CHARACTERS + len(f"_{limits.SAMPLES}")):

@@ -11,11 +11,11 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from trunkline.common.settings import Settings
-from trunkline.router import limits
 from trunkline.router.dispatcher import Dispatcher
 from trunkline.router.errors import RequestError
 from trunkline.router.fleet import Fleet
 from trunkline.router.generation import Generation
+from trunkline.router.http.body import LARGE_BYTES, parse_body, read_body
 from trunkline.router.http.fields import Field
 from trunkline.router.log import Sample
 from trunkline.router.request import GenerationRequest, Model
@@ -24,9 +24,7 @@ DONE = b"data: [DONE]\n\n"
 STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 _WRITE_BYTES = 256 * 1024
-# Work past these sizes runs in a thread, where the interpreter makes it take turns with the streams.
-_LARGE_BODY_BYTES = 128 * 1024
-_LARGE_REPLY_VALUES = 20_000
+_LARGE_REPLY_VALUES = 20_000  # A larger reply is rendered in a thread.
 
 logger = logging.getLogger(__name__)
 
@@ -77,18 +75,6 @@ def flat_error(error: RequestError, kind: str) -> dict[str, Any]:
     return {"object": "error", "message": error.message, "type": kind, "param": None, "code": error.status}
 
 
-async def read_body(request: Request) -> bytes:
-    too_large = RequestError(f"the body is larger than the limit of {limits.BODY_BYTES} bytes", 413)
-    if int(request.headers.get("content-length", 0)) > limits.BODY_BYTES:
-        raise too_large
-    pieces, size = [], 0
-    async for piece in request.stream():
-        pieces.append(piece)
-        if (size := size + len(piece)) > limits.BODY_BYTES:
-            raise too_large
-    return b"".join(pieces)
-
-
 class GenerationEndpoint:
     """A bare ASGI app, since every layer between it and the socket is paid for with each token."""
 
@@ -133,7 +119,7 @@ class Exchange:
         try:
             model = fleet.model()
             # Compiling a pattern can take a while too.
-            is_slow = len(raw_body) > _LARGE_BODY_BYTES or b'"stop_regex"' in raw_body
+            is_slow = len(raw_body) > LARGE_BYTES or b'"stop_regex"' in raw_body
             parsed = await asyncio.to_thread(self._parse, raw_body, model) if is_slow else self._parse(raw_body, model)
             del raw_body
             body, request = parsed
@@ -157,8 +143,9 @@ class Exchange:
             self._dispatcher.fail(self._streamed, RequestError(f"the client read nothing for {seconds:g} seconds", 408))
 
     def _parse(self, raw_body: bytes, model: Model) -> tuple[Field, GenerationRequest]:
-        self._body = Field.parse(raw_body)
-        return self._body, self._dialect.parse(self._body, model, self._request.headers.get("content-type", ""))
+        content_type = self._request.headers.get("content-type", "")
+        self._body = parse_body(raw_body, content_type)
+        return self._body, self._dialect.parse(self._body, model, content_type)
 
     async def _stream(self, generation: Generation, reply: Reply) -> None:
         self._streamed = generation

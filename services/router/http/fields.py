@@ -25,22 +25,6 @@ class Field:
         self.value = value
         self.name = name
 
-    @classmethod
-    def parse(cls, body: bytes) -> "Field":
-        try:
-            try:
-                value = msgspec.json.decode(body)
-            except ValueError:
-                # The slower parser takes a byte-order mark, and lets NaN through to a check that can name its field.
-                value = json.loads(body)
-        except RecursionError:
-            raise MalformedError("the body is nested too deeply") from None
-        except ValueError as error:
-            raise MalformedError(f"the body is not valid JSON: {error}") from None
-        if not isinstance(value, dict):
-            raise MalformedError("the body must be a JSON object")
-        return cls(value, "")
-
     def __getitem__(self, key: str) -> "Field":
         return Field(self.mapping().get(key), f"{self.name}.{key}" if self.name else key)
 
@@ -107,6 +91,17 @@ class Field:
             self.wrong_type("a string")
         return self.text("", longest)
 
+    def choice(self, default: str, *choices: str) -> str:
+        if self.is_set and self.value not in choices:
+            self.out_of_range(f"one of {', '.join(choices)}")
+        return self.text(default)
+
+    def supported(self, default: str, *choices: str) -> str:
+        """As `choice`, where other servers know more choices."""
+        if (value := self.text(default)) not in choices:
+            self.refuse(f"is {show(value)}, which is not supported: this server takes only {', '.join(choices)}")
+        return value
+
     def token_ids(self, vocab_size: int, most: int) -> list[int]:
         ids = self._list(most)
         if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocab_size:
@@ -128,8 +123,6 @@ class Field:
             return msgspec.json.encode(self.value)
         except UnicodeError:
             self.refuse("is not valid Unicode: it holds half of a surrogate pair")
-        except RecursionError:
-            self.refuse("is nested too deeply")
 
     def refuse_features(self, features: Mapping[str, str]) -> None:
         """Refuses each key of `features` that is set to anything but an empty or false value."""

@@ -87,6 +87,7 @@ class InfoRoutes:
         own = dataclasses.asdict(self._settings)
         flags = {"dp_size": 1, "attn_dp_size": 1} | own | json.loads(worker.settings_json or "{}")
         flags |= {name: own[name] for name in ("host", "port", "log_level", "advertise_host", "drain_timeout")}
+        flags |= {name: getattr(self._fleet.model(), name) or None for name in ("reasoning_parser", "tool_call_parser")}
         flags["served_model_name"] = self._fleet.model_name
         flags["tokenizer_path"] = flags["tokenizer_path"] or flags["model_path"]
         for field in dataclasses.fields(Settings):

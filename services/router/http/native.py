@@ -10,6 +10,7 @@ from trunkline.router import limits
 from trunkline.router.errors import MalformedError, RequestError
 from trunkline.router.generation import Generation
 from trunkline.router.http import options
+from trunkline.router.http.demands import GRAMMARS, read_demands
 from trunkline.router.http.exchange import DONE, event, flat_error, json_response
 from trunkline.router.http.fields import Field, show
 from trunkline.router.http.native_view import NativeView
@@ -22,7 +23,7 @@ _SAMPLING_KEYS = {
     *("max_new_tokens", "min_new_tokens", "n", "temperature", "top_p", "top_k", "min_p", "frequency_penalty"),
     *("presence_penalty", "repetition_penalty", "logit_bias", "sampling_seed", "stop", "stop_regex", "stop_token_ids"),
     *("ignore_eos", "no_stop_trim", "skip_special_tokens", "spaces_between_special_tokens", "stream_interval"),
-    *("custom_params", *options.GRAMMARS),
+    *("custom_params", *GRAMMARS),
 }
 
 
@@ -148,7 +149,7 @@ def _read_decoding(fields: Field, model: Model) -> Decoding:
     # Here alone, a null differs from a missing key: it asks for the whole context.
     default = None if "max_new_tokens" in fields.mapping() else _DEFAULT_MAX_NEW_TOKENS
     budget = options.read_budget(fields["max_new_tokens"], fields["min_new_tokens"], default)
-    return options.read_decoding(fields, model, budget, fields["sampling_seed"], {})
+    return options.read_decoding(fields, model, budget, fields["sampling_seed"], {}, read_demands(fields))
 
 
 def _read_logprobs(body: Field, model: Model, count: int) -> list[LogprobRequest | None]:

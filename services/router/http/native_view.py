@@ -46,7 +46,7 @@ class NativeView:
             "finish_reason": None,
             "prompt_tokens": self._prompt_length,
             "completion_tokens": self._cursor.tokens,
-            "reasoning_tokens": 0,
+            "reasoning_tokens": sample.reasoning_tokens,
             "cached_tokens": cached,
             "cached_tokens_details": cached_tokens_details(cached),
             "weight_version": self._model.weight_version,

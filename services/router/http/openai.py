@@ -12,6 +12,7 @@ from trunkline.common.token_ids import unpack_ids
 from trunkline.router import limits
 from trunkline.router.errors import MalformedError, RequestError
 from trunkline.router.generation import Generation
+from trunkline.router.http.access import media_type
 from trunkline.router.http.exchange import DONE, event, flat_error, json_response
 from trunkline.router.http.fields import Field, show
 from trunkline.router.http.native_view import cached_tokens_details, routed_experts_fields
@@ -53,14 +54,21 @@ class ChoiceWriter(Protocol):
         """At least one, if `must_send` or the sample has ended."""
 
 
+def check_content_type(content_type: str) -> None:
+    if (kind := media_type(content_type)) not in ("", "application/json"):
+        raise MalformedError(f"Content-Type must be application/json, not {show(kind)}")
+
+
 def check_request(body: Field, content_type: str) -> None:
-    media_type = content_type.partition(";")[0].strip().lower()
-    if media_type not in ("", "application/json"):
-        raise MalformedError(f"Content-Type must be application/json, not {show(media_type)}")
+    check_content_type(content_type)
     body.refuse_features(UNSUPPORTED)
-    if body["response_format"]["type"].text("text") != "text":
-        body["response_format"].refuse("is not supported: this server does not offer structured output")
     ReplyOptions.read(body)
+
+
+def finish_reason(sample: Sample) -> str:
+    assert sample.end is not None
+    reasons = {FINISH_KIND_STOP: "tool_calls" if sample.call_count else "stop", FINISH_KIND_LENGTH: "length"}
+    return reasons.get(sample.end.finish.kind, "abort")
 
 
 def refusal(error: RequestError) -> Response:
@@ -121,7 +129,7 @@ class OpenAIReply:
         ids, text = cursor.advance()
         must_send = bool(ids) and (self._options.token_ids or sample.logprobs is not None)
         choices = [self._choice(sample, part) for part in self._writers[sample.index].deltas(ids, text, must_send)]
-        if self._options.token_ids:
+        if self._options.token_ids and choices:
             choices[0]["token_ids"] = ids
             if is_first:
                 choices[0]["prompt_token_ids"] = unpack_ids(sample.prompt.ids)
@@ -137,22 +145,22 @@ class OpenAIReply:
         return event({"error": _error_body(error)}) + DONE
 
     def _chunk(self, sample: Sample, choice: Choice) -> bytes:
-        usage = self._usage([sample], len(sample.output_ids)) if self._options.usage_in_each_chunk else None
+        usage = self._usage([sample], [sample]) if self._options.usage_in_each_chunk else None
         return event({**self._head, "choices": [choice], "usage": usage})
 
     def _choice(self, sample: Sample, part: Choice) -> Choice:
         return {"index": sample.index, "logprobs": None, **part, "finish_reason": None, "matched_stop": None}
 
     def _ending(self, sample: Sample) -> Choice:
-        assert sample.end is not None
-        reason = {FINISH_KIND_STOP: "stop", FINISH_KIND_LENGTH: "length"}.get(sample.end.finish.kind, "abort")
-        return {"finish_reason": reason, "matched_stop": sample.matched_stop}
+        return {"finish_reason": finish_reason(sample), "matched_stop": sample.matched_stop}
 
     def _total_usage(self) -> dict[str, Any]:
         firsts = [sample for sample in self._samples if sample.sample_index == 0]
-        return self._usage(firsts, sum(len(sample.output_ids) for sample in self._samples))
+        return self._usage(firsts, self._samples)
 
-    def _usage(self, one_per_prompt: list[Sample], completion_tokens: int) -> dict[str, Any]:
+    def _usage(self, one_per_prompt: list[Sample], samples: list[Sample]) -> dict[str, Any]:
+        completion_tokens = sum(len(sample.output_ids) for sample in samples)
+        reasoning_tokens = sum(sample.reasoning_tokens for sample in samples)
         prompt_tokens = sum(sample.prompt.length for sample in one_per_prompt)
         cached_tokens = sum(sample.cached_tokens for sample in one_per_prompt)
         return {
@@ -160,8 +168,8 @@ class OpenAIReply:
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": cached_tokens} if self._reports_cache else None,
-            "reasoning_tokens": 0,
-            "completion_tokens_details": {"reasoning_tokens": 0},
+            "reasoning_tokens": reasoning_tokens,
+            "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
         }
 
     def _extensions(self) -> dict[str, Any]:

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from trunkline.common.rpc.detokenizer_pb2 import TextOptions
+from trunkline.common.rpc.tokenizer_pb2 import Demands
 from trunkline.common.rpc.worker_pb2 import Sampling
 from trunkline.common.stop_patterns import compile_stop_pattern
 from trunkline.router import limits
 from trunkline.router.http.fields import INT64_MAX, Field, show
 from trunkline.router.request import Budget, Decoding, Model, new_id
 
-GRAMMARS = dict.fromkeys(("json_schema", "regex", "ebnf", "structural_tag"), "structured output")
 UNSUPPORTED = {
     "image_data": "images",
     "video_data": "video",
@@ -51,12 +51,20 @@ def read_budget(most: Field, least: Field, default: int | None) -> Budget:
     return budget
 
 
-def read_decoding(fields: Field, model: Model, budget: Budget, seed: Field, defaults: Mapping[str, float]) -> Decoding:
-    fields.refuse_features(GRAMMARS)
+def read_decoding(
+    fields: Field,
+    model: Model,
+    budget: Budget,
+    seed: Field,
+    defaults: Mapping[str, float],
+    demands: Demands | None,
+    stop_key: str = "stop",
+) -> Decoding:
     return Decoding(
         budget=budget,
         sampling=_read_sampling(fields, model, defaults),
-        text=_read_text_options(fields, model),
+        text=_read_text_options(fields, fields[stop_key], model),
+        demands=demands,
         seed=seed.integer(None, -INT64_MAX - 1, 2**64 - 1),
         stream_interval=fields["stream_interval"].integer(None, 1),
     )
@@ -95,10 +103,10 @@ def _read_logit_bias(field: Field, model: Model) -> dict[int, float]:
     return biases
 
 
-def _read_text_options(fields: Field, model: Model) -> TextOptions:
+def _read_text_options(fields: Field, stop: Field, model: Model) -> TextOptions:
     fields["spaces_between_special_tokens"].boolean()  # As with transformers' fast tokenizers, it changes nothing.
     return TextOptions(
-        stop_strings=_read_stops(fields["stop"], model, limits.STOP_CHARACTERS),
+        stop_strings=_read_stops(stop, model, limits.STOP_CHARACTERS),
         stop_patterns=_read_stops(fields["stop_regex"], model, limits.STOP_PATTERN_CHARACTERS),
         keep_stop=fields["no_stop_trim"].boolean(),
         skip_special_tokens=fields["skip_special_tokens"].boolean(True),

@@ -6,7 +6,8 @@ from starlette.responses import Response
 from trunkline.common.settings import Settings
 from trunkline.router import limits
 from trunkline.router.fleet import Fleet
-from trunkline.router.http.exchange import json_response, read_body
+from trunkline.router.http.body import read_json
+from trunkline.router.http.exchange import json_response
 from trunkline.router.http.fields import INT64_MAX, Field
 from trunkline.router.request import SessionTurn, new_id
 from trunkline.router.sessions import Sessions
@@ -19,7 +20,7 @@ class SessionRoutes:
         self._timeout = min(settings.session_timeout, limits.SESSION_SECONDS)
 
     async def open(self, request: Request) -> Response:
-        body = Field.parse(await read_body(request))
+        body = await read_json(request)
         body["capacity_of_str_len"].integer(0, -INT64_MAX)
         session_id = body["session_id"].text("", limits.LABEL_CHARACTERS) or new_id()
         timeout = body["timeout"].number(self._timeout, 0.1, limits.SESSION_SECONDS)
@@ -27,7 +28,7 @@ class SessionRoutes:
         return json_response(session_id)
 
     async def close(self, request: Request) -> Response:
-        body = Field.parse(await read_body(request))
+        body = await read_json(request)
         await self._sessions.close(self._fleet.model(), body["session_id"].required_text(limits.LABEL_CHARACTERS))
         return Response()
 

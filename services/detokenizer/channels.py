@@ -1,0 +1,63 @@
+"""Sorts one sequence's text into content, reasoning and tool calls."""
+
+import msgspec
+
+from trunkline.common.markup import Opening
+from trunkline.common.rpc.detokenizer_pb2 import Aside, Markup
+from trunkline.detokenizer.parsing.output import Channel, Piece
+from trunkline.detokenizer.parsing.parser import Parser
+from trunkline.detokenizer.vocabulary import Vocabulary
+
+
+class Channels:
+    def __init__(self, markup: Markup, vocabulary: Vocabulary) -> None:
+        reasoning, opening = markup.reasoning_parser, Opening(markup.opening)
+        separated = reasoning if markup.separates_reasoning else ""
+        tools = msgspec.json.decode(markup.parameter_types_json or b"{}")
+        self._parser = None
+        if separated or markup.tool_call_parser:
+            self._parser = Parser(separated, markup.tool_call_parser, opening, tools, markup.single_call)
+        # Reasoning that stays in the text is still counted. A raw prompt may leave the model free to begin it.
+        self._counter = None
+        if reasoning and not separated:
+            self._counter = Parser(reasoning, "", opening or Opening.UNDECIDED, {})
+        self._spell = vocabulary.spell
+        self._reasoning_tokens = 0
+        self.kept_ids = vocabulary.special_ids_within(self._parser.markers if self._parser else ())
+
+    @property
+    def is_complete(self) -> bool:
+        return self._parser is not None and self._parser.is_complete
+
+    def push(self, token_id: int, text: str) -> tuple[str, Aside | None]:
+        """The content, and all else, that becomes certain with a token and its text."""
+        count = 0
+        if counter := self._counter:
+            pieces = counter.push(self._spell(token_id).decode(errors="replace"))
+            count = counter.reasoning_tokens
+            if any(piece.channel == Channel.CONTENT for piece in pieces):
+                self._counter = None
+        if self._parser is None:
+            return text, self._aside([], count)
+        return self._sort(self._parser.push(text), count or self._parser.reasoning_tokens)
+
+    def finish(self, text: str) -> tuple[str, Aside | None]:
+        if self._parser is None:
+            return text, None
+        return self._sort(self._parser.finish(text), self._parser.reasoning_tokens)
+
+    def _sort(self, pieces: list[Piece], count: int) -> tuple[str, Aside | None]:
+        content = "".join([piece.text for piece in pieces if piece.channel == Channel.CONTENT])
+        return content, self._aside([piece for piece in pieces if piece.channel != Channel.CONTENT], count)
+
+    def _aside(self, pieces: list[Piece], reasoning_tokens: int) -> Aside | None:
+        if not pieces and reasoning_tokens <= self._reasoning_tokens:
+            return None
+        self._reasoning_tokens = max(reasoning_tokens, self._reasoning_tokens)
+        aside = Aside(reasoning_tokens=self._reasoning_tokens)
+        for piece in pieces:
+            if piece.channel == Channel.CALL:
+                aside.calls.add(name=piece.name, arguments=piece.text)
+            else:
+                aside.reasoning += piece.text
+        return aside

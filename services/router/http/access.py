@@ -1,0 +1,66 @@
+"""Who may use a route: keys, and web pages of other sites."""
+
+import enum
+import hashlib
+import hmac
+
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from trunkline.common.settings import Settings
+from trunkline.router.http.exchange import json_response
+
+
+class Access(enum.Enum):
+    OPEN = "none"
+    CLIENT = "the API key, if there is one"
+    OPERATOR = "the admin key if there is one, or else the API key if there is one"
+    ADMIN = "the admin key, which must be set"
+
+
+class Guard:
+    """Refuses a request before its body is read."""
+
+    def __init__(self, app: ASGIApp, access: Access, settings: Settings) -> None:
+        client, admin = settings.api_key, settings.admin_api_key
+        key = {Access.OPEN: None, Access.CLIENT: client, Access.OPERATOR: admin or client, Access.ADMIN: admin}[access]
+        self._app = app
+        self._access = access
+        self._digest = _digest(key) if key else None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await (self._refusal(scope["method"], Headers(scope=scope)) or self._app)(scope, receive, send)
+
+    def _refusal(self, method: str, headers: Headers) -> Response | None:
+        if self._digest:
+            scheme, _, bearer = headers.get("authorization", "").partition(" ")
+            keys = (bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+            # Digests have one length, so the time says nothing of the key's.
+            if not sum(hmac.compare_digest(_digest(key), self._digest) for key in keys):
+                response = json_response({"error": "Unauthorized"}, 401)
+                response.headers["www-authenticate"] = "Bearer"
+                return response
+        elif self._access is Access.ADMIN:
+            return json_response({"error": "Forbidden: this route needs a server started with --admin-api-key"}, 403)
+        only_reads = method in ("GET", "HEAD") and self._access in (Access.OPEN, Access.CLIENT)
+        if not only_reads and _may_be_forged(headers):
+            return json_response({"error": "Forbidden: a cross-site request needs Content-Type: application/json"}, 403)
+        return None
+
+
+def media_type(content_type: str) -> str:
+    return content_type.partition(";")[0].strip().lower()
+
+
+def _may_be_forged(headers: Headers) -> bool:
+    """Any page can make a browser send this. For JSON, the browser would first ask for a leave that we never give."""
+    if media_type(headers.get("content-type", "")) == "application/json":
+        return False
+    if site := headers.get("sec-fetch-site"):  # Unlike Origin, it comes with a GET too.
+        return site not in ("same-origin", "none")
+    return "origin" in headers and headers["origin"].partition("://")[2].lower() != headers.get("host", "").lower()
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode()).digest()
