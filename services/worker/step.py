@@ -123,3 +123,4 @@ class ModelFacts:
     eos_token_ids: tuple[int, ...]
     sampling_defaults: dict[str, float]
     weight_bytes: int
+    experts: int = 0  # Routed, in a layer.

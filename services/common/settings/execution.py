@@ -15,6 +15,11 @@ class ExecutionSettings:
         "processor has instructions for it, and float32 elsewhere.",
         choices=("auto", "bfloat16", "float16", "half", "float32", "float"),
     )
+    quantization: str | None = option(
+        None,
+        "By default, the checkpoint's format. `fp8` also quantises an unquantised checkpoint while loading it.",
+        choices=("fp8", "modelopt_fp4", "modelopt", "mxfp4"),
+    )
     load_format: str = option(
         "auto", "`dummy` reads no weights and makes up random ones.", choices=("auto", "safetensors", "dummy")
     )

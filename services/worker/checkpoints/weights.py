@@ -1,8 +1,10 @@
 """Layers declare their weights and where each part is stored. A loader then fills them all."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,19 +15,57 @@ from trunkline.worker.checkpoints.files import open_tensors
 _READERS = 8
 _DUMMY_SEED = 1234
 
+Selection = tuple[slice, ...]
+
+
+class Cut(NamedTuple):
+    """A rank's share of an axis."""
+
+    total: int
+    start: int
+    size: int
+
+    @classmethod
+    def whole(cls, size: int) -> "Cut":
+        return cls(size, 0, size)
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.start + self.size)
+
+    def times(self, factor: int) -> "Cut":
+        """From heads to their channels."""
+        return Cut(self.total * factor, self.start * factor, self.size * factor)
+
+    def over(self, divisor: int) -> "Cut":
+        return Cut(self.total // divisor, self.start // divisor, self.size // divisor)
+
 
 @dataclass(frozen=True)
 class Dummy:
-    """The normal distribution that stands in for a weight under --load-format dummy."""
+    """The normal distribution that stands in for a weight under --load-format dummy. Random bytes have any std."""
 
     mean: float = 0.0
     std: float = 0.0
 
+    def fill(self, tensor: Tensor, generator: torch.Generator) -> None:
+        if not self.std:
+            tensor.fill_(self.mean)
+        elif tensor.dtype == torch.uint8:
+            tensor.random_(generator=generator)
+        elif tensor.element_size() == 1:
+            tensor.copy_(
+                torch.empty_like(tensor, dtype=torch.bfloat16).normal_(self.mean, self.std, generator=generator)
+            )
+        else:
+            tensor.normal_(self.mean, self.std, generator=generator)
 
-@dataclass(frozen=True)
-class _Source:
-    target: Tensor
+
+class _Read(NamedTuple):
+    name: str
     shape: tuple[int, ...]
+    selection: Selection
+    take: Callable[[Tensor], object]
 
 
 class Weights:
@@ -35,38 +75,53 @@ class Weights:
         self._dtype = dtype
         self._device = device
         self._declared: list[tuple[Tensor, Dummy]] = []
-        self._sources: dict[str, _Source] = {}
+        self._reads: list[_Read] = []
         self._ignored: list[str] = []
+        self._after_load: list[Callable[[], None]] = []
+        self.expected_names: dict[str, None] = {}  # An ordered set.
+        self.is_dummy = stored is None
 
     @property
     def bytes(self) -> int:
         return sum(tensor.nbytes for tensor, _ in self._declared)
 
-    @property
-    def expected_names(self) -> list[str]:
-        return list(self._sources)
-
     def has(self, name: str) -> bool:
         return self._stored is not None and name in self._stored
 
-    def declare(self, *shape: int, dummy: Dummy) -> Tensor:
-        tensor = torch.empty(shape, dtype=self._dtype, device=self._device)
+    def declare(self, *shape: int, dummy: Dummy, dtype: torch.dtype | None = None) -> Tensor:
+        tensor = torch.empty(shape, dtype=dtype or self._dtype, device=self._device)
         self._declared.append((tensor, dummy))
         return tensor
 
-    def read_into(self, target: Tensor, name: str, stored_shape: tuple[int, ...] | None = None) -> Tensor:
-        """Fills `target`, a view of a declared weight, with the elements of a stored tensor in row-major order."""
-        self._sources[name] = _Source(target, stored_shape or tuple(target.shape))
+    def read(self, name: str, cuts: tuple[Cut, ...], take: Callable[[Tensor], object]) -> None:
+        """Hands `take` this rank's part of a stored tensor, on the device. `cuts` has an entry for each stored axis."""
+        self.expect(name)
+        if all(cut.size for cut in cuts):
+            self._reads.append(_Read(name, tuple(cut.total for cut in cuts), tuple(cut.span for cut in cuts), take))
+
+    def read_into(self, target: Tensor, name: str, *cuts: Cut) -> Tensor:
+        """Fills `target`, a view of a declared weight, in row-major order. By default it is the whole stored tensor."""
+        self.read(name, cuts or tuple(map(Cut.whole, target.shape)), lambda part: copy_stored(target, part))
         return target
 
-    def ignore(self, suffix: str) -> None:
-        self._ignored.append(suffix)
+    def expect(self, name: str) -> None:
+        """The checkpoint must have it, though perhaps only another rank reads it."""
+        self.expected_names[name] = None
+
+    def ignore(self, fragment: str) -> None:
+        """Allows unused tensors whose names contain this."""
+        if fragment not in self._ignored:
+            self._ignored.append(fragment)
+
+    def after_load(self, work: Callable[[], None]) -> None:
+        self._after_load.append(work)
 
     def verify_names(self) -> None:
         if self._stored is None:
             return
-        missing = [name for name in self._sources if name not in self._stored]
-        unused = [name for name in self._stored if name not in self._sources and not name.endswith((*self._ignored,))]
+        missing = [name for name in self.expected_names if name not in self._stored]
+        surplus = (name for name in self._stored if name not in self.expected_names)
+        unused = [name for name in surplus if not any(fragment in name for fragment in self._ignored)]
         for names, problem in ((missing, "lacks"), (unused, "has, but the model does not use,")):
             if names:
                 more = f" and {len(names) - 1} more" if len(names) > 1 else ""
@@ -76,21 +131,40 @@ class Weights:
         if self._stored is None:
             generator = torch.Generator(self._device).manual_seed(_DUMMY_SEED)
             for tensor, dummy in self._declared:
-                tensor.normal_(dummy.mean, dummy.std, generator=generator)
-            return
-        names_by_file: dict[Path, list[str]] = {}
-        for name in self._sources:
-            names_by_file.setdefault(self._stored[name], []).append(name)
-        with ThreadPoolExecutor(_READERS) as pool:
-            list(pool.map(self._load_file, names_by_file, names_by_file.values()))
+                dummy.fill(tensor, generator)
+        else:
+            reads_by_file: dict[Path, list[_Read]] = {}
+            for read in self._reads:
+                reads_by_file.setdefault(self._stored[read.name], []).append(read)
+            with ThreadPoolExecutor(_READERS) as pool:
+                list(pool.map(self._load_file, reads_by_file, reads_by_file.values()))
+        self._declared, self._reads = [], []  # A kernel that repacks a weight can then free the original.
+        while self._after_load:
+            self._after_load.pop()()
 
-    def _load_file(self, path: Path, names: list[str]) -> None:
+    def _load_file(self, path: Path, reads: list[_Read]) -> None:
         file = open_tensors(path)
-        for name in names:
-            source, tensor = self._sources[name], file.get_tensor(name)
-            if tuple(tensor.shape) != source.shape:
-                raise StartupError(f"{name} has the shape {tuple(tensor.shape)}, but the config implies {source.shape}")
-            if not tensor.is_floating_point() or tensor.element_size() < 2:
-                raise StartupError(f"{name} is stored as {tensor.dtype}, which is not supported")
-            # Converted and strided on the device, where it is quick.
-            source.target.copy_(tensor.to(self._device).view(source.target.shape))
+        for name, shape, selection, take in reads:
+            stored = file.get_slice(name)
+            found = tuple(stored.get_shape())
+            if found != shape and (shape or found != (1,)):
+                raise StartupError(f"{name} has the shape {found}, but the config implies {shape}")
+            try:
+                # Converted and strided on the device, where it is quick.
+                take((stored[selection] if selection else file.get_tensor(name)).to(self._device))
+            except WrongType as error:
+                raise StartupError(f"{name} is stored as {error}, which is not supported there") from None
+
+
+class WrongType(Exception):
+    pass
+
+
+def copy_stored(target: Tensor, stored: Tensor) -> None:
+    """Wide floats convert to each other. Anything narrower is a code, and means nothing without its scale."""
+    if target.dtype == torch.uint8 and stored.dtype in (torch.int8, torch.float8_e8m0fnu):
+        stored = stored.view(torch.uint8)
+    both_wide = all(tensor.is_floating_point() and tensor.element_size() > 1 for tensor in (target, stored))
+    if stored.dtype != target.dtype and not both_wide:
+        raise WrongType(stored.dtype)
+    target.copy_(stored.reshape(target.shape) if stored.numel() > 1 else stored.reshape(()))

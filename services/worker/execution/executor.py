@@ -11,11 +11,13 @@ from trunkline.common.model_files import locate
 from trunkline.common.settings import Settings
 from trunkline.worker.checkpoints.config import read_config, read_generation_config, sampling_defaults
 from trunkline.worker.checkpoints.files import list_tensors
+from trunkline.worker.checkpoints.quantization import read_quantization
 from trunkline.worker.checkpoints.weights import Weights
 from trunkline.worker.execution import memory
 from trunkline.worker.execution.graphs import bucket_sizes
-from trunkline.worker.execution.resolve import pick_device, requested_kernels, resolve
+from trunkline.worker.execution.resolve import pick_device, ranks_on_node, requested_kernels, resolve
 from trunkline.worker.execution.results import PendingStep
+from trunkline.worker.execution.routes import Routes
 from trunkline.worker.execution.runner import Runner
 from trunkline.worker.execution.sampler import Sampler
 from trunkline.worker.execution.warmup import practice_decode, practice_step
@@ -23,10 +25,14 @@ from trunkline.worker.kernels.check import trial_sizes
 from trunkline.worker.kernels.ops.sampling import Sample
 from trunkline.worker.kernels.table import CrashGuard, KernelTable
 from trunkline.worker.layers.builder import Builder
+from trunkline.worker.layout import Seat
 from trunkline.worker.models.decoder import Decoder
 from trunkline.worker.models.families import family_of
+from trunkline.worker.parallel.communicator import Communicator, Placement
+from trunkline.worker.parallel.group import holds_for_all, least_of_all
+from trunkline.worker.parallel.shares import Shares
 from trunkline.worker.state import ROUTED_EXPERTS, PagedState, Pool
-from trunkline.worker.step import ModelFacts, StepPlan
+from trunkline.worker.step import ModelFacts, StepPlan, TokenMasks
 
 log = logging.getLogger(__name__)
 
@@ -36,42 +42,52 @@ _SMALLEST_MIXED_GRAPH = 32
 
 
 class Executor:
-    def __init__(self, settings: Settings, guard: CrashGuard | None = None) -> None:
+    """Every rank of a replica makes the same calls, in the same order."""
+
+    def __init__(self, settings: Settings, guard: CrashGuard | None = None, seat: Seat | None = None) -> None:
         started, dummy = time.monotonic(), settings.load_format == "dummy"
+        self._seat = seat = seat or Seat()
         folder = locate(settings.model_path, settings.revision, weights=not dummy)
         config = read_config(folder, json.loads(settings.json_model_override_args))
-        family = family_of(config)
-        self._device = pick_device(settings)
-        self.settings, self._limits = resolve(settings, config, self._device)
+        family, quantization = family_of(config), read_quantization(folder, config, settings.quantization)
+        self._device = device = pick_device(settings, seat)
+        self._sharers = ranks_on_node(settings) if device.type == "cpu" or settings.gpu_id_step == 0 else 1
+        self.settings, self._limits = settings, limits = resolve(settings, config, device, seat.layout)
         self._kernels = KernelTable(requested_kernels(settings), guard or CrashGuard())
-        stored, dtype = None if dummy else list_tensors(folder), getattr(torch, self.settings.dtype)
+        self._communicator = Communicator(seat, device)
+        stored, dtype = None if dummy else list_tensors(folder), getattr(torch, settings.dtype)
 
         def build(weight_device: torch.device) -> tuple[Builder, Decoder, Sample]:
-            builder = Builder(Weights(stored, dtype, weight_device), self._kernels, self._limits, dtype, self._device)
+            weights, shares = Weights(stored, dtype, weight_device), Shares(seat)
+            builder = Builder(weights, quantization, self._kernels, shares, self._communicator, limits, dtype, device)
             model = family(builder, config)
-            return (
-                builder,
-                model,
-                builder.op(Sample, vocabulary=model.vocabulary.size, most_tokens=self._limits.sequences),
-            )
+            shares.verify()
+            return builder, model, builder.op(Sample, vocabulary=model.vocabulary.size, most_tokens=limits.sequences)
 
         # A first build without memory shows what is needed, so that kernels are checked while the device is empty.
         outline = build(torch.device("meta"))[0].weights
         outline.verify_names()
-        memory.require_room_for_weights(self._device, outline.bytes, settings.mem_fraction_static)
+        memory.require_room_for_weights(device, outline.bytes, settings.mem_fraction_static, self._sharers)
         self._kernels.settle()
+        holds_for_all(True)  # Where ranks share memory, none loads while another still measures or checks.
         checked = time.monotonic()
-        builder, self._model, sample = build(self._device)
+        builder, self._model, sample = build(device)
         builder.weights.load()
         log.info(
             "Checked kernels in %.1f s, and loaded %.2f GB of %s weights on %s in %.1f s",
-            *(checked - started, outline.bytes / 1e9, self.settings.dtype, self._device, time.monotonic() - checked),
+            *(checked - started, outline.bytes / 1e9, settings.dtype, device, time.monotonic() - checked),
         )
+        graph_tokens = max(limits.sequences, _LARGEST_MIXED_GRAPH if device.type == "cuda" else 0)
+        logits = limits.logit_rows, self._model.vocabulary.rows
+        self._communicator.open(settings, self._model.add_norm, limits.step_tokens, graph_tokens, logits)
 
-        self._sampler = Sampler(sample, self._limits.sequences + 1)
-        self._routes_entry = _routes_entry(self._model) if settings.enable_return_routed_experts else None
-        self.states = [*builder.states, *([self._routes_entry] if self._routes_entry else [])]
-        self.kernel_choices = self._kernels.choices
+        self._sampler = Sampler(sample, limits.sequences + 1)
+        routes_entry = _routes_entry(self._model) if settings.enable_return_routed_experts else None
+        own, gathers = seat.attention_group, self._communicator.expert_placement is Placement.ALL
+        routed_groups = range(seat.layout.attn_dp) if gathers else range(own, own + 1)
+        self._routes = Routes(self._model, routes_entry, routed_groups, own, limits.step_tokens)
+        self.states = [*builder.states, *([routes_entry] if routes_entry else [])]
+        self.kernel_choices = self._kernels.choices | self._communicator.choices
         generation = read_generation_config(folder)
         self.facts = ModelFacts(
             model_type=config.get(str, "model_type"),
@@ -80,40 +96,56 @@ class Executor:
             eos_token_ids=tuple(sorted({*config.token_ids("eos_token_id"), *generation.token_ids("eos_token_id")})),
             sampling_defaults=sampling_defaults(generation),
             weight_bytes=outline.bytes,
+            experts=max((moe.shape.experts for moe in self._model.expert_layers), default=0),
         )
 
     def cache_budget(self) -> int:
+        """The least of all ranks, so that they make the same pools."""
         step_bytes = self._largest_step_bytes() if self._device.type == "cuda" else 0
-        return memory.cache_budget(self._device, self.facts.weight_bytes, step_bytes, self.settings.mem_fraction_static)
+        fraction, weight_bytes = self.settings.mem_fraction_static, self.facts.weight_bytes
+        return int(least_of_all(memory.cache_budget(self._device, weight_bytes, step_bytes, fraction, self._sharers)))
 
     def allocate(self, pools: list[Pool]) -> None:
         started, limits = time.monotonic(), self._limits
         self._runner = self._make_runner(pools)
         for tokens in trial_sizes(limits.step_tokens) if self._device.type == "cuda" else [1]:
-            self._runner.submit(plan := practice_step(limits, tokens)).result()
-            self._runner.submit(practice_decode(plan)).result()
+            self._practise(plan := practice_step(limits, tokens))
+            self._practise(practice_decode(plan))
         if self._device.type == "cuda":
             self._capture_graphs()
         log.info("Warmed up in %.1f s", time.monotonic() - started)
 
+    def forward(self, plans: list[StepPlan]) -> None:
+        """Queues a step up to its logits. It takes a plan for each attention group, and at least one has tokens."""
+        self._runner.forward(plans)
+
+    def sample(self, masks: TokenMasks | None = None) -> PendingStep:
+        """Queues the rest of the step, for this rank's attention group."""
+        return self._runner.sample(masks, self._communicator.failure)
+
     def submit(self, plan: StepPlan) -> PendingStep:
-        return self._runner.submit(plan)
+        self.forward([plan])
+        return self.sample()
 
     def _make_runner(self, pools: list[Pool]) -> Runner:
-        return Runner(self._model, self._sampler, pools, self._limits, self._routes_entry)
+        return Runner(self._model, self._sampler, self._routes, pools, self._limits, self._seat)
+
+    def _practise(self, plan: StepPlan) -> None:
+        self.forward([plan] * self._seat.layout.attn_dp)
+        self.sample().result()
 
     def _largest_step_bytes(self) -> int:
         torch.cuda.reset_peak_memory_stats()
-        runner = self._make_runner([Pool("padding", tuple(self.states), 1, self._limits.page_tokens)])
-        runner.submit(practice_step(self._limits, self._limits.step_tokens)).result()
-        del runner
+        self._runner = self._make_runner([Pool("padding", tuple(self.states), 1, self._limits.page_tokens)])
+        self._practise(practice_step(self._limits, self._limits.step_tokens))
+        del self._runner
         return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
 
     def _capture_graphs(self) -> None:
         settings, limits = self.settings, self._limits
         if settings.disable_cuda_graph:
             return
-        if not self._kernels.graph_safe:
+        if not holds_for_all(self._kernels.graph_safe):
             log.warning("Running without CUDA graphs, because a chosen kernel waits for the device")
             return
         decode = bucket_sizes(min(settings.cuda_graph_max_bs_decode or limits.sequences, limits.sequences))

@@ -47,7 +47,7 @@ class Graph:
 
     def __enter__(self) -> None:
         self._pieces.append(torch.cuda.CUDAGraph())
-        self._pieces[-1].capture_begin(self._pool.handle)
+        self._pieces[-1].capture_begin(self._pool.handle, "thread_local")  # NCCL has a thread that polls events.
 
     def __exit__(self, *error: object) -> None:
         self._pieces[-1].capture_end()

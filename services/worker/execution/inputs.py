@@ -47,10 +47,10 @@ class StepInputs:
         slots[row:] = self._padding_slot
         self._columns(size).copy_(staged(columns, torch.int32, self._buffer.device), non_blocking=True)
 
-    def read(self, size: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Token ids, positions, slots, and which rows are padding."""
+    def read(self, size: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Token ids, positions and slots."""
         columns = self._columns(size)
         slots, given = columns[0], columns[1:]
         known = torch.where(given == _ON_DEVICE, self._next_input.index_select(0, slots).T, given).contiguous()
         # Each in an allocation of its own: Triton compiles again for a pointer that is aligned differently.
-        return known[0], known[1].clone(), slots, slots == self._padding_slot
+        return known[0], known[1].clone(), slots

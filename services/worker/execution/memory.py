@@ -24,7 +24,9 @@ def _free_and_total(device: torch.device) -> tuple[int, int]:
     return host.available, host.total
 
 
-def require_room_for_weights(device: torch.device, weight_bytes: int, fraction: float | None) -> None:
+def require_room_for_weights(device: torch.device, weight_bytes: int, fraction: float | None, sharers: int) -> None:
+    """`sharers` counts the ranks that use this memory."""
+    weight_bytes *= sharers
     free, total = _free_and_total(device)
     room = min(free, (fraction or 1) * total)
     if weight_bytes > room:
@@ -34,9 +36,9 @@ def require_room_for_weights(device: torch.device, weight_bytes: int, fraction: 
         )
 
 
-def cache_budget(device: torch.device, weight_bytes: int, step_bytes: int, fraction: float | None) -> int:
-    """`step_bytes` is the most that a step needs for activations. Graphs keep a pool of their own, so it counts twice."""
-    free, total = _free_and_total(device)
+def cache_budget(device: torch.device, weight_bytes: int, step_bytes: int, fraction: float | None, sharers: int) -> int:
+    """`step_bytes` is the peak of a step's activations. Graphs keep a pool of their own, so it counts twice."""
+    free, total = (size // sharers for size in _free_and_total(device))
     spare = free - 2 * step_bytes - _GPU_SLACK_BYTES if device.type == "cuda" else free
     if fraction is not None:
         return max(0, min(spare, int(fraction * total) - weight_bytes))

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+import os
 
 import torch
 
@@ -12,6 +13,7 @@ from trunkline.worker.checkpoints.config import Config
 from trunkline.worker.kernels.table import REFERENCE
 from trunkline.worker.layers.builder import Limits
 from trunkline.worker.layers.rope import longest_context
+from trunkline.worker.layout import Layout, Seat
 
 log = logging.getLogger(__name__)
 
@@ -21,24 +23,50 @@ _LARGEST_CHUNK, _CPU_CHUNK = 16384, 512
 _LEAST_LOGIT_ROWS = 128
 
 
-def pick_device(settings: Settings) -> torch.device:
+def ranks_on_node(settings: Settings) -> int:
+    return settings.tp_size * settings.dp_size // settings.nnodes
+
+
+def pick_device(settings: Settings, seat: Seat) -> torch.device:
+    ranks = ranks_on_node(settings)
     if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
+        torch.set_num_threads(max(torch.get_num_threads() // ranks, 1))
         return torch.device("cpu")
     if not torch.cuda.is_available():
         raise StartupError(f"--device cuda: torch {torch.__version__} sees no GPU")
-    if settings.base_gpu_id >= torch.cuda.device_count():
-        raise StartupError(f"--base-gpu-id {settings.base_gpu_id}: the last GPU is {torch.cuda.device_count() - 1}")
-    torch.cuda.set_device(settings.base_gpu_id)
-    return torch.device("cuda", settings.base_gpu_id)
+    first, step, gpus = settings.base_gpu_id, settings.gpu_id_step, torch.cuda.device_count()
+    if first >= gpus:
+        raise StartupError(f"--base-gpu-id {first}: the last GPU is {gpus - 1}")
+    if first + (ranks - 1) * step >= gpus:
+        room = len(range(first, gpus, step))
+        raise StartupError(
+            f"Too few GPUs: this machine would run {ranks} ranks, and has GPUs for {room}. "
+            f"--tp-size times --dp-size can be at most {room * settings.nnodes}"
+        )
+    if step == 0 and ranks > 1:
+        # NCCL accepts ranks on one GPU if it takes them for separate hosts.
+        os.environ.update(
+            NCCL_HOSTID=f"trunkline-{seat.rank}", NCCL_SOCKET_IFNAME="lo", TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES="1"
+        )
+    if settings.enable_symm_mem:
+        os.environ.setdefault("NCCL_CUMEM_ENABLE", "1")  # NCCL's windows need it.
+    torch.cuda.set_device(first + seat.gpu)
+    # cuDNN builds a plan for each new shape, which takes the reference attention a tenth of a second each time.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    return torch.device("cuda", first + seat.gpu)
 
 
-def resolve(settings: Settings, config: Config, device: torch.device) -> tuple[Settings, Limits]:
-    longest = longest_context(config)
+def resolve(settings: Settings, config: Config, device: torch.device, layout: Layout) -> tuple[Settings, Limits]:
+    """The resolved request and chunk limits are those of one attention group."""
+    longest, groups = longest_context(config), layout.attn_dp
     context = settings.context_length or longest
     if context > longest:
         raise StartupError(f"--context-length {context} is more than the model's {longest}")
-    sequences = settings.max_running_requests or (256 if device.type == "cuda" else 64)
-    chunk = _chunk_tokens(settings, device)
+    if settings.max_running_requests:
+        sequences = -(-settings.max_running_requests // groups)
+    else:
+        sequences = 256 if device.type == "cuda" else 64
+    chunk = -(-_chunk_tokens(settings, device) // groups)
     resolved = dataclasses.replace(
         settings,
         device=device.type,
@@ -47,8 +75,14 @@ def resolve(settings: Settings, config: Config, device: torch.device) -> tuple[S
         max_running_requests=sequences,
         chunked_prefill_size=chunk,
     )
+    tokens = chunk + sequences
     return resolved, Limits(
-        context, settings.page_size, sequences, chunk + sequences, max(sequences, _LEAST_LOGIT_ROWS)
+        context_length=context,
+        page_tokens=settings.page_size,
+        sequences=sequences,
+        step_tokens=tokens,
+        expert_tokens=-(-tokens // layout.attn_tp) * layout.tp,
+        logit_rows=max(sequences, _LEAST_LOGIT_ROWS),
     )
 
 
@@ -64,7 +98,9 @@ def requested_kernels(settings: Settings) -> dict[str, object]:
             requested |= {"prefill_attention": REFERENCE, "decode_attention": REFERENCE}
     if settings.moe_runner_backend != "auto":
         requested["experts"] = REFERENCE if settings.moe_runner_backend == "torch_native" else "triton"
-    return requested | json.loads(settings.kernels)
+    requested |= json.loads(settings.kernels)
+    requested.pop("all_reduce", None)  # The communicator's choice.
+    return requested
 
 
 def _chunk_tokens(settings: Settings, device: torch.device) -> int:

@@ -1,6 +1,6 @@
 """A step's outputs, on their way to the host."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -19,7 +19,8 @@ class PendingStep:
     routes: Tensor | None  # [layers, tokens, top_k]
     routes_entry: PagedState | None  # Set if the scheduler keeps routes.
     counted_layers: list[int]  # The layers whose distinct experts are reported.
-    ended: torch.cuda.Event | None = field(default=None)
+    lost_peer: Tensor | None
+    ended: torch.cuda.Event | None
 
     def is_done(self) -> bool:
         return self.ended is None or self.ended.query()
@@ -27,6 +28,8 @@ class PendingStep:
     def result(self) -> StepResult:
         if self.ended is not None:
             self.ended.synchronize()
+        if self.lost_peer is not None and self.lost_peer.item():
+            raise RuntimeError("A rank did not come to an all-reduce in time")
         result = StepResult(self.tokens.tolist(), scores_by_slot(self.sample_scores), scores_by_slot(self.chunk_scores))
         if self.routes is not None:
             routes = self.routes.numpy()

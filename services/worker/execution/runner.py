@@ -11,15 +11,16 @@ from trunkline.worker.execution.cache import DeviceCache
 from trunkline.worker.execution.graphs import Graph, GraphPool
 from trunkline.worker.execution.inputs import StepInputs, spans_of, token_count
 from trunkline.worker.execution.results import PendingStep
+from trunkline.worker.execution.routes import Routes
 from trunkline.worker.execution.sampler import Sampler
 from trunkline.worker.execution.scoring import PendingScores, Run
-from trunkline.worker.kernels.ops.moe import EXPERT_ID_DTYPE
 from trunkline.worker.kernels.transfer import download, upload
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Limits
+from trunkline.worker.layout import Seat
 from trunkline.worker.models.decoder import Decoder
-from trunkline.worker.state import PagedState, Pool
-from trunkline.worker.step import Chunk, LogprobSettings, StepPlan
+from trunkline.worker.state import Pool
+from trunkline.worker.step import Chunk, LogprobSettings, StepPlan, TokenMasks
 
 
 class _DecodeGraphs(NamedTuple):
@@ -36,32 +37,40 @@ class _MixedGraph(NamedTuple):
     hidden: Tensor
 
 
+class _Unsampled(NamedTuple):
+    """A step whose logits are on their way."""
+
+    plan: StepPlan
+    size: int
+    draw: _DecodeGraphs | tuple[Tensor, Tensor]  # Graphs, or the slots and positions of the rows of logits.
+    chunk_scores: list[PendingScores]
+
+
 def _bucket(sizes: list[int], tokens: int) -> int | None:
     return sizes[bisect.bisect_left(sizes, tokens)] if sizes and tokens <= sizes[-1] else None
 
 
 class Runner:
+    """`plans` has a plan for each attention group. All are padded to one size, so that their collectives match."""
+
     def __init__(
-        self, model: Decoder, sampler: Sampler, pools: list[Pool], limits: Limits, routes_entry: PagedState | None
+        self, model: Decoder, sampler: Sampler, routes: Routes, pools: list[Pool], limits: Limits, seat: Seat
     ) -> None:
         self._device = device = sampler.next_input.device
-        self._model, self._sampler, self._routes_entry = model, sampler, routes_entry
+        self._model, self._sampler, self._routes, self._seat = model, sampler, routes, seat
         self._padding_slot = limits.sequences
         self._cache = DeviceCache(pools, limits.sequences + 1, limits.context_length, device)
         self._inputs = StepInputs(limits.step_tokens, self._padding_slot, sampler.next_input)
         self._logits = torch.empty(limits.logit_rows, model.vocabulary.size, device=device)
         self._tokens = torch.zeros(limits.sequences, dtype=torch.int32, device=device)
-        self._expert_layers = [moe.layer for moe in model.expert_layers]
-        top_k = max((moe.shape.top_k for moe in model.expert_layers), default=0)
-        rows = -(-limits.step_tokens // 8) * 8  # Keeps every layer's part aligned alike.
-        self._routes = torch.zeros(model.layer_count, rows, top_k, dtype=EXPERT_ID_DTYPE, device=device)
         self._logprobs: dict[int, LogprobSettings] = {}
         self._decode_graphs: dict[int, _DecodeGraphs] = {}
         self._mixed_graphs: dict[int, _MixedGraph] = {}
         self._decode_sizes: list[int] = []
         self._mixed_sizes: list[int] = []
 
-    def submit(self, plan: StepPlan) -> PendingStep:
+    def forward(self, plans: list[StepPlan]) -> None:
+        plan, tokens = plans[self._seat.attention_group], max(map(token_count, plans))
         for admission in plan.admissions:
             self._logprobs.pop(admission.slot, None)
             if admission.logprobs:
@@ -70,37 +79,44 @@ class Runner:
         self._cache.write_page_tables(plan.page_writes)
         self._cache.copy_pages(plan.page_copies)
 
-        tokens, chunk_scores = token_count(plan), []
-        if not plan.chunks and (size := _bucket(self._decode_sizes, tokens)):
-            self._inputs.write(plan, size)
+        if not any(other.chunks for other in plans) and (size := _bucket(self._decode_sizes, tokens)):
+            self._write(plans, size)
             graphs = self._decode_graphs[size]
             graphs.forward.replay(graphs.batch)
-            graphs.sample.replay(graphs.batch)
+            self._step = _Unsampled(plan, size, graphs, [])
         else:
-            batch, hidden = self._forward(plan, tokens)
+            batch, hidden = self._run_model(plans, tokens)
             chunk_scores = self._score_chunks(plan, hidden)
-            self._sample(plan, batch, hidden)
+            self._step = _Unsampled(plan, len(hidden), self._sampled_logits(plan, batch, hidden), chunk_scores)
 
+    def sample(self, masks: TokenMasks | None, failure: Tensor | None) -> PendingStep:
+        plan, size, draw, chunk_scores = self._step
         sampled = plan.decode_slots + [chunk.slot for chunk in plan.chunks if chunk.samples]
-        counted_layers = [] if plan.chunks else self._expert_layers
-        pending = PendingStep(
+        if masks:
+            self._sampler.write_masks(masks)
+        if isinstance(draw, _DecodeGraphs):
+            draw.sample.replay(draw.batch)
+        elif sampled:
+            self._sampler(self._logits[: len(sampled)], *draw, self._tokens[: len(sampled)])
+        routes = self._routes
+        counted_layers = routes.layers if plan.decode_slots and not plan.chunks else []
+        return PendingStep(
             tokens=download(self._tokens[: len(sampled)]),
             sample_scores=self._score_samples(sampled),
             chunk_scores=chunk_scores,
-            routes=download(self._routes[:, :tokens].contiguous()) if self._routes_entry or counted_layers else None,
-            routes_entry=self._routes_entry,
+            routes=routes.download(size, token_count(plan)) if routes.entry or counted_layers else None,
+            routes_entry=routes.entry,
             counted_layers=counted_layers,
+            lost_peer=None if failure is None else download(failure),
+            ended=torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None,
         )
-        if self._device.type == "cuda":
-            pending.ended = torch.cuda.current_stream().record_event()
-        return pending
 
     def capture(self, decode_sizes: list[int], mixed_sizes: list[int]) -> None:
         """Largest first, so that the smaller graphs fit in its memory. Each runs once eagerly, to load its kernels."""
-        pool = GraphPool()
+        pool, groups = GraphPool(), self._seat.layout.attn_dp
         with pool.capturing():
             for size in reversed(mixed_sizes):
-                self._forward(StepPlan(chunks=[Chunk(self._padding_slot, 0, [0], samples=False)]), size)
+                self._run_model([StepPlan(chunks=[Chunk(self._padding_slot, 0, [0], samples=False)])] * groups, size)
                 with (graph := Graph(pool)):
                     batch = self._batch(StepPlan(), size)
                     hidden = self._model(dataclasses.replace(batch, graph_break=graph.cut))
@@ -108,7 +124,8 @@ class Runner:
             for size in reversed(decode_sizes):
                 plan = StepPlan(decode_slots=[self._padding_slot] * size)
                 self._sampler.next_input[self._padding_slot] = 0
-                self._sample(plan, *self._forward(plan, size))
+                self.forward([plan] * groups)
+                self.sample(None, None)
                 with (forward := Graph(pool)):
                     batch = self._batch(plan, size)
                     logits = self._model.vocabulary.logits(self._model(batch), self._logits[:size])
@@ -117,13 +134,17 @@ class Runner:
                 self._decode_graphs[size] = _DecodeGraphs(forward, sample, batch)
         self._decode_sizes, self._mixed_sizes = decode_sizes, mixed_sizes
 
-    def _batch(self, plan: StepPlan, size: int) -> Batch:
-        columns = self._inputs.read(size)
-        return Batch(*columns, len(plan.decode_slots), spans_of(plan), self._cache.state, self._routes[:, :size])
+    def _write(self, plans: list[StepPlan], size: int) -> None:
+        self._inputs.write(plans[self._seat.attention_group], size)
+        self._routes.write(plans, size)
 
-    def _forward(self, plan: StepPlan, tokens: int) -> tuple[Batch, Tensor]:
-        size = _bucket(self._mixed_sizes, tokens)
-        self._inputs.write(plan, size or tokens)
+    def _batch(self, plan: StepPlan, size: int) -> Batch:
+        columns = (*self._inputs.read(size), *self._routes.read(size))
+        return Batch(*columns, len(plan.decode_slots), spans_of(plan), self._cache.state)
+
+    def _run_model(self, plans: list[StepPlan], tokens: int) -> tuple[Batch, Tensor]:
+        plan, size = plans[self._seat.attention_group], _bucket(self._mixed_sizes, tokens)
+        self._write(plans, size or tokens)
         if size is None:
             batch = self._batch(plan, tokens)
             return batch, self._model(batch)
@@ -132,16 +153,16 @@ class Runner:
         graph.replay(batch)
         return batch, hidden
 
-    def _sample(self, plan: StepPlan, batch: Batch, hidden: Tensor) -> None:
+    def _sampled_logits(self, plan: StepPlan, batch: Batch, hidden: Tensor) -> tuple[Tensor, Tensor]:
         rows, end = list(range(batch.decodes)), batch.decodes
         for chunk in plan.chunks:
             end += len(chunk.token_ids)
             if chunk.samples:
                 rows.append(end - 1)
+        index = upload(rows, torch.int64, self._device)
         if rows:
-            index = upload(rows, torch.int64, self._device)
-            logits = self._model.vocabulary.logits(hidden[index], self._logits[: len(rows)])
-            self._sampler(logits, batch.slots[index], batch.positions[index], self._tokens[: len(rows)])
+            self._model.vocabulary.logits(hidden[index], self._logits[: len(rows)])
+        return batch.slots[index], batch.positions[index]
 
     def _score_samples(self, slots: list[int]) -> list[PendingScores]:
         rows = [row for row, slot in enumerate(slots) if slot in self._logprobs]

@@ -10,7 +10,7 @@ from torch import Tensor
 from trunkline.worker.kernels.ops import sampling
 from trunkline.worker.kernels.ops.sampling import Integers, Reals, Sample, SamplingTables
 from trunkline.worker.kernels.transfer import upload
-from trunkline.worker.step import Admission, SamplingSettings
+from trunkline.worker.step import Admission, SamplingSettings, TokenMasks
 
 _TINY = 1e-30  # Keeps a positive setting positive in float32.
 
@@ -23,6 +23,7 @@ class Sampler:
             integers=torch.tensor([Integers()] * slots, dtype=torch.int32, device=op.device),
             marks=torch.empty(slots, op.vocabulary, dtype=torch.int32, device=op.device),
             bias=torch.empty(slots, op.vocabulary, dtype=torch.float32, device=op.device),
+            masks=torch.empty(slots, -(-op.vocabulary // 32), dtype=torch.int32, device=op.device),
             next_input=torch.zeros(slots, 2, dtype=torch.int32, device=op.device),
         )
 
@@ -42,6 +43,11 @@ class Sampler:
         for admission, settings in zip(admissions, integers, strict=True):
             if settings.is_adjusted:
                 self._write_adjustments(admission)
+
+    def write_masks(self, masks: TokenMasks) -> None:
+        words = np.frombuffer(masks.words, np.int32).reshape(len(masks.slots), -1).copy()
+        device = self._op.device
+        self._tables.masks.index_copy_(0, upload(masks.slots, torch.int64, device), upload(words, torch.int32, device))
 
     def __call__(self, logits: Tensor, slots: Tensor, positions: Tensor, out: Tensor) -> None:
         self._op(logits, slots, positions, self._tables, out)
@@ -82,4 +88,5 @@ def _integers(admission: Admission, vocabulary: int) -> Integers:
         key_high=key_high,
         first_stop_position=min(admission.prompt_length + settings.min_new_tokens, 2**31 - 1),
         is_adjusted=bool(penalised or settings.logit_bias or settings.min_new_tokens),
+        is_constrained=settings.constrained,
     )

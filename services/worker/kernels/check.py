@@ -8,6 +8,7 @@ from trunkline.worker.kernels.ops.base import Op, RandomInputs
 # Both sides round, so they may differ by a few units in the last place. Float32 sums also differ by their order.
 _ROUNDING_UNITS = 3
 _LEAST_TOLERANCE = 1e-4
+_ONE_SIDED_UNITS = 0.75  # Only the kernel rounds to eight bits or fewer.
 
 
 def trial_sizes(most_tokens: int) -> list[int]:
@@ -18,20 +19,25 @@ def trial_sizes(most_tokens: int) -> list[int]:
     return sizes
 
 
+def tolerance(dtype: torch.dtype) -> float:
+    units = _ROUNDING_UNITS if dtype.itemsize > 1 else _ONE_SIDED_UNITS
+    return max(units * torch.finfo(dtype).eps, _LEAST_TOLERANCE)
+
+
 def disagreement(kernel: Op, reference: Op, sizes: list[int]) -> str | None:
-    tolerance = max(_ROUNDING_UNITS * torch.finfo(reference.dtype).eps, _LEAST_TOLERANCE)
+    allowed = tolerance(kernel.rounds_to)
     for tokens in sizes:
         actual, expected = (op.trial(tokens, RandomInputs(op.device, seed=tokens)) for op in (kernel, reference))
         for got, wanted in zip(actual, expected, strict=True):
             if not wanted.is_floating_point():
                 if not torch.equal(got, wanted):
                     return f"{int((got != wanted).sum())} values differ from the reference at {tokens} tokens"
-            elif not (error := _worst_row_error(got, wanted)) <= tolerance:
-                return f"a row is off by {error:.3g} at {tokens} tokens, and {tolerance:.3g} is allowed"
+            elif not (error := worst_row_error(got, wanted)) <= allowed:
+                return f"a row is off by {error:.3g} at {tokens} tokens, and {allowed:.3g} is allowed"
     return None
 
 
-def _worst_row_error(got: Tensor, wanted: Tensor) -> float:
+def worst_row_error(got: Tensor, wanted: Tensor) -> float:
     """By row, because an average over a large batch would hide one wrong token."""
     got, wanted = got.float(), wanted.float()
     sizes = wanted.norm(dim=-1)

@@ -4,29 +4,33 @@ from torch import Tensor
 
 from trunkline.common.errors import StartupError
 from trunkline.worker.checkpoints.config import Config
-from trunkline.worker.checkpoints.weights import Dummy
+from trunkline.worker.checkpoints.weights import Cut, Dummy
 from trunkline.worker.kernels.ops.attention import DecodeAttention, PrefillAttention, RopeStore
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
-from trunkline.worker.layers.linear import DUMMY_OUTPUT_GAIN, Linear
+from trunkline.worker.layers.linear import Linear, OutputLinear
 from trunkline.worker.layers.rope import cos_sin_table
+from trunkline.worker.parallel.communicator import Partial, Placement
 
 
 class Attention:
+    placement = Placement.OWN
+
     def __init__(
         self, builder: Builder, config: Config, name: str, *, head_norms: bool = False, scale: float | None = None
     ) -> None:
         hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
-        kv_heads, dim = (
-            config.size("num_key_value_heads", default=heads),
-            config.size("head_dim", default=hidden // heads),
-        )
+        kv_heads = config.size("num_key_value_heads", default=heads)
+        dim = config.size("head_dim", default=hidden // heads)
         if heads % kv_heads or dim % 2:
             raise StartupError(f"The model's {heads} heads of {dim} channels do not fit {kv_heads} key-value heads")
         bias = config.get(bool, "attention_bias", default=False)
-        widths = {f"{name}.q_proj": heads * dim, f"{name}.k_proj": kv_heads * dim, f"{name}.v_proj": kv_heads * dim}
-        self._qkv = Linear(builder, hidden, widths, bias=bias)
-        self._output = Linear(builder, heads * dim, {f"{name}.o_proj": hidden}, bias=bias, dummy_gain=DUMMY_OUTPUT_GAIN)
+        queries = builder.shares.dense(heads, "attention heads").times(dim)
+        keys = builder.shares.kv_heads(kv_heads).times(dim)
+        heads, kv_heads = queries.size // dim, keys.size // dim
+        parts = [(f"{name}.q_proj", queries), (f"{name}.k_proj", keys), (f"{name}.v_proj", keys)]
+        self._qkv = Linear(builder, Cut.whole(hidden), parts, bias=bias)
+        self._output = OutputLinear(builder, f"{name}.o_proj", queries, hidden, bias=bias)
         self._norms = None
         if head_norms:
             self._norms = builder.weights.declare(2, dim, dummy=Dummy(1.0))
@@ -44,12 +48,12 @@ class Attention:
         self._decode = builder.op(DecodeAttention, scale=scale, most_tokens=limits.sequences, **shapes)
         self._prefill = builder.op(PrefillAttention, scale=scale, **shapes)
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch) -> Partial:
         cache, query = batch.state[self._cache], self._query[: len(x)]
         rows = batch.rows(cache)
         self._rope_store(self._qkv(x), self._norms, self._cos_sin, batch.positions, rows, cache.pages, query)
         batch.per_sequence(self._attend)
-        return self._output(self._attended[: len(x)].flatten(1))
+        return self._output.partial(self._attended[: len(x)].flatten(1))
 
     def _attend(self, batch: Batch) -> None:
         cache, decodes = batch.state[self._cache], slice(batch.decodes)

@@ -28,11 +28,12 @@ class Batch:
     token_ids: Tensor
     positions: Tensor
     slots: Tensor
-    is_padding: Tensor
+    # These two are at the experts' placement.
+    route_modes: Tensor
+    routes: Tensor  # [layers, tokens, top_k]. Expert layers write their choices here.
     decodes: int
     spans: list[Span]
     state: Mapping[str, PagedTensor]
-    routes: Tensor  # [layers, tokens, top_k]. Expert layers write their choices here.
     graph_break: Callable[[Work], None] | None = None
     _memo: dict[Hashable, Any] = field(default_factory=dict, init=False)
 

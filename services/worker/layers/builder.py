@@ -7,9 +7,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from trunkline.worker.checkpoints.quantization import Quantization
 from trunkline.worker.checkpoints.weights import Weights
 from trunkline.worker.kernels.ops.base import Op
 from trunkline.worker.kernels.table import KernelTable
+from trunkline.worker.parallel.communicator import Communicator
+from trunkline.worker.parallel.shares import Shares
 from trunkline.worker.state import PagedState, RecurrentState
 
 OpT = TypeVar("OpT", bound=Op)
@@ -17,17 +20,23 @@ OpT = TypeVar("OpT", bound=Op)
 
 @dataclass(frozen=True)
 class Limits:
+    """Of one attention group."""
+
     context_length: int
     page_tokens: int
     sequences: int
     step_tokens: int
+    expert_tokens: int  # Experts may see the tokens of every attention group.
     logit_rows: int  # The most tokens whose logits exist at once.
 
 
 @dataclass
 class Builder:
     weights: Weights
+    quantization: Quantization
     kernels: KernelTable
+    shares: Shares
+    communicator: Communicator
     limits: Limits
     dtype: torch.dtype
     device: torch.device

@@ -1,12 +1,25 @@
 """Linear layers, and the dense feed-forward block."""
 
+import functools
+import itertools
+
 import torch
 from torch import Tensor
 
-from trunkline.worker.checkpoints.weights import Dummy
+from trunkline.worker.checkpoints.quantization import FP8
+from trunkline.worker.checkpoints.weights import Cut
 from trunkline.worker.kernels.ops import dense
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
+from trunkline.worker.layers.matrices import (
+    Stored,
+    declare_matrix,
+    format_for,
+    input_multiple,
+    read_matrix,
+    stored_kind,
+)
+from trunkline.worker.parallel.communicator import Partial, Placement
 
 # Dummy sublayers add little to the residual. Each token's embedding then decides its experts, which spreads them.
 DUMMY_OUTPUT_GAIN = 0.05
@@ -16,36 +29,85 @@ class Linear:
     def __init__(
         self,
         builder: Builder,
-        inputs: int,
-        outputs: dict[str, int],
+        inputs: Cut,
+        outputs: list[tuple[str, Cut]],
         *,
         bias: bool = False,
+        quantizable: bool = True,
         out_dtype: torch.dtype | None = None,
+        most_tokens: int | None = None,
         dummy_gain: float = 1.0,
     ) -> None:
-        """`outputs` gives the width of each stored module. Several are joined into one product."""
-        weights, width = builder.weights, sum(outputs.values())
-        self._weight = weights.declare(width, inputs, dummy=Dummy(std=dummy_gain * inputs**-0.5))
-        self._bias = weights.declare(width, dummy=Dummy()) if bias else None
-        for suffix, joined in (("weight", self._weight), ("bias", self._bias)):
-            if joined is not None:
-                for module, part in zip(outputs, joined.split([*outputs.values()]), strict=True):
-                    weights.read_into(part, f"{module}.{suffix}")
-        self._op = builder.op(
-            dense.Linear, inputs=inputs, outputs=width, has_bias=bias, out_dtype=out_dtype or builder.dtype
-        )
+        """`outputs` gives stored modules, each with the rows that this rank holds. They join into one product.
 
-    def __call__(self, x: Tensor) -> Tensor:
-        out = x.new_empty(len(x), self._op.outputs, dtype=self._op.out_dtype)
-        self._op(x, self._weight, self._bias, out)
+        `quantizable` is False for what publishers leave wide, such as routers.
+        """
+        ends = [*itertools.accumulate(rows.size for _, rows in outputs)]
+        cuts = [inputs, *(rows for _, rows in outputs)]
+        edges = [*ends[:-1], *(edge for cut in cuts if cut.size < cut.total for edge in (cut.start, cut.size))]
+        format = format_for(stored_kind(builder, dict(outputs), quantizable=quantizable), edges)
+        adds_bias = bias and inputs.start == 0  # Ranks that share the inputs have their results summed.
+        self._matrix = declare_matrix(builder, format, ends[-1], inputs.size, has_bias=adds_bias, dummy_gain=dummy_gain)
+        for (module, rows), end in zip(outputs, ends, strict=True):
+            target = functools.partial(self._rows_of, end - rows.size, end)
+            read_matrix(builder, format, Stored(module, rows, inputs), target)
+            if adds_bias:
+                builder.weights.read_into(target("bias"), f"{module}.bias", rows)
+            elif bias:
+                builder.weights.expect(f"{module}.bias")
+        self._op = builder.op(
+            dense.Linear,
+            inputs=inputs.size,
+            outputs=ends[-1],
+            format=format,
+            has_bias=adds_bias,
+            out_dtype=out_dtype or builder.dtype,
+            most_tokens=most_tokens,
+        )
+        builder.weights.after_load(self._repack)
+
+    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        if out is None:
+            out = x.new_empty(len(x), self._op.outputs, dtype=self._op.out_dtype)
+        self._op(x, self._matrix, out)
         return out
+
+    def _rows_of(self, start: int, end: int, field: str) -> Tensor:
+        format = self._op.format if field == "scales" else None
+        block = format.block if format and format.kind == FP8 else 1
+        return getattr(self._matrix, field)[start // block : -(-end // block)]
+
+    def _repack(self) -> None:
+        self._matrix = self._op.repack(self._matrix)
+
+
+class OutputLinear(Linear):
+    """A sublayer's last product. Each rank has some of its inputs, and so one term of its result."""
+
+    def __init__(self, builder: Builder, module: str, inputs: Cut, hidden: int, *, bias: bool = False) -> None:
+        builder.shares.dense(inputs.total, "channels", multiple=input_multiple(stored_kind(builder, [module])))
+        super().__init__(builder, inputs, [(module, Cut.whole(hidden))], bias=bias, dummy_gain=DUMMY_OUTPUT_GAIN)
+        self._communicator = builder.communicator
+
+    def partial(self, x: Tensor) -> Partial:
+        output = self._communicator.output(len(x))
+        self(x, output.values)
+        return output
 
 
 class FeedForward:
-    def __init__(self, builder: Builder, name: str, hidden: int, width: int, *, bias: bool = False) -> None:
-        self._gate_up = Linear(builder, hidden, {f"{name}.gate_proj": width, f"{name}.up_proj": width}, bias=bias)
-        self._activation = builder.op(dense.SwiGlu, width=width)
-        self._down = Linear(builder, width, {f"{name}.down_proj": hidden}, bias=bias, dummy_gain=DUMMY_OUTPUT_GAIN)
+    placement = Placement.OWN
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+    def __init__(self, builder: Builder, name: str, hidden: int, width: int, *, bias: bool = False) -> None:
+        share = builder.shares.dense(width, "feed-forward channels")
+        halves = [(f"{name}.gate_proj", share), (f"{name}.up_proj", share)]
+        self._gate_up = Linear(builder, Cut.whole(hidden), halves, bias=bias)
+        self._activation = builder.op(dense.SwiGlu, width=share.size)
+        self._down = OutputLinear(builder, f"{name}.down_proj", share, hidden, bias=bias)
+
+    def __call__(self, x: Tensor, batch: Batch) -> Partial:
+        return self._down.partial(self._activation(self._gate_up(x)))
+
+    def term(self, x: Tensor) -> Tensor:
+        """This rank's term, in memory of its own: a shared expert's is added to the routed experts'."""
         return self._down(self._activation(self._gate_up(x)))

@@ -1,16 +1,23 @@
-"""A mixture of SwiGLU experts."""
+"""A mixture of gated experts."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from trunkline.common.errors import StartupError
-from trunkline.worker.checkpoints.weights import Dummy
-from trunkline.worker.kernels.ops.moe import Experts, Route
+from trunkline.worker.checkpoints.weights import Cut
+from trunkline.worker.kernels.ops.moe import Activation, Experts, Route
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
+from trunkline.worker.layers.expert_weights import ExpertStacks, ExpertStorage
 from trunkline.worker.layers.linear import DUMMY_OUTPUT_GAIN, Linear
+from trunkline.worker.layers.matrices import declare_matrix, format_for, input_multiple, stored_kind
+from trunkline.worker.parallel.communicator import Partial
+
+# Takes a group's tokens and this rank's term of their result, and adds its own term in place.
+SharedExpert = Callable[[Tensor, Tensor], None]
 
 
 @dataclass(frozen=True)
@@ -19,48 +26,81 @@ class ExpertShape:
     top_k: int
     hidden: int
     width: int
+    activation: Activation = Activation()  # noqa: RUF009  (immutable)
+
+    def __post_init__(self) -> None:
+        if self.top_k > self.experts:
+            raise StartupError(f"The model's config picks {self.top_k} of only {self.experts} experts")
 
 
-@dataclass(frozen=True)
-class ExpertNames:
-    """How a checkpoint names a layer's router and experts."""
+class SoftmaxRouter:
+    def __init__(
+        self, builder: Builder, name: str, shape: ExpertShape, *, renormalize: bool, bias: bool = False
+    ) -> None:
+        tokens = builder.limits.expert_tokens
+        self._logits = Linear(
+            builder,
+            Cut.whole(shape.hidden),
+            [(name, Cut.whole(shape.experts))],
+            bias=bias,
+            quantizable=False,
+            out_dtype=torch.float32,
+            most_tokens=tokens,
+        )
+        self._route = builder.op(
+            Route, experts=shape.experts, top_k=shape.top_k, renormalize=renormalize, most_tokens=tokens
+        )
 
-    router: str
-    experts: str  # Holds the modules "J.gate_proj", "J.up_proj" and "J.down_proj", or two stacked tensors.
-    stacked: tuple[str, str] | None = None  # The names of stacked gate-up and down tensors, where they are unusual.
+    def __call__(self, x: Tensor, batch: Batch, ids: Tensor) -> Tensor:
+        """Writes each token's experts to `ids`, and returns their weights."""
+        return self._route(self._logits(x), batch.route_modes, ids)
 
 
 class MixtureOfExperts:
     def __init__(
-        self, builder: Builder, layer: int, shape: ExpertShape, names: ExpertNames, *, renormalize: bool
+        self,
+        builder: Builder,
+        layer: int,
+        shape: ExpertShape,
+        router: Callable[[Tensor, Batch, Tensor], Tensor],
+        storage: ExpertStorage,
+        shared: SharedExpert | None = None,
     ) -> None:
-        if shape.top_k > shape.experts:
-            raise StartupError(f"The model's config picks {shape.top_k} of only {shape.experts} experts")
-        self.shape = shape
-        self.layer = layer
-        self._router = Linear(builder, shape.hidden, {names.router: shape.experts}, out_dtype=torch.float32)
-        self._route = builder.op(Route, experts=shape.experts, top_k=shape.top_k, renormalize=renormalize)
-        self._gate_up, self._down = _expert_weights(builder, shape, names)
-        self._experts = builder.op(Experts, **vars(shape))
+        self.shape, self.layer = shape, layer
+        self.placement = builder.communicator.expert_placement
+        self._router, self._shared, self._communicator = router, shared, builder.communicator
+        kind = stored_kind(builder, [storage.sample_module])
+        held = builder.shares.experts(shape.experts)
+        width = builder.shares.expert_width(shape.width, multiple=input_multiple(kind))
+        format, bias = format_for(kind, [width.size]), storage.has_bias
+        self._first_expert = held.start
+        self._gate_up, self._down = (
+            declare_matrix(builder, format, held.size, outputs, inputs, has_bias=bias, dummy_gain=gain)
+            for outputs, inputs, gain in (
+                (2 * width.size, shape.hidden, 1),
+                (shape.hidden, width.size, DUMMY_OUTPUT_GAIN),
+            )
+        )
+        storage.read(builder, ExpertStacks(format, held, width, Cut.whole(shape.hidden), self._gate_up, self._down))
+        self._experts = builder.op(
+            Experts,
+            **vars(shape) | {"width": width.size},
+            held=held.size,
+            format=format,
+            has_bias=bias,
+            most_tokens=builder.limits.expert_tokens,
+        )
+        builder.weights.after_load(self._repack)
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        ids, out = batch.routes[self.layer], torch.empty_like(x)
-        weights = self._route(self._router(x), batch.is_padding, ids)
-        self._experts(x, ids, weights, self._gate_up, self._down, out)
-        return out
+    def __call__(self, x: Tensor, batch: Batch) -> Partial:
+        communicator, ids = self._communicator, batch.routes[self.layer]
+        output = communicator.run_experts(self.shape.experts, self._run, x, ids, self._router(x, batch, ids))
+        if self._shared:
+            self._shared(communicator.own_rows(x, self.placement), communicator.own_rows(output.values, self.placement))
+        return output
 
+    def _run(self, x: Tensor, ids: Tensor, weights: Tensor, out: Tensor) -> None:
+        self._experts(x, ids, weights, self._first_expert, self._gate_up, self._down, out)
 
-def _expert_weights(builder: Builder, shape: ExpertShape, names: ExpertNames) -> tuple[Tensor, Tensor]:
-    weights, experts, hidden, width = builder.weights, shape.experts, shape.hidden, shape.width
-    gate_up = weights.declare(experts, 2 * width, hidden, dummy=Dummy(std=hidden**-0.5))
-    down = weights.declare(experts, hidden, width, dummy=Dummy(std=DUMMY_OUTPUT_GAIN * width**-0.5))
-    halves = gate_up.view(experts, width, 2, hidden).transpose(1, 2)  # Ours alternate; stored ones have gate first.
-    gate_up_name, down_name = names.stacked or (f"{names.experts}.gate_up_proj", f"{names.experts}.down_proj")
-    if names.stacked or weights.has(gate_up_name):
-        weights.read_into(halves, gate_up_name, tuple(gate_up.shape))
-        weights.read_into(down, down_name)
-    else:
-        for part, stack in (("gate", halves[:, 0]), ("up", halves[:, 1]), ("down", down)):
-            for expert, matrix in enumerate(stack):
-                weights.read_into(matrix, f"{names.experts}.{expert}.{part}_proj.weight")
-    return gate_up, down
+    def _repack(self) -> None:
+        self._gate_up, self._down = self._experts.repack(self._gate_up, self._down)

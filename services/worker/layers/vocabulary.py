@@ -1,39 +1,47 @@
-"""From token ids to vectors, and back to logits."""
+"""From token ids to vectors, and back to logits. The ranks of an attention group each hold some tokens."""
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from trunkline.worker.checkpoints.weights import Dummy
+from trunkline.worker.checkpoints.weights import Cut, Dummy
 from trunkline.worker.kernels.ops.dense import Linear
+from trunkline.worker.kernels.ops.formats import Matrix
 from trunkline.worker.layers.builder import Builder
+from trunkline.worker.parallel.communicator import Partial
 
 
 class Vocabulary:
-    def __init__(self, builder: Builder, size: int, hidden: int, *, tied: bool, logit_scale: float = 1.0) -> None:
+    def __init__(
+        self, builder: Builder, embedding_name: str, size: int, hidden: int, *, tied: bool, logit_scale: float = 1.0
+    ) -> None:
         weights = builder.weights
         self.size = size
-        self._embedding = weights.declare(size, hidden, dummy=Dummy(std=1.0))
-        weights.read_into(self._embedding, "model.embed_tokens.weight")
-        if tied:
-            self._head = self._embedding
-            weights.ignore("lm_head.weight")  # Some tied checkpoints store it again.
-        else:
-            self._head = weights.declare(size, hidden, dummy=Dummy(std=hidden**-0.5))
-            weights.read_into(self._head, "lm_head.weight")
-        self._logit_scale = logit_scale
+        self._share, self.rows = builder.shares.vocabulary(size)
+
+        def table(name: str, std: float) -> Tensor:
+            tensor = weights.declare(self.rows, hidden, dummy=Dummy(std=std))
+            weights.read_into(tensor[: self._share.size], f"{name}.weight", self._share, Cut.whole(hidden))
+            return tensor
+
+        self._embedding = table(embedding_name, 1.0)
+        self._head = Matrix(self._embedding if tied else table("lm_head", hidden**-0.5))
+        weights.ignore("lm_head.weight")  # Some tied checkpoints store it again.
+        self._logit_scale, self._communicator = logit_scale, builder.communicator
         self._product = builder.op(
-            Linear,
-            inputs=hidden,
-            outputs=size,
-            has_bias=False,
-            out_dtype=torch.float32,
-            most_tokens=builder.limits.logit_rows,
+            Linear, inputs=hidden, outputs=self.rows, out_dtype=torch.float32, most_tokens=builder.limits.logit_rows
         )
 
-    def embed(self, token_ids: Tensor) -> Tensor:
-        return functional.embedding(token_ids, self._embedding)
+    def embed(self, token_ids: Tensor) -> Partial:
+        output, (total, start, size) = self._communicator.output(len(token_ids)), self._share
+        if size == total:
+            torch.index_select(self._embedding, 0, token_ids, out=output.values)
+        else:
+            rows = token_ids - start
+            torch.index_select(self._embedding, 0, rows.clamp(0, self.rows - 1), out=output.values)
+            output.values.masked_fill_(((rows < 0) | (rows >= size))[:, None], 0)
+        return output
 
     def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
-        self._product(hidden, self._head, None, out)
+        self._product(hidden, self._head, self._communicator.logit_share(out))
+        self._communicator.gather_logits(out)
         return out if self._logit_scale == 1 else out.mul_(self._logit_scale)

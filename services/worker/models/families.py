@@ -19,7 +19,4 @@ def family_of(config: Config) -> Family:
     model_type = config.get(str, "model_type")
     if model_type not in FAMILIES:
         raise StartupError(f"Models of type {model_type!r} are not supported; these are: {', '.join(FAMILIES)}")
-    if "quantization_config" in config:
-        method = Config(config.get(dict, "quantization_config")).get(str, "quant_method", default="an unnamed method")
-        raise StartupError(f"The checkpoint is quantised with {method}, which is not supported")
     return FAMILIES[model_type]

@@ -3,7 +3,8 @@
 from trunkline.worker.checkpoints.config import Config
 from trunkline.worker.layers.attention import Attention
 from trunkline.worker.layers.builder import Builder
-from trunkline.worker.layers.moe import ExpertNames, ExpertShape, MixtureOfExperts
+from trunkline.worker.layers.expert_weights import StackedExperts, usual_experts
+from trunkline.worker.layers.moe import ExpertShape, MixtureOfExperts, SoftmaxRouter
 from trunkline.worker.models.decoder import Decoder, Sublayer
 
 
@@ -21,10 +22,13 @@ def granite_moe(builder: Builder, config: Config) -> Decoder:
     def layer(index: int, name: str) -> tuple[Sublayer, Sublayer]:
         attention = Attention(builder, config, f"{name}.self_attn", scale=multiplier("attention_multiplier"))
         moe = f"{name}.block_sparse_moe"
-        names = ExpertNames(f"{moe}.router.layer", moe, (f"{moe}.input_linear.weight", f"{moe}.output_linear.weight"))
         if builder.weights.has(f"{moe}.router.weight"):  # Saved under transformers' in-memory names.
-            names = ExpertNames(f"{moe}.router", f"{moe}.experts")
-        return attention, MixtureOfExperts(builder, index, shape, names, renormalize=True)
+            router_name, experts = f"{moe}.router", usual_experts(builder, f"{moe}.experts")
+        else:
+            router_name = f"{moe}.router.layer"
+            experts = StackedExperts(f"{moe}.input_linear.weight", f"{moe}.output_linear.weight")
+        router = SoftmaxRouter(builder, router_name, shape, renormalize=True)
+        return attention, MixtureOfExperts(builder, index, shape, router, experts)
 
     return Decoder(
         builder,

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from trunkline.worker.checkpoints.config import Config
 from trunkline.worker.layers.attention import Attention
 from trunkline.worker.layers.builder import Builder
+from trunkline.worker.layers.expert_weights import usual_experts
 from trunkline.worker.layers.linear import FeedForward
-from trunkline.worker.layers.moe import ExpertNames, ExpertShape, MixtureOfExperts
+from trunkline.worker.layers.moe import ExpertShape, MixtureOfExperts, SoftmaxRouter
 from trunkline.worker.models.decoder import Decoder, Sublayer
 
 
@@ -35,15 +36,13 @@ def qwen3_moe(builder: Builder, config: Config) -> Decoder:
         width=config.size("moe_intermediate_size"),
     )
     renormalize = config.get(bool, "norm_topk_prob", default=False)
-    dense_layers, period = (
-        config.get(list, "mlp_only_layers", default=[]),
-        config.size("decoder_sparse_step", default=1),
-    )
+    dense_layers = config.get(list, "mlp_only_layers", default=[])
+    period = config.size("decoder_sparse_step", default=1)
 
     def feed_forward(index: int, name: str) -> Sublayer:
         if index in dense_layers or (index + 1) % period:
             return _dense_block(builder, config, name)
-        names = ExpertNames(f"{name}.gate", f"{name}.experts")
-        return MixtureOfExperts(builder, index, shape, names, renormalize=renormalize)
+        router = SoftmaxRouter(builder, f"{name}.gate", shape, renormalize=renormalize)
+        return MixtureOfExperts(builder, index, shape, router, usual_experts(builder, f"{name}.experts"))
 
     return _decoder(builder, config, feed_forward)

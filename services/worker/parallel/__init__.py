@@ -1,1 +1,1 @@
-"""Rank layout and collectives."""
+"""How ranks share a model, and the collectives between them."""

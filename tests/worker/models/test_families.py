@@ -8,13 +8,9 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import stepping
 from tests.support.checkpoints import write_checkpoint
+from tests.support.outline import outline
 from tests.support.reference import Reference
 from trunkline.common.errors import StartupError
-from trunkline.worker.checkpoints.config import read_config
-from trunkline.worker.checkpoints.weights import Weights
-from trunkline.worker.kernels.table import CrashGuard, KernelTable
-from trunkline.worker.layers.builder import Builder, Limits
-from trunkline.worker.models.families import family_of
 from trunkline.worker.step import Chunk, SamplingSettings, StepPlan
 
 CONFIGS = Path(__file__).parents[2] / "support" / "configs"
@@ -75,9 +71,7 @@ def test_a_checkpoint_saved_again_by_transformers_loads(tmp_path, family, origin
 )
 def test_published_configs_expect_the_published_tensors(model, tensors, parameters):
     """Qwen3-0.6B also stores its tied head, as a 311th tensor that is not read."""
-    config, weights = read_config(CONFIGS / model, {}), Weights(None, torch.bfloat16, torch.device("meta"))
-    table, limits = KernelTable({}, CrashGuard()), Limits(16, 16, 1, 1, 1)
-    family_of(config)(Builder(weights, table, limits, torch.bfloat16, torch.device("cpu")), config)
+    weights = outline(CONFIGS / model)
     assert (len(weights.expected_names), weights.bytes // 2) == (tensors, parameters)
 
 

@@ -1,6 +1,5 @@
 """Triton versions of the dense ops."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -123,23 +122,29 @@ class TritonSwiGlu(SwiGlu):
 
 
 @triton.jit
-def _add_norm(x, scale, residual, weight, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
-    columns = tl.arange(0, BLOCK)
+def add_norm_row(x, scale, residual, gain, out, inside, eps, WIDTH: tl.constexpr):
+    total = x.to(tl.float32) * scale + tl.load(residual, inside, 0.0)
+    tl.store(residual, total, inside)
+    tl.store(out, total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * gain, inside)
+
+
+def norm_warps(width: int) -> int:
+    return min(max(triton.next_power_of_2(width) // 512, 1), 16)
+
+
+@triton.jit
+def _add_norm(x, scale, residual, weight, out, eps, WIDTH: tl.constexpr, GAIN_OFFSET: tl.constexpr, PDL: tl.constexpr):
+    columns = tl.arange(0, triton.next_power_of_2(WIDTH))
     inside = columns < WIDTH
     row = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    gain = tl.load(weight + columns, inside)
+    gain = tl.load(weight + columns, inside).to(tl.float32) + GAIN_OFFSET
     hand_over(PDL)
-    total = tl.load(x + row, inside, 0.0).to(tl.float32) * scale + tl.load(residual + row, inside, 0.0)
-    tl.store(residual + row, total, inside)
-    tl.store(out + row, total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * gain, inside)
+    add_norm_row(tl.load(x + row, inside, 0.0), scale, residual + row, gain, out + row, inside, eps, WIDTH)
 
 
 class TritonAddNorm(AddNorm):
-    def __call__(self, x: Tensor, scale: float, residual: Tensor, weight: Tensor) -> Tensor:
-        out = torch.empty_like(x)
-        block = triton.next_power_of_2(self.width)
+    def __call__(self, x: Tensor, scale: float, residual: Tensor, weight: Tensor, out: Tensor) -> None:
         _add_norm[(len(x),)](
-            x, scale, residual, weight, out, self.eps, self.width, block,
-            num_warps=min(max(block // 512, 1), 16), **overlap(self.device),
+            x, scale, residual, weight, out, self.eps, self.width, self.gain_offset,
+            num_warps=norm_warps(self.width), **overlap(self.device),
         )  # fmt: skip
-        return out

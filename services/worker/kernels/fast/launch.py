@@ -13,8 +13,6 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from trunkline.worker.kernels.ops.base import Op
 
-EARLY = tl.constexpr(True)
-
 
 @triton.jit
 def release_next(PDL: tl.constexpr):
@@ -32,12 +30,8 @@ def await_inputs(PDL: tl.constexpr):
 
 @triton.jit
 def hand_over(PDL: tl.constexpr):
-    if EARLY:
-        release_next(PDL)
-        await_inputs(PDL)
-    else:
-        await_inputs(PDL)
-        release_next(PDL)
+    release_next(PDL)
+    await_inputs(PDL)
 
 
 @functools.cache

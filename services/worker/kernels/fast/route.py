@@ -5,8 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from trunkline.worker.kernels.fast.launch import hand_over, overlap
-from trunkline.worker.kernels.ops.moe import Route
+from trunkline.worker.kernels.ops.moe import PADDING, REPLAY, Route
 
+_PADDING, _REPLAY = tl.constexpr(PADDING), tl.constexpr(REPLAY)
 _TAKEN = tl.constexpr(-(2**31))
 
 
@@ -19,7 +20,7 @@ def _flip_negative(bits):
 @triton.jit
 def _route(
     logits,
-    is_padding,
+    modes,
     ids,
     weights,
     EXPERTS: tl.constexpr,
@@ -32,7 +33,7 @@ def _route(
     ranks = tl.arange(0, triton.next_power_of_2(TOP_K))
     hand_over(PDL)
     row = tl.load(logits + token * EXPERTS + experts, experts < EXPERTS, float("-inf"))
-    skipped = tl.load(is_padding + token)
+    mode = tl.load(modes + token)
     # Integers have a total order, so even NaN logits give valid, distinct experts.
     keys = tl.where(experts < EXPERTS, tl.maximum(_flip_negative(row.to(tl.int32, bitcast=True)), _TAKEN + 1), _TAKEN)
     best_keys, best_ids = tl.zeros(ranks.shape, tl.int32), tl.zeros(ranks.shape, tl.int32)
@@ -43,16 +44,19 @@ def _route(
         best_keys, best_ids = tl.where(ranks == rank, key, best_keys), tl.where(ranks == rank, expert, best_ids)
     best = tl.where(ranks < TOP_K, _flip_negative(best_keys).to(tl.float32, bitcast=True), float("-inf"))
     peak = tl.max(best)
+    if mode == _REPLAY:
+        best_ids = tl.load(ids + token * TOP_K + ranks, ranks < TOP_K, 0).to(tl.int32)
+        best = tl.load(logits + token * EXPERTS + best_ids, ranks < TOP_K, float("-inf"))
     mass = tl.sum(tl.exp(best - peak)) if RENORMALIZE else tl.sum(tl.exp(row - peak))
     tl.store(weights + token * TOP_K + ranks, tl.exp(best - peak) / mass, ranks < TOP_K)
-    tl.store(ids + token * TOP_K + ranks, tl.where(skipped, -1, best_ids), ranks < TOP_K)
+    tl.store(ids + token * TOP_K + ranks, tl.where(mode == _PADDING, -1, best_ids), ranks < TOP_K)
 
 
 class TritonRoute(Route):
-    def __call__(self, logits: Tensor, is_padding: Tensor, ids: Tensor) -> Tensor:
+    def __call__(self, logits: Tensor, modes: Tensor, ids: Tensor) -> Tensor:
         weights = logits.new_empty(len(logits), self.top_k)
         _route[(len(logits),)](
-            logits, is_padding, ids, weights, self.experts, self.top_k, self.renormalize,
+            logits, modes, ids, weights, self.experts, self.top_k, self.renormalize,
             num_warps=1, **overlap(self.device),
         )  # fmt: skip
         return weights

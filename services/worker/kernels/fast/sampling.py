@@ -14,7 +14,9 @@ _BLOCK = 1024
 _REALS = tl.constexpr(len(Reals._fields))
 _TEMPERATURE, _TOP_P, _MIN_P, _FREQUENCY, _PRESENCE, _REPETITION = map(tl.constexpr, range(len(Reals._fields)))
 _INTEGERS = tl.constexpr(len(Integers._fields))
-_TOP_K, _KEY_LOW, _KEY_HIGH, _FIRST_STOP, _IS_ADJUSTED = map(tl.constexpr, range(len(Integers._fields)))
+_TOP_K, _KEY_LOW, _KEY_HIGH, _FIRST_STOP, _IS_ADJUSTED, _IS_CONSTRAINED = map(
+    tl.constexpr, range(len(Integers._fields))
+)
 _IS_STOP, _ONE_USE = tl.constexpr(sampling.IS_STOP), tl.constexpr(sampling.ONE_USE)
 _NOT_FINITE, _SCORE_LIMIT = tl.constexpr(sampling.NOT_FINITE), tl.constexpr(sampling.SCORE_LIMIT)
 _GOLDEN_RATIO, _LARGEST_UNIFORM = tl.constexpr(sampling.GOLDEN_RATIO), tl.constexpr(sampling.LARGEST_UNIFORM)
@@ -24,7 +26,7 @@ _INFINITY = tl.constexpr(float("inf"))
 
 @triton.jit
 def _score(
-    logits, slots, positions, reals, integers, marks, bias, scores, peaks,
+    logits, slots, positions, reals, integers, marks, bias, masks, scores, peaks,
     VOCABULARY: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Applies bias, penalties and bans. A block's peak is its best score, or infinity if a logit is not finite."""
@@ -47,6 +49,9 @@ def _score(
         score = tl.minimum(tl.maximum(score, -_SCORE_LIMIT), _SCORE_LIMIT)
         bans_stops = tl.load(positions + row) + 1 < tl.load(integers + slot * _INTEGERS + _FIRST_STOP)
         score = tl.where(bans_stops & ((mark & _IS_STOP) != 0), -2 * _SCORE_LIMIT, score)
+    if tl.load(integers + slot * _INTEGERS + _IS_CONSTRAINED) != 0:
+        words = tl.load(masks + slot * ((VOCABULARY + 31) // 32) + tokens // 32, inside, 0)
+        score = tl.where(((words >> (tokens % 32)) & 1) != 0, score, -_INFINITY)
     tl.store(scores + row * VOCABULARY + tokens, score, inside)
     peak = tl.max(tl.where(inside, tl.where(finite, score, _INFINITY), -_INFINITY))
     tl.store(peaks + row * tl.num_programs(1) + block, peak)
@@ -183,13 +188,14 @@ class TritonSample(Sample):
 
     def __call__(self, logits: Tensor, slots: Tensor, positions: Tensor, tables: SamplingTables, out: Tensor) -> None:
         rows, blocks, launch = len(logits), triton.cdiv(self.vocabulary, _BLOCK), overlap(self.device)
-        reals, integers, marks, bias, next_input = tables
+        reals, integers, marks, bias, masks, next_input = tables
         scores, shortlists = torch.empty_like(logits), torch.empty_like(logits)
         peaks, draws, bounds = (logits.new_empty(rows, width) for width in (blocks, blocks, 2))
         winners = slots.new_empty(rows, blocks)
         _score[(rows, blocks)](
-            logits, slots, positions, reals, integers, marks, bias, scores, peaks, self.vocabulary, _BLOCK, **launch
-        )
+            logits, slots, positions, reals, integers, marks, bias, masks, scores, peaks, self.vocabulary, _BLOCK,
+            **launch,
+        )  # fmt: skip
         _truncate[(rows,)](
             scores, peaks, slots, reals, integers, shortlists, bounds, self.vocabulary, blocks, num_warps=16, **launch
         )

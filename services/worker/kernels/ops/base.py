@@ -20,6 +20,9 @@ class RandomInputs:
     def integers(self, bound: int, *shape: int) -> Tensor:
         return torch.randint(bound, shape, dtype=torch.int32, device=self.device, generator=self._generator)
 
+    def bytes(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=torch.uint8, device=self.device).random_(generator=self._generator)
+
     def permutation(self, size: int) -> Tensor:
         return torch.randperm(size, dtype=torch.int32, device=self.device, generator=self._generator)
 
@@ -37,6 +40,11 @@ class Op:
 
     dtype: torch.dtype
     device: torch.device
+
+    @property
+    def rounds_to(self) -> torch.dtype:
+        """The coarsest type that a fast version may round its inputs to."""
+        return self.dtype
 
     def refusal(self) -> str | None:
         """Why this version cannot run these shapes on this device, if it cannot."""

@@ -6,33 +6,51 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from trunkline.worker.checkpoints.quantization import FP8
 from trunkline.worker.kernels.ops.base import Op, RandomInputs
+from trunkline.worker.kernels.ops.formats import E4M3, Format, Matrix, dequantized, random_matrix
 
 
 @dataclass(frozen=True, kw_only=True)
-class Linear(Op):
+class WeightedOp(Op):
+    """The references dequantise the weights, and never round activations."""
+
+    format: Format = Format()  # noqa: RUF009  (immutable)
+    has_bias: bool = False
+
+    @property
+    def rounds_to(self) -> torch.dtype:
+        return E4M3 if self.format.kind == FP8 else self.dtype
+
+
+@dataclass(frozen=True, kw_only=True)
+class Linear(WeightedOp):
     name = "linear"
 
     inputs: int
     outputs: int
-    has_bias: bool
     out_dtype: torch.dtype
 
-    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    def repack(self, matrix: Matrix) -> Matrix:
+        """The loaded weight, in the form that this version takes."""
+        return matrix
+
+    def __call__(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        weight = dequantized(self.format, matrix, self.dtype)
         if self.out_dtype == self.dtype:
-            torch.mm(x, weight.T, out=out)
-        elif x.is_cuda:
+            torch.mm(x, weight.T, out=out) if matrix.bias is None else torch.addmm(matrix.bias, x, weight.T, out=out)
+            return
+        if x.is_cuda:
             torch.mm(x, weight.T, out_dtype=self.out_dtype, out=out)
         else:
             out.copy_(x @ weight.T)
-        if bias is not None:
-            out += bias
+        if matrix.bias is not None:
+            out += matrix.bias
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
         out = random.poisoned(tokens, self.outputs, dtype=self.out_dtype)
-        weight = random.normal(self.outputs, self.inputs, dtype=self.dtype, std=self.inputs**-0.5)
-        bias = random.normal(self.outputs, dtype=self.dtype) if self.has_bias else None
-        self(random.normal(tokens, self.inputs, dtype=self.dtype), weight, bias, out)
+        matrix = random_matrix(self.format, random, self.outputs, self.inputs, dtype=self.dtype, has_bias=self.has_bias)
+        self(random.normal(tokens, self.inputs, dtype=self.dtype), self.repack(matrix), out)
         return (out,)
 
 
@@ -50,9 +68,9 @@ class SwiGlu(Op):
         return (self(random.normal(tokens, 2 * self.width, dtype=self.dtype)),)
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, eps: float, gain_offset: float = 0.0) -> Tensor:
     wide = x.float()
-    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype) * weight
+    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * (weight.float() + gain_offset)).to(x.dtype)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,11 +79,14 @@ class AddNorm(Op):
 
     width: int
     eps: float
+    gain_offset: float = 0.0  # Some families multiply by 1 + weight.
 
-    def __call__(self, x: Tensor, scale: float, residual: Tensor, weight: Tensor) -> Tensor:
-        """Adds `scale * x` to the residual in place, and returns the sum's RMSNorm."""
-        return rms_norm(residual.add_(x, alpha=scale), weight, self.eps)
+    def __call__(self, x: Tensor, scale: float, residual: Tensor, weight: Tensor, out: Tensor) -> None:
+        """Adds `scale * x` to the residual in place, and writes the sum's RMSNorm to `out`."""
+        out.copy_(rms_norm(residual.add_(x, alpha=scale), weight, self.eps, self.gain_offset))
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
         x, residual = random.normal(2, tokens, self.width, dtype=self.dtype)
-        return self(x, 0.7, residual, random.normal(self.width, dtype=self.dtype)), residual
+        out = random.poisoned(tokens, self.width, dtype=self.dtype)
+        self(x, 0.7, residual, random.normal(self.width, dtype=self.dtype), out)
+        return out, residual

@@ -1,15 +1,20 @@
 """Choosing experts, and running them."""
 
+import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from trunkline.worker.kernels.ops.base import Op, RandomInputs
+from trunkline.worker.kernels.ops.dense import WeightedOp
+from trunkline.worker.kernels.ops.formats import Matrix, dequantized, random_matrix
 
 EXPERT_ID_DTYPE = torch.int16
 NO_EXPERT = -1
+# What a router does for a token: choose its experts, give it none, or keep those that its row of ids already has.
+CHOOSE, PADDING, REPLAY = range(3)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,58 +25,85 @@ class Route(Op):
     top_k: int
     renormalize: bool
 
-    def __call__(self, logits: Tensor, is_padding: Tensor, ids: Tensor) -> Tensor:
+    def __call__(self, logits: Tensor, modes: Tensor, ids: Tensor) -> Tensor:
         """Writes each token's best experts to `ids`, best first, and returns their softmax weights."""
         ranked = logits.sort(dim=-1, descending=True, stable=True).indices[:, : self.top_k]
-        weights = logits.softmax(-1).gather(1, ranked)
-        ids.copy_(ranked.masked_fill(is_padding[:, None], NO_EXPERT))
-        return weights / weights.sum(-1, keepdim=True) if self.renormalize else weights
+        ranked = torch.where(modes[:, None] == REPLAY, ids, ranked)
+        ids.copy_(ranked.masked_fill(modes[:, None] == PADDING, NO_EXPERT))
+        return logits.gather(1, ranked).softmax(-1) if self.renormalize else logits.softmax(-1).gather(1, ranked)
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
-        ids = torch.zeros(tokens, self.top_k, dtype=EXPERT_ID_DTYPE, device=self.device)
-        return self(random.normal(tokens, self.experts), random.integers(9, tokens) == 0, ids), ids
+        ids = random.normal(tokens, self.experts).topk(self.top_k).indices.to(EXPERT_ID_DTYPE)
+        modes = (random.integers(9, tokens) - 6).clamp(min=CHOOSE).to(torch.int8)
+        return self(random.normal(tokens, self.experts), modes, ids), ids
+
+
+class Activation(NamedTuple):
+    """SwiGLU, and the variants of it that clamp."""
+
+    limit: float = math.inf
+    sharpness: float = 1.0
+    up_offset: float = 0.0
+
+    def __call__(self, gate: Tensor, up: Tensor) -> Tensor:
+        if self == Activation():
+            return torch.nn.functional.silu(gate) * up
+        gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
+        return gate * torch.sigmoid(self.sharpness * gate) * (up + self.up_offset)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Experts(Op):
-    """SwiGLU experts. `gate_up` is [experts, 2 * width, hidden], with gate and up rows alternating."""
+class Experts(WeightedOp):
+    """`gate_up` is [held, 2 * width, hidden], with gate and up rows alternating. `down` is [held, hidden, width]."""
 
     name = "experts"
     graph_safe = False
 
     experts: int
+    held: int
     top_k: int
     hidden: int
     width: int
+    activation: Activation = Activation()  # noqa: RUF009  (immutable)
 
-    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, out: Tensor) -> None:
-        """Writes the weighted sum of each token's experts to `out`. NO_EXPERT adds nothing."""
-        sorted_ids, pairs = ids.flatten().sort(stable=True)
+    def repack(self, gate_up: Matrix, down: Matrix) -> tuple[Matrix, Matrix]:
+        """The loaded weights, in the form that this version takes."""
+        return gate_up, down
+
+    def __call__(
+        self, x: Tensor, ids: Tensor, weights: Tensor, first: int, gate_up: Matrix, down: Matrix, out: Tensor
+    ) -> None:
+        """Writes the weighted sum of each token's experts to `out`. Only the held ones count, from id `first` on."""
+        sorted_ids, pairs = (ids.flatten() - first).sort(stable=True)
         used, counts = sorted_ids.unique_consecutive(return_counts=True)
-        tokens = pairs // self.top_k
-        rows = x[tokens]
+        rows = x[pairs // self.top_k]
         for expert, group in zip(used.tolist(), rows.split(counts.tolist()), strict=True):
-            if expert == NO_EXPERT:
+            if 0 <= expert < self.held:
+                both = self._product(group, gate_up, expert, alternating=True)
+                group.copy_(self._product(self.activation(both[:, 0::2], both[:, 1::2]), down, expert))
+            else:
                 group.zero_()
-                continue
-            both = group @ gate_up[expert].T
-            torch.mm(functional.silu(both[:, 0::2]) * both[:, 1::2], down[expert].T, out=group)
         by_token = rows[pairs.argsort()].view(-1, self.top_k, self.hidden)
         out.copy_((by_token * weights[:, :, None]).sum(1))
+
+    def _product(self, x: Tensor, stack: Matrix, expert: int, *, alternating: bool = False) -> Tensor:
+        matrix = stack.map(lambda tensor: tensor[expert])
+        weight = dequantized(self.format, matrix, self.dtype, alternating=alternating)
+        return torch.nn.functional.linear(x, weight, matrix.bias)
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
         # Skewed routing: a few experts take most tokens, and some take none.
         preference = random.normal(tokens, self.experts) + random.normal(self.experts, std=1.5)
+        first = (self.experts - self.held) // 2
+        preference[0, first] = math.inf
         ids = preference.topk(self.top_k).indices.to(EXPERT_ID_DTYPE)
         ids[1::7, -1] = NO_EXPERT
         ids[3::11] = NO_EXPERT
-        out = random.poisoned(tokens, self.hidden, dtype=self.dtype)
-        self(
-            random.normal(tokens, self.hidden, dtype=self.dtype),
-            ids,
-            random.normal(tokens, self.top_k).softmax(-1),
-            random.normal(self.experts, 2 * self.width, self.hidden, dtype=self.dtype, std=self.hidden**-0.5),
-            random.normal(self.experts, self.hidden, self.width, dtype=self.dtype, std=self.width**-0.5),
-            out,
+        gate_up, down = (
+            random_matrix(self.format, random, self.held, *shape, dtype=self.dtype, has_bias=self.has_bias)
+            for shape in ((2 * self.width, self.hidden), (self.hidden, self.width))
         )
+        x = random.normal(tokens, self.hidden, dtype=self.dtype, std=1 if self.activation.limit == math.inf else 3)
+        out = random.poisoned(tokens, self.hidden, dtype=self.dtype)
+        self(x, ids, random.normal(tokens, self.top_k).softmax(-1), first, *self.repack(gate_up, down), out)
         return (out,)

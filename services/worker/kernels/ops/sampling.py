@@ -45,6 +45,7 @@ class Integers(NamedTuple):
     key_high: int = 0
     first_stop_position: int = 0  # Stop tokens are banned before it.
     is_adjusted: int = 0  # Only then are the slot's marks and bias valid.
+    is_constrained: int = 0  # Only then is its mask valid.
 
 
 class SamplingTables(NamedTuple):
@@ -54,6 +55,7 @@ class SamplingTables(NamedTuple):
     integers: Tensor
     marks: Tensor  # [slots, vocabulary] int32
     bias: Tensor  # [slots, vocabulary] float32
+    masks: Tensor  # [slots, ceil(vocabulary / 32)] int32: a set bit allows a token.
     next_input: Tensor  # [slots, 2]: the token that the next decode reads, and its position.
 
 
@@ -118,6 +120,9 @@ class Sample(Op):
         if settings.is_adjusted:
             bans_stops = position < settings.first_stop_position
             scores = _adjust(scores, tables.marks[slot], tables.bias[slot], reals, bans_stops)
+        if settings.is_constrained:
+            bits = tables.masks[slot, :, None] >> torch.arange(32, device=self.device) & 1
+            scores = scores.masked_fill(bits.flatten()[: self.vocabulary] == 0, -math.inf)
         if reals.temperature == 0:
             return int(scores.argmax())
         gaps = scores.max() - scores
@@ -134,6 +139,8 @@ class Sample(Op):
             (Reals(1.5, min_p=0.2), Integers()),
             (Reals(1.0, 1.0, 0.0, 0.3, -0.8, 1.7), Integers(first_stop_position=50, is_adjusted=1)),
             (Reals(0.0), Integers()),
+            (Reals(1.0, top_p=0.9), Integers(top_k=20, is_constrained=1)),
+            (Reals(0.0), Integers(is_adjusted=1, is_constrained=1)),
         ]
         reals, integers = zip(*(kinds[slot % len(kinds)] for slot in range(tokens)), strict=True)
         tables = SamplingTables(
@@ -141,11 +148,13 @@ class Sample(Op):
             torch.tensor(integers, dtype=torch.int32, device=self.device),
             random.integers(3 * ONE_USE, tokens, self.vocabulary),
             random.normal(tokens, self.vocabulary),
+            random.bytes(tokens, -(-self.vocabulary // 32) * 4).view(torch.int32),
             random.integers(9, tokens, 2),
         )
+        tables.masks[8::20, 1:] = 0  # Fewer allowed tokens than top-k.
         tables.integers[:, 1:3] = (random.integers(2**31 - 1, tokens, 2) - 2**30) * 2
         logits = random.normal(tokens, self.vocabulary, std=3.0)
-        logits[9::50, -1] = torch.nan
+        logits[10::50, -1] = torch.nan
         out = random.integers(9, tokens)
         self(logits, random.permutation(tokens), random.integers(100, tokens), tables, out)
         return out, tables.next_input, tables.marks

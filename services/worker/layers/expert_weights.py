@@ -1,0 +1,125 @@
+"""The ways that checkpoints store a layer's experts. In memory they are two stacks, with gate and up rows alternating."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from trunkline.common.errors import StartupError
+from trunkline.worker.checkpoints.quantization import MXFP4, PLAIN
+from trunkline.worker.checkpoints.weights import Cut, copy_stored
+from trunkline.worker.kernels.ops.formats import Format, Matrix
+from trunkline.worker.layers.builder import Builder
+from trunkline.worker.layers.matrices import Stored, read_matrix
+
+
+class ExpertStacks(NamedTuple):
+    format: Format
+    experts: Cut
+    width: Cut
+    hidden: Cut
+    gate_up: Matrix
+    down: Matrix
+
+    def target(self, expert: int, part: int) -> Callable[[str], Tensor]:
+        """Where one expert's gate (0), up (1) or down (2) matrix goes."""
+        return functools.partial(self._view, expert - self.experts.start, part)
+
+    def _view(self, held: int, part: int, field: str) -> Tensor:
+        return getattr(self.down, field)[held] if part == 2 else getattr(self.gate_up, field)[held, part::2]
+
+
+@dataclass(frozen=True)
+class SeparateExperts:
+    """A module for each matrix of each expert."""
+
+    prefix: str
+    parts: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    has_bias = False
+
+    @property
+    def sample_module(self) -> str:
+        return f"{self.prefix}.0.{self.parts[0]}"
+
+    def read(self, builder: Builder, stacks: ExpertStacks) -> None:
+        shapes = [(stacks.width, stacks.hidden)] * 2 + [(stacks.hidden, stacks.width)]
+        held = range(stacks.experts.total)[stacks.experts.span]
+        for expert in range(stacks.experts.total):
+            for part, (name, (rows, inputs)) in enumerate(zip(self.parts, shapes, strict=True)):
+                stored = Stored(
+                    f"{self.prefix}.{expert}.{name}", rows if expert in held else rows._replace(size=0), inputs
+                )
+                read_matrix(builder, stacks.format, stored, stacks.target(expert, part))
+
+
+@dataclass(frozen=True)
+class StackedExperts:
+    """Two tensors: [experts, gate rows then up rows, hidden] and [experts, hidden, width]."""
+
+    gate_up: str
+    down: str
+    has_bias = False
+
+    @property
+    def sample_module(self) -> str:
+        return self.gate_up
+
+    def read(self, builder: Builder, stacks: ExpertStacks) -> None:
+        total, start, size = stacks.width
+        for expert in range(stacks.experts.total)[stacks.experts.span]:
+            place = (Cut(stacks.experts.total, expert, 1),)
+            parts = [
+                Stored(self.gate_up, Cut(2 * total, first + start, size), stacks.hidden, place) for first in (0, total)
+            ]
+            for part, stored in enumerate([*parts, Stored(self.down, stacks.hidden, stacks.width, place)]):
+                read_matrix(builder, stacks.format, stored, stacks.target(expert, part))
+
+
+@dataclass(frozen=True)
+class AlternatingExperts:
+    """gpt-oss: stacked, with biases, and with gate and up alternating. In MXFP4 blocks, or else transposed."""
+
+    prefix: str
+    has_bias = True
+
+    @property
+    def sample_module(self) -> str:
+        return f"{self.prefix}.gate_up_proj"
+
+    def read(self, builder: Builder, stacks: ExpertStacks) -> None:
+        weights, experts = builder.weights, stacks.experts
+        if stacks.format.kind not in (PLAIN, MXFP4):
+            raise StartupError(
+                f"This model's experts can be MXFP4 or unquantised, but not {stacks.format.kind.upper()}"
+            )
+        for name, matrix, rows, inputs in (
+            (f"{self.prefix}.gate_up_proj", stacks.gate_up, stacks.width.times(2), stacks.hidden),
+            (f"{self.prefix}.down_proj", stacks.down, stacks.hidden, stacks.width),
+        ):
+            assert matrix.bias is not None
+            if stacks.format.kind == MXFP4:
+                assert matrix.scales is not None
+                blocks = inputs.over(stacks.format.block)
+                weights.read_into(matrix.values, f"{name}_blocks", experts, rows, blocks, Cut.whole(16))
+                weights.read_into(matrix.scales, f"{name}_scales", experts, rows, blocks)
+            else:
+                weights.read_into(matrix.values.transpose(1, 2), name, experts, inputs, rows)
+            # Ranks that share an expert have their results summed, so only the first keeps the last bias.
+            keep = functools.partial(_copy_times, matrix.bias, inputs.start == 0)
+            weights.read(f"{name}_bias", (experts, rows), keep)
+
+
+def _copy_times(target: Tensor, factor: int, stored: Tensor) -> None:
+    copy_stored(target, stored * factor)
+
+
+ExpertStorage = SeparateExperts | StackedExperts | AlternatingExperts
+
+
+def usual_experts(builder: Builder, prefix: str, *, stacked: bool = False) -> ExpertStorage:
+    """Either of transformers' forms. `stacked` tells which one the family's publisher uses."""
+    if builder.weights.has(f"{prefix}.gate_up_proj") or (stacked and builder.weights.is_dummy):
+        return StackedExperts(f"{prefix}.gate_up_proj", f"{prefix}.down_proj")
+    return SeparateExperts(prefix)

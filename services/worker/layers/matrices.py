@@ -1,0 +1,127 @@
+"""Declares weight matrices in a checkpoint's format, and reads a rank's share of each stored one."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from trunkline.common.errors import StartupError
+from trunkline.worker.checkpoints.quantization import FP8, FP8_BLOCK, MXFP4, NVFP4, PLAIN
+from trunkline.worker.checkpoints.weights import Cut, Dummy, WrongType, copy_stored
+from trunkline.worker.kernels.ops.formats import E2M1_RMS, E4M3, Format, Matrix, make_matrix, quantize_blocks
+from trunkline.worker.layers.builder import Builder
+
+_SCALE_SUFFIXES = {FP8: ".weight_scale_inv", NVFP4: ".weight_scale", MXFP4: "_scales"}
+_FOUR_BIT_BLOCKS = {NVFP4: 16, MXFP4: 32}
+
+
+class Stored(NamedTuple):
+    """A rank's share of one stored matrix."""
+
+    module: str
+    rows: Cut
+    inputs: Cut
+    stack: tuple[Cut, ...] = ()  # Its place in a tensor of many matrices, which `module` then names in full.
+
+    @property
+    def weight_name(self) -> str:
+        return self.module if self.stack else f"{self.module}.weight"
+
+
+def stored_kind(builder: Builder, modules: Iterable[str], *, quantizable: bool = True) -> str:
+    """The format of modules that join into one product. A module is quantised if it has a scale tensor."""
+    quantization, weights = builder.quantization, builder.weights
+    if quantization.kind == PLAIN:
+        return PLAIN
+    if weights.is_dummy or quantization.while_loading:
+        quantized = {module: quantizable and not quantization.skips(module) for module in modules}
+    else:
+        quantized = {module: weights.has(module + _SCALE_SUFFIXES[quantization.kind]) for module in modules}
+    if len(set(quantized.values())) > 1:
+        raise StartupError(f"Only some of {', '.join(quantized)} are quantised, which is not supported")
+    return quantization.kind if all(quantized.values()) else PLAIN
+
+
+def input_multiple(kind: str) -> int:
+    """Ranks may cut a matrix's inputs only at multiples of this."""
+    return _FOUR_BIT_BLOCKS.get(kind, 1)
+
+
+def format_for(kind: str, edges: Iterable[int]) -> Format:
+    """`edges` are where ranks cut a matrix, and where its joined parts meet. No FP8 block may cross one."""
+    return Format(kind, math.gcd(FP8_BLOCK, *edges) if kind == FP8 else input_multiple(kind))
+
+
+def declare_matrix(builder: Builder, format: Format, *shape: int, has_bias: bool, dummy_gain: float) -> Matrix:
+    std = dummy_gain * shape[-1] ** -0.5
+    dummies = {
+        PLAIN: {"values": Dummy(std=std)},
+        FP8: {"values": Dummy(std=64.0), "scales": Dummy(std / 64)},
+        NVFP4: {"values": Dummy(std=1.0), "scales": Dummy(1.0), "row_scales": Dummy(std / E2M1_RMS)},
+        MXFP4: {"values": Dummy(std=1.0), "scales": Dummy(127 + round(math.log2(std / E2M1_RMS)))},
+    }[format.kind]
+
+    def declare(field: str, size: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return builder.weights.declare(*size, dummy=dummies.get(field, Dummy(1.0)), dtype=dtype)
+
+    bias = builder.weights.declare(*shape[:-1], dummy=Dummy()) if has_bias else None
+    return make_matrix(format, shape, builder.dtype, declare)._replace(bias=bias)
+
+
+def read_matrix(builder: Builder, format: Format, stored: Stored, target: Callable[[str], Tensor]) -> None:
+    """`target` gives the view to fill of each field of a Matrix. It is called only while loading."""
+    module, rows, inputs, stack = stored
+    weights = builder.weights
+
+    def copy(field: str, name: str, *cuts: Cut) -> None:
+        weights.read(name, (*stack, *cuts), lambda part: copy_stored(target(field), part))
+
+    if format.kind == FP8 and builder.quantization.while_loading:
+        cuts = (*stack, _whole_blocks(rows), _whole_blocks(inputs))
+        weights.read(stored.weight_name, cuts, functools.partial(_quantize, format, stored, target))
+        return
+    copy("values", stored.weight_name, rows, inputs.over(2) if format.is_four_bit else inputs)
+    if format.kind == FP8:
+        take = functools.partial(_spread_scales, format, stored, target)
+        weights.read(module + _SCALE_SUFFIXES[FP8], (*stack, _block_cut(rows), _block_cut(inputs)), take)
+    elif format.kind == NVFP4:
+        copy("scales", f"{module}.weight_scale", rows, inputs.over(format.block))
+        for field, name in (("row_scales", f"{module}.weight_scale_2"), ("input_scales", f"{module}.input_scale")):
+            if rows.size:
+                copy(field, name)
+            weights.expect(name)
+
+
+def _block_cut(cut: Cut) -> Cut:
+    """The FP8 blocks that a cut touches."""
+    first, end = cut.start // FP8_BLOCK, -(-(cut.start + cut.size) // FP8_BLOCK)
+    return Cut(-(-cut.total // FP8_BLOCK), first, end - first if cut.size else 0)
+
+
+def _whole_blocks(cut: Cut) -> Cut:
+    _, start, size = _block_cut(cut).times(FP8_BLOCK)
+    return Cut(cut.total, start, min(size, cut.total - start))
+
+
+def _spread_scales(format: Format, stored: Stored, target: Callable[[str], Tensor], scales: Tensor) -> None:
+    """Repeats each scale for the smaller blocks that its block was cut into."""
+    scales, out = scales.float().flatten(0, -2), target("scales")
+    if (repeats := FP8_BLOCK // format.block) > 1:
+        for axis, cut in enumerate((stored.rows, stored.inputs)):
+            first = cut.start % FP8_BLOCK // format.block
+            scales = scales.repeat_interleave(repeats, axis).narrow(axis, first, out.shape[axis])
+    out.copy_(scales)
+
+
+def _quantize(format: Format, stored: Stored, target: Callable[[str], Tensor], weight: Tensor) -> None:
+    """Whole blocks were read, so the result does not depend on how ranks divide the matrix."""
+    if weight.dtype == E4M3 or not weight.is_floating_point():
+        raise WrongType(weight.dtype)
+    values, scales = quantize_blocks(weight.flatten(0, -2), FP8_BLOCK)
+    for axis, cut in enumerate((stored.rows, stored.inputs)):
+        values = values.narrow(axis, cut.start % FP8_BLOCK, cut.size)
+    target("values").copy_(values)
+    _spread_scales(format, stored, target, scales)

@@ -1,0 +1,137 @@
+"""All that passes between a replica's ranks. Layers write into its buffers, and a join sums and moves them."""
+
+import enum
+import json
+import logging
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from trunkline.common.settings import Settings
+from trunkline.worker.kernels.ops.dense import AddNorm
+from trunkline.worker.layout import Seat
+from trunkline.worker.parallel import tournament
+from trunkline.worker.parallel.all_to_all import RunExperts, through_experts
+from trunkline.worker.parallel.group import Group
+from trunkline.worker.parallel.reducers import Reducer
+from trunkline.worker.parallel.symmetric import Allocator
+
+log = logging.getLogger(__name__)
+
+
+class Placement(enum.Enum):
+    """Whose tokens a tensor's rows are. In a step, every attention group is padded to the same number."""
+
+    OWN = enum.auto()  # This attention group's.
+    ALL = enum.auto()  # Every group's, one after another.
+
+
+class Partial(NamedTuple):
+    """This rank's term of a sum over the ranks that have these tokens. Only a join can read the sum."""
+
+    values: Tensor
+    placement: Placement
+
+
+class Communicator:
+    def __init__(self, seat: Seat, device: torch.device) -> None:
+        layout = seat.layout
+        tp, width = layout.tp, layout.attn_tp
+        self._device = device
+        self._attention = Group(seat, (range(first, first + width) for first in range(0, tp, width)), device)
+        self._across = Group(seat, (range(first, tp, width) for first in range(width)), device)
+        self._everyone = Group(seat, [range(tp)], device) if layout.all_to_all and tp > 1 else None
+        self._reducers: dict[int, Reducer] = {}  # By the most tokens that each is for.
+        self.expert_placement = Placement.ALL if layout.attn_dp > 1 and not self._everyone else Placement.OWN
+        self.choices: dict[str, str] = {}
+
+    def open(self, settings: Settings, norm: AddNorm, tokens: int, graph_tokens: int, logits: tuple[int, int]) -> None:
+        """Makes the buffers, for a group's `tokens` and for a rank's `logits`, and chooses the reducers."""
+        self._norm, self._graph_tokens = norm, graph_tokens
+        attention, across = self._attention, self._across
+        memory = Allocator(self._device, settings.enable_symm_mem)
+        if attention.size > 1:
+            library = Reducer(attention, norm, memory.zeros([attention, across], tokens, norm.width, dtype=norm.dtype))
+            reducers = tournament.candidates(library, settings)
+            winners = tournament.winners(reducers, _requested_reducer(settings))
+            self._reducers = {most: reducers[name] for most, name in winners.items()}
+            self.choices["all_reduce"] = ", ".join(f"{name} up to {most} tokens" for most, name in winners.items())
+            self._logits = memory.zeros([attention], attention.size * logits[0], logits[1], dtype=torch.float32)
+        if self.expert_placement is Placement.ALL:
+            self._gathered, self._to_scatter = memory.zeros(
+                [across], 2, across.size * tokens, norm.width, dtype=norm.dtype
+            )
+        if attention.size * across.size > 1:
+            self.choices["symmetric_memory"] = memory.kind
+            log.info("Collectives: %s", "; ".join(f"{key}={value}" for key, value in self.choices.items()))
+            if settings.enable_symm_mem and memory.kind == "none":
+                log.warning("--enable-symm-mem: this machine has no symmetric memory, so plain memory stands in")
+
+    @property
+    def failure(self) -> Tensor | None:
+        return next((reducer.failure for reducer in self._reducers.values() if reducer.failure is not None), None)
+
+    def output(self, rows: int, placement: Placement = Placement.OWN) -> Partial:
+        """Where a sublayer must write its result."""
+        if placement is Placement.ALL:
+            return Partial(self._to_scatter[:rows], placement)
+        if self._reducers:
+            return Partial(self._reducer(rows).buffer[:rows], placement)
+        return Partial(torch.empty(rows, self._norm.width, dtype=self._norm.dtype, device=self._device), placement)
+
+    def own_rows(self, rows: Tensor, placement: Placement) -> Tensor:
+        return self._across.own_rows(rows) if placement is Placement.ALL else rows
+
+    def join(self, output: Partial, scale: float, residual: Tensor, weight: Tensor, placement: Placement) -> Tensor:
+        """Adds the scaled sum to this group's residual, in place, and returns its norm at the given placement."""
+        tokens, x = len(residual), output.values
+        if output.placement is Placement.ALL:
+            x = self.output(tokens).values if self._reducers else self._across.own_rows(x)
+            self._across.reduce_scatter(output.values, x)
+        gathers = placement is Placement.ALL
+        out = self._gathered[: self._across.size * tokens] if gathers else torch.empty_like(residual)
+        if self._reducers:
+            reducer = self._reducer(tokens)
+            assert x.data_ptr() == reducer.buffer.data_ptr(), "a sublayer's result left the buffer that it was given"
+            reducer(scale, residual, weight, self.own_rows(out, placement))
+        else:
+            self._norm(x, scale, residual, weight, self.own_rows(out, placement))
+        if gathers:
+            self._across.all_gather(out)
+        return out
+
+    def run_experts(self, experts: int, run: RunExperts, x: Tensor, ids: Tensor, weights: Tensor) -> Partial:
+        """`run` applies those of the `experts` that this rank holds. `x` is at `expert_placement`."""
+        out = self.output(len(x), self.expert_placement)
+        if self._everyone is None:
+            run(x, ids, weights, out.values)
+            return out
+        # The ranks of an attention group have the same tokens, so each sends a part.
+        count = -(-len(x) // self._attention.size)
+        part = slice(self._attention.rank * count, (self._attention.rank + 1) * count)
+        capacity = count if len(x) <= self._graph_tokens else None
+        total = through_experts(self._everyone, experts, run, x[part], ids[part], weights[part], capacity)
+        out.values.zero_()[part] = total
+        return out
+
+    def logit_share(self, out: Tensor) -> Tensor:
+        """Where this rank writes its columns of the logits `out`."""
+        group = self._attention
+        return out if group.size == 1 else group.own_rows(self._logits[: group.size * len(out)])
+
+    def gather_logits(self, out: Tensor) -> None:
+        if (ranks := self._attention.size) > 1:
+            shares = self._logits[: ranks * len(out)]
+            self._attention.all_gather(shares)
+            for columns, share in zip(out.split(shares.shape[1], dim=1), shares.split(len(out)), strict=False):
+                columns.copy_(share[:, : columns.shape[1]])
+
+    def _reducer(self, tokens: int) -> Reducer:
+        return next(reducer for most, reducer in self._reducers.items() if tokens <= most)
+
+
+def _requested_reducer(settings: Settings) -> str | None:
+    fusion = not settings.enforce_disable_flashinfer_allreduce_fusion
+    trtllm = fusion and settings.flashinfer_allreduce_fusion_backend == "trtllm"
+    return json.loads(settings.kernels).get("all_reduce", "flashinfer" if trtllm else None)

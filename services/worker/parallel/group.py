@@ -1,0 +1,60 @@
+"""A set of ranks, and torch.distributed's collectives over it."""
+
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from trunkline.worker.layout import Seat
+
+# torch 2.13 renamed these two.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+class Group:
+    def __init__(self, seat: Seat, partition: Iterable[range], device: torch.device) -> None:
+        """Every rank makes each group, with the same partition of all ranks. It belongs to one part."""
+        self.rank, self.size = 0, 1
+        self.handle: dist.ProcessGroup | None = None
+        for ranks in partition:
+            if len(ranks) == 1:
+                return
+            handle = dist.new_group(list(ranks), backend="nccl" if device.type == "cuda" else "gloo")
+            if seat.rank in ranks:
+                self.rank, self.size, self.handle = ranks.index(seat.rank), len(ranks), handle
+        self.all_reduce(torch.zeros(1, device=device))  # NCCL connects on first use.
+
+    def own_rows(self, rows: Tensor) -> Tensor:
+        count = len(rows) // self.size
+        return rows[self.rank * count : (self.rank + 1) * count]
+
+    def all_reduce(self, x: Tensor) -> None:
+        dist.all_reduce(x, group=self.handle)
+
+    def all_gather(self, rows: Tensor) -> None:
+        """Fills in the other ranks' rows."""
+        _all_gather(rows, self.own_rows(rows), group=self.handle)
+
+    def reduce_scatter(self, rows: Tensor, out: Tensor) -> None:
+        _reduce_scatter(out, rows, group=self.handle)
+
+    def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """`sent` and `received` count the rows for, and from, each rank."""
+        out = rows.new_empty(sum(received), *rows.shape[1:])
+        dist.all_to_all_single(out, rows, received, sent, group=self.handle)
+        return out
+
+
+def least_of_all(value: float) -> float:
+    """Over the whole replica, on the host. Ranks decide together this way, so that none takes another path."""
+    if not dist.is_initialized():
+        return value
+    values = torch.tensor(value, dtype=torch.float64)
+    dist.all_reduce(values, dist.ReduceOp.MIN)
+    return values.item()
+
+
+def holds_for_all(condition: bool) -> bool:
+    return bool(least_of_all(condition))

@@ -1,0 +1,122 @@
+"""The ways to sum a sublayer's output over a group, add it to the residual and take the norm."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trunkline.worker.kernels.ops.dense import AddNorm
+from trunkline.worker.parallel.group import Group
+from trunkline.worker.parallel.symmetric import on_all_ranks, peer_buffers
+
+_FLASHINFER_TOKENS = 2048
+
+
+@dataclass
+class Reducer:
+    """The library's all-reduce, then the norm. It runs everywhere, and the others are checked against it."""
+
+    group: Group
+    norm: AddNorm
+    buffer: Tensor  # A sublayer writes its output to the first rows.
+
+    def __call__(self, scale: float, residual: Tensor, weight: Tensor, out: Tensor) -> None:
+        x = self.buffer[: len(out)]
+        self.group.all_reduce(x)
+        self.norm(x, scale, residual, weight, out)
+
+    @property
+    def failure(self) -> Tensor | None:
+        """A word on the device that is set for good once a peer was lost."""
+        return None
+
+
+@dataclass
+class SymmetricReducer(Reducer):
+    kernel: Any  # SymmetricAllReduce, which is imported only on a GPU.
+    two_shot: bool
+    fused: bool
+
+    def __call__(self, scale: float, residual: Tensor, weight: Tensor, out: Tensor) -> None:
+        if self.fused:
+            self.kernel(scale, residual, weight, out, two_shot=self.two_shot)
+        else:
+            total = torch.empty_like(out)
+            self.kernel(1.0, None, None, total, two_shot=self.two_shot)
+            self.norm(total, scale, residual, weight, out)
+
+    @property
+    def failure(self) -> Tensor:
+        return self.kernel.failure
+
+
+def symmetric_reducers(library: Reducer, patience_seconds: float, *, fused: bool) -> dict[str, Reducer]:
+    from trunkline.worker.kernels.fast.all_reduce import MOST_RANKS, SIGNAL_WORDS, SymmetricAllReduce
+
+    group, norm = library.group, library.norm
+    if group.size > MOST_RANKS:
+        return {}
+    signals = peer_buffers(group, (SIGNAL_WORDS,), torch.int64, norm.device)
+    buffers = signals and peer_buffers(group, tuple(library.buffer.shape), norm.dtype, norm.device)
+    if not (signals and buffers):
+        return {}
+    kernel = SymmetricAllReduce(norm, group.rank, buffers, signals, patience_seconds)
+    return {
+        name if fused else f"{name}_unfused": SymmetricReducer(group, norm, kernel.buffer, kernel, two_shot, fused)
+        for name, two_shot in (("one_shot", False), ("two_shot", True))
+    }
+
+
+@dataclass
+class FlashInferReducer(Reducer):
+    comm: Any  # flashinfer.comm
+    workspace: Tensor
+
+    def __call__(self, scale: float, residual: Tensor, weight: Tensor, out: Tensor) -> None:
+        x = self.buffer[: len(out)]
+        self.comm.trtllm_allreduce_fusion(
+            allreduce_in=x if scale == 1 else x.mul_(scale),
+            world_size=self.group.size,
+            world_rank=self.group.rank,
+            token_num=len(x),
+            hidden_dim=self.norm.width,
+            workspace_ptrs=self.workspace,
+            launch_with_pdl=True,
+            trigger_completion_at_end=True,
+            fp32_acc=True,
+            pattern_code=self.comm.AllReduceFusionPattern.kARResidualRMSNorm,
+            use_oneshot=None,
+            residual_in=residual,
+            residual_out=residual,
+            norm_out=out,
+            rms_gamma=weight,
+            rms_eps=self.norm.eps,
+            weight_bias=self.norm.gain_offset,
+            **dict.fromkeys(("allreduce_out", "quant_out", "scale_out", "scale_factor", "layout_code")),
+        )
+
+
+def flashinfer_reducers(library: Reducer) -> dict[str, Reducer]:
+    group, norm = library.group, library.norm
+    if group.size not in (2, 4, 8) or norm.dtype.itemsize != 2 or norm.width % 8:
+        return {}
+    if not (comm := on_all_ranks("FlashInfer all-reduce", lambda: _load_flashinfer(norm.device))):
+        return {}
+    buffer = library.buffer[:_FLASHINFER_TOKENS]
+    made = on_all_ranks(
+        "FlashInfer all-reduce",
+        lambda: comm.trtllm_create_ipc_workspace_for_all_reduce_fusion(
+            group.rank, group.size, len(buffer), norm.width, group=group.handle
+        ),
+    )
+    return {"flashinfer": FlashInferReducer(group, norm, buffer, comm, made[1])} if made else {}
+
+
+def _load_flashinfer(device: torch.device) -> Any:
+    if torch.cuda.get_device_capability(device)[0] not in (9, 10):
+        raise RuntimeError("it needs a Hopper or Blackwell GPU")
+    from flashinfer import comm
+
+    comm.trtllm_ar.get_trtllm_comm_module()
+    return comm

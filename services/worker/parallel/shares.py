@@ -1,0 +1,78 @@
+"""Which heads, channels and experts a rank holds."""
+
+import dataclasses
+from collections.abc import Callable
+
+from trunkline.common.errors import StartupError
+from trunkline.worker.checkpoints.weights import Cut
+from trunkline.worker.layout import Layout, Seat
+
+_MOST_RANKS = 64
+
+
+class Shares:
+    """Notes every size that it divides, so that `verify` can name the layouts that would work."""
+
+    def __init__(self, seat: Seat) -> None:
+        self._layout, self._rank = seat.layout, seat.rank
+        self._needs: dict[str, Callable[[Layout], bool]] = {}
+
+    def dense(self, count: int, what: str, *, multiple: int = 1) -> Cut:
+        """Divides over the attention group, in whole multiples."""
+        self._needs[f"{count} {what}" + _in_groups(multiple)] = lambda layout: count % (layout.attn_tp * multiple) == 0
+        return _even(count, self._rank, self._layout.attn_tp, multiple)
+
+    def kv_heads(self, count: int) -> Cut:
+        """Ranks that outnumber the heads hold copies."""
+        self._needs[f"{count} key-value heads"] = lambda layout: not (count % layout.attn_tp and layout.attn_tp % count)
+        copies = max(self._layout.attn_tp // count, 1)
+        return _even(count, self._rank // copies, self._layout.attn_tp // copies)
+
+    def vocabulary(self, count: int) -> tuple[Cut, int]:
+        """Any size divides: the last ranks hold fewer rows. Also returns the most that a rank holds."""
+        ranks = self._layout.attn_tp
+        most = count if ranks == 1 else -(-count // (8 * ranks)) * 8
+        start = min(self._rank % ranks * most, count)
+        return Cut(count, start, min(most, count - start)), most
+
+    def experts(self, count: int) -> Cut:
+        self._needs[f"{count} experts"] = lambda layout: count % layout.ep == 0
+        return _even(count, self._rank // self._layout.expert_tp, self._layout.ep)
+
+    def expert_width(self, width: int, *, multiple: int = 1) -> Cut:
+        what = f"{width} channels of an expert" + _in_groups(multiple)
+        self._needs[what] = lambda layout: width % (layout.expert_tp * multiple) == 0
+        return _even(width, self._rank, self._layout.expert_tp, multiple)
+
+    def verify(self) -> None:
+        layout = self._layout
+        unmet = [what for what, holds in self._needs.items() if not holds(layout)]
+        if not unmet:
+            return
+        advice = [
+            f"{flag} {', '.join(sizes)}"
+            for flag, field in (("--tp-size", "tp"), ("--ep-size", "ep"), ("--attn-dp-size", "attn_dp"))
+            if (sizes := [str(size) for size in range(1, _MOST_RANKS + 1) if self._fits(field, size)])
+        ]
+        raise StartupError(
+            f"The model's {unmet[0]} cannot be divided with --tp-size {layout.tp}, --ep-size {layout.ep} and "
+            f"--attn-dp-size {layout.attn_dp}. " + (f"These would work: {'; or '.join(advice)}" if advice else "")
+        )
+
+    def _fits(self, field: str, size: int) -> bool:
+        layout = dataclasses.replace(self._layout, **{field: size})  # type: ignore[arg-type]
+        if layout.all_to_all:
+            layout = dataclasses.replace(layout, ep=layout.tp)
+        if layout.tp % layout.ep or layout.tp % layout.attn_dp:
+            return False
+        return all(holds(layout) for holds in self._needs.values())
+
+
+def _in_groups(multiple: int) -> str:
+    return f", which share scales in groups of {multiple}," if multiple > 1 else ""
+
+
+def _even(count: int, rank: int, ranks: int, multiple: int = 1) -> Cut:
+    if count % (ranks * multiple):
+        return Cut.whole(count)  # Lets the build go on to `verify`.
+    return Cut(count, rank % ranks * (count // ranks), count // ranks)

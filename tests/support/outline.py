@@ -1,0 +1,30 @@
+"""Builds a model without memory, to see what it would read."""
+
+import torch
+
+from trunkline.worker.checkpoints.config import read_config
+from trunkline.worker.checkpoints.quantization import read_quantization
+from trunkline.worker.checkpoints.weights import Weights
+from trunkline.worker.kernels.table import CrashGuard, KernelTable
+from trunkline.worker.layers.builder import Builder, Limits
+from trunkline.worker.layout import Seat
+from trunkline.worker.models.families import family_of
+from trunkline.worker.parallel.communicator import Communicator
+from trunkline.worker.parallel.shares import Shares
+
+
+def outline(folder, seat=None, quantization=None):
+    config, cpu, shares = read_config(folder, {}), torch.device("cpu"), Shares(seat or Seat())
+    builder = Builder(
+        Weights(None, torch.bfloat16, torch.device("meta")),
+        read_quantization(folder, config, quantization),
+        KernelTable({}, CrashGuard()),
+        shares,
+        Communicator(Seat(), cpu),
+        Limits(context_length=16, page_tokens=16, sequences=1, step_tokens=1, expert_tokens=1, logit_rows=1),
+        torch.bfloat16,
+        cpu,
+    )
+    family_of(config)(builder, config)
+    shares.verify()
+    return builder.weights
