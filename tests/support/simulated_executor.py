@@ -11,7 +11,7 @@ import numpy as np
 
 from trunkline.common.settings import Settings
 from trunkline.worker.state import ROUTED_EXPERTS, PagedState, RecurrentState
-from trunkline.worker.step import ModelFacts, Scores, StepResult
+from trunkline.worker.step import ModelFacts, Scores, StepPlan, StepResult
 
 VOCAB_SIZE = 50
 POISON = 49  # Never drawn. A sequence that ends with it has logits that are not finite.
@@ -40,7 +40,7 @@ MODELS = {
 
 def settings_for(**flags):
     defaults = {"context_length": 256, "max_running_requests": 8, "chunked_prefill_size": 64, "page_size": 4}
-    return Settings(**{**defaults, "max_total_tokens": 4096, **flags})
+    return Settings(**{**defaults, "max_total_tokens": 4096, "skip_tokenizer_init": True, **flags})
 
 
 def fingerprints(tokens):
@@ -89,22 +89,26 @@ class Pending:
 
     executor: object
     plan: object
+    masks: object
 
     def is_done(self):
         return False
 
     def result(self):
-        return self.executor.run(self.plan)
+        return self.executor.run(self.plan, self.masks)
 
 
 class SimulatedExecutor:
-    def __init__(self, states, settings, budget=1 << 30):
-        self.states, self.settings, self.budget = states, settings, budget
-        self.facts = ModelFacts("simulated", ("Simulated",), VOCAB_SIZE, (0,), {"top_p": 0.5}, 123)
+    def __init__(self, states, settings, budget=1 << 30, group=0):
+        self.states, self.settings, self.budget, self.group = states, settings, budget, group
+        self.facts = ModelFacts("simulated", ("Simulated",), VOCAB_SIZE, (0,), {"top_p": 0.5}, 123, experts=256)
         self.kernel_choices = {"attention": "simulated"}
         self.slots = {}
         self.memory = {}  # By (pool, page, row).
         self.computed_tokens = 0
+        self.rounding = (
+            None  # If a random.Random: it flips near-ties, so routes differ each time that they are computed.
+        )
 
     def cache_budget(self):
         return self.budget
@@ -112,10 +116,16 @@ class SimulatedExecutor:
     def allocate(self, pools):
         self.pools = pools
 
-    def submit(self, plan):
-        return Pending(self, plan)
+    def forward(self, plans):
+        assert len(plans) == self.settings.attn_dp_size and any(plan != StepPlan() for plan in plans)
+        self.unsampled = plans[self.group]
 
-    def run(self, plan):
+    def sample(self, masks):
+        return Pending(self, self.__dict__.pop("unsampled"), masks)
+
+    def run(self, plan, masks):
+        if plan == StepPlan():
+            return StepResult([])
         self._prepare(plan)
         spans = [(slot, self.slots[slot].length, self.slots[slot].length + 1) for slot in plan.decode_slots]
         spans += [(chunk.slot, chunk.start, chunk.start + len(chunk.token_ids)) for chunk in plan.chunks]
@@ -129,7 +139,9 @@ class SimulatedExecutor:
             self._read(self.slots[slot], start, end)
         self.computed_tokens += sum(end - start for _, start, end in spans)
 
-        rows = b"".join(routes(p) for slot, start, end in spans for p in self.slots[slot].prints[start + 1 : end + 1])
+        given = {(chunk.slot, position): row for chunk in plan.chunks for position, row in _replayed(chunk)}
+        places = [(slot, position) for slot, start, end in spans for position in range(start, end)]
+        rows = b"".join(self._route(*place, given.get(place)) for place in places)
         result = StepResult([], captured={ROUTED_EXPERTS: np.frombuffer(rows, np.uint8).reshape(-1, 2, 2)})
         for chunk in plan.chunks:
             slot = self.slots[chunk.slot]
@@ -138,8 +150,22 @@ class SimulatedExecutor:
                 prints = slot.prints[chunk.start + chunk.score_offset + 1 : slot.length + 1]
                 result.chunk_scores[chunk.slot] = _scores(slot, prints[: len(chunk.score_ids)], chunk.score_ids)
         for slot in plan.decode_slots + [chunk.slot for chunk in plan.chunks if chunk.samples]:
-            self._sample(slot, result)
+            self._sample(slot, result, masks)
         return result
+
+    def routes_behind_cache(self, slot, start, end):
+        return b"".join(self.memory[self._route_cell(slot, position)] for position in range(start, end))
+
+    def _route(self, slot, position, given):
+        row = routes(self.slots[slot].prints[position + 1])
+        if self.rounding and self.rounding.random() < 0.1:
+            row = self.rounding.randbytes(4)
+        self.memory[self._route_cell(slot, position)] = given or row
+        return given or row
+
+    def _route_cell(self, slot, position):
+        page, row = divmod(position, self.pools[0].page_tokens)
+        return ROUTED_EXPERTS, self.slots[slot].tables.get((0, page)), row
 
     def _prepare(self, plan):
         for admission in plan.admissions:
@@ -180,15 +206,25 @@ class SimulatedExecutor:
         for cell, expected in self._cells(slot, start, end, reading=True):
             assert self.memory[cell] == expected, f"{cell} holds another prefix's row"
 
-    def _sample(self, index, result):
+    def _sample(self, index, result, masks):
         slot = self.slots[index]
         assert slot.length == len(slot.tokens)
         token = -1 if slot.tokens[-1] in (POISON, -1) else draw(slot.prints[-1], slot.admission.sampling.seed)
+        if slot.admission.sampling.constrained:
+            row = np.frombuffer(masks.words, np.uint8).reshape(len(masks.slots), -1)[masks.slots.index(index)]
+            allowed = np.flatnonzero(np.unpackbits(row, bitorder="little"))
+            token = int(allowed[token % len(allowed)])
         result.tokens.append(token)
         if slot.admission.logprobs is not None:
             result.sample_scores[index] = _scores(slot, slot.prints[-1:], [token])
         slot.tokens.append(token)
         slot.prints.append(hash((slot.prints[-1], token)))
+
+
+def _replayed(chunk):
+    rows = [chunk.routes[offset : offset + 4] for offset in range(0, len(chunk.routes), 4)]
+    assert 0 <= chunk.routes_offset <= len(chunk.token_ids) - len(rows)
+    return enumerate(rows, chunk.start + chunk.routes_offset)
 
 
 def _scores(slot, prints, tokens):

@@ -17,6 +17,11 @@ def start(folder, **settings):
     return executor
 
 
+def run(executor, plan):
+    executor.forward([plan])
+    return executor.sample().result()
+
+
 def admit(slot, prompt, sampling=None, logprobs=None, output=()):
     pages = list(range((slot + 1) * PAGES_PER_SLOT, slot * PAGES_PER_SLOT, -1))
     admission = Admission(slot, sampling or SamplingSettings(), logprobs, [*prompt, *output], len(prompt))
@@ -34,7 +39,7 @@ def generate(executor, prompt, count, sampling=None, *, slot=1, output=()):
         StepPlan(chunks=[Chunk(slot, cut, known[cut:], True, 0, known[cut + 1 :])]),
         *[StepPlan(decode_slots=[slot])] * (count - 1),
     ]
-    results = [executor.submit(plan).result() for plan in plans]
+    results = [run(executor, plan) for plan in plans]
     scores = [part[slot].chosen for result in results for part in (result.chunk_scores, result.sample_scores) if part]
     routes = [result.captured[ROUTED_EXPERTS] for result in results if result.captured]
     tokens = [token for result in results for token in result.tokens]

@@ -49,6 +49,8 @@ class Lane:
             if update.cached_tokens is not None:
                 entry(handle).cached_tokens = update.cached_tokens
                 entry(handle).queue_seconds = update.queue_seconds
+                if update.dp_rank is not None:
+                    entry(handle).dp_rank = update.dp_rank
             for piece, piece_bytes in self._pieces(update):
                 # The pieces of one run are full but for the last, so two of them never meet in a message.
                 if size and size + piece_bytes > PIECE_BYTES:

@@ -1,19 +1,19 @@
-"""What the front and a rank say to each other: length-prefixed msgpack over a socket pair."""
-
-import struct
+"""What the front and a rank say to each other, over a socket pair."""
 
 import msgspec
 
 from trunkline.common.settings import Settings
+from trunkline.worker.layout import Seat
 from trunkline.worker.scheduling.messages import Load, Output, Request
 from trunkline.worker.state import PagedState
 from trunkline.worker.step import ModelFacts
 
-LENGTH = struct.Struct("<Q")
-
 
 class Start(msgspec.Struct, tag=True):
     settings: Settings
+    seat: Seat = Seat()
+    meeting_point: tuple[str, int] | None = None  # Where rank 0 listens, if there are others.
+    listener_fd: int | None = None  # For rank 0: that socket, inherited.
     crashed: tuple[str, ...] = ()  # What earlier ranks were checking when they died.
 
 
@@ -23,6 +23,22 @@ class Work(msgspec.Struct, tag=True):
 
 
 class Flush(msgspec.Struct, tag=True):
+    pass
+
+
+class StartProfile(msgspec.Struct, tag=True):
+    """As `StartProfileRequest` in worker.proto."""
+
+    files: list[str]  # By rank.
+    skip_steps: int
+    num_steps: int
+    cpu: bool
+    gpu: bool
+    with_stack: bool
+    record_shapes: bool
+
+
+class StopProfile(msgspec.Struct, tag=True):
     pass
 
 
@@ -36,16 +52,33 @@ class Totals(msgspec.Struct, array_like=True):
     steps: int = 0
 
 
-class Report(msgspec.Struct, tag=True):
-    """Follows every step, even one with no output, so the front can tell a busy rank from a hung one."""
-
+class GroupReport(msgspec.Struct, array_like=True):
     output: Output
     load: Load
     totals: Totals
+
+
+class Report(msgspec.Struct, tag=True):
+    """Follows every step, even one with no output, so the front can tell a busy rank from a hung one."""
+
+    groups: list[GroupReport]
     flushed: bool | None = None  # Answers the oldest open `Flush`.
 
 
+class Beat(msgspec.Struct, tag=True):
+    """From a rank with nothing to report. A follower's first one says that its replica is warm."""
+
+    is_idle: bool
+
+
+class ProfileEnded(msgspec.Struct, tag=True):
+    files: list[str]
+    problem: str = ""
+
+
 class Ready(msgspec.Struct, tag=True, kw_only=True):
+    """From rank 0. The sizes and the load are those of each attention group."""
+
     settings: Settings  # Resolved.
     facts: ModelFacts
     kernels: dict[str, str]
@@ -64,17 +97,14 @@ class Checking(msgspec.Struct, tag=True):
 
 
 class Failed(msgspec.Struct, tag=True):
-    """A `StartupError`."""
+    """A `StartupError`, or the loss of another rank. The sender waits to be killed."""
 
     message: str
 
 
-Command = Start | Work | Flush
-Event = Checking | Ready | Failed | Report
-
-_encoder = msgspec.msgpack.Encoder()
+Command = Start | Work | Flush | StartProfile | StopProfile
+Event = Checking | Ready | Failed | Report | Beat | ProfileEnded
 
 
-def frame(message: Command | Event) -> bytes:
-    body = _encoder.encode(message)
-    return LENGTH.pack(len(body)) + body
+def beat_seconds(settings: Settings) -> float:
+    return min(1.0, settings.watchdog_timeout / 8)

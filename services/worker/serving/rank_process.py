@@ -9,25 +9,29 @@ import subprocess
 import sys
 from collections.abc import AsyncIterator
 
-import msgspec
 import psutil
 
-from trunkline.worker.serving.protocol import LENGTH, Command, Event, frame
+from trunkline.worker.serving.framing import LENGTH, decoder, frame
+from trunkline.worker.serving.protocol import Command, Event, Start
 
 _RANK_MODULE = "trunkline.worker.serving.rank"
 _EXIT_SECONDS = 5
 
 
 class RankLost(Exception):
-    """The rank has died or hangs."""
+    """A rank has died or hangs."""
 
 
 class RankProcess:
-    def __init__(self, process: subprocess.Popen[bytes], reader: asyncio.StreamReader, writer: asyncio.StreamWriter):
-        self._process = process
+    def __init__(
+        self, name: str, process: subprocess.Popen[bytes], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        self.name = name
+        self.process = process
+        self.silent_seconds = 0.0  # The watchdog counts them.
         self._reader = reader
         self._writer = writer
-        self._decoder: msgspec.msgpack.Decoder[Event] = msgspec.msgpack.Decoder(Event)
+        self._decoder = decoder(Event)
 
     def send(self, command: Command) -> None:
         if not self._writer.is_closing():
@@ -36,20 +40,22 @@ class RankProcess:
     async def receive(self) -> Event:
         try:
             [length] = LENGTH.unpack(await self._reader.readexactly(LENGTH.size))
-            return self._decoder.decode(await self._reader.readexactly(length))
+            body = await self._reader.readexactly(length)
         except (asyncio.IncompleteReadError, ConnectionError):
-            raise RankLost(f"The engine {await asyncio.to_thread(self._fate)}") from None
+            raise RankLost(f"{self.name} {await asyncio.to_thread(self._fate)}") from None
+        self.silent_seconds = 0.0
+        return self._decoder.decode(body)
 
     def is_frozen(self) -> bool:
         """Whether a signal has stopped it."""
         try:
-            return psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED
+            return psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED
         except psutil.NoSuchProcess:
             return False
 
     def _fate(self) -> str:
         try:
-            status = self._process.wait(_EXIT_SECONDS)
+            status = self.process.wait(_EXIT_SECONDS)
         except subprocess.TimeoutExpired:
             return "stopped answering"
         if status == -signal.SIGKILL:
@@ -58,18 +64,21 @@ class RankProcess:
 
 
 @contextlib.asynccontextmanager
-async def rank_process() -> AsyncIterator[RankProcess]:
+async def rank_process(name: str, start: Start) -> AsyncIterator[RankProcess]:
     ours, theirs = socket.socketpair()
     with theirs:
         # -P keeps the working directory, which may hold a checkpoint's code, off the import path.
         command = [sys.executable, "-P", "-m", _RANK_MODULE, str(theirs.fileno()), str(os.getpid())]
         # Threads that spin while they wait make a step a hundred times slower when the cores are shared.
         environment = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ}
-        process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
+        inherited = [fd for fd in (theirs.fileno(), start.listener_fd) if fd is not None]
+        process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, pass_fds=inherited)
     try:
         reader, writer = await asyncio.open_unix_connection(sock=ours, limit=1 << 22)
         with contextlib.closing(writer):
-            yield RankProcess(process, reader, writer)
+            rank = RankProcess(name, process, reader, writer)
+            rank.send(start)
+            yield rank
     finally:
         process.kill()
         process.wait()

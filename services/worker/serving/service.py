@@ -13,6 +13,9 @@ from trunkline.common.rpc import worker_pb2, worker_pb2_grpc
 from trunkline.common.settings import READERS, Settings
 from trunkline.worker.serving.dispatcher import Dispatcher
 from trunkline.worker.serving.lane import Lane as CallerLane
+from trunkline.worker.serving.node import seats
+from trunkline.worker.serving.profiles import ProfileError
+from trunkline.worker.serving.protocol import GroupReport, Ready
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -54,8 +57,8 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
 
     def summary(self) -> worker_pb2.WorkerDescription:
         """The part of the description that goes in the lease."""
-        engine, report = self._dispatcher.engine, self._dispatcher.latest
-        facts = engine.facts
+        engine, replicas = self._dispatcher.engine, self._dispatcher.node.engines
+        facts, groups = engine.facts, engine.settings.attn_dp_size
         model = worker_pb2.ModelDescription(
             model_type=facts.model_type,
             architectures=facts.architectures,
@@ -67,29 +70,59 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             weight_version=engine.settings.weight_version,
             page_size=engine.settings.page_size,
         )
-        state = worker_pb2.EngineState(
-            pools=[worker_pb2.PoolState(**asdict(pool)) for pool in report.load.pools],
-            running=report.load.running,
-            waiting=report.load.waiting,
-            max_running=engine.max_running,
-            token_capacity=engine.token_capacity,
-            weight_bytes=facts.weight_bytes,
-            cache_bytes=engine.cache_bytes,
-            preemptions=report.load.preemptions,
-            **asdict(report.totals),
-        )
         return worker_pb2.WorkerDescription(
             worker_id=self._dispatcher.worker_id,
             model=model,
-            engines=[state],
+            engines=[_engine_state(replicas[i // groups], report) for i, report in enumerate(self._dispatcher.latest)],
             max_queued=engine.settings.max_queued_requests,
         )
 
     async def FlushCache(self, request: worker_pb2.FlushCacheRequest, context: Context) -> worker_pb2.FlushCacheReply:
         return worker_pb2.FlushCacheReply(flushed=await self._dispatcher.flush(request.timeout_seconds))
 
+    async def StartProfile(self, request: worker_pb2.StartProfileRequest, context: Context) -> worker_pb2.ProfileReply:
+        try:
+            return worker_pb2.ProfileReply(files=self._dispatcher.profiles.start(request))
+        except ProfileError as error:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+
+    async def StopProfile(self, request: worker_pb2.StopProfileRequest, context: Context) -> worker_pb2.ProfileReply:
+        try:
+            return worker_pb2.ProfileReply(files=await self._dispatcher.profiles.stop())
+        except ProfileError as error:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+
+
+def _engine_state(engine: Ready, report: GroupReport) -> worker_pb2.EngineState:
+    return worker_pb2.EngineState(
+        pools=[worker_pb2.PoolState(**asdict(pool)) for pool in report.load.pools],
+        running=report.load.running,
+        waiting=report.load.waiting,
+        max_running=engine.max_running,
+        token_capacity=engine.token_capacity,
+        weight_bytes=engine.facts.weight_bytes,
+        cache_bytes=engine.cache_bytes,
+        preemptions=report.load.preemptions,
+        **asdict(report.totals),
+    )
+
 
 def _settings_json(settings: Settings) -> str:
     ours = (field for field in dataclasses.fields(settings) if "worker" in READERS[field.name])
     shown = (field for field in ours if not field.metadata["option"].secret)
-    return json.dumps({field.name: getattr(settings, field.name) for field in shown})
+    return json.dumps({field.name: getattr(settings, field.name) for field in shown} | {"ranks": _ranks(settings)})
+
+
+def _ranks(settings: Settings) -> list[dict[str, int]]:
+    return [
+        {
+            "replica": replica,
+            "rank": seat.rank,
+            "node": node,
+            "attention_group": seat.attention_group,
+            "expert_group": seat.rank // seat.layout.expert_tp,
+        }
+        for replica in range(settings.dp_size)
+        for node in range(settings.nnodes)
+        for seat in seats(settings, replica, node)
+    ]

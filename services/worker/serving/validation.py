@@ -1,12 +1,13 @@
 """Turns a caller's sequence into a request. The router has checked it, but nothing unchecked may reach a kernel."""
 
+import math
 from collections.abc import Collection
 
 import numpy as np
 
 from trunkline.common.rpc import worker_pb2
 from trunkline.common.token_ids import ID_BYTES
-from trunkline.worker.scheduling.messages import Request
+from trunkline.worker.scheduling.messages import Request, RowRun
 from trunkline.worker.serving.protocol import Ready
 from trunkline.worker.step import LogprobSettings, SamplingSettings
 
@@ -41,7 +42,10 @@ def checked_request(sequence_id: int, sequence: worker_pb2.Sequence, engine: Rea
         ignore_eos=sequence.sampling.ignore_eos,
         cache_salt=sequence.cache_salt,
         priority=sequence.priority,
+        grammar=sequence.grammar,
     )
+    schedulers = engine.settings.dp_size * engine.settings.attn_dp_size
+    _require(sequence.dp_rank < schedulers, f"the DP rank must be less than {schedulers}")
     if sequence.HasField("logprobs"):
         request.logprobs = _logprobs(sequence.logprobs, vocab_size)
         if sequence.logprobs.HasField("prompt_start"):
@@ -51,7 +55,20 @@ def checked_request(sequence_id: int, sequence: worker_pb2.Sequence, engine: Rea
         request.routed_experts_start = sequence.routed_experts_start
         _require(engine.routed_experts is not None, "routed experts need --enable-return-routed-experts")
         _require(request.routed_experts_start <= prompt_length + output_length, "routed_experts_start is past the end")
+    if sequence.reported_routed_experts:
+        request.reported_routed_experts = _reported_rows(sequence, engine)
     return request
+
+
+def _reported_rows(sequence: worker_pb2.Sequence, engine: Ready) -> RowRun:
+    entry, packed, end = engine.routed_experts, sequence.reported_routed_experts, sequence.routed_experts_start
+    if entry is None:
+        raise BadSequence("routed experts need --enable-return-routed-experts")
+    count, rest = divmod(len(packed), ID_BYTES * math.prod(entry.shape))
+    _require(not rest and count <= end, "reported_routed_experts is not whole rows before routed_experts_start")
+    experts = np.frombuffer(packed, "<u4")
+    _require(int(experts.max()) < engine.facts.experts, "reported_routed_experts has an expert that the model lacks")
+    return RowRun(end - count, count, experts.astype(entry.dtype).tobytes())
 
 
 def _sampling(sampling: worker_pb2.Sampling, vocab_size: int) -> SamplingSettings:

@@ -56,12 +56,16 @@ class Harness:
         """Plans a step or retires one."""
         if len(self.in_flight) < 1 + overlap and (plan := self.scheduler.plan()):
             self.plans.append(plan)
-            self.in_flight.append(self.executor.submit(plan))
+            self.executor.forward([plan])
+            self.in_flight.append(self.executor.sample(None))
         elif self.in_flight:
-            self.scheduler.retire(self.in_flight.popleft().result())
+            self.retire()
         else:
             assert self.scheduler.idle, "there is work, but no step"
         self._collect()
+
+    def retire(self):
+        self.scheduler.retire(self.in_flight.popleft().result())
 
     def drain(self):
         for _ in range(20_000):

@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.simulated_executor import MODELS, POISON, undisturbed
 from tests.worker.scheduling.harness import Harness
+from trunkline.common.page_hashes import page_hashes, root_hash
+from trunkline.common.token_ids import pack_ids
 from trunkline.worker.step import LogprobSettings
 
 every_model = pytest.mark.parametrize("model", MODELS)
@@ -171,3 +173,35 @@ def test_the_idle_check_notices_a_leak():
     harness.scheduler._cache._stores[0].pages.allocate(1)
     with pytest.raises(RuntimeError, match="leaked"):
         harness.run(text(5), 1)
+
+
+def test_snapshots_are_published_only_where_a_request_may_resume():
+    harness = Harness("hybrid", chunked_prefill_size=16)
+    log = harness.submit(text(50), 45)
+    ever = set()
+    while not harness.scheduler.idle:
+        harness.advance()
+        ever |= harness.prefixes
+    hashes = page_hashes(root_hash(""), pack_ids(log.tokens), 4)
+    assert ever == harness.prefixes == {hashes[48 // 4 - 1], hashes[92 // 4 - 1]}
+    assert [len(chunk.token_ids) for plan in harness.plans for chunk in plan.chunks] == [16, 16, 16, 2]
+
+
+@every_model
+def test_a_preempted_sequence_resumes_near_where_it_stopped(model):
+    harness = Harness(model, max_running_requests=1)
+    low = harness.submit(text(30), 100)
+    while len(low.tokens) < 100:
+        harness.advance()
+    harness.submit(text(5, 1), 5, priority=1)
+    harness.drain()
+    assert low.finish.preemptions == 1 and low.tokens == undisturbed(text(30), 130)
+    assert harness.executor.computed_tokens <= 129 + 9 + harness.layout.grain.block
+
+
+def test_one_recurrent_block_is_enough():
+    harness = Harness("hybrid", max_mamba_cache_size=1)
+    logs = [harness.submit(text(20), 20) for _ in range(3)]
+    harness.drain()
+    assert harness.layout.max_running == harness.pools["recurrent"].total == 1
+    assert [log.tokens for log in logs] == [undisturbed(text(20), 40)] * 3

@@ -21,14 +21,28 @@ def test_pages_hold_whole_rows_and_host_rows_cost_no_device_memory():
     assert layout.device_bytes == 11 * (4 + 1) * 16 + 2 * 21 * 4 * 16
 
 
-def test_qwen3_next_has_room_for_its_batch():
+def h200_layout(states, gigabytes, running):
+    flags = {"page_size": 16, "context_length": 131072, "chunked_prefill_size": 8192, "max_total_tokens": None}
+    return size_cache(states, gigabytes * 10**9, settings_for(max_running_requests=running, **flags))
+
+
+@pytest.mark.parametrize(("running", "least_blocks"), [(1, 64), (128, 3 * 128), (256, 2 * 256)])
+def test_qwen3_next_has_room_for_its_batch_and_for_snapshots(running, least_blocks):
     states = [
         PagedState(name="kv", shape=(12, 2, 2, 256), dtype="bfloat16", value_bytes=2),
         RecurrentState(name="delta", shape=(36, 32, 128, 128), dtype="float32", value_bytes=4),
+        RecurrentState(name="convolution", shape=(36, 8192, 3), dtype="bfloat16", value_bytes=2),
     ]
-    settings = settings_for(max_total_tokens=None, page_size=16, max_running_requests=256, context_length=8192)
-    layout = size_cache(states, 50 * 10**9, settings)
-    assert layout.pools[1].pages > 2 * 256 and layout.token_capacity > 256 * 1280
+    layout = h200_layout(states, 50, running)
+    assert layout.max_running == running and layout.pools[1].pages > least_blocks
+    assert layout.token_capacity > max(running * 1280, 131072)
+
+
+def test_gpt_oss_spends_little_on_windows_yet_keeps_thousands():
+    half = {"shape": (12, 2, 8, 64), "dtype": "bfloat16", "value_bytes": 2}
+    layout = h200_layout([PagedState(name="kv", **half), PagedState(name="near", window=128, **half)], 110, 256)
+    full, window = layout.pools
+    assert 2000 * (128 // 16) < window.pages < full.pages / 6
 
 
 def test_too_little_memory_names_the_remedy():

@@ -17,6 +17,7 @@ class Answer:
     logprobs: list = field(default_factory=list)
     rows: list = field(default_factory=list)
     cached_tokens: int | None = None
+    dp_rank: int | None = None
     finish: worker_pb2.Finish | None = None
 
 
@@ -35,6 +36,7 @@ def gather(messages):
                 answer.rows.append(update.routed_experts)
             if update.HasField("cached_tokens"):
                 answer.cached_tokens = update.cached_tokens
+                answer.dp_rank = update.dp_rank if update.HasField("dp_rank") else None
             if update.HasField("finish"):
                 answer.finish = update.finish
     return answers

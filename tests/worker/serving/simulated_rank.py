@@ -1,4 +1,4 @@
-"""The real rank process around the simulated executor. The model path says how its start goes wrong."""
+"""The real rank process around the simulated executor. The model path says how the last rank's start goes wrong."""
 
 import os
 import signal
@@ -8,11 +8,12 @@ from types import SimpleNamespace
 
 from tests.support.simulated_executor import MODELS, SimulatedExecutor
 from trunkline.common.errors import StartupError
-from trunkline.worker.serving import rank
+from trunkline.worker.serving.rank import __main__ as rank
+from trunkline.worker.serving.rank import meeting
 
 
-def make_executor(settings, guard):
-    match settings.model_path:
+def make_executor(settings, guard, seat):
+    match settings.model_path if seat.rank == settings.tp_size - 1 else None:
         case "missing":
             raise StartupError("There is no such model")
         case "too-large":
@@ -23,10 +24,12 @@ def make_executor(settings, guard):
             if "wild" not in guard.crashed or settings.model_path == "always-crashing":
                 guard.announce("wild")
                 os.kill(os.getpid(), signal.SIGKILL)
-    return SimulatedExecutor(MODELS["hybrid"][:1], settings, budget=1 if settings.model_path == "no-room" else 1 << 30)
+    budget = 1 if settings.model_path == "no-room" else 1 << 30
+    return SimulatedExecutor(MODELS["hybrid"][:1], settings, budget, seat.attention_group)
 
 
 if __name__ == "__main__":
     sys.modules["trunkline.worker.execution.executor"] = SimpleNamespace(Executor=make_executor)
     sys.modules["trunkline.worker.kernels.table"] = SimpleNamespace(CrashGuard=namedtuple("Guard", "crashed announce"))
+    meeting.join_process_group = lambda *arguments: None
     rank.main(*map(int, sys.argv[1:]))

@@ -1,84 +1,25 @@
-"""The real gRPC service, dispatcher and engine loop, with the simulated executor in a thread."""
+"""The real gRPC service, dispatcher and engine loop, around the simulated executor."""
 
 import asyncio
-import contextlib
 import json
 import math
 import socket
-import tempfile
-import threading
 
 import grpc
 import pytest
 
-from tests.support.simulated_executor import (
-    MODELS,
-    VOCAB_SIZE,
-    SimulatedExecutor,
-    fingerprints,
-    logprob,
-    routes,
-    settings_for,
-    undisturbed,
-)
+from tests.support.simulated_executor import MODELS, VOCAB_SIZE, fingerprints, logprob, routes, undisturbed
 from tests.worker.serving.callers import gather, sequence
-from trunkline.common.grpc_support import open_channel
-from trunkline.common.rpc import worker_pb2, worker_pb2_grpc
+from tests.worker.serving.threaded_worker import LONG, answers_to, exchange, worker
+from trunkline.common.rpc import worker_pb2
 from trunkline.common.token_ids import pack_ids
 from trunkline.worker.scheduling.messages import Load, Output, RowRun, Update
 from trunkline.worker.serving import lane as lane_module
-from trunkline.worker.serving.dispatcher import Dispatcher
-from trunkline.worker.serving.engine import Engine
-from trunkline.worker.serving.front_link import FrontLink
-from trunkline.worker.serving.protocol import Report, Totals, frame
-from trunkline.worker.serving.rank_process import RankProcess
-from trunkline.worker.serving.service import WorkerService
+from trunkline.worker.serving.framing import frame
+from trunkline.worker.serving.protocol import Command, GroupReport, Report, Totals
+from trunkline.worker.serving.rank.link import Link
 
 pytestmark = pytest.mark.timeout(60)
-LONG = 50_000
-
-
-def run_engine(connection, executor):
-    front = FrontLink(connection)
-    engine = Engine(executor, front)
-    with connection, contextlib.suppress(ConnectionError):
-        front.send(engine.describe())
-        engine.run()
-
-
-@contextlib.asynccontextmanager
-async def worker(states=MODELS["full"], **flags):
-    executor = SimulatedExecutor(states, settings_for(context_length=2 * LONG, max_total_tokens=4 * LONG, **flags))
-    ours, theirs = socket.socketpair()
-    threading.Thread(target=run_engine, args=(theirs, executor), daemon=True).start()
-    reader, writer = await asyncio.open_unix_connection(sock=ours)
-    rank = RankProcess(None, reader, writer)
-    dispatcher = Dispatcher(rank, await rank.receive())
-    dispatching = asyncio.create_task(dispatcher.run())
-    server = grpc.aio.server()
-    worker_pb2_grpc.add_WorkerServicer_to_server(WorkerService(dispatcher), server)
-    with tempfile.TemporaryDirectory() as folder:
-        server.add_insecure_port(f"unix:{folder}/worker")
-        await server.start()
-        try:
-            async with open_channel(f"unix:{folder}/worker") as channel:
-                yield worker_pb2_grpc.WorkerStub(channel)
-        finally:
-            await server.stop(None)
-            dispatching.cancel()
-            writer.close()
-
-
-async def exchange(stub, *sequences, abort=()):
-    return [message async for message in stub.Lane(iter([worker_pb2.WorkerInput(submit=sequences, abort=abort)]))]
-
-
-def answers_to(*sequences, abort=(), **flags):
-    async def scenario():
-        async with worker(**flags) as stub:
-            return await exchange(stub, *sequences, abort=abort)
-
-    return gather(asyncio.run(scenario()))
 
 
 async def start_long_sequence(stub):
@@ -125,6 +66,11 @@ BAD = [
     ("top_count", {"logprobs": {"top_count": VOCAB_SIZE + 1}}),
     ("probe_ids", {"logprobs": {"probe_ids": [VOCAB_SIZE]}}),
     ("probe_ids", {"logprobs": {"probe_ids": [1] * 100_000}}),
+    ("whole rows", {"routed_experts_start": 1, "reported_routed_experts": pack_ids([1] * 3)}),
+    ("whole rows", {"routed_experts_start": 1, "reported_routed_experts": pack_ids([1] * 8)}),
+    ("model lacks", {"routed_experts_start": 1, "reported_routed_experts": pack_ids([1, 2, 3, 256])}),
+    ("DP rank", {"dp_rank": 1}),
+    ("--skip-tokenizer-init", {"grammar": "start: /a/"}),
     ("prompt_start", {"logprobs": {"prompt_start": 4}}),
     ("routed_experts_start", {"routed_experts_start": 4}),
 ]
@@ -140,6 +86,18 @@ def test_a_bad_sequence_ends_alone():
 def test_routed_experts_need_their_flag():
     finish = answers_to(sequence(1, routed_experts_start=0), states=MODELS["full"][:1])[1].finish
     assert finish.status_code == 400 and "--enable-return-routed-experts" in finish.message
+
+
+def test_rows_from_an_earlier_attempt_are_taken_again():
+    async def scenario():
+        async with worker() as stub:
+            await exchange(
+                stub, sequence(1, range(9), routed_experts_start=3, reported_routed_experts=pack_ids(range(8)))
+            )
+            return gather(await exchange(stub, sequence(1, range(9), routed_experts_start=0)))[1]
+
+    answer = asyncio.run(scenario())
+    assert answer.cached_tokens == 8 and answer.rows[0].values[4:12] == bytes(range(8))
 
 
 def test_large_outputs_come_whole_in_bounded_messages(monkeypatch):
@@ -214,9 +172,9 @@ def test_a_lane_that_is_not_read_ends_at_its_bound(monkeypatch):
 def test_the_engine_never_waits_for_the_front():
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        link = FrontLink(theirs)
+        link = Link(theirs, Command)
         outputs = [Output(updates={i: Update(routed_experts=RowRun(0, 1, bytes([i]) * 300_000))}) for i in range(20)]
-        reports = [Report(output, Load([], 0, 0, 0), Totals()) for output in outputs]
+        reports = [Report([GroupReport(output, Load([], 0, 0, 0), Totals())]) for output in outputs]
         for report in reports:
             link.send(report)
         expected = b"".join(map(frame, reports))

@@ -1,0 +1,51 @@
+"""Chooses among a worker's schedulers: those of its replicas, or of its attention groups."""
+
+from trunkline.common.page_hashes import page_hashes, root_hash
+from trunkline.common.settings import Settings
+from trunkline.worker.scheduling.messages import PrefixChanges, Request
+
+_TOKENS_PER_SEQUENCE = 64  # A cached prefix of this length is worth running beside one more sequence.
+_MOST_FOR_A_PREFIX = 8  # In sequences, so that a prefix that all share does not draw all to one scheduler.
+
+
+class Placement:
+    def __init__(self, settings: Settings) -> None:
+        self.count = settings.dp_size * settings.attn_dp_size
+        self._page_size = settings.page_size
+        self._weighs_prefixes = settings.load_balance_method in ("auto", "cache_aware")
+        self._weighs_load = settings.load_balance_method != "round_robin"
+        self._open = [0] * self.count
+        self._prefixes: list[set[bytes]] = [set() for _ in range(self.count)]
+        self._turn = 0
+
+    def place(self, request: Request, wish: int | None) -> int:
+        chosen = 0 if self.count == 1 else self._cheapest(request) if wish is None else wish
+        self._open[chosen] += 1
+        return chosen
+
+    def note_end(self, scheduler: int) -> None:
+        self._open[scheduler] -= 1
+
+    def note_prefixes(self, scheduler: int, changes: PrefixChanges) -> None:
+        if self.count > 1 and self._weighs_prefixes:
+            self._prefixes[scheduler].update(changes.added)
+            self._prefixes[scheduler].difference_update(changes.removed)
+
+    def _cheapest(self, request: Request) -> int:
+        """Equals take turns."""
+        hits = self._hits(request)
+        per_token = min(1 / _TOKENS_PER_SEQUENCE, _MOST_FOR_A_PREFIX / max(1, *hits))
+        in_turn = [(self._turn + offset) % self.count for offset in range(self.count)]
+        chosen = min(in_turn, key=lambda each: self._weighs_load * self._open[each] - per_token * hits[each])
+        self._turn = chosen + 1
+        return chosen
+
+    def _hits(self, request: Request) -> list[int]:
+        if not any(self._prefixes):
+            return [0] * self.count
+        hashes = page_hashes(root_hash(request.cache_salt), request.packed_ids, self._page_size)
+        pages = {key: count for count, key in enumerate(hashes, 1)}
+        return [
+            self._page_size * max(map(pages.__getitem__, held.intersection(hashes)), default=0)
+            for held in self._prefixes
+        ]

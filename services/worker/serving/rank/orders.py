@@ -1,0 +1,47 @@
+"""What rank 0 and the other ranks of its replica say to each other, over a TCP connection each."""
+
+from typing import Any
+
+import msgspec
+
+from trunkline.worker.serving.protocol import StartProfile, StopProfile
+from trunkline.worker.step import StepPlan, StepResult, TokenMasks
+
+
+class Hello(msgspec.Struct, tag=True):
+    rank: int
+    version: str
+    settings: dict[str, Any]  # Those that must be the same on every node.
+
+
+class Welcome(msgspec.Struct, tag=True):
+    store_port: int = 0  # Of torch.distributed's store, on rank 0's host.
+    refusal: str = ""
+
+
+class Forward(msgspec.Struct, tag=True):
+    plans: list[StepPlan]  # By attention group.
+    is_masked: bool  # A `Sample` will follow. Otherwise the step samples at once.
+
+
+class Sample(msgspec.Struct, tag=True):
+    masks: TokenMasks | None
+
+
+class Retire(msgspec.Struct, tag=True):
+    """Await the oldest step. The first rank of each attention group answers with its result."""
+
+
+class Tick(msgspec.Struct, tag=True):
+    """Sent while there is no work, and answered, so that a hung rank or a vanished node is noticed then too."""
+
+
+class Answer(msgspec.Struct, tag=True):
+    """To `Retire`, `Tick` and `StopProfile`."""
+
+    result: StepResult | None = None
+    problem: str = ""
+
+
+Order = Welcome | Forward | Sample | Retire | Tick | StartProfile | StopProfile
+Reply = Hello | Answer

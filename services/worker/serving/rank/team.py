@@ -1,0 +1,69 @@
+"""All the ranks of a replica, as rank 0 drives them. A list here has one item for each attention group."""
+
+from collections import deque
+from typing import TYPE_CHECKING
+
+from trunkline.worker.serving.framing import frame
+from trunkline.worker.serving.protocol import StartProfile, StopProfile
+from trunkline.worker.serving.rank.link import Link
+from trunkline.worker.serving.rank.orders import Answer, Forward, Order, Reply, Retire, Sample, Tick
+from trunkline.worker.serving.rank.recorder import Recorder
+from trunkline.worker.step import StepPlan, StepResult, TokenMasks
+
+if TYPE_CHECKING:
+    from trunkline.worker.execution.executor import Executor
+    from trunkline.worker.execution.results import PendingStep
+
+
+class Team:
+    def __init__(self, executor: "Executor", followers: list[Link[Reply]]) -> None:
+        self._executor = executor
+        self._followers = followers
+        self._group_size = (1 + len(followers)) // executor.settings.attn_dp_size
+        self._recorder = Recorder(0)
+        self._in_flight: deque[PendingStep] = deque()
+
+    def forward(self, plans: list[StepPlan], is_masked: bool) -> None:
+        """Queues a step. If it is masked, `sample` must complete it before the next."""
+        self._order(Forward(plans, is_masked))
+        self._executor.forward(plans)
+        if not is_masked:
+            self._in_flight.append(self._executor.sample(None))
+
+    def sample(self, masks: list[TokenMasks | None]) -> None:
+        for rank, follower in enumerate(self._followers, 1):
+            follower.send(Sample(masks[rank // self._group_size]))
+        self._in_flight.append(self._executor.sample(masks[0]))
+
+    def is_oldest_done(self) -> bool:
+        return self._in_flight[0].is_done()
+
+    def retire(self) -> list[StepResult]:
+        self._order(Retire())
+        own = self._in_flight.popleft().result()
+        answers = _answers(self._followers[self._group_size - 1 :: self._group_size])
+        return [own, *(answer.result for answer in answers if answer.result)]
+
+    def tick(self) -> None:
+        self._order(Tick())
+        _answers(self._followers)
+
+    def start_profile(self, profile: StartProfile) -> None:
+        self._order(profile)
+        self._recorder.start(profile)
+
+    def stop_profile(self) -> str:
+        """What went wrong, if anything."""
+        self._order(StopProfile())
+        problems = [self._recorder.stop(), *(answer.problem for answer in _answers(self._followers))]
+        return next(filter(None, problems), "")
+
+    def _order(self, order: Order) -> None:
+        if self._followers:
+            framed = frame(order)
+            for follower in self._followers:
+                follower.send_frame(framed)
+
+
+def _answers(followers: list[Link[Reply]]) -> list[Answer]:
+    return [reply for follower in followers if isinstance(reply := follower.next(), Answer)]

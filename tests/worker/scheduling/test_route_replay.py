@@ -1,0 +1,45 @@
+"""Rounding may route a token differently each time, yet a sequence's cache always follows from the rows it reported."""
+
+import random
+
+import pytest
+
+from tests.support.simulated_executor import MODELS
+from tests.worker.scheduling.harness import Harness
+from trunkline.worker.scheduling.messages import RowRun
+from trunkline.worker.step import SamplingSettings
+
+
+class CheckingHarness(Harness):
+    def retire(self):
+        step = self.scheduler._in_flight[0]
+        super().retire()
+        self._collect()
+        for sequence in step.decodes + [sequence for sequence, _, _ in step.chunks]:
+            log = self.logs[sequence.id]
+            earlier = log.request.reported_routed_experts
+            start = earlier.start if earlier else log.request.routed_experts_start
+            reported = ((earlier.values if earlier else b"") + log.rows)[: 4 * max(0, sequence.settled - start)]
+            assert self.executor.routes_behind_cache(sequence.slot, start, start + len(reported) // 4) == reported
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_preempted_and_moved_sequences_take_their_reported_routes_again(model):
+    replays = 0
+    for seed in range(8):
+        rng = random.Random(seed)
+        harness = CheckingHarness(model, max_total_tokens=120, chunked_prefill_size=rng.choice([7, 64]))
+        harness.executor.rounding = rng
+        for _ in range(12):
+            prompt, start = list(range(rng.randint(10, 40))), rng.choice([0, 9])
+            options = {"routed_experts_start": start, "sampling": SamplingSettings(seed=rng.randrange(3))}
+            if rng.random() < 0.3:
+                count = len(prompt) - 1 - start
+                options["reported_routed_experts"] = RowRun(start, count, rng.randbytes(4 * count)) if count else None
+                options["routed_experts_start"] += count
+            harness.submit(prompt, 50, priority=rng.randrange(2), **options)
+            for _ in range(rng.choice([0, 20])):
+                harness.advance()
+        harness.drain()
+        replays += sum(bool(chunk.routes) for plan in harness.plans for chunk in plan.chunks)
+    assert replays > 20

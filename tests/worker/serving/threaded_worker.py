@@ -1,0 +1,75 @@
+"""The real gRPC service, dispatcher, engines and followers, with each rank a thread around a simulated executor."""
+
+import asyncio
+import contextlib
+import socket
+import tempfile
+import threading
+
+import grpc
+
+from tests.support.simulated_executor import MODELS, SimulatedExecutor, settings_for
+from tests.worker.serving.callers import gather
+from trunkline.common.grpc_support import open_channel
+from trunkline.common.rpc import worker_pb2, worker_pb2_grpc
+from trunkline.worker.scheduling.sizing import size_cache
+from trunkline.worker.serving.dispatcher import Dispatcher
+from trunkline.worker.serving.node import Node, seats
+from trunkline.worker.serving.protocol import Command
+from trunkline.worker.serving.rank.engine import Engine
+from trunkline.worker.serving.rank.follower import Follower
+from trunkline.worker.serving.rank.link import Link
+from trunkline.worker.serving.rank.orders import Order, Reply
+from trunkline.worker.serving.rank_process import RankProcess
+from trunkline.worker.serving.service import WorkerService
+
+LONG = 50_000
+
+
+def run_rank(states, settings, seat, front, peers):
+    executor = SimulatedExecutor(states, settings, group=seat.attention_group)
+    layout = size_cache(states, executor.cache_budget(), settings)
+    executor.allocate(layout.pools)
+    with contextlib.ExitStack() as stack, contextlib.suppress(ConnectionError):
+        link = Link(stack.enter_context(front), Command)
+        peers = [Link(stack.enter_context(peer), Order if seat.rank else Reply) for peer in peers]
+        (Follower(executor, seat, *peers, link) if seat.rank else Engine(executor, layout, link, peers)).run()
+
+
+async def start_replica(states, settings, stack):
+    pairs, ranks = [socket.socketpair() for _ in range(1, settings.tp_size)], []
+    for seat in seats(settings, 0, 0):
+        ours, theirs = socket.socketpair()
+        peers = [pairs[seat.rank - 1][1]] if seat.rank else [leaders for leaders, _ in pairs]
+        threading.Thread(target=run_rank, args=(states, settings, seat, theirs, peers), daemon=True).start()
+        reader, writer = await asyncio.open_unix_connection(sock=ours)
+        stack.callback(writer.close)
+        ranks.append(RankProcess("A rank", None, reader, writer))
+    return ranks
+
+
+@contextlib.asynccontextmanager
+async def worker(states=MODELS["full"], **flags):
+    settings = settings_for(**{"context_length": 2 * LONG, "max_total_tokens": 4 * LONG, **flags})
+    async with contextlib.AsyncExitStack() as stack:
+        replicas = [await start_replica(states, settings, stack) for _ in range(settings.dp_size)]
+        dispatcher = Dispatcher(Node(settings, replicas, [await ranks[0].receive() for ranks in replicas]))
+        stack.callback(asyncio.create_task(dispatcher.run()).cancel)
+        server, address = grpc.aio.server(), f"unix:{stack.enter_context(tempfile.TemporaryDirectory())}/worker"
+        worker_pb2_grpc.add_WorkerServicer_to_server(WorkerService(dispatcher), server)
+        server.add_insecure_port(address)
+        await server.start()
+        stack.push_async_callback(server.stop, None)
+        yield worker_pb2_grpc.WorkerStub(await stack.enter_async_context(open_channel(address)))
+
+
+async def exchange(stub, *sequences, abort=()):
+    return [message async for message in stub.Lane(iter([worker_pb2.WorkerInput(submit=sequences, abort=abort)]))]
+
+
+def answers_to(*sequences, abort=(), **flags):
+    async def scenario():
+        async with worker(**flags) as stub:
+            return await exchange(stub, *sequences, abort=abort)
+
+    return gather(asyncio.run(scenario()))
