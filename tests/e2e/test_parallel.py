@@ -12,7 +12,7 @@ import pytest
 from tests.support.checkpoints import VOCAB_SIZE, write_checkpoint
 from tests.support.servers import eventually, free_port, launched, serving
 
-FLAGS = ["--device", "cpu", "--dtype", "float32", "--enable-return-routed-experts"]
+FLAGS = ["--device", "cpu", "--dtype", "float32", "--enable-return-routed-experts", "--admin-api-key", "key"]
 # Prompts span chunks, and the longer sequences do not fit side by side.
 TIGHT = ["--page-size", "4", "--chunked-prefill-size", "32", "--max-total-tokens", "128"]
 LENGTHS = [(1, 3), (70, 12), (5, 70), (33, 1), (9, 70), (17, 70), (3, 70)]
@@ -88,6 +88,7 @@ def test_a_layout_agrees_with_one_rank(folder, expected, flags, tmp_path):
         assert len(states) == info["dp_size"] * info["attn_dp_size"]
         assert len(info["ranks"]) == info["dp_size"] * info["tp_size"] > 1
 
+        server.http.headers["Authorization"] = "Bearer key"
         server.http.post("/start_profile", json={"output_dir": str(tmp_path)}).raise_for_status()
         for _ in states:
             server.generate(**REQUESTS[0])

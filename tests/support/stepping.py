@@ -29,7 +29,7 @@ def admit(slot, prompt, sampling=None, logprobs=None, output=()):
 
 
 def generate(executor, prompt, count, sampling=None, *, slot=1, output=()):
-    """Returns the new tokens, the logprob of every token but the first, and the routes. The prompt runs in two chunks."""
+    """The new tokens, the logprob of every token but the first, and the routes. The prompt runs in two chunks."""
     known, cut = [*prompt, *output], len(prompt) // 2
     plans = [
         StepPlan(

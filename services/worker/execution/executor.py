@@ -123,10 +123,6 @@ class Executor:
         """Queues the rest of the step, for this rank's attention group."""
         return self._runner.sample(masks, self._communicator.failure)
 
-    def submit(self, plan: StepPlan) -> PendingStep:
-        self.forward([plan])
-        return self.sample()
-
     def _make_runner(self, pools: list[Pool]) -> Runner:
         return Runner(self._model, self._sampler, self._routes, pools, self._limits, self._seat)
 

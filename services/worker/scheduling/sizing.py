@@ -19,7 +19,7 @@ MAX_TOKENS = 1 << 26
 TOKENS_PER_SEQUENCE = 2048
 # With prefix reuse: the running state, and what is kept for the end of the prompt and the end of the output.
 COPIES_WITH_REUSE = 3
-# A prefix is hit only with its window or its snapshot. Where those are cheap, they get this share of the prefixes' bytes.
+# A prefix is hit only with its window or its snapshot. Those get at least this share of the prefixes' bytes.
 KEPT_COPIES_SHARE = 1 / 8
 
 

@@ -119,8 +119,8 @@ def test_dummy_weights_spread_tokens_over_the_experts():
     )
     for slot, prompt in enumerate(np.random.default_rng(1).integers(8192, size=(32, 8)).tolist()):
         admission = stepping.admit(slot, prompt, SamplingSettings(temperature=1.0, seed=slot))
-        executor.submit(StepPlan(**admission, chunks=[Chunk(slot, 0, prompt, True)]))
-    results = [executor.submit(StepPlan(decode_slots=list(range(32)))).result() for _ in range(4)]
+        stepping.run(executor, StepPlan(**admission, chunks=[Chunk(slot, 0, prompt, True)]))
+    results = [stepping.run(executor, StepPlan(decode_slots=list(range(32)))) for _ in range(4)]
     assert all(token >= 0 for result in results for token in result.tokens)
     uniform = 128 * (1 - (1 - 8 / 128) ** 32)
     assert np.mean([result.distinct_experts for result in results]) == pytest.approx(uniform, rel=0.05)

@@ -101,7 +101,8 @@ class Engine:
                     self._report()
             case Flush():
                 self._retire_all()
-                self._report(flushed=all([group.scheduler.flush() for group in self._groups]))
+                is_idle = all(group.scheduler.idle for group in self._groups)
+                self._report(flushed=is_idle and all(group.scheduler.flush() for group in self._groups))
             case StartProfile():
                 self._profile, self._profile_steps = command, 0
             case StopProfile():
