@@ -18,7 +18,8 @@ FULL_STRENGTH = {"worker": 2, "detokenizer": 2, "tokenizer": 2}
 
 @pytest.fixture(scope="module")
 def started(checkpoint):
-    with running_fleet(checkpoint, "--enable-return-routed-experts", "--drain-timeout", "0.3") as fleet:
+    flags = ("--enable-return-routed-experts", "--drain-timeout", "0.3")
+    with running_fleet(checkpoint, *flags, log_level="debug") as fleet:
         router = fleet.start("router", "--incremental-streaming-output")
         fleet.join(router, *FULL_STRENGTH, *FULL_STRENGTH)
         bodies = [load.request(index, NEW_TOKENS) for index in range(load.STREAMS)]
@@ -65,8 +66,43 @@ def assert_some_moved(streams):
     assert any(len(stream.workers) == 2 for stream in streams)
 
 
+def ask(router, text, **fields):
+    return router.generate(text=text, sampling_params={"max_new_tokens": 2, "ignore_eos": True}, **fields)["meta_info"]
+
+
+def indexed_pages(fleet, router):
+    return [router.entry(worker)["indexed_pages"] for worker in fleet.alive("worker")]
+
+
+def test_prompts_follow_their_prefixes_until_a_flush(fleet, router):
+    router.flush()
+    eventually(lambda: indexed_pages(fleet, router) == [0, 0])
+    prefixes = [letter * 160 for letter in "abcd"]
+    homes = [ask(router, prefix + "?")["worker_id"] for prefix in prefixes]
+    eventually(lambda: indexed_pages(fleet, router) == [20, 20])
+    newcomer = fleet.start("router")  # It knows only what the workers have published.
+    newcomer.wait_for(*(service for role in FULL_STRENGTH for service in fleet.alive(role)))
+    eventually(lambda: indexed_pages(fleet, newcomer) == [20, 20])
+    for prefix, home in sorted(zip(prefixes, homes, strict=True), key=lambda pair: pair[1]):
+        meta = ask(newcomer, prefix + "!")
+        assert (meta["worker_id"], meta["cached_tokens"]) == (home, 160)
+    newcomer.flush()
+    newcomer.kill()
+    eventually(lambda: indexed_pages(fleet, router) == [0, 0])
+
+
+def test_each_service_logs_the_request_id_and_no_text(fleet, router):
+    ask(router, "a private matter", rid="line\nbreak")
+    assert {each.role for each in fleet.services if r"'line\nbreak'" in each.log} == {"router", *FULL_STRENGTH}
+    assert not any("private" in each.log for each in fleet.services)
+
+
 def test_a_killed_worker(fleet, router, survive):
-    assert_some_moved(survive(lambda: busiest(fleet, router, "worker").kill()))
+    session = router.post("/open_session", capacity_of_str_len=1, streaming=True)
+    first = ask(router, "one", session_params={"id": session})
+    [worker] = [each for each in fleet.alive("worker") if router.entry(each)["id"] == first["worker_id"]]
+    assert_some_moved(survive(worker.kill))
+    assert ask(router, "two", session_params={"id": session})["prompt_tokens"] == 3 + 2 + 3
 
 
 def test_a_frozen_worker(fleet, router, survive):
@@ -92,19 +128,16 @@ def test_a_killed_tokenizer(fleet, router, survive):
     def kill_and_ask():
         fleet.alive("tokenizer")[0].kill()
         for _ in range(8):
-            assert router.generate(text="a", sampling_params={"max_new_tokens": 1})["output_ids"]
+            assert ask(router, "a")["completion_tokens"] == 2
 
     survive(kill_and_ask)
 
 
 def test_redis_goes_and_comes_back_empty(fleet, router, survive):
-    def ask():
-        return router.generate(text="a" * 99, sampling_params={"max_new_tokens": 1})["meta_info"]
-
     streams = survive(fleet.redis.stop)
     assert all(len(stream.workers) == 1 for stream in streams)
     time.sleep(1)
-    assert ask()["completion_tokens"] == 1
+    assert ask(router, "a" * 99)["completion_tokens"] == 2
     survive(fleet.redis.start)
     eventually(lambda: len(fleet.redis.client.keys("*:lease:*")) == 1 + sum(FULL_STRENGTH.values()))
-    eventually(lambda: all(router.entry(worker)["indexed_pages"] for worker in fleet.alive("worker")))
+    eventually(lambda: all(indexed_pages(fleet, router)))

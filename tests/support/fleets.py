@@ -96,15 +96,16 @@ class Service(Api):
 
 
 class Fleet:
-    def __init__(self, model, worker_flags, folder):
+    def __init__(self, model, worker_flags, log_level, folder):
         self.model = model
         self.redis = RedisServer()
         self.services = []
         self._worker_flags = worker_flags
+        self._log_level = log_level
         self._folder = folder
 
     def start(self, role, *flags, model=None, program=None):
-        command = [*(program or [*TRUNKLINE, role]), "--redis-url", self.redis.url]
+        command = [*(program or [*TRUNKLINE, role]), "--redis-url", self.redis.url, "--log-level", self._log_level]
         if role != "router":
             command += ["--model", model or self.model]
         if role == "worker":
@@ -123,9 +124,9 @@ class Fleet:
 
 
 @contextlib.contextmanager
-def running_fleet(model, *worker_flags):
+def running_fleet(model, *worker_flags, log_level="info"):
     with tempfile.TemporaryDirectory() as folder:
-        fleet = Fleet(model, worker_flags, Path(folder))
+        fleet = Fleet(model, worker_flags, log_level, Path(folder))
         try:
             yield fleet
         finally:

@@ -52,7 +52,8 @@ class StandInWorker(WorkerServicer):
         return pb.WorkerDescription(worker_id=self.id, model=model, engines=[engine], max_queued=queued)
 
     async def Lane(self, inputs, context):
-        sequences, aborts, has_work = {}, [], asyncio.Event()  # By handle: [length, final length, whether it moves].
+        sequences = {}  # By handle: [length, final length, whether it moves].
+        arrivals, aborts, has_work = [], [], asyncio.Event()
         self._lanes.append(sequences)
 
         async def read():
@@ -63,13 +64,16 @@ class StandInWorker(WorkerServicer):
                     length, moves = len(each.prompt_ids) // ID_BYTES, not each.prompt_ids.startswith(pack_ids([HOLD]))
                     known = length + len(each.output_ids) // ID_BYTES
                     sequences[each.handle] = [known, length + each.sampling.max_new_tokens, moves]
+                    arrivals.append(each.handle)
                 aborts.extend(message.abort)
                 has_work.set()
 
         reading = asyncio.create_task(read())
         try:
             while await has_work.wait():
-                output = self._step(sequences, aborts)
+                output = pb.WorkerOutput(updates=[pb.SequenceUpdate(handle=each, cached_tokens=0) for each in arrivals])
+                output.MergeFrom(self._step(sequences, aborts))
+                arrivals.clear()
                 if not sequences:
                     has_work.clear()
                 await context.write(output)

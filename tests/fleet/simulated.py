@@ -1,0 +1,45 @@
+"""A router's real balancer and index, over workers that are no more than a lease and a feed of prefixes."""
+
+from trunkline.common.fleet.lease import new_member_id
+from trunkline.common.fleet.prefix_feed import PrefixFeed
+from trunkline.common.grpc_support import open_channel
+from trunkline.common.page_hashes import page_hashes, root_hash
+from trunkline.common.rpc.member_pb2 import Lease
+from trunkline.common.token_ids import pack_ids
+from trunkline.router.balancer import Balancer
+from trunkline.router.members import Member
+from trunkline.router.prefix_index import PrefixIndex
+
+PAGE_SIZE = 16
+
+
+def pages_of(ids):
+    return page_hashes(root_hash(""), pack_ids(ids), PAGE_SIZE)
+
+
+class SimulatedFleet:
+    def __init__(self, redis, workers, method):
+        description = {"model": {"page_size": PAGE_SIZE}, "engines": [{"token_capacity": 2**16}]}
+        leases = [Lease(id=new_member_id("worker"), worker=description) for _ in range(workers)]
+        self.redis = redis
+        unused_channel = open_channel("127.0.0.1:1")
+        self.workers = [Member(lease, unused_channel, lambda: None) for lease in leases]
+        self.feeds = {worker: PrefixFeed(worker.id) for worker in self.workers}
+        self.index = PrefixIndex()
+        self.index.keep_only(self.workers)
+        self.balancer = Balancer(method, self.index)
+
+    async def publish(self):
+        for feed in self.feeds.values():
+            await feed.publish(self.redis)
+
+    async def settle(self):
+        await self.publish()
+        self.index.keep_only(self.workers)
+        await self.index.read(self.redis)
+
+    def hits(self, ids, salt=""):
+        return self.index.hits(self.index.marks(pack_ids(ids), salt))
+
+    def choose(self, ids):
+        return self.balancer.choose(self.workers, pack_ids(ids), len(ids), "")

@@ -1,0 +1,140 @@
+"""The files that deploy a fleet. No container runs here."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+from importlib import metadata
+from pathlib import Path
+
+import grimp
+import kubernetes_validate
+import pytest
+import yaml
+
+from trunkline.cli.main import build_parser
+from trunkline.common.settings import SERVICES, Settings
+from trunkline.common.settings.flags import flags_of
+
+ROOT = Path(__file__).parents[2]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+TARGETS = re.findall(r"^FROM \S+ AS (\S+)", (ROOT / "Dockerfile").read_text(), re.MULTILINE)
+VARIABLES = {variable for flag in flags_of(Settings) for variable in flag.variables}
+KUBERNETES = ROOT / "deploy/kubernetes"
+KUSTOMIZATION = yaml.safe_load((KUBERNETES / "kustomization.yaml").read_text())
+RESOURCES = [
+    each for name in KUSTOMIZATION["resources"] for each in yaml.safe_load_all((KUBERNETES / name).read_text())
+]
+
+
+def compose_services(*files, **variables):
+    alone = shutil.which("docker-compose", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    command = [alone] if alone else ["docker", "compose"]
+    if not shutil.which(command[0]) or subprocess.run([*command, "version"], capture_output=True).returncode:
+        pytest.skip("needs Docker Compose, which `make test` installs")
+    command += ["--env-file", os.devnull, *(part for file in files for part in ("-f", file)), "config"]
+    environment = {name: os.environ[name] for name in ("PATH", "HOME")} | variables
+    return yaml.safe_load(subprocess.check_output(command, cwd=ROOT, env=environment))["services"]
+
+
+def parsed_command(service):
+    command = service["command"]
+    return build_parser().parse_args(command.split() if isinstance(command, str) else command)
+
+
+def test_compose_needs_no_settings_and_publishes_only_the_router():
+    services = compose_services("compose.yaml")
+    assert services.keys() == {"redis", *SERVICES}
+    assert [name for name, service in services.items() if "ports" in service] == ["router"]
+    assert "127.0.0.1" in str(services["router"]["ports"])
+    for name in SERVICES:
+        assert services[name]["build"]["target"] == parsed_command(services[name]).command == name in TARGETS
+        assert {each for each in services[name]["environment"] if each.startswith("TRUNKLINE_")} <= VARIABLES
+
+
+def test_the_gpu_override():
+    worker = compose_services("compose.yaml", "compose.gpu.yaml", WORKER_ARGS="--tp 2", GPUS_PER_WORKER="2")["worker"]
+    assert worker["build"]["target"] == "worker-cuda" in TARGETS
+    assert (parsed_command(worker).device, parsed_command(worker).tp_size, worker["entrypoint"][1]) == (
+        "cuda",
+        "2",
+        "2",
+    )
+    assert "/models" in str(worker["volumes"])
+
+
+def test_replicas_claim_gpus_of_their_own(tmp_path):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\nprintf 'GPU-%s\\n' a b c\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+
+    def claim(count):
+        """The process, which lives until its input closes, and its first line."""
+        command = [
+            ROOT / "deploy/claim_gpus.sh",
+            str(count),
+            tmp_path,
+            "sh",
+            "-c",
+            "echo $CUDA_VISIBLE_DEVICES; exec cat",
+        ]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        process = subprocess.Popen(command, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"}, text=True, **pipes)
+        return process, process.stdout.readline().strip()
+
+    first, gpus = claim(2)
+    assert gpus == "GPU-a,GPU-b"
+    refused, complaint = claim(2)
+    assert refused.wait() == 1 and "needs 2 GPUs, and 1 are free" in complaint
+    second, gpus = claim(1)
+    assert gpus == "GPU-c"
+    first.kill()
+    first.wait()
+    third, gpus = claim(2)
+    assert gpus == "GPU-a,GPU-b"
+    for process in (first, refused, second, third):
+        process.communicate()
+
+
+@pytest.mark.parametrize("resource", RESOURCES, ids=lambda each: f"{each['kind']}-{each['metadata']['name']}")
+def test_a_manifest_fits_its_schema(resource):
+    kubernetes_validate.validate(resource, kubernetes_validate.latest_version(), strict=True)
+    if resource["kind"] == "Deployment" and resource["metadata"]["name"] in SERVICES:
+        [container] = resource["spec"]["template"]["spec"]["containers"]
+        assert container["image"].removeprefix("trunkline-") in TARGETS
+        assert container["image"] in [image["name"] for image in KUSTOMIZATION["images"]]
+        arguments = build_parser().parse_args(container.get("args", [container["name"]]))
+        grace = resource["spec"]["template"]["spec"]["terminationGracePeriodSeconds"]
+        assert grace > float(arguments.drain_timeout or Settings().drain_timeout)
+
+
+def test_the_manifests_set_real_variables():
+    assert {each.partition("=")[0] for each in KUSTOMIZATION["configMapGenerator"][0]["literals"]} <= VARIABLES
+
+
+def requirements(group):
+    entries = PROJECT["dependency-groups"][group]
+    return {
+        each for entry in entries for each in ([entry] if isinstance(entry, str) else requirements(*entry.values()))
+    }
+
+
+def normalized(requirement):
+    return re.match(r"[\w-]+", requirement)[0].lower().replace("_", "-")
+
+
+@pytest.mark.parametrize(("service", "group"), [("router", "router"), ("tokenizer", "text"), ("detokenizer", "text")])
+def test_a_light_image_installs_what_its_service_imports(service, group, monkeypatch):
+    assert requirements(group) <= set(PROJECT["project"]["dependencies"])
+    monkeypatch.syspath_prepend(ROOT / ".src")
+    graph = grimp.build_graph("trunkline", include_external_packages=True, cache_dir=None)
+    own = graph.find_descendants(f"trunkline.{service}") | {"trunkline.cli.service"}
+    imported = {each for module in own for each in graph.find_upstream_modules(module) if "trunkline" not in each}
+    if service == "router":
+        imported -= {"huggingface_hub", "transformers"}  # Imported inside functions that only the others call.
+    installed, providers = set(map(normalized, requirements(group))), metadata.packages_distributions()
+    missing = [
+        each for each in imported - sys.stdlib_module_names if installed.isdisjoint(map(normalized, providers[each]))
+    ]
+    assert not missing and "torch" not in installed

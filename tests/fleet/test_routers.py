@@ -1,0 +1,221 @@
+"""Two routers in front of stand-in workers."""
+
+import json
+import re
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.fleets import STAND_IN_WORKER, running_fleet
+from tests.support.servers import TRUNKLINE, eventually
+from tests.support.stand_in_worker import HOLD, POISON
+
+DEPLOY = Path(__file__).parents[2] / "deploy"
+SAMPLES = Path(__file__).with_name("samples")
+MODEL_NAME = 'a "model"\n模型'
+SHORT = {"max_new_tokens": 3}
+LONG = {"max_new_tokens": 150}
+PLACES_PER_WORKER = 3
+
+
+def add_worker(fleet, **options):
+    flags = ("--max-running-requests", 2, "--max-queued-requests", 1, "--skip-tokenizer-init")
+    return fleet.start("worker", *flags, program=STAND_IN_WORKER, **options)
+
+
+@pytest.fixture(scope="module")
+def started():
+    """Everything starts before Redis does."""
+    with running_fleet(SAMPLES / "model") as fleet:
+        fleet.redis.stop()
+        flags = ("--enable-metrics", "--served-model-name", MODEL_NAME, "--failover-timeout", 1)
+        routers = [fleet.start("router", *flags) for _ in range(2)]
+        members = [fleet.start("detokenizer", "--skip-tokenizer-init"), add_worker(fleet), add_worker(fleet)]
+        eventually(lambda: all("will keep trying" in each.log for each in (*members, *routers)))
+        refusal = routers[0].http.post("/generate", json={"input_ids": [5]})
+        assert (refusal.status_code, refusal.headers["retry-after"]) == (503, "1")
+        fleet.redis.start()
+        yield fleet
+
+
+@pytest.fixture
+def fleet(started):
+    for _ in range(2 - len(started.alive("worker"))):
+        add_worker(started)
+    for router in started.alive("router"):
+        router.wait_for(*started.alive("worker"), *started.alive("detokenizer"), *started.alive("router"))
+        eventually(lambda router=router: in_flight(router) == 0)
+    return started
+
+
+@pytest.fixture
+def routers(fleet):
+    return fleet.alive("router")
+
+
+def in_flight(router):
+    return sum(member["in_flight"] for member in router.members().values() if member["role"] == "worker")
+
+
+@contextmanager
+def holding(router, *names):
+    """Requests that run until they are aborted."""
+    with ThreadPoolExecutor(len(names)) as pool:
+        replies = [pool.submit(router.generate, input_ids=[HOLD], rid=name) for name in names]
+        try:
+            eventually(lambda: in_flight(router) == len(names))
+            yield replies
+        finally:
+            router.http.post("/abort_request", json={"abort_all": True})
+
+
+def metrics(router):
+    families = text_string_to_metric_families(router.http.get("/metrics").text)
+    return [sample for family in families for sample in family.samples]
+
+
+def total(router, name):
+    return sum(sample.value for sample in metrics(router) if sample.name == name)
+
+
+def turn(router, session, ids, **params):
+    body = {"input_ids": ids, "sampling_params": SHORT, "session_params": {"id": session, **params}}
+    return router.generate(**body, return_prompt_token_ids=True)
+
+
+def test_the_health_command(fleet):
+    def check(port):
+        return subprocess.run([*TRUNKLINE, "health", "--port", str(port)], capture_output=True, text=True)
+
+    assert check(fleet.alive("worker")[0].port).returncode == 0
+    failure = check(fleet.redis.port)
+    assert failure.returncode == 1 and "no service answers" in failure.stderr
+
+
+def test_an_abort_reaches_another_routers_request(routers):
+    with holding(routers[0], "one", "two", "three") as (one, *others):
+        routers[1].http.post("/abort_request", json={"rid": "one"})
+        assert one.result(30)["meta_info"]["finish_reason"]["type"] == "abort"
+        assert not any(other.done() for other in others)
+        routers[1].http.post("/abort_request", json={"abort_all": True})
+        assert all(other.result(30)["meta_info"]["finish_reason"]["type"] == "abort" for other in others)
+
+
+def test_a_full_fleet_refuses_through_every_router_and_is_healthy(routers):
+    with holding(routers[0], *map(str, range(2 * PLACES_PER_WORKER))):
+        for router in routers:
+            eventually(lambda router=router: in_flight(router) == 2 * PLACES_PER_WORKER)
+            refusal = router.http.post("/v1/completions", json={"prompt": [5], "stream": True})
+            assert (refusal.status_code, refusal.headers["retry-after"]) == (503, "1")
+            assert "queue is full" in refusal.text
+            assert router.http.get("/health").status_code == 200
+        assert total(routers[1], "sglang:num_running_reqs") >= 2 * PLACES_PER_WORKER
+    assert routers[0].generate(input_ids=[5], sampling_params=SHORT)["output_ids"]
+
+
+def test_any_router_reports_the_whole_fleets_metrics(routers):
+    expected = {
+        "sglang:num_requests_total": 1,
+        "sglang:prompt_tokens_total": 5,
+        "sglang:generation_tokens_total": 3,
+        "sglang:time_to_first_token_seconds_count": 1,
+        "sglang:inter_token_latency_seconds_count": 2,
+        "sglang:e2e_request_latency_seconds_count": 1,
+        "sglang:queue_time_seconds_count": 1,
+    }
+
+    def totals(router):
+        return {name: total(router, name) for name in expected}
+
+    eventually(lambda: totals(routers[0]) == totals(routers[1]))
+    before = totals(routers[1])
+    routers[0].generate(input_ids=[5] * 5, sampling_params=SHORT)
+    eventually(lambda: {name: value - before[name] for name, value in totals(routers[1]).items()} == expected, 10)
+    assert {sample.labels["model_name"] for sample in metrics(routers[1])} == {MODEL_NAME}
+
+
+@pytest.mark.parametrize("file", ["grafana-dashboard.json", "prometheus-adapter.yaml"])
+def test_what_is_deployed_asks_only_for_metrics_that_exist(routers, file):
+    asked = set(re.findall(r"(?:sglang|trunkline):\w+", (DEPLOY / file).read_text()))
+    assert asked and asked <= {sample.name for sample in metrics(routers[0])}
+
+
+def test_a_streaming_session_runs_one_turn_at_a_time_across_routers(fleet, routers):
+    session = routers[0].post("/open_session", capacity_of_str_len=1, streaming=True, timeout=500)
+    chunks = routers[1].stream("/generate", input_ids=[5], sampling_params=LONG, session_params={"id": session})
+    next(chunks)
+    refusal = routers[0].http.post("/generate", json={"input_ids": [6], "session_params": {"id": session}})
+    assert "another request" in refusal.text
+    *_, last = chunks
+    assert turn(routers[0], session, [6])["prompt_token_ids"] == [5, *last["output_ids"], 6]
+    [key] = fleet.redis.client.keys("*:session:*")
+    assert 400 < fleet.redis.client.ttl(key) <= 500
+    routers[1].http.post("/close_session", json={"session_id": session})
+    assert not fleet.redis.client.keys("*:session:*")
+
+
+def test_sessions_that_were_stored_in_format_1_go_on(fleet, routers):
+    """The sample was written by the first release, for the model beside it. It must never be written again."""
+    records = json.loads((SAMPLES / "sessions-1.json").read_text())
+    for key, fields in records.items():
+        fleet.redis.client.hset(key, mapping={name: bytes.fromhex(value) for name, value in fields.items()})
+    first = [5, 6, 7, 116, 148, 180]
+    assert turn(routers[0], "branching 会话", [9], rid="first")["prompt_token_ids"] == [*first, 9]
+    assert turn(routers[1], "branching 会话", [9], rid="cut")["prompt_token_ids"] == [5, 6, 8, 116, 148, 180, 9]
+    assert turn(routers[0], "streaming", [9])["prompt_token_ids"] == [*first, 8, 244, 37, 69, 9]
+
+    for key in records:
+        fleet.redis.client.hset(key, "version", 2)
+    refusal = routers[0].http.post("/generate", json={"input_ids": [9], "session_params": {"id": "streaming"}})
+    assert refusal.status_code == 409 and "newer format" in refusal.text
+    fleet.redis.client.delete(*records)
+
+
+def test_a_worker_with_another_model_gets_nothing(fleet, routers, tmp_path):
+    other = shutil.copytree(fleet.model, tmp_path / "model")
+    (other / "model.safetensors").write_text("other weights")
+    stranger = add_worker(fleet, model=other)
+    routers[0].wait_for(stranger, state="mismatched")
+    served_by = {routers[0].generate(input_ids=[5], sampling_params=SHORT)["meta_info"]["worker_id"] for _ in range(6)}
+    assert len(served_by) == 2 and routers[0].entry(stranger)["id"] not in served_by
+    stranger.kill()
+
+
+def test_a_request_that_kills_workers_is_given_up_and_a_new_worker_is_used(fleet, routers):
+    routers[0].wait_for(add_worker(fleet))
+    refusal = routers[0].http.post("/generate", json={"input_ids": [POISON]})
+    assert refusal.status_code == 503 and "not tried again" in refusal.text
+    eventually(lambda: len(fleet.alive("worker")) == 1)
+    assert routers[0].generate(input_ids=[5], sampling_params=SHORT)["output_ids"]
+
+
+def test_with_nobody_left_a_stream_ends_with_an_error(fleet, routers):
+    chunks = routers[0].stream("/generate", input_ids=[5], sampling_params={"max_new_tokens": 1000})
+    next(chunks)
+    for worker in fleet.alive("worker"):
+        worker.kill()
+    *_, last = chunks
+    reason = last["meta_info"]["finish_reason"]
+    assert (reason["type"], reason["status_code"]) == ("abort", 503) and "no other took over" in reason["message"]
+    assert [routers[0].http.get(path).status_code for path in ("/ready", "/health")] == [503, 503]
+
+
+@pytest.mark.parametrize("role", ["worker", "detokenizer", "router"])
+def test_sigterm_lets_a_stream_finish_where_it_is(fleet, routers, role):
+    moved = total(routers[0], "trunkline:failovers_total")
+    chunks = routers[0].stream("/generate", input_ids=[5], sampling_params=LONG)
+    next(chunks)
+    [leaving] = [each for each in fleet.alive(role) if routers[0].entry(each)["in_flight"]]
+    leaving.process.terminate()
+    *_, last = chunks
+    assert len(last["output_ids"]) == LONG["max_new_tokens"]
+    assert leaving.process.wait(30) == 0
+    if role != "router":
+        assert total(routers[0], "trunkline:failovers_total") == moved
+    if role == "detokenizer":
+        fleet.start(role, "--skip-tokenizer-init")

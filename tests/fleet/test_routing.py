@@ -1,0 +1,98 @@
+"""The choice of a worker, from what workers have published through a real Redis."""
+
+import asyncio
+import random
+from collections import Counter
+
+import pytest
+
+from tests.fleet.simulated import PAGE_SIZE, SimulatedFleet, pages_of
+from tests.support.fleets import RedisServer
+from trunkline.common.fleet import store
+
+
+@pytest.fixture(scope="module")
+def redis_server():
+    server = RedisServer()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def run(redis_server):
+    """Runs `scenario(fleet)`."""
+
+    async def with_fleet(scenario, workers, method):
+        async with store.connect(redis_server.url) as redis:
+            await scenario(SimulatedFleet(redis, workers, method))
+
+    return lambda scenario, workers=3, method="auto": asyncio.run(with_fleet(scenario, workers, method))
+
+
+def prompt(seed, pages=32):
+    return random.Random(seed).choices(range(1000), k=pages * PAGE_SIZE)
+
+
+def test_the_index_mirrors_the_caches_through_evictions_and_empty_restarts_of_redis(run):
+    async def scenario(fleet):
+        chance, held = random.Random(0), {worker: set() for worker in fleet.workers}
+        for _ in range(300):
+            worker, seed = chance.choice(fleet.workers), chance.randrange(6)
+            pages = pages_of(prompt(seed, 100))
+            fleet.feeds[worker].note(*(([], pages) if seed in held[worker] else (pages, [])))
+            held[worker] ^= {seed}
+            if chance.random() < 0.05:
+                await fleet.redis.flushall()
+                await fleet.publish()  # Finds that its stream has gone.
+            if chance.random() < 0.5:
+                await fleet.publish()
+            if chance.random() < 0.3:
+                await fleet.settle()
+                for seed in range(6):
+                    expected = {worker: 100 * PAGE_SIZE for worker in fleet.workers if seed in held[worker]}
+                    assert fleet.hits(prompt(seed, 100)) == expected
+
+    run(scenario)
+
+
+def test_the_longest_prefix_wins_within_its_salt_until_its_worker_goes(run):
+    async def scenario(fleet):
+        short, long, _ = fleet.workers
+        fleet.feeds[short].note(pages_of(prompt(0))[:8], [])
+        fleet.feeds[long].note(pages_of(prompt(0)), [])
+        await fleet.settle()
+        assert fleet.hits(prompt(0), salt="another tenant") == {}
+        assert fleet.choose(prompt(0) + prompt(1)) is long
+        fleet.workers.remove(long)
+        await fleet.settle()
+        assert fleet.hits(prompt(0)) == {short: 8 * PAGE_SIZE}
+
+    run(scenario)
+
+
+def test_a_hot_prefix_stays_together_at_first_and_then_spills(run):
+    async def scenario(fleet):
+        chosen = []
+        for _ in range(90):
+            chosen.append(fleet.choose(prompt(0)))
+            chosen[-1].carry(1, 0)
+        assert len(set(chosen[:8])) == 1
+        loads = [worker.samples for worker in fleet.workers]
+        assert max(loads) <= 2 * min(loads) + 9
+
+    run(scenario)
+
+
+@pytest.mark.parametrize(
+    ("method", "expected"), [("round_robin", [2, 2, 2]), ("total_requests", [0, 6, 0]), ("total_tokens", [0, 0, 6])]
+)
+def test_the_other_methods_ignore_the_cache(run, method, expected):
+    async def scenario(fleet):
+        fleet.feeds[fleet.workers[0]].note(pages_of(prompt(0)), [])
+        await fleet.settle()
+        for worker, load in zip(fleet.workers, [(2, 200), (1, 300), (3, 100)], strict=True):
+            worker.carry(*load)
+        counts = Counter(fleet.choose(prompt(0)) for _ in range(6))
+        assert [counts[worker] for worker in fleet.workers] == expected
+
+    run(scenario, method=method)
