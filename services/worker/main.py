@@ -55,16 +55,21 @@ async def _serve_requests(node: Node, address: str) -> None:
 
 async def _serve_health(node: Node, address: str) -> None:
     """A node other than 0 holds no lease and takes no requests. It drains until node 0 has no work for it."""
-    idle = asyncio.Event()
+    idle, draining = asyncio.Event(), asyncio.Event()
 
     def take(replica: int, event: Event) -> None:
         if isinstance(event, Beat) and event.is_idle:
             idle.set()
 
     async def drain() -> None:
+        draining.set()
         idle.clear()
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(idle.wait(), node.settings.drain_timeout)
 
     logger.info("Node %d is ready. Requests go to node 0", node.settings.node_rank)
-    await grpc_support.serve(address, lambda server: None, node.run(take), drain, settings=node.settings)
+    try:
+        await grpc_support.serve(address, lambda server: None, node.run(take), drain, settings=node.settings)
+    except RankLost:
+        if not draining.is_set():  # Otherwise node 0 has drained, and gone first.
+            raise

@@ -53,8 +53,7 @@ def test_sigterm_to_both_nodes_lets_a_sequence_finish():
         for process in fronts:
             process.terminate()
         assert len(gather([first, *call])[1].tokens) == 2000
-        assert fronts[0].wait() == 0
-        fronts[1].wait()
+        assert [process.wait() for process in fronts] == [0, 0]
         wait_until_gone(*ranks)
 
 

@@ -1,7 +1,6 @@
 """How the ranks of a replica find each other, and notice when one is gone."""
 
 import contextlib
-import dataclasses
 import logging
 import os
 import select
@@ -17,14 +16,13 @@ import psutil
 
 from trunkline import __version__
 from trunkline.common.errors import StartupError
-from trunkline.common.settings import GROUPS, Settings
+from trunkline.common.settings import READERS, Settings
 from trunkline.worker.serving.protocol import Start
 from trunkline.worker.serving.rank.link import Link
 from trunkline.worker.serving.rank.orders import Hello, Order, Reply, Welcome
 
 logger = logging.getLogger(__name__)
 
-_SHARED_GROUPS = ("Scheduling", "Device and kernels", "Ranks and nodes", "Collectives")
 _OF_EACH_NODE = {"node_rank", "dist_init_addr", "dist_timeout", "base_gpu_id", "gpu_id_step", "mem_fraction_static"}
 _HELLO_SECONDS = 5
 _RETRY_SECONDS = 0.2
@@ -116,7 +114,7 @@ def _link(connection: socket.socket, incoming: Any) -> Link[Any]:
 
 
 def _shared_settings(settings: Settings) -> dict[str, Any]:
-    names = (field.name for group in _SHARED_GROUPS for field in dataclasses.fields(GROUPS[group]))
+    names = (name for name, readers in READERS.items() if readers == ("worker",))
     return {name: getattr(settings, name) for name in names if name not in _OF_EACH_NODE}
 
 
