@@ -20,6 +20,12 @@ class ExecutionSettings:
         "By default, the checkpoint's format. `fp8` also quantises an unquantised checkpoint while loading it.",
         choices=("fp8", "modelopt_fp4", "modelopt", "mxfp4"),
     )
+    kv_cache_dtype: str = option(
+        "auto",
+        "The type of cached keys and values. `auto` is the model's, or `fp8_e4m3` on Ada, Hopper and later GPUs if "
+        "the checkpoint asks for it.",
+        choices=("auto", "bf16", "bfloat16", "fp8_e4m3"),
+    )
     load_format: str = option(
         "auto", "`dummy` reads no weights and makes up random ones.", choices=("auto", "safetensors", "dummy")
     )

@@ -20,10 +20,11 @@ OpT = TypeVar("OpT", bound=Op)
 REFERENCE = "torch"
 # For each op, its fast versions in order of preference, as "module.Class" under `fast`.
 FAST_KERNELS = {
-    "linear": {"triton": "dense.TritonLinear"},
+    "linear": {"triton": "linear.TritonLinear"},
     "swiglu": {"triton": "dense.TritonSwiGlu"},
     "add_norm": {"triton": "dense.TritonAddNorm"},
     "rope_store": {"triton": "rope.TritonRopeStore"},
+    "gate_heads": {"triton": "rope.TritonGateHeads"},
     "decode_attention": {"triton": "attention.TritonDecodeAttention"},
     "prefill_attention": {
         "flashinfer": "flashinfer_attention.FlashInferPrefillAttention",

@@ -10,6 +10,7 @@ from torch import Tensor
 from trunkline.worker.checkpoints.quantization import Quantization
 from trunkline.worker.checkpoints.weights import Weights
 from trunkline.worker.kernels.ops.base import Op
+from trunkline.worker.kernels.ops.formats import E4M3
 from trunkline.worker.kernels.table import KernelTable
 from trunkline.worker.parallel.communicator import Communicator
 from trunkline.worker.parallel.shares import Shares
@@ -28,6 +29,7 @@ class Limits:
     step_tokens: int
     expert_tokens: int  # Experts may see the tokens of every attention group.
     logit_rows: int  # The most tokens whose logits exist at once.
+    kv_cache_dtype: str = "auto"
 
 
 @dataclass
@@ -47,12 +49,18 @@ class Builder:
         reference = kind(dtype=self.dtype, device=self.device, **shapes)
         return self.kernels.choose(reference, most_tokens or self.limits.step_tokens)
 
-    def keep_rows(self, name: str, *shape: int, shard_axis: int | None = None) -> str:
-        """Declares paged state in the model's dtype, and returns its name."""
-        dtype = str(self.dtype).removeprefix("torch.")
-        self.states.append(
-            PagedState(name=name, shape=shape, dtype=dtype, value_bytes=self.dtype.itemsize, shard_axis=shard_axis)
-        )
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        """Of keys and values."""
+        if (flag := self.limits.kv_cache_dtype) != "auto":
+            return E4M3 if flag == "fp8_e4m3" else torch.bfloat16
+        converts_fp8 = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= (8, 9)
+        return E4M3 if self.quantization.has_cache_scales and converts_fp8 else self.dtype
+
+    def keep_rows(self, name: str, *shape: int, dtype: torch.dtype, **fields: Any) -> str:
+        """Declares a `PagedState`, and returns its name."""
+        kind = str(dtype).removeprefix("torch.")
+        self.states.append(PagedState(name=name, shape=shape, dtype=kind, value_bytes=dtype.itemsize, **fields))
         return name
 
     def shared(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:

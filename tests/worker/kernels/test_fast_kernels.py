@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from trunkline.worker.kernels.check import disagreement, trial_sizes
-from trunkline.worker.kernels.ops.attention import DecodeAttention, PrefillAttention, RopeStore
+from trunkline.worker.kernels.ops.attention import DecodeAttention, GateHeads, PrefillAttention, RopeStore
 from trunkline.worker.kernels.ops.dense import AddNorm, Linear, SwiGlu
-from trunkline.worker.kernels.ops.moe import Experts, Route
+from trunkline.worker.kernels.ops.formats import Format
+from trunkline.worker.kernels.ops.moe import Activation, Experts, Route
 from trunkline.worker.kernels.ops.sampling import Sample
 from trunkline.worker.kernels.table import FAST_KERNELS, fast_kernel
 
@@ -17,31 +18,51 @@ def heads(heads, kv_heads, head_dim, page_tokens=16):
     return {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "page_tokens": page_tokens}
 
 
+def experts(experts, top_k, hidden, width, **more):
+    return {"experts": experts, "held": experts, "top_k": top_k, "hidden": hidden, "width": width, **more}
+
+
+FP8, NVFP4 = Format("fp8", 128), Format("nvfp4", 16)
+GPT_OSS = {"format": Format("mxfp4", 32), "has_bias": True, "activation": Activation(7.0, 1.702, 1.0)}
 SMALL = [
     (Linear, {"inputs": 96, "outputs": 37, "has_bias": True, "out_dtype": torch.float32}, [1, 3, 20]),
+    (Linear, {"inputs": 256, "outputs": 72, "format": Format("fp8", 64), "out_dtype": torch.float32}, [1, 3, 260]),
+    (Linear, {"inputs": 256, "outputs": 20, "format": NVFP4, "has_bias": True, "out_dtype": torch.float32}, [1, 3]),
     (SwiGlu, {"width": 1100}, [2]),
     (AddNorm, {"width": 72, "eps": 1e-5}, [3]),
     (RopeStore, {**heads(6, 3, 48, 4), "norm_eps": 1e-6}, [5]),
     (RopeStore, {**heads(2, 2, 16), "norm_eps": None}, [2]),
+    (RopeStore, {**heads(3, 1, 32), "norm_eps": 1e-6, "gain_offset": 1.0, "unrotated": 24, "gated": True}, [2]),
+    (GateHeads, {"heads": 3, "head_dim": 48}, [2]),
     (DecodeAttention, {**heads(6, 2, 48, 5), "scale": 0.1}, [1, 3]),
     (PrefillAttention, {**heads(2, 1, 32), "scale": 0.2}, [1, 200]),
     (Route, {"experts": 12, "top_k": 3, "renormalize": True}, [20]),
     (Route, {"experts": 8, "top_k": 8, "renormalize": False}, [3]),
-    (Experts, {"experts": 6, "top_k": 3, "hidden": 32, "width": 48}, [1, 12, 40, 140]),
-    (Sample, {"vocabulary": 5300}, [10]),
+    (Experts, experts(6, 3, 32, 48), [1, 12, 40, 700]),
+    (Experts, experts(8, 3, 64, 64, held=4, format=Format("fp8", 32)), [1, 5, 60]),
+    (Experts, experts(4, 2, 64, 96, format=NVFP4), [1, 5]),
+    (Experts, experts(4, 2, 96, 32, held=2, **GPT_OSS), [1, 30]),
+    (Sample, {"vocabulary": 5300}, [11]),
 ]
 REAL = [
     (Linear, {"inputs": 2048, "outputs": 5120, "has_bias": False, "out_dtype": torch.bfloat16}, 8448),
     (Linear, {"inputs": 576, "outputs": 49155, "has_bias": True, "out_dtype": torch.float32}, 256),
+    (Linear, {"inputs": 4096, "outputs": 2048, "format": FP8, "out_dtype": torch.bfloat16}, 8448),
+    (Linear, {"inputs": 2048, "outputs": 5120, "format": NVFP4, "out_dtype": torch.bfloat16}, 8448),
     (SwiGlu, {"width": 1536}, 8448),
     (AddNorm, {"width": 2048, "eps": 1e-6}, 8448),
     (RopeStore, {**heads(32, 4, 128), "norm_eps": 1e-6}, 8448),
+    (GateHeads, {"heads": 16, "head_dim": 256}, 8448),
     (DecodeAttention, {**heads(32, 4, 128), "scale": 128**-0.5}, 256),
     (DecodeAttention, {**heads(9, 3, 64, 1), "scale": 0.125}, 600),
     (PrefillAttention, {**heads(32, 4, 128), "scale": 128**-0.5}, 8448),
     (Route, {"experts": 128, "top_k": 8, "renormalize": True}, 8448),
-    (Experts, {"experts": 128, "top_k": 8, "hidden": 2048, "width": 768}, 8448),
-    (Experts, {"experts": 32, "top_k": 8, "hidden": 1024, "width": 512}, 8448),
+    (Experts, experts(128, 8, 2048, 768), 8448),
+    (Experts, experts(32, 8, 1024, 512, held=16), 8448),
+    (Experts, experts(128, 8, 2048, 768, format=FP8), 8448),
+    (Experts, experts(32, 8, 2048, 192, format=Format("fp8", 64)), 1000),
+    (Experts, experts(128, 8, 2048, 768, format=NVFP4), 8448),
+    (Experts, experts(32, 4, 2880, 2880, **GPT_OSS), 8448),
     (Sample, {"vocabulary": 151936}, 256),
 ]
 

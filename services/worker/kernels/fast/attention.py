@@ -1,7 +1,7 @@
 """Paged attention in Triton."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -9,10 +9,19 @@ import triton.language as tl
 from torch import Tensor
 
 from trunkline.worker.kernels.fast.launch import generation, hand_over, multiprocessors, overlap, tensor_core_refusal
-from trunkline.worker.kernels.ops.attention import DecodeAttention, PrefillAttention, Span
+from trunkline.worker.kernels.ops.attention import CacheScales, DecodeAttention, PrefillAttention, Span
 from trunkline.worker.kernels.transfer import upload
 
-_LOG2_E = math.log2(math.e)
+_LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+@triton.jit
+def _empty_softmax(sinks, heads, shape: tl.constexpr):
+    """The peak and the mass before any position. The peak is finite, since a row may see nothing of a block."""
+    peak, mass = tl.full(shape, -1e30, tl.float32), tl.zeros(shape, tl.float32)
+    if sinks is not None:
+        peak, mass = mass + tl.load(sinks + heads) * _LOG2_E, mass + 1
+    return peak, mass
 
 
 @triton.jit
@@ -24,6 +33,9 @@ def _attend(
     start,
     end,
     scale,
+    sinks,
+    head,
+    WINDOW: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
@@ -31,17 +43,21 @@ def _attend(
 ):
     """Online softmax over positions start to end - 1. Returns the output, and the log2 of its denominator."""
     channels = tl.arange(0, queries.shape[1])
-    peak = tl.full([queries.shape[0]], float("-inf"), tl.float32)
-    mass = tl.zeros([queries.shape[0]], tl.float32)
+    peak, mass = _empty_softmax(sinks, head, [queries.shape[0]])
     total = tl.zeros(queries.shape, tl.float32)
+    if head_cache.dtype.element_ty == tl.float8e4nv and queries.dtype == tl.bfloat16:
+        queries = queries.to(tl.float16)  # FP8 widens to it in one instruction.
     for first in range(start, end, BLOCK):
         positions = first + tl.arange(0, BLOCK)
         rows = tl.load(pages + positions // PAGE, positions < end, 0).to(tl.int64) * PAGE + positions % PAGE
         keys = head_cache + rows[:, None] * (KV_HEADS * 2 * DIM) + channels
         inside = (positions[:, None] < end) & (channels < DIM)
-        scores = tl.dot(queries, tl.trans(tl.load(keys, inside, 0.0))) * scale
-        values = tl.load(keys + DIM, inside, 0.0)
-        scores = tl.where(positions[None, :] <= last_visible, scores, float("-inf"))
+        scores = tl.dot(queries, tl.trans(tl.load(keys, inside, 0.0).to(queries.dtype))) * scale
+        values = tl.load(keys + DIM, inside, 0.0).to(queries.dtype)
+        visible = positions[None, :] <= last_visible
+        if WINDOW:
+            visible &= positions[None, :] > last_visible - WINDOW
+        scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         fade = tl.exp2(peak - new_peak)
         weights = tl.exp2(scores - new_peak[:, None])
@@ -51,32 +67,39 @@ def _attend(
     return total / mass[:, None], peak + tl.log2(mass)
 
 
+@triton.jit
+def _visible_count(position, WINDOW: tl.constexpr):
+    return tl.minimum(position + 1, WINDOW) if WINDOW else position + 1
+
+
 @triton.jit(do_not_specialize=["sequences", "capacity", "share"])
 def _cut_into_parts(
-    slots, positions, parts, ranges, sequences, capacity, share, STEP: tl.constexpr, BLOCK: tl.constexpr
-):
+    slots, positions, parts, ranges, sequences, capacity, share,
+    WINDOW: tl.constexpr, STEP: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     """Cuts the batch into about `share` parts of like length, so that one long sequence does not hold up a step."""
     tokens = 0
     for base in range(0, sequences, BLOCK):
         rows = base + tl.arange(0, BLOCK)
-        tokens += tl.sum(tl.load(positions + rows, rows < sequences, -1) + 1)
+        tokens += tl.sum(_visible_count(tl.load(positions + rows, rows < sequences, -1), WINDOW))
     longest = tl.cdiv(tl.cdiv(tokens, share), STEP) * STEP
     used = 0
     for base in range(0, sequences, BLOCK):
         rows = base + tl.arange(0, BLOCK)
         slot = tl.load(slots + rows, rows < sequences)
-        length = tl.load(positions + rows, rows < sequences, 0) + 1
+        position = tl.load(positions + rows, rows < sequences, 0)
+        length = _visible_count(position, WINDOW)
         size = tl.cdiv(tl.cdiv(length, tl.cdiv(length, longest)), STEP) * STEP
         count = tl.where(rows < sequences, tl.cdiv(length, size), 0)
         first = used + tl.cumsum(count, 0) - count
         tl.store(ranges + rows * 2, first, rows < sequences)
         tl.store(ranges + rows * 2 + 1, count, rows < sequences)
         for index in range(tl.max(count)):
-            part = parts + (first + index) * 4
+            part, start = parts + (first + index) * 4, position + 1 - length + index * size
             tl.store(part, rows, index < count)
             tl.store(part + 1, slot, index < count)
-            tl.store(part + 2, index * size, index < count)
-            tl.store(part + 3, tl.minimum(index * size + size, length), index < count)
+            tl.store(part + 2, start, index < count)
+            tl.store(part + 3, tl.minimum(start + size, position + 1), index < count)
         used += tl.sum(count)
     for base in range(used, capacity, BLOCK):
         spare = base + tl.arange(0, BLOCK)
@@ -106,14 +129,14 @@ def _attend_part(
     heads = kv_head * (HEADS // KV_HEADS) + members
     channels = tl.arange(0, triton.next_power_of_2(DIM))
     inside = (members[:, None] < HEADS // KV_HEADS) & (channels < DIM)
-    hand_over(PDL)
     row, slot = tl.load(parts + part * 4), tl.load(parts + part * 4 + 1)
     start, end = tl.load(parts + part * 4 + 2), tl.load(parts + part * 4 + 3)
+    hand_over(PDL)
     if end > 0:
         queries = tl.load(query + (row * HEADS + heads[:, None]) * DIM + channels, inside, 0.0)
         output, log_mass = _attend(
-            queries, end - 1, cache + kv_head * 2 * DIM, page_table + slot * table_stride, start, end, scale,
-            KV_HEADS, DIM, PAGE, BLOCK,
+            queries, end - 1, cache + kv_head * 2 * DIM, page_table + slot * table_stride, start, end,
+            scale * _LOG2_E, None, None, None, KV_HEADS, DIM, PAGE, BLOCK,
         )  # fmt: skip
         tl.store(outputs + (part * HEADS + heads[:, None]) * DIM + channels, output, inside)
         tl.store(log_masses + part * HEADS + heads, log_mass, members < HEADS // KV_HEADS)
@@ -121,15 +144,26 @@ def _attend_part(
 
 @triton.jit
 def _merge_parts(
-    ranges, outputs, log_masses, out, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
+    ranges,
+    outputs,
+    log_masses,
+    sinks,
+    out,
+    value_scale,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PDL: tl.constexpr,
 ):
+    """One warp, so that no sum needs a barrier."""
     row, head = tl.program_id(0), tl.program_id(1)
-    channels = tl.arange(0, triton.next_power_of_2(DIM))
-    hand_over(PDL)
+    channels = tl.program_id(2) * WIDTH + tl.arange(0, WIDTH)
     first = tl.load(ranges + row * 2)
     end = first + tl.load(ranges + row * 2 + 1)
-    peak, mass = float("-inf"), 0.0
+    peak, mass = _empty_softmax(sinks, head, [])
     total = tl.zeros(channels.shape, tl.float32)
+    hand_over(PDL)
     for base in range(first, end, BLOCK):
         parts = base + tl.arange(0, BLOCK)
         log_mass = tl.load(log_masses + parts * HEADS + head, parts < end, float("-inf"))
@@ -140,7 +174,7 @@ def _merge_parts(
         total = total * fade + tl.sum(output * weights[:, None], 0)
         mass = mass * fade + tl.sum(weights)
         peak = new_peak
-    tl.store(out + (row * HEADS + head) * DIM + channels, total / mass, channels < DIM)
+    tl.store(out + (row * HEADS + head) * DIM + channels, total * (value_scale / mass), channels < DIM)
 
 
 class _DecodePlan(NamedTuple):
@@ -168,22 +202,28 @@ class TritonDecodeAttention(DecodeAttention):
         share = triton.cdiv(waves * multiprocessors(self.device), self.kv_heads)
         capacity = len(slots) + share
         parts, ranges = slots.new_empty(capacity, 4), slots.new_empty(len(slots), 2)
-        _cut_into_parts[(1,)](slots, positions, parts, ranges, len(slots), capacity, share, block, 256)
+        _cut_into_parts[(1,)](slots, positions, parts, ranges, len(slots), capacity, share, self.window, block, 256)
         outputs = slots.new_empty(capacity, self.heads, self.head_dim, dtype=torch.float32)
-        return _DecodePlan(page_table, parts, ranges, outputs, outputs.new_empty(capacity, self.heads))
+        # This fill is an ordinary launch, which starts only when the plan is written. So later kernels may read the
+        # plan before they await their inputs, as they do weights.
+        log_masses = outputs.new_full((capacity, self.heads), -math.inf)
+        return _DecodePlan(page_table, parts, ranges, outputs, log_masses)
 
-    def __call__(self, query: Tensor, cache: Tensor, plan: _DecodePlan, out: Tensor) -> None:
+    def __call__(
+        self, query: Tensor, cache: Tensor, scales: CacheScales, sinks: Tensor | None, plan: _DecodePlan, out: Tensor
+    ) -> None:
         block, warps, stages, _ = self.tile(len(query))
         _attend_part[(self.kv_heads, len(plan.parts))](
             query, cache, plan.page_table, plan.page_table.stride(0), plan.parts, plan.outputs, plan.log_masses,
-            self.scale * _LOG2_E, self.heads, self.kv_heads, self.head_dim, self.page_tokens,
+            self.scale * scales.key, self.heads, self.kv_heads, self.head_dim, self.page_tokens,
             max(16, triton.next_power_of_2(self.heads // self.kv_heads)), block,
             num_warps=warps, num_stages=stages, **overlap(self.device),
         )  # fmt: skip
-        few = len(query) <= 8
-        _merge_parts[(len(query), self.heads)](
-            plan.ranges, plan.outputs, plan.log_masses, out, self.heads, self.head_dim, 32 if few else 4,
-            num_warps=4 if few else 1, **overlap(self.device),
+        # The fewer the sequences, the more parts each has.
+        parts, width = (32, 32) if len(query) <= 2 else (16, 64) if len(query) <= 16 else (4, 128)
+        _merge_parts[(len(query), self.heads, triton.cdiv(self.head_dim, width))](
+            plan.ranges, plan.outputs, plan.log_masses, sinks, out, scales.value, self.heads, self.head_dim,
+            parts, min(width, triton.next_power_of_2(self.head_dim)), num_warps=1, **overlap(self.device),
         )  # fmt: skip
 
 
@@ -194,8 +234,11 @@ def _attend_rows(
     page_table,
     table_stride,
     tiles,
+    sinks,
     out,
     scale,
+    value_scale,
+    WINDOW: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -209,11 +252,12 @@ def _attend_rows(
     channels = tl.arange(0, triton.next_power_of_2(DIM))
     inside = (start + m < end) & (channels < DIM)
     offsets = ((row + m).to(tl.int64) * HEADS + head) * DIM + channels
+    first = start + 1 - _visible_count(start, WINDOW) if WINDOW else 0
     output, _ = _attend(
         tl.load(query + offsets, inside, 0.0), start + m, cache + head // (HEADS // KV_HEADS) * 2 * DIM,
-        page_table + slot * table_stride, 0, end, scale, KV_HEADS, DIM, PAGE, BLOCK,
+        page_table + slot * table_stride, first, end, scale * _LOG2_E, sinks, head, WINDOW, KV_HEADS, DIM, PAGE, BLOCK,
     )  # fmt: skip
-    tl.store(out + offsets, output, inside)
+    tl.store(out + offsets, output * value_scale, inside)
 
 
 class TritonPrefillAttention(PrefillAttention):
@@ -224,7 +268,7 @@ class TritonPrefillAttention(PrefillAttention):
 
     def tile(self) -> tuple[int, int, int, int]:
         """Query rows, positions per block, warps and stages."""
-        return (128, 64, 8, 3) if generation(self.device) == 9 and self.head_dim <= 128 else (64, 32, 4, 2)
+        return (64, 64, 4, 5) if generation(self.device) == 9 and self.head_dim <= 128 else (64, 32, 4, 2)
 
     def plan(self, page_table: Tensor, spans: list[Span]) -> tuple[Tensor, Tensor]:
         tiles, row, rows = [], 0, self.tile()[0]
@@ -234,10 +278,13 @@ class TritonPrefillAttention(PrefillAttention):
         tiles.sort(key=lambda tile: -tile[3])  # The longest start first.
         return page_table, upload(tiles, torch.int32, self.device)
 
-    def __call__(self, query: Tensor, cache: Tensor, plan: tuple[Tensor, Tensor], out: Tensor) -> None:
+    def __call__(
+        self, query: Tensor, cache: Tensor, scales: CacheScales, sinks: Tensor | None, plan: Any, out: Tensor
+    ) -> None:
         page_table, tiles = plan
         rows, block, warps, stages = self.tile()
         _attend_rows[(self.heads, len(tiles))](
-            query, cache, page_table, page_table.stride(0), tiles, out, self.scale * _LOG2_E,
-            self.heads, self.kv_heads, self.head_dim, self.page_tokens, rows, block, num_warps=warps, num_stages=stages,
+            query, cache, page_table, page_table.stride(0), tiles, sinks, out, self.scale * scales.key, scales.value,
+            self.window, self.heads, self.kv_heads, self.head_dim, self.page_tokens, rows, block,
+            num_warps=warps, num_stages=stages,
         )  # fmt: skip

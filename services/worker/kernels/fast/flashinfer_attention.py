@@ -3,13 +3,14 @@
 import functools
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from flashinfer import BatchPrefillWithPagedKVCacheWrapper
 from torch import Tensor
 
 from trunkline.worker.kernels.fast.launch import generation, tensor_core_refusal
-from trunkline.worker.kernels.ops.attention import PrefillAttention, Span
+from trunkline.worker.kernels.ops.attention import CacheScales, PrefillAttention, Span
 from trunkline.worker.kernels.transfer import staged
 from trunkline.worker.step import STEPS_IN_FLIGHT
 
@@ -20,6 +21,8 @@ class FlashInferPrefillAttention(PrefillAttention):
     def refusal(self) -> str | None:
         if self.head_dim not in (64, 128, 256):
             return f"it needs heads of 64, 128 or 256 channels, not {self.head_dim}"
+        if self.window or self.has_sinks or self.cache_dtype:
+            return "it takes no window, no sinks, and no cache of another type than the model's"
         return tensor_core_refusal(self)
 
     @functools.cached_property
@@ -50,5 +53,7 @@ class FlashInferPrefillAttention(PrefillAttention):
         )
         return wrapper
 
-    def __call__(self, query: Tensor, cache: Tensor, plan: BatchPrefillWithPagedKVCacheWrapper, out: Tensor) -> None:
+    def __call__(
+        self, query: Tensor, cache: Tensor, scales: CacheScales, sinks: Tensor | None, plan: Any, out: Tensor
+    ) -> None:
         plan.run(query, cache.unbind(3), out=out)

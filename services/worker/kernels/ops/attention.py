@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from trunkline.worker.kernels.ops.base import Op, RandomInputs
 from trunkline.worker.kernels.ops.dense import rms_norm
+from trunkline.worker.kernels.ops.formats import E4M3, E4M3_MAX
 
 _TRIAL_POSITIONS = 1500
 _TRIAL_SEQUENCES = 40
@@ -25,17 +26,30 @@ class Span(NamedTuple):
     count: int  # type: ignore[assignment]  # Shadows tuple.count, which is of no use here.
 
 
+@dataclass
+class CacheScales:
+    """A key or a value is what an FP8 cache holds, times this. Wider caches are not scaled."""
+
+    key: float = 1.0
+    value: float = 1.0
+
+
 @dataclass(frozen=True, kw_only=True)
 class HeadShapes(Op):
     heads: int
     kv_heads: int
     head_dim: int
     page_tokens: int
+    cache_dtype: torch.dtype | None = None  # Set if it is not `dtype`.
 
     def _random_cache(self, random: RandomInputs, slots: int, positions: int) -> tuple[Tensor, Tensor]:
         pages = -(-positions // self.page_tokens)
         cache = random.normal(slots * pages, self.page_tokens, self.kv_heads, 2, self.head_dim, dtype=self.dtype)
-        return cache, random.permutation(slots * pages).view(slots, pages)
+        return cache.to(self.cache_dtype or self.dtype), random.permutation(slots * pages).view(slots, pages)
+
+    @property
+    def _trial_scales(self) -> CacheScales:
+        return CacheScales(0.7, 1.6) if self.cache_dtype == E4M3 else CacheScales()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +57,13 @@ class RopeStore(HeadShapes):
     name = "rope_store"
 
     norm_eps: float | None  # Set if queries and keys get an RMSNorm per head.
+    gain_offset: float = 0.0
+    unrotated: int = 0  # The last channels of a head.
+    gated: bool = False  # Each query head is followed by its gate.
+
+    @property
+    def rounds_to(self) -> torch.dtype:
+        return max(self.dtype, self.cache_dtype or self.dtype, key=lambda dtype: torch.finfo(dtype).eps)
 
     def __call__(
         self,
@@ -52,34 +73,58 @@ class RopeStore(HeadShapes):
         positions: Tensor,
         rows: Tensor,
         cache: Tensor,
+        scales: CacheScales,
         query: Tensor,
     ) -> None:
         """Norms and rotates, then writes queries to `query`, and keys and values to those rows of the cache."""
-        q, k, v = qkv.unflatten(1, (-1, self.head_dim)).split([self.heads, self.kv_heads, self.kv_heads], dim=1)
-        if norms is not None and self.norm_eps is not None:
-            q, k = rms_norm(q, norms[0], self.norm_eps), rms_norm(k, norms[1], self.norm_eps)
+        stride = 1 + self.gated
+        q, k, v = qkv.unflatten(1, (-1, self.head_dim)).split([stride * self.heads, self.kv_heads, self.kv_heads], 1)
         cos, sin = cos_sin[positions, None].chunk(2, dim=-1)
 
-        def rotate(x: Tensor) -> Tensor:
-            low, high = x.chunk(2, dim=-1)
-            return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
+        def rotate(x: Tensor, norm: int) -> Tensor:
+            if norms is not None and self.norm_eps is not None:
+                x = rms_norm(x, norms[norm], self.norm_eps, self.gain_offset)
+            low, high, rest = x.split([cos.shape[-1], cos.shape[-1], self.unrotated], dim=-1)
+            return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
 
-        query.copy_(rotate(q))
-        cache.flatten(0, 1)[rows] = torch.stack([rotate(k), v], dim=2)
+        query.copy_(rotate(q[:, ::stride], 0))
+        k = rotate(k, 1)
+        if cache.dtype == E4M3:
+            k, v = (x.clamp(-E4M3_MAX, E4M3_MAX) for x in (k / scales.key, v.float() / scales.value))
+        cache.flatten(0, 1)[rows] = torch.stack([k, v], dim=2).to(cache.dtype)
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
         cache, _ = self._random_cache(random, 1, tokens + 5)
         query = random.poisoned(tokens, self.heads, self.head_dim, dtype=self.dtype)
+        channels = ((1 + self.gated) * self.heads + 2 * self.kv_heads) * self.head_dim
         self(
-            random.normal(tokens, (self.heads + 2 * self.kv_heads) * self.head_dim, dtype=self.dtype),
+            random.normal(tokens, channels, dtype=self.dtype),
             None if self.norm_eps is None else random.normal(2, self.head_dim, dtype=self.dtype),
-            random.normal(_TRIAL_POSITIONS, self.head_dim),
+            random.normal(_TRIAL_POSITIONS, self.head_dim - self.unrotated),
             random.integers(_TRIAL_POSITIONS, tokens),
             random.permutation(tokens + 5)[:tokens],
             cache,
+            self._trial_scales,
             query,
         )
         return query, cache
+
+
+@dataclass(frozen=True, kw_only=True)
+class GateHeads(Op):
+    name = "gate_heads"
+
+    heads: int
+    head_dim: int
+
+    def __call__(self, attended: Tensor, qkv: Tensor) -> None:
+        """Multiplies each head, in place, by the sigmoid of the gate that follows its query."""
+        attended.mul_(qkv.unflatten(1, (-1, self.head_dim))[:, 1 : 2 * self.heads : 2].float().sigmoid())
+
+    def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
+        attended = random.normal(tokens, self.heads, self.head_dim, dtype=self.dtype)
+        self(attended, random.normal(tokens, (2 * self.heads + 2) * self.head_dim, dtype=self.dtype))
+        return (attended,)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,30 +134,57 @@ class PagedAttention(HeadShapes):
     graph_safe = False
 
     scale: float
+    window: int | None = None  # As in `PagedState`. Pages before it may belong to someone else, and are never read.
+    has_sinks: bool = False  # A score for each head, in float32, that takes part in the softmax and has no value.
+
+    def _first_visible(self, position: int) -> int:
+        return max(position + 1 - self.window, 0) if self.window else 0
 
     def _page_lists(self, page_table: Tensor, spans: list[Span]) -> list[tuple[Span, Tensor]]:
-        return [(span, page_table[span.slot, : -(-(span.start + span.count) // self.page_tokens)]) for span in spans]
+        def pages(slot: int, start: int, count: int) -> Tensor:
+            size = self.page_tokens
+            return page_table[slot, self._first_visible(start) // size : -(-(start + count) // size)]
 
-    def __call__(self, query: Tensor, cache: Tensor, plan: Any, out: Tensor) -> None:
-        first = 0
-        for span, pages in plan:
-            end = span.start + span.count
-            keys, values = cache.index_select(0, pages).flatten(0, 1)[:end].permute(2, 1, 0, 3)[:, None]
-            queries = query[None, first : first + span.count].transpose(1, 2)
+        return [(span, pages(*span)) for span in spans]
+
+    def __call__(
+        self, query: Tensor, cache: Tensor, scales: CacheScales, sinks: Tensor | None, plan: Any, out: Tensor
+    ) -> None:
+        row = 0
+        for (_, start, count), pages in plan:
+            first = self._first_visible(start)
+            seen = cache.index_select(0, pages).flatten(0, 1)[first % self.page_tokens :][: start + count - first]
             visible = None
-            if span.count > 1:
-                visible = torch.ones(span.count, end, dtype=torch.bool, device=query.device).tril_(span.start)
+            if count > 1 or sinks is not None:
+                visible = torch.ones(count, len(seen), dtype=torch.bool, device=query.device).tril_(start - first)
+                visible.triu_(start - first + 1 - (self.window or start + count))
+            queries = query[row : row + count].transpose(0, 1)
+            out[row : row + count] = self._attend(queries, seen, scales, sinks, visible).transpose(0, 1)
+            row += count
+
+    def _attend(
+        self, queries: Tensor, seen: Tensor, scales: CacheScales, sinks: Tensor | None, visible: Tensor | None
+    ) -> Tensor:
+        keys, values = seen.to(self.dtype).permute(2, 1, 0, 3)
+        scale = self.scale * scales.key
+        if sinks is None or visible is None:
             attended = functional.scaled_dot_product_attention(
-                queries, keys, values, attn_mask=visible, scale=self.scale, enable_gqa=True
-            )
-            out[first : first + span.count] = attended[0].transpose(0, 1)
-            first += span.count
+                queries[None], keys[None], values[None], attn_mask=visible, scale=scale, enable_gqa=True
+            )[0]
+            return attended * scales.value
+        groups = []  # One at a time, because a long chunk's scores take gigabytes.
+        for group, sink, key, value in zip(queries.chunk(len(keys)), sinks.chunk(len(keys)), keys, values, strict=True):
+            scores = (group.float() * scale @ key.float().T).masked_fill_(~visible, -torch.inf)
+            kept = (scores.logsumexp(-1) - sink[:, None]).sigmoid()
+            groups.append(scores.softmax(-1) @ value.float() * kept[..., None])
+        return torch.cat(groups) * scales.value
 
     def _attend_randomly(self, random: RandomInputs, tokens: int, cache: Tensor, plan: Any) -> tuple[Tensor, ...]:
         out = random.poisoned(tokens, self.heads, self.head_dim, dtype=self.dtype)
         # Scores of about one standard deviation: sharper ones would measure rounding, not the kernel.
         query = random.normal(*out.shape, dtype=self.dtype, std=self.head_dim**-0.5 / self.scale)
-        self(query, cache, plan, out)
+        sinks = random.normal(self.heads, std=2) + 3 if self.has_sinks else None
+        self(query, cache, self._trial_scales, sinks, plan, out)
         return (out,)
 
 
