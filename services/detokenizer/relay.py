@@ -56,6 +56,8 @@ class Relay:
                         handle=update.handle, cached_tokens=update.cached_tokens, queue_seconds=update.queue_seconds
                     )
                 )
+                if update.HasField("dp_rank"):
+                    updates[-1].dp_rank = update.dp_rank
             if transcript.has_captures:
                 transcript.capture(update)
                 capturing[update.handle] = transcript

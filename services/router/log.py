@@ -1,5 +1,6 @@
 """A sample is its log: what was asked, and all that has come back. Replies are views of it."""
 
+import base64
 import itertools
 import time
 from array import array
@@ -13,6 +14,8 @@ from trunkline.common.rpc.worker_pb2 import FINISH_KIND_ABORT, LogprobOptions, L
 from trunkline.common.token_ids import ID_BYTES, pack_ids
 from trunkline.router.errors import RequestError
 from trunkline.router.request import Prompt
+
+_REPLAYED_BYTES = 32 * 2**20  # Of routed experts. They must fit in one gRPC message with the rest of a sequence.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,6 +103,14 @@ class RowLog:
         self.base64 += rows.base64
         self.count += rows.count
 
+    def last_rows(self, most_bytes: int) -> bytes:
+        """As many whole rows as fit, decoded."""
+        if not self.count:
+            return b""
+        size = len(self.base64) // 4 * 3 - self.base64[-2:].count(b"=")
+        start = size - min(size, most_bytes - most_bytes % (size // self.count))
+        return base64.b64decode(self.base64[start // 3 * 4 :])[start % 3 :]
+
 
 class Part(NamedTuple):
     """A run of reasoning or of content, or one whole tool call, whose text is its arguments."""
@@ -124,6 +135,7 @@ class Sample:
         self.cached_tokens = 0
         self.queue_seconds: float | None = None  # None until it has run.
         self.worker_id: str | None = None  # Of the latest attempt.
+        self.dp_rank: int | None = None
         wanted = prompt.asked.logprobs
         self.logprobs = LogprobLog(wanted.top_count, wanted.probe_ids) if wanted else None
         self.routed_experts = None if prompt.routed_experts_start is None else RowLog()
@@ -149,6 +161,7 @@ class Sample:
             cache_salt=asked.cache_salt,
             priority=asked.priority,
             grammar=prompt.grammar,
+            dp_rank=asked.dp_rank,
         )
         sequence.sampling.max_new_tokens = min(prompt.max_new_tokens, longest_sequence - prompt.length)
         sequence.sampling.min_new_tokens = min(asked.decoding.budget.least, prompt.max_new_tokens)
@@ -168,12 +181,15 @@ class Sample:
             )
         if (rows := self.routed_experts) is not None:
             submission.sequence.routed_experts_start = (prompt.routed_experts_start or 0) + rows.count
+            submission.sequence.reported_routed_experts = rows.last_rows(_REPLAYED_BYTES)
             submission.routed_experts_tail = bytes(rows.base64[-4:])
         return submission
 
     def record(self, update: SampleUpdate) -> None:
         if update.HasField("cached_tokens") and self.queue_seconds is None:  # The first attempt's counts stand.
             self.cached_tokens, self.queue_seconds = update.cached_tokens, update.queue_seconds
+        if update.HasField("dp_rank"):
+            self.dp_rank = update.dp_rank
         if self.logprobs is not None:
             for run in update.logprobs:
                 self.logprobs.extend(run)

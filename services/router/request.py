@@ -66,6 +66,7 @@ class Prompt:
     routed_experts_start: int | None = None  # -1 is the last prompt position. None asks for no rows.
     cache_salt: str = ""
     priority: int = 0
+    dp_rank: int | None = None
     echo: bool = False  # The reply needs the prompt as text.
     is_chat: bool = False
     separates_reasoning: bool = False

@@ -1,10 +1,14 @@
 """Bad input gets a 4xx that names the field, and disturbs nobody else."""
 
+import copy
 import json
 import math
+import random
 import socket
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from tests.support.checkpoints import VOCAB_SIZE
@@ -53,6 +57,81 @@ OPENAI = [
     ("/v1/chat/completions", "chat_template_kwargs", {"chat_template": "{{ 1 }}"}),
     ("/v1/chat/completions", "seed", 2**64),
 ]
+ODD_VALUES = [
+    *(
+        None,
+        True,
+        False,
+        0,
+        1,
+        -1,
+        2,
+        2**31,
+        2**64,
+        0.5,
+        1e-300,
+        1e308,
+        math.nan,
+        "",
+        " ",
+        "a",
+        "\0",
+        "\ud800",
+        "{",
+        "{}",
+    ),
+    *("required", "assistant", "tool", "json_object", [], [None], [[]], [{}], ["a", 1], [1, 2], {}, {"type": None}),
+    *({"type": []}, {"\ud800": 1}, {"$ref": "#"}, {"a": math.inf}, {"id": "a"}),
+]
+SCHEMA = {"type": "object", "properties": {"a": {"enum": [1]}, "b": {"$ref": "#/properties/a"}}, "required": ["a"]}
+FUNCTION = {"name": "f", "description": "d", "parameters": SCHEMA, "strict": True}
+CALL = {"name": "f", "arguments": '{"a": 1}'}
+CONVERSATION = {
+    "messages": [
+        {"role": "user", "content": [{"type": "text", "text": "Hi"}]},
+        {"role": "assistant", "content": None, "tool_calls": [{"id": "c", "function": CALL}]},
+        {"role": "tool", "tool_call_id": "c", "content": "1"},
+    ],
+    "tools": [{"type": "function", "function": FUNCTION}],
+    "tool_choice": {"type": "function", "function": {"name": "f"}},
+}
+BLOCKS = {
+    "system": [{"type": "text", "text": "a"}],
+    "messages": [
+        {"role": "assistant", "content": [{"type": "thinking"}, {"type": "tool_use", "name": "f", "input": {"a": 1}}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": "1"}]},
+    ],
+    "tools": [{"name": "f", "input_schema": SCHEMA}],
+    "tool_choice": {"type": "any"},
+}
+RICH = {
+    "/generate": {
+        "text": ["a", "b"],
+        "return_logprob": True,
+        "sampling_params": {
+            "json_schema": SCHEMA,
+            "stop": ["a"],
+            "top_p": 0.5,
+            "temperature": 1,
+            "logit_bias": {"5": 1},
+        },
+    },
+    "/v1/completions": {"prompt": [[5, 6]], "echo": True, "logprobs": 1, "repetition_penalty": 1.5},
+    "/v1/chat/completions": CONVERSATION | {"stream": True, "stream_options": {"include_usage": True}},
+    "/v1/messages": BLOCKS,
+    "/v1/messages/count_tokens": BLOCKS,
+    "/v1/responses": {
+        "input": [
+            {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "a"}]},
+            {"type": "function_call", "call_id": "c", **CALL},
+            {"type": "function_call_output", "call_id": "c", "output": "1"},
+        ],
+        "tools": [{"type": "function", **FUNCTION}],
+        "text": {"format": {"type": "json_schema", "schema": SCHEMA}},
+    },
+    "/tokenize": CONVERSATION,
+    "/detokenize": {"tokens": [[5, 200]]},
+}
 
 
 def bad_requests():
@@ -116,3 +195,31 @@ def test_a_client_that_disconnects_frees_its_pages(server, stream):
         steps = server.engine()["decode_steps"]
     eventually(server.is_idle)
     assert server.engine()["decode_steps"] - steps < 1000
+
+
+def test_generated_requests_never_give_a_500_or_end_a_process(server):
+    """Puts odd values at random places of rich requests, and at every field that /openapi.json lists."""
+    rng, processes = random.Random(0), psutil.Process(server.process.pid).children()
+    paths = server.http.get("/openapi.json").json()["paths"]
+    statuses = Counter()
+    for _ in range(800):
+        path = rng.choice(list(RICH))
+        body = json.loads(json.dumps(RICH[path]))
+        for _ in range(rng.randint(1, 2)):
+            keys = paths[path]["post"]["requestBody"]["content"]["application/json"]["schema"]["properties"]
+            parent, key = rng.choice([*places(body), *((body, key) for key in rng.choices(list(keys), k=8))])
+            parent[key] = copy.deepcopy(rng.choice(ODD_VALUES))
+        body |= {"max_tokens": 1, "max_output_tokens": 1}  # Keeps the requests that are valid short.
+        if isinstance(body.get("sampling_params"), dict):
+            body["sampling_params"]["max_new_tokens"] = 1
+        response = server.http.post(path, content=json.dumps(body))
+        statuses[response.status_code] += 1
+        assert response.status_code in (200, 400) and "has the cause" not in response.text, (path, body)
+    assert min(statuses[200], statuses[400]) > 100
+    assert all(process.is_running() for process in processes) and "Traceback" not in server.log
+
+
+def places(value):
+    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+        yield value, key
+        yield from places(value[key])

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.checkpoints import EOS_TOKEN_ID
+from tests.support.clients import openai_client
 
 openai = pytest.importorskip("openai")
 
@@ -13,8 +14,7 @@ MESSAGES = [{"role": "user", "content": "Hello, 世界"}]
 
 @pytest.fixture(scope="module")
 def client(server):
-    http = openai.DefaultHttpxClient(trust_env=False)
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0, http_client=http) as client:
+    with openai_client(server) as client:
         yield client
 
 

@@ -77,10 +77,17 @@ def ask(server, cases, starts):
         assert reply["text"] == case.output_text
         check_logprobs(case, len(case.prompt) if start == -1 else start + 1, reply["meta_info"])
         if case.forward.routes is not None:
-            meta = reply["meta_info"]
-            routes = np.frombuffer(base64.b64decode(meta["routed_experts"], validate=True), "<i4")
-            np.testing.assert_array_equal(routes.reshape(meta["routed_experts_shape"]), case.forward.routes)
+            check_routes(case.forward, reply["meta_info"])
     return [reply["meta_info"] for reply in replies]
+
+
+def check_routes(forward, meta):
+    """Exactly the same experts, best first. Float32 rounding alone may order two of them the other way."""
+    routes = np.frombuffer(base64.b64decode(meta["routed_experts"], validate=True), "<i4")
+    routes = routes.reshape(meta["routed_experts_shape"])
+    np.testing.assert_array_equal(np.sort(routes), np.sort(forward.routes))
+    for layer, logits in forward.router_logits.items():
+        assert np.diff(np.take_along_axis(logits.numpy(), routes[:, layer], 1)).max() < 1e-4
 
 
 def check_logprobs(case, first, meta):

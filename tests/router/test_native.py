@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from tests.support.servers import eventually
+from trunkline.common.rpc.detokenizer_pb2 import EncodedRows
+from trunkline.router.log import RowLog
 
 PROMPT = "The quick brown fox jumps over the lazy dog"
 GREEDY = {"temperature": 0, "max_new_tokens": 12, "ignore_eos": True}
@@ -145,3 +147,16 @@ def test_the_info_routes(server, prefix):
     assert state["effective_max_running_requests_per_dp"] > 0 and state["memory_usage"]["token_capacity"] > 0
     assert all(pool["free"] + pool["cached"] + pool["in_use"] == pool["total"] for pool in state["pools"])
     assert not info.keys() & {"prefill", "decode", "router_manager", "dp_listeners"}
+
+
+def test_a_dp_rank_reaches_the_worker_and_comes_back(scripted):
+    assert scripted.generate(text="a", routed_dp_rank=3)["meta_info"]["dp_rank"] == 3
+    assert "dp_rank" not in scripted.generate(text="a")["meta_info"]
+
+
+@pytest.mark.parametrize("count", range(5))
+def test_a_resumed_sample_brings_its_last_whole_rows(count):
+    log, rows = RowLog(), [bytes([index]) * 8 for index in range(count)]
+    log.extend(EncodedRows(count=count, base64=base64.b64encode(b"".join(rows))))
+    for most in range(8, 50):
+        assert log.last_rows(most) == b"".join(rows[-(most // 8) :])

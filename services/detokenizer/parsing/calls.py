@@ -14,7 +14,13 @@ from trunkline.detokenizer.parsing.reader import MarkupError, Reader, Reading
 Call = tuple[str, str]  # The name, and the arguments as a JSON object.
 Tools = Mapping[str, Mapping[str, Sequence[str]]]  # Each function's parameters, and the JSON types that each allows.
 
-_PYTHON_TYPES = {"integer": (int, float), "number": (int, float), "boolean": bool, "object": dict, "array": list}
+_PYTHON_TYPES: dict[str, Any] = {
+    "integer": (int, float),
+    "number": (int, float),
+    "boolean": bool,
+    "object": dict,
+    "array": list,
+}
 _UNPARSABLE = (ValueError, RecursionError)
 
 

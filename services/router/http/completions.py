@@ -42,7 +42,7 @@ class CompletionsDialect:
         if top_count is not None:
             logprobs = LogprobRequest(prompt_start=0 if echo else None, top_count=top_count, spelled=True)
         rows_start = options.read_routed_experts_start(body, model)
-        priority = options.read_priority(body)
+        priority, dp_rank = options.read_priority(body), options.read_dp_rank(body)
         prompts = [
             Prompt(
                 source=source.content,
@@ -53,6 +53,7 @@ class CompletionsDialect:
                 routed_experts_start=rows_start,
                 cache_salt=salt,
                 priority=priority,
+                dp_rank=dp_rank,
                 echo=echo,
             )
             for source, prompt_id, salt in zip(sources, ids, options.read_cache_salts(body, len(sources)), strict=True)

@@ -64,6 +64,7 @@ class Chat:
             routed_experts_start=options.read_routed_experts_start(body, model),
             cache_salt=options.read_cache_salts(body, 1)[0],
             priority=options.read_priority(body),
+            dp_rank=options.read_dp_rank(body),
             is_chat=True,
             separates_reasoning=body["separate_reasoning"].boolean(True),
         )

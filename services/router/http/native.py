@@ -45,7 +45,7 @@ class NativeDialect:
         logprobs = _read_logprobs(body, model, count)
         salts = options.read_cache_salts(body, count)
         rows_start = options.read_routed_experts_start(body, model)
-        priority = options.read_priority(body)
+        priority, dp_rank = options.read_priority(body), options.read_dp_rank(body)
         prompts = [
             Prompt(
                 source=source.content,
@@ -56,6 +56,7 @@ class NativeDialect:
                 routed_experts_start=rows_start,
                 cache_salt=salts[index],
                 priority=priority,
+                dp_rank=dp_rank,
             )
             for index, source in enumerate(sources)
         ]

@@ -54,6 +54,8 @@ class NativeView:
             "num_retractions": 0,
             "total_retractions": 0,
         }
+        if sample.dp_rank is not None:
+            meta["dp_rank"] = sample.dp_rank
         if is_first:
             meta["response_sent_to_client_ts"] = time.time()
         if sample.logprobs is not None:

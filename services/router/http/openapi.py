@@ -40,7 +40,7 @@ _SAMPLING = _object(
 )
 _REQUEST = _object(
     boolean="stream return_routed_experts",
-    integer="priority routed_experts_start_len",
+    integer="priority routed_experts_start_len routed_dp_rank",
     string_array="rid cache_salt extra_key",
     object="session_params",
 )

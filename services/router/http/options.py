@@ -20,8 +20,6 @@ UNSUPPORTED = {
     "return_hidden_states": "hidden states",
     "return_indexer_topk": "indexer outputs",
     "custom_logit_processor": "custom logit processors",
-    "routed_dp_rank": "data-parallel ranks",
-    "data_parallel_rank": "data-parallel ranks",
     "bootstrap_host": "separate prefill and decode servers",
     "bootstrap_room": "separate prefill and decode servers",
 }
@@ -185,6 +183,10 @@ def read_cache_salts(body: Field, count: int) -> list[str]:
 
 def read_priority(body: Field) -> int:
     return body["priority"].integer(0, -INT64_MAX)
+
+
+def read_dp_rank(body: Field) -> int | None:
+    return body["routed_dp_rank"].integer(body["data_parallel_rank"].integer(None, 0, 2**31), 0, 2**31)
 
 
 def read_routed_experts_start(body: Field, model: Model) -> int | None:

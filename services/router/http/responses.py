@@ -40,6 +40,7 @@ class ResponsesDialect:
     def parse(self, body: Field, model: Model, content_type: str) -> GenerationRequest:
         openai.check_content_type(content_type)
         body.refuse_features(_UNSUPPORTED)
+        body["metadata"].mapping()
         for key in _ECHOED:
             body[key].as_json()
         messages = _read_input(body["input"])
@@ -86,7 +87,10 @@ class ResponsesReply(BlockReply):
             "output": [self._item(index, part, is_done=True) for index, part in enumerate(sample.parts())],
             "usage": {
                 "input_tokens": sample.prompt.length,
-                "input_tokens_details": {"cached_tokens": sample.cached_tokens if self._reports_cache else 0},
+                "input_tokens_details": {
+                    "cached_tokens": sample.cached_tokens if self._reports_cache else 0,
+                    "cache_write_tokens": 0,
+                },
                 "output_tokens": len(sample.output_ids),
                 "output_tokens_details": {"reasoning_tokens": sample.reasoning_tokens},
                 "total_tokens": sample.prompt.length + len(sample.output_ids),

@@ -51,7 +51,7 @@ def resolved(node: Any, root: Schema) -> Schema:
 def types_of(node: Any, root: Schema) -> list[str]:
     """The JSON types that a parameter declares, directly or in one level of alternatives."""
     node = resolved(node, root)
-    types = set()
+    types: set[str] = set()
     for option in [node, *(each for key in ("anyOf", "oneOf", "allOf") for each in _list(node.get(key)))]:
         option = resolved(option, root)
         declared = option.get("type")

@@ -1,0 +1,110 @@
+"""Bodies as people send them, the limits on them, and the routes that use the tokenizer alone."""
+
+import json
+import random
+
+import jsonschema
+import pytest
+from tokenizers import Tokenizer
+
+from tests.router.parrot import VOCAB_SIZE
+from tests.router.scripted import TOOLS, asking
+from trunkline.router import limits
+from trunkline.router.errors import MalformedError
+from trunkline.router.http.body import check_shape
+
+CHAT = "/v1/chat/completions"
+BODY = {"messages": asking("café au lait"), "max_tokens": 5}
+TEXT = json.dumps(BODY, ensure_ascii=False)
+
+
+@pytest.mark.parametrize(
+    ("content", "content_type"),
+    [
+        (TEXT.encode(), None),
+        (TEXT.encode("utf-8-sig"), "Application/JSON; charset=UTF-8"),
+        (TEXT.encode("utf-16"), "application/json; charset=utf-16"),
+        (TEXT.encode("latin-1"), "application/json;charset=ISO-8859-1"),
+        (TEXT.encode(), "application/json;charset=ISO-8859-1"),
+        (json.dumps(BODY | {"max_tokens": 5.0, "n": 1.0, "novel": {"a": 1}}, indent=2).replace("\n", "\r\n"), None),
+        (
+            json.dumps(BODY | {"tools": [], "tool_choice": "auto", "stop": [], "response_format": {"type": "text"}}),
+            None,
+        ),
+    ],
+    ids=range(7),
+)
+def test_forms_of_one_request(scripted, content, content_type):
+    response = scripted.http.post(CHAT, content=content, headers={"content-type": content_type} if content_type else {})
+    assert response.json()["choices"][0]["message"]["content"] == "café"
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/generate", {"text": "<say>café</say>"}),
+        ("/v1/completions", {"prompt": "<say>café</say>"}),
+        (CHAT, BODY),
+        ("/v1/messages", BODY),
+        ("/v1/responses", {"input": "<say>café</say>"}),
+    ],
+)
+def test_every_documented_field_may_be_null_and_is_checked(scripted, path, body):
+    operation = scripted.http.get("/openapi.json").json()["paths"][path]["post"]
+    schema = operation["requestBody"]["content"]["application/json"]["schema"]
+    nulls = dict.fromkeys(schema["properties"]) | body
+    jsonschema.validate(nulls, schema)
+    assert '"café"' in scripted.http.post(path, json=nulls).text
+    for key, field in schema["properties"].items():
+        response = scripted.http.post(path, json=body | {key: "a" if "number" in field.get("type", ()) else 0.5})
+        assert response.status_code == 400 and key in response.text, key
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "limit"),
+    [
+        (CHAT, {"junk": json.loads("[" * 100 + "]" * 100)}, limits.JSON_DEPTH),
+        (CHAT, {"junk": [[]] * limits.JSON_NODES}, limits.JSON_NODES),
+        (CHAT, {"n": 129}, limits.OPENAI_N),
+        (CHAT, {"logprobs": True, "top_logprobs": 129}, limits.TOP_LOGPROBS),
+        (CHAT, {"stop": ["a"] * 33}, limits.STOPS),
+        (CHAT, {"tools": TOOLS * 1025}, limits.TOOLS),
+        (CHAT, {"regex": "a" * (2**20 + 1)}, limits.SCHEMA_BYTES),
+        (CHAT, {"json_schema": "[" * 5000}, limits.JSON_DEPTH),
+        ("/generate", {"text": ["a"] * 16_385}, limits.SAMPLES),
+        ("/generate", {"text": ["a"] * 5, "sampling_params": {"n": 4096}}, limits.SAMPLES),
+        ("/generate", {"text": "a" * (2**23 + 1)}, limits.TEXT_CHARACTERS),
+        ("/tokenize", {"prompt": "a" * (2**23 + 1)}, limits.TEXT_CHARACTERS),
+    ],
+    ids=range(12),
+)
+def test_past_a_limit_the_answer_names_it(scripted, path, body, limit):
+    response = scripted.http.post(path, json=(BODY if path == CHAT else {}) | body)
+    assert response.status_code == 400 and str(limit) in response.text
+
+
+def test_depth_is_measured_exactly_whatever_the_strings_hold():
+    rng = random.Random(0)
+    for _ in range(200):
+        value, depth = [], rng.randrange(limits.JSON_DEPTH - 2, limits.JSON_DEPTH + 3)
+        for _ in range(depth - 1):
+            text = "".join(rng.choices('[]{}"\\a', k=rng.randrange(5)))
+            value = rng.choice([[text, value, []], {text: value}])
+        if depth <= limits.JSON_DEPTH:
+            check_shape(json.dumps(value).encode(), "it")
+        else:
+            with pytest.raises(MalformedError, match="nested deeper"):
+                check_shape(json.dumps(value).encode(), "it")
+
+
+def test_tokenize_and_detokenize(scripted, scripted_fleet):
+    texts = ["Hi 世界<think>", ""]
+    expected = [
+        each.ids for each in Tokenizer.from_file(str(scripted_fleet.model / "tokenizer.json")).encode_batch(texts)
+    ]
+    assert scripted.post("/tokenize", prompt=texts) == {"tokens": expected, "count": [10, 0], "max_model_len": 32_768}
+    assert scripted.post("/v1/tokenize", prompt=texts[0])["tokens"] == expected[0]
+    assert scripted.post("/detokenize", tokens=expected, skip_special_tokens=False) == {"text": texts}
+    assert scripted.post("/v1/detokenize", tokens=expected[0]) == {"text": "Hi 世界"}
+    assert "tokens[0]" in scripted.http.post("/detokenize", json={"tokens": [VOCAB_SIZE]}).text
+    assert scripted.post("/tokenize", **BODY)["count"] == scripted.post(CHAT, **BODY)["usage"]["prompt_tokens"]
