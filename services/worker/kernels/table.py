@@ -30,11 +30,18 @@ FAST_KERNELS = {
         "flashinfer": "flashinfer_attention.FlashInferPrefillAttention",
         "triton": "attention.TritonPrefillAttention",
     },
+    "delta_decode": {"triton": "delta_net.TritonDeltaDecode"},
+    "delta_prefill": {"triton": "delta_net.TritonDeltaPrefill"},
+    "gated_add": {"triton": "shared_gate.TritonGatedAdd"},
     "route": {"triton": "route.TritonRoute"},
     "experts": {"triton": "experts.TritonExperts"},
     "sample": {"triton": "sampling.TritonSample"},
 }
 _SEVERAL = "several kernels"
+
+
+class _Refusal(str):
+    """A kernel's own reason for declining a shape or a device, which is no fault."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,7 +111,8 @@ class KernelTable:
                 return name, outcome
             if requested:
                 raise StartupError(f"The {name} kernel for {op.name} was asked for, but {outcome}")
-            log.warning("Passing over the %s kernel for %s: %s", name, op.name, outcome)
+            level = logging.INFO if isinstance(outcome, _Refusal) else logging.WARNING
+            log.log(level, "Passing over the %s kernel for %s: %s", name, op.name, outcome)
         return REFERENCE, op
 
     def _try(self, op: Op, name: str) -> Op | str:
@@ -119,7 +127,7 @@ class KernelTable:
         try:
             kernel, verdicts = fast_kernel(op, name), Verdicts(op.device)
             if refusal := kernel.refusal():
-                return refusal
+                return _Refusal(refusal)
             if not verdicts.has_passed(label):
                 if fault := disagreement(kernel, op, trial_sizes(self._most_tokens[op])):
                     return fault

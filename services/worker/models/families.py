@@ -6,13 +6,24 @@ from trunkline.common.errors import StartupError
 from trunkline.worker.checkpoints.config import Config
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.models.decoder import Decoder
+from trunkline.worker.models.gpt_oss import gpt_oss
 from trunkline.worker.models.granite_moe import granite_moe
 from trunkline.worker.models.llama import llama
 from trunkline.worker.models.qwen3 import qwen3, qwen3_moe
+from trunkline.worker.models.qwen3_next import qwen3_5_moe, qwen3_next
 
 Family = Callable[[Builder, Config], Decoder]
 
-FAMILIES: dict[str, Family] = {"llama": llama, "qwen3": qwen3, "qwen3_moe": qwen3_moe, "granitemoe": granite_moe}
+FAMILIES: dict[str, Family] = {
+    "llama": llama,
+    "qwen3": qwen3,
+    "qwen3_moe": qwen3_moe,
+    "qwen3_next": qwen3_next,
+    "qwen3_5_moe": qwen3_5_moe,
+    "qwen3_5_moe_text": qwen3_5_moe,
+    "granitemoe": granite_moe,
+    "gpt_oss": gpt_oss,
+}
 
 
 def family_of(config: Config) -> Family:

@@ -89,7 +89,9 @@ def _cut_into_parts(
         slot = tl.load(slots + rows, rows < sequences)
         position = tl.load(positions + rows, rows < sequences, 0)
         length = _visible_count(position, WINDOW)
-        size = tl.cdiv(tl.cdiv(length, tl.cdiv(length, longest)), STEP) * STEP
+        # One that is only a little longer stays whole: its second part might have to wait for a multiprocessor.
+        pieces = tl.where(length <= longest + longest // 4, 1, tl.cdiv(length, longest))
+        size = tl.cdiv(tl.cdiv(length, pieces), STEP) * STEP
         count = tl.where(rows < sequences, tl.cdiv(length, size), 0)
         first = used + tl.cumsum(count, 0) - count
         tl.store(ranges + rows * 2, first, rows < sequences)
@@ -195,7 +197,11 @@ class TritonDecodeAttention(DecodeAttention):
 
     def tile(self, sequences: int) -> tuple[int, int, int, int]:
         """Positions per block, warps, stages, and programs per multiprocessor."""
-        return 64, 4, 3, 2
+        programs, room = sequences * self.kv_heads, multiprocessors(self.device)
+        key_bytes = self.head_dim * (self.cache_dtype or self.dtype).itemsize
+        if generation(self.device) == 9 and key_bytes == 2 * self.head_dim == 256 and 0.75 * room < programs <= room:
+            return 128, 4, 5, 1  # Whole sequences, with deep pipelines, fill the GPU once.
+        return 64, 4, 3, 4 if sequences <= 2 else 3 if key_bytes < 256 else 2
 
     def plan(self, page_table: Tensor, slots: Tensor, positions: Tensor) -> _DecodePlan:
         block, _, _, waves = self.tile(len(slots))
