@@ -26,6 +26,11 @@ class ExecutionSettings:
         "the checkpoint asks for it.",
         choices=("auto", "bf16", "bfloat16", "fp8_e4m3"),
     )
+    mamba_ssm_dtype: str | None = option(
+        None,
+        "The type of a hybrid model's recurrent state. By default, the one in the model's config, or else float32.",
+        choices=("float32", "bfloat16", "float16"),
+    )
     load_format: str = option(
         "auto", "`dummy` reads no weights and makes up random ones.", choices=("auto", "safetensors", "dummy")
     )

@@ -68,7 +68,13 @@ class Config:
 
 
 def read_config(folder: Path, overrides: dict[str, Any]) -> Config:
-    return Config(read_json_object(folder / "config.json") | overrides)
+    return Config(_flattened(read_json_object(folder / "config.json")) | _flattened(overrides))
+
+
+def _flattened(values: dict[str, Any]) -> dict[str, Any]:
+    """A multimodal checkpoint nests the keys of its language model."""
+    text = Config(values).get(dict, "text_config", default={})
+    return text | {key: value for key, value in values.items() if value is not None or key not in text}
 
 
 def read_generation_config(folder: Path) -> Config:

@@ -5,20 +5,23 @@ from torch import Tensor
 
 from trunkline.worker.kernels.transfer import upload
 from trunkline.worker.layers.batch import PagedTensor
-from trunkline.worker.state import PagedState, Pool, RecurrentState
+from trunkline.worker.state import PagedState, Pool, RecurrentState, StateEntry
 from trunkline.worker.step import PageCopy, PageWrite
+
+_ALIGNMENT = 64
 
 
 class DeviceCache:
     def __init__(self, pools: list[Pool], slots: int, context_length: int, device: torch.device) -> None:
         widest = max(-(-context_length // pool.page_tokens) for pool in pools)
         self._page_tables = torch.zeros(len(pools), slots, widest, dtype=torch.int32, device=device)
-        self.state = {
-            entry.name: PagedTensor(_pages(pool, entry, device), index, self._page_tables[index], pool.page_tokens)
-            for index, pool in enumerate(pools)
-            for entry in pool.entries
-            if not (isinstance(entry, PagedState) and entry.on_host)
-        }
+        self._blocks: list[Tensor] = []  # For each pool, [pages, bytes of all its recurrent entries].
+        self.state: dict[str, PagedTensor] = {}
+        for index, pool in enumerate(pools):
+            blocks, tensors = _recurrent(pool, device)
+            self._blocks.append(blocks)
+            for name, pages in (tensors | _paged(pool, device)).items():
+                self.state[name] = PagedTensor(pages, index, self._page_tables[index], pool.page_tokens)
 
     def write_page_tables(self, writes: list[PageWrite]) -> None:
         _, slots, widest = self._page_tables.shape
@@ -31,16 +34,38 @@ class DeviceCache:
 
     def copy_pages(self, copies: list[PageCopy]) -> None:
         for copy in copies:
-            for pages in (tensor.pages for tensor in self.state.values() if tensor.pool == copy.pool):
-                if copy.source is None:
-                    pages[copy.target].zero_()
-                else:
-                    pages[copy.target].copy_(pages[copy.source])
+            blocks = self._blocks[copy.pool]
+            if copy.source is None:
+                blocks[copy.target].zero_()
+            else:
+                blocks[copy.target].copy_(blocks[copy.source])
 
 
-def _pages(pool: Pool, entry: PagedState | RecurrentState, device: torch.device) -> Tensor:
-    rows = (pool.page_tokens // entry.tokens_per_row,) if isinstance(entry, PagedState) else ()
-    pages = torch.empty(pool.pages, *rows, *entry.shape, dtype=getattr(torch, entry.dtype), device=device)
+def _paged(pool: Pool, device: torch.device) -> dict[str, Tensor]:
+    return {
+        entry.name: _pages(pool, (pool.page_tokens // entry.tokens_per_row, *entry.shape), _dtype(entry), device)
+        for entry in pool.entries
+        if isinstance(entry, PagedState) and not entry.on_host
+    }
+
+
+def _recurrent(pool: Pool, device: torch.device) -> tuple[Tensor, dict[str, Tensor]]:
+    """A sequence's blocks of all layers lie side by side, so that a snapshot is one copy. Entries are views."""
+    entries = [entry for entry in pool.entries if isinstance(entry, RecurrentState)]
+    sizes = [-(-entry.bytes // _ALIGNMENT) * _ALIGNMENT for entry in entries]
+    blocks = _pages(pool, (sum(sizes),), torch.uint8, device)
+    return blocks, {
+        entry.name: part[:, : entry.bytes].view(_dtype(entry)).unflatten(1, entry.shape)
+        for entry, part in zip(entries, blocks.split(sizes, dim=1), strict=True)
+    }
+
+
+def _dtype(entry: StateEntry) -> torch.dtype:
+    return getattr(torch, entry.dtype)
+
+
+def _pages(pool: Pool, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    pages = torch.empty(pool.pages, *shape, dtype=dtype, device=device)
     # Only the padding page is read before it is written. On a CPU, untouched pages cost no memory.
     pages[0].zero_()
     return pages

@@ -84,6 +84,7 @@ def resolve(settings: Settings, config: Config, device: torch.device, layout: La
         expert_tokens=-(-tokens // layout.attn_tp) * layout.tp,
         logit_rows=max(sequences, _LEAST_LOGIT_ROWS),
         kv_cache_dtype=settings.kv_cache_dtype,
+        mamba_ssm_dtype=settings.mamba_ssm_dtype,
     )
 
 

@@ -30,6 +30,7 @@ class Limits:
     expert_tokens: int  # Experts may see the tokens of every attention group.
     logit_rows: int  # The most tokens whose logits exist at once.
     kv_cache_dtype: str = "auto"
+    mamba_ssm_dtype: str | None = None
 
 
 @dataclass
@@ -61,6 +62,12 @@ class Builder:
         """Declares a `PagedState`, and returns its name."""
         kind = str(dtype).removeprefix("torch.")
         self.states.append(PagedState(name=name, shape=shape, dtype=kind, value_bytes=dtype.itemsize, **fields))
+        return name
+
+    def keep_block(self, name: str, *shape: int, dtype: torch.dtype, **fields: Any) -> str:
+        """Declares a `RecurrentState`, and returns its name."""
+        kind = str(dtype).removeprefix("torch.")
+        self.states.append(RecurrentState(name=name, shape=shape, dtype=kind, value_bytes=dtype.itemsize, **fields))
         return name
 
     def shared(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:

@@ -5,10 +5,12 @@ import torch
 
 from trunkline.worker.kernels.check import disagreement, trial_sizes
 from trunkline.worker.kernels.ops.attention import DecodeAttention, GateHeads, PrefillAttention, RopeStore
+from trunkline.worker.kernels.ops.delta_net import DeltaDecode, DeltaPrefill
 from trunkline.worker.kernels.ops.dense import AddNorm, Linear, SwiGlu
 from trunkline.worker.kernels.ops.formats import Format
 from trunkline.worker.kernels.ops.moe import Activation, Experts, Route
 from trunkline.worker.kernels.ops.sampling import Sample
+from trunkline.worker.kernels.ops.shared_gate import GatedAdd
 from trunkline.worker.kernels.table import FAST_KERNELS, fast_kernel
 
 triton = pytest.importorskip("triton")
@@ -24,6 +26,10 @@ def experts(experts, top_k, hidden, width, **more):
 
 FP8, NVFP4 = Format("fp8", 128), Format("nvfp4", 16)
 GPT_OSS = {"format": Format("mxfp4", 32), "has_bias": True, "activation": Activation(7.0, 1.702, 1.0)}
+def delta(key_heads, heads, key_dim, value_dim, taps=4, memory_dtype=torch.float32):
+    return {**locals(), "eps": 1e-6}
+
+
 SMALL = [
     (Linear, {"inputs": 96, "outputs": 37, "has_bias": True, "out_dtype": torch.float32}, [1, 3, 20]),
     (Linear, {"inputs": 256, "outputs": 72, "format": Format("fp8", 64), "out_dtype": torch.float32}, [1, 3, 260]),
@@ -42,6 +48,11 @@ SMALL = [
     (Experts, experts(8, 3, 64, 64, held=4, format=Format("fp8", 32)), [1, 5, 60]),
     (Experts, experts(4, 2, 64, 96, format=NVFP4), [1, 5]),
     (Experts, experts(4, 2, 96, 32, held=2, **GPT_OSS), [1, 30]),
+    (DeltaDecode, delta(2, 4, 16, 64), [3]),
+    (DeltaDecode, delta(1, 1, 32, 16, 3, torch.float16), [1]),
+    (DeltaPrefill, delta(2, 4, 32, 16), [4]),
+    (DeltaPrefill, delta(1, 1, 16, 128, 3), [200]),
+    (GatedAdd, {"width": 72}, [3]),
     (Sample, {"vocabulary": 5300}, [11]),
 ]
 REAL = [
@@ -63,6 +74,10 @@ REAL = [
     (Experts, experts(32, 8, 2048, 192, format=Format("fp8", 64)), 1000),
     (Experts, experts(128, 8, 2048, 768, format=NVFP4), 8448),
     (Experts, experts(32, 4, 2880, 2880, **GPT_OSS), 8448),
+    (DeltaDecode, delta(16, 32, 128, 128), 256),
+    (DeltaDecode, delta(4, 8, 128, 128, 4, torch.bfloat16), 256),
+    (DeltaPrefill, delta(16, 32, 128, 128), 8448),
+    (GatedAdd, {"width": 2048}, 8448),
     (Sample, {"vocabulary": 151936}, 256),
 ]
 

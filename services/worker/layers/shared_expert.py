@@ -1,0 +1,21 @@
+"""An expert that every token visits."""
+
+from torch import Tensor
+
+from trunkline.worker.checkpoints.weights import Cut, Dummy
+from trunkline.worker.kernels.ops.shared_gate import GatedAdd
+from trunkline.worker.layers.builder import Builder
+from trunkline.worker.layers.linear import FeedForward
+
+
+class GatedSharedExpert:
+    """Weighted by a sigmoid of the token."""
+
+    def __init__(self, builder: Builder, name: str, gate_name: str, hidden: int, width: int) -> None:
+        self._expert = FeedForward(builder, name, hidden, width)
+        self._gate = builder.weights.declare(hidden, dummy=Dummy(std=hidden**-0.5))
+        builder.weights.read_into(self._gate, f"{gate_name}.weight", Cut.whole(1), Cut.whole(hidden))
+        self._add = builder.op(GatedAdd, width=hidden)
+
+    def __call__(self, x: Tensor, total: Tensor) -> None:
+        self._add(x, self._gate, self._expert.term(x), total)
