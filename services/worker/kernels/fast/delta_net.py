@@ -27,6 +27,15 @@ def _columns(head, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr
 
 
 @triton.jit
+def _mix(inputs, taps):
+    """The convolution and its activation. Callers load every tap first, so that the loads overlap."""
+    total = inputs[0].to(tl.float32) * taps[0].to(tl.float32)
+    for tap in tl.static_range(1, len(taps)):
+        total += inputs[tap].to(tl.float32) * taps[tap].to(tl.float32)
+    return _silu(total)
+
+
+@triton.jit
 def _silu(x):
     return x * tl.sigmoid(x)
 
@@ -110,19 +119,18 @@ def _decode(
     strength, log_decay = _gates(ba + row * 2 * HEADS + head, True, log_rate, bias, HEADS)
     state = tl.load(memory, eviction_policy="evict_first").to(tl.float32)
 
-    mixed = tl.zeros(channels.shape, tl.float32)
-    for tap in tl.static_range(TAPS):
-        mixed += inputs[tap].to(tl.float32) * taps[tap].to(tl.float32)
-    mixed = _silu(mixed)
-    q, k, v = tl.gather(mixed, keys, 0), tl.gather(mixed, K + keys, 0), tl.gather(mixed, 2 * K + values, 0)
-    q, k = _unit(q) * K**-0.5, _unit(k)
-    state *= tl.exp(log_decay)
-    state += k[:, None] * (strength * (v - tl.sum(state * k[:, None], 0)))
-    tl.store(memory, state, eviction_policy="evict_first")
-    tl.store(out + (row * HEADS + head) * V + values, _gated_norm(tl.sum(state * q[:, None], 0), z, gains, eps))
+    mixed = _mix(inputs, taps)
     tl.debug_barrier()
     for tap in tl.static_range(1, TAPS):
         tl.store(history + (tap - 1) * WIDTH, inputs[tap], inside)
+    q_scale = tl.rsqrt(tl.sum(tl.where(channels < K, mixed * mixed, 0.0)) + _UNIT_EPS) * K**-0.5
+    k_scale = tl.rsqrt(tl.sum(tl.where(channels // K == 1, mixed * mixed, 0.0)) + _UNIT_EPS)
+    k, v, decay = tl.gather(mixed, K + keys, 0)[:, None], tl.gather(mixed, 2 * K + values, 0), tl.exp(log_decay)
+    written = strength * k_scale * (v - decay * k_scale * tl.sum(state * k, 0))
+    state = state * decay + k * written
+    tl.store(memory, state, eviction_policy="evict_first")
+    read = tl.sum(state * tl.gather(mixed, keys, 0)[:, None], 0) * q_scale
+    tl.store(out + (row * HEADS + head) * V + values, _gated_norm(read, z, gains, eps))
 
 
 def _shape_refusal(op: DeltaNet) -> str | None:
@@ -134,7 +142,7 @@ def _shape_refusal(op: DeltaNet) -> str | None:
 class TritonDeltaDecode(DeltaDecode):
     """A program holds one head's S in registers, so S is read once and written once."""
 
-    warps = 4
+    warps, registers = 8, 128  # Two programs fit a multiprocessor, so one loads while the other computes.
 
     def refusal(self) -> str | None:
         return _shape_refusal(self)
@@ -152,7 +160,7 @@ class TritonDeltaDecode(DeltaDecode):
         _decode[(self.heads, len(plan))](
             qkvz, ba, *weights, history, history.stride(0), memory, memory.stride(0), plan, len(memory), out, self.eps,
             self.key_heads, self.heads, self.key_dim, self.value_dim, self.taps,
-            num_warps=self.warps, **overlap(self.device),
+            num_warps=self.warps, maxnreg=self.registers, **overlap(self.device),
         )  # fmt: skip
 
 
@@ -162,14 +170,14 @@ def _convolve_chunk(
     DIM: tl.constexpr, ROW: tl.constexpr, WIDTH: tl.constexpr, CONVOLVED: tl.constexpr, TAPS: tl.constexpr,
 ):  # fmt: skip
     """`inputs` is at the chunk's first row, which follows `done` rows of its span. Before those comes the history."""
-    channels = tl.arange(0, DIM)[None, :]
-    mixed = tl.zeros([_CHUNK, DIM], tl.float32)
+    channels = tl.arange(0, DIM)
+    shifted, taps = (), ()
     for tap in tl.static_range(TAPS):
         source = tl.arange(0, _CHUNK)[:, None] + (tap - (TAPS - 1))
         rows = tl.where(done + source < 0, history + (source + TAPS - 1) * WIDTH, inputs + source * ROW)
-        weight = tl.load(convolution + tap * CONVOLVED + channels).to(tl.float32)
-        mixed += tl.load(rows + channels, inside, 0.0).to(tl.float32) * weight
-    return _silu(mixed)
+        shifted += (tl.load(rows + channels, inside, 0.0),)
+        taps += (tl.load(convolution + tap * CONVOLVED + channels),)
+    return _mix(shifted, taps)
 
 
 @triton.jit
@@ -178,7 +186,7 @@ def _invert(lower, dtype: tl.constexpr):
     i, j = tl.arange(0, _CHUNK)[:, None], tl.arange(0, _CHUNK)[None, :]
     inverse = tl.where(i == j, 1.0, tl.where(i ^ j == 1, -lower, 0.0))
     negated = (-lower).to(dtype)
-    for level in tl.static_range(1, _DOUBLINGS):
+    for level in range(1, _DOUBLINGS):
         blocks, corners = inverse.to(dtype), tl.where((i ^ j) >> level == 1, negated, 0.0)
         inverse = tl.dot(tl.dot(blocks, corners).to(dtype), blocks, inverse)
     return inverse
@@ -250,6 +258,7 @@ def _scan_span(
     tokens, keys, values = tl.arange(0, _CHUNK), tl.arange(0, K), part * BLOCK_V + tl.arange(0, BLOCK_V)
     memory += block * memory_stride + head * K * V
     state = tl.load(memory + keys * V + values[:, None]).to(tl.float32)
+    identity = tl.where(tokens[:, None] == tokens, 1.0, 0.0).to(dtype)  # Only a product's operands are fetched ahead.
     for done in tl.range(0, count, _CHUNK, num_stages=STAGES):
         first, inside = (row + done) * HEADS + head, tokens[:, None] < count - done
         rows = terms + first * TERMS + tokens[:, None] * (HEADS * TERMS)
@@ -257,7 +266,7 @@ def _scan_span(
         erased, own = tl.load(rows + 2 * K + keys, inside, 0.0), tl.load(rows + 3 * K + values, inside, 0.0)
         scores, decay = tl.load(rows + 3 * K + V + tokens, inside, 0.0), tl.load(decays + first)
         rounded = state.to(dtype)
-        written = tl.dot(rounded, erased.T, own.T.to(tl.float32)).to(dtype)
+        written = tl.dot(rounded, erased.T, tl.dot(own.T, identity)).to(dtype)
         read = tl.dot(written, scores.T, tl.dot(rounded, q.T))
         state = tl.dot(written, k, state * decay)
         tl.store(out + first * V + tokens[:, None] * (HEADS * V) + values, read.to(dtype).T, inside)
