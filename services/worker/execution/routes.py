@@ -14,7 +14,7 @@ from trunkline.worker.step import StepPlan
 
 class Routes:
     def __init__(self, model: Decoder, entry: PagedState | None, groups: range, own: int, most_tokens: int) -> None:
-        """`groups` are the attention groups whose tokens this rank routes. `entry` is set if requests may see routes."""
+        """`groups` are the attention groups whose tokens this rank routes. With an `entry`, requests see routes."""
         self.entry, self._groups, self._own = entry, groups, groups.index(own)
         self.layers = [moe.layer for moe in model.expert_layers]
         top_k, device = max((moe.shape.top_k for moe in model.expert_layers), default=0), model.add_norm.device

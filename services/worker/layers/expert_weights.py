@@ -1,4 +1,4 @@
-"""The ways that checkpoints store a layer's experts. In memory they are two stacks, with gate and up rows alternating."""
+"""The ways that checkpoints store a layer's experts. In memory they are two stacks."""
 
 import functools
 from collections.abc import Callable

@@ -14,7 +14,7 @@ RunExperts = Callable[[Tensor, Tensor, Tensor, Tensor], None]  # Takes x, ids, w
 def through_experts(
     group: Group, experts: int, run: RunExperts, x: Tensor, ids: Tensor, weights: Tensor, capacity: int | None
 ) -> Tensor:
-    """With a capacity, every rank sends each peer that many rows, padding included, so that a CUDA graph can hold it."""
+    """With a capacity, each peer gets that many rows, padding included, so that a CUDA graph can hold it."""
     # NCCL has no 16-bit integers, and float32 holds every id.
     routes = torch.cat([ids.float(), weights], dim=1)
     if capacity is None:

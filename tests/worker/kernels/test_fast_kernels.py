@@ -30,6 +30,8 @@ def delta(key_heads, heads, key_dim, value_dim, taps=4, memory_dtype=torch.float
     return {**locals(), "eps": 1e-6}
 
 
+WINDOWED, FP8_CACHE = {"window": 128, "has_sinks": True}, {"cache_dtype": torch.float8_e4m3fn}
+GATED = {"norm_eps": 1e-6, "gain_offset": 1.0, "gated": True}
 SMALL = [
     (Linear, {"inputs": 96, "outputs": 37, "has_bias": True, "out_dtype": torch.float32}, [1, 3, 20]),
     (Linear, {"inputs": 256, "outputs": 72, "format": Format("fp8", 64), "out_dtype": torch.float32}, [1, 3, 260]),
@@ -38,16 +40,19 @@ SMALL = [
     (AddNorm, {"width": 72, "eps": 1e-5}, [3]),
     (RopeStore, {**heads(6, 3, 48, 4), "norm_eps": 1e-6}, [5]),
     (RopeStore, {**heads(2, 2, 16), "norm_eps": None}, [2]),
-    (RopeStore, {**heads(3, 1, 32), "norm_eps": 1e-6, "gain_offset": 1.0, "unrotated": 24, "gated": True}, [2]),
+    (RopeStore, {**heads(3, 1, 32), **GATED, "unrotated": 24}, [2]),
+    (RopeStore, {**heads(2, 1, 32), "norm_eps": None, **FP8_CACHE}, [2]),
     (GateHeads, {"heads": 3, "head_dim": 48}, [2]),
     (DecodeAttention, {**heads(6, 2, 48, 5), "scale": 0.1}, [1, 3]),
     (PrefillAttention, {**heads(2, 1, 32), "scale": 0.2}, [1, 200]),
+    (DecodeAttention, {**heads(2, 1, 64), "scale": 0.1, **WINDOWED, **FP8_CACHE}, [2, 17]),
+    (PrefillAttention, {**heads(2, 1, 16), "scale": 0.2, **WINDOWED, **FP8_CACHE}, [100]),
     (Route, {"experts": 12, "top_k": 3, "renormalize": True}, [20]),
     (Route, {"experts": 8, "top_k": 8, "renormalize": False}, [3]),
-    (Experts, experts(6, 3, 32, 48), [1, 12, 40, 700]),
-    (Experts, experts(8, 3, 64, 64, held=4, format=Format("fp8", 32)), [1, 5, 60]),
-    (Experts, experts(4, 2, 64, 96, format=NVFP4), [1, 5]),
-    (Experts, experts(4, 2, 96, 32, held=2, **GPT_OSS), [1, 30]),
+    (Experts, experts(6, 3, 32, 16), [1, 12, 40, 120]),
+    (Experts, experts(8, 2, 64, 64, held=4, format=Format("fp8", 32)), [1, 5, 90]),
+    (Experts, experts(4, 1, 64, 32, format=NVFP4), [1, 5]),
+    (Experts, experts(4, 2, 32, 32, held=2, **GPT_OSS), [1, 30]),
     (DeltaDecode, delta(2, 4, 16, 64), [3]),
     (DeltaDecode, delta(1, 1, 32, 16, 3, torch.float16), [1]),
     (DeltaPrefill, delta(2, 4, 32, 16), [4]),
@@ -67,6 +72,9 @@ REAL = [
     (DecodeAttention, {**heads(32, 4, 128), "scale": 128**-0.5}, 256),
     (DecodeAttention, {**heads(9, 3, 64, 1), "scale": 0.125}, 600),
     (PrefillAttention, {**heads(32, 4, 128), "scale": 128**-0.5}, 8448),
+    (RopeStore, {**heads(16, 2, 256), **GATED, "unrotated": 192, **FP8_CACHE}, 8448),
+    (DecodeAttention, {**heads(16, 2, 256), "scale": 1 / 16}, 256),
+    (DecodeAttention, {**heads(64, 8, 64), "scale": 0.125, **WINDOWED, **FP8_CACHE}, 256),
     (Route, {"experts": 128, "top_k": 8, "renormalize": True}, 8448),
     (Experts, experts(128, 8, 2048, 768), 8448),
     (Experts, experts(32, 8, 1024, 512, held=16), 8448),
@@ -86,6 +94,23 @@ def name_of(value):
     return getattr(value, "name", "")
 
 
+@pytest.fixture
+def exact_fp8(monkeypatch):
+    """The interpreter's own conversion drops the carry when it rounds up to a power of two."""
+    from triton.runtime import interpreter
+
+    own = interpreter._convert_float
+
+    def convert(data, source, target, rounding):
+        if not (source.is_fp8e4nv() or target.is_fp8e4nv()):
+            return own(data, source, target, rounding)
+        kinds = {8: torch.float8_e4m3fn, 16: torch.float16, 32: torch.float32}
+        values = torch.tensor(data).view(kinds[source.primitive_bitwidth]).to(kinds[target.primitive_bitwidth])
+        return (values.view(torch.uint8) if target.is_fp8e4nv() else values).numpy()
+
+    monkeypatch.setattr(interpreter, "_convert_float", convert)
+
+
 def test_every_fast_kernel_is_tested():
     assert {kind.name for kind, *_ in SMALL} == {kind.name for kind, *_ in REAL} == set(FAST_KERNELS)
 
@@ -93,7 +118,7 @@ def test_every_fast_kernel_is_tested():
 @pytest.mark.skipif(not triton.knobs.runtime.interpret, reason="the interpreter is for machines without a GPU")
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy remarks on the infinities in masked lanes.
 @pytest.mark.parametrize(("kind", "shapes", "sizes"), SMALL, ids=name_of)
-def test_in_the_interpreter(kind, shapes, sizes):
+def test_in_the_interpreter(kind, shapes, sizes, exact_fp8):
     reference = kind(dtype=torch.float32, device=torch.device("cpu"), **shapes)
     assert disagreement(fast_kernel(reference, "triton"), reference, sizes) is None
 

@@ -8,7 +8,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import globaltimer
 
 from trunkline.worker.kernels.fast.dense import add_norm_row, norm_warps
 from trunkline.worker.kernels.fast.launch import hand_over, multiprocessors, overlap
@@ -20,6 +19,32 @@ _MOST_PROGRAMS = 128
 _STRIDE = tl.constexpr(16)
 _REACHED = tl.constexpr(8)
 SIGNAL_WORDS = (1 + _MOST_PROGRAMS) * _STRIDE.value
+
+# In PTX, so that each thread waits by itself. A Triton loop holds barriers, and threads that disagreed about the
+# clock would hang in them.
+_SPIN = tl.constexpr("""{
+    .reg .pred p;
+    .reg .b64 value, deadline;
+    .reg .b32 late;
+    mov.u32 late, 0;
+    mov.u64 deadline, %globaltimer;
+    add.u64 deadline, deadline, $4;
+AGAIN:
+    ld.acquire.sys.global.b64 value, [$1];
+    setp.ge.s64 p, value, $2;
+    @p bra DONE;
+    ld.relaxed.sys.global.b64 value, [$3];
+    setp.eq.s64 p, value, 0;
+    mov.u64 value, %globaltimer;
+    setp.lt.and.u64 p, value, deadline, p;
+    @p bra AGAIN;
+    mov.u32 late, 1;
+DONE:
+    mov.u32 $0, late;
+}""")
+_RAISE_FLAG = tl.constexpr(
+    "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p st.relaxed.sys.global.b64 [$1], 1; mov.u32 $0, 0; }"
+)
 
 
 @triton.jit
@@ -35,16 +60,8 @@ def _await_peers(signals, peer_signals, meeting, patience, RANKS: tl.constexpr):
     """Gives up after `patience` nanoseconds, and raises every rank's failure flag. With it up, nothing waits again."""
     peers = tl.minimum(tl.arange(0, peer_signals.shape[0]), RANKS - 1)
     slots = signals + (1 + tl.program_id(0)) * _STRIDE + _REACHED + peers
-    deadline = globaltimer() + patience
-    waiting = True
-    while waiting:
-        behind = tl.atomic_add(slots, 0, sem="acquire", scope="sys") < meeting
-        # Threads read the clock at different moments. Deciding by one reduction keeps them together.
-        expired = (globaltimer() > deadline) | (tl.load(signals, volatile=True) != 0)
-        state = tl.max(tl.where(behind, tl.where(expired, 2, 1), 0))
-        if state == 2:
-            tl.atomic_xchg(peer_signals, 1, sem="relaxed", scope="sys")
-        waiting = state == 1
+    late = tl.inline_asm_elementwise(_SPIN, "=r,l,l,l,l", [slots, meeting, signals, patience], tl.int32, False, 1)
+    tl.inline_asm_elementwise(_RAISE_FLAG, "=r,l,r", [peer_signals, tl.max(late)], tl.int32, False, 1)
     tl.debug_barrier()
 
 

@@ -1,184 +1,114 @@
-"""SwiGLU experts in Triton. A pair is one token with one of its experts, numbered token * top_k + rank.
+"""Gated experts in Triton. One token reads its experts as matrix-vector products; more are grouped into tiles."""
 
-A few pairs each read their expert as a matrix-vector product. More are grouped by expert into tiles of rows.
-"""
+import math
 
-from typing import NamedTuple
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-from trunkline.worker.kernels.fast.launch import (
-    await_inputs,
-    dividing_block,
-    hand_over,
-    multiprocessors,
-    overlap,
-    release_next,
-    tensor_core_refusal,
-)
+from trunkline.worker.checkpoints.quantization import FP8, PLAIN
+from trunkline.worker.kernels.fast.grouping import group_pairs, held_expert
+from trunkline.worker.kernels.fast.launch import await_inputs, dividing_block, hand_over, overlap, release_next
+from trunkline.worker.kernels.fast.tiles import Tile, tile_product
+from trunkline.worker.kernels.fast.unpack import format_refusal, product_inputs, regroup_codes
+from trunkline.worker.kernels.fast.vectors import finish_rows, load_rows, row_terms
+from trunkline.worker.kernels.ops.formats import Matrix
 from trunkline.worker.kernels.ops.moe import Experts
 
 
 @triton.jit
+def _activate(gate, up, LIMIT: tl.constexpr, SHARPNESS: tl.constexpr, UP_OFFSET: tl.constexpr):
+    if LIMIT is not None:
+        gate, up = tl.minimum(gate, LIMIT), tl.minimum(tl.maximum(up, -LIMIT), LIMIT) + UP_OFFSET
+    return gate * tl.sigmoid(SHARPNESS * gate) * up
+
+
+@triton.jit(do_not_specialize=["first"])
 def _gate_up_vector(
-    x,
-    ids,
-    gate_up,
-    inner,
-    HIDDEN: tl.constexpr,
-    WIDTH: tl.constexpr,
-    TOP_K: tl.constexpr,
-    ROWS: tl.constexpr,
+    x, ids, first, values, scales, row_scales, bias, inner,
+    HELD: tl.constexpr, HIDDEN: tl.constexpr, WIDTH: tl.constexpr, TOP_K: tl.constexpr, KIND: tl.constexpr,
+    BLOCK: tl.constexpr, LIMIT: tl.constexpr, SHARPNESS: tl.constexpr, UP_OFFSET: tl.constexpr, ROWS: tl.constexpr,
     PDL: tl.constexpr,
-):
+):  # fmt: skip
     pair = tl.program_id(1)
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    k = tl.arange(0, triton.next_power_of_2(HIDDEN))[None, :]
+    x += pair // TOP_K * HIDDEN
     # In this order, so that the next kernel may read `ids` before it waits.
     await_inputs(PDL)
     release_next(PDL)
-    expert = tl.load(ids + pair).to(tl.int64)
-    inputs = tl.load(x + pair // TOP_K * HIDDEN + k, k < HIDDEN, 0.0).to(tl.float32)
+    expert = held_expert(tl.load(ids + pair), first, HELD)
     if expert >= 0:
-        gate_rows = gate_up + (expert * WIDTH + rows[:, None]) * 2 * HIDDEN + k
-        gate_tile = tl.load(gate_rows, k < HIDDEN, 0.0, eviction_policy="evict_first")
-        up_tile = tl.load(gate_rows + HIDDEN, k < HIDDEN, 0.0, eviction_policy="evict_first")
-        gate, up = tl.sum(gate_tile * inputs, 1), tl.sum(up_tile * inputs, 1)
-        tl.store(inner + pair * WIDTH + rows, gate * tl.sigmoid(gate) * up)
+        gate_rows = load_rows(values, scales, expert, 2 * rows, 2 * WIDTH, HIDDEN, KIND, BLOCK, True)
+        up_rows = load_rows(values, scales, expert, 2 * rows + 1, 2 * WIDTH, HIDDEN, KIND, BLOCK, True)
+        places = (expert * WIDTH + rows) * 2
+        gate = finish_rows(tl.sum(row_terms(gate_rows, x, HIDDEN, KIND), 1), row_scales, bias, places)
+        up = finish_rows(tl.sum(row_terms(up_rows, x, HIDDEN, KIND), 1), row_scales, bias, places + 1)
+        tl.store(inner + pair * WIDTH + rows, _activate(gate, up, LIMIT, SHARPNESS, UP_OFFSET))
     else:
         tl.store(inner + pair * WIDTH + rows, 0.0)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["first"])
 def _down_vector(
-    inner,
-    ids,
-    weights,
-    down,
-    out,
-    HIDDEN: tl.constexpr,
-    WIDTH: tl.constexpr,
-    TOP_K: tl.constexpr,
-    ROWS: tl.constexpr,
-    PDL: tl.constexpr,
-):
+    inner, ids, first, weights, values, scales, row_scales, bias, out,
+    HELD: tl.constexpr, HIDDEN: tl.constexpr, WIDTH: tl.constexpr, TOP_K: tl.constexpr, KIND: tl.constexpr,
+    BLOCK: tl.constexpr, ROWS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
     token = tl.program_id(1)
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    k = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
     release_next(PDL)
-    tiles = ()
+    experts, loaded = (), ()
     for rank in tl.static_range(TOP_K):
-        expert = tl.maximum(tl.load(ids + token * TOP_K + rank).to(tl.int64), 0)
-        tile = down + (expert * HIDDEN + rows[:, None]) * WIDTH + k
-        tiles = tiles + (tl.load(tile, k < WIDTH, 0.0, eviction_policy="evict_first"),)  # noqa: RUF005
+        experts = experts + (held_expert(tl.load(ids + token * TOP_K + rank), first, HELD),)  # noqa: RUF005
+    for rank in tl.static_range(TOP_K):
+        tile = load_rows(values, scales, tl.maximum(experts[rank], 0), rows, HIDDEN, WIDTH, KIND, BLOCK, False)
+        loaded = loaded + (tile,)  # noqa: RUF005
     await_inputs(PDL)
-    total = tl.zeros([ROWS, k.shape[1]], tl.float32)
+    total, biases = 0.0, 0.0
     for rank in tl.static_range(TOP_K):
-        pair = token * TOP_K + rank
-        total += tiles[rank] * (tl.load(inner + pair * WIDTH + k, k < WIDTH, 0.0) * tl.load(weights + pair))
-    tl.store(out + token * HIDDEN + rows, tl.sum(total, 1))
-
-
-@triton.jit(do_not_specialize=["pair_count"])
-def _group_by_expert(
-    ids,
-    members,
-    tiles,
-    tile_count,
-    pair_count,
-    EXPERTS: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
-):
-    """Lists the pairs by expert in `members`, and cuts that list into tiles of (expert, start, end)."""
-    expert = tl.program_id(0)
-    bins = tl.arange(0, max(32, triton.next_power_of_2(EXPERTS)))
-    hand_over(PDL)
-    counts = tl.zeros(bins.shape, tl.int32)
-    for base in range(0, pair_count, BLOCK):
-        pairs = base + tl.arange(0, BLOCK)
-        chosen = tl.load(ids + pairs, pairs < pair_count, -1).to(tl.int32)
-        counts += tl.histogram(chosen, bins.shape[0], chosen >= 0)
-    start = tl.sum(tl.where(bins < expert, counts, 0))
-    first_tile = tl.sum(tl.where(bins < expert, tl.cdiv(counts, BLOCK_M), 0))
-    end = start
-    for base in range(0, pair_count, BLOCK):
-        pairs = base + tl.arange(0, BLOCK)
-        mine = (tl.load(ids + pairs, pairs < pair_count, -1) == expert).to(tl.int32)
-        tl.store(members + end + tl.cumsum(mine, 0) - 1, pairs, mine != 0)
-        end += tl.sum(mine)
-    own_tiles = tl.cdiv(end - start, BLOCK_M)
-    for index in range(own_tiles):
-        tile = tiles + (first_tile + index) * 4
-        tl.store(tile, expert)
-        tl.store(tile + 1, start + index * BLOCK_M)
-        tl.store(tile + 2, end)
-    if expert == EXPERTS - 1:
-        tl.store(tile_count, first_tile + own_tiles)
+        pair, places = token * TOP_K + rank, tl.maximum(experts[rank], 0) * HIDDEN + rows
+        weight = tl.where(experts[rank] >= 0, tl.load(weights + pair), 0.0)
+        terms = row_terms(loaded[rank], inner + pair * WIDTH, WIDTH, KIND)
+        total += finish_rows(terms, row_scales, None, places[:, None]) * weight
+        if bias is not None:
+            biases += tl.load(bias + places) * weight
+    tl.store(out + token * HIDDEN + rows, tl.sum(total, 1) + biases)
 
 
 @triton.jit
 def _grouped_product(
-    x,
-    matrices,
-    out,
-    members,
-    tiles,
-    tile_count,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    TOP_K: tl.constexpr,
-    GATED: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    TMA: tl.constexpr,
-    SWAP: tl.constexpr,
-    FLATTEN: tl.constexpr,
+    x, x_scales, values, scales, row_scales, bias, out, members, tiles, tile_count,
+    N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr, KIND: tl.constexpr, BLOCK: tl.constexpr, GATED: tl.constexpr,
+    LIMIT: tl.constexpr, SHARPNESS: tl.constexpr, UP_OFFSET: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, TMA: tl.constexpr, SWAP: tl.constexpr,
     PDL: tl.constexpr,
-):
-    """GATED: from token rows to rows in member order, through SwiGLU. Otherwise: from those to pair rows."""
-    k = tl.arange(0, BLOCK_K)
+):  # fmt: skip
+    """GATED: from token rows to rows in member order, through the activation. Otherwise: from those to pair rows."""
+    tile, column = tl.program_id(0) // (N // BLOCK_N), tl.program_id(0) % (N // BLOCK_N) * BLOCK_N
     hand_over(PDL)
-    for work in tl.range(tl.program_id(0), tl.load(tile_count) * (N // BLOCK_N), tl.num_programs(0), flatten=FLATTEN):
-        tile, column = tiles + work // (N // BLOCK_N) * 4, work % (N // BLOCK_N) * BLOCK_N
-        matrix_row, start, end = tl.load(tile) * N + column, tl.load(tile + 1), tl.load(tile + 2)
+    expert, start, end = tl.load(tiles + tile * 4), tl.load(tiles + tile * 4 + 1), tl.load(tiles + tile * 4 + 2)
+    if tile < tl.load(tile_count):
         rows = start + tl.arange(0, BLOCK_M)
         pairs = tl.load(members + rows, rows < end, 0)
-        total = tl.zeros([BLOCK_N, BLOCK_M] if SWAP else [BLOCK_M, BLOCK_N], tl.float32)
-        for first in range(0, K, BLOCK_K):
-            if GATED:
-                inputs = tl.load(x + (pairs // TOP_K * K)[:, None] + first + k, rows[:, None] < end, 0.0)
-            elif TMA:
-                inputs = x.load([start, first])
-            else:
-                inputs = tl.load(x + rows[:, None] * K + first + k, rows[:, None] < end, 0.0)
-            if TMA:
-                matrix = matrices.load([matrix_row, first])
-            else:
-                matrix = matrices + (matrix_row + tl.arange(0, BLOCK_N)[:, None]).to(tl.int64) * K + first + k
-                matrix = tl.load(matrix)
-            total = tl.dot(matrix, inputs.T, total) if SWAP else tl.dot(inputs, matrix.T, total)
-        product = total.T if SWAP else total
+        total = tile_product(
+            x, x_scales, None if GATED else start, pairs // TOP_K if GATED else rows, rows < end,
+            values, scales, expert, column, 0, N, K, K, KIND, BLOCK, GATED, BLOCK_N, BLOCK_K, TMA, SWAP,
+        )  # fmt: skip
+        columns = column + tl.arange(0, BLOCK_N)[None, :]
+        total = finish_rows(total, row_scales, bias, expert * N + columns)
         if GATED:
-            gate, up = product.reshape(BLOCK_M, BLOCK_N // 2, 2).split()
+            gate, up = total.reshape(BLOCK_M, BLOCK_N // 2, 2).split()
             target = out + rows[:, None] * (N // 2) + column // 2 + tl.arange(0, BLOCK_N // 2)
-            tl.store(target, gate * tl.sigmoid(gate) * up, rows[:, None] < end)
+            tl.store(target, _activate(gate, up, LIMIT, SHARPNESS, UP_OFFSET), rows[:, None] < end)
         else:
-            tl.store(
-                out + pairs[:, None].to(tl.int64) * N + column + tl.arange(0, BLOCK_N), product, rows[:, None] < end
-            )
+            tl.store(out + pairs[:, None].to(tl.int64) * N + columns, total, rows[:, None] < end)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["first"])
 def _weighted_sum(
-    products, ids, weights, out, HIDDEN: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
-):
+    products, ids, first, weights, out,
+    HELD: tl.constexpr, HIDDEN: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     hand_over(PDL)
@@ -186,73 +116,83 @@ def _weighted_sum(
     for rank in tl.static_range(TOP_K):
         pair = token * TOP_K + rank
         # A pair with no expert has an unwritten row. Selecting afterwards keeps the loads independent.
-        term = tl.load(products + pair * HIDDEN + columns) * tl.load(weights + pair)
-        total += tl.where(tl.load(ids + pair) >= 0, term, 0.0)
-    tl.store(out + token * HIDDEN + columns, total)
+        term = tl.load(products + pair * HIDDEN + columns, columns < HIDDEN) * tl.load(weights + pair)
+        total += tl.where(held_expert(tl.load(ids + pair), first, HELD) >= 0, term, 0.0)
+    tl.store(out + token * HIDDEN + columns, total, columns < HIDDEN)
 
 
-class Tile(NamedTuple):
-    columns: int
-    depth: int
-    warps: int
-    stages: int
-    tma: bool = False
-    swap: bool = False
-    resident: int = 0
+# By format: the most rows that an expert gets on average, then the tiles for gate-up and for down.
+_TILES = {
+    PLAIN: [
+        (1.0, Tile(16, 64, 128, 4, 5, True, True), Tile(16, 64, 128, 4, 3)),
+        (10.0, Tile(16, 64, 128, 4, 5, True, True), Tile(16, 128, 128, 4, 3, True, True)),
+        (20.0, Tile(32, 128, 128, 4, 3, True), Tile(32, 128, 128, 4, 3, True)),
+        (56.0, Tile(64, 128, 64, 4, 4, True), Tile(64, 128, 64, 4, 4, True)),
+        (math.inf, Tile(128, 256, 64, 8, 3, True), Tile(128, 128, 64, 4, 3, True)),
+    ],
+    FP8: [
+        (10.0, Tile(16, 64, 128, 4, 5, True, True), Tile(16, 64, 128, 4, 4, True, True)),
+        (20.0, Tile(32, 64, 128, 4, 4, True, True), Tile(32, 64, 128, 4, 4, True, True)),
+        (math.inf, Tile(64, 128, 128, 4, 3, True), Tile(64, 128, 128, 4, 3, True)),
+    ],
+}
+_FOUR_BIT_TILES = [
+    (10.0, Tile(16, 64, 256, 4, 3, swap=True), Tile(16, 64, 256, 4, 3, swap=True)),
+    (56.0, Tile(64, 128, 128, 4, 3, swap=True), Tile(64, 128, 128, 4, 3, swap=True)),
+    (math.inf, Tile(128, 128, 128, 8, 3, swap=True), Tile(128, 128, 128, 8, 3, swap=True)),
+]
 
 
 class TritonExperts(Experts):
     graph_safe = True
 
     def refusal(self) -> str | None:
-        return tensor_core_refusal(self, self.hidden, self.width)
+        return format_refusal(self, self.hidden, self.width)
+
+    def repack(self, gate_up: Matrix, down: Matrix) -> tuple[Matrix, Matrix]:
+        return regroup_codes(self.format, gate_up), regroup_codes(self.format, down)
 
     def vector_tiles(self, tokens: int) -> tuple[int, int, int, int] | None:
-        return (2, 8, 2, 4) if tokens <= 2 else None
+        """Rows and warps for gate-up, then for down."""
+        if tokens > 1:
+            return None
+        return (2, 8, 2, 4) if self.format.kind == PLAIN else (2, 4, 2, 4)
 
-    def tiles(self, tokens: int) -> tuple[int, Tile, Tile]:
-        rows = tokens * self.top_k / self.experts
-        if rows <= 10:
-            return 16, Tile(64, 128, 4, 5, True, True), Tile(64, 128, 4, 3)
-        if rows <= 48:
-            return 64, Tile(128, 64, 4, 4), Tile(128, 64, 4, 4)
-        return 128, Tile(256, 64, 8, 3, True), Tile(128, 64, 4, 3, True)
+    def tiles(self, tokens: int) -> tuple[Tile, Tile]:
+        table, rows = _TILES.get(self.format.kind, _FOUR_BIT_TILES), tokens * self.top_k / self.experts
+        return next((up, down) for most, up, down in table if rows <= most)
 
-    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, out: Tensor) -> None:
-        tokens, pairs, launch = len(x), ids.numel(), overlap(self.device)
+    def __call__(
+        self, x: Tensor, ids: Tensor, weights: Tensor, first: int, gate_up: Matrix, down: Matrix, out: Tensor
+    ) -> None:
+        tokens, pairs, launch, format = len(x), ids.numel(), overlap(self.device), self.format
+        limit, *activation = self.activation
+        activation = [None if limit == math.inf else limit, *activation]  # type: ignore[list-item]
         inner = x.new_empty(pairs, self.width)
         if vector := self.vector_tiles(tokens):
             up_rows, up_warps, down_rows, down_warps = vector
-            shape = (self.hidden, self.width, self.top_k)
+            shape = (self.held, self.hidden, self.width, self.top_k, *format)
             _gate_up_vector[(self.width // up_rows, pairs)](
-                x, ids, gate_up, inner, *shape, up_rows, num_warps=up_warps, **launch
-            )
+                x, ids, first, *gate_up[:3], gate_up.bias, inner, *shape, *activation, up_rows,
+                num_warps=up_warps, **launch,
+            )  # fmt: skip
             _down_vector[(self.hidden // down_rows, tokens)](
-                inner, ids, weights, down, out, *shape, down_rows, num_warps=down_warps, **launch
+                inner, ids, first, weights, *down[:3], down.bias, out, *shape, down_rows, num_warps=down_warps, **launch
             )
             return
-        rows, up_tile, down_tile = self.tiles(tokens)
-        most_tiles = min(pairs, self.experts + pairs // rows)
-        members, tiles, tile_count = (x.new_empty(size, dtype=torch.int32) for size in (pairs, 4 * most_tiles, 1))
-        _group_by_expert[(self.experts,)](
-            ids, members, tiles, tile_count, pairs, self.experts, rows, 512 if rows == 16 else 4096,
-            num_warps=4 if rows == 16 else 16, **launch,
-        )  # fmt: skip
-        products = x.new_empty(pairs, self.hidden)
-        for source, matrices, target, tile in ((x, gate_up, inner, up_tile), (inner, down, products, down_tile)):
-            _, outputs, inputs = matrices.shape
-            gated = matrices is gate_up
-            columns, depth = dividing_block(outputs, tile.columns), dividing_block(inputs, tile.depth)
-            if tile.tma:
-                matrices = TensorDescriptor.from_tensor(matrices.flatten(0, 1), [columns, depth])
-                source = source if gated else TensorDescriptor.from_tensor(source, [rows, depth])
-            programs = tile.resident * multiprocessors(self.device) or most_tiles * (outputs // columns)
-            _grouped_product[(programs,)](
-                source, matrices, target, members, tiles, tile_count, outputs, inputs, self.top_k, gated,
-                rows, columns, depth, tile.tma, tile.swap, tile.resident > 0,
+        up_tile, down_tile = self.tiles(tokens)
+        groups, products = group_pairs(ids, first, self.held, up_tile.rows), x.new_empty(pairs, self.hidden)
+        for source, matrix, target, tile in ((x, gate_up, inner, up_tile), (inner, down, products, down_tile)):
+            outputs, inputs, gated = matrix.values.shape[1], source.shape[1], target is inner
+            tile = tile._replace(columns=dividing_block(outputs, tile.columns))
+            tile = tile.fitted(format, inputs, self.device, alternating=gated)
+            source, source_scales = product_inputs(format, source)
+            _grouped_product[(len(groups.tiles) * (outputs // tile.columns),)](
+                source if gated else tile.operand(source, tile.rows), source_scales, tile.operand(matrix.values, tile.columns),
+                matrix.scales, matrix.row_scales, matrix.bias, target, *groups, outputs, inputs, self.top_k, *format,
+                gated, *activation, *tile[:3], tile.tma, tile.swap,
                 num_warps=tile.warps, num_stages=tile.stages, **launch,
             )  # fmt: skip
-        block = dividing_block(self.hidden, 1024)
-        _weighted_sum[(tokens, self.hidden // block)](
-            products, ids, weights, out, self.hidden, self.top_k, block, **launch
+        _weighted_sum[(tokens, triton.cdiv(self.hidden, 1024))](
+            products, ids, first, weights, out, self.held, self.hidden, self.top_k, 1024, **launch
         )

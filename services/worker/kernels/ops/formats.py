@@ -40,8 +40,11 @@ class Matrix(NamedTuple):
 
 
 def make_matrix(
-    format: Format, shape: tuple[int, ...], dtype: torch.dtype, make: Callable[[str, tuple[int, ...], torch.dtype], Tensor]
-) -> Matrix:  # fmt: skip
+    format: Format,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    make: Callable[[str, tuple[int, ...], torch.dtype], Tensor],
+) -> Matrix:
     """Calls `make` with each field's name, shape and dtype. The bias is left out."""
     *rows, inputs = shape
     if format.kind == PLAIN:

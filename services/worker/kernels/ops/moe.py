@@ -95,7 +95,7 @@ class Experts(WeightedOp):
         # Skewed routing: a few experts take most tokens, and some take none.
         preference = random.normal(tokens, self.experts) + random.normal(self.experts, std=1.5)
         first = (self.experts - self.held) // 2
-        preference[0, first] = math.inf
+        preference[:1, first : first + 1] += 100
         ids = preference.topk(self.top_k).indices.to(EXPERT_ID_DTYPE)
         ids[1::7, -1] = NO_EXPERT
         ids[3::11] = NO_EXPERT
