@@ -65,6 +65,7 @@ def check_alone_and_together(server, expected):
         check(answer, truth)
     states = server.http.get("/server_info").json()["internal_states"]
     assert all(state["decode_steps"] for state in states)
+    assert any(state["preemptions"] for state in states)
     return states
 
 
@@ -90,8 +91,9 @@ def test_a_layout_agrees_with_one_rank(folder, expected, flags, tmp_path):
 
         server.http.headers["Authorization"] = "Bearer key"
         server.http.post("/start_profile", json={"output_dir": str(tmp_path)}).raise_for_status()
-        for _ in states:
-            server.generate(**REQUESTS[0])
+        for dp_rank in range(len(states)):
+            answer = server.generate(**REQUESTS[0], routed_dp_rank=dp_rank)
+            assert answer["meta_info"].get("dp_rank") == (dp_rank if len(states) > 1 else None)
         server.http.post("/stop_profile").raise_for_status()
         traces = [json.loads(gzip.decompress(file.read_bytes())) for file in tmp_path.iterdir()]
         assert len(traces) == len(info["ranks"]) and all(trace["traceEvents"] for trace in traces)
