@@ -87,7 +87,7 @@ def check_routes(forward, meta):
     routes = routes.reshape(meta["routed_experts_shape"])
     np.testing.assert_array_equal(np.sort(routes), np.sort(forward.routes))
     for layer, logits in forward.router_logits.items():
-        assert np.diff(np.take_along_axis(logits.numpy(), routes[:, layer], 1)).max() < 1e-4
+        assert np.diff(np.take_along_axis(logits.numpy(), routes[:, layer], 1)).max() < 1e-5
 
 
 def check_logprobs(case, first, meta):

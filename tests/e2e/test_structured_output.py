@@ -100,7 +100,7 @@ def test_a_constraint_begins_after_the_reasoning(thinker):
         ({"ebnf": "root ::= missing"}, "ebnf cannot be enforced"),
         (
             {"json_schema": {"allOf": [{"anyOf": [{"required": [f"{a}{n}"]} for a in "abc"]} for n in range(30)]}},
-            "complex",
+            "too large",
         ),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "tree"}}}}, "response_format"),
         ({"json_schema": '{"$ref": "other.json"}'}, "json_schema cannot be enforced"),

@@ -1,3 +1,4 @@
+import contextlib
 import json
 
 import pytest
@@ -6,7 +7,7 @@ from transformers import AutoTokenizer
 from tests.support.checkpoints import write_checkpoint
 from trunkline.common.errors import StartupError
 from trunkline.common.model_files import locate
-from trunkline.common.rpc.tokenizer_pb2 import Conversation, DecodeRequest, EncodeRequest, Texts
+from trunkline.common.rpc.tokenizer_pb2 import Conversation, DecodeRequest, Demands, EncodeRequest, Texts
 from trunkline.common.settings import Settings
 from trunkline.common.token_ids import unpack_ids
 from trunkline.tokenizer.chat import UnusableInputError
@@ -68,3 +69,36 @@ def test_a_template_that_raises_blames_the_messages(tiny):
 def test_a_bad_template_stops_the_start(tiny, template):
     with pytest.raises(StartupError, match="--chat-template"):
         Codec(Settings(model_path=tiny, chat_template=template))
+
+
+def test_a_template_runs_in_a_sandbox(tiny):
+    codec = Codec(Settings(model_path=tiny, chat_template="{{ messages.__class__.__mro__ }}"))
+    with pytest.raises(UnusableInputError, match="unsafe"):
+        encode_chat(codec, MESSAGES)
+
+
+def test_a_checkpoints_code_runs_only_when_it_is_trusted(tmp_path, monkeypatch):
+    folder, witness = write_checkpoint(tmp_path / "model", "llama"), tmp_path / "ran"
+    (folder / "tokenization_own.py").write_text(
+        f"from transformers import PreTrainedTokenizerFast\nopen({str(witness)!r}, 'w').close()\n"
+        "class Own(PreTrainedTokenizerFast): pass\n"
+    )
+    config = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "tokenization_own.Own"]}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    for is_trusted in (False, True):
+        with contextlib.suppress(StartupError):
+            Codec(Settings(model_path=str(folder), trust_remote_code=is_trusted))
+        assert witness.exists() == is_trusted
+
+
+def test_granite_gets_its_parser_and_sees_its_earlier_calls():
+    codec = Codec(Settings(model_path="ibm-granite/granite-3.1-1b-a400m-instruct"))
+    assert (codec.describe().reasoning_parser, codec.describe().tool_call_parser) == ("", "granite")
+    turn = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {"k": "日"}}}]}
+    assert '<|tool_call|>[{"name": "f", "arguments": {"k": "日"}}]' in rendered(codec, [MESSAGES[0], turn])
+
+
+def test_grammar_backend_none_refuses_constraints(tiny):
+    with pytest.raises(UnusableInputError, match="--grammar-backend none"):
+        Codec(Settings(model_path=tiny, grammar_backend="none")).plan(Demands(kind="regex", constraint="a"))
