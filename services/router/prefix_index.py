@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import time
+from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -16,6 +17,8 @@ from trunkline.router.members import Member
 
 _READ_SECONDS = 0.25
 _GUESS_SECONDS = 2  # A guess lasts up to twice this, by when the worker has published or has not.
+# Guesses are kept only at these lengths, which lie at most an eighth apart, so a long prompt costs few of them.
+_GUESSED_PAGES = sorted({count << shift for count in range(1, 16) for shift in range(24)})
 
 Marks = dict[int, list[int]]  # A prompt's marks, by page size.
 
@@ -46,24 +49,28 @@ class PrefixIndex:
     def hits(self, prompt: Marks) -> dict[Member, int]:
         """The longest prefix in tokens, for each worker that has one."""
         self._age_guesses()
-        hits, seen = {}, 0
-        known, guessed, older = self._holders.get, self._guesses.get, self._older_guesses.get
+        reaches: list[tuple[int, int]] = []  # A length, and a set of workers that hold the prompt that far.
         for size, marks in prompt.items():
-            for pages in range(len(marks), 0, -1):
-                mark = marks[pages - 1]
-                if (holders := known(mark, 0) | guessed(mark, 0) | older(mark, 0)) and (new := holders & ~seen):
-                    seen |= new
-                    while new:
-                        slot = new.bit_length() - 1
-                        new ^= 1 << slot
-                        if holdings := self._by_slot.get(slot):
-                            hits[holdings.member] = pages * size
+            # Few sets recur over many pages. This finds the last page of each with no loop in Python.
+            lengths = dict(zip(map(self._holders.get, marks), itertools.count(size, size)))
+            reaches += [(length, holders) for holders, length in lengths.items() if holders]
+            for pages, mark in _guessable(marks):
+                if holders := self._guesses.get(mark, 0) | self._older_guesses.get(mark, 0):
+                    reaches.append((pages * size, holders))
+        hits, seen = {}, 0
+        for length, holders in sorted(reaches, reverse=True):
+            new, seen = holders & ~seen, seen | holders
+            while new:
+                slot = new.bit_length() - 1
+                new ^= 1 << slot
+                if holdings := self._by_slot.get(slot):
+                    hits[holdings.member] = length
         return hits
 
     def expect(self, worker: Member, prompt: Marks) -> None:
         """Guesses that the worker will soon hold the prompt, so that others like it follow at once."""
         if holdings := self.holdings.get(worker):
-            self._guesses.update(dict.fromkeys(prompt.get(holdings.page_size, ()), holdings.bit))
+            self._guesses.update({mark: holdings.bit for _, mark in _guessable(prompt.get(holdings.page_size, []))})
 
     def fullness(self, worker: Member) -> float:
         holdings = self.holdings.get(worker)
@@ -119,3 +126,7 @@ class PrefixIndex:
         if (age := time.monotonic() - self._guessing_since) > _GUESS_SECONDS:
             self._older_guesses, self._guesses = self._guesses if age < 2 * _GUESS_SECONDS else {}, {}
             self._guessing_since = time.monotonic()
+
+
+def _guessable(marks: list[int]) -> list[tuple[int, int]]:
+    return [(pages, marks[pages - 1]) for pages in _GUESSED_PAGES[: bisect_right(_GUESSED_PAGES, len(marks))]]

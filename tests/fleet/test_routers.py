@@ -33,7 +33,7 @@ def started():
     """Everything starts before Redis does."""
     with running_fleet(SAMPLES / "model") as fleet:
         fleet.redis.stop()
-        flags = ("--enable-metrics", "--served-model-name", MODEL_NAME, "--failover-timeout", 1)
+        flags = ("--served-model-name", MODEL_NAME, "--failover-timeout", 1)
         routers = [fleet.start("router", *flags) for _ in range(2)]
         members = [fleet.start("detokenizer", "--skip-tokenizer-init"), add_worker(fleet), add_worker(fleet)]
         eventually(lambda: all("will keep trying" in each.log for each in (*members, *routers)))

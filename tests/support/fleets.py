@@ -106,8 +106,7 @@ class Fleet:
 
     def start(self, role, *flags, model=None, program=None):
         command = [*(program or [*TRUNKLINE, role]), "--redis-url", self.redis.url, "--log-level", self._log_level]
-        if role != "router":
-            command += ["--model", model or self.model]
+        command += ["--enable-metrics"] if role == "router" else ["--model", model or self.model]
         if role == "worker":
             command += ["--device", "cpu", "--dtype", "float32", *self._worker_flags]
         self.services.append(Service(role, [*command, *flags], self._folder))

@@ -1,0 +1,235 @@
+"""The figures of docs/fleet.md: `python -m tests.fleet.benchmarks NAME...`."""
+
+import argparse
+import asyncio
+import contextlib
+import io
+import os
+import random
+import socket
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import aiohttp
+import numpy as np
+import psutil
+import uvloop
+
+from tests.fleet.simulated import SimulatedFleet, pages_of
+from tests.support.fleets import STAND_IN_WORKER, RedisServer, running_fleet
+from tests.support.servers import eventually
+from trunkline.common.fleet import store
+from trunkline.common.grpc_support import open_channel
+from trunkline.common.rpc import worker_pb2
+from trunkline.common.rpc.worker_pb2_grpc import WorkerStub
+from trunkline.common.token_ids import pack_ids
+
+TOKENIZER, VOCAB_SIZE = "HuggingFaceTB/SmolLM2-135M-Instruct", 49152
+MEASURED = ("router", "detokenizer")
+
+
+def add_stand_in(fleet, step_seconds=0):
+    flags = ("--load-format", "dummy", "--vocab-size", VOCAB_SIZE, "--step-seconds", step_seconds)
+    return fleet.start("worker", *flags, program=STAND_IN_WORKER)
+
+
+@contextlib.contextmanager
+def front(step_seconds=0):
+    """A real router, tokenizer and detokenizer, and a stand-in worker."""
+    with running_fleet(TOKENIZER) as fleet:
+        services = {role: fleet.start(role) for role in ("router", "tokenizer", "detokenizer")}
+        services["worker"] = add_stand_in(fleet, step_seconds)
+        services["router"].wait_for(*services.values())
+        yield fleet, services
+
+
+def bodies(tokens):
+    messages = [{"role": "user", "content": "Tell me a story."}]
+    return {
+        "/v1/chat/completions": {"model": "any", "messages": messages, "max_tokens": tokens, "stream": True},
+        "/generate": {"text": "Once upon a time", "sampling_params": {"max_new_tokens": tokens}, "stream": True},
+    }
+
+
+async def send_all(router, requests, concurrency):
+    """Sends each (path, body), and counts the events that come back."""
+
+    async def one_after_another(session):
+        events = 0
+        for path, body in requests:
+            async with session.post(path, json=body) as response:
+                response.raise_for_status()
+                async for data in response.content.iter_any():
+                    events += data.count(b"data: {")
+        return events
+
+    requests = iter(requests)
+    async with aiohttp.ClientSession(router.url, connector=aiohttp.TCPConnector(limit=0)) as session:
+        return sum(await asyncio.gather(*(one_after_another(session) for _ in range(concurrency))))
+
+
+def counter(router, name):
+    line = next(line for line in router.http.get("/metrics").text.splitlines() if line.startswith(name))
+    return float(line.split()[-1])
+
+
+def cpu_seconds(services):
+    return np.array([sum(psutil.Process(services[role].process.pid).cpu_times()[:2]) for role in MEASURED])
+
+
+def cpu(streams=1024):
+    for step_seconds, tokens in ((0, 512), (0.2, 128)):
+        with front(step_seconds) as (_, services):
+            router = services["router"]
+            for path, body in bodies(tokens).items():
+                before, made = cpu_seconds(services), counter(router, "sglang:generation_tokens_total")
+                events = uvloop.run(send_all(router, [(path, body)] * streams, streams))
+                costs = (cpu_seconds(services) - before) * 1e6 / (streams * tokens)
+                assert counter(router, "sglang:generation_tokens_total") - made == streams * tokens
+                shown = ", ".join(f"{role} {cost:.1f} us" for role, cost in zip(MEASURED, costs, strict=True))
+                print(f"{path}, steps of {step_seconds} s: {shown}; {streams * tokens / events:.1f} tokens an event")
+
+
+def latency(rounds=300):
+    async def measure(services):
+        async def direct(handle):
+            sequence = worker_pb2.Sequence(handle=handle, prompt_ids=pack_ids([5] * 32), sampling={"max_new_tokens": 1})
+            await lane.write(worker_pb2.WorkerInput(submit=[sequence]))
+            await lane.read()
+
+        async def through(path, body):
+            async with session.post(path, json=body) as response:
+                assert b"data: [DONE]" in await response.read()
+
+        ways = {
+            "the worker alone": direct,
+            "token ids": lambda _: through("/generate", bodies(1)["/generate"] | {"text": None, "input_ids": [5] * 32}),
+            "chat": lambda _: through("/v1/chat/completions", bodies(1)["/v1/chat/completions"]),
+        }
+        times = {name: [] for name in ways}
+        async with (
+            open_channel(services["worker"].address) as channel,
+            aiohttp.ClientSession(services["router"].url) as session,
+        ):
+            lane = WorkerStub(channel).Lane()
+            for index in range(rounds):
+                for name, way in ways.items():
+                    await asyncio.sleep(0.01)
+                    began = time.perf_counter()
+                    await way(index)
+                    times[name].append(time.perf_counter() - began)
+        for name, seconds in times.items():
+            print(f"{name}: {percentiles(seconds)}")
+
+    with front() as (_, services):
+        uvloop.run(measure(services))
+
+
+def percentiles(seconds):
+    return ", ".join(f"p{rank} {np.percentile(seconds, rank) * 1e3:.2f} ms" for rank in (10, 50, 99))
+
+
+def memory(requests=100_000, rounds=10):
+    kinds = [(path, body | {"stream": stream}) for path, body in bodies(8).items() for stream in (True, False)]
+    with front() as (_, services):
+        del services["worker"]
+        for done in range(requests // rounds, requests + 1, requests // rounds):
+            uvloop.run(send_all(services["router"], kinds * (requests // rounds // len(kinds)), 64))
+            sizes = {role: psutil.Process(each.process.pid).memory_info().rss for role, each in services.items()}
+            print(f"{done}:", ", ".join(f"{role} {size / 2**20:.1f} MiB" for role, size in sizes.items()), flush=True)
+
+
+def routing(workers=500, choices=1000):
+    """Every worker holds one shared prefix of 1,024 tokens, and a continuation of its own up to 32,768."""
+
+    def prompt(worker, length):
+        return shared + np.random.default_rng(worker).integers(VOCAB_SIZE, size=length - len(shared)).tolist()
+
+    async def measure(url):
+        async with store.connect(url) as redis:
+            fleet = SimulatedFleet(redis, workers, "auto")
+            for index, feed in enumerate(fleet.feeds.values()):
+                feed.note(pages_of(prompt(index, 32768)), [])
+                await feed.publish(redis)
+                await fleet.index.read(redis)
+            for length in (2048, 8192, 32768):
+                seconds = []
+                for index in range(choices):
+                    ids, began = pack_ids(prompt(index % workers, length)), time.thread_time()
+                    chosen = fleet.balancer.choose(fleet.workers, ids, length, "")
+                    seconds.append(time.thread_time() - began)
+                    assert chosen is fleet.workers[index % workers]
+                print(f"{length} tokens: {percentiles(seconds)}")
+
+    shared, server = list(range(1024)), RedisServer()
+    try:
+        uvloop.run(measure(server.url))
+    finally:
+        server.stop()
+
+
+def prefixes(count=24, length=1024, suffix=32, requests=480):
+    from tests.support.checkpoints import write_checkpoint
+
+    chance = random.Random(0)
+    shared = [chance.choices(range(3, 259), k=length) for _ in range(count)]
+    prompts = [shared[index % count] + chance.choices(range(3, 259), k=suffix) for index in range(requests)]
+    chance.shuffle(prompts)
+    print(f"best possible: {(requests - count) * length / (requests * (length + suffix)):.3f}")
+    with tempfile.TemporaryDirectory() as folder:
+        checkpoint = write_checkpoint(Path(folder), "qwen3_moe")
+        with running_fleet(checkpoint, "--max-total-tokens", 12 * length) as fleet:
+            members = [fleet.start(role) for role in ("tokenizer", "detokenizer", "worker", "worker", "worker")]
+            for method in ("cache_aware", "round_robin"):
+                router = fleet.start("router", "--load-balance-method", method)
+                router.wait_for(*members)
+
+                def cached(ids, router=router):
+                    reply = router.generate(input_ids=ids, sampling_params={"max_new_tokens": 8, "ignore_eos": True})
+                    return reply["meta_info"]["cached_tokens"]
+
+                for concurrency in (1, 12, 48):
+                    router.flush()
+                    time.sleep(4)  # The router forgets its guesses.
+                    with ThreadPoolExecutor(concurrency) as pool:
+                        rate = sum(pool.map(cached, prompts)) / sum(map(len, prompts))
+                    print(f"{method}, {concurrency} at once: {rate:.3f}", flush=True)
+
+
+def joining(rounds=10):
+    """From when a new worker's port opens to its first answer."""
+
+    def listens(service):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", service.port)) == 0
+
+    def served_by():
+        return router.generate(input_ids=[5], sampling_params={"max_new_tokens": 1})["meta_info"]["worker_id"]
+
+    with front() as (fleet, services):
+        router, seconds = services["router"], []
+        first = served_by()
+        for _ in range(rounds):
+            worker = add_stand_in(fleet)
+            eventually(lambda worker=worker: listens(worker))
+            began = time.monotonic()
+            eventually(lambda: served_by() != first)
+            seconds.append(time.monotonic() - began)
+            worker.kill()
+        print(f"median {np.median(seconds):.2f} s, longest {max(seconds):.2f} s")
+
+
+def main():
+    benchmarks = {each.__name__: each for each in (cpu, latency, memory, routing, prefixes, joining)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="+", choices=benchmarks)
+    for name in parser.parse_args().names:
+        with contextlib.redirect_stderr(io.StringIO()):  # The services' logs.
+            benchmarks[name]()
+        print(f"({name}, at a load average of {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores)", flush=True)
+
+
+if __name__ == "__main__":
+    main()
