@@ -48,10 +48,21 @@ class ExecutionSettings:
     enable_return_routed_experts: bool = option(False, "Record routed experts, so that requests can ask for them.")
     attention_backend: str = option(
         "auto",
-        "The attention kernels. `fa3` means `flashinfer`, which runs FlashAttention-3 on Hopper.",
-        choices=("auto", "flashinfer", "fa3", "triton", "torch_native"),
+        "The attention kernels. `fa3` means `flashinfer`, which runs FlashAttention-3 on Hopper. `trtllm_mha` is for "
+        "Blackwell.",
+        choices=("auto", "flashinfer", "fa3", "triton", "trtllm_mha", "torch_native"),
     )
-    moe_runner_backend: str = option("auto", "The expert kernels.", choices=("auto", "triton", "torch_native"))
+    moe_runner_backend: str = option(
+        "auto",
+        "The expert kernels. FlashInfer's are for NVFP4 and FP8 on Blackwell, but `flashinfer_cutlass` runs FP8 only "
+        "on Hopper.",
+        choices=("auto", "triton", "flashinfer_trtllm", "flashinfer_cutlass", "torch_native"),
+    )
+    fp8_gemm_backend: str = option(
+        "auto",
+        "The kernels of FP8 linear layers. `flashinfer_trtllm` is for Blackwell.",
+        choices=("auto", "triton", "flashinfer_trtllm"),
+    )
     kernels: str = option("{}", 'A kernel for any op, such as `{"linear": "torch"}`.', is_json_object=True)
     cuda_graph_max_bs_decode: int | None = option(
         None,

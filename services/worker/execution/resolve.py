@@ -94,12 +94,13 @@ def requested_kernels(settings: Settings) -> dict[str, object]:
         case "flashinfer" | "fa3":
             log.info("FlashInfer runs prefill attention; decode attention is trunkline's own")
             requested |= {"prefill_attention": "flashinfer"}
-        case "triton":
-            requested |= {"prefill_attention": "triton", "decode_attention": "triton"}
+        case "triton" | "trtllm_mha" as name:
+            requested |= {"prefill_attention": name, "decode_attention": name}
         case "torch_native":
             requested |= {"prefill_attention": REFERENCE, "decode_attention": REFERENCE}
-    if settings.moe_runner_backend != "auto":
-        requested["experts"] = REFERENCE if settings.moe_runner_backend == "torch_native" else "triton"
+    for op, backend in (("experts", settings.moe_runner_backend), ("linear", settings.fp8_gemm_backend)):
+        if backend != "auto":
+            requested[op] = REFERENCE if backend == "torch_native" else backend
     requested |= json.loads(settings.kernels)
     requested.pop("all_reduce", None)  # The communicator's choice.
     return requested

@@ -37,6 +37,17 @@ FAST_KERNELS = {
     "experts": {"triton": "experts.TritonExperts"},
     "sample": {"triton": "sampling.TritonSample"},
 }
+# These run only when they are asked for.
+_ON_REQUEST = {
+    "linear": {"flashinfer_trtllm": "blackwell_products.TrtllmLinear"},
+    "decode_attention": {"trtllm_mha": "blackwell_attention.TrtllmDecodeAttention"},
+    "prefill_attention": {"trtllm_mha": "blackwell_attention.TrtllmPrefillAttention"},
+    "experts": {
+        "flashinfer_trtllm": "blackwell_products.TrtllmExperts",
+        "flashinfer_cutlass": "blackwell_products.CutlassExperts",
+    },
+}
+_ALL_KERNELS = {op: kernels | _ON_REQUEST.get(op, {}) for op, kernels in FAST_KERNELS.items()}
 _SEVERAL = "several kernels"
 
 
@@ -52,8 +63,12 @@ class CrashGuard:
     announce: Callable[[str | None], None] = lambda _: None
 
 
+def runs_fast_kernels(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 def fast_kernel(op: OpT, name: str) -> OpT:
-    module, _, kind = FAST_KERNELS[op.name][name].partition(".")
+    module, _, kind = _ALL_KERNELS[op.name][name].partition(".")
     fields = {field.name: getattr(op, field.name) for field in dataclasses.fields(op)}
     return cast(OpT, getattr(importlib.import_module(f"trunkline.worker.kernels.fast.{module}"), kind)(**fields))
 
@@ -63,7 +78,7 @@ class KernelTable:
         for op, name in requested.items():
             if op not in FAST_KERNELS:
                 raise StartupError(f"--kernels: there is no op {op!r}; the ops are {', '.join(FAST_KERNELS)}")
-            if name not in (known := [*FAST_KERNELS[op], REFERENCE]):
+            if name not in (known := [*_ALL_KERNELS[op], REFERENCE]):
                 raise StartupError(f"--kernels: {op} has no kernel {name!r}; it has {', '.join(known)}")
         self._requested = {op: str(name) for op, name in requested.items()}
         self._guard = guard
@@ -77,7 +92,7 @@ class KernelTable:
 
     def settle(self) -> None:
         ops = list(self._most_tokens)
-        if self._guard.crashed or not any(op.device.type == "cuda" for op in ops):
+        if self._guard.crashed or not any(runs_fast_kernels(op.device) for op in ops):
             chosen = list(map(self._pick, ops))
         else:
             # Side by side, because most of the time goes to compilers. After a crash, singly, to find the culprit.
@@ -102,7 +117,7 @@ class KernelTable:
 
     def _pick(self, op: Op) -> tuple[str, Op]:
         requested = self._requested.get(op.name)
-        automatic = list(FAST_KERNELS[op.name]) if op.device.type == "cuda" else []
+        automatic = list(FAST_KERNELS[op.name]) if runs_fast_kernels(op.device) else []
         for name in [requested] if requested else automatic:
             if name == REFERENCE:
                 break
@@ -117,7 +132,7 @@ class KernelTable:
 
     def _try(self, op: Op, name: str) -> Op | str:
         """The kernel, or what is wrong with it."""
-        if op.device.type != "cuda":
+        if not runs_fast_kernels(op.device):
             return "it needs a GPU"
         label = f"{name} for {op!r} up to {self._most_tokens[op]} tokens"
         if label in self._guard.crashed:
