@@ -32,6 +32,7 @@ class Child:
     """Has one process at a time."""
 
     def __init__(self, orders: Orders) -> None:
+        self.service = orders.service
         self.is_retired = False  # It has been told to go, and is not to be started again.
         self._orders = orders
         self._process: asyncio.subprocess.Process | None = None
@@ -39,7 +40,7 @@ class Child:
     async def start(self) -> None:
         # -P keeps the working directory off sys.path. In a session of its own, the child is spared the terminal's
         # Ctrl-C, and is stopped in its turn.
-        command = [sys.executable, "-P", "-m", __name__, self._orders.service, str(os.getpid())]
+        command = [sys.executable, "-P", "-m", __name__, self.service, str(os.getpid())]
         process = await asyncio.create_subprocess_exec(*command, stdin=asyncio.subprocess.PIPE, start_new_session=True)
         assert process.stdin
         process.stdin.write(msgspec.json.encode(self._orders))
@@ -53,9 +54,9 @@ class Child:
         if self.has_refused_to_start():
             return Path(self._orders.failure_file).read_text(errors="replace")
         if status >= 0:
-            return f"the {self._orders.service} exited with status {status}"
+            return f"the {self.service} exited with status {status}"
         hint = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
-        return f"the {self._orders.service} was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
+        return f"the {self.service} was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
 
     def has_refused_to_start(self) -> bool:
         return Path(self._orders.failure_file).exists()

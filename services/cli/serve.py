@@ -56,9 +56,12 @@ async def _supervise(settings: Settings, folder: str, ready_message: str) -> Non
     members = [child(service, address) for service, address in addresses.items()]
     router = child("router", {service: [address] for service, address in addresses.items()})
     announcement = asyncio.create_task(_announce_when_ready(settings, ready_message))
-    # A worker cannot come back without its other nodes, which have ended with it.
-    restarts = [announcement.done if settings.nnodes == 1 else lambda: False, *[announcement.done] * len(members)]
-    keepers = list(map(asyncio.create_task, map(_keep_running, (*members, router), restarts)))
+
+    def may_restart(child: Child) -> bool:
+        # A worker cannot come back without its other nodes, which have ended with it.
+        return announcement.done() and not (child.service == "worker" and settings.nnodes > 1)
+
+    keepers = [asyncio.create_task(_keep_running(each, may_restart)) for each in (*members, router)]
 
     async def first_failure() -> None:
         ended, _ = await asyncio.wait(keepers, return_when=asyncio.FIRST_EXCEPTION)
@@ -78,12 +81,12 @@ async def _supervise(settings: Settings, folder: str, ready_message: str) -> Non
 async def _run_alone(worker: Child) -> None:
     """A node other than 0 runs only its share of the worker."""
     try:
-        await run_until_stopped(_keep_running(worker, lambda: False), worker.drain)
+        await run_until_stopped(_keep_running(worker, lambda _: False), worker.drain)
     finally:
         await worker.stop()
 
 
-async def _keep_running(child: Child, may_restart: Callable[[], bool]) -> None:
+async def _keep_running(child: Child, may_restart: Callable[[Child], bool]) -> None:
     pause = 0.0
     while not child.is_retired:
         began = time.monotonic()
@@ -91,7 +94,7 @@ async def _keep_running(child: Child, may_restart: Callable[[], bool]) -> None:
         cause = await child.death()
         if child.is_retired:
             return
-        if child.has_refused_to_start() or not may_restart():
+        if child.has_refused_to_start() or not may_restart(child):
             raise CommandError(cause)
         logger.warning("%s, and is started again", cause.capitalize())
         await child.stop()

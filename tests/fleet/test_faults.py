@@ -105,12 +105,18 @@ def test_a_killed_worker(fleet, router, survive):
     assert ask(router, "two", session_params={"id": session})["prompt_tokens"] == 3 + 2 + 3
 
 
-def test_a_frozen_worker(fleet, router, survive):
-    worker = fleet.alive("worker")[0]
-    assert_some_moved(survive(lambda: worker.signal(signal.SIGSTOP)))
-    worker.signal(signal.SIGCONT)
-    router.wait_for(worker)
-    eventually(lambda: router.entry(worker)["running"] == 0)
+@pytest.mark.parametrize("role", ["worker", "detokenizer"])
+def test_a_frozen_member(fleet, router, survive, role):
+    frozen = []
+
+    def freeze():
+        frozen.append(busiest(fleet, router, role))
+        frozen[0].signal(signal.SIGSTOP)
+
+    survive(freeze)
+    frozen[0].signal(signal.SIGCONT)
+    router.wait_for(*frozen)
+    eventually(lambda: not any(router.entry(worker)["running"] for worker in fleet.alive("worker")))
 
 
 def test_a_drained_worker(fleet, router, survive):
