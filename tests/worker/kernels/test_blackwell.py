@@ -22,8 +22,7 @@ from trunkline.worker.kernels.ops.dense import Linear
 from trunkline.worker.kernels.ops.formats import E4M3, Format, random_matrix
 from trunkline.worker.kernels.table import fast_kernel
 
-triton = pytest.importorskip("triton")
-pytestmark = pytest.mark.skipif(not triton.knobs.runtime.interpret, reason="it needs Triton's interpreter")
+pytest.importorskip("triton")
 
 CPU = torch.device("cpu")
 FP8, NVFP4 = Format("fp8", 128), Format("nvfp4", 16)
@@ -44,7 +43,14 @@ def modules():
             for name in vars(module).keys() & vars(contracts).keys():
                 if inspect.isfunction(contract := getattr(contracts, name)):
                     patch.setattr(module, name, checked(contract, getattr(module, name)) if installed else contract)
+        patch.setattr(modules[1], "product_inputs", rounded_in_torch)
         yield modules
+
+
+def rounded_in_torch(format, x):
+    groups = x.float().view(-1, format.block)
+    scales = groups.abs().amax(1) / 448
+    return (groups / scales[:, None]).to(E4M3).view(x.shape), scales
 
 
 def checked(contract, real):
