@@ -7,7 +7,8 @@ import pytest
 
 from tests.support.agreement import routes_of
 from tests.support.checkpoints import VOCAB_SIZE
-from tests.support.qwen3_next import BLOCKS, NEXT, QWEN3_5, UNQUANTISED, write_hybrid
+from tests.support.quantize import quantize_checkpoint
+from tests.support.qwen3_next import BLOCKS, NEXT, QWEN3_5, write_hybrid
 from tests.support.reference import Reference
 from tests.support.servers import serving
 
@@ -96,6 +97,7 @@ def slow(*values):
         slow(NEXT, False, "--tp 2 --ep 2"),
         slow(NEXT, True, "--tp 2 --ep 2"),
         slow(QWEN3_5, False, "--tp 2"),
+        slow(QWEN3_5, True, "--tp 2"),
         slow(NEXT, True, "--tp 2 --ep 2 --dp 2 --enable-dp-attention --enable-dp-lm-head"),
         slow(NEXT, False, "--tp 4 --ep 2 --attn-dp-size 2"),
         slow(NEXT, False, "--tp 2 --moe-a2a-backend all_to_all"),
@@ -104,8 +106,6 @@ def slow(*values):
 def test_a_layout_matches_transformers(tmp_path, model, fp8, flags):
     folder = twin = write_hybrid(tmp_path / "model", model, BLOCKS)
     if fp8:
-        from tests.support.quantize import quantize_checkpoint
-
-        twin = quantize_checkpoint(folder, "fp8", skip=UNQUANTISED)
+        twin = quantize_checkpoint(folder, "fp8")
     with serving(folder, *FLAGS, *flags.split()) as server:
         assert any(check_cold_and_cached(server, Reference(twin)))

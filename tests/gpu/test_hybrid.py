@@ -6,6 +6,7 @@ import random
 import pytest
 
 from tests.support.agreement import SCORED, Judge
+from tests.support.quantize import quantize_checkpoint
 from tests.support.qwen3_next import NEXT, write_hybrid
 from tests.support.servers import serving
 
@@ -15,15 +16,16 @@ VOCABULARY = 16_384
 FLAGS = "--enable-return-routed-experts --max-total-tokens 4096 --chunked-prefill-size 2048 --max-running-requests 24"
 
 
-def test_qwen3_next_at_real_widths(tmp_path):
+@pytest.mark.parametrize("kind", ["bf16", "fp8"])
+def test_qwen3_next_at_real_widths(tmp_path, kind):
     sizes = {"num_hidden_layers": 4, "num_experts": 32, "vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 2}
-    folder, rng = write_hybrid(tmp_path, NEXT, sizes, device="cuda", drafter=False), random.Random(0)
+    folder, rng = write_hybrid(tmp_path / "model", NEXT, sizes, device="cuda", drafter=False), random.Random(0)
     sampling = {"temperature": 1, "ignore_eos": True, "sampling_seed": 1}
 
     def prompts_of(*lengths):
         return [rng.choices(range(VOCABULARY), k=length) for length in lengths]
 
-    judge = Judge(folder)
+    judge = Judge(quantize_checkpoint(folder, kind, device="cuda") if kind == "fp8" else folder)
     with serving(folder, *FLAGS.split()) as server:
         kernels = server.http.get("/server_info").json()["kernels"]
         assert "torch" not in json.dumps(kernels), kernels

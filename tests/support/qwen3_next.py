@@ -30,7 +30,6 @@ TINY = {
 }
 # Whole FP8 blocks.
 BLOCKS = TINY | {"hidden_size": 128, "moe_intermediate_size": 256, "shared_expert_intermediate_size": 256}
-UNQUANTISED = ("in_proj_ba", "in_proj_a", "in_proj_b", "conv1d", "mlp.gate", "shared_expert_gate", "mtp.fc", "visual")
 
 
 def write_hybrid(folder, model, sizes=TINY, *, device="cpu", drafter=True):

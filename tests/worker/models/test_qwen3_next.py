@@ -7,7 +7,8 @@ import torch
 from tests.support import stepping
 from tests.support.checkpoints import CONFIGS, VOCAB_SIZE
 from tests.support.outline import outline
-from tests.support.qwen3_next import BLOCKS, NEXT, QWEN3_5, UNQUANTISED, write_hybrid
+from tests.support.quantize import quantize_checkpoint
+from tests.support.qwen3_next import BLOCKS, NEXT, QWEN3_5, write_hybrid
 from tests.support.reference import Reference
 from trunkline.common.errors import StartupError
 from trunkline.worker.checkpoints.config import read_config
@@ -53,10 +54,8 @@ def test_a_checkpoint_saved_again_by_transformers_matches(folders, tmp_path, mod
 
 
 def test_fp8_matches_transformers_on_the_dequantised_weights(tmp_path):
-    from tests.support.quantize import quantize_checkpoint
-
     folder = write_hybrid(tmp_path / "model", NEXT, BLOCKS)
-    assert logprob_error(folder, quantize_checkpoint(folder, "fp8", skip=UNQUANTISED)) < 1e-3
+    assert logprob_error(folder, quantize_checkpoint(folder, "fp8")) < 1e-3
 
 
 @pytest.mark.parametrize(

@@ -92,8 +92,8 @@ class DeltaNet(Op):
         width = self.heads * self.value_dim
         history = random.normal(blocks, *self.history_shape, dtype=self.dtype)
         memory = random.normal(blocks, *self.memory_shape, dtype=self.memory_dtype, std=0.1)
-        # Slow decays, so that a mistake in an early chunk still shows in a late one.
-        rates = random.normal(2, self.heads) - 2
+        # Slow decays let an early chunk's mistake show in a late one, and keep reads well above their rounding.
+        rates = random.normal(2, self.heads, std=0.4) - 1.5
         convolution = random.normal(self.taps, self.convolved, dtype=self.dtype, std=0.5)
         out = random.poisoned(rows, width, dtype=self.dtype)
         self(
