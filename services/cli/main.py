@@ -88,9 +88,9 @@ def _health(arguments: argparse.Namespace) -> None:
 
 
 def _bench(arguments: argparse.Namespace) -> None:
-    from trunkline.cli.bench import gsm8k, run
+    from trunkline.cli.bench import allreduce, gsm8k, run
 
-    (gsm8k if arguments.benchmark == "gsm8k" else run).run(arguments)
+    {"gsm8k": gsm8k, "allreduce": allreduce}.get(arguments.benchmark, run).run(arguments)
 
 
 def _fail(message: str, status: int) -> NoReturn:

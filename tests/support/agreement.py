@@ -9,6 +9,7 @@ import base64
 import numpy as np
 import torch
 
+from tests.support.quantize import round_activations
 from tests.support.reference import Reference
 
 SCORED = {"return_logprob": True, "top_logprobs_num": 5}
@@ -25,6 +26,7 @@ class Judge:
     def __init__(self, model, device="cuda"):
         self.exact = Reference(model, torch.float32, device)
         self.plain = Reference(model, torch.bfloat16, device)
+        round_activations(self.plain.model, model)
 
     def check(self, prompts, answers):
         """`answers` come from /generate with `SCORED`."""
@@ -36,10 +38,10 @@ class Judge:
             chosen = [*meta.get("input_token_logprobs", [])[1:], *meta["output_token_logprobs"]]
             best = [*meta.get("input_top_logprobs", [])[1:], *meta["output_top_logprobs"]]
             rows = [[token, *others] for token, others in zip(chosen, best, strict=True)]
-            ids = torch.tensor([[token_id for _, token_id, _ in row] for row in rows])
-            truth = exact.logprobs[-len(rows) :].gather(1, ids)
+            ids = torch.tensor([[token_id for _, token_id, _ in row] for row in rows]).to(exact.logprobs.device)
+            truth = exact.logprobs[-len(rows) :].gather(1, ids).cpu()
             ours.append(torch.tensor([[logprob for logprob, _, _ in row] for row in rows]) - truth)
-            plains.append(plain.logprobs[-len(rows) :].gather(1, ids) - truth)
+            plains.append(plain.logprobs[-len(rows) :].gather(1, ids).cpu() - truth)
             for layer, logits in exact.router_logits.items():
                 taken = logits.gather(1, routes[:, layer].long())
                 shortfall = logits.topk(taken.shape[1]).values[:, -1] - taken.min(1).values

@@ -16,6 +16,7 @@ class Forward(NamedTuple):
 class Reference:
     def __init__(self, model, dtype=torch.float32, device="cpu"):
         self.model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device).eval()
+        torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a plan for each new length.
         self._routers = {
             int(name.split(".")[2]): module
             for name, module in self.model.named_modules()
@@ -62,4 +63,4 @@ class Reference:
         if chosen:
             dense = torch.zeros_like(next(iter(chosen.values())))
             routes = torch.stack([chosen.get(layer, dense) for layer in range(self.model.config.num_hidden_layers)], 1)
-        return Forward(output.logits[0].float().log_softmax(-1).cpu(), routes, logits)
+        return Forward(output.logits[0].float().log_softmax(-1), routes, logits)

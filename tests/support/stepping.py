@@ -10,15 +10,17 @@ from trunkline.worker.step import Admission, Chunk, LogprobSettings, PageWrite, 
 PAGES_PER_SLOT = 16
 
 
-def start(folder, **settings):
-    executor = Executor(Settings(**{"model_path": str(folder), "device": "cpu", "dtype": "float32", **settings}))
+def start(folder, seat=None, **settings):
+    executor = Executor(
+        Settings(**{"model_path": str(folder), "device": "cpu", "dtype": "float32", **settings}), seat=seat
+    )
     pages = 1 + PAGES_PER_SLOT * executor.settings.max_running_requests
     executor.allocate([Pool("kv", tuple(executor.states), pages, executor.settings.page_size)])
     return executor
 
 
-def run(executor, plan):
-    executor.forward([plan])
+def run(executor, plan, groups=1):
+    executor.forward([plan] * groups)
     return executor.sample().result()
 
 
@@ -28,7 +30,7 @@ def admit(slot, prompt, sampling=None, logprobs=None, output=()):
     return {"admissions": [admission], "page_writes": [PageWrite(0, slot, 0, pages)]}
 
 
-def generate(executor, prompt, count, sampling=None, *, slot=1, output=()):
+def generate(executor, prompt, count, sampling=None, *, slot=1, output=(), groups=1):
     """The new tokens, the logprob of every token but the first, and the routes. The prompt runs in two chunks."""
     known, cut = [*prompt, *output], len(prompt) // 2
     plans = [
@@ -39,7 +41,7 @@ def generate(executor, prompt, count, sampling=None, *, slot=1, output=()):
         StepPlan(chunks=[Chunk(slot, cut, known[cut:], True, 0, known[cut + 1 :])]),
         *[StepPlan(decode_slots=[slot])] * (count - 1),
     ]
-    results = [run(executor, plan) for plan in plans]
+    results = [run(executor, plan, groups) for plan in plans]
     scores = [part[slot].chosen for result in results for part in (result.chunk_scores, result.sample_scores) if part]
     routes = [result.captured[ROUTED_EXPERTS] for result in results if result.captured]
     tokens = [token for result in results for token in result.tokens]

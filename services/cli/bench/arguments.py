@@ -26,8 +26,17 @@ def add_benchmarks(parser: argparse.ArgumentParser) -> None:
     _add_count(gsm8k, "--max-new-tokens", 512, "The longest answer.")
     _add_count(gsm8k, "--max-concurrency", 128, "Requests in flight.")
 
+    allreduce = benchmarks.add_parser("allreduce", help="Time each all-reduce on this machine. It needs no server.")
+    add = allreduce.add_argument
+    add("--tp-size", "--tp", type=_count, default=2, metavar="N", help="Ranks, each with a GPU. Default: 2.")
+    _add_count(allreduce, "--hidden-size", 4096, "Values in each token.")
+    _add_count(allreduce, "--max-tokens", 8192, "The largest message.")
+    add("--enable-symm-mem", action="store_true", help="Give NCCL symmetric memory.")
+    add("--gpu-id-step", type=_count_or_zero, default=1, metavar="N", help="As in `trunkline serve`. Default: 1.")
+
     for benchmark in (batch, serving, gsm8k):
         add_connection_flags(benchmark)
+    for benchmark in (batch, serving, gsm8k, allreduce):
         benchmark.add_argument("--output-file", metavar="FILE", help="Write the JSON here instead of printing it.")
 
 

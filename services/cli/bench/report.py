@@ -1,9 +1,13 @@
 """A benchmark's results, and their table."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import median
 
+import msgspec
+
 from trunkline.cli.bench.workloads import Figures, Workload
+from trunkline.cli.errors import CommandError
 
 FORMAT_VERSION = 1
 
@@ -44,11 +48,27 @@ def table(results: list[Result]) -> str:
             label, references = "floor", [result.floor.get(name) for result in results]
         cells = [_cell(result.median[name], reference) for result, reference in zip(results, references, strict=True)]
         columns.append([f"{heading} ({label})" if any(references) else heading, *cells])
+    return markdown(columns)
+
+
+def markdown(columns: list[list[str]]) -> str:
     padded = []
     for heading, *cells in columns:
         width = max(map(len, (heading, *cells)))
         padded.append([heading.rjust(width), "-" * (width - 1) + ":", *(cell.rjust(width) for cell in cells)])
     return "\n".join(f"| {' | '.join(row)} |" for row in zip(*padded, strict=True))
+
+
+def write_json(fields: dict[str, object], file: str | None) -> None:
+    document = msgspec.json.encode({"format_version": FORMAT_VERSION, **fields}).decode()
+    if not file:
+        print(f"\n{document}")
+        return
+    try:
+        Path(file).write_text(document + "\n", encoding="utf-8")
+    except OSError as error:
+        print(f"\n{document}")  # The measurements may have been dear.
+        raise CommandError(f"cannot write {file}: {error.strerror}") from error
 
 
 def one_line(figures: Figures) -> str:

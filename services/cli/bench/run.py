@@ -3,9 +3,7 @@
 import argparse
 import sys
 from dataclasses import replace
-from pathlib import Path
 
-import msgspec
 import uvloop
 
 from trunkline.cli.bench import report
@@ -27,15 +25,7 @@ def run(arguments: argparse.Namespace) -> None:
     print(report.table(results))
 
     inputs = {name: getattr(arguments, name) for name in ("benchmark", "base_url", "model", "bandwidth", "tflops")}
-    document = msgspec.json.encode({"format_version": report.FORMAT_VERSION, **inputs, "results": results}).decode()
-    if not arguments.output_file:
-        print(f"\n{document}")
-        return
-    try:
-        Path(arguments.output_file).write_text(document + "\n", encoding="utf-8")
-    except OSError as error:
-        print(f"\n{document}")  # The measurements may have been dear.
-        raise CommandError(f"cannot write {arguments.output_file}: {error.strerror}") from error
+    report.write_json({**inputs, "results": results}, arguments.output_file)
 
 
 def _workloads(arguments: argparse.Namespace) -> list[Workload]:

@@ -53,8 +53,9 @@ class Communicator:
         memory = Allocator(self._device, settings.enable_symm_mem)
         if attention.size > 1:
             library = Reducer(attention, norm, memory.zeros([attention, across], tokens, norm.width, dtype=norm.dtype))
-            reducers = tournament.candidates(library, settings)
-            winners = tournament.winners(reducers, _requested_reducer(settings))
+            requested = _requested_reducer(settings)
+            reducers = tournament.candidates(library, settings, requested)
+            winners = tournament.winners(reducers, requested)
             self._reducers = {most: reducers[name] for most, name in winners.items()}
             self.choices["all_reduce"] = ", ".join(f"{name} up to {most} tokens" for most, name in winners.items())
             self._logits = memory.zeros([attention], attention.size * logits[0], logits[1], dtype=torch.float32)

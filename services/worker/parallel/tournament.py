@@ -23,7 +23,7 @@ _ROUNDS, _REPEATS = 3, 8
 _LONGEST_WAIT_SECONDS = 60.0
 
 
-def candidates(library: Reducer, settings: Settings) -> dict[str, Reducer]:
+def candidates(library: Reducer, settings: Settings, requested: str | None = None) -> dict[str, Reducer]:
     """Those that the settings allow, that this machine has, and that give the right sums."""
     if library.norm.device.type != "cuda":
         return {"gloo": library}
@@ -32,8 +32,9 @@ def candidates(library: Reducer, settings: Settings) -> dict[str, Reducer]:
     on_one_node = (settings.tp_size // settings.nnodes) % library.group.size == 0
     if on_one_node and not settings.disable_custom_all_reduce and (fusion or settings.enable_symm_mem):
         found |= symmetric_reducers(library, min(settings.watchdog_timeout, _LONGEST_WAIT_SECONDS), fused=fusion)
-        # It needs the same peer access as ours.
-        found |= flashinfer_reducers(library) if fusion and len(found) > 1 else {}
+        # FlashInfer's needs the same peer access as ours, and takes minutes to compile.
+        if fusion and len(found) > 1 and requested not in found:
+            found |= flashinfer_reducers(library)
     return {name: reducer for name, reducer in found.items() if reducer is library or _agrees(name, reducer, library)}
 
 

@@ -1,0 +1,50 @@
+"""One rank of `trunkline bench allreduce`. Rank 0 leaves the timings in a file."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from trunkline.common import logs
+from trunkline.common.errors import StartupError
+from trunkline.common.processes import die_with_parent
+from trunkline.common.settings import Settings
+from trunkline.worker.execution.resolve import pick_device
+from trunkline.worker.kernels.ops.dense import AddNorm
+from trunkline.worker.kernels.table import CrashGuard, KernelTable
+from trunkline.worker.layout import Layout, Seat
+from trunkline.worker.parallel import tournament
+from trunkline.worker.parallel.group import Group
+from trunkline.worker.parallel.reducers import Reducer
+from trunkline.worker.parallel.symmetric import Allocator
+
+
+def measure(settings: Settings, rank: int, folder: str, width: int, tokens: int) -> dict[str, object]:
+    seat = Seat(Layout(tp=settings.tp_size), rank, rank * settings.gpu_id_step)
+    device = pick_device(settings, seat)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", f"file://{folder}/store", world_size=settings.tp_size, rank=rank)
+    group, memory = Group(seat, [range(settings.tp_size)], device), Allocator(device, settings.enable_symm_mem)
+    norm, kernels = AddNorm(dtype=torch.bfloat16, device=device, width=width, eps=1e-6), KernelTable({}, CrashGuard())
+    kernels.choose(norm, tokens)
+    kernels.settle()
+    library = Reducer(group, kernels.choose(norm, tokens), memory.zeros([group], tokens, width, dtype=norm.dtype))
+    timings = tournament.time_reducers(tournament.candidates(library, settings))
+    dist.destroy_process_group()
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    return {"device": name, "symmetric_memory": memory.kind, "seconds": timings}
+
+
+if __name__ == "__main__":
+    orders = json.loads(sys.argv[1])
+    die_with_parent(orders.pop("parent"))
+    logs.configure("bench", "warning" if orders["rank"] else "info")
+    try:
+        result = measure(Settings(**orders.pop("settings")), **orders)
+    except StartupError as error:
+        result = {"error": str(error)}
+    if orders["rank"] == 0:
+        (Path(orders["folder"]) / "result.json").write_text(json.dumps(result))

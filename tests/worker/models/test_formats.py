@@ -1,0 +1,111 @@
+"""Quantised checkpoints in their published forms, against transformers on the dequantised weights."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support import ranks, stepping
+from tests.support.checkpoints import CONFIGS, write_checkpoint
+from tests.support.outline import outline
+from tests.support.quantize import quantize_checkpoint
+from tests.support.reference import Reference
+from trunkline.common.errors import StartupError
+from trunkline.worker.kernels.ops.formats import Format, Matrix, dequantized
+from trunkline.worker.layout import Layout, Seat
+
+PROMPT = np.random.default_rng(0).integers(3, 259, 40).tolist()
+# Partial blocks at the edges, and halves that cut blocks in two.
+WIDTHS = {"hidden_size": 160, "head_dim": 96, "intermediate_size": 320, "moe_intermediate_size": 192, "num_experts": 8}
+
+
+def assert_matches(twin, results):
+    reference = Reference(twin)
+    ids = PROMPT + reference.greedy(PROMPT, 4)
+    expected = reference.forward(ids[:-1])
+    for tokens, logprobs, routes in results:
+        assert PROMPT + tokens == ids
+        np.testing.assert_allclose(logprobs, expected.logprobs[range(len(ids) - 1), ids[1:]], atol=1e-3)
+        np.testing.assert_array_equal(routes, expected.routes)
+
+
+def on_every_layout(folder, **settings):
+    settings["enable_return_routed_experts"] = True
+    yield stepping.generate(stepping.start(folder, max_running_requests=2, **settings), PROMPT, 4)
+    for layout in (Layout(tp=2), Layout(tp=2, ep=2)):
+        yield from ranks.on_ranks(layout, ranks.generate, folder, PROMPT, 4, settings)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), [("fp8", {"scale_dtype": torch.bfloat16, "skip": ["2.self_attn.o_proj"]}), ("nvfp4", {})]
+)
+def test_a_format_matches_transformers_at_one_rank_tp2_and_ep2(tmp_path, kind, options):
+    folder = write_checkpoint(tmp_path / "model", "qwen3_moe", **WIDTHS)
+    twin = quantize_checkpoint(folder, kind, **options)
+    assert_matches(twin, on_every_layout(folder))
+
+
+def test_quantising_while_loading_gives_the_same_weights_on_every_layout(tmp_path):
+    plain, copy = (write_checkpoint(tmp_path / name, "qwen3_moe", **WIDTHS) for name in ("plain", "copy"))
+    assert_matches(quantize_checkpoint(copy, "fp8", tight=True), on_every_layout(plain, quantization="fp8"))
+
+
+def test_stacked_experts_can_be_quantised_while_loading(tmp_path):
+    folder = write_checkpoint(tmp_path, "granitemoe")
+    plain, quantised = (stepping.start(folder, quantization=kind) for kind in (None, "fp8"))
+    assert quantised.facts.weight_bytes < 0.4 * plain.facts.weight_bytes
+    errors = np.subtract(*(stepping.generate(executor, PROMPT, 1)[1][:-1] for executor in (plain, quantised)))
+    assert 0 < np.median(np.abs(errors)) < 0.1
+
+
+def test_the_low_nibble_is_the_even_input():
+    matrix = Matrix(torch.tensor([[0x21, 0xF7] * 8], dtype=torch.uint8), torch.tensor([[128]], dtype=torch.uint8))
+    assert dequantized(Format("mxfp4", 32), matrix, torch.float32)[0, :4].tolist() == [1, 2, 12, -12]
+
+
+@pytest.mark.parametrize(
+    ("model", "tensors", "gigabytes"), [("Qwen3-30B-A3B-FP8", 37_491, 31.2), ("Qwen3-30B-A3B-NVFP4", 74_835, 18.3)]
+)
+def test_published_configs_expect_the_published_tensors(model, tensors, gigabytes):
+    weights = outline(CONFIGS / model, Seat())
+    assert (len(weights.expected_names), round(weights.bytes / 1e9, 1)) == (tensors, gigabytes)
+
+
+@pytest.mark.parametrize(
+    ("stated", "message"),
+    [
+        ({"quant_method": "compressed-tensors"}, "compressed-tensors, which is not supported"),
+        ({"quant_method": "fp8"}, "one scale per tensor"),
+        ({"quant_method": "fp8", "weight_block_size": [64, 64]}, r"blocks of \[64, 64\]"),
+        ({"quant_method": "fp8", "weight_block_size": [128, 128], "activation_scheme": "static"}, "'static'"),
+        ({"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}, "ModelOpt MIXED_PRECISION"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 32}, "group_size=32"),
+    ],
+)
+def test_an_unknown_format_is_refused_by_name(tmp_path, stated, message):
+    with pytest.raises(StartupError, match=message):
+        stepping.start(write_checkpoint(tmp_path, "llama", quantization_config=stated))
+
+
+def test_a_flag_that_contradicts_the_checkpoint_is_refused(tmp_path):
+    with pytest.raises(StartupError, match="modelopt_fp4: the checkpoint is not quantised"):
+        stepping.start(write_checkpoint(tmp_path, "llama"), quantization="modelopt_fp4")
+
+
+def test_fp8_values_are_never_read_without_their_scales(tmp_path):
+    folder = write_checkpoint(tmp_path / "model", "llama")
+    quantize_checkpoint(folder, "fp8")
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    del tensors["model.layers.0.mlp.down_proj.weight_scale_inv"]
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(StartupError, match=r"down_proj\.weight is stored as torch\.float8_e4m3fn"):
+        stepping.start(folder)
+
+
+@pytest.mark.parametrize("model", ["Qwen3-30B-A3B-FP8", "Qwen3-30B-A3B-NVFP4"])
+def test_dummy_weights_give_finite_logits(model):
+    smaller = {"num_hidden_layers": 2, "hidden_size": 128, "moe_intermediate_size": 32, "vocab_size": 512}
+    executor = stepping.start(CONFIGS / model, load_format="dummy", json_model_override_args=json.dumps(smaller))
+    assert stepping.generate(executor, PROMPT, 2)[1].mean() == pytest.approx(-np.log(512) - 0.5, abs=0.7)
