@@ -197,9 +197,10 @@ class TritonDecodeAttention(DecodeAttention):
 
     def tile(self, sequences: int) -> tuple[int, int, int, int]:
         """Positions per block, warps, stages, and programs per multiprocessor."""
-        programs, room = sequences * self.kv_heads, multiprocessors(self.device)
+        fill = sequences * self.kv_heads / multiprocessors(self.device)
         key_bytes = self.head_dim * (self.cache_dtype or self.dtype).itemsize
-        if generation(self.device) == 9 and key_bytes == 2 * self.head_dim == 256 and 0.75 * room < programs <= room:
+        tuned = generation(self.device) == 9 and (self.kv_heads, self.head_dim, key_bytes) == (4, 128, 256)
+        if tuned and 0.75 < fill <= 1:
             return 128, 4, 5, 1  # Whole sequences, with deep pipelines, fill the GPU once.
         return 64, 4, 3, 4 if sequences <= 2 else 3 if key_bytes < 256 else 2
 
