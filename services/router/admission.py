@@ -93,7 +93,7 @@ class Admission:
         if was_cut := length > longest:
             if not self._truncates:
                 raise RequestError(
-                    f"{prompt.field} has {length} tokens, which is too long for the context length of {context}"
+                    f"{prompt.field} is too long for the context length of {context}: it has {length} tokens or more"
                 )
             ids, length = ids[: longest * ID_BYTES], longest
         if prompt.logprobs and (prompt.logprobs.prompt_start or 0) > length:

@@ -1,6 +1,7 @@
 """Texts and conversations to token ids, and back."""
 
 import json
+import sys
 from typing import Any
 
 from trunkline.common.rpc import tokenizer_pb2 as pb
@@ -12,6 +13,8 @@ from trunkline.tokenizer.formats import Formats
 from trunkline.tokenizer.planner import Planner
 
 _END_CHARACTERS = 256  # Of a prompt: enough to show whether it opens reasoning.
+_CHARACTERS_PER_TOKEN = 6  # Few texts have more.
+_UNSETTLED_TOKENS = 1024  # Those before a cut, which the text after it might change.
 
 
 class Codec:
@@ -25,7 +28,7 @@ class Codec:
         self._formats = Formats.choose(*flags, directory, self._template.source)
         self._planner = Planner(self._formats, directory, settings)
         # The first call clears any padding and truncation that the files set, which threads must not race to do.
-        self._tokenize(["Hello"], add_special_tokens=True)
+        self._tokenize_whole(["Hello"], add_special_tokens=True)
 
     def describe(self) -> pb.TokenizerDescription:
         bos, eos = self._tokenizer.bos_token_id, self._tokenizer.eos_token_id
@@ -42,13 +45,13 @@ class Codec:
         if request.HasField("conversation"):
             texts, starts_turn = [self._template.render(conversation)], not conversation.continue_final_message
             continued_text = "" if starts_turn else json.loads(conversation.messages_json)[-1]["content"]
-            prompts = self._tokenize(texts, add_special_tokens=False)
+            prompts = self._tokenize(texts, False, request.max_tokens)
         elif request.HasField("prompt_ends"):
             texts = list(self.decode(pb.DecodeRequest(ids=ends.ids)).texts)
             prompts = [[] for _ in texts]
         else:
             texts = list(request.texts.texts)
-            prompts = self._tokenize(texts, add_special_tokens=not request.omit_special_tokens)
+            prompts = self._tokenize(texts, not request.omit_special_tokens, request.max_tokens)
         reply, limit = pb.EncodeReply(), request.max_tokens or None
         for text, ids in zip(texts, prompts, strict=True):
             opening: Any = self._formats.opening(
@@ -64,7 +67,19 @@ class Codec:
         options = {"skip_special_tokens": request.skip_special_tokens, "clean_up_tokenization_spaces": False}
         return pb.DecodeReply(texts=[self._tokenizer.decode(unpack_ids(ids), **options) for ids in request.ids])
 
-    def _tokenize(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
+    def _tokenize(self, texts: list[str], add_special_tokens: bool, max_tokens: int) -> list[list[int]]:
+        """Reads no further into a text than it takes to pass `max_tokens`, as a megabyte costs about a second."""
+        enough = max_tokens + _UNSETTLED_TOKENS
+        size = enough * _CHARACTERS_PER_TOKEN if max_tokens else sys.maxsize
+        prompts = self._tokenize_whole([text[:size] for text in texts], add_special_tokens)
+        for index, text in enumerate(texts):
+            read = size
+            while read < len(text) and len(prompts[index]) < enough:
+                read *= 4
+                (prompts[index],) = self._tokenize_whole([text[:read]], add_special_tokens)
+        return prompts
+
+    def _tokenize_whole(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
         if not texts:
             return []
         encoded = self._tokenizer(

@@ -102,3 +102,11 @@ def test_granite_gets_its_parser_and_sees_its_earlier_calls():
 def test_grammar_backend_none_refuses_constraints(tiny):
     with pytest.raises(UnusableInputError, match="--grammar-backend none"):
         Codec(Settings(model_path=tiny, grammar_backend="none")).plan(Demands(kind="regex", constraint="a"))
+
+
+@pytest.mark.parametrize("text", ["Rain fell, 雨. " * 400_000, "responsibilities " * 3000], ids=["5 MB", "long words"])
+def test_a_long_text_is_read_only_as_far_as_the_limit_needs(text):
+    codec = Codec(Settings(model_path="HuggingFaceTB/SmolLM2-135M-Instruct"))
+    [cut] = codec.encode(EncodeRequest(texts=Texts(texts=[text]), max_tokens=2000)).prompts
+    [start] = codec.encode(EncodeRequest(texts=Texts(texts=[text[:60_000]]))).prompts
+    assert unpack_ids(cut.ids) == unpack_ids(start.ids)[:2000] and 2000 < cut.length < 20_000

@@ -8,10 +8,12 @@ from typing import Any, NoReturn, TypeVar
 
 import msgspec
 
-from trunkline.common.token_ids import pack_ids
+from trunkline.common.token_ids import pack_ids, unpack_ids
 from trunkline.router.errors import MalformedError, RequestError
 
 INT64_MAX = 2**63 - 1
+
+_IDS_AT_ONCE = 32_768  # Each pass over them holds the interpreter.
 
 Default = TypeVar("Default")
 
@@ -103,13 +105,16 @@ class Field:
         return value
 
     def token_ids(self, vocab_size: int, most: int) -> list[int]:
-        ids = self._list(most)
-        if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocab_size:
-            return ids
-        return [Field(value, f"{self.name}[{index}]").token_id(vocab_size) for index, value in enumerate(ids)]
+        return unpack_ids(self.packed_ids(vocab_size, most))
 
     def packed_ids(self, vocab_size: int, most: int) -> bytes:
-        return pack_ids(self.token_ids(vocab_size, most))
+        values, pieces = self._list(most), []
+        for start in range(0, len(values), _IDS_AT_ONCE):
+            ids = values[start : start + _IDS_AT_ONCE]
+            if not (set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocab_size):
+                ids = [Field(value, f"{self.name}[{at}]").token_id(vocab_size) for at, value in enumerate(ids, start)]
+            pieces.append(pack_ids(ids))
+        return b"".join(pieces)
 
     def token_id(self, vocab_size: int) -> int:
         if self.value is None:

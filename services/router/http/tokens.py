@@ -48,7 +48,6 @@ class TokenRoutes:
         try:
             body, _ = await read_json(request), self._model()
             order = await asyncio.to_thread(lambda: _checked(anthropic.read_chat(body).conversation(body)))
-            order.max_tokens = 1
             return json_response({"input_tokens": (await self._fleet.encode(order))[0].length})
         except RequestError as error:
             return with_retry_advice(anthropic.refusal(error))
