@@ -40,5 +40,5 @@ def test_qwen3_next_at_real_widths(tmp_path, kind):
         check(mixed, 20, logprob_start_len=0)
         assert [meta["cached_tokens"] for meta in check(mixed, 20)] == [0, 0, 0, 16, 48, 48, 64, 2496]
         # Like keys are the hard case for a chunk's triangular system.
-        check([[7] * 300, [5, 9, 11] * 100], 8, logprob_start_len=0)
+        check([phrase * (300 // len(phrase)) for phrase in prompts_of(1, 1, 1, 3, 5)], 8, logprob_start_len=0)
         assert any(meta["num_retractions"] for meta in check(prompts_of(*[300] * 12), 80))
