@@ -7,15 +7,7 @@ from collections import Counter
 import pytest
 
 from tests.fleet.simulated import PAGE_SIZE, SimulatedFleet, pages_of
-from tests.support.fleets import RedisServer
 from trunkline.common.fleet import store
-
-
-@pytest.fixture(scope="module")
-def redis_server():
-    server = RedisServer()
-    yield server
-    server.stop()
 
 
 @pytest.fixture
