@@ -18,7 +18,7 @@ FULL_STRENGTH = {"worker": 2, "detokenizer": 2, "tokenizer": 2}
 
 @pytest.fixture(scope="module")
 def started(checkpoint):
-    flags = ("--enable-return-routed-experts", "--drain-timeout", "0.3")
+    flags = ("--enable-return-routed-experts", "--drain-timeout", "0.1")
     with running_fleet(checkpoint, *flags, log_level="debug") as fleet:
         router = fleet.start("router", "--incremental-streaming-output")
         fleet.join(router, *FULL_STRENGTH, *FULL_STRENGTH)
