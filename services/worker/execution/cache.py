@@ -66,6 +66,7 @@ def _dtype(entry: StateEntry) -> torch.dtype:
 
 def _pages(pool: Pool, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     pages = torch.empty(pool.pages, *shape, dtype=dtype, device=device)
-    # Only the padding page is read before it is written. On a CPU, untouched pages cost no memory.
-    pages[0].zero_()
+    # Some GPU kernels give unwritten rows a weight of 0, which a NaN would survive. On a CPU only the padding page is
+    # read before it is written, and untouched pages cost no memory.
+    (pages if pages.is_cuda else pages[0]).zero_()
     return pages

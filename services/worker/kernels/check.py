@@ -21,7 +21,8 @@ def trial_sizes(most_tokens: int) -> list[int]:
 
 def tolerance(dtype: torch.dtype) -> float:
     units = _ROUNDING_UNITS if dtype.itemsize > 1 else _ONE_SIDED_UNITS
-    return max(units * torch.finfo(dtype).eps, _LEAST_TOLERANCE)
+    eps = 0.5 if dtype == torch.float4_e2m1fn_x2 else torch.finfo(dtype).eps  # torch has no finfo for four bits.
+    return max(units * eps, _LEAST_TOLERANCE)
 
 
 def disagreement(kernel: Op, reference: Op, sizes: list[int]) -> str | None:
