@@ -1,6 +1,7 @@
 """The gated delta net: linear attention whose heads each keep a matrix that every token decays, corrects and reads."""
 
 import itertools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,10 +42,11 @@ class GatedDeltaNet:
         self._output = OutputLinear(builder, f"{name}.out_proj", groups.times(v), hidden)
         self._weights = _read_weights(builder, name, _flat(groups, q, k, v), taps, groups.times(members), value_dim)
 
-        shapes = {"key_heads": groups.size, "heads": groups.size * members, "key_dim": key_dim, "value_dim": value_dim}
-        rest = {"taps": taps, "eps": config.get(float, "rms_norm_eps"), "memory_dtype": _memory_dtype(builder, config)}
-        self._decode = decode = builder.op(DeltaDecode, most_tokens=builder.limits.sequences, **shapes, **rest)
-        self._prefill = builder.op(DeltaPrefill, **shapes, **rest)
+        shapes: dict[str, Any] = {"key_heads": groups.size, "heads": groups.size * members, "taps": taps}
+        shapes |= {"key_dim": key_dim, "value_dim": value_dim, "memory_dtype": _memory_dtype(builder, config)}
+        shapes |= {"eps": config.get(float, "rms_norm_eps")}
+        self._decode = decode = builder.op(DeltaDecode, most_tokens=builder.limits.sequences, **shapes)
+        self._prefill = builder.op(DeltaPrefill, **shapes)
         self._history = builder.keep_block(f"{name}.history", *decode.history_shape, dtype=builder.dtype, shard_axis=0)
         self._memory = builder.keep_block(f"{name}.S", *decode.memory_shape, dtype=decode.memory_dtype, shard_axis=0)
         self._qkvz = builder.buffer("qkvz", groups.size * (q + k + v + z))

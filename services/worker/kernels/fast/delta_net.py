@@ -92,7 +92,7 @@ def _decode(
     qkvz += row.to(tl.int64) * (CONVOLVED + HEADS * V)
     memory += head * K * V
     release_next(PDL)
-    taps = ()
+    taps = ()  # type: tuple
     for tap in tl.static_range(TAPS):
         taps += (tl.load(convolution + tap * CONVOLVED + columns, inside, 0.0),)
     log_rate, bias, gains = tl.load(rates + head), tl.load(rates + HEADS + head), tl.load(gain + values)
@@ -112,7 +112,7 @@ def _decode(
     block = tl.load(blocks + row).to(tl.int64)
     history += block * history_stride + head * (TAPS - 1) * WIDTH + channels
     memory += block * memory_stride + keys[:, None] * V + values
-    inputs = ()
+    inputs = ()  # type: tuple
     for tap in tl.static_range(TAPS):
         inputs += (tl.load(history + tap * WIDTH if tap < TAPS - 1 else qkvz + columns, inside, 0.0),)
     z = tl.load(qkvz + CONVOLVED + head * V + values).to(tl.float32)
@@ -171,7 +171,7 @@ def _convolve_chunk(
 ):  # fmt: skip
     """`inputs` is at the chunk's first row, which follows `done` rows of its span. Before those comes the history."""
     channels = tl.arange(0, DIM)
-    shifted, taps = (), ()
+    shifted, taps = (), ()  # type: tuple, tuple
     for tap in tl.static_range(TAPS):
         source = tl.arange(0, _CHUNK)[:, None] + (tap - (TAPS - 1))
         rows = tl.where(done + source < 0, history + (source + TAPS - 1) * WIDTH, inputs + source * ROW)
