@@ -3,6 +3,7 @@ import random
 
 import pytest
 
+from tests.support.checkpoints import CONFIGS
 from trunkline.cli.bench.floors import Floors, ModelShape
 from trunkline.cli.bench.workloads import Batch
 from trunkline.cli.errors import CommandError
@@ -61,6 +62,18 @@ def test_weight_counts_equal_those_of_transformers(family, details, tmp_path):
     shape = ModelShape.load(str(tmp_path))
     counted = shape.dense_weights + shape.experts * shape.expert_weights + shape.router_weights + shape.head_weights
     assert counted == matrices
+
+
+def test_decode_floors_of_qwen3_next_on_an_h200():
+    floors = Floors(ModelShape.load(str(CONFIGS / "Qwen3-Next-80B-A3B-Instruct-FP8")), 4.28, 687)
+    found = [Batch(size, size, 1024, 256).floors(floors)["decode_tokens_per_second"] for size in (1, 8, 32, 128)]
+    assert found == pytest.approx([1040, 2260, 3080, 5650], rel=0.01)
+
+
+@pytest.mark.parametrize(("model", "gigabytes_on_disk"), [("gpt-oss-20b", 13.8), ("Qwen3-30B-A3B-NVFP4", 18.1)])
+def test_a_step_with_every_expert_reads_all_but_the_embedding(model, gigabytes_on_disk):
+    shape = ModelShape.load(str(CONFIGS / model))
+    assert shape.step_bytes(0, 10**6, 0) + 2 * shape.head_weights == pytest.approx(gigabytes_on_disk * 1e9, rel=0.01)
 
 
 def test_prefill_is_bound_by_the_matrix_rate():

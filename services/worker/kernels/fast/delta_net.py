@@ -142,7 +142,7 @@ def _shape_refusal(op: DeltaNet) -> str | None:
 class TritonDeltaDecode(DeltaDecode):
     """A program holds one head's S in registers, so S is read once and written once."""
 
-    warps, registers = 8, 128  # Two programs fit a multiprocessor, so one loads while the other computes.
+    warps, registers = 4, 255  # Two programs fit a multiprocessor, so one loads while the other computes.
 
     def refusal(self) -> str | None:
         return _shape_refusal(self)

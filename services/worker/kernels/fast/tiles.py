@@ -42,11 +42,10 @@ class Tile(NamedTuple):
 
 @functools.cache
 def _shared_bytes(device: torch.device) -> int:
-    return (
-        torch.cuda.get_device_properties(device).shared_memory_per_block_optin - 2048
-        if device.type == "cuda"
-        else 1 << 20
-    )
+    if device.type != "cuda":
+        return 1 << 20
+    properties: Any = torch.cuda.get_device_properties(device)
+    return properties.shared_memory_per_block_optin - 2048
 
 
 @triton.jit
