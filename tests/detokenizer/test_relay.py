@@ -82,7 +82,7 @@ def test_markers_that_are_special_tokens_reach_the_parser():
 
 @pytest.mark.parametrize("token", [b"word ", b"\xff", b"\xe6", b"\x80", b"ST", b"\n"])
 @pytest.mark.parametrize("opener", [b"", b"<think>", b'<tool_call>{"name": "'])
-def test_a_token_costs_the_same_after_10000_others(opener, token):
+def test_a_token_costs_the_same_after_10000_others(opener, token, no_collections):
     """Counts calls and the memory that one token touches, which a scan or a copy of the history would raise."""
     relay = start(vocabulary_of([opener, token]), ("qwen3", "qwen"), stop_strings=["STOP"])
     costs = []

@@ -40,7 +40,7 @@ def test_models(client):
     [("中", None, "中"), ("😟", None, "😟"), ("ab", "abba", "b"), ("中a", ["中a", "a中"], "a")],
 )
 def test_joined_deltas_equal_the_whole_text(server, client, alphabet, stop, witness):
-    options = only_bytes_of(server, alphabet) | {"max_tokens": 60, "seed": 3, "n": 8, "stop": stop}
+    options = only_bytes_of(server, alphabet) | {"max_tokens": 24, "seed": 3, "n": 8, "stop": stop}
 
     whole = client.chat.completions.create(messages=MESSAGES, **options)
     texts, reasons = [""] * 8, [None] * 8

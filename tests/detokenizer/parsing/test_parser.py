@@ -197,7 +197,7 @@ def test_only_one_call_is_made_when_one_is_allowed():
 
 @each_format
 @pytest.mark.parametrize("token", ["word ", "\n", "<", "\ufffd"])
-def test_what_is_scanned_for_each_token_stays_bounded_over_10000_tokens(formats, token):
+def test_what_is_scanned_for_each_token_stays_bounded_over_10000_tokens(formats, token, no_collections):
     """Counts calls and the unread text, in every state that a whole output passes through."""
     text = OUTPUTS[formats]
     for end in (0, text.index("Hm"), text.index("On it"), text.index("日")):
