@@ -33,7 +33,10 @@ def forced(name):
         ("--flashinfer-allreduce-fusion-backend trtllm", "flashinfer"),
         ("--enable-symm-mem", ""),
         ("--ep 2 --attn-dp-size 2 --enable-symm-mem", None),
-        ("--attn-dp-size 2 --moe-a2a-backend all_to_all", None),
+        (
+            "--attn-dp-size 2 --moe-a2a-backend all_to_all --chunked-prefill-size 3000 --disable-prefill-cuda-graph",
+            None,
+        ),
     ],
     ids=["plain", "symmetric", "fused", "both", "flashinfer", "timed", "dp", "all_to_all"],
 )
@@ -45,7 +48,8 @@ def test_two_ranks_agree_with_transformers(tmp_path, flags, all_reduce):
         assert (kernels.pop("symmetric_memory") != "none") == ("--enable-symm-mem" in flags)
         assert all_reduce is None or kernels["all_reduce"].startswith(all_reduce)
         assert "torch" not in kernels.values() and "without CUDA graphs" not in server.log
-        for lengths in ([30], [1, 150, 17, 70]):
+        beyond_graphs = [[1400]] if "all_to_all" in flags else []
+        for lengths in ([30], [1, 150, 17, 70], *beyond_graphs):
             prompts = [rng.choices(range(VOCAB_SIZE), k=length) for length in lengths]
             judge.check(prompts, generate(server, prompts, 10, return_routed_experts=True, logprob_start_len=0))
 

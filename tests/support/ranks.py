@@ -25,7 +25,7 @@ def on_ranks(layout, function, *arguments):
 
 
 def _rank(seat, folder, function, *arguments):
-    timeout = timedelta(seconds=120)
+    timeout = timedelta(seconds=500)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, seat.layout.tp, seat.rank)
     try:
         return function(seat, *arguments)

@@ -29,7 +29,7 @@ from trunkline.worker.layout import Seat
 from trunkline.worker.models.decoder import Decoder
 from trunkline.worker.models.families import family_of
 from trunkline.worker.parallel.communicator import Communicator, Placement
-from trunkline.worker.parallel.group import holds_for_all, least_of_all
+from trunkline.worker.parallel.group import holds_for_all, is_same_for_all, least_of_all
 from trunkline.worker.parallel.shares import Shares
 from trunkline.worker.state import ROUTED_EXPERTS, PagedState, Pool
 from trunkline.worker.step import ModelFacts, StepPlan, TokenMasks
@@ -53,6 +53,9 @@ class Executor:
         self._device = device = pick_device(settings, seat)
         self._sharers = ranks_on_node(settings) if device.type == "cpu" or settings.gpu_id_step == 0 else 1
         self.settings, self._limits = settings, limits = resolve(settings, config, device, seat.layout)
+        resolved = f"--device {settings.device}, --dtype {settings.dtype}, chunks of {settings.chunked_prefill_size}"
+        if not is_same_for_all(f"{resolved} {limits}"):
+            raise StartupError(f"The nodes' machines lead to different defaults; here: {resolved}. Give those flags")
         self._kernels = KernelTable(requested_kernels(settings), guard or CrashGuard())
         self._communicator = Communicator(seat, device)
         stored, dtype = None if dummy else list_tensors(folder), getattr(torch, settings.dtype)
@@ -68,8 +71,7 @@ class Executor:
         outline = build(torch.device("meta"))[0].weights
         outline.verify_names()
         memory.require_room_for_weights(device, outline.bytes, settings.mem_fraction_static, self._sharers)
-        self._kernels.settle()
-        holds_for_all(True)  # Where ranks share memory, none loads while another still measures or checks.
+        self._kernels.settle(holds_for_all if seat.layout.tp > 1 else None)
         checked = time.monotonic()
         builder, self._model, sample = build(device)
         builder.weights.load()
@@ -108,7 +110,8 @@ class Executor:
     def allocate(self, pools: list[Pool]) -> None:
         started, limits = time.monotonic(), self._limits
         self._runner = self._make_runner(pools)
-        for tokens in trial_sizes(limits.step_tokens) if self._device.type == "cuda" else [1]:
+        # Largest first, so that the smaller steps reuse its memory.
+        for tokens in reversed(trial_sizes(limits.step_tokens)) if self._device.type == "cuda" else [1]:
             self._practise(plan := practice_step(limits, tokens))
             self._practise(practice_decode(plan))
         if self._device.type == "cuda":

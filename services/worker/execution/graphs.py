@@ -28,6 +28,7 @@ class GraphPool:
     @contextlib.contextmanager
     def capturing(self) -> Iterator[None]:
         torch.cuda.synchronize()
+        torch.cuda.empty_cache()  # While capturing, torch cannot take cached memory back.
         gc.disable()  # A finaliser that calls CUDA would spoil the capture.
         try:
             with torch.cuda.stream(self._stream):

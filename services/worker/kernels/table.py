@@ -84,13 +84,16 @@ class KernelTable:
         self._guard = guard
         self._most_tokens: dict[Op, int] = {}
         self._chosen: dict[Op, tuple[str, Op]] = {}
+        self._failed: set[tuple[str, str]] = set()  # Names of an op and a kernel.
+        self._dropped: set[tuple[str, str]] = set()
 
     def choose(self, op: OpT, most_tokens: int) -> OpT:
         """The kernel for `op`. Before `settle` it is the reference, and the call only notes what will be needed."""
         self._most_tokens[op] = max(most_tokens, self._most_tokens.get(op, 0))
         return cast(OpT, self._chosen[op][1]) if op in self._chosen else op
 
-    def settle(self) -> None:
+    def settle(self, holds_for_all: Callable[[bool], bool] | None = None) -> None:
+        """`holds_for_all` asks the other ranks, if there are any."""
         ops = list(self._most_tokens)
         if self._guard.crashed or not any(runs_fast_kernels(op.device) for op in ops):
             chosen = list(map(self._pick, ops))
@@ -99,8 +102,10 @@ class KernelTable:
             self._guard.announce(_SEVERAL)
             with ThreadPoolExecutor(initializer=torch.cuda.set_device, initargs=(ops[0].device,)) as pool:
                 chosen = list(pool.map(self._pick, ops))
-        self._guard.announce(None)
         self._chosen = dict(zip(ops, chosen, strict=True))
+        self._guard.announce(None)
+        if holds_for_all:
+            self._drop_what_failed_anywhere(holds_for_all)
         log.info("Kernels: %s", ", ".join(f"{op}={name}" for op, name in self.choices.items()))
 
     @property
@@ -115,9 +120,21 @@ class KernelTable:
         """Prefill attention does not count: it always runs between graphs."""
         return all(kernel.graph_safe or kernel.name == "prefill_attention" for _, kernel in self._chosen.values())
 
+    def _drop_what_failed_anywhere(self, holds_for_all: Callable[[bool], bool]) -> None:
+        """Each rank routes and samples for itself, so all must round alike."""
+        for op_name, names in FAST_KERNELS.items():
+            for name in names:
+                if not holds_for_all((op_name, name) not in self._failed):
+                    log.warning("Passing over the %s kernel for %s on every rank", name, op_name)
+                    self._dropped.add((op_name, name))
+                    losers = [op for op, (used, _) in self._chosen.items() if (op.name, used) == (op_name, name)]
+                    self._chosen |= {op: self._pick(op) for op in losers}
+                    self._guard.announce(None)
+
     def _pick(self, op: Op) -> tuple[str, Op]:
         requested = self._requested.get(op.name)
-        automatic = list(FAST_KERNELS[op.name]) if runs_fast_kernels(op.device) else []
+        offered = FAST_KERNELS[op.name] if runs_fast_kernels(op.device) else {}
+        automatic = [name for name in offered if (op.name, name) not in self._dropped]
         for name in [requested] if requested else automatic:
             if name == REFERENCE:
                 break
@@ -127,6 +144,8 @@ class KernelTable:
             if requested:
                 raise StartupError(f"The {name} kernel for {op.name} was asked for, but {outcome}")
             level = logging.INFO if isinstance(outcome, _Refusal) else logging.WARNING
+            if level == logging.WARNING:
+                self._failed.add((op.name, name))
             log.log(level, "Passing over the %s kernel for %s: %s", name, op.name, outcome)
         return REFERENCE, op
 
@@ -134,7 +153,8 @@ class KernelTable:
         """The kernel, or what is wrong with it."""
         if not runs_fast_kernels(op.device):
             return "it needs a GPU"
-        label = f"{name} for {op!r} up to {self._most_tokens[op]} tokens"
+        on_any_gpu = dataclasses.replace(op, device=torch.device(op.device.type))
+        label = f"{name} for {on_any_gpu!r} up to {self._most_tokens[op]} tokens"
         if label in self._guard.crashed:
             return "it crashed when it was checked"
         if self._guard.crashed:
@@ -143,10 +163,11 @@ class KernelTable:
             kernel, verdicts = fast_kernel(op, name), Verdicts(op.device)
             if refusal := kernel.refusal():
                 return _Refusal(refusal)
-            if not verdicts.has_passed(label):
-                if fault := disagreement(kernel, op, trial_sizes(self._most_tokens[op])):
-                    return fault
-                verdicts.record_pass(label)
+            # A kernel that has passed still runs once: its compiler or its build may be gone.
+            sizes = [1] if verdicts.has_passed(label) else trial_sizes(self._most_tokens[op])
+            if fault := disagreement(kernel, op, sizes):
+                return fault
+            verdicts.record_pass(label)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:

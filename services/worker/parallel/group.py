@@ -1,5 +1,6 @@
 """A set of ranks, and torch.distributed's collectives over it."""
 
+import zlib
 from collections.abc import Iterable
 
 import torch
@@ -58,3 +59,8 @@ def least_of_all(value: float) -> float:
 
 def holds_for_all(condition: bool) -> bool:
     return bool(least_of_all(condition))
+
+
+def is_same_for_all(text: str) -> bool:
+    checksum = zlib.crc32(text.encode())
+    return holds_for_all(least_of_all(checksum) == checksum)

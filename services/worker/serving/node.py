@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import signal
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import NoReturn, TypeVar
@@ -121,7 +122,8 @@ async def _warm(rank: RankProcess) -> Event:
         while isinstance(event := await rank.receive(), Checking):
             kernel = event.kernel
     except RankLost as error:
-        raise (_KernelCrash(kernel) if kernel else StartupError(f"{error}, while starting.")) from None
+        crashed = kernel if rank.process.returncode != -signal.SIGKILL else None  # No kernel's fault sends SIGKILL.
+        raise (_KernelCrash(crashed) if crashed else StartupError(f"{error}, while starting.")) from None
     if isinstance(event, Failed):
         raise StartupError(event.message)
     return event

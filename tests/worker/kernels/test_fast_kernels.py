@@ -26,6 +26,8 @@ def experts(experts, top_k, hidden, width, **more):
 
 FP8, NVFP4 = Format("fp8", 128), Format("nvfp4", 16)
 GPT_OSS = {"format": Format("mxfp4", 32), "has_bias": True, "activation": Activation(7.0, 1.702, 1.0)}
+
+
 def delta(key_heads, heads, key_dim, value_dim, taps=4, memory_dtype=torch.float32):
     return {**locals(), "eps": 1e-6}
 

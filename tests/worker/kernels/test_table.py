@@ -37,13 +37,14 @@ def settle(monkeypatch, tmp_path):
     for name in ("get_device_name", "synchronize", "set_device"):
         monkeypatch.setattr(torch.cuda, name, lambda device: "stand-in")
 
-    def run(*kinds, most_tokens=8448, requested=None, guard=None):
-        monkeypatch.setitem(table.FAST_KERNELS, "swiglu", {kind.__name__: f"x.{kind.__name__}" for kind in kinds})
+    def run(*kinds, most_tokens=8448, requested=None, guard=None, others=None):
+        for listing in (table.FAST_KERNELS, table._ALL_KERNELS):
+            monkeypatch.setitem(listing, "swiglu", {kind.__name__: f"x.{kind.__name__}" for kind in kinds})
         module = types.SimpleNamespace(**{kind.__name__: kind for kind in kinds})
         monkeypatch.setattr(table, "importlib", types.SimpleNamespace(import_module=lambda name: module))
         kernels = KernelTable({"swiglu": requested} if requested else {}, guard or CrashGuard())
         kernels.choose(OP, most_tokens)
-        kernels.settle()
+        kernels.settle(others)
         return kernels.choices["swiglu"]
 
     return run
@@ -74,6 +75,16 @@ def test_a_kernel_that_crashed_is_not_tried_again(settle):
 
 def test_a_pass_is_remembered(settle, monkeypatch):
     assert settle(Right) == "Right"
-    monkeypatch.setattr(Right, "__call__", Raises.__call__)
+    monkeypatch.setattr(Right, "__call__", lambda self, x: SwiGlu.__call__(self, x) * len(x))
     assert settle(Right) == "Right"
     assert settle(Right, most_tokens=9000) == "torch"
+    monkeypatch.setattr(Right, "__call__", Raises.__call__)
+    assert settle(Right) == "torch"
+
+
+def test_a_kernel_that_fails_on_another_rank_is_dropped_here_too(settle):
+    said = []
+    assert settle(Raises, Right, others=lambda holds: said.append(holds) or holds) == "Right"
+    assert said.count(False) == 1
+    from_that_rank = iter(said)
+    assert settle(WrongWhenLarge, Right, most_tokens=9, others=lambda holds: next(from_that_rank) and holds) == "Right"

@@ -23,7 +23,7 @@ def make_executor(settings, guard, seat):
         case "crashing-kernel" | "always-crashing":
             if "wild" not in guard.crashed or settings.model_path == "always-crashing":
                 guard.announce("wild")
-                os.kill(os.getpid(), signal.SIGKILL)
+                os.kill(os.getpid(), signal.SIGUSR1)
     budget = 1 if settings.model_path == "no-room" else 1 << 30
     return SimulatedExecutor(MODELS["hybrid"][:1], settings, budget, seat.attention_group)
 
