@@ -78,7 +78,7 @@ def _nvfp4(weight, slack):
 
 
 def round_activations(model, twin):
-    """Makes transformers' model a plain FP8 forward pass, if `twin` came from FP8: inputs of FP8 weights are rounded."""
+    """If `twin` came from FP8, makes transformers' model a plain FP8 pass: inputs of FP8 weights are rounded."""
     if not (listing := Path(twin) / ROUNDED_MODULES).exists():
         return
 

@@ -15,7 +15,7 @@ _CONTEXT.set_forkserver_preload([__name__])
 
 
 def on_ranks(layout, function, *arguments):
-    """What `function(seat, *arguments)` returned on each rank. It must live in tests/support, where they can import it."""
+    """What `function(seat, *arguments)` returned on each rank. It must be importable from tests/support."""
     with (
         tempfile.TemporaryDirectory() as folder,
         ProcessPoolExecutor(layout.tp, _CONTEXT, max_tasks_per_child=1) as pool,

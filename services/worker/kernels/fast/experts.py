@@ -188,9 +188,9 @@ class TritonExperts(Experts):
             tile = tile.fitted(format, inputs, self.device, alternating=gated)
             source, source_scales = product_inputs(format, source)
             _grouped_product[(len(groups.tiles) * (outputs // tile.columns),)](
-                source if gated else tile.operand(source, tile.rows), source_scales, tile.operand(matrix.values, tile.columns),
-                matrix.scales, matrix.row_scales, matrix.bias, target, *groups, outputs, inputs, self.top_k, *format,
-                gated, *activation, *tile[:3], tile.tma, tile.swap,
+                source if gated else tile.operand(source, tile.rows), source_scales,
+                tile.operand(matrix.values, tile.columns), matrix.scales, matrix.row_scales, matrix.bias, target,
+                *groups, outputs, inputs, self.top_k, *format, gated, *activation, *tile[:3], tile.tma, tile.swap,
                 num_warps=tile.warps, num_stages=tile.stages, **launch,
             )  # fmt: skip
         _weighted_sum[(tokens, triton.cdiv(self.hidden, 1024))](
