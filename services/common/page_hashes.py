@@ -1,6 +1,7 @@
 """Chained hashes of token pages. Each one names the whole prefix that ends with its page, under one salt."""
 
 import hashlib
+import struct
 
 from xxhash import xxh3_128_digest
 
@@ -15,7 +16,5 @@ def root_hash(cache_salt: str) -> bytes:
 def page_hashes(previous: bytes, packed_ids: bytes, page_size: int) -> list[bytes]:
     """The hash of each whole page of little-endian int32 ids that follow the prefix named by `previous`."""
     page_bytes = page_size * ID_BYTES
-    return [
-        previous := xxh3_128_digest(previous + packed_ids[start : start + page_bytes])
-        for start in range(0, len(packed_ids) - page_bytes + 1, page_bytes)
-    ]
+    pages = struct.iter_unpack(f"{page_bytes}s", packed_ids[: len(packed_ids) // page_bytes * page_bytes])
+    return [previous := xxh3_128_digest(previous + page) for (page,) in pages]

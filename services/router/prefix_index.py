@@ -3,8 +3,8 @@
 import asyncio
 import itertools
 import time
-from bisect import bisect_right
-from collections.abc import Callable, Iterable
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -29,6 +29,7 @@ class Holdings:
     bit: int  # Stands for the worker in a set of them.
     page_size: int
     capacity: int  # In pages.
+    has_gaps: bool  # It publishes a prefix without the shorter ones, as with windows or recurrent state.
     marks: set[int] = field(default_factory=set)
     cursor: bytes = b"0-0"
 
@@ -38,6 +39,7 @@ class PrefixIndex:
         self.holdings: dict[Member, Holdings] = {}
         self._by_slot: dict[int, Holdings] = {}
         self._page_sizes: set[int] = set()
+        self._has_gaps = False
         self._holders: dict[int, int] = {}
         self._guesses: dict[int, int] = {}
         self._older_guesses: dict[int, int] = {}
@@ -51,9 +53,8 @@ class PrefixIndex:
         self._age_guesses()
         reaches: list[tuple[int, int]] = []  # A length, and a set of workers that hold the prompt that far.
         for size, marks in prompt.items():
-            # Few sets recur over many pages. This finds the last page of each with no loop in Python.
-            lengths = dict(zip(map(self._holders.get, marks), itertools.count(size, size)))
-            reaches += [(length, holders) for holders, length in lengths.items() if holders]
+            ends = self._scan(marks) if self._has_gaps else self._bisect(marks)
+            reaches += [(pages * size, holders) for holders, pages in ends if holders]
             for pages, mark in _guessable(marks):
                 if holders := self._guesses.get(mark, 0) | self._older_guesses.get(mark, 0):
                     reaches.append((pages * size, holders))
@@ -98,9 +99,12 @@ class PrefixIndex:
             description = worker.lease.worker
             if worker not in self.holdings and (page_size := description.model.page_size):
                 slot, tokens = next(free_slots), sum(engine.token_capacity for engine in description.engines)
-                holdings = Holdings(worker, 1 << slot, page_size, max(1, tokens // page_size))
+                grains = ([pool.page_tokens for pool in engine.pools] for engine in description.engines)
+                has_gaps = any(each != [page_size] for each in grains)
+                holdings = Holdings(worker, 1 << slot, page_size, max(1, tokens // page_size), has_gaps)
                 self.holdings[worker] = self._by_slot[slot] = holdings
         self._page_sizes = {holdings.page_size for holdings in self.holdings.values()}
+        self._has_gaps = any(holdings.has_gaps for holdings in self.holdings.values())
 
     async def read(self, redis: Redis) -> None:
         feeds = {prefixes_key(worker.id).encode(): holdings for worker, holdings in self.holdings.items()}
@@ -111,6 +115,17 @@ class PrefixIndex:
                 self._change(holdings, *read_entry(fields, holdings.marks))
                 holdings.cursor = cursor
             await asyncio.sleep(0)  # A large fleet's first read takes long, and streams must go on.
+
+    def _scan(self, marks: list[int]) -> Iterable[tuple[int | None, int]]:
+        """Each set of holders along a prompt, with the number of its last page."""
+        return dict(zip(map(self._holders.get, marks), itertools.count(1))).items()
+
+    def _bisect(self, marks: list[int]) -> Iterator[tuple[int, int]]:
+        """As `_scan`, for sets that only shrink along a prompt."""
+        pages, holders_of = 0, self._holders.get
+        while pages < len(marks) and (holders := holders_of(marks[pages])):
+            pages = bisect_left(marks, True, pages + 1, key=lambda mark: holders_of(mark) != holders)
+            yield holders, pages
 
     def _change(self, holdings: Holdings, added: Iterable[int], removed: Iterable[int]) -> None:
         holders, bit = self._holders, holdings.bit

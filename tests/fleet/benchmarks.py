@@ -147,11 +147,11 @@ def routing(workers=500, choices=1000):
     def prompt(worker, length):
         return shared + np.random.default_rng(worker).integers(VOCAB_SIZE, size=length - len(shared)).tolist()
 
-    async def measure(url):
+    async def measure(url, pools, stride):
         async with store.connect(url) as redis:
-            fleet = SimulatedFleet(redis, workers, "auto")
+            fleet = SimulatedFleet(redis, workers, "auto", pools)
             for index, feed in enumerate(fleet.feeds.values()):
-                feed.note(pages_of(prompt(index, 32768)), [])
+                feed.note(pages_of(prompt(index, 32768))[stride - 1 :: stride], [])
                 await feed.publish(redis)
                 await fleet.index.read(redis)
             for length in (2048, 8192, 32768):
@@ -161,11 +161,12 @@ def routing(workers=500, choices=1000):
                     chosen = fleet.balancer.choose(fleet.workers, ids, length, "")
                     seconds.append(time.thread_time() - began)
                     assert chosen is fleet.workers[index % workers]
-                print(f"{length} tokens: {percentiles(seconds)}")
+                print(f"{length} tokens, a mark each {stride} pages: {percentiles(seconds)}")
 
     shared, server = list(range(1024)), RedisServer()
     try:
-        uvloop.run(measure(server.url))
+        uvloop.run(measure(server.url, pools=1, stride=1))
+        uvloop.run(measure(server.url, pools=2, stride=64))  # As with recurrent state.
     finally:
         server.stop()
 

@@ -18,8 +18,9 @@ def pages_of(ids):
 
 
 class SimulatedFleet:
-    def __init__(self, redis, workers, method):
-        description = {"model": {"page_size": PAGE_SIZE}, "engines": [{"token_capacity": 2**16}]}
+    def __init__(self, redis, workers, method, pools=1):
+        engine = {"token_capacity": 2**16, "pools": [{"page_tokens": PAGE_SIZE}] * pools}
+        description = {"model": {"page_size": PAGE_SIZE}, "engines": [engine]}
         leases = [Lease(id=new_member_id("worker"), worker=description) for _ in range(workers)]
         self.redis = redis
         unused_channel = open_channel("127.0.0.1:1")

@@ -14,11 +14,11 @@ from trunkline.common.fleet import store
 def run(redis_server):
     """Runs `scenario(fleet)`."""
 
-    async def with_fleet(scenario, workers, method):
+    async def with_fleet(scenario, workers, method, pools):
         async with store.connect(redis_server.url) as redis:
-            await scenario(SimulatedFleet(redis, workers, method))
+            await scenario(SimulatedFleet(redis, workers, method, pools))
 
-    return lambda scenario, workers=3, method="auto": asyncio.run(with_fleet(scenario, workers, method))
+    return lambda scenario, workers=3, method="auto", pools=1: asyncio.run(with_fleet(scenario, workers, method, pools))
 
 
 def prompt(seed, pages=32):
@@ -60,6 +60,20 @@ def test_the_longest_prefix_wins_within_its_salt_until_its_worker_goes(run):
         assert fleet.hits(prompt(0)) == {short: 8 * PAGE_SIZE}
 
     run(scenario)
+
+
+@pytest.mark.parametrize("pools", [1, 2], ids=["every page", "only where a request may resume"])
+def test_each_workers_hit_is_exact_to_the_page(run, pools):
+    async def scenario(fleet):
+        chance, ids = random.Random(0), prompt(0, 300)
+        held = dict(zip(fleet.workers, [0, 1, 299, 300, 300, *chance.choices(range(300), k=15)], strict=True))
+        for worker, count in held.items():
+            pages = pages_of(ids)[:count]
+            fleet.feeds[worker].note(pages if pools == 1 else pages[::-97], [])
+        await fleet.settle()
+        assert fleet.hits(ids) == {worker: count * PAGE_SIZE for worker, count in held.items() if count}
+
+    run(scenario, workers=20, pools=pools)
 
 
 def test_a_hot_prefix_stays_together_at_first_and_then_spills(run):
