@@ -74,13 +74,13 @@ def test_a_service_takes_only_callers_with_its_secret_and_a_certificate_that_it_
 
     async def codes(settings):
         async with open_channel(worker.address, settings) as channel:
-            calls = [
-                WorkerStub(channel).Describe(worker_pb2.DescribeWorkerRequest()),
-                WorkerStub(channel).Lane(iter(())),
-            ]
-            return {await call.code() for call in calls}
+            stub = WorkerStub(channel)
+            code, lane = await stub.Describe(worker_pb2.DescribeWorkerRequest()).code(), stub.Lane()
+            if code == grpc.StatusCode.OK:  # A write to a call that is being refused would cancel it.
+                await lane.done_writing()
+            return {code, await lane.code()}
 
-    for changes, expected in [
+    cases = [
         ({}, grpc.StatusCode.OK),
         ({"grpc_secret": None}, grpc.StatusCode.UNAUTHENTICATED),
         ({"grpc_secret": "wrong"}, grpc.StatusCode.UNAUTHENTICATED),
@@ -91,8 +91,10 @@ def test_a_service_takes_only_callers_with_its_secret_and_a_certificate_that_it_
         ),
         ({"grpc_tls_ca": certificate}, grpc.StatusCode.UNAVAILABLE),
         ({"grpc_tls_name": "another"}, grpc.StatusCode.UNAVAILABLE),
-    ]:
-        assert asyncio.run(codes(replace(right, **changes))) == {expected}, changes
+    ]
+    with asyncio.Runner() as runner:
+        for changes, expected in cases:
+            assert runner.run(codes(replace(right, **changes))) == {expected}, changes
 
 
 def test_bad_tls_files_stop_the_start(tmp_path):
