@@ -4,8 +4,14 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from weakref import WeakValueDictionary
 
-from trunkline.common.rpc.detokenizer_pb2 import DetokenizerInput, DetokenizerOutput, SampleEnd, SampleUpdate
-from trunkline.common.rpc.worker_pb2 import WorkerInput, WorkerOutput
+from trunkline.common.rpc.detokenizer_pb2 import (
+    DetokenizerInput,
+    DetokenizerOutput,
+    SampleEnd,
+    SampleUpdate,
+    Submission,
+)
+from trunkline.common.rpc.worker_pb2 import Finish, WorkerInput, WorkerOutput
 from trunkline.common.token_ids import unpack_ids
 from trunkline.detokenizer.stops import Allowance, SlowPatternError
 from trunkline.detokenizer.transcript import Transcript
@@ -30,15 +36,15 @@ class Relay:
     def accept(self, message: DetokenizerInput) -> None:
         aborts = list(message.abort)
         for submission in message.submit:
-            sequence, allowance = submission.sequence, self._allowances.setdefault(submission.group, Allowance())
-            transcript = self._transcripts[sequence.handle] = Transcript(submission, self._vocabulary, allowance)
+            sequence = submission.sequence
+            transcript = self._transcripts[sequence.handle] = self._open(submission)
             sent_ids = unpack_ids(sequence.output_ids)
             logger.debug("Request %r goes on from output token %d", sequence.request_id, len(sent_ids))
             for token_id in sent_ids:  # Brings stop matching and all else to where an earlier attempt was.
-                _push(transcript, token_id)
-                if transcript.early_end is not None:
-                    aborts.append(sequence.handle)
-                    break
+                if transcript.early_end is None:
+                    _push(transcript, token_id)
+            if transcript.early_end is not None:
+                aborts.append(sequence.handle)
         self._send_to_worker(WorkerInput(submit=[each.sequence for each in message.submit], abort=aborts))
 
     def translate(self, output: WorkerOutput) -> Iterator[DetokenizerOutput]:
@@ -62,7 +68,7 @@ class Relay:
                 transcript.capture(update)
                 capturing[update.handle] = transcript
             if update.HasField("finish"):
-                ends.append(self._transcripts.pop(update.handle).end(update.finish))
+                ends.append(_end(self._transcripts.pop(update.handle), update.finish))
 
         size = 0
         for capture in _captures(capturing.values()):
@@ -75,6 +81,16 @@ class Relay:
             last.updates.extend(updates)
             last.ends.extend(ends)
             yield last
+
+    def _open(self, submission: Submission) -> Transcript:
+        allowance = self._allowances.setdefault(submission.group, Allowance())
+        try:
+            return Transcript(submission, self._vocabulary, allowance)
+        except Exception:
+            logger.exception("cannot begin request %r", submission.sequence.request_id)
+        transcript = Transcript(Submission(sequence=submission.sequence), None, allowance)
+        transcript.fail(500, "the detokenizer failed at the start of the output")
+        return transcript
 
     def _transcribe(self, output: WorkerOutput, capturing: dict[int, Transcript]) -> DetokenizerOutput:
         """Turns the tokens into text, and adds to `capturing` the sequences that may now have captures to send."""
@@ -108,6 +124,15 @@ def _push(transcript: Transcript, token_id: int) -> str:
         logger.exception("cannot detokenize token %d", token_id)
         transcript.fail(500, f"the detokenizer failed on token {token_id}")
     return ""
+
+
+def _end(transcript: Transcript, finish: Finish) -> SampleEnd:
+    try:
+        return transcript.end(finish)
+    except Exception:
+        logger.exception("cannot end an output")
+    transcript.fail(500, "the detokenizer failed at the end of the output")
+    return transcript.end(finish)
 
 
 def _captures(transcripts: Iterable[Transcript]) -> Iterator[SampleUpdate]:
