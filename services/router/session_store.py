@@ -13,9 +13,12 @@ from trunkline.router.errors import RequestError, UnavailableError
 
 Fields = dict[bytes, bytes]
 
+STAMP = b"stamp"  # The field that tells a record from an earlier one of the same name.
+
 _WRITE = """
 if redis.call('EXISTS', KEYS[1]) ~= tonumber(ARGV[1]) then return 0 end
-if #ARGV > 2 then redis.call('HSET', KEYS[1], unpack(ARGV, 3)) end
+if ARGV[1] == '1' and (redis.call('HGET', KEYS[1], ARGV[3]) or '') ~= ARGV[4] then return 0 end
+redis.call('HSET', KEYS[1], unpack(ARGV, 3))
 return redis.call('PEXPIRE', KEYS[1], ARGV[2])
 """
 
@@ -24,8 +27,8 @@ class SessionStore(Protocol):
     async def read(self, name: str) -> Fields:
         """Empty if there is no such record."""
 
-    async def write(self, name: str, fields: Fields, seconds: float, *, is_new: bool) -> bool:
-        """Sets fields, and the time left. Does nothing if the record is there and `is_new`, or absent and not."""
+    async def write(self, name: str, stamp: bytes, fields: Fields, seconds: float, *, is_new: bool) -> bool:
+        """Sets fields, and the time left. The name must be free if `is_new`, and otherwise have this stamp."""
 
     async def delete(self, name: str) -> None: ...
 
@@ -37,8 +40,8 @@ class RedisSessionStore:
     async def read(self, name: str) -> Fields:
         return await _answer(self._redis.hgetall(session_key(name)))
 
-    async def write(self, name: str, fields: Fields, seconds: float, *, is_new: bool) -> bool:
-        arguments: list[Any] = [int(not is_new), math.ceil(seconds * 1000)]
+    async def write(self, name: str, stamp: bytes, fields: Fields, seconds: float, *, is_new: bool) -> bool:
+        arguments: list[Any] = [int(not is_new), math.ceil(seconds * 1000), STAMP, stamp]
         arguments += (part for pair in fields.items() for part in pair)
         return bool(await _answer(self._redis.eval(_WRITE, 1, session_key(name), *arguments)))
 
@@ -61,12 +64,12 @@ class MemorySessionStore:
     async def read(self, name: str) -> Fields:
         return dict(self._records.get(name, {}))
 
-    async def write(self, name: str, fields: Fields, seconds: float, *, is_new: bool) -> bool:
-        if (name in self._records) == is_new:
+    async def write(self, name: str, stamp: bytes, fields: Fields, seconds: float, *, is_new: bool) -> bool:
+        if self._records.get(name, {}).get(STAMP) != (None if is_new else stamp):
             return False
         if is_new and len(self._records) >= limits.SESSIONS:
             raise RequestError(f"the limit of {limits.SESSIONS} open sessions is reached", 429)
-        self._records[name] = self._forget(name) | fields
+        self._records[name] = self._forget(name) | fields | {STAMP: stamp}
         self._expiries[name] = asyncio.get_running_loop().call_later(seconds, self._forget, name)
         return True
 

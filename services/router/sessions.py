@@ -15,8 +15,8 @@ from trunkline.common.token_ids import ID_BYTES, pack_ids
 from trunkline.router import limits
 from trunkline.router.errors import RequestError
 from trunkline.router.log import Sample
-from trunkline.router.request import GenerationRequest, Model, SessionTurn
-from trunkline.router.session_store import Fields, SessionStore
+from trunkline.router.request import GenerationRequest, Model, SessionTurn, new_id
+from trunkline.router.session_store import STAMP, Fields, SessionStore
 
 _FORMAT_VERSION = 1
 _VERSION = b"version"
@@ -42,11 +42,13 @@ class _StoredTurn(msgspec.Struct):
 class Turn:
     """A request in a session."""
 
-    def __init__(self, store: SessionStore, name: str, options: _Options) -> None:
+    def __init__(self, store: SessionStore, name: str, record: Fields) -> None:
         self.history = b""
         self._store = store
         self._name = name
-        self._options = options
+        self._stamp = record.get(STAMP, b"")
+        self._claim = f"{name}:busy:{self._stamp.decode()}"
+        self._options = msgspec.msgpack.decode(record[_OPTIONS], type=_Options)
         self._parent: str | None = None
         self._has_claim = False
 
@@ -54,7 +56,7 @@ class Turn:
         self._parent = asked.parent
         if self._options.streaming:
             _check_streaming(request, asked)
-            self._has_claim = await self._store.write(self._claim, {b"": b""}, _CLAIM_SECONDS, is_new=True)
+            self._has_claim = await self._store.write(self._claim, self._stamp, {}, _CLAIM_SECONDS, is_new=True)
             if not self._has_claim:
                 raise RequestError("session_params.id names a streaming session that is running another request")
             record = await self._store.read(self._name)
@@ -70,7 +72,7 @@ class Turn:
                 ids = sample.prompt.ids[kept:] + pack_ids(sample.output_ids)
                 stored = _StoredTurn(self._parent, kept // ID_BYTES, ids, sample.prompt.length)
                 fields = {_field(sample.id): msgspec.msgpack.encode(stored), _LATEST: sample.id.encode()}
-                await self._store.write(self._name, fields, self._options.timeout, is_new=False)
+                await self._store.write(self._name, self._stamp, fields, self._options.timeout, is_new=False)
         finally:
             if self._has_claim:
                 self._has_claim = False
@@ -80,14 +82,10 @@ class Turn:
     async def keep_alive(self) -> NoReturn:
         while True:
             with contextlib.suppress(RequestError):
-                await self._store.write(self._name, {}, self._options.timeout, is_new=False)
+                await self._store.write(self._name, self._stamp, {}, self._options.timeout, is_new=False)
                 if self._has_claim:
-                    await self._store.write(self._claim, {}, _CLAIM_SECONDS, is_new=False)
+                    await self._store.write(self._claim, self._stamp, {}, _CLAIM_SECONDS, is_new=False)
             await asyncio.sleep(min(self._options.timeout, _CLAIM_SECONDS) / 3)
-
-    @property
-    def _claim(self) -> str:
-        return f"{self._name}:busy"
 
 
 class Sessions:
@@ -96,7 +94,7 @@ class Sessions:
 
     async def open(self, model: Model, session_id: str, streaming: bool, timeout: float) -> None:
         fields = {_VERSION: b"%d" % _FORMAT_VERSION, _OPTIONS: msgspec.msgpack.encode(_Options(streaming, timeout))}
-        if not await self._store.write(_name(model, session_id), fields, timeout, is_new=True):
+        if not await self._store.write(_name(model, session_id), new_id().encode(), fields, timeout, is_new=True):
             raise RequestError("session_id names a session that is already open")
 
     async def close(self, model: Model, session_id: str) -> None:
@@ -112,7 +110,7 @@ class Sessions:
             raise RequestError("session_params.id names no open session; it may have been closed, or timed out")
         if record.get(_VERSION) != b"%d" % _FORMAT_VERSION:
             raise RequestError("session_params.id names a session in a newer format than this router reads", 409)
-        turn = Turn(self._store, name, msgspec.msgpack.decode(record[_OPTIONS], type=_Options))
+        turn = Turn(self._store, name, record)
         keeping_alive = asyncio.create_task(turn.keep_alive())
         try:
             await turn.begin(request, request.session, record)

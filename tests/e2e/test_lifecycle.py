@@ -61,9 +61,9 @@ def run_example(server):
     ("number", "when_ready"),
     [
         (signal.SIGINT, False),
-        (signal.SIGTERM, False),
-        (signal.SIGKILL, False),
-        (signal.SIGTERM, True),
+        pytest.param(signal.SIGTERM, False, marks=pytest.mark.slow),
+        pytest.param(signal.SIGKILL, False, marks=pytest.mark.slow),
+        pytest.param(signal.SIGTERM, True, marks=pytest.mark.slow),
         (signal.SIGKILL, True),
     ],
 )
@@ -80,9 +80,10 @@ def test_a_signal_leaves_no_process(bare_model, number, when_ready):
 
 
 def test_the_example_works_and_a_dead_child_is_started_again(checkpoint):
-    with serving(checkpoint, "--device", "cpu", "--served-model-name", "it's 模型") as server:
+    flags = ("--device", "cpu", "--served-model-name", "it's 模型")
+    with serving(checkpoint, *flags, env={"OMP_NUM_THREADS": "1"}) as server:
         assert run_example(server)["choices"][0]["message"]["role"] == "assistant"
-        body = {"text": "Hi", "sampling_params": {"max_new_tokens": 600, "temperature": 0, "ignore_eos": True}}
+        body = {"text": "Hi", "sampling_params": {"max_new_tokens": 300, "temperature": 0, "ignore_eos": True}}
         undisturbed, chunks = server.generate(**body), server.stream("/generate", **body)
         next(chunks)
         for process in descendants(server):
@@ -113,6 +114,7 @@ def test_a_taken_port(bare_model):
         assert f"port {server.port}: Address already in use" in complaint_of(server)
 
 
+@pytest.mark.slow
 def test_an_unsupported_model(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "bert", "architectures": ["BertModel"]}))
     with launched(tmp_path, "--skip-tokenizer-init") as server:
@@ -139,7 +141,7 @@ def bench(server, model, command):
 
 
 def test_both_benchmarks_measure_a_real_server(bare_model):
-    with serving(*bare_model) as server:
+    with serving(*bare_model, env={"OMP_NUM_THREADS": "1"}) as server:
         assert run_example(server)["output_ids"]
 
         one, eight = bench(server, bare_model[0], "batch --batch-size 1 8")

@@ -105,7 +105,7 @@ def test_a_killed_worker(fleet, router, survive):
     assert ask(router, "two", session_params={"id": session})["prompt_tokens"] == 3 + 2 + 3
 
 
-@pytest.mark.parametrize("role", ["worker", "detokenizer"])
+@pytest.mark.parametrize("role", ["worker", pytest.param("detokenizer", marks=pytest.mark.slow)])
 def test_a_frozen_member(fleet, router, survive, role):
     frozen = []
 
@@ -117,13 +117,6 @@ def test_a_frozen_member(fleet, router, survive, role):
     frozen[0].signal(signal.SIGCONT)
     router.wait_for(*frozen)
     eventually(lambda: not any(router.entry(worker)["running"] for worker in fleet.alive("worker")))
-
-
-def test_a_drained_worker(fleet, router, survive):
-    worker = fleet.alive("worker")[0]
-    assert_some_moved(survive(worker.process.terminate))
-    assert worker.process.wait(30) == 0
-    eventually(lambda: not router.entry(worker))
 
 
 def test_a_killed_detokenizer(fleet, router, survive):
@@ -147,3 +140,11 @@ def test_redis_goes_and_comes_back_empty(fleet, router, survive):
     survive(fleet.redis.start)
     eventually(lambda: len(fleet.redis.client.keys("*:lease:*")) == 1 + sum(FULL_STRENGTH.values()))
     eventually(lambda: all(indexed_pages(fleet, router)))
+
+
+def test_a_drained_worker(fleet, router, survive):
+    """Last, so that no worker has to be started in its place."""
+    worker = fleet.alive("worker")[0]
+    assert_some_moved(survive(worker.process.terminate))
+    assert worker.process.wait(30) == 0
+    eventually(lambda: not router.entry(worker))

@@ -159,6 +159,19 @@ def test_a_streaming_session_runs_one_turn_at_a_time_across_routers(fleet, route
     assert not fleet.redis.client.keys("*:session:*")
 
 
+def test_a_turn_that_outlives_its_session_leaves_the_next_of_that_name_alone(routers):
+    session = routers[0].post("/open_session", streaming=True)
+    turn(routers[0], session, [4])
+    chunks = routers[0].stream("/generate", input_ids=[5], sampling_params=LONG, session_params={"id": session})
+    next(chunks)
+    routers[1].http.post("/close_session", json={"session_id": session})
+    routers[1].post("/open_session", session_id=session, streaming=True)
+    first = turn(routers[1], session, [6])
+    list(chunks)
+    assert turn(routers[1], session, [7])["prompt_token_ids"] == [6, *first["output_ids"], 7]
+    routers[1].http.post("/close_session", json={"session_id": session})
+
+
 def test_sessions_that_were_stored_in_format_1_go_on(fleet, routers):
     """The sample was written by the first release, for the model beside it. It must never be written again."""
     records = json.loads((SAMPLES / "sessions-1.json").read_text())
@@ -203,6 +216,15 @@ def test_with_nobody_left_a_stream_ends_with_an_error(fleet, routers):
     reason = last["meta_info"]["finish_reason"]
     assert (reason["type"], reason["status_code"]) == ("abort", 503) and "no other took over" in reason["message"]
     assert [routers[0].http.get(path).status_code for path in ("/ready", "/health")] == [503, 503]
+
+
+def test_an_idle_worker_stays_until_the_routers_know_that_it_drains(fleet, routers):
+    moved, leaving = total(routers[0], "trunkline:failovers_total"), fleet.alive("worker")[0]
+    leaving.process.terminate()
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda _: routers[0].generate(input_ids=[5], sampling_params=LONG), range(2)))
+    assert leaving.process.wait(30) == 0
+    assert total(routers[0], "trunkline:failovers_total") == moved
 
 
 @pytest.mark.parametrize("role", ["worker", "detokenizer", "router"])

@@ -1,5 +1,6 @@
 """A gRPC service as a member of a fleet."""
 
+import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -13,6 +14,8 @@ from trunkline.common.fleet.prefix_feed import PrefixFeed
 from trunkline.common.rpc.member_pb2 import GetLeaseRequest, Lease
 from trunkline.common.rpc.member_pb2_grpc import MemberServicer, add_MemberServicer_to_server
 from trunkline.common.settings import Settings
+
+_NOTICE_SECONDS = 1.5  # For a lease to be renewed, and then read by every router.
 
 
 class Membership(MemberServicer):
@@ -51,7 +54,9 @@ class Membership(MemberServicer):
             register(server)
             add_MemberServicer_to_server(self, server)
 
-        holder = self._holder
-        await grpc_support.serve(
-            self._address, register_all, until, lambda: holder.drain(is_busy), holder.held(), self._settings
-        )
+        async def drain() -> None:
+            # Routers send work until they have heard, so even an idle member stays that long.
+            heard_at = time.monotonic() + (_NOTICE_SECONDS if self._settings.redis_url else 0)
+            await self._holder.drain(lambda: is_busy() or time.monotonic() < heard_at)
+
+        await grpc_support.serve(self._address, register_all, until, drain, self._holder.held(), self._settings)
