@@ -20,6 +20,7 @@ ABORTED_BY_CLIENT = "aborted by the client"
 
 _SETTLE_SECONDS = 0.05  # Members often go together, and a sample should not be moved from one to the next.
 _BARREN_ATTEMPTS = 2
+_SHUN_SECONDS = 30
 # A worker's samples share a detokenizer, and so a message, until that one has this many more than another.
 _DETOKENIZER_SLACK = 32
 
@@ -49,6 +50,8 @@ class Traffic:
         self._riders: dict[Sample, Rider] = {}
         self._lanes: dict[tuple[Member, Member], Lane] = {}
         self._latest_lanes: dict[Member, Lane] = {}  # By worker.
+        # Until when to avoid each detokenizer and worker between which a lane could not be opened.
+        self._shunned: dict[tuple[Member, Member], float] = {}
         self._stranded: dict[Rider, str] = {}  # Those on no lane, with what they lost.
         self._rescue: asyncio.Task[None] | None = None
 
@@ -91,14 +94,21 @@ class Traffic:
         ]
         if not (workers and self._fleet.serving["detokenizer"]):
             return False
+        if self._shunned:
+            now = time.monotonic()
+            self._shunned = {pair: until for pair, until in self._shunned.items() if until > now}
+            workers = [worker for worker in workers if self._ways_to(worker)] or workers
         lane = self._lane_to(self._balancer.choose(workers, prompt.ids, prompt.length, prompt.asked.cache_salt))
         lane.submit(rider)
         route = lane.worker.id, lane.detokenizer.id
         logger.debug("Request %r, sample %r, goes to %s by way of %s", rider.generation.request.id, sample.id, *route)
         return True
 
+    def _ways_to(self, worker: Member) -> list[Member]:
+        return [each for each in self._fleet.serving["detokenizer"] if (each, worker) not in self._shunned]
+
     def _lane_to(self, worker: Member) -> Lane:
-        detokenizers = self._fleet.serving["detokenizer"]
+        detokenizers = self._ways_to(worker) or self._fleet.serving["detokenizer"]
         lightest = min(detokenizers, key=lambda member: (member.samples, len(member.calls)))
         lane = self._latest_lanes.get(worker)
         if (
@@ -121,6 +131,10 @@ class Traffic:
         if self._latest_lanes.get(lane.worker) is lane:
             del self._latest_lanes[lane.worker]
         culprit.doubt()
+        if not lane.has_reached_worker:
+            if (lane.detokenizer, lane.worker) not in self._shunned:
+                logger.warning("Cannot reach %s by way of %s", lane.worker.id, lane.detokenizer.id)
+            self._shunned[lane.detokenizer, lane.worker] = time.monotonic() + _SHUN_SECONDS
         cause = f"the connection to the {culprit.lease.role} was lost"
         for rider in riders:
             if rider.is_aborted:

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +22,13 @@ MODEL_NAME = 'a "model"\n模型'
 SHORT = {"max_new_tokens": 3}
 LONG = {"max_new_tokens": 150}
 PLACES_PER_WORKER = 3
+CUT_OFF_DETOKENIZER = """
+from trunkline.cli.main import main
+from trunkline.detokenizer import main as service
+connect = service.open_channel
+service.open_channel = lambda address, settings: connect("unix:" + {absent!r}, settings)
+main()
+"""
 
 
 def add_worker(fleet, **options):
@@ -197,6 +205,22 @@ def test_a_worker_with_another_model_gets_nothing(fleet, routers, tmp_path):
     served_by = {routers[0].generate(input_ids=[5], sampling_params=SHORT)["meta_info"]["worker_id"] for _ in range(6)}
     assert len(served_by) == 2 and routers[0].entry(stranger)["id"] not in served_by
     stranger.kill()
+
+
+def test_a_detokenizer_that_cannot_reach_the_workers_is_avoided(fleet, routers, tmp_path):
+    program = [sys.executable, "-c", CUT_OFF_DETOKENIZER.format(absent=str(tmp_path / "absent")), "detokenizer"]
+    cut_off = fleet.start("detokenizer", "--skip-tokenizer-init", program=program)
+    router = fleet.start("router", "--failover-timeout", 1)  # It has no lanes yet, and so tries each detokenizer.
+    try:
+        router.wait_for(*fleet.alive("detokenizer"), *fleet.alive("worker"))
+        with holding(router, "one", "two", "three", "four") as replies:
+            eventually(lambda: total(router, "sglang:num_running_reqs") == 4 or any(each.done() for each in replies))
+            assert not any(each.done() for each in replies)
+        assert "by way of" in router.log
+    finally:
+        cut_off.kill()
+        router.process.terminate()
+        router.process.wait(30)
 
 
 def test_a_request_that_kills_workers_is_given_up_and_a_new_worker_is_used(fleet, routers):
