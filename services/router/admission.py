@@ -20,7 +20,7 @@ from trunkline.router.errors import RequestError
 from trunkline.router.fleet import Fleet
 from trunkline.router.log import AdmittedPrompt, Sample
 from trunkline.router.plans import Plans
-from trunkline.router.request import Budget, GenerationRequest, Model, Prompt, characters_in, new_id
+from trunkline.router.request import Budget, GenerationRequest, Model, Prompt, new_id, text_bytes
 
 _END_BYTES = 24 * ID_BYTES  # Of a prompt: enough to show whether it opens reasoning.
 
@@ -147,20 +147,16 @@ def _check_vocabulary(prompt: Prompt, encoded: EncodedPrompt, model: Model) -> N
 
 def _check_size_before_encoding(request: GenerationRequest) -> None:
     limits.check_total("samples (prompts times n)", len(request.prompts) * request.n, limits.SAMPLES)
-    characters = settings_bytes = 0
+    prompt_bytes = settings_bytes = 0
     for prompt in request.prompts:
-        if isinstance(prompt.source, str):
-            characters += len(prompt.source)
-        elif isinstance(prompt.source, Conversation):
-            characters += characters_in(prompt.source)
+        if not isinstance(prompt.source, bytes):
+            prompt_bytes += text_bytes(prompt.source)
         settings_bytes += prompt.decoding.sampling.ByteSize() + prompt.decoding.text.ByteSize()
         settings_bytes += len(prompt.logprobs.probe_ids) * ID_BYTES if prompt.logprobs else 0
         limits.check_total(
             "bytes of stop and logit_bias over all samples", settings_bytes * request.n, limits.SAMPLING_BYTES
         )
-    limits.check_total(
-        f"characters in {request.prompts[0].field.partition('[')[0]}", characters, limits.TEXT_CHARACTERS
-    )
+    limits.check_total(f"bytes in {request.prompts[0].field.partition('[')[0]}", prompt_bytes, limits.TEXT_BYTES)
 
 
 def _check_size(prompts: list[AdmittedPrompt], n: int) -> None:

@@ -2,10 +2,11 @@
 
 from trunkline.router.errors import RequestError
 
+HEADER_BYTES = 64 * 2**10
 BODY_BYTES = 48 * 2**20
 JSON_DEPTH = 100
 JSON_NODES = 2**20  # Strings, lists and objects in a body.
-TEXT_CHARACTERS = 8 * 2**20  # In all prompts together.
+TEXT_BYTES = 8 * 2**20  # In all prompts together. Each may become a token, which is what takes the memory.
 MESSAGES = 65_536  # In a conversation, and parts in a message.
 SAMPLES = 16_384  # Prompts times n.
 NATIVE_N = 4096

@@ -24,6 +24,7 @@ from trunkline.router.balancer import Balancer
 from trunkline.router.dispatcher import Dispatcher
 from trunkline.router.fleet import Fleet
 from trunkline.router.http.app import build_app
+from trunkline.router.http.connection import Connection
 from trunkline.router.http.monitoring import MonitoringRoutes
 from trunkline.router.prefix_index import PrefixIndex
 from trunkline.router.session_store import MemorySessionStore, RedisSessionStore
@@ -99,7 +100,7 @@ def _http_server(app: ASGIApp) -> _Server:
     config = uvicorn.Config(
         app,
         interface="asgi3",
-        http="httptools",
+        http=Connection,
         ws="none",
         lifespan="off",
         backlog=_BACKLOG,

@@ -80,9 +80,8 @@ class SessionTurn:
     drops_output: bool
 
 
-def characters_in(conversation: Conversation) -> int:
-    parts = (conversation.messages_json, conversation.template_arguments_json, conversation.tools_json)
-    return sum(len(part.decode()) for part in parts)
+def text_bytes(source: str | Conversation) -> int:
+    return len(source.encode()) if isinstance(source, str) else source.ByteSize()
 
 
 def new_id() -> str:

@@ -2,6 +2,7 @@
 
 import json
 import random
+import socket
 
 import jsonschema
 import pytest
@@ -39,6 +40,30 @@ def test_forms_of_one_request(scripted, content, content_type):
     assert response.json()["choices"][0]["message"]["content"] == "café"
 
 
+@pytest.mark.parametrize("framing", [bytes, lambda body: iter([body[:9], body[9:]])], ids=["sized", "chunked"])
+@pytest.mark.parametrize("connection", ["Upgrade, HTTP2-Settings", "Upgrade, close"])
+def test_an_offer_of_http_2_is_passed_over(scripted, framing, connection):
+    offer = {"connection": connection, "upgrade": "h2c", "http2-settings": "AAEAAEAAAAIAAAAA"}
+    for padding in (b"", b" " * 500_000):
+        response = scripted.http.post(CHAT, content=framing(TEXT.encode() + padding), headers=offer)
+        assert response.json()["choices"][0]["message"]["content"] == "café"
+
+
+@pytest.mark.parametrize(
+    ("sent", "cause"),
+    [
+        (b"GET /ready HTTP/1.1\r\nCookie: " + b"a" * limits.HEADER_BYTES, str(limits.HEADER_BYTES)),
+        (b"CONNECT /ready HTTP/1.1\r\n\r\n", "not valid HTTP"),
+    ],
+    ids=["endless headers", "connect"],
+)
+def test_a_bad_head_is_refused(scripted, sent, cause):
+    with socket.create_connection(("127.0.0.1", scripted.port), timeout=60) as connection:
+        connection.sendall(sent)
+        answer = connection.recv(1000).decode()
+    assert answer.startswith("HTTP/1.1 400") and cause in answer
+
+
 @pytest.mark.parametrize(
     ("path", "body"),
     [
@@ -73,8 +98,8 @@ def test_every_documented_field_may_be_null_and_is_checked(scripted, path, body)
         (CHAT, {"json_schema": "[" * 5000}, limits.JSON_DEPTH),
         ("/generate", {"text": ["a"] * 16_385}, limits.SAMPLES),
         ("/generate", {"text": ["a"] * 5, "sampling_params": {"n": 4096}}, limits.SAMPLES),
-        ("/generate", {"text": "a" * (2**23 + 1)}, limits.TEXT_CHARACTERS),
-        ("/tokenize", {"prompt": "a" * (2**23 + 1)}, limits.TEXT_CHARACTERS),
+        ("/generate", {"text": ["😀" * 2**20] * 2 + ["a"]}, limits.TEXT_BYTES),
+        ("/tokenize", {"prompt": "😀" * 2**21 + "a"}, limits.TEXT_BYTES),
     ],
     ids=range(12),
 )

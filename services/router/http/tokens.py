@@ -14,7 +14,7 @@ from trunkline.router.http import anthropic, chat, options
 from trunkline.router.http.body import read_json
 from trunkline.router.http.exchange import json_response, with_retry_advice
 from trunkline.router.http.fields import Field
-from trunkline.router.request import Model, characters_in
+from trunkline.router.request import Model, text_bytes
 
 
 class TokenRoutes:
@@ -64,10 +64,10 @@ def _read_prompts(body: Field) -> EncodeRequest:
     if body["messages"].is_set:
         return _checked(chat.read_chat(body).conversation(body))
     texts = [item.required_text() for item in body["prompt"].one_or_more(limits.SAMPLES)]
-    limits.check_total("characters in prompt", sum(map(len, texts)), limits.TEXT_CHARACTERS)
+    limits.check_total("bytes in prompt", sum(map(text_bytes, texts)), limits.TEXT_BYTES)
     return EncodeRequest(texts=Texts(texts=texts), omit_special_tokens=not body["add_special_tokens"].boolean(True))
 
 
 def _checked(conversation: Conversation) -> EncodeRequest:
-    limits.check_total("characters in messages", characters_in(conversation), limits.TEXT_CHARACTERS)
+    limits.check_total("bytes in messages", text_bytes(conversation), limits.TEXT_BYTES)
     return EncodeRequest(conversation=conversation)

@@ -1,0 +1,49 @@
+"""uvicorn's fast HTTP parser, with the two things that it lacks."""
+
+import httptools
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from trunkline.router import limits
+
+
+class Connection(HttpToolsProtocol):
+    """Limits the headers, and reads the body of a request that offers an upgrade, as Java's client does by default."""
+
+    _pending_bytes = 0  # Received since the parser last passed on a head or a piece of a body.
+
+    def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        self._pending_bytes += len(data)
+        try:
+            while data:
+                data = self._feed(data)
+        except httptools.HttpParserError:
+            return self.send_400_response("the request is not valid HTTP/1.1")
+        if self._pending_bytes > limits.HEADER_BYTES:
+            self.send_400_response(f"the headers are larger than the limit of {limits.HEADER_BYTES} bytes")
+
+    def on_headers_complete(self) -> None:
+        self._pending_bytes = 0
+        if not self.parser.should_upgrade():
+            super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._pending_bytes = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            super().on_message_complete()
+
+    def _feed(self, data: bytes) -> bytes:
+        """What is still to be parsed. The parser stops at an offer, so the request starts again without it."""
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade as offer:
+            method, version = self.parser.get_method(), self.parser.get_http_version().encode()
+            if method == b"CONNECT":  # It is an offer whatever its headers.
+                raise httptools.HttpParserError from None
+            headers = b"".join(b"%b: %b\r\n" % header for header in self.headers if header[0] != b"upgrade")
+            self.parser = httptools.HttpRequestParser(self)
+            return b"%b %b HTTP/%b\r\n%b\r\n%b" % (method, self.url, version, headers, data[offer.args[0] :])
+        return b""
