@@ -126,6 +126,7 @@ def test_several_failing_children_give_one_line(bare_model):
         assert bare_model[0] in complaint_of(server)
 
 
+@pytest.mark.slow
 def test_too_little_memory(bare_model):
     with launched(
         *bare_model, "--json-model-override-args", json.dumps({"vocab_size": 2**30, "hidden_size": 2**16})
