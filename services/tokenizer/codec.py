@@ -64,7 +64,10 @@ class Codec:
         return self._planner.plan(demands)
 
     def decode(self, request: pb.DecodeRequest) -> pb.DecodeReply:
-        options = {"skip_special_tokens": request.skip_special_tokens, "clean_up_tokenization_spaces": False}
+        options = {"skip_special_tokens": request.skip_special_tokens}
+        if backend := getattr(self._tokenizer, "backend_tokenizer", None):  # Its batch form lets other threads run.
+            return pb.DecodeReply(texts=backend.decode_batch(list(map(unpack_ids, request.ids)), **options))
+        options["clean_up_tokenization_spaces"] = False
         return pb.DecodeReply(texts=[self._tokenizer.decode(unpack_ids(ids), **options) for ids in request.ids])
 
     def _tokenize(self, texts: list[str], add_special_tokens: bool, max_tokens: int) -> list[list[int]]:

@@ -9,7 +9,7 @@ from trunkline.common.errors import StartupError
 from trunkline.common.model_files import locate
 from trunkline.common.rpc.tokenizer_pb2 import Conversation, DecodeRequest, Demands, EncodeRequest, Texts
 from trunkline.common.settings import Settings
-from trunkline.common.token_ids import unpack_ids
+from trunkline.common.token_ids import pack_ids, unpack_ids
 from trunkline.tokenizer.chat import UnusableInputError
 from trunkline.tokenizer.codec import Codec
 
@@ -45,6 +45,9 @@ def test_ids_are_transformers(model):
     text = MESSAGES[0]["content"]
     [cut] = codec.encode(EncodeRequest(texts=Texts(texts=[text]), max_tokens=3)).prompts
     assert (unpack_ids(cut.ids), cut.length) == (reference.encode(text)[:3], len(reference.encode(text)))
+    for skips in (False, True):
+        [decoded] = codec.decode(DecodeRequest(ids=[pack_ids(expected)], skip_special_tokens=skips)).texts
+        assert decoded == reference.decode(expected, skip_special_tokens=skips)
     assert list(codec.describe().eos_token_ids) == [reference.eos_token_id]
 
 
