@@ -25,6 +25,7 @@ LOGIT_BIAS = 1e30  # Sums of this size stay finite in float32.
 SAMPLING_BYTES = 64 * 2**20  # Stops, biases and probes, over all samples.
 TOOLS = 1024
 SCHEMA_BYTES = 2**20  # A constraint, or all tools together.
+CHOICES = 65_536
 GRAMMARS = 256  # Different ones in a batch.
 GRAMMAR_BYTES = 256 * 2**20  # Over all samples.
 LABEL_CHARACTERS = 512  # Request ids and cache salts.

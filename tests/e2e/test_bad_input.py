@@ -41,6 +41,7 @@ NATIVE = [
     *[("logprob_start_len", value) for value in (-2, 3, 2**40)],
     *[("routed_experts_start_len", value) for value in (-2, 3, 2**40)],
     ("priority", 2**70),
+    ("routed_dp_rank", 1),
     ("cache_salt", 5),
     ("rid", ["a", "b"]),
     ("sampling_params", [{}, {}]),
@@ -56,6 +57,9 @@ OPENAI = [
     ("/v1/chat/completions", "input_ids", [VOCAB_SIZE]),
     ("/v1/chat/completions", "chat_template_kwargs", {"chat_template": "{{ 1 }}"}),
     ("/v1/chat/completions", "seed", 2**64),
+    *[("/v1/completions", "guided_choice", value) for value in ([], [1], "a")],
+    *[("/v1/completions", key, 1) for key in ("use_beam_search", "prompt_logprobs", "structured_outputs")],
+    ("/v1/chat/completions", "chat_template", "{{ 1 }}"),
 ]
 ODD_VALUES = [
     *(

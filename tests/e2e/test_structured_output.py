@@ -84,6 +84,19 @@ def test_each_prompt_of_a_batch_follows_its_own_constraint(thinker):
     jsonschema.validate(json.loads(texts[2]), SCHEMA)
 
 
+@pytest.mark.parametrize("is_old", [False, True])
+def test_vllms_forms_are_enforced(server, is_old):
+    def answers(key, value):
+        fields = {f"guided_{key}": value} if is_old else {"structured_outputs": {key: value}}
+        reply = server.post(CHAT, messages=MESSAGES, n=16, seed=1, temperature=9, max_tokens=50, **fields)
+        return {choice["message"]["content"] for choice in reply["choices"]}
+
+    choices = ["a.|b", "(雨/\\d\n"]
+    assert answers("choice", choices) == set(choices)
+    assert answers("regex", "[ab]") == answers("grammar", 'root ::= "a" | "b"') == {"a", "b"}
+    assert answers("json", {"type": "boolean"}) == {"true", "false"}
+
+
 def test_a_constraint_begins_after_the_reasoning(thinker):
     # The bias is on `</think>`, so that the reasoning soon ends.
     messages = [*MESSAGES, {"role": "assistant", "content": "<think>"}]

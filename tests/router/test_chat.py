@@ -87,6 +87,11 @@ def test_no_call_is_parsed_under_tool_choice_none(scripted):
     assert ("Oslo" in content, calls, reason) == (True, [], "stop")
 
 
+@pytest.mark.parametrize("key", ["no_stop_trim", "include_stop_str_in_output"])
+def test_the_stop_may_stay_in_the_text(scripted, key):
+    assert whole(scripted, messages=asking("one, two"), stop=",", **{key: True})[1] == "one,"
+
+
 def test_a_prompt_may_open_the_reasoning(scripted):
     body = {"messages": asking("Hm.</think>Yes."), "reasoning_effort": "low"}
     ids = scripted.post("/tokenize", **body)["tokens"]

@@ -12,6 +12,9 @@ from trunkline.router.http.fields import Field, show
 
 GRAMMARS = ("json_schema", "regex", "ebnf", "structural_tag")
 
+_VLLM_GRAMMARS = {"json": "json_schema", "regex": "regex", "grammar": "ebnf", "choice": "choice"}
+_ANY_OBJECT = '{"type": "object"}'
+_REGEX_ESCAPES = {code: f"\\x{code:02x}" for code in range(128) if not chr(code).isalnum()}
 _NOT_IN_NAMES = frozenset('<>"\\')  # They would end the markup around a name.
 
 
@@ -79,7 +82,7 @@ def read_format(format: Field) -> Constraint | None:
     if kind == "structural_tag":
         return _constraint(format, kind)
     if kind == "json_object" and not format["schema"].is_set:
-        return Constraint(format.name, "json_schema", '{"type": "object"}')
+        return Constraint(format.name, "json_schema", _ANY_OBJECT)
     schema = format["json_schema"]["schema"] if format["json_schema"].is_set else format["schema"]
     if not isinstance(schema.value, dict):
         schema.wrong_type("an object")
@@ -87,9 +90,15 @@ def read_format(format: Field) -> Constraint | None:
 
 
 def read_demands(fields: Field, format: Constraint | None = None, tools: Tools | None = None) -> Demands | None:
-    """`fields` may hold one of SGLang's own constraints."""
+    """`fields` may hold one of SGLang's own constraints, or of vLLM's."""
     constraints = [format] if format else []
-    constraints += [_constraint(fields[kind], kind) for kind in GRAMMARS if fields[kind].value not in (None, "")]
+    outputs = fields["structured_outputs"]
+    sources = [(fields[kind], kind) for kind in GRAMMARS] + [(outputs["structural_tag"], "structural_tag")]
+    for key, kind in _VLLM_GRAMMARS.items():
+        sources += [(outputs[key], kind), (fields[f"guided_{key}"], kind)]
+    constraints += [_constraint(source, kind) for source, kind in sources if source.value not in (None, "")]
+    if outputs["json_object"].boolean():
+        constraints.append(Constraint(outputs["json_object"].name, "json_schema", _ANY_OBJECT))
     names = [each.field for each in constraints] + (["tool_choice"] if tools and tools.is_required else [])
     if len(names) > 1:
         Field(None, names[0]).refuse(f"cannot be used with {names[1]}: an output has one constraint")
@@ -120,6 +129,10 @@ def read_call(call_id: Field, name: Field, arguments: Field) -> dict[str, Any]:
 
 
 def _constraint(source: Field, kind: str) -> Constraint:
+    if kind == "choice":
+        choices = [item.required_text() for item in source.items(limits.CHOICES)] or source.refuse("is empty")
+        _within_limit(source.as_json(), source.name)
+        return Constraint(source.name, "regex", "|".join(choice.translate(_REGEX_ESCAPES) for choice in choices))
     is_json = kind in ("json_schema", "structural_tag")
     text = source.as_json() if is_json and isinstance(source.value, dict) else source.required_text().encode()
     _within_limit(text, source.name)

@@ -44,8 +44,16 @@ _REQUEST = _object(
     string_array="rid cache_salt extra_key",
     object="session_params",
 )
+_VLLM = _object(
+    object="structured_outputs",
+    string="guided_regex guided_grammar",
+    string_object="guided_json",
+    array="guided_choice",
+    boolean="include_stop_str_in_output",
+)
 _OPENAI = _object(
     _SAMPLING,
+    _VLLM,
     _REQUEST,
     string="model",
     integer="max_tokens min_tokens n seed",

@@ -16,10 +16,17 @@ UNSUPPORTED = {
     "video_data": "video",
     "audio_data": "audio",
     "input_embeds": "embeddings as input",
+    "prompt_embeds": "embeddings as input",
     "lora_path": "LoRA adapters",
     "return_hidden_states": "hidden states",
     "return_indexer_topk": "indexer outputs",
     "custom_logit_processor": "custom logit processors",
+    "logits_processors": "custom logit processors",
+    "use_beam_search": "beam search",
+    "allowed_token_ids": "lists of allowed tokens; use logit_bias or regex",
+    "bad_words": "lists of banned words; use logit_bias",
+    "prompt_logprobs": "this form of prompt logprobs; use echo with logprobs on /v1/completions",
+    "chat_template": "templates in requests; start it with --chat-template",
     "bootstrap_host": "separate prefill and decode servers",
     "bootstrap_room": "separate prefill and decode servers",
 }
@@ -106,7 +113,7 @@ def _read_text_options(fields: Field, stop: Field, model: Model) -> TextOptions:
     return TextOptions(
         stop_strings=_read_stops(stop, model, limits.STOP_CHARACTERS),
         stop_patterns=_read_stops(fields["stop_regex"], model, limits.STOP_PATTERN_CHARACTERS),
-        keep_stop=fields["no_stop_trim"].boolean(),
+        keep_stop=fields["no_stop_trim"].boolean(fields["include_stop_str_in_output"].boolean()),
         skip_special_tokens=fields["skip_special_tokens"].boolean(True),
     )
 

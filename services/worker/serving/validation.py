@@ -45,7 +45,7 @@ def checked_request(sequence_id: int, sequence: worker_pb2.Sequence, engine: Rea
         grammar=sequence.grammar,
     )
     schedulers = engine.settings.dp_size * engine.settings.attn_dp_size
-    _require(sequence.dp_rank < schedulers, f"the DP rank must be less than {schedulers}")
+    _require(sequence.dp_rank < schedulers, f"routed_dp_rank must be less than {schedulers}")
     if sequence.HasField("logprobs"):
         request.logprobs = _logprobs(sequence.logprobs, vocab_size)
         if sequence.logprobs.HasField("prompt_start"):

@@ -69,7 +69,7 @@ BAD = [
     ("whole rows", {"routed_experts_start": 1, "reported_routed_experts": pack_ids([1] * 3)}),
     ("whole rows", {"routed_experts_start": 1, "reported_routed_experts": pack_ids([1] * 8)}),
     ("model lacks", {"routed_experts_start": 1, "reported_routed_experts": pack_ids([1, 2, 3, 256])}),
-    ("DP rank", {"dp_rank": 1}),
+    ("routed_dp_rank", {"dp_rank": 1}),
     ("--skip-tokenizer-init", {"grammar": "start: /a/"}),
     ("prompt_start", {"logprobs": {"prompt_start": 4}}),
     ("routed_experts_start", {"routed_experts_start": 4}),
