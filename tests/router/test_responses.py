@@ -31,6 +31,13 @@ def test_text(responses):
     )
 
 
+def test_only_the_item_that_was_cut_off_is_incomplete(responses):
+    options = {"model": "m", "input": say("<think>Hm.</think>Yes, it is."), "max_output_tokens": 8}
+    streamed = [event.item for event in responses.create(**options, stream=True) if event.type.endswith("item.done")]
+    for items in (streamed, responses.create(**options).output):
+        assert [item.status for item in items] == ["completed", "incomplete"]
+
+
 def test_reasoning_text_and_calls_fit_the_clients_types(responses):
     options = {"model": "m", "input": say(TURN), "tools": TOOLS, "extra_body": {"rid": "same"}}
     whole, events = responses.create(**options), list(responses.create(**options, stream=True))

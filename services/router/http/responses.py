@@ -30,6 +30,7 @@ _ECHOED: dict[str, Any] = {
     "tool_choice": "auto",
     "tools": [],
 }
+_UNFINISHED = ("length", "abort")
 _EVENTS = {"reasoning": "reasoning_text", "content": "output_text", "call": "function_call_arguments"}
 
 
@@ -96,7 +97,7 @@ class ResponsesReply(BlockReply):
                 "total_tokens": sample.prompt.length + len(sample.output_ids),
             },
         }
-        if (reason := openai.finish_reason(sample)) in ("length", "abort"):
+        if (reason := openai.finish_reason(sample)) in _UNFINISHED:
             details = {"reason": "max_output_tokens"} if reason == "length" else None
             response |= {"status": "incomplete", "incomplete_details": details}
         return response
@@ -144,8 +145,14 @@ class ResponsesReply(BlockReply):
     def _item_id(self, index: int, part: Part) -> str:
         return self.sample.derived_id({"reasoning": "rs", "content": "msg", "call": "fc"}[part.kind], index)
 
+    def _final_status(self, index: int, part: Part) -> str:
+        sample = self.sample
+        is_cut = part.kind != "call" and sample.end is not None and openai.finish_reason(sample) in _UNFINISHED
+        return "incomplete" if is_cut and index == len(sample.parts()) - 1 else "completed"
+
     def _item(self, index: int, part: Part, is_done: bool) -> dict[str, Any]:
-        item: dict[str, Any] = {"id": self._item_id(index, part), "status": "completed" if is_done else "in_progress"}
+        status = self._final_status(index, part) if is_done else "in_progress"
+        item: dict[str, Any] = {"id": self._item_id(index, part), "status": status}
         if part.kind == "call":
             call_id, arguments = self.sample.derived_id("call", part.number), part.text if is_done else ""
             return item | {"type": "function_call", "call_id": call_id, "name": part.name, "arguments": arguments}
