@@ -85,10 +85,10 @@ def test_the_example_works_and_a_dead_child_is_started_again(checkpoint):
         assert run_example(server)["choices"][0]["message"]["role"] == "assistant"
         body = {"text": "Hi", "sampling_params": {"max_new_tokens": 300, "temperature": 0, "ignore_eos": True}}
         undisturbed, chunks = server.generate(**body), server.stream("/generate", **body)
+        members = [each for each in descendants(server) if {"tokenizer", "detokenizer", "worker"} & {*each.cmdline()}]
         next(chunks)
-        for process in descendants(server):
-            if {"tokenizer", "detokenizer", "worker"}.intersection(process.cmdline()):
-                process.kill()
+        for process in members:
+            process.kill()
         *_, last = chunks
         assert (last["text"], last["output_ids"]) == (undisturbed["text"], undisturbed["output_ids"])
         assert last["meta_info"]["worker_id"] != undisturbed["meta_info"]["worker_id"]
