@@ -27,7 +27,7 @@ def tolerance(dtype: torch.dtype) -> float:
 
 def disagreement(kernel: Op, reference: Op, sizes: list[int]) -> str | None:
     allowed = tolerance(kernel.rounds_to)
-    for tokens in sizes:
+    for tokens in reversed(sizes):  # Smaller trials then reuse memory.
         actual, expected = (op.trial(tokens, RandomInputs(op.device, seed=tokens)) for op in (kernel, reference))
         for got, wanted in zip(actual, expected, strict=True):
             if not wanted.is_floating_point():

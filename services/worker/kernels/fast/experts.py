@@ -84,7 +84,8 @@ def _grouped_product(
     PDL: tl.constexpr,
 ):  # fmt: skip
     """GATED: from token rows to rows in member order, through the activation. Otherwise: from those to pair rows."""
-    tile, column = tl.program_id(0) // (N // BLOCK_N), tl.program_id(0) % (N // BLOCK_N) * BLOCK_N
+    ACROSS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    tile, column = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS * BLOCK_N
     hand_over(PDL)
     expert, start, end = tl.load(tiles + tile * 4), tl.load(tiles + tile * 4 + 1), tl.load(tiles + tile * 4 + 2)
     if tile < tl.load(tile_count):
@@ -95,13 +96,17 @@ def _grouped_product(
             values, scales, expert, column, 0, N, K, K, KIND, BLOCK, GATED, BLOCK_N, BLOCK_K, TMA, SWAP,
         )  # fmt: skip
         columns = column + tl.arange(0, BLOCK_N)[None, :]
-        total = finish_rows(total, row_scales, bias, expert * N + columns)
+        total = finish_rows(total, row_scales, bias, expert * N + tl.minimum(columns, N - 1))
         if GATED:
             gate, up = total.reshape(BLOCK_M, BLOCK_N // 2, 2).split()
-            target = out + rows[:, None] * (N // 2) + column // 2 + tl.arange(0, BLOCK_N // 2)
-            tl.store(target, _activate(gate, up, LIMIT, SHARPNESS, UP_OFFSET), rows[:, None] < end)
+            channels = column // 2 + tl.arange(0, BLOCK_N // 2)
+            inside = (rows[:, None] < end) & ((channels < N // 2) | (N % BLOCK_N == 0))
+            tl.store(
+                out + rows[:, None] * (N // 2) + channels, _activate(gate, up, LIMIT, SHARPNESS, UP_OFFSET), inside
+            )
         else:
-            tl.store(out + pairs[:, None].to(tl.int64) * N + columns, total, rows[:, None] < end)
+            inside = (rows[:, None] < end) & ((columns < N) | (N % BLOCK_N == 0))
+            tl.store(out + pairs[:, None].to(tl.int64) * N + columns, total, inside)
 
 
 @triton.jit(do_not_specialize=["first"])
@@ -131,15 +136,15 @@ _TILES = {
         (math.inf, Tile(128, 256, 64, 8, 3, True), Tile(128, 128, 64, 4, 3, True)),
     ],
     FP8: [
-        (10.0, Tile(16, 64, 128, 4, 5, True, True), Tile(16, 64, 128, 4, 4, True, True)),
-        (20.0, Tile(32, 64, 128, 4, 4, True, True), Tile(32, 64, 128, 4, 4, True, True)),
+        (10.0, Tile(16, 64, 128, 4, 5, True, True), Tile(16, 64, 128, 4, 3, True, True)),
+        (20.0, Tile(32, 128, 128, 4, 3, True, True), Tile(32, 128, 128, 4, 3, True, True)),
         (math.inf, Tile(64, 128, 128, 4, 3, True), Tile(64, 128, 128, 4, 3, True)),
     ],
 }
 _FOUR_BIT_TILES = [
-    (10.0, Tile(16, 64, 256, 4, 3, swap=True), Tile(16, 64, 256, 4, 3, swap=True)),
+    (10.0, Tile(16, 64, 256, 4, 3, swap=True), Tile(16, 64, 128, 4, 3, swap=True)),
     (56.0, Tile(64, 128, 128, 4, 3, swap=True), Tile(64, 128, 128, 4, 3, swap=True)),
-    (math.inf, Tile(128, 128, 128, 8, 3, swap=True), Tile(128, 128, 128, 8, 3, swap=True)),
+    (math.inf, Tile(128, 256, 64, 8, 3, swap=True), Tile(128, 256, 64, 8, 3, swap=True)),
 ]
 
 
@@ -156,7 +161,7 @@ class TritonExperts(Experts):
         """Rows and warps for gate-up, then for down."""
         if tokens > 1:
             return None
-        return (2, 8, 2, 4) if self.format.kind == PLAIN else (2, 4, 2, 4)
+        return (2, 8, 2, 4) if self.format.kind == PLAIN else (1 if self.format.kind == FP8 else 2, 4, 2, 4)
 
     def tiles(self, tokens: int) -> tuple[Tile, Tile]:
         table, rows = _TILES.get(self.format.kind, _FOUR_BIT_TILES), tokens * self.top_k / self.experts
@@ -184,10 +189,11 @@ class TritonExperts(Experts):
         groups, products = group_pairs(ids, first, self.held, up_tile.rows), x.new_empty(pairs, self.hidden)
         for source, matrix, target, tile in ((x, gate_up, inner, up_tile), (inner, down, products, down_tile)):
             outputs, inputs, gated = matrix.values.shape[1], source.shape[1], target is inner
-            tile = tile._replace(columns=dividing_block(outputs, tile.columns))
+            if not format.is_four_bit:  # There narrow tiles cost more than a last one that is partly empty.
+                tile = tile._replace(columns=dividing_block(outputs, tile.columns))
             tile = tile.fitted(format, inputs, self.device, alternating=gated)
             source, source_scales = product_inputs(format, source)
-            _grouped_product[(len(groups.tiles) * (outputs // tile.columns),)](
+            _grouped_product[(len(groups.tiles) * triton.cdiv(outputs, tile.columns),)](
                 source if gated else tile.operand(source, tile.rows), source_scales,
                 tile.operand(matrix.values, tile.columns), matrix.scales, matrix.row_scales, matrix.bias, target,
                 *groups, outputs, inputs, self.top_k, *format, gated, *activation, *tile[:3], tile.tma, tile.swap,

@@ -89,6 +89,8 @@ class TritonLinear(Linear):
         """Rows and warps."""
         if self.outputs <= 512:
             return 1, 8 if self.format.kind == PLAIN else 4
+        if self.format.kind == FP8 and self.inputs >= 2048:
+            return 2, 4
         wide = self.inputs > 2048
         return 8 if self.outputs > 32768 and not wide else 4, 8 if wide else 4
 
@@ -97,12 +99,16 @@ class TritonLinear(Linear):
         if self.format.kind == PLAIN:
             small = 2 * self.inputs * self.outputs <= _SMALL_WEIGHT_BYTES
             return (Tile(16, 16, 256, 4, 4), 1) if small and tokens <= 64 else None
-        if tokens <= 256:
-            rows = 16 if tokens <= 16 else 32 if tokens <= 32 else 64
-            return Tile(rows, 64, 128, 4, 4, swap=True), 8 if tokens <= 32 else 2
+        few = 16 if tokens <= 16 else 32
+        if tokens <= 32 and (self.format.kind == FP8 or self.outputs <= 2048):
+            return Tile(few, 64, 128, 4, 4, swap=True), 8
         if self.format.kind == FP8:
+            if tokens <= 256:
+                return Tile(64, 64, 128, 4, 6, tma=True), 2 if self.outputs <= 2048 else 1
             return Tile(64, 128, 128, 4, 3, tma=True), 1
-        return Tile(128, 128, 128, 8, 3, swap=True), 1
+        if tokens <= 32:
+            return Tile(few, 64, 256, 4, 3, swap=True), 8
+        return (Tile(64, 128, 128, 4, 3, swap=True), 4) if tokens <= 256 else (Tile(128, 256, 64, 8, 3, swap=True), 1)
 
     def __call__(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         values, scales, row_scales, _, bias = matrix
