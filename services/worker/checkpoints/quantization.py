@@ -22,6 +22,7 @@ class Quantization:
     skipped: tuple[str, ...] = ()  # Real weights speak for themselves; dummy ones go by this list.
     while_loading: bool = False  # The checkpoint is not quantised, and we are to do it.
     has_cache_scales: bool = False
+    scale_suffix: str | None = None  # Set if a module's scales do not have the format's usual name.
 
     def skips(self, module: str) -> bool:
         return bool(self.skipped and self._skip_pattern.match(module))

@@ -88,6 +88,11 @@ class Weights:
     def has(self, name: str) -> bool:
         return self._stored is not None and name in self._stored
 
+    def holds_bytes(self, name: str) -> bool:
+        """Whether it is stored as 8-bit integers, as four-bit codes are."""
+        path = (self._stored or {}).get(name)
+        return path is not None and open_tensors(path).get_slice(name).get_dtype() in ("I8", "U8")
+
     def declare(self, *shape: int, dummy: Dummy, dtype: torch.dtype | None = None) -> Tensor:
         tensor = torch.empty(shape, dtype=dtype or self._dtype, device=self._device)
         self._declared.append((tensor, dummy))
@@ -103,6 +108,10 @@ class Weights:
         """Fills `target`, a view of a declared weight, in row-major order. By default it is the whole stored tensor."""
         self.read(name, cuts or tuple(map(Cut.whole, target.shape)), lambda part: copy_stored(target, part))
         return target
+
+    def read_vector(self, name: str, size: int, *, dummy: float = 0.0) -> Tensor:
+        """Declares and reads a small weight, which stays in float32."""
+        return self.read_into(self.declare(size, dummy=Dummy(dummy), dtype=torch.float32), name)
 
     def expect(self, name: str) -> None:
         """The checkpoint must have it, though perhaps only another rank reads it."""

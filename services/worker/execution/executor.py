@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import time
 
 import torch
@@ -135,7 +136,9 @@ class Executor:
 
     def _largest_step_bytes(self) -> int:
         torch.cuda.reset_peak_memory_stats()
-        self._runner = self._make_runner([Pool("padding", tuple(self.states), 1, self._limits.page_tokens)])
+        rows = (entry.tokens_per_row for entry in self.states if isinstance(entry, PagedState))
+        padding = Pool("padding", tuple(self.states), 1, math.lcm(self._limits.page_tokens, *rows))
+        self._runner = self._make_runner([padding])
         self._practise(practice_step(self._limits, self._limits.step_tokens))
         del self._runner
         return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()

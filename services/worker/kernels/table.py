@@ -19,7 +19,7 @@ OpT = TypeVar("OpT", bound=Op)
 
 REFERENCE = "torch"
 # For each op, its fast versions in order of preference, as "module.Class" under `fast`.
-FAST_KERNELS = {
+FAST_KERNELS: dict[str, dict[str, str]] = {
     "linear": {"triton": "linear.TritonLinear"},
     "swiglu": {"triton": "dense.TritonSwiGlu"},
     "add_norm": {"triton": "dense.TritonAddNorm"},
@@ -36,6 +36,15 @@ FAST_KERNELS = {
     "route": {"triton": "route.TritonRoute"},
     "experts": {"triton": "experts.TritonExperts"},
     "sample": {"triton": "sampling.TritonSample"},
+    # Only the references exist.
+    "latent_attention": {},
+    "select_rows": {},
+    "norm_rope": {},
+    "index_rope": {},
+    "grouped_linear": {},
+    "compress": {},
+    "hyper_connect": {},
+    "scored_route": {},
 }
 # These run only when they are asked for.
 _ON_REQUEST = {

@@ -13,6 +13,9 @@ class Join:
         self._gain = builder.weights.read_into(builder.weights.declare(hidden, dummy=Dummy(1.0)), f"{norm_name}.weight")
         self._scale, self._placement, self._communicator = scale, placement, builder.communicator
 
+    def empty_residual(self, embedded: Tensor) -> Tensor:
+        return embedded.new_zeros(embedded.shape)
+
     def __call__(self, output: Partial, residual: Tensor) -> Tensor:
         """Adds a sublayer's scaled output to the residual, in place, and returns the next sublayer's input."""
         return self._communicator.join(output, self._scale, residual, self._gain, self._placement)

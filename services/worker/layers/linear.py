@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 
 import torch
 from torch import Tensor
@@ -98,12 +99,22 @@ class OutputLinear(Linear):
 class FeedForward:
     placement = Placement.OWN
 
-    def __init__(self, builder: Builder, name: str, hidden: int, width: int, *, bias: bool = False) -> None:
+    def __init__(
+        self,
+        builder: Builder,
+        name: str,
+        hidden: int,
+        width: int,
+        *,
+        bias: bool = False,
+        parts: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+        limit: float = math.inf,
+    ) -> None:
         share = builder.shares.dense(width, "feed-forward channels")
-        halves = [(f"{name}.gate_proj", share), (f"{name}.up_proj", share)]
+        halves = [(f"{name}.{part}", share) for part in parts[:2]]
         self._gate_up = Linear(builder, Cut.whole(hidden), halves, bias=bias)
-        self._activation = builder.op(dense.SwiGlu, width=share.size)
-        self._down = OutputLinear(builder, f"{name}.down_proj", share, hidden, bias=bias)
+        self._activation = builder.op(dense.SwiGlu, width=share.size, limit=limit)
+        self._down = OutputLinear(builder, f"{name}.{parts[2]}", share, hidden, bias=bias)
 
     def __call__(self, x: Tensor, batch: Batch) -> Partial:
         return self._down.partial(self._activation(self._gate_up(x)))
@@ -111,3 +122,7 @@ class FeedForward:
     def term(self, x: Tensor) -> Tensor:
         """This rank's term, in memory of its own: a shared expert's is added to the routed experts'."""
         return self._down(self._activation(self._gate_up(x)))
+
+    def add_term(self, x: Tensor, total: Tensor) -> None:
+        """As a shared expert without a gate."""
+        total += self.term(x)

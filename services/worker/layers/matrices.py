@@ -39,7 +39,7 @@ def stored_kind(builder: Builder, modules: Iterable[str], *, quantizable: bool =
     if weights.is_dummy or quantization.while_loading:
         quantized = {module: quantizable and not quantization.skips(module) for module in modules}
     else:
-        quantized = {module: weights.has(module + _SCALE_SUFFIXES[quantization.kind]) for module in modules}
+        quantized = {module: weights.has(_scale_name(builder, module)) for module in modules}
     if len(set(quantized.values())) > 1:
         raise StartupError(f"Only some of {', '.join(quantized)} are quantised, which is not supported")
     return quantization.kind if all(quantized.values()) else PLAIN
@@ -86,13 +86,27 @@ def read_matrix(builder: Builder, format: Format, stored: Stored, target: Callab
     copy("values", stored.weight_name, rows, inputs.over(2) if format.is_four_bit else inputs)
     if format.kind == FP8:
         take = functools.partial(_spread_scales, format, stored, target)
-        weights.read(module + _SCALE_SUFFIXES[FP8], (*stack, _block_cut(rows), _block_cut(inputs)), take)
+        weights.read(_scale_name(builder, module), (*stack, _block_cut(rows), _block_cut(inputs)), take)
+    elif format.kind == MXFP4:
+        copy("scales", _scale_name(builder, module), rows, inputs.over(format.block))
     elif format.kind == NVFP4:
-        copy("scales", f"{module}.weight_scale", rows, inputs.over(format.block))
+        copy("scales", _scale_name(builder, module), rows, inputs.over(format.block))
         for field, name in (("row_scales", f"{module}.weight_scale_2"), ("input_scales", f"{module}.input_scale")):
             if rows.size:
                 copy(field, name)
             weights.expect(name)
+
+
+def read_rows(builder: Builder, module: str, rows: Cut, inputs: int) -> tuple[Format, Matrix]:
+    """Declares and reads some rows of a module, for an op other than `Linear`."""
+    format = format_for(stored_kind(builder, [module]), (rows.start, rows.size) if rows.size < rows.total else ())
+    matrix = declare_matrix(builder, format, rows.size, inputs, has_bias=False, dummy_gain=1.0)
+    read_matrix(builder, format, Stored(module, rows, Cut.whole(inputs)), functools.partial(getattr, matrix))
+    return format, matrix
+
+
+def _scale_name(builder: Builder, module: str) -> str:
+    return module + (builder.quantization.scale_suffix or _SCALE_SUFFIXES[builder.quantization.kind])
 
 
 def _block_cut(cut: Cut) -> Cut:

@@ -33,20 +33,24 @@ class ExpertShape:
             raise StartupError(f"The model's config picks {self.top_k} of only {self.experts} experts")
 
 
+def router_logits(builder: Builder, name: str, shape: ExpertShape, *, bias: bool = False) -> Linear:
+    return Linear(
+        builder,
+        Cut.whole(shape.hidden),
+        [(name, Cut.whole(shape.experts))],
+        bias=bias,
+        quantizable=False,
+        out_dtype=torch.float32,
+        most_tokens=builder.limits.expert_tokens,
+    )
+
+
 class SoftmaxRouter:
     def __init__(
         self, builder: Builder, name: str, shape: ExpertShape, *, renormalize: bool, bias: bool = False
     ) -> None:
         tokens = builder.limits.expert_tokens
-        self._logits = Linear(
-            builder,
-            Cut.whole(shape.hidden),
-            [(name, Cut.whole(shape.experts))],
-            bias=bias,
-            quantizable=False,
-            out_dtype=torch.float32,
-            most_tokens=tokens,
-        )
+        self._logits = router_logits(builder, name, shape, bias=bias)
         self._route = builder.op(
             Route, experts=shape.experts, top_k=shape.top_k, renormalize=renormalize, most_tokens=tokens
         )

@@ -12,7 +12,15 @@ from trunkline.worker.parallel.communicator import Partial
 
 class Vocabulary:
     def __init__(
-        self, builder: Builder, embedding_name: str, size: int, hidden: int, *, tied: bool, logit_scale: float = 1.0
+        self,
+        builder: Builder,
+        embedding_name: str,
+        head_name: str,
+        size: int,
+        hidden: int,
+        *,
+        tied: bool,
+        logit_scale: float = 1.0,
     ) -> None:
         weights = builder.weights
         self.size = size
@@ -24,8 +32,8 @@ class Vocabulary:
             return tensor
 
         self._embedding = table(embedding_name, 1.0)
-        self._head = Matrix(self._embedding if tied else table("lm_head", hidden**-0.5))
-        weights.ignore("lm_head.weight")  # Some tied checkpoints store it again.
+        self._head = Matrix(self._embedding if tied else table(head_name, hidden**-0.5))
+        weights.ignore(f"{head_name}.weight")  # Some tied checkpoints store it again.
         self._logit_scale, self._communicator = logit_scale, builder.communicator
         self._product = builder.op(
             Linear, inputs=hidden, outputs=self.rows, out_dtype=torch.float32, most_tokens=builder.limits.logit_rows

@@ -6,6 +6,8 @@ from trunkline.common.errors import StartupError
 from trunkline.worker.checkpoints.config import Config
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.models.decoder import Decoder
+from trunkline.worker.models.deepseek_v3 import deepseek_v3, deepseek_v32
+from trunkline.worker.models.deepseek_v4 import deepseek_v4
 from trunkline.worker.models.gpt_oss import gpt_oss
 from trunkline.worker.models.granite_moe import granite_moe
 from trunkline.worker.models.llama import llama
@@ -23,6 +25,9 @@ FAMILIES: dict[str, Family] = {
     "qwen3_5_moe_text": qwen3_5_moe,
     "granitemoe": granite_moe,
     "gpt_oss": gpt_oss,
+    "deepseek_v3": deepseek_v3,
+    "deepseek_v32": deepseek_v32,
+    "deepseek_v4": deepseek_v4,
 }
 
 

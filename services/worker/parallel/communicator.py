@@ -3,6 +3,7 @@
 import enum
 import json
 import logging
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -86,21 +87,24 @@ class Communicator:
 
     def join(self, output: Partial, scale: float, residual: Tensor, weight: Tensor, placement: Placement) -> Tensor:
         """Adds the scaled sum to this group's residual, in place, and returns its norm at the given placement."""
-        tokens, x = len(residual), output.values
-        if output.placement is Placement.ALL:
-            x = self.output(tokens).values if self._reducers else self._across.own_rows(x)
-            self._across.reduce_scatter(output.values, x)
-        gathers = placement is Placement.ALL
-        out = self._gathered[: self._across.size * tokens] if gathers else torch.empty_like(residual)
-        if self._reducers:
-            reducer = self._reducer(tokens)
-            assert x.data_ptr() == reducer.buffer.data_ptr(), "a sublayer's result left the buffer that it was given"
+        x, reducer, out = self._start_join(output, placement)
+        if reducer:
             reducer(scale, residual, weight, self.own_rows(out, placement))
         else:
             self._norm(x, scale, residual, weight, self.own_rows(out, placement))
-        if gathers:
-            self._across.all_gather(out)
-        return out
+        return self._spread(out, placement)
+
+    def join_by(self, rule: Callable[[Tensor, Tensor], None], output: Partial, placement: Placement) -> Tensor:
+        """For other residual rules. `rule` takes the sum for this group's tokens, and writes their next input."""
+        x, reducer, out = self._start_join(output, placement)
+        rule(reducer.total(len(x)) if reducer else x, self.own_rows(out, placement))
+        return self._spread(out, placement)
+
+    def for_experts(self, own: Tensor) -> Tensor:
+        """Moves a value that each of this group's tokens has to `expert_placement`."""
+        if self.expert_placement is Placement.OWN:
+            return own
+        return self._spread(own.repeat(self._across.size), Placement.ALL)
 
     def run_experts(self, experts: int, run: RunExperts, x: Tensor, ids: Tensor, weights: Tensor) -> Partial:
         """`run` applies those of the `experts` that this rank holds. `x` is at `expert_placement`."""
@@ -127,6 +131,22 @@ class Communicator:
             self._attention.all_gather(shares)
             for columns, share in zip(out.split(shares.shape[1], dim=1), shares.split(len(out)), strict=False):
                 columns.copy_(share[:, : columns.shape[1]])
+
+    def _start_join(self, output: Partial, placement: Placement) -> tuple[Tensor, Reducer | None, Tensor]:
+        """This rank's term for its group's tokens, what sums the group's terms, and room for the result."""
+        x, tokens = output.values, len(self.own_rows(*output))
+        if output.placement is Placement.ALL:
+            x = self.output(tokens).values if self._reducers else self._across.own_rows(x)
+            self._across.reduce_scatter(output.values, x)
+        reducer = self._reducer(tokens) if self._reducers else None
+        assert not reducer or x.data_ptr() == reducer.buffer.data_ptr(), "a sublayer's result left its buffer"
+        out = self._gathered[: self._across.size * tokens] if placement is Placement.ALL else torch.empty_like(x)
+        return x, reducer, out
+
+    def _spread(self, rows: Tensor, placement: Placement) -> Tensor:
+        if placement is Placement.ALL:
+            self._across.all_gather(rows)
+        return rows
 
     def _reducer(self, tokens: int) -> Reducer:
         return next(reducer for most, reducer in self._reducers.items() if tokens <= most)

@@ -22,9 +22,13 @@ class Reducer:
     buffer: Tensor  # A sublayer writes its output to the first rows.
 
     def __call__(self, scale: float, residual: Tensor, weight: Tensor, out: Tensor) -> None:
-        x = self.buffer[: len(out)]
+        self.norm(self.total(len(out)), scale, residual, weight, out)
+
+    def total(self, tokens: int) -> Tensor:
+        """The sum alone."""
+        x = self.buffer[:tokens]
         self.group.all_reduce(x)
-        self.norm(x, scale, residual, weight, out)
+        return x
 
     @property
     def failure(self) -> Tensor | None:
@@ -42,9 +46,12 @@ class SymmetricReducer(Reducer):
         if self.fused:
             self.kernel(scale, residual, weight, out, two_shot=self.two_shot)
         else:
-            total = torch.empty_like(out)
-            self.kernel(1.0, None, None, total, two_shot=self.two_shot)
-            self.norm(total, scale, residual, weight, out)
+            super().__call__(scale, residual, weight, out)
+
+    def total(self, tokens: int) -> Tensor:
+        total = torch.empty_like(self.buffer[:tokens])
+        self.kernel(1.0, None, None, total, two_shot=self.two_shot)
+        return total
 
     @property
     def failure(self) -> Tensor:

@@ -1,5 +1,7 @@
 """Activations and norms in Triton."""
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -19,6 +21,9 @@ def _swiglu(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.cons
 
 
 class TritonSwiGlu(SwiGlu):
+    def refusal(self) -> str | None:
+        return "it does not clamp" if self.limit < math.inf else None
+
     def __call__(self, gate_up: Tensor) -> Tensor:
         out = gate_up.new_empty(len(gate_up), self.width)
         _swiglu[(len(out), triton.cdiv(self.width, 1024))](gate_up, out, self.width, 1024, **overlap(self.device))

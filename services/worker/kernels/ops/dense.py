@@ -1,5 +1,6 @@
 """Matrix products, activations and norms."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -59,13 +60,17 @@ class SwiGlu(Op):
     name = "swiglu"
 
     width: int
+    limit: float = math.inf
 
     def __call__(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
+        if self.limit < math.inf:
+            gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
         return functional.silu(gate) * up
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
-        return (self(random.normal(tokens, 2 * self.width, dtype=self.dtype)),)
+        std = 1 if self.limit == math.inf else self.limit
+        return (self(random.normal(tokens, 2 * self.width, dtype=self.dtype, std=std)),)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, gain_offset: float = 0.0) -> Tensor:

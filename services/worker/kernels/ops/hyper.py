@@ -1,0 +1,70 @@
+"""Hyper-connections: a residual of several streams, which every sublayer reads and writes by weights of the token's."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from trunkline.worker.kernels.ops.base import Op, RandomInputs
+from trunkline.worker.kernels.ops.dense import rms_norm
+
+
+class Streams(NamedTuple):
+    """The residual, and how the running sublayer will change it."""
+
+    values: Tensor  # [tokens, streams, width]
+    post: Tensor  # float32 [tokens, streams]: each stream's share of the sublayer's output.
+    carry: Tensor  # float32 [tokens, from stream, to stream]
+
+
+class HyperWeights(NamedTuple):
+    """In float32. The mixes are the shares to read, then `post`, then `carry`; each of the three has a scale."""
+
+    projection: Tensor  # [mixes, streams * width]
+    base: Tensor
+    scale: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class HyperConnect(Op):
+    name = "hyper_connect"
+
+    width: int
+    streams: int
+    rounds: int
+    eps: float
+    norm_eps: float
+    is_last: bool  # No sublayer follows, so there are only the shares to read.
+
+    @property
+    def mixes(self) -> list[int]:
+        return [self.streams] if self.is_last else [self.streams, self.streams, self.streams**2]
+
+    def __call__(self, x: Tensor, streams: Streams, weights: HyperWeights, gain: Tensor, out: Tensor) -> None:
+        """Takes a sublayer's output into the streams, in place, and writes the next one's normed input to `out`."""
+        values = streams.post[..., None] * x[:, None] + streams.carry.mT @ streams.values.float()
+        streams.values.copy_(values)
+        mixes = rms_norm(values.flatten(1), values.new_ones(()), self.norm_eps) @ weights.projection.T
+        parts = zip(mixes.split(self.mixes, dim=1), weights.scale, weights.base.split(self.mixes), strict=True)
+        read, *writes = (mix * scale + base for mix, scale, base in parts)
+        out.copy_(rms_norm(((read.sigmoid() + self.eps)[:, None] @ values)[:, 0], gain, self.norm_eps))
+        if writes:
+            streams.post.copy_(2 * writes[0].sigmoid())
+            streams.carry.copy_(self._doubly_stochastic(writes[1].unflatten(1, (self.streams, self.streams))))
+
+    def _doubly_stochastic(self, logits: Tensor) -> Tensor:
+        """Sinkhorn's iteration. The softmax is its first pass over the rows."""
+        carry = logits.softmax(2) + self.eps
+        for axis in [1, *[2, 1] * (self.rounds - 1)]:
+            carry /= carry.sum(axis, keepdim=True) + self.eps
+        return carry
+
+    def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
+        count, mixes, inputs = self.streams, sum(self.mixes), self.streams * self.width
+        values = random.normal(tokens, count, self.width, dtype=self.dtype)
+        streams = Streams(values, random.normal(tokens, count), random.normal(tokens, count, count).softmax(1))
+        projection = random.normal(mixes, inputs, std=inputs**-0.5)
+        weights = HyperWeights(projection, random.normal(mixes), random.normal(len(self.mixes)))
+        out = random.poisoned(tokens, self.width, dtype=self.dtype)
+        self(random.normal(*out.shape, dtype=self.dtype), streams, weights, random.normal(self.width), out)
+        return out, *streams

@@ -1,0 +1,162 @@
+"""What makes the queries and the rows of latent attention."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from trunkline.worker.kernels.ops.base import Op, RandomInputs
+from trunkline.worker.kernels.ops.dense import WeightedOp, rms_norm
+from trunkline.worker.kernels.ops.formats import Matrix, dequantized, random_matrix
+from trunkline.worker.kernels.ops.latent import PagedRows, random_rows, random_step
+
+_TRIAL_POSITIONS = 1500
+
+
+def _rotate_last_pairs(x: Tensor, cos_sin: Tensor, *, backwards: bool = False) -> Tensor:
+    cos, sin = cos_sin.chunk(2, dim=-1)
+    rest, pairs = x.split([x.shape[-1] - cos_sin.shape[-1], cos_sin.shape[-1]], dim=-1)
+    even, odd, sin = pairs[..., 0::2], pairs[..., 1::2], -sin if backwards else sin
+    return torch.cat([rest, torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=-1).flatten(-2)], dim=-1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NormRope(Op):
+    """An RMSNorm over a head's first channels, then a rotation of neighbouring pairs among its last."""
+
+    name = "norm_rope"
+
+    heads: int = 1
+    width: int
+    normed: int = 0
+    eps: float = 0.0
+    has_gain: bool = False
+    rotated: int = 0
+    backwards: bool = False
+
+    def __call__(self, x: Tensor, gain: Tensor | None, cos_sin: Tensor, positions: Tensor) -> Tensor:
+        """`x` is [tokens, heads * width], and may be some columns of a wider tensor. The result has its shape."""
+        heads = x.unflatten(1, (self.heads, self.width)).to(torch.float32, copy=True)
+        if self.normed:
+            first = heads[..., : self.normed]
+            first.copy_(rms_norm(first, first.new_ones(()) if gain is None else gain, self.eps))
+        if self.rotated:
+            heads = _rotate_last_pairs(heads, cos_sin[positions, None], backwards=self.backwards)
+        return heads.flatten(1).to(self.dtype)
+
+    def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
+        x = random.normal(tokens, self.heads * self.width + 16, dtype=self.dtype)[:, 16:]
+        gain, cos_sin = random.normal(self.normed), random.normal(_TRIAL_POSITIONS, self.rotated)
+        return (self(x, gain if self.has_gain else None, cos_sin, random.integers(_TRIAL_POSITIONS, tokens)),)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupedLinear(WeightedOp):
+    """One matrix holds `rows` rows for each group. A group's input meets only those of its rows that are `used`."""
+
+    name = "grouped_linear"
+
+    groups: int
+    rows: int
+    columns: int
+    used: range
+    transposed: bool = False  # The input has a channel for each used row, and the output for each column.
+
+    def __call__(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """From [tokens, groups, channels] to the same."""
+        weight = dequantized(self.format, matrix, self.dtype).view(self.groups, self.rows, self.columns)
+        weight = weight[:, self.used.start : self.used.stop]
+        return (x.transpose(0, 1) @ (weight if self.transposed else weight.mT)).transpose(0, 1).contiguous()
+
+    def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
+        shape = self.groups * self.rows, self.columns
+        x = random.normal(tokens, self.groups, len(self.used) if self.transposed else self.columns, dtype=self.dtype)
+        return (self(x, random_matrix(self.format, random, *shape, dtype=self.dtype, has_bias=False)),)
+
+
+@dataclass(frozen=True, kw_only=True)
+class IndexRope(Op):
+    """For an indexer with a key per token: the key's LayerNorm, and a rotation by halves of a head's first channels."""
+
+    name = "index_rope"
+
+    heads: int
+    width: int
+    rotated: int
+    eps: float
+
+    def __call__(
+        self, query: Tensor, key: Tensor, norm: Tensor, cos_sin: Tensor, positions: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """`norm` is the gain and the bias. Returns [tokens, heads, width] and [tokens, width]."""
+        key = functional.layer_norm(key.float(), (self.width,), norm[0], norm[1], self.eps)
+        both = torch.cat([query.float(), key], dim=1).unflatten(1, (-1, self.width))
+        cos, sin = cos_sin[positions, None].chunk(2, dim=-1)
+        low, high, rest = both.split([self.rotated // 2, self.rotated // 2, self.width - self.rotated], dim=-1)
+        both = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1).to(self.dtype)
+        return both[:, :-1], both[:, -1]
+
+    def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
+        query, key = (random.normal(tokens, heads * self.width, dtype=self.dtype) for heads in (self.heads, 1))
+        norm, cos_sin = random.normal(2, self.width), random.normal(_TRIAL_POSITIONS, self.rotated)
+        return self(query, key, norm, cos_sin, random.integers(_TRIAL_POSITIONS, tokens))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compress(Op):
+    """Pools each group of `ratio` tokens into one row, by a softmax over the tokens for every channel.
+
+    A token's input is its values and then their gates. If groups overlap, each of the two has a half for the next
+    group's row, and then a half for its own.
+    """
+
+    name = "compress"
+    graph_safe = False
+
+    width: int
+    ratio: int
+    overlaps: bool
+    rotated: int
+    eps: float
+    cache_dtype: torch.dtype
+
+    @property
+    def reach(self) -> int:
+        """How many tokens make a row."""
+        return (1 + self.overlaps) * self.ratio
+
+    def __call__(
+        self,
+        inputs: PagedRows,
+        gate_bias: Tensor,
+        gain: Tensor,
+        cos_sin: Tensor,
+        slots: Tensor,
+        positions: Tensor,
+        out: PagedRows,
+    ) -> None:
+        """Writes the row of every group that one of these tokens completes."""
+        completes = (positions + 1) % self.ratio == 0
+        slots, last = slots[completes], positions[completes]
+        if not len(last):
+            return
+        sources = last[:, None] + torch.arange(1 - self.reach, 1, device=last.device)
+        values, gates = inputs.read(slots[:, None], sources.clamp(min=0)).chunk(2, dim=-1)
+        gates = (gates + gate_bias[sources % self.ratio]).masked_fill_(sources[..., None] < 0, -torch.inf)
+        if self.overlaps:
+            values, gates = (
+                torch.cat([part[:, : self.ratio, : self.width], part[:, self.ratio :, self.width :]], dim=1)
+                for part in (values, gates)
+            )
+        pooled = rms_norm((values * gates.softmax(1)).sum(1), gain, self.eps)
+        out.write(slots, last // self.ratio, _rotate_last_pairs(pooled, cos_sin[last + 1 - self.ratio]))
+
+    def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
+        slots, positions, bound = random_step(random, tokens)
+        channels = (1 + self.overlaps) * self.width
+        inputs = random_rows(random, bound, 2 * channels, torch.float32)
+        out = random_rows(random, bound // self.ratio, self.width, self.cache_dtype)
+        weights = random.normal(self.ratio, channels), random.normal(self.width), random.normal(bound, self.rotated)
+        self(inputs, *weights, slots, positions, out)
+        return (out.pages,)

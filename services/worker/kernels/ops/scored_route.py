@@ -1,0 +1,55 @@
+"""Routing in which each expert has a score of its own, and a bias or a table decides which are taken."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from trunkline.worker.kernels.ops.base import Op, RandomInputs
+from trunkline.worker.kernels.ops.moe import CHOOSE, EXPERT_ID_DTYPE, NO_EXPERT, PADDING, REPLAY
+
+SIGMOID, SQRT_SOFTPLUS = "sigmoid", "sqrtsoftplus"
+_TRIAL_VOCABULARY = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoredRoute(Op):
+    name = "scored_route"
+
+    experts: int
+    top_k: int
+    scoring: str
+    renormalize: bool
+    scale: float
+    groups: int = 1  # Of consecutive experts. A group ranks by the sum of its best two.
+    kept_groups: int = 1
+    hashed: bool = False
+
+    def __call__(self, logits: Tensor, guide: Tensor, token_ids: Tensor | None, modes: Tensor, ids: Tensor) -> Tensor:
+        """Writes each token's experts to `ids`, and returns their weights, which the guide has no part in.
+
+        If `hashed`, the guide lists the experts of each token id. Otherwise it is a bias, and the best come first.
+        """
+        scores = logits.sigmoid() if self.scoring == SIGMOID else functional.softplus(logits).sqrt()
+        chosen = guide[token_ids].long() if self.hashed else self._best(scores + guide)
+        chosen = torch.where(modes[:, None] == REPLAY, ids, chosen)
+        ids.copy_(chosen.masked_fill(modes[:, None] == PADDING, NO_EXPERT))
+        weights = scores.gather(1, chosen)
+        return self.scale * (weights / (weights.sum(1, keepdim=True) + 1e-20) if self.renormalize else weights)
+
+    def _best(self, merits: Tensor) -> Tensor:
+        if self.kept_groups < self.groups:
+            grouped = merits.unflatten(1, (self.groups, -1))
+            order = grouped.topk(2).values.sum(2).argsort(dim=1, descending=True, stable=True)
+            merits = grouped.masked_fill(order.argsort(dim=1)[..., None] >= self.kept_groups, -torch.inf).flatten(1)
+        return merits.argsort(dim=1, descending=True, stable=True)[:, : self.top_k]
+
+    def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
+        def some_experts(rows: int) -> Tensor:
+            return random.normal(rows, self.experts).topk(self.top_k).indices.to(EXPERT_ID_DTYPE)
+
+        ids, modes = some_experts(tokens), (random.integers(9, tokens) - 6).clamp(min=CHOOSE).to(torch.int8)
+        guide = some_experts(_TRIAL_VOCABULARY) if self.hashed else random.normal(self.experts, std=0.2)
+        token_ids = random.integers(_TRIAL_VOCABULARY, tokens) if self.hashed else None
+        return self(random.normal(tokens, self.experts), guide, token_ids, modes, ids), ids

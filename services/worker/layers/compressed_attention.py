@@ -1,0 +1,131 @@
+"""Attention over a window of tokens, and over rows that each stand for a group of earlier ones."""
+
+import torch
+from torch import Tensor
+
+from trunkline.common.errors import StartupError
+from trunkline.worker.checkpoints.config import Config
+from trunkline.worker.checkpoints.weights import Cut, Dummy
+from trunkline.worker.kernels.ops.latent import LatentAttention, PagedRows
+from trunkline.worker.kernels.ops.latent_inputs import Compress, GroupedLinear
+from trunkline.worker.layers.batch import Batch
+from trunkline.worker.layers.builder import Builder
+from trunkline.worker.layers.latent_parts import Indexer, Rotation, paged_rows, rotated_width, row_dtype, step_plan
+from trunkline.worker.layers.linear import Linear, OutputLinear
+from trunkline.worker.layers.matrices import read_rows
+from trunkline.worker.parallel.communicator import Partial, Placement
+
+
+class CompressedAttention:
+    placement = Placement.OWN
+
+    def __init__(
+        self, builder: Builder, config: Config, name: str, cos_sin: Tensor, *, ratio: int, sparse: bool
+    ) -> None:
+        """With a `ratio` of 0 there is only the window. If `sparse`, groups overlap and an indexer picks among them."""
+        config.expect("attention_bias", False)
+        config.expect("num_key_value_heads", 1)
+        hidden, eps = config.size("hidden_size"), config.get(float, "rms_norm_eps")
+        rank, width, window = config.size("q_lora_rank"), config.size("head_dim"), config.size("sliding_window")
+        all_heads, all_groups = config.size("num_attention_heads"), config.size("o_groups")
+        if all_heads % all_groups:
+            raise StartupError(f"The model's {all_heads} heads do not fit {all_groups} output groups")
+        groups, group_rank = builder.shares.dense(all_groups, "groups of attention heads"), config.size("o_lora_rank")
+        heads, rotated = groups.times(all_heads // all_groups), rotated_width(config, width)
+
+        self._latent_widths = [rank, width]
+        latents = [(f"{name}.wq_a", Cut.whole(rank)), (f"{name}.wkv", Cut.whole(width))]
+        self._latents = Linear(builder, Cut.whole(hidden), latents)
+        self._query_norm = Rotation(builder, cos_sin, f"{name}.q_norm", width=rank, normed=rank, eps=eps)
+        self._query = Linear(builder, Cut.whole(rank), [(f"{name}.wq_b", heads.times(width))])
+        normed_head = {"width": width, "normed": width, "eps": eps, "rotated": rotated}
+        self._query_rope = Rotation(builder, cos_sin, None, heads=heads.size, **normed_head)
+        self._row = Rotation(builder, cos_sin, f"{name}.kv_norm", **normed_head)
+        self._recent = builder.keep_rows(f"{name}.recent", width, dtype=row_dtype(builder), window=window)
+        self._compressor = _Compressor(builder, config, name, cos_sin, width, ratio, overlaps=sparse) if ratio else None
+        self._indexer = _GroupIndexer(builder, config, f"{name}.indexer", cos_sin, ratio) if sparse else None
+
+        self._sinks = builder.weights.declare(heads.size, dummy=Dummy(), dtype=torch.float32)
+        builder.weights.read_into(self._sinks, f"{name}.attn_sink", heads)
+        self._attend = builder.op(
+            LatentAttention,
+            heads=heads.size,
+            width=width,
+            value_width=width,
+            cache_dtype=row_dtype(builder),
+            scale=width**-0.5,
+            window=window,
+            has_history=bool(ratio),
+            tokens_per_row=ratio or 1,
+            top_k=self._indexer.top_k if self._indexer else None,
+            has_sinks=True,
+        )
+        # Values were rotated, since they are the keys. Turning the result back leaves only relative positions.
+        self._unrotate = Rotation(builder, cos_sin, heads=heads.size, width=width, rotated=rotated, backwards=True)
+        columns = all_heads // all_groups * width
+        format, self._group_matrix = read_rows(builder, f"{name}.wo_a", groups.times(group_rank), columns)
+        self._narrow = builder.op(
+            GroupedLinear, format=format, groups=groups.size, rows=group_rank, columns=columns, used=range(group_rank)
+        )
+        self._output = OutputLinear(builder, f"{name}.wo_b", groups.times(group_rank), hidden)
+
+    def __call__(self, x: Tensor, batch: Batch) -> Partial:
+        latent, row = self._latents(x).split(self._latent_widths, dim=1)
+        latent, recent = self._query_norm(latent, batch), paged_rows(batch, self._recent)
+        recent.write(batch.slots, batch.positions, self._row(row, batch))
+        query = self._query_rope(self._query(latent), batch).unflatten(1, (self._attend.heads, -1))
+        history = self._compressor(x, batch) if self._compressor else None
+        chosen = self._indexer(x, latent, batch) if self._indexer else None
+        attended = self._attend(query, recent, history, chosen, self._sinks, step_plan(self._attend, batch))
+        grouped = self._unrotate(attended.flatten(1), batch).unflatten(1, (self._narrow.groups, -1))
+        return self._output.partial(self._narrow(grouped, self._group_matrix).flatten(1))
+
+
+class _Compressor:
+    """Its inputs are kept in a window, so a group may span steps, and a prefix hit needs nothing special."""
+
+    def __init__(
+        self, builder: Builder, config: Config, owner: str, cos_sin: Tensor, width: int, ratio: int, *, overlaps: bool
+    ) -> None:
+        name, channels, weights = f"{owner}.compressor", (1 + overlaps) * width, builder.weights
+        hidden, parts = (
+            config.size("hidden_size"),
+            [(f"{name}.{part}", Cut.whole(channels)) for part in ("wkv", "wgate")],
+        )
+        self._project = Linear(builder, Cut.whole(hidden), parts, quantizable=False, out_dtype=torch.float32)
+        self._gate_bias = weights.declare(ratio, channels, dummy=Dummy(), dtype=torch.float32)
+        weights.read_into(self._gate_bias, f"{name}.ape")
+        self._gain, self._cos_sin = weights.read_vector(f"{name}.norm.weight", width, dummy=1.0), cos_sin
+        self._compress = builder.op(
+            Compress,
+            width=width,
+            ratio=ratio,
+            overlaps=overlaps,
+            rotated=rotated_width(config, width),
+            eps=config.get(float, "rms_norm_eps"),
+            cache_dtype=row_dtype(builder),
+        )
+        self._inputs = builder.keep_rows(
+            f"{name}.inputs", 2 * channels, dtype=torch.float32, window=self._compress.reach
+        )
+        self._rows = builder.keep_rows(f"{name}.rows", width, dtype=row_dtype(builder), tokens_per_row=ratio)
+
+    def __call__(self, x: Tensor, batch: Batch) -> PagedRows:
+        """Returns all the rows, with those that these tokens complete."""
+        inputs, rows = paged_rows(batch, self._inputs), paged_rows(batch, self._rows)
+        inputs.write(batch.slots, batch.positions, self._project(x))
+        self._compress(inputs, self._gate_bias, self._gain, self._cos_sin, batch.slots, batch.positions, rows)
+        return rows
+
+
+class _GroupIndexer(Indexer):
+    """Its keys come from a narrow compressor of its own."""
+
+    def __init__(self, builder: Builder, config: Config, name: str, cos_sin: Tensor, ratio: int) -> None:
+        super().__init__(builder, config, name, tokens_per_row=ratio)
+        self._keys = _Compressor(builder, config, name, cos_sin, self.width, ratio, overlaps=True)
+        self._rope = Rotation(builder, cos_sin, heads=self.heads, width=self.width, rotated=rotated_width(config))
+
+    def __call__(self, x: Tensor, latent: Tensor, batch: Batch) -> Tensor:
+        query = self._rope(self.query(latent), batch).unflatten(1, (self.heads, self.width))
+        return self.select(x, query, self._keys(x, batch), batch)

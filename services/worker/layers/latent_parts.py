@@ -1,0 +1,77 @@
+"""What DeepSeek's kinds of attention are made of."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trunkline.common.errors import StartupError
+from trunkline.worker.checkpoints.config import Config
+from trunkline.worker.checkpoints.weights import Cut
+from trunkline.worker.kernels.ops.latent import LatentAttention, PagedRows, SelectRows
+from trunkline.worker.kernels.ops.latent_inputs import NormRope
+from trunkline.worker.layers.batch import Batch
+from trunkline.worker.layers.builder import Builder
+from trunkline.worker.layers.linear import Linear
+
+
+def row_dtype(builder: Builder) -> torch.dtype:
+    if builder.limits.kv_cache_dtype == "fp8_e4m3":
+        raise StartupError("--kv-cache-dtype fp8_e4m3: this model has no FP8 cache; use auto or bf16")
+    return builder.dtype if builder.limits.kv_cache_dtype == "auto" else builder.cache_dtype
+
+
+def rotated_width(config: Config, *widths: int) -> int:
+    """`widths` are those of the heads that will be rotated."""
+    rotated = config.size("qk_rope_head_dim")
+    if rotated % 2 or any(rotated > width for width in widths):
+        raise StartupError(f"qk_rope_head_dim in the model's config should be even and fit in a head, not {rotated}")
+    return rotated
+
+
+def paged_rows(batch: Batch, name: str) -> PagedRows:
+    return PagedRows(batch.state[name].pages, batch.state[name].page_table)
+
+
+def step_plan(op: LatentAttention | SelectRows, batch: Batch) -> Any:
+    return batch.once(op, lambda: op.plan(batch.slots, batch.positions))
+
+
+class Rotation:
+    """A `NormRope` with its weights."""
+
+    def __init__(self, builder: Builder, cos_sin: Tensor, norm: str | None = None, **shapes: Any) -> None:
+        self._op, self._cos_sin = builder.op(NormRope, has_gain=bool(norm), **shapes), cos_sin
+        self._gain = builder.weights.read_vector(f"{norm}.weight", self._op.normed, dummy=1.0) if norm else None
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        return self._op(x, self._gain, self._cos_sin, batch.positions)
+
+
+class Indexer:
+    """Picks the rows that a token attends to. Every rank runs all of it, so that they need not exchange scores."""
+
+    def __init__(self, builder: Builder, config: Config, name: str, tokens_per_row: int) -> None:
+        self.heads, self.width = config.size("index_n_heads"), config.size("index_head_dim")
+        self.top_k = config.size("index_topk")
+        latent, hidden = Cut.whole(config.size("q_lora_rank")), Cut.whole(config.size("hidden_size"))
+        self.query = Linear(builder, latent, [(f"{name}.wq_b", Cut.whole(self.heads * self.width))])
+        # The published scores also have a constant factor, which cannot change their order.
+        self._head_weights = Linear(
+            builder,
+            hidden,
+            [(f"{name}.weights_proj", Cut.whole(self.heads))],
+            quantizable=False,
+            out_dtype=torch.float32,
+        )
+        self._select = builder.op(
+            SelectRows,
+            heads=self.heads,
+            width=self.width,
+            cache_dtype=row_dtype(builder),
+            tokens_per_row=tokens_per_row,
+            top_k=self.top_k,
+        )
+
+    def select(self, x: Tensor, query: Tensor, keys: PagedRows, batch: Batch) -> Tensor:
+        return self._select(query, self._head_weights(x), keys, step_plan(self._select, batch))
