@@ -114,7 +114,11 @@ def exact_fp8(monkeypatch):
 
 
 def test_every_fast_kernel_is_tested():
-    assert {kind.name for kind, *_ in SMALL} == {kind.name for kind, *_ in REAL} == set(FAST_KERNELS)
+    assert (
+        {kind.name for kind, *_ in SMALL}
+        == {kind.name for kind, *_ in REAL}
+        == {op for op, fast in FAST_KERNELS.items() if fast}
+    )
 
 
 @pytest.mark.skipif(not triton.knobs.runtime.interpret, reason="the interpreter is for machines without a GPU")

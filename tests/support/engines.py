@@ -1,0 +1,93 @@
+"""The real scheduler on the real executor, in this process, or on every rank of `ranks.on_ranks`."""
+
+from array import array
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch.distributed as dist
+
+from trunkline.common.settings import Settings
+from trunkline.worker.execution.executor import Executor
+from trunkline.worker.layout import Seat
+from trunkline.worker.scheduling.messages import Request
+from trunkline.worker.scheduling.scheduler import Scheduler
+from trunkline.worker.scheduling.sizing import size_cache
+from trunkline.worker.step import LogprobSettings, SamplingSettings, StepPlan
+
+
+@dataclass
+class Answer:
+    tokens: list  # With the prompt.
+    logprobs: list = field(default_factory=list)  # Of the last tokens.
+    routes: bytes = b""
+    cached_tokens: int = 0
+    preemptions: int | None = None  # Set when it has finished.
+
+
+class Engine:
+    def __init__(self, folder, seat=None, **flags):
+        self._seat = seat = seat or Seat()
+        fixed = {"device": "cpu", "dtype": "float32", "enable_return_routed_experts": True, "tp_size": seat.layout.tp}
+        self._executor = executor = Executor(Settings(model_path=str(folder), **fixed | flags), seat=seat)
+        layout = size_cache(executor.states, 1 << 30, executor.settings)
+        executor.allocate(layout.pools)
+        self.scheduler = Scheduler(layout, executor.settings)
+
+    def generate(self, prompts, count, *, score_prompts=False, preempt_every=None):
+        answers = [Answer(list(prompt)) for prompt in prompts]
+        for number, prompt in enumerate(prompts):
+            request = Request(
+                id=number,
+                packed_ids=array("i", prompt).tobytes(),
+                prompt_length=len(prompt),
+                max_new_tokens=count,
+                sampling=SamplingSettings(temperature=1.0, seed=number),
+                logprobs=LogprobSettings(),
+                logprobs_start=0 if score_prompts else None,
+                routed_experts_start=0,
+            )
+            self.scheduler.submit(request)
+        for step in range(1, 10_000):
+            if preempt_every and step % preempt_every == 0 and self.scheduler.load().running > 1:
+                self.scheduler._preempt(self.scheduler._victim())
+            plan = self.scheduler.plan()
+            if not any(plans := self._of_all_groups(plan)):
+                self.scheduler._cache.check_idle()
+                return answers
+            self._executor.forward([plan or StepPlan() for plan in plans])
+            result = self._executor.sample().result()
+            if plan:
+                self.scheduler.retire(result)
+                self._collect(answers)
+        raise AssertionError("the engine makes no progress")
+
+    def _of_all_groups(self, plan):
+        plans = [plan] * self._seat.layout.tp
+        if len(plans) > 1:
+            dist.all_gather_object(plans, plan)
+        return plans[:: self._seat.layout.attn_tp]
+
+    def _collect(self, answers):
+        output = self.scheduler.take_output()
+        for number, token in zip(output.ids, output.tokens, strict=True):
+            answers[number].tokens.append(token)
+        for number, update in output.updates.items():
+            answer = answers[number]
+            answer.cached_tokens += update.cached_tokens or 0
+            answer.logprobs += [value for run in update.logprobs for value in np.frombuffer(run.chosen, np.float32)]
+            answer.routes += update.routed_experts.values if update.routed_experts else b""
+            answer.preemptions = update.finish.preemptions if update.finish else None
+
+
+def cold_then_cached(seat, folders, lengths, flags):
+    """For each checkpoint, the answers to fresh prompts, and to the same again while sequences are preempted.
+
+    Each attention group has prompts of its own, of other lengths.
+    """
+    random = np.random.default_rng(seat.attention_group)
+    prompts = [random.integers(3, 259, length + 9 * seat.attention_group).tolist() for length in lengths]
+    engines = (Engine(folder, seat, **flags) for folder in folders)
+    return [
+        (engine.generate(prompts, 5, score_prompts=True), engine.generate(prompts, 9, preempt_every=4))
+        for engine in engines
+    ]

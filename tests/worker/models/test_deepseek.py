@@ -1,0 +1,202 @@
+"""DeepSeek-V3, V3.2 and V4 against transformers, in float32."""
+
+import contextlib
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support import stepping
+from tests.support.agreement import routes_of
+from tests.support.checkpoints import CONFIGS, VOCAB_SIZE
+from tests.support.deepseek import MODELS, write_deepseek
+from tests.support.engines import Engine, cold_then_cached
+from tests.support.outline import outline
+from tests.support.ranks import on_ranks
+from tests.support.reference import Reference
+from tests.support.servers import serving
+from trunkline.common.errors import StartupError
+from trunkline.worker.kernels.ops import latent
+from trunkline.worker.layers.latent_parts import Indexer
+from trunkline.worker.layout import Layout, Seat
+
+# The long prompt's decodes complete a second group of 128. Chunks end inside groups and pages.
+LENGTHS = (253, 2, 139)
+FLAGS = {"page_size": 4, "chunked_prefill_size": 75, "max_total_tokens": 1024, "max_running_requests": 8}
+
+
+def prompt_of(length):
+    return np.random.default_rng(length).integers(VOCAB_SIZE, size=length).tolist()
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return {model: write_deepseek(tmp_path_factory.mktemp(model), model) for model in MODELS}
+
+
+@pytest.fixture(scope="module")
+def references(folders):
+    return {model: Reference(wide) for model, (_, wide) in folders.items()}
+
+
+def assert_agrees(reference, tokens, logprobs, routes):
+    expected = reference.forward(tokens[:-1])
+    truth = expected.logprobs[range(len(tokens) - 1), tokens[1:]]
+    np.testing.assert_allclose(logprobs, truth[-len(logprobs) :], atol=1e-3, rtol=0)
+    # transformers leaves a token's experts in no particular order.
+    np.testing.assert_array_equal(np.sort(np.reshape(routes, expected.routes.shape)), np.sort(expected.routes))
+
+
+def assert_answers_agree(reference, answers):
+    for answer in answers:
+        assert_agrees(reference, answer.tokens, answer.logprobs, np.frombuffer(answer.routes, np.uint8))
+
+
+def assert_cold_and_cached_agree(reference, cold, cached):
+    assert [len(answer.logprobs) for answer in cold] == [len(answer.tokens) - 1 for answer in cold]
+    assert [answer.cached_tokens >= 128 for answer in cached] == [True, False, True]
+    assert sum(answer.preemptions for answer in cached) > 0
+    assert_answers_agree(reference, cold + cached)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_cold_cached_chunked_and_preempted_answers_match_transformers(folders, references, model):
+    [answers] = cold_then_cached(Seat(), [folders[model][0]], LENGTHS, FLAGS)
+    assert_cold_and_cached_agree(references[model], *answers)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        Layout(tp=2),
+        Layout(tp=2, ep=2, attn_dp=2),
+        pytest.param(Layout(tp=2, ep=2, attn_dp=2, all_to_all=True), marks=pytest.mark.slow),
+        pytest.param(Layout(tp=4, ep=2, attn_dp=2), marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_ranks_match_transformers(folders, references, layout):
+    ranks = on_ranks(layout, cold_then_cached, [published for published, _ in folders.values()], LENGTHS, FLAGS)
+    for group in ranks[:: layout.attn_tp]:
+        for model, answers in zip(folders, group, strict=True):
+            assert_cold_and_cached_agree(references[model], *answers)
+
+
+@pytest.mark.parametrize(("model", "layers"), [("v32", 3), ("v4", 2)])
+def test_indexers_pick_what_transformers_picks_across_tiles(folders, references, model, layers, monkeypatch):
+    ours, theirs, select = [], [], Indexer.select
+    executor = stepping.start(
+        folders[model][0], page_size=128, max_running_requests=2, enable_return_routed_experts=True
+    )
+    monkeypatch.setattr(latent, "_TILE_ROWS", 7)
+    monkeypatch.setattr(Indexer, "select", lambda *arguments: ours.append(select(*arguments)) or ours[-1])
+    tokens, logprobs, routes = stepping.generate(executor, prompt := prompt_of(141), 5)
+    with contextlib.ExitStack() as hooks:
+        for name, module in references[model].model.named_modules():
+            if name.endswith(".indexer"):
+                hooks.enter_context(module.register_forward_hook(lambda _, __, chosen: theirs.append(chosen[0])))
+        assert_agrees(references[model], prompt + tokens, logprobs, routes)
+    chosen = torch.stack([torch.cat(ours[layer::layers]) for layer in range(layers)])
+    np.testing.assert_array_equal(np.sort(chosen), np.sort(torch.stack(theirs)))
+
+
+@pytest.mark.parametrize("form", ["fp8 experts", "unquantised"])
+def test_the_format_of_v4_experts_is_told_from_the_tensors(tmp_path, form):
+    # With the published window, which shares a pool with the inputs of the 128-token groups.
+    sizes = {"num_hidden_layers": 2, "compress_ratios": [128, 4], "num_hash_layers": 1, "sliding_window": 128}
+    published, wide = write_deepseek(tmp_path, "v4", base=True, **sizes)
+    engine = Engine(published if form == "fp8 experts" else wide, **FLAGS)
+    assert_answers_agree(Reference(wide), engine.generate([prompt_of(270)], 2, score_prompts=True))
+
+
+def test_v4_requests_share_a_prefix_and_balance_the_pools_while_every_third_step_preempts(folders, references):
+    engine = Engine(folders["v4"][0], **FLAGS | {"max_total_tokens": 2048})
+    prefix = prompt_of(400)
+    answers = engine.generate([prefix + prompt_of(length) for length in range(1, 13)], 6, preempt_every=3)
+    assert [len(answer.tokens) for answer in answers] == [400 + length + 6 for length in range(1, 13)]
+    assert [answer.cached_tokens for answer in answers] == [0] + [384] * 11
+    assert sum(answer.preemptions for answer in answers) >= 5
+    pools = engine.scheduler.load().pools
+    assert len(pools) == 4 and all(pool.in_use == 0 and pool.free + pool.cached == pool.total for pool in pools)
+    assert_answers_agree(references["v4"], sorted(answers, key=lambda answer: answer.preemptions)[-2:])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "layout"), [("v32", "--tp 2"), ("v4", "--tp 2 --ep 2 --attn-dp-size 2")])
+def test_a_server_matches_transformers(folders, references, model, layout):
+    flags = f"--device cpu --dtype float32 --enable-return-routed-experts --chunked-prefill-size 150 {layout}"
+    prompts, sampling = [prompt_of(length) for length in LENGTHS], {"max_new_tokens": 8, "ignore_eos": True}
+    with serving(folders[model][0], *flags.split()) as server:
+        for _ in range(2):
+            answers = server.generate(
+                input_ids=prompts, sampling_params=sampling, return_logprob=True, return_routed_experts=True
+            )
+            for prompt, answer in zip(prompts, answers, strict=True):
+                logprobs = [row[0] for row in answer["meta_info"]["output_token_logprobs"]]
+                assert_agrees(
+                    references[model], prompt + answer["output_ids"], logprobs, routes_of(answer["meta_info"])
+                )
+        assert answers[0]["meta_info"]["cached_tokens"] >= 128
+
+
+@pytest.mark.parametrize("model", ["v32", "v4"])
+def test_dummy_weights_run_in_bfloat16(folders, model):
+    engine = Engine(folders[model][0], load_format="dummy", dtype="bfloat16", **FLAGS)
+    [answer] = engine.generate([prompt_of(130)], 2)
+    assert len(answer.logprobs) == 2 and np.isfinite(answer.logprobs).all()
+    assert len(set(answer.routes)) == 8
+
+
+@pytest.mark.parametrize(
+    ("model", "tensors"),
+    [
+        ("DeepSeek-V3", 91_991),
+        pytest.param("DeepSeek-V3.2", 92_425, marks=pytest.mark.slow),
+        ("DeepSeek-V4-Flash", 69_187),
+        pytest.param("DeepSeek-V4-Pro", 145_116, marks=pytest.mark.slow),
+    ],
+)
+def test_published_configs_expect_the_published_tensors(model, tensors):
+    """The MTP head, which is skipped, is one more layer and a few tensors around it."""
+    names = outline(CONFIGS / model).expected_names
+    if "V4" in model:
+        # Its layer has only a window. Two FP8 projections, three norms and a hyper-connection head go with it.
+        mtp = sum(name.startswith("layers.3.") and ".compressor." not in name for name in names) + 2 * 2 + 3 + 3
+    else:
+        # Three norms, a projection, and copies of the embedding and the head.
+        mtp = sum(name.startswith("model.layers.60.") for name in names) + 3 + 1 + 2
+    assert len(names) + mtp == tensors
+
+
+@pytest.mark.parametrize(
+    ("model", "overrides", "message"),
+    [
+        ("v3", {"n_group": 3}, "cannot pick 3 of 8 experts in 2 of 3 groups"),
+        ("v3", {"topk_group": 1}, "cannot pick 3 of 8 experts in 1 of 4 groups"),
+        ("v3", {"scoring_func": "softmax"}, "scoring_func='softmax'"),
+        ("v32", {"index_head_dim": 8}, "qk_rope_head_dim"),
+        ("v4", {"compress_ratios": [0, 4]}, "compress_ratios"),
+        ("v4", {"compress_ratios": [0, 4, 8, 4]}, "compress_ratios"),
+        ("v4", {"o_groups": 3}, "4 heads do not fit 3 output groups"),
+    ],
+)
+def test_an_unsupported_config_is_refused_by_name(folders, model, overrides, message):
+    with pytest.raises(StartupError, match=message):
+        stepping.start(folders[model][0], json_model_override_args=json.dumps(overrides))
+
+
+def test_an_fp8_cache_is_refused(folders):
+    with pytest.raises(StartupError, match="no FP8 cache"):
+        stepping.start(folders["v3"][0], kv_cache_dtype="fp8_e4m3")
+
+
+def test_a_routing_table_that_lists_no_such_expert_is_refused(folders, tmp_path):
+    folder = shutil.copytree(folders["v4"][0], tmp_path / "model")
+    tensors = load_file(folders["v4"][0] / "model.safetensors")
+    tensors["layers.1.ffn.gate.tid2eid"] = tensors["layers.1.ffn.gate.tid2eid"] + 1
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(StartupError, match=r"layers\.1\.ffn\.gate\.tid2eid lists experts other than"):
+        stepping.start(folder)
