@@ -28,10 +28,11 @@ class Transcript:
             self._stops = StopMatcher(options.stop_strings, options.stop_patterns, options.keep_stop, allowance)
         self._logprobs = LogprobQueue()
         self._routed_experts = RowEncoder(submission.routed_experts_tail)
+        self._indexer_topk = RowEncoder(submission.indexer_topk_tail)
         self._speller = None
         if vocabulary and self._decoder and options.spell_logprobs:
             self._speller = Speller(sequence, vocabulary.spell, self._decoder.skipped_ids)
-        self.has_captures = sequence.HasField("logprobs") or sequence.HasField("routed_experts_start")
+        self.has_captures = any(map(sequence.HasField, ("logprobs", "routed_experts_start", "indexer_topk_start")))
         # Set when the sequence ends here. The worker's later tokens are dropped until it confirms.
         self.early_end: SampleEnd | None = None
         self.aside: Aside | None = None  # What the parser took out of the latest token's text.
@@ -60,6 +61,7 @@ class Transcript:
         for run in update.logprobs:
             self._logprobs.add(run)
         self._routed_experts.add(update.routed_experts)
+        self._indexer_topk.add(update.indexer_topk)
 
     def take_captures(self) -> Iterator[SampleUpdate]:
         """What belongs to the tokens so far. The last of them has been through no forward pass, and has no row."""
@@ -72,6 +74,8 @@ class Transcript:
             yield SampleUpdate(handle=self._handle, logprobs=runs, spellings=spellings)
         for rows in self._routed_experts.take(self._length - 1):
             yield SampleUpdate(handle=self._handle, routed_experts=rows)
+        for rows in self._indexer_topk.take(self._length - 1):
+            yield SampleUpdate(handle=self._handle, indexer_topk=rows)
 
     def end(self, finish: Finish) -> SampleEnd:
         if (end := self.early_end) is None:

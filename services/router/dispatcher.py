@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, contextmanager
 from trunkline.common.rpc.detokenizer_pb2 import SampleEnd
 from trunkline.common.rpc.worker_pb2 import FINISH_KIND_ABORT
 from trunkline.common.settings import Settings
+from trunkline.router import indexer_output
 from trunkline.router.aborts import AbortChannel, EarlyAborts, Notice
 from trunkline.router.admission import Admission
 from trunkline.router.balancer import Balancer
@@ -38,6 +39,7 @@ class Dispatcher:
         self._traffic = Traffic(fleet, balancer, self.meter, settings, self._conclude)
         self._stream_interval = settings.stream_interval
         self._pacer = Pacer()
+        self._indexer_budget = indexer_output.Budget(settings.max_indexer_topk_mib)
         self._entering = 0  # Requests that have no samples yet.
         self._generations: dict[Generation, Turn | None] = {}
         self._samples_by_id: dict[str, list[Sample]] = {}
@@ -63,7 +65,10 @@ class Dispatcher:
                 for role in ("worker", "detokenizer"):
                     await self._fleet.wait_for(role)
             generation = Generation(request, model, samples, self._pacer, self._stream_interval)
-            with self._in_flight(generation, turn):
+            with (
+                self._indexer_budget.reserved(samples, model.indexer_topk_row_shape),
+                self._in_flight(generation, turn),
+            ):
                 yield generation
 
     async def abort(self, request_id: str) -> None:

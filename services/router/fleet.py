@@ -177,6 +177,7 @@ class Fleet:
             eos_token_ids=frozenset(token for token in eos_ids if token < model.vocab_size),
             sampling_defaults=dict(model.sampling_defaults),
             routed_experts_row_shape=tuple(model.routed_experts_row_shape),
+            indexer_topk_row_shape=max(worker.indexer_topk_row_shape for worker in workers),
             weight_version=model.weight_version,
             has_tokenizer=bool(self.pattern.tokenizer_fingerprint),
             reasoning_parser=self._tokenizer.reasoning_parser,

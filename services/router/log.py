@@ -4,6 +4,7 @@ import base64
 import itertools
 import time
 from array import array
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -112,6 +113,27 @@ class RowLog:
         return base64.b64decode(self.base64[start // 3 * 4 :])[start % 3 :]
 
 
+class RowPieces:
+    """As `RowLog`, but left in its messages: a prompt's rows are recorded at once, and could take seconds to copy."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._pieces: list[EncodedRows] = []
+
+    @property
+    def tail(self) -> bytes:
+        return self._pieces[-1].base64[-4:] if self._pieces else b""
+
+    def extend(self, rows: EncodedRows) -> None:
+        self._pieces.append(rows)
+        self.count += rows.count
+
+    def base64(self) -> Iterator[bytes]:
+        for piece in self._pieces:
+            text = piece.base64
+            yield text[:-4] if text.endswith(b"=") and piece is not self._pieces[-1] else text
+
+
 class Part(NamedTuple):
     """A run of reasoning or of content, or one whole tool call, whose text is its arguments."""
 
@@ -139,6 +161,7 @@ class Sample:
         wanted = prompt.asked.logprobs
         self.logprobs = LogprobLog(wanted.top_count, wanted.probe_ids) if wanted else None
         self.routed_experts = None if prompt.routed_experts_start is None else RowLog()
+        self.indexer_topk = RowPieces() if prompt.asked.indexer_topk else None
         self.end: SampleEnd | None = None
         self.first_token_at = self.ended_at = 0.0
 
@@ -183,6 +206,9 @@ class Sample:
             submission.sequence.routed_experts_start = (prompt.routed_experts_start or 0) + rows.count
             submission.sequence.reported_routed_experts = rows.last_rows(_REPLAYED_BYTES)
             submission.routed_experts_tail = bytes(rows.base64[-4:])
+        if (pieces := self.indexer_topk) is not None:
+            submission.sequence.indexer_topk_start = pieces.count
+            submission.indexer_topk_tail = pieces.tail
         return submission
 
     def record(self, update: SampleUpdate) -> None:
@@ -199,6 +225,8 @@ class Sample:
                     self.logprobs.skipped_ids.add(spelling.token_id)
         if self.routed_experts is not None and update.HasField("routed_experts"):
             self.routed_experts.extend(update.routed_experts)
+        if self.indexer_topk is not None and update.HasField("indexer_topk"):
+            self.indexer_topk.extend(update.indexer_topk)
 
     def set_aside(self, aside: Aside) -> None:
         """Comes before the text that it was taken from."""

@@ -20,6 +20,7 @@ class Model:
     eos_token_ids: frozenset[int]
     sampling_defaults: Mapping[str, float]
     routed_experts_row_shape: tuple[int, ...]  # Empty when the worker does not record them.
+    indexer_topk_row_shape: tuple[int, ...]  # Likewise.
     weight_version: str
     has_tokenizer: bool
     reasoning_parser: str  # Empty where the model has no such markup.
@@ -64,6 +65,7 @@ class Prompt:
     id: str | None = None
     logprobs: LogprobRequest | None = None
     routed_experts_start: int | None = None  # -1 is the last prompt position. None asks for no rows.
+    indexer_topk: bool = False
     cache_salt: str = ""
     priority: int = 0
     dp_rank: int | None = None

@@ -90,7 +90,9 @@ class Traffic:
         workers = [
             worker
             for worker in self._fleet.serving["worker"]
-            if worker.longest_sequence >= length and (worker.records_experts or not needs_experts)
+            if worker.longest_sequence >= length
+            and (worker.records_experts or not needs_experts)
+            and (worker.indexer_topk_row_shape or not prompt.asked.indexer_topk)
         ]
         if not (workers and self._fleet.serving["detokenizer"]):
             return False

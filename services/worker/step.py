@@ -87,6 +87,7 @@ class StepPlan(msgspec.Struct):
     page_copies: list[PageCopy] = []
     decode_slots: list[int] = []
     chunks: list[Chunk] = []
+    indexer_tokens: list[int] = []  # Those of the step's tokens whose indexer choices are wanted.
 
 
 class TokenMasks(msgspec.Struct):
@@ -113,6 +114,7 @@ class StepResult:
     chunk_scores: dict[int, Scores] = field(default_factory=dict)  # By slot, for `Chunk.score_ids`.
     captured: dict[str, np.ndarray] = field(default_factory=dict)  # By host entry: [step tokens, *shape].
     distinct_experts: float = 0.0  # In a step that only decodes: the mean over the expert layers.
+    indexer_topk: np.ndarray | None = None  # int32 [indexer_tokens, layers, top_k]
 
 
 @dataclass(frozen=True)
@@ -124,3 +126,4 @@ class ModelFacts:
     sampling_defaults: dict[str, float]
     weight_bytes: int
     experts: int = 0  # Routed, in a layer.
+    indexer_topk_shape: tuple[int, ...] = ()  # Of a token's row. Empty unless requests may ask for it.

@@ -20,6 +20,7 @@ class Answer:
     tokens: list  # With the prompt.
     logprobs: list = field(default_factory=list)  # Of the last tokens.
     routes: bytes = b""
+    indexer_topk: bytes = b""
     cached_tokens: int = 0
     preemptions: int | None = None  # Set when it has finished.
 
@@ -31,9 +32,10 @@ class Engine:
         self._executor = executor = Executor(Settings(model_path=str(folder), **fixed | flags), seat=seat)
         layout = size_cache(executor.states, 1 << 30, executor.settings)
         executor.allocate(layout.pools)
-        self.scheduler = Scheduler(layout, executor.settings)
+        self.scheduler = Scheduler(layout, executor.settings, executor.facts.indexer_topk_shape)
 
-    def generate(self, prompts, count, *, score_prompts=False, preempt_every=None):
+    def generate(self, prompts, count, *, score_prompts=False, preempt_every=None, indexer_starts=()):
+        """`indexer_starts` gives the first requests their `indexer_topk_start`."""
         answers = [Answer(list(prompt)) for prompt in prompts]
         for number, prompt in enumerate(prompts):
             request = Request(
@@ -45,6 +47,7 @@ class Engine:
                 logprobs=LogprobSettings(),
                 logprobs_start=0 if score_prompts else None,
                 routed_experts_start=0,
+                indexer_topk_start=indexer_starts[number] if number < len(indexer_starts) else None,
             )
             self.scheduler.submit(request)
         for step in range(1, 10_000):
@@ -76,6 +79,7 @@ class Engine:
             answer.cached_tokens += update.cached_tokens or 0
             answer.logprobs += [value for run in update.logprobs for value in np.frombuffer(run.chosen, np.float32)]
             answer.routes += update.routed_experts.values if update.routed_experts else b""
+            answer.indexer_topk += update.indexer_topk.values if update.indexer_topk else b""
             answer.preemptions = update.finish.preemptions if update.finish else None
 
 

@@ -11,6 +11,7 @@ class Forward(NamedTuple):
     logprobs: torch.Tensor  # [positions, vocabulary]: row i scores the token at position i + 1.
     routes: torch.Tensor | None  # [positions, layers, top_k], best first. Dense layers hold 0.
     router_logits: dict  # By layer: [positions, experts].
+    indexer_topk: list  # For each indexer: [positions, up to index_topk], best first.
 
 
 class Reference:
@@ -36,7 +37,7 @@ class Reference:
     @torch.inference_mode()
     def forward(self, token_ids, replay=None):
         """One pass over all the tokens. `replay` gives routes to take in place of the model's own."""
-        logits, chosen = {}, {}
+        logits, chosen, indexed = {}, {}, []
 
         def watch(layer):
             def hook(router, inputs, output):
@@ -58,9 +59,12 @@ class Reference:
         with contextlib.ExitStack() as hooks:
             for layer, router in self._routers.items():
                 hooks.enter_context(router.register_forward_hook(watch(layer)))
+            for name, module in self.model.named_modules():
+                if name.endswith(".indexer"):
+                    hooks.enter_context(module.register_forward_hook(lambda _, __, rows: indexed.append(rows[0].cpu())))
             output = self.model(torch.tensor([list(token_ids)], device=self.model.device), use_cache=False)
         routes = None
         if chosen:
             dense = torch.zeros_like(next(iter(chosen.values())))
             routes = torch.stack([chosen.get(layer, dense) for layer in range(self.model.config.num_hidden_layers)], 1)
-        return Forward(output.logits[0].float().log_softmax(-1), routes, logits)
+        return Forward(output.logits[0].float().log_softmax(-1), routes, logits, indexed)

@@ -21,18 +21,20 @@ class DetokenizerInput(_message.Message):
     def __init__(self, worker_address: _Optional[str] = ..., worker_id: _Optional[str] = ..., submit: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., abort: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Submission(_message.Message):
-    __slots__ = ("sequence", "text", "group", "routed_experts_tail", "markup")
+    __slots__ = ("sequence", "text", "group", "routed_experts_tail", "markup", "indexer_topk_tail")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
     ROUTED_EXPERTS_TAIL_FIELD_NUMBER: _ClassVar[int]
     MARKUP_FIELD_NUMBER: _ClassVar[int]
+    INDEXER_TOPK_TAIL_FIELD_NUMBER: _ClassVar[int]
     sequence: _worker_pb2.Sequence
     text: TextOptions
     group: int
     routed_experts_tail: bytes
     markup: Markup
-    def __init__(self, sequence: _Optional[_Union[_worker_pb2.Sequence, _Mapping]] = ..., text: _Optional[_Union[TextOptions, _Mapping]] = ..., group: _Optional[int] = ..., routed_experts_tail: _Optional[bytes] = ..., markup: _Optional[_Union[Markup, _Mapping]] = ...) -> None: ...
+    indexer_topk_tail: bytes
+    def __init__(self, sequence: _Optional[_Union[_worker_pb2.Sequence, _Mapping]] = ..., text: _Optional[_Union[TextOptions, _Mapping]] = ..., group: _Optional[int] = ..., routed_experts_tail: _Optional[bytes] = ..., markup: _Optional[_Union[Markup, _Mapping]] = ..., indexer_topk_tail: _Optional[bytes] = ...) -> None: ...
 
 class Markup(_message.Message):
     __slots__ = ("reasoning_parser", "tool_call_parser", "opening", "separates_reasoning", "parameter_types_json", "single_call")
@@ -101,7 +103,7 @@ class ToolCall(_message.Message):
     def __init__(self, name: _Optional[str] = ..., arguments: _Optional[str] = ...) -> None: ...
 
 class SampleUpdate(_message.Message):
-    __slots__ = ("handle", "cached_tokens", "logprobs", "spellings", "routed_experts", "queue_seconds", "dp_rank")
+    __slots__ = ("handle", "cached_tokens", "logprobs", "spellings", "routed_experts", "queue_seconds", "dp_rank", "indexer_topk")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
@@ -109,6 +111,7 @@ class SampleUpdate(_message.Message):
     ROUTED_EXPERTS_FIELD_NUMBER: _ClassVar[int]
     QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     DP_RANK_FIELD_NUMBER: _ClassVar[int]
+    INDEXER_TOPK_FIELD_NUMBER: _ClassVar[int]
     handle: int
     cached_tokens: int
     logprobs: _containers.RepeatedCompositeFieldContainer[_worker_pb2.Logprobs]
@@ -116,7 +119,8 @@ class SampleUpdate(_message.Message):
     routed_experts: EncodedRows
     queue_seconds: float
     dp_rank: int
-    def __init__(self, handle: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., logprobs: _Optional[_Iterable[_Union[_worker_pb2.Logprobs, _Mapping]]] = ..., spellings: _Optional[_Iterable[_Union[Spelling, _Mapping]]] = ..., routed_experts: _Optional[_Union[EncodedRows, _Mapping]] = ..., queue_seconds: _Optional[float] = ..., dp_rank: _Optional[int] = ...) -> None: ...
+    indexer_topk: EncodedRows
+    def __init__(self, handle: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., logprobs: _Optional[_Iterable[_Union[_worker_pb2.Logprobs, _Mapping]]] = ..., spellings: _Optional[_Iterable[_Union[Spelling, _Mapping]]] = ..., routed_experts: _Optional[_Union[EncodedRows, _Mapping]] = ..., queue_seconds: _Optional[float] = ..., dp_rank: _Optional[int] = ..., indexer_topk: _Optional[_Union[EncodedRows, _Mapping]] = ...) -> None: ...
 
 class Spelling(_message.Message):
     __slots__ = ("token_id", "utf8", "skipped")

@@ -18,6 +18,9 @@ class FrontSettings:
     stalled_client_timeout: float = option(
         60.0, "Abort a stream whose client has read nothing for this many seconds.", minimum=0.1
     )
+    max_indexer_topk_mib: int = option(
+        2048, "The most `indexer_topk` output, as base64, that a router holds for all requests together.", minimum=1
+    )
     allow_auto_truncate: bool = option(
         False, "Cut a prompt or an output budget that is too long, and do not refuse it."
     )

@@ -42,6 +42,7 @@ class CompletionsDialect:
         if top_count is not None:
             logprobs = LogprobRequest(prompt_start=0 if echo else None, top_count=top_count, spelled=True)
         rows_start = options.read_routed_experts_start(body, model)
+        indexer_topk = options.read_indexer_topk(body, model)
         priority, dp_rank = options.read_priority(body), options.read_dp_rank(body)
         prompts = [
             Prompt(
@@ -51,6 +52,7 @@ class CompletionsDialect:
                 decoding=decoding,
                 logprobs=logprobs,
                 routed_experts_start=rows_start,
+                indexer_topk=indexer_topk,
                 cache_salt=salt,
                 priority=priority,
                 dp_rank=dp_rank,

@@ -62,6 +62,7 @@ class Chat:
             decoding=decoding,
             logprobs=logprobs,
             routed_experts_start=options.read_routed_experts_start(body, model),
+            indexer_topk=options.read_indexer_topk(body, model),
             cache_salt=options.read_cache_salts(body, 1)[0],
             priority=options.read_priority(body),
             dp_rank=options.read_dp_rank(body),

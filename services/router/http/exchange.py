@@ -11,6 +11,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from trunkline.common.settings import Settings
+from trunkline.router import indexer_output
 from trunkline.router.dispatcher import Dispatcher
 from trunkline.router.errors import RequestError
 from trunkline.router.fleet import Fleet
@@ -23,6 +24,7 @@ from trunkline.router.request import GenerationRequest, Model
 DONE = b"data: [DONE]\n\n"
 STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
+_JSON_HEADERS = [(b"content-type", b"application/json")]
 _WRITE_BYTES = 256 * 1024
 _LARGE_REPLY_VALUES = 20_000  # A larger reply is rendered in a thread.
 
@@ -130,6 +132,9 @@ class Exchange:
                     del body, parsed
                     return await self._stream(generation, reply)
                 response = await _whole(generation, reply)
+                if generation.samples[0].indexer_topk is not None:  # Its room stays reserved until it is sent.
+                    await self._send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS})
+                    return await self._write(generation, bytes(response.body), more_body=False)
             await response(self._request.scope, self._request.receive, self._send)
         except Exception as error:
             await self.refuse(_as_request_error(error))
@@ -157,7 +162,7 @@ class Exchange:
                 if data:
                     # This waits only if the client is slow. Its logs grow meanwhile, and its next chunks cover more.
                     self._writing_since = time.monotonic()
-                    await self._send({"type": "http.response.body", "body": bytes(data), "more_body": True})
+                    await self._write(generation, bytes(data), more_body=True)
                     self._writing_since = None
                     if len(data) >= _WRITE_BYTES:
                         await asyncio.sleep(0)
@@ -170,7 +175,17 @@ class Exchange:
             failure = _as_request_error(error)
             self._dispatcher.fail(generation, failure)
             data += reply.failure(failure)
-        await self._send({"type": "http.response.body", "body": bytes(data)})
+        await self._write(generation, bytes(data), more_body=False)
+
+    async def _write(self, generation: Generation, data: bytes, *, more_body: bool) -> None:
+        if generation.samples[0].indexer_topk is not None:
+            for piece in indexer_output.filled_in(data, generation.samples):
+                await self._send({"type": "http.response.body", "body": piece, "more_body": True})
+                if self._writing_since:
+                    self._writing_since = time.monotonic()
+                await asyncio.sleep(0)
+            data = b""
+        await self._send({"type": "http.response.body", "body": data, "more_body": more_body})
 
 
 async def _whole(generation: Generation, reply: Reply) -> Response:

@@ -45,6 +45,7 @@ class NativeDialect:
         logprobs = _read_logprobs(body, model, count)
         salts = options.read_cache_salts(body, count)
         rows_start = options.read_routed_experts_start(body, model)
+        indexer_topk = options.read_indexer_topk(body, model)
         priority, dp_rank = options.read_priority(body), options.read_dp_rank(body)
         prompts = [
             Prompt(
@@ -54,6 +55,7 @@ class NativeDialect:
                 decoding=decodings[index],
                 logprobs=logprobs[index],
                 routed_experts_start=rows_start,
+                indexer_topk=indexer_topk,
                 cache_salt=salts[index],
                 priority=priority,
                 dp_rank=dp_rank,

@@ -8,6 +8,7 @@ import msgspec
 
 from trunkline.common.rpc.worker_pb2 import FINISH_KIND_LENGTH, FINISH_KIND_STOP
 from trunkline.common.token_ids import unpack_ids
+from trunkline.router import indexer_output
 from trunkline.router.log import Cursor, LogprobLog, Sample
 from trunkline.router.request import Model
 
@@ -64,7 +65,7 @@ class NativeView:
             meta["finish_reason"] = _finish_reason(sample)
             meta["num_retractions"] = meta["total_retractions"] = sample.end.finish.preemptions
             meta["e2e_latency"] = sample.ended_at - sample.prompt.arrived_at
-            meta |= routed_experts_fields(sample, self._model)
+            meta |= captured_fields(sample, self._model)
         output = {"text": self._column("text", text), "output_ids": self._column("output_ids", ids), "meta_info": meta}
         if not self._model.has_tokenizer:
             del output["text"]
@@ -110,13 +111,15 @@ def cached_tokens_details(cached_tokens: int) -> dict[str, int] | None:
     return {"device": cached_tokens, "host": 0} if cached_tokens else None
 
 
-def routed_experts_fields(sample: Sample, model: Model) -> dict[str, Any]:
-    if (rows := sample.routed_experts) is None:
-        return {}
-    return {
-        "routed_experts": msgspec.Raw(b"".join((b'"', rows.base64, b'"'))),
-        "routed_experts_shape": [rows.count, *model.routed_experts_row_shape],
-    }
+def captured_fields(sample: Sample, model: Model) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    if (rows := sample.routed_experts) is not None:
+        fields["routed_experts"] = msgspec.Raw(b"".join((b'"', rows.base64, b'"')))
+        fields["routed_experts_shape"] = [rows.count, *model.routed_experts_row_shape]
+    if (pieces := sample.indexer_topk) is not None:
+        fields["indexer_topk"] = indexer_output.placeholder(sample)
+        fields["indexer_topk_shape"] = [pieces.count, *model.indexer_topk_row_shape]
+    return fields
 
 
 def _finish_reason(sample: Sample) -> dict[str, Any]:

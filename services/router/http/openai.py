@@ -15,7 +15,7 @@ from trunkline.router.generation import Generation
 from trunkline.router.http.access import media_type
 from trunkline.router.http.exchange import DONE, event, flat_error, json_response
 from trunkline.router.http.fields import Field, show
-from trunkline.router.http.native_view import cached_tokens_details, routed_experts_fields
+from trunkline.router.http.native_view import cached_tokens_details, captured_fields
 from trunkline.router.http.options import UNSUPPORTED
 from trunkline.router.log import Cursor, Sample
 
@@ -175,7 +175,7 @@ class OpenAIReply:
     def _extensions(self) -> dict[str, Any]:
         first = self._samples[0]
         is_in_choices = self._options.meta_info and self._head["object"] == "chat.completion"
-        fields = {} if is_in_choices else routed_experts_fields(first, self._model)
+        fields = {} if is_in_choices else captured_fields(first, self._model)
         if self._options.cached_tokens_details:
             fields["cached_tokens_details"] = cached_tokens_details(first.cached_tokens)
         return {"sglext": fields} if fields else {}

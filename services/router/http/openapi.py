@@ -39,7 +39,7 @@ _SAMPLING = _object(
     object="logit_bias",
 )
 _REQUEST = _object(
-    boolean="stream return_routed_experts",
+    boolean="stream return_routed_experts return_indexer_topk",
     integer="priority routed_experts_start_len routed_dp_rank",
     string_array="rid cache_salt extra_key",
     object="session_params",

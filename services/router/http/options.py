@@ -19,7 +19,6 @@ UNSUPPORTED = {
     "prompt_embeds": "embeddings as input",
     "lora_path": "LoRA adapters",
     "return_hidden_states": "hidden states",
-    "return_indexer_topk": "indexer outputs",
     "custom_logit_processor": "custom logit processors",
     "logits_processors": "custom logit processors",
     "use_beam_search": "beam search",
@@ -194,6 +193,14 @@ def read_priority(body: Field) -> int:
 
 def read_dp_rank(body: Field) -> int | None:
     return body["routed_dp_rank"].integer(body["data_parallel_rank"].integer(None, 0, 2**31), 0, 2**31)
+
+
+def read_indexer_topk(body: Field, model: Model) -> bool:
+    if (is_wanted := body["return_indexer_topk"].boolean()) and not model.indexer_topk_row_shape:
+        body["return_indexer_topk"].refuse(
+            "needs a model with an indexer and a server started with --enable-return-indexer-topk"
+        )
+    return is_wanted
 
 
 def read_routed_experts_start(body: Field, model: Model) -> int | None:

@@ -100,6 +100,7 @@ class Executor:
             sampling_defaults=sampling_defaults(generation),
             weight_bytes=outline.bytes,
             experts=max((moe.shape.experts for moe in self._model.expert_layers), default=0),
+            indexer_topk_shape=_indexer_shape(builder) if settings.enable_return_indexer_topk else (),
         )
 
     def cache_budget(self) -> int:
@@ -145,7 +146,7 @@ class Executor:
 
     def _capture_graphs(self) -> None:
         settings, limits = self.settings, self._limits
-        if settings.disable_cuda_graph:
+        if settings.disable_cuda_graph or settings.enable_return_indexer_topk:  # Only eager steps capture choices.
             return
         if not holds_for_all(self._kernels.graph_safe):
             log.warning("Running without CUDA graphs, because a chosen kernel waits for the device")
@@ -155,6 +156,12 @@ class Executor:
         self._runner.capture(
             [] if settings.disable_decode_cuda_graph else decode, [] if settings.disable_prefill_cuda_graph else mixed
         )
+
+
+def _indexer_shape(builder: Builder) -> tuple[int, int]:
+    if not builder.indexer_widths:
+        raise StartupError("--enable-return-indexer-topk: this model has no indexer")
+    return len(builder.indexer_widths), builder.indexer_widths[0]
 
 
 def _routes_entry(model: Decoder) -> PagedState:

@@ -19,6 +19,7 @@ class PendingStep:
     routes: Tensor | None  # [layers, tokens, top_k]
     routes_entry: PagedState | None  # Set if the scheduler keeps routes.
     counted_layers: list[int]  # The layers whose distinct experts are reported.
+    indexer_topk: Tensor | None
     lost_peer: Tensor | None
     ended: torch.cuda.Event | None
 
@@ -31,6 +32,8 @@ class PendingStep:
         if self.lost_peer is not None and self.lost_peer.item():
             raise RuntimeError("A rank did not come to an all-reduce in time")
         result = StepResult(self.tokens.tolist(), scores_by_slot(self.sample_scores), scores_by_slot(self.chunk_scores))
+        if self.indexer_topk is not None:
+            result.indexer_topk = self.indexer_topk.numpy()
         if self.routes is not None:
             routes = self.routes.numpy()
             if self.routes_entry:

@@ -44,6 +44,7 @@ class _Unsampled(NamedTuple):
     size: int
     draw: _DecodeGraphs | tuple[Tensor, Tensor]  # Graphs, or the slots and positions of the rows of logits.
     chunk_scores: list[PendingScores]
+    indexer_topk: Tensor | None = None
 
 
 def _bucket(sizes: list[int], tokens: int) -> int | None:
@@ -87,10 +88,11 @@ class Runner:
         else:
             batch, hidden = self._run_model(plans, tokens)
             chunk_scores = self._score_chunks(plan, hidden)
-            self._step = _Unsampled(plan, len(hidden), self._sampled_logits(plan, batch, hidden), chunk_scores)
+            chosen = download(torch.stack(batch.indexer_topk, dim=1)) if batch.indexer_topk else None
+            self._step = _Unsampled(plan, len(hidden), self._sampled_logits(plan, batch, hidden), chunk_scores, chosen)
 
     def sample(self, masks: TokenMasks | None, failure: Tensor | None) -> PendingStep:
-        plan, size, draw, chunk_scores = self._step
+        plan, size, draw, chunk_scores, indexer_topk = self._step
         sampled = plan.decode_slots + [chunk.slot for chunk in plan.chunks if chunk.samples]
         if masks:
             self._sampler.write_masks(masks)
@@ -107,6 +109,7 @@ class Runner:
             routes=routes.download(size, token_count(plan)) if routes.entry or counted_layers else None,
             routes_entry=routes.entry,
             counted_layers=counted_layers,
+            indexer_topk=indexer_topk,
             lost_peer=None if failure is None else download(failure),
             ended=torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None,
         )
@@ -147,6 +150,8 @@ class Runner:
         self._write(plans, size or tokens)
         if size is None:
             batch = self._batch(plan, tokens)
+            if plan.indexer_tokens:
+                batch.indexer_tokens = upload(plan.indexer_tokens, torch.int64, self._device)
             return batch, self._model(batch)
         graph, captured, hidden = self._mixed_graphs[size]
         batch = dataclasses.replace(captured, decodes=len(plan.decode_slots), spans=spans_of(plan))

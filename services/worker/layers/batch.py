@@ -35,6 +35,8 @@ class Batch:
     spans: list[Span]
     state: Mapping[str, PagedTensor]
     graph_break: Callable[[Work], None] | None = None
+    indexer_tokens: Tensor | None = None
+    indexer_topk: list[Tensor] = field(default_factory=list)  # Each indexer adds its choices for those tokens.
     _memo: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
     def once(self, key: Hashable, compute: Callable[[], Any]) -> Any:

@@ -44,6 +44,7 @@ class Builder:
     dtype: torch.dtype
     device: torch.device
     states: list[PagedState | RecurrentState] = field(default_factory=list)
+    indexer_widths: list[int] = field(default_factory=list)  # How many rows each indexer chooses.
     _shared: dict[Hashable, Tensor] = field(default_factory=dict)
 
     def op(self, kind: type[OpT], *, most_tokens: int | None = None, **shapes: Any) -> OpT:

@@ -54,6 +54,7 @@ class Indexer:
     def __init__(self, builder: Builder, config: Config, name: str, tokens_per_row: int) -> None:
         self.heads, self.width = config.size("index_n_heads"), config.size("index_head_dim")
         self.top_k = config.size("index_topk")
+        builder.indexer_widths.append(self.top_k)
         latent, hidden = Cut.whole(config.size("q_lora_rank")), Cut.whole(config.size("hidden_size"))
         self.query = Linear(builder, latent, [(f"{name}.wq_b", Cut.whole(self.heads * self.width))])
         # The published scores also have a constant factor, which cannot change their order.
@@ -74,4 +75,7 @@ class Indexer:
         )
 
     def select(self, x: Tensor, query: Tensor, keys: PagedRows, batch: Batch) -> Tensor:
-        return self._select(query, self._head_weights(x), keys, step_plan(self._select, batch))
+        chosen = self._select(query, self._head_weights(x), keys, step_plan(self._select, batch))
+        if batch.indexer_tokens is not None:
+            batch.indexer_topk.append(chosen[batch.indexer_tokens])
+        return chosen

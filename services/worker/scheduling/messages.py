@@ -27,6 +27,7 @@ class Request(msgspec.Struct, kw_only=True):
     logprobs_start: int | None = None
     routed_experts_start: int | None = None
     reported_routed_experts: RowRun | None = None
+    indexer_topk_start: int | None = None
     cache_salt: str = ""
     priority: int = 0
     grammar: str = ""
@@ -63,6 +64,7 @@ class Update(msgspec.Struct, array_like=True):
     finish: Finish | None = None
     queue_seconds: float = 0.0
     dp_rank: int | None = None  # The front fills it in.
+    indexer_topk: RowRun | None = None
 
 
 class PrefixChanges(msgspec.Struct, array_like=True):

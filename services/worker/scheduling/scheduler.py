@@ -13,6 +13,7 @@ from trunkline.common.settings import Settings
 from trunkline.worker.grammar.matcher import Matcher
 from trunkline.worker.scheduling.cache import Cache
 from trunkline.worker.scheduling.host_rows import host_rows
+from trunkline.worker.scheduling.indexer_rows import IndexerRows
 from trunkline.worker.scheduling.messages import Finish, Load, LogprobRun, Output, Request
 from trunkline.worker.scheduling.queue import WaitingQueue
 from trunkline.worker.scheduling.sequence import Sequence
@@ -30,12 +31,13 @@ class Step:
 
 
 class Scheduler:
-    def __init__(self, layout: CacheLayout, settings: Settings) -> None:
+    def __init__(self, layout: CacheLayout, settings: Settings, indexer_topk_shape: tuple[int, ...] = ()) -> None:
         self._chunk_tokens = layout.chunk_tokens
         self._page_size = layout.grain.hashed
         is_one_of_many = bool(settings.redis_url) or settings.dp_size * settings.attn_dp_size > 1
         self._cache = Cache(layout, not settings.disable_radix_cache, reports_prefixes=is_one_of_many)
         self._host_rows = host_rows(layout.pools)
+        self._indexer_rows = IndexerRows(indexer_topk_shape) if indexer_topk_shape else None
         self._waiting = WaitingQueue(settings.schedule_policy, self._cache)
         self._running: dict[int, Sequence] = {}  # In order of admission.
         self._prefilling: list[Sequence] = []  # The running ones with known tokens still to plan.
@@ -80,6 +82,8 @@ class Scheduler:
             if not self._outranked() and (step := self._try_plan()):
                 self._steps_planned = step.number
                 self._in_flight.append(step)
+                if self._indexer_rows:
+                    self._indexer_rows.ask(step.decodes, step.chunks, step.plan)
                 return step.plan
             # Retiring may make room. If not, it leaves every log complete, so that any sequence can be preempted.
             if self._in_flight:
@@ -98,6 +102,8 @@ class Scheduler:
         step = self._in_flight.popleft()
         for name, rows in self._host_rows.items():
             rows.write(step.decodes, step.chunks, result.captured[name])
+        if self._indexer_rows:
+            self._indexer_rows.report(result, self._output)
         tokens = iter(result.tokens)
         for sequence, token in zip(step.decodes, tokens, strict=False):
             sequence.settled += 1
@@ -136,7 +142,8 @@ class Scheduler:
     def _plan_chunks(self, step: Step) -> None:
         budget = self._chunk_tokens
         for sequence in self._prompts_by_priority(step.plan):
-            start, end = sequence.planned, self._cache.chunk_end(sequence, budget)
+            most = self._indexer_rows.chunk_budget(sequence, step.chunks, budget) if self._indexer_rows else budget
+            start, end = sequence.planned, self._cache.chunk_end(sequence, most)
             if not self._cache.has_room([(sequence, end)]):
                 break
             self._cache.grow(sequence, end, step.plan)

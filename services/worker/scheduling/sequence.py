@@ -46,6 +46,7 @@ class Sequence:
         self.first_row = earlier.start if earlier else self.next_row
         # Those from `first_row` to `next_row`, to be replayed if it is computed again.
         self.reported_rows = bytearray(earlier.values if earlier else b"")
+        self.next_indexer_row = request.indexer_topk_start
         self.wants_details = request.logprobs is not None or self.next_row is not None
 
         # Set anew each time that it takes a slot.
@@ -59,9 +60,10 @@ class Sequence:
 
     @property
     def reuse_limit(self) -> int:
-        """The first position that must run, since its logits are needed."""
+        """The first position that must run, since its logits or its indexer choices are needed."""
         unscored = self.next_scored < self.request.prompt_length
-        return (self.next_scored if unscored else len(self.tokens)) - 1
+        limit = (self.next_scored if unscored else len(self.tokens)) - 1
+        return limit if self.next_indexer_row is None else min(limit, self.next_indexer_row)
 
     def take_chunk(self, end: int) -> Chunk:
         """Plans the known tokens before `end`."""

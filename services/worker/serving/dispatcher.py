@@ -54,7 +54,7 @@ class Dispatcher:
         return bool(self._owners) or any(lane.has_backlog for lane in self._lanes)
 
     def open_lane(self) -> Lane:
-        lane = Lane(self.engine.routed_experts)
+        lane = Lane(self.engine.routed_experts, self.engine.facts.indexer_topk_shape)
         self._lanes.add(lane)
         return lane
 

@@ -1,6 +1,7 @@
 """One caller's stream: its open sequences, and the bounded messages that wait to be sent to it."""
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import Iterator
 
@@ -8,6 +9,7 @@ import grpc
 import numpy as np
 
 from trunkline.common.rpc import worker_pb2
+from trunkline.worker.scheduling.indexer_rows import VALUE_BYTES
 from trunkline.worker.scheduling.messages import Finish, LogprobRun, RowRun, Update
 from trunkline.worker.state import PagedState
 
@@ -22,10 +24,11 @@ _FINISH_KINDS = {
 
 
 class Lane:
-    def __init__(self, routed_experts: PagedState | None) -> None:
+    def __init__(self, routed_experts: PagedState | None, indexer_topk_shape: tuple[int, ...] = ()) -> None:
         self.open: dict[int, int] = {}  # The engine's id of each handle.
         self.ending: tuple[grpc.StatusCode, str] | None = None
         self._routed_experts = routed_experts
+        self._indexer_topk_shape = indexer_topk_shape
         self._input_ended = False
         self._backlog: deque[tuple[worker_pb2.WorkerOutput, int]] = deque()
         self._backlog_bytes = 0
@@ -51,7 +54,7 @@ class Lane:
                 entry(handle).queue_seconds = update.queue_seconds
                 if update.dp_rank is not None:
                     entry(handle).dp_rank = update.dp_rank
-            for piece, piece_bytes in self._pieces(update):
+            for field, piece, piece_bytes in self._pieces(update):
                 # The pieces of one run are full but for the last, so two of them never meet in a message.
                 if size and size + piece_bytes > PIECE_BYTES:
                     self._queue(message)
@@ -59,7 +62,7 @@ class Lane:
                 if isinstance(piece, worker_pb2.Logprobs):
                     entry(handle).logprobs.append(piece)
                 else:
-                    entry(handle).routed_experts.CopyFrom(piece)
+                    getattr(entry(handle), field).CopyFrom(piece)
                 size += piece_bytes
         message.handles.extend(handles)
         message.token_ids.extend(token_ids)
@@ -99,11 +102,13 @@ class Lane:
             self._backlog.clear()
             self.end(grpc.StatusCode.RESOURCE_EXHAUSTED, "The caller reads its output too slowly")
 
-    def _pieces(self, update: Update) -> Iterator[tuple[worker_pb2.Logprobs | worker_pb2.Rows, int]]:
+    def _pieces(self, update: Update) -> Iterator[tuple[str, worker_pb2.Logprobs | worker_pb2.Rows, int]]:
         for run in update.logprobs:
-            yield from _logprob_pieces(run)
-        if update.routed_experts and self._routed_experts:
-            yield from _row_pieces(update.routed_experts, self._routed_experts)
+            yield from (("logprobs", *piece) for piece in _logprob_pieces(run))
+        if update.routed_experts and (entry := self._routed_experts):
+            yield from _row_pieces("routed_experts", update.routed_experts, entry.shape, entry.value_bytes)
+        if update.indexer_topk:
+            yield from _row_pieces("indexer_topk", update.indexer_topk, self._indexer_topk_shape, VALUE_BYTES)
 
 
 def _logprob_pieces(run: LogprobRun) -> Iterator[tuple[worker_pb2.Logprobs, int]]:
@@ -123,18 +128,20 @@ def _logprob_pieces(run: LogprobRun) -> Iterator[tuple[worker_pb2.Logprobs, int]
         yield piece, (stop - first) * position_bytes
 
 
-def _row_pieces(run: RowRun, entry: PagedState) -> Iterator[tuple[worker_pb2.Rows, int]]:
-    row_bytes = entry.bytes
+def _row_pieces(
+    field: str, run: RowRun, shape: tuple[int, ...], value_bytes: int
+) -> Iterator[tuple[str, worker_pb2.Rows, int]]:
+    row_bytes = math.prod(shape) * value_bytes
     for first, stop in _spans(run.count, row_bytes):
         values = run.values[first * row_bytes : stop * row_bytes]
         piece = worker_pb2.Rows(
             start=run.start + first,
             count=stop - first,
-            row_shape=entry.shape,
-            value_bytes=entry.value_bytes,
+            row_shape=shape,
+            value_bytes=value_bytes,
             values=values,
         )
-        yield piece, len(values)
+        yield field, piece, len(values)
 
 
 def _spans(count: int, item_bytes: int) -> Iterator[tuple[int, int]]:

@@ -67,6 +67,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             eos_token_ids=facts.eos_token_ids,
             sampling_defaults=facts.sampling_defaults,
             routed_experts_row_shape=engine.routed_experts.shape if engine.routed_experts else (),
+            indexer_topk_row_shape=facts.indexer_topk_shape,
             weight_version=engine.settings.weight_version,
             page_size=engine.settings.page_size,
         )

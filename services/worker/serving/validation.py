@@ -57,6 +57,10 @@ def checked_request(sequence_id: int, sequence: worker_pb2.Sequence, engine: Rea
         _require(request.routed_experts_start <= prompt_length + output_length, "routed_experts_start is past the end")
     if sequence.reported_routed_experts:
         request.reported_routed_experts = _reported_rows(sequence, engine)
+    if sequence.HasField("indexer_topk_start"):
+        request.indexer_topk_start = sequence.indexer_topk_start
+        _require(bool(engine.facts.indexer_topk_shape), "indexer choices need --enable-return-indexer-topk")
+        _require(request.indexer_topk_start < prompt_length + output_length, "indexer_topk_start is past the end")
     return request
 
 

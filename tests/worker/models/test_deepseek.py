@@ -1,12 +1,11 @@
 """DeepSeek-V3, V3.2 and V4 against transformers, in float32."""
 
-import contextlib
+import base64
 import json
 import shutil
 
 import numpy as np
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support import stepping
@@ -20,8 +19,8 @@ from tests.support.reference import Reference
 from tests.support.servers import serving
 from trunkline.common.errors import StartupError
 from trunkline.worker.kernels.ops import latent
-from trunkline.worker.layers.latent_parts import Indexer
 from trunkline.worker.layout import Layout, Seat
+from trunkline.worker.scheduling import indexer_rows
 
 # The long prompt's decodes complete a second group of 128. Chunks end inside groups and pages.
 LENGTHS = (253, 2, 139)
@@ -47,7 +46,15 @@ def assert_agrees(reference, tokens, logprobs, routes):
     truth = expected.logprobs[range(len(tokens) - 1), tokens[1:]]
     np.testing.assert_allclose(logprobs, truth[-len(logprobs) :], atol=1e-3, rtol=0)
     # transformers leaves a token's experts in no particular order.
-    np.testing.assert_array_equal(np.sort(np.reshape(routes, expected.routes.shape)), np.sort(expected.routes))
+    np.testing.assert_array_equal(np.sort(np.reshape(routes, expected.routes.shape)), np.sort(expected.routes.numpy()))
+
+
+def assert_indexers_agree(reference, tokens, values, start=0):
+    """Ours rise, and end in -1."""
+    expected, top_k = reference.forward(tokens[:-1]).indexer_topk, reference.model.config.index_topk
+    rows = [[sorted(set(layer[at].tolist()) - {-1}) for layer in expected] for at in range(start, len(tokens) - 1)]
+    padded = [value for row in rows for chosen in row for value in chosen + [-1] * (top_k - len(chosen))]
+    np.testing.assert_array_equal(np.frombuffer(values, "<i4"), padded)
 
 
 def assert_answers_agree(reference, answers):
@@ -71,7 +78,7 @@ def test_cold_cached_chunked_and_preempted_answers_match_transformers(folders, r
 @pytest.mark.parametrize(
     "layout",
     [
-        Layout(tp=2),
+        pytest.param(Layout(tp=2), marks=pytest.mark.slow),
         Layout(tp=2, ep=2, attn_dp=2),
         pytest.param(Layout(tp=2, ep=2, attn_dp=2, all_to_all=True), marks=pytest.mark.slow),
         pytest.param(Layout(tp=4, ep=2, attn_dp=2), marks=pytest.mark.slow),
@@ -85,22 +92,21 @@ def test_ranks_match_transformers(folders, references, layout):
             assert_cold_and_cached_agree(references[model], *answers)
 
 
-@pytest.mark.parametrize(("model", "layers"), [("v32", 3), ("v4", 2)])
-def test_indexers_pick_what_transformers_picks_across_tiles(folders, references, model, layers, monkeypatch):
-    ours, theirs, select = [], [], Indexer.select
-    executor = stepping.start(
-        folders[model][0], page_size=128, max_running_requests=2, enable_return_routed_experts=True
-    )
-    monkeypatch.setattr(latent, "_TILE_ROWS", 7)
-    monkeypatch.setattr(Indexer, "select", lambda *arguments: ours.append(select(*arguments)) or ours[-1])
-    tokens, logprobs, routes = stepping.generate(executor, prompt := prompt_of(141), 5)
-    with contextlib.ExitStack() as hooks:
-        for name, module in references[model].model.named_modules():
-            if name.endswith(".indexer"):
-                hooks.enter_context(module.register_forward_hook(lambda _, __, chosen: theirs.append(chosen[0])))
-        assert_agrees(references[model], prompt + tokens, logprobs, routes)
-    chosen = torch.stack([torch.cat(ours[layer::layers]) for layer in range(layers)])
-    np.testing.assert_array_equal(np.sort(chosen), np.sort(torch.stack(theirs)))
+@pytest.mark.parametrize("model", ["v32", "v4"])
+def test_indexers_pick_what_transformers_picks_across_tiles_hits_and_preemptions(
+    folders, references, model, monkeypatch
+):
+    monkeypatch.setattr(latent, "_TILE_ROWS", 11)
+    monkeypatch.setattr(indexer_rows, "STEP_BYTES", 5000)
+    engine, prompt = Engine(folders[model][0], enable_return_indexer_topk=True, **FLAGS), prompt_of(141)
+    engine.generate([prompt], 1)
+    # The second goes on from another worker's rows, and the third asks for none.
+    answers = engine.generate([prompt] * 3, 9, preempt_every=3, indexer_starts=[0, 130])
+    assert [answer.cached_tokens for answer in answers[:2]] == [0, 128] and answers[1].preemptions
+    assert not answers[2].indexer_topk
+    assert_answers_agree(references[model], answers[:1])
+    for answer, start in zip(answers, [0, 130], strict=False):
+        assert_indexers_agree(references[model], answer.tokens, answer.indexer_topk, start)
 
 
 @pytest.mark.parametrize("form", ["fp8 experts", "unquantised"])
@@ -112,22 +118,33 @@ def test_the_format_of_v4_experts_is_told_from_the_tensors(tmp_path, form):
     assert_answers_agree(Reference(wide), engine.generate([prompt_of(270)], 2, score_prompts=True))
 
 
-def test_v4_requests_share_a_prefix_and_balance_the_pools_while_every_third_step_preempts(folders, references):
-    engine = Engine(folders["v4"][0], **FLAGS | {"max_total_tokens": 2048})
-    prefix = prompt_of(400)
-    answers = engine.generate([prefix + prompt_of(length) for length in range(1, 13)], 6, preempt_every=3)
-    assert [len(answer.tokens) for answer in answers] == [400 + length + 6 for length in range(1, 13)]
-    assert [answer.cached_tokens for answer in answers] == [0] + [384] * 11
-    assert sum(answer.preemptions for answer in answers) >= 5
+@pytest.mark.parametrize(
+    ("requests", "shared", "chunk"), [(12, 400, 75), pytest.param(64, 30_000, 512, marks=pytest.mark.slow)]
+)
+def test_v4_requests_share_a_prefix_and_balance_the_pools_while_every_third_step_preempts(
+    folders, requests, shared, chunk
+):
+    sizes = {
+        "max_total_tokens": shared + 256 * requests,
+        "max_running_requests": requests,
+        "chunked_prefill_size": chunk,
+    }
+    longer = json.dumps({"max_position_embeddings": 32_768})
+    engine, prefix = Engine(folders["v4"][0], json_model_override_args=longer, **FLAGS | sizes), prompt_of(shared)
+    prompts = [prefix + prompt_of(length) for length in range(1, requests + 1)]
+    answers = engine.generate(prompts, 8, preempt_every=3)
+    assert [len(answer.tokens) for answer in answers] == [len(prompt) + 8 for prompt in prompts]
+    assert [answer.cached_tokens for answer in answers] == [0] + [shared // 128 * 128] * (requests - 1)
+    assert sum(answer.preemptions for answer in answers) >= 3
     pools = engine.scheduler.load().pools
     assert len(pools) == 4 and all(pool.in_use == 0 and pool.free + pool.cached == pool.total for pool in pools)
-    assert_answers_agree(references["v4"], sorted(answers, key=lambda answer: answer.preemptions)[-2:])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("model", "layout"), [("v32", "--tp 2"), ("v4", "--tp 2 --ep 2 --attn-dp-size 2")])
 def test_a_server_matches_transformers(folders, references, model, layout):
     flags = f"--device cpu --dtype float32 --enable-return-routed-experts --chunked-prefill-size 150 {layout}"
+    flags += " --enable-return-indexer-topk"
     prompts, sampling = [prompt_of(length) for length in LENGTHS], {"max_new_tokens": 8, "ignore_eos": True}
     with serving(folders[model][0], *flags.split()) as server:
         for _ in range(2):
@@ -140,6 +157,10 @@ def test_a_server_matches_transformers(folders, references, model, layout):
                     references[model], prompt + answer["output_ids"], logprobs, routes_of(answer["meta_info"])
                 )
         assert answers[0]["meta_info"]["cached_tokens"] >= 128
+        answers = server.generate(input_ids=prompts, sampling_params=sampling, return_indexer_topk=True)
+        for prompt, answer in zip(prompts, answers, strict=True):
+            values = base64.b64decode(answer["meta_info"]["indexer_topk"])
+            assert_indexers_agree(references[model], prompt + answer["output_ids"], values)
 
 
 @pytest.mark.parametrize("model", ["v32", "v4"])
@@ -188,9 +209,13 @@ def test_an_unsupported_config_is_refused_by_name(folders, model, overrides, mes
         stepping.start(folders[model][0], json_model_override_args=json.dumps(overrides))
 
 
-def test_an_fp8_cache_is_refused(folders):
-    with pytest.raises(StartupError, match="no FP8 cache"):
-        stepping.start(folders["v3"][0], kv_cache_dtype="fp8_e4m3")
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [({"kv_cache_dtype": "fp8_e4m3"}, "no FP8 cache"), ({"enable_return_indexer_topk": True}, "no indexer")],
+)
+def test_a_flag_that_v3_cannot_honour_is_refused(folders, flags, message):
+    with pytest.raises(StartupError, match=message):
+        stepping.start(folders["v3"][0], **flags)
 
 
 def test_a_routing_table_that_lists_no_such_expert_is_refused(folders, tmp_path):

@@ -45,7 +45,8 @@ class Engine:
             logger.warning("The cache limits a sequence to %d tokens", layout.max_sequence_length)
         grammars = Grammars.load(settings, facts.vocab_size, facts.eos_token_ids)
         self._groups = [
-            Group(Scheduler(layout, settings), grammars, facts.vocab_size) for _ in range(settings.attn_dp_size)
+            Group(Scheduler(layout, settings, facts.indexer_topk_shape), grammars, facts.vocab_size)
+            for _ in range(settings.attn_dp_size)
         ]
         self._team = Team(executor, followers)
         self._front = front

@@ -1,0 +1,45 @@
+"""The indexers' choices. At up to half a megabyte a token they are too large to cache, so they are only passed on."""
+
+import math
+from collections import deque
+
+from trunkline.worker.scheduling.messages import Output, RowRun
+from trunkline.worker.scheduling.sequence import Sequence
+from trunkline.worker.step import StepPlan, StepResult
+
+VALUE_BYTES = 4
+STEP_BYTES = 32 << 20  # Chunks are cut to about this much, so that copying it does not hold up the next step.
+
+
+class IndexerRows:
+    def __init__(self, row_shape: tuple[int, ...]) -> None:
+        self._step_rows = STEP_BYTES // (math.prod(row_shape) * VALUE_BYTES)
+        self._in_flight: deque[list[tuple[Sequence, int, int]]] = deque()
+
+    def chunk_budget(self, sequence: Sequence, planned: list[tuple[Sequence, int, int]], budget: int) -> int:
+        """`planned` are the step's chunks so far."""
+        if sequence.next_indexer_row is None:
+            return budget
+        taken = sum(end - start for other, start, end in planned if other.next_indexer_row is not None)
+        return min(budget, max(1, sequence.next_indexer_row - sequence.planned + self._step_rows - taken))
+
+    def ask(self, decodes: list[Sequence], chunks: list[tuple[Sequence, int, int]], plan: StepPlan) -> None:
+        """Asks a step that has just been planned for the rows that no earlier one gave."""
+        runs, token = [], 0
+        for sequence, start, end in [*((each, each.planned - 1, each.planned) for each in decodes), *chunks]:
+            first, stop = sequence.next_indexer_row, min(end, sequence.max_length - 1)
+            if first is not None and first < stop:
+                plan.indexer_tokens += range(token + first - start, token + stop - start)
+                runs.append((sequence, first, stop - first))
+                sequence.next_indexer_row = stop
+            token += end - start
+        self._in_flight.append(runs)
+
+    def report(self, result: StepResult, output: Output) -> None:
+        row = 0
+        for sequence, start, count in self._in_flight.popleft():
+            assert result.indexer_topk is not None
+            if not sequence.finished:
+                values = result.indexer_topk[row : row + count].tobytes()
+                output.update(sequence.id).indexer_topk = RowRun(start, count, values)
+            row += count

@@ -1,0 +1,59 @@
+"""Through overlap, stops and preemption, a sequence is told each position's indexer row once, and no other's."""
+
+import random
+from collections import defaultdict
+
+import numpy as np
+import pytest
+
+from tests.support.simulated_executor import fingerprints
+from tests.worker.scheduling.harness import Harness
+from trunkline.worker.scheduling import indexer_rows
+from trunkline.worker.scheduling.scheduler import Scheduler
+from trunkline.worker.step import SamplingSettings
+
+STEP_ROWS = 6
+
+
+class IndexingHarness(Harness):
+    """A row is the fingerprint of its prefix."""
+
+    def __init__(self, model, **flags):
+        super().__init__(model, **flags)
+        self.scheduler = Scheduler(self.layout, self.settings, (1, 2))
+        self.rows = defaultdict(list)
+
+    def retire(self):
+        plan, slots = self.in_flight[0].plan, self.executor.slots
+        result = self.in_flight.popleft().result()
+        prints = [slots[slot].prints[slots[slot].length] for slot in plan.decode_slots]
+        for chunk in plan.chunks:
+            prints += slots[chunk.slot].prints[chunk.start + 1 :][: len(chunk.token_ids)]
+        assert len(plan.indexer_tokens) <= STEP_ROWS + len(plan.decode_slots) + len(plan.chunks)
+        result.indexer_topk = np.array(prints, np.int64)[plan.indexer_tokens].view(np.int32).reshape(-1, 1, 2)
+        self.scheduler.retire(result)
+        for number, update in self.scheduler._output.updates.items():
+            if run := update.indexer_topk:
+                self.rows[number] += enumerate(np.frombuffer(run.values, np.int64).tolist(), run.start)
+
+
+@pytest.mark.parametrize("model", ["full", "compressed"])
+def test_each_row_is_reported_once(model, monkeypatch):
+    monkeypatch.setattr(indexer_rows, "STEP_BYTES", STEP_ROWS * 8)
+    rng, harness = random.Random(0), IndexingHarness(model, max_total_tokens=120)
+    for _ in range(40):
+        harness.submit(
+            list(range(rng.randint(10, 40))),
+            rng.choice([0, 1, 50]),
+            indexer_topk_start=rng.choice([None, 0, 9]),
+            sampling=SamplingSettings(seed=rng.randrange(3), stop_token_ids=(7,)),
+            priority=rng.randrange(2),
+        )
+        for _ in range(rng.choice([0, 20])):
+            harness.advance()
+    harness.drain()
+    assert sum(log.finish.preemptions for log in harness.logs) > 3
+    for number, log in enumerate(harness.logs):
+        start = log.request.indexer_topk_start
+        expected = [] if start is None else list(enumerate(fingerprints(log.tokens)[1:-1]))[start:]
+        assert harness.rows[number] == expected
