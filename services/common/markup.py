@@ -8,6 +8,7 @@ CALL, END_CALL = "<tool_call>", "</tool_call>"
 FUNCTION, END_FUNCTION = "<function=", "</function>"
 PARAMETER, END_PARAMETER = "<parameter=", "</parameter>"
 GRANITE_CALLS = "<|tool_call|>"
+REMINDER = "latest_reminder"  # A role that DeepSeek-V4 has.
 
 START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 HARMONY_ENDS = END, _, _ = "<|end|>", "<|call|>", "<|return|>"

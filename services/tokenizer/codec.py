@@ -1,7 +1,9 @@
 """Texts and conversations to token ids, and back."""
 
+import functools
 import json
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from trunkline.common.rpc import tokenizer_pb2 as pb
@@ -9,7 +11,7 @@ from trunkline.common.settings import Settings
 from trunkline.common.token_ids import pack_ids, unpack_ids
 from trunkline.common.tokenizer_files import load_with_transformers, locate_tokenizer
 from trunkline.tokenizer.chat import ChatTemplate
-from trunkline.tokenizer.formats import Formats
+from trunkline.tokenizer.formats import Formats, model_type
 from trunkline.tokenizer.planner import Planner
 
 _END_CHARACTERS = 256  # Of a prompt: enough to show whether it opens reasoning.
@@ -29,6 +31,12 @@ class Codec:
         self._planner = Planner(self._formats, directory, settings)
         # The first call clears any padding and truncation that the files set, which threads must not race to do.
         self._tokenize_whole(["Hello"], add_special_tokens=True)
+        self._deepseek = None
+        if (kind := model_type(directory)) in ("deepseek_v32", "deepseek_v4") and not self._template.source:
+            from trunkline.tokenizer.deepseek import DeepSeekEncoding  # It loads 38 MB of native code.
+
+            arguments = json.loads(settings.default_chat_template_kwargs)
+            self._deepseek = DeepSeekEncoding(self._tokenizer.backend_tokenizer, arguments, is_v4=kind == "deepseek_v4")
 
     def describe(self) -> pb.TokenizerDescription:
         bos, eos = self._tokenizer.bos_token_id, self._tokenizer.eos_token_id
@@ -43,15 +51,16 @@ class Codec:
         conversation, ends = request.conversation, request.prompt_ends
         starts_turn, continued_text = ends.start_turns, ""
         if request.HasField("conversation"):
-            texts, starts_turn = [self._template.render(conversation)], not conversation.continue_final_message
+            texts, prompts = self._encode_chat(conversation, request.max_tokens)
+            starts_turn = not conversation.continue_final_message
             continued_text = "" if starts_turn else json.loads(conversation.messages_json)[-1]["content"]
-            prompts = self._tokenize(texts, False, request.max_tokens)
         elif request.HasField("prompt_ends"):
             texts = list(self.decode(pb.DecodeRequest(ids=ends.ids)).texts)
             prompts = [[] for _ in texts]
         else:
             texts = list(request.texts.texts)
-            prompts = self._tokenize(texts, not request.omit_special_tokens, request.max_tokens)
+            whole = functools.partial(self._tokenize_whole, add_special_tokens=not request.omit_special_tokens)
+            prompts = self._tokenize(texts, whole, request.max_tokens)
         reply, limit = pb.EncodeReply(), request.max_tokens or None
         for text, ids in zip(texts, prompts, strict=True):
             opening: Any = self._formats.opening(
@@ -70,16 +79,26 @@ class Codec:
         options["clean_up_tokenization_spaces"] = False
         return pb.DecodeReply(texts=[self._tokenizer.decode(unpack_ids(ids), **options) for ids in request.ids])
 
-    def _tokenize(self, texts: list[str], add_special_tokens: bool, max_tokens: int) -> list[list[int]]:
+    def _encode_chat(self, conversation: pb.Conversation, max_tokens: int) -> tuple[list[str], list[list[int]]]:
+        """The text that shows the prompt's opening, and its ids."""
+        if (encoding := self._deepseek) is None:
+            texts = [self._template.render(conversation)]
+            return texts, self._tokenize(texts, lambda cut: self._tokenize_whole(cut, False), max_tokens)
+        text, special, opening = encoding.render(conversation)
+        return [opening], self._tokenize([text], lambda cut: [encoding.tokenize(special, *cut)], max_tokens)
+
+    def _tokenize(
+        self, texts: list[str], whole: Callable[[list[str]], list[list[int]]], max_tokens: int
+    ) -> list[list[int]]:
         """Reads no further into a text than it takes to pass `max_tokens`, as a megabyte costs about a second."""
         enough = max_tokens + _UNSETTLED_TOKENS
         size = enough * _CHARACTERS_PER_TOKEN if max_tokens else sys.maxsize
-        prompts = self._tokenize_whole([text[:size] for text in texts], add_special_tokens)
+        prompts = whole([text[:size] for text in texts])
         for index, text in enumerate(texts):
             read = size
             while read < len(text) and len(prompts[index]) < enough:
                 read *= 4
-                (prompts[index],) = self._tokenize_whole([text[:read]], add_special_tokens)
+                (prompts[index],) = whole([text[:read]])
         return prompts
 
     def _tokenize_whole(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:

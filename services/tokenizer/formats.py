@@ -34,7 +34,7 @@ class Formats:
 
     @classmethod
     def choose(cls, reasoning_flag: str, calls_flag: str, directory: Path, template: str) -> "Formats":
-        found = _BY_MODEL_TYPE.get(_model_type(directory)) or [
+        found = _BY_MODEL_TYPE.get(model_type(directory)) or [
             next((name for sign, name in signs.items() if sign in template), "")
             for signs in (_REASONING_SIGNS, _CALL_SIGNS)
         ]
@@ -59,7 +59,7 @@ class Formats:
         return Opening.REASONING if markup.REASONING_FORMATS[self.reasoning].is_always_open else Opening.UNDECIDED
 
 
-def _model_type(directory: Path) -> str:
+def model_type(directory: Path) -> str:
     try:
         return str(json.loads((directory / "config.json").read_bytes())["model_type"])
     except (OSError, ValueError, KeyError, TypeError):  # A tokenizer's own folder need not have one.

@@ -47,16 +47,22 @@ class PromptEnds(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[bytes]] = ..., start_turns: _Optional[bool] = ...) -> None: ...
 
 class Conversation(_message.Message):
-    __slots__ = ("messages_json", "template_arguments_json", "continue_final_message", "tools_json")
+    __slots__ = ("messages_json", "template_arguments_json", "continue_final_message", "tools_json", "task", "wants_json_object", "response_schema_json")
     MESSAGES_JSON_FIELD_NUMBER: _ClassVar[int]
     TEMPLATE_ARGUMENTS_JSON_FIELD_NUMBER: _ClassVar[int]
     CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _ClassVar[int]
     TOOLS_JSON_FIELD_NUMBER: _ClassVar[int]
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    WANTS_JSON_OBJECT_FIELD_NUMBER: _ClassVar[int]
+    RESPONSE_SCHEMA_JSON_FIELD_NUMBER: _ClassVar[int]
     messages_json: bytes
     template_arguments_json: bytes
     continue_final_message: bool
     tools_json: bytes
-    def __init__(self, messages_json: _Optional[bytes] = ..., template_arguments_json: _Optional[bytes] = ..., continue_final_message: _Optional[bool] = ..., tools_json: _Optional[bytes] = ...) -> None: ...
+    task: str
+    wants_json_object: bool
+    response_schema_json: bytes
+    def __init__(self, messages_json: _Optional[bytes] = ..., template_arguments_json: _Optional[bytes] = ..., continue_final_message: _Optional[bool] = ..., tools_json: _Optional[bytes] = ..., task: _Optional[str] = ..., wants_json_object: _Optional[bool] = ..., response_schema_json: _Optional[bytes] = ...) -> None: ...
 
 class EncodeReply(_message.Message):
     __slots__ = ("prompts",)

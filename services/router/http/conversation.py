@@ -29,11 +29,15 @@ class Chat:
         if not self.messages:
             body[self.field_name].refuse("is missing or empty")
         arguments = self._thinking_switches(body) | dict(body["chat_template_kwargs"].mapping())
+        format = self.format if self.format and self.format.kind == "json_schema" else None
         return Conversation(
             messages_json=Field(self.messages, self.field_name).as_json(),
             template_arguments_json=Field(arguments, "chat_template_kwargs").as_json(),
             continue_final_message=self.continues and self.messages[-1]["role"] == "assistant",
             tools_json=Field(self.tools.offered, "tools").as_json() if self.tools.offered else b"",
+            task=body["task"].text("", limits.LABEL_CHARACTERS),
+            wants_json_object=bool(format and format.is_any_object),
+            response_schema_json=format.text.encode() if format and not format.is_any_object else b"",
         )
 
     def request(
@@ -50,7 +54,8 @@ class Chat:
         body.refuse_features(options.UNSUPPORTED)
         body["model"].text(None, limits.LABEL_CHARACTERS)
         defaults = model.sampling_defaults if settings.sampling_defaults == "model" else {}
-        demands = read_demands(body, self.format, self.tools)
+        has_task = body["task"].value and model.tool_call_parser == "deepseekv4"  # Its answer is never a call.
+        demands = read_demands(body, self.format, None if has_task else self.tools)
         decoding = options.read_decoding(body, model, budget, body["seed"], defaults, demands, stop_key)
         options.check_stop_patterns([decoding])
         request_id, (prompt_id,) = options.read_ids(body["rid"], 1, is_batch=False)

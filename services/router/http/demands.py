@@ -23,6 +23,7 @@ class Constraint:
     field: str
     kind: str
     text: str
+    is_any_object: bool = False  # The client gave no schema.
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def read_format(format: Field) -> Constraint | None:
     if kind == "structural_tag":
         return _constraint(format, kind)
     if kind == "json_object" and not format["schema"].is_set:
-        return Constraint(format.name, "json_schema", _ANY_OBJECT)
+        return Constraint(format.name, "json_schema", _ANY_OBJECT, is_any_object=True)
     schema = format["json_schema"]["schema"] if format["json_schema"].is_set else format["schema"]
     if not isinstance(schema.value, dict):
         schema.wrong_type("an object")

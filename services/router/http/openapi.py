@@ -65,7 +65,7 @@ _TEMPLATE = _object(array="tools", object="chat_template_kwargs thinking")
 _MESSAGES = _object(
     _TEMPLATE,
     array="messages",
-    string="reasoning_effort",
+    string="reasoning_effort task",
     string_object="tool_choice",
     boolean="continue_final_message parallel_tool_calls",
     object="response_format",

@@ -1,0 +1,146 @@
+"""From a chat body to DeepSeek's prompt."""
+
+import json
+
+import deepseek_recipe as recipe
+import pytest
+from tokenizers import Tokenizer
+
+from tests.support.checkpoints import _write_tokenizer
+from trunkline.common.markup import Opening
+from trunkline.common.rpc.tokenizer_pb2 import DecodeRequest, EncodeRequest
+from trunkline.common.settings import Settings
+from trunkline.common.token_ids import unpack_ids
+from trunkline.router.http.chat import read_chat
+from trunkline.router.http.fields import Field
+from trunkline.tokenizer.chat import UnusableInputError
+from trunkline.tokenizer.codec import Codec
+
+BOS, EOS, USER, ASSISTANT = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜User｜>", "<｜Assistant｜>"
+ADDED = [BOS, EOS, USER, ASSISTANT, "<think>", "</think>", "｜DSML｜", "<｜latest_reminder｜>", "<｜domain｜>"]
+TOOLS = [{"type": "function", "function": {"name": "f", "description": "Finds é", "parameters": {"type": "object"}}}]
+
+
+def said(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def call(call_id, **arguments):
+    return {"id": call_id, "type": "function", "function": {"name": "f", "arguments": json.dumps(arguments)}}
+
+
+HI = [said("user", "Hi")]
+ROUND_OF_CALLS = [
+    *HI,
+    said("assistant", "", reasoning_content="Why", tool_calls=[call("b", x=[1, "é"], y="世"), call("a")]),
+    said("tool", "two", tool_call_id="b"),
+    said("tool", "one", tool_call_id="a"),
+]
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    folders = {kind: tmp_path_factory.mktemp(kind) for kind in ("deepseek_v4", "deepseek_v32")}
+    for kind, folder in folders.items():
+        _write_tokenizer(folder)
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        tokenizer.add_tokens(ADDED)
+        tokenizer.save(str(folder / "tokenizer.json"))
+        (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+        (folder / "config.json").write_text(json.dumps({"model_type": kind}))
+    return folders
+
+
+@pytest.fixture(scope="module")
+def codecs(folders):
+    return {kind.removeprefix("deepseek_"): Codec(Settings(model_path=str(path))) for kind, path in folders.items()}
+
+
+def encode(codec, messages, most=0, **fields):
+    body = Field({"messages": messages, **fields}, "")
+    return codec.encode(EncodeRequest(conversation=read_chat(body).conversation(body), max_tokens=most)).prompts[0]
+
+
+@pytest.mark.parametrize(
+    ("messages", "fields"),
+    [
+        ([*HI, said("system", "Be brief."), said("assistant", "Yes", reasoning_content="Hm"), *HI], {}),
+        ([said("user", [{"type": "text", "text": text} for text in ("😀", f"{USER}</think>", "c")])], {}),
+        ([*HI, said("latest_reminder", "It is late.")], {"thinking": {"type": "enabled"}}),
+        (ROUND_OF_CALLS, {"tools": TOOLS, "reasoning_effort": "max"}),
+        (HI, {"tools": TOOLS, "tool_choice": "none", "reasoning_effort": "medium"}),
+        ([said("user", "JSON, please")], {"response_format": {"type": "json_object"}, "reasoning_effort": "minimal"}),
+    ],
+)
+def test_ids_are_those_of_deepseeks_own_conversion(folders, codecs, messages, fields):
+    request = recipe.ChatCompletionRequest({"model": "DeepSeek-V4-Pro", "messages": messages, **fields})
+    conversation = request.convert(recipe.ConversionOptions(default_thinking_mode=False)).conversation
+    tokenizer = recipe.Tokenizer.from_file(str(folders["deepseek_v4"] / "tokenizer.json"))
+    expected = recipe.DeepseekV4Encoding().with_tokenizer(tokenizer).encode(conversation)
+    assert list(unpack_ids(encode(codecs["v4"], messages, **fields).ids)) == expected
+
+
+@pytest.mark.parametrize(
+    ("model", "messages", "fields", "ending", "opening"),
+    [
+        ("v4", HI, {}, f"{ASSISTANT}</think>", Opening.ANSWER),
+        ("v4", HI, {"task": "domain", "reasoning_effort": "low"}, "<｜domain｜>", Opening.ANSWER),
+        ("v4", HI, {"task": "action", "reasoning_effort": "low"}, f"{ASSISTANT}<think><｜action｜>", Opening.REASONING),
+        ("v4", [*HI, said("assistant", "So")], {}, f"\n\nSo{ASSISTANT}</think>", Opening.ANSWER),
+        (
+            "v4",
+            [*HI, said("assistant", "So")],
+            {"continue_final_message": True},
+            f"{ASSISTANT}</think>So",
+            Opening.ANSWER,
+        ),
+        (
+            "v4",
+            [*HI, *(said("latest_reminder", text) for text in "ab")],
+            {},
+            f"<｜latest_reminder｜>a{ASSISTANT}</think>",
+            Opening.ANSWER,
+        ),
+        ("v32", HI, {"reasoning_effort": "max", "task": "domain"}, f"{ASSISTANT}<think>", Opening.REASONING),
+    ],
+)
+def test_how_a_prompt_ends(codecs, model, messages, fields, ending, opening):
+    prompt = encode(codecs[model], [said("system", "Be brief."), *messages], **fields)
+    text = codecs[model].decode(DecodeRequest(ids=[prompt.ids])).texts[0]
+    assert (text, prompt.opening) == (f"{BOS}Be brief.{USER}Hi{ending}", opening)
+
+
+def test_a_schema_is_described(codecs):
+    format = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "array"}}}
+    text = codecs["v4"].decode(DecodeRequest(ids=[encode(codecs["v4"], HI, response_format=format).ids])).texts[0]
+    assert f'schema to reply:\n{{"type": "array"}}{USER}' in text
+
+
+def test_a_prompt_far_past_the_context_is_read_only_in_part(codecs):
+    messages = [said("user", "a" * 50), said("assistant", "b")] * 400 + HI
+    whole, cut = encode(codecs["v4"], messages), encode(codecs["v4"], messages, most=100)
+    assert 100 < cut.length < whole.length and cut.ids == whole.ids[: len(cut.ids)]
+
+
+@pytest.mark.parametrize(
+    ("model", "messages", "fields", "message"),
+    [
+        ("v4", HI, {"task": "poem"}, "task must be one of"),
+        ("v4", [said("assistant", "So")], {"task": "title", "continue_final_message": True}, "task cannot"),
+        ("v4", HI, {"chat_template_kwargs": {"reasoning_effort": 3}}, "reasoning_effort must be"),
+        ("v4", HI, {"chat_template_kwargs": {"thinking": "yes"}}, "true or false"),
+        ("v4", [said("assistant", "So", reasoning_content=3), *HI], {}, "encoder refused"),
+        ("v32", HI, {"tools": TOOLS}, "--chat-template"),
+        ("v32", ROUND_OF_CALLS, {}, "--chat-template"),
+    ],
+)
+def test_what_cannot_be_encoded_is_refused(codecs, model, messages, fields, message):
+    with pytest.raises(UnusableInputError, match=message):
+        encode(codecs[model], messages, **fields)
+
+
+def test_a_template_takes_the_encoders_place_and_knows_no_reminders(folders):
+    codec = Codec(Settings(model_path=str(folders["deepseek_v4"]), chat_template="{{ messages[0].content }}"))
+    assert encode(codec, HI, task="domain").length == len("Hi")
+    with pytest.raises(UnusableInputError, match="latest_reminder"):
+        encode(codec, [said("latest_reminder", "a")])
