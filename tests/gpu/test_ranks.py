@@ -54,10 +54,13 @@ def test_two_ranks_agree_with_transformers(tmp_path, flags, all_reduce):
             judge.check(prompts, generate(server, prompts, 10, return_routed_experts=True, logprob_start_len=0))
 
 
-def test_the_collective_reads_what_the_layer_wrote_with_no_copy(tmp_path):
-    """Qwen3-Next has a shared expert, which is added in place."""
+@pytest.mark.parametrize("shared_expert", [False, True], ids=["routed", "shared"])
+def test_the_collective_reads_what_the_layer_wrote_with_no_copy(tmp_path, shared_expert):
     settings = {"device": "cuda", "dtype": "bfloat16", "enable_symm_mem": True, "disable_cuda_graph": True}
     settings |= {"kernels": '{"all_reduce": "one_shot"}', "max_running_requests": 2, "chunked_prefill_size": 16}
-    folder = write_hybrid(tmp_path, NEXT, BLOCKS)
-    for findings in ranks.on_ranks(Layout(tp=2), ranks.collective_inputs, folder, settings):
+    if shared_expert:
+        write_hybrid(tmp_path, NEXT, BLOCKS)
+    else:
+        write_checkpoint(tmp_path, "qwen3_moe", hidden_size=256)
+    for findings in ranks.on_ranks(Layout(tp=2), ranks.collective_inputs, tmp_path, settings):
         assert len(findings) > 20 and all(findings)

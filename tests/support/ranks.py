@@ -56,6 +56,8 @@ def collective_inputs(seat, folder, settings):
     communicator = executor._communicator
     mapped = symmetric_memory.rendezvous(communicator.output(1).values._base, communicator._attention.handle)
 
+    symmetric = mapped.get_buffer(seat.rank, (1,), torch.bfloat16).data_ptr()
+
     def note_output(kind):
         call = kind.__call__
         kind.__call__ = lambda self, *arguments: (call(self, *arguments), written.append(arguments[-1].data_ptr()))[0]
@@ -70,7 +72,7 @@ def collective_inputs(seat, folder, settings):
             return result
 
     def reduce(self, *arguments, **options):
-        findings.append(written[-1] == mapped.get_buffer(seat.rank, (1,), torch.bfloat16).data_ptr())
+        findings.append(written[-1] == symmetric)
         all_reduce(self, *arguments, **options)
 
     for kind in (TritonLinear, TritonExperts, TritonGatedAdd):

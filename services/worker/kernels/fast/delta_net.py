@@ -300,7 +300,10 @@ class TritonDeltaPrefill(DeltaPrefill):
     solve_warps = 4
 
     def refusal(self) -> str | None:
-        return tensor_core_refusal(self) or _shape_refusal(self)
+        # On Hopper, Triton 3.6 miscompiles chains of narrower products into stray reads (triton-lang/triton#11366).
+        if (self.key_dim, self.value_dim) != (128, 128):
+            return f"it needs heads of 128 channels, not {self.key_dim} and {self.value_dim}"
+        return tensor_core_refusal(self)
 
     @functools.cached_property
     def scan_tile(self) -> tuple[int, int, int]:
