@@ -13,7 +13,7 @@ from trunkline.common.fleet.lease import new_member_id
 from trunkline.common.fleet.prefix_feed import PrefixFeed
 from trunkline.common.rpc import worker_pb2
 from trunkline.worker.scheduling.messages import Finish, Output, Update
-from trunkline.worker.serving.lane import Lane
+from trunkline.worker.serving.lane import Lane, Updates
 from trunkline.worker.serving.node import Node
 from trunkline.worker.serving.placement import Placement
 from trunkline.worker.serving.profiles import Profiles
@@ -125,8 +125,7 @@ class Dispatcher:
             self.profiles.note_end(replica, event)
 
     def _take_report(self, replica: int, report: Report) -> None:
-        shares: defaultdict[Lane, tuple[list[int], list[int], list[tuple[int, Update]]]]
-        shares = defaultdict(lambda: ([], [], []))
+        shares: defaultdict[Lane, tuple[list[int], list[int], Updates]] = defaultdict(lambda: ([], [], []))
         for scheduler, group in enumerate(report.groups, replica * self._groups):
             self.latest[scheduler], output = group, group.output
             for sequence_id, token in zip(output.ids, output.tokens, strict=True):
@@ -146,7 +145,8 @@ class Dispatcher:
                 if self.node.settings.redis_url:
                     self.prefixes.note(changes.added, changes.removed)
         for lane, share in shares.items():
-            lane.post(*share)
+            if dropped := lane.post(*share):
+                self._send(defaultdict(Work), abort=dropped)
         for lane in shares:
             if lane.ending:
                 self.close_lane(lane)

@@ -15,6 +15,9 @@ from trunkline.worker.state import PagedState
 
 PIECE_BYTES = 1 << 20  # The most logprobs and rows in one message.
 MAX_BACKLOG_BYTES = 1 << 30
+MAX_INDEXER_BACKLOG_BYTES = 2 << 30  # More than a router asks for, with the default --max-indexer-topk-mib.
+
+Updates = list[tuple[int, Update]]  # With their handles.
 
 _FINISH_KINDS = {
     "stop": worker_pb2.FINISH_KIND_STOP,
@@ -23,23 +26,98 @@ _FINISH_KINDS = {
 }
 
 
+class _Backlog:
+    def __init__(self) -> None:
+        self.bytes = 0
+        self.messages: deque[tuple[worker_pb2.WorkerOutput, int]] = deque()
+
+    def push(self, message: worker_pb2.WorkerOutput) -> None:
+        size = message.ByteSize()
+        self.messages.append((message, size))
+        self.bytes += size
+
+    def pop(self) -> worker_pb2.WorkerOutput:
+        message, size = self.messages.popleft()
+        self.bytes -= size
+        return message
+
+
 class Lane:
+    """An engine can make indexer rows faster than a caller reads them. So sequences that have them wait apart, behind
+    the others, and only they end if too much is waiting."""
+
     def __init__(self, routed_experts: PagedState | None, indexer_topk_shape: tuple[int, ...] = ()) -> None:
         self.open: dict[int, int] = {}  # The engine's id of each handle.
         self.ending: tuple[grpc.StatusCode, str] | None = None
         self._routed_experts = routed_experts
         self._indexer_topk_shape = indexer_topk_shape
         self._input_ended = False
-        self._backlog: deque[tuple[worker_pb2.WorkerOutput, int]] = deque()
-        self._backlog_bytes = 0
+        self._backlog, self._indexer_backlog = _Backlog(), _Backlog()
+        self._indexed: set[int] = set()  # Open handles that have had indexer rows.
+        self._dropped: set[int] = set()  # Those of them that will be sent only their finish.
         self._changed = asyncio.Event()
 
     @property
     def has_backlog(self) -> bool:
-        return bool(self._backlog)
+        return bool(self._backlog.messages or self._indexer_backlog.messages)
 
-    def post(self, handles: list[int], token_ids: list[int], updates: list[tuple[int, Update]]) -> None:
-        """Queues one step's output. Tokens and finishes go in its last message, behind all that describes them."""
+    def post(self, handles: list[int], token_ids: list[int], updates: Updates) -> list[int]:
+        """Queues one step's output. Returns the engine's ids of the sequences to abort."""
+        if self.ending:
+            return []
+        with_rows = {handle for handle, update in updates if update.indexer_topk}
+        self._indexed |= with_rows
+        dropping = with_rows - self._dropped if self._indexer_backlog.bytes > MAX_INDEXER_BACKLOG_BYTES else set()
+        self._dropped |= dropping
+        if self._indexed:
+            handles, token_ids, updates = self._divert_indexed(handles, token_ids, updates)
+        self._queue(self._backlog, handles, token_ids, updates)
+        self._changed.set()
+        if self._backlog.bytes > MAX_BACKLOG_BYTES:
+            self._backlog, self._indexer_backlog = _Backlog(), _Backlog()
+            self.end(grpc.StatusCode.RESOURCE_EXHAUSTED, "The caller reads its output too slowly")
+        return [self.open[handle] for handle in dropping if handle in self.open]
+
+    def end_input(self) -> None:
+        """The caller will submit no more. The lane ends with its last sequence."""
+        self._input_ended = True
+        self._changed.set()
+
+    def end(self, code: grpc.StatusCode, reason: str) -> None:
+        """Ends the lane once its backlog is sent."""
+        self.ending = self.ending or (code, reason)
+        self._changed.set()
+
+    async def next_message(self) -> worker_pb2.WorkerOutput | None:
+        while not self.has_backlog:
+            if self.ending or (self._input_ended and not self.open):
+                return None
+            self._changed.clear()
+            await self._changed.wait()
+        return (self._backlog if self._backlog.messages else self._indexer_backlog).pop()
+
+    def _divert_indexed(
+        self, handles: list[int], token_ids: list[int], updates: Updates
+    ) -> tuple[list[int], list[int], Updates]:
+        """Queues the share of the sequences with indexer rows, and returns the rest."""
+
+        def share(wanted: set[int]) -> tuple[list[int], list[int], Updates]:
+            ids = [token_id for handle, token_id in zip(handles, token_ids, strict=True) if handle in wanted]
+            return [each for each in handles if each in wanted], ids, [each for each in updates if each[0] in wanted]
+
+        ended = {handle for handle, update in updates if update.finish}
+        failure = Update(finish=Finish("abort", message="Too much indexer_topk waits to be read", status_code=503))
+        self._queue(self._indexer_backlog, *share(self._indexed - self._dropped))
+        self._queue(self._indexer_backlog, [], [], [(handle, failure) for handle in ended & self._dropped])
+        rest = share({*handles, *dict(updates)} - self._indexed)
+        self._indexed -= ended
+        self._dropped -= ended
+        return rest
+
+    def _queue(self, backlog: _Backlog, handles: list[int], token_ids: list[int], updates: Updates) -> None:
+        """Tokens and finishes go in the last message, behind all that describes them."""
+        if not (handles or updates):
+            return
         message, size = worker_pb2.WorkerOutput(), 0
         entries: dict[int, worker_pb2.SequenceUpdate] = {}
 
@@ -57,7 +135,7 @@ class Lane:
             for field, piece, piece_bytes in self._pieces(update):
                 # The pieces of one run are full but for the last, so two of them never meet in a message.
                 if size and size + piece_bytes > PIECE_BYTES:
-                    self._queue(message)
+                    backlog.push(message)
                     message, size, entries = worker_pb2.WorkerOutput(), 0, {}
                 if isinstance(piece, worker_pb2.Logprobs):
                     entry(handle).logprobs.append(piece)
@@ -69,38 +147,7 @@ class Lane:
         for handle, update in updates:
             if update.finish:
                 entry(handle).finish.CopyFrom(_finish(update.finish))
-        self._queue(message)
-
-    def end_input(self) -> None:
-        """The caller will submit no more. The lane ends with its last sequence."""
-        self._input_ended = True
-        self._changed.set()
-
-    def end(self, code: grpc.StatusCode, reason: str) -> None:
-        """Ends the lane once its backlog is sent."""
-        self.ending = self.ending or (code, reason)
-        self._changed.set()
-
-    async def next_message(self) -> worker_pb2.WorkerOutput | None:
-        while not self._backlog:
-            if self.ending or (self._input_ended and not self.open):
-                return None
-            self._changed.clear()
-            await self._changed.wait()
-        message, size = self._backlog.popleft()
-        self._backlog_bytes -= size
-        return message
-
-    def _queue(self, message: worker_pb2.WorkerOutput) -> None:
-        if self.ending:
-            return
-        size = message.ByteSize()
-        self._backlog.append((message, size))
-        self._backlog_bytes += size
-        self._changed.set()
-        if self._backlog_bytes > MAX_BACKLOG_BYTES:
-            self._backlog.clear()
-            self.end(grpc.StatusCode.RESOURCE_EXHAUSTED, "The caller reads its output too slowly")
+        backlog.push(message)
 
     def _pieces(self, update: Update) -> Iterator[tuple[str, worker_pb2.Logprobs | worker_pb2.Rows, int]]:
         for run in update.logprobs:

@@ -1,5 +1,6 @@
 """Through overlap, stops and preemption, a sequence is told each position's indexer row once, and no other's."""
 
+import asyncio
 import random
 from collections import defaultdict
 
@@ -9,7 +10,9 @@ import pytest
 from tests.support.simulated_executor import fingerprints
 from tests.worker.scheduling.harness import Harness
 from trunkline.worker.scheduling import indexer_rows
+from trunkline.worker.scheduling.messages import Finish, RowRun, Update
 from trunkline.worker.scheduling.scheduler import Scheduler
+from trunkline.worker.serving import lane as lane_module
 from trunkline.worker.step import SamplingSettings
 
 STEP_ROWS = 6
@@ -57,3 +60,23 @@ def test_each_row_is_reported_once(model, monkeypatch):
         start = log.request.indexer_topk_start
         expected = [] if start is None else list(enumerate(fingerprints(log.tokens)[1:-1]))[start:]
         assert harness.rows[number] == expected
+
+
+def test_unread_rows_neither_delay_nor_end_other_sequences(monkeypatch):
+    monkeypatch.setattr(lane_module, "MAX_BACKLOG_BYTES", 1000)
+    monkeypatch.setattr(lane_module, "MAX_INDEXER_BACKLOG_BYTES", 10_000)
+    lane = lane_module.Lane(None, (1, 1000))
+    lane.open = {1: 11, 2: 12}
+    aborts = [
+        lane.post([1, 2], [step, step], [(2, Update(indexer_topk=RowRun(step, 1, bytes(4000))))]) for step in range(5)
+    ]
+    assert aborts == [[], [], [], [12], []]
+    lane.open.clear()
+    lane.post([], [], [(1, Update(finish=Finish("length"))), (2, Update(finish=Finish("abort")))])
+    lane.end_input()
+
+    messages = list(iter(lambda: asyncio.run(lane.next_message()), None))
+    tokens = [pair for each in messages for pair in zip(each.handles, each.token_ids, strict=True)]
+    assert tokens == [(1, step) for step in range(5)] + [(2, step) for step in range(3)]
+    updates = [(u.handle, u.indexer_topk.count, u.finish.status_code) for each in messages for u in each.updates]
+    assert updates == [(1, 0, 0), *[(2, 1, 0)] * 3, (2, 0, 503)] and not lane.ending
