@@ -17,8 +17,8 @@ MIN_TOKENS = 256
 MAX_TOKENS = 1 << 26
 # When memory is short, state that grows with sequences and state that grows with tokens share it in this ratio.
 TOKENS_PER_SEQUENCE = 2048
-# With prefix reuse: the running state, and what is kept for the end of the prompt and the end of the output.
-COPIES_WITH_REUSE = 3
+# With prefix reuse, state is kept for the end of the prompt and the end of the output.
+KEPT_COPIES = 2
 # A prefix is hit only with its window or its snapshot. Those get at least this share of the prefixes' bytes.
 KEPT_COPIES_SHARE = 1 / 8
 
@@ -79,24 +79,25 @@ def _layout(groups: dict[str, list[Entry]], grain: Grain, scale: int, settings: 
     pools: list[Pool] = []
     max_running = settings.max_running_requests
 
-    def copies(copy_bytes: int) -> int:
+    def kept_copies(copy_bytes: int) -> int:
         if settings.disable_radix_cache:
-            return sequences
+            return 0
         prefix_bytes = sum(pool.pages * _page_bytes(pool) for pool in pools if pool.name == "full")
-        return max(sequences * COPIES_WITH_REUSE, sequences + int(KEPT_COPIES_SHARE * prefix_bytes / copy_bytes))
+        return max(sequences * KEPT_COPIES, int(KEPT_COPIES_SHARE * prefix_bytes / copy_bytes))
 
     for name, entries in groups.items():
         rows = (entry.tokens_per_row for entry in entries if isinstance(entry, PagedState))
         pool = Pool(name, tuple(entries), 0, math.lcm(grain.hashed, *rows))
         pages = tokens // pool.page_tokens
         if isinstance(entries[0], RecurrentState):
-            pages = min(copies(_page_bytes(pool)), settings.max_mamba_cache_size or MAX_TOKENS)
+            pages = min(sequences + kept_copies(_page_bytes(pool)), settings.max_mamba_cache_size or MAX_TOKENS)
             max_running = min(max_running, pages)
         elif entries[0].window is not None:
             # A window slides by blocks and a step late, and the two steps in flight may each hold a chunk.
             held = pages_for(entries[0].window + grain.block, pool.page_tokens) + 1
             chunks = 2 * pages_for(settings.chunked_prefill_size, pool.page_tokens)
-            pages = min(copies(held * _page_bytes(pool)) * held + chunks, pages)
+            kept = pages_for(entries[0].window, pool.page_tokens)
+            pages = min(sequences * held + chunks + kept_copies(kept * _page_bytes(pool)) * kept, pages)
         pools.append(replace(pool, pages=pages + 1))
     longest = min(settings.context_length, tokens)
     return CacheLayout(pools, grain, tokens, longest, max_running, settings.chunked_prefill_size)

@@ -45,6 +45,23 @@ def test_gpt_oss_spends_little_on_windows_yet_keeps_thousands():
     assert 2000 * (128 // 16) < window.pages < full.pages / 6
 
 
+def test_deepseek_v4_flash_has_room_for_its_batch_and_for_a_million_tokens():
+    def rows(name, layers, row_bytes, **fields):
+        return PagedState(name=name, shape=(layers, row_bytes), dtype="uint8", value_bytes=1, **fields)
+
+    states = [
+        rows("recent", 43, 1024, window=128),
+        rows("inputs_128", 20, 4096, window=128),
+        rows("inputs_4", 21, 8192 + 2048, window=8),
+        rows("rows_128", 20, 1024, tokens_per_row=128),
+        rows("rows_4", 21, 1024 + 256, tokens_per_row=4),
+    ]
+    layout = h200_layout(states, 43, 256)
+    _, wide, narrow = layout.pools
+    assert layout.token_capacity > 2**20
+    assert wide.pages * 16 > 256 * (256 + 2 * 128) + 2 * 8192 and narrow.pages * 16 > 256 * (136 + 2 * 16) + 2 * 8192
+
+
 def test_too_little_memory_names_the_remedy():
     with pytest.raises(StartupError, match=r"Too little memory.*--mem-fraction-static"):
         size_cache(MODELS["hybrid"], 1000, settings_for())
