@@ -41,6 +41,8 @@ class ChatTemplate:
             if clashes := self._reserved & arguments.keys():
                 raise UnusableInputError(f"chat_template_kwargs cannot set {min(clashes)!r}")
             messages = json.loads(conversation.messages_json)
+            for message in messages:
+                message.pop("part_ends", None)  # A template may print a whole message.
             if markup.REMINDER not in self.source and any(each["role"] == markup.REMINDER for each in messages):
                 raise UnusableInputError(f"messages cannot have the role {markup.REMINDER} with this model")
             return self._tokenizer.apply_chat_template(

@@ -11,7 +11,9 @@ from trunkline.common.markup import Opening
 from trunkline.common.rpc.tokenizer_pb2 import DecodeRequest, EncodeRequest
 from trunkline.common.settings import Settings
 from trunkline.common.token_ids import unpack_ids
+from trunkline.router.http import anthropic, responses
 from trunkline.router.http.chat import read_chat
+from trunkline.router.http.conversation import Chat
 from trunkline.router.http.fields import Field
 from trunkline.tokenizer.chat import UnusableInputError
 from trunkline.tokenizer.codec import Codec
@@ -108,6 +110,43 @@ def test_how_a_prompt_ends(codecs, model, messages, fields, ending, opening):
     prompt = encode(codecs[model], [said("system", "Be brief."), *messages], **fields)
     text = codecs[model].decode(DecodeRequest(ids=[prompt.ids])).texts[0]
     assert (text, prompt.opening) == (f"{BOS}Be brief.{USER}Hi{ending}", opening)
+
+
+def parts(kind, *texts):
+    return [{"type": kind, "text": text} for text in texts]
+
+
+def test_the_other_dialects_join_parts_as_deepseek_does(codecs):
+    texts = ("a", "", "b")
+    blocks, inputs = parts("text", *texts), parts("input_text", *texts)
+    messages = [
+        said("user", blocks),
+        said("assistant", [*blocks, {"type": "tool_use", "id": "c", "name": "f", "input": {}}]),
+        said("user", [{"type": "tool_result", "tool_use_id": "c", "content": parts("text", "a", "b")}, *blocks]),
+    ]
+    items = [
+        said("user", inputs),
+        said("assistant", parts("output_text", *texts)),
+        {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "c", "output": inputs},
+    ]
+    body = {"max_tokens": 1, "system": parts("text", "a", "b"), "messages": messages}
+    for theirs, ours in (
+        (recipe.MessagesRequest({"model": "DeepSeek-V4-Pro", **body}), anthropic.read_chat(Field(body, ""))),
+        (
+            recipe.ResponsesRequest({"model": "DeepSeek-V4-Pro", "input": items}),
+            Chat(messages=responses._read_input(Field(items, "input"))),
+        ),
+    ):
+        conversation = theirs.convert(recipe.ConversionOptions(default_thinking_mode=False)).conversation
+        ids = codecs["v4"].encode(EncodeRequest(conversation=ours.conversation(Field({}, "")))).prompts[0].ids
+        text = codecs["v4"].decode(DecodeRequest(ids=[ids])).texts[0]
+        assert text == recipe.DeepseekV4Encoding().render_conversation(conversation).prompt
+
+
+def test_a_template_does_not_see_where_parts_end(folders):
+    codec = Codec(Settings(model_path=str(folders["deepseek_v4"]), chat_template="{{ messages | tojson }}"))
+    assert encode(codec, [said("user", parts("text", "H", "i"))]) == encode(codec, HI)
 
 
 def test_a_schema_is_described(codecs):

@@ -12,7 +12,7 @@ from trunkline.router.errors import RequestError
 from trunkline.router.generation import Generation
 from trunkline.router.http import openai
 from trunkline.router.http.blocks import BlockReply, named_event
-from trunkline.router.http.conversation import Chat, Message, read_part, read_role, read_text
+from trunkline.router.http.conversation import Chat, Message, content_fields, read_part, read_parts, read_role
 from trunkline.router.http.demands import Tools, choose_tools, read_call, read_format, read_tool
 from trunkline.router.http.exchange import json_response
 from trunkline.router.http.fields import Field
@@ -122,8 +122,8 @@ def _error(error: RequestError) -> dict[str, str]:
 def read_chat(body: Field) -> Chat:
     body.refuse_features(_UNSUPPORTED)
     messages = [each for message in body["messages"].items(limits.MESSAGES) for each in _read_message(message)]
-    if messages and body["system"].is_set and (system := read_text(body["system"])):
-        messages.insert(0, {"role": "system", "content": system})
+    if messages and body["system"].is_set and any(system := read_parts(body["system"])):
+        messages.insert(0, {"role": "system", **content_fields(system)})
     config = body["output_config"]
     return Chat(
         messages=messages,
@@ -154,8 +154,8 @@ def _read_message(message: Field) -> Iterator[Message]:
     for block in content.items(limits.MESSAGES):
         match block["type"].text("text"):
             case "tool_result":
-                result = read_text(block["content"]) if block["content"].is_set else ""
-                yield {"role": "tool", "tool_call_id": block["tool_use_id"].text(""), "content": result}
+                result = read_parts(block["content"]) if block["content"].is_set else []
+                yield {"role": "tool", "tool_call_id": block["tool_use_id"].text(""), **content_fields(result)}
             case "tool_use":
                 calls.append(read_call(block["id"], block["name"], block["input"]))
             case "thinking" | "redacted_thinking":
@@ -164,4 +164,5 @@ def _read_message(message: Field) -> Iterator[Message]:
                 texts.append(read_part(block))
     extras = {"reasoning_content": "".join(thoughts), "tool_calls": calls}
     if texts or thoughts or calls:
-        yield {"role": role, "content": "".join(texts), **{key: value for key, value in extras.items() if value}}
+        parts = [text for text in texts if text or role != "user"]  # As DeepSeek's encoder reads this dialect.
+        yield {"role": role, **content_fields(parts), **{key: value for key, value in extras.items() if value}}

@@ -1,6 +1,5 @@
 """`/v1/chat/completions`."""
 
-import itertools
 from typing import Any
 
 from starlette.responses import Response
@@ -11,7 +10,7 @@ from trunkline.router import limits
 from trunkline.router.errors import RequestError
 from trunkline.router.generation import Generation
 from trunkline.router.http import openai, options
-from trunkline.router.http.conversation import Chat, Message, read_part, read_role, read_text
+from trunkline.router.http.conversation import Chat, Message, content_fields, read_parts, read_role
 from trunkline.router.http.demands import read_call, read_format, read_openai_tools
 from trunkline.router.http.fields import Field
 from trunkline.router.http.native_view import NativeView
@@ -140,19 +139,17 @@ def read_chat(body: Field) -> Chat:
 
 def _read_message(message: Field) -> Message:
     role, content = read_role(message["role"], "user", "assistant", "tool", REMINDER), message["content"]
-    text = read_text(content) if content.is_set or role in ("system", "user", REMINDER) else ""
+    parts = read_parts(content) if content.is_set or role in ("system", "user", REMINDER) else []
     calls = [
         read_call(call["id"], call["function"]["name"], call["function"]["arguments"])
         for call in message["tool_calls"].items(limits.MESSAGES)
     ]
-    parts = content.items(limits.MESSAGES) if isinstance(content.value, list) else []
-    ends = [*itertools.accumulate(len(read_part(part)) for part in parts)][:-1]
     fields = {
         **message.mapping(),
         "role": role,
-        "content": text,
+        "part_ends": None,
+        **content_fields(parts),
         "tool_calls": calls or None,
-        "part_ends": ends or None,
     }
     # Templates test whether a key is defined, so a null must not reach them.
     return {key: value for key, value in fields.items() if value is not None}

@@ -1,5 +1,6 @@
 """What the three dialects that take conversations share: each translates its body into a `Chat`."""
 
+import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -94,11 +95,17 @@ def read_role(role: Field, *roles: str) -> str:
     return "system" if name == "developer" else name
 
 
-def read_text(content: Field) -> str:
+def content_fields(parts: list[str]) -> Message:
+    """Models differ in what goes between parts, so the tokenizer is told where they end."""
+    ends = [*itertools.accumulate(map(len, parts[:-1]))]
+    return {"content": "".join(parts)} | ({"part_ends": ends} if ends else {})
+
+
+def read_parts(content: Field) -> list[str]:
     """A string, or a list of parts that are all text."""
     if not isinstance(content.value, list):
-        return content.required_text()
-    return "".join(map(read_part, content.items(limits.MESSAGES)))
+        return [content.required_text()]
+    return [read_part(part) for part in content.items(limits.MESSAGES)]
 
 
 def read_part(part: Field) -> str:

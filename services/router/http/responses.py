@@ -12,7 +12,7 @@ from trunkline.router.errors import RequestError
 from trunkline.router.generation import Generation
 from trunkline.router.http import openai, options
 from trunkline.router.http.blocks import BlockReply, named_event
-from trunkline.router.http.conversation import Chat, Message, read_role, read_text
+from trunkline.router.http.conversation import Chat, Message, content_fields, read_parts, read_role
 from trunkline.router.http.demands import read_call, read_format, read_openai_tools
 from trunkline.router.http.fields import Field
 from trunkline.router.log import Part
@@ -174,19 +174,18 @@ def _read_input(field: Field) -> list[Message]:
     for item in field.items(limits.MESSAGES):
         kind = item["type"].supported("message", "message", "reasoning", "function_call", "function_call_output")
         if kind == "function_call_output":
-            messages.append(
-                {"role": "tool", "tool_call_id": item["call_id"].text(""), "content": read_text(item["output"])}
-            )
+            result = content_fields(read_parts(item["output"]))
+            messages.append({"role": "tool", "tool_call_id": item["call_id"].text(""), **result})
         elif kind == "function_call":
             call = read_call(item["call_id"], item["name"], item["arguments"])
             _assistant_turn(messages).setdefault("tool_calls", []).append(call)
         elif kind == "reasoning":
-            if item["content"].is_set and (reasoning := read_text(item["content"])):
+            if item["content"].is_set and (reasoning := "".join(read_parts(item["content"]))):
                 _assistant_turn(messages, "reasoning_content")["reasoning_content"] = reasoning
         elif (role := read_role(item["role"], "user", "assistant")) == "assistant":
-            _assistant_turn(messages, "content")["content"] = read_text(item["content"])
+            _assistant_turn(messages, "content").update(content_fields(read_parts(item["content"])))
         else:
-            messages.append({"role": role, "content": read_text(item["content"])})
+            messages.append({"role": role, **content_fields(read_parts(item["content"]))})
     return messages
 
 
