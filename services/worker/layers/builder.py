@@ -31,6 +31,13 @@ class Limits:
     logit_rows: int  # The most tokens whose logits exist at once.
     kv_cache_dtype: str = "auto"
     mamba_ssm_dtype: str | None = None
+    drafts: int = 0  # For each sequence in a step.
+    drafting_sequences: int = 0
+    needs_draft_head: bool = False
+
+    @property
+    def decode_tokens(self) -> int:
+        return max(self.sequences, self.drafting_sequences * (1 + self.drafts))
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """The gated delta net: linear attention whose heads each keep a matrix that every token decays, corrects and reads."""
 
+import functools
 import itertools
 from typing import Any
 
@@ -61,12 +62,30 @@ class GatedDeltaNet:
     def _advance(self, batch: Batch) -> None:
         memory, decodes = batch.state[self._memory], batch.decodes
         inputs = self._qkvz, self._ba, self._weights, batch.state[self._history].pages, memory.pages
-        if decodes:
-            plan = batch.once(DeltaDecode, lambda: self._decode.plan(memory.page_table, batch.slots[:decodes]))
+        if certain := decodes // (1 + batch.drafts):
+            plan = batch.once(DeltaDecode, lambda: self._decode.plan(memory.page_table, batch.slots[:certain]))
             self._decode(*inputs, plan, self._read)
+            if batch.drafts:
+                self._try_drafts(batch, plan)
         if batch.spans:
             plan = batch.once(DeltaPrefill, lambda: self._prefill.plan(memory.page_table, batch.spans, decodes))
             self._prefill(*inputs, plan, self._read)
+
+    def _try_drafts(self, batch: Batch, blocks: Tensor) -> None:
+        """On a copy of the states. The accepted drafts run again on the real ones, so nothing has to be undone."""
+        count, rows = len(blocks), slice(len(blocks), batch.decodes)
+        copies = [batch.state[name].pages[blocks] for name in (self._history, self._memory)]
+        own = batch.once("own blocks", lambda: torch.arange(count, dtype=blocks.dtype, device=blocks.device))
+        rounds = [*zip(self._qkvz[rows].clone().split(count), self._ba[rows].clone().split(count), strict=True)]
+        for (qkvz, ba), out in zip(rounds, self._read[rows].split(count), strict=True):
+            self._decode(qkvz, ba, self._weights, copies[0], copies[1], own, out)
+        batch.commits.append(functools.partial(self._commit, batch, rounds))
+
+    def _commit(self, batch: Batch, rounds: list[tuple[Tensor, Tensor]], slots: Tensor) -> None:
+        history, memory = batch.state[self._history], batch.state[self._memory]
+        plans = batch.once("accepted blocks", lambda: [self._decode.plan(memory.page_table, each) for each in slots])
+        for (qkvz, ba), plan in zip(rounds, plans, strict=True):
+            self._decode(qkvz, ba, self._weights, history.pages, memory.pages, plan, self._read)
 
 
 def _flat(groups: Cut, *widths: int) -> list[Cut]:

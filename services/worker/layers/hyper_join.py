@@ -41,6 +41,14 @@ class HyperJoin:
         post = embedded.new_ones(tokens, count, dtype=torch.float32)
         return Streams(embedded.new_zeros(tokens, count, width), post, post.new_zeros(tokens, count, count))
 
+    def residual_from(self, state: Tensor) -> Streams:
+        tokens, count, _ = state.shape
+        kept = torch.eye(count, device=state.device).repeat(tokens, 1, 1)
+        return Streams(state, kept.new_zeros(tokens, count), kept)
+
+    def draft_state(self, residual: Streams, normed: Tensor) -> Tensor:
+        return residual.values
+
     def __call__(self, output: Partial, residual: Streams) -> Tensor:
         return self._communicator.join_by(functools.partial(self._rule, residual), output, self._placement)
 

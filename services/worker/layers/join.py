@@ -16,6 +16,12 @@ class Join:
     def empty_residual(self, embedded: Tensor) -> Tensor:
         return embedded.new_zeros(embedded.shape)
 
+    def residual_from(self, state: Tensor) -> Tensor:
+        return state
+
+    def draft_state(self, residual: Tensor, normed: Tensor) -> Tensor:
+        return normed
+
     def __call__(self, output: Partial, residual: Tensor) -> Tensor:
         """Adds a sublayer's scaled output to the residual, in place, and returns the next sublayer's input."""
         return self._communicator.join(output, self._scale, residual, self._gain, self._placement)

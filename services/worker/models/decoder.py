@@ -1,7 +1,6 @@
 """The pre-norm decoder that the families share. A family chooses its sublayers."""
 
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable
 
 from torch import Tensor
 
@@ -12,21 +11,9 @@ from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.join import Join
 from trunkline.worker.layers.moe import MixtureOfExperts
 from trunkline.worker.layers.vocabulary import Vocabulary
-from trunkline.worker.parallel.communicator import Partial, Placement
-
-
-class Sublayer(Protocol):
-    placement: Placement  # Of its input.
-
-    def __call__(self, x: Tensor, batch: Batch) -> Partial: ...
-
-
-class ResidualRule(Protocol):
-    """A join. Only it knows what the residual is."""
-
-    def empty_residual(self, embedded: Tensor) -> Any: ...
-
-    def __call__(self, output: Partial, residual: Any) -> Tensor: ...
+from trunkline.worker.models.draft_head import DraftHead, MakeHead
+from trunkline.worker.models.stack import MakeJoin, ResidualRule, Stack, Sublayer, usual_norms
+from trunkline.worker.parallel.communicator import Placement
 
 
 class Decoder:
@@ -38,7 +25,8 @@ class Decoder:
         *,
         prefix: str = "model",
         tables: tuple[str, str] | None = None,
-        make_join: Callable[[int, Placement], ResidualRule] | None = None,
+        make_join: MakeJoin | None = None,
+        make_head: MakeHead | None = None,
         gain_offset: float = 0.0,
         embedding_scale: float = 1.0,
         sublayer_scale: float = 1.0,
@@ -46,7 +34,7 @@ class Decoder:
     ) -> None:
         """`make_layer` takes a layer's index and name, and returns its attention and its feed-forward block.
 
-        `tables` names the embedding and the head. `make_join` makes the join before the sublayer of that number.
+        `tables` names the embedding and the head. `make_head` is given if the checkpoint has an MTP head.
         """
         config.expect("hidden_act", "silu")
         hidden, size = config.size("hidden_size"), config.size("vocab_size")
@@ -57,29 +45,32 @@ class Decoder:
         self.add_norm = builder.op(
             AddNorm, width=hidden, eps=config.get(float, "rms_norm_eps"), gain_offset=gain_offset
         )
-        self._sublayers: list[Sublayer] = []
-        norms: list[str] = []
-        for index in range(self.layer_count):
-            name = f"{prefix}.layers.{index}".removeprefix(".")
-            self._sublayers += make_layer(index, name)
-            norms += [f"{name}.input_layernorm", f"{name}.post_attention_layernorm"]
-        norms.append(f"{prefix}.norm")
+        names = [f"{prefix}.layers.{index}".removeprefix(".") for index in range(self.layer_count)]
+        sublayers = [sublayer for index, name in enumerate(names) for sublayer in make_layer(index, name)]
+        norms = usual_norms(names, f"{prefix}.norm")
 
         def adding_join(index: int, placement: Placement) -> ResidualRule:
             return Join(builder, norms[index], hidden, sublayer_scale if index else embedding_scale, placement)
 
-        placements = [*(sublayer.placement for sublayer in self._sublayers), Placement.OWN]
-        self._first_join, *self._joins = map(make_join or adding_join, range(len(placements)), placements)
+        self._stack = Stack(sublayers, make_join or adding_join)
+        self.draft_head = None
+        if make_head and builder.limits.needs_draft_head:
+            self.draft_head = DraftHead(builder, self.vocabulary, self.add_norm, make_head)
 
     @property
     def expert_layers(self) -> list[MixtureOfExperts]:
-        return [sublayer for sublayer in self._sublayers if isinstance(sublayer, MixtureOfExperts)]
+        return [sublayer for sublayer in self._stack.sublayers if isinstance(sublayer, MixtureOfExperts)]
 
     def __call__(self, batch: Batch) -> Tensor:
         """Returns each token's hidden state after the final norm."""
         embedded = self.vocabulary.embed(batch.token_ids)
-        residual = self._first_join.empty_residual(embedded.values)
-        x = self._first_join(embedded, residual)
-        for sublayer, join in zip(self._sublayers, self._joins, strict=True):
-            x = join(sublayer(x, batch), residual)
-        return x
+        residual = self._stack.rule.empty_residual(embedded.values)
+        hidden = self._stack(embedded, residual, batch)
+        if self.draft_head:
+            self.draft_head.model_states[: len(hidden)] = self._stack.rule.draft_state(residual, hidden)
+        return hidden
+
+
+def one_layer(builder: Builder, hidden: int, name: str, sublayers: Iterable[Sublayer], last_norm: str) -> Stack:
+    norms = usual_norms([name], last_norm)
+    return Stack([*sublayers], lambda index, placement: Join(builder, norms[index], hidden, 1.0, placement))

@@ -4,6 +4,7 @@ V3.2 adds an indexer to each layer, which picks the tokens that attention reads.
 """
 
 from trunkline.worker.checkpoints.config import Config
+from trunkline.worker.kernels.ops.dense import AddNorm
 from trunkline.worker.kernels.ops.scored_route import SIGMOID
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.expert_weights import usual_experts
@@ -11,7 +12,9 @@ from trunkline.worker.layers.latent_attention import MultiHeadLatentAttention
 from trunkline.worker.layers.linear import FeedForward
 from trunkline.worker.layers.moe import ExpertShape, MixtureOfExperts
 from trunkline.worker.layers.scored_router import ScoredRouter
-from trunkline.worker.models.decoder import Decoder, Sublayer
+from trunkline.worker.models.decoder import Decoder, one_layer
+from trunkline.worker.models.draft_head import Inlet, JoinedInlet
+from trunkline.worker.models.stack import Stack, Sublayer
 
 
 def deepseek_v3(builder: Builder, config: Config) -> Decoder:
@@ -24,8 +27,10 @@ def deepseek_v32(builder: Builder, config: Config) -> Decoder:
 
 def _decoder(builder: Builder, config: Config, *, sparse: bool) -> Decoder:
     config.expect("moe_layer_freq", 1)
+    layers = config.size("num_hidden_layers")
     for extra in range(config.get(int, "num_nextn_predict_layers", default=1)):
-        builder.weights.ignore(f"model.layers.{config.size('num_hidden_layers') + extra}.")  # The MTP head.
+        builder.weights.ignore(f"model.layers.{layers + extra}.")
+    mtp = f"model.layers.{layers}"
     shape = ExpertShape(
         experts=config.size("n_routed_experts"),
         top_k=config.size("num_experts_per_tok"),
@@ -47,4 +52,9 @@ def _decoder(builder: Builder, config: Config, *, sparse: bool) -> Decoder:
         attention = MultiHeadLatentAttention(builder, config, f"{name}.self_attn", sparse=sparse)
         return attention, feed_forward(index, f"{name}.mlp")
 
-    return Decoder(builder, config, layer)
+    def head(norm: AddNorm) -> tuple[Inlet, Stack]:
+        inlet = JoinedInlet(builder, norm, f"{mtp}.enorm", f"{mtp}.hnorm", f"{mtp}.eh_proj")
+        return inlet, one_layer(builder, shape.hidden, mtp, layer(layers, mtp), f"{mtp}.shared_head.norm")
+
+    has_head = builder.weights.is_dummy or builder.weights.has(f"{mtp}.eh_proj.weight")
+    return Decoder(builder, config, layer, make_head=head if has_head else None)

@@ -11,6 +11,7 @@ from torch import Tensor
 from trunkline.common.errors import StartupError
 from trunkline.worker.checkpoints.config import Config
 from trunkline.worker.checkpoints.quantization import FP8, MXFP4
+from trunkline.worker.kernels.ops.dense import AddNorm
 from trunkline.worker.kernels.ops.moe import Activation
 from trunkline.worker.kernels.ops.scored_route import SQRT_SOFTPLUS
 from trunkline.worker.layers.builder import Builder
@@ -22,7 +23,9 @@ from trunkline.worker.layers.linear import FeedForward
 from trunkline.worker.layers.moe import ExpertShape, MixtureOfExperts
 from trunkline.worker.layers.rope import cos_sin_table
 from trunkline.worker.layers.scored_router import ScoredRouter
-from trunkline.worker.models.decoder import Decoder, Sublayer
+from trunkline.worker.models.decoder import Decoder
+from trunkline.worker.models.draft_head import Inlet, StreamsInlet
+from trunkline.worker.models.stack import MakeJoin, Stack, Sublayer
 from trunkline.worker.parallel.communicator import Placement
 
 _WINDOW_ONLY, _SPARSE, _HEAVY = 0, 4, 128
@@ -46,7 +49,7 @@ def deepseek_v4(builder: Builder, config: Config) -> Decoder:
     config.expect("n_shared_experts", 1)
 
     def experts(index: int, name: str) -> Sublayer:
-        hashed = index < config.get(int, "num_hash_layers")
+        hashed = index < min(config.get(int, "num_hash_layers"), layers)
         guide = "tid2eid" if hashed else "bias"
         router = ScoredRouter(builder, config, f"{name}.gate", shape, SQRT_SOFTPLUS, guide, hashed=hashed)
         shared = FeedForward(
@@ -57,18 +60,37 @@ def deepseek_v4(builder: Builder, config: Config) -> Decoder:
         return MixtureOfExperts(own_format, index, shape, router, routed, shared.add_term)
 
     def layer(index: int, name: str) -> tuple[Sublayer, Sublayer]:
-        ratio = ratios[index]
+        ratio = ratios[index] if index < layers else _WINDOW_ONLY
         cos_sin = _angles(builder, config, compressed=ratio != _WINDOW_ONLY)
         attention = CompressedAttention(builder, config, f"{name}.attn", cos_sin, ratio=ratio, sparse=ratio == _SPARSE)
         return attention, experts(index, f"{name}.ffn")
 
+    def head(norm: AddNorm) -> tuple[Inlet, Stack]:
+        inlet = StreamsInlet(builder, norm, "mtp.0", config.size("hc_mult"))
+        return inlet, Stack([*layer(layers, "mtp.0")], _joins(builder, config, ["mtp.0"], "mtp.0."))
+
+    # Some releases keep another kind of drafter under the same prefix.
+    has_head = builder.weights.is_dummy or builder.weights.has("mtp.0.e_proj.weight")
+    joins = _joins(builder, config, [f"layers.{index}" for index in range(layers)], "")
+    return Decoder(
+        builder,
+        config,
+        layer,
+        prefix="",
+        tables=("embed", "head"),
+        make_join=joins,
+        make_head=head if has_head else None,
+    )
+
+
+def _joins(builder: Builder, config: Config, layers: list[str], last_prefix: str) -> MakeJoin:
     def join(sublayer: int, placement: Placement) -> HyperJoin:
-        if sublayer == 2 * layers:
-            return HyperJoin(builder, config, "hc_head", "norm", placement, is_last=True)
-        name, kind = f"layers.{sublayer // 2}", ("attn", "ffn")[sublayer % 2]
+        if sublayer == 2 * len(layers):
+            return HyperJoin(builder, config, f"{last_prefix}hc_head", f"{last_prefix}norm", placement, is_last=True)
+        name, kind = layers[sublayer // 2], ("attn", "ffn")[sublayer % 2]
         return HyperJoin(builder, config, f"{name}.hc_{kind}", f"{name}.{kind}_norm", placement, is_last=False)
 
-    return Decoder(builder, config, layer, prefix="", tables=("embed", "head"), make_join=join)
+    return join
 
 
 def _stored_as(builder: Builder, kind: str) -> Builder:

@@ -7,7 +7,8 @@ from trunkline.worker.layers.attention import Attention
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.expert_weights import AlternatingExperts
 from trunkline.worker.layers.moe import ExpertShape, MixtureOfExperts, SoftmaxRouter
-from trunkline.worker.models.decoder import Decoder, Sublayer
+from trunkline.worker.models.decoder import Decoder
+from trunkline.worker.models.stack import Sublayer
 
 _LAYER_TYPES = ["sliding_attention", "full_attention"]
 

@@ -5,7 +5,8 @@ from trunkline.worker.layers.attention import Attention
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.expert_weights import StackedExperts, usual_experts
 from trunkline.worker.layers.moe import ExpertShape, MixtureOfExperts, SoftmaxRouter
-from trunkline.worker.models.decoder import Decoder, Sublayer
+from trunkline.worker.models.decoder import Decoder
+from trunkline.worker.models.stack import Sublayer
 
 
 def granite_moe(builder: Builder, config: Config) -> Decoder:

@@ -4,7 +4,8 @@ from trunkline.worker.checkpoints.config import Config
 from trunkline.worker.layers.attention import Attention
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.linear import FeedForward
-from trunkline.worker.models.decoder import Decoder, Sublayer
+from trunkline.worker.models.decoder import Decoder
+from trunkline.worker.models.stack import Sublayer
 
 
 def llama(builder: Builder, config: Config) -> Decoder:

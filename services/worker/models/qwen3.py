@@ -8,7 +8,8 @@ from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.expert_weights import usual_experts
 from trunkline.worker.layers.linear import FeedForward
 from trunkline.worker.layers.moe import ExpertShape, MixtureOfExperts, SoftmaxRouter
-from trunkline.worker.models.decoder import Decoder, Sublayer
+from trunkline.worker.models.decoder import Decoder
+from trunkline.worker.models.stack import Sublayer
 
 
 def _dense_block(builder: Builder, config: Config, name: str) -> Sublayer:

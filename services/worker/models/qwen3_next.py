@@ -5,13 +5,16 @@ Qwen3-Coder-Next is the same model. So is the text model of Qwen3.5-MoE, whose w
 
 from trunkline.common.errors import StartupError
 from trunkline.worker.checkpoints.config import Config
+from trunkline.worker.kernels.ops.dense import AddNorm
 from trunkline.worker.layers.attention import Attention
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.delta_net import GatedDeltaNet
 from trunkline.worker.layers.expert_weights import usual_experts
 from trunkline.worker.layers.moe import ExpertShape, MixtureOfExperts, SoftmaxRouter
 from trunkline.worker.layers.shared_expert import GatedSharedExpert
-from trunkline.worker.models.decoder import Decoder, Sublayer
+from trunkline.worker.models.decoder import Decoder, one_layer
+from trunkline.worker.models.draft_head import Inlet, JoinedInlet
+from trunkline.worker.models.stack import Stack, Sublayer
 
 _FULL, _LINEAR = "full_attention", "linear_attention"
 
@@ -40,23 +43,29 @@ def _decoder(builder: Builder, config: Config, prefix: str, *, is_next: bool) ->
     shared_width, kinds = config.size("shared_expert_intermediate_size"), _layer_kinds(config)
     renormalize = config.get(bool, "norm_topk_prob", default=True)
 
-    def token_mixer(index: int, name: str) -> Sublayer:
-        if kinds[index] == _FULL:
+    def token_mixer(kind: str, name: str) -> Sublayer:
+        if kind == _FULL:
             return Attention(builder, config, f"{name}.self_attn", head_norms=True, gain_offset=1.0, gated=True)
         return GatedDeltaNet(builder, config, f"{name}.linear_attn", grouped=is_next)
 
-    def experts(index: int, name: str) -> Sublayer:
+    def experts(index: int, name: str, *, stacked: bool) -> Sublayer:
         router = SoftmaxRouter(builder, f"{name}.gate", shape, renormalize=renormalize)
-        routed = usual_experts(builder, f"{name}.experts", stacked=not is_next)
+        routed = usual_experts(builder, f"{name}.experts", stacked=stacked)
         shared = GatedSharedExpert(
             builder, f"{name}.shared_expert", f"{name}.shared_expert_gate", shape.hidden, shared_width
         )
         return MixtureOfExperts(builder, index, shape, router, routed, shared)
 
     def layer(index: int, name: str) -> tuple[Sublayer, Sublayer]:
-        return token_mixer(index, name), experts(index, f"{name}.mlp")
+        return token_mixer(kinds[index], name), experts(index, f"{name}.mlp", stacked=not is_next)
 
-    return Decoder(builder, config, layer, prefix=prefix, gain_offset=1.0)
+    def head(norm: AddNorm) -> tuple[Inlet, Stack]:
+        inlet = JoinedInlet(builder, norm, "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc")
+        sublayers = token_mixer(_FULL, "mtp.layers.0"), experts(0, "mtp.layers.0.mlp", stacked=False)
+        return inlet, one_layer(builder, shape.hidden, "mtp.layers.0", sublayers, "mtp.norm")
+
+    has_head = builder.weights.is_dummy or builder.weights.has("mtp.fc.weight")
+    return Decoder(builder, config, layer, prefix=prefix, make_head=head if has_head else None, gain_offset=1.0)
 
 
 def _layer_kinds(config: Config) -> list[str]:

@@ -1,0 +1,90 @@
+"""A checkpoint's multi-token prediction (MTP) head. From the state at position i and token i + 1, it predicts i + 2."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from trunkline.worker.checkpoints.weights import Cut, Dummy
+from trunkline.worker.kernels.ops.dense import AddNorm
+from trunkline.worker.layers.batch import Batch
+from trunkline.worker.layers.builder import Builder
+from trunkline.worker.layers.linear import Linear
+from trunkline.worker.layers.vocabulary import Vocabulary
+from trunkline.worker.models.stack import Stack
+from trunkline.worker.parallel.communicator import Placement
+
+
+class Inlet(Protocol):
+    """Makes the head's first residual."""
+
+    state_shape: tuple[int, ...]
+
+    def __call__(self, embedded: Tensor, state: Tensor) -> Tensor: ...
+
+
+MakeHead = Callable[[AddNorm], tuple[Inlet, Stack]]
+
+
+class DraftHead:
+    def __init__(self, builder: Builder, vocabulary: Vocabulary, add_norm: AddNorm, make: MakeHead) -> None:
+        states, indexers = len(builder.states), len(builder.indexer_widths)
+        self._inlet, self._stack = make(add_norm)
+        builder.states[states:] = [replace(entry, is_draft=True) for entry in builder.states[states:]]
+        del builder.indexer_widths[indexers:]  # Its choices are not reported.
+        self._vocabulary, self._communicator = vocabulary, builder.communicator
+        self.model_states = builder.buffer("model states", *self._inlet.state_shape)  # Of the latest step's tokens.
+
+    def __call__(self, states: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """`batch.token_ids` are those that follow its positions. Returns the logits' input, and the new states."""
+        embedded = self._vocabulary.embed(batch.token_ids)
+        summed = self._communicator.join_by(_keep_sum, embedded, Placement.OWN)
+        residual = self._stack.rule.residual_from(self._inlet(summed, states))
+        nothing = self._communicator.output(len(states))
+        nothing.values.zero_()
+        hidden = self._stack(nothing, residual, batch)
+        return hidden, self._stack.rule.draft_state(residual, hidden)
+
+
+def _keep_sum(total: Tensor, out: Tensor) -> None:
+    out.copy_(total)
+
+
+class _Norm:
+    def __init__(self, builder: Builder, op: AddNorm, name: str) -> None:
+        gain = builder.weights.declare(op.width, dummy=Dummy(1.0 - op.gain_offset))
+        self._op, self._gain = op, builder.weights.read_into(gain, f"{name}.weight")
+
+    def __call__(self, x: Tensor) -> Tensor:
+        out = torch.empty_like(x)
+        self._op(x, 1.0, torch.zeros_like(x), self._gain, out)
+        return out
+
+
+class JoinedInlet:
+    """One product of both inputs, normed and side by side."""
+
+    def __init__(self, builder: Builder, op: AddNorm, embedding_norm: str, state_norm: str, product: str) -> None:
+        self.state_shape: tuple[int, ...] = (op.width,)
+        self._embedding_norm, self._state_norm = _Norm(builder, op, embedding_norm), _Norm(builder, op, state_norm)
+        self._product = Linear(builder, Cut.whole(2 * op.width), [(product, Cut.whole(op.width))], quantizable=False)
+
+    def __call__(self, embedded: Tensor, state: Tensor) -> Tensor:
+        return self._product(torch.cat([self._embedding_norm(embedded), self._state_norm(state)], dim=1))
+
+
+class StreamsInlet:
+    """A product of each stream, plus one of the embedding."""
+
+    def __init__(self, builder: Builder, op: AddNorm, name: str, streams: int) -> None:
+        self.state_shape: tuple[int, ...] = (streams, op.width)
+        self._embedding_norm, self._state_norm = (_Norm(builder, op, f"{name}.{part}norm") for part in "eh")
+        hidden, tokens = Cut.whole(op.width), builder.limits.step_tokens
+        self._of_embedding = Linear(builder, hidden, [(f"{name}.e_proj", hidden)])
+        self._of_state = Linear(builder, hidden, [(f"{name}.h_proj", hidden)], most_tokens=streams * tokens)
+
+    def __call__(self, embedded: Tensor, state: Tensor) -> Tensor:
+        streams = self._of_state(self._state_norm(state.flatten(0, 1))).view_as(state)
+        return streams + self._of_embedding(self._embedding_norm(embedded))[:, None]
