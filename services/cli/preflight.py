@@ -14,6 +14,14 @@ def reachable_host(settings: Settings) -> str:
     return _LOOPBACK_OF_WILDCARD.get(settings.host, settings.host)
 
 
+def refuse_unsupported(settings: Settings) -> None:
+    if settings.enable_deterministic_inference:
+        raise StartupError(
+            "--enable-deterministic-inference cannot be promised: no kernels here give the same bits whatever the "
+            "batch. Without it, a seed still fixes the draws, and logprobs differ only by rounding"
+        )
+
+
 def check_port(settings: Settings) -> None:
     """Fails now rather than after a download."""
     host, port = settings.host, settings.port

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from trunkline.cli.child import Child, Orders
 from trunkline.cli.errors import CommandError
-from trunkline.cli.preflight import check_port, fetch_files, reachable_host
+from trunkline.cli.preflight import check_port, fetch_files, reachable_host, refuse_unsupported
 from trunkline.common import logs
 from trunkline.common.grpc_security import load_tls
 from trunkline.common.processes import run_until_stopped
@@ -35,6 +35,7 @@ def serve(settings: Settings) -> None:
         logger.warning("--redis-url does nothing here: a fleet runs `trunkline router` and the other services alone")
         settings = replace(settings, redis_url=None)
     resolve_parallel(settings)
+    refuse_unsupported(settings)
     if not settings.node_rank:
         check_port(settings)
     load_tls(settings)

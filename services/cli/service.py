@@ -9,7 +9,7 @@ import uvloop
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from trunkline.cli.errors import CommandError
-from trunkline.cli.preflight import check_port, fetch_files, reachable_host
+from trunkline.cli.preflight import check_port, fetch_files, reachable_host, refuse_unsupported
 from trunkline.common import logs
 from trunkline.common.fleet import store
 from trunkline.common.grpc_security import load_tls
@@ -32,6 +32,7 @@ def run_service(service: str, settings: Settings, given_flags: Iterable[str]) ->
             logger.warning("--%s does nothing here: give it to the %s", name.replace("_", "-"), READERS[name][0])
     if service == "worker":
         resolve_parallel(settings)
+        refuse_unsupported(settings)
     check_port(settings)
     load_tls(settings)
     if service != "router":

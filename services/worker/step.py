@@ -34,6 +34,7 @@ class SamplingSettings(msgspec.Struct, frozen=True, kw_only=True):
 class LogprobSettings(msgspec.Struct, frozen=True):
     top_count: int = 0
     probe_ids: tuple[int, ...] = ()
+    as_sampled: bool = False  # Samples are scored by the distribution that they were drawn from. Prompts stay raw.
 
 
 class Admission(msgspec.Struct):
@@ -99,7 +100,7 @@ class TokenMasks(msgspec.Struct):
 
 @dataclass
 class Scores:
-    """Raw logprobs at consecutive positions."""
+    """Logprobs at consecutive positions."""
 
     chosen: np.ndarray  # [positions]
     top_ids: np.ndarray  # [positions, top_count]

@@ -9,12 +9,14 @@ from trunkline.common.settings.front import FrontSettings
 from trunkline.common.settings.model import ModelSettings
 from trunkline.common.settings.option import SERVICES
 from trunkline.common.settings.parallel import ParallelSettings
+from trunkline.common.settings.rollouts import RolloutSettings
 from trunkline.common.settings.scheduling import SchedulingSettings
 from trunkline.common.settings.security import SecuritySettings
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(
+    RolloutSettings,
     CollectiveSettings,
     ParallelSettings,
     ExecutionSettings,
@@ -39,6 +41,7 @@ GROUPS: dict[str, type] = {
     "Device and kernels": ExecutionSettings,
     "Ranks and nodes": ParallelSettings,
     "Collectives": CollectiveSettings,
+    "Rollouts": RolloutSettings,
 }
 
 # Any other group is the worker's.

@@ -1,16 +1,17 @@
 """Layers declare their weights and where each part is stored. A loader then fills them all."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from trunkline.common.errors import StartupError
 from trunkline.worker.checkpoints.files import open_tensors
+from trunkline.worker.checkpoints.packing import Fields, Packing
 
 _READERS = 8
 _DUMMY_SEED = 1234
@@ -61,11 +62,21 @@ class Dummy:
             tensor.normal_(self.mean, self.std, generator=generator)
 
 
-class _Read(NamedTuple):
+class Read(NamedTuple):
     name: str
     shape: tuple[int, ...]
     selection: Selection
     take: Callable[[Tensor], object]
+
+    def check_shape(self, found: tuple[int, ...]) -> None:
+        if found != self.shape and (self.shape or found != (1,)):
+            raise StartupError(f"{self.name} has the shape {found}, but the config implies {self.shape}")
+
+    def deliver(self, part: Tensor) -> None:
+        try:
+            self.take(part)
+        except WrongType as error:
+            raise StartupError(f"{self.name} is stored as {error}, which is not supported there") from None
 
 
 class Weights:
@@ -73,9 +84,11 @@ class Weights:
         """`stored` gives the file of each tensor, or is None for dummy weights."""
         self._stored = stored
         self._dtype = dtype
-        self._device = device
+        self.device = device
         self._declared: list[tuple[Tensor, Dummy]] = []
-        self._reads: list[_Read] = []
+        self.reads: list[Read] = []  # Kept, so that other weights can be read into the same memory.
+        self.packings: list[Packing[Any]] = []
+        self.constants: dict[str, float] = {}
         self._ignored: list[str] = []
         self._after_load: list[Callable[[], None]] = []
         self.expected_names: dict[str, None] = {}  # An ordered set.
@@ -94,7 +107,7 @@ class Weights:
         return path is not None and open_tensors(path).get_slice(name).get_dtype() in ("I8", "U8")
 
     def declare(self, *shape: int, dummy: Dummy, dtype: torch.dtype | None = None) -> Tensor:
-        tensor = torch.empty(shape, dtype=dtype or self._dtype, device=self._device)
+        tensor = torch.empty(shape, dtype=dtype or self._dtype, device=self.device)
         self._declared.append((tensor, dummy))
         return tensor
 
@@ -102,7 +115,7 @@ class Weights:
         """Hands `take` this rank's part of a stored tensor, on the device. `cuts` has an entry for each stored axis."""
         self.expect(name)
         if all(cut.size for cut in cuts):
-            self._reads.append(_Read(name, tuple(cut.total for cut in cuts), tuple(cut.span for cut in cuts), take))
+            self.reads.append(Read(name, tuple(cut.total for cut in cuts), tuple(cut.span for cut in cuts), take))
 
     def read_into(self, target: Tensor, name: str, *cuts: Cut) -> Tensor:
         """Fills `target`, a view of a declared weight, in row-major order. By default it is the whole stored tensor."""
@@ -112,6 +125,22 @@ class Weights:
     def read_vector(self, name: str, size: int, *, dummy: float = 0.0) -> Tensor:
         """Declares and reads a small weight, which stays in float32."""
         return self.read_into(self.declare(size, dummy=Dummy(dummy), dtype=torch.float32), name)
+
+    def read_constant(self, name: str, default: float, take: Callable[[float], object]) -> None:
+        """A number that kernels take by value. CUDA graphs hold it, so no update may change it."""
+
+        def note(stored: Tensor) -> None:
+            take(float(stored))
+            self.constants[name] = float(stored)
+
+        self.constants[name] = default
+        self.read(name, (), note)
+
+    def packed(self, first_read: int, repack: Callable[..., tuple[Fields, ...]], *loaded: Fields) -> Packing[Fields]:
+        """Passes `loaded`, which the reads from that number on fill, through a kernel's `repack` after each load."""
+        self.packings.append(packing := Packing(range(first_read, len(self.reads)), repack, loaded))
+        self.after_load(packing.pack)
+        return packing
 
     def expect(self, name: str) -> None:
         """The checkpoint must have it, though perhaps only another rank reads it."""
@@ -126,10 +155,12 @@ class Weights:
         self._after_load.append(work)
 
     def verify_names(self) -> None:
-        if self._stored is None:
-            return
-        missing = [name for name in self.expected_names if name not in self._stored]
-        surplus = (name for name in self._stored if name not in self.expected_names)
+        if self._stored is not None:
+            self.check_names(self._stored.keys(), self.expected_names)
+
+    def check_names(self, given: Collection[str], needed: Iterable[str]) -> None:
+        missing = [name for name in needed if name not in given]
+        surplus = (name for name in given if name not in self.expected_names)
         unused = [name for name in surplus if not any(fragment in name for fragment in self._ignored)]
         for names, problem in ((missing, "lacks"), (unused, "has, but the model does not use,")):
             if names:
@@ -138,31 +169,25 @@ class Weights:
 
     def load(self) -> None:
         if self._stored is None:
-            generator = torch.Generator(self._device).manual_seed(_DUMMY_SEED)
+            generator = torch.Generator(self.device).manual_seed(_DUMMY_SEED)
             for tensor, dummy in self._declared:
                 dummy.fill(tensor, generator)
         else:
-            reads_by_file: dict[Path, list[_Read]] = {}
-            for read in self._reads:
+            reads_by_file: dict[Path, list[Read]] = {}
+            for read in self.reads:
                 reads_by_file.setdefault(self._stored[read.name], []).append(read)
             with ThreadPoolExecutor(_READERS) as pool:
                 list(pool.map(self._load_file, reads_by_file, reads_by_file.values()))
-        self._declared, self._reads = [], []  # A kernel that repacks a weight can then free the original.
         while self._after_load:
             self._after_load.pop()()
 
-    def _load_file(self, path: Path, reads: list[_Read]) -> None:
+    def _load_file(self, path: Path, reads: list[Read]) -> None:
         file = open_tensors(path)
-        for name, shape, selection, take in reads:
-            stored = file.get_slice(name)
-            found = tuple(stored.get_shape())
-            if found != shape and (shape or found != (1,)):
-                raise StartupError(f"{name} has the shape {found}, but the config implies {shape}")
-            try:
-                # Converted and strided on the device, where it is quick.
-                take((stored[selection] if selection else file.get_tensor(name)).to(self._device))
-            except WrongType as error:
-                raise StartupError(f"{name} is stored as {error}, which is not supported there") from None
+        for read in reads:
+            stored = file.get_slice(read.name)
+            read.check_shape(tuple(stored.get_shape()))
+            # Converted and strided on the device, where it is quick.
+            read.deliver((stored[read.selection] if read.selection else file.get_tensor(read.name)).to(self.device))
 
 
 class WrongType(Exception):

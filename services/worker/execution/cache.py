@@ -22,6 +22,14 @@ class DeviceCache:
             self._blocks.append(blocks)
             for name, pages in (tensors | _paged(pool, device)).items():
                 self.state[name] = PagedTensor(pages, index, self._page_tables[index], pool.page_tokens)
+        self._pages = [*self._blocks, *(entry.pages for entry in self.state.values())]
+        storages = {pages.untyped_storage().data_ptr(): pages.untyped_storage() for pages in self._pages}
+        self.storages = [(storage, storage.nbytes()) for storage in storages.values()]
+
+    def clear(self) -> None:
+        self._page_tables.zero_()
+        for pages in self._pages:
+            _blank(pages)
 
     def write_page_tables(self, writes: list[PageWrite]) -> None:
         _, slots, widest = self._page_tables.shape
@@ -65,7 +73,10 @@ def _dtype(entry: StateEntry) -> torch.dtype:
 
 
 def _pages(pool: Pool, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    pages = torch.empty(pool.pages, *shape, dtype=dtype, device=device)
+    return _blank(torch.empty(pool.pages, *shape, dtype=dtype, device=device))
+
+
+def _blank(pages: Tensor) -> Tensor:
     # Some GPU kernels give unwritten rows a weight of 0, which a NaN would survive. On a CPU only the padding page is
     # read before it is written, and untouched pages cost no memory.
     (pages if pages.is_cuda else pages[0]).zero_()

@@ -15,7 +15,9 @@ from trunkline.worker.checkpoints.files import list_tensors
 from trunkline.worker.checkpoints.quantization import read_quantization
 from trunkline.worker.checkpoints.weights import Weights
 from trunkline.worker.execution import memory
+from trunkline.worker.execution.cache import DeviceCache
 from trunkline.worker.execution.graphs import bucket_sizes
+from trunkline.worker.execution.memory_saver import CACHE, WEIGHTS, MemorySaver
 from trunkline.worker.execution.resolve import pick_device, ranks_on_node, requested_kernels, resolve
 from trunkline.worker.execution.results import PendingStep
 from trunkline.worker.execution.routes import Routes
@@ -74,8 +76,11 @@ class Executor:
         memory.require_room_for_weights(device, outline.bytes, settings.mem_fraction_static, self._sharers)
         self._kernels.settle(holds_for_all if seat.layout.tp > 1 else None)
         checked = time.monotonic()
-        builder, self._model, sample = build(device)
-        builder.weights.load()
+        self.memory_saver = MemorySaver(settings.enable_memory_saver, device)
+        with self.memory_saver.region(WEIGHTS):
+            builder, self._model, sample = build(device)
+            builder.weights.load()
+        self.weights, self.outline, self.config = builder.weights, outline, config  # For weight updates.
         log.info(
             "Checked kernels in %.1f s, and loaded %.2f GB of %s weights on %s in %.1f s",
             *(checked - started, outline.bytes / 1e9, settings.dtype, device, time.monotonic() - checked),
@@ -111,7 +116,9 @@ class Executor:
 
     def allocate(self, pools: list[Pool]) -> None:
         started, limits = time.monotonic(), self._limits
-        self._runner = self._make_runner(pools)
+        with self.memory_saver.region(CACHE):
+            self.cache = self._make_cache(pools)
+        self._runner = self._make_runner(self.cache)
         # Largest first, so that the smaller steps reuse its memory.
         for tokens in reversed(trial_sizes(limits.step_tokens)) if self._device.type == "cuda" else [1]:
             self._practise(plan := practice_step(limits, tokens))
@@ -128,8 +135,11 @@ class Executor:
         """Queues the rest of the step, for this rank's attention group."""
         return self._runner.sample(masks, self._communicator.failure)
 
-    def _make_runner(self, pools: list[Pool]) -> Runner:
-        return Runner(self._model, self._sampler, self._routes, pools, self._limits, self._seat)
+    def _make_cache(self, pools: list[Pool]) -> DeviceCache:
+        return DeviceCache(pools, self._limits.sequences + 1, self._limits.context_length, self._device)
+
+    def _make_runner(self, cache: DeviceCache) -> Runner:
+        return Runner(self._model, self._sampler, self._routes, cache, self._limits, self._seat)
 
     def _practise(self, plan: StepPlan) -> None:
         self.forward([plan] * self._seat.layout.attn_dp)
@@ -139,7 +149,7 @@ class Executor:
         torch.cuda.reset_peak_memory_stats()
         rows = (entry.tokens_per_row for entry in self.states if isinstance(entry, PagedState))
         padding = Pool("padding", tuple(self.states), 1, math.lcm(self._limits.page_tokens, *rows))
-        self._runner = self._make_runner([padding])
+        self._runner = self._make_runner(self._make_cache([padding]))
         self._practise(practice_step(self._limits, self._limits.step_tokens))
         del self._runner
         return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()

@@ -19,7 +19,6 @@ from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Limits
 from trunkline.worker.layout import Seat
 from trunkline.worker.models.decoder import Decoder
-from trunkline.worker.state import Pool
 from trunkline.worker.step import Chunk, LogprobSettings, StepPlan, TokenMasks
 
 
@@ -55,12 +54,12 @@ class Runner:
     """`plans` has a plan for each attention group. All are padded to one size, so that their collectives match."""
 
     def __init__(
-        self, model: Decoder, sampler: Sampler, routes: Routes, pools: list[Pool], limits: Limits, seat: Seat
+        self, model: Decoder, sampler: Sampler, routes: Routes, cache: DeviceCache, limits: Limits, seat: Seat
     ) -> None:
         self._device = device = sampler.next_input.device
         self._model, self._sampler, self._routes, self._seat = model, sampler, routes, seat
         self._padding_slot = limits.sequences
-        self._cache = DeviceCache(pools, limits.sequences + 1, limits.context_length, device)
+        self._cache = cache
         self._inputs = StepInputs(limits.step_tokens, self._padding_slot, sampler.next_input)
         self._logits = torch.empty(limits.logit_rows, model.vocabulary.size, device=device)
         self._tokens = torch.zeros(limits.sequences, dtype=torch.int32, device=device)
@@ -175,7 +174,10 @@ class Runner:
             return []
         index = upload(rows, torch.int64, self._device)
         runs = [Run(slots[row], 1, self._logprobs[slots[row]]) for row in rows]
-        return [PendingScores(self._logits[index], self._tokens[index], runs)]
+        logits, tokens = self._logits[index], self._tokens[index]
+        if as_sampled := {row: run.slot for row, run in enumerate(runs) if run.settings.as_sampled}:
+            self._sampler.rescore(logits, tokens, as_sampled)
+        return [PendingScores(logits, tokens, runs)]
 
     def _score_chunks(self, plan: StepPlan, hidden: Tensor) -> list[PendingScores]:
         """In slices, because a whole chunk's logits would take gigabytes."""

@@ -7,6 +7,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from trunkline.worker.execution.drawn_from import drawn_from
 from trunkline.worker.kernels.ops import sampling
 from trunkline.worker.kernels.ops.sampling import Integers, Reals, Sample, SamplingTables
 from trunkline.worker.kernels.transfer import upload
@@ -51,6 +52,11 @@ class Sampler:
 
     def __call__(self, logits: Tensor, slots: Tensor, positions: Tensor, out: Tensor) -> None:
         self._op(logits, slots, positions, self._tables, out)
+
+    def rescore(self, logits: Tensor, tokens: Tensor, slots_by_row: dict[int, int]) -> None:
+        """Turns those rows into the logits that their slots' latest tokens were drawn from."""
+        rows, slots = upload([[*slots_by_row], [*slots_by_row.values()]], torch.int64, self._op.device)
+        logits[rows] = drawn_from(logits[rows], slots, tokens[rows], self._tables)
 
     def _write_adjustments(self, admission: Admission) -> None:
         size, settings = self._op.vocabulary, admission.sampling

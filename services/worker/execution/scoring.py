@@ -1,4 +1,4 @@
-"""Raw logprobs, for the positions that ask for them."""
+"""Logprobs, for the positions that ask for them."""
 
 from typing import NamedTuple
 
@@ -8,6 +8,8 @@ from torch import Tensor
 
 from trunkline.worker.kernels.transfer import download, upload
 from trunkline.worker.step import LogprobSettings, Scores
+
+_IMPOSSIBLE = -9999.0  # JSON has no infinity, and this is what OpenAI's API gives.
 
 
 class Run(NamedTuple):
@@ -24,6 +26,8 @@ class PendingScores:
     def __init__(self, logits: Tensor, targets: Tensor, runs: list[Run]) -> None:
         self._runs = runs
         logprobs = logits.log_softmax(-1)
+        if any(run.settings.as_sampled for run in runs):
+            logprobs.masked_fill_(logprobs.isneginf(), _IMPOSSIBLE)
         vocabulary = logprobs.shape[1]
         top, top_ids = logprobs.topk(min(max(run.settings.top_count for run in runs), vocabulary))
         row_probes = [run.settings.probe_ids for run in runs for _ in range(run.rows)]

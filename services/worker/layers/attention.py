@@ -64,7 +64,7 @@ class Attention:
             if weights.has(stored) or (weights.is_dummy and builder.quantization.has_cache_scales):
                 weights.expect(stored)
                 if kept_as == E4M3:
-                    weights.read(stored, (), functools.partial(self._take_scale, field, stored))
+                    weights.read_constant(stored, 1.0, functools.partial(_take_scale, self._scales, field, stored))
         self._cos_sin = builder.shared(("rope", rotated), lambda: cos_sin_table(config, rotated, limits.context_length))
         self._query, self._attended = (builder.buffer(role, heads.size, dim) for role in ("query", "attended"))
 
@@ -89,11 +89,6 @@ class Attention:
             self._gate(attended, qkv)
         return self._output.partial(attended.flatten(1))
 
-    def _take_scale(self, field: str, name: str, stored: Tensor) -> None:
-        if not 0 < float(stored) < math.inf:
-            raise StartupError(f"{name} is {float(stored)}, which cannot scale a cache; use --kv-cache-dtype bf16")
-        setattr(self._scales, field, float(stored))
-
     def _attend(self, batch: Batch) -> None:
         cache, decodes = batch.state[self._cache], slice(batch.decodes)
         if batch.decodes:
@@ -106,3 +101,9 @@ class Attention:
             plan = batch.once((self._prefill, cache.pool), lambda: self._prefill.plan(cache.page_table, batch.spans))
             spans = slice(batch.decodes, batch.decodes + sum(span.count for span in batch.spans))
             self._prefill(self._query[spans], cache.pages, self._scales, self._sinks, plan, self._attended[spans])
+
+
+def _take_scale(scales: CacheScales, field: str, name: str, scale: float) -> None:
+    if not 0 < scale < math.inf:
+        raise StartupError(f"{name} is {scale}, which cannot scale a cache; use --kv-cache-dtype bf16")
+    setattr(scales, field, scale)

@@ -49,6 +49,7 @@ class Linear:
         format = format_for(stored_kind(builder, dict(outputs), quantizable=quantizable), edges)
         adds_bias = bias and inputs.start == 0  # Ranks that share the inputs have their results summed.
         self._matrix = declare_matrix(builder, format, ends[-1], inputs.size, has_bias=adds_bias, dummy_gain=dummy_gain)
+        first_read = len(builder.weights.reads)
         for (module, rows), end in zip(outputs, ends, strict=True):
             target = functools.partial(self._rows_of, end - rows.size, end)
             read_matrix(builder, format, Stored(module, rows, inputs), target)
@@ -65,21 +66,18 @@ class Linear:
             out_dtype=out_dtype or builder.dtype,
             most_tokens=most_tokens,
         )
-        builder.weights.after_load(self._repack)
+        self._packing = builder.weights.packed(first_read, lambda matrix: (self._op.repack(matrix),), self._matrix)
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         if out is None:
             out = x.new_empty(len(x), self._op.outputs, dtype=self._op.out_dtype)
-        self._op(x, self._matrix, out)
+        self._op(x, self._packing.live[0], out)
         return out
 
     def _rows_of(self, start: int, end: int, field: str) -> Tensor:
         format = self._op.format if field == "scales" else None
         block = format.block if format and format.kind == FP8 else 1
         return getattr(self._matrix, field)[start // block : -(-end // block)]
-
-    def _repack(self) -> None:
-        self._matrix = self._op.repack(self._matrix)
 
 
 class OutputLinear(Linear):

@@ -78,14 +78,15 @@ class MixtureOfExperts:
         width = builder.shares.expert_width(shape.width, multiple=input_multiple(kind))
         format, bias = format_for(kind, [width.size]), storage.has_bias
         self._first_expert = held.start
-        self._gate_up, self._down = (
+        first_read = len(builder.weights.reads)
+        gate_up, down = (
             declare_matrix(builder, format, held.size, outputs, inputs, has_bias=bias, dummy_gain=gain)
             for outputs, inputs, gain in (
                 (2 * width.size, shape.hidden, 1),
                 (shape.hidden, width.size, DUMMY_OUTPUT_GAIN),
             )
         )
-        storage.read(builder, ExpertStacks(format, held, width, Cut.whole(shape.hidden), self._gate_up, self._down))
+        storage.read(builder, ExpertStacks(format, held, width, Cut.whole(shape.hidden), gate_up, down))
         self._experts = builder.op(
             Experts,
             **vars(shape) | {"width": width.size},
@@ -94,7 +95,7 @@ class MixtureOfExperts:
             has_bias=bias,
             most_tokens=builder.limits.expert_tokens,
         )
-        builder.weights.after_load(self._repack)
+        self._packing = builder.weights.packed(first_read, self._experts.repack, gate_up, down)
 
     def __call__(self, x: Tensor, batch: Batch) -> Partial:
         communicator, ids = self._communicator, batch.routes[self.layer]
@@ -104,7 +105,5 @@ class MixtureOfExperts:
         return output
 
     def _run(self, x: Tensor, ids: Tensor, weights: Tensor, out: Tensor) -> None:
-        self._experts(x, ids, weights, self._first_expert, self._gate_up, self._down, out)
-
-    def _repack(self) -> None:
-        self._gate_up, self._down = self._experts.repack(self._gate_up, self._down)
+        gate_up, down = self._packing.live
+        self._experts(x, ids, weights, self._first_expert, gate_up, down, out)

@@ -22,7 +22,7 @@ class Cache:
 
     def longest_hit(self, sequence: Sequence, limit: int | None = None) -> int:
         """The longest prefix, up to `limit`, for which every pool has what the sequence needs."""
-        if not self._reuse_prefixes:
+        if not self._reuse_prefixes or sequence.is_private:
             return 0
         self._hash(sequence)
         position = self._grain.align(sequence.reuse_limit if limit is None else limit)
@@ -47,7 +47,7 @@ class Cache:
             return False
         # The first pool knows most prefixes. Where its match ends, this sequence branches off an earlier one.
         last = self._grain.align(len(sequence.tokens) - 1)
-        branch = self._stores[0].longest_hit(sequence.hashes, last) if self._reuse_prefixes else 0
+        branch = self._stores[0].longest_hit(sequence.hashes, last) if sequence.hashes else 0
         sequence.resume_points = sorted({branch, self._grain.align(sequence.request.prompt_length - 1), last})
         return True
 
@@ -102,6 +102,6 @@ class Cache:
         """Hashes the pages of known tokens. Without reuse there are no hashes, and so nothing is published."""
         hashes, size = sequence.hashes, self._grain.hashed
         start = len(hashes) * size
-        if self._reuse_prefixes and start + size <= len(sequence.tokens):
+        if self._reuse_prefixes and not sequence.is_private and start + size <= len(sequence.tokens):
             previous = hashes[-1] if hashes else root_hash(sequence.request.cache_salt)
             hashes += page_hashes(previous, sequence.tokens[start:].tobytes(), size)

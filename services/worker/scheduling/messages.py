@@ -14,6 +14,11 @@ class RowRun(msgspec.Struct, array_like=True):
     values: bytes
 
 
+class WeightsTag(msgspec.Struct, array_like=True, frozen=True):
+    id: str
+    version: str
+
+
 class Request(msgspec.Struct, kw_only=True):
     """A sequence to run. It has been checked, and fits in the cache."""
 
@@ -27,6 +32,7 @@ class Request(msgspec.Struct, kw_only=True):
     logprobs_start: int | None = None
     routed_experts_start: int | None = None
     reported_routed_experts: RowRun | None = None
+    routes_weights_id: str = ""
     indexer_topk_start: int | None = None
     cache_salt: str = ""
     priority: int = 0
@@ -65,6 +71,7 @@ class Update(msgspec.Struct, array_like=True):
     queue_seconds: float = 0.0
     dp_rank: int | None = None  # The front fills it in.
     indexer_topk: RowRun | None = None
+    weights: WeightsTag | None = None  # The front fills it in.
 
 
 class PrefixChanges(msgspec.Struct, array_like=True):

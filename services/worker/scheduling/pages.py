@@ -88,7 +88,8 @@ class Pages:
         return True
 
     def flush(self) -> None:
-        for page in self._cached:
+        """Pages in use stay with their holders, but nobody else can find them."""
+        for page in list(self.by_key.values()):
             self._unpublish(page)
         self._free = sorted([*self._free, *self._cached], reverse=True)
         self._cached.clear()

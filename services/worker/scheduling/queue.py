@@ -2,7 +2,7 @@
 
 import heapq
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from trunkline.worker.scheduling.cache import Cache
 from trunkline.worker.scheduling.sequence import Sequence
@@ -27,6 +27,9 @@ class WaitingQueue:
 
     def __len__(self) -> int:
         return len(self._sequences)
+
+    def __iter__(self) -> Iterator[Sequence]:
+        return iter(self._sequences.values())
 
     def push(self, sequence: Sequence) -> None:
         rank = float("-inf") if sequence.preemptions else self._rank(sequence, self._cache)

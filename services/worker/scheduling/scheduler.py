@@ -49,13 +49,17 @@ class Scheduler:
         # The first waiting sequence, if it did not fit. It is not tried again before room has been made.
         self._blocked: Sequence | None = None
         self._output = Output()
+        self.weights_id = ""
 
     @property
     def idle(self) -> bool:
         return not (self._running or self._waiting or self._in_flight)
 
     def submit(self, request: Request, matcher: Matcher | None = None) -> None:
-        self._waiting.push(Sequence(request, matcher))
+        sequence = Sequence(request, matcher)
+        if sequence.reported_rows and request.routes_weights_id != self.weights_id:
+            sequence.make_private()
+        self._waiting.push(sequence)
 
     def abort(self, sequence_id: int, message: str = "Aborted", status_code: int = 0) -> None:
         if sequence := self._running.get(sequence_id) or self._waiting.remove(sequence_id):
@@ -67,6 +71,19 @@ class Scheduler:
         if self.idle:
             self._cache.flush()
         return self.idle
+
+    def retract(self) -> None:
+        """Preempts every running sequence. No step may be in flight."""
+        while self._running:
+            self._preempt(self._victim())
+
+    def forget_prefixes(self, weights_id: str) -> None:
+        """Under a new id, what running sequences go on to compute is not shared either. No step may be in flight."""
+        is_changed, self.weights_id, self._blocked = weights_id != self.weights_id, weights_id, None
+        self._cache.flush()
+        for sequence in [*self._running.values(), *(each for each in self._waiting if each.reported_rows)]:
+            if is_changed:
+                sequence.make_private()
 
     def take_output(self) -> Output:
         output, self._output = self._output, Output()
@@ -203,6 +220,7 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         self._stop_running(sequence)
         self._release(sequence)
+        sequence.is_private &= bool(sequence.reported_rows)  # Only routes outlast its pages.
         sequence.preemptions += 1
         self._preemptions += 1
         self._waiting.push(sequence)

@@ -34,6 +34,7 @@ class Sequence:
         self.stop_ids = frozenset(() if request.ignore_eos else request.sampling.stop_token_ids)
         self.max_length = len(self.tokens) if self._stopped() else request.prompt_length + request.max_new_tokens
         self.hashes: list[bytes] = []
+        self.is_private = False  # Its state or its routes stem from other weights, so it shares no pages.
         self.preemptions = 0
         self.finished = False
         self.arrived_at = self.admitted_at = time.monotonic()
@@ -64,6 +65,9 @@ class Sequence:
         unscored = self.next_scored < self.request.prompt_length
         limit = (self.next_scored if unscored else len(self.tokens)) - 1
         return limit if self.next_indexer_row is None else min(limit, self.next_indexer_row)
+
+    def make_private(self) -> None:
+        self.is_private, self.hashes = True, []
 
     def take_chunk(self, end: int) -> Chunk:
         """Plans the known tokens before `end`."""
