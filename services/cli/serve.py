@@ -19,6 +19,7 @@ from trunkline.common import logs
 from trunkline.common.grpc_security import load_tls
 from trunkline.common.processes import run_until_stopped
 from trunkline.common.settings import Settings
+from trunkline.common.settings.disaggregation import check_disaggregation
 from trunkline.common.settings.parallel import resolve_parallel
 
 _MEMBERS = ("worker", "tokenizer", "detokenizer")
@@ -36,6 +37,7 @@ def serve(settings: Settings) -> None:
         settings = replace(settings, redis_url=None)
     resolve_parallel(settings)
     refuse_unsupported(settings)
+    check_disaggregation(settings)
     if not settings.node_rank:
         check_port(settings)
     load_tls(settings)

@@ -15,6 +15,7 @@ from trunkline.common.fleet import store
 from trunkline.common.grpc_security import load_tls
 from trunkline.common.grpc_support import join_address, open_channel
 from trunkline.common.settings import READERS, Settings
+from trunkline.common.settings.disaggregation import check_disaggregation
 from trunkline.common.settings.parallel import resolve_parallel
 
 _HEALTH_SECONDS = 5
@@ -33,6 +34,7 @@ def run_service(service: str, settings: Settings, given_flags: Iterable[str]) ->
     if service == "worker":
         resolve_parallel(settings)
         refuse_unsupported(settings)
+        check_disaggregation(settings)
     check_port(settings)
     load_tls(settings)
     if service != "router":

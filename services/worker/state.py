@@ -11,6 +11,7 @@ class StateEntry(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     dtype: str  # The name in torch and numpy.
     value_bytes: int
     shard_axis: int | None = None  # The axis of `shape` that ranks divide. None: each holds all of it.
+    shard_total: int | None = None  # That axis's whole length, where ranks may hold copies. None: they do not.
     is_draft: bool = False  # A draft head's. It decides how many drafts are accepted, and never the output.
 
     @property

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields
 
 from trunkline.common.settings.collectives import CollectiveSettings
+from trunkline.common.settings.disaggregation import DisaggregationSettings
 from trunkline.common.settings.execution import ExecutionSettings
 from trunkline.common.settings.fleet import FleetSettings, RoutingSettings
 from trunkline.common.settings.front import FrontSettings
@@ -16,6 +17,7 @@ from trunkline.common.settings.security import SecuritySettings
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(
+    DisaggregationSettings,
     RolloutSettings,
     CollectiveSettings,
     ParallelSettings,
@@ -41,6 +43,7 @@ GROUPS: dict[str, type] = {
     "Device and kernels": ExecutionSettings,
     "Ranks and nodes": ParallelSettings,
     "Collectives": CollectiveSettings,
+    "Prefill and decode apart": DisaggregationSettings,
     "Rollouts": RolloutSettings,
 }
 

@@ -18,6 +18,7 @@ from trunkline.worker.execution import memory
 from trunkline.worker.execution.cache import DeviceCache
 from trunkline.worker.execution.graphs import bucket_sizes
 from trunkline.worker.execution.memory_saver import CACHE, WEIGHTS, MemorySaver
+from trunkline.worker.execution.packer import Packer
 from trunkline.worker.execution.resolve import pick_device, ranks_on_node, requested_kernels, resolve
 from trunkline.worker.execution.results import PendingStep
 from trunkline.worker.execution.routes import Routes
@@ -61,6 +62,7 @@ class Executor:
             raise StartupError(f"The nodes' machines lead to different defaults; here: {resolved}. Give those flags")
         self._kernels = KernelTable(requested_kernels(settings), guard or CrashGuard())
         self._communicator = Communicator(seat, device)
+        self.packer = Packer(settings, device) if settings.moves_state else None
         stored, dtype = None if dummy else list_tensors(folder), getattr(torch, settings.dtype)
 
         def build(weight_device: torch.device) -> tuple[Builder, Decoder, Sample]:

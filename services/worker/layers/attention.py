@@ -58,7 +58,9 @@ class Attention:
         weights.ignore("rotary_emb.inv_freq")  # Old checkpoints store it.
 
         kept_as, rotated = builder.cache_dtype, rotated_channels(config, dim)
-        self._cache = builder.keep_rows(f"{name}.kv", kv_heads.size, 2, dim, dtype=kept_as, window=window, shard_axis=0)
+        self._cache = builder.keep_rows(
+            f"{name}.kv", kv_heads.size, 2, dim, dtype=kept_as, window=window, shard_axis=0, shard_total=all_kv_heads
+        )
         self._scales = CacheScales()
         for field, stored in (("key", f"{name}.k_proj.k_scale"), ("value", f"{name}.v_proj.v_scale")):
             if weights.has(stored) or (weights.is_dummy and builder.quantization.has_cache_scales):

@@ -51,6 +51,23 @@ class Cache:
         sequence.resume_points = sorted({branch, self._grain.align(sequence.request.prompt_length - 1), last})
         return True
 
+    def reserve(self, sequence: Sequence, running: int) -> bool:
+        """Holds pages for a hit on all its tokens, if there is room. Those past its longest hit are empty."""
+        end = len(sequence.tokens)
+        sequence.planned, sequence.tables = self.longest_hit(sequence, end), []
+        for store in self._stores:
+            if (table := store.reserve(sequence.hashes, sequence.planned, end, running * store.headroom)) is None:
+                for earlier, table in zip(self._stores, sequence.tables, strict=False):
+                    earlier.pages.release(table.pages)
+                return False
+            sequence.tables.append(table)
+        return True
+
+    def adopt(self, sequence: Sequence) -> None:
+        """Lets others hit the pages that it reserved."""
+        for store in self._stores:
+            store.adopt(sequence, len(sequence.tokens))
+
     def chunk_end(self, sequence: Sequence, budget: int) -> int:
         end = min(len(sequence.tokens), sequence.planned + budget)
         if self._cuts_chunks:

@@ -15,6 +15,7 @@ class HostRows:
         self._pool_index = pool_index
         self._page_tokens = pool.page_tokens
         self._rows = np.zeros((pool.pages * pool.page_tokens, *entry.shape), entry.dtype)
+        self.pages = self._rows.reshape(pool.pages, pool.page_tokens, *entry.shape)
 
     def write(self, decodes: list[Sequence], chunks: list[tuple[Sequence, int, int]], rows: np.ndarray) -> None:
         """Stores the rows of a step that is about to settle."""

@@ -38,6 +38,8 @@ class Request(msgspec.Struct, kw_only=True):
     priority: int = 0
     grammar: str = ""
     group: int = 0  # The attention group of its replica that runs it.
+    # For a transfer, its pages are held: once they are computed, or empty, to be filled from outside.
+    hold: Literal["computed", "empty"] | None = None
 
 
 class LogprobRun(msgspec.Struct, array_like=True):
@@ -63,6 +65,12 @@ class Finish(msgspec.Struct, array_like=True):
     preemptions: int = 0
 
 
+class Held(msgspec.Struct, array_like=True):
+    start: int  # The state before this position is there.
+    tables: list[tuple[int, list[int]]]  # For each pool: the index of the first page, and the pages.
+    weights_id: str | None  # None: the weights changed while it ran.
+
+
 class Update(msgspec.Struct, array_like=True):
     cached_tokens: int | None = None
     logprobs: list[LogprobRun] = []
@@ -72,6 +80,7 @@ class Update(msgspec.Struct, array_like=True):
     dp_rank: int | None = None  # The front fills it in.
     indexer_topk: RowRun | None = None
     weights: WeightsTag | None = None  # The front fills it in.
+    held: Held | None = None
 
 
 class PrefixChanges(msgspec.Struct, array_like=True):

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from trunkline.common.settings import Settings
 from trunkline.worker.grammar.matcher import Matcher
 from trunkline.worker.scheduling.cache import Cache
+from trunkline.worker.scheduling.holds import Holds
 from trunkline.worker.scheduling.host_rows import host_rows
 from trunkline.worker.scheduling.indexer_rows import IndexerRows
 from trunkline.worker.scheduling.messages import Finish, Load, LogprobRun, Output, Request
@@ -42,6 +43,8 @@ class Scheduler:
         self._running: dict[int, Sequence] = {}  # In order of admission.
         self._prefilling: list[Sequence] = []  # The running ones with known tokens still to plan.
         self._ending: list[Sequence] = []  # Finished, but part of a step in flight.
+        self.holds = Holds()
+        self.host_pages = {name: rows.pages for name, rows in self._host_rows.items()}
         self._free_slots = list(reversed(range(layout.max_running)))
         self._in_flight: deque[Step] = deque()
         self._steps_planned = 0
@@ -53,7 +56,12 @@ class Scheduler:
 
     @property
     def idle(self) -> bool:
-        return not (self._running or self._waiting or self._in_flight)
+        return not (self._running or self._waiting or self._in_flight or self.holds)
+
+    @property
+    def is_at_rest(self) -> bool:
+        """It is idle, or can do nothing until a hold ends."""
+        return not (self._running or self._in_flight) and (not self._waiting or self._waiting.first() is self._blocked)
 
     def submit(self, request: Request, matcher: Matcher | None = None) -> None:
         sequence = Sequence(request, matcher)
@@ -65,6 +73,17 @@ class Scheduler:
         if sequence := self._running.get(sequence_id) or self._waiting.remove(sequence_id):
             self._finish(sequence, Finish("abort", message=message, status_code=status_code))
             self._release_ended()
+
+    def end_hold(self, sequence_id: int, filled_by_weights: str | None = None) -> None:
+        """Pages that were filled join the cache, if their state stems from the weights that are here now."""
+        if sequence := self.holds.pop(sequence_id, None):
+            if filled_by_weights == self.weights_id and not sequence.is_private:
+                self._cache.adopt(sequence)
+            self._finish(sequence, Finish("length"))
+            self._release(sequence)
+            self._release_ended()
+        else:
+            self.abort(sequence_id)
 
     def flush(self) -> bool:
         """Forgets every cached prefix, unless there are sequences."""
@@ -81,11 +100,13 @@ class Scheduler:
         """Under a new id, what running sequences go on to compute is not shared either. No step may be in flight."""
         is_changed, self.weights_id, self._blocked = weights_id != self.weights_id, weights_id, None
         self._cache.flush()
-        for sequence in [*self._running.values(), *(each for each in self._waiting if each.reported_rows)]:
+        for sequence in [*self._running.values(), *self.holds.values(), *(s for s in self._waiting if s.reported_rows)]:
             if is_changed:
                 sequence.make_private()
 
     def take_output(self) -> Output:
+        if self.holds.has_news:
+            self.holds.announce(self._steps_planned - len(self._in_flight), self.weights_id, self._output)
         output, self._output = self._output, Output()
         output.prefixes = self._cache.take_prefix_changes()
         return output
@@ -96,6 +117,7 @@ class Scheduler:
     def plan(self) -> StepPlan | None:
         """The next step. None if the scheduler is idle, or must first see the step in flight retire."""
         while self._running or self._waiting:
+            self._reserve_for_transfers()
             if not self._outranked() and (step := self._try_plan()):
                 self._steps_planned = step.number
                 self._in_flight.append(step)
@@ -103,7 +125,7 @@ class Scheduler:
                     self._indexer_rows.ask(step.decodes, step.chunks, step.plan)
                 return step.plan
             # Retiring may make room. If not, it leaves every log complete, so that any sequence can be preempted.
-            if self._in_flight:
+            if self._in_flight or not self._running:
                 break
             self._preempt(self._victim())
         return None
@@ -140,6 +162,15 @@ class Scheduler:
             self._release_ended()
 
     # Planning
+
+    def _reserve_for_transfers(self) -> None:
+        while (first := self._waiting.first()) and first.request.hold == "empty" and first is not self._blocked:
+            if self._free_slots and self._cache.reserve(first, len(self._running)):
+                self._waiting.remove(first.id)
+                first.slot, first.last_step = self._free_slots.pop(), self._steps_planned
+                self.holds.add(first)
+            else:
+                self._blocked = first
 
     def _try_plan(self) -> Step | None:
         decodes = [sequence for sequence in self._running.values() if sequence.planned < sequence.decode_until]
@@ -182,6 +213,8 @@ class Scheduler:
 
     def _admit_above(self, priority: float, plan: StepPlan) -> Iterator[Sequence]:
         while (sequence := self._waiting.first()) and sequence.priority > priority and sequence is not self._blocked:
+            if sequence.request.hold == "empty":
+                return
             if not (self._free_slots and self._find_room(sequence)):
                 self._blocked = sequence
                 return
@@ -242,7 +275,10 @@ class Scheduler:
             self._accept(sequence, sample, result)
             return
         self._report_rows(sequence)
-        if sequence.settled == len(sequence.tokens):
+        if sequence.settled == len(sequence.tokens) and sequence.request.hold:
+            self._stop_running(sequence)
+            self.holds.add(sequence)
+        elif sequence.settled == len(sequence.tokens):
             self._finish(sequence, sequence.natural_finish())
 
     def _accept(self, sequence: Sequence, token: int, result: StepResult) -> None:
@@ -288,7 +324,7 @@ class Scheduler:
             if sequence.last_step <= retired:
                 self._release(sequence)
         self._ending = [sequence for sequence in self._ending if sequence.last_step > retired]
-        if not (self._running or self._ending):
+        if not (self._running or self._ending or self.holds):
             self._cache.check_idle()
 
     def _release(self, sequence: Sequence) -> None:

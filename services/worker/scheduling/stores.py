@@ -45,6 +45,14 @@ class Store(ABC):
         """Holds what a hit at `position` shares."""
 
     @abstractmethod
+    def reserve(self, hashes: list[bytes], hit: int, end: int, spare: int) -> Table | None:
+        """Holds what a hit at `end` would need, in empty pages past `hit`. None unless `spare` pages would be left."""
+
+    @abstractmethod
+    def adopt(self, sequence: Sequence, end: int) -> None:
+        """Publishes reserved pages, which have been filled."""
+
+    @abstractmethod
     def demand(self, sequence: Sequence, end: int) -> int:
         """The new pages that `grow` would take."""
 
@@ -77,6 +85,19 @@ class PagedStore(Store):
         pages = [self.pages.by_key[key] for key in self._keys(hashes, first, stop)]
         self.pages.hold(pages)
         return Table(pages, first=first, written=first, published=stop)
+
+    def reserve(self, hashes: list[bytes], hit: int, end: int, spare: int) -> Table | None:
+        first = self.first_page(end)
+        first_empty = max(first, hit // self.page_tokens)
+        shared = [self.pages.by_key[key] for key in self._keys(hashes, first, first_empty)]
+        self.pages.hold(shared)
+        if (count := end // self.page_tokens - first_empty) + spare > self.pages.available:
+            self.pages.release(shared)
+            return None
+        return Table(shared + self.pages.allocate(count), first=first, published=first_empty)
+
+    def adopt(self, sequence: Sequence, end: int) -> None:
+        self._publish(sequence, end)
 
     def demand(self, sequence: Sequence, end: int) -> int:
         return max(0, pages_for(end, self.page_tokens) - sequence.tables[self.index].stop)
@@ -181,6 +202,13 @@ class RecurrentStore(Store):
 
     def attach(self, hashes: list[bytes], position: int) -> Table:
         return Table()
+
+    def reserve(self, hashes: list[bytes], hit: int, end: int, spare: int) -> Table | None:
+        count = int(hit < end)
+        return Table(self.pages.allocate(count)) if count + spare <= self.pages.available else None
+
+    def adopt(self, sequence: Sequence, end: int) -> None:
+        self.pages.publish([self._key(sequence.hashes, end)], sequence.tables[self.index].pages)
 
     def demand(self, sequence: Sequence, end: int) -> int:
         return 0 if sequence.tables[self.index].pages else 1
