@@ -64,6 +64,8 @@ class Relay:
                 )
                 if update.HasField("dp_rank"):
                     updates[-1].dp_rank = update.dp_rank
+            if update.HasField("weights"):
+                updates.append(SampleUpdate(handle=update.handle, weights=update.weights))
             if transcript.has_captures:
                 transcript.capture(update)
                 capturing[update.handle] = transcript

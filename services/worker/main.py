@@ -8,7 +8,6 @@ import uvloop
 
 from trunkline.common import grpc_support
 from trunkline.common.fleet.membership import Membership
-from trunkline.common.rpc import worker_pb2_grpc
 from trunkline.common.rpc.member_pb2 import Lease
 from trunkline.common.settings import Settings
 from trunkline.common.settings.parallel import resolve_parallel
@@ -47,7 +46,7 @@ async def _serve_requests(node: Node, address: str) -> None:
         dispatcher.prefixes,
     )
     await membership.serve(
-        lambda server: worker_pb2_grpc.add_WorkerServicer_to_server(service, server),
+        service.register,
         dispatcher.is_busy,
         dispatcher.run(),
     )

@@ -1,3 +1,4 @@
+from trunkline.common.rpc import rollouts_pb2 as _rollouts_pb2
 from trunkline.common.rpc import tokenizer_pb2 as _tokenizer_pb2
 from trunkline.common.rpc import worker_pb2 as _worker_pb2
 from google.protobuf.internal import containers as _containers
@@ -41,7 +42,7 @@ class Lease(_message.Message):
     def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., address: _Optional[str] = ..., started_at: _Optional[float] = ..., serial: _Optional[int] = ..., draining: _Optional[bool] = ..., model_path: _Optional[str] = ..., model_fingerprint: _Optional[str] = ..., tokenizer_fingerprint: _Optional[str] = ..., worker: _Optional[_Union[_worker_pb2.WorkerDescription, _Mapping]] = ..., tokenizer: _Optional[_Union[_tokenizer_pb2.TokenizerDescription, _Mapping]] = ..., router: _Optional[_Union[RouterState, _Mapping]] = ...) -> None: ...
 
 class RouterState(_message.Message):
-    __slots__ = ("shares", "counters", "histograms")
+    __slots__ = ("shares", "counters", "histograms", "rollout")
     class SharesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -66,10 +67,12 @@ class RouterState(_message.Message):
     SHARES_FIELD_NUMBER: _ClassVar[int]
     COUNTERS_FIELD_NUMBER: _ClassVar[int]
     HISTOGRAMS_FIELD_NUMBER: _ClassVar[int]
+    ROLLOUT_FIELD_NUMBER: _ClassVar[int]
     shares: _containers.MessageMap[str, Share]
     counters: _containers.ScalarMap[str, int]
     histograms: _containers.MessageMap[str, Histogram]
-    def __init__(self, shares: _Optional[_Mapping[str, Share]] = ..., counters: _Optional[_Mapping[str, int]] = ..., histograms: _Optional[_Mapping[str, Histogram]] = ...) -> None: ...
+    rollout: _rollouts_pb2.RolloutState
+    def __init__(self, shares: _Optional[_Mapping[str, Share]] = ..., counters: _Optional[_Mapping[str, int]] = ..., histograms: _Optional[_Mapping[str, Histogram]] = ..., rollout: _Optional[_Union[_rollouts_pb2.RolloutState, _Mapping]] = ...) -> None: ...
 
 class Share(_message.Message):
     __slots__ = ("samples", "prompt_tokens")

@@ -22,9 +22,10 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from trunkline.common.rpc import rollouts_pb2 as trunkline_dot_common_dot_rpc_dot_rollouts__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!trunkline/common/rpc/worker.proto\x12\x0ctrunkline.v1\"D\n\x0bWorkerInput\x12&\n\x06submit\x18\x01 \x03(\x0b\x32\x16.trunkline.v1.Sequence\x12\r\n\x05\x61\x62ort\x18\x02 \x03(\x04\"\x9e\x03\n\x08Sequence\x12\x0e\n\x06handle\x18\x01 \x01(\x04\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x12\n\nprompt_ids\x18\x03 \x01(\x0c\x12\x12\n\noutput_ids\x18\x04 \x01(\x0c\x12(\n\x08sampling\x18\x05 \x01(\x0b\x32\x16.trunkline.v1.Sampling\x12.\n\x08logprobs\x18\x06 \x01(\x0b\x32\x1c.trunkline.v1.LogprobOptions\x12!\n\x14routed_experts_start\x18\x07 \x01(\rH\x00\x88\x01\x01\x12\x12\n\ncache_salt\x18\x08 \x01(\t\x12\x10\n\x08priority\x18\t \x01(\x03\x12\x0f\n\x07grammar\x18\n \x01(\t\x12\x14\n\x07\x64p_rank\x18\x0b \x01(\rH\x01\x88\x01\x01\x12\x1f\n\x17reported_routed_experts\x18\x0c \x01(\x0c\x12\x1f\n\x12indexer_topk_start\x18\r \x01(\rH\x02\x88\x01\x01\x42\x17\n\x15_routed_experts_startB\n\n\x08_dp_rankB\x15\n\x13_indexer_topk_start\"\x8a\x03\n\x08Sampling\x12\x16\n\x0emax_new_tokens\x18\x01 \x01(\r\x12\x16\n\x0emin_new_tokens\x18\x02 \x01(\r\x12\x13\n\x0btemperature\x18\x03 \x01(\x01\x12\r\n\x05top_p\x18\x04 \x01(\x01\x12\r\n\x05top_k\x18\x05 \x01(\r\x12\r\n\x05min_p\x18\x06 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x07 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x08 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\t \x01(\x01\x12\x39\n\nlogit_bias\x18\n \x03(\x0b\x32%.trunkline.v1.Sampling.LogitBiasEntry\x12\x0c\n\x04seed\x18\x0b \x01(\x04\x12\x14\n\x0csample_index\x18\x0c \x01(\r\x12\x16\n\x0estop_token_ids\x18\r \x03(\r\x12\x12\n\nignore_eos\x18\x0e \x01(\x08\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"b\n\x0eLogprobOptions\x12\x19\n\x0cprompt_start\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x11\n\ttop_count\x18\x02 \x01(\r\x12\x11\n\tprobe_ids\x18\x03 \x03(\rB\x0f\n\r_prompt_start\"a\n\x0cWorkerOutput\x12\x0f\n\x07handles\x18\x01 \x03(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12-\n\x07updates\x18\x03 \x03(\x0b\x32\x1c.trunkline.v1.SequenceUpdate\"\xad\x02\n\x0eSequenceUpdate\x12\x0e\n\x06handle\x18\x01 \x01(\x04\x12\x1a\n\rcached_tokens\x18\x02 \x01(\rH\x00\x88\x01\x01\x12(\n\x08logprobs\x18\x03 \x03(\x0b\x32\x16.trunkline.v1.Logprobs\x12*\n\x0erouted_experts\x18\x04 \x01(\x0b\x32\x12.trunkline.v1.Rows\x12$\n\x06\x66inish\x18\x05 \x01(\x0b\x32\x14.trunkline.v1.Finish\x12\x15\n\rqueue_seconds\x18\x06 \x01(\x02\x12\x14\n\x07\x64p_rank\x18\x07 \x01(\rH\x01\x88\x01\x01\x12(\n\x0cindexer_topk\x18\x08 \x01(\x0b\x32\x12.trunkline.v1.RowsB\x10\n\x0e_cached_tokensB\n\n\x08_dp_rank\"W\n\x08Logprobs\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0e\n\x06\x63hosen\x18\x02 \x03(\x02\x12\x0f\n\x07top_ids\x18\x03 \x03(\r\x12\x0b\n\x03top\x18\x04 \x03(\x02\x12\x0e\n\x06probed\x18\x05 \x03(\x02\"\\\n\x04Rows\x12\r\n\x05start\x18\x01 \x01(\r\x12\r\n\x05\x63ount\x18\x02 \x01(\r\x12\x11\n\trow_shape\x18\x03 \x03(\r\x12\x13\n\x0bvalue_bytes\x18\x04 \x01(\r\x12\x0e\n\x06values\x18\x05 \x01(\x0c\"\x99\x01\n\x06\x46inish\x12&\n\x04kind\x18\x01 \x01(\x0e\x32\x18.trunkline.v1.FinishKind\x12\x1a\n\rmatched_token\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x13\n\x0bstatus_code\x18\x04 \x01(\r\x12\x13\n\x0bpreemptions\x18\x05 \x01(\rB\x10\n\x0e_matched_token\"\x17\n\x15\x44\x65scribeWorkerRequest\"\xaf\x02\n\x11WorkerDescription\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12-\n\x05model\x18\x02 \x01(\x0b\x32\x1e.trunkline.v1.ModelDescription\x12\x15\n\rsettings_json\x18\x03 \x01(\t\x12=\n\x07kernels\x18\x04 \x03(\x0b\x32,.trunkline.v1.WorkerDescription.KernelsEntry\x12*\n\x07\x65ngines\x18\x05 \x03(\x0b\x32\x19.trunkline.v1.EngineState\x12\x17\n\nmax_queued\x18\x06 \x01(\rH\x00\x88\x01\x01\x1a.\n\x0cKernelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\r\n\x0b_max_queued\"\xfc\x02\n\x10ModelDescription\x12\x12\n\nmodel_type\x18\x01 \x01(\t\x12\x15\n\rarchitectures\x18\x02 \x03(\t\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x1b\n\x13max_sequence_length\x18\x04 \x01(\r\x12\x15\n\reos_token_ids\x18\x05 \x03(\r\x12O\n\x11sampling_defaults\x18\x06 \x03(\x0b\x32\x34.trunkline.v1.ModelDescription.SamplingDefaultsEntry\x12 \n\x18routed_experts_row_shape\x18\x07 \x03(\r\x12\x16\n\x0eweight_version\x18\x08 \x01(\t\x12\x11\n\tpage_size\x18\t \x01(\r\x12\x1e\n\x16indexer_topk_row_shape\x18\n \x03(\r\x1a\x37\n\x15SamplingDefaultsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xc0\x02\n\x0b\x45ngineState\x12&\n\x05pools\x18\x01 \x03(\x0b\x32\x17.trunkline.v1.PoolState\x12\x0f\n\x07running\x18\x02 \x01(\r\x12\x0f\n\x07waiting\x18\x03 \x01(\r\x12\x13\n\x0bmax_running\x18\x04 \x01(\r\x12\x16\n\x0etoken_capacity\x18\x05 \x01(\x04\x12\x14\n\x0cweight_bytes\x18\x06 \x01(\x04\x12\x13\n\x0b\x63\x61\x63he_bytes\x18\x07 \x01(\x04\x12\x1d\n\x15generation_throughput\x18\x08 \x01(\x01\x12\x13\n\x0bpreemptions\x18\t \x01(\x04\x12\x14\n\x0c\x64\x65\x63ode_steps\x18\n \x01(\x04\x12\x15\n\rdecode_tokens\x18\x0b \x01(\x04\x12\x1f\n\x17\x64\x65\x63ode_distinct_experts\x18\x0c \x01(\x01\x12\r\n\x05steps\x18\r \x01(\x04\"k\n\tPoolState\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bpage_tokens\x18\x02 \x01(\r\x12\r\n\x05total\x18\x03 \x01(\x04\x12\x0c\n\x04\x66ree\x18\x04 \x01(\x04\x12\x0e\n\x06\x63\x61\x63hed\x18\x05 \x01(\x04\x12\x0e\n\x06in_use\x18\x06 \x01(\x04\",\n\x11\x46lushCacheRequest\x12\x17\n\x0ftimeout_seconds\x18\x01 \x01(\x01\"\"\n\x0f\x46lushCacheReply\x12\x0f\n\x07\x66lushed\x18\x01 \x01(\x08\"\xa5\x01\n\x13StartProfileRequest\x12\x12\n\noutput_dir\x18\x01 \x01(\t\x12\x0e\n\x06prefix\x18\x02 \x01(\t\x12\x12\n\nskip_steps\x18\x03 \x01(\r\x12\x11\n\tnum_steps\x18\x04 \x01(\r\x12\x0b\n\x03\x63pu\x18\x05 \x01(\x08\x12\x0b\n\x03gpu\x18\x06 \x01(\x08\x12\x12\n\nwith_stack\x18\x07 \x01(\x08\x12\x15\n\rrecord_shapes\x18\x08 \x01(\x08\"\x14\n\x12StopProfileRequest\"\x1d\n\x0cProfileReply\x12\r\n\x05\x66iles\x18\x01 \x03(\t*n\n\nFinishKind\x12\x1b\n\x17\x46INISH_KIND_UNSPECIFIED\x10\x00\x12\x14\n\x10\x46INISH_KIND_STOP\x10\x01\x12\x16\n\x12\x46INISH_KIND_LENGTH\x10\x02\x12\x15\n\x11\x46INISH_KIND_ABORT\x10\x03\x32\x87\x03\n\x06Worker\x12\x41\n\x04Lane\x12\x19.trunkline.v1.WorkerInput\x1a\x1a.trunkline.v1.WorkerOutput(\x01\x30\x01\x12P\n\x08\x44\x65scribe\x12#.trunkline.v1.DescribeWorkerRequest\x1a\x1f.trunkline.v1.WorkerDescription\x12L\n\nFlushCache\x12\x1f.trunkline.v1.FlushCacheRequest\x1a\x1d.trunkline.v1.FlushCacheReply\x12M\n\x0cStartProfile\x12!.trunkline.v1.StartProfileRequest\x1a\x1a.trunkline.v1.ProfileReply\x12K\n\x0bStopProfile\x12 .trunkline.v1.StopProfileRequest\x1a\x1a.trunkline.v1.ProfileReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!trunkline/common/rpc/worker.proto\x12\x0ctrunkline.v1\x1a#trunkline/common/rpc/rollouts.proto\"D\n\x0bWorkerInput\x12&\n\x06submit\x18\x01 \x03(\x0b\x32\x16.trunkline.v1.Sequence\x12\r\n\x05\x61\x62ort\x18\x02 \x03(\x04\"\xb9\x03\n\x08Sequence\x12\x0e\n\x06handle\x18\x01 \x01(\x04\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x12\n\nprompt_ids\x18\x03 \x01(\x0c\x12\x12\n\noutput_ids\x18\x04 \x01(\x0c\x12(\n\x08sampling\x18\x05 \x01(\x0b\x32\x16.trunkline.v1.Sampling\x12.\n\x08logprobs\x18\x06 \x01(\x0b\x32\x1c.trunkline.v1.LogprobOptions\x12!\n\x14routed_experts_start\x18\x07 \x01(\rH\x00\x88\x01\x01\x12\x12\n\ncache_salt\x18\x08 \x01(\t\x12\x10\n\x08priority\x18\t \x01(\x03\x12\x0f\n\x07grammar\x18\n \x01(\t\x12\x14\n\x07\x64p_rank\x18\x0b \x01(\rH\x01\x88\x01\x01\x12\x1f\n\x17reported_routed_experts\x18\x0c \x01(\x0c\x12\x1f\n\x12indexer_topk_start\x18\r \x01(\rH\x02\x88\x01\x01\x12\x19\n\x11routes_weights_id\x18\x0e \x01(\tB\x17\n\x15_routed_experts_startB\n\n\x08_dp_rankB\x15\n\x13_indexer_topk_start\"\x8a\x03\n\x08Sampling\x12\x16\n\x0emax_new_tokens\x18\x01 \x01(\r\x12\x16\n\x0emin_new_tokens\x18\x02 \x01(\r\x12\x13\n\x0btemperature\x18\x03 \x01(\x01\x12\r\n\x05top_p\x18\x04 \x01(\x01\x12\r\n\x05top_k\x18\x05 \x01(\r\x12\r\n\x05min_p\x18\x06 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x07 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x08 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\t \x01(\x01\x12\x39\n\nlogit_bias\x18\n \x03(\x0b\x32%.trunkline.v1.Sampling.LogitBiasEntry\x12\x0c\n\x04seed\x18\x0b \x01(\x04\x12\x14\n\x0csample_index\x18\x0c \x01(\r\x12\x16\n\x0estop_token_ids\x18\r \x03(\r\x12\x12\n\nignore_eos\x18\x0e \x01(\x08\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"v\n\x0eLogprobOptions\x12\x19\n\x0cprompt_start\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x11\n\ttop_count\x18\x02 \x01(\r\x12\x11\n\tprobe_ids\x18\x03 \x03(\r\x12\x12\n\nas_sampled\x18\x04 \x01(\x08\x42\x0f\n\r_prompt_start\"a\n\x0cWorkerOutput\x12\x0f\n\x07handles\x18\x01 \x03(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12-\n\x07updates\x18\x03 \x03(\x0b\x32\x1c.trunkline.v1.SequenceUpdate\"\xd8\x02\n\x0eSequenceUpdate\x12\x0e\n\x06handle\x18\x01 \x01(\x04\x12\x1a\n\rcached_tokens\x18\x02 \x01(\rH\x00\x88\x01\x01\x12(\n\x08logprobs\x18\x03 \x03(\x0b\x32\x16.trunkline.v1.Logprobs\x12*\n\x0erouted_experts\x18\x04 \x01(\x0b\x32\x12.trunkline.v1.Rows\x12$\n\x06\x66inish\x18\x05 \x01(\x0b\x32\x14.trunkline.v1.Finish\x12\x15\n\rqueue_seconds\x18\x06 \x01(\x02\x12\x14\n\x07\x64p_rank\x18\x07 \x01(\rH\x01\x88\x01\x01\x12(\n\x0cindexer_topk\x18\x08 \x01(\x0b\x32\x12.trunkline.v1.Rows\x12)\n\x07weights\x18\t \x01(\x0b\x32\x18.trunkline.v1.WeightsTagB\x10\n\x0e_cached_tokensB\n\n\x08_dp_rank\"W\n\x08Logprobs\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0e\n\x06\x63hosen\x18\x02 \x03(\x02\x12\x0f\n\x07top_ids\x18\x03 \x03(\r\x12\x0b\n\x03top\x18\x04 \x03(\x02\x12\x0e\n\x06probed\x18\x05 \x03(\x02\"\\\n\x04Rows\x12\r\n\x05start\x18\x01 \x01(\r\x12\r\n\x05\x63ount\x18\x02 \x01(\r\x12\x11\n\trow_shape\x18\x03 \x03(\r\x12\x13\n\x0bvalue_bytes\x18\x04 \x01(\r\x12\x0e\n\x06values\x18\x05 \x01(\x0c\"\x99\x01\n\x06\x46inish\x12&\n\x04kind\x18\x01 \x01(\x0e\x32\x18.trunkline.v1.FinishKind\x12\x1a\n\rmatched_token\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x13\n\x0bstatus_code\x18\x04 \x01(\r\x12\x13\n\x0bpreemptions\x18\x05 \x01(\rB\x10\n\x0e_matched_token\"\x17\n\x15\x44\x65scribeWorkerRequest\"\xdd\x02\n\x11WorkerDescription\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12-\n\x05model\x18\x02 \x01(\x0b\x32\x1e.trunkline.v1.ModelDescription\x12\x15\n\rsettings_json\x18\x03 \x01(\t\x12=\n\x07kernels\x18\x04 \x03(\x0b\x32,.trunkline.v1.WorkerDescription.KernelsEntry\x12*\n\x07\x65ngines\x18\x05 \x03(\x0b\x32\x19.trunkline.v1.EngineState\x12\x17\n\nmax_queued\x18\x06 \x01(\rH\x00\x88\x01\x01\x12,\n\x07rollout\x18\x07 \x01(\x0b\x32\x1b.trunkline.v1.WorkerRollout\x1a.\n\x0cKernelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\r\n\x0b_max_queued\"\xfc\x02\n\x10ModelDescription\x12\x12\n\nmodel_type\x18\x01 \x01(\t\x12\x15\n\rarchitectures\x18\x02 \x03(\t\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x1b\n\x13max_sequence_length\x18\x04 \x01(\r\x12\x15\n\reos_token_ids\x18\x05 \x03(\r\x12O\n\x11sampling_defaults\x18\x06 \x03(\x0b\x32\x34.trunkline.v1.ModelDescription.SamplingDefaultsEntry\x12 \n\x18routed_experts_row_shape\x18\x07 \x03(\r\x12\x16\n\x0eweight_version\x18\x08 \x01(\t\x12\x11\n\tpage_size\x18\t \x01(\r\x12\x1e\n\x16indexer_topk_row_shape\x18\n \x03(\r\x1a\x37\n\x15SamplingDefaultsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xc0\x02\n\x0b\x45ngineState\x12&\n\x05pools\x18\x01 \x03(\x0b\x32\x17.trunkline.v1.PoolState\x12\x0f\n\x07running\x18\x02 \x01(\r\x12\x0f\n\x07waiting\x18\x03 \x01(\r\x12\x13\n\x0bmax_running\x18\x04 \x01(\r\x12\x16\n\x0etoken_capacity\x18\x05 \x01(\x04\x12\x14\n\x0cweight_bytes\x18\x06 \x01(\x04\x12\x13\n\x0b\x63\x61\x63he_bytes\x18\x07 \x01(\x04\x12\x1d\n\x15generation_throughput\x18\x08 \x01(\x01\x12\x13\n\x0bpreemptions\x18\t \x01(\x04\x12\x14\n\x0c\x64\x65\x63ode_steps\x18\n \x01(\x04\x12\x15\n\rdecode_tokens\x18\x0b \x01(\x04\x12\x1f\n\x17\x64\x65\x63ode_distinct_experts\x18\x0c \x01(\x01\x12\r\n\x05steps\x18\r \x01(\x04\"k\n\tPoolState\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bpage_tokens\x18\x02 \x01(\r\x12\r\n\x05total\x18\x03 \x01(\x04\x12\x0c\n\x04\x66ree\x18\x04 \x01(\x04\x12\x0e\n\x06\x63\x61\x63hed\x18\x05 \x01(\x04\x12\x0e\n\x06in_use\x18\x06 \x01(\x04\",\n\x11\x46lushCacheRequest\x12\x17\n\x0ftimeout_seconds\x18\x01 \x01(\x01\"\"\n\x0f\x46lushCacheReply\x12\x0f\n\x07\x66lushed\x18\x01 \x01(\x08\"\xa5\x01\n\x13StartProfileRequest\x12\x12\n\noutput_dir\x18\x01 \x01(\t\x12\x0e\n\x06prefix\x18\x02 \x01(\t\x12\x12\n\nskip_steps\x18\x03 \x01(\r\x12\x11\n\tnum_steps\x18\x04 \x01(\r\x12\x0b\n\x03\x63pu\x18\x05 \x01(\x08\x12\x0b\n\x03gpu\x18\x06 \x01(\x08\x12\x12\n\nwith_stack\x18\x07 \x01(\x08\x12\x15\n\rrecord_shapes\x18\x08 \x01(\x08\"\x14\n\x12StopProfileRequest\"\x1d\n\x0cProfileReply\x12\r\n\x05\x66iles\x18\x01 \x03(\t*n\n\nFinishKind\x12\x1b\n\x17\x46INISH_KIND_UNSPECIFIED\x10\x00\x12\x14\n\x10\x46INISH_KIND_STOP\x10\x01\x12\x16\n\x12\x46INISH_KIND_LENGTH\x10\x02\x12\x15\n\x11\x46INISH_KIND_ABORT\x10\x03\x32\x87\x03\n\x06Worker\x12\x41\n\x04Lane\x12\x19.trunkline.v1.WorkerInput\x1a\x1a.trunkline.v1.WorkerOutput(\x01\x30\x01\x12P\n\x08\x44\x65scribe\x12#.trunkline.v1.DescribeWorkerRequest\x1a\x1f.trunkline.v1.WorkerDescription\x12L\n\nFlushCache\x12\x1f.trunkline.v1.FlushCacheRequest\x1a\x1d.trunkline.v1.FlushCacheReply\x12M\n\x0cStartProfile\x12!.trunkline.v1.StartProfileRequest\x1a\x1a.trunkline.v1.ProfileReply\x12K\n\x0bStopProfile\x12 .trunkline.v1.StopProfileRequest\x1a\x1a.trunkline.v1.ProfileReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,52 +38,52 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WORKERDESCRIPTION_KERNELSENTRY']._serialized_options = b'8\001'
   _globals['_MODELDESCRIPTION_SAMPLINGDEFAULTSENTRY']._loaded_options = None
   _globals['_MODELDESCRIPTION_SAMPLINGDEFAULTSENTRY']._serialized_options = b'8\001'
-  _globals['_FINISHKIND']._serialized_start=3226
-  _globals['_FINISHKIND']._serialized_end=3336
-  _globals['_WORKERINPUT']._serialized_start=51
-  _globals['_WORKERINPUT']._serialized_end=119
-  _globals['_SEQUENCE']._serialized_start=122
-  _globals['_SEQUENCE']._serialized_end=536
-  _globals['_SAMPLING']._serialized_start=539
-  _globals['_SAMPLING']._serialized_end=933
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=885
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=933
-  _globals['_LOGPROBOPTIONS']._serialized_start=935
-  _globals['_LOGPROBOPTIONS']._serialized_end=1033
-  _globals['_WORKEROUTPUT']._serialized_start=1035
-  _globals['_WORKEROUTPUT']._serialized_end=1132
-  _globals['_SEQUENCEUPDATE']._serialized_start=1135
-  _globals['_SEQUENCEUPDATE']._serialized_end=1436
-  _globals['_LOGPROBS']._serialized_start=1438
-  _globals['_LOGPROBS']._serialized_end=1525
-  _globals['_ROWS']._serialized_start=1527
-  _globals['_ROWS']._serialized_end=1619
-  _globals['_FINISH']._serialized_start=1622
-  _globals['_FINISH']._serialized_end=1775
-  _globals['_DESCRIBEWORKERREQUEST']._serialized_start=1777
-  _globals['_DESCRIBEWORKERREQUEST']._serialized_end=1800
-  _globals['_WORKERDESCRIPTION']._serialized_start=1803
-  _globals['_WORKERDESCRIPTION']._serialized_end=2106
-  _globals['_WORKERDESCRIPTION_KERNELSENTRY']._serialized_start=2045
-  _globals['_WORKERDESCRIPTION_KERNELSENTRY']._serialized_end=2091
-  _globals['_MODELDESCRIPTION']._serialized_start=2109
-  _globals['_MODELDESCRIPTION']._serialized_end=2489
-  _globals['_MODELDESCRIPTION_SAMPLINGDEFAULTSENTRY']._serialized_start=2434
-  _globals['_MODELDESCRIPTION_SAMPLINGDEFAULTSENTRY']._serialized_end=2489
-  _globals['_ENGINESTATE']._serialized_start=2492
-  _globals['_ENGINESTATE']._serialized_end=2812
-  _globals['_POOLSTATE']._serialized_start=2814
-  _globals['_POOLSTATE']._serialized_end=2921
-  _globals['_FLUSHCACHEREQUEST']._serialized_start=2923
-  _globals['_FLUSHCACHEREQUEST']._serialized_end=2967
-  _globals['_FLUSHCACHEREPLY']._serialized_start=2969
-  _globals['_FLUSHCACHEREPLY']._serialized_end=3003
-  _globals['_STARTPROFILEREQUEST']._serialized_start=3006
-  _globals['_STARTPROFILEREQUEST']._serialized_end=3171
-  _globals['_STOPPROFILEREQUEST']._serialized_start=3173
-  _globals['_STOPPROFILEREQUEST']._serialized_end=3193
-  _globals['_PROFILEREPLY']._serialized_start=3195
-  _globals['_PROFILEREPLY']._serialized_end=3224
-  _globals['_WORKER']._serialized_start=3339
-  _globals['_WORKER']._serialized_end=3730
+  _globals['_FINISHKIND']._serialized_start=3399
+  _globals['_FINISHKIND']._serialized_end=3509
+  _globals['_WORKERINPUT']._serialized_start=88
+  _globals['_WORKERINPUT']._serialized_end=156
+  _globals['_SEQUENCE']._serialized_start=159
+  _globals['_SEQUENCE']._serialized_end=600
+  _globals['_SAMPLING']._serialized_start=603
+  _globals['_SAMPLING']._serialized_end=997
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=949
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=997
+  _globals['_LOGPROBOPTIONS']._serialized_start=999
+  _globals['_LOGPROBOPTIONS']._serialized_end=1117
+  _globals['_WORKEROUTPUT']._serialized_start=1119
+  _globals['_WORKEROUTPUT']._serialized_end=1216
+  _globals['_SEQUENCEUPDATE']._serialized_start=1219
+  _globals['_SEQUENCEUPDATE']._serialized_end=1563
+  _globals['_LOGPROBS']._serialized_start=1565
+  _globals['_LOGPROBS']._serialized_end=1652
+  _globals['_ROWS']._serialized_start=1654
+  _globals['_ROWS']._serialized_end=1746
+  _globals['_FINISH']._serialized_start=1749
+  _globals['_FINISH']._serialized_end=1902
+  _globals['_DESCRIBEWORKERREQUEST']._serialized_start=1904
+  _globals['_DESCRIBEWORKERREQUEST']._serialized_end=1927
+  _globals['_WORKERDESCRIPTION']._serialized_start=1930
+  _globals['_WORKERDESCRIPTION']._serialized_end=2279
+  _globals['_WORKERDESCRIPTION_KERNELSENTRY']._serialized_start=2218
+  _globals['_WORKERDESCRIPTION_KERNELSENTRY']._serialized_end=2264
+  _globals['_MODELDESCRIPTION']._serialized_start=2282
+  _globals['_MODELDESCRIPTION']._serialized_end=2662
+  _globals['_MODELDESCRIPTION_SAMPLINGDEFAULTSENTRY']._serialized_start=2607
+  _globals['_MODELDESCRIPTION_SAMPLINGDEFAULTSENTRY']._serialized_end=2662
+  _globals['_ENGINESTATE']._serialized_start=2665
+  _globals['_ENGINESTATE']._serialized_end=2985
+  _globals['_POOLSTATE']._serialized_start=2987
+  _globals['_POOLSTATE']._serialized_end=3094
+  _globals['_FLUSHCACHEREQUEST']._serialized_start=3096
+  _globals['_FLUSHCACHEREQUEST']._serialized_end=3140
+  _globals['_FLUSHCACHEREPLY']._serialized_start=3142
+  _globals['_FLUSHCACHEREPLY']._serialized_end=3176
+  _globals['_STARTPROFILEREQUEST']._serialized_start=3179
+  _globals['_STARTPROFILEREQUEST']._serialized_end=3344
+  _globals['_STOPPROFILEREQUEST']._serialized_start=3346
+  _globals['_STOPPROFILEREQUEST']._serialized_end=3366
+  _globals['_PROFILEREPLY']._serialized_start=3368
+  _globals['_PROFILEREPLY']._serialized_end=3397
+  _globals['_WORKER']._serialized_start=3512
+  _globals['_WORKER']._serialized_end=3903
 # @@protoc_insertion_point(module_scope)

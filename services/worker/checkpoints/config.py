@@ -8,6 +8,11 @@ from trunkline.common.errors import StartupError
 
 T = TypeVar("T", int, float, bool, str, list, dict)
 
+# Trainers change these, and they have no part in a forward pass.
+_HARMLESS = (
+    *("_name_or_path", "transformers_version", "architectures", "auto_map", "dtype", "torch_dtype", "use_cache"),
+    *("attention_dropout", "initializer_range", "output_router_logits", "router_aux_loss_coef", "producer"),
+)
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -29,6 +34,19 @@ class Config:
 
     def __contains__(self, key: str) -> bool:
         return key in self._values
+
+    def first_difference(self, other: "Config") -> str | None:
+        """A key that both have, with values that would make other models."""
+        for key in sorted(self._values.keys() & other._values.keys()):
+            ours, theirs = self._values[key], other._values[key]
+            if key in _HARMLESS or key.endswith("_token_id"):
+                continue
+            if isinstance(ours, dict) and isinstance(theirs, dict):
+                if inner := Config(ours).first_difference(Config(theirs)):
+                    return f"{key}.{inner}"
+            elif ours != theirs:
+                return key
+        return None
 
     def get(self, kind: type[T], *spellings: str, default: T | None = None) -> T:
         key = next((key for key in spellings if key in self._values), None)

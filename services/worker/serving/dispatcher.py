@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import logging
 from collections import defaultdict, deque
+from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
 import grpc
@@ -12,7 +13,8 @@ import grpc
 from trunkline.common.fleet.lease import new_member_id
 from trunkline.common.fleet.prefix_feed import PrefixFeed
 from trunkline.common.rpc import worker_pb2
-from trunkline.worker.scheduling.messages import Finish, Output, Update
+from trunkline.worker.scheduling.messages import Finish, Output, Update, WeightsTag
+from trunkline.worker.serving.chores import Done, Job, Outcome, Task, worst_of
 from trunkline.worker.serving.lane import Lane, Updates
 from trunkline.worker.serving.node import Node
 from trunkline.worker.serving.placement import Placement
@@ -49,6 +51,13 @@ class Dispatcher:
         self._owners: dict[int, Owner] = {}  # By the engine's id of each open sequence.
         self._emptied = asyncio.Event()
         self._flushes: list[deque[asyncio.Future[bool]]] = [deque() for _ in node.leaders]
+        self.is_paused = False
+        self._weights = [WeightsTag("", node.settings.weight_version) for _ in node.leaders]
+        self._tasks: dict[int, asyncio.Future[Outcome]] = {}
+
+    @property
+    def open_sequences(self) -> int:
+        return len(self._owners)
 
     def is_busy(self) -> bool:
         return bool(self._owners) or any(lane.has_backlog for lane in self._lanes)
@@ -93,8 +102,19 @@ class Dispatcher:
         if refusals:
             lane.post([], [], refusals)
 
+    def abort_all(self) -> None:
+        self._send(defaultdict(Work), abort=list(self._owners))
+
+    async def ask(self, job_of_replica: Callable[[int], Job]) -> Outcome:
+        answers = []
+        for replica, leader in enumerate(self.node.leaders):
+            task = Task(next(self._ids), job_of_replica(replica))
+            answers.append(self._tasks.setdefault(task.number, asyncio.get_running_loop().create_future()))
+            leader.send(task)
+        return worst_of(await asyncio.gather(*answers))
+
     async def flush(self, timeout_seconds: float) -> bool:
-        if self._owners and timeout_seconds > 0:
+        if self._owners and timeout_seconds > 0 and not self.is_paused:
             self._emptied.clear()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._emptied.wait(), timeout_seconds)
@@ -123,6 +143,16 @@ class Dispatcher:
             self._take_report(replica, event)
         elif isinstance(event, ProfileEnded):
             self.profiles.note_end(replica, event)
+        elif isinstance(event, Done):
+            if event.weights:
+                self._announce(replica, event.weights)
+            self._tasks.pop(event.number).set_result(event.outcome)
+
+    def _announce(self, replica: int, weights: WeightsTag) -> None:
+        self._weights[replica] = weights
+        for lane in self._lanes:
+            handles = (handle for handle, each in lane.open.items() if self._owners[each].replica == replica)
+            lane.post([], [], [(handle, Update(weights=weights)) for handle in handles])
 
     def _take_report(self, replica: int, report: Report) -> None:
         shares: defaultdict[Lane, tuple[list[int], list[int], Updates]] = defaultdict(lambda: ([], [], []))
@@ -137,6 +167,8 @@ class Dispatcher:
                 lane, handle, _ = self._owners[sequence_id]
                 shares[lane][2].append((handle, update))
                 update.dp_rank = scheduler if self._placement.count > 1 else None
+                if update.cached_tokens is not None:
+                    update.weights = self._weights[replica]
                 if update.finish:
                     del self._owners[sequence_id], lane.open[handle]
                     self._placement.note_end(scheduler)

@@ -132,6 +132,8 @@ class Lane:
                 entry(handle).queue_seconds = update.queue_seconds
                 if update.dp_rank is not None:
                     entry(handle).dp_rank = update.dp_rank
+            if update.weights:
+                entry(handle).weights.id, entry(handle).weights.version = update.weights.id, update.weights.version
             for field, piece, piece_bytes in self._pieces(update):
                 # The pieces of one run are full but for the last, so two of them never meet in a message.
                 if size and size + piece_bytes > PIECE_BYTES:

@@ -5,6 +5,7 @@ import msgspec
 from trunkline.common.settings import Settings
 from trunkline.worker.layout import Seat
 from trunkline.worker.scheduling.messages import Load, Output, Request
+from trunkline.worker.serving.chores import Done, Task
 from trunkline.worker.state import PagedState
 from trunkline.worker.step import ModelFacts
 
@@ -102,8 +103,8 @@ class Failed(msgspec.Struct, tag=True):
     message: str
 
 
-Command = Start | Work | Flush | StartProfile | StopProfile
-Event = Checking | Ready | Failed | Report | Beat | ProfileEnded
+Command = Start | Work | Flush | StartProfile | StopProfile | Task
+Event = Checking | Ready | Failed | Report | Beat | ProfileEnded | Done
 
 
 def beat_seconds(settings: Settings) -> float:

@@ -9,13 +9,14 @@ from typing import Any
 import grpc
 from msgspec.structs import asdict
 
-from trunkline.common.rpc import worker_pb2, worker_pb2_grpc
+from trunkline.common.rpc import rollouts_pb2_grpc, worker_pb2, worker_pb2_grpc
 from trunkline.common.settings import READERS, Settings
 from trunkline.worker.serving.dispatcher import Dispatcher
 from trunkline.worker.serving.lane import Lane as CallerLane
 from trunkline.worker.serving.node import seats
 from trunkline.worker.serving.profiles import ProfileError
 from trunkline.worker.serving.protocol import GroupReport, Ready
+from trunkline.worker.serving.rollouts import RolloutService
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -23,6 +24,11 @@ Context = grpc.aio.ServicerContext[Any, Any]
 class WorkerService(worker_pb2_grpc.WorkerServicer):
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
+        self._rollouts = RolloutService(dispatcher)
+
+    def register(self, server: grpc.aio.Server) -> None:
+        worker_pb2_grpc.add_WorkerServicer_to_server(self, server)
+        rollouts_pb2_grpc.add_RolloutsServicer_to_server(self._rollouts, server)
 
     async def Lane(self, inputs: AsyncIterator[worker_pb2.WorkerInput], context: Context) -> None:
         lane = self._dispatcher.open_lane()
@@ -68,7 +74,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             sampling_defaults=facts.sampling_defaults,
             routed_experts_row_shape=engine.routed_experts.shape if engine.routed_experts else (),
             indexer_topk_row_shape=facts.indexer_topk_shape,
-            weight_version=engine.settings.weight_version,
+            weight_version=self._rollouts.version,
             page_size=engine.settings.page_size,
         )
         return worker_pb2.WorkerDescription(
@@ -76,6 +82,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             model=model,
             engines=[_engine_state(replicas[i // groups], report) for i, report in enumerate(self._dispatcher.latest)],
             max_queued=engine.settings.max_queued_requests,
+            rollout=self._rollouts.describe(),
         )
 
     async def FlushCache(self, request: worker_pb2.FlushCacheRequest, context: Context) -> worker_pb2.FlushCacheReply:

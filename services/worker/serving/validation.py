@@ -40,6 +40,7 @@ def checked_request(sequence_id: int, sequence: worker_pb2.Sequence, engine: Rea
         max_new_tokens=max_new_tokens,
         sampling=_sampling(sequence.sampling, vocab_size),
         ignore_eos=sequence.sampling.ignore_eos,
+        routes_weights_id=sequence.routes_weights_id,
         cache_salt=sequence.cache_salt,
         priority=sequence.priority,
         grammar=sequence.grammar,
@@ -109,7 +110,7 @@ def _logprobs(options: worker_pb2.LogprobOptions, vocab_size: int) -> LogprobSet
     _require(options.top_count <= most, f"top_count is above {most}")
     _require(len(options.probe_ids) <= MAX_LOGPROBS, f"probe_ids has more than {MAX_LOGPROBS} ids")
     _check_ids("probe_ids", options.probe_ids, vocab_size)
-    return LogprobSettings(options.top_count, tuple(options.probe_ids))
+    return LogprobSettings(options.top_count, tuple(options.probe_ids), options.as_sampled)
 
 
 def _count_ids(field: str, packed: bytes, vocab_size: int) -> int:

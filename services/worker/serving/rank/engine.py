@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NoReturn
 from trunkline.worker.grammar.grammars import Grammars
 from trunkline.worker.scheduling.scheduler import Scheduler
 from trunkline.worker.scheduling.sizing import CacheLayout
+from trunkline.worker.serving.chores import Task
 from trunkline.worker.serving.protocol import (
     Beat,
     Command,
@@ -23,6 +24,7 @@ from trunkline.worker.serving.protocol import (
 from trunkline.worker.serving.rank.group import Group
 from trunkline.worker.serving.rank.link import Link
 from trunkline.worker.serving.rank.orders import Reply
+from trunkline.worker.serving.rank.steward import Steward
 from trunkline.worker.serving.rank.team import Team
 from trunkline.worker.state import ROUTED_EXPERTS, PagedState
 from trunkline.worker.step import STEPS_IN_FLIGHT, StepPlan
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _COMPILING_GLANCE_SECONDS = 0.001
+_CHORE_GLANCE_SECONDS = 0.005
 
 
 class Engine:
@@ -49,6 +52,8 @@ class Engine:
             for _ in range(settings.attn_dp_size)
         ]
         self._team = Team(executor, followers)
+        schedulers = [group.scheduler for group in self._groups]
+        self._steward = Steward(self._team, schedulers, settings.device == "cuda", self._settle, front.send)
         self._front = front
         self._max_in_flight = 1 if settings.disable_overlap_schedule else STEPS_IN_FLIGHT
         self._in_flight: deque[list[StepPlan | None]] = deque()
@@ -72,9 +77,11 @@ class Engine:
         self._team.tick()
         self._front.send(self._ready)
         while True:
-            is_idle = all(group.scheduler.idle for group in self._groups)
+            is_idle = all(group.scheduler.idle for group in self._groups) or self._steward.forbids_steps
             for command in self._wait() if is_idle else self._front.take_all(0):
                 self._obey(command)
+            if self._steward.is_busy:
+                self._steward.check_on_chore()
             if sum(group.enqueue_compiled() for group in self._groups if group.compiling):
                 self._report()
             if self._may_plan() and any(plans := [group.scheduler.plan() for group in self._groups]):
@@ -87,6 +94,8 @@ class Engine:
             self._team.tick()
             self._front.send(Beat(is_idle=True))
             self._next_beat = now + self._beat_seconds
+        if self._steward.is_busy:
+            return self._front.take_all(_CHORE_GLANCE_SECONDS)
         is_compiling = any(group.compiling for group in self._groups)
         return self._front.take_all(_COMPILING_GLANCE_SECONDS if is_compiling else self._next_beat - now)
 
@@ -98,8 +107,12 @@ class Engine:
                 for group in self._groups:
                     for sequence_id in abort:
                         group.abort(sequence_id)
-                if abort:
+                if abort or self._steward.forbids_steps:
                     self._report()
+            case Task():
+                self._steward.take(command)
+            case Flush() if self._steward.is_paused:
+                self._report(flushed=self._steward.flush_while_paused())
             case Flush():
                 self._retire_all()
                 is_idle = all(group.scheduler.idle for group in self._groups)
@@ -110,6 +123,8 @@ class Engine:
                 self._end_profile()
 
     def _may_plan(self) -> bool:
+        if self._steward.forbids_steps:
+            return False
         # Tokens that are ready leave first. On a CPU they always are, so nothing is planned ahead there.
         return not self._in_flight or (len(self._in_flight) < self._max_in_flight and not self._team.is_oldest_done())
 
@@ -134,6 +149,10 @@ class Engine:
             self._front.send(ProfileEnded(profile.files, self._team.stop_profile()))
         elif profile:
             self._front.send(ProfileEnded([]))
+
+    def _settle(self) -> None:
+        self._retire_all()
+        self._report()
 
     def _retire_all(self) -> None:
         while self._in_flight:

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, NoReturn
 
 from trunkline.worker.layout import Seat
 from trunkline.worker.serving.protocol import Beat, Command, StartProfile, StopProfile, beat_seconds
+from trunkline.worker.serving.rank.chore_thread import ChoreThread
 from trunkline.worker.serving.rank.link import Link
-from trunkline.worker.serving.rank.orders import Answer, Forward, Order, Retire, Sample, Tick
+from trunkline.worker.serving.rank.orders import Answer, AskOutcome, BeginChore, Forward, Order, Retire, Sample, Tick
 from trunkline.worker.serving.rank.recorder import Recorder
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ class Follower:
         self._front = front
         self._speaks_for_group = seat.rank % seat.layout.attn_tp == 0
         self._recorder = Recorder(seat.rank)
+        self._chores = ChoreThread(executor, seat.rank)
         self._in_flight: deque[PendingStep] = deque()
 
     def run(self) -> NoReturn:
@@ -46,6 +48,10 @@ class Follower:
                     self._leader.send(Answer(result))
             case Tick():
                 self._leader.send(Answer())
+            case BeginChore(chore):
+                self._chores.begin(chore)
+            case AskOutcome():
+                self._leader.send(Answer(outcome=self._chores.outcome()))
             case StartProfile():
                 self._recorder.start(order)
             case StopProfile():

@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from trunkline.worker.serving.chores import Chore, Outcome
 from trunkline.worker.serving.protocol import StartProfile, StopProfile
 from trunkline.worker.step import StepPlan, StepResult, TokenMasks
 
@@ -36,12 +37,21 @@ class Tick(msgspec.Struct, tag=True):
     """Sent while there is no work, and answered, so that a hung rank or a vanished node is noticed then too."""
 
 
+class BeginChore(msgspec.Struct, tag=True):
+    chore: Chore
+
+
+class AskOutcome(msgspec.Struct, tag=True):
+    """Answered at once, with no outcome while the chore goes on."""
+
+
 class Answer(msgspec.Struct, tag=True):
-    """To `Retire`, `Tick` and `StopProfile`."""
+    """To `Retire`, `Tick`, `AskOutcome` and `StopProfile`."""
 
     result: StepResult | None = None
     problem: str = ""
+    outcome: Outcome | None = None
 
 
-Order = Welcome | Forward | Sample | Retire | Tick | StartProfile | StopProfile
+Order = Welcome | Forward | Sample | Retire | Tick | StartProfile | StopProfile | BeginChore | AskOutcome
 Reply = Hello | Answer

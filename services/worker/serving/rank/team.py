@@ -3,10 +3,22 @@
 from collections import deque
 from typing import TYPE_CHECKING
 
+from trunkline.worker.serving.chores import Chore, Outcome, worst_of
 from trunkline.worker.serving.framing import frame
 from trunkline.worker.serving.protocol import StartProfile, StopProfile
+from trunkline.worker.serving.rank.chore_thread import ChoreThread
 from trunkline.worker.serving.rank.link import Link
-from trunkline.worker.serving.rank.orders import Answer, Forward, Order, Reply, Retire, Sample, Tick
+from trunkline.worker.serving.rank.orders import (
+    Answer,
+    AskOutcome,
+    BeginChore,
+    Forward,
+    Order,
+    Reply,
+    Retire,
+    Sample,
+    Tick,
+)
 from trunkline.worker.serving.rank.recorder import Recorder
 from trunkline.worker.step import StepPlan, StepResult, TokenMasks
 
@@ -21,6 +33,7 @@ class Team:
         self._followers = followers
         self._group_size = (1 + len(followers)) // executor.settings.attn_dp_size
         self._recorder = Recorder(0)
+        self._chores = ChoreThread(executor, 0)
         self._in_flight: deque[PendingStep] = deque()
 
     def forward(self, plans: list[StepPlan], is_masked: bool) -> None:
@@ -47,6 +60,18 @@ class Team:
     def tick(self) -> None:
         self._order(Tick())
         _answers(self._followers)
+
+    def begin_chore(self, chore: Chore) -> None:
+        self._order(BeginChore(chore))
+        self._chores.begin(chore)
+
+    def chore_outcome(self) -> Outcome | None:
+        """None until every rank has one."""
+        if (own := self._chores.outcome()) is None:
+            return None
+        self._order(AskOutcome())
+        others = [answer.outcome for answer in _answers(self._followers) if answer.outcome]
+        return worst_of([own, *others]) if len(others) == len(self._followers) else None
 
     def start_profile(self, profile: StartProfile) -> None:
         self._order(profile)

@@ -1,0 +1,111 @@
+"""Writes other weights over a model's, in place. Staging checks them, and changes nothing."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trunkline.common.errors import StartupError
+from trunkline.worker.checkpoints.files import open_tensors
+from trunkline.worker.checkpoints.weights import Read, Weights
+
+_WRITERS = 8
+_DEVICE_BYTES = 512 << 20  # Staged parts beyond this wait in host memory.
+_INDEX_DTYPES = (torch.int16, torch.int32, torch.int64)
+
+Parts = dict[int, Callable[[], Tensor]]  # By the number of the read.
+
+
+class Reloader:
+    def __init__(self, weights: Weights, outline: Weights) -> None:
+        """`outline` is the same model without memory, on which every read is tried first."""
+        self._weights, self._outline = weights, outline
+        self._numbers: defaultdict[str, list[int]] = defaultdict(list)
+        for number, read in enumerate(weights.reads):
+            self._numbers[read.name].append(number)
+        self._packings = [packing for packing in weights.packings if packing.changes_form]
+        self._tried: set[tuple[int, torch.dtype]] = set()
+        self._staged: Parts | None = None
+        self._waiting: Parts = {}  # Committed, but the rest of their packing has not come.
+
+    @property
+    def is_staged(self) -> bool:
+        return self._staged is not None
+
+    def discard(self) -> None:
+        self._staged = None
+
+    def stage_checkpoint(self, stored: Mapping[str, Path]) -> list[str]:
+        """Returns the names that the model uses, as `stage_tensors` does."""
+        self._weights.check_names(stored.keys(), self._weights.expected_names)
+        files = {path: open_tensors(path) for path in set(stored.values())}
+        parts: Parts = {}
+        for number, read in enumerate(self._weights.reads):
+            file = files[stored[read.name]]
+            read.check_shape(tuple(file.get_slice(read.name).get_shape()))
+            parts[number] = functools.partial(_stored_part, file, read)
+        return self._stage(parts, stored)
+
+    def stage_tensors(self, tensors: Iterable[tuple[str, Tensor]]) -> list[str]:
+        """Takes all of them before it refuses any, since a sender may be waiting. Only this rank's parts are kept."""
+        parts: Parts = {}
+        shapes, device_bytes = {}, 0
+        for name, tensor in tensors:
+            shapes[name] = tuple(tensor.shape)
+            for number in self._numbers.get(name, ()):
+                read = self._weights.reads[number]
+                part = tensor[read.selection] if tensor.shape == read.shape else tensor
+                device_bytes += part.nbytes
+                device = part.device if device_bytes <= _DEVICE_BYTES else "cpu"
+                parts[number] = part.to(device, copy=part.shape != tensor.shape).detach
+        self._weights.check_names(shapes.keys(), ())
+        for read in map(self._weights.reads.__getitem__, parts):
+            read.check_shape(shapes[read.name])
+        return self._stage(parts, shapes)
+
+    def commit(self) -> str:
+        """Returns a tensor that some of those given must wait for, if there is one."""
+        assert self._staged is not None
+        parts, self._staged, self._waiting, awaited = self._waiting | self._staged, None, {}, ""
+        with ThreadPoolExecutor(_WRITERS) as pool:
+            for packing in self._packings:
+                own = {number: parts.pop(number) for number in packing.reads if number in parts}
+                if len(own) == len(packing.reads):
+                    with packing.reloading():
+                        list(pool.map(self._write, own, own.values()))
+                elif own:
+                    self._waiting |= own
+                    awaited = next(self._weights.reads[number].name for number in packing.reads if number not in own)
+            list(pool.map(self._write, parts, parts.values()))
+        if self._weights.device.type == "cuda":
+            torch.cuda.synchronize(self._weights.device)
+        return awaited
+
+    def _stage(self, parts: Parts, names: Iterable[str]) -> list[str]:
+        for number, fetch in parts.items():
+            self._try(number, fetch())
+        self._staged = parts
+        return [name for name in names if name in self._weights.expected_names]
+
+    def _try(self, number: int, part: Tensor) -> None:
+        read = self._outline.reads[number]
+        if (constant := self._weights.constants.get(read.name)) is not None:
+            if float(part) != constant:
+                raise StartupError(f"{read.name} is {float(part)}, but it is fixed at {constant} until a restart")
+        elif part.dtype in _INDEX_DTYPES:  # Their values are checked too.
+            read.deliver(part)
+        elif (number, part.dtype) not in self._tried:
+            read.deliver(part.to("meta"))
+            self._tried.add((number, part.dtype))
+
+    def _write(self, number: int, fetch: Callable[[], Tensor]) -> None:
+        self._weights.reads[number].deliver(fetch().to(self._weights.device))
+
+
+def _stored_part(file: Any, read: Read) -> Tensor:
+    return file.get_slice(read.name)[read.selection] if read.selection else file.get_tensor(read.name)
