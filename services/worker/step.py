@@ -6,6 +6,7 @@ followed by its chunks. Its samples are its decodes followed by the chunks that 
 """
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -61,6 +62,7 @@ class Chunk(msgspec.Struct):
     # otherwise flip a near-tie, and the cache would no longer follow from the routes that were reported.
     routes_offset: int = 0
     routes: bytes = b""
+    next_token: int = 0  # The known token after these, which a draft head reads.
 
 
 class PageWrite(msgspec.Struct):
@@ -87,6 +89,8 @@ class StepPlan(msgspec.Struct):
     page_writes: list[PageWrite] = []
     page_copies: list[PageCopy] = []
     decode_slots: list[int] = []
+    # How many drafts each decode may try. Pages are ready for them. Only a step with no chunks has any.
+    drafts: list[int] = []
     chunks: list[Chunk] = []
     indexer_tokens: list[int] = []  # Those of the step's tokens whose indexer choices are wanted.
 
@@ -107,6 +111,14 @@ class Scores:
     top: np.ndarray  # [positions, top_count]
     probed: np.ndarray  # [positions, len(probe_ids)]
 
+    def at(self, index: int) -> "Scores":
+        return Scores(*(values[index : index + 1] for values in vars(self).values()))
+
+
+class DraftOutcome(NamedTuple):
+    proposed: int
+    accepted: int
+
 
 @dataclass
 class StepResult:
@@ -116,6 +128,8 @@ class StepResult:
     captured: dict[str, np.ndarray] = field(default_factory=dict)  # By host entry: [step tokens, *shape].
     distinct_experts: float = 0.0  # In a step that only decodes: the mean over the expert layers.
     indexer_topk: np.ndarray | None = None  # int32 [indexer_tokens, layers, top_k]
+    # If the step drafted: one for each decode. An accepted draft is then one more token and sample of its decode.
+    drafts: list[DraftOutcome] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ MODELS = {
 }
 
 
-def write_deepseek(folder, model, *, base=False, **overrides):
+def write_deepseek(folder, model, *, base=False, drafter=False, **overrides):
     """Returns the checkpoint, and a twin with the same weights in float32. V4's `base` releases are FP8 throughout."""
     published, sizes = MODELS[model]
     config = json.loads((CONFIGS / published / "config.json").read_text()) | _SMALL | sizes | overrides
@@ -59,10 +59,10 @@ def write_deepseek(folder, model, *, base=False, **overrides):
     for key in ("auto_map", "expert_dtype"):
         config.pop(key, None)
     tensors = _Tensors(model == "v4", base)
-    (_v4 if model == "v4" else _v3)(tensors, config)
+    (_v4 if model == "v4" else _v3)(tensors, config, drafter)
     twin_config = {key: value for key, value in config.items() if key != "quantization_config"}
     mtp = "mtp.0.norm.weight" if model == "v4" else f"model.layers.{config['num_hidden_layers']}.enorm.weight"
-    forms = {"published": (config, tensors.stored | {mtp: torch.ones(1)}), "wide": (twin_config, tensors.wide)}
+    forms = {"published": (config, {mtp: torch.ones(1)} | tensors.stored), "wide": (twin_config, tensors.wide)}
     for form, (values, weights) in forms.items():
         (path := Path(folder) / form).mkdir(parents=True)
         (path / "config.json").write_text(json.dumps(values))
@@ -113,7 +113,7 @@ def _swiglu(write, name, parts, hidden, width):
         write(f"{name}.{part}", *shape)
 
 
-def _v3(tensors, config):
+def _v3(tensors, config, drafter):
     hidden, heads, query_rank = config["hidden_size"], config["num_attention_heads"], config["q_lora_rank"]
     rank, plain, rotated, value = (
         config[key] for key in ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
@@ -122,8 +122,12 @@ def _v3(tensors, config):
     tensors.plain("model.embed_tokens.weight", VOCAB_SIZE, hidden, dtype=torch.bfloat16)
     tensors.bf16("lm_head", VOCAB_SIZE, hidden)
     tensors.norm("model.norm", hidden)
-    for index in range(config["num_hidden_layers"]):
+    for index in range(config["num_hidden_layers"] + drafter):
         layer = f"model.layers.{index}"
+        if index == config["num_hidden_layers"]:
+            tensors.bf16(f"{layer}.eh_proj", hidden, 2 * hidden)
+            for norm in ("enorm", "hnorm", "shared_head.norm"):
+                tensors.norm(f"{layer}.{norm}", hidden)
         attention, mlp = f"{layer}.self_attn", f"{layer}.mlp"
         tensors.norm(f"{layer}.input_layernorm", hidden)
         tensors.norm(f"{layer}.post_attention_layernorm", hidden)
@@ -153,7 +157,7 @@ def _indexer(tensors, config, name):
     tensors.bf16(f"{name}.weights_proj", config["index_n_heads"], config["hidden_size"])
 
 
-def _v4(tensors, config):
+def _v4(tensors, config, drafter):
     hidden, heads, dim, rank = (
         config[key] for key in ("hidden_size", "num_attention_heads", "head_dim", "q_lora_rank")
     )
@@ -175,11 +179,18 @@ def _v4(tensors, config):
     tensors.bf16("head", VOCAB_SIZE, hidden)
     tensors.norm("norm", hidden)
     hyper("hc_head", streams, 1)
-    for index, ratio in enumerate(config["compress_ratios"][: config["num_hidden_layers"]]):
-        attention, ffn = f"layers.{index}.attn", f"layers.{index}.ffn"
+    for index, ratio in enumerate(config["compress_ratios"][: config["num_hidden_layers"] + drafter]):
+        layer = f"layers.{index}" if index < config["num_hidden_layers"] else "mtp.0"
+        attention, ffn = f"{layer}.attn", f"{layer}.ffn"
+        if layer == "mtp.0":
+            hyper("mtp.0.hc_head", streams, 1)
+            tensors.norm("mtp.0.norm", hidden)
+            for part in "eh":
+                tensors.norm(f"mtp.0.{part}norm", hidden)
+                tensors.fp8(f"mtp.0.{part}_proj", hidden, hidden)
         for kind in ("attn", "ffn"):
-            hyper(f"layers.{index}.hc_{kind}", (2 + streams) * streams, 3)
-            tensors.norm(f"layers.{index}.{kind}_norm", hidden)
+            hyper(f"{layer}.hc_{kind}", (2 + streams) * streams, 3)
+            tensors.norm(f"{layer}.{kind}_norm", hidden)
         tensors.fp8(f"{attention}.wq_a", rank, hidden)
         tensors.norm(f"{attention}.q_norm", rank)
         tensors.fp8(f"{attention}.wq_b", heads * dim, rank)

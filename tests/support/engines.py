@@ -22,6 +22,7 @@ class Answer:
     routes: bytes = b""
     indexer_topk: bytes = b""
     cached_tokens: int = 0
+    drafts: list = field(default_factory=list)  # The outcome of each step that tried some.
     preemptions: int | None = None  # Set when it has finished.
 
 
@@ -34,8 +35,8 @@ class Engine:
         executor.allocate(layout.pools)
         self.scheduler = Scheduler(layout, executor.settings, executor.facts.indexer_topk_shape)
 
-    def generate(self, prompts, count, *, score_prompts=False, preempt_every=None, indexer_starts=()):
-        """`indexer_starts` gives the first requests their `indexer_topk_start`."""
+    def generate(self, prompts, count, *, score_prompts=False, preempt_every=None, indexer_starts=(), samplings=()):
+        """`indexer_starts` and `samplings` give the first requests their `indexer_topk_start` and `sampling`."""
         answers = [Answer(list(prompt)) for prompt in prompts]
         for number, prompt in enumerate(prompts):
             request = Request(
@@ -43,7 +44,9 @@ class Engine:
                 packed_ids=array("i", prompt).tobytes(),
                 prompt_length=len(prompt),
                 max_new_tokens=count,
-                sampling=SamplingSettings(temperature=1.0, seed=number),
+                sampling=samplings[number]
+                if number < len(samplings)
+                else SamplingSettings(temperature=1.0, seed=number),
                 logprobs=LogprobSettings(),
                 logprobs_start=0 if score_prompts else None,
                 routed_experts_start=0,
@@ -53,7 +56,7 @@ class Engine:
         for step in range(1, 10_000):
             if preempt_every and step % preempt_every == 0 and self.scheduler.load().running > 1:
                 self.scheduler._preempt(self.scheduler._victim())
-            plan = self.scheduler.plan()
+            plan = self.scheduler.plan(self._executor.settings.drafts)
             if not any(plans := self._of_all_groups(plan)):
                 self.scheduler._cache.check_idle()
                 return answers
@@ -78,6 +81,7 @@ class Engine:
             answer = answers[number]
             answer.cached_tokens += update.cached_tokens or 0
             answer.logprobs += [value for run in update.logprobs for value in np.frombuffer(run.chosen, np.float32)]
+            answer.drafts += [update.drafts] if update.drafts else []
             answer.routes += update.routed_experts.values if update.routed_experts else b""
             answer.indexer_topk += update.indexer_topk.values if update.indexer_topk else b""
             answer.preemptions = update.finish.preemptions if update.finish else None

@@ -11,7 +11,7 @@ import numpy as np
 
 from trunkline.common.settings import Settings
 from trunkline.worker.state import ROUTED_EXPERTS, PagedState, RecurrentState
-from trunkline.worker.step import ModelFacts, Scores, StepPlan, StepResult
+from trunkline.worker.step import DraftOutcome, ModelFacts, Scores, StepPlan, StepResult
 
 VOCAB_SIZE = 50
 POISON = 49  # Never drawn. A sequence that ends with it has logits that are not finite.
@@ -127,6 +127,8 @@ class SimulatedExecutor:
         if plan == StepPlan():
             return StepResult([])
         self._prepare(plan)
+        if plan.drafts:
+            return self._run_drafts(plan, masks)
         spans = [(slot, self.slots[slot].length, self.slots[slot].length + 1) for slot in plan.decode_slots]
         spans += [(chunk.slot, chunk.start, chunk.start + len(chunk.token_ids)) for chunk in plan.chunks]
         assert len({slot for slot, _, _ in spans}) == len(spans) > 0
@@ -152,6 +154,27 @@ class SimulatedExecutor:
         for slot in plan.decode_slots + [chunk.slot for chunk in plan.chunks if chunk.samples]:
             self._sample(slot, result, masks)
         return result
+
+    def _run_drafts(self, plan, masks):
+        """Any number of a sequence's drafts are right, and the others leave wrong rows behind."""
+        assert not plan.chunks and len(plan.drafts) == len(plan.decode_slots)
+        total, rows = StepResult([]), []
+        for index, allowed in zip(plan.decode_slots, plan.drafts, strict=True):
+            slot = self.slots[index]
+            end, accepted = slot.length + 1 + allowed, min(allowed, hash((slot.prints[-1], self.computed_tokens)) % 5)
+            assert end <= self.settings.context_length
+            steps = [self.run(StepPlan(decode_slots=[index]), masks) for _ in range(1 + accepted)]
+            wrong = Slot(None, [], [None] * (end + 1), tables=slot.tables)
+            self.memory.update(self._cells(wrong, slot.length, end, reading=False))
+            total.tokens += [step.tokens[0] for step in steps]
+            total.drafts.append(DraftOutcome(allowed, accepted))
+            rows += [step.captured[ROUTED_EXPERTS] for step in steps]
+            if slot.admission.logprobs is not None:
+                total.sample_scores[index] = _scores(
+                    slot, slot.prints[-2 - accepted : -1], slot.tokens[-1 - accepted :]
+                )
+        total.captured[ROUTED_EXPERTS] = np.concatenate(rows)
+        return total
 
     def routes_behind_cache(self, slot, start, end):
         return b"".join(self.memory[self._route_cell(slot, position)] for position in range(start, end))

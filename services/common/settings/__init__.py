@@ -13,10 +13,12 @@ from trunkline.common.settings.parallel import ParallelSettings
 from trunkline.common.settings.rollouts import RolloutSettings
 from trunkline.common.settings.scheduling import SchedulingSettings
 from trunkline.common.settings.security import SecuritySettings
+from trunkline.common.settings.speculation import SpeculationSettings
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(
+    SpeculationSettings,
     DisaggregationSettings,
     RolloutSettings,
     CollectiveSettings,
@@ -41,6 +43,7 @@ GROUPS: dict[str, type] = {
     "Routing, sessions and metrics": RoutingSettings,
     "Scheduling": SchedulingSettings,
     "Device and kernels": ExecutionSettings,
+    "Speculation": SpeculationSettings,
     "Ranks and nodes": ParallelSettings,
     "Collectives": CollectiveSettings,
     "Prefill and decode apart": DisaggregationSettings,

@@ -16,6 +16,7 @@ from trunkline.worker.checkpoints.quantization import read_quantization
 from trunkline.worker.checkpoints.weights import Weights
 from trunkline.worker.execution import memory
 from trunkline.worker.execution.cache import DeviceCache
+from trunkline.worker.execution.drafting_runner import DraftingRunner
 from trunkline.worker.execution.graphs import bucket_sizes
 from trunkline.worker.execution.memory_saver import CACHE, WEIGHTS, MemorySaver
 from trunkline.worker.execution.packer import Packer
@@ -69,6 +70,11 @@ class Executor:
             weights, shares = Weights(stored, dtype, weight_device), Shares(seat)
             builder = Builder(weights, quantization, self._kernels, shares, self._communicator, limits, dtype, device)
             model = family(builder, config)
+            if limits.needs_draft_head and not model.draft_head:
+                raise StartupError(
+                    f"--speculative-algorithm {settings.speculative_algorithm}: this checkpoint has no MTP head; "
+                    "NGRAM works with any model"
+                )
             shares.verify()
             return builder, model, builder.op(Sample, vocabulary=model.vocabulary.size, most_tokens=limits.sequences)
 
@@ -87,7 +93,7 @@ class Executor:
             "Checked kernels in %.1f s, and loaded %.2f GB of %s weights on %s in %.1f s",
             *(checked - started, outline.bytes / 1e9, settings.dtype, device, time.monotonic() - checked),
         )
-        graph_tokens = max(limits.sequences, _LARGEST_MIXED_GRAPH if device.type == "cuda" else 0)
+        graph_tokens = max(limits.decode_tokens, _LARGEST_MIXED_GRAPH if device.type == "cuda" else 0)
         logits = limits.logit_rows, self._model.vocabulary.rows
         self._communicator.open(settings, self._model.add_norm, limits.step_tokens, graph_tokens, logits)
 
@@ -141,7 +147,8 @@ class Executor:
         return DeviceCache(pools, self._limits.sequences + 1, self._limits.context_length, self._device)
 
     def _make_runner(self, cache: DeviceCache) -> Runner:
-        return Runner(self._model, self._sampler, self._routes, cache, self._limits, self._seat)
+        parts = self._model, self._sampler, self._routes, cache, self._limits, self._seat
+        return DraftingRunner(*parts, self._communicator) if self._limits.drafts else Runner(*parts)
 
     def _practise(self, plan: StepPlan) -> None:
         self.forward([plan] * self._seat.layout.attn_dp)
@@ -168,6 +175,8 @@ class Executor:
         self._runner.capture(
             [] if settings.disable_decode_cuda_graph else decode, [] if settings.disable_prefill_cuda_graph else mixed
         )
+        if isinstance(self._runner, DraftingRunner) and not settings.disable_decode_cuda_graph:
+            self._runner.capture_drafting(bucket_sizes(limits.drafting_sequences))
 
 
 def _indexer_shape(builder: Builder) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """CUDA graphs that can break, so that some work runs eagerly between the pieces."""
 
+import bisect
 import contextlib
 import gc
 from collections.abc import Iterator
@@ -16,6 +17,10 @@ def bucket_sizes(largest: int, smallest: int = 1) -> list[int]:
         stride = min(size, max(smallest, 8, 1 << max(size.bit_length() - 4, 0)))
         sizes.append(min(size + stride, largest))
     return sizes
+
+
+def bucket_of(sizes: list[int], tokens: int) -> int | None:
+    return sizes[bisect.bisect_left(sizes, tokens)] if sizes and tokens <= sizes[-1] else None
 
 
 class GraphPool:

@@ -9,6 +9,7 @@ import torch
 
 from trunkline.common.errors import StartupError
 from trunkline.common.settings import Settings
+from trunkline.common.settings.speculation import NGRAM, resolve_speculation
 from trunkline.worker.checkpoints.config import Config
 from trunkline.worker.kernels.table import REFERENCE
 from trunkline.worker.layers.builder import Limits
@@ -68,23 +69,28 @@ def resolve(settings: Settings, config: Config, device: torch.device, layout: La
         sequences = 256 if device.type == "cuda" else 64
     chunk = -(-_chunk_tokens(settings, device) // groups)
     resolved = dataclasses.replace(
-        settings,
+        resolve_speculation(settings, settings.model_path),
         device=device.type,
         dtype=_dtype(settings, config, device),
         context_length=context,
         max_running_requests=sequences,
         chunked_prefill_size=chunk,
     )
-    tokens = chunk + sequences
+    drafting = min(sequences, settings.speculative_max_batch_size) if settings.drafts else 0
+    decodes = max(sequences, drafting * (1 + settings.drafts))
+    tokens = max(chunk + sequences, decodes)
     return resolved, Limits(
         context_length=context,
         page_tokens=settings.page_size,
         sequences=sequences,
         step_tokens=tokens,
         expert_tokens=-(-tokens // layout.attn_tp) * layout.tp,
-        logit_rows=max(sequences, _LEAST_LOGIT_ROWS),
+        logit_rows=max(decodes, _LEAST_LOGIT_ROWS),
         kv_cache_dtype=settings.kv_cache_dtype,
         mamba_ssm_dtype=settings.mamba_ssm_dtype,
+        drafts=settings.drafts,
+        drafting_sequences=drafting,
+        needs_draft_head=resolved.speculative_algorithm not in (None, NGRAM),
     )
 
 

@@ -1,6 +1,6 @@
 """A step's outputs, on their way to the host."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trunkline.worker.execution.scoring import PendingScores, scores_by_slot
 from trunkline.worker.state import ROUTED_EXPERTS, PagedState
-from trunkline.worker.step import StepResult
+from trunkline.worker.step import DraftOutcome, StepResult
 
 
 @dataclass
@@ -22,6 +22,9 @@ class PendingStep:
     indexer_topk: Tensor | None
     lost_peer: Tensor | None
     ended: torch.cuda.Event | None
+    # Of a step that drafted: [2, rounds, sequences], whether a row ran and whether it stands. Its rows go by round.
+    draft_fates: Tensor | None = None
+    indexed_decodes: list[int] = field(default_factory=list)
 
     def is_done(self) -> bool:
         return self.ended is None or self.ended.query()
@@ -34,13 +37,26 @@ class PendingStep:
         result = StepResult(self.tokens.tolist(), scores_by_slot(self.sample_scores), scores_by_slot(self.chunk_scores))
         if self.indexer_topk is not None:
             result.indexer_topk = self.indexer_topk.numpy()
+        ran, standing = (slice(None), slice(None)) if self.draft_fates is None else self._drop_rejected(result)
         if self.routes is not None:
             routes = self.routes.numpy()
-            if self.routes_entry:
-                result.captured[ROUTED_EXPERTS] = routes.transpose(1, 0, 2).astype(self.routes_entry.dtype, order="C")
+            if entry := self.routes_entry:
+                result.captured[ROUTED_EXPERTS] = routes.transpose(1, 0, 2)[standing].astype(entry.dtype, order="C")
             if self.counted_layers:
-                result.distinct_experts = _mean_distinct(routes[self.counted_layers])
+                result.distinct_experts = _mean_distinct(routes[self.counted_layers][:, ran])
         return result
+
+    def _drop_rejected(self, result: StepResult) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the rows that ran and those that stand, by sequence."""
+        assert self.draft_fates is not None
+        ran, stands = self.draft_fates.numpy().transpose(0, 2, 1)
+        rows = np.arange(ran.size).reshape(ran.T.shape).T
+        result.tokens = [result.tokens[row] for row in rows[stands]]
+        counts = zip(ran.sum(1).tolist(), stands.sum(1).tolist(), strict=True)
+        result.drafts = [DraftOutcome(tried - 1, kept - 1) for tried, kept in counts if tried]
+        if result.indexer_topk is not None:
+            result.indexer_topk = result.indexer_topk[stands[self.indexed_decodes].ravel()]
+        return rows[ran], rows[stands]
 
 
 def _mean_distinct(routes: np.ndarray) -> float:

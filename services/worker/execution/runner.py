@@ -1,6 +1,5 @@
 """Runs one step: eagerly, or by replaying graphs."""
 
-import bisect
 import dataclasses
 from typing import NamedTuple
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trunkline.worker.execution.cache import DeviceCache
-from trunkline.worker.execution.graphs import Graph, GraphPool
+from trunkline.worker.execution.graphs import Graph, GraphPool, bucket_of
 from trunkline.worker.execution.inputs import StepInputs, spans_of, token_count
 from trunkline.worker.execution.results import PendingStep
 from trunkline.worker.execution.routes import Routes
@@ -40,14 +39,19 @@ class _Unsampled(NamedTuple):
     """A step whose logits are on their way."""
 
     plan: StepPlan
-    size: int
+    batch: Batch
     draw: _DecodeGraphs | tuple[Tensor, Tensor]  # Graphs, or the slots and positions of the rows of logits.
     chunk_scores: list[PendingScores]
     indexer_topk: Tensor | None = None
 
 
-def _bucket(sizes: list[int], tokens: int) -> int | None:
-    return sizes[bisect.bisect_left(sizes, tokens)] if sizes and tokens <= sizes[-1] else None
+def sampled_rows(plan: StepPlan) -> list[int]:
+    rows, end = list(range(len(plan.decode_slots))), len(plan.decode_slots)
+    for chunk in plan.chunks:
+        end += len(chunk.token_ids)
+        if chunk.samples:
+            rows.append(end - 1)
+    return rows
 
 
 class Runner:
@@ -58,11 +62,11 @@ class Runner:
     ) -> None:
         self._device = device = sampler.next_input.device
         self._model, self._sampler, self._routes, self._seat = model, sampler, routes, seat
-        self._padding_slot = limits.sequences
+        self._padding_slot, self._groups = limits.sequences, seat.layout.attn_dp
         self._cache = cache
         self._inputs = StepInputs(limits.step_tokens, self._padding_slot, sampler.next_input)
         self._logits = torch.empty(limits.logit_rows, model.vocabulary.size, device=device)
-        self._tokens = torch.zeros(limits.sequences, dtype=torch.int32, device=device)
+        self._tokens = torch.zeros(limits.decode_tokens, dtype=torch.int32, device=device)
         self._logprobs: dict[int, LogprobSettings] = {}
         self._decode_graphs: dict[int, _DecodeGraphs] = {}
         self._mixed_graphs: dict[int, _MixedGraph] = {}
@@ -71,27 +75,20 @@ class Runner:
 
     def forward(self, plans: list[StepPlan]) -> None:
         plan, tokens = plans[self._seat.attention_group], max(map(token_count, plans))
-        for admission in plan.admissions:
-            self._logprobs.pop(admission.slot, None)
-            if admission.logprobs:
-                self._logprobs[admission.slot] = admission.logprobs
-        self._sampler.admit(plan.admissions)
-        self._cache.write_page_tables(plan.page_writes)
-        self._cache.copy_pages(plan.page_copies)
-
-        if not any(other.chunks for other in plans) and (size := _bucket(self._decode_sizes, tokens)):
+        self._prepare(plan)
+        if not any(other.chunks for other in plans) and (size := bucket_of(self._decode_sizes, tokens)):
             self._write(plans, size)
             graphs = self._decode_graphs[size]
             graphs.forward.replay(graphs.batch)
-            self._step = _Unsampled(plan, size, graphs, [])
+            self._step = _Unsampled(plan, graphs.batch, graphs, [])
         else:
             batch, hidden = self._run_model(plans, tokens)
             chunk_scores = self._score_chunks(plan, hidden)
             chosen = download(torch.stack(batch.indexer_topk, dim=1)) if batch.indexer_topk else None
-            self._step = _Unsampled(plan, len(hidden), self._sampled_logits(plan, batch, hidden), chunk_scores, chosen)
+            self._step = _Unsampled(plan, batch, self._sampled_logits(plan, batch, hidden), chunk_scores, chosen)
 
     def sample(self, masks: TokenMasks | None, failure: Tensor | None) -> PendingStep:
-        plan, size, draw, chunk_scores, indexer_topk = self._step
+        plan, batch, draw, chunk_scores, indexer_topk = self._step
         sampled = plan.decode_slots + [chunk.slot for chunk in plan.chunks if chunk.samples]
         if masks:
             self._sampler.write_masks(masks)
@@ -105,17 +102,17 @@ class Runner:
             tokens=download(self._tokens[: len(sampled)]),
             sample_scores=self._score_samples(sampled),
             chunk_scores=chunk_scores,
-            routes=routes.download(size, token_count(plan)) if routes.entry or counted_layers else None,
+            routes=routes.download(len(batch.slots), token_count(plan)) if routes.entry or counted_layers else None,
             routes_entry=routes.entry,
             counted_layers=counted_layers,
             indexer_topk=indexer_topk,
             lost_peer=None if failure is None else download(failure),
-            ended=torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None,
+            ended=self._mark_end(),
         )
 
     def capture(self, decode_sizes: list[int], mixed_sizes: list[int]) -> None:
         """Largest first, so that the smaller graphs fit in its memory. Each runs once eagerly, to load its kernels."""
-        pool, groups = GraphPool(), self._seat.layout.attn_dp
+        pool, groups = GraphPool(), self._groups
         with pool.capturing():
             for size in reversed(mixed_sizes):
                 self._run_model([StepPlan(chunks=[Chunk(self._padding_slot, 0, [0], samples=False)])] * groups, size)
@@ -136,6 +133,18 @@ class Runner:
                 self._decode_graphs[size] = _DecodeGraphs(forward, sample, batch)
         self._decode_sizes, self._mixed_sizes = decode_sizes, mixed_sizes
 
+    def _prepare(self, plan: StepPlan) -> None:
+        for admission in plan.admissions:
+            self._logprobs.pop(admission.slot, None)
+            if admission.logprobs:
+                self._logprobs[admission.slot] = admission.logprobs
+        self._sampler.admit(plan.admissions)
+        self._cache.write_page_tables(plan.page_writes)
+        self._cache.copy_pages(plan.page_copies)
+
+    def _mark_end(self) -> torch.cuda.Event | None:
+        return torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
+
     def _write(self, plans: list[StepPlan], size: int) -> None:
         self._inputs.write(plans[self._seat.attention_group], size)
         self._routes.write(plans, size)
@@ -145,7 +154,7 @@ class Runner:
         return Batch(*columns, len(plan.decode_slots), spans_of(plan), self._cache.state)
 
     def _run_model(self, plans: list[StepPlan], tokens: int) -> tuple[Batch, Tensor]:
-        plan, size = plans[self._seat.attention_group], _bucket(self._mixed_sizes, tokens)
+        plan, size = plans[self._seat.attention_group], bucket_of(self._mixed_sizes, tokens)
         self._write(plans, size or tokens)
         if size is None:
             batch = self._batch(plan, tokens)
@@ -158,21 +167,17 @@ class Runner:
         return batch, hidden
 
     def _sampled_logits(self, plan: StepPlan, batch: Batch, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        rows, end = list(range(batch.decodes)), batch.decodes
-        for chunk in plan.chunks:
-            end += len(chunk.token_ids)
-            if chunk.samples:
-                rows.append(end - 1)
+        rows = sampled_rows(plan)
         index = upload(rows, torch.int64, self._device)
         if rows:
             self._model.vocabulary.logits(hidden[index], self._logits[: len(rows)])
         return batch.slots[index], batch.positions[index]
 
-    def _score_samples(self, slots: list[int]) -> list[PendingScores]:
+    def _score_samples(self, slots: list[int], first_row: int = 0) -> list[PendingScores]:
         rows = [row for row, slot in enumerate(slots) if slot in self._logprobs]
         if not rows:
             return []
-        index = upload(rows, torch.int64, self._device)
+        index = upload([first_row + row for row in rows], torch.int64, self._device)
         runs = [Run(slots[row], 1, self._logprobs[slots[row]]) for row in rows]
         logits, tokens = self._logits[index], self._tokens[index]
         if as_sampled := {row: run.slot for row, run in enumerate(runs) if run.settings.as_sampled}:

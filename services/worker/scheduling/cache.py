@@ -1,11 +1,16 @@
 """The cache manager: hits, admission, growth and release, written once over all of a model's pools."""
 
+import math
+
 from trunkline.common.page_hashes import page_hashes, root_hash
 from trunkline.worker.scheduling.messages import PoolCounts, PrefixChanges
 from trunkline.worker.scheduling.sequence import Sequence
 from trunkline.worker.scheduling.sizing import CacheLayout
 from trunkline.worker.scheduling.stores import make_store
 from trunkline.worker.step import StepPlan
+
+# Drafts would skip the positions where recurrent state is kept. They stop at one in about this many tokens.
+_TOKENS_BETWEEN_STOPS = 128
 
 
 class Cache:
@@ -15,6 +20,7 @@ class Cache:
         self._reuse_prefixes = reuse_prefixes
         self._stores = [make_store(index, pool, layout.grain) for index, pool in enumerate(layout.pools)]
         self._cuts_chunks = reuse_prefixes and any(store.cuts_chunks for store in self._stores)
+        self._stop_interval = math.ceil(_TOKENS_BETWEEN_STOPS / layout.grain.block) * layout.grain.block
         # The pool that keeps the fewest positions decides where a sequence can resume.
         self._sparsest = max(self._stores, key=lambda store: store.sparseness).pages
         if reports_prefixes:
@@ -73,6 +79,17 @@ class Cache:
         if self._cuts_chunks:
             return next((point for point in sequence.resume_points if sequence.planned < point < end), end)
         return end
+
+    def draft_end(self, sequence: Sequence) -> int:
+        """How far its next step may run."""
+        if not self._cuts_chunks:
+            return sequence.decode_until
+        stops = sequence.planned // self._stop_interval + 1
+        return min(sequence.decode_until, stops * self._stop_interval)
+
+    def awaits_verdict(self, sequence: Sequence) -> bool:
+        """Whether it may be at one of those stops, which only the step in flight can tell."""
+        return bool(self._cuts_chunks and sequence.unverified and sequence.planned % self._stop_interval == 0)
 
     def has_room(self, work: list[tuple[Sequence, int]]) -> bool:
         """Whether each of the sequences can grow to the position beside it."""

@@ -14,7 +14,7 @@ STEP_BYTES = 32 << 20  # Chunks are cut to about this much, so that copying it d
 class IndexerRows:
     def __init__(self, row_shape: tuple[int, ...]) -> None:
         self._step_rows = STEP_BYTES // (math.prod(row_shape) * VALUE_BYTES)
-        self._in_flight: deque[list[tuple[Sequence, int, int]]] = deque()
+        self._in_flight: deque[tuple[dict[int, Sequence], list[tuple[Sequence, int, int]]]] = deque()
 
     def chunk_budget(self, sequence: Sequence, planned: list[tuple[Sequence, int, int]], budget: int) -> int:
         """`planned` are the step's chunks so far."""
@@ -25,21 +25,34 @@ class IndexerRows:
 
     def ask(self, decodes: list[Sequence], chunks: list[tuple[Sequence, int, int]], plan: StepPlan) -> None:
         """Asks a step that has just been planned for the rows that no earlier one gave."""
-        runs, token = [], 0
-        for sequence, start, end in [*((each, each.planned - 1, each.planned) for each in decodes), *chunks]:
+        asking = {index: each for index, each in enumerate(decodes) if each.next_indexer_row is not None}
+        plan.indexer_tokens += asking
+        runs, token = [], len(decodes)
+        for sequence, start, end in chunks:
             first, stop = sequence.next_indexer_row, min(end, sequence.max_length - 1)
             if first is not None and first < stop:
                 plan.indexer_tokens += range(token + first - start, token + stop - start)
                 runs.append((sequence, first, stop - first))
                 sequence.next_indexer_row = stop
             token += end - start
-        self._in_flight.append(runs)
+        self._in_flight.append((asking, runs))
 
     def report(self, result: StepResult, output: Output) -> None:
-        row = 0
-        for sequence, start, count in self._in_flight.popleft():
+        """Before the step settles. Only now is it known where its decodes were, and how many drafts stand."""
+        row, (decodes, runs) = 0, self._in_flight.popleft()
+
+        def pass_on(sequence: Sequence, start: int, count: int, skipped: int = 0) -> None:
+            nonlocal row
             assert result.indexer_topk is not None
-            if not sequence.finished:
-                values = result.indexer_topk[row : row + count].tobytes()
-                output.update(sequence.id).indexer_topk = RowRun(start, count, values)
+            if skipped < count and not sequence.finished:
+                values = result.indexer_topk[row + skipped : row + count].tobytes()
+                output.update(sequence.id).indexer_topk = RowRun(start + skipped, count - skipped, values)
             row += count
+
+        for index, sequence in decodes.items():
+            start, count = sequence.settled, 1 + (result.drafts[index].accepted if result.drafts else 0)
+            wanted = sequence.next_indexer_row or 0
+            pass_on(sequence, start, count, max(wanted - start, 0))
+            sequence.next_indexer_row = max(wanted, start + count)
+        for run in runs:
+            pass_on(*run)

@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 import numpy as np
 
-from trunkline.worker.step import LogprobSettings, SamplingSettings, Scores
+from trunkline.worker.step import DraftOutcome, LogprobSettings, SamplingSettings, Scores
 
 
 class RowRun(msgspec.Struct, array_like=True):
@@ -79,6 +79,7 @@ class Update(msgspec.Struct, array_like=True):
     queue_seconds: float = 0.0
     dp_rank: int | None = None  # The front fills it in.
     indexer_topk: RowRun | None = None
+    drafts: DraftOutcome | None = None
     weights: WeightsTag | None = None  # The front fills it in.
     held: Held | None = None
 

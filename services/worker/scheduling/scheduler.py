@@ -3,6 +3,7 @@
 `plan` may run one step ahead of `retire`. A sequence keeps its slot and pages until its last step has retired.
 """
 
+import itertools
 import math
 import time
 from collections import deque
@@ -15,12 +16,12 @@ from trunkline.worker.scheduling.cache import Cache
 from trunkline.worker.scheduling.holds import Holds
 from trunkline.worker.scheduling.host_rows import host_rows
 from trunkline.worker.scheduling.indexer_rows import IndexerRows
-from trunkline.worker.scheduling.messages import Finish, Load, LogprobRun, Output, Request
+from trunkline.worker.scheduling.messages import Finish, Load, LogprobRun, Output, Request, RowRun
 from trunkline.worker.scheduling.queue import WaitingQueue
 from trunkline.worker.scheduling.sequence import Sequence
 from trunkline.worker.scheduling.sizing import CacheLayout
 from trunkline.worker.state import ROUTED_EXPERTS
-from trunkline.worker.step import Admission, Scores, StepPlan, StepResult
+from trunkline.worker.step import Admission, DraftOutcome, Scores, StepPlan, StepResult
 
 
 @dataclass(slots=True)
@@ -34,6 +35,7 @@ class Step:
 class Scheduler:
     def __init__(self, layout: CacheLayout, settings: Settings, indexer_topk_shape: tuple[int, ...] = ()) -> None:
         self._chunk_tokens = layout.chunk_tokens
+        self._most_drafting = settings.speculative_max_batch_size if settings.drafts else 0
         self._page_size = layout.grain.hashed
         is_one_of_many = bool(settings.redis_url) or settings.dp_size * settings.attn_dp_size > 1
         self._cache = Cache(layout, not settings.disable_radix_cache, reports_prefixes=is_one_of_many)
@@ -114,11 +116,14 @@ class Scheduler:
     def load(self) -> Load:
         return Load(self._cache.counts(), len(self._running), len(self._waiting), self._preemptions)
 
-    def plan(self) -> StepPlan | None:
-        """The next step. None if the scheduler is idle, or must first see the step in flight retire."""
+    def plan(self, drafts: int = 0) -> StepPlan | None:
+        """The next step, with up to that many drafts for each sequence.
+
+        None if the scheduler is idle, or must first see the step in flight retire.
+        """
         while self._running or self._waiting:
             self._reserve_for_transfers()
-            if not self._outranked() and (step := self._try_plan()):
+            if not self._outranked() and (step := self._try_plan(drafts)):
                 self._steps_planned = step.number
                 self._in_flight.append(step)
                 if self._indexer_rows:
@@ -139,10 +144,36 @@ class Scheduler:
     def retire(self, result: StepResult) -> None:
         """Takes the result of the oldest step in flight."""
         step = self._in_flight.popleft()
-        for name, rows in self._host_rows.items():
-            rows.write(step.decodes, step.chunks, result.captured[name])
         if self._indexer_rows:
             self._indexer_rows.report(result, self._output)
+        if step.plan.drafts:
+            self._retire_drafts(step, result)
+        else:
+            self._retire_plain(step, result)
+        if self._ending:
+            self._release_ended()
+
+    def _retire_drafts(self, step: Step, result: StepResult) -> None:
+        # A step does not draft after all if another attention group has a prompt in it.
+        outcomes = result.drafts or [DraftOutcome(0, 0)] * len(step.decodes)
+        runs = [(s, s.settled, s.settled + 1 + each.accepted) for s, each in zip(step.decodes, outcomes, strict=True)]
+        for name, rows in self._host_rows.items():
+            rows.write([], runs, result.captured[name])
+        tokens = iter(result.tokens)
+        for (sequence, start, end), allowed, outcome in zip(runs, step.plan.drafts, outcomes, strict=True):
+            sequence.unverified -= allowed
+            sequence.planned -= allowed - outcome.accepted
+            sequence.settled = end
+            if outcome.proposed and not sequence.finished:
+                self._output.update(sequence.id).drafts = outcome
+            for index, token in enumerate(itertools.islice(tokens, end - start)):
+                if not sequence.finished:
+                    self._accept(sequence, token, result, index)
+            self._cache.settle(sequence)
+
+    def _retire_plain(self, step: Step, result: StepResult) -> None:
+        for name, rows in self._host_rows.items():
+            rows.write(step.decodes, step.chunks, result.captured[name])
         tokens = iter(result.tokens)
         for sequence, token in zip(step.decodes, tokens, strict=False):
             sequence.settled += 1
@@ -158,8 +189,6 @@ class Scheduler:
                 self._accept_chunk(sequence, start, sample, result)
         if step.chunks and not self._outranked():
             self._blocked = None  # Windows have slid, and there are new prefixes to hit.
-        if self._ending:
-            self._release_ended()
 
     # Planning
 
@@ -172,8 +201,12 @@ class Scheduler:
             else:
                 self._blocked = first
 
-    def _try_plan(self) -> Step | None:
+    def _try_plan(self, drafts: int) -> Step | None:
         decodes = [sequence for sequence in self._running.values() if sequence.planned < sequence.decode_until]
+        if self._most_drafting:
+            decodes = [sequence for sequence in decodes if not self._cache.awaits_verdict(sequence)]
+            if drafts and (step := self._try_drafting(decodes, drafts)):
+                return step
         growing = [(sequence, sequence.planned + 1) for sequence in decodes if sequence.planned % self._page_size == 0]
         if growing and not self._cache.has_room(growing):
             return None
@@ -186,6 +219,23 @@ class Scheduler:
         if self._prefilling or self._waiting:
             self._plan_chunks(step)
         return step if decodes or step.chunks else None
+
+    def _try_drafting(self, decodes: list[Sequence], drafts: int) -> Step | None:
+        """Prompts come first, and nobody is preempted for a draft."""
+        if self._prefilling or self._waiting.first() not in (None, self._blocked) or len(decodes) > self._most_drafting:
+            return None
+        # A grammar's mask follows from the token before, which for a draft only the device knows.
+        counts = [0 if s.matcher else min(drafts, self._cache.draft_end(s) - s.planned - 1) for s in decodes]
+        work = [(sequence, sequence.planned + 1 + count) for sequence, count in zip(decodes, counts, strict=True)]
+        if not (any(counts) and self._cache.has_room(work)):
+            return None
+        plan = StepPlan(decode_slots=[sequence.slot for sequence in decodes], drafts=counts)
+        step = Step(self._steps_planned + 1, plan, decodes)
+        for (sequence, end), count in zip(work, counts, strict=True):
+            self._cache.grow(sequence, end, plan)
+            sequence.planned, sequence.last_step = end, step.number
+            sequence.unverified += count
+        return step
 
     def _plan_chunks(self, step: Step) -> None:
         budget = self._chunk_tokens
@@ -281,7 +331,8 @@ class Scheduler:
         elif sequence.settled == len(sequence.tokens):
             self._finish(sequence, sequence.natural_finish())
 
-    def _accept(self, sequence: Sequence, token: int, result: StepResult) -> None:
+    def _accept(self, sequence: Sequence, token: int, result: StepResult, index: int = 0) -> None:
+        """`index` counts the sequence's earlier tokens in this step."""
         if token < 0:
             self._finish(sequence, Finish("abort", message="The model's logits are not finite.", status_code=500))
             return
@@ -293,7 +344,7 @@ class Scheduler:
         if sequence.wants_details:
             self._report_rows(sequence)
             if sequence.request.logprobs is not None:
-                self._report_scores(sequence, len(sequence.tokens) - 1, result.sample_scores[sequence.slot])
+                self._report_scores(sequence, len(sequence.tokens) - 1, result.sample_scores[sequence.slot].at(index))
         if token in sequence.stop_ids or len(sequence.tokens) == sequence.max_length:
             self._finish(sequence, sequence.natural_finish())
 
@@ -302,7 +353,10 @@ class Scheduler:
 
     def _report_rows(self, sequence: Sequence) -> None:
         if sequence.next_row is not None and (rows := self._host_rows[ROUTED_EXPERTS].take_unreported(sequence)):
-            self._output.update(sequence.id).routed_experts = rows
+            update = self._output.update(sequence.id)
+            if earlier := update.routed_experts:
+                rows = RowRun(earlier.start, earlier.count + rows.count, earlier.values + rows.values)
+            update.routed_experts = rows
 
     def _finish(self, sequence: Sequence, finish: Finish) -> None:
         finish.preemptions = sequence.preemptions

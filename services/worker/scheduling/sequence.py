@@ -55,6 +55,7 @@ class Sequence:
         self.tables: list[Table] = []
         self.resume_points: list[int] = []  # Positions where a later request is likely to go on, in order.
         self.planned = 0  # The positions before this one are computed, or are in a step in flight.
+        self.unverified = 0  # Drafts in flight. `planned` counts them, and falls back for each that is rejected.
         self.settled = 0  # The positions before this one are computed.
         self.decode_until = 0  # Decodes run the positions before this one. 0 until its last chunk is planned.
         self.last_step = 0
@@ -75,6 +76,8 @@ class Sequence:
         chunk = Chunk(self.slot, start, self.tokens[start:end].tolist(), end == len(self.tokens) < self.max_length)
         if chunk.samples:
             self.decode_until = self.max_length - 1
+        elif end < len(self.tokens):
+            chunk.next_token = self.tokens[end]
         first_scored, scored_end = max(self.next_scored, start + 1), min(self.request.prompt_length, end + 1)
         if first_scored < scored_end:
             chunk.score_offset = first_scored - 1 - start

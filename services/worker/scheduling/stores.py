@@ -216,7 +216,7 @@ class RecurrentStore(Store):
     def grow(self, sequence: Sequence, end: int, plan: StepPlan) -> None:
         if not sequence.tables[self.index].pages:
             self._restore(sequence, plan)
-        elif sequence.hashes and sequence.planned % self.grain.block == 0:
+        elif sequence.hashes and sequence.planned % self.grain.block == 0 and not sequence.unverified:
             self._snapshot(sequence, plan)
 
     def settle(self, sequence: Sequence) -> None:

@@ -19,6 +19,7 @@ class Log:
     cached_tokens: int | None = None
     logprobs: list = field(default_factory=list)  # (position, logprob)
     rows: bytes = b""
+    accepted_drafts: int = 0
     finish: Finish | None = None
 
 
@@ -52,9 +53,9 @@ class Harness:
         self.scheduler.abort(log.request.id)
         self._collect()
 
-    def advance(self, overlap=True):
+    def advance(self, overlap=True, drafts=True):
         """Plans a step or retires one."""
-        if len(self.in_flight) < 1 + overlap and (plan := self.scheduler.plan()):
+        if len(self.in_flight) < 1 + overlap and (plan := self.scheduler.plan(drafts * self.settings.drafts)):
             self.plans.append(plan)
             self.executor.forward([plan])
             self.in_flight.append(self.executor.sample(None))
@@ -108,6 +109,7 @@ class Harness:
                 assert rows.start == log.request.routed_experts_start + len(log.rows) // 4
                 assert len(rows.values) == 4 * rows.count
                 log.rows += rows.values
+            log.accepted_drafts += update.drafts.accepted if update.drafts else 0
             if update.finish:
                 log.finish = update.finish
                 self.finished.append(sequence_id)

@@ -6,12 +6,13 @@ import pytest
 
 from tests.support.simulated_executor import MODELS, POISON, fingerprints, logprob, routes, undisturbed
 from tests.worker.scheduling.harness import Harness
+from trunkline.worker.scheduling import cache
 from trunkline.worker.step import LogprobSettings, SamplingSettings
 
 SEEDS = range(40)
 
 
-def random_harness(model, rng):
+def random_harness(model, rng, **flags):
     return Harness(
         model,
         # The small budget leaves room for one sequence's recurrent state and windows.
@@ -22,6 +23,7 @@ def random_harness(model, rng):
         chunked_prefill_size=rng.choice([1, 5, 16, 64]),
         disable_radix_cache=rng.random() < 0.15,
         schedule_policy=rng.choice(["fcfs", "fcfs", "lpm", "lof"]),
+        **flags,
     )
 
 
@@ -76,9 +78,9 @@ def check(log):
     assert log.cached_tokens < prompt_length
 
 
-def run_schedule(model, seed):
+def run_schedule(model, seed, **flags):
     rng = random.Random(seed)
-    harness = random_harness(model, rng)
+    harness = random_harness(model, rng, **flags)
     while len(harness.logs) < 25:
         event = rng.random()
         if event < 0.1:
@@ -89,7 +91,7 @@ def run_schedule(model, seed):
         elif event < 0.135:
             assert harness.scheduler.flush() == harness.scheduler.idle
         else:
-            harness.advance(overlap=rng.random() < 0.85)
+            harness.advance(overlap=rng.random() < 0.85, drafts=not flags or rng.random() < 0.8)
     harness.drain()
     for log in harness.logs:
         check(log)
@@ -101,7 +103,10 @@ def run_schedule(model, seed):
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_every_sequence_equals_an_undisturbed_run(model):
-    logs = [log for seed in SEEDS for log in run_schedule(model, seed)]
+@pytest.mark.parametrize("flags", [{}, {"speculative_algorithm": "NGRAM"}], ids=["plain", "drafting"])
+def test_every_sequence_equals_an_undisturbed_run(model, flags, monkeypatch):
+    monkeypatch.setattr(cache, "_TOKENS_BETWEEN_STOPS", 20)
+    logs = [log for seed in SEEDS for log in run_schedule(model, seed, **flags)]
+    assert (sum(log.accepted_drafts for log in logs) > 500) == bool(flags)
     assert sum(bool(log.cached_tokens) for log in logs) > 50, "the schedules hardly hit the cache"
     assert sum(bool(log.finish.preemptions) for log in logs) > 20, "the schedules hardly preempt"

@@ -1,0 +1,51 @@
+"""Decides whether steps draft, by timing both kinds. It changes how fast tokens come, and never which."""
+
+import statistics
+from collections import defaultdict, deque
+
+from trunkline.common.settings import Settings
+from trunkline.worker.step import StepPlan, StepResult
+
+_TIMINGS = 5  # Their median ignores a step that was held up.
+_LEAST_TIMINGS = 3
+_YIELD_WEIGHT = 0.25
+# How many steps pass before the losing kind is tried again. What is accepted changes faster than what a step costs.
+_RETRY_DRAFTING_AFTER, _RETRY_PLAIN_AFTER = 16, 128
+
+
+class Pacer:
+    def __init__(self, settings: Settings) -> None:
+        self._most_drafts, self._most_sequences = settings.drafts, settings.speculative_max_batch_size
+        self._backs_off = bool(settings.drafts) and not settings.speculative_disable_backoff
+        # By whether the step drafted, and its batch to a power of two.
+        self._seconds: dict[tuple[bool, int], deque[float]] = defaultdict(lambda: deque(maxlen=_TIMINGS))
+        self._yield = 1.0 + settings.drafts  # Tokens for each sequence in a step that drafts.
+        self._last_end = 0.0
+        self._steps_since_retry = 0
+        self.drafts = settings.drafts  # For each sequence in the next step.
+
+    def count(self, plans: list[StepPlan], results: list[StepResult], now: float) -> None:
+        """Takes a step that has just ended, with a plan and a result for each attention group."""
+        seconds, self._last_end = now - self._last_end, now
+        if not self._backs_off or any(plan.chunks for plan in plans):
+            return
+        batch = max(len(plan.decode_slots) for plan in plans)
+        if batch > self._most_sequences:
+            return
+        outcomes, size = [outcome for result in results for outcome in result.drafts], batch.bit_length()
+        self._seconds[bool(outcomes), size].append(seconds)
+        if outcomes:
+            gained = 1 + statistics.fmean(outcome.accepted for outcome in outcomes)
+            self._yield += _YIELD_WEIGHT * (gained - self._yield)
+        self.drafts = self._most_drafts if self._should_draft(size) else 0
+
+    def _should_draft(self, size: int) -> bool:
+        drafting, plain = self._seconds[True, size], self._seconds[False, size]
+        if min(len(drafting), len(plain)) < _LEAST_TIMINGS:
+            return len(drafting) < _LEAST_TIMINGS
+        gains = statistics.median(drafting) / self._yield < statistics.median(plain)
+        self._steps_since_retry += 1
+        if self._steps_since_retry < (_RETRY_PLAIN_AFTER if gains else _RETRY_DRAFTING_AFTER):
+            return gains
+        self._steps_since_retry = 0
+        return not gains

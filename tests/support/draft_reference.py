@@ -1,0 +1,82 @@
+"""An MTP head's logits from transformers, which drops those tensors: its layer is loaded as a model of one layer."""
+
+import json
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.reference import Reference
+
+
+class DraftReference:
+    def __init__(self, folder, scratch):
+        """`folder` holds unquantised weights."""
+        config = json.loads((folder / "config.json").read_text())
+        self._weights = weights = load_file(folder / "model.safetensors")
+        self._kind, self._eps = config["model_type"], config["rms_norm_eps"]
+        self._v3_layer = f"model.layers.{config['num_hidden_layers']}."
+        if self._kind == "qwen3_next":
+            renames = {"mtp.layers.0.": "model.layers.0.", "mtp.norm.": "model.norm."}
+            config |= {"layer_types": ["full_attention"]}
+        elif self._kind == "deepseek_v4":
+            renames = {f"mtp.0.{part}": part for part in ("hc_head", "norm.")}
+            renames |= {f"mtp.0.{part}": f"layers.0.{part}" for part in ("attn", "ffn", "hc_attn", "hc_ffn")}
+            config |= {"compress_ratios": [0, 0], "num_hash_layers": 0}
+        else:
+            parts = ("self_attn", "mlp", "input_layernorm", "post_attention_layernorm")
+            renames = {self._v3_layer + part: f"model.layers.0.{part}" for part in parts}
+            renames |= {f"{self._v3_layer}shared_head.norm.": "model.norm."}
+            config |= {"first_k_dense_replace": 0}
+        renames |= {table: table for table in ("model.embed_tokens.", "lm_head.", "embed.", "head.")}
+        moved = {
+            new + name.removeprefix(old): tensor
+            for name, tensor in weights.items()
+            for old, new in renames.items()
+            if name.startswith(old)
+        }
+        save_file(moved, scratch / "model.safetensors", metadata={"format": "pt"})
+        (scratch / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 1}))
+        self._main, self._head = Reference(folder).model, Reference(scratch).model
+
+    @torch.inference_mode()
+    def logits(self, tokens, count):
+        """Of the `count` greedy drafts that follow `tokens`."""
+        _, states = self._run(self._main, tokens[:-1])
+        following, chain = list(tokens[1:]), []
+        for _ in range(count):
+            embedded = self._main.get_input_embeddings()(torch.tensor(following))
+            logits, own = self._run(self._head, following, self._inlet(embedded, states))
+            chain.append(logits[-1])
+            following.append(int(logits[-1].argmax()))
+            states = torch.cat([states, own[-1:]])
+        return torch.stack(chain)
+
+    def _run(self, model, tokens, first_residual=None):
+        """The logits, and the states that a head reads."""
+        states, body = [], model.model
+        if self._kind == "deepseek_v4":
+            hooks = [body.hc_head.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0][0]))]
+        else:
+            hooks = [body.norm.register_forward_hook(lambda _, __, normed: states.append(normed[0]))]
+        if first_residual is not None:
+            hooks.append(body.layers[0].register_forward_pre_hook(lambda _, rest: (first_residual[None], *rest[1:])))
+        logits = model(torch.tensor([tokens]), use_cache=False).logits[0]
+        for hook in hooks:
+            hook.remove()
+        return logits, states[0]
+
+    def _inlet(self, embedded, states):
+        def norm(x, name, offset=0.0):
+            return x * (x.square().mean(-1, keepdim=True) + self._eps).rsqrt() * (offset + weight(name))
+
+        def weight(name):
+            return self._weights[f"{name}.weight"].float()
+
+        if self._kind == "qwen3_next":
+            both = [norm(embedded, "mtp.pre_fc_norm_embedding", 1.0), norm(states, "mtp.pre_fc_norm_hidden", 1.0)]
+            return torch.cat(both, -1) @ weight("mtp.fc").T
+        if self._kind == "deepseek_v4":
+            of_embedding = norm(embedded, "mtp.0.enorm") @ weight("mtp.0.e_proj").T
+            return norm(states, "mtp.0.hnorm") @ weight("mtp.0.h_proj").T + of_embedding[:, None]
+        both = [norm(embedded, f"{self._v3_layer}enorm"), norm(states, f"{self._v3_layer}hnorm")]
+        return torch.cat(both, -1) @ weight(f"{self._v3_layer}eh_proj").T
