@@ -49,7 +49,7 @@ class Engine:
                 else SamplingSettings(temperature=1.0, seed=number),
                 logprobs=LogprobSettings(),
                 logprobs_start=0 if score_prompts else None,
-                routed_experts_start=0,
+                routed_experts_start=0 if self._executor.settings.enable_return_routed_experts else None,
                 indexer_topk_start=indexer_starts[number] if number < len(indexer_starts) else None,
             )
             self.scheduler.submit(request)
