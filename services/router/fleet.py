@@ -13,12 +13,14 @@ import grpc
 
 from trunkline.common.rpc import tokenizer_pb2, worker_pb2
 from trunkline.common.rpc.member_pb2 import Lease
+from trunkline.common.rpc.rollouts_pb2 import RolloutState
 from trunkline.common.rpc.tokenizer_pb2_grpc import TokenizerStub
 from trunkline.common.rpc.worker_pb2_grpc import WorkerStub
 from trunkline.common.settings import Settings
 from trunkline.router.errors import RequestError, UnavailableError
 from trunkline.router.members import ROLES, Member, Roster
 from trunkline.router.request import Model
+from trunkline.router.rollout_state import is_in_step, latest_state
 
 _CONTROL_SECONDS = 60
 _QUEUED_PER_WORKER = 8192
@@ -37,6 +39,7 @@ class Fleet:
         # The lease of the worker that decided which model this router serves, for as long as the router runs.
         self.pattern: Lease | None = None
         self.capacity = _QUEUED_PER_WORKER  # The samples that may run or wait.
+        self.rollout = RolloutState()
         self._settings = settings
         self._model: Model | None = None
         self._tokenizer = tokenizer_pb2.TokenizerDescription()
@@ -56,6 +59,14 @@ class Fleet:
         if self.pattern is None or lease.tokenizer_fingerprint != self.pattern.tokenizer_fingerprint:
             return False
         return lease.role not in ("worker", "router") or lease.model_fingerprint == self.pattern.model_fingerprint
+
+    def is_stale(self, lease: Lease) -> bool:
+        """Whether it is a worker that lacks the fleet's weights, or has yet to hear of a pause or its end."""
+        return lease.role == "worker" and not is_in_step(lease, self.rollout)
+
+    def heed_other_routers(self) -> None:
+        if latest_state(self.rollout, filter(self.matches, self.roster.other_routers)) != self.rollout:
+            self._refresh()
 
     def workers(self) -> list[Member]:
         """Every worker of the model that answers, draining or not."""
@@ -96,7 +107,7 @@ class Fleet:
 
     async def ask_workers(self, start: Callable[[WorkerStub], Any]) -> list[Any]:
         """Each worker's reply to the call that `start` makes. Those that are lost meanwhile are left out."""
-        calls = [_answer(worker, start(WorkerStub(worker.channel))) for worker in self.workers()]
+        calls = [answer_of(worker, start(WorkerStub(worker.channel))) for worker in self.workers()]
         outcomes = await asyncio.gather(*calls, return_exceptions=True)
         replies = [outcome for outcome in outcomes if not isinstance(outcome, MemberLostError)]
         if not replies:
@@ -112,7 +123,7 @@ class Fleet:
             tokenizers = await self.wait_for("tokenizer")
             tokenizer = min(random.sample(tokenizers, len(tokenizers)), key=lambda member: len(member.calls))
             try:
-                return await _answer(tokenizer, start(TokenizerStub(tokenizer.channel)))
+                return await answer_of(tokenizer, start(TokenizerStub(tokenizer.channel)))
             except MemberLostError:
                 if (failovers_left := failovers_left - 1) < 0:
                     raise
@@ -128,14 +139,19 @@ class Fleet:
         leases = (member.lease for member in self.roster.members.values() if member.is_reachable)
         if any(lease.role == role and not self.matches(lease) for lease in leases):
             return UnavailableError(f"no {role} has the same model and tokenizer as the rest; see /fleet")
+        if role == "worker" and any(self.is_stale(worker.lease) for worker in self.workers()):
+            return UnavailableError("no worker has the fleet's version of the weights yet; see /fleet")
         return UnavailableError(f"no {role} is serving; one may be starting or stopping")
 
     def _refresh(self) -> None:
         self.pattern = self.pattern or self._choose_pattern()
         members = self.roster.members.values()
+        leases = [*(member.lease for member in members), *self.roster.other_routers]
+        self.rollout = latest_state(self.rollout, filter(self.matches, leases))
         usable = [
             each for each in members if each.is_reachable and not each.lease.draining and self.matches(each.lease)
         ]
+        usable = [each for each in usable if not self.is_stale(each.lease)]
         for role in ROLES:
             self.serving[role] = [member for member in usable if member.lease.role == role]
             hope = min(self._awaited_until[role], time.monotonic() + self._settings.failover_timeout)
@@ -185,7 +201,7 @@ class Fleet:
         )
 
 
-async def _answer(member: Member, call: Any) -> Any:
+async def answer_of(member: Member, call: Any) -> Any:
     role = member.lease.role
     member.calls.add(call)
     try:

@@ -4,6 +4,7 @@ from trunkline.router.errors import RequestError
 
 HEADER_BYTES = 64 * 2**10
 BODY_BYTES = 48 * 2**20
+TENSOR_BODY_BYTES = 2 * 2**30  # Of /update_weights_from_tensor, which needs the admin key.
 JSON_DEPTH = 100
 JSON_NODES = 2**20  # Strings, lists and objects in a body.
 TEXT_BYTES = 8 * 2**20  # In all prompts together. Each may become a token, which is what takes the memory.
@@ -29,6 +30,9 @@ CHOICES = 65_536
 GRAMMARS = 256  # Different ones in a batch.
 GRAMMAR_BYTES = 256 * 2**20  # Over all samples.
 LABEL_CHARACTERS = 512  # Request ids and cache salts.
+TENSORS = 2**18  # In one weight update.
+TENSOR_VALUES = 2**36
+GROUP_RANKS = 2**20
 SESSIONS = 65_536  # Open at once, where the router keeps them itself.
 SESSION_TURNS = 16_384
 SESSION_TOKENS = 2**23  # Over all of a session's turns.

@@ -15,6 +15,7 @@ from trunkline.common.rpc.worker_pb2 import FINISH_KIND_ABORT, LogprobOptions, L
 from trunkline.common.token_ids import ID_BYTES, pack_ids
 from trunkline.router.errors import RequestError
 from trunkline.router.request import Prompt
+from trunkline.router.weight_spans import WeightSpans
 
 _REPLAYED_BYTES = 32 * 2**20  # Of routed experts. They must fit in one gRPC message with the rest of a sequence.
 
@@ -158,6 +159,7 @@ class Sample:
         self.queue_seconds: float | None = None  # None until it has run.
         self.worker_id: str | None = None  # Of the latest attempt.
         self.dp_rank: int | None = None
+        self.weights = WeightSpans()
         wanted = prompt.asked.logprobs
         self.logprobs = LogprobLog(wanted.top_count, wanted.probe_ids) if wanted else None
         self.routed_experts = None if prompt.routed_experts_start is None else RowLog()
@@ -200,11 +202,13 @@ class Sample:
                     prompt_start=start if start < prompt.length else None,
                     top_count=wanted.top_count,
                     probe_ids=wanted.probe_ids,
+                    as_sampled=wanted.as_sampled,
                 )
             )
         if (rows := self.routed_experts) is not None:
             submission.sequence.routed_experts_start = (prompt.routed_experts_start or 0) + rows.count
             submission.sequence.reported_routed_experts = rows.last_rows(_REPLAYED_BYTES)
+            submission.sequence.routes_weights_id = self.weights.only_id
             submission.routed_experts_tail = bytes(rows.base64[-4:])
         if (pieces := self.indexer_topk) is not None:
             submission.sequence.indexer_topk_start = pieces.count
@@ -216,6 +220,8 @@ class Sample:
             self.cached_tokens, self.queue_seconds = update.cached_tokens, update.queue_seconds
         if update.HasField("dp_rank"):
             self.dp_rank = update.dp_rank
+        if update.HasField("weights"):
+            self.weights.note(update.weights, len(self.output_ids))
         if self.logprobs is not None:
             for run in update.logprobs:
                 self.logprobs.extend(run)

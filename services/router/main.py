@@ -27,6 +27,7 @@ from trunkline.router.http.app import build_app
 from trunkline.router.http.connection import Connection
 from trunkline.router.http.monitoring import MonitoringRoutes
 from trunkline.router.prefix_index import PrefixIndex
+from trunkline.router.rollouts import Rollouts
 from trunkline.router.session_store import MemorySessionStore, RedisSessionStore
 from trunkline.router.sessions import Sessions
 
@@ -57,9 +58,11 @@ async def _serve(settings: Settings, members: Mapping[str, Sequence[str]], liste
     dispatcher = Dispatcher(fleet, Balancer(settings.load_balance_method, index), sessions, aborts, settings)
     identity = Lease(id=router_id, role="router", address=join_address(settings.host, settings.port))
     holder = LeaseHolder(identity, settings, lambda: _describe(fleet, dispatcher))
-    server = _http_server(build_app(fleet, dispatcher, MonitoringRoutes(fleet, index, holder.lease), settings))
+    rollouts, monitoring = Rollouts(fleet), MonitoringRoutes(fleet, index, holder.lease)
+    server = _http_server(build_app(fleet, dispatcher, monitoring, rollouts, settings))
 
     jobs = [fleet.roster.follow_address(address) for addresses in members.values() for address in addresses]
+    jobs.append(rollouts.keep_workers_in_step())
     if redis:
         jobs.append(fleet.roster.follow_leases(redis, router_id))
         jobs += [index.follow(redis, fleet.workers), aborts.listen(dispatcher.obey)]
@@ -85,6 +88,7 @@ async def _all_of(*jobs: Awaitable[None]) -> None:
 
 def _describe(fleet: Fleet, dispatcher: Dispatcher) -> Lease:
     lease = Lease(router=dispatcher.meter.state())
+    lease.router.rollout.CopyFrom(fleet.rollout)
     if fleet.pattern:
         lease.model_path = fleet.pattern.model_path
         lease.model_fingerprint = fleet.pattern.model_fingerprint

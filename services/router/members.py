@@ -58,8 +58,8 @@ class Member:
 
     def renew(self, lease: Lease) -> None:
         if lease.serial > self.lease.serial:
-            was_draining, self.lease, self._seen_at = self.lease.draining, lease, time.monotonic()
-            if lease.draining != was_draining:
+            old, self.lease, self._seen_at = self.lease, lease, time.monotonic()
+            if lease.draining != old.draining or lease.worker.rollout != old.worker.rollout:
                 self._on_change()
 
     def doubt(self) -> None:

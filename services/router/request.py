@@ -55,6 +55,7 @@ class LogprobRequest:
     top_count: int = 0
     probe_ids: tuple[int, ...] = ()
     spelled: bool = False
+    as_sampled: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,7 +18,11 @@ from trunkline.common.settings import Settings
 from trunkline.common.settings.parsing import resolve
 
 OPEN = {"/health", "/health_generate", "/ready", "/metrics"}
-ADMIN = {"/flush_cache", "/abort_request", "/start_profile", "/stop_profile"}
+ADMIN = {"/flush_cache", "/abort_request", "/start_profile", "/stop_profile", "/update_weight_version"}
+ADMIN |= {f"/{verb}_generation" for verb in ("pause", "continue")} | {"/begin_weight_update", "/end_weight_update"}
+ADMIN |= {f"/update_weights_from_{source}" for source in ("disk", "tensor", "distributed")}
+ADMIN |= {f"/{verb}_weights_update_group" for verb in ("init", "destroy")}
+ADMIN |= {f"/{verb}_memory_occupation" for verb in ("release", "resume")}
 
 
 def test_every_route_takes_its_own_key_alone(scripted):
@@ -40,8 +44,8 @@ def test_secrets_are_not_shown(scripted):
     assert "<redacted>" in text and not any(secret in text for secret in (API_KEY, ADMIN_KEY, GRPC_SECRET))
 
 
-@pytest.mark.parametrize("path", ["/start_profile", "/stop_profile"])
-def test_profiles_are_forbidden_without_an_admin_key(server, path):
+@pytest.mark.parametrize("path", ["/start_profile", "/stop_profile", "/pause_generation", "/update_weights_from_disk"])
+def test_profiles_and_updates_are_forbidden_without_an_admin_key(server, path):
     response = server.http.post(path)
     assert response.status_code == 403 and "--admin-api-key" in response.text
 

@@ -51,7 +51,7 @@ class Hold(_message.Message):
     def __init__(self, serial: _Optional[int] = ..., pause: _Optional[str] = ..., is_updating: _Optional[bool] = ..., released: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class WorkerRollout(_message.Message):
-    __slots__ = ("state", "ranks", "groups", "can_release", "awaited_tensor")
+    __slots__ = ("state", "ranks", "groups", "can_release", "awaited_tensor", "heard")
     class GroupsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -64,12 +64,14 @@ class WorkerRollout(_message.Message):
     GROUPS_FIELD_NUMBER: _ClassVar[int]
     CAN_RELEASE_FIELD_NUMBER: _ClassVar[int]
     AWAITED_TENSOR_FIELD_NUMBER: _ClassVar[int]
+    HEARD_FIELD_NUMBER: _ClassVar[int]
     state: RolloutState
     ranks: int
     groups: _containers.ScalarMap[str, int]
     can_release: bool
     awaited_tensor: str
-    def __init__(self, state: _Optional[_Union[RolloutState, _Mapping]] = ..., ranks: _Optional[int] = ..., groups: _Optional[_Mapping[str, int]] = ..., can_release: _Optional[bool] = ..., awaited_tensor: _Optional[str] = ...) -> None: ...
+    heard: Revision
+    def __init__(self, state: _Optional[_Union[RolloutState, _Mapping]] = ..., ranks: _Optional[int] = ..., groups: _Optional[_Mapping[str, int]] = ..., can_release: _Optional[bool] = ..., awaited_tensor: _Optional[str] = ..., heard: _Optional[_Union[Revision, _Mapping]] = ...) -> None: ...
 
 class WeightsTag(_message.Message):
     __slots__ = ("id", "version")

@@ -24,13 +24,17 @@ from trunkline.router.http.monitoring import MonitoringRoutes
 from trunkline.router.http.native import NativeDialect
 from trunkline.router.http.profiles import ProfileRoutes
 from trunkline.router.http.responses import ResponsesDialect
+from trunkline.router.http.rollouts import RolloutRoutes
 from trunkline.router.http.sessions import SessionRoutes
 from trunkline.router.http.tokens import TokenRoutes
+from trunkline.router.rollouts import Rollouts
 
 Handler = Callable[[Request], Awaitable[Response]]
 
 
-def build_app(fleet: Fleet, dispatcher: Dispatcher, monitoring: MonitoringRoutes, settings: Settings) -> ASGIApp:
+def build_app(
+    fleet: Fleet, dispatcher: Dispatcher, monitoring: MonitoringRoutes, rollouts: Rollouts, settings: Settings
+) -> ASGIApp:
     control, info = ControlRoutes(fleet, dispatcher), InfoRoutes(fleet, settings)
     tokens, profiles = TokenRoutes(fleet), ProfileRoutes(fleet)
     sessions = SessionRoutes(fleet, dispatcher.sessions, settings)
@@ -66,6 +70,8 @@ def build_app(fleet: Fleet, dispatcher: Dispatcher, monitoring: MonitoringRoutes
     act("/flush_cache", control.flush_cache, "Empty the prefix cache, waiting up to ?timeout=", Access.OPERATOR)
     act("/start_profile", profiles.start, "Start torch's profiler", Access.ADMIN, openapi.START_PROFILE)
     act("/stop_profile", profiles.stop, "Stop the profiler and write its traces", Access.ADMIN)
+    for route in RolloutRoutes(rollouts).table():
+        post(*route, Access.ADMIN)
     get("/v1/models", info.models, "List the model")
     get("/v1/models/{name:path}", info.model, "The model, by its name")
     get("/model_info /get_model_info", info.model_info, "The model and its parsers")

@@ -118,7 +118,7 @@ def _entry(log: LogprobLog, logprob: float, token: int) -> dict[str, Any]:
 def _read_logprobs(body: Field, model: Model) -> LogprobRequest | None:
     top_count = body["top_logprobs"].integer(0, 0, min(limits.TOP_LOGPROBS, model.vocab_size))
     if body["logprobs"].boolean():
-        return LogprobRequest(top_count=top_count, spelled=True)
+        return LogprobRequest(top_count=top_count, spelled=True, as_sampled=options.read_as_sampled(body))
     if top_count:
         body["top_logprobs"].refuse("needs logprobs to be true")
     return None

@@ -40,7 +40,8 @@ class CompletionsDialect:
         top_count = body["logprobs"].integer(None, 0, min(limits.TOP_LOGPROBS, model.vocab_size))
         logprobs = None
         if top_count is not None:
-            logprobs = LogprobRequest(prompt_start=0 if echo else None, top_count=top_count, spelled=True)
+            start, as_sampled = 0 if echo else None, options.read_as_sampled(body)
+            logprobs = LogprobRequest(prompt_start=start, top_count=top_count, spelled=True, as_sampled=as_sampled)
         rows_start = options.read_routed_experts_start(body, model)
         indexer_topk = options.read_indexer_topk(body, model)
         priority, dp_rank = options.read_priority(body), options.read_dp_rank(body)

@@ -16,6 +16,7 @@ from trunkline.router.fleet import Fleet
 from trunkline.router.http.body import read_json
 from trunkline.router.http.fields import Field
 from trunkline.router.request import Budget, Decoding, GenerationRequest, Prompt
+from trunkline.router.rollout_state import is_held
 
 _PROBE_SECONDS = 20
 _GLANCE_SECONDS = 0.25
@@ -40,11 +41,11 @@ class ControlRoutes:
         return Response()
 
     async def health(self, request: Request) -> Response:
-        """Any token or step shows that an engine works, so a full queue does not make it look dead."""
+        """Any token or step shows that an engine works, so a full queue does not look dead. Nor does a pause."""
         await self.ready(request)
         began, steps = time.monotonic(), self._steps()
         async with self._dispatcher.run(GenerationRequest(prompts=[_PROBE], is_probe=True)) as probe:
-            while self._dispatcher.meter.last_token_at < began:
+            while self._dispatcher.meter.last_token_at < began and not is_held(self._fleet.rollout.hold):
                 if any(count > steps.get(worker, count) for worker, count in self._steps().items()):
                     break
                 if error := probe.samples[0].error:

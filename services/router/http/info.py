@@ -45,7 +45,7 @@ class InfoRoutes:
                 },
                 "disaggregation_mode": flags.get("disaggregation_mode", "null"),
                 "is_generation": True,
-                "weight_version": worker.model.weight_version,
+                "weight_version": flags["weight_version"],
                 "model_type": worker.model.model_type,
                 "architectures": list(worker.model.architectures),
                 "has_image_understanding": False,
@@ -65,6 +65,9 @@ class InfoRoutes:
                 **self._flags(workers[0]),
                 "version": __version__,
                 "max_total_num_tokens": sum(engine.token_capacity for worker in workers for engine in worker.engines),
+                "weight_update_ranks": sum(
+                    w.lease.worker.rollout.ranks for w in self._fleet.workers() if not w.lease.draining
+                ),
                 "kernels": dict(sorted(workers[0].kernels.items())),
                 "internal_states": states,
             }
@@ -90,6 +93,9 @@ class InfoRoutes:
         flags |= {name: getattr(self._fleet.model(), name) or None for name in ("reasoning_parser", "tool_call_parser")}
         flags["served_model_name"] = self._fleet.model_name
         flags["tokenizer_path"] = flags["tokenizer_path"] or flags["model_path"]
+        weights = self._fleet.rollout.weights
+        flags["model_path"] = weights.base.model_path or flags["model_path"]
+        flags["weight_version"] = weights.version or worker.model.weight_version
         for field in dataclasses.fields(Settings):
             if field.metadata["option"].secret and flags[field.name]:
                 flags[field.name] = "<redacted>"

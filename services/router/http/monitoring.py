@@ -71,6 +71,7 @@ class MonitoringRoutes(Collector):
 
     def _common(self, lease: Lease, is_reachable: bool) -> dict[str, Any]:
         state = "serving" if self._fleet.matches(lease) else "mismatched" if self._fleet.pattern else "waiting"
+        state = "stale" if state == "serving" and self._fleet.is_stale(lease) else state
         keys = ("id", "role", "address", "started_at", "model_path", "model_fingerprint", "tokenizer_fingerprint")
         state = "unreachable" if not is_reachable else "draining" if lease.draining else state
         return {key: getattr(lease, key) for key in keys} | {"state": state}
@@ -89,6 +90,7 @@ class MonitoringRoutes(Collector):
             entry |= {
                 key: sum(getattr(each, key) for each in engines) for key in ("running", "waiting", "token_capacity")
             }
+            entry["weight_version"] = member.lease.worker.model.weight_version
             entry["token_usage"] = max(map(_usage, engines), default=0.0)
             entry["indexed_pages"] = len(holdings.marks) if holdings else 0
         return entry

@@ -174,6 +174,7 @@ def _read_logprobs(body: Field, model: Model, count: int) -> list[LogprobRequest
             top_count=top.integer(0, 0, min(limits.TOP_LOGPROBS, model.vocab_size)),
             probe_ids=probed,
             spelled=spelled,
+            as_sampled=options.read_as_sampled(body),
         )
         requests.append(request if wanted.boolean() else None)
     return requests

@@ -50,11 +50,12 @@ class NativeView:
             "reasoning_tokens": sample.reasoning_tokens,
             "cached_tokens": cached,
             "cached_tokens_details": cached_tokens_details(cached),
-            "weight_version": self._model.weight_version,
+            "weight_version": sample.weights.latest(self._cursor.tokens, self._model.weight_version),
             "worker_id": sample.worker_id,
             "num_retractions": 0,
             "total_retractions": 0,
         }
+        meta |= sample.weights.fields(self._cursor.tokens)
         if sample.dp_rank is not None:
             meta["dp_rank"] = sample.dp_rank
         if is_first:

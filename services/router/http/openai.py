@@ -114,7 +114,8 @@ class OpenAIReply:
             if self._options.token_ids:
                 choices[-1] |= {"token_ids": ids, "prompt_token_ids": unpack_ids(sample.prompt.ids)}
         reply = {**self._head, "choices": choices, "usage": self._total_usage()}
-        reply["metadata"] = {"weight_version": self._model.weight_version}
+        first = self._samples[0]
+        reply["metadata"] = {"weight_version": first.weights.latest(len(first.output_ids), self._model.weight_version)}
         return reply | self._extensions()
 
     def opening(self) -> bytes:
@@ -152,7 +153,8 @@ class OpenAIReply:
         return {"index": sample.index, "logprobs": None, **part, "finish_reason": None, "matched_stop": None}
 
     def _ending(self, sample: Sample) -> Choice:
-        return {"finish_reason": finish_reason(sample), "matched_stop": sample.matched_stop}
+        spans = sample.weights.fields(len(sample.output_ids))
+        return {"finish_reason": finish_reason(sample), "matched_stop": sample.matched_stop, **spans}
 
     def _total_usage(self) -> dict[str, Any]:
         firsts = [sample for sample in self._samples if sample.sample_index == 0]

@@ -55,7 +55,7 @@ _OPENAI = _object(
     _SAMPLING,
     _VLLM,
     _REQUEST,
-    string="model",
+    string="model logprobs_mode",
     integer="max_tokens min_tokens n seed",
     boolean="return_token_ids return_cached_tokens_details return_meta_info",
     string_array="stop",
@@ -77,6 +77,7 @@ _NATIVE_SAMPLING = _object(
 
 GENERATE = _object(
     _REQUEST,
+    string="logprobs_mode",
     string_array="text",
     array="input_ids token_ids_logprob",
     sampling_params={"anyOf": [_NATIVE_SAMPLING, {"type": "array", "items": _NATIVE_SAMPLING}, {"type": "null"}]},
@@ -113,6 +114,17 @@ START_PROFILE = _object(
     array="activities",
     boolean="with_stack record_shapes",
 )
+NOTHING = _object()
+PAUSE = _object(string="mode")
+BEGIN = _object(string="selector")
+_UPDATE = _object(string_integer="weight_version", string="load_format", boolean="flush_cache abort_all_requests")
+FROM_DISK = _object(_UPDATE, string="model_path")
+FROM_TENSOR = _object(_UPDATE, string_array="serialized_named_tensors")
+FROM_GROUP = _object(_UPDATE, array="names dtypes shapes", string="group_name")
+JOIN_GROUP = _object(string="master_address group_name backend", integer="master_port rank_offset world_size")
+LEAVE_GROUP = _object(string="group_name")
+RENAME = _object(string_integer="new_version", boolean="abort_all_requests")
+MEMORY = _object(array="tags")
 
 
 def document(operations: Iterable[Operation]) -> Schema:

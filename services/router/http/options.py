@@ -187,6 +187,10 @@ def read_cache_salts(body: Field, count: int) -> list[str]:
     return salts
 
 
+def read_as_sampled(body: Field) -> bool:
+    return body["logprobs_mode"].choice("raw", "raw", "sampled") == "sampled"
+
+
 def read_priority(body: Field) -> int:
     return body["priority"].integer(0, -INT64_MAX)
 

@@ -10,7 +10,7 @@ from trunkline.common.rpc.rollouts_pb2 import Revision
 
 class Lineage(NamedTuple):
     revision: Revision = Revision()
-    heard_id: str = ""  # Of the latest update that it took part in.
+    heard: Revision = Revision()  # The latest update that it took part in.
     sent: frozenset[str] = frozenset()  # The tensors of the updates up to that one, since its base or the last gap.
 
     def digest_with(self, names: Iterable[str]) -> str:
@@ -18,12 +18,12 @@ class Lineage(NamedTuple):
 
     def after_tensors(self, revision: Revision, parent_id: str, names: Iterable[str], model_names: int) -> "Lineage":
         own = self.revision
-        sent = (self.sent if self.heard_id == parent_id else frozenset()).union(names)
+        sent = (self.sent if self.heard.id == parent_id else frozenset()).union(names)
         has_changes = own.base.id == revision.base.id and _digest(sent) == revision.sent_digest
         if not (own.id == parent_id or has_changes or len(sent) == model_names):
             mixture = Revision(serial=own.serial, id=f"part of {revision.id}", version=own.version, base=own.base)
-            return Lineage(mixture, revision.id, sent)
-        return Lineage(revision, revision.id, sent)
+            return Lineage(mixture, revision, sent)
+        return Lineage(revision, revision, sent)
 
 
 def _digest(names: frozenset[str]) -> str:

@@ -56,6 +56,7 @@ class RolloutService(RolloutsServicer):
             groups=self._groups,
             can_release=self._settings.enable_memory_saver,
             awaited_tensor=self._awaited_tensor,
+            heard=self._lineage.heard,
         )
 
     async def SetHold(self, request: pb.SetHoldRequest, context: Context) -> pb.RolloutReply:
@@ -100,25 +101,18 @@ class RolloutService(RolloutsServicer):
         self._hold, self._dispatcher.is_paused = hold, is_paused
 
     async def _stage(self, inputs: list[pb.StageInput]) -> pb.StageReply:
-        job, self._staged, reply = _staging_job(inputs), None, pb.StageReply()
+        job, self._staged = _staging_job(inputs), None
+        fingerprint = await self._fingerprint(job.model_path) if isinstance(job, chores.StageDisk) else ""
         if isinstance(job, chores.StageBroadcast) and job.group_name not in self._groups:
             raise _Refused(f"This worker is not in the group {job.group_name!r}")
         outcome = await self._dispatcher.ask(lambda replica: job)
         if isinstance(job, chores.StageBroadcast) and outcome.lost_group:
             await self._leave(job.group_name)
-        if isinstance(job, chores.StageDisk) and not outcome.problem:
-            stored = dataclasses.replace(self._settings, model_path=job.model_path, revision=None, load_format="auto")
-            try:
-                reply.fingerprint = await asyncio.to_thread(model_fingerprint, stored)
-            except (StartupError, OSError) as error:
-                outcome.problem = str(error)
-        else:
-            reply.sent_digest = self._lineage.digest_with(outcome.staged_names)
         if outcome.problem:
             await self._do(chores.Discard())
             raise _Refused(outcome.problem)
         self._staged = _Staged(inputs[0].id, outcome)
-        return reply
+        return pb.StageReply(fingerprint=fingerprint, sent_digest=self._lineage.digest_with(outcome.staged_names))
 
     async def _discard(self, update_id: str) -> None:
         if self._staged and self._staged.id == update_id:
@@ -134,7 +128,7 @@ class RolloutService(RolloutsServicer):
             return pb.CommitReply(sequences=self._dispatcher.open_sequences)
         if staged is None or staged.id != revision.id or revision.serial < self._lineage.revision.serial:
             raise _Refused("Another update has overtaken this one")
-        lineage, names = Lineage(revision, revision.id), (staged.outcome.staged_names, staged.outcome.model_names)
+        lineage, names = Lineage(revision, revision), (staged.outcome.staged_names, staged.outcome.model_names)
         if revision.base.id != revision.id:
             lineage = self._lineage.after_tensors(revision, request.parent_id, *names)
         keeps_state = request.keep_state or self._hold.pause == "in_place"
@@ -150,19 +144,22 @@ class RolloutService(RolloutsServicer):
 
     async def _catch_up(self, revision: pb.Revision) -> None:
         base, own = revision.base, self._lineage.revision
-        if own.serial < revision.serial and base.id != own.base.id and base.model_path:
-            if "weights" in self._hold.released:
-                return
-            if not (self._staged and self._staged.id == base.id):
-                staged = await self._stage([pb.StageInput(id=base.id, model_path=base.model_path)])
-                if staged.fingerprint != base.fingerprint:
-                    await self._discard(base.id)
-                    raise _Refused(f"The files in {base.model_path!r} have changed since the fleet loaded them")
-            version = revision.version if revision.id == base.id else own.version
-            loaded = pb.Revision(serial=own.serial, id=base.id, version=version, base=base)
+        is_free = self._staged is None and "weights" not in self._hold.released
+        if is_free and own.serial < revision.serial and base.id not in ("", own.base.id):
+            if await self._fingerprint(base.model_path) != base.fingerprint:
+                raise _Refused(f"The files in {base.model_path!r} have changed since the fleet loaded them")
+            await self._stage([pb.StageInput(id=base.id, model_path=base.model_path)])
+            loaded = pb.Revision(serial=own.serial, id=base.id, version=own.version, base=base)
             await self._commit(pb.CommitRequest(weights=loaded, parent_id=own.id))
             logger.info("Loaded the fleet's weights from %r", base.model_path)
         await self._rename(revision)
+
+    async def _fingerprint(self, model_path: str) -> str:
+        stored = dataclasses.replace(self._settings, model_path=model_path, revision=None, load_format="auto")
+        try:
+            return await asyncio.to_thread(model_fingerprint, stored)
+        except (StartupError, OSError) as error:
+            raise _Refused(str(error)) from None
 
     async def _join(self, request: pb.JoinGroupRequest) -> None:
         name, master = request.group_name, (request.master_address, request.master_port)
