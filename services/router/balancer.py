@@ -16,7 +16,7 @@ _MOST_FOR_FREE_CACHE = 4
 class Balancer:
     def __init__(self, method: str, index: PrefixIndex) -> None:
         self._method = method
-        self._index = index
+        self.index = index
         self._turns = itertools.count(1)
         self._last_turns: WeakKeyDictionary[Member, int] = WeakKeyDictionary()
 
@@ -30,18 +30,18 @@ class Balancer:
                 return self._cheapest(workers, [worker.samples for worker in workers])
             case "total_tokens":
                 return self._cheapest(workers, [worker.prompt_tokens for worker in workers])
-        marks = self._index.marks(packed_ids, cache_salt)
-        worker = self._cheapest(workers, self._costs(workers, self._index.hits(marks), length))
-        self._index.expect(worker, marks)
+        marks = self.index.marks(packed_ids, cache_salt)
+        worker = self._cheapest(workers, self._costs(workers, self.index.hits(marks), length))
+        self.index.expect(worker, marks)
         return worker
 
     def _costs(self, workers: list[Member], hits: dict[Member, int], length: int) -> list[float]:
-        longest = max(hits.values(), default=0)
+        longest = max([hits.get(worker, 0) for worker in workers])
         most = _MOST_FOR_A_PREFIX + min([worker.samples for worker in workers])
         per_token = min(1 / _TOKENS_PER_SAMPLE, most / max(longest, 1))
         # What nobody has cached goes where there is room, and so evicts least.
         for_room = min((length - longest) / _TOKENS_PER_SAMPLE, _MOST_FOR_FREE_CACHE)
-        hit, fullness = hits.get, self._index.fullness
+        hit, fullness = hits.get, self.index.fullness
         return [worker.samples - per_token * hit(worker, 0) + for_room * fullness(worker) for worker in workers]
 
     def _cheapest(self, workers: list[Member], costs: Sequence[float]) -> Member:

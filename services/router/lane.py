@@ -12,6 +12,7 @@ import grpc
 
 from trunkline.common.rpc.detokenizer_pb2 import DetokenizerInput, DetokenizerOutput, SampleEnd, SampleUpdate
 from trunkline.common.rpc.detokenizer_pb2_grpc import DetokenizerStub
+from trunkline.common.rpc.worker_pb2 import PrefillPartner
 from trunkline.router.generation import Generation
 from trunkline.router.log import Sample
 from trunkline.router.members import Member
@@ -35,6 +36,18 @@ class Rider:
     failovers: int = 0
     barren_attempts: int = 0  # The latest ones that were lost before they made a token.
     stranded_since: float | None = None
+    partner: Member | None = None  # The prefill worker of this attempt, until its first token.
+    offer: PrefillPartner | None = None
+
+    def pair(self, partner: Member, threshold: int) -> None:
+        self.partner = partner
+        self.offer = PrefillPartner(worker_id=partner.id, address=partner.lease.address, threshold=threshold)
+        partner.carry(0, self.sample.prompt.length)
+
+    def unpair(self) -> None:
+        if self.partner:
+            self.partner.carry(0, -self.sample.prompt.length)
+            self.partner = self.offer = None
 
 
 class Lane:
@@ -91,6 +104,7 @@ class Lane:
     def _remove(self, rider: Rider) -> None:
         del self._riders[rider.handle]
         rider.lane = None
+        rider.unpair()
         for member in (self.detokenizer, self.worker):
             member.carry(-1, -rider.sample.prompt.length)
 
@@ -138,6 +152,8 @@ class Lane:
                     submission = rider.sample.submission(
                         rider.handle, rider.generation.serial, self.worker.longest_sequence
                     )
+                    if rider.offer:
+                        submission.sequence.prefill.CopyFrom(rider.offer)
                     message.submit.append(submission)
                     size += submission.ByteSize()
             if not self._unsent:  # An abort must not overtake its submission.
@@ -167,6 +183,7 @@ class Lane:
                 if len(sample.output_ids) == rider.length_at_boarding:
                     sample.first_token_at = sample.first_token_at or now
                     first_tokens += 1
+                    rider.unpair()
                 sample.output_ids.append(token_id)
                 sample.texts.append(text)
                 rider.generation.note_token(sample)

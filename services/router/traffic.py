@@ -15,6 +15,7 @@ from trunkline.router.lane import Lane, Rider
 from trunkline.router.log import Sample
 from trunkline.router.members import Member
 from trunkline.router.meter import Meter
+from trunkline.router.pairing import choose_partner, takers
 
 ABORTED_BY_CLIENT = "aborted by the client"
 
@@ -100,7 +101,11 @@ class Traffic:
             now = time.monotonic()
             self._shunned = {pair: until for pair, until in self._shunned.items() if until > now}
             workers = [worker for worker in workers if self._ways_to(worker)] or workers
-        lane = self._lane_to(self._balancer.choose(workers, prompt.ids, prompt.length, prompt.asked.cache_salt))
+        worker = self._balancer.choose(takers(workers), prompt.ids, prompt.length, prompt.asked.cache_salt)
+        threshold = self._settings.disaggregation_threshold
+        if partner := choose_partner(worker, self._fleet.serving["worker"], sample, self._balancer.index, threshold):
+            rider.pair(partner, threshold)
+        lane = self._lane_to(worker)
         lane.submit(rider)
         route = lane.worker.id, lane.detokenizer.id
         logger.debug("Request %r, sample %r, goes to %s by way of %s", rider.generation.request.id, sample.id, *route)

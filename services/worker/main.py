@@ -42,7 +42,9 @@ async def _serve_requests(node: Node, address: str) -> None:
         "worker",
         node.settings,
         address,
-        lambda: Lease(worker=service.summary()),
+        lambda: Lease(
+            worker=service.summary(), transfers=dispatcher.tally.state if node.settings.moves_state else None
+        ),
         dispatcher.prefixes,
     )
     await membership.serve(

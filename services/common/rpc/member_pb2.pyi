@@ -14,7 +14,7 @@ class GetLeaseRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Lease(_message.Message):
-    __slots__ = ("id", "role", "address", "started_at", "serial", "draining", "model_path", "model_fingerprint", "tokenizer_fingerprint", "worker", "tokenizer", "router")
+    __slots__ = ("id", "role", "address", "started_at", "serial", "draining", "model_path", "model_fingerprint", "tokenizer_fingerprint", "worker", "tokenizer", "router", "transfers")
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
@@ -27,6 +27,7 @@ class Lease(_message.Message):
     WORKER_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
     ROUTER_FIELD_NUMBER: _ClassVar[int]
+    TRANSFERS_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     address: str
@@ -39,7 +40,30 @@ class Lease(_message.Message):
     worker: _worker_pb2.WorkerDescription
     tokenizer: _tokenizer_pb2.TokenizerDescription
     router: RouterState
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., address: _Optional[str] = ..., started_at: _Optional[float] = ..., serial: _Optional[int] = ..., draining: _Optional[bool] = ..., model_path: _Optional[str] = ..., model_fingerprint: _Optional[str] = ..., tokenizer_fingerprint: _Optional[str] = ..., worker: _Optional[_Union[_worker_pb2.WorkerDescription, _Mapping]] = ..., tokenizer: _Optional[_Union[_tokenizer_pb2.TokenizerDescription, _Mapping]] = ..., router: _Optional[_Union[RouterState, _Mapping]] = ...) -> None: ...
+    transfers: TransferState
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., address: _Optional[str] = ..., started_at: _Optional[float] = ..., serial: _Optional[int] = ..., draining: _Optional[bool] = ..., model_path: _Optional[str] = ..., model_fingerprint: _Optional[str] = ..., tokenizer_fingerprint: _Optional[str] = ..., worker: _Optional[_Union[_worker_pb2.WorkerDescription, _Mapping]] = ..., tokenizer: _Optional[_Union[_tokenizer_pb2.TokenizerDescription, _Mapping]] = ..., router: _Optional[_Union[RouterState, _Mapping]] = ..., transfers: _Optional[_Union[TransferState, _Mapping]] = ...) -> None: ...
+
+class TransferState(_message.Message):
+    __slots__ = ("computing", "awaiting_room", "moving", "completed", "failed", "tokens", "bytes", "milliseconds", "gigabytes_per_second")
+    COMPUTING_FIELD_NUMBER: _ClassVar[int]
+    AWAITING_ROOM_FIELD_NUMBER: _ClassVar[int]
+    MOVING_FIELD_NUMBER: _ClassVar[int]
+    COMPLETED_FIELD_NUMBER: _ClassVar[int]
+    FAILED_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    MILLISECONDS_FIELD_NUMBER: _ClassVar[int]
+    GIGABYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    computing: int
+    awaiting_room: int
+    moving: int
+    completed: int
+    failed: int
+    tokens: int
+    bytes: int
+    milliseconds: Histogram
+    gigabytes_per_second: Histogram
+    def __init__(self, computing: _Optional[int] = ..., awaiting_room: _Optional[int] = ..., moving: _Optional[int] = ..., completed: _Optional[int] = ..., failed: _Optional[int] = ..., tokens: _Optional[int] = ..., bytes: _Optional[int] = ..., milliseconds: _Optional[_Union[Histogram, _Mapping]] = ..., gigabytes_per_second: _Optional[_Union[Histogram, _Mapping]] = ...) -> None: ...
 
 class RouterState(_message.Message):
     __slots__ = ("shares", "counters", "histograms", "rollout")

@@ -1,6 +1,8 @@
 """A rank's NIXL agent. Other ranks can reach only its few slots of device memory, and never the cache."""
 
 import logging
+import os
+import socket
 import time
 import uuid
 from typing import Any
@@ -72,6 +74,9 @@ class NixlPort:
 
 
 def _make_agent(devices: list[str]) -> Any:
+    if devices:  # UCX names an InfiniBand device with its port, and NIXL's own setting takes no other kind.
+        interfaces = {name for _, name in socket.if_nameindex()}
+        os.environ["UCX_NET_DEVICES"] = ",".join(d if ":" in d or d in interfaces else f"{d}:1" for d in devices)
     try:
         import nixl
     except ImportError as error:
@@ -86,7 +91,7 @@ def _make_agent(devices: list[str]) -> Any:
     config.useProgThread, config.pthrDelay = True, _IDLE_MICROSECONDS
     agent.agent = nixl.nixlAgent(name, config)
     try:
-        agent.create_backend("UCX", {"device_list": ", ".join(devices)} if devices else {})
+        agent.create_backend("UCX")
     except Exception as error:
         raise StartupError(f"NIXL cannot start UCX; check --disaggregation-ib-device: {error}") from error
     return agent

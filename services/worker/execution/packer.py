@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -40,10 +40,13 @@ class Packer:
         self._nixl = NixlPort(settings, device) if settings.uses_nixl else None
         self._pages: dict[str, Tensor] = {}
         self._share_axes: dict[str, int] = {}
-        self._host_pages: list[Mapping[str, np.ndarray]] = []
+        self._host_pages: Sequence[Mapping[str, np.ndarray]] = []
 
     def bind(
-        self, entries: list[StateEntry], state: Mapping[str, PagedTensor], host_pages: list[Mapping[str, np.ndarray]]
+        self,
+        entries: Sequence[StateEntry],
+        state: Mapping[str, PagedTensor],
+        host_pages: Sequence[Mapping[str, np.ndarray]],
     ) -> None:
         """`host_pages` are by attention group. Only rank 0 has them."""
         self._pages = {name: tensor.pages for name, tensor in state.items()}

@@ -21,6 +21,9 @@ from trunkline.worker.serving.placement import Placement
 from trunkline.worker.serving.profiles import Profiles
 from trunkline.worker.serving.protocol import Event, Flush, GroupReport, ProfileEnded, Report, Totals, Work
 from trunkline.worker.serving.rank_process import RankLost
+from trunkline.worker.serving.transfer.holds import Holds
+from trunkline.worker.serving.transfer.receiver import Receiver
+from trunkline.worker.serving.transfer.tally import Tally
 from trunkline.worker.serving.validation import BadSequence, checked_request
 
 logger = logging.getLogger(__name__)
@@ -45,22 +48,24 @@ class Dispatcher:
         self.profiles = Profiles(node)
         self._groups = node.settings.attn_dp_size
         self.latest = [GroupReport(Output(), each.load, Totals()) for each in node.engines for _ in range(self._groups)]
-        self._placement = Placement(node.settings)
-        self._ids = itertools.count()
+        self.placement = Placement(node.settings)
+        self.ids = itertools.count()
         self._lanes: set[Lane] = set()
         self._owners: dict[int, Owner] = {}  # By the engine's id of each open sequence.
         self._emptied = asyncio.Event()
         self._flushes: list[deque[asyncio.Future[bool]]] = [deque() for _ in node.leaders]
         self.is_paused = False
-        self._weights = [WeightsTag("", node.settings.weight_version) for _ in node.leaders]
+        self.weights = [WeightsTag("", node.settings.weight_version) for _ in node.leaders]
         self._tasks: dict[int, asyncio.Future[Outcome]] = {}
+        self.holds, self.tally = Holds(node), Tally()
+        self._receiver = Receiver(self)
 
     @property
     def open_sequences(self) -> int:
         return len(self._owners)
 
     def is_busy(self) -> bool:
-        return bool(self._owners) or any(lane.has_backlog for lane in self._lanes)
+        return bool(self._owners or self.holds.open) or any(lane.has_backlog for lane in self._lanes)
 
     def open_lane(self) -> Lane:
         lane = Lane(self.engine.routed_experts, self.engine.facts.indexer_topk_shape)
@@ -83,16 +88,18 @@ class Dispatcher:
                 lane.end(grpc.StatusCode.INVALID_ARGUMENT, f"Handle {sequence.handle} is already in use")
                 break
             try:
-                request = checked_request(next(self._ids), sequence, self.engine)
+                request = checked_request(next(self.ids), sequence, self.engine)
             except BadSequence as error:
                 logger.debug("Refused request %r: %s", sequence.request_id, error)
                 refusals.append((sequence.handle, Update(finish=Finish("abort", message=str(error), status_code=400))))
                 continue
             logger.debug("Request %r has %d prompt tokens", sequence.request_id, request.prompt_length)
             wish = sequence.dp_rank if sequence.HasField("dp_rank") else None
-            replica, request.group = divmod(self._placement.place(request, wish), self._groups)
+            replica, request.group = divmod(self.placement.place(request, wish), self._groups)
             lane.open[sequence.handle] = request.id
             self._owners[request.id] = Owner(lane, sequence.handle, replica)
+            if self._receiver.keep_back(request, replica, sequence):
+                continue
             work[replica].submit.append(request)
             work_bytes += len(request.packed_ids)
             if work_bytes >= _WORK_BYTES:
@@ -108,13 +115,13 @@ class Dispatcher:
     async def ask(self, job_of_replica: Callable[[int], Job]) -> Outcome:
         answers = []
         for replica, leader in enumerate(self.node.leaders):
-            task = Task(next(self._ids), job_of_replica(replica))
+            task = Task(next(self.ids), job_of_replica(replica))
             answers.append(self._tasks.setdefault(task.number, asyncio.get_running_loop().create_future()))
             leader.send(task)
         return worst_of(await asyncio.gather(*answers))
 
     async def flush(self, timeout_seconds: float) -> bool:
-        if self._owners and timeout_seconds > 0 and not self.is_paused:
+        if (self._owners or self.holds.open) and timeout_seconds > 0 and not self.is_paused:
             self._emptied.clear()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._emptied.wait(), timeout_seconds)
@@ -134,7 +141,9 @@ class Dispatcher:
 
     def _send(self, work: defaultdict[int, Work], abort: list[int]) -> None:
         for sequence_id in abort:
-            work[self._owners[sequence_id].replica].abort.append(sequence_id)
+            share = work[self._owners[sequence_id].replica]
+            share.submit += self._receiver.give_up(sequence_id)
+            share.abort.append(sequence_id)
         for replica, share in work.items():
             self.node.leaders[replica].send(share)
 
@@ -149,7 +158,7 @@ class Dispatcher:
             self._tasks.pop(event.number).set_result(event.outcome)
 
     def _announce(self, replica: int, weights: WeightsTag) -> None:
-        self._weights[replica] = weights
+        self.weights[replica] = weights
         for lane in self._lanes:
             handles = (handle for handle, each in lane.open.items() if self._owners[each].replica == replica)
             lane.post([], [], [(handle, Update(weights=weights)) for handle in handles])
@@ -158,6 +167,8 @@ class Dispatcher:
         shares: defaultdict[Lane, tuple[list[int], list[int], Updates]] = defaultdict(lambda: ([], [], []))
         for scheduler, group in enumerate(report.groups, replica * self._groups):
             self.latest[scheduler], output = group, group.output
+            if self.holds.open:
+                self.holds.take(output.updates)
             for sequence_id, token in zip(output.ids, output.tokens, strict=True):
                 lane, handle, _ = self._owners[sequence_id]
                 handles, tokens, _ = shares[lane]
@@ -166,14 +177,15 @@ class Dispatcher:
             for sequence_id, update in output.updates.items():
                 lane, handle, _ = self._owners[sequence_id]
                 shares[lane][2].append((handle, update))
-                update.dp_rank = scheduler if self._placement.count > 1 else None
+                update.dp_rank = scheduler if self.placement.count > 1 else None
+                self._receiver.correct(sequence_id, update)
                 if update.cached_tokens is not None:
-                    update.weights = self._weights[replica]
+                    update.weights = self.weights[replica]
                 if update.finish:
                     del self._owners[sequence_id], lane.open[handle]
-                    self._placement.note_end(scheduler)
+                    self.placement.note_end(scheduler)
             if changes := output.prefixes:
-                self._placement.note_prefixes(scheduler, changes)
+                self.placement.note_prefixes(scheduler, changes)
                 if self.node.settings.redis_url:
                     self.prefixes.note(changes.added, changes.removed)
         for lane, share in shares.items():
@@ -182,7 +194,7 @@ class Dispatcher:
         for lane in shares:
             if lane.ending:
                 self.close_lane(lane)
-        if not self._owners:
+        if not (self._owners or self.holds.open):
             self._emptied.set()
         if report.flushed is not None:
             self._flushes[replica].popleft().set_result(report.flushed)

@@ -32,7 +32,7 @@ class Node:
         self.settings = settings
         self.engines = engines
         self.leaders = [ranks[0] for ranks in replicas[: len(engines)]]
-        self._replicas = replicas
+        self.replicas = replicas
 
     async def run(self, take: Callable[[int, Event], None]) -> NoReturn:
         """Hands over each event with the number of its replica, until it raises `RankLost`."""
@@ -42,7 +42,7 @@ class Node:
                 take(replica, event)
             raise RankLost(event.message)
 
-        listeners = (listen(replica, rank) for replica, ranks in enumerate(self._replicas) for rank in ranks)
+        listeners = (listen(replica, rank) for replica, ranks in enumerate(self.replicas) for rank in ranks)
         await _all_or_first_error([*listeners, self._watch()])
         raise AssertionError
 
@@ -54,7 +54,7 @@ class Node:
         timeout, interval = self.settings.watchdog_timeout, beat_seconds(self.settings)
         while True:
             await asyncio.sleep(interval)
-            for rank in (rank for ranks in self._replicas for rank in ranks):
+            for rank in (rank for ranks in self.replicas for rank in ranks):
                 rank.silent_seconds += interval
                 if rank.silent_seconds >= timeout:
                     raise RankLost(f"A rank hangs: it has been silent for the --watchdog-timeout of {timeout:g} s")

@@ -13,6 +13,7 @@ class Placement:
         self.count = settings.dp_size * settings.attn_dp_size
         self._page_size = settings.page_size
         self._weighs_prefixes = settings.load_balance_method in ("auto", "cache_aware")
+        self._keeps_prefixes = (self.count > 1 and self._weighs_prefixes) or settings.disaggregation_mode == "decode"
         self._weighs_load = settings.load_balance_method != "round_robin"
         self._open = [0] * self.count
         self._prefixes: list[set[bytes]] = [set() for _ in range(self.count)]
@@ -27,20 +28,20 @@ class Placement:
         self._open[scheduler] -= 1
 
     def note_prefixes(self, scheduler: int, changes: PrefixChanges) -> None:
-        if self.count > 1 and self._weighs_prefixes:
+        if self._keeps_prefixes:
             self._prefixes[scheduler].update(changes.added)
             self._prefixes[scheduler].difference_update(changes.removed)
 
     def _cheapest(self, request: Request) -> int:
         """Equals take turns."""
-        hits = self._hits(request)
+        hits = self.hits(request) if self._weighs_prefixes else [0] * self.count
         per_token = min(1 / _TOKENS_PER_SEQUENCE, _MOST_FOR_A_PREFIX / max(1, *hits))
         in_turn = [(self._turn + offset) % self.count for offset in range(self.count)]
         chosen = min(in_turn, key=lambda each: self._weighs_load * self._open[each] - per_token * hits[each])
         self._turn = chosen + 1
         return chosen
 
-    def _hits(self, request: Request) -> list[int]:
+    def hits(self, request: Request) -> list[int]:
         if not any(self._prefixes):
             return [0] * self.count
         hashes = page_hashes(root_hash(request.cache_salt), request.packed_ids, self._page_size)

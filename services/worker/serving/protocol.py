@@ -6,7 +6,7 @@ from trunkline.common.settings import Settings
 from trunkline.worker.layout import Seat
 from trunkline.worker.scheduling.messages import Load, Output, Request
 from trunkline.worker.serving.chores import Done, Task
-from trunkline.worker.state import PagedState
+from trunkline.worker.state import PagedState, Pool
 from trunkline.worker.step import ModelFacts
 
 
@@ -16,11 +16,20 @@ class Start(msgspec.Struct, tag=True):
     meeting_point: tuple[str, int] | None = None  # Where rank 0 listens, if there are others.
     listener_fd: int | None = None  # For rank 0: that socket, inherited.
     crashed: tuple[str, ...] = ()  # What earlier ranks were checking when they died.
+    mover_fd: int | None = None  # With a --disaggregation-mode: a second socket to the front, for state alone.
 
 
 class Work(msgspec.Struct, tag=True):
     submit: list[Request] = []
     abort: list[int] = []
+
+
+class EndHold(msgspec.Struct, tag=True):
+    """Answered with the held sequence's finish."""
+
+    sequence_id: int
+    group: int
+    filled_by_weights: str | None
 
 
 class Flush(msgspec.Struct, tag=True):
@@ -89,6 +98,7 @@ class Ready(msgspec.Struct, tag=True, kw_only=True):
     token_capacity: int
     cache_bytes: int
     load: Load
+    pools: list[Pool]
 
 
 class Checking(msgspec.Struct, tag=True):
@@ -103,7 +113,7 @@ class Failed(msgspec.Struct, tag=True):
     message: str
 
 
-Command = Start | Work | Flush | StartProfile | StopProfile | Task
+Command = Start | Work | EndHold | Flush | StartProfile | StopProfile | Task
 Event = Checking | Ready | Failed | Report | Beat | ProfileEnded | Done
 
 

@@ -10,7 +10,9 @@ import sys
 from collections.abc import AsyncIterator
 
 import psutil
+from msgspec.structs import replace
 
+from trunkline.worker.execution.parcels import Done, Pack, Unpack
 from trunkline.worker.serving.framing import LENGTH, decoder, frame
 from trunkline.worker.serving.protocol import Command, Event, Start
 
@@ -22,7 +24,30 @@ class RankLost(Exception):
     """A rank has died or hangs."""
 
 
+class MoverLink:
+    """To a rank's thread that packs and unpacks state."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
+        self._decoder = decoder(Done)
+        self._turn = asyncio.Lock()
+
+    async def move(self, order: Pack | Unpack) -> Done:
+        """Must not be cancelled, or the next order would get its answer."""
+        async with self._turn:
+            try:
+                if self._writer.is_closing():
+                    raise ConnectionResetError
+                self._writer.write(frame(order))
+                [length] = LENGTH.unpack(await self._reader.readexactly(LENGTH.size))
+                return self._decoder.decode(await self._reader.readexactly(length))
+            except (asyncio.IncompleteReadError, ConnectionError):
+                return Done(problem="a rank was lost")
+
+
 class RankProcess:
+    mover: MoverLink  # With a --disaggregation-mode.
+
     def __init__(
         self, name: str, process: subprocess.Popen[bytes], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
@@ -66,17 +91,21 @@ class RankProcess:
 @contextlib.asynccontextmanager
 async def rank_process(name: str, start: Start) -> AsyncIterator[RankProcess]:
     ours, theirs = socket.socketpair()
-    with theirs:
+    our_mover, their_mover = socket.socketpair()
+    with theirs, their_mover:
+        start = replace(start, mover_fd=their_mover.fileno() if start.settings.moves_state else None)
         # -P keeps the working directory, which may hold a checkpoint's code, off the import path.
         command = [sys.executable, "-P", "-m", _RANK_MODULE, str(theirs.fileno()), str(os.getpid())]
         # Threads that spin while they wait make a step a hundred times slower when the cores are shared.
         environment = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ}
-        inherited = [fd for fd in (theirs.fileno(), start.listener_fd) if fd is not None]
+        inherited = [fd for fd in (theirs.fileno(), start.listener_fd, start.mover_fd) if fd is not None]
         process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, pass_fds=inherited)
     try:
         reader, writer = await asyncio.open_unix_connection(sock=ours, limit=1 << 22)
-        with contextlib.closing(writer):
+        mover_reader, mover_writer = await asyncio.open_unix_connection(sock=our_mover, limit=1 << 22)
+        with contextlib.closing(writer), contextlib.closing(mover_writer):
             rank = RankProcess(name, process, reader, writer)
+            rank.mover = MoverLink(mover_reader, mover_writer)
             rank.send(start)
             yield rank
     finally:

@@ -95,6 +95,7 @@ class RolloutService(RolloutsServicer):
         if is_paused:
             await self._do(chores.Pause(True, retracts=hold.pause in ("abort", "retract")))
         if self._settings.enable_memory_saver and hold.released != self._hold.released:
+            await self._dispatcher.holds.revoke()
             await self._do(chores.ReleaseOnly(list(hold.released)))
         if not is_paused:
             await self._do(chores.Pause(False))

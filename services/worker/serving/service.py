@@ -9,7 +9,7 @@ from typing import Any
 import grpc
 from msgspec.structs import asdict
 
-from trunkline.common.rpc import rollouts_pb2_grpc, worker_pb2, worker_pb2_grpc
+from trunkline.common.rpc import rollouts_pb2_grpc, transfer_pb2_grpc, worker_pb2, worker_pb2_grpc
 from trunkline.common.settings import READERS, Settings
 from trunkline.worker.serving.dispatcher import Dispatcher
 from trunkline.worker.serving.lane import Lane as CallerLane
@@ -17,6 +17,7 @@ from trunkline.worker.serving.node import seats
 from trunkline.worker.serving.profiles import ProfileError
 from trunkline.worker.serving.protocol import GroupReport, Ready
 from trunkline.worker.serving.rollouts import RolloutService
+from trunkline.worker.serving.transfer.sender import Sender
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -29,6 +30,8 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
     def register(self, server: grpc.aio.Server) -> None:
         worker_pb2_grpc.add_WorkerServicer_to_server(self, server)
         rollouts_pb2_grpc.add_RolloutsServicer_to_server(self._rollouts, server)
+        if self._dispatcher.node.settings.disaggregation_mode == "prefill":
+            transfer_pb2_grpc.add_TransferServicer_to_server(Sender(self._dispatcher), server)
 
     async def Lane(self, inputs: AsyncIterator[worker_pb2.WorkerInput], context: Context) -> None:
         lane = self._dispatcher.open_lane()
@@ -83,6 +86,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             engines=[_engine_state(replicas[i // groups], report) for i, report in enumerate(self._dispatcher.latest)],
             max_queued=engine.settings.max_queued_requests,
             rollout=self._rollouts.describe(),
+            disaggregation_mode=engine.settings.disaggregation_mode if engine.settings.moves_state else "",
         )
 
     async def FlushCache(self, request: worker_pb2.FlushCacheRequest, context: Context) -> worker_pb2.FlushCacheReply:

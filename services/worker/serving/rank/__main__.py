@@ -16,6 +16,7 @@ from trunkline.worker.serving.rank import meeting
 from trunkline.worker.serving.rank.engine import Engine
 from trunkline.worker.serving.rank.follower import Follower
 from trunkline.worker.serving.rank.link import Link
+from trunkline.worker.serving.rank.mover import start_mover
 
 # How torch words it for a GPU and for a CPU. The latter is a plain RuntimeError.
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "Cannot allocate memory")
@@ -60,9 +61,13 @@ def _warm_up(start: Start, front: Link[Command]) -> Engine | Follower:
             "Out of memory while starting. Free some, or lower --mem-fraction-static, --max-running-requests or "
             "--chunked-prefill-size."
         ) from error
-    if start.seat.rank:
-        return Follower(executor, start.seat, peers[0], front)
-    return Engine(executor, layout, front, peers)
+    rank = (
+        Follower(executor, start.seat, peers[0], front) if start.seat.rank else Engine(executor, layout, front, peers)
+    )
+    if start.mover_fd is not None and executor.packer:
+        executor.packer.bind(executor.states, executor.cache.state, rank.host_pages if isinstance(rank, Engine) else [])
+        start_mover(executor.packer, socket.socket(fileno=start.mover_fd))
+    return rank
 
 
 def _give_up(front: Link[Command], message: str) -> NoReturn:

@@ -12,6 +12,7 @@ from trunkline.worker.serving.chores import Task
 from trunkline.worker.serving.protocol import (
     Beat,
     Command,
+    EndHold,
     Flush,
     ProfileEnded,
     Ready,
@@ -53,6 +54,7 @@ class Engine:
         ]
         self._team = Team(executor, followers)
         schedulers = [group.scheduler for group in self._groups]
+        self.host_pages = [scheduler.host_pages for scheduler in schedulers]
         self._steward = Steward(self._team, schedulers, settings.device == "cuda", self._settle, front.send)
         self._front = front
         self._max_in_flight = 1 if settings.disable_overlap_schedule else STEPS_IN_FLIGHT
@@ -71,13 +73,14 @@ class Engine:
             token_capacity=layout.token_capacity,
             cache_bytes=layout.device_bytes,
             load=self._groups[0].scheduler.load(),
+            pools=layout.pools,
         )
 
     def run(self) -> NoReturn:
         self._team.tick()
         self._front.send(self._ready)
         while True:
-            is_idle = all(group.scheduler.idle for group in self._groups) or self._steward.forbids_steps
+            is_idle = all(group.scheduler.is_at_rest for group in self._groups) or self._steward.forbids_steps
             for command in self._wait() if is_idle else self._front.take_all(0):
                 self._obey(command)
             if self._steward.is_busy:
@@ -88,6 +91,8 @@ class Engine:
                 self._launch(plans)
             elif self._in_flight:
                 self._retire()
+            elif any(group.scheduler.holds.has_news for group in self._groups):
+                self._report()
 
     def _wait(self) -> list[Command]:
         if (now := time.monotonic()) >= self._next_beat:
@@ -109,6 +114,9 @@ class Engine:
                         group.abort(sequence_id)
                 if abort or self._steward.forbids_steps:
                     self._report()
+            case EndHold(sequence_id, index, filled_by_weights):
+                self._groups[index].scheduler.end_hold(sequence_id, filled_by_weights)
+                self._report()
             case Task():
                 self._steward.take(command)
             case Flush() if self._steward.is_paused:

@@ -1,0 +1,1 @@
+"""Moves a prompt's state from a prefill worker to a decode worker."""
