@@ -19,6 +19,7 @@ from trunkline.common.rpc.worker_pb2_grpc import WorkerStub
 from trunkline.common.settings import Settings
 from trunkline.router.errors import RequestError, UnavailableError
 from trunkline.router.members import ROLES, Member, Roster
+from trunkline.router.pairing import takers
 from trunkline.router.request import Model
 from trunkline.router.rollout_state import is_in_step, latest_state
 
@@ -160,7 +161,7 @@ class Fleet:
             self._tokenizer = self.serving["tokenizer"][0].lease.tokenizer
         if self.serving["worker"] and (self._model or not self._missing_role()):
             self._model = self._describe_model(self.serving["worker"])
-            self.capacity = sum(self._capacity_of(worker.lease.worker) for worker in self.serving["worker"])
+            self.capacity = sum(self._capacity_of(worker.lease.worker) for worker in takers(self.serving["worker"]))
         self._changed.set()
         self._changed = asyncio.Event()
 

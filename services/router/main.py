@@ -94,7 +94,7 @@ def _describe(fleet: Fleet, dispatcher: Dispatcher) -> Lease:
         lease.model_fingerprint = fleet.pattern.model_fingerprint
         lease.tokenizer_fingerprint = fleet.pattern.tokenizer_fingerprint
     for member in fleet.roster.members.values():
-        if member.own_samples:
+        if member.own_samples or member.own_prompt_tokens:  # A prefill worker carries only tokens.
             share = Share(samples=member.own_samples, prompt_tokens=member.own_prompt_tokens)
             lease.router.shares[member.id].CopyFrom(share)
     return lease

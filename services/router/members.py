@@ -45,6 +45,7 @@ class Member:
         self.longest_sequence = lease.worker.model.max_sequence_length
         self.records_experts = bool(lease.worker.model.routed_experts_row_shape)
         self.indexer_topk_row_shape = tuple(lease.worker.model.indexer_topk_row_shape)
+        self.disaggregation_mode = lease.worker.disaggregation_mode
         self._on_change = on_change
         self._stub = MemberStub(self.channel)
         self._seen_at = time.monotonic()

@@ -10,7 +10,7 @@ from trunkline.router.prefix_index import PrefixIndex
 
 def takers(workers: list[Member]) -> list[Member]:
     """Prefill workers run requests only if no other worker can."""
-    return [worker for worker in workers if worker.lease.worker.disaggregation_mode != "prefill"] or workers
+    return [worker for worker in workers if worker.disaggregation_mode != "prefill"] or workers
 
 
 def choose_partner(
@@ -19,7 +19,7 @@ def choose_partner(
     """The one with the fewest tokens to compute, this prompt's included."""
     prompt = sample.prompt
     length = prompt.length + len(sample.output_ids)
-    if decoder.lease.worker.disaggregation_mode != "decode" or length <= threshold:
+    if decoder.disaggregation_mode != "decode" or length <= threshold:
         return None
     able = [worker for worker in workers if _can_prefill(worker, decoder, length)]
     hits = index.hits(index.marks(prompt.ids, prompt.asked.cache_salt)) if len(able) > 1 else {}
@@ -29,7 +29,7 @@ def choose_partner(
 
 def _can_prefill(worker: Member, decoder: Member, length: int) -> bool:
     return (
-        worker.lease.worker.disaggregation_mode == "prefill"
+        worker.disaggregation_mode == "prefill"
         and worker.longest_sequence >= length
         and _weights(worker) == _weights(decoder)
     )

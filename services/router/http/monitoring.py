@@ -1,6 +1,5 @@
 """`/fleet` and `/metrics`. Any router answers for the whole fleet."""
 
-import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -15,6 +14,7 @@ from trunkline.common.rpc.member_pb2 import Lease
 from trunkline.common.rpc.worker_pb2 import EngineState
 from trunkline.router.fleet import Fleet
 from trunkline.router.http.exchange import json_response
+from trunkline.router.http.transfer_metrics import buckets, transfer_metrics
 from trunkline.router.members import ROLES, Member
 from trunkline.router.meter import COUNTERS, HISTOGRAMS
 from trunkline.router.prefix_index import PrefixIndex
@@ -64,7 +64,13 @@ class MonitoringRoutes(Collector):
         members.add_metric((name, "router"), sum(not lease.draining for lease in routers))
         for role in ROLES:
             members.add_metric((name, role), len(self._fleet.serving[role]))
-        return [members, *_request_metrics(name, routers), *_engine_metrics(name, self._fleet.workers())]
+        workers = self._fleet.workers()
+        return [
+            members,
+            *_request_metrics(name, routers),
+            *_engine_metrics(name, workers),
+            *transfer_metrics(name, workers),
+        ]
 
     def _routers(self) -> list[Lease]:
         return [self._own_lease(), *self._fleet.roster.other_routers]
@@ -91,6 +97,7 @@ class MonitoringRoutes(Collector):
                 key: sum(getattr(each, key) for each in engines) for key in ("running", "waiting", "token_capacity")
             }
             entry["weight_version"] = member.lease.worker.model.weight_version
+            entry["disaggregation_mode"] = member.disaggregation_mode or "null"
             entry["token_usage"] = max(map(_usage, engines), default=0.0)
             entry["indexed_pages"] = len(holdings.marks) if holdings else 0
         return entry
@@ -108,10 +115,7 @@ def _request_metrics(model_name: str, routers: list[Lease]) -> Iterator[Metric]:
         family = HistogramMetricFamily(name, meaning, labels=labels)
         for lease in routers:
             if histogram := lease.router.histograms.get(name):
-                buckets = zip(
-                    [*map(str, histogram.bounds), "+Inf"], itertools.accumulate(histogram.counts), strict=True
-                )
-                family.add_metric((model_name, lease.id), list(buckets), histogram.sum)
+                family.add_metric((model_name, lease.id), buckets(histogram), histogram.sum)
         yield family
     hit_rate = GaugeMetricFamily("sglang:cache_hit_rate", "Cached over all prompt tokens so far.", labels=labels[:1])
     hit_rate.add_metric(
@@ -125,6 +129,7 @@ def _engine_metrics(model_name: str, workers: list[Member]) -> Iterator[Metric]:
         kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
         family = kind(f"sglang:{name}", meaning, labels=_ENGINE_LABELS)
         for worker in workers:
+            engine_type = worker.disaggregation_mode or "unified"
             for rank, engine in enumerate(worker.lease.worker.engines):
-                family.add_metric((model_name, worker.id, "unified", "0", "0", "0", str(rank)), read(engine))
+                family.add_metric((model_name, worker.id, engine_type, "0", "0", "0", str(rank)), read(engine))
         yield family

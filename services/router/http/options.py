@@ -26,8 +26,8 @@ UNSUPPORTED = {
     "bad_words": "lists of banned words; use logit_bias",
     "prompt_logprobs": "this form of prompt logprobs; use echo with logprobs on /v1/completions",
     "chat_template": "templates in requests; start it with --chat-template",
-    "bootstrap_host": "separate prefill and decode servers",
-    "bootstrap_room": "separate prefill and decode servers",
+    "bootstrap_host": "pairing by the client; the router pairs prefill and decode workers itself",
+    "bootstrap_room": "pairing by the client; the router pairs prefill and decode workers itself",
 }
 
 _GREEDY_BELOW = 1e-6

@@ -1,0 +1,83 @@
+"""In float32, with real processes: a pair's output equals that of the one worker that is left when the other dies."""
+
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.disaggregation.pairs import assert_same, prompt_of, request, running_pair
+from tests.support.checkpoints import write_checkpoint
+from tests.support.deepseek import write_deepseek
+from tests.support.qwen3_next import NEXT, write_hybrid
+from tests.support.servers import eventually
+
+WRITERS = {
+    "qwen3_moe": lambda folder: write_checkpoint(folder, "qwen3_moe"),
+    "qwen3_next": lambda folder: write_hybrid(folder, NEXT),
+    "v4": lambda folder: write_deepseek(folder, "v4")[0],
+}
+IN_CI = [("qwen3_next", 1, 2, "grpc", "prefill")]
+CASES = [
+    pytest.param(family, *sizes, *rest, marks=() if (family, *sizes, *rest) in IN_CI else pytest.mark.slow)
+    for family, sizes, *rest in itertools.product(WRITERS, [(1, 2), (2, 1)], ["grpc", "nixl"], ["prefill", "decode"])
+]
+
+
+def run_workload(router, **fields):
+    """Four transfers' worth: three at once, and one that extends a prefix that the decode worker has."""
+    first = [request(prompt_of(257)), request(prompt_of(256, 1)), request(prompt_of(40, 2))]
+    first.append(request(prompt_of(600, 3), temperature=0.9, sampling_seed=5, frequency_penalty=0.3))
+    with ThreadPoolExecutor() as pool:
+        answers = list(pool.map(lambda body: router.generate(**body), first))
+    scored = request(prompt_of(257) + prompt_of(300, 4)) | {"logprob_start_len": 520}
+    return [*answers, router.generate(**scored), router.generate(**request(prompt_of(150, 5)), **fields)]
+
+
+def check_pair(pair, transport, victim, **fields):
+    router, gate = pair.router, pair.gate
+    answers = run_workload(router, **fields)
+    assert {answer["meta_info"]["worker_id"] for answer in answers} == {router.entry(pair.decode)["id"]}
+    assert pair.counts().tolist() == [4 if fields else 5, 0]
+    assert [answer["meta_info"]["cached_tokens"] for answer in answers] == [0, 0, 0, 0, 256, 0]
+    assert {kind for kind, _ in gate.pieces} == {"place" if transport == "nixl" else "values"}
+    pair.assert_no_leak()
+
+    gate.shut()
+    with ThreadPoolExecutor() as pool:
+        disturbed = pool.submit(router.generate, **request(prompt_of(400, 6)))
+        assert gate.has_caught.wait(60)
+        getattr(pair, victim).kill()
+        gate.is_open.set()
+        answers.append(disturbed.result())
+    if victim == "prefill":
+        assert pair.counts()[1] == 1
+    eventually(lambda: router.entry(getattr(pair, victim)).get("state") != "serving")
+    pair.assert_no_leak()
+
+    alone = [*run_workload(router, **fields), router.generate(**request(prompt_of(400, 6)))]
+    for answer, expected in zip(answers, alone, strict=True):
+        assert_same(answer, expected)
+    pair.assert_no_leak()
+
+
+@pytest.mark.parametrize(("family", "prefill_tp", "decode_tp", "transport", "victim"), CASES)
+def test_a_pair_equals_one_worker(tmp_path, family, prefill_tp, decode_tp, transport, victim):
+    indexer = " --enable-return-indexer-topk" if family == "v4" else ""
+    flags = (f"--tp-size {size}{indexer}" for size in (prefill_tp, decode_tp))
+    with running_pair(WRITERS[family](tmp_path), *flags, transport) as pair:
+        check_pair(pair, transport, victim, **({"return_indexer_topk": True} if indexer else {}))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("prefill", "decode"),
+    [
+        ("--tp-size 4 --disable-radix-cache", "--tp-size 1"),
+        ("--tp-size 1", "--tp-size 4"),
+        ("--tp-size 2 --enable-dp-attention --dp-size 2", "--tp-size 2"),
+        ("--dp-size 2", "--tp-size 2 --enable-dp-attention --dp-size 2"),
+    ],
+)
+def test_copied_heads_replicas_and_attention_groups(tmp_path, prefill, decode):
+    with running_pair(WRITERS["qwen3_moe"](tmp_path), prefill, decode) as pair:
+        check_pair(pair, "grpc", "prefill")
