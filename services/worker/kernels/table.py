@@ -56,7 +56,11 @@ _ON_REQUEST = {
         "flashinfer_cutlass": "blackwell_products.CutlassExperts",
     },
 }
-_ALL_KERNELS = {op: kernels | _ON_REQUEST.get(op, {}) for op, kernels in FAST_KERNELS.items()}
+_CPU_KERNELS = {"linear": {"c": "cpu_products.CpuLinear"}, "experts": {"c": "cpu_products.CpuExperts"}}
+_CPU_TRIAL_SIZES = [1, 14]  # These kernels leave large steps to the reference.
+_ALL_KERNELS = {
+    op: kernels | _ON_REQUEST.get(op, {}) | _CPU_KERNELS.get(op, {}) for op, kernels in FAST_KERNELS.items()
+}
 _SEVERAL = "several kernels"
 
 
@@ -132,7 +136,7 @@ class KernelTable:
     def _drop_what_failed_anywhere(self, holds_for_all: Callable[[bool], bool]) -> None:
         """Each rank routes and samples for itself, so all must round alike."""
         for op_name, names in FAST_KERNELS.items():
-            for name in names:
+            for name in names | _CPU_KERNELS.get(op_name, {}):
                 if not holds_for_all((op_name, name) not in self._failed):
                     log.warning("Passing over the %s kernel for %s on every rank", name, op_name)
                     self._dropped.add((op_name, name))
@@ -142,7 +146,7 @@ class KernelTable:
 
     def _pick(self, op: Op) -> tuple[str, Op]:
         requested = self._requested.get(op.name)
-        offered = FAST_KERNELS[op.name] if runs_fast_kernels(op.device) else {}
+        offered = FAST_KERNELS[op.name] if runs_fast_kernels(op.device) else _CPU_KERNELS.get(op.name, {})
         automatic = [name for name in offered if (op.name, name) not in self._dropped]
         for name in [requested] if requested else automatic:
             if name == REFERENCE:
@@ -160,8 +164,9 @@ class KernelTable:
 
     def _try(self, op: Op, name: str) -> Op | str:
         """The kernel, or what is wrong with it."""
-        if not runs_fast_kernels(op.device):
-            return "it needs a GPU"
+        is_for_cpu = name in _CPU_KERNELS.get(op.name, {})
+        if is_for_cpu == runs_fast_kernels(op.device):
+            return "it runs only on a CPU" if is_for_cpu else "it needs a GPU"
         on_any_gpu = dataclasses.replace(op, device=torch.device(op.device.type))
         label = f"{name} for {on_any_gpu!r} up to {self._most_tokens[op]} tokens"
         if label in self._guard.crashed:
@@ -173,14 +178,15 @@ class KernelTable:
             if refusal := kernel.refusal():
                 return _Refusal(refusal)
             # A kernel that has passed still runs once: its compiler or its build may be gone.
-            sizes = [1] if verdicts.has_passed(label) else trial_sizes(self._most_tokens[op])
-            if fault := disagreement(kernel, op, sizes):
+            sizes = _CPU_TRIAL_SIZES if is_for_cpu else trial_sizes(self._most_tokens[op])
+            if fault := disagreement(kernel, op, [1] if verdicts.has_passed(label) else sizes):
                 return fault
             verdicts.record_pass(label)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            torch.cuda.synchronize(op.device)  # Raises if the fault has broken the CUDA context.
+            if not is_for_cpu:
+                torch.cuda.synchronize(op.device)  # Raises if the fault has broken the CUDA context.
             log.debug("%s failed", label, exc_info=True)
             return f"it failed with {type(error).__name__}: {' '.join(str(error).split())[:300]}"
         return kernel

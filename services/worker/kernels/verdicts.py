@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import os
+import platform
 from importlib import metadata
 from pathlib import Path
 
@@ -16,25 +17,31 @@ def _software() -> str:
     for package in ("triton", "flashinfer-python"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             digest.update(metadata.version(package).encode())
-    for source in sorted(Path(__file__).parent.rglob("*.py")):
+    for source in sorted(path for kind in ("*.py", "*.c") for path in Path(__file__).parent.rglob(kind)):
         digest.update(source.read_bytes())
     return digest.hexdigest()
 
 
+@functools.cache
+def _processor() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    return next((line for line in lines if line.startswith(("flags", "Features"))), platform.node())
+
+
 class Verdicts:
-    """One empty file per pass, named by GPU, versions, source and shapes."""
+    """One empty file per pass, named by hardware, versions, source and shapes."""
 
     def __init__(self, device: torch.device) -> None:
         self._folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "trunkline" / "kernels-v1"
-        self._gpu = torch.cuda.get_device_name(device)
+        self._hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else _processor()
 
-    def _file(self, label: str) -> Path:
-        return self._folder / hashlib.sha256(f"{self._gpu} {_software()} {label}".encode()).hexdigest()
+    def file(self, label: str) -> Path:
+        return self._folder / hashlib.sha256(f"{self._hardware} {_software()} {label}".encode()).hexdigest()
 
     def has_passed(self, label: str) -> bool:
-        return os.path.exists(self._file(label))
+        return os.path.exists(self.file(label))
 
     def record_pass(self, label: str) -> None:
         with contextlib.suppress(OSError):  # A read-only home only costs the next start some time.
             self._folder.mkdir(parents=True, exist_ok=True)
-            self._file(label).touch()
+            self.file(label).touch()

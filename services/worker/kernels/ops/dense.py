@@ -11,21 +11,6 @@ from trunkline.worker.checkpoints.quantization import FP8
 from trunkline.worker.kernels.ops.base import Op, RandomInputs
 from trunkline.worker.kernels.ops.formats import E4M3, Format, Matrix, dequantized, random_matrix
 
-_FEW_ROWS = 64
-_SLICE_ROWS = 16
-
-
-def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """x @ weight.T + bias. For few rows on a CPU, in the forms in which MKL reads the weight fastest."""
-    if x.is_cuda or x.dtype != torch.float32 or len(x) > _FEW_ROWS:
-        return functional.linear(x, weight, bias)
-    if len(weight) % _SLICE_ROWS == 0:  # A batch of slices uses every thread.
-        slices = weight.unflatten(0, (-1, _SLICE_ROWS)).transpose(1, 2)
-        result = torch.bmm(x.expand(len(slices), -1, -1), slices).transpose(0, 1).flatten(1)
-    else:
-        result = (weight @ x.contiguous().T).T
-    return result if bias is None else result + bias
-
 
 @dataclass(frozen=True, kw_only=True)
 class WeightedOp(Op):
@@ -53,13 +38,13 @@ class Linear(WeightedOp):
 
     def __call__(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         weight = dequantized(self.format, matrix, self.dtype)
-        if not x.is_cuda:
-            out.copy_(product(x, weight, matrix.bias))
-            return
         if self.out_dtype == self.dtype:
             torch.mm(x, weight.T, out=out) if matrix.bias is None else torch.addmm(matrix.bias, x, weight.T, out=out)
             return
-        torch.mm(x, weight.T, out_dtype=self.out_dtype, out=out)
+        if x.is_cuda:
+            torch.mm(x, weight.T, out_dtype=self.out_dtype, out=out)
+        else:
+            out.copy_(x @ weight.T)
         if matrix.bias is not None:
             out += matrix.bias
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trunkline.worker.kernels.ops.base import Op, RandomInputs
-from trunkline.worker.kernels.ops.dense import WeightedOp, product
+from trunkline.worker.kernels.ops.dense import WeightedOp
 from trunkline.worker.kernels.ops.formats import Matrix, dequantized, random_matrix
 
 EXPERT_ID_DTYPE = torch.int16
@@ -89,7 +89,7 @@ class Experts(WeightedOp):
     def _product(self, x: Tensor, stack: Matrix, expert: int, *, alternating: bool = False) -> Tensor:
         matrix = stack.map(lambda tensor: tensor[expert])
         weight = dequantized(self.format, matrix, self.dtype, alternating=alternating)
-        return product(x, weight, matrix.bias)
+        return torch.nn.functional.linear(x, weight, matrix.bias)
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
         # Skewed routing: a few experts take most tokens, and some take none.

@@ -1,0 +1,91 @@
+"""Products of few rows on a CPU, in C. torch's are made for many rows, and read the weights several times slower."""
+
+import contextlib
+import ctypes
+import functools
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from trunkline.worker.checkpoints.quantization import PLAIN
+from trunkline.worker.kernels.ops.dense import Linear, WeightedOp
+from trunkline.worker.kernels.ops.formats import Matrix
+from trunkline.worker.kernels.ops.moe import Experts
+from trunkline.worker.kernels.verdicts import Verdicts
+
+# For each matrix, the most rows at which this was measured to beat torch.
+_MOST_ROWS = {torch.float32: 64, torch.bfloat16: 16}
+_INPUT_MULTIPLE, _LEAST_OUTPUTS = 16, 4
+_COMPILE = ["cc", "-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
+
+
+@functools.cache
+def _kernel(bits: int) -> Callable[..., None]:
+    kept = Verdicts(torch.device("cpu")).file(f"products of {bits} bits")
+    with tempfile.TemporaryDirectory() as folder:
+        library = kept
+        if not kept.exists():
+            library = Path(folder) / "products.so"
+            command = [*_COMPILE, f"-DWEIGHT_BITS={bits}", str(Path(__file__).with_suffix(".c")), "-o", str(library)]
+            if (compiled := subprocess.run(command, capture_output=True, text=True)).returncode:
+                raise RuntimeError(compiled.stderr)
+            with contextlib.suppress(OSError):  # Renamed, so that another rank never loads half of it.
+                kept.parent.mkdir(parents=True, exist_ok=True)
+                Path(shutil.copy(library, kept.with_suffix(f".{Path(folder).name}"))).replace(kept)
+        function = ctypes.CDLL(str(library)).grouped_product
+    function.argtypes, function.restype = [ctypes.c_void_p] * 4 + [ctypes.c_int64] * 4, None
+    return function
+
+
+def _grouped_product(x: Tensor, weights: Tensor, bounds: Tensor) -> Tensor:
+    """In float32. The rows from bounds[g] to bounds[g + 1] meet weights[g], and any others give zeros."""
+    assert weights.is_contiguous() and x.shape[1] == weights.shape[-1] and bounds.dtype == torch.int64
+    x, outputs = x.float().contiguous(), weights.shape[-2]
+    out = x.new_zeros(len(x), outputs)
+    pointers = (tensor.data_ptr() for tensor in (x, weights, out, bounds))
+    _kernel(8 * weights.itemsize)(*pointers, len(bounds) - 1, outputs, x.shape[1], torch.get_num_threads())
+    return out
+
+
+def _refusal(op: WeightedOp, *matrices: tuple[int, int]) -> str | None:
+    if op.format.kind != PLAIN or op.dtype not in _MOST_ROWS:
+        return "it takes unquantised float32 or bfloat16 weights"
+    if any(inputs % _INPUT_MULTIPLE or outputs < _LEAST_OUTPUTS for outputs, inputs in matrices):
+        return f"it takes inputs in multiples of {_INPUT_MULTIPLE}, and at least {_LEAST_OUTPUTS} outputs"
+    return None if shutil.which(_COMPILE[0]) else f"it needs a C compiler named {_COMPILE[0]}"
+
+
+class CpuLinear(Linear):
+    def refusal(self) -> str | None:
+        return _refusal(self, (self.outputs, self.inputs))
+
+    def __call__(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        if len(x) > _MOST_ROWS[self.dtype]:
+            super().__call__(x, matrix, out)
+            return
+        product = _grouped_product(x, matrix.values, torch.tensor([0, len(x)]))
+        out.copy_(product if matrix.bias is None else product + matrix.bias)
+
+
+class CpuExperts(Experts):
+    def refusal(self) -> str | None:
+        if self.has_bias:
+            return "it takes no biases"
+        return _refusal(self, (2 * self.width, self.hidden), (self.hidden, self.width))
+
+    def __call__(
+        self, x: Tensor, ids: Tensor, weights: Tensor, first: int, gate_up: Matrix, down: Matrix, out: Tensor
+    ) -> None:
+        if ids.numel() > self.experts * _MOST_ROWS[self.dtype]:
+            super().__call__(x, ids, weights, first, gate_up, down, out)
+            return
+        sorted_ids, pairs = ids.flatten().long().sort(stable=True)
+        bounds = torch.searchsorted(sorted_ids, torch.arange(first, first + self.held + 1))
+        both = _grouped_product(x[pairs // self.top_k], gate_up.values, bounds)
+        rows = _grouped_product(self.activation(both[:, 0::2], both[:, 1::2]), down.values, bounds)
+        out.copy_((weights[:, None].float() @ rows[pairs.argsort()].view(-1, self.top_k, self.hidden))[:, 0])

@@ -1,0 +1,37 @@
+import shutil
+
+import pytest
+import torch
+
+from trunkline.worker.kernels.check import disagreement
+from trunkline.worker.kernels.ops.dense import Linear
+from trunkline.worker.kernels.ops.moe import Activation, Experts
+from trunkline.worker.kernels.table import CrashGuard, KernelTable, fast_kernel
+
+pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+CPU, SIZES = torch.device("cpu"), [*range(1, 12), 16, 64, 65, 300]
+
+
+def ops(dtype):
+    common = {"dtype": dtype, "device": CPU}
+    yield Linear(inputs=48, outputs=5, out_dtype=dtype, has_bias=True, **common)
+    yield Linear(inputs=272, outputs=515, out_dtype=torch.float32, **common)
+    yield Experts(experts=8, held=8, top_k=3, hidden=80, width=144, **common)
+    yield Experts(experts=12, held=4, top_k=2, hidden=32, width=16, activation=Activation(limit=2.0), **common)
+
+
+@pytest.mark.parametrize("op", [*ops(torch.float32), *ops(torch.bfloat16)])
+def test_products_agree_with_torch(op):
+    kernel = fast_kernel(op, "c")
+    assert kernel.refusal() is None
+    assert disagreement(kernel, op, SIZES) is None
+
+
+@pytest.mark.parametrize(("has_compiler", "choice"), [(True, "c"), (False, "torch")])
+def test_torch_runs_where_there_is_no_compiler(monkeypatch, tmp_path, has_compiler, choice):
+    if not has_compiler:
+        monkeypatch.setenv("PATH", str(tmp_path))
+    table = KernelTable({}, CrashGuard())
+    table.choose(next(ops(torch.float32)), 100)
+    table.settle()
+    assert table.choices == {"linear": choice}
