@@ -14,7 +14,7 @@ from tests.support.servers import eventually
 WRITERS = {
     "qwen3_moe": lambda folder: write_checkpoint(folder, "qwen3_moe"),
     "qwen3_next": lambda folder: write_hybrid(folder, NEXT),
-    "v4": lambda folder: write_deepseek(folder, "v4")[0],
+    "v4": lambda folder: write_deepseek(folder, "v4", drafter=True)[0],
 }
 IN_CI = [("qwen3_next", 1, 2, "grpc", "prefill")]
 CASES = [
@@ -24,7 +24,7 @@ CASES = [
 
 
 def run_workload(router, **fields):
-    """Four transfers' worth: three at once, and one that extends a prefix that the decode worker has."""
+    """Three long prompts and a short one at once, one that extends a cached prefix, and one with `fields`."""
     first = [request(prompt_of(257)), request(prompt_of(256, 1)), request(prompt_of(40, 2))]
     first.append(request(prompt_of(600, 3), temperature=0.9, sampling_seed=5, frequency_penalty=0.3))
     with ThreadPoolExecutor() as pool:
@@ -61,10 +61,13 @@ def check_pair(pair, transport, victim, **fields):
 
 
 @pytest.mark.parametrize(("family", "prefill_tp", "decode_tp", "transport", "victim"), CASES)
-def test_a_pair_equals_one_worker(tmp_path, family, prefill_tp, decode_tp, transport, victim):
+def test_a_pair_that_speculates_only_in_decode_equals_one_worker(
+    tmp_path, family, prefill_tp, decode_tp, transport, victim
+):
     indexer = " --enable-return-indexer-topk" if family == "v4" else ""
-    flags = (f"--tp-size {size}{indexer}" for size in (prefill_tp, decode_tp))
-    with running_pair(WRITERS[family](tmp_path), *flags, transport) as pair:
+    prefill, decode = (f"--tp-size {size}{indexer}" for size in (prefill_tp, decode_tp))
+    decode += f" --speculative-disable-backoff --speculative-algorithm {'NGRAM' if family == 'qwen3_moe' else 'NEXTN'}"
+    with running_pair(WRITERS[family](tmp_path), prefill, decode, transport) as pair:
         check_pair(pair, transport, victim, **({"return_indexer_topk": True} if indexer else {}))
 
 
@@ -80,4 +83,12 @@ def test_a_pair_equals_one_worker(tmp_path, family, prefill_tp, decode_tp, trans
 )
 def test_copied_heads_replicas_and_attention_groups(tmp_path, prefill, decode):
     with running_pair(WRITERS["qwen3_moe"](tmp_path), prefill, decode) as pair:
+        check_pair(pair, "grpc", "prefill")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_next", "v4"])
+@pytest.mark.parametrize("decode", ["", "--speculative-algorithm NEXTN --speculative-disable-backoff"])
+def test_a_prefill_worker_that_speculates(tmp_path, family, decode):
+    with running_pair(WRITERS[family](tmp_path), "--speculative-algorithm NEXTN", decode) as pair:
         check_pair(pair, "grpc", "prefill")
