@@ -66,6 +66,8 @@ class Relay:
                     updates[-1].dp_rank = update.dp_rank
             if update.HasField("weights"):
                 updates.append(SampleUpdate(handle=update.handle, weights=update.weights))
+            if update.HasField("drafts"):
+                updates.append(SampleUpdate(handle=update.handle, drafts=update.drafts))
             if transcript.has_captures:
                 transcript.capture(update)
                 capturing[update.handle] = transcript

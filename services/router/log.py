@@ -13,6 +13,7 @@ import xxhash
 from trunkline.common.rpc.detokenizer_pb2 import Aside, EncodedRows, Markup, SampleEnd, SampleUpdate, Submission
 from trunkline.common.rpc.worker_pb2 import FINISH_KIND_ABORT, LogprobOptions, Logprobs, Sequence
 from trunkline.common.token_ids import ID_BYTES, pack_ids
+from trunkline.router.acceptance import Acceptance
 from trunkline.router.errors import RequestError
 from trunkline.router.request import Prompt
 from trunkline.router.weight_spans import WeightSpans
@@ -160,6 +161,7 @@ class Sample:
         self.worker_id: str | None = None  # Of the latest attempt.
         self.dp_rank: int | None = None
         self.weights = WeightSpans()
+        self.acceptance = Acceptance()
         wanted = prompt.asked.logprobs
         self.logprobs = LogprobLog(wanted.top_count, wanted.probe_ids) if wanted else None
         self.routed_experts = None if prompt.routed_experts_start is None else RowLog()
@@ -222,6 +224,8 @@ class Sample:
             self.dp_rank = update.dp_rank
         if update.HasField("weights"):
             self.weights.note(update.weights, len(self.output_ids))
+        if update.HasField("drafts"):
+            self.acceptance.add(update.drafts)
         if self.logprobs is not None:
             for run in update.logprobs:
                 self.logprobs.extend(run)

@@ -104,7 +104,7 @@ class ToolCall(_message.Message):
     def __init__(self, name: _Optional[str] = ..., arguments: _Optional[str] = ...) -> None: ...
 
 class SampleUpdate(_message.Message):
-    __slots__ = ("handle", "cached_tokens", "logprobs", "spellings", "routed_experts", "queue_seconds", "dp_rank", "indexer_topk", "weights")
+    __slots__ = ("handle", "cached_tokens", "logprobs", "spellings", "routed_experts", "queue_seconds", "dp_rank", "indexer_topk", "weights", "drafts")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
@@ -114,6 +114,7 @@ class SampleUpdate(_message.Message):
     DP_RANK_FIELD_NUMBER: _ClassVar[int]
     INDEXER_TOPK_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    DRAFTS_FIELD_NUMBER: _ClassVar[int]
     handle: int
     cached_tokens: int
     logprobs: _containers.RepeatedCompositeFieldContainer[_worker_pb2.Logprobs]
@@ -123,7 +124,8 @@ class SampleUpdate(_message.Message):
     dp_rank: int
     indexer_topk: EncodedRows
     weights: _rollouts_pb2.WeightsTag
-    def __init__(self, handle: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., logprobs: _Optional[_Iterable[_Union[_worker_pb2.Logprobs, _Mapping]]] = ..., spellings: _Optional[_Iterable[_Union[Spelling, _Mapping]]] = ..., routed_experts: _Optional[_Union[EncodedRows, _Mapping]] = ..., queue_seconds: _Optional[float] = ..., dp_rank: _Optional[int] = ..., indexer_topk: _Optional[_Union[EncodedRows, _Mapping]] = ..., weights: _Optional[_Union[_rollouts_pb2.WeightsTag, _Mapping]] = ...) -> None: ...
+    drafts: _worker_pb2.DraftOutcome
+    def __init__(self, handle: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., logprobs: _Optional[_Iterable[_Union[_worker_pb2.Logprobs, _Mapping]]] = ..., spellings: _Optional[_Iterable[_Union[Spelling, _Mapping]]] = ..., routed_experts: _Optional[_Union[EncodedRows, _Mapping]] = ..., queue_seconds: _Optional[float] = ..., dp_rank: _Optional[int] = ..., indexer_topk: _Optional[_Union[EncodedRows, _Mapping]] = ..., weights: _Optional[_Union[_rollouts_pb2.WeightsTag, _Mapping]] = ..., drafts: _Optional[_Union[_worker_pb2.DraftOutcome, _Mapping]] = ...) -> None: ...
 
 class Spelling(_message.Message):
     __slots__ = ("token_id", "utf8", "skipped")

@@ -133,7 +133,7 @@ class WorkerOutput(_message.Message):
     def __init__(self, handles: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., updates: _Optional[_Iterable[_Union[SequenceUpdate, _Mapping]]] = ...) -> None: ...
 
 class SequenceUpdate(_message.Message):
-    __slots__ = ("handle", "cached_tokens", "logprobs", "routed_experts", "finish", "queue_seconds", "dp_rank", "indexer_topk", "weights")
+    __slots__ = ("handle", "cached_tokens", "logprobs", "routed_experts", "finish", "queue_seconds", "dp_rank", "indexer_topk", "weights", "drafts")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
@@ -143,6 +143,7 @@ class SequenceUpdate(_message.Message):
     DP_RANK_FIELD_NUMBER: _ClassVar[int]
     INDEXER_TOPK_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    DRAFTS_FIELD_NUMBER: _ClassVar[int]
     handle: int
     cached_tokens: int
     logprobs: _containers.RepeatedCompositeFieldContainer[Logprobs]
@@ -152,7 +153,16 @@ class SequenceUpdate(_message.Message):
     dp_rank: int
     indexer_topk: Rows
     weights: _rollouts_pb2.WeightsTag
-    def __init__(self, handle: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., routed_experts: _Optional[_Union[Rows, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., queue_seconds: _Optional[float] = ..., dp_rank: _Optional[int] = ..., indexer_topk: _Optional[_Union[Rows, _Mapping]] = ..., weights: _Optional[_Union[_rollouts_pb2.WeightsTag, _Mapping]] = ...) -> None: ...
+    drafts: DraftOutcome
+    def __init__(self, handle: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., routed_experts: _Optional[_Union[Rows, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., queue_seconds: _Optional[float] = ..., dp_rank: _Optional[int] = ..., indexer_topk: _Optional[_Union[Rows, _Mapping]] = ..., weights: _Optional[_Union[_rollouts_pb2.WeightsTag, _Mapping]] = ..., drafts: _Optional[_Union[DraftOutcome, _Mapping]] = ...) -> None: ...
+
+class DraftOutcome(_message.Message):
+    __slots__ = ("proposed", "accepted")
+    PROPOSED_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_FIELD_NUMBER: _ClassVar[int]
+    proposed: int
+    accepted: int
+    def __init__(self, proposed: _Optional[int] = ..., accepted: _Optional[int] = ...) -> None: ...
 
 class Logprobs(_message.Message):
     __slots__ = ("start", "chosen", "top_ids", "top", "probed")
@@ -259,7 +269,7 @@ class ModelDescription(_message.Message):
     def __init__(self, model_type: _Optional[str] = ..., architectures: _Optional[_Iterable[str]] = ..., vocab_size: _Optional[int] = ..., max_sequence_length: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ..., routed_experts_row_shape: _Optional[_Iterable[int]] = ..., weight_version: _Optional[str] = ..., page_size: _Optional[int] = ..., indexer_topk_row_shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class EngineState(_message.Message):
-    __slots__ = ("pools", "running", "waiting", "max_running", "token_capacity", "weight_bytes", "cache_bytes", "generation_throughput", "preemptions", "decode_steps", "decode_tokens", "decode_distinct_experts", "steps")
+    __slots__ = ("pools", "running", "waiting", "max_running", "token_capacity", "weight_bytes", "cache_bytes", "generation_throughput", "preemptions", "decode_steps", "decode_tokens", "decode_distinct_experts", "steps", "verifications", "proposed_drafts", "accepted_drafts")
     POOLS_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
@@ -273,6 +283,9 @@ class EngineState(_message.Message):
     DECODE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     DECODE_DISTINCT_EXPERTS_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
+    VERIFICATIONS_FIELD_NUMBER: _ClassVar[int]
+    PROPOSED_DRAFTS_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_DRAFTS_FIELD_NUMBER: _ClassVar[int]
     pools: _containers.RepeatedCompositeFieldContainer[PoolState]
     running: int
     waiting: int
@@ -286,7 +299,10 @@ class EngineState(_message.Message):
     decode_tokens: int
     decode_distinct_experts: float
     steps: int
-    def __init__(self, pools: _Optional[_Iterable[_Union[PoolState, _Mapping]]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., max_running: _Optional[int] = ..., token_capacity: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., generation_throughput: _Optional[float] = ..., preemptions: _Optional[int] = ..., decode_steps: _Optional[int] = ..., decode_tokens: _Optional[int] = ..., decode_distinct_experts: _Optional[float] = ..., steps: _Optional[int] = ...) -> None: ...
+    verifications: int
+    proposed_drafts: int
+    accepted_drafts: int
+    def __init__(self, pools: _Optional[_Iterable[_Union[PoolState, _Mapping]]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., max_running: _Optional[int] = ..., token_capacity: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., generation_throughput: _Optional[float] = ..., preemptions: _Optional[int] = ..., decode_steps: _Optional[int] = ..., decode_tokens: _Optional[int] = ..., decode_distinct_experts: _Optional[float] = ..., steps: _Optional[int] = ..., verifications: _Optional[int] = ..., proposed_drafts: _Optional[int] = ..., accepted_drafts: _Optional[int] = ...) -> None: ...
 
 class PoolState(_message.Message):
     __slots__ = ("name", "page_tokens", "total", "free", "cached", "in_use")

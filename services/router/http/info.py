@@ -11,6 +11,7 @@ from starlette.responses import Response
 from trunkline import __version__
 from trunkline.common.rpc.worker_pb2 import EngineState, WorkerDescription
 from trunkline.common.settings import Settings
+from trunkline.router.acceptance import Acceptance
 from trunkline.router.errors import RequestError
 from trunkline.router.fleet import Fleet
 from trunkline.router.http.exchange import json_response
@@ -119,4 +120,4 @@ def _engine_state(engine: EngineState) -> dict[str, Any]:
         "decode_steps": engine.decode_steps,
         "decode_tokens": engine.decode_tokens,
         "decode_distinct_experts": engine.decode_distinct_experts,
-    }
+    } | ({"avg_spec_accept_length": Acceptance.of(engine).length} if engine.verifications else {})

@@ -12,6 +12,7 @@ from starlette.responses import Response
 
 from trunkline.common.rpc.member_pb2 import Lease
 from trunkline.common.rpc.worker_pb2 import EngineState
+from trunkline.router.acceptance import Acceptance
 from trunkline.router.fleet import Fleet
 from trunkline.router.http.exchange import json_response
 from trunkline.router.http.transfer_metrics import buckets, transfer_metrics
@@ -38,6 +39,8 @@ _ENGINE_SERIES: dict[str, tuple[str, Callable[[EngineState], float]]] = {
     "max_total_num_tokens": ("Tokens that the cache can hold.", lambda engine: engine.token_capacity),
     "token_usage": ("The share of the fullest pool that is in use.", _usage),
     "gen_throughput": ("Output tokens per second.", lambda engine: engine.running and engine.generation_throughput),
+    "spec_accept_length": ("Tokens from each verification so far.", lambda engine: Acceptance.of(engine).length),
+    "spec_accept_rate": ("The share of drafts accepted so far.", lambda engine: Acceptance.of(engine).rate),
     "num_retracted_requests_total": ("Preemptions.", lambda engine: engine.preemptions),
 }
 

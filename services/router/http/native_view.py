@@ -56,6 +56,7 @@ class NativeView:
             "total_retractions": 0,
         }
         meta |= sample.weights.fields(self._cursor.tokens)
+        meta |= sample.acceptance.fields()
         if sample.dp_rank is not None:
             meta["dp_rank"] = sample.dp_rank
         if is_first:

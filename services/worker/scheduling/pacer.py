@@ -25,7 +25,7 @@ class Pacer:
         self.drafts = settings.drafts  # For each sequence in the next step.
 
     def count(self, plans: list[StepPlan], results: list[StepResult], now: float) -> None:
-        """Takes a step that has just ended, with a plan and a result for each attention group."""
+        """Takes a step that has just ended, with the plans and results of its attention groups."""
         seconds, self._last_end = now - self._last_end, now
         if not self._backs_off or any(plan.chunks for plan in plans):
             return

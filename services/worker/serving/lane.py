@@ -134,6 +134,8 @@ class Lane:
                     entry(handle).dp_rank = update.dp_rank
             if update.weights:
                 entry(handle).weights.id, entry(handle).weights.version = update.weights.id, update.weights.version
+            if update.drafts:
+                entry(handle).drafts.proposed, entry(handle).drafts.accepted = update.drafts
             for field, piece, piece_bytes in self._pieces(update):
                 # The pieces of one run are full but for the last, so two of them never meet in a message.
                 if size and size + piece_bytes > PIECE_BYTES:

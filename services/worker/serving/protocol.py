@@ -60,6 +60,9 @@ class Totals(msgspec.Struct, array_like=True):
     decode_tokens: int = 0
     decode_distinct_experts: float = 0.0
     steps: int = 0
+    verifications: int = 0
+    proposed_drafts: int = 0
+    accepted_drafts: int = 0
 
 
 class GroupReport(msgspec.Struct, array_like=True):

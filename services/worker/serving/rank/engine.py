@@ -6,6 +6,7 @@ from collections import deque
 from typing import TYPE_CHECKING, NoReturn
 
 from trunkline.worker.grammar.grammars import Grammars
+from trunkline.worker.scheduling.pacer import Pacer
 from trunkline.worker.scheduling.scheduler import Scheduler
 from trunkline.worker.scheduling.sizing import CacheLayout
 from trunkline.worker.serving.chores import Task
@@ -57,6 +58,7 @@ class Engine:
         self.host_pages = [scheduler.host_pages for scheduler in schedulers]
         self._steward = Steward(self._team, schedulers, settings.device == "cuda", self._settle, front.send)
         self._front = front
+        self._pacer = Pacer(settings)
         self._max_in_flight = 1 if settings.disable_overlap_schedule else STEPS_IN_FLIGHT
         self._in_flight: deque[list[StepPlan | None]] = deque()
         self._beat_seconds, self._next_beat = beat_seconds(settings), 0.0
@@ -87,7 +89,7 @@ class Engine:
                 self._steward.check_on_chore()
             if sum(group.enqueue_compiled() for group in self._groups if group.compiling):
                 self._report()
-            if self._may_plan() and any(plans := [group.scheduler.plan() for group in self._groups]):
+            if self._may_plan() and any(plans := [group.scheduler.plan(self._pacer.drafts) for group in self._groups]):
                 self._launch(plans)
             elif self._in_flight:
                 self._retire()
@@ -167,7 +169,9 @@ class Engine:
             self._retire()
 
     def _retire(self) -> None:
-        for group, plan, result in zip(self._groups, self._in_flight.popleft(), self._team.retire(), strict=True):
+        plans, results = self._in_flight.popleft(), self._team.retire()
+        self._pacer.count([plan for plan in plans if plan], results, time.monotonic())
+        for group, plan, result in zip(self._groups, plans, results, strict=True):
             if plan:
                 group.retire(plan, result)
         self._report()

@@ -25,6 +25,10 @@ class Meter:
             totals.decode_steps += 1
             totals.decode_tokens += len(result.tokens)
             totals.decode_distinct_experts += result.distinct_experts
+        for proposed, accepted in result.drafts:
+            totals.verifications += bool(proposed)
+            totals.proposed_drafts += proposed
+            totals.accepted_drafts += accepted
         self._seconds += now - self._last_tick
         self._last_tick = now
         self._tokens += len(result.tokens)
