@@ -1,0 +1,119 @@
+"""A model whose weights were written over equals one that started with them, and has not moved."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support import gpt_oss, stepping
+from tests.support.checkpoints import write_checkpoint
+from tests.support.deepseek import write_deepseek
+from tests.support.engines import Engine
+from tests.support.quantize import quantize_checkpoint
+from tests.support.qwen3_next import NEXT, write_hybrid
+from tests.support.rounded_cache import store_scales
+from tests.support.updates import PREFIX, rewritten, tensors_of, upside_down
+from trunkline.common.errors import StartupError
+from trunkline.worker.checkpoints.files import list_tensors
+from trunkline.worker.checkpoints.reloader import Reloader
+from trunkline.worker.kernels.ops.moe import Experts
+
+WIDTHS = {"hidden_size": 160, "head_dim": 96, "moe_intermediate_size": 192, "num_experts": 4, "num_hidden_layers": 2}
+
+
+def moe(folder, kind=None):
+    write_checkpoint(folder, "qwen3_moe", **WIDTHS)
+    if kind:
+        quantize_checkpoint(folder, kind)
+    return folder
+
+
+MODELS = {
+    "fp8": (lambda folder: moe(folder, "fp8"), {}),
+    "nvfp4": (lambda folder: moe(folder, "nvfp4"), {}),
+    "fp8 while loading": (moe, {"quantization": "fp8"}),
+    "stacked": (lambda folder: write_checkpoint(folder, "granitemoe"), {}),
+    "mxfp4": (lambda folder: gpt_oss.write_gpt_oss(folder, layers=2, **gpt_oss.TINY)[0], {}),
+    "hybrid": (lambda folder: write_hybrid(folder, NEXT), {}),
+    "v32": (lambda folder: write_deepseek(folder, "v32")[0], {}),
+    "v4": (lambda folder: write_deepseek(folder, "v4")[0], {}),
+}
+
+
+def reloader_of(executor):
+    return Reloader(executor.weights, executor.outline)
+
+
+def addresses(executor):
+    fields = (field for packing in executor.weights.packings for matrix in packing.live for field in matrix)
+    return [field.data_ptr() for field in fields if field is not None]
+
+
+def logprobs(engine):
+    return engine.generate([PREFIX[:20]], 2, score_prompts=True)[0].logprobs
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_each_format_is_written_in_place(tmp_path, model):
+    write, flags = MODELS[model]
+    (tmp_path / "first").mkdir()
+    first = write(tmp_path / "first")
+    second = rewritten(first, tmp_path / "second", upside_down)
+    engine, fresh = (Engine(folder, disable_radix_cache=True, **flags) for folder in (first, second))
+    before, places, reloader = logprobs(engine), addresses(engine._executor), reloader_of(engine._executor)
+    reloader.stage_checkpoint(list_tensors(second))
+    assert logprobs(engine) == before != logprobs(fresh)
+    reloader.commit()
+    assert logprobs(engine) == logprobs(fresh) and addresses(engine._executor) == places
+    reloader.stage_tensors(tensors_of(first).items())
+    reloader.commit()
+    assert logprobs(engine) == before
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_kernel_that_repacks_takes_a_layer_once_it_is_whole(tmp_path, monkeypatch, in_place):
+    """The kernel here keeps the experts in reverse order. Fast ones repack in both of these ways."""
+
+    def repack(self, *matrices):
+        change = (lambda x: x.copy_(x.flip(0))) if in_place else (lambda x: x.flip(0))
+        return tuple(matrix.map(change) for matrix in matrices)
+
+    def run(self, x, ids, weights, first, *rest):
+        plain(self, x, self.experts - 1 - ids, weights, first, *rest)
+
+    first, plain = moe(tmp_path / "first"), Experts.__call__
+    second = rewritten(first, tmp_path / "second", upside_down)
+    expected = logprobs(Engine(second))
+    monkeypatch.setattr(Experts, "repack", repack)
+    monkeypatch.setattr(Experts, "__call__", run)
+    engine = Engine(first, disable_radix_cache=True)
+    places, reloader, tensors = addresses(engine._executor), reloader_of(engine._executor), tensors_of(second)
+    late = "model.layers.0.mlp.experts.2.up_proj.weight"
+    reloader.stage_tensors((name, tensor) for name, tensor in tensors.items() if name != late)
+    assert reloader.commit() == late
+    reloader.stage_tensors([(late, tensors[late])])
+    assert reloader.commit() == "" and addresses(engine._executor) == places
+    np.testing.assert_allclose(logprobs(engine), expected, atol=1e-4)
+    [packing] = (each for each in engine._executor.weights.packings if each.changes_form)
+    assert (packing._loaded[0].values.untyped_storage().nbytes() > 0) == in_place
+
+
+def test_values_that_cannot_be_taken_are_refused_while_staging(tmp_path):
+    scaled = store_scales(write_checkpoint(tmp_path / "scaled", "qwen3", num_hidden_layers=1), 0.5, 0.25)
+    reloader = reloader_of(stepping.start(scaled, max_running_requests=1, kv_cache_dtype="fp8_e4m3"))
+    reloader.stage_checkpoint(list_tensors(scaled))
+    with pytest.raises(StartupError, match=r"k_scale is 2\.0, but it is fixed at 0\.5"):
+        reloader.stage_tensors([("model.layers.0.self_attn.k_proj.k_scale", torch.tensor(2.0))])
+
+    hashed, _ = write_deepseek(tmp_path / "hashed", "v4")
+    name, table = next(item for item in tensors_of(hashed).items() if "tid2eid" in item[0])
+    with pytest.raises(StartupError, match="lists experts other than"):
+        reloader_of(Engine(hashed)._executor).stage_tensors([(name, table + 1000)])
+
+
+def test_a_released_cache_holds_no_memory(tmp_path):
+    engine = Engine(write_hybrid(tmp_path, NEXT), enable_memory_saver=True, disable_radix_cache=True)
+    before, saver, cache = logprobs(engine), engine._executor.memory_saver, engine._executor.cache
+    saver.release_only({"weights", "kv_cache"}, cache)
+    assert not any(entry.pages.untyped_storage().nbytes() for entry in cache.state.values())
+    saver.release_only(set(), cache)
+    assert logprobs(engine) == before
