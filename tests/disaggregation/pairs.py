@@ -16,8 +16,11 @@ from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.fleets import running_fleet
 from tests.support.servers import eventually
 from trunkline.common.rpc.transfer_pb2 import PullOutput
+from trunkline.common.rpc.worker_pb2 import DescribeWorkerRequest
+from trunkline.common.rpc.worker_pb2_grpc import WorkerStub
 
 THRESHOLD, SECRET, ADMIN_KEY = 100, "between-services", "admin"
+WITH_SECRET = [("trunkline-secret", SECRET)]
 _GATE_HOST = "127.0.0.2"
 _FLAGS = "--enable-return-routed-experts --max-total-tokens 4096 --chunked-prefill-size 256 --max-running-requests 8"
 
@@ -34,7 +37,8 @@ class Gate(grpc.GenericRpcHandler):
         options += [("grpc.max_reconnect_backoff_ms", 200), ("grpc.initial_reconnect_backoff_ms", 100)]
         sizes = [("grpc.max_receive_message_length", -1), ("grpc.http2.max_ping_strikes", 0)]
         credentials = grpc.ssl_channel_credentials(chain, key, chain)
-        self.channel = grpc.secure_channel(f"127.0.0.1:{port}", credentials, options + sizes)
+        self.connect = lambda port: grpc.secure_channel(f"127.0.0.1:{port}", credentials, options + sizes)
+        self.channel = self.connect(port)
         self._server = grpc.server(ThreadPoolExecutor(64), [self], options=sizes)
         self.address = f"{_GATE_HOST}:{port}"
         self._server.add_secure_port(self.address, grpc.ssl_server_credentials([(key, chain)], chain, True))
@@ -101,6 +105,11 @@ class Pair:
     def counts(self):
         """Of transfers: those completed, and those that failed."""
         return np.array([self.metric(f"trunkline:{kind}transfers_total") for kind in ("", "failed_")])
+
+    def decode_worker_steps(self):
+        with self.gate.connect(self.decode.port) as channel:
+            description = WorkerStub(channel).Describe(DescribeWorkerRequest(), metadata=WITH_SECRET)
+        return sum(engine.steps for engine in description.engines)
 
     def assert_no_leak(self):
         """With the caches flushed, every page of every worker that is left is free."""

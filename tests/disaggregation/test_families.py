@@ -40,6 +40,9 @@ def check_pair(pair, transport, victim, **fields):
     assert pair.counts().tolist() == [4 if fields else 5, 0]
     assert [answer["meta_info"]["cached_tokens"] for answer in answers] == [0, 0, 0, 0, 256, 0]
     assert {kind for kind, _ in gate.pieces} == {"place" if transport == "nixl" else "values"}
+    steps = pair.decode_worker_steps()
+    router.generate(**request(prompt_of(600, 7), 1))
+    assert pair.decode_worker_steps() == steps + 1, "the decode worker did not use what came"
     pair.assert_no_leak()
 
     gate.shut()

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from tests.disaggregation.pairs import SECRET, THRESHOLD, assert_same, prompt_of, request, running_pair
+from tests.disaggregation.pairs import THRESHOLD, WITH_SECRET, assert_same, prompt_of, request, running_pair
 from tests.support.checkpoints import VOCAB_SIZE, write_checkpoint
 from tests.support.servers import eventually
 from trunkline.common.rpc.member_pb2 import GetLeaseRequest
@@ -18,7 +18,6 @@ from trunkline.common.rpc.transfer_pb2_grpc import TransferStub
 from trunkline.common.token_ids import pack_ids
 
 KV = "model.layers.0.self_attn.kv"
-WITH_SECRET = [("trunkline-secret", SECRET)]
 
 
 @pytest.fixture(scope="module")
@@ -91,9 +90,10 @@ def test_the_samples_of_a_prompt_share_a_transfer(pair):
 
 def test_pieces_are_bounded_and_prompts_that_do_not_fit_together_take_turns(pair):
     bodies, before = [request(prompt_of(2500, seed), 4) for seed in range(3)], pair.counts()
+    steps = pair.decode_worker_steps()
     with ThreadPoolExecutor() as pool:
         answers = list(pool.map(lambda body: pair.router.generate(**body), bodies))
-    assert (pair.counts() - before).tolist() == [3, 0]
+    assert (pair.counts() - before).tolist() == [3, 0] and pair.decode_worker_steps() - steps == 3 * 4
     assert 2**20 < max(size for _, size in pair.gate.pieces) < 2**21 + 100
     assert_as_alone(pair, answers[-1], bodies[-1])
 
@@ -197,6 +197,18 @@ def test_a_frozen_prefill_worker_is_given_up_and_used_again_once_it_thaws(checkp
         counts, answer = transfers_for(pair, body := request(prompt_of(300, 1)))
         assert counts == [1, 0]
         assert_as_alone(pair, answer, body)
+        pair.assert_no_leak()
+
+
+@pytest.mark.slow
+def test_more_transfers_than_nixl_has_slots_for_wait_for_room(checkpoint):
+    with running_pair(checkpoint, "", "--max-total-tokens 512", "nixl") as pair:
+        bodies = [request(prompt_of(300, seed)) | {"priority": seed} for seed in range(12)]
+        with ThreadPoolExecutor(12) as pool:
+            answers = list(pool.map(lambda body: pair.router.generate(**body), bodies))
+        assert pair.counts().tolist() == [12, 0]
+        for answer, body in zip(answers, bodies, strict=True):
+            assert_as_alone(pair, answer, body)
         pair.assert_no_leak()
 
 

@@ -19,6 +19,11 @@ class WeightsTag(msgspec.Struct, array_like=True, frozen=True):
     version: str
 
 
+class Filled(msgspec.Struct, array_like=True):
+    hold_id: int
+    weights_id: str  # That its state stems from.
+
+
 class Request(msgspec.Struct, kw_only=True):
     """A sequence to run. It has been checked, and fits in the cache."""
 
@@ -40,6 +45,8 @@ class Request(msgspec.Struct, kw_only=True):
     group: int = 0  # The attention group of its replica that runs it.
     # For a transfer, its pages are held: once they are computed, or empty, to be filled from outside.
     hold: Literal["computed", "empty"] | None = None
+    # A hold with its prefix. That ends only as it joins the queue, at the front, so that no other evicts the pages.
+    filled: Filled | None = None
 
 
 class LogprobRun(msgspec.Struct, array_like=True):

@@ -17,7 +17,7 @@ POLICIES: dict[str, Callable[[Sequence, Cache], float]] = {
 
 
 class WaitingQueue:
-    """By priority; then preempted sequences before new ones; then by policy; then by id, which grows with arrival."""
+    """By priority; then preempted and prefilled sequences; then by policy; then by id, which grows with arrival."""
 
     def __init__(self, policy: str, cache: Cache) -> None:
         self._rank = POLICIES[policy]
@@ -32,7 +32,8 @@ class WaitingQueue:
         return iter(self._sequences.values())
 
     def push(self, sequence: Sequence) -> None:
-        rank = float("-inf") if sequence.preemptions else self._rank(sequence, self._cache)
+        has_begun = sequence.preemptions or sequence.request.filled
+        rank = float("-inf") if has_begun else self._rank(sequence, self._cache)
         heapq.heappush(self._order, (-sequence.priority, rank, sequence.id))
         self._sequences[sequence.id] = sequence
 

@@ -66,6 +66,8 @@ class Scheduler:
         return not (self._running or self._in_flight) and (not self._waiting or self._waiting.first() is self._blocked)
 
     def submit(self, request: Request, matcher: Matcher | None = None) -> None:
+        if request.filled:
+            self.end_hold(request.filled.hold_id, request.filled.weights_id)
         sequence = Sequence(request, matcher)
         if sequence.reported_rows and request.routes_weights_id != self.weights_id:
             sequence.make_private()
@@ -103,7 +105,7 @@ class Scheduler:
         is_changed, self.weights_id, self._blocked = weights_id != self.weights_id, weights_id, None
         self._cache.flush()
         for sequence in [*self._running.values(), *self.holds.values(), *(s for s in self._waiting if s.reported_rows)]:
-            if is_changed:
+            if is_changed or sequence.request.hold == "empty":
                 sequence.make_private()
 
     def take_output(self) -> Output:

@@ -29,7 +29,6 @@ class EndHold(msgspec.Struct, tag=True):
 
     sequence_id: int
     group: int
-    filled_by_weights: str | None
 
 
 class Flush(msgspec.Struct, tag=True):

@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.simulated_executor import MODELS, POISON, fingerprints, routes, undisturbed
 from tests.worker.scheduling import harness as plain
+from trunkline.worker.scheduling.messages import Filled
 
 
 class Harness(plain.Harness):
@@ -93,6 +94,25 @@ def test_pages_that_are_unfilled_or_of_other_weights_are_freed(weights_id):
     transfer(Harness("everything"), receiver, prefix_of(receiver, prompt), weights_id)
     assert all(pool.free == pool.total for pool in receiver.pools.values())
     assert receiver.run(prompt, 4).cached_tokens == 0
+
+
+def test_a_flush_forgets_pages_that_are_being_filled():
+    receiver = Harness()
+    hold = receiver.submit(prompt_of(96), 0, hold="empty")
+    held(receiver, hold)
+    receiver.scheduler.forget_prefixes("")
+    assert receiver.run(prompt_of(100), 4, filled=Filled(hold.request.id, "")).cached_tokens == 0
+
+
+def test_an_earlier_transfer_that_waits_for_room_does_not_evict_a_filled_prefix():
+    sender, receiver, prompt = Harness(), Harness(max_total_tokens=256), prompt_of(201)
+    empty = receiver.submit(prompt[:200], 0, hold="empty")
+    held(receiver, empty)
+    rival = receiver.submit(prompt_of(200, 1), 0, hold="empty")
+    copy_state(sender, held(sender, sender.submit(prompt[:200], 0, hold="computed")), receiver, empty.held)
+    log = receiver.submit(prompt, 4, filled=Filled(empty.request.id, ""))
+    held(receiver, rival)
+    assert log.finish and log.cached_tokens == 200
 
 
 def test_a_prefix_computed_across_a_change_of_weights_says_so():

@@ -116,8 +116,8 @@ class Engine:
                         group.abort(sequence_id)
                 if abort or self._steward.forbids_steps:
                     self._report()
-            case EndHold(sequence_id, index, filled_by_weights):
-                self._groups[index].scheduler.end_hold(sequence_id, filled_by_weights)
+            case EndHold(sequence_id, index):
+                self._groups[index].scheduler.end_hold(sequence_id)
                 self._report()
             case Task():
                 self._steward.take(command)

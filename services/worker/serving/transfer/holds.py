@@ -18,7 +18,7 @@ class Hold:
         """`ranks` are all of its replica's."""
         self.request = request
         self.cached_tokens = 0
-        self.filled_by_weights: str | None = None  # If set when it ends, its pages join the prefix cache.
+        self.is_handed_on = False  # To the requests that it was filled for, which end it.
         self._is_revoked = False
         self.granted: asyncio.Future[Held | str] = asyncio.get_running_loop().create_future()  # Or why it was not.
         self._ranks = ranks
@@ -52,7 +52,7 @@ class Hold:
 
     def end(self) -> None:
         """The pages stay held for as long as a rank may touch them."""
-        notice = EndHold(self.request.id, self.request.group, None if self._is_revoked else self.filled_by_weights)
+        notice = EndHold(self.request.id, self.request.group)
         if self._moves and not self._moves.done():
             self._moves.add_done_callback(lambda _: self._ranks[0].send(notice))
         else:
@@ -103,7 +103,8 @@ class Holds:
         try:
             yield hold
         finally:
-            hold.end()
+            if not hold.is_handed_on:
+                hold.end()
 
     async def revoke(self) -> None:
         """Once it returns, no rank touches the pages that are held now."""

@@ -18,7 +18,7 @@ from trunkline.common.rpc.transfer_pb2 import Piece, PieceRequest, Prefix, PullI
 from trunkline.common.rpc.transfer_pb2_grpc import TransferStub
 from trunkline.common.token_ids import ID_BYTES
 from trunkline.worker.execution.parcels import Place
-from trunkline.worker.scheduling.messages import Request, Update
+from trunkline.worker.scheduling.messages import Filled, Request, Update
 from trunkline.worker.scheduling.sequence import Sequence
 from trunkline.worker.serving.protocol import Work
 from trunkline.worker.serving.transfer.holds import Hold
@@ -69,7 +69,7 @@ class Receiver:
                 id=next(dispatcher.ids),
                 packed_ids=key.packed_ids,
                 prompt_length=end,
-                max_new_tokens=0,
+                max_new_tokens=request.max_new_tokens,  # For its place in the queue.
                 cache_salt=request.cache_salt,
                 priority=request.priority,
                 group=request.group,
@@ -100,13 +100,13 @@ class Receiver:
             update.cached_tokens = min(update.cached_tokens, cached)
 
     async def _run(self, pull: _Pull, prefix: Request, partner: worker_pb2.PrefillPartner, request_id: str) -> None:
-        dispatcher, problem = self._dispatcher, ""
+        settings, problem = self._dispatcher.node.settings, ""
         try:
-            async with open_channel(partner.address, dispatcher.node.settings) as channel:
-                async with asyncio.timeout(dispatcher.node.settings.disaggregation_timeout):
-                    cached = await self._pull(TransferStub(channel).Pull(), prefix, pull.key, partner, request_id)
-                self._cached_tokens[next(iter(pull.waiting))] = cached
-                self._submit(pull)
+            async with (
+                open_channel(partner.address, settings) as channel,
+                asyncio.timeout(settings.disaggregation_timeout),
+            ):
+                await self._pull(TransferStub(channel).Pull(), pull, prefix, partner, request_id)
         except TimeoutError:
             problem = "the --disaggregation-timeout has passed"
         except grpc.aio.AioRpcError as error:
@@ -118,21 +118,21 @@ class Receiver:
             problem = type(error).__name__
         if problem:
             logger.warning("Request %r is prefilled here, not by %r: %s", request_id, partner.worker_id, problem)
-            dispatcher.tally.state.failed += 1
+            self._dispatcher.tally.state.failed += 1
             self._submit(pull)
 
-    def _submit(self, pull: _Pull) -> None:
+    def _submit(self, pull: _Pull, filled: Filled | None = None) -> None:
         if self._pulls.get(pull.key) is pull:
             del self._pulls[pull.key]
-            for sequence_id in pull.waiting:
-                del self._kept_back[sequence_id]
+            for request in pull.waiting.values():
+                del self._kept_back[request.id]
+                request.filled = filled
             self._dispatcher.node.leaders[pull.key.replica].send(Work(list(pull.waiting.values())))
 
     async def _pull(
-        self, call: Any, request: Request, key: _Key, partner: worker_pb2.PrefillPartner, request_id: str
-    ) -> int:
-        """Returns the longer of the two workers' hits."""
-        dispatcher, tally = self._dispatcher, self._dispatcher.tally
+        self, call: Any, pull: _Pull, request: Request, partner: worker_pb2.PrefillPartner, request_id: str
+    ) -> None:
+        dispatcher, tally, key = self._dispatcher, self._dispatcher.tally, pull.key
         weights = dispatcher.weights[key.replica]
         prefix = Prefix(
             worker_id=partner.worker_id,
@@ -156,9 +156,10 @@ class Receiver:
                     size = await _fill(call, hold, self._catalog.routes(sender, hold.unfilled_pages(held)))
                 if not computed.weights_id == held.weights_id == dispatcher.weights[key.replica].id:
                     raise TransferError("the weights changed meanwhile")
-                hold.filled_by_weights = computed.weights_id
                 tally.count_arrival(request.prompt_length - held.start, size, time.monotonic() - began)
-        return max(held.start, computed.cached_tokens)
+            self._cached_tokens[next(iter(pull.waiting))] = max(held.start, computed.cached_tokens)
+            hold.is_handed_on = True
+            self._submit(pull, Filled(request.id, computed.weights_id))
 
 
 async def _fill(call: Any, hold: Hold, routes: list[Route]) -> int:

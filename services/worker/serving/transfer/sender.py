@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import logging
 from collections.abc import AsyncIterator, Iterator
 from typing import TYPE_CHECKING, Any
@@ -39,9 +38,9 @@ class Sender(transfer_pb2_grpc.TransferServicer):
     def __init__(self, dispatcher: "Dispatcher") -> None:
         self._dispatcher = dispatcher
         self._catalog = dispatcher.holds.catalog
-        self._free_slots: asyncio.Queue[range] = asyncio.Queue()
+        self._free_slots: asyncio.Queue[list[int]] = asyncio.Queue()
         for first in range(0, NIXL_SLOTS, PIECES_IN_FLIGHT):
-            self._free_slots.put_nowait(range(first, first + PIECES_IN_FLIGHT))
+            self._free_slots.put_nowait([*range(first, first + PIECES_IN_FLIGHT)])
 
     async def Pull(self, inputs: AsyncIterator[PullInput], context: Context) -> None:
         try:
@@ -66,10 +65,19 @@ class Sender(transfer_pb2_grpc.TransferServicer):
                 raise TransferError("its weights changed halfway through the prompt")
             await context.write(PullOutput(computed=Computed(cached_tokens=hold.cached_tokens, weights_id=weights_id)))
             with dispatcher.tally.during("moving"):
-                async with self._slots(sends_nixl) as slots:
-                    turns = itertools.cycle(slots or [None])
-                    async for message in inputs:
-                        await context.write(PullOutput(piece=await self._piece(hold, message.piece, next(turns))))
+                await self._send_pieces(hold, inputs, context, sends_nixl)
+
+    async def _send_pieces(self, hold: Hold, inputs: AsyncIterator[PullInput], context: Context, by_nixl: bool) -> None:
+        slots: list[int] = []
+        try:
+            async for message in inputs:
+                if by_nixl:  # Only now, since a caller that waits for room must keep no other from making it.
+                    slots = slots[1:] + slots[:1] or await self._free_slots.get()
+                piece = await self._piece(hold, message.piece, slots[0] if slots else None)
+                await context.write(PullOutput(piece=piece))
+        finally:
+            if slots:
+                self._free_slots.put_nowait(slots)
 
     def _checked(self, prefix: Prefix) -> Request:
         if prefix.worker_id != self._dispatcher.worker_id:
@@ -110,14 +118,3 @@ class Sender(transfer_pb2_grpc.TransferServicer):
         if isinstance(parcel, Place):
             return Piece(place=NixlPlace(agent_metadata=parcel.agent_metadata, address=parcel.address, gpu=parcel.gpu))
         return Piece(values=parcel)
-
-    @contextlib.asynccontextmanager
-    async def _slots(self, are_needed: bool) -> AsyncIterator[range | None]:
-        if not are_needed:
-            yield None
-            return
-        slots = await self._free_slots.get()
-        try:
-            yield slots
-        finally:
-            self._free_slots.put_nowait(slots)
