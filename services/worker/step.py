@@ -13,6 +13,8 @@ import numpy as np
 
 STEPS_IN_FLIGHT = 2
 
+Drafts = dict[int, list[int]]  # By slot.
+
 
 class SamplingSettings(msgspec.Struct, frozen=True, kw_only=True):
     """The fields of `Sampling` in worker.proto that decide a draw."""
@@ -100,6 +102,8 @@ class TokenMasks(msgspec.Struct):
 
     slots: list[int]
     words: bytes  # int32 [slots, ceil(vocabulary / 32)]. No row is empty.
+    # For the draws after one draft, two drafts, ... A constrained slot that is left out has that draft rejected.
+    after_drafts: list["TokenMasks"] = []
 
 
 @dataclass

@@ -12,10 +12,10 @@ NARROW = {"logit_bias": {"68": 12, "69": 11}, "max_new_tokens": 60, "ignore_eos"
 DETAILS = {"return_logprob": True, "top_logprobs_num": 2, "return_routed_experts": True}
 
 
-@pytest.fixture(scope="module")
-def drafting(tmp_path_factory):
+@pytest.fixture(scope="module", params=["", pytest.param("--tp 2 --attn-dp-size 2 --ep 2", marks=pytest.mark.slow)])
+def drafting(request, tmp_path_factory):
     folder = write_checkpoint(tmp_path_factory.mktemp("model"), "qwen3_moe")
-    with serving(folder, *FLAGS.split(), *DRAFTING.split()) as server:
+    with serving(folder, *FLAGS.split(), *DRAFTING.split(), *request.param.split()) as server:
         yield server
 
 
@@ -36,7 +36,7 @@ def test_a_batch_of_every_kind_of_request_gets_the_same_answers(server, drafting
         {"frequency_penalty": 0.1, "top_p": 0.9},
         {"stop": [stop]},
         {"logit_bias": {"68": 12, "69": 9}, "ignore_eos": False, "stop_token_ids": [69], "min_new_tokens": 18},
-        {"regex": "(AB){9}C", "ignore_eos": False},
+        {"regex": "(AB){9}C(AAB|ABB){6}", "ignore_eos": False},
         *({"max_new_tokens": count} for count in (1, 2, 7, 150)),
     ]
     body = {"text": ["ab"] * len(kinds), "sampling_params": [NARROW | kind for kind in kinds], **DETAILS}
@@ -44,8 +44,8 @@ def test_a_batch_of_every_kind_of_request_gets_the_same_answers(server, drafting
     for got, wanted in zip(answers, server.generate(**body), strict=True):
         assert_same(got, wanted)
         assert "spec_verify_ct" not in wanted["meta_info"]
-    assert 0 < answers[0]["meta_info"]["spec_accept_rate"] < 1
-    assert any(answer["meta_info"]["num_retractions"] for answer in answers)
+    assert all(0 < answers[kind]["meta_info"]["spec_accept_rate"] < 1 for kind in (0, 5))
+    assert any(answer["meta_info"]["num_retractions"] or "dp_rank" in answer["meta_info"] for answer in answers)
     eventually(drafting.is_idle)
 
 

@@ -8,6 +8,7 @@ written for rejected drafts lie ahead of the sequence, where nothing reads them 
 import dataclasses
 import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -28,7 +29,9 @@ from trunkline.worker.layers.builder import Limits
 from trunkline.worker.layout import Seat
 from trunkline.worker.models.decoder import Decoder
 from trunkline.worker.parallel.communicator import Communicator
-from trunkline.worker.step import StepPlan, TokenMasks
+from trunkline.worker.step import Drafts, StepPlan, TokenMasks
+
+_NEVER_DRAWN = -2
 
 
 class _Graphs(NamedTuple):
@@ -65,6 +68,7 @@ class DraftingRunner(Runner):
         self._wanted_written: list[tuple[int, int]] = []
         self._drafting_graphs: dict[int, _Graphs] = {}
         self._drafting: _Unaccepted | None = None
+        self._masks: TokenMasks | None = None
         self._scores: list[PendingScores] = []
 
     def forward(self, plans: list[StepPlan]) -> None:
@@ -82,6 +86,15 @@ class DraftingRunner(Runner):
             graphs.verify.replay(graphs.batch)
         self._drafting = _Unaccepted(plan, graphs.batch if graphs else self._verify(size, plan.indexer_tokens), graphs)
 
+    def drafts(self) -> Drafts:
+        if not self._drafting:
+            return {}
+        batch, drafts = self._drafting.batch, defaultdict(list)
+        rows = torch.stack([batch.slots, batch.token_ids], dim=1)[batch.decodes // (1 + batch.drafts) :]
+        for slot, token in rows.tolist():
+            drafts[slot].append(token)
+        return {slot: tokens for slot, tokens in drafts.items() if slot != self._padding_slot}
+
     def sample(self, masks: TokenMasks | None, failure: Tensor | None) -> PendingStep:
         if not self._drafting:
             pending = super().sample(masks, failure)
@@ -90,7 +103,7 @@ class DraftingRunner(Runner):
         plan, batch, graphs = self._drafting
         if masks:
             self._sampler.write_masks(masks)
-        self._scores = []
+        self._masks, self._scores = masks, []
         if graphs:
             graphs.accept.replay(batch)
         fates = graphs.fates if graphs else self._accept(batch, lambda work: work(batch))
@@ -156,7 +169,7 @@ class DraftingRunner(Runner):
                 stands[number] &= stands[number - 1] & (drawn[number - 1] == batch.token_ids.view(-1, size)[number])
             slots = tried.slots[number].masked_fill(~stands[number], padding)
             self._sampler(logits, slots, tried.positions[number], drawn[number])
-            on_host(functools.partial(self._score_round, number * size))  # Before the next draw changes the penalties.
+            on_host(functools.partial(self._end_round, number, size))
         kept = tried.only(stands, padding)
         while batch.commits:
             batch.commits.pop()(kept.slots[1:])
@@ -166,9 +179,19 @@ class DraftingRunner(Runner):
         self._drafter.observe(known, drawn.flatten().clamp(min=0), rows, latest)
         return torch.stack([tried.slots != padding, stands])
 
-    def _score_round(self, first_row: int, _: Batch) -> None:
+    def _end_round(self, number: int, size: int, batch: Batch) -> None:
+        """Scores its draws while their penalties and masks are in place, and sets the next round's masks."""
         assert self._drafting
-        self._scores += self._score_samples(self._drafting.plan.decode_slots, first_row)
+        slots = self._drafting.plan.decode_slots
+        self._scores += self._score_samples(slots, number * size)
+        if not self._masks or number == batch.drafts:
+            return
+        refused = set(self._masks.slots)
+        for masks in self._masks.after_drafts[number : number + 1]:
+            self._sampler.write_masks(masks)
+            refused -= set(masks.slots)
+        rows = [(number + 1) * size + index for index, slot in enumerate(slots) if slot in refused]
+        batch.token_ids.index_fill_(0, upload(rows, torch.int64, self._device), _NEVER_DRAWN)
 
     def _observe_plain_step(self) -> None:
         plan, batch = self._step.plan, self._step.batch

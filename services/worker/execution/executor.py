@@ -37,7 +37,7 @@ from trunkline.worker.parallel.communicator import Communicator, Placement
 from trunkline.worker.parallel.group import holds_for_all, is_same_for_all, least_of_all
 from trunkline.worker.parallel.shares import Shares
 from trunkline.worker.state import ROUTED_EXPERTS, PagedState, Pool
-from trunkline.worker.step import ModelFacts, StepPlan, TokenMasks
+from trunkline.worker.step import Drafts, ModelFacts, StepPlan, TokenMasks
 
 log = logging.getLogger(__name__)
 
@@ -138,6 +138,10 @@ class Executor:
     def forward(self, plans: list[StepPlan]) -> None:
         """Queues a step up to its logits. It takes a plan for each attention group, and at least one has tokens."""
         self._runner.forward(plans)
+
+    def drafts(self) -> Drafts:
+        """Those of the step that `forward` queued. It waits for the device."""
+        return self._runner.drafts() if isinstance(self._runner, DraftingRunner) else {}
 
     def sample(self, masks: TokenMasks | None = None) -> PendingStep:
         """Queues the rest of the step, for this rank's attention group."""

@@ -21,6 +21,9 @@ class Matcher:
         """Why the sequence cannot go on."""
         return f"the grammar cannot be followed: {reason(self.parser)}" if self.parser.is_error() else None
 
+    def fork(self) -> "Matcher":
+        return Matcher(self.parser.deep_copy(), self._tokens_before_stop, self._stop_token_ids)
+
     def advance(self, token_id: int) -> None:
         """Takes the next output token. A failure shows at the next mask."""
         self._tokens_before_stop -= 1

@@ -226,8 +226,7 @@ class Scheduler:
         """Prompts come first, and nobody is preempted for a draft."""
         if self._prefilling or self._waiting.first() not in (None, self._blocked) or len(decodes) > self._most_drafting:
             return None
-        # A grammar's mask follows from the token before, which for a draft only the device knows.
-        counts = [0 if s.matcher else min(drafts, self._cache.draft_end(s) - s.planned - 1) for s in decodes]
+        counts = [min(drafts, self._cache.draft_end(sequence) - sequence.planned - 1) for sequence in decodes]
         work = [(sequence, sequence.planned + 1 + count) for sequence, count in zip(decodes, counts, strict=True)]
         if not (any(counts) and self._cache.has_room(work)):
             return None

@@ -146,7 +146,8 @@ class Engine:
         self._team.forward([plan or StepPlan() for plan in plans], is_masked=any(draws))
         if any(draws):
             self._retire_all()  # Masks follow from the tokens before. The device has this forward pass to go on with.
-            self._team.sample([group.masks(sequences) for group, sequences in zip(groups, draws, strict=True)])
+            drafts = self._team.drafts() if any(plan and plan.drafts for plan in plans) else [{}] * len(groups)
+            self._team.sample([*map(Group.masks, groups, draws, drafts)])
         self._in_flight.append(plans)
         self._profile_steps += 1
         if profile and profile.num_steps and self._profile_steps == profile.skip_steps + profile.num_steps:

@@ -8,7 +8,17 @@ from trunkline.worker.layout import Seat
 from trunkline.worker.serving.protocol import Beat, Command, StartProfile, StopProfile, beat_seconds
 from trunkline.worker.serving.rank.chore_thread import ChoreThread
 from trunkline.worker.serving.rank.link import Link
-from trunkline.worker.serving.rank.orders import Answer, AskOutcome, BeginChore, Forward, Order, Retire, Sample, Tick
+from trunkline.worker.serving.rank.orders import (
+    Answer,
+    AskOutcome,
+    BeginChore,
+    Forward,
+    Order,
+    Retire,
+    Sample,
+    ShowDrafts,
+    Tick,
+)
 from trunkline.worker.serving.rank.recorder import Recorder
 
 if TYPE_CHECKING:
@@ -40,6 +50,8 @@ class Follower:
                 self._executor.forward(plans)
                 if not is_masked:
                     self._in_flight.append(self._executor.sample(None))
+            case ShowDrafts() if self._speaks_for_group:
+                self._leader.send(Answer(drafts=self._executor.drafts()))
             case Sample(masks):
                 self._in_flight.append(self._executor.sample(masks))
             case Retire():

@@ -1,6 +1,8 @@
 """One attention group's sequences: their scheduler, and the grammars that hold some of them back."""
 
+import itertools
 from array import array
+from collections.abc import Iterator
 from concurrent.futures import Future
 
 import numpy as np
@@ -14,7 +16,7 @@ from trunkline.worker.scheduling.scheduler import Scheduler
 from trunkline.worker.scheduling.sequence import Sequence
 from trunkline.worker.serving.protocol import GroupReport
 from trunkline.worker.serving.rank.meter import Meter
-from trunkline.worker.step import StepPlan, StepResult, TokenMasks
+from trunkline.worker.step import Drafts, StepPlan, StepResult, TokenMasks
 
 
 class Group:
@@ -55,7 +57,7 @@ class Group:
                 self._enqueue(request, matcher.result())
         return has_refused
 
-    def masks(self, draws: list[Sequence]) -> TokenMasks | None:
+    def masks(self, draws: list[Sequence], drafts: Drafts) -> TokenMasks | None:
         """Every earlier step must have retired."""
         if not draws:
             return None
@@ -63,7 +65,22 @@ class Group:
         words = np.empty((len(draws), self._mask_words), np.int32)
         for row in self._grammars.fill(words, [(matcher, row) for row, matcher in enumerate(matchers)]):
             self.scheduler.abort(draws[row].id, str(matchers[row].error), 400)
-        return TokenMasks([sequence.slot for sequence in draws], words.tobytes())
+        slots = [sequence.slot for sequence in draws]
+        forks = {slot: matcher.fork() for slot, matcher in zip(slots, matchers, strict=True) if drafts.get(slot)}
+        return TokenMasks(slots, words.tobytes(), [*self._masks_after(drafts, forks)])
+
+    def _masks_after(self, drafts: Drafts, forks: dict[int, Matcher]) -> Iterator[TokenMasks]:
+        """Follows the drafts on copies of the matchers, each until its grammar refuses one."""
+        for number in itertools.count():
+            forks = {slot: fork for slot, fork in forks.items() if number < len(drafts[slot])}
+            for slot, fork in forks.items():
+                fork.advance(drafts[slot][number])
+            words = np.empty((len(forks), self._mask_words), np.int32)
+            failed = self._grammars.fill(words, [(fork, row) for row, fork in enumerate(forks.values())])
+            forks = {slot: fork for row, (slot, fork) in enumerate(forks.items()) if row not in failed}
+            if not forks:
+                return
+            yield TokenMasks([*forks], np.delete(words, failed, axis=0).tobytes())
 
     def retire(self, plan: StepPlan, result: StepResult) -> None:
         self.scheduler.retire(result)

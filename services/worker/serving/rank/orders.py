@@ -6,7 +6,7 @@ import msgspec
 
 from trunkline.worker.serving.chores import Chore, Outcome
 from trunkline.worker.serving.protocol import StartProfile, StopProfile
-from trunkline.worker.step import StepPlan, StepResult, TokenMasks
+from trunkline.worker.step import Drafts, StepPlan, StepResult, TokenMasks
 
 
 class Hello(msgspec.Struct, tag=True):
@@ -23,6 +23,10 @@ class Welcome(msgspec.Struct, tag=True):
 class Forward(msgspec.Struct, tag=True):
     plans: list[StepPlan]  # By attention group.
     is_masked: bool  # A `Sample` will follow. Otherwise the step samples at once.
+
+
+class ShowDrafts(msgspec.Struct, tag=True):
+    """Before `Sample`. The first rank of each attention group answers."""
 
 
 class Sample(msgspec.Struct, tag=True):
@@ -46,12 +50,13 @@ class AskOutcome(msgspec.Struct, tag=True):
 
 
 class Answer(msgspec.Struct, tag=True):
-    """To `Retire`, `Tick`, `AskOutcome` and `StopProfile`."""
+    """To `Retire`, `ShowDrafts`, `Tick`, `AskOutcome` and `StopProfile`."""
 
     result: StepResult | None = None
+    drafts: Drafts = {}
     problem: str = ""
     outcome: Outcome | None = None
 
 
-Order = Welcome | Forward | Sample | Retire | Tick | StartProfile | StopProfile | BeginChore | AskOutcome
+Order = Welcome | Forward | ShowDrafts | Sample | Retire | Tick | StartProfile | StopProfile | BeginChore | AskOutcome
 Reply = Hello | Answer

@@ -17,10 +17,11 @@ from trunkline.worker.serving.rank.orders import (
     Reply,
     Retire,
     Sample,
+    ShowDrafts,
     Tick,
 )
 from trunkline.worker.serving.rank.recorder import Recorder
-from trunkline.worker.step import StepPlan, StepResult, TokenMasks
+from trunkline.worker.step import Drafts, StepPlan, StepResult, TokenMasks
 
 if TYPE_CHECKING:
     from trunkline.worker.execution.executor import Executor
@@ -32,6 +33,7 @@ class Team:
         self._executor = executor
         self._followers = followers
         self._group_size = (1 + len(followers)) // executor.settings.attn_dp_size
+        self._speakers = followers[self._group_size - 1 :: self._group_size]  # For the other groups.
         self._recorder = Recorder(0)
         self._chores = ChoreThread(executor, 0)
         self._in_flight: deque[PendingStep] = deque()
@@ -42,6 +44,11 @@ class Team:
         self._executor.forward(plans)
         if not is_masked:
             self._in_flight.append(self._executor.sample(None))
+
+    def drafts(self) -> list[Drafts]:
+        """Of the step that waits for its masks."""
+        self._order(ShowDrafts())
+        return [self._executor.drafts(), *(answer.drafts for answer in _answers(self._speakers))]
 
     def sample(self, masks: list[TokenMasks | None]) -> None:
         for rank, follower in enumerate(self._followers, 1):
@@ -54,7 +61,7 @@ class Team:
     def retire(self) -> list[StepResult]:
         self._order(Retire())
         own = self._in_flight.popleft().result()
-        answers = _answers(self._followers[self._group_size - 1 :: self._group_size])
+        answers = _answers(self._speakers)
         return [own, *(answer.result for answer in answers if answer.result)]
 
     def tick(self) -> None:
