@@ -1,5 +1,6 @@
 """What is done before a service starts, so that a mistake shows at once."""
 
+import json
 import socket
 from pathlib import Path
 
@@ -15,11 +16,22 @@ def reachable_host(settings: Settings) -> str:
 
 
 def refuse_unsupported(settings: Settings) -> None:
-    if settings.enable_deterministic_inference:
-        raise StartupError(
-            "--enable-deterministic-inference cannot be promised: no kernels here give the same bits whatever the "
-            "batch. Without it, a seed still fixes the draws, and logprobs differ only by rounding"
-        )
+    if not settings.enable_deterministic_inference:
+        return
+    backends = ("attention_backend", "moe_runner_backend", "fp8_gemm_backend")
+    obstacles = {
+        "more than one rank in a replica (--tp-size), whose sums have no fixed order": settings.tp_size > 1,
+        "--speculative-algorithm": settings.drafts,
+        "--disaggregation-mode": settings.moves_state,
+        "--kernels: it has kernels of its own": json.loads(settings.kernels),
+        **{
+            f"--{name.replace('_', '-')}: it has kernels of its own": getattr(settings, name) != "auto"
+            for name in backends
+        },
+    }
+    for obstacle, is_present in obstacles.items():
+        if is_present:
+            raise StartupError(f"--enable-deterministic-inference cannot be promised with {obstacle}")
 
 
 def check_port(settings: Settings) -> None:

@@ -5,10 +5,11 @@ import math
 import torch
 from torch import Tensor
 
+from trunkline.worker.execution.order_free import summable
 from trunkline.worker.kernels.ops.sampling import IS_STOP, ONE_USE, SCORE_LIMIT, Integers, Reals, SamplingTables
 
 
-def drawn_from(logits: Tensor, slots: Tensor, tokens: Tensor, tables: SamplingTables) -> Tensor:
+def drawn_from(logits: Tensor, slots: Tensor, tokens: Tensor, tables: SamplingTables, deterministic: bool) -> Tensor:
     """Logits whose softmax gave each slot's latest token. It follows `Sample`, and never waits for the device."""
     reals = dict(zip(Reals._fields, tables.reals[slots].split(1, dim=1), strict=True))
     integers = dict(zip(Integers._fields, tables.integers[slots].split(1, dim=1), strict=True))
@@ -24,7 +25,7 @@ def drawn_from(logits: Tensor, slots: Tensor, tokens: Tensor, tables: SamplingTa
     is_greedy = reals["temperature"] == 0
     temperature = reals["temperature"].masked_fill(is_greedy, 1)
     gaps = scores.amax(1, keepdim=True) - scores
-    widest = _widest_gaps(gaps, temperature, integers["top_k"].long(), reals["top_p"], reals["min_p"])
+    widest = _widest_gaps(gaps, temperature, integers["top_k"].long(), reals["top_p"], reals["min_p"], deterministic)
     # A kernel may round the other way at the edge. What it drew was inside.
     is_kept = torch.where(is_greedy, ids == drawn, gaps <= widest.maximum(gaps.gather(1, drawn)))
     return torch.where(is_kept, -gaps / temperature, -math.inf)
@@ -38,9 +39,12 @@ def _adjusted(scores: Tensor, marks: Tensor, reals: dict[str, Tensor], bans_stop
     return scores.clamp(-SCORE_LIMIT, SCORE_LIMIT).masked_fill(bans_stops & ((marks & IS_STOP) != 0), -2 * SCORE_LIMIT)
 
 
-def _widest_gaps(gaps: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
+def _widest_gaps(
+    gaps: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor, deterministic: bool
+) -> Tensor:
     ordered, vocabulary = gaps.sort(1).values, gaps.shape[1]
     by_count = ordered.gather(1, (top_k - 1) % vocabulary)  # 0 is off, and so takes the last.
-    mass = torch.exp(-ordered.double() / temperature).masked_fill(ordered > by_count, 0).cumsum(1)
+    mass = torch.exp(-ordered.double() / temperature).masked_fill(ordered > by_count, 0)
+    mass = (summable(mass) if deterministic else mass).cumsum(1)
     by_mass = ordered.gather(1, (mass < top_p * mass[:, -1:]).sum(1, keepdim=True).clamp(max=vocabulary - 1))
     return by_count.minimum(by_mass.masked_fill(top_p >= 1, math.inf)).minimum(-min_p.log() * temperature)

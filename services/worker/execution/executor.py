@@ -16,6 +16,7 @@ from trunkline.worker.checkpoints.quantization import read_quantization
 from trunkline.worker.checkpoints.weights import Weights
 from trunkline.worker.execution import memory
 from trunkline.worker.execution.cache import DeviceCache
+from trunkline.worker.execution.determinism import Rehearsal, require_covered
 from trunkline.worker.execution.drafting_runner import DraftingRunner
 from trunkline.worker.execution.graphs import bucket_sizes
 from trunkline.worker.execution.memory_saver import CACHE, WEIGHTS, MemorySaver
@@ -27,6 +28,7 @@ from trunkline.worker.execution.runner import Runner
 from trunkline.worker.execution.sampler import Sampler
 from trunkline.worker.execution.warmup import practice_decode, practice_step
 from trunkline.worker.kernels.check import trial_sizes
+from trunkline.worker.kernels.invariance import InvariantTable
 from trunkline.worker.kernels.ops.sampling import Sample
 from trunkline.worker.kernels.table import CrashGuard, KernelTable
 from trunkline.worker.layers.builder import Builder
@@ -37,7 +39,7 @@ from trunkline.worker.parallel.communicator import Communicator, Placement
 from trunkline.worker.parallel.group import holds_for_all, is_same_for_all, least_of_all
 from trunkline.worker.parallel.shares import Shares
 from trunkline.worker.state import ROUTED_EXPERTS, PagedState, Pool
-from trunkline.worker.step import Drafts, ModelFacts, StepPlan, TokenMasks
+from trunkline.worker.step import Drafts, ModelFacts, StepPlan, StepResult, TokenMasks
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +63,11 @@ class Executor:
         resolved = f"--device {settings.device}, --dtype {settings.dtype}, chunks of {settings.chunked_prefill_size}"
         if not is_same_for_all(f"{resolved} {limits}"):
             raise StartupError(f"The nodes' machines lead to different defaults; here: {resolved}. Give those flags")
-        self._kernels = KernelTable(requested_kernels(settings), guard or CrashGuard())
+        if limits.deterministic:
+            require_covered(config, quantization)
+            self._kernels: KernelTable = InvariantTable(guard or CrashGuard())
+        else:
+            self._kernels = KernelTable(requested_kernels(settings), guard or CrashGuard())
         self._communicator = Communicator(seat, device)
         self.packer = Packer(settings, device) if settings.moves_state else None
         stored, dtype = None if dummy else list_tensors(folder), getattr(torch, settings.dtype)
@@ -133,6 +139,9 @@ class Executor:
             self._practise(practice_decode(plan))
         if self._device.type == "cuda":
             self._capture_graphs()
+        if limits.deterministic:
+            Rehearsal(self._practise, limits, pools[0], self.facts.vocab_size, self._device).verify()
+            self.cache.clear()
         log.info("Warmed up in %.1f s", time.monotonic() - started)
 
     def forward(self, plans: list[StepPlan]) -> None:
@@ -154,9 +163,9 @@ class Executor:
         parts = self._model, self._sampler, self._routes, cache, self._limits, self._seat
         return DraftingRunner(*parts, self._communicator) if self._limits.drafts else Runner(*parts)
 
-    def _practise(self, plan: StepPlan) -> None:
+    def _practise(self, plan: StepPlan) -> StepResult:
         self.forward([plan] * self._seat.layout.attn_dp)
-        self.sample().result()
+        return self.sample().result()
 
     def _largest_step_bytes(self) -> int:
         torch.cuda.reset_peak_memory_stats()

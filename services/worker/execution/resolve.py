@@ -91,6 +91,7 @@ def resolve(settings: Settings, config: Config, device: torch.device, layout: La
         drafts=settings.drafts,
         drafting_sequences=drafting,
         needs_draft_head=resolved.speculative_algorithm not in (None, NGRAM),
+        deterministic=settings.enable_deterministic_inference,
     )
 
 

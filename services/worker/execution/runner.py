@@ -63,7 +63,7 @@ class Runner:
         self._device = device = sampler.next_input.device
         self._model, self._sampler, self._routes, self._seat = model, sampler, routes, seat
         self._padding_slot, self._groups = limits.sequences, seat.layout.attn_dp
-        self._cache = cache
+        self._cache, self._deterministic = cache, limits.deterministic
         self._inputs = StepInputs(limits.step_tokens, self._padding_slot, sampler.next_input)
         self._logits = torch.empty(limits.logit_rows, model.vocabulary.size, device=device)
         self._tokens = torch.zeros(limits.decode_tokens, dtype=torch.int32, device=device)
@@ -181,8 +181,8 @@ class Runner:
         runs = [Run(slots[row], 1, self._logprobs[slots[row]]) for row in rows]
         logits, tokens = self._logits[index], self._tokens[index]
         if as_sampled := {row: run.slot for row, run in enumerate(runs) if run.settings.as_sampled}:
-            self._sampler.rescore(logits, tokens, as_sampled)
-        return [PendingScores(logits, tokens, runs)]
+            self._sampler.rescore(logits, tokens, as_sampled, self._deterministic)
+        return [PendingScores(logits, tokens, runs, self._deterministic)]
 
     def _score_chunks(self, plan: StepPlan, hidden: Tensor) -> list[PendingScores]:
         """In slices, because a whole chunk's logits would take gigabytes."""
@@ -192,6 +192,7 @@ class Runner:
                 targets = upload(chunk.score_ids[done : done + len(self._logits)], torch.int64, self._device)
                 rows = hidden[first + chunk.score_offset + done :][: len(targets)]
                 logits = self._model.vocabulary.logits(rows, self._logits[: len(targets)])
-                scores.append(PendingScores(logits, targets, [Run(chunk.slot, len(rows), self._logprobs[chunk.slot])]))
+                run = Run(chunk.slot, len(rows), self._logprobs[chunk.slot])
+                scores.append(PendingScores(logits, targets, [run], self._deterministic))
             first += len(chunk.token_ids)
         return scores

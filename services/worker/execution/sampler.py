@@ -53,10 +53,10 @@ class Sampler:
     def __call__(self, logits: Tensor, slots: Tensor, positions: Tensor, out: Tensor) -> None:
         self._op(logits, slots, positions, self._tables, out)
 
-    def rescore(self, logits: Tensor, tokens: Tensor, slots_by_row: dict[int, int]) -> None:
+    def rescore(self, logits: Tensor, tokens: Tensor, slots_by_row: dict[int, int], deterministic: bool) -> None:
         """Turns those rows into the logits that their slots' latest tokens were drawn from."""
         rows, slots = upload([[*slots_by_row], [*slots_by_row.values()]], torch.int64, self._op.device)
-        logits[rows] = drawn_from(logits[rows], slots, tokens[rows], self._tables)
+        logits[rows] = drawn_from(logits[rows], slots, tokens[rows], self._tables, deterministic)
 
     def _write_adjustments(self, admission: Admission) -> None:
         size, settings = self._op.vocabulary, admission.sampling

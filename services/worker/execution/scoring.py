@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trunkline.worker.execution import order_free
 from trunkline.worker.kernels.transfer import download, upload
 from trunkline.worker.step import LogprobSettings, Scores
 
@@ -23,13 +24,14 @@ class Run(NamedTuple):
 class PendingScores:
     """Queues the work on the device. `collect` is valid once the step has ended."""
 
-    def __init__(self, logits: Tensor, targets: Tensor, runs: list[Run]) -> None:
+    def __init__(self, logits: Tensor, targets: Tensor, runs: list[Run], deterministic: bool) -> None:
         self._runs = runs
-        logprobs = logits.log_softmax(-1)
+        logprobs = order_free.log_softmax(logits) if deterministic else logits.log_softmax(-1)
         if any(run.settings.as_sampled for run in runs):
             logprobs.masked_fill_(logprobs.isneginf(), _IMPOSSIBLE)
         vocabulary = logprobs.shape[1]
-        top, top_ids = logprobs.topk(min(max(run.settings.top_count for run in runs), vocabulary))
+        count = min(max(run.settings.top_count for run in runs), vocabulary)
+        top, top_ids = order_free.topk(logprobs, count) if deterministic else logprobs.topk(count)
         row_probes = [run.settings.probe_ids for run in runs for _ in range(run.rows)]
         places = [row * vocabulary + token for row, probes in enumerate(row_probes) for token in probes]
         probed = logprobs.view(-1)[upload(places, torch.int64, logits.device)]

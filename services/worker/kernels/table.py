@@ -81,7 +81,11 @@ def runs_fast_kernels(device: torch.device) -> bool:
 
 
 def fast_kernel(op: OpT, name: str) -> OpT:
-    module, _, kind = _ALL_KERNELS[op.name][name].partition(".")
+    return kernel_at(op, _ALL_KERNELS[op.name][name])
+
+
+def kernel_at(op: OpT, place: str) -> OpT:
+    module, _, kind = place.partition(".")
     fields = {field.name: getattr(op, field.name) for field in dataclasses.fields(op)}
     return cast(OpT, getattr(importlib.import_module(f"trunkline.worker.kernels.fast.{module}"), kind)(**fields))
 
@@ -156,17 +160,24 @@ class KernelTable:
                 return name, outcome
             if requested:
                 raise StartupError(f"The {name} kernel for {op.name} was asked for, but {outcome}")
-            level = logging.INFO if isinstance(outcome, _Refusal) else logging.WARNING
-            if level == logging.WARNING:
-                self._failed.add((op.name, name))
-            log.log(level, "Passing over the %s kernel for %s: %s", name, op.name, outcome)
+            self._pass_over(op, name, outcome)
         return REFERENCE, op
+
+    def _pass_over(self, op: Op, name: str, reason: str) -> None:
+        level = logging.INFO if isinstance(reason, _Refusal) else logging.WARNING
+        if level == logging.WARNING:
+            self._failed.add((op.name, name))
+        log.log(level, "Passing over the %s kernel for %s: %s", name, op.name, reason)
 
     def _try(self, op: Op, name: str) -> Op | str:
         """The kernel, or what is wrong with it."""
         is_for_cpu = name in _CPU_KERNELS.get(op.name, {})
         if is_for_cpu == runs_fast_kernels(op.device):
             return "it runs only on a CPU" if is_for_cpu else "it needs a GPU"
+        return self._check(op, name, _ALL_KERNELS[op.name][name])
+
+    def _check(self, op: Op, name: str, place: str) -> Op | str:
+        is_for_cpu = not runs_fast_kernels(op.device)
         on_any_gpu = dataclasses.replace(op, device=torch.device(op.device.type))
         label = f"{name} for {on_any_gpu!r} up to {self._most_tokens[op]} tokens"
         if label in self._guard.crashed:
@@ -174,12 +185,12 @@ class KernelTable:
         if self._guard.crashed:
             self._guard.announce(label)
         try:
-            kernel, verdicts = fast_kernel(op, name), Verdicts(op.device)
+            kernel, verdicts = kernel_at(op, place), Verdicts(op.device)
             if refusal := kernel.refusal():
                 return _Refusal(refusal)
             # A kernel that has passed still runs once: its compiler or its build may be gone.
             sizes = _CPU_TRIAL_SIZES if is_for_cpu else trial_sizes(self._most_tokens[op])
-            if fault := disagreement(kernel, op, [1] if verdicts.has_passed(label) else sizes):
+            if fault := self._fault(kernel, op, [1] if verdicts.has_passed(label) else sizes):
                 return fault
             verdicts.record_pass(label)
         except torch.OutOfMemoryError:
@@ -190,3 +201,6 @@ class KernelTable:
             log.debug("%s failed", label, exc_info=True)
             return f"it failed with {type(error).__name__}: {' '.join(str(error).split())[:300]}"
         return kernel
+
+    def _fault(self, kernel: Op, op: Op, sizes: list[int]) -> str | None:
+        return disagreement(kernel, op, sizes)

@@ -34,6 +34,7 @@ class Limits:
     drafts: int = 0  # For each sequence in a step.
     drafting_sequences: int = 0
     needs_draft_head: bool = False
+    deterministic: bool = False
 
     @property
     def decode_tokens(self) -> int:

@@ -1,0 +1,28 @@
+"""Sums and rankings over a vocabulary that come out the same in any order.
+
+torch picks the order of a row's sum by the number of rows and by the row's address, and leaves ties to chance.
+"""
+
+import torch
+from torch import Tensor
+
+
+def summable(shares: Tensor) -> Tensor:
+    """Rounds values between 0 and 1, in place, so that float64 holds every sum within a row exactly."""
+    unit = 2.0 ** (shares.shape[1].bit_length() - 53)
+    return shares.div_(unit).round_().mul_(unit)
+
+
+def log_softmax(logits: Tensor) -> Tensor:
+    gaps = logits - logits.amax(1, keepdim=True)
+    return gaps.sub_(summable(gaps.exp()).sum(1, keepdim=True, dtype=torch.float64).log().float())
+
+
+def topk(logprobs: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Of equal values, the lower id comes first."""
+    if not count:
+        return logprobs.topk(0)
+    # No logprob is positive, so the bits of its magnitude sort as it does, backwards.
+    keys = logprobs.abs().view(torch.int32).long().bitwise_left_shift_(32)
+    ids = keys.add_(torch.arange(logprobs.shape[1], device=logprobs.device)).topk(count, largest=False).indices
+    return logprobs.gather(1, ids), ids

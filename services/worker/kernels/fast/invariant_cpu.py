@@ -1,0 +1,55 @@
+"""On a CPU, the ops whose references round a row by its place in the batch.
+
+torch's products sum in an order that depends on the row count. Its `silu`, and its `add` with a factor, have one
+formula for whole vectors and another for the elements left over.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trunkline.worker.kernels.fast.cpu_products import CpuExperts, CpuLinear, _grouped_product
+from trunkline.worker.kernels.ops.attention import PrefillAttention, Span
+from trunkline.worker.kernels.ops.dense import AddNorm, SwiGlu, rms_norm
+from trunkline.worker.kernels.ops.formats import Matrix
+
+
+def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    gate = gate.float()
+    return gate / (1 + (-gate).exp()) * up
+
+
+class InvariantLinear(CpuLinear):
+    def __call__(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        product = _grouped_product(x, matrix.values, torch.tensor([0, len(x)]))
+        out.copy_(product if matrix.bias is None else product + matrix.bias)
+
+
+class InvariantExperts(CpuExperts):
+    def __call__(
+        self, x: Tensor, ids: Tensor, weights: Tensor, first: int, gate_up: Matrix, down: Matrix, out: Tensor
+    ) -> None:
+        sorted_ids, pairs = ids.flatten().long().sort(stable=True)
+        bounds = torch.searchsorted(sorted_ids, torch.arange(first, first + self.held + 1))
+        both = _grouped_product(x[pairs // self.top_k], gate_up.values, bounds)
+        rows = _grouped_product(_swiglu(both[:, 0::2], both[:, 1::2]), down.values, bounds)
+        terms = rows[pairs.argsort()].view(-1, self.top_k, self.hidden) * weights[:, :, None]
+        out.copy_(sum(terms.unbind(1), torch.zeros(())))
+
+
+class InvariantSwiGlu(SwiGlu):
+    def __call__(self, gate_up: Tensor) -> Tensor:
+        return _swiglu(*gate_up.chunk(2, dim=-1)).to(self.dtype)
+
+
+class InvariantAddNorm(AddNorm):
+    def __call__(self, x: Tensor, scale: float, residual: Tensor, weight: Tensor, out: Tensor) -> None:
+        out.copy_(rms_norm(residual.copy_(x.float() * scale + residual), weight, self.eps, self.gain_offset))
+
+
+class InvariantPrefillAttention(PrefillAttention):
+    def plan(self, page_table: Tensor, spans: list[Span]) -> Any:
+        """Each token as a decode."""
+        tokens = [Span(slot, start + at, 1) for slot, start, count in spans for at in range(count)]
+        return self._page_lists(page_table, tokens)

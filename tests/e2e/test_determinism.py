@@ -1,0 +1,83 @@
+"""--enable-deterministic-inference on a CPU, through HTTP."""
+
+import pytest
+
+from tests.support.agreement import Judge, routes_of
+from tests.support.checkpoints import VOCAB_SIZE, write_checkpoint
+from tests.support.reference import Reference
+from tests.support.same_bits import FLAG, Probe
+from tests.support.servers import serving
+
+FLAGS = "--device cpu --page-size 4 --max-running-requests 128 --max-total-tokens 2400"
+PROMPT, OUTPUT = 70, 24
+WIDER = [
+    *((family, dtype) for family in ("llama", "qwen3", "granitemoe") for dtype in ("float32", "bfloat16")),
+    ("qwen3_moe", "bfloat16"),
+]
+
+
+def probe_of(server, family):
+    return Probe(server, VOCAB_SIZE, PROMPT, OUTPUT, routes="moe" in family)
+
+
+def flags_of(family, dtype):
+    return [*FLAGS.split(), "--dtype", dtype, *["--enable-return-routed-experts"] * ("moe" in family)]
+
+
+@pytest.fixture(
+    scope="module",
+    params=[("qwen3_moe", "float32"), *(pytest.param(each, marks=pytest.mark.slow) for each in WIDER)],
+    ids="-".join,
+)
+def case(request, tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("model"), request.param[0]), *request.param
+
+
+@pytest.fixture(scope="module")
+def probe(case):
+    folder, family, dtype = case
+    with serving(folder, FLAG, *flags_of(family, dtype)) as server:
+        yield probe_of(server, family)
+
+
+@pytest.mark.parametrize("size", [2, 33, pytest.param(128, marks=pytest.mark.slow)])
+def test_in_a_batch(probe, size):
+    probe.check_in_a_batch(size)
+
+
+def test_cached(probe):
+    probe.check_cached()
+
+
+def test_preempted(probe):
+    probe.check_preempted(neighbours=4, length=560)
+
+
+def test_rescored(probe):
+    probe.check_rescored()
+
+
+def test_the_bits_are_close_to_those_of_transformers(case, probe):
+    meta, ids = probe.alone["meta_info"], probe.prompt + probe.alone["output_ids"]
+    if case[2] != "float32":
+        Judge(case[0], "cpu").check([probe.prompt], [probe.alone])
+        return
+    expected = Reference(case[0]).forward(ids[:-1], routes_of(meta)).logprobs[range(len(ids) - 1), ids[1:]]
+    scores = [score for score, *_ in meta["input_token_logprobs"][1:] + meta["output_token_logprobs"]]
+    assert scores == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+@pytest.mark.slow
+def test_another_server_with_other_chunks_and_pages(case, probe):
+    folder, family, dtype = case
+    with serving(folder, FLAG, *flags_of(family, dtype), "--chunked-prefill-size", 7, "--page-size", 3) as server:
+        probe.check(probe_of(server, family).alone)
+
+
+@pytest.mark.slow
+def test_without_the_flag_the_bits_differ(tmp_path):
+    with serving(write_checkpoint(tmp_path, "qwen3_moe"), *flags_of("qwen3_moe", "float32")) as server:
+        probe = probe_of(server, "qwen3_moe")
+        for check in (probe.check_rescored, lambda: probe.check_in_a_batch(33)):
+            with pytest.raises(AssertionError):
+                check()
