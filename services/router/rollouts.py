@@ -18,6 +18,7 @@ from trunkline.router.rollout_state import has_weights, is_held, is_in_step, ser
 _REFRESH_SECONDS = 3
 _GLANCE_SECONDS = 0.25
 _CATCH_UP_RETRY_SECONDS = 2
+_NO_WORKER = "no worker is serving; one may be starting or stopping"
 
 logger = logging.getLogger(__name__)
 
@@ -174,7 +175,7 @@ class Rollouts:
         await self._fleet.roster.refresh(_REFRESH_SECONDS)
         self._fleet.heed_other_routers()
         if not (workers := sorted(self._fleet.workers(), key=lambda worker: worker.id)):
-            raise UnavailableError("no worker is serving; one may be starting or stopping")
+            raise UnavailableError(_NO_WORKER)
         if older := [worker.id for worker in workers if not _ranks(worker)]:
             raise RequestError(f"{older[0]} runs a release that cannot pause or update its weights")
         return workers
@@ -183,13 +184,14 @@ class Rollouts:
         self, workers: list[Member], start: Callable[[RolloutsStub, Member], Any], needs_all: bool = True
     ) -> dict[Member, Any]:
         """The replies of those that were not lost meanwhile. Their leases are fresh afterwards."""
+        workers = [worker for worker in workers if worker.id in self._fleet.roster.members]
         calls = (answer_of(worker, start(RolloutsStub(worker.channel), worker)) for worker in workers)
         outcomes = dict(zip(workers, await asyncio.gather(*calls, return_exceptions=True), strict=True))
         await self._fleet.roster.refresh(_REFRESH_SECONDS)
         errors = [each for each in outcomes.values() if isinstance(each, BaseException)]
         refusals = [error for error in errors if not isinstance(error, MemberLostError)]
         if (refusals and needs_all) or len(errors) == len(workers):
-            raise (refusals or errors or [UnavailableError("every worker is draining")])[0]
+            raise (refusals or errors or [UnavailableError(_NO_WORKER)])[0]
         return {worker: reply for worker, reply in outcomes.items() if not isinstance(reply, BaseException)}
 
 

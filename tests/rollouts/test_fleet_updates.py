@@ -1,5 +1,6 @@
 """Two real workers, a real Redis and a real trainer. Each test starts from the old weights."""
 
+import json
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +8,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
+import torch
 
 from tests.support.fleets import running_fleet
 from tests.support.servers import eventually, free_port
@@ -194,6 +196,10 @@ def test_buckets_of_tensors_between_begin_and_end_are_one_version(router, old, n
         for first in range(0, len(tensors), 50):
             files = [serialized(dict(tensors[first : first + 20])), serialized(dict(tensors[first + 20 : first + 50]))]
             router.post("/update_weights_from_tensor", serialized_named_tensors=files * 2, weight_version=7)
+        in_pieces = serialized({"model.rotary_emb.inv_freq": torch.zeros(5_000_000)})
+        router.post("/update_weights_from_tensor", serialized_named_tensors=[in_pieces])
+        escaped = json.dumps({"serialized_named_tensors": [serialized(dict(tensors[:3]))]}).replace("/", "\\/")
+        assert router.http.post("/update_weights_from_tensor", content=escaped).status_code == 200
         router.post("/end_weight_update")
         for future in futures:
             errors = replay_errors(future.result(), {"old": old, "7": new})
@@ -255,6 +261,8 @@ def test_a_bad_update_is_refused_by_name_and_changes_nothing(router, old, new, t
             (http(**{"模型\n": tensors[NORM].clone()}), "does not use, the tensor 模型\n"),
             ({"serialized_named_tensors": ["gASVAQ=="]}, "safetensors format"),  # The start of a pickle.
             ({"serialized_named_tensors": ["?"]}, "[0] is not base64"),
+            ({"serialized_named_tensors": [1234]}, "[0] is not base64"),
+            ({"serialized_named_tensors": 1}, "with a list in"),
             ({}, "at least one"),
         ],
         "/update_weights_from_distributed": [

@@ -19,21 +19,20 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _ONE_KIND_OF_BRACKET = bytes.maketrans(b"{}", b"[]")
 
 
-async def read_body(request: Request, most_bytes: int = limits.BODY_BYTES) -> bytes:
-    too_large = RequestError(f"the body is larger than the limit of {most_bytes} bytes", 413)
-    if int(request.headers.get("content-length", 0)) > most_bytes:
+async def read_body(request: Request) -> bytes:
+    too_large = RequestError(f"the body is larger than the limit of {limits.BODY_BYTES} bytes", 413)
+    if int(request.headers.get("content-length", 0)) > limits.BODY_BYTES:
         raise too_large
     pieces, size = [], 0
     async for piece in request.stream():
         pieces.append(piece)
-        if (size := size + len(piece)) > most_bytes:
+        if (size := size + len(piece)) > limits.BODY_BYTES:
             raise too_large
     return b"".join(pieces)
 
 
-async def read_json(request: Request, *, may_be_empty: bool = False, most_bytes: int = limits.BODY_BYTES) -> Field:
-    body = await read_body(request, most_bytes) or b"{}" * may_be_empty
-    content_type = request.headers.get("content-type", "")
+async def read_json(request: Request, *, may_be_empty: bool = False) -> Field:
+    body, content_type = await read_body(request) or b"{}" * may_be_empty, request.headers.get("content-type", "")
     if len(body) > LARGE_BYTES:
         return await asyncio.to_thread(parse_body, body, content_type)
     return parse_body(body, content_type)

@@ -1,7 +1,5 @@
 """The routes that a trainer calls."""
 
-import asyncio
-import base64
 import functools
 import math
 from collections.abc import Awaitable, Callable
@@ -17,12 +15,12 @@ from trunkline.router.http import openapi
 from trunkline.router.http.body import read_json
 from trunkline.router.http.exchange import json_response, with_retry_advice
 from trunkline.router.http.fields import Field, show
+from trunkline.router.http.tensor_body import FILES, read_tensor_body
 from trunkline.router.rollouts import Rollouts, Updated, UpdateOptions
 
 Action = Callable[[Field], Awaitable[dict[str, Any] | None]]
 Handler = Callable[[Request], Awaitable[Response]]
 
-_PIECE_BYTES = 8 * 2**20
 _MEMORY_TAGS = ("weights", "kv_cache", "cuda_graph")
 _DTYPES = (
     *("bfloat16", "float16", "float32", "float64", "float8_e4m3fn", "float8_e8m0fnu"),
@@ -36,7 +34,7 @@ class RolloutRoutes:
 
     def table(self) -> list[tuple[str, Handler, str, openapi.Schema]]:
         release, resume = (functools.partial(self._set_released, each) for each in (True, False))
-        tensors = _handler(self._from_tensor, limits.TENSOR_BODY_BYTES)
+        tensors = _handler(self._from_tensor, read_tensor_body)
         return [
             ("/pause_generation", _handler(self._pause), "Stop generating", openapi.PAUSE),
             ("/continue_generation", _handler(self._continue), "Generate again", openapi.NOTHING),
@@ -75,9 +73,7 @@ class RolloutRoutes:
         return _report(updated) | {"num_paused_requests": updated.sequences}
 
     async def _from_tensor(self, body: Field) -> dict[str, Any]:
-        options = _options(body, "safetensors")
-        pieces = await asyncio.to_thread(_pieces, body["serialized_named_tensors"])
-        return _report(await self._rollouts.update(pieces, options))
+        return _report(await self._rollouts.update(body[FILES].value, _options(body, "safetensors")))
 
     async def _from_group(self, body: Field) -> dict[str, Any]:
         broadcast = pb.Broadcast(group_name=_group_name(body), tensors=_headers(body))
@@ -109,10 +105,14 @@ class RolloutRoutes:
         await self._rollouts.set_released(tags or set(_MEMORY_TAGS), is_released)
 
 
-def _handler(action: Action, most_bytes: int = limits.BODY_BYTES) -> Handler:
+async def _read_body(request: Request) -> Field:
+    return await read_json(request, may_be_empty=True)
+
+
+def _handler(action: Action, read: Callable[[Request], Awaitable[Field]] = _read_body) -> Handler:
     async def handle(request: Request) -> Response:
         try:
-            return json_response(await action(await read_json(request, may_be_empty=True, most_bytes=most_bytes)))
+            return json_response(await action(await read(request)))
         except RequestError as error:  # Clients read one shape or the other, by route.
             refusal = {"success": False, "message": error.message, "error": {"message": error.message}}
             return with_retry_advice(json_response(refusal, error.status))
@@ -175,19 +175,3 @@ def _headers(body: Field) -> list[pb.TensorHeader]:
             name.refuse(f"repeats {show(name.value)}")
         headers[name.value] = pb.TensorHeader(name=name.value, dtype=kind, shape=sizes)
     return list(headers.values())
-
-
-def _pieces(field: Field) -> list[pb.StageInput]:
-    """SGLang's clients send a copy for each rank. Every rank here reads every file, so copies are dropped."""
-    pieces = []
-    for text, item in {item.required_text(): item for item in field.one_or_more(limits.TENSORS)}.items():
-        step = _PIECE_BYTES // 3 * 4
-        for start in range(0, len(text) or 1, step):
-            try:
-                content = base64.b64decode(text[start : start + step], validate=True)
-            except ValueError:
-                item.refuse("is not base64")
-            pieces.append(pb.StageInput(piece=pb.FilePiece(starts_file=not start, content=content)))
-    if not pieces:
-        field.refuse("must list at least one safetensors file, in base64")
-    return pieces

@@ -1,6 +1,7 @@
 """Writes other weights over a model's, in place. Staging checks them, and changes nothing."""
 
 import functools
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,7 @@ from trunkline.worker.checkpoints.weights import Read, Weights
 _WRITERS = 8
 _DEVICE_BYTES = 512 << 20  # Staged parts beyond this wait in host memory.
 _INDEX_DTYPES = (torch.int16, torch.int32, torch.int64)
+_EXPERT = re.compile(r"(?<=\.experts)\.\d+")  # A layer's experts share a format, so one stands for all in a trial.
 
 Parts = dict[int, Callable[[], Tensor]]  # By the number of the read.
 
@@ -29,7 +31,7 @@ class Reloader:
         for number, read in enumerate(weights.reads):
             self._numbers[read.name].append(number)
         self._packings = [packing for packing in weights.packings if packing.changes_form]
-        self._tried: set[tuple[int, torch.dtype]] = set()
+        self._tried: set[tuple[str, torch.dtype]] = set()
         self._staged: Parts | None = None
         self._waiting: Parts = {}  # Committed, but the rest of their packing has not come.
 
@@ -99,9 +101,9 @@ class Reloader:
                 raise StartupError(f"{read.name} is {float(part)}, but it is fixed at {constant} until a restart")
         elif part.dtype in _INDEX_DTYPES:  # Their values are checked too.
             read.deliver(part)
-        elif (number, part.dtype) not in self._tried:
+        elif (kind := (_EXPERT.sub("", read.name), part.dtype)) not in self._tried:
             read.deliver(part.to("meta"))
-            self._tried.add((number, part.dtype))
+            self._tried.add(kind)
 
     def _write(self, number: int, fetch: Callable[[], Tensor]) -> None:
         self._weights.reads[number].deliver(fetch().to(self._weights.device))

@@ -9,8 +9,15 @@ class StageDisk(msgspec.Struct, tag=True):
     model_path: str
 
 
+class AddPiece(msgspec.Struct, tag=True):
+    """Files come in pieces, since copying a whole one would keep the front from answering routers."""
+
+    starts_file: bool
+    content: bytes
+
+
 class StageFiles(msgspec.Struct, tag=True):
-    files: list[bytes]
+    """Those whose pieces were added just before."""
 
 
 class StageBroadcast(msgspec.Struct, tag=True):
@@ -53,7 +60,7 @@ class Rename(msgspec.Struct, tag=True):
 
 
 # Every rank does these, one after another. Rank 0 alone does the rest of a `Task`'s, at once.
-Chore = StageDisk | StageFiles | StageBroadcast | Commit | Discard | JoinGroup | LeaveGroup | ReleaseOnly
+Chore = StageDisk | AddPiece | StageFiles | StageBroadcast | Commit | Discard | JoinGroup | LeaveGroup | ReleaseOnly
 Job = Chore | Pause | Rename
 
 

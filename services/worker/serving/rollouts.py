@@ -106,6 +106,8 @@ class RolloutService(RolloutsServicer):
         fingerprint = await self._fingerprint(job.model_path) if isinstance(job, chores.StageDisk) else ""
         if isinstance(job, chores.StageBroadcast) and job.group_name not in self._groups:
             raise _Refused(f"This worker is not in the group {job.group_name!r}")
+        for piece in (message.piece for message in inputs) if isinstance(job, chores.StageFiles) else ():
+            await self._do(chores.AddPiece(piece.starts_file, piece.content))
         outcome = await self._dispatcher.ask(lambda replica: job)
         if isinstance(job, chores.StageBroadcast) and outcome.lost_group:
             await self._leave(job.group_name)
@@ -212,10 +214,5 @@ def _staging_job(inputs: list[pb.StageInput]) -> Job:
             headers = [(each.name, each.dtype, tuple(each.shape)) for each in inputs[0].broadcast.tensors]
             return chores.StageBroadcast(inputs[0].broadcast.group_name, headers)
         case "piece":
-            files: list[list[bytes]] = []
-            for piece in (message.piece for message in inputs):
-                if piece.starts_file or not files:
-                    files.append([])
-                files[-1].append(piece.content)
-            return chores.StageFiles([b"".join(pieces) for pieces in files])
+            return chores.StageFiles()
     raise _Refused("The update names no source")

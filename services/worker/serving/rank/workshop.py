@@ -33,6 +33,7 @@ class Workshop:
     def __init__(self, executor: "Executor", rank: int) -> None:
         self._executor, self._rank = executor, rank
         self._reloader = Reloader(executor.weights, executor.outline)
+        self._files: list[list[bytes]] = []
         self._groups: dict[str, TrainerGroup] = {}
         self._device = executor.weights.device
         if self._device.type == "cuda":
@@ -74,7 +75,12 @@ class Workshop:
                 if key := served.first_difference(config) or served.rope.first_difference(config.rope):
                     raise StartupError(f"The checkpoint's config has another {key} than the model that is served")
                 return self._reloader.stage_checkpoint(list_tensors(folder))
-            case chores.StageFiles(files):
+            case chores.AddPiece(starts_file, content):
+                if starts_file or not self._files:
+                    self._files.append([])
+                self._files[-1].append(content)
+            case chores.StageFiles():
+                files, self._files = self._files, []
                 return self._reloader.stage_tensors(_tensors_of(files))
             case chores.StageBroadcast():
                 return self._reloader.stage_tensors(self._received(chore))
@@ -108,11 +114,11 @@ class Workshop:
             yield name, tensor
 
 
-def _tensors_of(files: list[bytes]) -> Iterator[tuple[str, Tensor]]:
+def _tensors_of(files: list[list[bytes]]) -> Iterator[tuple[str, Tensor]]:
     seen: set[str] = set()
-    for file in files:
+    for pieces in files:
         try:
-            tensors = safetensors.torch.load(file)
+            tensors = safetensors.torch.load(b"".join(pieces))
         except (safetensors.SafetensorError, KeyError) as error:
             raise StartupError(f"The tensors are not in the safetensors format, the only one read: {error}") from None
         if twice := seen & tensors.keys():
