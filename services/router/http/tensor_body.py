@@ -39,7 +39,7 @@ def _parse(body: bytearray) -> Field:
     # SGLang's clients send a copy for each rank. Here every rank reads every file, so copies are dropped.
     files: dict[bytes, list[StageInput]] = {}
     for index, raw in enumerate(texts):
-        text = memoryview(raw)  # type: ignore[arg-type]
+        text = memoryview(raw)
         if (digest := xxh3_128_digest(text)) not in files:
             try:
                 files[digest] = _pieces(text)
