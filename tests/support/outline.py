@@ -13,15 +13,15 @@ from trunkline.worker.parallel.communicator import Communicator
 from trunkline.worker.parallel.shares import Shares
 
 
-def outline(folder, seat=None, quantization=None):
+def outline(folder, seat=None, quantization=None, *, kernels=None, context_length=16):
     config, cpu, shares = read_config(folder, {}), torch.device("cpu"), Shares(seat or Seat())
     builder = Builder(
         Weights(None, torch.bfloat16, torch.device("meta")),
         read_quantization(folder, config, quantization),
-        KernelTable({}, CrashGuard()),
+        KernelTable({}, CrashGuard()) if kernels is None else kernels,
         shares,
         Communicator(Seat(), cpu),
-        Limits(context_length=16, page_tokens=16, sequences=1, step_tokens=1, expert_tokens=1, logit_rows=1),
+        Limits(context_length, page_tokens=16, sequences=1, step_tokens=1, expert_tokens=1, logit_rows=1),
         torch.bfloat16,
         cpu,
     )

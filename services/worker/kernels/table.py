@@ -36,15 +36,14 @@ FAST_KERNELS: dict[str, dict[str, str]] = {
     "route": {"triton": "route.TritonRoute"},
     "experts": {"triton": "experts.TritonExperts"},
     "sample": {"triton": "sampling.TritonSample"},
-    # Only the references exist.
-    "latent_attention": {},
-    "select_rows": {},
-    "norm_rope": {},
-    "index_rope": {},
-    "grouped_linear": {},
-    "compress": {},
-    "hyper_connect": {},
-    "scored_route": {},
+    "latent_attention": {"triton": "latent_attention.TritonLatentAttention"},
+    "select_rows": {"triton": "select_rows.TritonSelectRows"},
+    "norm_rope": {"triton": "latent_inputs.TritonNormRope"},
+    "index_rope": {"triton": "latent_inputs.TritonIndexRope"},
+    "grouped_linear": {"triton": "grouped_linear.TritonGroupedLinear"},
+    "compress": {"triton": "latent_inputs.TritonCompress"},
+    "hyper_connect": {"triton": "hyper.TritonHyperConnect"},
+    "scored_route": {"triton": "scored_route.TritonScoredRoute"},
 }
 # These run only when they are asked for.
 _ON_REQUEST = {
@@ -106,6 +105,7 @@ class KernelTable:
 
     def choose(self, op: OpT, most_tokens: int) -> OpT:
         """The kernel for `op`. Before `settle` it is the reference, and the call only notes what will be needed."""
+        most_tokens = min(most_tokens, op.largest_trial or most_tokens)
         self._most_tokens[op] = max(most_tokens, self._most_tokens.get(op, 0))
         return cast(OpT, self._chosen[op][1]) if op in self._chosen else op
 

@@ -40,7 +40,7 @@ class CompressedAttention:
         self._query = Linear(builder, Cut.whole(rank), [(f"{name}.wq_b", heads.times(width))])
         normed_head = {"width": width, "normed": width, "eps": eps, "rotated": rotated}
         self._query_rope = Rotation(builder, cos_sin, None, heads=heads.size, **normed_head)
-        self._row = Rotation(builder, cos_sin, f"{name}.kv_norm", **normed_head)
+        self._row = Rotation(builder, cos_sin, f"{name}.kv_norm", cache_dtype=row_dtype(builder), **normed_head)
         self._recent = builder.keep_rows(f"{name}.recent", width, dtype=row_dtype(builder), window=window)
         self._compressor = _Compressor(builder, config, name, cos_sin, width, ratio, overlaps=sparse) if ratio else None
         self._indexer = _GroupIndexer(builder, config, f"{name}.indexer", cos_sin, ratio) if sparse else None
@@ -72,7 +72,7 @@ class CompressedAttention:
     def __call__(self, x: Tensor, batch: Batch) -> Partial:
         latent, row = self._latents(x).split(self._latent_widths, dim=1)
         latent, recent = self._query_norm(latent, batch), paged_rows(batch, self._recent)
-        recent.write(batch.slots, batch.positions, self._row(row, batch))
+        self._row.store(row, batch, recent)
         query = self._query_rope(self._query(latent), batch).unflatten(1, (self._attend.heads, -1))
         history = self._compressor(x, batch) if self._compressor else None
         chosen = self._indexer(x, latent, batch) if self._indexer else None
@@ -113,8 +113,8 @@ class _Compressor:
     def __call__(self, x: Tensor, batch: Batch) -> PagedRows:
         """Returns all the rows, with those that these tokens complete."""
         inputs, rows = paged_rows(batch, self._inputs), paged_rows(batch, self._rows)
-        inputs.write(batch.slots, batch.positions, self._project(x))
-        self._compress(inputs, self._gate_bias, self._gain, self._cos_sin, batch.slots, batch.positions, rows)
+        weights = self._gate_bias, self._gain, self._cos_sin
+        self._compress(self._project(x), inputs, *weights, batch.slots, batch.positions, rows)
         return rows
 
 

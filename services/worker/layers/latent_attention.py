@@ -44,9 +44,8 @@ class MultiHeadLatentAttention:
         )
         self._query = Linear(builder, Cut.whole(query_rank), [(f"{name}.q_b_proj", heads.times(plain + rotated))])
         self._query_rope = Rotation(builder, cos_sin, heads=heads.size, width=plain + rotated, rotated=rotated)
-        self._row = Rotation(
-            builder, cos_sin, f"{name}.kv_a_layernorm", width=row, normed=rank, eps=eps, rotated=rotated
-        )
+        normed_row = {"width": row, "normed": rank, "eps": eps, "rotated": rotated}
+        self._row = Rotation(builder, cos_sin, f"{name}.kv_a_layernorm", cache_dtype=row_dtype(builder), **normed_row)
         self._cache = builder.keep_rows(f"{name}.latent", row, dtype=row_dtype(builder))
         self._indexer = _TokenIndexer(builder, config, f"{name}.indexer", cos_sin) if sparse else None
 
@@ -71,7 +70,7 @@ class MultiHeadLatentAttention:
     def __call__(self, x: Tensor, batch: Batch) -> Partial:
         latent, row = self._latents(x).split(self._latent_widths, dim=1)
         latent, cache = self._query_norm(latent, batch), paged_rows(batch, self._cache)
-        cache.write(batch.slots, batch.positions, self._row(row, batch))
+        self._row.store(row, batch, cache)
         heads = self._query_rope(self._query(latent), batch).unflatten(1, (self._attend.heads, -1))
         plain, rotated = heads.split(self._query_widths, dim=2)
         query = torch.cat([self._to_latent(plain, self._expansion), rotated], dim=2)
@@ -90,13 +89,15 @@ class _TokenIndexer(Indexer):
         builder.weights.read_into(self._norm[0], f"{name}.k_norm.weight")
         builder.weights.read_into(self._norm[1], f"{name}.k_norm.bias")
         rotated, self._cos_sin = rotated_width(config, self.width), cos_sin
-        self._rope = builder.op(IndexRope, heads=self.heads, width=self.width, rotated=rotated, eps=_INDEX_NORM_EPS)
-        self._keys = builder.keep_rows(f"{name}.keys", self.width, dtype=row_dtype(builder))
+        dtype = row_dtype(builder)
+        self._rope = builder.op(
+            IndexRope, heads=self.heads, width=self.width, rotated=rotated, eps=_INDEX_NORM_EPS, cache_dtype=dtype
+        )
+        self._keys = builder.keep_rows(f"{name}.keys", self.width, dtype=dtype)
 
     def __call__(self, x: Tensor, latent: Tensor, batch: Batch) -> Tensor:
-        query, key = self._rope(self.query(latent), self._key(x), self._norm, self._cos_sin, batch.positions)
-        keys = paged_rows(batch, self._keys)
-        keys.write(batch.slots, batch.positions, key)
+        keys, places = paged_rows(batch, self._keys), (batch.slots, batch.positions)
+        query = self._rope(self.query(latent), self._key(x), self._norm, self._cos_sin, *places, keys)
         return self.select(x, query, keys, batch)
 
 

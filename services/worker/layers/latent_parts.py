@@ -47,6 +47,9 @@ class Rotation:
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         return self._op(x, self._gain, self._cos_sin, batch.positions)
 
+    def store(self, x: Tensor, batch: Batch, cache: PagedRows) -> None:
+        self._op.store(x, self._gain, self._cos_sin, batch.slots, batch.positions, cache)
+
 
 class Indexer:
     """Picks the rows that a token attends to. Every rank runs all of it, so that they need not exchange scores."""
@@ -72,6 +75,7 @@ class Indexer:
             cache_dtype=row_dtype(builder),
             tokens_per_row=tokens_per_row,
             top_k=self.top_k,
+            most_rows=(builder.limits.context_length + builder.limits.drafts) // tokens_per_row,
         )
 
     def select(self, x: Tensor, query: Tensor, keys: PagedRows, batch: Batch) -> Tensor:

@@ -8,8 +8,12 @@ from trunkline.worker.kernels.ops.attention import DecodeAttention, GateHeads, P
 from trunkline.worker.kernels.ops.delta_net import DeltaDecode, DeltaPrefill
 from trunkline.worker.kernels.ops.dense import AddNorm, Linear, SwiGlu
 from trunkline.worker.kernels.ops.formats import Format
+from trunkline.worker.kernels.ops.hyper import HyperConnect
+from trunkline.worker.kernels.ops.latent import LatentAttention, SelectRows
+from trunkline.worker.kernels.ops.latent_inputs import Compress, GroupedLinear, IndexRope, NormRope
 from trunkline.worker.kernels.ops.moe import Activation, Experts, Route
 from trunkline.worker.kernels.ops.sampling import Sample
+from trunkline.worker.kernels.ops.scored_route import SIGMOID, SQRT_SOFTPLUS, ScoredRoute
 from trunkline.worker.kernels.ops.shared_gate import GatedAdd
 from trunkline.worker.kernels.table import FAST_KERNELS, fast_kernel
 
@@ -32,6 +36,27 @@ def delta(key_heads, heads, key_dim, value_dim, taps=4, memory_dtype=torch.float
     return {**locals(), "eps": 1e-6}
 
 
+def rows(width, dtype=torch.float32, **more):
+    return {"width": width, "cache_dtype": dtype, **more}
+
+
+def hyper(width, rounds, is_last):
+    return {**locals(), "streams": 4, "eps": 1e-6, "norm_eps": 1e-6}
+
+
+def scored(experts, top_k, scoring, **more):
+    return {"experts": experts, "top_k": top_k, "scoring": scoring, "renormalize": True, "scale": 2.5, **more}
+
+
+def grouped(groups, rows, columns, used, format=FP8, transposed=False):
+    return locals()
+
+
+BF16, ROTATED = torch.bfloat16, {"rotated": 64, "eps": 1e-6}
+V4_EXPERTS = {"format": Format("mxfp4", 32), "activation": Activation(limit=10.0)}
+MLA = rows(576, BF16, value_width=512, scale=0.135)
+V4_ATTENTION = rows(512, BF16, value_width=512, scale=512**-0.5, window=128, has_sinks=True)
+SMALL_ATTENTION = rows(48, heads=3, value_width=48, scale=0.2, window=70, has_sinks=True)
 WINDOWED, FP8_CACHE = {"window": 128, "has_sinks": True}, {"cache_dtype": torch.float8_e4m3fn}
 GATED = {"norm_eps": 1e-6, "gain_offset": 1.0, "gated": True}
 SMALL = [
@@ -61,6 +86,28 @@ SMALL = [
     (DeltaPrefill, delta(1, 1, 16, 128, 3), [200]),
     (GatedAdd, {"width": 72}, [3]),
     (Sample, {"vocabulary": 5300}, [11]),
+    (SwiGlu, {"width": 40, "limit": 2.0}, [2]),
+    (Experts, experts(4, 2, 32, 32, **V4_EXPERTS), [1, 3]),
+    (LatentAttention, rows(64, heads=2, value_width=48, scale=0.2), [2]),
+    (LatentAttention, rows(64, heads=17, value_width=48, scale=0.2, top_k=70), [2]),
+    (LatentAttention, SMALL_ATTENTION | {"has_history": False}, [5]),
+    (LatentAttention, SMALL_ATTENTION | {"tokens_per_row": 128}, [5]),
+    (LatentAttention, SMALL_ATTENTION | {"tokens_per_row": 4, "top_k": 70}, [1, 5]),
+    (SelectRows, rows(48, heads=3, tokens_per_row=4, top_k=11, most_rows=300), [7]),
+    (Compress, rows(48, ratio=4, overlaps=True, rotated=16, eps=1e-6), [19]),
+    (Compress, rows(16, ratio=128, overlaps=False, rotated=4, eps=1e-6), [5]),
+    (NormRope, {"heads": 3, "width": 48, "normed": 48, "eps": 1e-6, "rotated": 16}, [3]),
+    (NormRope, {"heads": 3, "width": 1040, "rotated": 16, "backwards": True}, [2]),
+    (NormRope, rows(40, normed=24, eps=1e-6, has_gain=True, rotated=16), [6]),
+    (IndexRope, rows(48, heads=3, rotated=16, eps=1e-6), [6]),
+    (GroupedLinear, grouped(2, 88, 144, range(40, 88), Format("fp8", 64)), [3, 70]),
+    (GroupedLinear, grouped(2, 88, 144, range(72), Format("fp8", 64), transposed=True), [3]),
+    (GroupedLinear, grouped(2, 24, 40, range(24), Format()), [2]),
+    (HyperConnect, hyper(136, 3, False), [3]),
+    (HyperConnect, hyper(40, 3, True), [18]),
+    (ScoredRoute, scored(18, 3, SIGMOID, groups=6, kept_groups=2), [12]),
+    (ScoredRoute, scored(12, 3, SQRT_SOFTPLUS), [8]),
+    (ScoredRoute, scored(12, 3, SQRT_SOFTPLUS, hashed=True, renormalize=False), [12]),
 ]
 REAL = [
     (Linear, {"inputs": 2048, "outputs": 5120, "has_bias": False, "out_dtype": torch.bfloat16}, 8448),
@@ -89,6 +136,29 @@ REAL = [
     (DeltaPrefill, delta(16, 32, 128, 128), 8448),
     (GatedAdd, {"width": 2048}, 8448),
     (Sample, {"vocabulary": 151936}, 256),
+    (SwiGlu, {"width": 2048, "limit": 10.0}, 8448),
+    (Experts, experts(32, 6, 4096, 2048, **V4_EXPERTS), 2048),
+    (LatentAttention, MLA | {"heads": 16}, 2048),
+    (LatentAttention, MLA | {"heads": 128}, 2048),
+    (LatentAttention, MLA | {"heads": 128, "top_k": 2048}, 2048),
+    (LatentAttention, V4_ATTENTION | {"heads": 64, "has_history": False}, 2048),
+    (LatentAttention, V4_ATTENTION | {"heads": 64, "tokens_per_row": 128}, 2048),
+    (LatentAttention, V4_ATTENTION | {"heads": 128, "tokens_per_row": 4, "top_k": 1024}, 2048),
+    (SelectRows, rows(128, BF16, heads=64, top_k=2048, most_rows=163_840), 2048),
+    (SelectRows, rows(128, BF16, heads=64, tokens_per_row=4, top_k=512, most_rows=262_144), 2048),
+    (Compress, rows(512, BF16, ratio=4, overlaps=True, **ROTATED), 2048),
+    (Compress, rows(512, BF16, ratio=128, overlaps=False, **ROTATED), 2048),
+    (NormRope, {"heads": 64, "width": 512, "normed": 512, **ROTATED}, 8448),
+    (NormRope, rows(576, BF16, normed=512, has_gain=True, **ROTATED), 8448),
+    (IndexRope, rows(128, BF16, heads=64, **ROTATED), 8448),
+    (GroupedLinear, grouped(8, 1024, 4096, range(1024)), 2048),
+    (GroupedLinear, grouped(128, 256, 512, range(128), transposed=True), 2048),
+    (GroupedLinear, grouped(128, 256, 512, range(128, 256)), 2048),
+    (HyperConnect, hyper(7168, 20, False), 8448),
+    (HyperConnect, hyper(4096, 20, True), 2048),
+    (ScoredRoute, scored(256, 8, SIGMOID, groups=8, kept_groups=4), 8448),
+    (ScoredRoute, scored(384, 6, SQRT_SOFTPLUS), 8448),
+    (ScoredRoute, scored(256, 6, SQRT_SOFTPLUS, hashed=True), 8448),
 ]
 
 
@@ -114,11 +184,7 @@ def exact_fp8(monkeypatch):
 
 
 def test_every_fast_kernel_is_tested():
-    assert (
-        {kind.name for kind, *_ in SMALL}
-        == {kind.name for kind, *_ in REAL}
-        == {op for op, fast in FAST_KERNELS.items() if fast}
-    )
+    assert {kind.name for kind, *_ in SMALL} == {kind.name for kind, *_ in REAL} == set(FAST_KERNELS)
 
 
 @pytest.mark.skipif(not triton.knobs.runtime.interpret, reason="the interpreter is for machines without a GPU")

@@ -11,22 +11,23 @@ from trunkline.worker.kernels.ops.dense import AddNorm, SwiGlu
 
 
 @triton.jit
-def _swiglu(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
+def _swiglu(gate_up, out, WIDTH: tl.constexpr, LIMIT: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     hand_over(PDL)
     gate = tl.load(gate_up + token * 2 * WIDTH + columns, columns < WIDTH).to(tl.float32)
     up = tl.load(gate_up + token * 2 * WIDTH + WIDTH + columns, columns < WIDTH)
+    if LIMIT is not None:
+        gate, up = tl.minimum(gate, LIMIT), tl.minimum(tl.maximum(up.to(tl.float32), -LIMIT), LIMIT)
     tl.store(out + token * WIDTH + columns, gate * tl.sigmoid(gate) * up, columns < WIDTH)
 
 
 class TritonSwiGlu(SwiGlu):
-    def refusal(self) -> str | None:
-        return "it does not clamp" if self.limit < math.inf else None
-
     def __call__(self, gate_up: Tensor) -> Tensor:
-        out = gate_up.new_empty(len(gate_up), self.width)
-        _swiglu[(len(out), triton.cdiv(self.width, 1024))](gate_up, out, self.width, 1024, **overlap(self.device))
+        out, limit = gate_up.new_empty(len(gate_up), self.width), self.limit if self.limit < math.inf else None
+        _swiglu[(len(out), triton.cdiv(self.width, 1024))](
+            gate_up, out, self.width, limit, 1024, **overlap(self.device)
+        )
         return out
 
 

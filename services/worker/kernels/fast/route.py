@@ -8,11 +8,11 @@ from trunkline.worker.kernels.fast.launch import hand_over, overlap
 from trunkline.worker.kernels.ops.moe import PADDING, REPLAY, Route
 
 _PADDING, _REPLAY = tl.constexpr(PADDING), tl.constexpr(REPLAY)
-_TAKEN = tl.constexpr(-(2**31))
+TAKEN = tl.constexpr(-(2**31))
 
 
 @triton.jit
-def _flip_negative(bits):
+def flip_negative(bits):
     """Between a float's bits and an integer of the same order. It is its own inverse."""
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
@@ -35,14 +35,14 @@ def _route(
     row = tl.load(logits + token * EXPERTS + experts, experts < EXPERTS, float("-inf"))
     mode = tl.load(modes + token)
     # Integers have a total order, so even NaN logits give valid, distinct experts.
-    keys = tl.where(experts < EXPERTS, tl.maximum(_flip_negative(row.to(tl.int32, bitcast=True)), _TAKEN + 1), _TAKEN)
+    keys = tl.where(experts < EXPERTS, tl.maximum(flip_negative(row.to(tl.int32, bitcast=True)), TAKEN + 1), TAKEN)
     best_keys, best_ids = tl.zeros(ranks.shape, tl.int32), tl.zeros(ranks.shape, tl.int32)
     for rank in tl.static_range(TOP_K):
         key = tl.max(keys)
         expert = tl.min(tl.where(keys == key, experts, EXPERTS))
-        keys = tl.where(experts == expert, _TAKEN, keys)
+        keys = tl.where(experts == expert, TAKEN, keys)
         best_keys, best_ids = tl.where(ranks == rank, key, best_keys), tl.where(ranks == rank, expert, best_ids)
-    best = tl.where(ranks < TOP_K, _flip_negative(best_keys).to(tl.float32, bitcast=True), float("-inf"))
+    best = tl.where(ranks < TOP_K, flip_negative(best_keys).to(tl.float32, bitcast=True), float("-inf"))
     peak = tl.max(best)
     if mode == _REPLAY:
         best_ids = tl.load(ids + token * TOP_K + ranks, ranks < TOP_K, 0).to(tl.int32)

@@ -37,6 +37,8 @@ class Op:
 
     name: ClassVar[str]
     graph_safe: ClassVar[bool] = True  # It never waits for the device, so a CUDA graph can hold it.
+    # For ops whose rows are so wide that a whole step's trial would take many gigabytes. No tile changes beyond it.
+    largest_trial: ClassVar[int | None] = None
 
     dtype: torch.dtype
     device: torch.device

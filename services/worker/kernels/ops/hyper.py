@@ -28,6 +28,7 @@ class HyperWeights(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class HyperConnect(Op):
     name = "hyper_connect"
+    largest_trial = 2048
 
     width: int
     streams: int
@@ -61,7 +62,7 @@ class HyperConnect(Op):
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
         count, mixes, inputs = self.streams, sum(self.mixes), self.streams * self.width
-        values = random.normal(tokens, count, self.width, dtype=self.dtype)
+        values = random.normal(tokens, count, self.width, dtype=self.dtype, std=3)
         streams = Streams(values, random.normal(tokens, count), random.normal(tokens, count, count).softmax(1))
         projection = random.normal(mixes, inputs, std=inputs**-0.5)
         weights = HyperWeights(projection, random.normal(mixes), random.normal(len(self.mixes)))

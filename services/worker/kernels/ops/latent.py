@@ -17,7 +17,7 @@ from trunkline.worker.kernels.ops.base import Op, RandomInputs
 NO_ROW = -1
 # The references hold the scores of one tile at a time, however long the sequence is.
 _TILE_QUERIES, _TILE_ROWS = 64, 1024
-_TRIAL_SLOTS, _TRIAL_START, _TRIAL_PAGE = 5, 2500, 16
+_TRIAL_SLOTS, _TRIAL_START, _TRIAL_PAGE = 5, 2559, 16
 
 
 class PagedRows(NamedTuple):
@@ -43,12 +43,12 @@ def random_rows(random: RandomInputs, rows: int, width: int, dtype: torch.dtype)
     return PagedRows(random.normal(table.numel(), _TRIAL_PAGE, width, dtype=dtype), table)
 
 
-def random_step(random: RandomInputs, tokens: int) -> tuple[Tensor, Tensor, int]:
-    """Slots and positions of a few runs, at and far from their sequences' starts, and a bound on the positions."""
+def random_step(random: RandomInputs, tokens: int, far: int = _TRIAL_START) -> tuple[Tensor, Tensor, int]:
+    """Slots and positions of a few runs, at and `far` from their sequences' starts, and a bound on the positions."""
     index = torch.arange(tokens, dtype=torch.int32, device=random.device)
     length = -(-tokens // _TRIAL_SLOTS)
-    slots, starts = index // length, index.new_tensor([_TRIAL_START, 0, 127, 3, 1023])
-    return slots, starts[slots] + index % length, _TRIAL_START + length
+    slots, starts = index // length, index.new_tensor([far, 0, 127, 3, 1023])
+    return slots, starts[slots] + index % length, far + length
 
 
 class _Queries(NamedTuple):
@@ -68,6 +68,7 @@ class _Queries(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class _RowReader(Op):
     graph_safe = False
+    largest_trial = 2048
 
     heads: int
     width: int
@@ -97,6 +98,7 @@ class SelectRows(_RowReader):
     name = "select_rows"
 
     top_k: int
+    most_rows: int  # That a token can see.
 
     def __call__(self, query: Tensor, weights: Tensor, keys: PagedRows, plan: Any) -> Tensor:
         """Each token's best visible rows in rising order, and then NO_ROW. Of equal scores the earlier row wins."""
@@ -116,8 +118,12 @@ class SelectRows(_RowReader):
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
         # Small whole numbers, whose scores are exact in any order of summing.
-        slots, positions, bound = random_step(random, tokens)
-        keys = random_rows(random, bound // self.tokens_per_row, self.width, self.cache_dtype)
+        slots, positions, _ = random_step(random, tokens, _TRIAL_START * self.tokens_per_row)
+        last = max(self.most_rows * self.tokens_per_row - 1, 0)
+        for token, position in zip(range(tokens), (last, last // 3, last // 13, last // 50), strict=False):
+            positions[token] = position
+        positions.clamp_(max=last)
+        keys = random_rows(random, self.most_rows, self.width, self.cache_dtype)
         keys.pages.round_()
         query = random.normal(tokens, self.heads, self.width, dtype=self.dtype).round_()
         return (self(query, random.normal(tokens, self.heads).round_(), keys, self.plan(slots, positions)),)
@@ -176,12 +182,17 @@ class LatentAttention(_RowReader):
                 yield history.read(queries.slot, rows.clamp(min=0)).masked_fill_(unused[..., None], 0), ~unused
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
-        slots, positions, bound = random_step(random, tokens)
-        recent, history = (random_rows(random, bound, self.width, self.cache_dtype) for _ in range(2))
+        slots, positions, bound = random_step(random, tokens, _TRIAL_START * (1 + self.tokens_per_row // 16))
+        recent, history = (
+            random_rows(random, rows, self.width, self.cache_dtype) for rows in (bound, bound // self.tokens_per_row)
+        )
         chosen = None
         if self.top_k:
             visible = (positions[:, None] + 1) // self.tokens_per_row
-            chosen = torch.arange(self.top_k, dtype=torch.int32, device=self.device) * (visible // self.top_k + 1)
+            # As an indexer leaves them: no gaps before the last, and each token its own choice.
+            ranks = torch.arange(self.top_k, dtype=torch.int32, device=self.device)
+            spare = (visible - self.top_k).clamp(min=0)
+            chosen = ranks + (random.integers(1 << 30, tokens, self.top_k) % (spare + 1)).sort(dim=1).values
             chosen.masked_fill_(chosen >= visible, NO_ROW)
         # Scores of about one standard deviation: sharper ones would measure rounding, not the kernel.
         query = random.normal(tokens, self.heads, self.width, dtype=self.dtype, std=self.width**-0.5 / self.scale)

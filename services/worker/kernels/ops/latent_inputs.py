@@ -11,8 +11,6 @@ from trunkline.worker.kernels.ops.dense import WeightedOp, rms_norm
 from trunkline.worker.kernels.ops.formats import Matrix, dequantized, random_matrix
 from trunkline.worker.kernels.ops.latent import PagedRows, random_rows, random_step
 
-_TRIAL_POSITIONS = 1500
-
 
 def _rotate_last_pairs(x: Tensor, cos_sin: Tensor, *, backwards: bool = False) -> Tensor:
     cos, sin = cos_sin.chunk(2, dim=-1)
@@ -26,6 +24,7 @@ class NormRope(Op):
     """An RMSNorm over a head's first channels, then a rotation of neighbouring pairs among its last."""
 
     name = "norm_rope"
+    largest_trial = 256
 
     heads: int = 1
     width: int
@@ -34,6 +33,7 @@ class NormRope(Op):
     has_gain: bool = False
     rotated: int = 0
     backwards: bool = False
+    cache_dtype: torch.dtype | None = None  # Set if the result goes to a cache.
 
     def __call__(self, x: Tensor, gain: Tensor | None, cos_sin: Tensor, positions: Tensor) -> Tensor:
         """`x` is [tokens, heads * width], and may be some columns of a wider tensor. The result has its shape."""
@@ -45,10 +45,20 @@ class NormRope(Op):
             heads = _rotate_last_pairs(heads, cos_sin[positions, None], backwards=self.backwards)
         return heads.flatten(1).to(self.dtype)
 
+    def store(
+        self, x: Tensor, gain: Tensor | None, cos_sin: Tensor, slots: Tensor, positions: Tensor, cache: PagedRows
+    ) -> None:
+        cache.write(slots, positions, self(x, gain, cos_sin, positions))
+
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
-        x = random.normal(tokens, self.heads * self.width + 16, dtype=self.dtype)[:, 16:]
-        gain, cos_sin = random.normal(self.normed), random.normal(_TRIAL_POSITIONS, self.rotated)
-        return (self(x, gain if self.has_gain else None, cos_sin, random.integers(_TRIAL_POSITIONS, tokens)),)
+        slots, positions, bound = random_step(random, tokens)
+        x = random.normal(tokens, self.heads * self.width + 16, dtype=self.dtype, std=3)[:, 16:]
+        gain, cos_sin = random.normal(self.normed) if self.has_gain else None, random.normal(bound, self.rotated)
+        if not self.cache_dtype:
+            return (self(x, gain, cos_sin, positions).unflatten(1, (self.heads, -1)),)
+        cache = random_rows(random, bound, x.shape[1], self.cache_dtype)
+        self.store(x, gain, cos_sin, slots, positions, cache)
+        return (cache.pages,)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +66,7 @@ class GroupedLinear(WeightedOp):
     """One matrix holds `rows` rows for each group. A group's input meets only those of its rows that are `used`."""
 
     name = "grouped_linear"
+    largest_trial = 2048
 
     groups: int
     rows: int
@@ -71,7 +82,10 @@ class GroupedLinear(WeightedOp):
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
         shape = self.groups * self.rows, self.columns
-        x = random.normal(tokens, self.groups, len(self.used) if self.transposed else self.columns, dtype=self.dtype)
+        if self.transposed:  # The first channels of wider heads.
+            x = random.normal(tokens, self.groups, len(self.used) + 16, dtype=self.dtype)[..., :-16]
+        else:
+            x = random.normal(tokens, self.groups, self.columns, dtype=self.dtype)
         return (self(x, random_matrix(self.format, random, *shape, dtype=self.dtype, has_bias=False)),)
 
 
@@ -80,27 +94,39 @@ class IndexRope(Op):
     """For an indexer with a key per token: the key's LayerNorm, and a rotation by halves of a head's first channels."""
 
     name = "index_rope"
+    largest_trial = 256
 
     heads: int
     width: int
     rotated: int
     eps: float
+    cache_dtype: torch.dtype
 
     def __call__(
-        self, query: Tensor, key: Tensor, norm: Tensor, cos_sin: Tensor, positions: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """`norm` is the gain and the bias. Returns [tokens, heads, width] and [tokens, width]."""
+        self,
+        query: Tensor,
+        key: Tensor,
+        norm: Tensor,
+        cos_sin: Tensor,
+        slots: Tensor,
+        positions: Tensor,
+        keys: PagedRows,
+    ) -> Tensor:
+        """`norm` is the gain and the bias. Stores the key, and returns the query as [tokens, heads, width]."""
         key = functional.layer_norm(key.float(), (self.width,), norm[0], norm[1], self.eps)
         both = torch.cat([query.float(), key], dim=1).unflatten(1, (-1, self.width))
         cos, sin = cos_sin[positions, None].chunk(2, dim=-1)
         low, high, rest = both.split([self.rotated // 2, self.rotated // 2, self.width - self.rotated], dim=-1)
         both = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1).to(self.dtype)
-        return both[:, :-1], both[:, -1]
+        keys.write(slots, positions, both[:, -1])
+        return both[:, :-1].contiguous()
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
         query, key = (random.normal(tokens, heads * self.width, dtype=self.dtype) for heads in (self.heads, 1))
-        norm, cos_sin = random.normal(2, self.width), random.normal(_TRIAL_POSITIONS, self.rotated)
-        return self(query, key, norm, cos_sin, random.integers(_TRIAL_POSITIONS, tokens))
+        slots, positions, bound = random_step(random, tokens)
+        norm, cos_sin = random.normal(2, self.width), random.normal(bound, self.rotated)
+        keys = random_rows(random, bound, self.width, self.cache_dtype)
+        return self(query, 3 * key + 1, norm, cos_sin, slots, positions, keys), keys.pages
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,6 +139,7 @@ class Compress(Op):
 
     name = "compress"
     graph_safe = False
+    largest_trial = 2048
 
     width: int
     ratio: int
@@ -128,6 +155,7 @@ class Compress(Op):
 
     def __call__(
         self,
+        x: Tensor,
         inputs: PagedRows,
         gate_bias: Tensor,
         gain: Tensor,
@@ -136,7 +164,8 @@ class Compress(Op):
         positions: Tensor,
         out: PagedRows,
     ) -> None:
-        """Writes the row of every group that one of these tokens completes."""
+        """Adds `x` to the inputs, and writes the row of every group that one of these tokens completes."""
+        inputs.write(slots, positions, x)
         completes = (positions + 1) % self.ratio == 0
         slots, last = slots[completes], positions[completes]
         if not len(last):
@@ -158,5 +187,5 @@ class Compress(Op):
         inputs = random_rows(random, bound, 2 * channels, torch.float32)
         out = random_rows(random, bound // self.ratio, self.width, self.cache_dtype)
         weights = random.normal(self.ratio, channels), random.normal(self.width), random.normal(bound, self.rotated)
-        self(inputs, *weights, slots, positions, out)
-        return (out.pages,)
+        self(random.normal(tokens, 2 * channels), inputs, *weights, slots, positions, out)
+        return out.pages, inputs.pages

@@ -11,6 +11,7 @@ from trunkline.worker.kernels.ops.moe import CHOOSE, EXPERT_ID_DTYPE, NO_EXPERT,
 
 SIGMOID, SQRT_SOFTPLUS = "sigmoid", "sqrtsoftplus"
 _TRIAL_VOCABULARY = 100
+_NEAR_TIE = 4e-6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,17 +27,24 @@ class ScoredRoute(Op):
     kept_groups: int = 1
     hashed: bool = False
 
+    @property
+    def rounds_to(self) -> torch.dtype:
+        return torch.float32
+
     def __call__(self, logits: Tensor, guide: Tensor, token_ids: Tensor | None, modes: Tensor, ids: Tensor) -> Tensor:
         """Writes each token's experts to `ids`, and returns their weights, which the guide has no part in.
 
         If `hashed`, the guide lists the experts of each token id. Otherwise it is a bias, and the best come first.
         """
-        scores = logits.sigmoid() if self.scoring == SIGMOID else functional.softplus(logits).sqrt()
+        scores = self._scores(logits)
         chosen = guide[token_ids].long() if self.hashed else self._best(scores + guide)
         chosen = torch.where(modes[:, None] == REPLAY, ids, chosen)
         ids.copy_(chosen.masked_fill(modes[:, None] == PADDING, NO_EXPERT))
         weights = scores.gather(1, chosen)
         return self.scale * (weights / (weights.sum(1, keepdim=True) + 1e-20) if self.renormalize else weights)
+
+    def _scores(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid() if self.scoring == SIGMOID else functional.softplus(logits).sqrt()
 
     def _best(self, merits: Tensor) -> Tensor:
         if self.kept_groups < self.groups:
@@ -52,4 +60,9 @@ class ScoredRoute(Op):
         ids, modes = some_experts(tokens), (random.integers(9, tokens) - 6).clamp(min=CHOOSE).to(torch.int8)
         guide = some_experts(_TRIAL_VOCABULARY) if self.hashed else random.normal(self.experts, std=0.2)
         token_ids = random.integers(_TRIAL_VOCABULARY, tokens) if self.hashed else None
-        return self(random.normal(tokens, self.experts), guide, token_ids, modes, ids), ids
+        logits = random.normal(tokens, self.experts, std=2)
+        if not self.hashed:
+            # A score's last bits may differ. A token whose choice would turn on them replays instead.
+            merits, tilt = self._scores(logits) + guide, _NEAR_TIE * torch.arange(self.experts, device=self.device)
+            modes.masked_fill_((self._best(merits + tilt) != self._best(merits - tilt)).any(1), REPLAY)
+        return self(logits, guide, token_ids, modes, ids), ids

@@ -1,0 +1,158 @@
+"""What DeepSeek's kernels must do beyond agreeing with their references on one trial."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.checkpoints import VOCAB_SIZE
+from tests.support.deepseek import write_deepseek
+from tests.support.engines import Engine
+from tests.support.reference import Reference
+from tests.worker.models.test_deepseek import assert_answers_agree, assert_indexers_agree
+from trunkline.worker.kernels.check import disagreement, worst_row_error
+from trunkline.worker.kernels.ops.base import RandomInputs
+from trunkline.worker.kernels.ops.latent import NO_ROW, LatentAttention, SelectRows, random_rows
+from trunkline.worker.kernels.ops.moe import CHOOSE, NO_EXPERT, PADDING, REPLAY
+from trunkline.worker.kernels.ops.scored_route import SIGMOID, SQRT_SOFTPLUS, ScoredRoute
+from trunkline.worker.kernels.table import KernelTable, fast_kernel
+from trunkline.worker.step import SamplingSettings
+
+triton = pytest.importorskip("triton")
+interpreted = pytest.mark.skipif(not triton.knobs.runtime.interpret, reason="the interpreter is for CPUs")
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy remarks on infinities in masked lanes.
+
+CPU = torch.device("cpu")
+ON_CPU = {"dtype": torch.float32, "device": CPU}
+ROWS = {**ON_CPU, "heads": 2, "width": 16, "cache_dtype": torch.float32}
+ROUTE = {**ON_CPU, "experts": 8, "top_k": 2, "renormalize": True, "scale": 2.5}
+OPS = "latent_attention select_rows compress norm_rope index_rope grouped_linear hyper_connect scored_route swiglu"
+OPS = OPS.split()
+
+
+def integers(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+@pytest.mark.parametrize("hashed", [False, True])
+def test_scored_routing_honours_padding_and_replay(hashed):
+    route = ScoredRoute(**ROUTE, scoring=SIGMOID, hashed=hashed)
+    scores = torch.arange(1, 9).expand(3, 8) / 10
+    guide = torch.tensor([[0, 7]], dtype=torch.int16) if hashed else torch.eye(8)[0]
+    ids, modes = torch.tensor([[2, 1]] * 3, dtype=torch.int16), torch.tensor([CHOOSE, PADDING, REPLAY])
+    weights = route(scores.logit(), guide, torch.zeros(3, dtype=torch.int32), modes, ids)
+    assert ids.tolist() == [[0, 7], [NO_EXPERT] * 2, [2, 1]]
+    torch.testing.assert_close(weights[[0, 2]], 2.5 * torch.tensor([[1 / 9, 8 / 9], [3 / 5, 2 / 5]]))
+
+
+@interpreted
+def test_routing_weighs_tiny_scores_and_survives_nans():
+    reference = ScoredRoute(**ROUTE, scoring=SQRT_SOFTPLUS, groups=4, kept_groups=2)
+    logits = torch.stack([-torch.arange(8.0) - 20, torch.full([8], torch.nan)])
+    ids, wanted_ids = torch.zeros(2, 2, 2, dtype=torch.int16)
+    arguments = logits, torch.zeros(8), None, torch.zeros(2, dtype=torch.int8)
+    weights, wanted = fast_kernel(reference, "triton")(*arguments, ids), reference(*arguments, wanted_ids)
+    torch.testing.assert_close(weights[0], wanted[0])
+    assert len(set(ids[1].tolist()) & set(range(8))) == 2
+
+
+@interpreted
+def test_the_indexer_picks_alike_over_several_rounds_and_slabs(monkeypatch):
+    reference = SelectRows(**ROWS, top_k=24, most_rows=450)
+    kernel = fast_kernel(reference, "triton")
+    monkeypatch.setattr(type(kernel), "heat", 128)
+    monkeypatch.setattr(sys.modules[kernel.__module__], "_SLAB_BYTES", 8000)
+    assert len(kernel.candidates()) == 2
+    assert disagreement(kernel, reference, [6]) is None
+    monkeypatch.setattr(type(kernel), "heat", 64)
+    assert len(kernel.candidates()) == 4
+    assert disagreement(kernel, reference, [3]) is None
+
+
+@interpreted
+def test_the_indexer_picks_valid_rows_from_nans():
+    kernel = fast_kernel(SelectRows(**ROWS, top_k=5, most_rows=40), "triton")
+    keys, weights = random_rows(RandomInputs(CPU, 0), 40, 16, torch.float32), torch.full([1, 2], torch.nan)
+    [chosen] = kernel(torch.ones(1, 2, 16), weights, keys, kernel.plan(integers(0), integers(29))).tolist()
+    assert len(set(chosen) & set(range(30))) == 5
+
+
+@interpreted
+def test_attention_reads_only_its_window_and_its_chosen_rows():
+    """Slot 1's tokens lie apart, as drafts do."""
+    reference = LatentAttention(**ROWS, value_width=16, scale=0.3, window=5, tokens_per_row=4, top_k=3)
+    random, slots, positions = RandomInputs(CPU, 0), integers(1, 2, 1), integers(70, 4, 71)
+    chosen = integers([2, 9, 16], [0, NO_ROW, NO_ROW], [1, 9, 17])
+    recent, history = caches = [random_rows(random, 80, 16, torch.float32) for _ in range(2)]
+    for cache in caches:
+        cache.pages.fill_(torch.nan)
+    recent.write(slots[:, None], positions[:, None] - torch.arange(5), random.normal(3, 5, 16))
+    history.write(slots[:, None], chosen.clamp(min=0), random.normal(3, 3, 16))
+    query, ops = random.normal(3, 2, 16), (fast_kernel(reference, "triton"), reference)
+    got, wanted = (op(query, recent, history, chosen, None, op.plan(slots, positions)) for op in ops)
+    assert worst_row_error(got, wanted) < 1e-5
+
+
+@pytest.fixture
+def on_kernels(monkeypatch):
+    """Engines run DeepSeek's ops in the interpreter."""
+    pick = KernelTable._pick
+    monkeypatch.setattr(
+        KernelTable,
+        "_pick",
+        lambda self, op: ("triton", fast_kernel(op, "triton")) if op.name in OPS else pick(self, op),
+    )
+
+
+def prompts_of(*lengths):
+    return [np.random.default_rng(length).integers(VOCAB_SIZE, size=length).tolist() for length in lengths]
+
+
+FLAGS = {"page_size": 4, "chunked_prefill_size": 75, "max_total_tokens": 1024, "max_running_requests": 4}
+FEW_LAYERS = {
+    "v3": {"num_hidden_layers": 2},
+    "v32": {"num_hidden_layers": 2},
+    "v4": {"num_hidden_layers": 2, "compress_ratios": [128, 4, 0], "num_hash_layers": 1},
+}
+
+
+@interpreted
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "length"), [("v3", 20), ("v32", 77), ("v4", 126)])
+def test_a_whole_model_matches_transformers(tmp_path, on_kernels, model, length):
+    published, wide = write_deepseek(tmp_path, model, **FEW_LAYERS[model])
+    reference, indexes = Reference(wide), model != "v3"
+    engine = Engine(published, enable_return_indexer_topk=indexes, **FLAGS)
+    answers = engine.generate(prompts_of(length, 2), 5, score_prompts=True, indexer_starts=[0] * indexes)
+    assert_answers_agree(reference, answers)
+    if indexes:
+        assert_indexers_agree(reference, answers[0].tokens, answers[0].indexer_topk)
+
+
+@interpreted
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "algorithm"), [("v32", "NEXTN"), ("v4", "NEXTN"), ("v4", "NGRAM")])
+def test_steps_that_draft_match_transformers(tmp_path, on_kernels, model, algorithm):
+    published, wide = write_deepseek(tmp_path, model, drafter=True, index_topk=3, **FEW_LAYERS[model])
+    engine = Engine(published, speculative_algorithm=algorithm, **FLAGS)
+    two_tokens = SamplingSettings(temperature=1.0, logit_bias={7: 30, 8: 30})
+    answers = engine.generate([[7, 8, 8] * 5, [7, 7, 8]], 8, samplings=[two_tokens] * 2)
+    assert_answers_agree(Reference(wide), answers)
+    proposed, accepted = np.sum([outcome for answer in answers for outcome in answer.drafts], axis=0)
+    assert accepted < proposed and (accepted or algorithm == "NEXTN")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["DeepSeek-V3", "DeepSeek-V3.2", "DeepSeek-V4-Flash", "DeepSeek-V4-Pro"])
+def test_they_compile_for_hopper_within_its_registers_and_shared_memory(model):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.support.hopper", model, "--ops", *OPS]
+    kernels = [*map(json.loads, subprocess.check_output(command, env=environment).splitlines())]
+    assert {"latent_attention", "grouped_linear"} < {kernel["op"] for kernel in kernels}
+    for kernel in kernels:
+        assert kernel["shared"] <= 227 * 1024 and not kernel["spilled"], kernel
+        assert not any(width in shape for shape in kernel["wgmma"] for width in ("n8k", "n16k", "n32k")), kernel
