@@ -18,6 +18,7 @@ from trunkline.worker.kernels.fast.unpack import format_refusal, product_inputs
 from trunkline.worker.kernels.ops.dense import Linear, WeightedOp
 from trunkline.worker.kernels.ops.formats import Matrix
 
+_LONG_SIDE = 64
 _LEAST_DEPTH = 64  # Triton 3.6 has miscompiled narrower products on Hopper.
 _FEW_ROWS = [Tile(16, 64, 128, 4, 6, swap=True), Tile(32, 64, 128, 4, 6, swap=True)]
 _LINEAR_TILES = {
@@ -77,8 +78,8 @@ class InvariantExperts(TritonExperts):
         return None
 
     def tiles(self, tokens: int) -> tuple[Tile, Tile]:
-        # The tile for one row an expert, or less, has 16 on the long side.
-        return super().tiles(max(tokens, self.experts // self.top_k + 1))
+        up, down = (tile._replace(swap=tile.rows < _LONG_SIDE) for tile in super().tiles(tokens))
+        return up, down
 
 
 class OneTileExperts(InvariantExperts):

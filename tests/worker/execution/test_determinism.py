@@ -1,0 +1,126 @@
+"""What deterministic mode refuses, how its checks catch a kernel that varies, and its logprobs."""
+
+import json
+
+import pytest
+import torch
+
+from tests.support.checkpoints import write_checkpoint
+from tests.support.stepping import start
+from trunkline.cli.preflight import refuse_unsupported
+from trunkline.common.errors import StartupError
+from trunkline.common.settings import Settings
+from trunkline.worker.execution import order_free
+from trunkline.worker.kernels import invariance
+from trunkline.worker.kernels.fast import invariant_cpu
+from trunkline.worker.kernels.ops.attention import DecodeAttention
+
+REFUSED = "--enable-deterministic-inference cannot be promised"
+NUDGE = 1 + 2**-20  # Well within what the comparison with a reference allows.
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("model"), "qwen3_moe", num_hidden_layers=1)
+
+
+def start_with_the_flag(folder, **settings):
+    return start(folder, **{"enable_deterministic_inference": True, "max_running_requests": 8, **settings})
+
+
+def nudge_output(monkeypatch, kind, when):
+    """Every op that is patched takes its rows first, and its output last."""
+    own = kind.__call__
+
+    def call(op, rows, *rest):
+        own(op, rows, *rest)
+        rest[-1].mul_(NUDGE if when(len(rows)) else 1)
+
+    monkeypatch.setattr(kind, "__call__", call)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("tp_size", 2),
+        ("speculative_algorithm", "NGRAM"),
+        ("disaggregation_mode", "decode"),
+        ("kernels", '{"linear": "torch"}'),
+        ("attention_backend", "triton"),
+        ("moe_runner_backend", "torch_native"),
+        ("fp8_gemm_backend", "triton"),
+    ],
+)
+def test_flags_that_are_refused(name, value):
+    refuse_unsupported(Settings(**{name: value}))
+    with pytest.raises(StartupError, match=f"{REFUSED} with .*--{name.replace('_', '-')}"):
+        refuse_unsupported(Settings(enable_deterministic_inference=True, **{name: value}))
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [({"model_type": "gpt_oss"}, "type 'gpt_oss'"), ({"quantization_config": {"quant_method": "mxfp4"}}, "MXFP4")],
+)
+def test_models_that_are_refused(folder, config, cause):
+    with pytest.raises(StartupError, match=f"{REFUSED} for .*{cause}"):
+        start_with_the_flag(folder, json_model_override_args=json.dumps(config))
+
+
+def test_no_reference_stands_in_for_a_kernel_that_declines(folder):
+    with pytest.raises(StartupError, match=f"{REFUSED}: .* linear .* unquantised"):
+        start_with_the_flag(folder, quantization="fp8")
+
+
+@pytest.mark.parametrize("kind", [invariant_cpu.InvariantLinear, invariant_cpu.InvariantExperts])
+def test_a_product_that_varies_stops_the_start(folder, monkeypatch, kind):
+    nudge_output(monkeypatch, kind, lambda rows: rows == 1)
+    with pytest.raises(StartupError, match=f"{REFUSED}: .* {kind.name} .* other bits at 1 tokens"):
+        start_with_the_flag(folder)
+
+
+def test_the_next_kernel_stands_in_for_one_with_other_bits(folder, monkeypatch):
+    monkeypatch.setitem(
+        invariance.CPU_KERNELS, "linear", {"torch": "cpu_products.Linear", **invariance.CPU_KERNELS["linear"]}
+    )
+    assert start_with_the_flag(folder).kernel_choices["linear"] == "invariant"
+
+
+@pytest.mark.parametrize(
+    ("kind", "when", "way"),
+    [
+        (DecodeAttention, lambda rows: rows > 4, "in batches and chunks"),
+        (invariant_cpu.InvariantPrefillAttention, lambda rows: rows < 3, "in batches and chunks"),
+        (DecodeAttention, lambda rows: True, "by prefill"),
+    ],
+)
+def test_the_rehearsal_catches_attention_that_varies(folder, monkeypatch, kind, when, way):
+    nudge_output(monkeypatch, kind, when)
+    with pytest.raises(StartupError, match=f"{REFUSED} on this device: .* other logprobs {way}"):
+        start_with_the_flag(folder)
+
+
+@pytest.mark.parametrize(
+    "limits", [{"max_running_requests": 1, "chunked_prefill_size": 1, "page_size": 1}, {"context_length": 2}]
+)
+def test_the_rehearsal_fits_the_smallest_limits(folder, limits):
+    assert start_with_the_flag(folder, **limits).kernel_choices["experts"] == "invariant"
+
+
+def test_logprobs_are_right_and_do_not_depend_on_the_order_of_their_sum():
+    torch.manual_seed(0)
+    logits, order = torch.randn(8, 151_937) * torch.arange(1, 9)[:, None], torch.randperm(151_937)
+    logits[0, 5:] = -torch.inf
+    logprobs = order_free.log_softmax(logits)
+    torch.testing.assert_close(logprobs, logits.double().log_softmax(-1).float())
+    assert torch.equal(order_free.log_softmax(logits[:, order]), logprobs[:, order])
+    shares = order_free.summable(torch.rand(8, 151_937, dtype=torch.float64) ** 9)
+    assert torch.equal(shares.cumsum(1)[:, -1], shares[:, order].sum(1))
+
+
+def test_ties_among_the_best_go_to_the_lower_id():
+    logprobs = -torch.randint(5, (3, 5000), generator=torch.Generator().manual_seed(0)) / 3
+    logprobs[0, 3:] = -torch.inf
+    ranked = logprobs.sort(descending=True, stable=True)
+    for count in (0, 1, 20):
+        values, ids = order_free.topk(logprobs, count)
+        assert torch.equal(ids, ranked.indices[:, :count]) and torch.equal(values, ranked.values[:, :count])

@@ -1,0 +1,89 @@
+"""Compiles the invariant kernels for an H200 at Qwen3-30B-A3B's widths, without a GPU, and prints what came out.
+
+It is a program of its own because Triton cannot both interpret and compile in one process.
+"""
+
+import json
+import re
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from trunkline.worker.kernels.check import trial_sizes
+from trunkline.worker.kernels.fast import invariant_attention, invariant_products, launch, tiles
+from trunkline.worker.kernels.ops.attention import CacheScales, Span
+from trunkline.worker.kernels.ops.formats import E4M3, Format, make_matrix
+
+SHARED_BYTES, MULTIPROCESSORS = 232_448, 132
+ON_DEVICE = {"dtype": torch.bfloat16, "device": torch.device("cpu")}
+compiled = {}
+
+
+def pretend_to_have_an_h200():
+    target, run = GPUTarget("cuda", 90, 32), triton.JITFunction.run
+    triton.runtime.driver.set_active(
+        SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
+    )
+    launch.generation = invariant_attention.generation = lambda _: 9
+    invariant_products.multiprocessors = lambda _: MULTIPROCESSORS
+    tiles._shared_bytes = lambda _: SHARED_BYTES - 2048
+
+    def only_compile(function, *args, warmup, **kwargs):
+        kernel = run(function, *args, warmup=True, **kwargs)
+        compiled[kernel.hash] = kernel
+
+    triton.JITFunction.run = only_compile
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
+
+
+def matrix(format, *shape):
+    return make_matrix(format, shape, torch.bfloat16, lambda _, size, dtype: empty(*size, dtype=dtype))
+
+
+def products(format):
+    linears = [(2048, 5120, torch.bfloat16, 8448), (4096, 2048, torch.bfloat16, 8448)]
+    if format == Format():
+        linears += [(2048, 128, torch.float32, 8448), (2048, 151936, torch.float32, 256)]
+    for kind in (invariant_products.InvariantLinear, invariant_products.OneTileLinear):
+        for inputs, outputs, out_dtype, most in linears:
+            op = kind(inputs=inputs, outputs=outputs, out_dtype=out_dtype, format=format, **ON_DEVICE)
+            for tokens in trial_sizes(most):
+                op(empty(tokens, inputs), matrix(format, outputs, inputs), empty(tokens, outputs, dtype=out_dtype))
+    for kind in (invariant_products.InvariantExperts, invariant_products.OneTileExperts):
+        op = kind(experts=128, held=128, top_k=8, hidden=2048, width=768, format=format, **ON_DEVICE)
+        stacks = matrix(format, 128, 1536, 2048), matrix(format, 128, 2048, 768)
+        for tokens in trial_sizes(8448):
+            ids, weights = empty(tokens, 8, dtype=torch.int16), empty(tokens, 8, dtype=torch.float32)
+            op(empty(tokens, 2048), ids, weights, 0, *stacks, empty(tokens, 2048))
+
+
+def attention(cache_dtype):
+    shapes = {"heads": 32, "kv_heads": 4, "head_dim": 128, "page_tokens": 16, "scale": 0.09, **ON_DEVICE}
+    decode = invariant_attention.InvariantDecodeAttention(**shapes)
+    prefill = invariant_attention.InvariantPrefillAttention(**shapes)
+    cache, table, rows = (
+        empty(9, 16, 4, 2, 128, dtype=cache_dtype),
+        empty(9, 99, dtype=torch.int32),
+        empty(999, 32, 128),
+    )
+    for tokens in (1, 3, 32, 257):
+        numbers = empty(tokens, dtype=torch.int32)
+        plans = {decode: decode.plan(table, numbers, numbers), prefill: prefill.plan(table, [Span(1, 5, tokens)])}
+        for op, plan in plans.items():
+            op(rows[tokens:][:tokens], cache, CacheScales(), None, plan, rows[tokens:][:tokens])
+
+
+if __name__ == "__main__":
+    pretend_to_have_an_h200()
+    for format, cache_dtype in ((Format(), torch.bfloat16), (Format("fp8", 128), E4M3)):
+        products(format)
+        attention(cache_dtype)
+    for kernel in compiled.values():
+        instructions = sorted(set(re.findall(r"\b(?:wgmma\.mma_async|mma)\.sync\S+", kernel.asm["ptx"])))
+        fits = kernel.metadata.shared <= SHARED_BYTES
+        print(json.dumps({"name": kernel.name, "fits": fits, "instructions": instructions}))
