@@ -117,8 +117,9 @@ def _entry(log: LogprobLog, logprob: float, token: int) -> dict[str, Any]:
 
 def _read_logprobs(body: Field, model: Model) -> LogprobRequest | None:
     top_count = body["top_logprobs"].integer(0, 0, min(limits.TOP_LOGPROBS, model.vocab_size))
+    as_sampled = options.read_as_sampled(body)
     if body["logprobs"].boolean():
-        return LogprobRequest(top_count=top_count, spelled=True, as_sampled=options.read_as_sampled(body))
+        return LogprobRequest(top_count=top_count, spelled=True, as_sampled=as_sampled)
     if top_count:
         body["top_logprobs"].refuse("needs logprobs to be true")
     return None

@@ -38,9 +38,9 @@ class CompletionsDialect:
         options.check_stop_patterns([decoding])
         echo = body["echo"].boolean()
         top_count = body["logprobs"].integer(None, 0, min(limits.TOP_LOGPROBS, model.vocab_size))
-        logprobs = None
+        logprobs, as_sampled = None, options.read_as_sampled(body)
         if top_count is not None:
-            start, as_sampled = 0 if echo else None, options.read_as_sampled(body)
+            start = 0 if echo else None
             logprobs = LogprobRequest(prompt_start=start, top_count=top_count, spelled=True, as_sampled=as_sampled)
         rows_start = options.read_routed_experts_start(body, model)
         indexer_topk = options.read_indexer_topk(body, model)
