@@ -1,7 +1,9 @@
 """The flags of `trunkline bench`."""
 
 import argparse
+import json
 import math
+from typing import Any
 
 from trunkline.cli.connection import add_connection_flags
 
@@ -52,6 +54,7 @@ def _add_shared(parser: argparse.ArgumentParser, input_len: int) -> None:
         help="Warm up with one round of outputs this long; 0 skips it. By default, each row is first run in full.",
     )
     add("--model", metavar="MODEL", help="A folder with config.json, or a repo: gives the vocabulary and the experts.")
+    add("--json-model-override-args", type=_object, metavar="JSON", help="Keys of --model's config, as the server has.")
     add("--bandwidth", type=_rate, metavar="TB/S", help="The device's memory bandwidth. With --model, shows floors.")
     add("--tflops", type=_rate, metavar="TFLOP/S", help="The device's matrix rate. Adds the floors that need prefill.")
     add("--vocab-size", type=_count, metavar="N", help="Prompt ids lie below this. By default the model's, or 1000.")
@@ -80,6 +83,15 @@ def _count(text: str) -> int:
     if _count_or_zero(text) == 0:
         raise argparse.ArgumentTypeError("must be at least 1")
     return int(text)
+
+
+def _object(text: str) -> dict[str, Any]:
+    try:
+        if isinstance(values := json.loads(text), dict):
+            return values
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be a JSON object, not {text!r}")
 
 
 def _rate(text: str) -> float:

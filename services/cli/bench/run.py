@@ -21,10 +21,13 @@ def run(arguments: argparse.Namespace) -> None:
         raise CommandError("--bandwidth needs --model")
     if arguments.tflops and not arguments.bandwidth:
         raise CommandError("--tflops needs --bandwidth")
-    results = uvloop.run(_results(arguments, ModelShape.load(arguments.model) if arguments.model else None))
+    if (overrides := arguments.json_model_override_args) and not arguments.model:
+        raise CommandError("--json-model-override-args needs --model")
+    results = uvloop.run(_results(arguments, ModelShape.load(arguments.model, overrides) if arguments.model else None))
     print(report.table(results))
 
-    inputs = {name: getattr(arguments, name) for name in ("benchmark", "base_url", "model", "bandwidth", "tflops")}
+    names = ("benchmark", "base_url", "model", "json_model_override_args", "bandwidth", "tflops")
+    inputs = {name: getattr(arguments, name) for name in names}
     report.write_json({**inputs, "results": results}, arguments.output_file)
 
 

@@ -60,7 +60,7 @@ def test_weight_counts_equal_those_of_transformers(family, details, tmp_path):
     parameters = AutoModelForCausalLM.from_config(config).named_parameters()
     matrices = sum(weight.numel() for name, weight in parameters if weight.dim() > 1 and "embed_tokens" not in name)
     shape = ModelShape.load(str(tmp_path))
-    counted = shape.dense_weights + shape.experts * shape.expert_weights + shape.router_weights + shape.head_weights
+    counted = shape.dense_weights + shape.experts * shape.expert_weights + shape.wide_weights + shape.head_weights
     assert counted == matrices
 
 
@@ -74,6 +74,30 @@ def test_decode_floors_of_qwen3_next_on_an_h200():
 def test_a_step_with_every_expert_reads_all_but_the_embedding(model, gigabytes_on_disk):
     shape = ModelShape.load(str(CONFIGS / model))
     assert shape.step_bytes(0, 10**6, 0) + 2 * shape.head_weights == pytest.approx(gigabytes_on_disk * 1e9, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("model", "parameters", "cached_bytes_per_token"),
+    [
+        ("DeepSeek-V3", 671_026_404_352, 70_272),
+        ("DeepSeek-V3.2", 671_877_929_216, 85_888),
+        ("DeepSeek-V4-Flash", 284_332_230_231, 6880),
+        ("DeepSeek-V4-Pro", 1_572_997_179_491, 9848),
+    ],
+)
+def test_deepseek_has_its_published_sizes(model, parameters, cached_bytes_per_token):
+    """Norms and biases are not counted. At 1,000 tokens the windows are full, and the indexers discard nothing."""
+    shape = ModelShape.load(str(CONFIGS / model))
+    weights = shape.dense_weights + shape.experts * shape.expert_weights + shape.wide_weights + shape.float32_weights
+    assert 0 < parameters - weights - 2 * shape.head_weights < 3.5e6
+    assert shape.step_bytes(1, 1, 1128) - shape.step_bytes(1, 1, 1000) == pytest.approx(128 * cached_bytes_per_token)
+
+
+def test_v4_reads_four_bit_experts_and_of_a_long_history_only_index_keys_and_heavy_rows():
+    shape = ModelShape.load(str(CONFIGS / "DeepSeek-V4-Flash"), {"num_hidden_layers": 24})
+    assert shape.step_bytes(0, 1, 0) - shape.step_bytes(0, 0, 0) == pytest.approx(24 * 6 * 3 * 4096 * 2048 * 17 / 32)
+    growth = shape.step_bytes(1, 1, 65_536) - shape.step_bytes(1, 1, 4096)
+    assert growth == pytest.approx(61_440 * 11 * (256 / 4 + 1024 / 128))
 
 
 def test_prefill_is_bound_by_the_matrix_rate():

@@ -6,6 +6,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from tests.support.checkpoints import CONFIGS
+from trunkline.cli.errors import CommandError
 from trunkline.cli.main import build_parser
 
 
@@ -49,6 +51,18 @@ def test_each_row_is_warmed_up_and_repeated_with_fresh_prompts(bench):
     assert "Distinct experts" not in printed
     results = json.loads(printed.splitlines()[-1])["results"]
     assert [(result["workload"]["requests"], len(result["runs"])) for result in results] == [(1, 2), (3, 2)]
+
+
+def test_floors_follow_the_overrides_of_the_config(bench):
+    command, cut = (
+        "batch --batch-size 1 --input-len 4 --output-len 2",
+        '--json-model-override-args {"num_hidden_layers":24}',
+    )
+    floors = f"{command} --model {CONFIGS}/DeepSeek-V4-Flash --bandwidth 4"
+    whole, part = (json.loads(bench(each)[0].splitlines()[-1])["results"][0] for each in (floors, f"{floors} {cut}"))
+    assert 1.5 < part["floor"]["decode_tokens_per_second"] / whole["floor"]["decode_tokens_per_second"] < 43 / 24
+    with pytest.raises(CommandError, match="needs --model"):
+        bench(f"{command} {cut}")
 
 
 @pytest.mark.parametrize(("warmup", "expected"), [(2, [2] * 2 + [5] * 6), (0, [5] * 6)])
