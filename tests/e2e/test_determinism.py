@@ -9,7 +9,7 @@ from tests.support.same_bits import FLAG, Probe
 from tests.support.servers import serving
 
 FLAGS = "--device cpu --page-size 4 --max-running-requests 128 --max-total-tokens 2400"
-PROMPT, OUTPUT = 70, 24
+PROMPT, OUTPUT = 50, 24  # So short that, without the flag, neighbours change which product the prompt takes.
 WIDER = [
     *((family, dtype) for family in ("llama", "qwen3", "granitemoe") for dtype in ("float32", "bfloat16")),
     ("qwen3_moe", "bfloat16"),
@@ -50,11 +50,18 @@ def test_cached(probe):
 
 
 def test_preempted(probe):
-    probe.check_preempted(neighbours=4, length=560)
+    probe.check_preempted(neighbours=4, length=568)
 
 
 def test_rescored(probe):
     probe.check_rescored()
+
+
+@pytest.mark.slow
+def test_logprobs_of_the_distribution_that_was_sampled(probe):
+    sampled = Probe(probe.server, VOCAB_SIZE, PROMPT, OUTPUT, routes=False, logprobs_mode="sampled")
+    assert sampled.alone["meta_info"]["output_token_logprobs"] != probe.alone["meta_info"]["output_token_logprobs"]
+    sampled.check_in_a_batch(9)
 
 
 def test_the_bits_are_close_to_those_of_transformers(case, probe):

@@ -9,10 +9,10 @@ _KINDS = ("token_logprobs", "top_logprobs", "token_ids_logprobs")
 
 
 class Probe:
-    def __init__(self, server, vocabulary, length, count, *, routes):
+    def __init__(self, server, vocabulary, length, count, *, routes, **fields):
         self.server, self._vocabulary, self._random = server, vocabulary, random.Random(0)
         self.prompt, self._count = self._tokens(length), count
-        self._fields = {**SCORED, "token_ids_logprob": [5, 77], "return_routed_experts": routes}
+        self._fields = {**SCORED, "token_ids_logprob": [5, 77], "return_routed_experts": routes, **fields}
         server.flush()
         self.alone = self._ask([])
 

@@ -31,7 +31,7 @@ CPU = {"dtype": torch.float32, "device": torch.device("cpu")}
 LINEAR = {"inputs": 256, "outputs": 200, "out_dtype": torch.float32}
 PRODUCTS = [
     (Linear, {**LINEAR, "has_bias": True}, [1, 20]),
-    (Experts, experts(4, 2, 128, 64), [1]),
+    pytest.param(Experts, experts(4, 2, 128, 64), [1], marks=slow),
     pytest.param(Linear, LINEAR, [2, 40, 140, 270], marks=slow),
     pytest.param(Linear, {**LINEAR, "format": FP8}, [1, 20, 40, 140], marks=slow),
     pytest.param(Experts, experts(4, 2, 128, 128), [1, 5, 30, 60, 130], marks=slow),
@@ -73,7 +73,9 @@ def test_products_are_right_and_the_same_at_every_size(interpreted, kind, shapes
 
 
 @slow
-@pytest.mark.parametrize(("kind", "shapes"), [(Linear, {**LINEAR, "format": FP8}), PRODUCTS[1][:2]], ids=name_of)
+@pytest.mark.parametrize(
+    ("kind", "shapes"), [(Linear, {**LINEAR, "format": FP8}), (Experts, experts(4, 2, 128, 64))], ids=name_of
+)
 def test_the_usual_kernels_are_found_to_vary(interpreted, kind, shapes):
     usual = fast_kernel(kind(**CPU, **shapes), "triton")
     assert "other bits at 1 tokens" in variance(usual, usual, [1], least_rows=2)
