@@ -1,6 +1,7 @@
 """Small random DeepSeek checkpoints in the published form, made without any of the product's code."""
 
 import json
+import math
 from pathlib import Path
 
 import torch
@@ -71,6 +72,15 @@ def write_deepseek(folder, model, *, base=False, drafter=False, **overrides):
     return [Path(folder) / form for form in forms]
 
 
+def real_widths(model):
+    """Overrides for `write_deepseek`. The vocabulary, the layers and the experts stay few."""
+    published, sizes = MODELS[model]
+    config = json.loads((CONFIGS / published / "config.json").read_text())
+    few = "vocab_size eos_token_id max_position_embeddings n_routed_experts num_experts_per_tok n_group topk_group"
+    few += " num_hidden_layers first_k_dense_replace compress_ratios num_hash_layers"
+    return {key: config[key] for key in _SMALL | sizes if key not in few.split()}
+
+
 class _Tensors:
     def __init__(self, is_v4, base):
         self.stored, self.wide, self._is_v4, self._base = {}, {}, is_v4, base
@@ -102,6 +112,7 @@ class _Tensors:
             return self.fp8(module, outputs, inputs)
         codes = torch.randint(16, (outputs, inputs), generator=self.generator)
         exponents = torch.randint(-6, -3, (outputs, inputs // 32), generator=self.generator)
+        exponents -= max(round(math.log2(inputs / 160) / 2), 0)  # Keeps wide products near 1.
         self.stored[f"{module}.weight"] = (codes[:, 0::2] + 16 * codes[:, 1::2]).to(torch.uint8).view(torch.int8)
         self.stored[f"{module}.scale"] = (exponents + 127).to(torch.uint8).view(torch.float8_e8m0fnu)
         values = torch.tensor(E2M1)[codes % 8] * (1 - 2 * (codes // 8))

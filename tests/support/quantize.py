@@ -101,7 +101,7 @@ def round_activations(model, twin):
 
     endings = tuple(module.partition("layers.")[2] for module in json.loads(listing.read_text()))
     for name, module in model.named_modules():
-        if name.endswith(".experts"):
+        if name.endswith(".experts") and any(".experts." in ending for ending in endings):
             module.forward = experts_forward(module)
         elif name.partition("layers.")[2] in endings:
             module.register_forward_pre_hook(lambda _, inputs: (rounded(inputs[0]),))

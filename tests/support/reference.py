@@ -10,8 +10,21 @@ from transformers import AutoModelForCausalLM
 class Forward(NamedTuple):
     logprobs: torch.Tensor  # [positions, vocabulary]: row i scores the token at position i + 1.
     routes: torch.Tensor | None  # [positions, layers, top_k], best first. Dense layers hold 0.
-    router_logits: dict  # By layer: [positions, experts].
+    router_logits: dict  # By layer: [positions, experts]. For DeepSeek, what ranks the experts in their place.
     indexer_topk: list  # For each indexer: [positions, up to index_topk], best first.
+
+
+def _own_scores(router, logits):
+    """DeepSeek scores each expert by itself. None for a softmax router."""
+    if hasattr(router, "routed_scaling_factor"):
+        return getattr(router, "score_fn", torch.sigmoid)(logits)
+    return None
+
+
+def _merits(router, scores, ids):
+    if hasattr(router, "tid2eid"):
+        return torch.zeros_like(scores).scatter(1, ids, 1)
+    return scores + router.e_score_correction_bias
 
 
 class Reference:
@@ -41,17 +54,18 @@ class Reference:
 
         def watch(layer):
             def hook(router, inputs, output):
-                logits[layer] = output[0].float().cpu()
+                scores = _own_scores(router, output[0].float())
+                logits[layer] = (output[0] if scores is None else _merits(router, scores, output[2])).float().cpu()
                 ids_at = next(index for index, part in enumerate(output) if not part.is_floating_point())
                 if replay is None:
                     chosen[layer] = output[ids_at].cpu()
                     return None
                 ids = torch.as_tensor(replay)[:, layer].long().to(output[0].device)
                 chosen[layer] = ids.cpu()
-                weights = output[0].float().softmax(-1).gather(1, ids)
+                weights = (output[0].float().softmax(-1) if scores is None else scores).gather(1, ids)
                 if getattr(router, "norm_topk_prob", True):
                     weights = weights / weights.sum(-1, keepdim=True)
-                weights = weights.to(inputs[0].dtype)
+                weights = (weights * getattr(router, "routed_scaling_factor", 1)).to(inputs[0].dtype)
                 return (output[0], weights, ids) if ids_at == 2 else (output[0], ids, weights)
 
             return hook

@@ -14,6 +14,7 @@ from tests.support.deepseek import write_deepseek
 from tests.support.engines import Engine
 from tests.support.reference import Reference
 from tests.worker.models.test_deepseek import assert_answers_agree, assert_indexers_agree
+from trunkline.worker.execution.runner import Runner
 from trunkline.worker.kernels.check import disagreement, worst_row_error
 from trunkline.worker.kernels.ops.base import RandomInputs
 from trunkline.worker.kernels.ops.latent import NO_ROW, LatentAttention, SelectRows, random_rows
@@ -99,7 +100,9 @@ def test_attention_reads_only_its_window_and_its_chosen_rows():
 
 @pytest.fixture
 def on_kernels(monkeypatch):
-    """Engines run DeepSeek's ops in the interpreter."""
+    """Engines run DeepSeek's ops in the interpreter, on steps that are padded as for a graph."""
+    run = Runner._run_model
+    monkeypatch.setattr(Runner, "_run_model", lambda self, plans, tokens: run(self, plans, tokens + (tokens < 60) * 2))
     pick = KernelTable._pick
     monkeypatch.setattr(
         KernelTable,

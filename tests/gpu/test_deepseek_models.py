@@ -1,0 +1,79 @@
+"""DeepSeek-V3, V3.2 and V4-Flash at their real widths on a GPU, through HTTP, against transformers."""
+
+import json
+import random
+import re
+
+import pytest
+
+from tests.support.agreement import SCORED, Judge
+from tests.support.checkpoints import VOCAB_SIZE
+from tests.support.deepseek import real_widths, write_deepseek
+from tests.support.quantize import ROUNDED_MODULES, round_activations
+from tests.support.servers import serving
+
+pytestmark = pytest.mark.gpu
+
+FLAGS = "--enable-return-routed-experts --max-total-tokens 4096 --chunked-prefill-size 1536 --max-running-requests 16"
+# The judge cannot tell a near-tie between groups of experts, so all groups are kept.
+V3_LAYERS = {"num_hidden_layers": 2, "topk_group": 4}
+LAYERS = {"v3": V3_LAYERS, "v32": V3_LAYERS, "v4": {"num_hidden_layers": 3, "num_hash_layers": 1}}
+# In transformers' names: the products whose inputs we round to FP8.
+ROUNDED = r"(attn\.kv_proj|q_[ab]_proj|with_mqa|o_(b_)?proj|wq_b|wk|(mlp|shared_experts)\.(gate|up|down)_proj)$"
+
+
+def written(folder, model, **options):
+    published, twin = write_deepseek(folder, model, **real_widths(model), **LAYERS[model], **options)
+    judge = Judge(twin)
+    names = [name for name, _ in judge.plain.model.named_modules() if re.search(ROUNDED, name)]
+    (twin / ROUNDED_MODULES).write_text(json.dumps(names + ["layers.1.mlp.experts.0"] * (model != "v4")))
+    round_activations(judge.plain.model, twin)
+    return published, judge
+
+
+def prompts_of(*lengths):
+    rng = random.Random(sum(lengths))
+    return [rng.choices(range(VOCAB_SIZE), k=length) for length in lengths]
+
+
+def check(server, judge, prompts, sampling, **fields):
+    sampling = {"temperature": 1, "ignore_eos": True, "sampling_seed": 1} | sampling
+    answers = server.generate(
+        input_ids=prompts, sampling_params=sampling, return_routed_experts=True, **SCORED, **fields
+    )
+    judge.check(prompts, answers)
+    return [answer["meta_info"] for answer in answers]
+
+
+def assert_runs_kernels_in_graphs(server):
+    kernels = server.http.get("/server_info").json()["kernels"]
+    assert "torch" not in json.dumps(kernels), server.log
+    assert "without CUDA graphs" not in server.log
+
+
+@pytest.mark.parametrize("model", LAYERS)
+def test_cold_cached_and_preempted_at_real_widths(tmp_path, model):
+    folder, judge = written(tmp_path, model)
+    with serving(folder, *FLAGS.split()) as server:
+        assert_runs_kernels_in_graphs(server)
+        check(server, judge, prompts_of(100), {"max_new_tokens": 60}, logprob_start_len=0)
+        # Past 2,048 tokens both indexers discard.
+        mixed = prompts_of(1, 3, 120, 129, 2600)
+        check(server, judge, mixed, {"max_new_tokens": 20}, logprob_start_len=0)
+        assert check(server, judge, mixed[-1:], {"max_new_tokens": 20})[0]["cached_tokens"] >= 2560
+        crowd = check(server, judge, prompts_of(*[250] * 14), {"max_new_tokens": 150})
+        assert any(meta["num_retractions"] for meta in crowd)
+
+
+@pytest.mark.parametrize(("model", "algorithm"), [("v32", "NEXTN"), ("v4", "NEXTN"), ("v4", "NGRAM")])
+def test_steps_that_draft_at_real_widths(tmp_path, model, algorithm):
+    folder, judge = written(tmp_path, model, drafter=True)
+    # With two likely tokens, copying is right about half the time.
+    sampling = {"logit_bias": {"7": 30, "8": 30}, "max_new_tokens": 60}
+    with serving(
+        folder, *FLAGS.split(), "--speculative-disable-backoff", "--speculative-algorithm", algorithm
+    ) as server:
+        assert_runs_kernels_in_graphs(server)
+        for meta in check(server, judge, prompts_of(1, 100, 2200), sampling):
+            assert meta["spec_num_correct_drafts"] < meta["spec_num_proposed_drafts"]
+            assert meta["spec_num_correct_drafts"] or algorithm == "NEXTN"
