@@ -10,6 +10,7 @@ from tests.support.agreement import SCORED, Judge
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.deepseek import real_widths, write_deepseek
 from tests.support.quantize import ROUNDED_MODULES, round_activations
+from tests.support.rounded_cache import round_latents
 from tests.support.servers import serving
 
 pytestmark = pytest.mark.gpu
@@ -63,6 +64,15 @@ def test_cold_cached_and_preempted_at_real_widths(tmp_path, model):
         assert check(server, judge, mixed[-1:], {"max_new_tokens": 20})[0]["cached_tokens"] >= 2560
         crowd = check(server, judge, prompts_of(*[250] * 14), {"max_new_tokens": 150})
         assert any(meta["num_retractions"] for meta in crowd)
+
+
+@pytest.mark.parametrize("model", ["v32", "v4"])
+def test_the_fp8_cache_costs_no_more_than_its_rounding(tmp_path, model):
+    folder, judge = written(tmp_path, model)
+    round_latents(judge.plain)
+    with serving(folder, *FLAGS.split(), "--kv-cache-dtype", "fp8_e4m3") as server:
+        assert_runs_kernels_in_graphs(server)
+        check(server, judge, prompts_of(3, 120, 2200), {"max_new_tokens": 20}, logprob_start_len=0)
 
 
 @pytest.mark.parametrize(("model", "algorithm"), [("v32", "NEXTN"), ("v4", "NEXTN"), ("v4", "NGRAM")])

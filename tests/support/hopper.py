@@ -53,7 +53,7 @@ def _needs(kernel):
     }
 
 
-def compile_for_hopper(model, tp, names, sizes):
+def compile_for_hopper(model, tp, names, sizes, cache):
     launch.generation, launch.multiprocessors = lambda _: 9, lambda _: 132
     triton.runtime.driver.set_active(
         types.SimpleNamespace(
@@ -64,7 +64,7 @@ def compile_for_hopper(model, tp, names, sizes):
     )
     ops, seen, run = _NotedOps(), set(), triton.JITFunction.run
     context = json.loads((CONFIGS / model / "config.json").read_text())["max_position_embeddings"]
-    outline(CONFIGS / model, Seat(Layout(tp=tp)), kernels=ops, context_length=context)
+    outline(CONFIGS / model, Seat(Layout(tp=tp)), kernels=ops, context_length=context, kv_cache_dtype=cache)
 
     def only_compile(function, *arguments, **options):
         kernel = run(function, *arguments, **options | {"warmup": True})
@@ -87,5 +87,6 @@ if __name__ == "__main__":
     parser.add_argument("--tp", type=int, default=1)
     parser.add_argument("--ops", nargs="+", default=FAST_KERNELS)
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 32, 200, 8192])
+    parser.add_argument("--kv-cache-dtype", default="auto")
     given = parser.parse_args()
-    compile_for_hopper(given.model, given.tp, given.ops, given.tokens)
+    compile_for_hopper(given.model, given.tp, given.ops, given.tokens, given.kv_cache_dtype)

@@ -1,5 +1,7 @@
 """Builds a model without memory, to see what it would read."""
 
+import dataclasses
+
 import torch
 
 from trunkline.worker.checkpoints.config import read_config
@@ -12,8 +14,10 @@ from trunkline.worker.models.families import family_of
 from trunkline.worker.parallel.communicator import Communicator
 from trunkline.worker.parallel.shares import Shares
 
+_LEAST = Limits(context_length=16, page_tokens=16, sequences=1, step_tokens=1, expert_tokens=1, logit_rows=1)
 
-def outline(folder, seat=None, quantization=None, *, kernels=None, context_length=16):
+
+def outline(folder, seat=None, quantization=None, *, kernels=None, **limits):
     config, cpu, shares = read_config(folder, {}), torch.device("cpu"), Shares(seat or Seat())
     builder = Builder(
         Weights(None, torch.bfloat16, torch.device("meta")),
@@ -21,7 +25,7 @@ def outline(folder, seat=None, quantization=None, *, kernels=None, context_lengt
         KernelTable({}, CrashGuard()) if kernels is None else kernels,
         shares,
         Communicator(Seat(), cpu),
-        Limits(context_length, page_tokens=16, sequences=1, step_tokens=1, expert_tokens=1, logit_rows=1),
+        dataclasses.replace(_LEAST, **limits),
         torch.bfloat16,
         cpu,
     )

@@ -26,3 +26,21 @@ def round_cache(reference, rounded, first_scales):
 
     AttentionInterface.register("rounded_cache", attend)
     reference.model.set_attn_implementation("rounded_cache")
+
+
+def in_fp8_groups(x):
+    """Each 64 channels have the least power of two that fits them as their scale."""
+    groups = x.float().split(64, dim=-1)
+    scales = ((group.abs().amax(-1, keepdim=True).clamp(min=1e-20) / 448).log2().ceil().exp2() for group in groups)
+    return torch.cat([*map(in_fp8, groups, scales)], dim=-1).to(x.dtype)
+
+
+def round_latents(reference):
+    """DeepSeek's unrotated channels, as they leave their norms. Index keys stay as they are."""
+    config = reference.model.config
+    narrow = getattr(config, "kv_lora_rank", None) or config.head_dim - config.qk_rope_head_dim
+    for name, module in reference.model.named_modules():
+        if name.endswith(("kv_a_layernorm", "kv_norm")) and "indexer" not in name:
+            module.register_forward_hook(
+                lambda _, __, x: torch.cat([in_fp8_groups(x[..., :narrow]), x[..., narrow:]], -1)
+            )

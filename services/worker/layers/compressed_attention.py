@@ -8,9 +8,10 @@ from trunkline.worker.checkpoints.config import Config
 from trunkline.worker.checkpoints.weights import Cut, Dummy
 from trunkline.worker.kernels.ops.latent import LatentAttention, PagedRows
 from trunkline.worker.kernels.ops.latent_inputs import Compress, GroupedLinear
+from trunkline.worker.kernels.ops.packed_rows import RowType
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
-from trunkline.worker.layers.latent_parts import Indexer, Rotation, paged_rows, rotated_width, row_dtype, step_plan
+from trunkline.worker.layers.latent_parts import Indexer, KeptRows, Rotation, rotated_width, row_type, step_plan
 from trunkline.worker.layers.linear import Linear, OutputLinear
 from trunkline.worker.layers.matrices import read_rows
 from trunkline.worker.parallel.communicator import Partial, Placement
@@ -38,11 +39,14 @@ class CompressedAttention:
         self._latents = Linear(builder, Cut.whole(hidden), latents)
         self._query_norm = Rotation(builder, cos_sin, f"{name}.q_norm", width=rank, normed=rank, eps=eps)
         self._query = Linear(builder, Cut.whole(rank), [(f"{name}.wq_b", heads.times(width))])
+        kind = row_type(builder, width, rotated)
         normed_head = {"width": width, "normed": width, "eps": eps, "rotated": rotated}
         self._query_rope = Rotation(builder, cos_sin, None, heads=heads.size, **normed_head)
-        self._row = Rotation(builder, cos_sin, f"{name}.kv_norm", cache_dtype=row_dtype(builder), **normed_head)
-        self._recent = builder.keep_rows(f"{name}.recent", width, dtype=row_dtype(builder), window=window)
-        self._compressor = _Compressor(builder, config, name, cos_sin, width, ratio, overlaps=sparse) if ratio else None
+        self._row = Rotation(builder, cos_sin, f"{name}.kv_norm", row_type=kind, **normed_head)
+        self._recent = KeptRows(builder, f"{name}.recent", width, kind, window=window)
+        self._compressor = (
+            _Compressor(builder, config, name, cos_sin, width, kind, ratio, overlaps=sparse) if ratio else None
+        )
         self._indexer = _GroupIndexer(builder, config, f"{name}.indexer", cos_sin, ratio) if sparse else None
 
         self._sinks = builder.weights.declare(heads.size, dummy=Dummy(), dtype=torch.float32)
@@ -52,7 +56,7 @@ class CompressedAttention:
             heads=heads.size,
             width=width,
             value_width=width,
-            cache_dtype=row_dtype(builder),
+            row_type=kind,
             scale=width**-0.5,
             window=window,
             has_history=bool(ratio),
@@ -71,7 +75,7 @@ class CompressedAttention:
 
     def __call__(self, x: Tensor, batch: Batch) -> Partial:
         latent, row = self._latents(x).split(self._latent_widths, dim=1)
-        latent, recent = self._query_norm(latent, batch), paged_rows(batch, self._recent)
+        latent, recent = self._query_norm(latent, batch), self._recent(batch)
         self._row.store(row, batch, recent)
         query = self._query_rope(self._query(latent), batch).unflatten(1, (self._attend.heads, -1))
         history = self._compressor(x, batch) if self._compressor else None
@@ -85,7 +89,16 @@ class _Compressor:
     """Its inputs are kept in a window, so a group may span steps, and a prefix hit needs nothing special."""
 
     def __init__(
-        self, builder: Builder, config: Config, owner: str, cos_sin: Tensor, width: int, ratio: int, *, overlaps: bool
+        self,
+        builder: Builder,
+        config: Config,
+        owner: str,
+        cos_sin: Tensor,
+        width: int,
+        kind: RowType,
+        ratio: int,
+        *,
+        overlaps: bool,
     ) -> None:
         name, channels, weights = f"{owner}.compressor", (1 + overlaps) * width, builder.weights
         hidden, parts = (
@@ -103,16 +116,14 @@ class _Compressor:
             overlaps=overlaps,
             rotated=rotated_width(config, width),
             eps=config.get(float, "rms_norm_eps"),
-            cache_dtype=row_dtype(builder),
+            row_type=kind,
         )
-        self._inputs = builder.keep_rows(
-            f"{name}.inputs", 2 * channels, dtype=torch.float32, window=self._compress.reach
-        )
-        self._rows = builder.keep_rows(f"{name}.rows", width, dtype=row_dtype(builder), tokens_per_row=ratio)
+        self._inputs = KeptRows(builder, f"{name}.inputs", 2 * channels, torch.float32, window=self._compress.reach)
+        self._rows = KeptRows(builder, f"{name}.rows", width, kind, tokens_per_row=ratio)
 
     def __call__(self, x: Tensor, batch: Batch) -> PagedRows:
         """Returns all the rows, with those that these tokens complete."""
-        inputs, rows = paged_rows(batch, self._inputs), paged_rows(batch, self._rows)
+        inputs, rows = self._inputs(batch), self._rows(batch)
         weights = self._gate_bias, self._gain, self._cos_sin
         self._compress(self._project(x), inputs, *weights, batch.slots, batch.positions, rows)
         return rows
@@ -123,7 +134,7 @@ class _GroupIndexer(Indexer):
 
     def __init__(self, builder: Builder, config: Config, name: str, cos_sin: Tensor, ratio: int) -> None:
         super().__init__(builder, config, name, tokens_per_row=ratio)
-        self._keys = _Compressor(builder, config, name, cos_sin, self.width, ratio, overlaps=True)
+        self._keys = _Compressor(builder, config, name, cos_sin, self.width, self.key_type, ratio, overlaps=True)
         self._rope = Rotation(builder, cos_sin, heads=self.heads, width=self.width, rotated=rotated_width(config))
 
     def __call__(self, x: Tensor, latent: Tensor, batch: Batch) -> Tensor:

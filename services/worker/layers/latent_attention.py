@@ -14,7 +14,7 @@ from trunkline.worker.kernels.ops.latent import LatentAttention
 from trunkline.worker.kernels.ops.latent_inputs import GroupedLinear, IndexRope
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
-from trunkline.worker.layers.latent_parts import Indexer, Rotation, paged_rows, rotated_width, row_dtype, step_plan
+from trunkline.worker.layers.latent_parts import Indexer, KeptRows, Rotation, rotated_width, row_type, step_plan
 from trunkline.worker.layers.linear import Linear, OutputLinear
 from trunkline.worker.layers.matrices import read_rows
 from trunkline.worker.layers.rope import cos_sin_table
@@ -44,9 +44,10 @@ class MultiHeadLatentAttention:
         )
         self._query = Linear(builder, Cut.whole(query_rank), [(f"{name}.q_b_proj", heads.times(plain + rotated))])
         self._query_rope = Rotation(builder, cos_sin, heads=heads.size, width=plain + rotated, rotated=rotated)
+        kind = row_type(builder, row, rotated)
         normed_row = {"width": row, "normed": rank, "eps": eps, "rotated": rotated}
-        self._row = Rotation(builder, cos_sin, f"{name}.kv_a_layernorm", cache_dtype=row_dtype(builder), **normed_row)
-        self._cache = builder.keep_rows(f"{name}.latent", row, dtype=row_dtype(builder))
+        self._row = Rotation(builder, cos_sin, f"{name}.kv_a_layernorm", row_type=kind, **normed_row)
+        self._cache = KeptRows(builder, f"{name}.latent", row, kind)
         self._indexer = _TokenIndexer(builder, config, f"{name}.indexer", cos_sin) if sparse else None
 
         format, self._expansion = read_rows(builder, f"{name}.kv_b_proj", heads.times(plain + value), rank)
@@ -61,7 +62,7 @@ class MultiHeadLatentAttention:
             heads=heads.size,
             width=row,
             value_width=rank,
-            cache_dtype=row_dtype(builder),
+            row_type=kind,
             scale=(plain + rotated) ** -0.5 * _yarn_sharpening(config.rope),
             top_k=self._indexer.top_k if self._indexer else None,
         )
@@ -69,7 +70,7 @@ class MultiHeadLatentAttention:
 
     def __call__(self, x: Tensor, batch: Batch) -> Partial:
         latent, row = self._latents(x).split(self._latent_widths, dim=1)
-        latent, cache = self._query_norm(latent, batch), paged_rows(batch, self._cache)
+        latent, cache = self._query_norm(latent, batch), self._cache(batch)
         self._row.store(row, batch, cache)
         heads = self._query_rope(self._query(latent), batch).unflatten(1, (self._attend.heads, -1))
         plain, rotated = heads.split(self._query_widths, dim=2)
@@ -89,14 +90,13 @@ class _TokenIndexer(Indexer):
         builder.weights.read_into(self._norm[0], f"{name}.k_norm.weight")
         builder.weights.read_into(self._norm[1], f"{name}.k_norm.bias")
         rotated, self._cos_sin = rotated_width(config, self.width), cos_sin
-        dtype = row_dtype(builder)
         self._rope = builder.op(
-            IndexRope, heads=self.heads, width=self.width, rotated=rotated, eps=_INDEX_NORM_EPS, cache_dtype=dtype
+            IndexRope, heads=self.heads, width=self.width, rotated=rotated, eps=_INDEX_NORM_EPS, row_type=self.key_type
         )
-        self._keys = builder.keep_rows(f"{name}.keys", self.width, dtype=dtype)
+        self._keys = KeptRows(builder, f"{name}.keys", self.width, self.key_type)
 
     def __call__(self, x: Tensor, latent: Tensor, batch: Batch) -> Tensor:
-        keys, places = paged_rows(batch, self._keys), (batch.slots, batch.positions)
+        keys, places = self._keys(batch), (batch.slots, batch.positions)
         query = self._rope(self.query(latent), self._key(x), self._norm, self._cos_sin, *places, keys)
         return self.select(x, query, keys, batch)
 

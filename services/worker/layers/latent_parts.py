@@ -10,15 +10,29 @@ from trunkline.worker.checkpoints.config import Config
 from trunkline.worker.checkpoints.weights import Cut
 from trunkline.worker.kernels.ops.latent import LatentAttention, PagedRows, SelectRows
 from trunkline.worker.kernels.ops.latent_inputs import NormRope
+from trunkline.worker.kernels.ops.packed_rows import Packing, RowType
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.linear import Linear
 
 
-def row_dtype(builder: Builder) -> torch.dtype:
-    if builder.limits.kv_cache_dtype == "fp8_e4m3":
-        raise StartupError("--kv-cache-dtype fp8_e4m3: this model has no FP8 cache; use auto or bf16")
-    return builder.dtype if builder.limits.kv_cache_dtype == "auto" else builder.cache_dtype
+def row_type(builder: Builder, width: int, wide: int = 0) -> RowType:
+    """The last `wide` channels are never FP8."""
+    if builder.limits.kv_cache_dtype == "fp8_e4m3" and wide < width:
+        return Packing(width - wide, wide)
+    return builder.dtype if builder.limits.kv_cache_dtype == "auto" else torch.bfloat16
+
+
+class KeptRows:
+    """An entry of the declared state."""
+
+    def __init__(self, builder: Builder, name: str, width: int, kind: RowType, **fields: Any) -> None:
+        self._packing = kind if isinstance(kind, Packing) else None
+        size, dtype = (sum(kind.sizes), torch.uint8) if isinstance(kind, Packing) else (width, kind)
+        self._name = builder.keep_rows(name, size, dtype=dtype, **fields)
+
+    def __call__(self, batch: Batch) -> PagedRows:
+        return PagedRows(batch.state[self._name].pages, batch.state[self._name].page_table, self._packing)
 
 
 def rotated_width(config: Config, *widths: int) -> int:
@@ -27,10 +41,6 @@ def rotated_width(config: Config, *widths: int) -> int:
     if rotated % 2 or any(rotated > width for width in widths):
         raise StartupError(f"qk_rope_head_dim in the model's config should be even and fit in a head, not {rotated}")
     return rotated
-
-
-def paged_rows(batch: Batch, name: str) -> PagedRows:
-    return PagedRows(batch.state[name].pages, batch.state[name].page_table)
 
 
 def step_plan(op: LatentAttention | SelectRows, batch: Batch) -> Any:
@@ -56,7 +66,7 @@ class Indexer:
 
     def __init__(self, builder: Builder, config: Config, name: str, tokens_per_row: int) -> None:
         self.heads, self.width = config.size("index_n_heads"), config.size("index_head_dim")
-        self.top_k = config.size("index_topk")
+        self.top_k, self.key_type = config.size("index_topk"), row_type(builder, self.width)
         builder.indexer_widths.append(self.top_k)
         latent, hidden = Cut.whole(config.size("q_lora_rank")), Cut.whole(config.size("hidden_size"))
         self.query = Linear(builder, latent, [(f"{name}.wq_b", Cut.whole(self.heads * self.width))])
@@ -72,7 +82,7 @@ class Indexer:
             SelectRows,
             heads=self.heads,
             width=self.width,
-            cache_dtype=row_dtype(builder),
+            row_type=self.key_type,
             tokens_per_row=tokens_per_row,
             top_k=self.top_k,
             most_rows=(builder.limits.context_length + builder.limits.drafts) // tokens_per_row,

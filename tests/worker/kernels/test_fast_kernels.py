@@ -12,6 +12,7 @@ from trunkline.worker.kernels.ops.hyper import HyperConnect
 from trunkline.worker.kernels.ops.latent import LatentAttention, SelectRows
 from trunkline.worker.kernels.ops.latent_inputs import Compress, GroupedLinear, IndexRope, NormRope
 from trunkline.worker.kernels.ops.moe import Activation, Experts, Route
+from trunkline.worker.kernels.ops.packed_rows import Packing
 from trunkline.worker.kernels.ops.sampling import Sample
 from trunkline.worker.kernels.ops.scored_route import SIGMOID, SQRT_SOFTPLUS, ScoredRoute
 from trunkline.worker.kernels.ops.shared_gate import GatedAdd
@@ -36,8 +37,8 @@ def delta(key_heads, heads, key_dim, value_dim, taps=4, memory_dtype=torch.float
     return {**locals(), "eps": 1e-6}
 
 
-def rows(width, dtype=torch.float32, **more):
-    return {"width": width, "cache_dtype": dtype, **more}
+def rows(width, kind=torch.float32, **more):
+    return {"width": width, "row_type": kind, **more}
 
 
 def hyper(width, rounds, is_last):
@@ -100,6 +101,12 @@ SMALL = [
     (NormRope, {"heads": 3, "width": 1040, "rotated": 16, "backwards": True}, [2]),
     (NormRope, rows(40, normed=24, eps=1e-6, has_gain=True, rotated=16), [6]),
     (IndexRope, rows(48, heads=3, rotated=16, eps=1e-6), [6]),
+    (LatentAttention, rows(160, Packing(144, 16), heads=2, value_width=144, scale=0.1, top_k=20), [2]),
+    (LatentAttention, SMALL_ATTENTION | {"row_type": Packing(32, 16), "tokens_per_row": 128}, [2]),
+    (SelectRows, rows(128, Packing(128, 0), heads=3, top_k=11, most_rows=100), [2]),
+    (Compress, rows(48, Packing(32, 16), ratio=4, overlaps=True, rotated=16, eps=1e-6), [4]),
+    (NormRope, rows(160, Packing(144, 16), normed=144, eps=1e-6, has_gain=True, rotated=16), [3]),
+    (IndexRope, rows(32, Packing(32, 0), heads=3, rotated=16, eps=1e-6), [2]),
     (GroupedLinear, grouped(2, 88, 144, range(40, 88), Format("fp8", 64)), [3, 70]),
     (GroupedLinear, grouped(2, 88, 144, range(72), Format("fp8", 64), transposed=True), [3]),
     (GroupedLinear, grouped(2, 24, 40, range(24), Format()), [2]),
@@ -151,6 +158,12 @@ REAL = [
     (NormRope, {"heads": 64, "width": 512, "normed": 512, **ROTATED}, 8448),
     (NormRope, rows(576, BF16, normed=512, has_gain=True, **ROTATED), 8448),
     (IndexRope, rows(128, BF16, heads=64, **ROTATED), 8448),
+    (LatentAttention, MLA | {"heads": 128, "top_k": 2048, "row_type": Packing(512, 64)}, 2048),
+    (LatentAttention, V4_ATTENTION | {"heads": 64, "tokens_per_row": 128, "row_type": Packing(448, 64)}, 2048),
+    (SelectRows, rows(128, Packing(128, 0), heads=64, top_k=2048, most_rows=163_840), 2048),
+    (Compress, rows(512, Packing(448, 64), ratio=4, overlaps=True, **ROTATED), 2048),
+    (NormRope, rows(576, Packing(512, 64), normed=512, has_gain=True, **ROTATED), 256),
+    (IndexRope, rows(128, Packing(128, 0), heads=64, **ROTATED), 256),
     (GroupedLinear, grouped(8, 1024, 4096, range(1024)), 2048),
     (GroupedLinear, grouped(128, 256, 512, range(128), transposed=True), 2048),
     (GroupedLinear, grouped(128, 256, 512, range(128, 256)), 2048),
@@ -168,12 +181,14 @@ def name_of(value):
 
 @pytest.fixture
 def exact_fp8(monkeypatch):
-    """The interpreter's own conversion drops the carry when it rounds up to a power of two."""
+    """The interpreter's own conversion drops the carry when it rounds up to a power of two, and cuts bfloat16."""
     from triton.runtime import interpreter
 
     own = interpreter._convert_float
 
     def convert(data, source, target, rounding):
+        if target.is_bf16() and source.is_fp32():
+            return torch.tensor(data).view(torch.float32).bfloat16().view(torch.uint16).numpy()
         if not (source.is_fp8e4nv() or target.is_fp8e4nv()):
             return own(data, source, target, rounding)
         kinds = {8: torch.float8_e4m3fn, 16: torch.float16, 32: torch.float32}

@@ -16,6 +16,7 @@ from tests.support.engines import Engine, cold_then_cached
 from tests.support.outline import outline
 from tests.support.ranks import on_ranks
 from tests.support.reference import Reference
+from tests.support.rounded_cache import round_latents
 from tests.support.servers import serving
 from trunkline.common.errors import StartupError
 from trunkline.worker.kernels.ops import latent
@@ -107,6 +108,25 @@ def test_indexers_pick_what_transformers_picks_across_tiles_hits_and_preemptions
     assert_answers_agree(references[model], answers[:1])
     for answer, start in zip(answers, [0, 130], strict=False):
         assert_indexers_agree(references[model], answer.tokens, answer.indexer_topk, start)
+
+
+@pytest.mark.parametrize("model", [pytest.param("v32", marks=pytest.mark.slow), "v4"])
+def test_the_fp8_cache_matches_transformers_with_rounded_rows(tmp_path, model):
+    """Rows feed the next layer's rounding, so there is only one. Its indexer keeps every row."""
+    published, wide = write_deepseek(tmp_path, model, num_hidden_layers=1, compress_ratios=[4], index_topk=128)
+    engine, reference = (
+        Engine(published, kv_cache_dtype="fp8_e4m3", enable_return_routed_experts=False, **FLAGS),
+        Reference(wide),
+    )
+    [answer] = engine.generate([prompt_of(90)], 4, score_prompts=True)
+
+    def typical_error():
+        truth = reference.forward(answer.tokens[:-1]).logprobs[range(93), answer.tokens[1:]]
+        return np.median(np.abs(truth.numpy() - answer.logprobs))
+
+    unrounded = typical_error()
+    round_latents(reference)
+    assert typical_error() < 1e-3 < unrounded
 
 
 @pytest.mark.parametrize("form", ["fp8 experts", "unquantised"])
@@ -209,13 +229,9 @@ def test_an_unsupported_config_is_refused_by_name(folders, model, overrides, mes
         stepping.start(folders[model][0], json_model_override_args=json.dumps(overrides))
 
 
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [({"kv_cache_dtype": "fp8_e4m3"}, "no FP8 cache"), ({"enable_return_indexer_topk": True}, "no indexer")],
-)
-def test_a_flag_that_v3_cannot_honour_is_refused(folders, flags, message):
-    with pytest.raises(StartupError, match=message):
-        stepping.start(folders["v3"][0], **flags)
+def test_v3_refuses_to_return_indexer_choices(folders):
+    with pytest.raises(StartupError, match="no indexer"):
+        stepping.start(folders["v3"][0], enable_return_indexer_topk=True)
 
 
 def test_a_routing_table_that_lists_no_such_expert_is_refused(folders, tmp_path):

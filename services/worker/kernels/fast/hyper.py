@@ -100,7 +100,7 @@ class TritonHyperConnect(HyperConnect):
         tokens, mixes, launch = len(x), sum(self.mixes), overlap(self.device)
         across, most_splits = triton.cdiv(tokens, _TOKENS), triton.cdiv(self.width, _CHANNELS)
         splits = min(triton.cdiv(4 * multiprocessors(self.device), across), most_splits)
-        sums = x.new_empty(tokens, splits, max(triton.next_power_of_2(mixes + 1), 16), dtype=torch.float32)
+        sums = x.new_empty(tokens, splits, max(triton.next_power_of_2(mixes + 1), 32), dtype=torch.float32)
         shape = (self.width, self.streams, mixes, sums.shape[2])
         _update_and_project[(across, splits)](
             x, *streams, weights.projection, sums, tokens, *shape, _TOKENS, _CHANNELS, num_stages=1, **launch

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trunkline.worker.kernels.fast.launch import hand_over, overlap
-from trunkline.worker.kernels.fast.paged_rows import row_arguments, row_starts
+from trunkline.worker.kernels.fast.paged_rows import narrow_channels, row_arguments, row_starts, store_row
 from trunkline.worker.kernels.ops.latent import PagedRows
 from trunkline.worker.kernels.ops.latent_inputs import Compress, IndexRope, NormRope
 
@@ -36,10 +36,10 @@ def _rotate_last_pairs(x, angles, WIDTH: tl.constexpr, ROTATED: tl.constexpr, BA
 @triton.jit(do_not_specialize=["table_stride"])
 def _norm_rope(
     x, x_stride, gain, cos_sin, slots, positions, eps, out, table, table_stride, PAGE: tl.constexpr,
-    HEADS: tl.constexpr, WIDTH: tl.constexpr, NORMED: tl.constexpr, ROTATED: tl.constexpr, BACKWARDS: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr, PDL: tl.constexpr,
+    ROW: tl.constexpr, NARROW: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr, NORMED: tl.constexpr,
+    ROTATED: tl.constexpr, BACKWARDS: tl.constexpr, BLOCK_HEADS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """With a `table`, `out` is the pages of a cache."""
+    """With a `table`, `out` is the pages of a cache, and there is one head."""
     token = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     channels = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
@@ -52,10 +52,10 @@ def _norm_rope(
     if ROTATED:
         values = _rotate_last_pairs(values, cos_sin + position * ROTATED, WIDTH, ROTATED, BACKWARDS)
     if table is None:
-        out += token * HEADS * WIDTH
+        tl.store(out + token * HEADS * WIDTH + places, values, inside)
     else:
-        out = row_starts(out, table + tl.load(slots + token) * table_stride, position, True, PAGE, HEADS * WIDTH)
-    tl.store(out + places, values, inside)
+        row = row_starts(out, table + tl.load(slots + token) * table_stride, position, True, PAGE, ROW)
+        store_row(row, values.reshape(values.shape[1]), WIDTH, NARROW)
 
 
 def _heads_per_program(heads: int, width: int) -> int:
@@ -68,7 +68,7 @@ class TritonNormRope(NormRope):
 
     def __call__(self, x: Tensor, gain: Tensor | None, cos_sin: Tensor, positions: Tensor) -> Tensor:
         out = x.new_empty(x.shape)
-        self._launch(x, gain, cos_sin, None, positions, (out, None, 0, 0))
+        self._launch(x, gain, cos_sin, None, positions, (out, None, 0, 0, 0))
         return out
 
     def store(
@@ -81,7 +81,7 @@ class TritonNormRope(NormRope):
     ) -> None:
         block = _heads_per_program(self.heads, self.width)
         _norm_rope[(len(x), triton.cdiv(self.heads, block))](
-            x, x.stride(0), gain, cos_sin, slots, positions, self.eps, *target,
+            x, x.stride(0), gain, cos_sin, slots, positions, self.eps, *target, narrow_channels(self.row_type),
             self.heads, self.width, self.normed, self.rotated, self.backwards, block, **overlap(self.device),
         )  # fmt: skip
 
@@ -89,7 +89,8 @@ class TritonNormRope(NormRope):
 @triton.jit(do_not_specialize=["table_stride"])
 def _index_rope(
     query, key, norm, cos_sin, slots, positions, out, eps, keys, table, table_stride, PAGE: tl.constexpr,
-    HEADS: tl.constexpr, WIDTH: tl.constexpr, ROTATED: tl.constexpr, BLOCK_HEADS: tl.constexpr, PDL: tl.constexpr,
+    ROW: tl.constexpr, NARROW: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr, ROTATED: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A token's last program takes its key."""
     token = tl.program_id(0).to(tl.int64)
@@ -113,8 +114,8 @@ def _index_rope(
         scale = tl.rsqrt(tl.sum(own * own) / WIDTH + eps)
         own = own * scale * tl.load(norm + channels, inside, 0.0) + tl.load(norm + WIDTH + channels, inside, 0.0)
         other = other * scale * tl.load(norm + partners, turns, 0.0) + tl.load(norm + WIDTH + partners, turns, 0.0)
-        row = row_starts(keys, table + tl.load(slots + token) * table_stride, position, True, PAGE, WIDTH)
-        tl.store(row + channels, own * cos + other * sin, inside)
+        row = row_starts(keys, table + tl.load(slots + token) * table_stride, position, True, PAGE, ROW)
+        store_row(row, own * cos + other * sin, WIDTH, NARROW)
 
 
 class TritonIndexRope(IndexRope):
@@ -131,7 +132,7 @@ class TritonIndexRope(IndexRope):
         out, block = query.new_empty(len(query), self.heads, self.width), _heads_per_program(self.heads, self.width)
         _index_rope[(len(query), triton.cdiv(self.heads, block) + 1)](
             query, key, norm, cos_sin, slots, positions, out, self.eps, *row_arguments(keys),
-            self.heads, self.width, self.rotated, block, **overlap(self.device),
+            narrow_channels(self.row_type), self.heads, self.width, self.rotated, block, **overlap(self.device),
         )  # fmt: skip
         return out
 
@@ -139,7 +140,8 @@ class TritonIndexRope(IndexRope):
 @triton.jit(do_not_specialize=["input_stride", "out_stride"])
 def _pool(
     gate_bias, gain, cos_sin, slots, positions, eps,
-    inputs, input_table, input_stride, INPUT_PAGE: tl.constexpr, out, out_table, out_stride, OUT_PAGE: tl.constexpr,
+    inputs, input_table, input_stride, INPUT_PAGE: tl.constexpr, INPUT_ROW: tl.constexpr,
+    out, out_table, out_stride, OUT_PAGE: tl.constexpr, OUT_ROW: tl.constexpr, NARROW: tl.constexpr,
     WIDTH: tl.constexpr, RATIO: tl.constexpr, GROUPS: tl.constexpr, ROTATED: tl.constexpr, BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
@@ -154,9 +156,7 @@ def _pool(
             ages = first + tl.arange(0, BLOCK)[:, None]
             exists = (ages < GROUPS * RATIO) & (ages <= last)
             inside, columns = exists & (channels < WIDTH), (GROUPS - 1 - ages // RATIO) * WIDTH + channels
-            starts = row_starts(
-                inputs, input_table + slot * input_stride, last - ages, exists, INPUT_PAGE, 2 * GROUPS * WIDTH
-            )
+            starts = row_starts(inputs, input_table + slot * input_stride, last - ages, exists, INPUT_PAGE, INPUT_ROW)
             gates = tl.load(starts + GROUPS * WIDTH + columns, inside, 0.0)
             gates += tl.load(gate_bias + (RATIO - 1 - ages % RATIO) * (GROUPS * WIDTH) + columns, inside, 0.0)
             gates = tl.where(exists, gates, float("-inf"))
@@ -167,8 +167,8 @@ def _pool(
             peak = new_peak
         pooled = _norm(total / mass, gain, eps, WIDTH)
         pooled = _rotate_last_pairs(pooled, cos_sin + (last + 1 - RATIO) * ROTATED, WIDTH, ROTATED, False)
-        row = row_starts(out, out_table + slot * out_stride, last // RATIO, True, OUT_PAGE, WIDTH)
-        tl.store(row + channels, pooled, channels < WIDTH)
+        row = row_starts(out, out_table + slot * out_stride, last // RATIO, True, OUT_PAGE, OUT_ROW)
+        store_row(row, pooled.reshape(pooled.shape[1]), WIDTH, NARROW)
 
 
 class TritonCompress(Compress):
@@ -193,6 +193,7 @@ class TritonCompress(Compress):
         copy.store(x, None, cos_sin, slots, positions, inputs)
         _pool[(len(x),)](
             gate_bias, gain, cos_sin, slots, positions, self.eps, *row_arguments(inputs), *row_arguments(out),
-            self.width, self.ratio, 1 + self.overlaps, self.rotated, min(triton.next_power_of_2(self.reach), 16),
+            narrow_channels(self.row_type), self.width, self.ratio, 1 + self.overlaps, self.rotated,
+            min(triton.next_power_of_2(self.reach), 16),
             num_warps=4 if self.reach <= 8 else 8, **overlap(self.device),
         )  # fmt: skip

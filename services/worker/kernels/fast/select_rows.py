@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trunkline.worker.kernels.fast.launch import hand_over, multiprocessors, overlap, tensor_core_refusal
-from trunkline.worker.kernels.fast.paged_rows import row_arguments, row_starts
+from trunkline.worker.kernels.fast.paged_rows import load_front, narrow_channels, row_arguments, row_starts
 from trunkline.worker.kernels.ops.latent import NO_ROW, PagedRows, SelectRows
 
 _NO_ROW, _ABSENT = tl.constexpr(NO_ROW), tl.constexpr(-(2**31))
@@ -23,8 +23,9 @@ _SCORED_ROWS = 128
 @triton.jit(do_not_specialize=["first_token", "table_stride"])
 def _score(
     query, weights, slots, positions, merits, first_token, keys, table, table_stride, PAGE: tl.constexpr,
-    HEADS: tl.constexpr, WIDTH: tl.constexpr, RATIO: tl.constexpr, TOP_K: tl.constexpr, STRIDE: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr, BLOCK_WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    ROW: tl.constexpr, NARROW: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr, RATIO: tl.constexpr,
+    TOP_K: tl.constexpr, STRIDE: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A merit is an integer with the order of its score, so that even NaNs leave a valid choice."""
     token = (first_token + tl.program_id(0)).to(tl.int64)
@@ -37,8 +38,8 @@ def _score(
         head_weights = tl.load(weights + token * HEADS + heads, heads < HEADS, 0.0)
         for first in range(tl.program_id(1) * BLOCK, count, tl.num_programs(1) * BLOCK):
             rows = first + tl.arange(0, BLOCK)
-            starts = row_starts(keys, slot_table, rows, rows < count, PAGE, WIDTH)[:, None]
-            tile = tl.load(starts + channels, (rows[:, None] < count) & (channels < WIDTH), 0.0).to(queries.dtype)
+            starts = row_starts(keys, slot_table, rows, rows < count, PAGE, ROW)
+            tile = load_front(starts, rows < count, WIDTH, BLOCK_WIDTH, WIDTH, NARROW).to(queries.dtype)
             scores = tl.sum(tl.maximum(tl.dot(tile, queries.T), 0.0) * head_weights[None, :], 1)
             bits = scores.to(tl.int32, bitcast=True)
             merit = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
@@ -129,8 +130,9 @@ class TritonSelectRows(SelectRows):
         for first in range(0, len(query), slab):
             tokens = min(slab, len(query) - first)
             _score[(tokens, min(triton.cdiv(4 * processors, tokens), triton.cdiv(counts[0], _SCORED_ROWS)))](
-                query, weights, slots, positions, merits[0], first, *row_arguments(keys), self.heads, self.width,
-                *choice, counts[0], *blocks, _SCORED_ROWS, num_warps=4, num_stages=3, **launch,
+                query, weights, slots, positions, merits[0], first, *row_arguments(keys),
+                narrow_channels(self.row_type), self.heads, self.width, *choice, counts[0], *blocks, _SCORED_ROWS,
+                num_warps=4, num_stages=3, **launch,
             )  # fmt: skip
             for number, (count, following) in enumerate(zip(counts, [*counts[1:], 0], strict=True)):
                 _run_round[(tokens, min(triton.cdiv(processors, tokens), triton.cdiv(count, self.heat)))](

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from trunkline.worker.kernels.ops.base import Op, RandomInputs
+from trunkline.worker.kernels.ops.packed_rows import Packing, RowType
 
 NO_ROW = -1
 # The references hold the scores of one tile at a time, however long the sequence is.
@@ -23,24 +24,37 @@ _TRIAL_SLOTS, _TRIAL_START, _TRIAL_PAGE = 5, 2559, 16
 class PagedRows(NamedTuple):
     """Rows by slot and by their number in the sequence."""
 
-    pages: Tensor  # [pages, rows per page, width]
+    pages: Tensor  # [pages, rows per page, width], or bytes if they are packed.
     page_table: Tensor
+    packing: Packing | None = None
 
     def read(self, slots: Tensor | int, rows: Tensor) -> Tensor:
-        return self.pages[self._places(slots, rows)].float()
+        return self.values(self.pages[self._places(slots, rows)]).float()
 
     def write(self, slots: Tensor, rows: Tensor, values: Tensor) -> None:
-        self.pages[self._places(slots, rows)] = values.to(self.pages.dtype)
+        self.pages[self._places(slots, rows)] = (
+            self.packing.pack(values) if self.packing else values.to(self.pages.dtype)
+        )
+
+    def values(self, stored: Tensor) -> Tensor:
+        return self.packing.unpack(stored) if self.packing else stored
 
     def _places(self, slots: Tensor | int, rows: Tensor) -> tuple[Tensor, Tensor]:
         size = self.pages.shape[1]
         return self.page_table[slots, rows // size], rows % size
 
 
-def random_rows(random: RandomInputs, rows: int, width: int, dtype: torch.dtype) -> PagedRows:
+def random_rows(random: RandomInputs, rows: int, width: int, kind: RowType, *, whole: bool = False) -> PagedRows:
     pages = rows // _TRIAL_PAGE + 1
     table = random.permutation(_TRIAL_SLOTS * pages).view(_TRIAL_SLOTS, pages)
-    return PagedRows(random.normal(table.numel(), _TRIAL_PAGE, width, dtype=dtype), table)
+    values = random.normal(
+        table.numel(), _TRIAL_PAGE, width, dtype=torch.bfloat16 if isinstance(kind, Packing) else kind
+    )
+    if whole:
+        values.round_()
+    if isinstance(kind, Packing):
+        return PagedRows(torch.cat([kind.pack(part) for part in values.split(4096)]), table, kind)
+    return PagedRows(values, table)
 
 
 def random_step(random: RandomInputs, tokens: int, far: int = _TRIAL_START) -> tuple[Tensor, Tensor, int]:
@@ -72,7 +86,7 @@ class _RowReader(Op):
 
     heads: int
     width: int
-    cache_dtype: torch.dtype
+    row_type: RowType
     tokens_per_row: int = 1
 
     def plan(self, slots: Tensor, positions: Tensor) -> Any:
@@ -123,8 +137,7 @@ class SelectRows(_RowReader):
         for token, position in zip(range(tokens), (last, last // 3, last // 13, last // 50), strict=False):
             positions[token] = position
         positions.clamp_(max=last)
-        keys = random_rows(random, self.most_rows, self.width, self.cache_dtype)
-        keys.pages.round_()
+        keys = random_rows(random, self.most_rows, self.width, self.row_type, whole=True)
         query = random.normal(tokens, self.heads, self.width, dtype=self.dtype).round_()
         return (self(query, random.normal(tokens, self.heads).round_(), keys, self.plan(slots, positions)),)
 
@@ -184,7 +197,7 @@ class LatentAttention(_RowReader):
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
         slots, positions, bound = random_step(random, tokens, _TRIAL_START * (1 + self.tokens_per_row // 16))
         recent, history = (
-            random_rows(random, rows, self.width, self.cache_dtype) for rows in (bound, bound // self.tokens_per_row)
+            random_rows(random, rows, self.width, self.row_type) for rows in (bound, bound // self.tokens_per_row)
         )
         chosen = None
         if self.top_k:

@@ -8,8 +8,9 @@ from torch.nn import functional
 
 from trunkline.worker.kernels.ops.base import Op, RandomInputs
 from trunkline.worker.kernels.ops.dense import WeightedOp, rms_norm
-from trunkline.worker.kernels.ops.formats import Matrix, dequantized, random_matrix
+from trunkline.worker.kernels.ops.formats import E4M3, Matrix, dequantized, random_matrix
 from trunkline.worker.kernels.ops.latent import PagedRows, random_rows, random_step
+from trunkline.worker.kernels.ops.packed_rows import Packing, RowType
 
 
 def _rotate_last_pairs(x: Tensor, cos_sin: Tensor, *, backwards: bool = False) -> Tensor:
@@ -20,7 +21,19 @@ def _rotate_last_pairs(x: Tensor, cos_sin: Tensor, *, backwards: bool = False) -
 
 
 @dataclass(frozen=True, kw_only=True)
-class NormRope(Op):
+class _RowWriter(Op):
+    row_type: RowType | None = None  # None if the result does not go to a cache.
+
+    @property
+    def rounds_to(self) -> torch.dtype:
+        return E4M3 if isinstance(self.row_type, Packing) else self.dtype
+
+    def _random_cache(self, random: RandomInputs, rows: int, width: int) -> PagedRows:
+        return random_rows(random, rows, width, self.row_type or self.dtype)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NormRope(_RowWriter):
     """An RMSNorm over a head's first channels, then a rotation of neighbouring pairs among its last."""
 
     name = "norm_rope"
@@ -33,7 +46,6 @@ class NormRope(Op):
     has_gain: bool = False
     rotated: int = 0
     backwards: bool = False
-    cache_dtype: torch.dtype | None = None  # Set if the result goes to a cache.
 
     def __call__(self, x: Tensor, gain: Tensor | None, cos_sin: Tensor, positions: Tensor) -> Tensor:
         """`x` is [tokens, heads * width], and may be some columns of a wider tensor. The result has its shape."""
@@ -54,11 +66,11 @@ class NormRope(Op):
         slots, positions, bound = random_step(random, tokens)
         x = random.normal(tokens, self.heads * self.width + 16, dtype=self.dtype, std=3)[:, 16:]
         gain, cos_sin = random.normal(self.normed) if self.has_gain else None, random.normal(bound, self.rotated)
-        if not self.cache_dtype:
+        if not self.row_type:
             return (self(x, gain, cos_sin, positions).unflatten(1, (self.heads, -1)),)
-        cache = random_rows(random, bound, x.shape[1], self.cache_dtype)
+        cache = self._random_cache(random, bound, x.shape[1])
         self.store(x, gain, cos_sin, slots, positions, cache)
-        return (cache.pages,)
+        return (cache.values(cache.pages),)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +102,7 @@ class GroupedLinear(WeightedOp):
 
 
 @dataclass(frozen=True, kw_only=True)
-class IndexRope(Op):
+class IndexRope(_RowWriter):
     """For an indexer with a key per token: the key's LayerNorm, and a rotation by halves of a head's first channels."""
 
     name = "index_rope"
@@ -100,7 +112,6 @@ class IndexRope(Op):
     width: int
     rotated: int
     eps: float
-    cache_dtype: torch.dtype
 
     def __call__(
         self,
@@ -125,12 +136,12 @@ class IndexRope(Op):
         query, key = (random.normal(tokens, heads * self.width, dtype=self.dtype) for heads in (self.heads, 1))
         slots, positions, bound = random_step(random, tokens)
         norm, cos_sin = random.normal(2, self.width), random.normal(bound, self.rotated)
-        keys = random_rows(random, bound, self.width, self.cache_dtype)
-        return self(query, 3 * key + 1, norm, cos_sin, slots, positions, keys), keys.pages
+        keys = self._random_cache(random, bound, self.width)
+        return self(query, 3 * key + 1, norm, cos_sin, slots, positions, keys), keys.values(keys.pages)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Compress(Op):
+class Compress(_RowWriter):
     """Pools each group of `ratio` tokens into one row, by a softmax over the tokens for every channel.
 
     A token's input is its values and then their gates. If groups overlap, each of the two has a half for the next
@@ -146,7 +157,6 @@ class Compress(Op):
     overlaps: bool
     rotated: int
     eps: float
-    cache_dtype: torch.dtype
 
     @property
     def reach(self) -> int:
@@ -185,7 +195,7 @@ class Compress(Op):
         slots, positions, bound = random_step(random, tokens)
         channels = (1 + self.overlaps) * self.width
         inputs = random_rows(random, bound, 2 * channels, torch.float32)
-        out = random_rows(random, bound // self.ratio, self.width, self.cache_dtype)
+        out = self._random_cache(random, bound // self.ratio, self.width)
         weights = random.normal(self.ratio, channels), random.normal(self.width), random.normal(bound, self.rotated)
         self(random.normal(tokens, 2 * channels), inputs, *weights, slots, positions, out)
-        return out.pages, inputs.pages
+        return out.values(out.pages), inputs.pages
