@@ -3,12 +3,10 @@
 `plan` may run one step ahead of `retire`. A sequence keeps its slot and pages until its last step has retired.
 """
 
-import itertools
 import math
 import time
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
 from trunkline.common.settings import Settings
 from trunkline.worker.grammar.matcher import Matcher
@@ -16,20 +14,13 @@ from trunkline.worker.scheduling.cache import Cache
 from trunkline.worker.scheduling.holds import Holds
 from trunkline.worker.scheduling.host_rows import host_rows
 from trunkline.worker.scheduling.indexer_rows import IndexerRows
-from trunkline.worker.scheduling.messages import Finish, Load, LogprobRun, Output, Request, RowRun
+from trunkline.worker.scheduling.intake import Intake, Step
+from trunkline.worker.scheduling.messages import Finish, Load, Output, Request
 from trunkline.worker.scheduling.queue import WaitingQueue
 from trunkline.worker.scheduling.sequence import Sequence
 from trunkline.worker.scheduling.sizing import CacheLayout
 from trunkline.worker.state import ROUTED_EXPERTS
-from trunkline.worker.step import Admission, DraftOutcome, Scores, StepPlan, StepResult
-
-
-@dataclass(slots=True)
-class Step:
-    number: int
-    plan: StepPlan
-    decodes: list[Sequence]
-    chunks: list[tuple[Sequence, int, int]] = field(default_factory=list)  # With their start and end.
+from trunkline.worker.step import Admission, StepPlan, StepResult
 
 
 class Scheduler:
@@ -53,7 +44,7 @@ class Scheduler:
         self._preemptions = 0
         # The first waiting sequence, if it did not fit. It is not tried again before room has been made.
         self._blocked: Sequence | None = None
-        self._output = Output()
+        self._intake = Intake(self._cache, self._host_rows, self._page_size, self._finish, self._hold)
         self.weights_id = ""
 
     @property
@@ -110,8 +101,8 @@ class Scheduler:
 
     def take_output(self) -> Output:
         if self.holds.has_news:
-            self.holds.announce(self._steps_planned - len(self._in_flight), self.weights_id, self._output)
-        output, self._output = self._output, Output()
+            self.holds.announce(self._steps_planned - len(self._in_flight), self.weights_id, self._intake.output)
+        output, self._intake.output = self._intake.output, Output()
         output.prefixes = self._cache.take_prefix_changes()
         return output
 
@@ -147,50 +138,15 @@ class Scheduler:
         """Takes the result of the oldest step in flight."""
         step = self._in_flight.popleft()
         if self._indexer_rows:
-            self._indexer_rows.report(result, self._output)
+            self._indexer_rows.report(result, self._intake.output)
         if step.plan.drafts:
-            self._retire_drafts(step, result)
+            self._intake.take_drafts(step, result)
         else:
-            self._retire_plain(step, result)
-        if self._ending:
-            self._release_ended()
-
-    def _retire_drafts(self, step: Step, result: StepResult) -> None:
-        # A step does not draft after all if another attention group has a prompt in it.
-        outcomes = result.drafts or [DraftOutcome(0, 0)] * len(step.decodes)
-        runs = [(s, s.settled, s.settled + 1 + each.accepted) for s, each in zip(step.decodes, outcomes, strict=True)]
-        for name, rows in self._host_rows.items():
-            rows.write([], runs, result.captured[name])
-        tokens = iter(result.tokens)
-        for (sequence, start, end), allowed, outcome in zip(runs, step.plan.drafts, outcomes, strict=True):
-            sequence.unverified -= allowed
-            sequence.planned -= allowed - outcome.accepted
-            sequence.settled = end
-            if outcome.proposed and not sequence.finished:
-                self._output.update(sequence.id).drafts = outcome
-            for index, token in enumerate(itertools.islice(tokens, end - start)):
-                if not sequence.finished:
-                    self._accept(sequence, token, result, index)
-            self._cache.settle(sequence)
-
-    def _retire_plain(self, step: Step, result: StepResult) -> None:
-        for name, rows in self._host_rows.items():
-            rows.write(step.decodes, step.chunks, result.captured[name])
-        tokens = iter(result.tokens)
-        for sequence, token in zip(step.decodes, tokens, strict=False):
-            sequence.settled += 1
-            if sequence.settled % self._page_size == 0:
-                self._cache.settle(sequence)
-            if not sequence.finished:
-                self._accept(sequence, token, result)
-        for (sequence, start, end), chunk in zip(step.chunks, step.plan.chunks, strict=True):
-            sample = next(tokens) if chunk.samples else None
-            sequence.settled = end
-            self._cache.settle(sequence)
-            if not sequence.finished:
-                self._accept_chunk(sequence, start, sample, result)
+            self._intake.take_plain(step, result)
         if step.chunks and not self._outranked():
             self._blocked = None  # Windows have slid, and there are new prefixes to hit.
+        if self._ending:
+            self._release_ended()
 
     # Planning
 
@@ -311,61 +267,19 @@ class Scheduler:
         if self._running:
             self._blocked = sequence  # Taking back the room that it has just made would help nobody.
 
-    # Retiring
-
-    def _accept_chunk(self, sequence: Sequence, start: int, sample: int | None, result: StepResult) -> None:
-        if not sequence.reported_cached_tokens:
-            sequence.reported_cached_tokens = True
-            update = self._output.update(sequence.id)
-            update.cached_tokens = min(start, sequence.request.prompt_length - 1)
-            update.queue_seconds = sequence.admitted_at - sequence.arrived_at
-        if scores := result.chunk_scores.get(sequence.slot):
-            self._report_scores(sequence, sequence.next_scored, scores)
-            sequence.next_scored += len(scores.chosen)
-        if sample is not None:
-            self._accept(sequence, sample, result)
-            return
-        self._report_rows(sequence)
-        if sequence.settled == len(sequence.tokens) and sequence.request.hold:
-            self._stop_running(sequence)
-            self.holds.add(sequence)
-        elif sequence.settled == len(sequence.tokens):
-            self._finish(sequence, sequence.natural_finish())
-
-    def _accept(self, sequence: Sequence, token: int, result: StepResult, index: int = 0) -> None:
-        """`index` counts the sequence's earlier tokens in this step."""
-        if token < 0:
-            self._finish(sequence, Finish("abort", message="The model's logits are not finite.", status_code=500))
-            return
-        sequence.tokens.append(token)
-        self._output.ids.append(sequence.id)
-        self._output.tokens.append(token)
-        if sequence.matcher:
-            sequence.matcher.advance(token)
-        if sequence.wants_details:
-            self._report_rows(sequence)
-            if sequence.request.logprobs is not None:
-                self._report_scores(sequence, len(sequence.tokens) - 1, result.sample_scores[sequence.slot].at(index))
-        if token in sequence.stop_ids or len(sequence.tokens) == sequence.max_length:
-            self._finish(sequence, sequence.natural_finish())
-
-    def _report_scores(self, sequence: Sequence, start: int, scores: Scores) -> None:
-        self._output.update(sequence.id).logprobs.append(LogprobRun.of(start, scores))
-
-    def _report_rows(self, sequence: Sequence) -> None:
-        if sequence.next_row is not None and (rows := self._host_rows[ROUTED_EXPERTS].take_unreported(sequence)):
-            update = self._output.update(sequence.id)
-            if earlier := update.routed_experts:
-                rows = RowRun(earlier.start, earlier.count + rows.count, earlier.values + rows.values)
-            update.routed_experts = rows
+    # Ending
 
     def _finish(self, sequence: Sequence, finish: Finish) -> None:
         finish.preemptions = sequence.preemptions
-        self._output.update(sequence.id).finish = finish
+        self._intake.output.update(sequence.id).finish = finish
         sequence.finished = True
         if sequence.id in self._running:
             self._stop_running(sequence)
             self._ending.append(sequence)
+
+    def _hold(self, sequence: Sequence) -> None:
+        self._stop_running(sequence)
+        self.holds.add(sequence)
 
     def _stop_running(self, sequence: Sequence) -> None:
         del self._running[sequence.id]
