@@ -1,6 +1,7 @@
 """`python -m trunkline.worker.serving.rank SOCKET_FD FRONT_PID`, started by the front."""
 
 import contextlib
+import gc
 import signal
 import socket
 import sys
@@ -67,6 +68,9 @@ def _warm_up(start: Start, front: Link[Command]) -> Engine | Follower:
     if start.mover_fd is not None and executor.packer:
         executor.packer.bind(executor.states, executor.cache.state, rank.host_pages if isinstance(rank, Engine) else [])
         start_mover(executor.packer, socket.socket(fileno=start.mover_fd))
+    # The reads kept for weight updates are millions of objects. Visiting them would stop the steps for seconds.
+    gc.collect()
+    gc.freeze()
     return rank
 
 
