@@ -21,7 +21,6 @@ typedef float Weight;
 INLINE Floats widen(const Weight *at) { return *(const Floats *)at; }
 #else
 typedef uint16_t Weight;
-typedef uint16_t Halves __attribute__((vector_size(LANES * 2), aligned(2), may_alias));
 typedef uint32_t Words __attribute__((vector_size(LANES * 4)));
 INLINE Floats widen(const Weight *at) {
   Words words;

@@ -12,6 +12,7 @@ from trunkline.worker.kernels.ops.formats import E4M3, E4M3_MAX, Format, Matrix
 
 _E4M3_MAX = tl.constexpr(E4M3_MAX)
 _GROUPS_PER_PROGRAM = 16
+_REGROUPED_BYTES = 64 << 20  # At a time. It takes several times that, and in a weight update the cache has the rest.
 
 
 def format_refusal(op: WeightedOp, *inputs: int) -> str | None:
@@ -33,9 +34,10 @@ def regroup_codes(format: Format, matrix: Matrix) -> Matrix:
     if not format.is_four_bit:
         return matrix
     assert matrix.scales is not None
-    first, second = matrix.values.unflatten(-1, (-1, 2, 2, 4)).unbind(-2)
-    even, odd = first & 15 | second << 4, first >> 4 | second & 240
-    matrix.values.copy_(torch.stack([even, odd], dim=-1).flatten(-2).transpose(-1, -2).flatten(-3))
+    for values in matrix.values.chunk(1 + matrix.values.nbytes // _REGROUPED_BYTES):
+        first, second = values.unflatten(-1, (-1, 2, 2, 4)).unbind(-2)
+        even, odd = first & 15 | second << 4, first >> 4 | second & 240
+        values.copy_(torch.stack([even, odd], dim=-1).flatten(-2).transpose(-1, -2).flatten(-3))
     scales = matrix.scales.view(torch.uint16) if format.kind == NVFP4 else matrix.scales
     return matrix._replace(values=matrix.values.view(torch.uint16), scales=scales)
 
