@@ -1,6 +1,7 @@
 """Finds a model's files: in a directory, in the Hugging Face cache, or on the hub."""
 
 import json
+import os
 from pathlib import Path
 
 from trunkline.common.errors import StartupError
@@ -46,7 +47,7 @@ def fetch(path_or_repo: str, revision: str | None, *, weights: bool) -> Path:
 
 
 def _local_directory(path_or_repo: str) -> Path | None:
-    path = Path(path_or_repo).expanduser()
+    path = Path(os.path.expanduser(path_or_repo))  # Path's own raises for an unknown user.
     if not path_or_repo:
         raise StartupError("no model was given: name a directory or a Hugging Face repo with --model")
     if path.is_dir():

@@ -61,7 +61,7 @@ class Rollouts:
 
     async def set_released(self, tags: set[str], is_released: bool) -> None:
         def change(hold: pb.Hold, workers: list[Member]) -> None:
-            if not all(worker.lease.worker.rollout.can_release for worker in workers):
+            if is_released and not all(worker.lease.worker.rollout.can_release for worker in workers):
                 raise RequestError("memory can be released only if every worker has --enable-memory-saver")
             engines = [engine for worker in workers for engine in worker.lease.worker.engines]
             if is_released and any(engine.running or (engine.waiting and not is_held(hold)) for engine in engines):
@@ -74,7 +74,6 @@ class Rollouts:
         """No weights change anywhere unless every worker has accepted them."""
         async with self._weights_lock:
             workers, update_id = await self._workers(), new_id()
-            parent = self._fleet.rollout.weights
             if "weights" in self._fleet.rollout.hold.released:
                 raise RequestError("the weights' memory is released; call /resume_memory_occupation first")
             if source[0].HasField("broadcast"):
@@ -83,6 +82,7 @@ class Rollouts:
                 message.id = update_id
             try:
                 staged = await self._ask(workers, lambda stub, _: stub.Stage(iter(source)))
+                parent = self._fleet.rollout.weights  # Only now: another router may have been committing.
                 revision = _next_revision(parent, options.version, source[0], self._current(staged), staged)
             except RequestError:
                 with contextlib.suppress(RequestError):

@@ -1,11 +1,13 @@
 """Two real workers, a real Redis and a real trainer. Each test starts from the old weights."""
 
+import base64
 import json
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import grpc
 import numpy as np
 import pytest
 import torch
@@ -26,6 +28,10 @@ from tests.support.updates import (
     serialized,
     tensors_of,
 )
+from trunkline.common.rpc import rollouts_pb2 as pb
+from trunkline.common.rpc.member_pb2 import GetLeaseRequest
+from trunkline.common.rpc.member_pb2_grpc import MemberStub
+from trunkline.common.rpc.rollouts_pb2_grpc import RolloutsStub
 
 ROUTER_FLAGS = ("--admin-api-key", ADMIN_KEY, "--incremental-streaming-output", "--load-balance-method", "round_robin")
 NORM = "model.norm.weight"
@@ -54,6 +60,16 @@ def router(fleet, old):
 def trainer():
     with Trainer() as trainer:
         yield trainer
+
+
+@pytest.fixture
+def by_hand(fleet, router):
+    """The workers as another router calls them, and the weights that they have."""
+    channels = [grpc.insecure_channel(worker.address) for worker in fleet.alive("worker")]
+    lease = MemberStub(channels[0]).GetLease(GetLeaseRequest())
+    yield [*map(RolloutsStub, channels)], lease.worker.rollout.state.weights
+    for channel in channels:
+        channel.close()
 
 
 def load(router, weights, version, **fields):
@@ -253,6 +269,7 @@ def test_a_bad_update_is_refused_by_name_and_changes_nothing(router, old, new, t
             (disk("short", lambda all: all | {NORM: all[NORM][:-1]}), f"{NORM} has the shape (63,)"),
             (other_rope, "another rope_theta"),
             ({"model_path": str(tmp_path / "absent")}, "does not exist"),
+            ({"model_path": "~no-such-user/model"}, "does not exist"),
             ({"model_path": str(new.folder), "load_format": "pt"}, "load_format"),
             ({}, "model_path must be a string"),
         ],
@@ -317,6 +334,50 @@ def test_a_trainer_that_never_comes_or_falls_silent_times_out_and_no_worker_is_l
     assert_same(probe(router), new.answers, "new")
 
 
+@pytest.mark.parametrize("left_staged", ["new", pytest.param("abandoned", marks=pytest.mark.slow)])
+def test_a_worker_catches_up_though_a_router_died_between_staging_and_committing(router, by_hand, new, left_staged):
+    (first, second), parent = by_hand
+    path, update_id = str(new.folder), f"new after {parent.id}"
+    second.Stage(iter([pb.StageInput(id=f"{left_staged} after {parent.id}", model_path=path)]))
+    fingerprint = first.Stage(iter([pb.StageInput(id=update_id, model_path=path)])).fingerprint
+    base = pb.DiskUpdate(id=update_id, model_path=path, fingerprint=fingerprint)
+    revision = pb.Revision(serial=parent.serial + 1, id=update_id, version="new", base=base)
+    first.Commit(pb.CommitRequest(weights=revision, parent_id=parent.id))
+    eventually(
+        lambda: [(each["state"], each["weight_version"]) for each in workers(router)] == [("serving", "new")] * 2
+    )
+    assert_same(answers := probe(router), new.answers, "new")
+    assert len({answer["meta_info"]["worker_id"] for answer in answers}) == 2
+
+
+@pytest.mark.slow
+def test_tensors_that_are_staged_behind_another_routers_commit_leave_no_worker_stale(router, by_hand, new):
+    (stubs, parent), tensors = by_hand, tensors_of(new.folder)
+    piece = pb.FilePiece(starts_file=True, content=base64.b64decode(serialized({NORM: tensors.pop(NORM)})))
+    digests = [stub.Stage(iter([pb.StageInput(id="norm", piece=piece)])).sent_digest for stub in stubs]
+    revision = pb.Revision(serial=parent.serial + 1, id="norm", base=parent.base, sent_digest=digests[0])
+    # A trainer who never comes keeps the workers busy, so that the commit and the next update line up.
+    join = pb.JoinGroupRequest(master_address="127.0.0.1", master_port=free_port(), backend="gloo", world_size=2)
+    calls = [stub.JoinGroup.future(join) for stub in stubs]
+    calls += [stub.Commit.future(pb.CommitRequest(weights=revision, parent_id=parent.id)) for stub in stubs]
+    router.post("/update_weights_from_tensor", serialized_named_tensors=[serialized(tensors)], weight_version="new")
+    assert [call.exception() is None for call in calls] == [False, False, True, True]
+    assert [worker["state"] for worker in workers(router)] == ["serving"] * 2
+    assert_same(probe(router), new.answers, "new")
+
+
+@pytest.mark.slow
+def test_a_late_worker_that_cannot_release_memory_blocks_no_resume(fleet, router, old, monkeypatch):
+    monkeypatch.setattr(fleet, "_worker_flags", ["--enable-return-routed-experts"])
+    router.post("/release_memory_occupation")
+    router.wait_for(late := fleet.start("worker"), state="stale")
+    router.post("/resume_memory_occupation")
+    router.wait_for(late)
+    assert_same(probe(router), old.answers, "old")
+    assert "--enable-memory-saver" in refusal(router, "/release_memory_occupation")
+    late.kill()
+
+
 def test_a_request_that_moves_after_an_update_keeps_its_past_and_the_late_worker_catches_up(fleet, router, old, new):
     with in_flight(router) as futures:
         router.post("/pause_generation", mode="retract")
@@ -366,3 +427,16 @@ def test_a_late_worker_does_not_load_files_that_were_overwritten(fleet, router, 
     assert router.entry(late)["state"] == "serving"
     assert_same(probe(router), old.answers, "b")
     late.kill()
+
+
+@pytest.mark.slow
+def test_a_fleet_whose_workers_are_all_stale_serves_again_after_an_update(fleet, router, new):
+    tensors = {"serialized_named_tensors": [serialized(tensors_of(new.folder))]}
+    router.post("/update_weights_from_tensor", **tensors, weight_version="a")
+    for worker in fleet.alive("worker"):
+        worker.kill()
+    router.wait_for(fleet.start("worker"), fleet.start("worker"), state="stale")
+    assert router.http.get("/ready").status_code == 503
+    assert router.http.get("/server_info").json()["weight_update_ranks"] == 2
+    router.post("/update_weights_from_tensor", **tensors, weight_version="b")
+    assert_same(probe(router), new.answers, "b")

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import logging
+import time
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any, NamedTuple, TypeVar
 
@@ -31,6 +32,7 @@ class _Refused(Exception):
 class _Staged(NamedTuple):
     id: str
     outcome: Outcome
+    abandoned_at: float  # Its router may die before it commits or discards.
 
 
 class RolloutService(RolloutsServicer):
@@ -114,7 +116,7 @@ class RolloutService(RolloutsServicer):
         if outcome.problem:
             await self._do(chores.Discard())
             raise _Refused(outcome.problem)
-        self._staged = _Staged(inputs[0].id, outcome)
+        self._staged = _Staged(inputs[0].id, outcome, time.monotonic() + self._settings.weight_update_timeout)
         return pb.StageReply(fingerprint=fingerprint, sent_digest=self._lineage.digest_with(outcome.staged_names))
 
     async def _discard(self, update_id: str) -> None:
@@ -146,8 +148,9 @@ class RolloutService(RolloutsServicer):
             self._lineage = self._lineage._replace(revision=revision)
 
     async def _catch_up(self, revision: pb.Revision) -> None:
-        base, own = revision.base, self._lineage.revision
-        is_free = self._staged is None and "weights" not in self._hold.released
+        base, own, staged = revision.base, self._lineage.revision, self._staged
+        awaits_commit = staged and staged.id != base.id and time.monotonic() < staged.abandoned_at
+        is_free = not awaits_commit and "weights" not in self._hold.released
         if is_free and own.serial < revision.serial and base.id not in ("", own.base.id):
             if await self._fingerprint(base.model_path) != base.fingerprint:
                 raise _Refused(f"The files in {base.model_path!r} have changed since the fleet loaded them")
