@@ -139,8 +139,9 @@ class TritonLatentAttention(LatentAttention):
         """64 heads would take Hopper's wgmma, in chains of 32-wide products, which Triton 3.6 can miscompile."""
         if generation(self.device) not in (9, 10):  # Less shared memory.
             return _Tile(16, 32, 4)
-        heads = 32 if self.heads > 16 and tokens * self.heads > 16 * multiprocessors(self.device) else 16
-        return _Tile(heads, 32 if narrow_channels(self.row_type) else 64, 8)  # Packed rows are widened in registers.
+        if narrow_channels(self.row_type):  # Widening the rows takes registers.
+            return _Tile(16, 32, 8)
+        return _Tile(32 if self.heads > 16 and tokens * self.heads > 16 * multiprocessors(self.device) else 16, 64, 8)
 
     def pieces(self, programs: int, rows: int) -> tuple[int, int]:
         """The most pieces of a token, and the fewest blocks of a piece. `programs` take one piece of every token."""
