@@ -46,8 +46,6 @@ ARG TORCH_INDEX=
 RUN pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch==2.13.0
 COPY --from=wheel /wheel /tmp/wheel
 RUN pip install /tmp/wheel/*.whl
-# Workers share the machine's cores, and threads that spin while they wait would starve each other.
-ENV OMP_WAIT_POLICY=PASSIVE
 USER 10001
 CMD ["worker"]
 

@@ -55,8 +55,12 @@ _ON_REQUEST = {
         "flashinfer_cutlass": "blackwell_products.CutlassExperts",
     },
 }
-_CPU_KERNELS = {"linear": {"c": "cpu_products.CpuLinear"}, "experts": {"c": "cpu_products.CpuExperts"}}
-_CPU_TRIAL_SIZES = [1, 14]  # These kernels leave large steps to the reference.
+_CPU_KERNELS = {
+    "linear": {"c": "cpu.CpuLinear"},
+    "experts": {"c": "cpu.CpuExperts"},
+    "decode_attention": {"c": "cpu.CpuDecodeAttention"},
+}
+_CPU_TRIAL_SIZES = [1, 14]  # These kernels run only steps of few tokens.
 _ALL_KERNELS = {
     op: kernels | _ON_REQUEST.get(op, {}) | _CPU_KERNELS.get(op, {}) for op, kernels in FAST_KERNELS.items()
 }

@@ -96,8 +96,9 @@ async def rank_process(name: str, start: Start) -> AsyncIterator[RankProcess]:
         start = replace(start, mover_fd=their_mover.fileno() if start.settings.moves_state else None)
         # -P keeps the working directory, which may hold a checkpoint's code, off the import path.
         command = [sys.executable, "-P", "-m", _RANK_MODULE, str(theirs.fileno()), str(os.getpid())]
-        # Threads that spin while they wait make a step a hundred times slower when the cores are shared.
-        environment = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ}
+        # Threads that spin for long make a step a hundred times slower when the cores are shared. A spin about as long
+        # as waking takes bridges the gaps between small ops.
+        environment = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "3000", **os.environ}
         inherited = [fd for fd in (theirs.fileno(), start.listener_fd, start.mover_fd) if fd is not None]
         process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, pass_fds=inherited)
     try:

@@ -79,9 +79,7 @@ def test_a_product_that_varies_stops_the_start(folder, monkeypatch, kind):
 
 
 def test_the_next_kernel_stands_in_for_one_with_other_bits(folder, monkeypatch):
-    monkeypatch.setitem(
-        invariance.CPU_KERNELS, "linear", {"torch": "cpu_products.Linear", **invariance.CPU_KERNELS["linear"]}
-    )
+    monkeypatch.setitem(invariance.CPU_KERNELS, "linear", {"torch": "cpu.Linear", **invariance.CPU_KERNELS["linear"]})
     assert start_with_the_flag(folder).kernel_choices["linear"] == "invariant"
 
 

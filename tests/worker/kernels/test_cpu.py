@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from trunkline.worker.kernels.check import disagreement
+from trunkline.worker.kernels.ops.attention import DecodeAttention
 from trunkline.worker.kernels.ops.dense import Linear
 from trunkline.worker.kernels.ops.moe import Activation, Experts
 from trunkline.worker.kernels.table import CrashGuard, KernelTable, fast_kernel
@@ -18,10 +19,11 @@ def ops(dtype):
     yield Linear(inputs=272, outputs=515, out_dtype=torch.float32, **common)
     yield Experts(experts=8, held=8, top_k=3, hidden=80, width=144, **common)
     yield Experts(experts=12, held=4, top_k=2, hidden=32, width=16, activation=Activation(limit=2.0), **common)
+    yield DecodeAttention(heads=6, kv_heads=2, head_dim=48, page_tokens=5, scale=0.2, **common)
 
 
 @pytest.mark.parametrize("op", [*ops(torch.float32), *ops(torch.bfloat16)])
-def test_products_agree_with_torch(op):
+def test_kernels_agree_with_torch(op):
     kernel = fast_kernel(op, "c")
     assert kernel.refusal() is None
     assert disagreement(kernel, op, SIZES) is None
