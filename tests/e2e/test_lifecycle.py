@@ -80,7 +80,8 @@ def test_a_signal_leaves_no_process(bare_model, number, when_ready):
 
 
 def test_the_example_works_and_a_dead_child_is_started_again(checkpoint):
-    flags = ("--device", "cpu", "--served-model-name", "it's 模型")
+    # In 16 bits, prefill and decode round apart, so a request that goes on elsewhere may part at a near-tie.
+    flags = ("--device", "cpu", "--dtype", "float32", "--served-model-name", "it's 模型")
     with serving(checkpoint, *flags, env={"OMP_NUM_THREADS": "1"}) as server:
         assert run_example(server)["choices"][0]["message"]["role"] == "assistant"
         body = {"text": "Hi", "sampling_params": {"max_new_tokens": 300, "temperature": 0, "ignore_eos": True}}
