@@ -6,6 +6,7 @@ import functools
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from trunkline.worker.kernels.ops.formats import Matrix
 from trunkline.worker.kernels.ops.moe import Experts
 from trunkline.worker.kernels.verdicts import Verdicts
 
-# For each matrix, the most rows at which this was measured to beat torch.
+# With more rows for each matrix, arithmetic matters more than reading it, and torch's products take over.
 _MOST_ROWS = {torch.float32: 64, torch.bfloat16: 16}
 _INPUT_MULTIPLE, _LEAST_OUTPUTS = 16, 4
 _COMPILE = ["cc", "-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
@@ -44,7 +45,7 @@ def _library(bits: int) -> ctypes.CDLL:
     return loaded
 
 
-def grouped_product(x: Tensor, weights: Tensor, bounds: Tensor) -> Tensor:
+def _grouped_product(x: Tensor, weights: Tensor, bounds: Tensor) -> Tensor:
     """In float32. The rows from bounds[g] to bounds[g + 1] meet weights[g], and any others give zeros."""
     assert weights.is_contiguous() and x.shape[1] == weights.shape[-1] and bounds.dtype == torch.int64
     x, outputs = x.to(weights.dtype).contiguous(), weights.shape[-2]
@@ -53,6 +54,11 @@ def grouped_product(x: Tensor, weights: Tensor, bounds: Tensor) -> Tensor:
     sizes = len(bounds) - 1, outputs, x.shape[1], torch.get_num_threads()
     _library(8 * weights.itemsize).grouped_product(*pointers, *sizes)
     return out
+
+
+def linear(x: Tensor, matrix: Matrix) -> Tensor:
+    product = _grouped_product(x, matrix.values, torch.tensor([0, len(x)]))
+    return product if matrix.bias is None else product + matrix.bias
 
 
 def _refusal(op: WeightedOp, *matrices: tuple[int, int]) -> str | None:
@@ -74,9 +80,8 @@ class CpuLinear(Linear):
     def __call__(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         if len(x) > _MOST_ROWS[self.dtype]:
             super().__call__(x, matrix, out)
-            return
-        product = grouped_product(x, matrix.values, torch.tensor([0, len(x)]))
-        out.copy_(product if matrix.bias is None else product + matrix.bias)
+        else:
+            out.copy_(linear(x, matrix))
 
 
 class CpuExperts(Experts):
@@ -91,11 +96,18 @@ class CpuExperts(Experts):
         if ids.numel() > self.experts * _MOST_ROWS[self.dtype]:
             super().__call__(x, ids, weights, first, gate_up, down, out)
             return
+        terms = self._expert_outputs(x, ids, first, gate_up, down, self.activation.__call__)
+        out.copy_((weights[:, None].float() @ terms)[:, 0])
+
+    def _expert_outputs(
+        self, x: Tensor, ids: Tensor, first: int, gate_up: Matrix, down: Matrix, act: Callable[[Tensor, Tensor], Tensor]
+    ) -> Tensor:
+        """[tokens, top_k, hidden], not yet weighted."""
         sorted_ids, pairs = ids.flatten().long().sort(stable=True)
         bounds = torch.searchsorted(sorted_ids, torch.arange(first, first + self.held + 1))
-        both = grouped_product(x[pairs // self.top_k], gate_up.values, bounds)
-        rows = grouped_product(self.activation(both[:, 0::2], both[:, 1::2]), down.values, bounds)
-        out.copy_((weights[:, None].float() @ rows[pairs.argsort()].view(-1, self.top_k, self.hidden))[:, 0])
+        both = _grouped_product(x[pairs // self.top_k], gate_up.values, bounds)
+        rows = _grouped_product(act(both[:, 0::2], both[:, 1::2]), down.values, bounds)
+        return rows[pairs.argsort()].view(-1, self.top_k, self.hidden)
 
 
 class CpuDecodeAttention(DecodeAttention):

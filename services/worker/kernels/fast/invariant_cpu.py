@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trunkline.worker.kernels.fast.cpu import CpuExperts, CpuLinear, grouped_product
+from trunkline.worker.kernels.fast.cpu import CpuExperts, CpuLinear, linear
 from trunkline.worker.kernels.ops.attention import PrefillAttention, Span
 from trunkline.worker.kernels.ops.dense import AddNorm, SwiGlu, rms_norm
 from trunkline.worker.kernels.ops.formats import Matrix
@@ -22,19 +22,14 @@ def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 class InvariantLinear(CpuLinear):
     def __call__(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        product = grouped_product(x, matrix.values, torch.tensor([0, len(x)]))
-        out.copy_(product if matrix.bias is None else product + matrix.bias)
+        out.copy_(linear(x, matrix))
 
 
 class InvariantExperts(CpuExperts):
     def __call__(
         self, x: Tensor, ids: Tensor, weights: Tensor, first: int, gate_up: Matrix, down: Matrix, out: Tensor
     ) -> None:
-        sorted_ids, pairs = ids.flatten().long().sort(stable=True)
-        bounds = torch.searchsorted(sorted_ids, torch.arange(first, first + self.held + 1))
-        both = grouped_product(x[pairs // self.top_k], gate_up.values, bounds)
-        rows = grouped_product(_swiglu(both[:, 0::2], both[:, 1::2]), down.values, bounds)
-        terms = rows[pairs.argsort()].view(-1, self.top_k, self.hidden) * weights[:, :, None]
+        terms = self._expert_outputs(x, ids, first, gate_up, down, _swiglu) * weights[:, :, None]
         out.copy_(sum(terms.unbind(1), torch.zeros(())))
 
 
