@@ -7,12 +7,12 @@ It runs each op's trial on tensors without memory, so it needs a process of its 
 
 import argparse
 import dataclasses
+import importlib
 import json
 import re
 import subprocess
 import tempfile
-import types
-from unittest import mock
+from types import SimpleNamespace
 
 import torch
 import triton
@@ -53,32 +53,37 @@ def _needs(kernel):
     }
 
 
-def compile_for_hopper(model, tp, names, sizes, cache):
-    launch.generation, launch.multiprocessors = lambda _: 9, lambda _: 132
+def pretend_to_have_an_h200(take):
+    """From here on, a launch only compiles its kernel, and hands it to `take` if it is new."""
+    target, run, seen = GPUTarget("cuda", 90, 32), triton.JITFunction.run, set()
     triton.runtime.driver.set_active(
-        types.SimpleNamespace(
-            get_current_device=lambda: 0,
-            get_current_stream=lambda _: 0,
-            get_current_target=lambda: GPUTarget("cuda", 90, 32),
-        )
+        SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
     )
-    ops, seen, run = _NotedOps(), set(), triton.JITFunction.run
-    context = json.loads((CONFIGS / model / "config.json").read_text())["max_position_embeddings"]
-    outline(CONFIGS / model, Seat(Layout(tp=tp)), kernels=ops, context_length=context, kv_cache_dtype=cache)
+    launch.generation, launch.multiprocessors = lambda _: 9, lambda _: 132
+    # Only now, since a module keeps the functions that it has imported from `launch`.
+    importlib.import_module("trunkline.worker.kernels.fast.tiles")._shared_bytes = lambda _: SHARED_BYTES - 2048
 
     def only_compile(function, *arguments, **options):
         kernel = run(function, *arguments, **options | {"warmup": True})
         if kernel.hash not in seen:
             seen.add(kernel.hash)
-            print(json.dumps({"op": op.name, "kernel": kernel.name, "tokens": tokens, **_needs(kernel)}), flush=True)
+            take(kernel)
 
     triton.JITFunction.run = only_compile
-    with mock.patch("trunkline.worker.kernels.fast.tiles._shared_bytes", lambda _: SHARED_BYTES - 2048):
-        for op in (op for op in ops if op.name in names):
-            kernel = fast_kernel(dataclasses.replace(op, device=_META), "triton")
-            assert kernel.refusal() is None, (op, kernel.refusal())
-            for tokens in sizes:
-                kernel.trial(tokens, _Shapes())
+
+
+def compile_for_hopper(model, tp, names, sizes, cache):
+    def report(kernel):
+        print(json.dumps({"op": op.name, "kernel": kernel.name, "tokens": tokens, **_needs(kernel)}), flush=True)
+
+    pretend_to_have_an_h200(report)
+    ops, context = _NotedOps(), json.loads((CONFIGS / model / "config.json").read_text())["max_position_embeddings"]
+    outline(CONFIGS / model, Seat(Layout(tp=tp)), kernels=ops, context_length=context, kv_cache_dtype=cache)
+    for op in (op for op in ops if op.name in names):
+        kernel = fast_kernel(dataclasses.replace(op, device=_META), "triton")
+        assert kernel.refusal() is None, (op, kernel.refusal())
+        for tokens in sizes:
+            kernel.trial(tokens, _Shapes())
 
 
 if __name__ == "__main__":

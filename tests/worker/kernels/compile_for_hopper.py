@@ -5,36 +5,16 @@ It is a program of its own because Triton cannot both interpret and compile in o
 
 import json
 import re
-from types import SimpleNamespace
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 
+from tests.support.hopper import SHARED_BYTES, pretend_to_have_an_h200
 from trunkline.worker.kernels.check import trial_sizes
-from trunkline.worker.kernels.fast import invariant_attention, invariant_products, launch, tiles
+from trunkline.worker.kernels.fast import invariant_attention, invariant_products, launch
 from trunkline.worker.kernels.ops.attention import CacheScales, Span
 from trunkline.worker.kernels.ops.formats import E4M3, Format, make_matrix
 
-SHARED_BYTES, MULTIPROCESSORS = 232_448, 132
 ON_DEVICE = {"dtype": torch.bfloat16, "device": torch.device("cpu")}
-compiled = {}
-
-
-def pretend_to_have_an_h200():
-    target, run = GPUTarget("cuda", 90, 32), triton.JITFunction.run
-    triton.runtime.driver.set_active(
-        SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
-    )
-    launch.generation = invariant_attention.generation = lambda _: 9
-    invariant_products.multiprocessors = lambda _: MULTIPROCESSORS
-    tiles._shared_bytes = lambda _: SHARED_BYTES - 2048
-
-    def only_compile(function, *args, warmup, **kwargs):
-        kernel = run(function, *args, warmup=True, **kwargs)
-        compiled[kernel.hash] = kernel
-
-    triton.JITFunction.run = only_compile
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -79,11 +59,13 @@ def attention(cache_dtype):
 
 
 if __name__ == "__main__":
-    pretend_to_have_an_h200()
+    compiled = []
+    pretend_to_have_an_h200(compiled.append)
+    invariant_attention.generation, invariant_products.multiprocessors = launch.generation, launch.multiprocessors
     for format, cache_dtype in ((Format(), torch.bfloat16), (Format("fp8", 128), E4M3)):
         products(format)
         attention(cache_dtype)
-    for kernel in compiled.values():
+    for kernel in compiled:
         instructions = sorted(set(re.findall(r"\b(?:wgmma\.mma_async|mma)\.sync\S+", kernel.asm["ptx"])))
         fits = kernel.metadata.shared <= SHARED_BYTES
         print(json.dumps({"name": kernel.name, "fits": fits, "instructions": instructions}))

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -142,7 +141,7 @@ def test_a_whole_model_passes_the_rehearsal(interpreted, monkeypatch, tmp_path, 
 @slow
 def test_for_hopper_each_product_has_one_kind_of_instruction_and_attention_is_one_binary():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, Path(__file__).with_name("compile_for_hopper.py")]
+    command = [sys.executable, "-m", "tests.worker.kernels.compile_for_hopper"]
     kernels = [json.loads(line) for line in subprocess.check_output(command, env=environment).splitlines()]
     assert all(kernel["fits"] for kernel in kernels)
     assert sum(kernel["name"] == "_attend_tokens" for kernel in kernels) == 2  # One for each type of cache.
