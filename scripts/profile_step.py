@@ -1,92 +1,139 @@
-"""Times a model's steps on a GPU, with dummy weights and no HTTP, and names the kernels that take the time.
+"""Times a model's steps without HTTP, and names the GPU kernels that take the time.
 
-Usage: profile_step.py MODEL LAYERS
+Usage: profile_step.py --model MODEL [--batch-size N...] [--input-len N] [any flag of `trunkline serve`]
 """
 
+import argparse
 import collections
+import itertools
 import json
+import os
 import random
-import sys
+import statistics
+import tempfile
 import time
+from array import array
 
 from torch.profiler import ProfilerActivity, profile
 
-from trunkline.common.settings import Settings
+from trunkline.common import logs
+from trunkline.common.settings.parsing import add_flags, resolve
 from trunkline.worker.execution.executor import Executor
-from trunkline.worker.state import PagedState, Pool, RecurrentState
-from trunkline.worker.step import Admission, Chunk, PageCopy, PageWrite, SamplingSettings, StepPlan
+from trunkline.worker.scheduling.messages import Request
+from trunkline.worker.scheduling.scheduler import Scheduler
+from trunkline.worker.scheduling.sizing import size_cache
+from trunkline.worker.step import STEPS_IN_FLIGHT, SamplingSettings
 
-SEQUENCES, CONTEXT, PAGES_EACH, PAGE_TOKENS = 128, 1100, 80, 16
-TIMED_STEPS, PROFILED_STEPS = 20, 3
-
-
-def start(model, layers):
-    settings = Settings(
-        model_path=model,
-        load_format="dummy",
-        context_length=8192,
-        kv_cache_dtype="bf16",
-        json_model_override_args=json.dumps({"num_hidden_layers": layers}),
-        disable_prefill_cuda_graph=True,
-        cuda_graph_max_bs_decode=SEQUENCES,
-    )
-    executor = Executor(settings)
-    paged, recurrent = (
-        tuple(state for state in executor.states if isinstance(state, kind)) for kind in (PagedState, RecurrentState)
-    )
-    pools = [Pool("paged", paged, 1 + SEQUENCES * PAGES_EACH, PAGE_TOKENS)]
-    executor.allocate(pools + [Pool("recurrent", recurrent, 1 + SEQUENCES, PAGE_TOKENS)] * bool(recurrent))
-    return executor, bool(recurrent)
+TIMED_STEPS, PROFILED_STEPS, LISTED_KERNELS = 24, 6, 30
+IDLE = "(idle)"
 
 
-def prefill(slots, length, vocabulary, is_recurrent):
-    plan = StepPlan()
-    for slot in slots:
-        prompt, first_page = random.choices(range(vocabulary), k=length), 1 + slot * PAGES_EACH
-        plan.admissions.append(Admission(slot, SamplingSettings(temperature=1.0, seed=slot), None, prompt, length))
-        plan.page_writes.append(PageWrite(0, slot, 0, list(range(first_page, first_page + PAGES_EACH))))
-        if is_recurrent:
-            plan.page_writes.append(PageWrite(1, slot, 0, [1 + slot]))
-            plan.page_copies.append(PageCopy(1, None, 1 + slot))
-        plan.chunks.append(Chunk(slot, 0, prompt, samples=True))
-    return plan
+class Stepper:
+    """The engine's loop, with as many steps in flight."""
+
+    def __init__(self, settings):
+        self._executor = executor = Executor(settings)
+        layout = size_cache(executor.states, executor.cache_budget(), executor.settings)
+        executor.allocate(layout.pools)
+        self.settings, self._scheduler = executor.settings, Scheduler(layout, executor.settings)
+        self._ids, self._running = itertools.count(), []
+
+    def start(self, count, length):
+        """Replaces the running sequences with that many new ones."""
+        for number in self._running:
+            self._scheduler.abort(number)
+        self._running = [next(self._ids) for _ in range(count)]
+        for number in self._running:
+            prompt = array("i", random.choices(range(self._executor.facts.vocab_size), k=length))
+            self._scheduler.submit(
+                Request(
+                    id=number,
+                    packed_ids=prompt.tobytes(),
+                    prompt_length=length,
+                    max_new_tokens=self.settings.context_length - length,
+                    sampling=SamplingSettings(temperature=1.0, seed=number),
+                    ignore_eos=True,
+                )
+            )
+
+    def run(self, steps):
+        """Returns each step's plan, its result, and the time at which it ended."""
+        in_flight, done = collections.deque(), []
+        while len(done) < steps:
+            may_plan = len(in_flight) < min(STEPS_IN_FLIGHT, steps - len(done))
+            if may_plan and (plan := self._scheduler.plan(self.settings.drafts)):
+                self._executor.forward([plan])
+                in_flight.append((plan, self._executor.sample()))
+                continue
+            plan, pending = in_flight.popleft()
+            self._scheduler.retire(result := pending.result())
+            self._scheduler.take_output()
+            done.append((plan, result, time.perf_counter()))
+        return done
 
 
-def run(executor, plan, steps):
-    for _ in range(steps):
-        executor.forward([plan])
-        pending = executor.sample()
-    return pending.result()
-
-
-def kernel_microseconds(events):
+def kernel_microseconds(stepper, steps):
     """Kernels overlap, so each is charged the time from the end of the one before it to its own."""
-    spans = sorted((e.time_range.end, e.time_range.start, e.name[:32]) for e in events if e.device_type.name == "CUDA")
-    totals, last = collections.Counter(), spans[0][1]
-    for end, began, name in spans:
-        if began - last > 20:
-            totals["(idle)"], last = totals["(idle)"] + began - last, began
-        totals[name], last = totals[name] + end - last, end
-    return totals
-
-
-def report(executor, label, plan):
-    run(executor, plan, 1)
-    started = time.perf_counter()
-    result = run(executor, plan, TIMED_STEPS)
-    seconds = (time.perf_counter() - started) / TIMED_STEPS
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
-        run(executor, plan, PROFILED_STEPS)
-    print(f"{label}: {seconds * 1e6:,.0f} µs a step, {result.distinct_experts:.1f} distinct experts")
-    for name, total in kernel_microseconds(trace.events()).most_common(15):
-        print(f"  {total / PROFILED_STEPS:10,.1f} µs  {name}")
+        stepper.run(steps)
+    with tempfile.NamedTemporaryFile(suffix=".json") as file:
+        trace.export_chrome_trace(file.name)
+        with open(file.name) as written:
+            events = [e for e in json.load(written)["traceEvents"] if e.get("cat", "").startswith(("kernel", "gpu_"))]
+    times, last = collections.defaultdict(list), min(event["ts"] for event in events)
+    for event in sorted(events, key=lambda event: event["ts"] + event["dur"]):
+        if event["ts"] > last + 5:
+            times[IDLE].append(event["ts"] - last)
+            last = event["ts"]
+        end = event["ts"] + event["dur"]
+        times[f"{event['name'][:60]} {event['args'].get('grid', '')}"].append(end - last)
+        last = end
+    return times
+
+
+def list_kernels(stepper, steps):
+    if stepper.settings.device != "cuda":
+        return
+    times = kernel_microseconds(stepper, steps)
+    for name in sorted(times, key=lambda name: -sum(times[name]))[:LISTED_KERNELS]:
+        spans = times[name]
+        print(f"{sum(spans) / steps:10,.1f} µs = {len(spans) / steps:5.1f} x {statistics.fmean(spans):7.1f}  {name}")
+
+
+def report_decode(stepper, batch, length):
+    stepper.start(batch, length)
+    while stepper.run(1)[0][0].chunks:
+        pass
+    _, results, ends = zip(*stepper.run(TIMED_STEPS), strict=True)
+    seconds = (ends[-1] - ends[3]) / (TIMED_STEPS - 4)  # The first steps fill the queue.
+    experts = statistics.fmean(result.distinct_experts for result in results)
+    print(f"Decode, batch {batch}, {length:,} tokens: {seconds * 1e6:,.0f} µs a step, {experts:.1f} distinct experts")
+    list_kernels(stepper, PROFILED_STEPS)
+
+
+def report_prefill(stepper, length):
+    count = -(-stepper.settings.chunked_prefill_size // length)
+    stepper.start(count, length)
+    started = time.perf_counter()
+    ((plan, _, end),) = stepper.run(1)
+    print(f"Prefill, {sum(len(chunk.token_ids) for chunk in plan.chunks):,} tokens: {(end - started) * 1e6:,.0f} µs")
+    stepper.start(count, length)
+    list_kernels(stepper, 1)
+
+
+def parse(words=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_flags(parser)
+    parser.add_argument("--batch-size", type=int, nargs="+", default=[1, 8, 32, 128])
+    parser.add_argument("--input-len", type=int, default=1024)
+    given = parser.parse_args(words)
+    return given, resolve(given, os.environ)
 
 
 if __name__ == "__main__":
-    executor, is_recurrent = start(sys.argv[1], int(sys.argv[2]))
-    vocabulary = executor.facts.vocab_size
-    for first in range(0, SEQUENCES, 4):
-        run(executor, prefill(range(first, first + 4), CONTEXT, vocabulary, is_recurrent), 1)
-    for batch in (1, 8, 32, SEQUENCES):
-        report(executor, f"Decode, batch {batch}", StepPlan(decode_slots=list(range(batch))))
-    report(executor, "Prefill, 8 x 1,024 tokens", prefill(range(8), 1024, vocabulary, is_recurrent))
+    given, settings = parse()
+    logs.configure("worker", settings.log_level)
+    stepper = Stepper(settings)
+    for batch in given.batch_size:
+        report_decode(stepper, batch, given.input_len)
+    report_prefill(stepper, given.input_len)
