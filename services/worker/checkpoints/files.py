@@ -1,11 +1,63 @@
 """A checkpoint's safetensors files."""
 
+import json
+import math
 from pathlib import Path
+from typing import NamedTuple
 
+import torch
 from safetensors import SafetensorError, safe_open
 
 from trunkline.common.errors import StartupError
 from trunkline.worker.checkpoints.config import read_json_object
+
+_LENGTH_BYTES = 8
+_DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    **{f"I{kind.itemsize * 8}": kind for kind in (torch.int8, torch.int16, torch.int32, torch.int64)},
+    **{f"F{kind.itemsize * 8}": kind for kind in (torch.float16, torch.float32, torch.float64)},
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+}
+
+
+class StoredPart(NamedTuple):
+    """A strided view of the bytes `start` to `end` - 1 of a file."""
+
+    path: Path
+    start: int
+    end: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class Header:
+    """Where a file's tensors lie."""
+
+    def __init__(self, path: Path) -> None:
+        open_tensors(path)  # It verifies the header.
+        with path.open("rb") as file:
+            self._entries = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
+            self._path, self._data_start = path, file.tell()
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._entries[name]["shape"])
+
+    def part(self, name: str, selection: tuple[slice, ...]) -> StoredPart:
+        """`selection` has a range for each axis, or none for a single number."""
+        entry = self._entries[name]
+        if not (dtype := _DTYPES.get(entry["dtype"])):
+            raise StartupError(f"{name} is stored as {entry['dtype']}, which is not supported")
+        whole = entry["shape"]
+        strides = tuple(math.prod(whole[axis + 1 :]) for axis in range(len(whole)))
+        spans = selection or [slice(0, size) for size in whole]
+        first = sum(span.start * stride for span, stride in zip(spans, strides, strict=True))
+        last = sum((span.stop - 1) * stride for span, stride in zip(spans, strides, strict=True))
+        start, end = (self._data_start + entry["data_offsets"][0] + at * dtype.itemsize for at in (first, last + 1))
+        return StoredPart(self._path, start, end, dtype, tuple(span.stop - span.start for span in spans), strides)
 
 
 def open_tensors(path: Path) -> safe_open:

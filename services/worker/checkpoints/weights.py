@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from trunkline.common.errors import StartupError
-from trunkline.worker.checkpoints.files import open_tensors
+from trunkline.worker.checkpoints.files import Header, open_tensors
 from trunkline.worker.checkpoints.packing import Fields, Packing
+from trunkline.worker.checkpoints.streaming import stream
 
-_READERS = 8
 _DUMMY_SEED = 1234
 
 Selection = tuple[slice, ...]
@@ -173,21 +173,20 @@ class Weights:
             for tensor, dummy in self._declared:
                 dummy.fill(tensor, generator)
         else:
-            reads_by_file: dict[Path, list[Read]] = {}
-            for read in self.reads:
-                reads_by_file.setdefault(self._stored[read.name], []).append(read)
-            with ThreadPoolExecutor(_READERS) as pool:
-                list(pool.map(self._load_file, reads_by_file, reads_by_file.values()))
+            with ThreadPoolExecutor(1) as pool:  # The memory saver would keep this thread's passing buffers.
+                pool.submit(self._read_files, self._stored).result()
         while self._after_load:
             self._after_load.pop()()
 
-    def _load_file(self, path: Path, reads: list[Read]) -> None:
-        file = open_tensors(path)
-        for read in reads:
-            stored = file.get_slice(read.name)
-            read.check_shape(tuple(stored.get_shape()))
-            # Converted and strided on the device, where it is quick.
-            read.deliver((stored[read.selection] if read.selection else file.get_tensor(read.name)).to(self.device))
+    def _read_files(self, stored: dict[str, Path]) -> None:
+        headers, parts = {path: Header(path) for path in set(stored.values())}, []
+        for read in self.reads:
+            header = headers[stored[read.name]]
+            read.check_shape(header.shape(read.name))
+            parts.append(header.part(read.name, read.selection))
+        # Converted and strided on the device, where it is quick.
+        for number, part in stream(parts, self.device):
+            self.reads[number].deliver(part)
 
 
 class WrongType(Exception):

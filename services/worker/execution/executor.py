@@ -18,7 +18,7 @@ from trunkline.worker.execution import memory
 from trunkline.worker.execution.cache import DeviceCache
 from trunkline.worker.execution.determinism import Rehearsal, require_covered
 from trunkline.worker.execution.drafting_runner import DraftingRunner
-from trunkline.worker.execution.graphs import bucket_sizes
+from trunkline.worker.execution.graphs import bucket_sizes, collector_paused
 from trunkline.worker.execution.memory_saver import CACHE, WEIGHTS, MemorySaver
 from trunkline.worker.execution.packer import Packer
 from trunkline.worker.execution.resolve import pick_device, ranks_on_node, requested_kernels, resolve
@@ -85,13 +85,14 @@ class Executor:
             return builder, model, builder.op(Sample, vocabulary=model.vocabulary.size, most_tokens=limits.sequences)
 
         # A first build without memory shows what is needed, so that kernels are checked while the device is empty.
-        outline = build(torch.device("meta"))[0].weights
+        with collector_paused():  # A build makes millions of objects, and visiting them would take most of its time.
+            outline = build(torch.device("meta"))[0].weights
         outline.verify_names()
         memory.require_room_for_weights(device, outline.bytes, settings.mem_fraction_static, self._sharers)
         self._kernels.settle(holds_for_all if seat.layout.tp > 1 else None)
         checked = time.monotonic()
         self.memory_saver = MemorySaver(settings.enable_memory_saver, device)
-        with self.memory_saver.region(WEIGHTS):
+        with self.memory_saver.region(WEIGHTS), collector_paused():
             builder, self._model, sample = build(device)
             builder.weights.load()
         self.weights, self.outline, self.config = builder.weights, outline, config  # For weight updates.

@@ -23,6 +23,15 @@ def bucket_of(sizes: list[int], tokens: int) -> int | None:
     return sizes[bisect.bisect_left(sizes, tokens)] if sizes and tokens <= sizes[-1] else None
 
 
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 class GraphPool:
     """The memory and the capture stream that all graphs share. Only one of them runs at a time."""
 
@@ -34,12 +43,8 @@ class GraphPool:
     def capturing(self) -> Iterator[None]:
         torch.cuda.synchronize()
         torch.cuda.empty_cache()  # While capturing, torch cannot take cached memory back.
-        gc.disable()  # A finaliser that calls CUDA would spoil the capture.
-        try:
-            with torch.cuda.stream(self._stream):
-                yield
-        finally:
-            gc.enable()
+        with collector_paused(), torch.cuda.stream(self._stream):  # A finaliser that calls CUDA would spoil a capture.
+            yield
         torch.cuda.synchronize()
 
 
