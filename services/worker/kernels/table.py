@@ -48,8 +48,14 @@ FAST_KERNELS: dict[str, dict[str, str]] = {
 # These run only when they are asked for.
 _ON_REQUEST = {
     "linear": {"flashinfer_trtllm": "blackwell_products.TrtllmLinear"},
-    "decode_attention": {"trtllm_mha": "blackwell_attention.TrtllmDecodeAttention"},
-    "prefill_attention": {"trtllm_mha": "blackwell_attention.TrtllmPrefillAttention"},
+    "decode_attention": {
+        "trtllm_mha": "blackwell_attention.TrtllmDecodeAttention",
+        "gluon": "gluon_attention.GluonDecodeAttention",
+    },
+    "prefill_attention": {
+        "trtllm_mha": "blackwell_attention.TrtllmPrefillAttention",
+        "gluon": "gluon_attention.GluonPrefillAttention",
+    },
     "experts": {
         "flashinfer_trtllm": "blackwell_products.TrtllmExperts",
         "flashinfer_cutlass": "blackwell_products.CutlassExperts",

@@ -79,7 +79,7 @@ class Attention:
             RopeStore, norm_eps=eps, gain_offset=gain_offset, unrotated=dim - rotated, gated=gated, **shapes
         )
         shapes |= {"scale": scale or dim**-0.5, "window": window, "has_sinks": sinks}
-        self._decode = builder.op(DecodeAttention, most_tokens=limits.decode_tokens, **shapes)
+        self._decode = builder.op(DecodeAttention, most_tokens=limits.decode_tokens, drafts=limits.drafts, **shapes)
         self._prefill = builder.op(PrefillAttention, **shapes)
 
     def __call__(self, x: Tensor, batch: Batch) -> Partial:

@@ -10,7 +10,7 @@ import torch
 
 from tests.support.hopper import SHARED_BYTES, pretend_to_have_an_h200
 from trunkline.worker.kernels.check import trial_sizes
-from trunkline.worker.kernels.fast import invariant_attention, invariant_products, launch
+from trunkline.worker.kernels.fast import gluon_attention, invariant_attention, invariant_products, launch
 from trunkline.worker.kernels.ops.attention import CacheScales, Span
 from trunkline.worker.kernels.ops.formats import E4M3, Format, make_matrix
 
@@ -62,6 +62,7 @@ if __name__ == "__main__":
     compiled = []
     pretend_to_have_an_h200(compiled.append)
     invariant_attention.generation, invariant_products.multiprocessors = launch.generation, launch.multiprocessors
+    gluon_attention.generation = launch.generation
     for format, cache_dtype in ((Format(), torch.bfloat16), (Format("fp8", 128), E4M3)):
         products(format)
         attention(cache_dtype)

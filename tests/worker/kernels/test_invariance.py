@@ -144,7 +144,8 @@ def test_for_hopper_each_product_has_one_kind_of_instruction_and_attention_is_on
     command = [sys.executable, "-m", "tests.worker.kernels.compile_for_hopper"]
     kernels = [json.loads(line) for line in subprocess.check_output(command, env=environment).splitlines()]
     assert all(kernel["fits"] for kernel in kernels)
-    assert sum(kernel["name"] == "_attend_tokens" for kernel in kernels) == 2  # One for each type of cache.
+    for name in ("_prefill_tiles", "_attend_tokens"):  # One for each type of cache.
+        assert sum(kernel["name"] == name for kernel in kernels) == 1
     for kernel in kernels:
         if kernel["name"] in ("_product", "_grouped_product", "_attend_tokens"):
             assert {instruction.partition(".")[0] for instruction in kernel["instructions"]} == {"wgmma"}, kernel

@@ -12,7 +12,8 @@ from trunkline.worker.kernels.fast.launch import generation, hand_over, multipro
 from trunkline.worker.kernels.ops.attention import CacheScales, DecodeAttention, PrefillAttention, Span
 from trunkline.worker.kernels.transfer import upload
 
-_LOG2_E = tl.constexpr(math.log2(math.e))
+LOG2_E = math.log2(math.e)
+_LOG2_E = tl.constexpr(LOG2_E)
 
 
 @triton.jit
@@ -179,12 +180,13 @@ def _merge_parts(
     tl.store(out + (row * HEADS + head) * DIM + channels, total * (value_scale / mass), channels < DIM)
 
 
-class _DecodePlan(NamedTuple):
+class DecodePlan(NamedTuple):
     page_table: Tensor
     parts: Tensor  # [capacity, 4]: query row, slot, start, end. Spare ones end at 0.
     ranges: Tensor  # [sequences, 2]: first part, number of parts.
     outputs: Tensor
     log_masses: Tensor
+    arrivals: Tensor  # [sequences, key heads]: counts the parts that have ended, over all layers.
 
 
 class TritonDecodeAttention(DecodeAttention):
@@ -204,20 +206,21 @@ class TritonDecodeAttention(DecodeAttention):
             return 128, 4, 5, 1  # Whole sequences, with deep pipelines, fill the GPU once.
         return 64, 4, 3, 4 if sequences <= 2 else 3 if key_bytes < 256 else 2
 
-    def plan(self, page_table: Tensor, slots: Tensor, positions: Tensor) -> _DecodePlan:
+    def plan(self, page_table: Tensor, slots: Tensor, positions: Tensor) -> DecodePlan:
         block, _, _, waves = self.tile(len(slots))
         share = triton.cdiv(waves * multiprocessors(self.device), self.kv_heads)
         capacity = len(slots) + share
         parts, ranges = slots.new_empty(capacity, 4), slots.new_empty(len(slots), 2)
         _cut_into_parts[(1,)](slots, positions, parts, ranges, len(slots), capacity, share, self.window, block, 256)
         outputs = slots.new_empty(capacity, self.heads, self.head_dim, dtype=torch.float32)
+        log_masses = outputs.new_empty(capacity, self.heads)
         # This fill is an ordinary launch, which starts only when the plan is written. So later kernels may read the
         # plan before they await their inputs, as they do weights.
-        log_masses = outputs.new_full((capacity, self.heads), -math.inf)
-        return _DecodePlan(page_table, parts, ranges, outputs, log_masses)
+        arrivals = slots.new_zeros(len(slots), self.kv_heads)
+        return DecodePlan(page_table, parts, ranges, outputs, log_masses, arrivals)
 
     def __call__(
-        self, query: Tensor, cache: Tensor, scales: CacheScales, sinks: Tensor | None, plan: _DecodePlan, out: Tensor
+        self, query: Tensor, cache: Tensor, scales: CacheScales, sinks: Tensor | None, plan: DecodePlan, out: Tensor
     ) -> None:
         block, warps, stages, _ = self.tile(len(query))
         _attend_part[(self.kv_heads, len(plan.parts))](
@@ -226,9 +229,12 @@ class TritonDecodeAttention(DecodeAttention):
             max(16, triton.next_power_of_2(self.heads // self.kv_heads)), block,
             num_warps=warps, num_stages=stages, **overlap(self.device),
         )  # fmt: skip
+        self._merge(plan, scales, sinks, out)
+
+    def _merge(self, plan: DecodePlan, scales: CacheScales, sinks: Tensor | None, out: Tensor) -> None:
         # The fewer the sequences, the more parts each has.
-        parts, width = (32, 32) if len(query) <= 2 else (16, 64) if len(query) <= 16 else (4, 128)
-        _merge_parts[(len(query), self.heads, triton.cdiv(self.head_dim, width))](
+        parts, width = (32, 32) if len(out) <= 2 else (16, 64) if len(out) <= 16 else (4, 128)
+        _merge_parts[(len(out), self.heads, triton.cdiv(self.head_dim, width))](
             plan.ranges, plan.outputs, plan.log_masses, sinks, out, scales.value, self.heads, self.head_dim,
             parts, min(width, triton.next_power_of_2(self.head_dim)), num_warps=1, **overlap(self.device),
         )  # fmt: skip
@@ -267,9 +273,17 @@ def _attend_rows(
     tl.store(out + offsets, output * value_scale, inside)
 
 
-class TritonPrefillAttention(PrefillAttention):
-    """For shapes that FlashInfer does not take, and for hosts without a CUDA compiler."""
+def query_tiles(spans: list[Span], most: int, device: torch.device) -> Tensor:
+    """Runs of up to `most` tokens, the longest first: a query row, a slot, and the start and end of the positions."""
+    tiles, row = [], 0
+    for slot, start, count in spans:
+        tiles += [(row + at, slot, start + at, start + min(at + most, count)) for at in range(0, count, most)]
+        row += count
+    tiles.sort(key=lambda tile: -tile[3])
+    return upload(tiles, torch.int32, device)
 
+
+class TritonPrefillAttention(PrefillAttention):
     def refusal(self) -> str | None:
         return tensor_core_refusal(self, self.head_dim)
 
@@ -278,12 +292,7 @@ class TritonPrefillAttention(PrefillAttention):
         return (64, 64, 4, 5) if generation(self.device) == 9 and self.head_dim <= 128 else (64, 32, 4, 2)
 
     def plan(self, page_table: Tensor, spans: list[Span]) -> tuple[Tensor, Tensor]:
-        tiles, row, rows = [], 0, self.tile()[0]
-        for slot, start, count in spans:
-            tiles += [(row + at, slot, start + at, start + min(at + rows, count)) for at in range(0, count, rows)]
-            row += count
-        tiles.sort(key=lambda tile: -tile[3])  # The longest start first.
-        return page_table, upload(tiles, torch.int32, self.device)
+        return page_table, query_tiles(spans, self.tile()[0], self.device)
 
     def __call__(
         self, query: Tensor, cache: Tensor, scales: CacheScales, sinks: Tensor | None, plan: Any, out: Tensor

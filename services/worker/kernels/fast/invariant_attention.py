@@ -1,9 +1,12 @@
 """Attention that gives a token the same bits in a decode and in any chunk, because one compiled kernel runs both.
 
 A program takes all the query heads that share a key head, for a few tokens or for one. It walks all the blocks of
-positions, from 0. A block that lies beyond a token adds zeros to its sums, and fades them by exactly 1.
+positions, which start at multiples of their size. A block that lies beyond a token adds zeros to its sums, and fades
+them by exactly 1. Where Hopper's prefill kernel can run, it is that kernel.
 """
 
+import dataclasses
+import functools
 from typing import Any
 
 import torch
@@ -11,10 +14,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trunkline.worker.kernels.fast.attention import _LOG2_E, _attend
+from trunkline.worker.kernels.fast.attention import _LOG2_E, _attend, query_tiles
+from trunkline.worker.kernels.fast.gluon_attention import GluonPrefillAttention, hopper_refusal
 from trunkline.worker.kernels.fast.launch import generation, hand_over, overlap, tensor_core_refusal
 from trunkline.worker.kernels.ops.attention import CacheScales, DecodeAttention, PagedAttention, PrefillAttention, Span
-from trunkline.worker.kernels.transfer import upload
 
 _ROWS = 64
 _LEAST_HEAD_DIM = 64  # Triton 3.6 has miscompiled narrower products on Hopper.
@@ -54,9 +57,16 @@ class _InvariantAttention(PagedAttention):
             return f"it takes at most {_ROWS} query heads for each key head"
         return tensor_core_refusal(self, self.head_dim)
 
+    @functools.cached_property
+    def _on_hopper(self) -> GluonPrefillAttention | None:
+        shapes = {field.name: getattr(self, field.name) for field in dataclasses.fields(PagedAttention)}
+        return None if hopper_refusal(self) else GluonPrefillAttention(**shapes)
+
     def __call__(
         self, query: Tensor, cache: Tensor, scales: CacheScales, sinks: Tensor | None, plan: Any, out: Tensor
     ) -> None:
+        if self._on_hopper:
+            return self._on_hopper(query, cache, scales, sinks, plan, out)
         page_table, tiles = plan
         stages = 5 if generation(self.device) == 9 and self.head_dim <= 128 else 2
         # Unfused, so that a block rounds alike in the loop and in any copy that the compiler makes of its last turn.
@@ -69,15 +79,12 @@ class _InvariantAttention(PagedAttention):
 
 class InvariantDecodeAttention(_InvariantAttention, DecodeAttention):
     def plan(self, page_table: Tensor, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        rows = torch.arange(len(slots), dtype=torch.int32, device=self.device)
-        return page_table, torch.stack([rows, slots, positions, positions + 1], dim=1)
+        positions, rows = positions.sort(descending=True)  # The longest start first.
+        return page_table, torch.stack([rows.int(), slots[rows], positions, positions + 1], dim=1)
 
 
 class InvariantPrefillAttention(_InvariantAttention, PrefillAttention):
     def plan(self, page_table: Tensor, spans: list[Span]) -> tuple[Tensor, Tensor]:
-        tiles, row, most = [], 0, _ROWS // (self.heads // self.kv_heads)
-        for slot, start, count in spans:
-            tiles += [(row + at, slot, start + at, start + min(at + most, count)) for at in range(0, count, most)]
-            row += count
-        tiles.sort(key=lambda tile: -tile[3])  # The longest start first.
-        return page_table, upload(tiles, torch.int32, self.device)
+        if self._on_hopper:
+            return self._on_hopper.plan(page_table, spans)
+        return page_table, query_tiles(spans, _ROWS // (self.heads // self.kv_heads), self.device)

@@ -194,6 +194,8 @@ class DecodeAttention(PagedAttention):
 
     name = "decode_attention"
 
+    drafts: int = 0  # A step may also write the keys of this many positions before a token's own.
+
     def plan(self, page_table: Tensor, slots: Tensor, positions: Tensor) -> Any:
         spans = [Span(slot, start, 1) for slot, start in zip(slots.tolist(), positions.tolist(), strict=True)]
         return self._page_lists(page_table, spans)
