@@ -44,6 +44,7 @@ def products(format):
 
 def attention(cache_dtype):
     shapes = {"heads": 32, "kv_heads": 4, "head_dim": 128, "page_tokens": 16, "scale": 0.09, **ON_DEVICE}
+    shapes["cache_dtype"] = None if cache_dtype == torch.bfloat16 else cache_dtype
     decode = invariant_attention.InvariantDecodeAttention(**shapes)
     prefill = invariant_attention.InvariantPrefillAttention(**shapes)
     cache, table, rows = (
