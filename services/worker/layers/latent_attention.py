@@ -85,7 +85,12 @@ class _TokenIndexer(Indexer):
 
     def __init__(self, builder: Builder, config: Config, name: str, cos_sin: Tensor) -> None:
         super().__init__(builder, config, name, tokens_per_row=1)
-        self._key = Linear(builder, Cut.whole(config.size("hidden_size")), [(f"{name}.wk", Cut.whole(self.width))])
+        latent, hidden = Cut.whole(config.size("q_lora_rank")), Cut.whole(config.size("hidden_size"))
+        self._query = Linear(builder, latent, [self.query_rows])
+        self._head_weights = Linear(
+            builder, hidden, [self.head_weight_rows], quantizable=False, out_dtype=torch.float32
+        )
+        self._key = Linear(builder, hidden, [(f"{name}.wk", Cut.whole(self.width))])
         self._norm = builder.weights.declare(2, self.width, dummy=Dummy(std=1.0), dtype=torch.float32)
         builder.weights.read_into(self._norm[0], f"{name}.k_norm.weight")
         builder.weights.read_into(self._norm[1], f"{name}.k_norm.bias")
@@ -97,8 +102,8 @@ class _TokenIndexer(Indexer):
 
     def __call__(self, x: Tensor, latent: Tensor, batch: Batch) -> Tensor:
         keys, places = self._keys(batch), (batch.slots, batch.positions)
-        query = self._rope(self.query(latent), self._key(x), self._norm, self._cos_sin, *places, keys)
-        return self.select(x, query, keys, batch)
+        query = self._rope(self._query(latent), self._key(x), self._norm, self._cos_sin, *places, keys)
+        return self.select(query, self._head_weights(x), keys, batch)
 
 
 def _yarn_sharpening(rope: Config) -> float:

@@ -13,7 +13,6 @@ from trunkline.worker.kernels.ops.latent_inputs import NormRope
 from trunkline.worker.kernels.ops.packed_rows import Packing, RowType
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
-from trunkline.worker.layers.linear import Linear
 
 
 def row_type(builder: Builder, width: int, wide: int = 0) -> RowType:
@@ -68,16 +67,10 @@ class Indexer:
         self.heads, self.width = config.size("index_n_heads"), config.size("index_head_dim")
         self.top_k, self.key_type = config.size("index_topk"), row_type(builder, self.width)
         builder.indexer_widths.append(self.top_k)
-        latent, hidden = Cut.whole(config.size("q_lora_rank")), Cut.whole(config.size("hidden_size"))
-        self.query = Linear(builder, latent, [(f"{name}.wq_b", Cut.whole(self.heads * self.width))])
-        # The published scores also have a constant factor, which cannot change their order.
-        self._head_weights = Linear(
-            builder,
-            hidden,
-            [(f"{name}.weights_proj", Cut.whole(self.heads))],
-            quantizable=False,
-            out_dtype=torch.float32,
-        )
+        # Stored modules with their rows, which the owner may join to its own products. The published scores also have
+        # a constant factor, which cannot change their order.
+        self.query_rows = f"{name}.wq_b", Cut.whole(self.heads * self.width)
+        self.head_weight_rows = f"{name}.weights_proj", Cut.whole(self.heads)
         self._select = builder.op(
             SelectRows,
             heads=self.heads,
@@ -88,8 +81,8 @@ class Indexer:
             most_rows=(builder.limits.context_length + builder.limits.drafts) // tokens_per_row,
         )
 
-    def select(self, x: Tensor, query: Tensor, keys: PagedRows, batch: Batch) -> Tensor:
-        chosen = self._select(query, self._head_weights(x), keys, step_plan(self._select, batch))
+    def select(self, query: Tensor, head_weights: Tensor, keys: PagedRows, batch: Batch) -> Tensor:
+        chosen = self._select(query, head_weights, keys, step_plan(self._select, batch))
         if batch.indexer_tokens is not None:
             batch.indexer_topk.append(chosen[batch.indexer_tokens])
         return chosen

@@ -56,8 +56,8 @@ def grouped(groups, rows, columns, used, format=FP8, transposed=False):
 BF16, ROTATED = torch.bfloat16, {"rotated": 64, "eps": 1e-6}
 V4_EXPERTS = {"format": Format("mxfp4", 32), "activation": Activation(limit=10.0)}
 MLA = rows(576, BF16, value_width=512, scale=0.135)
-V4_ATTENTION = rows(512, BF16, value_width=512, scale=512**-0.5, window=128, has_sinks=True)
-SMALL_ATTENTION = rows(48, heads=3, value_width=48, scale=0.2, window=70, has_sinks=True)
+V4_ATTENTION = rows(512, BF16, value_width=512, scale=512**-0.5, window=128, has_sinks=True, **ROTATED)
+SMALL_ATTENTION = rows(48, heads=3, value_width=48, scale=0.2, window=70, has_sinks=True, rotated=16, eps=1e-6)
 WINDOWED, FP8_CACHE = {"window": 128, "has_sinks": True}, {"cache_dtype": torch.float8_e4m3fn}
 GATED = {"norm_eps": 1e-6, "gain_offset": 1.0, "gated": True}
 SMALL = [
@@ -98,7 +98,7 @@ SMALL = [
     (Compress, rows(48, ratio=4, overlaps=True, rotated=16, eps=1e-6), [19]),
     (Compress, rows(16, ratio=128, overlaps=False, rotated=4, eps=1e-6), [5]),
     (NormRope, {"heads": 3, "width": 48, "normed": 48, "eps": 1e-6, "rotated": 16}, [3]),
-    (NormRope, {"heads": 3, "width": 1040, "rotated": 16, "backwards": True}, [2]),
+    (NormRope, {"heads": 3, "width": 1040, "rotated": 16}, [2]),
     (NormRope, rows(40, normed=24, eps=1e-6, has_gain=True, rotated=16), [6]),
     (IndexRope, rows(48, heads=3, rotated=16, eps=1e-6), [6]),
     (LatentAttention, rows(160, Packing(144, 16), heads=2, value_width=144, scale=0.1, top_k=20), [2]),

@@ -1,13 +1,15 @@
 """A product for each group of a matrix's rows, in Triton. FP8 weights are widened, and activations not rounded."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from trunkline.worker.checkpoints.quantization import FP8
-from trunkline.worker.kernels.fast.launch import hand_over, overlap
-from trunkline.worker.kernels.fast.tiles import Tile
+from trunkline.worker.kernels.fast.launch import generation, hand_over, multiprocessors, overlap
 from trunkline.worker.kernels.fast.unpack import format_refusal
 from trunkline.worker.kernels.ops.formats import Matrix
 from trunkline.worker.kernels.ops.latent_inputs import GroupedLinear
@@ -18,29 +20,66 @@ def _group_product(
     x, token_stride, group_stride, values, scales, out, tokens,
     GROUPS: tl.constexpr, ROWS: tl.constexpr, FIRST_ROW: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
     TRANSPOSED: tl.constexpr, BLOCK: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    PDL: tl.constexpr,
+    SWAP: tl.constexpr, TMA: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """The columns of a tile of weights lie in one FP8 block, so each of its rows has one scale."""
+    """The columns of a tile of weights lie in one FP8 block, so each of its rows has one scale.
+
+    `out` is [SPLITS, tokens, GROUPS, N], and each split covers some of the inputs.
+    """
     COLUMNS: tl.constexpr = N if TRANSPOSED else K
-    first_output, group = tl.program_id(0) * BLOCK_N, tl.program_id(2)
+    first_output, group, split = tl.program_id(0) * BLOCK_N, tl.program_id(2) // SPLITS, tl.program_id(2) % SPLITS
     members = (tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
     outputs = first_output + tl.arange(0, BLOCK_N)
-    total = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    total = tl.zeros([BLOCK_N, BLOCK_M] if SWAP else [BLOCK_M, BLOCK_N], tl.float32)
     hand_over(PDL)
-    for first in range(0, K, BLOCK_K):
+    for step in range((K // SPLITS + BLOCK_K - 1) // BLOCK_K):
+        first = split * (K // SPLITS) + step * BLOCK_K
         inputs = first + tl.arange(0, BLOCK_K)
         if TRANSPOSED:
-            rows, used, columns, block = inputs, inputs < K, outputs, first_output // BLOCK
+            row, column, rows, used = first, first_output, inputs, (inputs < K) | (K % BLOCK_K == 0)
         else:
-            rows, used, columns, block = outputs, outputs < N, inputs, first // BLOCK
+            row, column, rows, used = first_output, first, outputs, (outputs < N) | (N % BLOCK_N == 0)
         rows += group * ROWS + FIRST_ROW
-        tile = tl.load(values + rows[:, None] * COLUMNS + columns, used[:, None] & (columns < COLUMNS), 0.0)
+        if TMA:  # Rows that are not used meet zeros, or give outputs that are not stored.
+            tile = values.load([group * ROWS + FIRST_ROW + row, column])
+        else:
+            columns = outputs if TRANSPOSED else inputs
+            inside = used[:, None] & ((columns < COLUMNS) | (COLUMNS % (BLOCK_N if TRANSPOSED else BLOCK_K) == 0))
+            tile = tl.load(values + rows[:, None] * COLUMNS + columns, inside, 0.0)
         if scales is not None:
-            factors = tl.load(scales + rows // BLOCK * ((COLUMNS + BLOCK - 1) // BLOCK) + block, used, 0.0)
+            factors = tl.load(scales + rows // BLOCK * ((COLUMNS + BLOCK - 1) // BLOCK) + column // BLOCK, used, 0.0)
             tile = (tile.to(tl.float16).to(tl.float32) * factors[:, None]).to(x.dtype.element_ty)
-        part = tl.load(x + members * token_stride + group * group_stride + inputs, (members < tokens) & (inputs < K), 0)
-        total = tl.dot(part, tile if TRANSPOSED else tile.T, total)
-    tl.store(out + (members * GROUPS + group) * N + outputs, total, (members < tokens) & (outputs < N))
+        present = (members < tokens) & ((inputs < K) | (K % BLOCK_K == 0))
+        part = tl.load(x + members * token_stride + group * group_stride + inputs, present, 0)
+        if SWAP:
+            total = tl.dot(tile.T if TRANSPOSED else tile, part.T, total)
+        else:
+            total = tl.dot(part, tile if TRANSPOSED else tile.T, total)
+    if SWAP:
+        total = total.T
+    places = ((split * tokens + members) * GROUPS + group) * N + outputs
+    tl.store(out + places, total, (members < tokens) & (outputs < N))
+
+
+@triton.jit
+def _add_splits(terms, out, WIDTH: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
+    token, tokens, columns = tl.program_id(0), tl.num_programs(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros([BLOCK], tl.float32)
+    hand_over(PDL)
+    for split in tl.static_range(SPLITS):
+        total += tl.load(terms + (split * tokens + token) * WIDTH + columns, columns < WIDTH, 0.0)
+    tl.store(out + token * WIDTH + columns, total, columns < WIDTH)
+
+
+class _Tile(NamedTuple):
+    tokens: int
+    outputs: int
+    depth: int
+    warps: int
+    stages: int
+    swap: bool = True  # The weights take the side that the tensor cores can read from registers.
+    most_splits: int = 1
+    tma: bool = True
 
 
 class TritonGroupedLinear(GroupedLinear):
@@ -53,20 +92,36 @@ class TritonGroupedLinear(GroupedLinear):
             return "it takes unquantised weights, or FP8 in blocks of 64 or more"
         return format_refusal(self)
 
-    def tile(self, tokens: int) -> Tile:
-        """Under 64 tokens a product avoids Hopper's wgmma, where Triton 3.6 miscompiles narrow operands."""
+    def tile(self, tokens: int) -> _Tile:
         if tokens <= 64:
-            return Tile(16 if tokens <= 16 else 32, 32, 128, 4, 5)
-        return Tile(64, 64, 64, 4, 4) if tokens <= 256 else Tile(128, 128, 64, 8, 3)
+            return _Tile(max(16, triton.next_power_of_2(tokens)), 64, 128, 4, 4, most_splits=4)
+        return _Tile(64, 64, 128, 4, 3) if tokens <= 256 else _Tile(128, 128, 64, 8, 3, swap=False)
 
     def __call__(self, x: Tensor, matrix: Matrix) -> Tensor:
         tokens, _, inputs = x.shape
         outputs, tile = self.columns if self.transposed else len(self.used), self.tile(tokens)
-        across, depth = (min(size, self.format.block) if self.format.kind == FP8 else size for size in tile[1:3])
+        across, depth = tile.outputs, tile.depth
+        if self.format.kind == FP8:
+            across, depth = min(across, self.format.block), min(depth, self.format.block)
+        grid, splits, launch = (
+            (triton.cdiv(outputs, across), triton.cdiv(tokens, tile.tokens)),
+            tile.most_splits,
+            overlap(self.device),
+        )
+        most_programs = 4 * multiprocessors(self.device)
+        while splits > 1 and (inputs % (2 * splits * depth) or splits * grid[0] * self.groups > most_programs):
+            splits //= 2
         out = x.new_empty(tokens, self.groups, outputs)
-        _group_product[(triton.cdiv(outputs, across), triton.cdiv(tokens, tile.rows), self.groups)](
-            x, *x.stride()[:2], matrix.values, matrix.scales, out, tokens, self.groups, self.rows, self.used.start,
-            outputs, inputs, self.transposed, self.format.block, tile.rows, across, depth,
-            num_warps=tile.warps, num_stages=tile.stages, **overlap(self.device),
+        terms = out if splits == 1 else out.new_empty(splits, *out.shape, dtype=torch.float32)
+        values: Tensor | TensorDescriptor = matrix.values
+        if tma := tile.tma and generation(self.device) >= 9 and self.columns % 16 == 0:
+            values = TensorDescriptor.from_tensor(values, [depth, across] if self.transposed else [across, depth])
+        _group_product[(*grid, self.groups * splits)](
+            x, *x.stride()[:2], values, matrix.scales, terms, tokens, self.groups, self.rows, self.used.start,
+            outputs, inputs, self.transposed, self.format.block, tile.tokens, across, depth, tile.swap, tma, splits,
+            num_warps=tile.warps, num_stages=tile.stages, **launch,
         )  # fmt: skip
+        if splits > 1:
+            width = self.groups * outputs
+            _add_splits[(tokens, triton.cdiv(width, 1024))](terms, out, width, splits, 1024, **launch)
         return out

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trunkline.worker.kernels.fast.launch import hand_over, overlap
-from trunkline.worker.kernels.fast.paged_rows import narrow_channels, row_arguments, row_starts, store_row
+from trunkline.worker.kernels.fast.paged_rows import narrow_channels, paging, row_arguments, row_starts, store_row
 from trunkline.worker.kernels.ops.latent import PagedRows
 from trunkline.worker.kernels.ops.latent_inputs import Compress, IndexRope, NormRope
 
@@ -13,17 +13,20 @@ _VALUES_PER_PROGRAM = 2048
 
 
 @triton.jit
-def _norm(x, gain, eps, NORMED: tl.constexpr):
-    """Of the first channels of [heads, channels]."""
-    channels = tl.arange(0, x.shape[1])[None, :]
-    scaled = x * tl.rsqrt(tl.sum(tl.where(channels < NORMED, x * x, 0.0), 1, keep_dims=True) / NORMED + eps)
-    if gain is not None:
-        scaled *= tl.load(gain + channels, channels < NORMED, 0.0)
-    return tl.where(channels < NORMED, scaled, x)
+def _load_gain(gain, channels, NORMED: tl.constexpr):
+    return 1.0 if gain is None else tl.load(gain + channels, channels < NORMED, 0.0)
 
 
 @triton.jit
-def _rotate_last_pairs(x, angles, WIDTH: tl.constexpr, ROTATED: tl.constexpr, BACKWARDS: tl.constexpr):
+def _norm(x, gains, eps, NORMED: tl.constexpr):
+    """Of the first channels of [heads, channels]."""
+    channels = tl.arange(0, x.shape[1])[None, :]
+    scaled = x * tl.rsqrt(tl.sum(tl.where(channels < NORMED, x * x, 0.0), 1, keep_dims=True) / NORMED + eps)
+    return tl.where(channels < NORMED, scaled * gains, x)
+
+
+@triton.jit
+def rotate_last_pairs(x, angles, WIDTH: tl.constexpr, ROTATED: tl.constexpr, BACKWARDS: tl.constexpr = False):
     pairs = tl.arange(0, x.shape[1] // 2)[None, :] - (WIDTH - ROTATED) // 2
     turns = (pairs >= 0) & (pairs < ROTATED // 2)
     cos, sin = tl.load(angles + pairs, turns, 1.0), tl.load(angles + ROTATED // 2 + pairs, turns, 0.0)
@@ -33,28 +36,29 @@ def _rotate_last_pairs(x, angles, WIDTH: tl.constexpr, ROTATED: tl.constexpr, BA
     return tl.join(even * cos - odd * sin, odd * cos + even * sin).reshape(x.shape)
 
 
-@triton.jit(do_not_specialize=["table_stride"])
+@triton.jit(do_not_specialize=paging("cache_"))
 def _norm_rope(
-    x, x_stride, gain, cos_sin, slots, positions, eps, out, table, table_stride, PAGE: tl.constexpr,
+    x, x_stride, gain, cos_sin, slots, positions, eps, out, cache_table, cache_stride, cache_page,
     ROW: tl.constexpr, NARROW: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr, NORMED: tl.constexpr,
-    ROTATED: tl.constexpr, BACKWARDS: tl.constexpr, BLOCK_HEADS: tl.constexpr, PDL: tl.constexpr,
+    ROTATED: tl.constexpr, BLOCK_HEADS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """With a `table`, `out` is the pages of a cache, and there is one head."""
+    """With a `cache_table`, `out` is the pages of a cache, and there is one head."""
     token = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     channels = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
     places, inside = heads * WIDTH + channels, (heads < HEADS) & (channels < WIDTH)
+    gains = _load_gain(gain, channels, NORMED)
     hand_over(PDL)
     position = tl.load(positions + token)
     values = tl.load(x + token * x_stride + places, inside, 0.0).to(tl.float32)
     if NORMED:
-        values = _norm(values, gain, eps, NORMED)
+        values = _norm(values, gains, eps, NORMED)
     if ROTATED:
-        values = _rotate_last_pairs(values, cos_sin + position * ROTATED, WIDTH, ROTATED, BACKWARDS)
-    if table is None:
+        values = rotate_last_pairs(values, cos_sin + position * ROTATED, WIDTH, ROTATED)
+    if cache_table is None:
         tl.store(out + token * HEADS * WIDTH + places, values, inside)
     else:
-        row = row_starts(out, table + tl.load(slots + token) * table_stride, position, True, PAGE, ROW)
+        row = row_starts(out, cache_table + tl.load(slots + token) * cache_stride, position, True, cache_page, ROW)
         store_row(row, values.reshape(values.shape[1]), WIDTH, NARROW)
 
 
@@ -82,13 +86,13 @@ class TritonNormRope(NormRope):
         block = _heads_per_program(self.heads, self.width)
         _norm_rope[(len(x), triton.cdiv(self.heads, block))](
             x, x.stride(0), gain, cos_sin, slots, positions, self.eps, *target, narrow_channels(self.row_type),
-            self.heads, self.width, self.normed, self.rotated, self.backwards, block, **overlap(self.device),
+            self.heads, self.width, self.normed, self.rotated, block, **overlap(self.device),
         )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["table_stride"])
+@triton.jit(do_not_specialize=paging("cache_"))
 def _index_rope(
-    query, key, norm, cos_sin, slots, positions, out, eps, keys, table, table_stride, PAGE: tl.constexpr,
+    query, key, norm, cos_sin, slots, positions, out, eps, keys, cache_table, cache_stride, cache_page,
     ROW: tl.constexpr, NARROW: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr, ROTATED: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -114,7 +118,7 @@ def _index_rope(
         scale = tl.rsqrt(tl.sum(own * own) / WIDTH + eps)
         own = own * scale * tl.load(norm + channels, inside, 0.0) + tl.load(norm + WIDTH + channels, inside, 0.0)
         other = other * scale * tl.load(norm + partners, turns, 0.0) + tl.load(norm + WIDTH + partners, turns, 0.0)
-        row = row_starts(keys, table + tl.load(slots + token) * table_stride, position, True, PAGE, ROW)
+        row = row_starts(keys, cache_table + tl.load(slots + token) * cache_stride, position, True, cache_page, ROW)
         store_row(row, own * cos + other * sin, WIDTH, NARROW)
 
 
@@ -137,11 +141,11 @@ class TritonIndexRope(IndexRope):
         return out
 
 
-@triton.jit(do_not_specialize=["input_stride", "out_stride"])
+@triton.jit(do_not_specialize=[*paging("input_"), *paging("out_")])
 def _pool(
     gate_bias, gain, cos_sin, slots, positions, eps,
-    inputs, input_table, input_stride, INPUT_PAGE: tl.constexpr, INPUT_ROW: tl.constexpr,
-    out, out_table, out_stride, OUT_PAGE: tl.constexpr, OUT_ROW: tl.constexpr, NARROW: tl.constexpr,
+    inputs, input_table, input_stride, input_page, INPUT_ROW: tl.constexpr,
+    out, out_table, out_stride, out_page, OUT_ROW: tl.constexpr, NARROW: tl.constexpr,
     WIDTH: tl.constexpr, RATIO: tl.constexpr, GROUPS: tl.constexpr, ROTATED: tl.constexpr, BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
@@ -156,7 +160,7 @@ def _pool(
             ages = first + tl.arange(0, BLOCK)[:, None]
             exists = (ages < GROUPS * RATIO) & (ages <= last)
             inside, columns = exists & (channels < WIDTH), (GROUPS - 1 - ages // RATIO) * WIDTH + channels
-            starts = row_starts(inputs, input_table + slot * input_stride, last - ages, exists, INPUT_PAGE, INPUT_ROW)
+            starts = row_starts(inputs, input_table + slot * input_stride, last - ages, exists, input_page, INPUT_ROW)
             gates = tl.load(starts + GROUPS * WIDTH + columns, inside, 0.0)
             gates += tl.load(gate_bias + (RATIO - 1 - ages % RATIO) * (GROUPS * WIDTH) + columns, inside, 0.0)
             gates = tl.where(exists, gates, float("-inf"))
@@ -165,9 +169,9 @@ def _pool(
             mass = mass * fade + tl.sum(weights, 0, keep_dims=True)
             total = total * fade + tl.sum(weights * tl.load(starts + columns, inside, 0.0), 0, keep_dims=True)
             peak = new_peak
-        pooled = _norm(total / mass, gain, eps, WIDTH)
-        pooled = _rotate_last_pairs(pooled, cos_sin + (last + 1 - RATIO) * ROTATED, WIDTH, ROTATED, False)
-        row = row_starts(out, out_table + slot * out_stride, last // RATIO, True, OUT_PAGE, OUT_ROW)
+        pooled = _norm(total / mass, _load_gain(gain, channels, WIDTH), eps, WIDTH)
+        pooled = rotate_last_pairs(pooled, cos_sin + (last + 1 - RATIO) * ROTATED, WIDTH, ROTATED)
+        row = row_starts(out, out_table + slot * out_stride, last // RATIO, True, out_page, OUT_ROW)
         store_row(row, pooled.reshape(pooled.shape[1]), WIDTH, NARROW)
 
 

@@ -19,40 +19,46 @@ def row_arguments(cache: PagedRows | None) -> tuple[Any, Any, int, int, int]:
     return cache.pages, cache.page_table, cache.page_table.stride(0), cache.pages.shape[1], cache.pages.shape[2]
 
 
+def paging(prefix: str) -> list[str]:
+    """Arguments not to specialise on, so that the kernel which was checked at the start also serves the real cache."""
+    return [prefix + name for name in ("table", "stride", "page")]
+
+
 def narrow_channels(kind: RowType | None) -> int:
     return kind.narrow if isinstance(kind, Packing) else 0
 
 
 @triton.jit
-def row_starts(pages, slot_table, rows, wanted, PAGE: tl.constexpr, ROW: tl.constexpr):
+def row_starts(pages, slot_table, rows, wanted, page_rows, ROW: tl.constexpr):
     """Pointers to these rows of a slot. Those that are not wanted may be any number."""
-    page = tl.load(slot_table + rows // PAGE, wanted, 0).to(tl.int64)
-    return pages + (page * PAGE + rows % PAGE) * ROW
+    rows, page_rows = rows.to(tl.uint32), tl.cast(page_rows, tl.uint32)  # Dividing without a sign is cheaper.
+    page = tl.load(slot_table + rows // page_rows, wanted, 0).to(tl.int64)
+    return pages + (page * page_rows + rows % page_rows) * ROW
 
 
 @triton.jit
-def load_front(starts, wanted, COUNT: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, NARROW: tl.constexpr):
+def load_front(starts, COUNT: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, NARROW: tl.constexpr):
     """[rows, SIZE] with the first COUNT channels, which in a packed row must be the narrow ones."""
     channels = tl.arange(0, SIZE)[None, :]
     if NARROW:
         GROUPS: tl.constexpr = (SIZE + _GROUP - 1) // _GROUP
         codes, groups = starts[:, None] + 2 * (WIDTH - NARROW), tl.arange(0, GROUPS)[None, :]
-        values = tl.load(codes + channels, wanted[:, None] & (channels < COUNT), 0).to(tl.float8e4nv, bitcast=True)
-        exponents = tl.load(codes + NARROW + groups, wanted[:, None] & (groups * _GROUP < COUNT), 0)
+        values = tl.load(codes + channels, channels < COUNT, 0).to(tl.float8e4nv, bitcast=True)
+        exponents = tl.load(codes + NARROW + groups, groups * _GROUP < COUNT, 0)
         scales = (exponents.to(tl.int32) << 23).to(tl.float32, bitcast=True)[:, :, None]
         scales = scales.broadcast_to(values.shape[0], GROUPS, SIZE // GROUPS).reshape(values.shape)
         front = values.to(tl.float16).to(tl.float32) * scales
     else:
-        front = tl.load(starts[:, None] + channels, wanted[:, None] & (channels < COUNT), 0.0)
+        front = tl.load(starts[:, None] + channels, channels < COUNT, 0.0)
     return front
 
 
 @triton.jit
-def load_tail(starts, wanted, COUNT: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, NARROW: tl.constexpr):
+def load_tail(starts, COUNT: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, NARROW: tl.constexpr):
     """[rows, SIZE] with the last COUNT channels, which in a packed row must be the wide ones."""
     channels = tl.arange(0, SIZE)[None, :]
     first = starts.to(tl.pointer_type(tl.bfloat16)) if NARROW else starts + (WIDTH - COUNT)
-    return tl.load(first[:, None] + channels, wanted[:, None] & (channels < COUNT), 0.0)
+    return tl.load(first[:, None] + channels, channels < COUNT, 0.0)
 
 
 @triton.jit

@@ -17,15 +17,14 @@ from trunkline.worker.kernels.ops.latent import NO_ROW, PagedRows, SelectRows
 
 _NO_ROW, _ABSENT = tl.constexpr(NO_ROW), tl.constexpr(-(2**31))
 _SLAB_BYTES = 256 << 20
-_SCORED_ROWS = 128
 
 
-@triton.jit(do_not_specialize=["first_token", "table_stride"])
+@triton.jit(do_not_specialize=["first_token", "table", "table_stride"])
 def _score(
-    query, weights, slots, positions, merits, first_token, keys, table, table_stride, PAGE: tl.constexpr,
-    ROW: tl.constexpr, NARROW: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr, RATIO: tl.constexpr,
-    TOP_K: tl.constexpr, STRIDE: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr, PDL: tl.constexpr,
+    query, weights, weight_stride, slots, positions, merits, first_token, keys, table, table_stride,
+    PAGE: tl.constexpr, ROW: tl.constexpr, NARROW: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr,
+    RATIO: tl.constexpr, TOP_K: tl.constexpr, STRIDE: tl.constexpr, BLOCK_HEADS: tl.constexpr,
+    BLOCK_WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A merit is an integer with the order of its score, so that even NaNs leave a valid choice."""
     token = (first_token + tl.program_id(0)).to(tl.int64)
@@ -35,11 +34,11 @@ def _score(
     if (count > TOP_K) & (tl.program_id(1) * BLOCK < count):
         inside = (heads[:, None] < HEADS) & (channels < WIDTH)
         queries = tl.load(query + (token * HEADS + heads[:, None]) * WIDTH + channels, inside, 0.0)
-        head_weights = tl.load(weights + token * HEADS + heads, heads < HEADS, 0.0)
+        head_weights = tl.load(weights + token * weight_stride + heads, heads < HEADS, 0.0)
         for first in range(tl.program_id(1) * BLOCK, count, tl.num_programs(1) * BLOCK):
             rows = first + tl.arange(0, BLOCK)
-            starts = row_starts(keys, slot_table, rows, rows < count, PAGE, ROW)
-            tile = load_front(starts, rows < count, WIDTH, BLOCK_WIDTH, WIDTH, NARROW).to(queries.dtype)
+            starts = row_starts(keys, slot_table, tl.minimum(rows, count - 1), True, PAGE, ROW)
+            tile = load_front(starts, WIDTH, BLOCK_WIDTH, WIDTH, NARROW).to(queries.dtype)
             scores = tl.sum(tl.maximum(tl.dot(tile, queries.T), 0.0) * head_weights[None, :], 1)
             bits = scores.to(tl.int32, bitcast=True)
             merit = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
@@ -101,7 +100,7 @@ def _run_round(
 
 class TritonSelectRows(SelectRows):
     graph_safe = True
-    heat = 8192
+    heat, heat_warps = 8192, 16
 
     def refusal(self) -> str | None:
         if 2 * self.top_k > self.heat:
@@ -110,6 +109,10 @@ class TritonSelectRows(SelectRows):
 
     def plan(self, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         return slots, positions
+
+    def tile(self, tokens: int) -> tuple[int, int]:
+        """The rows that are scored at once, and the stages."""
+        return 128, 3
 
     def candidates(self) -> list[int]:
         """The most that each round has."""
@@ -129,14 +132,15 @@ class TritonSelectRows(SelectRows):
         processors, choice = multiprocessors(self.device), (self.tokens_per_row, self.top_k)
         for first in range(0, len(query), slab):
             tokens = min(slab, len(query) - first)
-            _score[(tokens, min(triton.cdiv(4 * processors, tokens), triton.cdiv(counts[0], _SCORED_ROWS)))](
-                query, weights, slots, positions, merits[0], first, *row_arguments(keys),
-                narrow_channels(self.row_type), self.heads, self.width, *choice, counts[0], *blocks, _SCORED_ROWS,
-                num_warps=4, num_stages=3, **launch,
+            block, stages = self.tile(tokens)
+            _score[(tokens, min(max(4 * processors // tokens, 1), triton.cdiv(counts[0], block)))](
+                query, weights, weights.stride(0), slots, positions, merits[0], first, *row_arguments(keys),
+                narrow_channels(self.row_type), self.heads, self.width, *choice, counts[0], *blocks, block,
+                num_warps=4, num_stages=stages, **launch,
             )  # fmt: skip
             for number, (count, following) in enumerate(zip(counts, [*counts[1:], 0], strict=True)):
                 _run_round[(tokens, min(triton.cdiv(processors, tokens), triton.cdiv(count, self.heat)))](
                     positions, merits[number], rows[number], merits[number + 1], rows[number + 1], out, first,
-                    *choice, number, count, following, self.heat, num_warps=16, num_stages=1, **launch,
+                    *choice, number, count, following, self.heat, num_warps=self.heat_warps, num_stages=1, **launch,
                 )  # fmt: skip
         return out

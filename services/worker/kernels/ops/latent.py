@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from trunkline.worker.kernels.ops.base import Op, RandomInputs
+from trunkline.worker.kernels.ops.dense import rms_norm
 from trunkline.worker.kernels.ops.packed_rows import Packing, RowType
 
 NO_ROW = -1
@@ -42,6 +43,13 @@ class PagedRows(NamedTuple):
     def _places(self, slots: Tensor | int, rows: Tensor) -> tuple[Tensor, Tensor]:
         size = self.pages.shape[1]
         return self.page_table[slots, rows // size], rows % size
+
+
+def rotate_last_pairs(x: Tensor, cos_sin: Tensor, *, backwards: bool = False) -> Tensor:
+    cos, sin = cos_sin.chunk(2, dim=-1)
+    rest, pairs = x.split([x.shape[-1] - cos_sin.shape[-1], cos_sin.shape[-1]], dim=-1)
+    even, odd, sin = pairs[..., 0::2], pairs[..., 1::2], -sin if backwards else sin
+    return torch.cat([rest, torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=-1).flatten(-2)], dim=-1)
 
 
 def random_rows(random: RandomInputs, rows: int, width: int, kind: RowType, *, whole: bool = False) -> PagedRows:
@@ -139,7 +147,8 @@ class SelectRows(_RowReader):
         positions.clamp_(max=last)
         keys = random_rows(random, self.most_rows, self.width, self.row_type, whole=True)
         query = random.normal(tokens, self.heads, self.width, dtype=self.dtype).round_()
-        return (self(query, random.normal(tokens, self.heads).round_(), keys, self.plan(slots, positions)),)
+        weights = random.normal(tokens, self.heads + 16).round_()[:, 16:]
+        return (self(query, weights, keys, self.plan(slots, positions)),)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,6 +163,10 @@ class LatentAttention(_RowReader):
     has_history: bool = True
     top_k: int | None = None  # Set if only the rows of a `SelectRows` are read.
     has_sinks: bool = False
+    # If set, so many last channels of each query are rotated, and it gets an RMSNorm. The values were rotated too, as
+    # they are the keys, so the result is turned back. That leaves only relative positions.
+    rotated: int = 0
+    eps: float = 0.0
 
     def __call__(
         self,
@@ -163,10 +176,16 @@ class LatentAttention(_RowReader):
         chosen: Tensor | None,
         sinks: Tensor | None,
         plan: Any,
+        cos_sin: Tensor | None = None,
     ) -> Tensor:
+        """`query` is [tokens, heads, width], and may be some columns of a wider tensor."""
         out = query.new_empty(len(query), self.heads, self.value_width)
         for queries in plan:
-            heads = query[queries.tokens].float() * self.scale
+            heads = query[queries.tokens].float()
+            angles = None if cos_sin is None else cos_sin[queries.positions]
+            if angles is not None:
+                heads = rms_norm(rotate_last_pairs(heads, angles), heads.new_ones(()), self.eps)
+            heads = heads * self.scale
             # A softmax that is rescaled as tiles arrive. A sink is a first score without a value.
             peak = heads.new_full((1, 1), torch.finfo(heads.dtype).min) if sinks is None else sinks[:, None]
             total, attended = heads.new_full((), float(sinks is not None)), heads.new_zeros(())
@@ -176,7 +195,8 @@ class LatentAttention(_RowReader):
                 shrink, shares = (earlier - peak).exp(), scores.sub_(peak).exp_()
                 total = total * shrink + shares.sum(-1, keepdim=True)
                 attended = attended * shrink + shares @ values[..., : self.value_width]
-            out[queries.tokens] = attended / total
+            attended = attended / total
+            out[queries.tokens] = attended if angles is None else rotate_last_pairs(attended, angles, backwards=True)
         return out
 
     def _tiles(
@@ -208,7 +228,9 @@ class LatentAttention(_RowReader):
             chosen = ranks + (random.integers(1 << 30, tokens, self.top_k) % (spare + 1)).sort(dim=1).values
             chosen.masked_fill_(chosen >= visible, NO_ROW)
         # Scores of about one standard deviation: sharper ones would measure rounding, not the kernel.
-        query = random.normal(tokens, self.heads, self.width, dtype=self.dtype, std=self.width**-0.5 / self.scale)
+        std = 3 if self.rotated else self.width**-0.5 / self.scale
+        query = random.normal(tokens, self.heads + 1, self.width, dtype=self.dtype, std=std)[:, 1:]
+        cos_sin = random.normal(bound, self.rotated, std=0.7) if self.rotated else None
         sinks = random.normal(self.heads, std=2) + 3 if self.has_sinks else None
         caches = recent if self.window else None, history if self.has_history else None
-        return (self(query, *caches, chosen, sinks, self.plan(slots, positions)),)
+        return (self(query, *caches, chosen, sinks, self.plan(slots, positions), cos_sin),)

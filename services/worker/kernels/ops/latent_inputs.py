@@ -9,15 +9,8 @@ from torch.nn import functional
 from trunkline.worker.kernels.ops.base import Op, RandomInputs
 from trunkline.worker.kernels.ops.dense import WeightedOp, rms_norm
 from trunkline.worker.kernels.ops.formats import E4M3, Matrix, dequantized, random_matrix
-from trunkline.worker.kernels.ops.latent import PagedRows, random_rows, random_step
+from trunkline.worker.kernels.ops.latent import PagedRows, random_rows, random_step, rotate_last_pairs
 from trunkline.worker.kernels.ops.packed_rows import Packing, RowType
-
-
-def _rotate_last_pairs(x: Tensor, cos_sin: Tensor, *, backwards: bool = False) -> Tensor:
-    cos, sin = cos_sin.chunk(2, dim=-1)
-    rest, pairs = x.split([x.shape[-1] - cos_sin.shape[-1], cos_sin.shape[-1]], dim=-1)
-    even, odd, sin = pairs[..., 0::2], pairs[..., 1::2], -sin if backwards else sin
-    return torch.cat([rest, torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=-1).flatten(-2)], dim=-1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +38,6 @@ class NormRope(_RowWriter):
     eps: float = 0.0
     has_gain: bool = False
     rotated: int = 0
-    backwards: bool = False
 
     def __call__(self, x: Tensor, gain: Tensor | None, cos_sin: Tensor, positions: Tensor) -> Tensor:
         """`x` is [tokens, heads * width], and may be some columns of a wider tensor. The result has its shape."""
@@ -54,7 +46,7 @@ class NormRope(_RowWriter):
             first = heads[..., : self.normed]
             first.copy_(rms_norm(first, first.new_ones(()) if gain is None else gain, self.eps))
         if self.rotated:
-            heads = _rotate_last_pairs(heads, cos_sin[positions, None], backwards=self.backwards)
+            heads = rotate_last_pairs(heads, cos_sin[positions, None])
         return heads.flatten(1).to(self.dtype)
 
     def store(
@@ -189,7 +181,7 @@ class Compress(_RowWriter):
                 for part in (values, gates)
             )
         pooled = rms_norm((values * gates.softmax(1)).sum(1), gain, self.eps)
-        out.write(slots, last // self.ratio, _rotate_last_pairs(pooled, cos_sin[last + 1 - self.ratio]))
+        out.write(slots, last // self.ratio, rotate_last_pairs(pooled, cos_sin[last + 1 - self.ratio]))
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
         slots, positions, bound = random_step(random, tokens)
@@ -197,5 +189,5 @@ class Compress(_RowWriter):
         inputs = random_rows(random, bound, 2 * channels, torch.float32)
         out = self._random_cache(random, bound // self.ratio, self.width)
         weights = random.normal(self.ratio, channels), random.normal(self.width), random.normal(bound, self.rotated)
-        self(random.normal(tokens, 2 * channels), inputs, *weights, slots, positions, out)
+        self(random.normal(tokens, 2 * channels + 16)[:, 16:], inputs, *weights, slots, positions, out)
         return out.values(out.pages), inputs.pages
