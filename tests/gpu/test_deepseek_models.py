@@ -5,6 +5,7 @@ import random
 import re
 
 import pytest
+import torch
 
 from tests.support.agreement import SCORED, Judge
 from tests.support.checkpoints import VOCAB_SIZE
@@ -24,8 +25,12 @@ ROUNDED = r"(attn\.kv_proj|q_[ab]_proj|with_mqa|o_(b_)?proj|wq_b|wk|(mlp|shared_
 
 
 def written(folder, model, **options):
-    published, twin = write_deepseek(folder, model, **real_widths(model), **LAYERS[model], **options)
+    published, twin = write_deepseek(folder, model, device="cuda", **real_widths(model), **LAYERS[model], **options)
     judge = Judge(twin)
+    (twin / "model.safetensors").unlink()  # Several gigabytes.
+    for module in judge.plain.model.modules():
+        if type(module).__name__ == "DeepseekV4RMSNorm":  # transformers 5.17 lets its float32 gain widen the result.
+            module.register_forward_hook(lambda _, inputs, normed: normed.to(inputs[0].dtype))
     names = [name for name, _ in judge.plain.model.named_modules() if re.search(ROUNDED, name)]
     (twin / ROUNDED_MODULES).write_text(json.dumps(names + ["layers.1.mlp.experts.0"] * (model != "v4")))
     round_activations(judge.plain.model, twin)
@@ -43,6 +48,7 @@ def check(server, judge, prompts, sampling, **fields):
         input_ids=prompts, sampling_params=sampling, return_routed_experts=True, **SCORED, **fields
     )
     judge.check(prompts, answers)
+    torch.cuda.empty_cache()  # transformers has held gigabytes of scores.
     return [answer["meta_info"] for answer in answers]
 
 

@@ -52,15 +52,16 @@ MODELS = {
 }
 
 
-def write_deepseek(folder, model, *, base=False, drafter=False, **overrides):
+def write_deepseek(folder, model, *, base=False, drafter=False, device="cpu", **overrides):
     """Returns the checkpoint, and a twin with the same weights in float32. V4's `base` releases are FP8 throughout."""
     published, sizes = MODELS[model]
     config = json.loads((CONFIGS / published / "config.json").read_text()) | _SMALL | sizes | overrides
     config["rope_scaling"]["original_max_position_embeddings"] = 4096 // config["rope_scaling"]["factor"]
     for key in ("auto_map", "expert_dtype"):
         config.pop(key, None)
-    tensors = _Tensors(model == "v4", base)
-    (_v4 if model == "v4" else _v3)(tensors, config, drafter)
+    tensors = _Tensors(model == "v4", base, device)
+    with torch.device(device):
+        (_v4 if model == "v4" else _v3)(tensors, config, drafter)
     twin_config = {key: value for key, value in config.items() if key != "quantization_config"}
     mtp = "mtp.0.norm.weight" if model == "v4" else f"model.layers.{config['num_hidden_layers']}.enorm.weight"
     forms = {"published": (config, {mtp: torch.ones(1)} | tensors.stored), "wide": (twin_config, tensors.wide)}
@@ -82,9 +83,9 @@ def real_widths(model):
 
 
 class _Tensors:
-    def __init__(self, is_v4, base):
+    def __init__(self, is_v4, base, device):
         self.stored, self.wide, self._is_v4, self._base = {}, {}, is_v4, base
-        self.generator = torch.Generator().manual_seed(0)
+        self.generator = torch.Generator(device).manual_seed(0)
 
     def _noise(self, *shape):
         return torch.randn(shape, generator=self.generator)

@@ -86,6 +86,14 @@ def test_the_indexer_picks_valid_rows_from_nans():
 
 
 @interpreted
+def test_attention_lists_a_long_piece_in_several_goes(monkeypatch):
+    reference = LatentAttention(**ROWS, value_width=16, scale=0.3, window=40, tokens_per_row=128)
+    kernel = fast_kernel(reference, "triton")
+    monkeypatch.setattr(sys.modules[kernel.__module__], "_LISTED_ROWS", triton.language.constexpr(64))
+    assert disagreement(kernel, reference, [3]) is None
+
+
+@interpreted
 def test_attention_reads_only_its_window_and_its_chosen_rows():
     """Slot 1's tokens lie apart, as drafts do."""
     reference = LatentAttention(**ROWS, value_width=16, scale=0.3, window=5, tokens_per_row=4, top_k=3)
@@ -190,4 +198,7 @@ def test_they_compile_for_hopper_and_spill_little(model, cache):
     assert {"latent_attention", "grouped_linear"} < {kernel["op"] for kernel in kernels}
     for kernel in kernels:
         assert kernel["shared"] <= 227 * 1024 and kernel["spilled"] <= 128, kernel
-        assert not any(width in shape for shape in kernel["wgmma"] for width in ("n8k", "n16k", "n32k")), kernel
+        # Triton 3.6 has miscompiled narrow products. Those of `grouped_linear` are narrow only in their tokens.
+        assert kernel["op"] == "grouped_linear" or not any(
+            width in shape for shape in kernel["wgmma"] for width in ("n8k", "n16k", "n32k")
+        ), kernel

@@ -161,7 +161,7 @@ class TritonLatentAttention(LatentAttention):
         return tensor_core_refusal(self, self.width, self.value_width)
 
     def tile(self, tokens: int) -> _Tile:
-        """64 heads would take Hopper's wgmma, in chains of 32-wide products, which Triton 3.6 can miscompile."""
+        """With 64 heads the sums would not fit the registers."""
         if generation(self.device) not in (9, 10):  # Less shared memory.
             return _Tile(16, 32, 4, 3)
         if narrow_channels(self.row_type):  # Widening the rows takes registers.

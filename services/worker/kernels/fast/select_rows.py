@@ -16,7 +16,20 @@ from trunkline.worker.kernels.fast.paged_rows import load_front, narrow_channels
 from trunkline.worker.kernels.ops.latent import NO_ROW, PagedRows, SelectRows
 
 _NO_ROW, _ABSENT = tl.constexpr(NO_ROW), tl.constexpr(-(2**31))
+_GUESSES = tl.constexpr(16)
 _SLAB_BYTES = 256 << 20
+
+
+@triton.jit
+def _merit_of(score):
+    """An integer with the order of its score, so that even NaNs leave a valid choice."""
+    bits = score.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+
+
+@triton.jit
+def _score_of(merit):
+    return tl.where(merit < 0, -merit | _ABSENT, merit).to(tl.float32, bitcast=True)
 
 
 @triton.jit(do_not_specialize=["first_token", "table", "table_stride"])
@@ -26,7 +39,6 @@ def _score(
     RATIO: tl.constexpr, TOP_K: tl.constexpr, STRIDE: tl.constexpr, BLOCK_HEADS: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """A merit is an integer with the order of its score, so that even NaNs leave a valid choice."""
     token = (first_token + tl.program_id(0)).to(tl.int64)
     heads, channels = tl.arange(0, BLOCK_HEADS), tl.arange(0, BLOCK_WIDTH)[None, :]
     hand_over(PDL)
@@ -40,9 +52,7 @@ def _score(
             starts = row_starts(keys, slot_table, tl.minimum(rows, count - 1), True, PAGE, ROW)
             tile = load_front(starts, WIDTH, BLOCK_WIDTH, WIDTH, NARROW).to(queries.dtype)
             scores = tl.sum(tl.maximum(tl.dot(tile, queries.T), 0.0) * head_weights[None, :], 1)
-            bits = scores.to(tl.int32, bitcast=True)
-            merit = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
-            tl.store(merits + tl.program_id(0) * STRIDE + rows, merit, rows < count)
+            tl.store(merits + tl.program_id(0) * STRIDE + rows, _merit_of(scores), rows < count)
 
 
 @triton.jit
@@ -51,11 +61,18 @@ def _run_heat(merits, rows, first, count, best_merits, best_rows, TOP_K: tl.cons
     places = first + tl.arange(0, SIZE)
     inside, kept = places < first + count, tl.minimum(count, TOP_K)
     merit = tl.load(merits + places, inside, _ABSENT)
-    # Bisects for a bar that at least `kept` reach, and at most `kept` exceed.
+    # Searches for a bar that at least `kept` reach, and at most `kept` exceed.
     low, high = tl.min(tl.where(inside, merit, 0x7FFFFFFF)), tl.max(merit)
+    reaching_low, above_high, tries = count, 0, 0
     while low < high:
-        middle = (low >> 1) + (high >> 1) + ((low | high) & 1)
+        # Interpolating the scores takes about half the tries of bisecting the merits, which is sure to end.
+        share = tl.minimum(tl.maximum((reaching_low - kept) / (reaching_low - above_high), 0.25), 0.75)
+        guess = _merit_of(_score_of(low) * (1 - share) + _score_of(high) * share)
+        middle = tl.where(tries < _GUESSES, guess, (low >> 1) + (high >> 1) + ((low | high) & 1))
+        middle = tl.minimum(tl.maximum(middle, low + 1), high)
         reaching = tl.sum((merit >= middle).to(tl.int32))
+        reaching_low = tl.where(reaching >= kept, reaching, reaching_low)
+        above_high, tries = tl.where(reaching >= kept, above_high, reaching), tries + 1
         low = tl.where(reaching >= kept, middle, low)
         high = tl.where(reaching > kept, high, tl.where(reaching == kept, middle, middle - 1))
     # Two counts in one: those above the bar in the upper half, and those at it in the lower.
@@ -94,6 +111,8 @@ def _run_round(
             tl.store(out + ranks, tl.where(ranks < count, ranks, _NO_ROW), ranks < TOP_K)
         elif count <= HEAT // 4:
             _run_heat(merits, rows, 0, count, None, out, TOP_K, HEAT // 4)
+        elif count <= HEAT // 2:
+            _run_heat(merits, rows, 0, count, None, out, TOP_K, HEAT // 2)
         else:
             _run_heat(merits, rows, 0, count, None, out, TOP_K, HEAT)
 
