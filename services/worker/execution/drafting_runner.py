@@ -170,11 +170,11 @@ class DraftingRunner(Runner):
             slots = tried.slots[number].masked_fill(~stands[number], padding)
             self._sampler(logits, slots, tried.positions[number], drawn[number])
             on_host(functools.partial(self._end_round, number, size))
-        kept = tried.only(stands, padding)
+        kept, counts = tried.only(stands, padding), stands.sum(0)
         while batch.commits:
-            batch.commits.pop()(kept.slots[1:])
+            batch.commits.pop()(counts)
         rows = torch.arange(batch.decodes, device=self._device)
-        latest = (stands.sum(0) - 1).clamp(min=0) * size + rows[:size]
+        latest = (counts - 1).clamp(min=0) * size + rows[:size]
         known = dataclasses.replace(batch, slots=kept.slots.flatten(), positions=kept.positions.flatten())
         self._drafter.observe(known, drawn.flatten().clamp(min=0), rows, latest)
         return torch.stack([tried.slots != padding, stands])

@@ -39,8 +39,7 @@ class Batch:
     indexer_topk: list[Tensor] = field(default_factory=list)  # Each indexer adds its choices for those tokens.
     # With drafts, the decodes are 1 + drafts rounds with a token for each sequence. Only the first round is certain.
     drafts: int = 0
-    # Each recurrent layer adds what advances its state over the drafts that are accepted. It takes [drafts, sequences]
-    # slots, with the padding slot for a rejected one.
+    # Recurrent layers add what advances their state. It takes the number of rounds that stand for each sequence.
     commits: list[Callable[[Tensor], None]] = field(default_factory=list)
     _memo: dict[Hashable, Any] = field(default_factory=dict, init=False)
 

@@ -10,7 +10,14 @@ from torch import Tensor
 from trunkline.common.errors import StartupError
 from trunkline.worker.checkpoints.config import Config
 from trunkline.worker.checkpoints.weights import Cut, Dummy
-from trunkline.worker.kernels.ops.delta_net import DeltaDecode, DeltaPrefill, DeltaWeights
+from trunkline.worker.kernels.ops.delta_net import (
+    DeltaDecode,
+    DeltaDrafts,
+    DeltaPrefill,
+    DeltaStates,
+    DeltaTrail,
+    DeltaWeights,
+)
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.linear import Linear, OutputLinear
@@ -22,8 +29,11 @@ _MEMORY_DTYPES = ("float32", "bfloat16", "float16")
 class GatedDeltaNet:
     placement = Placement.OWN
 
-    def __init__(self, builder: Builder, config: Config, name: str, *, grouped: bool) -> None:
-        """`grouped`: the checkpoint has two input projections, ordered by key head, instead of four flat ones."""
+    def __init__(self, builder: Builder, config: Config, name: str, peers: list[str], *, grouped: bool) -> None:
+        """`peers` names all the model's delta nets, in order.
+
+        `grouped`: the checkpoint has two input projections, ordered by key head, instead of four flat ones.
+        """
         hidden, taps = config.size("hidden_size"), config.size("linear_conv_kernel_dim")
         key_heads, heads = config.size("linear_num_key_heads"), config.size("linear_num_value_heads")
         key_dim, value_dim = config.size("linear_key_head_dim"), config.size("linear_value_head_dim")
@@ -48,8 +58,18 @@ class GatedDeltaNet:
         shapes |= {"eps": config.get(float, "rms_norm_eps")}
         self._decode = decode = builder.op(DeltaDecode, most_tokens=builder.limits.sequences, **shapes)
         self._prefill = builder.op(DeltaPrefill, **shapes)
-        self._history = builder.keep_block(f"{name}.history", *decode.history_shape, dtype=builder.dtype, shard_axis=0)
-        self._memory = builder.keep_block(f"{name}.S", *decode.memory_shape, dtype=decode.memory_dtype, shard_axis=0)
+        self._name, self._peers = name, peers
+        state_shapes = decode.history_shape, decode.memory_shape, decode.journal_shape
+        dtypes = builder.dtype, decode.memory_dtype, torch.float32
+        for entry, shape, dtype in zip(_entries(name), state_shapes, dtypes, strict=True):
+            builder.keep_block(entry, *shape, dtype=dtype, shard_axis=0)
+        if sequences := builder.limits.drafting_sequences:
+            self._drafts = builder.op(DeltaDrafts, most_tokens=sequences, rounds=1 + builder.limits.drafts, **shapes)
+            inputs, updates = ((len(peers), *shape) for shape in self._drafts.trail_shapes(sequences))
+            self._trails = DeltaTrail(
+                builder.shared("trail inputs", lambda: torch.zeros(inputs, dtype=builder.dtype, device=builder.device)),
+                builder.shared("trail updates", lambda: torch.zeros(updates, device=builder.device)),
+            )
         self._qkvz = builder.buffer("qkvz", groups.size * (q + k + v + z))
         self._ba, self._read = builder.buffer("ba", 2 * decode.heads), builder.buffer("read", groups.size * v)
 
@@ -60,32 +80,39 @@ class GatedDeltaNet:
         return self._output.partial(self._read[: len(x)])
 
     def _advance(self, batch: Batch) -> None:
-        memory, decodes = batch.state[self._memory], batch.decodes
-        inputs = self._qkvz, self._ba, self._weights, batch.state[self._history].pages, memory.pages
-        if certain := decodes // (1 + batch.drafts):
-            plan = batch.once(DeltaDecode, lambda: self._decode.plan(memory.page_table, batch.slots[:certain]))
-            self._decode(*inputs, plan, self._read)
+        entries, decodes = [batch.state[entry] for entry in _entries(self._name)], batch.decodes
+        page_table = entries[0].page_table
+        inputs = self._qkvz, self._ba, self._weights, DeltaStates(*(entry.pages for entry in entries))
+        if sequences := decodes // (1 + batch.drafts):
+            blocks = batch.once(DeltaDecode, lambda: self._decode.plan(page_table, batch.slots[:sequences]))
             if batch.drafts:
-                self._try_drafts(batch, plan)
+                index = self._peers.index(self._name)
+                self._drafts(*inputs, blocks, self._read, DeltaTrail(*(each[index] for each in self._trails)))
+                if not index:
+                    batch.commits.append(functools.partial(self._commit_all, batch, blocks))
+            else:
+                self._decode(*inputs, blocks, self._read)
         if batch.spans:
-            plan = batch.once(DeltaPrefill, lambda: self._prefill.plan(memory.page_table, batch.spans, decodes))
+            plan = batch.once(DeltaPrefill, lambda: self._prefill.plan(page_table, batch.spans, decodes))
             self._prefill(*inputs, plan, self._read)
 
-    def _try_drafts(self, batch: Batch, blocks: Tensor) -> None:
-        """On a copy of the states. The accepted drafts run again on the real ones, so nothing has to be undone."""
-        count, rows = len(blocks), slice(len(blocks), batch.decodes)
-        copies = [batch.state[name].pages[blocks] for name in (self._history, self._memory)]
-        own = batch.once("own blocks", lambda: torch.arange(count, dtype=blocks.dtype, device=blocks.device))
-        rounds = [*zip(self._qkvz[rows].clone().split(count), self._ba[rows].clone().split(count), strict=True)]
-        for (qkvz, ba), out in zip(rounds, self._read[rows].split(count), strict=True):
-            self._decode(qkvz, ba, self._weights, copies[0], copies[1], own, out)
-        batch.commits.append(functools.partial(self._commit, batch, rounds))
+    def _commit_all(self, batch: Batch, blocks: Tensor, counts: Tensor) -> None:
+        kinds = zip(*map(_entries, self._peers), strict=True)
+        layers = DeltaStates(*(_stacked_view([batch.state[entry].pages for entry in kind]) for kind in kinds))
+        self._drafts.commit(layers, blocks, self._trails, counts)
 
-    def _commit(self, batch: Batch, rounds: list[tuple[Tensor, Tensor]], slots: Tensor) -> None:
-        history, memory = batch.state[self._history], batch.state[self._memory]
-        plans = batch.once("accepted blocks", lambda: [self._decode.plan(memory.page_table, each) for each in slots])
-        for (qkvz, ba), plan in zip(rounds, plans, strict=True):
-            self._decode(qkvz, ba, self._weights, history.pages, memory.pages, plan, self._read)
+
+def _entries(name: str) -> tuple[str, str, str]:
+    return f"{name}.history", f"{name}.S", f"{name}.journal"
+
+
+def _stacked_view(layers: list[Tensor]) -> Tensor:
+    """The cache lays a sequence's blocks side by side, so those of like layers are evenly spaced."""
+    first = layers[0]
+    spacing = (layers[-1].storage_offset() - first.storage_offset()) // max(len(layers) - 1, 1)
+    stacked = first.as_strided((len(layers), *first.shape), (spacing, *first.stride()))
+    assert [layer.data_ptr() for layer in stacked] == [layer.data_ptr() for layer in layers]
+    return stacked
 
 
 def _flat(groups: Cut, *widths: int) -> list[Cut]:

@@ -42,11 +42,13 @@ def _decoder(builder: Builder, config: Config, prefix: str, *, is_next: bool) ->
     )
     shared_width, kinds = config.size("shared_expert_intermediate_size"), _layer_kinds(config)
     renormalize = config.get(bool, "norm_topk_prob", default=True)
+    layers = range(config.size("num_hidden_layers"))
+    delta_nets = [f"{prefix}.layers.{index}.linear_attn" for index in layers if kinds[index] == _LINEAR]
 
     def token_mixer(kind: str, name: str) -> Sublayer:
         if kind == _FULL:
             return Attention(builder, config, f"{name}.self_attn", head_norms=True, gain_offset=1.0, gated=True)
-        return GatedDeltaNet(builder, config, f"{name}.linear_attn", grouped=is_next)
+        return GatedDeltaNet(builder, config, f"{name}.linear_attn", delta_nets, grouped=is_next)
 
     def experts(index: int, name: str, *, stacked: bool) -> Sublayer:
         router = SoftmaxRouter(builder, f"{name}.gate", shape, renormalize=renormalize)

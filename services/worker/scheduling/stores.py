@@ -10,6 +10,8 @@ from trunkline.worker.step import PageCopy, PageWrite, StepPlan
 
 # A sequence joins only if each running one could still decode this far. Otherwise it would soon be preempted.
 HEADROOM_TOKENS = 16
+# Snapshots take a share of a step that grows with its batch. Beyond this batch, they are renewed less often.
+_BUSY_SEQUENCES, _BUSY_SNAPSHOT_TOKENS = 16, 128
 
 
 def pages_for(tokens: int, page_tokens: int) -> int:
@@ -216,7 +218,7 @@ class RecurrentStore(Store):
     def grow(self, sequence: Sequence, end: int, plan: StepPlan) -> None:
         if not sequence.tables[self.index].pages:
             self._restore(sequence, plan)
-        elif sequence.hashes and sequence.planned % self.grain.block == 0 and not sequence.unverified:
+        elif sequence.hashes and not sequence.unverified and self._is_due(sequence, len(plan.decode_slots)):
             self._snapshot(sequence, plan)
 
     def settle(self, sequence: Sequence) -> None:
@@ -236,6 +238,13 @@ class RecurrentStore(Store):
         plan.page_writes.append(PageWrite(self.index, sequence.slot, 0, [block]))
         if source != block:
             plan.page_copies.append(PageCopy(self.index, source, block))
+
+    def _is_due(self, sequence: Sequence, batch: int) -> bool:
+        position, block = sequence.planned, self.grain.block
+        if position % block:
+            return False
+        is_wanted = position in sequence.resume_points or position + block >= sequence.max_length - 1
+        return is_wanted or batch <= _BUSY_SEQUENCES or position % _BUSY_SNAPSHOT_TOKENS < block
 
     def _snapshot(self, sequence: Sequence, plan: StepPlan) -> None:
         """Snapshots at resume points stay. Any other is kept until the next, in case the output ends before that."""

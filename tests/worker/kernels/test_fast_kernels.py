@@ -5,7 +5,7 @@ import torch
 
 from trunkline.worker.kernels.check import disagreement, trial_sizes
 from trunkline.worker.kernels.ops.attention import DecodeAttention, GateHeads, PrefillAttention, RopeStore
-from trunkline.worker.kernels.ops.delta_net import DeltaDecode, DeltaPrefill
+from trunkline.worker.kernels.ops.delta_net import DeltaDecode, DeltaDrafts, DeltaPrefill
 from trunkline.worker.kernels.ops.dense import AddNorm, Linear, SwiGlu
 from trunkline.worker.kernels.ops.formats import Format
 from trunkline.worker.kernels.ops.hyper import HyperConnect
@@ -83,6 +83,7 @@ SMALL = [
     (Experts, experts(4, 2, 32, 32, held=2, **GPT_OSS), [1, 30]),
     (DeltaDecode, delta(2, 4, 16, 64), [3]),
     (DeltaDecode, delta(1, 1, 32, 16, 3, torch.float16), [1]),
+    (DeltaDrafts, delta(1, 2, 16, 32) | {"rounds": 3}, [3]),
     (DeltaPrefill, delta(2, 4, 32, 16), [4]),
     (DeltaPrefill, delta(1, 1, 16, 128, 3), [200]),
     (GatedAdd, {"width": 72}, [3]),
@@ -140,6 +141,7 @@ REAL = [
     (Experts, experts(32, 4, 2880, 2880, **GPT_OSS), 8448),
     (DeltaDecode, delta(16, 32, 128, 128), 256),
     (DeltaDecode, delta(4, 8, 128, 128, 4, torch.bfloat16), 256),
+    (DeltaDrafts, delta(16, 32, 128, 128) | {"rounds": 4}, 32),
     (DeltaPrefill, delta(16, 32, 128, 128), 8448),
     (GatedAdd, {"width": 2048}, 8448),
     (Sample, {"vocabulary": 151936}, 256),

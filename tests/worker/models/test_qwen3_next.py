@@ -65,7 +65,8 @@ def test_fp8_matches_transformers_on_the_dequantised_weights(tmp_path):
 def test_the_flag_and_then_the_config_decide_the_type_of_the_state(folders, flag, in_config, kept_as):
     overrides = json.dumps({"mamba_ssm_dtype": in_config})
     executor = stepping.start(folders[NEXT], mamba_ssm_dtype=flag, json_model_override_args=overrides)
-    assert [entry.dtype for entry in executor.states if isinstance(entry, RecurrentState)] == ["float32", kept_as] * 3
+    dtypes = [entry.dtype for entry in executor.states if isinstance(entry, RecurrentState)]
+    assert dtypes == ["float32", kept_as, "float32"] * 3
 
 
 def test_a_narrow_state_costs_no_more_than_its_rounding(folders):

@@ -187,6 +187,17 @@ def test_snapshots_are_published_only_where_a_request_may_resume():
     assert [len(chunk.token_ids) for plan in harness.plans for chunk in plan.chunks] == [16, 16, 16, 2]
 
 
+def test_a_large_batch_renews_its_snapshots_seldom():
+    harness = Harness("hybrid", max_running_requests=20, max_total_tokens=4096, chunked_prefill_size=1024)
+    logs = [harness.submit(text(10, number), 135) for number in range(20)]
+    harness.drain()
+    snapshots = [copy for plan in harness.plans for copy in plan.page_copies if copy.source is not None]
+    assert len(snapshots) == 3 * len(logs)  # At 8, 128 and 140.
+    for log in logs:
+        hashes = page_hashes(root_hash(""), pack_ids(log.tokens), 4)
+        assert {hashes[8 // 4 - 1], hashes[140 // 4 - 1]} <= harness.prefixes
+
+
 @every_model
 def test_a_preempted_sequence_resumes_near_where_it_stopped(model):
     harness = Harness(model, max_running_requests=1)

@@ -3,9 +3,9 @@
 A row of `qkvz` holds all queries, all keys, all values and all output gates. A row of `ba` holds each head's write
 strength, then each head's time step. A head here is a value head, and neighbours share a query and a key.
 
-A sequence has one block of each state. `memory` is S: [blocks, heads, key_dim, value_dim]. `history` is the latest
-inputs of the convolution: [blocks, heads, taps - 1, query + key + value]. Each head has its own copy of its query's and
-key's, so that heads never write what another reads.
+A sequence has one block of each state. A token's update of S is a key k, a value u and a log decay g, which make it
+S e^g + k u^T. A kernel may note updates in the journal, and write `memory` only when that is full. Block 0 takes the
+padding: it may hold anything, but its journal stays empty.
 """
 
 from dataclasses import dataclass
@@ -21,12 +21,30 @@ from trunkline.worker.kernels.ops.dense import rms_norm
 
 CHUNK = 64
 UNIT_EPS = 1e-6  # Of the L2 norm of queries and keys.
+JOURNAL = 8  # Updates. It is never left full.
+UPDATE_TAIL = 8  # The log decay, and padding to 32 bytes.
 
 
 class DeltaWeights(NamedTuple):
     convolution: Tensor  # [taps, queries + keys + values], oldest input first.
     rates: Tensor  # [2, heads] in float32: the log of the decay rate, and the time step's bias.
     gain: Tensor  # [value_dim] in float32.
+
+
+class DeltaStates(NamedTuple):
+    # [blocks, heads, taps - 1, query + key + value]: the convolution's latest inputs. Each head has its own copy of its
+    # query's and key's, so that heads never write what another reads.
+    history: Tensor
+    memory: Tensor  # [blocks, heads, key_dim, value_dim]: S, before the journal's updates.
+    # [blocks, heads, JOURNAL, key + value + tail] in float32, oldest first. A log decay of 0 marks an empty place.
+    journal: Tensor
+
+
+class DeltaTrail(NamedTuple):
+    """What drafts would add to the states, as [sequences, heads, rounds, the width of the history or the journal]."""
+
+    inputs: Tensor
+    updates: Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,11 +75,24 @@ class DeltaNet(Op):
     def memory_shape(self) -> tuple[int, ...]:
         return self.heads, self.key_dim, self.value_dim
 
-    def __call__(
-        self, qkvz: Tensor, ba: Tensor, weights: DeltaWeights, history: Tensor, memory: Tensor, plan: Any, out: Tensor
-    ) -> None:
-        """Advances the states of the planned rows, and writes those rows of `out`."""
-        raise NotImplementedError
+    @property
+    def journal_shape(self) -> tuple[int, ...]:
+        return self.heads, JOURNAL, self.key_dim + self.value_dim + UPDATE_TAIL
+
+    def _updated(self, state: Tensor, update: Tensor) -> Tensor:
+        k, u, tail = update[..., None, :].split([self.key_dim, self.value_dim, UPDATE_TAIL], dim=-1)
+        return torch.addcmul(state * tail[..., :1].exp(), k.mT, u)
+
+    def _whole(self, states: DeltaStates, blocks: Tensor) -> Tensor:
+        """S, with the journal's updates."""
+        k, u, tail = states.journal[blocks].split([self.key_dim, self.value_dim, UPDATE_TAIL], dim=-1)
+        kept = functional.pad(tail[..., :1].flip(-2).cumsum(-2).flip(-2), (0, 0, 0, 1)).exp()
+        noted = k.mT @ (u * kept[..., 1:, :] * (tail[..., :1] != 0))
+        return noted.addcmul_(states.memory[blocks], kept[..., :1, :])
+
+    def _write(self, states: DeltaStates, blocks: Tensor, history: Tensor, state: Tensor) -> None:
+        states.history[blocks], states.memory[blocks] = history, state.to(self.memory_dtype)
+        states.journal.index_fill_(0, blocks.long(), 0)
 
     def _by_head(self, rows: Tensor) -> Tensor:
         """[heads, rows, query + key + value]."""
@@ -88,24 +119,31 @@ class DeltaNet(Op):
     def _gated_norm(self, read: Tensor, qkvz: Tensor, weights: DeltaWeights) -> Tensor:
         return rms_norm(read, weights.gain, self.eps).flatten(1) * functional.silu(qkvz[:, self.convolved :].float())
 
-    def _run_randomly(self, random: RandomInputs, rows: int, blocks: int, plan: Any) -> tuple[Tensor, ...]:
-        width = self.heads * self.value_dim
-        history = random.normal(blocks, *self.history_shape, dtype=self.dtype)
-        memory = random.normal(blocks, *self.memory_shape, dtype=self.memory_dtype, std=0.1)
+    def _random_inputs(self, random: RandomInputs, rows: int) -> tuple[Tensor, Tensor, DeltaWeights]:
         # Slow decays let an early chunk's mistake show in a late one, and keep reads well above their rounding.
         rates = random.normal(2, self.heads, std=0.4) - 1.5
         convolution = random.normal(self.taps, self.convolved, dtype=self.dtype, std=0.5)
-        out = random.poisoned(rows, width, dtype=self.dtype)
-        self(
-            random.normal(rows, self.convolved + width, dtype=self.dtype),
+        return (
+            random.normal(rows, self.convolved + self.heads * self.value_dim, dtype=self.dtype),
             random.normal(rows, 2 * self.heads, dtype=self.dtype),
             DeltaWeights(convolution, rates, random.normal(self.value_dim)),
-            history,
-            memory,
-            plan,
-            out,
         )
-        return out, history, memory.flatten(2)
+
+    def _random_states(self, random: RandomInputs, blocks: int) -> DeltaStates:
+        """Journals of every length, and the longest in the last head."""
+        journal = random.normal(blocks, *self.journal_shape, std=0.2)
+        lengths = random.integers(JOURNAL, blocks, self.heads, 1)
+        lengths[:, -1], lengths[0] = JOURNAL - 1, 0
+        journal[..., -UPDATE_TAIL].abs_().add_(0.01).neg_().mul_(torch.arange(JOURNAL, device=self.device) < lengths)
+        history = random.normal(blocks, *self.history_shape, dtype=self.dtype)
+        return DeltaStates(
+            history, random.normal(blocks, *self.memory_shape, dtype=self.memory_dtype, std=0.1), journal
+        )
+
+    def _meaning(self, states: DeltaStates) -> tuple[Tensor, Tensor]:
+        """Of every block but the padding's. Kernels may differ in what they leave in the journal."""
+        blocks = torch.arange(1, len(states.memory), device=self.device)
+        return states.history[1:], self._whole(states, blocks).flatten(2)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,20 +156,76 @@ class DeltaDecode(DeltaNet):
         return page_table[:, 0].index_select(0, slots)
 
     def __call__(
-        self, qkvz: Tensor, ba: Tensor, weights: DeltaWeights, history: Tensor, memory: Tensor, plan: Any, out: Tensor
+        self, qkvz: Tensor, ba: Tensor, weights: DeltaWeights, states: DeltaStates, plan: Tensor, out: Tensor
     ) -> None:
         rows = slice(len(plan))
-        inputs = torch.cat([history[plan], self._by_head(qkvz[rows]).transpose(0, 1)[:, :, None]], dim=2)
+        inputs = torch.cat([states.history[plan], self._by_head(qkvz[rows]).transpose(0, 1)[:, :, None]], dim=2)
         q, k, v = self._convolve(inputs, weights)
         strength, log_decay = (gate[..., None, None] for gate in self._gates(ba[rows], weights))
-        state = memory[plan].float().mul_(log_decay.exp())
+        state = self._whole(states, plan).mul_(log_decay.exp())
         state.addcmul_(k.mT, strength * (v - k @ state))
-        history[plan], memory[plan] = inputs[:, :, 1:], state.to(memory.dtype)
+        self._write(states, plan, inputs[:, :, 1:], state)
         out[rows] = self._gated_norm((q @ state)[:, :, 0], qkvz[rows], weights)
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
-        plan = self.plan(random.permutation(tokens + 1)[:, None], random.permutation(tokens + 1)[:tokens])
-        return self._run_randomly(random, tokens, tokens + 1, plan)
+        plan = self.plan(1 + random.permutation(tokens + 1)[:, None], random.permutation(tokens + 1)[:tokens])
+        states = self._random_states(random, tokens + 2)
+        out = random.poisoned(tokens, self.heads * self.value_dim, dtype=self.dtype)
+        self(*self._random_inputs(random, tokens), states, plan, out)
+        return out, *self._meaning(states)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaDrafts(DeltaNet):
+    """Rounds of a token for each sequence, with a decode's plan. The states change only in `commit`."""
+
+    name = "delta_drafts"
+    rounds: int
+
+    def trail_shapes(self, sequences: int) -> list[tuple[int, ...]]:
+        return [(sequences, self.heads, self.rounds, shape[-1]) for shape in (self.history_shape, self.journal_shape)]
+
+    def __call__(
+        self, qkvz: Tensor, ba: Tensor, weights: DeltaWeights, states: DeltaStates, plan: Tensor, out: Tensor,
+        trail: DeltaTrail,
+    ) -> None:  # fmt: skip
+        count, state = len(plan), self._whole(states, plan)
+        inputs = self._by_head(qkvz[: self.rounds * count]).unflatten(1, (self.rounds, count)).permute(2, 0, 1, 3)
+        trail.inputs[:count] = inputs
+        convolved = self._convolve(torch.cat([states.history[plan], inputs], dim=2), weights)
+        for number in range(self.rounds):
+            rows, update = slice(number * count, (number + 1) * count), trail.updates[:count, :, number]
+            q, k, v = (each[:, :, number, None] for each in convolved)
+            strength, log_decay = (gate[..., None, None] for gate in self._gates(ba[rows], weights))
+            written = strength * (v - log_decay.exp() * (k @ state))
+            update[:] = torch.cat([k, written, log_decay.expand(-1, -1, -1, UPDATE_TAIL)], dim=-1)[:, :, 0]
+            state = self._updated(state, update)
+            out[rows] = self._gated_norm((q @ state)[:, :, 0], qkvz[rows], weights)
+
+    def commit(self, layers: DeltaStates, plan: Tensor, trails: DeltaTrail, counts: Tensor) -> None:
+        """Advances each sequence over its count of rounds. The states and the trails have a first axis of layers."""
+        counts = counts[:, None, None, None]
+        places = counts + torch.arange(self.taps - 1, device=self.device)[:, None]
+        for *own, inputs, updates in zip(*layers, *trails, strict=True):
+            states = DeltaStates(*own)
+            state, inputs = self._whole(states, plan), torch.cat([states.history[plan], inputs[: len(plan)]], dim=2)
+            for number in range(self.rounds):
+                state = torch.where(number < counts, self._updated(state, updates[: len(plan), :, number]), state)
+            self._write(states, plan, inputs.take_along_dim(places, dim=2), state)
+
+    def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
+        """Of that many sequences, in two layers."""
+        plan, blocks = 1 + random.permutation(tokens + 1)[:tokens], tokens + 2
+        apart = [self._random_states(random, blocks) for _ in range(2)]
+        layers = DeltaStates(*(torch.stack(pair, dim=1).transpose(0, 1) for pair in zip(*apart, strict=True)))
+        shapes = zip(self.trail_shapes(tokens), (self.dtype, torch.float32), strict=True)
+        trails = DeltaTrail(*(random.poisoned(2, *shape, dtype=dtype) for shape, dtype in shapes))
+        out = random.poisoned(2, self.rounds * tokens, self.heads * self.value_dim, dtype=self.dtype)
+        states = [DeltaStates(*own) for own in zip(*layers, strict=True)]
+        for own, read, *trail in zip(states, out, *trails, strict=True):
+            self(*self._random_inputs(random, len(read)), own, plan, read, DeltaTrail(*trail))
+        self.commit(layers, plan, trails, (torch.arange(tokens, device=self.device) + 2) % (self.rounds + 1))
+        return out, *self._meaning(states[0]), *self._meaning(states[1])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,21 +242,25 @@ class DeltaPrefill(DeltaNet):
         return runs
 
     def __call__(
-        self, qkvz: Tensor, ba: Tensor, weights: DeltaWeights, history: Tensor, memory: Tensor, plan: Any, out: Tensor
+        self, qkvz: Tensor, ba: Tensor, weights: DeltaWeights, states: DeltaStates, plan: Any, out: Tensor
     ) -> None:
         for rows, block in plan:
-            inputs = torch.cat([history[block][0], self._by_head(qkvz[rows])], dim=1)
+            inputs = torch.cat([states.history[block][0], self._by_head(qkvz[rows])], dim=1)
             strength, log_decay = (gate.T[..., None] for gate in self._gates(ba[rows], weights))
-            read, state = _by_chunks(memory[block][0].float(), *self._convolve(inputs, weights), strength, log_decay)
-            history[block], memory[block] = inputs[:, rows.stop - rows.start :], state.to(memory.dtype)
+            read, state = _by_chunks(
+                self._whole(states, block)[0], *self._convolve(inputs, weights), strength, log_decay
+            )
+            self._write(states, block, inputs[:, rows.stop - rows.start :], state)
             out[rows] = self._gated_norm(read.transpose(0, 1), qkvz[rows], weights)
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
         short, third = min(tokens // 3, 2), tokens // 3
         spans = [Span(2, 0, third), Span(0, 0, short), Span(1, 0, tokens - third - short)]
-        plan = self.plan(random.permutation(4)[:, None], [span for span in spans if span.count], 1)
-        out, *states = self._run_randomly(random, 1 + tokens, 4, plan)
-        return out[1:], *states
+        plan = self.plan(1 + random.permutation(4)[:, None], [span for span in spans if span.count], 1)
+        states = self._random_states(random, 5)
+        out = random.poisoned(1 + tokens, self.heads * self.value_dim, dtype=self.dtype)
+        self(*self._random_inputs(random, 1 + tokens), states, plan, out)
+        return out[1:], *self._meaning(states)
 
 
 def _by_chunks(state: Tensor, *per_token: Tensor) -> tuple[Tensor, Tensor]:
