@@ -32,11 +32,6 @@ def _silu(x):
 
 
 @triton.jit
-def unit(x):
-    return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) + UNIT_EPS)
-
-
-@triton.jit
 def gates(ba, inside, log_rate, bias, HEADS: tl.constexpr):
     """The write strength and the log of the decay. Both are 0 outside, which leaves the state as it is."""
     b, a = tl.load(ba, inside, 0.0).to(tl.float32), tl.load(ba + HEADS, inside, 0.0).to(tl.float32) + bias

@@ -1,6 +1,5 @@
-"""The gated delta net over runs of tokens, in chunks."""
+"""The gated delta net over runs of tokens: convolve, solve all chunks side by side, carry S through them, and norm."""
 
-import functools
 from typing import NamedTuple
 
 import torch
@@ -9,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trunkline.worker.kernels.fast.delta_net import (
+    UNIT_EPS,
     gated_norm,
     gates,
     head_channels,
@@ -18,10 +18,9 @@ from trunkline.worker.kernels.fast.delta_net import (
     mix,
     settle,
     shift_history,
-    unit,
     with_strides,
 )
-from trunkline.worker.kernels.fast.launch import generation, tensor_core_refusal
+from trunkline.worker.kernels.fast.launch import generation, multiprocessors, tensor_core_refusal
 from trunkline.worker.kernels.ops.attention import Span
 from trunkline.worker.kernels.ops.delta_net import CHUNK, DeltaPrefill, DeltaStates, DeltaWeights
 from trunkline.worker.kernels.transfer import upload
@@ -32,19 +31,58 @@ _NORM_ROWS = 16
 
 
 @triton.jit
-def _convolve_chunk(
-    inputs, history, convolution, done, inside,
+def _read_chunk(chunks, number):
+    """Its first row, its slot's place in the page table, and its span's tokens before it and from it on."""
+    chunk = chunks + number * 4
+    return tl.load(chunk).to(tl.int64), tl.load(chunk + 1), tl.load(chunk + 2), tl.load(chunk + 3)
+
+
+@triton.jit
+def _convolved(
+    inputs, history, convolution, done, tokens, inside,
     DIM: tl.constexpr, ROW: tl.constexpr, WIDTH: tl.constexpr, CONVOLVED: tl.constexpr, TAPS: tl.constexpr,
 ):  # fmt: skip
     """`inputs` is at the chunk's first row, which follows `done` rows of its span. Before those comes the history."""
     channels = tl.arange(0, DIM)
     shifted, taps = (), ()  # type: tuple, tuple
     for tap in tl.static_range(TAPS):
-        source = tl.arange(0, _CHUNK)[:, None] + (tap - (TAPS - 1))
+        source = tokens + (tap - (TAPS - 1))
         rows = tl.where(done + source < 0, history + (source + TAPS - 1) * WIDTH, inputs + source * ROW)
         shifted += (tl.load(rows + channels, inside, 0.0),)
-        taps += (tl.load(convolution + tap * CONVOLVED + channels),)
+        taps += (tl.load(convolution + tap * CONVOLVED + channels + 0 * tokens),)  # In the inputs' layout.
     return mix(shifted, taps)
+
+
+@triton.jit
+def _convolve(
+    qkvz, convolution, states, strides, page_table, chunks, mixed,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr,
+    ROWS: tl.constexpr,
+):  # fmt: skip
+    """A program takes some of a chunk's rows of one query, key or value."""
+    CONVOLVED: tl.constexpr = 2 * KEY_HEADS * K + HEADS * V
+    ROW: tl.constexpr = CONVOLVED + HEADS * V
+    WIDTH: tl.constexpr = 2 * K + V
+    part, tokens = tl.program_id(0), tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
+    row, place, done, left = _read_chunk(chunks, tl.program_id(2))
+    block, inside = tl.load(page_table + place), tokens < left
+    qkvz, mixed = qkvz + row * ROW, mixed + (row + tokens) * CONVOLVED
+    if part < 2 * KEY_HEADS:
+        column, head = part * K, part % KEY_HEADS * (HEADS // KEY_HEADS)
+        history = head_states(states, strides, block, head, K, V, TAPS)[0] + part // KEY_HEADS * K
+        x = _convolved(
+            qkvz + column, history, convolution + column, done, tokens, inside, K, ROW, WIDTH, CONVOLVED, TAPS
+        )
+        scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) + UNIT_EPS) * tl.where(part < KEY_HEADS, K**-0.5, 1.0)
+        tl.store(mixed + column + tl.arange(0, K), x * scale, inside)
+    else:
+        head = part - 2 * KEY_HEADS
+        column = 2 * KEY_HEADS * K + head * V
+        history = head_states(states, strides, block, head, K, V, TAPS)[0] + 2 * K
+        v = _convolved(
+            qkvz + column, history, convolution + column, done, tokens, inside, V, ROW, WIDTH, CONVOLVED, TAPS
+        )
+        tl.store(mixed + column + tl.arange(0, V), v, inside)
 
 
 @triton.jit
@@ -59,87 +97,86 @@ def _invert(lower, dtype: tl.constexpr):
     return inverse
 
 
-@triton.jit(do_not_specialize=["table_stride"])
+@triton.jit
 def _solve_chunk(
-    qkvz, ba, convolution, rates, states, strides, page_table, table_stride, chunks, terms, decays,
+    qkvz, ba, rates, states, strides, page_table, chunks, mixed, squares, fades,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr,
 ):  # fmt: skip
-    """All that does not depend on S. A row of `terms` is: query, key, what is erased, what is written, and scores."""
+    """All that does not depend on S. A span's first chunk also moves its history on, and empties its journal.
+
+    A token's row of `squares` has the share of each token's error in what it writes, and then its query's scores.
+    Its `fades` are the decay from the chunk's start to it, and that from it to the chunk's end.
+    """
     CONVOLVED: tl.constexpr = 2 * KEY_HEADS * K + HEADS * V
     ROW: tl.constexpr = CONVOLVED + HEADS * V
-    WIDTH: tl.constexpr = 2 * K + V
-    TERMS: tl.constexpr = 3 * K + V + _CHUNK
     dtype: tl.constexpr = qkvz.dtype.element_ty
-    head, chunk = tl.program_id(0), chunks + tl.program_id(1) * 4
-    row, slot, done, left = tl.load(chunk).to(tl.int64), tl.load(chunk + 1), tl.load(chunk + 2), tl.load(chunk + 3)
-    tokens, keys = tl.arange(0, _CHUNK), tl.arange(0, K)
+    head = tl.program_id(0)
+    row, place, done, left = _read_chunk(chunks, tl.program_id(1))
+    tokens = tl.arange(0, _CHUNK)
     inside = tokens[:, None] < left
-    q_at, k_at, v_at = head_columns(head, KEY_HEADS, HEADS, K, V)
-    qkvz += row * ROW
-    history, memory, journal = head_states(states, strides, tl.load(page_table + slot * table_stride), head, K, V, TAPS)
-    terms += (row * HEADS + head) * TERMS + tokens[:, None] * (HEADS * TERMS)
+    q_at, k_at, _ = head_columns(head, KEY_HEADS, HEADS, K, V)
+    mixed += (row + tokens[:, None]) * CONVOLVED + tl.arange(0, K)
+    q, k = tl.load(mixed + q_at, inside, 0.0), tl.load(mixed + k_at, inside, 0.0)
 
     log_rate, bias = tl.load(rates + head), tl.load(rates + HEADS + head)
     strength, log_decay = gates(ba + (row + tokens) * 2 * HEADS + head, tokens < left, log_rate, bias, HEADS)
     log_kept = tl.cumsum(log_decay, 0)
-    log_last = tl.min(log_kept)
-    tl.store(decays + row * HEADS + head, tl.exp(log_last))
+    fades += (row * HEADS + head * tl.minimum(left, _CHUNK)) * 2 + tokens
+    tl.store(fades, tl.exp(log_kept), tokens < left)
+    tl.store(fades + tl.minimum(left, _CHUNK), tl.exp(tl.min(log_kept) - log_kept), tokens < left)
 
-    k = unit(
-        _convolve_chunk(qkvz + k_at, history + K, convolution + k_at, done, inside, K, ROW, WIDTH, CONVOLVED, TAPS)
-    )
-    tl.store(terms + K + keys, k * tl.exp(log_last - log_kept)[:, None], inside)
-    k = k.to(dtype)
-    q = unit(_convolve_chunk(qkvz + q_at, history, convolution + q_at, done, inside, K, ROW, WIDTH, CONVOLVED, TAPS))
-    tl.store(terms + keys, q * (tl.exp(log_kept) * K**-0.5)[:, None], inside)
+    squares += ((row + tokens[:, None]) * HEADS + head) * (2 * _CHUNK) + tokens
     fade = tl.exp(tl.where(tokens[:, None] >= tokens, log_kept[:, None] - log_kept, float("-inf")))
-    tl.store(terms + 3 * K + V + tokens, tl.dot(q.to(dtype), k.T) * fade * K**-0.5, inside)
-
+    tl.store(squares + _CHUNK, tl.dot(q, k.T) * fade, inside)
     lower = tl.where(tokens[:, None] > tokens, tl.dot(k, k.T) * fade * strength[:, None], 0.0)
     # No entry exceeds 1, so float16 has the range, and it has three more bits than bfloat16.
-    solved = _invert(lower, tl.float16 if dtype == tl.bfloat16 else dtype) * strength
-    tl.store(terms + 2 * K + keys, tl.dot((solved * -tl.exp(log_kept)).to(dtype), k), inside)
-    v = _convolve_chunk(qkvz + v_at, history + 2 * K, convolution + v_at, done, inside, V, ROW, WIDTH, CONVOLVED, TAPS)
-    tl.store(terms + 3 * K + tl.arange(0, V), tl.dot(solved.to(dtype), v.to(dtype)), inside)
-    if done == 0:  # The scan reads only the memory.
+    tl.store(squares, _invert(lower, tl.float16 if dtype == tl.bfloat16 else dtype) * strength, inside)
+    if done == 0:
+        history, memory, journal = head_states(states, strides, tl.load(page_table + place), head, K, V, TAPS)
+        channels, columns = head_channels(head, KEY_HEADS, HEADS, K, V)
+        shift_history(history, qkvz + row * ROW + columns, left, channels, ROW, 2 * K + V, TAPS)
         noted = journal_length(journal, K, V)
         if noted:
             settle(memory, journal, noted, None, 0, K, V, 16)
 
 
-@triton.jit(do_not_specialize=["table_stride"])
+@triton.jit
 def _scan_span(
-    qkvz, states, strides, page_table, table_stride, chunks, terms, decays, out,
+    states, strides, page_table, chunks, mixed, squares, fades, out,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr,
     BLOCK_V: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Takes some columns of S through a span. Transposed, S is each product's left side, and can stay in registers."""
-    ROW: tl.constexpr = 2 * KEY_HEADS * K + 2 * HEADS * V
-    WIDTH: tl.constexpr = 2 * K + V
-    TERMS: tl.constexpr = 3 * K + V + _CHUNK
-    dtype: tl.constexpr = qkvz.dtype.element_ty
-    part, head, span = tl.program_id(0), tl.program_id(1), chunks + tl.program_id(2) * 4
-    row, slot, count = tl.load(span).to(tl.int64), tl.load(span + 1), tl.load(span + 3)
-    history, memory, _ = head_states(states, strides, tl.load(page_table + slot * table_stride), head, K, V, TAPS)
-    if part == 0:
-        channels, columns = head_channels(head, KEY_HEADS, HEADS, K, V)
-        shift_history(history, qkvz + row * ROW + columns, count, channels, ROW, WIDTH, TAPS)
-
+    CONVOLVED: tl.constexpr = 2 * KEY_HEADS * K + HEADS * V
+    dtype: tl.constexpr = mixed.dtype.element_ty
+    part, head = tl.program_id(0), tl.program_id(1)
+    row, place, _, count = _read_chunk(chunks, tl.program_id(2))
     tokens, keys, values = tl.arange(0, _CHUNK), tl.arange(0, K), part * BLOCK_V + tl.arange(0, BLOCK_V)
-    state = tl.load(memory + keys * V + values[:, None]).to(tl.float32)
-    identity = tl.where(tokens[:, None] == tokens, 1.0, 0.0).to(dtype)  # Only a product's operands are fetched ahead.
+    q_at, k_at, v_at = head_columns(head, KEY_HEADS, HEADS, K, V)
+    memory = head_states(states, strides, tl.load(page_table + place), head, K, V, TAPS)[1] + keys * V + values[:, None]
+    state = tl.load(memory).to(tl.float32)
+    # Both serve the fetching ahead: it works best for a product's operands, and for a value in each thread.
+    identity, lanes = tl.where(tokens[:, None] == tokens, 1.0, 0.0).to(dtype), tl.arange(0, 4 * _CHUNK)
     for done in tl.range(0, count, _CHUNK, num_stages=STAGES):
-        first, inside = (row + done) * HEADS + head, tokens[:, None] < count - done
-        rows = terms + first * TERMS + tokens[:, None] * (HEADS * TERMS)
-        q, k = tl.load(rows + keys, inside, 0.0), tl.load(rows + K + keys, inside, 0.0)
-        erased, own = tl.load(rows + 2 * K + keys, inside, 0.0), tl.load(rows + 3 * K + values, inside, 0.0)
-        scores, decay = tl.load(rows + 3 * K + V + tokens, inside, 0.0), tl.load(decays + first)
+        first, size = row + done, tl.minimum(count - done, _CHUNK)
+        inside, by_head = tokens[:, None] < size, tokens[:, None] * HEADS + head
+        own = mixed + first * CONVOLVED + tokens[:, None] * CONVOLVED
+        q, k = tl.load(own + q_at + keys, inside, 0.0), tl.load(own + k_at + keys, inside, 0.0)
+        v = tl.load(own + v_at + values, inside, 0.0)
+        square = squares + first * (HEADS * 2 * _CHUNK) + by_head * (2 * _CHUNK) + tokens
+        shares, scores = tl.load(square, inside, 0.0), tl.load(square + _CHUNK, inside, 0.0)
+        fade = fades + (first * HEADS + head * size) * 2
+        both = tl.load(fade + lanes // _CHUNK % 2 * size + lanes % _CHUNK, lanes % _CHUNK < size, 0.0)
+        kept, left = tl.gather(both, tokens, 0), tl.gather(both, _CHUNK + tokens, 0)
+        decay = tl.load(fade + size - 1)
         rounded = state.to(dtype)
-        written = tl.dot(rounded, erased.T, tl.dot(own.T, identity)).to(dtype)
-        read = tl.dot(written, scores.T, tl.dot(rounded, q.T))
-        state = tl.dot(written, k, state * decay)
-        tl.store(out + first * V + tokens[:, None] * (HEADS * V) + values, read.to(dtype).T, inside)
-    tl.store(memory + keys * V + values[:, None], state)
+        errors = tl.dot(v.T, identity, tl.dot(rounded, k.T) * -kept)
+        read = tl.dot(rounded, q.T) * kept
+        written = tl.dot(errors.to(dtype), shares.T)
+        read = tl.dot(written.to(dtype), scores.T, read)
+        state = tl.dot((written * left).to(dtype), k, state * decay)
+        tl.store(out + first * (HEADS * V) + by_head * V + values, read.to(dtype).T, inside)
+    tl.store(memory, state)
 
 
 @triton.jit(do_not_specialize=["first_row", "end_row"])
@@ -158,15 +195,14 @@ def _norm_rows(
 
 class _PrefillPlan(NamedTuple):
     page_table: Tensor
-    chunks: Tensor  # [chunks, 4]: row, slot, and the span's tokens before it and from it on. First chunks come first.
+    chunks: Tensor  # [chunks, 4], for `_read_chunk`. First chunks come first.
     spans: int
     rows: range
 
 
 class TritonDeltaPrefill(DeltaPrefill):
-    """Chunks are solved side by side, and then a scan carries S through them."""
-
-    solve_warps = 4
+    convolve_rows, convolve_warps = 32, 4
+    solve_registers = 168
 
     def refusal(self) -> str | None:
         # On Hopper, Triton 3.6 miscompiles chains of narrower products into stray reads (triton-lang/triton#11366).
@@ -174,15 +210,16 @@ class TritonDeltaPrefill(DeltaPrefill):
             return f"it needs heads of 128 channels, not {self.key_dim} and {self.value_dim}"
         return tensor_core_refusal(self)
 
-    @functools.cached_property
-    def scan_tile(self) -> tuple[int, int, int]:
+    def scan_tile(self, spans: int) -> tuple[int, int, int]:
         """Columns of S, warps and stages."""
-        return min(self.value_dim, 64), 4, 3 if generation(self.device) in (9, 10) else 1
+        if generation(self.device) not in (9, 10):
+            return min(self.value_dim, 64), 4, 1
+        return (64, 4, 3) if 2 * spans * self.heads <= multiprocessors(self.device) else (128, 8, 3)
 
     def plan(self, page_table: Tensor, spans: list[Span], first_row: int) -> _PrefillPlan:
         chunks, row = [], first_row
         for slot, _, count in spans:
-            chunks += [(row + done, slot, done, count - done) for done in range(0, count, CHUNK)]
+            chunks += [(row + done, slot * page_table.stride(0), done, count - done) for done in range(0, count, CHUNK)]
             row += count
         chunks.sort(key=lambda chunk: (chunk[2], -chunk[3]))  # The longest scans start first.
         return _PrefillPlan(page_table, upload(chunks, torch.int32, self.device), len(spans), range(first_row, row))
@@ -192,18 +229,19 @@ class TritonDeltaPrefill(DeltaPrefill):
     ) -> None:
         page_table, chunks, spans, rows = plan
         shapes = self.key_heads, self.heads, self.key_dim, self.value_dim
-        terms = qkvz.new_empty(rows.stop, self.heads, 3 * self.key_dim + self.value_dim + CHUNK)
-        decays = qkvz.new_empty(rows.stop, self.heads, dtype=torch.float32)  # Of a whole chunk, at its first row.
-        shared = *with_strides(states), page_table, page_table.stride(0), chunks, terms, decays
+        mixed, squares = qkvz.new_empty(rows.stop, self.convolved), qkvz.new_empty(rows.stop, self.heads, 2 * CHUNK)
+        fades = qkvz.new_empty(rows.stop * self.heads * 2, dtype=torch.float32)  # By chunk, head, kind and token.
+        shared = *with_strides(states), page_table, chunks, mixed
+        _convolve[(2 * self.key_heads + self.heads, CHUNK // self.convolve_rows, len(chunks))](
+            qkvz, weights.convolution, *shared, *shapes, self.taps, self.convolve_rows, num_warps=self.convolve_warps
+        )
         _solve_chunk[(self.heads, len(chunks))](
-            qkvz, ba, weights.convolution, weights.rates, *shared, *shapes, self.taps,
-            num_warps=self.solve_warps,
-        )  # fmt: skip
-        columns, warps, stages = self.scan_tile
+            qkvz, ba, weights.rates, *shared, squares, fades, *shapes, self.taps, maxnreg=self.solve_registers
+        )
+        columns, warps, stages = self.scan_tile(spans)
         _scan_span[(self.value_dim // columns, self.heads, spans)](
-            qkvz, *shared, out, *shapes, self.taps,
-            columns, stages, num_warps=warps,
-        )  # fmt: skip
+            *shared, squares, fades, out, *shapes, self.taps, columns, stages, num_warps=warps
+        )
         _norm_rows[(self.heads, triton.cdiv(len(rows), _NORM_ROWS))](
             qkvz, weights.gain, out, rows.start, rows.stop, self.eps, *shapes, _NORM_ROWS
         )

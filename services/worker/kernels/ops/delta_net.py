@@ -83,7 +83,7 @@ class DeltaNet(Op):
         k, u, tail = update[..., None, :].split([self.key_dim, self.value_dim, UPDATE_TAIL], dim=-1)
         return torch.addcmul(state * tail[..., :1].exp(), k.mT, u)
 
-    def _whole(self, states: DeltaStates, blocks: Tensor) -> Tensor:
+    def _whole(self, states: DeltaStates, blocks: Tensor | slice) -> Tensor:
         """S, with the journal's updates."""
         k, u, tail = states.journal[blocks].split([self.key_dim, self.value_dim, UPDATE_TAIL], dim=-1)
         kept = functional.pad(tail[..., :1].flip(-2).cumsum(-2).flip(-2), (0, 0, 0, 1)).exp()
@@ -135,15 +135,15 @@ class DeltaNet(Op):
         lengths = random.integers(JOURNAL, blocks, self.heads, 1)
         lengths[:, -1], lengths[0] = JOURNAL - 1, 0
         journal[..., -UPDATE_TAIL].abs_().add_(0.01).neg_().mul_(torch.arange(JOURNAL, device=self.device) < lengths)
-        history = random.normal(blocks, *self.history_shape, dtype=self.dtype)
+        inputs = self._by_head(random.normal(blocks * (self.taps - 1), self.convolved, dtype=self.dtype))
+        history = inputs.unflatten(1, (blocks, -1)).transpose(0, 1).contiguous()
         return DeltaStates(
             history, random.normal(blocks, *self.memory_shape, dtype=self.memory_dtype, std=0.1), journal
         )
 
     def _meaning(self, states: DeltaStates) -> tuple[Tensor, Tensor]:
         """Of every block but the padding's. Kernels may differ in what they leave in the journal."""
-        blocks = torch.arange(1, len(states.memory), device=self.device)
-        return states.history[1:], self._whole(states, blocks).flatten(2)
+        return states.history[1:], self._whole(states, slice(1, None)).flatten(2)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,6 +151,7 @@ class DeltaDecode(DeltaNet):
     """The first rows, each one token of its own sequence."""
 
     name = "delta_decode"
+    largest_trial = 64
 
     def plan(self, page_table: Tensor, slots: Tensor) -> Tensor:
         return page_table[:, 0].index_select(0, slots)
@@ -180,6 +181,7 @@ class DeltaDrafts(DeltaNet):
     """Rounds of a token for each sequence, with a decode's plan. The states change only in `commit`."""
 
     name = "delta_drafts"
+    largest_trial = 8
     rounds: int
 
     def trail_shapes(self, sequences: int) -> list[tuple[int, ...]]:
@@ -233,6 +235,7 @@ class DeltaPrefill(DeltaNet):
     """Runs of tokens, each going on from its sequence's state."""
 
     name = "delta_prefill"
+    largest_trial = 2048
 
     def plan(self, page_table: Tensor, spans: list[Span], first_row: int) -> Any:
         runs = []
