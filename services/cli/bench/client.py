@@ -39,6 +39,8 @@ class DecodeCounts(msgspec.Struct):
     decode_steps: float = 0
     decode_tokens: float = 0
     decode_distinct_experts: float = 0
+    proposed_drafts: float = 0
+    accepted_drafts: float = 0
 
 
 class _ServerInfo(msgspec.Struct):

@@ -19,6 +19,7 @@ _HEADINGS = {
     "output_tokens_per_second": "Output tok/s",
     "first_token_ms": "First token ms",
     "ms_per_token": "ms per token",
+    "ms_per_step": "ms per step",
     "distinct_experts": "Distinct experts",
 }
 

@@ -71,8 +71,14 @@ async def _measure(client: Client, workload: Workload, model: ModelShape | None)
 
     steps = after.decode_steps - before.decode_steps
     experts = after.decode_distinct_experts - before.decode_distinct_experts
-    batch = (after.decode_tokens - before.decode_tokens) / steps if steps else None
-    return workload.figures(traces) | {
+    proposed = after.proposed_drafts - before.proposed_drafts
+    tokens = after.decode_tokens - before.decode_tokens
+    rejected = proposed - (after.accepted_drafts - before.accepted_drafts)
+    batch = (tokens + rejected) / steps if steps else None
+    figures = workload.figures(traces)
+    rate = figures.get("decode_tokens_per_second")
+    return figures | {
+        "ms_per_step": 1000 * tokens / steps / rate if proposed and rate else None,
         "mean_decode_batch": batch,
         "distinct_experts": experts / steps if steps and experts else None,
         "uniform_distinct_experts": model.uniform_distinct_experts(batch) if model and batch and experts else None,

@@ -120,4 +120,6 @@ def _engine_state(engine: EngineState) -> dict[str, Any]:
         "decode_steps": engine.decode_steps,
         "decode_tokens": engine.decode_tokens,
         "decode_distinct_experts": engine.decode_distinct_experts,
+        "proposed_drafts": engine.proposed_drafts,
+        "accepted_drafts": engine.accepted_drafts,
     } | ({"avg_spec_accept_length": Acceptance.of(engine).length} if engine.verifications else {})
