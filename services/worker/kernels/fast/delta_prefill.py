@@ -48,7 +48,7 @@ def _convolved(
     for tap in tl.static_range(TAPS):
         source = tokens + (tap - (TAPS - 1))
         rows = tl.where(done + source < 0, history + (source + TAPS - 1) * WIDTH, inputs + source * ROW)
-        shifted += (tl.load(rows + channels, inside, 0.0),)
+        shifted += (tl.load(tl.multiple_of(rows, [16, 16]) + channels, inside, 0.0),)
         taps += (tl.load(convolution + tap * CONVOLVED + channels + 0 * tokens),)  # In the inputs' layout.
     return mix(shifted, taps)
 
