@@ -20,7 +20,7 @@ OpT = TypeVar("OpT", bound=Op)
 REFERENCE = "torch"
 # For each op, its fast versions in order of preference, as "module.Class" under `fast`.
 FAST_KERNELS: dict[str, dict[str, str]] = {
-    "linear": {"triton": "linear.TritonLinear"},
+    "linear": {"cuda": "few_rows.CudaLinear", "triton": "linear.TritonLinear"},
     "swiglu": {"triton": "dense.TritonSwiGlu"},
     "add_norm": {"triton": "dense.TritonAddNorm"},
     "rope_store": {"triton": "rope.TritonRopeStore"},
@@ -35,7 +35,7 @@ FAST_KERNELS: dict[str, dict[str, str]] = {
     "delta_prefill": {"triton": "delta_prefill.TritonDeltaPrefill"},
     "gated_add": {"triton": "shared_gate.TritonGatedAdd"},
     "route": {"triton": "route.TritonRoute"},
-    "experts": {"triton": "experts.TritonExperts"},
+    "experts": {"cuda": "few_rows.CudaExperts", "triton": "experts.TritonExperts"},
     "sample": {"triton": "sampling.TritonSample"},
     "latent_attention": {"triton": "latent_attention.TritonLatentAttention"},
     "select_rows": {"triton": "select_rows.TritonSelectRows"},

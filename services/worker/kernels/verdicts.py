@@ -5,6 +5,8 @@ import functools
 import hashlib
 import os
 import platform
+import uuid
+from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 
@@ -17,7 +19,9 @@ def _software() -> str:
     for package in ("triton", "flashinfer-python"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             digest.update(metadata.version(package).encode())
-    for source in sorted(path for kind in ("*.py", "*.c") for path in Path(__file__).parent.rglob(kind)):
+    for source in sorted(
+        path for kind in ("*.py", "*.c", "*.cu", "*.cuh") for path in Path(__file__).parent.rglob(kind)
+    ):
         digest.update(source.read_bytes())
     return digest.hexdigest()
 
@@ -45,3 +49,15 @@ class Verdicts:
         with contextlib.suppress(OSError):  # A read-only home only costs the next start some time.
             self._folder.mkdir(parents=True, exist_ok=True)
             self.file(label).touch()
+
+    def built(self, label: str, build: Callable[[], bytes]) -> bytes:
+        """A compiler's output, kept under the same kind of name."""
+        kept = self.file(label)
+        with contextlib.suppress(OSError):
+            return kept.read_bytes()
+        code, draft = build(), self._folder / uuid.uuid4().hex
+        with contextlib.suppress(OSError):  # Renamed, so that another rank never reads half of it.
+            self._folder.mkdir(parents=True, exist_ok=True)
+            draft.write_bytes(code)
+            draft.replace(kept)
+        return code

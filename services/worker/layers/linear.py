@@ -121,6 +121,6 @@ class FeedForward:
         """This rank's term, in memory of its own: a shared expert's is added to the routed experts'."""
         return self._down(self._activation(self._gate_up(x)))
 
-    def add_term(self, x: Tensor, total: Tensor) -> None:
+    def add_term(self, x: Tensor, term: Tensor, total: Tensor) -> None:
         """As a shared expert without a gate."""
-        total += self.term(x)
+        total += term

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -14,10 +15,15 @@ from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.expert_weights import ExpertStacks, ExpertStorage
 from trunkline.worker.layers.linear import DUMMY_OUTPUT_GAIN, Linear
 from trunkline.worker.layers.matrices import declare_matrix, format_for, input_multiple, stored_kind
+from trunkline.worker.layers.side_stream import side_by_side
 from trunkline.worker.parallel.communicator import Partial
 
-# Takes a group's tokens and this rank's term of their result, and adds its own term in place.
-SharedExpert = Callable[[Tensor, Tensor], None]
+
+class SharedExpert(Protocol):
+    def term(self, x: Tensor) -> Tensor: ...
+
+    def add_term(self, x: Tensor, term: Tensor, total: Tensor) -> None:
+        """In place, to this rank's term of the routed experts' result."""
 
 
 @dataclass(frozen=True)
@@ -98,11 +104,16 @@ class MixtureOfExperts:
         self._packing = builder.weights.packed(first_read, self._experts.repack, gate_up, down)
 
     def __call__(self, x: Tensor, batch: Batch) -> Partial:
-        communicator, ids = self._communicator, batch.routes[self.layer]
-        output = communicator.run_experts(self.shape.experts, self._run, x, ids, self._router(x, batch, ids))
-        if self._shared:
-            self._shared(communicator.own_rows(x, self.placement), communicator.own_rows(output.values, self.placement))
+        if not (shared := self._shared):
+            return self._routed(x, batch)
+        own = self._communicator.own_rows(x, self.placement)
+        output, term = side_by_side(x, lambda: self._routed(x, batch), lambda: shared.term(own))
+        shared.add_term(own, term, self._communicator.own_rows(output.values, self.placement))
         return output
+
+    def _routed(self, x: Tensor, batch: Batch) -> Partial:
+        ids = batch.routes[self.layer]
+        return self._communicator.run_experts(self.shape.experts, self._run, x, ids, self._router(x, batch, ids))
 
     def _run(self, x: Tensor, ids: Tensor, weights: Tensor, out: Tensor) -> None:
         gate_up, down = self._packing.live

@@ -12,10 +12,10 @@ class GatedSharedExpert:
     """Weighted by a sigmoid of the token."""
 
     def __init__(self, builder: Builder, name: str, gate_name: str, hidden: int, width: int) -> None:
-        self._expert = FeedForward(builder, name, hidden, width)
+        self.term = FeedForward(builder, name, hidden, width).term
         self._gate = builder.weights.declare(hidden, dummy=Dummy(std=hidden**-0.5))
         builder.weights.read_into(self._gate, f"{gate_name}.weight", Cut.whole(1), Cut.whole(hidden))
         self._add = builder.op(GatedAdd, width=hidden)
 
-    def __call__(self, x: Tensor, total: Tensor) -> None:
-        self._add(x, self._gate, self._expert.term(x), total)
+    def add_term(self, x: Tensor, term: Tensor, total: Tensor) -> None:
+        self._add(x, self._gate, term, total)

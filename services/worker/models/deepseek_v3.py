@@ -46,7 +46,7 @@ def _decoder(builder: Builder, config: Config, *, sparse: bool) -> Decoder:
         shared = FeedForward(
             builder, f"{name}.shared_experts", shape.hidden, config.size("n_shared_experts") * shape.width
         )
-        return MixtureOfExperts(builder, index, shape, router, routed, shared.add_term)
+        return MixtureOfExperts(builder, index, shape, router, routed, shared)
 
     def layer(index: int, name: str) -> tuple[Sublayer, Sublayer]:
         attention = MultiHeadLatentAttention(builder, config, f"{name}.self_attn", sparse=sparse)

@@ -57,7 +57,7 @@ def deepseek_v4(builder: Builder, config: Config) -> Decoder:
         )
         routed = SeparateExperts(f"{name}.experts", _GATE_UP_DOWN)
         own_format = _stored_as(builder, MXFP4) if _is_four_bit(builder, config, routed) else builder
-        return MixtureOfExperts(own_format, index, shape, router, routed, shared.add_term)
+        return MixtureOfExperts(own_format, index, shape, router, routed, shared)
 
     def layer(index: int, name: str) -> tuple[Sublayer, Sublayer]:
         ratio = ratios[index] if index < layers else _WINDOW_ONLY

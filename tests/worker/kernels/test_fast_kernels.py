@@ -218,5 +218,8 @@ def test_on_the_gpu(kind, shapes, most_tokens):
     reference = kind(dtype=torch.bfloat16, device=torch.device("cuda", 0), **shapes)
     for name in FAST_KERNELS[kind.name]:
         kernel = fast_kernel(reference, name)
+        if name == "cuda" and (shapes.get("outputs", 0) % 2 or shapes.get("format") == Format("fp8", 64)):
+            assert kernel.refusal()
+            continue
         assert kernel.refusal() is None
         assert disagreement(kernel, reference, trial_sizes(most_tokens)) is None, name

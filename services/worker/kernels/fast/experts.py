@@ -2,13 +2,21 @@
 
 import math
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from trunkline.worker.checkpoints.quantization import FP8, PLAIN
 from trunkline.worker.kernels.fast.grouping import group_pairs, held_expert
-from trunkline.worker.kernels.fast.launch import await_inputs, dividing_block, hand_over, overlap, release_next
+from trunkline.worker.kernels.fast.launch import (
+    await_inputs,
+    dividing_block,
+    hand_over,
+    overlap,
+    prefetch,
+    release_next,
+)
 from trunkline.worker.kernels.fast.tiles import Tile, tile_product
 from trunkline.worker.kernels.fast.unpack import format_refusal, product_inputs, regroup_codes
 from trunkline.worker.kernels.fast.vectors import finish_rows, load_rows, row_terms
@@ -75,18 +83,31 @@ def _down_vector(
     tl.store(out + token * HIDDEN + rows, tl.sum(total, 1) + biases)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["early"])
 def _grouped_product(
-    x, x_scales, values, scales, row_scales, bias, out, members, tiles, tile_count,
+    x, x_scales, values, scales, row_scales, bias, out, members, tiles, tile_count, fetched, early,
     N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr, KIND: tl.constexpr, BLOCK: tl.constexpr, GATED: tl.constexpr,
     LIMIT: tl.constexpr, SHARPNESS: tl.constexpr, UP_OFFSET: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, TMA: tl.constexpr, SWAP: tl.constexpr,
-    PDL: tl.constexpr,
+    ROW_BYTES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """GATED: from token rows to rows in member order, through the activation. Otherwise: from those to pair rows."""
+    """GATED: from token rows to rows in member order, through the activation. Otherwise: from those to pair rows.
+
+    The first `early` programs fetch weights while memory would be idle. GATED ones cannot know their experts yet, but
+    tiles are in order, so they fetch the first experts.
+    """
     ACROSS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     tile, column = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS * BLOCK_N
-    hand_over(PDL)
+    if not GATED:
+        release_next(PDL)
+    if fetched is not None:  # noqa: SIM102  (the outer test is decided at compile time)
+        if tl.program_id(0) < early and (GATED or tile < tl.load(tile_count)):
+            matrix = tile if GATED else tl.load(tiles + tile * 4)
+            held = matrix * N + tl.minimum(column + tl.arange(0, BLOCK_N), N - 1)
+            prefetch(fetched + held.to(tl.int64) * ROW_BYTES, ROW_BYTES)
+    await_inputs(PDL)
+    if GATED:
+        release_next(PDL)  # Only now, so that later kernels may read the tiles before they wait.
     expert, start, end = tl.load(tiles + tile * 4), tl.load(tiles + tile * 4 + 1), tl.load(tiles + tile * 4 + 2)
     if tile < tl.load(tile_count):
         rows = start + tl.arange(0, BLOCK_M)
@@ -126,6 +147,7 @@ def _weighted_sum(
     tl.store(out + token * HIDDEN + columns, total, columns < HIDDEN)
 
 
+_EARLY_BYTES = 16 << 20
 # By format: the most rows that an expert gets on average, then the tiles for gate-up and for down.
 _TILES = {
     PLAIN: [
@@ -167,6 +189,9 @@ class TritonExperts(Experts):
         table, rows = _TILES.get(self.format.kind, _FOUR_BIT_TILES), tokens * self.top_k / self.experts
         return next((up, down) for most, up, down in table if rows <= most)
 
+    def early_bytes(self, tokens: int, gated: bool) -> int:
+        return _EARLY_BYTES if not gated or 2 * tokens * self.top_k >= self.experts else 0
+
     def __call__(
         self, x: Tensor, ids: Tensor, weights: Tensor, first: int, gate_up: Matrix, down: Matrix, out: Tensor
     ) -> None:
@@ -193,12 +218,18 @@ class TritonExperts(Experts):
                 tile = tile._replace(columns=dividing_block(outputs, tile.columns))
             tile = tile.fitted(format, inputs, self.device, alternating=gated)
             source, source_scales = product_inputs(format, source)
-            _grouped_product[(len(groups.tiles) * triton.cdiv(outputs, tile.columns),)](
+            fetched = matrix.values.view(torch.uint8) if launch["PDL"] and tile.rows <= 32 else None
+            across, row_bytes = triton.cdiv(outputs, tile.columns), matrix.values.stride(1) * matrix.values.itemsize
+            early = min(self.early_bytes(tokens, gated) // (tile.columns * row_bytes), self.held * across)
+            _grouped_product[(len(groups.tiles) * across,)](
                 source if gated else tile.operand(source, tile.rows), source_scales,
                 tile.operand(matrix.values, tile.columns), matrix.scales, matrix.row_scales, matrix.bias, target,
-                *groups, outputs, inputs, self.top_k, *format, gated, *activation, *tile[:3], tile.tma, tile.swap,
-                num_warps=tile.warps, num_stages=tile.stages, **launch,
+                *groups, fetched, early, outputs, inputs, self.top_k, *format, gated, *activation, *tile[:3], tile.tma,
+                tile.swap, row_bytes, num_warps=tile.warps, num_stages=tile.stages, **launch,
             )  # fmt: skip
-        _weighted_sum[(tokens, triton.cdiv(self.hidden, 1024))](
-            products, ids, first, weights, out, self.held, self.hidden, self.top_k, 1024, **launch
+        self.add_up(products, ids, first, weights, out)
+
+    def add_up(self, products: Tensor, ids: Tensor, first: int, weights: Tensor, out: Tensor) -> None:
+        _weighted_sum[(len(out), triton.cdiv(self.hidden, 1024))](
+            products, ids, first, weights, out, self.held, self.hidden, self.top_k, 1024, **overlap(self.device)
         )

@@ -34,6 +34,15 @@ def hand_over(PDL: tl.constexpr):
     await_inputs(PDL)
 
 
+@triton.jit
+def prefetch(starts, BYTES: tl.constexpr):
+    """Has the L2 cache fetch that many bytes from each start. It needs Hopper or later."""
+    sizes = tl.full(starts.shape, BYTES, tl.int32)
+    tl.inline_asm_elementwise(
+        "cp.async.bulk.prefetch.L2.global [$1], $2; // $0", "=r,l,r", [starts, sizes], tl.int32, is_pure=False, pack=1
+    )
+
+
 @functools.cache
 def generation(device: torch.device) -> int:
     """9 for Hopper. Triton's interpreter, which runs kernels on a CPU, counts as Ampere."""

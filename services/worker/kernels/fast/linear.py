@@ -6,7 +6,14 @@ import triton.language as tl
 from torch import Tensor
 
 from trunkline.worker.checkpoints.quantization import FP8, PLAIN
-from trunkline.worker.kernels.fast.launch import await_inputs, hand_over, multiprocessors, overlap, release_next
+from trunkline.worker.kernels.fast.launch import (
+    await_inputs,
+    hand_over,
+    multiprocessors,
+    overlap,
+    prefetch,
+    release_next,
+)
 from trunkline.worker.kernels.fast.tiles import Tile, tile_product
 from trunkline.worker.kernels.fast.unpack import format_refusal, product_inputs, regroup_codes
 from trunkline.worker.kernels.fast.vectors import finish_rows, load_rows, row_terms
@@ -44,17 +51,7 @@ def _product(
     release_next(PDL)
     if fetched is not None:  # noqa: SIM102  (the outer test is decided at compile time)
         if first_row == 0:
-            tl.inline_asm_elementwise(
-                "cp.async.bulk.prefetch.L2.global [$1], $2; // $0",
-                "=r,l,r",
-                [
-                    fetched + held * ROW_BYTES + split * (ROW_BYTES // SPLITS),
-                    tl.full([BLOCK_N], ROW_BYTES // SPLITS, tl.int32),
-                ],
-                dtype=tl.int32,
-                is_pure=False,
-                pack=1,
-            )
+            prefetch(fetched + held * ROW_BYTES + split * (ROW_BYTES // SPLITS), ROW_BYTES // SPLITS)
     await_inputs(PDL)
     total = tile_product(
         x, x_scales, first_row, rows, rows < tokens, values, scales, 0, column, split * (K // SPLITS),

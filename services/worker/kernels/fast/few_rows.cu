@@ -1,0 +1,230 @@
+// Weights times a few rows of bfloat16, at the speed of reading the weights. few_rows.py declares the constants.
+//
+// Each warp streams its own weight rows through a ring in shared memory, widens them in registers, and gives them the
+// long side of the tensor cores. A product does not care in which order the inputs come, so a thread takes 16
+// consecutive bytes of a weight row and the inputs that go with them, and nothing is ever transposed.
+
+#include "instructions.cuh"
+
+constexpr bool FOUR_BIT = KIND == NVFP4 || KIND == MXFP4;
+constexpr int LINE = 128;  // A step of the loop takes this many bytes of each weight row.
+constexpr int CHUNK_INPUTS = FOUR_BIT ? 32 : KIND == FP8 ? 16 : 8;
+constexpr int ROW_CHUNKS = K / CHUNK_INPUTS, ROW_BYTES = 16 * ROW_CHUNKS;
+constexpr int STEPS = (ROW_BYTES + LINE * SPLITS - 1) / (LINE * SPLITS);
+constexpr bool RAGGED = STEPS * SPLITS * LINE != ROW_BYTES;
+constexpr int WARP_OUTPUTS = 16 * OUTPUT_TILES, OUTPUTS = GROUPS * WARP_OUTPUTS, ROWS = 8 * ROW_TILES;
+constexpr int THREADS = 32 * GROUPS * SPLITS;
+constexpr int STAGE_BYTES = WARP_OUTPUTS * LINE;
+constexpr int SCALE_BYTES = KIND == NVFP4 ? K / 16 : KIND == MXFP4 ? K / 32 : 0;
+constexpr int SCALE_PITCH = SCALE_BYTES % 32 ? SCALE_BYTES : SCALE_BYTES + 16;  // Rows then differ in their banks.
+// The steps whose inputs are loaded together.
+constexpr int AHEAD = DEPTH == STEPS && STEPS * ROW_TILES * CHUNK_INPUTS <= 64 ? STEPS : 1;
+// Allows 128 registers. With fewer, the compiler puts off each load until its use.
+constexpr int LEAST_BLOCKS = 512 / THREADS;
+constexpr int SUM_PITCH = WARP_OUTPUTS + 4;
+static_assert(DEPTH * STAGE_BYTES <= RING_BYTES && ROWS * SUM_PITCH * 4 <= RING_BYTES);
+
+// Four-bit weights enter the product this much too small, so that one multiplication both widens and scales them.
+constexpr float FOUR_BIT_GAIN = 4294967296.0f;
+constexpr u32 TWO_TO_120 = 0x7B807B80, TWO_TO_94 = 0x6E806E80;
+
+struct alignas(16) Chunk {
+    u32 words[4];
+};
+
+// A float's magnitude bits, placed across the lower border of bfloat16's exponent, read as its value times a power of
+// two: 2^-120 for e4m3 and 2^-126 for e2m1. Four-bit codes are in the order that `regroup_codes` leaves.
+__device__ inline void widen(const Chunk chunk, const u8* scale, u32 (&pairs)[CHUNK_INPUTS / 2]) {
+    u32 factors[2];
+    if constexpr (KIND == MXFP4) factors[0] = factors[1] = (min(*scale, 160) + 94) * 0x00800080;
+    if constexpr (KIND == NVFP4) {
+        u32 both = *(const u16*)scale;
+        factors[0] = times(times((both & 0x007F) * 0x00100010, TWO_TO_120), TWO_TO_94);
+        factors[1] = times(times((both >> 8 & 0x007F) * 0x00100010, TWO_TO_120), TWO_TO_94);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        u32 word = chunk.words[i];
+        if constexpr (KIND == PLAIN) pairs[i] = word;
+        if constexpr (KIND == FP8) {
+            pairs[2 * i] = times(spread<0>(word) << 4 & 0x87F087F0, TWO_TO_120);
+            pairs[2 * i + 1] = times(spread<2>(word) << 4 & 0x87F087F0, TWO_TO_120);
+        }
+        if constexpr (FOUR_BIT) {
+#pragma unroll
+            for (int n = 0; n < 4; n++) {
+                u32 codes = word >> n / 2 * 8 & 0x000F000F << n % 2 * 4;
+                pairs[4 * n + i] = times(codes * (0x1040 >> n % 2 * 4) & 0x81C081C0, factors[n / 2]);
+            }
+        }
+    }
+}
+
+__device__ inline float activate(float gate, float up) {
+    gate = fminf(gate, LIMIT);
+    return __fdividef(gate, 1 + __expf(-SHARPNESS * gate)) * (fminf(fmaxf(up, -LIMIT), LIMIT) + UP_OFFSET);
+}
+
+// LINEAR: blockIdx.y counts tiles of `tokens`. For experts it counts the `tiles` of grouping.py: GATE_UP goes from
+// token rows to rows in member order, and DOWN from those to pair rows.
+extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS) few_rows(
+    const u16* x, const u8* values, const u8* scales, const float* row_scales, const u16* bias, void* out,
+    const int* members, const int4* tiles, const int* tile_count, int tokens
+) {
+    u8* const rings = shared_memory();
+    u8* const kept_scales = rings + GROUPS * SPLITS * RING_BYTES;
+    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, group = warp / SPLITS, quad = lane / 4;
+    const int first_output = blockIdx.x * OUTPUTS, own_output = first_output + group * WARP_OUTPUTS;
+    const int first_step = warp % SPLITS * STEPS;
+
+    // GATE_UP waits before it releases, so DOWN may read the tiles, and fetch its weights, before it waits.
+    if (ROLE == GATE_UP) await_inputs();
+    release_next();
+    int matrix = 0, start = blockIdx.y * ROWS, end = tokens;
+    if (ROLE != LINEAR) {
+        const int4 tile = tiles[blockIdx.y];
+        if (blockIdx.y >= *tile_count) {
+            if (ROLE == DOWN && blockIdx.y == 0) await_inputs();  // The next kernel's wait must cover the last one.
+            return;
+        }
+        matrix = tile.x, start = tile.y, end = tile.z;
+    }
+    const int count = min(end - start, ROWS);
+
+    if constexpr (FOUR_BIT) {
+        const u8* source = scales + ((long long)matrix * N + first_output) * SCALE_BYTES;
+#pragma unroll 1
+        for (int at = threadIdx.x * 16; at < OUTPUTS * SCALE_BYTES; at += THREADS * 16) {
+            const bool exists = N % OUTPUTS == 0 || at < (N - first_output) * SCALE_BYTES;
+            const int padding = at / SCALE_BYTES * (SCALE_PITCH - SCALE_BYTES);
+            copy_or_clear(kept_scales + at + padding, source + exists * at, exists);
+        }
+    }
+    // Odd rows have their halves swapped in the ring, so that two rows can be read at once.
+    u8* const ring = rings + warp * RING_BYTES;
+    const u8* const weights = values + ((long long)matrix * N + own_output + lane / 8) * ROW_BYTES + lane % 8 * 16;
+    auto fetch = [&](int step) {
+        const int line = (first_step + step) * LINE;
+#pragma unroll
+        for (int row = 0; row < WARP_OUTPUTS; row += 4) {
+            const bool exists = (N % OUTPUTS == 0 || own_output + row + lane / 8 < N) &&
+                                (!RAGGED || line + lane % 8 * 16 < ROW_BYTES);
+            u8* target = ring + step % DEPTH * STAGE_BYTES + row * LINE + (lane ^ lane / 2 & 4) * 16;
+            copy_or_clear(target, exists ? weights + row * ROW_BYTES + line : values, exists);
+        }
+    };
+#pragma unroll
+    for (int step = 0; step < DEPTH; step++) {
+        fetch(step);
+        end_copies();
+    }
+    const int scale_row = min(own_output, N - 1) / (ROLE == GATE_UP ? 256 : 128);
+    const float* const block_scales = (const float*)scales + K / 128 *
+        (matrix * ((N + 127) / 128) + (ROLE == GATE_UP ? 2 * scale_row + quad % 2 : scale_row));
+    if (KIND == FP8) prefetch(block_scales + min(first_step, K / 128 - 1));
+
+    // Absent rows repeat the last one. Their sums are never read.
+    const Chunk* inputs[ROW_TILES];
+#pragma unroll
+    for (int tile = 0; tile < ROW_TILES; tile++) {
+        const int row = start + min(8 * tile + quad, count - 1);
+        inputs[tile] = (const Chunk*)(x + (long long)(ROLE == GATE_UP ? members[row] / TOP_K : row) * K);
+    }
+    await_copies<DEPTH == STEPS ? 0 : DEPTH - 1>();
+    __syncthreads();
+    if (ROLE != GATE_UP) await_inputs();
+
+    // Past the end of a row the weights are zeros, so any finite inputs will do.
+    auto chunk_at = [&](int half_step) {
+        const int chunk = first_step * 8 + half_step * 4 + lane % 4;
+        return RAGGED ? min(chunk, ROW_CHUNKS - 1) : chunk;
+    };
+    Chunk own[2 * AHEAD][ROW_TILES][CHUNK_INPUTS / 8];
+    float totals[OUTPUT_TILES][ROW_TILES][4] = {};
+#pragma unroll(DEPTH == STEPS ? STEPS : 1)
+    for (int step = 0; step < STEPS; step++) {
+        Chunk loaded[2][2 * OUTPUT_TILES];
+        const Chunk* stage = (const Chunk*)(ring + step % DEPTH * STAGE_BYTES + quad * LINE) + lane % 4;
+#pragma unroll
+        for (int half = 0; half < 2; half++)
+#pragma unroll
+            for (int i = 0; i < 2 * OUTPUT_TILES; i++) loaded[half][i] = stage[i * 64 + (half ^ quad % 2) * 4];
+        if (step % AHEAD == 0) {
+#pragma unroll
+            for (int half = 0; half < 2 * AHEAD; half++)
+#pragma unroll
+                for (int tile = 0; tile < ROW_TILES; tile++)
+#pragma unroll
+                    for (int i = 0; i < CHUNK_INPUTS / 8; i++)
+                        own[half][tile][i] = inputs[tile][chunk_at(2 * step + half) * (CHUNK_INPUTS / 8) + i];
+        }
+        const float factor = KIND == FP8 ? block_scales[min(first_step + step, K / 128 - 1)] : 0;
+        if (DEPTH < STEPS) {
+            __syncwarp();
+            if (step + DEPTH < STEPS) fetch(step + DEPTH);
+            end_copies();
+        }
+        float unscaled[OUTPUT_TILES][ROW_TILES][4] = {};
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+#pragma unroll
+            for (int o = 0; o < OUTPUT_TILES; o++) {
+                const u8* scale = kept_scales + (group * WARP_OUTPUTS + 16 * o + quad) * SCALE_PITCH +
+                                  chunk_at(2 * step + half) * (SCALE_BYTES / ROW_CHUNKS);
+                u32 upper[CHUNK_INPUTS / 2], lower[CHUNK_INPUTS / 2];
+                widen(loaded[half][2 * o], scale, upper);
+                widen(loaded[half][2 * o + 1], scale + 8 * SCALE_PITCH, lower);
+#pragma unroll
+                for (int i = 0; i < CHUNK_INPUTS / 2; i += 2)
+#pragma unroll
+                    for (int tile = 0; tile < ROW_TILES; tile++) {
+                        const u32* pairs = own[step % AHEAD * 2 + half][tile][i / 4].words + i % 4;
+                        multiply_add((KIND == FP8 ? unscaled : totals)[o][tile], upper + i, lower + i, pairs);
+                    }
+            }
+        }
+        if constexpr (KIND == FP8) {
+#pragma unroll
+            for (int i = 0; i < OUTPUT_TILES * ROW_TILES * 4; i++)
+                (&totals[0][0][0])[i] += (&unscaled[0][0][0])[i] * factor;
+        }
+        if (DEPTH < STEPS) {
+            await_copies<DEPTH - 1>();
+            __syncwarp();
+        }
+    }
+
+    // The rings now take the sums, and each thread finishes two outputs of a row.
+    __syncwarp();
+#pragma unroll
+    for (int o = 0; o < OUTPUT_TILES; o++)
+#pragma unroll
+        for (int tile = 0; tile < ROW_TILES; tile++)
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                const int row = 8 * tile + lane % 4 * 2 + i % 2, column = 16 * o + i / 2 * 8 + quad;
+                ((float*)ring)[row * SUM_PITCH + column] = totals[o][tile][i];
+            }
+    __syncthreads();
+#pragma unroll 1
+    for (int item = threadIdx.x; item < count * (OUTPUTS / 2); item += THREADS) {
+        const int row = item / (OUTPUTS / 2), column = item % (OUTPUTS / 2) * 2, output = first_output + column;
+        if (N % OUTPUTS && output >= N) continue;
+        const long long target = ROLE == DOWN ? members[start + row] : start + row;
+        const float* sums = (const float*)(rings + column / WARP_OUTPUTS * SPLITS * RING_BYTES);
+        sums += row * SUM_PITCH + column % WARP_OUTPUTS;
+        float both[2] = {};
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+#pragma unroll
+            for (int split = 0; split < SPLITS; split++) both[i] += sums[split * RING_BYTES / 4 + i];
+            if (FOUR_BIT) both[i] *= FOUR_BIT_GAIN;
+            if (KIND == NVFP4) both[i] *= row_scales[matrix * N + output + i];
+            if (HAS_BIAS) both[i] += __uint_as_float(bias[matrix * N + output + i] << 16);
+        }
+        const long long place = (target * N + output) / 2;
+        if (ROLE == GATE_UP) ((u16*)out)[place] = rounded(activate(both[0], both[1]), 0);
+        else if (WIDE_OUT) ((float2*)out)[place] = make_float2(both[0], both[1]);
+        else ((u32*)out)[place] = rounded(both[0], both[1]);
+    }
+}

@@ -1,0 +1,48 @@
+// The PTX that the CUDA kernels need. The tests have a version of this file for a CPU.
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+
+__device__ inline u8* shared_memory() {
+    extern __shared__ __align__(128) u8 bytes[];
+    return bytes;
+}
+
+__device__ inline void release_next() { asm volatile("griddepcontrol.launch_dependents;"); }
+__device__ inline void await_inputs() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+__device__ inline void prefetch(const void* place) { asm volatile("prefetch.global.L2 [%0];" ::"l"(place)); }
+__device__ inline void end_copies() { asm volatile("cp.async.commit_group;"); }
+template <int PENDING> __device__ inline void await_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+__device__ inline void copy_or_clear(u8* target, const u8* source, bool copies) {
+    u32 place = __cvta_generic_to_shared(target);
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(place), "l"(source), "r"(copies ? 16 : 0)
+                 : "memory");
+}
+
+// Two of the four bytes, each extended by its sign to 16 bits.
+template <int FIRST> __device__ inline u32 spread(u32 bytes) {
+    u32 pair;
+    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(bytes), "n"(0x9180 + 0x1111 * FIRST));
+    return pair;
+}
+
+__device__ inline u32 times(u32 pair, u32 factors) {
+    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(factors));
+    return pair;
+}
+
+__device__ inline u32 rounded(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+__device__ inline void multiply_add(float (&sums)[4], const u32* upper, const u32* lower, const u32* inputs) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(upper[0]), "r"(lower[0]), "r"(upper[1]), "r"(lower[1]), "r"(inputs[0]), "r"(inputs[1]));
+}

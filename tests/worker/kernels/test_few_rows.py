@@ -1,0 +1,86 @@
+"""The CUDA products against their references, compiled for the CPU with stand-ins for their instructions."""
+
+import ctypes
+import itertools
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from trunkline.worker.kernels.check import disagreement
+from trunkline.worker.kernels.ops.dense import Linear
+from trunkline.worker.kernels.ops.formats import Format
+from trunkline.worker.kernels.ops.moe import NO_EXPERT, Activation, Experts
+
+triton = pytest.importorskip("triton")
+pytestmark = pytest.mark.skipif(
+    not (triton.knobs.runtime.interpret and shutil.which("c++")), reason="needs c++, and no GPU"
+)
+
+from trunkline.worker.kernels.fast import few_rows, nvrtc  # noqa: E402
+from trunkline.worker.kernels.fast.few_rows import Plan  # noqa: E402
+
+ON_CPU = {"dtype": torch.bfloat16, "device": torch.device("cpu")}
+FP8, NVFP4, MXFP4 = Format("fp8", 128), Format("nvfp4", 16), Format("mxfp4", 32)
+ENTRY = """
+extern "C" void run(int columns, int rows, int shared_bytes, void** p) {
+    launch(columns, rows, THREADS, shared_bytes, [=] {
+        few_rows((u16*)p[0], (u8*)p[1], (u8*)p[2], (float*)p[3], (u16*)p[4], p[5],
+                 (int*)p[6], (int4*)p[7], (int*)p[8], (long)p[9]);
+    });
+}"""
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu(monkeypatch, tmp_path):
+    numbers = itertools.count()
+
+    def kernel(source, name, threads, shared_bytes, device):
+        library, support = tmp_path / f"{next(numbers)}.so", Path(__file__).parents[2] / "support"
+        command = ["c++", "-std=c++17", "-shared", "-fPIC", "-w", "-I", support, "-o", library, "-x", "c++", "-"]
+        subprocess.run(command, input=source + ENTRY, text=True, check=True, cwd=tmp_path)
+
+        def run(grid, *arguments):
+            values = [each.data_ptr() if isinstance(each, torch.Tensor) else each for each in arguments]
+            ctypes.CDLL(str(library)).run(*grid, shared_bytes, (ctypes.c_void_p * len(values))(*values))
+
+        return run
+
+    monkeypatch.setattr(nvrtc, "CudaKernel", kernel)
+
+
+@pytest.mark.parametrize(
+    ("format", "inputs", "outputs", "plan"),
+    [
+        pytest.param(Format(), 336, 22, Plan(2, 1, 1, 2, 2), marks=pytest.mark.slow),
+        (FP8, 384, 136, Plan(2, 2, 2, 2, 4)),
+        pytest.param(NVFP4, 512, 48, Plan(1, 2, 1, 1, 1), marks=pytest.mark.slow),
+    ],
+)
+def test_a_linear_layer(monkeypatch, format, inputs, outputs, plan):
+    fields = {"inputs": inputs, "outputs": outputs, "format": format, "has_bias": True, "out_dtype": torch.float32}
+    monkeypatch.setattr(few_rows.CudaLinear, "plan", lambda *_: plan)
+    monkeypatch.setattr(Linear, "rounds_to", torch.bfloat16)  # It never rounds to FP8.
+    assert disagreement(few_rows.CudaLinear(**ON_CPU, **fields), Linear(**ON_CPU, **fields), [19]) is None
+
+
+@pytest.mark.parametrize(
+    ("format", "hidden", "width", "more"),
+    [
+        (MXFP4, 288, 32, {"has_bias": True, "activation": Activation(7.0, 1.702, 1.0)}),
+        pytest.param(FP8, 128, 256, {}, marks=pytest.mark.slow),
+        pytest.param(NVFP4, 64, 32, {}, marks=pytest.mark.slow),
+    ],
+)
+def test_experts(monkeypatch, format, hidden, width, more):
+    def add_up(self, products, ids, first, weights, out):  # Triton's interpreter has no bfloat16.
+        held = (ids != NO_EXPERT) & (ids >= first) & (ids < first + self.held)
+        out.copy_((products.unflatten(0, ids.shape) * weights[..., None]).where(held[..., None], 0).sum(1))
+
+    fields = {"experts": 4, "held": 2, "top_k": 3, "hidden": hidden, "width": width, "format": format, **more}
+    monkeypatch.setattr(few_rows.CudaExperts, "plans", lambda *_: (Plan(1, 2, 1, 2, 1), Plan(1, 1, 4, 1, 2)))
+    monkeypatch.setattr(few_rows.CudaExperts, "add_up", add_up)
+    monkeypatch.setattr(Experts, "rounds_to", torch.bfloat16)
+    assert disagreement(few_rows.CudaExperts(**ON_CPU, **fields), Experts(**ON_CPU, **fields), [12]) is None
