@@ -7,7 +7,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-MainT, SideT = TypeVar("MainT"), TypeVar("SideT")
+MainT = TypeVar("MainT")
+SideT = TypeVar("SideT")
 _MOST_TOKENS = 256
 
 
