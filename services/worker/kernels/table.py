@@ -65,7 +65,10 @@ _ON_REQUEST = {
 _CPU_KERNELS = {
     "linear": {"c": "cpu.CpuLinear"},
     "experts": {"c": "cpu.CpuExperts"},
+    "add_norm": {"c": "cpu.CpuAddNorm"},
+    "rope_store": {"c": "cpu.CpuRopeStore"},
     "decode_attention": {"c": "cpu.CpuDecodeAttention"},
+    "sample": {"c": "cpu.CpuSample"},
 }
 _CPU_TRIAL_SIZES = [1, 14]  # These kernels run only steps of few tokens.
 _ALL_KERNELS = {

@@ -1,7 +1,8 @@
-// What a decode step spends its time on: products of a few rows with large weights, and attention.
-// Compiled with BITS of 32 (float32) or 16 (bfloat16). Sums and results are float32.
+// The ops of a decode step. Compiled with BITS of 32 (float32) or 16 (bfloat16), and sums are float32 in both.
+// A token's results never depend on which others come with it.
 #include <math.h>
 #include <stdint.h>
+#include <string.h>
 
 // TILE weight rows meet up to ROWS input rows, and all those sums fit in the registers.
 #ifdef __AVX512F__
@@ -11,16 +12,28 @@ enum { LANES = 8, TILE = 4, ROWS = 2 };
 #else
 enum { LANES = 4, TILE = 4, ROWS = 4 };
 #endif
-enum { TILES_PER_TURN = 16 };
+enum { TILES_PER_TURN = 16, TILES_AHEAD = 2 };
+enum { LEAST_SHARED_WORK = 1 << 17 };  // With fewer values, waking a thread takes longer than reading them.
 
 #define INLINE static inline __attribute__((always_inline))
-typedef float Floats __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
+typedef float Floats __attribute__((vector_size(LANES * 4), aligned(4)));
+typedef union {
+  float real;
+  uint32_t bits;
+} Number;
 
 #if BITS == 32
 typedef float Value;
+INLINE float to_float(Value x) { return x; }
+INLINE Value to_value(float x) { return x; }
 INLINE Floats widen(const Value *at) { return *(const Floats *)at; }
 #else
 typedef uint16_t Value;
+INLINE float to_float(Value x) { return (Number){.bits = (uint32_t)x << 16}.real; }
+INLINE Value to_value(float x) {
+  uint32_t bits = (Number){x}.bits;
+  return x == x ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : 0x7FC0;  // To the nearest, and ties to even.
+}
 typedef uint32_t Words __attribute__((vector_size(LANES * 4)));
 INLINE Floats widen(const Value *at) {
   Words words;
@@ -46,20 +59,33 @@ INLINE Floats add_product(Floats sum, Factors a, Factors b) { return sum + a * b
 #endif
 
 INLINE float total(Floats lanes) {
-  float sum = 0;
-#pragma omp simd reduction(+ : sum)
-  for (int lane = 0; lane < LANES; lane++) sum += lanes[lane];
-  return sum;
+  union {
+    Floats whole;
+    float __attribute__((vector_size(16))) quads[LANES / 4];
+  } parts = {lanes};
+  for (int half = LANES / 8; half; half /= 2)
+    for (int quad = 0; quad < half; quad++) parts.quads[quad] += parts.quads[quad + half];
+  return (parts.quads[0][0] + parts.quads[0][2]) + (parts.quads[0][1] + parts.quads[0][3]);
 }
 
-// `rows` is a constant wherever this is inlined, so the loops over it unroll.
-INLINE void tile(const int rows, const Value *x, const Value *weight, float *out, int64_t inputs, int64_t outputs) {
+// Within 2e-7 of expf, and unlike it, a loop over this becomes vector code. It saturates at e to the +-87.
+INLINE float exponential(float x) {
+  x = x < -87 ? -87 : x, x = x > 87 ? 87 : x;
+  Number shifted = {x * 1.44269504f + 0x1.8p23f};  // The power of two lands, rounded, in the lowest bits.
+  float power = shifted.real - 0x1.8p23f, rest = x - power * 0.693359375f + power * 2.12194440e-4f, series = 1;
+  for (int term = 7; term; term--) series = 1 + series * rest * (1.0f / term);
+  return series * (Number){.bits = (shifted.bits + 127) << 23}.real;
+}
+
+// `rows` is a constant wherever this is inlined, so the loops unroll. Each load also prefetches `pace` bytes `ahead`.
+INLINE void tile(const int rows, const Value *x, const Value *weight, float *out, int64_t inputs, int64_t outputs,
+                 const char *ahead, int64_t pace) {
   Floats sums[ROWS][TILE] = {0};
   for (int64_t input = 0; input < inputs; input += STRIDE) {
     Factors weights[TILE];
-    for (int column = 0; column < TILE; column++) {
+    for (int column = 0; column < TILE; column++, ahead += pace) {
       weights[column] = load(weight + column * inputs + input, inputs - input);
-      __builtin_prefetch(weight + TILE * inputs + TILE * input + column * STRIDE, 0, 2);  // The next tile, in order.
+      __builtin_prefetch(ahead, 0, 2);
     }
     for (int row = 0; row < rows; row++) {
       Factors values = load(x + row * inputs + input, inputs - input);
@@ -67,7 +93,10 @@ INLINE void tile(const int rows, const Value *x, const Value *weight, float *out
         sums[row][column] = add_product(sums[row][column], weights[column], values);
     }
   }
+  // If these two stay loops, GCC keeps the sums in memory, and the product takes twice as long.
+#pragma GCC unroll 8
   for (int row = 0; row < rows; row++)
+#pragma GCC unroll 8
     for (int column = 0; column < TILE; column++) out[row * outputs + column] = total(sums[row][column]);
 }
 
@@ -79,18 +108,101 @@ void grouped_product(const Value *x, const Value *weights, float *out, const int
   for (int64_t group = 0; group < groups; group++)
     if (bounds[group] < bounds[group + 1]) used[count++] = group;
   turns += !turns;
-#pragma omp parallel for schedule(guided) num_threads(threads) if (count * turns > 4)
+#pragma omp parallel for schedule(guided) num_threads(threads) if (count * outputs * inputs > LEAST_SHARED_WORK)
   for (int64_t task = 0; task < count * turns; task++) {
     int64_t group = used[task / turns], turn = task % turns, end = bounds[group + 1];
     int64_t stop = turn + 1 == turns ? outputs : (turn + 1) * TILE * TILES_PER_TURN;
+    // The passes over one tile share the fetching of a later one, so that memory is never idle.
+    int64_t passes = (end - bounds[group] + ROWS - 1) / ROWS, pace = (STRIDE * sizeof(Value) + passes - 1) / passes;
     for (int64_t next = turn * TILE * TILES_PER_TURN; next < stop; next += TILE) {
       int64_t first = next + TILE > stop ? stop - TILE : next;  // A partial last tile overlaps the one before.
       const Value *weight = weights + (group * outputs + first) * inputs;
-      for (int64_t row = bounds[group]; row < end; row += ROWS) {
+      const char *ahead = (const char *)(weight + TILES_AHEAD * TILE * inputs);
+      for (int64_t row = bounds[group]; row < end; row += ROWS, ahead += pace * TILE * inputs / STRIDE) {
 #define CASE(rows) \
   if (rows <= ROWS && (end - row < ROWS ? end - row : ROWS) == rows) \
-    tile(rows, x + row * inputs, weight, out + row * outputs + first, inputs, outputs);
+    tile(rows, x + row * inputs, weight, out + row * outputs + first, inputs, outputs, ahead, pace);
         CASE(1) CASE(2) CASE(3) CASE(4) CASE(5)
+      }
+    }
+  }
+}
+
+void linear(const Value *x, const Value *weight, float *out, int64_t tokens, int64_t outputs, int64_t inputs,
+            int64_t threads) {
+  if (tokens) grouped_product(x, weight, out, (int64_t[]){0, tokens}, 1, outputs, inputs, threads);
+}
+
+// For each pair of a token and an expert, `rows` has room for the longer input and `products` for the longer output.
+void experts(const Value *x, const int16_t *ids, const float *weights, const Value *gate_up, const Value *down,
+             Value *rows, float *products, int64_t *places, float *out, int64_t tokens, int64_t top_k, int64_t first,
+             int64_t held, int64_t hidden, int64_t width, int64_t threads, float limit, float sharpness,
+             float up_offset) {
+  int64_t counts[held], bounds[held + 1];
+  memset(counts, 0, sizeof counts);
+  for (int64_t pair = 0; pair < tokens * top_k; pair++)
+    places[pair] = ids[pair] >= first && ids[pair] < first + held ? counts[ids[pair] - first]++ : -1;
+  bounds[0] = 0;
+  for (int64_t expert = 0; expert < held; expert++) bounds[expert + 1] = bounds[expert] + counts[expert];
+  for (int64_t pair = 0; pair < tokens * top_k; pair++) {
+    if (places[pair] < 0) continue;
+    places[pair] += bounds[ids[pair] - first];
+    memcpy(rows + places[pair] * hidden, x + pair / top_k * hidden, hidden * sizeof(Value));
+  }
+  grouped_product(rows, gate_up, products, bounds, held, 2 * width, hidden, threads);
+  for (int64_t at = 0; at < bounds[held] * width; at += LANES)  // Whole vectors, so that all rows round alike.
+#pragma omp simd
+    for (int64_t lane = at; lane < at + LANES; lane++) {
+      float gate = products[2 * lane], up = products[2 * lane + 1];
+      gate = gate > limit ? limit : gate, up = up > limit ? limit : up, up = up < -limit ? -limit : up;
+      rows[lane] = to_value(gate / (1 + exponential(-sharpness * gate)) * (up + up_offset));
+    }
+  grouped_product(rows, down, products, bounds, held, hidden, width, threads);
+  memset(out, 0, tokens * hidden * sizeof(float));
+  for (int64_t pair = 0; pair < tokens * top_k; pair++)
+    if (places[pair] >= 0) {
+      Floats *sum = (Floats *)(out + pair / top_k * hidden), *term = (Floats *)(products + places[pair] * hidden);
+      for (int64_t vector = 0; vector < hidden / LANES; vector++) sum[vector] += weights[pair] * term[vector];
+    }
+}
+
+// `width` is a multiple of 16.
+INLINE void rms_norm(const Value *x, const Value *gain, Value *out, int64_t width, float eps, float gain_offset) {
+  Floats squares = {0};
+  for (int64_t at = 0; at < width; at += LANES) squares += widen(x + at) * widen(x + at);
+  float factor = 1 / sqrtf(total(squares) / width + eps);
+#pragma omp simd
+  for (int64_t at = 0; at < width; at++)
+    out[at] = to_value(to_float(x[at]) * factor * (to_float(gain[at]) + gain_offset));
+}
+
+void add_norm(const Value *x, Value *residual, const Value *gain, Value *out, int64_t tokens, int64_t width,
+              float scale, float eps, float gain_offset) {
+  for (int64_t token = 0; token < tokens; token++, x += width, residual += width, out += width) {
+#pragma omp simd
+    for (int64_t at = 0; at < width; at++) residual[at] = to_value(to_float(residual[at]) + scale * to_float(x[at]));
+    rms_norm(residual, gain, out, width, eps, gain_offset);
+  }
+}
+
+// A token's heads are its queries, each `stride` apart, then its keys, then its values. `norms` may be null.
+void rope_store(const Value *qkv, const Value *norms, const float *cos_sin, const int32_t *positions,
+                const int32_t *rows, Value *cache, Value *query, int64_t tokens, int64_t heads, int64_t kv_heads,
+                int64_t dim, int64_t rotated, int64_t stride, float eps, float gain_offset) {
+  for (int64_t token = 0; token < tokens; token++, qkv += (stride * heads + 2 * kv_heads) * dim) {
+    const float *cos = cos_sin + positions[token] * rotated, *sin = cos + rotated / 2;
+    for (int64_t head = 0; head < heads + kv_heads; head++) {
+      int64_t key = head - heads;
+      const Value *from = qkv + (key < 0 ? stride * head : stride * heads + key) * dim;
+      Value *to = key < 0 ? query + (token * heads + head) * dim : cache + (rows[token] * kv_heads + key) * 2 * dim;
+      if (key >= 0) memcpy(to + dim, from + kv_heads * dim, dim * sizeof(Value));
+      if (norms) rms_norm(from, norms + (key >= 0) * dim, to, dim, eps, gain_offset);
+      else memcpy(to, from, dim * sizeof(Value));
+#pragma omp simd
+      for (int64_t at = 0; at < rotated / 2; at++) {
+        float low = to_float(to[at]), high = to_float(to[rotated / 2 + at]);
+        to[at] = to_value(low * cos[at] - high * sin[at]);
+        to[rotated / 2 + at] = to_value(high * cos[at] + low * sin[at]);
       }
     }
   }
@@ -101,7 +213,9 @@ void decode_attention(const Value *query, const Value *cache, float *out, const 
                       const int32_t *slots, const int32_t *positions, int64_t table_width, int64_t sequences,
                       int64_t heads, int64_t kv_heads, int64_t dim, int64_t page_tokens, int64_t threads, float scale) {
   int64_t members = heads / kv_heads, vectors = dim / LANES;
-#pragma omp parallel for schedule(dynamic) num_threads(threads)
+  int64_t seen = 0;
+  for (int64_t sequence = 0; sequence < sequences; sequence++) seen += positions[sequence] + 1;
+#pragma omp parallel for schedule(dynamic) num_threads(threads) if (2 * seen * heads * dim > LEAST_SHARED_WORK)
   for (int64_t task = 0; task < sequences * kv_heads; task++) {
     int64_t sequence = task / kv_heads, kv_head = task % kv_heads;
     const int32_t *pages = page_table + slots[sequence] * table_width;
@@ -128,4 +242,27 @@ void decode_attention(const Value *query, const Value *cache, float *out, const 
     }
     for (int64_t vector = 0; vector < members * vectors; vector++) sums[vector] /= mass[vector / vectors];
   }
+}
+
+INLINE uint32_t mix(uint32_t x) {
+  x = (x ^ x >> 16) * MIX_FIRST;
+  x = (x ^ x >> 15) * MIX_SECOND;
+  return x ^ x >> 16;
+}
+
+// The draw of ops/sampling.py, among the tokens whose score is at most `widest` below `top`.
+int64_t draw(const float *scores, int64_t vocabulary, int64_t position, int64_t key_low, int64_t key_high, float top,
+             float widest, float temperature) {
+  uint32_t inner = mix(key_low + position * GOLDEN_RATIO), outer = mix(inner ^ key_high);
+  int64_t winner = 0;
+  float best = -INFINITY;
+  for (int64_t token = 0; token < vocabulary; token++) {
+    uint32_t bits = mix(mix(token * GOLDEN_RATIO + inner) ^ outer);
+    float gap = top - scores[token], handicap = gap / temperature;
+    // The noise is below -log(uniform), which the leading zeros bound. So few tokens need the logarithms.
+    if ((__builtin_clz(bits | 1) + 2) * 0.7f - handicap < best || gap > widest) continue;
+    float value = -logf(-log1pf(-fminf(((float)bits + 0.5f) * 0x1p-32f, 1 - 0x1p-24f))) - handicap;
+    if (value > best) best = value, winner = token;
+  }
+  return winner;
 }

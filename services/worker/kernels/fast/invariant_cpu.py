@@ -6,36 +6,27 @@ formula for whole vectors and another for the elements left over.
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from trunkline.worker.kernels.fast.cpu import CpuExperts, CpuLinear, linear
+from trunkline.worker.kernels.fast.cpu import CpuExperts, CpuLinear
 from trunkline.worker.kernels.ops.attention import PrefillAttention, Span
 from trunkline.worker.kernels.ops.dense import AddNorm, SwiGlu, rms_norm
-from trunkline.worker.kernels.ops.formats import Matrix
-
-
-def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    gate = gate.float()
-    return gate / (1 + (-gate).exp()) * up
 
 
 class InvariantLinear(CpuLinear):
-    def __call__(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        out.copy_(linear(x, matrix))
+    def _suits(self, rows: float) -> bool:
+        return True
 
 
 class InvariantExperts(CpuExperts):
-    def __call__(
-        self, x: Tensor, ids: Tensor, weights: Tensor, first: int, gate_up: Matrix, down: Matrix, out: Tensor
-    ) -> None:
-        terms = self._expert_outputs(x, ids, first, gate_up, down, _swiglu) * weights[:, :, None]
-        out.copy_(sum(terms.unbind(1), torch.zeros(())))
+    def _suits(self, rows: float) -> bool:
+        return True
 
 
 class InvariantSwiGlu(SwiGlu):
     def __call__(self, gate_up: Tensor) -> Tensor:
-        return _swiglu(*gate_up.chunk(2, dim=-1)).to(self.dtype)
+        gate, up = gate_up.float().chunk(2, dim=-1)
+        return (gate / (1 + (-gate).exp()) * up).to(self.dtype)
 
 
 class InvariantAddNorm(AddNorm):

@@ -84,7 +84,7 @@ def _adjust(scores: Tensor, marks: Tensor, bias: Tensor, reals: Reals, bans_stop
     return scores.masked_fill((marks & IS_STOP) != 0, -2 * SCORE_LIMIT) if bans_stops else scores
 
 
-def _widest_gap(gaps: Tensor, reals: Reals, top_k: int) -> float:
+def widest_gap(gaps: Tensor, reals: Reals, top_k: int) -> float:
     """How far below the best a score may lie: top-k, then top-p of what is left, then min-p. Ties stay."""
     widest = -math.log(reals.min_p) * reals.temperature if reals.min_p > 0 else math.inf
     if top_k:
@@ -114,7 +114,7 @@ class Sample(Op):
                 tables.marks[slot, token] += ONE_USE
 
     def _draw(self, scores: Tensor, slot: int, position: int, settings: Integers, tables: SamplingTables) -> int:
-        if not scores.isfinite().all():
+        if not all(map(math.isfinite, scores.aminmax())):
             return NOT_FINITE
         reals = Reals(*tables.reals[slot].tolist())
         if settings.is_adjusted:
@@ -125,8 +125,11 @@ class Sample(Op):
             scores = scores.masked_fill(bits.flatten()[: self.vocabulary] == 0, -math.inf)
         if reals.temperature == 0:
             return int(scores.argmax())
+        return self._draw_with_noise(scores, position, reals, settings)
+
+    def _draw_with_noise(self, scores: Tensor, position: int, reals: Reals, settings: Integers) -> int:
         gaps = scores.max() - scores
-        allowed = (gaps <= _widest_gap(gaps, reals, settings.top_k)).nonzero()[:, 0]
+        allowed = (gaps <= widest_gap(gaps, reals, settings.top_k)).nonzero()[:, 0]
         return int(allowed[(_gumbel(allowed, position, settings) - gaps[allowed] / reals.temperature).argmax()])
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
