@@ -41,6 +41,9 @@ FROM text AS detokenizer
 CMD ["detokenizer"]
 
 FROM base AS worker
+# The CPU kernels are compiled at the first start, for the machine that runs them.
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev \
+  && rm -rf /var/lib/apt/lists/*
 # PyTorch's index of CPU builds saves several gigabytes here.
 ARG TORCH_INDEX=
 RUN pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch==2.13.0

@@ -20,7 +20,7 @@ spec:
             - configMapRef: { name: trunkline }
             - secretRef: { name: trunkline, optional: true }
           resources:
-            requests: { cpu: "1", memory: 1Gi }
+            requests: { cpu: "1", memory: 4Gi } # For two requests at the limit on text.
           volumeMounts:
             - { name: models, mountPath: /models }
           startupProbe: # Half an hour, for the download.

@@ -33,6 +33,7 @@ class Rider:
     handle: int = 0
     is_aborted: bool = False
     length_at_boarding: int = 0
+    last_token_at: float = 0.0
     failovers: int = 0
     barren_attempts: int = 0  # The latest ones that were lost before they made a token.
     stranded_since: float | None = None
@@ -76,7 +77,6 @@ class Lane:
         self._aborts: list[int] = []
         self._has_input = asyncio.Event()
         self._early_updates: list[SampleUpdate] = []
-        self._last_tokens_at = 0.0
         self._call = DetokenizerStub(detokenizer.channel).Lane()
         for member in (detokenizer, worker):
             member.calls.add(self._call)
@@ -167,7 +167,7 @@ class Lane:
         self._early_updates += output.updates
         if not (output.handles or output.ends):
             return
-        riders, now, first_tokens = self._riders, time.monotonic(), 0
+        riders, now, previous_tokens_at = self._riders, time.monotonic(), []
         for update in self._early_updates:
             if rider := riders.get(update.handle):
                 rider.sample.record(update)
@@ -182,8 +182,10 @@ class Lane:
                     sample.set_aside(asides[row])
                 if len(sample.output_ids) == rider.length_at_boarding:
                     sample.first_token_at = sample.first_token_at or now
-                    first_tokens += 1
                     rider.unpair()
+                else:
+                    previous_tokens_at.append(rider.last_token_at)
+                rider.last_token_at = now
                 sample.output_ids.append(token_id)
                 sample.texts.append(text)
                 rider.generation.note_token(sample)
@@ -192,5 +194,4 @@ class Lane:
                 self._remove(rider)
                 self._on_end(rider, end)
         if output.handles:
-            self._meter.count_step(now, now - self._last_tokens_at, len(output.handles) - first_tokens)
-            self._last_tokens_at = now
+            self._meter.count_step(now, previous_tokens_at)

@@ -59,7 +59,7 @@ async def _serve(settings: Settings, members: Mapping[str, Sequence[str]], liste
     identity = Lease(id=router_id, role="router", address=join_address(settings.host, settings.port))
     holder = LeaseHolder(identity, settings, lambda: _describe(fleet, dispatcher))
     rollouts, monitoring = Rollouts(fleet), MonitoringRoutes(fleet, index, holder.lease)
-    server = _http_server(build_app(fleet, dispatcher, monitoring, rollouts, settings))
+    server = _http_server(build_app(fleet, dispatcher, monitoring, rollouts, settings), settings)
 
     jobs = [fleet.roster.follow_address(address) for addresses in members.values() for address in addresses]
     jobs.append(rollouts.keep_workers_in_step())
@@ -100,11 +100,14 @@ def _describe(fleet: Fleet, dispatcher: Dispatcher) -> Lease:
     return lease
 
 
-def _http_server(app: ASGIApp) -> _Server:
+def _http_server(app: ASGIApp, settings: Settings) -> _Server:
+    class TimedConnection(Connection):
+        stall_seconds = settings.stalled_client_timeout
+
     config = uvicorn.Config(
         app,
         interface="asgi3",
-        http=Connection,
+        http=TimedConnection,
         ws="none",
         lifespan="off",
         backlog=_BACKLOG,

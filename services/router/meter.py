@@ -2,6 +2,7 @@
 
 import time
 from bisect import bisect_left
+from collections import Counter
 
 from trunkline.common.rpc.member_pb2 import Histogram, RouterState
 from trunkline.common.rpc.worker_pb2 import FINISH_KIND_ABORT
@@ -33,10 +34,11 @@ class Meter:
         self._counts = {name: [0] * (len(_BOUNDS) + 1) for name in HISTOGRAMS}
         self._sums = dict.fromkeys(HISTOGRAMS, 0.0)
 
-    def count_step(self, now: float, seconds: float, later_tokens: int) -> None:
-        """A lane's message of tokens, `seconds` after the one before."""
+    def count_step(self, now: float, previous_tokens_at: list[float]) -> None:
+        """A lane's message of tokens. For each but a sample's first, the list says when the one before it came."""
         self.last_token_at = now
-        self._observe("sglang:inter_token_latency_seconds", seconds, later_tokens)
+        for moment, tokens in Counter(previous_tokens_at).items():
+            self._observe("sglang:inter_token_latency_seconds", now - moment, tokens)
 
     def count_sample(self, sample: Sample) -> None:
         counters, arrived_at = self._counters, sample.prompt.arrived_at

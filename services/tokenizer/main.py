@@ -10,6 +10,7 @@ import grpc
 from google.protobuf.message import Message
 
 from trunkline.common.fleet.membership import Membership, new_member_id
+from trunkline.common.grpc_support import MAX_MESSAGE_BYTES
 from trunkline.common.rpc import tokenizer_pb2 as pb
 from trunkline.common.rpc.member_pb2 import Lease
 from trunkline.common.rpc.tokenizer_pb2_grpc import TokenizerServicer, add_TokenizerServicer_to_server
@@ -20,7 +21,7 @@ from trunkline.tokenizer.codec import Codec
 _LONG_REQUEST_BYTES = 64 * 1024
 
 Request = TypeVar("Request", bound=Message)
-Reply = TypeVar("Reply")
+Reply = TypeVar("Reply", bound=Message)
 
 logger = logging.getLogger(__name__)
 
@@ -61,9 +62,12 @@ class TokenizerService(TokenizerServicer):
         try:
             if self._codec is None:
                 raise UnusableInputError("text cannot be used: the server runs with --skip-tokenizer-init")
-            return await asyncio.wrap_future(pool.submit(work, self._codec, request))
+            reply = await asyncio.wrap_future(pool.submit(work, self._codec, request))
         except UnusableInputError as error:
             return await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        if reply.ByteSize() > MAX_MESSAGE_BYTES:  # gRPC would refuse it too, and log a traceback.
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "the reply is too large")
+        return reply
 
 
 def run(settings: Settings, address: str) -> None:

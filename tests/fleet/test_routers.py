@@ -32,7 +32,7 @@ main()
 
 
 def add_worker(fleet, **options):
-    flags = ("--max-running-requests", 2, "--max-queued-requests", 1, "--skip-tokenizer-init")
+    flags = ("--max-running-requests", 2, "--max-queued-requests", 1, "--skip-tokenizer-init", "--ranks", 2)
     return fleet.start("worker", *flags, program=STAND_IN_WORKER, **options)
 
 
@@ -145,6 +145,15 @@ def test_any_router_reports_the_whole_fleets_metrics(routers):
     routers[0].generate(input_ids=[5] * 5, sampling_params=SHORT)
     eventually(lambda: {name: value - before[name] for name, value in totals(routers[1]).items()} == expected, 10)
     assert {sample.labels["model_name"] for sample in metrics(routers[1])} == {MODEL_NAME}
+
+
+def test_the_time_between_tokens_is_each_samples_own(routers):
+    """The samples are on ranks that step in turn, so a lane has a message twice in each 10 ms."""
+    names = [f"sglang:inter_token_latency_seconds_{part}" for part in ("sum", "count")]
+    before = [total(routers[0], name) for name in names]
+    routers[0].generate(input_ids=[5], sampling_params={"max_new_tokens": 80, "n": 4})
+    seconds, count = (total(routers[0], name) - earlier for name, earlier in zip(names, before, strict=True))
+    assert count == 4 * 79 and seconds / count > 0.0075
 
 
 @pytest.mark.parametrize("file", ["grafana-dashboard.json", "prometheus-adapter.yaml"])

@@ -187,7 +187,9 @@ def test_a_pause_that_aborts_ends_what_runs_and_holds_what_comes(router, old):
         later = pool.submit(probe, router)
         eventually(lambda: total(router, "waiting") == 8)
         assert router.http.get("/health").status_code == 200 and not total(router, "running")
+        assert all(worker["paused"] for worker in workers(router))
     assert_same(later.result(), old.answers, "old")
+    assert not total(router, "paused")
 
 
 @pytest.mark.parametrize("mode", ["retract", "in_place"])

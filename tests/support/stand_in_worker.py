@@ -28,11 +28,12 @@ def token_at(position, vocab_size):
 
 
 class StandInWorker(WorkerServicer):
-    def __init__(self, settings, vocab_size, step_seconds):
+    def __init__(self, settings, vocab_size, step_seconds, ranks):
         self.id = new_member_id("worker")
         self._settings = settings
         self._vocab_size = vocab_size
-        self._step_seconds = step_seconds
+        self._step_seconds = step_seconds / ranks
+        self._ranks = ranks
         self._lanes = []
         self._steps = 0
 
@@ -89,7 +90,7 @@ class StandInWorker(WorkerServicer):
         aborts.clear()
         handles, tokens = [], []
         for handle, state in sequences.items():
-            if state[2] and state[0] < state[1]:
+            if state[2] and state[0] < state[1] and (handle + self._steps) % self._ranks == 0:
                 handles.append(handle)
                 tokens.append(token_at(state[0], self._vocab_size))
                 state[0] += 1
@@ -106,10 +107,11 @@ def main():
     add_flags(parser)
     parser.add_argument("--vocab-size", type=int, default=259)
     parser.add_argument("--step-seconds", type=float, default=0.01)
+    parser.add_argument("--ranks", type=int, default=1, help="They share the sequences, and step in turn.")
     arguments = parser.parse_args()
     settings = resolve(arguments, {})
     logs.configure("worker", settings.log_level)
-    worker = StandInWorker(settings, arguments.vocab_size, arguments.step_seconds)
+    worker = StandInWorker(settings, arguments.vocab_size, arguments.step_seconds, arguments.ranks)
     address = join_address(settings.host, settings.port)
     membership = Membership(worker.id, "worker", settings, address, lambda: Lease(worker=worker.description()))
     uvloop.run(membership.serve(lambda server: add_WorkerServicer_to_server(worker, server), worker.running))

@@ -1,17 +1,23 @@
+import asyncio
 import contextlib
 import json
 
+import grpc
 import pytest
 from transformers import AutoTokenizer
 
 from tests.support.checkpoints import write_checkpoint
+from tests.support.servers import free_port
 from trunkline.common.errors import StartupError
+from trunkline.common.grpc_support import MAX_MESSAGE_BYTES, open_channel, serve
 from trunkline.common.model_files import locate
-from trunkline.common.rpc.tokenizer_pb2 import Conversation, DecodeRequest, Demands, EncodeRequest, Texts
+from trunkline.common.rpc.tokenizer_pb2 import Conversation, DecodeReply, DecodeRequest, Demands, EncodeRequest, Texts
+from trunkline.common.rpc.tokenizer_pb2_grpc import TokenizerStub, add_TokenizerServicer_to_server
 from trunkline.common.settings import Settings
 from trunkline.common.token_ids import pack_ids, unpack_ids
 from trunkline.tokenizer.chat import UnusableInputError
 from trunkline.tokenizer.codec import Codec
+from trunkline.tokenizer.main import TokenizerService
 
 MESSAGES = [{"role": "user", "content": "Héllo 世界 😀"}, {"role": "assistant", "content": "Well,"}]
 
@@ -100,6 +106,23 @@ def test_granite_gets_its_parser_and_sees_its_earlier_calls():
     assert (codec.describe().reasoning_parser, codec.describe().tool_call_parser) == ("", "granite")
     turn = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {"k": "日"}}}]}
     assert '<|tool_call|>[{"name": "f", "arguments": {"k": "日"}}]' in rendered(codec, [MESSAGES[0], turn])
+
+
+def test_too_large_a_reply_is_refused_without_a_traceback(tiny, monkeypatch, caplog):
+    monkeypatch.setattr(Codec, "decode", lambda *_: DecodeReply(texts=["a" * MAX_MESSAGE_BYTES]))
+    address, service = f"127.0.0.1:{free_port()}", TokenizerService(Codec(Settings(model_path=tiny)))
+
+    async def scenario():
+        until = asyncio.get_running_loop().create_future()
+        serving = asyncio.create_task(serve(address, lambda to: add_TokenizerServicer_to_server(service, to), until))
+        async with open_channel(address) as channel:
+            code = await TokenizerStub(channel).Decode(DecodeRequest(), wait_for_ready=True, timeout=30).code()
+        until.set_result(None)
+        await serving
+        return code
+
+    assert asyncio.run(scenario()) == grpc.StatusCode.RESOURCE_EXHAUSTED
+    assert not any(record.exc_info for record in caplog.records)
 
 
 def test_grammar_backend_none_refuses_constraints(tiny):

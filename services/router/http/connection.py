@@ -1,4 +1,6 @@
-"""uvicorn's fast HTTP parser, with the two things that it lacks."""
+"""uvicorn's fast HTTP parser, with what it lacks."""
+
+import asyncio
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -7,9 +9,15 @@ from trunkline.router import limits
 
 
 class Connection(HttpToolsProtocol):
-    """Limits the headers, and reads the body of a request that offers an upgrade, as Java's client does by default."""
+    """Limits the headers, and the wait for the rest of a request.
+
+    It also reads the body of a request that offers an upgrade, as Java's client does by default.
+    """
 
     _pending_bytes = 0  # Received since the parser last passed on a head or a piece of a body.
+    _is_mid_request = False
+    _stall_timer: asyncio.TimerHandle | None = None
+    stall_seconds: float
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
@@ -21,6 +29,16 @@ class Connection(HttpToolsProtocol):
             return self.send_400_response("the request is not valid HTTP/1.1")
         if self._pending_bytes > limits.HEADER_BYTES:
             self.send_400_response(f"the headers are larger than the limit of {limits.HEADER_BYTES} bytes")
+        self._restart_stall_timer()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._is_mid_request = False
+        self._restart_stall_timer()
+        super().connection_lost(exc)
+
+    def on_message_begin(self) -> None:
+        self._is_mid_request = True
+        super().on_message_begin()
 
     def on_headers_complete(self) -> None:
         self._pending_bytes = 0
@@ -33,7 +51,23 @@ class Connection(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         if not self.parser.should_upgrade():
+            self._is_mid_request = False
             super().on_message_complete()
+
+    def _restart_stall_timer(self) -> None:
+        if self._stall_timer:
+            self._stall_timer.cancel()
+        self._stall_timer = self.loop.call_later(self.stall_seconds, self._give_up) if self._is_mid_request else None
+
+    def _give_up(self) -> None:
+        cycle = self.cycle
+        if self.flow.read_paused or self.pipeline or (cycle and not (cycle.more_body or cycle.response_complete)):
+            return self._restart_stall_timer()  # The client may be waiting for the router.
+        if not (cycle and cycle.more_body and cycle.response_started):
+            text = f"the request is incomplete, and nothing came for {self.stall_seconds:g} seconds"
+            head = f"HTTP/1.1 408 Request Timeout\r\ncontent-length: {len(text)}\r\nconnection: close"
+            self.transport.write(f"{head}\r\n\r\n{text}".encode())
+        self.transport.close()
 
     def _feed(self, data: bytes) -> bytes:
         """What is still to be parsed. The parser stops at an offer, so the request starts again without it."""

@@ -19,6 +19,7 @@ from trunkline.router.http.transfer_metrics import buckets, transfer_metrics
 from trunkline.router.members import ROLES, Member
 from trunkline.router.meter import COUNTERS, HISTOGRAMS
 from trunkline.router.prefix_index import PrefixIndex
+from trunkline.router.rollout_state import is_held
 
 _REFRESH_SECONDS = 0.5
 _ENGINE_LABELS = ("model_name", "worker_id", "engine_type", "tp_rank", "pp_rank", "moe_ep_rank", "dp_rank")
@@ -100,6 +101,7 @@ class MonitoringRoutes(Collector):
                 key: sum(getattr(each, key) for each in engines) for key in ("running", "waiting", "token_capacity")
             }
             entry["weight_version"] = member.lease.worker.model.weight_version
+            entry["paused"] = is_held(member.lease.worker.rollout.state.hold)
             entry["disaggregation_mode"] = member.disaggregation_mode or "null"
             entry["token_usage"] = max(map(_usage, engines), default=0.0)
             entry["indexed_pages"] = len(holdings.marks) if holdings else 0

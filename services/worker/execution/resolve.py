@@ -12,7 +12,7 @@ from trunkline.common.settings import Settings
 from trunkline.common.settings.speculation import NGRAM, resolve_speculation
 from trunkline.worker.checkpoints.config import Config
 from trunkline.worker.kernels.table import REFERENCE
-from trunkline.worker.layers.builder import Limits
+from trunkline.worker.layers.builder import Limits, most_decode_tokens
 from trunkline.worker.layers.rope import longest_context
 from trunkline.worker.layout import Layout, Seat
 
@@ -77,7 +77,7 @@ def resolve(settings: Settings, config: Config, device: torch.device, layout: La
         chunked_prefill_size=chunk,
     )
     drafting = min(sequences, settings.speculative_max_batch_size) if settings.drafts else 0
-    decodes = max(sequences, drafting * (1 + settings.drafts))
+    decodes = most_decode_tokens(sequences, drafting, settings.drafts)
     tokens = max(chunk + sequences, decodes)
     return resolved, Limits(
         context_length=context,

@@ -38,7 +38,11 @@ class Limits:
 
     @property
     def decode_tokens(self) -> int:
-        return max(self.sequences, self.drafting_sequences * (1 + self.drafts))
+        return most_decode_tokens(self.sequences, self.drafting_sequences, self.drafts)
+
+
+def most_decode_tokens(sequences: int, drafting_sequences: int, drafts: int) -> int:
+    return max(sequences, drafting_sequences * (1 + drafts))
 
 
 @dataclass
