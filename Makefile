@@ -17,6 +17,7 @@ install: $(INSTALLED_DEV)
 
 test: $(INSTALLED_DEV)
 	@scripts/install_test_tools.sh $(VENV)
+	@$(BIN)/python -m compileall -q services tests/support # Tests start hundreds of processes, which may not write bytecode.
 	$(BIN)/pytest $(ARGS)
 
 lint: $(INSTALLED_DEV)

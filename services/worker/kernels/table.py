@@ -70,7 +70,7 @@ _CPU_KERNELS = {
     "decode_attention": {"c": "cpu.CpuDecodeAttention"},
     "sample": {"c": "cpu.CpuSample"},
 }
-_CPU_TRIAL_SIZES = [1, 14]  # These kernels run only steps of few tokens.
+_CPU_TRIAL_SIZES = [1, 14]  # With more tokens these kernels repeat the same tiles, or call the reference.
 _ALL_KERNELS = {
     op: kernels | _ON_REQUEST.get(op, {}) | _CPU_KERNELS.get(op, {}) for op, kernels in FAST_KERNELS.items()
 }

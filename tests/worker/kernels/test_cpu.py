@@ -11,7 +11,15 @@ from trunkline.worker.kernels.ops.sampling import Sample
 from trunkline.worker.kernels.table import CrashGuard, KernelTable, fast_kernel
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
-CPU, SIZES = torch.device("cpu"), [*range(1, 12), 16, 64, 65, 300]
+CPU, SIZES = torch.device("cpu"), [*range(1, 12), 16, 64, 65, 320, 350]
+
+
+@pytest.fixture(autouse=True)
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
 
 
 def ops(dtype):

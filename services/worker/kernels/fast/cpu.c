@@ -150,6 +150,7 @@ void experts(const Value *x, const int16_t *ids, const float *weights, const Val
     memcpy(rows + places[pair] * hidden, x + pair / top_k * hidden, hidden * sizeof(Value));
   }
   grouped_product(rows, gate_up, products, bounds, held, 2 * width, hidden, threads);
+#pragma omp parallel for num_threads(threads) if (bounds[held] * width > LEAST_SHARED_WORK)
   for (int64_t at = 0; at < bounds[held] * width; at += LANES)  // Whole vectors, so that all rows round alike.
 #pragma omp simd
     for (int64_t lane = at; lane < at + LANES; lane++) {

@@ -30,7 +30,8 @@ from trunkline.worker.kernels.ops.sampling import (
 from trunkline.worker.kernels.verdicts import Verdicts
 
 # With more rows for each matrix, arithmetic matters more than reading it, and torch's products take over.
-_MOST_ROWS = {torch.float32: 64, torch.bfloat16: 16}
+_MOST_LINEAR_ROWS, _MOST_EXPERT_ROWS = 64, 128
+_DTYPES = (torch.float32, torch.bfloat16)
 _INPUT_MULTIPLE, _LEAST_OUTPUTS = 16, 4
 _COMPILE = ["cc", "-O3", "-march=native", "-ffp-contract=fast", "-fno-trapping-math", "-fopenmp", "-shared", "-fPIC"]
 _COMPILE += [f"-DGOLDEN_RATIO={GOLDEN_RATIO}u", f"-DMIX_FIRST={MIX_FIRST}u", f"-DMIX_SECOND={MIX_SECOND}u"]
@@ -62,7 +63,7 @@ def _call(name: str, dtype: torch.dtype, tensors: list[Tensor | None], sizes: li
 
 
 def _refusal(op: WeightedOp, *matrices: tuple[int, int]) -> str | None:
-    if op.format.kind != PLAIN or op.dtype not in _MOST_ROWS:
+    if op.format.kind != PLAIN or op.dtype not in _DTYPES:
         return "it takes unquantised float32 or bfloat16 weights"
     if any(inputs % _INPUT_MULTIPLE or outputs < _LEAST_OUTPUTS for outputs, inputs in matrices):
         return f"it takes inputs in multiples of {_INPUT_MULTIPLE}, and at least {_LEAST_OUTPUTS} outputs"
@@ -70,7 +71,7 @@ def _refusal(op: WeightedOp, *matrices: tuple[int, int]) -> str | None:
 
 
 def _row_refusal(op: Op, width: int) -> str | None:
-    if op.dtype not in _MOST_ROWS or width % _INPUT_MULTIPLE:
+    if op.dtype not in _DTYPES or width % _INPUT_MULTIPLE:
         return f"it takes float32 or bfloat16 rows in multiples of {_INPUT_MULTIPLE}"
     return _compiler_refusal()
 
@@ -84,7 +85,7 @@ class CpuLinear(Linear):
         return _refusal(self, (self.outputs, self.inputs))
 
     def _suits(self, rows: float) -> bool:
-        return rows <= _MOST_ROWS[self.dtype]
+        return rows <= _MOST_LINEAR_ROWS
 
     def __call__(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         if not self._suits(len(x)):
@@ -102,7 +103,7 @@ class CpuExperts(Experts):
         return _refusal(self, (2 * self.width, self.hidden), (self.hidden, self.width))
 
     def _suits(self, rows: float) -> bool:
-        return rows <= _MOST_ROWS[self.dtype]
+        return rows <= _MOST_EXPERT_ROWS
 
     def __call__(
         self, x: Tensor, ids: Tensor, weights: Tensor, first: int, gate_up: Matrix, down: Matrix, out: Tensor
