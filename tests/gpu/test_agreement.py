@@ -5,6 +5,7 @@ import random
 from pathlib import Path
 
 import pytest
+import torch
 from transformers import AutoTokenizer
 
 from tests.support.agreement import SCORED, Judge
@@ -25,7 +26,7 @@ def generate(server, prompts, count, **fields):
 def assert_fast_kernels_run(server):
     kernels = server.http.get("/server_info").json()["kernels"]
     assert "torch" not in json.dumps(kernels), kernels
-    assert kernels["prefill_attention"] == "flashinfer"
+    assert kernels["prefill_attention"] == ("gluon" if torch.cuda.get_device_capability()[0] == 9 else "flashinfer")
 
 
 def test_qwen3_moe_at_real_widths(tmp_path):

@@ -14,7 +14,7 @@ from torch import Tensor
 from trunkline.common.errors import StartupError
 from trunkline.worker.checkpoints.files import StoredPart
 
-_READERS = 12
+_READERS = 8
 _PIECE_BYTES = 8 << 20  # What a thread reads at once.
 _RUN_BYTES = 64 << 20  # Neighbouring parts share a buffer on the device until it is this large.
 

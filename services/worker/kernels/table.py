@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import logging
+import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar, cast
@@ -25,8 +26,9 @@ FAST_KERNELS: dict[str, dict[str, str]] = {
     "add_norm": {"triton": "dense.TritonAddNorm"},
     "rope_store": {"triton": "rope.TritonRopeStore"},
     "gate_heads": {"triton": "rope.TritonGateHeads"},
-    "decode_attention": {"triton": "attention.TritonDecodeAttention"},
+    "decode_attention": {"gluon": "gluon_attention.GluonDecodeAttention", "triton": "attention.TritonDecodeAttention"},
     "prefill_attention": {
+        "gluon": "gluon_attention.GluonPrefillAttention",
         "flashinfer": "flashinfer_attention.FlashInferPrefillAttention",
         "triton": "attention.TritonPrefillAttention",
     },
@@ -49,14 +51,8 @@ FAST_KERNELS: dict[str, dict[str, str]] = {
 # These run only when they are asked for.
 _ON_REQUEST = {
     "linear": {"flashinfer_trtllm": "blackwell_products.TrtllmLinear"},
-    "decode_attention": {
-        "trtllm_mha": "blackwell_attention.TrtllmDecodeAttention",
-        "gluon": "gluon_attention.GluonDecodeAttention",
-    },
-    "prefill_attention": {
-        "trtllm_mha": "blackwell_attention.TrtllmPrefillAttention",
-        "gluon": "gluon_attention.GluonPrefillAttention",
-    },
+    "decode_attention": {"trtllm_mha": "blackwell_attention.TrtllmDecodeAttention"},
+    "prefill_attention": {"trtllm_mha": "blackwell_attention.TrtllmPrefillAttention"},
     "experts": {
         "flashinfer_trtllm": "blackwell_products.TrtllmExperts",
         "flashinfer_cutlass": "blackwell_products.CutlassExperts",
@@ -75,6 +71,7 @@ _ALL_KERNELS = {
     op: kernels | _ON_REQUEST.get(op, {}) | _CPU_KERNELS.get(op, {}) for op, kernels in FAST_KERNELS.items()
 }
 _SEVERAL = "several kernels"
+_IMPORTING = threading.Lock()  # Threads that enter Triton by different modules at once find it half made.
 
 
 class _Refusal(str):
@@ -100,7 +97,9 @@ def fast_kernel(op: OpT, name: str) -> OpT:
 def kernel_at(op: OpT, place: str) -> OpT:
     module, _, kind = place.partition(".")
     fields = {field.name: getattr(op, field.name) for field in dataclasses.fields(op)}
-    return cast(OpT, getattr(importlib.import_module(f"trunkline.worker.kernels.fast.{module}"), kind)(**fields))
+    with _IMPORTING:
+        kernels = importlib.import_module(f"trunkline.worker.kernels.fast.{module}")
+    return cast(OpT, getattr(kernels, kind)(**fields))
 
 
 class KernelTable:

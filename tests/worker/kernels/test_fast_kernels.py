@@ -177,6 +177,10 @@ REAL = [
 ]
 
 
+def is_for_gluon(op):
+    return torch.cuda.get_device_capability()[0] == 9 and op.page_tokens == 16 and not op.window
+
+
 def name_of(value):
     return getattr(value, "name", "")
 
@@ -219,6 +223,9 @@ def test_on_the_gpu(kind, shapes, most_tokens):
     for name in FAST_KERNELS[kind.name]:
         kernel = fast_kernel(reference, name)
         if name == "cuda" and (shapes.get("outputs", 0) % 2 or shapes.get("format") == Format("fp8", 64)):
+            assert kernel.refusal()
+            continue
+        if name == "gluon" and not is_for_gluon(reference):
             assert kernel.refusal()
             continue
         assert kernel.refusal() is None

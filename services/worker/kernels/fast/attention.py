@@ -83,15 +83,15 @@ def _cut_into_parts(
     for base in range(0, sequences, BLOCK):
         rows = base + tl.arange(0, BLOCK)
         tokens += tl.sum(_visible_count(tl.load(positions + rows, rows < sequences, -1), WINDOW))
-    longest = tl.cdiv(tl.cdiv(tokens, share), STEP) * STEP
+    fair = tl.cdiv(tokens, share)
     used = 0
     for base in range(0, sequences, BLOCK):
         rows = base + tl.arange(0, BLOCK)
         slot = tl.load(slots + rows, rows < sequences)
         position = tl.load(positions + rows, rows < sequences, 0)
         length = _visible_count(position, WINDOW)
-        # One that is only a little longer stays whole: its second part might have to wait for a multiprocessor.
-        pieces = tl.where(length <= longest + longest // 4, 1, tl.cdiv(length, longest))
+        # Rounded down unless it is close: a long part speeds up as others end, but one too many waits for its turn.
+        pieces = tl.maximum((length + fair // 16) // fair, 1)
         size = tl.cdiv(tl.cdiv(length, pieces), STEP) * STEP
         count = tl.where(rows < sequences, tl.cdiv(length, size), 0)
         first = used + tl.cumsum(count, 0) - count

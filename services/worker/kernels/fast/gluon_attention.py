@@ -27,6 +27,7 @@ _SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 _BY_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 _RUNS = gl.constexpr(16)  # Four warps copy a block as this many runs of positions. A run lies in one page.
 _HALF = gl.constexpr(64)  # The query rows of four warps' product.
+_SLOTS = gl.constexpr(4)  # Blocks of keys or of values that a prefill holds at once.
 
 
 def hopper_refusal(op: PagedAttention) -> str | None:
@@ -183,10 +184,7 @@ class GluonDecodeAttention(TritonDecodeAttention):
         return hopper_refusal(self)
 
     def tile(self, sequences: int) -> tuple[int, int, int, int]:
-        block = 64 if self.head_dim <= 128 else 32
-        if 0.75 < sequences * self.kv_heads / multiprocessors(self.device) <= 1:
-            return block, 4, 4, 1  # Whole sequences fill the GPU once.
-        return block, 4, 3, 2
+        return 64 if self.head_dim <= 128 else 32, 4, 3, 2
 
     def merges_itself(self, sequences: int) -> bool:
         """Few sequences have so many parts each that a kernel of its own merges them sooner."""
@@ -280,12 +278,11 @@ def _fetch_tiles(
 
 
 @gluon.jit
-def _begin_scores(queries, ring, filled, count, turns, HALF: gl.constexpr, ALTERNATE: gl.constexpr):
+def _begin_scores(queries, ring, filled, count, turns, HALF: gl.constexpr):
     BLOCK: gl.constexpr = ring.shape[1]
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK, 16])
     keys = ring.index(_await_slot(filled, count)).permute((1, 0))
-    if ALTERNATE:
-        _await_slot(turns, count + HALF, 1 - HALF)
+    _await_slot(turns, count + HALF, 1 - HALF)  # The halves use the tensor cores in turn.
     unused = gl.zeros([_HALF, BLOCK], gl.float32, layout)
     return hopper.warpgroup_mma(queries, keys, unused, use_acc=False, is_async=True)
 
@@ -300,12 +297,11 @@ def _hide_future(scores, first, start, HALF: gl.constexpr, GROUP: gl.constexpr):
 @gluon.jit
 def _attend_tiles(
     out, tiles, jobs, scale, shared,
-    HALF: gl.constexpr, HEADS: gl.constexpr, KV_HEADS: gl.constexpr, ALTERNATE: gl.constexpr,
+    HALF: gl.constexpr, HEADS: gl.constexpr, KV_HEADS: gl.constexpr,
 ):  # fmt: skip
     """Half of each tile's rows. The softmax of a block runs while the tensor cores sum the block before."""
     all_queries, queries_filled, queries_freed, ring, filled, freed, turns = shared
     GROUP: gl.constexpr = HEADS // KV_HEADS
-    SLOTS: gl.constexpr = ring.shape[0]
     BLOCK: gl.constexpr = ring.shape[1]
     DIM: gl.constexpr = ring.shape[2]
     sums: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, DIM, 16])
@@ -315,11 +311,10 @@ def _attend_tiles(
         kv_head, row, _, start, end = _read_job(tiles, turn, KV_HEADS)
         held = _await_slot(queries_filled, 2 * turn + HALF)
         queries = all_queries.index(held)
-        begun = _begin_scores(queries, ring, filled, count, turns, HALF, ALTERNATE)
-        if ALTERNATE:
-            mbarrier.arrive(turns.index(1 - HALF))
+        begun = _begin_scores(queries, ring, filled, count, turns, HALF)
+        mbarrier.arrive(turns.index(1 - HALF))
         scores = hopper.warpgroup_mma_wait(0, deps=[begun])
-        mbarrier.arrive(freed.index(count % SLOTS))
+        mbarrier.arrive(freed.index(count % _SLOTS))
         blocks = gl.cdiv(end, BLOCK)
         peak = gl.full([_HALF], -1e30, gl.float32, gl.SliceLayout(1, scores.type.layout))
         weights, fade, peak = _weigh(_hide_future(scores, (blocks - 1) * BLOCK, start, HALF, GROUP), peak, scale)
@@ -329,14 +324,13 @@ def _attend_tiles(
         for whole in gl.static_range(2):
             for done in range(hidden if whole else 1, blocks if whole else hidden):
                 count += 2
-                begun = _begin_scores(queries, ring, filled, count, turns, HALF, ALTERNATE)
+                begun = _begin_scores(queries, ring, filled, count, turns, HALF)
                 summing = hopper.warpgroup_mma(
                     rounded, ring.index(_await_slot(filled, count - 1)), total, is_async=True
                 )
-                if ALTERNATE:
-                    mbarrier.arrive(turns.index(1 - HALF))
+                mbarrier.arrive(turns.index(1 - HALF))
                 scores = hopper.warpgroup_mma_wait(1, deps=[begun])
-                mbarrier.arrive(freed.index(count % SLOTS))
+                mbarrier.arrive(freed.index(count % _SLOTS))
                 if not whole:
                     scores = _hide_future(scores, (blocks - 1 - done) * BLOCK, start, HALF, GROUP)
                 weights, fade, peak = _weigh(scores, peak, scale)
@@ -344,13 +338,13 @@ def _attend_tiles(
                 # This passes at once. It is a loop, so the assembler cannot move the next wait above the softmax.
                 _await_slot(queries_filled, 2 * turn + HALF)
                 total, rounded = hopper.warpgroup_mma_wait(0, deps=[summing, rounded])
-                mbarrier.arrive(freed.index((count - 1) % SLOTS))
+                mbarrier.arrive(freed.index((count - 1) % _SLOTS))
                 total *= gl.convert_layout(fade, gl.SliceLayout(1, sums), assert_trivial=True)[:, None]
                 rounded = gl.convert_layout(weights.to(ring.dtype), left)
         mbarrier.arrive(queries_freed.index(held))
         values = ring.index(_await_slot(filled, count + 1))
         total = hopper.warpgroup_mma_wait(0, deps=[hopper.warpgroup_mma(rounded, values, total, is_async=True)])
-        mbarrier.arrive(freed.index((count + 1) % SLOTS))
+        mbarrier.arrive(freed.index((count + 1) % _SLOTS))
         count += 2
         total *= gl.convert_layout(1 / mass, gl.SliceLayout(1, sums), assert_trivial=True)[:, None]
         places, present = _query_places(HALF, kv_head, end - start, HEADS, GROUP, DIM)
@@ -369,28 +363,28 @@ def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
 @gluon.jit(do_not_specialize=["table_stride", "jobs"])
 def _prefill_tiles(
     query, cache, page_table, table_stride, tiles, jobs, out, scale,
-    HEADS: gl.constexpr, KV_HEADS: gl.constexpr, DIM: gl.constexpr, PAGE: gl.constexpr, BLOCK: gl.constexpr,
-    SLOTS: gl.constexpr, ALTERNATE: gl.constexpr, PDL: gl.constexpr,
+    HEADS: gl.constexpr, KV_HEADS: gl.constexpr, DIM: gl.constexpr, PAGE: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
     """A program stays on its multiprocessor. Four of its warps copy, and two sets of four attend."""
-    HALVES: gl.constexpr = 4 if DIM <= 128 and SLOTS <= 4 else 2
+    BLOCK: gl.constexpr = 128 if DIM <= 128 else 64
+    HALVES: gl.constexpr = 4 if DIM <= 128 else 2
     queries = gl.allocate_shared_memory(query.dtype.element_ty, [HALVES, _HALF, DIM], _SWIZZLED)
-    ring = gl.allocate_shared_memory(cache.dtype.element_ty, [SLOTS, BLOCK, DIM], _SWIZZLED)
+    ring = gl.allocate_shared_memory(cache.dtype.element_ty, [_SLOTS, BLOCK, DIM], _SWIZZLED)
     # Each of the 128 copying threads reports its own copies.
     shared = (
         queries,
         _barriers(HALVES, 128),
         _barriers(HALVES, 1),
         ring,
-        _barriers(SLOTS, 128),
-        _barriers(SLOTS, 2),
+        _barriers(_SLOTS, 128),
+        _barriers(_SLOTS, 2),
         _barriers(2, 1),
     )
     hand_over(PDL)
     gl.warp_specialize(
         [
-            (_attend_tiles, (out, tiles, jobs, scale, shared, gl.constexpr(0), HEADS, KV_HEADS, ALTERNATE)),
-            (_attend_tiles, (out, tiles, jobs, scale, shared, gl.constexpr(1), HEADS, KV_HEADS, ALTERNATE)),
+            (_attend_tiles, (out, tiles, jobs, scale, shared, gl.constexpr(0), HEADS, KV_HEADS)),
+            (_attend_tiles, (out, tiles, jobs, scale, shared, gl.constexpr(1), HEADS, KV_HEADS)),
             (_fetch_tiles, (query, cache, page_table, table_stride, tiles, jobs, shared, HEADS, KV_HEADS, PAGE)),
         ],
         [4, 4],
@@ -401,10 +395,6 @@ def _prefill_tiles(
 class GluonPrefillAttention(PrefillAttention):
     def refusal(self) -> str | None:
         return hopper_refusal(self)
-
-    def tile(self) -> tuple[int, int, bool]:
-        """Positions per block, blocks of keys or of values in the ring, and whether the halves take turns."""
-        return 128 if self.head_dim <= 128 else 64, 4, True
 
     def plan(self, page_table: Tensor, spans: list[Span]) -> tuple[Tensor, Tensor]:
         return page_table, query_tiles(spans, 2 * _HALF.value // (self.heads // self.kv_heads), self.device)
@@ -417,6 +407,5 @@ class GluonPrefillAttention(PrefillAttention):
         # Unfused, so that a block rounds alike in each copy of the loop. Deterministic mode relies on that.
         _prefill_tiles[(min(jobs, multiprocessors(self.device)),)](
             query, cache, page_table, page_table.stride(0), tiles, jobs, out, self.scale * LOG2_E,
-            self.heads, self.kv_heads, self.head_dim, self.page_tokens, *self.tile(),
-            enable_fp_fusion=False, **overlap(self.device),
+            self.heads, self.kv_heads, self.head_dim, self.page_tokens, enable_fp_fusion=False, **overlap(self.device),
         )  # fmt: skip
