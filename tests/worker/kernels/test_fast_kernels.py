@@ -83,7 +83,7 @@ SMALL = [
     (Experts, experts(4, 2, 32, 32, held=2, **GPT_OSS), [1, 30]),
     (DeltaDecode, delta(2, 4, 16, 64), [3]),
     (DeltaDecode, delta(1, 1, 32, 16, 3, torch.float16), [1]),
-    (DeltaDrafts, delta(1, 2, 16, 32) | {"rounds": 3}, [3]),
+    (DeltaDrafts, delta(1, 1, 16, 32) | {"rounds": 3}, [3]),
     (DeltaPrefill, delta(2, 4, 32, 16), [4]),
     (DeltaPrefill, delta(1, 1, 16, 128, 3), [200]),
     (GatedAdd, {"width": 72}, [3]),

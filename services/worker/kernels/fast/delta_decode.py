@@ -100,8 +100,10 @@ def _note(update, k, written, log_decay, K: tl.constexpr, V: tl.constexpr):
 
 
 @triton.jit
-def _add_pairs(a, b, c, d):
-    return a + c, b + d
+def _total(folded):
+    """The gather moves each column into one thread. Triton's own sum across warps has 32-way bank conflicts."""
+    flat = folded.reshape(folded.numel)
+    return tl.sum(tl.gather(flat, tl.arange(0, folded.numel), 0).reshape(folded.shape), 0)
 
 
 @triton.jit(do_not_specialize=["block_count"])
@@ -153,7 +155,7 @@ def _decode(
             tile = tl.load(memory_tile + (first + ROWS) * V, eviction_policy="evict_first")
         by_query += _folded(state * tl.gather(faded, rows, 0)[:, None])
         by_key += _folded(state * tl.gather(faded, K + rows, 0)[:, None])
-    read, recalled = tl.reduce((by_query, by_key), 0, _add_pairs)
+    read, recalled = _total(by_query), _total(by_key)
     q_scale, k_scale, alike = _scales(q, k)
     written = strength * (v - recalled * k_scale)
     tl.store(out + (row * HEADS + head) * V + values, gated_norm(read * q_scale + alike * written, z, gains, eps))
@@ -175,7 +177,7 @@ def _try_drafts(
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr,
     ROUNDS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """A program takes one head's S through the rounds in registers."""
+    """A program holds one head's S in registers. Each round reads it and the earlier rounds' updates apart."""
     CONVOLVED: tl.constexpr = 2 * KEY_HEADS * K + HEADS * V
     WIDTH: tl.constexpr = 2 * K + V
     head, sequence = tl.program_id(0), tl.program_id(1)
@@ -199,17 +201,24 @@ def _try_drafts(
         rounds += ((row, z, gates(ba + row * 2 * HEADS + head, True, log_rate, bias, HEADS)),)
     state = tl.load(memory + keys[:, None] * V + values).to(tl.float32)
     state = updated(state, keys, journal, journal_length(journal, K, V), K, V)
+    places = tl.arange(0, max(JOURNAL, triton.next_power_of_2(ROUNDS)))[:, None]
+    noted_keys, noted_values = tl.zeros([places.shape[0], K], tl.float32), tl.zeros([places.shape[0], V], tl.float32)
+    kept = 1.0
     for number in tl.static_range(ROUNDS):
         row, z, strength_and_decay = rounds[number]
         strength, log_decay = strength_and_decay
         mixed = mix(inputs[number : number + TAPS], taps)
         q, k, v = tl.gather(mixed, keys, 0), tl.gather(mixed, K + keys, 0), tl.gather(mixed, 2 * K + values, 0)
         q_scale, k_scale, alike = _scales(q, k)
-        read, recalled = tl.reduce((state * q[:, None], state * k[:, None]), 0, _add_pairs)
-        decay = tl.exp(log_decay)
-        written = strength * (v - decay * k_scale * recalled)
-        state = state * decay + k[:, None] * (k_scale * written)
-        read = decay * q_scale * read + alike * written
+        kept, noted_values = kept * tl.exp(log_decay), noted_values * tl.exp(log_decay)
+        by_query, by_key = _folded(state * q[:, None]) * kept, _folded(state * k[:, None]) * kept
+        if number:
+            by_query += _folded(tl.sum(noted_keys * q, 1, keep_dims=True) * noted_values)
+            by_key += _folded(tl.sum(noted_keys * k, 1, keep_dims=True) * noted_values)
+        written = strength * (v - _total(by_key) * k_scale)
+        read = _total(by_query) * q_scale + alike * written
+        noted_keys = tl.where(places == number, k * k_scale, noted_keys)
+        noted_values = tl.where(places == number, written, noted_values)
         tl.store(out + (row * HEADS + head) * V + values, gated_norm(read, z, gains, eps))
         place = (sequence * HEADS + head) * ROUNDS + number
         tl.store(trail[0] + place * WIDTH + channels, inputs[TAPS - 1 + number], inside)
@@ -256,9 +265,9 @@ class TritonDeltaDecode(DeltaDecode):
         return _shape_refusal(self)
 
     def tile(self, tokens: int) -> DecodeTile:
-        if tokens * self.heads <= multiprocessors(self.device):
-            return DecodeTile(128, 8, 255, 2)
-        return DecodeTile(32, 4, 128, 1)
+        if tokens * self.heads <= 2 * multiprocessors(self.device):
+            return DecodeTile(64, 4, 255, 2)
+        return DecodeTile(32, 4, 128, 0)
 
     def __call__(
         self, qkvz: Tensor, ba: Tensor, weights: DeltaWeights, states: DeltaStates, plan: Tensor, out: Tensor
@@ -273,7 +282,7 @@ class TritonDeltaDecode(DeltaDecode):
 
 class TritonDeltaDrafts(DeltaDrafts):
     warps = 8
-    commit_rows, commit_warps = 32, 4
+    commit_rows, commit_warps = 64, 4
 
     def refusal(self) -> str | None:
         return _shape_refusal(self)

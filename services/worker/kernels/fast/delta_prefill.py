@@ -65,7 +65,7 @@ def _convolve(
     WIDTH: tl.constexpr = 2 * K + V
     part, tokens = tl.program_id(0), tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     row, place, done, left = _read_chunk(chunks, tl.program_id(2))
-    block, inside = tl.load(page_table + place), tokens < left
+    block, inside = tl.load(page_table + place, done == 0, 0), tokens < left
     qkvz, mixed = qkvz + row * ROW, mixed + (row + tokens) * CONVOLVED
     if part < 2 * KEY_HEADS:
         column, head = part * K, part % KEY_HEADS * (HEADS // KEY_HEADS)
@@ -201,7 +201,7 @@ class _PrefillPlan(NamedTuple):
 
 
 class TritonDeltaPrefill(DeltaPrefill):
-    convolve_rows, convolve_warps = 32, 4
+    convolve_rows, convolve_warps = 16, 4
     solve_registers = 168
 
     def refusal(self) -> str | None:
