@@ -12,7 +12,7 @@ enum { LANES = 8, TILE = 4, ROWS = 2 };
 #else
 enum { LANES = 4, TILE = 4, ROWS = 4 };
 #endif
-enum { TILES_PER_TURN = 16, TILES_AHEAD = 2 };
+enum { TILES_PER_TURN = 16, TILES_AHEAD = 2, POSITIONS_AHEAD = 6 };
 enum { LEAST_SHARED_WORK = 1 << 17 };  // With fewer values, waking a thread takes longer than reading them.
 
 #define INLINE static inline __attribute__((always_inline))
@@ -54,7 +54,13 @@ INLINE Floats add_product(Floats sum, Factors a, Factors b) { return _mm512_dpbf
 #else
 enum { STRIDE = LANES };
 typedef Floats Factors;
-INLINE Factors load(const Value *at, int64_t left) { return widen(at); }
+INLINE Factors load(const Value *at, int64_t left) {
+  Floats values = widen(at);
+#ifdef __AVX__
+  __asm__("" : "+v"(values));  // Into a register. When GCC tunes for Zen, it would load it again for each product.
+#endif
+  return values;
+}
 INLINE Floats add_product(Floats sum, Factors a, Factors b) { return sum + a * b; }
 #endif
 
@@ -85,7 +91,7 @@ INLINE void tile(const int rows, const Value *x, const Value *weight, float *out
     Factors weights[TILE];
     for (int column = 0; column < TILE; column++, ahead += pace) {
       weights[column] = load(weight + column * inputs + input, inputs - input);
-      __builtin_prefetch(ahead, 0, 2);
+      __builtin_prefetch(ahead);
     }
     for (int row = 0; row < rows; row++) {
       Factors values = load(x + row * inputs + input, inputs - input);
@@ -209,6 +215,10 @@ void rope_store(const Value *qkv, const Value *norms, const float *cos_sin, cons
   }
 }
 
+INLINE int64_t row_at(const int32_t *pages, uint32_t position, uint32_t page_tokens) {
+  return (int64_t)pages[position / page_tokens] * page_tokens + position % page_tokens;
+}
+
 // One query token for each sequence. `cache` is [pages, page_tokens, kv_heads, 2, dim], and `dim` a multiple of 16.
 void decode_attention(const Value *query, const Value *cache, float *out, const int32_t *page_table,
                       const int32_t *slots, const int32_t *positions, int64_t table_width, int64_t sequences,
@@ -226,8 +236,12 @@ void decode_attention(const Value *query, const Value *cache, float *out, const 
     for (int64_t member = 0; member < members; member++) best[member] = -INFINITY, mass[member] = 0;
     for (int64_t vector = 0; vector < members * vectors; vector++) sums[vector] = (Floats){0};
     for (int64_t position = 0; position <= positions[sequence]; position++) {
-      int64_t row = pages[position / page_tokens] * page_tokens + position % page_tokens;
+      int64_t row = row_at(pages, position, page_tokens);
       const Value *key = cache + (row * kv_heads + kv_head) * 2 * dim, *value = key + dim;
+      // A head's rows lie too far apart for the processor to foresee the next.
+      int64_t later = position + POSITIONS_AHEAD < positions[sequence] ? position + POSITIONS_AHEAD : position;
+      const Value *ahead = key + (row_at(pages, later, page_tokens) - row) * kv_heads * 2 * dim;
+      for (int64_t at = 0; at < 2 * dim; at += 64 / sizeof(Value)) __builtin_prefetch(ahead + at);
       for (int64_t member = 0; member < members; member++) {
         Floats products = {0}, *sum = sums + member * vectors;
         for (int64_t at = 0; at < dim; at += STRIDE)
