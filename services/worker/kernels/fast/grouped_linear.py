@@ -20,7 +20,7 @@ def _group_product(
     x, token_stride, group_stride, values, scales, out, tokens,
     GROUPS: tl.constexpr, ROWS: tl.constexpr, FIRST_ROW: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
     TRANSPOSED: tl.constexpr, BLOCK: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    SWAP: tl.constexpr, TMA: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
+    TMA: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """The columns of a tile of weights lie in one FP8 block, so each of its rows has one scale.
 
@@ -30,7 +30,8 @@ def _group_product(
     first_output, group, split = tl.program_id(0) * BLOCK_N, tl.program_id(2) // SPLITS, tl.program_id(2) % SPLITS
     members = (tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
     outputs = first_output + tl.arange(0, BLOCK_N)
-    total = tl.zeros([BLOCK_N, BLOCK_M] if SWAP else [BLOCK_M, BLOCK_N], tl.float32)
+    # The weights are the first operand, which the tensor cores can take from registers once it is widened.
+    total = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
     hand_over(PDL)
     for step in range((K // SPLITS + BLOCK_K - 1) // BLOCK_K):
         first = split * (K // SPLITS) + step * BLOCK_K
@@ -51,14 +52,9 @@ def _group_product(
             tile = (tile.to(tl.float16).to(tl.float32) * factors[:, None]).to(x.dtype.element_ty)
         present = (members < tokens) & ((inputs < K) | (K % BLOCK_K == 0))
         part = tl.load(x + members * token_stride + group * group_stride + inputs, present, 0)
-        if SWAP:
-            total = tl.dot(tile.T if TRANSPOSED else tile, part.T, total)
-        else:
-            total = tl.dot(part, tile if TRANSPOSED else tile.T, total)
-    if SWAP:
-        total = total.T
+        total = tl.dot(tile.T if TRANSPOSED else tile, part.T, total)
     places = ((split * tokens + members) * GROUPS + group) * N + outputs
-    tl.store(out + places, total, (members < tokens) & (outputs < N))
+    tl.store(out + places, total.T, (members < tokens) & (outputs < N))
 
 
 @triton.jit
@@ -77,9 +73,7 @@ class _Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
-    swap: bool = True  # The weights take the side that the tensor cores can read from registers.
-    most_splits: int = 1
-    tma: bool = True
+    most_splits: int
 
 
 class TritonGroupedLinear(GroupedLinear):
@@ -93,33 +87,35 @@ class TritonGroupedLinear(GroupedLinear):
         return format_refusal(self)
 
     def tile(self, tokens: int) -> _Tile:
+        """Measured on an H200."""
+        if tokens <= 16:
+            return _Tile(16, 64, 128, 4, 4, 4)
         if tokens <= 64:
-            return _Tile(max(16, triton.next_power_of_2(tokens)), 64, 128, 4, 4, most_splits=4)
-        return _Tile(64, 64, 128, 4, 3) if tokens <= 256 else _Tile(128, 128, 64, 8, 3, swap=False)
+            return _Tile(triton.next_power_of_2(tokens), 128, 128, 8, 4, 4)
+        if tokens <= 256:
+            return _Tile(128, 128, 128, 8, 4, 2 if tokens <= 128 else 1)
+        return _Tile(256, 128, 64, 8, 4, 1)
 
     def __call__(self, x: Tensor, matrix: Matrix) -> Tensor:
-        tokens, _, inputs = x.shape
+        (tokens, _, inputs), launch = x.shape, overlap(self.device)
         outputs, tile = self.columns if self.transposed else len(self.used), self.tile(tokens)
-        across, depth = tile.outputs, tile.depth
+        across, depth = tile.outputs, 64  # Wide weights take twice the shared memory.
         if self.format.kind == FP8:
-            across, depth = min(across, self.format.block), min(depth, self.format.block)
-        grid, splits, launch = (
-            (triton.cdiv(outputs, across), triton.cdiv(tokens, tile.tokens)),
-            tile.most_splits,
-            overlap(self.device),
-        )
+            across, depth = min(across, self.format.block), min(tile.depth, self.format.block)
+        stages = tile.stages if generation(self.device) in (9, 10) else 2
+        grid, splits = (triton.cdiv(outputs, across), triton.cdiv(tokens, tile.tokens)), tile.most_splits
         most_programs = 4 * multiprocessors(self.device)
         while splits > 1 and (inputs % (2 * splits * depth) or splits * grid[0] * self.groups > most_programs):
             splits //= 2
         out = x.new_empty(tokens, self.groups, outputs)
         terms = out if splits == 1 else out.new_empty(splits, *out.shape, dtype=torch.float32)
         values: Tensor | TensorDescriptor = matrix.values
-        if tma := tile.tma and generation(self.device) >= 9 and self.columns % 16 == 0:
+        if tma := generation(self.device) >= 9 and self.columns % 16 == 0:
             values = TensorDescriptor.from_tensor(values, [depth, across] if self.transposed else [across, depth])
         _group_product[(*grid, self.groups * splits)](
             x, *x.stride()[:2], values, matrix.scales, terms, tokens, self.groups, self.rows, self.used.start,
-            outputs, inputs, self.transposed, self.format.block, tile.tokens, across, depth, tile.swap, tma, splits,
-            num_warps=tile.warps, num_stages=tile.stages, **launch,
+            outputs, inputs, self.transposed, self.format.block, tile.tokens, across, depth, tma, splits,
+            num_warps=tile.warps, num_stages=stages, **launch,
         )  # fmt: skip
         if splits > 1:
             width = self.groups * outputs

@@ -9,7 +9,7 @@ from trunkline.worker.kernels.fast.dense import norm_warps
 from trunkline.worker.kernels.fast.launch import generation, hand_over, multiprocessors, overlap
 from trunkline.worker.kernels.ops.hyper import HyperConnect, HyperWeights, Streams
 
-_TOKENS = 16
+_TOKENS, _CHANNELS = 16, 64
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -114,22 +114,16 @@ class TritonHyperConnect(HyperConnect):
             return f"it needs a power of two of streams, not {self.streams}"
         return "it needs an Ampere GPU or later" if generation(self.device) < 8 else None
 
-    def tile(self, tokens: int) -> tuple[int, int, int]:
-        """The channels of a split, its warps, and the warps that apply the mixes."""
-        return 64, 4, norm_warps(self.width)
-
     def __call__(self, x: Tensor, streams: Streams, weights: HyperWeights, gain: Tensor, out: Tensor) -> None:
         tokens, mixes, launch = len(x), sum(self.mixes), overlap(self.device)
-        channels, warps, mixing_warps = self.tile(tokens)
-        splits = triton.cdiv(self.width, channels)
+        splits = triton.cdiv(self.width, _CHANNELS)
         lanes = min(triton.cdiv(16 * multiprocessors(self.device), splits), triton.cdiv(tokens, _TOKENS))
         sums = x.new_empty(tokens, splits, max(triton.next_power_of_2(mixes + 1), 16), dtype=torch.float32)
         shape = (self.width, self.streams, mixes, sums.shape[2])
         _update_and_project[(splits, lanes)](
-            x, *streams, weights.projection, sums, tokens, *shape, _TOKENS, channels,
-            num_warps=warps, num_stages=1, **launch,
-        )  # fmt: skip
+            x, *streams, weights.projection, sums, tokens, *shape, _TOKENS, _CHANNELS, num_stages=1, **launch
+        )
         _apply_mixes[(tokens, 1 if self.is_last else 2)](
             sums, weights.base, weights.scale, gain, *streams, out, self.eps, self.norm_eps, *shape, splits,
-            self.rounds, num_warps=mixing_warps, **launch,
+            self.rounds, num_warps=norm_warps(self.width // 2), **launch,
         )  # fmt: skip

@@ -57,10 +57,11 @@ def _attend_piece(
     ACROSS: tl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
     FRONT: tl.constexpr = NARROW if NARROW else VALUES  # The other channels, the tail, have products of their own.
     token, piece, pieces = (tl.program_id(0) // ACROSS).to(tl.int64), tl.program_id(1), tl.num_programs(1)
-    heads = tl.program_id(0) % ACROSS * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
+    first_head, members = tl.program_id(0) % ACROSS * BLOCK_HEADS, tl.arange(0, BLOCK_HEADS)
+    heads, place = first_head + members, (token * pieces + piece) * HEADS + first_head
     channels, tail = tl.arange(0, triton.next_power_of_2(FRONT))[None, :], FRONT + tl.arange(0, TAIL)[None, :]
-    is_head = heads[:, None] < HEADS
-    inside, places = is_head & (channels < FRONT), (token * pieces + piece) * HEADS + heads
+    is_head = (heads[:, None] < HEADS) | (HEADS % BLOCK_HEADS == 0)
+    inside = is_head & (channels < FRONT)
     peak, mass = tl.full([BLOCK_HEADS], -1e30, tl.float32), tl.zeros([BLOCK_HEADS], tl.float32)
     if sinks is not None:
         peak = tl.where(piece == 0, tl.load(sinks + heads, heads < HEADS, 0.0) * _LOG2_E, peak)
@@ -75,7 +76,8 @@ def _attend_piece(
     start = piece * size
     end = tl.minimum(start + size, near + far)
     if (start < end) | (piece == 0):
-        query_starts, targets = query + token * query_stride + heads[:, None] * WIDTH, out + places[:, None] * VALUES
+        query_starts = query + token * query_stride + first_head * WIDTH + members[:, None] * WIDTH
+        targets = out + place * VALUES + members[:, None] * VALUES
         front_starts, tail_starts, scales = query_starts, query_starts, scale * _LOG2_E
         if ROTATED:  # The program's own part of `out` holds them meanwhile.
             angles = cos_sin + (length - 1) * ROTATED
@@ -125,9 +127,9 @@ def _attend_piece(
             tl.debug_barrier()
             _copy_rotated(targets, targets, is_head, angles, WIDTH, ROTATED, BACKWARDS=True)
         if log_masses is not None:
-            tl.store(log_masses + places, peak + tl.log2(mass), heads < HEADS)
+            tl.store(log_masses + place + members, peak + tl.log2(mass), heads < HEADS)
     elif log_masses is not None:
-        tl.store(log_masses + places, float("-inf"), heads < HEADS)
+        tl.store(log_masses + place + members, float("-inf"), heads < HEADS)
 
 
 @triton.jit(do_not_specialize=["pieces"])
@@ -161,14 +163,20 @@ class TritonLatentAttention(LatentAttention):
         return tensor_core_refusal(self, self.width, self.value_width)
 
     def tile(self, tokens: int) -> _Tile:
-        """With 64 heads the sums would not fit the registers."""
+        """Measured on an H200. More heads share the loading of a row, once the step fills the GPU without them."""
         if generation(self.device) not in (9, 10):  # Less shared memory.
             return _Tile(16, 32, 4, 3)
+        heads = 32 if self.heads > 16 and tokens * self.heads > 16 * multiprocessors(self.device) else 16
         if narrow_channels(self.row_type):  # Widening the rows takes registers.
-            return _Tile(16, 32, 8, 3)
-        return _Tile(
-            32 if self.heads > 16 and tokens * self.heads > 16 * multiprocessors(self.device) else 16, 64, 8, 3
-        )
+            return _Tile(heads, 32, 8, 3)
+        if self.width > self.value_width:
+            return _Tile(heads, 64, 8, 3)
+        if heads == 16:
+            return _Tile(16, 64, 4, 3)
+        # 64 heads leave no register to spare, and Triton 3.9 spills over twice as many as 3.6.
+        if self.heads % 64 == 0 and generation(self.device) == 9 and triton.__version__.startswith("3.6."):
+            return _Tile(64, 64, 8, 2)
+        return _Tile(32, 32, 4, 3)
 
     def pieces(self, programs: int, rows: int) -> tuple[int, int]:
         """The most pieces of a token, and the fewest blocks of a piece. `programs` take one piece of every token."""
@@ -210,8 +218,8 @@ class TritonLatentAttention(LatentAttention):
             tile.stages, num_warps=tile.warps, **launch,
         )  # fmt: skip
         if pieces > 1:
-            held, block = (8, 512) if pieces <= 8 else (_MOST_PIECES, 64)
+            held, block, warps = (8, 512, 2) if pieces <= 8 else (_MOST_PIECES, 64, 4)
             _merge_pieces[(tokens, self.heads, triton.cdiv(self.value_width, block))](
-                outputs, log_masses, out, pieces, self.heads, self.value_width, held, block, **launch
+                outputs, log_masses, out, pieces, self.heads, self.value_width, held, block, num_warps=warps, **launch
             )
         return out

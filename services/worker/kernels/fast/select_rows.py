@@ -17,6 +17,7 @@ from trunkline.worker.kernels.ops.latent import NO_ROW, PagedRows, SelectRows
 
 _NO_ROW, _ABSENT = tl.constexpr(NO_ROW), tl.constexpr(-(2**31))
 _GUESSES = tl.constexpr(16)
+_SCORED_ROWS = 64
 _SLAB_BYTES = 256 << 20
 
 
@@ -119,7 +120,11 @@ def _run_round(
 
 class TritonSelectRows(SelectRows):
     graph_safe = True
-    heat, heat_warps = 8192, 16
+
+    @property
+    def heat(self) -> int:
+        """A small heat is quicker, as long as it discards most of its candidates."""
+        return 4096 if self.top_k <= 512 else 8192
 
     def refusal(self) -> str | None:
         if 2 * self.top_k > self.heat:
@@ -128,10 +133,6 @@ class TritonSelectRows(SelectRows):
 
     def plan(self, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         return slots, positions
-
-    def tile(self, tokens: int) -> tuple[int, int]:
-        """The rows that are scored at once, and the stages."""
-        return 128, 3
 
     def candidates(self) -> list[int]:
         """The most that each round has."""
@@ -151,15 +152,15 @@ class TritonSelectRows(SelectRows):
         processors, choice = multiprocessors(self.device), (self.tokens_per_row, self.top_k)
         for first in range(0, len(query), slab):
             tokens = min(slab, len(query) - first)
-            block, stages = self.tile(tokens)
-            _score[(tokens, min(max(4 * processors // tokens, 1), triton.cdiv(counts[0], block)))](
+            _score[(tokens, min(max(4 * processors // tokens, 1), triton.cdiv(counts[0], _SCORED_ROWS)))](
                 query, weights, weights.stride(0), slots, positions, merits[0], first, *row_arguments(keys),
-                narrow_channels(self.row_type), self.heads, self.width, *choice, counts[0], *blocks, block,
-                num_warps=4, num_stages=stages, **launch,
+                narrow_channels(self.row_type), self.heads, self.width, *choice, counts[0], *blocks, _SCORED_ROWS,
+                num_warps=4, num_stages=3, **launch,
             )  # fmt: skip
             for number, (count, following) in enumerate(zip(counts, [*counts[1:], 0], strict=True)):
                 _run_round[(tokens, min(triton.cdiv(processors, tokens), triton.cdiv(count, self.heat)))](
                     positions, merits[number], rows[number], merits[number + 1], rows[number + 1], out, first,
-                    *choice, number, count, following, self.heat, num_warps=self.heat_warps, num_stages=1, **launch,
+                    *choice, number, count, following, self.heat,
+                    num_warps=max(self.heat // 512, 1), num_stages=1, **launch,
                 )  # fmt: skip
         return out
