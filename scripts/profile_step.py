@@ -80,11 +80,13 @@ def kernel_microseconds(stepper, steps):
         trace.export_chrome_trace(file.name)
         with open(file.name) as written:
             events = [e for e in json.load(written)["traceEvents"] if e.get("cat", "").startswith(("kernel", "gpu_"))]
-    times, last = collections.defaultdict(list), min(event["ts"] for event in events)
-    for event in sorted(events, key=lambda event: event["ts"] + event["dur"]):
-        if event["ts"] > last + 5:
-            times[IDLE].append(event["ts"] - last)
-            last = event["ts"]
+    events.sort(key=lambda event: event["ts"] + event["dur"])
+    next_starts = [*itertools.accumulate((event["ts"] for event in reversed(events)), min)][::-1]
+    times, last = collections.defaultdict(list), next_starts[0]
+    for event, start in zip(events, next_starts, strict=True):
+        if start > last:
+            times[IDLE].append(start - last)
+            last = start
         end = event["ts"] + event["dur"]
         times[f"{event['name'][:60]} {event['args'].get('grid', '')}"].append(end - last)
         last = end
