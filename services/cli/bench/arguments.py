@@ -53,6 +53,7 @@ def _add_shared(parser: argparse.ArgumentParser, input_len: int) -> None:
         metavar="N",
         help="Warm up with one round of outputs this long; 0 skips it. By default, each row is first run in full.",
     )
+    add("--extra-request-body", type=_object, default={}, metavar="JSON", help="More fields for each request.")
     add("--model", metavar="MODEL", help="A folder with config.json, or a repo: gives the vocabulary and the experts.")
     add("--json-model-override-args", type=_object, metavar="JSON", help="Keys of --model's config, as the server has.")
     add("--bandwidth", type=_rate, metavar="TB/S", help="The device's memory bandwidth. With --model, shows floors.")

@@ -63,8 +63,8 @@ _decode_chunk = msgspec.json.Decoder(_Chunk).decode
 
 
 class Client:
-    def __init__(self, session: aiohttp.ClientSession, vocab_size: int) -> None:
-        self._session = session
+    def __init__(self, session: aiohttp.ClientSession, vocab_size: int, extra_fields: dict[str, Any]) -> None:
+        self._session, self._extra_fields = session, extra_fields
         self._vocabulary = range(vocab_size)
 
     async def send(self, requests: int, concurrency: int, input_len: int, output_len: int) -> list[Trace]:
@@ -93,7 +93,9 @@ class Client:
     def _body(self, input_len: int, output_len: int) -> bytes:
         sampling = {"max_new_tokens": output_len, "temperature": 1.0, "ignore_eos": True}
         prompt = random.choices(self._vocabulary, k=input_len)
-        return msgspec.json.encode({"input_ids": prompt, "sampling_params": sampling, "stream": True})
+        return msgspec.json.encode(
+            {"input_ids": prompt, "sampling_params": sampling, "stream": True} | self._extra_fields
+        )
 
     async def _generate(self, body: bytes, output_len: int) -> Trace:
         sent = time.perf_counter()

@@ -44,7 +44,7 @@ async def _results(arguments: argparse.Namespace, model: ModelShape | None) -> l
     vocab_size = arguments.vocab_size or (model.vocab_size if model else _FALLBACK_VOCAB_SIZE)
     results = []
     async with open_session(arguments.base_url, arguments.api_key) as session:
-        client = Client(session, vocab_size)
+        client = Client(session, vocab_size, arguments.extra_request_body)
         for workload in _workloads(arguments):
             if warmup := _warmup(workload, arguments.warmup_output_len):
                 await _measure(client, warmup, model)

@@ -65,6 +65,11 @@ def test_a_step_that_drafts_is_timed_and_its_rejected_drafts_count(bench, monkey
     assert [figures[name] for name in ("ms_per_step", "mean_decode_batch", "distinct_experts")] == [5, 4, 30]
 
 
+def test_extra_fields_reach_every_request(bench):
+    _, bodies = bench('batch --batch-size 2 --output-len 2 --extra-request-body {"return_routed_experts":true}')
+    assert [body["return_routed_experts"] for body in bodies] == [True] * 4
+
+
 def test_floors_follow_the_overrides_of_the_config(bench):
     command, cut = (
         "batch --batch-size 1 --input-len 4 --output-len 2",
