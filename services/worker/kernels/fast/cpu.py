@@ -1,8 +1,8 @@
 """Decode steps on a CPU, in C. torch's products are made for many rows, and read the weights several times slower."""
 
-import contextlib
 import ctypes
 import functools
+import os
 import shutil
 import subprocess
 import tempfile
@@ -39,18 +39,19 @@ _COMPILE += [f"-DGOLDEN_RATIO={GOLDEN_RATIO}u", f"-DMIX_FIRST={MIX_FIRST}u", f"-
 
 @functools.cache
 def _library(bits: int) -> ctypes.CDLL:
-    kept = Verdicts(torch.device("cpu")).file(f"library of {bits} bits")
+    verdicts, label = Verdicts(torch.device("cpu")), f"library of {bits} bits"
     with tempfile.TemporaryDirectory() as folder:
-        library = kept
-        if not kept.exists():
-            library = Path(folder) / "cpu.so"
+        library = Path(folder) / "cpu.so"
+
+        def build() -> bytes:
             command = [*_COMPILE, f"-DBITS={bits}", str(Path(__file__).with_suffix(".c")), "-lm", "-o", str(library)]
             if (compiled := subprocess.run(command, capture_output=True, text=True)).returncode:
                 raise RuntimeError(compiled.stderr)
-            with contextlib.suppress(OSError):  # Renamed, so that another rank never loads half of it.
-                kept.parent.mkdir(parents=True, exist_ok=True)
-                Path(shutil.copy(library, kept.with_suffix(f".{Path(folder).name}"))).replace(kept)
-        loaded = ctypes.CDLL(str(library))
+            return library.read_bytes()
+
+        verdicts.built(label, build)
+        kept = verdicts.file(label)  # Preferred, since a temporary folder may be mounted noexec.
+        loaded = ctypes.CDLL(str(kept if os.path.exists(kept) else library))
     loaded.draw.restype = ctypes.c_int64
     return loaded
 
