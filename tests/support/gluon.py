@@ -8,21 +8,24 @@ import collections
 import importlib.util
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import triton
 import triton.language as tl
+from triton.runtime.interpreter import TensorHandle
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 _PATIENCE_SECONDS = 20
 _THREADS = 128
+_PACKAGE = "trunkline.worker.kernels.fast"
 
 
 class _Shared:
     def __init__(self, cells, shape, dtype):
-        self.cells, self.shape, self.dtype, self._is_transposed = cells, shape, dtype, False
+        self.cells, self.shape, self.dtype, self._is_transposed, self._rows = cells, shape, dtype, False, slice(None)
 
     def index(self, index):
         return _Shared([self.cells[index]], self.shape[1:], self.dtype)
@@ -31,8 +34,15 @@ class _Shared:
         self._is_transposed = True
         return self
 
+    def slice(self, start, count):
+        self._rows = slice(int(start), int(start + count))
+        return self
+
     def load(self, _=None):
-        return tl.trans(self.cells[0].block) if self._is_transposed else self.cells[0].block
+        whole = self.cells[0].block
+        data = whole.handle.data[self._rows]
+        block = tl.tensor(TensorHandle(data, whole.handle.dtype), tl.block_type(whole.dtype, [*data.shape]))
+        return tl.trans(block) if self._is_transposed else block
 
 
 class _Machine:
@@ -43,6 +53,7 @@ class _Machine:
     def __init__(self):
         self._changed, self._begun, self._groups = threading.Condition(), [], collections.deque()
         self.async_copy = self.mbarrier = self.hopper = self
+        self.tma = SimpleNamespace(async_load=self._load_block)
 
     def __getattr__(self, name):
         return (lambda *_: None) if name.endswith("Layout") or name in ("barrier", "assume") else getattr(tl, name)
@@ -62,9 +73,20 @@ class _Machine:
     def allocate_shared_memory(self, dtype, shape, _):
         return _Shared([SimpleNamespace() for _ in range(shape[0])], shape, dtype)
 
-    def async_load(self, target, pointers, mask):
-        target.cells[0].block = tl.full(target.shape, np.nan, target.dtype)
-        self._begun.append((target.cells[0], tl.load(pointers, mask, 0.0)))
+    def async_load(self, target, pointers, mask=None):
+        self._begin(target, tl.load(pointers, mask, None if mask is None else 0.0))
+
+    def _load_block(self, descriptor, corner, barrier, target):
+        self._begin(target, descriptor.load(corner))
+        barrier.cells[0].bytes_due -= np.prod([*map(int, target.shape)]) * target.dtype.primitive_bitwidth // 8
+
+    def _begin(self, target, block):
+        target.cells[0].block = tl.full(target.shape, np.nan, tl.float32).to(target.dtype)
+        self._begun.append((target.cells[0], block))
+
+    def expect(self, barrier, count):
+        barrier.cells[0].bytes_due += int(count)
+        self.arrive(barrier)
 
     def commit_group(self):
         self._groups.append(self._begun)
@@ -76,12 +98,13 @@ class _Machine:
                 cell.block = block
 
     def mbarrier_arrive(self, barrier, increment_count):
+        assert barrier.cells[0].bytes_due == 0
         self.commit_group()
         self.wait_group(0)
         self.arrive(barrier, 0 if increment_count else _THREADS)
 
     def init(self, barrier, count):
-        barrier.cells[0].needed, barrier.cells[0].arrived = int(count), 0
+        vars(barrier.cells[0]).update(needed=int(count), arrived=0, bytes_due=0)
 
     def arrive(self, barrier, count=1):
         with self._changed:
@@ -93,11 +116,17 @@ class _Machine:
         with self._changed:
             assert self._changed.wait_for(lambda: cell.arrived // cell.needed % 2 != phase, _PATIENCE_SECONDS)
 
+    def inline_asm_elementwise(self, text, _, operands, *__):
+        assert text.startswith("fma.")
+        return operands[0] * operands[1] + operands[2]
+
     def mma_v2(self, left, right, total):
         return tl.dot(left, right, total)
 
     def warpgroup_mma(self, left, right, total, use_acc=True, is_async=False):
-        return lambda: tl.dot(left.load() if isinstance(left, _Shared) else left, right.load(), total)
+        return lambda: tl.dot(
+            left.load() if isinstance(left, _Shared) else left, right.load(), total if use_acc else None
+        )
 
     def warpgroup_mma_wait(self, _, deps):
         product, *others = deps
@@ -105,7 +134,7 @@ class _Machine:
 
     def warp_specialize(self, partitions, *_):
         with ThreadPoolExecutor(len(partitions)) as pool:
-            for running in [pool.submit(function, *arguments) for function, arguments in partitions]:
+            for running in as_completed([pool.submit(function, *arguments) for function, arguments in partitions]):
                 running.result()
 
 
@@ -119,17 +148,23 @@ def _jit(function=None, **_):
 
 def interpreted(name):
     """A private copy of that module."""
-    machine, spec = _Machine(), importlib.util.find_spec(name)
+    machine, specs = _Machine(), [importlib.util.find_spec(f"{_PACKAGE}.{each}") for each in ("gluon_rings", name)]
     gluon = SimpleNamespace(jit=_jit, language=machine)
     stand_ins = {
         "triton.experimental": SimpleNamespace(gluon=gluon),
         "triton.experimental.gluon": gluon,
         "triton.experimental.gluon.language.nvidia": machine,
         "triton.experimental.gluon.language.nvidia.hopper": machine,
+        "triton.experimental.gluon.nvidia.hopper": SimpleNamespace(
+            TensorDescriptor=SimpleNamespace(from_tensor=lambda *given: TensorDescriptor.from_tensor(*given[:2]))
+        ),
     }
-    module = importlib.util.module_from_spec(spec)
-    module.tl, tl.block_type.layout = tl, None
-    importlib.import_module("trunkline.worker.kernels.fast.attention")  # Imported within the patch, it would be lost.
+    tl.block_type.layout = None
+    for plain in ("attention", "experts"):  # Imported within the patch, they would be lost.
+        importlib.import_module(f"{_PACKAGE}.{plain}")
     with mock.patch.dict(sys.modules, stand_ins):
-        spec.loader.exec_module(module)
+        for spec in specs:
+            sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+            module.tl = tl
+            spec.loader.exec_module(module)
     return module

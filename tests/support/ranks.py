@@ -47,7 +47,7 @@ def collective_inputs(seat, folder, settings):
     from torch.utils._python_dispatch import TorchDispatchMode
 
     from trunkline.worker.kernels.fast.all_reduce import SymmetricAllReduce
-    from trunkline.worker.kernels.fast.few_rows import CudaExperts, CudaLinear
+    from trunkline.worker.kernels.fast.hopper_products import HopperExperts, HopperLinear
     from trunkline.worker.kernels.fast.linear import TritonLinear
     from trunkline.worker.kernels.fast.shared_gate import TritonGatedAdd
 
@@ -75,7 +75,7 @@ def collective_inputs(seat, folder, settings):
         findings.append(written[-1] == symmetric)
         all_reduce(self, *arguments, **options)
 
-    for kind in (TritonLinear, CudaLinear, CudaExperts, TritonGatedAdd):
+    for kind in (TritonLinear, HopperLinear, HopperExperts, TritonGatedAdd):
         note_output(kind)
     all_reduce, SymmetricAllReduce.__call__ = SymmetricAllReduce.__call__, reduce
     with NoteTorchWrites():

@@ -49,8 +49,11 @@ class InvariantTable(KernelTable):
     def __init__(self, guard: CrashGuard) -> None:
         super().__init__({}, guard)
 
+    def _candidates(self, op: Op) -> dict[str, str]:
+        return (GPU_KERNELS if runs_fast_kernels(op.device) else CPU_KERNELS)[op.name]
+
     def _pick(self, op: Op) -> tuple[str, Op]:
-        if not (kernels := _kernels_of(op)):
+        if not (kernels := self._candidates(op)):
             return REFERENCE, op
         for name, place in kernels.items():
             if isinstance(outcome := self._check(op, name, place), Op):
@@ -62,13 +65,9 @@ class InvariantTable(KernelTable):
         )
 
     def _fault(self, kernel: Op, op: Op, sizes: list[int]) -> str | None:
-        standard = kernel_at(op, [*_kernels_of(op).values()][-1])
+        standard = kernel_at(op, [*self._candidates(op).values()][-1])
         least_rows = _LEAST_COMPARED_ROWS if runs_fast_kernels(op.device) else 1
         return super()._fault(kernel, op, sizes) or variance(kernel, standard, sizes, least_rows)
-
-
-def _kernels_of(op: Op) -> dict[str, str]:
-    return (GPU_KERNELS if runs_fast_kernels(op.device) else CPU_KERNELS)[op.name]
 
 
 def variance(kernel: Op, standard: Op, sizes: list[int], least_rows: int) -> str | None:

@@ -1,9 +1,9 @@
 """Which kernel runs each op. A fast one is taken only after it has agreed with the reference at the model's shapes."""
 
+import contextlib
 import dataclasses
 import importlib
 import logging
-import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar, cast
@@ -21,7 +21,7 @@ OpT = TypeVar("OpT", bound=Op)
 REFERENCE = "torch"
 # For each op, its fast versions in order of preference, as "module.Class" under `fast`.
 FAST_KERNELS: dict[str, dict[str, str]] = {
-    "linear": {"cuda": "few_rows.CudaLinear", "triton": "linear.TritonLinear"},
+    "linear": {"hopper": "hopper_products.HopperLinear", "triton": "linear.TritonLinear"},
     "swiglu": {"triton": "dense.TritonSwiGlu"},
     "add_norm": {"triton": "dense.TritonAddNorm"},
     "rope_store": {"triton": "rope.TritonRopeStore"},
@@ -37,7 +37,7 @@ FAST_KERNELS: dict[str, dict[str, str]] = {
     "delta_prefill": {"triton": "delta_prefill.TritonDeltaPrefill"},
     "gated_add": {"triton": "shared_gate.TritonGatedAdd"},
     "route": {"triton": "route.TritonRoute"},
-    "experts": {"cuda": "few_rows.CudaExperts", "triton": "experts.TritonExperts"},
+    "experts": {"hopper": "hopper_products.HopperExperts", "triton": "experts.TritonExperts"},
     "sample": {"triton": "sampling.TritonSample"},
     "latent_attention": {"triton": "latent_attention.TritonLatentAttention"},
     "select_rows": {"triton": "select_rows.TritonSelectRows"},
@@ -71,7 +71,6 @@ _ALL_KERNELS = {
     op: kernels | _ON_REQUEST.get(op, {}) | _CPU_KERNELS.get(op, {}) for op, kernels in FAST_KERNELS.items()
 }
 _SEVERAL = "several kernels"
-_IMPORTING = threading.Lock()  # Threads that enter Triton by different modules at once find it half made.
 
 
 class _Refusal(str):
@@ -97,8 +96,7 @@ def fast_kernel(op: OpT, name: str) -> OpT:
 def kernel_at(op: OpT, place: str) -> OpT:
     module, _, kind = place.partition(".")
     fields = {field.name: getattr(op, field.name) for field in dataclasses.fields(op)}
-    with _IMPORTING:
-        kernels = importlib.import_module(f"trunkline.worker.kernels.fast.{module}")
+    kernels = importlib.import_module(f"trunkline.worker.kernels.fast.{module}")
     return cast(OpT, getattr(kernels, kind)(**fields))
 
 
@@ -113,6 +111,7 @@ class KernelTable:
         self._guard = guard
         self._most_tokens: dict[Op, int] = {}
         self._chosen: dict[Op, tuple[str, Op]] = {}
+        self._outcomes: dict[tuple[Op, str], Op | str] = {}
         self._failed: set[tuple[str, str]] = set()  # Names of an op and a kernel.
         self._dropped: set[tuple[str, str]] = set()
 
@@ -125,14 +124,10 @@ class KernelTable:
     def settle(self, holds_for_all: Callable[[bool], bool] | None = None) -> None:
         """`holds_for_all` asks the other ranks, if there are any."""
         ops = list(self._most_tokens)
-        if self._guard.crashed or not any(runs_fast_kernels(op.device) for op in ops):
-            chosen = list(map(self._pick, ops))
-        else:
-            # Side by side, because most of the time goes to compilers. After a crash, singly, to find the culprit.
-            self._guard.announce(_SEVERAL)
-            with ThreadPoolExecutor(initializer=torch.cuda.set_device, initargs=(ops[0].device,)) as pool:
-                chosen = list(pool.map(self._pick, ops))
-        self._chosen = dict(zip(ops, chosen, strict=True))
+        # After a crash they are checked singly, to find the culprit.
+        if not self._guard.crashed and any(runs_fast_kernels(op.device) for op in ops):
+            self._check_side_by_side(ops)
+        self._chosen = {op: self._pick(op) for op in ops}
         self._guard.announce(None)
         if holds_for_all:
             self._drop_what_failed_anywhere(holds_for_all)
@@ -161,17 +156,33 @@ class KernelTable:
                     self._chosen |= {op: self._pick(op) for op in losers}
                     self._guard.announce(None)
 
-    def _pick(self, op: Op) -> tuple[str, Op]:
-        requested = self._requested.get(op.name)
+    def _check_side_by_side(self, ops: list[Op]) -> None:
+        """Most of a check's time goes to compilers. An error may be a neighbour's doing, so `_pick` tries again."""
+        self._guard.announce(_SEVERAL)
+        # Imported first, because threads that enter Triton by different modules find it half made.
+        favourites = [(op, *favourite) for op in ops if (favourite := self._favourite(op))]
+        with ThreadPoolExecutor(initializer=torch.cuda.set_device, initargs=(ops[0].device,)) as pool:
+            list(pool.map(lambda favourite: self._check(*favourite), favourites))
+
+    def _favourite(self, op: Op) -> tuple[str, str] | None:
+        for name, place in self._candidates(op).items():
+            with contextlib.suppress(Exception):  # `_pick` meets it again, and reports it.
+                if name not in _CPU_KERNELS.get(op.name, {}) and not kernel_at(op, place).refusal():
+                    return name, place
+        return None
+
+    def _candidates(self, op: Op) -> dict[str, str]:
+        if requested := self._requested.get(op.name):
+            return {} if requested == REFERENCE else {requested: _ALL_KERNELS[op.name][requested]}
         offered = FAST_KERNELS[op.name] if runs_fast_kernels(op.device) else _CPU_KERNELS.get(op.name, {})
-        automatic = [name for name in offered if (op.name, name) not in self._dropped]
-        for name in [requested] if requested else automatic:
-            if name == REFERENCE:
-                break
+        return {name: place for name, place in offered.items() if (op.name, name) not in self._dropped}
+
+    def _pick(self, op: Op) -> tuple[str, Op]:
+        for name in self._candidates(op):
             outcome = self._try(op, name)
             if isinstance(outcome, Op):
                 return name, outcome
-            if requested:
+            if self._requested.get(op.name):
                 raise StartupError(f"The {name} kernel for {op.name} was asked for, but {outcome}")
             self._pass_over(op, name, outcome)
         return REFERENCE, op
@@ -190,6 +201,8 @@ class KernelTable:
         return self._check(op, name, _ALL_KERNELS[op.name][name])
 
     def _check(self, op: Op, name: str, place: str) -> Op | str:
+        if (op, name) in self._outcomes:
+            return self._outcomes[op, name]
         is_for_cpu = not runs_fast_kernels(op.device)
         on_any_gpu = dataclasses.replace(op, device=torch.device(op.device.type))
         label = f"{name} for {on_any_gpu!r} up to {self._most_tokens[op]} tokens"
@@ -203,9 +216,8 @@ class KernelTable:
                 return _Refusal(refusal)
             # A kernel that has passed still runs once: its compiler or its build may be gone.
             sizes = _CPU_TRIAL_SIZES if is_for_cpu else trial_sizes(self._most_tokens[op])
-            if fault := self._fault(kernel, op, [1] if verdicts.has_passed(label) else sizes):
-                return fault
-            verdicts.record_pass(label)
+            if not (fault := self._fault(kernel, op, [1] if verdicts.has_passed(label) else sizes)):
+                verdicts.record_pass(label)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -213,7 +225,7 @@ class KernelTable:
                 torch.cuda.synchronize(op.device)  # Raises if the fault has broken the CUDA context.
             log.debug("%s failed", label, exc_info=True)
             return f"it failed with {type(error).__name__}: {' '.join(str(error).split())[:300]}"
-        return kernel
+        return self._outcomes.setdefault((op, name), fault or kernel)
 
     def _fault(self, kernel: Op, op: Op, sizes: list[int]) -> str | None:
         return disagreement(kernel, op, sizes)

@@ -70,4 +70,5 @@ if __name__ == "__main__":
     for kernel in compiled:
         instructions = sorted(set(re.findall(r"\b(?:wgmma\.mma_async|mma)\.sync\S+", kernel.asm["ptx"])))
         fits = kernel.metadata.shared <= SHARED_BYTES
-        print(json.dumps({"name": kernel.name, "fits": fits, "instructions": instructions}))
+        waits = {"waits": kernel.asm["ptx"].count("try_wait"), "limits": kernel.asm["ptx"].count("trap;")}
+        print(json.dumps({"name": kernel.name, "fits": fits, "instructions": instructions, **waits}))

@@ -222,7 +222,7 @@ def test_on_the_gpu(kind, shapes, most_tokens):
     reference = kind(dtype=torch.bfloat16, device=torch.device("cuda", 0), **shapes)
     for name in FAST_KERNELS[kind.name]:
         kernel = fast_kernel(reference, name)
-        if name == "cuda" and (shapes.get("outputs", 0) % 2 or shapes.get("format") == Format("fp8", 64)):
+        if name == "hopper" and (shapes.get("outputs", 0) % 2 or shapes.get("format") == Format("fp8", 64)):
             assert kernel.refusal()
             continue
         if name == "gluon" and not is_for_gluon(reference):

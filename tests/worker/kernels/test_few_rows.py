@@ -19,8 +19,9 @@ pytestmark = pytest.mark.skipif(
     not (triton.knobs.runtime.interpret and shutil.which("c++")), reason="needs c++, and no GPU"
 )
 
-from trunkline.worker.kernels.fast import few_rows, nvrtc  # noqa: E402
+from trunkline.worker.kernels.fast import nvrtc  # noqa: E402
 from trunkline.worker.kernels.fast.few_rows import Plan  # noqa: E402
+from trunkline.worker.kernels.fast.hopper_products import HopperExperts, HopperLinear  # noqa: E402
 
 ON_CPU = {"dtype": torch.bfloat16, "device": torch.device("cpu")}
 FP8, NVFP4, MXFP4 = Format("fp8", 128), Format("nvfp4", 16), Format("mxfp4", 32)
@@ -61,9 +62,9 @@ def on_the_cpu(monkeypatch, tmp_path):
 )
 def test_a_linear_layer(monkeypatch, format, inputs, outputs, plan):
     fields = {"inputs": inputs, "outputs": outputs, "format": format, "has_bias": True, "out_dtype": torch.float32}
-    monkeypatch.setattr(few_rows.CudaLinear, "plan", lambda *_: plan)
+    monkeypatch.setattr(HopperLinear, "plan", lambda *_: plan)
     monkeypatch.setattr(Linear, "rounds_to", torch.bfloat16)  # It never rounds to FP8.
-    assert disagreement(few_rows.CudaLinear(**ON_CPU, **fields), Linear(**ON_CPU, **fields), [19]) is None
+    assert disagreement(HopperLinear(**ON_CPU, **fields), Linear(**ON_CPU, **fields), [19]) is None
 
 
 @pytest.mark.parametrize(
@@ -80,7 +81,7 @@ def test_experts(monkeypatch, format, hidden, width, more):
         out.copy_((products.unflatten(0, ids.shape) * weights[..., None]).where(held[..., None], 0).sum(1))
 
     fields = {"experts": 4, "held": 2, "top_k": 3, "hidden": hidden, "width": width, "format": format, **more}
-    monkeypatch.setattr(few_rows.CudaExperts, "plans", lambda *_: (Plan(1, 2, 1, 2, 1), Plan(1, 1, 4, 1, 2)))
-    monkeypatch.setattr(few_rows.CudaExperts, "add_up", add_up)
+    monkeypatch.setattr(HopperExperts, "plans", lambda *_: (Plan(1, 2, 1, 2, 1), Plan(1, 1, 4, 1, 2)))
+    monkeypatch.setattr(HopperExperts, "add_up", add_up)
     monkeypatch.setattr(Experts, "rounds_to", torch.bfloat16)
-    assert disagreement(few_rows.CudaExperts(**ON_CPU, **fields), Experts(**ON_CPU, **fields), [12]) is None
+    assert disagreement(HopperExperts(**ON_CPU, **fields), Experts(**ON_CPU, **fields), [12]) is None

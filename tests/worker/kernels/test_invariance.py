@@ -147,5 +147,7 @@ def test_for_hopper_each_product_has_one_kind_of_instruction_and_attention_is_on
     for name in ("_prefill_tiles", "_attend_tokens"):  # One for each type of cache.
         assert sum(kernel["name"] == name for kernel in kernels) == 1
     for kernel in kernels:
+        if kernel["name"] == "_prefill_tiles":
+            assert kernel["waits"] == 3 * kernel["limits"] > 0  # A limited wait tries in three places.
         if kernel["name"] in ("_product", "_grouped_product", "_attend_tokens"):
             assert {instruction.partition(".")[0] for instruction in kernel["instructions"]} == {"wgmma"}, kernel

@@ -1,6 +1,7 @@
 """The start-up check, with a CPU standing in for the GPU and Python for the kernels."""
 
 import logging
+import threading
 import types
 
 import pytest
@@ -28,6 +29,18 @@ class WrongWhenLarge(SwiGlu):
 class Raises(SwiGlu):
     def __call__(self, gate_up):
         raise RuntimeError("no such instruction")
+
+
+class RaisesAmongOthers(SwiGlu):
+    def __call__(self, gate_up):
+        if threading.current_thread() is not threading.main_thread():
+            raise ImportError("partially initialized module")
+        return super().__call__(gate_up)
+
+
+class WrongAmongOthers(SwiGlu):
+    def __call__(self, gate_up):
+        return super().__call__(gate_up) + (threading.current_thread() is not threading.main_thread())
 
 
 @pytest.fixture
@@ -65,6 +78,11 @@ def test_the_reference_runs_when_every_kernel_fails(settle):
 def test_a_requested_kernel_that_fails_stops_the_start(settle, kind, message):
     with pytest.raises(StartupError, match=message):
         settle(kind, Right, requested=kind.__name__)
+
+
+def test_an_error_beside_other_checks_gets_a_second_try_but_a_wrong_result_does_not(settle):
+    assert settle(RaisesAmongOthers, Right) == "RaisesAmongOthers"
+    assert settle(WrongAmongOthers, Right) == "Right"
 
 
 def test_a_kernel_that_crashed_is_not_tried_again(settle):

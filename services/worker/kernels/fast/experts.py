@@ -12,7 +12,6 @@ from trunkline.worker.kernels.fast.grouping import group_pairs, held_expert
 from trunkline.worker.kernels.fast.launch import (
     await_inputs,
     dividing_block,
-    hand_over,
     overlap,
     prefetch,
     release_next,
@@ -25,7 +24,7 @@ from trunkline.worker.kernels.ops.moe import Experts
 
 
 @triton.jit
-def _activate(gate, up, LIMIT: tl.constexpr, SHARPNESS: tl.constexpr, UP_OFFSET: tl.constexpr):
+def activate(gate, up, LIMIT: tl.constexpr, SHARPNESS: tl.constexpr, UP_OFFSET: tl.constexpr):
     if LIMIT is not None:
         gate, up = tl.minimum(gate, LIMIT), tl.minimum(tl.maximum(up, -LIMIT), LIMIT) + UP_OFFSET
     return gate * tl.sigmoid(SHARPNESS * gate) * up
@@ -51,7 +50,7 @@ def _gate_up_vector(
         places = (expert * WIDTH + rows) * 2
         gate = finish_rows(tl.sum(row_terms(gate_rows, x, HIDDEN, KIND), 1), row_scales, bias, places)
         up = finish_rows(tl.sum(row_terms(up_rows, x, HIDDEN, KIND), 1), row_scales, bias, places + 1)
-        tl.store(inner + pair * WIDTH + rows, _activate(gate, up, LIMIT, SHARPNESS, UP_OFFSET))
+        tl.store(inner + pair * WIDTH + rows, activate(gate, up, LIMIT, SHARPNESS, UP_OFFSET))
     else:
         tl.store(inner + pair * WIDTH + rows, 0.0)
 
@@ -93,21 +92,19 @@ def _grouped_product(
 ):  # fmt: skip
     """GATED: from token rows to rows in member order, through the activation. Otherwise: from those to pair rows.
 
-    The first `early` programs fetch weights while memory would be idle. GATED ones cannot know their experts yet, but
-    tiles are in order, so they fetch the first experts.
+    The first `early` programs fetch weights while the product before them ends.
     """
     ACROSS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     tile, column = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS * BLOCK_N
     if not GATED:
         release_next(PDL)
     if fetched is not None:  # noqa: SIM102  (the outer test is decided at compile time)
-        if tl.program_id(0) < early and (GATED or tile < tl.load(tile_count)):
-            matrix = tile if GATED else tl.load(tiles + tile * 4)
-            held = matrix * N + tl.minimum(column + tl.arange(0, BLOCK_N), N - 1)
+        if tl.program_id(0) < early and tile < tl.load(tile_count):
+            held = tl.load(tiles + tile * 4) * N + tl.minimum(column + tl.arange(0, BLOCK_N), N - 1)
             prefetch(fetched + held.to(tl.int64) * ROW_BYTES, ROW_BYTES)
     await_inputs(PDL)
     if GATED:
-        release_next(PDL)  # Only now, so that later kernels may read the tiles before they wait.
+        release_next(PDL)  # Only now, so that later kernels may read the routes before they wait.
     expert, start, end = tl.load(tiles + tile * 4), tl.load(tiles + tile * 4 + 1), tl.load(tiles + tile * 4 + 2)
     if tile < tl.load(tile_count):
         rows = start + tl.arange(0, BLOCK_M)
@@ -122,9 +119,7 @@ def _grouped_product(
             gate, up = total.reshape(BLOCK_M, BLOCK_N // 2, 2).split()
             channels = column // 2 + tl.arange(0, BLOCK_N // 2)
             inside = (rows[:, None] < end) & ((channels < N // 2) | (N % BLOCK_N == 0))
-            tl.store(
-                out + rows[:, None] * (N // 2) + channels, _activate(gate, up, LIMIT, SHARPNESS, UP_OFFSET), inside
-            )
+            tl.store(out + rows[:, None] * (N // 2) + channels, activate(gate, up, LIMIT, SHARPNESS, UP_OFFSET), inside)
         else:
             inside = (rows[:, None] < end) & ((columns < N) | (N % BLOCK_N == 0))
             tl.store(out + pairs[:, None].to(tl.int64) * N + columns, total, inside)
@@ -137,13 +132,16 @@ def _weighted_sum(
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    hand_over(PDL)
+    release_next(PDL)
+    factors = ()
+    for rank in tl.static_range(TOP_K):
+        is_held = held_expert(tl.load(ids + token * TOP_K + rank), first, HELD) >= 0
+        factors = factors + (tl.where(is_held, tl.load(weights + token * TOP_K + rank), 0.0),)  # noqa: RUF005
+    await_inputs(PDL)
     total = tl.zeros([BLOCK], tl.float32)
     for rank in tl.static_range(TOP_K):
-        pair = token * TOP_K + rank
-        # A pair with no expert has an unwritten row. Selecting afterwards keeps the loads independent.
-        term = tl.load(products + pair * HIDDEN + columns, columns < HIDDEN) * tl.load(weights + pair)
-        total += tl.where(held_expert(tl.load(ids + pair), first, HELD) >= 0, term, 0.0)
+        written = (columns < HIDDEN) & (factors[rank] != 0)  # A pair with no expert has an unwritten row.
+        total += tl.load(products + (token * TOP_K + rank) * HIDDEN + columns, written, 0.0) * factors[rank]
     tl.store(out + token * HIDDEN + columns, total, columns < HIDDEN)
 
 
@@ -158,7 +156,7 @@ _TILES = {
         (math.inf, Tile(128, 256, 64, 8, 3, True), Tile(128, 128, 64, 4, 3, True)),
     ],
     FP8: [
-        (10.0, Tile(16, 64, 128, 4, 5, True, True), Tile(16, 64, 128, 4, 3, True, True)),
+        (10.0, Tile(16, 64, 128, 4, 5, True, True), Tile(16, 128, 128, 4, 3, True, True)),
         (20.0, Tile(32, 128, 128, 4, 3, True, True), Tile(32, 128, 128, 4, 3, True, True)),
         (math.inf, Tile(64, 128, 128, 4, 3, True), Tile(64, 128, 128, 4, 3, True)),
     ],
@@ -189,16 +187,16 @@ class TritonExperts(Experts):
         table, rows = _TILES.get(self.format.kind, _FOUR_BIT_TILES), tokens * self.top_k / self.experts
         return next((up, down) for most, up, down in table if rows <= most)
 
-    def early_bytes(self, tokens: int, gated: bool) -> int:
-        return _EARLY_BYTES if not gated or 2 * tokens * self.top_k >= self.experts else 0
+    @property
+    def activation_constants(self) -> tuple[float | None, float, float]:
+        limit, sharpness, up_offset = self.activation
+        return None if limit == math.inf else limit, sharpness, up_offset
 
     def __call__(
         self, x: Tensor, ids: Tensor, weights: Tensor, first: int, gate_up: Matrix, down: Matrix, out: Tensor
     ) -> None:
         tokens, pairs, launch, format = len(x), ids.numel(), overlap(self.device), self.format
-        limit, *activation = self.activation
-        activation = [None if limit == math.inf else limit, *activation]  # type: ignore[list-item]
-        inner = x.new_empty(pairs, self.width)
+        inner, activation = x.new_empty(pairs, self.width), self.activation_constants
         if vector := self.vector_tiles(tokens):
             up_rows, up_warps, down_rows, down_warps = vector
             shape = (self.held, self.hidden, self.width, self.top_k, *format)
@@ -218,9 +216,9 @@ class TritonExperts(Experts):
                 tile = tile._replace(columns=dividing_block(outputs, tile.columns))
             tile = tile.fitted(format, inputs, self.device, alternating=gated)
             source, source_scales = product_inputs(format, source)
-            fetched = matrix.values.view(torch.uint8) if launch["PDL"] and tile.rows <= 32 else None
+            fetched = matrix.values.view(torch.uint8) if launch["PDL"] and tile.rows <= 32 and not gated else None
             across, row_bytes = triton.cdiv(outputs, tile.columns), matrix.values.stride(1) * matrix.values.itemsize
-            early = min(self.early_bytes(tokens, gated) // (tile.columns * row_bytes), self.held * across)
+            early = _EARLY_BYTES // (tile.columns * row_bytes)
             _grouped_product[(len(groups.tiles) * across,)](
                 source if gated else tile.operand(source, tile.rows), source_scales,
                 tile.operand(matrix.values, tile.columns), matrix.scales, matrix.row_scales, matrix.bias, target,
@@ -230,6 +228,7 @@ class TritonExperts(Experts):
         self.add_up(products, ids, first, weights, out)
 
     def add_up(self, products: Tensor, ids: Tensor, first: int, weights: Tensor, out: Tensor) -> None:
-        _weighted_sum[(len(out), triton.cdiv(self.hidden, 1024))](
-            products, ids, first, weights, out, self.held, self.hidden, self.top_k, 1024, **overlap(self.device)
+        block = 512  # With more values for each thread, it would wait for its loads in turn.
+        _weighted_sum[(len(out), triton.cdiv(self.hidden, block))](
+            products, ids, first, weights, out, self.held, self.hidden, self.top_k, block, **overlap(self.device)
         )

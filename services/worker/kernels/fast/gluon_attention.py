@@ -9,6 +9,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from trunkline.worker.kernels.fast.attention import LOG2_E, DecodePlan, TritonDecodeAttention, query_tiles
+from trunkline.worker.kernels.fast.gluon_rings import COPIERS, announce_copies, await_slot, copy, make_barriers
 from trunkline.worker.kernels.fast.launch import (
     await_inputs,
     generation,
@@ -19,9 +20,8 @@ from trunkline.worker.kernels.fast.launch import (
 )
 from trunkline.worker.kernels.ops.attention import CacheScales, PagedAttention, PrefillAttention, Span
 
-# Triton has renamed these since 3.6.
+# Triton has renamed this since 3.6.
 _barrier = getattr(gl, "barrier", None) or gl.thread_barrier
-_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 _SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 _BY_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
@@ -78,8 +78,8 @@ def _fetch_block(ring, head_cache, numbers, start, end, block, ROW: gl.constexpr
     DIM: gl.constexpr = ring.shape[2]
     if start + block * BLOCK < end:
         keys, inside = _key_addresses(head_cache, numbers, start + block * BLOCK, end, ROW, DIM, PAGE, BLOCK)
-        _copy(ring.index(2 * block % ring.shape[0]), keys, inside)
-        _copy(ring.index(2 * block % ring.shape[0] + 1), keys + DIM, inside)
+        copy(ring.index(2 * block % ring.shape[0]), keys, inside)
+        copy(ring.index(2 * block % ring.shape[0] + 1), keys + DIM, inside)
     async_copy.commit_group()
 
 
@@ -231,20 +231,6 @@ def _query_places(half, kv_head, tokens, HEADS: gl.constexpr, GROUP: gl.constexp
 
 
 @gluon.jit
-def _await_slot(barriers, count, LAG: gl.constexpr = 0):
-    """Waits for the use of a ring of barriers that has this number, or with a LAG of 1, for the lap before."""
-    gl.assume(count >= 0)
-    slot = count % barriers.shape[0]
-    mbarrier.wait(barriers.index(slot), (count // barriers.shape[0] + LAG) & 1)
-    return slot
-
-
-@gluon.jit
-def _announce_copies(barrier):
-    async_copy.mbarrier_arrive(barrier, increment_count=False)
-
-
-@gluon.jit
 def _fetch_tiles(
     query, cache, page_table, table_stride, tiles, jobs, shared,
     HEADS: gl.constexpr, KV_HEADS: gl.constexpr, PAGE: gl.constexpr,
@@ -262,18 +248,18 @@ def _fetch_tiles(
         for done in range(0, end, BLOCK):
             following = _page_numbers(pages, last - done - BLOCK, end, PAGE, BLOCK)
             keys, inside = _key_addresses(head_cache, numbers, last - done, end, KV_HEADS * 2 * DIM, DIM, PAGE, BLOCK)
-            at = _await_slot(freed, count, 1)
-            _copy(ring.index(at), keys, inside)
-            _announce_copies(filled.index(at))
+            at = await_slot(freed, count, 1)
+            copy(ring.index(at), keys, inside)
+            announce_copies(filled.index(at))
             if done == 0:
                 for half in range(2):
                     places, present = _query_places(half, kv_head, end - start, HEADS, HEADS // KV_HEADS, DIM)
-                    held = _await_slot(queries_freed, 2 * turn + half, 1)
-                    _copy(queries.index(held), query + row.to(gl.int64) * HEADS * DIM + places, present)
-                    _announce_copies(queries_filled.index(held))
-            at = _await_slot(freed, count + 1, 1)
-            _copy(ring.index(at), keys + DIM, inside)
-            _announce_copies(filled.index(at))
+                    held = await_slot(queries_freed, 2 * turn + half, 1)
+                    copy(queries.index(held), query + row.to(gl.int64) * HEADS * DIM + places, present)
+                    announce_copies(queries_filled.index(held))
+            at = await_slot(freed, count + 1, 1)
+            copy(ring.index(at), keys + DIM, inside)
+            announce_copies(filled.index(at))
             count, numbers = count + 2, following
 
 
@@ -281,8 +267,8 @@ def _fetch_tiles(
 def _begin_scores(queries, ring, filled, count, turns, HALF: gl.constexpr):
     BLOCK: gl.constexpr = ring.shape[1]
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK, 16])
-    keys = ring.index(_await_slot(filled, count)).permute((1, 0))
-    _await_slot(turns, count + HALF, 1 - HALF)  # The halves use the tensor cores in turn.
+    keys = ring.index(await_slot(filled, count)).permute((1, 0))
+    await_slot(turns, count + HALF, 1 - HALF)  # The halves use the tensor cores in turn.
     unused = gl.zeros([_HALF, BLOCK], gl.float32, layout)
     return hopper.warpgroup_mma(queries, keys, unused, use_acc=False, is_async=True)
 
@@ -309,7 +295,7 @@ def _attend_tiles(
     count = 0
     for turn in range(_turns(jobs)):
         kv_head, row, _, start, end = _read_job(tiles, turn, KV_HEADS)
-        held = _await_slot(queries_filled, 2 * turn + HALF)
+        held = await_slot(queries_filled, 2 * turn + HALF)
         queries = all_queries.index(held)
         begun = _begin_scores(queries, ring, filled, count, turns, HALF)
         mbarrier.arrive(turns.index(1 - HALF))
@@ -325,9 +311,7 @@ def _attend_tiles(
             for done in range(hidden if whole else 1, blocks if whole else hidden):
                 count += 2
                 begun = _begin_scores(queries, ring, filled, count, turns, HALF)
-                summing = hopper.warpgroup_mma(
-                    rounded, ring.index(_await_slot(filled, count - 1)), total, is_async=True
-                )
+                summing = hopper.warpgroup_mma(rounded, ring.index(await_slot(filled, count - 1)), total, is_async=True)
                 mbarrier.arrive(turns.index(1 - HALF))
                 scores = hopper.warpgroup_mma_wait(1, deps=[begun])
                 mbarrier.arrive(freed.index(count % _SLOTS))
@@ -336,13 +320,13 @@ def _attend_tiles(
                 weights, fade, peak = _weigh(scores, peak, scale)
                 mass = gl.fma(mass, fade, gl.sum(weights, 1))
                 # This passes at once. It is a loop, so the assembler cannot move the next wait above the softmax.
-                _await_slot(queries_filled, 2 * turn + HALF)
+                await_slot(queries_filled, 2 * turn + HALF)
                 total, rounded = hopper.warpgroup_mma_wait(0, deps=[summing, rounded])
                 mbarrier.arrive(freed.index((count - 1) % _SLOTS))
                 total *= gl.convert_layout(fade, gl.SliceLayout(1, sums), assert_trivial=True)[:, None]
                 rounded = gl.convert_layout(weights.to(ring.dtype), left)
         mbarrier.arrive(queries_freed.index(held))
-        values = ring.index(_await_slot(filled, count + 1))
+        values = ring.index(await_slot(filled, count + 1))
         total = hopper.warpgroup_mma_wait(0, deps=[hopper.warpgroup_mma(rounded, values, total, is_async=True)])
         mbarrier.arrive(freed.index((count + 1) % _SLOTS))
         count += 2
@@ -350,14 +334,6 @@ def _attend_tiles(
         places, present = _query_places(HALF, kv_head, end - start, HEADS, GROUP, DIM)
         output = gl.convert_layout(total.to(ring.dtype), _BY_ROWS)
         gl.store(out + row.to(gl.int64) * HEADS * DIM + places, output, present)
-
-
-@gluon.jit
-def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
-    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for index in gl.static_range(COUNT):
-        mbarrier.init(barriers.index(index), ARRIVALS)
-    return barriers
 
 
 @gluon.jit(do_not_specialize=["table_stride", "jobs"])
@@ -370,15 +346,14 @@ def _prefill_tiles(
     HALVES: gl.constexpr = 4 if DIM <= 128 else 2
     queries = gl.allocate_shared_memory(query.dtype.element_ty, [HALVES, _HALF, DIM], _SWIZZLED)
     ring = gl.allocate_shared_memory(cache.dtype.element_ty, [_SLOTS, BLOCK, DIM], _SWIZZLED)
-    # Each of the 128 copying threads reports its own copies.
     shared = (
         queries,
-        _barriers(HALVES, 128),
-        _barriers(HALVES, 1),
+        make_barriers(HALVES, COPIERS),
+        make_barriers(HALVES, 1),
         ring,
-        _barriers(_SLOTS, 128),
-        _barriers(_SLOTS, 2),
-        _barriers(2, 1),
+        make_barriers(_SLOTS, COPIERS),
+        make_barriers(_SLOTS, 2),
+        make_barriers(2, 1),
     )
     hand_over(PDL)
     gl.warp_specialize(

@@ -116,11 +116,13 @@ def _round_groups(x, values, scales, group_count, BLOCK: tl.constexpr, GROUPS: t
 
 def product_inputs(format: Format, x: Tensor) -> tuple[Tensor, Tensor | None]:
     """Rows as tensor cores take them. Beside FP8 weights that is FP8, with a scale for each block of each row."""
-    if format.kind != FP8:
-        return x, None
-    groups = x.numel() // format.block
+    return rounded_to_fp8(x, format.block) if format.kind == FP8 else (x, None)
+
+
+def rounded_to_fp8(x: Tensor, block: int) -> tuple[Tensor, Tensor]:
+    groups = x.numel() // block
     values, scales = torch.empty_like(x, dtype=E4M3), x.new_empty(groups, dtype=torch.float32)
     _round_groups[(triton.cdiv(groups, _GROUPS_PER_PROGRAM),)](
-        x, values, scales, groups, format.block, _GROUPS_PER_PROGRAM, **overlap(x.device)
+        x, values, scales, groups, block, _GROUPS_PER_PROGRAM, **overlap(x.device)
     )
     return values, scales

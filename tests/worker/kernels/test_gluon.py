@@ -1,10 +1,13 @@
-"""Hopper's attention kernels against the reference, without a GPU."""
+"""Hopper's Gluon kernels against their references, without a GPU."""
 
 import pytest
 import torch
 
+from tests.worker.kernels.test_fast_kernels import FP8, exact_fp8  # noqa: F401
 from trunkline.worker.kernels.check import disagreement
 from trunkline.worker.kernels.ops.attention import DecodeAttention, PrefillAttention
+from trunkline.worker.kernels.ops.dense import Linear
+from trunkline.worker.kernels.ops.moe import Experts
 
 triton = pytest.importorskip("triton")
 pytestmark = [
@@ -19,7 +22,7 @@ SHAPES = {"dtype": torch.float32, "device": torch.device("cpu"), "head_dim": 64,
 def kernels():
     from tests.support.gluon import interpreted
 
-    return interpreted("trunkline.worker.kernels.fast.gluon_attention")
+    return interpreted("gluon_attention")
 
 
 @pytest.mark.parametrize("merges", [False, True])
@@ -33,3 +36,23 @@ def test_decode(kernels, monkeypatch, merges):
 def test_prefill(kernels, heads, kv_heads, tokens):
     shapes = SHAPES | {"heads": heads, "kv_heads": kv_heads}
     assert disagreement(kernels.GluonPrefillAttention(**shapes), PrefillAttention(**shapes), [1, tokens]) is None
+
+
+@pytest.mark.usefixtures("exact_fp8")
+@pytest.mark.parametrize(
+    ("kind", "shapes", "tokens"),
+    [
+        (Linear, {"inputs": 384, "outputs": 512, "out_dtype": torch.float32}, 330),
+        (Experts, {"experts": 4, "held": 3, "top_k": 2, "hidden": 256, "width": 256}, 200),
+    ],
+)
+def test_large_fp8_tiles(monkeypatch, kind, shapes, tokens):
+    from tests.support.gluon import interpreted
+    from trunkline.worker.kernels.fast import hopper_products
+
+    fast = getattr(hopper_products, f"Hopper{kind.__name__}")
+    monkeypatch.setattr(hopper_products, "gluon_products", interpreted("gluon_products"))
+    monkeypatch.setattr(fast, "has_large_tiles", lambda *_: True)
+    monkeypatch.setattr(fast, "plan" if kind is Linear else "plans", lambda *_: None)
+    shapes = shapes | {"dtype": torch.float32, "device": torch.device("cpu"), "format": FP8}
+    assert disagreement(fast(**shapes), kind(**shapes), [tokens]) is None
