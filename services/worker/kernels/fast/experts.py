@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trunkline.worker.checkpoints.quantization import FP8, PLAIN
-from trunkline.worker.kernels.fast.grouping import group_pairs, held_expert
+from trunkline.worker.kernels.fast.grouping import groups_and_inputs, held_expert
 from trunkline.worker.kernels.fast.launch import (
     await_inputs,
     dividing_block,
@@ -140,7 +140,7 @@ def _weighted_sum(
     await_inputs(PDL)
     total = tl.zeros([BLOCK], tl.float32)
     for rank in tl.static_range(TOP_K):
-        written = (columns < HIDDEN) & (factors[rank] != 0)  # A pair with no expert has an unwritten row.
+        written = columns < tl.where(factors[rank] != 0, HIDDEN, 0)  # A pair with no expert has an unwritten row.
         total += tl.load(products + (token * TOP_K + rank) * HIDDEN + columns, written, 0.0) * factors[rank]
     tl.store(out + token * HIDDEN + columns, total, columns < HIDDEN)
 
@@ -209,13 +209,14 @@ class TritonExperts(Experts):
             )
             return
         up_tile, down_tile = self.tiles(tokens)
-        groups, products = group_pairs(ids, first, self.held, up_tile.rows), x.new_empty(pairs, self.hidden)
+        groups, token_rows = groups_and_inputs(ids, first, self.held, up_tile.rows, format, x)
+        products = x.new_empty(pairs, self.hidden)
         for source, matrix, target, tile in ((x, gate_up, inner, up_tile), (inner, down, products, down_tile)):
             outputs, inputs, gated = matrix.values.shape[1], source.shape[1], target is inner
             if not format.is_four_bit:  # There narrow tiles cost more than a last one that is partly empty.
                 tile = tile._replace(columns=dividing_block(outputs, tile.columns))
             tile = tile.fitted(format, inputs, self.device, alternating=gated)
-            source, source_scales = product_inputs(format, source)
+            source, source_scales = token_rows if gated else product_inputs(format, source)
             fetched = matrix.values.view(torch.uint8) if launch["PDL"] and tile.rows <= 32 and not gated else None
             across, row_bytes = triton.cdiv(outputs, tile.columns), matrix.values.stride(1) * matrix.values.itemsize
             early = _EARLY_BYTES // (tile.columns * row_bytes)

@@ -1,6 +1,5 @@
 """Sorts pairs by expert. A pair is one token with one of its experts, numbered token * top_k + rank."""
 
-import functools
 from typing import NamedTuple
 
 import torch
@@ -8,7 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from trunkline.worker.checkpoints.quantization import FP8
 from trunkline.worker.kernels.fast.launch import hand_over, overlap
+from trunkline.worker.kernels.fast.unpack import empty_fp8, product_inputs, round_groups
+from trunkline.worker.kernels.ops.formats import Format
 
 _SPACING = tl.constexpr(8)  # Between counters, so that their atomics do not queue at one place in L2.
 _ONE_PROGRAM_PAIRS = 2048
@@ -62,20 +64,59 @@ def _group(
         tl.store(arrivals + pairs, arrival, chosen >= 0)
 
 
+@triton.jit(do_not_specialize=["pair_count", "first", "group_count"])
+def _group_and_round(
+    ids, counters, members, tiles, tile_count, pair_count, first, x, values, scales, group_count,
+    HELD: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr, GROUPS: tl.constexpr,
+    PDL: tl.constexpr,
+):  # fmt: skip
+    if tl.program_id(0) == 0:
+        _group(ids, counters, None, members, tiles, tile_count, pair_count, first, HELD, ROWS, BLOCK, True, True, PDL)
+    else:
+        hand_over(PDL)
+        round_groups(x, values, scales, group_count, tl.program_id(0) - 1, WIDTH, GROUPS)
+
+
+def _integers(ids: Tensor, *shape: int) -> Tensor:
+    return ids.new_empty(shape, dtype=torch.int32)
+
+
+def _empty_groups(ids: Tensor, held: int, tile_rows: int) -> Groups:
+    pairs = ids.numel()
+    return Groups(_integers(ids, pairs), _integers(ids, min(pairs, held + pairs // tile_rows), 4), _integers(ids, 1))
+
+
+def _block_and_warps(pairs: int) -> tuple[int, int]:
+    return (512, 4) if pairs <= 512 else (_ONE_PROGRAM_PAIRS, 16)
+
+
 def group_pairs(ids: Tensor, first: int, held: int, tile_rows: int) -> Groups:
     pairs, launch = ids.numel(), overlap(ids.device)
-    new = functools.partial(ids.new_empty, dtype=torch.int32)
-    groups = Groups(new(pairs), new(min(pairs, held + pairs // tile_rows), 4), new(1))
+    groups, counters = _empty_groups(ids, held, tile_rows), _integers(ids, held * _SPACING.value)
     if pairs <= _ONE_PROGRAM_PAIRS:
-        block, warps = (512, 4) if pairs <= 512 else (_ONE_PROGRAM_PAIRS, 16)
+        block, warps = _block_and_warps(pairs)
         _group[(1,)](
-            ids, new(held * _SPACING.value), None, *groups, pairs, first, held, tile_rows, block, True, True,
-            num_warps=warps, **launch,
-        )  # fmt: skip
+            ids, counters, None, *groups, pairs, first, held, tile_rows, block, True, True, num_warps=warps, **launch
+        )
         return groups
-    counters, arrivals = new(held * _SPACING.value).zero_(), new(pairs)
+    counters, arrivals = counters.zero_(), _integers(ids, pairs)
     for counts in (True, False):
         _group[(triton.cdiv(pairs, 512),)](
             ids, counters, arrivals, *groups, pairs, first, held, tile_rows, 512, counts, not counts, **launch
         )
     return groups
+
+
+def groups_and_inputs(
+    ids: Tensor, first: int, held: int, tile_rows: int, format: Format, x: Tensor
+) -> tuple[Groups, tuple[Tensor, Tensor | None]]:
+    """`group_pairs` and `product_inputs`. Where one program groups, others of its launch do the rounding."""
+    if format.kind != FP8 or (pairs := ids.numel()) > _ONE_PROGRAM_PAIRS:
+        return group_pairs(ids, first, held, tile_rows), product_inputs(format, x)
+    groups, counters = _empty_groups(ids, held, tile_rows), _integers(ids, held * _SPACING.value)
+    (block, warps), (values, scales) = _block_and_warps(pairs), empty_fp8(x, format.block)
+    _group_and_round[(1 + triton.cdiv(len(scales), 4 * warps),)](
+        ids, counters, *groups, pairs, first, x, values, scales, len(scales), held, tile_rows, block, format.block,
+        4 * warps, num_warps=warps, **overlap(ids.device),
+    )  # fmt: skip
+    return groups, (values, scales)

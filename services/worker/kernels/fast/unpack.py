@@ -103,15 +103,20 @@ def block_row(matrix, rows, N: tl.constexpr, BLOCK: tl.constexpr, ALTERNATING: t
     return matrix * ((N + BLOCK - 1) // BLOCK) + (rows // (2 * BLOCK) * 2 + rows % 2 if ALTERNATING else rows // BLOCK)
 
 
-@triton.jit(do_not_specialize=["group_count"])
-def _round_groups(x, values, scales, group_count, BLOCK: tl.constexpr, GROUPS: tl.constexpr, PDL: tl.constexpr):
-    groups = tl.program_id(0) * GROUPS + tl.arange(0, GROUPS)[:, None]
+@triton.jit
+def round_groups(x, values, scales, group_count, part, BLOCK: tl.constexpr, GROUPS: tl.constexpr):
+    groups = part * GROUPS + tl.arange(0, GROUPS)[:, None]
     places = groups.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    hand_over(PDL)
     wide = tl.load(x + places, groups < group_count, 0.0).to(tl.float32)
     scale = tl.maximum(tl.max(tl.abs(wide), 1, keep_dims=True), 1e-30) / _E4M3_MAX
     tl.store(values + places, (wide * (1 / scale)).to(tl.float8e4nv), groups < group_count)
     tl.store(scales + groups, scale, groups < group_count)
+
+
+@triton.jit(do_not_specialize=["group_count"])
+def _round_groups(x, values, scales, group_count, BLOCK: tl.constexpr, GROUPS: tl.constexpr, PDL: tl.constexpr):
+    hand_over(PDL)
+    round_groups(x, values, scales, group_count, tl.program_id(0), BLOCK, GROUPS)
 
 
 def product_inputs(format: Format, x: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -119,10 +124,13 @@ def product_inputs(format: Format, x: Tensor) -> tuple[Tensor, Tensor | None]:
     return rounded_to_fp8(x, format.block) if format.kind == FP8 else (x, None)
 
 
+def empty_fp8(x: Tensor, block: int) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(x, dtype=E4M3), x.new_empty(x.numel() // block, dtype=torch.float32)
+
+
 def rounded_to_fp8(x: Tensor, block: int) -> tuple[Tensor, Tensor]:
-    groups = x.numel() // block
-    values, scales = torch.empty_like(x, dtype=E4M3), x.new_empty(groups, dtype=torch.float32)
-    _round_groups[(triton.cdiv(groups, _GROUPS_PER_PROGRAM),)](
-        x, values, scales, groups, block, _GROUPS_PER_PROGRAM, **overlap(x.device)
+    values, scales = empty_fp8(x, block)
+    _round_groups[(triton.cdiv(len(scales), _GROUPS_PER_PROGRAM),)](
+        x, values, scales, len(scales), block, _GROUPS_PER_PROGRAM, **overlap(x.device)
     )
     return values, scales
