@@ -99,13 +99,16 @@ class AlternatingExperts:
             (f"{self.prefix}.down_proj", stacks.down, stacks.hidden, stacks.width),
         ):
             assert matrix.bias is not None
-            if stacks.format.kind == MXFP4:
-                assert matrix.scales is not None
-                blocks = inputs.over(stacks.format.block)
-                weights.read_into(matrix.values, f"{name}_blocks", experts, rows, blocks, Cut.whole(16))
-                weights.read_into(matrix.scales, f"{name}_scales", experts, rows, blocks)
-            else:
-                weights.read_into(matrix.values.transpose(1, 2), name, experts, inputs, rows)
+            # One expert at a time, because the loader fetches every byte between the first and the last of a read.
+            for held in range(experts.size):
+                expert = Cut(experts.total, experts.start + held, 1)
+                if stacks.format.kind == MXFP4:
+                    assert matrix.scales is not None
+                    blocks = inputs.over(stacks.format.block)
+                    weights.read_into(matrix.values[held], f"{name}_blocks", expert, rows, blocks, Cut.whole(16))
+                    weights.read_into(matrix.scales[held], f"{name}_scales", expert, rows, blocks)
+                else:
+                    weights.read_into(matrix.values[held].T, name, expert, inputs, rows)
             # Ranks that share an expert have their results summed, so only the first keeps the last bias.
             keep = functools.partial(_copy_times, matrix.bias, inputs.start == 0)
             weights.read(f"{name}_bias", (experts, rows), keep)

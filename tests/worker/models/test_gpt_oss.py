@@ -14,6 +14,8 @@ from tests.support.outline import outline
 from tests.support.reference import Reference
 from tests.support.servers import serving
 from trunkline.common.errors import StartupError
+from trunkline.worker.checkpoints.files import Header, list_tensors
+from trunkline.worker.layout import Layout, Seat
 
 FLAGS = "--device cpu --dtype float32 --enable-return-routed-experts"
 # Windows end inside pages, prompts span chunks, and freed pages are soon taken again.
@@ -66,6 +68,16 @@ def test_one_rank_matches_transformers(folders, reference, form):
     tokens, logprobs, _ = stepping.generate(executor, prompt, 8)
     ids = prompt + tokens
     np.testing.assert_allclose(logprobs, reference.forward(ids[:-1]).logprobs[range(len(ids) - 1), ids[1:]], atol=1e-3)
+
+
+def test_a_rank_passes_over_the_gate_and_up_rows_of_other_ranks(folders):
+    name = "model.layers.0.mlp.experts.gate_up_proj_blocks"
+    header, weights = Header(list_tensors(folders[0])[name]), outline(folders[0], Seat(Layout(tp=2)))
+    parts, whole = (
+        [header.part(name, read.selection) for read in weights.reads if read.name == name],
+        header.part(name, ()),
+    )
+    assert sum(part.end - part.start for part in parts) == (whole.end - whole.start) / 2
 
 
 def test_the_published_config_expects_the_published_tensors():
