@@ -93,9 +93,10 @@ class Client:
     def _body(self, input_len: int, output_len: int) -> bytes:
         sampling = {"max_new_tokens": output_len, "temperature": 1.0, "ignore_eos": True}
         prompt = random.choices(self._vocabulary, k=input_len)
-        return msgspec.json.encode(
-            {"input_ids": prompt, "sampling_params": sampling, "stream": True} | self._extra_fields
-        )
+        body = {"input_ids": prompt, "sampling_params": {}, "stream": True} | self._extra_fields
+        if isinstance(given := body["sampling_params"], dict):  # The server refuses anything else.
+            body["sampling_params"] = sampling | given
+        return msgspec.json.encode(body)
 
     async def _generate(self, body: bytes, output_len: int) -> Trace:
         sent = time.perf_counter()

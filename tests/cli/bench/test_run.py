@@ -70,6 +70,11 @@ def test_extra_fields_reach_every_request(bench):
     assert [body["return_routed_experts"] for body in bodies] == [True] * 4
 
 
+def test_extra_sampling_settings_join_those_of_the_workload(bench):
+    _, bodies = bench('batch --batch-size 1 --output-len 2 --extra-request-body {"sampling_params":{"top_p":0.5}}')
+    assert bodies[0]["sampling_params"] == {"max_new_tokens": 2, "temperature": 1, "ignore_eos": True, "top_p": 0.5}
+
+
 def test_floors_follow_the_overrides_of_the_config(bench):
     command, cut = (
         "batch --batch-size 1 --input-len 4 --output-len 2",
