@@ -1,6 +1,6 @@
 """Programmatic dependent launch: on Hopper and later, a kernel may start while the one before it still runs.
 
-Every kernel here calls `await_inputs` before it writes anything, and before it reads anything but weights.
+A kernel awaits its inputs before it writes. It reads earlier only what is final: weights, plans, routes and old keys.
 """
 
 import functools
