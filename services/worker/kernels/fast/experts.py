@@ -219,7 +219,8 @@ class TritonExperts(Experts):
             source, source_scales = token_rows if gated else product_inputs(format, source)
             fetched = matrix.values.view(torch.uint8) if launch["PDL"] and tile.rows <= 32 and not gated else None
             across, row_bytes = triton.cdiv(outputs, tile.columns), matrix.values.stride(1) * matrix.values.itemsize
-            early = _EARLY_BYTES // (tile.columns * row_bytes)
+            is_a_loss = format.kind == FP8 and pairs > 4 * self.experts
+            early = 0 if is_a_loss else _EARLY_BYTES // (tile.columns * row_bytes)
             _grouped_product[(len(groups.tiles) * across,)](
                 source if gated else tile.operand(source, tile.rows), source_scales,
                 tile.operand(matrix.values, tile.columns), matrix.scales, matrix.row_scales, matrix.bias, target,

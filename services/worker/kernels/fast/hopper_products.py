@@ -43,7 +43,7 @@ class HopperLinear(TritonLinear):
     def has_large_tiles(self, tokens: int) -> bool:
         """With fewer, the last round of tiles would leave too much of the GPU idle."""
         tiles = cdiv(tokens, TILE_ROWS) * (self.outputs // TILE_OUTPUTS)
-        return gluon_products.takes(self, self.outputs) and tiles >= 2.5 * multiprocessors(self.device)
+        return gluon_products.takes(self, self.outputs) and tiles >= 1.75 * multiprocessors(self.device)
 
     def __call__(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         if plan := self.plan(len(x)):
@@ -71,8 +71,8 @@ class HopperExperts(TritonExperts):
         return Plan(row_tiles, 2, 2, 2, 2), Plan(row_tiles, 2, 4, 1, 2)
 
     def has_large_tiles(self, tokens: int) -> bool:
-        is_full = tokens * self.top_k >= 1.5 * TILE_ROWS * self.experts
-        return is_full and gluon_products.takes(self, 2 * self.width, self.hidden)
+        is_half_full = 2 * tokens * self.top_k >= TILE_ROWS * self.experts
+        return is_half_full and gluon_products.takes(self, 2 * self.width, self.hidden)
 
     def __call__(
         self, x: Tensor, ids: Tensor, weights: Tensor, first: int, gate_up: Matrix, down: Matrix, out: Tensor
