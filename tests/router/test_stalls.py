@@ -36,8 +36,10 @@ async def statuses(port, sent):
         (HEAD.replace(b"content", b"connection: close\r\ncontent") + b"{}", [204]),
         (HEAD + b"{}" + HEAD[:20], [204, 408]),
         (HEAD + b"{}" + HEAD, [204, 408]),
+        (b"", []),
+        (b"\r\n", []),
     ],
-    ids=["in the head", "in the body", "only the answer is slow", "in a second head", "before a second body"],
+    ids=["head", "body", "only the answer is slow", "second head", "before a second body", "silent", "empty line"],
 )
 def test_an_unfinished_request_times_out(sent, expected):
     async def scenario():

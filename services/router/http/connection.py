@@ -9,7 +9,7 @@ from trunkline.router import limits
 
 
 class Connection(HttpToolsProtocol):
-    """Limits the headers, and the wait for the rest of a request.
+    """Limits the headers, and the wait for a request or for its rest.
 
     It also reads the body of a request that offers an upgrade, as Java's client does by default.
     """
@@ -18,6 +18,10 @@ class Connection(HttpToolsProtocol):
     _is_mid_request = False
     _stall_timer: asyncio.TimerHandle | None = None
     stall_seconds: float
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]  # As in uvicorn.
+        super().connection_made(transport)
+        self._restart_stall_timer()
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
@@ -32,8 +36,8 @@ class Connection(HttpToolsProtocol):
         self._restart_stall_timer()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._is_mid_request = False
-        self._restart_stall_timer()
+        if self._stall_timer:
+            self._stall_timer.cancel()
         super().connection_lost(exc)
 
     def on_message_begin(self) -> None:
@@ -57,13 +61,14 @@ class Connection(HttpToolsProtocol):
     def _restart_stall_timer(self) -> None:
         if self._stall_timer:
             self._stall_timer.cancel()
-        self._stall_timer = self.loop.call_later(self.stall_seconds, self._give_up) if self._is_mid_request else None
+        if self._is_mid_request or not self.cycle or self.cycle.response_complete:
+            self._stall_timer = self.loop.call_later(self.stall_seconds, self._give_up)
 
     def _give_up(self) -> None:
         cycle = self.cycle
         if self.flow.read_paused or self.pipeline or (cycle and not (cycle.more_body or cycle.response_complete)):
             return self._restart_stall_timer()  # The client may be waiting for the router.
-        if not (cycle and cycle.more_body and cycle.response_started):
+        if self._is_mid_request and not (cycle and cycle.more_body and cycle.response_started):
             text = f"the request is incomplete, and nothing came for {self.stall_seconds:g} seconds"
             head = f"HTTP/1.1 408 Request Timeout\r\ncontent-length: {len(text)}\r\nconnection: close"
             self.transport.write(f"{head}\r\n\r\n{text}".encode())
