@@ -1,9 +1,11 @@
 """Logprobs and captured rows. They may arrive before their tokens, so they wait here, where a stop can cut them."""
 
-import base64
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Set
+
+import numpy as np
+import pybase64
 
 from trunkline.common.rpc.detokenizer_pb2 import EncodedRows, Spelling
 from trunkline.common.rpc.worker_pb2 import Logprobs, Rows, Sequence
@@ -21,7 +23,7 @@ class RowEncoder:
         self._runs: deque[Rows] = deque()
         self._taken = 0  # Rows of the first run.
         # The bytes behind the padded end of the text so far.
-        self._remainder = base64.b64decode(tail) if tail.endswith(b"=") else b""
+        self._remainder = pybase64.b64decode(tail) if tail.endswith(b"=") else b""
 
     def add(self, rows: Rows) -> None:
         if rows.count:
@@ -41,16 +43,11 @@ class RowEncoder:
                 stop = min(start + piece_rows, last)
                 data = self._remainder + _widen(values[start * row_bytes : stop * row_bytes], run.value_bytes)
                 self._remainder = data[len(data) - len(data) % 3 :]
-                yield EncodedRows(count=stop - start, base64=base64.b64encode(data))
+                yield EncodedRows(count=stop - start, base64=pybase64.b64encode(data))
 
 
-def _widen(values: bytes, value_bytes: int) -> bytes | bytearray:
-    if value_bytes == _INT32_BYTES:
-        return values
-    wide = bytearray(len(values) // value_bytes * _INT32_BYTES)
-    for offset in range(value_bytes):
-        wide[offset::_INT32_BYTES] = values[offset::value_bytes]
-    return wide
+def _widen(values: bytes, value_bytes: int) -> bytes:
+    return values if value_bytes == _INT32_BYTES else np.frombuffer(values, f"<u{value_bytes}").astype("<i4").tobytes()
 
 
 class LogprobQueue:

@@ -9,6 +9,7 @@ import uvloop
 
 from trunkline.common.fleet.membership import Membership, new_member_id
 from trunkline.common.grpc_support import open_channel
+from trunkline.common.heap import keep_freed_memory
 from trunkline.common.rpc.detokenizer_pb2 import DetokenizerInput, DetokenizerOutput
 from trunkline.common.rpc.detokenizer_pb2_grpc import DetokenizerServicer, add_DetokenizerServicer_to_server
 from trunkline.common.rpc.member_pb2 import GetLeaseRequest
@@ -87,6 +88,7 @@ async def _read_worker(worker_lane: Any, relay: Relay, router_lane: Any) -> None
 
 
 def run(settings: Settings, address: str) -> None:
+    keep_freed_memory()
     service = DetokenizerService(None if settings.skip_tokenizer_init else Vocabulary.load(settings), settings)
     membership = Membership(new_member_id("detokenizer"), "detokenizer", settings, address)
     uvloop.run(membership.serve(lambda server: add_DetokenizerServicer_to_server(service, server), service.is_busy))

@@ -76,11 +76,12 @@ class Relay:
 
         size = 0
         for capture in _captures(capturing.values()):
-            if size and size + capture.ByteSize() > MESSAGE_BYTES:
+            added = capture.ByteSize()
+            if size and size + added > MESSAGE_BYTES:
                 yield DetokenizerOutput(updates=updates)
                 updates, size = [], 0
             updates.append(capture)
-            size += capture.ByteSize()
+            size += added
         if updates or ends or last.handles:
             last.updates.extend(updates)
             last.ends.extend(ends)

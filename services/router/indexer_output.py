@@ -1,16 +1,13 @@
-"""`indexer_topk` can take gigabytes. Room for it is reserved beforehand, and a reply never copies it whole."""
+"""`indexer_topk` can take gigabytes. Room for it is reserved beforehand."""
 
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import msgspec
-
 from trunkline.router.errors import RequestError, UnavailableError
 from trunkline.router.log import Sample
 
 _VALUE_BYTES = 4
-_MARK = b"\0"  # Encoded JSON never holds it.
 
 
 class Budget:
@@ -35,15 +32,3 @@ class Budget:
             yield
         finally:
             self._free += size
-
-
-def placeholder(sample: Sample) -> msgspec.Raw:
-    """Stands for an ended sample's rows in a reply's JSON, until `filled_in` replaces it."""
-    return msgspec.Raw(b'"%b%d%b"' % (_MARK, sample.index, _MARK))
-
-
-def filled_in(json: bytes, samples: list[Sample]) -> Iterator[bytes]:
-    """The bytes to send, in pieces."""
-    for number, part in enumerate(json.split(_MARK)):
-        rows = samples[int(part)].indexer_topk if number % 2 else None
-        yield from [part] if rows is None else rows.base64()

@@ -18,6 +18,7 @@ from trunkline.router.errors import RequestError
 from trunkline.router.request import Prompt
 from trunkline.router.weight_spans import WeightSpans
 
+_PIECE_BYTES = 512 * 1024
 _REPLAYED_BYTES = 32 * 2**20  # Of routed experts. They must fit in one gRPC message with the rest of a sequence.
 
 
@@ -106,6 +107,10 @@ class RowLog:
         self.base64 += rows.base64
         self.count += rows.count
 
+    def pieces(self) -> Iterator[bytes]:
+        for start in range(0, len(self.base64), _PIECE_BYTES):
+            yield bytes(memoryview(self.base64)[start : start + _PIECE_BYTES])
+
     def last_rows(self, most_bytes: int) -> bytes:
         """As many whole rows as fit, decoded."""
         if not self.count:
@@ -130,7 +135,7 @@ class RowPieces:
         self._pieces.append(rows)
         self.count += rows.count
 
-    def base64(self) -> Iterator[bytes]:
+    def pieces(self) -> Iterator[bytes]:
         for piece in self._pieces:
             text = piece.base64
             yield text[:-4] if text.endswith(b"=") and piece is not self._pieces[-1] else text

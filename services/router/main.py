@@ -16,6 +16,7 @@ from trunkline.common.errors import StartupError
 from trunkline.common.fleet import store
 from trunkline.common.fleet.lease import LeaseHolder, new_member_id
 from trunkline.common.grpc_support import join_address
+from trunkline.common.heap import keep_freed_memory
 from trunkline.common.processes import run_until_stopped
 from trunkline.common.rpc.member_pb2 import Lease, Share
 from trunkline.common.settings import Settings
@@ -71,6 +72,7 @@ async def _serve(settings: Settings, members: Mapping[str, Sequence[str]], liste
         dispatcher.is_draining = True
         await holder.drain(dispatcher.is_busy)
 
+    keep_freed_memory()
     gc.freeze()  # Full collections then skip the modules, and pause the streams for less time.
     async with holder.held():
         serving = asyncio.create_task(server.serve([listener]))

@@ -6,11 +6,13 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
+from trunkline.common.rpc.detokenizer_pb2 import EncodedRows
 from trunkline.common.rpc.worker_pb2 import Rows
 from trunkline.detokenizer.captures import RowEncoder
 from trunkline.router import indexer_output
 from trunkline.router.errors import RequestError
-from trunkline.router.log import RowPieces
+from trunkline.router.log import RowLog, RowPieces
+from trunkline.router.placeholders import filled_in, placeholder
 
 MIB_ROW = (3, 2**16)  # As base64.
 
@@ -26,9 +28,12 @@ def test_rows_take_the_place_of_their_placeholders_and_of_no_text():
         encoder.add(Rows(start=row, count=1, row_shape=(1, 2), value_bytes=4, values=values[8 * row :][:8]))
     for rows in encoder.take(5):
         samples[1].indexer_topk.extend(rows)
-    reply = msgspec.json.encode(["\x001\x00", *map(indexer_output.placeholder, samples)])
-    filled = msgspec.json.decode(b"".join(indexer_output.filled_in(reply, samples)))
-    assert filled == ["\x001\x00", "", base64.b64encode(values).decode()]
+    samples[0].routed_experts, routes = RowLog(), base64.b64encode(values * 30_000)
+    samples[0].routed_experts.extend(EncodedRows(count=30_000, base64=routes))
+    places = [placeholder(samples[0], "routed_experts"), *(placeholder(each, "indexer_topk") for each in samples)]
+    text = "\x001 indexer_topk\x00"
+    filled = msgspec.json.decode(b"".join(filled_in(msgspec.json.encode([text, *places]), samples)))
+    assert filled == [text, routes.decode(), "", base64.b64encode(values).decode()]
 
 
 def test_the_budget_refuses_what_never_fits_and_defers_what_does_not_fit_now():

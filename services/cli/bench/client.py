@@ -107,10 +107,15 @@ class Client:
 
 async def read_arrivals(stream: AsyncIterable[bytes], output_len: int) -> list[tuple[float, int]]:
     arrivals = []
-    received, unfinished_line, finish_reason = 0, b"", None
+    received, finish_reason = 0, None
+    unfinished_line: list[bytes] = []  # In pieces: with routed experts it has megabytes.
     async for data in stream:
         now = time.perf_counter()
-        *lines, unfinished_line = (unfinished_line + data).split(b"\n")
+        if b"\n" not in data:
+            unfinished_line.append(data)
+            continue
+        end, *lines, beginning = data.split(b"\n")
+        lines, unfinished_line = [b"".join([*unfinished_line, end]), *lines], [beginning]
         if chunk := _newest_chunk(lines):
             finish_reason = chunk.meta_info.finish_reason
             if chunk.meta_info.completion_tokens > received:
@@ -126,7 +131,7 @@ def _newest_chunk(lines: list[bytes]) -> _Chunk | None:
     for line in reversed(lines):
         if line.startswith(b"data:") and not line.startswith(b"data: [DONE]"):
             try:
-                chunk = _decode_chunk(line[5:])
+                chunk = _decode_chunk(memoryview(line)[5:])
             except msgspec.DecodeError as error:
                 raise CommandError(f"the server sent something other than a /generate chunk: {error}") from error
             if chunk.error is not None:

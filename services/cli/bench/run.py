@@ -12,6 +12,7 @@ from trunkline.cli.bench.floors import Floors, ModelShape
 from trunkline.cli.bench.workloads import Batch, Figures, Serving, Workload
 from trunkline.cli.connection import open_session
 from trunkline.cli.errors import CommandError
+from trunkline.common.heap import keep_freed_memory
 
 _FALLBACK_VOCAB_SIZE = 1000
 
@@ -23,6 +24,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise CommandError("--tflops needs --bandwidth")
     if (overrides := arguments.json_model_override_args) and not arguments.model:
         raise CommandError("--json-model-override-args needs --model")
+    keep_freed_memory()
     results = uvloop.run(_results(arguments, ModelShape.load(arguments.model, overrides) if arguments.model else None))
     print(report.table(results))
 

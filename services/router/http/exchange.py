@@ -11,7 +11,6 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from trunkline.common.settings import Settings
-from trunkline.router import indexer_output
 from trunkline.router.dispatcher import Dispatcher
 from trunkline.router.errors import RequestError
 from trunkline.router.fleet import Fleet
@@ -19,6 +18,7 @@ from trunkline.router.generation import Generation
 from trunkline.router.http.body import LARGE_BYTES, parse_body, read_body
 from trunkline.router.http.fields import Field
 from trunkline.router.log import Sample
+from trunkline.router.placeholders import filled_in, has_placeholders
 from trunkline.router.request import GenerationRequest, Model
 
 DONE = b"data: [DONE]\n\n"
@@ -26,6 +26,7 @@ STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cac
 
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _WRITE_BYTES = 256 * 1024
+_PIECES_IN_A_TURN = 16  # With short turns, replies that are ready together would all end with the last.
 _LARGE_REPLY_VALUES = 20_000  # A larger reply is rendered in a thread.
 
 logger = logging.getLogger(__name__)
@@ -131,10 +132,11 @@ class Exchange:
                     self._body = None
                     del body, parsed
                     return await self._stream(generation, reply)
-                response = await _whole(generation, reply)
+                json = await _whole(generation, reply)
                 if generation.samples[0].indexer_topk is not None:  # Its room stays reserved until it is sent.
                     await self._send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS})
-                    return await self._write(generation, bytes(response.body), more_body=False)
+                    return await self._write(generation, json, more_body=False)
+            response = Response(b"".join(filled_in(json, generation.samples)), media_type="application/json")
             await response(self._request.scope, self._request.receive, self._send)
         except Exception as error:
             await self.refuse(_as_request_error(error))
@@ -178,24 +180,25 @@ class Exchange:
         await self._write(generation, bytes(data), more_body=False)
 
     async def _write(self, generation: Generation, data: bytes, *, more_body: bool) -> None:
-        if generation.samples[0].indexer_topk is not None:
-            for piece in indexer_output.filled_in(data, generation.samples):
+        if has_placeholders(data):
+            for number, piece in enumerate(filled_in(data, generation.samples), 1):
                 await self._send({"type": "http.response.body", "body": piece, "more_body": True})
                 if self._writing_since:
                     self._writing_since = time.monotonic()
-                await asyncio.sleep(0)
+                if number % _PIECES_IN_A_TURN == 0:
+                    await asyncio.sleep(0)
             data = b""
         await self._send({"type": "http.response.body", "body": data, "more_body": more_body})
 
 
-async def _whole(generation: Generation, reply: Reply) -> Response:
+async def _whole(generation: Generation, reply: Reply) -> bytes:
     while generation.unreported:
         await generation.wait_for_news()
         while sample := generation.take_news():
             if error := sample.error:
                 raise error
     size = sum(10 + len(sample.output_ids) + len(sample.logprobs or ()) for sample in generation.samples)
-    return json_response(await asyncio.to_thread(reply.whole) if size > _LARGE_REPLY_VALUES else reply.whole())
+    return msgspec.json.encode(await asyncio.to_thread(reply.whole) if size > _LARGE_REPLY_VALUES else reply.whole())
 
 
 def _as_request_error(error: Exception) -> RequestError:

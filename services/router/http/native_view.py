@@ -8,8 +8,8 @@ import msgspec
 
 from trunkline.common.rpc.worker_pb2 import FINISH_KIND_LENGTH, FINISH_KIND_STOP
 from trunkline.common.token_ids import unpack_ids
-from trunkline.router import indexer_output
 from trunkline.router.log import Cursor, LogprobLog, Sample
+from trunkline.router.placeholders import placeholder
 from trunkline.router.request import Model
 
 
@@ -116,10 +116,10 @@ def cached_tokens_details(cached_tokens: int) -> dict[str, int] | None:
 def captured_fields(sample: Sample, model: Model) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     if (rows := sample.routed_experts) is not None:
-        fields["routed_experts"] = msgspec.Raw(b"".join((b'"', rows.base64, b'"')))
+        fields["routed_experts"] = placeholder(sample, "routed_experts")
         fields["routed_experts_shape"] = [rows.count, *model.routed_experts_row_shape]
     if (pieces := sample.indexer_topk) is not None:
-        fields["indexer_topk"] = indexer_output.placeholder(sample)
+        fields["indexer_topk"] = placeholder(sample, "indexer_topk")
         fields["indexer_topk_shape"] = [pieces.count, *model.indexer_topk_row_shape]
     return fields
 

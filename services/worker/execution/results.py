@@ -16,7 +16,7 @@ class PendingStep:
     tokens: Tensor
     sample_scores: list[PendingScores]
     chunk_scores: list[PendingScores]
-    routes: Tensor | None  # [layers, tokens, top_k]
+    routes: Tensor | None  # [tokens, layers, top_k]
     routes_entry: PagedState | None  # Set if the scheduler keeps routes.
     counted_layers: list[int]  # The layers whose distinct experts are reported.
     indexer_topk: Tensor | None
@@ -41,9 +41,9 @@ class PendingStep:
         if self.routes is not None:
             routes = self.routes.numpy()
             if entry := self.routes_entry:
-                result.captured[ROUTED_EXPERTS] = routes.transpose(1, 0, 2)[standing].astype(entry.dtype, order="C")
+                result.captured[ROUTED_EXPERTS] = routes[standing].astype(entry.dtype)
             if self.counted_layers:
-                result.distinct_experts = _mean_distinct(routes[self.counted_layers][:, ran])
+                result.distinct_experts = _mean_distinct(routes[ran].transpose(1, 0, 2)[self.counted_layers])
         return result
 
     def _drop_rejected(self, result: StepResult) -> tuple[np.ndarray, np.ndarray]:

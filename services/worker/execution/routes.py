@@ -47,4 +47,5 @@ class Routes:
         return self._modes[:rows], self._ids[:, :rows]
 
     def download(self, size: int, tokens: int) -> Tensor:
-        return download(self._ids.narrow(1, self._own * size, tokens).contiguous())
+        """[tokens, layers, top_k]: the host would take milliseconds to put a prompt's in that order."""
+        return download(self._ids.narrow(1, self._own * size, tokens).transpose(0, 1).contiguous())
