@@ -97,7 +97,7 @@ class Executor:
             builder.weights.load()
         self.weights, self.outline, self.config = builder.weights, outline, config  # For weight updates.
         log.info(
-            "Checked kernels in %.1f s, and loaded %.2f GB of %s weights on %s in %.1f s",
+            "Checked kernels in %.1f s, and loaded %.2f GB of weights for %s on %s in %.1f s",
             *(checked - started, outline.bytes / 1e9, settings.dtype, device, time.monotonic() - checked),
         )
         graph_tokens = max(limits.decode_tokens, _LARGEST_MIXED_GRAPH if device.type == "cuda" else 0)

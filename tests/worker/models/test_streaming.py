@@ -17,8 +17,10 @@ TENSORS = {
 }
 
 
-@pytest.fixture
-def path(tmp_path, monkeypatch):
+@pytest.fixture(params=["mapped", "copied as for a GPU"])
+def path(tmp_path, monkeypatch, request):
+    if request.param != "mapped":
+        monkeypatch.setattr(streaming, "_mapped", lambda runs: streaming._copied(runs, CPU))
     monkeypatch.setattr(streaming, "_PIECE_BYTES", 50)
     monkeypatch.setattr(streaming, "_RUN_BYTES", 1000)
     save_file(TENSORS, tmp_path / "model.safetensors")
