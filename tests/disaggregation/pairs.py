@@ -128,7 +128,8 @@ def running_pair(model, prefill_flags="", decode_flags="", transport="grpc"):
     with pytest.MonkeyPatch.context() as patch:
         if transport == "nixl":
             pytest.importorskip("nixl")
-            patch.setenv("UCX_TLS", "tcp")  # Otherwise UCX would take shared memory, and no connection could break.
+            # Otherwise UCX would take shared memory, and no connection could break.
+            patch.setenv("UCX_TLS", "tcp,cuda_copy" if "cuda" in decode_flags else "tcp")
             flags += ["--disaggregation-ib-device", "lo"]
         with running_fleet(model, *flags) as fleet:
             pair = Pair(fleet, prefill_flags.split(), decode_flags.split())

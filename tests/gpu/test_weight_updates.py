@@ -36,8 +36,8 @@ def test_an_update_from_disk_agrees(folders, kind):
         check(server, twins[1])
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs a GPU for the trainer too")
-def test_an_update_over_nccl_agrees_and_the_trainers_death_is_survived(folders):
+def test_an_update_over_nccl_agrees_and_the_trainers_death_is_survived(folders, monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     with Trainer("nccl") as trainer, serving(folders[0], *FLAGS, "--weight-update-timeout", "20") as server:
         trainer.join(as_admin(server))
         assert trainer.send(folders[1]).status_code == 200
