@@ -31,6 +31,7 @@ proto: $(INSTALLED_DEV)
 
 docs: $(INSTALLED_DEV)
 	$(BIN)/python scripts/generate_flag_tables.py docs/flags.md
+	$(BIN)/python scripts/draw_decode_chart.py
 
 $(INSTALLED): pyproject.toml
 	scripts/install.sh $(PYTHON) $(VENV)
