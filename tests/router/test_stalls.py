@@ -1,12 +1,17 @@
-"""Clients that stop in the middle of a request, against the router's HTTP server alone."""
+"""Clients that stop in the middle of a request or of its reply, against the router's HTTP server alone."""
 
 import asyncio
+import contextlib
 import socket
+from types import SimpleNamespace
 
 import pytest
 
 from trunkline.common.settings import Settings
+from trunkline.router.http.exchange import GenerationEndpoint, event
+from trunkline.router.log import RowLog
 from trunkline.router.main import _http_server
+from trunkline.router.placeholders import placeholder
 
 STALL_SECONDS = 0.2
 HEAD = b"POST / HTTP/1.1\r\ncontent-length: 2\r\n\r\n"
@@ -47,6 +52,42 @@ def test_an_unfinished_request_times_out(sent, expected):
         with socket.create_server(("127.0.0.1", 0)) as listener:
             serving = asyncio.create_task(server.serve([listener]))
             assert await statuses(listener.getsockname()[1], sent) == expected
+            server.should_exit = True
+            await serving
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize(("stream", "field"), [(True, "routed_experts"), (False, "indexer_topk")])
+@pytest.mark.parametrize("reads", [False, True], ids=["stopped", "slow"])
+def test_a_request_is_released_if_its_client_stops_reading_rows(stream, field, reads):
+    rows, released = RowLog(1, bytearray(b"A" * 2**25)), asyncio.Event()
+    sample = SimpleNamespace(index=0, output_ids=[], logprobs=None, **{"indexer_topk": None, field: rows})
+    value = placeholder(sample, field)
+    reply = SimpleNamespace(whole=lambda: value, opening=bytes, closing=lambda: event(value))
+    dialect = SimpleNamespace(parse=lambda *_: SimpleNamespace(stream=stream), reply=lambda *_: reply)
+
+    @contextlib.asynccontextmanager
+    async def run(request):
+        try:
+            yield SimpleNamespace(samples=[sample], unreported=0)
+        finally:
+            released.set()
+
+    async def scenario():
+        settings, dispatcher = Settings(stalled_client_timeout=0.5), SimpleNamespace(run=run, fail=lambda *_: None)
+        server = _http_server(GenerationEndpoint(dialect, SimpleNamespace(model=dict), dispatcher, settings), settings)
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            serving = asyncio.create_task(server.serve([listener]))
+            reader, writer = await asyncio.open_connection(*listener.getsockname())
+            writer.write(HEAD.replace(b"content", b"connection: close\r\ncontent") + b"{}")
+            for _ in range(15 if reads else 0):
+                await reader.readexactly(2**21)
+                await asyncio.sleep(0.1)
+            if not reads:
+                await asyncio.wait_for(released.wait(), 10)
+            assert (await reader.read()).endswith(b"\r\n0\r\n\r\n") == reads
+            writer.close()
             server.should_exit = True
             await serving
 

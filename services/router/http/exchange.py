@@ -103,6 +103,8 @@ class GenerationEndpoint:
             while not any(task.done() for task in tasks):
                 await asyncio.wait(tasks, timeout=self._stall_seconds / 2, return_when=asyncio.FIRST_COMPLETED)
                 exchange.abort_if_stalled(self._stall_seconds)
+                if exchange.has_stalled(2 * self._stall_seconds):  # Or it would hold its id and its room for ever.
+                    break
         finally:
             for task in tasks:
                 task.cancel()
@@ -145,8 +147,11 @@ class Exchange:
         response = with_retry_advice(self._dialect.refusal(error, self._body))
         await response(self._request.scope, self._request.receive, self._send)
 
+    def has_stalled(self, seconds: float) -> bool:
+        return self._writing_since is not None and time.monotonic() - self._writing_since > seconds
+
     def abort_if_stalled(self, seconds: float) -> None:
-        if self._streamed and self._writing_since and time.monotonic() - self._writing_since > seconds:
+        if self._streamed and self.has_stalled(seconds):
             self._dispatcher.fail(self._streamed, RequestError(f"the client read nothing for {seconds:g} seconds", 408))
 
     def _parse(self, raw_body: bytes, model: Model) -> tuple[Field, GenerationRequest]:
@@ -163,9 +168,7 @@ class Exchange:
             while generation.unreported:
                 if data:
                     # This waits only if the client is slow. Its logs grow meanwhile, and its next chunks cover more.
-                    self._writing_since = time.monotonic()
                     await self._write(generation, bytes(data), more_body=True)
-                    self._writing_since = None
                     if len(data) >= _WRITE_BYTES:
                         await asyncio.sleep(0)
                     data.clear()
@@ -180,15 +183,16 @@ class Exchange:
         await self._write(generation, bytes(data), more_body=False)
 
     async def _write(self, generation: Generation, data: bytes, *, more_body: bool) -> None:
+        self._writing_since = time.monotonic()
         if has_placeholders(data):
             for number, piece in enumerate(filled_in(data, generation.samples), 1):
                 await self._send({"type": "http.response.body", "body": piece, "more_body": True})
-                if self._writing_since:
-                    self._writing_since = time.monotonic()
+                self._writing_since = time.monotonic()
                 if number % _PIECES_IN_A_TURN == 0:
                     await asyncio.sleep(0)
             data = b""
         await self._send({"type": "http.response.body", "body": data, "more_body": more_body})
+        self._writing_since = None
 
 
 async def _whole(generation: Generation, reply: Reply) -> bytes:
