@@ -6,6 +6,7 @@ progress until they are aborted.
 
 import argparse
 import asyncio
+import itertools
 import os
 import signal
 
@@ -56,6 +57,8 @@ class StandInWorker(WorkerServicer):
         sequences = {}  # By handle: [length, final length, whether it moves].
         arrivals, aborts, has_work = [], [], asyncio.Event()
         self._lanes.append(sequences)
+        # Each lane has its own. Two that alternate on one would each see the same rank for ever.
+        turns = itertools.cycle(range(self._ranks))
 
         async def read():
             async for message in inputs:
@@ -73,7 +76,7 @@ class StandInWorker(WorkerServicer):
         try:
             while await has_work.wait():
                 output = pb.WorkerOutput(updates=[pb.SequenceUpdate(handle=each, cached_tokens=0) for each in arrivals])
-                output.MergeFrom(self._step(sequences, aborts))
+                output.MergeFrom(self._step(sequences, aborts, next(turns)))
                 arrivals.clear()
                 if not sequences:
                     has_work.clear()
@@ -84,13 +87,13 @@ class StandInWorker(WorkerServicer):
             reading.cancel()
             sequences.clear()
 
-    def _step(self, sequences, aborts):
+    def _step(self, sequences, aborts, rank):
         self._steps += 1
         ends = {handle: pb.FINISH_KIND_ABORT for handle in aborts if sequences.pop(handle, None)}
         aborts.clear()
         handles, tokens = [], []
         for handle, state in sequences.items():
-            if state[2] and state[0] < state[1] and (handle + self._steps) % self._ranks == 0:
+            if state[2] and state[0] < state[1] and handle % self._ranks == rank:
                 handles.append(handle)
                 tokens.append(token_at(state[0], self._vocab_size))
                 state[0] += 1
