@@ -1,13 +1,15 @@
 """DeepSeek-V3, V3.2 and V4-Flash at their real widths on a GPU, through HTTP, against transformers."""
 
+import base64
 import json
 import random
 import re
 
+import numpy as np
 import pytest
 import torch
 
-from tests.support.agreement import SCORED, Judge
+from tests.support.agreement import SCORED, Judge, routes_of
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.deepseek import real_widths, write_deepseek
 from tests.support.quantize import ROUNDED_MODULES, round_activations
@@ -79,6 +81,29 @@ def test_the_fp8_cache_costs_no_more_than_its_rounding(tmp_path, model):
     with serving(folder, *FLAGS.split(), "--kv-cache-dtype", "fp8_e4m3") as server:
         assert_runs_kernels_in_graphs(server)
         check(server, judge, prompts_of(3, 120, 2200), {"max_new_tokens": 20}, logprob_start_len=0)
+
+
+@pytest.mark.parametrize("model", ["v32", "v4"])
+def test_indexer_choices_stray_no_more_than_plain_torchs(tmp_path, model):
+    folder, judge = written(tmp_path, model)
+    prompts, sampling = prompts_of(3, 2600), {"temperature": 0, "ignore_eos": True, "max_new_tokens": 20}
+    with serving(folder, *FLAGS.split(), "--enable-return-indexer-topk") as server:
+        answers = server.generate(
+            input_ids=prompts, sampling_params=sampling, return_routed_experts=True, return_indexer_topk=True
+        )
+    our_strays = plain_strays = 0
+    for prompt, answer in zip(prompts, answers, strict=True):
+        meta, inputs = answer["meta_info"], (prompt + answer["output_ids"])[:-1]
+        rows = np.frombuffer(base64.b64decode(meta["indexer_topk"]), "<i4").reshape(meta["indexer_topk_shape"])
+        truth, plain = (each.forward(inputs, routes_of(meta)).indexer_topk for each in (judge.exact, judge.plain))
+        for layer in zip(rows.swapaxes(0, 1), truth, plain, strict=True):
+            for ours, exact, rounded in zip(*(each.tolist() for each in layer), strict=True):
+                wanted, chosen = set(exact) - {-1}, sorted(set(ours) - {-1})
+                assert ours == chosen + [-1] * (len(ours) - len(wanted))
+                our_strays += len(wanted - set(ours))
+                plain_strays += len(wanted - set(rounded))
+    print(f"choices missed, by us and by plain torch: {our_strays}, {plain_strays}")
+    assert our_strays <= 2 * plain_strays
 
 
 @pytest.mark.parametrize(("model", "algorithm"), [("v32", "NEXTN"), ("v4", "NEXTN"), ("v4", "NGRAM")])
