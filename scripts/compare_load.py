@@ -55,10 +55,10 @@ def compare(executor, files):
         print(f"{size:.1f} GB from {source}: loading {rates[0]:.1f} GB/s, reading {rates[1]:.1f} GB/s", flush=True)
 
 
-def start(words=None):
+def start():
     parser = argparse.ArgumentParser(description=__doc__)
     add_flags(parser)
-    settings = resolve(parser.parse_args(words), os.environ)
+    settings = resolve(parser.parse_args(), os.environ)
     logs.configure("worker", settings.log_level)
     return Executor(settings), sorted(Path(settings.model_path).glob("*.safetensors"))
 

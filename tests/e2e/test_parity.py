@@ -1,12 +1,12 @@
 """Through HTTP, in float32: transformers' greedy tokens, routed experts and logprobs."""
 
-import base64
 from typing import NamedTuple
 
 import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
+from tests.support.agreement import rows_of
 from tests.support.checkpoints import FAMILIES, write_checkpoint
 from tests.support.reference import Forward, Reference
 from tests.support.servers import serving
@@ -83,8 +83,7 @@ def ask(server, cases, starts):
 
 def check_routes(forward, meta):
     """Exactly the same experts, best first. Float32 rounding alone may order two of them the other way."""
-    routes = np.frombuffer(base64.b64decode(meta["routed_experts"], validate=True), "<i4")
-    routes = routes.reshape(meta["routed_experts_shape"])
+    routes = rows_of(meta, "routed_experts")
     np.testing.assert_array_equal(np.sort(routes), np.sort(forward.routes))
     for layer, logits in forward.router_logits.items():
         assert np.diff(np.take_along_axis(logits.numpy(), routes[:, layer], 1)).max() < 1e-5

@@ -1,15 +1,13 @@
 """DeepSeek-V3, V3.2 and V4-Flash at their real widths on a GPU, through HTTP, against transformers."""
 
-import base64
 import json
 import random
 import re
 
-import numpy as np
 import pytest
 import torch
 
-from tests.support.agreement import SCORED, Judge, routes_of
+from tests.support.agreement import SCORED, Judge, routes_of, rows_of
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.deepseek import real_widths, write_deepseek
 from tests.support.quantize import ROUNDED_MODULES, round_activations
@@ -94,7 +92,7 @@ def test_indexer_choices_stray_no_more_than_plain_torchs(tmp_path, model):
     our_strays = plain_strays = 0
     for prompt, answer in zip(prompts, answers, strict=True):
         meta, inputs = answer["meta_info"], (prompt + answer["output_ids"])[:-1]
-        rows = np.frombuffer(base64.b64decode(meta["indexer_topk"]), "<i4").reshape(meta["indexer_topk_shape"])
+        rows = rows_of(meta, "indexer_topk")
         truth, plain = (each.forward(inputs, routes_of(meta)).indexer_topk for each in (judge.exact, judge.plain))
         for layer in zip(rows.swapaxes(0, 1), truth, plain, strict=True):
             for ours, exact, rounded in zip(*(each.tolist() for each in layer), strict=True):

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.support.agreement import rows_of
 from tests.support.fleets import running_fleet
 from tests.support.servers import eventually, free_port
 from tests.support.trainer import GROUP, Trainer, headers_of
@@ -24,7 +25,6 @@ from tests.support.updates import (
     probe,
     rewritten,
     rollout,
-    routes_of,
     serialized,
     tensors_of,
 )
@@ -144,10 +144,9 @@ def replay_errors(answer, weights_by_version):
     prompt, spans = rollout(answer["index"], 0)["input_ids"], spans_of(answer)
     assert [0, *(span["end"] for span in spans)] == [*(span["start"] for span in spans), len(answer["output_ids"])]
     errors, ids = [], prompt + answer["output_ids"]
+    routes = rows_of(answer["meta_info"], "routed_experts").copy()
     for span in spans:
-        logprobs = (
-            weights_by_version[span["version"]].reference.forward(ids[:-1], routes_of(answer["meta_info"])).logprobs
-        )
+        logprobs = weights_by_version[span["version"]].reference.forward(ids[:-1], routes).logprobs
         expected = logprobs[range(len(prompt) - 1, len(ids) - 1), answer["output_ids"]].numpy()
         errors.append(np.abs(expected - logprobs_of(answer))[span["start"] : span["end"]].max())
     return errors

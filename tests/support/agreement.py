@@ -15,11 +15,12 @@ from tests.support.reference import Reference
 SCORED = {"return_logprob": True, "top_logprobs_num": 5}
 
 
+def rows_of(meta, field):
+    return np.frombuffer(base64.b64decode(meta[field], validate=True), "<i4").reshape(meta[f"{field}_shape"])
+
+
 def routes_of(meta):
-    if "routed_experts" not in meta:
-        return None
-    values = np.frombuffer(base64.b64decode(meta["routed_experts"]), "<i4")
-    return torch.tensor(values.reshape(meta["routed_experts_shape"]))
+    return torch.tensor(rows_of(meta, "routed_experts")) if "routed_experts" in meta else None
 
 
 class Judge:

@@ -64,10 +64,6 @@ def logprobs_of(answer):
     return [entry[0] for entry in answer["meta_info"]["output_token_logprobs"]]
 
 
-def routes_of(meta):
-    return np.frombuffer(base64.b64decode(meta["routed_experts"]), "<i4").reshape(meta["routed_experts_shape"]).copy()
-
-
 def assert_same(answers, expected, version):
     for ours, theirs in zip(answers, expected, strict=True):
         assert ours["output_ids"] == theirs["output_ids"]

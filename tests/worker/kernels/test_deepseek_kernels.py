@@ -196,8 +196,11 @@ def test_they_compile_for_hopper_and_spill_little(model, cache):
     command = [sys.executable, "-m", "tests.support.hopper", model, "--kv-cache-dtype", cache, "--ops", *OPS]
     kernels = [*map(json.loads, subprocess.check_output(command, env=environment).splitlines())]
     assert {"latent_attention", "grouped_linear"} < {kernel["op"] for kernel in kernels}
+    # Triton 3.6 has miscompiled narrow products. These have agreed with their references on an H200.
+    checked = {"grouped_linear": {"m64n16k16", "m64n32k16"}}
+    if "V4" in model and cache == "auto":
+        checked["latent_attention"] = {"m64n32k16"}
     for kernel in kernels:
         assert kernel["shared"] <= 227 * 1024 and kernel["spilled"] <= 128, kernel
-        # Triton 3.6 has miscompiled narrow products. Those of these two ops have been checked on an H200.
-        if kernel["op"] not in ("grouped_linear", "latent_attention"):
-            assert not any(width in shape for shape in kernel["wgmma"] for width in ("n8k", "n16k", "n32k")), kernel
+        narrow = {shape for shape in kernel["wgmma"] if any(width in shape for width in ("n8k", "n16k", "n32k"))}
+        assert narrow <= checked.get(kernel["op"], set()), kernel
