@@ -8,7 +8,7 @@ from trunkline.router.members import Member
 from trunkline.router.prefix_index import PrefixIndex
 
 _TOKENS_PER_SAMPLE = 64  # A cached prefix of this length is worth one sample.
-# No prefix is worth more than this plus the lightest load, so a hot one spills once its worker has twice that load.
+# Under steady load a prefix is worth at most this plus the lightest load, so a hot one spills at about twice that load.
 _MOST_FOR_A_PREFIX = 8
 _MOST_FOR_FREE_CACHE = 4
 
@@ -42,7 +42,15 @@ class Balancer:
         # What nobody has cached goes where there is room, and so evicts least.
         for_room = min((length - longest) / _TOKENS_PER_SAMPLE, _MOST_FOR_FREE_CACHE)
         hit, fullness = hits.get, self.index.fullness
-        return [worker.samples - per_token * hit(worker, 0) + for_room * fullness(worker) for worker in workers]
+        costs = []
+        for worker in workers:
+            for_miss = per_token * (longest - hit(worker, 0))
+            # Load dips for a moment when a batch ends. Prefixes that spilled into each dip would evict each other.
+            load, ceiling = worker.recent_samples, worker.samples + for_miss
+            if load > ceiling:  # Cheaper than a call of min() for each of hundreds of workers.
+                load = ceiling
+            costs.append(load + for_miss + for_room * fullness(worker))
+        return costs
 
     def _cheapest(self, workers: list[Member], costs: Sequence[float]) -> Member:
         """Of equals, the one that has gone longest without winning a tie."""

@@ -24,6 +24,7 @@ _QUIET_SECONDS = 2  # A member that has shown no fresh lease for this long is as
 _ANSWER_SECONDS = 3  # If it does not answer in this time, it gets no new work.
 _LOST_SECONDS = 8  # After this much silence, its work is moved.
 _RETRY_SECONDS = 0.25
+_PEAK_KEPT = 0.75  # The share of a past peak of load that outlasts each listing.
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +42,7 @@ class Member:
         # In flight through all routers, and through this one.
         self.samples = self.own_samples = 0
         self.prompt_tokens = self.own_prompt_tokens = 0
+        self.recent_samples = 0.0  # The peak of `samples`, which fades.
         # A worker's limits, kept here since routing reads them for every request.
         self.longest_sequence = lease.worker.model.max_sequence_length
         self.records_experts = bool(lease.worker.model.routed_experts_row_shape)
@@ -56,6 +58,10 @@ class Member:
         self.own_samples += samples
         self.prompt_tokens += prompt_tokens
         self.own_prompt_tokens += prompt_tokens
+        self.recent_samples = max(self.recent_samples, self.samples)
+
+    def fade_peak(self) -> None:
+        self.recent_samples = max(self.recent_samples * _PEAK_KEPT, self.samples)
 
     def renew(self, lease: Lease) -> None:
         if lease.serial > self.lease.serial:
@@ -180,6 +186,8 @@ class Roster:
                 if carrier := self.members.get(member_id):
                     carrier.samples += share.samples
                     carrier.prompt_tokens += share.prompt_tokens
+        for member in self.members.values():
+            member.fade_peak()
 
 
 async def _read_leases(redis: Redis) -> list[Lease]:

@@ -7,7 +7,7 @@ from trunkline.common.page_hashes import page_hashes, root_hash
 from trunkline.common.rpc.member_pb2 import Lease
 from trunkline.common.token_ids import pack_ids
 from trunkline.router.balancer import Balancer
-from trunkline.router.members import Member
+from trunkline.router.members import Member, Roster
 from trunkline.router.prefix_index import PrefixIndex
 
 PAGE_SIZE = 16
@@ -38,6 +38,12 @@ class SimulatedFleet:
         await self.publish()
         self.index.keep_only(self.workers)
         await self.index.read(self.redis)
+
+    def list_routers(self, *leases):
+        """What one listing does to the workers' load, where it finds these other routers."""
+        roster = Roster(None, lambda: None)
+        roster.members = {worker.id: worker for worker in self.workers}
+        roster._add_up_load(list(leases))
 
     def hits(self, ids, salt=""):
         return self.index.hits(self.index.marks(pack_ids(ids), salt))

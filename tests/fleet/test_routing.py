@@ -8,6 +8,7 @@ import pytest
 
 from tests.fleet.simulated import PAGE_SIZE, SimulatedFleet, pages_of
 from trunkline.common.fleet import store
+from trunkline.common.rpc.member_pb2 import Lease
 
 
 @pytest.fixture
@@ -87,6 +88,29 @@ def test_a_hot_prefix_stays_together_at_first_and_then_spills(run):
         assert max(loads) <= 2 * min(loads) + 9
 
     run(scenario)
+
+
+@pytest.mark.parametrize("through", ["this router", "another router"])
+def test_a_long_prefix_spills_to_a_worker_that_stays_idle_but_not_to_one_whose_batch_just_ended(run, through):
+    async def scenario(fleet):
+        holder, other = fleet.workers
+        long, short = prompt(0, pages=64), prompt(1, pages=4)
+        fleet.feeds[holder].note(pages_of(long) + pages_of(short), [])
+        await fleet.settle()
+        holder.carry(14, 0)
+        if through == "this router":
+            other.carry(14, 0)
+            other.carry(-14, 0)
+        else:
+            fleet.list_routers(Lease(router={"shares": {other.id: {"samples": 14}}}))
+            fleet.list_routers()
+        assert fleet.choose(long) is holder
+        assert fleet.choose(short) is other
+        for _ in range(4):
+            fleet.list_routers()
+        assert fleet.choose(long) is other
+
+    run(scenario, workers=2)
 
 
 @pytest.mark.parametrize(
