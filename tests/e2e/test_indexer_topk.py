@@ -1,10 +1,9 @@
 """`return_indexer_topk` over HTTP. The rows are so wide that the indexers keep everything, and the truth is known."""
 
-import base64
-
 import numpy as np
 import pytest
 
+from tests.support.agreement import rows_of
 from tests.support.deepseek import write_deepseek
 from tests.support.fleets import running_fleet
 from tests.support.servers import eventually, serving
@@ -33,7 +32,7 @@ def request(prompt_tokens, new_tokens, **sampling):
 
 def assert_every_position_is_chosen(fields, tokens):
     assert fields["indexer_topk_shape"] == [tokens - 1, LAYERS, TOP_K]
-    rows = np.frombuffer(base64.b64decode(fields["indexer_topk"], validate=True), "<i4").reshape(-1, LAYERS, TOP_K)
+    rows = rows_of(fields, "indexer_topk")
     places = np.arange(TOP_K, dtype=np.int32)
     expected = np.where(places <= np.arange(tokens - 1)[:, None, None], places, -1)
     assert len(rows) == tokens - 1 and (rows == expected).all()

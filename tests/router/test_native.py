@@ -5,6 +5,7 @@ import base64
 import numpy as np
 import pytest
 
+from tests.support.agreement import rows_of
 from tests.support.servers import eventually
 from trunkline.common.rpc.detokenizer_pb2 import EncodedRows
 from trunkline.router.log import RowLog
@@ -12,11 +13,6 @@ from trunkline.router.log import RowLog
 PROMPT = "The quick brown fox jumps over the lazy dog"
 GREEDY = {"temperature": 0, "max_new_tokens": 12, "ignore_eos": True}
 ENDLESS = {"max_new_tokens": 4000, "ignore_eos": True}
-
-
-def rows_of(fields):
-    rows = np.frombuffer(base64.b64decode(fields["routed_experts"], validate=True), "<i4")
-    return rows.reshape(fields["routed_experts_shape"])
 
 
 def test_a_reply(server):
@@ -83,13 +79,14 @@ def test_a_stop_string_cuts_logprobs_and_routed_experts(server):
     sampling = {"logit_bias": {str(letter): 100}, "stop": "xxx", "no_stop_trim": True}
     reply = server.generate(text="ab", sampling_params=sampling, return_logprob=True, return_routed_experts=True)
     meta = reply["meta_info"]
-    assert (reply["text"], len(meta["output_token_logprobs"]), len(rows_of(meta))) == ("xxx", 3, 2 + 3 - 1)
+    rows = rows_of(meta, "routed_experts")
+    assert (reply["text"], len(meta["output_token_logprobs"]), len(rows)) == ("xxx", 3, 2 + 3 - 1)
 
 
 def test_routed_experts_from_an_offset_and_on_openais_routes(server):
     def rows(start):
         body = {"return_routed_experts": True, "routed_experts_start_len": start}
-        return rows_of(server.generate(text=PROMPT, sampling_params=GREEDY, **body)["meta_info"])
+        return rows_of(server.generate(text=PROMPT, sampling_params=GREEDY, **body)["meta_info"], "routed_experts")
 
     every = rows(0)
     assert every.shape == (len(PROMPT) + 12 - 1, 3, 4) and not every[:, 1].any()  # Layer 1 is dense.
@@ -100,7 +97,7 @@ def test_routed_experts_from_an_offset_and_on_openais_routes(server):
     *_, extension, usage = server.stream("/v1/completions", **body, stream_options={"include_usage": True})
     assert usage["usage"]["completion_tokens"] == 12
     for reply in (extension, server.post("/v1/completions", **body)):
-        np.testing.assert_array_equal(rows_of(reply["sglext"]), every)
+        np.testing.assert_array_equal(rows_of(reply["sglext"], "routed_experts"), every)
 
 
 def test_salts_and_a_flush_keep_prefixes_apart(server):
