@@ -1,5 +1,6 @@
 """A checkpoint's safetensors files."""
 
+import functools
 import json
 import math
 from pathlib import Path
@@ -22,6 +23,8 @@ _DTYPES = {
     "F8_E8M0": torch.float8_e8m0fnu,
 }
 
+Sizes = tuple[int, ...]
+
 
 class StoredPart(NamedTuple):
     """A strided view of the bytes `start` to `end` - 1 of a file."""
@@ -30,8 +33,8 @@ class StoredPart(NamedTuple):
     start: int
     end: int
     dtype: torch.dtype
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+    shape: Sizes
+    strides: Sizes
 
 
 class Header:
@@ -43,7 +46,7 @@ class Header:
             self._entries = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
             self._path, self._data_start = path, file.tell()
 
-    def shape(self, name: str) -> tuple[int, ...]:
+    def shape(self, name: str) -> Sizes:
         return tuple(self._entries[name]["shape"])
 
     def part(self, name: str, selection: tuple[slice, ...]) -> StoredPart:
@@ -51,13 +54,21 @@ class Header:
         entry = self._entries[name]
         if not (dtype := _DTYPES.get(entry["dtype"])):
             raise StartupError(f"{name} is stored as {entry['dtype']}, which is not supported")
-        whole = entry["shape"]
-        strides = tuple(math.prod(whole[axis + 1 :]) for axis in range(len(whole)))
-        spans = selection or [slice(0, size) for size in whole]
-        first = sum(span.start * stride for span, stride in zip(spans, strides, strict=True))
-        last = sum((span.stop - 1) * stride for span, stride in zip(spans, strides, strict=True))
-        start, end = (self._data_start + entry["data_offsets"][0] + at * dtype.itemsize for at in (first, last + 1))
-        return StoredPart(self._path, start, end, dtype, tuple(span.stop - span.start for span in spans), strides)
+        spans = tuple((span.start, span.stop) for span in selection)
+        first, last, shape, strides = _locate(tuple(entry["shape"]), spans)
+        start = self._data_start + entry["data_offsets"][0]
+        size = dtype.itemsize
+        return StoredPart(self._path, start + first * size, start + (last + 1) * size, dtype, shape, strides)
+
+
+@functools.cache  # Thousands of experts have one shape.
+def _locate(whole: Sizes, spans: tuple[tuple[int, int], ...]) -> tuple[int, int, Sizes, Sizes]:
+    """A selection's first and last element, its shape and its strides."""
+    strides = tuple(math.prod(whole[axis + 1 :]) for axis in range(len(whole)))
+    spans = spans or tuple((0, size) for size in whole)
+    first = sum(start * stride for (start, _), stride in zip(spans, strides, strict=True))
+    last = sum((stop - 1) * stride for (_, stop), stride in zip(spans, strides, strict=True))
+    return first, last, tuple(stop - start for start, stop in spans), strides
 
 
 def open_tensors(path: Path) -> safe_open:

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +17,9 @@ from trunkline.worker.checkpoints.files import StoredPart
 
 _TOO_SHORT = "it ends too early"
 _READERS = 8
-_PIECE_BYTES = 8 << 20  # What a thread reads at once.
+_PIECE_BYTES = 32 << 20  # What a thread is given at once.
+_PIECES_AHEAD = 32
+_PINNED_BYTES = 8 << 20  # Larger buffers fall out of the processor's cache, and smaller ones fight over the GIL.
 _RUN_BYTES = 64 << 20  # Neighbouring parts share a buffer on the device until it is this large.
 
 
@@ -32,21 +33,15 @@ class _Run:
     numbers: list[int]
 
 
-class _Piece(NamedTuple):
-    run: _Run
-    buffer: Tensor  # The run's.
-    offset: int
-    read: Future[Tensor]
-
-
 def stream(parts: list[StoredPart], device: torch.device) -> Iterator[tuple[int, Tensor]]:
     """Yields each part's number, and its values on the device."""
     runs = _runs(parts)
     for run, buffer in _mapped(runs) if device.type == "cpu" else _copied(runs, device):
+        dtypes = {parts[number].dtype for number in run.numbers}
+        typed = {dtype: buffer[: len(buffer) // dtype.itemsize * dtype.itemsize].view(dtype) for dtype in dtypes}
         for number in run.numbers:
-            part = parts[number]
-            stored = buffer[part.start - run.start : part.end - run.start].view(part.dtype)
-            yield number, stored.as_strided(part.shape, part.strides)
+            _, start, _, dtype, shape, strides = parts[number]
+            yield number, typed[dtype].as_strided(shape, strides, (start - run.start) // dtype.itemsize)
 
 
 def _runs(parts: list[StoredPart]) -> Iterator[_Run]:
@@ -76,37 +71,36 @@ def _mapped(runs: Iterator[_Run]) -> Iterator[tuple[_Run, Tensor]]:
 
 
 def _copied(runs: Iterator[_Run], device: torch.device) -> Iterator[tuple[_Run, Tensor]]:
-    for run, buffer, offset, read in _read_ahead(runs, device):
-        values = read.result()
-        # Waiting once in each run keeps pinned memory from piling up.
-        buffer[offset : offset + len(values)].copy_(values, non_blocking=offset > 0)
-        if offset + len(values) == len(buffer):
-            yield run, buffer
+    coming: collections.deque[tuple[_Run, Tensor, list[Future[None]]]] = collections.deque()
 
+    def await_first() -> tuple[_Run, Tensor]:
+        run, buffer, pieces = coming.popleft()
+        for piece in pieces:
+            piece.result()
+        return run, buffer
 
-def _read_ahead(runs: Iterator[_Run], device: torch.device) -> Iterator[_Piece]:
-    pieces: collections.deque[_Piece] = collections.deque()
     with ThreadPoolExecutor(_READERS) as pool:
         for run in runs:
             buffer = torch.empty(run.end - run.start, dtype=torch.uint8, device=device)
-            for offset in range(0, len(buffer), _PIECE_BYTES):
-                target = buffer[offset : offset + _PIECE_BYTES]
-                if device.type == "cuda":
-                    target = torch.empty(len(target), dtype=torch.uint8, pin_memory=True)
-                pieces.append(_Piece(run, buffer, offset, pool.submit(_read, run.path, run.start + offset, target)))
-                if len(pieces) > 2 * _READERS:
-                    yield pieces.popleft()
-        yield from pieces
+            places = zip(range(run.start, run.end, _PIECE_BYTES), buffer.split(_PIECE_BYTES), strict=True)
+            coming.append((run, buffer, [pool.submit(_fill, target, run.path, offset) for offset, target in places]))
+            while sum(len(pieces) for _, _, pieces in coming) - len(coming[0][2]) > _PIECES_AHEAD:
+                yield await_first()
+        while coming:
+            yield await_first()
 
 
-def _read(path: Path, offset: int, target: Tensor) -> Tensor:
-    unread = target.numpy().data
+def _fill(target: Tensor, path: Path, offset: int) -> None:
+    pinned = torch.empty(_PINNED_BYTES, dtype=torch.uint8, pin_memory=target.is_cuda)
+    memory = pinned.numpy().data
     with _opened(path) as file:
-        while unread:
-            if not (count := os.preadv(file, [unread], offset)):
-                raise OSError(_TOO_SHORT)
-            unread, offset = unread[count:], offset + count
-    return target
+        for part in target.split(_PINNED_BYTES):
+            unread = memory[: part.numel()]
+            while unread:
+                if not (count := os.preadv(file, [unread], offset)):
+                    raise OSError(_TOO_SHORT)
+                unread, offset = unread[count:], offset + count
+            part.copy_(pinned[: part.numel()])
 
 
 @contextlib.contextmanager

@@ -197,7 +197,9 @@ def copy_stored(target: Tensor, stored: Tensor) -> None:
     """Wide floats convert to each other. Anything narrower is a code, and means nothing without its scale."""
     if target.dtype == torch.uint8 and stored.dtype in (torch.int8, torch.float8_e8m0fnu):
         stored = stored.view(torch.uint8)
-    both_wide = all(tensor.is_floating_point() and tensor.element_size() > 1 for tensor in (target, stored))
-    if stored.dtype != target.dtype and not both_wide:
+    dtypes = target.dtype, stored.dtype
+    if stored.dtype != target.dtype and not all(dtype.is_floating_point and dtype.itemsize > 1 for dtype in dtypes):
         raise WrongType(stored.dtype)
-    target.copy_(stored.reshape(target.shape) if stored.numel() > 1 else stored.reshape(()))
+    if stored.shape != target.shape:
+        stored = stored.reshape(target.shape if stored.numel() > 1 else ())
+    target.copy_(stored)

@@ -22,6 +22,8 @@ def path(tmp_path, monkeypatch, request):
     if request.param != "mapped":
         monkeypatch.setattr(streaming, "_mapped", lambda runs: streaming._copied(runs, CPU))
     monkeypatch.setattr(streaming, "_PIECE_BYTES", 50)
+    monkeypatch.setattr(streaming, "_PINNED_BYTES", 16)
+    monkeypatch.setattr(streaming, "_PIECES_AHEAD", 2)
     monkeypatch.setattr(streaming, "_RUN_BYTES", 1000)
     save_file(TENSORS, tmp_path / "model.safetensors")
     return tmp_path / "model.safetensors"
