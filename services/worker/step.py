@@ -5,6 +5,7 @@ the device, so a decode can be planned before the token that it reads is known. 
 followed by its chunks. Its samples are its decodes followed by the chunks that sample.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ import msgspec
 import numpy as np
 
 STEPS_IN_FLIGHT = 2
+INDEXER_VALUE_BYTES = 4
+_INDEXER_STEP_BYTES = 32 << 20  # Chunks are cut to about this much, so that copying it does not hold up the next step.
 
 Drafts = dict[int, list[int]]  # By slot.
 
@@ -95,6 +98,11 @@ class StepPlan(msgspec.Struct):
     drafts: list[int] = []
     chunks: list[Chunk] = []
     indexer_tokens: list[int] = []  # Those of the step's tokens whose indexer choices are wanted.
+
+
+def indexer_rows_per_step(row_shape: tuple[int, ...]) -> int:
+    """A plan asks for at most this many, and one more for each sequence or draft."""
+    return _INDEXER_STEP_BYTES // (math.prod(row_shape) * INDEXER_VALUE_BYTES)
 
 
 class TokenMasks(msgspec.Struct):

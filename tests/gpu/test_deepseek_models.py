@@ -22,6 +22,7 @@ V3_LAYERS = {"num_hidden_layers": 2, "topk_group": 4}
 LAYERS = {"v3": V3_LAYERS, "v32": V3_LAYERS, "v4": {"num_hidden_layers": 3, "num_hash_layers": 1}}
 # In transformers' names: the products whose inputs we round to FP8.
 ROUNDED = r"(attn\.kv_proj|q_[ab]_proj|with_mqa|o_(b_)?proj|wq_b|wk|(mlp|shared_experts)\.(gate|up|down)_proj)$"
+TWO_LIKELY_TOKENS = {"logit_bias": {"7": 30, "8": 30}, "max_new_tokens": 60}  # Copying is right about half the time.
 
 
 def written(folder, model, **options):
@@ -81,14 +82,17 @@ def test_the_fp8_cache_costs_no_more_than_its_rounding(tmp_path, model):
         check(server, judge, prompts_of(3, 120, 2200), {"max_new_tokens": 20}, logprob_start_len=0)
 
 
-@pytest.mark.parametrize("model", ["v32", "v4"])
-def test_indexer_choices_stray_no_more_than_plain_torchs(tmp_path, model):
+@pytest.mark.parametrize(("model", "drafts"), [("v32", False), ("v4", False), ("v4", True)])
+def test_indexer_choices_stray_no_more_than_plain_torchs(tmp_path, model, drafts):
     folder, judge = written(tmp_path, model)
-    prompts, sampling = prompts_of(3, 2600), {"temperature": 0, "ignore_eos": True, "max_new_tokens": 20}
-    with serving(folder, *FLAGS.split(), "--enable-return-indexer-topk") as server:
+    prompts, sampling = prompts_of(3, 2600), TWO_LIKELY_TOKENS | {"ignore_eos": True, "sampling_seed": 1}
+    drafting = ["--speculative-disable-backoff", "--speculative-algorithm", "NGRAM"] * drafts
+    with serving(folder, *FLAGS.split(), "--enable-return-indexer-topk", *drafting) as server:
+        assert_runs_kernels_in_graphs(server)
         answers = server.generate(
             input_ids=prompts, sampling_params=sampling, return_routed_experts=True, return_indexer_topk=True
         )
+    assert not drafts or all(answer["meta_info"]["spec_num_correct_drafts"] for answer in answers)
     our_strays = plain_strays = 0
     for prompt, answer in zip(prompts, answers, strict=True):
         meta, inputs = answer["meta_info"], (prompt + answer["output_ids"])[:-1]
@@ -107,12 +111,10 @@ def test_indexer_choices_stray_no_more_than_plain_torchs(tmp_path, model):
 @pytest.mark.parametrize(("model", "algorithm"), [("v32", "NEXTN"), ("v4", "NEXTN"), ("v4", "NGRAM")])
 def test_steps_that_draft_at_real_widths(tmp_path, model, algorithm):
     folder, judge = written(tmp_path, model, drafter=True)
-    # With two likely tokens, copying is right about half the time.
-    sampling = {"logit_bias": {"7": 30, "8": 30}, "max_new_tokens": 60}
     with serving(
         folder, *FLAGS.split(), "--speculative-disable-backoff", "--speculative-algorithm", algorithm
     ) as server:
         assert_runs_kernels_in_graphs(server)
-        for meta in check(server, judge, prompts_of(1, 100, 2200), sampling):
+        for meta in check(server, judge, prompts_of(1, 100, 2200), TWO_LIKELY_TOKENS):
             assert meta["spec_num_correct_drafts"] < meta["spec_num_proposed_drafts"]
             assert meta["spec_num_correct_drafts"] or algorithm == "NEXTN"

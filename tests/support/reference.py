@@ -81,4 +81,6 @@ class Reference:
         if chosen:
             dense = torch.zeros_like(next(iter(chosen.values())))
             routes = torch.stack([chosen.get(layer, dense) for layer in range(self.model.config.num_hidden_layers)], 1)
+        # transformers 5.17 fills a short row with later positions, which its attention then masks.
+        indexed = [rows.masked_fill(rows > torch.arange(len(rows))[:, None], -1) for rows in indexed]
         return Forward(output.logits[0].float().log_softmax(-1), routes, logits, indexed)

@@ -46,9 +46,7 @@ class ExecutionSettings:
         maximum=1,
     )
     enable_return_routed_experts: bool = option(False, "Record routed experts, so that requests can ask for them.")
-    enable_return_indexer_topk: bool = option(
-        False, "Let requests ask which rows a sparse model's indexers chose. Turns CUDA graphs off."
-    )
+    enable_return_indexer_topk: bool = option(False, "Let requests ask which rows a sparse model's indexers chose.")
     attention_backend: str = option(
         "auto",
         "The attention kernels. `fa3` means `flashinfer`, which runs FlashAttention-3 on Hopper. `trtllm_mha` is for "

@@ -18,6 +18,7 @@ from torch import Tensor
 from trunkline.worker.execution.cache import DeviceCache
 from trunkline.worker.execution.drafters import NO_DRAFT, Drafter, HeadDrafter, NgramDrafter, Rounds, route_modes
 from trunkline.worker.execution.graphs import Graph, GraphPool, bucket_of
+from trunkline.worker.execution.indexer_choices import IndexerChoices
 from trunkline.worker.execution.results import PendingStep
 from trunkline.worker.execution.routes import Routes
 from trunkline.worker.execution.runner import Runner, sampled_rows
@@ -53,12 +54,13 @@ class DraftingRunner(Runner):
         model: Decoder,
         sampler: Sampler,
         routes: Routes,
+        choices: IndexerChoices,
         cache: DeviceCache,
         limits: Limits,
         seat: Seat,
         communicator: Communicator,
     ) -> None:
-        super().__init__(model, sampler, routes, cache, limits, seat)
+        super().__init__(model, sampler, routes, choices, cache, limits, seat)
         self._limits, self._communicator = limits, communicator
         self._drafter: Drafter = (
             HeadDrafter(model, communicator, cache, limits) if model.draft_head else NgramDrafter(limits, self._device)
@@ -82,9 +84,11 @@ class DraftingRunner(Runner):
         self._prepare(plan)
         size = bucket_of(sorted(self._drafting_graphs), sequences) or sequences
         self._write_wanted(plan, size)
+        rounds = range(1 + self._limits.drafts)
+        self._choices.write([number * size + decode for decode in plan.indexer_tokens for number in rounds])
         if graphs := self._drafting_graphs.get(size):
             graphs.verify.replay(graphs.batch)
-        self._drafting = _Unaccepted(plan, graphs.batch if graphs else self._verify(size, plan.indexer_tokens), graphs)
+        self._drafting = _Unaccepted(plan, graphs.batch if graphs else self._verify(size), graphs)
 
     def drafts(self) -> Drafts:
         if not self._drafting:
@@ -114,7 +118,7 @@ class DraftingRunner(Runner):
             routes=self._routes.download(batch.decodes, batch.decodes),
             routes_entry=self._routes.entry,
             counted_layers=self._routes.layers if plan.decode_slots else [],
-            indexer_topk=download(torch.stack(batch.indexer_topk, dim=1)) if batch.indexer_topk else None,
+            indexer_topk=self._choices.download(),
             draft_fates=download(fates),
             indexed_decodes=plan.indexer_tokens,
             lost_peer=None if failure is None else download(failure),
@@ -128,7 +132,7 @@ class DraftingRunner(Runner):
                 self.forward([StepPlan(decode_slots=[self._padding_slot] * size, drafts=[0] * size)] * self._groups)
                 self.sample(None, None)
                 with (verify := Graph(pool)):
-                    batch = self._verify(size, [])
+                    batch = self._verify(size)
                 with (accept := Graph(pool)):
                     fates = self._accept(batch, accept.cut)
                 graphs[size] = _Graphs(verify, accept, batch, fates)
@@ -141,7 +145,7 @@ class DraftingRunner(Runner):
             self._wanted[:size].copy_(staged(wanted, torch.int32, self._device), non_blocking=True)
             self._wanted_written = wanted
 
-    def _verify(self, size: int, indexed_decodes: list[int]) -> Batch:
+    def _verify(self, size: int) -> Batch:
         """Drafts, and leaves the logits of every round."""
         padding, numbers = self._padding_slot, self._round_numbers
         slots, counts = self._wanted[:size].T
@@ -152,10 +156,7 @@ class DraftingRunner(Runner):
         slots, positions = (each.flatten() for each in rounds.only(tokens != NO_DRAFT, padding))
         modes, routes = route_modes(slots, padding, self._communicator), self._routes.read(len(slots))[1]
         batch = Batch(tokens.flatten().clamp(min=0), positions, slots, modes, routes, len(slots), [], self._cache.state)
-        batch.drafts = self._limits.drafts
-        if indexed_decodes:
-            rows = [row for decode in indexed_decodes for row in range(decode, len(slots), size)]
-            batch.indexer_tokens = upload(rows, torch.int64, self._device)
+        batch.drafts, batch.kept_choices = self._limits.drafts, self._choices.read(len(slots))
         self._model.vocabulary.logits(self._model(batch), self._logits[: len(slots)])
         return batch
 

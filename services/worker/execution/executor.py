@@ -19,6 +19,7 @@ from trunkline.worker.execution.cache import DeviceCache
 from trunkline.worker.execution.determinism import Rehearsal, require_covered
 from trunkline.worker.execution.drafting_runner import DraftingRunner
 from trunkline.worker.execution.graphs import bucket_sizes, collector_paused
+from trunkline.worker.execution.indexer_choices import IndexerChoices
 from trunkline.worker.execution.memory_saver import CACHE, WEIGHTS, MemorySaver
 from trunkline.worker.execution.packer import Packer
 from trunkline.worker.execution.resolve import pick_device, ranks_on_node, requested_kernels, resolve
@@ -161,7 +162,8 @@ class Executor:
         return DeviceCache(pools, self._limits.sequences + 1, self._limits.context_length, self._device)
 
     def _make_runner(self, cache: DeviceCache) -> Runner:
-        parts = self._model, self._sampler, self._routes, cache, self._limits, self._seat
+        choices = IndexerChoices(self.facts.indexer_topk_shape, self._limits, self._device)
+        parts = self._model, self._sampler, self._routes, choices, cache, self._limits, self._seat
         return DraftingRunner(*parts, self._communicator) if self._limits.drafts else Runner(*parts)
 
     def _practise(self, plan: StepPlan) -> StepResult:
@@ -179,7 +181,7 @@ class Executor:
 
     def _capture_graphs(self) -> None:
         settings, limits = self.settings, self._limits
-        if settings.disable_cuda_graph or settings.enable_return_indexer_topk:  # Only eager steps capture choices.
+        if settings.disable_cuda_graph:
             return
         if not holds_for_all(self._kernels.graph_safe):
             log.warning("Running without CUDA graphs, because a chosen kernel waits for the device")

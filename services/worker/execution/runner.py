@@ -8,6 +8,7 @@ from torch import Tensor
 
 from trunkline.worker.execution.cache import DeviceCache
 from trunkline.worker.execution.graphs import Graph, GraphPool, bucket_of
+from trunkline.worker.execution.indexer_choices import IndexerChoices
 from trunkline.worker.execution.inputs import StepInputs, spans_of, token_count
 from trunkline.worker.execution.results import PendingStep
 from trunkline.worker.execution.routes import Routes
@@ -42,7 +43,6 @@ class _Unsampled(NamedTuple):
     batch: Batch
     draw: _DecodeGraphs | tuple[Tensor, Tensor]  # Graphs, or the slots and positions of the rows of logits.
     chunk_scores: list[PendingScores]
-    indexer_topk: Tensor | None = None
 
 
 def sampled_rows(plan: StepPlan) -> list[int]:
@@ -58,12 +58,19 @@ class Runner:
     """`plans` has a plan for each attention group. All are padded to one size, so that their collectives match."""
 
     def __init__(
-        self, model: Decoder, sampler: Sampler, routes: Routes, cache: DeviceCache, limits: Limits, seat: Seat
+        self,
+        model: Decoder,
+        sampler: Sampler,
+        routes: Routes,
+        choices: IndexerChoices,
+        cache: DeviceCache,
+        limits: Limits,
+        seat: Seat,
     ) -> None:
         self._device = device = sampler.next_input.device
         self._model, self._sampler, self._routes, self._seat = model, sampler, routes, seat
         self._padding_slot, self._groups = limits.sequences, seat.layout.attn_dp
-        self._cache, self._deterministic = cache, limits.deterministic
+        self._choices, self._cache, self._deterministic = choices, cache, limits.deterministic
         self._inputs = StepInputs(limits.step_tokens, self._padding_slot, sampler.next_input)
         self._logits = torch.empty(limits.logit_rows, model.vocabulary.size, device=device)
         self._tokens = torch.zeros(limits.decode_tokens, dtype=torch.int32, device=device)
@@ -84,11 +91,10 @@ class Runner:
         else:
             batch, hidden = self._run_model(plans, tokens)
             chunk_scores = self._score_chunks(plan, hidden)
-            chosen = download(torch.stack(batch.indexer_topk, dim=1)) if batch.indexer_topk else None
-            self._step = _Unsampled(plan, batch, self._sampled_logits(plan, batch, hidden), chunk_scores, chosen)
+            self._step = _Unsampled(plan, batch, self._sampled_logits(plan, batch, hidden), chunk_scores)
 
     def sample(self, masks: TokenMasks | None, failure: Tensor | None) -> PendingStep:
-        plan, batch, draw, chunk_scores, indexer_topk = self._step
+        plan, batch, draw, chunk_scores = self._step
         sampled = plan.decode_slots + [chunk.slot for chunk in plan.chunks if chunk.samples]
         if masks:
             self._sampler.write_masks(masks)
@@ -105,7 +111,7 @@ class Runner:
             routes=routes.download(len(batch.slots), token_count(plan)) if routes.entry or counted_layers else None,
             routes_entry=routes.entry,
             counted_layers=counted_layers,
-            indexer_topk=indexer_topk,
+            indexer_topk=self._choices.download(),
             lost_peer=None if failure is None else download(failure),
             ended=self._mark_end(),
         )
@@ -146,20 +152,20 @@ class Runner:
         return torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
 
     def _write(self, plans: list[StepPlan], size: int) -> None:
-        self._inputs.write(plans[self._seat.attention_group], size)
+        plan = plans[self._seat.attention_group]
+        self._inputs.write(plan, size)
+        self._choices.write(plan.indexer_tokens)
         self._routes.write(plans, size)
 
     def _batch(self, plan: StepPlan, size: int) -> Batch:
-        columns = (*self._inputs.read(size), *self._routes.read(size))
-        return Batch(*columns, len(plan.decode_slots), spans_of(plan), self._cache.state)
+        columns, kept = (*self._inputs.read(size), *self._routes.read(size)), self._choices.read(size)
+        return Batch(*columns, len(plan.decode_slots), spans_of(plan), self._cache.state, kept_choices=kept)
 
     def _run_model(self, plans: list[StepPlan], tokens: int) -> tuple[Batch, Tensor]:
         plan, size = plans[self._seat.attention_group], bucket_of(self._mixed_sizes, tokens)
         self._write(plans, size or tokens)
         if size is None:
             batch = self._batch(plan, tokens)
-            if plan.indexer_tokens:
-                batch.indexer_tokens = upload(plan.indexer_tokens, torch.int64, self._device)
             return batch, self._model(batch)
         graph, captured, hidden = self._mixed_graphs[size]
         batch = dataclasses.replace(captured, decodes=len(plan.decode_slots), spans=spans_of(plan))

@@ -18,6 +18,13 @@ class PagedTensor(NamedTuple):
     page_tokens: int
 
 
+class KeptChoices(NamedTuple):
+    """Where the indexers leave what they chose for some of the step's tokens."""
+
+    tokens: Tensor
+    rows: Tensor  # [indexers, tokens, top_k]
+
+
 Work = Callable[["Batch"], None]
 
 
@@ -35,8 +42,7 @@ class Batch:
     spans: list[Span]
     state: Mapping[str, PagedTensor]
     graph_break: Callable[[Work], None] | None = None
-    indexer_tokens: Tensor | None = None
-    indexer_topk: list[Tensor] = field(default_factory=list)  # Each indexer adds its choices for those tokens.
+    kept_choices: KeptChoices | None = None
     # With drafts, the decodes are 1 + drafts rounds with a token for each sequence. Only the first round is certain.
     drafts: int = 0
     # Recurrent layers add what advances their state. It takes the number of rounds that stand for each sequence.

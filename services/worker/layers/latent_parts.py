@@ -66,6 +66,7 @@ class Indexer:
     def __init__(self, builder: Builder, config: Config, name: str, tokens_per_row: int) -> None:
         self.heads, self.width = config.size("index_n_heads"), config.size("index_head_dim")
         self.top_k, self.key_type = config.size("index_topk"), row_type(builder, self.width)
+        self._number = len(builder.indexer_widths)
         builder.indexer_widths.append(self.top_k)
         # Stored modules with their rows, which the owner may join to its own products. The published scores also have
         # a constant factor, which cannot change their order.
@@ -83,6 +84,6 @@ class Indexer:
 
     def select(self, query: Tensor, head_weights: Tensor, keys: PagedRows, batch: Batch) -> Tensor:
         chosen = self._select(query, head_weights, keys, step_plan(self._select, batch))
-        if batch.indexer_tokens is not None:
-            batch.indexer_topk.append(chosen[batch.indexer_tokens])
+        if kept := batch.kept_choices:
+            torch.index_select(chosen, 0, kept.tokens, out=kept.rows[self._number])
         return chosen

@@ -1,19 +1,15 @@
 """The indexers' choices. At up to half a megabyte a token they are too large to cache, so they are only passed on."""
 
-import math
 from collections import deque
 
 from trunkline.worker.scheduling.messages import Output, RowRun
 from trunkline.worker.scheduling.sequence import Sequence
-from trunkline.worker.step import StepPlan, StepResult
-
-VALUE_BYTES = 4
-STEP_BYTES = 32 << 20  # Chunks are cut to about this much, so that copying it does not hold up the next step.
+from trunkline.worker.step import StepPlan, StepResult, indexer_rows_per_step
 
 
 class IndexerRows:
     def __init__(self, row_shape: tuple[int, ...]) -> None:
-        self._step_rows = STEP_BYTES // (math.prod(row_shape) * VALUE_BYTES)
+        self._step_rows = indexer_rows_per_step(row_shape)
         self._in_flight: deque[tuple[dict[int, Sequence], list[tuple[Sequence, int, int]]]] = deque()
 
     def chunk_budget(self, sequence: Sequence, planned: list[tuple[Sequence, int, int]], budget: int) -> int:

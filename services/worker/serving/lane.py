@@ -9,9 +9,9 @@ import grpc
 import numpy as np
 
 from trunkline.common.rpc import worker_pb2
-from trunkline.worker.scheduling.indexer_rows import VALUE_BYTES
 from trunkline.worker.scheduling.messages import Finish, LogprobRun, RowRun, Update
 from trunkline.worker.state import PagedState
+from trunkline.worker.step import INDEXER_VALUE_BYTES
 
 PIECE_BYTES = 1 << 20  # The most logprobs and rows in one message.
 MAX_BACKLOG_BYTES = 1 << 30
@@ -159,7 +159,7 @@ class Lane:
         if update.routed_experts and (entry := self._routed_experts):
             yield from _row_pieces("routed_experts", update.routed_experts, entry.shape, entry.value_bytes)
         if update.indexer_topk:
-            yield from _row_pieces("indexer_topk", update.indexer_topk, self._indexer_topk_shape, VALUE_BYTES)
+            yield from _row_pieces("indexer_topk", update.indexer_topk, self._indexer_topk_shape, INDEXER_VALUE_BYTES)
 
 
 def _logprob_pieces(run: LogprobRun) -> Iterator[tuple[worker_pb2.Logprobs, int]]:

@@ -19,9 +19,9 @@ from tests.support.reference import Reference
 from tests.support.rounded_cache import round_latents
 from tests.support.servers import serving
 from trunkline.common.errors import StartupError
+from trunkline.worker import step
 from trunkline.worker.kernels.ops import latent
 from trunkline.worker.layout import Layout, Seat
-from trunkline.worker.scheduling import indexer_rows
 
 # The long prompt's decodes complete a second group of 128. Chunks end inside groups and pages.
 LENGTHS = (253, 2, 139)
@@ -98,7 +98,7 @@ def test_indexers_pick_what_transformers_picks_across_tiles_hits_and_preemptions
     folders, references, model, monkeypatch
 ):
     monkeypatch.setattr(latent, "_TILE_ROWS", 11)
-    monkeypatch.setattr(indexer_rows, "STEP_BYTES", 5000)
+    monkeypatch.setattr(step, "_INDEXER_STEP_BYTES", 5000)
     engine, prompt = Engine(folders[model][0], enable_return_indexer_topk=True, **FLAGS), prompt_of(141)
     engine.generate([prompt], 1)
     # The second goes on from another worker's rows, and the third asks for none.

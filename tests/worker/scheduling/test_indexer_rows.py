@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.simulated_executor import fingerprints
 from tests.worker.scheduling.harness import Harness
-from trunkline.worker.scheduling import indexer_rows
+from trunkline.worker import step
 from trunkline.worker.scheduling.messages import Finish, RowRun, Update
 from trunkline.worker.scheduling.scheduler import Scheduler
 from trunkline.worker.serving import lane as lane_module
@@ -42,7 +42,7 @@ class IndexingHarness(Harness):
 
 @pytest.mark.parametrize("model", ["full", "compressed"])
 def test_each_row_is_reported_once(model, monkeypatch):
-    monkeypatch.setattr(indexer_rows, "STEP_BYTES", STEP_ROWS * 8)
+    monkeypatch.setattr(step, "_INDEXER_STEP_BYTES", STEP_ROWS * 8)
     rng, harness = random.Random(0), IndexingHarness(model, max_total_tokens=120)
     for _ in range(40):
         harness.submit(
@@ -68,7 +68,7 @@ def test_unread_rows_neither_delay_nor_end_other_sequences(monkeypatch):
     lane = lane_module.Lane(None, (1, 1000))
     lane.open = {1: 11, 2: 12}
     aborts = [
-        lane.post([1, 2], [step, step], [(2, Update(indexer_topk=RowRun(step, 1, bytes(4000))))]) for step in range(5)
+        lane.post([1, 2], [row, row], [(2, Update(indexer_topk=RowRun(row, 1, bytes(4000))))]) for row in range(5)
     ]
     assert aborts == [[], [], [], [12], []]
     lane.open.clear()
