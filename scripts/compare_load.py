@@ -4,7 +4,9 @@ Usage, from the top of the checkout: python -m scripts.compare_load --model FOLD
 """
 
 import argparse
+import functools
 import os
+import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,7 +17,7 @@ from trunkline.common import logs
 from trunkline.common.settings.parsing import add_flags, resolve
 from trunkline.worker.execution.executor import Executor
 
-READERS, PIECE_BYTES = 8, 8 << 20
+READERS, PIECE_BYTES, REPEATS = (8, 16), 8 << 20, 3
 
 
 def evict(files):
@@ -25,16 +27,16 @@ def evict(files):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def read(files):
+def read(files, readers=READERS[0]):
     def read_share(reader):
         piece = bytearray(PIECE_BYTES)
         for path in files:
             with path.open("rb", buffering=0) as file:
-                for offset in range(reader * PIECE_BYTES, path.stat().st_size, READERS * PIECE_BYTES):
+                for offset in range(reader * PIECE_BYTES, path.stat().st_size, readers * PIECE_BYTES):
                     os.preadv(file.fileno(), [piece], offset)
 
-    with ThreadPoolExecutor(READERS) as pool:
-        list(pool.map(read_share, range(READERS)))
+    with ThreadPoolExecutor(readers) as pool:
+        list(pool.map(read_share, range(readers)))
 
 
 def seconds_of(work):
@@ -47,12 +49,15 @@ def seconds_of(work):
 
 def compare(executor, files):
     size = sum(path.stat().st_size for path in files) / 1e9
-    for source, prepare in (("the page cache", read), ("the disk", evict)):
-        rates = []
-        for work in (executor.weights.load, lambda: read(files)):
-            prepare(files)
-            rates.append(size / seconds_of(work))
-        print(f"{size:.1f} GB from {source}: loading {rates[0]:.1f} GB/s, reading {rates[1]:.1f} GB/s", flush=True)
+    works = {"loading": executor.weights.load}
+    works |= {f"reading with {readers} threads": functools.partial(read, files, readers) for readers in READERS}
+    for source, prepare, repeats in (("the page cache", read, REPEATS), ("the disk", evict, 1)):
+        for name, work in works.items():
+            rates = []
+            for _ in range(repeats):
+                prepare(files)
+                rates.append(size / seconds_of(work))
+            print(f"{size:.1f} GB from {source}, {name}: {statistics.median(rates):.1f} GB/s", flush=True)
 
 
 def start():
