@@ -18,7 +18,7 @@ from trunkline.worker.execution import memory
 from trunkline.worker.execution.cache import DeviceCache
 from trunkline.worker.execution.determinism import Rehearsal, require_covered
 from trunkline.worker.execution.drafting_runner import DraftingRunner
-from trunkline.worker.execution.graphs import bucket_sizes, collector_paused
+from trunkline.worker.execution.graphs import collector_paused, decode_sizes, mixed_sizes
 from trunkline.worker.execution.indexer_choices import IndexerChoices
 from trunkline.worker.execution.memory_saver import CACHE, WEIGHTS, MemorySaver
 from trunkline.worker.execution.packer import Packer
@@ -43,10 +43,6 @@ from trunkline.worker.state import ROUTED_EXPERTS, PagedState, Pool
 from trunkline.worker.step import Drafts, ModelFacts, StepPlan, StepResult, TokenMasks
 
 log = logging.getLogger(__name__)
-
-# Above this, the GPU needs longer for a step than Python needs to launch it.
-_LARGEST_MIXED_GRAPH = 1280
-_SMALLEST_MIXED_GRAPH = 32
 
 
 class Executor:
@@ -101,7 +97,8 @@ class Executor:
             "Checked kernels in %.1f s, and loaded %.2f GB of weights for %s on %s in %.1f s",
             *(checked - started, outline.bytes / 1e9, settings.dtype, device, time.monotonic() - checked),
         )
-        graph_tokens = max(limits.decode_tokens, _LARGEST_MIXED_GRAPH if device.type == "cuda" else 0)
+        self._mixed_sizes = mixed_sizes(limits.step_tokens, seat.layout.all_to_all) if device.type == "cuda" else []
+        graph_tokens = max([limits.decode_tokens, *self._mixed_sizes])
         logits = limits.logit_rows, self._model.vocabulary.rows
         self._communicator.open(settings, self._model.add_norm, limits.step_tokens, graph_tokens, logits)
 
@@ -186,13 +183,11 @@ class Executor:
         if not holds_for_all(self._kernels.graph_safe):
             log.warning("Running without CUDA graphs, because a chosen kernel waits for the device")
             return
-        decode = bucket_sizes(min(settings.cuda_graph_max_bs_decode or limits.sequences, limits.sequences))
-        mixed = bucket_sizes(min(_LARGEST_MIXED_GRAPH, limits.step_tokens), _SMALLEST_MIXED_GRAPH)
-        self._runner.capture(
-            [] if settings.disable_decode_cuda_graph else decode, [] if settings.disable_prefill_cuda_graph else mixed
-        )
+        decode = decode_sizes(min(settings.cuda_graph_max_bs_decode or limits.sequences, limits.sequences))
+        mixed = [] if settings.disable_prefill_cuda_graph else self._mixed_sizes
+        self._runner.capture([] if settings.disable_decode_cuda_graph else decode, mixed)
         if isinstance(self._runner, DraftingRunner) and not settings.disable_decode_cuda_graph:
-            self._runner.capture_drafting(bucket_sizes(limits.drafting_sequences))
+            self._runner.capture_drafting(decode_sizes(limits.drafting_sequences))
 
 
 def _indexer_shape(builder: Builder) -> tuple[int, int]:

@@ -9,14 +9,31 @@ import torch
 
 from trunkline.worker.layers.batch import Batch, Work
 
+# They can be far apart, since padding takes no experts and no attention. The large ones fit a round number of prompt
+# tokens beside 256 decodes. On a slow host, Python needs longer to launch even the largest step than the GPU to run it.
+_MIXED_SIZES = (
+    *(32, 64, 128, 192),
+    *range(256, 1280, 128),
+    *range(1280, 2304, 256),
+    *range(2304, 4352, 512),
+    *range(4352, 8448 + 1, 1024),
+)
+_LARGEST_ALL_TO_ALL = 1280  # In a graph, that exchange is padded to its worst case.
 
-def bucket_sizes(largest: int, smallest: int = 1) -> list[int]:
+
+def decode_sizes(largest: int) -> list[int]:
     """Sizes to capture. A step is padded to the next one, by an eighth at most once it is large."""
-    sizes = [min(smallest, largest)]
+    sizes = [1]
     while (size := sizes[-1]) < largest:
-        stride = min(size, max(smallest, 8, 1 << max(size.bit_length() - 4, 0)))
+        stride = min(size, max(8, 1 << max(size.bit_length() - 4, 0)))
         sizes.append(min(size + stride, largest))
     return sizes
+
+
+def mixed_sizes(step_tokens: int, all_to_all: bool) -> list[int]:
+    """The same for steps with prompt tokens."""
+    largest = min(step_tokens, _LARGEST_ALL_TO_ALL if all_to_all else _MIXED_SIZES[-1])
+    return [size for size in _MIXED_SIZES if size < largest] + [largest]
 
 
 def bucket_of(sizes: list[int], tokens: int) -> int | None:

@@ -122,6 +122,7 @@ class Runner:
         with pool.capturing():
             for size in reversed(mixed_sizes):
                 self._run_model([StepPlan(chunks=[Chunk(self._padding_slot, 0, [0], samples=False)])] * groups, size)
+                torch.cuda.empty_cache()  # The pool may need what the eager run took.
                 with (graph := Graph(pool)):
                     batch = self._batch(StepPlan(), size)
                     hidden = self._model(dataclasses.replace(batch, graph_break=graph.cut))
