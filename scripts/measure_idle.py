@@ -1,19 +1,21 @@
-"""The share of steady decoding in which a server's GPU runs nothing. The server must be on this machine.
+"""The share of steady decoding in which a server's GPU runs nothing. The server must be alone on this machine's GPU 0.
 
-Usage, from the top of the checkout: python -m scripts.measure_idle --admin-api-key KEY [--batch-size N...]
+It asks the driver (pip install nvidia-ml-py), since a profiler slows the launch of a graph, and so causes gaps.
+
+Usage: measure_idle.py [--url URL] [--batch-size N...]
 """
 
 import argparse
 import asyncio
-import gzip
 import random
-import tempfile
+import statistics
 
 import aiohttp
+import pynvml
 
-from scripts.profile_step import IDLE, gpu_events, kernel_microseconds
-
-INPUT_TOKENS, OUTPUT_TOKENS, TRACED_STEPS = 1024, 256, 32
+INPUT_TOKENS, OUTPUT_TOKENS = 1024, 6000
+SETTLING_SECONDS = 1  # The driver averages over up to that long.
+READINGS, READING_SECONDS = 10, 0.2
 
 
 async def generate(http, decoding):
@@ -22,36 +24,41 @@ async def generate(http, decoding):
     async with http.post("/generate", json=body) as response:
         async for _ in response.content.iter_any():
             decoding.set()
+    raise RuntimeError("A request ended before the last reading")
 
 
-async def trace_decoding(http, batch, folder):
+async def busy_percentages(gpu):
+    readings = []
+    for _ in range(READINGS):
+        await asyncio.sleep(READING_SECONDS)
+        readings.append(pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu)
+    return readings
+
+
+async def while_decoding(http, batch, gpu):
     decoding = [asyncio.Event() for _ in range(batch)]
-    async with asyncio.TaskGroup() as requests:
-        for each in decoding:
-            requests.create_task(generate(http, each))
+    async with asyncio.TaskGroup() as group:
+        requests = [group.create_task(generate(http, each)) for each in decoding]
         for each in decoding:
             await each.wait()
-        order = {"output_dir": folder, "start_step": 8, "num_steps": TRACED_STEPS, "activities": ["GPU"]}
-        async with http.post("/start_profile", json=order) as response:
-            path = (await response.text()).splitlines()[1]
-    with gzip.open(path) as file:
-        return gpu_events(file)
+        await asyncio.sleep(SETTLING_SECONDS)
+        readings = await busy_percentages(gpu)
+        for request in requests:
+            request.cancel()
+    return readings
 
 
 async def report(given):
-    headers, connector = {"authorization": f"Bearer {given.admin_api_key}"}, aiohttp.TCPConnector(limit=0)
-    async with aiohttp.ClientSession(given.url, headers=headers, connector=connector, raise_for_status=True) as http:
+    pynvml.nvmlInit()
+    gpu, connector = pynvml.nvmlDeviceGetHandleByIndex(0), aiohttp.TCPConnector(limit=0)
+    async with aiohttp.ClientSession(given.url, connector=connector, raise_for_status=True) as http:
         for batch in given.batch_size:
-            with tempfile.TemporaryDirectory() as folder:
-                events = await trace_decoding(http, batch, folder)
-            # Starting and stopping the profiler disturb the steps around them.
-            times = kernel_microseconds(events[len(events) // 4 : -len(events) // 4])
-            print(f"Batch {batch}: idle {sum(times[IDLE]) / sum(map(sum, times.values())):.1%}", flush=True)
+            busy = await while_decoding(http, batch, gpu)
+            print(f"Batch {batch}: idle {100 - statistics.fmean(busy):.1f}%, from the readings {busy}", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--url", default="http://127.0.0.1:30000")
-    parser.add_argument("--admin-api-key", required=True)
     parser.add_argument("--batch-size", type=int, nargs="+", default=[1, 128])
     asyncio.run(report(parser.parse_args()))

@@ -72,23 +72,15 @@ class Stepper:
         return done
 
 
-def gpu_events(trace_file):
-    """In the order in which they ended."""
-    events = [e for e in json.load(trace_file)["traceEvents"] if e.get("cat", "").startswith(("kernel", "gpu_mem"))]
-    return sorted(events, key=lambda event: event["ts"] + event["dur"])
-
-
-def trace_steps(stepper, steps):
+def kernel_microseconds(stepper, steps):
+    """Kernels overlap, so each is charged the time from the end of the one before it to its own."""
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         stepper.run(steps)
     with tempfile.NamedTemporaryFile(suffix=".json") as file:
         trace.export_chrome_trace(file.name)
         with open(file.name) as written:
-            return gpu_events(written)
-
-
-def kernel_microseconds(events):
-    """Kernels overlap, so each is charged the time from the end of the one before it to its own."""
+            events = [e for e in json.load(written)["traceEvents"] if e.get("cat", "").startswith(("kernel", "gpu_"))]
+    events.sort(key=lambda event: event["ts"] + event["dur"])
     next_starts = [*itertools.accumulate((event["ts"] for event in reversed(events)), min)][::-1]
     times, last = collections.defaultdict(list), next_starts[0]
     for event, start in zip(events, next_starts, strict=True):
@@ -104,7 +96,7 @@ def kernel_microseconds(events):
 def list_kernels(stepper, steps):
     if stepper.settings.device != "cuda":
         return
-    times = kernel_microseconds(trace_steps(stepper, steps))
+    times = kernel_microseconds(stepper, steps)
     for name in sorted(times, key=lambda name: -sum(times[name]))[:LISTED_KERNELS]:
         spans = times[name]
         print(f"{sum(spans) / steps:10,.1f} µs = {len(spans) / steps:5.1f} x {statistics.fmean(spans):7.1f}  {name}")
