@@ -29,14 +29,15 @@ def assert_fast_kernels_run(server):
     assert kernels["prefill_attention"] == ("gluon" if torch.cuda.get_device_capability()[0] == 9 else "flashinfer")
 
 
-def test_qwen3_moe_at_real_widths(tmp_path):
+@pytest.mark.parametrize("eager", [[], ["--disable-prefill-cuda-graph"]], ids=["graphs", "eager"])
+def test_qwen3_moe_at_real_widths(tmp_path, eager):
     folder = write_real_widths(tmp_path, "Qwen3-30B-A3B", layers=2)
     judge, rng = Judge(folder), random.Random(0)
 
     def prompts_of(*lengths):
         return [[rng.randrange(150_000) for _ in range(length)] for length in lengths]
 
-    with serving("--model", folder, "--enable-return-routed-experts", "--max-total-tokens", POOL_TOKENS) as server:
+    with serving(folder, "--enable-return-routed-experts", "--max-total-tokens", POOL_TOKENS, *eager) as server:
         assert_fast_kernels_run(server)
 
         def check(prompts, count, **fields):

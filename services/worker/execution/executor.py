@@ -97,7 +97,7 @@ class Executor:
             "Checked kernels in %.1f s, and loaded %.2f GB of weights for %s on %s in %.1f s",
             *(checked - started, outline.bytes / 1e9, settings.dtype, device, time.monotonic() - checked),
         )
-        self._mixed_sizes = mixed_sizes(limits.step_tokens, seat.layout.all_to_all) if device.type == "cuda" else []
+        self._mixed_sizes = mixed_sizes(limits, seat.layout.all_to_all) if device.type == "cuda" else []
         graph_tokens = max([limits.decode_tokens, *self._mixed_sizes])
         logits = limits.logit_rows, self._model.vocabulary.rows
         self._communicator.open(settings, self._model.add_norm, limits.step_tokens, graph_tokens, logits)

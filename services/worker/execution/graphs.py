@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from trunkline.worker.layers.batch import Batch, Work
+from trunkline.worker.layers.builder import Limits
 
 # They can be far apart, since padding takes no experts and no attention. The large ones fit a round number of prompt
 # tokens beside 256 decodes. On a slow host, Python needs longer to launch even the largest step than the GPU to run it.
@@ -30,9 +31,10 @@ def decode_sizes(largest: int) -> list[int]:
     return sizes
 
 
-def mixed_sizes(step_tokens: int, all_to_all: bool) -> list[int]:
-    """The same for steps with prompt tokens."""
-    largest = min(step_tokens, _LARGEST_ALL_TO_ALL if all_to_all else _MIXED_SIZES[-1])
+def mixed_sizes(limits: Limits, all_to_all: bool) -> list[int]:
+    """The same for steps with prompt tokens. Memory is set aside only for steps that can happen."""
+    possible = min(limits.step_tokens, limits.sequences * limits.context_length)
+    largest = min(possible, _LARGEST_ALL_TO_ALL if all_to_all else _MIXED_SIZES[-1])
     return [size for size in _MIXED_SIZES if size < largest] + [largest]
 
 

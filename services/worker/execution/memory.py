@@ -9,8 +9,8 @@ import torch
 from trunkline.common.errors import StartupError
 
 _CPU_CACHE_BYTES = 4 << 30
-# For CUDA graphs, library workspaces and the allocator's fragments.
-_GPU_SLACK_BYTES = 1 << 30
+# Half is for CUDA graphs, library workspaces and the allocator's fragments, and half for reading new weights.
+_GPU_SLACK_BYTES = 2 << 30
 
 
 def _free_and_total(device: torch.device) -> tuple[int, int]:

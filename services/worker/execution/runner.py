@@ -119,13 +119,16 @@ class Runner:
     def capture(self, decode_sizes: list[int], mixed_sizes: list[int]) -> None:
         """Largest first, so that the smaller graphs fit in its memory. Each runs once eagerly, to load its kernels."""
         pool, groups = GraphPool(), self._groups
+        norm = self._model.add_norm
+        results = torch.empty(max(mixed_sizes, default=0), norm.width, dtype=norm.dtype, device=self._device)
         with pool.capturing():
             for size in reversed(mixed_sizes):
                 self._run_model([StepPlan(chunks=[Chunk(self._padding_slot, 0, [0], samples=False)])] * groups, size)
                 torch.cuda.empty_cache()  # The pool may need what the eager run took.
                 with (graph := Graph(pool)):
                     batch = self._batch(StepPlan(), size)
-                    hidden = self._model(dataclasses.replace(batch, graph_break=graph.cut))
+                    # Copied, or each graph would hold on to a result of its own.
+                    hidden = results[:size].copy_(self._model(dataclasses.replace(batch, graph_break=graph.cut)))
                 self._mixed_graphs[size] = _MixedGraph(graph, batch, hidden)
             for size in reversed(decode_sizes):
                 plan = StepPlan(decode_slots=[self._padding_slot] * size)
