@@ -2,8 +2,9 @@
 
 import pytest
 
-from tests.support.agreement import Judge, routes_of
+from tests.support.agreement import SCORED, Judge, routes_of
 from tests.support.checkpoints import VOCAB_SIZE, write_checkpoint
+from tests.support.fleets import running_fleet
 from tests.support.reference import Reference
 from tests.support.same_bits import FLAG, Probe
 from tests.support.servers import serving
@@ -79,6 +80,24 @@ def test_another_server_with_other_chunks_and_pages(case, probe):
     folder, family, dtype = case
     with serving(folder, FLAG, *flags_of(family, dtype), "--chunked-prefill-size", 7, "--page-size", 3) as server:
         probe.check(probe_of(server, family).alone)
+
+
+@pytest.mark.slow
+def test_the_same_bits_after_the_worker_dies(tmp_path):
+    sampling = {"temperature": 0.9, "frequency_penalty": 0.2, "ignore_eos": True, "max_new_tokens": 200}
+    body = {"input_ids": [*range(3, PROMPT)], "sampling_params": sampling | {"sampling_seed": 7}}
+    body |= {"return_routed_experts": True, **SCORED}
+    with running_fleet(write_checkpoint(tmp_path, "qwen3_moe"), FLAG, *flags_of("qwen3_moe", "float32")) as fleet:
+        router, workers = fleet.start("router"), set()
+        fleet.join(router, "tokenizer", "detokenizer", "worker", "worker")
+        undisturbed = router.generate(**body)
+        for chunk in router.stream("/generate", **body):
+            workers.add(chunk["meta_info"]["worker_id"])
+            if len(fleet.alive("worker")) == 2:
+                max(fleet.alive("worker"), key=lambda worker: router.entry(worker)["in_flight"]).kill()
+    assert len(workers) == 2 and chunk["output_ids"] == undisturbed["output_ids"]
+    for field in ("output_token_logprobs", "output_top_logprobs", "routed_experts"):
+        assert chunk["meta_info"][field] == undisturbed["meta_info"][field], field
 
 
 @pytest.mark.slow

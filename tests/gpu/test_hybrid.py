@@ -1,4 +1,4 @@
-"""Qwen3-Next at its real widths on a GPU, through HTTP, against transformers."""
+"""Qwen3-Next and Qwen3.5-MoE at their real widths on a GPU, through HTTP, against transformers."""
 
 import json
 import random
@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.agreement import SCORED, Judge
 from tests.support.quantize import quantize_checkpoint
-from tests.support.qwen3_next import NEXT, write_hybrid
+from tests.support.qwen3_next import NEXT, QWEN3_5, write_hybrid
 from tests.support.servers import serving
 
 pytestmark = pytest.mark.gpu
@@ -16,10 +16,10 @@ VOCABULARY = 16_384
 FLAGS = "--enable-return-routed-experts --max-total-tokens 4096 --chunked-prefill-size 2048 --max-running-requests 24"
 
 
-@pytest.mark.parametrize("kind", ["bf16", "fp8"])
-def test_qwen3_next_at_real_widths(tmp_path, kind):
+@pytest.mark.parametrize(("model", "kind"), [(NEXT, "bf16"), (NEXT, "fp8"), (QWEN3_5, "bf16")])
+def test_at_real_widths(tmp_path, model, kind):
     sizes = {"num_hidden_layers": 4, "num_experts": 32, "vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 2}
-    folder, rng = write_hybrid(tmp_path / "model", NEXT, sizes, device="cuda", drafter=False), random.Random(0)
+    folder, rng = write_hybrid(tmp_path / "model", model, sizes, device="cuda", drafter=False), random.Random(0)
     sampling = {"temperature": 1, "ignore_eos": True, "sampling_seed": 1}
 
     def prompts_of(*lengths):

@@ -110,3 +110,9 @@ def test_bad_tls_files_stop_the_start(tmp_path):
     ]:
         with pytest.raises(StartupError, match=f"--grpc-tls-{flag}"):
             load_tls(Settings(**dict(zip(("grpc_tls_cert", "grpc_tls_key", "grpc_tls_ca"), files, strict=True))))
+
+
+@pytest.mark.parametrize("route", ["server_info", "model_info"])
+def test_the_legacy_names_give_the_same_fields(scripted, route):
+    current, legacy = (scripted.http.get(f"/{prefix}{route}").json() for prefix in ("", "get_"))
+    assert legacy.keys() == current.keys() and legacy["model_path"] == current["model_path"]

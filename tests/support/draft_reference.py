@@ -11,12 +11,15 @@ from tests.support.reference import Reference
 class DraftReference:
     def __init__(self, folder, scratch):
         """`folder` holds unquantised weights."""
-        config = json.loads((folder / "config.json").read_text())
+        published = json.loads((folder / "config.json").read_text())
+        config = published.get("text_config", published)
         self._weights = weights = load_file(folder / "model.safetensors")
         self._kind, self._eps = config["model_type"], config["rms_norm_eps"]
         self._v3_layer = f"model.layers.{config['num_hidden_layers']}."
-        if self._kind == "qwen3_next":
-            renames = {"mtp.layers.0.": "model.layers.0.", "mtp.norm.": "model.norm."}
+        if self._kind.startswith("qwen3"):
+            body = "model." if config is published else "model.language_model."
+            renames = {"mtp.layers.0.": f"{body}layers.0.", "mtp.norm.": f"{body}norm."}
+            renames |= {f"{body}embed_tokens.": f"{body}embed_tokens."}
             config |= {"layer_types": ["full_attention"]}
         elif self._kind == "deepseek_v4":
             renames = {f"mtp.0.{part}": part for part in ("hc_head", "norm.")}
@@ -35,7 +38,8 @@ class DraftReference:
             if name.startswith(old)
         }
         save_file(moved, scratch / "model.safetensors", metadata={"format": "pt"})
-        (scratch / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 1}))
+        config |= {"num_hidden_layers": 1}
+        (scratch / "config.json").write_text(json.dumps(published))
         self._main, self._head = Reference(folder).model, Reference(scratch).model
 
     @torch.inference_mode()
@@ -72,7 +76,7 @@ class DraftReference:
         def weight(name):
             return self._weights[f"{name}.weight"].float()
 
-        if self._kind == "qwen3_next":
+        if self._kind.startswith("qwen3"):
             both = [norm(embedded, "mtp.pre_fc_norm_embedding", 1.0), norm(states, "mtp.pre_fc_norm_hidden", 1.0)]
             return torch.cat(both, -1) @ weight("mtp.fc").T
         if self._kind == "deepseek_v4":

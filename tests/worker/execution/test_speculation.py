@@ -91,7 +91,7 @@ def test_output_is_the_same_on_several_ranks(checkpoint, family, layout):
         assert_unchanged(*answers)
 
 
-@pytest.mark.parametrize("family", [NEXT, *MODELS])
+@pytest.mark.parametrize("family", WITH_HEAD)
 def test_draft_logits_match_transformers(checkpoint, family, tmp_path, monkeypatch):
     """After a prompt in several chunks, and after steps in which some drafts were accepted."""
     published, wide = checkpoint(family)

@@ -110,6 +110,21 @@ def test_indexers_pick_what_transformers_picks_across_tiles_hits_and_preemptions
         assert_indexers_agree(references[model], answer.tokens, answer.indexer_topk, start)
 
 
+def indexed_answers(seat, folders):
+    prompt = prompt_of(141 + 9 * seat.attention_group)
+    engines = (Engine(folder, seat, enable_return_indexer_topk=True, **FLAGS) for folder in folders)
+    return [engine.generate([prompt], 6, indexer_starts=[0])[0] for engine in engines]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [Layout(tp=2), Layout(tp=2, ep=2, attn_dp=2)], ids=str)
+def test_indexers_on_ranks_pick_what_transformers_picks(folders, references, layout):
+    models = ["v32", "v4"]
+    for group in on_ranks(layout, indexed_answers, [folders[model][0] for model in models])[:: layout.attn_tp]:
+        for model, answer in zip(models, group, strict=True):
+            assert_indexers_agree(references[model], answer.tokens, answer.indexer_topk)
+
+
 @pytest.mark.parametrize("model", [pytest.param("v32", marks=pytest.mark.slow), "v4"])
 def test_the_fp8_cache_matches_transformers_with_rounded_rows(tmp_path, model):
     """Rows feed the next layer's rounding, so there is only one. Its indexer keeps every row."""
