@@ -11,7 +11,7 @@ from trunkline.worker.layers.batch import Batch, Work
 from trunkline.worker.layers.builder import Limits
 
 # They can be far apart, since padding takes no experts and no attention. The large ones fit a round number of prompt
-# tokens beside 256 decodes. On a slow host, Python needs longer to launch even the largest step than the GPU to run it.
+# tokens beside 256 decodes. Python may need longer to launch even the largest step than the GPU needs to run it.
 _MIXED_SIZES = (
     *(32, 64, 128, 192),
     *range(256, 1280, 128),
