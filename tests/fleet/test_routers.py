@@ -76,7 +76,8 @@ def holding(router, *names):
     with ThreadPoolExecutor(len(names)) as pool:
         replies = [pool.submit(router.generate, input_ids=[HOLD], rid=name) for name in names]
         try:
-            eventually(lambda: in_flight(router) == len(names))
+            eventually(lambda: in_flight(router) == len(names) or any(each.done() for each in replies))
+            assert [each.result() for each in replies if each.done()] == []
             yield replies
         finally:
             router.http.post("/abort_request", json={"abort_all": True})
@@ -219,7 +220,8 @@ def test_a_worker_with_another_model_gets_nothing(fleet, routers, tmp_path):
 def test_a_detokenizer_that_cannot_reach_the_workers_is_avoided(fleet, routers, tmp_path):
     program = [sys.executable, "-c", CUT_OFF_DETOKENIZER.format(absent=str(tmp_path / "absent")), "detokenizer"]
     cut_off = fleet.start("detokenizer", "--skip-tokenizer-init", program=program)
-    router = fleet.start("router", "--failover-timeout", 1)  # It has no lanes yet, and so tries each detokenizer.
+    # It has no lanes yet, and so tries each detokenizer. One worker's queue must do while the other is in doubt.
+    router = fleet.start("router", "--failover-timeout", 1, "--max-queued-requests", 2)
     try:
         router.wait_for(*fleet.alive("detokenizer"), *fleet.alive("worker"))
         with holding(router, "one", "two", "three", "four") as replies:
