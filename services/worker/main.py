@@ -1,7 +1,6 @@
 """The worker's front process. It serves gRPC and supervises this machine's ranks, and never imports torch."""
 
 import asyncio
-import contextlib
 import logging
 
 import uvloop
@@ -13,7 +12,6 @@ from trunkline.common.settings import Settings
 from trunkline.common.settings.parallel import resolve_parallel
 from trunkline.worker.serving.dispatcher import Dispatcher
 from trunkline.worker.serving.node import Node, warm_node
-from trunkline.worker.serving.protocol import Beat, Event
 from trunkline.worker.serving.rank_process import RankLost
 from trunkline.worker.serving.service import WorkerService
 
@@ -55,22 +53,18 @@ async def _serve_requests(node: Node, address: str) -> None:
 
 
 async def _serve_health(node: Node, address: str) -> None:
-    """A node other than 0 holds no lease and takes no requests. It drains until node 0 has no work for it."""
-    idle, draining = asyncio.Event(), asyncio.Event()
-
-    def take(replica: int, event: Event) -> None:
-        if isinstance(event, Beat) and event.is_idle:
-            idle.set()
+    """A node other than 0 holds no lease and takes no requests."""
+    draining = asyncio.Event()
 
     async def drain() -> None:
+        """Stays until node 0 has gone. Idle ranks prove nothing: it may still take work, or be delivering tokens."""
         draining.set()
-        idle.clear()
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(idle.wait(), node.settings.drain_timeout)
+        logger.info("Waiting up to %g s for node 0 to stop; a second signal stops at once", node.settings.drain_timeout)
+        await asyncio.sleep(node.settings.drain_timeout)
 
     logger.info("Node %d is ready. Requests go to node 0", node.settings.node_rank)
     try:
-        await grpc_support.serve(address, lambda server: None, node.run(take), drain, settings=node.settings)
+        await grpc_support.serve(address, lambda server: None, node.run(lambda *_: None), drain, settings=node.settings)
     except RankLost:
         if not draining.is_set():  # Otherwise node 0 has drained, and gone first.
             raise

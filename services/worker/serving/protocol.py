@@ -80,8 +80,6 @@ class Report(msgspec.Struct, tag=True):
 class Beat(msgspec.Struct, tag=True):
     """From a rank with nothing to report. A follower's first one says that its replica is warm."""
 
-    is_idle: bool
-
 
 class ProfileEnded(msgspec.Struct, tag=True):
     files: list[str]

@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+import subprocess
 
 import grpc
 import pytest
@@ -46,14 +47,23 @@ def test_an_idle_node_that_falls_silent_ends_the_other(lost):
         wait_until_gone(ranks[1 - lost])
 
 
-def test_sigterm_to_both_nodes_lets_a_sequence_finish():
+def test_after_sigterm_another_node_stays_until_node_0_has_finished():
     with two_nodes() as (stub, fronts, ranks):
+        fronts[1].terminate()
+        with pytest.raises(subprocess.TimeoutExpired):  # Its idle rank cannot know what node 0 has yet to do.
+            fronts[1].wait(2)
         call = lane(stub, 2000)
         first = next(call)
-        for process in fronts:
-            process.terminate()
+        fronts[0].terminate()
         assert len(gather([first, *call])[1].tokens) == 2000
         assert [process.wait() for process in fronts] == [0, 0]
+        wait_until_gone(*ranks)
+
+
+def test_sigterm_to_another_node_alone_ends_both_after_the_drain_timeout():
+    with two_nodes(drain_timeout=0.2) as (_, fronts, ranks):
+        fronts[1].terminate()
+        assert [process.wait() for process in fronts] == [1, 0]
         wait_until_gone(*ranks)
 
 

@@ -99,7 +99,7 @@ class Engine:
     def _wait(self) -> list[Command]:
         if (now := time.monotonic()) >= self._next_beat:
             self._team.tick()
-            self._front.send(Beat(is_idle=True))
+            self._front.send(Beat())
             self._next_beat = now + self._beat_seconds
         if self._steward.is_busy:
             return self._front.take_all(_CHORE_GLANCE_SECONDS)

@@ -41,7 +41,7 @@ class Follower:
         while True:
             self._obey(order := self._leader.next())
             if (now := time.monotonic()) >= next_beat or isinstance(order, Tick):
-                self._front.send(Beat(is_idle=isinstance(order, Tick)))
+                self._front.send(Beat())
                 next_beat = now + interval
 
     def _obey(self, order: Order) -> None:
