@@ -91,8 +91,8 @@ def slow(*values):
 @pytest.mark.parametrize(
     ("model", "fp8", "flags"),
     [
-        (NEXT, True, "--tp 2"),
         (QWEN3_5, False, "--tp 2 --ep 2"),
+        slow(NEXT, True, "--tp 2"),
         slow(NEXT, False, "--tp 2"),
         slow(NEXT, False, "--tp 2 --ep 2"),
         slow(NEXT, True, "--tp 2 --ep 2"),

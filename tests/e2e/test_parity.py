@@ -12,7 +12,7 @@ from tests.support.reference import Forward, Reference
 from tests.support.servers import serving
 from trunkline.common.model_files import locate
 
-PUBLISHED = ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"]
+SMOLLM2, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
 PAGE = 4
 NEW_TOKENS = 20
 TEXTS = {
@@ -33,9 +33,9 @@ class Case(NamedTuple):
     forward: Forward
 
 
-@pytest.fixture(scope="module", params=[*FAMILIES, *PUBLISHED])
+@pytest.fixture(scope="module", params=[*FAMILIES, pytest.param(SMOLLM2, marks=pytest.mark.slow), GRANITE])
 def served(request, tmp_path_factory):
-    kind = "published" if request.param in PUBLISHED else "random"
+    kind = "random" if request.param in FAMILIES else "published"
     if kind == "published":
         folder = locate(request.param, None, weights=True)
     else:

@@ -36,7 +36,9 @@ def reference(folders):
     return Reference(folders[1])
 
 
-@pytest.mark.parametrize("layout", [pytest.param("--tp 1", marks=pytest.mark.slow), "--tp 2", "--tp 2 --ep 2"])
+@pytest.mark.parametrize(
+    "layout", ["--tp 2", *(pytest.param(each, marks=pytest.mark.slow) for each in ("--tp 1", "--tp 2 --ep 2"))]
+)
 def test_cold_cached_and_preempted_answers_match_transformers(folders, reference, layout):
     def check(prompts, count, **fields):
         sampling = {"max_new_tokens": count, "temperature": 1, "sampling_seed": 1, "ignore_eos": True}

@@ -101,6 +101,7 @@ def test_published_configs_expect_the_published_tensors(model, published, unserv
     assert len(outline(CONFIGS / model).expected_names) + unserved == published
 
 
+@pytest.mark.slow
 def test_coder_next_has_the_published_parameters():
     """Its tensor count is not published. It has Qwen3-Next's tensors, less the scales and the drafter."""
     weights, scales = outline(CONFIGS / NEXT), 48 * (3 * 512 + 3) + 12 * 4 + 36 * 2
