@@ -81,7 +81,7 @@ def _make_agent(devices: list[str]) -> Any:
         import nixl
     except ImportError as error:
         raise StartupError(
-            f"--disaggregation-transfer-backend nixl needs `pip install 'trunkline[nixl]'`: {error}"
+            f"--disaggregation-transfer-backend nixl needs the nixl extra (`pip install nixl`): {error}"
         ) from error
     logging.getLogger("nixl").setLevel(logging.WARNING)
     name = uuid.uuid4().hex
