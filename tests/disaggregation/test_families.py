@@ -11,14 +11,15 @@ from tests.support.deepseek import write_deepseek
 from tests.support.qwen3_next import NEXT, write_hybrid
 from tests.support.servers import eventually
 
+pytestmark = pytest.mark.slow
+
 WRITERS = {
     "qwen3_moe": lambda folder: write_checkpoint(folder, "qwen3_moe"),
     "qwen3_next": lambda folder: write_hybrid(folder, NEXT),
     "v4": lambda folder: write_deepseek(folder, "v4", drafter=True)[0],
 }
-IN_CI = [("qwen3_next", 1, 2, "grpc", "prefill")]
 CASES = [
-    pytest.param(family, *sizes, *rest, marks=() if (family, *sizes, *rest) in IN_CI else pytest.mark.slow)
+    (family, *sizes, *rest)
     for family, sizes, *rest in itertools.product(WRITERS, [(1, 2), (2, 1)], ["grpc", "nixl"], ["prefill", "decode"])
 ]
 
@@ -74,7 +75,6 @@ def test_a_pair_that_speculates_only_in_decode_equals_one_worker(
         check_pair(pair, transport, victim, **({"return_indexer_topk": True} if indexer else {}))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("prefill", "decode"),
     [
@@ -89,7 +89,6 @@ def test_copied_heads_replicas_and_attention_groups(tmp_path, prefill, decode):
         check_pair(pair, "grpc", "prefill")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_next", "v4"])
 @pytest.mark.parametrize("decode", ["", "--speculative-algorithm NEXTN --speculative-disable-backoff"])
 def test_a_prefill_worker_that_speculates(tmp_path, family, decode):

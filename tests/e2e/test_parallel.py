@@ -105,6 +105,7 @@ def is_gone(process):
     return True
 
 
+@pytest.mark.slow
 def test_two_nodes_agree_with_one_rank_and_end_together(folder, expected):
     flags = [folder, *FLAGS, *TIGHT, "--tp", 2, "--nnodes", 2, "--dist-init-addr", f"127.0.0.1:{free_port()}"]
     with launched(*flags) as first, launched(*flags, "--node-rank", 1, port=first.port) as second:

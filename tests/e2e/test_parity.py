@@ -33,7 +33,7 @@ class Case(NamedTuple):
     forward: Forward
 
 
-@pytest.fixture(scope="module", params=[*FAMILIES, pytest.param(SMOLLM2, marks=pytest.mark.slow), GRANITE])
+@pytest.fixture(scope="module", params=[*FAMILIES, SMOLLM2, pytest.param(GRANITE, marks=pytest.mark.slow)])
 def served(request, tmp_path_factory):
     kind = "random" if request.param in FAMILIES else "published"
     if kind == "published":

@@ -15,6 +15,7 @@ def bench(*flags, **env):
     return json.loads(document)["seconds"]
 
 
+@pytest.mark.slow
 def test_without_a_gpu_it_times_gloo():
     seconds = bench(CUDA_VISIBLE_DEVICES="")
     assert list(seconds) == ["1", "8", "64", "100"]

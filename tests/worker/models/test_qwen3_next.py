@@ -93,7 +93,7 @@ VISION_TENSORS = 27 * 12 + 3 + 6
 @pytest.mark.parametrize(
     ("model", "published", "unserved"),
     [
-        ("Qwen3-Next-80B-A3B-Instruct-FP8", 151_479, drafter_tensors(512, 2)),
+        pytest.param("Qwen3-Next-80B-A3B-Instruct-FP8", 151_479, drafter_tensors(512, 2), marks=pytest.mark.slow),
         (QWEN3_5, 1_811, drafter_tensors(256, 1) + VISION_TENSORS),
     ],
 )

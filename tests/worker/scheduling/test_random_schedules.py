@@ -102,7 +102,9 @@ def run_schedule(model, seed, **flags):
     return harness.logs
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(
+    "model", [pytest.param(name, marks=() if name in ("full", "everything") else pytest.mark.slow) for name in MODELS]
+)
 @pytest.mark.parametrize("flags", [{}, {"speculative_algorithm": "NGRAM"}], ids=["plain", "drafting"])
 def test_every_sequence_equals_an_undisturbed_run(model, flags, monkeypatch):
     monkeypatch.setattr(cache, "_TOKENS_BETWEEN_STOPS", 20)
