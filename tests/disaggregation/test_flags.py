@@ -43,5 +43,5 @@ def test_network_devices():
 
 def test_nixl_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "nixl", None)
-    with pytest.raises(StartupError, match="the nixl extra.*pip install nixl"):
+    with pytest.raises(StartupError, match=r"the nixl extra.*pip install nixl"):
         Packer(Settings(**DECODE, disaggregation_transfer_backend="nixl"), torch.device("cpu"))
