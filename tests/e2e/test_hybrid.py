@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.agreement import routes_of
 from tests.support.checkpoints import VOCAB_SIZE
+from tests.support.marks import slow
 from tests.support.quantize import quantize_checkpoint
 from tests.support.qwen3_next import BLOCKS, NEXT, QWEN3_5, write_hybrid
 from tests.support.reference import Reference
@@ -82,10 +83,6 @@ def test_after_preemption(flushed):
     # All start, but their outputs do not fit side by side.
     answers = ask(*flushed, prompts_of([63, 64, 65] * 4, seed=2), 40)
     assert any(each("num_retractions", answers))
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from tests.support.checkpoints import VOCAB_SIZE, write_checkpoint
+from tests.support.marks import slow
 from tests.support.servers import eventually, free_port, launched, serving
 
 FLAGS = ["--device", "cpu", "--dtype", "float32", "--enable-return-routed-experts", "--admin-api-key", "key"]
@@ -28,10 +29,6 @@ REQUESTS = [
 ]
 PATTERN = "[a-f]{4}-[0-9]{4}"
 REQUESTS.append(REQUESTS[4] | {"sampling_params": {"regex": PATTERN, "temperature": 1, "sampling_seed": 7}})
-
-
-def slow(flags):
-    return pytest.param(flags, marks=pytest.mark.slow)
 
 
 @pytest.fixture(scope="module")

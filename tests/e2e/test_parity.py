@@ -8,6 +8,7 @@ from transformers import AutoTokenizer
 
 from tests.support.agreement import rows_of
 from tests.support.checkpoints import FAMILIES, write_checkpoint
+from tests.support.marks import slow
 from tests.support.reference import Forward, Reference
 from tests.support.servers import serving
 from trunkline.common.model_files import locate
@@ -33,7 +34,7 @@ class Case(NamedTuple):
     forward: Forward
 
 
-@pytest.fixture(scope="module", params=[*FAMILIES, SMOLLM2, pytest.param(GRANITE, marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=[*FAMILIES, SMOLLM2, slow(GRANITE)])
 def served(request, tmp_path_factory):
     kind = "random" if request.param in FAMILIES else "published"
     if kind == "published":

@@ -9,6 +9,7 @@ from tests.support.deepseek import MODELS, write_deepseek
 from tests.support.draft_reference import DraftReference
 from tests.support.engines import Engine
 from tests.support.gpt_oss import TINY, write_gpt_oss
+from tests.support.marks import slow
 from tests.support.qwen3_next import NEXT, QWEN3_5, write_hybrid
 from tests.support.ranks import on_ranks
 from tests.support.speculation import FLAGS, plain_and_drafted
@@ -21,10 +22,6 @@ from trunkline.worker.step import Admission, SamplingSettings
 
 WITH_HEAD = [NEXT, QWEN3_5, *MODELS]
 DENSE = ["llama", "qwen3"]
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.fixture(scope="module")

@@ -10,6 +10,7 @@ from tests.support import stepping
 from tests.support.agreement import routes_of
 from tests.support.checkpoints import CONFIGS, VOCAB_SIZE
 from tests.support.gpt_oss import TINY, write_gpt_oss
+from tests.support.marks import slow
 from tests.support.outline import outline
 from tests.support.reference import Reference
 from tests.support.servers import serving
@@ -36,9 +37,7 @@ def reference(folders):
     return Reference(folders[1])
 
 
-@pytest.mark.parametrize(
-    "layout", ["--tp 2", *(pytest.param(each, marks=pytest.mark.slow) for each in ("--tp 1", "--tp 2 --ep 2"))]
-)
+@pytest.mark.parametrize("layout", ["--tp 2", slow("--tp 1"), slow("--tp 2 --ep 2")])
 def test_cold_cached_and_preempted_answers_match_transformers(folders, reference, layout):
     def check(prompts, count, **fields):
         sampling = {"max_new_tokens": count, "temperature": 1, "sampling_seed": 1, "ignore_eos": True}

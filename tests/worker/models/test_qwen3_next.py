@@ -6,6 +6,7 @@ import torch
 
 from tests.support import stepping
 from tests.support.checkpoints import CONFIGS, VOCAB_SIZE
+from tests.support.marks import slow
 from tests.support.outline import outline
 from tests.support.quantize import quantize_checkpoint
 from tests.support.qwen3_next import BLOCKS, NEXT, QWEN3_5, write_hybrid
@@ -93,7 +94,7 @@ VISION_TENSORS = 27 * 12 + 3 + 6
 @pytest.mark.parametrize(
     ("model", "published", "unserved"),
     [
-        pytest.param("Qwen3-Next-80B-A3B-Instruct-FP8", 151_479, drafter_tensors(512, 2), marks=pytest.mark.slow),
+        slow("Qwen3-Next-80B-A3B-Instruct-FP8", 151_479, drafter_tensors(512, 2)),
         (QWEN3_5, 1_811, drafter_tensors(256, 1) + VISION_TENSORS),
     ],
 )

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from tests.support.marks import slow
 from tests.support.simulated_executor import MODELS, POISON, fingerprints, logprob, routes, undisturbed
 from tests.worker.scheduling.harness import Harness
 from trunkline.worker.scheduling import cache
@@ -102,9 +103,7 @@ def run_schedule(model, seed, **flags):
     return harness.logs
 
 
-@pytest.mark.parametrize(
-    "model", [pytest.param(name, marks=() if name in ("full", "everything") else pytest.mark.slow) for name in MODELS]
-)
+@pytest.mark.parametrize("model", [name if name in ("full", "everything") else slow(name) for name in MODELS])
 @pytest.mark.parametrize("flags", [{}, {"speculative_algorithm": "NGRAM"}], ids=["plain", "drafting"])
 def test_every_sequence_equals_an_undisturbed_run(model, flags, monkeypatch):
     monkeypatch.setattr(cache, "_TOKENS_BETWEEN_STOPS", 20)
