@@ -4,6 +4,7 @@ import collections
 import contextlib
 import mmap
 import os
+import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -13,13 +14,12 @@ import torch
 from torch import Tensor
 
 from trunkline.common.errors import StartupError
+from trunkline.worker.checkpoints import upload
 from trunkline.worker.checkpoints.files import StoredPart
 
-_TOO_SHORT = "it ends too early"
-_READERS = 8
+_READERS = 15  # One core reads the page cache at about 2.5 GB/s.
 _PIECE_BYTES = 32 << 20  # What a thread is given at once.
 _PIECES_AHEAD = 32
-_PINNED_BYTES = 8 << 20  # Larger buffers fall out of the processor's cache, and smaller ones fight over the GIL.
 _RUN_BYTES = 64 << 20  # Neighbouring parts share a buffer on the device until it is this large.
 
 
@@ -35,8 +35,8 @@ class _Run:
 
 def stream(parts: list[StoredPart], device: torch.device) -> Iterator[tuple[int, Tensor]]:
     """Yields each part's number, and its values on the device."""
-    runs = _runs(parts)
-    for run, buffer in _mapped(runs) if device.type == "cpu" else _copied(runs, device):
+    bring = _uploaded if device.type == "cuda" and upload.library() else _mapped
+    for run, buffer in bring(_runs(parts), device):
         dtypes = {parts[number].dtype for number in run.numbers}
         typed = {dtype: buffer[: len(buffer) // dtype.itemsize * dtype.itemsize].view(dtype) for dtype in dtypes}
         for number in run.numbers:
@@ -59,19 +59,20 @@ def _runs(parts: list[StoredPart]) -> Iterator[_Run]:
         yield run
 
 
-def _mapped(runs: Iterator[_Run]) -> Iterator[tuple[_Run, Tensor]]:
+def _mapped(runs: Iterator[_Run], device: torch.device) -> Iterator[tuple[_Run, Tensor]]:
     """A CPU takes the values straight from the page cache."""
     for run in runs:
         skipped = run.start % mmap.ALLOCATIONGRANULARITY
         with _opened(run.path) as file:
             if os.fstat(file).st_size < run.end:
-                raise OSError(_TOO_SHORT)
+                raise OSError(upload.TOO_SHORT)
             pages = mmap.mmap(file, skipped + run.end - run.start, access=mmap.ACCESS_COPY, offset=run.start - skipped)
-        yield run, torch.frombuffer(pages, dtype=torch.uint8, offset=skipped)
+        yield run, torch.frombuffer(pages, dtype=torch.uint8, offset=skipped).to(device)
 
 
-def _copied(runs: Iterator[_Run], device: torch.device) -> Iterator[tuple[_Run, Tensor]]:
+def _uploaded(runs: Iterator[_Run], device: torch.device) -> Iterator[tuple[_Run, Tensor]]:
     coming: collections.deque[tuple[_Run, Tensor, list[Future[None]]]] = collections.deque()
+    own = threading.local()
 
     def await_first() -> tuple[_Run, Tensor]:
         run, buffer, pieces = coming.popleft()
@@ -79,28 +80,22 @@ def _copied(runs: Iterator[_Run], device: torch.device) -> Iterator[tuple[_Run, 
             piece.result()
         return run, buffer
 
+    def fill(path: Path, offset: int, target: Tensor, vacated: torch.cuda.Event) -> None:
+        if not hasattr(own, "uploader"):
+            own.uploader = upload.Uploader(device)
+        with _opened(path) as file:
+            own.uploader(file, offset, target, vacated)
+
     with ThreadPoolExecutor(_READERS) as pool:
         for run in runs:
             buffer = torch.empty(run.end - run.start, dtype=torch.uint8, device=device)
+            vacated = torch.cuda.current_stream(device).record_event()  # Queued work may still read this memory.
             places = zip(range(run.start, run.end, _PIECE_BYTES), buffer.split(_PIECE_BYTES), strict=True)
-            coming.append((run, buffer, [pool.submit(_fill, target, run.path, offset) for offset, target in places]))
+            coming.append((run, buffer, [pool.submit(fill, run.path, *place, vacated) for place in places]))
             while sum(len(pieces) for _, _, pieces in coming) - len(coming[0][2]) > _PIECES_AHEAD:
                 yield await_first()
         while coming:
             yield await_first()
-
-
-def _fill(target: Tensor, path: Path, offset: int) -> None:
-    pinned = torch.empty(_PINNED_BYTES, dtype=torch.uint8, pin_memory=target.is_cuda)
-    memory = pinned.numpy().data
-    with _opened(path) as file:
-        for part in target.split(_PINNED_BYTES):
-            unread = memory[: part.numel()]
-            while unread:
-                if not (count := os.preadv(file, [unread], offset)):
-                    raise OSError(_TOO_SHORT)
-                unread, offset = unread[count:], offset + count
-            part.copy_(pinned[: part.numel()])
 
 
 @contextlib.contextmanager
