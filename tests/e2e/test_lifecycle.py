@@ -136,7 +136,7 @@ def test_too_little_memory(bare_model):
 
 
 def bench(server, model, command):
-    flags = f"--url {server.url} --model {model} --bandwidth 0.01 --tflops 0.1 --input-len 32 --output-len 16"
+    flags = f"--url {server.url} --model {model} --bandwidth 0.01 --tflops 0.1 --input-len 32 --output-len 48"
     printed = subprocess.check_output([*TRUNKLINE, "bench", *command.split(), *flags.split()], text=True)
     assert "Distinct experts (uniform)" in printed
     return json.loads(printed.splitlines()[-1])["results"]

@@ -3,7 +3,7 @@
 import asyncio
 import random
 import time
-from collections.abc import AsyncIterable
+from collections.abc import AsyncIterable, Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,12 +67,14 @@ class Client:
         self._session, self._extra_fields = session, extra_fields
         self._vocabulary = range(vocab_size)
 
-    async def send(self, requests: int, concurrency: int, input_len: int, output_len: int) -> list[Trace]:
+    async def send(
+        self, requests: int, concurrency: int, input_len: int, output_len: int, on_first_token: Callable[[], object]
+    ) -> list[Trace]:
         """Runs requests with prompts that no server has seen, so that a prefix cache never helps."""
         bodies = iter([self._body(input_len, output_len) for _ in range(requests)])
 
         async def one_after_another() -> list[Trace]:
-            return [await self._generate(body, output_len) for body in bodies]
+            return [await self._generate(body, output_len, on_first_token) for body in bodies]
 
         lanes = [asyncio.create_task(one_after_another()) for _ in range(concurrency)]
         try:
@@ -98,14 +100,16 @@ class Client:
             body["sampling_params"] = sampling | given
         return msgspec.json.encode(body)
 
-    async def _generate(self, body: bytes, output_len: int) -> Trace:
+    async def _generate(self, body: bytes, output_len: int, on_first_token: Callable[[], object]) -> Trace:
         sent = time.perf_counter()
         async with self._session.post("generate", data=body) as response:
             await check_status(response)
-            return Trace(sent, await read_arrivals(response.content.iter_any(), output_len))
+            return Trace(sent, await read_arrivals(response.content.iter_any(), output_len, on_first_token))
 
 
-async def read_arrivals(stream: AsyncIterable[bytes], output_len: int) -> list[tuple[float, int]]:
+async def read_arrivals(
+    stream: AsyncIterable[bytes], output_len: int, on_first_token: Callable[[], object] = lambda: None
+) -> list[tuple[float, int]]:
     arrivals = []
     received, finish_reason = 0, None
     unfinished_line: list[bytes] = []  # In pieces: with routed experts it has megabytes.
@@ -119,6 +123,8 @@ async def read_arrivals(stream: AsyncIterable[bytes], output_len: int) -> list[t
         if chunk := _newest_chunk(lines):
             finish_reason = chunk.meta_info.finish_reason
             if chunk.meta_info.completion_tokens > received:
+                if not received:
+                    on_first_token()
                 received = chunk.meta_info.completion_tokens
                 arrivals.append((now, received))
     if received != output_len:

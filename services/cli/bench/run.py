@@ -1,13 +1,15 @@
 """Runs a benchmark: warm-up, measurements, report."""
 
 import argparse
+import asyncio
+import itertools
 import sys
 from dataclasses import replace
 
 import uvloop
 
 from trunkline.cli.bench import report
-from trunkline.cli.bench.client import Client
+from trunkline.cli.bench.client import Client, DecodeCounts, Trace
 from trunkline.cli.bench.floors import Floors, ModelShape
 from trunkline.cli.bench.workloads import Batch, Figures, Serving, Workload
 from trunkline.cli.connection import open_session
@@ -66,11 +68,25 @@ def _warmup(workload: Workload, output_len: int | None) -> Workload | None:
     return replace(workload, requests=workload.concurrency, output_len=output_len) if output_len else None
 
 
-async def _measure(client: Client, workload: Workload, model: ModelShape | None) -> Figures:
-    before = await client.decode_counts()
-    traces = await client.send(workload.requests, workload.concurrency, workload.input_len, workload.output_len)
-    after = await client.decode_counts()
+async def _send(client: Client, workload: Workload) -> tuple[list[Trace], DecodeCounts, DecodeCounts]:
+    """Also gives the server's counts before and after. A batch's steps count once all of its requests have begun."""
+    before, begun = await client.decode_counts(), itertools.count(1)
+    when_full: list[asyncio.Task[DecodeCounts]] = []
 
+    def note_first_token() -> None:
+        if isinstance(workload, Batch) and 1 < next(begun) == workload.requests:
+            when_full.append(asyncio.create_task(client.decode_counts()))
+
+    traces = await client.send(
+        workload.requests, workload.concurrency, workload.input_len, workload.output_len, note_first_token
+    )
+    full = await when_full[0] if when_full else before
+    after = await client.decode_counts()
+    return traces, full if full.decode_steps < after.decode_steps else before, after
+
+
+async def _measure(client: Client, workload: Workload, model: ModelShape | None) -> Figures:
+    traces, before, after = await _send(client, workload)
     steps = after.decode_steps - before.decode_steps
     experts = after.decode_distinct_experts - before.decode_distinct_experts
     proposed = after.proposed_drafts - before.proposed_drafts

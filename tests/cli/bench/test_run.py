@@ -65,6 +65,17 @@ def test_a_step_that_drafts_is_timed_and_its_rejected_drafts_count(bench, monkey
     assert [figures[name] for name in ("ms_per_step", "mean_decode_batch", "distinct_experts")] == [5, 4, 30]
 
 
+@pytest.mark.parametrize(
+    ("when_full", "expected"), [(DecodeCounts(10, 10, 80), [3, 20]), (DecodeCounts(20, 40, 280), [2, 14])]
+)
+def test_a_batch_is_counted_from_when_it_is_full_unless_no_step_follows(bench, monkeypatch, when_full, expected):
+    counts = [DecodeCounts(), when_full, DecodeCounts(20, 40, 280)]
+    monkeypatch.setattr(Client, "decode_counts", AsyncMock(side_effect=counts))
+    printed, _ = bench("batch --batch-size 3 --input-len 4 --output-len 2 --repeats 1 --warmup-output-len 0")
+    figures = json.loads(printed.splitlines()[-1])["results"][0]["median"]
+    assert [figures["mean_decode_batch"], figures["distinct_experts"]] == expected
+
+
 def test_extra_fields_reach_every_request(bench):
     _, bodies = bench('batch --batch-size 2 --output-len 2 --extra-request-body {"return_routed_experts":true}')
     assert [body["return_routed_experts"] for body in bodies] == [True] * 4
