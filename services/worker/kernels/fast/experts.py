@@ -92,15 +92,16 @@ def _grouped_product(
 ):  # fmt: skip
     """GATED: from token rows to rows in member order, through the activation. Otherwise: from those to pair rows.
 
-    The first `early` programs fetch weights while the product before them ends.
+    The first `early` programs fetch weights while the kernels before them end.
     """
     ACROSS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     tile, column = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS * BLOCK_N
     if not GATED:
         release_next(PDL)
     if fetched is not None:  # noqa: SIM102  (the outer test is decided at compile time)
-        if tl.program_id(0) < early and tile < tl.load(tile_count):
-            held = tl.load(tiles + tile * 4) * N + tl.minimum(column + tl.arange(0, BLOCK_N), N - 1)
+        if tl.program_id(0) < early and (GATED or tile < tl.load(tile_count)):
+            likely = tile if GATED else tl.load(tiles + tile * 4)  # Before the routes are known, guess one tile each.
+            held = likely * N + tl.minimum(column + tl.arange(0, BLOCK_N), N - 1)
             prefetch(fetched + held.to(tl.int64) * ROW_BYTES, ROW_BYTES)
     await_inputs(PDL)
     if GATED:
@@ -145,7 +146,6 @@ def _weighted_sum(
     tl.store(out + token * HIDDEN + columns, total, columns < HIDDEN)
 
 
-_EARLY_BYTES = 16 << 20
 # By format: the most rows that an expert gets on average, then the tiles for gate-up and for down.
 _TILES = {
     PLAIN: [
@@ -156,7 +156,7 @@ _TILES = {
         (math.inf, Tile(128, 256, 64, 8, 3, True), Tile(128, 128, 64, 4, 3, True)),
     ],
     FP8: [
-        (10.0, Tile(16, 64, 128, 4, 5, True, True), Tile(16, 128, 128, 4, 3, True, True)),
+        (10.0, Tile(16, 64, 128, 4, 5, True, True), Tile(16, 64, 128, 4, 3, True, True)),
         (20.0, Tile(32, 128, 128, 4, 3, True, True), Tile(32, 128, 128, 4, 3, True, True)),
         (math.inf, Tile(64, 128, 128, 4, 3, True), Tile(64, 128, 128, 4, 3, True)),
     ],
@@ -211,16 +211,18 @@ class TritonExperts(Experts):
         up_tile, down_tile = self.tiles(tokens)
         groups, token_rows = groups_and_inputs(ids, first, self.held, up_tile.rows, format, x)
         products = x.new_empty(pairs, self.hidden)
+        early_bytes = 8 << 20 if format.kind == FP8 else 16 << 20
         for source, matrix, target, tile in ((x, gate_up, inner, up_tile), (inner, down, products, down_tile)):
             outputs, inputs, gated = matrix.values.shape[1], source.shape[1], target is inner
             if not format.is_four_bit:  # There narrow tiles cost more than a last one that is partly empty.
                 tile = tile._replace(columns=dividing_block(outputs, tile.columns))
             tile = tile.fitted(format, inputs, self.device, alternating=gated)
             source, source_scales = token_rows if gated else product_inputs(format, source)
-            fetched = matrix.values.view(torch.uint8) if launch["PDL"] and tile.rows <= 32 and not gated else None
+            fetches = launch["PDL"] and tile.rows <= 32 and (format.kind == FP8 or not gated)
+            fetched = matrix.values.view(torch.uint8) if fetches else None
             across, row_bytes = triton.cdiv(outputs, tile.columns), matrix.values.stride(1) * matrix.values.itemsize
-            is_a_loss = format.kind == FP8 and pairs > 4 * self.experts
-            early = 0 if is_a_loss else _EARLY_BYTES // (tile.columns * row_bytes)
+            is_a_long_shot = gated and pairs < 2 * self.experts  # Many experts get no token.
+            early = 0 if is_a_long_shot else min(early_bytes // (tile.columns * row_bytes), self.held * across)
             _grouped_product[(len(groups.tiles) * across,)](
                 source if gated else tile.operand(source, tile.rows), source_scales,
                 tile.operand(matrix.values, tile.columns), matrix.scales, matrix.row_scales, matrix.bias, target,

@@ -100,8 +100,8 @@ class TritonLinear(Linear):
         if tokens <= 32 and (self.format.kind == FP8 or self.outputs <= 2048):
             return Tile(few, 64, 128, 4, 4, swap=True), 8
         if self.format.kind == FP8:
-            if tokens <= 128 and self.outputs <= 2048:
-                return Tile(64, 64, 128, 4, 4, tma=True), 4
+            if tokens <= 128:
+                return Tile(64, 64, 128, 4, 4, tma=True), 4 if self.outputs <= 2048 else 1
             if tokens <= 256:
                 return Tile(64, 64, 128, 4, 6, tma=True), 2 if self.outputs <= 2048 else 1
             return Tile(64, 128, 128, 4, 3, tma=True), 1
