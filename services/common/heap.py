@@ -4,7 +4,7 @@ import ctypes
 import platform
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_LARGEST_REUSED_BYTES, _KEPT_BYTES = 32 * 2**20, 128 * 2**20
+_LARGEST_REUSED_BYTES, _KEPT_BYTES = 32 * 2**20, 512 * 2**20
 
 
 def keep_freed_memory() -> None:

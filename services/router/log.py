@@ -5,7 +5,7 @@ import itertools
 import time
 from array import array
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import xxhash
@@ -18,7 +18,7 @@ from trunkline.router.errors import RequestError
 from trunkline.router.request import Prompt
 from trunkline.router.weight_spans import WeightSpans
 
-_PIECE_BYTES = 512 * 1024
+_JOINED_BYTES = 64 * 1024  # Shorter pieces of rows are joined, so that a reply needs few writes.
 _REPLAYED_BYTES = 32 * 2**20  # Of routed experts. They must fit in one gRPC message with the rest of a sequence.
 
 
@@ -96,28 +96,40 @@ class LogprobLog:
         return slice(first, first + width)
 
 
-@dataclass
 class RowLog:
-    count: int = 0
-    base64: bytearray = field(default_factory=bytearray)
+    """One base64 text, in the pieces in which it came. A growing buffer would be copied over and over."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._pieces = [b""]
+
+    @property
+    def tail(self) -> bytes:
+        return self._pieces[-1][-4:]
 
     def extend(self, rows: EncodedRows) -> None:
-        if self.base64.endswith(b"="):
-            del self.base64[-4:]
-        self.base64 += rows.base64
+        last, text = self._pieces.pop(), rows.base64
+        if last.endswith(b"="):
+            last = last[:-4]
+        self._pieces += [last, text] if last and len(last) + len(text) > _JOINED_BYTES else [last + text]
         self.count += rows.count
 
     def pieces(self) -> Iterator[bytes]:
-        for start in range(0, len(self.base64), _PIECE_BYTES):
-            yield bytes(memoryview(self.base64)[start : start + _PIECE_BYTES])
+        return iter(self._pieces)
 
     def last_rows(self, most_bytes: int) -> bytes:
         """As many whole rows as fit, decoded."""
         if not self.count:
             return b""
-        size = len(self.base64) // 4 * 3 - self.base64[-2:].count(b"=")
-        start = size - min(size, most_bytes - most_bytes % (size // self.count))
-        return base64.b64decode(self.base64[start // 3 * 4 :])[start % 3 :]
+        size = sum(map(len, self._pieces)) // 4 * 3 - self.tail.count(b"=")
+        wanted = missing = min(size, most_bytes - most_bytes % (size // self.count))
+        decoded = []
+        for piece in reversed(self._pieces):
+            if missing <= 0:
+                break
+            decoded.append(base64.b64decode(piece))
+            missing -= len(decoded[-1])
+        return b"".join(reversed(decoded))[-wanted:]
 
 
 class RowPieces:
@@ -216,7 +228,7 @@ class Sample:
             submission.sequence.routed_experts_start = (prompt.routed_experts_start or 0) + rows.count
             submission.sequence.reported_routed_experts = rows.last_rows(_REPLAYED_BYTES)
             submission.sequence.routes_weights_id = self.weights.only_id
-            submission.routed_experts_tail = bytes(rows.base64[-4:])
+            submission.routed_experts_tail = rows.tail
         if (pieces := self.indexer_topk) is not None:
             submission.sequence.indexer_topk_start = pieces.count
             submission.indexer_topk_tail = pieces.tail

@@ -7,6 +7,7 @@ import uvloop
 
 from trunkline.common import grpc_support
 from trunkline.common.fleet.membership import Membership
+from trunkline.common.heap import keep_freed_memory
 from trunkline.common.rpc.member_pb2 import Lease
 from trunkline.common.settings import Settings
 from trunkline.common.settings.parallel import resolve_parallel
@@ -20,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 def run(settings: Settings, address: str) -> None:
     """Serves at `address` from when the ranks are warm until a signal. Exits with status 1 if a rank is lost."""
+    keep_freed_memory()
     try:
         uvloop.run(_serve(resolve_parallel(settings), address))
     except RankLost as error:

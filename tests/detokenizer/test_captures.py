@@ -11,7 +11,9 @@ from trunkline.router.log import RowLog
 
 @pytest.mark.parametrize("dtype", ["u1", "<u2", "<i4"])
 @pytest.mark.parametrize("width", [1, 2, 3])
-def test_rows_are_valid_base64_of_int32_after_every_piece(dtype, width):
+@pytest.mark.parametrize("joined_bytes", [0, 40, 10_000])
+def test_rows_are_valid_base64_of_int32_after_every_piece(monkeypatch, dtype, width, joined_bytes):
+    monkeypatch.setattr("trunkline.router.log._JOINED_BYTES", joined_bytes)
     rng, limits = random.Random(0), np.iinfo(dtype)
     rows = np.random.default_rng(0).integers(limits.min, limits.max, (60, 1, width)).astype(dtype)
     encoder, log, added = RowEncoder(), RowLog(), 0
@@ -23,7 +25,11 @@ def test_rows_are_valid_base64_of_int32_after_every_piece(dtype, width):
         end = rng.randint(log.count, added)
         for piece in encoder.take(end):
             log.extend(piece)
-        assert (log.count, log.base64) == (end, base64.b64encode(rows[:end].astype("<i4").tobytes()))
+        values = rows[:end].astype("<i4").tobytes()
+        text = base64.b64encode(values)
+        assert (log.count, b"".join(log.pieces()), log.tail) == (end, text, text[-4:])
+        for count in (1, 9):
+            assert log.last_rows(4 * width * count + 3) == values[-4 * width * count :]
 
 
 def test_logprobs_past_the_cut_wait():

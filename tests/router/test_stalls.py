@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from trunkline.common.rpc.detokenizer_pb2 import EncodedRows
 from trunkline.common.settings import Settings
 from trunkline.router.http.exchange import GenerationEndpoint, event
 from trunkline.router.log import RowLog
@@ -61,7 +62,9 @@ def test_an_unfinished_request_times_out(sent, expected):
 @pytest.mark.parametrize(("stream", "field"), [(True, "routed_experts"), (False, "indexer_topk")])
 @pytest.mark.parametrize("reads", [False, True], ids=["stopped", "slow"])
 def test_a_request_is_released_if_its_client_stops_reading_rows(stream, field, reads):
-    rows, released = RowLog(1, bytearray(b"A" * 2**25)), asyncio.Event()
+    rows, released = RowLog(), asyncio.Event()
+    for _ in range(64):
+        rows.extend(EncodedRows(count=1, base64=b"A" * 2**19))
     sample = SimpleNamespace(index=0, output_ids=[], logprobs=None, **{"indexer_topk": None, field: rows})
     value = placeholder(sample, field)
     reply = SimpleNamespace(whole=lambda: value, opening=bytes, closing=lambda: event(value))

@@ -26,7 +26,7 @@ STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cac
 
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _WRITE_BYTES = 256 * 1024
-_PIECES_IN_A_TURN = 16  # With short turns, replies that are ready together would all end with the last.
+_TURN_BYTES = 8 * 2**20  # With short turns, replies that are ready together would all end with the last.
 _LARGE_REPLY_VALUES = 20_000  # A larger reply is rendered in a thread.
 
 logger = logging.getLogger(__name__)
@@ -185,10 +185,12 @@ class Exchange:
     async def _write(self, generation: Generation, data: bytes, *, more_body: bool) -> None:
         self._writing_since = time.monotonic()
         if has_placeholders(data):
-            for number, piece in enumerate(filled_in(data, generation.samples), 1):
+            sent = 0
+            for piece in filled_in(data, generation.samples):
                 await self._send({"type": "http.response.body", "body": piece, "more_body": True})
                 self._writing_since = time.monotonic()
-                if number % _PIECES_IN_A_TURN == 0:
+                if (sent := sent + len(piece)) >= _TURN_BYTES:
+                    sent = 0
                     await asyncio.sleep(0)
             data = b""
         await self._send({"type": "http.response.body", "body": data, "more_body": more_body})
