@@ -65,7 +65,8 @@ def start():
     add_flags(parser)
     settings = resolve(parser.parse_args(), os.environ)
     logs.configure("worker", settings.log_level)
-    return Executor(settings), sorted(Path(settings.model_path).glob("*.safetensors"))
+    read(files := sorted(Path(settings.model_path).glob("*.safetensors")))  # The worker logs its first load's time.
+    return Executor(settings), files
 
 
 if __name__ == "__main__":

@@ -77,10 +77,14 @@ async def _send(client: Client, workload: Workload) -> tuple[list[Trace], Decode
         if isinstance(workload, Batch) and 1 < next(begun) == workload.requests:
             when_full.append(asyncio.create_task(client.decode_counts()))
 
-    traces = await client.send(
-        workload.requests, workload.concurrency, workload.input_len, workload.output_len, note_first_token
-    )
-    full = await when_full[0] if when_full else before
+    try:
+        traces = await client.send(
+            workload.requests, workload.concurrency, workload.input_len, workload.output_len, note_first_token
+        )
+        full = await when_full[0] if when_full else before
+    finally:
+        for task in when_full:
+            task.cancel()
     after = await client.decode_counts()
     return traces, full if full.decode_steps < after.decode_steps else before, after
 

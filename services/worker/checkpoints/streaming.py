@@ -60,7 +60,7 @@ def _runs(parts: list[StoredPart]) -> Iterator[_Run]:
 
 
 def _mapped(runs: Iterator[_Run], device: torch.device) -> Iterator[tuple[_Run, Tensor]]:
-    """A CPU takes the values straight from the page cache."""
+    """A CPU takes the values straight from the page cache. For a GPU, this is the slow way."""
     for run in runs:
         skipped = run.start % mmap.ALLOCATIONGRANULARITY
         with _opened(run.path) as file:

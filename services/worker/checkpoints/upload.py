@@ -47,10 +47,13 @@ def library() -> ctypes.CDLL | None:
                 "-o",
                 f"{folder}/upload.so",
             ]
-            subprocess.run(command, capture_output=True, check=True)
+            subprocess.run(command, capture_output=True, text=True, check=True)
             code = ctypes.CDLL(command[-1])
     except (OSError, subprocess.CalledProcessError) as error:
-        log.warning("Weights will load slowly, since the reader could not be built with a C compiler: %s", error)
+        cause = getattr(error, "stderr", None) or error
+        log.warning(
+            "Weights will load slowly. Their reader needs a C compiler, and a TMPDIR that may run code: %s", cause
+        )
         return None
     code.upload.argtypes = ctypes.POINTER(Lane), c_int, c_int64, c_void_p, c_int64
     return code

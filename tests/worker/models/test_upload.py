@@ -69,3 +69,11 @@ def test_a_host_without_a_compiler_is_told_why_loading_is_slow(monkeypatch, capl
     monkeypatch.setenv("PATH", "")
     assert upload.library.__wrapped__() is None
     assert "C compiler" in caplog.text
+
+
+def test_the_compilers_complaint_is_logged(monkeypatch, caplog, tmp_path):
+    (tmp_path / "cc").write_text("#!/bin/sh\necho errno.h is missing >&2; exit 1")
+    (tmp_path / "cc").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert upload.library.__wrapped__() is None
+    assert "errno.h is missing" in caplog.text
