@@ -35,7 +35,7 @@ class _Run:
 
 def stream(parts: list[StoredPart], device: torch.device) -> Iterator[tuple[int, Tensor]]:
     """Yields each part's number, and its values on the device."""
-    bring = _uploaded if device.type == "cuda" and upload.library() else _mapped
+    bring = _uploaded if device.type == "cuda" and upload.compiled_reader() else _mapped
     for run, buffer in bring(_runs(parts), device):
         dtypes = {parts[number].dtype for number in run.numbers}
         typed = {dtype: buffer[: len(buffer) // dtype.itemsize * dtype.itemsize].view(dtype) for dtype in dtypes}

@@ -4,13 +4,13 @@ import ctypes
 import functools
 import logging
 import os
-import subprocess
-import tempfile
 from ctypes import c_int, c_int64, c_void_p
 from pathlib import Path
 
 import torch
 from torch import Tensor
+
+from trunkline.worker.c_compiler import load_compiled
 
 log = logging.getLogger(__name__)
 
@@ -28,32 +28,18 @@ class Lane(ctypes.Structure):
     )
 
     def upload(self, file: int, offset: int, target: Tensor) -> None:
-        code = library()
+        code = compiled_reader()
         assert code
         if status := code.upload(self, file, offset, target.data_ptr(), target.nbytes):
             raise OSError(_FAILURES.get(status) or os.strerror(status))
 
 
 @functools.cache
-def library() -> ctypes.CDLL | None:
+def compiled_reader() -> ctypes.CDLL | None:
     try:
-        with tempfile.TemporaryDirectory() as folder:
-            command = [
-                "cc",
-                "-O2",
-                "-shared",
-                "-fPIC",
-                str(Path(__file__).with_suffix(".c")),
-                "-o",
-                f"{folder}/upload.so",
-            ]
-            subprocess.run(command, capture_output=True, text=True, check=True)
-            code = ctypes.CDLL(command[-1])
-    except (OSError, subprocess.CalledProcessError) as error:
-        cause = getattr(error, "stderr", None) or error
-        log.warning(
-            "Weights will load slowly. Their reader needs a C compiler, and a TMPDIR that may run code: %s", cause
-        )
+        code = load_compiled(Path(__file__).with_suffix(".c"), "-O2")
+    except (OSError, RuntimeError) as error:
+        log.warning("Weights will load slowly, since their reader could not be built with a C compiler: %s", error)
         return None
     code.upload.argtypes = ctypes.POINTER(Lane), c_int, c_int64, c_void_p, c_int64
     return code

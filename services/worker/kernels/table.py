@@ -13,7 +13,7 @@ import torch
 from trunkline.common.errors import StartupError
 from trunkline.worker.kernels.check import disagreement, trial_sizes
 from trunkline.worker.kernels.ops.base import Op
-from trunkline.worker.kernels.verdicts import Verdicts
+from trunkline.worker.verdicts import Verdicts
 
 log = logging.getLogger(__name__)
 OpT = TypeVar("OpT", bound=Op)

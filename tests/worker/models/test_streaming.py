@@ -19,7 +19,7 @@ TENSORS = {
 @pytest.fixture(params=["cpu", *(pytest.param(way, marks=pytest.mark.gpu) for way in ("cuda", "cuda, no compiler"))])
 def device(monkeypatch, request):
     if "no compiler" in request.param:
-        monkeypatch.setattr(upload, "library", lambda: None)
+        monkeypatch.setattr(upload, "compiled_reader", lambda: None)
     return torch.device("cpu" if request.param == "cpu" else "cuda:0")
 
 

@@ -65,15 +65,24 @@ def test_a_failure_names_its_cause_and_leaves_no_copy_on_its_way(file, tmp_path)
     os.close(folder)
 
 
-def test_a_host_without_a_compiler_is_told_why_loading_is_slow(monkeypatch, caplog):
+def test_a_host_without_a_compiler_is_told_why_loading_is_slow(monkeypatch, caplog, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("PATH", "")
-    assert upload.library.__wrapped__() is None
+    assert upload.compiled_reader.__wrapped__() is None
     assert "C compiler" in caplog.text
 
 
 def test_the_compilers_complaint_is_logged(monkeypatch, caplog, tmp_path):
     (tmp_path / "cc").write_text("#!/bin/sh\necho errno.h is missing >&2; exit 1")
     (tmp_path / "cc").chmod(0o755)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert upload.library.__wrapped__() is None
+    assert upload.compiled_reader.__wrapped__() is None
     assert "errno.h is missing" in caplog.text
+
+
+def test_the_reader_is_compiled_only_at_the_first_start(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert upload.compiled_reader.__wrapped__()
+    monkeypatch.setenv("PATH", "")
+    assert upload.compiled_reader.__wrapped__()

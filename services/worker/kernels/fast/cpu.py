@@ -2,16 +2,14 @@
 
 import ctypes
 import functools
-import os
 import shutil
-import subprocess
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from trunkline.worker.c_compiler import COMPILER, load_compiled
 from trunkline.worker.checkpoints.quantization import PLAIN
 from trunkline.worker.kernels.ops.attention import CacheScales, DecodeAttention, RopeStore
 from trunkline.worker.kernels.ops.base import Op
@@ -27,31 +25,18 @@ from trunkline.worker.kernels.ops.sampling import (
     Sample,
     widest_gap,
 )
-from trunkline.worker.kernels.verdicts import Verdicts
 
 # With more rows for each matrix, arithmetic matters more than reading it, and torch's products take over.
 _MOST_LINEAR_ROWS, _MOST_EXPERT_ROWS = 64, 128
 _DTYPES = (torch.float32, torch.bfloat16)
 _INPUT_MULTIPLE, _LEAST_OUTPUTS = 16, 4
-_COMPILE = ["cc", "-O3", "-march=native", "-ffp-contract=fast", "-fno-trapping-math", "-fopenmp", "-shared", "-fPIC"]
-_COMPILE += [f"-DGOLDEN_RATIO={GOLDEN_RATIO}u", f"-DMIX_FIRST={MIX_FIRST}u", f"-DMIX_SECOND={MIX_SECOND}u"]
+_FLAGS = ["-O3", "-march=native", "-ffp-contract=fast", "-fno-trapping-math", "-fopenmp", "-lm"]
+_FLAGS += [f"-DGOLDEN_RATIO={GOLDEN_RATIO}u", f"-DMIX_FIRST={MIX_FIRST}u", f"-DMIX_SECOND={MIX_SECOND}u"]
 
 
 @functools.cache
 def _library(bits: int) -> ctypes.CDLL:
-    verdicts, label = Verdicts(torch.device("cpu")), f"library of {bits} bits"
-    with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder) / "cpu.so"
-
-        def build() -> bytes:
-            command = [*_COMPILE, f"-DBITS={bits}", str(Path(__file__).with_suffix(".c")), "-lm", "-o", str(library)]
-            if (compiled := subprocess.run(command, capture_output=True, text=True)).returncode:
-                raise RuntimeError(compiled.stderr)
-            return library.read_bytes()
-
-        verdicts.built(label, build)
-        kept = verdicts.file(label)  # Preferred, since a temporary folder may be mounted noexec.
-        loaded = ctypes.CDLL(str(kept if os.path.exists(kept) else library))
+    loaded = load_compiled(Path(__file__).with_suffix(".c"), *_FLAGS, f"-DBITS={bits}")
     loaded.draw.restype = ctypes.c_int64
     return loaded
 
@@ -78,7 +63,7 @@ def _row_refusal(op: Op, width: int) -> str | None:
 
 
 def _compiler_refusal() -> str | None:
-    return None if shutil.which(_COMPILE[0]) else f"it needs a C compiler named {_COMPILE[0]}"
+    return None if shutil.which(COMPILER) else f"it needs a C compiler named {COMPILER}"
 
 
 class CpuLinear(Linear):

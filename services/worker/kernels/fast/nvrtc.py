@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trunkline.worker.kernels.verdicts import Verdicts
+from trunkline.worker.verdicts import Verdicts
 
 _FOLDER = Path(__file__).parent
 

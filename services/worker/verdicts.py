@@ -20,7 +20,7 @@ def _software() -> str:
         with contextlib.suppress(metadata.PackageNotFoundError):
             digest.update(metadata.version(package).encode())
     for source in sorted(
-        path for kind in ("*.py", "*.c", "*.cu", "*.cuh") for path in Path(__file__).parent.rglob(kind)
+        path for kind in ("*.py", "*.c", "*.cu", "*.cuh") for path in Path(__file__).with_name("kernels").rglob(kind)
     ):
         digest.update(source.read_bytes())
     return digest.hexdigest()
