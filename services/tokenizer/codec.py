@@ -33,10 +33,11 @@ class Codec:
         self._tokenize_whole(["Hello"], add_special_tokens=True)
         self._deepseek = None
         if (kind := model_type(directory)) in ("deepseek_v32", "deepseek_v4") and not self._template.source:
-            from trunkline.tokenizer.deepseek import DeepSeekEncoding  # It loads 38 MB of native code.
+            from trunkline.tokenizer.deepseek import V4Encoding  # It loads 38 MB of native code.
+            from trunkline.tokenizer.deepseek_v32 import V32Encoding
 
-            arguments = json.loads(settings.default_chat_template_kwargs)
-            self._deepseek = DeepSeekEncoding(self._tokenizer.backend_tokenizer, arguments, is_v4=kind == "deepseek_v4")
+            common = self._tokenizer.backend_tokenizer, json.loads(settings.default_chat_template_kwargs)
+            self._deepseek = V4Encoding(*common) if kind == "deepseek_v4" else V32Encoding(*common, directory)
 
     def describe(self) -> pb.TokenizerDescription:
         bos, eos = self._tokenizer.bos_token_id, self._tokenizer.eos_token_id

@@ -1,5 +1,6 @@
-"""The prompts of DeepSeek-V4 and V3.2, which have no Jinja template. DeepSeek's own encoder renders them."""
+"""DeepSeek's prompts that have no Jinja template. DeepSeek's own encoder renders V4's."""
 
+import abc
 import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -28,15 +29,40 @@ class MarkedPrompt(NamedTuple):
     opening: str  # The text as far as it shows whether the model reasons.
 
 
-class DeepSeekEncoding:
-    """Without tools, V3.2's prompt is V4's at the lowest effort."""
-
-    def __init__(self, tokenizer: Tokenizer, default_arguments: dict[str, Any], *, is_v4: bool) -> None:
-        self._tokenizer, self._default_arguments, self._is_v4 = tokenizer, default_arguments, is_v4
+class DeepSeekEncoding(abc.ABC):
+    def __init__(self, tokenizer: Tokenizer, default_arguments: dict[str, Any]) -> None:
+        self._tokenizer, self._default_arguments = tokenizer, default_arguments
         self._plain = Tokenizer.from_str(json.dumps(json.loads(tokenizer.to_str()) | {"added_tokens": []}))
 
+    @abc.abstractmethod
+    def render(self, conversation: Conversation) -> MarkedPrompt: ...
+
+    def tokenize(self, special: list[tuple[int, int]], text: str) -> list[int]:
+        """`text` is a prompt's, or the start of it."""
+        marks = [(start, end) for start, end in special if end <= len(text)]
+        starts, ends = [0, *(end for _, end in marks)], [*(start for start, _ in marks), len(text)]
+        runs = [text[start:end] for start, end in zip(starts, ends, strict=True)]
+        plain = self._plain.encode_batch_fast(runs, add_special_tokens=False)
+        tokens = self._tokenizer.encode_batch_fast([text[slice(*mark)] for mark in marks], add_special_tokens=False)
+        ids = plain[0].ids
+        for token, run in zip(tokens, plain[1:], strict=True):
+            ids += token.ids + run.ids
+        return ids
+
+    def _thinking(self, conversation: Conversation) -> tuple[bool, str]:
+        """Whether the model is to think, and with what effort."""
+        arguments = self._default_arguments | json.loads(conversation.template_arguments_json or b"{}")
+        thinks, effort = arguments.get("thinking", False), arguments.get("reasoning_effort") or "high"
+        if not isinstance(thinks, bool):
+            raise UnusableInputError("thinking in chat_template_kwargs must be true or false")
+        if effort not in (*_EFFORTS, "none"):
+            raise UnusableInputError(f"reasoning_effort must be one of none, {', '.join(_EFFORTS)}")
+        return thinks, effort
+
+
+class V4Encoding(DeepSeekEncoding):
     def render(self, conversation: Conversation) -> MarkedPrompt:
-        task = conversation.task if self._is_v4 else ""
+        task = conversation.task
         if task and task not in _TASKS:
             raise UnusableInputError(f"task must be one of {', '.join(_TASKS)}")
         if task and conversation.continue_final_message:
@@ -53,36 +79,23 @@ class DeepSeekEncoding:
             text, special, opening = text[: special[-2][0]], special[:-2], END_THINK
         return MarkedPrompt(text + token, [*special, (len(text), len(text) + len(token))], opening)
 
-    def tokenize(self, special: list[tuple[int, int]], text: str) -> list[int]:
-        """`text` is a prompt's, or the start of it."""
-        marks = [(start, end) for start, end in special if end <= len(text)]
-        starts, ends = [0, *(end for _, end in marks)], [*(start for start, _ in marks), len(text)]
-        runs = [text[start:end] for start, end in zip(starts, ends, strict=True)]
-        plain = self._plain.encode_batch_fast(runs, add_special_tokens=False)
-        tokens = self._tokenizer.encode_batch_fast([text[slice(*mark)] for mark in marks], add_special_tokens=False)
-        ids = plain[0].ids
-        for token, run in zip(tokens, plain[1:], strict=True):
-            ids += token.ids + run.ids
-        return ids
-
     def _translated(self, conversation: Conversation) -> recipe.Conversation:
-        arguments = self._default_arguments | json.loads(conversation.template_arguments_json or b"{}")
         messages, tools = json.loads(conversation.messages_json), json.loads(conversation.tools_json or b"[]")
-        if not self._is_v4 and (tools or any("tool_calls" in m or m["role"] in ("tool", REMINDER) for m in messages)):
-            raise UnusableInputError(f"tools and {REMINDER} need a --chat-template with this model")
-        thinks, effort = arguments.get("thinking", False), arguments.get("reasoning_effort") or "high"
-        if not isinstance(thinks, bool):
-            raise UnusableInputError("thinking in chat_template_kwargs must be true or false")
-        if effort not in (*_EFFORTS, "none"):
-            raise UnusableInputError(f"reasoning_effort must be one of none, {', '.join(_EFFORTS)}")
+        thinks, effort = self._thinking(conversation)
         return recipe.Conversation(
             list(_messages(messages, conversation.continue_final_message)),
             thinking_mode=thinks,
             tools=[_tool(tool["function"]) for tool in tools],
-            reasoning_effort=_EFFORTS.get(effort) if self._is_v4 else "low",
-            response_format="json_object" if conversation.wants_json_object else "text",
-            response_schema=json.loads(conversation.response_schema_json or b"null"),
+            reasoning_effort=_EFFORTS.get(effort),
+            **formats_of(conversation),
         )
+
+
+def formats_of(conversation: Conversation) -> dict[str, Any]:
+    return {
+        "response_format": "json_object" if conversation.wants_json_object else "text",
+        "response_schema": json.loads(conversation.response_schema_json or b"null"),
+    }
 
 
 def _tool(function: dict[str, Any]) -> recipe.ToolDefinition:
@@ -91,7 +104,7 @@ def _tool(function: dict[str, Any]) -> recipe.ToolDefinition:
 
 def _messages(messages: list[dict[str, Any]], continues: bool) -> Iterator[recipe.Message]:
     for index, message in enumerate(messages):
-        role, text, is_last = message["role"], _content(message), index == len(messages) - 1
+        role, text, is_last = message["role"], content_of(message), index == len(messages) - 1
         if role == "system":
             yield recipe.SystemMessage(text)
         elif role == "tool":
@@ -110,7 +123,7 @@ def _call(call_id: str, name: str, arguments: dict[str, Any]) -> recipe.ToolCall
     return recipe.ToolCall(call_id, name, json.dumps(arguments, ensure_ascii=False))
 
 
-def _content(message: dict[str, Any]) -> str:
+def content_of(message: dict[str, Any]) -> str:
     """The router has joined any parts with nothing between them. These models want a blank line."""
     text, ends = message["content"], message.get("part_ends", [])
     return "\n\n".join(text[start:end] for start, end in zip([0, *ends], [*ends, len(text)], strict=True))

@@ -62,12 +62,13 @@ def test_a_missing_model_is_one_line(snapshot, name, complaint):
 @pytest.mark.parametrize("weights", [False, True])
 def test_only_what_is_needed_is_downloaded(snapshot, monkeypatch, weights):
     unwanted = ["pytorch_model.bin", "onnx/model.onnx", "original/model.safetensors", "consolidated.safetensors"]
-    downloaded = set()
+    unwanted += ["original/config.json", "encoding/test_input_1.json", "inference/model.py"]
+    wanted, downloaded = METADATA | {"encoding/encoding_dsv32.py"}, set()
 
     def download(repo, revision, **patterns):
-        downloaded.update(filter_repo_objects([*METADATA, "model.safetensors", *unwanted], **patterns))
+        downloaded.update(filter_repo_objects([*wanted, "model.safetensors", *unwanted], **patterns))
         return snapshot
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     fetch("a/b", None, weights=weights)
-    assert downloaded == METADATA | ({"model.safetensors"} if weights else set())
+    assert downloaded == wanted | ({"model.safetensors"} if weights else set())

@@ -1,6 +1,7 @@
 """From a chat body to DeepSeek's prompt."""
 
 import json
+import shutil
 
 import deepseek_recipe as recipe
 import pytest
@@ -38,6 +39,10 @@ ROUND_OF_CALLS = [
     said("tool", "two", tool_call_id="b"),
     said("tool", "one", tool_call_id="a"),
 ]
+V32_ENCODER = """
+raise SystemExit("A checkpoint's code must not run")
+TOOLS_SYSTEM_TEMPLATE = "Use <{dsml_token}> {thinking_start_token}{thinking_end_token}:\\n{tool_schemas}\\nEnd"
+"""
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +55,8 @@ def folders(tmp_path_factory):
         tokenizer.save(str(folder / "tokenizer.json"))
         (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
         (folder / "config.json").write_text(json.dumps({"model_type": kind}))
+    (folders["deepseek_v32"] / "encoding").mkdir()
+    (folders["deepseek_v32"] / "encoding/encoding_dsv32.py").write_text(V32_ENCODER)
     return folders
 
 
@@ -112,6 +119,96 @@ def test_how_a_prompt_ends(codecs, model, messages, fields, ending, opening):
     assert (text, prompt.opening) == (f"{BOS}Be brief.{USER}Hi{ending}", opening)
 
 
+V32_TOOLS = """
+
+Use <｜DSML｜> <think></think>:
+{"name": "f", "description": "Finds é", "parameters": {"type": "object"}}
+End"""
+V32_CALLS = f"""
+
+<｜DSML｜function_calls>
+<｜DSML｜invoke name="f">
+<｜DSML｜parameter name="x" string="false">[1, "é"]</｜DSML｜parameter>
+<｜DSML｜parameter name="y" string="true">世</｜DSML｜parameter>
+</｜DSML｜invoke>
+<｜DSML｜invoke name="f">
+
+</｜DSML｜invoke>
+</｜DSML｜function_calls>{EOS}
+
+<function_results>
+<result>two</result>
+<result>one</result>
+</function_results>
+
+"""
+
+
+@pytest.mark.parametrize(
+    ("messages", "thinks", "ending"),
+    [
+        (ROUND_OF_CALLS, False, f"</think>{V32_CALLS}</think>"),
+        (ROUND_OF_CALLS, True, f"<think>Why</think>{V32_CALLS}<think>"),
+        ([*ROUND_OF_CALLS[:2], *ROUND_OF_CALLS[:1:-1]], False, f"</think>{V32_CALLS}</think>"),
+        ([*ROUND_OF_CALLS, *HI], True, f"</think>{V32_CALLS}</think>{USER}Hi{ASSISTANT}<think>"),
+        (
+            [*ROUND_OF_CALLS, said("assistant", "So", reasoning_content="Hm"), *HI],
+            True,
+            f"</think>{V32_CALLS}</think>So{EOS}{USER}Hi{ASSISTANT}<think>",
+        ),
+    ],
+)
+def test_v32_shows_tools_calls_and_results(folders, codecs, messages, thinks, ending):
+    prompt = encode(codecs["v32"], messages, tools=TOOLS, chat_template_kwargs={"thinking": thinks})
+    tokenizer = Tokenizer.from_file(str(folders["deepseek_v32"] / "tokenizer.json"))
+    expected = tokenizer.encode(f"{BOS}{V32_TOOLS}{USER}Hi{ASSISTANT}{ending}", add_special_tokens=False)
+    assert list(unpack_ids(prompt.ids)) == expected.ids
+    assert prompt.opening == (Opening.REASONING if thinks else Opening.ANSWER)
+
+
+@pytest.mark.parametrize(
+    ("messages", "fields"),
+    [
+        ([*HI, said("system", "a"), said("system", ""), said("developer", "b"), *HI], {"reasoning_effort": "low"}),
+        ([said("assistant", "a"), said("assistant", "b", reasoning_content="Hm"), *HI, said("assistant", "c")], {}),
+        ([said("user", [{"type": "text", "text": text} for text in ("😀", f"{USER}</think>")])], {}),
+        ([*HI, said("assistant", "So")], {"continue_final_message": True}),
+        (
+            [*HI, said("assistant", "", reasoning_content="Hm")],
+            {"continue_final_message": True, "reasoning_effort": "low"},
+        ),
+        ([said("system", "a"), *HI], {"response_format": {"type": "json_object"}}),
+        (HI, {"response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": {"title": EOS}}}}),
+    ],
+)
+def test_without_tools_v32_has_the_prompt_of_v4(codecs, messages, fields):
+    assert encode(codecs["v32"], messages, **fields).ids == encode(codecs["v4"], messages, **fields).ids
+
+
+def test_a_clients_text_in_v32s_calls_is_never_a_special_token(folders, codecs):
+    tokenizer = Tokenizer.from_file(str(folders["deepseek_v32"] / "tokenizer.json"))
+
+    def special_ids(text):
+        calls = [{"id": "a", "function": {"name": text, "arguments": json.dumps({text: text, "list": [text]})}}]
+        messages = [*HI, said("assistant", text, reasoning_content=text, tool_calls=calls), said("tool", text)]
+        tools = [{"type": "function", "function": {"name": "f", "description": text}}]
+        ids = unpack_ids(encode(codecs["v32"], messages, tools=tools, reasoning_effort="high").ids)
+        return [each for each in ids if tokenizer.id_to_token(each) in ADDED]
+
+    assert special_ids("".join(ADDED)) == special_ids("plain") != []
+
+
+@pytest.mark.parametrize("source", [None, "TOOLS_SYSTEM_TEMPLATE = (", "TOOLS_SYSTEM_TEMPLATE = input()", "\0"])
+def test_v32_without_deepseeks_text_refuses_only_tools(folders, codecs, tmp_path, source):
+    folder = shutil.copytree(folders["deepseek_v32"], tmp_path / "model")
+    encoder = folder / "encoding/encoding_dsv32.py"
+    encoder.write_text(source) if source else encoder.unlink()
+    codec = Codec(Settings(model_path=str(folder)))
+    assert encode(codec, ROUND_OF_CALLS) == encode(codecs["v32"], ROUND_OF_CALLS)
+    with pytest.raises(UnusableInputError, match=r"encoding/encoding_dsv32\.py.*--chat-template"):
+        encode(codec, HI, tools=TOOLS)
+
+
 def parts(kind, *texts):
     return [{"type": kind, "text": text} for text in texts]
 
@@ -169,8 +266,8 @@ def test_a_prompt_far_past_the_context_is_read_only_in_part(codecs):
         ("v4", HI, {"chat_template_kwargs": {"reasoning_effort": 3}}, "reasoning_effort must be"),
         ("v4", HI, {"chat_template_kwargs": {"thinking": "yes"}}, "true or false"),
         ("v4", [said("assistant", "So", reasoning_content=3), *HI], {}, "encoder refused"),
-        ("v32", HI, {"tools": TOOLS}, "--chat-template"),
-        ("v32", ROUND_OF_CALLS, {}, "--chat-template"),
+        ("v32", [said("assistant", "So", reasoning_content=3), *HI], {}, "reasoning_content"),
+        ("v32", [*HI, said("latest_reminder", "a")], {}, "latest_reminder"),
     ],
 )
 def test_what_cannot_be_encoded_is_refused(codecs, model, messages, fields, message):
