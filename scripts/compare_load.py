@@ -10,11 +10,13 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import torch
 
 from trunkline.common import logs
 from trunkline.common.settings.parsing import add_flags, resolve
+from trunkline.worker.checkpoints.weights import Weights
 from trunkline.worker.execution.executor import Executor
 
 READERS, PIECE_BYTES, REPEATS = (8, 16), 8 << 20, 3
@@ -47,8 +49,12 @@ def seconds_of(work):
     return time.perf_counter() - started
 
 
+def gigabytes(files):
+    return sum(path.stat().st_size for path in files) / 1e9
+
+
 def compare(executor, files):
-    size = sum(path.stat().st_size for path in files) / 1e9
+    size = gigabytes(files)
     works = {"loading": executor.weights.load}
     works |= {f"reading with {readers} threads": functools.partial(read, files, readers) for readers in READERS}
     for source, prepare, repeats in (("the page cache", read, REPEATS), ("the disk", evict, 1)):
@@ -65,8 +71,15 @@ def start():
     add_flags(parser)
     settings = resolve(parser.parse_args(), os.environ)
     logs.configure("worker", settings.log_level)
-    read(files := sorted(Path(settings.model_path).glob("*.safetensors")))  # The worker logs its first load's time.
-    return Executor(settings), files
+    files, load = sorted(Path(settings.model_path).glob("*.safetensors")), Weights.load
+
+    def load_first(weights):
+        read(files)
+        size, seconds = gigabytes(files), seconds_of(lambda: load(weights))
+        print(f"{size:.1f} GB from the page cache, the worker's first load: {size / seconds:.1f} GB/s", flush=True)
+
+    with mock.patch.object(Weights, "load", load_first):
+        return Executor(settings), files
 
 
 if __name__ == "__main__":
