@@ -10,7 +10,7 @@ DEEPSEEK_V32_ENCODER = "encoding/encoding_dsv32.py"
 _METADATA = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*token*.py", DEEPSEEK_V32_ENCODER]
 _WEIGHTS = ["*.safetensors"]
 # Repos keep other copies of the weights in subfolders (onnx/, original/) and as consolidated files.
-_DUPLICATES = [*(f"*/{pattern}" for pattern in _METADATA + _WEIGHTS), "consolidated*"]
+_DUPLICATES = [*(f"*/{pattern}" for pattern in _METADATA + _WEIGHTS), "*token*/*", "consolidated*"]
 
 
 def locate(path_or_repo: str, revision: str | None, *, weights: bool) -> Path:

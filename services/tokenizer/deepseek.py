@@ -1,6 +1,7 @@
 """DeepSeek's prompts that have no Jinja template. DeepSeek's own encoder renders V4's."""
 
 import abc
+import contextlib
 import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -67,10 +68,8 @@ class V4Encoding(DeepSeekEncoding):
             raise UnusableInputError(f"task must be one of {', '.join(_TASKS)}")
         if task and conversation.continue_final_message:
             raise UnusableInputError("task cannot be used with continue_final_message")
-        try:
+        with encoder_refusals():
             rendered = recipe.DeepseekV4Encoding().render_conversation(self._translated(conversation))
-        except (TypeError, ValueError) as error:
-            raise UnusableInputError(f"the model's encoder refused messages: {str(error)[:500]}") from error
         text, special = rendered.prompt, rendered.special_ranges
         if not task:
             return MarkedPrompt(text, special, text)
@@ -89,6 +88,15 @@ class V4Encoding(DeepSeekEncoding):
             reasoning_effort=_EFFORTS.get(effort),
             **formats_of(conversation),
         )
+
+
+@contextlib.contextmanager
+def encoder_refusals() -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError, OverflowError) as error:  # Its JSON has no integers beyond 64 bits.
+        reason = str(error)[:500]
+        raise UnusableInputError(f"the model's encoder refused messages, tools or response_format: {reason}") from error
 
 
 def formats_of(conversation: Conversation) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The prompt of DeepSeek-V3.2. DeepSeek's package has no encoder for it, and the checkpoint's is never run."""
 
 import ast
+import functools
 import itertools
 import json
 import re
@@ -14,7 +15,7 @@ from trunkline.common.markup import DSML, END_THINK, REMINDER, THINK
 from trunkline.common.model_files import DEEPSEEK_V32_ENCODER
 from trunkline.common.rpc.tokenizer_pb2 import Conversation
 from trunkline.tokenizer.chat import UnusableInputError
-from trunkline.tokenizer.deepseek import DeepSeekEncoding, MarkedPrompt, content_of, formats_of
+from trunkline.tokenizer.deepseek import DeepSeekEncoding, MarkedPrompt, content_of, encoder_refusals, formats_of
 
 Message = dict[str, Any]
 
@@ -22,6 +23,7 @@ _BOS, _EOS, _USER, _ASSISTANT = "<｜begin▁of▁sentence｜>", "<｜end▁of�
 _PLACEHOLDERS = {"{dsml_token}": "｜DSML｜", "{thinking_start_token}": THINK, "{thinking_end_token}": END_THINK}
 _SPECIAL = re.compile("|".join(map(re.escape, (_BOS, _EOS, _USER, _ASSISTANT, *_PLACEHOLDERS.values()))))
 _TAGS = DSML["deepseekv32"]
+_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 class V32Encoding(DeepSeekEncoding):
@@ -36,7 +38,7 @@ class V32Encoding(DeepSeekEncoding):
             raise UnusableInputError(f"messages cannot have the role {REMINDER} with this model")
         prompt = _Prompt()
         prompt.mark(_BOS)
-        prompt.say("\n\n".join(content_of(each) for each in messages if each["role"] == "system" and each["content"]))
+        prompt.say(_joined([message for message in messages if message["role"] == "system"]))
         if tools := json.loads(conversation.tools_json or b"[]"):
             if not self._around_tools:
                 raise UnusableInputError(
@@ -69,7 +71,8 @@ class _Prompt:
         self._length += len(text)
 
     def mark(self, markup: str) -> None:
-        self.special += [(self._length + at.start(), self._length + at.end()) for at in _SPECIAL.finditer(markup)]
+        for start, end in _special_spans(markup):
+            self.special.append((self._length + start, self._length + end))
         self.say(markup)
 
     def add_turns(self, messages: list[Message], thinks: bool) -> None:
@@ -81,24 +84,26 @@ class _Prompt:
             follows_results = number > 0 and turns[number - 1][0] == "tool"
             if role == "user":
                 self.mark(END_THINK + _USER if follows_results else _USER)
-                self.say("\n\n".join(map(content_of, run)))
+                self.say(_joined(run))
             elif role == "tool":
+                if not calls:
+                    raise UnusableInputError("a tool's result in messages must follow the assistant's tool_calls")
                 self._add_results(run, calls)
             else:
                 for message in run:
                     if not (follows_results and message is run[0]):
                         self.mark(_ASSISTANT)
                     self._add_reply(message, thinks and number > last_user, is_open=message is messages[-1])
-            calls = run[-1].get("tool_calls", [])
+            calls = [call for message in run for call in message.get("tool_calls", ())]
 
     def _add_reply(self, message: Message, reasons: bool, is_open: bool) -> None:
         reasoning, calls = message.get("reasoning_content", ""), message.get("tool_calls")
         if not isinstance(reasoning, str):
             raise UnusableInputError("reasoning_content in messages must be a string")
-        if reasons:
+        if reasons or (is_open and reasoning):
             self.mark(THINK)
             self.say(reasoning)
-            if is_open and not (message["content"] or calls):
+            if reasons and is_open and not (message["content"] or calls):
                 return
         self.mark(END_THINK)
         self.say(content_of(message))
@@ -128,14 +133,20 @@ class _Prompt:
         self.say(f"\n\n<function_results>{listed}\n</function_results>\n\n")
 
 
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+@functools.cache
+def _special_spans(markup: str) -> list[tuple[int, int]]:
+    return [found.span() for found in _SPECIAL.finditer(markup)]
+
+
+def _joined(messages: list[Message]) -> str:
+    return "\n\n".join(filter(None, map(content_of, messages)))
 
 
 def _format_text(conversation: Conversation) -> str:
     """It is the same as V4's, which stands between the first two tokens of an empty conversation."""
-    empty = recipe.Conversation([recipe.UserMessage("")], thinking_mode=False, **formats_of(conversation))
-    rendered = recipe.DeepseekV4Encoding().render_conversation(empty)
+    with encoder_refusals():
+        empty = recipe.Conversation([recipe.UserMessage("")], thinking_mode=False, **formats_of(conversation))
+        rendered = recipe.DeepseekV4Encoding().render_conversation(empty)
     return rendered.prompt[rendered.special_ranges[0][1] : rendered.special_ranges[1][0]]
 
 

@@ -62,7 +62,7 @@ def test_a_missing_model_is_one_line(snapshot, name, complaint):
 @pytest.mark.parametrize("weights", [False, True])
 def test_only_what_is_needed_is_downloaded(snapshot, monkeypatch, weights):
     unwanted = ["pytorch_model.bin", "onnx/model.onnx", "original/model.safetensors", "consolidated.safetensors"]
-    unwanted += ["original/config.json", "encoding/test_input_1.json", "inference/model.py"]
+    unwanted += ["original/config.json", "encoding/test_input_1.json", "inference/model.py", "tokenizer/convert.py"]
     wanted, downloaded = METADATA | {"encoding/encoding_dsv32.py"}, set()
 
     def download(repo, revision, **patterns):

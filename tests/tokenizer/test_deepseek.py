@@ -8,6 +8,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from tests.support.checkpoints import _write_tokenizer
+from trunkline.common.fleet.fingerprints import tokenizer_fingerprint
 from trunkline.common.markup import Opening
 from trunkline.common.rpc.tokenizer_pb2 import DecodeRequest, EncodeRequest
 from trunkline.common.settings import Settings
@@ -33,6 +34,7 @@ def call(call_id, **arguments):
 
 
 HI = [said("user", "Hi")]
+HUGE = {"type": "object", "default": 2**64}
 ROUND_OF_CALLS = [
     *HI,
     said("assistant", "", reasoning_content="Why", tool_calls=[call("b", x=[1, "é"], y="世"), call("a")]),
@@ -148,6 +150,11 @@ V32_CALLS = f"""
     ("messages", "thinks", "ending"),
     [
         (ROUND_OF_CALLS, False, f"</think>{V32_CALLS}</think>"),
+        (
+            [*ROUND_OF_CALLS[:2], said("assistant", "Wait"), *ROUND_OF_CALLS[:1:-1]],
+            False,
+            f"</think>{V32_CALLS.replace(EOS, f'{EOS}{ASSISTANT}</think>Wait{EOS}')}</think>",
+        ),
         (ROUND_OF_CALLS, True, f"<think>Why</think>{V32_CALLS}<think>"),
         ([*ROUND_OF_CALLS[:2], *ROUND_OF_CALLS[:1:-1]], False, f"</think>{V32_CALLS}</think>"),
         ([*ROUND_OF_CALLS, *HI], True, f"</think>{V32_CALLS}</think>{USER}Hi{ASSISTANT}<think>"),
@@ -173,6 +180,9 @@ def test_v32_shows_tools_calls_and_results(folders, codecs, messages, thinks, en
         ([said("assistant", "a"), said("assistant", "b", reasoning_content="Hm"), *HI, said("assistant", "c")], {}),
         ([said("user", [{"type": "text", "text": text} for text in ("😀", f"{USER}</think>")])], {}),
         ([*HI, said("assistant", "So")], {"continue_final_message": True}),
+        ([*HI, said("assistant", "So", reasoning_content="Hm")], {"continue_final_message": True}),
+        ([*HI, said("assistant", "", reasoning_content="Hm")], {"continue_final_message": True}),
+        ([*HI, said("user", "")], {}),
         (
             [*HI, said("assistant", "", reasoning_content="Hm")],
             {"continue_final_message": True, "reasoning_effort": "low"},
@@ -203,7 +213,8 @@ def test_v32_without_deepseeks_text_refuses_only_tools(folders, codecs, tmp_path
     folder = shutil.copytree(folders["deepseek_v32"], tmp_path / "model")
     encoder = folder / "encoding/encoding_dsv32.py"
     encoder.write_text(source) if source else encoder.unlink()
-    codec = Codec(Settings(model_path=str(folder)))
+    codec = Codec(settings := Settings(model_path=str(folder)))
+    assert tokenizer_fingerprint(settings) != tokenizer_fingerprint(Settings(model_path=str(folders["deepseek_v32"])))
     assert encode(codec, ROUND_OF_CALLS) == encode(codecs["v32"], ROUND_OF_CALLS)
     with pytest.raises(UnusableInputError, match=r"encoding/encoding_dsv32\.py.*--chat-template"):
         encode(codec, HI, tools=TOOLS)
@@ -268,6 +279,10 @@ def test_a_prompt_far_past_the_context_is_read_only_in_part(codecs):
         ("v4", [said("assistant", "So", reasoning_content=3), *HI], {}, "encoder refused"),
         ("v32", [said("assistant", "So", reasoning_content=3), *HI], {}, "reasoning_content"),
         ("v32", [*HI, said("latest_reminder", "a")], {}, "latest_reminder"),
+        ("v32", [*HI, said("tool", "one", tool_call_id="a")], {}, "must follow"),
+        ("v32", HI, {"response_format": {"type": "json_schema", "json_schema": {"schema": HUGE}}}, "integer"),
+        ("v4", HI, {"response_format": {"type": "json_schema", "json_schema": {"schema": HUGE}}}, "integer"),
+        ("v4", HI, {"tools": [{"type": "function", "function": {"name": "f", "parameters": HUGE}}]}, "integer"),
     ],
 )
 def test_what_cannot_be_encoded_is_refused(codecs, model, messages, fields, message):

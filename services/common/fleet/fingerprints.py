@@ -5,7 +5,7 @@ from pathlib import Path
 
 from xxhash import xxh3_64
 
-from trunkline.common.model_files import locate
+from trunkline.common.model_files import DEEPSEEK_V32_ENCODER, locate
 from trunkline.common.settings import Settings
 from trunkline.common.tokenizer_files import locate_tokenizer
 
@@ -13,6 +13,7 @@ _CONFIG_FILES = ("config.json", "generation_config.json")
 _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt", "merges.txt"),
     *("added_tokens.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json"),
+    DEEPSEEK_V32_ENCODER,
 )
 _SAMPLES_PER_FILE = 256
 _SAMPLE_BYTES = 256
