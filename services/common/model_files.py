@@ -10,6 +10,7 @@ DEEPSEEK_V32_ENCODER = "encoding/encoding_dsv32.py"
 _METADATA = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*token*.py", DEEPSEEK_V32_ENCODER]
 _WEIGHTS = ["*.safetensors"]
 # Repos keep other copies of the weights in subfolders (onnx/, original/) and as consolidated files.
+# Subfolders are ignored by kind of file, since "*/*" would hide DeepSeek's encoder.
 _DUPLICATES = [*(f"*/{pattern}" for pattern in _METADATA + _WEIGHTS), "*token*/*", "consolidated*"]
 
 

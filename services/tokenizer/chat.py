@@ -43,8 +43,8 @@ class ChatTemplate:
             messages = json.loads(conversation.messages_json)
             for message in messages:
                 message.pop("part_ends", None)  # A template may print a whole message.
-            if markup.REMINDER not in self.source and any(each["role"] == markup.REMINDER for each in messages):
-                raise UnusableInputError(f"messages cannot have the role {markup.REMINDER} with this model")
+            if markup.REMINDER not in self.source:
+                refuse_reminders(messages)
             return self._tokenizer.apply_chat_template(
                 messages if "tool_calls" in self.source else list(map(self._with_calls_as_text, messages)),
                 tools=json.loads(conversation.tools_json or b"null"),
@@ -73,6 +73,11 @@ class ChatTemplate:
         except UnusableInputError as error:
             if self._replacement and isinstance(error.__cause__, jinja2.TemplateSyntaxError):
                 raise StartupError(f"--chat-template is not valid Jinja: {error.__cause__}") from error
+
+
+def refuse_reminders(messages: list[dict[str, Any]]) -> None:
+    if any(message["role"] == markup.REMINDER for message in messages):
+        raise UnusableInputError(f"messages cannot have the role {markup.REMINDER} with this model")
 
 
 def _read_template(path_or_text: str) -> str:

@@ -68,7 +68,7 @@ class V4Encoding(DeepSeekEncoding):
             raise UnusableInputError(f"task must be one of {', '.join(_TASKS)}")
         if task and conversation.continue_final_message:
             raise UnusableInputError("task cannot be used with continue_final_message")
-        with encoder_refusals():
+        with _encoder_refusals():
             rendered = recipe.DeepseekV4Encoding().render_conversation(self._translated(conversation))
         text, special = rendered.prompt, rendered.special_ranges
         if not task:
@@ -86,12 +86,20 @@ class V4Encoding(DeepSeekEncoding):
             thinking_mode=thinks,
             tools=[_tool(tool["function"]) for tool in tools],
             reasoning_effort=_EFFORTS.get(effort),
-            **formats_of(conversation),
+            **_formats_of(conversation),
         )
 
 
+def format_text(conversation: Conversation) -> str:
+    """What describes `response_format`. It stands between the first two tokens of an empty conversation."""
+    with _encoder_refusals():
+        empty = recipe.Conversation([recipe.UserMessage("")], thinking_mode=False, **_formats_of(conversation))
+        rendered = recipe.DeepseekV4Encoding().render_conversation(empty)
+    return rendered.prompt[rendered.special_ranges[0][1] : rendered.special_ranges[1][0]]
+
+
 @contextlib.contextmanager
-def encoder_refusals() -> Iterator[None]:
+def _encoder_refusals() -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError, OverflowError) as error:  # Its JSON has no integers beyond 64 bits.
@@ -99,7 +107,7 @@ def encoder_refusals() -> Iterator[None]:
         raise UnusableInputError(f"the model's encoder refused messages, tools or response_format: {reason}") from error
 
 
-def formats_of(conversation: Conversation) -> dict[str, Any]:
+def _formats_of(conversation: Conversation) -> dict[str, Any]:
     return {
         "response_format": "json_object" if conversation.wants_json_object else "text",
         "response_schema": json.loads(conversation.response_schema_json or b"null"),

@@ -8,14 +8,13 @@ import re
 from pathlib import Path
 from typing import Any
 
-import deepseek_recipe as recipe
 from tokenizers import Tokenizer
 
-from trunkline.common.markup import DSML, END_THINK, REMINDER, THINK
+from trunkline.common.markup import DSML, END_THINK, THINK
 from trunkline.common.model_files import DEEPSEEK_V32_ENCODER
 from trunkline.common.rpc.tokenizer_pb2 import Conversation
-from trunkline.tokenizer.chat import UnusableInputError
-from trunkline.tokenizer.deepseek import DeepSeekEncoding, MarkedPrompt, content_of, encoder_refusals, formats_of
+from trunkline.tokenizer.chat import UnusableInputError, refuse_reminders
+from trunkline.tokenizer.deepseek import DeepSeekEncoding, MarkedPrompt, content_of, format_text
 
 Message = dict[str, Any]
 
@@ -34,8 +33,7 @@ class V32Encoding(DeepSeekEncoding):
     def render(self, conversation: Conversation) -> MarkedPrompt:
         thinks, _ = self._thinking(conversation)
         messages = json.loads(conversation.messages_json)
-        if any(message["role"] == REMINDER for message in messages):
-            raise UnusableInputError(f"messages cannot have the role {REMINDER} with this model")
+        refuse_reminders(messages)
         prompt = _Prompt()
         prompt.mark(_BOS)
         prompt.say(_joined([message for message in messages if message["role"] == "system"]))
@@ -49,7 +47,7 @@ class V32Encoding(DeepSeekEncoding):
             prompt.mark(f"\n\n{before}")
             prompt.say("\n".join(_json(tool["function"]) for tool in tools))
             prompt.mark(after)
-        prompt.say(_format_text(conversation))
+        prompt.say(format_text(conversation))
         if not conversation.continue_final_message:
             if messages[-1]["role"] == "assistant":
                 messages[-1]["role"] = "user"
@@ -140,14 +138,6 @@ def _special_spans(markup: str) -> list[tuple[int, int]]:
 
 def _joined(messages: list[Message]) -> str:
     return "\n\n".join(filter(None, map(content_of, messages)))
-
-
-def _format_text(conversation: Conversation) -> str:
-    """It is the same as V4's, which stands between the first two tokens of an empty conversation."""
-    with encoder_refusals():
-        empty = recipe.Conversation([recipe.UserMessage("")], thinking_mode=False, **formats_of(conversation))
-        rendered = recipe.DeepseekV4Encoding().render_conversation(empty)
-    return rendered.prompt[rendered.special_ranges[0][1] : rendered.special_ranges[1][0]]
 
 
 def _text_around_tools(encoder: Path) -> tuple[str, str] | None:
