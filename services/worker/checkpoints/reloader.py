@@ -13,7 +13,8 @@ from torch import Tensor
 
 from trunkline.common.errors import StartupError
 from trunkline.worker.checkpoints.files import open_tensors
-from trunkline.worker.checkpoints.weights import Read, Weights
+from trunkline.worker.checkpoints.reads import Read
+from trunkline.worker.checkpoints.weights import Weights
 
 _WRITERS = 8
 _DEVICE_BYTES = 512 << 20  # Staged parts beyond this wait in host memory.

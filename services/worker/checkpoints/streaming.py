@@ -2,13 +2,15 @@
 
 import collections
 import contextlib
+import functools
 import mmap
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,39 +24,42 @@ _PIECE_BYTES = 32 << 20  # What a thread is given at once.
 _PIECES_AHEAD = 32
 _RUN_BYTES = 64 << 20  # Neighbouring parts share a buffer on the device until it is this large.
 
+Tag = TypeVar("Tag")
+
 
 @dataclass
 class _Run:
-    """Bytes of one file, and the numbers of the parts that lie in them."""
+    """Bytes of one file, and the tagged parts that lie in them."""
 
     path: Path
     start: int
     end: int
-    numbers: list[int]
+    parts: list[tuple[StoredPart, Any]]
+
+    def view(self, buffer: Tensor, part: StoredPart) -> Tensor:
+        values = buffer[part.start - self.start : part.end - self.start].view(part.dtype)
+        return values.as_strided(part.shape, part.strides)
 
 
-def stream(parts: list[StoredPart], device: torch.device) -> Iterator[tuple[int, Tensor]]:
-    """Yields each part's number, and its values on the device."""
+def stream(
+    parts: Iterable[tuple[StoredPart, Tag]], device: torch.device
+) -> Iterator[tuple[list[tuple[StoredPart, Tag]], Callable[[StoredPart], Tensor]]]:
+    """`parts` are in the files' order. Yields them in runs, each with a function that views its bytes on the device."""
     bring = _uploaded if device.type == "cuda" and upload.compiled_reader() else _mapped
     for run, buffer in bring(_runs(parts), device):
-        dtypes = {parts[number].dtype for number in run.numbers}
-        typed = {dtype: buffer[: len(buffer) // dtype.itemsize * dtype.itemsize].view(dtype) for dtype in dtypes}
-        for number in run.numbers:
-            _, start, _, dtype, shape, strides = parts[number]
-            yield number, typed[dtype].as_strided(shape, strides, (start - run.start) // dtype.itemsize)
+        yield run.parts, functools.partial(run.view, buffer)
 
 
-def _runs(parts: list[StoredPart]) -> Iterator[_Run]:
+def _runs(parts: Iterable[tuple[StoredPart, Any]]) -> Iterator[_Run]:
     run = None
-    for number in sorted(range(len(parts)), key=lambda number: (str(parts[number].path), parts[number].start)):
-        part = parts[number]
+    for part, tag in parts:
         joins = run and run.path == part.path and part.start <= run.end < run.start + _RUN_BYTES
         if not (run and joins) or (part.start - run.start) % part.dtype.itemsize:
             if run:
                 yield run
             run = _Run(part.path, part.start, part.end, [])
         run.end = max(run.end, part.end)
-        run.numbers.append(number)
+        run.parts.append((part, tag))
     if run:
         yield run
 

@@ -10,13 +10,11 @@ import torch
 from torch import Tensor
 
 from trunkline.common.errors import StartupError
-from trunkline.worker.checkpoints.files import Header, open_tensors
+from trunkline.worker.checkpoints.files import open_tensors
 from trunkline.worker.checkpoints.packing import Fields, Packing
-from trunkline.worker.checkpoints.streaming import stream
+from trunkline.worker.checkpoints.reads import Place, Read, copy_stored, deliver_from_files
 
 _DUMMY_SEED = 1234
-
-Selection = tuple[slice, ...]
 
 
 class Cut(NamedTuple):
@@ -62,23 +60,6 @@ class Dummy:
             tensor.normal_(self.mean, self.std, generator=generator)
 
 
-class Read(NamedTuple):
-    name: str
-    shape: tuple[int, ...]
-    selection: Selection
-    take: Callable[[Tensor], object]
-
-    def check_shape(self, found: tuple[int, ...]) -> None:
-        if found != self.shape and (self.shape or found != (1,)):
-            raise StartupError(f"{self.name} has the shape {found}, but the config implies {self.shape}")
-
-    def deliver(self, part: Tensor) -> None:
-        try:
-            self.take(part)
-        except WrongType as error:
-            raise StartupError(f"{self.name} is stored as {error}, which is not supported there") from None
-
-
 class Weights:
     def __init__(self, stored: dict[str, Path] | None, dtype: torch.dtype, device: torch.device) -> None:
         """`stored` gives the file of each tensor, or is None for dummy weights."""
@@ -111,11 +92,14 @@ class Weights:
         self._declared.append((tensor, dummy))
         return tensor
 
-    def read(self, name: str, cuts: tuple[Cut, ...], take: Callable[[Tensor], object]) -> None:
+    def read(
+        self, name: str, cuts: tuple[Cut, ...], take: Callable[[Tensor], object], place: Place | None = None
+    ) -> None:
         """Hands `take` this rank's part of a stored tensor, on the device. `cuts` has an entry for each stored axis."""
         self.expect(name)
         if all(cut.size for cut in cuts):
-            self.reads.append(Read(name, tuple(cut.total for cut in cuts), tuple(cut.span for cut in cuts), take))
+            shape, selection = tuple(cut.total for cut in cuts), tuple(cut.span for cut in cuts)
+            self.reads.append(Read(name, shape, selection, take, place))
 
     def read_into(self, target: Tensor, name: str, *cuts: Cut) -> Tensor:
         """Fills `target`, a view of a declared weight, in row-major order. By default it is the whole stored tensor."""
@@ -174,32 +158,6 @@ class Weights:
                 dummy.fill(tensor, generator)
         else:
             with ThreadPoolExecutor(1) as pool:  # The memory saver would keep this thread's passing buffers.
-                pool.submit(self._read_files, self._stored).result()
+                pool.submit(deliver_from_files, self.reads, self._stored, self.device).result()
         while self._after_load:
             self._after_load.pop()()
-
-    def _read_files(self, stored: dict[str, Path]) -> None:
-        headers, parts = {path: Header(path) for path in set(stored.values())}, []
-        for read in self.reads:
-            header = headers[stored[read.name]]
-            read.check_shape(header.shape(read.name))
-            parts.append(header.part(read.name, read.selection))
-        # Converted and strided on the device, where it is quick.
-        for number, part in stream(parts, self.device):
-            self.reads[number].deliver(part)
-
-
-class WrongType(Exception):
-    pass
-
-
-def copy_stored(target: Tensor, stored: Tensor) -> None:
-    """Wide floats convert to each other. Anything narrower is a code, and means nothing without its scale."""
-    if target.dtype == torch.uint8 and stored.dtype in (torch.int8, torch.float8_e8m0fnu):
-        stored = stored.view(torch.uint8)
-    dtypes = target.dtype, stored.dtype
-    if stored.dtype != target.dtype and not all(dtype.is_floating_point and dtype.itemsize > 1 for dtype in dtypes):
-        raise WrongType(stored.dtype)
-    if stored.shape != target.shape:
-        stored = stored.reshape(target.shape if stored.numel() > 1 else ())
-    target.copy_(stored)

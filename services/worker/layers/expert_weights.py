@@ -1,7 +1,6 @@
 """The ways that checkpoints store a layer's experts. In memory they are two stacks."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,10 +8,11 @@ from torch import Tensor
 
 from trunkline.common.errors import StartupError
 from trunkline.worker.checkpoints.quantization import MXFP4, PLAIN
-from trunkline.worker.checkpoints.weights import Cut, copy_stored
+from trunkline.worker.checkpoints.reads import copy_stored
+from trunkline.worker.checkpoints.weights import Cut
 from trunkline.worker.kernels.ops.formats import Format, Matrix
 from trunkline.worker.layers.builder import Builder
-from trunkline.worker.layers.matrices import Stored, read_matrix
+from trunkline.worker.layers.matrices import Stored, Target, read_matrix
 
 
 class ExpertStacks(NamedTuple):
@@ -23,12 +23,13 @@ class ExpertStacks(NamedTuple):
     gate_up: Matrix
     down: Matrix
 
-    def target(self, expert: int, part: int) -> Callable[[str], Tensor]:
-        """Where one expert's gate (0), up (1) or down (2) matrix goes."""
-        return functools.partial(self._view, expert - self.experts.start, part)
-
-    def _view(self, held: int, part: int, field: str) -> Tensor:
-        return getattr(self.down, field)[held] if part == 2 else getattr(self.gate_up, field)[held, part::2]
+    def targets(self) -> tuple[Target, Target, Target]:
+        """Where the gate, up and down matrices go."""
+        return (
+            lambda field: getattr(self.gate_up, field)[:, 0::2],
+            lambda field: getattr(self.gate_up, field)[:, 1::2],
+            functools.partial(getattr, self.down),
+        )
 
 
 @dataclass(frozen=True)
@@ -45,13 +46,13 @@ class SeparateExperts:
 
     def read(self, builder: Builder, stacks: ExpertStacks) -> None:
         shapes = [(stacks.width, stacks.hidden)] * 2 + [(stacks.hidden, stacks.width)]
-        held = range(stacks.experts.total)[stacks.experts.span]
+        held, targets = range(stacks.experts.total)[stacks.experts.span], stacks.targets()
         for expert in range(stacks.experts.total):
-            for part, (name, (rows, inputs)) in enumerate(zip(self.parts, shapes, strict=True)):
+            for name, (rows, inputs), target in zip(self.parts, shapes, targets, strict=True):
                 stored = Stored(
                     f"{self.prefix}.{expert}.{name}", rows if expert in held else rows._replace(size=0), inputs
                 )
-                read_matrix(builder, stacks.format, stored, stacks.target(expert, part))
+                read_matrix(builder, stacks.format, stored, target, expert - held.start)
 
 
 @dataclass(frozen=True)
@@ -67,14 +68,15 @@ class StackedExperts:
         return self.gate_up
 
     def read(self, builder: Builder, stacks: ExpertStacks) -> None:
-        total, start, size = stacks.width
-        for expert in range(stacks.experts.total)[stacks.experts.span]:
+        (total, start, size), targets = stacks.width, stacks.targets()
+        for held, expert in enumerate(range(stacks.experts.total)[stacks.experts.span]):
             place = (Cut(stacks.experts.total, expert, 1),)
             parts = [
                 Stored(self.gate_up, Cut(2 * total, first + start, size), stacks.hidden, place) for first in (0, total)
             ]
-            for part, stored in enumerate([*parts, Stored(self.down, stacks.hidden, stacks.width, place)]):
-                read_matrix(builder, stacks.format, stored, stacks.target(expert, part))
+            parts.append(Stored(self.down, stacks.hidden, stacks.width, place))
+            for stored, target in zip(parts, targets, strict=True):
+                read_matrix(builder, stacks.format, stored, target, held)
 
 
 @dataclass(frozen=True)

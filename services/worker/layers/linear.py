@@ -54,7 +54,7 @@ class Linear:
             target = functools.partial(self._rows_of, end - rows.size, end)
             read_matrix(builder, format, Stored(module, rows, inputs), target)
             if adds_bias:
-                builder.weights.read_into(target("bias"), f"{module}.bias", rows)
+                builder.weights.read_into(target("bias")[0], f"{module}.bias", rows)
             elif bias:
                 builder.weights.expect(f"{module}.bias")
         self._op = builder.op(
@@ -75,9 +75,10 @@ class Linear:
         return out
 
     def _rows_of(self, start: int, end: int, field: str) -> Tensor:
+        """As a stack of one matrix."""
         format = self._op.format if field == "scales" else None
         block = format.block if format and format.kind == FP8 else 1
-        return getattr(self._matrix, field)[start // block : -(-end // block)]
+        return getattr(self._matrix, field)[None, start // block : -(-end // block)]
 
 
 class OutputLinear(Linear):

@@ -10,12 +10,15 @@ from torch import Tensor
 
 from trunkline.common.errors import StartupError
 from trunkline.worker.checkpoints.quantization import FP8, FP8_BLOCK, MXFP4, NVFP4, PLAIN
-from trunkline.worker.checkpoints.weights import Cut, Dummy, WrongType, copy_stored
+from trunkline.worker.checkpoints.reads import Place, WrongType, copy_stored
+from trunkline.worker.checkpoints.weights import Cut, Dummy
 from trunkline.worker.kernels.ops.formats import E2M1_RMS, E4M3, Format, Matrix, make_matrix, quantize_blocks
 from trunkline.worker.layers.builder import Builder
 
 _SCALE_SUFFIXES = {FP8: ".weight_scale_inv", NVFP4: ".weight_scale", MXFP4: "_scales"}
 _FOUR_BIT_BLOCKS = {NVFP4: 16, MXFP4: 32}
+
+Target = Callable[[str], Tensor]  # Gives a field of a stack of matrices. It is called only while loading.
 
 
 class Stored(NamedTuple):
@@ -71,22 +74,28 @@ def declare_matrix(builder: Builder, format: Format, *shape: int, has_bias: bool
     return make_matrix(format, shape, builder.dtype, declare)._replace(bias=bias)
 
 
-def read_matrix(builder: Builder, format: Format, stored: Stored, target: Callable[[str], Tensor]) -> None:
-    """`target` gives the view to fill of each field of a Matrix. It is called only while loading."""
+def read_matrix(builder: Builder, format: Format, stored: Stored, target: Target, number: int = 0) -> None:
+    """Fills the matrix of that number in the stack. The matrices of a stack share one `target` object."""
     module, rows, inputs, stack = stored
     weights = builder.weights
 
+    def read(field: str, name: str, cuts: tuple[Cut, ...], fill: Callable[[Target, Tensor], None]) -> None:
+        def take(parts: Tensor) -> None:
+            fill(lambda field: target(field)[number : number + len(parts)], parts)
+
+        weights.read(name, (*stack, *cuts), take, Place((target, field), number))
+
     def copy(field: str, name: str, *cuts: Cut) -> None:
-        weights.read(name, (*stack, *cuts), lambda part: copy_stored(target(field), part))
+        read(field, name, cuts, lambda target, parts: copy_stored(target(field), parts))
 
     if format.kind == FP8 and builder.quantization.while_loading:
-        cuts = (*stack, _whole_blocks(rows), _whole_blocks(inputs))
-        weights.read(stored.weight_name, cuts, functools.partial(_quantize, format, stored, target))
+        cuts = _whole_blocks(rows), _whole_blocks(inputs)
+        read("values", stored.weight_name, cuts, functools.partial(_quantize, format, stored))
         return
     copy("values", stored.weight_name, rows, inputs.over(2) if format.is_four_bit else inputs)
     if format.kind == FP8:
-        take = functools.partial(_spread_scales, format, stored, target)
-        weights.read(_scale_name(builder, module), (*stack, _block_cut(rows), _block_cut(inputs)), take)
+        cuts = _block_cut(rows), _block_cut(inputs)
+        read("scales", _scale_name(builder, module), cuts, functools.partial(_spread_scales, format, stored))
     elif format.kind == MXFP4:
         copy("scales", _scale_name(builder, module), rows, inputs.over(format.block))
     elif format.kind == NVFP4:
@@ -101,7 +110,7 @@ def read_rows(builder: Builder, module: str, rows: Cut, inputs: int) -> tuple[Fo
     """Declares and reads some rows of a module, for an op other than `Linear`."""
     format = format_for(stored_kind(builder, [module]), (rows.start, rows.size) if rows.size < rows.total else ())
     matrix = declare_matrix(builder, format, rows.size, inputs, has_bias=False, dummy_gain=1.0)
-    read_matrix(builder, format, Stored(module, rows, Cut.whole(inputs)), functools.partial(getattr, matrix))
+    read_matrix(builder, format, Stored(module, rows, Cut.whole(inputs)), lambda field: getattr(matrix, field)[None])
     return format, matrix
 
 
@@ -120,22 +129,25 @@ def _whole_blocks(cut: Cut) -> Cut:
     return Cut(cut.total, start, min(size, cut.total - start))
 
 
-def _spread_scales(format: Format, stored: Stored, target: Callable[[str], Tensor], scales: Tensor) -> None:
+def _spread_scales(format: Format, stored: Stored, target: Target, scales: Tensor) -> None:
     """Repeats each scale for the smaller blocks that its block was cut into."""
-    scales, out = scales.float().flatten(0, -2), target("scales")
+    scales, out = scales.float().flatten(0, -3), target("scales")
     if (repeats := FP8_BLOCK // format.block) > 1:
-        for axis, cut in enumerate((stored.rows, stored.inputs)):
+        for axis, cut in enumerate((stored.rows, stored.inputs), 1):
             first = cut.start % FP8_BLOCK // format.block
             scales = scales.repeat_interleave(repeats, axis).narrow(axis, first, out.shape[axis])
     out.copy_(scales)
 
 
-def _quantize(format: Format, stored: Stored, target: Callable[[str], Tensor], weight: Tensor) -> None:
+def _quantize(format: Format, stored: Stored, target: Target, weights: Tensor) -> None:
     """Whole blocks were read, so the result does not depend on how ranks divide the matrix."""
-    if weight.dtype == E4M3 or not weight.is_floating_point():
-        raise WrongType(weight.dtype)
-    values, scales = quantize_blocks(weight.flatten(0, -2), FP8_BLOCK)
-    for axis, cut in enumerate((stored.rows, stored.inputs)):
-        values = values.narrow(axis, cut.start % FP8_BLOCK, cut.size)
-    target("values").copy_(values)
-    _spread_scales(format, stored, target, scales)
+    if weights.dtype == E4M3 or not weights.is_floating_point():
+        raise WrongType(weights.dtype)
+    all_scales = []
+    for out, weight in zip(target("values"), weights.flatten(0, -3), strict=True):
+        values, scales = quantize_blocks(weight, FP8_BLOCK)
+        for axis, cut in enumerate((stored.rows, stored.inputs)):
+            values = values.narrow(axis, cut.start % FP8_BLOCK, cut.size)
+        out.copy_(values)
+        all_scales.append(scales)
+    _spread_scales(format, stored, target, torch.stack(all_scales))

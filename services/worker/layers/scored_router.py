@@ -7,7 +7,8 @@ from torch import Tensor
 
 from trunkline.common.errors import StartupError
 from trunkline.worker.checkpoints.config import Config
-from trunkline.worker.checkpoints.weights import Cut, Dummy, WrongType
+from trunkline.worker.checkpoints.reads import WrongType
+from trunkline.worker.checkpoints.weights import Cut, Dummy
 from trunkline.worker.kernels.ops.moe import EXPERT_ID_DTYPE
 from trunkline.worker.kernels.ops.scored_route import ScoredRoute
 from trunkline.worker.layers.batch import Batch

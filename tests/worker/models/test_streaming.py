@@ -1,5 +1,7 @@
 """Reading parts of stored tensors in pieces."""
 
+import random
+
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -7,6 +9,7 @@ from safetensors.torch import save_file
 from trunkline.common.errors import StartupError
 from trunkline.worker.checkpoints import streaming, upload
 from trunkline.worker.checkpoints.files import Header
+from trunkline.worker.checkpoints.reads import Place, Read, copy_stored, deliver_from_files
 
 TENSORS = {
     "stack": torch.arange(600.0).view(3, 10, 20),
@@ -33,6 +36,13 @@ def path(tmp_path, monkeypatch):
     return tmp_path / "model.safetensors"
 
 
+def streamed(parts, device):
+    """Each part's number and its values."""
+    numbered = sorted(((part, number) for number, part in enumerate(parts)), key=lambda each: each[0].start)
+    for run, view in streaming.stream(numbered, device):
+        yield from ((number, view(part)) for part, number in run)
+
+
 def test_parts_may_overlap_leave_gaps_and_cross_pieces(path, device):
     wanted = [
         ("codes", (slice(1, 6), slice(0, 11))),
@@ -42,7 +52,7 @@ def test_parts_may_overlap_leave_gaps_and_cross_pieces(path, device):
         ("half", (slice(1, 9),)),
         ("number", ()),
     ]
-    parts = dict(streaming.stream([Header(path).part(*each) for each in wanted], device))
+    parts = dict(streamed([Header(path).part(*each) for each in wanted], device))
     assert [parts[number].tolist() for number in range(6)] == [TENSORS[name][at].tolist() for name, at in wanted]
 
 
@@ -50,7 +60,52 @@ def test_a_file_that_shrinks_stops_the_start(path, device):
     part = Header(path).part("stack", ())
     path.write_bytes(path.read_bytes()[: part.end - 1])
     with pytest.raises(StartupError, match="ends too early"):
-        list(streaming.stream([part], device))
+        list(streamed([part], device))
+
+
+def fill_stacks(stacks, stored, device):
+    """Reads the tensors named NUMBER.STACK into those places. Returns how many each delivery held."""
+    counts = []
+
+    def read_of(name):
+        number, stack = int(name.split(".")[0]), name.split(".")[1]
+
+        def take(parts):
+            counts.append(len(parts))
+            copy_stored(stacks[stack][number : number + len(parts)], parts)
+
+        return Read(name, (2, 3), (slice(0, 2), slice(0, 3)), take, Place(stack, number))
+
+    deliver_from_files([read_of(name) for name in stored], stored, device)
+    return counts
+
+
+def test_evenly_spaced_neighbours_are_delivered_at_once(path, device):
+    wanted = {stack: torch.randn(10, 2, 3) for stack in ("down", "up")}
+    tensors = {f"{number}.{stack}": wanted[stack][number].clone() for stack in wanted for number in range(10)}
+    save_file(tensors, path)
+    stacks = {stack: torch.zeros(10, 2, 3, device=device) for stack in wanted}
+    assert fill_stacks(stacks, dict.fromkeys(tensors, path), device) == [10, 10]
+    torch.testing.assert_close(stacks, wanted, rtol=0, atol=0, check_device=False)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_stacks_are_filled_whatever_the_files_types_and_gaps(path, device, seed):
+    rng, files = random.Random(seed), {path: {}, path.with_name("second"): {}}
+    wanted = {stack: torch.arange(720.0).view(120, 2, 3) + first for stack, first in (("down", 0), ("up", 1000))}
+    for stack, values in wanted.items():
+        for number, matrix in enumerate(values):
+            [tensors] = rng.choices([*files.values()], [9, 1])
+            [dtype] = rng.choices([torch.float32, torch.float16], [9, 1])
+            tensors[f"{number}.{stack}"] = matrix.to(dtype, copy=True)
+            if rng.random() < 0.05:
+                tensors[f"{number}.unread"] = torch.ones(5)
+    for file, tensors in files.items():
+        save_file(tensors, file)
+    stored = {name: file for file, tensors in files.items() for name in tensors if "unread" not in name}
+    stacks = {stack: torch.zeros(120, 2, 3, device=device) for stack in wanted}
+    assert max(fill_stacks(stacks, stored, device)) > 2
+    torch.testing.assert_close(stacks, wanted, rtol=0, atol=0, check_device=False)
 
 
 @pytest.mark.gpu
@@ -58,7 +113,7 @@ def test_memory_is_not_refilled_while_queued_work_reads_it(path):
     tensors = {f"{number:02}": torch.full([300], float(number)) for number in range(40)}
     save_file(tensors, path)
     copies = {}
-    for number, part in streaming.stream([Header(path).part(name, ()) for name in tensors], torch.device("cuda:0")):
+    for number, part in streamed([Header(path).part(name, ()) for name in tensors], torch.device("cuda:0")):
         torch.cuda._sleep(10_000_000)
         copies[number] = part.clone()
     assert [copies[number].tolist() for number in range(40)] == [each.tolist() for each in tensors.values()]
