@@ -74,6 +74,7 @@ def start():
     files, load = sorted(Path(settings.model_path).glob("*.safetensors")), Weights.load
 
     def load_first(weights):
+        os.sync()  # Files that were just written would otherwise go to the disk during the measurement.
         read(files)
         size, seconds = gigabytes(files), seconds_of(lambda: load(weights))
         print(f"{size:.1f} GB from the page cache, the worker's first load: {size / seconds:.1f} GB/s", flush=True)

@@ -1,11 +1,11 @@
 """A checkpoint's safetensors files."""
 
 import functools
-import json
 import math
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 import torch
 from safetensors import SafetensorError, safe_open
 
@@ -43,7 +43,7 @@ class Header:
     def __init__(self, path: Path) -> None:
         open_tensors(path)  # It verifies the header.
         with path.open("rb") as file:
-            self._entries = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
+            self._entries = msgspec.json.decode(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
             self._path, self._data_start = path, file.tell()
 
     def shape(self, name: str) -> Sizes:

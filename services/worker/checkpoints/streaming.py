@@ -20,8 +20,8 @@ from trunkline.worker.checkpoints import upload
 from trunkline.worker.checkpoints.files import StoredPart
 
 _READERS = 15  # One core reads the page cache at about 2.5 GB/s.
-_PIECE_BYTES = 32 << 20  # What a thread is given at once.
-_PIECES_AHEAD = 32
+_PIECE_BYTES = 80 << 20  # What a thread is given at once. Most runs are one piece.
+_BYTES_AHEAD = 2 << 30  # Keeps the threads busy while the next header is parsed.
 _RUN_BYTES = 64 << 20  # Neighbouring parts share a buffer on the device until it is this large.
 
 Tag = TypeVar("Tag")
@@ -78,6 +78,7 @@ def _mapped(runs: Iterator[_Run], device: torch.device) -> Iterator[tuple[_Run, 
 def _uploaded(runs: Iterator[_Run], device: torch.device) -> Iterator[tuple[_Run, Tensor]]:
     coming: collections.deque[tuple[_Run, Tensor, list[Future[None]]]] = collections.deque()
     own = threading.local()
+    room = min(_BYTES_AHEAD, torch.cuda.mem_get_info(device)[0] // 4)  # Ranks may share the device.
 
     def await_first() -> tuple[_Run, Tensor]:
         run, buffer, pieces = coming.popleft()
@@ -97,7 +98,9 @@ def _uploaded(runs: Iterator[_Run], device: torch.device) -> Iterator[tuple[_Run
             vacated = torch.cuda.current_stream(device).record_event()  # Queued work may still read this memory.
             places = zip(range(run.start, run.end, _PIECE_BYTES), buffer.split(_PIECE_BYTES), strict=True)
             coming.append((run, buffer, [pool.submit(fill, run.path, *place, vacated) for place in places]))
-            while sum(len(pieces) for _, _, pieces in coming) - len(coming[0][2]) > _PIECES_AHEAD:
+            room -= len(buffer)
+            while room < 0 and len(coming) > 1:
+                room += len(coming[0][1])
                 yield await_first()
         while coming:
             yield await_first()
