@@ -18,6 +18,7 @@ from trunkline.common import logs
 from trunkline.common.settings.parsing import add_flags, resolve
 from trunkline.worker.checkpoints.weights import Weights
 from trunkline.worker.execution.executor import Executor
+from trunkline.worker.execution.graphs import collector_paused
 
 READERS, PIECE_BYTES, REPEATS = (8, 16), 8 << 20, 3
 
@@ -53,6 +54,7 @@ def gigabytes(files):
     return sum(path.stat().st_size for path in files) / 1e9
 
 
+@collector_paused()  # As in a worker that loads.
 def compare(executor, files):
     size = gigabytes(files)
     works = {"loading": executor.weights.load}
