@@ -46,6 +46,10 @@ def test_in_a_batch(probe, size):
     probe.check_in_a_batch(size)
 
 
+def test_in_a_batch_that_stays_full(probe):
+    probe.check_in_a_full_batch(33)
+
+
 def test_cached(probe):
     probe.check_cached()
 

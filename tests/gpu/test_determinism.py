@@ -9,7 +9,7 @@ from tests.support.servers import serving
 
 pytestmark = pytest.mark.gpu
 
-POOL_TOKENS, PROMPT, OUTPUT = 20_000, 1500, 100
+POOL_TOKENS, PROMPT, OUTPUT = 40_000, 1500, 100
 DENSE = {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]}
 
 
@@ -23,8 +23,9 @@ def test_one_request_has_the_same_bits_however_it_runs(tmp_path, config, quantiz
         probe = Probe(server, 150_000, PROMPT, OUTPUT, routes=routes)
         for size in (2, 33, 128):
             probe.check_in_a_batch(size)
+            probe.check_in_a_full_batch(size)
         probe.check_cached()
-        probe.check_preempted(neighbours=20, length=880)
+        probe.check_preempted(neighbours=42, length=880)
         probe.check_rescored()
     if not quantization:
         Judge(folder).check([probe.prompt], [probe.alone])

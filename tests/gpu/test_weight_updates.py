@@ -27,12 +27,18 @@ def check(server, folder):
     Judge(folder).check(PROMPTS, generate(server, PROMPTS, 20, return_routed_experts=True, logprob_start_len=0))
 
 
+def finds_cache(server):
+    return generate(server, [PREFIX * 9], 1)[0]["meta_info"]["cached_tokens"] > 0
+
+
 @pytest.mark.parametrize("kind", [None, "fp8", "nvfp4"])
 def test_an_update_from_disk_agrees(folders, kind):
     twins = [quantize_checkpoint(folder, kind, device="cuda") if kind else folder for folder in folders]
     with serving(folders[0], *FLAGS, "--kv-cache-dtype", "bf16") as server:
         assert_fast_kernels_run(as_admin(server))
+        assert [finds_cache(server) for _ in range(2)] == [False, True]
         server.post("/update_weights_from_disk", model_path=str(folders[1]))
+        assert not finds_cache(server)
         check(server, twins[1])
 
 

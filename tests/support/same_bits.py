@@ -1,8 +1,10 @@
 """The promise of --enable-deterministic-inference, through HTTP: one request, asked in many ways."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor, wait
 
 from tests.support.agreement import SCORED
+from tests.support.servers import eventually
 
 FLAG = "--enable-deterministic-inference"
 _KINDS = ("token_logprobs", "top_logprobs", "token_ids_logprobs")
@@ -19,6 +21,21 @@ class Probe:
     def check_in_a_batch(self, size):
         self.server.flush()
         self.check(self._ask([self._tokens(self._random.randint(1, 6)) for _ in range(size - 1)]))
+
+    def check_in_a_full_batch(self, size):
+        """Repeats until the worker is seen to run them all at once. The cache must hold two outputs for each."""
+
+        def ran_together():
+            self.server.flush()
+            running = []
+            with ThreadPoolExecutor(1) as pool:
+                answer = pool.submit(self._ask, [self._tokens(3) for _ in range(size - 1)], their_count=2 * self._count)
+                while not wait([answer], timeout=0.005).done:
+                    running.append(self.server.engine()["running"])
+            self.check(answer.result())
+            return size in running
+
+        eventually(ran_together)
 
     def check_cached(self):
         self.server.flush()

@@ -17,7 +17,7 @@ class WrongType(Exception):
 
 
 class Place(NamedTuple):
-    """Among alike reads, such as those of a layer's gate matrices."""
+    """Which entry of a stack a read fills. A layer's gate matrices are one stack."""
 
     stack: Hashable
     number: int
@@ -64,7 +64,7 @@ def copy_stored(target: Tensor, stored: Tensor) -> None:
 
 def deliver_from_files(reads: list[Read], stored: dict[str, Path], device: torch.device) -> None:
     """Parts are converted and strided on the device, where it is quick."""
-    for run, view in stream(_locate(reads, stored), device):
+    for run, view in stream(_in_file_order(reads, stored), device):
         for neighbours in _neighbours(run):
             (first, read), (last, _) = neighbours[0], neighbours[-1]
             step = (last.start - first.start) // max(len(neighbours) - 1, 1) // first.dtype.itemsize
@@ -72,16 +72,14 @@ def deliver_from_files(reads: list[Read], stored: dict[str, Path], device: torch
             read.deliver_stacked(view(first._replace(end=last.end, shape=shape, strides=strides)))
 
 
-def _locate(reads: list[Read], stored: dict[str, Path]) -> Iterator[Located]:
-    """In the files' order. A header is parsed while the file before it is still being read."""
+def _in_file_order(reads: list[Read], stored: dict[str, Path]) -> Iterator[Located]:
+    """A header is parsed while the file before it is still being read."""
     by_file: dict[Path, list[Read]] = {}
     for read in reads:
         by_file.setdefault(stored[read.name], []).append(read)
     for path in sorted(by_file):
-        header, located = Header(path), []
-        for read in by_file[path]:
-            read.check_shape(header.shape(read.name))
-            located.append((header.part(read.name, read.selection), read))
+        header = Header(path)
+        located = [(header.part(read.name, read.selection), read) for read in by_file[path]]
         yield from sorted(located, key=lambda each: each[0].start)
 
 

@@ -45,13 +45,12 @@ class Reloader:
 
     def stage_checkpoint(self, stored: Mapping[str, Path]) -> list[str]:
         """Returns the names that the model uses, as `stage_tensors` does."""
-        self._weights.check_names(stored.keys(), self._weights.expected_names)
+        self._weights.check_checkpoint(stored)
         files = {path: open_tensors(path) for path in set(stored.values())}
-        parts: Parts = {}
-        for number, read in enumerate(self._weights.reads):
-            file = files[stored[read.name]]
-            read.check_shape(tuple(file.get_slice(read.name).get_shape()))
-            parts[number] = functools.partial(_stored_part, file, read)
+        parts: Parts = {
+            number: functools.partial(_stored_part, files[stored[read.name]], read)
+            for number, read in enumerate(self._weights.reads)
+        }
         return self._stage(parts, stored)
 
     def stage_tensors(self, tensors: Iterable[tuple[str, Tensor]]) -> list[str]:

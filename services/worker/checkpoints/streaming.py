@@ -44,7 +44,7 @@ class _Run:
 def stream(
     parts: Iterable[tuple[StoredPart, Tag]], device: torch.device
 ) -> Iterator[tuple[list[tuple[StoredPart, Tag]], Callable[[StoredPart], Tensor]]]:
-    """`parts` are in the files' order. Yields them in runs, each with a function that views its bytes on the device."""
+    """`parts` are in the files' order. Yields them in runs, each with a function that views any part within the run."""
     bring = _uploaded if device.type == "cuda" and upload.compiled_reader() else _mapped
     for run, buffer in bring(_runs(parts), device):
         yield run.parts, functools.partial(run.view, buffer)
@@ -78,7 +78,7 @@ def _mapped(runs: Iterator[_Run], device: torch.device) -> Iterator[tuple[_Run, 
 def _uploaded(runs: Iterator[_Run], device: torch.device) -> Iterator[tuple[_Run, Tensor]]:
     coming: collections.deque[tuple[_Run, Tensor, list[Future[None]]]] = collections.deque()
     own = threading.local()
-    room = min(_BYTES_AHEAD, torch.cuda.mem_get_info(device)[0] // 4)  # Ranks may share the device.
+    room = min(_BYTES_AHEAD, torch.cuda.mem_get_info(device)[0] // 4)
 
     def await_first() -> tuple[_Run, Tensor]:
         run, buffer, pieces = coming.popleft()

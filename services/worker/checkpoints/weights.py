@@ -1,6 +1,6 @@
 """Layers declare their weights and where each part is stored. A loader then fills them all."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from trunkline.common.errors import StartupError
-from trunkline.worker.checkpoints.files import open_tensors
+from trunkline.worker.checkpoints.files import Header, open_tensors
 from trunkline.worker.checkpoints.packing import Fields, Packing
 from trunkline.worker.checkpoints.reads import Place, Read, copy_stored, deliver_from_files
 
@@ -138,9 +138,16 @@ class Weights:
     def after_load(self, work: Callable[[], None]) -> None:
         self._after_load.append(work)
 
-    def verify_names(self) -> None:
+    def verify(self) -> None:
         if self._stored is not None:
-            self.check_names(self._stored.keys(), self.expected_names)
+            self.check_checkpoint(self._stored)
+
+    def check_checkpoint(self, stored: Mapping[str, Path]) -> None:
+        """Names and shapes, so that a fault in the last file does not wait until all others have been read."""
+        self.check_names(stored.keys(), self.expected_names)
+        headers = {path: Header(path) for path in set(stored.values())}
+        for read in self.reads:
+            read.check_shape(headers[stored[read.name]].shape(read.name))
 
     def check_names(self, given: Collection[str], needed: Iterable[str]) -> None:
         missing = [name for name in needed if name not in given]
@@ -152,6 +159,7 @@ class Weights:
                 raise StartupError(f"The checkpoint {problem} the tensor {names[0]}{more}")
 
     def load(self) -> None:
+        """The checkpoint must have passed `verify`, perhaps on another build of the model."""
         if self._stored is None:
             generator = torch.Generator(self.device).manual_seed(_DUMMY_SEED)
             for tensor, dummy in self._declared:

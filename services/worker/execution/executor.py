@@ -84,7 +84,7 @@ class Executor:
         # A first build without memory shows what is needed, so that kernels are checked while the device is empty.
         with collector_paused():  # A build makes millions of objects, and visiting them would take most of its time.
             outline = build(torch.device("meta"))[0].weights
-        outline.verify_names()
+            outline.verify()
         memory.require_room_for_weights(device, outline.bytes, settings.mem_fraction_static, self._sharers)
         self._kernels.settle(holds_for_all if seat.layout.tp > 1 else None)
         checked = time.monotonic()

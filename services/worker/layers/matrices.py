@@ -74,28 +74,60 @@ def declare_matrix(builder: Builder, format: Format, *shape: int, has_bias: bool
     return make_matrix(format, shape, builder.dtype, declare)._replace(bias=bias)
 
 
+class _Slot(NamedTuple):
+    """One matrix of a stack. Its methods take stacked parts, and fill as many matrices from this one on."""
+
+    format: Format
+    stored: Stored
+    target: Target
+    number: int
+
+    def copy(self, field: str, parts: Tensor) -> None:
+        copy_stored(self._view(field, len(parts)), parts)
+
+    def spread_scales(self, scales: Tensor) -> None:
+        """Repeats each scale for the smaller blocks that its block was cut into."""
+        scales, out = scales.float().flatten(0, -3), self._view("scales", len(scales))
+        if (repeats := FP8_BLOCK // self.format.block) > 1:
+            for axis, cut in enumerate((self.stored.rows, self.stored.inputs), 1):
+                first = cut.start % FP8_BLOCK // self.format.block
+                scales = scales.repeat_interleave(repeats, axis).narrow(axis, first, out.shape[axis])
+        out.copy_(scales)
+
+    def quantize(self, weights: Tensor) -> None:
+        """Whole blocks were read, so the result does not depend on how ranks divide the matrix."""
+        if weights.dtype == E4M3 or not weights.is_floating_point():
+            raise WrongType(weights.dtype)
+        all_scales = []
+        for out, weight in zip(self._view("values", len(weights)), weights.flatten(0, -3), strict=True):
+            values, scales = quantize_blocks(weight, FP8_BLOCK)
+            for axis, cut in enumerate((self.stored.rows, self.stored.inputs)):
+                values = values.narrow(axis, cut.start % FP8_BLOCK, cut.size)
+            out.copy_(values)
+            all_scales.append(scales)
+        self.spread_scales(torch.stack(all_scales))
+
+    def _view(self, field: str, count: int) -> Tensor:
+        return self.target(field)[self.number : self.number + count]
+
+
 def read_matrix(builder: Builder, format: Format, stored: Stored, target: Target, number: int = 0) -> None:
     """Fills the matrix of that number in the stack. The matrices of a stack share one `target` object."""
     module, rows, inputs, stack = stored
-    weights = builder.weights
+    weights, slot = builder.weights, _Slot(format, stored, target, number)
 
-    def read(field: str, name: str, cuts: tuple[Cut, ...], fill: Callable[[Target, Tensor], None]) -> None:
-        def take(parts: Tensor) -> None:
-            fill(lambda field: target(field)[number : number + len(parts)], parts)
-
+    def read(field: str, name: str, cuts: tuple[Cut, ...], take: Callable[[Tensor], None]) -> None:
         weights.read(name, (*stack, *cuts), take, Place((target, field), number))
 
     def copy(field: str, name: str, *cuts: Cut) -> None:
-        read(field, name, cuts, lambda target, parts: copy_stored(target(field), parts))
+        read(field, name, cuts, functools.partial(_Slot.copy, slot, field))
 
     if format.kind == FP8 and builder.quantization.while_loading:
-        cuts = _whole_blocks(rows), _whole_blocks(inputs)
-        read("values", stored.weight_name, cuts, functools.partial(_quantize, format, stored))
+        read("values", stored.weight_name, (_whole_blocks(rows), _whole_blocks(inputs)), slot.quantize)
         return
     copy("values", stored.weight_name, rows, inputs.over(2) if format.is_four_bit else inputs)
     if format.kind == FP8:
-        cuts = _block_cut(rows), _block_cut(inputs)
-        read("scales", _scale_name(builder, module), cuts, functools.partial(_spread_scales, format, stored))
+        read("scales", _scale_name(builder, module), (_block_cut(rows), _block_cut(inputs)), slot.spread_scales)
     elif format.kind == MXFP4:
         copy("scales", _scale_name(builder, module), rows, inputs.over(format.block))
     elif format.kind == NVFP4:
@@ -127,27 +159,3 @@ def _block_cut(cut: Cut) -> Cut:
 def _whole_blocks(cut: Cut) -> Cut:
     _, start, size = _block_cut(cut).times(FP8_BLOCK)
     return Cut(cut.total, start, min(size, cut.total - start))
-
-
-def _spread_scales(format: Format, stored: Stored, target: Target, scales: Tensor) -> None:
-    """Repeats each scale for the smaller blocks that its block was cut into."""
-    scales, out = scales.float().flatten(0, -3), target("scales")
-    if (repeats := FP8_BLOCK // format.block) > 1:
-        for axis, cut in enumerate((stored.rows, stored.inputs), 1):
-            first = cut.start % FP8_BLOCK // format.block
-            scales = scales.repeat_interleave(repeats, axis).narrow(axis, first, out.shape[axis])
-    out.copy_(scales)
-
-
-def _quantize(format: Format, stored: Stored, target: Target, weights: Tensor) -> None:
-    """Whole blocks were read, so the result does not depend on how ranks divide the matrix."""
-    if weights.dtype == E4M3 or not weights.is_floating_point():
-        raise WrongType(weights.dtype)
-    all_scales = []
-    for out, weight in zip(target("values"), weights.flatten(0, -3), strict=True):
-        values, scales = quantize_blocks(weight, FP8_BLOCK)
-        for axis, cut in enumerate((stored.rows, stored.inputs)):
-            values = values.narrow(axis, cut.start % FP8_BLOCK, cut.size)
-        out.copy_(values)
-        all_scales.append(scales)
-    _spread_scales(format, stored, target, torch.stack(all_scales))

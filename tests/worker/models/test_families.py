@@ -11,6 +11,7 @@ from tests.support.checkpoints import write_checkpoint
 from tests.support.outline import outline
 from tests.support.reference import Reference
 from trunkline.common.errors import StartupError
+from trunkline.worker.checkpoints.reads import Read
 from trunkline.worker.step import Chunk, SamplingSettings, StepPlan
 
 CONFIGS = Path(__file__).parents[2] / "support" / "configs"
@@ -90,6 +91,16 @@ def test_a_damaged_checkpoint_is_refused_by_tensor_name(tmp_path, change, messag
     change(tensors)
     save_file(tensors, file)
     with pytest.raises(StartupError, match=message):
+        stepping.start(tmp_path)
+
+
+def test_a_misshapen_tensor_is_refused_before_any_is_read(tmp_path, monkeypatch):
+    file = write_checkpoint(tmp_path, "llama") / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items() if name != "model.norm.weight"}
+    save_file(tensors, file)
+    save_file({"model.norm.weight": torch.zeros(3)}, tmp_path / "tail.safetensors")
+    monkeypatch.setattr(Read, "deliver_stacked", lambda read, _: pytest.fail(f"{read.name} was read"))
+    with pytest.raises(StartupError, match=r"shape \(3,\)"):
         stepping.start(tmp_path)
 
 
