@@ -46,9 +46,6 @@ class Header:
             self._entries = msgspec.json.decode(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
             self._path, self._data_start = path, file.tell()
 
-    def shape(self, name: str) -> Sizes:
-        return tuple(self._entries[name]["shape"])
-
     def part(self, name: str, selection: tuple[slice, ...]) -> StoredPart:
         """`selection` has a range for each axis, or none for a single number."""
         entry = self._entries[name]

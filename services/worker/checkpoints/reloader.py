@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from trunkline.common.errors import StartupError
-from trunkline.worker.checkpoints.files import open_tensors
 from trunkline.worker.checkpoints.reads import Read
 from trunkline.worker.checkpoints.weights import Weights
 
@@ -45,8 +44,7 @@ class Reloader:
 
     def stage_checkpoint(self, stored: Mapping[str, Path]) -> list[str]:
         """Returns the names that the model uses, as `stage_tensors` does."""
-        self._weights.check_checkpoint(stored)
-        files = {path: open_tensors(path) for path in set(stored.values())}
+        files = self._weights.open_checked(stored)
         parts: Parts = {
             number: functools.partial(_stored_part, files[stored[read.name]], read)
             for number, read in enumerate(self._weights.reads)

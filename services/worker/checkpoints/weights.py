@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from safetensors import safe_open
 from torch import Tensor
 
 from trunkline.common.errors import StartupError
-from trunkline.worker.checkpoints.files import Header, open_tensors
+from trunkline.worker.checkpoints.files import open_tensors
 from trunkline.worker.checkpoints.packing import Fields, Packing
 from trunkline.worker.checkpoints.reads import Place, Read, copy_stored, deliver_from_files
 
@@ -140,14 +141,15 @@ class Weights:
 
     def verify(self) -> None:
         if self._stored is not None:
-            self.check_checkpoint(self._stored)
+            self.open_checked(self._stored)
 
-    def check_checkpoint(self, stored: Mapping[str, Path]) -> None:
-        """Names and shapes, so that a fault in the last file does not wait until all others have been read."""
+    def open_checked(self, stored: Mapping[str, Path]) -> dict[Path, safe_open]:
+        """Checks all names and shapes, so that a fault in the last file does not wait for the others to be read."""
         self.check_names(stored.keys(), self.expected_names)
-        headers = {path: Header(path) for path in set(stored.values())}
+        files = {path: open_tensors(path) for path in set(stored.values())}
         for read in self.reads:
-            read.check_shape(headers[stored[read.name]].shape(read.name))
+            read.check_shape(tuple(files[stored[read.name]].get_slice(read.name).get_shape()))
+        return files
 
     def check_names(self, given: Collection[str], needed: Iterable[str]) -> None:
         missing = [name for name in needed if name not in given]
