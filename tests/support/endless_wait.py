@@ -4,7 +4,7 @@ import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from trunkline.worker.kernels.fast.gluon_rings import await_slot, make_barriers
+from trunkline.worker.kernels.fast.runtime.gluon_rings import await_slot, make_barriers
 
 
 @gluon.jit

@@ -148,7 +148,10 @@ def _jit(function=None, **_):
 
 def interpreted(name):
     """A private copy of that module."""
-    machine, specs = _Machine(), [importlib.util.find_spec(f"{_PACKAGE}.{each}") for each in ("gluon_rings", name)]
+    machine, specs = (
+        _Machine(),
+        [importlib.util.find_spec(f"{_PACKAGE}.{each}") for each in ("runtime.gluon_rings", name)],
+    )
     gluon = SimpleNamespace(jit=_jit, language=machine)
     stand_ins = {
         "triton.experimental": SimpleNamespace(gluon=gluon),
@@ -160,7 +163,7 @@ def interpreted(name):
         ),
     }
     tl.block_type.layout = None
-    for plain in ("attention", "experts"):  # Imported within the patch, they would be lost.
+    for plain in ("attention.triton", "moe.experts"):  # Imported within the patch, they would be lost.
         importlib.import_module(f"{_PACKAGE}.{plain}")
     with mock.patch.dict(sys.modules, stand_ins):
         for spec in specs:

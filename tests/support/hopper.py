@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 
 from tests.support.checkpoints import CONFIGS
 from tests.support.outline import outline
-from trunkline.worker.kernels.fast import launch
+from trunkline.worker.kernels.fast.runtime import launch
 from trunkline.worker.kernels.ops.base import RandomInputs
 from trunkline.worker.kernels.table import FAST_KERNELS, fast_kernel
 from trunkline.worker.layout import Layout, Seat
@@ -61,7 +61,7 @@ def pretend_to_have_an_h200(take):
     )
     launch.generation, launch.multiprocessors = lambda _: 9, lambda _: 132
     # Only now, since a module keeps the functions that it has imported from `launch`.
-    importlib.import_module("trunkline.worker.kernels.fast.tiles")._shared_bytes = lambda _: SHARED_BYTES - 2048
+    importlib.import_module("trunkline.worker.kernels.fast.gemm.tiles")._shared_bytes = lambda _: SHARED_BYTES - 2048
 
     def only_compile(function, *arguments, **options):
         kernel = run(function, *arguments, **options | {"warmup": True})

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from trunkline.worker.c_compiler import load_compiled
+from trunkline.worker.jit.c_compiler import load_compiled
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from trunkline.worker.kernels.transfer import upload
+from trunkline.worker.kernels.host_copy import upload
 from trunkline.worker.layers.batch import PagedTensor
 from trunkline.worker.state import PagedState, Pool, RecurrentState, StateEntry
 from trunkline.worker.step import PageCopy, PageWrite

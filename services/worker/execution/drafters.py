@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from trunkline.worker.execution.cache import DeviceCache
+from trunkline.worker.kernels.host_copy import upload
 from trunkline.worker.kernels.ops.moe import CHOOSE, EXPERT_ID_DTYPE, PADDING
-from trunkline.worker.kernels.transfer import upload
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Limits
 from trunkline.worker.models.decoder import Decoder

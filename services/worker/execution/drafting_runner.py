@@ -24,7 +24,7 @@ from trunkline.worker.execution.routes import Routes
 from trunkline.worker.execution.runner import Runner, sampled_rows
 from trunkline.worker.execution.sampler import Sampler
 from trunkline.worker.execution.scoring import PendingScores
-from trunkline.worker.kernels.transfer import download, staged, upload
+from trunkline.worker.kernels.host_copy import download, staged, upload
 from trunkline.worker.layers.batch import Batch, Work
 from trunkline.worker.layers.builder import Limits
 from trunkline.worker.layout import Seat

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from trunkline.worker.kernels.transfer import download, staged
+from trunkline.worker.kernels.host_copy import download, staged
 from trunkline.worker.layers.batch import KeptChoices
 from trunkline.worker.layers.builder import Limits
 from trunkline.worker.step import indexer_rows_per_step

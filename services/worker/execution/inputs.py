@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trunkline.worker.kernels.host_copy import staged
 from trunkline.worker.kernels.ops.attention import Span
-from trunkline.worker.kernels.transfer import staged
 from trunkline.worker.step import StepPlan
 
 _ON_DEVICE = -1  # In place of a decode's token and position, which the step before leaves in `next_input`.

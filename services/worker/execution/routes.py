@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from trunkline.worker.execution.inputs import token_count
+from trunkline.worker.kernels.host_copy import download, staged, upload
 from trunkline.worker.kernels.ops.moe import CHOOSE, EXPERT_ID_DTYPE, PADDING, REPLAY
-from trunkline.worker.kernels.transfer import download, staged, upload
 from trunkline.worker.models.decoder import Decoder
 from trunkline.worker.state import PagedState
 from trunkline.worker.step import StepPlan

@@ -14,7 +14,7 @@ from trunkline.worker.execution.results import PendingStep
 from trunkline.worker.execution.routes import Routes
 from trunkline.worker.execution.sampler import Sampler
 from trunkline.worker.execution.scoring import PendingScores, Run
-from trunkline.worker.kernels.transfer import download, upload
+from trunkline.worker.kernels.host_copy import download, upload
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Limits
 from trunkline.worker.layout import Seat

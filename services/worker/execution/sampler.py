@@ -8,9 +8,9 @@ import xxhash
 from torch import Tensor
 
 from trunkline.worker.execution.drawn_from import drawn_from
+from trunkline.worker.kernels.host_copy import upload
 from trunkline.worker.kernels.ops import sampling
 from trunkline.worker.kernels.ops.sampling import Integers, Reals, Sample, SamplingTables
-from trunkline.worker.kernels.transfer import upload
 from trunkline.worker.step import Admission, SamplingSettings, TokenMasks
 
 _TINY = 1e-30  # Keeps a positive setting positive in float32.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trunkline.worker.execution import order_free
-from trunkline.worker.kernels.transfer import download, upload
+from trunkline.worker.kernels.host_copy import download, upload
 from trunkline.worker.step import LogprobSettings, Scores
 
 _IMPOSSIBLE = -9999.0  # JSON has no infinity, and this is what OpenAI's API gives.

@@ -14,23 +14,23 @@ from trunkline.worker.kernels.table import REFERENCE, CrashGuard, KernelTable, k
 
 # As in `FAST_KERNELS`. An op's last kernel defines its bits, and an earlier one is taken only if it has the same.
 GPU_KERNELS = {
-    "linear": {"invariant": "invariant_products.InvariantLinear", "one_tile": "invariant_products.OneTileLinear"},
-    "experts": {"invariant": "invariant_products.InvariantExperts", "one_tile": "invariant_products.OneTileExperts"},
-    "decode_attention": {"invariant": "invariant_attention.InvariantDecodeAttention"},
-    "prefill_attention": {"invariant": "invariant_attention.InvariantPrefillAttention"},
+    "linear": {"invariant": "gemm.invariant.InvariantLinear", "one_tile": "gemm.invariant.OneTileLinear"},
+    "experts": {"invariant": "gemm.invariant.InvariantExperts", "one_tile": "gemm.invariant.OneTileExperts"},
+    "decode_attention": {"invariant": "attention.invariant.InvariantDecodeAttention"},
+    "prefill_attention": {"invariant": "attention.invariant.InvariantPrefillAttention"},
     # The usual ones have the same programs for each row.
-    "swiglu": {"triton": "dense.TritonSwiGlu"},
-    "add_norm": {"triton": "dense.TritonAddNorm"},
-    "rope_store": {"triton": "rope.TritonRopeStore"},
-    "route": {"triton": "route.TritonRoute"},
+    "swiglu": {"triton": "norm_activation.TritonSwiGlu"},
+    "add_norm": {"triton": "norm_activation.TritonAddNorm"},
+    "rope_store": {"triton": "attention.rope.TritonRopeStore"},
+    "route": {"triton": "moe.topk_softmax.TritonRoute"},
     "sample": {"triton": "sampling.TritonSample"},
 }
 CPU_KERNELS: dict[str, dict[str, str]] = {
-    "linear": {"invariant": "invariant_cpu.InvariantLinear"},
-    "experts": {"invariant": "invariant_cpu.InvariantExperts"},
-    "prefill_attention": {"invariant": "invariant_cpu.InvariantPrefillAttention"},
-    "swiglu": {"invariant": "invariant_cpu.InvariantSwiGlu"},
-    "add_norm": {"invariant": "invariant_cpu.InvariantAddNorm"},
+    "linear": {"invariant": "cpu.invariant.InvariantLinear"},
+    "experts": {"invariant": "cpu.invariant.InvariantExperts"},
+    "prefill_attention": {"invariant": "cpu.invariant.InvariantPrefillAttention"},
+    "swiglu": {"invariant": "cpu.invariant.InvariantSwiGlu"},
+    "add_norm": {"invariant": "cpu.invariant.InvariantAddNorm"},
     # The references will do.
     "decode_attention": {},
     "rope_store": {},

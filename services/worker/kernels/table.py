@@ -11,9 +11,9 @@ from typing import TypeVar, cast
 import torch
 
 from trunkline.common.errors import StartupError
+from trunkline.worker.jit.cache import Verdicts
 from trunkline.worker.kernels.check import disagreement, trial_sizes
 from trunkline.worker.kernels.ops.base import Op
-from trunkline.worker.verdicts import Verdicts
 
 log = logging.getLogger(__name__)
 OpT = TypeVar("OpT", bound=Op)
@@ -21,50 +21,53 @@ OpT = TypeVar("OpT", bound=Op)
 REFERENCE = "torch"
 # For each op, its fast versions in order of preference, as "module.Class" under `fast`.
 FAST_KERNELS: dict[str, dict[str, str]] = {
-    "linear": {"hopper": "hopper_products.HopperLinear", "triton": "linear.TritonLinear"},
-    "swiglu": {"triton": "dense.TritonSwiGlu"},
-    "add_norm": {"triton": "dense.TritonAddNorm"},
-    "rope_store": {"triton": "rope.TritonRopeStore"},
-    "gate_heads": {"triton": "rope.TritonGateHeads"},
-    "decode_attention": {"gluon": "gluon_attention.GluonDecodeAttention", "triton": "attention.TritonDecodeAttention"},
-    "prefill_attention": {
-        "gluon": "gluon_attention.GluonPrefillAttention",
-        "flashinfer": "flashinfer_attention.FlashInferPrefillAttention",
-        "triton": "attention.TritonPrefillAttention",
+    "linear": {"hopper": "gemm.hopper.HopperLinear", "triton": "gemm.triton.TritonLinear"},
+    "swiglu": {"triton": "norm_activation.TritonSwiGlu"},
+    "add_norm": {"triton": "norm_activation.TritonAddNorm"},
+    "rope_store": {"triton": "attention.rope.TritonRopeStore"},
+    "gate_heads": {"triton": "attention.rope.TritonGateHeads"},
+    "decode_attention": {
+        "gluon": "attention.gluon.GluonDecodeAttention",
+        "triton": "attention.triton.TritonDecodeAttention",
     },
-    "delta_decode": {"triton": "delta_decode.TritonDeltaDecode"},
-    "delta_drafts": {"triton": "delta_decode.TritonDeltaDrafts"},
-    "delta_prefill": {"triton": "delta_prefill.TritonDeltaPrefill"},
-    "gated_add": {"triton": "shared_gate.TritonGatedAdd"},
-    "route": {"triton": "route.TritonRoute"},
-    "experts": {"hopper": "hopper_products.HopperExperts", "triton": "experts.TritonExperts"},
+    "prefill_attention": {
+        "gluon": "attention.gluon.GluonPrefillAttention",
+        "flashinfer": "attention.flashinfer.FlashInferPrefillAttention",
+        "triton": "attention.triton.TritonPrefillAttention",
+    },
+    "delta_decode": {"triton": "gated_delta_net.decode.TritonDeltaDecode"},
+    "delta_drafts": {"triton": "gated_delta_net.decode.TritonDeltaDrafts"},
+    "delta_prefill": {"triton": "gated_delta_net.prefill.TritonDeltaPrefill"},
+    "gated_add": {"triton": "moe.shared_gate.TritonGatedAdd"},
+    "route": {"triton": "moe.topk_softmax.TritonRoute"},
+    "experts": {"hopper": "gemm.hopper.HopperExperts", "triton": "moe.experts.TritonExperts"},
     "sample": {"triton": "sampling.TritonSample"},
-    "latent_attention": {"triton": "latent_attention.TritonLatentAttention"},
-    "select_rows": {"triton": "select_rows.TritonSelectRows"},
-    "norm_rope": {"triton": "latent_inputs.TritonNormRope"},
-    "index_rope": {"triton": "latent_inputs.TritonIndexRope"},
-    "grouped_linear": {"triton": "grouped_linear.TritonGroupedLinear"},
-    "compress": {"triton": "latent_inputs.TritonCompress"},
-    "hyper_connect": {"triton": "hyper.TritonHyperConnect"},
-    "scored_route": {"triton": "scored_route.TritonScoredRoute"},
+    "latent_attention": {"triton": "mla.attention.TritonLatentAttention"},
+    "select_rows": {"triton": "mla.indexer_topk.TritonSelectRows"},
+    "norm_rope": {"triton": "mla.inputs.TritonNormRope"},
+    "index_rope": {"triton": "mla.inputs.TritonIndexRope"},
+    "grouped_linear": {"triton": "gemm.grouped.TritonGroupedLinear"},
+    "compress": {"triton": "mla.inputs.TritonCompress"},
+    "hyper_connect": {"triton": "hyper_connection.TritonHyperConnect"},
+    "scored_route": {"triton": "moe.topk_grouped.TritonScoredRoute"},
 }
 # These run only when they are asked for.
 _ON_REQUEST = {
-    "linear": {"flashinfer_trtllm": "blackwell_products.TrtllmLinear"},
-    "decode_attention": {"trtllm_mha": "blackwell_attention.TrtllmDecodeAttention"},
-    "prefill_attention": {"trtllm_mha": "blackwell_attention.TrtllmPrefillAttention"},
+    "linear": {"flashinfer_trtllm": "gemm.flashinfer.TrtllmLinear"},
+    "decode_attention": {"trtllm_mha": "attention.trtllm.TrtllmDecodeAttention"},
+    "prefill_attention": {"trtllm_mha": "attention.trtllm.TrtllmPrefillAttention"},
     "experts": {
-        "flashinfer_trtllm": "blackwell_products.TrtllmExperts",
-        "flashinfer_cutlass": "blackwell_products.CutlassExperts",
+        "flashinfer_trtllm": "gemm.flashinfer.TrtllmExperts",
+        "flashinfer_cutlass": "gemm.flashinfer.CutlassExperts",
     },
 }
 _CPU_KERNELS = {
-    "linear": {"c": "cpu.CpuLinear"},
-    "experts": {"c": "cpu.CpuExperts"},
-    "add_norm": {"c": "cpu.CpuAddNorm"},
-    "rope_store": {"c": "cpu.CpuRopeStore"},
-    "decode_attention": {"c": "cpu.CpuDecodeAttention"},
-    "sample": {"c": "cpu.CpuSample"},
+    "linear": {"c": "cpu.decode.CpuLinear"},
+    "experts": {"c": "cpu.decode.CpuExperts"},
+    "add_norm": {"c": "cpu.decode.CpuAddNorm"},
+    "rope_store": {"c": "cpu.decode.CpuRopeStore"},
+    "decode_attention": {"c": "cpu.decode.CpuDecodeAttention"},
+    "sample": {"c": "cpu.decode.CpuSample"},
 }
 _CPU_TRIAL_SIZES = [1, 14]  # With more tokens these kernels repeat the same tiles, or call the reference.
 _ALL_KERNELS = {
@@ -94,7 +97,7 @@ def fast_kernel(op: OpT, name: str) -> OpT:
 
 
 def kernel_at(op: OpT, place: str) -> OpT:
-    module, _, kind = place.partition(".")
+    module, _, kind = place.rpartition(".")
     fields = {field.name: getattr(op, field.name) for field in dataclasses.fields(op)}
     kernels = importlib.import_module(f"trunkline.worker.kernels.fast.{module}")
     return cast(OpT, getattr(kernels, kind)(**fields))

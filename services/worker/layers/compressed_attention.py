@@ -6,8 +6,8 @@ from torch import Tensor
 from trunkline.common.errors import StartupError
 from trunkline.worker.checkpoints.config import Config
 from trunkline.worker.checkpoints.weights import Cut, Dummy
-from trunkline.worker.kernels.ops.latent import LatentAttention
-from trunkline.worker.kernels.ops.latent_inputs import Compress, GroupedLinear
+from trunkline.worker.kernels.ops.mla import LatentAttention
+from trunkline.worker.kernels.ops.mla_inputs import Compress, GroupedLinear
 from trunkline.worker.kernels.ops.packed_rows import RowType
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder

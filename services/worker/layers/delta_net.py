@@ -10,7 +10,7 @@ from torch import Tensor
 from trunkline.common.errors import StartupError
 from trunkline.worker.checkpoints.config import Config
 from trunkline.worker.checkpoints.weights import Cut, Dummy
-from trunkline.worker.kernels.ops.delta_net import (
+from trunkline.worker.kernels.ops.gated_delta_net import (
     DeltaDecode,
     DeltaDrafts,
     DeltaPrefill,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from trunkline.worker.checkpoints.config import Config
 from trunkline.worker.checkpoints.weights import Dummy
-from trunkline.worker.kernels.ops.hyper import HyperConnect, HyperWeights, Streams
+from trunkline.worker.kernels.ops.hyper_connection import HyperConnect, HyperWeights, Streams
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.parallel.communicator import Partial, Placement
 

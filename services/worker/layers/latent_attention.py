@@ -10,8 +10,8 @@ from torch import Tensor
 
 from trunkline.worker.checkpoints.config import Config
 from trunkline.worker.checkpoints.weights import Cut, Dummy
-from trunkline.worker.kernels.ops.latent import LatentAttention
-from trunkline.worker.kernels.ops.latent_inputs import GroupedLinear, IndexRope
+from trunkline.worker.kernels.ops.mla import LatentAttention
+from trunkline.worker.kernels.ops.mla_inputs import GroupedLinear, IndexRope
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.latent_parts import Indexer, KeptRows, Rotation, rotated_width, row_type, step_plan

@@ -8,8 +8,8 @@ from torch import Tensor
 from trunkline.common.errors import StartupError
 from trunkline.worker.checkpoints.config import Config
 from trunkline.worker.checkpoints.weights import Cut
-from trunkline.worker.kernels.ops.latent import LatentAttention, PagedRows, SelectRows
-from trunkline.worker.kernels.ops.latent_inputs import NormRope
+from trunkline.worker.kernels.ops.mla import LatentAttention, PagedRows, SelectRows
+from trunkline.worker.kernels.ops.mla_inputs import NormRope
 from trunkline.worker.kernels.ops.packed_rows import Packing, RowType
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder

@@ -12,7 +12,7 @@ from trunkline.common.errors import StartupError
 from trunkline.common.settings import Settings
 from trunkline.worker.execution import order_free
 from trunkline.worker.kernels import invariance
-from trunkline.worker.kernels.fast import invariant_cpu
+from trunkline.worker.kernels.fast.cpu import invariant as invariant_cpu
 from trunkline.worker.kernels.ops.attention import DecodeAttention
 
 REFUSED = "--enable-deterministic-inference cannot be promised"

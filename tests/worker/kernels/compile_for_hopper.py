@@ -10,7 +10,10 @@ import torch
 
 from tests.support.hopper import SHARED_BYTES, pretend_to_have_an_h200
 from trunkline.worker.kernels.check import trial_sizes
-from trunkline.worker.kernels.fast import gluon_attention, invariant_attention, invariant_products, launch
+from trunkline.worker.kernels.fast.attention import gluon as gluon_attention
+from trunkline.worker.kernels.fast.attention import invariant as invariant_attention
+from trunkline.worker.kernels.fast.gemm import invariant as invariant_gemm
+from trunkline.worker.kernels.fast.runtime import launch
 from trunkline.worker.kernels.ops.attention import CacheScales, Span
 from trunkline.worker.kernels.ops.formats import E4M3, Format, make_matrix
 
@@ -29,12 +32,12 @@ def products(format):
     linears = [(2048, 5120, torch.bfloat16, 8448), (4096, 2048, torch.bfloat16, 8448)]
     if format == Format():
         linears += [(2048, 128, torch.float32, 8448), (2048, 151936, torch.float32, 256)]
-    for kind in (invariant_products.InvariantLinear, invariant_products.OneTileLinear):
+    for kind in (invariant_gemm.InvariantLinear, invariant_gemm.OneTileLinear):
         for inputs, outputs, out_dtype, most in linears:
             op = kind(inputs=inputs, outputs=outputs, out_dtype=out_dtype, format=format, **ON_DEVICE)
             for tokens in trial_sizes(most):
                 op(empty(tokens, inputs), matrix(format, outputs, inputs), empty(tokens, outputs, dtype=out_dtype))
-    for kind in (invariant_products.InvariantExperts, invariant_products.OneTileExperts):
+    for kind in (invariant_gemm.InvariantExperts, invariant_gemm.OneTileExperts):
         op = kind(experts=128, held=128, top_k=8, hidden=2048, width=768, format=format, **ON_DEVICE)
         stacks = matrix(format, 128, 1536, 2048), matrix(format, 128, 2048, 768)
         for tokens in trial_sizes(8448):
@@ -62,7 +65,7 @@ def attention(cache_dtype):
 if __name__ == "__main__":
     compiled = []
     pretend_to_have_an_h200(compiled.append)
-    invariant_attention.generation, invariant_products.multiprocessors = launch.generation, launch.multiprocessors
+    invariant_attention.generation, invariant_gemm.multiprocessors = launch.generation, launch.multiprocessors
     gluon_attention.generation = launch.generation
     for format, cache_dtype in ((Format(), torch.bfloat16), (Format("fp8", 128), E4M3)):
         products(format)

@@ -37,7 +37,7 @@ def modules():
         if not (installed := importlib.util.find_spec("flashinfer")):
             for name in ("", ".decode", ".prefill", ".fused_moe", ".gemm"):
                 patch.setitem(sys.modules, f"flashinfer{name}", mock.Mock())
-        names = [f"trunkline.worker.kernels.fast.blackwell_{name}" for name in ("attention", "products")]
+        names = [f"trunkline.worker.kernels.fast.{name}" for name in ("attention.trtllm", "gemm.flashinfer")]
         modules = list(map(importlib.import_module, names))
         for module in modules:
             for name in vars(module).keys() & vars(contracts).keys():

@@ -19,7 +19,7 @@ from tests.worker.models.test_deepseek import assert_answers_agree, assert_index
 from trunkline.worker.execution.runner import Runner
 from trunkline.worker.kernels.check import disagreement, worst_row_error
 from trunkline.worker.kernels.ops.base import RandomInputs
-from trunkline.worker.kernels.ops.latent import NO_ROW, LatentAttention, SelectRows, random_rows
+from trunkline.worker.kernels.ops.mla import NO_ROW, LatentAttention, SelectRows, random_rows
 from trunkline.worker.kernels.ops.moe import CHOOSE, NO_EXPERT, PADDING, REPLAY
 from trunkline.worker.kernels.ops.packed_rows import Packing
 from trunkline.worker.kernels.ops.scored_route import SIGMOID, SQRT_SOFTPLUS, ScoredRoute

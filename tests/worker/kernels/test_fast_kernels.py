@@ -5,12 +5,12 @@ import torch
 
 from trunkline.worker.kernels.check import disagreement, trial_sizes
 from trunkline.worker.kernels.ops.attention import DecodeAttention, GateHeads, PrefillAttention, RopeStore
-from trunkline.worker.kernels.ops.delta_net import DeltaDecode, DeltaDrafts, DeltaPrefill
 from trunkline.worker.kernels.ops.dense import AddNorm, Linear, SwiGlu
 from trunkline.worker.kernels.ops.formats import Format
-from trunkline.worker.kernels.ops.hyper import HyperConnect
-from trunkline.worker.kernels.ops.latent import LatentAttention, SelectRows
-from trunkline.worker.kernels.ops.latent_inputs import Compress, GroupedLinear, IndexRope, NormRope
+from trunkline.worker.kernels.ops.gated_delta_net import DeltaDecode, DeltaDrafts, DeltaPrefill
+from trunkline.worker.kernels.ops.hyper_connection import HyperConnect
+from trunkline.worker.kernels.ops.mla import LatentAttention, SelectRows
+from trunkline.worker.kernels.ops.mla_inputs import Compress, GroupedLinear, IndexRope, NormRope
 from trunkline.worker.kernels.ops.moe import Activation, Experts, Route
 from trunkline.worker.kernels.ops.packed_rows import Packing
 from trunkline.worker.kernels.ops.sampling import Sample

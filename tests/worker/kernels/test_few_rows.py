@@ -19,9 +19,9 @@ pytestmark = pytest.mark.skipif(
     not (triton.knobs.runtime.interpret and shutil.which("c++")), reason="needs c++, and no GPU"
 )
 
-from trunkline.worker.kernels.fast import nvrtc  # noqa: E402
-from trunkline.worker.kernels.fast.few_rows import Plan  # noqa: E402
-from trunkline.worker.kernels.fast.hopper_products import HopperExperts, HopperLinear  # noqa: E402
+from trunkline.worker.kernels.fast.gemm.hopper import HopperExperts, HopperLinear  # noqa: E402
+from trunkline.worker.kernels.fast.gemm.skinny import Plan  # noqa: E402
+from trunkline.worker.kernels.fast.runtime import nvrtc  # noqa: E402
 
 ON_CPU = {"dtype": torch.bfloat16, "device": torch.device("cpu")}
 FP8, NVFP4, MXFP4 = Format("fp8", 128), Format("nvfp4", 16), Format("mxfp4", 32)

@@ -22,7 +22,7 @@ SHAPES = {"dtype": torch.float32, "device": torch.device("cpu"), "head_dim": 64,
 def kernels():
     from tests.support.gluon import interpreted
 
-    return interpreted("gluon_attention")
+    return interpreted("attention.gluon")
 
 
 @pytest.mark.parametrize("merges", [False, True])
@@ -48,10 +48,10 @@ def test_prefill(kernels, heads, kv_heads, tokens):
 )
 def test_large_fp8_tiles(monkeypatch, kind, shapes, tokens):
     from tests.support.gluon import interpreted
-    from trunkline.worker.kernels.fast import hopper_products
+    from trunkline.worker.kernels.fast.gemm import hopper as hopper_gemm
 
-    fast = getattr(hopper_products, f"Hopper{kind.__name__}")
-    monkeypatch.setattr(hopper_products, "gluon_products", interpreted("gluon_products"))
+    fast = getattr(hopper_gemm, f"Hopper{kind.__name__}")
+    monkeypatch.setattr(hopper_gemm, "gluon_fp8", interpreted("gemm.gluon_fp8"))
     monkeypatch.setattr(fast, "has_large_tiles", lambda *_: True)
     monkeypatch.setattr(fast, "plan" if kind is Linear else "plans", lambda *_: None)
     shapes = shapes | {"dtype": torch.float32, "device": torch.device("cpu"), "format": FP8}

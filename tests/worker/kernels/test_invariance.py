@@ -118,7 +118,7 @@ def test_narrow_products_are_declined(kind, shapes, reason):
 @pytest.mark.parametrize("format", [Format(), FP8])
 @pytest.mark.parametrize("outputs", [128, 2048, 5120, 6144, 24576, 151936])
 def test_the_start_up_check_meets_every_tile(monkeypatch, format, outputs):
-    monkeypatch.setattr("trunkline.worker.kernels.fast.invariant_products.multiprocessors", lambda _: 132)
+    monkeypatch.setattr("trunkline.worker.kernels.fast.gemm.invariant.multiprocessors", lambda _: 132)
     kernel = invariant(Linear(**CPU, **LINEAR | {"outputs": outputs}, format=format))
     assert {*map(kernel.tile, trial_sizes(8448))} == {*map(kernel.tile, range(1, 8449, 7))}
 

@@ -3,7 +3,7 @@ import torch
 
 from trunkline.worker.kernels.ops.formats import Format, Matrix
 
-unpack = pytest.importorskip("trunkline.worker.kernels.fast.unpack")
+unpack = pytest.importorskip("trunkline.worker.kernels.fast.gemm.dequant")
 
 
 def nibbles(values):

@@ -20,7 +20,7 @@ from tests.support.rounded_cache import round_latents
 from tests.support.servers import serving
 from trunkline.common.errors import StartupError
 from trunkline.worker import step
-from trunkline.worker.kernels.ops import latent
+from trunkline.worker.kernels.ops import mla
 from trunkline.worker.layout import Layout, Seat
 
 # The long prompt's decodes complete a second group of 128. Chunks end inside groups and pages.
@@ -97,7 +97,7 @@ def test_ranks_match_transformers(folders, references, layout):
 def test_indexers_pick_what_transformers_picks_across_tiles_hits_and_preemptions(
     folders, references, model, monkeypatch
 ):
-    monkeypatch.setattr(latent, "_TILE_ROWS", 11)
+    monkeypatch.setattr(mla, "_TILE_ROWS", 11)
     monkeypatch.setattr(step, "_INDEXER_STEP_BYTES", 5000)
     engine, prompt = Engine(folders[model][0], enable_return_indexer_topk=True, **FLAGS), prompt_of(141)
     engine.generate([prompt], 1)

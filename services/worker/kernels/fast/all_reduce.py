@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trunkline.worker.kernels.fast.dense import add_norm_row, norm_warps
-from trunkline.worker.kernels.fast.launch import hand_over, multiprocessors, overlap
+from trunkline.worker.kernels.fast.norm_activation import add_norm_row, norm_warps
+from trunkline.worker.kernels.fast.runtime.launch import hand_over, multiprocessors, overlap
 from trunkline.worker.kernels.ops.dense import AddNorm
 
 MOST_RANKS = 8

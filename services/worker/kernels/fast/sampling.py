@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trunkline.worker.kernels.fast.launch import hand_over, overlap
+from trunkline.worker.kernels.fast.runtime.launch import hand_over, overlap
 from trunkline.worker.kernels.ops import sampling
 from trunkline.worker.kernels.ops.sampling import Integers, Reals, Sample, SamplingTables
 

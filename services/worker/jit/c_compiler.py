@@ -1,0 +1,30 @@
+"""Compiles C for this machine, once, and loads it."""
+
+import ctypes
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+
+from trunkline.worker.jit.cache import Verdicts
+
+COMPILER = "cc"
+
+
+def load_compiled(source: Path, *flags: str) -> ctypes.CDLL:
+    """Raises RuntimeError with the compiler's complaint, or OSError."""
+    verdicts, label = Verdicts(torch.device("cpu")), f"{flags} {source.read_text()}"
+    with tempfile.TemporaryDirectory() as folder:
+        target = Path(folder) / f"{source.stem}.so"
+
+        def build() -> bytes:
+            command = [COMPILER, "-shared", "-fPIC", str(source), *flags, "-o", str(target)]
+            if (compiled := subprocess.run(command, capture_output=True, text=True)).returncode:
+                raise RuntimeError(compiled.stderr)
+            return target.read_bytes()
+
+        verdicts.built(label, build)
+        kept = verdicts.file(label)  # Preferred, since a temporary folder may be mounted noexec.
+        return ctypes.CDLL(str(kept if os.path.exists(kept) else target))

@@ -1,0 +1,1 @@
+"""Paged attention over the KV cache, and RoPE with the cache write."""

@@ -1,0 +1,90 @@
+"""Attention that gives a token the same bits in a decode and in any chunk, because one compiled kernel runs both.
+
+A program takes all the query heads that share a key head, for a few tokens or for one. It walks all the blocks of
+positions, which start at multiples of their size. A block that lies beyond a token adds zeros to its sums, and fades
+them by exactly 1. Where Hopper's prefill kernel can run, it is that kernel.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from trunkline.worker.kernels.fast.attention.gluon import GluonPrefillAttention, hopper_refusal
+from trunkline.worker.kernels.fast.attention.triton import _LOG2_E, _attend, query_tiles
+from trunkline.worker.kernels.fast.runtime.launch import generation, hand_over, overlap, tensor_core_refusal
+from trunkline.worker.kernels.ops.attention import CacheScales, DecodeAttention, PagedAttention, PrefillAttention, Span
+
+_ROWS = 64
+_LEAST_HEAD_DIM = 64  # Triton 3.6 has miscompiled narrower products on Hopper.
+
+
+@triton.jit(do_not_specialize=["table_stride"])
+def _attend_tokens(
+    query, cache, page_table, table_stride, tiles, out, scale, value_scale,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """A tile is a query row, a slot, and the start and end of its tokens' positions."""
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    kv_head, tile = tl.program_id(0) % KV_HEADS, tiles + tl.program_id(0) // KV_HEADS * 4
+    rows, channels = tl.arange(0, ROWS)[:, None], tl.arange(0, triton.next_power_of_2(DIM))
+    tokens, heads = rows // GROUP, kv_head * GROUP + rows % GROUP
+    hand_over(PDL)
+    row, slot, start, end = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
+    inside = (start + tokens < end) & (channels < DIM)
+    offsets = ((row + tokens).to(tl.int64) * HEADS + heads) * DIM + channels
+    output, _ = _attend(
+        tl.load(query + offsets, inside, 0.0), start + tokens, cache + kv_head * 2 * DIM,
+        page_table + slot * table_stride, 0, end, scale * _LOG2_E, None, None, None, KV_HEADS, DIM, PAGE, BLOCK,
+    )  # fmt: skip
+    tl.store(out + offsets, output * value_scale, inside)
+
+
+class _InvariantAttention(PagedAttention):
+    graph_safe = True
+
+    def refusal(self) -> str | None:
+        if self.window or self.has_sinks:
+            return "it takes no windows or sinks"
+        if self.head_dim < _LEAST_HEAD_DIM:
+            return f"it needs heads of {_LEAST_HEAD_DIM} or more, not {self.head_dim}"
+        if self.heads > _ROWS * self.kv_heads:
+            return f"it takes at most {_ROWS} query heads for each key head"
+        return tensor_core_refusal(self, self.head_dim)
+
+    @functools.cached_property
+    def _on_hopper(self) -> GluonPrefillAttention | None:
+        shapes = {field.name: getattr(self, field.name) for field in dataclasses.fields(PagedAttention)}
+        return None if hopper_refusal(self) else GluonPrefillAttention(**shapes)
+
+    def __call__(
+        self, query: Tensor, cache: Tensor, scales: CacheScales, sinks: Tensor | None, plan: Any, out: Tensor
+    ) -> None:
+        if self._on_hopper:
+            return self._on_hopper(query, cache, scales, sinks, plan, out)
+        page_table, tiles = plan
+        stages = 5 if generation(self.device) == 9 and self.head_dim <= 128 else 2
+        # Unfused, so that a block rounds alike in the loop and in any copy that the compiler makes of its last turn.
+        _attend_tokens[(len(tiles) * self.kv_heads,)](
+            query, cache, page_table, page_table.stride(0), tiles, out, self.scale * scales.key, scales.value,
+            self.heads, self.kv_heads, self.head_dim, self.page_tokens, _ROWS, 64,
+            num_warps=4, num_stages=stages, enable_fp_fusion=False, **overlap(self.device),
+        )  # fmt: skip
+
+
+class InvariantDecodeAttention(_InvariantAttention, DecodeAttention):
+    def plan(self, page_table: Tensor, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        positions, rows = positions.sort(descending=True)  # The longest start first.
+        return page_table, torch.stack([rows.int(), slots[rows], positions, positions + 1], dim=1)
+
+
+class InvariantPrefillAttention(_InvariantAttention, PrefillAttention):
+    def plan(self, page_table: Tensor, spans: list[Span]) -> tuple[Tensor, Tensor]:
+        if self._on_hopper:
+            return self._on_hopper.plan(page_table, spans)
+        return page_table, query_tiles(spans, _ROWS // (self.heads // self.kv_heads), self.device)

@@ -1,0 +1,134 @@
+"""Around attention: the per-head norm, rotation and cache write in one Triton kernel, and the output gate."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from trunkline.worker.kernels.fast.runtime.launch import hand_over, overlap
+from trunkline.worker.kernels.ops.attention import CacheScales, GateHeads, RopeStore
+
+
+@triton.jit
+def _store(target, values, inverse_scale, inside):
+    if target.dtype.element_ty == tl.float8e4nv:
+        values = tl.clamp(values.to(tl.float32) * inverse_scale, -448.0, 448.0)
+    elif target.dtype.element_ty != values.dtype:
+        values = values.to(tl.float32)
+    tl.store(target, values, inside)
+
+
+@triton.jit
+def _rotate(
+    source, target, norm, angles, present, eps, inverse_scale,
+    GAIN_OFFSET: tl.constexpr, HALF: tl.constexpr, REST: tl.constexpr,
+):  # fmt: skip
+    """`source` and `target` point at the start of each head: two halves to rotate, then a rest."""
+    channels = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
+    inside = present & (channels < HALF)
+    low = tl.load(source + channels, inside, 0.0).to(tl.float32)
+    high = tl.load(source + HALF + channels, inside, 0.0).to(tl.float32)
+    cos = tl.load(angles + channels, channels < HALF)
+    sin = tl.load(angles + HALF + channels, channels < HALF)
+    if REST:
+        others = 2 * HALF + tl.arange(0, triton.next_power_of_2(REST))[None, :]
+        rest = tl.load(source + others, present & (others < 2 * HALF + REST), 0.0).to(tl.float32)
+    if norm is not None:
+        low_gain = tl.load(norm + channels, channels < HALF).to(tl.float32) + GAIN_OFFSET
+        high_gain = tl.load(norm + HALF + channels, channels < HALF).to(tl.float32) + GAIN_OFFSET
+        squares = tl.sum(low * low + high * high, 1, keep_dims=True)
+        if REST:
+            squares += tl.sum(rest * rest, 1, keep_dims=True)
+            rest *= tl.load(norm + others, others < 2 * HALF + REST).to(tl.float32) + GAIN_OFFSET
+        inverse = tl.rsqrt(squares / (2 * HALF + REST) + eps)
+        low, high = low * inverse * low_gain, high * inverse * high_gain
+        if REST:
+            rest *= inverse
+    _store(target + channels, low * cos - high * sin, inverse_scale, inside)
+    _store(target + HALF + channels, high * cos + low * sin, inverse_scale, inside)
+    if REST:
+        _store(target + others, rest, inverse_scale, present & (others < 2 * HALF + REST))
+
+
+@triton.jit
+def _rope_store(
+    qkv,
+    query_norm,
+    key_norm,
+    cos_sin,
+    positions,
+    rows,
+    cache,
+    query,
+    eps,
+    inverse_key_scale,
+    inverse_value_scale,
+    GAIN_OFFSET: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    REST: tl.constexpr,
+    QUERY_STRIDE: tl.constexpr,
+    PDL: tl.constexpr,
+):
+    token = tl.program_id(0).to(tl.int64)
+    source = qkv + token * (HEADS * QUERY_STRIDE + 2 * KV_HEADS * DIM)
+    hand_over(PDL)
+    angles = cos_sin + tl.load(positions + token) * (DIM - REST)
+    if tl.program_id(1) == 0:
+        heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
+        _rotate(
+            source + heads * QUERY_STRIDE, query + (token * HEADS + heads) * DIM, query_norm, angles, heads < HEADS,
+            eps, 1.0, GAIN_OFFSET, (DIM - REST) // 2, REST,
+        )  # fmt: skip
+    else:
+        kv_heads = tl.arange(0, triton.next_power_of_2(KV_HEADS))[:, None]
+        channels = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
+        inside = (kv_heads < KV_HEADS) & (channels < DIM)
+        new_keys = source + HEADS * QUERY_STRIDE + kv_heads * DIM
+        keys = cache + (tl.load(rows + token).to(tl.int64) * KV_HEADS + kv_heads) * 2 * DIM
+        values = tl.load(new_keys + KV_HEADS * DIM + channels, inside)
+        _rotate(
+            new_keys, keys, key_norm, angles, kv_heads < KV_HEADS,
+            eps, inverse_key_scale, GAIN_OFFSET, (DIM - REST) // 2, REST,
+        )  # fmt: skip
+        _store(keys + DIM + channels, values, inverse_value_scale, inside)
+
+
+class TritonRopeStore(RopeStore):
+    def __call__(
+        self,
+        qkv: Tensor,
+        norms: Tensor | None,
+        cos_sin: Tensor,
+        positions: Tensor,
+        rows: Tensor,
+        cache: Tensor,
+        scales: CacheScales,
+        query: Tensor,
+    ) -> None:
+        query_norm, key_norm = (None, None) if norms is None else norms
+        _rope_store[(len(qkv), 2)](
+            qkv, query_norm, key_norm, cos_sin, positions, rows, cache, query, self.norm_eps or 0.0,
+            1 / scales.key, 1 / scales.value, self.gain_offset, self.heads, self.kv_heads, self.head_dim,
+            self.unrotated, (1 + self.gated) * self.head_dim, **overlap(self.device),
+        )  # fmt: skip
+
+
+@triton.jit
+def _gate_heads(
+    attended, qkv, STRIDE: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
+):
+    token = tl.program_id(0).to(tl.int64)
+    channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    values, inside = attended + token * WIDTH + channels, channels < WIDTH
+    hand_over(PDL)
+    gates = tl.load(qkv + token * STRIDE + (channels // DIM + 1) * DIM + channels, inside).to(tl.float32)
+    tl.store(values, tl.load(values, inside) * tl.sigmoid(gates), inside)
+
+
+class TritonGateHeads(GateHeads):
+    def __call__(self, attended: Tensor, qkv: Tensor) -> None:
+        width, block = self.heads * self.head_dim, 1024
+        _gate_heads[(len(qkv), triton.cdiv(width, block))](
+            attended, qkv, qkv.shape[1], width, self.head_dim, block, **overlap(self.device)
+        )

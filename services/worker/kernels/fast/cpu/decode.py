@@ -1,0 +1,169 @@
+"""Decode steps on a CPU, in C. torch's products are made for many rows, and read the weights several times slower."""
+
+import ctypes
+import functools
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trunkline.worker.checkpoints.quantization import PLAIN
+from trunkline.worker.jit.c_compiler import COMPILER, load_compiled
+from trunkline.worker.kernels.ops.attention import CacheScales, DecodeAttention, RopeStore
+from trunkline.worker.kernels.ops.base import Op
+from trunkline.worker.kernels.ops.dense import AddNorm, Linear, WeightedOp
+from trunkline.worker.kernels.ops.formats import Matrix
+from trunkline.worker.kernels.ops.moe import Experts
+from trunkline.worker.kernels.ops.sampling import (
+    GOLDEN_RATIO,
+    MIX_FIRST,
+    MIX_SECOND,
+    Integers,
+    Reals,
+    Sample,
+    widest_gap,
+)
+
+# With more rows for each matrix, arithmetic matters more than reading it, and torch's products take over.
+_MOST_LINEAR_ROWS, _MOST_EXPERT_ROWS = 64, 128
+_DTYPES = (torch.float32, torch.bfloat16)
+_INPUT_MULTIPLE, _LEAST_OUTPUTS = 16, 4
+_FLAGS = ["-O3", "-march=native", "-ffp-contract=fast", "-fno-trapping-math", "-fopenmp", "-lm"]
+_FLAGS += [f"-DGOLDEN_RATIO={GOLDEN_RATIO}u", f"-DMIX_FIRST={MIX_FIRST}u", f"-DMIX_SECOND={MIX_SECOND}u"]
+
+
+@functools.cache
+def _library(bits: int) -> ctypes.CDLL:
+    loaded = load_compiled(Path(__file__).with_suffix(".c"), *_FLAGS, f"-DBITS={bits}")
+    loaded.draw.restype = ctypes.c_int64
+    return loaded
+
+
+def _call(name: str, dtype: torch.dtype, tensors: list[Tensor | None], sizes: list[int], *reals: float) -> int:
+    assert all(tensor is None or tensor.is_contiguous() for tensor in tensors)
+    pointers = (ctypes.c_void_p(None if tensor is None else tensor.data_ptr()) for tensor in tensors)
+    function = getattr(_library(8 * dtype.itemsize), name)
+    return function(*pointers, *map(ctypes.c_int64, sizes), *map(ctypes.c_float, reals))
+
+
+def _refusal(op: WeightedOp, *matrices: tuple[int, int]) -> str | None:
+    if op.format.kind != PLAIN or op.dtype not in _DTYPES:
+        return "it takes unquantised float32 or bfloat16 weights"
+    if any(inputs % _INPUT_MULTIPLE or outputs < _LEAST_OUTPUTS for outputs, inputs in matrices):
+        return f"it takes inputs in multiples of {_INPUT_MULTIPLE}, and at least {_LEAST_OUTPUTS} outputs"
+    return _compiler_refusal()
+
+
+def _row_refusal(op: Op, width: int) -> str | None:
+    if op.dtype not in _DTYPES or width % _INPUT_MULTIPLE:
+        return f"it takes float32 or bfloat16 rows in multiples of {_INPUT_MULTIPLE}"
+    return _compiler_refusal()
+
+
+def _compiler_refusal() -> str | None:
+    return None if shutil.which(COMPILER) else f"it needs a C compiler named {COMPILER}"
+
+
+class CpuLinear(Linear):
+    def refusal(self) -> str | None:
+        return _refusal(self, (self.outputs, self.inputs))
+
+    def _suits(self, rows: float) -> bool:
+        return rows <= _MOST_LINEAR_ROWS
+
+    def __call__(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        if not self._suits(len(x)):
+            return super().__call__(x, matrix, out)
+        assert matrix.values.shape == (self.outputs, x.shape[1]) and matrix.values.dtype == self.dtype
+        product, sizes = torch.empty(len(x), self.outputs), [len(x), self.outputs, x.shape[1], torch.get_num_threads()]
+        _call("linear", self.dtype, [x.to(self.dtype).contiguous(), matrix.values, product], sizes)
+        out.copy_(product if matrix.bias is None else product + matrix.bias)
+
+
+class CpuExperts(Experts):
+    def refusal(self) -> str | None:
+        if self.has_bias:
+            return "it takes no biases"
+        return _refusal(self, (2 * self.width, self.hidden), (self.hidden, self.width))
+
+    def _suits(self, rows: float) -> bool:
+        return rows <= _MOST_EXPERT_ROWS
+
+    def __call__(
+        self, x: Tensor, ids: Tensor, weights: Tensor, first: int, gate_up: Matrix, down: Matrix, out: Tensor
+    ) -> None:
+        if not self._suits((pairs := ids.numel()) / self.experts):
+            return super().__call__(x, ids, weights, first, gate_up, down, out)
+        inputs = x.to(self.dtype).contiguous(), ids.short().contiguous(), weights.float().contiguous()
+        rows = torch.empty(pairs, max(self.hidden, self.width), dtype=self.dtype)
+        scratch = rows, torch.empty(pairs, max(self.hidden, 2 * self.width)), torch.empty(pairs, dtype=torch.int64)
+        total = torch.empty(len(x), self.hidden)
+        sizes = [len(x), self.top_k, first, self.held, self.hidden, self.width, torch.get_num_threads()]
+        _call("experts", self.dtype, [*inputs, gate_up.values, down.values, *scratch, total], sizes, *self.activation)
+        out.copy_(total)
+
+
+class CpuAddNorm(AddNorm):
+    def refusal(self) -> str | None:
+        return _row_refusal(self, self.width)
+
+    def __call__(self, x: Tensor, scale: float, residual: Tensor, weight: Tensor, out: Tensor) -> None:
+        tensors = [x, residual, weight, out]
+        if not all(tensor.dtype == self.dtype and tensor.is_contiguous() for tensor in tensors):
+            return super().__call__(x, scale, residual, weight, out)
+        assert x.shape == residual.shape == out.shape
+        sizes = [x.numel() // self.width, self.width]
+        _call("add_norm", self.dtype, [*tensors], sizes, scale, self.eps, self.gain_offset)
+
+
+class CpuRopeStore(RopeStore):
+    def refusal(self) -> str | None:
+        return "it takes a cache of the model's type" if self.cache_dtype else _row_refusal(self, self.head_dim)
+
+    def __call__(
+        self,
+        qkv: Tensor,
+        norms: Tensor | None,
+        cos_sin: Tensor,
+        positions: Tensor,
+        rows: Tensor,
+        cache: Tensor,
+        scales: CacheScales,
+        query: Tensor,
+    ) -> None:
+        assert cos_sin.dtype == torch.float32 and qkv.dtype == self.dtype
+        tensors = [qkv, norms, cos_sin, positions.int().contiguous(), rows.int().contiguous(), cache, query]
+        sizes = [len(qkv), self.heads, self.kv_heads, self.head_dim, self.head_dim - self.unrotated, 1 + self.gated]
+        _call("rope_store", self.dtype, tensors, sizes, self.norm_eps or 0, self.gain_offset)
+
+
+class CpuDecodeAttention(DecodeAttention):
+    def refusal(self) -> str | None:
+        if self.cache_dtype or self.window or self.has_sinks:
+            return "it takes a cache of the model's type, with no window or sinks"
+        return _row_refusal(self, self.head_dim)
+
+    def plan(self, page_table: Tensor, slots: Tensor, positions: Tensor) -> Any:
+        return [tensor.int().contiguous() for tensor in (page_table, slots, positions)]
+
+    def __call__(
+        self, query: Tensor, cache: Tensor, scales: CacheScales, sinks: Tensor | None, plan: Any, out: Tensor
+    ) -> None:
+        attended = torch.empty(query.shape)
+        sizes = [plan[0].shape[1], len(query), self.heads, self.kv_heads, self.head_dim, self.page_tokens]
+        sizes.append(torch.get_num_threads())
+        _call("decode_attention", self.dtype, [query, cache, attended, *plan], sizes, self.scale)
+        out.copy_(attended)
+
+
+class CpuSample(Sample):
+    def refusal(self) -> str | None:
+        return _compiler_refusal()
+
+    def _draw_with_noise(self, scores: Tensor, position: int, reals: Reals, settings: Integers) -> int:
+        top = float(scores.max())
+        widest = widest_gap(top - scores, reals, settings.top_k)
+        sizes = [len(scores), position, settings.key_low, settings.key_high]
+        return _call("draw", self.dtype, [scores.float().contiguous()], sizes, top, widest, reals.temperature)

@@ -1,0 +1,1 @@
+"""Kernels for the gated delta net (linear attention)."""

@@ -1,0 +1,113 @@
+"""What the gated delta net's Triton kernels share."""
+
+import triton
+import triton.language as tl
+
+from trunkline.worker.kernels.ops import gated_delta_net
+
+JOURNAL = tl.constexpr(gated_delta_net.JOURNAL)
+UPDATE_TAIL = tl.constexpr(gated_delta_net.UPDATE_TAIL)
+UNIT_EPS = tl.constexpr(gated_delta_net.UNIT_EPS)
+
+
+@triton.jit
+def head_columns(head, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr):
+    """Where a head's query, key and value start in a row of `qkvz`."""
+    query = head // (HEADS // KEY_HEADS) * K
+    return query, KEY_HEADS * K + query, 2 * KEY_HEADS * K + head * V
+
+
+@triton.jit
+def mix(inputs, taps):
+    """The convolution and its activation. Callers load every tap first, so that the loads overlap."""
+    total = inputs[0].to(tl.float32) * taps[0].to(tl.float32)
+    for tap in tl.static_range(1, len(taps)):
+        total += inputs[tap].to(tl.float32) * taps[tap].to(tl.float32)
+    return _silu(total)
+
+
+@triton.jit
+def _silu(x):
+    return x * tl.sigmoid(x)
+
+
+@triton.jit
+def gates(ba, inside, log_rate, bias, HEADS: tl.constexpr):
+    """The write strength and the log of the decay. Both are 0 outside, which leaves the state as it is."""
+    b, a = tl.load(ba, inside, 0.0).to(tl.float32), tl.load(ba + HEADS, inside, 0.0).to(tl.float32) + bias
+    step = tl.maximum(a, 0.0) + tl.log(1 + tl.exp(-tl.abs(a)))
+    return tl.where(inside, tl.sigmoid(b), 0.0), tl.where(inside, -tl.exp(log_rate) * step, 0.0)
+
+
+@triton.jit
+def gated_norm(read, z, gain, eps):
+    return read * tl.rsqrt(tl.sum(read * read, -1, keep_dims=True) / read.shape[-1] + eps) * gain * _silu(z)
+
+
+@triton.jit
+def head_channels(head, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr):
+    """A head's channels of the history, and their columns in `qkvz`."""
+    q_at, k_at, v_at = head_columns(head, KEY_HEADS, HEADS, K, V)
+    channels = tl.arange(0, triton.next_power_of_2(2 * K + V))
+    return channels, channels + tl.where(channels < K, q_at, tl.where(channels < 2 * K, k_at - K, v_at - 2 * K))
+
+
+@triton.jit
+def shift_history(history, inputs, count, channels, ROW: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr):
+    """Appends `count` rows of inputs to a head's history, which keeps the last ones."""
+    places = tl.arange(0, triton.next_power_of_2(TAPS))[:, None]
+    source, inside = count - (TAPS - 1) + places, (places < TAPS - 1) & (channels < WIDTH)
+    older = tl.load(history + (count + places) * WIDTH + channels, inside & (source < 0))
+    newer = tl.load(inputs + source.to(tl.int64) * ROW, inside & (source >= 0))
+    tl.debug_barrier()
+    tl.store(history + places * WIDTH + channels, tl.where(source < 0, older, newer), inside)
+
+
+@triton.jit
+def head_states(states, strides, block, head, K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr):
+    """Where a head's history, memory and journal start."""
+    block = block.to(tl.int64)
+    return (
+        states[0] + block * strides[0] + head * ((TAPS - 1) * (2 * K + V)),
+        states[1] + block * strides[1] + head * (K * V),
+        states[2] + block * strides[2] + head * (JOURNAL * (K + V + UPDATE_TAIL)),
+    )
+
+
+def with_strides(states: gated_delta_net.DeltaStates) -> tuple[tuple, tuple[int, ...]]:
+    """The first two arguments of `head_states`."""
+    return tuple(states), tuple(each.stride(-4) for each in states)
+
+
+@triton.jit
+def log_decays_at(journal, places, K: tl.constexpr, V: tl.constexpr):
+    return journal + places * (K + V + UPDATE_TAIL) + K + V
+
+
+@triton.jit
+def journal_length(journal, K: tl.constexpr, V: tl.constexpr):
+    return tl.sum((tl.load(log_decays_at(journal, tl.arange(0, JOURNAL), K, V)) != 0).to(tl.int32))
+
+
+@triton.jit
+def updated(state, keys, updates, count, K: tl.constexpr, V: tl.constexpr):
+    """Those rows of S, after that many updates."""
+    for place in range(count):
+        update = updates + place * (K + V + UPDATE_TAIL)
+        k, u = tl.load(update + keys), tl.load(update + K + tl.arange(0, V))
+        state = state * tl.exp(tl.load(update + K + V)) + k[:, None] * u
+    return state
+
+
+@triton.jit
+def settle(memory, journal, noted, updates, count, K: tl.constexpr, V: tl.constexpr, ROWS: tl.constexpr):
+    """Writes the journal's updates into the memory, and then `count` others, if there are any."""
+    for first in range(0, K, ROWS):
+        keys = first + tl.arange(0, ROWS)
+        places = memory + keys[:, None] * V + tl.arange(0, V)
+        state = updated(tl.load(places).to(tl.float32), keys, journal, noted, K, V)
+        if updates is not None:
+            state = updated(state, keys, updates, count, K, V)
+        tl.store(places, state, eviction_policy="evict_first")
+    tl.debug_barrier()
+    tl.store(log_decays_at(journal, tl.arange(0, JOURNAL), K, V), 0.0)

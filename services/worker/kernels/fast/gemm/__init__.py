@@ -1,0 +1,1 @@
+"""GEMM and GEMV kernels, for every weight format."""

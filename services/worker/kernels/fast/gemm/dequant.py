@@ -1,0 +1,136 @@
+"""Quantised weights inside kernels, and FP8 activations."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from trunkline.worker.checkpoints.quantization import FP8, NVFP4
+from trunkline.worker.kernels.fast.runtime.launch import hand_over, overlap, tensor_core_refusal
+from trunkline.worker.kernels.ops.dense import WeightedOp
+from trunkline.worker.kernels.ops.formats import E4M3, E4M3_MAX, Format, Matrix
+
+_E4M3_MAX = tl.constexpr(E4M3_MAX)
+_GROUPS_PER_PROGRAM = 16
+_REGROUPED_BYTES = 64 << 20  # At a time. It takes several times that, and in a weight update the cache has the rest.
+
+
+def format_refusal(op: WeightedOp, *inputs: int) -> str | None:
+    format = op.format
+    if format.kind == FP8 and op.device.type == "cuda" and torch.cuda.get_device_capability(op.device) < (8, 9):
+        return "FP8 needs an Ada or Hopper GPU, or later"
+    if format.kind == FP8 and (format.block < 32 or any(size % format.block for size in inputs)):
+        return f"it needs whole FP8 blocks of 32 or more, not {inputs} in blocks of {format.block}"
+    if format.is_four_bit and any(size % 32 for size in inputs):
+        return f"it needs widths that are multiples of 32, not {inputs}"
+    return tensor_core_refusal(op, *inputs)
+
+
+def regroup_codes(format: Format, matrix: Matrix) -> Matrix:
+    """Reorders four-bit codes in place, as 16-bit words: of each 32 inputs, nibble n of word j gets input 8n + j.
+
+    Each nibble of a tile of words then matches runs of consecutive inputs. A run's NVFP4 scales become one word too.
+    """
+    if not format.is_four_bit:
+        return matrix
+    assert matrix.scales is not None
+    for values in matrix.values.chunk(1 + matrix.values.nbytes // _REGROUPED_BYTES):
+        first, second = values.unflatten(-1, (-1, 2, 2, 4)).unbind(-2)
+        even, odd = first & 15 | second << 4, first >> 4 | second & 240
+        values.copy_(torch.stack([even, odd], dim=-1).flatten(-2).transpose(-1, -2).flatten(-3))
+    scales = matrix.scales.view(torch.uint16) if format.kind == NVFP4 else matrix.scales
+    return matrix._replace(values=matrix.values.view(torch.uint16), scales=scales)
+
+
+# For two words at once. A code's three magnitude bits, placed across the lower border of bfloat16's exponent, read as
+# its value times 2^-126. One integer multiplication puts them and the sign there. An e4m3 byte shifted by four bits
+# likewise reads as its value times 2^-120.
+_CODES = """
+    shr.u32 upper, $4, 8;
+    and.b32 v0, $4, 0x000F000F;    mul.lo.u32 v0, v0, 0x1040; and.b32 v0, v0, 0x81C081C0;
+    and.b32 v1, $4, 0x00F000F0;    mul.lo.u32 v1, v1, 0x0104; and.b32 v1, v1, 0x81C081C0;
+    and.b32 v2, upper, 0x000F000F; mul.lo.u32 v2, v2, 0x1040; and.b32 v2, v2, 0x81C081C0;
+    and.b32 v3, upper, 0x00F000F0; mul.lo.u32 v3, v3, 0x0104; and.b32 v3, v3, 0x81C081C0;
+    mov.b32 power, 0x7E807E80;
+    fma.rn.bf16x2 v0, v0, power, zero; fma.rn.bf16x2 $0, v0, low, zero;
+    fma.rn.bf16x2 v1, v1, power, zero; fma.rn.bf16x2 $1, v1, low, zero;
+    fma.rn.bf16x2 v2, v2, power, zero; fma.rn.bf16x2 $2, v2, high, zero;
+    fma.rn.bf16x2 v3, v3, power, zero; fma.rn.bf16x2 $3, v3, high, zero;
+}"""
+_REGISTERS = "{ .reg .b32 upper, v0, v1, v2, v3, low, high, power, zero; mov.b32 zero, 0x80008000;"
+_E4M3_SCALES = """
+    mov.b32 power, 0x7B807B80;
+    shl.b32 low, $5, 4;  and.b32 low, low, 0x07F007F0;   fma.rn.bf16x2 low, low, power, zero;
+    shr.u32 high, $5, 4; and.b32 high, high, 0x07F007F0; fma.rn.bf16x2 high, high, power, zero;"""
+_WIDEN_NVFP4 = tl.constexpr(_REGISTERS + _E4M3_SCALES + _CODES)
+_WIDEN_MXFP4 = tl.constexpr(_REGISTERS + "shl.b32 low, $5, 7; mov.b32 high, low;" + _CODES)
+
+
+@triton.jit
+def _scaled(codes, scales, dtype: tl.constexpr):
+    bits = ((codes & 7) << 9 | (codes & 8) << 12).to(tl.uint16)
+    return (bits.to(tl.float16, bitcast=True).to(tl.float32) * 16384 * scales).to(dtype)
+
+
+@triton.jit
+def widen_codes(words, scales, dtype: tl.constexpr, KIND: tl.constexpr):
+    """The scaled values of the four nibbles. `scales` has each word's stored scales."""
+    scales = scales.to(tl.uint16)
+    if dtype == tl.bfloat16:
+        nibbles = tl.inline_asm_elementwise(
+            _WIDEN_NVFP4 if KIND == "nvfp4" else _WIDEN_MXFP4, "=r,=r,=r,=r,r,r", [words, scales],
+            (tl.bfloat16, tl.bfloat16, tl.bfloat16, tl.bfloat16), True, 2,
+        )  # fmt: skip
+    else:
+        if KIND == "nvfp4":
+            low = ((scales & 127) << 7).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
+            high = ((scales >> 8 & 127) << 7).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
+        else:
+            low = (scales.to(tl.uint32) << 23).to(tl.float32, bitcast=True)
+            high = low
+        nibbles = (
+            _scaled(words, low, dtype),
+            _scaled(words >> 4, low, dtype),
+            _scaled(words >> 8, high, dtype),
+            _scaled(words >> 12, high, dtype),
+        )
+    return nibbles
+
+
+@triton.jit
+def block_row(matrix, rows, N: tl.constexpr, BLOCK: tl.constexpr, ALTERNATING: tl.constexpr):
+    """The row of FP8 scales that covers these rows of a matrix in a stack."""
+    return matrix * ((N + BLOCK - 1) // BLOCK) + (rows // (2 * BLOCK) * 2 + rows % 2 if ALTERNATING else rows // BLOCK)
+
+
+@triton.jit
+def round_groups(x, values, scales, group_count, part, BLOCK: tl.constexpr, GROUPS: tl.constexpr):
+    groups = part * GROUPS + tl.arange(0, GROUPS)[:, None]
+    places = groups.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    wide = tl.load(x + places, groups < group_count, 0.0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(wide), 1, keep_dims=True), 1e-30) / _E4M3_MAX
+    tl.store(values + places, (wide * (1 / scale)).to(tl.float8e4nv), groups < group_count)
+    tl.store(scales + groups, scale, groups < group_count)
+
+
+@triton.jit(do_not_specialize=["group_count"])
+def _round_groups(x, values, scales, group_count, BLOCK: tl.constexpr, GROUPS: tl.constexpr, PDL: tl.constexpr):
+    hand_over(PDL)
+    round_groups(x, values, scales, group_count, tl.program_id(0), BLOCK, GROUPS)
+
+
+def product_inputs(format: Format, x: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Rows as tensor cores take them. Beside FP8 weights that is FP8, with a scale for each block of each row."""
+    return rounded_to_fp8(x, format.block) if format.kind == FP8 else (x, None)
+
+
+def empty_fp8(x: Tensor, block: int) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(x, dtype=E4M3), x.new_empty(x.numel() // block, dtype=torch.float32)
+
+
+def rounded_to_fp8(x: Tensor, block: int) -> tuple[Tensor, Tensor]:
+    values, scales = empty_fp8(x, block)
+    _round_groups[(triton.cdiv(len(scales), _GROUPS_PER_PROGRAM),)](
+        x, values, scales, len(scales), block, _GROUPS_PER_PROGRAM, **overlap(x.device)
+    )
+    return values, scales

@@ -1,0 +1,62 @@
+"""Rows of a matrix times one token, in any format. Loading is apart from multiplying, so it can precede the wait."""
+
+import triton
+import triton.language as tl
+
+from trunkline.worker.kernels.fast.gemm.dequant import block_row, widen_codes
+
+
+@triton.jit
+def load_rows(
+    values, scales, matrix, rows,
+    N: tl.constexpr, K: tl.constexpr, KIND: tl.constexpr, BLOCK: tl.constexpr, ALTERNATING: tl.constexpr,
+):  # fmt: skip
+    """Returns the rows of a matrix in a stack, and their scales. Quantised rows come in runs of 16 bytes."""
+    first = (matrix * N + rows).to(tl.int64)[:, None]
+    if KIND == "plain":
+        k = tl.arange(0, triton.next_power_of_2(K))[None, :]
+        tile = tl.load(values + first * K + k, k < K, 0.0, eviction_policy="evict_first")
+        factors = tile
+    else:
+        RUN: tl.constexpr = 16 if KIND == "fp8" else 8
+        RUNS: tl.constexpr = K // (16 if KIND == "fp8" else 32)
+        runs = tl.arange(0, triton.next_power_of_2(RUNS))[None, :]
+        places = (first * RUNS + runs)[:, :, None] * RUN + tl.arange(0, RUN)[None, None, :]
+        tile = tl.load(values + places, runs[:, :, None] < RUNS, 0.0, eviction_policy="evict_first")
+        if KIND == "fp8":
+            scale_rows = block_row(matrix, rows, N, BLOCK, ALTERNATING)[:, None]
+            factors = tl.load(scales + scale_rows * (K // BLOCK) + runs * 16 // BLOCK, runs < RUNS, 0.0)
+        else:
+            factors = tl.load(scales + (first * RUNS + runs)[:, :, None], runs[:, :, None] < RUNS, 0)
+    return tile, factors
+
+
+@triton.jit
+def row_terms(loaded, x, K: tl.constexpr, KIND: tl.constexpr):
+    """Terms, [rows, some number], whose sum along each row is its product with the K values at `x`."""
+    tile, factors = loaded
+    if KIND == "plain":
+        k = tl.arange(0, tile.shape[1])[None, :]
+        terms = tile.to(tl.float32) * tl.load(x + k, k < K, 0.0).to(tl.float32)
+    else:
+        runs, within = tl.arange(0, tile.shape[1])[None, :, None], tl.arange(0, tile.shape[2])[None, None, :]
+        if KIND == "fp8":
+            inputs = tl.load(x + runs * 16 + within, runs < K // 16, 0.0).to(tl.float32)
+            terms = tl.sum(tile.to(tl.float16).to(tl.float32) * inputs, 2) * factors
+        else:
+            nibbles = widen_codes(tile, factors.broadcast_to(tile.shape), x.dtype.element_ty, KIND)
+            products = 0.0
+            for n in tl.static_range(4):
+                products += nibbles[n] * tl.load(x + runs * 32 + 8 * n + within, runs < K // 32, 0.0).to(tl.float32)
+            terms = tl.sum(products, 2)
+    return terms
+
+
+@triton.jit
+def finish_rows(total, row_scales, bias, rows):
+    """`rows` counts through the whole stack, and has a shape that broadcasts against `total`."""
+    if row_scales is not None:
+        total *= tl.load(row_scales + rows)
+    if bias is not None:
+        total += tl.load(bias + rows)
+    return total

@@ -1,0 +1,76 @@
+"""Launches skinny.cu: weights in any format times a few rows."""
+
+import functools
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from triton import cdiv
+
+from trunkline.worker.checkpoints.quantization import FP8, MXFP4, NVFP4, PLAIN
+from trunkline.worker.kernels.fast.moe.sort import Groups
+from trunkline.worker.kernels.fast.runtime import nvrtc
+from trunkline.worker.kernels.fast.runtime.launch import generation
+from trunkline.worker.kernels.ops.dense import WeightedOp
+from trunkline.worker.kernels.ops.formats import Matrix
+from trunkline.worker.kernels.ops.moe import Activation
+
+LINEAR, GATE_UP, DOWN = range(3)
+_ROLES = {"LINEAR": LINEAR, "GATE_UP": GATE_UP, "DOWN": DOWN}
+_KINDS = {PLAIN: 0, FP8: 1, NVFP4: 2, MXFP4: 3}
+LINE_INPUTS = {PLAIN: 64, FP8: 128, NVFP4: 256, MXFP4: 256}  # A warp takes 128 bytes of each weight row at a time.
+
+
+class Plan(NamedTuple):
+    """A block has groups x splits warps. Groups take different outputs, and splits different inputs."""
+
+    row_tiles: int  # Of 8 rows.
+    output_tiles: int  # Of 16 outputs, for each warp.
+    groups: int
+    splits: int
+    depth: int  # Lines of each weight row that a warp keeps on their way.
+
+    @property
+    def rows(self) -> int:
+        return 8 * self.row_tiles
+
+    @property
+    def outputs(self) -> int:
+        return 16 * self.output_tiles * self.groups
+
+
+@functools.cache
+def _kernel(op: WeightedOp, role: int, outputs: int, inputs: int, plan: Plan) -> nvrtc.CudaKernel:
+    kind, warps = op.format.kind, plan.groups * plan.splits
+    depth = min(plan.depth, cdiv(inputs, LINE_INPUTS[kind] * plan.splits))
+    limit, sharpness, up_offset = getattr(op, "activation", Activation())
+    constants: dict[str, float] = _ROLES | {name.upper(): number for name, number in _KINDS.items()}
+    constants |= {name.upper(): value for name, value in plan._replace(depth=depth)._asdict().items()}
+    constants |= {"ROLE": role, "KIND": _KINDS[kind], "N": outputs, "K": inputs, "TOP_K": getattr(op, "top_k", 1)}
+    constants |= {"HAS_BIAS": op.has_bias, "WIDE_OUT": getattr(op, "out_dtype", None) == torch.float32}
+    constants |= {"LIMIT": min(limit, torch.finfo().max), "SHARPNESS": sharpness, "UP_OFFSET": up_offset}
+    warp_outputs = 16 * plan.output_tiles
+    constants["RING_BYTES"] = ring_bytes = max(depth * warp_outputs * 128, plan.rows * (warp_outputs + 4) * 4)
+    scale_bytes = plan.outputs * (inputs // op.format.block + 16) if op.format.is_four_bit else 0
+    source = nvrtc.with_constants(Path(__file__).with_suffix(".cu"), constants)
+    return nvrtc.CudaKernel(source, "few_rows", 32 * warps, warps * ring_bytes + scale_bytes, op.device)
+
+
+def refusal(op: WeightedOp, outputs: int) -> str | None:
+    if generation(op.device) < 9 or op.dtype != torch.bfloat16:
+        return "it needs bfloat16, and a Hopper GPU or later"
+    if op.format.kind == FP8 and op.format.block != 128:
+        return f"it needs FP8 blocks of 128, not {op.format.block}"
+    if outputs % (multiple := 16 if op.format.is_four_bit else 2):
+        return f"it needs a multiple of {multiple} outputs, not {outputs}"
+    return None
+
+
+def multiply(
+    op: WeightedOp, role: int, plan: Plan, x: Tensor, matrix: Matrix, out: Tensor, groups: Groups | None = None
+) -> None:
+    outputs = matrix.values.shape[-2]
+    grid = cdiv(outputs, plan.outputs), len(groups.tiles) if groups else cdiv(len(x), plan.rows)
+    kernel = _kernel(op, role, outputs, x.shape[1], plan)
+    kernel(grid, x, *matrix[:3], matrix.bias, out, *(groups or [None] * 3), len(x))

@@ -1,0 +1,114 @@
+"""A tile of token rows times a tile of weight rows on tensor cores, in any format."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from trunkline.worker.checkpoints.quantization import FP8
+from trunkline.worker.kernels.fast.gemm.dequant import block_row, widen_codes
+from trunkline.worker.kernels.fast.runtime.launch import dividing_block, generation
+from trunkline.worker.kernels.ops.formats import Format
+
+
+class Tile(NamedTuple):
+    """Sizes were measured on an H200."""
+
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    tma: bool = False
+    swap: bool = False  # The weights take the tensor cores' long side, which few tokens cannot fill.
+
+    def fitted(self, format: Format, inputs: int, device: torch.device, *, alternating: bool = False) -> "Tile":
+        columns, depth = self.columns, self.depth if format.is_four_bit else dividing_block(inputs, self.depth)
+        if format.kind == FP8:  # A step of the loop has one scale, or one for gate and one for up.
+            columns, depth = min(columns, format.block << alternating), min(depth, format.block)
+        row_bytes, column_bytes = (2, 0.6) if format.is_four_bit else (1, 1) if format.kind == FP8 else (2, 2)
+        room = int(_shared_bytes(device) / (self.rows * row_bytes + columns * column_bytes) / depth)
+        tma = self.tma and not format.is_four_bit and (generation(device) >= 9 or device.type == "cpu")
+        return self._replace(columns=columns, depth=depth, stages=max(1, min(self.stages, room)), tma=tma)
+
+    def operand(self, tensor: Tensor, rows: int) -> Any:
+        """For loading that many consecutive rows."""
+        return TensorDescriptor.from_tensor(tensor.flatten(0, -2), [rows, self.depth]) if self.tma else tensor
+
+
+@functools.cache
+def _shared_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 1 << 20
+    properties: Any = torch.cuda.get_device_properties(device)
+    return properties.shared_memory_per_block_optin - 2048
+
+
+@triton.jit
+def _dot(inputs, weights, total, SWAP: tl.constexpr):
+    return tl.dot(weights, inputs.T, total) if SWAP else tl.dot(inputs, weights.T, total)
+
+
+@triton.jit
+def _four_bit_step(
+    total, x_rows, present, words, scales, first,
+    K: tl.constexpr, KIND: tl.constexpr, RUNS: tl.constexpr, SWAP: tl.constexpr,
+):  # fmt: skip
+    """Over RUNS runs of 32 inputs, from run `first`. `x_rows`, `words` and `scales` point at the starts of rows."""
+    first = tl.multiple_of(first, RUNS)
+    runs, k = first + tl.arange(0, RUNS), tl.arange(0, RUNS * 8)[None, :]
+    inside = (first * 8 + k < K // 4) | (K // 32 % RUNS == 0)
+    tile = tl.load(words + first * 8 + k, inside, 0)
+    factors = tl.load(scales + runs[None, :], (runs[None, :] < K // 32) | (K // 32 % RUNS == 0), 0)
+    factors = factors[:, :, None].broadcast_to(tile.shape[0], RUNS, 8).reshape(tile.shape)
+    nibbles = widen_codes(tile, factors, x_rows.dtype.element_ty, KIND)
+    channels = first * 32 + tl.max_contiguous(tl.multiple_of(k // 8 * 32 + k % 8, [1, 8]), [1, 8])
+    for n in tl.static_range(4):
+        total = _dot(tl.load(x_rows + channels + 8 * n, present & inside, 0.0), nibbles[n], total, SWAP)
+    return total
+
+
+@triton.jit
+def tile_product(
+    x, x_scales, first_row, rows, present, values, scales, matrix, column, first_input,
+    N: tl.constexpr, K: tl.constexpr, INPUTS: tl.constexpr, KIND: tl.constexpr, BLOCK: tl.constexpr,
+    ALTERNATING: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, TMA: tl.constexpr, SWAP: tl.constexpr,
+):  # fmt: skip
+    """[rows, BLOCK_N] in float32, over INPUTS inputs from `first_input`. With a `first_row`, rows are consecutive."""
+    columns = column + tl.arange(0, BLOCK_N)
+    weight_rows = (matrix * N + (columns if N % BLOCK_N == 0 else tl.minimum(columns, N - 1))).to(tl.int64)[:, None]
+    k = tl.arange(0, BLOCK_K)[None, :]
+    zeros = tl.zeros([BLOCK_N, rows.shape[0]] if SWAP else [rows.shape[0], BLOCK_N], tl.float32)
+    total = zeros
+    for step in range((INPUTS + BLOCK_K - 1) // BLOCK_K):
+        first = first_input + step * BLOCK_K
+        if KIND != "plain" and KIND != "fp8":
+            total = _four_bit_step(
+                total, x + rows[:, None] * K, present[:, None], values + weight_rows * (K // 4),
+                scales + weight_rows * (K // 32), first // 32, K, KIND, BLOCK_K // 32, SWAP,
+            )  # fmt: skip
+        else:
+            weights = (
+                values.load([matrix * N + column, first]) if TMA else tl.load(values + weight_rows * K + first + k)
+            )
+            if TMA and first_row is not None:
+                inputs = x.load([first_row, first])
+            else:
+                inputs = tl.load(x + rows[:, None] * K + first + k, present[:, None], 0.0)
+            if KIND == "fp8":
+                row_scales = tl.load(x_scales + rows * (K // BLOCK) + first // BLOCK, present, 0.0)
+                row_scales = row_scales[None, :] if SWAP else row_scales[:, None]
+                block = scales + block_row(matrix, column, N, BLOCK, ALTERNATING) * (K // BLOCK) + first // BLOCK
+                factors = row_scales * tl.load(block)
+                if ALTERNATING:
+                    is_up = tl.arange(0, BLOCK_N) % 2 == 1
+                    up_factors = row_scales * tl.load(block + K // BLOCK)
+                    factors = tl.where(is_up[:, None] if SWAP else is_up[None, :], up_factors, factors)
+                total += _dot(inputs, weights, zeros, SWAP) * factors
+            else:
+                total = _dot(inputs, weights, total, SWAP)
+    return total.T if SWAP else total

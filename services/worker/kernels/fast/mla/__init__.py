@@ -1,0 +1,1 @@
+"""Kernels for multi-head latent attention (MLA) and its sparse indexer."""

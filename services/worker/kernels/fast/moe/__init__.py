@@ -1,0 +1,1 @@
+"""MoE kernels: top-k routing, sorting tokens by expert, and the grouped expert GEMMs."""

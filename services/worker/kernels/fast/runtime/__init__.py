@@ -1,0 +1,1 @@
+"""What the kernels need to compile, launch and synchronise."""

@@ -1,0 +1,193 @@
+"""What makes the queries and the rows of latent attention."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from trunkline.worker.kernels.ops.base import Op, RandomInputs
+from trunkline.worker.kernels.ops.dense import WeightedOp, rms_norm
+from trunkline.worker.kernels.ops.formats import E4M3, Matrix, dequantized, random_matrix
+from trunkline.worker.kernels.ops.mla import PagedRows, random_rows, random_step, rotate_last_pairs
+from trunkline.worker.kernels.ops.packed_rows import Packing, RowType
+
+
+@dataclass(frozen=True, kw_only=True)
+class _RowWriter(Op):
+    row_type: RowType | None = None  # None if the result does not go to a cache.
+
+    @property
+    def rounds_to(self) -> torch.dtype:
+        return E4M3 if isinstance(self.row_type, Packing) else self.dtype
+
+    def _random_cache(self, random: RandomInputs, rows: int, width: int) -> PagedRows:
+        return random_rows(random, rows, width, self.row_type or self.dtype)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NormRope(_RowWriter):
+    """An RMSNorm over a head's first channels, then a rotation of neighbouring pairs among its last."""
+
+    name = "norm_rope"
+    largest_trial = 256
+
+    heads: int = 1
+    width: int
+    normed: int = 0
+    eps: float = 0.0
+    has_gain: bool = False
+    rotated: int = 0
+
+    def __call__(self, x: Tensor, gain: Tensor | None, cos_sin: Tensor, positions: Tensor) -> Tensor:
+        """`x` is [tokens, heads * width], and may be some columns of a wider tensor. The result has its shape."""
+        heads = x.unflatten(1, (self.heads, self.width)).to(torch.float32, copy=True)
+        if self.normed:
+            first = heads[..., : self.normed]
+            first.copy_(rms_norm(first, first.new_ones(()) if gain is None else gain, self.eps))
+        if self.rotated:
+            heads = rotate_last_pairs(heads, cos_sin[positions, None])
+        return heads.flatten(1).to(self.dtype)
+
+    def store(
+        self, x: Tensor, gain: Tensor | None, cos_sin: Tensor, slots: Tensor, positions: Tensor, cache: PagedRows
+    ) -> None:
+        cache.write(slots, positions, self(x, gain, cos_sin, positions))
+
+    def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
+        slots, positions, bound = random_step(random, tokens)
+        x = random.normal(tokens, self.heads * self.width + 16, dtype=self.dtype, std=3)[:, 16:]
+        gain, cos_sin = random.normal(self.normed) if self.has_gain else None, random.normal(bound, self.rotated)
+        if not self.row_type:
+            return (self(x, gain, cos_sin, positions).unflatten(1, (self.heads, -1)),)
+        cache = self._random_cache(random, bound, x.shape[1])
+        self.store(x, gain, cos_sin, slots, positions, cache)
+        return (cache.values(cache.pages),)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupedLinear(WeightedOp):
+    """One matrix holds `rows` rows for each group. A group's input meets only those of its rows that are `used`."""
+
+    name = "grouped_linear"
+    largest_trial = 2048
+
+    groups: int
+    rows: int
+    columns: int
+    used: range
+    transposed: bool = False  # The input has a channel for each used row, and the output for each column.
+
+    def __call__(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """From [tokens, groups, channels] to the same."""
+        weight = dequantized(self.format, matrix, self.dtype).view(self.groups, self.rows, self.columns)
+        weight = weight[:, self.used.start : self.used.stop]
+        return (x.transpose(0, 1) @ (weight if self.transposed else weight.mT)).transpose(0, 1).contiguous()
+
+    def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
+        shape = self.groups * self.rows, self.columns
+        if self.transposed:  # The first channels of wider heads.
+            x = random.normal(tokens, self.groups, len(self.used) + 16, dtype=self.dtype)[..., :-16]
+        else:
+            x = random.normal(tokens, self.groups, self.columns, dtype=self.dtype)
+        return (self(x, random_matrix(self.format, random, *shape, dtype=self.dtype, has_bias=False)),)
+
+
+@dataclass(frozen=True, kw_only=True)
+class IndexRope(_RowWriter):
+    """For an indexer with a key per token: the key's LayerNorm, and a rotation by halves of a head's first channels."""
+
+    name = "index_rope"
+    largest_trial = 256
+
+    heads: int
+    width: int
+    rotated: int
+    eps: float
+
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        norm: Tensor,
+        cos_sin: Tensor,
+        slots: Tensor,
+        positions: Tensor,
+        keys: PagedRows,
+    ) -> Tensor:
+        """`norm` is the gain and the bias. Stores the key, and returns the query as [tokens, heads, width]."""
+        key = functional.layer_norm(key.float(), (self.width,), norm[0], norm[1], self.eps)
+        both = torch.cat([query.float(), key], dim=1).unflatten(1, (-1, self.width))
+        cos, sin = cos_sin[positions, None].chunk(2, dim=-1)
+        low, high, rest = both.split([self.rotated // 2, self.rotated // 2, self.width - self.rotated], dim=-1)
+        both = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1).to(self.dtype)
+        keys.write(slots, positions, both[:, -1])
+        return both[:, :-1].contiguous()
+
+    def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
+        query, key = (random.normal(tokens, heads * self.width, dtype=self.dtype) for heads in (self.heads, 1))
+        slots, positions, bound = random_step(random, tokens)
+        norm, cos_sin = random.normal(2, self.width), random.normal(bound, self.rotated)
+        keys = self._random_cache(random, bound, self.width)
+        return self(query, 3 * key + 1, norm, cos_sin, slots, positions, keys), keys.values(keys.pages)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compress(_RowWriter):
+    """Pools each group of `ratio` tokens into one row, by a softmax over the tokens for every channel.
+
+    A token's input is its values and then their gates. If groups overlap, each of the two has a half for the next
+    group's row, and then a half for its own.
+    """
+
+    name = "compress"
+    graph_safe = False
+    largest_trial = 2048
+
+    width: int
+    ratio: int
+    overlaps: bool
+    rotated: int
+    eps: float
+
+    @property
+    def reach(self) -> int:
+        """How many tokens make a row."""
+        return (1 + self.overlaps) * self.ratio
+
+    def __call__(
+        self,
+        x: Tensor,
+        inputs: PagedRows,
+        gate_bias: Tensor,
+        gain: Tensor,
+        cos_sin: Tensor,
+        slots: Tensor,
+        positions: Tensor,
+        out: PagedRows,
+    ) -> None:
+        """Adds `x` to the inputs, and writes the row of every group that one of these tokens completes."""
+        inputs.write(slots, positions, x)
+        completes = (positions + 1) % self.ratio == 0
+        slots, last = slots[completes], positions[completes]
+        if not len(last):
+            return
+        sources = last[:, None] + torch.arange(1 - self.reach, 1, device=last.device)
+        values, gates = inputs.read(slots[:, None], sources.clamp(min=0)).chunk(2, dim=-1)
+        gates = (gates + gate_bias[sources % self.ratio]).masked_fill_(sources[..., None] < 0, -torch.inf)
+        if self.overlaps:
+            values, gates = (
+                torch.cat([part[:, : self.ratio, : self.width], part[:, self.ratio :, self.width :]], dim=1)
+                for part in (values, gates)
+            )
+        pooled = rms_norm((values * gates.softmax(1)).sum(1), gain, self.eps)
+        out.write(slots, last // self.ratio, rotate_last_pairs(pooled, cos_sin[last + 1 - self.ratio]))
+
+    def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
+        slots, positions, bound = random_step(random, tokens)
+        channels = (1 + self.overlaps) * self.width
+        inputs = random_rows(random, bound, 2 * channels, torch.float32)
+        out = self._random_cache(random, bound // self.ratio, self.width)
+        weights = random.normal(self.ratio, channels), random.normal(self.width), random.normal(bound, self.rotated)
+        self(random.normal(tokens, 2 * channels + 16)[:, 16:], inputs, *weights, slots, positions, out)
+        return out.values(out.pages), inputs.pages
