@@ -19,9 +19,9 @@ from torch.profiler import ProfilerActivity, profile
 from trunkline.common import logs
 from trunkline.common.settings.parsing import add_flags, resolve
 from trunkline.worker.execution.executor import Executor
+from trunkline.worker.scheduling.kv_cache.sizing import size_cache
 from trunkline.worker.scheduling.messages import Request
 from trunkline.worker.scheduling.scheduler import Scheduler
-from trunkline.worker.scheduling.sizing import size_cache
 from trunkline.worker.step import STEPS_IN_FLIGHT, SamplingSettings
 
 TIMED_STEPS, PROFILED_STEPS, LISTED_KERNELS = 24, 6, 30

@@ -20,17 +20,17 @@ from trunkline.common.heap import keep_freed_memory
 from trunkline.common.processes import run_until_stopped
 from trunkline.common.rpc.member_pb2 import Lease, Share
 from trunkline.common.settings import Settings
-from trunkline.router.aborts import AbortChannel
-from trunkline.router.balancer import Balancer
-from trunkline.router.dispatcher import Dispatcher
-from trunkline.router.fleet import Fleet
+from trunkline.router.fleet.model_pool import Fleet
+from trunkline.router.http.admin.monitoring import MonitoringRoutes
 from trunkline.router.http.app import build_app
 from trunkline.router.http.connection import Connection
-from trunkline.router.http.monitoring import MonitoringRoutes
-from trunkline.router.prefix_index import PrefixIndex
-from trunkline.router.rollouts import Rollouts
-from trunkline.router.session_store import MemorySessionStore, RedisSessionStore
-from trunkline.router.sessions import Sessions
+from trunkline.router.requests.aborts import AbortChannel
+from trunkline.router.requests.manager import Dispatcher
+from trunkline.router.routing.balancer import Balancer
+from trunkline.router.routing.prefix_index import PrefixIndex
+from trunkline.router.sessions.sessions import Sessions
+from trunkline.router.sessions.store import MemorySessionStore, RedisSessionStore
+from trunkline.router.weight_sync.coordinator import Rollouts
 
 _BACKLOG = 8192
 # Longer than clients keep idle connections, so that they never reuse one just as it is closed.

@@ -16,7 +16,7 @@ from trunkline.worker.execution.resolve import pick_device
 from trunkline.worker.kernels.ops.dense import AddNorm
 from trunkline.worker.kernels.table import CrashGuard, KernelTable
 from trunkline.worker.layout import Layout, Seat
-from trunkline.worker.parallel import tournament
+from trunkline.worker.parallel import autotune
 from trunkline.worker.parallel.group import Group
 from trunkline.worker.parallel.reducers import Reducer
 from trunkline.worker.parallel.symmetric import Allocator
@@ -32,7 +32,7 @@ def measure(settings: Settings, rank: int, folder: str, width: int, tokens: int)
     kernels.choose(norm, tokens)
     kernels.settle()
     library = Reducer(group, kernels.choose(norm, tokens), memory.zeros([group], tokens, width, dtype=norm.dtype))
-    timings = tournament.time_reducers(tournament.candidates(library, settings))
+    timings = autotune.time_reducers(autotune.candidates(library, settings))
     dist.destroy_process_group()
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     return {"device": name, "symmetric_memory": memory.kind, "seconds": timings}

@@ -12,9 +12,9 @@ from trunkline.common.rpc.member_pb2 import Lease
 from trunkline.common.settings import Settings
 from trunkline.common.settings.parallel import resolve_parallel
 from trunkline.worker.serving.dispatcher import Dispatcher
-from trunkline.worker.serving.node import Node, warm_node
 from trunkline.worker.serving.rank_process import RankLost
 from trunkline.worker.serving.service import WorkerService
+from trunkline.worker.serving.supervisor import Node, warm_node
 
 logger = logging.getLogger(__name__)
 

@@ -6,14 +6,14 @@ import pytest
 
 from trunkline.common.rpc.worker_pb2 import Logprobs, Rows
 from trunkline.detokenizer.captures import LogprobQueue, RowEncoder
-from trunkline.router.log import RowLog
+from trunkline.router.log.sample import RowLog
 
 
 @pytest.mark.parametrize("dtype", ["u1", "<u2", "<i4"])
 @pytest.mark.parametrize("width", [1, 2, 3])
 @pytest.mark.parametrize("joined_bytes", [0, 40, 10_000])
 def test_rows_are_valid_base64_of_int32_after_every_piece(monkeypatch, dtype, width, joined_bytes):
-    monkeypatch.setattr("trunkline.router.log._JOINED_BYTES", joined_bytes)
+    monkeypatch.setattr("trunkline.router.log.sample._JOINED_BYTES", joined_bytes)
     rng, limits = random.Random(0), np.iinfo(dtype)
     rows = np.random.default_rng(0).integers(limits.min, limits.max, (60, 1, width)).astype(dtype)
     encoder, log, added = RowEncoder(), RowLog(), 0

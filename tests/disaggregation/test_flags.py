@@ -6,7 +6,7 @@ import torch
 from trunkline.common.errors import StartupError
 from trunkline.common.settings import Settings
 from trunkline.common.settings.disaggregation import check_disaggregation, network_devices
-from trunkline.worker.execution.packer import Packer
+from trunkline.worker.execution.kv_transfer.copier import Packer
 
 DECODE = {"disaggregation_mode": "decode", "redis_url": "redis://unused"}
 

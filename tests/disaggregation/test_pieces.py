@@ -7,11 +7,11 @@ import torch
 
 from trunkline.common.rpc.transfer_pb2 import StateLayout
 from trunkline.common.settings import Settings
-from trunkline.worker.execution.cache import DeviceCache
-from trunkline.worker.execution.packer import Packer
-from trunkline.worker.execution.parcels import Pack, Part, Unpack
-from trunkline.worker.serving.transfer import pieces
-from trunkline.worker.serving.transfer.pieces import Catalog, TransferError
+from trunkline.worker.execution.kv_cache import DeviceCache
+from trunkline.worker.execution.kv_transfer.copier import Packer
+from trunkline.worker.execution.kv_transfer.messages import Pack, Part, Unpack
+from trunkline.worker.serving.kv_transfer import plan
+from trunkline.worker.serving.kv_transfer.plan import Catalog, TransferError
 from trunkline.worker.state import PagedState, Pool, RecurrentState
 
 PAGES, PAGE_TOKENS, KV_HEADS, HEADS = 6, 4, 2, 12
@@ -79,7 +79,7 @@ def check_move(senders, receivers, has_drafts, device="cpu", backend="grpc"):
 @pytest.mark.parametrize(("senders", "receivers"), list(itertools.product([1, 2, 4, 6], repeat=2)))
 @pytest.mark.parametrize("has_drafts", [True, False])
 def test_any_ranks_to_any(monkeypatch, senders, receivers, has_drafts):
-    monkeypatch.setattr(pieces, "MESSAGE_BYTES", 160)
+    monkeypatch.setattr(plan, "MESSAGE_BYTES", 160)
     routes = check_move(senders, receivers, has_drafts)
     assert max(route.bytes for route in routes) <= 160
     latent = (span for route in routes for span in route.spans if span.entry == "latent")

@@ -111,7 +111,7 @@ def test_two_nodes_agree_with_one_rank_and_end_together(folder, expected):
         assert [rank["node"] for rank in first.http.get("/server_info").json()["ranks"]] == [0, 1]
 
         mine, theirs = (psutil.Process(node.process.pid).children(recursive=True) for node in (first, second))
-        [rank] = [process for process in theirs if "trunkline.worker.serving.rank" in process.cmdline()]
+        [rank] = [process for process in theirs if "trunkline.worker.engine" in process.cmdline()]
         rank.kill()
         assert first.process.wait(60) == second.process.wait(60) == 1
         assert "Rank 1 on node 1 is gone" in first.log and "Rank 1 was killed" in second.log

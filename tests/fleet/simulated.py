@@ -6,9 +6,9 @@ from trunkline.common.grpc_support import open_channel
 from trunkline.common.page_hashes import page_hashes, root_hash
 from trunkline.common.rpc.member_pb2 import Lease
 from trunkline.common.token_ids import pack_ids
-from trunkline.router.balancer import Balancer
-from trunkline.router.members import Member, Roster
-from trunkline.router.prefix_index import PrefixIndex
+from trunkline.router.fleet.members import Member, Roster
+from trunkline.router.routing.balancer import Balancer
+from trunkline.router.routing.prefix_index import PrefixIndex
 
 PAGE_SIZE = 16
 

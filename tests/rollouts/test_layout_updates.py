@@ -73,7 +73,7 @@ def test_a_restarted_worker_loads_the_disk_update_and_waits_for_what_was_sent_si
         as_admin(server).post("/update_weights_from_disk", model_path=str(new.folder), weight_version="mixed")
         send(*names)
         expected, children = probe(server), psutil.Process(server.process.pid).children(recursive=True)
-        next(child for child in children if "trunkline.worker.serving.rank" in child.cmdline()).kill()
+        next(child for child in children if "trunkline.worker.engine" in child.cmdline()).kill()
         eventually(lambda: "Loaded the fleet's weights" in server.log and worker_states() == ["stale"])
         send(names[1])
         response = server.http.post("/generate", json={"input_ids": [3]})

@@ -10,9 +10,9 @@ from tokenizers import Tokenizer
 
 from tests.router.parrot import VOCAB_SIZE
 from tests.router.scripted import TOOLS, asking
-from trunkline.router import limits
 from trunkline.router.errors import MalformedError
 from trunkline.router.http.body import check_shape
+from trunkline.router.requests import limits
 
 CHAT = "/v1/chat/completions"
 BODY = {"messages": asking("café au lait"), "max_tokens": 5}

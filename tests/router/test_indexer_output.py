@@ -9,10 +9,10 @@ import pytest
 from trunkline.common.rpc.detokenizer_pb2 import EncodedRows
 from trunkline.common.rpc.worker_pb2 import Rows
 from trunkline.detokenizer.captures import RowEncoder
-from trunkline.router import indexer_output
 from trunkline.router.errors import RequestError
-from trunkline.router.log import RowLog, RowPieces
-from trunkline.router.placeholders import filled_in, placeholder
+from trunkline.router.log import captures
+from trunkline.router.log.placeholders import filled_in, placeholder
+from trunkline.router.log.sample import RowLog, RowPieces
 
 MIB_ROW = (3, 2**16)  # As base64.
 
@@ -37,7 +37,7 @@ def test_rows_take_the_place_of_their_placeholders_and_of_no_text():
 
 
 def test_the_budget_refuses_what_never_fits_and_defers_what_does_not_fit_now():
-    budget = indexer_output.Budget(10)
+    budget = captures.Budget(10)
     for _ in range(2):
         with budget.reserved([sample(rows=3), sample(rows=3)], MIB_ROW):
             for rows, status in ((11, 400), (5, 503)):

@@ -8,7 +8,7 @@ import pytest
 from tests.support.agreement import rows_of
 from tests.support.servers import eventually
 from trunkline.common.rpc.detokenizer_pb2 import EncodedRows
-from trunkline.router.log import RowLog
+from trunkline.router.log.sample import RowLog
 
 PROMPT = "The quick brown fox jumps over the lazy dog"
 GREEDY = {"temperature": 0, "max_new_tokens": 12, "ignore_eos": True}

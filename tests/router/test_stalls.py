@@ -9,10 +9,10 @@ import pytest
 
 from trunkline.common.rpc.detokenizer_pb2 import EncodedRows
 from trunkline.common.settings import Settings
-from trunkline.router.http.exchange import GenerationEndpoint, event
-from trunkline.router.log import RowLog
+from trunkline.router.http.generate import GenerationEndpoint, event
+from trunkline.router.log.placeholders import placeholder
+from trunkline.router.log.sample import RowLog
 from trunkline.router.main import _http_server
-from trunkline.router.placeholders import placeholder
 
 STALL_SECONDS = 0.2
 HEAD = b"POST / HTTP/1.1\r\ncontent-length: 2\r\n\r\n"

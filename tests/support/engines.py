@@ -9,9 +9,9 @@ import torch.distributed as dist
 from trunkline.common.settings import Settings
 from trunkline.worker.execution.executor import Executor
 from trunkline.worker.layout import Seat
+from trunkline.worker.scheduling.kv_cache.sizing import size_cache
 from trunkline.worker.scheduling.messages import Request
 from trunkline.worker.scheduling.scheduler import Scheduler
-from trunkline.worker.scheduling.sizing import size_cache
 from trunkline.worker.step import LogprobSettings, SamplingSettings, StepPlan
 
 

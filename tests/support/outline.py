@@ -12,7 +12,7 @@ from trunkline.worker.layers.builder import Builder, Limits
 from trunkline.worker.layout import Seat
 from trunkline.worker.models.families import family_of
 from trunkline.worker.parallel.communicator import Communicator
-from trunkline.worker.parallel.shares import Shares
+from trunkline.worker.parallel.sharding import Shares
 
 _LEAST = Limits(context_length=16, page_tokens=16, sequences=1, step_tokens=1, expert_tokens=1, logit_rows=1)
 

@@ -13,9 +13,10 @@ from trunkline.common.markup import Opening
 from trunkline.common.rpc.tokenizer_pb2 import DecodeRequest, EncodeRequest
 from trunkline.common.settings import Settings
 from trunkline.common.token_ids import unpack_ids
-from trunkline.router.http import anthropic, responses
-from trunkline.router.http.chat import read_chat
-from trunkline.router.http.conversation import Chat
+from trunkline.router.http.api import anthropic
+from trunkline.router.http.api.conversation import Chat
+from trunkline.router.http.api.openai import responses
+from trunkline.router.http.api.openai.chat import read_chat
 from trunkline.router.http.fields import Field
 from trunkline.tokenizer.chat import UnusableInputError
 from trunkline.tokenizer.codec import Codec

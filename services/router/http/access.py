@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from trunkline.common.settings import Settings
-from trunkline.router.http.exchange import json_response
+from trunkline.router.http.generate import json_response
 
 
 class Access(enum.Enum):

@@ -8,26 +8,27 @@ from starlette.routing import Route, Router, request_response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from trunkline.common.settings import Settings
-from trunkline.router.dispatcher import Dispatcher
 from trunkline.router.errors import RequestError
-from trunkline.router.fleet import Fleet
-from trunkline.router.http import openai, openapi
+from trunkline.router.fleet.model_pool import Fleet
+from trunkline.router.http import openapi
 from trunkline.router.http.access import Access, Guard
-from trunkline.router.http.anthropic import AnthropicDialect
-from trunkline.router.http.chat import ChatDialect
-from trunkline.router.http.completions import CompletionsDialect
-from trunkline.router.http.control import ControlRoutes
-from trunkline.router.http.exchange import Dialect, GenerationEndpoint, json_response, with_retry_advice
+from trunkline.router.http.admin.control import ControlRoutes
+from trunkline.router.http.admin.info import InfoRoutes
+from trunkline.router.http.admin.monitoring import MonitoringRoutes
+from trunkline.router.http.admin.profiles import ProfileRoutes
+from trunkline.router.http.admin.rollouts import RolloutRoutes
+from trunkline.router.http.admin.sessions import SessionRoutes
+from trunkline.router.http.admin.tokens import TokenRoutes
+from trunkline.router.http.api.anthropic import AnthropicDialect
+from trunkline.router.http.api.native.generate import NativeDialect
+from trunkline.router.http.api.openai import common
+from trunkline.router.http.api.openai.chat import ChatDialect
+from trunkline.router.http.api.openai.completions import CompletionsDialect
+from trunkline.router.http.api.openai.responses import ResponsesDialect
 from trunkline.router.http.fields import show
-from trunkline.router.http.info import InfoRoutes
-from trunkline.router.http.monitoring import MonitoringRoutes
-from trunkline.router.http.native import NativeDialect
-from trunkline.router.http.profiles import ProfileRoutes
-from trunkline.router.http.responses import ResponsesDialect
-from trunkline.router.http.rollouts import RolloutRoutes
-from trunkline.router.http.sessions import SessionRoutes
-from trunkline.router.http.tokens import TokenRoutes
-from trunkline.router.rollouts import Rollouts
+from trunkline.router.http.generate import Dialect, GenerationEndpoint, json_response, with_retry_advice
+from trunkline.router.requests.manager import Dispatcher
+from trunkline.router.weight_sync.coordinator import Rollouts
 
 Handler = Callable[[Request], Awaitable[Response]]
 
@@ -100,7 +101,7 @@ def _app(handler: Handler) -> ASGIApp:
         try:
             return await handler(request)
         except RequestError as error:
-            return with_retry_advice(openai.refusal(error))
+            return with_retry_advice(common.refusal(error))
         except ClientDisconnect:
             return Response(status_code=400)
 
@@ -112,4 +113,4 @@ async def _no_metrics(request: Request) -> Response:
 
 
 async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:
-    await openai.refusal(RequestError(f"there is no route {show(scope['path'])}", 404))(scope, receive, send)
+    await common.refusal(RequestError(f"there is no route {show(scope['path'])}", 404))(scope, receive, send)

@@ -7,9 +7,9 @@ import re
 import msgspec
 from starlette.requests import Request
 
-from trunkline.router import limits
 from trunkline.router.errors import MalformedError, RequestError
 from trunkline.router.http.fields import Field
+from trunkline.router.requests import limits
 
 # A larger body is parsed in a thread, where the interpreter makes it take turns with the streams.
 LARGE_BYTES = 128 * 1024

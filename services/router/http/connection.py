@@ -5,7 +5,7 @@ import asyncio
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from trunkline.router import limits
+from trunkline.router.requests import limits
 
 
 class Connection(HttpToolsProtocol):

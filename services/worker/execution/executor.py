@@ -15,18 +15,18 @@ from trunkline.worker.checkpoints.files import list_tensors
 from trunkline.worker.checkpoints.quantization import read_quantization
 from trunkline.worker.checkpoints.weights import Weights
 from trunkline.worker.execution import memory
-from trunkline.worker.execution.cache import DeviceCache
 from trunkline.worker.execution.determinism import Rehearsal, require_covered
-from trunkline.worker.execution.drafting_runner import DraftingRunner
 from trunkline.worker.execution.graphs import collector_paused, decode_sizes, mixed_sizes
 from trunkline.worker.execution.indexer_choices import IndexerChoices
+from trunkline.worker.execution.kv_cache import DeviceCache
+from trunkline.worker.execution.kv_transfer.copier import Packer
 from trunkline.worker.execution.memory_saver import CACHE, WEIGHTS, MemorySaver
-from trunkline.worker.execution.packer import Packer
+from trunkline.worker.execution.model_runner import Runner
 from trunkline.worker.execution.resolve import pick_device, ranks_on_node, requested_kernels, resolve
 from trunkline.worker.execution.results import PendingStep
 from trunkline.worker.execution.routes import Routes
-from trunkline.worker.execution.runner import Runner
-from trunkline.worker.execution.sampler import Sampler
+from trunkline.worker.execution.sampling.sampler import Sampler
+from trunkline.worker.execution.speculative.runner import DraftingRunner
 from trunkline.worker.execution.warmup import practice_decode, practice_step
 from trunkline.worker.kernels.check import trial_sizes
 from trunkline.worker.kernels.invariance import InvariantTable
@@ -38,7 +38,7 @@ from trunkline.worker.models.decoder import Decoder
 from trunkline.worker.models.families import family_of
 from trunkline.worker.parallel.communicator import Communicator, Placement
 from trunkline.worker.parallel.group import holds_for_all, is_same_for_all, least_of_all
-from trunkline.worker.parallel.shares import Shares
+from trunkline.worker.parallel.sharding import Shares
 from trunkline.worker.state import ROUTED_EXPERTS, PagedState, Pool
 from trunkline.worker.step import Drafts, ModelFacts, StepPlan, StepResult, TokenMasks
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from trunkline.common.errors import StartupError
-from trunkline.worker.execution.cache import DeviceCache
+from trunkline.worker.execution.kv_cache import DeviceCache
 
 log = logging.getLogger(__name__)
 

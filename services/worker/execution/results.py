@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trunkline.worker.execution.scoring import PendingScores, scores_by_slot
+from trunkline.worker.execution.sampling.logprobs import PendingScores, scores_by_slot
 from trunkline.worker.state import ROUTED_EXPERTS, PagedState
 from trunkline.worker.step import DraftOutcome, StepResult
 

@@ -8,9 +8,9 @@ from trunkline.worker.checkpoints.config import Config
 from trunkline.worker.kernels.ops.dense import AddNorm
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
+from trunkline.worker.layers.embedding import Vocabulary
 from trunkline.worker.layers.join import Join
-from trunkline.worker.layers.moe import MixtureOfExperts
-from trunkline.worker.layers.vocabulary import Vocabulary
+from trunkline.worker.layers.moe.layer import MixtureOfExperts
 from trunkline.worker.models.draft_head import DraftHead, MakeHead
 from trunkline.worker.models.stack import MakeJoin, ResidualRule, Stack, Sublayer, usual_norms
 from trunkline.worker.parallel.communicator import Placement

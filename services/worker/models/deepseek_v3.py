@@ -6,12 +6,12 @@ V3.2 adds an indexer to each layer, which picks the tokens that attention reads.
 from trunkline.worker.checkpoints.config import Config
 from trunkline.worker.kernels.ops.dense import AddNorm
 from trunkline.worker.kernels.ops.scored_route import SIGMOID
+from trunkline.worker.layers.attention.mla import MultiHeadLatentAttention
 from trunkline.worker.layers.builder import Builder
-from trunkline.worker.layers.expert_weights import usual_experts
-from trunkline.worker.layers.latent_attention import MultiHeadLatentAttention
 from trunkline.worker.layers.linear import FeedForward
-from trunkline.worker.layers.moe import ExpertShape, MixtureOfExperts
-from trunkline.worker.layers.scored_router import ScoredRouter
+from trunkline.worker.layers.moe.layer import ExpertShape, MixtureOfExperts
+from trunkline.worker.layers.moe.routers import ScoredRouter
+from trunkline.worker.layers.moe.weights import usual_experts
 from trunkline.worker.models.decoder import Decoder, one_layer
 from trunkline.worker.models.draft_head import Inlet, JoinedInlet
 from trunkline.worker.models.stack import Stack, Sublayer

@@ -14,15 +14,15 @@ from trunkline.worker.checkpoints.quantization import FP8, MXFP4
 from trunkline.worker.kernels.ops.dense import AddNorm
 from trunkline.worker.kernels.ops.moe import Activation
 from trunkline.worker.kernels.ops.scored_route import SQRT_SOFTPLUS
+from trunkline.worker.layers.attention.compressed import CompressedAttention
+from trunkline.worker.layers.attention.indexer import rotated_width
 from trunkline.worker.layers.builder import Builder
-from trunkline.worker.layers.compressed_attention import CompressedAttention
-from trunkline.worker.layers.expert_weights import SeparateExperts
 from trunkline.worker.layers.hyper_join import HyperJoin
-from trunkline.worker.layers.latent_parts import rotated_width
 from trunkline.worker.layers.linear import FeedForward
-from trunkline.worker.layers.moe import ExpertShape, MixtureOfExperts
+from trunkline.worker.layers.moe.layer import ExpertShape, MixtureOfExperts
+from trunkline.worker.layers.moe.routers import ScoredRouter
+from trunkline.worker.layers.moe.weights import SeparateExperts
 from trunkline.worker.layers.rope import cos_sin_table
-from trunkline.worker.layers.scored_router import ScoredRouter
 from trunkline.worker.models.decoder import Decoder
 from trunkline.worker.models.draft_head import Inlet, StreamsInlet
 from trunkline.worker.models.stack import MakeJoin, Stack, Sublayer

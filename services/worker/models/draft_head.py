@@ -11,8 +11,8 @@ from trunkline.worker.checkpoints.weights import Cut, Dummy
 from trunkline.worker.kernels.ops.dense import AddNorm
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
+from trunkline.worker.layers.embedding import Vocabulary
 from trunkline.worker.layers.linear import Linear
-from trunkline.worker.layers.vocabulary import Vocabulary
 from trunkline.worker.models.stack import Stack
 from trunkline.worker.parallel.communicator import Placement
 

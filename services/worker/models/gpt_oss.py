@@ -3,10 +3,10 @@
 from trunkline.common.errors import StartupError
 from trunkline.worker.checkpoints.config import Config
 from trunkline.worker.kernels.ops.moe import Activation
-from trunkline.worker.layers.attention import Attention
+from trunkline.worker.layers.attention.gqa import Attention
 from trunkline.worker.layers.builder import Builder
-from trunkline.worker.layers.expert_weights import AlternatingExperts
-from trunkline.worker.layers.moe import ExpertShape, MixtureOfExperts, SoftmaxRouter
+from trunkline.worker.layers.moe.layer import ExpertShape, MixtureOfExperts, SoftmaxRouter
+from trunkline.worker.layers.moe.weights import AlternatingExperts
 from trunkline.worker.models.decoder import Decoder
 from trunkline.worker.models.stack import Sublayer
 

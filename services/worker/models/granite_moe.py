@@ -1,10 +1,10 @@
 """GraniteMoE: Llama with experts, and a multiplier each for embeddings, attention scores, sublayers and logits."""
 
 from trunkline.worker.checkpoints.config import Config
-from trunkline.worker.layers.attention import Attention
+from trunkline.worker.layers.attention.gqa import Attention
 from trunkline.worker.layers.builder import Builder
-from trunkline.worker.layers.expert_weights import StackedExperts, usual_experts
-from trunkline.worker.layers.moe import ExpertShape, MixtureOfExperts, SoftmaxRouter
+from trunkline.worker.layers.moe.layer import ExpertShape, MixtureOfExperts, SoftmaxRouter
+from trunkline.worker.layers.moe.weights import StackedExperts, usual_experts
 from trunkline.worker.models.decoder import Decoder
 from trunkline.worker.models.stack import Sublayer
 

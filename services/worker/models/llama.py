@@ -1,7 +1,7 @@
 """Llama: grouped-query attention and a SwiGLU feed-forward block."""
 
 from trunkline.worker.checkpoints.config import Config
-from trunkline.worker.layers.attention import Attention
+from trunkline.worker.layers.attention.gqa import Attention
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.linear import FeedForward
 from trunkline.worker.models.decoder import Decoder

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 
 from trunkline.worker.checkpoints.config import Config
-from trunkline.worker.layers.attention import Attention
+from trunkline.worker.layers.attention.gqa import Attention
 from trunkline.worker.layers.builder import Builder
-from trunkline.worker.layers.expert_weights import usual_experts
 from trunkline.worker.layers.linear import FeedForward
-from trunkline.worker.layers.moe import ExpertShape, MixtureOfExperts, SoftmaxRouter
+from trunkline.worker.layers.moe.layer import ExpertShape, MixtureOfExperts, SoftmaxRouter
+from trunkline.worker.layers.moe.weights import usual_experts
 from trunkline.worker.models.decoder import Decoder
 from trunkline.worker.models.stack import Sublayer
 

@@ -6,12 +6,12 @@ Qwen3-Coder-Next is the same model. So is the text model of Qwen3.5-MoE, whose w
 from trunkline.common.errors import StartupError
 from trunkline.worker.checkpoints.config import Config
 from trunkline.worker.kernels.ops.dense import AddNorm
-from trunkline.worker.layers.attention import Attention
+from trunkline.worker.layers.attention.gated_delta_net import GatedDeltaNet
+from trunkline.worker.layers.attention.gqa import Attention
 from trunkline.worker.layers.builder import Builder
-from trunkline.worker.layers.delta_net import GatedDeltaNet
-from trunkline.worker.layers.expert_weights import usual_experts
-from trunkline.worker.layers.moe import ExpertShape, MixtureOfExperts, SoftmaxRouter
-from trunkline.worker.layers.shared_expert import GatedSharedExpert
+from trunkline.worker.layers.moe.layer import ExpertShape, MixtureOfExperts, SoftmaxRouter
+from trunkline.worker.layers.moe.shared_expert import GatedSharedExpert
+from trunkline.worker.layers.moe.weights import usual_experts
 from trunkline.worker.models.decoder import Decoder, one_layer
 from trunkline.worker.models.draft_head import Inlet, JoinedInlet
 from trunkline.worker.models.stack import Stack, Sublayer

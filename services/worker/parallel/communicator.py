@@ -12,7 +12,7 @@ from torch import Tensor
 from trunkline.common.settings import Settings
 from trunkline.worker.kernels.ops.dense import AddNorm
 from trunkline.worker.layout import Seat
-from trunkline.worker.parallel import tournament
+from trunkline.worker.parallel import autotune
 from trunkline.worker.parallel.all_to_all import RunExperts, through_experts
 from trunkline.worker.parallel.group import Group
 from trunkline.worker.parallel.reducers import Reducer
@@ -55,8 +55,8 @@ class Communicator:
         if attention.size > 1:
             library = Reducer(attention, norm, memory.zeros([attention, across], tokens, norm.width, dtype=norm.dtype))
             requested = _requested_reducer(settings)
-            reducers = tournament.candidates(library, settings, requested)
-            winners = tournament.winners(reducers, requested)
+            reducers = autotune.candidates(library, settings, requested)
+            winners = autotune.winners(reducers, requested)
             self._reducers = {most: reducers[name] for most, name in winners.items()}
             self.choices["all_reduce"] = ", ".join(f"{name} up to {most} tokens" for most, name in winners.items())
             self._logits = memory.zeros([attention], attention.size * logits[0], logits[1], dtype=torch.float32)

@@ -4,7 +4,7 @@ import heapq
 import random
 from collections.abc import Callable, Iterator
 
-from trunkline.worker.scheduling.cache import Cache
+from trunkline.worker.scheduling.kv_cache.manager import Cache
 from trunkline.worker.scheduling.sequence import Sequence
 
 # The lowest rank goes first.

@@ -10,15 +10,15 @@ from collections.abc import Iterator
 
 from trunkline.common.settings import Settings
 from trunkline.worker.grammar.matcher import Matcher
-from trunkline.worker.scheduling.cache import Cache
-from trunkline.worker.scheduling.holds import Holds
 from trunkline.worker.scheduling.host_rows import host_rows
 from trunkline.worker.scheduling.indexer_rows import IndexerRows
-from trunkline.worker.scheduling.intake import Intake, Step
+from trunkline.worker.scheduling.kv_cache.manager import Cache
+from trunkline.worker.scheduling.kv_cache.pins import Holds
+from trunkline.worker.scheduling.kv_cache.sizing import CacheLayout
 from trunkline.worker.scheduling.messages import Finish, Load, Output, Request
+from trunkline.worker.scheduling.output_processor import Intake, Step
 from trunkline.worker.scheduling.queue import WaitingQueue
 from trunkline.worker.scheduling.sequence import Sequence
-from trunkline.worker.scheduling.sizing import CacheLayout
 from trunkline.worker.state import ROUTED_EXPERTS
 from trunkline.worker.step import Admission, StepPlan, StepResult
 

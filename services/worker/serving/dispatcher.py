@@ -13,17 +13,17 @@ import grpc
 from trunkline.common.fleet.lease import new_member_id
 from trunkline.common.fleet.prefix_feed import PrefixFeed
 from trunkline.common.rpc import worker_pb2
+from trunkline.worker.engine.control_ops import Done, Job, Outcome, Task, worst_of
+from trunkline.worker.engine.messages import Event, Flush, GroupReport, ProfileEnded, Report, Totals, Work
 from trunkline.worker.scheduling.messages import Finish, Output, Update, WeightsTag
-from trunkline.worker.serving.chores import Done, Job, Outcome, Task, worst_of
+from trunkline.worker.serving.dp_balancer import Placement
+from trunkline.worker.serving.kv_transfer.metrics import Tally
+from trunkline.worker.serving.kv_transfer.pins import Holds
+from trunkline.worker.serving.kv_transfer.receiver import Receiver
 from trunkline.worker.serving.lane import Lane, Updates
-from trunkline.worker.serving.node import Node
-from trunkline.worker.serving.placement import Placement
 from trunkline.worker.serving.profiles import Profiles
-from trunkline.worker.serving.protocol import Event, Flush, GroupReport, ProfileEnded, Report, Totals, Work
 from trunkline.worker.serving.rank_process import RankLost
-from trunkline.worker.serving.transfer.holds import Holds
-from trunkline.worker.serving.transfer.receiver import Receiver
-from trunkline.worker.serving.transfer.tally import Tally
+from trunkline.worker.serving.supervisor import Node
 from trunkline.worker.serving.validation import BadSequence, checked_request
 
 logger = logging.getLogger(__name__)

@@ -8,8 +8,8 @@ from datetime import datetime
 from pathlib import Path
 
 from trunkline.common.rpc.worker_pb2 import StartProfileRequest
-from trunkline.worker.serving.node import Node
-from trunkline.worker.serving.protocol import ProfileEnded, StartProfile, StopProfile
+from trunkline.worker.engine.messages import ProfileEnded, StartProfile, StopProfile
+from trunkline.worker.serving.supervisor import Node
 
 logger = logging.getLogger(__name__)
 

@@ -12,11 +12,11 @@ from collections.abc import AsyncIterator
 import psutil
 from msgspec.structs import replace
 
-from trunkline.worker.execution.parcels import Done, Pack, Unpack
-from trunkline.worker.serving.framing import LENGTH, decoder, frame
-from trunkline.worker.serving.protocol import Command, Event, Start
+from trunkline.worker.engine.framing import LENGTH, decoder, frame
+from trunkline.worker.engine.messages import Command, Event, Start
+from trunkline.worker.execution.kv_transfer.messages import Done, Pack, Unpack
 
-_RANK_MODULE = "trunkline.worker.serving.rank"
+_RANK_MODULE = "trunkline.worker.engine"
 _EXIT_SECONDS = 5
 
 

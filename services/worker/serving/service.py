@@ -11,13 +11,13 @@ from msgspec.structs import asdict
 
 from trunkline.common.rpc import rollouts_pb2_grpc, transfer_pb2_grpc, worker_pb2, worker_pb2_grpc
 from trunkline.common.settings import READERS, Settings
+from trunkline.worker.engine.messages import GroupReport, Ready
 from trunkline.worker.serving.dispatcher import Dispatcher
+from trunkline.worker.serving.kv_transfer.sender import Sender
 from trunkline.worker.serving.lane import Lane as CallerLane
-from trunkline.worker.serving.node import seats
 from trunkline.worker.serving.profiles import ProfileError
-from trunkline.worker.serving.protocol import GroupReport, Ready
-from trunkline.worker.serving.rollouts import RolloutService
-from trunkline.worker.serving.transfer.sender import Sender
+from trunkline.worker.serving.supervisor import seats
+from trunkline.worker.serving.weight_sync.service import RolloutService
 
 Context = grpc.aio.ServicerContext[Any, Any]
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from trunkline.common.rpc import worker_pb2
 from trunkline.common.token_ids import ID_BYTES
+from trunkline.worker.engine.messages import Ready
 from trunkline.worker.scheduling.messages import Request, RowRun
-from trunkline.worker.serving.protocol import Ready
 from trunkline.worker.step import LogprobSettings, SamplingSettings
 
 MAX_LOGPROBS = 1024  # Per position, for `top_count` and for `probe_ids`.

@@ -10,7 +10,7 @@ from tests.support.stepping import start
 from trunkline.cli.preflight import refuse_unsupported
 from trunkline.common.errors import StartupError
 from trunkline.common.settings import Settings
-from trunkline.worker.execution import order_free
+from trunkline.worker.execution.sampling import deterministic as deterministic_sampling
 from trunkline.worker.kernels import invariance
 from trunkline.worker.kernels.fast.cpu import invariant as invariant_cpu
 from trunkline.worker.kernels.ops.attention import DecodeAttention
@@ -108,10 +108,10 @@ def test_logprobs_are_right_and_do_not_depend_on_the_order_of_their_sum():
     torch.manual_seed(0)
     logits, order = torch.randn(8, 151_937) * torch.arange(1, 9)[:, None], torch.randperm(151_937)
     logits[0, 5:] = -torch.inf
-    logprobs = order_free.log_softmax(logits)
+    logprobs = deterministic_sampling.log_softmax(logits)
     torch.testing.assert_close(logprobs, logits.double().log_softmax(-1).float())
-    assert torch.equal(order_free.log_softmax(logits[:, order]), logprobs[:, order])
-    shares = order_free.summable(torch.rand(8, 151_937, dtype=torch.float64) ** 9)
+    assert torch.equal(deterministic_sampling.log_softmax(logits[:, order]), logprobs[:, order])
+    shares = deterministic_sampling.summable(torch.rand(8, 151_937, dtype=torch.float64) ** 9)
     assert torch.equal(shares.cumsum(1)[:, -1], shares[:, order].sum(1))
 
 
@@ -120,5 +120,5 @@ def test_ties_among_the_best_go_to_the_lower_id():
     logprobs[0, 3:] = -torch.inf
     ranked = logprobs.sort(descending=True, stable=True)
     for count in (0, 1, 20):
-        values, ids = order_free.topk(logprobs, count)
+        values, ids = deterministic_sampling.topk(logprobs, count)
         assert torch.equal(ids, ranked.indices[:, :count]) and torch.equal(values, ranked.values[:, :count])

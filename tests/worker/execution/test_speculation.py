@@ -14,8 +14,8 @@ from tests.support.qwen3_next import NEXT, QWEN3_5, write_hybrid
 from tests.support.ranks import on_ranks
 from tests.support.speculation import FLAGS, plain_and_drafted
 from trunkline.common.errors import StartupError
-from trunkline.worker.execution import drafters
-from trunkline.worker.execution.drafters import NO_DRAFT, NgramDrafter, Rounds
+from trunkline.worker.execution.speculative import drafters
+from trunkline.worker.execution.speculative.drafters import NO_DRAFT, NgramDrafter, Rounds
 from trunkline.worker.layers.builder import Limits
 from trunkline.worker.layout import Layout, Seat
 from trunkline.worker.step import Admission, SamplingSettings

@@ -14,7 +14,7 @@ from transformers import (
 from tests.support import stepping
 from tests.support.checkpoints import VOCAB_SIZE, write_checkpoint
 from tests.support.reference import Reference
-from trunkline.worker.execution.sampler import Sampler
+from trunkline.worker.execution.sampling.sampler import Sampler
 from trunkline.worker.kernels.ops.sampling import Sample
 from trunkline.worker.state import ROUTED_EXPERTS
 from trunkline.worker.step import Admission, Chunk, LogprobSettings, SamplingSettings, StepPlan, TokenMasks

@@ -15,7 +15,7 @@ from trunkline.common.errors import StartupError
 from trunkline.common.rpc.transfer_pb2 import StateLayout
 from trunkline.worker.checkpoints.config import read_config
 from trunkline.worker.layout import Layout, Seat
-from trunkline.worker.serving.transfer.pieces import Catalog, TransferError
+from trunkline.worker.serving.kv_transfer.plan import Catalog, TransferError
 from trunkline.worker.state import Pool, RecurrentState
 from trunkline.worker.step import Chunk, LogprobSettings, PageCopy, StepPlan
 

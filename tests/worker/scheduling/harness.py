@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tests.support.simulated_executor import MODELS, SimulatedExecutor, settings_for
+from trunkline.worker.scheduling.kv_cache.sizing import size_cache
 from trunkline.worker.scheduling.messages import Finish, Request
 from trunkline.worker.scheduling.scheduler import Scheduler
-from trunkline.worker.scheduling.sizing import size_cache
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """On a made-up clock: a plain step takes one second."""
 
 from trunkline.common.settings import Settings
-from trunkline.worker.scheduling.pacer import Pacer
+from trunkline.worker.scheduling.speculation_policy import Pacer
 from trunkline.worker.step import DraftOutcome, StepPlan, StepResult
 
 

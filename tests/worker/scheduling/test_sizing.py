@@ -2,7 +2,7 @@ import pytest
 
 from tests.support.simulated_executor import MODELS, settings_for
 from trunkline.common.errors import StartupError
-from trunkline.worker.scheduling.sizing import size_cache
+from trunkline.worker.scheduling.kv_cache.sizing import size_cache
 from trunkline.worker.state import PagedState, RecurrentState
 
 

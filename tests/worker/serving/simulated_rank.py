@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 from tests.support.simulated_executor import MODELS, SimulatedExecutor
 from trunkline.common.errors import StartupError
-from trunkline.worker.serving.rank import __main__ as rank
-from trunkline.worker.serving.rank import meeting
+from trunkline.worker.engine import __main__ as rank
+from trunkline.worker.engine import rendezvous
 
 
 def make_executor(settings, guard, seat):
@@ -31,5 +31,5 @@ def make_executor(settings, guard, seat):
 if __name__ == "__main__":
     sys.modules["trunkline.worker.execution.executor"] = SimpleNamespace(Executor=make_executor)
     sys.modules["trunkline.worker.kernels.table"] = SimpleNamespace(CrashGuard=namedtuple("Guard", "crashed announce"))
-    meeting.join_process_group = lambda *arguments: None
+    rendezvous.join_process_group = lambda *arguments: None
     rank.main(*map(int, sys.argv[1:]))

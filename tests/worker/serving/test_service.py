@@ -13,11 +13,11 @@ from tests.worker.serving.callers import gather, sequence
 from tests.worker.serving.threaded_worker import LONG, answers_to, exchange, worker
 from trunkline.common.rpc import worker_pb2
 from trunkline.common.token_ids import pack_ids
+from trunkline.worker.engine.framing import frame
+from trunkline.worker.engine.link import Link
+from trunkline.worker.engine.messages import Command, GroupReport, Report, Totals
 from trunkline.worker.scheduling.messages import Load, Output, RowRun, Update
 from trunkline.worker.serving import lane as lane_module
-from trunkline.worker.serving.framing import frame
-from trunkline.worker.serving.protocol import Command, GroupReport, Report, Totals
-from trunkline.worker.serving.rank.link import Link
 
 pytestmark = pytest.mark.timeout(60)
 

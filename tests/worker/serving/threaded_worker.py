@@ -12,16 +12,16 @@ from tests.support.simulated_executor import MODELS, SimulatedExecutor, settings
 from tests.worker.serving.callers import gather
 from trunkline.common.grpc_support import open_channel
 from trunkline.common.rpc import worker_pb2, worker_pb2_grpc
-from trunkline.worker.scheduling.sizing import size_cache
+from trunkline.worker.engine.follower import Follower
+from trunkline.worker.engine.link import Link
+from trunkline.worker.engine.loop import Engine
+from trunkline.worker.engine.messages import Command
+from trunkline.worker.engine.rank_calls import Order, Reply
+from trunkline.worker.scheduling.kv_cache.sizing import size_cache
 from trunkline.worker.serving.dispatcher import Dispatcher
-from trunkline.worker.serving.node import Node, seats
-from trunkline.worker.serving.protocol import Command
-from trunkline.worker.serving.rank.engine import Engine
-from trunkline.worker.serving.rank.follower import Follower
-from trunkline.worker.serving.rank.link import Link
-from trunkline.worker.serving.rank.orders import Order, Reply
 from trunkline.worker.serving.rank_process import RankProcess
 from trunkline.worker.serving.service import WorkerService
+from trunkline.worker.serving.supervisor import Node, seats
 
 LONG = 50_000
 

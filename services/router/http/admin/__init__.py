@@ -1,0 +1,1 @@
+"""The routes that do not generate: health, metrics, sessions, profiles and weight updates."""

@@ -1,0 +1,79 @@
+"""The routes that check on the server and act on it."""
+
+import asyncio
+import contextlib
+import time
+
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+
+from trunkline.common.rpc.worker_pb2 import Sampling
+from trunkline.common.token_ids import pack_ids
+from trunkline.router.errors import RequestError, UnavailableError
+from trunkline.router.fleet.model_pool import Fleet
+from trunkline.router.http.body import read_json
+from trunkline.router.http.fields import Field
+from trunkline.router.requests import limits
+from trunkline.router.requests.manager import Dispatcher
+from trunkline.router.requests.types import Budget, Decoding, GenerationRequest, Prompt
+from trunkline.router.weight_sync.state import is_held
+
+_PROBE_SECONDS = 20
+_GLANCE_SECONDS = 0.25
+_LONGEST_FLUSH_WAIT = 3600
+_PROBE = Prompt(
+    source=pack_ids([0]),
+    field="the health probe",
+    decoding=Decoding(
+        budget=Budget(field="the health probe", most=1), sampling=Sampling(top_p=1, repetition_penalty=1)
+    ),
+)
+
+
+class ControlRoutes:
+    def __init__(self, fleet: Fleet, dispatcher: Dispatcher) -> None:
+        self._fleet = fleet
+        self._dispatcher = dispatcher
+
+    async def ready(self, request: Request) -> Response:
+        self._dispatcher.check_running()
+        self._fleet.check_ready()
+        return Response()
+
+    async def health(self, request: Request) -> Response:
+        """Any token or step shows that an engine works, so a full queue does not look dead. Nor does a pause."""
+        await self.ready(request)
+        began, steps = time.monotonic(), self._steps()
+        async with self._dispatcher.run(GenerationRequest(prompts=[_PROBE], is_probe=True)) as probe:
+            while self._dispatcher.meter.last_token_at < began and not is_held(self._fleet.rollout.hold):
+                if any(count > steps.get(worker, count) for worker, count in self._steps().items()):
+                    break
+                if error := probe.samples[0].error:
+                    raise UnavailableError(error.message)
+                if time.monotonic() - began > _PROBE_SECONDS:
+                    raise UnavailableError(f"the worker has made no token for {_PROBE_SECONDS} seconds")
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(probe.wait_for_news(), _GLANCE_SECONDS)
+                    probe.take_news()
+        return Response()
+
+    def _steps(self) -> dict[str, int]:
+        return {each.id: sum(engine.steps for engine in each.lease.worker.engines) for each in self._fleet.workers()}
+
+    async def flush_cache(self, request: Request) -> Response:
+        timeout = Field(request.query_params.get("timeout"), "timeout")
+        with contextlib.suppress(TypeError, ValueError):
+            timeout.value = float(timeout.value)
+        if await self._fleet.flush_cache(timeout.number(0.0, 0, _LONGEST_FLUSH_WAIT)):
+            return PlainTextResponse("Cache flushed.\n")
+        return PlainTextResponse("The cache was not flushed: requests are running. Wait with ?timeout=SECONDS.\n", 400)
+
+    async def abort_request(self, request: Request) -> Response:
+        body = await read_json(request)
+        if body["abort_all"].boolean():
+            await self._dispatcher.abort_all()
+        elif request_id := body["rid"].text(None, limits.LABEL_CHARACTERS + len(f"_{limits.SAMPLES}")):
+            await self._dispatcher.abort(request_id)
+        else:
+            raise RequestError("rid or abort_all must be given")
+        return Response()

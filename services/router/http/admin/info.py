@@ -1,0 +1,125 @@
+"""The routes that describe the server and its model."""
+
+import dataclasses
+import json
+import time
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from trunkline import __version__
+from trunkline.common.rpc.worker_pb2 import EngineState, WorkerDescription
+from trunkline.common.settings import Settings
+from trunkline.router.errors import RequestError
+from trunkline.router.fleet.model_pool import Fleet
+from trunkline.router.http.fields import show
+from trunkline.router.http.generate import json_response
+from trunkline.router.log.speculation import Acceptance
+
+_GIB = 2**30
+
+
+class InfoRoutes:
+    def __init__(self, fleet: Fleet, settings: Settings) -> None:
+        self._fleet = fleet
+        self._settings = settings
+        self._started = int(time.time())
+
+    async def models(self, request: Request) -> Response:
+        return json_response({"object": "list", "data": [self._model_card()]})
+
+    async def model(self, request: Request) -> Response:
+        card, name = self._model_card(), request.path_params["name"]
+        if name != card["id"]:
+            raise RequestError(f"the model {show(name)} is not served here", 404)
+        return json_response(card)
+
+    async def model_info(self, request: Request) -> Response:
+        worker, *_ = await self._fleet.describe_workers()
+        flags = self._flags(worker)
+        return json_response(
+            {
+                **{key: flags[key] for key in ("model_path", "served_model_name", "tokenizer_path", "load_format")},
+                **{
+                    key: flags.get(key) for key in ("reasoning_parser", "tool_call_parser", "preferred_sampling_params")
+                },
+                "disaggregation_mode": flags.get("disaggregation_mode", "null"),
+                "is_generation": True,
+                "weight_version": flags["weight_version"],
+                "model_type": worker.model.model_type,
+                "architectures": list(worker.model.architectures),
+                "has_image_understanding": False,
+                "has_audio_understanding": False,
+            }
+        )
+
+    async def server_info(self, request: Request) -> Response:
+        workers = await self._fleet.describe_workers()
+        states = [
+            self._flags(worker) | _engine_state(engine) | {"worker_id": worker.worker_id}
+            for worker in workers
+            for engine in worker.engines
+        ]
+        return json_response(
+            {
+                **self._flags(workers[0]),
+                "version": __version__,
+                "max_total_num_tokens": sum(engine.token_capacity for worker in workers for engine in worker.engines),
+                "weight_update_ranks": sum(
+                    w.lease.worker.rollout.ranks for w in self._fleet.workers() if not w.lease.draining
+                ),
+                "kernels": dict(sorted(workers[0].kernels.items())),
+                "internal_states": states,
+            }
+        )
+
+    def _model_card(self) -> dict[str, Any]:
+        model = self._fleet.model()
+        return {
+            "id": model.name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "trunkline",
+            "root": model.name,
+            "parent": None,
+            "max_model_len": model.max_sequence_length,
+        }
+
+    def _flags(self, worker: WorkerDescription) -> dict[str, Any]:
+        """Every setting, as the service that uses it has resolved it."""
+        own = dataclasses.asdict(self._settings)
+        flags = {"dp_size": 1, "attn_dp_size": 1} | own | json.loads(worker.settings_json or "{}")
+        flags |= {name: own[name] for name in ("host", "port", "log_level", "advertise_host", "drain_timeout")}
+        flags |= {name: getattr(self._fleet.model(), name) or None for name in ("reasoning_parser", "tool_call_parser")}
+        flags["served_model_name"] = self._fleet.model_name
+        flags["tokenizer_path"] = flags["tokenizer_path"] or flags["model_path"]
+        weights = self._fleet.rollout.weights
+        flags["model_path"] = weights.base.model_path or flags["model_path"]
+        flags["weight_version"] = weights.version or worker.model.weight_version
+        for field in dataclasses.fields(Settings):
+            if field.metadata["option"].secret and flags[field.name]:
+                flags[field.name] = "<redacted>"
+        return flags
+
+
+def _engine_state(engine: EngineState) -> dict[str, Any]:
+    pool_keys = ("name", "page_tokens", "total", "free", "cached", "in_use")
+    return {
+        "effective_max_running_requests_per_dp": engine.max_running,
+        "last_gen_throughput": engine.generation_throughput,
+        "memory_usage": {
+            "weight": round(engine.weight_bytes / _GIB, 3),
+            "kvcache": round(engine.cache_bytes / _GIB, 3),
+            "token_capacity": engine.token_capacity,
+        },
+        "pools": [{key: getattr(pool, key) for key in pool_keys} for pool in engine.pools],
+        "running": engine.running,
+        "waiting": engine.waiting,
+        "preemptions": engine.preemptions,
+        "decode_steps": engine.decode_steps,
+        "decode_tokens": engine.decode_tokens,
+        "decode_distinct_experts": engine.decode_distinct_experts,
+        "proposed_drafts": engine.proposed_drafts,
+        "accepted_drafts": engine.accepted_drafts,
+    } | ({"avg_spec_accept_length": Acceptance.of(engine).length} if engine.verifications else {})

@@ -1,0 +1,74 @@
+"""The routes that use the tokenizer alone."""
+
+import asyncio
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from trunkline.common.rpc.tokenizer_pb2 import Conversation, DecodeRequest, EncodeRequest, Texts
+from trunkline.common.token_ids import ID_BYTES, unpack_ids
+from trunkline.router.errors import RequestError
+from trunkline.router.fleet.model_pool import Fleet
+from trunkline.router.http.api import anthropic, options
+from trunkline.router.http.api.openai import chat
+from trunkline.router.http.body import read_json
+from trunkline.router.http.fields import Field
+from trunkline.router.http.generate import json_response, with_retry_advice
+from trunkline.router.requests import limits
+from trunkline.router.requests.types import Model, text_bytes
+
+
+class TokenRoutes:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+
+    async def tokenize(self, request: Request) -> Response:
+        body, model = await read_json(request), self._model()
+        encoded = await self._fleet.encode(await asyncio.to_thread(_read_prompts, body))
+        tokens, counts = [unpack_ids(each.ids) for each in encoded], [each.length for each in encoded]
+        reply = (
+            {"tokens": tokens, "count": counts}
+            if isinstance(body["prompt"].value, list)
+            else {"tokens": tokens[0], "count": counts[0]}
+        )
+        return json_response({**reply, "max_model_len": model.max_sequence_length})
+
+    async def detokenize(self, request: Request) -> Response:
+        body, model = await read_json(request), self._model()
+        if not body["tokens"].is_set:
+            body["tokens"].wrong_type("a list")
+        sources = await asyncio.to_thread(options.read_id_lists, body["tokens"], model)
+        ids = [source.content for source in sources if isinstance(source.content, bytes)]
+        if sum(map(len, ids)) > limits.DECODED_TOKENS * ID_BYTES:
+            body["tokens"].refuse(f"has more than the limit of {limits.DECODED_TOKENS} ids")
+        order = DecodeRequest(ids=ids, skip_special_tokens=body["skip_special_tokens"].boolean(True))
+        texts = list((await self._fleet.ask_tokenizer(lambda tokenizer: tokenizer.Decode(order))).texts)
+        return json_response({"text": texts if options.is_id_batch(body["tokens"]) else texts[0]})
+
+    async def count_tokens(self, request: Request) -> Response:
+        try:
+            body, _ = await read_json(request), self._model()
+            order = await asyncio.to_thread(lambda: _checked(anthropic.read_chat(body).conversation(body)))
+            return json_response({"input_tokens": (await self._fleet.encode(order))[0].length})
+        except RequestError as error:
+            return with_retry_advice(anthropic.refusal(error))
+
+    def _model(self) -> Model:
+        if not (model := self._fleet.model()).has_tokenizer:
+            raise RequestError("this route needs a tokenizer, but the server runs with --skip-tokenizer-init")
+        return model
+
+
+def _read_prompts(body: Field) -> EncodeRequest:
+    if body["prompt"].is_set == body["messages"].is_set:
+        raise RequestError("exactly one of prompt and messages must be given")
+    if body["messages"].is_set:
+        return _checked(chat.read_chat(body).conversation(body))
+    texts = [item.required_text() for item in body["prompt"].one_or_more(limits.SAMPLES)]
+    limits.check_total("bytes in prompt", sum(map(text_bytes, texts)), limits.TEXT_BYTES)
+    return EncodeRequest(texts=Texts(texts=texts), omit_special_tokens=not body["add_special_tokens"].boolean(True))
+
+
+def _checked(conversation: Conversation) -> EncodeRequest:
+    limits.check_total("bytes in messages", text_bytes(conversation), limits.TEXT_BYTES)
+    return EncodeRequest(conversation=conversation)

@@ -1,0 +1,55 @@
+"""A reply that is a list of blocks (reasoning, text and calls), as in Anthropic's API and OpenAI's Responses."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from trunkline.router.http.fields import Field
+from trunkline.router.http.generate import event
+from trunkline.router.log.sample import Part, Sample
+from trunkline.router.requests.stream import Generation
+
+
+class BlockReply(ABC):
+    """A stream opens, extends and closes the same blocks that `Sample.parts` gives for the whole output."""
+
+    def __init__(self, body: Field, generation: Generation) -> None:
+        (self.sample,) = generation.samples
+        self.request_id = generation.request.id
+        self.model_name = body["model"].value or generation.model.name
+        self._tokens = 0
+        self._index = 0
+        self._open: list[Part] = []  # The pieces of the block in progress.
+
+    @abstractmethod
+    def block_opened(self, index: int, first: Part) -> bytes: ...
+
+    @abstractmethod
+    def block_grew(self, index: int, piece: Part) -> bytes: ...
+
+    @abstractmethod
+    def block_closed(self, index: int, whole: Part) -> bytes: ...
+
+    def events(self, sample: Sample) -> bytes:
+        if error := sample.error:
+            raise error
+        data = bytearray()
+        for part in sample.parts(self._tokens):
+            if self._open and (part.kind == "call" or part.kind != self._open[0].kind):
+                data += self._close()
+            if not self._open:
+                data += self.block_opened(self._index, part)
+            self._open.append(part)
+            data += self.block_grew(self._index, part)
+        self._tokens = len(sample.output_ids)
+        if self._open and (sample.end is not None or self._open[0].kind == "call"):
+            data += self._close()
+        return bytes(data)
+
+    def _close(self) -> bytes:
+        whole = self._open[0]._replace(text="".join(piece.text for piece in self._open))
+        self._open, self._index = [], self._index + 1
+        return self.block_closed(self._index - 1, whole)
+
+
+def named_event(kind: str, /, **fields: Any) -> bytes:
+    return b"event: %b\n%b" % (kind.encode(), event({"type": kind, **fields}))

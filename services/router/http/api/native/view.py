@@ -1,0 +1,136 @@
+"""A sample's log in the shape of `/generate`."""
+
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from trunkline.common.rpc.worker_pb2 import FINISH_KIND_LENGTH, FINISH_KIND_STOP
+from trunkline.common.token_ids import unpack_ids
+from trunkline.router.log.placeholders import placeholder
+from trunkline.router.log.sample import Cursor, LogprobLog, Sample
+from trunkline.router.requests.types import Model
+
+
+class GrowingJson:
+    """A JSON string or array that is extended without encoding again what it already holds."""
+
+    def __init__(self) -> None:
+        self._json = b""
+
+    def extend(self, more: str | list[Any]) -> msgspec.Raw:
+        encoded = msgspec.json.encode(more)
+        if len(self._json) <= len(b"[]"):
+            self._json = encoded
+        elif more:
+            self._json = b"".join((self._json[:-1], b"" if isinstance(more, str) else b",", encoded[1:]))
+        return msgspec.Raw(self._json)
+
+
+class NativeView:
+    """Each `take` gives the whole output if the view is cumulative, and otherwise what is new."""
+
+    def __init__(self, sample: Sample, model: Model, *, cumulative: bool) -> None:
+        self._sample = sample
+        self._model = model
+        self._cursor = Cursor(sample)
+        self._prompt_length = sample.prompt.length
+        self._history: dict[str, GrowingJson] | None = {} if cumulative else None
+
+    def take(self) -> dict[str, Any]:
+        sample, is_first = self._sample, not self._cursor.has_started
+        ids, text = self._cursor.advance()
+        cached = sample.cached_tokens
+        meta: dict[str, Any] = {
+            "id": sample.id,
+            "finish_reason": None,
+            "prompt_tokens": self._prompt_length,
+            "completion_tokens": self._cursor.tokens,
+            "reasoning_tokens": sample.reasoning_tokens,
+            "cached_tokens": cached,
+            "cached_tokens_details": cached_tokens_details(cached),
+            "weight_version": sample.weights.latest(self._cursor.tokens, self._model.weight_version),
+            "worker_id": sample.worker_id,
+            "num_retractions": 0,
+            "total_retractions": 0,
+        }
+        meta |= sample.weights.fields(self._cursor.tokens)
+        meta |= sample.acceptance.fields()
+        if sample.dp_rank is not None:
+            meta["dp_rank"] = sample.dp_rank
+        if is_first:
+            meta["response_sent_to_client_ts"] = time.time()
+        if sample.logprobs is not None:
+            meta |= self._logprobs(sample.logprobs, ids, is_first)
+        if sample.end is not None:
+            meta["finish_reason"] = _finish_reason(sample)
+            meta["num_retractions"] = meta["total_retractions"] = sample.end.finish.preemptions
+            meta["e2e_latency"] = sample.ended_at - sample.prompt.arrived_at
+            meta |= captured_fields(sample, self._model)
+        output = {"text": self._column("text", text), "output_ids": self._column("output_ids", ids), "meta_info": meta}
+        if not self._model.has_tokenizer:
+            del output["text"]
+        return output
+
+    def _column(self, name: str, new: str | list[Any]) -> Any:
+        if self._history is None:
+            return new
+        if name not in self._history:
+            self._history[name] = GrowingJson()
+        return self._history[name].extend(new)
+
+    def _logprobs(self, log: LogprobLog, new_ids: list[int], is_first: bool) -> dict[str, Any]:
+        prompt = self._sample.prompt
+        positions = self._sample.scored_prompt_positions() if is_first else range(0)
+        prompt_ids = unpack_ids(prompt.ids)[positions.start : positions.stop] if positions else []
+        end = prompt.length + self._cursor.tokens
+        columns = self._scores("input", log, positions.start, prompt_ids, unscored=1)
+        columns |= self._scores("output", log, end - len(new_ids), new_ids, unscored=0)
+        fields = {name: self._column(name, column) for name, column in columns.items()}
+        return fields | {"output_token_logprobs_length": self._cursor.tokens}
+
+    def _scores(self, side: str, log: LogprobLog, start: int, ids: list[int], unscored: int) -> dict[str, list[Any]]:
+        wanted = self._sample.prompt.asked.logprobs
+        assert wanted is not None
+        scored = range(start + unscored, start + len(ids))
+        blanks: list[Any] = [None] * min(unscored, len(ids))
+
+        def triples(pairs: Iterable[tuple[float | None, int]]) -> list[tuple[float | None, int, str | None]]:
+            if not wanted.spelled:
+                return [(logprob, token, None) for logprob, token in pairs]
+            return [(logprob, token, log.spell(token).decode(errors="replace")) for logprob, token in pairs]
+
+        columns = {f"{side}_token_logprobs": triples(zip([*blanks, *map(log.chosen, scored)], ids, strict=True))}
+        if wanted.top_count:
+            columns[f"{side}_top_logprobs"] = blanks + [triples(log.top(position)) for position in scored]
+        if wanted.probe_ids:
+            columns[f"{side}_token_ids_logprobs"] = blanks + [triples(log.probed(position)) for position in scored]
+        return columns
+
+
+def cached_tokens_details(cached_tokens: int) -> dict[str, int] | None:
+    return {"device": cached_tokens, "host": 0} if cached_tokens else None
+
+
+def captured_fields(sample: Sample, model: Model) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    if (rows := sample.routed_experts) is not None:
+        fields["routed_experts"] = placeholder(sample, "routed_experts")
+        fields["routed_experts_shape"] = [rows.count, *model.routed_experts_row_shape]
+    if (pieces := sample.indexer_topk) is not None:
+        fields["indexer_topk"] = placeholder(sample, "indexer_topk")
+        fields["indexer_topk_shape"] = [pieces.count, *model.indexer_topk_row_shape]
+    return fields
+
+
+def _finish_reason(sample: Sample) -> dict[str, Any]:
+    assert sample.end is not None
+    finish = sample.end.finish
+    if finish.kind == FINISH_KIND_STOP:
+        return {"type": "stop", "matched": sample.matched_stop}
+    if finish.kind == FINISH_KIND_LENGTH:
+        stop_ids = set(sample.prompt.asked.decoding.sampling.stop_token_ids).intersection(sample.output_ids)
+        ignored = {"position": min(map(sample.output_ids.index, stop_ids))} if stop_ids else None
+        return {"type": "length", "length": len(sample.output_ids), "ignored_stop": ignored}
+    return {"type": "abort", "message": finish.message, "status_code": finish.status_code or None, "err_type": None}

@@ -1,0 +1,157 @@
+"""`/v1/chat/completions`."""
+
+from typing import Any
+
+from starlette.responses import Response
+
+from trunkline.common.markup import REMINDER
+from trunkline.common.settings import Settings
+from trunkline.router.errors import RequestError
+from trunkline.router.http.api import options
+from trunkline.router.http.api.constraints import read_call, read_format, read_openai_tools
+from trunkline.router.http.api.conversation import Chat, Message, content_fields, read_parts, read_role
+from trunkline.router.http.api.native.view import NativeView
+from trunkline.router.http.api.openai import common
+from trunkline.router.http.fields import Field
+from trunkline.router.log.sample import LogprobLog, Part, Sample
+from trunkline.router.requests import limits
+from trunkline.router.requests.stream import Generation
+from trunkline.router.requests.types import GenerationRequest, LogprobRequest, Model
+
+_UNSUPPORTED = {"functions": "the old form of tools", "audio": "audio", "web_search_options": "web search"}
+
+
+class ChatDialect:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    def parse(self, body: Field, model: Model, content_type: str) -> GenerationRequest:
+        common.check_request(body, content_type)
+        body["stream_reasoning"].boolean()
+        if body["stream"].boolean() and body["return_meta_info"].boolean():
+            body["return_meta_info"].refuse("cannot be used with stream")
+        most = body["max_completion_tokens"] if body["max_completion_tokens"].is_set else body["max_tokens"]
+        budget = options.read_budget(most, body["min_tokens"], None)
+        logprobs, n = _read_logprobs(body, model), body["n"].integer(1, 1, limits.OPENAI_N)
+        return read_chat(body).request(body, model, self._settings, budget, logprobs=logprobs, n=n)
+
+    def reply(self, body: Field, generation: Generation) -> common.OpenAIReply:
+        with_meta_info, streams_reasoning = body["return_meta_info"].boolean(), body["stream_reasoning"].boolean(True)
+        writers: list[common.ChoiceWriter] = [
+            ChatWriter(
+                sample,
+                NativeView(sample, generation.model, cumulative=False) if with_meta_info else None,
+                streams_reasoning,
+            )
+            for sample in generation.samples
+        ]
+        kinds = ("chat.completion", "chat.completion.chunk")
+        return common.OpenAIReply(body, generation, self._settings, writers, kinds)
+
+    def refusal(self, error: RequestError, body: Field | None) -> Response:
+        return common.refusal(error)
+
+
+class ChatWriter:
+    def __init__(self, sample: Sample, meta_info: NativeView | None, streams_reasoning: bool) -> None:
+        self._sample = sample
+        self._meta_info = meta_info
+        self._streams_reasoning = streams_reasoning
+        self._held_reasoning: list[str] = []
+
+    def whole(self, ids: list[int], text: str) -> common.Choice:
+        parts = self._sample.parts()
+        calls = [self._call(part) for part in parts if part.kind == "call"]
+        message = {
+            "role": "assistant",
+            "content": (text or None) if calls else text,
+            "reasoning_content": "".join(part.text for part in parts if part.kind == "reasoning") or None,
+            "tool_calls": calls or None,
+        }
+        choice = {"message": message, "logprobs": self._logprobs(ids)}
+        return choice | {"meta_info": self._meta_info.take()["meta_info"]} if self._meta_info else choice
+
+    def opening(self) -> common.Choice:
+        return {"delta": {"role": "assistant", "content": ""}}
+
+    def deltas(self, ids: list[int], text: str, must_send: bool) -> list[common.Choice]:
+        sample = self._sample
+        parts = sample.parts(len(sample.output_ids) - len(ids))
+        if not self._streams_reasoning:
+            self._held_reasoning += [part.text for part in parts if part.kind == "reasoning"]
+            parts = [part for part in parts if part.kind != "reasoning"]
+            if self._held_reasoning and (parts or sample.end is not None):
+                parts.insert(0, Part("reasoning", "".join(self._held_reasoning)))
+                self._held_reasoning.clear()
+        if must_send and not parts:
+            parts = [Part("content", "")]
+        choices: list[common.Choice] = [{"delta": self._delta(part)} for part in parts]
+        if must_send:
+            choices[0]["logprobs"] = self._logprobs(ids)
+        return choices if sample.end is None else [*choices, {"delta": {}}]
+
+    def _delta(self, part: Part) -> dict[str, Any]:
+        if part.kind == "call":
+            return {"tool_calls": [{"index": part.number, **self._call(part)}]}
+        return {"content" if part.kind == "content" else "reasoning_content": part.text}
+
+    def _call(self, part: Part) -> dict[str, Any]:
+        function = {"name": part.name, "arguments": part.text}
+        return {"id": self._sample.derived_id("call", part.number), "type": "function", "function": function}
+
+    def _logprobs(self, new_ids: list[int]) -> dict[str, Any] | None:
+        if (log := self._sample.logprobs) is None:
+            return None
+        start = self._sample.prompt.length + len(self._sample.output_ids) - len(new_ids)
+        content = [
+            _entry(log, log.chosen(position), token)
+            | {"top_logprobs": [_entry(log, *top) for top in log.top(position)]}
+            for position, token in enumerate(new_ids, start)
+        ]
+        return {"content": content}
+
+
+def _entry(log: LogprobLog, logprob: float, token: int) -> dict[str, Any]:
+    utf8 = log.spell(token)
+    return {"token": common.token_text(utf8), "bytes": list(utf8), "logprob": logprob}
+
+
+def _read_logprobs(body: Field, model: Model) -> LogprobRequest | None:
+    top_count = body["top_logprobs"].integer(0, 0, min(limits.TOP_LOGPROBS, model.vocab_size))
+    as_sampled = options.read_as_sampled(body)
+    if body["logprobs"].boolean():
+        return LogprobRequest(top_count=top_count, spelled=True, as_sampled=as_sampled)
+    if top_count:
+        body["top_logprobs"].refuse("needs logprobs to be true")
+    return None
+
+
+def read_chat(body: Field) -> Chat:
+    body.refuse_features(_UNSUPPORTED)
+    for modality in body["modalities"].items(8):
+        modality.supported("text", "text")
+    return Chat(
+        messages=[_read_message(message) for message in body["messages"].items(limits.MESSAGES)],
+        tools=read_openai_tools(body),
+        format=read_format(body["response_format"]),
+        effort=body["reasoning_effort"].text(None, limits.LABEL_CHARACTERS),
+        continues=body["continue_final_message"].boolean(),
+    )
+
+
+def _read_message(message: Field) -> Message:
+    role, content = read_role(message["role"], "user", "assistant", "tool", REMINDER), message["content"]
+    parts = read_parts(content) if content.is_set or role in ("system", "user", REMINDER) else []
+    calls = [
+        read_call(call["id"], call["function"]["name"], call["function"]["arguments"])
+        for call in message["tool_calls"].items(limits.MESSAGES)
+    ]
+    fields = {
+        **message.mapping(),
+        "role": role,
+        "part_ends": None,
+        **content_fields(parts),
+        "tool_calls": calls or None,
+    }
+    # Templates test whether a key is defined, so a null must not reach them.
+    return {key: value for key, value in fields.items() if value is not None}

@@ -1,0 +1,189 @@
+"""What OpenAI's two generation routes share."""
+
+import time
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from starlette.responses import Response
+
+from trunkline.common.rpc.worker_pb2 import FINISH_KIND_LENGTH, FINISH_KIND_STOP
+from trunkline.common.settings import Settings
+from trunkline.common.token_ids import unpack_ids
+from trunkline.router.errors import MalformedError, RequestError
+from trunkline.router.http.access import media_type
+from trunkline.router.http.api.native.view import cached_tokens_details, captured_fields
+from trunkline.router.http.api.options import UNSUPPORTED
+from trunkline.router.http.fields import Field, show
+from trunkline.router.http.generate import DONE, event, flat_error, json_response
+from trunkline.router.log.sample import Cursor, Sample
+from trunkline.router.requests import limits
+from trunkline.router.requests.stream import Generation
+
+Choice = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplyOptions:
+    model: str | None
+    usage_at_end: bool
+    usage_in_each_chunk: bool
+    token_ids: bool
+    cached_tokens_details: bool
+    meta_info: bool
+
+    @classmethod
+    def read(cls, body: Field) -> "ReplyOptions":
+        return cls(
+            model=body["model"].text(None, limits.LABEL_CHARACTERS),
+            usage_at_end=body["stream_options"]["include_usage"].boolean(),
+            usage_in_each_chunk=body["stream_options"]["continuous_usage_stats"].boolean(),
+            token_ids=body["return_token_ids"].boolean(),
+            cached_tokens_details=body["return_cached_tokens_details"].boolean(),
+            meta_info=body["return_meta_info"].boolean(),
+        )
+
+
+class ChoiceWriter(Protocol):
+    """The part of one sample's choices that differs between the routes."""
+
+    def whole(self, ids: list[int], text: str) -> Choice: ...
+
+    def opening(self) -> Choice | None: ...
+
+    def deltas(self, ids: list[int], text: str, must_send: bool) -> list[Choice]:
+        """At least one, if `must_send` or the sample has ended."""
+
+
+def check_content_type(content_type: str) -> None:
+    if (kind := media_type(content_type)) not in ("", "application/json"):
+        raise MalformedError(f"Content-Type must be application/json, not {show(kind)}")
+
+
+def check_request(body: Field, content_type: str) -> None:
+    check_content_type(content_type)
+    body.refuse_features(UNSUPPORTED)
+    ReplyOptions.read(body)
+
+
+def finish_reason(sample: Sample) -> str:
+    assert sample.end is not None
+    reasons = {FINISH_KIND_STOP: "tool_calls" if sample.call_count else "stop", FINISH_KIND_LENGTH: "length"}
+    return reasons.get(sample.end.finish.kind, "abort")
+
+
+def refusal(error: RequestError) -> Response:
+    return json_response(_error_body(error), error.status)
+
+
+def token_text(utf8: bytes) -> str:
+    """A token's text. Part of a character is written as OpenAI writes it, which keeps such tokens apart."""
+    try:
+        return utf8.decode()
+    except UnicodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in utf8)
+
+
+class OpenAIReply:
+    def __init__(
+        self,
+        body: Field,
+        generation: Generation,
+        settings: Settings,
+        writers: list[ChoiceWriter],
+        kinds: tuple[str, str],
+    ) -> None:
+        """`kinds` are the values of `object` in a whole reply and in a chunk."""
+        self._options = ReplyOptions.read(body)
+        self._model = generation.model
+        self._samples = generation.samples
+        self._cursors = [Cursor(sample) for sample in generation.samples]
+        self._writers = writers
+        self._reports_cache = settings.enable_cache_report
+        self._head = {
+            "id": generation.request.id,
+            "object": kinds[generation.request.stream],
+            "created": int(time.time()),
+            "model": self._options.model or self._model.name,
+        }
+
+    def whole(self) -> Any:
+        choices = []
+        for sample, cursor, writer in zip(self._samples, self._cursors, self._writers, strict=True):
+            ids, text = cursor.advance()
+            choices.append(self._choice(sample, writer.whole(ids, text)) | self._ending(sample))
+            if self._options.token_ids:
+                choices[-1] |= {"token_ids": ids, "prompt_token_ids": unpack_ids(sample.prompt.ids)}
+        reply = {**self._head, "choices": choices, "usage": self._total_usage()}
+        first = self._samples[0]
+        reply["metadata"] = {"weight_version": first.weights.latest(len(first.output_ids), self._model.weight_version)}
+        return reply | self._extensions()
+
+    def opening(self) -> bytes:
+        openings = zip(self._samples, (writer.opening() for writer in self._writers), strict=True)
+        return b"".join(self._chunk(sample, self._choice(sample, part)) for sample, part in openings if part)
+
+    def events(self, sample: Sample) -> bytes:
+        if sample.end is not None and (error := sample.error):
+            raise error
+        cursor = self._cursors[sample.index]
+        is_first = not cursor.has_started
+        ids, text = cursor.advance()
+        must_send = bool(ids) and (self._options.token_ids or sample.logprobs is not None)
+        choices = [self._choice(sample, part) for part in self._writers[sample.index].deltas(ids, text, must_send)]
+        if self._options.token_ids and choices:
+            choices[0]["token_ids"] = ids
+            if is_first:
+                choices[0]["prompt_token_ids"] = unpack_ids(sample.prompt.ids)
+        if sample.end is not None:
+            choices[-1] |= self._ending(sample)
+        return b"".join([self._chunk(sample, choice) for choice in choices])
+
+    def closing(self) -> bytes:
+        tails = [self._extensions(), {"usage": self._total_usage()} if self._options.usage_at_end else {}]
+        return b"".join(event({**self._head, "choices": [], **tail}) for tail in tails if tail) + DONE
+
+    def failure(self, error: RequestError) -> bytes:
+        return event({"error": _error_body(error)}) + DONE
+
+    def _chunk(self, sample: Sample, choice: Choice) -> bytes:
+        usage = self._usage([sample], [sample]) if self._options.usage_in_each_chunk else None
+        return event({**self._head, "choices": [choice], "usage": usage})
+
+    def _choice(self, sample: Sample, part: Choice) -> Choice:
+        return {"index": sample.index, "logprobs": None, **part, "finish_reason": None, "matched_stop": None}
+
+    def _ending(self, sample: Sample) -> Choice:
+        spans = sample.weights.fields(len(sample.output_ids))
+        return {"finish_reason": finish_reason(sample), "matched_stop": sample.matched_stop, **spans}
+
+    def _total_usage(self) -> dict[str, Any]:
+        firsts = [sample for sample in self._samples if sample.sample_index == 0]
+        return self._usage(firsts, self._samples)
+
+    def _usage(self, one_per_prompt: list[Sample], samples: list[Sample]) -> dict[str, Any]:
+        completion_tokens = sum(len(sample.output_ids) for sample in samples)
+        reasoning_tokens = sum(sample.reasoning_tokens for sample in samples)
+        prompt_tokens = sum(sample.prompt.length for sample in one_per_prompt)
+        cached_tokens = sum(sample.cached_tokens for sample in one_per_prompt)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached_tokens} if self._reports_cache else None,
+            "reasoning_tokens": reasoning_tokens,
+            "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
+        }
+
+    def _extensions(self) -> dict[str, Any]:
+        first = self._samples[0]
+        is_in_choices = self._options.meta_info and self._head["object"] == "chat.completion"
+        fields = {} if is_in_choices else captured_fields(first, self._model)
+        if self._options.cached_tokens_details:
+            fields["cached_tokens_details"] = cached_tokens_details(first.cached_tokens)
+        return {"sglext": fields} if fields else {}
+
+
+def _error_body(error: RequestError) -> dict[str, Any]:
+    if isinstance(error, MalformedError):
+        return flat_error(error, "Bad Request")
+    return flat_error(error, "BadRequestError" if error.status == 400 else str(error.status))

@@ -1,0 +1,214 @@
+"""One generation request over HTTP, in any dialect: read it, run it, send the reply, and stop if the client goes."""
+
+import asyncio
+import logging
+import time
+from typing import Any, Protocol
+
+import msgspec
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from trunkline.common.settings import Settings
+from trunkline.router.errors import RequestError
+from trunkline.router.fleet.model_pool import Fleet
+from trunkline.router.http.body import LARGE_BYTES, parse_body, read_body
+from trunkline.router.http.fields import Field
+from trunkline.router.log.placeholders import filled_in, has_placeholders
+from trunkline.router.log.sample import Sample
+from trunkline.router.requests.manager import Dispatcher
+from trunkline.router.requests.stream import Generation
+from trunkline.router.requests.types import GenerationRequest, Model
+
+DONE = b"data: [DONE]\n\n"
+STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+
+_JSON_HEADERS = [(b"content-type", b"application/json")]
+_WRITE_BYTES = 256 * 1024
+_TURN_BYTES = 8 * 2**20  # With short turns, replies that are ready together would all end with the last.
+_LARGE_REPLY_VALUES = 20_000  # A larger reply is rendered in a thread.
+
+logger = logging.getLogger(__name__)
+
+
+class Reply(Protocol):
+    """Renders one request's logs."""
+
+    def whole(self) -> Any:
+        """The JSON value of an unstreamed reply, once every sample has ended well."""
+
+    def opening(self) -> bytes:
+        """The first events of a stream."""
+
+    def events(self, sample: Sample) -> bytes:
+        """The events for what is new in this sample's log. Raising RequestError ends the stream with `failure`."""
+
+    def closing(self) -> bytes:
+        """The last events of a stream."""
+
+    def failure(self, error: RequestError) -> bytes:
+        """The last events of a stream that failed."""
+
+
+class Dialect(Protocol):
+    def parse(self, body: Field, model: Model, content_type: str) -> GenerationRequest:
+        """Checks every field, those that only `reply` reads included."""
+
+    def reply(self, body: Field, generation: Generation) -> Reply: ...
+
+    def refusal(self, error: RequestError, body: Field | None) -> Response: ...
+
+
+def event(value: Any) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(value)
+
+
+def json_response(value: Any, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(value), status, media_type="application/json")
+
+
+def with_retry_advice(response: Response) -> Response:
+    if response.status_code == 503:
+        response.headers["retry-after"] = "1"
+    return response
+
+
+def flat_error(error: RequestError, kind: str) -> dict[str, Any]:
+    return {"object": "error", "message": error.message, "type": kind, "param": None, "code": error.status}
+
+
+class GenerationEndpoint:
+    """A bare ASGI app, since every layer between it and the socket is paid for with each token."""
+
+    def __init__(self, dialect: Dialect, fleet: Fleet, dispatcher: Dispatcher, settings: Settings) -> None:
+        self._dialect = dialect
+        self._fleet = fleet
+        self._dispatcher = dispatcher
+        self._stall_seconds = settings.stalled_client_timeout
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        exchange = Exchange(self._dialect, self._dispatcher, request, send)
+        try:
+            raw_body = await read_body(request)
+        except ClientDisconnect:
+            return
+        except RequestError as error:
+            return await exchange.refuse(error)
+        answer = asyncio.create_task(exchange.answer(raw_body, self._fleet))
+        del raw_body
+        tasks = [answer, asyncio.ensure_future(receive())]  # After the body, only a disconnect can be received.
+        try:
+            while not any(task.done() for task in tasks):
+                await asyncio.wait(tasks, timeout=self._stall_seconds / 2, return_when=asyncio.FIRST_COMPLETED)
+                exchange.abort_if_stalled(self._stall_seconds)
+                if exchange.has_stalled(2 * self._stall_seconds):  # Or it would hold its id and its room for ever.
+                    break
+        finally:
+            for task in tasks:
+                task.cancel()
+
+
+class Exchange:
+    def __init__(self, dialect: Dialect, dispatcher: Dispatcher, request: Request, send: Send) -> None:
+        self._dialect = dialect
+        self._dispatcher = dispatcher
+        self._request = request
+        self._send = send
+        self._body: Field | None = None
+        self._streamed: Generation | None = None
+        self._writing_since: float | None = None
+
+    async def answer(self, raw_body: bytes, fleet: Fleet) -> None:
+        try:
+            model = fleet.model()
+            # Compiling a pattern can take a while too.
+            is_slow = len(raw_body) > LARGE_BYTES or b'"stop_regex"' in raw_body
+            parsed = await asyncio.to_thread(self._parse, raw_body, model) if is_slow else self._parse(raw_body, model)
+            del raw_body
+            body, request = parsed
+            async with self._dispatcher.run(request) as generation:
+                reply = self._dialect.reply(body, generation)
+                if request.stream:
+                    self._body = None
+                    del body, parsed
+                    return await self._stream(generation, reply)
+                json = await _whole(generation, reply)
+                if generation.samples[0].indexer_topk is not None:  # Its room stays reserved until it is sent.
+                    await self._send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS})
+                    return await self._write(generation, json, more_body=False)
+            response = Response(b"".join(filled_in(json, generation.samples)), media_type="application/json")
+            await response(self._request.scope, self._request.receive, self._send)
+        except Exception as error:
+            await self.refuse(_as_request_error(error))
+
+    async def refuse(self, error: RequestError) -> None:
+        response = with_retry_advice(self._dialect.refusal(error, self._body))
+        await response(self._request.scope, self._request.receive, self._send)
+
+    def has_stalled(self, seconds: float) -> bool:
+        return self._writing_since is not None and time.monotonic() - self._writing_since > seconds
+
+    def abort_if_stalled(self, seconds: float) -> None:
+        if self._streamed and self.has_stalled(seconds):
+            self._dispatcher.fail(self._streamed, RequestError(f"the client read nothing for {seconds:g} seconds", 408))
+
+    def _parse(self, raw_body: bytes, model: Model) -> tuple[Field, GenerationRequest]:
+        content_type = self._request.headers.get("content-type", "")
+        self._body = parse_body(raw_body, content_type)
+        return self._body, self._dialect.parse(self._body, model, content_type)
+
+    async def _stream(self, generation: Generation, reply: Reply) -> None:
+        self._streamed = generation
+        await self._send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        data = bytearray()
+        try:
+            data += reply.opening()
+            while generation.unreported:
+                if data:
+                    # This waits only if the client is slow. Its logs grow meanwhile, and its next chunks cover more.
+                    await self._write(generation, bytes(data), more_body=True)
+                    if len(data) >= _WRITE_BYTES:
+                        await asyncio.sleep(0)
+                    data.clear()
+                await generation.wait_for_news()
+                while len(data) < _WRITE_BYTES and (sample := generation.take_news()):
+                    data += reply.events(sample)
+            data += reply.closing()
+        except Exception as error:
+            failure = _as_request_error(error)
+            self._dispatcher.fail(generation, failure)
+            data += reply.failure(failure)
+        await self._write(generation, bytes(data), more_body=False)
+
+    async def _write(self, generation: Generation, data: bytes, *, more_body: bool) -> None:
+        self._writing_since = time.monotonic()
+        if has_placeholders(data):
+            sent = 0
+            for piece in filled_in(data, generation.samples):
+                await self._send({"type": "http.response.body", "body": piece, "more_body": True})
+                self._writing_since = time.monotonic()
+                if (sent := sent + len(piece)) >= _TURN_BYTES:
+                    sent = 0
+                    await asyncio.sleep(0)
+            data = b""
+        await self._send({"type": "http.response.body", "body": data, "more_body": more_body})
+        self._writing_since = None
+
+
+async def _whole(generation: Generation, reply: Reply) -> bytes:
+    while generation.unreported:
+        await generation.wait_for_news()
+        while sample := generation.take_news():
+            if error := sample.error:
+                raise error
+    size = sum(10 + len(sample.output_ids) + len(sample.logprobs or ()) for sample in generation.samples)
+    return msgspec.json.encode(await asyncio.to_thread(reply.whole) if size > _LARGE_REPLY_VALUES else reply.whole())
+
+
+def _as_request_error(error: Exception) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
+    logger.error("a request failed", exc_info=error)
+    return RequestError("the router failed; its log has the cause", 500)

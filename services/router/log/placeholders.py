@@ -1,0 +1,29 @@
+"""A sample's rows can take gigabytes. A reply is encoded without them, and they are put in as it is sent."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+import msgspec
+
+from trunkline.router.log.sample import Sample
+
+_MARK = b"\0"  # Encoded JSON never holds it.
+
+
+def placeholder(sample: Sample, field: Literal["routed_experts", "indexer_topk"]) -> msgspec.Raw:
+    """Stands for an ended sample's rows in a reply's JSON, until `filled_in` replaces it."""
+    return msgspec.Raw(b'"%b%d %b%b"' % (_MARK, sample.index, field.encode(), _MARK))
+
+
+def has_placeholders(json: bytes) -> bool:
+    return _MARK in json
+
+
+def filled_in(json: bytes, samples: list[Sample]) -> Iterator[bytes]:
+    """The bytes to send, in pieces."""
+    for number, part in enumerate(json.split(_MARK)):
+        if number % 2:
+            index, field = part.decode().split()
+            yield from getattr(samples[int(index)], field).pieces()
+        else:
+            yield part

@@ -1,0 +1,322 @@
+"""A sample is its log: what was asked, and all that has come back. Replies are views of it."""
+
+import base64
+import itertools
+import time
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import xxhash
+
+from trunkline.common.rpc.detokenizer_pb2 import Aside, EncodedRows, Markup, SampleEnd, SampleUpdate, Submission
+from trunkline.common.rpc.worker_pb2 import FINISH_KIND_ABORT, LogprobOptions, Logprobs, Sequence
+from trunkline.common.token_ids import ID_BYTES, pack_ids
+from trunkline.router.errors import RequestError
+from trunkline.router.log.speculation import Acceptance
+from trunkline.router.log.weight_versions import WeightSpans
+from trunkline.router.requests.types import Prompt
+
+_JOINED_BYTES = 64 * 1024  # Shorter pieces of rows are joined, so that a reply needs few writes.
+_REPLAYED_BYTES = 32 * 2**20  # Of routed experts. They must fit in one gRPC message with the rest of a sequence.
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdmittedPrompt:
+    """A prompt with everything resolved against the model. Its n samples share it."""
+
+    asked: Prompt
+    ids: bytes  # Packed.
+    max_new_tokens: int
+    seed: int
+    routed_experts_start: int | None
+    echo: str
+    arrived_at: float
+    grammar: str = ""
+    markup: Markup | None = None
+
+    @property
+    def length(self) -> int:
+        return len(self.ids) // ID_BYTES
+
+    @property
+    def first_reported_position(self) -> int:
+        """Where the prompt's logprobs begin. That position itself is listed without a score."""
+        start = self.asked.logprobs.prompt_start if self.asked.logprobs else None
+        return self.length if start is None else start
+
+
+class LogprobLog:
+    """Logprobs by position, in flat columns."""
+
+    def __init__(self, top_count: int, probe_ids: tuple[int, ...]) -> None:
+        self._top_count = top_count
+        self._probe_ids = probe_ids
+        self._start = 0
+        self._chosen = array("f")
+        self._top_ids = array("I")
+        self._top = array("f")
+        self._probed = array("f")
+        self.spellings: dict[int, bytes] = {}
+        self.skipped_ids: set[int] = set()
+
+    def __len__(self) -> int:
+        return len(self._chosen) + len(self._top) + len(self._probed)
+
+    @property
+    def end(self) -> int:
+        return self._start + len(self._chosen)
+
+    def extend(self, run: Logprobs) -> None:
+        if not self._chosen:
+            self._start = run.start
+        self._chosen.extend(run.chosen)
+        self._top_ids.extend(run.top_ids)
+        self._top.extend(run.top)
+        self._probed.extend(run.probed)
+
+    def spell(self, token_id: int) -> bytes:
+        """The token's bytes. Where the server has no tokenizer, its id stands in."""
+        utf8 = self.spellings.get(token_id)
+        return b"token_id:%d" % token_id if utf8 is None else utf8
+
+    def chosen(self, position: int) -> float:
+        return self._chosen[position - self._start]
+
+    def top(self, position: int) -> list[tuple[float, int]]:
+        row = self._row(position, self._top_count)
+        return list(zip(self._top[row], self._top_ids[row], strict=True))
+
+    def probed(self, position: int) -> list[tuple[float, int]]:
+        return list(zip(self._probed[self._row(position, len(self._probe_ids))], self._probe_ids, strict=True))
+
+    def _row(self, position: int, width: int) -> slice:
+        first = (position - self._start) * width
+        return slice(first, first + width)
+
+
+class RowLog:
+    """One base64 text, in the pieces in which it came. A growing buffer would be copied over and over."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._pieces = [b""]
+
+    @property
+    def tail(self) -> bytes:
+        return self._pieces[-1][-4:]
+
+    def extend(self, rows: EncodedRows) -> None:
+        last, text = self._pieces.pop(), rows.base64
+        if last.endswith(b"="):
+            last = last[:-4]
+        self._pieces += [last, text] if last and len(last) + len(text) > _JOINED_BYTES else [last + text]
+        self.count += rows.count
+
+    def pieces(self) -> Iterator[bytes]:
+        return iter(self._pieces)
+
+    def last_rows(self, most_bytes: int) -> bytes:
+        """As many whole rows as fit, decoded."""
+        if not self.count:
+            return b""
+        size = sum(map(len, self._pieces)) // 4 * 3 - self.tail.count(b"=")
+        wanted = missing = min(size, most_bytes - most_bytes % (size // self.count))
+        decoded = []
+        for piece in reversed(self._pieces):
+            if missing <= 0:
+                break
+            decoded.append(base64.b64decode(piece))
+            missing -= len(decoded[-1])
+        return b"".join(reversed(decoded))[-wanted:]
+
+
+class RowPieces:
+    """As `RowLog`, but left in its messages: a prompt's rows are recorded at once, and could take seconds to copy."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._pieces: list[EncodedRows] = []
+
+    @property
+    def tail(self) -> bytes:
+        return self._pieces[-1].base64[-4:] if self._pieces else b""
+
+    def extend(self, rows: EncodedRows) -> None:
+        self._pieces.append(rows)
+        self.count += rows.count
+
+    def pieces(self) -> Iterator[bytes]:
+        for piece in self._pieces:
+            text = piece.base64
+            yield text[:-4] if text.endswith(b"=") and piece is not self._pieces[-1] else text
+
+
+class Part(NamedTuple):
+    """A run of reasoning or of content, or one whole tool call, whose text is its arguments."""
+
+    kind: Literal["reasoning", "content", "call"]
+    text: str
+    name: str = ""
+    number: int = 0  # Among the sample's calls.
+
+
+class Sample:
+    def __init__(self, sample_id: str, index: int, prompt: AdmittedPrompt, sample_index: int) -> None:
+        self.id = sample_id
+        self.index = index  # Among all the samples of its request.
+        self.prompt = prompt
+        self.sample_index = sample_index  # Among the samples of its prompt.
+        self.output_ids: list[int] = []
+        self.texts: list[str] = []  # One for each output id, and at the end one more.
+        self._reasonings: dict[int, str] = {}  # These two by their index in `texts`.
+        self._calls: dict[int, list[Part]] = {}
+        self.call_count = self.reasoning_tokens = 0
+        self.cached_tokens = 0
+        self.queue_seconds: float | None = None  # None until it has run.
+        self.worker_id: str | None = None  # Of the latest attempt.
+        self.dp_rank: int | None = None
+        self.weights = WeightSpans()
+        self.acceptance = Acceptance()
+        wanted = prompt.asked.logprobs
+        self.logprobs = LogprobLog(wanted.top_count, wanted.probe_ids) if wanted else None
+        self.routed_experts = None if prompt.routed_experts_start is None else RowLog()
+        self.indexer_topk = RowPieces() if prompt.asked.indexer_topk else None
+        self.end: SampleEnd | None = None
+        self.first_token_at = self.ended_at = 0.0
+
+    @property
+    def room_needed(self) -> int:
+        """The longest sequence that a worker must take. A budget that the client left open shrinks to fit."""
+        budget, prompt = self.prompt.asked.decoding.budget, self.prompt
+        least = max(len(self.output_ids) + 1, budget.least) if budget.most is None else budget.most
+        return prompt.length + min(least, prompt.max_new_tokens)
+
+    def submission(self, handle: int, group: int, longest_sequence: int) -> Submission:
+        """Asks for all that the log lacks."""
+        prompt, asked = self.prompt, self.prompt.asked
+        sequence = Sequence(
+            handle=handle,
+            request_id=self.id,
+            prompt_ids=prompt.ids,
+            output_ids=pack_ids(self.output_ids),
+            sampling=asked.decoding.sampling,
+            cache_salt=asked.cache_salt,
+            priority=asked.priority,
+            grammar=prompt.grammar,
+            dp_rank=asked.dp_rank,
+        )
+        sequence.sampling.max_new_tokens = min(prompt.max_new_tokens, longest_sequence - prompt.length)
+        sequence.sampling.min_new_tokens = min(asked.decoding.budget.least, prompt.max_new_tokens)
+        sequence.sampling.seed = prompt.seed
+        sequence.sampling.sample_index = self.sample_index
+        submission = Submission(sequence=sequence, text=asked.decoding.text, group=group, markup=prompt.markup)
+        if wanted := asked.logprobs:
+            scored_end = self.logprobs.end if self.logprobs is not None else 0
+            start = max(prompt.first_reported_position, scored_end - 1)
+            submission.text.spell_logprobs = wanted.spelled
+            submission.sequence.logprobs.CopyFrom(
+                LogprobOptions(
+                    prompt_start=start if start < prompt.length else None,
+                    top_count=wanted.top_count,
+                    probe_ids=wanted.probe_ids,
+                    as_sampled=wanted.as_sampled,
+                )
+            )
+        if (rows := self.routed_experts) is not None:
+            submission.sequence.routed_experts_start = (prompt.routed_experts_start or 0) + rows.count
+            submission.sequence.reported_routed_experts = rows.last_rows(_REPLAYED_BYTES)
+            submission.sequence.routes_weights_id = self.weights.only_id
+            submission.routed_experts_tail = rows.tail
+        if (pieces := self.indexer_topk) is not None:
+            submission.sequence.indexer_topk_start = pieces.count
+            submission.indexer_topk_tail = pieces.tail
+        return submission
+
+    def record(self, update: SampleUpdate) -> None:
+        if update.HasField("cached_tokens") and self.queue_seconds is None:  # The first attempt's counts stand.
+            self.cached_tokens, self.queue_seconds = update.cached_tokens, update.queue_seconds
+        if update.HasField("dp_rank"):
+            self.dp_rank = update.dp_rank
+        if update.HasField("weights"):
+            self.weights.note(update.weights, len(self.output_ids))
+        if update.HasField("drafts"):
+            self.acceptance.add(update.drafts)
+        if self.logprobs is not None:
+            for run in update.logprobs:
+                self.logprobs.extend(run)
+            for spelling in update.spellings:
+                self.logprobs.spellings[spelling.token_id] = spelling.utf8
+                if spelling.skipped:
+                    self.logprobs.skipped_ids.add(spelling.token_id)
+        if self.routed_experts is not None and update.HasField("routed_experts"):
+            self.routed_experts.extend(update.routed_experts)
+        if self.indexer_topk is not None and update.HasField("indexer_topk"):
+            self.indexer_topk.extend(update.indexer_topk)
+
+    def set_aside(self, aside: Aside) -> None:
+        """Comes before the text that it was taken from."""
+        self.reasoning_tokens = max(self.reasoning_tokens, aside.reasoning_tokens)
+        if aside.reasoning:
+            self._reasonings[len(self.texts)] = aside.reasoning
+        for call in aside.calls:
+            self._calls.setdefault(len(self.texts), []).append(Part("call", call.arguments, call.name, self.call_count))
+            self.call_count += 1
+
+    def parts(self, start: int = 0) -> list[Part]:
+        """What was written from this output token on, in order."""
+        if not (self._reasonings or self._calls):
+            return [Part("content", text)] if (text := "".join(self.texts[start:])) else []
+        pieces: list[Part] = []
+        for index, text in enumerate(self.texts[start:], start):
+            pieces += (Part("reasoning", self._reasonings.get(index, "")), Part("content", text))
+            pieces += self._calls.get(index, ())
+        runs = itertools.groupby((piece for piece in pieces if piece.text), lambda piece: (piece.kind, *piece[2:]))
+        return [Part(kind, "".join(piece.text for piece in run), *call) for (kind, *call), run in runs]
+
+    def derived_id(self, prefix: str, number: int) -> str:
+        """An id for one of its calls or items. The length sets apart the turns of a client that reuses a rid."""
+        return f"{prefix}_{xxhash.xxh3_128_hexdigest(f'{self.prompt.length} {number} {self.id}'.encode())[:24]}"
+
+    def close(self, end: SampleEnd) -> None:
+        self.set_aside(end.aside)
+        self.texts.append(end.text)
+        self.end = end
+        self.ended_at = time.monotonic()
+
+    @property
+    def error(self) -> RequestError | None:
+        """Why the sample failed. An abort that a client asked for is no failure."""
+        if self.end and self.end.finish.kind == FINISH_KIND_ABORT and self.end.finish.status_code:
+            return RequestError(self.end.finish.message, self.end.finish.status_code)
+        return None
+
+    @property
+    def matched_stop(self) -> str | int | None:
+        if self.end is None:
+            return None
+        if self.end.HasField("matched_text"):
+            return self.end.matched_text
+        return self.end.finish.matched_token if self.end.finish.HasField("matched_token") else None
+
+    def scored_prompt_positions(self) -> range:
+        """The prompt positions to list. If the sample was aborted early, they end where its logprobs do."""
+        start, length = self.prompt.first_reported_position, self.prompt.length
+        return range(start, min(length, max(start + 1, self.logprobs.end if self.logprobs is not None else 0)))
+
+
+class Cursor:
+    """How much of a sample's log a reply has sent."""
+
+    def __init__(self, sample: Sample) -> None:
+        self.sample = sample
+        self.tokens = 0
+        self.has_started = False
+
+    def advance(self) -> tuple[list[int], str]:
+        """The ids and the text that are new."""
+        start, sample = self.tokens, self.sample
+        self.tokens = len(sample.output_ids)
+        self.has_started = True
+        return sample.output_ids[start:], "".join(sample.texts[start:])

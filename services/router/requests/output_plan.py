@@ -1,0 +1,43 @@
+"""The grammar and the parser of each prompt of one request."""
+
+from trunkline.common.rpc.detokenizer_pb2 import Markup
+from trunkline.common.rpc.tokenizer_pb2 import Demands, Opening, OutputPlan
+from trunkline.router.errors import RequestError
+from trunkline.router.fleet.model_pool import Fleet
+from trunkline.router.requests import limits
+from trunkline.router.requests.types import Model, Prompt
+
+
+class Plans:
+    def __init__(self, fleet: Fleet, model: Model, n: int) -> None:
+        self._fleet = fleet
+        self._model = model
+        self._n = n
+        self._bytes = 0
+        self._known: dict[tuple[str, str, Opening], tuple[str, OutputPlan]] = {}  # Only a lone prompt has tools.
+
+    async def for_prompt(self, prompt: Prompt, opening: Opening) -> tuple[str, Markup | None]:
+        demands, grammar = prompt.decoding.demands, ""
+        markup = Markup(
+            reasoning_parser=self._model.reasoning_parser,
+            opening=opening,
+            separates_reasoning=prompt.separates_reasoning,
+        )
+        if demands:
+            grammar, plan = await self._plan(demands, opening)
+            markup.tool_call_parser, markup.parameter_types_json = plan.tool_call_parser, plan.parameter_types_json
+            markup.single_call = demands.single_call
+            self._bytes += self._n * len(grammar)
+            limits.check_total("bytes of grammars over all samples", self._bytes, limits.GRAMMAR_BYTES)
+        return grammar, markup if markup.reasoning_parser or markup.tool_call_parser else None
+
+    async def _plan(self, demands: Demands, opening: Opening) -> tuple[str, OutputPlan]:
+        """The grammar comes apart, so that the prompts that have it share one string."""
+        if (key := (demands.kind, demands.constraint, opening)) not in self._known:
+            limits.check_total("different grammars", len(self._known) + 1, limits.GRAMMARS)
+            if not self._model.has_tokenizer:
+                raise RequestError(f"{demands.field} needs a tokenizer, but the server runs with --skip-tokenizer-init")
+            demands.opening = opening
+            plan = await self._fleet.ask_tokenizer(lambda tokenizer: tokenizer.PlanOutput(demands))
+            self._known[key] = plan.grammar, plan
+        return self._known[key]

@@ -1,0 +1,169 @@
+"""Turns a request into samples: encodes its prompts, and checks all that depends on their lengths."""
+
+import random
+from typing import NamedTuple
+
+from trunkline.common.markup import HARMONY
+from trunkline.common.rpc.tokenizer_pb2 import (
+    OPENING_ANSWER,
+    Conversation,
+    EncodedPrompt,
+    EncodeRequest,
+    Opening,
+    PromptEnds,
+    Texts,
+)
+from trunkline.common.settings import Settings
+from trunkline.common.token_ids import ID_BYTES, pack_ids
+from trunkline.router.errors import RequestError
+from trunkline.router.fleet.model_pool import Fleet
+from trunkline.router.log.sample import AdmittedPrompt, Sample
+from trunkline.router.requests import limits
+from trunkline.router.requests.output_plan import Plans
+from trunkline.router.requests.types import Budget, GenerationRequest, Model, Prompt, new_id, text_bytes
+
+_END_BYTES = 24 * ID_BYTES  # Of a prompt: enough to show whether it opens reasoning.
+
+
+class _Encoded(NamedTuple):
+    ids: bytes  # Packed, and perhaps cut at the context length.
+    length: int  # Before any cut.
+    opening: Opening
+
+
+class Admission:
+    def __init__(self, fleet: Fleet, settings: Settings) -> None:
+        self._fleet = fleet
+        self._truncates = settings.allow_auto_truncate
+        self._seeds = random.Random(settings.random_seed)
+
+    async def admit(self, request: GenerationRequest, model: Model, history: bytes) -> list[Sample]:
+        """`history` is the packed ids that each prompt continues."""
+        _check_size_before_encoding(request)
+        encoded = await self._encode(request, model)
+        if history:
+            limits.check_total("prompt tokens times n", len(encoded) * len(history) // ID_BYTES, limits.PROMPT_TOKENS)
+            encoded = [_after(history, each, model) for each in encoded]
+        plans = Plans(self._fleet, model, request.n)
+        prompts = [
+            await self._resolve(prompt, each, plans, model, request.arrived_at)
+            for prompt, each in zip(request.prompts, encoded, strict=True)
+        ]
+        _check_size(prompts, request.n)
+        return [
+            Sample(prompt.asked.id if prompt.asked.id and request.n == 1 else new_id(), i * request.n + j, prompt, j)
+            for i, prompt in enumerate(prompts)
+            for j in range(request.n)
+        ]
+
+    async def _encode(self, asked: GenerationRequest, model: Model) -> list[_Encoded]:
+        prompts = asked.prompts
+        sources = [prompt.source for prompt in prompts]
+        if packed := [source for source in sources if isinstance(source, bytes)]:  # A batch is all of one kind.
+            openings = await self._openings(prompts, packed, model)
+            return [_Encoded(ids, len(ids) // ID_BYTES, each) for ids, each in zip(packed, openings, strict=True)]
+        if not model.has_tokenizer:
+            raise RequestError(
+                f"{prompts[0].field} needs a tokenizer, but the server runs with --skip-tokenizer-init; send token ids"
+            )
+        request = EncodeRequest(max_tokens=model.max_sequence_length, request_id=asked.id)
+        if isinstance(sources[0], Conversation):
+            request.conversation.CopyFrom(sources[0])
+        else:
+            request.texts.CopyFrom(Texts(texts=[source for source in sources if isinstance(source, str)]))
+        encoded = await self._fleet.encode(request)
+        for prompt, result in zip(prompts, encoded, strict=True):
+            _check_vocabulary(prompt, result, model)
+        return [_Encoded(result.ids, result.length, result.opening) for result in encoded]
+
+    async def _openings(self, prompts: list[Prompt], packed: list[bytes], model: Model) -> list[Opening]:
+        if not (model.reasoning_parser or model.tool_call_parser == HARMONY):
+            return [OPENING_ANSWER] * len(packed)
+        ends = PromptEnds(ids=[ids[-_END_BYTES:] for ids in packed], start_turns=prompts[0].is_chat)
+        return [each.opening for each in await self._fleet.encode(EncodeRequest(prompt_ends=ends))]
+
+    async def _resolve(
+        self, prompt: Prompt, encoded: _Encoded, plans: Plans, model: Model, arrived_at: float
+    ) -> AdmittedPrompt:
+        ids, length, opening = encoded
+        decoding, context = prompt.decoding, model.max_sequence_length
+        if length == 0:
+            raise RequestError(f"{prompt.field} is empty")
+        longest = context if decoding.budget.most == 0 else context - 1
+        if was_cut := length > longest:
+            if not self._truncates:
+                raise RequestError(
+                    f"{prompt.field} is too long for the context length of {context}: it has {length} tokens or more"
+                )
+            ids, length = ids[: longest * ID_BYTES], longest
+        if prompt.logprobs and (prompt.logprobs.prompt_start or 0) > length:
+            raise RequestError(f"logprob_start_len must be at most the prompt's length, {length}")
+        rows_start = prompt.routed_experts_start
+        if rows_start is not None and rows_start > length:
+            raise RequestError(f"routed_experts_start_len must be at most the prompt's length, {length}")
+        max_new_tokens = self._fit(decoding.budget, length, context)
+        grammar, markup = await plans.for_prompt(prompt, opening)
+        return AdmittedPrompt(
+            asked=prompt,
+            ids=ids,
+            max_new_tokens=max_new_tokens,
+            seed=self._seeds.getrandbits(64) if decoding.seed is None else decoding.seed % 2**64,
+            routed_experts_start=length - 1 if rows_start == -1 else rows_start,
+            echo=await self._echo(prompt, ids, was_cut) if prompt.echo and model.has_tokenizer else "",
+            arrived_at=arrived_at,
+            grammar=grammar,
+            markup=markup,
+        )
+
+    def _fit(self, budget: Budget, prompt_length: int, context: int) -> int:
+        room = context - prompt_length
+        wanted = max(budget.most or 0, budget.least)
+        if wanted > room and not self._truncates:
+            raise RequestError(
+                f"{budget.field} asks for {wanted} tokens after a prompt of {prompt_length}, but the context length "
+                f"is {context}"
+            )
+        most = budget.default if budget.most is None else budget.most
+        return room if most is None else min(most, room)
+
+    async def _echo(self, prompt: Prompt, ids: bytes, was_cut: bool) -> str:
+        if isinstance(prompt.source, str) and not was_cut:
+            return prompt.source
+        return await self._fleet.decode(ids, prompt.decoding.text.skip_special_tokens)
+
+
+def _after(history: bytes, encoded: _Encoded, model: Model) -> _Encoded:
+    ids, length, opening = encoded
+    if model.bos_token_id is not None and ids.startswith(pack_ids([model.bos_token_id])):
+        ids, length = ids[ID_BYTES:], length - 1
+    return _Encoded(history + ids, len(history) // ID_BYTES + length, opening)
+
+
+def _check_vocabulary(prompt: Prompt, encoded: EncodedPrompt, model: Model) -> None:
+    """A tokenizer may know tokens that the model has no embedding for."""
+    if (largest := max(memoryview(encoded.ids).cast("i"), default=0)) >= model.vocab_size:
+        raise RequestError(f"{prompt.field} encodes to token {largest}, outside the vocabulary of {model.vocab_size}")
+
+
+def _check_size_before_encoding(request: GenerationRequest) -> None:
+    limits.check_total("samples (prompts times n)", len(request.prompts) * request.n, limits.SAMPLES)
+    prompt_bytes = settings_bytes = 0
+    for prompt in request.prompts:
+        if not isinstance(prompt.source, bytes):
+            prompt_bytes += text_bytes(prompt.source)
+        settings_bytes += prompt.decoding.sampling.ByteSize() + prompt.decoding.text.ByteSize()
+        settings_bytes += len(prompt.logprobs.probe_ids) * ID_BYTES if prompt.logprobs else 0
+        limits.check_total(
+            "bytes of stop and logit_bias over all samples", settings_bytes * request.n, limits.SAMPLING_BYTES
+        )
+    limits.check_total(f"bytes in {request.prompts[0].field.partition('[')[0]}", prompt_bytes, limits.TEXT_BYTES)
+
+
+def _check_size(prompts: list[AdmittedPrompt], n: int) -> None:
+    limits.check_total("prompt tokens times n", n * sum(prompt.length for prompt in prompts), limits.PROMPT_TOKENS)
+    values = sum(
+        (prompt.length - prompt.first_reported_position) * (1 + wanted.top_count + len(wanted.probe_ids))
+        for prompt in prompts
+        if (wanted := prompt.asked.logprobs)
+    )
+    limits.check_total("prompt logprobs", n * values, limits.PROMPT_LOGPROBS)

@@ -1,0 +1,1 @@
+"""Choosing a worker for each sample, and failing over to another."""

@@ -1,0 +1,1 @@
+"""Sessions: token histories that later requests continue."""

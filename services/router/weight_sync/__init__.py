@@ -1,0 +1,1 @@
+"""Pausing the fleet and updating its weights."""

@@ -1,0 +1,70 @@
+"""A rank other than 0. It makes the same calls to its executor as rank 0, in the same order."""
+
+import time
+from collections import deque
+from typing import TYPE_CHECKING, NoReturn
+
+from trunkline.worker.engine.control_thread import ChoreThread
+from trunkline.worker.engine.link import Link
+from trunkline.worker.engine.messages import Beat, Command, StartProfile, StopProfile, beat_seconds
+from trunkline.worker.engine.profiling import Recorder
+from trunkline.worker.engine.rank_calls import (
+    Answer,
+    AskOutcome,
+    BeginChore,
+    Forward,
+    Order,
+    Retire,
+    Sample,
+    ShowDrafts,
+    Tick,
+)
+from trunkline.worker.layout import Seat
+
+if TYPE_CHECKING:
+    from trunkline.worker.execution.executor import Executor
+    from trunkline.worker.execution.results import PendingStep
+
+
+class Follower:
+    def __init__(self, executor: "Executor", seat: Seat, leader: Link[Order], front: Link[Command]) -> None:
+        self._executor = executor
+        self._leader = leader
+        self._front = front
+        self._speaks_for_group = seat.rank % seat.layout.attn_tp == 0
+        self._recorder = Recorder(seat.rank)
+        self._chores = ChoreThread(executor, seat.rank)
+        self._in_flight: deque[PendingStep] = deque()
+
+    def run(self) -> NoReturn:
+        interval, next_beat = beat_seconds(self._executor.settings), 0.0
+        while True:
+            self._obey(order := self._leader.next())
+            if (now := time.monotonic()) >= next_beat or isinstance(order, Tick):
+                self._front.send(Beat())
+                next_beat = now + interval
+
+    def _obey(self, order: Order) -> None:
+        match order:
+            case Forward(plans, is_masked):
+                self._executor.forward(plans)
+                if not is_masked:
+                    self._in_flight.append(self._executor.sample(None))
+            case ShowDrafts() if self._speaks_for_group:
+                self._leader.send(Answer(drafts=self._executor.drafts()))
+            case Sample(masks):
+                self._in_flight.append(self._executor.sample(masks))
+            case Retire():
+                result = self._in_flight.popleft().result()
+                if self._speaks_for_group:
+                    self._leader.send(Answer(result))
+            case Tick():
+                self._leader.send(Answer())
+            case BeginChore(chore):
+                self._chores.begin(chore)
+            case AskOutcome():
+                self._leader.send(Answer(outcome=self._chores.outcome()))
+            case StartProfile():
+                self._recorder.start(order)
+            case StopProfile():
+                self._leader.send(Answer(problem=self._recorder.stop()))

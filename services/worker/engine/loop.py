@@ -1,0 +1,181 @@
+"""Rank 0's loop, which joins the schedulers of a replica's attention groups to its ranks."""
+
+import logging
+import time
+from collections import deque
+from typing import TYPE_CHECKING, NoReturn
+
+from trunkline.worker.engine.control_ops import Task
+from trunkline.worker.engine.dp_group import Group
+from trunkline.worker.engine.link import Link
+from trunkline.worker.engine.messages import (
+    Beat,
+    Command,
+    EndHold,
+    Flush,
+    ProfileEnded,
+    Ready,
+    Report,
+    StartProfile,
+    StopProfile,
+    Work,
+    beat_seconds,
+)
+from trunkline.worker.engine.pause import Steward
+from trunkline.worker.engine.rank_calls import Reply
+from trunkline.worker.engine.rank_group import Team
+from trunkline.worker.grammar.grammars import Grammars
+from trunkline.worker.scheduling.kv_cache.sizing import CacheLayout
+from trunkline.worker.scheduling.scheduler import Scheduler
+from trunkline.worker.scheduling.speculation_policy import Pacer
+from trunkline.worker.state import ROUTED_EXPERTS, PagedState
+from trunkline.worker.step import STEPS_IN_FLIGHT, StepPlan
+
+if TYPE_CHECKING:
+    from trunkline.worker.execution.executor import Executor
+
+logger = logging.getLogger(__name__)
+
+_COMPILING_GLANCE_SECONDS = 0.001
+_CHORE_GLANCE_SECONDS = 0.005
+
+
+class Engine:
+    def __init__(
+        self, executor: "Executor", layout: CacheLayout, front: Link[Command], followers: list[Link[Reply]]
+    ) -> None:
+        settings, facts = executor.settings, executor.facts
+        logger.info("The cache holds %d tokens in %.2f GiB", layout.token_capacity, layout.device_bytes / 2**30)
+        if layout.max_sequence_length != settings.context_length:
+            logger.warning("The cache limits a sequence to %d tokens", layout.max_sequence_length)
+        grammars = Grammars.load(settings, facts.vocab_size, facts.eos_token_ids)
+        self._groups = [
+            Group(Scheduler(layout, settings, facts.indexer_topk_shape), grammars, facts.vocab_size)
+            for _ in range(settings.attn_dp_size)
+        ]
+        self._team = Team(executor, followers)
+        schedulers = [group.scheduler for group in self._groups]
+        self.host_pages = [scheduler.host_pages for scheduler in schedulers]
+        self._steward = Steward(self._team, schedulers, settings.device == "cuda", self._settle, front.send)
+        self._front = front
+        self._pacer = Pacer(settings)
+        self._max_in_flight = 1 if settings.disable_overlap_schedule else STEPS_IN_FLIGHT
+        self._in_flight: deque[list[StepPlan | None]] = deque()
+        self._beat_seconds, self._next_beat = beat_seconds(settings), 0.0
+        self._profile: StartProfile | None = None
+        self._profile_steps = 0  # Launched since it was asked for.
+        paged = (entry for entry in executor.states if isinstance(entry, PagedState))
+        self._ready = Ready(
+            settings=settings,
+            facts=facts,
+            kernels=executor.kernel_choices,
+            routed_experts=next((entry for entry in paged if entry.name == ROUTED_EXPERTS), None),
+            max_sequence_length=layout.max_sequence_length,
+            max_running=layout.max_running,
+            token_capacity=layout.token_capacity,
+            cache_bytes=layout.device_bytes,
+            load=self._groups[0].scheduler.load(),
+            pools=layout.pools,
+        )
+
+    def run(self) -> NoReturn:
+        self._team.tick()
+        self._front.send(self._ready)
+        while True:
+            is_idle = all(group.scheduler.is_at_rest for group in self._groups) or self._steward.forbids_steps
+            for command in self._wait() if is_idle else self._front.take_all(0):
+                self._obey(command)
+            if self._steward.is_busy:
+                self._steward.check_on_chore()
+            if sum(group.enqueue_compiled() for group in self._groups if group.compiling):
+                self._report()
+            if self._may_plan() and any(plans := [group.scheduler.plan(self._pacer.drafts) for group in self._groups]):
+                self._launch(plans)
+            elif self._in_flight:
+                self._retire()
+            elif any(group.scheduler.holds.has_news for group in self._groups):
+                self._report()
+
+    def _wait(self) -> list[Command]:
+        if (now := time.monotonic()) >= self._next_beat:
+            self._team.tick()
+            self._front.send(Beat())
+            self._next_beat = now + self._beat_seconds
+        if self._steward.is_busy:
+            return self._front.take_all(_CHORE_GLANCE_SECONDS)
+        is_compiling = any(group.compiling for group in self._groups)
+        return self._front.take_all(_COMPILING_GLANCE_SECONDS if is_compiling else self._next_beat - now)
+
+    def _obey(self, command: Command) -> None:
+        match command:
+            case Work(submit, abort):
+                for request in submit:
+                    self._groups[request.group].submit(request)
+                for group in self._groups:
+                    for sequence_id in abort:
+                        group.abort(sequence_id)
+                if abort or self._steward.forbids_steps:
+                    self._report()
+            case EndHold(sequence_id, index):
+                self._groups[index].scheduler.end_hold(sequence_id)
+                self._report()
+            case Task():
+                self._steward.take(command)
+            case Flush() if self._steward.is_paused:
+                self._report(flushed=self._steward.flush_while_paused())
+            case Flush():
+                self._retire_all()
+                is_idle = all(group.scheduler.idle for group in self._groups)
+                self._report(flushed=is_idle and all(group.scheduler.flush() for group in self._groups))
+            case StartProfile():
+                self._profile, self._profile_steps = command, 0
+            case StopProfile():
+                self._end_profile()
+
+    def _may_plan(self) -> bool:
+        if self._steward.forbids_steps:
+            return False
+        # Tokens that are ready leave first. On a CPU they always are, so nothing is planned ahead there.
+        return not self._in_flight or (len(self._in_flight) < self._max_in_flight and not self._team.is_oldest_done())
+
+    def _launch(self, plans: list[StepPlan | None]) -> None:
+        profile, groups = self._profile, self._groups
+        if profile and self._profile_steps == profile.skip_steps:
+            self._team.start_profile(profile)
+        draws = [group.scheduler.constrained_draws() if plan else [] for group, plan in zip(groups, plans, strict=True)]
+        self._team.forward([plan or StepPlan() for plan in plans], is_masked=any(draws))
+        if any(draws):
+            self._retire_all()  # Masks follow from the tokens before. The device has this forward pass to go on with.
+            drafts = self._team.drafts() if any(plan and plan.drafts for plan in plans) else [{}] * len(groups)
+            self._team.sample([*map(Group.masks, groups, draws, drafts)])
+        self._in_flight.append(plans)
+        self._profile_steps += 1
+        if profile and profile.num_steps and self._profile_steps == profile.skip_steps + profile.num_steps:
+            self._end_profile()
+
+    def _end_profile(self) -> None:
+        profile, self._profile = self._profile, None
+        if profile and self._profile_steps > profile.skip_steps:
+            self._retire_all()
+            self._front.send(ProfileEnded(profile.files, self._team.stop_profile()))
+        elif profile:
+            self._front.send(ProfileEnded([]))
+
+    def _settle(self) -> None:
+        self._retire_all()
+        self._report()
+
+    def _retire_all(self) -> None:
+        while self._in_flight:
+            self._retire()
+
+    def _retire(self) -> None:
+        plans, results = self._in_flight.popleft(), self._team.retire()
+        self._pacer.count([plan for plan in plans if plan], results, time.monotonic())
+        for group, plan, result in zip(self._groups, plans, results, strict=True):
+            if plan:
+                group.retire(plan, result)
+        self._report()
+
+    def _report(self, flushed: bool | None = None) -> None:
+        self._front.send(Report([group.report() for group in self._groups], flushed))

@@ -1,0 +1,1 @@
+"""A rank's side of moving KV cache between workers."""

@@ -1,0 +1,208 @@
+"""Runs one step: eagerly, or by replaying graphs."""
+
+import dataclasses
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from trunkline.worker.execution.graphs import Graph, GraphPool, bucket_of
+from trunkline.worker.execution.indexer_choices import IndexerChoices
+from trunkline.worker.execution.inputs import StepInputs, spans_of, token_count
+from trunkline.worker.execution.kv_cache import DeviceCache
+from trunkline.worker.execution.results import PendingStep
+from trunkline.worker.execution.routes import Routes
+from trunkline.worker.execution.sampling.logprobs import PendingScores, Run
+from trunkline.worker.execution.sampling.sampler import Sampler
+from trunkline.worker.kernels.host_copy import download, upload
+from trunkline.worker.layers.batch import Batch
+from trunkline.worker.layers.builder import Limits
+from trunkline.worker.layout import Seat
+from trunkline.worker.models.decoder import Decoder
+from trunkline.worker.step import Chunk, LogprobSettings, StepPlan, TokenMasks
+
+
+class _DecodeGraphs(NamedTuple):
+    """Two graphs, so that work which only sampling needs can overlap the forward pass."""
+
+    forward: Graph
+    sample: Graph
+    batch: Batch
+
+
+class _MixedGraph(NamedTuple):
+    forward: Graph
+    batch: Batch
+    hidden: Tensor
+
+
+class _Unsampled(NamedTuple):
+    """A step whose logits are on their way."""
+
+    plan: StepPlan
+    batch: Batch
+    draw: _DecodeGraphs | tuple[Tensor, Tensor]  # Graphs, or the slots and positions of the rows of logits.
+    chunk_scores: list[PendingScores]
+
+
+def sampled_rows(plan: StepPlan) -> list[int]:
+    rows, end = list(range(len(plan.decode_slots))), len(plan.decode_slots)
+    for chunk in plan.chunks:
+        end += len(chunk.token_ids)
+        if chunk.samples:
+            rows.append(end - 1)
+    return rows
+
+
+class Runner:
+    """`plans` has a plan for each attention group. All are padded to one size, so that their collectives match."""
+
+    def __init__(
+        self,
+        model: Decoder,
+        sampler: Sampler,
+        routes: Routes,
+        choices: IndexerChoices,
+        cache: DeviceCache,
+        limits: Limits,
+        seat: Seat,
+    ) -> None:
+        self._device = device = sampler.next_input.device
+        self._model, self._sampler, self._routes, self._seat = model, sampler, routes, seat
+        self._padding_slot, self._groups = limits.sequences, seat.layout.attn_dp
+        self._choices, self._cache, self._deterministic = choices, cache, limits.deterministic
+        self._inputs = StepInputs(limits.step_tokens, self._padding_slot, sampler.next_input)
+        self._logits = torch.empty(limits.logit_rows, model.vocabulary.size, device=device)
+        self._tokens = torch.zeros(limits.decode_tokens, dtype=torch.int32, device=device)
+        self._logprobs: dict[int, LogprobSettings] = {}
+        self._decode_graphs: dict[int, _DecodeGraphs] = {}
+        self._mixed_graphs: dict[int, _MixedGraph] = {}
+        self._decode_sizes: list[int] = []
+        self._mixed_sizes: list[int] = []
+
+    def forward(self, plans: list[StepPlan]) -> None:
+        plan, tokens = plans[self._seat.attention_group], max(map(token_count, plans))
+        self._prepare(plan)
+        if not any(other.chunks for other in plans) and (size := bucket_of(self._decode_sizes, tokens)):
+            self._write(plans, size)
+            graphs = self._decode_graphs[size]
+            graphs.forward.replay(graphs.batch)
+            self._step = _Unsampled(plan, graphs.batch, graphs, [])
+        else:
+            batch, hidden = self._run_model(plans, tokens)
+            chunk_scores = self._score_chunks(plan, hidden)
+            self._step = _Unsampled(plan, batch, self._sampled_logits(plan, batch, hidden), chunk_scores)
+
+    def sample(self, masks: TokenMasks | None, failure: Tensor | None) -> PendingStep:
+        plan, batch, draw, chunk_scores = self._step
+        sampled = plan.decode_slots + [chunk.slot for chunk in plan.chunks if chunk.samples]
+        if masks:
+            self._sampler.write_masks(masks)
+        if isinstance(draw, _DecodeGraphs):
+            draw.sample.replay(draw.batch)
+        elif sampled:
+            self._sampler(self._logits[: len(sampled)], *draw, self._tokens[: len(sampled)])
+        routes = self._routes
+        counted_layers = routes.layers if plan.decode_slots and not plan.chunks else []
+        return PendingStep(
+            tokens=download(self._tokens[: len(sampled)]),
+            sample_scores=self._score_samples(sampled),
+            chunk_scores=chunk_scores,
+            routes=routes.download(len(batch.slots), token_count(plan)) if routes.entry or counted_layers else None,
+            routes_entry=routes.entry,
+            counted_layers=counted_layers,
+            indexer_topk=self._choices.download(),
+            lost_peer=None if failure is None else download(failure),
+            ended=self._mark_end(),
+        )
+
+    def capture(self, decode_sizes: list[int], mixed_sizes: list[int]) -> None:
+        """Largest first, so that the smaller graphs fit in its memory. Each runs once eagerly, to load its kernels."""
+        pool, groups = GraphPool(), self._groups
+        norm = self._model.add_norm
+        results = torch.empty(max(mixed_sizes, default=0), norm.width, dtype=norm.dtype, device=self._device)
+        with pool.capturing():
+            for size in reversed(mixed_sizes):
+                self._run_model([StepPlan(chunks=[Chunk(self._padding_slot, 0, [0], samples=False)])] * groups, size)
+                torch.cuda.empty_cache()  # The pool may need what the eager run took.
+                with (graph := Graph(pool)):
+                    batch = self._batch(StepPlan(), size)
+                    # Copied, or each graph would hold on to a result of its own.
+                    hidden = results[:size].copy_(self._model(dataclasses.replace(batch, graph_break=graph.cut)))
+                self._mixed_graphs[size] = _MixedGraph(graph, batch, hidden)
+            for size in reversed(decode_sizes):
+                plan = StepPlan(decode_slots=[self._padding_slot] * size)
+                self._sampler.next_input[self._padding_slot] = 0
+                self.forward([plan] * groups)
+                self.sample(None, None)
+                with (forward := Graph(pool)):
+                    batch = self._batch(plan, size)
+                    logits = self._model.vocabulary.logits(self._model(batch), self._logits[:size])
+                with (sample := Graph(pool)):
+                    self._sampler(logits, batch.slots, batch.positions, self._tokens[:size])
+                self._decode_graphs[size] = _DecodeGraphs(forward, sample, batch)
+        self._decode_sizes, self._mixed_sizes = decode_sizes, mixed_sizes
+
+    def _prepare(self, plan: StepPlan) -> None:
+        for admission in plan.admissions:
+            self._logprobs.pop(admission.slot, None)
+            if admission.logprobs:
+                self._logprobs[admission.slot] = admission.logprobs
+        self._sampler.admit(plan.admissions)
+        self._cache.write_page_tables(plan.page_writes)
+        self._cache.copy_pages(plan.page_copies)
+
+    def _mark_end(self) -> torch.cuda.Event | None:
+        return torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
+
+    def _write(self, plans: list[StepPlan], size: int) -> None:
+        plan = plans[self._seat.attention_group]
+        self._inputs.write(plan, size)
+        self._choices.write(plan.indexer_tokens)
+        self._routes.write(plans, size)
+
+    def _batch(self, plan: StepPlan, size: int) -> Batch:
+        columns, kept = (*self._inputs.read(size), *self._routes.read(size)), self._choices.read(size)
+        return Batch(*columns, len(plan.decode_slots), spans_of(plan), self._cache.state, kept_choices=kept)
+
+    def _run_model(self, plans: list[StepPlan], tokens: int) -> tuple[Batch, Tensor]:
+        plan, size = plans[self._seat.attention_group], bucket_of(self._mixed_sizes, tokens)
+        self._write(plans, size or tokens)
+        if size is None:
+            batch = self._batch(plan, tokens)
+            return batch, self._model(batch)
+        graph, captured, hidden = self._mixed_graphs[size]
+        batch = dataclasses.replace(captured, decodes=len(plan.decode_slots), spans=spans_of(plan))
+        graph.replay(batch)
+        return batch, hidden
+
+    def _sampled_logits(self, plan: StepPlan, batch: Batch, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        rows = sampled_rows(plan)
+        index = upload(rows, torch.int64, self._device)
+        if rows:
+            self._model.vocabulary.logits(hidden[index], self._logits[: len(rows)])
+        return batch.slots[index], batch.positions[index]
+
+    def _score_samples(self, slots: list[int], first_row: int = 0) -> list[PendingScores]:
+        rows = [row for row, slot in enumerate(slots) if slot in self._logprobs]
+        if not rows:
+            return []
+        index = upload([first_row + row for row in rows], torch.int64, self._device)
+        runs = [Run(slots[row], 1, self._logprobs[slots[row]]) for row in rows]
+        logits, tokens = self._logits[index], self._tokens[index]
+        if as_sampled := {row: run.slot for row, run in enumerate(runs) if run.settings.as_sampled}:
+            self._sampler.rescore(logits, tokens, as_sampled, self._deterministic)
+        return [PendingScores(logits, tokens, runs, self._deterministic)]
+
+    def _score_chunks(self, plan: StepPlan, hidden: Tensor) -> list[PendingScores]:
+        """In slices, because a whole chunk's logits would take gigabytes."""
+        scores, first = [], len(plan.decode_slots)
+        for chunk in plan.chunks:
+            for done in range(0, len(chunk.score_ids), len(self._logits)):
+                targets = upload(chunk.score_ids[done : done + len(self._logits)], torch.int64, self._device)
+                rows = hidden[first + chunk.score_offset + done :][: len(targets)]
+                logits = self._model.vocabulary.logits(rows, self._logits[: len(targets)])
+                run = Run(chunk.slot, len(rows), self._logprobs[chunk.slot])
+                scores.append(PendingScores(logits, targets, [run], self._deterministic))
+            first += len(chunk.token_ids)
+        return scores

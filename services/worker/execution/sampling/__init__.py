@@ -1,0 +1,1 @@
+"""Sampling and logprobs on the device."""

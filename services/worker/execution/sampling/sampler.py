@@ -1,0 +1,98 @@
+"""Keeps each slot's sampling settings and penalty counts on the device."""
+
+import struct
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from trunkline.worker.execution.sampling.processed_logits import drawn_from
+from trunkline.worker.kernels.host_copy import upload
+from trunkline.worker.kernels.ops import sampling
+from trunkline.worker.kernels.ops.sampling import Integers, Reals, Sample, SamplingTables
+from trunkline.worker.step import Admission, SamplingSettings, TokenMasks
+
+_TINY = 1e-30  # Keeps a positive setting positive in float32.
+
+
+class Sampler:
+    def __init__(self, op: Sample, slots: int) -> None:
+        self._op = op
+        self._tables = SamplingTables(
+            reals=torch.tensor([Reals()] * slots, device=op.device),
+            integers=torch.tensor([Integers()] * slots, dtype=torch.int32, device=op.device),
+            marks=torch.empty(slots, op.vocabulary, dtype=torch.int32, device=op.device),
+            bias=torch.empty(slots, op.vocabulary, dtype=torch.float32, device=op.device),
+            masks=torch.empty(slots, -(-op.vocabulary // 32), dtype=torch.int32, device=op.device),
+            next_input=torch.zeros(slots, 2, dtype=torch.int32, device=op.device),
+        )
+
+    @property
+    def next_input(self) -> Tensor:
+        return self._tables.next_input
+
+    def admit(self, admissions: list[Admission]) -> None:
+        if not admissions:
+            return
+        device = self._op.device
+        slots = upload([admission.slot for admission in admissions], torch.int64, device)
+        reals = [_reals(admission.sampling) for admission in admissions]
+        integers = [_integers(admission, self._op.vocabulary) for admission in admissions]
+        self._tables.reals.index_copy_(0, slots, upload(reals, torch.float32, device))
+        self._tables.integers.index_copy_(0, slots, upload(integers, torch.int32, device))
+        for admission, settings in zip(admissions, integers, strict=True):
+            if settings.is_adjusted:
+                self._write_adjustments(admission)
+
+    def write_masks(self, masks: TokenMasks) -> None:
+        words = np.frombuffer(masks.words, np.int32).reshape(len(masks.slots), -1).copy()
+        device = self._op.device
+        self._tables.masks.index_copy_(0, upload(masks.slots, torch.int64, device), upload(words, torch.int32, device))
+
+    def __call__(self, logits: Tensor, slots: Tensor, positions: Tensor, out: Tensor) -> None:
+        self._op(logits, slots, positions, self._tables, out)
+
+    def rescore(self, logits: Tensor, tokens: Tensor, slots_by_row: dict[int, int], deterministic: bool) -> None:
+        """Turns those rows into the logits that their slots' latest tokens were drawn from."""
+        rows, slots = upload([[*slots_by_row], [*slots_by_row.values()]], torch.int64, self._op.device)
+        logits[rows] = drawn_from(logits[rows], slots, tokens[rows], self._tables, deterministic)
+
+    def _write_adjustments(self, admission: Admission) -> None:
+        size, settings = self._op.vocabulary, admission.sampling
+        ids = np.asarray(admission.token_ids)
+        marks = np.bincount(ids[admission.prompt_length :], minlength=size) * sampling.ONE_USE
+        marks[ids[: admission.prompt_length]] |= sampling.IN_PROMPT
+        marks[[token for token in settings.stop_token_ids if token < size]] |= sampling.IS_STOP
+        bias = np.zeros(size)
+        bias[[*settings.logit_bias]] = [*settings.logit_bias.values()]
+        bias = bias.clip(-sampling.SCORE_LIMIT, sampling.SCORE_LIMIT)
+        self._tables.marks[admission.slot] = upload(marks, torch.int32, self._op.device)
+        self._tables.bias[admission.slot] = upload(bias, torch.float32, self._op.device)
+
+
+def _reals(settings: SamplingSettings) -> Reals:
+    greedy = settings.temperature == 0 or settings.top_k == 1
+    return Reals(
+        temperature=0.0 if greedy else min(max(settings.temperature, _TINY), 1 / _TINY),
+        top_p=max(settings.top_p, _TINY),
+        min_p=settings.min_p,
+        frequency_penalty=settings.frequency_penalty,
+        presence_penalty=settings.presence_penalty,
+        repetition_penalty=max(settings.repetition_penalty, _TINY),
+    )
+
+
+def _integers(admission: Admission, vocabulary: int) -> Integers:
+    settings = admission.sampling
+    key = xxhash.xxh3_64_digest(struct.pack("<QQ", settings.seed, settings.sample_index))
+    key_low, key_high = struct.unpack("<ii", key)
+    penalised = settings.frequency_penalty or settings.presence_penalty or settings.repetition_penalty != 1
+    return Integers(
+        top_k=settings.top_k if settings.top_k < vocabulary else 0,
+        key_low=key_low,
+        key_high=key_high,
+        first_stop_position=min(admission.prompt_length + settings.min_new_tokens, 2**31 - 1),
+        is_adjusted=bool(penalised or settings.logit_bias or settings.min_new_tokens),
+        is_constrained=settings.constrained,
+    )

@@ -1,0 +1,120 @@
+"""What guesses the next tokens. Each keeps what it knows of a slot on the device, and never waits for it."""
+
+import dataclasses
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from trunkline.worker.execution.kv_cache import DeviceCache
+from trunkline.worker.kernels.host_copy import upload
+from trunkline.worker.kernels.ops.moe import CHOOSE, EXPERT_ID_DTYPE, PADDING
+from trunkline.worker.layers.batch import Batch
+from trunkline.worker.layers.builder import Limits
+from trunkline.worker.models.decoder import Decoder
+from trunkline.worker.parallel.communicator import Communicator
+from trunkline.worker.step import Admission
+
+NO_DRAFT = -1
+_REMEMBERED_TOKENS = 16384
+_SHORTEST_MATCH, _LONGEST_MATCH = 2, 8
+
+
+class Rounds(NamedTuple):
+    """[1 + drafts, sequences]. A token that does not run has the padding slot, and position 0."""
+
+    slots: Tensor
+    positions: Tensor
+
+    def only(self, wanted: Tensor, padding_slot: int) -> "Rounds":
+        return Rounds(self.slots.masked_fill(~wanted, padding_slot), self.positions * wanted)
+
+
+class Drafter(Protocol):
+    def admit(self, admissions: list[Admission]) -> None: ...
+
+    def propose(self, rounds: Rounds) -> Tensor:
+        """[drafts, sequences] tokens for the rounds after the first. A sequence has them all, or all are NO_DRAFT."""
+
+    def observe(self, batch: Batch, following: Tensor, drawn: Tensor, latest: Tensor) -> None:
+        """Follows every step. `following` is the token after each of the batch's.
+
+        `drawn` are the rows after which one was sampled, and `latest` the last of those for each sequence.
+        """
+
+
+def route_modes(slots: Tensor, padding_slot: int, communicator: Communicator) -> Tensor:
+    return communicator.for_experts(torch.where(slots == padding_slot, PADDING, CHOOSE).to(torch.int8))
+
+
+class NgramDrafter:
+    """Finds the longest earlier run that ends as the sequence does, and proposes what followed it."""
+
+    def __init__(self, limits: Limits, device: torch.device) -> None:
+        self._size = size = max(min(limits.context_length, _REMEMBERED_TOKENS), 2)
+        self._rings = torch.zeros(limits.sequences + 1, size, dtype=torch.int32, device=device)
+        self._ages = torch.arange(size + _LONGEST_MATCH, device=device)
+        self._ahead = torch.arange(limits.drafts, device=device)
+
+    def admit(self, admissions: list[Admission]) -> None:
+        for admission in admissions:
+            known = admission.token_ids[-self._size :]
+            places = (self._ages[: len(known)] + len(admission.token_ids) - len(known)) % self._size
+            self._rings[admission.slot, places] = upload(known, torch.int32, self._rings.device)
+
+    def propose(self, rounds: Rounds) -> Tensor:
+        size, ages, positions = self._size, self._ages, rounds.positions[0, :, None]
+        by_age = self._rings[rounds.slots[0, :, None], (positions - ages) % size]
+        by_age.masked_fill_((ages > positions) | (ages >= size), NO_DRAFT)
+        runs = by_age[:, 1:].unfold(1, _LONGEST_MATCH, 1)  # Run r ends r + 1 tokens back.
+        agrees = (runs == by_age[:, None, :_LONGEST_MATCH]) & (runs != NO_DRAFT)
+        length, nearest = agrees.cumprod(-1, dtype=torch.int8).sum(-1, dtype=torch.int8).max(1, keepdim=True)
+        # A run that ends close by continues into its own drafts.
+        drafts = by_age.gather(1, nearest - self._ahead % (nearest + 1))
+        return drafts.masked_fill_(length < _SHORTEST_MATCH, NO_DRAFT).T
+
+    def observe(self, batch: Batch, following: Tensor, drawn: Tensor, latest: Tensor) -> None:
+        self._rings[batch.slots[drawn], (batch.positions[drawn] + 1) % self._size] = following[drawn]
+
+
+class HeadDrafter:
+    """Runs the model's MTP head over every step's tokens, to fill its cache, and then on its own guesses."""
+
+    def __init__(self, model: Decoder, communicator: Communicator, cache: DeviceCache, limits: Limits) -> None:
+        assert model.draft_head
+        self._model, self._head, self._communicator, self._cache = model, model.draft_head, communicator, cache
+        self._padding_slot, states = limits.sequences, model.draft_head.model_states
+        self._top_k = max(moe.shape.top_k for moe in model.expert_layers)
+        # The head's outputs at each slot's latest position.
+        self._hidden = states.new_zeros(limits.sequences + 1, states.shape[-1])
+        self._states = states.new_zeros(limits.sequences + 1, *states.shape[1:])
+
+    def admit(self, admissions: list[Admission]) -> None:
+        pass
+
+    def propose(self, rounds: Rounds) -> Tensor:
+        hidden, states = self._hidden[rounds.slots[0]], self._states[rounds.slots[0]]
+        drafts = [self._best(hidden)]
+        for slots, positions in zip(rounds.slots[:-2], rounds.positions[:-2], strict=True):
+            # Copies, since Triton compiles again for a pointer that is aligned differently.
+            hidden, states = self._head(states, self._batch(drafts[-1], positions.clone(), slots.clone()))
+            drafts.append(self._best(hidden))
+        return torch.stack(drafts)
+
+    def observe(self, batch: Batch, following: Tensor, drawn: Tensor, latest: Tensor) -> None:
+        own = self._batch(following, batch.positions, batch.slots)
+        own = dataclasses.replace(own, decodes=batch.decodes, spans=batch.spans)
+        hidden, states = self._head(self._head.model_states[: len(following)], own)
+        slots = batch.slots[latest]
+        self._hidden[slots], self._states[slots] = hidden[latest], states[latest]
+
+    def _best(self, hidden: Tensor) -> Tensor:
+        vocabulary = self._model.vocabulary
+        logits = hidden.new_empty(len(hidden), vocabulary.size, dtype=torch.float32)
+        return vocabulary.logits(hidden, logits).argmax(1).int()
+
+    def _batch(self, token_ids: Tensor, positions: Tensor, slots: Tensor) -> Batch:
+        modes = route_modes(slots, self._padding_slot, self._communicator)
+        unreported = slots.new_zeros(len(modes), self._top_k, dtype=EXPERT_ID_DTYPE)
+        routes = unreported.expand(self._model.layer_count + 1, -1, -1)
+        return Batch(token_ids, positions, slots, modes, routes, len(slots), [], self._cache.state)

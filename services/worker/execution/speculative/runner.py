@@ -1,0 +1,213 @@
+"""Runs steps that draft.
+
+Such a step decodes 1 + drafts rounds at once: each sequence's last token, then its drafts. The rounds are then sampled
+in turn, and a sequence stays in only while its draw equals its next draft. So the output is that of plain steps. Rows
+written for rejected drafts lie ahead of the sequence, where nothing reads them before they are written again.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from trunkline.worker.execution.graphs import Graph, GraphPool, bucket_of
+from trunkline.worker.execution.indexer_choices import IndexerChoices
+from trunkline.worker.execution.kv_cache import DeviceCache
+from trunkline.worker.execution.model_runner import Runner, sampled_rows
+from trunkline.worker.execution.results import PendingStep
+from trunkline.worker.execution.routes import Routes
+from trunkline.worker.execution.sampling.logprobs import PendingScores
+from trunkline.worker.execution.sampling.sampler import Sampler
+from trunkline.worker.execution.speculative.drafters import (
+    NO_DRAFT,
+    Drafter,
+    HeadDrafter,
+    NgramDrafter,
+    Rounds,
+    route_modes,
+)
+from trunkline.worker.kernels.host_copy import download, staged, upload
+from trunkline.worker.layers.batch import Batch, Work
+from trunkline.worker.layers.builder import Limits
+from trunkline.worker.layout import Seat
+from trunkline.worker.models.decoder import Decoder
+from trunkline.worker.parallel.communicator import Communicator
+from trunkline.worker.step import Drafts, StepPlan, TokenMasks
+
+_NEVER_DRAWN = -2
+
+
+class _Graphs(NamedTuple):
+    verify: Graph
+    accept: Graph
+    batch: Batch
+    fates: Tensor
+
+
+class _Unaccepted(NamedTuple):
+    plan: StepPlan
+    batch: Batch
+    graphs: _Graphs | None
+
+
+class DraftingRunner(Runner):
+    def __init__(
+        self,
+        model: Decoder,
+        sampler: Sampler,
+        routes: Routes,
+        choices: IndexerChoices,
+        cache: DeviceCache,
+        limits: Limits,
+        seat: Seat,
+        communicator: Communicator,
+    ) -> None:
+        super().__init__(model, sampler, routes, choices, cache, limits, seat)
+        self._limits, self._communicator = limits, communicator
+        self._drafter: Drafter = (
+            HeadDrafter(model, communicator, cache, limits) if model.draft_head else NgramDrafter(limits, self._device)
+        )
+        self._round_numbers = torch.arange(1 + limits.drafts, dtype=torch.int32, device=self._device)[:, None]
+        self._wanted = self._tokens.new_zeros(limits.drafting_sequences, 2)  # Each sequence's slot and draft count.
+        self._wanted_written: list[tuple[int, int]] = []
+        self._drafting_graphs: dict[int, _Graphs] = {}
+        self._drafting: _Unaccepted | None = None
+        self._masks: TokenMasks | None = None
+        self._scores: list[PendingScores] = []
+
+    def forward(self, plans: list[StepPlan]) -> None:
+        plan, sequences = plans[self._seat.attention_group], max(len(each.decode_slots) for each in plans)
+        self._drafter.admit(plan.admissions)
+        fits = sequences <= self._limits.drafting_sequences and not any(each.chunks for each in plans)
+        if not (fits and any(each.drafts for each in plans)):
+            self._drafting = None
+            super().forward(plans)
+            return
+        self._prepare(plan)
+        size = bucket_of(sorted(self._drafting_graphs), sequences) or sequences
+        self._write_wanted(plan, size)
+        rounds = range(1 + self._limits.drafts)
+        self._choices.write([number * size + decode for decode in plan.indexer_tokens for number in rounds])
+        if graphs := self._drafting_graphs.get(size):
+            graphs.verify.replay(graphs.batch)
+        self._drafting = _Unaccepted(plan, graphs.batch if graphs else self._verify(size), graphs)
+
+    def drafts(self) -> Drafts:
+        if not self._drafting:
+            return {}
+        batch, drafts = self._drafting.batch, defaultdict(list)
+        rows = torch.stack([batch.slots, batch.token_ids], dim=1)[batch.decodes // (1 + batch.drafts) :]
+        for slot, token in rows.tolist():
+            drafts[slot].append(token)
+        return {slot: tokens for slot, tokens in drafts.items() if slot != self._padding_slot}
+
+    def sample(self, masks: TokenMasks | None, failure: Tensor | None) -> PendingStep:
+        if not self._drafting:
+            pending = super().sample(masks, failure)
+            self._observe_plain_step()
+            return pending
+        plan, batch, graphs = self._drafting
+        if masks:
+            self._sampler.write_masks(masks)
+        self._masks, self._scores = masks, []
+        if graphs:
+            graphs.accept.replay(batch)
+        fates = graphs.fates if graphs else self._accept(batch, lambda work: work(batch))
+        return PendingStep(
+            tokens=download(self._tokens[: batch.decodes]),
+            sample_scores=self._scores,
+            chunk_scores=[],
+            routes=self._routes.download(batch.decodes, batch.decodes),
+            routes_entry=self._routes.entry,
+            counted_layers=self._routes.layers if plan.decode_slots else [],
+            indexer_topk=self._choices.download(),
+            draft_fates=download(fates),
+            indexed_decodes=plan.indexer_tokens,
+            lost_peer=None if failure is None else download(failure),
+            ended=self._mark_end(),
+        )
+
+    def capture_drafting(self, sizes: list[int]) -> None:
+        pool, graphs = GraphPool(), {}
+        with pool.capturing():
+            for size in reversed(sizes):
+                self.forward([StepPlan(decode_slots=[self._padding_slot] * size, drafts=[0] * size)] * self._groups)
+                self.sample(None, None)
+                with (verify := Graph(pool)):
+                    batch = self._verify(size)
+                with (accept := Graph(pool)):
+                    fates = self._accept(batch, accept.cut)
+                graphs[size] = _Graphs(verify, accept, batch, fates)
+        self._drafting_graphs = graphs
+
+    def _write_wanted(self, plan: StepPlan, size: int) -> None:
+        wanted = [*itertools.zip_longest(plan.decode_slots, plan.drafts, fillvalue=0)]
+        wanted += [(self._padding_slot, 0)] * (size - len(wanted))
+        if wanted != self._wanted_written:
+            self._wanted[:size].copy_(staged(wanted, torch.int32, self._device), non_blocking=True)
+            self._wanted_written = wanted
+
+    def _verify(self, size: int) -> Batch:
+        """Drafts, and leaves the logits of every round."""
+        padding, numbers = self._padding_slot, self._round_numbers
+        slots, counts = self._wanted[:size].T
+        last_tokens, positions = self._sampler.next_input[slots].T
+        rounds = Rounds(slots.repeat(len(numbers), 1), positions + numbers)
+        rounds = rounds.only((numbers <= counts) & (slots != padding), padding)
+        tokens = torch.cat([last_tokens[None], self._drafter.propose(rounds)])
+        slots, positions = (each.flatten() for each in rounds.only(tokens != NO_DRAFT, padding))
+        modes, routes = route_modes(slots, padding, self._communicator), self._routes.read(len(slots))[1]
+        batch = Batch(tokens.flatten().clamp(min=0), positions, slots, modes, routes, len(slots), [], self._cache.state)
+        batch.drafts, batch.kept_choices = self._limits.drafts, self._choices.read(len(slots))
+        self._model.vocabulary.logits(self._model(batch), self._logits[: len(slots)])
+        return batch
+
+    def _accept(self, batch: Batch, on_host: Callable[[Work], None]) -> Tensor:
+        """Returns, by round and sequence, whether a token ran and whether it stands."""
+        padding, size = self._padding_slot, batch.decodes // (1 + batch.drafts)
+        tried = Rounds(batch.slots.view(-1, size), batch.positions.view(-1, size))
+        drawn, stands = self._tokens[: batch.decodes].view(-1, size), tried.slots != padding
+        for number, logits in enumerate(self._logits[: batch.decodes].split(size)):
+            if number:
+                stands[number] &= stands[number - 1] & (drawn[number - 1] == batch.token_ids.view(-1, size)[number])
+            slots = tried.slots[number].masked_fill(~stands[number], padding)
+            self._sampler(logits, slots, tried.positions[number], drawn[number])
+            on_host(functools.partial(self._end_round, number, size))
+        kept, counts = tried.only(stands, padding), stands.sum(0)
+        while batch.commits:
+            batch.commits.pop()(counts)
+        rows = torch.arange(batch.decodes, device=self._device)
+        latest = (counts - 1).clamp(min=0) * size + rows[:size]
+        known = dataclasses.replace(batch, slots=kept.slots.flatten(), positions=kept.positions.flatten())
+        self._drafter.observe(known, drawn.flatten().clamp(min=0), rows, latest)
+        return torch.stack([tried.slots != padding, stands])
+
+    def _end_round(self, number: int, size: int, batch: Batch) -> None:
+        """Scores its draws while their penalties and masks are in place, and sets the next round's masks."""
+        assert self._drafting
+        slots = self._drafting.plan.decode_slots
+        self._scores += self._score_samples(slots, number * size)
+        if not self._masks or number == batch.drafts:
+            return
+        refused = set(self._masks.slots)
+        for masks in self._masks.after_drafts[number : number + 1]:
+            self._sampler.write_masks(masks)
+            refused -= set(masks.slots)
+        rows = [(number + 1) * size + index for index, slot in enumerate(slots) if slot in refused]
+        batch.token_ids.index_fill_(0, upload(rows, torch.int64, self._device), _NEVER_DRAWN)
+
+    def _observe_plain_step(self) -> None:
+        plan, batch = self._step.plan, self._step.batch
+        following = batch.token_ids.roll(-1)
+        if plan.chunks:
+            ends = [*itertools.accumulate((len(c.token_ids) for c in plan.chunks), initial=len(plan.decode_slots) - 1)]
+            places, tokens = upload([ends[1:], [chunk.next_token for chunk in plan.chunks]], torch.int32, self._device)
+            following[places] = tokens
+        rows = upload(sampled_rows(plan), torch.int64, self._device)
+        following[rows] = self._tokens[: len(rows)].clamp(min=0)
+        self._drafter.observe(batch, following, rows, rows)

@@ -1,0 +1,1 @@
+"""Attention layers: GQA, MLA, compressed attention and the gated delta net."""

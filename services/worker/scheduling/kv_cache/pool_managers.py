@@ -1,0 +1,272 @@
+"""The three lifetimes of state. Each store answers the same questions about one pool, and the cache asks them all."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from trunkline.worker.scheduling.kv_cache.page_pool import Pages
+from trunkline.worker.scheduling.sequence import Sequence, Table
+from trunkline.worker.state import Pool, RecurrentState
+from trunkline.worker.step import PageCopy, PageWrite, StepPlan
+
+# A sequence joins only if each running one could still decode this far. Otherwise it would soon be preempted.
+HEADROOM_TOKENS = 16
+# Snapshots take a share of a step that grows with its batch. Beyond this batch, they are renewed less often.
+_BUSY_SEQUENCES, _BUSY_SNAPSHOT_TOKENS = 16, 128
+
+
+def pages_for(tokens: int, page_tokens: int) -> int:
+    return -(-tokens // page_tokens)
+
+
+@dataclass(frozen=True)
+class Grain:
+    hashed: int  # Tokens per hash. Every pool's page is a multiple of it.
+    block: int  # A sequence can resume at multiples of this, where a page ends in every pool.
+
+    def align(self, position: int) -> int:
+        return position - position % self.block
+
+
+class Store(ABC):
+    headroom = 0  # Pages to leave available for each running sequence.
+    cuts_chunks = False  # It can keep a position's state only between two steps.
+    sparseness = 0  # The higher, the fewer positions it keeps for reuse.
+
+    def __init__(self, index: int, pool: Pool, grain: Grain) -> None:
+        self.index = index
+        self.pages = Pages(pool)
+        self.page_tokens = pool.page_tokens
+        self.grain = grain
+
+    @abstractmethod
+    def longest_hit(self, hashes: list[bytes], limit: int) -> int:
+        """The last aligned position, up to the aligned `limit`, from which this pool lets a sequence go on."""
+
+    @abstractmethod
+    def attach(self, hashes: list[bytes], position: int) -> Table:
+        """Holds what a hit at `position` shares."""
+
+    @abstractmethod
+    def reserve(self, hashes: list[bytes], hit: int, end: int, spare: int) -> Table | None:
+        """Holds what a hit at `end` would need, in empty pages past `hit`. None unless `spare` pages would be left."""
+
+    @abstractmethod
+    def adopt(self, sequence: Sequence, end: int) -> None:
+        """Publishes reserved pages, which have been filled."""
+
+    @abstractmethod
+    def demand(self, sequence: Sequence, end: int) -> int:
+        """The new pages that `grow` would take."""
+
+    @abstractmethod
+    def grow(self, sequence: Sequence, end: int, plan: StepPlan) -> None:
+        """Prepares a step that runs from `sequence.planned` to `end`."""
+
+    @abstractmethod
+    def settle(self, sequence: Sequence) -> None:
+        """Called when the positions before `sequence.settled` are computed."""
+
+    def release(self, sequence: Sequence) -> None:
+        self.pages.release(sequence.tables[self.index].pages)
+
+
+class PagedStore(Store):
+    """Rows by position. A page is published as soon as the step that fills it is planned, so that sequences with a
+    common prefix compute it once even when they arrive together."""
+
+    def __init__(self, index: int, pool: Pool, grain: Grain) -> None:
+        super().__init__(index, pool, grain)
+        self.headroom = pages_for(HEADROOM_TOKENS, pool.page_tokens)
+
+    @abstractmethod
+    def first_page(self, position: int) -> int:
+        """The index of the first page that the token at `position` reads."""
+
+    def attach(self, hashes: list[bytes], position: int) -> Table:
+        first, stop = self.first_page(position), position // self.page_tokens
+        pages = [self.pages.by_key[key] for key in self._keys(hashes, first, stop)]
+        self.pages.hold(pages)
+        return Table(pages, first=first, written=first, published=stop)
+
+    def reserve(self, hashes: list[bytes], hit: int, end: int, spare: int) -> Table | None:
+        first = self.first_page(end)
+        first_empty = max(first, hit // self.page_tokens)
+        shared = [self.pages.by_key[key] for key in self._keys(hashes, first, first_empty)]
+        self.pages.hold(shared)
+        if (count := end // self.page_tokens - first_empty) + spare > self.pages.available:
+            self.pages.release(shared)
+            return None
+        return Table(shared + self.pages.allocate(count), first=first, published=first_empty)
+
+    def adopt(self, sequence: Sequence, end: int) -> None:
+        self._publish(sequence, end)
+
+    def demand(self, sequence: Sequence, end: int) -> int:
+        return max(0, pages_for(end, self.page_tokens) - sequence.tables[self.index].stop)
+
+    def grow(self, sequence: Sequence, end: int, plan: StepPlan) -> None:
+        table = sequence.tables[self.index]
+        table.pages += self.pages.allocate(self.demand(sequence, end))
+        if unwritten := table.pages[table.written - table.first :]:
+            plan.page_writes.append(PageWrite(self.index, sequence.slot, table.written, unwritten))
+            table.written = table.stop
+
+    def _publish(self, sequence: Sequence, position: int) -> None:
+        """Publishes the whole pages that a sequence needs to go on from `position`."""
+        table = sequence.tables[self.index]
+        first, stop = max(self.first_page(position), table.published), position // self.page_tokens
+        if first < stop:
+            pages = table.pages[first - table.first : stop - table.first]
+            self.pages.publish(self._keys(sequence.hashes, first, stop), pages)
+            table.published = stop
+
+    def _keys(self, hashes: list[bytes], first: int, stop: int) -> list[bytes]:
+        stride = self.page_tokens // self.grain.hashed
+        return hashes[(first + 1) * stride - 1 : stop * stride : stride]
+
+
+class FullStore(PagedStore):
+    """Every row is read for as long as the sequence runs."""
+
+    def first_page(self, position: int) -> int:
+        return 0
+
+    def longest_hit(self, hashes: list[bytes], limit: int) -> int:
+        position = 0
+        for key in self._keys(hashes, 0, limit // self.page_tokens):
+            if key not in self.pages.by_key:
+                break
+            position += self.page_tokens
+        return self.grain.align(position)
+
+    def demand(self, sequence: Sequence, end: int) -> int:
+        # The whole prompt at once, so that a prompt never runs out of room halfway.
+        return super().demand(sequence, max(end, len(sequence.tokens)))
+
+    def grow(self, sequence: Sequence, end: int, plan: StepPlan) -> None:
+        super().grow(sequence, end, plan)
+        self._publish(sequence, min(end, len(sequence.tokens)))
+
+    def settle(self, sequence: Sequence) -> None:
+        self._publish(sequence, sequence.settled)
+
+
+class WindowStore(PagedStore):
+    """Only the latest rows are read. Older pages are freed, unless they are the window of a resume point."""
+
+    sparseness = 1
+
+    def __init__(self, index: int, pool: Pool, grain: Grain, window: int) -> None:
+        super().__init__(index, pool, grain)
+        self._window = window
+
+    def first_page(self, position: int) -> int:
+        return max(0, position - self._window + 1) // self.page_tokens
+
+    def longest_hit(self, hashes: list[bytes], limit: int) -> int:
+        keys = self._keys(hashes, 0, limit // self.page_tokens)
+        position, index = limit, len(keys)
+        while index > self.first_page(position):
+            index -= 1
+            if keys[index] not in self.pages.by_key:
+                position = self.grain.align(index * self.page_tokens)
+                index = position // self.page_tokens
+        return position
+
+    def grow(self, sequence: Sequence, end: int, plan: StepPlan) -> None:
+        super().grow(sequence, end, plan)
+        for point in sequence.resume_points:
+            if sequence.planned < point <= end:
+                self._publish(sequence, point)
+
+    def settle(self, sequence: Sequence) -> None:
+        # It slides by whole blocks, so wherever the sequence ends, the window of its last block is still there.
+        table = sequence.tables[self.index]
+        passed = self.first_page(self.grain.align(sequence.settled)) - table.first
+        self.pages.release(table.pages[:passed])
+        del table.pages[:passed]
+        table.first += passed
+
+    def release(self, sequence: Sequence) -> None:
+        self._publish(sequence, self.grain.align(sequence.settled))
+        super().release(sequence)
+
+
+class RecurrentStore(Store):
+    """One block that every token overwrites. Snapshots are copies of it, and nobody holds them."""
+
+    cuts_chunks = True
+    sparseness = 2
+
+    def longest_hit(self, hashes: list[bytes], limit: int) -> int:
+        positions = range(limit, 0, -self.grain.block)
+        return next((position for position in positions if self._key(hashes, position) in self.pages.by_key), 0)
+
+    def attach(self, hashes: list[bytes], position: int) -> Table:
+        return Table()
+
+    def reserve(self, hashes: list[bytes], hit: int, end: int, spare: int) -> Table | None:
+        count = int(hit < end)
+        return Table(self.pages.allocate(count)) if count + spare <= self.pages.available else None
+
+    def adopt(self, sequence: Sequence, end: int) -> None:
+        self.pages.publish([self._key(sequence.hashes, end)], sequence.tables[self.index].pages)
+
+    def demand(self, sequence: Sequence, end: int) -> int:
+        return 0 if sequence.tables[self.index].pages else 1
+
+    def grow(self, sequence: Sequence, end: int, plan: StepPlan) -> None:
+        if not sequence.tables[self.index].pages:
+            self._restore(sequence, plan)
+        elif sequence.hashes and not sequence.unverified and self._is_due(sequence, len(plan.decode_slots)):
+            self._snapshot(sequence, plan)
+
+    def settle(self, sequence: Sequence) -> None:
+        pass
+
+    def release(self, sequence: Sequence) -> None:
+        self.pages.set_listed(sequence.tables[self.index].latest_snapshot, True)
+        super().release(sequence)
+
+    def _restore(self, sequence: Sequence, plan: StepPlan) -> None:
+        source = self.pages.by_key[self._key(sequence.hashes, sequence.planned)] if sequence.planned else None
+        if source is not None:
+            # Now it is the last to be evicted: only if no other page is left, to become the running block itself.
+            self.pages.hold([source])
+            self.pages.release([source])
+        [block] = sequence.tables[self.index].pages = self.pages.allocate(1)
+        plan.page_writes.append(PageWrite(self.index, sequence.slot, 0, [block]))
+        if source != block:
+            plan.page_copies.append(PageCopy(self.index, source, block))
+
+    def _is_due(self, sequence: Sequence, batch: int) -> bool:
+        position, block = sequence.planned, self.grain.block
+        if position % block:
+            return False
+        is_wanted = position in sequence.resume_points or position + block >= sequence.max_length - 1
+        return is_wanted or batch <= _BUSY_SEQUENCES or position % _BUSY_SNAPSHOT_TOKENS < block
+
+    def _snapshot(self, sequence: Sequence, plan: StepPlan) -> None:
+        """Snapshots at resume points stay. Any other is kept until the next, in case the output ends before that."""
+        table, key = sequence.tables[self.index], self._key(sequence.hashes, sequence.planned)
+        if key in self.pages.by_key or not self.pages.available:
+            return
+        self.pages.evict(table.latest_snapshot)
+        table.latest_snapshot = b"" if sequence.planned in sequence.resume_points else key
+        snapshot = self.pages.allocate(1)
+        plan.page_copies.append(PageCopy(self.index, table.pages[0], snapshot[0]))
+        self.pages.publish([key], snapshot)
+        self.pages.set_listed(key, not table.latest_snapshot)
+        self.pages.release(snapshot)
+
+    def _key(self, hashes: list[bytes], position: int) -> bytes:
+        return hashes[position // self.grain.hashed - 1]
+
+
+def make_store(index: int, pool: Pool, grain: Grain) -> Store:
+    entry = pool.entries[0]
+    if isinstance(entry, RecurrentState):
+        return RecurrentStore(index, pool, grain)
+    if entry.window is None:
+        return FullStore(index, pool, grain)
+    return WindowStore(index, pool, grain, entry.window)

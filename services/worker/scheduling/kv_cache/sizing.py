@@ -1,0 +1,111 @@
+"""Groups a model's declared state into pools, and divides one memory budget among them."""
+
+import math
+from bisect import bisect_right
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from trunkline.common.errors import StartupError
+from trunkline.common.settings import Settings
+from trunkline.worker.scheduling.kv_cache.pool_managers import Grain, pages_for
+from trunkline.worker.state import PagedState, Pool, RecurrentState
+
+Entry = PagedState | RecurrentState
+
+MIN_TOKENS = 256
+MAX_TOKENS = 1 << 26
+# When memory is short, state that grows with sequences and state that grows with tokens share it in this ratio.
+TOKENS_PER_SEQUENCE = 2048
+# With prefix reuse, state is kept for the end of the prompt and the end of the output.
+KEPT_COPIES = 2
+# A prefix is hit only with its window or its snapshot. Those get at least this share of the prefixes' bytes.
+KEPT_COPIES_SHARE = 1 / 8
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    pools: list[Pool]
+    grain: Grain
+    token_capacity: int
+    # A sequence this long fits in every pool when it is alone, so the scheduler can always make progress.
+    max_sequence_length: int
+    max_running: int
+    chunk_tokens: int
+
+    @property
+    def device_bytes(self) -> int:
+        return sum(pool.pages * _page_bytes(pool) for pool in self.pools)
+
+
+def size_cache(states: list[Entry], budget: int, settings: Settings) -> CacheLayout:
+    """The largest layout within `budget` bytes. `settings` are the executor's, with the defaults resolved."""
+    rows = (entry.tokens_per_row for entry in states if isinstance(entry, PagedState))
+    grain = Grain(settings.page_size, math.lcm(settings.page_size, *rows))
+    if settings.max_total_tokens is not None and settings.max_total_tokens < grain.block:
+        raise StartupError(f"--max-total-tokens {settings.max_total_tokens} is less than a page of {grain.block}.")
+    groups = _group_by_lifetime(states)
+
+    def bytes_at(scale: int) -> int:
+        return _layout(groups, grain, scale, settings).device_bytes
+
+    least = pages_for(min(MIN_TOKENS, settings.context_length or MIN_TOKENS), grain.block) * grain.block
+    scales = range(least, MAX_TOKENS, grain.block)
+    fitting = bisect_right(scales, budget, key=bytes_at)
+    if not fitting:
+        raise StartupError(
+            f"Too little memory for the cache: {max(budget, 0) / 2**20:,.1f} MiB is left after the weights, and the "
+            f"smallest cache takes {bytes_at(least) / 2**20:,.1f} MiB. Raise --mem-fraction-static, or free memory."
+        )
+    return _layout(groups, grain, scales[fitting - 1], settings)
+
+
+def _group_by_lifetime(states: list[Entry]) -> dict[str, list[Entry]]:
+    groups: dict[str, list[Entry]] = {"full": []}
+    for entry in states:
+        if isinstance(entry, RecurrentState):
+            name = "recurrent"
+        else:
+            name = "full" if entry.window is None else f"window_{entry.window}"
+        groups.setdefault(name, []).append(entry)
+    return {name: entries for name, entries in groups.items() if entries}
+
+
+def _layout(groups: dict[str, list[Entry]], grain: Grain, scale: int, settings: Settings) -> CacheLayout:
+    """The pools for `scale` tokens and their share of sequences, each within its flag's cap."""
+    assert settings.context_length and settings.max_running_requests and settings.chunked_prefill_size
+    tokens = grain.align(min(scale, settings.max_total_tokens or scale))
+    sequences = min(pages_for(scale, TOKENS_PER_SEQUENCE), settings.max_running_requests)
+    pools: list[Pool] = []
+    max_running = settings.max_running_requests
+
+    def kept_copies(copy_bytes: int) -> int:
+        if settings.disable_radix_cache:
+            return 0
+        prefix_bytes = sum(pool.pages * _page_bytes(pool) for pool in pools if pool.name == "full")
+        return max(sequences * KEPT_COPIES, int(KEPT_COPIES_SHARE * prefix_bytes / copy_bytes))
+
+    for name, entries in groups.items():
+        rows = (entry.tokens_per_row for entry in entries if isinstance(entry, PagedState))
+        pool = Pool(name, tuple(entries), 0, math.lcm(grain.hashed, *rows))
+        pages = tokens // pool.page_tokens
+        if isinstance(entries[0], RecurrentState):
+            pages = min(sequences + kept_copies(_page_bytes(pool)), settings.max_mamba_cache_size or MAX_TOKENS)
+            max_running = min(max_running, pages)
+        elif entries[0].window is not None:
+            # A window slides by blocks and a step late, and the two steps in flight may each hold a chunk.
+            held = pages_for(entries[0].window + grain.block, pool.page_tokens) + 1
+            chunks = 2 * pages_for(settings.chunked_prefill_size, pool.page_tokens)
+            kept = pages_for(entries[0].window, pool.page_tokens)
+            pages = min(sequences * held + chunks + kept_copies(kept * _page_bytes(pool)) * kept, pages)
+        pools.append(replace(pool, pages=pages + 1))
+    longest = min(settings.context_length, tokens)
+    return CacheLayout(pools, grain, tokens, longest, max_running, settings.chunked_prefill_size)
+
+
+def _page_bytes(pool: Pool) -> int:
+    return sum(
+        entry.bytes * (pool.page_tokens // entry.tokens_per_row if isinstance(entry, PagedState) else 1)
+        for entry in pool.entries
+        if not (isinstance(entry, PagedState) and entry.on_host)
+    )

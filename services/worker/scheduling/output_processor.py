@@ -1,0 +1,115 @@
+"""Takes what a step made into its sequences' logs, and reports it."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from trunkline.worker.scheduling.host_rows import HostRows
+from trunkline.worker.scheduling.kv_cache.manager import Cache
+from trunkline.worker.scheduling.messages import Finish, LogprobRun, Output, RowRun
+from trunkline.worker.scheduling.sequence import Sequence
+from trunkline.worker.state import ROUTED_EXPERTS
+from trunkline.worker.step import DraftOutcome, Scores, StepPlan, StepResult
+
+
+@dataclass(slots=True)
+class Step:
+    number: int
+    plan: StepPlan
+    decodes: list[Sequence]
+    chunks: list[tuple[Sequence, int, int]] = field(default_factory=list)  # With their start and end.
+
+
+class Intake:
+    def __init__(
+        self,
+        cache: Cache,
+        host_rows: dict[str, HostRows],
+        page_size: int,
+        finish: Callable[[Sequence, Finish], None],
+        hold: Callable[[Sequence], None],
+    ) -> None:
+        """A sequence that has come to its end goes to `finish`, or to `hold` if its pages await a transfer."""
+        self._cache, self._host_rows, self._page_size = cache, host_rows, page_size
+        self._finish, self._hold = finish, hold
+        self.output = Output()
+
+    def take_drafts(self, step: Step, result: StepResult) -> None:
+        # A step does not draft after all if another attention group has a prompt in it.
+        outcomes = result.drafts or [DraftOutcome(0, 0)] * len(step.decodes)
+        runs = [(s, s.settled, s.settled + 1 + each.accepted) for s, each in zip(step.decodes, outcomes, strict=True)]
+        for name, rows in self._host_rows.items():
+            rows.write([], runs, result.captured[name])
+        tokens = iter(result.tokens)
+        for (sequence, start, end), allowed, outcome in zip(runs, step.plan.drafts, outcomes, strict=True):
+            sequence.unverified -= allowed
+            sequence.planned -= allowed - outcome.accepted
+            sequence.settled = end
+            if outcome.proposed and not sequence.finished:
+                self.output.update(sequence.id).drafts = outcome
+            for index, token in enumerate(itertools.islice(tokens, end - start)):
+                if not sequence.finished:
+                    self._accept(sequence, token, result, index)
+            self._cache.settle(sequence)
+
+    def take_plain(self, step: Step, result: StepResult) -> None:
+        for name, rows in self._host_rows.items():
+            rows.write(step.decodes, step.chunks, result.captured[name])
+        tokens = iter(result.tokens)
+        for sequence, token in zip(step.decodes, tokens, strict=False):
+            sequence.settled += 1
+            if sequence.settled % self._page_size == 0:
+                self._cache.settle(sequence)
+            if not sequence.finished:
+                self._accept(sequence, token, result)
+        for (sequence, start, end), chunk in zip(step.chunks, step.plan.chunks, strict=True):
+            sample = next(tokens) if chunk.samples else None
+            sequence.settled = end
+            self._cache.settle(sequence)
+            if not sequence.finished:
+                self._accept_chunk(sequence, start, sample, result)
+
+    def _accept_chunk(self, sequence: Sequence, start: int, sample: int | None, result: StepResult) -> None:
+        if not sequence.reported_cached_tokens:
+            sequence.reported_cached_tokens = True
+            update = self.output.update(sequence.id)
+            update.cached_tokens = min(start, sequence.request.prompt_length - 1)
+            update.queue_seconds = sequence.admitted_at - sequence.arrived_at
+        if scores := result.chunk_scores.get(sequence.slot):
+            self._report_scores(sequence, sequence.next_scored, scores)
+            sequence.next_scored += len(scores.chosen)
+        if sample is not None:
+            self._accept(sequence, sample, result)
+            return
+        self._report_rows(sequence)
+        if sequence.settled == len(sequence.tokens) and sequence.request.hold:
+            self._hold(sequence)
+        elif sequence.settled == len(sequence.tokens):
+            self._finish(sequence, sequence.natural_finish())
+
+    def _accept(self, sequence: Sequence, token: int, result: StepResult, index: int = 0) -> None:
+        """`index` counts the sequence's earlier tokens in this step."""
+        if token < 0:
+            self._finish(sequence, Finish("abort", message="The model's logits are not finite.", status_code=500))
+            return
+        sequence.tokens.append(token)
+        self.output.ids.append(sequence.id)
+        self.output.tokens.append(token)
+        if sequence.matcher:
+            sequence.matcher.advance(token)
+        if sequence.wants_details:
+            self._report_rows(sequence)
+            if sequence.request.logprobs is not None:
+                self._report_scores(sequence, len(sequence.tokens) - 1, result.sample_scores[sequence.slot].at(index))
+        if token in sequence.stop_ids or len(sequence.tokens) == sequence.max_length:
+            self._finish(sequence, sequence.natural_finish())
+
+    def _report_scores(self, sequence: Sequence, start: int, scores: Scores) -> None:
+        self.output.update(sequence.id).logprobs.append(LogprobRun.of(start, scores))
+
+    def _report_rows(self, sequence: Sequence) -> None:
+        if sequence.next_row is not None and (rows := self._host_rows[ROUTED_EXPERTS].take_unreported(sequence)):
+            update = self.output.update(sequence.id)
+            if earlier := update.routed_experts:
+                rows = RowRun(earlier.start, earlier.count + rows.count, earlier.values + rows.values)
+            update.routed_experts = rows

@@ -1,0 +1,104 @@
+"""Describes a worker's state apart from its ranks, and cuts what another worker lacks into pieces."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from trunkline.common.rpc.transfer_pb2 import EntryLayout, Span, StateLayout
+from trunkline.worker.execution.kv_transfer.messages import NIXL_SLOT_BYTES, padded
+from trunkline.worker.state import PagedState, Pool, RecurrentState
+
+MESSAGE_BYTES = 2 << 20  # Small enough that copying one does not hold up the front's tokens.
+PIECES_IN_FLIGHT = 2
+
+
+class TransferError(Exception):
+    """The decode worker computes the prompt itself."""
+
+
+@dataclass
+class Route:
+    """One piece: spans that one of the sender's ranks holds, and that all of `targets` need."""
+
+    source: int | None  # None: the sender lacks them, and zeros stand in.
+    targets: tuple[int, ...]
+    spans: list[Span] = field(default_factory=list)
+    bytes: int = 0
+
+
+class Catalog:
+    def __init__(self, pools: list[Pool], ranks: int) -> None:
+        self.ranks = ranks  # Of an attention group.
+        self.entries = {entry.name: _layout(entry, pool, ranks) for pool in pools for entry in pool.entries}
+        self.pools = {entry.name: index for index, pool in enumerate(pools) for entry in pool.entries}
+        self.page_tokens = [self.entries[pool.entries[0].name].page_tokens for pool in pools]  # 0 if recurrent.
+        self.block = math.lcm(*(pool.page_tokens for pool in pools))
+        declared = [entry for pool in pools for entry in pool.entries]
+        self._drafts = {entry.name for entry in declared if entry.is_draft}
+        self._optional = {entry.name for entry in declared if isinstance(entry, RecurrentState) and entry.is_optional}
+
+    def check_sender(self, sender: StateLayout) -> None:
+        theirs = {entry.name: entry for entry in sender.entries}
+        excused = self._drafts | (self._optional - theirs.keys())
+        for name in (name for name in self.entries if name not in excused):
+            if name not in theirs:
+                raise TransferError(f"it keeps no {name}")
+            if (other := theirs[name]) != (own := self.entries[name]):
+                keys = [key.name for key in own.DESCRIPTOR.fields if getattr(own, key.name) != getattr(other, key.name)]
+                raise TransferError(f"its {name} differs in {' and '.join(keys)}")
+
+    def routes(self, sender: StateLayout, pages: list[range]) -> list[Route]:
+        """The pieces that bring these pages of each pool."""
+        theirs = {entry.name: entry for entry in sender.entries}
+        limit = NIXL_SLOT_BYTES if sender.sends_nixl else MESSAGE_BYTES
+        routes: defaultdict[tuple[int | None, tuple[int, ...], bool], list[Route]] = defaultdict(list)
+        for turn, (name, entry) in enumerate(self.entries.items()):
+            for shares, sources, targets in _overlaps(entry, sender.ranks, self.ranks):
+                source = sources[turn % len(sources)] if theirs.get(name) == entry else None  # Copies take turns.
+                alike, left = routes[source, targets, entry.on_host], pages[self.pools[name]]
+                page_bytes = share_bytes(entry) * len(shares)
+                while left:
+                    if not alike or alike[-1].bytes + page_bytes > limit:
+                        alike.append(Route(source, targets))
+                    count = min(len(left), max(1, (limit - alike[-1].bytes) // page_bytes))
+                    span = Span(entry=name, first_page=left[0], pages=count, first_share=shares[0], shares=len(shares))
+                    alike[-1].spans.append(span)
+                    alike[-1].bytes += padded(count * page_bytes)
+                    left = left[count:]
+        return [route for alike in routes.values() for route in alike]
+
+
+def shares_of(entry: EntryLayout, rank: int, ranks: int) -> range:
+    """Ranks that outnumber the shares hold copies."""
+    first = rank * entry.shares // ranks
+    return range(first, first + max(entry.shares // ranks, 1))
+
+
+def share_bytes(entry: EntryLayout) -> int:
+    return math.prod(entry.shape) * entry.value_bytes
+
+
+def _overlaps(entry: EntryLayout, senders: int, receivers: int) -> Iterator[tuple[range, list[int], tuple[int, ...]]]:
+    """Each run of shares that no rank's bounds divide, with the ranks that hold it on either side."""
+    sent, received = (
+        [shares_of(entry, rank, ranks) for rank in range(ranks)]
+        for ranks in ((1, 1) if entry.on_host else (senders, receivers))
+    )
+    for first, stop in itertools.pairwise(sorted({entry.shares, *(held.start for held in sent + received)})):
+        sources, targets = ([rank for rank, held in enumerate(side) if first in held] for side in (sent, received))
+        yield range(first, stop), sources, tuple(targets)
+
+
+def _layout(entry: PagedState | RecurrentState, pool: Pool, ranks: int) -> EntryLayout:
+    layout, shape = EntryLayout(name=entry.name, dtype=entry.dtype, value_bytes=entry.value_bytes), [*entry.shape]
+    if isinstance(entry, PagedState):
+        layout.page_tokens, layout.window, layout.on_host = pool.page_tokens, entry.window or 0, entry.on_host
+        shape.insert(0, pool.page_tokens // entry.tokens_per_row)
+    layout.shares = 1
+    if entry.shard_axis is not None:
+        layout.share_axis = axis = len(shape) - len(entry.shape) + entry.shard_axis
+        layout.shares, shape[axis] = entry.shard_total or shape[axis] * ranks, 1
+    layout.shape.extend(shape)
+    return layout

@@ -1,0 +1,138 @@
+"""The ranks of a worker on this machine: starts them together, and notices when one dies or hangs."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from typing import NoReturn, TypeVar
+
+from trunkline.common.errors import StartupError
+from trunkline.common.settings import Settings
+from trunkline.common.settings.parallel import meeting_point
+from trunkline.worker.engine.messages import Checking, Event, Failed, Ready, Start, beat_seconds
+from trunkline.worker.layout import Layout, Seat
+from trunkline.worker.serving.rank_process import RankLost, RankProcess, rank_process
+
+logger = logging.getLogger(__name__)
+
+_FROZEN_SECONDS = 8
+
+T = TypeVar("T")
+
+
+class _KernelCrash(Exception):
+    """Has the kernel whose check killed a rank."""
+
+
+class Node:
+    def __init__(self, settings: Settings, replicas: list[list[RankProcess]], engines: list[Ready]) -> None:
+        """`engines` has one for each replica on node 0, and none elsewhere."""
+        self.settings = settings
+        self.engines = engines
+        self.leaders = [ranks[0] for ranks in replicas[: len(engines)]]
+        self.replicas = replicas
+
+    async def run(self, take: Callable[[int, Event], None]) -> NoReturn:
+        """Hands over each event with the number of its replica, until it raises `RankLost`."""
+
+        async def listen(replica: int, rank: RankProcess) -> NoReturn:
+            while not isinstance(event := await rank.receive(), Failed):
+                take(replica, event)
+            raise RankLost(event.message)
+
+        listeners = (listen(replica, rank) for replica, ranks in enumerate(self.replicas) for rank in ranks)
+        await _all_or_first_error([*listeners, self._watch()])
+        raise AssertionError
+
+    async def _watch(self) -> NoReturn:
+        """Runs here and not in a rank, which may hang with its interpreter lock held.
+
+        It counts its own sleeps, so a worker that was suspended as a whole does not take its ranks for hung.
+        """
+        timeout, interval = self.settings.watchdog_timeout, beat_seconds(self.settings)
+        while True:
+            await asyncio.sleep(interval)
+            for rank in (rank for ranks in self.replicas for rank in ranks):
+                rank.silent_seconds += interval
+                if rank.silent_seconds >= timeout:
+                    raise RankLost(f"A rank hangs: it has been silent for the --watchdog-timeout of {timeout:g} s")
+                if rank.silent_seconds > _FROZEN_SECONDS and rank.is_frozen():
+                    raise RankLost(f"{rank.name} was stopped by a signal")
+
+
+def seats(settings: Settings, replica: int, node: int) -> list[Seat]:
+    layout = Layout(settings.tp_size, settings.ep_size, settings.attn_dp_size, settings.moe_a2a_backend == "all_to_all")
+    count = settings.tp_size // settings.nnodes
+    return [Seat(layout, node * count + i, (replica * count + i) * settings.gpu_id_step) for i in range(count)]
+
+
+@contextlib.asynccontextmanager
+async def warm_node(settings: Settings) -> AsyncIterator[Node]:
+    """No rank outlives the block."""
+    crashed: tuple[str, ...] = ()
+    while True:
+        async with contextlib.AsyncExitStack() as stack:
+            replicas = [await _spawn(settings, replica, crashed, stack) for replica in range(settings.dp_size)]
+            everyone = [rank for ranks in replicas for rank in ranks]
+            for rank in everyone:
+                stack.callback(rank.process.kill)  # All before any is waited for.
+            try:
+                events = await _all_or_first_error(map(_warm, everyone))
+            except _KernelCrash as crash:
+                [kernel] = crash.args
+            else:
+                yield Node(settings, replicas, [event for event in events if isinstance(event, Ready)])
+                return
+        if kernel in crashed or settings.nnodes > 1:  # The other nodes would not know to leave it out.
+            raise StartupError(f"The engine crashed in {kernel}, while starting. Choose another with --kernels.")
+        logger.warning("The engine crashed while checking %s, and starts again", kernel)
+        crashed += (kernel,)
+
+
+async def _spawn(
+    settings: Settings, replica: int, crashed: tuple[str, ...], stack: contextlib.AsyncExitStack
+) -> list[RankProcess]:
+    address = meeting_point(settings) if settings.nnodes > 1 else None
+    ranks, listener_fd = [], None
+    with contextlib.ExitStack() as until_inherited:
+        if settings.tp_size > 1 and settings.node_rank == 0:
+            host, port = address or ("127.0.0.1", 0)
+            listener = until_inherited.enter_context(_listen(host, port))
+            address, listener_fd = (host, listener.getsockname()[1]), listener.fileno()
+        for seat in seats(settings, replica, settings.node_rank):
+            name = "The engine" if settings.tp_size == 1 else f"Rank {seat.rank}"
+            name += f" of replica {replica}" if settings.dp_size > 1 else ""
+            start = Start(settings, seat, address, None if seat.rank else listener_fd, crashed)
+            ranks.append(await stack.enter_async_context(rank_process(name, start)))
+    return ranks
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, TypeError) as error:  # A host that is no valid name gives a TypeError.
+        raise StartupError(f"Node 0 cannot listen on its --dist-init-addr: {error}") from error
+
+
+async def _warm(rank: RankProcess) -> Event:
+    kernel = None
+    try:
+        while isinstance(event := await rank.receive(), Checking):
+            kernel = event.kernel
+    except RankLost as error:
+        crashed = kernel if rank.process.returncode != -signal.SIGKILL else None  # No kernel's fault sends SIGKILL.
+        raise (_KernelCrash(crashed) if crashed else StartupError(f"{error}, while starting.")) from None
+    if isinstance(event, Failed):
+        raise StartupError(event.message)
+    return event
+
+
+async def _all_or_first_error(awaitables: Iterable[Awaitable[T]]) -> list[T]:
+    tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

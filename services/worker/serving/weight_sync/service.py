@@ -1,0 +1,221 @@
+"""The gRPC service of rollouts.proto."""
+
+import asyncio
+import dataclasses
+import logging
+import time
+from collections.abc import AsyncIterator, Coroutine
+from typing import Any, NamedTuple, TypeVar
+
+import grpc
+
+from trunkline.common.errors import StartupError
+from trunkline.common.fleet.fingerprints import model_fingerprint
+from trunkline.common.rpc import rollouts_pb2 as pb
+from trunkline.common.rpc.rollouts_pb2_grpc import RolloutsServicer
+from trunkline.worker.engine import control_ops
+from trunkline.worker.engine.control_ops import Job, Outcome
+from trunkline.worker.scheduling.messages import WeightsTag
+from trunkline.worker.serving.dispatcher import Dispatcher
+from trunkline.worker.serving.weight_sync.version import Lineage
+
+Context = grpc.aio.ServicerContext[Any, Any]
+T = TypeVar("T")
+
+logger = logging.getLogger(__name__)
+
+
+class _Refused(Exception):
+    pass
+
+
+class _Staged(NamedTuple):
+    id: str
+    outcome: Outcome
+    abandoned_at: float  # Its router may die before it commits or discards.
+
+
+class RolloutService(RolloutsServicer):
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+        self._settings = dispatcher.engine.settings
+        self._lineage = Lineage()
+        self._hold = pb.Hold()
+        self._staged: _Staged | None = None
+        self._groups: dict[str, int] = {}
+        self._awaited_tensor = ""
+        # Apart, so that a pause need not wait for a trainer.
+        self._hold_lock, self._weights_lock = asyncio.Lock(), asyncio.Lock()
+
+    @property
+    def version(self) -> str:
+        return self._tag(self._lineage.revision).version
+
+    def describe(self) -> pb.WorkerRollout:
+        return pb.WorkerRollout(
+            state=pb.RolloutState(weights=self._lineage.revision, hold=self._hold),
+            ranks=self._settings.dp_size * self._settings.tp_size,
+            groups=self._groups,
+            can_release=self._settings.enable_memory_saver,
+            awaited_tensor=self._awaited_tensor,
+            heard=self._lineage.heard,
+        )
+
+    async def SetHold(self, request: pb.SetHoldRequest, context: Context) -> pb.RolloutReply:
+        await _serve(self._hold_lock, self._set_hold(request.hold, request.abort), context)
+        return pb.RolloutReply()
+
+    async def Stage(self, inputs: AsyncIterator[pb.StageInput], context: Context) -> pb.StageReply:
+        return await _serve(self._weights_lock, self._stage([message async for message in inputs]), context)
+
+    async def Commit(self, request: pb.CommitRequest, context: Context) -> pb.CommitReply:
+        return await _serve(self._weights_lock, self._commit(request), context)
+
+    async def Discard(self, request: pb.DiscardRequest, context: Context) -> pb.RolloutReply:
+        await _serve(self._weights_lock, self._discard(request.id), context)
+        return pb.RolloutReply()
+
+    async def CatchUp(self, request: pb.RolloutState, context: Context) -> pb.RolloutReply:
+        await _serve(self._hold_lock, self._set_hold(request.hold, abort=False), context)
+        await _serve(self._weights_lock, self._catch_up(request.weights), context)
+        return pb.RolloutReply()
+
+    async def JoinGroup(self, request: pb.JoinGroupRequest, context: Context) -> pb.RolloutReply:
+        await _serve(self._weights_lock, self._join(request), context)
+        return pb.RolloutReply()
+
+    async def LeaveGroup(self, request: pb.LeaveGroupRequest, context: Context) -> pb.RolloutReply:
+        await _serve(self._weights_lock, self._leave(request.group_name), context)
+        return pb.RolloutReply()
+
+    async def _set_hold(self, hold: pb.Hold, abort: bool) -> None:
+        if abort:
+            self._dispatcher.abort_all()
+        if hold.serial <= self._hold.serial:
+            return
+        is_paused = bool(hold.pause or hold.is_updating or hold.released)
+        if is_paused:
+            await self._do(control_ops.Pause(True, retracts=hold.pause in ("abort", "retract")))
+        if self._settings.enable_memory_saver and hold.released != self._hold.released:
+            await self._dispatcher.holds.revoke()
+            await self._do(control_ops.ReleaseOnly(list(hold.released)))
+        if not is_paused:
+            await self._do(control_ops.Pause(False))
+        self._hold, self._dispatcher.is_paused = hold, is_paused
+
+    async def _stage(self, inputs: list[pb.StageInput]) -> pb.StageReply:
+        job, self._staged = _staging_job(inputs), None
+        fingerprint = await self._fingerprint(job.model_path) if isinstance(job, control_ops.StageDisk) else ""
+        if isinstance(job, control_ops.StageBroadcast) and job.group_name not in self._groups:
+            raise _Refused(f"This worker is not in the group {job.group_name!r}")
+        for piece in (message.piece for message in inputs) if isinstance(job, control_ops.StageFiles) else ():
+            await self._do(control_ops.AddPiece(piece.starts_file, piece.content))
+        outcome = await self._dispatcher.ask(lambda replica: job)
+        if isinstance(job, control_ops.StageBroadcast) and outcome.lost_group:
+            await self._leave(job.group_name)
+        if outcome.problem:
+            await self._do(control_ops.Discard())
+            raise _Refused(outcome.problem)
+        self._staged = _Staged(inputs[0].id, outcome, time.monotonic() + self._settings.weight_update_timeout)
+        return pb.StageReply(fingerprint=fingerprint, sent_digest=self._lineage.digest_with(outcome.staged_names))
+
+    async def _discard(self, update_id: str) -> None:
+        if self._staged and self._staged.id == update_id:
+            self._staged = None
+            await self._do(control_ops.Discard())
+
+    async def _commit(self, request: pb.CommitRequest) -> pb.CommitReply:
+        revision, staged = request.weights, self._staged
+        if request.abort:
+            self._dispatcher.abort_all()
+        if revision.id in (request.parent_id, self._lineage.revision.id):  # Another router may have caught it up.
+            await self._rename(revision)
+            return pb.CommitReply(sequences=self._dispatcher.open_sequences)
+        if staged is None or staged.id != revision.id or revision.serial < self._lineage.revision.serial:
+            raise _Refused("Another update has overtaken this one")
+        lineage, names = Lineage(revision, revision), (staged.outcome.staged_names, staged.outcome.model_names)
+        if revision.base.id != revision.id:
+            lineage = self._lineage.after_tensors(revision, request.parent_id, *names)
+        keeps_state = request.keep_state or self._hold.pause == "in_place"
+        outcome = await self._do(control_ops.Commit(self._tag(lineage.revision), keeps_state))
+        self._lineage, self._staged, self._awaited_tensor = lineage, None, outcome.awaited_tensor
+        logger.debug("Wrote %d tensors of version %r", len(staged.outcome.staged_names), revision.version)
+        return pb.CommitReply(sequences=self._dispatcher.open_sequences)
+
+    async def _rename(self, revision: pb.Revision) -> None:
+        if revision.id == self._lineage.revision.id and revision.serial > self._lineage.revision.serial:
+            await self._do(control_ops.Rename(self._tag(revision)))
+            self._lineage = self._lineage._replace(revision=revision)
+
+    async def _catch_up(self, revision: pb.Revision) -> None:
+        base, own, staged = revision.base, self._lineage.revision, self._staged
+        awaits_commit = staged and staged.id != base.id and time.monotonic() < staged.abandoned_at
+        is_free = not awaits_commit and "weights" not in self._hold.released
+        if is_free and own.serial < revision.serial and base.id not in ("", own.base.id):
+            if await self._fingerprint(base.model_path) != base.fingerprint:
+                raise _Refused(f"The files in {base.model_path!r} have changed since the fleet loaded them")
+            await self._stage([pb.StageInput(id=base.id, model_path=base.model_path)])
+            loaded = pb.Revision(serial=own.serial, id=base.id, version=own.version, base=base)
+            await self._commit(pb.CommitRequest(weights=loaded, parent_id=own.id))
+            logger.info("Loaded the fleet's weights from %r", base.model_path)
+        await self._rename(revision)
+
+    async def _fingerprint(self, model_path: str) -> str:
+        stored = dataclasses.replace(self._settings, model_path=model_path, revision=None, load_format="auto")
+        try:
+            return await asyncio.to_thread(model_fingerprint, stored)
+        except (StartupError, OSError) as error:
+            raise _Refused(str(error)) from None
+
+    async def _join(self, request: pb.JoinGroupRequest) -> None:
+        name, master = request.group_name, (request.master_address, request.master_port)
+
+        def job(replica: int) -> Job:
+            first_rank = request.first_rank + replica * self._settings.tp_size
+            return control_ops.JoinGroup(name, master, request.backend, request.world_size, first_rank)
+
+        if problem := (await self._dispatcher.ask(job)).problem:
+            await self._leave(name)
+            raise _Refused(problem)
+        self._groups[name] = request.fleet_ranks
+
+    async def _leave(self, name: str) -> None:
+        self._groups.pop(name, None)
+        await self._do(control_ops.LeaveGroup(name))
+
+    async def _do(self, job: Job) -> Outcome:
+        outcome = await self._dispatcher.ask(lambda replica: job)
+        if outcome.problem:
+            raise _Refused(outcome.problem)
+        return outcome
+
+    def _tag(self, revision: pb.Revision) -> WeightsTag:
+        return WeightsTag(revision.id, revision.version or self._settings.weight_version)
+
+
+async def _serve(lock: asyncio.Lock, work: Coroutine[None, None, T], context: Context) -> T:
+    """The work is finished even if its caller goes, or the front would lose track of its ranks."""
+
+    async def in_turn() -> T | _Refused:
+        async with lock:
+            try:
+                return await work
+            except _Refused as refusal:
+                return refusal
+
+    result = await asyncio.shield(in_turn())
+    if isinstance(result, _Refused):
+        await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(result)[:1000])
+    return result
+
+
+def _staging_job(inputs: list[pb.StageInput]) -> Job:
+    match inputs[0].WhichOneof("source") if inputs else None:
+        case "model_path":
+            return control_ops.StageDisk(inputs[0].model_path)
+        case "broadcast":
+            headers = [(each.name, each.dtype, tuple(each.shape)) for each in inputs[0].broadcast.tensors]
+            return control_ops.StageBroadcast(inputs[0].broadcast.group_name, headers)
+        case "piece":
+            return control_ops.StageFiles()
+    raise _Refused("The update names no source")
