@@ -20,9 +20,9 @@ from trunkline.common import logs
 from trunkline.common.settings.parsing import add_flags, resolve
 from trunkline.worker.execution.executor import Executor
 from trunkline.worker.scheduling.kv_cache.sizing import size_cache
-from trunkline.worker.scheduling.messages import Request
+from trunkline.worker.scheduling.messages import SequenceRequest
 from trunkline.worker.scheduling.scheduler import Scheduler
-from trunkline.worker.step import STEPS_IN_FLIGHT, SamplingSettings
+from trunkline.worker.step import STEPS_IN_FLIGHT, SamplingParams
 
 TIMED_STEPS, PROFILED_STEPS, LISTED_KERNELS = 24, 6, 30
 IDLE = "(idle)"
@@ -46,12 +46,12 @@ class Stepper:
         for number in self._running:
             prompt = array("i", random.choices(range(self._executor.facts.vocab_size), k=length))
             self._scheduler.submit(
-                Request(
+                SequenceRequest(
                     id=number,
                     packed_ids=prompt.tobytes(),
                     prompt_length=length,
                     max_new_tokens=self.settings.context_length - length,
-                    sampling=SamplingSettings(temperature=1.0, seed=number),
+                    sampling=SamplingParams(temperature=1.0, seed=number),
                     ignore_eos=True,
                 )
             )

@@ -20,17 +20,17 @@ from trunkline.common.heap import keep_freed_memory
 from trunkline.common.processes import run_until_stopped
 from trunkline.common.rpc.member_pb2 import Lease, Share
 from trunkline.common.settings import Settings
-from trunkline.router.fleet.model_pool import Fleet
+from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.http.admin.monitoring import MonitoringRoutes
 from trunkline.router.http.app import build_app
 from trunkline.router.http.connection import Connection
 from trunkline.router.requests.aborts import AbortChannel
-from trunkline.router.requests.manager import Dispatcher
+from trunkline.router.requests.manager import RequestManager
 from trunkline.router.routing.balancer import Balancer
 from trunkline.router.routing.prefix_index import PrefixIndex
 from trunkline.router.sessions.sessions import Sessions
 from trunkline.router.sessions.store import MemorySessionStore, RedisSessionStore
-from trunkline.router.weight_sync.coordinator import Rollouts
+from trunkline.router.weight_sync.coordinator import WeightSyncCoordinator
 
 _BACKLOG = 8192
 # Longer than clients keep idle connections, so that they never reuse one just as it is closed.
@@ -52,14 +52,14 @@ def run(settings: Settings, members: Mapping[str, Sequence[str]]) -> None:
 
 
 async def _serve(settings: Settings, members: Mapping[str, Sequence[str]], listener: socket.socket) -> None:
-    router_id, fleet, index = new_member_id("router"), Fleet(settings), PrefixIndex()
+    router_id, fleet, index = new_member_id("router"), ModelPool(settings), PrefixIndex()
     redis = store.connect(settings.redis_url) if settings.redis_url else None
     sessions = Sessions(RedisSessionStore(redis) if redis else MemorySessionStore())
     aborts = AbortChannel(redis, router_id, lambda: fleet.pattern.model_fingerprint if fleet.pattern else "")
-    dispatcher = Dispatcher(fleet, Balancer(settings.load_balance_method, index), sessions, aborts, settings)
+    dispatcher = RequestManager(fleet, Balancer(settings.load_balance_method, index), sessions, aborts, settings)
     identity = Lease(id=router_id, role="router", address=join_address(settings.host, settings.port))
     holder = LeaseHolder(identity, settings, lambda: _describe(fleet, dispatcher))
-    rollouts, monitoring = Rollouts(fleet), MonitoringRoutes(fleet, index, holder.lease)
+    rollouts, monitoring = WeightSyncCoordinator(fleet), MonitoringRoutes(fleet, index, holder.lease)
     server = _http_server(build_app(fleet, dispatcher, monitoring, rollouts, settings), settings)
 
     jobs = [fleet.roster.follow_address(address) for addresses in members.values() for address in addresses]
@@ -88,7 +88,7 @@ async def _all_of(*jobs: Awaitable[None]) -> None:
     await asyncio.gather(*jobs)
 
 
-def _describe(fleet: Fleet, dispatcher: Dispatcher) -> Lease:
+def _describe(fleet: ModelPool, dispatcher: RequestManager) -> Lease:
     lease = Lease(router=dispatcher.meter.state())
     lease.router.rollout.CopyFrom(fleet.rollout)
     if fleet.pattern:

@@ -27,7 +27,7 @@ HISTOGRAMS = {
 _BOUNDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6.5)]
 
 
-class Meter:
+class RouterMetrics:
     def __init__(self) -> None:
         self.last_token_at = 0.0
         self._counters = dict.fromkeys(COUNTERS, 0)

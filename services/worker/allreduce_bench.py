@@ -15,19 +15,19 @@ from trunkline.common.settings import Settings
 from trunkline.worker.execution.resolve import pick_device
 from trunkline.worker.kernels.ops.dense import AddNorm
 from trunkline.worker.kernels.table import CrashGuard, KernelTable
-from trunkline.worker.layout import Layout, Seat
+from trunkline.worker.layout import ParallelLayout, RankInfo
 from trunkline.worker.parallel import autotune
-from trunkline.worker.parallel.group import Group
+from trunkline.worker.parallel.group import CommGroup
 from trunkline.worker.parallel.reducers import Reducer
 from trunkline.worker.parallel.symmetric import Allocator
 
 
 def measure(settings: Settings, rank: int, folder: str, width: int, tokens: int) -> dict[str, object]:
-    seat = Seat(Layout(tp=settings.tp_size), rank, rank * settings.gpu_id_step)
+    seat = RankInfo(ParallelLayout(tp=settings.tp_size), rank, rank * settings.gpu_id_step)
     device = pick_device(settings, seat)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", f"file://{folder}/store", world_size=settings.tp_size, rank=rank)
-    group, memory = Group(seat, [range(settings.tp_size)], device), Allocator(device, settings.enable_symm_mem)
+    group, memory = CommGroup(seat, [range(settings.tp_size)], device), Allocator(device, settings.enable_symm_mem)
     norm, kernels = AddNorm(dtype=torch.bfloat16, device=device, width=width, eps=1e-6), KernelTable({}, CrashGuard())
     kernels.choose(norm, tokens)
     kernels.settle()

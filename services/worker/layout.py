@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Layout:
+class ParallelLayout:
     """One replica. Its ranks form `attn_dp` attention groups and `ep` expert groups, each of consecutive ranks."""
 
     tp: int = 1
@@ -22,10 +22,10 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     """A rank's place."""
 
-    layout: Layout = Layout()
+    layout: ParallelLayout = ParallelLayout()
     rank: int = 0  # In its replica, and in torch.distributed's default group.
     gpu: int = 0  # Counted from --base-gpu-id, on its node.
 

@@ -14,7 +14,7 @@ from trunkline.common.settings.parallel import resolve_parallel
 from trunkline.worker.serving.dispatcher import Dispatcher
 from trunkline.worker.serving.rank_process import RankLost
 from trunkline.worker.serving.service import WorkerService
-from trunkline.worker.serving.supervisor import Node, warm_node
+from trunkline.worker.serving.supervisor import Supervisor, warm_node
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ async def _serve(settings: Settings, address: str) -> None:
         await (_serve_health if settings.node_rank else _serve_requests)(node, address)
 
 
-async def _serve_requests(node: Node, address: str) -> None:
+async def _serve_requests(node: Supervisor, address: str) -> None:
     dispatcher = Dispatcher(node)
     service = WorkerService(dispatcher)
     membership = Membership(
@@ -54,7 +54,7 @@ async def _serve_requests(node: Node, address: str) -> None:
     )
 
 
-async def _serve_health(node: Node, address: str) -> None:
+async def _serve_health(node: Supervisor, address: str) -> None:
     """A node other than 0 holds no lease and takes no requests."""
     draining = asyncio.Event()
 

@@ -19,7 +19,7 @@ _INDEXER_STEP_BYTES = 32 << 20  # Chunks are cut to about this much, so that cop
 Drafts = dict[int, list[int]]  # By slot.
 
 
-class SamplingSettings(msgspec.Struct, frozen=True, kw_only=True):
+class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     """The fields of `Sampling` in worker.proto that decide a draw."""
 
     temperature: float = 0.0
@@ -43,11 +43,11 @@ class LogprobSettings(msgspec.Struct, frozen=True):
     as_sampled: bool = False  # Samples are scored by the distribution that they were drawn from. Prompts stay raw.
 
 
-class Admission(msgspec.Struct):
+class NewSequence(msgspec.Struct):
     """A sequence takes a slot, for the first time or after a preemption. Its first work is always a chunk."""
 
     slot: int
-    sampling: SamplingSettings
+    sampling: SamplingParams
     logprobs: LogprobSettings | None  # When set, each of its samples is scored.
     token_ids: list[int]  # Prompt and output so far, for the penalties.
     prompt_length: int
@@ -90,7 +90,7 @@ class PageCopy(msgspec.Struct):
 class StepPlan(msgspec.Struct):
     """Carried out in the order of its fields."""
 
-    admissions: list[Admission] = []
+    admissions: list[NewSequence] = []
     page_writes: list[PageWrite] = []
     page_copies: list[PageCopy] = []
     decode_slots: list[int] = []

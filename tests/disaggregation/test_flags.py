@@ -6,7 +6,7 @@ import torch
 from trunkline.common.errors import StartupError
 from trunkline.common.settings import Settings
 from trunkline.common.settings.disaggregation import check_disaggregation, network_devices
-from trunkline.worker.execution.kv_transfer.copier import Packer
+from trunkline.worker.execution.kv_transfer.copier import KVCopier
 
 DECODE = {"disaggregation_mode": "decode", "redis_url": "redis://unused"}
 
@@ -44,4 +44,4 @@ def test_network_devices():
 def test_nixl_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "nixl", None)
     with pytest.raises(StartupError, match=r"the nixl extra.*pip install nixl"):
-        Packer(Settings(**DECODE, disaggregation_transfer_backend="nixl"), torch.device("cpu"))
+        KVCopier(Settings(**DECODE, disaggregation_transfer_backend="nixl"), torch.device("cpu"))

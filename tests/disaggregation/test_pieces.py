@@ -7,8 +7,8 @@ import torch
 
 from trunkline.common.rpc.transfer_pb2 import StateLayout
 from trunkline.common.settings import Settings
-from trunkline.worker.execution.kv_cache import DeviceCache
-from trunkline.worker.execution.kv_transfer.copier import Packer
+from trunkline.worker.execution.kv_cache import KVCache
+from trunkline.worker.execution.kv_transfer.copier import KVCopier
 from trunkline.worker.execution.kv_transfer.messages import Pack, Part, Unpack
 from trunkline.worker.serving.kv_transfer import plan
 from trunkline.worker.serving.kv_transfer.plan import Catalog, TransferError
@@ -30,8 +30,8 @@ class Rank:
         ]
         memory = RecurrentState(name="memory", shape=(3, heads), dtype="float32", value_bytes=4, shard_axis=1)
         self.pools = [Pool("full", tuple(paged), PAGES, PAGE_TOKENS), Pool("recurrent", (memory,), PAGES, PAGE_TOKENS)]
-        self.state = DeviceCache(self.pools, 1, 16, device).state
-        self.packer = Packer(settings, device)
+        self.state = KVCache(self.pools, 1, 16, device).state
+        self.packer = KVCopier(settings, device)
         self.packer.bind([*paged, memory], self.state, [])
 
     def slice_of(self, whole, name):

@@ -11,7 +11,7 @@ from tests.support.agreement import Judge
 from tests.support.checkpoints import VOCAB_SIZE, write_checkpoint
 from tests.support.qwen3_next import BLOCKS, NEXT, write_hybrid
 from tests.support.servers import serving
-from trunkline.worker.layout import Layout
+from trunkline.worker.layout import ParallelLayout
 
 pytestmark = pytest.mark.gpu
 
@@ -62,5 +62,5 @@ def test_the_collective_reads_what_the_layer_wrote_with_no_copy(tmp_path, shared
         write_hybrid(tmp_path, NEXT, BLOCKS)
     else:
         write_checkpoint(tmp_path, "qwen3_moe", hidden_size=256)
-    for findings in ranks.on_ranks(Layout(tp=2), ranks.collective_inputs, tmp_path, settings):
+    for findings in ranks.on_ranks(ParallelLayout(tp=2), ranks.collective_inputs, tmp_path, settings):
         assert len(findings) > 20 and all(findings)

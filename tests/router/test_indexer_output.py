@@ -37,7 +37,7 @@ def test_rows_take_the_place_of_their_placeholders_and_of_no_text():
 
 
 def test_the_budget_refuses_what_never_fits_and_defers_what_does_not_fit_now():
-    budget = captures.Budget(10)
+    budget = captures.CaptureBudget(10)
     for _ in range(2):
         with budget.reserved([sample(rows=3), sample(rows=3)], MIB_ROW):
             for rows, status in ((11, 400), (5, 503)):

@@ -8,11 +8,11 @@ import torch.distributed as dist
 
 from trunkline.common.settings import Settings
 from trunkline.worker.execution.executor import Executor
-from trunkline.worker.layout import Seat
+from trunkline.worker.layout import RankInfo
 from trunkline.worker.scheduling.kv_cache.sizing import size_cache
-from trunkline.worker.scheduling.messages import Request
+from trunkline.worker.scheduling.messages import SequenceRequest
 from trunkline.worker.scheduling.scheduler import Scheduler
-from trunkline.worker.step import LogprobSettings, SamplingSettings, StepPlan
+from trunkline.worker.step import LogprobSettings, SamplingParams, StepPlan
 
 
 @dataclass
@@ -28,7 +28,7 @@ class Answer:
 
 class Engine:
     def __init__(self, folder, seat=None, **flags):
-        self._seat = seat = seat or Seat()
+        self._seat = seat = seat or RankInfo()
         fixed = {"device": "cpu", "dtype": "float32", "enable_return_routed_experts": True, "tp_size": seat.layout.tp}
         self._executor = executor = Executor(Settings(model_path=str(folder), **fixed | flags), seat=seat)
         layout = size_cache(executor.states, 1 << 30, executor.settings)
@@ -39,14 +39,12 @@ class Engine:
         """`indexer_starts` and `samplings` give the first requests their `indexer_topk_start` and `sampling`."""
         answers = [Answer(list(prompt)) for prompt in prompts]
         for number, prompt in enumerate(prompts):
-            request = Request(
+            request = SequenceRequest(
                 id=number,
                 packed_ids=array("i", prompt).tobytes(),
                 prompt_length=len(prompt),
                 max_new_tokens=count,
-                sampling=samplings[number]
-                if number < len(samplings)
-                else SamplingSettings(temperature=1.0, seed=number),
+                sampling=samplings[number] if number < len(samplings) else SamplingParams(temperature=1.0, seed=number),
                 logprobs=LogprobSettings(),
                 logprobs_start=0 if score_prompts else None,
                 routed_experts_start=0 if self._executor.settings.enable_return_routed_experts else None,

@@ -23,7 +23,7 @@ from tests.support.outline import outline
 from trunkline.worker.kernels.fast.runtime import launch
 from trunkline.worker.kernels.ops.base import RandomInputs
 from trunkline.worker.kernels.table import FAST_KERNELS, fast_kernel
-from trunkline.worker.layout import Layout, Seat
+from trunkline.worker.layout import ParallelLayout, RankInfo
 
 SHARED_BYTES = 227 * 1024
 _META = torch.device("meta")
@@ -78,7 +78,7 @@ def compile_for_hopper(model, tp, names, sizes, cache):
 
     pretend_to_have_an_h200(report)
     ops, context = _NotedOps(), json.loads((CONFIGS / model / "config.json").read_text())["max_position_embeddings"]
-    outline(CONFIGS / model, Seat(Layout(tp=tp)), kernels=ops, context_length=context, kv_cache_dtype=cache)
+    outline(CONFIGS / model, RankInfo(ParallelLayout(tp=tp)), kernels=ops, context_length=context, kv_cache_dtype=cache)
     for op in (op for op in ops if op.name in names):
         kernel = fast_kernel(dataclasses.replace(op, device=_META), "triton")
         assert kernel.refusal() is None, (op, kernel.refusal())

@@ -9,22 +9,22 @@ from trunkline.worker.checkpoints.quantization import read_quantization
 from trunkline.worker.checkpoints.weights import Weights
 from trunkline.worker.kernels.table import CrashGuard, KernelTable
 from trunkline.worker.layers.builder import Builder, Limits
-from trunkline.worker.layout import Seat
+from trunkline.worker.layout import RankInfo
 from trunkline.worker.models.families import family_of
 from trunkline.worker.parallel.communicator import Communicator
-from trunkline.worker.parallel.sharding import Shares
+from trunkline.worker.parallel.sharding import Sharding
 
 _LEAST = Limits(context_length=16, page_tokens=16, sequences=1, step_tokens=1, expert_tokens=1, logit_rows=1)
 
 
 def outline(folder, seat=None, quantization=None, *, kernels=None, **limits):
-    config, cpu, shares = read_config(folder, {}), torch.device("cpu"), Shares(seat or Seat())
+    config, cpu, shares = read_config(folder, {}), torch.device("cpu"), Sharding(seat or RankInfo())
     builder = Builder(
         Weights(None, torch.bfloat16, torch.device("meta")),
         read_quantization(folder, config, quantization),
         KernelTable({}, CrashGuard()) if kernels is None else kernels,
         shares,
-        Communicator(Seat(), cpu),
+        Communicator(RankInfo(), cpu),
         dataclasses.replace(_LEAST, **limits),
         torch.bfloat16,
         cpu,

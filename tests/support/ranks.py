@@ -8,7 +8,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from tests.support import stepping
-from trunkline.worker.layout import Seat
+from trunkline.worker.layout import RankInfo
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload([__name__])
@@ -20,7 +20,7 @@ def on_ranks(layout, function, *arguments):
         tempfile.TemporaryDirectory() as folder,
         ProcessPoolExecutor(layout.tp, _CONTEXT, max_tasks_per_child=1) as pool,
     ):
-        seats = [Seat(layout, rank) for rank in range(layout.tp)]
+        seats = [RankInfo(layout, rank) for rank in range(layout.tp)]
         return [run.result() for run in [pool.submit(_rank, seat, folder, function, *arguments) for seat in seats]]
 
 

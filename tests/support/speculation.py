@@ -4,11 +4,11 @@ import numpy as np
 import torch
 
 from tests.support.engines import Engine
-from trunkline.worker.step import SamplingSettings
+from trunkline.worker.step import SamplingParams
 
 SAMPLINGS = [
-    SamplingSettings(),
-    SamplingSettings(temperature=0.8, top_k=30, seed=1, frequency_penalty=0.7, repetition_penalty=1.3),
+    SamplingParams(),
+    SamplingParams(temperature=0.8, top_k=30, seed=1, frequency_penalty=0.7, repetition_penalty=1.3),
 ]
 FLAGS = {"page_size": 4, "chunked_prefill_size": 75, "max_total_tokens": 1024, "max_running_requests": 8}
 # Decodes cross a page, a group of 4 and one of 128, and the position where drafts stop for a snapshot.

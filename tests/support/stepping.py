@@ -5,7 +5,7 @@ import numpy as np
 from trunkline.common.settings import Settings
 from trunkline.worker.execution.executor import Executor
 from trunkline.worker.state import ROUTED_EXPERTS, Pool
-from trunkline.worker.step import Admission, Chunk, LogprobSettings, PageWrite, SamplingSettings, StepPlan
+from trunkline.worker.step import Chunk, LogprobSettings, NewSequence, PageWrite, SamplingParams, StepPlan
 
 PAGES_PER_SLOT = 16
 
@@ -26,7 +26,7 @@ def run(executor, plan, groups=1):
 
 def admit(slot, prompt, sampling=None, logprobs=None, output=()):
     pages = list(range((slot + 1) * PAGES_PER_SLOT, slot * PAGES_PER_SLOT, -1))
-    admission = Admission(slot, sampling or SamplingSettings(), logprobs, [*prompt, *output], len(prompt))
+    admission = NewSequence(slot, sampling or SamplingParams(), logprobs, [*prompt, *output], len(prompt))
     return {"admissions": [admission], "page_writes": [PageWrite(0, slot, 0, pages)]}
 
 

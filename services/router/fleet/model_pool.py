@@ -33,7 +33,7 @@ class MemberLostError(UnavailableError):
     pass
 
 
-class Fleet:
+class ModelPool:
     def __init__(self, settings: Settings) -> None:
         self.roster = Roster(settings, self._refresh)
         self.serving: dict[str, list[Member]] = {role: [] for role in ROLES}  # Those that take new work.

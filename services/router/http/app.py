@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from trunkline.common.settings import Settings
 from trunkline.router.errors import RequestError
-from trunkline.router.fleet.model_pool import Fleet
+from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.http import openapi
 from trunkline.router.http.access import Access, Guard
 from trunkline.router.http.admin.control import ControlRoutes
@@ -27,14 +27,18 @@ from trunkline.router.http.api.openai.completions import CompletionsDialect
 from trunkline.router.http.api.openai.responses import ResponsesDialect
 from trunkline.router.http.fields import show
 from trunkline.router.http.generate import Dialect, GenerationEndpoint, json_response, with_retry_advice
-from trunkline.router.requests.manager import Dispatcher
-from trunkline.router.weight_sync.coordinator import Rollouts
+from trunkline.router.requests.manager import RequestManager
+from trunkline.router.weight_sync.coordinator import WeightSyncCoordinator
 
 Handler = Callable[[Request], Awaitable[Response]]
 
 
 def build_app(
-    fleet: Fleet, dispatcher: Dispatcher, monitoring: MonitoringRoutes, rollouts: Rollouts, settings: Settings
+    fleet: ModelPool,
+    dispatcher: RequestManager,
+    monitoring: MonitoringRoutes,
+    rollouts: WeightSyncCoordinator,
+    settings: Settings,
 ) -> ASGIApp:
     control, info = ControlRoutes(fleet, dispatcher), InfoRoutes(fleet, settings)
     tokens, profiles = TokenRoutes(fleet), ProfileRoutes(fleet)

@@ -12,12 +12,12 @@ from starlette.types import Receive, Scope, Send
 
 from trunkline.common.settings import Settings
 from trunkline.router.errors import RequestError
-from trunkline.router.fleet.model_pool import Fleet
+from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.http.body import LARGE_BYTES, parse_body, read_body
 from trunkline.router.http.fields import Field
 from trunkline.router.log.placeholders import filled_in, has_placeholders
 from trunkline.router.log.sample import Sample
-from trunkline.router.requests.manager import Dispatcher
+from trunkline.router.requests.manager import RequestManager
 from trunkline.router.requests.stream import Generation
 from trunkline.router.requests.types import GenerationRequest, Model
 
@@ -81,7 +81,7 @@ def flat_error(error: RequestError, kind: str) -> dict[str, Any]:
 class GenerationEndpoint:
     """A bare ASGI app, since every layer between it and the socket is paid for with each token."""
 
-    def __init__(self, dialect: Dialect, fleet: Fleet, dispatcher: Dispatcher, settings: Settings) -> None:
+    def __init__(self, dialect: Dialect, fleet: ModelPool, dispatcher: RequestManager, settings: Settings) -> None:
         self._dialect = dialect
         self._fleet = fleet
         self._dispatcher = dispatcher
@@ -111,7 +111,7 @@ class GenerationEndpoint:
 
 
 class Exchange:
-    def __init__(self, dialect: Dialect, dispatcher: Dispatcher, request: Request, send: Send) -> None:
+    def __init__(self, dialect: Dialect, dispatcher: RequestManager, request: Request, send: Send) -> None:
         self._dialect = dialect
         self._dispatcher = dispatcher
         self._request = request
@@ -120,7 +120,7 @@ class Exchange:
         self._streamed: Generation | None = None
         self._writing_since: float | None = None
 
-    async def answer(self, raw_body: bytes, fleet: Fleet) -> None:
+    async def answer(self, raw_body: bytes, fleet: ModelPool) -> None:
         try:
             model = fleet.model()
             # Compiling a pattern can take a while too.

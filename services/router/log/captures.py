@@ -10,7 +10,7 @@ from trunkline.router.log.sample import Sample
 _VALUE_BYTES = 4
 
 
-class Budget:
+class CaptureBudget:
     def __init__(self, mib: int) -> None:
         self._mib = mib
         self._free = mib * 2**20

@@ -9,16 +9,16 @@ from trunkline.common.rpc.detokenizer_pb2 import SampleEnd
 from trunkline.common.rpc.worker_pb2 import FINISH_KIND_ABORT
 from trunkline.common.settings import Settings
 from trunkline.router.errors import RequestError, UnavailableError
-from trunkline.router.fleet.model_pool import Fleet
+from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.log import captures
 from trunkline.router.log.sample import Sample
-from trunkline.router.metrics import Meter
+from trunkline.router.metrics import RouterMetrics
 from trunkline.router.requests.aborts import AbortChannel, EarlyAborts, Notice
-from trunkline.router.requests.preprocess import Admission
-from trunkline.router.requests.stream import Generation, Pacer
+from trunkline.router.requests.preprocess import Preprocessor
+from trunkline.router.requests.stream import Generation, StreamThrottle
 from trunkline.router.requests.types import GenerationRequest
 from trunkline.router.routing.balancer import Balancer
-from trunkline.router.routing.failover import ABORTED_BY_CLIENT, Traffic, aborted
+from trunkline.router.routing.failover import ABORTED_BY_CLIENT, Failover, aborted
 from trunkline.router.sessions.sessions import Sessions, Turn
 
 _STOPPING = "the server is stopping"
@@ -26,20 +26,20 @@ _STOPPING = "the server is stopping"
 logger = logging.getLogger(__name__)
 
 
-class Dispatcher:
+class RequestManager:
     def __init__(
-        self, fleet: Fleet, balancer: Balancer, sessions: Sessions, aborts: AbortChannel, settings: Settings
+        self, fleet: ModelPool, balancer: Balancer, sessions: Sessions, aborts: AbortChannel, settings: Settings
     ) -> None:
-        self.meter = Meter()
+        self.meter = RouterMetrics()
         self.sessions = sessions
         self.is_draining = False
         self._fleet = fleet
         self._aborts = aborts
-        self._admission = Admission(fleet, settings)
-        self._traffic = Traffic(fleet, balancer, self.meter, settings, self._conclude)
+        self._admission = Preprocessor(fleet, settings)
+        self._traffic = Failover(fleet, balancer, self.meter, settings, self._conclude)
         self._stream_interval = settings.stream_interval
-        self._pacer = Pacer()
-        self._indexer_budget = captures.Budget(settings.max_indexer_topk_mib)
+        self._pacer = StreamThrottle()
+        self._indexer_budget = captures.CaptureBudget(settings.max_indexer_topk_mib)
         self._entering = 0  # Requests that have no samples yet.
         self._generations: dict[Generation, Turn | None] = {}
         self._samples_by_id: dict[str, list[Sample]] = {}

@@ -3,13 +3,13 @@
 from trunkline.common.rpc.detokenizer_pb2 import Markup
 from trunkline.common.rpc.tokenizer_pb2 import Demands, Opening, OutputPlan
 from trunkline.router.errors import RequestError
-from trunkline.router.fleet.model_pool import Fleet
+from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.requests import limits
 from trunkline.router.requests.types import Model, Prompt
 
 
 class Plans:
-    def __init__(self, fleet: Fleet, model: Model, n: int) -> None:
+    def __init__(self, fleet: ModelPool, model: Model, n: int) -> None:
         self._fleet = fleet
         self._model = model
         self._n = n

@@ -16,11 +16,11 @@ from trunkline.common.rpc.tokenizer_pb2 import (
 from trunkline.common.settings import Settings
 from trunkline.common.token_ids import ID_BYTES, pack_ids
 from trunkline.router.errors import RequestError
-from trunkline.router.fleet.model_pool import Fleet
+from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.log.sample import AdmittedPrompt, Sample
 from trunkline.router.requests import limits
 from trunkline.router.requests.output_plan import Plans
-from trunkline.router.requests.types import Budget, GenerationRequest, Model, Prompt, new_id, text_bytes
+from trunkline.router.requests.types import GenerationRequest, Model, Prompt, TokenBudget, new_id, text_bytes
 
 _END_BYTES = 24 * ID_BYTES  # Of a prompt: enough to show whether it opens reasoning.
 
@@ -31,8 +31,8 @@ class _Encoded(NamedTuple):
     opening: Opening
 
 
-class Admission:
-    def __init__(self, fleet: Fleet, settings: Settings) -> None:
+class Preprocessor:
+    def __init__(self, fleet: ModelPool, settings: Settings) -> None:
         self._fleet = fleet
         self._truncates = settings.allow_auto_truncate
         self._seeds = random.Random(settings.random_seed)
@@ -115,7 +115,7 @@ class Admission:
             markup=markup,
         )
 
-    def _fit(self, budget: Budget, prompt_length: int, context: int) -> int:
+    def _fit(self, budget: TokenBudget, prompt_length: int, context: int) -> int:
         room = context - prompt_length
         wanted = max(budget.most or 0, budget.least)
         if wanted > room and not self._truncates:

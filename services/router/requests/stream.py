@@ -13,7 +13,7 @@ _TIMER_RESOLUTION = 0.001
 _serials = itertools.count()
 
 
-class Pacer:
+class StreamThrottle:
     """Spends at most half of the time on writing to streams, so that lanes are read as fast as they fill.
 
     A write costs far more than a token. When a round of writes has been long, the next one waits as long again, and
@@ -48,7 +48,12 @@ class Pacer:
 
 class Generation:
     def __init__(
-        self, request: GenerationRequest, model: Model, samples: list[Sample], pacer: Pacer, stream_interval: int
+        self,
+        request: GenerationRequest,
+        model: Model,
+        samples: list[Sample],
+        pacer: StreamThrottle,
+        stream_interval: int,
     ) -> None:
         self.serial = next(_serials)
         self.request = request

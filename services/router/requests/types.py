@@ -28,7 +28,7 @@ class Model:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Budget:
+class TokenBudget:
     """How many tokens to generate."""
 
     field: str  # The client's name for it, for errors.
@@ -41,7 +41,7 @@ class Budget:
 class Decoding:
     """How to choose tokens, when to stop, and how to turn them into text."""
 
-    budget: Budget
+    budget: TokenBudget
     sampling: Sampling  # Without the budget, the seed and the sample index.
     text: TextOptions = field(default_factory=TextOptions)
     demands: Demands | None = None  # Without the opening.

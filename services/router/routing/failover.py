@@ -9,12 +9,12 @@ from trunkline.common.rpc.detokenizer_pb2 import SampleEnd
 from trunkline.common.rpc.worker_pb2 import FINISH_KIND_ABORT, Finish
 from trunkline.common.settings import Settings
 from trunkline.router.fleet.members import Member
-from trunkline.router.fleet.model_pool import Fleet
+from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.log.sample import Sample
-from trunkline.router.metrics import Meter
+from trunkline.router.metrics import RouterMetrics
 from trunkline.router.requests.stream import Generation
 from trunkline.router.routing.balancer import Balancer
-from trunkline.router.routing.lane import Lane, Rider
+from trunkline.router.routing.lane import Attempt, Lane
 from trunkline.router.routing.prefill_pairing import choose_partner, takers
 
 ABORTED_BY_CLIENT = "aborted by the client"
@@ -32,14 +32,14 @@ def aborted(status: int, message: str) -> SampleEnd:
     return SampleEnd(finish=Finish(kind=FINISH_KIND_ABORT, status_code=status, message=message))
 
 
-class Traffic:
+class Failover:
     """`on_end` gets the end of each sample that was started and not dropped."""
 
     def __init__(
         self,
-        fleet: Fleet,
+        fleet: ModelPool,
         balancer: Balancer,
-        meter: Meter,
+        meter: RouterMetrics,
         settings: Settings,
         on_end: Callable[[Sample, Generation, SampleEnd], None],
     ) -> None:
@@ -48,12 +48,12 @@ class Traffic:
         self._meter = meter
         self._settings = settings
         self._on_end = on_end
-        self._riders: dict[Sample, Rider] = {}
+        self._riders: dict[Sample, Attempt] = {}
         self._lanes: dict[tuple[Member, Member], Lane] = {}
         self._latest_lanes: dict[Member, Lane] = {}  # By worker.
         # Until when to avoid each detokenizer and worker between which a lane could not be opened.
         self._shunned: dict[tuple[Member, Member], float] = {}
-        self._stranded: dict[Rider, str] = {}  # Those on no lane, with what they lost.
+        self._stranded: dict[Attempt, str] = {}  # Those on no lane, with what they lost.
         self._rescue: asyncio.Task[None] | None = None
 
     @property
@@ -61,7 +61,7 @@ class Traffic:
         return len(self._stranded)
 
     def start(self, sample: Sample, generation: Generation) -> None:
-        rider = self._riders[sample] = Rider(sample, generation)
+        rider = self._riders[sample] = Attempt(sample, generation)
         if not self._board(rider):
             self._strand(rider, "no worker that can run this request is serving")
 
@@ -78,14 +78,14 @@ class Traffic:
         if rider := self.drop(sample):
             self._on_end(sample, rider.generation, aborted(status, message))
 
-    def drop(self, sample: Sample) -> Rider | None:
+    def drop(self, sample: Sample) -> Attempt | None:
         if rider := self._riders.pop(sample, None):
             self._stranded.pop(rider, None)
             if rider.lane:
                 rider.lane.drop(rider)
         return rider
 
-    def _board(self, rider: Rider) -> bool:
+    def _board(self, rider: Attempt) -> bool:
         sample, prompt = rider.sample, rider.sample.prompt
         length, needs_experts = sample.room_needed, prompt.routed_experts_start is not None
         workers = [
@@ -129,11 +129,11 @@ class Traffic:
         lane = self._latest_lanes[worker] = self._lanes[lightest, worker]
         return lane
 
-    def _arrive(self, rider: Rider, end: SampleEnd) -> None:
+    def _arrive(self, rider: Attempt, end: SampleEnd) -> None:
         del self._riders[rider.sample]
         self._on_end(rider.sample, rider.generation, end)
 
-    def _recover(self, lane: Lane, riders: list[Rider], culprit: Member) -> None:
+    def _recover(self, lane: Lane, riders: list[Attempt], culprit: Member) -> None:
         del self._lanes[lane.detokenizer, lane.worker]
         if self._latest_lanes.get(lane.worker) is lane:
             del self._latest_lanes[lane.worker]
@@ -157,14 +157,14 @@ class Traffic:
                 logger.warning("Request %r lost %s, and is not tried again", rider.sample.id, culprit.id)
                 self.end(rider.sample, 503, f"{cause}, in attempt {rider.failovers}; the request is not tried again")
 
-    def _may_go_on(self, rider: Rider) -> bool:
+    def _may_go_on(self, rider: Attempt) -> bool:
         """A request that keeps being there when members die may be what kills them."""
         made_tokens = len(rider.sample.output_ids) > rider.length_at_boarding
         rider.barren_attempts = 0 if made_tokens else rider.barren_attempts + 1
         rider.failovers += 1
         return rider.failovers <= self._settings.max_failovers and rider.barren_attempts < _BARREN_ATTEMPTS
 
-    def _strand(self, rider: Rider, cause: str) -> None:
+    def _strand(self, rider: Attempt, cause: str) -> None:
         self._stranded[rider] = cause
         if self._rescue is None or self._rescue.done():
             self._rescue = asyncio.create_task(self._board_stranded())

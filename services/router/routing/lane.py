@@ -15,7 +15,7 @@ from trunkline.common.rpc.detokenizer_pb2_grpc import DetokenizerStub
 from trunkline.common.rpc.worker_pb2 import PrefillPartner
 from trunkline.router.fleet.members import Member
 from trunkline.router.log.sample import Sample
-from trunkline.router.metrics import Meter
+from trunkline.router.metrics import RouterMetrics
 from trunkline.router.requests.stream import Generation
 
 MESSAGE_BYTES = 2**20
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(eq=False, slots=True)
-class Rider:
+class Attempt:
     """An unfinished sample, and how its attempts have gone."""
 
     sample: Sample
@@ -61,9 +61,9 @@ class Lane:
         self,
         detokenizer: Member,
         worker: Member,
-        meter: Meter,
-        on_end: Callable[[Rider, SampleEnd], None],
-        on_break: Callable[["Lane", list[Rider], Member], None],
+        meter: RouterMetrics,
+        on_end: Callable[[Attempt, SampleEnd], None],
+        on_break: Callable[["Lane", list[Attempt], Member], None],
     ) -> None:
         self.detokenizer = detokenizer
         self.worker = worker
@@ -72,7 +72,7 @@ class Lane:
         self._on_end = on_end
         self._on_break = on_break
         self._new_handles = itertools.count(1)
-        self._riders: dict[int, Rider] = {}
+        self._riders: dict[int, Attempt] = {}
         self._unsent: deque[int] = deque()
         self._aborts: list[int] = []
         self._has_input = asyncio.Event()
@@ -82,7 +82,7 @@ class Lane:
             member.calls.add(self._call)
         self._task = asyncio.create_task(self._run())
 
-    def submit(self, rider: Rider) -> None:
+    def submit(self, rider: Attempt) -> None:
         rider.lane, rider.handle = self, next(self._new_handles)
         rider.length_at_boarding, rider.sample.worker_id = len(rider.sample.output_ids), self.worker.id
         self._riders[rider.handle] = rider
@@ -91,17 +91,17 @@ class Lane:
         for member in (self.detokenizer, self.worker):
             member.carry(1, rider.sample.prompt.length)
 
-    def abort(self, rider: Rider) -> None:
+    def abort(self, rider: Attempt) -> None:
         """Asks for the sample to end. Its end arrives as usual, with any text that was held back."""
         self._aborts.append(rider.handle)
         self._has_input.set()
 
-    def drop(self, rider: Rider) -> None:
+    def drop(self, rider: Attempt) -> None:
         """Ends the sample on the worker, and ignores all that still comes for it."""
         self.abort(rider)
         self._remove(rider)
 
-    def _remove(self, rider: Rider) -> None:
+    def _remove(self, rider: Attempt) -> None:
         del self._riders[rider.handle]
         rider.lane = None
         rider.unpair()

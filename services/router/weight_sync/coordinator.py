@@ -11,7 +11,7 @@ from trunkline.common.rpc import rollouts_pb2 as pb
 from trunkline.common.rpc.rollouts_pb2_grpc import RolloutsStub
 from trunkline.router.errors import RequestError, UnavailableError
 from trunkline.router.fleet.members import Member
-from trunkline.router.fleet.model_pool import Fleet, MemberLostError, answer_of
+from trunkline.router.fleet.model_pool import MemberLostError, ModelPool, answer_of
 from trunkline.router.requests.types import new_id
 from trunkline.router.weight_sync.state import has_weights, is_held, is_in_step, serial_after
 
@@ -35,10 +35,10 @@ class Updated(NamedTuple):
     awaited_tensor: str
 
 
-class Rollouts:
+class WeightSyncCoordinator:
     """Its calls have no deadline: a worker bounds its wait for a trainer, and one that is lost ends its calls."""
 
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: ModelPool) -> None:
         self._fleet = fleet
         self._hold_lock, self._weights_lock = asyncio.Lock(), asyncio.Lock()
 

@@ -19,7 +19,7 @@ _FAILURES = {-1: TOO_SHORT, -2: "the GPU's driver could not copy it"}
 _HALF_BYTES = 2 << 20  # Larger buffers fall out of the processor's cache.
 
 
-class Lane(ctypes.Structure):
+class UploadSlot(ctypes.Structure):
     """As in upload.c."""
 
     _fields_ = (
@@ -41,7 +41,7 @@ def compiled_reader() -> ctypes.CDLL | None:
     except (OSError, RuntimeError) as error:
         log.warning("Weights will load slowly, since their reader could not be built with a C compiler: %s", error)
         return None
-    code.upload.argtypes = ctypes.POINTER(Lane), c_int, c_int64, c_void_p, c_int64
+    code.upload.argtypes = ctypes.POINTER(UploadSlot), c_int, c_int64, c_void_p, c_int64
     return code
 
 
@@ -56,7 +56,7 @@ class Uploader:
         driver = ctypes.CDLL("libcuda.so.1")
         functions = driver.cuMemcpyHtoDAsync_v2, driver.cuEventRecord, driver.cuEventSynchronize
         handles = stream.cuda_stream, *(event.cuda_event for event in self._events), self._pinned.data_ptr()
-        self._lane = Lane(*(ctypes.cast(function, c_void_p) for function in functions), *handles, _HALF_BYTES)
+        self._lane = UploadSlot(*(ctypes.cast(function, c_void_p) for function in functions), *handles, _HALF_BYTES)
 
     def __call__(self, file: int, offset: int, target: Tensor, vacated: torch.cuda.Event) -> None:
         """Writes once the GPU has reached `vacated`, and returns when the bytes have arrived."""

@@ -18,7 +18,7 @@ from trunkline.worker.checkpoints.reads import Place, Read, copy_stored, deliver
 _DUMMY_SEED = 1234
 
 
-class Cut(NamedTuple):
+class Shard(NamedTuple):
     """A rank's share of an axis."""
 
     total: int
@@ -26,19 +26,19 @@ class Cut(NamedTuple):
     size: int
 
     @classmethod
-    def whole(cls, size: int) -> "Cut":
+    def whole(cls, size: int) -> "Shard":
         return cls(size, 0, size)
 
     @property
     def span(self) -> slice:
         return slice(self.start, self.start + self.size)
 
-    def times(self, factor: int) -> "Cut":
+    def times(self, factor: int) -> "Shard":
         """From heads to their channels."""
-        return Cut(self.total * factor, self.start * factor, self.size * factor)
+        return Shard(self.total * factor, self.start * factor, self.size * factor)
 
-    def over(self, divisor: int) -> "Cut":
-        return Cut(self.total // divisor, self.start // divisor, self.size // divisor)
+    def over(self, divisor: int) -> "Shard":
+        return Shard(self.total // divisor, self.start // divisor, self.size // divisor)
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Weights:
         return tensor
 
     def read(
-        self, name: str, cuts: tuple[Cut, ...], take: Callable[[Tensor], object], place: Place | None = None
+        self, name: str, cuts: tuple[Shard, ...], take: Callable[[Tensor], object], place: Place | None = None
     ) -> None:
         """Hands `take` this rank's part of a stored tensor, on the device. `cuts` has an entry for each stored axis."""
         self.expect(name)
@@ -102,9 +102,9 @@ class Weights:
             shape, selection = tuple(cut.total for cut in cuts), tuple(cut.span for cut in cuts)
             self.reads.append(Read(name, shape, selection, take, place))
 
-    def read_into(self, target: Tensor, name: str, *cuts: Cut) -> Tensor:
+    def read_into(self, target: Tensor, name: str, *cuts: Shard) -> Tensor:
         """Fills `target`, a view of a declared weight, in row-major order. By default it is the whole stored tensor."""
-        self.read(name, cuts or tuple(map(Cut.whole, target.shape)), lambda part: copy_stored(target, part))
+        self.read(name, cuts or tuple(map(Shard.whole, target.shape)), lambda part: copy_stored(target, part))
         return target
 
     def read_vector(self, name: str, size: int, *, dummy: float = 0.0) -> Tensor:

@@ -59,12 +59,12 @@ class Rename(msgspec.Struct, tag=True):
     weights: WeightsTag
 
 
-# Every rank does these, one after another. Rank 0 alone does the rest of a `Task`'s, at once.
-Chore = StageDisk | AddPiece | StageFiles | StageBroadcast | Commit | Discard | JoinGroup | LeaveGroup | ReleaseOnly
-Job = Chore | Pause | Rename
+# Every rank does these, one after another. Rank 0 alone does the rest of a `ControlCall`'s, at once.
+ControlOp = StageDisk | AddPiece | StageFiles | StageBroadcast | Commit | Discard | JoinGroup | LeaveGroup | ReleaseOnly
+Job = ControlOp | Pause | Rename
 
 
-class Task(msgspec.Struct, tag=True):
+class ControlCall(msgspec.Struct, tag=True):
     number: int
     job: Job
 
@@ -81,7 +81,7 @@ def worst_of(outcomes: list[Outcome]) -> Outcome:
     return max(outcomes, key=lambda outcome: (outcome.lost_group, bool(outcome.problem), bool(outcome.awaited_tensor)))
 
 
-class Done(msgspec.Struct, tag=True):
+class ControlReply(msgspec.Struct, tag=True):
     number: int
     outcome: Outcome
     weights: WeightsTag | None = None  # If they changed. All that the old ones made has been reported.

@@ -10,24 +10,24 @@ from msgspec.structs import replace
 
 from trunkline.common.grammars import GrammarError
 from trunkline.worker.engine.messages import GroupReport
-from trunkline.worker.engine.stats import Meter
+from trunkline.worker.engine.stats import StepStats
 from trunkline.worker.grammar.grammars import Grammars
 from trunkline.worker.grammar.matcher import Matcher
-from trunkline.worker.scheduling.messages import Request
+from trunkline.worker.scheduling.messages import SequenceRequest
 from trunkline.worker.scheduling.scheduler import Scheduler
 from trunkline.worker.scheduling.sequence import Sequence
 from trunkline.worker.step import Drafts, StepPlan, StepResult, TokenMasks
 
 
-class Group:
+class DpGroup:
     def __init__(self, scheduler: Scheduler, grammars: Grammars, vocab_size: int) -> None:
         self.scheduler = scheduler
-        self.compiling: dict[int, tuple[Request, Future[Matcher]]] = {}
+        self.compiling: dict[int, tuple[SequenceRequest, Future[Matcher]]] = {}
         self._grammars = grammars
         self._mask_words = -(-vocab_size // 32)
-        self._meter = Meter()
+        self._meter = StepStats()
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: SequenceRequest) -> None:
         if not request.grammar:
             self._enqueue(request)
             return
@@ -91,7 +91,7 @@ class Group:
         load.waiting += len(self.compiling)
         return GroupReport(self.scheduler.take_output(), load, self._meter.totals)
 
-    def _enqueue(self, request: Request, matcher: Matcher | None = None) -> None:
+    def _enqueue(self, request: SequenceRequest, matcher: Matcher | None = None) -> None:
         if self.scheduler.idle:
             self._meter.resume()
         self.scheduler.submit(request, matcher)

@@ -4,22 +4,22 @@ import time
 from collections import deque
 from typing import TYPE_CHECKING, NoReturn
 
-from trunkline.worker.engine.control_thread import ChoreThread
+from trunkline.worker.engine.control_thread import ControlThread
 from trunkline.worker.engine.link import Link
-from trunkline.worker.engine.messages import Beat, Command, StartProfile, StopProfile, beat_seconds
+from trunkline.worker.engine.messages import Command, Heartbeat, StartProfile, StopProfile, beat_seconds
 from trunkline.worker.engine.profiling import Recorder
 from trunkline.worker.engine.rank_calls import (
     Answer,
     AskOutcome,
-    BeginChore,
+    BeginControlOp,
     Forward,
-    Order,
+    Ping,
+    RankCall,
     Retire,
-    Sample,
+    SampleCall,
     ShowDrafts,
-    Tick,
 )
-from trunkline.worker.layout import Seat
+from trunkline.worker.layout import RankInfo
 
 if TYPE_CHECKING:
     from trunkline.worker.execution.executor import Executor
@@ -27,24 +27,24 @@ if TYPE_CHECKING:
 
 
 class Follower:
-    def __init__(self, executor: "Executor", seat: Seat, leader: Link[Order], front: Link[Command]) -> None:
+    def __init__(self, executor: "Executor", seat: RankInfo, leader: Link[RankCall], front: Link[Command]) -> None:
         self._executor = executor
         self._leader = leader
         self._front = front
         self._speaks_for_group = seat.rank % seat.layout.attn_tp == 0
         self._recorder = Recorder(seat.rank)
-        self._chores = ChoreThread(executor, seat.rank)
+        self._chores = ControlThread(executor, seat.rank)
         self._in_flight: deque[PendingStep] = deque()
 
     def run(self) -> NoReturn:
         interval, next_beat = beat_seconds(self._executor.settings), 0.0
         while True:
             self._obey(order := self._leader.next())
-            if (now := time.monotonic()) >= next_beat or isinstance(order, Tick):
-                self._front.send(Beat())
+            if (now := time.monotonic()) >= next_beat or isinstance(order, Ping):
+                self._front.send(Heartbeat())
                 next_beat = now + interval
 
-    def _obey(self, order: Order) -> None:
+    def _obey(self, order: RankCall) -> None:
         match order:
             case Forward(plans, is_masked):
                 self._executor.forward(plans)
@@ -52,15 +52,15 @@ class Follower:
                     self._in_flight.append(self._executor.sample(None))
             case ShowDrafts() if self._speaks_for_group:
                 self._leader.send(Answer(drafts=self._executor.drafts()))
-            case Sample(masks):
+            case SampleCall(masks):
                 self._in_flight.append(self._executor.sample(masks))
             case Retire():
                 result = self._in_flight.popleft().result()
                 if self._speaks_for_group:
                     self._leader.send(Answer(result))
-            case Tick():
+            case Ping():
                 self._leader.send(Answer())
-            case BeginChore(chore):
+            case BeginControlOp(chore):
                 self._chores.begin(chore)
             case AskOutcome():
                 self._leader.send(Answer(outcome=self._chores.outcome()))

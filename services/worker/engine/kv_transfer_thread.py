@@ -9,14 +9,14 @@ from trunkline.worker.engine.framing import LENGTH, decoder, frame
 from trunkline.worker.execution.kv_transfer.messages import Done, Pack, Unpack
 
 if TYPE_CHECKING:
-    from trunkline.worker.execution.kv_transfer.copier import Packer
+    from trunkline.worker.execution.kv_transfer.copier import KVCopier
 
 
-def start_mover(packer: "Packer", front: socket.socket) -> None:
+def start_mover(packer: "KVCopier", front: socket.socket) -> None:
     threading.Thread(target=_serve, args=(packer, front), name="mover", daemon=True).start()
 
 
-def _serve(packer: "Packer", front: socket.socket) -> None:
+def _serve(packer: "KVCopier", front: socket.socket) -> None:
     orders = decoder(Pack | Unpack)
     with front, contextlib.suppress(ConnectionError):
         while True:
@@ -24,7 +24,7 @@ def _serve(packer: "Packer", front: socket.socket) -> None:
             front.sendall(frame(_obey(packer, orders.decode(_receive(front, length)))))
 
 
-def _obey(packer: "Packer", order: Pack | Unpack) -> Done:
+def _obey(packer: "KVCopier", order: Pack | Unpack) -> Done:
     try:
         if isinstance(order, Pack):
             return Done(packer.pack(order))

@@ -5,14 +5,14 @@ import time
 from collections import deque
 from typing import TYPE_CHECKING, NoReturn
 
-from trunkline.worker.engine.control_ops import Task
-from trunkline.worker.engine.dp_group import Group
+from trunkline.worker.engine.control_ops import ControlCall
+from trunkline.worker.engine.dp_group import DpGroup
 from trunkline.worker.engine.link import Link
 from trunkline.worker.engine.messages import (
-    Beat,
     Command,
     EndHold,
     Flush,
+    Heartbeat,
     ProfileEnded,
     Ready,
     Report,
@@ -21,13 +21,13 @@ from trunkline.worker.engine.messages import (
     Work,
     beat_seconds,
 )
-from trunkline.worker.engine.pause import Steward
+from trunkline.worker.engine.pause import PauseController
 from trunkline.worker.engine.rank_calls import Reply
-from trunkline.worker.engine.rank_group import Team
+from trunkline.worker.engine.rank_group import RankGroup
 from trunkline.worker.grammar.grammars import Grammars
 from trunkline.worker.scheduling.kv_cache.sizing import CacheLayout
 from trunkline.worker.scheduling.scheduler import Scheduler
-from trunkline.worker.scheduling.speculation_policy import Pacer
+from trunkline.worker.scheduling.speculation_policy import SpeculationPolicy
 from trunkline.worker.state import ROUTED_EXPERTS, PagedState
 from trunkline.worker.step import STEPS_IN_FLIGHT, StepPlan
 
@@ -50,15 +50,15 @@ class Engine:
             logger.warning("The cache limits a sequence to %d tokens", layout.max_sequence_length)
         grammars = Grammars.load(settings, facts.vocab_size, facts.eos_token_ids)
         self._groups = [
-            Group(Scheduler(layout, settings, facts.indexer_topk_shape), grammars, facts.vocab_size)
+            DpGroup(Scheduler(layout, settings, facts.indexer_topk_shape), grammars, facts.vocab_size)
             for _ in range(settings.attn_dp_size)
         ]
-        self._team = Team(executor, followers)
+        self._team = RankGroup(executor, followers)
         schedulers = [group.scheduler for group in self._groups]
         self.host_pages = [scheduler.host_pages for scheduler in schedulers]
-        self._steward = Steward(self._team, schedulers, settings.device == "cuda", self._settle, front.send)
+        self._steward = PauseController(self._team, schedulers, settings.device == "cuda", self._settle, front.send)
         self._front = front
-        self._pacer = Pacer(settings)
+        self._pacer = SpeculationPolicy(settings)
         self._max_in_flight = 1 if settings.disable_overlap_schedule else STEPS_IN_FLIGHT
         self._in_flight: deque[list[StepPlan | None]] = deque()
         self._beat_seconds, self._next_beat = beat_seconds(settings), 0.0
@@ -99,7 +99,7 @@ class Engine:
     def _wait(self) -> list[Command]:
         if (now := time.monotonic()) >= self._next_beat:
             self._team.tick()
-            self._front.send(Beat())
+            self._front.send(Heartbeat())
             self._next_beat = now + self._beat_seconds
         if self._steward.is_busy:
             return self._front.take_all(_CHORE_GLANCE_SECONDS)
@@ -119,7 +119,7 @@ class Engine:
             case EndHold(sequence_id, index):
                 self._groups[index].scheduler.end_hold(sequence_id)
                 self._report()
-            case Task():
+            case ControlCall():
                 self._steward.take(command)
             case Flush() if self._steward.is_paused:
                 self._report(flushed=self._steward.flush_while_paused())
@@ -147,7 +147,7 @@ class Engine:
         if any(draws):
             self._retire_all()  # Masks follow from the tokens before. The device has this forward pass to go on with.
             drafts = self._team.drafts() if any(plan and plan.drafts for plan in plans) else [{}] * len(groups)
-            self._team.sample([*map(Group.masks, groups, draws, drafts)])
+            self._team.sample([*map(DpGroup.masks, groups, draws, drafts)])
         self._in_flight.append(plans)
         self._profile_steps += 1
         if profile and profile.num_steps and self._profile_steps == profile.skip_steps + profile.num_steps:

@@ -3,16 +3,16 @@
 import msgspec
 
 from trunkline.common.settings import Settings
-from trunkline.worker.engine.control_ops import Done, Task
-from trunkline.worker.layout import Seat
-from trunkline.worker.scheduling.messages import Load, Output, Request
+from trunkline.worker.engine.control_ops import ControlCall, ControlReply
+from trunkline.worker.layout import RankInfo
+from trunkline.worker.scheduling.messages import Load, Output, SequenceRequest
 from trunkline.worker.state import PagedState, Pool
 from trunkline.worker.step import ModelFacts
 
 
 class Start(msgspec.Struct, tag=True):
     settings: Settings
-    seat: Seat = Seat()
+    seat: RankInfo = RankInfo()
     meeting_point: tuple[str, int] | None = None  # Where rank 0 listens, if there are others.
     listener_fd: int | None = None  # For rank 0: that socket, inherited.
     crashed: tuple[str, ...] = ()  # What earlier ranks were checking when they died.
@@ -20,7 +20,7 @@ class Start(msgspec.Struct, tag=True):
 
 
 class Work(msgspec.Struct, tag=True):
-    submit: list[Request] = []
+    submit: list[SequenceRequest] = []
     abort: list[int] = []
 
 
@@ -77,7 +77,7 @@ class Report(msgspec.Struct, tag=True):
     flushed: bool | None = None  # Answers the oldest open `Flush`.
 
 
-class Beat(msgspec.Struct, tag=True):
+class Heartbeat(msgspec.Struct, tag=True):
     """From a rank with nothing to report. A follower's first one says that its replica is warm."""
 
 
@@ -113,8 +113,8 @@ class Failed(msgspec.Struct, tag=True):
     message: str
 
 
-Command = Start | Work | EndHold | Flush | StartProfile | StopProfile | Task
-Event = Checking | Ready | Failed | Report | Beat | ProfileEnded | Done
+Command = Start | Work | EndHold | Flush | StartProfile | StopProfile | ControlCall
+Event = Checking | Ready | Failed | Report | Heartbeat | ProfileEnded | ControlReply
 
 
 def beat_seconds(settings: Settings) -> float:

@@ -4,19 +4,19 @@ from collections import deque
 from collections.abc import Callable
 
 from trunkline.worker.engine import control_ops
-from trunkline.worker.engine.control_ops import Chore, Done, Outcome, Task
-from trunkline.worker.engine.rank_group import Team
+from trunkline.worker.engine.control_ops import ControlCall, ControlOp, ControlReply, Outcome
+from trunkline.worker.engine.rank_group import RankGroup
 from trunkline.worker.scheduling.scheduler import Scheduler
 
 
-class Steward:
+class PauseController:
     def __init__(
         self,
-        team: Team,
+        team: RankGroup,
         schedulers: list[Scheduler],
         is_on_gpu: bool,
         settle: Callable[[], None],
-        answer: Callable[[Done], None],
+        answer: Callable[[ControlReply], None],
     ) -> None:
         """`settle` retires the steps in flight, and reports."""
         self.is_paused = False
@@ -24,7 +24,7 @@ class Steward:
         # Two NCCL communicators that run at once can deadlock.
         uses_nccl = (control_ops.StageBroadcast, control_ops.JoinGroup, control_ops.LeaveGroup) if is_on_gpu else ()
         self._exclusive = (control_ops.Commit, control_ops.ReleaseOnly, *uses_nccl)
-        self._chores: deque[tuple[int, Chore]] = deque()  # The first is under way.
+        self._chores: deque[tuple[int, ControlOp]] = deque()  # The first is under way.
 
     @property
     def is_busy(self) -> bool:
@@ -34,16 +34,16 @@ class Steward:
     def forbids_steps(self) -> bool:
         return self.is_paused or (self.is_busy and isinstance(self._chores[0][1], self._exclusive))
 
-    def take(self, task: Task) -> None:
+    def take(self, task: ControlCall) -> None:
         match task.job:
             case control_ops.Pause(is_paused, retracts):
                 self.is_paused = is_paused
                 self._settle()
                 if retracts:
                     self._retract()
-                self._finish(Done(task.number, Outcome()))
+                self._finish(ControlReply(task.number, Outcome()))
             case control_ops.Rename(weights):
-                self._finish(Done(task.number, Outcome(), weights))
+                self._finish(ControlReply(task.number, Outcome(), weights))
             case chore:
                 self._chores.append((task.number, chore))
                 if len(self._chores) == 1:
@@ -53,7 +53,7 @@ class Steward:
         if (outcome := self._team.chore_outcome()) is None:
             return
         number, chore = self._chores.popleft()
-        done = Done(number, outcome)
+        done = ControlReply(number, outcome)
         if isinstance(chore, control_ops.Commit) and not outcome.problem:
             done.weights = chore.weights
             if not chore.keeps_state:
@@ -85,6 +85,6 @@ class Steward:
         for scheduler in self._schedulers:
             scheduler.retract()
 
-    def _finish(self, done: Done) -> None:
+    def _finish(self, done: ControlReply) -> None:
         self._settle()
         self._answer(done)

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from trunkline.worker.engine.control_ops import Chore, Outcome
+from trunkline.worker.engine.control_ops import ControlOp, Outcome
 from trunkline.worker.engine.messages import StartProfile, StopProfile
 from trunkline.worker.step import Drafts, StepPlan, StepResult, TokenMasks
 
@@ -22,14 +22,14 @@ class Welcome(msgspec.Struct, tag=True):
 
 class Forward(msgspec.Struct, tag=True):
     plans: list[StepPlan]  # By attention group.
-    is_masked: bool  # A `Sample` will follow. Otherwise the step samples at once.
+    is_masked: bool  # A `SampleCall` will follow. Otherwise the step samples at once.
 
 
 class ShowDrafts(msgspec.Struct, tag=True):
-    """Before `Sample`. The first rank of each attention group answers."""
+    """Before `SampleCall`. The first rank of each attention group answers."""
 
 
-class Sample(msgspec.Struct, tag=True):
+class SampleCall(msgspec.Struct, tag=True):
     masks: TokenMasks | None
 
 
@@ -37,12 +37,12 @@ class Retire(msgspec.Struct, tag=True):
     """Await the oldest step. The first rank of each attention group answers with its result."""
 
 
-class Tick(msgspec.Struct, tag=True):
+class Ping(msgspec.Struct, tag=True):
     """Sent while there is no work, and answered, so that a hung rank or a vanished node is noticed then too."""
 
 
-class BeginChore(msgspec.Struct, tag=True):
-    chore: Chore
+class BeginControlOp(msgspec.Struct, tag=True):
+    chore: ControlOp
 
 
 class AskOutcome(msgspec.Struct, tag=True):
@@ -50,7 +50,7 @@ class AskOutcome(msgspec.Struct, tag=True):
 
 
 class Answer(msgspec.Struct, tag=True):
-    """To `Retire`, `ShowDrafts`, `Tick`, `AskOutcome` and `StopProfile`."""
+    """To `Retire`, `ShowDrafts`, `Ping`, `AskOutcome` and `StopProfile`."""
 
     result: StepResult | None = None
     drafts: Drafts = {}
@@ -58,5 +58,16 @@ class Answer(msgspec.Struct, tag=True):
     outcome: Outcome | None = None
 
 
-Order = Welcome | Forward | ShowDrafts | Sample | Retire | Tick | StartProfile | StopProfile | BeginChore | AskOutcome
+RankCall = (
+    Welcome
+    | Forward
+    | ShowDrafts
+    | SampleCall
+    | Retire
+    | Ping
+    | StartProfile
+    | StopProfile
+    | BeginControlOp
+    | AskOutcome
+)
 Reply = Hello | Answer

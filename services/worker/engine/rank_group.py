@@ -3,8 +3,8 @@
 from collections import deque
 from typing import TYPE_CHECKING
 
-from trunkline.worker.engine.control_ops import Chore, Outcome, worst_of
-from trunkline.worker.engine.control_thread import ChoreThread
+from trunkline.worker.engine.control_ops import ControlOp, Outcome, worst_of
+from trunkline.worker.engine.control_thread import ControlThread
 from trunkline.worker.engine.framing import frame
 from trunkline.worker.engine.link import Link
 from trunkline.worker.engine.messages import StartProfile, StopProfile
@@ -12,14 +12,14 @@ from trunkline.worker.engine.profiling import Recorder
 from trunkline.worker.engine.rank_calls import (
     Answer,
     AskOutcome,
-    BeginChore,
+    BeginControlOp,
     Forward,
-    Order,
+    Ping,
+    RankCall,
     Reply,
     Retire,
-    Sample,
+    SampleCall,
     ShowDrafts,
-    Tick,
 )
 from trunkline.worker.step import Drafts, StepPlan, StepResult, TokenMasks
 
@@ -28,14 +28,14 @@ if TYPE_CHECKING:
     from trunkline.worker.execution.results import PendingStep
 
 
-class Team:
+class RankGroup:
     def __init__(self, executor: "Executor", followers: list[Link[Reply]]) -> None:
         self._executor = executor
         self._followers = followers
         self._group_size = (1 + len(followers)) // executor.settings.attn_dp_size
         self._speakers = followers[self._group_size - 1 :: self._group_size]  # For the other groups.
         self._recorder = Recorder(0)
-        self._chores = ChoreThread(executor, 0)
+        self._chores = ControlThread(executor, 0)
         self._in_flight: deque[PendingStep] = deque()
 
     def forward(self, plans: list[StepPlan], is_masked: bool) -> None:
@@ -52,7 +52,7 @@ class Team:
 
     def sample(self, masks: list[TokenMasks | None]) -> None:
         for rank, follower in enumerate(self._followers, 1):
-            follower.send(Sample(masks[rank // self._group_size]))
+            follower.send(SampleCall(masks[rank // self._group_size]))
         self._in_flight.append(self._executor.sample(masks[0]))
 
     def is_oldest_done(self) -> bool:
@@ -65,11 +65,11 @@ class Team:
         return [own, *(answer.result for answer in answers if answer.result)]
 
     def tick(self) -> None:
-        self._order(Tick())
+        self._order(Ping())
         _answers(self._followers)
 
-    def begin_chore(self, chore: Chore) -> None:
-        self._order(BeginChore(chore))
+    def begin_chore(self, chore: ControlOp) -> None:
+        self._order(BeginControlOp(chore))
         self._chores.begin(chore)
 
     def chore_outcome(self) -> Outcome | None:
@@ -90,7 +90,7 @@ class Team:
         problems = [self._recorder.stop(), *(answer.problem for answer in _answers(self._followers))]
         return next(filter(None, problems), "")
 
-    def _order(self, order: Order) -> None:
+    def _order(self, order: RankCall) -> None:
         if self._followers:
             framed = frame(order)
             for follower in self._followers:

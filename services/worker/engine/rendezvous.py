@@ -19,7 +19,7 @@ from trunkline.common.errors import StartupError
 from trunkline.common.settings import READERS, Settings
 from trunkline.worker.engine.link import Link
 from trunkline.worker.engine.messages import Start
-from trunkline.worker.engine.rank_calls import Hello, Order, Reply, Welcome
+from trunkline.worker.engine.rank_calls import Hello, RankCall, Reply, Welcome
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ def _gather_followers(settings: Settings, listener: socket.socket) -> dict[int, 
     return links
 
 
-def _call_leader(start: Start, host: str, port: int) -> tuple[Link[Order], int]:
+def _call_leader(start: Start, host: str, port: int) -> tuple[Link[RankCall], int]:
     settings = start.settings
     deadline = time.monotonic() + settings.dist_timeout
     if settings.node_rank:
@@ -93,7 +93,7 @@ def _call_leader(start: Start, host: str, port: int) -> tuple[Link[Order], int]:
         try:
             with contextlib.ExitStack() as unless_welcome:
                 connection = unless_welcome.enter_context(socket.create_connection((host, port), _HELLO_SECONDS))
-                link: Link[Order] = _link(connection, Order)
+                link: Link[RankCall] = _link(connection, RankCall)
                 link.send(Hello(start.seat.rank, __version__, _shared_settings(settings)))
                 welcome = link.next(settings.dist_timeout)
                 unless_welcome.pop_all()

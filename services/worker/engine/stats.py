@@ -6,7 +6,7 @@ from trunkline.worker.engine.messages import Totals
 from trunkline.worker.step import StepPlan, StepResult
 
 
-class Meter:
+class StepStats:
     """Its clock runs only while the group is busy."""
 
     def __init__(self) -> None:

@@ -15,7 +15,7 @@ from trunkline.worker.checkpoints.config import read_config
 from trunkline.worker.checkpoints.files import list_tensors
 from trunkline.worker.checkpoints.reloader import Reloader
 from trunkline.worker.engine import control_ops
-from trunkline.worker.engine.control_ops import Chore, Outcome
+from trunkline.worker.engine.control_ops import ControlOp, Outcome
 from trunkline.worker.execution.memory_saver import WEIGHTS
 from trunkline.worker.parallel.trainer_group import TrainerGroup
 
@@ -29,7 +29,7 @@ class _GroupLost(StartupError):
     pass
 
 
-class Workshop:
+class WeightUpdater:
     def __init__(self, executor: "Executor", rank: int) -> None:
         self._executor, self._rank = executor, rank
         self._reloader = Reloader(executor.weights, executor.outline)
@@ -39,7 +39,7 @@ class Workshop:
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)  # Each thread has its own.
 
-    def do(self, chore: Chore) -> Outcome:
+    def do(self, chore: ControlOp) -> Outcome:
         """Raises only if the weights or the memory are left in a state that must not serve."""
         if isinstance(chore, control_ops.ReleaseOnly):
             self._executor.memory_saver.release_only(set(chore.tags), self._executor.cache)
@@ -64,7 +64,7 @@ class Workshop:
         except Exception as error:
             raise StartupError(f"A weight update failed halfway: {_brief(error)}") from error
 
-    def _prepare(self, chore: Chore) -> list[str]:
+    def _prepare(self, chore: ControlOp) -> list[str]:
         if not isinstance(chore, control_ops.JoinGroup | control_ops.LeaveGroup):
             self._reloader.discard()
         match chore:

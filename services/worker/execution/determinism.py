@@ -13,11 +13,11 @@ from trunkline.worker.checkpoints.quantization import FP8, PLAIN, Quantization
 from trunkline.worker.kernels.check import trial_sizes
 from trunkline.worker.layers.builder import Limits
 from trunkline.worker.state import Pool
-from trunkline.worker.step import Admission, Chunk, LogprobSettings, PageWrite, SamplingSettings, StepPlan, StepResult
+from trunkline.worker.step import Chunk, LogprobSettings, NewSequence, PageWrite, SamplingParams, StepPlan, StepResult
 
 _REFUSED = "--enable-deterministic-inference cannot be promised"
 _FAMILIES = ("llama", "qwen3", "qwen3_moe", "granitemoe")
-_SAMPLING = SamplingSettings(temperature=1.0, top_p=0.95)
+_SAMPLING = SamplingParams(temperature=1.0, top_p=0.95)
 # The probe's prompt and output, and the largest step. On a GPU its decodes cross from one block of keys into the next.
 _GPU_SIZES, _CPU_SIZES = (300, 32, 2**31), (24, 6, 14)
 
@@ -29,7 +29,7 @@ def require_covered(config: Config, quantization: Quantization) -> None:
         raise StartupError(f"{_REFUSED} for {quantization.kind.upper()} weights; it can for unquantised ones and FP8")
 
 
-class Rehearsal:
+class DeterminismCheck:
     """Runs one sequence, the probe, in several ways through the real weights, graphs and cache.
 
     It has slot 0 and the first pages. Its neighbours have no pages, so they read and write only the padding page.
@@ -93,8 +93,8 @@ class Rehearsal:
     def _neighbours(self, count: int, length: int) -> list[Chunk]:
         return [Chunk(slot, 0, self._random_tokens(length), True) for slot in range(1, 1 + count)]
 
-    def _admission(self, slot: int) -> Admission:
-        return Admission(slot, _SAMPLING, None if slot else LogprobSettings(), [0], 1)
+    def _admission(self, slot: int) -> NewSequence:
+        return NewSequence(slot, _SAMPLING, None if slot else LogprobSettings(), [0], 1)
 
     def _random_tokens(self, count: int) -> list[int]:
         return self._random.choices(range(self._vocabulary), k=count)

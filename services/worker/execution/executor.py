@@ -15,13 +15,13 @@ from trunkline.worker.checkpoints.files import list_tensors
 from trunkline.worker.checkpoints.quantization import read_quantization
 from trunkline.worker.checkpoints.weights import Weights
 from trunkline.worker.execution import memory
-from trunkline.worker.execution.determinism import Rehearsal, require_covered
+from trunkline.worker.execution.determinism import DeterminismCheck, require_covered
 from trunkline.worker.execution.graphs import collector_paused, decode_sizes, mixed_sizes
 from trunkline.worker.execution.indexer_choices import IndexerChoices
-from trunkline.worker.execution.kv_cache import DeviceCache
-from trunkline.worker.execution.kv_transfer.copier import Packer
+from trunkline.worker.execution.kv_cache import KVCache
+from trunkline.worker.execution.kv_transfer.copier import KVCopier
 from trunkline.worker.execution.memory_saver import CACHE, WEIGHTS, MemorySaver
-from trunkline.worker.execution.model_runner import Runner
+from trunkline.worker.execution.model_runner import ModelRunner
 from trunkline.worker.execution.resolve import pick_device, ranks_on_node, requested_kernels, resolve
 from trunkline.worker.execution.results import PendingStep
 from trunkline.worker.execution.routes import Routes
@@ -30,15 +30,15 @@ from trunkline.worker.execution.speculative.runner import DraftingRunner
 from trunkline.worker.execution.warmup import practice_decode, practice_step
 from trunkline.worker.kernels.check import trial_sizes
 from trunkline.worker.kernels.invariance import InvariantTable
-from trunkline.worker.kernels.ops.sampling import Sample
+from trunkline.worker.kernels.ops.sampling import SampleOp
 from trunkline.worker.kernels.table import CrashGuard, KernelTable
 from trunkline.worker.layers.builder import Builder
-from trunkline.worker.layout import Seat
+from trunkline.worker.layout import RankInfo
 from trunkline.worker.models.decoder import Decoder
 from trunkline.worker.models.families import family_of
 from trunkline.worker.parallel.communicator import Communicator, Placement
 from trunkline.worker.parallel.group import holds_for_all, is_same_for_all, least_of_all
-from trunkline.worker.parallel.sharding import Shares
+from trunkline.worker.parallel.sharding import Sharding
 from trunkline.worker.state import ROUTED_EXPERTS, PagedState, Pool
 from trunkline.worker.step import Drafts, ModelFacts, StepPlan, StepResult, TokenMasks
 
@@ -48,9 +48,9 @@ log = logging.getLogger(__name__)
 class Executor:
     """Every rank of a replica makes the same calls, in the same order."""
 
-    def __init__(self, settings: Settings, guard: CrashGuard | None = None, seat: Seat | None = None) -> None:
+    def __init__(self, settings: Settings, guard: CrashGuard | None = None, seat: RankInfo | None = None) -> None:
         started, dummy = time.monotonic(), settings.load_format == "dummy"
-        self._seat = seat = seat or Seat()
+        self._seat = seat = seat or RankInfo()
         folder = locate(settings.model_path, settings.revision, weights=not dummy)
         config = read_config(folder, json.loads(settings.json_model_override_args))
         family, quantization = family_of(config), read_quantization(folder, config, settings.quantization)
@@ -66,11 +66,11 @@ class Executor:
         else:
             self._kernels = KernelTable(requested_kernels(settings), guard or CrashGuard())
         self._communicator = Communicator(seat, device)
-        self.packer = Packer(settings, device) if settings.moves_state else None
+        self.packer = KVCopier(settings, device) if settings.moves_state else None
         stored, dtype = None if dummy else list_tensors(folder), getattr(torch, settings.dtype)
 
-        def build(weight_device: torch.device) -> tuple[Builder, Decoder, Sample]:
-            weights, shares = Weights(stored, dtype, weight_device), Shares(seat)
+        def build(weight_device: torch.device) -> tuple[Builder, Decoder, SampleOp]:
+            weights, shares = Weights(stored, dtype, weight_device), Sharding(seat)
             builder = Builder(weights, quantization, self._kernels, shares, self._communicator, limits, dtype, device)
             model = family(builder, config)
             if limits.needs_draft_head and not model.draft_head:
@@ -79,7 +79,7 @@ class Executor:
                     "NGRAM works with any model"
                 )
             shares.verify()
-            return builder, model, builder.op(Sample, vocabulary=model.vocabulary.size, most_tokens=limits.sequences)
+            return builder, model, builder.op(SampleOp, vocabulary=model.vocabulary.size, most_tokens=limits.sequences)
 
         # A first build without memory shows what is needed, so that kernels are checked while the device is empty.
         with collector_paused():  # A build makes millions of objects, and visiting them would take most of its time.
@@ -139,7 +139,7 @@ class Executor:
         if self._device.type == "cuda":
             self._capture_graphs()
         if limits.deterministic:
-            Rehearsal(self._practise, limits, pools[0], self.facts.vocab_size, self._device).verify()
+            DeterminismCheck(self._practise, limits, pools[0], self.facts.vocab_size, self._device).verify()
             self.cache.clear()
         log.info("Warmed up in %.1f s", time.monotonic() - started)
 
@@ -155,13 +155,13 @@ class Executor:
         """Queues the rest of the step, for this rank's attention group."""
         return self._runner.sample(masks, self._communicator.failure)
 
-    def _make_cache(self, pools: list[Pool]) -> DeviceCache:
-        return DeviceCache(pools, self._limits.sequences + 1, self._limits.context_length, self._device)
+    def _make_cache(self, pools: list[Pool]) -> KVCache:
+        return KVCache(pools, self._limits.sequences + 1, self._limits.context_length, self._device)
 
-    def _make_runner(self, cache: DeviceCache) -> Runner:
+    def _make_runner(self, cache: KVCache) -> ModelRunner:
         choices = IndexerChoices(self.facts.indexer_topk_shape, self._limits, self._device)
         parts = self._model, self._sampler, self._routes, choices, cache, self._limits, self._seat
-        return DraftingRunner(*parts, self._communicator) if self._limits.drafts else Runner(*parts)
+        return DraftingRunner(*parts, self._communicator) if self._limits.drafts else ModelRunner(*parts)
 
     def _practise(self, plan: StepPlan) -> StepResult:
         self.forward([plan] * self._seat.layout.attn_dp)

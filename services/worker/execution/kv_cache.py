@@ -11,7 +11,7 @@ from trunkline.worker.step import PageCopy, PageWrite
 _ALIGNMENT = 64
 
 
-class DeviceCache:
+class KVCache:
     def __init__(self, pools: list[Pool], slots: int, context_length: int, device: torch.device) -> None:
         widest = max(-(-context_length // pool.page_tokens) for pool in pools)
         self._page_tables = torch.zeros(len(pools), slots, widest, dtype=torch.int32, device=device)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from trunkline.common.errors import StartupError
-from trunkline.worker.execution.kv_cache import DeviceCache
+from trunkline.worker.execution.kv_cache import KVCache
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class MemorySaver:
             return contextlib.nullcontext()
         return self._library.region(tag, enable_cpu_backup=tag == WEIGHTS)
 
-    def release_only(self, tags: set[str], cache: DeviceCache) -> None:
+    def release_only(self, tags: set[str], cache: KVCache) -> None:
         """Releases these, and resumes the others. The cache comes back empty."""
         tags = tags & {WEIGHTS, CACHE}
         leaving, returning = tags - self.released, self.released - tags

@@ -9,7 +9,7 @@ from torch import Tensor
 from trunkline.worker.execution.graphs import Graph, GraphPool, bucket_of
 from trunkline.worker.execution.indexer_choices import IndexerChoices
 from trunkline.worker.execution.inputs import StepInputs, spans_of, token_count
-from trunkline.worker.execution.kv_cache import DeviceCache
+from trunkline.worker.execution.kv_cache import KVCache
 from trunkline.worker.execution.results import PendingStep
 from trunkline.worker.execution.routes import Routes
 from trunkline.worker.execution.sampling.logprobs import PendingScores, Run
@@ -17,7 +17,7 @@ from trunkline.worker.execution.sampling.sampler import Sampler
 from trunkline.worker.kernels.host_copy import download, upload
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Limits
-from trunkline.worker.layout import Seat
+from trunkline.worker.layout import RankInfo
 from trunkline.worker.models.decoder import Decoder
 from trunkline.worker.step import Chunk, LogprobSettings, StepPlan, TokenMasks
 
@@ -54,7 +54,7 @@ def sampled_rows(plan: StepPlan) -> list[int]:
     return rows
 
 
-class Runner:
+class ModelRunner:
     """`plans` has a plan for each attention group. All are padded to one size, so that their collectives match."""
 
     def __init__(
@@ -63,9 +63,9 @@ class Runner:
         sampler: Sampler,
         routes: Routes,
         choices: IndexerChoices,
-        cache: DeviceCache,
+        cache: KVCache,
         limits: Limits,
-        seat: Seat,
+        seat: RankInfo,
     ) -> None:
         self._device = device = sampler.next_input.device
         self._model, self._sampler, self._routes, self._seat = model, sampler, routes, seat

@@ -14,7 +14,7 @@ from trunkline.worker.checkpoints.config import Config
 from trunkline.worker.kernels.table import REFERENCE
 from trunkline.worker.layers.builder import Limits, most_decode_tokens
 from trunkline.worker.layers.rope import longest_context
-from trunkline.worker.layout import Layout, Seat
+from trunkline.worker.layout import ParallelLayout, RankInfo
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def ranks_on_node(settings: Settings) -> int:
     return settings.tp_size * settings.dp_size // settings.nnodes
 
 
-def pick_device(settings: Settings, seat: Seat) -> torch.device:
+def pick_device(settings: Settings, seat: RankInfo) -> torch.device:
     ranks = ranks_on_node(settings)
     if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
         torch.set_num_threads(max(torch.get_num_threads() // ranks, 1))
@@ -57,7 +57,9 @@ def pick_device(settings: Settings, seat: Seat) -> torch.device:
     return torch.device("cuda", first + seat.gpu)
 
 
-def resolve(settings: Settings, config: Config, device: torch.device, layout: Layout) -> tuple[Settings, Limits]:
+def resolve(
+    settings: Settings, config: Config, device: torch.device, layout: ParallelLayout
+) -> tuple[Settings, Limits]:
     """The resolved request and chunk limits are those of one attention group."""
     longest, groups = longest_context(config), layout.attn_dp
     context = settings.context_length or longest

@@ -4,16 +4,16 @@ No pages are mapped yet, so they read and write only the padding page.
 """
 
 from trunkline.worker.layers.builder import Limits
-from trunkline.worker.step import Admission, Chunk, LogprobSettings, SamplingSettings, StepPlan
+from trunkline.worker.step import Chunk, LogprobSettings, NewSequence, SamplingParams, StepPlan
 
 
 def practice_step(limits: Limits, tokens: int) -> StepPlan:
     """About that many tokens over as many sequences as fit, with every kind of sampling and scoring."""
     sequences = min(tokens, limits.sequences)
     length = min(tokens // sequences, limits.context_length - 1)
-    sampling = SamplingSettings(temperature=1.0, top_p=0.9, top_k=20)
+    sampling = SamplingParams(temperature=1.0, top_p=0.9, top_k=20)
     return StepPlan(
-        admissions=[Admission(slot, sampling, LogprobSettings(5, (0,)), [0], 1) for slot in range(sequences)],
+        admissions=[NewSequence(slot, sampling, LogprobSettings(5, (0,)), [0], 1) for slot in range(sequences)],
         chunks=[Chunk(slot, 0, [0] * length, True, 0, [] if slot else [0] * length) for slot in range(sequences)],
     )
 

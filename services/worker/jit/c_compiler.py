@@ -8,14 +8,14 @@ from pathlib import Path
 
 import torch
 
-from trunkline.worker.jit.cache import Verdicts
+from trunkline.worker.jit.cache import KernelCache
 
 COMPILER = "cc"
 
 
 def load_compiled(source: Path, *flags: str) -> ctypes.CDLL:
     """Raises RuntimeError with the compiler's complaint, or OSError."""
-    verdicts, label = Verdicts(torch.device("cpu")), f"{flags} {source.read_text()}"
+    verdicts, label = KernelCache(torch.device("cpu")), f"{flags} {source.read_text()}"
     with tempfile.TemporaryDirectory() as folder:
         target = Path(folder) / f"{source.stem}.so"
 

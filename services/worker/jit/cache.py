@@ -32,7 +32,7 @@ def _processor() -> str:
     return next((line for line in lines if line.startswith(("flags", "Features"))), platform.node())
 
 
-class Verdicts:
+class KernelCache:
     """One empty file per pass, named by hardware, versions, source and shapes."""
 
     def __init__(self, device: torch.device) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from trunkline.common.errors import StartupError
 from trunkline.worker.kernels.ops.base import Op, RandomInputs
-from trunkline.worker.kernels.ops.dense import Linear
+from trunkline.worker.kernels.ops.dense import GemmOp
 from trunkline.worker.kernels.ops.formats import random_matrix
 from trunkline.worker.kernels.ops.moe import EXPERT_ID_DTYPE, Experts
 from trunkline.worker.kernels.table import REFERENCE, CrashGuard, KernelTable, kernel_at, runs_fast_kernels
@@ -72,10 +72,10 @@ class InvariantTable(KernelTable):
 
 def variance(kernel: Op, standard: Op, sizes: list[int], least_rows: int) -> str | None:
     """Compares a product's rows, in batches of each size, with those that `standard` gives in one larger batch."""
-    if not isinstance(kernel, Linear | Experts):
+    if not isinstance(kernel, GemmOp | Experts):
         return None  # Its code does not change with the size. The whole model is compared later.
     total, random = max(sizes) + least_rows + 3, RandomInputs(kernel.device, seed=0)
-    run = _linear_rows(kernel, total, random) if isinstance(kernel, Linear) else _expert_rows(kernel, total, random)
+    run = _linear_rows(kernel, total, random) if isinstance(kernel, GemmOp) else _expert_rows(kernel, total, random)
     expected = run(standard, slice(total))
     for tokens in sizes:
         # From an odd row, so that each has another place in its tile.
@@ -85,12 +85,12 @@ def variance(kernel: Op, standard: Op, sizes: list[int], least_rows: int) -> str
     return None
 
 
-def _linear_rows(op: Linear, total: int, random: RandomInputs) -> _RunRows:
+def _linear_rows(op: GemmOp, total: int, random: RandomInputs) -> _RunRows:
     matrix = random_matrix(op.format, random, op.outputs, op.inputs, dtype=op.dtype, has_bias=op.has_bias)
     x = random.normal(total, op.inputs, dtype=op.dtype)
 
     def run(kernel: Op, rows: slice) -> Tensor:
-        assert isinstance(kernel, Linear)
+        assert isinstance(kernel, GemmOp)
         out = random.poisoned(len(x[rows]), op.outputs, dtype=op.out_dtype)
         kernel(x[rows], matrix, out)
         return out

@@ -11,7 +11,7 @@ from typing import TypeVar, cast
 import torch
 
 from trunkline.common.errors import StartupError
-from trunkline.worker.jit.cache import Verdicts
+from trunkline.worker.jit.cache import KernelCache
 from trunkline.worker.kernels.check import disagreement, trial_sizes
 from trunkline.worker.kernels.ops.base import Op
 
@@ -214,7 +214,7 @@ class KernelTable:
         if self._guard.crashed:
             self._guard.announce(label)
         try:
-            kernel, verdicts = kernel_at(op, place), Verdicts(op.device)
+            kernel, verdicts = kernel_at(op, place), KernelCache(op.device)
             if refusal := kernel.refusal():
                 return _Refusal(refusal)
             # A kernel that has passed still runs once: its compiler or its build may be gone.

@@ -13,7 +13,7 @@ from trunkline.worker.kernels.ops.base import Op
 from trunkline.worker.kernels.ops.formats import E4M3
 from trunkline.worker.kernels.table import KernelTable
 from trunkline.worker.parallel.communicator import Communicator
-from trunkline.worker.parallel.sharding import Shares
+from trunkline.worker.parallel.sharding import Sharding
 from trunkline.worker.state import PagedState, RecurrentState
 
 OpT = TypeVar("OpT", bound=Op)
@@ -50,7 +50,7 @@ class Builder:
     weights: Weights
     quantization: Quantization
     kernels: KernelTable
-    shares: Shares
+    shares: Sharding
     communicator: Communicator
     limits: Limits
     dtype: torch.dtype

@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from trunkline.worker.checkpoints.weights import Cut, Dummy
-from trunkline.worker.kernels.ops.dense import Linear
+from trunkline.worker.checkpoints.weights import Dummy, Shard
+from trunkline.worker.kernels.ops.dense import GemmOp
 from trunkline.worker.kernels.ops.formats import Matrix
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.parallel.communicator import Partial
 
 
-class Vocabulary:
+class EmbeddingAndHead:
     def __init__(
         self,
         builder: Builder,
@@ -28,7 +28,7 @@ class Vocabulary:
 
         def table(name: str, std: float) -> Tensor:
             tensor = weights.declare(self.rows, hidden, dummy=Dummy(std=std))
-            weights.read_into(tensor[: self._share.size], f"{name}.weight", self._share, Cut.whole(hidden))
+            weights.read_into(tensor[: self._share.size], f"{name}.weight", self._share, Shard.whole(hidden))
             return tensor
 
         self._embedding = table(embedding_name, 1.0)
@@ -36,7 +36,7 @@ class Vocabulary:
         weights.ignore(f"{head_name}.weight")  # Some tied checkpoints store it again.
         self._logit_scale, self._communicator = logit_scale, builder.communicator
         self._product = builder.op(
-            Linear, inputs=hidden, outputs=self.rows, out_dtype=torch.float32, most_tokens=builder.limits.logit_rows
+            GemmOp, inputs=hidden, outputs=self.rows, out_dtype=torch.float32, most_tokens=builder.limits.logit_rows
         )
 
     def embed(self, token_ids: Tensor) -> Partial:

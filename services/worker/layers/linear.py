@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trunkline.worker.checkpoints.quantization import FP8
-from trunkline.worker.checkpoints.weights import Cut
+from trunkline.worker.checkpoints.weights import Shard
 from trunkline.worker.kernels.ops import dense
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
@@ -30,8 +30,8 @@ class Linear:
     def __init__(
         self,
         builder: Builder,
-        inputs: Cut,
-        outputs: list[tuple[str, Cut]],
+        inputs: Shard,
+        outputs: list[tuple[str, Shard]],
         *,
         bias: bool = False,
         quantizable: bool = True,
@@ -58,7 +58,7 @@ class Linear:
             elif bias:
                 builder.weights.expect(f"{module}.bias")
         self._op = builder.op(
-            dense.Linear,
+            dense.GemmOp,
             inputs=inputs.size,
             outputs=ends[-1],
             format=format,
@@ -84,9 +84,9 @@ class Linear:
 class OutputLinear(Linear):
     """A sublayer's last product. Each rank has some of its inputs, and so one term of its result."""
 
-    def __init__(self, builder: Builder, module: str, inputs: Cut, hidden: int, *, bias: bool = False) -> None:
+    def __init__(self, builder: Builder, module: str, inputs: Shard, hidden: int, *, bias: bool = False) -> None:
         builder.shares.dense(inputs.total, "channels", multiple=input_multiple(stored_kind(builder, [module])))
-        super().__init__(builder, inputs, [(module, Cut.whole(hidden))], bias=bias, dummy_gain=DUMMY_OUTPUT_GAIN)
+        super().__init__(builder, inputs, [(module, Shard.whole(hidden))], bias=bias, dummy_gain=DUMMY_OUTPUT_GAIN)
         self._communicator = builder.communicator
 
     def partial(self, x: Tensor) -> Partial:
@@ -111,7 +111,7 @@ class FeedForward:
     ) -> None:
         share = builder.shares.dense(width, "feed-forward channels")
         halves = [(f"{name}.{part}", share) for part in parts[:2]]
-        self._gate_up = Linear(builder, Cut.whole(hidden), halves, bias=bias)
+        self._gate_up = Linear(builder, Shard.whole(hidden), halves, bias=bias)
         self._activation = builder.op(dense.SwiGlu, width=share.size, limit=limit)
         self._down = OutputLinear(builder, f"{name}.{parts[2]}", share, hidden, bias=bias)
 

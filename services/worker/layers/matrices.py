@@ -11,7 +11,7 @@ from torch import Tensor
 from trunkline.common.errors import StartupError
 from trunkline.worker.checkpoints.quantization import FP8, FP8_BLOCK, MXFP4, NVFP4, PLAIN
 from trunkline.worker.checkpoints.reads import Place, WrongType, copy_stored
-from trunkline.worker.checkpoints.weights import Cut, Dummy
+from trunkline.worker.checkpoints.weights import Dummy, Shard
 from trunkline.worker.kernels.ops.formats import E2M1_RMS, E4M3, Format, Matrix, make_matrix, quantize_blocks
 from trunkline.worker.layers.builder import Builder
 
@@ -25,9 +25,9 @@ class Stored(NamedTuple):
     """A rank's share of one stored matrix."""
 
     module: str
-    rows: Cut
-    inputs: Cut
-    stack: tuple[Cut, ...] = ()  # Its place in a tensor of many matrices, which `module` then names in full.
+    rows: Shard
+    inputs: Shard
+    stack: tuple[Shard, ...] = ()  # Its place in a tensor of many matrices, which `module` then names in full.
 
     @property
     def weight_name(self) -> str:
@@ -116,10 +116,10 @@ def read_matrix(builder: Builder, format: Format, stored: Stored, target: Target
     module, rows, inputs, stack = stored
     weights, slot = builder.weights, _Slot(format, stored, target, number)
 
-    def read(field: str, name: str, cuts: tuple[Cut, ...], take: Callable[[Tensor], None]) -> None:
+    def read(field: str, name: str, cuts: tuple[Shard, ...], take: Callable[[Tensor], None]) -> None:
         weights.read(name, (*stack, *cuts), take, Place((target, field), number))
 
-    def copy(field: str, name: str, *cuts: Cut) -> None:
+    def copy(field: str, name: str, *cuts: Shard) -> None:
         read(field, name, cuts, functools.partial(_Slot.copy, slot, field))
 
     if format.kind == FP8 and builder.quantization.while_loading:
@@ -138,11 +138,11 @@ def read_matrix(builder: Builder, format: Format, stored: Stored, target: Target
             weights.expect(name)
 
 
-def read_rows(builder: Builder, module: str, rows: Cut, inputs: int) -> tuple[Format, Matrix]:
+def read_rows(builder: Builder, module: str, rows: Shard, inputs: int) -> tuple[Format, Matrix]:
     """Declares and reads some rows of a module, for an op other than `Linear`."""
     format = format_for(stored_kind(builder, [module]), (rows.start, rows.size) if rows.size < rows.total else ())
     matrix = declare_matrix(builder, format, rows.size, inputs, has_bias=False, dummy_gain=1.0)
-    read_matrix(builder, format, Stored(module, rows, Cut.whole(inputs)), lambda field: getattr(matrix, field)[None])
+    read_matrix(builder, format, Stored(module, rows, Shard.whole(inputs)), lambda field: getattr(matrix, field)[None])
     return format, matrix
 
 
@@ -150,12 +150,12 @@ def _scale_name(builder: Builder, module: str) -> str:
     return module + (builder.quantization.scale_suffix or _SCALE_SUFFIXES[builder.quantization.kind])
 
 
-def _block_cut(cut: Cut) -> Cut:
+def _block_cut(cut: Shard) -> Shard:
     """The FP8 blocks that a cut touches."""
     first, end = cut.start // FP8_BLOCK, -(-(cut.start + cut.size) // FP8_BLOCK)
-    return Cut(-(-cut.total // FP8_BLOCK), first, end - first if cut.size else 0)
+    return Shard(-(-cut.total // FP8_BLOCK), first, end - first if cut.size else 0)
 
 
-def _whole_blocks(cut: Cut) -> Cut:
+def _whole_blocks(cut: Shard) -> Shard:
     _, start, size = _block_cut(cut).times(FP8_BLOCK)
-    return Cut(cut.total, start, min(size, cut.total - start))
+    return Shard(cut.total, start, min(size, cut.total - start))

@@ -8,7 +8,7 @@ from trunkline.worker.checkpoints.config import Config
 from trunkline.worker.kernels.ops.dense import AddNorm
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
-from trunkline.worker.layers.embedding import Vocabulary
+from trunkline.worker.layers.embedding import EmbeddingAndHead
 from trunkline.worker.layers.join import Join
 from trunkline.worker.layers.moe.layer import MixtureOfExperts
 from trunkline.worker.models.draft_head import DraftHead, MakeHead
@@ -41,7 +41,7 @@ class Decoder:
         tied = config.get(bool, "tie_word_embeddings", default=False)
         self.layer_count = config.size("num_hidden_layers")
         tables = tables or (f"{prefix}.embed_tokens", "lm_head")
-        self.vocabulary = Vocabulary(builder, *tables, size, hidden, tied=tied, logit_scale=logit_scale)
+        self.vocabulary = EmbeddingAndHead(builder, *tables, size, hidden, tied=tied, logit_scale=logit_scale)
         self.add_norm = builder.op(
             AddNorm, width=hidden, eps=config.get(float, "rms_norm_eps"), gain_offset=gain_offset
         )

@@ -13,7 +13,7 @@ from trunkline.worker.layers.moe.layer import ExpertShape, MixtureOfExperts
 from trunkline.worker.layers.moe.routers import ScoredRouter
 from trunkline.worker.layers.moe.weights import usual_experts
 from trunkline.worker.models.decoder import Decoder, one_layer
-from trunkline.worker.models.draft_head import Inlet, JoinedInlet
+from trunkline.worker.models.draft_head import JoinedMtpInput, MtpInput
 from trunkline.worker.models.stack import Stack, Sublayer
 
 
@@ -52,8 +52,8 @@ def _decoder(builder: Builder, config: Config, *, sparse: bool) -> Decoder:
         attention = MultiHeadLatentAttention(builder, config, f"{name}.self_attn", sparse=sparse)
         return attention, feed_forward(index, f"{name}.mlp")
 
-    def head(norm: AddNorm) -> tuple[Inlet, Stack]:
-        inlet = JoinedInlet(builder, norm, f"{mtp}.enorm", f"{mtp}.hnorm", f"{mtp}.eh_proj")
+    def head(norm: AddNorm) -> tuple[MtpInput, Stack]:
+        inlet = JoinedMtpInput(builder, norm, f"{mtp}.enorm", f"{mtp}.hnorm", f"{mtp}.eh_proj")
         return inlet, one_layer(builder, shape.hidden, mtp, layer(layers, mtp), f"{mtp}.shared_head.norm")
 
     has_head = builder.weights.is_dummy or builder.weights.has(f"{mtp}.eh_proj.weight")

@@ -24,7 +24,7 @@ from trunkline.worker.layers.moe.routers import ScoredRouter
 from trunkline.worker.layers.moe.weights import SeparateExperts
 from trunkline.worker.layers.rope import cos_sin_table
 from trunkline.worker.models.decoder import Decoder
-from trunkline.worker.models.draft_head import Inlet, StreamsInlet
+from trunkline.worker.models.draft_head import MtpInput, StreamsMtpInput
 from trunkline.worker.models.stack import MakeJoin, Stack, Sublayer
 from trunkline.worker.parallel.communicator import Placement
 
@@ -65,8 +65,8 @@ def deepseek_v4(builder: Builder, config: Config) -> Decoder:
         attention = CompressedAttention(builder, config, f"{name}.attn", cos_sin, ratio=ratio, sparse=ratio == _SPARSE)
         return attention, experts(index, f"{name}.ffn")
 
-    def head(norm: AddNorm) -> tuple[Inlet, Stack]:
-        inlet = StreamsInlet(builder, norm, "mtp.0", config.size("hc_mult"))
+    def head(norm: AddNorm) -> tuple[MtpInput, Stack]:
+        inlet = StreamsMtpInput(builder, norm, "mtp.0", config.size("hc_mult"))
         return inlet, Stack([*layer(layers, "mtp.0")], _joins(builder, config, ["mtp.0"], "mtp.0."))
 
     # Some releases keep another kind of drafter under the same prefix.

@@ -7,17 +7,17 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from trunkline.worker.checkpoints.weights import Cut, Dummy
+from trunkline.worker.checkpoints.weights import Dummy, Shard
 from trunkline.worker.kernels.ops.dense import AddNorm
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
-from trunkline.worker.layers.embedding import Vocabulary
+from trunkline.worker.layers.embedding import EmbeddingAndHead
 from trunkline.worker.layers.linear import Linear
 from trunkline.worker.models.stack import Stack
 from trunkline.worker.parallel.communicator import Placement
 
 
-class Inlet(Protocol):
+class MtpInput(Protocol):
     """Makes the head's first residual."""
 
     state_shape: tuple[int, ...]
@@ -25,11 +25,11 @@ class Inlet(Protocol):
     def __call__(self, embedded: Tensor, state: Tensor) -> Tensor: ...
 
 
-MakeHead = Callable[[AddNorm], tuple[Inlet, Stack]]
+MakeHead = Callable[[AddNorm], tuple[MtpInput, Stack]]
 
 
 class DraftHead:
-    def __init__(self, builder: Builder, vocabulary: Vocabulary, add_norm: AddNorm, make: MakeHead) -> None:
+    def __init__(self, builder: Builder, vocabulary: EmbeddingAndHead, add_norm: AddNorm, make: MakeHead) -> None:
         states, indexers = len(builder.states), len(builder.indexer_widths)
         self._inlet, self._stack = make(add_norm)
         builder.states[states:] = [replace(entry, is_draft=True) for entry in builder.states[states:]]
@@ -63,25 +63,27 @@ class _Norm:
         return out
 
 
-class JoinedInlet:
+class JoinedMtpInput:
     """One product of both inputs, normed and side by side."""
 
     def __init__(self, builder: Builder, op: AddNorm, embedding_norm: str, state_norm: str, product: str) -> None:
         self.state_shape: tuple[int, ...] = (op.width,)
         self._embedding_norm, self._state_norm = _Norm(builder, op, embedding_norm), _Norm(builder, op, state_norm)
-        self._product = Linear(builder, Cut.whole(2 * op.width), [(product, Cut.whole(op.width))], quantizable=False)
+        self._product = Linear(
+            builder, Shard.whole(2 * op.width), [(product, Shard.whole(op.width))], quantizable=False
+        )
 
     def __call__(self, embedded: Tensor, state: Tensor) -> Tensor:
         return self._product(torch.cat([self._embedding_norm(embedded), self._state_norm(state)], dim=1))
 
 
-class StreamsInlet:
+class StreamsMtpInput:
     """A product of each stream, plus one of the embedding."""
 
     def __init__(self, builder: Builder, op: AddNorm, name: str, streams: int) -> None:
         self.state_shape: tuple[int, ...] = (streams, op.width)
         self._embedding_norm, self._state_norm = (_Norm(builder, op, f"{name}.{part}norm") for part in "eh")
-        hidden, tokens = Cut.whole(op.width), builder.limits.step_tokens
+        hidden, tokens = Shard.whole(op.width), builder.limits.step_tokens
         self._of_embedding = Linear(builder, hidden, [(f"{name}.e_proj", hidden)])
         self._of_state = Linear(builder, hidden, [(f"{name}.h_proj", hidden)], most_tokens=streams * tokens)
 

@@ -13,7 +13,7 @@ from trunkline.worker.layers.moe.layer import ExpertShape, MixtureOfExperts, Sof
 from trunkline.worker.layers.moe.shared_expert import GatedSharedExpert
 from trunkline.worker.layers.moe.weights import usual_experts
 from trunkline.worker.models.decoder import Decoder, one_layer
-from trunkline.worker.models.draft_head import Inlet, JoinedInlet
+from trunkline.worker.models.draft_head import JoinedMtpInput, MtpInput
 from trunkline.worker.models.stack import Stack, Sublayer
 
 _FULL, _LINEAR = "full_attention", "linear_attention"
@@ -61,8 +61,8 @@ def _decoder(builder: Builder, config: Config, prefix: str, *, is_next: bool) ->
     def layer(index: int, name: str) -> tuple[Sublayer, Sublayer]:
         return token_mixer(kinds[index], name), experts(index, f"{name}.mlp", stacked=not is_next)
 
-    def head(norm: AddNorm) -> tuple[Inlet, Stack]:
-        inlet = JoinedInlet(builder, norm, "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc")
+    def head(norm: AddNorm) -> tuple[MtpInput, Stack]:
+        inlet = JoinedMtpInput(builder, norm, "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc")
         sublayers = token_mixer(_FULL, "mtp.layers.0"), experts(0, "mtp.layers.0.mlp", stacked=False)
         return inlet, one_layer(builder, shape.hidden, "mtp.layers.0", sublayers, "mtp.norm")
 

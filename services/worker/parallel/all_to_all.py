@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from trunkline.worker.kernels.ops.moe import EXPERT_ID_DTYPE
-from trunkline.worker.parallel.group import Group
+from trunkline.worker.parallel.group import CommGroup
 
 RunExperts = Callable[[Tensor, Tensor, Tensor, Tensor], None]  # Takes x, ids, weights and the output.
 
 
 def through_experts(
-    group: Group, experts: int, run: RunExperts, x: Tensor, ids: Tensor, weights: Tensor, capacity: int | None
+    group: CommGroup, experts: int, run: RunExperts, x: Tensor, ids: Tensor, weights: Tensor, capacity: int | None
 ) -> Tensor:
     """With a capacity, each peer gets that many rows, padding included, so that a CUDA graph can hold it."""
     # NCCL has no 16-bit integers, and float32 holds every id.

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from trunkline.common.settings import Settings
 from trunkline.worker.kernels.ops.dense import AddNorm
-from trunkline.worker.layout import Seat
+from trunkline.worker.layout import RankInfo
 from trunkline.worker.parallel import autotune
 from trunkline.worker.parallel.all_to_all import RunExperts, through_experts
-from trunkline.worker.parallel.group import Group
+from trunkline.worker.parallel.group import CommGroup
 from trunkline.worker.parallel.reducers import Reducer
 from trunkline.worker.parallel.symmetric import Allocator
 
@@ -36,13 +36,13 @@ class Partial(NamedTuple):
 
 
 class Communicator:
-    def __init__(self, seat: Seat, device: torch.device) -> None:
+    def __init__(self, seat: RankInfo, device: torch.device) -> None:
         layout = seat.layout
         tp, width = layout.tp, layout.attn_tp
         self._device = device
-        self._attention = Group(seat, (range(first, first + width) for first in range(0, tp, width)), device)
-        self._across = Group(seat, (range(first, tp, width) for first in range(width)), device)
-        self._everyone = Group(seat, [range(tp)], device) if layout.all_to_all and tp > 1 else None
+        self._attention = CommGroup(seat, (range(first, first + width) for first in range(0, tp, width)), device)
+        self._across = CommGroup(seat, (range(first, tp, width) for first in range(width)), device)
+        self._everyone = CommGroup(seat, [range(tp)], device) if layout.all_to_all and tp > 1 else None
         self._reducers: dict[int, Reducer] = {}  # By the most tokens that each is for.
         self.expert_placement = Placement.ALL if layout.attn_dp > 1 and not self._everyone else Placement.OWN
         self.choices: dict[str, str] = {}

@@ -7,15 +7,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trunkline.worker.layout import Seat
+from trunkline.worker.layout import RankInfo
 
 # torch 2.13 renamed these two.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
-class Group:
-    def __init__(self, seat: Seat, partition: Iterable[range], device: torch.device) -> None:
+class CommGroup:
+    def __init__(self, seat: RankInfo, partition: Iterable[range], device: torch.device) -> None:
         """Every rank makes each group, with the same partition of all ranks. It belongs to one part."""
         self.rank, self.size = 0, 1
         self.handle: dist.ProcessGroup | None = None

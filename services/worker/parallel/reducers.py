@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trunkline.worker.kernels.ops.dense import AddNorm
-from trunkline.worker.parallel.group import Group
+from trunkline.worker.parallel.group import CommGroup
 from trunkline.worker.parallel.symmetric import on_all_ranks, peer_buffers
 
 _FLASHINFER_TOKENS = 2048
@@ -17,7 +17,7 @@ _FLASHINFER_TOKENS = 2048
 class Reducer:
     """The library's all-reduce, then the norm. It runs everywhere, and the others are checked against it."""
 
-    group: Group
+    group: CommGroup
     norm: AddNorm
     buffer: Tensor  # A sublayer writes its output to the first rows.
 

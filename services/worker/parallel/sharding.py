@@ -4,42 +4,42 @@ import dataclasses
 from collections.abc import Callable
 
 from trunkline.common.errors import StartupError
-from trunkline.worker.checkpoints.weights import Cut
-from trunkline.worker.layout import Layout, Seat
+from trunkline.worker.checkpoints.weights import Shard
+from trunkline.worker.layout import ParallelLayout, RankInfo
 
 _MOST_RANKS = 64
 
 
-class Shares:
+class Sharding:
     """Notes every size that it divides, so that `verify` can name the layouts that would work."""
 
-    def __init__(self, seat: Seat) -> None:
+    def __init__(self, seat: RankInfo) -> None:
         self._layout, self._rank = seat.layout, seat.rank
-        self._needs: dict[str, Callable[[Layout], bool]] = {}
+        self._needs: dict[str, Callable[[ParallelLayout], bool]] = {}
 
-    def dense(self, count: int, what: str, *, multiple: int = 1) -> Cut:
+    def dense(self, count: int, what: str, *, multiple: int = 1) -> Shard:
         """Divides over the attention group, in whole multiples."""
         self._needs[f"{count} {what}" + _in_groups(multiple)] = lambda layout: count % (layout.attn_tp * multiple) == 0
         return _even(count, self._rank, self._layout.attn_tp, multiple)
 
-    def kv_heads(self, count: int) -> Cut:
+    def kv_heads(self, count: int) -> Shard:
         """Ranks that outnumber the heads hold copies."""
         self._needs[f"{count} key-value heads"] = lambda layout: not (count % layout.attn_tp and layout.attn_tp % count)
         copies = max(self._layout.attn_tp // count, 1)
         return _even(count, self._rank // copies, self._layout.attn_tp // copies)
 
-    def vocabulary(self, count: int) -> tuple[Cut, int]:
+    def vocabulary(self, count: int) -> tuple[Shard, int]:
         """Any size divides: the last ranks hold fewer rows. Also returns the most that a rank holds."""
         ranks = self._layout.attn_tp
         most = count if ranks == 1 else -(-count // (8 * ranks)) * 8
         start = min(self._rank % ranks * most, count)
-        return Cut(count, start, min(most, count - start)), most
+        return Shard(count, start, min(most, count - start)), most
 
-    def experts(self, count: int) -> Cut:
+    def experts(self, count: int) -> Shard:
         self._needs[f"{count} experts"] = lambda layout: count % layout.ep == 0
         return _even(count, self._rank // self._layout.expert_tp, self._layout.ep)
 
-    def expert_width(self, width: int, *, multiple: int = 1) -> Cut:
+    def expert_width(self, width: int, *, multiple: int = 1) -> Shard:
         what = f"{width} channels of an expert" + _in_groups(multiple)
         self._needs[what] = lambda layout: width % (layout.expert_tp * multiple) == 0
         return _even(width, self._rank, self._layout.expert_tp, multiple)
@@ -72,7 +72,7 @@ def _in_groups(multiple: int) -> str:
     return f", which share scales in groups of {multiple}," if multiple > 1 else ""
 
 
-def _even(count: int, rank: int, ranks: int, multiple: int = 1) -> Cut:
+def _even(count: int, rank: int, ranks: int, multiple: int = 1) -> Shard:
     if count % (ranks * multiple):
-        return Cut.whole(count)  # Lets the build go on to `verify`.
-    return Cut(count, rank % ranks * (count // ranks), count // ranks)
+        return Shard.whole(count)  # Lets the build go on to `verify`.
+    return Shard(count, rank % ranks * (count // ranks), count // ranks)

@@ -8,7 +8,7 @@ import torch
 import torch.distributed._symmetric_memory as symmetric_memory
 from torch import Tensor
 
-from trunkline.worker.parallel.group import Group, holds_for_all
+from trunkline.worker.parallel.group import CommGroup, holds_for_all
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -26,7 +26,9 @@ def on_all_ranks(what: str, attempt: Callable[[], T]) -> T | None:
     return result if holds_for_all(result is not None) else None
 
 
-def peer_buffers(group: Group, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> list[Tensor] | None:
+def peer_buffers(
+    group: CommGroup, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> list[Tensor] | None:
     """torch's kind: every rank's zeroed buffer, mapped here."""
     own = on_all_ranks("symmetric memory", lambda: symmetric_memory.empty(*shape, dtype=dtype, device=device))
     if own is None:
@@ -50,7 +52,7 @@ class Allocator:
         self.kind = "nccl_windows" if symmetric and device.type == "cuda" else "none"
         self._kept: list[Any] = []
 
-    def zeros(self, groups: list[Group], *shape: int, dtype: torch.dtype) -> Tensor:
+    def zeros(self, groups: list[CommGroup], *shape: int, dtype: torch.dtype) -> Tensor:
         """For collectives over these groups."""
         groups = [group for group in groups if group.size > 1]
         if groups and self.kind == "nccl_windows":
@@ -63,7 +65,7 @@ class Allocator:
             self.kind = "none"
         return torch.zeros(shape, dtype=dtype, device=self._device)
 
-    def _window(self, groups: list[Group], shape: tuple[int, ...], dtype: torch.dtype) -> Tensor | None:
+    def _window(self, groups: list[CommGroup], shape: tuple[int, ...], dtype: torch.dtype) -> Tensor | None:
         backends: list[Any] = [group.handle._get_backend(self._device) for group in groups if group.handle]
         pool = on_all_ranks("NCCL windows", lambda: torch.cuda.MemPool(backends[0].mem_allocator))
         if pool is None:

@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 import numpy as np
 
-from trunkline.worker.step import DraftOutcome, LogprobSettings, SamplingSettings, Scores
+from trunkline.worker.step import DraftOutcome, LogprobSettings, SamplingParams, Scores
 
 
 class RowRun(msgspec.Struct, array_like=True):
@@ -24,14 +24,14 @@ class Filled(msgspec.Struct, array_like=True):
     weights_id: str  # That its state stems from.
 
 
-class Request(msgspec.Struct, kw_only=True):
+class SequenceRequest(msgspec.Struct, kw_only=True):
     """A sequence to run. It has been checked, and fits in the cache."""
 
     id: int
     packed_ids: bytes  # The prompt, then the output of earlier attempts.
     prompt_length: int
     max_new_tokens: int
-    sampling: SamplingSettings = SamplingSettings()
+    sampling: SamplingParams = SamplingParams()
     ignore_eos: bool = False
     logprobs: LogprobSettings | None = None
     logprobs_start: int | None = None

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from trunkline.worker.scheduling.host_rows import HostRows
-from trunkline.worker.scheduling.kv_cache.manager import Cache
+from trunkline.worker.scheduling.kv_cache.manager import KVCacheManager
 from trunkline.worker.scheduling.messages import Finish, LogprobRun, Output, RowRun
 from trunkline.worker.scheduling.sequence import Sequence
 from trunkline.worker.state import ROUTED_EXPERTS
@@ -20,10 +20,10 @@ class Step:
     chunks: list[tuple[Sequence, int, int]] = field(default_factory=list)  # With their start and end.
 
 
-class Intake:
+class OutputProcessor:
     def __init__(
         self,
-        cache: Cache,
+        cache: KVCacheManager,
         host_rows: dict[str, HostRows],
         page_size: int,
         finish: Callable[[Sequence, Finish], None],

@@ -4,11 +4,11 @@ import heapq
 import random
 from collections.abc import Callable, Iterator
 
-from trunkline.worker.scheduling.kv_cache.manager import Cache
+from trunkline.worker.scheduling.kv_cache.manager import KVCacheManager
 from trunkline.worker.scheduling.sequence import Sequence
 
 # The lowest rank goes first.
-POLICIES: dict[str, Callable[[Sequence, Cache], float]] = {
+POLICIES: dict[str, Callable[[Sequence, KVCacheManager], float]] = {
     "fcfs": lambda sequence, cache: 0,
     "lpm": lambda sequence, cache: -cache.longest_hit(sequence),
     "lof": lambda sequence, cache: -sequence.request.max_new_tokens,
@@ -19,7 +19,7 @@ POLICIES: dict[str, Callable[[Sequence, Cache], float]] = {
 class WaitingQueue:
     """By priority; then preempted and prefilled sequences; then by policy; then by id, which grows with arrival."""
 
-    def __init__(self, policy: str, cache: Cache) -> None:
+    def __init__(self, policy: str, cache: KVCacheManager) -> None:
         self._rank = POLICIES[policy]
         self._cache = cache
         self._order: list[tuple[int, float, int]] = []

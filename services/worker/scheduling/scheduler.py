@@ -12,15 +12,15 @@ from trunkline.common.settings import Settings
 from trunkline.worker.grammar.matcher import Matcher
 from trunkline.worker.scheduling.host_rows import host_rows
 from trunkline.worker.scheduling.indexer_rows import IndexerRows
-from trunkline.worker.scheduling.kv_cache.manager import Cache
-from trunkline.worker.scheduling.kv_cache.pins import Holds
+from trunkline.worker.scheduling.kv_cache.manager import KVCacheManager
+from trunkline.worker.scheduling.kv_cache.pins import PinnedSequences
 from trunkline.worker.scheduling.kv_cache.sizing import CacheLayout
-from trunkline.worker.scheduling.messages import Finish, Load, Output, Request
-from trunkline.worker.scheduling.output_processor import Intake, Step
+from trunkline.worker.scheduling.messages import Finish, Load, Output, SequenceRequest
+from trunkline.worker.scheduling.output_processor import OutputProcessor, Step
 from trunkline.worker.scheduling.queue import WaitingQueue
 from trunkline.worker.scheduling.sequence import Sequence
 from trunkline.worker.state import ROUTED_EXPERTS
-from trunkline.worker.step import Admission, StepPlan, StepResult
+from trunkline.worker.step import NewSequence, StepPlan, StepResult
 
 
 class Scheduler:
@@ -29,14 +29,14 @@ class Scheduler:
         self._most_drafting = settings.speculative_max_batch_size if settings.drafts else 0
         self._page_size = layout.grain.hashed
         is_one_of_many = bool(settings.redis_url) or settings.dp_size * settings.attn_dp_size > 1
-        self._cache = Cache(layout, not settings.disable_radix_cache, reports_prefixes=is_one_of_many)
+        self._cache = KVCacheManager(layout, not settings.disable_radix_cache, reports_prefixes=is_one_of_many)
         self._host_rows = host_rows(layout.pools)
         self._indexer_rows = IndexerRows(indexer_topk_shape) if indexer_topk_shape else None
         self._waiting = WaitingQueue(settings.schedule_policy, self._cache)
         self._running: dict[int, Sequence] = {}  # In order of admission.
         self._prefilling: list[Sequence] = []  # The running ones with known tokens still to plan.
         self._ending: list[Sequence] = []  # Finished, but part of a step in flight.
-        self.holds = Holds()
+        self.holds = PinnedSequences()
         self.host_pages = {name: rows.pages for name, rows in self._host_rows.items()}
         self._free_slots = list(reversed(range(layout.max_running)))
         self._in_flight: deque[Step] = deque()
@@ -44,7 +44,7 @@ class Scheduler:
         self._preemptions = 0
         # The first waiting sequence, if it did not fit. It is not tried again before room has been made.
         self._blocked: Sequence | None = None
-        self._intake = Intake(self._cache, self._host_rows, self._page_size, self._finish, self._hold)
+        self._intake = OutputProcessor(self._cache, self._host_rows, self._page_size, self._finish, self._hold)
         self.weights_id = ""
 
     @property
@@ -56,7 +56,7 @@ class Scheduler:
         """It is idle, or can do nothing until a hold ends."""
         return not (self._running or self._in_flight) and (not self._waiting or self._waiting.first() is self._blocked)
 
-    def submit(self, request: Request, matcher: Matcher | None = None) -> None:
+    def submit(self, request: SequenceRequest, matcher: Matcher | None = None) -> None:
         if request.filled:
             self.end_hold(request.filled.hold_id, request.filled.weights_id)
         sequence = Sequence(request, matcher)
@@ -231,7 +231,7 @@ class Scheduler:
             sequence.slot = self._free_slots.pop()
             sequence.admitted_at = time.monotonic()
             request, known = sequence.request, sequence.tokens.tolist()
-            admission = Admission(sequence.slot, request.sampling, request.logprobs, known, request.prompt_length)
+            admission = NewSequence(sequence.slot, request.sampling, request.logprobs, known, request.prompt_length)
             plan.admissions.append(admission)
             yield sequence
 

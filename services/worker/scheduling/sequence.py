@@ -5,12 +5,12 @@ from array import array
 from dataclasses import dataclass, field
 
 from trunkline.worker.grammar.matcher import Matcher
-from trunkline.worker.scheduling.messages import Finish, Request
+from trunkline.worker.scheduling.messages import Finish, SequenceRequest
 from trunkline.worker.step import Chunk
 
 
 @dataclass(slots=True)
-class Table:
+class PageTable:
     """The pages that a sequence holds in one pool. Indices count pages from position 0."""
 
     pages: list[int] = field(default_factory=list)
@@ -25,7 +25,7 @@ class Table:
 
 
 class Sequence:
-    def __init__(self, request: Request, matcher: Matcher | None = None) -> None:
+    def __init__(self, request: SequenceRequest, matcher: Matcher | None = None) -> None:
         self.request = request
         self.matcher = matcher
         self.id = request.id
@@ -52,7 +52,7 @@ class Sequence:
 
         # Set anew each time that it takes a slot.
         self.slot = -1
-        self.tables: list[Table] = []
+        self.tables: list[PageTable] = []
         self.resume_points: list[int] = []  # Positions where a later request is likely to go on, in order.
         self.planned = 0  # The positions before this one are computed, or are in a step in flight.
         self.unverified = 0  # Drafts in flight. `planned` counts them, and falls back for each that is rejected.

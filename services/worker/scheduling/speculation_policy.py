@@ -13,7 +13,7 @@ _YIELD_WEIGHT = 0.25
 _RETRY_DRAFTING_AFTER, _RETRY_PLAIN_AFTER = 16, 128
 
 
-class Pacer:
+class SpeculationPolicy:
     def __init__(self, settings: Settings) -> None:
         self._most_drafts, self._most_sequences = settings.drafts, settings.speculative_max_batch_size
         self._backs_off = bool(settings.drafts) and not settings.speculative_disable_backoff

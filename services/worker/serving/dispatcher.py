@@ -13,17 +13,17 @@ import grpc
 from trunkline.common.fleet.lease import new_member_id
 from trunkline.common.fleet.prefix_feed import PrefixFeed
 from trunkline.common.rpc import worker_pb2
-from trunkline.worker.engine.control_ops import Done, Job, Outcome, Task, worst_of
+from trunkline.worker.engine.control_ops import ControlCall, ControlReply, Job, Outcome, worst_of
 from trunkline.worker.engine.messages import Event, Flush, GroupReport, ProfileEnded, Report, Totals, Work
 from trunkline.worker.scheduling.messages import Finish, Output, Update, WeightsTag
-from trunkline.worker.serving.dp_balancer import Placement
-from trunkline.worker.serving.kv_transfer.metrics import Tally
-from trunkline.worker.serving.kv_transfer.pins import Holds
+from trunkline.worker.serving.dp_balancer import DpBalancer
+from trunkline.worker.serving.kv_transfer.metrics import TransferMetrics
+from trunkline.worker.serving.kv_transfer.pins import PinTable
 from trunkline.worker.serving.kv_transfer.receiver import Receiver
-from trunkline.worker.serving.lane import Lane, Updates
+from trunkline.worker.serving.lane import Updates, WorkerLane
 from trunkline.worker.serving.profiles import Profiles
 from trunkline.worker.serving.rank_process import RankLost
-from trunkline.worker.serving.supervisor import Node
+from trunkline.worker.serving.supervisor import Supervisor
 from trunkline.worker.serving.validation import BadSequence, checked_request
 
 logger = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ _WORK_BYTES = 1 << 16  # Enough prompt for a full step, which can then start whi
 
 
 class Owner(NamedTuple):
-    lane: Lane
+    lane: WorkerLane
     handle: int
     replica: int
 
@@ -40,7 +40,7 @@ class Owner(NamedTuple):
 class Dispatcher:
     """Schedulers are numbered by replica, and within one by attention group."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Supervisor) -> None:
         self.node = node
         self.engine = min(node.engines, key=lambda engine: engine.max_sequence_length)  # Its limits hold for all.
         self.worker_id = new_member_id("worker")
@@ -48,16 +48,16 @@ class Dispatcher:
         self.profiles = Profiles(node)
         self._groups = node.settings.attn_dp_size
         self.latest = [GroupReport(Output(), each.load, Totals()) for each in node.engines for _ in range(self._groups)]
-        self.placement = Placement(node.settings)
+        self.placement = DpBalancer(node.settings)
         self.ids = itertools.count()
-        self._lanes: set[Lane] = set()
+        self._lanes: set[WorkerLane] = set()
         self._owners: dict[int, Owner] = {}  # By the engine's id of each open sequence.
         self._emptied = asyncio.Event()
         self._flushes: list[deque[asyncio.Future[bool]]] = [deque() for _ in node.leaders]
         self.is_paused = False
         self.weights = [WeightsTag("", node.settings.weight_version) for _ in node.leaders]
         self._tasks: dict[int, asyncio.Future[Outcome]] = {}
-        self.holds, self.tally = Holds(node), Tally()
+        self.holds, self.tally = PinTable(node), TransferMetrics()
         self._receiver = Receiver(self)
 
     @property
@@ -67,19 +67,19 @@ class Dispatcher:
     def is_busy(self) -> bool:
         return bool(self._owners or self.holds.open) or any(lane.has_backlog for lane in self._lanes)
 
-    def open_lane(self) -> Lane:
-        lane = Lane(self.engine.routed_experts, self.engine.facts.indexer_topk_shape)
+    def open_lane(self) -> WorkerLane:
+        lane = WorkerLane(self.engine.routed_experts, self.engine.facts.indexer_topk_shape)
         self._lanes.add(lane)
         return lane
 
-    def close_lane(self, lane: Lane) -> None:
+    def close_lane(self, lane: WorkerLane) -> None:
         """Aborts what is still open on it."""
         if lane in self._lanes:
             self._lanes.remove(lane)
             lane.end(grpc.StatusCode.CANCELLED, "The lane is closed")
             self._send(defaultdict(Work), abort=list(lane.open.values()))
 
-    def accept(self, lane: Lane, message: worker_pb2.WorkerInput) -> None:
+    def accept(self, lane: WorkerLane, message: worker_pb2.WorkerInput) -> None:
         work: defaultdict[int, Work] = defaultdict(Work)
         work_bytes, refusals = 0, []
         for sequence in message.submit:
@@ -115,7 +115,7 @@ class Dispatcher:
     async def ask(self, job_of_replica: Callable[[int], Job]) -> Outcome:
         answers = []
         for replica, leader in enumerate(self.node.leaders):
-            task = Task(next(self.ids), job_of_replica(replica))
+            task = ControlCall(next(self.ids), job_of_replica(replica))
             answers.append(self._tasks.setdefault(task.number, asyncio.get_running_loop().create_future()))
             leader.send(task)
         return worst_of(await asyncio.gather(*answers))
@@ -152,7 +152,7 @@ class Dispatcher:
             self._take_report(replica, event)
         elif isinstance(event, ProfileEnded):
             self.profiles.note_end(replica, event)
-        elif isinstance(event, Done):
+        elif isinstance(event, ControlReply):
             if event.weights:
                 self._announce(replica, event.weights)
             self._tasks.pop(event.number).set_result(event.outcome)
@@ -164,7 +164,7 @@ class Dispatcher:
             lane.post([], [], [(handle, Update(weights=weights)) for handle in handles])
 
     def _take_report(self, replica: int, report: Report) -> None:
-        shares: defaultdict[Lane, tuple[list[int], list[int], Updates]] = defaultdict(lambda: ([], [], []))
+        shares: defaultdict[WorkerLane, tuple[list[int], list[int], Updates]] = defaultdict(lambda: ([], [], []))
         for scheduler, group in enumerate(report.groups, replica * self._groups):
             self.latest[scheduler], output = group, group.output
             if self.holds.open:

@@ -2,13 +2,13 @@
 
 from trunkline.common.page_hashes import page_hashes, root_hash
 from trunkline.common.settings import Settings
-from trunkline.worker.scheduling.messages import PrefixChanges, Request
+from trunkline.worker.scheduling.messages import PrefixChanges, SequenceRequest
 
 _TOKENS_PER_SEQUENCE = 64  # A cached prefix of this length is worth running beside one more sequence.
 _MOST_FOR_A_PREFIX = 8  # In sequences, so that a prefix that all share does not draw all to one scheduler.
 
 
-class Placement:
+class DpBalancer:
     def __init__(self, settings: Settings) -> None:
         self.count = settings.dp_size * settings.attn_dp_size
         self._page_size = settings.page_size
@@ -19,7 +19,7 @@ class Placement:
         self._prefixes: list[set[bytes]] = [set() for _ in range(self.count)]
         self._turn = 0
 
-    def place(self, request: Request, wish: int | None) -> int:
+    def place(self, request: SequenceRequest, wish: int | None) -> int:
         chosen = 0 if self.count == 1 else self._cheapest(request) if wish is None else wish
         self._open[chosen] += 1
         return chosen
@@ -32,7 +32,7 @@ class Placement:
             self._prefixes[scheduler].update(changes.added)
             self._prefixes[scheduler].difference_update(changes.removed)
 
-    def _cheapest(self, request: Request) -> int:
+    def _cheapest(self, request: SequenceRequest) -> int:
         """Equals take turns."""
         hits = self.hits(request) if self._weighs_prefixes else [0] * self.count
         per_token = min(1 / _TOKENS_PER_SEQUENCE, _MOST_FOR_A_PREFIX / max(1, *hits))
@@ -41,7 +41,7 @@ class Placement:
         self._turn = chosen + 1
         return chosen
 
-    def hits(self, request: Request) -> list[int]:
+    def hits(self, request: SequenceRequest) -> list[int]:
         if not any(self._prefixes):
             return [0] * self.count
         hashes = page_hashes(root_hash(request.cache_salt), request.packed_ids, self._page_size)

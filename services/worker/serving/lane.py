@@ -42,7 +42,7 @@ class _Backlog:
         return message
 
 
-class Lane:
+class WorkerLane:
     """An engine can make indexer rows faster than a caller reads them. So sequences that have them wait apart, behind
     the others, and only they end if too much is waiting."""
 

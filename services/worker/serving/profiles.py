@@ -9,7 +9,7 @@ from pathlib import Path
 
 from trunkline.common.rpc.worker_pb2 import StartProfileRequest
 from trunkline.worker.engine.messages import ProfileEnded, StartProfile, StopProfile
-from trunkline.worker.serving.supervisor import Node
+from trunkline.worker.serving.supervisor import Supervisor
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ class ProfileError(Exception):
 
 
 class Profiles:
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Supervisor) -> None:
         self._node = node
         self._endings: list[asyncio.Future[ProfileEnded]] = []  # By replica.
 

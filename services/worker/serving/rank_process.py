@@ -24,7 +24,7 @@ class RankLost(Exception):
     """A rank has died or hangs."""
 
 
-class MoverLink:
+class TransferLink:
     """To a rank's thread that packs and unpacks state."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -46,7 +46,7 @@ class MoverLink:
 
 
 class RankProcess:
-    mover: MoverLink  # With a --disaggregation-mode.
+    mover: TransferLink  # With a --disaggregation-mode.
 
     def __init__(
         self, name: str, process: subprocess.Popen[bytes], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
@@ -106,7 +106,7 @@ async def rank_process(name: str, start: Start) -> AsyncIterator[RankProcess]:
         mover_reader, mover_writer = await asyncio.open_unix_connection(sock=our_mover, limit=1 << 22)
         with contextlib.closing(writer), contextlib.closing(mover_writer):
             rank = RankProcess(name, process, reader, writer)
-            rank.mover = MoverLink(mover_reader, mover_writer)
+            rank.mover = TransferLink(mover_reader, mover_writer)
             rank.send(start)
             yield rank
     finally:

@@ -14,7 +14,7 @@ from trunkline.common.settings import READERS, Settings
 from trunkline.worker.engine.messages import GroupReport, Ready
 from trunkline.worker.serving.dispatcher import Dispatcher
 from trunkline.worker.serving.kv_transfer.sender import Sender
-from trunkline.worker.serving.lane import Lane as CallerLane
+from trunkline.worker.serving.lane import WorkerLane as CallerLane
 from trunkline.worker.serving.profiles import ProfileError
 from trunkline.worker.serving.supervisor import seats
 from trunkline.worker.serving.weight_sync.service import RolloutService
@@ -33,7 +33,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
         if self._dispatcher.node.settings.disaggregation_mode == "prefill":
             transfer_pb2_grpc.add_TransferServicer_to_server(Sender(self._dispatcher), server)
 
-    async def Lane(self, inputs: AsyncIterator[worker_pb2.WorkerInput], context: Context) -> None:
+    async def WorkerLane(self, inputs: AsyncIterator[worker_pb2.WorkerInput], context: Context) -> None:
         lane = self._dispatcher.open_lane()
         reading = asyncio.create_task(self._read(inputs, lane))
         try:

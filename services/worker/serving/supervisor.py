@@ -12,7 +12,7 @@ from trunkline.common.errors import StartupError
 from trunkline.common.settings import Settings
 from trunkline.common.settings.parallel import meeting_point
 from trunkline.worker.engine.messages import Checking, Event, Failed, Ready, Start, beat_seconds
-from trunkline.worker.layout import Layout, Seat
+from trunkline.worker.layout import ParallelLayout, RankInfo
 from trunkline.worker.serving.rank_process import RankLost, RankProcess, rank_process
 
 logger = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ class _KernelCrash(Exception):
     """Has the kernel whose check killed a rank."""
 
 
-class Node:
+class Supervisor:
     def __init__(self, settings: Settings, replicas: list[list[RankProcess]], engines: list[Ready]) -> None:
         """`engines` has one for each replica on node 0, and none elsewhere."""
         self.settings = settings
@@ -62,14 +62,16 @@ class Node:
                     raise RankLost(f"{rank.name} was stopped by a signal")
 
 
-def seats(settings: Settings, replica: int, node: int) -> list[Seat]:
-    layout = Layout(settings.tp_size, settings.ep_size, settings.attn_dp_size, settings.moe_a2a_backend == "all_to_all")
+def seats(settings: Settings, replica: int, node: int) -> list[RankInfo]:
+    layout = ParallelLayout(
+        settings.tp_size, settings.ep_size, settings.attn_dp_size, settings.moe_a2a_backend == "all_to_all"
+    )
     count = settings.tp_size // settings.nnodes
-    return [Seat(layout, node * count + i, (replica * count + i) * settings.gpu_id_step) for i in range(count)]
+    return [RankInfo(layout, node * count + i, (replica * count + i) * settings.gpu_id_step) for i in range(count)]
 
 
 @contextlib.asynccontextmanager
-async def warm_node(settings: Settings) -> AsyncIterator[Node]:
+async def warm_node(settings: Settings) -> AsyncIterator[Supervisor]:
     """No rank outlives the block."""
     crashed: tuple[str, ...] = ()
     while True:
@@ -83,7 +85,7 @@ async def warm_node(settings: Settings) -> AsyncIterator[Node]:
             except _KernelCrash as crash:
                 [kernel] = crash.args
             else:
-                yield Node(settings, replicas, [event for event in events if isinstance(event, Ready)])
+                yield Supervisor(settings, replicas, [event for event in events if isinstance(event, Ready)])
                 return
         if kernel in crashed or settings.nnodes > 1:  # The other nodes would not know to leave it out.
             raise StartupError(f"The engine crashed in {kernel}, while starting. Choose another with --kernels.")

@@ -8,8 +8,8 @@ import numpy as np
 from trunkline.common.rpc import worker_pb2
 from trunkline.common.token_ids import ID_BYTES
 from trunkline.worker.engine.messages import Ready
-from trunkline.worker.scheduling.messages import Request, RowRun
-from trunkline.worker.step import LogprobSettings, SamplingSettings
+from trunkline.worker.scheduling.messages import RowRun, SequenceRequest
+from trunkline.worker.step import LogprobSettings, SamplingParams
 
 MAX_LOGPROBS = 1024  # Per position, for `top_count` and for `probe_ids`.
 _MAX_FLOAT32 = float(np.finfo(np.float32).max)
@@ -20,7 +20,7 @@ class BadSequence(ValueError):
     pass
 
 
-def checked_request(sequence_id: int, sequence: worker_pb2.Sequence, engine: Ready) -> Request:
+def checked_request(sequence_id: int, sequence: worker_pb2.Sequence, engine: Ready) -> SequenceRequest:
     vocab_size = engine.facts.vocab_size
     prompt_ids, output_ids = sequence.prompt_ids, sequence.output_ids
     prompt_length = _count_ids("prompt_ids", prompt_ids, vocab_size)
@@ -33,7 +33,7 @@ def checked_request(sequence_id: int, sequence: worker_pb2.Sequence, engine: Rea
             f"the prompt's {prompt_length} tokens and max_new_tokens of {max_new_tokens} exceed the limit of "
             f"{engine.max_sequence_length} tokens"
         )
-    request = Request(
+    request = SequenceRequest(
         id=sequence_id,
         packed_ids=prompt_ids + output_ids,
         prompt_length=prompt_length,
@@ -76,7 +76,7 @@ def _reported_rows(sequence: worker_pb2.Sequence, engine: Ready) -> RowRun:
     return RowRun(end - count, count, experts.astype(entry.dtype).tobytes())
 
 
-def _sampling(sampling: worker_pb2.Sampling, vocab_size: int) -> SamplingSettings:
+def _sampling(sampling: worker_pb2.Sampling, vocab_size: int) -> SamplingParams:
     # Every comparison is false for NaN.
     _require(sampling.min_new_tokens <= sampling.max_new_tokens, "min_new_tokens is above max_new_tokens")
     _require(0 <= sampling.temperature <= _MAX_FLOAT32, "temperature must be finite and at least 0")
@@ -89,7 +89,7 @@ def _sampling(sampling: worker_pb2.Sampling, vocab_size: int) -> SamplingSetting
     _require(all(abs(bias) <= _MAX_FLOAT32 for bias in logit_bias.values()), "logit_bias must be finite")
     _check_ids("logit_bias", logit_bias, vocab_size)
     _check_ids("stop_token_ids", stop_token_ids, vocab_size)
-    return SamplingSettings(
+    return SamplingParams(
         temperature=sampling.temperature if sampling.temperature >= _GREEDY_BELOW else 0.0,
         top_p=sampling.top_p,
         top_k=sampling.top_k if sampling.top_k < vocab_size else 0,

@@ -17,8 +17,8 @@ from trunkline.common.errors import StartupError
 from trunkline.worker.execution.speculative import drafters
 from trunkline.worker.execution.speculative.drafters import NO_DRAFT, NgramDrafter, Rounds
 from trunkline.worker.layers.builder import Limits
-from trunkline.worker.layout import Layout, Seat
-from trunkline.worker.step import Admission, SamplingSettings
+from trunkline.worker.layout import ParallelLayout, RankInfo
+from trunkline.worker.step import NewSequence, SamplingParams
 
 WITH_HEAD = [NEXT, QWEN3_5, *MODELS]
 DENSE = ["llama", "qwen3"]
@@ -69,17 +69,17 @@ def assert_unchanged(plain, drafted):
     ],
 )
 def test_output_is_the_same_whether_none_some_or_all_drafts_are_right(checkpoint, family, algorithm):
-    assert_unchanged(*plain_and_drafted(Seat(), checkpoint(family)[0], algorithm, flags_of(family)))
+    assert_unchanged(*plain_and_drafted(RankInfo(), checkpoint(family)[0], algorithm, flags_of(family)))
 
 
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
-        (NEXT, Layout(tp=2, ep=2, attn_dp=2)),
-        slow(NEXT, Layout(tp=2)),
-        slow("v4", Layout(tp=2)),
-        slow("v4", Layout(tp=2, ep=2, attn_dp=2)),
-        slow("v32", Layout(tp=4, ep=4, attn_dp=2, all_to_all=True)),
+        (NEXT, ParallelLayout(tp=2, ep=2, attn_dp=2)),
+        slow(NEXT, ParallelLayout(tp=2)),
+        slow("v4", ParallelLayout(tp=2)),
+        slow("v4", ParallelLayout(tp=2, ep=2, attn_dp=2)),
+        slow("v32", ParallelLayout(tp=4, ep=4, attn_dp=2, all_to_all=True)),
     ],
     ids=str,
 )
@@ -131,7 +131,7 @@ def test_ngram_drafts_copy_what_followed_the_longest_match(monkeypatch):
     drafter, random = NgramDrafter(Limits(100, 4, 2, 8, 8, 8, drafts=5), torch.device("cpu")), np.random.default_rng(0)
     for _ in range(300):
         tokens = random.integers(random.integers(1, 9), size=random.integers(1, 100)).tolist()
-        drafter.admit([Admission(1, SamplingSettings(), None, tokens, len(tokens))])
+        drafter.admit([NewSequence(1, SamplingParams(), None, tokens, len(tokens))])
         drafts = drafter.propose(Rounds(torch.tensor([[1]]), torch.tensor([[len(tokens) - 1]])))
         assert drafts[:, 0].tolist() == copied(tokens, 40, 5)
 

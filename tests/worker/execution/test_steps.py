@@ -15,9 +15,9 @@ from tests.support import stepping
 from tests.support.checkpoints import VOCAB_SIZE, write_checkpoint
 from tests.support.reference import Reference
 from trunkline.worker.execution.sampling.sampler import Sampler
-from trunkline.worker.kernels.ops.sampling import Sample
+from trunkline.worker.kernels.ops.sampling import SampleOp
 from trunkline.worker.state import ROUTED_EXPERTS
-from trunkline.worker.step import Admission, Chunk, LogprobSettings, SamplingSettings, StepPlan, TokenMasks
+from trunkline.worker.step import Chunk, LogprobSettings, NewSequence, SamplingParams, StepPlan, TokenMasks
 
 PROMPT = np.random.default_rng(0).integers(3, VOCAB_SIZE, 20).tolist()
 
@@ -43,8 +43,8 @@ def executor(folder):
 def test_draws_follow_the_distribution_that_transformers_gives(settings, warpers):
     draws, logits = 3000, torch.randn(1, 12, generator=torch.Generator().manual_seed(0))
     expected = LogitsProcessorList([TemperatureLogitsWarper(0.8), *warpers])(None, logits.clone()).softmax(-1)[0]
-    sampler = Sampler(Sample(dtype=torch.float32, device=torch.device("cpu"), vocabulary=12), slots=1)
-    sampler.admit([Admission(0, SamplingSettings(temperature=0.8, seed=5, **settings), None, [0], 1)])
+    sampler = Sampler(SampleOp(dtype=torch.float32, device=torch.device("cpu"), vocabulary=12), slots=1)
+    sampler.admit([NewSequence(0, SamplingParams(temperature=0.8, seed=5, **settings), None, [0], 1)])
     tokens = torch.zeros(draws, dtype=torch.int32)
     sampler(logits.expand(draws, -1), torch.zeros_like(tokens), torch.arange(draws), tokens)
     shares = tokens.bincount(minlength=12) / draws
@@ -52,7 +52,7 @@ def test_draws_follow_the_distribution_that_transformers_gives(settings, warpers
 
 
 def test_a_resumed_sequence_draws_the_same_tokens(executor):
-    sampling = SamplingSettings(temperature=1.0, seed=3, frequency_penalty=0.7, repetition_penalty=1.3)
+    sampling = SamplingParams(temperature=1.0, seed=3, frequency_penalty=0.7, repetition_penalty=1.3)
     whole = stepping.generate(executor, PROMPT, 12, sampling)[0]
     assert whole[:5] + stepping.generate(executor, PROMPT, 7, sampling, slot=0, output=whole[:5])[0] == whole
 
@@ -60,7 +60,7 @@ def test_a_resumed_sequence_draws_the_same_tokens(executor):
 def test_a_mask_beats_any_bias(executor):
     words = np.zeros(-(-VOCAB_SIZE // 32), np.uint32)
     words[63 // 32] = 1 << 63 % 32
-    sampling = SamplingSettings(temperature=1.0, logit_bias={63: -1e38, 5: 1e38}, constrained=True)
+    sampling = SamplingParams(temperature=1.0, logit_bias={63: -1e38, 5: 1e38}, constrained=True)
     executor.forward([StepPlan(**stepping.admit(1, PROMPT, sampling), chunks=[Chunk(1, 0, PROMPT, True)])])
     assert executor.sample(TokenMasks([1], words.tobytes())).result().tokens == [63]
 

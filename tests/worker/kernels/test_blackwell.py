@@ -18,7 +18,7 @@ from trunkline.worker.kernels.check import worst_row_error
 from trunkline.worker.kernels.ops import moe
 from trunkline.worker.kernels.ops.attention import DecodeAttention, PrefillAttention
 from trunkline.worker.kernels.ops.base import RandomInputs
-from trunkline.worker.kernels.ops.dense import Linear
+from trunkline.worker.kernels.ops.dense import GemmOp
 from trunkline.worker.kernels.ops.formats import E4M3, Format, random_matrix
 from trunkline.worker.kernels.table import fast_kernel
 
@@ -77,7 +77,7 @@ def as_published(format, random, *shape, **options):
         ("flashinfer_trtllm", moe.Experts, EXPERTS | {"format": FP8}, 0.09),
         ("flashinfer_cutlass", moe.Experts, EXPERTS | {"format": NVFP4}, 0.02),
         ("flashinfer_cutlass", moe.Experts, EXPERTS | {"format": FP8}, 0.02),
-        ("flashinfer_trtllm", Linear, LINEAR | {"format": FP8}, 0.09),
+        ("flashinfer_trtllm", GemmOp, LINEAR | {"format": FP8}, 0.09),
         ("trtllm_mha", DecodeAttention, HEADS | {"window": 48, "has_sinks": True}, 0.02),
         ("trtllm_mha", DecodeAttention, HEADS | {"cache_dtype": E4M3}, 0.09),
         ("trtllm_mha", PrefillAttention, HEADS | {"window": 46, "has_sinks": True}, 0.02),
@@ -98,7 +98,7 @@ def test_the_calls_compute_the_op(modules, monkeypatch, name, kind, shapes, allo
         ("flashinfer_trtllm", moe.Experts, EXPERTS | {"format": NVFP4}, 10, 9, "Blackwell.*moe-runner-backend triton"),
         ("flashinfer_cutlass", moe.Experts, EXPERTS | {"format": NVFP4}, 12, 9, "Blackwell.*runner-backend triton"),
         ("flashinfer_cutlass", moe.Experts, EXPERTS | {"format": FP8}, 9, 10, "Hopper.*backend flashinfer_trtllm"),
-        ("flashinfer_trtllm", Linear, LINEAR | {"format": FP8}, 10, 12, "Blackwell.*fp8-gemm-backend triton"),
+        ("flashinfer_trtllm", GemmOp, LINEAR | {"format": FP8}, 10, 12, "Blackwell.*fp8-gemm-backend triton"),
         ("trtllm_mha", DecodeAttention, HEADS, 10, 9, "Blackwell.*attention-backend auto"),
     ],
 )

@@ -5,9 +5,9 @@ import torch
 
 from trunkline.worker.kernels.check import disagreement
 from trunkline.worker.kernels.ops.attention import DecodeAttention, RopeStore
-from trunkline.worker.kernels.ops.dense import AddNorm, Linear
+from trunkline.worker.kernels.ops.dense import AddNorm, GemmOp
 from trunkline.worker.kernels.ops.moe import Activation, Experts
-from trunkline.worker.kernels.ops.sampling import Sample
+from trunkline.worker.kernels.ops.sampling import SampleOp
 from trunkline.worker.kernels.table import CrashGuard, KernelTable, fast_kernel
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
@@ -24,8 +24,8 @@ def two_threads():
 
 def ops(dtype):
     common = {"dtype": dtype, "device": CPU}
-    yield Linear(inputs=48, outputs=5, out_dtype=dtype, has_bias=True, **common)
-    yield Linear(inputs=272, outputs=515, out_dtype=torch.float32, **common)
+    yield GemmOp(inputs=48, outputs=5, out_dtype=dtype, has_bias=True, **common)
+    yield GemmOp(inputs=272, outputs=515, out_dtype=torch.float32, **common)
     yield Experts(experts=8, held=8, top_k=3, hidden=80, width=144, **common)
     yield Experts(experts=12, held=4, top_k=2, hidden=32, width=16, activation=Activation(2.0, 1.7, 1.0), **common)
     yield DecodeAttention(heads=6, kv_heads=2, head_dim=48, page_tokens=5, scale=0.2, **common)
@@ -33,7 +33,7 @@ def ops(dtype):
     heads = {"heads": 6, "kv_heads": 2, "head_dim": 48, "page_tokens": 5, **common}
     yield RopeStore(norm_eps=None, **heads)
     yield RopeStore(norm_eps=0.1, gain_offset=1.0, unrotated=36, gated=True, **heads)
-    yield Sample(vocabulary=1001, **common)
+    yield SampleOp(vocabulary=1001, **common)
 
 
 @pytest.mark.parametrize("op", [*ops(torch.float32), *ops(torch.bfloat16)])

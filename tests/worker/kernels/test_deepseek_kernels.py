@@ -16,15 +16,15 @@ from tests.support.reference import Reference
 from tests.support.rounded_cache import in_fp8_groups
 from tests.worker.kernels.test_fast_kernels import exact_fp8  # noqa: F401
 from tests.worker.models.test_deepseek import assert_answers_agree, assert_indexers_agree
-from trunkline.worker.execution.model_runner import Runner
+from trunkline.worker.execution.model_runner import ModelRunner
 from trunkline.worker.kernels.check import disagreement, worst_row_error
 from trunkline.worker.kernels.ops.base import RandomInputs
 from trunkline.worker.kernels.ops.mla import NO_ROW, LatentAttention, SelectRows, random_rows
 from trunkline.worker.kernels.ops.moe import CHOOSE, NO_EXPERT, PADDING, REPLAY
-from trunkline.worker.kernels.ops.packed_rows import Packing
+from trunkline.worker.kernels.ops.packed_rows import PackedRowFormat
 from trunkline.worker.kernels.ops.scored_route import SIGMOID, SQRT_SOFTPLUS, ScoredRoute
 from trunkline.worker.kernels.table import KernelTable, fast_kernel
-from trunkline.worker.step import SamplingSettings
+from trunkline.worker.step import SamplingParams
 
 triton = pytest.importorskip("triton")
 interpreted = pytest.mark.skipif(not triton.knobs.runtime.interpret, reason="the interpreter is for CPUs")
@@ -110,7 +110,8 @@ def test_attention_reads_only_its_window_and_its_chosen_rows():
 
 
 @pytest.mark.parametrize(
-    ("packing", "size"), [(Packing(512, 64), 656), (Packing(448, 64), 592), (Packing(128, 0), 144)]
+    ("packing", "size"),
+    [(PackedRowFormat(512, 64), 656), (PackedRowFormat(448, 64), 592), (PackedRowFormat(128, 0), 144)],
 )
 def test_a_packed_row_keeps_each_group_at_its_own_scale(packing, size):
     values = RandomInputs(CPU, 0).normal(3, sum(packing)) * 30.0 ** (torch.arange(sum(packing)) // 64 - 4)
@@ -125,8 +126,10 @@ def test_a_packed_row_keeps_each_group_at_its_own_scale(packing, size):
 @pytest.fixture
 def on_kernels(monkeypatch):
     """Engines run DeepSeek's ops in the interpreter, on steps that are padded as for a graph."""
-    run = Runner._run_model
-    monkeypatch.setattr(Runner, "_run_model", lambda self, plans, tokens: run(self, plans, tokens + (tokens < 60) * 2))
+    run = ModelRunner._run_model
+    monkeypatch.setattr(
+        ModelRunner, "_run_model", lambda self, plans, tokens: run(self, plans, tokens + (tokens < 60) * 2)
+    )
     pick = KernelTable._pick
     monkeypatch.setattr(
         KernelTable,
@@ -166,7 +169,7 @@ def test_a_whole_model_matches_transformers(tmp_path, on_kernels, model, length)
 def test_steps_that_draft_match_transformers(tmp_path, on_kernels, model, algorithm):
     published, wide = write_deepseek(tmp_path, model, drafter=True, index_topk=3, **FEW_LAYERS[model])
     engine = Engine(published, speculative_algorithm=algorithm, **FLAGS)
-    two_tokens = SamplingSettings(temperature=1.0, logit_bias={7: 30, 8: 30})
+    two_tokens = SamplingParams(temperature=1.0, logit_bias={7: 30, 8: 30})
     answers = engine.generate([[7, 8, 8] * 5, [7, 7, 8]], 8, samplings=[two_tokens] * 2)
     assert_answers_agree(Reference(wide), answers)
     proposed, accepted = np.sum([outcome for answer in answers for outcome in answer.drafts], axis=0)

@@ -5,15 +5,15 @@ import torch
 
 from trunkline.worker.kernels.check import disagreement, trial_sizes
 from trunkline.worker.kernels.ops.attention import DecodeAttention, GateHeads, PrefillAttention, RopeStore
-from trunkline.worker.kernels.ops.dense import AddNorm, Linear, SwiGlu
+from trunkline.worker.kernels.ops.dense import AddNorm, GemmOp, SwiGlu
 from trunkline.worker.kernels.ops.formats import Format
 from trunkline.worker.kernels.ops.gated_delta_net import DeltaDecode, DeltaDrafts, DeltaPrefill
 from trunkline.worker.kernels.ops.hyper_connection import HyperConnect
 from trunkline.worker.kernels.ops.mla import LatentAttention, SelectRows
 from trunkline.worker.kernels.ops.mla_inputs import Compress, GroupedLinear, IndexRope, NormRope
-from trunkline.worker.kernels.ops.moe import Activation, Experts, Route
-from trunkline.worker.kernels.ops.packed_rows import Packing
-from trunkline.worker.kernels.ops.sampling import Sample
+from trunkline.worker.kernels.ops.moe import Activation, Experts, TopKOp
+from trunkline.worker.kernels.ops.packed_rows import PackedRowFormat
+from trunkline.worker.kernels.ops.sampling import SampleOp
 from trunkline.worker.kernels.ops.scored_route import SIGMOID, SQRT_SOFTPLUS, ScoredRoute
 from trunkline.worker.kernels.ops.shared_gate import GatedAdd
 from trunkline.worker.kernels.table import FAST_KERNELS, fast_kernel
@@ -61,9 +61,9 @@ SMALL_ATTENTION = rows(48, heads=3, value_width=48, scale=0.2, window=70, has_si
 WINDOWED, FP8_CACHE = {"window": 128, "has_sinks": True}, {"cache_dtype": torch.float8_e4m3fn}
 GATED = {"norm_eps": 1e-6, "gain_offset": 1.0, "gated": True}
 SMALL = [
-    (Linear, {"inputs": 96, "outputs": 37, "has_bias": True, "out_dtype": torch.float32}, [1, 3, 20]),
-    (Linear, {"inputs": 256, "outputs": 72, "format": Format("fp8", 64), "out_dtype": torch.float32}, [1, 3, 260]),
-    (Linear, {"inputs": 256, "outputs": 20, "format": NVFP4, "has_bias": True, "out_dtype": torch.float32}, [1, 3]),
+    (GemmOp, {"inputs": 96, "outputs": 37, "has_bias": True, "out_dtype": torch.float32}, [1, 3, 20]),
+    (GemmOp, {"inputs": 256, "outputs": 72, "format": Format("fp8", 64), "out_dtype": torch.float32}, [1, 3, 260]),
+    (GemmOp, {"inputs": 256, "outputs": 20, "format": NVFP4, "has_bias": True, "out_dtype": torch.float32}, [1, 3]),
     (SwiGlu, {"width": 1100}, [2]),
     (AddNorm, {"width": 72, "eps": 1e-5}, [3]),
     (RopeStore, {**heads(6, 3, 48, 4), "norm_eps": 1e-6}, [5]),
@@ -75,8 +75,8 @@ SMALL = [
     (PrefillAttention, {**heads(2, 1, 32), "scale": 0.2}, [1, 200]),
     (DecodeAttention, {**heads(2, 1, 64), "scale": 0.1, **WINDOWED, **FP8_CACHE}, [2, 17]),
     (PrefillAttention, {**heads(2, 1, 16), "scale": 0.2, **WINDOWED, **FP8_CACHE}, [100]),
-    (Route, {"experts": 12, "top_k": 3, "renormalize": True}, [20]),
-    (Route, {"experts": 8, "top_k": 8, "renormalize": False}, [3]),
+    (TopKOp, {"experts": 12, "top_k": 3, "renormalize": True}, [20]),
+    (TopKOp, {"experts": 8, "top_k": 8, "renormalize": False}, [3]),
     (Experts, experts(6, 3, 32, 16), [1, 12, 40, 120]),
     (Experts, experts(8, 2, 64, 64, held=4, format=Format("fp8", 32)), [1, 5, 90]),
     (Experts, experts(4, 1, 64, 32, format=NVFP4), [1, 5]),
@@ -87,7 +87,7 @@ SMALL = [
     (DeltaPrefill, delta(2, 4, 32, 16), [4]),
     (DeltaPrefill, delta(1, 1, 16, 128, 3), [200]),
     (GatedAdd, {"width": 72}, [3]),
-    (Sample, {"vocabulary": 5300}, [11]),
+    (SampleOp, {"vocabulary": 5300}, [11]),
     (SwiGlu, {"width": 40, "limit": 2.0}, [2]),
     (Experts, experts(4, 2, 32, 32, **V4_EXPERTS), [1, 3]),
     (LatentAttention, rows(64, heads=2, value_width=48, scale=0.2), [2]),
@@ -102,12 +102,12 @@ SMALL = [
     (NormRope, {"heads": 3, "width": 1040, "rotated": 16}, [2]),
     (NormRope, rows(40, normed=24, eps=1e-6, has_gain=True, rotated=16), [6]),
     (IndexRope, rows(48, heads=3, rotated=16, eps=1e-6), [6]),
-    (LatentAttention, rows(160, Packing(144, 16), heads=2, value_width=144, scale=0.1, top_k=20), [2]),
-    (LatentAttention, SMALL_ATTENTION | {"row_type": Packing(32, 16), "tokens_per_row": 128}, [2]),
-    (SelectRows, rows(128, Packing(128, 0), heads=3, top_k=11, most_rows=100), [2]),
-    (Compress, rows(48, Packing(32, 16), ratio=4, overlaps=True, rotated=16, eps=1e-6), [4]),
-    (NormRope, rows(160, Packing(144, 16), normed=144, eps=1e-6, has_gain=True, rotated=16), [3]),
-    (IndexRope, rows(32, Packing(32, 0), heads=3, rotated=16, eps=1e-6), [2]),
+    (LatentAttention, rows(160, PackedRowFormat(144, 16), heads=2, value_width=144, scale=0.1, top_k=20), [2]),
+    (LatentAttention, SMALL_ATTENTION | {"row_type": PackedRowFormat(32, 16), "tokens_per_row": 128}, [2]),
+    (SelectRows, rows(128, PackedRowFormat(128, 0), heads=3, top_k=11, most_rows=100), [2]),
+    (Compress, rows(48, PackedRowFormat(32, 16), ratio=4, overlaps=True, rotated=16, eps=1e-6), [4]),
+    (NormRope, rows(160, PackedRowFormat(144, 16), normed=144, eps=1e-6, has_gain=True, rotated=16), [3]),
+    (IndexRope, rows(32, PackedRowFormat(32, 0), heads=3, rotated=16, eps=1e-6), [2]),
     (GroupedLinear, grouped(2, 88, 144, range(40, 88), Format("fp8", 64)), [3, 70]),
     (GroupedLinear, grouped(2, 88, 144, range(72), Format("fp8", 64), transposed=True), [3]),
     (GroupedLinear, grouped(2, 24, 40, range(24), Format()), [2]),
@@ -118,10 +118,10 @@ SMALL = [
     (ScoredRoute, scored(12, 3, SQRT_SOFTPLUS, hashed=True, renormalize=False), [12]),
 ]
 REAL = [
-    (Linear, {"inputs": 2048, "outputs": 5120, "has_bias": False, "out_dtype": torch.bfloat16}, 8448),
-    (Linear, {"inputs": 576, "outputs": 49155, "has_bias": True, "out_dtype": torch.float32}, 256),
-    (Linear, {"inputs": 4096, "outputs": 2048, "format": FP8, "out_dtype": torch.bfloat16}, 8448),
-    (Linear, {"inputs": 2048, "outputs": 5120, "format": NVFP4, "out_dtype": torch.bfloat16}, 8448),
+    (GemmOp, {"inputs": 2048, "outputs": 5120, "has_bias": False, "out_dtype": torch.bfloat16}, 8448),
+    (GemmOp, {"inputs": 576, "outputs": 49155, "has_bias": True, "out_dtype": torch.float32}, 256),
+    (GemmOp, {"inputs": 4096, "outputs": 2048, "format": FP8, "out_dtype": torch.bfloat16}, 8448),
+    (GemmOp, {"inputs": 2048, "outputs": 5120, "format": NVFP4, "out_dtype": torch.bfloat16}, 8448),
     (SwiGlu, {"width": 1536}, 8448),
     (AddNorm, {"width": 2048, "eps": 1e-6}, 8448),
     (RopeStore, {**heads(32, 4, 128), "norm_eps": 1e-6}, 8448),
@@ -132,7 +132,7 @@ REAL = [
     (RopeStore, {**heads(16, 2, 256), **GATED, "unrotated": 192, **FP8_CACHE}, 8448),
     (DecodeAttention, {**heads(16, 2, 256), "scale": 1 / 16}, 256),
     (DecodeAttention, {**heads(64, 8, 64), "scale": 0.125, **WINDOWED, **FP8_CACHE}, 256),
-    (Route, {"experts": 128, "top_k": 8, "renormalize": True}, 8448),
+    (TopKOp, {"experts": 128, "top_k": 8, "renormalize": True}, 8448),
     (Experts, experts(128, 8, 2048, 768), 8448),
     (Experts, experts(32, 8, 1024, 512, held=16), 8448),
     (Experts, experts(128, 8, 2048, 768, format=FP8), 8448),
@@ -144,7 +144,7 @@ REAL = [
     (DeltaDrafts, delta(16, 32, 128, 128) | {"rounds": 4}, 8),
     (DeltaPrefill, delta(16, 32, 128, 128), 2048),
     (GatedAdd, {"width": 2048}, 8448),
-    (Sample, {"vocabulary": 151936}, 256),
+    (SampleOp, {"vocabulary": 151936}, 256),
     (SwiGlu, {"width": 2048, "limit": 10.0}, 8448),
     (Experts, experts(32, 6, 4096, 2048, **V4_EXPERTS), 2048),
     (LatentAttention, MLA | {"heads": 16}, 2048),
@@ -160,12 +160,12 @@ REAL = [
     (NormRope, {"heads": 64, "width": 512, "normed": 512, **ROTATED}, 8448),
     (NormRope, rows(576, BF16, normed=512, has_gain=True, **ROTATED), 8448),
     (IndexRope, rows(128, BF16, heads=64, **ROTATED), 8448),
-    (LatentAttention, MLA | {"heads": 128, "top_k": 2048, "row_type": Packing(512, 64)}, 2048),
-    (LatentAttention, V4_ATTENTION | {"heads": 64, "tokens_per_row": 128, "row_type": Packing(448, 64)}, 2048),
-    (SelectRows, rows(128, Packing(128, 0), heads=64, top_k=2048, most_rows=163_840), 2048),
-    (Compress, rows(512, Packing(448, 64), ratio=4, overlaps=True, **ROTATED), 2048),
-    (NormRope, rows(576, Packing(512, 64), normed=512, has_gain=True, **ROTATED), 256),
-    (IndexRope, rows(128, Packing(128, 0), heads=64, **ROTATED), 256),
+    (LatentAttention, MLA | {"heads": 128, "top_k": 2048, "row_type": PackedRowFormat(512, 64)}, 2048),
+    (LatentAttention, V4_ATTENTION | {"heads": 64, "tokens_per_row": 128, "row_type": PackedRowFormat(448, 64)}, 2048),
+    (SelectRows, rows(128, PackedRowFormat(128, 0), heads=64, top_k=2048, most_rows=163_840), 2048),
+    (Compress, rows(512, PackedRowFormat(448, 64), ratio=4, overlaps=True, **ROTATED), 2048),
+    (NormRope, rows(576, PackedRowFormat(512, 64), normed=512, has_gain=True, **ROTATED), 256),
+    (IndexRope, rows(128, PackedRowFormat(128, 0), heads=64, **ROTATED), 256),
     (GroupedLinear, grouped(8, 1024, 4096, range(1024)), 2048),
     (GroupedLinear, grouped(128, 256, 512, range(128), transposed=True), 2048),
     (GroupedLinear, grouped(128, 256, 512, range(128, 256)), 2048),

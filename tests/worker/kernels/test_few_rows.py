@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from trunkline.worker.kernels.check import disagreement
-from trunkline.worker.kernels.ops.dense import Linear
+from trunkline.worker.kernels.ops.dense import GemmOp
 from trunkline.worker.kernels.ops.formats import Format
 from trunkline.worker.kernels.ops.moe import NO_EXPERT, Activation, Experts
 
@@ -63,8 +63,8 @@ def on_the_cpu(monkeypatch, tmp_path):
 def test_a_linear_layer(monkeypatch, format, inputs, outputs, plan):
     fields = {"inputs": inputs, "outputs": outputs, "format": format, "has_bias": True, "out_dtype": torch.float32}
     monkeypatch.setattr(HopperLinear, "plan", lambda *_: plan)
-    monkeypatch.setattr(Linear, "rounds_to", torch.bfloat16)  # It never rounds to FP8.
-    assert disagreement(HopperLinear(**ON_CPU, **fields), Linear(**ON_CPU, **fields), [19]) is None
+    monkeypatch.setattr(GemmOp, "rounds_to", torch.bfloat16)  # It never rounds to FP8.
+    assert disagreement(HopperLinear(**ON_CPU, **fields), GemmOp(**ON_CPU, **fields), [19]) is None
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import torch
 from tests.worker.kernels.test_fast_kernels import FP8, exact_fp8  # noqa: F401
 from trunkline.worker.kernels.check import disagreement
 from trunkline.worker.kernels.ops.attention import DecodeAttention, PrefillAttention
-from trunkline.worker.kernels.ops.dense import Linear
+from trunkline.worker.kernels.ops.dense import GemmOp
 from trunkline.worker.kernels.ops.moe import Experts
 
 triton = pytest.importorskip("triton")
@@ -42,7 +42,7 @@ def test_prefill(kernels, heads, kv_heads, tokens):
 @pytest.mark.parametrize(
     ("kind", "shapes", "tokens"),
     [
-        (Linear, {"inputs": 384, "outputs": 512, "out_dtype": torch.float32}, 330),
+        (GemmOp, {"inputs": 384, "outputs": 512, "out_dtype": torch.float32}, 330),
         (Experts, {"experts": 4, "held": 3, "top_k": 2, "hidden": 256, "width": 256}, 200),
     ],
 )
@@ -50,9 +50,9 @@ def test_large_fp8_tiles(monkeypatch, kind, shapes, tokens):
     from tests.support.gluon import interpreted
     from trunkline.worker.kernels.fast.gemm import hopper as hopper_gemm
 
-    fast = getattr(hopper_gemm, f"Hopper{kind.__name__}")
+    fast = hopper_gemm.HopperLinear if kind is GemmOp else hopper_gemm.HopperExperts
     monkeypatch.setattr(hopper_gemm, "gluon_fp8", interpreted("gemm.gluon_fp8"))
     monkeypatch.setattr(fast, "has_large_tiles", lambda *_: True)
-    monkeypatch.setattr(fast, "plan" if kind is Linear else "plans", lambda *_: None)
+    monkeypatch.setattr(fast, "plan" if kind is GemmOp else "plans", lambda *_: None)
     shapes = shapes | {"dtype": torch.float32, "device": torch.device("cpu"), "format": FP8}
     assert disagreement(fast(**shapes), kind(**shapes), [tokens]) is None

@@ -17,7 +17,7 @@ from trunkline.worker.kernels.check import disagreement, trial_sizes
 from trunkline.worker.kernels.invariance import GPU_KERNELS, InvariantTable, variance
 from trunkline.worker.kernels.ops.attention import CacheScales, DecodeAttention, PrefillAttention, Span
 from trunkline.worker.kernels.ops.base import RandomInputs
-from trunkline.worker.kernels.ops.dense import Linear
+from trunkline.worker.kernels.ops.dense import GemmOp
 from trunkline.worker.kernels.ops.formats import Format
 from trunkline.worker.kernels.ops.moe import Experts
 from trunkline.worker.kernels.table import fast_kernel, kernel_at
@@ -29,10 +29,10 @@ slow = pytest.mark.slow
 CPU = {"dtype": torch.float32, "device": torch.device("cpu")}
 LINEAR = {"inputs": 256, "outputs": 200, "out_dtype": torch.float32}
 PRODUCTS = [
-    (Linear, {**LINEAR, "has_bias": True}, [1, 20]),
+    (GemmOp, {**LINEAR, "has_bias": True}, [1, 20]),
     pytest.param(Experts, experts(4, 2, 128, 64), [1], marks=slow),
-    pytest.param(Linear, LINEAR, [2, 40, 140, 270], marks=slow),
-    pytest.param(Linear, {**LINEAR, "format": FP8}, [1, 20, 40, 140], marks=slow),
+    pytest.param(GemmOp, LINEAR, [2, 40, 140, 270], marks=slow),
+    pytest.param(GemmOp, {**LINEAR, "format": FP8}, [1, 20, 40, 140], marks=slow),
     pytest.param(Experts, experts(4, 2, 128, 128), [1, 5, 30, 60, 130], marks=slow),
     pytest.param(Experts, experts(4, 2, 256, 128, format=FP8), [1, 30, 60], marks=slow),
 ]
@@ -73,7 +73,7 @@ def test_products_are_right_and_the_same_at_every_size(interpreted, kind, shapes
 
 @slow
 @pytest.mark.parametrize(
-    ("kind", "shapes"), [(Linear, {**LINEAR, "format": FP8}), (Experts, experts(4, 2, 128, 64))], ids=name_of
+    ("kind", "shapes"), [(GemmOp, {**LINEAR, "format": FP8}), (Experts, experts(4, 2, 128, 64))], ids=name_of
 )
 def test_the_usual_kernels_are_found_to_vary(interpreted, kind, shapes):
     usual = fast_kernel(kind(**CPU, **shapes), "triton")
@@ -106,8 +106,8 @@ def test_attention_is_right_and_the_same_by_decode_and_in_any_chunks(interpreted
 @pytest.mark.parametrize(
     ("kind", "shapes", "reason"),
     [
-        (Linear, {**LINEAR, "inputs": 96}, "multiples of 64"),
-        (Linear, {**LINEAR, "format": Format("fp8", 32)}, "blocks of 64"),
+        (GemmOp, {**LINEAR, "inputs": 96}, "multiples of 64"),
+        (GemmOp, {**LINEAR, "format": Format("fp8", 32)}, "blocks of 64"),
         (DecodeAttention, {**heads(4, 2, 32), "scale": 1}, "heads of 64"),
     ],
 )
@@ -119,7 +119,7 @@ def test_narrow_products_are_declined(kind, shapes, reason):
 @pytest.mark.parametrize("outputs", [128, 2048, 5120, 6144, 24576, 151936])
 def test_the_start_up_check_meets_every_tile(monkeypatch, format, outputs):
     monkeypatch.setattr("trunkline.worker.kernels.fast.gemm.invariant.multiprocessors", lambda _: 132)
-    kernel = invariant(Linear(**CPU, **LINEAR | {"outputs": outputs}, format=format))
+    kernel = invariant(GemmOp(**CPU, **LINEAR | {"outputs": outputs}, format=format))
     assert {*map(kernel.tile, trial_sizes(8448))} == {*map(kernel.tile, range(1, 8449, 7))}
 
 

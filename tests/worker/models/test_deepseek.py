@@ -21,7 +21,7 @@ from tests.support.servers import serving
 from trunkline.common.errors import StartupError
 from trunkline.worker import step
 from trunkline.worker.kernels.ops import mla
-from trunkline.worker.layout import Layout, Seat
+from trunkline.worker.layout import ParallelLayout, RankInfo
 
 # The long prompt's decodes complete a second group of 128. Chunks end inside groups and pages.
 LENGTHS = (253, 2, 139)
@@ -72,17 +72,17 @@ def assert_cold_and_cached_agree(reference, cold, cached):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_cold_cached_chunked_and_preempted_answers_match_transformers(folders, references, model):
-    [answers] = cold_then_cached(Seat(), [folders[model][0]], LENGTHS, FLAGS)
+    [answers] = cold_then_cached(RankInfo(), [folders[model][0]], LENGTHS, FLAGS)
     assert_cold_and_cached_agree(references[model], *answers)
 
 
 @pytest.mark.parametrize(
     "layout",
     [
-        pytest.param(Layout(tp=2), marks=pytest.mark.slow),
-        Layout(tp=2, ep=2, attn_dp=2),
-        pytest.param(Layout(tp=2, ep=2, attn_dp=2, all_to_all=True), marks=pytest.mark.slow),
-        pytest.param(Layout(tp=4, ep=2, attn_dp=2), marks=pytest.mark.slow),
+        pytest.param(ParallelLayout(tp=2), marks=pytest.mark.slow),
+        ParallelLayout(tp=2, ep=2, attn_dp=2),
+        pytest.param(ParallelLayout(tp=2, ep=2, attn_dp=2, all_to_all=True), marks=pytest.mark.slow),
+        pytest.param(ParallelLayout(tp=4, ep=2, attn_dp=2), marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -117,7 +117,7 @@ def indexed_answers(seat, folders):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", [Layout(tp=2), Layout(tp=2, ep=2, attn_dp=2)], ids=str)
+@pytest.mark.parametrize("layout", [ParallelLayout(tp=2), ParallelLayout(tp=2, ep=2, attn_dp=2)], ids=str)
 def test_indexers_on_ranks_pick_what_transformers_picks(folders, references, layout):
     models = ["v32", "v4"]
     for group in on_ranks(layout, indexed_answers, [folders[model][0] for model in models])[:: layout.attn_tp]:

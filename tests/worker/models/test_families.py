@@ -12,7 +12,7 @@ from tests.support.outline import outline
 from tests.support.reference import Reference
 from trunkline.common.errors import StartupError
 from trunkline.worker.checkpoints.reads import Read
-from trunkline.worker.step import Chunk, SamplingSettings, StepPlan
+from trunkline.worker.step import Chunk, SamplingParams, StepPlan
 
 CONFIGS = Path(__file__).parents[2] / "support" / "configs"
 PROMPT = np.random.default_rng(0).integers(3, 259, 70).tolist()
@@ -129,7 +129,7 @@ def test_dummy_weights_spread_tokens_over_the_experts():
         max_running_requests=32,
     )
     for slot, prompt in enumerate(np.random.default_rng(1).integers(8192, size=(32, 8)).tolist()):
-        admission = stepping.admit(slot, prompt, SamplingSettings(temperature=1.0, seed=slot))
+        admission = stepping.admit(slot, prompt, SamplingParams(temperature=1.0, seed=slot))
         stepping.run(executor, StepPlan(**admission, chunks=[Chunk(slot, 0, prompt, True)]))
     results = [stepping.run(executor, StepPlan(decode_slots=list(range(32)))) for _ in range(4)]
     assert all(token >= 0 for result in results for token in result.tokens)

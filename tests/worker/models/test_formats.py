@@ -14,7 +14,7 @@ from tests.support.quantize import quantize_checkpoint
 from tests.support.reference import Reference
 from trunkline.common.errors import StartupError
 from trunkline.worker.kernels.ops.formats import Format, Matrix, dequantized
-from trunkline.worker.layout import Layout, Seat
+from trunkline.worker.layout import ParallelLayout, RankInfo
 
 PROMPT = np.random.default_rng(0).integers(3, 259, 40).tolist()
 # Partial blocks at the edges, and halves that cut blocks in two.
@@ -34,7 +34,7 @@ def assert_matches(twin, results):
 def on_every_layout(folder, **settings):
     settings["enable_return_routed_experts"] = True
     yield stepping.generate(stepping.start(folder, max_running_requests=2, **settings), PROMPT, 4)
-    for layout in (Layout(tp=2), Layout(tp=2, ep=2)):
+    for layout in (ParallelLayout(tp=2), ParallelLayout(tp=2, ep=2)):
         yield from ranks.on_ranks(layout, ranks.generate, folder, PROMPT, 4, settings)
 
 
@@ -69,7 +69,7 @@ def test_the_low_nibble_is_the_even_input():
     ("model", "tensors", "gigabytes"), [("Qwen3-30B-A3B-FP8", 37_491, 31.2), ("Qwen3-30B-A3B-NVFP4", 74_835, 18.3)]
 )
 def test_published_configs_expect_the_published_tensors(model, tensors, gigabytes):
-    weights = outline(CONFIGS / model, Seat())
+    weights = outline(CONFIGS / model, RankInfo())
     assert (len(weights.expected_names), round(weights.bytes / 1e9, 1)) == (tensors, gigabytes)
 
 

@@ -16,7 +16,7 @@ from tests.support.reference import Reference
 from tests.support.servers import serving
 from trunkline.common.errors import StartupError
 from trunkline.worker.checkpoints.files import Header, list_tensors
-from trunkline.worker.layout import Layout, Seat
+from trunkline.worker.layout import ParallelLayout, RankInfo
 
 FLAGS = "--device cpu --dtype float32 --enable-return-routed-experts"
 # Windows end inside pages, prompts span chunks, and freed pages are soon taken again.
@@ -73,7 +73,7 @@ def test_one_rank_matches_transformers(folders, reference, form):
 
 def test_a_rank_passes_over_the_gate_and_up_rows_of_other_ranks(folders):
     name = "model.layers.0.mlp.experts.gate_up_proj_blocks"
-    header, weights = Header(list_tensors(folders[0])[name]), outline(folders[0], Seat(Layout(tp=2)))
+    header, weights = Header(list_tensors(folders[0])[name]), outline(folders[0], RankInfo(ParallelLayout(tp=2)))
     parts, whole = (
         [header.part(name, read.selection) for read in weights.reads if read.name == name],
         header.part(name, ()),

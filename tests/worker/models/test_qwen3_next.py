@@ -14,7 +14,7 @@ from tests.support.reference import Reference
 from trunkline.common.errors import StartupError
 from trunkline.common.rpc.transfer_pb2 import StateLayout
 from trunkline.worker.checkpoints.config import read_config
-from trunkline.worker.layout import Layout, Seat
+from trunkline.worker.layout import ParallelLayout, RankInfo
 from trunkline.worker.serving.kv_transfer.plan import Catalog, TransferError
 from trunkline.worker.state import Pool, RecurrentState
 from trunkline.worker.step import Chunk, LogprobSettings, PageCopy, StepPlan
@@ -129,7 +129,7 @@ def test_an_unsupported_config_is_refused_by_name(folders, overrides, message):
 
 def test_ranks_may_not_outnumber_the_linear_key_heads(folders):
     with pytest.raises(StartupError, match=r"4 linear key heads cannot be divided.*--tp-size 1, 2, 4"):
-        outline(folders[NEXT], Seat(Layout(tp=8)))
+        outline(folders[NEXT], RankInfo(ParallelLayout(tp=8)))
 
 
 def test_a_sender_may_lack_the_journals_but_not_keep_others(folders):

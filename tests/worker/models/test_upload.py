@@ -22,7 +22,7 @@ class LazyDriver:
             CFUNCTYPE(c_int, c_void_p)(self.wait),
         )
         pointers = (ctypes.cast(function, c_void_p) for function in self.functions)
-        self.lane = upload.Lane(*pointers, None, 1, 2, ctypes.addressof(self.pinned), HALF)
+        self.lane = upload.UploadSlot(*pointers, None, 1, 2, ctypes.addressof(self.pinned), HALF)
 
     def copy(self, target, source, size, _):
         self.queued.append((target, source, size))

@@ -5,7 +5,7 @@ from tests.support import ranks, stepping
 from tests.support.checkpoints import CONFIGS, write_checkpoint
 from tests.support.outline import outline
 from trunkline.common.errors import StartupError
-from trunkline.worker.layout import Layout, Seat
+from trunkline.worker.layout import ParallelLayout, RankInfo
 
 PROMPT = np.random.default_rng(0).integers(3, 259, 31).tolist()
 
@@ -14,9 +14,9 @@ PROMPT = np.random.default_rng(0).integers(3, 259, 31).tolist()
     ("family", "overrides", "layout"),
     [
         # Biases, a tied vocabulary that does not divide, and more ranks than key-value heads.
-        ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}, Layout(tp=4)),
-        ("granitemoe", {}, Layout(tp=4, ep=2, attn_dp=2)),
-        ("qwen3_moe", {}, Layout(tp=4, ep=4, attn_dp=2, all_to_all=True)),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}, ParallelLayout(tp=4)),
+        ("granitemoe", {}, ParallelLayout(tp=4, ep=2, attn_dp=2)),
+        ("qwen3_moe", {}, ParallelLayout(tp=4, ep=4, attn_dp=2, all_to_all=True)),
     ],
 )
 def test_every_rank_agrees_with_a_single_one(tmp_path, family, overrides, layout):
@@ -31,24 +31,28 @@ def test_every_rank_agrees_with_a_single_one(tmp_path, family, overrides, layout
         np.testing.assert_array_equal(result[2], routes)
 
 
-@pytest.mark.parametrize("layout", [Layout(tp=4), Layout(tp=4, ep=4)])
+@pytest.mark.parametrize("layout", [ParallelLayout(tp=4), ParallelLayout(tp=4, ep=4)])
 def test_a_rank_holds_only_its_share(layout):
-    share = outline(CONFIGS / "Qwen3-30B-A3B", Seat(layout, rank=3)).bytes
+    share = outline(CONFIGS / "Qwen3-30B-A3B", RankInfo(layout, rank=3)).bytes
     assert share == pytest.approx(2 * 30_532_122_624 / 4, rel=0.002)
 
 
 @pytest.mark.parametrize(
     ("model", "layout", "message"),
     [
-        ("Qwen3-30B-A3B", Layout(tp=3), "32 attention heads .* --tp-size 1, 2, 4, 8, 16, 32; or --attn-dp-size 3$"),
-        ("Qwen3-30B-A3B", Layout(tp=6, ep=6, attn_dp=6), "128 experts .* --ep-size 1, 2$"),
+        (
+            "Qwen3-30B-A3B",
+            ParallelLayout(tp=3),
+            "32 attention heads .* --tp-size 1, 2, 4, 8, 16, 32; or --attn-dp-size 3$",
+        ),
+        ("Qwen3-30B-A3B", ParallelLayout(tp=6, ep=6, attn_dp=6), "128 experts .* --ep-size 1, 2$"),
         (
             "Qwen3-30B-A3B-NVFP4",
-            Layout(tp=32),
+            ParallelLayout(tp=32),
             "groups of 16.* --tp-size 1, 2, 4, 8, 16; or --ep-size 2, 4, 8, 16, 32$",
         ),
     ],
 )
 def test_a_refusal_names_the_sizes_that_work(model, layout, message):
     with pytest.raises(StartupError, match=message):
-        outline(CONFIGS / model, Seat(layout))
+        outline(CONFIGS / model, RankInfo(layout))

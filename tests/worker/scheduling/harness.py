@@ -8,13 +8,13 @@ import numpy as np
 
 from tests.support.simulated_executor import MODELS, SimulatedExecutor, settings_for
 from trunkline.worker.scheduling.kv_cache.sizing import size_cache
-from trunkline.worker.scheduling.messages import Finish, Request
+from trunkline.worker.scheduling.messages import Finish, SequenceRequest
 from trunkline.worker.scheduling.scheduler import Scheduler
 
 
 @dataclass
 class Log:
-    request: Request
+    request: SequenceRequest
     tokens: list
     cached_tokens: int | None = None
     logprobs: list = field(default_factory=list)  # (position, logprob)
@@ -38,7 +38,7 @@ class Harness:
 
     def submit(self, prompt, max_new_tokens, output=(), **options):
         tokens = [*prompt, *output]
-        request = Request(
+        request = SequenceRequest(
             id=len(self.logs),
             packed_ids=array("i", tokens).tobytes(),
             prompt_length=len(prompt),

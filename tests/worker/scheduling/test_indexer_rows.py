@@ -13,7 +13,7 @@ from trunkline.worker import step
 from trunkline.worker.scheduling.messages import Finish, RowRun, Update
 from trunkline.worker.scheduling.scheduler import Scheduler
 from trunkline.worker.serving import lane as lane_module
-from trunkline.worker.step import SamplingSettings
+from trunkline.worker.step import SamplingParams
 
 STEP_ROWS = 6
 
@@ -49,7 +49,7 @@ def test_each_row_is_reported_once(model, monkeypatch):
             list(range(rng.randint(10, 40))),
             rng.choice([0, 1, 50]),
             indexer_topk_start=rng.choice([None, 0, 9]),
-            sampling=SamplingSettings(seed=rng.randrange(3), stop_token_ids=(7,)),
+            sampling=SamplingParams(seed=rng.randrange(3), stop_token_ids=(7,)),
             priority=rng.randrange(2),
         )
         for _ in range(rng.choice([0, 20])):

@@ -1,13 +1,13 @@
 """On a made-up clock: a plain step takes one second."""
 
 from trunkline.common.settings import Settings
-from trunkline.worker.scheduling.speculation_policy import Pacer
+from trunkline.worker.scheduling.speculation_policy import SpeculationPolicy
 from trunkline.worker.step import DraftOutcome, StepPlan, StepResult
 
 
 class Steps:
     def __init__(self, **flags):
-        self._pacer, self._now = Pacer(Settings(speculative_algorithm="NGRAM", **flags)), 0.0
+        self._pacer, self._now = SpeculationPolicy(Settings(speculative_algorithm="NGRAM", **flags)), 0.0
 
     def drafting_share(self, *, batch, seconds, accepted):
         drafted = []

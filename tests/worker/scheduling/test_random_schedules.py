@@ -8,7 +8,7 @@ from tests.support.marks import slow
 from tests.support.simulated_executor import MODELS, POISON, fingerprints, logprob, routes, undisturbed
 from tests.worker.scheduling.harness import Harness
 from trunkline.worker.scheduling.kv_cache import manager
-from trunkline.worker.step import LogprobSettings, SamplingSettings
+from trunkline.worker.step import LogprobSettings, SamplingParams
 
 SEEDS = range(40)
 
@@ -38,7 +38,7 @@ def submit_random(harness, rng):
         prompt[-1] = POISON
     max_new_tokens = rng.choice([0, 1, longest, rng.randint(0, 40)])
     max_new_tokens = min(max_new_tokens, longest - len(prompt))
-    sampling = SamplingSettings(seed=rng.randrange(2), stop_token_ids=(rng.randrange(POISON),))
+    sampling = SamplingParams(seed=rng.randrange(2), stop_token_ids=(rng.randrange(POISON),))
     options = {"sampling": sampling, "ignore_eos": rng.random() < 0.5, "cache_salt": rng.choice("aaab")}
     if rng.random() < 0.2:
         length = len(prompt) + rng.randint(0, max_new_tokens)

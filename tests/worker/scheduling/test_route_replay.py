@@ -7,7 +7,7 @@ import pytest
 from tests.support.simulated_executor import MODELS
 from tests.worker.scheduling.harness import Harness
 from trunkline.worker.scheduling.messages import RowRun
-from trunkline.worker.step import SamplingSettings
+from trunkline.worker.step import SamplingParams
 
 
 class CheckingHarness(Harness):
@@ -32,7 +32,7 @@ def test_preempted_and_moved_sequences_take_their_reported_routes_again(model):
         harness.executor.rounding = rng
         for _ in range(12):
             prompt, start = list(range(rng.randint(10, 40))), rng.choice([0, 9])
-            options = {"routed_experts_start": start, "sampling": SamplingSettings(seed=rng.randrange(3))}
+            options = {"routed_experts_start": start, "sampling": SamplingParams(seed=rng.randrange(3))}
             if rng.random() < 0.3:
                 count = len(prompt) - 1 - start
                 options["reported_routed_experts"] = RowRun(start, count, rng.randbytes(4 * count)) if count else None

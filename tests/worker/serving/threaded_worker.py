@@ -16,12 +16,12 @@ from trunkline.worker.engine.follower import Follower
 from trunkline.worker.engine.link import Link
 from trunkline.worker.engine.loop import Engine
 from trunkline.worker.engine.messages import Command
-from trunkline.worker.engine.rank_calls import Order, Reply
+from trunkline.worker.engine.rank_calls import RankCall, Reply
 from trunkline.worker.scheduling.kv_cache.sizing import size_cache
 from trunkline.worker.serving.dispatcher import Dispatcher
 from trunkline.worker.serving.rank_process import RankProcess
 from trunkline.worker.serving.service import WorkerService
-from trunkline.worker.serving.supervisor import Node, seats
+from trunkline.worker.serving.supervisor import Supervisor, seats
 
 LONG = 50_000
 
@@ -32,7 +32,7 @@ def run_rank(states, settings, seat, front, peers):
     executor.allocate(layout.pools)
     with contextlib.ExitStack() as stack, contextlib.suppress(ConnectionError):
         link = Link(stack.enter_context(front), Command)
-        peers = [Link(stack.enter_context(peer), Order if seat.rank else Reply) for peer in peers]
+        peers = [Link(stack.enter_context(peer), RankCall if seat.rank else Reply) for peer in peers]
         (Follower(executor, seat, *peers, link) if seat.rank else Engine(executor, layout, link, peers)).run()
 
 
@@ -53,7 +53,7 @@ async def worker(states=MODELS["full"], **flags):
     settings = settings_for(**{"context_length": 2 * LONG, "max_total_tokens": 4 * LONG, **flags})
     async with contextlib.AsyncExitStack() as stack:
         replicas = [await start_replica(states, settings, stack) for _ in range(settings.dp_size)]
-        dispatcher = Dispatcher(Node(settings, replicas, [await ranks[0].receive() for ranks in replicas]))
+        dispatcher = Dispatcher(Supervisor(settings, replicas, [await ranks[0].receive() for ranks in replicas]))
         stack.callback(asyncio.create_task(dispatcher.run()).cancel)
         server, address = grpc.aio.server(), f"unix:{stack.enter_context(tempfile.TemporaryDirectory())}/worker"
         worker_pb2_grpc.add_WorkerServicer_to_server(WorkerService(dispatcher), server)

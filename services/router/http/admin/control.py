@@ -10,12 +10,12 @@ from starlette.responses import PlainTextResponse, Response
 from trunkline.common.rpc.worker_pb2 import Sampling
 from trunkline.common.token_ids import pack_ids
 from trunkline.router.errors import RequestError, UnavailableError
-from trunkline.router.fleet.model_pool import Fleet
+from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.http.body import read_json
 from trunkline.router.http.fields import Field
 from trunkline.router.requests import limits
-from trunkline.router.requests.manager import Dispatcher
-from trunkline.router.requests.types import Budget, Decoding, GenerationRequest, Prompt
+from trunkline.router.requests.manager import RequestManager
+from trunkline.router.requests.types import Decoding, GenerationRequest, Prompt, TokenBudget
 from trunkline.router.weight_sync.state import is_held
 
 _PROBE_SECONDS = 20
@@ -25,13 +25,13 @@ _PROBE = Prompt(
     source=pack_ids([0]),
     field="the health probe",
     decoding=Decoding(
-        budget=Budget(field="the health probe", most=1), sampling=Sampling(top_p=1, repetition_penalty=1)
+        budget=TokenBudget(field="the health probe", most=1), sampling=Sampling(top_p=1, repetition_penalty=1)
     ),
 )
 
 
 class ControlRoutes:
-    def __init__(self, fleet: Fleet, dispatcher: Dispatcher) -> None:
+    def __init__(self, fleet: ModelPool, dispatcher: RequestManager) -> None:
         self._fleet = fleet
         self._dispatcher = dispatcher
 

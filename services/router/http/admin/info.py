@@ -12,7 +12,7 @@ from trunkline import __version__
 from trunkline.common.rpc.worker_pb2 import EngineState, WorkerDescription
 from trunkline.common.settings import Settings
 from trunkline.router.errors import RequestError
-from trunkline.router.fleet.model_pool import Fleet
+from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.http.fields import show
 from trunkline.router.http.generate import json_response
 from trunkline.router.log.speculation import Acceptance
@@ -21,7 +21,7 @@ _GIB = 2**30
 
 
 class InfoRoutes:
-    def __init__(self, fleet: Fleet, settings: Settings) -> None:
+    def __init__(self, fleet: ModelPool, settings: Settings) -> None:
         self._fleet = fleet
         self._settings = settings
         self._started = int(time.time())

@@ -13,7 +13,7 @@ from starlette.responses import Response
 from trunkline.common.rpc.member_pb2 import Lease
 from trunkline.common.rpc.worker_pb2 import EngineState
 from trunkline.router.fleet.members import ROLES, Member
-from trunkline.router.fleet.model_pool import Fleet
+from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.http.admin.transfer_metrics import buckets, transfer_metrics
 from trunkline.router.http.generate import json_response
 from trunkline.router.log.speculation import Acceptance
@@ -47,7 +47,7 @@ _ENGINE_SERIES: dict[str, tuple[str, Callable[[EngineState], float]]] = {
 
 
 class MonitoringRoutes(Collector):
-    def __init__(self, fleet: Fleet, index: PrefixIndex, own_lease: Callable[[], Lease]) -> None:
+    def __init__(self, fleet: ModelPool, index: PrefixIndex, own_lease: Callable[[], Lease]) -> None:
         self._fleet = fleet
         self._index = index
         self._own_lease = own_lease

@@ -6,7 +6,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
 from trunkline.common.rpc.worker_pb2 import ProfileReply, StartProfileRequest, StopProfileRequest
-from trunkline.router.fleet.model_pool import Fleet
+from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.http.body import read_json
 from trunkline.router.http.fields import Field
 from trunkline.router.requests import limits
@@ -16,7 +16,7 @@ _STOP_SECONDS = 1800  # Writing a long trace is slow.
 
 
 class ProfileRoutes:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: ModelPool) -> None:
         self._fleet = fleet
 
     async def start(self, request: Request) -> Response:

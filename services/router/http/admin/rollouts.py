@@ -16,7 +16,7 @@ from trunkline.router.http.body import read_json
 from trunkline.router.http.fields import Field, show
 from trunkline.router.http.generate import json_response, with_retry_advice
 from trunkline.router.requests import limits
-from trunkline.router.weight_sync.coordinator import Rollouts, Updated, UpdateOptions
+from trunkline.router.weight_sync.coordinator import Updated, UpdateOptions, WeightSyncCoordinator
 
 Action = Callable[[Field], Awaitable[dict[str, Any] | None]]
 Handler = Callable[[Request], Awaitable[Response]]
@@ -29,7 +29,7 @@ _DTYPES = (
 
 
 class RolloutRoutes:
-    def __init__(self, rollouts: Rollouts) -> None:
+    def __init__(self, rollouts: WeightSyncCoordinator) -> None:
         self._rollouts = rollouts
 
     def table(self) -> list[tuple[str, Handler, str, openapi.Schema]]:

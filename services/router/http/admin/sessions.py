@@ -4,7 +4,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from trunkline.common.settings import Settings
-from trunkline.router.fleet.model_pool import Fleet
+from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.http.body import read_json
 from trunkline.router.http.fields import INT64_MAX, Field
 from trunkline.router.http.generate import json_response
@@ -14,7 +14,7 @@ from trunkline.router.sessions.sessions import Sessions
 
 
 class SessionRoutes:
-    def __init__(self, fleet: Fleet, sessions: Sessions, settings: Settings) -> None:
+    def __init__(self, fleet: ModelPool, sessions: Sessions, settings: Settings) -> None:
         self._fleet = fleet
         self._sessions = sessions
         self._timeout = min(settings.session_timeout, limits.SESSION_SECONDS)

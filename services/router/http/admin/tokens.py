@@ -8,7 +8,7 @@ from starlette.responses import Response
 from trunkline.common.rpc.tokenizer_pb2 import Conversation, DecodeRequest, EncodeRequest, Texts
 from trunkline.common.token_ids import ID_BYTES, unpack_ids
 from trunkline.router.errors import RequestError
-from trunkline.router.fleet.model_pool import Fleet
+from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.http.api import anthropic, options
 from trunkline.router.http.api.openai import chat
 from trunkline.router.http.body import read_json
@@ -19,7 +19,7 @@ from trunkline.router.requests.types import Model, text_bytes
 
 
 class TokenRoutes:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: ModelPool) -> None:
         self._fleet = fleet
 
     async def tokenize(self, request: Request) -> Response:

@@ -17,7 +17,7 @@ from trunkline.router.http.generate import json_response
 from trunkline.router.log.sample import Part
 from trunkline.router.requests import limits
 from trunkline.router.requests.stream import Generation
-from trunkline.router.requests.types import Budget, GenerationRequest, Model
+from trunkline.router.requests.types import GenerationRequest, Model, TokenBudget
 
 _UNSUPPORTED = {"mcp_servers": "MCP servers", "container": "containers"}
 _MODES = {"auto": "auto", "none": "none", "any": "required", "tool": "named"}
@@ -34,7 +34,7 @@ class AnthropicDialect:
 
     def parse(self, body: Field, model: Model, content_type: str) -> GenerationRequest:
         # The field is mandatory there, so clients send ceilings that suit other models. It shrinks to fit.
-        budget = Budget(field="max_tokens", default=body["max_tokens"].integer(None, 0))
+        budget = TokenBudget(field="max_tokens", default=body["max_tokens"].integer(None, 0))
         return read_chat(body).request(body, model, self._settings, budget, stop_key="stop_sequences")
 
     def reply(self, body: Field, generation: Generation) -> "AnthropicReply":

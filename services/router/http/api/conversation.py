@@ -11,7 +11,7 @@ from trunkline.router.http.api import options
 from trunkline.router.http.api.constraints import Constraint, Tools, read_demands
 from trunkline.router.http.fields import Field
 from trunkline.router.requests import limits
-from trunkline.router.requests.types import Budget, GenerationRequest, LogprobRequest, Model, Prompt
+from trunkline.router.requests.types import GenerationRequest, LogprobRequest, Model, Prompt, TokenBudget
 
 Message = dict[str, Any]  # As chat templates take it.
 
@@ -46,7 +46,7 @@ class Chat:
         body: Field,
         model: Model,
         settings: Settings,
-        budget: Budget,
+        budget: TokenBudget,
         *,
         stop_key: str = "stop",
         logprobs: LogprobRequest | None = None,

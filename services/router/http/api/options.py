@@ -9,7 +9,7 @@ from trunkline.common.rpc.worker_pb2 import Sampling
 from trunkline.common.stop_patterns import compile_stop_pattern
 from trunkline.router.http.fields import INT64_MAX, Field, show
 from trunkline.router.requests import limits
-from trunkline.router.requests.types import Budget, Decoding, Model, new_id
+from trunkline.router.requests.types import Decoding, Model, TokenBudget, new_id
 
 UNSUPPORTED = {
     "image_data": "images",
@@ -42,8 +42,8 @@ class Source:
     field: str
 
 
-def read_budget(most: Field, least: Field, default: int | None) -> Budget:
-    budget = Budget(
+def read_budget(most: Field, least: Field, default: int | None) -> TokenBudget:
+    budget = TokenBudget(
         field=most.name if most.is_set or not least.is_set else least.name,
         most=most.integer(None, 0),
         default=default,
@@ -58,7 +58,7 @@ def read_budget(most: Field, least: Field, default: int | None) -> Budget:
 def read_decoding(
     fields: Field,
     model: Model,
-    budget: Budget,
+    budget: TokenBudget,
     seed: Field,
     defaults: Mapping[str, float],
     demands: Demands | None,

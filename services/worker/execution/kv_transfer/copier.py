@@ -31,7 +31,7 @@ class _Stretch(NamedTuple):
         return parcel[self.start : self.stop].view(self.pages.dtype).view(-1, *self.pages.shape[1:])
 
 
-class Packer:
+class KVCopier:
     """No step in flight may write the pages that it is given, nor read those that it writes."""
 
     def __init__(self, settings: Settings, device: torch.device) -> None:

@@ -10,14 +10,14 @@ from torch import Tensor
 from trunkline.worker.execution.sampling.processed_logits import drawn_from
 from trunkline.worker.kernels.host_copy import upload
 from trunkline.worker.kernels.ops import sampling
-from trunkline.worker.kernels.ops.sampling import Integers, Reals, Sample, SamplingTables
-from trunkline.worker.step import Admission, SamplingSettings, TokenMasks
+from trunkline.worker.kernels.ops.sampling import Integers, Reals, SampleOp, SamplingTables
+from trunkline.worker.step import NewSequence, SamplingParams, TokenMasks
 
 _TINY = 1e-30  # Keeps a positive setting positive in float32.
 
 
 class Sampler:
-    def __init__(self, op: Sample, slots: int) -> None:
+    def __init__(self, op: SampleOp, slots: int) -> None:
         self._op = op
         self._tables = SamplingTables(
             reals=torch.tensor([Reals()] * slots, device=op.device),
@@ -32,7 +32,7 @@ class Sampler:
     def next_input(self) -> Tensor:
         return self._tables.next_input
 
-    def admit(self, admissions: list[Admission]) -> None:
+    def admit(self, admissions: list[NewSequence]) -> None:
         if not admissions:
             return
         device = self._op.device
@@ -58,7 +58,7 @@ class Sampler:
         rows, slots = upload([[*slots_by_row], [*slots_by_row.values()]], torch.int64, self._op.device)
         logits[rows] = drawn_from(logits[rows], slots, tokens[rows], self._tables, deterministic)
 
-    def _write_adjustments(self, admission: Admission) -> None:
+    def _write_adjustments(self, admission: NewSequence) -> None:
         size, settings = self._op.vocabulary, admission.sampling
         ids = np.asarray(admission.token_ids)
         marks = np.bincount(ids[admission.prompt_length :], minlength=size) * sampling.ONE_USE
@@ -71,7 +71,7 @@ class Sampler:
         self._tables.bias[admission.slot] = upload(bias, torch.float32, self._op.device)
 
 
-def _reals(settings: SamplingSettings) -> Reals:
+def _reals(settings: SamplingParams) -> Reals:
     greedy = settings.temperature == 0 or settings.top_k == 1
     return Reals(
         temperature=0.0 if greedy else min(max(settings.temperature, _TINY), 1 / _TINY),
@@ -83,7 +83,7 @@ def _reals(settings: SamplingSettings) -> Reals:
     )
 
 
-def _integers(admission: Admission, vocabulary: int) -> Integers:
+def _integers(admission: NewSequence, vocabulary: int) -> Integers:
     settings = admission.sampling
     key = xxhash.xxh3_64_digest(struct.pack("<QQ", settings.seed, settings.sample_index))
     key_low, key_high = struct.unpack("<ii", key)

@@ -6,14 +6,14 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from trunkline.worker.execution.kv_cache import DeviceCache
+from trunkline.worker.execution.kv_cache import KVCache
 from trunkline.worker.kernels.host_copy import upload
 from trunkline.worker.kernels.ops.moe import CHOOSE, EXPERT_ID_DTYPE, PADDING
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Limits
 from trunkline.worker.models.decoder import Decoder
 from trunkline.worker.parallel.communicator import Communicator
-from trunkline.worker.step import Admission
+from trunkline.worker.step import NewSequence
 
 NO_DRAFT = -1
 _REMEMBERED_TOKENS = 16384
@@ -31,7 +31,7 @@ class Rounds(NamedTuple):
 
 
 class Drafter(Protocol):
-    def admit(self, admissions: list[Admission]) -> None: ...
+    def admit(self, admissions: list[NewSequence]) -> None: ...
 
     def propose(self, rounds: Rounds) -> Tensor:
         """[drafts, sequences] tokens for the rounds after the first. A sequence has them all, or all are NO_DRAFT."""
@@ -56,7 +56,7 @@ class NgramDrafter:
         self._ages = torch.arange(size + _LONGEST_MATCH, device=device)
         self._ahead = torch.arange(limits.drafts, device=device)
 
-    def admit(self, admissions: list[Admission]) -> None:
+    def admit(self, admissions: list[NewSequence]) -> None:
         for admission in admissions:
             known = admission.token_ids[-self._size :]
             places = (self._ages[: len(known)] + len(admission.token_ids) - len(known)) % self._size
@@ -80,7 +80,7 @@ class NgramDrafter:
 class HeadDrafter:
     """Runs the model's MTP head over every step's tokens, to fill its cache, and then on its own guesses."""
 
-    def __init__(self, model: Decoder, communicator: Communicator, cache: DeviceCache, limits: Limits) -> None:
+    def __init__(self, model: Decoder, communicator: Communicator, cache: KVCache, limits: Limits) -> None:
         assert model.draft_head
         self._model, self._head, self._communicator, self._cache = model, model.draft_head, communicator, cache
         self._padding_slot, states = limits.sequences, model.draft_head.model_states
@@ -89,7 +89,7 @@ class HeadDrafter:
         self._hidden = states.new_zeros(limits.sequences + 1, states.shape[-1])
         self._states = states.new_zeros(limits.sequences + 1, *states.shape[1:])
 
-    def admit(self, admissions: list[Admission]) -> None:
+    def admit(self, admissions: list[NewSequence]) -> None:
         pass
 
     def propose(self, rounds: Rounds) -> Tensor:

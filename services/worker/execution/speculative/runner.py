@@ -17,8 +17,8 @@ from torch import Tensor
 
 from trunkline.worker.execution.graphs import Graph, GraphPool, bucket_of
 from trunkline.worker.execution.indexer_choices import IndexerChoices
-from trunkline.worker.execution.kv_cache import DeviceCache
-from trunkline.worker.execution.model_runner import Runner, sampled_rows
+from trunkline.worker.execution.kv_cache import KVCache
+from trunkline.worker.execution.model_runner import ModelRunner, sampled_rows
 from trunkline.worker.execution.results import PendingStep
 from trunkline.worker.execution.routes import Routes
 from trunkline.worker.execution.sampling.logprobs import PendingScores
@@ -34,7 +34,7 @@ from trunkline.worker.execution.speculative.drafters import (
 from trunkline.worker.kernels.host_copy import download, staged, upload
 from trunkline.worker.layers.batch import Batch, Work
 from trunkline.worker.layers.builder import Limits
-from trunkline.worker.layout import Seat
+from trunkline.worker.layout import RankInfo
 from trunkline.worker.models.decoder import Decoder
 from trunkline.worker.parallel.communicator import Communicator
 from trunkline.worker.step import Drafts, StepPlan, TokenMasks
@@ -55,16 +55,16 @@ class _Unaccepted(NamedTuple):
     graphs: _Graphs | None
 
 
-class DraftingRunner(Runner):
+class DraftingRunner(ModelRunner):
     def __init__(
         self,
         model: Decoder,
         sampler: Sampler,
         routes: Routes,
         choices: IndexerChoices,
-        cache: DeviceCache,
+        cache: KVCache,
         limits: Limits,
-        seat: Seat,
+        seat: RankInfo,
         communicator: Communicator,
     ) -> None:
         super().__init__(model, sampler, routes, choices, cache, limits, seat)

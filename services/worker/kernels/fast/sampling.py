@@ -7,7 +7,7 @@ from torch import Tensor
 
 from trunkline.worker.kernels.fast.runtime.launch import hand_over, overlap
 from trunkline.worker.kernels.ops import sampling
-from trunkline.worker.kernels.ops.sampling import Integers, Reals, Sample, SamplingTables
+from trunkline.worker.kernels.ops.sampling import Integers, Reals, SampleOp, SamplingTables
 
 _BLOCK = 1024
 
@@ -183,7 +183,7 @@ def _commit(
         tl.atomic_add(marks + slot * VOCABULARY + token, _ONE_USE, sem="relaxed")
 
 
-class TritonSample(Sample):
+class TritonSample(SampleOp):
     graph_safe = True
 
     def __call__(self, logits: Tensor, slots: Tensor, positions: Tensor, tables: SamplingTables, out: Tensor) -> None:

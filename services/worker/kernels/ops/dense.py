@@ -25,7 +25,7 @@ class WeightedOp(Op):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Linear(WeightedOp):
+class GemmOp(WeightedOp):
     name = "linear"
 
     inputs: int

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from trunkline.worker.kernels.ops.base import Op, RandomInputs
 from trunkline.worker.kernels.ops.dense import rms_norm
-from trunkline.worker.kernels.ops.packed_rows import Packing, RowType
+from trunkline.worker.kernels.ops.packed_rows import PackedRowFormat, RowType
 
 NO_ROW = -1
 # The references hold the scores of one tile at a time, however long the sequence is.
@@ -27,7 +27,7 @@ class PagedRows(NamedTuple):
 
     pages: Tensor  # [pages, rows per page, width], or bytes if they are packed.
     page_table: Tensor
-    packing: Packing | None = None
+    packing: PackedRowFormat | None = None
 
     def read(self, slots: Tensor | int, rows: Tensor) -> Tensor:
         return self.values(self.pages[self._places(slots, rows)]).float()
@@ -56,11 +56,11 @@ def random_rows(random: RandomInputs, rows: int, width: int, kind: RowType, *, w
     pages = rows // _TRIAL_PAGE + 1
     table = random.permutation(_TRIAL_SLOTS * pages).view(_TRIAL_SLOTS, pages)
     values = random.normal(
-        table.numel(), _TRIAL_PAGE, width, dtype=torch.bfloat16 if isinstance(kind, Packing) else kind
+        table.numel(), _TRIAL_PAGE, width, dtype=torch.bfloat16 if isinstance(kind, PackedRowFormat) else kind
     )
     if whole:
         values.round_()
-    if isinstance(kind, Packing):
+    if isinstance(kind, PackedRowFormat):
         return PagedRows(torch.cat([kind.pack(part) for part in values.split(4096)]), table, kind)
     return PagedRows(values, table)
 

@@ -10,7 +10,7 @@ from trunkline.worker.kernels.ops.base import Op, RandomInputs
 from trunkline.worker.kernels.ops.dense import WeightedOp, rms_norm
 from trunkline.worker.kernels.ops.formats import E4M3, Matrix, dequantized, random_matrix
 from trunkline.worker.kernels.ops.mla import PagedRows, random_rows, random_step, rotate_last_pairs
-from trunkline.worker.kernels.ops.packed_rows import Packing, RowType
+from trunkline.worker.kernels.ops.packed_rows import PackedRowFormat, RowType
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +19,7 @@ class _RowWriter(Op):
 
     @property
     def rounds_to(self) -> torch.dtype:
-        return E4M3 if isinstance(self.row_type, Packing) else self.dtype
+        return E4M3 if isinstance(self.row_type, PackedRowFormat) else self.dtype
 
     def _random_cache(self, random: RandomInputs, rows: int, width: int) -> PagedRows:
         return random_rows(random, rows, width, self.row_type or self.dtype)

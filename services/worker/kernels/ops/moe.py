@@ -18,7 +18,7 @@ CHOOSE, PADDING, REPLAY = range(3)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Route(Op):
+class TopKOp(Op):
     name = "route"
 
     experts: int

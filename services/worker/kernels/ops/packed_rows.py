@@ -12,7 +12,7 @@ GROUP = 64  # Channels for each scale.
 LEAST_PEAK = 1e-20
 
 
-class Packing(NamedTuple):
+class PackedRowFormat(NamedTuple):
     """A row's bytes: its last `wide` channels, its first `narrow`, and 127 + the exponent of each of their scales."""
 
     narrow: int
@@ -39,7 +39,7 @@ class Packing(NamedTuple):
         return torch.cat([narrow, rows.view(torch.bfloat16)[..., : self.wide].float()], dim=-1)
 
 
-RowType = torch.dtype | Packing
+RowType = torch.dtype | PackedRowFormat
 
 
 def _scales(exponents: Tensor) -> Tensor:

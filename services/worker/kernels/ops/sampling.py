@@ -98,7 +98,7 @@ def widest_gap(gaps: Tensor, reals: Reals, top_k: int) -> float:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sample(Op):
+class SampleOp(Op):
     name = "sample"
     graph_safe = False
 

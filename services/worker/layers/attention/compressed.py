@@ -5,7 +5,7 @@ from torch import Tensor
 
 from trunkline.common.errors import StartupError
 from trunkline.worker.checkpoints.config import Config
-from trunkline.worker.checkpoints.weights import Cut, Dummy
+from trunkline.worker.checkpoints.weights import Dummy, Shard
 from trunkline.worker.kernels.ops.mla import LatentAttention
 from trunkline.worker.kernels.ops.mla_inputs import Compress, GroupedLinear
 from trunkline.worker.kernels.ops.packed_rows import RowType
@@ -36,8 +36,8 @@ class CompressedAttention:
         heads, rotated = groups.times(all_heads // all_groups), rotated_width(config, width)
 
         self._latent_widths = [rank, width]
-        latents = [(f"{name}.wq_a", Cut.whole(rank)), (f"{name}.wkv", Cut.whole(width))]
-        self._latents = Linear(builder, Cut.whole(hidden), latents)
+        latents = [(f"{name}.wq_a", Shard.whole(rank)), (f"{name}.wkv", Shard.whole(width))]
+        self._latents = Linear(builder, Shard.whole(hidden), latents)
         self._query_norm = Rotation(builder, cos_sin, f"{name}.q_norm", width=rank, normed=rank, eps=eps)
         kind = row_type(builder, width, rotated)
         self._row = Rotation(
@@ -54,11 +54,11 @@ class CompressedAttention:
             self._compressors.append(self._indexer.keys)
             queries.append(self._indexer.query_rows)
             head_weights.append(self._indexer.head_weight_rows)
-        self._queries, self._cos_sin = Linear(builder, Cut.whole(rank), queries), cos_sin
+        self._queries, self._cos_sin = Linear(builder, Shard.whole(rank), queries), cos_sin
         if self._compressors:
             parts = [part for compressor in self._compressors for part in compressor.input_rows] + head_weights
             self._compressor_inputs = Linear(
-                builder, Cut.whole(hidden), parts, quantizable=False, out_dtype=torch.float32
+                builder, Shard.whole(hidden), parts, quantizable=False, out_dtype=torch.float32
             )
 
         self._sinks = builder.weights.declare(heads.size, dummy=Dummy(), dtype=torch.float32)
@@ -131,7 +131,7 @@ class _Compressor:
         overlaps: bool,
     ) -> None:
         name, channels, weights = f"{owner}.compressor", (1 + overlaps) * width, builder.weights
-        self.input_rows = [(f"{name}.{part}", Cut.whole(channels)) for part in ("wkv", "wgate")]
+        self.input_rows = [(f"{name}.{part}", Shard.whole(channels)) for part in ("wkv", "wgate")]
         self.input_width = 2 * channels
         self._gate_bias = weights.declare(ratio, channels, dummy=Dummy(), dtype=torch.float32)
         weights.read_into(self._gate_bias, f"{name}.ape")

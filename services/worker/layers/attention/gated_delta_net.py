@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trunkline.common.errors import StartupError
 from trunkline.worker.checkpoints.config import Config
-from trunkline.worker.checkpoints.weights import Cut, Dummy
+from trunkline.worker.checkpoints.weights import Dummy, Shard
 from trunkline.worker.kernels.ops.gated_delta_net import (
     DeltaDecode,
     DeltaDrafts,
@@ -48,8 +48,8 @@ class GatedDeltaNet:
         else:
             qkvz = [*_parts(f"{name}.in_proj_qkv", _flat(groups, q, k, v)), (f"{name}.in_proj_z", groups.times(z))]
             ba = [(f"{name}.in_proj_{gate}", groups.times(members)) for gate in "ba"]
-        self._project_ba = Linear(builder, Cut.whole(hidden), ba, quantizable=False)
-        self._project_qkvz = Linear(builder, Cut.whole(hidden), qkvz)
+        self._project_ba = Linear(builder, Shard.whole(hidden), ba, quantizable=False)
+        self._project_qkvz = Linear(builder, Shard.whole(hidden), qkvz)
         self._output = OutputLinear(builder, f"{name}.out_proj", groups.times(v), hidden)
         self._weights = _read_weights(builder, name, _flat(groups, q, k, v), taps, groups.times(members), value_dim)
 
@@ -115,34 +115,36 @@ def _stacked_view(layers: list[Tensor]) -> Tensor:
     return stacked
 
 
-def _flat(groups: Cut, *widths: int) -> list[Cut]:
+def _flat(groups: Shard, *widths: int) -> list[Shard]:
     """A rank's rows of a matrix that holds one part for all key heads, then the next. `widths` are per key head."""
     starts, total = itertools.accumulate(widths, initial=0), groups.total * sum(widths)
     return [
-        Cut(total, groups.total * start + groups.start * width, groups.size * width)
+        Shard(total, groups.total * start + groups.start * width, groups.size * width)
         for start, width in zip(starts, widths, strict=False)
     ]
 
 
-def _by_group(groups: Cut, *widths: int) -> list[Cut]:
+def _by_group(groups: Shard, *widths: int) -> list[Shard]:
     """The same rows in the same order, of a matrix that holds all parts for one key head, then for the next."""
     starts, period = itertools.accumulate(widths, initial=0), sum(widths)
     return [
-        Cut(groups.total * period, group * period + start, width)
+        Shard(groups.total * period, group * period + start, width)
         for start, width in zip(starts, widths, strict=False)
         for group in range(groups.total)[groups.span]
     ]
 
 
-def _parts(module: str, cuts: list[Cut]) -> list[tuple[str, Cut]]:
+def _parts(module: str, cuts: list[Shard]) -> list[tuple[str, Shard]]:
     return [(module, cut) for cut in cuts]
 
 
-def _read_weights(builder: Builder, name: str, qkv: list[Cut], taps: int, heads: Cut, value_dim: int) -> DeltaWeights:
+def _read_weights(
+    builder: Builder, name: str, qkv: list[Shard], taps: int, heads: Shard, value_dim: int
+) -> DeltaWeights:
     weights, sizes = builder.weights, [cut.size for cut in qkv]
     convolution = weights.declare(taps, sum(sizes), dummy=Dummy(std=taps**-0.5))
     for part, cut in zip(convolution.T.split(sizes), qkv, strict=True):
-        weights.read_into(part, f"{name}.conv1d.weight", cut, Cut.whole(1), Cut.whole(taps))
+        weights.read_into(part, f"{name}.conv1d.weight", cut, Shard.whole(1), Shard.whole(taps))
     rates = weights.declare(2, heads.size, dummy=Dummy(-1.0, 1.0), dtype=torch.float32)
     weights.read_into(rates[0], f"{name}.A_log", heads)
     weights.read_into(rates[1], f"{name}.dt_bias", heads)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trunkline.common.errors import StartupError
 from trunkline.worker.checkpoints.config import Config
-from trunkline.worker.checkpoints.weights import Cut, Dummy
+from trunkline.worker.checkpoints.weights import Dummy, Shard
 from trunkline.worker.kernels.ops.attention import CacheScales, DecodeAttention, GateHeads, PrefillAttention, RopeStore
 from trunkline.worker.kernels.ops.formats import E4M3
 from trunkline.worker.layers.batch import Batch
@@ -45,7 +45,7 @@ class Attention:
         heads, kv_heads = builder.shares.dense(all_heads, "attention heads"), builder.shares.kv_heads(all_kv_heads)
         queries, keys = heads.times((1 + gated) * dim), kv_heads.times(dim)
         parts = [(f"{name}.q_proj", queries), (f"{name}.k_proj", keys), (f"{name}.v_proj", keys)]
-        self._qkv = Linear(builder, Cut.whole(hidden), parts, bias=bias)
+        self._qkv = Linear(builder, Shard.whole(hidden), parts, bias=bias)
         self._output = OutputLinear(builder, f"{name}.o_proj", heads.times(dim), hidden, bias=bias)
         self._norms = self._sinks = None
         if head_norms:

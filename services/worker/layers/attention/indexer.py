@@ -7,10 +7,10 @@ from torch import Tensor
 
 from trunkline.common.errors import StartupError
 from trunkline.worker.checkpoints.config import Config
-from trunkline.worker.checkpoints.weights import Cut
+from trunkline.worker.checkpoints.weights import Shard
 from trunkline.worker.kernels.ops.mla import LatentAttention, PagedRows, SelectRows
 from trunkline.worker.kernels.ops.mla_inputs import NormRope
-from trunkline.worker.kernels.ops.packed_rows import Packing, RowType
+from trunkline.worker.kernels.ops.packed_rows import PackedRowFormat, RowType
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
 
@@ -18,7 +18,7 @@ from trunkline.worker.layers.builder import Builder
 def row_type(builder: Builder, width: int, wide: int = 0) -> RowType:
     """The last `wide` channels are never FP8."""
     if builder.limits.kv_cache_dtype == "fp8_e4m3" and wide < width:
-        return Packing(width - wide, wide)
+        return PackedRowFormat(width - wide, wide)
     return builder.dtype if builder.limits.kv_cache_dtype == "auto" else torch.bfloat16
 
 
@@ -26,8 +26,8 @@ class KeptRows:
     """An entry of the declared state."""
 
     def __init__(self, builder: Builder, name: str, width: int, kind: RowType, **fields: Any) -> None:
-        self._packing = kind if isinstance(kind, Packing) else None
-        size, dtype = (sum(kind.sizes), torch.uint8) if isinstance(kind, Packing) else (width, kind)
+        self._packing = kind if isinstance(kind, PackedRowFormat) else None
+        size, dtype = (sum(kind.sizes), torch.uint8) if isinstance(kind, PackedRowFormat) else (width, kind)
         self._name = builder.keep_rows(name, size, dtype=dtype, **fields)
 
     def __call__(self, batch: Batch) -> PagedRows:
@@ -70,8 +70,8 @@ class Indexer:
         builder.indexer_widths.append(self.top_k)
         # Stored modules with their rows, which the owner may join to its own products. The published scores also have
         # a constant factor, which cannot change their order.
-        self.query_rows = f"{name}.wq_b", Cut.whole(self.heads * self.width)
-        self.head_weight_rows = f"{name}.weights_proj", Cut.whole(self.heads)
+        self.query_rows = f"{name}.wq_b", Shard.whole(self.heads * self.width)
+        self.head_weight_rows = f"{name}.weights_proj", Shard.whole(self.heads)
         self._select = builder.op(
             SelectRows,
             heads=self.heads,

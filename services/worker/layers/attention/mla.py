@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from trunkline.worker.checkpoints.config import Config
-from trunkline.worker.checkpoints.weights import Cut, Dummy
+from trunkline.worker.checkpoints.weights import Dummy, Shard
 from trunkline.worker.kernels.ops.mla import LatentAttention
 from trunkline.worker.kernels.ops.mla_inputs import GroupedLinear, IndexRope
 from trunkline.worker.layers.attention.indexer import Indexer, KeptRows, Rotation, rotated_width, row_type, step_plan
@@ -37,12 +37,12 @@ class MultiHeadLatentAttention:
         cos_sin = builder.shared(("rope", rotated), lambda: cos_sin_table(config, rotated, context))
 
         self._latent_widths, self._query_widths = [query_rank, row], [plain, rotated]
-        latents = [(f"{name}.q_a_proj", Cut.whole(query_rank)), (f"{name}.kv_a_proj_with_mqa", Cut.whole(row))]
-        self._latents = Linear(builder, Cut.whole(hidden), latents)
+        latents = [(f"{name}.q_a_proj", Shard.whole(query_rank)), (f"{name}.kv_a_proj_with_mqa", Shard.whole(row))]
+        self._latents = Linear(builder, Shard.whole(hidden), latents)
         self._query_norm = Rotation(
             builder, cos_sin, f"{name}.q_a_layernorm", width=query_rank, normed=query_rank, eps=eps
         )
-        self._query = Linear(builder, Cut.whole(query_rank), [(f"{name}.q_b_proj", heads.times(plain + rotated))])
+        self._query = Linear(builder, Shard.whole(query_rank), [(f"{name}.q_b_proj", heads.times(plain + rotated))])
         self._query_rope = Rotation(builder, cos_sin, heads=heads.size, width=plain + rotated, rotated=rotated)
         kind = row_type(builder, row, rotated)
         normed_row = {"width": row, "normed": rank, "eps": eps, "rotated": rotated}
@@ -85,12 +85,12 @@ class _TokenIndexer(Indexer):
 
     def __init__(self, builder: Builder, config: Config, name: str, cos_sin: Tensor) -> None:
         super().__init__(builder, config, name, tokens_per_row=1)
-        latent, hidden = Cut.whole(config.size("q_lora_rank")), Cut.whole(config.size("hidden_size"))
+        latent, hidden = Shard.whole(config.size("q_lora_rank")), Shard.whole(config.size("hidden_size"))
         self._query = Linear(builder, latent, [self.query_rows])
         self._head_weights = Linear(
             builder, hidden, [self.head_weight_rows], quantizable=False, out_dtype=torch.float32
         )
-        self._key = Linear(builder, hidden, [(f"{name}.wk", Cut.whole(self.width))])
+        self._key = Linear(builder, hidden, [(f"{name}.wk", Shard.whole(self.width))])
         self._norm = builder.weights.declare(2, self.width, dummy=Dummy(std=1.0), dtype=torch.float32)
         builder.weights.read_into(self._norm[0], f"{name}.k_norm.weight")
         builder.weights.read_into(self._norm[1], f"{name}.k_norm.bias")

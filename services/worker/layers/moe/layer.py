@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from trunkline.common.errors import StartupError
-from trunkline.worker.checkpoints.weights import Cut
-from trunkline.worker.kernels.ops.moe import Activation, Experts, Route
+from trunkline.worker.checkpoints.weights import Shard
+from trunkline.worker.kernels.ops.moe import Activation, Experts, TopKOp
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.linear import DUMMY_OUTPUT_GAIN, Linear
@@ -42,8 +42,8 @@ class ExpertShape:
 def router_logits(builder: Builder, name: str, shape: ExpertShape, *, bias: bool = False) -> Linear:
     return Linear(
         builder,
-        Cut.whole(shape.hidden),
-        [(name, Cut.whole(shape.experts))],
+        Shard.whole(shape.hidden),
+        [(name, Shard.whole(shape.experts))],
         bias=bias,
         quantizable=False,
         out_dtype=torch.float32,
@@ -58,7 +58,7 @@ class SoftmaxRouter:
         tokens = builder.limits.expert_tokens
         self._logits = router_logits(builder, name, shape, bias=bias)
         self._route = builder.op(
-            Route, experts=shape.experts, top_k=shape.top_k, renormalize=renormalize, most_tokens=tokens
+            TopKOp, experts=shape.experts, top_k=shape.top_k, renormalize=renormalize, most_tokens=tokens
         )
 
     def __call__(self, x: Tensor, batch: Batch, ids: Tensor) -> Tensor:
@@ -92,7 +92,7 @@ class MixtureOfExperts:
                 (shape.hidden, width.size, DUMMY_OUTPUT_GAIN),
             )
         )
-        storage.read(builder, ExpertStacks(format, held, width, Cut.whole(shape.hidden), gate_up, down))
+        storage.read(builder, ExpertStacks(format, held, width, Shard.whole(shape.hidden), gate_up, down))
         self._experts = builder.op(
             Experts,
             **vars(shape) | {"width": width.size},

@@ -8,7 +8,7 @@ from torch import Tensor
 from trunkline.common.errors import StartupError
 from trunkline.worker.checkpoints.config import Config
 from trunkline.worker.checkpoints.reads import WrongType
-from trunkline.worker.checkpoints.weights import Cut, Dummy
+from trunkline.worker.checkpoints.weights import Dummy, Shard
 from trunkline.worker.kernels.ops.moe import EXPERT_ID_DTYPE
 from trunkline.worker.kernels.ops.scored_route import ScoredRoute
 from trunkline.worker.layers.batch import Batch
@@ -47,7 +47,7 @@ class ScoredRouter:
             self._guide = weights.read_vector(stored, shape.experts)
             return
         self._guide = weights.declare(config.size("vocab_size"), shape.top_k, dummy=Dummy(), dtype=EXPERT_ID_DTYPE)
-        weights.read(stored, tuple(map(Cut.whole, self._guide.shape)), functools.partial(self._take_table, stored))
+        weights.read(stored, tuple(map(Shard.whole, self._guide.shape)), functools.partial(self._take_table, stored))
         if weights.is_dummy:
             weights.after_load(self._spread_table)
 

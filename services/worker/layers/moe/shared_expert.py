@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from trunkline.worker.checkpoints.weights import Cut, Dummy
+from trunkline.worker.checkpoints.weights import Dummy, Shard
 from trunkline.worker.kernels.ops.shared_gate import GatedAdd
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.linear import FeedForward
@@ -14,7 +14,7 @@ class GatedSharedExpert:
     def __init__(self, builder: Builder, name: str, gate_name: str, hidden: int, width: int) -> None:
         self.term = FeedForward(builder, name, hidden, width).term
         self._gate = builder.weights.declare(hidden, dummy=Dummy(std=hidden**-0.5))
-        builder.weights.read_into(self._gate, f"{gate_name}.weight", Cut.whole(1), Cut.whole(hidden))
+        builder.weights.read_into(self._gate, f"{gate_name}.weight", Shard.whole(1), Shard.whole(hidden))
         self._add = builder.op(GatedAdd, width=hidden)
 
     def add_term(self, x: Tensor, term: Tensor, total: Tensor) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from trunkline.common.errors import StartupError
 from trunkline.worker.checkpoints.quantization import MXFP4, PLAIN
 from trunkline.worker.checkpoints.reads import copy_stored
-from trunkline.worker.checkpoints.weights import Cut
+from trunkline.worker.checkpoints.weights import Shard
 from trunkline.worker.kernels.ops.formats import Format, Matrix
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.matrices import Stored, Target, read_matrix
@@ -17,9 +17,9 @@ from trunkline.worker.layers.matrices import Stored, Target, read_matrix
 
 class ExpertStacks(NamedTuple):
     format: Format
-    experts: Cut
-    width: Cut
-    hidden: Cut
+    experts: Shard
+    width: Shard
+    hidden: Shard
     gate_up: Matrix
     down: Matrix
 
@@ -70,9 +70,10 @@ class StackedExperts:
     def read(self, builder: Builder, stacks: ExpertStacks) -> None:
         (total, start, size), targets = stacks.width, stacks.targets()
         for held, expert in enumerate(range(stacks.experts.total)[stacks.experts.span]):
-            place = (Cut(stacks.experts.total, expert, 1),)
+            place = (Shard(stacks.experts.total, expert, 1),)
             parts = [
-                Stored(self.gate_up, Cut(2 * total, first + start, size), stacks.hidden, place) for first in (0, total)
+                Stored(self.gate_up, Shard(2 * total, first + start, size), stacks.hidden, place)
+                for first in (0, total)
             ]
             parts.append(Stored(self.down, stacks.hidden, stacks.width, place))
             for stored, target in zip(parts, targets, strict=True):
@@ -103,11 +104,11 @@ class AlternatingExperts:
             assert matrix.bias is not None
             # One expert at a time, because the loader fetches every byte between the first and the last of a read.
             for held in range(experts.size):
-                expert = Cut(experts.total, experts.start + held, 1)
+                expert = Shard(experts.total, experts.start + held, 1)
                 if stacks.format.kind == MXFP4:
                     assert matrix.scales is not None
                     blocks = inputs.over(stacks.format.block)
-                    weights.read_into(matrix.values[held], f"{name}_blocks", expert, rows, blocks, Cut.whole(16))
+                    weights.read_into(matrix.values[held], f"{name}_blocks", expert, rows, blocks, Shard.whole(16))
                     weights.read_into(matrix.scales[held], f"{name}_scales", expert, rows, blocks)
                 else:
                     weights.read_into(matrix.values[held].T, name, expert, inputs, rows)

@@ -13,7 +13,7 @@ from trunkline.worker.step import StepPlan
 _TOKENS_BETWEEN_STOPS = 128
 
 
-class Cache:
+class KVCacheManager:
     def __init__(self, layout: CacheLayout, reuse_prefixes: bool, reports_prefixes: bool) -> None:
         self._grain = layout.grain
         self._chunk_tokens = layout.chunk_tokens

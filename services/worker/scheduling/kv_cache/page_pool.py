@@ -7,7 +7,7 @@ from trunkline.worker.scheduling.messages import PoolCounts
 from trunkline.worker.state import Pool
 
 
-class Pages:
+class PagePool:
     """A page is in use while a sequence holds it. After that it is cached if it was published, and free if not."""
 
     def __init__(self, pool: Pool) -> None:

@@ -4,7 +4,7 @@ from trunkline.worker.scheduling.messages import Held, Output
 from trunkline.worker.scheduling.sequence import Sequence
 
 
-class Holds(dict[int, Sequence]):
+class PinnedSequences(dict[int, Sequence]):
     def __init__(self) -> None:
         self._unannounced: list[Sequence] = []
 

@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from trunkline.worker.scheduling.kv_cache.page_pool import Pages
-from trunkline.worker.scheduling.sequence import Sequence, Table
+from trunkline.worker.scheduling.kv_cache.page_pool import PagePool
+from trunkline.worker.scheduling.sequence import PageTable, Sequence
 from trunkline.worker.state import Pool, RecurrentState
 from trunkline.worker.step import PageCopy, PageWrite, StepPlan
 
@@ -19,7 +19,7 @@ def pages_for(tokens: int, page_tokens: int) -> int:
 
 
 @dataclass(frozen=True)
-class Grain:
+class PageSizes:
     hashed: int  # Tokens per hash. Every pool's page is a multiple of it.
     block: int  # A sequence can resume at multiples of this, where a page ends in every pool.
 
@@ -27,14 +27,14 @@ class Grain:
         return position - position % self.block
 
 
-class Store(ABC):
+class PoolManager(ABC):
     headroom = 0  # Pages to leave available for each running sequence.
     cuts_chunks = False  # It can keep a position's state only between two steps.
     sparseness = 0  # The higher, the fewer positions it keeps for reuse.
 
-    def __init__(self, index: int, pool: Pool, grain: Grain) -> None:
+    def __init__(self, index: int, pool: Pool, grain: PageSizes) -> None:
         self.index = index
-        self.pages = Pages(pool)
+        self.pages = PagePool(pool)
         self.page_tokens = pool.page_tokens
         self.grain = grain
 
@@ -43,11 +43,11 @@ class Store(ABC):
         """The last aligned position, up to the aligned `limit`, from which this pool lets a sequence go on."""
 
     @abstractmethod
-    def attach(self, hashes: list[bytes], position: int) -> Table:
+    def attach(self, hashes: list[bytes], position: int) -> PageTable:
         """Holds what a hit at `position` shares."""
 
     @abstractmethod
-    def reserve(self, hashes: list[bytes], hit: int, end: int, spare: int) -> Table | None:
+    def reserve(self, hashes: list[bytes], hit: int, end: int, spare: int) -> PageTable | None:
         """Holds what a hit at `end` would need, in empty pages past `hit`. None unless `spare` pages would be left."""
 
     @abstractmethod
@@ -70,11 +70,11 @@ class Store(ABC):
         self.pages.release(sequence.tables[self.index].pages)
 
 
-class PagedStore(Store):
+class PagedManager(PoolManager):
     """Rows by position. A page is published as soon as the step that fills it is planned, so that sequences with a
     common prefix compute it once even when they arrive together."""
 
-    def __init__(self, index: int, pool: Pool, grain: Grain) -> None:
+    def __init__(self, index: int, pool: Pool, grain: PageSizes) -> None:
         super().__init__(index, pool, grain)
         self.headroom = pages_for(HEADROOM_TOKENS, pool.page_tokens)
 
@@ -82,13 +82,13 @@ class PagedStore(Store):
     def first_page(self, position: int) -> int:
         """The index of the first page that the token at `position` reads."""
 
-    def attach(self, hashes: list[bytes], position: int) -> Table:
+    def attach(self, hashes: list[bytes], position: int) -> PageTable:
         first, stop = self.first_page(position), position // self.page_tokens
         pages = [self.pages.by_key[key] for key in self._keys(hashes, first, stop)]
         self.pages.hold(pages)
-        return Table(pages, first=first, written=first, published=stop)
+        return PageTable(pages, first=first, written=first, published=stop)
 
-    def reserve(self, hashes: list[bytes], hit: int, end: int, spare: int) -> Table | None:
+    def reserve(self, hashes: list[bytes], hit: int, end: int, spare: int) -> PageTable | None:
         first = self.first_page(end)
         first_empty = max(first, hit // self.page_tokens)
         shared = [self.pages.by_key[key] for key in self._keys(hashes, first, first_empty)]
@@ -96,7 +96,7 @@ class PagedStore(Store):
         if (count := end // self.page_tokens - first_empty) + spare > self.pages.available:
             self.pages.release(shared)
             return None
-        return Table(shared + self.pages.allocate(count), first=first, published=first_empty)
+        return PageTable(shared + self.pages.allocate(count), first=first, published=first_empty)
 
     def adopt(self, sequence: Sequence, end: int) -> None:
         self._publish(sequence, end)
@@ -125,7 +125,7 @@ class PagedStore(Store):
         return hashes[(first + 1) * stride - 1 : stop * stride : stride]
 
 
-class FullStore(PagedStore):
+class FullAttentionManager(PagedManager):
     """Every row is read for as long as the sequence runs."""
 
     def first_page(self, position: int) -> int:
@@ -151,12 +151,12 @@ class FullStore(PagedStore):
         self._publish(sequence, sequence.settled)
 
 
-class WindowStore(PagedStore):
+class SlidingWindowManager(PagedManager):
     """Only the latest rows are read. Older pages are freed, unless they are the window of a resume point."""
 
     sparseness = 1
 
-    def __init__(self, index: int, pool: Pool, grain: Grain, window: int) -> None:
+    def __init__(self, index: int, pool: Pool, grain: PageSizes, window: int) -> None:
         super().__init__(index, pool, grain)
         self._window = window
 
@@ -192,7 +192,7 @@ class WindowStore(PagedStore):
         super().release(sequence)
 
 
-class RecurrentStore(Store):
+class RecurrentStateManager(PoolManager):
     """One block that every token overwrites. Snapshots are copies of it, and nobody holds them."""
 
     cuts_chunks = True
@@ -202,12 +202,12 @@ class RecurrentStore(Store):
         positions = range(limit, 0, -self.grain.block)
         return next((position for position in positions if self._key(hashes, position) in self.pages.by_key), 0)
 
-    def attach(self, hashes: list[bytes], position: int) -> Table:
-        return Table()
+    def attach(self, hashes: list[bytes], position: int) -> PageTable:
+        return PageTable()
 
-    def reserve(self, hashes: list[bytes], hit: int, end: int, spare: int) -> Table | None:
+    def reserve(self, hashes: list[bytes], hit: int, end: int, spare: int) -> PageTable | None:
         count = int(hit < end)
-        return Table(self.pages.allocate(count)) if count + spare <= self.pages.available else None
+        return PageTable(self.pages.allocate(count)) if count + spare <= self.pages.available else None
 
     def adopt(self, sequence: Sequence, end: int) -> None:
         self.pages.publish([self._key(sequence.hashes, end)], sequence.tables[self.index].pages)
@@ -263,10 +263,10 @@ class RecurrentStore(Store):
         return hashes[position // self.grain.hashed - 1]
 
 
-def make_store(index: int, pool: Pool, grain: Grain) -> Store:
+def make_store(index: int, pool: Pool, grain: PageSizes) -> PoolManager:
     entry = pool.entries[0]
     if isinstance(entry, RecurrentState):
-        return RecurrentStore(index, pool, grain)
+        return RecurrentStateManager(index, pool, grain)
     if entry.window is None:
-        return FullStore(index, pool, grain)
-    return WindowStore(index, pool, grain, entry.window)
+        return FullAttentionManager(index, pool, grain)
+    return SlidingWindowManager(index, pool, grain, entry.window)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from trunkline.common.errors import StartupError
 from trunkline.common.settings import Settings
-from trunkline.worker.scheduling.kv_cache.pool_managers import Grain, pages_for
+from trunkline.worker.scheduling.kv_cache.pool_managers import PageSizes, pages_for
 from trunkline.worker.state import PagedState, Pool, RecurrentState
 
 Entry = PagedState | RecurrentState
@@ -26,7 +26,7 @@ KEPT_COPIES_SHARE = 1 / 8
 @dataclass(frozen=True)
 class CacheLayout:
     pools: list[Pool]
-    grain: Grain
+    grain: PageSizes
     token_capacity: int
     # A sequence this long fits in every pool when it is alone, so the scheduler can always make progress.
     max_sequence_length: int
@@ -41,7 +41,7 @@ class CacheLayout:
 def size_cache(states: list[Entry], budget: int, settings: Settings) -> CacheLayout:
     """The largest layout within `budget` bytes. `settings` are the executor's, with the defaults resolved."""
     rows = (entry.tokens_per_row for entry in states if isinstance(entry, PagedState))
-    grain = Grain(settings.page_size, math.lcm(settings.page_size, *rows))
+    grain = PageSizes(settings.page_size, math.lcm(settings.page_size, *rows))
     if settings.max_total_tokens is not None and settings.max_total_tokens < grain.block:
         raise StartupError(f"--max-total-tokens {settings.max_total_tokens} is less than a page of {grain.block}.")
     groups = _group_by_lifetime(states)
@@ -71,7 +71,7 @@ def _group_by_lifetime(states: list[Entry]) -> dict[str, list[Entry]]:
     return {name: entries for name, entries in groups.items() if entries}
 
 
-def _layout(groups: dict[str, list[Entry]], grain: Grain, scale: int, settings: Settings) -> CacheLayout:
+def _layout(groups: dict[str, list[Entry]], grain: PageSizes, scale: int, settings: Settings) -> CacheLayout:
     """The pools for `scale` tokens and their share of sequences, each within its flag's cap."""
     assert settings.context_length and settings.max_running_requests and settings.chunked_prefill_size
     tokens = grain.align(min(scale, settings.max_total_tokens or scale))

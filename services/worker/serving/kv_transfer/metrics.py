@@ -9,7 +9,7 @@ from trunkline.common.rpc.member_pb2 import Histogram, TransferState
 _BOUNDS = [round(step * 10.0**power, 3) for power in range(-2, 5) for step in (1, 2.5, 5)]
 
 
-class Tally:
+class TransferMetrics:
     def __init__(self) -> None:
         empty = Histogram(bounds=_BOUNDS, counts=[0] * (len(_BOUNDS) + 1))
         self.state = TransferState(milliseconds=empty, gigabytes_per_second=empty)

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from trunkline.common.rpc.transfer_pb2 import Span
 from trunkline.worker.engine.messages import EndHold, Work
 from trunkline.worker.execution.kv_transfer.messages import Done, Pack, Part, Place, Unpack
-from trunkline.worker.scheduling.messages import Held, Request, Update
+from trunkline.worker.scheduling.messages import Held, SequenceRequest, Update
 from trunkline.worker.serving.kv_transfer.plan import Catalog, TransferError, shares_of
 from trunkline.worker.serving.rank_process import RankProcess
-from trunkline.worker.serving.supervisor import Node
+from trunkline.worker.serving.supervisor import Supervisor
 
 
-class Hold:
-    def __init__(self, request: Request, ranks: list[RankProcess], catalog: Catalog) -> None:
+class Pin:
+    def __init__(self, request: SequenceRequest, ranks: list[RankProcess], catalog: Catalog) -> None:
         """`ranks` are all of its replica's."""
         self.request = request
         self.cached_tokens = 0
@@ -89,16 +89,16 @@ class Hold:
         return answers
 
 
-class Holds:
-    def __init__(self, node: Node) -> None:
+class PinTable:
+    def __init__(self, node: Supervisor) -> None:
         settings = node.settings
         self.catalog = Catalog(node.engines[0].pools, settings.tp_size // settings.attn_dp_size)
-        self.open: dict[int, Hold] = {}  # Until their schedulers have let go.
+        self.open: dict[int, Pin] = {}  # Until their schedulers have let go.
         self._node = node
 
     @contextlib.contextmanager
-    def hold(self, request: Request, replica: int) -> Iterator[Hold]:
-        hold = self.open[request.id] = Hold(request, self._node.replicas[replica], self.catalog)
+    def hold(self, request: SequenceRequest, replica: int) -> Iterator[Pin]:
+        hold = self.open[request.id] = Pin(request, self._node.replicas[replica], self.catalog)
         self._node.leaders[replica].send(Work([request]))
         try:
             yield hold

@@ -19,7 +19,7 @@ class TransferError(Exception):
 
 
 @dataclass
-class Route:
+class TransferChunk:
     """One piece: spans that one of the sender's ranks holds, and that all of `targets` need."""
 
     source: int | None  # None: the sender lacks them, and zeros stand in.
@@ -49,11 +49,11 @@ class Catalog:
                 keys = [key.name for key in own.DESCRIPTOR.fields if getattr(own, key.name) != getattr(other, key.name)]
                 raise TransferError(f"its {name} differs in {' and '.join(keys)}")
 
-    def routes(self, sender: StateLayout, pages: list[range]) -> list[Route]:
+    def routes(self, sender: StateLayout, pages: list[range]) -> list[TransferChunk]:
         """The pieces that bring these pages of each pool."""
         theirs = {entry.name: entry for entry in sender.entries}
         limit = NIXL_SLOT_BYTES if sender.sends_nixl else MESSAGE_BYTES
-        routes: defaultdict[tuple[int | None, tuple[int, ...], bool], list[Route]] = defaultdict(list)
+        routes: defaultdict[tuple[int | None, tuple[int, ...], bool], list[TransferChunk]] = defaultdict(list)
         for turn, (name, entry) in enumerate(self.entries.items()):
             for shares, sources, targets in _overlaps(entry, sender.ranks, self.ranks):
                 source = sources[turn % len(sources)] if theirs.get(name) == entry else None  # Copies take turns.
@@ -61,7 +61,7 @@ class Catalog:
                 page_bytes = share_bytes(entry) * len(shares)
                 while left:
                     if not alike or alike[-1].bytes + page_bytes > limit:
-                        alike.append(Route(source, targets))
+                        alike.append(TransferChunk(source, targets))
                     count = min(len(left), max(1, (limit - alike[-1].bytes) // page_bytes))
                     span = Span(entry=name, first_page=left[0], pages=count, first_share=shares[0], shares=len(shares))
                     alike[-1].spans.append(span)

@@ -19,10 +19,10 @@ from trunkline.common.rpc.transfer_pb2_grpc import TransferStub
 from trunkline.common.token_ids import ID_BYTES
 from trunkline.worker.engine.messages import Work
 from trunkline.worker.execution.kv_transfer.messages import Place
-from trunkline.worker.scheduling.messages import Filled, Request, Update
+from trunkline.worker.scheduling.messages import Filled, SequenceRequest, Update
 from trunkline.worker.scheduling.sequence import Sequence
-from trunkline.worker.serving.kv_transfer.pins import Hold
-from trunkline.worker.serving.kv_transfer.plan import PIECES_IN_FLIGHT, Route, TransferError
+from trunkline.worker.serving.kv_transfer.pins import Pin
+from trunkline.worker.serving.kv_transfer.plan import PIECES_IN_FLIGHT, TransferChunk, TransferError
 
 if TYPE_CHECKING:
     from trunkline.worker.serving.dispatcher import Dispatcher
@@ -43,7 +43,7 @@ class _Pull:
 
     key: _Key
     task: asyncio.Task[None] = field(init=False)
-    waiting: dict[int, Request] = field(default_factory=dict)
+    waiting: dict[int, SequenceRequest] = field(default_factory=dict)
 
 
 class Receiver:
@@ -54,7 +54,7 @@ class Receiver:
         self._kept_back: dict[int, _Pull] = {}
         self._cached_tokens: dict[int, int] = {}  # Of a sequence's hit, what neither worker computed for it.
 
-    def keep_back(self, request: Request, replica: int, sequence: worker_pb2.Sequence) -> bool:
+    def keep_back(self, request: SequenceRequest, replica: int, sequence: worker_pb2.Sequence) -> bool:
         """Whether the prefill worker that the router offers is worth waiting for."""
         dispatcher, settings = self._dispatcher, self._dispatcher.node.settings
         if not (settings.disaggregation_mode == "decode" and sequence.HasField("prefill")):
@@ -65,7 +65,7 @@ class Receiver:
         end = limit - limit % self._catalog.block
         key = _Key(replica, request.group, request.cache_salt, request.packed_ids[: end * ID_BYTES])
         if key not in self._pulls:
-            prefix = Request(
+            prefix = SequenceRequest(
                 id=next(dispatcher.ids),
                 packed_ids=key.packed_ids,
                 prompt_length=end,
@@ -84,7 +84,7 @@ class Receiver:
         self._pulls[key].waiting[request.id] = request
         return True
 
-    def give_up(self, sequence_id: int) -> list[Request]:
+    def give_up(self, sequence_id: int) -> list[SequenceRequest]:
         """The sequence, if it was kept back. Its scheduler must have it to end it."""
         if (pull := self._kept_back.pop(sequence_id, None)) is None:
             return []
@@ -99,7 +99,9 @@ class Receiver:
         if (cached := self._cached_tokens.pop(sequence_id, None)) is not None and update.cached_tokens:
             update.cached_tokens = min(update.cached_tokens, cached)
 
-    async def _run(self, pull: _Pull, prefix: Request, partner: worker_pb2.PrefillPartner, request_id: str) -> None:
+    async def _run(
+        self, pull: _Pull, prefix: SequenceRequest, partner: worker_pb2.PrefillPartner, request_id: str
+    ) -> None:
         settings, problem = self._dispatcher.node.settings, ""
         try:
             async with (
@@ -130,7 +132,7 @@ class Receiver:
             self._dispatcher.node.leaders[pull.key.replica].send(Work(list(pull.waiting.values())))
 
     async def _pull(
-        self, call: Any, pull: _Pull, request: Request, partner: worker_pb2.PrefillPartner, request_id: str
+        self, call: Any, pull: _Pull, request: SequenceRequest, partner: worker_pb2.PrefillPartner, request_id: str
     ) -> None:
         dispatcher, tally, key = self._dispatcher, self._dispatcher.tally, pull.key
         weights = dispatcher.weights[key.replica]
@@ -162,14 +164,14 @@ class Receiver:
             self._submit(pull, Filled(request.id, computed.weights_id))
 
 
-async def _fill(call: Any, hold: Hold, routes: list[Route]) -> int:
+async def _fill(call: Any, hold: Pin, routes: list[TransferChunk]) -> int:
     """Returns the bytes that came."""
 
-    async def ask(routes: list[Route]) -> None:
+    async def ask(routes: list[TransferChunk]) -> None:
         for route in routes:
             await _write(call, PullInput(piece=PieceRequest(rank=route.source, spans=route.spans)))
 
-    async def store(route: Route, parcel: bytes | Place | None) -> None:
+    async def store(route: TransferChunk, parcel: bytes | Place | None) -> None:
         await hold.unpack(route.targets, route.spans, parcel)
 
     sent = [route for route in routes if route.source is not None]

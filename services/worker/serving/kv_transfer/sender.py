@@ -21,8 +21,8 @@ from trunkline.common.rpc.transfer_pb2 import (
     StateLayout,
 )
 from trunkline.worker.execution.kv_transfer.messages import NIXL_SLOT_BYTES, NIXL_SLOTS, Place, padded
-from trunkline.worker.scheduling.messages import Request, WeightsTag
-from trunkline.worker.serving.kv_transfer.pins import Hold
+from trunkline.worker.scheduling.messages import SequenceRequest, WeightsTag
+from trunkline.worker.serving.kv_transfer.pins import Pin
 from trunkline.worker.serving.kv_transfer.plan import PIECES_IN_FLIGHT, TransferError, share_bytes
 from trunkline.worker.serving.validation import BadSequence, checked_request
 
@@ -67,7 +67,7 @@ class Sender(transfer_pb2_grpc.TransferServicer):
             with dispatcher.tally.during("moving"):
                 await self._send_pieces(hold, inputs, context, sends_nixl)
 
-    async def _send_pieces(self, hold: Hold, inputs: AsyncIterator[PullInput], context: Context, by_nixl: bool) -> None:
+    async def _send_pieces(self, hold: Pin, inputs: AsyncIterator[PullInput], context: Context, by_nixl: bool) -> None:
         slots: list[int] = []
         try:
             async for message in inputs:
@@ -79,7 +79,7 @@ class Sender(transfer_pb2_grpc.TransferServicer):
             if slots:
                 self._free_slots.put_nowait(slots)
 
-    def _checked(self, prefix: Prefix) -> Request:
+    def _checked(self, prefix: Prefix) -> SequenceRequest:
         if prefix.worker_id != self._dispatcher.worker_id:
             raise TransferError("another worker has that address now")
         if any(own != WeightsTag(prefix.weights.id, prefix.weights.version) for own in self._dispatcher.weights):
@@ -97,7 +97,7 @@ class Sender(transfer_pb2_grpc.TransferServicer):
         return request
 
     @contextlib.contextmanager
-    def _placed(self, request: Request) -> Iterator[int]:
+    def _placed(self, request: SequenceRequest) -> Iterator[int]:
         """Gives the replica."""
         placement = self._dispatcher.placement
         scheduler = placement.place(request, None)
@@ -107,7 +107,7 @@ class Sender(transfer_pb2_grpc.TransferServicer):
         finally:
             placement.note_end(scheduler)
 
-    async def _piece(self, hold: Hold, request: PieceRequest, slot: int | None) -> Piece:
+    async def _piece(self, hold: Pin, request: PieceRequest, slot: int | None) -> Piece:
         entries, spans = self._catalog.entries, request.spans
         if request.rank >= self._catalog.ranks or not spans or any(span.entry not in entries for span in spans):
             raise TransferError("a piece needs one of the layout's ranks, and spans of its entries")

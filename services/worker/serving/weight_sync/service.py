@@ -17,7 +17,7 @@ from trunkline.worker.engine import control_ops
 from trunkline.worker.engine.control_ops import Job, Outcome
 from trunkline.worker.scheduling.messages import WeightsTag
 from trunkline.worker.serving.dispatcher import Dispatcher
-from trunkline.worker.serving.weight_sync.version import Lineage
+from trunkline.worker.serving.weight_sync.version import WeightVersion
 
 Context = grpc.aio.ServicerContext[Any, Any]
 T = TypeVar("T")
@@ -39,7 +39,7 @@ class RolloutService(RolloutsServicer):
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
         self._settings = dispatcher.engine.settings
-        self._lineage = Lineage()
+        self._lineage = WeightVersion()
         self._hold = pb.Hold()
         self._staged: _Staged | None = None
         self._groups: dict[str, int] = {}
@@ -133,7 +133,7 @@ class RolloutService(RolloutsServicer):
             return pb.CommitReply(sequences=self._dispatcher.open_sequences)
         if staged is None or staged.id != revision.id or revision.serial < self._lineage.revision.serial:
             raise _Refused("Another update has overtaken this one")
-        lineage, names = Lineage(revision, revision), (staged.outcome.staged_names, staged.outcome.model_names)
+        lineage, names = WeightVersion(revision, revision), (staged.outcome.staged_names, staged.outcome.model_names)
         if revision.base.id != revision.id:
             lineage = self._lineage.after_tensors(revision, request.parent_id, *names)
         keeps_state = request.keep_state or self._hold.pause == "in_place"

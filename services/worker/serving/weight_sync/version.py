@@ -8,7 +8,7 @@ from xxhash import xxh3_128_hexdigest
 from trunkline.common.rpc.rollouts_pb2 import Revision
 
 
-class Lineage(NamedTuple):
+class WeightVersion(NamedTuple):
     revision: Revision = Revision()
     heard: Revision = Revision()  # The latest update that it took part in.
     sent: frozenset[str] = frozenset()  # The tensors of the updates up to that one, since its base or the last gap.
@@ -16,14 +16,16 @@ class Lineage(NamedTuple):
     def digest_with(self, names: Iterable[str]) -> str:
         return _digest(self.sent.union(names))
 
-    def after_tensors(self, revision: Revision, parent_id: str, names: Iterable[str], model_names: int) -> "Lineage":
+    def after_tensors(
+        self, revision: Revision, parent_id: str, names: Iterable[str], model_names: int
+    ) -> "WeightVersion":
         own = self.revision
         sent = (self.sent if self.heard.id == parent_id else frozenset()).union(names)
         has_changes = own.base.id == revision.base.id and _digest(sent) == revision.sent_digest
         if not (own.id == parent_id or has_changes or len(sent) == model_names):
             mixture = Revision(serial=own.serial, id=f"part of {revision.id}", version=own.version, base=own.base)
-            return Lineage(mixture, revision, sent)
-        return Lineage(revision, revision, sent)
+            return WeightVersion(mixture, revision, sent)
+        return WeightVersion(revision, revision, sent)
 
 
 def _digest(names: frozenset[str]) -> str:

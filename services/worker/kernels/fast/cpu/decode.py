@@ -13,7 +13,7 @@ from trunkline.worker.checkpoints.quantization import PLAIN
 from trunkline.worker.jit.c_compiler import COMPILER, load_compiled
 from trunkline.worker.kernels.ops.attention import CacheScales, DecodeAttention, RopeStore
 from trunkline.worker.kernels.ops.base import Op
-from trunkline.worker.kernels.ops.dense import AddNorm, Linear, WeightedOp
+from trunkline.worker.kernels.ops.dense import AddNorm, GemmOp, WeightedOp
 from trunkline.worker.kernels.ops.formats import Matrix
 from trunkline.worker.kernels.ops.moe import Experts
 from trunkline.worker.kernels.ops.sampling import (
@@ -22,7 +22,7 @@ from trunkline.worker.kernels.ops.sampling import (
     MIX_SECOND,
     Integers,
     Reals,
-    Sample,
+    SampleOp,
     widest_gap,
 )
 
@@ -66,7 +66,7 @@ def _compiler_refusal() -> str | None:
     return None if shutil.which(COMPILER) else f"it needs a C compiler named {COMPILER}"
 
 
-class CpuLinear(Linear):
+class CpuLinear(GemmOp):
     def refusal(self) -> str | None:
         return _refusal(self, (self.outputs, self.inputs))
 
@@ -158,7 +158,7 @@ class CpuDecodeAttention(DecodeAttention):
         out.copy_(attended)
 
 
-class CpuSample(Sample):
+class CpuSample(SampleOp):
     def refusal(self) -> str | None:
         return _compiler_refusal()
 

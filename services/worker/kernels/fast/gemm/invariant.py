@@ -15,7 +15,7 @@ from trunkline.worker.kernels.fast.gemm.tiles import Tile
 from trunkline.worker.kernels.fast.gemm.triton import _L2_BYTES, _product
 from trunkline.worker.kernels.fast.moe.experts import TritonExperts
 from trunkline.worker.kernels.fast.runtime.launch import multiprocessors, overlap
-from trunkline.worker.kernels.ops.dense import Linear, WeightedOp
+from trunkline.worker.kernels.ops.dense import GemmOp, WeightedOp
 from trunkline.worker.kernels.ops.formats import Matrix
 
 _LONG_SIDE = 64
@@ -38,7 +38,7 @@ def _refusal(op: WeightedOp, *inputs: int) -> str | None:
     return format_refusal(op, *inputs)
 
 
-class InvariantLinear(Linear):
+class InvariantLinear(GemmOp):
     def refusal(self) -> str | None:
         return _refusal(self, self.inputs)
 

@@ -17,7 +17,7 @@ from trunkline.worker.kernels.fast.runtime.launch import (
     prefetch,
     release_next,
 )
-from trunkline.worker.kernels.ops.dense import Linear
+from trunkline.worker.kernels.ops.dense import GemmOp
 from trunkline.worker.kernels.ops.formats import Matrix
 
 _SMALL_WEIGHT_BYTES = 2 << 20
@@ -73,7 +73,7 @@ def _sum_splits(splits, row_scales, bias, out, tokens, N: tl.constexpr, SPLITS: 
     tl.store(out + token * N + columns, finish_rows(total, row_scales, bias, tl.minimum(columns, N - 1)), columns < N)
 
 
-class TritonLinear(Linear):
+class TritonLinear(GemmOp):
     """Unquantised, it takes few tokens, where fetching the weight early matters most. cuBLAS takes the rest."""
 
     def refusal(self) -> str | None:

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from trunkline.worker.kernels.ops.formats import E4M3_MAX
 from trunkline.worker.kernels.ops.mla import PagedRows
-from trunkline.worker.kernels.ops.packed_rows import GROUP, LEAST_PEAK, Packing, RowType
+from trunkline.worker.kernels.ops.packed_rows import GROUP, LEAST_PEAK, PackedRowFormat, RowType
 
 _GROUP, _LEAST_PEAK, _E4M3_MAX = tl.constexpr(GROUP), tl.constexpr(LEAST_PEAK), tl.constexpr(E4M3_MAX)
 
@@ -25,7 +25,7 @@ def paging(prefix: str) -> list[str]:
 
 
 def narrow_channels(kind: RowType | None) -> int:
-    return kind.narrow if isinstance(kind, Packing) else 0
+    return kind.narrow if isinstance(kind, PackedRowFormat) else 0
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trunkline.worker.kernels.fast.runtime.launch import hand_over, overlap
-from trunkline.worker.kernels.ops.moe import PADDING, REPLAY, Route
+from trunkline.worker.kernels.ops.moe import PADDING, REPLAY, TopKOp
 
 _PADDING, _REPLAY = tl.constexpr(PADDING), tl.constexpr(REPLAY)
 TAKEN = tl.constexpr(-(2**31))
@@ -52,7 +52,7 @@ def _route(
     tl.store(ids + token * TOP_K + ranks, tl.where(mode == _PADDING, -1, best_ids), ranks < TOP_K)
 
 
-class TritonRoute(Route):
+class TritonRoute(TopKOp):
     def __call__(self, logits: Tensor, modes: Tensor, ids: Tensor) -> Tensor:
         weights = logits.new_empty(len(logits), self.top_k)
         _route[(len(logits),)](

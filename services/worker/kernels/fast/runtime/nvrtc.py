@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trunkline.worker.jit.cache import Verdicts
+from trunkline.worker.jit.cache import KernelCache
 
 _FOLDER = Path(__file__).parent
 
@@ -51,7 +51,7 @@ class CudaKernel:
         from cuda.bindings import driver
 
         architecture = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
-        code = Verdicts(device).built(source, functools.partial(machine_code, source, architecture))
+        code = KernelCache(device).built(source, functools.partial(machine_code, source, architecture))
         self._function = _checked(driver.cuModuleGetFunction(_checked(driver.cuModuleLoadData(code)), name.encode()))
         most_shared = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _checked(driver.cuFuncSetAttribute(self._function, most_shared, shared_bytes))
