@@ -33,7 +33,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
         if self._dispatcher.node.settings.disaggregation_mode == "prefill":
             transfer_pb2_grpc.add_TransferServicer_to_server(Sender(self._dispatcher), server)
 
-    async def WorkerLane(self, inputs: AsyncIterator[worker_pb2.WorkerInput], context: Context) -> None:
+    async def Lane(self, inputs: AsyncIterator[worker_pb2.WorkerInput], context: Context) -> None:
         lane = self._dispatcher.open_lane()
         reading = asyncio.create_task(self._read(inputs, lane))
         try:
