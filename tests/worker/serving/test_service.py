@@ -163,7 +163,7 @@ def test_describe():
 
 def test_a_lane_that_is_not_read_ends_at_its_bound(monkeypatch):
     monkeypatch.setattr(lane_module, "MAX_BACKLOG_BYTES", 100)
-    lane = lane_module.Lane(None)
+    lane = lane_module.WorkerLane(None)
     for _ in range(100):
         lane.post([1], [2], [])
     assert asyncio.run(lane.next_message()) is None and lane.ending[0] == grpc.StatusCode.RESOURCE_EXHAUSTED
