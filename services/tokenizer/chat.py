@@ -49,7 +49,7 @@ class ChatTemplate:
                 messages if "tool_calls" in self.source else list(map(self._with_calls_as_text, messages)),
                 tools=json.loads(conversation.tools_json or b"null"),
                 chat_template=self._replacement,
-                add_generation_prompt=not conversation.continue_final_message,
+                add_generation_prompt=not (conversation.continue_final_message or conversation.omit_generation_prompt),
                 continue_final_message=conversation.continue_final_message,
                 tokenize=False,
                 **arguments,

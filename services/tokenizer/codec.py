@@ -1,6 +1,5 @@
 """Texts and conversations to token ids, and back."""
 
-import functools
 import json
 import sys
 from collections.abc import Callable
@@ -10,7 +9,7 @@ from trunkline.common.rpc import tokenizer_pb2 as pb
 from trunkline.common.settings import Settings
 from trunkline.common.token_ids import pack_ids, unpack_ids
 from trunkline.common.tokenizer_files import load_with_transformers, locate_tokenizer
-from trunkline.tokenizer.chat import ChatTemplate
+from trunkline.tokenizer.chat import ChatTemplate, UnusableInputError
 from trunkline.tokenizer.formats import Formats, model_type
 from trunkline.tokenizer.planner import Planner
 
@@ -30,7 +29,9 @@ class Codec:
         self._formats = Formats.choose(*flags, directory, self._template.source)
         self._planner = Planner(self._formats, directory, settings)
         # The first call clears any padding and truncation that the files set, which threads must not race to do.
-        self._tokenize_whole(["Hello"], add_special_tokens=True)
+        (bare,), (full,) = (self._tokenize_whole(["Hello"], adds) for adds in (False, True))
+        start = next(index for index in range(len(full) + 1) if full[index : index + len(bare)] == bare)
+        self._added_ids = full[:start], full[start + len(bare) :]
         self._deepseek = None
         if (kind := model_type(directory)) in ("deepseek_v32", "deepseek_v4") and not self._template.source:
             from trunkline.tokenizer.deepseek import V4Encoding  # It loads 38 MB of native code.
@@ -51,19 +52,25 @@ class Codec:
     def encode(self, request: pb.EncodeRequest) -> pb.EncodeReply:
         conversation, ends = request.conversation, request.prompt_ends
         starts_turn, continued_text = ends.start_turns, ""
+        enough = 0 if request.keep_last_tokens else request.max_tokens
+        adds = conversation.add_special_tokens if request.HasField("conversation") else not request.omit_special_tokens
         if request.HasField("conversation"):
-            texts, prompts = self._encode_chat(conversation, request.max_tokens)
-            starts_turn = not conversation.continue_final_message
-            continued_text = "" if starts_turn else json.loads(conversation.messages_json)[-1]["content"]
+            texts, prompts = self._encode_chat(conversation, enough)
+            starts_turn = not (conversation.continue_final_message or conversation.omit_generation_prompt)
+            if conversation.continue_final_message:
+                continued_text = json.loads(conversation.messages_json)[-1]["content"]
         elif request.HasField("prompt_ends"):
             texts = list(self.decode(pb.DecodeRequest(ids=ends.ids)).texts)
-            prompts = [[] for _ in texts]
+            prompts, adds = [[] for _ in texts], False
         else:
             texts = list(request.texts.texts)
-            whole = functools.partial(self._tokenize_whole, add_special_tokens=not request.omit_special_tokens)
-            prompts = self._tokenize(texts, whole, request.max_tokens)
+            prompts = self._tokenize(texts, lambda cut: self._tokenize_whole(cut, False), enough)
+        before, after = self._added_ids if adds else ([], [])
         reply, limit = pb.EncodeReply(), request.max_tokens or None
         for text, ids in zip(texts, prompts, strict=True):
+            if kept := request.keep_last_tokens:
+                ids = ids[max(0, len(ids) + len(before) + len(after) - kept) :]
+            ids = (before + ids + after)[: kept or None]
             opening: Any = self._formats.opening(
                 text[-_END_CHARACTERS:], starts_turn=starts_turn, continued_text=continued_text
             )
@@ -86,6 +93,8 @@ class Codec:
             texts = [self._template.render(conversation)]
             return texts, self._tokenize(texts, lambda cut: self._tokenize_whole(cut, False), max_tokens)
         text, special, opening = encoding.render(conversation)
+        if conversation.omit_generation_prompt and not conversation.continue_final_message:
+            raise UnusableInputError("add_generation_prompt cannot be false with this model")
         return [opening], self._tokenize([text], lambda cut: [encoding.tokenize(special, *cut)], max_tokens)
 
     def _tokenize(

@@ -17,20 +17,22 @@ OPENING_UNDECIDED: Opening
 OPENING_REASONING: Opening
 
 class EncodeRequest(_message.Message):
-    __slots__ = ("texts", "conversation", "prompt_ends", "max_tokens", "request_id", "omit_special_tokens")
+    __slots__ = ("texts", "conversation", "prompt_ends", "max_tokens", "request_id", "omit_special_tokens", "keep_last_tokens")
     TEXTS_FIELD_NUMBER: _ClassVar[int]
     CONVERSATION_FIELD_NUMBER: _ClassVar[int]
     PROMPT_ENDS_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     OMIT_SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    KEEP_LAST_TOKENS_FIELD_NUMBER: _ClassVar[int]
     texts: Texts
     conversation: Conversation
     prompt_ends: PromptEnds
     max_tokens: int
     request_id: str
     omit_special_tokens: bool
-    def __init__(self, texts: _Optional[_Union[Texts, _Mapping]] = ..., conversation: _Optional[_Union[Conversation, _Mapping]] = ..., prompt_ends: _Optional[_Union[PromptEnds, _Mapping]] = ..., max_tokens: _Optional[int] = ..., request_id: _Optional[str] = ..., omit_special_tokens: _Optional[bool] = ...) -> None: ...
+    keep_last_tokens: int
+    def __init__(self, texts: _Optional[_Union[Texts, _Mapping]] = ..., conversation: _Optional[_Union[Conversation, _Mapping]] = ..., prompt_ends: _Optional[_Union[PromptEnds, _Mapping]] = ..., max_tokens: _Optional[int] = ..., request_id: _Optional[str] = ..., omit_special_tokens: _Optional[bool] = ..., keep_last_tokens: _Optional[int] = ...) -> None: ...
 
 class Texts(_message.Message):
     __slots__ = ("texts",)
@@ -47,11 +49,13 @@ class PromptEnds(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[bytes]] = ..., start_turns: _Optional[bool] = ...) -> None: ...
 
 class Conversation(_message.Message):
-    __slots__ = ("messages_json", "template_arguments_json", "continue_final_message", "tools_json", "task", "wants_json_object", "response_schema_json")
+    __slots__ = ("messages_json", "template_arguments_json", "continue_final_message", "tools_json", "omit_generation_prompt", "add_special_tokens", "task", "wants_json_object", "response_schema_json")
     MESSAGES_JSON_FIELD_NUMBER: _ClassVar[int]
     TEMPLATE_ARGUMENTS_JSON_FIELD_NUMBER: _ClassVar[int]
     CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _ClassVar[int]
     TOOLS_JSON_FIELD_NUMBER: _ClassVar[int]
+    OMIT_GENERATION_PROMPT_FIELD_NUMBER: _ClassVar[int]
+    ADD_SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
     WANTS_JSON_OBJECT_FIELD_NUMBER: _ClassVar[int]
     RESPONSE_SCHEMA_JSON_FIELD_NUMBER: _ClassVar[int]
@@ -59,10 +63,12 @@ class Conversation(_message.Message):
     template_arguments_json: bytes
     continue_final_message: bool
     tools_json: bytes
+    omit_generation_prompt: bool
+    add_special_tokens: bool
     task: str
     wants_json_object: bool
     response_schema_json: bytes
-    def __init__(self, messages_json: _Optional[bytes] = ..., template_arguments_json: _Optional[bytes] = ..., continue_final_message: _Optional[bool] = ..., tools_json: _Optional[bytes] = ..., task: _Optional[str] = ..., wants_json_object: _Optional[bool] = ..., response_schema_json: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, messages_json: _Optional[bytes] = ..., template_arguments_json: _Optional[bytes] = ..., continue_final_message: _Optional[bool] = ..., tools_json: _Optional[bytes] = ..., omit_generation_prompt: _Optional[bool] = ..., add_special_tokens: _Optional[bool] = ..., task: _Optional[str] = ..., wants_json_object: _Optional[bool] = ..., response_schema_json: _Optional[bytes] = ...) -> None: ...
 
 class EncodeReply(_message.Message):
     __slots__ = ("prompts",)
