@@ -1,0 +1,304 @@
+"""The dearest request that each limit of docs/security.md allows. A case takes the share of its limit to use."""
+
+import json
+from dataclasses import dataclass, field
+
+from trunkline.router.requests import limits
+
+VOCAB_SIZE = 8192
+RARE = "\U00020000"  # Four bytes that no merge joins, so each byte becomes a token.
+CASES = {}
+
+
+@dataclass
+class Request:
+    path: str
+    body: dict
+    statuses: tuple = (200,)
+    headers: dict = field(default_factory=dict)
+
+
+def case(function):
+    CASES[function.__name__] = function
+    return function
+
+
+def part(limit, share):
+    return max(1, int(limit * share))
+
+
+def ids(count, first=0):
+    return [10 + (first + index * 7) % 4000 for index in range(count)]
+
+
+def generate(sampling=None, **fields):
+    prompt = {} if {"text", "input_ids"} & fields.keys() else {"input_ids": ids(8)}
+    sampling = {"max_new_tokens": 1, "ignore_eos": True, **(sampling or {})}
+    return Request("/generate", {**prompt, "sampling_params": sampling, **fields})
+
+
+def chat(path="/v1/chat/completions", statuses=(200,), **fields):
+    return Request(path, {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1, **fields}, statuses)
+
+
+def may_be_refused(request):
+    """It is within the limit that it tests, but may not fit the context, or may be too slow to compile or match."""
+    request.statuses = (200, 400)
+    return request
+
+
+def tool(name, schema):
+    return {"type": "function", "function": {"name": name, "parameters": schema}}
+
+
+def wide_schema(size):
+    properties = {f"p{index:06}": {"type": "string"} for index in range(size // 32)}
+    return {"type": "object", "properties": properties}
+
+
+@case
+def headers(share):
+    request = generate()
+    request.headers = {f"x-{index:04}": "a" * 50 for index in range(part(limits.HEADER_BYTES - 4096, share) // 60)}
+    return request
+
+
+@case
+def body_of_numbers(share):
+    return generate(unknown=[0] * (part(limits.BODY_BYTES - 4096, share) // 2))
+
+
+@case
+def body_of_floats(share):
+    return generate(unknown=[0.5] * (part(limits.BODY_BYTES - 4096, share) // 4))
+
+
+@case
+def body_of_escapes(share):
+    return generate(unknown="\n" * (part(limits.BODY_BYTES - 4096, share) // 2))
+
+
+@case
+def body_of_nodes(share):
+    return generate(unknown=[{}] * part(limits.JSON_NODES - 100, share))
+
+
+@case
+def body_of_nested_lists(share):
+    nested = json.loads("[" * (limits.JSON_DEPTH - 3) + "]" * (limits.JSON_DEPTH - 3))
+    return generate(unknown=[nested] * part(limits.JSON_NODES // limits.JSON_DEPTH, share))
+
+
+@case
+def text_to_tokenize(share):
+    return Request("/tokenize", {"prompt": RARE * (part(limits.TEXT_BYTES, share) // 4)})
+
+
+@case
+def words_to_tokenize(share):
+    return Request("/tokenize", {"prompt": "a b " * (part(limits.TEXT_BYTES, share) // 4)})
+
+
+@case
+def texts_to_tokenize(share):
+    return Request("/tokenize", {"prompt": [RARE * 128] * part(limits.SAMPLES, share)})
+
+
+@case
+def text_past_the_context(share):
+    return may_be_refused(generate(text=RARE * (part(limits.TEXT_BYTES, share) // 4)))
+
+
+@case
+def messages(share):
+    turns = [{"role": role, "content": "a" * 60} for role in ("user", "assistant")]
+    return Request("/tokenize", {"messages": (turns * part(limits.MESSAGES // 2, share))[:-1]})
+
+
+@case
+def messages_on_anthropics_route(share):
+    turns = [{"role": role, "content": [{"type": "text", "text": "a" * 60}]} for role in ("user", "assistant")]
+    return Request("/v1/messages/count_tokens", {"messages": (turns * part(limits.MESSAGES // 2, share))[:-1]})
+
+
+@case
+def items_on_responses(share):
+    turns = [{"role": role, "content": "a" * 60} for role in ("user", "assistant")]
+    return may_be_refused(Request("/v1/responses", {"input": (turns * part(limits.MESSAGES // 2, share))[:-1]}))
+
+
+@case
+def parts_of_a_message(share):
+    content = [{"type": "text", "text": "a" * 60}] * part(limits.MESSAGES, share)
+    return Request("/tokenize", {"messages": [{"role": "user", "content": content}]})
+
+
+@case
+def special_tokens_in_a_message(share):
+    content = "<|im_end|>" * (part(limits.TEXT_BYTES - 1024, share) // 10)
+    return Request("/tokenize", {"messages": [{"role": "user", "content": content}]})
+
+
+@case
+def prompts(share):
+    return generate(text=[f"Prompt {index}" for index in range(part(limits.SAMPLES, share))])
+
+
+@case
+def native_samples(share):
+    prompts = [ids(8, index) for index in range(limits.SAMPLES // limits.NATIVE_N)]
+    return generate({"n": part(limits.NATIVE_N, share)}, input_ids=prompts, stream=True)
+
+
+@case
+def openai_samples(share):
+    prompts = [f"Prompt {index}" for index in range(part(limits.SAMPLES // limits.OPENAI_N, share))]
+    return Request("/v1/completions", {"prompt": prompts, "n": limits.OPENAI_N, "max_tokens": 2})
+
+
+@case
+def prompt_tokens_by_n(share):
+    prompt = ids(limits.PROMPT_TOKENS // limits.NATIVE_N)
+    return generate({"n": part(limits.NATIVE_N, share)}, input_ids=prompt, return_prompt_token_ids=True)
+
+
+@case
+def prompt_tokens_by_prompts(share):
+    return generate(input_ids=[[5] * 4096] * part(limits.PROMPT_TOKENS // 4096, share))
+
+
+@case
+def ids_to_detokenize(share):
+    return Request("/detokenize", {"tokens": ids(part(limits.DECODED_TOKENS, share))})
+
+
+@case
+def lists_to_detokenize(share):
+    return Request("/detokenize", {"tokens": [ids(128)] * part(limits.DECODED_TOKENS // 128, share)})
+
+
+def _prompt_logprobs(share, stream):
+    prompt = ids(part(limits.PROMPT_LOGPROBS // (limits.PROBE_IDS + 1), share))
+    asked = {"return_logprob": True, "logprob_start_len": 0, "token_ids_logprob": list(range(limits.PROBE_IDS))}
+    return generate(input_ids=prompt, stream=stream, **asked)
+
+
+@case
+def prompt_logprobs(share):
+    return _prompt_logprobs(share, stream=False)
+
+
+@case
+def prompt_logprobs_streamed(share):
+    return _prompt_logprobs(share, stream=True)
+
+
+@case
+def prompt_top_logprobs_with_text(share):
+    prompts = [ids(1000, index) for index in range(part(limits.PROMPT_LOGPROBS // 1000 // 129, share))]
+    body = {"prompt": prompts, "echo": True, "logprobs": limits.TOP_LOGPROBS, "max_tokens": 0}
+    return Request("/v1/completions", body)
+
+
+def _output_logprobs(share, stream):
+    tokens = part(limits.OUTPUT_LOGPROBS // limits.OPENAI_N // (limits.TOP_LOGPROBS + 1), share)
+    asked = {"logprobs": True, "top_logprobs": limits.TOP_LOGPROBS, "n": limits.OPENAI_N, "ignore_eos": True}
+    return chat(max_tokens=tokens, stream=stream, **asked)
+
+
+@case
+def output_logprobs(share):
+    return _output_logprobs(share, stream=False)
+
+
+@case
+def output_logprobs_streamed(share):
+    return _output_logprobs(share, stream=True)
+
+
+@case
+def stops(share):
+    texts = [f"{index:04}".ljust(limits.STOP_CHARACTERS, "a") for index in range(limits.STOPS)]
+    n = part(limits.SAMPLING_BYTES // (limits.STOPS * (limits.STOP_CHARACTERS + 8)), share)
+    return generate({"stop": texts, "n": n, "max_new_tokens": 4})
+
+
+@case
+def stop_patterns(share):
+    patterns = [f"(.*)*(.*)*{index:04}".ljust(limits.STOP_PATTERN_CHARACTERS, "a") for index in range(limits.STOPS)]
+    return may_be_refused(generate({"stop_regex": patterns, "n": part(limits.NATIVE_N, share), "max_new_tokens": 16}))
+
+
+@case
+def stop_patterns_of_each_prompt(share):
+    count = part(limits.SAMPLES // 4, share)
+    patterns = [[f"[a-z]+{prompt}x{index}" for index in range(limits.STOPS)] for prompt in range(count)]
+    sampling = [{"stop_regex": each, "max_new_tokens": 1} for each in patterns]
+    return may_be_refused(Request("/generate", {"input_ids": [ids(4)] * count, "sampling_params": sampling}))
+
+
+@case
+def biases_and_stop_ids(share):
+    sampling = {
+        "logit_bias": {str(token): 0.5 for token in range(limits.LOGIT_BIASES)},
+        "stop_token_ids": list(range(limits.STOP_TOKEN_IDS)),
+    }
+    return generate(sampling | {"n": part(limits.SAMPLING_BYTES // (limits.LOGIT_BIASES * 14), share)})
+
+
+@case
+def tools(share):
+    offered = [tool(f"t{index}", wide_schema(900)) for index in range(part(limits.TOOLS, share))]
+    return chat("/tokenize", tools=offered)
+
+
+@case
+def nested_tools(share):
+    schema = {"enum": list(range(part(limits.SCHEMA_BYTES // 8, share)))}
+    for _ in range(limits.JSON_DEPTH - 12):
+        schema = {"items": schema}
+    return chat("/tokenize", (200, 400), tools=[tool("t", schema)])
+
+
+@case
+def schema(share):
+    return may_be_refused(generate({"json_schema": wide_schema(part(limits.SCHEMA_BYTES - 1024, share))}))
+
+
+@case
+def ambiguous_grammar(share):
+    sampling = {"ebnf": "root ::= root root | [a-z ]", "n": part(32, share), "max_new_tokens": 100}
+    return may_be_refused(generate(sampling))
+
+
+@case
+def choices(share):
+    answers = [f"answer {index}" for index in range(part(limits.CHOICES, share))]
+    return chat(statuses=(200, 400), guided_choice=answers)
+
+
+@case
+def grammars(share):
+    count = part(limits.GRAMMARS, share)
+    sampling = [{"regex": f"[a-z]{{1,{index + 1}}}", "max_new_tokens": 2} for index in range(count)]
+    return Request("/generate", {"input_ids": [ids(4)] * count, "sampling_params": sampling})
+
+
+@case
+def grammar_bytes(share):
+    size = limits.GRAMMAR_BYTES // limits.NATIVE_N
+    regex = "|".join(f"w{index:06}" for index in range(size // 8 - 100))
+    return may_be_refused(generate({"regex": regex, "n": part(limits.NATIVE_N, share)}))
+
+
+@case
+def request_ids(share):
+    count = part(limits.SAMPLES, share)
+    names = [f"{share}-{index}".ljust(limits.LABEL_CHARACTERS, "a") for index in range(count)]
+    return generate(input_ids=[ids(4)] * count, rid=names, cache_salt="s" * limits.LABEL_CHARACTERS)
+
+
+@case
+def session_turn(share):
+    request = generate({"n": part(limits.NATIVE_N, share)}, input_ids=ids(2000), session_params={"id": "benchmark"})
+    return may_be_refused(request)
