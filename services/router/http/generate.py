@@ -75,7 +75,13 @@ def with_retry_advice(response: Response) -> Response:
 
 
 def flat_error(error: RequestError, kind: str) -> dict[str, Any]:
-    return {"object": "error", "message": error.message, "type": kind, "param": None, "code": error.status}
+    """SGLang's clients read the flat keys, and OpenAI's read only `error`."""
+    nested = {"message": error.message, "type": error_type(error), "param": None, "code": error.code}
+    return {"object": "error", **nested, "type": kind, "code": error.status, "error": nested}
+
+
+def error_type(error: RequestError) -> str:
+    return "server_error" if error.status >= 500 else "invalid_request_error"
 
 
 class GenerationEndpoint:

@@ -15,7 +15,7 @@ from trunkline.common.rpc.tokenizer_pb2 import (
 )
 from trunkline.common.settings import Settings
 from trunkline.common.token_ids import ID_BYTES, pack_ids
-from trunkline.router.errors import RequestError
+from trunkline.router.errors import ContextOverflowError, RequestError
 from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.log.sample import AdmittedPrompt, Sample
 from trunkline.router.requests import limits
@@ -92,9 +92,7 @@ class Preprocessor:
         longest = context if decoding.budget.most == 0 else context - 1
         if was_cut := length > longest:
             if not self._truncates:
-                raise RequestError(
-                    f"{prompt.field} is too long for the context length of {context}: it has {length} tokens or more"
-                )
+                raise ContextOverflowError.of_prompt(context, prompt.field, length, longest)
             ids, length = ids[: longest * ID_BYTES], longest
         if prompt.logprobs and (prompt.logprobs.prompt_start or 0) > length:
             raise RequestError(f"logprob_start_len must be at most the prompt's length, {length}")
@@ -119,9 +117,8 @@ class Preprocessor:
         room = context - prompt_length
         wanted = max(budget.most or 0, budget.least)
         if wanted > room and not self._truncates:
-            raise RequestError(
-                f"{budget.field} asks for {wanted} tokens after a prompt of {prompt_length}, but the context length "
-                f"is {context}"
+            raise ContextOverflowError(
+                context, f"{budget.field} asks for {wanted} tokens after a prompt of {prompt_length}"
             )
         most = budget.default if budget.most is None else budget.most
         return room if most is None else min(most, room)

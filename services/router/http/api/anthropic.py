@@ -21,6 +21,14 @@ from trunkline.router.requests.types import GenerationRequest, Model, TokenBudge
 
 _UNSUPPORTED = {"mcp_servers": "MCP servers", "container": "containers"}
 _MODES = {"auto": "auto", "none": "none", "any": "required", "tool": "named"}
+_ERROR_TYPES = {
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "content": ("text_delta", "text"),
@@ -115,8 +123,7 @@ def refusal(error: RequestError) -> Response:
 
 
 def _error(error: RequestError) -> dict[str, str]:
-    kinds = {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
-    return {"type": kinds.get(error.status, "invalid_request_error"), "message": error.message}
+    return {"type": _ERROR_TYPES.get(error.status, "invalid_request_error"), "message": error.message}
 
 
 def read_chat(body: Field) -> Chat:

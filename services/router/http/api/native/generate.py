@@ -12,7 +12,7 @@ from trunkline.router.http.api import options
 from trunkline.router.http.api.constraints import GRAMMARS, read_demands
 from trunkline.router.http.api.native.view import NativeView
 from trunkline.router.http.fields import Field, show
-from trunkline.router.http.generate import DONE, event, flat_error, json_response
+from trunkline.router.http.generate import DONE, error_type, event, flat_error, json_response
 from trunkline.router.log.sample import Sample
 from trunkline.router.requests import limits
 from trunkline.router.requests.stream import Generation
@@ -83,7 +83,8 @@ class NativeDialect:
             return json_response({"error": error.message}, error.status)
         if body and body["stream"].value is True:  # SGLang's clients look for this error in the stream.
             return Response(_failure(error), media_type="text/event-stream")
-        return json_response({"error": {"message": error.message}}, error.status)
+        code = {"code": error.code} if error.code else {}
+        return json_response({"error": {"message": error.message, **code}}, error.status)
 
 
 class NativeReply:
@@ -120,8 +121,8 @@ class NativeReply:
 
 
 def _failure(error: RequestError) -> bytes:
-    kind = "invalid_request_error" if error.status < 500 else "server_error"
-    return event({"error": {"message": error.message, "type": kind, "code": error.status, "retryable": False}}) + DONE
+    cause = {"message": error.message, "type": error_type(error), "code": error.code or error.status}
+    return event({"error": cause | {"retryable": False}}) + DONE
 
 
 def _is_batch(body: Field) -> bool:

@@ -143,7 +143,9 @@ class OpenAIReply:
         return b"".join(event({**self._head, "choices": [], **tail}) for tail in tails if tail) + DONE
 
     def failure(self, error: RequestError) -> bytes:
-        return event({"error": _error_body(error)}) + DONE
+        cause = _error_body(error) | {"code": error.code or error.status}
+        del cause["error"]  # The event's own wrapper is where clients look.
+        return event({"error": cause}) + DONE
 
     def _chunk(self, sample: Sample, choice: Choice) -> bytes:
         usage = self._usage([sample], [sample]) if self._options.usage_in_each_chunk else None

@@ -128,7 +128,8 @@ class ResponsesReply(BlockReply):
         return self._event(response["status"], response=response)
 
     def failure(self, error: RequestError) -> bytes:
-        cause = {"code": "invalid_prompt" if error.status < 500 else "server_error", "message": error.message}
+        code = error.code or ("invalid_prompt" if error.status < 500 else "server_error")
+        cause = {"code": code, "message": error.message}
         return self._event("failed", response=self._head | {"status": "failed", "error": cause})
 
     def _event(self, kind: str, **fields: Any) -> bytes:
