@@ -8,7 +8,7 @@ INSTALLED := $(VENV)/.installed
 INSTALLED_DEV := $(VENV)/.installed-dev
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: serve install test lint proto docs
+.PHONY: serve install test test-gpu lint proto docs
 
 serve: $(INSTALLED)
 	@exec $(BIN)/trunkline serve --model "$(MODEL)" $(ARGS)
@@ -19,6 +19,10 @@ test: $(INSTALLED_DEV)
 	@scripts/install_test_tools.sh $(VENV)
 	@$(BIN)/python -m compileall -q services tests/support # Tests start hundreds of processes, which may not write bytecode.
 	$(BIN)/pytest $(ARGS)
+
+test-gpu: $(INSTALLED_DEV)
+	@scripts/install_test_tools.sh $(VENV)
+	$(BIN)/python -m tests.gpu.run $(ARGS)
 
 lint: $(INSTALLED_DEV)
 	$(BIN)/ruff check .

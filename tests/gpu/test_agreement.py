@@ -12,7 +12,7 @@ from tests.support.agreement import SCORED, Judge
 from tests.support.checkpoints import write_real_widths
 from tests.support.servers import serving
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.gpu(gib=16, seconds=130)
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 POOL_TOKENS = 12_000
@@ -52,6 +52,7 @@ def test_qwen3_moe_at_real_widths(tmp_path, eager):
         assert sum(meta["num_retractions"] for meta in check(prompts_of(*[60] * 100), 100)) > 0
 
 
+@pytest.mark.gpu(gib=4, seconds=60)
 def test_smollm2_on_real_text():
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
     question = [{"role": "user", "content": "What is the capital of France?"}]

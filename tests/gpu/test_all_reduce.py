@@ -8,7 +8,7 @@ import torch
 from trunkline.worker.kernels.check import tolerance, worst_row_error
 from trunkline.worker.kernels.ops.dense import AddNorm
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.gpu(gib=2, seconds=30, queues=32)
 
 WIDTH, MOST_TOKENS, ROUNDS = 1032, 100, 10_000
 

@@ -5,16 +5,16 @@ import random
 import re
 
 import pytest
-import torch
 
 from tests.support.agreement import SCORED, Judge, routes_of, rows_of
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.deepseek import real_widths, write_deepseek
+from tests.support.large_references import turn_for
 from tests.support.quantize import ROUNDED_MODULES, round_activations
 from tests.support.rounded_cache import round_latents
 from tests.support.servers import serving
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.gpu(gib=14, seconds=150)
 
 FLAGS = "--enable-return-routed-experts --max-total-tokens 4096 --chunked-prefill-size 1536 --max-running-requests 16"
 # The judge cannot tell a near-tie between groups of experts, so all groups are kept.
@@ -49,7 +49,6 @@ def check(server, judge, prompts, sampling, **fields):
         input_ids=prompts, sampling_params=sampling, return_routed_experts=True, **SCORED, **fields
     )
     judge.check(prompts, answers)
-    torch.cuda.empty_cache()  # transformers has held gigabytes of scores.
     return [answer["meta_info"] for answer in answers]
 
 
@@ -97,7 +96,8 @@ def test_indexer_choices_stray_no_more_than_plain_torchs(tmp_path, model, drafts
     for prompt, answer in zip(prompts, answers, strict=True):
         meta, inputs = answer["meta_info"], (prompt + answer["output_ids"])[:-1]
         rows = rows_of(meta, "indexer_topk")
-        truth, plain = (each.forward(inputs, routes_of(meta)).indexer_topk for each in (judge.exact, judge.plain))
+        with turn_for(len(inputs)):
+            truth, plain = (each.forward(inputs, routes_of(meta)).indexer_topk for each in (judge.exact, judge.plain))
         for layer in zip(rows.swapaxes(0, 1), truth, plain, strict=True):
             for ours, exact, rounded in zip(*(each.tolist() for each in layer), strict=True):
                 wanted, chosen = set(exact) - {-1}, sorted(set(ours) - {-1})

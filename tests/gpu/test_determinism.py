@@ -7,7 +7,7 @@ from tests.support.checkpoints import write_real_widths
 from tests.support.same_bits import FLAG, Probe
 from tests.support.servers import serving
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.gpu(gib=10, seconds=120)
 
 POOL_TOKENS, PROMPT, OUTPUT = 40_000, 1500, 100
 DENSE = {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]}

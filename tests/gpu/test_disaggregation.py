@@ -8,7 +8,7 @@ from tests.support.agreement import Judge
 from tests.support.checkpoints import write_checkpoint
 from tests.support.qwen3_next import BLOCKS, NEXT, write_hybrid
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.gpu(gib=4, seconds=90)
 
 ON_THE_GPU = "--device cuda --dtype bfloat16"
 

@@ -10,7 +10,7 @@ from tests.support.checkpoints import write_real_widths
 from tests.support.quantize import quantize_checkpoint
 from tests.support.servers import serving
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.gpu(gib=6, seconds=100)
 
 
 @pytest.mark.parametrize("kind", ["fp8", "nvfp4"])

@@ -11,7 +11,7 @@ from tests.support.gpt_oss import write_gpt_oss
 from tests.support.rounded_cache import in_fp8, round_cache, store_scales
 from tests.support.servers import serving
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.gpu(gib=10, seconds=100)
 
 VOCABULARY = 8192
 FLAGS = "--enable-return-routed-experts --max-total-tokens 4096 --chunked-prefill-size 1536 --max-running-requests 40"

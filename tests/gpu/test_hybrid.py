@@ -10,7 +10,7 @@ from tests.support.quantize import quantize_checkpoint
 from tests.support.qwen3_next import NEXT, QWEN3_5, write_hybrid
 from tests.support.servers import serving
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.gpu(gib=7, seconds=110)
 
 VOCABULARY = 16_384
 FLAGS = "--enable-return-routed-experts --max-total-tokens 4096 --chunked-prefill-size 2048 --max-running-requests 24"

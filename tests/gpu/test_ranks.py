@@ -13,7 +13,7 @@ from tests.support.qwen3_next import BLOCKS, NEXT, write_hybrid
 from tests.support.servers import serving
 from trunkline.worker.layout import ParallelLayout
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.gpu(gib=3, seconds=95)
 
 SHARED_GPU = "--tp 2 --gpu-id-step 0 --max-running-requests 4 --chunked-prefill-size 64 --max-total-tokens 2048"
 UNFUSED = "--enforce-disable-flashinfer-allreduce-fusion"

@@ -7,7 +7,7 @@ import transformers
 from tests.support.checkpoints import VOCAB_SIZE, write_checkpoint
 from tests.support.servers import serving
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.gpu(gib=2, seconds=50)
 
 
 def test_sampled_logprobs_are_the_raw_ones_after_temperature_and_truncation(tmp_path):

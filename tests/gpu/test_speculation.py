@@ -8,7 +8,7 @@ from tests.support.agreement import SCORED, Judge
 from tests.support.qwen3_next import NEXT, write_hybrid
 from tests.support.servers import serving
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.gpu(gib=7, seconds=110)
 
 SIZES = {"num_hidden_layers": 4, "num_experts": 32, "vocab_size": 16_384, "bos_token_id": 0, "eos_token_id": 2}
 FLAGS = "--enable-return-routed-experts --max-total-tokens 4096 --max-running-requests 8 --speculative-disable-backoff"

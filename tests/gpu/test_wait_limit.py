@@ -4,7 +4,7 @@ import sys
 import pytest
 import torch
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.gpu(gib=1, seconds=35)
 
 
 def test_a_gluon_kernel_that_waits_in_vain_ends_with_an_error():

@@ -7,7 +7,7 @@ import pytest
 from scripts import profile_step
 from tests.support.checkpoints import CONFIGS
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.gpu(gib=8, seconds=80)
 
 # Sequences, and the tokens of each prompt. Longer ones take several steps, in which the first already decode.
 LOADS = [(1, 1), (2, 16), (3, 333), (7, 1500), (16, 64), (17, 700), (29, 401), (33, 1), (64, 256), (100, 130)]

@@ -11,7 +11,7 @@ from tests.support.servers import serving
 from tests.support.trainer import Trainer
 from tests.support.updates import ADMIN_KEY, PREFIX, as_admin, rewritten, upside_down
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.gpu(gib=7, seconds=85)
 
 FLAGS = ["--enable-return-routed-experts", "--max-total-tokens", POOL_TOKENS, "--admin-api-key", ADMIN_KEY]
 PROMPTS = [PREFIX, PREFIX * 9, PREFIX[:3]]
@@ -53,6 +53,7 @@ def test_an_update_over_nccl_agrees_and_the_trainers_death_is_survived(folders, 
         check(server, folders[1])
 
 
+@pytest.mark.gpu(gib=float("inf"), seconds=0)  # It measures the card's free memory, so it runs alone, and last.
 def test_released_memory_is_free_and_comes_back(folders):
     pytest.importorskip("torch_memory_saver")
     with serving(folders[0], *FLAGS, "--enable-memory-saver") as server:

@@ -9,6 +9,7 @@ import base64
 import numpy as np
 import torch
 
+from tests.support.large_references import turn_for
 from tests.support.quantize import round_activations
 from tests.support.reference import Reference
 
@@ -28,9 +29,14 @@ class Judge:
         self.exact = Reference(model, torch.float32, device)
         self.plain = Reference(model, torch.bfloat16, device)
         round_activations(self.plain.model, model)
+        torch.cuda.empty_cache()  # Drawing the checkpoint's weights took gigabytes, which other tests need.
 
     def check(self, prompts, answers):
         """`answers` come from /generate with `SCORED`."""
+        with turn_for(max(map(len, prompts))):
+            self._check(prompts, answers)
+
+    def _check(self, prompts, answers):
         ours, plains = [], []
         for prompt, answer in zip(prompts, answers, strict=True):
             meta, inputs = answer["meta_info"], (prompt + answer["output_ids"])[:-1]
