@@ -7,10 +7,10 @@ It runs each op's trial on tensors without memory, so it needs a process of its 
 
 import argparse
 import dataclasses
-import importlib
 import json
 import re
 import subprocess
+import sys
 import tempfile
 from types import SimpleNamespace
 
@@ -25,13 +25,13 @@ from trunkline.worker.kernels.ops.base import RandomInputs
 from trunkline.worker.kernels.table import FAST_KERNELS, fast_kernel
 from trunkline.worker.layout import ParallelLayout, RankInfo
 
-SHARED_BYTES = 227 * 1024
-_META = torch.device("meta")
+SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}  # By compute capability.
+META = torch.device("meta")
 
 
-class _Shapes(RandomInputs):
+class ShapesOnly(RandomInputs):
     def __init__(self):
-        self.device, self._generator = _META, None
+        self.device, self._generator = META, None
 
 
 class _NotedOps(dict):
@@ -53,15 +53,18 @@ def _needs(kernel):
     }
 
 
-def pretend_to_have_an_h200(take):
+def pretend_to_have_a_gpu(take, capability=90):
     """From here on, a launch only compiles its kernel, and hands it to `take` if it is new."""
-    target, run, seen = GPUTarget("cuda", 90, 32), triton.JITFunction.run, set()
+    target, run, seen = GPUTarget("cuda", capability, 32), triton.JITFunction.run, set()
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
     )
-    launch.generation, launch.multiprocessors = lambda _: 9, lambda _: 132
-    # Only now, since a module keeps the functions that it has imported from `launch`.
-    importlib.import_module("trunkline.worker.kernels.fast.gemm.tiles")._shared_bytes = lambda _: SHARED_BYTES - 2048
+    facts = {"generation": capability // 10, "multiprocessors": 132, "shared_memory_limit": SHARED_BYTES[capability]}
+    for name, value in facts.items():
+        original = getattr(launch, name)
+        for module in [module for path, module in sys.modules.items() if path.startswith("trunkline.")]:
+            if getattr(module, name, None) is original:
+                setattr(module, name, lambda _, value=value: value)
 
     def only_compile(function, *arguments, **options):
         kernel = run(function, *arguments, **options | {"warmup": True})
@@ -76,14 +79,14 @@ def compile_for_hopper(model, tp, names, sizes, cache):
     def report(kernel):
         print(json.dumps({"op": op.name, "kernel": kernel.name, "tokens": tokens, **_needs(kernel)}), flush=True)
 
-    pretend_to_have_an_h200(report)
+    pretend_to_have_a_gpu(report)
     ops, context = _NotedOps(), json.loads((CONFIGS / model / "config.json").read_text())["max_position_embeddings"]
     outline(CONFIGS / model, RankInfo(ParallelLayout(tp=tp)), kernels=ops, context_length=context, kv_cache_dtype=cache)
     for op in (op for op in ops if op.name in names):
-        kernel = fast_kernel(dataclasses.replace(op, device=_META), "triton")
+        kernel = fast_kernel(dataclasses.replace(op, device=META), "triton")
         assert kernel.refusal() is None, (op, kernel.refusal())
         for tokens in sizes:
-            kernel.trial(tokens, _Shapes())
+            kernel.trial(tokens, ShapesOnly())
 
 
 if __name__ == "__main__":

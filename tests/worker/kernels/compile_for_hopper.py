@@ -8,12 +8,10 @@ import re
 
 import torch
 
-from tests.support.hopper import SHARED_BYTES, pretend_to_have_an_h200
+from tests.support.hopper import SHARED_BYTES, pretend_to_have_a_gpu
 from trunkline.worker.kernels.check import trial_sizes
-from trunkline.worker.kernels.fast.attention import gluon as gluon_attention
 from trunkline.worker.kernels.fast.attention import invariant as invariant_attention
 from trunkline.worker.kernels.fast.gemm import invariant as invariant_gemm
-from trunkline.worker.kernels.fast.runtime import launch
 from trunkline.worker.kernels.ops.attention import CacheScales, Span
 from trunkline.worker.kernels.ops.formats import E4M3, Format, make_matrix
 
@@ -64,14 +62,12 @@ def attention(cache_dtype):
 
 if __name__ == "__main__":
     compiled = []
-    pretend_to_have_an_h200(compiled.append)
-    invariant_attention.generation, invariant_gemm.multiprocessors = launch.generation, launch.multiprocessors
-    gluon_attention.generation = launch.generation
+    pretend_to_have_a_gpu(compiled.append)
     for format, cache_dtype in ((Format(), torch.bfloat16), (Format("fp8", 128), E4M3)):
         products(format)
         attention(cache_dtype)
     for kernel in compiled:
         instructions = sorted(set(re.findall(r"\b(?:wgmma\.mma_async|mma)\.sync\S+", kernel.asm["ptx"])))
-        fits = kernel.metadata.shared <= SHARED_BYTES
+        fits = kernel.metadata.shared <= SHARED_BYTES[90]
         waits = {"waits": kernel.asm["ptx"].count("try_wait"), "limits": kernel.asm["ptx"].count("trap;")}
         print(json.dumps({"name": kernel.name, "fits": fits, "instructions": instructions, **waits}))

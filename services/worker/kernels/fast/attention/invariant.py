@@ -16,7 +16,13 @@ from torch import Tensor
 
 from trunkline.worker.kernels.fast.attention.gluon import GluonPrefillAttention, hopper_refusal
 from trunkline.worker.kernels.fast.attention.triton import _LOG2_E, _attend, query_tiles
-from trunkline.worker.kernels.fast.runtime.launch import generation, hand_over, overlap, tensor_core_refusal
+from trunkline.worker.kernels.fast.runtime.launch import (
+    generation,
+    hand_over,
+    overlap,
+    shared_memory_limit,
+    tensor_core_refusal,
+)
 from trunkline.worker.kernels.ops.attention import CacheScales, DecodeAttention, PagedAttention, PrefillAttention, Span
 
 _ROWS = 64
@@ -69,6 +75,9 @@ class _InvariantAttention(PagedAttention):
             return self._on_hopper(query, cache, scales, sinks, plan, out)
         page_table, tiles = plan
         stages = 5 if generation(self.device) == 9 and self.head_dim <= 128 else 2
+        block_bytes = 2 * 64 * triton.next_power_of_2(self.head_dim) * cache.itemsize  # Keys and values.
+        if 2 * block_bytes > shared_memory_limit(self.device):
+            stages = 1
         # Unfused, so that a block rounds alike in the loop and in any copy that the compiler makes of its last turn.
         _attend_tokens[(len(tiles) * self.kv_heads,)](
             query, cache, page_table, page_table.stride(0), tiles, out, self.scale * scales.key, scales.value,

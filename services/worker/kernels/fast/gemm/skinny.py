@@ -11,9 +11,9 @@ from triton import cdiv
 from trunkline.worker.checkpoints.quantization import FP8, MXFP4, NVFP4, PLAIN
 from trunkline.worker.kernels.fast.moe.sort import Groups
 from trunkline.worker.kernels.fast.runtime import nvrtc
-from trunkline.worker.kernels.fast.runtime.launch import generation
+from trunkline.worker.kernels.fast.runtime.launch import generation, shared_memory_limit
 from trunkline.worker.kernels.ops.dense import WeightedOp
-from trunkline.worker.kernels.ops.formats import Matrix
+from trunkline.worker.kernels.ops.formats import Format, Matrix
 from trunkline.worker.kernels.ops.moe import Activation
 
 LINEAR, GATE_UP, DOWN = range(3)
@@ -39,22 +39,38 @@ class Plan(NamedTuple):
     def outputs(self) -> int:
         return 16 * self.output_tiles * self.groups
 
+    @property
+    def ring_bytes(self) -> int:
+        """Each warp's ring buffer holds weights first, and partial sums at the end."""
+        warp_outputs = 16 * self.output_tiles
+        return max(self.depth * warp_outputs * 128, self.rows * (warp_outputs + 4) * 4)
+
+    def shared_bytes(self, format: Format, inputs: int) -> int:
+        scale_bytes = self.outputs * (inputs // format.block + 16) if format.is_four_bit else 0
+        return self.groups * self.splits * self.ring_bytes + scale_bytes
+
+    def fitted(self, format: Format, inputs: int, device: torch.device) -> "Plan":
+        """Shrinks the pipeline, and then the block, until the plan fits this GPU's shared memory."""
+        plan = self._replace(depth=min(self.depth, cdiv(inputs, LINE_INPUTS[format.kind] * self.splits)))
+        for field in ("depth", "groups", "output_tiles", "splits"):
+            while getattr(plan, field) > 1 and plan.shared_bytes(format, inputs) > shared_memory_limit(device):
+                plan = plan._replace(**{field: cdiv(getattr(plan, field), 2)})
+        return plan
+
 
 @functools.cache
-def _kernel(op: WeightedOp, role: int, outputs: int, inputs: int, plan: Plan) -> nvrtc.CudaKernel:
-    kind, warps = op.format.kind, plan.groups * plan.splits
-    depth = min(plan.depth, cdiv(inputs, LINE_INPUTS[kind] * plan.splits))
+def _kernel(op: WeightedOp, role: int, outputs: int, inputs: int, plan: Plan) -> tuple[nvrtc.CudaKernel, Plan]:
+    kind, plan = op.format.kind, plan.fitted(op.format, inputs, op.device)
     limit, sharpness, up_offset = getattr(op, "activation", Activation())
     constants: dict[str, float] = _ROLES | {name.upper(): number for name, number in _KINDS.items()}
-    constants |= {name.upper(): value for name, value in plan._replace(depth=depth)._asdict().items()}
+    constants |= {name.upper(): value for name, value in plan._asdict().items()}
     constants |= {"ROLE": role, "KIND": _KINDS[kind], "N": outputs, "K": inputs, "TOP_K": getattr(op, "top_k", 1)}
     constants |= {"HAS_BIAS": op.has_bias, "WIDE_OUT": getattr(op, "out_dtype", None) == torch.float32}
     constants |= {"LIMIT": min(limit, torch.finfo().max), "SHARPNESS": sharpness, "UP_OFFSET": up_offset}
-    warp_outputs = 16 * plan.output_tiles
-    constants["RING_BYTES"] = ring_bytes = max(depth * warp_outputs * 128, plan.rows * (warp_outputs + 4) * 4)
-    scale_bytes = plan.outputs * (inputs // op.format.block + 16) if op.format.is_four_bit else 0
+    constants["RING_BYTES"] = plan.ring_bytes
     source = nvrtc.with_constants(Path(__file__).with_suffix(".cu"), constants)
-    return nvrtc.CudaKernel(source, "few_rows", 32 * warps, warps * ring_bytes + scale_bytes, op.device)
+    threads, shared_bytes = 32 * plan.groups * plan.splits, plan.shared_bytes(op.format, inputs)
+    return nvrtc.CudaKernel(source, "few_rows", threads, shared_bytes, op.device), plan
 
 
 def refusal(op: WeightedOp, outputs: int) -> str | None:
@@ -71,6 +87,6 @@ def multiply(
     op: WeightedOp, role: int, plan: Plan, x: Tensor, matrix: Matrix, out: Tensor, groups: Groups | None = None
 ) -> None:
     outputs = matrix.values.shape[-2]
+    kernel, plan = _kernel(op, role, outputs, x.shape[1], plan)
     grid = cdiv(outputs, plan.outputs), len(groups.tiles) if groups else cdiv(len(x), plan.rows)
-    kernel = _kernel(op, role, outputs, x.shape[1], plan)
     kernel(grid, x, *matrix[:3], matrix.bias, out, *(groups or [None] * 3), len(x))

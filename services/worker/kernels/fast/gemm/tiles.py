@@ -1,6 +1,5 @@
 """A tile of token rows times a tile of weight rows on tensor cores, in any format."""
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from trunkline.worker.checkpoints.quantization import FP8
 from trunkline.worker.kernels.fast.gemm.dequant import block_row, widen_codes
-from trunkline.worker.kernels.fast.runtime.launch import dividing_block, generation
+from trunkline.worker.kernels.fast.runtime.launch import dividing_block, generation, shared_memory_limit
 from trunkline.worker.kernels.ops.formats import Format
 
 
@@ -31,21 +30,13 @@ class Tile(NamedTuple):
         if format.kind == FP8:  # A step of the loop has one scale, or one for gate and one for up.
             columns, depth = min(columns, format.block << alternating), min(depth, format.block)
         row_bytes, column_bytes = (2, 0.6) if format.is_four_bit else (1, 1) if format.kind == FP8 else (2, 2)
-        room = int(_shared_bytes(device) / (self.rows * row_bytes + columns * column_bytes) / depth)
+        room = int((shared_memory_limit(device) - 2048) / (self.rows * row_bytes + columns * column_bytes) / depth)
         tma = self.tma and not format.is_four_bit and (generation(device) >= 9 or device.type == "cpu")
         return self._replace(columns=columns, depth=depth, stages=max(1, min(self.stages, room)), tma=tma)
 
     def operand(self, tensor: Tensor, rows: int) -> Any:
         """For loading that many consecutive rows."""
         return TensorDescriptor.from_tensor(tensor.flatten(0, -2), [rows, self.depth]) if self.tma else tensor
-
-
-@functools.cache
-def _shared_bytes(device: torch.device) -> int:
-    if device.type != "cuda":
-        return 1 << 20
-    properties: Any = torch.cuda.get_device_properties(device)
-    return properties.shared_memory_per_block_optin - 2048
 
 
 @triton.jit

@@ -55,6 +55,15 @@ def multiprocessors(device: torch.device) -> int:
 
 
 @functools.cache
+def shared_memory_limit(device: torch.device) -> int:
+    """Bytes for one block: 227 KiB on Hopper, but only 99 KiB at compute capability 8.6, 8.9 and 12."""
+    if device.type != "cuda":
+        return 1 << 20
+    properties: Any = torch.cuda.get_device_properties(device)
+    return properties.shared_memory_per_block_optin
+
+
+@functools.cache
 def overlap(device: torch.device) -> dict[str, Any]:
     """Launch arguments for a kernel with a PDL parameter."""
     return {"PDL": True, "launch_pdl": True} if generation(device) >= 9 else {"PDL": False}
