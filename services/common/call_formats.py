@@ -1,0 +1,179 @@
+"""How each model writes tool calls.
+
+A format is one declaration, which shows its markup with slots. The detokenizer derives its parser from that, and the
+tokenizer its grammar, its detection and the example in a tool prompt.
+"""
+
+import enum
+import functools
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from trunkline.common import markup
+
+NAME, ID, ARGUMENTS, KEY, VALUE = SLOTS = "$name", "$id", "$arguments", "$key", "$value"
+_SLOT = re.compile(f"({'|'.join(map(re.escape, SLOTS))})")
+
+
+class Grouping(enum.Enum):
+    """How several calls of one turn are written."""
+
+    EACH = enum.auto()  # Each has an opener and a closer of its own.
+    SHARED = enum.auto()  # They share one opener and one closer.
+    LIST = enum.auto()  # The same, as a JSON list.
+    SINGLE = enum.auto()  # The first call ends the turn.
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallFormat:
+    """Grammars force the white space that is shown here. Parsers accept any, except next to a value."""
+
+    opener: str = ""
+    call: str  # With $name and $arguments, and perhaps an $id, which parsers pass over.
+    closer: str = ""
+    separator: str = ""
+    grouping: Grouping = Grouping.EACH
+    # With $key and $value: $arguments is a run of these, whose strings have no quotes. Empty: it is a JSON object.
+    parameter: str = ""
+    json_parameter: str = ""  # For values other than strings, if the markup tells them apart.
+    has_python_literals: bool = False  # Some templates write None, True and False.
+    other_openers: tuple[str, ...] = ()  # Parsers accept these too.
+    other_calls: tuple[str, ...] = ()  # Grammars accept these too.
+    signs: tuple[str, ...] = ()  # A chat template that contains all of these has this format.
+
+    @property
+    def is_json(self) -> bool:
+        """Whether a whole call is one JSON object."""
+        return self.call.startswith("{")
+
+    def write(self, calls: Iterable[tuple[str, Mapping[str, Any]]]) -> str:
+        """The text of one turn's calls, each given as a name and arguments."""
+        texts = [
+            _fill(self.call, {NAME: name, ID: str(index), ARGUMENTS: self._write_arguments(arguments)})
+            for index, (name, arguments) in enumerate(calls)
+        ]
+        if self.grouping == Grouping.EACH:
+            return self.separator.join(self.opener + text + self.closer for text in texts)
+        joined = self.separator.join(texts)
+        return self.opener + (f"[{joined}]" if self.grouping == Grouping.LIST else joined) + self.closer
+
+    def _write_arguments(self, arguments: Mapping[str, Any]) -> str:
+        if not self.parameter:
+            return json.dumps(arguments, ensure_ascii=False)
+        return "".join(
+            _fill(self.parameter, {KEY: key, VALUE: value})
+            if isinstance(value, str)
+            else _fill(self.json_parameter or self.parameter, {KEY: key, VALUE: json.dumps(value, ensure_ascii=False)})
+            for key, value in arguments.items()
+        )
+
+
+@functools.cache
+def split_slots(template: str) -> tuple[str, ...]:
+    """Literal texts, which may be empty, with a slot between each two."""
+    return tuple(_SLOT.split(template))
+
+
+def _fill(template: str, values: Mapping[str, str]) -> str:
+    return "".join(values.get(piece, piece) for piece in split_slots(template))
+
+
+def _dsml(tags: markup.Dsml) -> CallFormat:
+    return CallFormat(
+        opener=f"{tags.calls}\n",
+        call=f'{tags.invoke}$name">\n$arguments{tags.end_invoke}\n',
+        closer=tags.end_calls,
+        grouping=Grouping.SHARED,
+        parameter=f'{tags.parameter}$key" string="true">$value{tags.end_parameter}\n',
+        json_parameter=f'{tags.parameter}$key" string="false">$value{tags.end_parameter}\n',
+        other_calls=(f'{tags.invoke}$name">\n$arguments\n{tags.end_invoke}\n',),
+        signs=(tags.calls.removeprefix("<"),),
+    )
+
+
+_JSON_CALL = '{"name": "$name", "arguments": $arguments}'
+_HERMES = CallFormat(
+    opener="<tool_call>\n", call=_JSON_CALL, closer="\n</tool_call>", separator="\n", signs=("<tool_call>",)
+)
+# A grammar forces this on a model that has no format of its own.
+JSON_CALLS = "json"
+
+# Detection takes the first format whose signs a template has, so the more specific ones come first.
+CALL_FORMATS = {
+    # Its calls are messages, which the detokenizer reads with those of the other channels.
+    markup.HARMONY: CallFormat(
+        call="<|channel|>commentary to=functions.$name <|constrain|>json<|message|>$arguments",
+        grouping=Grouping.SINGLE,
+        other_calls=(" to=functions.$name<|channel|>commentary json<|message|>$arguments",),
+        signs=(markup.CHANNEL,),
+    ),
+    **{name: _dsml(tags) for name, tags in markup.DSML.items()},
+    "deepseekv3": CallFormat(
+        opener="<｜tool▁calls▁begin｜>",
+        call="<｜tool▁call▁begin｜>function<｜tool▁sep｜>$name\n```json\n$arguments\n```<｜tool▁call▁end｜>",
+        closer="<｜tool▁calls▁end｜>",
+        separator="\n",
+        grouping=Grouping.SHARED,
+        signs=("<｜tool▁sep｜>", "```json"),
+    ),
+    "deepseekv31": CallFormat(
+        opener="<｜tool▁calls▁begin｜>",
+        call="<｜tool▁call▁begin｜>$name<｜tool▁sep｜>$arguments<｜tool▁call▁end｜>",
+        closer="<｜tool▁calls▁end｜>",
+        grouping=Grouping.SHARED,
+        signs=("<｜tool▁sep｜>",),
+    ),
+    "qwen3_coder": CallFormat(
+        opener="<tool_call>\n",
+        call="<function=$name>\n$arguments</function>",
+        closer="\n</tool_call>",
+        separator="\n",
+        parameter="<parameter=$key>\n$value\n</parameter>\n",
+        has_python_literals=True,
+        signs=("<function=", "<parameter="),
+    ),
+    "glm45": CallFormat(
+        opener="<tool_call>",
+        call="$name\n$arguments",
+        closer="</tool_call>",
+        separator="\n",
+        parameter="<arg_key>$key</arg_key>\n<arg_value>$value</arg_value>\n",
+        signs=("</arg_key>\n",),
+    ),
+    "glm47": CallFormat(
+        opener="<tool_call>",
+        call="$name$arguments",
+        closer="</tool_call>",
+        parameter="<arg_key>$key</arg_key><arg_value>$value</arg_value>",
+        signs=("</arg_key>",),
+    ),
+    "granite": CallFormat(
+        opener=markup.GRANITE_CALLS,
+        call=_JSON_CALL,
+        separator=", ",
+        grouping=Grouping.LIST,
+        other_openers=("<tool_call>",),
+        signs=(markup.GRANITE_CALLS,),
+    ),
+    **dict.fromkeys(("qwen", "qwen25", "hermes"), _HERMES),
+    "llama3": CallFormat(
+        call='{"name": "$name", "parameters": $arguments}',
+        separator="; ",
+        grouping=Grouping.SHARED,
+        other_openers=("<|python_tag|>",),
+        signs=("<|start_header_id|>", '"parameters": '),
+    ),
+    JSON_CALLS: CallFormat(call=_JSON_CALL, separator=", ", grouping=Grouping.LIST),
+}
+TOOL_CALL_PARSERS = tuple(sorted(CALL_FORMATS.keys() - {JSON_CALLS}))
+
+
+def detect_call_format(template: str) -> str:
+    """The name of the format that a chat template's source shows, or an empty string."""
+    for name, format in CALL_FORMATS.items():
+        if format.signs and all(sign in template for sign in format.signs):
+            return name
+    return ""
