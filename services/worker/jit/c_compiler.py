@@ -1,21 +1,20 @@
 """Compiles C for this machine, once, and loads it."""
 
 import ctypes
-import os
 import subprocess
 import tempfile
 from pathlib import Path
 
 import torch
 
-from trunkline.worker.jit.cache import KernelCache
+from trunkline.worker.jit.cache import KernelCache, read_intact
 
 COMPILER = "cc"
 
 
 def load_compiled(source: Path, *flags: str) -> ctypes.CDLL:
     """Raises RuntimeError with the compiler's complaint, or OSError."""
-    verdicts, label = KernelCache(torch.device("cpu")), f"{flags} {source.read_text()}"
+    cache, label = KernelCache(torch.device("cpu")), f"{flags} {source.read_text()}"
     with tempfile.TemporaryDirectory() as folder:
         target = Path(folder) / f"{source.stem}.so"
 
@@ -25,6 +24,6 @@ def load_compiled(source: Path, *flags: str) -> ctypes.CDLL:
                 raise RuntimeError(compiled.stderr)
             return target.read_bytes()
 
-        verdicts.built(label, build)
-        kept = verdicts.file(label)  # Preferred, since a temporary folder may be mounted noexec.
-        return ctypes.CDLL(str(kept if os.path.exists(kept) else target))
+        cache.built(label, build)
+        kept = cache.file(label)  # Preferred, since a temporary folder may be mounted noexec.
+        return ctypes.CDLL(str(kept if read_intact(kept) else target))

@@ -1,10 +1,11 @@
-"""Remembers which kernels have passed their check. Failures are not kept: their cause may be the host's."""
+"""Keeps compiled kernels, and which kernels have passed their check. A failure may be the host's, and is not kept."""
 
 import contextlib
 import functools
 import hashlib
 import os
 import platform
+import shutil
 import uuid
 from collections.abc import Callable
 from importlib import metadata
@@ -32,6 +33,28 @@ def _processor() -> str:
     return next((line for line in lines if line.startswith(("flags", "Features"))), platform.node())
 
 
+def _checksum_file(path: Path, content: bytes) -> Path:
+    """An empty file named by the checksum, so that ranks that write at once cannot overwrite each other's."""
+    return path.with_name(hashlib.sha256(path.name.encode() + content).hexdigest() + ".sha256")
+
+
+def record_checksum(path: Path, content: bytes) -> None:
+    _checksum_file(path, content).touch()
+
+
+def read_intact(path: Path) -> bytes | None:
+    """A file's content, unless it is missing or has changed since its checksum was recorded."""
+    with contextlib.suppress(OSError):
+        if _checksum_file(path, content := path.read_bytes()).exists():
+            return content
+    return None
+
+
+def check_triton_cache() -> None:
+    """Has Triton verify what it takes from its own cache."""
+    os.environ.setdefault("TRITON_CACHE_MANAGER", "trunkline.worker.jit.triton_cache:CheckedCacheManager")
+
+
 class KernelCache:
     """One empty file per pass, named by hardware, versions, source and shapes."""
 
@@ -51,13 +74,15 @@ class KernelCache:
             self.file(label).touch()
 
     def built(self, label: str, build: Callable[[], bytes]) -> bytes:
-        """A compiler's output, kept under the same kind of name."""
+        """A compiler's output, kept under the same kind of name. A damaged copy is built again."""
         kept = self.file(label)
-        with contextlib.suppress(OSError):
-            return kept.read_bytes()
+        if (code := read_intact(kept)) is not None:
+            return code
         code, draft = build(), self._folder / uuid.uuid4().hex
         with contextlib.suppress(OSError):  # Renamed, so that another rank never reads half of it.
             self._folder.mkdir(parents=True, exist_ok=True)
+            record_checksum(kept, code)
+            shutil.rmtree(kept, ignore_errors=True)  # A folder in its place cannot be replaced.
             draft.write_bytes(code)
             draft.replace(kept)
         return code

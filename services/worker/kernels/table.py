@@ -11,7 +11,7 @@ from typing import TypeVar, cast
 import torch
 
 from trunkline.common.errors import StartupError
-from trunkline.worker.jit.cache import KernelCache
+from trunkline.worker.jit.cache import KernelCache, check_triton_cache
 from trunkline.worker.kernels.check import disagreement, trial_sizes
 from trunkline.worker.kernels.ops.base import Op
 
@@ -110,6 +110,7 @@ class KernelTable:
                 raise StartupError(f"--kernels: there is no op {op!r}; the ops are {', '.join(FAST_KERNELS)}")
             if name not in (known := [*_ALL_KERNELS[op], REFERENCE]):
                 raise StartupError(f"--kernels: {op} has no kernel {name!r}; it has {', '.join(known)}")
+        check_triton_cache()
         self._requested = {op: str(name) for op, name in requested.items()}
         self._guard = guard
         self._most_tokens: dict[Op, int] = {}
