@@ -1,7 +1,13 @@
 """What is done before a service starts, so that a mistake shows at once."""
 
+import ctypes
+import importlib.util
 import json
+import os
+import shutil
 import socket
+import subprocess
+import sysconfig
 from pathlib import Path
 
 from trunkline.common import model_files
@@ -16,6 +22,37 @@ def reachable_host(settings: Settings) -> str:
 
 
 def refuse_unsupported(settings: Settings) -> None:
+    _check_deterministic_flags(settings)
+    if settings.device == "cpu" or not importlib.util.find_spec("triton"):
+        return
+    if (problem := _triton_toolchain_problem()) and (settings.device == "cuda" or _has_gpu()):
+        raise StartupError(
+            f"Triton needs a C compiler and Python.h to run the GPU kernels, but {problem}. Install them "
+            "(on Debian and Ubuntu: apt-get install gcc python3-dev), or name a compiler in CC"
+        )
+
+
+def _triton_toolchain_problem() -> str | None:
+    """Looks for the compiler and the headers where Triton does."""
+    if not (compiler := os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "there is neither gcc nor clang"
+    headers = sysconfig.get_paths(scheme=sysconfig.get_default_scheme().replace("_local", "_prefix"))["include"]
+    command = [compiler, "-E", "-x", "c", f"-I{headers}", "-"]
+    try:
+        run = subprocess.run(command, input="#include <Python.h>", capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        return f"{compiler} cannot be run: {error.strerror}"
+    return f"{compiler} says: {' '.join(run.stderr.split())[:200]}" if run.returncode else None
+
+
+def _has_gpu() -> bool:
+    try:
+        return ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
+    except OSError:
+        return False
+
+
+def _check_deterministic_flags(settings: Settings) -> None:
     if not settings.enable_deterministic_inference:
         return
     backends = ("attention_backend", "moe_runner_backend", "fp8_gemm_backend")
@@ -52,6 +89,15 @@ def fetch_files(settings: Settings, *, weights: bool) -> Path | None:
     folder = model_files.fetch(settings.model_path, settings.revision, weights=needs_weights)
     if weights and not (folder / "config.json").is_file():
         raise StartupError(f"the model {settings.model_path!r} has no config.json")
+    _check_json(folder)
     if settings.skip_tokenizer_init:
         return None
-    return model_files.fetch(settings.tokenizer_path, None, weights=False) if settings.tokenizer_path else folder
+    if settings.tokenizer_path:
+        _check_json(folder := model_files.fetch(settings.tokenizer_path, None, weights=False))
+    return folder
+
+
+def _check_json(folder: Path) -> None:
+    """The tokenizer service reads config.json too, and would otherwise be the first to fail on it."""
+    if (folder / "config.json").is_file():
+        model_files.read_json_object(folder / "config.json")

@@ -1,17 +1,19 @@
 """Finds a model's files: in a directory, in the Hugging Face cache, or on the hub."""
 
+import glob
 import json
 import os
 from pathlib import Path
+from typing import Any
 
 from trunkline.common.errors import StartupError
 
 DEEPSEEK_V32_ENCODER = "encoding/encoding_dsv32.py"
 _METADATA = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*token*.py", DEEPSEEK_V32_ENCODER]
-_WEIGHTS = ["*.safetensors"]
+_SINGLE_FILE, _INDEX, _ANY_WEIGHTS = "model.safetensors", "model.safetensors.index.json", "*.safetensors"
 # Repos keep other copies of the weights in subfolders (onnx/, original/) and as consolidated files.
 # Subfolders are ignored by kind of file, since "*/*" would hide DeepSeek's encoder.
-_DUPLICATES = [*(f"*/{pattern}" for pattern in _METADATA + _WEIGHTS), "*token*/*", "consolidated*"]
+_DUPLICATES = [*(f"*/{pattern}" for pattern in [*_METADATA, _ANY_WEIGHTS]), "*token*/*", "consolidated*"]
 
 
 def locate(path_or_repo: str, revision: str | None, *, weights: bool) -> Path:
@@ -25,17 +27,10 @@ def fetch(path_or_repo: str, revision: str | None, *, weights: bool) -> Path:
     """Like `locate`, but first brings the cache up to date with the hub, if the hub answers."""
     if directory := _local_directory(path_or_repo):
         return directory
-    from huggingface_hub import snapshot_download
-
     try:
-        snapshot = Path(
-            snapshot_download(
-                path_or_repo,
-                revision=revision,
-                allow_patterns=_METADATA + _WEIGHTS if weights else _METADATA,
-                ignore_patterns=_DUPLICATES,
-            )
-        )
+        snapshot = _download(path_or_repo, revision, weights)
+    except StartupError:
+        raise
     except Exception as error:  # The hub, its HTTP client and its storage backend share no base class.
         if cached := _cached(path_or_repo, revision, weights):
             return cached
@@ -45,6 +40,65 @@ def fetch(path_or_repo: str, revision: str | None, *, weights: bool) -> Path:
             f"the model {path_or_repo!r} has no complete safetensors weights, on the hub or in the cache; "
             "other formats are not read"
         )
+    return snapshot
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(path.read_bytes())
+    except OSError as error:
+        raise StartupError(f"Cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise StartupError(f"{path} is not JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise StartupError(f"{path} does not hold a JSON object")
+    return values
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files that transformers would load. If it would find none, all safetensors files."""
+    if (entry := _entry_file(folder)) is None:
+        return sorted(folder.glob(_ANY_WEIGHTS))
+    return [folder / name for name in sorted(set(indexed_files(folder).values()))] or [entry]
+
+
+def indexed_files(folder: Path) -> dict[str, str]:
+    """The file of each tensor, if the checkpoint is read through an index."""
+    if (index := _entry_file(folder)) is None or index.suffix != ".json":
+        return {}
+    files = read_json_object(index).get("weight_map")
+    if not files or not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+        raise StartupError(f"{index} has no weight_map from tensors to files")
+    return files
+
+
+def _entry_file(folder: Path) -> Path | None:
+    """The weights' file or index, in transformers' order of preference."""
+    if named := _named_in_config(folder):
+        return folder / named
+    return next((folder / name for name in (_SINGLE_FILE, _INDEX) if (folder / name).is_file()), None)
+
+
+def _named_in_config(folder: Path) -> str:
+    config = folder / "config.json"
+    return str(read_json_object(config).get("transformers_weights") or "") if config.is_file() else ""
+
+
+def _download(repo: str, revision: str | None, weights: bool) -> Path:
+    from huggingface_hub import snapshot_download
+
+    snapshot = Path(snapshot_download(repo, revision=revision, allow_patterns=_METADATA, ignore_patterns=_DUPLICATES))
+
+    def add(patterns: list[str], ignored: list[str] | None = None) -> None:
+        # A snapshot's folder is named by its commit, and the branch may move meanwhile.
+        snapshot_download(repo, revision=snapshot.name, allow_patterns=patterns, ignore_patterns=ignored)
+
+    if weights:
+        add([glob.escape(_named_in_config(snapshot) or _SINGLE_FILE)])
+        if _entry_file(snapshot) is None:
+            add([_ANY_WEIGHTS], _DUPLICATES)
+        elif missing := [path for path in weight_files(snapshot) if not path.exists()]:
+            add([glob.escape(os.path.relpath(path, snapshot)) for path in missing])
     return snapshot
 
 
@@ -75,10 +129,8 @@ def _cached(repo: str, revision: str | None, weights: bool) -> Path | None:
 
 
 def _has_weights(snapshot: Path) -> bool:
-    index = snapshot / "model.safetensors.index.json"
-    if not index.exists():
-        return any(snapshot.glob("*.safetensors"))
-    return all((snapshot / shard).exists() for shard in set(json.loads(index.read_text())["weight_map"].values()))
+    files = weight_files(snapshot)
+    return bool(files) and all(path.exists() for path in files)
 
 
 def _explain(error: Exception, revision: str | None) -> str:

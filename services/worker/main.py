@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
+from concurrent.futures import ThreadPoolExecutor
 
 import uvloop
 
 from trunkline.common import grpc_support
-from trunkline.common.fleet.membership import Membership
+from trunkline.common.fleet.membership import Membership, read_fingerprints
 from trunkline.common.heap import keep_freed_memory
 from trunkline.common.rpc.member_pb2 import Lease
 from trunkline.common.settings import Settings
@@ -30,11 +31,16 @@ def run(settings: Settings, address: str) -> None:
 
 
 async def _serve(settings: Settings, address: str) -> None:
-    async with warm_node(settings) as node:
-        await (_serve_health if settings.node_rank else _serve_requests)(node, address)
+    with ThreadPoolExecutor(1) as pool:  # The ranks take longer to start, so the fingerprints add no time.
+        fingerprints = None if settings.node_rank else pool.submit(read_fingerprints, "worker", settings)
+        async with warm_node(settings) as node:
+            if fingerprints:
+                await _serve_requests(node, address, await asyncio.wrap_future(fingerprints))
+            else:
+                await _serve_health(node, address)
 
 
-async def _serve_requests(node: Supervisor, address: str) -> None:
+async def _serve_requests(node: Supervisor, address: str, fingerprints: Lease) -> None:
     dispatcher = Dispatcher(node)
     service = WorkerService(dispatcher)
     membership = Membership(
@@ -46,6 +52,7 @@ async def _serve_requests(node: Supervisor, address: str) -> None:
             worker=service.summary(), transfers=dispatcher.tally.state if node.settings.moves_state else None
         ),
         dispatcher.prefixes,
+        fingerprints,
     )
     await membership.serve(
         service.register,

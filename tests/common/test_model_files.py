@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import huggingface_hub.constants
 import pytest
@@ -59,16 +60,41 @@ def test_a_missing_model_is_one_line(snapshot, name, complaint):
     assert "\n" not in str(error.value)
 
 
-@pytest.mark.parametrize("weights", [False, True])
-def test_only_what_is_needed_is_downloaded(snapshot, monkeypatch, weights):
-    unwanted = ["pytorch_model.bin", "onnx/model.onnx", "original/model.safetensors", "consolidated.safetensors"]
-    unwanted += ["original/config.json", "encoding/test_input_1.json", "inference/model.py", "tokenizer/convert.py"]
-    wanted, downloaded = METADATA | {"encoding/encoding_dsv32.py"}, set()
+def downloads(snapshot, monkeypatch, repo_files, *, weights=True):
+    """The files that `fetch` takes from a repo, which maps names to contents."""
+    shutil.rmtree(snapshot)
 
     def download(repo, revision, **patterns):
-        downloaded.update(filter_repo_objects([*wanted, "model.safetensors", *unwanted], **patterns))
+        for name in filter_repo_objects(repo_files, **patterns):
+            (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
+            (snapshot / name).write_text(repo_files[name])
         return snapshot
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     fetch("a/b", None, weights=weights)
-    assert downloaded == wanted | ({"model.safetensors"} if weights else set())
+    return {str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("weights", [False, True])
+def test_only_what_is_needed_is_downloaded(snapshot, monkeypatch, weights):
+    unwanted = ["pytorch_model.bin", "onnx/model.onnx", "original/model.safetensors", "consolidated.safetensors"]
+    unwanted += ["original/config.json", "encoding/test_input_1.json", "inference/model.py", "tokenizer/convert.py"]
+    wanted = METADATA | {"encoding/encoding_dsv32.py"}
+    repo = dict.fromkeys([*wanted, "model.safetensors", "model_old.safetensors", *unwanted], "{}")
+    taken = downloads(snapshot, monkeypatch, repo, weights=weights)
+    assert taken == wanted | ({"model.safetensors"} if weights else set())
+
+
+@pytest.mark.parametrize(
+    ("more", "wanted"),
+    [
+        ({}, {"part[1].safetensors", "parts/2.safetensors"}),
+        ({"model.safetensors": ""}, {"model.safetensors"}),
+        ({"model.safetensors": "", "config.json": '{"transformers_weights": "old.safetensors"}'}, {"old.safetensors"}),
+    ],
+)
+def test_only_the_weights_that_are_loaded_are_downloaded(snapshot, monkeypatch, more, wanted):
+    shards = {"x": "part[1].safetensors", "y": "parts/2.safetensors"}
+    repo = dict.fromkeys([*METADATA, *shards.values(), "old.safetensors"], "{}")
+    repo["model.safetensors.index.json"] = json.dumps({"weight_map": shards})
+    assert {name for name in downloads(snapshot, monkeypatch, repo | more) if name.endswith(".safetensors")} == wanted

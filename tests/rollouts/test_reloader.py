@@ -13,7 +13,7 @@ from tests.support.qwen3_next import NEXT, write_hybrid
 from tests.support.rounded_cache import store_scales
 from tests.support.updates import PREFIX, rewritten, tensors_of, upside_down
 from trunkline.common.errors import StartupError
-from trunkline.worker.checkpoints.files import list_tensors
+from trunkline.common.stored_tensors import list_tensors
 from trunkline.worker.checkpoints.reloader import Reloader
 from trunkline.worker.kernels.ops.moe import Experts
 

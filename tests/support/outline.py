@@ -24,7 +24,7 @@ def outline(folder, seat=None, quantization=None, *, kernels=None, **limits):
         read_quantization(folder, config, quantization),
         KernelTable({}, CrashGuard()) if kernels is None else kernels,
         shares,
-        Communicator(RankInfo(), cpu),
+        Communicator(RankInfo(), cpu, 1),
         dataclasses.replace(_LEAST, **limits),
         torch.bfloat16,
         cpu,

@@ -7,7 +7,7 @@ from typing import Any
 import grpc
 
 from trunkline.common import grpc_support
-from trunkline.common.fleet.fingerprints import model_fingerprint, tokenizer_fingerprint
+from trunkline.common.fleet.fingerprints import legacy_model_fingerprint, model_fingerprint, tokenizer_fingerprint
 from trunkline.common.fleet.lease import LeaseHolder
 from trunkline.common.fleet.lease import new_member_id as new_member_id
 from trunkline.common.fleet.prefix_feed import PrefixFeed
@@ -16,6 +16,17 @@ from trunkline.common.rpc.member_pb2_grpc import MemberServicer, add_MemberServi
 from trunkline.common.settings import Settings
 
 _NOTICE_SECONDS = 1.5  # For a lease to be renewed, and then read by every router.
+
+
+def read_fingerprints(role: str, settings: Settings) -> Lease:
+    # The children of `trunkline serve` share their settings, and so need not read any file to agree.
+    lease, in_fleet = Lease(), settings.redis_url
+    if role == "worker":
+        lease.model_fingerprint = model_fingerprint(settings) if in_fleet else "local"
+        lease.legacy_model_fingerprint = legacy_model_fingerprint(settings) if in_fleet else "local"
+    if not settings.skip_tokenizer_init:
+        lease.tokenizer_fingerprint = tokenizer_fingerprint(settings) if in_fleet else "local"
+    return lease
 
 
 class Membership(MemberServicer):
@@ -27,14 +38,11 @@ class Membership(MemberServicer):
         address: str,
         describe: Callable[[], Lease] = Lease,
         prefixes: PrefixFeed | None = None,
+        fingerprints: Lease | None = None,
     ) -> None:
         """`describe` gives the part of the lease that is the role's own."""
         identity = Lease(id=member_id, role=role, address=address, model_path=settings.model_path)
-        # The children of `trunkline serve` share their settings, and so need not read any file to agree.
-        if role == "worker":
-            identity.model_fingerprint = model_fingerprint(settings) if settings.redis_url else "local"
-        if not settings.skip_tokenizer_init:
-            identity.tokenizer_fingerprint = tokenizer_fingerprint(settings) if settings.redis_url else "local"
+        identity.MergeFrom(read_fingerprints(role, settings) if fingerprints is None else fingerprints)
         self._address = address
         self._settings = settings
         self._holder = LeaseHolder(identity, settings, describe, prefixes)

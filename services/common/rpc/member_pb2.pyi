@@ -14,7 +14,7 @@ class GetLeaseRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Lease(_message.Message):
-    __slots__ = ("id", "role", "address", "started_at", "serial", "draining", "model_path", "model_fingerprint", "tokenizer_fingerprint", "worker", "tokenizer", "router", "transfers")
+    __slots__ = ("id", "role", "address", "started_at", "serial", "draining", "model_path", "model_fingerprint", "legacy_model_fingerprint", "tokenizer_fingerprint", "worker", "tokenizer", "router", "transfers")
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
@@ -23,6 +23,7 @@ class Lease(_message.Message):
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     MODEL_PATH_FIELD_NUMBER: _ClassVar[int]
     MODEL_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    LEGACY_MODEL_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
@@ -36,12 +37,13 @@ class Lease(_message.Message):
     draining: bool
     model_path: str
     model_fingerprint: str
+    legacy_model_fingerprint: str
     tokenizer_fingerprint: str
     worker: _worker_pb2.WorkerDescription
     tokenizer: _tokenizer_pb2.TokenizerDescription
     router: RouterState
     transfers: TransferState
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., address: _Optional[str] = ..., started_at: _Optional[float] = ..., serial: _Optional[int] = ..., draining: _Optional[bool] = ..., model_path: _Optional[str] = ..., model_fingerprint: _Optional[str] = ..., tokenizer_fingerprint: _Optional[str] = ..., worker: _Optional[_Union[_worker_pb2.WorkerDescription, _Mapping]] = ..., tokenizer: _Optional[_Union[_tokenizer_pb2.TokenizerDescription, _Mapping]] = ..., router: _Optional[_Union[RouterState, _Mapping]] = ..., transfers: _Optional[_Union[TransferState, _Mapping]] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., address: _Optional[str] = ..., started_at: _Optional[float] = ..., serial: _Optional[int] = ..., draining: _Optional[bool] = ..., model_path: _Optional[str] = ..., model_fingerprint: _Optional[str] = ..., legacy_model_fingerprint: _Optional[str] = ..., tokenizer_fingerprint: _Optional[str] = ..., worker: _Optional[_Union[_worker_pb2.WorkerDescription, _Mapping]] = ..., tokenizer: _Optional[_Union[_tokenizer_pb2.TokenizerDescription, _Mapping]] = ..., router: _Optional[_Union[RouterState, _Mapping]] = ..., transfers: _Optional[_Union[TransferState, _Mapping]] = ...) -> None: ...
 
 class TransferState(_message.Message):
     __slots__ = ("computing", "awaiting_room", "moving", "completed", "failed", "tokens", "bytes", "milliseconds", "gigabytes_per_second")

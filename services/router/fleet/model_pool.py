@@ -187,7 +187,7 @@ class ModelPool:
         eos_ids = (*model.eos_token_ids, *self._tokenizer.eos_token_ids)
         return Model(
             name=self.model_name,
-            fingerprint=self.pattern.model_fingerprint,
+            fingerprint=self.pattern.legacy_model_fingerprint,
             vocab_size=model.vocab_size,
             max_sequence_length=max(worker.longest_sequence for worker in workers),
             bos_token_id=self._tokenizer.bos_token_id if self._tokenizer.HasField("bos_token_id") else None,

@@ -1,10 +1,10 @@
 """A checkpoint's config.json, in the publisher's spelling or in the one that transformers saves."""
 
-import json
 from pathlib import Path
 from typing import Any, TypeVar
 
 from trunkline.common.errors import StartupError
+from trunkline.common.model_files import read_json_object
 
 T = TypeVar("T", int, float, bool, str, list, dict)
 
@@ -14,18 +14,6 @@ _HARMLESS = (
     *("attention_dropout", "initializer_range", "output_router_logits", "router_aux_loss_coef", "producer"),
 )
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-
-
-def read_json_object(path: Path) -> dict[str, Any]:
-    try:
-        values = json.loads(path.read_bytes())
-    except OSError as error:
-        raise StartupError(f"Cannot read {path}: {error.strerror}") from None
-    except ValueError as error:
-        raise StartupError(f"{path} is not JSON: {error}") from None
-    if not isinstance(values, dict):
-        raise StartupError(f"{path} does not hold a JSON object")
-    return values
 
 
 class Config:

@@ -1,18 +1,19 @@
-"""A checkpoint's safetensors files."""
+"""Views of the tensors in a checkpoint's files, for loads and updates alike."""
 
+import contextlib
 import functools
 import math
+import mmap
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
 import torch
-from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from trunkline.common.errors import StartupError
-from trunkline.worker.checkpoints.config import read_json_object
+from trunkline.common.stored_tensors import StoredTensor
 
-_LENGTH_BYTES = 8
 _DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
@@ -22,6 +23,7 @@ _DTYPES = {
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E8M0": torch.float8_e8m0fnu,
 }
+TOO_SHORT = "it ends too early"
 
 Sizes = tuple[int, ...]
 
@@ -36,26 +38,21 @@ class StoredPart(NamedTuple):
     shape: Sizes
     strides: Sizes
 
+    def view(self, file: mmap.mmap) -> Tensor:
+        count = (self.end - self.start) // self.dtype.itemsize
+        values = torch.frombuffer(file, dtype=self.dtype, count=count, offset=self.start)
+        return values.as_strided(self.shape, self.strides)
 
-class Header:
-    """Where a file's tensors lie."""
 
-    def __init__(self, path: Path) -> None:
-        open_tensors(path)  # It verifies the header.
-        with path.open("rb") as file:
-            self._entries = msgspec.json.decode(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
-            self._path, self._data_start = path, file.tell()
-
-    def part(self, name: str, selection: tuple[slice, ...]) -> StoredPart:
-        """`selection` has a range for each axis, or none for a single number."""
-        entry = self._entries[name]
-        if not (dtype := _DTYPES.get(entry["dtype"])):
-            raise StartupError(f"{name} is stored as {entry['dtype']}, which is not supported")
-        spans = tuple((span.start, span.stop) for span in selection)
-        first, last, shape, strides = _locate(tuple(entry["shape"]), spans)
-        start = self._data_start + entry["data_offsets"][0]
-        size = dtype.itemsize
-        return StoredPart(self._path, start + first * size, start + (last + 1) * size, dtype, shape, strides)
+def stored_part(name: str, tensor: StoredTensor, selection: tuple[slice, ...]) -> StoredPart:
+    """`selection` has a range for each axis, or none for the whole tensor."""
+    if not (dtype := _DTYPES.get(tensor.dtype)):
+        raise StartupError(f"{name} is stored as {tensor.dtype}, which is not supported")
+    start, size = tensor.start, dtype.itemsize
+    if tensor.end - start != math.prod(tensor.shape) * size:
+        raise StartupError(f"Cannot read {tensor.path}: the size of {name} does not fit its shape")
+    first, last, shape, strides = _locate(tensor.shape, tuple((span.start, span.stop) for span in selection))
+    return StoredPart(tensor.path, start + first * size, start + (last + 1) * size, dtype, shape, strides)
 
 
 @functools.cache  # Thousands of experts have one shape.
@@ -68,20 +65,19 @@ def _locate(whole: Sizes, spans: tuple[tuple[int, int], ...]) -> tuple[int, int,
     return first, last, tuple(stop - start for start, stop in spans), strides
 
 
-def open_tensors(path: Path) -> safe_open:
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[int]:
     try:
-        return safe_open(path, framework="pt")
-    except (OSError, SafetensorError) as error:
+        with open(path, "rb", buffering=0) as file:
+            yield file.fileno()
+    except OSError as error:
         raise StartupError(f"Cannot read {path}: {error}") from None
 
 
-def list_tensors(folder: Path) -> dict[str, Path]:
-    """The file of each stored tensor."""
-    index = folder / "model.safetensors.index.json"
-    if index.exists():
-        files = sorted({folder / name for name in read_json_object(index).get("weight_map", {}).values()})
-    else:
-        files = sorted(folder.glob("*.safetensors"))
-    if not files:
-        raise StartupError(f"{folder} has no safetensors weights; --load-format dummy runs without them")
-    return {name: path for path in files for name in open_tensors(path).keys()}  # noqa: SIM118  (not a dict)
+def mapped(path: Path, start: int = 0, length: int = 0) -> mmap.mmap:
+    """The whole file by default. The mapping outlives the file's deletion or replacement."""
+    with opened(path) as file:
+        try:
+            return mmap.mmap(file, length, access=mmap.ACCESS_COPY, offset=start)
+        except ValueError:
+            raise OSError(TOO_SHORT) from None

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trunkline.common.errors import StartupError
-from trunkline.worker.checkpoints.config import Config, read_json_object
+from trunkline.common.model_files import read_json_object
+from trunkline.worker.checkpoints.config import Config
 
 PLAIN, FP8, NVFP4, MXFP4 = "plain", "fp8", "nvfp4", "mxfp4"
 FP8_BLOCK = 128

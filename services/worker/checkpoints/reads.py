@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from trunkline.common.errors import StartupError
-from trunkline.worker.checkpoints.files import Header, StoredPart
+from trunkline.common.stored_tensors import StoredTensor
+from trunkline.worker.checkpoints.files import StoredPart, stored_part
 from trunkline.worker.checkpoints.streaming import stream
 
 
@@ -62,7 +63,7 @@ def copy_stored(target: Tensor, stored: Tensor) -> None:
     target.copy_(stored)
 
 
-def deliver_from_files(reads: list[Read], stored: dict[str, Path], device: torch.device) -> None:
+def deliver_from_files(reads: list[Read], stored: dict[str, StoredTensor], device: torch.device) -> None:
     """Parts are converted and strided on the device, where it is quick."""
     for run, view in stream(_in_file_order(reads, stored), device):
         for neighbours in _neighbours(run):
@@ -72,14 +73,13 @@ def deliver_from_files(reads: list[Read], stored: dict[str, Path], device: torch
             read.deliver_stacked(view(first._replace(end=last.end, shape=shape, strides=strides)))
 
 
-def _in_file_order(reads: list[Read], stored: dict[str, Path]) -> Iterator[Located]:
-    """A header is parsed while the file before it is still being read."""
+def _in_file_order(reads: list[Read], stored: dict[str, StoredTensor]) -> Iterator[Located]:
+    """A file's parts are located while the file before it is still being read."""
     by_file: dict[Path, list[Read]] = {}
     for read in reads:
-        by_file.setdefault(stored[read.name], []).append(read)
+        by_file.setdefault(stored[read.name].path, []).append(read)
     for path in sorted(by_file):
-        header = Header(path)
-        located = [(header.part(read.name, read.selection), read) for read in by_file[path]]
+        located = [(stored_part(read.name, stored[read.name], read.selection), read) for read in by_file[path]]
         yield from sorted(located, key=lambda each: each[0].start)
 
 

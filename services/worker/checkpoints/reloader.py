@@ -5,14 +5,13 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from trunkline.common.errors import StartupError
-from trunkline.worker.checkpoints.reads import Read
+from trunkline.common.stored_tensors import StoredTensor
+from trunkline.worker.checkpoints.files import mapped, stored_part
 from trunkline.worker.checkpoints.weights import Weights
 
 _WRITERS = 8
@@ -42,13 +41,12 @@ class Reloader:
     def discard(self) -> None:
         self._staged = None
 
-    def stage_checkpoint(self, stored: Mapping[str, Path]) -> list[str]:
+    def stage_checkpoint(self, stored: Mapping[str, StoredTensor]) -> list[str]:
         """Returns the names that the model uses, as `stage_tensors` does."""
-        files = self._weights.open_checked(stored)
-        parts: Parts = {
-            number: functools.partial(_stored_part, files[stored[read.name]], read)
-            for number, read in enumerate(self._weights.reads)
-        }
+        self._weights.check_checkpoint(stored)
+        files = functools.cache(mapped)  # Mapped now, so that the commit writes what was checked.
+        located = (stored_part(read.name, stored[read.name], read.selection) for read in self._weights.reads)
+        parts: Parts = {number: functools.partial(part.view, files(part.path)) for number, part in enumerate(located)}
         return self._stage(parts, stored)
 
     def stage_tensors(self, tensors: Iterable[tuple[str, Tensor]]) -> list[str]:
@@ -105,7 +103,3 @@ class Reloader:
 
     def _write(self, number: int, fetch: Callable[[], Tensor]) -> None:
         self._weights.reads[number].deliver(fetch().to(self._weights.device))
-
-
-def _stored_part(file: Any, read: Read) -> Tensor:
-    return file.get_slice(read.name)[read.selection] if read.selection else file.get_tensor(read.name)

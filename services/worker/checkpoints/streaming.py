@@ -1,10 +1,8 @@
 """Brings parts of stored tensors to a device, in the files' order. For a GPU, threads read ahead."""
 
 import collections
-import contextlib
 import functools
 import mmap
-import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,13 +13,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from trunkline.common.errors import StartupError
 from trunkline.worker.checkpoints import upload
-from trunkline.worker.checkpoints.files import StoredPart
+from trunkline.worker.checkpoints.files import StoredPart, mapped, opened
 
 _READERS = 15  # One core reads the page cache at about 2.5 GB/s.
 _PIECE_BYTES = 80 << 20  # What a thread is given at once. Most runs are one piece.
-_BYTES_AHEAD = 2 << 30  # Keeps the threads busy while the next header is parsed.
+_BYTES_AHEAD = 2 << 30  # Keeps the threads busy while the next file's parts are located.
 _RUN_BYTES = 64 << 20  # Neighbouring parts share a buffer on the device until it is this large.
 
 Tag = TypeVar("Tag")
@@ -68,10 +65,7 @@ def _mapped(runs: Iterator[_Run], device: torch.device) -> Iterator[tuple[_Run, 
     """A CPU takes the values straight from the page cache. For a GPU, this is the slow way."""
     for run in runs:
         skipped = run.start % mmap.ALLOCATIONGRANULARITY
-        with _opened(run.path) as file:
-            if os.fstat(file).st_size < run.end:
-                raise OSError(upload.TOO_SHORT)
-            pages = mmap.mmap(file, skipped + run.end - run.start, access=mmap.ACCESS_COPY, offset=run.start - skipped)
+        pages = mapped(run.path, run.start - skipped, skipped + run.end - run.start)
         yield run, torch.frombuffer(pages, dtype=torch.uint8, offset=skipped).to(device)
 
 
@@ -89,7 +83,7 @@ def _uploaded(runs: Iterator[_Run], device: torch.device) -> Iterator[tuple[_Run
     def fill(path: Path, offset: int, target: Tensor, vacated: torch.cuda.Event) -> None:
         if not hasattr(own, "uploader"):
             own.uploader = upload.Uploader(device)
-        with _opened(path) as file:
+        with opened(path) as file:
             own.uploader(file, offset, target, vacated)
 
     with ThreadPoolExecutor(_READERS) as pool:
@@ -104,12 +98,3 @@ def _uploaded(runs: Iterator[_Run], device: torch.device) -> Iterator[tuple[_Run
                 yield await_first()
         while coming:
             yield await_first()
-
-
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[int]:
-    try:
-        with open(path, "rb", buffering=0) as file:
-            yield file.fileno()
-    except OSError as error:
-        raise StartupError(f"Cannot read {path}: {error}") from None

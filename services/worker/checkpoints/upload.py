@@ -10,11 +10,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from trunkline.worker.checkpoints.files import TOO_SHORT
 from trunkline.worker.jit.c_compiler import load_compiled
 
 log = logging.getLogger(__name__)
 
-TOO_SHORT = "it ends too early"
 _FAILURES = {-1: TOO_SHORT, -2: "the GPU's driver could not copy it"}
 _HALF_BYTES = 2 << 20  # Larger buffers fall out of the processor's cache.
 

@@ -3,15 +3,13 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from trunkline.common.errors import StartupError
-from trunkline.worker.checkpoints.files import open_tensors
+from trunkline.common.stored_tensors import StoredTensor
 from trunkline.worker.checkpoints.packing import Fields, Packing
 from trunkline.worker.checkpoints.reads import Place, Read, copy_stored, deliver_from_files
 
@@ -62,8 +60,8 @@ class Dummy:
 
 
 class Weights:
-    def __init__(self, stored: dict[str, Path] | None, dtype: torch.dtype, device: torch.device) -> None:
-        """`stored` gives the file of each tensor, or is None for dummy weights."""
+    def __init__(self, stored: dict[str, StoredTensor] | None, dtype: torch.dtype, device: torch.device) -> None:
+        """`stored` is None for dummy weights."""
         self._stored = stored
         self._dtype = dtype
         self.device = device
@@ -85,8 +83,8 @@ class Weights:
 
     def holds_bytes(self, name: str) -> bool:
         """Whether it is stored as 8-bit integers, as four-bit codes are."""
-        path = (self._stored or {}).get(name)
-        return path is not None and open_tensors(path).get_slice(name).get_dtype() in ("I8", "U8")
+        tensor = (self._stored or {}).get(name)
+        return tensor is not None and tensor.dtype in ("I8", "U8")
 
     def declare(self, *shape: int, dummy: Dummy, dtype: torch.dtype | None = None) -> Tensor:
         tensor = torch.empty(shape, dtype=dtype or self._dtype, device=self.device)
@@ -141,15 +139,13 @@ class Weights:
 
     def verify(self) -> None:
         if self._stored is not None:
-            self.open_checked(self._stored)
+            self.check_checkpoint(self._stored)
 
-    def open_checked(self, stored: Mapping[str, Path]) -> dict[Path, safe_open]:
+    def check_checkpoint(self, stored: Mapping[str, StoredTensor]) -> None:
         """Checks all names and shapes, so that a fault in the last file does not wait for the others to be read."""
         self.check_names(stored.keys(), self.expected_names)
-        files = {path: open_tensors(path) for path in set(stored.values())}
         for read in self.reads:
-            read.check_shape(tuple(files[stored[read.name]].get_slice(read.name).get_shape()))
-        return files
+            read.check_shape(stored[read.name].shape)
 
     def check_names(self, given: Collection[str], needed: Iterable[str]) -> None:
         missing = [name for name in needed if name not in given]

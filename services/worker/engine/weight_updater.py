@@ -11,8 +11,8 @@ from torch import Tensor
 
 from trunkline.common.errors import StartupError
 from trunkline.common.model_files import locate
+from trunkline.common.stored_tensors import list_tensors
 from trunkline.worker.checkpoints.config import read_config
-from trunkline.worker.checkpoints.files import list_tensors
 from trunkline.worker.checkpoints.reloader import Reloader
 from trunkline.worker.engine import control_ops
 from trunkline.worker.engine.control_ops import ControlOp, Outcome

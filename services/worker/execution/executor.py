@@ -10,8 +10,8 @@ import torch
 from trunkline.common.errors import StartupError
 from trunkline.common.model_files import locate
 from trunkline.common.settings import Settings
+from trunkline.common.stored_tensors import list_tensors
 from trunkline.worker.checkpoints.config import read_config, read_generation_config, sampling_defaults
-from trunkline.worker.checkpoints.files import list_tensors
 from trunkline.worker.checkpoints.quantization import read_quantization
 from trunkline.worker.checkpoints.weights import Weights
 from trunkline.worker.execution import memory
@@ -65,7 +65,7 @@ class Executor:
             self._kernels: KernelTable = InvariantTable(guard or CrashGuard())
         else:
             self._kernels = KernelTable(requested_kernels(settings), guard or CrashGuard())
-        self._communicator = Communicator(seat, device)
+        self._communicator = Communicator(seat, device, settings.dist_timeout)
         self.packer = KVCopier(settings, device) if settings.moves_state else None
         stored, dtype = None if dummy else list_tensors(folder), getattr(torch, settings.dtype)
 

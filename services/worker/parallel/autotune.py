@@ -1,8 +1,11 @@
 """At start the ranks check and time the reducers together, and agree on a winner for each size."""
 
+import functools
 import logging
 import math
 import time
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -13,8 +16,10 @@ from trunkline.worker.kernels.check import tolerance, worst_row_error
 from trunkline.worker.kernels.ops.base import RandomInputs
 from trunkline.worker.parallel.group import holds_for_all, least_of_all
 from trunkline.worker.parallel.reducers import Reducer, flashinfer_reducers, symmetric_reducers
+from trunkline.worker.parallel.symmetric import on_all_ranks
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 Timings = dict[int, dict[str, float]]  # Seconds, by tokens and reducer.
 
@@ -25,6 +30,11 @@ _LONGEST_WAIT_SECONDS = 60.0
 
 def candidates(library: Reducer, settings: Settings, requested: str | None = None) -> dict[str, Reducer]:
     """Those that the settings allow, that this machine has, and that give the right sums."""
+    found = _available(library, settings, requested)
+    return {name: reducer for name, reducer in found.items() if reducer is library or _agrees(name, reducer, library)}
+
+
+def _available(library: Reducer, settings: Settings, requested: str | None) -> dict[str, Reducer]:
     if library.norm.device.type != "cuda":
         return {"gloo": library}
     found = {"nccl": library}
@@ -35,15 +45,25 @@ def candidates(library: Reducer, settings: Settings, requested: str | None = Non
         # FlashInfer's needs the same peer access as ours, and takes minutes to compile.
         if fusion and len(found) > 1 and requested not in found:
             found |= flashinfer_reducers(library)
-    return {name: reducer for name, reducer in found.items() if reducer is library or _agrees(name, reducer, library)}
+    return found
 
 
 def time_reducers(reducers: dict[str, Reducer]) -> Timings:
-    most = max(len(reducer.buffer) for reducer in reducers.values())
-    return {
-        tokens: {name: _seconds(reducer, tokens) for name, reducer in reducers.items() if tokens <= len(reducer.buffer)}
-        for tokens in _sizes(most)
-    }
+    """The first reducer is the library's. Any other that raises on some rank is left out on all, at every size."""
+    library = next(iter(reducers))
+    timings: Timings = {tokens: {} for tokens in _sizes(len(reducers[library].buffer))}
+    for name, reducer in reducers.items():
+        measured = {}
+        for tokens in (size for size in timings if size <= len(reducer.buffer)):
+            measure = functools.partial(_seconds, reducer, tokens)
+            seconds = measure() if name == library else _attempt(name, measure)
+            if seconds is None:
+                break
+            measured[tokens] = -least_of_all(-seconds)  # That of the slowest rank.
+        else:
+            for tokens, seconds in measured.items():
+                timings[tokens][name] = seconds
+    return timings
 
 
 def winners(reducers: dict[str, Reducer], requested: str | None) -> dict[int, str]:
@@ -58,6 +78,10 @@ def winners(reducers: dict[str, Reducer], requested: str | None) -> dict[int, st
     best = {tokens: min(seconds, key=seconds.__getitem__) for tokens, seconds in time_reducers(reducers).items()}
     names = [*best.values()]
     return {tokens: name for (tokens, name), after in zip(best.items(), [*names[1:], ""], strict=True) if name != after}
+
+
+def _attempt(name: str, work: Callable[[], T]) -> T | None:
+    return on_all_ranks(f"the {name} all-reduce", work, logging.WARNING)
 
 
 def _sizes(most: int) -> list[int]:
@@ -80,7 +104,10 @@ def _agrees(name: str, reducer: Reducer, library: Reducer) -> bool:
         return torch.cat([residual, out])
 
     for tokens in _sizes(len(reducer.buffer)):
-        error = worst_row_error(run(reducer, tokens), run(library, tokens))
+        # The ranks confer before the library's collective, in which they would wait for one that has raised.
+        if (result := _attempt(name, functools.partial(run, reducer, tokens))) is None:
+            return False
+        error = worst_row_error(result, run(library, tokens))
         lost_peer = reducer.failure is not None and bool(reducer.failure)
         if not holds_for_all(error <= tolerance(reducer.norm.dtype) and not lost_peer):
             log.warning("Passing over the %s all-reduce: it differs from NCCL's at %d tokens", name, tokens)
@@ -89,7 +116,7 @@ def _agrees(name: str, reducer: Reducer, library: Reducer) -> bool:
 
 
 def _seconds(reducer: Reducer, tokens: int) -> float:
-    """The best round of the slowest rank. On a GPU the calls replay from a graph, as they do in a step."""
+    """This rank's best round. On a GPU the calls replay from a graph, as they do in a step."""
     arguments = _inputs(reducer, tokens)
 
     def repeat() -> None:
@@ -100,7 +127,7 @@ def _seconds(reducer: Reducer, tokens: int) -> float:
     if reducer.norm.device.type != "cuda":
         started = time.perf_counter()
         repeat()
-        return -least_of_all(started - time.perf_counter()) / _REPEATS
+        return (time.perf_counter() - started) / _REPEATS
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
         repeat()
     best = math.inf
@@ -112,4 +139,4 @@ def _seconds(reducer: Reducer, tokens: int) -> float:
         end.record()
         end.synchronize()
         best = min(best, start.elapsed_time(end) / 1000)
-    return -least_of_all(-best) / _REPEATS
+    return best / _REPEATS

@@ -36,13 +36,16 @@ class Partial(NamedTuple):
 
 
 class Communicator:
-    def __init__(self, seat: RankInfo, device: torch.device) -> None:
+    def __init__(self, seat: RankInfo, device: torch.device, timeout: float) -> None:
+        """`timeout` is how many seconds a collective waits for the slowest rank, which may still be loading."""
         layout = seat.layout
         tp, width = layout.tp, layout.attn_tp
         self._device = device
-        self._attention = CommGroup(seat, (range(first, first + width) for first in range(0, tp, width)), device)
-        self._across = CommGroup(seat, (range(first, tp, width) for first in range(width)), device)
-        self._everyone = CommGroup(seat, [range(tp)], device) if layout.all_to_all and tp > 1 else None
+        self._attention = CommGroup(
+            seat, (range(first, first + width) for first in range(0, tp, width)), device, timeout
+        )
+        self._across = CommGroup(seat, (range(first, tp, width) for first in range(width)), device, timeout)
+        self._everyone = CommGroup(seat, [range(tp)], device, timeout) if layout.all_to_all and tp > 1 else None
         self._reducers: dict[int, Reducer] = {}  # By the most tokens that each is for.
         self.expert_placement = Placement.ALL if layout.attn_dp > 1 and not self._everyone else Placement.OWN
         self.choices: dict[str, str] = {}

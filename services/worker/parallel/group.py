@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterable
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -15,14 +16,16 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 
 
 class CommGroup:
-    def __init__(self, seat: RankInfo, partition: Iterable[range], device: torch.device) -> None:
+    def __init__(self, seat: RankInfo, partition: Iterable[range], device: torch.device, timeout: float) -> None:
         """Every rank makes each group, with the same partition of all ranks. It belongs to one part."""
         self.rank, self.size = 0, 1
         self.handle: dist.ProcessGroup | None = None
         for ranks in partition:
             if len(ranks) == 1:
                 return
-            handle = dist.new_group(list(ranks), backend="nccl" if device.type == "cuda" else "gloo")
+            handle = dist.new_group(
+                list(ranks), timedelta(seconds=timeout), "nccl" if device.type == "cuda" else "gloo"
+            )
             if seat.rank in ranks:
                 self.rank, self.size, self.handle = ranks.index(seat.rank), len(ranks), handle
         self.all_reduce(torch.zeros(1, device=device))  # NCCL connects on first use.

@@ -1,5 +1,7 @@
 """The ways to sum a sublayer's output over a group, add it to the residual and take the norm."""
 
+import functools
+import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,20 +61,27 @@ class SymmetricReducer(Reducer):
 
 
 def symmetric_reducers(library: Reducer, patience_seconds: float, *, fused: bool) -> dict[str, Reducer]:
-    from trunkline.worker.kernels.fast.all_reduce import MOST_RANKS, SIGNAL_WORDS, SymmetricAllReduce
-
     group, norm = library.group, library.norm
-    if group.size > MOST_RANKS:
+    module = on_all_ranks("our all-reduce", _load_own_kernels, logging.WARNING)
+    if not module or group.size > module.MOST_RANKS:
         return {}
-    signals = peer_buffers(group, (SIGNAL_WORDS,), torch.int64, norm.device)
+    signals = peer_buffers(group, (module.SIGNAL_WORDS,), torch.int64, norm.device)
     buffers = signals and peer_buffers(group, tuple(library.buffer.shape), norm.dtype, norm.device)
-    if not (signals and buffers):
+    if not buffers:
         return {}
-    kernel = SymmetricAllReduce(norm, group.rank, buffers, signals, patience_seconds)
+    make = functools.partial(module.SymmetricAllReduce, norm, group.rank, buffers, signals, patience_seconds)
+    if not (kernel := on_all_ranks("our all-reduce", make, logging.WARNING)):
+        return {}
     return {
         name if fused else f"{name}_unfused": SymmetricReducer(group, norm, kernel.buffer, kernel, two_shot, fused)
         for name, two_shot in (("one_shot", False), ("two_shot", True))
     }
+
+
+def _load_own_kernels() -> Any:
+    from trunkline.worker.kernels.fast import all_reduce
+
+    return all_reduce
 
 
 @dataclass

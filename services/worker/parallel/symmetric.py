@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-def on_all_ranks(what: str, attempt: Callable[[], T]) -> T | None:
+def on_all_ranks(what: str, attempt: Callable[[], T], level: int = logging.INFO) -> T | None:
     """The result, if the attempt worked on every rank."""
     result = None
     try:
@@ -22,7 +22,7 @@ def on_all_ranks(what: str, attempt: Callable[[], T]) -> T | None:
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        log.info("This machine has no %s: %s", what, " ".join(str(error).split())[:200])
+        log.log(level, "Passing over %s: %s", what, " ".join(str(error).split())[:200])
     return result if holds_for_all(result is not None) else None
 
 

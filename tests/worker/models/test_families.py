@@ -98,6 +98,7 @@ def test_a_misshapen_tensor_is_refused_before_any_is_read(tmp_path, monkeypatch)
     file = write_checkpoint(tmp_path, "llama") / "model.safetensors"
     tensors = {name: tensor.clone() for name, tensor in load_file(file).items() if name != "model.norm.weight"}
     save_file(tensors, file)
+    file.rename(tmp_path / "head.safetensors")
     save_file({"model.norm.weight": torch.zeros(3)}, tmp_path / "tail.safetensors")
     monkeypatch.setattr(Read, "deliver_stacked", lambda read, _: pytest.fail(f"{read.name} was read"))
     with pytest.raises(StartupError, match=r"shape \(3,\)"):

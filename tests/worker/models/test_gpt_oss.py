@@ -15,7 +15,8 @@ from tests.support.outline import outline
 from tests.support.reference import Reference
 from tests.support.servers import serving
 from trunkline.common.errors import StartupError
-from trunkline.worker.checkpoints.files import Header, list_tensors
+from trunkline.common.stored_tensors import list_tensors
+from trunkline.worker.checkpoints.files import stored_part
 from trunkline.worker.layout import ParallelLayout, RankInfo
 
 FLAGS = "--device cpu --dtype float32 --enable-return-routed-experts"
@@ -73,10 +74,10 @@ def test_one_rank_matches_transformers(folders, reference, form):
 
 def test_a_rank_passes_over_the_gate_and_up_rows_of_other_ranks(folders):
     name = "model.layers.0.mlp.experts.gate_up_proj_blocks"
-    header, weights = Header(list_tensors(folders[0])[name]), outline(folders[0], RankInfo(ParallelLayout(tp=2)))
+    stored, weights = list_tensors(folders[0])[name], outline(folders[0], RankInfo(ParallelLayout(tp=2)))
     parts, whole = (
-        [header.part(name, read.selection) for read in weights.reads if read.name == name],
-        header.part(name, ()),
+        [stored_part(name, stored, read.selection) for read in weights.reads if read.name == name],
+        stored_part(name, stored, ()),
     )
     assert sum(part.end - part.start for part in parts) == (whole.end - whole.start) / 2
 

@@ -7,8 +7,9 @@ import torch
 from safetensors.torch import save_file
 
 from trunkline.common.errors import StartupError
+from trunkline.common.stored_tensors import read_header
 from trunkline.worker.checkpoints import streaming, upload
-from trunkline.worker.checkpoints.files import Header
+from trunkline.worker.checkpoints.files import stored_part
 from trunkline.worker.checkpoints.reads import Place, Read, copy_stored, deliver_from_files
 
 TENSORS = {
@@ -36,6 +37,10 @@ def path(tmp_path, monkeypatch):
     return tmp_path / "model.safetensors"
 
 
+def part_of(path, name, selection):
+    return stored_part(name, read_header(path)[name], selection)
+
+
 def streamed(parts, device):
     """Each part's number and its values."""
     numbered = sorted(((part, number) for number, part in enumerate(parts)), key=lambda each: each[0].start)
@@ -52,12 +57,12 @@ def test_parts_may_overlap_leave_gaps_and_cross_pieces(path, device):
         ("half", (slice(1, 9),)),
         ("number", ()),
     ]
-    parts = dict(streamed([Header(path).part(*each) for each in wanted], device))
+    parts = dict(streamed([part_of(path, *each) for each in wanted], device))
     assert [parts[number].tolist() for number in range(6)] == [TENSORS[name][at].tolist() for name, at in wanted]
 
 
 def test_a_file_that_shrinks_stops_the_start(path, device):
-    part = Header(path).part("stack", ())
+    part = part_of(path, "stack", ())
     path.write_bytes(path.read_bytes()[: part.end - 1])
     with pytest.raises(StartupError, match="ends too early"):
         list(streamed([part], device))
@@ -76,7 +81,8 @@ def fill_stacks(stacks, stored, device):
 
         return Read(name, (2, 3), (slice(0, 2), slice(0, 3)), take, Place(stack, number))
 
-    deliver_from_files([read_of(name) for name in stored], stored, device)
+    headers = {file: read_header(file) for file in set(stored.values())}
+    deliver_from_files([*map(read_of, stored)], {name: headers[file][name] for name, file in stored.items()}, device)
     return counts
 
 
@@ -113,7 +119,7 @@ def test_memory_is_not_refilled_while_queued_work_reads_it(path):
     tensors = {f"{number:02}": torch.full([300], float(number)) for number in range(40)}
     save_file(tensors, path)
     copies = {}
-    for number, part in streamed([Header(path).part(name, ()) for name in tensors], torch.device("cuda:0")):
+    for number, part in streamed([part_of(path, name, ()) for name in tensors], torch.device("cuda:0")):
         torch.cuda._sleep(10_000_000)
         copies[number] = part.clone()
     assert [copies[number].tolist() for number in range(40)] == [each.tolist() for each in tensors.values()]
