@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.router.scripted import API_KEY, HISTORY, TURN, WEATHER, asking
+from tests.router.scripted import API_KEY, CALL, HISTORY, TURN, WEATHER, asking
 from tests.support.clients import anthropic_client
 
 anthropic = pytest.importorskip("anthropic")
@@ -77,6 +77,11 @@ def test_a_final_message_of_the_assistant_is_continued(messages):
         ({"messages": [{"role": "user", "content": [{"type": "image", "source": {}}]}]}, "'image', which is not"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "'web_search_20250305', which is not"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool", "name": "other"}}, "tool_choice.name"),
+        ({"extra_body": {"context_management": {"edits": [{"type": "compact_20260112"}]}}}, "context_management.edits"),
+        ({"extra_body": {"thread": {"type": "create"}}}, "thread is not supported"),
+        ({"output_config": {"task_budget": {"total": 9}}}, "output_config.task_budget is not supported"),
+        ({"tools": [TOOLS[0] | {"allowed_callers": ["code_execution_20250825"]}]}, "allowed_callers"),
+        ({"messages": [{"role": "user", "content": [{"type": "document", "source": {"type": "url"}}]}]}, "'url'"),
     ],
 )
 def test_refusals(messages, options, cause):
@@ -85,3 +90,90 @@ def test_refusals(messages, options, cause):
     assert (
         caught.value.body["error"]["type"] == "invalid_request_error" and cause in caught.value.body["error"]["message"]
     )
+
+
+def prompt_of(messages, /, **options):
+    """The parrot repeats a prompt that gives it nothing to say."""
+    return messages.create(**{"model": "m", "max_tokens": 10**4} | options).content[0].text
+
+
+def after_a_call(*result, **fields):
+    return [
+        {"role": "user", "content": "Go."},
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "weather", "input": {}}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": [*result], **fields}]},
+    ]
+
+
+@pytest.mark.parametrize(
+    "system",
+    [
+        [{"type": "text", "text": "x-anthropic-billing-header: v=1; c=ab;"}, {"type": "text", "text": "Be brief."}],
+        "x-anthropic-billing-header: v=2; c=cd;\nBe brief.",
+    ],
+)
+def test_the_billing_line_is_dropped(messages, system):
+    hello = [{"role": "user", "content": "Hi"}]
+    assert prompt_of(messages, system=system, messages=hello) == "system: Be brief.\nuser: Hi\nassistant: "
+
+
+def test_late_system_messages_stay_in_place_until_they_are_cleared(messages):
+    history = [
+        {"role": "user", "content": "Hi"},
+        {"role": "system", "content": "Once.", "clear_at": "next_user_message"},
+        {"role": "assistant", "content": "Yes?"},
+        {"role": "system", "content": [{"type": "text", "text": "Always."}]},
+        {"role": "user", "content": "So?"},
+        {"role": "system", "content": "Now.", "clear_at": "next_user_message"},
+    ]
+    expected = "user: Hi\nassistant: Yes?\nsystem: Always.\nuser: So?\nsystem: Now.\nassistant: "
+    assert prompt_of(messages, messages=history) == expected
+
+
+def test_text_documents_and_search_results_reach_the_prompt(messages):
+    blocks = [
+        {"type": "document", "title": "Notes", "source": {"type": "text", "media_type": "text/plain", "data": "One"}},
+        {"type": "document", "source": {"type": "content", "content": [{"type": "text", "text": "Two"}]}},
+        {"type": "search_result", "title": "Hit", "source": "wiki", "content": [{"type": "text", "text": "Three"}]},
+    ]
+    expected = (
+        "<document>\ntitle: Notes\nOne\n</document>\n<document>\nTwo\n</document>\n"
+        "<document>\ntitle: Hit\nsource: wiki\nThree\n</document>\n"
+    )
+    assert expected in prompt_of(messages, messages=[{"role": "user", "content": blocks}])
+    assert expected in prompt_of(messages, messages=after_a_call(*blocks))
+
+
+def test_media_and_failure_in_a_tool_result_become_notes(messages):
+    binary = {"type": "base64", "media_type": "image/png", "data": "QUJD"}
+    result = [{"type": "text", "text": "See:"}, *({"type": kind, "source": binary} for kind in ("image", "document"))]
+    prompt = prompt_of(messages, messages=after_a_call(*result, is_error=True))
+    assert "toola: [The tool failed] See:[An image was left out" in prompt and "[A file was left out" in prompt
+    assert "QUJD" not in prompt
+
+
+def test_a_deferred_tool_is_defined_where_it_is_loaded_and_only_then_callable(messages):
+    tools = [{"name": "find", "input_schema": {"type": "object"}}, TOOLS[0] | {"defer_loading": True}]
+    history = after_a_call({"type": "tool_reference", "tool_name": "weather"})
+    before = prompt_of(messages, messages=history[:1], tools=tools)
+    after = prompt_of(messages, messages=history, tools=tools)
+    assert "city" not in before and after.startswith(before) and '"required":["city"]' in after
+
+    def calls(earlier):
+        reply = both_ways(messages, messages=[*earlier, *asking(CALL % "Oslo")], tools=tools)
+        return [block.name for block in reply.content if block.type == "tool_use"]
+
+    def change(kind):
+        return {"role": "system", "content": [{"type": kind, "tool": {"type": "tool_reference", "name": "weather"}}]}
+
+    assert calls(history) == calls([*history[:1], change("tool_addition")]) == ["weather"]
+    assert calls([]) == calls([*history, change("tool_removal")]) == []
+
+
+def test_omitted_thinking_travels_in_the_signature(messages):
+    thinking = {"type": "adaptive", "display": "omitted"}
+    reply = both_ways(messages, messages=asking(TURN), tools=TOOLS, thinking=thinking)
+    assert reply.content[0].thinking == ""
+    foreign = {"type": "thinking", "thinking": "", "signature": "RXF1"}
+    history = [{"role": "assistant", "content": [foreign, *reply.content[:2]]}, {"role": "user", "content": "So?"}]
+    assert prompt_of(messages, messages=history).startswith("assistant: (Hm, 日本 😀) On it.")

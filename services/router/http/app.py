@@ -19,7 +19,7 @@ from trunkline.router.http.admin.profiles import ProfileRoutes
 from trunkline.router.http.admin.rollouts import RolloutRoutes
 from trunkline.router.http.admin.sessions import SessionRoutes
 from trunkline.router.http.admin.tokens import TokenRoutes
-from trunkline.router.http.api.anthropic import AnthropicDialect
+from trunkline.router.http.api.anthropic.messages import AnthropicDialect
 from trunkline.router.http.api.native.generate import NativeDialect
 from trunkline.router.http.api.openai import common
 from trunkline.router.http.api.openai.chat import ChatDialect

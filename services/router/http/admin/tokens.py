@@ -9,7 +9,9 @@ from trunkline.common.rpc.tokenizer_pb2 import Conversation, DecodeRequest, Enco
 from trunkline.common.token_ids import ID_BYTES, unpack_ids
 from trunkline.router.errors import RequestError
 from trunkline.router.fleet.model_pool import ModelPool
-from trunkline.router.http.api import anthropic, options
+from trunkline.router.http.api import options
+from trunkline.router.http.api.anthropic import messages
+from trunkline.router.http.api.anthropic import request as messages_request
 from trunkline.router.http.api.openai import chat
 from trunkline.router.http.body import read_json
 from trunkline.router.http.fields import Field
@@ -48,10 +50,10 @@ class TokenRoutes:
     async def count_tokens(self, request: Request) -> Response:
         try:
             body, _ = await read_json(request), self._model()
-            order = await asyncio.to_thread(lambda: _checked(anthropic.read_chat(body).conversation(body)))
+            order = await asyncio.to_thread(lambda: _checked(messages_request.read_chat(body).conversation(body)))
             return json_response({"input_tokens": (await self._fleet.encode(order))[0].length})
         except RequestError as error:
-            return with_retry_advice(anthropic.refusal(error))
+            return with_retry_advice(messages.refusal(error))
 
     def _model(self) -> Model:
         if not (model := self._fleet.model()).has_tokenizer:

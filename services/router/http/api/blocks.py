@@ -1,5 +1,6 @@
 """A reply that is a list of blocks (reasoning, text and calls), as in Anthropic's API and OpenAI's Responses."""
 
+import base64
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -7,6 +8,8 @@ from trunkline.router.http.fields import Field
 from trunkline.router.http.generate import event
 from trunkline.router.log.sample import Part, Sample
 from trunkline.router.requests.stream import Generation
+
+_ENCODED_PREFIX = "trunkline1:"  # With the format version, since clients keep these strings.
 
 
 class BlockReply(ABC):
@@ -53,3 +56,18 @@ class BlockReply(ABC):
 
 def named_event(kind: str, /, **fields: Any) -> bytes:
     return b"event: %b\n%b" % (kind.encode(), event({"type": kind, **fields}))
+
+
+def encode_reasoning(text: str) -> str:
+    """Reasoning as the opaque string that clients send back in the next turn. It is encoded, not encrypted."""
+    return _ENCODED_PREFIX + base64.b64encode(text.encode()).decode()
+
+
+def decode_reasoning(field: Field) -> str:
+    """The reasoning in a string from `encode_reasoning`. Another provider's string gives ""."""
+    if not (text := field.text("")).startswith(_ENCODED_PREFIX):
+        return ""
+    try:
+        return base64.b64decode(text.removeprefix(_ENCODED_PREFIX), validate=True).decode()
+    except ValueError:
+        field.refuse("has been changed since this server wrote it")

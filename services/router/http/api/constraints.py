@@ -1,13 +1,14 @@
-"""Tools and structured output, which each dialect spells in its own way."""
+"""Structured output and forced calls, which each API spells in its own way."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
 from trunkline.common.rpc.tokenizer_pb2 import Demands
+from trunkline.router.http.api.tools import Tools
 from trunkline.router.http.body import check_shape
-from trunkline.router.http.fields import Field, show
+from trunkline.router.http.fields import Field
 from trunkline.router.requests import limits
 
 GRAMMARS = ("json_schema", "regex", "ebnf", "structural_tag")
@@ -15,7 +16,6 @@ GRAMMARS = ("json_schema", "regex", "ebnf", "structural_tag")
 _VLLM_GRAMMARS = {"json": "json_schema", "regex": "regex", "grammar": "ebnf", "choice": "choice"}
 _ANY_OBJECT = '{"type": "object"}'
 _REGEX_ESCAPES = {code: f"\\x{code:02x}" for code in range(128) if not chr(code).isalnum()}
-_NOT_IN_NAMES = frozenset('<>"\\')  # They would end the markup around a name.
 
 
 @dataclass(frozen=True)
@@ -24,55 +24,6 @@ class Constraint:
     kind: str
     text: str
     is_any_object: bool = False  # The client gave no schema.
-
-
-@dataclass(frozen=True)
-class Tools:
-    offered: list[dict[str, Any]] = field(default_factory=list)  # In the form of OpenAI's chat.
-    is_required: bool = False
-    required_name: str = ""
-    is_parallel: bool = True
-
-
-def read_tool(function: Field, schema_key: str = "parameters") -> dict[str, Any]:
-    name = function["name"].required_text(limits.LABEL_CHARACTERS)
-    if name.split() != [name] or not _NOT_IN_NAMES.isdisjoint(name):
-        function["name"].out_of_range("a name without spaces, quotes, backslashes or angle brackets")
-    definition = {
-        "name": name,
-        "description": function["description"].text(None),
-        "parameters": function[schema_key].mapping() if function[schema_key].is_set else None,
-        "strict": function["strict"].boolean() or None,
-    }
-    return {"type": "function", "function": {key: value for key, value in definition.items() if value is not None}}
-
-
-def choose_tools(offered: list[dict[str, Any]], mode: str, name: Field, is_parallel: bool) -> Tools:
-    """`mode` is none, auto, required or named."""
-    names = {tool["function"]["name"] for tool in offered}
-    if len(names) < len(offered):
-        Field(None, "tools").refuse("holds the same name twice")
-    if mode == "required" and not offered:
-        Field(None, "tool_choice").refuse("requires a call, but there are no tools")
-    if mode == "named":
-        if name.required_text() not in names:
-            name.out_of_range("the name of one of the tools")
-        return Tools(offered, True, name.value, is_parallel=False)
-    return Tools() if mode == "none" else Tools(offered, mode == "required", "", is_parallel)
-
-
-def read_openai_tools(body: Field) -> Tools:
-    """Chat nests a function's fields under `function`, and the Responses API does not. Both are taken."""
-
-    def function(item: Field) -> Field:
-        item["type"].supported("function", "function")
-        return item["function"] if item["function"].is_set else item
-
-    offered = [read_tool(function(tool)) for tool in body["tools"].items(limits.TOOLS)]
-    choice, is_parallel = body["tool_choice"], body["parallel_tool_calls"].boolean(True)
-    if isinstance(choice.value, dict):
-        return choose_tools(offered, "named", function(choice)["name"], is_parallel)
-    return choose_tools(offered, choice.choice("auto", "none", "auto", "required"), choice, is_parallel)
 
 
 def read_format(format: Field) -> Constraint | None:
@@ -103,30 +54,35 @@ def read_demands(fields: Field, format: Constraint | None = None, tools: Tools |
     names = [each.field for each in constraints] + (["tool_choice"] if tools and tools.is_required else [])
     if len(names) > 1:
         Field(None, names[0]).refuse(f"cannot be used with {names[1]}: an output has one constraint")
-    if not (names or (tools and tools.offered)):
+    if not (names or (tools and tools.allowed)):
         return None
     demands = Demands()
     for each in constraints:
         demands.field, demands.kind, demands.constraint = each.field, each.kind, each.text
-    if tools and tools.offered:
+    if tools and tools.allowed:
         demands.field = f"{demands.field} with tools" if constraints else "tools"
-        demands.tools_json = _within_limit(Field(tools.offered, "tools").as_json(), "tools")
+        demands.tools_json = _within_limit(Field(tools.allowed, "tools").as_json(), "tools")
         demands.requires_call, demands.required_function = tools.is_required, tools.required_name
         demands.single_call = not tools.is_parallel
     return demands
 
 
 def read_call(call_id: Field, name: Field, arguments: Field) -> dict[str, Any]:
-    """An earlier call, as templates take it: with its arguments as an object."""
-    if isinstance(arguments.value, str):
-        text = arguments.required_text().strip().encode() or b"{}"
-        check_shape(text, arguments.name)
-        try:
-            arguments = Field(msgspec.json.decode(text), arguments.name)
-        except ValueError:
-            arguments.refuse(f"must be a JSON object, not {show(arguments.value)}")
-    function = {"name": name.required_text(), "arguments": arguments.mapping()}
-    return {"id": call_id.text(""), "type": "function", "function": function}
+    """An earlier call, with its arguments as an object. Text that is no JSON object stays text.
+
+    A model can write broken arguments, and refusing them would fail every later turn of the conversation.
+    """
+    value = _decode_arguments(arguments) if isinstance(arguments.value, str) else arguments.mapping()
+    return {"id": call_id.text(""), "type": "function", "function": {"name": name.required_text(), "arguments": value}}
+
+
+def _decode_arguments(arguments: Field) -> Any:
+    text = arguments.required_text().strip().encode() or b"{}"
+    check_shape(text, arguments.name)
+    try:
+        return msgspec.json.decode(text, type=dict | None) or {}
+    except msgspec.DecodeError:
+        return arguments.value
 
 
 def _constraint(source: Field, kind: str) -> Constraint:

@@ -8,12 +8,18 @@ from trunkline.common.rpc.tokenizer_pb2 import Conversation
 from trunkline.common.settings import Settings
 from trunkline.router.http.admin.sessions import read_session_turn
 from trunkline.router.http.api import options
-from trunkline.router.http.api.constraints import Constraint, Tools, read_demands
+from trunkline.router.http.api.constraints import Constraint, read_demands
+from trunkline.router.http.api.tools import Tools
 from trunkline.router.http.fields import Field
 from trunkline.router.requests import limits
 from trunkline.router.requests.types import GenerationRequest, LogprobRequest, Model, Prompt, TokenBudget
 
 Message = dict[str, Any]  # As chat templates take it.
+
+_MEDIA = {
+    **dict.fromkeys(("image", "image_url", "input_image"), "An image"),
+    **dict.fromkeys(("document", "file", "input_file"), "A file"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,10 +37,14 @@ class Chat:
             body[self.field_name].refuse("is missing or empty")
         arguments = self._thinking_switches(body) | dict(body["chat_template_kwargs"].mapping())
         format = self.format if self.format and self.format.kind == "json_schema" else None
+        messages, continues = self.messages, self.continues and self.messages[-1]["role"] == "assistant"
+        if self.tools.note:
+            end = len(messages) - continues
+            messages = [*messages[:end], {"role": "system", "content": self.tools.note}, *messages[end:]]
         return Conversation(
-            messages_json=Field(self.messages, self.field_name).as_json(),
+            messages_json=Field(messages, self.field_name).as_json(),
             template_arguments_json=Field(arguments, "chat_template_kwargs").as_json(),
-            continue_final_message=self.continues and self.messages[-1]["role"] == "assistant",
+            continue_final_message=continues,
             tools_json=Field(self.tools.offered, "tools").as_json() if self.tools.offered else b"",
             task=body["task"].text("", limits.LABEL_CHARACTERS),
             wants_json_object=bool(format and format.is_any_object),
@@ -113,3 +123,22 @@ def read_part(part: Field) -> str:
         return part.required_text()
     kind = part["type"].supported("text", "text", "input_text", "output_text", "reasoning_text", "refusal")
     return part["refusal" if kind == "refusal" else "text"].required_text()
+
+
+def read_result_parts(content: Field) -> list[str]:
+    """As `read_parts`, for the result of a tool."""
+    if not isinstance(content.value, list):
+        return [content.required_text()]
+    return [omitted_note(part) or read_part(part) for part in content.items(limits.MESSAGES)]
+
+
+def omitted_note(part: Field) -> str:
+    """The text that replaces an image or a binary file in a tool's result, or "" for any other part.
+
+    The agent cannot take such a result out of its history, so refusing it would end the run.
+    """
+    if not isinstance(part.value, dict) or (kind := part["type"].text("text")) not in _MEDIA:
+        return ""
+    if kind == "document" and part["source"]["type"].value in ("text", "content"):
+        return ""
+    return f"[{_MEDIA[kind]} was left out here, because you can read only text.]"

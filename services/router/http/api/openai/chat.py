@@ -8,10 +8,18 @@ from trunkline.common.markup import REMINDER
 from trunkline.common.settings import Settings
 from trunkline.router.errors import RequestError
 from trunkline.router.http.api import options
-from trunkline.router.http.api.constraints import read_call, read_format, read_openai_tools
-from trunkline.router.http.api.conversation import Chat, Message, content_fields, read_parts, read_role
+from trunkline.router.http.api.constraints import read_call, read_format
+from trunkline.router.http.api.conversation import (
+    Chat,
+    Message,
+    content_fields,
+    read_parts,
+    read_result_parts,
+    read_role,
+)
 from trunkline.router.http.api.native.view import NativeView
 from trunkline.router.http.api.openai import common
+from trunkline.router.http.api.tools import read_chat_tools
 from trunkline.router.http.fields import Field
 from trunkline.router.log.sample import LogprobLog, Part, Sample
 from trunkline.router.requests import limits
@@ -132,7 +140,7 @@ def read_chat(body: Field) -> Chat:
         modality.supported("text", "text")
     return Chat(
         messages=[_read_message(message) for message in body["messages"].items(limits.MESSAGES)],
-        tools=read_openai_tools(body),
+        tools=read_chat_tools(body),
         format=read_format(body["response_format"]),
         effort=body["reasoning_effort"].text(None, limits.LABEL_CHARACTERS),
         continues=body["continue_final_message"].boolean(),
@@ -141,7 +149,8 @@ def read_chat(body: Field) -> Chat:
 
 def _read_message(message: Field) -> Message:
     role, content = read_role(message["role"], "user", "assistant", "tool", REMINDER), message["content"]
-    parts = read_parts(content) if content.is_set or role in ("system", "user", REMINDER) else []
+    read = read_result_parts if role == "tool" else read_parts
+    parts = read(content) if content.is_set or role in ("system", "user", REMINDER) else []
     calls = [
         read_call(call["id"], call["function"]["name"], call["function"]["arguments"])
         for call in message["tool_calls"].items(limits.MESSAGES)

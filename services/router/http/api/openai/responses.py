@@ -10,9 +10,10 @@ from trunkline.common.settings import Settings
 from trunkline.router.errors import RequestError
 from trunkline.router.http.api import options
 from trunkline.router.http.api.blocks import BlockReply, named_event
-from trunkline.router.http.api.constraints import read_call, read_format, read_openai_tools
+from trunkline.router.http.api.constraints import read_call, read_format
 from trunkline.router.http.api.conversation import Chat, Message, content_fields, read_parts, read_role
 from trunkline.router.http.api.openai import common
+from trunkline.router.http.api.tools import read_chat_tools
 from trunkline.router.http.fields import Field
 from trunkline.router.log.sample import Part
 from trunkline.router.requests import limits
@@ -51,7 +52,7 @@ class ResponsesDialect:
         chat = Chat(
             messages=messages,
             field_name="input",
-            tools=read_openai_tools(body),
+            tools=read_chat_tools(body),
             format=read_format(body["text"]["format"]),
             effort=body["reasoning"]["effort"].text(None, limits.LABEL_CHARACTERS),
         )
