@@ -29,6 +29,12 @@ _KEEPALIVE = [
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.max_ping_strikes", 0),
 ]
+# By default gRPC cancels calls once 1,000 wait for the event loop, or after 30 s. The routers' queue limit bounds them.
+_PENDING_CALLS = [
+    ("grpc.server.max_pending_requests", 2**31 - 2),
+    ("grpc.server.max_pending_requests_hard_limit", 2**31 - 1),
+    ("grpc.server_max_unrequested_time_in_server", 3600),
+]
 
 
 def join_address(host: str, port: int) -> str:
@@ -65,7 +71,7 @@ async def serve(
     """Serves what `register` adds, and the health service. It ends with `until`, or as `run_until_stopped` says."""
     server = grpc.aio.server(
         interceptors=[SecretCheck(settings.grpc_secret)] if settings.grpc_secret else [],
-        options=[*_MESSAGE_LIMITS, *_KEEPALIVE, ("grpc.so_reuseport", 0)],
+        options=[*_MESSAGE_LIMITS, *_KEEPALIVE, *_PENDING_CALLS, ("grpc.so_reuseport", 0)],
     )
     status = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(status, server)

@@ -43,6 +43,22 @@ def test_serves_health_and_large_messages_past_a_proxy_until_sigterm(monkeypatch
     asyncio.run(scenario())
 
 
+def test_no_call_of_a_burst_is_dropped():
+    address = f"127.0.0.1:{free_port()}"
+
+    async def scenario():
+        until = asyncio.get_running_loop().create_future()
+        server = asyncio.create_task(serve(address, register_echo, until))
+        async with open_channel(address) as channel:
+            await health_of(channel)
+            calls = [channel.unary_unary("/test/Echo")(b"a") for _ in range(4000)]
+            assert {await call.code() for call in calls} == {grpc.StatusCode.OK}
+        until.set_result(None)
+        await server
+
+    asyncio.run(scenario())
+
+
 def test_a_port_is_never_shared_and_the_error_of_until_is_raised():
     address = f"127.0.0.1:{free_port()}"
 

@@ -17,6 +17,7 @@ import numpy as np
 import psutil
 import uvloop
 
+from tests.fleet.burst import burst
 from tests.fleet.simulated import SimulatedFleet, pages_of
 from tests.support.fleets import STAND_IN_WORKER, RedisServer, running_fleet
 from tests.support.servers import eventually
@@ -141,6 +142,14 @@ def memory(requests=100_000, rounds=10):
             print(f"{done}:", ", ".join(f"{role} {size / 2**20:.1f} MiB" for role, size in sizes.items()), flush=True)
 
 
+def bursts(requests=8000, rounds=3):
+    with front(step_seconds=0.01) as (_, services):
+        for _ in range(rounds):
+            began, outcomes = time.monotonic(), uvloop.run(burst(services["router"], requests))
+            print(f"{dict(outcomes)} in {time.monotonic() - began:.1f} s", flush=True)
+            assert outcomes == {"ok": requests}
+
+
 def routing(workers=500, choices=1000):
     """Every worker holds one shared prefix of 1,024 tokens, and a continuation of its own up to 32,768."""
 
@@ -223,7 +232,7 @@ def joining(rounds=10):
 
 
 def main():
-    benchmarks = {each.__name__: each for each in (cpu, latency, memory, routing, prefixes, joining)}
+    benchmarks = {each.__name__: each for each in (cpu, latency, memory, bursts, routing, prefixes, joining)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=benchmarks)
     for name in parser.parse_args().names:
