@@ -6,6 +6,7 @@ import socket
 from types import SimpleNamespace
 
 import pytest
+import uvloop
 
 from trunkline.common.rpc.detokenizer_pb2 import EncodedRows
 from trunkline.common.settings import Settings
@@ -95,3 +96,33 @@ def test_a_request_is_released_if_its_client_stops_reading_rows(stream, field, r
             await serving
 
     asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("kind", ["whole", "whole, and then closed", "streamed"])
+@pytest.mark.parametrize("reads", [False, True], ids=["stopped", "slow"])
+def test_an_unread_reply_gives_up_its_socket(kind, reads):
+    size = 16 * 2**20
+
+    async def app(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200})
+        await send({"type": "http.response.body", "body": bytes(size), "more_body": kind == "streamed"})
+        if kind == "streamed":
+            await send({"type": "http.response.body", "body": b"end"})
+
+    async def scenario():
+        server, loop = _http_server(app, Settings(stalled_client_timeout=0.3)), asyncio.get_running_loop()
+        with socket.create_server(("127.0.0.1", 0)) as listener, socket.socket() as client:
+            serving = asyncio.create_task(server.serve([listener]))
+            client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
+            client.connect(listener.getsockname())
+            client.sendall(b"GET / HTTP/1.1\r\n%b\r\n" % (b"connection: close\r\n" * ("closed" in kind)))
+            client.setblocking(False)
+            for _ in range(12):
+                await asyncio.sleep(0.1)
+                assert not reads or await loop.sock_recv(client, 2**17)
+            assert len(server.server_state.connections) == reads
+            client.close()
+            server.should_exit = True
+            await serving
+
+    uvloop.run(scenario())

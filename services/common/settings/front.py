@@ -16,7 +16,7 @@ class FrontSettings:
     )
     incremental_streaming_output: bool = option(False, "`/generate` streams what is new, not all the output so far.")
     stalled_client_timeout: float = option(
-        60.0, "Drop a client that reads none of a stream, or stops mid-request, for this many seconds.", minimum=0.1
+        60.0, "Drop a client that reads none of a reply, or stops mid-request, for this many seconds.", minimum=0.1
     )
     max_indexer_topk_mib: int = option(
         2048, "The most `indexer_topk` output, as base64, that a router holds for all requests together.", minimum=1

@@ -1,15 +1,22 @@
 """uvicorn's fast HTTP parser, with what it lacks."""
 
 import asyncio
+import contextlib
+import fcntl
+import socket
+import struct
+import termios
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from trunkline.router.requests import limits
 
+_READ_CHECKS = 4  # For each timeout.
+
 
 class Connection(HttpToolsProtocol):
-    """Limits the headers, and the wait for a request or for its rest.
+    """Limits the headers, the wait for a request or for its rest, and the wait for a client to read.
 
     It also reads the body of a request that offers an upgrade, as Java's client does by default.
     """
@@ -17,6 +24,7 @@ class Connection(HttpToolsProtocol):
     _pending_bytes = 0  # Received since the parser last passed on a head or a piece of a body.
     _is_mid_request = False
     _stall_timer: asyncio.TimerHandle | None = None
+    _read_timer: asyncio.TimerHandle | None = None
     stall_seconds: float
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]  # As in uvicorn.
@@ -36,9 +44,17 @@ class Connection(HttpToolsProtocol):
         self._restart_stall_timer()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if self._stall_timer:
-            self._stall_timer.cancel()
+        for timer in filter(None, (self._stall_timer, self._read_timer)):
+            timer.cancel()
         super().connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._check_reading_soon()
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        self._check_reading_soon()
 
     def on_message_begin(self) -> None:
         self._is_mid_request = True
@@ -73,6 +89,35 @@ class Connection(HttpToolsProtocol):
             head = f"HTTP/1.1 408 Request Timeout\r\ncontent-length: {len(text)}\r\nconnection: close"
             self.transport.write(f"{head}\r\n\r\n{text}".encode())
         self.transport.close()
+
+    def _check_reading_soon(self, unread_before: int = -1, idle_checks: int = 0) -> None:
+        if self._read_timer:
+            self._read_timer.cancel()
+        delay = self.stall_seconds / _READ_CHECKS
+        self._read_timer = self.loop.call_later(delay, self._check_reading, unread_before, idle_checks)
+
+    def _check_reading(self, unread_before: int, idle_checks: int) -> None:
+        """Resets the connection of a client that reads nothing. Closing it would wait for ever for the buffer to drain.
+
+        A reply that is still being made gets twice the timeout, so that the client can read the error that ends it.
+        """
+        is_complete = self.cycle.response_complete or self.transport.is_closing()
+        if not (is_complete or self.flow.write_paused) or not (unread := self._unread_bytes()):
+            return
+        idle_checks = idle_checks + 1 if unread == unread_before else 0
+        if idle_checks < _READ_CHECKS * (1 if is_complete else 2):
+            return self._check_reading_soon(unread, idle_checks)
+        no_linger = struct.pack("ii", 1, 0)  # Frees the kernel's buffer too.
+        self.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, no_linger)
+        self.transport.abort()
+
+    def _unread_bytes(self) -> int:
+        """Includes the kernel's send queue, which holds megabytes and would hide a slow reader's progress."""
+        unread = self.transport.get_write_buffer_size()
+        with contextlib.suppress(OSError, ValueError):  # The socket is closed, or the system is not Linux.
+            queued = fcntl.ioctl(self.transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, bytes(4))
+            unread += struct.unpack("i", queued)[0]
+        return unread
 
     def _feed(self, data: bytes) -> bytes:
         """What is still to be parsed. The parser stops at an offer, so the request starts again without it."""
