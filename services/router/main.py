@@ -28,8 +28,9 @@ from trunkline.router.requests.aborts import AbortChannel
 from trunkline.router.requests.manager import RequestManager
 from trunkline.router.routing.balancer import Balancer
 from trunkline.router.routing.prefix_index import PrefixIndex
+from trunkline.router.sessions.redis_store import RedisSessionStore
 from trunkline.router.sessions.sessions import Sessions
-from trunkline.router.sessions.store import MemorySessionStore, RedisSessionStore
+from trunkline.router.sessions.store import MemorySessionStore
 from trunkline.router.weight_sync.coordinator import WeightSyncCoordinator
 
 _BACKLOG = 8192
@@ -54,7 +55,8 @@ def run(settings: Settings, members: Mapping[str, Sequence[str]]) -> None:
 async def _serve(settings: Settings, members: Mapping[str, Sequence[str]], listener: socket.socket) -> None:
     router_id, fleet, index = new_member_id("router"), ModelPool(settings), PrefixIndex()
     redis = store.connect(settings.redis_url) if settings.redis_url else None
-    sessions = Sessions(RedisSessionStore(redis) if redis else MemorySessionStore())
+    budget = settings.max_sessions_mib * 2**20
+    sessions = Sessions(RedisSessionStore(redis, budget) if redis else MemorySessionStore(budget), fleet.fingerprints)
     aborts = AbortChannel(redis, router_id, lambda: fleet.pattern.model_fingerprint if fleet.pattern else "")
     dispatcher = RequestManager(fleet, Balancer(settings.load_balance_method, index), sessions, aborts, settings)
     identity = Lease(id=router_id, role="router", address=join_address(settings.host, settings.port))
@@ -90,6 +92,7 @@ async def _all_of(*jobs: Awaitable[None]) -> None:
 
 def _describe(fleet: ModelPool, dispatcher: RequestManager) -> Lease:
     lease = Lease(router=dispatcher.meter.state())
+    lease.router.requests_by_size.update(dispatcher.queue.requests_by_size)
     lease.router.rollout.CopyFrom(fleet.rollout)
     if fleet.pattern:
         lease.model_path = fleet.pattern.model_path

@@ -38,6 +38,9 @@ class RedisServer:
         self._process = subprocess.Popen(command, stdout=subprocess.DEVNULL, cwd=tempfile.gettempdir())
         eventually(self._answers)
 
+    def signal(self, number):
+        self._process.send_signal(number)
+
     def stop(self):
         self._process.kill()
         self._process.wait()

@@ -16,10 +16,12 @@ _PREFIX = "trunkline:1:"  # With the format version of every key and value.
 
 MEMBERS_KEY = _PREFIX + "members"  # A set of ids. Routers take out those whose leases have run out.
 ABORTS_CHANNEL = _PREFIX + "aborts"
+SESSION_SIZES_KEY = _PREFIX + "session-sizes"
+SESSION_EXPIRIES_KEY = _PREFIX + "session-expiries"
 LEASE_SECONDS = 5
+TIMEOUT_SECONDS = 2
 STORE_ERRORS = (RedisError, OSError)
 
-_TIMEOUT_SECONDS = 2
 _CONNECTIONS = 32
 
 logger = logging.getLogger(__name__)
@@ -39,6 +41,11 @@ def session_key(name: str) -> str:
     return f"{_PREFIX}session:{name}"
 
 
+def receipt_key(write_id: str) -> str:
+    """What it takes to undo one write to a session."""
+    return f"{_PREFIX}receipt:{write_id}"
+
+
 def connect(url: str) -> Redis:
     """A client that connects when it is first used, and never waits long."""
     try:
@@ -46,9 +53,9 @@ def connect(url: str) -> Redis:
             url,
             protocol=2,
             max_connections=_CONNECTIONS,
-            timeout=_TIMEOUT_SECONDS,
-            socket_timeout=_TIMEOUT_SECONDS,
-            socket_connect_timeout=_TIMEOUT_SECONDS,
+            timeout=TIMEOUT_SECONDS,
+            socket_timeout=TIMEOUT_SECONDS,
+            socket_connect_timeout=TIMEOUT_SECONDS,
             retry=Retry(NoBackoff(), 1, (RedisConnectionError,)),  # A restart leaves dead connections in the pool.
         )
         pool.make_connection()  # Refuses unknown options now.

@@ -68,7 +68,7 @@ class TransferState(_message.Message):
     def __init__(self, computing: _Optional[int] = ..., awaiting_room: _Optional[int] = ..., moving: _Optional[int] = ..., completed: _Optional[int] = ..., failed: _Optional[int] = ..., tokens: _Optional[int] = ..., bytes: _Optional[int] = ..., milliseconds: _Optional[_Union[Histogram, _Mapping]] = ..., gigabytes_per_second: _Optional[_Union[Histogram, _Mapping]] = ...) -> None: ...
 
 class RouterState(_message.Message):
-    __slots__ = ("shares", "counters", "histograms", "rollout")
+    __slots__ = ("shares", "counters", "histograms", "rollout", "requests_by_size")
     class SharesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -90,15 +90,24 @@ class RouterState(_message.Message):
         key: str
         value: Histogram
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Histogram, _Mapping]] = ...) -> None: ...
+    class RequestsBySizeEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
     SHARES_FIELD_NUMBER: _ClassVar[int]
     COUNTERS_FIELD_NUMBER: _ClassVar[int]
     HISTOGRAMS_FIELD_NUMBER: _ClassVar[int]
     ROLLOUT_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_BY_SIZE_FIELD_NUMBER: _ClassVar[int]
     shares: _containers.MessageMap[str, Share]
     counters: _containers.ScalarMap[str, int]
     histograms: _containers.MessageMap[str, Histogram]
     rollout: _rollouts_pb2.RolloutState
-    def __init__(self, shares: _Optional[_Mapping[str, Share]] = ..., counters: _Optional[_Mapping[str, int]] = ..., histograms: _Optional[_Mapping[str, Histogram]] = ..., rollout: _Optional[_Union[_rollouts_pb2.RolloutState, _Mapping]] = ...) -> None: ...
+    requests_by_size: _containers.ScalarMap[int, int]
+    def __init__(self, shares: _Optional[_Mapping[str, Share]] = ..., counters: _Optional[_Mapping[str, int]] = ..., histograms: _Optional[_Mapping[str, Histogram]] = ..., rollout: _Optional[_Union[_rollouts_pb2.RolloutState, _Mapping]] = ..., requests_by_size: _Optional[_Mapping[int, int]] = ...) -> None: ...
 
 class Share(_message.Message):
     __slots__ = ("samples", "prompt_tokens")

@@ -27,17 +27,21 @@ class RoutingSettings:
     )
     max_queued_requests: int | None = option(
         None,
-        "With this many sequences waiting for each worker, a new request gets 503. By default the worker's own "
+        "With this many sequences ahead of it for each worker, a new request gets 503. By default the worker's own "
         "setting, or else 8,192.",
         minimum=0,
         services=("router", "worker"),
     )
+    max_priority: int | None = option(None, "The highest `priority` that a request may ask for.", minimum=0)
     max_failovers: int = option(3, "How often a request goes on after losing its worker or detokenizer.", minimum=0)
     failover_timeout: float = option(
         20.0, "When the last member of a kind is lost, requests wait this many seconds for another.", minimum=0
     )
     session_timeout: float = option(
         3600.0, "A session that names no timeout of its own is closed after this many idle seconds.", minimum=1
+    )
+    max_sessions_mib: int = option(
+        512, "The most that all sessions may store together. Past it, new sessions and turns get 429.", minimum=1
     )
     enable_streaming_session: bool = option(False, "Always on: a session may be opened with `streaming`.")
     enable_metrics: bool = option(False, "Serve `/metrics`.")

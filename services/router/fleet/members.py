@@ -16,6 +16,7 @@ from trunkline.common.grpc_support import open_channel
 from trunkline.common.rpc.member_pb2 import GetLeaseRequest, Lease
 from trunkline.common.rpc.member_pb2_grpc import MemberStub
 from trunkline.common.settings import Settings
+from trunkline.router.errors import RequestError, UnavailableError
 
 ROLES = ("worker", "detokenizer", "tokenizer")
 
@@ -27,6 +28,10 @@ _RETRY_SECONDS = 0.25
 _PEAK_KEPT = 0.75  # The share of a past peak of load that outlasts each listing.
 
 logger = logging.getLogger(__name__)
+
+
+class MemberLostError(UnavailableError):
+    pass
 
 
 class Member:
@@ -188,6 +193,30 @@ class Roster:
                     carrier.prompt_tokens += share.prompt_tokens
         for member in self.members.values():
             member.fade_peak()
+
+
+async def answer_of(member: Member, call: Any) -> Any:
+    role = member.lease.role
+    member.calls.add(call)
+    try:
+        return await call
+    except asyncio.CancelledError:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+    except grpc.aio.AioRpcError as error:
+        match error.code():
+            case grpc.StatusCode.INVALID_ARGUMENT | grpc.StatusCode.FAILED_PRECONDITION:
+                raise RequestError(error.details() or f"the {role} refused the request") from error
+            case grpc.StatusCode.RESOURCE_EXHAUSTED:
+                raise RequestError(f"the request is too large for the {role}", 413) from error
+            case grpc.StatusCode.UNKNOWN:
+                raise RequestError(f"the {role} failed; its log has the cause", 500) from error
+            case grpc.StatusCode.DEADLINE_EXCEEDED:
+                raise UnavailableError(f"the {role} did not answer in time") from error
+    finally:
+        member.calls.discard(call)
+    member.doubt()
+    raise MemberLostError(f"the connection to the {role} was lost")
 
 
 async def _read_leases(redis: Redis) -> list[Lease]:

@@ -4,21 +4,18 @@ import asyncio
 import contextlib
 import logging
 import math
-import random
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import grpc
-
 from trunkline.common.rpc import tokenizer_pb2, worker_pb2
 from trunkline.common.rpc.member_pb2 import Lease
 from trunkline.common.rpc.rollouts_pb2 import RolloutState
-from trunkline.common.rpc.tokenizer_pb2_grpc import TokenizerStub
 from trunkline.common.rpc.worker_pb2_grpc import WorkerStub
 from trunkline.common.settings import Settings
-from trunkline.router.errors import RequestError, UnavailableError
-from trunkline.router.fleet.members import ROLES, Member, Roster
+from trunkline.router.errors import UnavailableError
+from trunkline.router.fleet.members import ROLES, Member, MemberLostError, Roster, answer_of
+from trunkline.router.fleet.tokenizers import TokenizerClient
 from trunkline.router.requests.types import Model
 from trunkline.router.routing.prefill_pairing import takers
 from trunkline.router.weight_sync.state import is_in_step, latest_state
@@ -29,10 +26,6 @@ _QUEUED_PER_WORKER = 8192
 logger = logging.getLogger(__name__)
 
 
-class MemberLostError(UnavailableError):
-    pass
-
-
 class ModelPool:
     def __init__(self, settings: Settings) -> None:
         self.roster = Roster(settings, self._refresh)
@@ -41,6 +34,7 @@ class ModelPool:
         self.pattern: Lease | None = None
         self.capacity = _QUEUED_PER_WORKER  # The samples that may run or wait.
         self.rollout = RolloutState()
+        self.tokenizers = TokenizerClient(lambda: self.wait_for("tokenizer"), settings.max_failovers)
         self._settings = settings
         self._model: Model | None = None
         self._tokenizer = tokenizer_pb2.TokenizerDescription()
@@ -55,6 +49,13 @@ class ModelPool:
         if self._model is None:
             raise self._absence(self._missing_role() or "worker")
         return self._model
+
+    def fingerprints(self) -> list[str]:
+        """The model's fingerprint, and the one under which earlier releases stored its sessions."""
+        self.model()
+        assert self.pattern is not None
+        both = (self.pattern.model_fingerprint, self.pattern.legacy_model_fingerprint)
+        return list(dict.fromkeys(filter(None, both)))
 
     def matches(self, lease: Lease) -> bool:
         if self.pattern is None or lease.tokenizer_fingerprint != self.pattern.tokenizer_fingerprint:
@@ -117,17 +118,8 @@ class ModelPool:
             raise errors[0]
         return replies
 
-    async def ask_tokenizer(self, start: Callable[[TokenizerStub], Any]) -> Any:
-        """The reply to the call that `start` makes, from another tokenizer if one is lost."""
-        failovers_left = self._settings.max_failovers
-        while True:
-            tokenizers = await self.wait_for("tokenizer")
-            tokenizer = min(random.sample(tokenizers, len(tokenizers)), key=lambda member: len(member.calls))
-            try:
-                return await answer_of(tokenizer, start(TokenizerStub(tokenizer.channel)))
-            except MemberLostError:
-                if (failovers_left := failovers_left - 1) < 0:
-                    raise
+    async def ask_tokenizer(self, start: Callable[[TokenizerClient], Any]) -> Any:
+        return await start(self.tokenizers)
 
     def _missing_role(self) -> str | None:
         present = {member.lease.role for member in self.roster.members.values()}
@@ -187,7 +179,7 @@ class ModelPool:
         eos_ids = (*model.eos_token_ids, *self._tokenizer.eos_token_ids)
         return Model(
             name=self.model_name,
-            fingerprint=self.pattern.legacy_model_fingerprint,
+            fingerprint=self.pattern.model_fingerprint,
             vocab_size=model.vocab_size,
             max_sequence_length=max(worker.longest_sequence for worker in workers),
             bos_token_id=self._tokenizer.bos_token_id if self._tokenizer.HasField("bos_token_id") else None,
@@ -200,27 +192,3 @@ class ModelPool:
             reasoning_parser=self._tokenizer.reasoning_parser,
             tool_call_parser=self._tokenizer.tool_call_parser,
         )
-
-
-async def answer_of(member: Member, call: Any) -> Any:
-    role = member.lease.role
-    member.calls.add(call)
-    try:
-        return await call
-    except asyncio.CancelledError:
-        if (task := asyncio.current_task()) and task.cancelling():
-            raise
-    except grpc.aio.AioRpcError as error:
-        match error.code():
-            case grpc.StatusCode.INVALID_ARGUMENT | grpc.StatusCode.FAILED_PRECONDITION:
-                raise RequestError(error.details() or f"the {role} refused the request") from error
-            case grpc.StatusCode.RESOURCE_EXHAUSTED:
-                raise RequestError(f"the request is too large for the {role}", 413) from error
-            case grpc.StatusCode.UNKNOWN:
-                raise RequestError(f"the {role} failed; its log has the cause", 500) from error
-            case grpc.StatusCode.DEADLINE_EXCEEDED:
-                raise UnavailableError(f"the {role} did not answer in time") from error
-    finally:
-        member.calls.discard(call)
-    member.doubt()
-    raise MemberLostError(f"the connection to the {role} was lost")

@@ -42,7 +42,7 @@ def build_app(
 ) -> ASGIApp:
     control, info = ControlRoutes(fleet, dispatcher), InfoRoutes(fleet, settings)
     tokens, profiles = TokenRoutes(fleet), ProfileRoutes(fleet)
-    sessions = SessionRoutes(fleet, dispatcher.sessions, settings)
+    sessions = SessionRoutes(dispatcher.sessions, settings)
     apps: list[tuple[openapi.Operation, ASGIApp]] = []
 
     def generate(path: str, dialect: Dialect, summary: str, body: openapi.Schema, methods: str = "POST") -> None:

@@ -1,10 +1,10 @@
-"""Aborts that do not find their request here: it may be on another router, or still on the way."""
+"""Aborts whose request is not running here: it may be on another router, finished, being tokenized, or yet to come."""
 
 import asyncio
 import contextlib
 import time
-from collections import OrderedDict
-from collections.abc import Callable
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator
 from typing import Literal, NoReturn
 
 import msgspec
@@ -13,32 +13,80 @@ from redis.asyncio.client import PubSub
 
 from trunkline.common.fleet.store import ABORTS_CHANNEL, STORE_ERRORS, Outages
 from trunkline.router.errors import UnavailableError
+from trunkline.router.requests.types import new_id
 
 _EARLY_ABORT_SECONDS = 30
 _EARLY_ABORTS = 65_536
+_FINISHED_IDS = 131_072  # At least this many are remembered, and at most twice as many.
+_ANSWER_SECONDS = 2
 _PING_SECONDS = 5
 _RETRY_SECONDS = 0.25
 
 
-class EarlyAborts:
+class RequestIds:
+    """The request ids that this router has seen, and the aborts that wait for a request to start."""
+
     def __init__(self) -> None:
-        self._deadlines: OrderedDict[str, float] = OrderedDict()
+        self._open: Counter[str] = Counter()
+        self._aborted: set[str] = set()  # Among the open ones.
+        self._finished: set[int] = set()  # Hashes, since an id may be long.
+        self._finished_earlier: set[int] = set()
+        self._early_aborts: OrderedDict[str, float] = OrderedDict()  # With their deadlines.
 
-    def add(self, request_id: str) -> None:
-        self._deadlines[request_id] = time.monotonic() + _EARLY_ABORT_SECONDS
-        self._deadlines.move_to_end(request_id)
-        if len(self._deadlines) > _EARLY_ABORTS:
-            self._deadlines.popitem(last=False)
+    @contextlib.contextmanager
+    def opened(self, ids: set[str]) -> Iterator[list[str]]:
+        """Covers a request from its arrival to its end. Yields those of its ids that were aborted before it came."""
+        now = time.monotonic()
+        early = [each for each in ids if self._early_aborts.pop(each, 0) > now]
+        self._open.update(ids)
+        self._aborted.update(early)
+        try:
+            yield early
+        finally:
+            if len(self._finished) >= _FINISHED_IDS:
+                self._finished_earlier, self._finished = self._finished, set()
+            self._finished.update(map(hash, ids))
+            for each in ids:
+                if others := self._open.pop(each) - 1:
+                    self._open[each] = others
+                else:
+                    self._aborted.discard(each)
 
-    def claim(self, request_id: str) -> bool:
-        return self._deadlines.pop(request_id, 0) > time.monotonic()
+    def abort(self, request_id: str) -> bool:
+        """Marks an open request as aborted. False if none has this id."""
+        if request_id in self._open:
+            self._aborted.add(request_id)
+        return request_id in self._open
+
+    def is_aborted(self, request_id: str) -> bool:
+        return request_id in self._aborted
+
+    def has_finished(self, request_id: str) -> bool:
+        return hash(request_id) in self._finished or hash(request_id) in self._finished_earlier
+
+    def abort_on_arrival(self, request_id: str) -> None:
+        self._early_aborts[request_id] = time.monotonic() + _EARLY_ABORT_SECONDS
+        self._early_aborts.move_to_end(request_id)
+        if len(self._early_aborts) > _EARLY_ABORTS:
+            self._early_aborts.popitem(last=False)
+
+    def forget_abort(self, request_id: str) -> None:
+        self._early_aborts.pop(request_id, None)
 
 
 class Notice(msgspec.Struct):
-    kind: Literal["abort", "abort_all", "found"]  # `found`: the abort has met its request, and can be forgotten.
+    """A message among routers.
+
+    `abort` ends a request that is open. `early_abort` also ends one that arrives soon, until `found` withdraws it.
+    Every router replies to each notice with an `answer`.
+    """
+
+    kind: Literal["abort", "early_abort", "found", "abort_all", "answer"]
     request_id: str = ""
     model: str = ""
     sender: str = ""
+    id: str = ""  # An answer repeats it.
+    is_known: bool = False  # In an answer: the router has the request, or has finished it.
 
 
 class AbortChannel:
@@ -48,25 +96,30 @@ class AbortChannel:
         self._redis = redis
         self._router_id = router_id
         self._model_fingerprint = model_fingerprint
-        self._sending: set[asyncio.Task[None]] = set()
+        self._answers: dict[str, asyncio.Queue[bool]] = {}
 
-    async def send(self, notice: Notice) -> None:
-        if self._redis:
-            notice.model, notice.sender = self._model_fingerprint(), self._router_id
-            try:
-                await self._redis.publish(ABORTS_CHANNEL, msgspec.json.encode(notice))
-            except STORE_ERRORS as error:
-                raise UnavailableError("Redis does not answer, so only this router has heard the abort") from error
+    async def broadcast(self, notice: Notice) -> bool:
+        """Whether another router knows the request, or may, since it did not answer.
 
-    def send_found(self, request_id: str) -> None:
-        async def send() -> None:
-            with contextlib.suppress(UnavailableError):
-                await self.send(Notice("found", request_id))
+        It returns once the others have acted, so that the notice cannot hit a request that the client sends afterwards.
+        """
+        if not self._redis:
+            return False
+        notice.model, notice.sender, notice.id = self._model_fingerprint(), self._router_id, new_id()
+        answers = self._answers[notice.id] = asyncio.Queue()
+        try:
+            listeners = await self._redis.publish(ABORTS_CHANNEL, msgspec.json.encode(notice))
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_ANSWER_SECONDS):
+                    return True in [await answers.get() for _ in range(listeners)]
+            return True
+        except STORE_ERRORS as error:
+            raise UnavailableError("Redis does not answer, so only this router has heard the abort") from error
+        finally:
+            del self._answers[notice.id]
 
-        self._sending.add(task := asyncio.create_task(send()))
-        task.add_done_callback(self._sending.discard)
-
-    async def listen(self, obey: Callable[[Notice], None]) -> NoReturn:
+    async def listen(self, handle: Callable[[Notice], bool]) -> NoReturn:
+        """`handle` acts on another router's notice, and says whether this router knows the request."""
         assert self._redis is not None
         outages = Outages("listen for aborts")
         while True:
@@ -74,10 +127,10 @@ class AbortChannel:
                 async with self._redis.pubsub() as channel:
                     await channel.subscribe(ABORTS_CHANNEL)
                     outages.note_success()
-                    await self._hear_all(channel, obey)
+                    await self._receive_all(channel, handle)
             await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _hear_all(self, channel: PubSub, obey: Callable[[Notice], None]) -> None:
+    async def _receive_all(self, channel: PubSub, handle: Callable[[Notice], bool]) -> None:
         """Returns when a ping goes unanswered."""
         while True:
             if not (message := await channel.get_message(timeout=_PING_SECONDS)):
@@ -85,10 +138,14 @@ class AbortChannel:
                 if not (message := await channel.get_message(timeout=_PING_SECONDS)):
                     return
             if message["type"] == "message":
-                self._hear(message["data"], obey)
+                with contextlib.suppress(msgspec.DecodeError):
+                    await self._receive(msgspec.json.decode(message["data"], type=Notice), handle)
 
-    def _hear(self, data: bytes, obey: Callable[[Notice], None]) -> None:
-        with contextlib.suppress(msgspec.DecodeError):
-            notice = msgspec.json.decode(data, type=Notice)
-            if notice.sender != self._router_id and notice.model == self._model_fingerprint():
-                obey(notice)
+    async def _receive(self, notice: Notice, handle: Callable[[Notice], bool]) -> None:
+        assert self._redis is not None
+        if notice.kind != "answer" and notice.sender != self._router_id:
+            is_known = notice.model == self._model_fingerprint() and handle(notice)
+            answer = Notice("answer", id=notice.id, is_known=is_known)
+            await self._redis.publish(ABORTS_CHANNEL, msgspec.json.encode(answer))
+        elif answers := self._answers.get(notice.id):  # A router's own notice stands for its answer.
+            answers.put_nowait(notice.is_known)

@@ -33,7 +33,6 @@ LABEL_CHARACTERS = 512  # Request ids and cache salts.
 TENSORS = 2**18  # In one weight update.
 TENSOR_VALUES = 2**36
 GROUP_RANKS = 2**20
-SESSIONS = 65_536  # Open at once, where the router keeps them itself.
 SESSION_TURNS = 16_384
 SESSION_TOKENS = 2**23  # Over all of a session's turns.
 SESSION_SECONDS = 30 * 24 * 3600

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import secrets
+import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
@@ -13,8 +15,10 @@ from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.log import captures
 from trunkline.router.log.sample import Sample
 from trunkline.router.metrics import RouterMetrics
-from trunkline.router.requests.aborts import AbortChannel, EarlyAborts, Notice
+from trunkline.router.requests import limits
+from trunkline.router.requests.aborts import AbortChannel, Notice, RequestIds
 from trunkline.router.requests.preprocess import Preprocessor
+from trunkline.router.requests.queue import RequestQueue
 from trunkline.router.requests.stream import Generation, StreamThrottle
 from trunkline.router.requests.types import GenerationRequest
 from trunkline.router.routing.balancer import Balancer
@@ -32,6 +36,7 @@ class RequestManager:
     ) -> None:
         self.meter = RouterMetrics()
         self.sessions = sessions
+        self.queue = RequestQueue(fleet)
         self.is_draining = False
         self._fleet = fleet
         self._aborts = aborts
@@ -40,15 +45,17 @@ class RequestManager:
         self._stream_interval = settings.stream_interval
         self._pacer = StreamThrottle()
         self._indexer_budget = captures.CaptureBudget(settings.max_indexer_topk_mib)
-        self._entering = 0  # Requests that have no samples yet.
+        self._max_priority = settings.max_priority
+        self._open_requests = 0
         self._generations: dict[Generation, Turn | None] = {}
         self._samples_by_id: dict[str, list[Sample]] = {}
-        self._early_aborts = EarlyAborts()
+        self._ids = RequestIds()
+        self._aborted_all_at = 0.0
         self._saves: set[asyncio.Task[None]] = set()
         self._has_stopped = False
 
     def is_busy(self) -> bool:
-        return bool(self._entering or self._generations)
+        return bool(self._open_requests)
 
     def check_running(self) -> None:
         if self.is_draining:
@@ -58,36 +65,54 @@ class RequestManager:
     async def run(self, request: GenerationRequest) -> AsyncIterator[Generation]:
         """The request in flight. Leaving the block ends whatever is unfinished."""
         self.check_running()
-        model = self._fleet.model()
-        async with self.sessions.turn(model, request) as turn:
-            with self._place_in_queue(request):
+        model, key = self._fleet.model(), secrets.randbits(64) or 1
+        ids = {request.id, *(prompt.id for prompt in request.prompts if prompt.id)}
+        with self._ids.opened(ids) as early_aborts, self._place_in_queue(request, key):
+            if early_aborts:
+                notices = [self._aborts.broadcast(Notice("found", each)) for each in early_aborts]
+                await asyncio.gather(*notices, return_exceptions=True)
+            async with self.sessions.turn(request) as turn:
                 samples = await self._admission.admit(request, model, turn.history if turn else b"")
+                if turn:
+                    await turn.check_room(samples)
                 for role in ("worker", "detokenizer"):
                     await self._fleet.wait_for(role)
-            generation = Generation(request, model, samples, self._pacer, self._stream_interval)
-            with (
-                self._indexer_budget.reserved(samples, model.indexer_topk_row_shape),
-                self._in_flight(generation, turn),
-            ):
-                yield generation
+                generation = Generation(key, request, model, samples, self._pacer, self._stream_interval)
+                with (
+                    self._indexer_budget.reserved(samples, model.indexer_topk_row_shape),
+                    self._in_flight(generation, turn) as wanted,
+                ):
+                    await self._traffic.start(wanted, generation)
+                    yield generation
 
     async def abort(self, request_id: str) -> None:
-        if not self._abort_here(request_id):
-            await self._aborts.send(Notice("abort", request_id))
+        """An id that no router has seen is remembered, since its request may still be on the way."""
+        if self._abort_here(request_id):
+            return
+        if await self._aborts.broadcast(Notice("abort", request_id)) or self.obey(Notice("early_abort", request_id)):
+            return
+        if await self._aborts.broadcast(Notice("early_abort", request_id)) or self.obey(Notice("abort", request_id)):
+            self.obey(notice := Notice("found", request_id))
+            await self._aborts.broadcast(notice)
 
     async def abort_all(self) -> None:
         self.obey(notice := Notice("abort_all"))
-        await self._aborts.send(notice)
+        await self._aborts.broadcast(notice)
 
-    def obey(self, notice: Notice) -> None:
+    def obey(self, notice: Notice) -> bool:
+        """Acts on a notice, and says whether this router has its request or has finished it."""
         if notice.kind == "found":
-            self._early_aborts.claim(notice.request_id)
+            self._ids.forget_abort(notice.request_id)
         elif notice.kind == "abort_all":
+            self._aborted_all_at = time.monotonic()
             for generation in self._generations:
                 for sample in generation.samples:
                     self._traffic.abort(sample)
-        elif self._abort_here(notice.request_id):
-            self._aborts.send_found(notice.request_id)
+        elif self._abort_here(notice.request_id) or self._ids.has_finished(notice.request_id):
+            return True
+        elif notice.kind == "early_abort":
+            self._ids.abort_on_arrival(notice.request_id)
+        return False
 
     def fail(self, generation: Generation, error: RequestError) -> None:
         for sample in generation.samples:
@@ -99,19 +124,24 @@ class RequestManager:
             self.fail(generation, UnavailableError(_STOPPING))
 
     @contextmanager
-    def _place_in_queue(self, request: GenerationRequest) -> Iterator[None]:
-        ahead = self._entering + self._traffic.stranded + sum([each.samples for each in self._fleet.serving["worker"]])
-        if ahead >= self._fleet.capacity and not request.is_probe:
+    def _place_in_queue(self, request: GenerationRequest, key: int) -> Iterator[None]:
+        if self._max_priority is not None and any(each.priority > self._max_priority for each in request.prompts):
+            raise RequestError(f"priority must be at most {self._max_priority}, this server's --max-priority")
+        samples = 0 if request.is_probe else len(request.prompts) * request.n
+        limits.check_total("samples (prompts times n)", samples, limits.SAMPLES)
+        if samples and not self.queue.has_room(samples):
             self.meter.count_overload()
             raise UnavailableError("the queue is full; try again soon")
-        self._entering += 1
+        self._open_requests += 1
         try:
-            yield
+            with self.queue.entered(key, samples):
+                yield
         finally:
-            self._entering -= 1
+            self._open_requests -= 1
 
     @contextmanager
-    def _in_flight(self, generation: Generation, turn: Turn | None) -> Iterator[None]:
+    def _in_flight(self, generation: Generation, turn: Turn | None) -> Iterator[list[Sample]]:
+        """Yields the samples to run. Those that were aborted before now end at once."""
         if self._has_stopped:
             raise UnavailableError(_STOPPING)
         names = _names(generation)
@@ -120,13 +150,12 @@ class RequestManager:
         self._samples_by_id |= names
         self._generations[generation] = turn
         try:
-            for sample in generation.samples:
-                self._traffic.start(sample, generation)
-            for name in filter(self._early_aborts.claim, names):
-                self._aborts.send_found(name)
-                for sample in names[name]:
-                    self._traffic.end(sample, 0, ABORTED_BY_CLIENT)
-            yield
+            stopped = {sample for name in filter(self._ids.is_aborted, names) for sample in names[name]}
+            if generation.request.arrived_at <= self._aborted_all_at:
+                stopped = set(generation.samples)
+            for sample in filter(stopped.__contains__, generation.samples):
+                self._close(sample, generation, aborted(0, ABORTED_BY_CLIENT))
+            yield [sample for sample in generation.samples if sample not in stopped]
         finally:
             del self._generations[generation]
             for name in names:
@@ -136,12 +165,9 @@ class RequestManager:
                     self._count(sample, generation)
 
     def _abort_here(self, request_id: str) -> bool:
-        if request_id not in self._samples_by_id:
-            self._early_aborts.add(request_id)
-            return False
-        for sample in self._samples_by_id[request_id]:
+        for sample in self._samples_by_id.get(request_id, ()):
             self._traffic.abort(sample)
-        return True
+        return request_id in self._samples_by_id or self._ids.abort(request_id)
 
     def _conclude(self, sample: Sample, generation: Generation, end: SampleEnd) -> None:
         if turn := self._generations[generation]:
@@ -153,13 +179,16 @@ class RequestManager:
     async def _save_and_close(self, turn: Turn, sample: Sample, generation: Generation, end: SampleEnd) -> None:
         """In that order, since the client may send the next turn as soon as it sees the end."""
         try:
-            await turn.end(None if end.finish.kind == FINISH_KIND_ABORT else sample)
+            if end.finish.kind != FINISH_KIND_ABORT:
+                await turn.save(sample)
         except RequestError as error:
             end = aborted(error.status, error.message)
+        await turn.unlock()
         self._close(sample, generation, end)
 
     def _close(self, sample: Sample, generation: Generation, end: SampleEnd) -> None:
         sample.close(end)
+        self.queue.note_end(generation.key)
         generation.note_end(sample)
         self._count(sample, generation)
 

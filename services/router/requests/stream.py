@@ -1,7 +1,6 @@
 """A request in flight: tells the task that answers it which samples have news."""
 
 import asyncio
-import itertools
 import math
 import time
 from collections import OrderedDict
@@ -10,7 +9,6 @@ from trunkline.router.log.sample import Sample
 from trunkline.router.requests.types import GenerationRequest, Model
 
 _TIMER_RESOLUTION = 0.001
-_serials = itertools.count()
 
 
 class StreamThrottle:
@@ -49,13 +47,14 @@ class StreamThrottle:
 class Generation:
     def __init__(
         self,
+        key: int,
         request: GenerationRequest,
         model: Model,
         samples: list[Sample],
         pacer: StreamThrottle,
         stream_interval: int,
     ) -> None:
-        self.serial = next(_serials)
+        self.key = key  # Tells workers and detokenizers which samples belong to one request.
         self.request = request
         self.model = model
         self.samples = samples

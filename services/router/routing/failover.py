@@ -20,6 +20,7 @@ from trunkline.router.routing.prefill_pairing import choose_partner, takers
 ABORTED_BY_CLIENT = "aborted by the client"
 
 _SETTLE_SECONDS = 0.05  # Members often go together, and a sample should not be moved from one to the next.
+_SLICE_SECONDS = 0.005
 _BARREN_ATTEMPTS = 2
 _SHUN_SECONDS = 30
 # A worker's samples share a detokenizer, and so a message, until that one has this many more than another.
@@ -56,14 +57,16 @@ class Failover:
         self._stranded: dict[Attempt, str] = {}  # Those on no lane, with what they lost.
         self._rescue: asyncio.Task[None] | None = None
 
-    @property
-    def stranded(self) -> int:
-        return len(self._stranded)
-
-    def start(self, sample: Sample, generation: Generation) -> None:
-        rider = self._riders[sample] = Attempt(sample, generation)
-        if not self._board(rider):
-            self._strand(rider, "no worker that can run this request is serving")
+    async def start(self, samples: list[Sample], generation: Generation) -> None:
+        """Routing thousands of samples takes long, so other requests get their turn meanwhile."""
+        self._riders |= {sample: Attempt(sample, generation) for sample in samples}
+        pause_at = time.monotonic() + _SLICE_SECONDS
+        for sample in samples:
+            if (rider := self._riders.get(sample)) and not self._board(rider):
+                self._strand(rider, "no worker that can run this request is serving")
+            if time.monotonic() > pause_at:
+                await asyncio.sleep(0)
+                pause_at = time.monotonic() + _SLICE_SECONDS
 
     def abort(self, sample: Sample) -> None:
         if rider := self._riders.get(sample):

@@ -150,8 +150,9 @@ class Lane:
             while self._unsent and size < MESSAGE_BYTES:
                 if rider := self._riders.get(self._unsent.popleft()):
                     submission = rider.sample.submission(
-                        rider.handle, rider.generation.serial, self.worker.longest_sequence
+                        rider.handle, rider.generation.key, self.worker.longest_sequence
                     )
+                    submission.sequence.request_key = rider.generation.key
                     if rider.offer:
                         submission.sequence.prefill.CopyFrom(rider.offer)
                     message.submit.append(submission)

@@ -6,7 +6,8 @@ Routers of different releases share the stored records, whose format docs/fleet.
 import asyncio
 import contextlib
 import hashlib
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Callable
 from typing import NoReturn
 
 import msgspec
@@ -15,14 +16,16 @@ from trunkline.common.token_ids import ID_BYTES, pack_ids
 from trunkline.router.errors import RequestError
 from trunkline.router.log.sample import Sample
 from trunkline.router.requests import limits
-from trunkline.router.requests.types import GenerationRequest, Model, SessionTurn, new_id
-from trunkline.router.sessions.store import STAMP, Fields, SessionStore
+from trunkline.router.requests.types import GenerationRequest, SessionTurn, new_id
+from trunkline.router.sessions.store import FIELD_OVERHEAD_BYTES, STAMP, Fields, SessionStore
 
 _FORMAT_VERSION = 1
 _VERSION = b"version"
 _OPTIONS = b"options"
 _LATEST = b"latest"
-_CLAIM_SECONDS = 9  # A streaming session is free again this long after its router dies.
+_LOCK_SECONDS = 9  # A streaming session is free again this long after its router dies.
+_SAVING_LOCK_SECONDS = 60  # Longer, so that a save whose reply is lost can be undone before another turn reads it.
+_LOCK_WAIT_SECONDS = 0.5  # A client's retry may arrive just before its failed turn has unlocked the session.
 
 
 class _Options(msgspec.Struct):
@@ -40,73 +43,146 @@ class _StoredTurn(msgspec.Struct):
 
 
 class Turn:
-    """A request in a session."""
+    """A request in a session. In a streaming session it holds a lock, which is a record of its own."""
 
     def __init__(self, store: SessionStore, name: str, record: Fields) -> None:
         self.history = b""
         self._store = store
         self._name = name
         self._stamp = record.get(STAMP, b"")
-        self._claim = f"{name}:busy:{self._stamp.decode()}"
         self._options = msgspec.msgpack.decode(record[_OPTIONS], type=_Options)
         self._parent: str | None = None
-        self._has_claim = False
+        self._session_bytes = 0
+        self._lock_name = f"{name}:busy:{self._stamp.decode()}"
+        self._lock_stamp = new_id().encode()
+        self._lock_seconds = 0  # Nonzero while the lock is held.
+        self._shared_prompts: dict[int, str] = {}  # By the index of the prompt's first sample.
+        self._shares_prompts = False
+        self._unsaved: list[Sample] = []
+        self._saving = asyncio.Lock()
+        self._save_error: RequestError | None = None
 
     async def begin(self, request: GenerationRequest, asked: SessionTurn, record: Fields) -> None:
-        self._parent = asked.parent
+        self._parent, self._shares_prompts = asked.parent, request.n > 1
         if self._options.streaming:
             _check_streaming(request, asked)
-            self._has_claim = await self._store.write(self._claim, self._stamp, {}, _CLAIM_SECONDS, is_new=True)
-            if not self._has_claim:
-                raise RequestError("session_params.id names a streaming session that is running another request")
-            record = await self._store.read(self._name)
-            self._parent = record[_LATEST].decode() if _LATEST in record else None
-        _check_room(record, request)
+            record = await self._lock()
+            self._parent = _latest(record)
+        turns = [stored for field, stored in record.items() if field.startswith(_field(""))]
+        self._session_bytes = sum(map(len, turns))
+        if len(turns) >= limits.SESSION_TURNS:
+            raise RequestError(f"session_params.id names a session with the limit of {limits.SESSION_TURNS} turns")
+        if any(prompt.id and _field(prompt.id) in record for prompt in request.prompts):
+            raise RequestError("rid is that of an earlier turn of this session")
         self.history = _history(record, self._parent, asked)
 
-    async def end(self, sample: Sample | None) -> None:
-        """Adds the sample, if there is one, and lets the next turn in."""
-        try:
-            if sample:
-                kept = min(len(self.history), len(sample.prompt.ids))
-                ids = sample.prompt.ids[kept:] + pack_ids(sample.output_ids)
-                stored = _StoredTurn(self._parent, kept // ID_BYTES, ids, sample.prompt.length)
-                fields = {_field(sample.id): msgspec.msgpack.encode(stored), _LATEST: sample.id.encode()}
-                await self._store.write(self._name, self._stamp, fields, self._options.timeout, is_new=False)
-        finally:
-            if self._has_claim:
-                self._has_claim = False
-                with contextlib.suppress(RequestError):
-                    await self._store.delete(self._claim)
+    async def check_room(self, samples: list[Sample]) -> None:
+        """Refuses a turn before it runs if even its prompts would not fit."""
+        size = sum(max(0, len(each.prompt.ids) - len(self.history)) for each in samples if each.sample_index == 0)
+        self._check_session_size(size)
+        spare_bytes = size + FIELD_OVERHEAD_BYTES * len(samples)
+        await self._store.write(self._name, self._stamp, {}, self._options.timeout, spare_bytes=spare_bytes)
+
+    async def save(self, sample: Sample) -> None:
+        """Adds a finished sample to the session. Those that finish during one write share the next."""
+        self._unsaved.append(sample)
+        async with self._saving:
+            samples, self._unsaved = self._unsaved, []
+            if samples and not self._save_error:
+                try:
+                    await self._write(samples)
+                except RequestError as error:
+                    self._save_error = error
+            if self._save_error:
+                raise RequestError(self._save_error.message, self._save_error.status)
+
+    async def unlock(self) -> None:
+        if self._lock_seconds:
+            async with self._saving:
+                self._lock_seconds = 0
+            await self._store.release(self._lock_name, self._lock_stamp)
 
     async def keep_alive(self) -> NoReturn:
         while True:
             with contextlib.suppress(RequestError):
-                await self._store.write(self._name, self._stamp, {}, self._options.timeout, is_new=False)
-                if self._has_claim:
-                    await self._store.write(self._claim, self._stamp, {}, _CLAIM_SECONDS, is_new=False)
-            await asyncio.sleep(min(self._options.timeout, _CLAIM_SECONDS) / 3)
+                await self._store.write(self._name, self._stamp, {}, self._options.timeout)
+                if self._lock_seconds:
+                    await self._renew_lock()
+            await asyncio.sleep(min(self._options.timeout, _LOCK_SECONDS) / 3)
+
+    async def _lock(self) -> Fields:
+        """Takes the lock, and returns the session as it is then."""
+        deadline = time.monotonic() + _LOCK_WAIT_SECONDS
+        while not await self._store.write(self._lock_name, self._lock_stamp, {}, _LOCK_SECONDS, is_new=True):
+            if time.monotonic() > deadline:
+                raise RequestError("session_params.id names a streaming session that is running another request")
+            await asyncio.sleep(_LOCK_WAIT_SECONDS / 10)
+        self._lock_seconds = self._lock_seconds or _LOCK_SECONDS
+        return await self._store.read(self._name)
+
+    async def _renew_lock(self) -> bool:
+        return await self._store.write(self._lock_name, self._lock_stamp, {}, self._lock_seconds)
+
+    async def _write(self, samples: list[Sample]) -> None:
+        fields: Fields = {}
+        for sample in samples:
+            fields |= self._fields_of(sample)
+        self._check_session_size(size := sum(map(len, fields.values())))
+        self._session_bytes += size
+        if self._options.streaming:
+            if not self._lock_seconds:  # The client has gone, and another turn may have begun.
+                return
+            self._lock_seconds = _SAVING_LOCK_SECONDS
+            if not await self._renew_lock():  # It expired while the store was unreachable.
+                record = await self._lock()
+                if record.get(STAMP, b"") == self._stamp and record and _latest(record) != self._parent:
+                    raise RequestError("another turn of this streaming session ended first, so this one is lost", 409)
+            fields[_LATEST] = samples[-1].id.encode()
+        await self._store.write(self._name, self._stamp, fields, self._options.timeout)
+
+    def _fields_of(self, sample: Sample) -> Fields:
+        """A prompt with several samples is stored once, as a turn with no output that is the parent of each."""
+        prompt, fields = sample.prompt, {}
+        parent, kept = self._parent, min(len(self.history), len(prompt.ids))
+        if self._shares_prompts:
+            if (first := sample.index - sample.sample_index) not in self._shared_prompts:
+                self._shared_prompts[first] = new_id()
+                fields[self._shared_prompts[first]] = _StoredTurn(
+                    parent, kept // ID_BYTES, prompt.ids[kept:], prompt.length
+                )
+            parent, kept = self._shared_prompts[first], len(prompt.ids)
+        ids = prompt.ids[kept:] + pack_ids(sample.output_ids)
+        fields[sample.id] = _StoredTurn(parent, kept // ID_BYTES, ids, prompt.length)
+        return {_field(turn_id): msgspec.msgpack.encode(turn) for turn_id, turn in fields.items()}
+
+    def _check_session_size(self, more_bytes: int) -> None:
+        if self._session_bytes + more_bytes > limits.SESSION_TOKENS * ID_BYTES:
+            raise RequestError(f"this turn would take its session past the limit of {limits.SESSION_TOKENS} tokens")
 
 
 class Sessions:
-    def __init__(self, store: SessionStore) -> None:
+    def __init__(self, store: SessionStore, fingerprints: Callable[[], list[str]]) -> None:
+        """`fingerprints` gives the model's fingerprint, and then any under which earlier releases stored sessions."""
         self._store = store
+        self._fingerprints = fingerprints
 
-    async def open(self, model: Model, session_id: str, streaming: bool, timeout: float) -> None:
+    async def open(self, session_id: str, streaming: bool, timeout: float) -> None:
         fields = {_VERSION: b"%d" % _FORMAT_VERSION, _OPTIONS: msgspec.msgpack.encode(_Options(streaming, timeout))}
-        if not await self._store.write(_name(model, session_id), new_id().encode(), fields, timeout, is_new=True):
+        name, record = await self._find(session_id)
+        if record or not await self._store.write(name, new_id().encode(), fields, timeout, is_new=True):
             raise RequestError("session_id names a session that is already open")
 
-    async def close(self, model: Model, session_id: str) -> None:
-        await self._store.delete(_name(model, session_id))
+    async def close(self, session_id: str) -> None:
+        for name in self._names(session_id):
+            await self._store.delete(name)
 
     @contextlib.asynccontextmanager
-    async def turn(self, model: Model, request: GenerationRequest) -> AsyncIterator[Turn | None]:
+    async def turn(self, request: GenerationRequest) -> AsyncIterator[Turn | None]:
         if request.session is None:
             yield None
             return
-        name = _name(model, request.session.id)
-        if not (record := await self._store.read(name)):
+        name, record = await self._find(request.session.id)
+        if not record:
             raise RequestError("session_params.id names no open session; it may have been closed, or timed out")
         if record.get(_VERSION) != b"%d" % _FORMAT_VERSION:
             raise RequestError("session_params.id names a session in a newer format than this router reads", 409)
@@ -118,11 +194,23 @@ class Sessions:
             yield turn
         finally:
             keeping_alive.cancel()
-            await turn.end(None)
+            await turn.unlock()
+
+    async def _find(self, session_id: str) -> tuple[str, Fields]:
+        """The session's name and record. If it is not open, the name that it would get."""
+        names = self._names(session_id)
+        for name in names:
+            if record := await self._store.read(name):
+                return name, record
+        return names[0], {}
+
+    def _names(self, session_id: str) -> list[str]:
+        digest = hashlib.sha256(session_id.encode()).hexdigest()
+        return [f"{fingerprint}:{digest}" for fingerprint in self._fingerprints()]
 
 
-def _name(model: Model, session_id: str) -> str:
-    return f"{model.fingerprint}:{hashlib.sha256(session_id.encode()).hexdigest()}"
+def _latest(record: Fields) -> str | None:
+    return record[_LATEST].decode() if _LATEST in record else None
 
 
 def _field(request_id: str) -> bytes:
@@ -136,17 +224,6 @@ def _check_streaming(request: GenerationRequest, asked: SessionTurn) -> None:
         raise RequestError("session_params.offset cannot be positive in a streaming session")
     if len(request.prompts) * request.n > 1:
         raise RequestError("a streaming session takes one prompt at a time, with n of 1")
-
-
-def _check_room(record: Fields, request: GenerationRequest) -> None:
-    turns = [stored for field, stored in record.items() if field.startswith(_field(""))]
-    if len(turns) >= limits.SESSION_TURNS or sum(map(len, turns)) > limits.SESSION_TOKENS * ID_BYTES:
-        raise RequestError(
-            f"session_params.id names a session that has reached the limit of {limits.SESSION_TURNS} turns or "
-            f"{limits.SESSION_TOKENS} tokens"
-        )
-    if any(prompt.id and _field(prompt.id) in record for prompt in request.prompts):
-        raise RequestError("rid is that of an earlier turn of this session")
 
 
 def _history(record: Fields, parent: str | None, asked: SessionTurn) -> bytes:

@@ -1,82 +1,81 @@
-"""Records of named fields that last for a time: in Redis for a fleet, and in memory for `trunkline serve`."""
+"""Records of named fields that expire and share one byte budget. `trunkline serve` keeps them in memory."""
 
 import asyncio
-import math
-from collections.abc import Awaitable
-from typing import Any, Protocol
+from typing import Protocol
 
-from redis.asyncio import Redis
-
-from trunkline.common.fleet.store import STORE_ERRORS, session_key
-from trunkline.router.errors import RequestError, UnavailableError
-from trunkline.router.requests import limits
+from trunkline.router.errors import RequestError
 
 Fields = dict[bytes, bytes]
 
 STAMP = b"stamp"  # The field that tells a record from an earlier one of the same name.
+# Charged to the budget on top of names and values, so that many small records cannot outgrow it.
+RECORD_OVERHEAD_BYTES = 1024
+FIELD_OVERHEAD_BYTES = 128
 
-_WRITE = """
-if redis.call('EXISTS', KEYS[1]) ~= tonumber(ARGV[1]) then return 0 end
-if ARGV[1] == '1' and (redis.call('HGET', KEYS[1], ARGV[3]) or '') ~= ARGV[4] then return 0 end
-redis.call('HSET', KEYS[1], unpack(ARGV, 3))
-return redis.call('PEXPIRE', KEYS[1], ARGV[2])
-"""
+
+class StoreFullError(RequestError):
+    def __init__(self) -> None:
+        super().__init__("sessions have used up --max-sessions-mib; close some, or wait for them to time out", 429)
 
 
 class SessionStore(Protocol):
-    async def read(self, name: str) -> Fields:
-        """Empty if there is no such record."""
+    """A write that raises has no effect, then or later. No record is dropped before it expires."""
 
-    async def write(self, name: str, stamp: bytes, fields: Fields, seconds: float, *, is_new: bool) -> bool:
-        """Sets fields, and the time left. The name must be free if `is_new`, and otherwise have this stamp."""
+    async def read(self, name: str) -> Fields:
+        """The record's fields, or none if there is no such record."""
+
+    async def write(
+        self, name: str, stamp: bytes, fields: Fields, seconds: float, *, is_new: bool = False, spare_bytes: int = 0
+    ) -> bool:
+        """Sets fields and the time to live. False unless the name is free (`is_new`) or the record has this stamp.
+
+        Raises StoreFullError if the fields, and `spare_bytes` more, do not fit in the budget.
+        """
 
     async def delete(self, name: str) -> None: ...
 
-
-class RedisSessionStore:
-    def __init__(self, redis: Redis) -> None:
-        self._redis = redis
-
-    async def read(self, name: str) -> Fields:
-        return await _answer(self._redis.hgetall(session_key(name)))
-
-    async def write(self, name: str, stamp: bytes, fields: Fields, seconds: float, *, is_new: bool) -> bool:
-        arguments: list[Any] = [int(not is_new), math.ceil(seconds * 1000), STAMP, stamp]
-        arguments += (part for pair in fields.items() for part in pair)
-        return bool(await _answer(self._redis.eval(_WRITE, 1, session_key(name), *arguments)))
-
-    async def delete(self, name: str) -> None:
-        await _answer(self._redis.delete(session_key(name)))
-
-
-async def _answer(command: Awaitable[Any]) -> Any:
-    try:
-        return await command
-    except STORE_ERRORS as error:
-        raise UnavailableError("sessions cannot be used now: Redis does not answer, or is full") from error
+    async def release(self, name: str, stamp: bytes) -> None:
+        """Deletes the record if it has this stamp. If the store is down, that happens once it is back."""
 
 
 class MemorySessionStore:
-    def __init__(self) -> None:
+    def __init__(self, budget_bytes: int) -> None:
+        self._free_bytes = budget_bytes
         self._records: dict[str, Fields] = {}
         self._expiries: dict[str, asyncio.TimerHandle] = {}
 
     async def read(self, name: str) -> Fields:
         return dict(self._records.get(name, {}))
 
-    async def write(self, name: str, stamp: bytes, fields: Fields, seconds: float, *, is_new: bool) -> bool:
-        if self._records.get(name, {}).get(STAMP) != (None if is_new else stamp):
+    async def write(
+        self, name: str, stamp: bytes, fields: Fields, seconds: float, *, is_new: bool = False, spare_bytes: int = 0
+    ) -> bool:
+        record, fields = self._records.get(name, {}), fields | {STAMP: stamp}
+        if record.get(STAMP) != (None if is_new else stamp):
             return False
-        if is_new and len(self._records) >= limits.SESSIONS:
-            raise RequestError(f"the limit of {limits.SESSIONS} open sessions is reached", 429)
-        self._records[name] = self._forget(name) | fields | {STAMP: stamp}
+        replaced = {field: record[field] for field in fields if field in record}
+        growth = RECORD_OVERHEAD_BYTES * is_new + _size(fields) - _size(replaced)
+        if growth + spare_bytes > self._free_bytes:
+            raise StoreFullError
+        self._free_bytes -= growth
+        self._records.setdefault(name, record).update(fields)
+        if not is_new:
+            self._expiries[name].cancel()
         self._expiries[name] = asyncio.get_running_loop().call_later(seconds, self._forget, name)
         return True
 
     async def delete(self, name: str) -> None:
         self._forget(name)
 
-    def _forget(self, name: str) -> Fields:
-        if expiry := self._expiries.pop(name, None):
-            expiry.cancel()
-        return self._records.pop(name, {})
+    async def release(self, name: str, stamp: bytes) -> None:
+        if self._records.get(name, {}).get(STAMP) == stamp:
+            self._forget(name)
+
+    def _forget(self, name: str) -> None:
+        if record := self._records.pop(name, None):
+            self._expiries.pop(name).cancel()
+            self._free_bytes += RECORD_OVERHEAD_BYTES + _size(record)
+
+
+def _size(fields: Fields) -> int:
+    return sum(FIELD_OVERHEAD_BYTES + len(field) + len(value) for field, value in fields.items())

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, NoReturn
 from trunkline.common.rpc import rollouts_pb2 as pb
 from trunkline.common.rpc.rollouts_pb2_grpc import RolloutsStub
 from trunkline.router.errors import RequestError, UnavailableError
-from trunkline.router.fleet.members import Member
-from trunkline.router.fleet.model_pool import MemberLostError, ModelPool, answer_of
+from trunkline.router.fleet.members import Member, MemberLostError, answer_of
+from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.requests.types import new_id
 from trunkline.router.weight_sync.state import has_weights, is_held, is_in_step, serial_after
 

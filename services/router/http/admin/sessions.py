@@ -4,7 +4,6 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from trunkline.common.settings import Settings
-from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.http.body import read_json
 from trunkline.router.http.fields import INT64_MAX, Field
 from trunkline.router.http.generate import json_response
@@ -14,8 +13,7 @@ from trunkline.router.sessions.sessions import Sessions
 
 
 class SessionRoutes:
-    def __init__(self, fleet: ModelPool, sessions: Sessions, settings: Settings) -> None:
-        self._fleet = fleet
+    def __init__(self, sessions: Sessions, settings: Settings) -> None:
         self._sessions = sessions
         self._timeout = min(settings.session_timeout, limits.SESSION_SECONDS)
 
@@ -24,12 +22,12 @@ class SessionRoutes:
         body["capacity_of_str_len"].integer(0, -INT64_MAX)
         session_id = body["session_id"].text("", limits.LABEL_CHARACTERS) or new_id()
         timeout = body["timeout"].number(self._timeout, 0.1, limits.SESSION_SECONDS)
-        await self._sessions.open(self._fleet.model(), session_id, body["streaming"].boolean(), timeout)
+        await self._sessions.open(session_id, body["streaming"].boolean(), timeout)
         return json_response(session_id)
 
     async def close(self, request: Request) -> Response:
         body = await read_json(request)
-        await self._sessions.close(self._fleet.model(), body["session_id"].required_text(limits.LABEL_CHARACTERS))
+        await self._sessions.close(body["session_id"].required_text(limits.LABEL_CHARACTERS))
         return Response()
 
 

@@ -1,0 +1,98 @@
+"""Spreads calls over the tokenizers. When one is lost, retries its calls, except those that may have killed it."""
+
+import asyncio
+import logging
+import random
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import grpc
+from google.protobuf.message import Message
+
+from trunkline.common.rpc import tokenizer_pb2 as pb
+from trunkline.common.rpc.tokenizer_pb2_grpc import TokenizerStub
+from trunkline.router.errors import UnavailableError
+from trunkline.router.fleet.members import Member, MemberLostError, answer_of
+
+_LARGE_BYTES = 4096
+# Of each method, for small and for large requests. The rest of a burst waits here, where it delays no heartbeat.
+_CALLS_IN_FLIGHT = 256
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class _Call:
+    size: int
+    losses: int = 0  # Tokenizers that were lost while they had it.
+    is_suspect: bool = False
+
+
+class TokenizerClient:
+    """Has the methods of the gRPC stub.
+
+    Nothing says which call killed or exhausted a tokenizer. The likeliest are its largest and its oldest large call, so
+    those are not retried. Any other is retried until it has been in flight at a second loss.
+    """
+
+    def __init__(self, tokenizers: Callable[[], Awaitable[list[Member]]], max_failovers: int) -> None:
+        self._tokenizers = tokenizers
+        self._max_failovers = max_failovers
+        self._slots: dict[tuple[str, bool], asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(_CALLS_IN_FLIGHT)
+        )
+        self._in_flight: WeakKeyDictionary[Member, list[_Call]] = WeakKeyDictionary()  # Oldest first.
+
+    async def Encode(self, request: pb.EncodeRequest) -> pb.EncodeReply:
+        reply: pb.EncodeReply = await self._call("Encode", request)
+        return reply
+
+    async def Decode(self, request: pb.DecodeRequest) -> pb.DecodeReply:
+        reply: pb.DecodeReply = await self._call("Decode", request)
+        return reply
+
+    async def PlanOutput(self, request: pb.Demands) -> pb.OutputPlan:
+        reply: pb.OutputPlan = await self._call("PlanOutput", request)
+        return reply
+
+    async def _call(self, method: str, request: Message) -> Any:
+        call, failovers_left = _Call(request.ByteSize()), self._max_failovers
+        async with self._slots[method, call.size >= _LARGE_BYTES]:
+            while True:
+                tokenizers = await self._tokenizers()
+                tokenizer = min(random.sample(tokenizers, len(tokenizers)), key=lambda member: len(member.calls))
+                try:
+                    return await self._attempt(tokenizer, call, method, request)
+                except MemberLostError as error:
+                    if call.is_suspect or call.losses > 1:
+                        logger.warning("A request of %d bytes lost %s, and is not tried again", call.size, tokenizer.id)
+                        message = f"{error.message}; the request may be the cause, and is not tried again"
+                        raise UnavailableError(message) from error
+                    if (failovers_left := failovers_left - 1) < 0:
+                        raise
+
+    async def _attempt(self, tokenizer: Member, call: _Call, method: str, request: Message) -> Any:
+        peers = self._in_flight.setdefault(tokenizer, [])
+        if tokenizer.channel.get_state() == grpc.ChannelConnectivity.READY:  # Or it was gone before this call.
+            peers.append(call)
+        try:
+            return await answer_of(tokenizer, getattr(TokenizerStub(tokenizer.channel), method)(request))
+        except MemberLostError:
+            if not tokenizer.lease.draining:
+                _blame(peers)
+            raise
+        finally:
+            if call in peers:
+                peers.remove(call)
+
+
+def _blame(calls: list[_Call]) -> None:
+    """Empties the list, so that one loss is judged once."""
+    if large := [call for call in calls if call.size >= _LARGE_BYTES]:
+        large[0].is_suspect = max(large, key=lambda call: call.size).is_suspect = True
+    for call in calls:
+        call.losses += 1
+    calls.clear()

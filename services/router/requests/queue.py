@@ -1,0 +1,43 @@
+"""Decides whether the fleet's queue has room for a request."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from trunkline.router.fleet.model_pool import ModelPool
+
+
+class RequestQueue:
+    """Workers share their running slots equally among requests.
+
+    So a new request of n samples waits for at most n samples of each other request, and only those count against it.
+    """
+
+    def __init__(self, pool: ModelPool) -> None:
+        self.requests_by_size: Counter[int] = Counter()  # By their number of unfinished samples.
+        self._pool = pool
+        self._sizes: dict[int, int] = {}
+
+    def has_room(self, samples: int) -> bool:
+        others = filter(self._pool.matches, self._pool.roster.other_routers)
+        tables = [self.requests_by_size, *(lease.router.requests_by_size for lease in others)]
+        ahead = sum(min(size, samples) * requests for table in tables for size, requests in table.items())
+        return ahead < self._pool.capacity
+
+    @contextmanager
+    def entered(self, key: int, samples: int) -> Iterator[None]:
+        self._resize(key, samples)
+        try:
+            yield
+        finally:
+            self._resize(key, 0)
+
+    def note_end(self, key: int) -> None:
+        self._resize(key, self._sizes.get(key, 1) - 1)
+
+    def _resize(self, key: int, size: int) -> None:
+        if (before := self._sizes.pop(key, 0)) and (others := self.requests_by_size.pop(before) - 1):
+            self.requests_by_size[before] = others
+        if size:
+            self._sizes[key] = size
+            self.requests_by_size[size] += 1
