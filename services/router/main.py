@@ -24,6 +24,7 @@ from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.http.admin.monitoring import MonitoringRoutes
 from trunkline.router.http.app import build_app
 from trunkline.router.http.connection import Connection
+from trunkline.router.http.origins import OriginPolicy
 from trunkline.router.requests.aborts import AbortChannel
 from trunkline.router.requests.manager import RequestManager
 from trunkline.router.routing.balancer import Balancer
@@ -110,7 +111,7 @@ def _http_server(app: ASGIApp, settings: Settings) -> _Server:
         stall_seconds = settings.stalled_client_timeout
 
     config = uvicorn.Config(
-        app,
+        OriginPolicy(settings).with_cors(app),
         interface="asgi3",
         http=TimedConnection,
         ws="none",

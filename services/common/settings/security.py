@@ -18,6 +18,12 @@ class SecuritySettings:
         other_variables=("SGLANG_ADMIN_API_KEY",),
         services=("router",),
     )
+    allowed_origins: str | None = option(
+        None,
+        "The web pages that may call the API, with CORS: origins such as `https://chat.example.com` with commas "
+        "between them, or `*`.",
+        services=("router",),
+    )
     grpc_secret: str | None = option(
         None, "A secret that services send to, and demand of, each other.", secret=True, is_key=True, services=SERVICES
     )

@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from trunkline.common.settings import Settings
 from trunkline.router.http.generate import json_response
+from trunkline.router.http.origins import OriginPolicy
 
 
 class Access(enum.Enum):
@@ -27,6 +28,7 @@ class Guard:
         key = {Access.OPEN: None, Access.CLIENT: client, Access.OPERATOR: admin or client, Access.ADMIN: admin}[access]
         self._app = app
         self._access = access
+        self._origins = OriginPolicy(settings)
         self._digest = _digest(key) if key else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -43,23 +45,19 @@ class Guard:
                 return response
         elif self._access is Access.ADMIN:
             return json_response({"error": "Forbidden: this route needs a server started with --admin-api-key"}, 403)
+        elif self._origins.may_be_rebound(method, headers):
+            message = "Forbidden: a web page with this host name needs a server started with --allowed-origins or a key"
+            return json_response({"error": message}, 403)
         only_reads = method in ("GET", "HEAD") and self._access in (Access.OPEN, Access.CLIENT)
-        if not only_reads and _may_be_forged(headers):
+        # A page can send JSON across sites only after a CORS preflight has passed.
+        is_json = media_type(headers.get("content-type", "")) == "application/json"
+        if not (only_reads or is_json) and self._origins.is_cross_site(headers):
             return json_response({"error": "Forbidden: a cross-site request needs Content-Type: application/json"}, 403)
         return None
 
 
 def media_type(content_type: str) -> str:
     return content_type.partition(";")[0].strip().lower()
-
-
-def _may_be_forged(headers: Headers) -> bool:
-    """Any page can make a browser send this. For JSON, the browser would first ask for a leave that we never give."""
-    if media_type(headers.get("content-type", "")) == "application/json":
-        return False
-    if site := headers.get("sec-fetch-site"):  # Unlike Origin, it comes with a GET too.
-        return site not in ("same-origin", "none")
-    return "origin" in headers and headers["origin"].partition("://")[2].lower() != headers.get("host", "").lower()
 
 
 def _digest(key: str) -> bytes:
