@@ -42,6 +42,10 @@ class LogprobSettings(msgspec.Struct, frozen=True):
     probe_ids: tuple[int, ...] = ()
     as_sampled: bool = False  # Samples are scored by the distribution that they were drawn from. Prompts stay raw.
 
+    @property
+    def values_per_token(self) -> int:
+        return 1 + 2 * self.top_count + len(self.probe_ids)
+
 
 class NewSequence(msgspec.Struct):
     """A sequence takes a slot, for the first time or after a preemption. Its first work is always a chunk."""

@@ -4,7 +4,6 @@ import contextlib
 import select
 import socket
 import threading
-from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
@@ -25,7 +24,6 @@ class Link(Generic[Incoming]):
         self.socket = connection
         self._decoder: msgspec.msgpack.Decoder[Incoming] = decoder(incoming)
         self._received = bytearray()
-        self._messages: deque[Incoming] = deque()
         self._readable = select.poll()
         self._readable.register(connection, select.POLLIN)
         self._sending = threading.Lock()
@@ -47,28 +45,19 @@ class Link(Generic[Incoming]):
 
     def next(self, seconds: float | None = None) -> Incoming:
         """Raises `TimeoutError` if nothing comes for that long."""
-        while not self._messages:
-            if not self._read(seconds):
-                raise TimeoutError
-        return self._messages.popleft()
+        if (message := self.poll(seconds)) is None:
+            raise TimeoutError
+        return message
 
-    def take_all(self, seconds: float) -> list[Incoming]:
-        """What has arrived, after waiting up to that long for the first."""
-        while self._read(0 if self._messages else seconds):
-            pass
-        messages, self._messages = list(self._messages), deque()
-        return messages
-
-    def _read(self, seconds: float | None) -> bool:
-        if seconds is not None and not self._readable.poll(seconds * 1000):
-            return False
-        if not (data := self.socket.recv(_READ_BYTES)):
-            raise ConnectionResetError("the other end has closed its socket")
-        self._received += data
-        while len(self._received) >= LENGTH.size:
-            end = LENGTH.size + LENGTH.unpack_from(self._received)[0]
-            if len(self._received) < end:
-                break
-            self._messages.append(self._decoder.decode(self._received[LENGTH.size : end]))
-            del self._received[:end]
-        return True
+    def poll(self, seconds: float | None) -> Incoming | None:
+        """The next message, or None if no more of it comes for that long."""
+        received = self._received
+        while len(received) < LENGTH.size or len(received) < (end := LENGTH.size + LENGTH.unpack_from(received)[0]):
+            if seconds is not None and not self._readable.poll(seconds * 1000):
+                return None
+            if not (data := self.socket.recv(_READ_BYTES)):
+                raise ConnectionResetError("the other end has closed its socket")
+            received += data
+        message = self._decoder.decode(received[LENGTH.size : end])
+        del received[:end]
+        return message

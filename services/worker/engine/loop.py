@@ -24,7 +24,7 @@ from trunkline.worker.engine.messages import (
 from trunkline.worker.engine.pause import PauseController
 from trunkline.worker.engine.rank_calls import Reply
 from trunkline.worker.engine.rank_group import RankGroup
-from trunkline.worker.grammar.grammars import Grammars
+from trunkline.worker.grammar.manager import Draw, GrammarManager
 from trunkline.worker.scheduling.kv_cache.sizing import CacheLayout
 from trunkline.worker.scheduling.scheduler import Scheduler
 from trunkline.worker.scheduling.speculation_policy import SpeculationPolicy
@@ -38,6 +38,7 @@ logger = logging.getLogger(__name__)
 
 _COMPILING_GLANCE_SECONDS = 0.001
 _CHORE_GLANCE_SECONDS = 0.005
+_COMMAND_SECONDS = 0.05  # Between two steps, so that a flood of new sequences does not pause the running ones.
 
 
 class Engine:
@@ -48,7 +49,7 @@ class Engine:
         logger.info("The cache holds %d tokens in %.2f GiB", layout.token_capacity, layout.device_bytes / 2**30)
         if layout.max_sequence_length != settings.context_length:
             logger.warning("The cache limits a sequence to %d tokens", layout.max_sequence_length)
-        grammars = Grammars.load(settings, facts.vocab_size, facts.eos_token_ids)
+        self._grammars = grammars = GrammarManager.load(settings, facts.vocab_size, facts.eos_token_ids)
         self._groups = [
             DpGroup(Scheduler(layout, settings, facts.indexer_topk_shape), grammars, facts.vocab_size)
             for _ in range(settings.attn_dp_size)
@@ -81,30 +82,40 @@ class Engine:
     def run(self) -> NoReturn:
         self._team.tick()
         self._front.send(self._ready)
+        is_idle = True
         while True:
-            is_idle = all(group.scheduler.is_at_rest for group in self._groups) or self._steward.forbids_steps
-            for command in self._wait() if is_idle else self._front.take_all(0):
-                self._obey(command)
+            self._take_commands(self._wait_seconds() if is_idle else 0)
             if self._steward.is_busy:
                 self._steward.check_on_chore()
-            if sum(group.enqueue_compiled() for group in self._groups if group.compiling):
+            if self._grammars.ready:
+                self._grammars.deliver()
                 self._report()
+            is_idle = False
             if self._may_plan() and any(plans := [group.scheduler.plan(self._pacer.drafts) for group in self._groups]):
                 self._launch(plans)
             elif self._in_flight:
                 self._retire()
             elif any(group.scheduler.holds.has_news for group in self._groups):
                 self._report()
+            else:
+                is_idle = True
 
-    def _wait(self) -> list[Command]:
+    def _wait_seconds(self) -> float:
         if (now := time.monotonic()) >= self._next_beat:
             self._team.tick()
             self._front.send(Heartbeat())
             self._next_beat = now + self._beat_seconds
         if self._steward.is_busy:
-            return self._front.take_all(_CHORE_GLANCE_SECONDS)
-        is_compiling = any(group.compiling for group in self._groups)
-        return self._front.take_all(_COMPILING_GLANCE_SECONDS if is_compiling else self._next_beat - now)
+            return _CHORE_GLANCE_SECONDS
+        return _COMPILING_GLANCE_SECONDS if self._grammars.is_busy else self._next_beat - now
+
+    def _take_commands(self, wait_seconds: float) -> None:
+        if (command := self._front.poll(wait_seconds)) is None:
+            return
+        deadline = time.monotonic() + _COMMAND_SECONDS
+        while command is not None:
+            self._obey(command)
+            command = self._front.poll(0) if time.monotonic() < deadline else None
 
     def _obey(self, command: Command) -> None:
         match command:
@@ -113,7 +124,7 @@ class Engine:
                     self._groups[request.group].submit(request)
                 for group in self._groups:
                     for sequence_id in abort:
-                        group.abort(sequence_id)
+                        group.scheduler.abort(sequence_id)
                 if abort or self._steward.forbids_steps:
                     self._report()
             case EndHold(sequence_id, index):
@@ -147,7 +158,14 @@ class Engine:
         if any(draws):
             self._retire_all()  # Masks follow from the tokens before. The device has this forward pass to go on with.
             drafts = self._team.drafts() if any(plan and plan.drafts for plan in plans) else [{}] * len(groups)
-            self._team.sample([*map(DpGroup.masks, groups, draws, drafts)])
+            by_id = {
+                sequence.id: Draw(sequence.matcher, proposed.get(sequence.slot, ()))
+                for sequences, proposed in zip(draws, drafts, strict=True)
+                for sequence in sequences
+                if sequence.matcher and not sequence.finished
+            }
+            self._grammars.fill(list(by_id.values()))
+            self._team.sample([group.masks(each, by_id) for group, each in zip(groups, draws, strict=True)])
         self._in_flight.append(plans)
         self._profile_steps += 1
         if profile and profile.num_steps and self._profile_steps == profile.skip_steps + profile.num_steps:

@@ -41,6 +41,7 @@ class SequenceRequest(msgspec.Struct, kw_only=True):
     indexer_topk_start: int | None = None
     cache_salt: str = ""
     priority: int = 0
+    request_key: int = 0
     grammar: str = ""
     group: int = 0  # The attention group of its replica that runs it.
     # For a transfer, its pages are held: once they are computed, or empty, to be filled from outside.

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from trunkline.worker.scheduling.host_rows import HostRows
 from trunkline.worker.scheduling.kv_cache.manager import KVCacheManager
 from trunkline.worker.scheduling.messages import Finish, LogprobRun, Output, RowRun
-from trunkline.worker.scheduling.sequence import Sequence
+from trunkline.worker.scheduling.sequence import Sequence, SequenceStatus
 from trunkline.worker.state import ROUTED_EXPERTS
 from trunkline.worker.step import DraftOutcome, Scores, StepPlan, StepResult
+
+_RUNNING = SequenceStatus.RUNNING
 
 
 @dataclass(slots=True)
@@ -45,10 +47,10 @@ class OutputProcessor:
             sequence.unverified -= allowed
             sequence.planned -= allowed - outcome.accepted
             sequence.settled = end
-            if outcome.proposed and not sequence.finished:
+            if outcome.proposed and sequence.status is _RUNNING:
                 self.output.update(sequence.id).drafts = outcome
             for index, token in enumerate(itertools.islice(tokens, end - start)):
-                if not sequence.finished:
+                if sequence.status is _RUNNING:
                     self._accept(sequence, token, result, index)
             self._cache.settle(sequence)
 
@@ -60,13 +62,13 @@ class OutputProcessor:
             sequence.settled += 1
             if sequence.settled % self._page_size == 0:
                 self._cache.settle(sequence)
-            if not sequence.finished:
+            if sequence.status is _RUNNING:
                 self._accept(sequence, token, result)
         for (sequence, start, end), chunk in zip(step.chunks, step.plan.chunks, strict=True):
             sample = next(tokens) if chunk.samples else None
             sequence.settled = end
             self._cache.settle(sequence)
-            if not sequence.finished:
+            if sequence.status is _RUNNING:
                 self._accept_chunk(sequence, start, sample, result)
 
     def _accept_chunk(self, sequence: Sequence, start: int, sample: int | None, result: StepResult) -> None:

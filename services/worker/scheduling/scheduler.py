@@ -18,9 +18,14 @@ from trunkline.worker.scheduling.kv_cache.sizing import CacheLayout
 from trunkline.worker.scheduling.messages import Finish, Load, Output, SequenceRequest
 from trunkline.worker.scheduling.output_processor import OutputProcessor, Step
 from trunkline.worker.scheduling.queue import WaitingQueue
-from trunkline.worker.scheduling.sequence import Sequence
+from trunkline.worker.scheduling.sequence import Sequence, SequenceStatus
 from trunkline.worker.state import ROUTED_EXPERTS
 from trunkline.worker.step import NewSequence, StepPlan, StepResult
+
+# Admitting hashes and copies a sequence's tokens, even those that hit the cache. This bounds that work in one step.
+_ADMITTED_TOKENS_PER_STEP = 1 << 19
+# Chunks are cut at about this many prompt logprobs, since computing and copying them delays the step's other tokens.
+_LOGPROB_VALUES_PER_STEP = 1 << 19
 
 
 class Scheduler:
@@ -32,16 +37,18 @@ class Scheduler:
         self._cache = KVCacheManager(layout, not settings.disable_radix_cache, reports_prefixes=is_one_of_many)
         self._host_rows = host_rows(layout.pools)
         self._indexer_rows = IndexerRows(indexer_topk_shape) if indexer_topk_shape else None
-        self._waiting = WaitingQueue(settings.schedule_policy, self._cache)
+        self._waiting = WaitingQueue(settings.schedule_policy, self._cache, layout.max_running)
+        self._parked: dict[int, Sequence] = {}  # Not running, and not yet ready for the queue.
         self._running: dict[int, Sequence] = {}  # In order of admission.
         self._prefilling: list[Sequence] = []  # The running ones with known tokens still to plan.
-        self._ending: list[Sequence] = []  # Finished, but part of a step in flight.
+        self._ending: list[Sequence] = []  # No longer running, but part of a step in flight.
         self.holds = PinnedSequences()
         self.host_pages = {name: rows.pages for name, rows in self._host_rows.items()}
         self._free_slots = list(reversed(range(layout.max_running)))
         self._in_flight: deque[Step] = deque()
         self._steps_planned = 0
         self._preemptions = 0
+        self._admitted_tokens = 0  # In the step that is being planned.
         # The first waiting sequence, if it did not fit. It is not tried again before room has been made.
         self._blocked: Sequence | None = None
         self._intake = OutputProcessor(self._cache, self._host_rows, self._page_size, self._finish, self._hold)
@@ -49,25 +56,44 @@ class Scheduler:
 
     @property
     def idle(self) -> bool:
-        return not (self._running or self._waiting or self._in_flight or self.holds)
+        return not (self._running or self._waiting or self._parked or self._in_flight or self.holds)
 
-    @property
-    def is_at_rest(self) -> bool:
-        """It is idle, or can do nothing until a hold ends."""
-        return not (self._running or self._in_flight) and (not self._waiting or self._waiting.first() is self._blocked)
-
-    def submit(self, request: SequenceRequest, matcher: Matcher | None = None) -> None:
+    def submit(self, request: SequenceRequest, matcher: Matcher | None = None, awaits_mask: bool = False) -> Sequence:
         if request.filled:
             self.end_hold(request.filled.hold_id, request.filled.weights_id)
         sequence = Sequence(request, matcher)
+        sequence.awaits_mask = awaits_mask
         if sequence.reported_rows and request.routes_weights_id != self.weights_id:
             sequence.make_private()
-        self._waiting.push(sequence)
+        self._enqueue(sequence)
+        return sequence
 
     def abort(self, sequence_id: int, message: str = "Aborted", status_code: int = 0) -> None:
-        if sequence := self._running.get(sequence_id) or self._waiting.remove(sequence_id):
-            self._finish(sequence, Finish("abort", message=message, status_code=status_code))
+        finish = Finish("abort", message=message, status_code=status_code)
+        if sequence := self._running.get(sequence_id):
+            self._finish(sequence, finish)
             self._release_ended()
+        elif sequence := self._parked.pop(sequence_id, None) or self._waiting.remove(sequence_id):
+            self._finish(sequence, finish)
+
+    def wait_for_mask(self, sequence: Sequence, drops_draw: bool) -> None:
+        """Keeps a sequence of the step last planned out of later steps. If that step's draw had no mask, it is dropped.
+
+        The step has then changed the sequence's state on the device, so the sequence is preempted.
+        """
+        sequence.awaits_mask, sequence.decode_until = True, 0
+        if drops_draw:
+            self._stop_running(sequence)
+            sequence.status = SequenceStatus.PREEMPTING
+            self._parked[sequence.id] = sequence
+            self._ending.append(sequence)
+
+    def mask_is_ready(self, sequence: Sequence) -> None:
+        sequence.awaits_mask = False
+        if sequence.status is SequenceStatus.RUNNING:
+            sequence.decode_until = sequence.max_length - 1
+        elif sequence.status is SequenceStatus.WAITING_FOR_GRAMMAR:
+            self._enqueue(self._parked.pop(sequence.id))
 
     def end_hold(self, sequence_id: int, filled_by_weights: str | None = None) -> None:
         """Pages that were filled join the cache, if their state stems from the weights that are here now."""
@@ -95,7 +121,8 @@ class Scheduler:
         """Under a new id, what running sequences go on to compute is not shared either. No step may be in flight."""
         is_changed, self.weights_id, self._blocked = weights_id != self.weights_id, weights_id, None
         self._cache.flush()
-        for sequence in [*self._running.values(), *self.holds.values(), *(s for s in self._waiting if s.reported_rows)]:
+        replaying = (sequence for sequence in [*self._waiting, *self._parked.values()] if sequence.reported_rows)
+        for sequence in [*self._running.values(), *self.holds.values(), *replaying]:
             if is_changed or sequence.request.hold == "empty":
                 sequence.make_private()
 
@@ -107,23 +134,24 @@ class Scheduler:
         return output
 
     def load(self) -> Load:
-        return Load(self._cache.counts(), len(self._running), len(self._waiting), self._preemptions)
+        waiting = len(self._waiting) + len(self._parked)
+        return Load(self._cache.counts(), len(self._running), waiting, self._preemptions)
 
     def plan(self, drafts: int = 0) -> StepPlan | None:
         """The next step, with up to that many drafts for each sequence.
 
-        None if the scheduler is idle, or must first see the step in flight retire.
+        None if nothing can run until a step retires, a mask is ready or a transfer ends.
         """
         while self._running or self._waiting:
             self._reserve_for_transfers()
-            if not self._outranked() and (step := self._try_plan(drafts)):
+            if not (is_outranked := self._outranked()) and (step := self._try_plan(drafts)):
                 self._steps_planned = step.number
                 self._in_flight.append(step)
                 if self._indexer_rows:
                     self._indexer_rows.ask(step.decodes, step.chunks, step.plan)
                 return step.plan
             # Retiring may make room. If not, it leaves every log complete, so that any sequence can be preempted.
-            if self._in_flight or not self._running:
+            if self._in_flight or (not is_outranked and all(each.awaits_mask for each in self._running.values())):
                 break
             self._preempt(self._victim())
         return None
@@ -148,6 +176,14 @@ class Scheduler:
         if self._ending:
             self._release_ended()
 
+    def _enqueue(self, sequence: Sequence) -> None:
+        if sequence.awaits_mask:
+            sequence.status = SequenceStatus.WAITING_FOR_GRAMMAR
+            self._parked[sequence.id] = sequence
+        else:
+            sequence.status = SequenceStatus.WAITING
+            self._waiting.push(sequence)
+
     # Planning
 
     def _reserve_for_transfers(self) -> None:
@@ -155,6 +191,7 @@ class Scheduler:
             if self._free_slots and self._cache.reserve(first, len(self._running)):
                 self._waiting.remove(first.id)
                 first.slot, first.last_step = self._free_slots.pop(), self._steps_planned
+                first.status = SequenceStatus.PINNED
                 self.holds.add(first)
             else:
                 self._blocked = first
@@ -195,9 +232,12 @@ class Scheduler:
         return step
 
     def _plan_chunks(self, step: Step) -> None:
-        budget = self._chunk_tokens
+        budget, logprob_budget, self._admitted_tokens = self._chunk_tokens, _LOGPROB_VALUES_PER_STEP, 0
         for sequence in self._prompts_by_priority(step.plan):
             most = self._indexer_rows.chunk_budget(sequence, step.chunks, budget) if self._indexer_rows else budget
+            width = sequence.request.logprobs.values_per_token if sequence.request.logprobs else 0
+            if width and sequence.next_scored < sequence.request.prompt_length:
+                most = min(most, max(0, sequence.next_scored - 1 - sequence.planned) + 1 + logprob_budget // width)
             start, end = sequence.planned, self._cache.chunk_end(sequence, most)
             if not self._cache.has_room([(sequence, end)]):
                 break
@@ -208,7 +248,8 @@ class Scheduler:
             if end == len(sequence.tokens):
                 self._prefilling.remove(sequence)
             budget -= end - start
-            if not budget:
+            logprob_budget -= width * len(step.plan.chunks[-1].score_ids)
+            if not budget or logprob_budget <= 0:
                 break
 
     def _prompts_by_priority(self, plan: StepPlan) -> Iterator[Sequence]:
@@ -220,12 +261,14 @@ class Scheduler:
 
     def _admit_above(self, priority: float, plan: StepPlan) -> Iterator[Sequence]:
         while (sequence := self._waiting.first()) and sequence.priority > priority and sequence is not self._blocked:
-            if sequence.request.hold == "empty":
+            if sequence.request.hold == "empty" or self._admitted_tokens >= _ADMITTED_TOKENS_PER_STEP:
                 return
             if not (self._free_slots and self._find_room(sequence)):
                 self._blocked = sequence
                 return
-            self._waiting.remove(sequence.id)
+            self._waiting.start(sequence)
+            self._admitted_tokens += len(sequence.tokens)
+            sequence.status = SequenceStatus.RUNNING
             self._running[sequence.id] = sequence
             self._prefilling.append(sequence)
             sequence.slot = self._free_slots.pop()
@@ -247,42 +290,54 @@ class Scheduler:
     # Preemption
 
     def _outranked(self) -> bool:
-        """Whether a running sequence should make way for a waiting one of higher priority."""
+        """Whether a running sequence should make way: for a higher priority, or for a request with less of a share."""
         blocked = self._blocked
         if blocked is None or blocked is not self._waiting.first():
             return False
-        return any(sequence.priority < blocked.priority for sequence in self._running.values())
+        is_higher = any(sequence.priority < blocked.priority for sequence in self._running.values())
+        return is_higher or self._waiting.is_below_fair_share(blocked)
 
     def _victim(self) -> Sequence:
-        """The latest of the lowest priority. The earliest of the highest thus always runs to its end."""
-        return min(reversed(self._running.values()), key=lambda sequence: sequence.priority)
+        """Of the lowest priority, the latest of the request with the largest share.
+
+        The earliest sequence of the highest priority thus always runs to its end.
+        """
+        share = self._waiting.share
+        return min(reversed(self._running.values()), key=lambda sequence: (sequence.priority, -max(1, share(sequence))))
 
     def _preempt(self, sequence: Sequence) -> None:
         self._stop_running(sequence)
         self._release(sequence)
+        self._requeue(sequence)
+        if self._running and not sequence.awaits_mask:
+            self._blocked = sequence  # Taking back the room that it has just made would help nobody.
+
+    def _requeue(self, sequence: Sequence) -> None:
         sequence.is_private &= bool(sequence.reported_rows)  # Only routes outlast its pages.
         sequence.preemptions += 1
         self._preemptions += 1
-        self._waiting.push(sequence)
-        if self._running:
-            self._blocked = sequence  # Taking back the room that it has just made would help nobody.
+        self._enqueue(sequence)
 
     # Ending
 
     def _finish(self, sequence: Sequence, finish: Finish) -> None:
         finish.preemptions = sequence.preemptions
         self._intake.output.update(sequence.id).finish = finish
-        sequence.finished = True
+        sequence.status = SequenceStatus.FINISHED
+        if sequence.matcher:
+            sequence.matcher.close()
         if sequence.id in self._running:
             self._stop_running(sequence)
             self._ending.append(sequence)
 
     def _hold(self, sequence: Sequence) -> None:
         self._stop_running(sequence)
+        sequence.status = SequenceStatus.PINNED
         self.holds.add(sequence)
 
     def _stop_running(self, sequence: Sequence) -> None:
         del self._running[sequence.id]
+        self._waiting.stop(sequence)
         sequence.decode_until = 0
         if sequence in self._prefilling:
             self._prefilling.remove(sequence)
@@ -292,6 +347,8 @@ class Scheduler:
         for sequence in self._ending:
             if sequence.last_step <= retired:
                 self._release(sequence)
+                if sequence.status is SequenceStatus.PREEMPTING:
+                    self._requeue(self._parked.pop(sequence.id))
         self._ending = [sequence for sequence in self._ending if sequence.last_step > retired]
         if not (self._running or self._ending or self.holds):
             self._cache.check_idle()

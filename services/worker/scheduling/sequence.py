@@ -1,5 +1,6 @@
 """One sequence's log, and how far the engine has come with it."""
 
+import enum
 import time
 from array import array
 from dataclasses import dataclass, field
@@ -24,6 +25,15 @@ class PageTable:
         return self.first + len(self.pages)
 
 
+class SequenceStatus(enum.Enum):
+    WAITING = enum.auto()  # In the queue, new or preempted.
+    WAITING_FOR_GRAMMAR = enum.auto()  # It joins the queue when its next mask is ready.
+    RUNNING = enum.auto()
+    PREEMPTING = enum.auto()  # Its step in flight drew without a mask. That token is dropped, and it waits again.
+    PINNED = enum.auto()  # It keeps its slot and pages for a KV transfer.
+    FINISHED = enum.auto()
+
+
 class Sequence:
     def __init__(self, request: SequenceRequest, matcher: Matcher | None = None) -> None:
         self.request = request
@@ -36,7 +46,8 @@ class Sequence:
         self.hashes: list[bytes] = []
         self.is_private = False  # Its state or its routes stem from other weights, so it shares no pages.
         self.preemptions = 0
-        self.finished = False
+        self.status = SequenceStatus.WAITING
+        self.awaits_mask = False  # A background thread computes it. If running, the sequence skips steps until then.
         self.arrived_at = self.admitted_at = time.monotonic()
 
         # What has been reported, so that nothing is reported again after a preemption.
@@ -59,6 +70,10 @@ class Sequence:
         self.settled = 0  # The positions before this one are computed.
         self.decode_until = 0  # Decodes run the positions before this one. 0 until its last chunk is planned.
         self.last_step = 0
+
+    @property
+    def finished(self) -> bool:
+        return self.status is SequenceStatus.FINISHED
 
     @property
     def reuse_limit(self) -> int:

@@ -28,7 +28,9 @@ from trunkline.worker.serving.validation import BadSequence, checked_request
 
 logger = logging.getLogger(__name__)
 
-_WORK_BYTES = 1 << 16  # Enough prompt for a full step, which can then start while the rest is checked.
+# New sequences go to the engine in batches of about this size, and other streams are served in between.
+_WORK_BYTES = 1 << 16
+_SEQUENCE_BYTES = 256  # What a sequence's checks cost, as bytes of prompt.
 
 
 class Owner(NamedTuple):
@@ -79,10 +81,17 @@ class Dispatcher:
             lane.end(grpc.StatusCode.CANCELLED, "The lane is closed")
             self._send(defaultdict(Work), abort=list(lane.open.values()))
 
-    def accept(self, lane: WorkerLane, message: worker_pb2.WorkerInput) -> None:
+    async def accept(self, lane: WorkerLane, message: worker_pb2.WorkerInput) -> None:
         work: defaultdict[int, Work] = defaultdict(Work)
         work_bytes, refusals = 0, []
         for sequence in message.submit:
+            if work_bytes >= _WORK_BYTES:
+                self._send(work, abort=[])
+                work, work_bytes = defaultdict(Work), 0
+                await asyncio.sleep(0)
+                if lane.ending:
+                    return
+            work_bytes += _SEQUENCE_BYTES + sequence.ByteSize()
             if sequence.handle in lane.open:
                 # A refusal would be taken for the end of the open sequence.
                 lane.end(grpc.StatusCode.INVALID_ARGUMENT, f"Handle {sequence.handle} is already in use")
@@ -98,13 +107,8 @@ class Dispatcher:
             replica, request.group = divmod(self.placement.place(request, wish), self._groups)
             lane.open[sequence.handle] = request.id
             self._owners[request.id] = Owner(lane, sequence.handle, replica)
-            if self._receiver.keep_back(request, replica, sequence):
-                continue
-            work[replica].submit.append(request)
-            work_bytes += len(request.packed_ids)
-            if work_bytes >= _WORK_BYTES:
-                self._send(work, abort=[])
-                work, work_bytes = defaultdict(Work), 0
+            if not self._receiver.keep_back(request, replica, sequence):
+                work[replica].submit.append(request)
         self._send(work, abort=[lane.open[handle] for handle in message.abort if handle in lane.open])
         if refusals:
             lane.post([], [], refusals)

@@ -15,7 +15,9 @@ from trunkline.worker.step import INDEXER_VALUE_BYTES
 
 PIECE_BYTES = 1 << 20  # The most logprobs and rows in one message.
 MAX_BACKLOG_BYTES = 1 << 30
-MAX_INDEXER_BACKLOG_BYTES = 2 << 30  # More than a router asks for, with the default --max-indexer-topk-mib.
+MAX_BULK_BACKLOG_BYTES = 2 << 30  # More than a router asks for, with the default --max-indexer-topk-mib.
+_BULK_LOGPROB_BYTES = 8 << 10  # A sequence with more than this in one step counts as bulk.
+_ITEM_BYTES = 64  # About what a queued token or update takes, without its arrays.
 
 Updates = list[tuple[int, Update]]  # With their handles.
 
@@ -27,24 +29,23 @@ _FINISH_KINDS = {
 
 
 class _Backlog:
+    """Steps' outputs. Their messages are built only as they are sent, so a large one does not block the event loop."""
+
     def __init__(self) -> None:
         self.bytes = 0
-        self.messages: deque[tuple[worker_pb2.WorkerOutput, int]] = deque()
+        self.steps: deque[tuple[Iterator[worker_pb2.WorkerOutput], int]] = deque()
 
-    def push(self, message: worker_pb2.WorkerOutput) -> None:
-        size = message.ByteSize()
-        self.messages.append((message, size))
-        self.bytes += size
-
-    def pop(self) -> worker_pb2.WorkerOutput:
-        message, size = self.messages.popleft()
-        self.bytes -= size
-        return message
+    def pop(self) -> worker_pb2.WorkerOutput | None:
+        while self.steps:
+            if (message := next(self.steps[0][0], None)) is not None:
+                return message
+            self.bytes -= self.steps.popleft()[1]
+        return None
 
 
 class WorkerLane:
-    """An engine can make indexer rows faster than a caller reads them. So sequences that have them wait apart, behind
-    the others, and only they end if too much is waiting."""
+    """An engine can make indexer rows and logprobs faster than a caller reads them. So the output of sequences with
+    such bulk data waits behind that of the others, and only they end if too much of it is waiting."""
 
     def __init__(self, routed_experts: PagedState | None, indexer_topk_shape: tuple[int, ...] = ()) -> None:
         self.open: dict[int, int] = {}  # The engine's id of each handle.
@@ -52,29 +53,29 @@ class WorkerLane:
         self._routed_experts = routed_experts
         self._indexer_topk_shape = indexer_topk_shape
         self._input_ended = False
-        self._backlog, self._indexer_backlog = _Backlog(), _Backlog()
-        self._indexed: set[int] = set()  # Open handles that have had indexer rows.
+        self._backlog, self._bulk_backlog = _Backlog(), _Backlog()
+        self._bulk: set[int] = set()  # Open handles that have had bulk data.
         self._dropped: set[int] = set()  # Those of them that will be sent only their finish.
         self._changed = asyncio.Event()
 
     @property
     def has_backlog(self) -> bool:
-        return bool(self._backlog.messages or self._indexer_backlog.messages)
+        return bool(self._backlog.steps or self._bulk_backlog.steps)
 
     def post(self, handles: list[int], token_ids: list[int], updates: Updates) -> list[int]:
         """Queues one step's output. Returns the engine's ids of the sequences to abort."""
         if self.ending:
             return []
-        with_rows = {handle for handle, update in updates if update.indexer_topk}
-        self._indexed |= with_rows
-        dropping = with_rows - self._dropped if self._indexer_backlog.bytes > MAX_INDEXER_BACKLOG_BYTES else set()
+        with_bulk = {handle for handle, update in updates if _is_bulk(update)}
+        self._bulk |= with_bulk
+        dropping = with_bulk - self._dropped if self._bulk_backlog.bytes > MAX_BULK_BACKLOG_BYTES else set()
         self._dropped |= dropping
-        if self._indexed:
-            handles, token_ids, updates = self._divert_indexed(handles, token_ids, updates)
+        if self._bulk:
+            handles, token_ids, updates = self._divert_bulk(handles, token_ids, updates)
         self._queue(self._backlog, handles, token_ids, updates)
         self._changed.set()
         if self._backlog.bytes > MAX_BACKLOG_BYTES:
-            self._backlog, self._indexer_backlog = _Backlog(), _Backlog()
+            self._backlog, self._bulk_backlog = _Backlog(), _Backlog()
             self.end(grpc.StatusCode.RESOURCE_EXHAUSTED, "The caller reads its output too slowly")
         return [self.open[handle] for handle in dropping if handle in self.open]
 
@@ -89,35 +90,42 @@ class WorkerLane:
         self._changed.set()
 
     async def next_message(self) -> worker_pb2.WorkerOutput | None:
-        while not self.has_backlog:
+        while (message := self._backlog.pop() or self._bulk_backlog.pop()) is None:
             if self.ending or (self._input_ended and not self.open):
                 return None
             self._changed.clear()
             await self._changed.wait()
-        return (self._backlog if self._backlog.messages else self._indexer_backlog).pop()
+        return message
 
-    def _divert_indexed(
+    def _divert_bulk(
         self, handles: list[int], token_ids: list[int], updates: Updates
     ) -> tuple[list[int], list[int], Updates]:
-        """Queues the share of the sequences with indexer rows, and returns the rest."""
+        """Queues the share of the sequences with bulk data, and returns the rest."""
 
         def share(wanted: set[int]) -> tuple[list[int], list[int], Updates]:
             ids = [token_id for handle, token_id in zip(handles, token_ids, strict=True) if handle in wanted]
             return [each for each in handles if each in wanted], ids, [each for each in updates if each[0] in wanted]
 
         ended = {handle for handle, update in updates if update.finish}
-        failure = Update(finish=Finish("abort", message="Too much indexer_topk waits to be read", status_code=503))
-        self._queue(self._indexer_backlog, *share(self._indexed - self._dropped))
-        self._queue(self._indexer_backlog, [], [], [(handle, failure) for handle in ended & self._dropped])
-        rest = share({*handles, *dict(updates)} - self._indexed)
-        self._indexed -= ended
+        problem = "Too much indexer_topk or logprobs output waits to be read"
+        failure = Update(finish=Finish("abort", message=problem, status_code=503))
+        self._queue(self._bulk_backlog, *share(self._bulk - self._dropped))
+        self._queue(self._bulk_backlog, [], [], [(handle, failure) for handle in ended & self._dropped])
+        rest = share({*handles, *dict(updates)} - self._bulk)
+        self._bulk -= ended
         self._dropped -= ended
         return rest
 
     def _queue(self, backlog: _Backlog, handles: list[int], token_ids: list[int], updates: Updates) -> None:
+        if handles or updates:
+            size = _ITEM_BYTES * len(handles) + sum(_size(update) for _, update in updates)
+            backlog.steps.append((self._messages(handles, token_ids, updates), size))
+            backlog.bytes += size
+
+    def _messages(
+        self, handles: list[int], token_ids: list[int], updates: Updates
+    ) -> Iterator[worker_pb2.WorkerOutput]:
         """Tokens and finishes go in the last message, behind all that describes them."""
-        if not (handles or updates):
-            return
         message, size = worker_pb2.WorkerOutput(), 0
         entries: dict[int, worker_pb2.SequenceUpdate] = {}
 
@@ -139,7 +147,7 @@ class WorkerLane:
             for field, piece, piece_bytes in self._pieces(update):
                 # The pieces of one run are full but for the last, so two of them never meet in a message.
                 if size and size + piece_bytes > PIECE_BYTES:
-                    backlog.push(message)
+                    yield message
                     message, size, entries = worker_pb2.WorkerOutput(), 0, {}
                 if isinstance(piece, worker_pb2.Logprobs):
                     entry(handle).logprobs.append(piece)
@@ -151,7 +159,7 @@ class WorkerLane:
         for handle, update in updates:
             if update.finish:
                 entry(handle).finish.CopyFrom(_finish(update.finish))
-        backlog.push(message)
+        yield message
 
     def _pieces(self, update: Update) -> Iterator[tuple[str, worker_pb2.Logprobs | worker_pb2.Rows, int]]:
         for run in update.logprobs:
@@ -160,6 +168,19 @@ class WorkerLane:
             yield from _row_pieces("routed_experts", update.routed_experts, entry.shape, entry.value_bytes)
         if update.indexer_topk:
             yield from _row_pieces("indexer_topk", update.indexer_topk, self._indexer_topk_shape, INDEXER_VALUE_BYTES)
+
+
+def _is_bulk(update: Update) -> bool:
+    return bool(update.indexer_topk or (update.logprobs and _logprob_bytes(update) > _BULK_LOGPROB_BYTES))
+
+
+def _logprob_bytes(update: Update) -> int:
+    return sum(len(run.chosen) + len(run.top_ids) + len(run.top) + len(run.probed) for run in update.logprobs)
+
+
+def _size(update: Update) -> int:
+    rows = (run for run in (update.routed_experts, update.indexer_topk) if run)
+    return _ITEM_BYTES + _logprob_bytes(update) + sum(len(run.values) for run in rows)
 
 
 def _logprob_pieces(run: LogprobRun) -> Iterator[tuple[worker_pb2.Logprobs, int]]:

@@ -50,7 +50,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             async for message in inputs:
                 if lane.ending:
                     break
-                self._dispatcher.accept(lane, message)
+                await self._dispatcher.accept(lane, message)
         except Exception as error:
             lane.end(grpc.StatusCode.INTERNAL, f"Cannot read the lane: {error}")
             raise

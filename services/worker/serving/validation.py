@@ -43,6 +43,7 @@ def checked_request(sequence_id: int, sequence: worker_pb2.Sequence, engine: Rea
         routes_weights_id=sequence.routes_weights_id,
         cache_salt=sequence.cache_salt,
         priority=sequence.priority,
+        request_key=sequence.request_key,
         grammar=sequence.grammar,
     )
     schedulers = engine.settings.dp_size * engine.settings.attn_dp_size

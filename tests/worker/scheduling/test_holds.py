@@ -32,7 +32,7 @@ class Harness(plain.Harness):
     def advance(self, overlap=True):
         if not self.in_flight:
             if not (plan := self.scheduler.plan()):
-                assert self.scheduler.is_at_rest, "there is work, but no step"
+                assert not self.scheduler.load().running, "there is work, but no step"
                 return self._collect()
             self.plans.append(plan)
             self.executor.forward([plan])
@@ -130,9 +130,8 @@ def test_a_sequence_rests_until_a_hold_leaves_it_room():
     held(harness, hold)
     log = harness.submit(prompt_of(100, 1), 4)
     harness.advance()
-    assert harness.scheduler.is_at_rest and not harness.scheduler.flush() and not harness.plans
+    assert not harness.scheduler.flush() and not harness.plans
     harness.scheduler.end_hold(hold.request.id)
-    assert not harness.scheduler.is_at_rest
     harness.drain()
     assert log.tokens == undisturbed(prompt_of(100, 1), 104)
 

@@ -64,8 +64,8 @@ def test_each_row_is_reported_once(model, monkeypatch):
 
 def test_unread_rows_neither_delay_nor_end_other_sequences(monkeypatch):
     monkeypatch.setattr(lane_module, "MAX_BACKLOG_BYTES", 1000)
-    monkeypatch.setattr(lane_module, "MAX_INDEXER_BACKLOG_BYTES", 10_000)
-    lane = lane_module.Lane(None, (1, 1000))
+    monkeypatch.setattr(lane_module, "MAX_BULK_BACKLOG_BYTES", 10_000)
+    lane = lane_module.WorkerLane(None, (1, 1000))
     lane.open = {1: 11, 2: 12}
     aborts = [
         lane.post([1, 2], [row, row], [(2, Update(indexer_topk=RowRun(row, 1, bytes(4000))))]) for row in range(5)

@@ -1,5 +1,6 @@
 """Grammars inside the engine's loop, with steps in flight."""
 
+import asyncio
 import re
 import string
 
@@ -7,11 +8,12 @@ import pytest
 from llguidance import grammar_from
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from tests.support.simulated_executor import POISON, undisturbed
-from tests.worker.serving.callers import sequence
-from tests.worker.serving.threaded_worker import answers_to
-from trunkline.common.rpc.worker_pb2 import FINISH_KIND_ABORT, FINISH_KIND_STOP
+from tests.support.simulated_executor import MODELS, POISON, undisturbed
+from tests.worker.serving.callers import gather, sequence
+from tests.worker.serving.threaded_worker import answers_to, worker
+from trunkline.common.rpc.worker_pb2 import FINISH_KIND_ABORT, FINISH_KIND_STOP, WorkerInput
 from trunkline.common.token_ids import pack_ids
+from trunkline.worker.grammar import manager, matcher
 
 pytestmark = pytest.mark.timeout(60)
 EOS, PIECES = 0, ["<eos>", *string.ascii_lowercase, *string.digits, "-"]
@@ -29,9 +31,9 @@ def flags(tmp_path_factory):
     return {"model_path": str(folder), "skip_tokenizer_init": False}
 
 
-def constrained(handle, pattern=PATTERN, min_new_tokens=0, **fields):
+def constrained(handle, pattern=PATTERN, min_new_tokens=0, max_new_tokens=70, **fields):
     sampling = {"seed": handle, "stop_token_ids": [EOS], "min_new_tokens": min_new_tokens}
-    return sequence(handle, max_new_tokens=70, sampling=sampling, grammar=grammar_from("regex", pattern), **fields)
+    return sequence(handle, (1, 2, 3), max_new_tokens, sampling, grammar=grammar_from("regex", pattern), **fields)
 
 
 def text(answer):
@@ -70,3 +72,34 @@ def test_a_fault_or_an_abort_ends_its_sequence_alone(flags):
     assert [answers[handle].finish.status_code for handle in (1, 2, 3, 4)] == [400, 400, 400, 0]
     assert "unclosed group" in answers[1].finish.message and len(answers[3].tokens) == 3
     assert re.fullmatch(PATTERN, text(answers[5]))
+
+
+def test_a_slow_grammar_delays_only_its_own_request(flags):
+    ambiguous = grammar_from("gbnf", "root ::= root root | [a-z]")
+    sampling = {"stop_token_ids": [EOS], "min_new_tokens": 1000}
+    slow = [sequence(h, [h], 1000, sampling, grammar=ambiguous, request_key=5) for h in range(2, 8)]
+
+    async def scenario():
+        async with worker(**flags) as stub:
+            call, messages = stub.Lane(), []
+            ordinary = constrained(1, "[a-f]{399}", max_new_tokens=400)
+            await call.write(WorkerInput(submit=[sequence(0, max_new_tokens=400), ordinary, *slow]))
+            finished = set()
+            while not finished >= {0, 1}:
+                messages.append(await call.read())
+                finished |= {update.handle for update in messages[-1].updates if update.HasField("finish")}
+            return gather(messages)
+
+    answers = asyncio.run(scenario())
+    assert answers.pop(0).tokens == undisturbed([1, 2, 3], 403)[3:] and re.fullmatch("[a-f]{399}", text(answers.pop(1)))
+    assert all(0 < len(answer.tokens) < 200 and set(answer.tokens) <= set(range(1, 27)) for answer in answers.values())
+
+
+@pytest.mark.parametrize("fault", ["DEADLINE_SECONDS", "_MAX_DEBT_SECONDS"])
+def test_masks_that_come_late_change_no_output(flags, monkeypatch, fault):
+    work = [constrained(handle, request_key=1 + handle % 2, logprobs={}) for handle in range(6)]
+    on_time = answers_to(*work, **flags)
+    monkeypatch.setattr(manager if fault == "DEADLINE_SECONDS" else matcher, fault, 0)
+    monkeypatch.setattr(manager, "_FREE_WAIT_SECONDS", -1)
+    for handle, late in answers_to(*work, states=MODELS["everything"], **flags).items():
+        assert (late.tokens, late.logprobs) == (on_time[handle].tokens, on_time[handle].logprobs)

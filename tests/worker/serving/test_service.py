@@ -1,6 +1,7 @@
 """The real gRPC service, dispatcher and engine loop, around the simulated executor."""
 
 import asyncio
+import itertools
 import json
 import math
 import socket
@@ -16,7 +17,7 @@ from trunkline.common.token_ids import pack_ids
 from trunkline.worker.engine.framing import frame
 from trunkline.worker.engine.link import Link
 from trunkline.worker.engine.messages import Command, GroupReport, Report, Totals
-from trunkline.worker.scheduling.messages import Load, Output, RowRun, Update
+from trunkline.worker.scheduling.messages import Load, LogprobRun, Output, RowRun, Update
 from trunkline.worker.serving import lane as lane_module
 
 pytestmark = pytest.mark.timeout(60)
@@ -179,3 +180,39 @@ def test_the_engine_never_waits_for_the_front():
             link.send(report)
         expected = b"".join(map(frame, reports))
         assert ours.recv(len(expected), socket.MSG_WAITALL) == expected
+
+
+def test_large_logprobs_wait_behind_other_sequences_tokens():
+    lane, positions = lane_module.WorkerLane(None), 1000
+    run = LogprobRun(1, bytes(4 * positions), b"", b"", bytes(4 * positions * 1024))
+    lane.post([1, 2], [7, 8], [(1, Update(logprobs=[run]))])
+    lane.post([1, 2], [9, 10], [])
+    lane.end_input()
+
+    async def read():
+        return [message async for message in _until_none(lane.next_message)]
+
+    messages = asyncio.run(read())
+    assert [list(message.token_ids) for message in messages[:2]] == [[8], [10]]
+    answer = gather(messages)[1]
+    assert answer.tokens == [7, 9] and sum(len(piece.probed) for piece in answer.logprobs) == positions * 1024
+
+
+async def _until_none(read):
+    while (message := await read()) is not None:
+        yield message
+
+
+def test_the_front_serves_others_while_it_takes_in_thousands_of_sequences(caplog):
+    async def scenario():
+        async with worker() as stub:
+            refused = asyncio.create_task(exchange(stub, *(sequence(handle, prompt=[]) for handle in range(2000))))
+            checked = [0]
+            while not refused.done():
+                checked.append(len(caplog.records))
+                await asyncio.sleep(0)
+            return checked
+
+    caplog.set_level("DEBUG", "trunkline.worker.serving")
+    checked = asyncio.run(scenario())
+    assert checked[-1] == 2000 and max(after - before for before, after in itertools.pairwise(checked)) <= 256

@@ -32,9 +32,12 @@ class PendingScores:
         vocabulary = logprobs.shape[1]
         count = min(max(run.settings.top_count for run in runs), vocabulary)
         top, top_ids = deterministic_sampling.topk(logprobs, count) if deterministic else logprobs.topk(count)
-        row_probes = [run.settings.probe_ids for run in runs for _ in range(run.rows)]
-        places = [row * vocabulary + token for row, probes in enumerate(row_probes) for token in probes]
-        probed = logprobs.view(-1)[upload(places, torch.int64, logits.device)]
+        places, first = [np.empty(0, np.int64)], 0
+        for run in runs:
+            if probe_ids := run.settings.probe_ids:
+                places.append(np.add.outer(np.arange(first, first + run.rows) * vocabulary, probe_ids).ravel())
+            first += run.rows
+        probed = logprobs.view(-1)[upload(np.concatenate(places), torch.int64, logits.device)]
         chosen = logprobs.gather(1, targets.long().clamp(min=0)[:, None])[:, 0]
         self._arrays = [download(tensor) for tensor in (chosen, top_ids.int(), top, probed)]
 

@@ -72,6 +72,7 @@ class Receiver:
                 max_new_tokens=request.max_new_tokens,  # For its place in the queue.
                 cache_salt=request.cache_salt,
                 priority=request.priority,
+                request_key=request.request_key,
                 group=request.group,
                 hold="empty",
             )
@@ -143,6 +144,7 @@ class Receiver:
             token_ids=request.packed_ids,
             cache_salt=request.cache_salt,
             priority=request.priority,
+            request_key=request.request_key,
             takes_nixl=dispatcher.node.settings.uses_nixl,
         )
         with tally.during("computing"):

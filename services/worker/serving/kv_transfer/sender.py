@@ -89,6 +89,7 @@ class Sender(transfer_pb2_grpc.TransferServicer):
             sampling=worker_pb2.Sampling(top_p=1, repetition_penalty=1),
             cache_salt=prefix.cache_salt,
             priority=prefix.priority,
+            request_key=prefix.request_key,
         )
         request = checked_request(next(self._dispatcher.ids), sequence, self._dispatcher.engine)
         if request.prompt_length % self._catalog.block:

@@ -1,6 +1,7 @@
 import json
 import random
 import re
+import time
 from types import SimpleNamespace
 
 import jsonschema
@@ -12,7 +13,9 @@ from tokenizers import Tokenizer
 from tests.support.checkpoints import EOS_TOKEN_ID as EOS
 from tests.support.checkpoints import VOCAB_SIZE, write_checkpoint
 from trunkline.common.grammars import GrammarError
-from trunkline.worker.grammar.grammars import Grammars
+from trunkline.worker.grammar import manager
+from trunkline.worker.grammar.manager import Draw, GrammarManager
+from trunkline.worker.step import SamplingParams
 
 PADDED_SIZE = 320
 SCHEMA = {
@@ -25,6 +28,12 @@ SCHEMA = {
     "additionalProperties": False,
 }
 PATTERN = r"(日本|[a-c]{2,4})-[0-9]{1,3}"
+
+
+@pytest.fixture(autouse=True)
+def no_mask_is_late(monkeypatch):
+    monkeypatch.setattr(manager, "DEADLINE_SECONDS", 60)
+    monkeypatch.setattr(manager, "_FREE_WAIT_SECONDS", 60)
 
 
 @pytest.fixture(scope="module")
@@ -46,17 +55,25 @@ def load(folder, skip_tokenizer_init=False):
     settings = SimpleNamespace(
         model_path=str(folder), tokenizer_path=None, revision=None, skip_tokenizer_init=skip_tokenizer_init
     )
-    return Grammars.load(settings, PADDED_SIZE, [])
+    return GrammarManager.load(settings, PADDED_SIZE, [])
 
 
 def start(grammars, grammar, output_ids=(), min_new_tokens=0):
-    return grammars.start(grammar, output_ids, min_new_tokens, [EOS]).result()
+    sampling = SamplingParams(min_new_tokens=min_new_tokens, stop_token_ids=(EOS,))
+    matcher, is_pending = grammars.start(0, grammar, output_ids, sampling)
+    while is_pending and matcher not in grammars.ready:
+        time.sleep(0.001)
+    grammars.deliver()
+    if matcher.error:
+        raise matcher.error
+    return matcher
 
 
 def allowed(grammars, *matchers):
-    bitmask = np.zeros((len(matchers), PADDED_SIZE // 32), np.int32)
-    assert grammars.fill(bitmask, [(matcher, row) for row, matcher in enumerate(matchers)]) == []
-    return [np.flatnonzero(np.unpackbits(row.view(np.uint8), bitorder="little")).tolist() for row in bitmask]
+    draws = [Draw(matcher) for matcher in matchers]
+    grammars.fill(draws)
+    masks = (np.frombuffer(b"".join(draw.masks), np.uint8) for draw in draws)
+    return [np.flatnonzero(np.unpackbits(mask, bitorder="little")).tolist() for mask in masks]
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -86,14 +103,12 @@ def test_min_new_tokens_holds_until_the_grammar_has_nothing_else(grammars, token
 def test_a_failed_matcher_is_reported_and_disturbs_no_other_row(grammars, tokenizer):
     good, bad = (start(grammars, grammar_from("regex", "[ab]c")) for _ in range(2))
     bad.advance(tokenizer.token_to_id("z"))
-    bitmask = np.full((3, PADDED_SIZE // 32), -1, np.int32)
-    assert grammars.fill(bitmask, [(bad, 0), (good, 2)]) == [0]
-    assert np.bitwise_count(bitmask.view(np.uint32)).sum(axis=1).tolist() == [1, PADDED_SIZE, 2]
-    assert "cannot be followed" in bad.error
+    assert [len(ids) for ids in allowed(grammars, bad, good)] == [0, 2]
+    assert "cannot be followed" in str(bad.error)
     assert good.error is None
 
 
-def test_a_bad_grammar_or_log_fails_its_future(grammars, tokenizer):
+def test_a_bad_grammar_or_log_fails_its_matcher(grammars, tokenizer):
     with pytest.raises(GrammarError, match="unclosed group"):
         start(grammars, grammar_from("regex", "(a"))
     with pytest.raises(GrammarError, match="cannot be followed"):
