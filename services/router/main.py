@@ -25,13 +25,13 @@ from trunkline.router.http.admin.monitoring import MonitoringRoutes
 from trunkline.router.http.app import build_app
 from trunkline.router.http.connection import Connection
 from trunkline.router.http.origins import OriginPolicy
+from trunkline.router.records.redis_store import RedisRecordStore
+from trunkline.router.records.store import Budget, MemoryRecordStore, RecordStore
 from trunkline.router.requests.aborts import AbortChannel
 from trunkline.router.requests.manager import RequestManager
 from trunkline.router.routing.balancer import Balancer
 from trunkline.router.routing.prefix_index import PrefixIndex
-from trunkline.router.sessions.redis_store import RedisSessionStore
-from trunkline.router.sessions.sessions import Sessions
-from trunkline.router.sessions.store import MemorySessionStore
+from trunkline.router.sessions.sessions import Sessions, session_budget
 from trunkline.router.weight_sync.coordinator import WeightSyncCoordinator
 
 _BACKLOG = 8192
@@ -56,8 +56,11 @@ def run(settings: Settings, members: Mapping[str, Sequence[str]]) -> None:
 async def _serve(settings: Settings, members: Mapping[str, Sequence[str]], listener: socket.socket) -> None:
     router_id, fleet, index = new_member_id("router"), ModelPool(settings), PrefixIndex()
     redis = store.connect(settings.redis_url) if settings.redis_url else None
-    budget = settings.max_sessions_mib * 2**20
-    sessions = Sessions(RedisSessionStore(redis, budget) if redis else MemorySessionStore(budget), fleet.fingerprints)
+
+    def records(budget: Budget) -> RecordStore:
+        return RedisRecordStore(redis, budget) if redis else MemoryRecordStore(budget)
+
+    sessions = Sessions(records(session_budget(settings)), fleet.fingerprints)
     aborts = AbortChannel(redis, router_id, lambda: fleet.pattern.model_fingerprint if fleet.pattern else "")
     dispatcher = RequestManager(fleet, Balancer(settings.load_balance_method, index), sessions, aborts, settings)
     identity = Lease(id=router_id, role="router", address=join_address(settings.host, settings.port))

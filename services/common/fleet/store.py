@@ -16,8 +16,6 @@ _PREFIX = "trunkline:1:"  # With the format version of every key and value.
 
 MEMBERS_KEY = _PREFIX + "members"  # A set of ids. Routers take out those whose leases have run out.
 ABORTS_CHANNEL = _PREFIX + "aborts"
-SESSION_SIZES_KEY = _PREFIX + "session-sizes"
-SESSION_EXPIRIES_KEY = _PREFIX + "session-expiries"
 LEASE_SECONDS = 5
 TIMEOUT_SECONDS = 2
 STORE_ERRORS = (RedisError, OSError)
@@ -37,12 +35,18 @@ def prefixes_key(worker_id: str) -> str:
     return f"{_PREFIX}prefixes:{worker_id}"
 
 
-def session_key(name: str) -> str:
-    return f"{_PREFIX}session:{name}"
+def record_key(kind: str, name: str) -> str:
+    """A hash. `kind` is session or response."""
+    return f"{_PREFIX}{kind}:{name}"
+
+
+def budget_keys(kind: str) -> tuple[str, str]:
+    """A hash with the size of each record of this kind, and a sorted set with the time at which each expires."""
+    return f"{_PREFIX}{kind}-sizes", f"{_PREFIX}{kind}-expiries"
 
 
 def receipt_key(write_id: str) -> str:
-    """What it takes to undo one write to a session."""
+    """What it takes to undo one write to a record."""
     return f"{_PREFIX}receipt:{write_id}"
 
 

@@ -12,12 +12,13 @@ from typing import NoReturn
 
 import msgspec
 
+from trunkline.common.settings import Settings
 from trunkline.common.token_ids import ID_BYTES, pack_ids
 from trunkline.router.errors import RequestError
 from trunkline.router.log.sample import Sample
+from trunkline.router.records.store import FIELD_OVERHEAD_BYTES, STAMP, Budget, Fields, RecordStore
 from trunkline.router.requests import limits
 from trunkline.router.requests.types import GenerationRequest, SessionTurn, new_id
-from trunkline.router.sessions.store import FIELD_OVERHEAD_BYTES, STAMP, Fields, SessionStore
 
 _FORMAT_VERSION = 1
 _VERSION = b"version"
@@ -45,7 +46,7 @@ class _StoredTurn(msgspec.Struct):
 class Turn:
     """A request in a session. In a streaming session it holds a lock, which is a record of its own."""
 
-    def __init__(self, store: SessionStore, name: str, record: Fields) -> None:
+    def __init__(self, store: RecordStore, name: str, record: Fields) -> None:
         self.history = b""
         self._store = store
         self._name = name
@@ -160,8 +161,13 @@ class Turn:
             raise RequestError(f"this turn would take its session past the limit of {limits.SESSION_TOKENS} tokens")
 
 
+def session_budget(settings: Settings) -> Budget:
+    message = "sessions have used up --max-sessions-mib; close some, or wait for them to time out"
+    return Budget("session", settings.max_sessions_mib * 2**20, message)
+
+
 class Sessions:
-    def __init__(self, store: SessionStore, fingerprints: Callable[[], list[str]]) -> None:
+    def __init__(self, store: RecordStore, fingerprints: Callable[[], list[str]]) -> None:
         """`fingerprints` gives the model's fingerprint, and then any under which earlier releases stored sessions."""
         self._store = store
         self._fingerprints = fingerprints

@@ -1,7 +1,7 @@
 """Records of named fields that expire and share one byte budget. `trunkline serve` keeps them in memory."""
 
 import asyncio
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from trunkline.router.errors import RequestError
 
@@ -13,13 +13,22 @@ RECORD_OVERHEAD_BYTES = 1024
 FIELD_OVERHEAD_BYTES = 128
 
 
+class Budget(NamedTuple):
+    """Each kind of record has its own, so one kind cannot crowd out another."""
+
+    kind: str
+    size_bytes: int
+    full_message: str
+    evicts: bool = False  # A new record evicts the least recently written ones. They must all have one time to live.
+
+
 class StoreFullError(RequestError):
-    def __init__(self) -> None:
-        super().__init__("sessions have used up --max-sessions-mib; close some, or wait for them to time out", 429)
+    def __init__(self, budget: Budget) -> None:
+        super().__init__(budget.full_message, 429)
 
 
-class SessionStore(Protocol):
-    """A write that raises has no effect, then or later. No record is dropped before it expires."""
+class RecordStore(Protocol):
+    """A write that raises has no effect, then or later. Unless the budget evicts, records stay until they expire."""
 
     async def read(self, name: str) -> Fields:
         """The record's fields, or none if there is no such record."""
@@ -38,11 +47,12 @@ class SessionStore(Protocol):
         """Deletes the record if it has this stamp. If the store is down, that happens once it is back."""
 
 
-class MemorySessionStore:
-    def __init__(self, budget_bytes: int) -> None:
-        self._free_bytes = budget_bytes
+class MemoryRecordStore:
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self._free_bytes = budget.size_bytes
         self._records: dict[str, Fields] = {}
-        self._expiries: dict[str, asyncio.TimerHandle] = {}
+        self._expiries: dict[str, asyncio.TimerHandle] = {}  # In the order of their last writes.
 
     async def read(self, name: str) -> Fields:
         return dict(self._records.get(name, {}))
@@ -55,12 +65,15 @@ class MemorySessionStore:
             return False
         replaced = {field: record[field] for field in fields if field in record}
         growth = RECORD_OVERHEAD_BYTES * is_new + _size(fields) - _size(replaced)
+        if is_new and self._budget.evicts:
+            while self._free_bytes < growth + spare_bytes <= self._budget.size_bytes:
+                self._forget(next(iter(self._expiries)))
         if growth + spare_bytes > self._free_bytes:
-            raise StoreFullError
+            raise StoreFullError(self._budget)
         self._free_bytes -= growth
         self._records.setdefault(name, record).update(fields)
         if not is_new:
-            self._expiries[name].cancel()
+            self._expiries.pop(name).cancel()
         self._expiries[name] = asyncio.get_running_loop().call_later(seconds, self._forget, name)
         return True
 

@@ -1,4 +1,4 @@
-"""Both session stores, the Redis one behind a proxy that can hold back commands or replies."""
+"""Both record stores, the Redis one behind a proxy that can hold back commands or replies."""
 
 import asyncio
 import contextlib
@@ -9,10 +9,11 @@ import pytest
 from tests.support.fleets import RedisServer
 from trunkline.common.fleet import store as fleet_store
 from trunkline.router.errors import UnavailableError
-from trunkline.router.sessions.redis_store import RedisSessionStore
-from trunkline.router.sessions.store import MemorySessionStore, StoreFullError
+from trunkline.router.records.redis_store import RedisRecordStore
+from trunkline.router.records.store import Budget, MemoryRecordStore, StoreFullError
 
 BUDGET = 100_000
+SESSIONS = Budget("session", BUDGET, "full")
 
 
 @pytest.fixture(scope="module")
@@ -29,9 +30,9 @@ def redis(redis_server):
 
 
 @contextlib.asynccontextmanager
-async def redis_store(url):
+async def redis_store(url, budget=SESSIONS):
     async with fleet_store.connect(url) as client:
-        yield RedisSessionStore(client, BUDGET)
+        yield RedisRecordStore(client, budget)
 
 
 class Proxy:
@@ -76,7 +77,7 @@ def test_a_change_that_times_out_has_no_effect(redis, monkeypatch, holds, change
             redis_store(f"redis://127.0.0.1:{server.sockets[0].getsockname()[1]}") as store,
         ):
             await store.write("old", b"1", {b"latest": b"a", b"a": b"ids"}, 60, is_new=True)
-            before = await store.read("old"), redis.client.hgetall(fleet_store.SESSION_SIZES_KEY)
+            before = await store.read("old"), redis.client.hgetall(fleet_store.budget_keys("session")[0])
             proxy.holds = holds
             with pytest.raises(UnavailableError):
                 await {
@@ -87,7 +88,7 @@ def test_a_change_that_times_out_has_no_effect(redis, monkeypatch, holds, change
             proxy.let_through.set()
             await proxy.has_answered.wait()
             assert await store.read("new") == {}
-            assert (await store.read("old"), redis.client.hgetall(fleet_store.SESSION_SIZES_KEY)) == before
+            assert (await store.read("old"), redis.client.hgetall(fleet_store.budget_keys("session")[0])) == before
 
     asyncio.run(scenario())
 
@@ -105,7 +106,7 @@ def test_the_two_stores_agree_and_keep_what_they_took(redis):
             return "full"
 
     async def scenario():
-        rng, memory, outcomes = random.Random(0), MemorySessionStore(BUDGET), set()
+        rng, memory, outcomes = random.Random(0), MemoryRecordStore(SESSIONS), set()
         async with redis_store(redis.url) as store:
             for _ in range(600):
                 action = rng.choice(["open", "open", *["write"] * 12, "delete", "release"])
@@ -126,7 +127,7 @@ def test_the_two_stores_agree_and_keep_what_they_took(redis):
 def test_a_full_store_refuses_until_a_record_expires(redis, place):
     async def scenario():
         async with redis_store(redis.url) as store:
-            store, large = store if place == "redis" else MemorySessionStore(BUDGET), {b"ids": bytes(BUDGET * 2 // 3)}
+            store, large = store if place == "redis" else MemoryRecordStore(SESSIONS), {b"ids": bytes(BUDGET * 2 // 3)}
             assert await store.write("a", b"1", large, 60, is_new=True)
             with pytest.raises(StoreFullError):
                 await store.write("b", b"1", large, 60, is_new=True)
@@ -140,7 +141,7 @@ def test_a_full_store_refuses_until_a_record_expires(redis, place):
 
 def test_a_record_from_before_the_budget_counts_once_it_is_used(redis):
     async def scenario():
-        redis.client.hset(fleet_store.session_key("old"), "ids", bytes(2 * BUDGET))
+        redis.client.hset(fleet_store.record_key("session", "old"), "ids", bytes(2 * BUDGET))
         async with redis_store(redis.url) as store:
             assert await store.write("old", b"", {}, 60)
             with pytest.raises(StoreFullError):
@@ -149,3 +150,22 @@ def test_a_record_from_before_the_budget_counts_once_it_is_used(redis):
             assert await store.write("new", b"1", {}, 60, is_new=True)
 
     asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("place", ["memory", "redis"])
+def test_eviction_drops_the_least_recently_written_and_only_of_its_own_kind(redis, place):
+    budget, third = Budget("response", BUDGET, "full", evicts=True), {b"text": bytes(BUDGET // 3 - 2000)}
+
+    async def check():
+        async with redis_store(redis.url) as sessions, redis_store(redis.url, budget) as store:
+            store = store if place == "redis" else MemoryRecordStore(budget)
+            assert await sessions.write("b", b"s", third, 30, is_new=True)
+            for name in "abcade":
+                assert await store.write(name, b"s", third, 60, is_new=not await store.read(name))
+                await asyncio.sleep(0.003)  # Redis orders them by the millisecond.
+            with pytest.raises(StoreFullError):
+                await store.write("huge", b"s", {b"text": bytes(BUDGET)}, 60, is_new=True)
+            assert [name for name in "abcde" if await store.read(name)] == ["a", "d", "e"]
+            assert await sessions.read("b")
+
+    asyncio.run(check())

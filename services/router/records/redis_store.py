@@ -1,4 +1,4 @@
-"""The session store of a fleet.
+"""The record store of a fleet.
 
 A command that times out may still run, or may have run already. So each change carries a deadline on Redis's clock,
 after which it is refused, and each write leaves a receipt from which it is undone if its reply never arrives.
@@ -15,13 +15,19 @@ from redis.exceptions import ResponseError
 
 from trunkline.common.fleet import store
 from trunkline.router.errors import UnavailableError
+from trunkline.router.records.store import (
+    FIELD_OVERHEAD_BYTES,
+    RECORD_OVERHEAD_BYTES,
+    STAMP,
+    Budget,
+    Fields,
+    StoreFullError,
+)
 from trunkline.router.requests.types import new_id
-from trunkline.router.sessions.store import FIELD_OVERHEAD_BYTES, RECORD_OVERHEAD_BYTES, STAMP, Fields, StoreFullError
 
 _RECEIPT_SECONDS = 3600  # Also how long an undo is retried.
 _RETRY_SECONDS = 0.2
 _LATE_ATTEMPTS = 3
-_UNAVAILABLE = "sessions cannot be used now: Redis does not answer, or is full"
 
 # `sizes` has each record's bytes and their `total`. `expiries` tells which of those records Redis has dropped since.
 _PRELUDE = f"""
@@ -55,7 +61,8 @@ end
 """
 
 _WRITE = f"""{_PRELUDE}
-local is_new, milliseconds, budget, spare, first_field = ARGV[3] == '1', ARGV[4], tonumber(ARGV[5]), ARGV[6], 7
+local is_new, milliseconds, budget, spare = ARGV[3] == '1', ARGV[4], tonumber(ARGV[5]), ARGV[6]
+local evicts, first_field = ARGV[7] == '1', 8
 for i = 5, #KEYS do redis.call('DEL', KEYS[i]) end -- Receipts of earlier writes that were answered.
 local earlier_run = redis.call('GET', receipt)
 if earlier_run then return earlier_run == '' and 'refused' or 'done' end
@@ -72,6 +79,13 @@ repeat
   for _, key in ipairs(expired) do uncharge(key) end
   fits = needed <= 0 or (redis.call('HGET', sizes, 'total') or 0) + needed <= budget
 until fits or #expired == 0
+while not fits and evicts and is_new and needed <= budget do
+  local oldest = redis.call('ZRANGE', expiries, 0, 0)[1]
+  if not oldest then break end
+  redis.call('UNLINK', oldest)
+  uncharge(oldest)
+  fits = redis.call('HGET', sizes, 'total') + needed <= budget
+end
 if not fits then return 'full' end
 
 local size, changes = exists and (redis.call('HGET', sizes, record) or measure()) or 0, {{}}
@@ -110,18 +124,19 @@ return 'done'
 """
 
 
-class RedisSessionStore:
-    def __init__(self, redis: Redis, budget_bytes: int) -> None:
+class RedisRecordStore:
+    def __init__(self, redis: Redis, budget: Budget) -> None:
         self._redis = redis
-        self._budget_bytes = budget_bytes
+        self._budget = budget
+        self._unavailable = f"stored {budget.kind}s cannot be used now: Redis does not answer, or is full"
         self._spent_receipts: list[str] = []  # The next write deletes them.
         self._undos: set[asyncio.Task[None]] = set()
         self._releases: set[asyncio.Task[None]] = set()
 
     async def read(self, name: str) -> Fields:
         await self._wait_for_undos()
-        with _unavailable_on_error():
-            record: Any = await self._redis.hgetall(store.session_key(name))
+        with self._unavailable_on_error():
+            record: Any = await self._redis.hgetall(store.record_key(self._budget.kind, name))
         return dict(record)
 
     async def write(
@@ -129,8 +144,8 @@ class RedisSessionStore:
     ) -> bool:
         if is_new:
             fields = fields | {STAMP: stamp}
-        keys = _keys(name)
-        options = [stamp, int(is_new), math.ceil(seconds * 1000), self._budget_bytes, spare_bytes]
+        keys, budget = self._keys(name), self._budget
+        options = [stamp, int(is_new), math.ceil(seconds * 1000), budget.size_bytes, spare_bytes, int(budget.evicts)]
         pairs = [part for pair in fields.items() for part in pair]
 
         async def send(deadline: int) -> Any:
@@ -144,13 +159,13 @@ class RedisSessionStore:
 
         outcome = await self._with_deadline(send)
         if outcome == b"full":
-            raise StoreFullError
+            raise StoreFullError(budget)
         if outcome == b"done" and fields:
             self._spent_receipts.append(keys[-1])
         return outcome == b"done"
 
     async def delete(self, name: str) -> None:
-        await self._with_deadline(lambda deadline: self._run(_DELETE, _keys(name), deadline, "", "any stamp"))
+        await self._with_deadline(lambda deadline: self._run(_DELETE, self._keys(name), deadline, "", "any stamp"))
 
     async def release(self, name: str, stamp: bytes) -> None:
         undos = set(self._undos)
@@ -158,38 +173,37 @@ class RedisSessionStore:
         async def send() -> None:
             if undos:  # The record may be the lock that keeps other routers from reading a write that failed.
                 await asyncio.wait(undos)
-            await self._run(_DELETE, _keys(name), "", stamp)
+            await self._run(_DELETE, self._keys(name), "", stamp)
 
         await asyncio.wait([_retry_in_background(self._releases, send)], timeout=0 if undos else store.TIMEOUT_SECONDS)
 
     async def _with_deadline(self, send: Callable[[int], Awaitable[Any]]) -> bytes:
         """Gives `send` the time in Redis, in milliseconds, before which this client cannot have timed out."""
         await self._wait_for_undos()
-        with _unavailable_on_error():
+        with self._unavailable_on_error():
             for _ in range(_LATE_ATTEMPTS):
                 seconds, microseconds = await self._redis.time()
                 if (outcome := await send((seconds + store.TIMEOUT_SECONDS) * 1000 + microseconds // 1000)) != b"late":
                     return bytes(outcome)
-        raise UnavailableError(_UNAVAILABLE)
+        raise UnavailableError(self._unavailable)
 
     async def _wait_for_undos(self) -> None:
         if self._undos and (await asyncio.wait(self._undos, timeout=store.TIMEOUT_SECONDS))[1]:
-            raise UnavailableError(_UNAVAILABLE)
+            raise UnavailableError(self._unavailable)
 
     async def _run(self, script: str, keys: list[str], *arguments: Any) -> Any:
         return await self._redis.eval(script, len(keys), *keys, *arguments)
 
+    def _keys(self, name: str) -> list[str]:
+        kind = self._budget.kind
+        return [store.record_key(kind, name), *store.budget_keys(kind), store.receipt_key(new_id())]
 
-def _keys(name: str) -> list[str]:
-    return [store.session_key(name), store.SESSION_SIZES_KEY, store.SESSION_EXPIRIES_KEY, store.receipt_key(new_id())]
-
-
-@contextlib.contextmanager
-def _unavailable_on_error() -> Iterator[None]:
-    try:
-        yield
-    except store.STORE_ERRORS as error:
-        raise UnavailableError(_UNAVAILABLE) from error
+    @contextlib.contextmanager
+    def _unavailable_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except store.STORE_ERRORS as error:
+            raise UnavailableError(self._unavailable) from error
 
 
 def _retry_in_background(tasks: set[asyncio.Task[None]], send: Callable[[], Awaitable[Any]]) -> asyncio.Task[None]:
