@@ -24,7 +24,7 @@ class Orders(msgspec.Struct):
 
     service: str
     settings: Settings
-    wiring: str | dict[str, list[str]]  # The address to serve on, or for the router the addresses of its members.
+    wiring: str | dict[str, str]  # The address to serve on, or for the router the addresses of its members.
     failure_file: str  # Where the child leaves a StartupError, so that the launcher shows one however many fail.
 
 

@@ -1,8 +1,10 @@
 """How a process ends: by a signal, or with its parent."""
 
 import asyncio
+import contextlib
 import ctypes
 import os
+import resource
 import signal
 import sys
 import threading
@@ -38,6 +40,12 @@ async def _first_of(*awaitables: Awaitable[Any]) -> None:
     finally:
         for task in tasks:
             task.cancel()
+
+
+def raise_open_file_limit() -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # Some systems refuse their own stated maximum.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def die_with_parent(parent_pid: int) -> None:

@@ -4,9 +4,8 @@ import asyncio
 import contextlib
 import gc
 import os
-import resource
 import socket
-from collections.abc import Awaitable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Iterable, Iterator, Mapping
 
 import uvicorn
 import uvloop
@@ -17,7 +16,7 @@ from trunkline.common.fleet import store
 from trunkline.common.fleet.lease import LeaseHolder, new_member_id
 from trunkline.common.grpc_support import join_address
 from trunkline.common.heap import keep_freed_memory
-from trunkline.common.processes import run_until_stopped
+from trunkline.common.processes import raise_open_file_limit, run_until_stopped
 from trunkline.common.rpc.member_pb2 import Lease, Share
 from trunkline.common.settings import Settings
 from trunkline.router.fleet.model_pool import ModelPool
@@ -46,14 +45,19 @@ class _Server(uvicorn.Server):
         yield  # `_serve` handles them, to end the open streams first.
 
 
-def run(settings: Settings, members: Mapping[str, Sequence[str]]) -> None:
-    """Serves with the members at these addresses, by role, and with those that Redis lists."""
-    _allow_many_connections()
-    with _listen(settings.host, settings.port) as listener:
-        uvloop.run(_serve(settings, members, listener))
+def run(settings: Settings, addresses: Mapping[str, str]) -> None:
+    """Serves with the services at these addresses, by role, and with those that Redis lists.
+
+    An address for the router itself is a unix socket's path, on which it listens in place of its port.
+    """
+    raise_open_file_limit()
+    members = dict(addresses)
+    path = members.pop("router", None)
+    with socket.create_server(path, family=socket.AF_UNIX) if path else _listen(settings) as listener:
+        uvloop.run(_serve(settings, members.values(), listener))
 
 
-async def _serve(settings: Settings, members: Mapping[str, Sequence[str]], listener: socket.socket) -> None:
+async def _serve(settings: Settings, members: Iterable[str], listener: socket.socket) -> None:
     router_id, fleet, index = new_member_id("router"), ModelPool(settings), PrefixIndex()
     redis = store.connect(settings.redis_url) if settings.redis_url else None
 
@@ -68,7 +72,7 @@ async def _serve(settings: Settings, members: Mapping[str, Sequence[str]], liste
     rollouts, monitoring = WeightSyncCoordinator(fleet), MonitoringRoutes(fleet, index, holder.lease)
     server = _http_server(build_app(fleet, dispatcher, monitoring, rollouts, settings), settings)
 
-    jobs = [fleet.roster.follow_address(address) for addresses in members.values() for address in addresses]
+    jobs = [fleet.roster.follow_address(address) for address in members]
     jobs.append(rollouts.keep_workers_in_step())
     if redis:
         jobs.append(fleet.roster.follow_leases(redis, router_id))
@@ -131,15 +135,10 @@ def _http_server(app: ASGIApp, settings: Settings) -> _Server:
     return _Server(config)
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _listen(settings: Settings) -> socket.socket:
+    host, port = settings.host, settings.port
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "the host name is unknown"
         raise StartupError(f"cannot listen on {host}:{port}: {cause}; choose another --host or --port") from error
-
-
-def _allow_many_connections() -> None:
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):  # Some systems refuse their own stated maximum.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -1,0 +1,152 @@
+"""`Engine`. It runs the services of `trunkline serve` on private unix sockets, so its behaviour is the server's."""
+
+import argparse
+import difflib
+import json
+import os
+import weakref
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any, Self
+from urllib.parse import urlencode
+
+import pybase64
+from tqdm.auto import tqdm
+
+from trunkline.common.errors import StartupError
+from trunkline.common.settings import Settings
+from trunkline.common.settings.flags import flags_of
+from trunkline.common.settings.parsing import resolve
+from trunkline.offline.batches import Body, as_lists, is_nested, split_prompts
+from trunkline.offline.client import RouterClient
+from trunkline.offline.errors import EngineError
+from trunkline.offline.runtime import Call, Runtime
+
+_CHAT = "/v1/chat/completions"
+_UNLIMITED_QUEUE = 2**31 - 1
+
+
+class Engine:
+    """A loaded model. The keyword arguments are the flags of `trunkline serve`, with underscores.
+
+    >>> with Engine(model_path="ibm-granite/granite-3.1-1b-a400m-instruct") as engine:
+    ...     reply = engine.generate("The capital of France is", {"max_new_tokens": 8})
+
+    Each method takes the fields of the HTTP route with its name, and returns that route's reply. A refusal raises
+    `EngineError`. Methods may be called from several threads and event loops at once.
+    """
+
+    def __init__(self, model_path: str | os.PathLike[str] | None = None, **flags: Any) -> None:
+        try:
+            self._runtime = Runtime(_settings({"model_path": model_path, **flags}))
+        except StartupError as error:
+            raise EngineError(str(error)) from None
+        self._shutdown = weakref.finalize(self, self._runtime.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+    def shutdown(self) -> None:
+        """Ends the engine's processes, which frees the GPU. This also happens when the engine is dropped."""
+        self._shutdown()
+
+    def generate(self, prompt: Any = None, sampling_params: Any = None, *, use_tqdm: bool = True, **fields: Any) -> Any:
+        """`prompt` is the field `text`. A batch gives a list of replies, and `stream=True` an iterator of chunks."""
+        body = _generate_body(prompt, sampling_params, fields)
+        if body.get("stream"):
+            return self._keep_alive(self._runtime.stream("/generate", body))
+        return self._runtime.run(_generation("/generate", body, split_prompts(body), use_tqdm))
+
+    async def async_generate(
+        self, prompt: Any = None, sampling_params: Any = None, *, use_tqdm: bool = True, **fields: Any
+    ) -> Any:
+        """As `generate`. With `stream=True`, the result is an async iterator."""
+        body = _generate_body(prompt, sampling_params, fields)
+        if body.get("stream"):
+            return self._keep_alive(self._runtime.stream_async("/generate", body))
+        return await self._runtime.run_async(_generation("/generate", body, split_prompts(body), use_tqdm))
+
+    def chat(self, messages: Any, *, use_tqdm: bool = True, **fields: Any) -> Any:
+        """A chat completion for a list of messages, or a list of them for a list of conversations."""
+        messages = as_lists(messages)
+        body = {"messages": messages, **fields}
+        if body.get("stream"):
+            return self._keep_alive(self._runtime.stream(_CHAT, body))
+        batch = [body | {"messages": each} for each in messages] if is_nested(messages) else None
+        return self._runtime.run(_generation(_CHAT, body, batch, use_tqdm))
+
+    def update_weights_from_disk(self, model_path: str | os.PathLike[str], **fields: Any) -> Any:
+        # The worker keeps the directory that it was started in, which this program may have left.
+        path = os.path.abspath(model_path) if os.path.exists(model_path) else os.fspath(model_path)
+        return self.post("/update_weights_from_disk", model_path=path, **fields)
+
+    def update_weights_from_tensor(
+        self, named_tensors: Mapping[str, Any] | Iterable[tuple[str, Any]], **fields: Any
+    ) -> Any:
+        """Takes torch tensors on any device, by their names in the checkpoint."""
+        from safetensors.torch import save  # Here, since it imports torch.
+
+        # safetensors refuses tensors that share memory, as views of a fused weight do.
+        copies = {
+            name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in dict(named_tensors).items()
+        }
+        files = [pybase64.b64encode_as_string(save(copies))]
+        return self.post("/update_weights_from_tensor", serialized_named_tensors=files, **fields)
+
+    def flush_cache(self, timeout: float = 0) -> None:
+        self.post("/flush_cache?" + urlencode({"timeout": timeout}))
+
+    def get_server_info(self) -> Any:
+        return self._runtime.run(lambda client: client.call("/server_info"))
+
+    def post(self, route: str, /, **fields: Any) -> Any:
+        """Calls any other route, such as `/tokenize`, `/pause_generation` or `/release_memory_occupation`."""
+        return self._runtime.run(lambda client: client.call(route, fields))
+
+    def _keep_alive(self, stream: Any) -> Any:
+        """A stream holds its engine, which would otherwise shut down if nothing else refers to it."""
+        weakref.finalize(stream, id, self)
+        return stream
+
+
+def _settings(keywords: dict[str, Any]) -> Settings:
+    flags = flags_of(Settings)
+    fields = {spelling[2:].replace("-", "_"): flag.field for flag in flags for spelling in flag.spellings}
+    fields["config"] = "config"
+    texts: dict[str, str | None] = dict.fromkeys(fields.values())
+    for keyword, value in keywords.items():
+        if keyword not in fields:
+            similar = difflib.get_close_matches(keyword, fields, n=1)
+            raise TypeError(f"Engine has no flag {keyword!r}" + (f"; did you mean {similar[0]!r}?" if similar else ""))
+        if value is not None:
+            if texts[fields[keyword]] is not None:
+                raise TypeError(f"{fields[keyword]} is given twice, the second time as {keyword}")
+            texts[fields[keyword]] = json.dumps(value) if isinstance(value, dict | list) else str(value)
+    settings = resolve(argparse.Namespace(**texts), os.environ)
+    if settings.node_rank:
+        raise StartupError("an Engine runs on node 0: start the other nodes with `trunkline serve`")
+    if settings.max_queued_requests is None:  # There is no other client to protect from a large batch.
+        return replace(settings, max_queued_requests=_UNLIMITED_QUEUE)
+    return settings
+
+
+def _generate_body(prompt: Any, sampling_params: Any, fields: Body) -> Body:
+    if prompt is not None and fields.get("text") is not None:
+        raise TypeError("give the prompt as `prompt` or as `text`, not both")
+    given = [("text", prompt), ("sampling_params", sampling_params), *fields.items()]
+    return {name: as_lists(value) for name, value in given if value is not None}
+
+
+def _generation(route: str, body: Body, batch: list[Body] | None, use_tqdm: bool) -> Call[Any]:
+    async def call(client: RouterClient) -> Any:
+        if batch is None:
+            return await client.generate(route, body)
+        with tqdm(total=len(batch), unit="prompt", disable=not use_tqdm or len(batch) < 2) as progress:
+            replies = await client.generate_all(route, batch, progress.update)
+        # With n above 1, `/generate` gives one flat list of all prompts' samples.
+        return [sample for reply in replies for sample in (reply if isinstance(reply, list) else [reply])]
+
+    return call
