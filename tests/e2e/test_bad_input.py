@@ -21,7 +21,7 @@ GOOD = {
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hi"}]},
 }
 SAMPLING = [
-    *[(key, value) for key in ("temperature", "top_p", "min_p") for value in (math.nan, math.inf, -1, "1")],
+    *[(key, value) for key in ("temperature", "top_p", "min_p") for value in (math.nan, math.inf, -1, "a")],
     *[(f"{kind}_penalty", value) for kind in ("frequency", "presence", "repetition") for value in (math.nan, 3)],
     *[("n", value) for value in (0, 10**9, 10**30, 1.5)],
     *[("logit_bias", value) for value in ({str(VOCAB_SIZE): 1}, {"-1": 1}, {"a": 1}, {"5": math.nan}, [1])],
@@ -156,7 +156,7 @@ def test_each_is_refused_by_name_while_another_request_runs(server):
         for path, key, body in bad_requests():
             response = server.http.post(path, content=json.dumps(body))
             assert response.status_code == 400 and key in response.text, (path, str(body)[:200], response.text)
-            assert len(response.text) < 500
+            assert len(response.text) < 700  # The message is there twice, and the bad value never in full.
     assert beside.result()["output_ids"] == alone
 
 

@@ -272,7 +272,7 @@ def test_a_bad_update_is_refused_by_name_and_changes_nothing(router, old, new, t
             ({"model_path": str(tmp_path / "absent")}, "does not exist"),
             ({"model_path": "~no-such-user/model"}, "does not exist"),
             ({"model_path": str(new.folder), "load_format": "pt"}, "load_format"),
-            ({}, "model_path must be a string"),
+            ({}, "missing required field model_path"),
         ],
         "/update_weights_from_tensor": [
             (http(**{NORM: tensors[NORM].char()}), f"{NORM} is stored as torch.int8"),
@@ -293,7 +293,7 @@ def test_a_bad_update_is_refused_by_name_and_changes_nothing(router, old, new, t
             (place | {"world_size": 3}, "nccl needs GPUs"),
         ],
         "/pause_generation": [({"mode": "later"}, "mode must be one of")],
-        "/release_memory_occupation": [({"tags": ["all"]}, "tags[0] must be one of")],
+        "/release_memory_occupation": [({"tags": ["all"]}, "tags[0] is 'all', which is not supported")],
     }
     probe(router)
     for path, attempts in cases.items():

@@ -81,7 +81,9 @@ def test_every_documented_field_may_be_null_and_is_checked(scripted, path, body)
     jsonschema.validate(nulls, schema)
     assert '"café"' in scripted.http.post(path, json=nulls).text
     for key, field in schema["properties"].items():
-        response = scripted.http.post(path, json=body | {key: "a" if "number" in field.get("type", ()) else 0.5})
+        response = scripted.http.post(
+            path, json=body | {key: "a" if field["anyOf"][0].get("type") == "number" else 0.5}
+        )
         assert response.status_code == 400 and key in response.text, key
 
 

@@ -12,25 +12,27 @@ from trunkline.router.errors import RequestError
 from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.http import openapi
 from trunkline.router.http.access import Access, Guard
-from trunkline.router.http.admin.control import ControlRoutes
+from trunkline.router.http.admin.control import AbortFields, ControlRoutes
 from trunkline.router.http.admin.info import InfoRoutes
 from trunkline.router.http.admin.monitoring import MonitoringRoutes
-from trunkline.router.http.admin.profiles import ProfileRoutes
+from trunkline.router.http.admin.profiles import ProfileFields, ProfileRoutes
 from trunkline.router.http.admin.rollouts import RolloutRoutes
-from trunkline.router.http.admin.sessions import SessionRoutes
-from trunkline.router.http.admin.tokens import TokenRoutes
+from trunkline.router.http.admin.sessions import CloseSessionFields, OpenSessionFields, SessionRoutes
+from trunkline.router.http.admin.tokens import COUNT_TOKENS_FIELDS, TOKENIZE_FIELDS, DetokenizeFields, TokenRoutes
 from trunkline.router.http.api.anthropic.messages import AnthropicDialect
 from trunkline.router.http.api.native.generate import NativeDialect
 from trunkline.router.http.api.openai import common
 from trunkline.router.http.api.openai.chat import ChatDialect
 from trunkline.router.http.api.openai.completions import CompletionsDialect
 from trunkline.router.http.api.openai.responses import ResponsesDialect
+from trunkline.router.http.declarations import Fields
 from trunkline.router.http.fields import show
 from trunkline.router.http.generate import Dialect, GenerationEndpoint, json_response, with_retry_advice
 from trunkline.router.requests.manager import RequestManager
 from trunkline.router.weight_sync.coordinator import WeightSyncCoordinator
 
 Handler = Callable[[Request], Awaitable[Response]]
+Groups = tuple[type[Fields], ...]
 
 
 def build_app(
@@ -45,35 +47,35 @@ def build_app(
     sessions = SessionRoutes(dispatcher.sessions, settings)
     apps: list[tuple[openapi.Operation, ASGIApp]] = []
 
-    def generate(path: str, dialect: Dialect, summary: str, body: openapi.Schema, methods: str = "POST") -> None:
+    def generate(path: str, dialect: Dialect, summary: str, methods: str = "POST") -> None:
         endpoint = GenerationEndpoint(dialect, fleet, dispatcher, settings)
-        apps.append((openapi.Operation(path, methods, Access.CLIENT, summary, body), endpoint))
+        apps.append((openapi.Operation(path, methods, Access.CLIENT, summary, dialect.fields), endpoint))
 
     def get(paths: str, handler: Handler, summary: str, access: Access = Access.CLIENT) -> None:
         apps.append((openapi.Operation(paths, "GET", access, summary), _app(handler)))
 
-    def post(paths: str, handler: Handler, summary: str, body: openapi.Schema, access: Access = Access.CLIENT) -> None:
+    def post(paths: str, handler: Handler, summary: str, body: Groups, access: Access = Access.CLIENT) -> None:
         apps.append((openapi.Operation(paths, "POST", access, summary, body), _app(handler)))
 
-    def act(path: str, handler: Handler, summary: str, access: Access, body: openapi.Schema | None = None) -> None:
+    def act(path: str, handler: Handler, summary: str, access: Access, body: Groups = ()) -> None:
         apps.append((openapi.Operation(path, "GET POST", access, summary, body), _app(handler)))
 
     async def describe(request: Request) -> Response:
         return json_response(openapi.document(operation for operation, _ in apps))
 
-    generate("/generate", NativeDialect(settings), "SGLang's native route", openapi.GENERATE, "POST PUT")
-    generate("/v1/completions", CompletionsDialect(settings), "OpenAI's completions", openapi.COMPLETIONS)
-    generate("/v1/chat/completions", ChatDialect(settings), "OpenAI's chat", openapi.CHAT)
-    generate("/v1/responses", ResponsesDialect(settings), "OpenAI's responses, not stored", openapi.RESPONSES)
-    generate("/v1/messages", AnthropicDialect(settings), "Anthropic's messages", openapi.MESSAGES)
-    post("/v1/messages/count_tokens", tokens.count_tokens, "The length of a message's prompt", openapi.COUNT_TOKENS)
-    post("/tokenize /v1/tokenize", tokens.tokenize, "Texts or messages to token ids", openapi.TOKENIZE)
-    post("/detokenize /v1/detokenize", tokens.detokenize, "Token ids to text", openapi.DETOKENIZE)
-    post("/open_session", sessions.open, "Open a session", openapi.OPEN_SESSION)
-    post("/close_session", sessions.close, "Close a session", openapi.CLOSE_SESSION)
-    post("/abort_request", control.abort_request, "End one request, or all", openapi.ABORT, Access.OPERATOR)
+    generate("/generate", NativeDialect(settings), "SGLang's native route", "POST PUT")
+    generate("/v1/completions", CompletionsDialect(settings), "OpenAI's completions")
+    generate("/v1/chat/completions", ChatDialect(settings), "OpenAI's chat")
+    generate("/v1/responses", ResponsesDialect(settings), "OpenAI's responses, not stored")
+    generate("/v1/messages", AnthropicDialect(settings), "Anthropic's messages")
+    post("/v1/messages/count_tokens", tokens.count_tokens, "The length of a message's prompt", COUNT_TOKENS_FIELDS)
+    post("/tokenize /v1/tokenize", tokens.tokenize, "Texts or messages to token ids", TOKENIZE_FIELDS)
+    post("/detokenize /v1/detokenize", tokens.detokenize, "Token ids to text", (DetokenizeFields,))
+    post("/open_session", sessions.open, "Open a session", (OpenSessionFields,))
+    post("/close_session", sessions.close, "Close a session", (CloseSessionFields,))
+    post("/abort_request", control.abort_request, "End one request, or all", (AbortFields,), Access.OPERATOR)
     act("/flush_cache", control.flush_cache, "Empty the prefix cache, waiting up to ?timeout=", Access.OPERATOR)
-    act("/start_profile", profiles.start, "Start torch's profiler", Access.ADMIN, openapi.START_PROFILE)
+    act("/start_profile", profiles.start, "Start torch's profiler", Access.ADMIN, (ProfileFields,))
     act("/stop_profile", profiles.stop, "Stop the profiler and write its traces", Access.ADMIN)
     for route in RolloutRoutes(rollouts).table():
         post(*route, Access.ADMIN)

@@ -4,7 +4,6 @@ import asyncio
 import json
 import re
 
-import msgspec
 from starlette.requests import Request
 
 from trunkline.router.errors import MalformedError, RequestError
@@ -42,10 +41,8 @@ def parse_body(body: bytes, content_type: str) -> Field:
     try:
         body = _as_utf8(body, content_type)
         check_shape(body, "the body")
-        try:
-            value = msgspec.json.decode(body)
-        except ValueError:
-            value = json.loads(body)  # It lets NaN and lone surrogates through to checks that can name their field.
+        # Unlike msgspec's decoder, this one lets NaN and lone surrogates through to checks that can name their field.
+        value = json.loads(body)
     except ValueError as error:
         raise MalformedError(f"the body is not valid JSON: {error}") from None
     if not isinstance(value, dict):

@@ -1,10 +1,11 @@
 """Reads a JSON body field by field, with errors that name the field. A null is the same as a missing key."""
 
+import functools
 import json
 import math
 import reprlib
 from collections.abc import Mapping
-from typing import Any, NoReturn, TypeVar
+from typing import Annotated, Any, NoReturn, TypeVar
 
 import msgspec
 
@@ -34,6 +35,10 @@ class Field:
     def is_set(self) -> bool:
         return self.value is not None
 
+    @property
+    def is_list(self) -> bool:
+        return isinstance(self.value, list)
+
     def mapping(self) -> Mapping[str, Any]:
         if self.value is None:
             return {}
@@ -45,7 +50,11 @@ class Field:
         return [Field(value, f"{self.name}[{index}]") for index, value in enumerate(self._list(most))]
 
     def one_or_more(self, most: int) -> list["Field"]:
-        return self.items(most) if self.value is None or isinstance(self.value, list) else [self]
+        return self.items(most) if self.value is None or self.is_list else [self]
+
+    def check_batch_size(self, count: int) -> None:
+        if len(self.value) != count:
+            self.refuse(f"must have one item for each of the {count} prompts, not {len(self.value)}")
 
     def boolean(self, default: bool = False) -> bool:
         if self.value is None:
@@ -111,7 +120,9 @@ class Field:
         values, pieces = self._list(most), []
         for start in range(0, len(values), _IDS_AT_ONCE):
             ids = values[start : start + _IDS_AT_ONCE]
-            if not (set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocab_size):
+            try:
+                msgspec.convert(ids, _id_list(vocab_size))
+            except (msgspec.ValidationError, UnicodeError):  # Names the value at fault, or takes a float such as 16.0.
                 ids = [Field(value, f"{self.name}[{at}]").token_id(vocab_size) for at, value in enumerate(ids, start)]
             pieces.append(pack_ids(ids))
         return b"".join(pieces)
@@ -152,6 +163,11 @@ class Field:
         if len(self.value) > most:
             self.refuse(f"has more than the limit of {most} items")
         return self.value
+
+
+@functools.cache
+def _id_list(vocab_size: int) -> Any:
+    return list[Annotated[int, msgspec.Meta(ge=0, lt=vocab_size)]]
 
 
 def show(value: Any) -> str:

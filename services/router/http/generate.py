@@ -14,6 +14,7 @@ from trunkline.common.settings import Settings
 from trunkline.router.errors import RequestError
 from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.http.body import LARGE_BYTES, parse_body, read_body
+from trunkline.router.http.declarations import Fields
 from trunkline.router.http.fields import Field
 from trunkline.router.log.placeholders import filled_in, has_placeholders
 from trunkline.router.log.sample import Sample
@@ -52,6 +53,10 @@ class Reply(Protocol):
 
 
 class Dialect(Protocol):
+    @property
+    def fields(self) -> tuple[type[Fields], ...]:
+        """The declarations that `parse` reads, for /openapi.json."""
+
     def parse(self, body: Field, model: Model, content_type: str) -> GenerationRequest:
         """Checks every field, those that only `reply` reads included."""
 

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import time
+from typing import Annotated
 
+from msgspec import Meta
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
@@ -12,6 +14,7 @@ from trunkline.common.token_ids import pack_ids
 from trunkline.router.errors import RequestError, UnavailableError
 from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.http.body import read_json
+from trunkline.router.http.declarations import Fields
 from trunkline.router.http.fields import Field
 from trunkline.router.requests import limits
 from trunkline.router.requests.manager import RequestManager
@@ -28,6 +31,11 @@ _PROBE = Prompt(
         budget=TokenBudget(field="the health probe", most=1), sampling=Sampling(top_p=1, repetition_penalty=1)
     ),
 )
+
+
+class AbortFields(Fields, kw_only=True):
+    rid: Annotated[str, Meta(max_length=limits.LABEL_CHARACTERS + len(f"_{limits.SAMPLES}"))] = ""
+    abort_all: bool = False
 
 
 class ControlRoutes:
@@ -69,11 +77,11 @@ class ControlRoutes:
         return PlainTextResponse("The cache was not flushed: requests are running. Wait with ?timeout=SECONDS.\n", 400)
 
     async def abort_request(self, request: Request) -> Response:
-        body = await read_json(request)
-        if body["abort_all"].boolean():
+        fields = AbortFields.read(await read_json(request))
+        if fields.abort_all:
             await self._dispatcher.abort_all()
-        elif request_id := body["rid"].text(None, limits.LABEL_CHARACTERS + len(f"_{limits.SAMPLES}")):
-            await self._dispatcher.abort(request_id)
+        elif fields.rid:
+            await self._dispatcher.abort(fields.rid)
         else:
             raise RequestError("rid or abort_all must be given")
         return Response()

@@ -1,15 +1,29 @@
-"""Opening and closing sessions, and the field that puts a request in one."""
+"""Opening and closing sessions."""
 
+from typing import Annotated
+
+from msgspec import Meta
 from starlette.requests import Request
 from starlette.responses import Response
 
 from trunkline.common.settings import Settings
 from trunkline.router.http.body import read_json
-from trunkline.router.http.fields import INT64_MAX, Field
+from trunkline.router.http.declarations import Fields, Label
 from trunkline.router.http.generate import json_response
 from trunkline.router.requests import limits
-from trunkline.router.requests.types import SessionTurn, new_id
+from trunkline.router.requests.types import new_id
 from trunkline.router.sessions.sessions import Sessions
+
+
+class OpenSessionFields(Fields, kw_only=True):
+    session_id: Label = ""
+    capacity_of_str_len: int = 0  # SGLang requires it. It has no effect.
+    timeout: Annotated[float, Meta(ge=0.1, le=limits.SESSION_SECONDS)] | None = None
+    streaming: bool = False
+
+
+class CloseSessionFields(Fields, kw_only=True):
+    session_id: Label
 
 
 class SessionRoutes:
@@ -18,28 +32,11 @@ class SessionRoutes:
         self._timeout = min(settings.session_timeout, limits.SESSION_SECONDS)
 
     async def open(self, request: Request) -> Response:
-        body = await read_json(request)
-        body["capacity_of_str_len"].integer(0, -INT64_MAX)
-        session_id = body["session_id"].text("", limits.LABEL_CHARACTERS) or new_id()
-        timeout = body["timeout"].number(self._timeout, 0.1, limits.SESSION_SECONDS)
-        await self._sessions.open(session_id, body["streaming"].boolean(), timeout)
+        fields = OpenSessionFields.read(await read_json(request))
+        session_id = fields.session_id or new_id()
+        await self._sessions.open(session_id, fields.streaming, fields.timeout or self._timeout)
         return json_response(session_id)
 
     async def close(self, request: Request) -> Response:
-        body = await read_json(request)
-        await self._sessions.close(body["session_id"].required_text(limits.LABEL_CHARACTERS))
+        await self._sessions.close(CloseSessionFields.read(await read_json(request)).session_id)
         return Response()
-
-
-def read_session_turn(body: Field) -> SessionTurn | None:
-    fields = body["session_params"]
-    if not fields.mapping():
-        return None
-    if fields["replace"].boolean():
-        fields["replace"].refuse("is not supported: name an earlier turn with rid to branch from it")
-    return SessionTurn(
-        id=fields["id"].required_text(limits.LABEL_CHARACTERS),
-        parent=fields["rid"].text("", 2 * limits.LABEL_CHARACTERS) or None,
-        offset=fields["offset"].integer(0, -limits.SESSION_TOKENS, limits.SESSION_TOKENS),
-        drops_output=fields["drop_previous_output"].boolean(),
-    )

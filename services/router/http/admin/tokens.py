@@ -12,12 +12,28 @@ from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.http.api import options
 from trunkline.router.http.api.anthropic import messages
 from trunkline.router.http.api.anthropic import request as messages_request
+from trunkline.router.http.api.conversation import TemplateFields
 from trunkline.router.http.api.openai import chat
 from trunkline.router.http.body import read_json
+from trunkline.router.http.declarations import Fields, JsonList, TextOrList
 from trunkline.router.http.fields import Field
 from trunkline.router.http.generate import json_response, with_retry_advice
 from trunkline.router.requests import limits
 from trunkline.router.requests.types import Model, text_bytes
+
+
+class TokenizeFields(Fields, kw_only=True):
+    prompt: TextOrList
+    add_special_tokens: bool = True
+
+
+class DetokenizeFields(Fields, kw_only=True):
+    tokens: JsonList
+    skip_special_tokens: bool = True
+
+
+TOKENIZE_FIELDS = (TokenizeFields, chat.MessageFields, TemplateFields)
+COUNT_TOKENS_FIELDS = (messages_request.PromptFields, TemplateFields)
 
 
 class TokenRoutes:
@@ -29,23 +45,21 @@ class TokenRoutes:
         encoded = await self._fleet.encode(await asyncio.to_thread(_read_prompts, body))
         tokens, counts = [unpack_ids(each.ids) for each in encoded], [each.length for each in encoded]
         reply = (
-            {"tokens": tokens, "count": counts}
-            if isinstance(body["prompt"].value, list)
-            else {"tokens": tokens[0], "count": counts[0]}
+            {"tokens": tokens, "count": counts} if body["prompt"].is_list else {"tokens": tokens[0], "count": counts[0]}
         )
         return json_response({**reply, "max_model_len": model.max_sequence_length})
 
     async def detokenize(self, request: Request) -> Response:
-        body, model = await read_json(request), self._model()
-        if not body["tokens"].is_set:
-            body["tokens"].wrong_type("a list")
-        sources = await asyncio.to_thread(options.read_id_lists, body["tokens"], model)
-        ids = [source.content for source in sources if isinstance(source.content, bytes)]
+        fields, model = DetokenizeFields.read(await read_json(request)), self._model()
+        if not fields.tokens.is_set:
+            fields.tokens.wrong_type("a list")
+        sources = await asyncio.to_thread(options.read_id_lists, fields.tokens, model)
+        ids = [source.source for source in sources if isinstance(source.source, bytes)]
         if sum(map(len, ids)) > limits.DECODED_TOKENS * ID_BYTES:
-            body["tokens"].refuse(f"has more than the limit of {limits.DECODED_TOKENS} ids")
-        order = DecodeRequest(ids=ids, skip_special_tokens=body["skip_special_tokens"].boolean(True))
+            fields.tokens.refuse(f"has more than the limit of {limits.DECODED_TOKENS} ids")
+        order = DecodeRequest(ids=ids, skip_special_tokens=fields.skip_special_tokens)
         texts = list((await self._fleet.ask_tokenizer(lambda tokenizer: tokenizer.Decode(order))).texts)
-        return json_response({"text": texts if options.is_id_batch(body["tokens"]) else texts[0]})
+        return json_response({"text": texts if options.is_id_batch(fields.tokens) else texts[0]})
 
     async def count_tokens(self, request: Request) -> Response:
         try:
@@ -62,13 +76,14 @@ class TokenRoutes:
 
 
 def _read_prompts(body: Field) -> EncodeRequest:
-    if body["prompt"].is_set == body["messages"].is_set:
+    fields = TokenizeFields.read(body)
+    if fields.prompt.is_set == body["messages"].is_set:
         raise RequestError("exactly one of prompt and messages must be given")
     if body["messages"].is_set:
         return _checked(chat.read_chat(body).conversation(body))
-    texts = [item.required_text() for item in body["prompt"].one_or_more(limits.SAMPLES)]
+    texts = [item.required_text() for item in fields.prompt.one_or_more(limits.SAMPLES)]
     limits.check_total("bytes in prompt", sum(map(text_bytes, texts)), limits.TEXT_BYTES)
-    return EncodeRequest(texts=Texts(texts=texts), omit_special_tokens=not body["add_special_tokens"].boolean(True))
+    return EncodeRequest(texts=Texts(texts=texts), omit_special_tokens=not fields.add_special_tokens)
 
 
 def _checked(conversation: Conversation) -> EncodeRequest:

@@ -1,19 +1,17 @@
 """Structured output and forced calls, which each API spells in its own way."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
 from trunkline.common.rpc.tokenizer_pb2 import Demands
 from trunkline.router.http.api.tools import Tools
 from trunkline.router.http.body import check_shape
+from trunkline.router.http.declarations import Fields, JsonList, JsonText, TextOrObject, object_of
 from trunkline.router.http.fields import Field
 from trunkline.router.requests import limits
 
-GRAMMARS = ("json_schema", "regex", "ebnf", "structural_tag")
-
-_VLLM_GRAMMARS = {"json": "json_schema", "regex": "regex", "grammar": "ebnf", "choice": "choice"}
 _ANY_OBJECT = '{"type": "object"}'
 _REGEX_ESCAPES = {code: f"\\x{code:02x}" for code in range(128) if not chr(code).isalnum()}
 
@@ -24,6 +22,55 @@ class Constraint:
     kind: str
     text: str
     is_any_object: bool = False  # The client gave no schema.
+
+
+class GrammarFields(Fields, kw_only=True):
+    """SGLang's constraints."""
+
+    json_schema: TextOrObject
+    regex: JsonText
+    ebnf: JsonText
+    structural_tag: TextOrObject
+
+    def constraints(self) -> list[Constraint]:
+        return _constraints(
+            json_schema=self.json_schema, regex=self.regex, ebnf=self.ebnf, structural_tag=self.structural_tag
+        )
+
+
+class StructuredOutputs(Fields, kw_only=True):
+    json: TextOrObject
+    regex: JsonText
+    grammar: JsonText
+    choice: JsonList
+    structural_tag: TextOrObject
+    json_object: bool = False
+
+    def constraints(self) -> list[Constraint]:
+        found = _constraints(
+            json_schema=self.json,
+            regex=self.regex,
+            ebnf=self.grammar,
+            choice=self.choice,
+            structural_tag=self.structural_tag,
+        )
+        return found + [Constraint(self.field("json_object").name, "json_schema", _ANY_OBJECT)] * self.json_object
+
+
+class OpenAIGrammarFields(GrammarFields, kw_only=True):
+    """Every route but /generate takes vLLM's constraints too."""
+
+    structured_outputs: Annotated[Field, object_of(StructuredOutputs)]
+    guided_json: TextOrObject
+    guided_regex: JsonText
+    guided_grammar: JsonText
+    guided_choice: JsonList
+
+    def constraints(self) -> list[Constraint]:
+        guided = _constraints(
+            json_schema=self.guided_json, regex=self.guided_regex, ebnf=self.guided_grammar, choice=self.guided_choice
+        )
+        return super().constraints() + StructuredOutputs.read(self.structured_outputs).constraints() + guided
 
 
 def read_format(format: Field) -> Constraint | None:
@@ -41,16 +88,8 @@ def read_format(format: Field) -> Constraint | None:
     return _constraint(schema, "json_schema")
 
 
-def read_demands(fields: Field, format: Constraint | None = None, tools: Tools | None = None) -> Demands | None:
-    """`fields` may hold one of SGLang's own constraints, or of vLLM's."""
-    constraints = [format] if format else []
-    outputs = fields["structured_outputs"]
-    sources = [(fields[kind], kind) for kind in GRAMMARS] + [(outputs["structural_tag"], "structural_tag")]
-    for key, kind in _VLLM_GRAMMARS.items():
-        sources += [(outputs[key], kind), (fields[f"guided_{key}"], kind)]
-    constraints += [_constraint(source, kind) for source, kind in sources if source.value not in (None, "")]
-    if outputs["json_object"].boolean():
-        constraints.append(Constraint(outputs["json_object"].name, "json_schema", _ANY_OBJECT))
+def read_demands(fields: GrammarFields, format: Constraint | None = None, tools: Tools | None = None) -> Demands | None:
+    constraints = ([format] if format else []) + fields.constraints()
     names = [each.field for each in constraints] + (["tool_choice"] if tools and tools.is_required else [])
     if len(names) > 1:
         Field(None, names[0]).refuse(f"cannot be used with {names[1]}: an output has one constraint")
@@ -83,6 +122,10 @@ def _decode_arguments(arguments: Field) -> Any:
         return msgspec.json.decode(text, type=dict | None) or {}
     except msgspec.DecodeError:
         return arguments.value
+
+
+def _constraints(**sources_by_kind: Field) -> list[Constraint]:
+    return [_constraint(source, kind) for kind, source in sources_by_kind.items() if source.value not in (None, "")]
 
 
 def _constraint(source: Field, kind: str) -> Constraint:

@@ -6,13 +6,13 @@ from typing import Any
 
 from trunkline.common.rpc.tokenizer_pb2 import Conversation
 from trunkline.common.settings import Settings
-from trunkline.router.http.admin.sessions import read_session_turn
 from trunkline.router.http.api import options
-from trunkline.router.http.api.constraints import Constraint, read_demands
+from trunkline.router.http.api.constraints import Constraint, OpenAIGrammarFields, read_demands
 from trunkline.router.http.api.tools import Tools
+from trunkline.router.http.declarations import Fields, JsonList, JsonObject, Label
 from trunkline.router.http.fields import Field
 from trunkline.router.requests import limits
-from trunkline.router.requests.types import GenerationRequest, LogprobRequest, Model, Prompt, TokenBudget
+from trunkline.router.requests.types import GenerationRequest, LogprobRequest, Model, TokenBudget
 
 Message = dict[str, Any]  # As chat templates take it.
 
@@ -20,6 +20,22 @@ _MEDIA = {
     **dict.fromkeys(("image", "image_url", "input_image"), "An image"),
     **dict.fromkeys(("document", "file", "input_file"), "A file"),
 }
+
+
+class TemplateFields(Fields, kw_only=True):
+    """What every route that takes a conversation passes to the chat template."""
+
+    chat_template_kwargs: JsonObject
+    thinking: JsonObject
+    task: Label = ""
+
+
+class TurnFields(options.RequestFields, kw_only=True):
+    input_ids: JsonList
+    separate_reasoning: bool = True
+
+
+CONVERSATION_FIELDS = (TurnFields, TemplateFields, OpenAIGrammarFields)  # `Chat.request` reads these and `sampling`.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +51,8 @@ class Chat:
     def conversation(self, body: Field) -> Conversation:
         if not self.messages:
             body[self.field_name].refuse("is missing or empty")
-        arguments = self._thinking_switches(body) | dict(body["chat_template_kwargs"].mapping())
+        fields = TemplateFields.read(body)
+        arguments = self._thinking_switches(fields.thinking) | dict(fields.chat_template_kwargs.mapping())
         format = self.format if self.format and self.format.kind == "json_schema" else None
         messages, continues = self.messages, self.continues and self.messages[-1]["role"] == "assistant"
         if self.tools.note:
@@ -46,7 +63,7 @@ class Chat:
             template_arguments_json=Field(arguments, "chat_template_kwargs").as_json(),
             continue_final_message=continues,
             tools_json=Field(self.tools.offered, "tools").as_json() if self.tools.offered else b"",
-            task=body["task"].text("", limits.LABEL_CHARACTERS),
+            task=fields.task,
             wants_json_object=bool(format and format.is_any_object),
             response_schema_json=format.text.encode() if format and not format.is_any_object else b"",
         )
@@ -58,42 +75,31 @@ class Chat:
         settings: Settings,
         budget: TokenBudget,
         *,
-        stop_key: str = "stop",
+        sampling: type[options.OpenAISamplingFields] = options.OpenAISamplingFields,
         logprobs: LogprobRequest | None = None,
         n: int = 1,
     ) -> GenerationRequest:
-        body.refuse_features(options.UNSUPPORTED)
-        body["model"].text(None, limits.LABEL_CHARACTERS)
+        fields, params = TurnFields.read(body), sampling.read(body)
         defaults = model.sampling_defaults if settings.sampling_defaults == "model" else {}
         has_task = body["task"].value and model.tool_call_parser == "deepseekv4"  # Its answer is never a call.
-        demands = read_demands(body, self.format, None if has_task else self.tools)
-        decoding = options.read_decoding(body, model, budget, body["seed"], defaults, demands, stop_key)
-        options.check_stop_patterns([decoding])
-        request_id, (prompt_id,) = options.read_ids(body["rid"], 1, is_batch=False)
-        ids = body["input_ids"]
-        prompt = Prompt(
-            source=ids.packed_ids(model.vocab_size, limits.PROMPT_TOKENS) if ids.is_set else self.conversation(body),
-            field=ids.name if ids.is_set else self.field_name,
-            id=prompt_id,
-            decoding=decoding,
-            logprobs=logprobs,
-            routed_experts_start=options.read_routed_experts_start(body, model),
-            indexer_topk=options.read_indexer_topk(body, model),
-            cache_salt=options.read_cache_salts(body, 1)[0],
-            priority=options.read_priority(body),
-            dp_rank=options.read_dp_rank(body),
-            is_chat=True,
-            separates_reasoning=body["separate_reasoning"].boolean(True),
-        )
-        stream, session = body["stream"].boolean(), read_session_turn(body)
-        return GenerationRequest(id=request_id, prompts=[prompt], n=n, stream=stream, session=session)
+        demands = read_demands(OpenAIGrammarFields.read(body), self.format, None if has_task else self.tools)
+        ids = fields.input_ids
+        prompt = {
+            "source": ids.packed_ids(model.vocab_size, limits.PROMPT_TOKENS) if ids.is_set else self.conversation(body),
+            "field": ids.name if ids.is_set else self.field_name,
+            "decoding": params.decoding(model, budget, params.seed, defaults, demands),
+            "logprobs": logprobs,
+            "is_chat": True,
+            "separates_reasoning": fields.separate_reasoning,
+        }
+        return fields.request(model, [prompt], n, is_batch=False)
 
-    def _thinking_switches(self, body: Field) -> dict[str, Any]:
+    def _thinking_switches(self, thinking: Field) -> dict[str, Any]:
         """Template variables for the request's wish to think. Qwen's and DeepSeek's templates use different names."""
         switches: dict[str, Any] = {}
         if effort := self.effort:
             switches = {"reasoning_effort": effort, "enable_thinking": effort != "none", "thinking": effort != "none"}
-        if mode := body["thinking"]["type"].choice(self.thinking, "enabled", "adaptive", "disabled"):
+        if mode := thinking["type"].choice(self.thinking, "enabled", "adaptive", "disabled"):
             switches |= dict.fromkeys(("enable_thinking", "thinking"), mode != "disabled")
         return switches
 

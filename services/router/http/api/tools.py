@@ -4,12 +4,19 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
+from trunkline.router.http.declarations import Fields, JsonList, TextOrObject
 from trunkline.router.http.fields import Field, show
 from trunkline.router.requests import limits
 
 Tool = dict[str, Any]  # In the form of OpenAI's chat, which templates take.
 
 _NOT_IN_NAMES = frozenset('<>"\\')  # They would end the markup around a name.
+
+
+class ToolFields(Fields, kw_only=True):
+    tools: JsonList
+    tool_choice: TextOrObject
+    parallel_tool_calls: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,8 +136,9 @@ def read_chat_tools(body: Field) -> Tools:
     def function(item: Field) -> Field:
         return unwrap(item, item["type"].supported("function", "function"))
 
-    catalog, choice, is_parallel = ToolCatalog(), body["tool_choice"], body["parallel_tool_calls"].boolean(True)
-    for tool in body["tools"].items(limits.TOOLS):
+    fields = ToolFields.read(body)
+    catalog, choice, is_parallel = ToolCatalog(), fields.tool_choice, fields.parallel_tool_calls
+    for tool in fields.tools.items(limits.TOOLS):
         catalog.declare(read_tool(function(tool)))
     if not isinstance(choice.value, dict):
         return catalog.choose(choice.choice("auto", "none", "auto", "required"), choice, is_parallel)

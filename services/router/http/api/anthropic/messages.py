@@ -7,8 +7,10 @@ from starlette.responses import Response
 
 from trunkline.common.settings import Settings
 from trunkline.router.errors import RequestError
-from trunkline.router.http.api.anthropic.request import read_chat
+from trunkline.router.http.api import options
+from trunkline.router.http.api.anthropic.request import PromptFields, read_chat
 from trunkline.router.http.api.blocks import BlockReply, encode_reasoning, named_event
+from trunkline.router.http.api.conversation import CONVERSATION_FIELDS
 from trunkline.router.http.api.openai import common
 from trunkline.router.http.fields import Field
 from trunkline.router.http.generate import json_response
@@ -31,7 +33,14 @@ _DELTAS = {
 }
 
 
+class MessagesSamplingFields(options.OpenAISamplingFields, kw_only=True):
+    max_tokens: options.TokenCount
+    stop: options.Stops = msgspec.field(default="", name="stop_sequences")
+
+
 class AnthropicDialect:
+    fields = (PromptFields, MessagesSamplingFields, *CONVERSATION_FIELDS)
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
 
@@ -39,7 +48,7 @@ class AnthropicDialect:
         _omits_thinking(body)
         # The field is mandatory there, so clients send ceilings that suit other models. It shrinks to fit.
         budget = TokenBudget(field="max_tokens", default=body["max_tokens"].integer(None, 0))
-        return read_chat(body).request(body, model, self._settings, budget, stop_key="stop_sequences")
+        return read_chat(body).request(body, model, self._settings, budget, sampling=MessagesSamplingFields)
 
     def reply(self, body: Field, generation: Generation) -> "AnthropicReply":
         return AnthropicReply(body, generation, self._settings.enable_cache_report)

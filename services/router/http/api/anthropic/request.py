@@ -15,6 +15,7 @@ from trunkline.router.http.api.conversation import (
     read_role,
 )
 from trunkline.router.http.api.tools import Tool, ToolCatalog, read_tool
+from trunkline.router.http.declarations import Fields, JsonList, JsonObject, TextOrList
 from trunkline.router.http.fields import Field
 from trunkline.router.requests import limits
 
@@ -29,13 +30,23 @@ _MODES = {"auto": "auto", "none": "none", "any": "required", "tool": "named"}
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n?", re.MULTILINE)
 
 
+class PromptFields(Fields, kw_only=True):
+    messages: JsonList
+    system: TextOrList
+    tools: JsonList
+    tool_choice: JsonObject
+    output_config: JsonObject
+    output_format: JsonObject
+
+
 def read_chat(body: Field) -> Chat:
     _refuse_unsupported(body)
-    catalog, config = ToolCatalog(), body["output_config"]
-    for tool in body["tools"].items(limits.TOOLS):
+    fields = PromptFields.read(body)
+    catalog, config = ToolCatalog(), fields.output_config
+    for tool in fields.tools.items(limits.TOOLS):
         catalog.declare(_read_tool(tool), is_deferred=tool["defer_loading"].boolean())
 
-    sources, effort = body["messages"].items(limits.MESSAGES), config["effort"]
+    sources, effort = fields.messages.items(limits.MESSAGES), config["effort"]
     last_user = max((index for index, source in enumerate(sources) if source["role"].value == "user"), default=0)
     messages: list[Message] = []
     for index, source in enumerate(sources):
@@ -49,16 +60,16 @@ def read_chat(body: Field) -> Chat:
         parts = [_read_system_block(block, catalog) for block in source["content"].one_or_more(limits.MESSAGES)]
         if any(parts) and not (is_temporary and index < last_user):
             messages.append({"role": role, **content_fields(parts)})
-    if messages and (system := _read_system(body["system"])):
+    if messages and (system := _read_system(fields.system)):
         messages.insert(0, {"role": "system", **content_fields(system)})
 
-    choice = body["tool_choice"]
+    choice = fields.tool_choice
     mode = _MODES[choice["type"].choice("auto", *_MODES)]
     name = choice["name"].required_text() if mode == "named" else ""
     return Chat(
         messages=messages,
         tools=catalog.choose(mode, Field(name, "tool_choice.name"), not choice["disable_parallel_tool_use"].boolean()),
-        format=read_format(config["format"] if config["format"].is_set else body["output_format"]),
+        format=read_format(config["format"] if config["format"].is_set else fields.output_format),
         effort=effort.text(None, limits.LABEL_CHARACTERS),
         thinking="disabled",  # Clients that did not ask for thinking expect the first block to be text.
         continues=True,

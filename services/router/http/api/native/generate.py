@@ -1,30 +1,54 @@
 """`/generate`, SGLang's own route."""
 
-from typing import Any
+from typing import Annotated, Any
 
+from msgspec import Meta
 from starlette.responses import Response
 
 from trunkline.common.settings import Settings
 from trunkline.common.token_ids import unpack_ids
 from trunkline.router.errors import MalformedError, RequestError
-from trunkline.router.http.admin.sessions import read_session_turn
 from trunkline.router.http.api import options
-from trunkline.router.http.api.constraints import GRAMMARS, read_demands
+from trunkline.router.http.api.constraints import GrammarFields, read_demands
 from trunkline.router.http.api.native.view import NativeView
-from trunkline.router.http.fields import Field, show
+from trunkline.router.http.declarations import PER_PROMPT, Fields, JsonList, JsonObject, TextOrList, schema
+from trunkline.router.http.fields import INT64_MAX, Field, show
 from trunkline.router.http.generate import DONE, error_type, event, flat_error, json_response
 from trunkline.router.log.sample import Sample
 from trunkline.router.requests import limits
 from trunkline.router.requests.stream import Generation
-from trunkline.router.requests.types import Decoding, GenerationRequest, LogprobRequest, Model, Prompt
+from trunkline.router.requests.types import Decoding, GenerationRequest, LogprobRequest, Model
 
 _DEFAULT_MAX_NEW_TOKENS = 128
-_SAMPLING_KEYS = {
-    *("max_new_tokens", "min_new_tokens", "n", "temperature", "top_p", "top_k", "min_p", "frequency_penalty"),
-    *("presence_penalty", "repetition_penalty", "logit_bias", "sampling_seed", "stop", "stop_regex", "stop_token_ids"),
-    *("ignore_eos", "no_stop_trim", "skip_special_tokens", "spaces_between_special_tokens", "stream_interval"),
-    *("custom_params", *GRAMMARS),
-}
+
+
+class NativeSamplingFields(options.SamplingFields, kw_only=True):
+    max_new_tokens: options.TokenCount
+    min_new_tokens: options.TokenCount
+    n: Annotated[int, Meta(ge=1, le=limits.NATIVE_N)] = 1
+    sampling_seed: options.Seed
+    custom_params: JsonObject
+
+
+_SAMPLING_SCHEMA = schema(NativeSamplingFields, GrammarFields)
+_SAMPLING_PARAMS = Meta(extra_json_schema={"anyOf": [_SAMPLING_SCHEMA, {"type": "array", "items": _SAMPLING_SCHEMA}]})
+_Start = Annotated[int, Meta(ge=-1, le=INT64_MAX)]
+
+
+class GenerateFields(options.RequestFields, kw_only=True):
+    text: TextOrList
+    input_ids: JsonList
+    sampling_params: Annotated[Field, _SAMPLING_PARAMS]
+    return_logprob: bool | Annotated[list[bool | None], PER_PROMPT] = False
+    logprob_start_len: _Start | Annotated[list[_Start | None], PER_PROMPT] = -1
+    top_logprobs_num: options.TopCount | Annotated[list[options.TopCount | None], PER_PROMPT] = 0
+    token_ids_logprob: JsonList
+    return_text_in_logprobs: bool = False
+    logprobs_mode: options.LogprobsMode = "raw"
+
+
+class NativeReplyFields(Fields, kw_only=True):
+    return_prompt_token_ids: bool = False
 
 
 class UnknownSamplingKeyError(RequestError):
@@ -32,46 +56,33 @@ class UnknownSamplingKeyError(RequestError):
 
 
 class NativeDialect:
+    fields = (GenerateFields, NativeReplyFields)
+
     def __init__(self, settings: Settings) -> None:
         self._is_cumulative = not settings.incremental_streaming_output
 
     def parse(self, body: Field, model: Model, content_type: str) -> GenerationRequest:
-        body.refuse_features(options.UNSUPPORTED)
-        body["return_prompt_token_ids"].boolean()
-        sources = _read_sources(body, model)
-        count = len(sources)
-        request_id, ids = options.read_ids(body["rid"], count, _is_batch(body))
-        decodings, n = _read_decodings(body["sampling_params"], model, count)
-        logprobs = _read_logprobs(body, model, count)
-        salts = options.read_cache_salts(body, count)
-        rows_start = options.read_routed_experts_start(body, model)
-        indexer_topk = options.read_indexer_topk(body, model)
-        priority, dp_rank = options.read_priority(body), options.read_dp_rank(body)
-        prompts = [
-            Prompt(
-                source=source.content,
-                field=source.field,
-                id=ids[index],
-                decoding=decodings[index],
-                logprobs=logprobs[index],
-                routed_experts_start=rows_start,
-                indexer_topk=indexer_topk,
-                cache_salt=salts[index],
-                priority=priority,
-                dp_rank=dp_rank,
-            )
-            for index, source in enumerate(sources)
-        ]
-        return GenerationRequest(
-            id=request_id, prompts=prompts, n=n, stream=body["stream"].boolean(), session=read_session_turn(body)
+        fields, _ = GenerateFields.read(body), NativeReplyFields.read(body)
+        if fields.text.is_set == fields.input_ids.is_set:
+            raise RequestError("exactly one of text and input_ids must be given")
+        sources = (
+            options.read_texts(fields.text) if fields.text.is_set else options.read_id_lists(fields.input_ids, model)
         )
+        decodings, n = _read_decodings(fields.sampling_params, model, len(sources))
+        prompts = [
+            {**source._asdict(), "decoding": decoding, "logprobs": logprobs}
+            for source, decoding, logprobs in zip(
+                sources, decodings, _read_logprobs(fields, model, len(sources)), strict=True
+            )
+        ]
+        return fields.request(model, prompts, n, _is_batch(body))
 
     def reply(self, body: Field, generation: Generation) -> "NativeReply":
         return NativeReply(
             generation,
             is_array=_is_batch(body) or generation.request.n > 1,
             is_cumulative=self._is_cumulative and generation.request.stream,
-            with_prompt_ids=body["return_prompt_token_ids"].boolean(),
+            with_prompt_ids=NativeReplyFields.read(body).return_prompt_token_ids,
         )
 
     def refusal(self, error: RequestError, body: Field | None) -> Response:
@@ -126,56 +137,58 @@ def _failure(error: RequestError) -> bytes:
 
 
 def _is_batch(body: Field) -> bool:
-    return isinstance(body["text"].value, list) or options.is_id_batch(body["input_ids"])
+    return body["text"].is_list or options.is_id_batch(body["input_ids"])
 
 
-def _read_sources(body: Field, model: Model) -> list[options.Source]:
-    if body["text"].is_set == body["input_ids"].is_set:
-        raise RequestError("exactly one of text and input_ids must be given")
-    return options.read_texts(body["text"]) if body["text"].is_set else options.read_id_lists(body["input_ids"], model)
+def _one_or_each(field: Field, is_per_prompt: bool, count: int) -> list[Field]:
+    if not is_per_prompt:
+        return [field]
+    field.check_batch_size(count)
+    return field.items(count)
 
 
 def _read_decodings(field: Field, model: Model, count: int) -> tuple[list[Decoding], int]:
     """Each prompt's settings, and their common n."""
-    items = options.per_prompt(field, count) if isinstance(field.value, list) else [field]
-    decodings = [_read_decoding(item, model) for item in items]
-    options.check_stop_patterns(decodings)
-    n, *other_ns = {item["n"].integer(1, 1, limits.NATIVE_N) for item in items}
-    if other_ns:
+    decodings, ns = zip(
+        *(_read_decoding(item, model) for item in _one_or_each(field, field.is_list, count)), strict=True
+    )
+    if len(set(ns)) > 1:
         field.refuse("must have the same n for every prompt")
-    return decodings * (count // len(decodings)), n
+    return list(decodings) * (count // len(decodings)), ns[0]
 
 
-def _read_decoding(fields: Field, model: Model) -> Decoding:
-    if unknown := fields.mapping().keys() - _SAMPLING_KEYS:
-        raise UnknownSamplingKeyError(f"{fields.name} has the unknown key {show(min(unknown))}")
-    fields["custom_params"].mapping()
-    # Here alone, a null differs from a missing key: it asks for the whole context.
-    default = None if "max_new_tokens" in fields.mapping() else _DEFAULT_MAX_NEW_TOKENS
-    budget = options.read_budget(fields["max_new_tokens"], fields["min_new_tokens"], default)
-    return options.read_decoding(fields, model, budget, fields["sampling_seed"], {}, read_demands(fields))
+def _read_decoding(given: Field, model: Model) -> tuple[Decoding, int]:
+    if unknown := given.mapping().keys() - _SAMPLING_SCHEMA["properties"].keys():
+        raise UnknownSamplingKeyError(f"{given.name} has the unknown key {show(min(unknown))}")
+    fields = NativeSamplingFields.read(given)
+    fields.custom_params.mapping()
+    # Only here does a null differ from a missing key: it asks for the whole context.
+    default = None if "max_new_tokens" in given.mapping() else _DEFAULT_MAX_NEW_TOKENS
+    budget = options.read_budget(fields.max_new_tokens, fields.min_new_tokens, default)
+    demands = read_demands(GrammarFields.read(given))
+    return fields.decoding(model, budget, fields.sampling_seed, {}, demands), fields.n
 
 
-def _read_logprobs(body: Field, model: Model, count: int) -> list[LogprobRequest | None]:
-    spelled = body["return_text_in_logprobs"].boolean() and model.has_tokenizer
-    probes = body["token_ids_logprob"]
-    is_per_prompt = isinstance(probes.value, list) and any(isinstance(item, list) for item in probes.value)
+def _read_logprobs(fields: GenerateFields, model: Model, count: int) -> list[LogprobRequest | None]:
+    probes = fields.token_ids_logprob
+    is_per_prompt = probes.is_list and any(isinstance(item, list) for item in probes.value[: count + 1])
     probe_ids = [
-        tuple(item.token_ids(model.vocab_size, limits.PROBE_IDS))
-        for item in (options.per_prompt(probes, count) if is_per_prompt else [probes])
+        tuple(item.token_ids(model.vocab_size, limits.PROBE_IDS)) for item in _one_or_each(probes, is_per_prompt, count)
     ]
     columns = [
-        options.per_prompt(body[key], count) for key in ("return_logprob", "logprob_start_len", "top_logprobs_num")
+        fields.per_prompt(name, count, default)
+        for name, default in (("return_logprob", False), ("logprob_start_len", -1), ("top_logprobs_num", 0))
     ]
-    requests: list[LogprobRequest | None] = []
-    for wanted, start, top, probed in zip(*columns, probe_ids * (count // len(probe_ids)), strict=True):
-        prompt_start = start.integer(-1, -1)
-        request = LogprobRequest(
-            prompt_start=None if prompt_start == -1 else prompt_start,
-            top_count=top.integer(0, 0, min(limits.TOP_LOGPROBS, model.vocab_size)),
+    options.check_top_count(fields.field("top_logprobs_num"), max(columns[-1]), model)
+    return [
+        LogprobRequest(
+            prompt_start=None if start == -1 else start,
+            top_count=top_count,
             probe_ids=probed,
-            spelled=spelled,
-            as_sampled=options.read_as_sampled(body),
+            spelled=fields.return_text_in_logprobs and model.has_tokenizer,
+            as_sampled=fields.logprobs_mode == "sampled",
         )
-        requests.append(request if wanted.boolean() else None)
-    return requests
+        if is_wanted
+        else None
+        for is_wanted, start, top_count, probed in zip(*columns, probe_ids * (count // len(probe_ids)), strict=True)
+    ]

@@ -1,6 +1,6 @@
 """`/v1/chat/completions`."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from starlette.responses import Response
 
@@ -10,6 +10,7 @@ from trunkline.router.errors import RequestError
 from trunkline.router.http.api import options
 from trunkline.router.http.api.constraints import read_call, read_format
 from trunkline.router.http.api.conversation import (
+    CONVERSATION_FIELDS,
     Chat,
     Message,
     content_fields,
@@ -19,42 +20,65 @@ from trunkline.router.http.api.conversation import (
 )
 from trunkline.router.http.api.native.view import NativeView
 from trunkline.router.http.api.openai import common
-from trunkline.router.http.api.tools import read_chat_tools
+from trunkline.router.http.api.tools import ToolFields, read_chat_tools
+from trunkline.router.http.declarations import JsonList, JsonObject, Label
 from trunkline.router.http.fields import Field
 from trunkline.router.log.sample import LogprobLog, Part, Sample
 from trunkline.router.requests import limits
 from trunkline.router.requests.stream import Generation
 from trunkline.router.requests.types import GenerationRequest, LogprobRequest, Model
 
-_UNSUPPORTED = {"functions": "the old form of tools", "audio": "audio", "web_search_options": "web search"}
+
+class MessageFields(ToolFields, kw_only=True):
+    """The conversation, which /tokenize takes too."""
+
+    UNSUPPORTED: ClassVar = {"functions": "the old form of tools", "audio": "audio", "web_search_options": "web search"}
+
+    messages: JsonList
+    modalities: JsonList
+    response_format: JsonObject
+    reasoning_effort: Label | None = None
+    continue_final_message: bool = False
+
+
+class ChatFields(common.ChoiceFields, kw_only=True):
+    max_completion_tokens: options.TokenCount
+    logprobs: bool = False
+    top_logprobs: options.TopCount = 0
+
+
+class ChatReplyFields(common.ReplyFields, kw_only=True):
+    stream_reasoning: bool = True
 
 
 class ChatDialect:
+    fields = (MessageFields, ChatFields, ChatReplyFields, options.OpenAISamplingFields, *CONVERSATION_FIELDS)
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
 
     def parse(self, body: Field, model: Model, content_type: str) -> GenerationRequest:
-        common.check_request(body, content_type)
-        body["stream_reasoning"].boolean()
-        if body["stream"].boolean() and body["return_meta_info"].boolean():
-            body["return_meta_info"].refuse("cannot be used with stream")
-        most = body["max_completion_tokens"] if body["max_completion_tokens"].is_set else body["max_tokens"]
-        budget = options.read_budget(most, body["min_tokens"], None)
-        logprobs, n = _read_logprobs(body, model), body["n"].integer(1, 1, limits.OPENAI_N)
-        return read_chat(body).request(body, model, self._settings, budget, logprobs=logprobs, n=n)
+        common.check_content_type(content_type)
+        fields, reply = ChatFields.read(body), ChatReplyFields.read(body)
+        most = fields.max_completion_tokens if fields.max_completion_tokens.is_set else fields.max_tokens
+        budget, logprobs = options.read_budget(most, fields.min_tokens, None), _read_logprobs(fields, model)
+        request = read_chat(body).request(body, model, self._settings, budget, logprobs=logprobs, n=fields.n)
+        if request.stream and reply.return_meta_info:
+            reply.field("return_meta_info").refuse("cannot be used with stream")
+        return request
 
     def reply(self, body: Field, generation: Generation) -> common.OpenAIReply:
-        with_meta_info, streams_reasoning = body["return_meta_info"].boolean(), body["stream_reasoning"].boolean(True)
+        fields = ChatReplyFields.read(body)
         writers: list[common.ChoiceWriter] = [
             ChatWriter(
                 sample,
-                NativeView(sample, generation.model, cumulative=False) if with_meta_info else None,
-                streams_reasoning,
+                NativeView(sample, generation.model, cumulative=False) if fields.return_meta_info else None,
+                fields.stream_reasoning,
             )
             for sample in generation.samples
         ]
         kinds = ("chat.completion", "chat.completion.chunk")
-        return common.OpenAIReply(body, generation, self._settings, writers, kinds)
+        return common.OpenAIReply(fields, generation, self._settings, writers, kinds)
 
     def refusal(self, error: RequestError, body: Field | None) -> Response:
         return common.refusal(error)
@@ -124,26 +148,25 @@ def _entry(log: LogprobLog, logprob: float, token: int) -> dict[str, Any]:
     return {"token": common.token_text(utf8), "bytes": list(utf8), "logprob": logprob}
 
 
-def _read_logprobs(body: Field, model: Model) -> LogprobRequest | None:
-    top_count = body["top_logprobs"].integer(0, 0, min(limits.TOP_LOGPROBS, model.vocab_size))
-    as_sampled = options.read_as_sampled(body)
-    if body["logprobs"].boolean():
-        return LogprobRequest(top_count=top_count, spelled=True, as_sampled=as_sampled)
-    if top_count:
-        body["top_logprobs"].refuse("needs logprobs to be true")
+def _read_logprobs(fields: ChatFields, model: Model) -> LogprobRequest | None:
+    options.check_top_count(fields.field("top_logprobs"), fields.top_logprobs, model)
+    if fields.logprobs:
+        return LogprobRequest(top_count=fields.top_logprobs, spelled=True, as_sampled=fields.logprobs_mode == "sampled")
+    if fields.top_logprobs:
+        fields.field("top_logprobs").refuse("needs logprobs to be true")
     return None
 
 
 def read_chat(body: Field) -> Chat:
-    body.refuse_features(_UNSUPPORTED)
-    for modality in body["modalities"].items(8):
+    fields = MessageFields.read(body)
+    for modality in fields.modalities.items(8):
         modality.supported("text", "text")
     return Chat(
-        messages=[_read_message(message) for message in body["messages"].items(limits.MESSAGES)],
+        messages=[_read_message(message) for message in fields.messages.items(limits.MESSAGES)],
         tools=read_chat_tools(body),
-        format=read_format(body["response_format"]),
-        effort=body["reasoning_effort"].text(None, limits.LABEL_CHARACTERS),
-        continues=body["continue_final_message"].boolean(),
+        format=read_format(fields.response_format),
+        effort=fields.reasoning_effort,
+        continues=fields.continue_final_message,
     )
 
 

@@ -1,9 +1,9 @@
 """What OpenAI's two generation routes share."""
 
 import time
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Annotated, Any, Protocol
 
+from msgspec import Meta
 from starlette.responses import Response
 
 from trunkline.common.rpc.worker_pb2 import FINISH_KIND_LENGTH, FINISH_KIND_STOP
@@ -11,8 +11,9 @@ from trunkline.common.settings import Settings
 from trunkline.common.token_ids import unpack_ids
 from trunkline.router.errors import MalformedError, RequestError
 from trunkline.router.http.access import media_type
+from trunkline.router.http.api import options
 from trunkline.router.http.api.native.view import cached_tokens_details, captured_fields
-from trunkline.router.http.api.options import UNSUPPORTED
+from trunkline.router.http.declarations import Fields, Label, object_of
 from trunkline.router.http.fields import Field, show
 from trunkline.router.http.generate import DONE, event, flat_error, json_response
 from trunkline.router.log.sample import Cursor, Sample
@@ -22,25 +23,29 @@ from trunkline.router.requests.stream import Generation
 Choice = dict[str, Any]
 
 
-@dataclass(frozen=True, kw_only=True)
-class ReplyOptions:
-    model: str | None
-    usage_at_end: bool
-    usage_in_each_chunk: bool
-    token_ids: bool
-    cached_tokens_details: bool
-    meta_info: bool
+class ChoiceFields(Fields, kw_only=True):
+    """What both routes ask of each choice."""
 
-    @classmethod
-    def read(cls, body: Field) -> "ReplyOptions":
-        return cls(
-            model=body["model"].text(None, limits.LABEL_CHARACTERS),
-            usage_at_end=body["stream_options"]["include_usage"].boolean(),
-            usage_in_each_chunk=body["stream_options"]["continuous_usage_stats"].boolean(),
-            token_ids=body["return_token_ids"].boolean(),
-            cached_tokens_details=body["return_cached_tokens_details"].boolean(),
-            meta_info=body["return_meta_info"].boolean(),
-        )
+    n: Annotated[int, Meta(ge=1, le=limits.OPENAI_N)] = 1
+    max_tokens: options.TokenCount
+    min_tokens: options.TokenCount
+    logprobs_mode: options.LogprobsMode = "raw"
+
+
+class StreamOptions(Fields, kw_only=True):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class ReplyFields(Fields, kw_only=True):
+    model: Label | None = None
+    stream_options: Annotated[Field, object_of(StreamOptions)]
+    return_token_ids: bool = False
+    return_cached_tokens_details: bool = False
+    return_meta_info: bool = False
+
+    def __post_init__(self) -> None:
+        StreamOptions.read(self.stream_options)
 
 
 class ChoiceWriter(Protocol):
@@ -57,12 +62,6 @@ class ChoiceWriter(Protocol):
 def check_content_type(content_type: str) -> None:
     if (kind := media_type(content_type)) not in ("", "application/json"):
         raise MalformedError(f"Content-Type must be application/json, not {show(kind)}")
-
-
-def check_request(body: Field, content_type: str) -> None:
-    check_content_type(content_type)
-    body.refuse_features(UNSUPPORTED)
-    ReplyOptions.read(body)
 
 
 def finish_reason(sample: Sample) -> str:
@@ -86,14 +85,15 @@ def token_text(utf8: bytes) -> str:
 class OpenAIReply:
     def __init__(
         self,
-        body: Field,
+        fields: ReplyFields,
         generation: Generation,
         settings: Settings,
         writers: list[ChoiceWriter],
         kinds: tuple[str, str],
     ) -> None:
         """`kinds` are the values of `object` in a whole reply and in a chunk."""
-        self._options = ReplyOptions.read(body)
+        self._fields = fields
+        self._stream_options = StreamOptions.read(fields.stream_options)
         self._model = generation.model
         self._samples = generation.samples
         self._cursors = [Cursor(sample) for sample in generation.samples]
@@ -103,7 +103,7 @@ class OpenAIReply:
             "id": generation.request.id,
             "object": kinds[generation.request.stream],
             "created": int(time.time()),
-            "model": self._options.model or self._model.name,
+            "model": self._fields.model or self._model.name,
         }
 
     def whole(self) -> Any:
@@ -111,7 +111,7 @@ class OpenAIReply:
         for sample, cursor, writer in zip(self._samples, self._cursors, self._writers, strict=True):
             ids, text = cursor.advance()
             choices.append(self._choice(sample, writer.whole(ids, text)) | self._ending(sample))
-            if self._options.token_ids:
+            if self._fields.return_token_ids:
                 choices[-1] |= {"token_ids": ids, "prompt_token_ids": unpack_ids(sample.prompt.ids)}
         reply = {**self._head, "choices": choices, "usage": self._total_usage()}
         first = self._samples[0]
@@ -128,9 +128,9 @@ class OpenAIReply:
         cursor = self._cursors[sample.index]
         is_first = not cursor.has_started
         ids, text = cursor.advance()
-        must_send = bool(ids) and (self._options.token_ids or sample.logprobs is not None)
+        must_send = bool(ids) and (self._fields.return_token_ids or sample.logprobs is not None)
         choices = [self._choice(sample, part) for part in self._writers[sample.index].deltas(ids, text, must_send)]
-        if self._options.token_ids and choices:
+        if self._fields.return_token_ids and choices:
             choices[0]["token_ids"] = ids
             if is_first:
                 choices[0]["prompt_token_ids"] = unpack_ids(sample.prompt.ids)
@@ -139,7 +139,7 @@ class OpenAIReply:
         return b"".join([self._chunk(sample, choice) for choice in choices])
 
     def closing(self) -> bytes:
-        tails = [self._extensions(), {"usage": self._total_usage()} if self._options.usage_at_end else {}]
+        tails = [self._extensions(), {"usage": self._total_usage()} if self._stream_options.include_usage else {}]
         return b"".join(event({**self._head, "choices": [], **tail}) for tail in tails if tail) + DONE
 
     def failure(self, error: RequestError) -> bytes:
@@ -148,7 +148,7 @@ class OpenAIReply:
         return event({"error": cause}) + DONE
 
     def _chunk(self, sample: Sample, choice: Choice) -> bytes:
-        usage = self._usage([sample], [sample]) if self._options.usage_in_each_chunk else None
+        usage = self._usage([sample], [sample]) if self._stream_options.continuous_usage_stats else None
         return event({**self._head, "choices": [choice], "usage": usage})
 
     def _choice(self, sample: Sample, part: Choice) -> Choice:
@@ -178,9 +178,9 @@ class OpenAIReply:
 
     def _extensions(self) -> dict[str, Any]:
         first = self._samples[0]
-        is_in_choices = self._options.meta_info and self._head["object"] == "chat.completion"
+        is_in_choices = self._fields.return_meta_info and self._head["object"] == "chat.completion"
         fields = {} if is_in_choices else captured_fields(first, self._model)
-        if self._options.cached_tokens_details:
+        if self._fields.return_cached_tokens_details:
             fields["cached_tokens_details"] = cached_tokens_details(first.cached_tokens)
         return {"sglext": fields} if fields else {}
 

@@ -1,74 +1,68 @@
 """`/v1/completions`."""
 
 import codecs
-from typing import Any
+from typing import Annotated, Any, ClassVar
 
+from msgspec import Meta
 from starlette.responses import Response
 
 from trunkline.common.settings import Settings
 from trunkline.common.token_ids import unpack_ids
 from trunkline.router.errors import RequestError
-from trunkline.router.http.admin.sessions import read_session_turn
 from trunkline.router.http.api import options
-from trunkline.router.http.api.constraints import read_demands, read_format
+from trunkline.router.http.api.constraints import OpenAIGrammarFields, read_demands, read_format
 from trunkline.router.http.api.openai import common
+from trunkline.router.http.declarations import JsonObject, TextOrList
 from trunkline.router.http.fields import Field
 from trunkline.router.log.sample import LogprobLog, Sample
-from trunkline.router.requests import limits
 from trunkline.router.requests.stream import Generation
-from trunkline.router.requests.types import GenerationRequest, LogprobRequest, Model, Prompt
+from trunkline.router.requests.types import GenerationRequest, LogprobRequest, Model
 
 _DEFAULT_MAX_TOKENS = 16
 
 
+class CompletionFields(common.ChoiceFields, kw_only=True):
+    UNSUPPORTED: ClassVar = {"suffix": "insertion"}
+
+    prompt: TextOrList
+    best_of: Annotated[int, Meta(ge=1)] = 1
+    echo: bool = False
+    logprobs: options.TopCount | None = None
+    response_format: JsonObject
+
+
 class CompletionsDialect:
+    fields = (
+        CompletionFields,
+        options.RequestFields,
+        options.OpenAISamplingFields,
+        OpenAIGrammarFields,
+        common.ReplyFields,
+    )
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
 
     def parse(self, body: Field, model: Model, content_type: str) -> GenerationRequest:
-        common.check_request(body, content_type)
-        body.refuse_features({"suffix": "insertion"})
-        n = body["n"].integer(1, 1, limits.OPENAI_N)
-        if body["best_of"].integer(1, 1) not in (1, n):
-            body["best_of"].refuse("is not supported unless it is 1 or n: this server does not rank samples")
-        sources = _read_sources(body["prompt"], model)
-        request_id, ids = options.read_ids(body["rid"], len(sources), is_batch=len(sources) > 1)
-        budget = options.read_budget(body["max_tokens"], body["min_tokens"], _DEFAULT_MAX_TOKENS)
-        demands = read_demands(body, read_format(body["response_format"]))
-        decoding = options.read_decoding(body, model, budget, body["seed"], {}, demands)
-        options.check_stop_patterns([decoding])
-        echo = body["echo"].boolean()
-        top_count = body["logprobs"].integer(None, 0, min(limits.TOP_LOGPROBS, model.vocab_size))
-        logprobs, as_sampled = None, options.read_as_sampled(body)
-        if top_count is not None:
-            start = 0 if echo else None
-            logprobs = LogprobRequest(prompt_start=start, top_count=top_count, spelled=True, as_sampled=as_sampled)
-        rows_start = options.read_routed_experts_start(body, model)
-        indexer_topk = options.read_indexer_topk(body, model)
-        priority, dp_rank = options.read_priority(body), options.read_dp_rank(body)
-        prompts = [
-            Prompt(
-                source=source.content,
-                field=source.field,
-                id=prompt_id,
-                decoding=decoding,
-                logprobs=logprobs,
-                routed_experts_start=rows_start,
-                indexer_topk=indexer_topk,
-                cache_salt=salt,
-                priority=priority,
-                dp_rank=dp_rank,
-                echo=echo,
-            )
-            for source, prompt_id, salt in zip(sources, ids, options.read_cache_salts(body, len(sources)), strict=True)
-        ]
-        return GenerationRequest(
-            id=request_id, prompts=prompts, n=n, stream=body["stream"].boolean(), session=read_session_turn(body)
-        )
+        common.check_content_type(content_type)
+        request, fields = options.RequestFields.read(body), CompletionFields.read(body)
+        sampling, _ = options.OpenAISamplingFields.read(body), common.ReplyFields.read(body)
+        if fields.best_of not in (1, fields.n):
+            fields.field("best_of").refuse("is not supported unless it is 1 or n: this server does not rank samples")
+        budget = options.read_budget(fields.max_tokens, fields.min_tokens, _DEFAULT_MAX_TOKENS)
+        demands = read_demands(OpenAIGrammarFields.read(body), read_format(fields.response_format))
+        shared = {
+            "decoding": sampling.decoding(model, budget, sampling.seed, {}, demands),
+            "logprobs": _read_logprobs(fields, model),
+            "echo": fields.echo,
+        }
+        prompts = [source._asdict() | shared for source in _read_sources(fields.prompt, model)]
+        return request.request(model, prompts, fields.n, is_batch=len(prompts) > 1)
 
     def reply(self, body: Field, generation: Generation) -> common.OpenAIReply:
         writers: list[common.ChoiceWriter] = [CompletionWriter(sample) for sample in generation.samples]
-        return common.OpenAIReply(body, generation, self._settings, writers, ("text_completion", "text_completion"))
+        kinds = ("text_completion", "text_completion")
+        return common.OpenAIReply(common.ReplyFields.read(body), generation, self._settings, writers, kinds)
 
     def refusal(self, error: RequestError, body: Field | None) -> Response:
         return common.refusal(error)
@@ -119,8 +113,16 @@ def _top_by_text(log: LogprobLog, position: int) -> dict[str, float]:
     return top
 
 
+def _read_logprobs(fields: CompletionFields, model: Model) -> LogprobRequest | None:
+    if fields.logprobs is None:
+        return None
+    options.check_top_count(fields.field("logprobs"), fields.logprobs, model)
+    start, as_sampled = 0 if fields.echo else None, fields.logprobs_mode == "sampled"
+    return LogprobRequest(prompt_start=start, top_count=fields.logprobs, spelled=True, as_sampled=as_sampled)
+
+
 def _read_sources(prompt: Field, model: Model) -> list[options.Source]:
-    if not isinstance(prompt.value, str | list):
+    if not (isinstance(prompt.value, str) or prompt.is_list):
         prompt.wrong_type("a string, a list of token ids, or a list of either")
     if isinstance(prompt.value, str) or not prompt.value or isinstance(prompt.value[0], str):
         return options.read_texts(prompt)

@@ -11,9 +11,17 @@ from trunkline.router.errors import RequestError
 from trunkline.router.http.api import options
 from trunkline.router.http.api.blocks import BlockReply, named_event
 from trunkline.router.http.api.constraints import read_call, read_format
-from trunkline.router.http.api.conversation import Chat, Message, content_fields, read_parts, read_role
+from trunkline.router.http.api.conversation import (
+    CONVERSATION_FIELDS,
+    Chat,
+    Message,
+    content_fields,
+    read_parts,
+    read_role,
+)
 from trunkline.router.http.api.openai import common
-from trunkline.router.http.api.tools import read_chat_tools
+from trunkline.router.http.api.tools import ToolFields, read_chat_tools
+from trunkline.router.http.declarations import JsonObject, JsonText, TextOrList
 from trunkline.router.http.fields import Field
 from trunkline.router.log.sample import Part
 from trunkline.router.requests import limits
@@ -36,27 +44,40 @@ _UNFINISHED = ("length", "abort")
 _EVENTS = {"reasoning": "reasoning_text", "content": "output_text", "call": "function_call_arguments"}
 
 
+class ResponsesFields(ToolFields, kw_only=True):
+    input: TextOrList
+    instructions: JsonText
+    text: JsonObject
+    reasoning: JsonObject
+    metadata: JsonObject
+    max_output_tokens: options.TokenCount
+    min_tokens: options.TokenCount
+
+
 class ResponsesDialect:
+    fields = (ResponsesFields, options.OpenAISamplingFields, *CONVERSATION_FIELDS)
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
 
     def parse(self, body: Field, model: Model, content_type: str) -> GenerationRequest:
         common.check_content_type(content_type)
         body.refuse_features(_UNSUPPORTED)
-        body["metadata"].mapping()
+        fields = ResponsesFields.read(body)
+        fields.metadata.mapping()
         for key in _ECHOED:
             body[key].as_json()
-        messages = _read_input(body["input"])
-        if messages and (instructions := body["instructions"].text("")):
+        messages = _read_input(fields.input)
+        if messages and (instructions := fields.instructions.text("")):
             messages.insert(0, {"role": "system", "content": instructions})
         chat = Chat(
             messages=messages,
             field_name="input",
             tools=read_chat_tools(body),
-            format=read_format(body["text"]["format"]),
-            effort=body["reasoning"]["effort"].text(None, limits.LABEL_CHARACTERS),
+            format=read_format(fields.text["format"]),
+            effort=fields.reasoning["effort"].text(None, limits.LABEL_CHARACTERS),
         )
-        budget = options.read_budget(body["max_output_tokens"], body["min_tokens"], None)
+        budget = options.read_budget(fields.max_output_tokens, fields.min_tokens, None)
         return chat.request(body, model, self._settings, budget)
 
     def reply(self, body: Field, generation: Generation) -> "ResponsesReply":
