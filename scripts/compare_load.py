@@ -17,8 +17,8 @@ import torch
 from trunkline.common import logs
 from trunkline.common.settings.parsing import add_flags, resolve
 from trunkline.worker.checkpoints.weights import Weights
-from trunkline.worker.execution.executor import Executor
-from trunkline.worker.execution.graphs import collector_paused
+from trunkline.worker.execution.graphs import gc_paused
+from trunkline.worker.execution.loader import LoadedModel
 
 READERS, PIECE_BYTES, REPEATS = (8, 16), 8 << 20, 3
 
@@ -54,7 +54,7 @@ def gigabytes(files):
     return sum(path.stat().st_size for path in files) / 1e9
 
 
-@collector_paused()  # As in a worker that loads.
+@gc_paused()  # As in a worker that loads.
 def compare(executor, files):
     size = gigabytes(files)
     works = {"loading": executor.weights.load}
@@ -82,7 +82,7 @@ def start():
         print(f"{size:.1f} GB from the page cache, the worker's first load: {size / seconds:.1f} GB/s", flush=True)
 
     with mock.patch.object(Weights, "load", load_first):
-        return Executor(settings), files
+        return LoadedModel(settings), files
 
 
 if __name__ == "__main__":

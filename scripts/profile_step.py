@@ -18,7 +18,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from trunkline.common import logs
 from trunkline.common.settings.parsing import add_flags, resolve
-from trunkline.worker.execution.executor import Executor
+from trunkline.worker.execution.loader import LoadedModel
 from trunkline.worker.scheduling.kv_cache.sizing import size_cache
 from trunkline.worker.scheduling.messages import SequenceRequest
 from trunkline.worker.scheduling.scheduler import Scheduler
@@ -32,7 +32,7 @@ class Stepper:
     """The engine's loop, with as many steps in flight."""
 
     def __init__(self, settings):
-        self._executor = executor = Executor(settings)
+        self._executor = executor = LoadedModel(settings)
         layout = size_cache(executor.states, executor.cache_budget(), executor.settings)
         executor.allocate(layout.pools)
         self.settings, self._scheduler = executor.settings, Scheduler(layout, executor.settings)

@@ -23,11 +23,11 @@ from trunkline.worker.parallel.symmetric import Allocator
 
 
 def measure(settings: Settings, rank: int, folder: str, width: int, tokens: int) -> dict[str, object]:
-    seat = RankInfo(ParallelLayout(tp=settings.tp_size), rank, rank * settings.gpu_id_step)
-    device = pick_device(settings, seat)
+    rank_info = RankInfo(ParallelLayout(tp=settings.tp_size), rank, rank * settings.gpu_id_step)
+    device = pick_device(settings, rank_info)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", f"file://{folder}/store", world_size=settings.tp_size, rank=rank)
-    group = CommGroup(seat, [range(settings.tp_size)], device, settings.dist_timeout)
+    group = CommGroup(rank_info, [range(settings.tp_size)], device, settings.dist_timeout)
     memory = Allocator(device, settings.enable_symm_mem)
     norm, kernels = AddNorm(dtype=torch.bfloat16, device=device, width=width, eps=1e-6), KernelTable({}, CrashGuard())
     kernels.choose(norm, tokens)

@@ -15,7 +15,7 @@ from trunkline.common.settings.parallel import resolve_parallel
 from trunkline.worker.serving.dispatcher import Dispatcher
 from trunkline.worker.serving.rank_process import RankLost
 from trunkline.worker.serving.service import WorkerService
-from trunkline.worker.serving.supervisor import Supervisor, warm_node
+from trunkline.worker.serving.supervisor import Supervisor, start_node
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def run(settings: Settings, address: str) -> None:
 async def _serve(settings: Settings, address: str) -> None:
     with ThreadPoolExecutor(1) as pool:  # The ranks take longer to start, so the fingerprints add no time.
         fingerprints = None if settings.node_rank else pool.submit(read_fingerprints, "worker", settings)
-        async with warm_node(settings) as node:
+        async with start_node(settings) as node:
             if fingerprints:
                 await _serve_requests(node, address, await asyncio.wrap_future(fingerprints))
             else:

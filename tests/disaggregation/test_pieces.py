@@ -11,7 +11,7 @@ from trunkline.worker.execution.kv_cache import KVCache
 from trunkline.worker.execution.kv_transfer.copier import KVCopier
 from trunkline.worker.execution.kv_transfer.messages import Pack, Part, Unpack
 from trunkline.worker.serving.kv_transfer import plan
-from trunkline.worker.serving.kv_transfer.plan import Catalog, TransferError
+from trunkline.worker.serving.kv_transfer.plan import StateCatalog, TransferError
 from trunkline.worker.state import PagedState, Pool, RecurrentState
 
 PAGES, PAGE_TOKENS, KV_HEADS, HEADS = 6, 4, 2, 12
@@ -31,8 +31,8 @@ class Rank:
         memory = RecurrentState(name="memory", shape=(3, heads), dtype="float32", value_bytes=4, shard_axis=1)
         self.pools = [Pool("full", tuple(paged), PAGES, PAGE_TOKENS), Pool("recurrent", (memory,), PAGES, PAGE_TOKENS)]
         self.state = KVCache(self.pools, 1, 16, device).state
-        self.packer = KVCopier(settings, device)
-        self.packer.bind([*paged, memory], self.state, [])
+        self.kv_copier = KVCopier(settings, device)
+        self.kv_copier.bind([*paged, memory], self.state, [])
 
     def slice_of(self, whole, name):
         pages = self.state[name].pages
@@ -56,33 +56,33 @@ def check_move(senders, receivers, has_drafts, device="cpu", backend="grpc"):
         for name, tensor in rank.state.items():
             tensor.pages.copy_(rank.slice_of(whole, name) if rank in sending else torch.ones(()))
     if device.type == "cuda":
-        torch.cuda.synchronize()  # Packers have streams of their own.
-    layout = StateLayout(entries=Catalog(sending[0].pools, senders).entries.values(), ranks=senders)
-    catalog, theirs, ours = Catalog(receiving[0].pools, receivers), [4, 1, 5, 2], [2, 5, 3, 1]
+        torch.cuda.synchronize()  # Copiers have streams of their own.
+    layout = StateLayout(entries=StateCatalog(sending[0].pools, senders).entries.values(), ranks=senders)
+    catalog, theirs, ours = StateCatalog(receiving[0].pools, receivers), [4, 1, 5, 2], [2, 5, 3, 1]
     catalog.check_sender(layout)
-    routes = catalog.routes(layout, [range(1, 4), range(1)])
-    for route in routes:
-        parcel = None
-        if route.source is not None:
-            source = sending[route.source]
-            parcel = source.packer.pack(Pack(0, source.parts(route.spans, theirs), 0 if backend == "nixl" else None))
-        for target in (receiving[rank] for rank in route.targets):
-            target.packer.unpack(Unpack(0, target.parts(route.spans, ours), parcel))
+    chunks = catalog.chunks(layout, [range(1, 4), range(1)])
+    for chunk in chunks:
+        buffer = None
+        if chunk.source is not None:
+            source = sending[chunk.source]
+            buffer = source.kv_copier.pack(Pack(0, source.parts(chunk.spans, theirs), 0 if backend == "nixl" else None))
+        for target in (receiving[rank] for rank in chunk.targets):
+            target.kv_copier.unpack(Unpack(0, target.parts(chunk.spans, ours), buffer))
     for rank in receiving:
         for name, tensor in rank.state.items():
             moved, expected = slice(1) if name == "memory" else slice(1, 4), torch.ones(tensor.pages.shape)
             expected[ours[moved]] = rank.slice_of(whole, name).float()[theirs[moved]] * (has_drafts or name != "draft")
             assert torch.equal(tensor.pages.cpu().float(), expected), name
-    return routes
+    return chunks
 
 
 @pytest.mark.parametrize(("senders", "receivers"), list(itertools.product([1, 2, 4, 6], repeat=2)))
 @pytest.mark.parametrize("has_drafts", [True, False])
 def test_any_ranks_to_any(monkeypatch, senders, receivers, has_drafts):
     monkeypatch.setattr(plan, "MESSAGE_BYTES", 160)
-    routes = check_move(senders, receivers, has_drafts)
-    assert max(route.bytes for route in routes) <= 160
-    latent = (span for route in routes for span in route.spans if span.entry == "latent")
+    chunks = check_move(senders, receivers, has_drafts)
+    assert max(chunk.bytes for chunk in chunks) <= 160
+    latent = (span for chunk in chunks for span in chunk.spans if span.entry == "latent")
     assert sum(span.pages for span in latent) == 3  # Copies travel once.
 
 
@@ -96,6 +96,6 @@ def test_on_a_gpu(monkeypatch, backend):
 
 
 def test_a_sender_must_have_every_entry_that_decides_the_output():
-    catalog = Catalog(Rank(0, 1, torch.device("cpu"), Settings(), False).pools, 1)
+    catalog = StateCatalog(Rank(0, 1, torch.device("cpu"), Settings(), False).pools, 1)
     with pytest.raises(TransferError, match="keeps no kv"):
         catalog.check_sender(StateLayout(entries=[*catalog.entries.values()][1:], ranks=1))

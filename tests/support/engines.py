@@ -7,7 +7,7 @@ import numpy as np
 import torch.distributed as dist
 
 from trunkline.common.settings import Settings
-from trunkline.worker.execution.executor import Executor
+from trunkline.worker.execution.loader import LoadedModel
 from trunkline.worker.layout import RankInfo
 from trunkline.worker.scheduling.kv_cache.sizing import size_cache
 from trunkline.worker.scheduling.messages import SequenceRequest
@@ -30,7 +30,7 @@ class Engine:
     def __init__(self, folder, seat=None, **flags):
         self._seat = seat = seat or RankInfo()
         fixed = {"device": "cpu", "dtype": "float32", "enable_return_routed_experts": True, "tp_size": seat.layout.tp}
-        self._executor = executor = Executor(Settings(model_path=str(folder), **fixed | flags), seat=seat)
+        self._executor = executor = LoadedModel(Settings(model_path=str(folder), **fixed | flags), rank_info=seat)
         layout = size_cache(executor.states, 1 << 30, executor.settings)
         executor.allocate(layout.pools)
         self.scheduler = Scheduler(layout, executor.settings, executor.facts.indexer_topk_shape)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from trunkline.common.settings import Settings
-from trunkline.worker.execution.executor import Executor
+from trunkline.worker.execution.loader import LoadedModel
 from trunkline.worker.state import ROUTED_EXPERTS, Pool
 from trunkline.worker.step import Chunk, LogprobSettings, NewSequence, PageWrite, SamplingParams, StepPlan
 
@@ -11,8 +11,8 @@ PAGES_PER_SLOT = 16
 
 
 def start(folder, seat=None, **settings):
-    executor = Executor(
-        Settings(**{"model_path": str(folder), "device": "cpu", "dtype": "float32", **settings}), seat=seat
+    executor = LoadedModel(
+        Settings(**{"model_path": str(folder), "device": "cpu", "dtype": "float32", **settings}), rank_info=seat
     )
     pages = 1 + PAGES_PER_SLOT * executor.settings.max_running_requests
     executor.allocate([Pool("kv", tuple(executor.states), pages, executor.settings.page_size)])

@@ -32,14 +32,14 @@ def main(socket_fd: int, front_pid: int) -> None:
     with contextlib.suppress(ConnectionError):
         start = front.next()
         assert isinstance(start, Start)
-        is_first = start.seat.rank == start.seat.gpu == 0
-        logs.configure("worker" if is_first else f"rank {start.seat.rank}", start.settings.log_level)
+        is_first = start.rank_info.rank == start.rank_info.gpu == 0
+        logs.configure("worker" if is_first else f"rank {start.rank_info.rank}", start.settings.log_level)
         try:
             _warm_up(start, front).run()
         except StartupError as error:
             _give_up(front, str(error))
         except Exception:
-            if start.seat.layout.tp > 1:
+            if start.rank_info.layout.tp > 1:
                 time.sleep(_BLAME_SECONDS)  # If the death of another rank is the cause, the front ends this one first.
             raise
 
@@ -47,12 +47,12 @@ def main(socket_fd: int, front_pid: int) -> None:
 def _warm_up(start: Start, front: Link[Command]) -> Engine | Follower:
     peers = rendezvous.meet(start, on_loss=lambda message: front.send(Failed(message)))
     # Importing torch takes seconds, and must wait until this process is tied to the front.
-    from trunkline.worker.execution.executor import Executor
+    from trunkline.worker.execution.loader import LoadedModel
     from trunkline.worker.kernels.table import CrashGuard
 
     guard = CrashGuard(start.crashed, lambda kernel: front.send(Checking(kernel)))
     try:
-        executor = Executor(start.settings, guard, start.seat)
+        executor = LoadedModel(start.settings, guard, start.rank_info)
         layout = size_cache(executor.states, executor.cache_budget(), executor.settings)
         executor.allocate(layout.pools)
     except (MemoryError, RuntimeError) as error:
@@ -63,11 +63,15 @@ def _warm_up(start: Start, front: Link[Command]) -> Engine | Follower:
             "--chunked-prefill-size."
         ) from error
     rank = (
-        Follower(executor, start.seat, peers[0], front) if start.seat.rank else Engine(executor, layout, front, peers)
+        Follower(executor, start.rank_info, peers[0], front)
+        if start.rank_info.rank
+        else Engine(executor, layout, front, peers)
     )
-    if start.mover_fd is not None and executor.packer:
-        executor.packer.bind(executor.states, executor.cache.state, rank.host_pages if isinstance(rank, Engine) else [])
-        start_mover(executor.packer, socket.socket(fileno=start.mover_fd))
+    if start.mover_fd is not None and executor.kv_copier:
+        executor.kv_copier.bind(
+            executor.states, executor.cache.state, rank.host_pages if isinstance(rank, Engine) else []
+        )
+        start_mover(executor.kv_copier, socket.socket(fileno=start.mover_fd))
     # The reads kept for weight updates are millions of objects. Visiting them would stop the steps for seconds.
     gc.collect()
     gc.freeze()

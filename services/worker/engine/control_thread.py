@@ -8,11 +8,11 @@ from trunkline.worker.engine.control_ops import ControlOp, Outcome
 
 if TYPE_CHECKING:
     from trunkline.worker.engine.weight_updater import WeightUpdater
-    from trunkline.worker.execution.executor import Executor
+    from trunkline.worker.execution.loader import LoadedModel
 
 
 class ControlThread:
-    def __init__(self, executor: "Executor", rank: int) -> None:
+    def __init__(self, executor: "LoadedModel", rank: int) -> None:
         self._executor, self._rank = executor, rank
         self._thread = ThreadPoolExecutor(1, "chores")
         self._latest: Future[Outcome] = Future()

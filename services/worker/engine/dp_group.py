@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from trunkline.common.grammars import GrammarError
 from trunkline.worker.engine.messages import GroupReport
 from trunkline.worker.engine.stats import StepStats
-from trunkline.worker.grammar.manager import Draw, GrammarManager
+from trunkline.worker.grammar.manager import GrammarManager, MaskRequest
 from trunkline.worker.scheduling.messages import SequenceRequest
 from trunkline.worker.scheduling.scheduler import Scheduler
 from trunkline.worker.scheduling.sequence import Sequence
@@ -35,7 +35,7 @@ class DpGroup:
         request.sampling = replace(request.sampling, constrained=True, min_new_tokens=0)
         matcher.on_ready = functools.partial(self._resume, self.scheduler.submit(request, matcher, is_pending))
 
-    def masks(self, sequences: list[Sequence], draws: dict[int, Draw]) -> TokenMasks | None:
+    def masks(self, sequences: list[Sequence], draws: dict[int, MaskRequest]) -> TokenMasks | None:
         """`draws` are by sequence id, and filled. A sequence that has finished has none."""
         if not sequences:
             return None

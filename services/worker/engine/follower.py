@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from trunkline.worker.engine.control_thread import ControlThread
 from trunkline.worker.engine.link import Link
-from trunkline.worker.engine.messages import Command, Heartbeat, StartProfile, StopProfile, beat_seconds
+from trunkline.worker.engine.messages import Command, Heartbeat, StartProfile, StopProfile, heartbeat_seconds
 from trunkline.worker.engine.profiling import Recorder
 from trunkline.worker.engine.rank_calls import (
     Answer,
@@ -22,22 +22,24 @@ from trunkline.worker.engine.rank_calls import (
 from trunkline.worker.layout import RankInfo
 
 if TYPE_CHECKING:
-    from trunkline.worker.execution.executor import Executor
+    from trunkline.worker.execution.loader import LoadedModel
     from trunkline.worker.execution.results import PendingStep
 
 
 class Follower:
-    def __init__(self, executor: "Executor", seat: RankInfo, leader: Link[RankCall], front: Link[Command]) -> None:
+    def __init__(
+        self, executor: "LoadedModel", rank_info: RankInfo, leader: Link[RankCall], front: Link[Command]
+    ) -> None:
         self._executor = executor
         self._leader = leader
         self._front = front
-        self._speaks_for_group = seat.rank % seat.layout.attn_tp == 0
-        self._recorder = Recorder(seat.rank)
-        self._chores = ControlThread(executor, seat.rank)
+        self._speaks_for_group = rank_info.rank % rank_info.layout.attn_tp == 0
+        self._recorder = Recorder(rank_info.rank)
+        self._chores = ControlThread(executor, rank_info.rank)
         self._in_flight: deque[PendingStep] = deque()
 
     def run(self) -> NoReturn:
-        interval, next_beat = beat_seconds(self._executor.settings), 0.0
+        interval, next_beat = heartbeat_seconds(self._executor.settings), 0.0
         while True:
             self._obey(order := self._leader.next())
             if (now := time.monotonic()) >= next_beat or isinstance(order, Ping):

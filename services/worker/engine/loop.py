@@ -19,12 +19,12 @@ from trunkline.worker.engine.messages import (
     StartProfile,
     StopProfile,
     Work,
-    beat_seconds,
+    heartbeat_seconds,
 )
 from trunkline.worker.engine.pause import PauseController
 from trunkline.worker.engine.rank_calls import Reply
 from trunkline.worker.engine.rank_group import RankGroup
-from trunkline.worker.grammar.manager import Draw, GrammarManager
+from trunkline.worker.grammar.manager import GrammarManager, MaskRequest
 from trunkline.worker.scheduling.kv_cache.sizing import CacheLayout
 from trunkline.worker.scheduling.scheduler import Scheduler
 from trunkline.worker.scheduling.speculation_policy import SpeculationPolicy
@@ -32,7 +32,7 @@ from trunkline.worker.state import ROUTED_EXPERTS, PagedState
 from trunkline.worker.step import STEPS_IN_FLIGHT, StepPlan
 
 if TYPE_CHECKING:
-    from trunkline.worker.execution.executor import Executor
+    from trunkline.worker.execution.loader import LoadedModel
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ _COMMAND_SECONDS = 0.05  # Between two steps, so that a flood of new sequences d
 
 class Engine:
     def __init__(
-        self, executor: "Executor", layout: CacheLayout, front: Link[Command], followers: list[Link[Reply]]
+        self, executor: "LoadedModel", layout: CacheLayout, front: Link[Command], followers: list[Link[Reply]]
     ) -> None:
         settings, facts = executor.settings, executor.facts
         logger.info("The cache holds %d tokens in %.2f GiB", layout.token_capacity, layout.device_bytes / 2**30)
@@ -62,7 +62,7 @@ class Engine:
         self._pacer = SpeculationPolicy(settings)
         self._max_in_flight = 1 if settings.disable_overlap_schedule else STEPS_IN_FLIGHT
         self._in_flight: deque[list[StepPlan | None]] = deque()
-        self._beat_seconds, self._next_beat = beat_seconds(settings), 0.0
+        self._beat_seconds, self._next_beat = heartbeat_seconds(settings), 0.0
         self._profile: StartProfile | None = None
         self._profile_steps = 0  # Launched since it was asked for.
         paged = (entry for entry in executor.states if isinstance(entry, PagedState))
@@ -159,7 +159,7 @@ class Engine:
             self._retire_all()  # Masks follow from the tokens before. The device has this forward pass to go on with.
             drafts = self._team.drafts() if any(plan and plan.drafts for plan in plans) else [{}] * len(groups)
             by_id = {
-                sequence.id: Draw(sequence.matcher, proposed.get(sequence.slot, ()))
+                sequence.id: MaskRequest(sequence.matcher, proposed.get(sequence.slot, ()))
                 for sequences, proposed in zip(draws, drafts, strict=True)
                 for sequence in sequences
                 if sequence.matcher and not sequence.finished

@@ -12,7 +12,7 @@ from trunkline.worker.step import ModelFacts
 
 class Start(msgspec.Struct, tag=True):
     settings: Settings
-    seat: RankInfo = RankInfo()
+    rank_info: RankInfo = RankInfo()
     meeting_point: tuple[str, int] | None = None  # Where rank 0 listens, if there are others.
     listener_fd: int | None = None  # For rank 0: that socket, inherited.
     crashed: tuple[str, ...] = ()  # What earlier ranks were checking when they died.
@@ -117,5 +117,5 @@ Command = Start | Work | EndHold | Flush | StartProfile | StopProfile | ControlC
 Event = Checking | Ready | Failed | Report | Heartbeat | ProfileEnded | ControlReply
 
 
-def beat_seconds(settings: Settings) -> float:
+def heartbeat_seconds(settings: Settings) -> float:
     return min(1.0, settings.watchdog_timeout / 8)

@@ -24,12 +24,12 @@ from trunkline.worker.engine.rank_calls import (
 from trunkline.worker.step import Drafts, StepPlan, StepResult, TokenMasks
 
 if TYPE_CHECKING:
-    from trunkline.worker.execution.executor import Executor
+    from trunkline.worker.execution.loader import LoadedModel
     from trunkline.worker.execution.results import PendingStep
 
 
 class RankGroup:
-    def __init__(self, executor: "Executor", followers: list[Link[Reply]]) -> None:
+    def __init__(self, executor: "LoadedModel", followers: list[Link[Reply]]) -> None:
         self._executor = executor
         self._followers = followers
         self._group_size = (1 + len(followers)) // executor.settings.attn_dp_size

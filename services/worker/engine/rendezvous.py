@@ -54,7 +54,7 @@ def join_process_group(start: Start, store_port: int, store_fd: int | None) -> N
     from torch import distributed
 
     assert start.meeting_point
-    host, rank, size = start.meeting_point[0], start.seat.rank, start.seat.layout.tp
+    host, rank, size = start.meeting_point[0], start.rank_info.rank, start.rank_info.layout.tp
     timeout = timedelta(seconds=start.settings.dist_timeout)
     store = distributed.TCPStore(host, store_port, size, rank == 0, timeout, master_listen_fd=store_fd)
     distributed.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
@@ -94,7 +94,7 @@ def _call_leader(start: Start, host: str, port: int) -> tuple[Link[RankCall], in
             with contextlib.ExitStack() as unless_welcome:
                 connection = unless_welcome.enter_context(socket.create_connection((host, port), _HELLO_SECONDS))
                 link: Link[RankCall] = _link(connection, RankCall)
-                link.send(Hello(start.seat.rank, __version__, _shared_settings(settings)))
+                link.send(Hello(start.rank_info.rank, __version__, _shared_settings(settings)))
                 welcome = link.next(settings.dist_timeout)
                 unless_welcome.pop_all()
         except (OSError, UnicodeError, msgspec.DecodeError) as error:

@@ -20,7 +20,7 @@ from trunkline.worker.execution.memory_saver import WEIGHTS
 from trunkline.worker.parallel.trainer_group import TrainerGroup
 
 if TYPE_CHECKING:
-    from trunkline.worker.execution.executor import Executor
+    from trunkline.worker.execution.loader import LoadedModel
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class _GroupLost(StartupError):
 
 
 class WeightUpdater:
-    def __init__(self, executor: "Executor", rank: int) -> None:
+    def __init__(self, executor: "LoadedModel", rank: int) -> None:
         self._executor, self._rank = executor, rank
         self._reloader = Reloader(executor.weights, executor.outline)
         self._files: list[list[bytes]] = []

@@ -43,7 +43,7 @@ def bucket_of(sizes: list[int], tokens: int) -> int | None:
 
 
 @contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     gc.disable()
     try:
         yield
@@ -62,7 +62,7 @@ class GraphPool:
     def capturing(self) -> Iterator[None]:
         torch.cuda.synchronize()
         torch.cuda.empty_cache()  # While capturing, torch cannot take cached memory back.
-        with collector_paused(), torch.cuda.stream(self._stream):  # A finaliser that calls CUDA would spoil a capture.
+        with gc_paused(), torch.cuda.stream(self._stream):  # A finaliser that calls CUDA would spoil a capture.
             yield
         torch.cuda.synchronize()
 

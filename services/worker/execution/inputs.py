@@ -20,10 +20,10 @@ def token_count(plan: StepPlan) -> int:
 
 
 class StepInputs:
-    def __init__(self, most_tokens: int, padding_slot: int, next_input: Tensor) -> None:
+    def __init__(self, max_tokens: int, padding_slot: int, next_input: Tensor) -> None:
         self._padding_slot = padding_slot
         self._next_input = next_input
-        self._buffer = next_input.new_zeros(3 * most_tokens)
+        self._buffer = next_input.new_zeros(3 * max_tokens)
         self._decodes_written: list[int] | None = None
 
     def _columns(self, size: int) -> Tensor:

@@ -65,11 +65,11 @@ class ModelRunner:
         choices: IndexerChoices,
         cache: KVCache,
         limits: Limits,
-        seat: RankInfo,
+        rank_info: RankInfo,
     ) -> None:
         self._device = device = sampler.next_input.device
-        self._model, self._sampler, self._routes, self._seat = model, sampler, routes, seat
-        self._padding_slot, self._groups = limits.sequences, seat.layout.attn_dp
+        self._model, self._sampler, self._routes, self._rank_info = model, sampler, routes, rank_info
+        self._padding_slot, self._groups = limits.sequences, rank_info.layout.attn_dp
         self._choices, self._cache, self._deterministic = choices, cache, limits.deterministic
         self._inputs = StepInputs(limits.step_tokens, self._padding_slot, sampler.next_input)
         self._logits = torch.empty(limits.logit_rows, model.vocabulary.size, device=device)
@@ -81,7 +81,7 @@ class ModelRunner:
         self._mixed_sizes: list[int] = []
 
     def forward(self, plans: list[StepPlan]) -> None:
-        plan, tokens = plans[self._seat.attention_group], max(map(token_count, plans))
+        plan, tokens = plans[self._rank_info.attention_group], max(map(token_count, plans))
         self._prepare(plan)
         if not any(other.chunks for other in plans) and (size := bucket_of(self._decode_sizes, tokens)):
             self._write(plans, size)
@@ -156,7 +156,7 @@ class ModelRunner:
         return torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
 
     def _write(self, plans: list[StepPlan], size: int) -> None:
-        plan = plans[self._seat.attention_group]
+        plan = plans[self._rank_info.attention_group]
         self._inputs.write(plan, size)
         self._choices.write(plan.indexer_tokens)
         self._routes.write(plans, size)
@@ -166,7 +166,7 @@ class ModelRunner:
         return Batch(*columns, len(plan.decode_slots), spans_of(plan), self._cache.state, kept_choices=kept)
 
     def _run_model(self, plans: list[StepPlan], tokens: int) -> tuple[Batch, Tensor]:
-        plan, size = plans[self._seat.attention_group], bucket_of(self._mixed_sizes, tokens)
+        plan, size = plans[self._rank_info.attention_group], bucket_of(self._mixed_sizes, tokens)
         self._write(plans, size or tokens)
         if size is None:
             batch = self._batch(plan, tokens)

@@ -21,14 +21,14 @@ log = logging.getLogger(__name__)
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _CHUNK_BELOW_GIB = {20: 2048, 60: 4096, 160: 8192}
 _LARGEST_CHUNK, _CPU_CHUNK = 16384, 512
-_LEAST_LOGIT_ROWS = 128
+_MIN_LOGIT_ROWS = 128
 
 
 def ranks_on_node(settings: Settings) -> int:
     return settings.tp_size * settings.dp_size // settings.nnodes
 
 
-def pick_device(settings: Settings, seat: RankInfo) -> torch.device:
+def pick_device(settings: Settings, rank_info: RankInfo) -> torch.device:
     ranks = ranks_on_node(settings)
     if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
         torch.set_num_threads(max(torch.get_num_threads() // ranks, 1))
@@ -47,14 +47,16 @@ def pick_device(settings: Settings, seat: RankInfo) -> torch.device:
     if step == 0 and ranks > 1:
         # NCCL accepts ranks on one GPU if it takes them for separate hosts.
         os.environ.update(
-            NCCL_HOSTID=f"trunkline-{seat.rank}", NCCL_SOCKET_IFNAME="lo", TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES="1"
+            NCCL_HOSTID=f"trunkline-{rank_info.rank}",
+            NCCL_SOCKET_IFNAME="lo",
+            TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES="1",
         )
     if settings.enable_symm_mem:
         os.environ.setdefault("NCCL_CUMEM_ENABLE", "1")  # NCCL's windows need it.
-    torch.cuda.set_device(first + seat.gpu)
+    torch.cuda.set_device(first + rank_info.gpu)
     # cuDNN builds a plan for each new shape, which takes the reference attention a tenth of a second each time.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    return torch.device("cuda", first + seat.gpu)
+    return torch.device("cuda", first + rank_info.gpu)
 
 
 def resolve(
@@ -87,7 +89,7 @@ def resolve(
         sequences=sequences,
         step_tokens=tokens,
         expert_tokens=-(-tokens // layout.attn_tp) * layout.tp,
-        logit_rows=max(decodes, _LEAST_LOGIT_ROWS),
+        logit_rows=max(decodes, _MIN_LOGIT_ROWS),
         kv_cache_dtype=settings.kv_cache_dtype,
         mamba_ssm_dtype=settings.mamba_ssm_dtype,
         drafts=settings.drafts,

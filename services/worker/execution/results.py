@@ -23,7 +23,7 @@ class PendingStep:
     lost_peer: Tensor | None
     ended: torch.cuda.Event | None
     # Of a step that drafted: [2, rounds, sequences], whether a row ran and whether it stands. Its rows go by round.
-    draft_fates: Tensor | None = None
+    draft_outcomes: Tensor | None = None
     indexed_decodes: list[int] = field(default_factory=list)
 
     def is_done(self) -> bool:
@@ -37,7 +37,7 @@ class PendingStep:
         result = StepResult(self.tokens.tolist(), scores_by_slot(self.sample_scores), scores_by_slot(self.chunk_scores))
         if self.indexer_topk is not None:
             result.indexer_topk = self.indexer_topk.numpy()
-        ran, standing = (slice(None), slice(None)) if self.draft_fates is None else self._drop_rejected(result)
+        ran, standing = (slice(None), slice(None)) if self.draft_outcomes is None else self._drop_rejected(result)
         if self.routes is not None:
             routes = self.routes.numpy()
             if entry := self.routes_entry:
@@ -48,8 +48,8 @@ class PendingStep:
 
     def _drop_rejected(self, result: StepResult) -> tuple[np.ndarray, np.ndarray]:
         """Returns the rows that ran and those that stand, by sequence."""
-        assert self.draft_fates is not None
-        ran, stands = self.draft_fates.numpy().transpose(0, 2, 1)
+        assert self.draft_outcomes is not None
+        ran, stands = self.draft_outcomes.numpy().transpose(0, 2, 1)
         rows = np.arange(ran.size).reshape(ran.T.shape).T
         result.tokens = [result.tokens[row] for row in rows[stands]]
         counts = zip(ran.sum(1).tolist(), stands.sum(1).tolist(), strict=True)

@@ -7,7 +7,7 @@ from trunkline.worker.layers.builder import Limits
 from trunkline.worker.step import Chunk, LogprobSettings, NewSequence, SamplingParams, StepPlan
 
 
-def practice_step(limits: Limits, tokens: int) -> StepPlan:
+def warmup_step(limits: Limits, tokens: int) -> StepPlan:
     """About that many tokens over as many sequences as fit, with every kind of sampling and scoring."""
     sequences = min(tokens, limits.sequences)
     length = min(tokens // sequences, limits.context_length - 1)
@@ -18,5 +18,5 @@ def practice_step(limits: Limits, tokens: int) -> StepPlan:
     )
 
 
-def practice_decode(plan: StepPlan) -> StepPlan:
+def warmup_decode(plan: StepPlan) -> StepPlan:
     return StepPlan(decode_slots=[chunk.slot for chunk in plan.chunks])

@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
-class Draw:
+class MaskRequest:
     """A sequence's part in a step."""
 
     matcher: Matcher
@@ -52,7 +52,7 @@ class Draw:
 class _Task:
     """A draw's work. A late thread goes on with it, so it shares no mutable state with the matcher."""
 
-    draw: Draw
+    draw: MaskRequest
     compiled: CompiledGrammar
     parser: Parser | None
     token_ids: list[int]
@@ -113,7 +113,7 @@ class GrammarManager:
             if on_ready := self.ready.popleft().on_ready:
                 on_ready()
 
-    def fill(self, draws: list[Draw]) -> None:
+    def fill(self, draws: list[MaskRequest]) -> None:
         """Sets the masks of a step's draws. It takes at most about `DEADLINE_SECONDS`."""
         by_lexer: defaultdict[CompiledGrammar, list[_Task]] = defaultdict(list)
         for draw in draws:

@@ -19,7 +19,7 @@ class HostRows:
 
     def write(self, decodes: list[Sequence], chunks: list[tuple[Sequence, int, int]], rows: np.ndarray) -> None:
         """Stores the rows of a step that is about to settle."""
-        places = [self._place(sequence, sequence.settled) for sequence in decodes]
+        places = [self._place(sequence, sequence.num_computed) for sequence in decodes]
         self._rows[places] = rows[: len(decodes)]
         offset = len(decodes)
         for sequence, start, end in chunks:
@@ -27,7 +27,7 @@ class HostRows:
             offset += end - start
 
     def take_unreported(self, sequence: Sequence) -> RowRun | None:
-        start, end = sequence.next_row, min(sequence.settled, len(sequence.tokens) - 1)
+        start, end = sequence.next_row, min(sequence.num_computed, len(sequence.tokens) - 1)
         if start is None or start >= end:
             return None
         places = self._place(sequence, start) if end == start + 1 else self._places(sequence, start, end)
@@ -41,16 +41,18 @@ class HostRows:
 
         Another sequence may have filled those pages, taking other experts at a near-tie, or be about to.
         """
-        start, reported = sequence.reported_between(0, sequence.settled)
+        start, reported = sequence.reported_between(0, sequence.num_computed)
         if not reported:
-            return sequence.settled
+            return sequence.num_computed
         rows = np.frombuffer(reported, self._rows.dtype).reshape(-1, *self._rows.shape[1:])
         places = self._places(sequence, start, start + len(rows))
         in_doubt = (self._rows[places] != rows).reshape(len(rows), -1).any(axis=1)
-        unwritten = [self._places(s, s.settled, s.planned) for s in others if s.settled < s.planned]
+        unwritten = [
+            self._places(s, s.num_computed, s.num_scheduled) for s in others if s.num_computed < s.num_scheduled
+        ]
         if unwritten:
             in_doubt |= np.isin(places, np.concatenate(unwritten))
-        return start + int(in_doubt.argmax()) if in_doubt.any() else sequence.settled
+        return start + int(in_doubt.argmax()) if in_doubt.any() else sequence.num_computed
 
     def _place(self, sequence: Sequence, position: int) -> int:
         index, offset = divmod(position, self._page_tokens)

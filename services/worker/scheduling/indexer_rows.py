@@ -17,7 +17,7 @@ class IndexerRows:
         if sequence.next_indexer_row is None:
             return budget
         taken = sum(end - start for other, start, end in planned if other.next_indexer_row is not None)
-        return min(budget, max(1, sequence.next_indexer_row - sequence.planned + self._step_rows - taken))
+        return min(budget, max(1, sequence.next_indexer_row - sequence.num_scheduled + self._step_rows - taken))
 
     def ask(self, decodes: list[Sequence], chunks: list[tuple[Sequence, int, int]], plan: StepPlan) -> None:
         """Asks a step that has just been planned for the rows that no earlier one gave."""
@@ -46,7 +46,7 @@ class IndexerRows:
             row += count
 
         for index, sequence in decodes.items():
-            start, count = sequence.settled, 1 + (result.drafts[index].accepted if result.drafts else 0)
+            start, count = sequence.num_computed, 1 + (result.drafts[index].accepted if result.drafts else 0)
             wanted = sequence.next_indexer_row or 0
             pass_on(sequence, start, count, max(wanted - start, 0))
             sequence.next_indexer_row = max(wanted, start + count)

@@ -73,7 +73,7 @@ class Finish(msgspec.Struct, array_like=True):
     preemptions: int = 0
 
 
-class Held(msgspec.Struct, array_like=True):
+class PinnedPages(msgspec.Struct, array_like=True):
     start: int  # The state before this position is there.
     tables: list[tuple[int, list[int]]]  # For each pool: the index of the first page, and the pages.
     weights_id: str | None  # None: the weights changed while it ran.
@@ -89,7 +89,7 @@ class Update(msgspec.Struct, array_like=True):
     indexer_topk: RowRun | None = None
     drafts: DraftOutcome | None = None
     weights: WeightsTag | None = None  # The front fills it in.
-    held: Held | None = None
+    held: PinnedPages | None = None
 
 
 class PrefixChanges(msgspec.Struct, array_like=True):

@@ -39,35 +39,38 @@ class OutputProcessor:
     def take_drafts(self, step: Step, result: StepResult) -> None:
         # A step does not draft after all if another attention group has a prompt in it.
         outcomes = result.drafts or [DraftOutcome(0, 0)] * len(step.decodes)
-        runs = [(s, s.settled, s.settled + 1 + each.accepted) for s, each in zip(step.decodes, outcomes, strict=True)]
+        runs = [
+            (s, s.num_computed, s.num_computed + 1 + each.accepted)
+            for s, each in zip(step.decodes, outcomes, strict=True)
+        ]
         for name, rows in self._host_rows.items():
             rows.write([], runs, result.captured[name])
         tokens = iter(result.tokens)
         for (sequence, start, end), allowed, outcome in zip(runs, step.plan.drafts, outcomes, strict=True):
-            sequence.unverified -= allowed
-            sequence.planned -= allowed - outcome.accepted
-            sequence.settled = end
+            sequence.num_drafts_in_flight -= allowed
+            sequence.num_scheduled -= allowed - outcome.accepted
+            sequence.num_computed = end
             if outcome.proposed and sequence.status is _RUNNING:
                 self.output.update(sequence.id).drafts = outcome
             for index, token in enumerate(itertools.islice(tokens, end - start)):
                 if sequence.status is _RUNNING:
                     self._accept(sequence, token, result, index)
-            self._cache.settle(sequence)
+            self._cache.on_computed(sequence)
 
     def take_plain(self, step: Step, result: StepResult) -> None:
         for name, rows in self._host_rows.items():
             rows.write(step.decodes, step.chunks, result.captured[name])
         tokens = iter(result.tokens)
         for sequence, token in zip(step.decodes, tokens, strict=False):
-            sequence.settled += 1
-            if sequence.settled % self._page_size == 0:
-                self._cache.settle(sequence)
+            sequence.num_computed += 1
+            if sequence.num_computed % self._page_size == 0:
+                self._cache.on_computed(sequence)
             if sequence.status is _RUNNING:
                 self._accept(sequence, token, result)
         for (sequence, start, end), chunk in zip(step.chunks, step.plan.chunks, strict=True):
             sample = next(tokens) if chunk.samples else None
-            sequence.settled = end
-            self._cache.settle(sequence)
+            sequence.num_computed = end
+            self._cache.on_computed(sequence)
             if sequence.status is _RUNNING:
                 self._accept_chunk(sequence, start, sample, result)
 
@@ -84,9 +87,9 @@ class OutputProcessor:
             self._accept(sequence, sample, result)
             return
         self._report_rows(sequence)
-        if sequence.settled == len(sequence.tokens) and sequence.request.hold:
+        if sequence.num_computed == len(sequence.tokens) and sequence.request.hold:
             self._hold(sequence)
-        elif sequence.settled == len(sequence.tokens):
+        elif sequence.num_computed == len(sequence.tokens):
             self._finish(sequence, sequence.natural_finish())
 
     def _accept(self, sequence: Sequence, token: int, result: StepResult, index: int = 0) -> None:

@@ -31,8 +31,8 @@ _LOGPROB_VALUES_PER_STEP = 1 << 19
 class Scheduler:
     def __init__(self, layout: CacheLayout, settings: Settings, indexer_topk_shape: tuple[int, ...] = ()) -> None:
         self._chunk_tokens = layout.chunk_tokens
-        self._most_drafting = settings.speculative_max_batch_size if settings.drafts else 0
-        self._page_size = layout.grain.hashed
+        self._max_drafting_batch = settings.speculative_max_batch_size if settings.drafts else 0
+        self._page_size = layout.page_sizes.hashed
         is_one_of_many = bool(settings.redis_url) or settings.dp_size * settings.attn_dp_size > 1
         self._cache = KVCacheManager(layout, not settings.disable_radix_cache, reports_prefixes=is_one_of_many)
         self._host_rows = host_rows(layout.pools)
@@ -51,7 +51,9 @@ class Scheduler:
         self._admitted_tokens = 0  # In the step that is being planned.
         # The first waiting sequence, if it did not fit. It is not tried again before room has been made.
         self._blocked: Sequence | None = None
-        self._intake = OutputProcessor(self._cache, self._host_rows, self._page_size, self._finish, self._hold)
+        self._output_processor = OutputProcessor(
+            self._cache, self._host_rows, self._page_size, self._finish, self._hold
+        )
         self.weights_id = ""
 
     @property
@@ -64,7 +66,7 @@ class Scheduler:
         sequence = Sequence(request, matcher)
         sequence.awaits_mask = awaits_mask
         if sequence.reported_rows and request.routes_weights_id != self.weights_id:
-            sequence.make_private()
+            sequence.skip_prefix_cache()
         self._enqueue(sequence)
         return sequence
 
@@ -98,7 +100,7 @@ class Scheduler:
     def end_hold(self, sequence_id: int, filled_by_weights: str | None = None) -> None:
         """Pages that were filled join the cache, if their state stems from the weights that are here now."""
         if sequence := self.holds.pop(sequence_id, None):
-            if filled_by_weights == self.weights_id and not sequence.is_private:
+            if filled_by_weights == self.weights_id and not sequence.skips_prefix_cache:
                 self._cache.adopt(sequence)
             self._finish(sequence, Finish("length"))
             self._release(sequence)
@@ -124,12 +126,14 @@ class Scheduler:
         replaying = (sequence for sequence in [*self._waiting, *self._parked.values()] if sequence.reported_rows)
         for sequence in [*self._running.values(), *self.holds.values(), *replaying]:
             if is_changed or sequence.request.hold == "empty":
-                sequence.make_private()
+                sequence.skip_prefix_cache()
 
     def take_output(self) -> Output:
         if self.holds.has_news:
-            self.holds.announce(self._steps_planned - len(self._in_flight), self.weights_id, self._intake.output)
-        output, self._intake.output = self._intake.output, Output()
+            self.holds.announce(
+                self._steps_planned - len(self._in_flight), self.weights_id, self._output_processor.output
+            )
+        output, self._output_processor.output = self._output_processor.output, Output()
         output.prefixes = self._cache.take_prefix_changes()
         return output
 
@@ -166,11 +170,11 @@ class Scheduler:
         """Takes the result of the oldest step in flight."""
         step = self._in_flight.popleft()
         if self._indexer_rows:
-            self._indexer_rows.report(result, self._intake.output)
+            self._indexer_rows.report(result, self._output_processor.output)
         if step.plan.drafts:
-            self._intake.take_drafts(step, result)
+            self._output_processor.take_drafts(step, result)
         else:
-            self._intake.take_plain(step, result)
+            self._output_processor.take_plain(step, result)
         if step.chunks and not self._outranked():
             self._blocked = None  # Windows have slid, and there are new prefixes to hit.
         if self._ending:
@@ -197,19 +201,23 @@ class Scheduler:
                 self._blocked = first
 
     def _try_plan(self, drafts: int) -> Step | None:
-        decodes = [sequence for sequence in self._running.values() if sequence.planned < sequence.decode_until]
-        if self._most_drafting:
-            decodes = [sequence for sequence in decodes if not self._cache.awaits_verdict(sequence)]
+        decodes = [sequence for sequence in self._running.values() if sequence.num_scheduled < sequence.decode_until]
+        if self._max_drafting_batch:
+            decodes = [sequence for sequence in decodes if not self._cache.awaits_verification(sequence)]
             if drafts and (step := self._try_drafting(decodes, drafts)):
                 return step
-        growing = [(sequence, sequence.planned + 1) for sequence in decodes if sequence.planned % self._page_size == 0]
+        growing = [
+            (sequence, sequence.num_scheduled + 1)
+            for sequence in decodes
+            if sequence.num_scheduled % self._page_size == 0
+        ]
         if growing and not self._cache.has_room(growing):
             return None
         step = Step(self._steps_planned + 1, StepPlan(decode_slots=[sequence.slot for sequence in decodes]), decodes)
         for sequence, end in growing:
             self._cache.grow(sequence, end, step.plan)
         for sequence in decodes:
-            sequence.planned += 1
+            sequence.num_scheduled += 1
             sequence.last_step = step.number
         if self._prefilling or self._waiting:
             self._plan_chunks(step)
@@ -217,18 +225,22 @@ class Scheduler:
 
     def _try_drafting(self, decodes: list[Sequence], drafts: int) -> Step | None:
         """Prompts come first, and nobody is preempted for a draft."""
-        if self._prefilling or self._waiting.first() not in (None, self._blocked) or len(decodes) > self._most_drafting:
+        if (
+            self._prefilling
+            or self._waiting.first() not in (None, self._blocked)
+            or len(decodes) > self._max_drafting_batch
+        ):
             return None
-        counts = [min(drafts, self._cache.draft_end(sequence) - sequence.planned - 1) for sequence in decodes]
-        work = [(sequence, sequence.planned + 1 + count) for sequence, count in zip(decodes, counts, strict=True)]
+        counts = [min(drafts, self._cache.draft_end(sequence) - sequence.num_scheduled - 1) for sequence in decodes]
+        work = [(sequence, sequence.num_scheduled + 1 + count) for sequence, count in zip(decodes, counts, strict=True)]
         if not (any(counts) and self._cache.has_room(work)):
             return None
         plan = StepPlan(decode_slots=[sequence.slot for sequence in decodes], drafts=counts)
         step = Step(self._steps_planned + 1, plan, decodes)
         for (sequence, end), count in zip(work, counts, strict=True):
             self._cache.grow(sequence, end, plan)
-            sequence.planned, sequence.last_step = end, step.number
-            sequence.unverified += count
+            sequence.num_scheduled, sequence.last_step = end, step.number
+            sequence.num_drafts_in_flight += count
         return step
 
     def _plan_chunks(self, step: Step) -> None:
@@ -237,8 +249,10 @@ class Scheduler:
             most = self._indexer_rows.chunk_budget(sequence, step.chunks, budget) if self._indexer_rows else budget
             width = sequence.request.logprobs.values_per_token if sequence.request.logprobs else 0
             if width and sequence.next_scored < sequence.request.prompt_length:
-                most = min(most, max(0, sequence.next_scored - 1 - sequence.planned) + 1 + logprob_budget // width)
-            start, end = sequence.planned, self._cache.chunk_end(sequence, most)
+                most = min(
+                    most, max(0, sequence.next_scored - 1 - sequence.num_scheduled) + 1 + logprob_budget // width
+                )
+            start, end = sequence.num_scheduled, self._cache.chunk_end(sequence, most)
             if not self._cache.has_room([(sequence, end)]):
                 break
             self._cache.grow(sequence, end, step.plan)
@@ -282,7 +296,7 @@ class Scheduler:
         fits = self._cache.admit(sequence, len(self._running))
         if fits and sequence.reported_rows:
             agreed = self._host_rows[ROUTED_EXPERTS].agreeing_prefix(sequence, [*self._running.values(), *self._ending])
-            if agreed < sequence.settled:
+            if agreed < sequence.num_computed:
                 self._cache.release(sequence)
                 return self._cache.admit(sequence, len(self._running), hit_limit=agreed)
         return fits
@@ -313,7 +327,7 @@ class Scheduler:
             self._blocked = sequence  # Taking back the room that it has just made would help nobody.
 
     def _requeue(self, sequence: Sequence) -> None:
-        sequence.is_private &= bool(sequence.reported_rows)  # Only routes outlast its pages.
+        sequence.skips_prefix_cache &= bool(sequence.reported_rows)  # Only routes outlast its pages.
         sequence.preemptions += 1
         self._preemptions += 1
         self._enqueue(sequence)
@@ -322,7 +336,7 @@ class Scheduler:
 
     def _finish(self, sequence: Sequence, finish: Finish) -> None:
         finish.preemptions = sequence.preemptions
-        self._intake.output.update(sequence.id).finish = finish
+        self._output_processor.output.update(sequence.id).finish = finish
         sequence.status = SequenceStatus.FINISHED
         if sequence.matcher:
             sequence.matcher.close()

@@ -44,7 +44,7 @@ class Sequence:
         self.stop_ids = frozenset(() if request.ignore_eos else request.sampling.stop_token_ids)
         self.max_length = len(self.tokens) if self._stopped() else request.prompt_length + request.max_new_tokens
         self.hashes: list[bytes] = []
-        self.is_private = False  # Its state or its routes stem from other weights, so it shares no pages.
+        self.skips_prefix_cache = False  # Its state or its routes stem from other weights, so it shares no pages.
         self.preemptions = 0
         self.status = SequenceStatus.WAITING
         self.awaits_mask = False  # A background thread computes it. If running, the sequence skips steps until then.
@@ -65,9 +65,11 @@ class Sequence:
         self.slot = -1
         self.tables: list[PageTable] = []
         self.resume_points: list[int] = []  # Positions where a later request is likely to go on, in order.
-        self.planned = 0  # The positions before this one are computed, or are in a step in flight.
-        self.unverified = 0  # Drafts in flight. `planned` counts them, and falls back for each that is rejected.
-        self.settled = 0  # The positions before this one are computed.
+        self.num_scheduled = 0  # The positions before this one are computed, or are in a step in flight.
+        self.num_drafts_in_flight = (
+            0  # Drafts in flight. `num_scheduled` counts them, and falls back for each that is rejected.
+        )
+        self.num_computed = 0  # The positions before this one are computed.
         self.decode_until = 0  # Decodes run the positions before this one. 0 until its last chunk is planned.
         self.last_step = 0
 
@@ -82,12 +84,12 @@ class Sequence:
         limit = (self.next_scored if unscored else len(self.tokens)) - 1
         return limit if self.next_indexer_row is None else min(limit, self.next_indexer_row)
 
-    def make_private(self) -> None:
-        self.is_private, self.hashes = True, []
+    def skip_prefix_cache(self) -> None:
+        self.skips_prefix_cache, self.hashes = True, []
 
     def take_chunk(self, end: int) -> Chunk:
         """Plans the known tokens before `end`."""
-        start, self.planned = self.planned, end
+        start, self.num_scheduled = self.num_scheduled, end
         chunk = Chunk(self.slot, start, self.tokens[start:end].tolist(), end == len(self.tokens) < self.max_length)
         if chunk.samples:
             self.decode_until = self.max_length - 1

@@ -7,7 +7,7 @@ from trunkline.common.settings import Settings
 from trunkline.worker.step import StepPlan, StepResult
 
 _TIMINGS = 5  # Their median ignores a step that was held up.
-_LEAST_TIMINGS = 3
+_MIN_TIMINGS = 3
 _YIELD_WEIGHT = 0.25
 # How many steps pass before the losing kind is tried again. What is accepted changes faster than what a step costs.
 _RETRY_DRAFTING_AFTER, _RETRY_PLAIN_AFTER = 16, 128
@@ -15,7 +15,7 @@ _RETRY_DRAFTING_AFTER, _RETRY_PLAIN_AFTER = 16, 128
 
 class SpeculationPolicy:
     def __init__(self, settings: Settings) -> None:
-        self._most_drafts, self._most_sequences = settings.drafts, settings.speculative_max_batch_size
+        self._max_drafts, self._max_batch = settings.drafts, settings.speculative_max_batch_size
         self._backs_off = bool(settings.drafts) and not settings.speculative_disable_backoff
         # By whether the step drafted, and its batch to a power of two.
         self._seconds: dict[tuple[bool, int], deque[float]] = defaultdict(lambda: deque(maxlen=_TIMINGS))
@@ -30,19 +30,19 @@ class SpeculationPolicy:
         if not self._backs_off or any(plan.chunks for plan in plans):
             return
         batch = max(len(plan.decode_slots) for plan in plans)
-        if batch > self._most_sequences:
+        if batch > self._max_batch:
             return
         outcomes, size = [outcome for result in results for outcome in result.drafts], batch.bit_length()
         self._seconds[bool(outcomes), size].append(seconds)
         if outcomes:
             gained = 1 + statistics.fmean(outcome.accepted for outcome in outcomes)
             self._yield += _YIELD_WEIGHT * (gained - self._yield)
-        self.drafts = self._most_drafts if self._should_draft(size) else 0
+        self.drafts = self._max_drafts if self._should_draft(size) else 0
 
     def _should_draft(self, size: int) -> bool:
         drafting, plain = self._seconds[True, size], self._seconds[False, size]
-        if min(len(drafting), len(plain)) < _LEAST_TIMINGS:
-            return len(drafting) < _LEAST_TIMINGS
+        if min(len(drafting), len(plain)) < _MIN_TIMINGS:
+            return len(drafting) < _MIN_TIMINGS
         gains = statistics.median(drafting) / self._yield < statistics.median(plain)
         self._steps_since_retry += 1
         if self._steps_since_retry < (_RETRY_PLAIN_AFTER if gains else _RETRY_DRAFTING_AFTER):

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from trunkline.worker.engine.framing import LENGTH, decoder, frame
 from trunkline.worker.engine.messages import Command, Event, Start
-from trunkline.worker.execution.kv_transfer.messages import Done, Pack, Unpack
+from trunkline.worker.execution.kv_transfer.messages import CopyResult, Pack, Unpack
 
 _RANK_MODULE = "trunkline.worker.engine"
 _EXIT_SECONDS = 5
@@ -29,10 +29,10 @@ class TransferLink:
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
-        self._decoder = decoder(Done)
+        self._decoder = decoder(CopyResult)
         self._turn = asyncio.Lock()
 
-    async def move(self, order: Pack | Unpack) -> Done:
+    async def move(self, order: Pack | Unpack) -> CopyResult:
         """Must not be cancelled, or the next order would get its answer."""
         async with self._turn:
             try:
@@ -42,7 +42,7 @@ class TransferLink:
                 [length] = LENGTH.unpack(await self._reader.readexactly(LENGTH.size))
                 return self._decoder.decode(await self._reader.readexactly(length))
             except (asyncio.IncompleteReadError, ConnectionError):
-                return Done(problem="a rank was lost")
+                return CopyResult(problem="a rank was lost")
 
 
 class RankProcess:

@@ -16,7 +16,7 @@ from trunkline.worker.serving.dispatcher import Dispatcher
 from trunkline.worker.serving.kv_transfer.sender import Sender
 from trunkline.worker.serving.lane import WorkerLane as CallerLane
 from trunkline.worker.serving.profiles import ProfileError
-from trunkline.worker.serving.supervisor import seats
+from trunkline.worker.serving.supervisor import node_ranks
 from trunkline.worker.serving.weight_sync.service import RolloutService
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -129,12 +129,12 @@ def _ranks(settings: Settings) -> list[dict[str, int]]:
     return [
         {
             "replica": replica,
-            "rank": seat.rank,
+            "rank": rank_info.rank,
             "node": node,
-            "attention_group": seat.attention_group,
-            "expert_group": seat.rank // seat.layout.expert_tp,
+            "attention_group": rank_info.attention_group,
+            "expert_group": rank_info.rank // rank_info.layout.expert_tp,
         }
         for replica in range(settings.dp_size)
         for node in range(settings.nnodes)
-        for seat in seats(settings, replica, node)
+        for rank_info in node_ranks(settings, replica, node)
     ]

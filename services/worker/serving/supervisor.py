@@ -11,7 +11,7 @@ from typing import NoReturn, TypeVar
 from trunkline.common.errors import StartupError
 from trunkline.common.settings import Settings
 from trunkline.common.settings.parallel import meeting_point
-from trunkline.worker.engine.messages import Checking, Event, Failed, Ready, Start, beat_seconds
+from trunkline.worker.engine.messages import Checking, Event, Failed, Ready, Start, heartbeat_seconds
 from trunkline.worker.layout import ParallelLayout, RankInfo
 from trunkline.worker.serving.rank_process import RankLost, RankProcess, rank_process
 
@@ -51,7 +51,7 @@ class Supervisor:
 
         It counts its own sleeps, so a worker that was suspended as a whole does not take its ranks for hung.
         """
-        timeout, interval = self.settings.watchdog_timeout, beat_seconds(self.settings)
+        timeout, interval = self.settings.watchdog_timeout, heartbeat_seconds(self.settings)
         while True:
             await asyncio.sleep(interval)
             for rank in (rank for ranks in self.replicas for rank in ranks):
@@ -62,7 +62,7 @@ class Supervisor:
                     raise RankLost(f"{rank.name} was stopped by a signal")
 
 
-def seats(settings: Settings, replica: int, node: int) -> list[RankInfo]:
+def node_ranks(settings: Settings, replica: int, node: int) -> list[RankInfo]:
     layout = ParallelLayout(
         settings.tp_size, settings.ep_size, settings.attn_dp_size, settings.moe_a2a_backend == "all_to_all"
     )
@@ -71,7 +71,7 @@ def seats(settings: Settings, replica: int, node: int) -> list[RankInfo]:
 
 
 @contextlib.asynccontextmanager
-async def warm_node(settings: Settings) -> AsyncIterator[Supervisor]:
+async def start_node(settings: Settings) -> AsyncIterator[Supervisor]:
     """No rank outlives the block."""
     crashed: tuple[str, ...] = ()
     while True:
@@ -103,10 +103,10 @@ async def _spawn(
             host, port = address or ("127.0.0.1", 0)
             listener = until_inherited.enter_context(_listen(host, port))
             address, listener_fd = (host, listener.getsockname()[1]), listener.fileno()
-        for seat in seats(settings, replica, settings.node_rank):
-            name = "The engine" if settings.tp_size == 1 else f"Rank {seat.rank}"
+        for rank_info in node_ranks(settings, replica, settings.node_rank):
+            name = "The engine" if settings.tp_size == 1 else f"Rank {rank_info.rank}"
             name += f" of replica {replica}" if settings.dp_size > 1 else ""
-            start = Start(settings, seat, address, None if seat.rank else listener_fd, crashed)
+            start = Start(settings, rank_info, address, None if rank_info.rank else listener_fd, crashed)
             ranks.append(await stack.enter_async_context(rank_process(name, start)))
     return ranks
 

@@ -15,7 +15,7 @@ from trunkline.common.errors import StartupError
 from trunkline.common.rpc.transfer_pb2 import StateLayout
 from trunkline.worker.checkpoints.config import read_config
 from trunkline.worker.layout import ParallelLayout, RankInfo
-from trunkline.worker.serving.kv_transfer.plan import Catalog, TransferError
+from trunkline.worker.serving.kv_transfer.plan import StateCatalog, TransferError
 from trunkline.worker.state import Pool, RecurrentState
 from trunkline.worker.step import Chunk, LogprobSettings, PageCopy, StepPlan
 
@@ -134,12 +134,12 @@ def test_ranks_may_not_outnumber_the_linear_key_heads(folders):
 
 def test_a_sender_may_lack_the_journals_but_not_keep_others(folders):
     states = tuple(state for state in stepping.start(folders[NEXT]).states if isinstance(state, RecurrentState))
-    catalog = Catalog([Pool("recurrent", states, 2, 16)], 1)
+    catalog = StateCatalog([Pool("recurrent", states, 2, 16)], 1)
     journals = [name for name in catalog.entries if name.endswith(".journal")]
     sender = StateLayout(entries=[entry for name, entry in catalog.entries.items() if name not in journals], ranks=1)
     catalog.check_sender(sender)
     zeroed = [
-        span.entry for route in catalog.routes(sender, [range(1)]) if route.source is None for span in route.spans
+        span.entry for route in catalog.chunks(sender, [range(1)]) if route.source is None for span in route.spans
     ]
     assert zeroed == journals != []
 

@@ -46,7 +46,7 @@ def prompt_of(length, seed=0):
 
 
 def prefix_of(harness, prompt):
-    return prompt[: harness.layout.grain.align(len(prompt) - 1)]
+    return prompt[: harness.layout.page_sizes.align(len(prompt) - 1)]
 
 
 def held(harness, log):

@@ -35,7 +35,7 @@ class IndexingHarness(Harness):
         assert len(plan.indexer_tokens) <= STEP_ROWS + len(plan.decode_slots) + len(plan.chunks)
         result.indexer_topk = np.array(prints, np.int64)[plan.indexer_tokens].view(np.int32).reshape(-1, 1, 2)
         self.scheduler.retire(result)
-        for number, update in self.scheduler._intake.output.updates.items():
+        for number, update in self.scheduler._output_processor.output.updates.items():
             if run := update.indexer_topk:
                 self.rows[number] += enumerate(np.frombuffer(run.values, np.int64).tolist(), run.start)
 

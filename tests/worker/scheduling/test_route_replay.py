@@ -19,7 +19,7 @@ class CheckingHarness(Harness):
             log = self.logs[sequence.id]
             earlier = log.request.reported_routed_experts
             start = earlier.start if earlier else log.request.routed_experts_start
-            reported = ((earlier.values if earlier else b"") + log.rows)[: 4 * max(0, sequence.settled - start)]
+            reported = ((earlier.values if earlier else b"") + log.rows)[: 4 * max(0, sequence.num_computed - start)]
             assert self.executor.routes_behind_cache(sequence.slot, start, start + len(reported) // 4) == reported
 
 

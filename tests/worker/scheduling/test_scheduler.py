@@ -18,7 +18,7 @@ def text(length, seed=0):
 @every_model
 def test_a_repeated_prompt_hits_its_last_whole_block(model):
     harness = Harness(model)
-    block = harness.layout.grain.block
+    block = harness.layout.page_sizes.block
     for length in (4 * block - 1, 4 * block, 4 * block + 1):
         assert harness.run(text(length, length), 20).cached_tokens == 0
         assert harness.run(text(length, length), 20).cached_tokens == (length - 1) // block * block
@@ -170,7 +170,7 @@ def test_logits_that_are_not_finite_end_one_sequence():
 
 def test_the_idle_check_notices_a_leak():
     harness = Harness()
-    harness.scheduler._cache._stores[0].pages.allocate(1)
+    harness.scheduler._cache._managers[0].pages.allocate(1)
     with pytest.raises(RuntimeError, match="leaked"):
         harness.run(text(5), 1)
 
@@ -207,7 +207,7 @@ def test_a_preempted_sequence_resumes_near_where_it_stopped(model):
     harness.submit(text(5, 1), 5, priority=1)
     harness.drain()
     assert low.finish.preemptions == 1 and low.tokens == undisturbed(text(30), 130)
-    assert harness.executor.computed_tokens <= 129 + 9 + harness.layout.grain.block
+    assert harness.executor.computed_tokens <= 129 + 9 + harness.layout.page_sizes.block
 
 
 def test_one_recurrent_block_is_enough():

@@ -12,8 +12,8 @@ from trunkline.worker.engine import __main__ as rank
 from trunkline.worker.engine import rendezvous
 
 
-def make_executor(settings, guard, seat):
-    match settings.model_path if seat.rank == settings.tp_size - 1 else None:
+def make_executor(settings, guard, rank_info):
+    match settings.model_path if rank_info.rank == settings.tp_size - 1 else None:
         case "missing":
             raise StartupError("There is no such model")
         case "too-large":
@@ -25,11 +25,11 @@ def make_executor(settings, guard, seat):
                 guard.announce("wild")
                 os.kill(os.getpid(), signal.SIGUSR1)
     budget = 1 if settings.model_path == "no-room" else 1 << 30
-    return SimulatedExecutor(MODELS["hybrid"][:1], settings, budget, seat.attention_group)
+    return SimulatedExecutor(MODELS["hybrid"][:1], settings, budget, rank_info.attention_group)
 
 
 if __name__ == "__main__":
-    sys.modules["trunkline.worker.execution.executor"] = SimpleNamespace(Executor=make_executor)
+    sys.modules["trunkline.worker.execution.loader"] = SimpleNamespace(LoadedModel=make_executor)
     sys.modules["trunkline.worker.kernels.table"] = SimpleNamespace(CrashGuard=namedtuple("Guard", "crashed announce"))
     rendezvous.join_process_group = lambda *arguments: None
     rank.main(*map(int, sys.argv[1:]))

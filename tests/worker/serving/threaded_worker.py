@@ -21,27 +21,27 @@ from trunkline.worker.scheduling.kv_cache.sizing import size_cache
 from trunkline.worker.serving.dispatcher import Dispatcher
 from trunkline.worker.serving.rank_process import RankProcess
 from trunkline.worker.serving.service import WorkerService
-from trunkline.worker.serving.supervisor import Supervisor, seats
+from trunkline.worker.serving.supervisor import Supervisor, node_ranks
 
 LONG = 50_000
 
 
-def run_rank(states, settings, seat, front, peers):
-    executor = SimulatedExecutor(states, settings, group=seat.attention_group)
+def run_rank(states, settings, rank_info, front, peers):
+    executor = SimulatedExecutor(states, settings, group=rank_info.attention_group)
     layout = size_cache(states, executor.cache_budget(), settings)
     executor.allocate(layout.pools)
     with contextlib.ExitStack() as stack, contextlib.suppress(ConnectionError):
         link = Link(stack.enter_context(front), Command)
-        peers = [Link(stack.enter_context(peer), RankCall if seat.rank else Reply) for peer in peers]
-        (Follower(executor, seat, *peers, link) if seat.rank else Engine(executor, layout, link, peers)).run()
+        peers = [Link(stack.enter_context(peer), RankCall if rank_info.rank else Reply) for peer in peers]
+        (Follower(executor, rank_info, *peers, link) if rank_info.rank else Engine(executor, layout, link, peers)).run()
 
 
 async def start_replica(states, settings, stack):
     pairs, ranks = [socket.socketpair() for _ in range(1, settings.tp_size)], []
-    for seat in seats(settings, 0, 0):
+    for rank_info in node_ranks(settings, 0, 0):
         ours, theirs = socket.socketpair()
-        peers = [pairs[seat.rank - 1][1]] if seat.rank else [leaders for leaders, _ in pairs]
-        threading.Thread(target=run_rank, args=(states, settings, seat, theirs, peers), daemon=True).start()
+        peers = [pairs[rank_info.rank - 1][1]] if rank_info.rank else [leaders for leaders, _ in pairs]
+        threading.Thread(target=run_rank, args=(states, settings, rank_info, theirs, peers), daemon=True).start()
         reader, writer = await asyncio.open_unix_connection(sock=ours)
         stack.callback(writer.close)
         ranks.append(RankProcess("A rank", None, reader, writer))

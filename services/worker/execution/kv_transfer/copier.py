@@ -1,4 +1,4 @@
-"""Copies held pages into parcels and out of them, on a stream of its own, so that no step waits for it."""
+"""Copies held pages into buffers and out of them, on a stream of its own, so that no step waits for it."""
 
 import contextlib
 import math
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from trunkline.common.settings import Settings
-from trunkline.worker.execution.kv_transfer.messages import Pack, Part, Place, Unpack, padded
-from trunkline.worker.execution.kv_transfer.nixl import NixlPort
+from trunkline.worker.execution.kv_transfer.messages import NixlBuffer, Pack, Part, Unpack, padded
+from trunkline.worker.execution.kv_transfer.nixl import NixlAgent
 from trunkline.worker.layers.batch import PagedTensor
 from trunkline.worker.state import StateEntry
 
@@ -19,16 +19,16 @@ from trunkline.worker.state import StateEntry
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class _Stretch(NamedTuple):
-    """A part, and where it lies in its parcel."""
+class _Segment(NamedTuple):
+    """A part, and where it lies in its buffer."""
 
     pages: Tensor  # All of its entry's, narrowed to its shares.
     numbers: Tensor
     start: int
     stop: int
 
-    def within(self, parcel: Tensor) -> Tensor:
-        return parcel[self.start : self.stop].view(self.pages.dtype).view(-1, *self.pages.shape[1:])
+    def within(self, buffer: Tensor) -> Tensor:
+        return buffer[self.start : self.stop].view(self.pages.dtype).view(-1, *self.pages.shape[1:])
 
 
 class KVCopier:
@@ -37,7 +37,7 @@ class KVCopier:
     def __init__(self, settings: Settings, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._nixl = NixlPort(settings, device) if settings.uses_nixl else None
+        self._nixl = NixlAgent(settings, device) if settings.uses_nixl else None
         self._pages: dict[str, Tensor] = {}
         self._share_axes: dict[str, int] = {}
         self._host_pages: Sequence[Mapping[str, np.ndarray]] = []
@@ -53,37 +53,37 @@ class KVCopier:
         self._share_axes = {e.name: e.shard_axis - len(e.shape) for e in entries if e.shard_axis is not None}
         self._host_pages = host_pages
 
-    def pack(self, order: Pack) -> bytes | Place:
-        with self._apart():
-            stretches = self._stretches(order.group, order.parts)
-            size = padded(stretches[-1].stop)
+    def pack(self, order: Pack) -> bytes | NixlBuffer:
+        with self._on_copy_stream():
+            segments = self._segments(order.group, order.parts)
+            size = padded(segments[-1].stop)
             if self._nixl and order.slot is not None:
-                _gather(stretches, self._nixl.slots[order.slot])
+                _gather(segments, self._nixl.slots[order.slot])
                 return self._nixl.place(order.slot)
-            parcel = torch.zeros(size, dtype=torch.uint8, device=self._device)
-            _gather(stretches, parcel)
-            return parcel.cpu().numpy().tobytes()
+            buffer = torch.zeros(size, dtype=torch.uint8, device=self._device)
+            _gather(segments, buffer)
+            return buffer.cpu().numpy().tobytes()
 
     def unpack(self, order: Unpack) -> None:
-        with self._apart():
-            stretches = self._stretches(order.group, order.parts)
-            parcel = self._fetch(order.parcel, padded(stretches[-1].stop))
-            for stretch in stretches:
-                stretch.pages.index_copy_(0, stretch.numbers, stretch.within(parcel).to(stretch.pages.device))
+        with self._on_copy_stream():
+            segments = self._segments(order.group, order.parts)
+            buffer = self._fetch(order.buffer, padded(segments[-1].stop))
+            for segment in segments:
+                segment.pages.index_copy_(0, segment.numbers, segment.within(buffer).to(segment.pages.device))
 
-    def _fetch(self, parcel: bytes | Place | None, size: int) -> Tensor:
-        if parcel is None:
+    def _fetch(self, buffer: bytes | NixlBuffer | None, size: int) -> Tensor:
+        if buffer is None:
             return torch.zeros(size, dtype=torch.uint8, device=self._device)
-        if isinstance(parcel, Place):
+        if isinstance(buffer, NixlBuffer):
             if self._nixl is None:
                 raise ValueError("a piece came through NIXL, which this worker does not use")
-            return self._nixl.read(parcel, size)
-        if len(parcel) != size:
-            raise ValueError(f"a piece has {len(parcel)} bytes instead of {size}")
-        return torch.frombuffer(bytearray(parcel), dtype=torch.uint8).to(self._device)
+            return self._nixl.read(buffer, size)
+        if len(buffer) != size:
+            raise ValueError(f"a piece has {len(buffer)} bytes instead of {size}")
+        return torch.frombuffer(bytearray(buffer), dtype=torch.uint8).to(self._device)
 
-    def _stretches(self, group: int, parts: list[Part]) -> list[_Stretch]:
-        stretches, start = [], 0
+    def _segments(self, group: int, parts: list[Part]) -> list[_Segment]:
+        segments, start = [], 0
         for part in parts:
             name, numbers = part.entry, part.pages
             pages = self._pages[name] if name in self._pages else torch.from_numpy(self._host_pages[group][name])
@@ -91,12 +91,12 @@ class KVCopier:
             if name in self._share_axes:
                 pages = pages.narrow(self._share_axes[name], part.first_share, part.shares)
             stop = start + len(numbers) * math.prod(pages.shape[1:]) * pages.itemsize
-            stretches.append(_Stretch(pages, torch.tensor(numbers, device=pages.device), start, stop))
+            segments.append(_Segment(pages, torch.tensor(numbers, device=pages.device), start, stop))
             start = padded(stop)
-        return stretches
+        return segments
 
     @contextlib.contextmanager
-    def _apart(self) -> Iterator[None]:
+    def _on_copy_stream(self) -> Iterator[None]:
         """What the block queues has run by its end."""
         if self._stream is None:
             yield
@@ -108,6 +108,6 @@ class KVCopier:
                 self._stream.synchronize()
 
 
-def _gather(stretches: list[_Stretch], parcel: Tensor) -> None:
-    for stretch in stretches:
-        stretch.within(parcel).copy_(stretch.pages.index_select(0, stretch.numbers))
+def _gather(segments: list[_Segment], buffer: Tensor) -> None:
+    for segment in segments:
+        segment.within(buffer).copy_(segment.pages.index_select(0, segment.numbers))

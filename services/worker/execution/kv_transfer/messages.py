@@ -16,8 +16,8 @@ class Part(msgspec.Struct, array_like=True):
     shares: int
 
 
-class Place(msgspec.Struct, tag=True):
-    """Where NIXL finds a parcel."""
+class NixlBuffer(msgspec.Struct, tag=True):
+    """Where NIXL finds a buffer."""
 
     agent_metadata: bytes
     address: int
@@ -27,17 +27,17 @@ class Place(msgspec.Struct, tag=True):
 class Pack(msgspec.Struct, tag=True):
     group: int  # Whose host entries are meant.
     parts: list[Part]
-    slot: int | None  # If set, the parcel stays there for NIXL.
+    slot: int | None  # If set, the buffer stays there for NIXL.
 
 
 class Unpack(msgspec.Struct, tag=True):
     group: int
     parts: list[Part]
-    parcel: bytes | Place | None  # None writes zeros.
+    buffer: bytes | NixlBuffer | None  # None writes zeros.
 
 
-class Done(msgspec.Struct):
-    parcel: bytes | Place | None = None
+class CopyResult(msgspec.Struct):
+    buffer: bytes | NixlBuffer | None = None
     problem: str = ""
 
 

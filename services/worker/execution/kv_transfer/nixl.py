@@ -13,14 +13,14 @@ from torch import Tensor
 from trunkline.common.errors import StartupError
 from trunkline.common.settings import Settings
 from trunkline.common.settings.disaggregation import network_devices
-from trunkline.worker.execution.kv_transfer.messages import NIXL_SLOT_BYTES, NIXL_SLOTS, Place
+from trunkline.worker.execution.kv_transfer.messages import NIXL_SLOT_BYTES, NIXL_SLOTS, NixlBuffer
 
 _READ_SECONDS = 5
 _POLL_SECONDS = 1e-4
 _IDLE_MICROSECONDS = 100_000  # The progress thread sleeps this long, unless an event wakes it.
 
 
-class NixlPort:
+class NixlAgent:
     def __init__(self, settings: Settings, device: torch.device) -> None:
         self._gpu = device.index if device.type == "cuda" else None
         self.slots = torch.empty(NIXL_SLOTS, NIXL_SLOT_BYTES, dtype=torch.uint8, device=device)
@@ -30,19 +30,19 @@ class NixlPort:
         self._peers: dict[bytes, Any] = {}  # Their names, by their metadata.
         self._overdue: dict[int, Any] = {}  # By slot: reads that were given up, but may yet write there.
 
-    def place(self, slot: int) -> Place:
-        return Place(self._metadata, self.slots[slot].data_ptr(), self._gpu)
+    def place(self, slot: int) -> NixlBuffer:
+        return NixlBuffer(self._metadata, self.slots[slot].data_ptr(), self._gpu)
 
-    def read(self, place: Place, size: int) -> Tensor:
-        """The parcel, which lasts until the next read."""
+    def read(self, place: NixlBuffer, size: int) -> Tensor:
+        """The buffer, which lasts until the next read."""
         agent, slot = self._agent, self._free_slot()
         if place.agent_metadata not in self._peers:
             self._peers[place.agent_metadata] = agent.add_remote_agent(place.agent_metadata)
-        parcel, memory = self.slots[slot, :size], "DRAM" if place.gpu is None else "VRAM"
+        buffer, memory = self.slots[slot, :size], "DRAM" if place.gpu is None else "VRAM"
         try:
             theirs = agent.get_xfer_descs([(place.address, size, place.gpu or 0)], memory)
             handle = agent.initialize_xfer(
-                "READ", agent.get_xfer_descs(parcel), theirs, self._peers[place.agent_metadata]
+                "READ", agent.get_xfer_descs(buffer), theirs, self._peers[place.agent_metadata]
             )
             state, deadline = agent.transfer(handle), time.monotonic() + _READ_SECONDS
             while state == "PROC" and time.monotonic() < deadline:
@@ -57,7 +57,7 @@ class NixlPort:
             self._overdue[slot] = handle
             raise TimeoutError(f"NIXL took more than {_READ_SECONDS} s to read a piece")
         handle.release()
-        return parcel
+        return buffer
 
     def _free_slot(self) -> int:
         self._overdue = {slot: handle for slot, handle in self._overdue.items() if self._is_running(handle)}

@@ -9,7 +9,9 @@ from trunkline.worker.execution.sampling.deterministic import summable
 from trunkline.worker.kernels.ops.sampling import IS_STOP, ONE_USE, SCORE_LIMIT, Integers, Reals, SamplingTables
 
 
-def drawn_from(logits: Tensor, slots: Tensor, tokens: Tensor, tables: SamplingTables, deterministic: bool) -> Tensor:
+def processed_logits(
+    logits: Tensor, slots: Tensor, tokens: Tensor, tables: SamplingTables, deterministic: bool
+) -> Tensor:
     """Logits whose softmax gave each slot's latest token. It follows `Sample`, and never waits for the device."""
     reals = dict(zip(Reals._fields, tables.reals[slots].split(1, dim=1), strict=True))
     integers = dict(zip(Integers._fields, tables.integers[slots].split(1, dim=1), strict=True))

@@ -7,7 +7,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from trunkline.worker.execution.sampling.processed_logits import drawn_from
+from trunkline.worker.execution.sampling.processed_logits import processed_logits
 from trunkline.worker.kernels.host_copy import upload
 from trunkline.worker.kernels.ops import sampling
 from trunkline.worker.kernels.ops.sampling import Integers, Reals, SampleOp, SamplingTables
@@ -56,7 +56,7 @@ class Sampler:
     def rescore(self, logits: Tensor, tokens: Tensor, slots_by_row: dict[int, int], deterministic: bool) -> None:
         """Turns those rows into the logits that their slots' latest tokens were drawn from."""
         rows, slots = upload([[*slots_by_row], [*slots_by_row.values()]], torch.int64, self._op.device)
-        logits[rows] = drawn_from(logits[rows], slots, tokens[rows], self._tables, deterministic)
+        logits[rows] = processed_logits(logits[rows], slots, tokens[rows], self._tables, deterministic)
 
     def _write_adjustments(self, admission: NewSequence) -> None:
         size, settings = self._op.vocabulary, admission.sampling

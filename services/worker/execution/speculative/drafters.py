@@ -77,7 +77,7 @@ class NgramDrafter:
         self._rings[batch.slots[drawn], (batch.positions[drawn] + 1) % self._size] = following[drawn]
 
 
-class HeadDrafter:
+class MtpDrafter:
     """Runs the model's MTP head over every step's tokens, to fill its cache, and then on its own guesses."""
 
     def __init__(self, model: Decoder, communicator: Communicator, cache: KVCache, limits: Limits) -> None:

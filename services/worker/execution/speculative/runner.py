@@ -26,7 +26,7 @@ from trunkline.worker.execution.sampling.sampler import Sampler
 from trunkline.worker.execution.speculative.drafters import (
     NO_DRAFT,
     Drafter,
-    HeadDrafter,
+    MtpDrafter,
     NgramDrafter,
     Rounds,
     route_modes,
@@ -46,7 +46,7 @@ class _Graphs(NamedTuple):
     verify: Graph
     accept: Graph
     batch: Batch
-    fates: Tensor
+    outcomes: Tensor
 
 
 class _Unaccepted(NamedTuple):
@@ -64,13 +64,13 @@ class DraftingRunner(ModelRunner):
         choices: IndexerChoices,
         cache: KVCache,
         limits: Limits,
-        seat: RankInfo,
+        rank_info: RankInfo,
         communicator: Communicator,
     ) -> None:
-        super().__init__(model, sampler, routes, choices, cache, limits, seat)
+        super().__init__(model, sampler, routes, choices, cache, limits, rank_info)
         self._limits, self._communicator = limits, communicator
         self._drafter: Drafter = (
-            HeadDrafter(model, communicator, cache, limits) if model.draft_head else NgramDrafter(limits, self._device)
+            MtpDrafter(model, communicator, cache, limits) if model.draft_head else NgramDrafter(limits, self._device)
         )
         self._round_numbers = torch.arange(1 + limits.drafts, dtype=torch.int32, device=self._device)[:, None]
         self._wanted = self._tokens.new_zeros(limits.drafting_sequences, 2)  # Each sequence's slot and draft count.
@@ -81,7 +81,7 @@ class DraftingRunner(ModelRunner):
         self._scores: list[PendingScores] = []
 
     def forward(self, plans: list[StepPlan]) -> None:
-        plan, sequences = plans[self._seat.attention_group], max(len(each.decode_slots) for each in plans)
+        plan, sequences = plans[self._rank_info.attention_group], max(len(each.decode_slots) for each in plans)
         self._drafter.admit(plan.admissions)
         fits = sequences <= self._limits.drafting_sequences and not any(each.chunks for each in plans)
         if not (fits and any(each.drafts for each in plans)):
@@ -117,7 +117,7 @@ class DraftingRunner(ModelRunner):
         self._masks, self._scores = masks, []
         if graphs:
             graphs.accept.replay(batch)
-        fates = graphs.fates if graphs else self._accept(batch, lambda work: work(batch))
+        outcomes = graphs.outcomes if graphs else self._accept(batch, lambda work: work(batch))
         return PendingStep(
             tokens=download(self._tokens[: batch.decodes]),
             sample_scores=self._scores,
@@ -126,7 +126,7 @@ class DraftingRunner(ModelRunner):
             routes_entry=self._routes.entry,
             counted_layers=self._routes.layers if plan.decode_slots else [],
             indexer_topk=self._choices.download(),
-            draft_fates=download(fates),
+            draft_outcomes=download(outcomes),
             indexed_decodes=plan.indexer_tokens,
             lost_peer=None if failure is None else download(failure),
             ended=self._mark_end(),
@@ -141,8 +141,8 @@ class DraftingRunner(ModelRunner):
                 with (verify := Graph(pool)):
                     batch = self._verify(size)
                 with (accept := Graph(pool)):
-                    fates = self._accept(batch, accept.cut)
-                graphs[size] = _Graphs(verify, accept, batch, fates)
+                    outcomes = self._accept(batch, accept.cut)
+                graphs[size] = _Graphs(verify, accept, batch, outcomes)
         self._drafting_graphs = graphs
 
     def _write_wanted(self, plan: StepPlan, size: int) -> None:

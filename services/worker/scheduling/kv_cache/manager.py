@@ -3,7 +3,7 @@
 import math
 
 from trunkline.common.page_hashes import page_hashes, root_hash
-from trunkline.worker.scheduling.kv_cache.pool_managers import make_store
+from trunkline.worker.scheduling.kv_cache.pool_managers import make_pool_manager
 from trunkline.worker.scheduling.kv_cache.sizing import CacheLayout
 from trunkline.worker.scheduling.messages import PoolCounts, PrefixChanges
 from trunkline.worker.scheduling.sequence import Sequence
@@ -15,27 +15,27 @@ _TOKENS_BETWEEN_STOPS = 128
 
 class KVCacheManager:
     def __init__(self, layout: CacheLayout, reuse_prefixes: bool, reports_prefixes: bool) -> None:
-        self._grain = layout.grain
+        self._page_sizes = layout.page_sizes
         self._chunk_tokens = layout.chunk_tokens
         self._reuse_prefixes = reuse_prefixes
-        self._stores = [make_store(index, pool, layout.grain) for index, pool in enumerate(layout.pools)]
-        self._cuts_chunks = reuse_prefixes and any(store.cuts_chunks for store in self._stores)
-        self._stop_interval = math.ceil(_TOKENS_BETWEEN_STOPS / layout.grain.block) * layout.grain.block
+        self._managers = [make_pool_manager(index, pool, layout.page_sizes) for index, pool in enumerate(layout.pools)]
+        self._cuts_chunks = reuse_prefixes and any(manager.cuts_chunks for manager in self._managers)
+        self._stop_interval = math.ceil(_TOKENS_BETWEEN_STOPS / layout.page_sizes.block) * layout.page_sizes.block
         # The pool that keeps the fewest positions decides where a sequence can resume.
-        self._sparsest = max(self._stores, key=lambda store: store.sparseness).pages
+        self._sparsest = max(self._managers, key=lambda manager: manager.sparseness).pages
         if reports_prefixes:
             self._sparsest.changed_keys = set()
 
     def longest_hit(self, sequence: Sequence, limit: int | None = None) -> int:
         """The longest prefix, up to `limit`, for which every pool has what the sequence needs."""
-        if not self._reuse_prefixes or sequence.is_private:
+        if not self._reuse_prefixes or sequence.skips_prefix_cache:
             return 0
         self._hash(sequence)
-        position = self._grain.align(sequence.reuse_limit if limit is None else limit)
+        position = self._page_sizes.align(sequence.reuse_limit if limit is None else limit)
         while True:
             agreed = position
-            for store in self._stores:
-                position = store.longest_hit(sequence.hashes, position)
+            for manager in self._managers:
+                position = manager.longest_hit(sequence.hashes, position)
             if position in (0, agreed):
                 return position
 
@@ -45,25 +45,27 @@ class KVCacheManager:
         Its first chunk must be the next thing to grow.
         """
         hit = self.longest_hit(sequence, hit_limit)
-        sequence.planned = sequence.settled = hit
-        sequence.tables = [store.attach(sequence.hashes, hit) for store in self._stores]
+        sequence.num_scheduled = sequence.num_computed = hit
+        sequence.tables = [manager.attach(sequence.hashes, hit) for manager in self._managers]
         end = min(len(sequence.tokens), hit + self._chunk_tokens)
-        if any(s.demand(sequence, end) + running * s.headroom > s.pages.available for s in self._stores):
+        if any(s.demand(sequence, end) + running * s.headroom > s.pages.available for s in self._managers):
             self.release(sequence)
             return False
         # The first pool knows most prefixes. Where its match ends, this sequence branches off an earlier one.
-        last = self._grain.align(len(sequence.tokens) - 1)
-        branch = self._stores[0].longest_hit(sequence.hashes, last) if sequence.hashes else 0
-        sequence.resume_points = sorted({branch, self._grain.align(sequence.request.prompt_length - 1), last})
+        last = self._page_sizes.align(len(sequence.tokens) - 1)
+        branch = self._managers[0].longest_hit(sequence.hashes, last) if sequence.hashes else 0
+        sequence.resume_points = sorted({branch, self._page_sizes.align(sequence.request.prompt_length - 1), last})
         return True
 
     def reserve(self, sequence: Sequence, running: int) -> bool:
         """Holds pages for a hit on all its tokens, if there is room. Those past its longest hit are empty."""
         end = len(sequence.tokens)
-        sequence.planned, sequence.tables = self.longest_hit(sequence, end), []
-        for store in self._stores:
-            if (table := store.reserve(sequence.hashes, sequence.planned, end, running * store.headroom)) is None:
-                for earlier, table in zip(self._stores, sequence.tables, strict=False):
+        sequence.num_scheduled, sequence.tables = self.longest_hit(sequence, end), []
+        for manager in self._managers:
+            if (
+                table := manager.reserve(sequence.hashes, sequence.num_scheduled, end, running * manager.headroom)
+            ) is None:
+                for earlier, table in zip(self._managers, sequence.tables, strict=False):
                     earlier.pages.release(table.pages)
                 return False
             sequence.tables.append(table)
@@ -71,51 +73,53 @@ class KVCacheManager:
 
     def adopt(self, sequence: Sequence) -> None:
         """Lets others hit the pages that it reserved."""
-        for store in self._stores:
-            store.adopt(sequence, len(sequence.tokens))
+        for manager in self._managers:
+            manager.adopt(sequence, len(sequence.tokens))
 
     def chunk_end(self, sequence: Sequence, budget: int) -> int:
-        end = min(len(sequence.tokens), sequence.planned + budget)
+        end = min(len(sequence.tokens), sequence.num_scheduled + budget)
         if self._cuts_chunks:
-            return next((point for point in sequence.resume_points if sequence.planned < point < end), end)
+            return next((point for point in sequence.resume_points if sequence.num_scheduled < point < end), end)
         return end
 
     def draft_end(self, sequence: Sequence) -> int:
         """How far its next step may run."""
         if not self._cuts_chunks:
             return sequence.decode_until
-        stops = sequence.planned // self._stop_interval + 1
+        stops = sequence.num_scheduled // self._stop_interval + 1
         return min(sequence.decode_until, stops * self._stop_interval)
 
-    def awaits_verdict(self, sequence: Sequence) -> bool:
+    def awaits_verification(self, sequence: Sequence) -> bool:
         """Whether it may be at one of those stops, which only the step in flight can tell."""
-        return bool(self._cuts_chunks and sequence.unverified and sequence.planned % self._stop_interval == 0)
+        return bool(
+            self._cuts_chunks and sequence.num_drafts_in_flight and sequence.num_scheduled % self._stop_interval == 0
+        )
 
     def has_room(self, work: list[tuple[Sequence, int]]) -> bool:
         """Whether each of the sequences can grow to the position beside it."""
         return all(
-            sum(store.demand(sequence, end) for sequence, end in work) <= store.pages.available
-            for store in self._stores
+            sum(manager.demand(sequence, end) for sequence, end in work) <= manager.pages.available
+            for manager in self._managers
         )
 
     def grow(self, sequence: Sequence, end: int, plan: StepPlan) -> None:
         self._hash(sequence)
-        for store in self._stores:
-            store.grow(sequence, end, plan)
+        for manager in self._managers:
+            manager.grow(sequence, end, plan)
 
-    def settle(self, sequence: Sequence) -> None:
+    def on_computed(self, sequence: Sequence) -> None:
         self._hash(sequence)
-        for store in self._stores:
-            store.settle(sequence)
+        for manager in self._managers:
+            manager.on_computed(sequence)
 
     def release(self, sequence: Sequence) -> None:
-        for store in self._stores:
-            store.release(sequence)
+        for manager in self._managers:
+            manager.release(sequence)
         sequence.tables = []
 
     def flush(self) -> None:
-        for store in self._stores:
-            store.pages.flush()
+        for manager in self._managers:
+            manager.pages.flush()
 
     def take_prefix_changes(self) -> PrefixChanges | None:
         if not (changed := self._sparsest.changed_keys):
@@ -125,7 +129,7 @@ class KVCacheManager:
         return PrefixChanges(list(added), list(changed - added))
 
     def counts(self) -> list[PoolCounts]:
-        return [store.pages.counts() for store in self._stores]
+        return [manager.pages.counts() for manager in self._managers]
 
     def check_idle(self) -> None:
         for pool in self.counts():
@@ -134,8 +138,8 @@ class KVCacheManager:
 
     def _hash(self, sequence: Sequence) -> None:
         """Hashes the pages of known tokens. Without reuse there are no hashes, and so nothing is published."""
-        hashes, size = sequence.hashes, self._grain.hashed
+        hashes, size = sequence.hashes, self._page_sizes.hashed
         start = len(hashes) * size
-        if self._reuse_prefixes and not sequence.is_private and start + size <= len(sequence.tokens):
+        if self._reuse_prefixes and not sequence.skips_prefix_cache and start + size <= len(sequence.tokens):
             previous = hashes[-1] if hashes else root_hash(sequence.request.cache_salt)
             hashes += page_hashes(previous, sequence.tokens[start:].tobytes(), size)

@@ -20,7 +20,7 @@ class PagePool:
         self.changed_keys: set[bytes] | None = None  # If a set: the keys that have come or gone since it was emptied.
         self.unlisted: set[bytes] = set()  # Keys that can be found, but are too short-lived to tell others about.
         # By page. Pages past their end were never used, and go last: untouched memory on a CPU costs nothing.
-        self._holders = [0]
+        self._ref_counts = [0]
         self._key_of = [b""]
 
     @property
@@ -35,27 +35,27 @@ class PagePool:
             self._unpublish(page)
             pages.append(page)
         for page in pages:
-            self._holders[page] = 1
+            self._ref_counts[page] = 1
         fresh = count - len(pages)
-        pages += range(len(self._holders), len(self._holders) + fresh)
-        self._holders += [1] * fresh
+        pages += range(len(self._ref_counts), len(self._ref_counts) + fresh)
+        self._ref_counts += [1] * fresh
         self._key_of += [b""] * fresh
         self._in_use += count
         return pages
 
-    def hold(self, pages: Iterable[int]) -> None:
+    def acquire(self, pages: Iterable[int]) -> None:
         """Shares published pages."""
         for page in pages:
-            if not self._holders[page]:
+            if not self._ref_counts[page]:
                 del self._cached[page]
                 self._in_use += 1
-            self._holders[page] += 1
+            self._ref_counts[page] += 1
 
     def release(self, pages: list[int]) -> None:
         # Backwards, so that a prefix is evicted from its end.
         for page in reversed(pages):
-            self._holders[page] -= 1
-            if self._holders[page]:
+            self._ref_counts[page] -= 1
+            if self._ref_counts[page]:
                 continue
             self._in_use -= 1
             if self._key_of[page]:
@@ -80,7 +80,7 @@ class PagePool:
     def evict(self, key: bytes) -> bool:
         """Frees the page with this key, if it is cached."""
         page = self.by_key.get(key)
-        if page is None or self._holders[page]:
+        if page is None or self._ref_counts[page]:
             return False
         del self._cached[page]
         self._unpublish(page)
@@ -100,7 +100,7 @@ class PagePool:
 
     @property
     def _never_used(self) -> int:
-        return self._pool.pages - len(self._holders)
+        return self._pool.pages - len(self._ref_counts)
 
     def _unpublish(self, page: int) -> None:
         self.set_listed(self._key_of[page], True)

@@ -1,6 +1,6 @@
 """Sequences that run no step, and keep their slot and pages while the front moves state out of them or into them."""
 
-from trunkline.worker.scheduling.messages import Held, Output
+from trunkline.worker.scheduling.messages import Output, PinnedPages
 from trunkline.worker.scheduling.sequence import Sequence
 
 
@@ -23,5 +23,5 @@ class PinnedSequences(dict[int, Sequence]):
         for sequence in waiting:
             if sequence.last_step <= retired_steps:
                 tables = [(table.first, list(table.pages)) for table in sequence.tables]
-                held = Held(sequence.planned, tables, None if sequence.is_private else weights_id)
+                held = PinnedPages(sequence.num_scheduled, tables, None if sequence.skips_prefix_cache else weights_id)
                 output.update(sequence.id).held = held

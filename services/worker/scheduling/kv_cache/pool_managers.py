@@ -32,11 +32,11 @@ class PoolManager(ABC):
     cuts_chunks = False  # It can keep a position's state only between two steps.
     sparseness = 0  # The higher, the fewer positions it keeps for reuse.
 
-    def __init__(self, index: int, pool: Pool, grain: PageSizes) -> None:
+    def __init__(self, index: int, pool: Pool, page_sizes: PageSizes) -> None:
         self.index = index
         self.pages = PagePool(pool)
         self.page_tokens = pool.page_tokens
-        self.grain = grain
+        self.page_sizes = page_sizes
 
     @abstractmethod
     def longest_hit(self, hashes: list[bytes], limit: int) -> int:
@@ -60,11 +60,11 @@ class PoolManager(ABC):
 
     @abstractmethod
     def grow(self, sequence: Sequence, end: int, plan: StepPlan) -> None:
-        """Prepares a step that runs from `sequence.planned` to `end`."""
+        """Prepares a step that runs from `sequence.num_scheduled` to `end`."""
 
     @abstractmethod
-    def settle(self, sequence: Sequence) -> None:
-        """Called when the positions before `sequence.settled` are computed."""
+    def on_computed(self, sequence: Sequence) -> None:
+        """Called when the positions before `sequence.num_computed` are computed."""
 
     def release(self, sequence: Sequence) -> None:
         self.pages.release(sequence.tables[self.index].pages)
@@ -74,8 +74,8 @@ class PagedManager(PoolManager):
     """Rows by position. A page is published as soon as the step that fills it is planned, so that sequences with a
     common prefix compute it once even when they arrive together."""
 
-    def __init__(self, index: int, pool: Pool, grain: PageSizes) -> None:
-        super().__init__(index, pool, grain)
+    def __init__(self, index: int, pool: Pool, page_sizes: PageSizes) -> None:
+        super().__init__(index, pool, page_sizes)
         self.headroom = pages_for(HEADROOM_TOKENS, pool.page_tokens)
 
     @abstractmethod
@@ -85,14 +85,14 @@ class PagedManager(PoolManager):
     def attach(self, hashes: list[bytes], position: int) -> PageTable:
         first, stop = self.first_page(position), position // self.page_tokens
         pages = [self.pages.by_key[key] for key in self._keys(hashes, first, stop)]
-        self.pages.hold(pages)
+        self.pages.acquire(pages)
         return PageTable(pages, first=first, written=first, published=stop)
 
     def reserve(self, hashes: list[bytes], hit: int, end: int, spare: int) -> PageTable | None:
         first = self.first_page(end)
         first_empty = max(first, hit // self.page_tokens)
         shared = [self.pages.by_key[key] for key in self._keys(hashes, first, first_empty)]
-        self.pages.hold(shared)
+        self.pages.acquire(shared)
         if (count := end // self.page_tokens - first_empty) + spare > self.pages.available:
             self.pages.release(shared)
             return None
@@ -121,7 +121,7 @@ class PagedManager(PoolManager):
             table.published = stop
 
     def _keys(self, hashes: list[bytes], first: int, stop: int) -> list[bytes]:
-        stride = self.page_tokens // self.grain.hashed
+        stride = self.page_tokens // self.page_sizes.hashed
         return hashes[(first + 1) * stride - 1 : stop * stride : stride]
 
 
@@ -137,7 +137,7 @@ class FullAttentionManager(PagedManager):
             if key not in self.pages.by_key:
                 break
             position += self.page_tokens
-        return self.grain.align(position)
+        return self.page_sizes.align(position)
 
     def demand(self, sequence: Sequence, end: int) -> int:
         # The whole prompt at once, so that a prompt never runs out of room halfway.
@@ -147,8 +147,8 @@ class FullAttentionManager(PagedManager):
         super().grow(sequence, end, plan)
         self._publish(sequence, min(end, len(sequence.tokens)))
 
-    def settle(self, sequence: Sequence) -> None:
-        self._publish(sequence, sequence.settled)
+    def on_computed(self, sequence: Sequence) -> None:
+        self._publish(sequence, sequence.num_computed)
 
 
 class SlidingWindowManager(PagedManager):
@@ -156,8 +156,8 @@ class SlidingWindowManager(PagedManager):
 
     sparseness = 1
 
-    def __init__(self, index: int, pool: Pool, grain: PageSizes, window: int) -> None:
-        super().__init__(index, pool, grain)
+    def __init__(self, index: int, pool: Pool, page_sizes: PageSizes, window: int) -> None:
+        super().__init__(index, pool, page_sizes)
         self._window = window
 
     def first_page(self, position: int) -> int:
@@ -169,26 +169,26 @@ class SlidingWindowManager(PagedManager):
         while index > self.first_page(position):
             index -= 1
             if keys[index] not in self.pages.by_key:
-                position = self.grain.align(index * self.page_tokens)
+                position = self.page_sizes.align(index * self.page_tokens)
                 index = position // self.page_tokens
         return position
 
     def grow(self, sequence: Sequence, end: int, plan: StepPlan) -> None:
         super().grow(sequence, end, plan)
         for point in sequence.resume_points:
-            if sequence.planned < point <= end:
+            if sequence.num_scheduled < point <= end:
                 self._publish(sequence, point)
 
-    def settle(self, sequence: Sequence) -> None:
+    def on_computed(self, sequence: Sequence) -> None:
         # It slides by whole blocks, so wherever the sequence ends, the window of its last block is still there.
         table = sequence.tables[self.index]
-        passed = self.first_page(self.grain.align(sequence.settled)) - table.first
+        passed = self.first_page(self.page_sizes.align(sequence.num_computed)) - table.first
         self.pages.release(table.pages[:passed])
         del table.pages[:passed]
         table.first += passed
 
     def release(self, sequence: Sequence) -> None:
-        self._publish(sequence, self.grain.align(sequence.settled))
+        self._publish(sequence, self.page_sizes.align(sequence.num_computed))
         super().release(sequence)
 
 
@@ -199,7 +199,7 @@ class RecurrentStateManager(PoolManager):
     sparseness = 2
 
     def longest_hit(self, hashes: list[bytes], limit: int) -> int:
-        positions = range(limit, 0, -self.grain.block)
+        positions = range(limit, 0, -self.page_sizes.block)
         return next((position for position in positions if self._key(hashes, position) in self.pages.by_key), 0)
 
     def attach(self, hashes: list[bytes], position: int) -> PageTable:
@@ -218,10 +218,10 @@ class RecurrentStateManager(PoolManager):
     def grow(self, sequence: Sequence, end: int, plan: StepPlan) -> None:
         if not sequence.tables[self.index].pages:
             self._restore(sequence, plan)
-        elif sequence.hashes and not sequence.unverified and self._is_due(sequence, len(plan.decode_slots)):
+        elif sequence.hashes and not sequence.num_drafts_in_flight and self._is_due(sequence, len(plan.decode_slots)):
             self._snapshot(sequence, plan)
 
-    def settle(self, sequence: Sequence) -> None:
+    def on_computed(self, sequence: Sequence) -> None:
         pass
 
     def release(self, sequence: Sequence) -> None:
@@ -229,10 +229,12 @@ class RecurrentStateManager(PoolManager):
         super().release(sequence)
 
     def _restore(self, sequence: Sequence, plan: StepPlan) -> None:
-        source = self.pages.by_key[self._key(sequence.hashes, sequence.planned)] if sequence.planned else None
+        source = (
+            self.pages.by_key[self._key(sequence.hashes, sequence.num_scheduled)] if sequence.num_scheduled else None
+        )
         if source is not None:
             # Now it is the last to be evicted: only if no other page is left, to become the running block itself.
-            self.pages.hold([source])
+            self.pages.acquire([source])
             self.pages.release([source])
         [block] = sequence.tables[self.index].pages = self.pages.allocate(1)
         plan.page_writes.append(PageWrite(self.index, sequence.slot, 0, [block]))
@@ -240,7 +242,7 @@ class RecurrentStateManager(PoolManager):
             plan.page_copies.append(PageCopy(self.index, source, block))
 
     def _is_due(self, sequence: Sequence, batch: int) -> bool:
-        position, block = sequence.planned, self.grain.block
+        position, block = sequence.num_scheduled, self.page_sizes.block
         if position % block:
             return False
         is_wanted = position in sequence.resume_points or position + block >= sequence.max_length - 1
@@ -248,11 +250,11 @@ class RecurrentStateManager(PoolManager):
 
     def _snapshot(self, sequence: Sequence, plan: StepPlan) -> None:
         """Snapshots at resume points stay. Any other is kept until the next, in case the output ends before that."""
-        table, key = sequence.tables[self.index], self._key(sequence.hashes, sequence.planned)
+        table, key = sequence.tables[self.index], self._key(sequence.hashes, sequence.num_scheduled)
         if key in self.pages.by_key or not self.pages.available:
             return
         self.pages.evict(table.latest_snapshot)
-        table.latest_snapshot = b"" if sequence.planned in sequence.resume_points else key
+        table.latest_snapshot = b"" if sequence.num_scheduled in sequence.resume_points else key
         snapshot = self.pages.allocate(1)
         plan.page_copies.append(PageCopy(self.index, table.pages[0], snapshot[0]))
         self.pages.publish([key], snapshot)
@@ -260,13 +262,13 @@ class RecurrentStateManager(PoolManager):
         self.pages.release(snapshot)
 
     def _key(self, hashes: list[bytes], position: int) -> bytes:
-        return hashes[position // self.grain.hashed - 1]
+        return hashes[position // self.page_sizes.hashed - 1]
 
 
-def make_store(index: int, pool: Pool, grain: PageSizes) -> PoolManager:
+def make_pool_manager(index: int, pool: Pool, page_sizes: PageSizes) -> PoolManager:
     entry = pool.entries[0]
     if isinstance(entry, RecurrentState):
-        return RecurrentStateManager(index, pool, grain)
+        return RecurrentStateManager(index, pool, page_sizes)
     if entry.window is None:
-        return FullAttentionManager(index, pool, grain)
-    return SlidingWindowManager(index, pool, grain, entry.window)
+        return FullAttentionManager(index, pool, page_sizes)
+    return SlidingWindowManager(index, pool, page_sizes, entry.window)

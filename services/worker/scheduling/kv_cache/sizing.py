@@ -26,7 +26,7 @@ KEPT_COPIES_SHARE = 1 / 8
 @dataclass(frozen=True)
 class CacheLayout:
     pools: list[Pool]
-    grain: PageSizes
+    page_sizes: PageSizes
     token_capacity: int
     # A sequence this long fits in every pool when it is alone, so the scheduler can always make progress.
     max_sequence_length: int
@@ -41,23 +41,23 @@ class CacheLayout:
 def size_cache(states: list[Entry], budget: int, settings: Settings) -> CacheLayout:
     """The largest layout within `budget` bytes. `settings` are the executor's, with the defaults resolved."""
     rows = (entry.tokens_per_row for entry in states if isinstance(entry, PagedState))
-    grain = PageSizes(settings.page_size, math.lcm(settings.page_size, *rows))
-    if settings.max_total_tokens is not None and settings.max_total_tokens < grain.block:
-        raise StartupError(f"--max-total-tokens {settings.max_total_tokens} is less than a page of {grain.block}.")
+    page_sizes = PageSizes(settings.page_size, math.lcm(settings.page_size, *rows))
+    if settings.max_total_tokens is not None and settings.max_total_tokens < page_sizes.block:
+        raise StartupError(f"--max-total-tokens {settings.max_total_tokens} is less than a page of {page_sizes.block}.")
     groups = _group_by_lifetime(states)
 
     def bytes_at(scale: int) -> int:
-        return _layout(groups, grain, scale, settings).device_bytes
+        return _layout(groups, page_sizes, scale, settings).device_bytes
 
-    least = pages_for(min(MIN_TOKENS, settings.context_length or MIN_TOKENS), grain.block) * grain.block
-    scales = range(least, MAX_TOKENS, grain.block)
+    least = pages_for(min(MIN_TOKENS, settings.context_length or MIN_TOKENS), page_sizes.block) * page_sizes.block
+    scales = range(least, MAX_TOKENS, page_sizes.block)
     fitting = bisect_right(scales, budget, key=bytes_at)
     if not fitting:
         raise StartupError(
             f"Too little memory for the cache: {max(budget, 0) / 2**20:,.1f} MiB is left after the weights, and the "
             f"smallest cache takes {bytes_at(least) / 2**20:,.1f} MiB. Raise --mem-fraction-static, or free memory."
         )
-    return _layout(groups, grain, scales[fitting - 1], settings)
+    return _layout(groups, page_sizes, scales[fitting - 1], settings)
 
 
 def _group_by_lifetime(states: list[Entry]) -> dict[str, list[Entry]]:
@@ -71,10 +71,10 @@ def _group_by_lifetime(states: list[Entry]) -> dict[str, list[Entry]]:
     return {name: entries for name, entries in groups.items() if entries}
 
 
-def _layout(groups: dict[str, list[Entry]], grain: PageSizes, scale: int, settings: Settings) -> CacheLayout:
+def _layout(groups: dict[str, list[Entry]], page_sizes: PageSizes, scale: int, settings: Settings) -> CacheLayout:
     """The pools for `scale` tokens and their share of sequences, each within its flag's cap."""
     assert settings.context_length and settings.max_running_requests and settings.chunked_prefill_size
-    tokens = grain.align(min(scale, settings.max_total_tokens or scale))
+    tokens = page_sizes.align(min(scale, settings.max_total_tokens or scale))
     sequences = min(pages_for(scale, TOKENS_PER_SEQUENCE), settings.max_running_requests)
     pools: list[Pool] = []
     max_running = settings.max_running_requests
@@ -87,20 +87,20 @@ def _layout(groups: dict[str, list[Entry]], grain: PageSizes, scale: int, settin
 
     for name, entries in groups.items():
         rows = (entry.tokens_per_row for entry in entries if isinstance(entry, PagedState))
-        pool = Pool(name, tuple(entries), 0, math.lcm(grain.hashed, *rows))
+        pool = Pool(name, tuple(entries), 0, math.lcm(page_sizes.hashed, *rows))
         pages = tokens // pool.page_tokens
         if isinstance(entries[0], RecurrentState):
             pages = min(sequences + kept_copies(_page_bytes(pool)), settings.max_mamba_cache_size or MAX_TOKENS)
             max_running = min(max_running, pages)
         elif entries[0].window is not None:
             # A window slides by blocks and a step late, and the two steps in flight may each hold a chunk.
-            held = pages_for(entries[0].window + grain.block, pool.page_tokens) + 1
+            held = pages_for(entries[0].window + page_sizes.block, pool.page_tokens) + 1
             chunks = 2 * pages_for(settings.chunked_prefill_size, pool.page_tokens)
             kept = pages_for(entries[0].window, pool.page_tokens)
             pages = min(sequences * held + chunks + kept_copies(kept * _page_bytes(pool)) * kept, pages)
         pools.append(replace(pool, pages=pages + 1))
     longest = min(settings.context_length, tokens)
-    return CacheLayout(pools, grain, tokens, longest, max_running, settings.chunked_prefill_size)
+    return CacheLayout(pools, page_sizes, tokens, longest, max_running, settings.chunked_prefill_size)
 
 
 def _page_bytes(pool: Pool) -> int:

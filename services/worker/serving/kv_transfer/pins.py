@@ -6,44 +6,46 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from trunkline.common.rpc.transfer_pb2 import Span
 from trunkline.worker.engine.messages import EndHold, Work
-from trunkline.worker.execution.kv_transfer.messages import Done, Pack, Part, Place, Unpack
-from trunkline.worker.scheduling.messages import Held, SequenceRequest, Update
-from trunkline.worker.serving.kv_transfer.plan import Catalog, TransferError, shares_of
+from trunkline.worker.execution.kv_transfer.messages import CopyResult, NixlBuffer, Pack, Part, Unpack
+from trunkline.worker.scheduling.messages import PinnedPages, SequenceRequest, Update
+from trunkline.worker.serving.kv_transfer.plan import StateCatalog, TransferError, shares_of
 from trunkline.worker.serving.rank_process import RankProcess
 from trunkline.worker.serving.supervisor import Supervisor
 
 
 class Pin:
-    def __init__(self, request: SequenceRequest, ranks: list[RankProcess], catalog: Catalog) -> None:
+    def __init__(self, request: SequenceRequest, ranks: list[RankProcess], catalog: StateCatalog) -> None:
         """`ranks` are all of its replica's."""
         self.request = request
         self.cached_tokens = 0
         self.is_handed_on = False  # To the requests that it was filled for, which end it.
         self._is_revoked = False
-        self.granted: asyncio.Future[Held | str] = asyncio.get_running_loop().create_future()  # Or why it was not.
+        self.granted: asyncio.Future[PinnedPages | str] = (
+            asyncio.get_running_loop().create_future()
+        )  # Or why it was not.
         self._ranks = ranks
         self._catalog = catalog
-        self._moves: asyncio.Future[list[Done]] | None = None
+        self._moves: asyncio.Future[list[CopyResult]] | None = None
 
-    async def wait(self) -> Held:
+    async def wait(self) -> PinnedPages:
         if isinstance(held := await asyncio.shield(self.granted), str):
             raise TransferError(held)
         return held
 
-    def unfilled_pages(self, held: Held) -> list[range]:
+    def unfilled_pages(self, held: PinnedPages) -> list[range]:
         """For each pool."""
         return [
             range(max(first, held.start // page_tokens) if page_tokens else 0, first + len(pages))
             for (first, pages), page_tokens in zip(held.tables, self._catalog.page_tokens, strict=True)
         ]
 
-    async def pack(self, rank: int, spans: Sequence[Span], slot: int | None) -> bytes | Place:
+    async def pack(self, rank: int, spans: Sequence[Span], slot: int | None) -> bytes | NixlBuffer:
         [done] = await self._order({rank: Pack(self.request.group, self._parts(spans, rank), slot)})
-        assert done.parcel is not None
-        return done.parcel
+        assert done.buffer is not None
+        return done.buffer
 
-    async def unpack(self, ranks: Sequence[int], spans: Sequence[Span], parcel: bytes | Place | None) -> None:
-        await self._order({rank: Unpack(self.request.group, self._parts(spans, rank), parcel) for rank in ranks})
+    async def unpack(self, ranks: Sequence[int], spans: Sequence[Span], buffer: bytes | NixlBuffer | None) -> None:
+        await self._order({rank: Unpack(self.request.group, self._parts(spans, rank), buffer) for rank in ranks})
 
     async def revoke(self) -> None:
         self._is_revoked = True
@@ -60,7 +62,7 @@ class Pin:
 
     def _parts(self, spans: Sequence[Span], rank: int) -> list[Part]:
         held, parts = self.granted.result(), []
-        assert isinstance(held, Held)
+        assert isinstance(held, PinnedPages)
         for span in spans:
             first, pages = held.tables[self._catalog.pools[span.entry]]
             shares = shares_of(self._catalog.entries[span.entry], rank, self._catalog.ranks)
@@ -74,7 +76,7 @@ class Pin:
             )
         return parts
 
-    async def _order(self, orders: Mapping[int, Pack | Unpack]) -> list[Done]:
+    async def _order(self, orders: Mapping[int, Pack | Unpack]) -> list[CopyResult]:
         """By rank within the attention group."""
         if self._is_revoked:
             raise TransferError("the cache's memory was released")
@@ -92,7 +94,7 @@ class Pin:
 class PinTable:
     def __init__(self, node: Supervisor) -> None:
         settings = node.settings
-        self.catalog = Catalog(node.engines[0].pools, settings.tp_size // settings.attn_dp_size)
+        self.catalog = StateCatalog(node.engines[0].pools, settings.tp_size // settings.attn_dp_size)
         self.open: dict[int, Pin] = {}  # Until their schedulers have let go.
         self._node = node
 

@@ -28,7 +28,7 @@ class TransferChunk:
     bytes: int = 0
 
 
-class Catalog:
+class StateCatalog:
     def __init__(self, pools: list[Pool], ranks: int) -> None:
         self.ranks = ranks  # Of an attention group.
         self.entries = {entry.name: _layout(entry, pool, ranks) for pool in pools for entry in pool.entries}
@@ -49,15 +49,15 @@ class Catalog:
                 keys = [key.name for key in own.DESCRIPTOR.fields if getattr(own, key.name) != getattr(other, key.name)]
                 raise TransferError(f"its {name} differs in {' and '.join(keys)}")
 
-    def routes(self, sender: StateLayout, pages: list[range]) -> list[TransferChunk]:
+    def chunks(self, sender: StateLayout, pages: list[range]) -> list[TransferChunk]:
         """The pieces that bring these pages of each pool."""
         theirs = {entry.name: entry for entry in sender.entries}
         limit = NIXL_SLOT_BYTES if sender.sends_nixl else MESSAGE_BYTES
-        routes: defaultdict[tuple[int | None, tuple[int, ...], bool], list[TransferChunk]] = defaultdict(list)
+        chunks: defaultdict[tuple[int | None, tuple[int, ...], bool], list[TransferChunk]] = defaultdict(list)
         for turn, (name, entry) in enumerate(self.entries.items()):
             for shares, sources, targets in _overlaps(entry, sender.ranks, self.ranks):
                 source = sources[turn % len(sources)] if theirs.get(name) == entry else None  # Copies take turns.
-                alike, left = routes[source, targets, entry.on_host], pages[self.pools[name]]
+                alike, left = chunks[source, targets, entry.on_host], pages[self.pools[name]]
                 page_bytes = share_bytes(entry) * len(shares)
                 while left:
                     if not alike or alike[-1].bytes + page_bytes > limit:
@@ -67,7 +67,7 @@ class Catalog:
                     alike[-1].spans.append(span)
                     alike[-1].bytes += padded(count * page_bytes)
                     left = left[count:]
-        return [route for alike in routes.values() for route in alike]
+        return [chunk for alike in chunks.values() for chunk in alike]
 
 
 def shares_of(entry: EntryLayout, rank: int, ranks: int) -> range:

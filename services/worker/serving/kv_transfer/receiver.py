@@ -18,7 +18,7 @@ from trunkline.common.rpc.transfer_pb2 import Piece, PieceRequest, Prefix, PullI
 from trunkline.common.rpc.transfer_pb2_grpc import TransferStub
 from trunkline.common.token_ids import ID_BYTES
 from trunkline.worker.engine.messages import Work
-from trunkline.worker.execution.kv_transfer.messages import Place
+from trunkline.worker.execution.kv_transfer.messages import NixlBuffer
 from trunkline.worker.scheduling.messages import Filled, SequenceRequest, Update
 from trunkline.worker.scheduling.sequence import Sequence
 from trunkline.worker.serving.kv_transfer.pins import Pin
@@ -157,7 +157,7 @@ class Receiver:
             if held.start < request.prompt_length:
                 began = time.monotonic()
                 with tally.during("moving"):
-                    size = await _fill(call, hold, self._catalog.routes(sender, hold.unfilled_pages(held)))
+                    size = await _fill(call, hold, self._catalog.chunks(sender, hold.unfilled_pages(held)))
                 if not computed.weights_id == held.weights_id == dispatcher.weights[key.replica].id:
                     raise TransferError("the weights changed meanwhile")
                 tally.count_arrival(request.prompt_length - held.start, size, time.monotonic() - began)
@@ -166,36 +166,36 @@ class Receiver:
             self._submit(pull, Filled(request.id, computed.weights_id))
 
 
-async def _fill(call: Any, hold: Pin, routes: list[TransferChunk]) -> int:
+async def _fill(call: Any, hold: Pin, chunks: list[TransferChunk]) -> int:
     """Returns the bytes that came."""
 
-    async def ask(routes: list[TransferChunk]) -> None:
-        for route in routes:
-            await _write(call, PullInput(piece=PieceRequest(rank=route.source, spans=route.spans)))
+    async def ask(chunks: list[TransferChunk]) -> None:
+        for chunk in chunks:
+            await _write(call, PullInput(piece=PieceRequest(rank=chunk.source, spans=chunk.spans)))
 
-    async def store(route: TransferChunk, parcel: bytes | Place | None) -> None:
-        await hold.unpack(route.targets, route.spans, parcel)
+    async def store(chunk: TransferChunk, buffer: bytes | NixlBuffer | None) -> None:
+        await hold.unpack(chunk.targets, chunk.spans, buffer)
 
-    sent = [route for route in routes if route.source is not None]
+    sent = [chunk for chunk in chunks if chunk.source is not None]
     await ask(sent[:PIECES_IN_FLIGHT])
-    for later, route in enumerate(sent, PIECES_IN_FLIGHT):
-        await store(route, _parcel(await _read(call, "piece")))
+    for later, chunk in enumerate(sent, PIECES_IN_FLIGHT):
+        await store(chunk, _buffer(await _read(call, "piece")))
         await ask(sent[later : later + 1])
     await call.done_writing()
     # Only a call that ends well shows that the sender kept its NIXL slots for it to the last.
     if await call.read() is not grpc.aio.EOF:
         raise TransferError("it sent more than was asked for")
-    for route in routes:
-        if route.source is None:
-            await store(route, None)
-    return sum(route.bytes for route in sent)
+    for chunk in chunks:
+        if chunk.source is None:
+            await store(chunk, None)
+    return sum(chunk.bytes for chunk in sent)
 
 
-def _parcel(piece: Piece) -> bytes | Place:
+def _buffer(piece: Piece) -> bytes | NixlBuffer:
     if not piece.HasField("place"):
         return piece.values
     place = piece.place
-    return Place(place.agent_metadata, place.address, place.gpu if place.HasField("gpu") else None)
+    return NixlBuffer(place.agent_metadata, place.address, place.gpu if place.HasField("gpu") else None)
 
 
 async def _write(call: Any, message: PullInput) -> None:

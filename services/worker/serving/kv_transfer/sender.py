@@ -20,7 +20,7 @@ from trunkline.common.rpc.transfer_pb2 import (
     PullOutput,
     StateLayout,
 )
-from trunkline.worker.execution.kv_transfer.messages import NIXL_SLOT_BYTES, NIXL_SLOTS, Place, padded
+from trunkline.worker.execution.kv_transfer.messages import NIXL_SLOT_BYTES, NIXL_SLOTS, NixlBuffer, padded
 from trunkline.worker.scheduling.messages import SequenceRequest, WeightsTag
 from trunkline.worker.serving.kv_transfer.pins import Pin
 from trunkline.worker.serving.kv_transfer.plan import PIECES_IN_FLIGHT, TransferError, share_bytes
@@ -115,7 +115,7 @@ class Sender(transfer_pb2_grpc.TransferServicer):
         size = sum(padded(share_bytes(entries[span.entry]) * span.pages * span.shares) for span in spans)
         if size > MAX_MESSAGE_BYTES // 2:
             raise TransferError(f"a piece of {size} bytes is too large")
-        parcel = await hold.pack(request.rank, spans, slot if size <= NIXL_SLOT_BYTES else None)
-        if isinstance(parcel, Place):
-            return Piece(place=NixlPlace(agent_metadata=parcel.agent_metadata, address=parcel.address, gpu=parcel.gpu))
-        return Piece(values=parcel)
+        buffer = await hold.pack(request.rank, spans, slot if size <= NIXL_SLOT_BYTES else None)
+        if isinstance(buffer, NixlBuffer):
+            return Piece(place=NixlPlace(agent_metadata=buffer.agent_metadata, address=buffer.address, gpu=buffer.gpu))
+        return Piece(values=buffer)

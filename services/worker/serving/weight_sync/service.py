@@ -39,7 +39,7 @@ class RolloutService(RolloutsServicer):
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
         self._settings = dispatcher.engine.settings
-        self._lineage = WeightVersion()
+        self._weight_version = WeightVersion()
         self._hold = pb.Hold()
         self._staged: _Staged | None = None
         self._groups: dict[str, int] = {}
@@ -49,16 +49,16 @@ class RolloutService(RolloutsServicer):
 
     @property
     def version(self) -> str:
-        return self._tag(self._lineage.revision).version
+        return self._tag(self._weight_version.revision).version
 
     def describe(self) -> pb.WorkerRollout:
         return pb.WorkerRollout(
-            state=pb.RolloutState(weights=self._lineage.revision, hold=self._hold),
+            state=pb.RolloutState(weights=self._weight_version.revision, hold=self._hold),
             ranks=self._settings.dp_size * self._settings.tp_size,
             groups=self._groups,
             can_release=self._settings.enable_memory_saver,
             awaited_tensor=self._awaited_tensor,
-            heard=self._lineage.heard,
+            heard=self._weight_version.heard,
         )
 
     async def SetHold(self, request: pb.SetHoldRequest, context: Context) -> pb.RolloutReply:
@@ -117,7 +117,9 @@ class RolloutService(RolloutsServicer):
             await self._do(control_ops.Discard())
             raise _Refused(outcome.problem)
         self._staged = _Staged(inputs[0].id, outcome, time.monotonic() + self._settings.weight_update_timeout)
-        return pb.StageReply(fingerprint=fingerprint, sent_digest=self._lineage.digest_with(outcome.staged_names))
+        return pb.StageReply(
+            fingerprint=fingerprint, sent_digest=self._weight_version.digest_with(outcome.staged_names)
+        )
 
     async def _discard(self, update_id: str) -> None:
         if self._staged and self._staged.id == update_id:
@@ -128,27 +130,33 @@ class RolloutService(RolloutsServicer):
         revision, staged = request.weights, self._staged
         if request.abort:
             self._dispatcher.abort_all()
-        if revision.id in (request.parent_id, self._lineage.revision.id):  # Another router may have caught it up.
+        if revision.id in (
+            request.parent_id,
+            self._weight_version.revision.id,
+        ):  # Another router may have caught it up.
             await self._rename(revision)
             return pb.CommitReply(sequences=self._dispatcher.open_sequences)
-        if staged is None or staged.id != revision.id or revision.serial < self._lineage.revision.serial:
+        if staged is None or staged.id != revision.id or revision.serial < self._weight_version.revision.serial:
             raise _Refused("Another update has overtaken this one")
-        lineage, names = WeightVersion(revision, revision), (staged.outcome.staged_names, staged.outcome.model_names)
+        weight_version, names = (
+            WeightVersion(revision, revision),
+            (staged.outcome.staged_names, staged.outcome.model_names),
+        )
         if revision.base.id != revision.id:
-            lineage = self._lineage.after_tensors(revision, request.parent_id, *names)
+            weight_version = self._weight_version.after_tensors(revision, request.parent_id, *names)
         keeps_state = request.keep_state or self._hold.pause == "in_place"
-        outcome = await self._do(control_ops.Commit(self._tag(lineage.revision), keeps_state))
-        self._lineage, self._staged, self._awaited_tensor = lineage, None, outcome.awaited_tensor
+        outcome = await self._do(control_ops.Commit(self._tag(weight_version.revision), keeps_state))
+        self._weight_version, self._staged, self._awaited_tensor = weight_version, None, outcome.awaited_tensor
         logger.debug("Wrote %d tensors of version %r", len(staged.outcome.staged_names), revision.version)
         return pb.CommitReply(sequences=self._dispatcher.open_sequences)
 
     async def _rename(self, revision: pb.Revision) -> None:
-        if revision.id == self._lineage.revision.id and revision.serial > self._lineage.revision.serial:
+        if revision.id == self._weight_version.revision.id and revision.serial > self._weight_version.revision.serial:
             await self._do(control_ops.Rename(self._tag(revision)))
-            self._lineage = self._lineage._replace(revision=revision)
+            self._weight_version = self._weight_version._replace(revision=revision)
 
     async def _catch_up(self, revision: pb.Revision) -> None:
-        base, own, staged = revision.base, self._lineage.revision, self._staged
+        base, own, staged = revision.base, self._weight_version.revision, self._staged
         awaits_commit = staged and staged.id != base.id and time.monotonic() < staged.abandoned_at
         is_free = not awaits_commit and "weights" not in self._hold.released
         if is_free and own.serial < revision.serial and base.id not in ("", own.base.id):

@@ -16,7 +16,7 @@ from trunkline.worker.checkpoints.quantization import read_quantization
 from trunkline.worker.checkpoints.weights import Weights
 from trunkline.worker.execution import memory
 from trunkline.worker.execution.determinism import DeterminismCheck, require_covered
-from trunkline.worker.execution.graphs import collector_paused, decode_sizes, mixed_sizes
+from trunkline.worker.execution.graphs import decode_sizes, gc_paused, mixed_sizes
 from trunkline.worker.execution.indexer_choices import IndexerChoices
 from trunkline.worker.execution.kv_cache import KVCache
 from trunkline.worker.execution.kv_transfer.copier import KVCopier
@@ -27,7 +27,7 @@ from trunkline.worker.execution.results import PendingStep
 from trunkline.worker.execution.routes import Routes
 from trunkline.worker.execution.sampling.sampler import Sampler
 from trunkline.worker.execution.speculative.runner import DraftingRunner
-from trunkline.worker.execution.warmup import practice_decode, practice_step
+from trunkline.worker.execution.warmup import warmup_decode, warmup_step
 from trunkline.worker.kernels.check import trial_sizes
 from trunkline.worker.kernels.invariance import InvariantTable
 from trunkline.worker.kernels.ops.sampling import SampleOp
@@ -45,18 +45,18 @@ from trunkline.worker.step import Drafts, ModelFacts, StepPlan, StepResult, Toke
 log = logging.getLogger(__name__)
 
 
-class Executor:
+class LoadedModel:
     """Every rank of a replica makes the same calls, in the same order."""
 
-    def __init__(self, settings: Settings, guard: CrashGuard | None = None, seat: RankInfo | None = None) -> None:
+    def __init__(self, settings: Settings, guard: CrashGuard | None = None, rank_info: RankInfo | None = None) -> None:
         started, dummy = time.monotonic(), settings.load_format == "dummy"
-        self._seat = seat = seat or RankInfo()
+        self._rank_info = rank_info = rank_info or RankInfo()
         folder = locate(settings.model_path, settings.revision, weights=not dummy)
         config = read_config(folder, json.loads(settings.json_model_override_args))
         family, quantization = family_of(config), read_quantization(folder, config, settings.quantization)
-        self._device = device = pick_device(settings, seat)
-        self._sharers = ranks_on_node(settings) if device.type == "cpu" or settings.gpu_id_step == 0 else 1
-        self.settings, self._limits = settings, limits = resolve(settings, config, device, seat.layout)
+        self._device = device = pick_device(settings, rank_info)
+        self._ranks_sharing_memory = ranks_on_node(settings) if device.type == "cpu" or settings.gpu_id_step == 0 else 1
+        self.settings, self._limits = settings, limits = resolve(settings, config, device, rank_info.layout)
         resolved = f"--device {settings.device}, --dtype {settings.dtype}, chunks of {settings.chunked_prefill_size}"
         if not is_same_for_all(f"{resolved} {limits}"):
             raise StartupError(f"The nodes' machines lead to different defaults; here: {resolved}. Give those flags")
@@ -65,12 +65,12 @@ class Executor:
             self._kernels: KernelTable = InvariantTable(guard or CrashGuard())
         else:
             self._kernels = KernelTable(requested_kernels(settings), guard or CrashGuard())
-        self._communicator = Communicator(seat, device, settings.dist_timeout)
-        self.packer = KVCopier(settings, device) if settings.moves_state else None
+        self._communicator = Communicator(rank_info, device, settings.dist_timeout)
+        self.kv_copier = KVCopier(settings, device) if settings.moves_state else None
         stored, dtype = None if dummy else list_tensors(folder), getattr(torch, settings.dtype)
 
         def build(weight_device: torch.device) -> tuple[Builder, Decoder, SampleOp]:
-            weights, shares = Weights(stored, dtype, weight_device), Sharding(seat)
+            weights, shares = Weights(stored, dtype, weight_device), Sharding(rank_info)
             builder = Builder(weights, quantization, self._kernels, shares, self._communicator, limits, dtype, device)
             model = family(builder, config)
             if limits.needs_draft_head and not model.draft_head:
@@ -82,14 +82,14 @@ class Executor:
             return builder, model, builder.op(SampleOp, vocabulary=model.vocabulary.size, most_tokens=limits.sequences)
 
         # A first build without memory shows what is needed, so that kernels are checked while the device is empty.
-        with collector_paused():  # A build makes millions of objects, and visiting them would take most of its time.
+        with gc_paused():  # A build makes millions of objects, and visiting them would take most of its time.
             outline = build(torch.device("meta"))[0].weights
             outline.verify()
-        memory.require_room_for_weights(device, outline.bytes, settings.mem_fraction_static, self._sharers)
-        self._kernels.settle(holds_for_all if seat.layout.tp > 1 else None)
+        memory.require_room_for_weights(device, outline.bytes, settings.mem_fraction_static, self._ranks_sharing_memory)
+        self._kernels.settle(holds_for_all if rank_info.layout.tp > 1 else None)
         checked = time.monotonic()
         self.memory_saver = MemorySaver(settings.enable_memory_saver, device)
-        with self.memory_saver.region(WEIGHTS), collector_paused():
+        with self.memory_saver.region(WEIGHTS), gc_paused():
             builder, self._model, sample = build(device)
             builder.weights.load()
         self.weights, self.outline, self.config = builder.weights, outline, config  # For weight updates.
@@ -97,15 +97,15 @@ class Executor:
             "Checked kernels in %.1f s, and loaded %.2f GB of weights for %s on %s in %.1f s",
             *(checked - started, outline.bytes / 1e9, settings.dtype, device, time.monotonic() - checked),
         )
-        self._mixed_sizes = mixed_sizes(limits, seat.layout.all_to_all) if device.type == "cuda" else []
+        self._mixed_sizes = mixed_sizes(limits, rank_info.layout.all_to_all) if device.type == "cuda" else []
         graph_tokens = max([limits.decode_tokens, *self._mixed_sizes])
         logits = limits.logit_rows, self._model.vocabulary.rows
         self._communicator.open(settings, self._model.add_norm, limits.step_tokens, graph_tokens, logits)
 
         self._sampler = Sampler(sample, limits.sequences + 1)
         routes_entry = _routes_entry(self._model) if settings.enable_return_routed_experts else None
-        own, gathers = seat.attention_group, self._communicator.expert_placement is Placement.ALL
-        routed_groups = range(seat.layout.attn_dp) if gathers else range(own, own + 1)
+        own, gathers = rank_info.attention_group, self._communicator.expert_placement is Placement.ALL
+        routed_groups = range(rank_info.layout.attn_dp) if gathers else range(own, own + 1)
         self._routes = Routes(self._model, routes_entry, routed_groups, own, limits.step_tokens)
         self.states = [*builder.states, *([routes_entry] if routes_entry else [])]
         self.kernel_choices = self._kernels.choices | self._communicator.choices
@@ -125,7 +125,11 @@ class Executor:
         """The least of all ranks, so that they make the same pools."""
         step_bytes = self._largest_step_bytes() if self._device.type == "cuda" else 0
         fraction, weight_bytes = self.settings.mem_fraction_static, self.facts.weight_bytes
-        return int(least_of_all(memory.cache_budget(self._device, weight_bytes, step_bytes, fraction, self._sharers)))
+        return int(
+            least_of_all(
+                memory.cache_budget(self._device, weight_bytes, step_bytes, fraction, self._ranks_sharing_memory)
+            )
+        )
 
     def allocate(self, pools: list[Pool]) -> None:
         started, limits = time.monotonic(), self._limits
@@ -134,12 +138,12 @@ class Executor:
         self._runner = self._make_runner(self.cache)
         # Largest first, so that the smaller steps reuse its memory.
         for tokens in reversed(trial_sizes(limits.step_tokens)) if self._device.type == "cuda" else [1]:
-            self._practise(plan := practice_step(limits, tokens))
-            self._practise(practice_decode(plan))
+            self._run_step(plan := warmup_step(limits, tokens))
+            self._run_step(warmup_decode(plan))
         if self._device.type == "cuda":
             self._capture_graphs()
         if limits.deterministic:
-            DeterminismCheck(self._practise, limits, pools[0], self.facts.vocab_size, self._device).verify()
+            DeterminismCheck(self._run_step, limits, pools[0], self.facts.vocab_size, self._device).verify()
             self.cache.clear()
         log.info("Warmed up in %.1f s", time.monotonic() - started)
 
@@ -160,11 +164,11 @@ class Executor:
 
     def _make_runner(self, cache: KVCache) -> ModelRunner:
         choices = IndexerChoices(self.facts.indexer_topk_shape, self._limits, self._device)
-        parts = self._model, self._sampler, self._routes, choices, cache, self._limits, self._seat
+        parts = self._model, self._sampler, self._routes, choices, cache, self._limits, self._rank_info
         return DraftingRunner(*parts, self._communicator) if self._limits.drafts else ModelRunner(*parts)
 
-    def _practise(self, plan: StepPlan) -> StepResult:
-        self.forward([plan] * self._seat.layout.attn_dp)
+    def _run_step(self, plan: StepPlan) -> StepResult:
+        self.forward([plan] * self._rank_info.layout.attn_dp)
         return self.sample().result()
 
     def _largest_step_bytes(self) -> int:
@@ -172,7 +176,7 @@ class Executor:
         rows = (entry.tokens_per_row for entry in self.states if isinstance(entry, PagedState))
         padding = Pool("padding", tuple(self.states), 1, math.lcm(self._limits.page_tokens, *rows))
         self._runner = self._make_runner(self._make_cache([padding]))
-        self._practise(practice_step(self._limits, self._limits.step_tokens))
+        self._run_step(warmup_step(self._limits, self._limits.step_tokens))
         del self._runner
         return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
 
