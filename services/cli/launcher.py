@@ -8,12 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from trunkline.cli.child import Child, Orders
-from trunkline.cli.preflight import fetch_files, refuse_unsupported
+from trunkline.cli.preflight import check_worker_flags, fetch_files
 from trunkline.common.errors import StartupError
 from trunkline.common.grpc_security import load_tls
 from trunkline.common.settings import Settings
-from trunkline.common.settings.disaggregation import check_disaggregation
-from trunkline.common.settings.parallel import resolve_parallel
 
 _MEMBERS = ("worker", "tokenizer", "detokenizer")
 _MAX_SOCKET_FOLDER_BYTES = 60  # A unix socket's whole path must fit in about 100.
@@ -30,9 +28,7 @@ class Launcher:
         if settings.redis_url:
             logger.warning("--redis-url does nothing here: a fleet runs `trunkline router` and each other service")
             settings = replace(settings, redis_url=None)
-        resolve_parallel(settings)
-        refuse_unsupported(settings)
-        check_disaggregation(settings)
+        check_worker_flags(settings)
         load_tls(settings)
         self.tokenizer_folder: Path | None = fetch_files(settings, weights=True)
         self.has_been_ready = False  # Until the caller sets this, a child's death ends the start.
@@ -45,7 +41,9 @@ class Launcher:
         addresses = {service: f"unix:{folder}/{service}.sock" for service in _MEMBERS}
         router = addresses | ({} if use_tcp else {"router": self.router_socket})
         # A node other than 0 runs only its ranks of the worker.
-        wirings = {"worker": addresses["worker"]} if settings.node_rank else {"router": router, **addresses}
+        wirings: dict[str, str | dict[str, str]] = (
+            {"worker": addresses["worker"]} if settings.node_rank else {"router": router, **addresses}
+        )
         self._front, *self._others = (
             Child(Orders(service, settings, wiring, f"{folder}/{service}.failure"))
             for service, wiring in wirings.items()

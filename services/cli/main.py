@@ -14,6 +14,13 @@ from trunkline.common.errors import StartupError
 from trunkline.common.settings import READERS, Settings
 from trunkline.common.settings.parsing import add_flags, resolve
 
+_SERVE_EXAMPLES = """\
+Examples:
+  trunkline serve ibm-granite/granite-3.1-1b-a400m-instruct    a small model that runs on a CPU
+  trunkline serve Qwen/Qwen3-30B-A3B-FP8 --port 8000           one GPU
+  trunkline serve deepseek-ai/DeepSeek-V3 --tp-size 8          eight GPUs
+  trunkline serve ./checkpoint --host 0.0.0.0 --api-key KEY    local files, for other machines"""
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -37,7 +44,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     for name, purpose, run in (
         ("serve", "Serve a model over HTTP.", _serve),
-        ("router", "Run a fleet's HTTP front.", _service),
+        ("router", "Run one of a fleet's routers, which serve HTTP.", _service),
         ("tokenizer", "Run one of a fleet's tokenizers.", _service),
         ("detokenizer", "Run one of a fleet's detokenizers.", _service),
         ("worker", "Run one of a fleet's workers.", _service),
@@ -47,6 +54,8 @@ def build_parser() -> argparse.ArgumentParser:
             name,
             help=purpose,
             usage=f"trunkline {name} [MODEL] [flags]",
+            description=_SERVE_EXAMPLES if name == "serve" else purpose,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
             epilog="Each flag is also a variable: --page-size is TRUNKLINE_PAGE_SIZE.",
         )
         command.add_argument("model", nargs="?", metavar="MODEL", help="The same as --model-path.")

@@ -1,8 +1,9 @@
-"""What is done before a service starts, so that a mistake shows at once."""
+"""Checks and downloads that run before a service starts, so that a mistake shows at once."""
 
 import ctypes
 import importlib.util
 import json
+import logging
 import os
 import shutil
 import socket
@@ -13,16 +14,22 @@ from pathlib import Path
 from trunkline.common import model_files
 from trunkline.common.errors import StartupError
 from trunkline.common.settings import Settings
+from trunkline.common.settings.parallel import resolve_parallel
 
 _LOOPBACK_OF_WILDCARD = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
+
+logger = logging.getLogger(__name__)
 
 
 def reachable_host(settings: Settings) -> str:
     return _LOOPBACK_OF_WILDCARD.get(settings.host, settings.host)
 
 
-def refuse_unsupported(settings: Settings) -> None:
+def check_worker_flags(settings: Settings) -> None:
+    """Refuses flags that cannot work together or on this machine, and warns of those that have no effect."""
+    resolve_parallel(settings)
     _check_deterministic_flags(settings)
+    _check_disaggregation(settings)
     if settings.device == "cpu" or not importlib.util.find_spec("triton"):
         return
     if (problem := _triton_toolchain_problem()) and (settings.device == "cuda" or _has_gpu()):
@@ -69,6 +76,28 @@ def _check_deterministic_flags(settings: Settings) -> None:
     for obstacle, is_present in obstacles.items():
         if is_present:
             raise StartupError(f"--enable-deterministic-inference cannot be promised with {obstacle}")
+
+
+def _check_disaggregation(settings: Settings) -> None:
+    mode, backend = settings.disaggregation_mode, settings.disaggregation_transfer_backend
+    if not settings.moves_state:
+        if backend != "grpc" or settings.disaggregation_ib_device or settings.disaggregation_bootstrap_port:
+            logger.warning("The --disaggregation flags do nothing without --disaggregation-mode")
+        return
+    if not settings.redis_url:
+        raise StartupError(f"--disaggregation-mode {mode} is for a fleet: run `trunkline worker` with --redis-url")
+    if settings.nnodes > 1:
+        raise StartupError(f"--disaggregation-mode {mode} needs all of a worker's ranks on one node")
+    if mode == "decode" and settings.disable_radix_cache:
+        raise StartupError("--disaggregation-mode decode receives into the prefix cache: drop --disable-radix-cache")
+    if backend.startswith("mooncake"):
+        logger.warning("gRPC is used in place of --disaggregation-transfer-backend %s. For RDMA, choose nixl", backend)
+    if settings.disaggregation_bootstrap_port is not None:
+        logger.warning("--port is used in place of --disaggregation-bootstrap-port")
+    if settings.disaggregation_ib_device and not settings.uses_nixl:
+        logger.warning("--disaggregation-ib-device does nothing without --disaggregation-transfer-backend nixl")
+    if settings.uses_nixl and (settings.grpc_secret or settings.grpc_tls_cert):
+        logger.warning("NIXL's connections have neither --grpc-secret nor TLS")
 
 
 def check_port(settings: Settings) -> None:

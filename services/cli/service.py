@@ -9,14 +9,12 @@ import uvloop
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from trunkline.cli.errors import CommandError
-from trunkline.cli.preflight import check_port, fetch_files, reachable_host, refuse_unsupported
+from trunkline.cli.preflight import check_port, check_worker_flags, fetch_files, reachable_host
 from trunkline.common import logs
 from trunkline.common.fleet import store
 from trunkline.common.grpc_security import load_tls
 from trunkline.common.grpc_support import join_address, open_channel
 from trunkline.common.settings import READERS, Settings
-from trunkline.common.settings.disaggregation import check_disaggregation
-from trunkline.common.settings.parallel import resolve_parallel
 
 _HEALTH_SECONDS = 5
 
@@ -32,9 +30,7 @@ def run_service(service: str, settings: Settings, given_flags: Iterable[str]) ->
         if service not in READERS[name]:
             logger.warning("--%s does nothing here: give it to the %s", name.replace("_", "-"), READERS[name][0])
     if service == "worker":
-        resolve_parallel(settings)
-        refuse_unsupported(settings)
-        check_disaggregation(settings)
+        check_worker_flags(settings)
     check_port(settings)
     load_tls(settings)
     if service != "router":

@@ -16,6 +16,16 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"torch", "transformers", "huggingface_hub", "grpc", "numpy", "aiohttp", "starlette"}
 
 
+def test_the_help_of_serve_opens_with_examples_that_parse_and_the_common_flags(capsys):
+    with pytest.raises(SystemExit):
+        build_parser().parse_args(["serve", "--help"])
+    opening = capsys.readouterr().out.partition("\nModel:")[0].splitlines()
+    examples = [line.strip().split("   ")[0].split()[1:] for line in opening if line.startswith("  trunkline")]
+    assert len(examples) > 2 and all(serve_settings(build_parser().parse_args(each)).model_path for each in examples)
+    flags = [line.split()[0] for line in opening if line.startswith("  --")]
+    assert len(flags) == 13 and {"--model-path", "--tp-size", "--port"} <= set(flags)
+
+
 @pytest.mark.parametrize("argv", [["a/b", "--port", "9"], ["--port", "9", "a/b"], ["--port", "9", "--model", "a/b"]])
 def test_the_model_may_be_positional(argv):
     settings = serve_settings(build_parser().parse_args(["serve", *argv]))

@@ -27,10 +27,10 @@ def lacking(request, monkeypatch, tmp_path):
 
 def test_what_triton_lacks_stops_a_start_on_a_gpu(lacking, monkeypatch):
     with pytest.raises(StartupError, match=r"Triton needs a C compiler and Python\.h"):
-        preflight.refuse_unsupported(Settings(model_path="a/b", device="cuda"))
+        preflight.check_worker_flags(Settings(model_path="a/b", device="cuda"))
     monkeypatch.setattr(preflight, "_has_gpu", lambda: True)
     with pytest.raises(StartupError, match="Triton needs"):
-        preflight.refuse_unsupported(Settings(model_path="a/b"))
-    preflight.refuse_unsupported(Settings(model_path="a/b", device="cpu"))
+        preflight.check_worker_flags(Settings(model_path="a/b"))
+    preflight.check_worker_flags(Settings(model_path="a/b", device="cpu"))
     monkeypatch.setattr(preflight, "_has_gpu", lambda: False)
-    preflight.refuse_unsupported(Settings(model_path="a/b"))
+    preflight.check_worker_flags(Settings(model_path="a/b"))

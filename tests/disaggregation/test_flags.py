@@ -3,9 +3,10 @@ import sys
 import pytest
 import torch
 
+from trunkline.cli.preflight import check_worker_flags
 from trunkline.common.errors import StartupError
 from trunkline.common.settings import Settings
-from trunkline.common.settings.disaggregation import check_disaggregation, network_devices
+from trunkline.common.settings.disaggregation import network_devices
 from trunkline.worker.execution.kv_transfer.copier import KVCopier
 
 DECODE = {"disaggregation_mode": "decode", "redis_url": "redis://unused"}
@@ -15,20 +16,18 @@ DECODE = {"disaggregation_mode": "decode", "redis_url": "redis://unused"}
     ("flags", "cause"),
     [
         ({"redis_url": None}, "--redis-url"),
-        ({"nnodes": 2}, "one node"),
+        ({"nnodes": 2, "tp_size": 2, "dist_init_addr": "node0:5000"}, "one node"),
         ({"disable_radix_cache": True}, "prefix cache"),
     ],
 )
 def test_what_cannot_work_is_refused(flags, cause):
     with pytest.raises(StartupError, match=cause):
-        check_disaggregation(Settings(**DECODE | flags))
+        check_worker_flags(Settings(**DECODE | flags))
 
 
 def test_stand_ins_are_named(caplog):
-    check_disaggregation(
-        Settings(**DECODE, disaggregation_transfer_backend="mooncake", disaggregation_bootstrap_port=1)
-    )
-    assert "gRPC stands in" in caplog.text and "--port stands in" in caplog.text
+    check_worker_flags(Settings(**DECODE, disaggregation_transfer_backend="mooncake", disaggregation_bootstrap_port=1))
+    assert "gRPC is used" in caplog.text and "--port is used" in caplog.text
 
 
 def test_network_devices():

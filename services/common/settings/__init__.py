@@ -43,11 +43,11 @@ GROUPS: dict[str, type] = {
     "Routing, sessions and metrics": RoutingSettings,
     "Scheduling": SchedulingSettings,
     "Device and kernels": ExecutionSettings,
-    "Speculation": SpeculationSettings,
-    "Ranks and nodes": ParallelSettings,
+    "Speculative decoding": SpeculationSettings,
+    "Parallelism": ParallelSettings,
     "Collectives": CollectiveSettings,
-    "Prefill and decode apart": DisaggregationSettings,
-    "Rollouts": RolloutSettings,
+    "Prefill-decode disaggregation": DisaggregationSettings,
+    "Reinforcement learning": RolloutSettings,
 }
 
 # Any other group is the worker's.

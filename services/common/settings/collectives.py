@@ -9,7 +9,7 @@ from trunkline.common.settings.option import option
 class CollectiveSettings:
     enable_symm_mem: bool = option(
         False,
-        "Layers write what feeds a collective straight into symmetric memory.",
+        "Layers write the inputs of collectives straight into symmetric memory.",
         aliases=("--enable-torch-symm-mem",),
     )
     flashinfer_allreduce_fusion_backend: str = option(

@@ -22,17 +22,17 @@ class ExecutionSettings:
     )
     kv_cache_dtype: str = option(
         "auto",
-        "The type of cached keys and values. `auto` is the model's, or `fp8_e4m3` on Ada, Hopper and later GPUs if "
+        "The KV cache's dtype. `auto` is the model's, or `fp8_e4m3` on Ada, Hopper and later GPUs if "
         "the checkpoint asks for it.",
         choices=("auto", "bf16", "bfloat16", "fp8_e4m3"),
     )
     mamba_ssm_dtype: str | None = option(
         None,
-        "The type of a hybrid model's recurrent state. By default, the one in the model's config, or else float32.",
+        "The dtype of a hybrid model's SSM state. By default, the one in the model's config, or else float32.",
         choices=("float32", "bfloat16", "float16"),
     )
     load_format: str = option(
-        "auto", "`dummy` reads no weights and makes up random ones.", choices=("auto", "safetensors", "dummy")
+        "auto", "`dummy` reads no weights and uses random ones.", choices=("auto", "safetensors", "dummy")
     )
     context_length: int | None = option(
         None, "The limit on prompt plus output. By default, the model's.", is_size=True, minimum=2
@@ -40,13 +40,13 @@ class ExecutionSettings:
     json_model_override_args: str = option("{}", "Keys to override in the model's config.", is_json_object=True)
     mem_fraction_static: float | None = option(
         None,
-        "The share of the device's memory for weights and cache. By default, a GPU's cache takes what a step "
-        "does not need, and a CPU's takes a quarter of the free memory, 4 GiB at most.",
+        "The share of the device's memory for weights and KV cache. By default the KV cache takes all GPU memory that "
+        "a step does not need, or on a CPU a quarter of the free memory, 4 GiB at most.",
         minimum=0.01,
         maximum=1,
     )
     enable_return_routed_experts: bool = option(False, "Record routed experts, so that requests can ask for them.")
-    enable_return_indexer_topk: bool = option(False, "Let requests ask which rows a sparse model's indexers chose.")
+    enable_return_indexer_topk: bool = option(False, "Let requests ask which tokens sparse attention selected.")
     attention_backend: str = option(
         "auto",
         "The attention kernels. `fa3` means `flashinfer`, which runs FlashAttention-3 on Hopper. `trtllm_mha` is for "
@@ -55,13 +55,13 @@ class ExecutionSettings:
     )
     moe_runner_backend: str = option(
         "auto",
-        "The expert kernels. FlashInfer's are for NVFP4 and FP8 on Blackwell, but `flashinfer_cutlass` runs FP8 only "
+        "The MoE kernels. FlashInfer's are for NVFP4 and FP8 on Blackwell, but `flashinfer_cutlass` runs FP8 only "
         "on Hopper.",
         choices=("auto", "triton", "flashinfer_trtllm", "flashinfer_cutlass", "torch_native"),
     )
     fp8_gemm_backend: str = option(
         "auto",
-        "The kernels of FP8 linear layers. `flashinfer_trtllm` is for Blackwell.",
+        "The FP8 GEMM kernels. `flashinfer_trtllm` is for Blackwell.",
         choices=("auto", "triton", "flashinfer_trtllm"),
     )
     kernels: str = option("{}", 'A kernel for any op, such as `{"linear": "torch"}`.', is_json_object=True)

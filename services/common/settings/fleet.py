@@ -33,9 +33,13 @@ class RoutingSettings:
         services=("router", "worker"),
     )
     max_priority: int | None = option(None, "The highest `priority` that a request may ask for.", minimum=0)
-    max_failovers: int = option(3, "How often a request goes on after losing its worker or detokenizer.", minimum=0)
+    max_failovers: int = option(
+        3, "How many times a request is resumed after losing its worker or detokenizer.", minimum=0
+    )
     failover_timeout: float = option(
-        20.0, "When the last member of a kind is lost, requests wait this many seconds for another.", minimum=0
+        20.0,
+        "When the last worker, tokenizer or detokenizer is lost, requests wait this many seconds for another.",
+        minimum=0,
     )
     session_timeout: float = option(
         3600.0, "A session that names no timeout of its own is closed after this many idle seconds.", minimum=1

@@ -11,25 +11,31 @@ from trunkline.common.settings.option import option
 @dataclass(frozen=True, kw_only=True)
 class ParallelSettings:
     tp_size: int = option(
-        1, "The ranks of one replica, each with a GPU.", aliases=("--tp", "--tensor-parallel-size"), minimum=1
+        1,
+        "Tensor parallelism: the GPUs that share one replica of the model.",
+        aliases=("--tp", "--tensor-parallel-size"),
+        minimum=1,
     )
     ep_size: int = option(
         1,
-        "Groups of ranks that each hold a share of the experts. It must divide `--tp-size`.",
+        "Expert parallelism: groups of ranks that each hold a shard of the experts. It must divide `--tp-size`.",
         aliases=("--ep", "--expert-parallel-size"),
         minimum=1,
     )
     attn_dp_size: int = option(
         1,
-        "Attention groups, each with its own requests and cache. It must divide `--tp-size`.",
+        "DP attention: groups of ranks, each with its own requests and KV cache. It must divide `--tp-size`.",
         aliases=("--attention-data-parallel-size",),
         minimum=1,
     )
     dp_size: int = option(
-        1, "Replicas of the whole model behind one port.", aliases=("--dp", "--data-parallel-size"), minimum=1
+        1,
+        "Data parallelism: replicas of the whole model behind one port.",
+        aliases=("--dp", "--data-parallel-size"),
+        minimum=1,
     )
     enable_dp_attention: bool = option(False, "Take `--dp-size` to mean `--attn-dp-size`.")
-    enable_dp_lm_head: bool = option(False, "Always on: the vocabulary is divided inside each attention group.")
+    enable_dp_lm_head: bool = option(False, "Always on: the LM head is sharded inside each attention group.")
     moe_a2a_backend: str = option(
         "none",
         "How tokens reach their experts. `none` gathers them on every rank. `all_to_all` sends each only to the ranks "
@@ -39,7 +45,7 @@ class ParallelSettings:
     nnodes: int = option(1, "The machines that the ranks are spread over. It must divide `--tp-size`.", minimum=1)
     node_rank: int = option(0, "This machine's number. Node 0 takes the requests.", minimum=0)
     dist_init_addr: str | None = option(
-        None, "The `host:port` on node 0 where the nodes meet.", aliases=("--nccl-init-addr",)
+        None, "The `host:port` on node 0 for the nodes' rendezvous.", aliases=("--nccl-init-addr",)
     )
     dist_timeout: float = option(
         1800.0, "While starting, nodes and ranks wait this many seconds for each other.", minimum=1, maximum=10**6
@@ -53,7 +59,9 @@ class ParallelSettings:
     attn_cp_size: int = option(
         1, "Only 1: there is no context parallelism.", aliases=("--attention-context-parallel-size",), minimum=1
     )
-    moe_dp_size: int = option(1, "Only 1: experts have no copies.", aliases=("--moe-data-parallel-size",), minimum=1)
+    moe_dp_size: int = option(
+        1, "Only 1: experts are not replicated.", aliases=("--moe-data-parallel-size",), minimum=1
+    )
     deepep_mode: str = option("auto", "Only `auto`: there is no DeepEP.")
     enable_eplb: bool = option(False, "Refused: experts are not rebalanced.")
     ep_num_redundant_experts: int = option(0, "Only 0: experts are not rebalanced.", minimum=0)

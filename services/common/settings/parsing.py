@@ -9,10 +9,17 @@ from trunkline.common.settings import GROUPS, READERS, Settings
 from trunkline.common.settings.config_file import read_config_file
 from trunkline.common.settings.flags import Flag, flags_of
 
+# The flags that most people need, which `--help` lists first.
+_COMMON = (
+    *("model_path", "served_model_name", "host", "port", "api_key", "tp_size", "dp_size", "context_length"),
+    *("mem_fraction_static", "max_running_requests", "quantization", "kv_cache_dtype"),
+)
+
 
 def add_flags(parser: argparse.ArgumentParser, service: str | None = None) -> None:
     """Every flag is taken. With a `service`, the help lists only those that it reads."""
-    parser.add_argument("--config", metavar="FILE", help="A YAML file of settings, with flags as its keys.")
+    common = parser.add_argument_group("Common flags")
+    common.add_argument("--config", metavar="FILE", help="A YAML file of settings, with flags as its keys.")
     for title, group in GROUPS.items():
         section = parser.add_argument_group(title)
         for flag in flags_of(group):
@@ -20,7 +27,7 @@ def add_flags(parser: argparse.ArgumentParser, service: str | None = None) -> No
             if flag.kind is bool:
                 form = {"action": "store_const", "const": "true"}
             is_listed = service is None or service in READERS[flag.field]
-            section.add_argument(
+            (common if flag.field in _COMMON else section).add_argument(
                 *flag.spellings, dest=flag.field, help=_help(flag) if is_listed else argparse.SUPPRESS, **form
             )
 

@@ -8,7 +8,7 @@ from trunkline.common.settings.option import option
 @dataclass(frozen=True, kw_only=True)
 class RolloutSettings:
     enable_deterministic_inference: bool = option(
-        False, "Give a request the same bits whatever the batch, the chunks and the cache hits."
+        False, "Make results bitwise identical whatever the batch, the prefill chunks and the prefix hits."
     )
     enable_memory_saver: bool = option(
         False, "Allow `/release_memory_occupation`. On a GPU it needs the package `torch-memory-saver`."

@@ -7,9 +7,9 @@ from trunkline.common.settings.option import option
 
 @dataclass(frozen=True, kw_only=True)
 class SchedulingSettings:
-    max_total_tokens: int | None = option(None, "A cap on the tokens that the cache holds.", is_size=True, minimum=1)
+    max_total_tokens: int | None = option(None, "The most tokens that the KV cache holds.", is_size=True, minimum=1)
     max_mamba_cache_size: int | None = option(
-        None, "A cap on the blocks of recurrent state, running and kept for reuse, in a hybrid model.", minimum=1
+        None, "The most SSM states that a hybrid model keeps, for running sequences and for prefix caching.", minimum=1
     )
     max_running_requests: int | None = option(
         None, "Sequences that run at once. By default 256 on a GPU, 64 on a CPU.", minimum=1
@@ -24,9 +24,9 @@ class SchedulingSettings:
     max_prefill_tokens: int = option(
         16384, "Prompt tokens per step when `--chunked-prefill-size` is -1.", is_size=True, minimum=1
     )
-    page_size: int = option(16, "Tokens per cache page, and so the grain of prefix reuse.", minimum=1, maximum=1024)
-    disable_radix_cache: bool = option(False, "Reuse no prefixes between requests.")
-    disable_overlap_schedule: bool = option(False, "Plan each step only after the one before has ended.")
+    page_size: int = option(16, "Tokens per KV cache page. Prefix hits are whole pages.", minimum=1, maximum=1024)
+    disable_radix_cache: bool = option(False, "Turn prefix caching off.")
+    disable_overlap_schedule: bool = option(False, "Schedule each step only after the one before has ended.")
     enable_mixed_chunk: bool = option(False, "Always on: prompt chunks share their steps with decodes.")
     schedule_policy: str = option(
         "fcfs",

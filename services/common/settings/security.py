@@ -12,7 +12,7 @@ class SecuritySettings:
     )
     admin_api_key: str | None = option(
         None,
-        "The key for flushing, aborting and profiling. `SGLANG_ADMIN_API_KEY` is read too.",
+        "The key for weight updates, flushing, aborting and profiling. `SGLANG_ADMIN_API_KEY` is read too.",
         secret=True,
         is_key=True,
         other_variables=("SGLANG_ADMIN_API_KEY",),
@@ -25,14 +25,18 @@ class SecuritySettings:
         services=("router",),
     )
     grpc_secret: str | None = option(
-        None, "A secret that services send to, and demand of, each other.", secret=True, is_key=True, services=SERVICES
+        None,
+        "A secret that every gRPC call between the services must carry.",
+        secret=True,
+        is_key=True,
+        services=SERVICES,
     )
     grpc_tls_cert: str | None = option(
         None, "A PEM certificate chain. With it, gRPC between the services uses mutual TLS.", services=SERVICES
     )
     grpc_tls_key: str | None = option(None, "The PEM private key of that certificate.", services=SERVICES)
     grpc_tls_ca: str | None = option(
-        None, "The PEM certificates that vouch for other services. By default `--grpc-tls-cert`.", services=SERVICES
+        None, "The PEM CA certificates that verify other services. By default `--grpc-tls-cert`.", services=SERVICES
     )
     grpc_tls_name: str = option(
         "trunkline", "The DNS name that every service's certificate holds, whatever its address.", services=SERVICES

@@ -18,10 +18,14 @@ _DEFAULT_DRAFTS, _MOST_DRAFTS = 3, 15
 @dataclass(frozen=True, kw_only=True)
 class SpeculationSettings:
     speculative_algorithm: str | None = option(
-        None, "`NEXTN` or `EAGLE`: draft with the checkpoint's MTP head. `NGRAM`: copy from the sequence itself."
+        None,
+        "`NEXTN` or `EAGLE`: draft with the checkpoint's MTP head. `NGRAM`: draft by n-gram lookup in the sequence.",
     )
     speculative_num_steps: int | None = option(
-        None, f"Drafts for each sequence in a step. By default {_DEFAULT_DRAFTS}.", minimum=1, maximum=_MOST_DRAFTS
+        None,
+        f"Draft tokens for each sequence in a step. By default {_DEFAULT_DRAFTS}.",
+        minimum=1,
+        maximum=_MOST_DRAFTS,
     )
     speculative_num_draft_tokens: int | None = option(
         None,
@@ -29,7 +33,7 @@ class SpeculationSettings:
         minimum=2,
         maximum=_MOST_DRAFTS + 1,
     )
-    speculative_eagle_topk: int = option(1, "Drafts form one chain, which stands in for any wider tree.", minimum=1)
+    speculative_eagle_topk: int = option(1, "Drafts always form one chain, whatever this is.", minimum=1)
     speculative_draft_model_path: str | None = option(
         None, "Only the model's own path: there are no separate draft models.", aliases=("--speculative-draft-model",)
     )
@@ -57,7 +61,7 @@ def resolve_speculation(settings: SettingsT, model_path: str) -> SettingsT:
     if settings.speculative_draft_model_path not in (None, model_path):
         raise StartupError("--speculative-draft-model-path: only the MTP head in the model's own checkpoint can draft")
     if settings.speculative_eagle_topk > 1 or settings.speculative_num_draft_tokens not in (None, drafts + 1):
-        log.warning("One chain of %d drafts stands in for the tree that the --speculative flags describe", drafts)
+        log.warning("One chain of %d drafts is used in place of the tree that the --speculative flags describe", drafts)
     return dataclasses.replace(
         settings,
         speculative_algorithm=algorithm,

@@ -7,7 +7,7 @@ import torch
 
 from tests.support.checkpoints import write_checkpoint
 from tests.support.stepping import start
-from trunkline.cli.preflight import refuse_unsupported
+from trunkline.cli.preflight import check_worker_flags
 from trunkline.common.errors import StartupError
 from trunkline.common.settings import Settings
 from trunkline.worker.execution.sampling import deterministic as deterministic_sampling
@@ -52,9 +52,9 @@ def nudge_output(monkeypatch, kind, when):
     ],
 )
 def test_flags_that_are_refused(name, value):
-    refuse_unsupported(Settings(**{name: value}))
+    check_worker_flags(Settings(**{name: value}))
     with pytest.raises(StartupError, match=f"{REFUSED} with .*--{name.replace('_', '-')}"):
-        refuse_unsupported(Settings(enable_deterministic_inference=True, **{name: value}))
+        check_worker_flags(Settings(enable_deterministic_inference=True, **{name: value}))
 
 
 @pytest.mark.parametrize(
