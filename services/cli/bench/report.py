@@ -68,7 +68,7 @@ def write_json(fields: dict[str, object], file: str | None) -> None:
     try:
         Path(file).write_text(document + "\n", encoding="utf-8")
     except OSError as error:
-        print(f"\n{document}")  # The measurements may have been dear.
+        print(f"\n{document}")  # So that a long measurement is not lost.
         raise CommandError(f"cannot write {file}: {error.strerror}") from error
 
 

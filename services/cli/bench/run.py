@@ -11,7 +11,7 @@ import uvloop
 from trunkline.cli.bench import report
 from trunkline.cli.bench.client import Client, DecodeCounts, Trace
 from trunkline.cli.bench.floors import Floors, ModelShape
-from trunkline.cli.bench.workloads import Batch, Figures, Serving, Workload
+from trunkline.cli.bench.workloads import BatchWorkload, Figures, ServingWorkload, Workload
 from trunkline.cli.connection import open_session
 from trunkline.cli.errors import CommandError
 from trunkline.common.heap import keep_freed_memory
@@ -38,9 +38,11 @@ def run(arguments: argparse.Namespace) -> None:
 def _workloads(arguments: argparse.Namespace) -> list[Workload]:
     lengths = arguments.input_len, arguments.output_len
     if arguments.benchmark == "batch":
-        return [Batch(size, size, *lengths) for size in arguments.batch_size]
+        return [BatchWorkload(size, size, *lengths) for size in arguments.batch_size]
     requests = arguments.num_prompts
-    return [Serving(requests, min(concurrency, requests), *lengths) for concurrency in arguments.max_concurrency]
+    return [
+        ServingWorkload(requests, min(concurrency, requests), *lengths) for concurrency in arguments.max_concurrency
+    ]
 
 
 async def _results(arguments: argparse.Namespace, model: ModelShape | None) -> list[report.Result]:
@@ -74,7 +76,7 @@ async def _send(client: Client, workload: Workload) -> tuple[list[Trace], Decode
     when_full: list[asyncio.Task[DecodeCounts]] = []
 
     def note_first_token() -> None:
-        if isinstance(workload, Batch) and 1 < next(begun) == workload.requests:
+        if isinstance(workload, BatchWorkload) and 1 < next(begun) == workload.requests:
             when_full.append(asyncio.create_task(client.decode_counts()))
 
     try:

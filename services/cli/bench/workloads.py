@@ -31,7 +31,7 @@ class Workload:
         return None if prefill is None else prefill + (self.output_len - 1) * self._step_seconds(floors)
 
 
-class Batch(Workload):
+class BatchWorkload(Workload):
     def figures(self, traces: list[Trace]) -> Figures:
         start = min(trace.sent for trace in traces)
         prefilled = max(trace.first_token for trace in traces)
@@ -53,7 +53,7 @@ class Batch(Workload):
         }
 
 
-class Serving(Workload):
+class ServingWorkload(Workload):
     def figures(self, traces: list[Trace]) -> Figures:
         seconds = max(trace.last_token for trace in traces) - min(trace.sent for trace in traces)
         decoding = fmean(trace.last_token - trace.first_token for trace in traces)

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.checkpoints import CONFIGS
 from trunkline.cli.bench.floors import Floors, ModelShape
-from trunkline.cli.bench.workloads import Batch
+from trunkline.cli.bench.workloads import BatchWorkload
 from trunkline.cli.errors import CommandError
 
 QWEN3_30B_A3B = {
@@ -38,7 +38,9 @@ SMALL = {
 )
 def test_decode_floors_of_qwen3_30b_on_an_h200(quantization, speeds):
     floors = Floors(ModelShape.from_config(QWEN3_30B_A3B | {"quantization_config": quantization}), 4.28, 687)
-    found = [Batch(size, size, 1024, 256).floors(floors)["decode_tokens_per_second"] for size in (1, 8, 32, 128)]
+    found = [
+        BatchWorkload(size, size, 1024, 256).floors(floors)["decode_tokens_per_second"] for size in (1, 8, 32, 128)
+    ]
     assert found == pytest.approx(speeds, rel=0.003)
 
 
@@ -66,7 +68,9 @@ def test_weight_counts_equal_those_of_transformers(family, details, tmp_path):
 
 def test_decode_floors_of_qwen3_next_on_an_h200():
     floors = Floors(ModelShape.load(str(CONFIGS / "Qwen3-Next-80B-A3B-Instruct-FP8")), 4.28, 687)
-    found = [Batch(size, size, 1024, 256).floors(floors)["decode_tokens_per_second"] for size in (1, 8, 32, 128)]
+    found = [
+        BatchWorkload(size, size, 1024, 256).floors(floors)["decode_tokens_per_second"] for size in (1, 8, 32, 128)
+    ]
     assert found == pytest.approx([1040, 2260, 3080, 5650], rel=0.01)
 
 

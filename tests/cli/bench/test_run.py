@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.checkpoints import CONFIGS
 from trunkline.cli.bench.client import Client, DecodeCounts
-from trunkline.cli.bench.workloads import Batch
+from trunkline.cli.bench.workloads import BatchWorkload
 from trunkline.cli.errors import CommandError
 from trunkline.cli.main import build_parser
 
@@ -59,7 +59,7 @@ def test_each_row_is_warmed_up_and_repeated_with_fresh_prompts(bench):
 def test_a_step_that_drafts_is_timed_and_its_rejected_drafts_count(bench, monkeypatch):
     counts = iter([DecodeCounts(), DecodeCounts(10, 20, 300, proposed_drafts=30, accepted_drafts=10)])
     monkeypatch.setattr(Client, "decode_counts", AsyncMock(side_effect=counts))
-    monkeypatch.setattr(Batch, "figures", lambda *_: {"decode_tokens_per_second": 400})
+    monkeypatch.setattr(BatchWorkload, "figures", lambda *_: {"decode_tokens_per_second": 400})
     printed, _ = bench("batch --batch-size 1 --input-len 4 --output-len 2 --repeats 1 --warmup-output-len 0")
     figures = json.loads(printed.splitlines()[-1])["results"][0]["median"]
     assert [figures[name] for name in ("ms_per_step", "mean_decode_batch", "distinct_experts")] == [5, 4, 30]

@@ -1,14 +1,14 @@
 import pytest
 
 from trunkline.cli.bench.client import Trace
-from trunkline.cli.bench.workloads import Batch, Serving
+from trunkline.cli.bench.workloads import BatchWorkload, ServingWorkload
 
 EARLY = Trace(sent=0, arrivals=[(1, 1), (2, 3), (3, 4), (4, 5)])
 LATE = Trace(sent=0, arrivals=[(2, 1), (4, 3), (7, 5)])
 
 
 def test_decode_counts_only_tokens_that_arrive_after_the_last_prefill():
-    assert Batch(2, 2, 100, 5).figures([EARLY, LATE]) == {
+    assert BatchWorkload(2, 2, 100, 5).figures([EARLY, LATE]) == {
         "prefill_tokens_per_second": 200 / 2,
         "decode_tokens_per_second": (2 + 4) / 5,
         "total_seconds": 7,
@@ -16,12 +16,12 @@ def test_decode_counts_only_tokens_that_arrive_after_the_last_prefill():
 
 
 def test_serving_figures():
-    assert Serving(2, 2, 100, 5).figures([EARLY, LATE]) == pytest.approx(
+    assert ServingWorkload(2, 2, 100, 5).figures([EARLY, LATE]) == pytest.approx(
         {"requests_per_second": 2 / 7, "output_tokens_per_second": 10 / 7, "first_token_ms": 1500, "ms_per_token": 1000}
     )
 
 
 def test_a_single_token_has_no_decode_speed():
     traces = [Trace(sent=0, arrivals=[(1, 1)])]
-    assert Batch(1, 1, 100, 1).figures(traces)["decode_tokens_per_second"] is None
-    assert Serving(1, 1, 100, 1).figures(traces)["ms_per_token"] is None
+    assert BatchWorkload(1, 1, 100, 1).figures(traces)["decode_tokens_per_second"] is None
+    assert ServingWorkload(1, 1, 100, 1).figures(traces)["ms_per_token"] is None

@@ -52,7 +52,7 @@ def nudge_output(monkeypatch, kind, when):
     ],
 )
 def test_flags_that_are_refused(name, value):
-    check_worker_flags(Settings(**{name: value}))
+    check_worker_flags(Settings(redis_url="redis://fleet", **{name: value}))
     with pytest.raises(StartupError, match=f"{REFUSED} with .*--{name.replace('_', '-')}"):
         check_worker_flags(Settings(enable_deterministic_inference=True, **{name: value}))
 
