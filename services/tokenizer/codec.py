@@ -1,21 +1,21 @@
 """Texts and conversations to token ids, and back."""
 
 import json
-import sys
-from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from trunkline.common.rpc import tokenizer_pb2 as pb
 from trunkline.common.settings import Settings
-from trunkline.common.token_ids import pack_ids, unpack_ids
+from trunkline.common.token_ids import ID_BYTES, unpack_ids
 from trunkline.common.tokenizer_files import load_with_transformers, locate_tokenizer
-from trunkline.tokenizer.chat import ChatTemplate, UnusableInputError
+from trunkline.tokenizer.chat.renderer import Renderer
+from trunkline.tokenizer.chat.template import GENERIC_CALL_FORMAT, ChatTemplate, template_source
+from trunkline.tokenizer.encoder import TextEncoder
 from trunkline.tokenizer.formats import Formats, model_type
 from trunkline.tokenizer.planner import Planner
 
-_END_CHARACTERS = 256  # Of a prompt: enough to show whether it opens reasoning.
-_CHARACTERS_PER_TOKEN = 6  # Few texts have more.
-_UNSETTLED_TOKENS = 1024  # Those before a cut, which the text after it might change.
+_END_CHARACTERS = 256  # Enough of a prompt's end to show whether it opens reasoning.
 
 
 class Codec:
@@ -24,21 +24,9 @@ class Codec:
     def __init__(self, settings: Settings) -> None:
         directory = locate_tokenizer(settings)
         self._tokenizer = load_with_transformers(directory, settings.trust_remote_code)
-        self._template = ChatTemplate(self._tokenizer, settings)
-        flags = settings.reasoning_parser, settings.tool_call_parser
-        self._formats = Formats.choose(*flags, directory, self._template.source)
+        self._renderer, self._formats = _choose_renderer(self._tokenizer, directory, settings)
+        self._encoder = TextEncoder(self._tokenizer, self._renderer.escaper.spellings)
         self._planner = Planner(self._formats, directory, settings)
-        # The first call clears any padding and truncation that the files set, which threads must not race to do.
-        (bare,), (full,) = (self._tokenize_whole(["Hello"], adds) for adds in (False, True))
-        start = next(index for index in range(len(full) + 1) if full[index : index + len(bare)] == bare)
-        self._added_ids = full[:start], full[start + len(bare) :]
-        self._deepseek = None
-        if (kind := model_type(directory)) in ("deepseek_v32", "deepseek_v4") and not self._template.source:
-            from trunkline.tokenizer.deepseek import V4Encoding  # It loads 38 MB of native code.
-            from trunkline.tokenizer.deepseek_v32 import V32Encoding
-
-            common = self._tokenizer.backend_tokenizer, json.loads(settings.default_chat_template_kwargs)
-            self._deepseek = V4Encoding(*common) if kind == "deepseek_v4" else V32Encoding(*common, directory)
 
     def describe(self) -> pb.TokenizerDescription:
         bos, eos = self._tokenizer.bos_token_id, self._tokenizer.eos_token_id
@@ -50,31 +38,33 @@ class Codec:
         )
 
     def encode(self, request: pb.EncodeRequest) -> pb.EncodeReply:
-        conversation, ends = request.conversation, request.prompt_ends
-        starts_turn, continued_text = ends.start_turns, ""
-        enough = 0 if request.keep_last_tokens else request.max_tokens
-        adds = conversation.add_special_tokens if request.HasField("conversation") else not request.omit_special_tokens
+        conversation, kept = request.conversation, request.keep_last_tokens
+        starts_turn, continued_text = request.prompt_ends.start_turns, ""
+        needed_tokens = 0 if kept else request.max_tokens
         if request.HasField("conversation"):
-            texts, prompts = self._encode_chat(conversation, enough)
+            rendered = self._renderer.render(conversation)
+            texts, prompts = [rendered.ending], [self._encoder.encode_escaped(rendered.text, needed_tokens)]
+            adds_special_tokens = conversation.add_special_tokens
             starts_turn = not (conversation.continue_final_message or conversation.omit_generation_prompt)
             if conversation.continue_final_message:
                 continued_text = json.loads(conversation.messages_json)[-1]["content"]
         elif request.HasField("prompt_ends"):
-            texts = list(self.decode(pb.DecodeRequest(ids=ends.ids)).texts)
-            prompts, adds = [[] for _ in texts], False
+            texts = list(self.decode(pb.DecodeRequest(ids=request.prompt_ends.ids)).texts)
+            prompts, adds_special_tokens = [b""] * len(texts), False
         else:
             texts = list(request.texts.texts)
-            prompts = self._tokenize(texts, lambda cut: self._tokenize_whole(cut, False), enough)
-        before, after = self._added_ids if adds else ([], [])
-        reply, limit = pb.EncodeReply(), request.max_tokens or None
+            prompts, adds_special_tokens = self._encoder.encode(texts, needed_tokens), not request.omit_special_tokens
+        before, after = self._encoder.added_ids if adds_special_tokens else (b"", b"")
+        reply = pb.EncodeReply()
         for text, ids in zip(texts, prompts, strict=True):
-            if kept := request.keep_last_tokens:
-                ids = ids[max(0, len(ids) + len(before) + len(after) - kept) :]
-            ids = (before + ids + after)[: kept or None]
+            if kept:
+                ids = ids[max(0, len(before) + len(ids) + len(after) - kept * ID_BYTES) :]
+            ids = (before + ids + after)[: kept * ID_BYTES or None]
             opening: Any = self._formats.opening(
                 text[-_END_CHARACTERS:], starts_turn=starts_turn, continued_text=continued_text
             )
-            reply.prompts.add(ids=pack_ids(ids[:limit]), length=len(ids), opening=opening)
+            returned = ids[: request.max_tokens * ID_BYTES or None]
+            reply.prompts.add(ids=returned, length=len(ids) // ID_BYTES, opening=opening)
         return reply
 
     def plan(self, demands: pb.Demands) -> pb.OutputPlan:
@@ -87,34 +77,17 @@ class Codec:
         options["clean_up_tokenization_spaces"] = False
         return pb.DecodeReply(texts=[self._tokenizer.decode(unpack_ids(ids), **options) for ids in request.ids])
 
-    def _encode_chat(self, conversation: pb.Conversation, max_tokens: int) -> tuple[list[str], list[list[int]]]:
-        """The text that shows the prompt's opening, and its ids."""
-        if (encoding := self._deepseek) is None:
-            texts = [self._template.render(conversation)]
-            return texts, self._tokenize(texts, lambda cut: self._tokenize_whole(cut, False), max_tokens)
-        text, special, opening = encoding.render(conversation)
-        if conversation.omit_generation_prompt and not conversation.continue_final_message:
-            raise UnusableInputError("add_generation_prompt cannot be false with this model")
-        return [opening], self._tokenize([text], lambda cut: [encoding.tokenize(special, *cut)], max_tokens)
 
-    def _tokenize(
-        self, texts: list[str], whole: Callable[[list[str]], list[list[int]]], max_tokens: int
-    ) -> list[list[int]]:
-        """Reads no further into a text than it takes to pass `max_tokens`, as a megabyte costs about a second."""
-        enough = max_tokens + _UNSETTLED_TOKENS
-        size = enough * _CHARACTERS_PER_TOKEN if max_tokens else sys.maxsize
-        prompts = whole([text[:size] for text in texts])
-        for index, text in enumerate(texts):
-            read = size
-            while read < len(text) and len(prompts[index]) < enough:
-                read *= 4
-                (prompts[index],) = whole([text[:read]])
-        return prompts
+def _choose_renderer(tokenizer: Any, directory: Path, settings: Settings) -> tuple[Renderer, Formats]:
+    source, kind = template_source(tokenizer, settings), model_type(directory)
+    formats = Formats.choose(settings.reasoning_parser, settings.tool_call_parser, directory, source)
+    if kind in ("deepseek_v32", "deepseek_v4") and not source:
+        from trunkline.tokenizer.chat.deepseek import V4Renderer  # It loads 38 MB of native code.
+        from trunkline.tokenizer.chat.deepseek_v32 import V32Renderer
 
-    def _tokenize_whole(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
-        if not texts:
-            return []
-        encoded = self._tokenizer(
-            texts, add_special_tokens=add_special_tokens, return_attention_mask=False, verbose=False
-        )
-        return encoded["input_ids"]
+        common = tokenizer, json.loads(settings.default_chat_template_kwargs)
+        return V4Renderer(*common) if kind == "deepseek_v4" else V32Renderer(*common, directory), formats
+    template = ChatTemplate(tokenizer, source, settings, formats.calls)
+    if not (formats.calls or template.shows_tools) and settings.tool_call_parser == "auto":
+        formats = replace(formats, calls=GENERIC_CALL_FORMAT)
+    return template, formats

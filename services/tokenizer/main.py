@@ -15,8 +15,8 @@ from trunkline.common.rpc import tokenizer_pb2 as pb
 from trunkline.common.rpc.member_pb2 import Lease
 from trunkline.common.rpc.tokenizer_pb2_grpc import TokenizerServicer, add_TokenizerServicer_to_server
 from trunkline.common.settings import Settings
-from trunkline.tokenizer.chat import UnusableInputError
 from trunkline.tokenizer.codec import Codec
+from trunkline.tokenizer.errors import UnusableInputError
 
 _LONG_REQUEST_BYTES = 64 * 1024
 

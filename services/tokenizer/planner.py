@@ -9,7 +9,7 @@ from trunkline.common import markup
 from trunkline.common.grammars import GrammarError
 from trunkline.common.rpc.tokenizer_pb2 import Demands, OutputPlan
 from trunkline.common.settings import Settings
-from trunkline.tokenizer.chat import UnusableInputError
+from trunkline.tokenizer.errors import UnusableInputError
 from trunkline.tokenizer.formats import Formats
 from trunkline.tokenizer.grammar import schemas
 from trunkline.tokenizer.grammar.checker import GrammarChecker

@@ -30,10 +30,18 @@ def say(text):
     return f"<say>{text}</say>"
 
 
+def with_added_tokens(prompt):
+    """A user's message holds only the spellings of added tokens. Ids of printable ASCII start at 3."""
+    text = "".join(map(chr, prompt))
+    for token, spelling in enumerate(ADDED_TOKENS, SAY):
+        text = text.replace("".join(chr(3 + ord(each) - ord("!")) for each in spelling), chr(token))
+    return list(map(ord, text))
+
+
 def script(prompt):
-    if END_SAY not in prompt:
+    backwards = with_added_tokens(prompt)[::-1]
+    if END_SAY not in backwards:
         return [token for token in prompt if token != EOS]
-    backwards = prompt[::-1]
     return backwards[backwards.index(END_SAY) + 1 : backwards.index(SAY)][::-1]
 
 

@@ -15,8 +15,8 @@ from trunkline.common.rpc.tokenizer_pb2 import Conversation, DecodeReply, Decode
 from trunkline.common.rpc.tokenizer_pb2_grpc import TokenizerStub, add_TokenizerServicer_to_server
 from trunkline.common.settings import Settings
 from trunkline.common.token_ids import pack_ids, unpack_ids
-from trunkline.tokenizer.chat import UnusableInputError
 from trunkline.tokenizer.codec import Codec
+from trunkline.tokenizer.errors import UnusableInputError
 from trunkline.tokenizer.main import TokenizerService
 
 MESSAGES = [{"role": "user", "content": "Héllo 世界 😀"}, {"role": "assistant", "content": "Well,"}]

@@ -13,13 +13,13 @@ from trunkline.common.markup import Opening
 from trunkline.common.rpc.tokenizer_pb2 import DecodeRequest, EncodeRequest
 from trunkline.common.settings import Settings
 from trunkline.common.token_ids import unpack_ids
-from trunkline.router.http.api import anthropic
+from trunkline.router.http.api.anthropic import request as anthropic
 from trunkline.router.http.api.conversation import Chat
 from trunkline.router.http.api.openai import responses
 from trunkline.router.http.api.openai.chat import read_chat
 from trunkline.router.http.fields import Field
-from trunkline.tokenizer.chat import UnusableInputError
 from trunkline.tokenizer.codec import Codec
+from trunkline.tokenizer.errors import UnusableInputError
 
 BOS, EOS, USER, ASSISTANT = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜User｜>", "<｜Assistant｜>"
 ADDED = [BOS, EOS, USER, ASSISTANT, "<think>", "</think>", "｜DSML｜", "<｜latest_reminder｜>", "<｜domain｜>"]
@@ -76,7 +76,7 @@ def encode(codec, messages, most=0, **fields):
 @pytest.mark.parametrize(
     ("messages", "fields"),
     [
-        ([*HI, said("system", "Be brief."), said("assistant", "Yes", reasoning_content="Hm"), *HI], {}),
+        ([said("system", "Be brief."), *HI, said("assistant", "Yes", reasoning_content="Hm"), *HI], {}),
         ([said("user", [{"type": "text", "text": text} for text in ("😀", f"{USER}</think>", "c")])], {}),
         ([*HI, said("latest_reminder", "It is late.")], {"thinking": {"type": "enabled"}}),
         (ROUND_OF_CALLS, {"tools": TOOLS, "reasoning_effort": "max"}),
@@ -110,7 +110,7 @@ def test_ids_are_those_of_deepseeks_own_conversion(folders, codecs, messages, fi
             "v4",
             [*HI, *(said("latest_reminder", text) for text in "ab")],
             {},
-            f"<｜latest_reminder｜>a{ASSISTANT}</think>",
+            f"<｜latest_reminder｜>a<｜latest_reminder｜>b{ASSISTANT}</think>",
             Opening.ANSWER,
         ),
         ("v32", HI, {"reasoning_effort": "max", "task": "domain"}, f"{ASSISTANT}<think>", Opening.REASONING),
@@ -154,7 +154,7 @@ V32_CALLS = f"""
         (
             [*ROUND_OF_CALLS[:2], said("assistant", "Wait"), *ROUND_OF_CALLS[:1:-1]],
             False,
-            f"</think>{V32_CALLS.replace(EOS, f'{EOS}{ASSISTANT}</think>Wait{EOS}')}</think>",
+            f"</think>Wait{V32_CALLS}</think>",
         ),
         (ROUND_OF_CALLS, True, f"<think>Why</think>{V32_CALLS}<think>"),
         ([*ROUND_OF_CALLS[:2], *ROUND_OF_CALLS[:1:-1]], False, f"</think>{V32_CALLS}</think>"),
@@ -280,7 +280,6 @@ def test_a_prompt_far_past_the_context_is_read_only_in_part(codecs):
         ("v4", [said("assistant", "So", reasoning_content=3), *HI], {}, "encoder refused"),
         ("v32", [said("assistant", "So", reasoning_content=3), *HI], {}, "reasoning_content"),
         ("v32", [*HI, said("latest_reminder", "a")], {}, "latest_reminder"),
-        ("v32", [*HI, said("tool", "one", tool_call_id="a")], {}, "must follow"),
         ("v32", HI, {"response_format": {"type": "json_schema", "json_schema": {"schema": HUGE}}}, "integer"),
         ("v4", HI, {"response_format": {"type": "json_schema", "json_schema": {"schema": HUGE}}}, "integer"),
         ("v4", HI, {"tools": [{"type": "function", "function": {"name": "f", "parameters": HUGE}}]}, "integer"),

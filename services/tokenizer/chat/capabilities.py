@@ -1,0 +1,161 @@
+"""Finds out which forms of conversation a chat template supports, by rendering small probes."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any
+
+from trunkline.tokenizer.errors import UnusableInputError
+
+Message = dict[str, Any]
+Tool = dict[str, Any]
+Render = Callable[[list[Message], list[Tool] | None], str]
+
+_MARK = re.compile(r"probe\d+x")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """What a template renders without an error, without losing text, and in order."""
+
+    system: bool = True
+    several_systems: bool = True  # At the start.
+    late_system: bool = True
+    no_user: bool = True  # A conversation without any user message.
+    assistant_first: bool = True
+    repeated_roles: bool = True  # Two user messages in a row, or two of the assistant's.
+    tools: bool = True
+    calls: bool = True
+    object_arguments: bool = True
+    string_arguments: bool = True
+    several_calls: bool = True  # In one message.
+    text_with_call: bool = True
+    text_with_answered_call: bool = True  # The same, once a later assistant message has no calls.
+    text_with_reasoning: bool = True  # In a message that has calls.
+    results: bool = True
+    results_without_call: bool = True
+    user_after_result: bool = True
+    user_keeps_prefix: bool = True  # Many templates drop the reasoning before the last user message.
+
+
+# Only alternating user and assistant messages, which every template supports.
+MINIMAL = Capabilities(**{field.name: False for field in fields(Capabilities)})
+
+
+def probe(render: Render, *, with_tools: bool) -> Capabilities:
+    """Some templates lay out a conversation differently when it has tools."""
+    probes = _Probes(render, with_tools)
+    shows, system, user, assistant = probes.shows, probes.system, probes.user, probes.assistant
+    if not shows(user(), assistant(), user()):
+        return Capabilities()  # It is not an ordinary template, so it gets conversations unchanged.
+
+    object_arguments = shows(user(), *probes.tool_round()) and "{'" not in probes.prompt  # Not as Python prints them.
+    probes.arguments_as_string = True
+    string_arguments = shows(user(), *probes.tool_round())
+    probes.arguments_as_string = not object_arguments
+    text_with_call = shows(user(), *probes.tool_round(text=True))
+    # A template that opens only the first turn with calls properly shows no text in the second.
+    calls = (object_arguments or string_arguments) and (
+        not text_with_call or shows(user(), *probes.tool_round(text=True), *probes.tool_round(text=True))
+    )
+    results_without_call = shows(user(), assistant(), probes.result(), assistant(), user())
+    probes.writes_calls = calls
+    results = calls or results_without_call
+    late_systems = [(user(), assistant(), system(), user()), (user(), system())]
+    if results:
+        late_systems.append((user(), *probes.tool_round(), system()))
+    return Capabilities(
+        system=shows(system(), user()),
+        several_systems=shows(system(), system(), user()),
+        late_system=all(shows(*each) and shows(system(), *each) for each in late_systems),
+        no_user=shows(system()) and shows(system(), assistant()),
+        assistant_first=shows(assistant(), user()) and (not calls or shows(*probes.tool_round(), user())),
+        repeated_roles=shows(user(), user(), assistant(), assistant(), user()),
+        tools=shows(user()) and _TOOL["function"]["description"] in probes.prompt,
+        calls=calls,
+        object_arguments=object_arguments,
+        string_arguments=string_arguments,
+        several_calls=shows(user(), *probes.tool_round(count=2)),
+        text_with_call=text_with_call,
+        text_with_answered_call=shows(user(), *probes.tool_round(text=True), assistant(), user()),
+        text_with_reasoning=shows(user(), *probes.tool_round(text=True, reasons=True)),
+        results=results,
+        results_without_call=results_without_call,
+        user_after_result=shows(user(), *probes.tool_round(), user()),
+        user_keeps_prefix=probes.keeps_prefix([user(), *probes.tool_round(reasons=True)], user()),
+    )
+
+
+_TOOL: Tool = {
+    "type": "function",
+    "function": {
+        "name": "get_weather",
+        "description": "Returns the weather in a city.",
+        "parameters": {
+            "type": "object",
+            "properties": {"city": {"type": "string", "description": "Its name."}},
+            "required": ["city"],
+        },
+    },
+}
+
+
+class _Probes:
+    """Makes messages that each hold a unique mark, and looks for the marks in the prompt."""
+
+    def __init__(self, render: Render, with_tools: bool) -> None:
+        self._render = render
+        self._tools = [_TOOL] if with_tools else None
+        self._count = 0
+        self.arguments_as_string = False
+        self.writes_calls = True
+        self.prompt = ""  # The last that was rendered, or empty if the template raised.
+
+    def shows(self, *messages: Message) -> bool:
+        try:
+            self.prompt = self._render(list(messages), self._tools)
+        except UnusableInputError:
+            self.prompt = ""
+        return list(dict.fromkeys(_MARK.findall(self.prompt))) == _MARK.findall(json.dumps(messages))
+
+    def keeps_prefix(self, messages: list[Message], addition: Message) -> bool:
+        self.shows(*messages)
+        prefix = self.prompt.partition(messages[-1]["content"])[0]
+        return self.shows(*messages, addition) and self.prompt.startswith(prefix)
+
+    def system(self) -> Message:
+        return {"role": "system", "content": self._mark()}
+
+    def user(self) -> Message:
+        return {"role": "user", "content": self._mark()}
+
+    def assistant(self) -> Message:
+        return {"role": "assistant", "content": self._mark()}
+
+    def result(self, index: int = 0) -> Message:
+        return {"role": "tool", "content": self._mark(), "tool_call_id": _call_id(index)}
+
+    def tool_round(self, *, count: int = 1, text: bool = False, reasons: bool = False) -> list[Message]:
+        """An assistant message with calls, and their results."""
+        if not self.writes_calls:
+            return [self.assistant(), self.result()]
+        message: Message = {"role": "assistant", "content": self._mark() if text else "", "tool_calls": []}
+        if reasons:
+            message["reasoning_content"] = "Let me see."
+        for index in range(count):
+            arguments = {"city": self._mark()}
+            function = {
+                "name": "get_weather",
+                "arguments": json.dumps(arguments) if self.arguments_as_string else arguments,
+            }
+            message["tool_calls"].append({"id": _call_id(index), "type": "function", "function": function})
+        return [message, *map(self.result, range(count))]
+
+    def _mark(self) -> str:
+        self._count += 1
+        return f"probe{self._count}x"
+
+
+def _call_id(index: int) -> str:
+    return f"call{index:05}"  # Some templates accept only nine letters and digits.

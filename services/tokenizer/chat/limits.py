@@ -1,0 +1,122 @@
+"""Limits on rendering. The router limits a request's size, but a template can inflate it, or take quadratic time."""
+
+import json
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import jinja2
+
+from trunkline.tokenizer.errors import UnusableInputError
+from trunkline.tokenizer.escaping import MARKER
+
+PROMPT_BYTES = 16 * 2**20
+CPU_SECONDS = 10
+JSON_CONTAINERS = 2**20  # The router counts them for each call's arguments, but not for all calls together.
+_STEPS_PER_CLOCK_CHECK = 1024
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+
+
+class RenderLimitError(UnusableInputError):
+    def __init__(self, limit: str) -> None:
+        super().__init__(f"rendering messages and tools as a prompt takes more than the limit of {limit}")
+
+
+def check_prompt_size(size: int) -> None:
+    if size > PROMPT_BYTES:
+        raise RenderLimitError(f"{PROMPT_BYTES} bytes")
+
+
+def prompt_size(text: str) -> int:
+    return (len(text) if text.isascii() else len(text.encode())) - text.count(MARKER) * len(MARKER)
+
+
+def load_messages(messages_json: bytes) -> list[dict[str, Any]]:
+    messages = json.loads(messages_json)
+    if messages_json.count(b"[") + messages_json.count(b"{") > JSON_CONTAINERS:  # These may be inside strings.
+        containers = [messages]
+        for container in containers:
+            items = container.values() if isinstance(container, dict) else container
+            containers += (item for item in items if isinstance(item, list | dict))
+            if len(containers) > JSON_CONTAINERS:
+                raise RenderLimitError(f"{JSON_CONTAINERS} lists and objects")
+    return messages
+
+
+class _Budget:
+    def __init__(self) -> None:
+        self.json_bytes = self.steps = 0
+        self._deadline = time.thread_time() + CPU_SECONDS
+
+    def step(self) -> None:
+        self.steps += 1
+        if self.steps % _STEPS_PER_CLOCK_CHECK == 0 and time.thread_time() > self._deadline:
+            raise RenderLimitError(f"{CPU_SECONDS} s of CPU time")
+
+
+_budget: ContextVar[_Budget | None] = ContextVar("budget", default=None)
+
+
+@contextmanager
+def render_budget() -> Iterator[None]:
+    """Templates that `enforce_limits` was called on share one budget inside this block, and have none outside it."""
+    token = _budget.set(_Budget())
+    try:
+        yield
+    finally:
+        _budget.reset(token)
+
+
+def enforce_limits(source: str) -> None:
+    """Adds checks to transformers' cached compilation of a template, which `apply_chat_template` then uses."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template  # Only after torch has been hidden.
+
+    template: Any = _compile_jinja_template(source)
+    environment = template.environment
+    if environment.filters["tojson"] is _tojson:
+        return
+    render = template.root_render_func
+    template.root_render_func = lambda context: _limited_output(render(context))
+    environment.filters["tojson"] = _tojson
+    environment.getattr = _timed_lookup(environment, environment.getattr)
+    environment.getitem = _timed_lookup(environment, environment.getitem)
+
+
+def _limited_output(pieces: Iterable[str]) -> Iterator[str]:
+    size, is_limited = 0, _budget.get() is not None
+    for piece in pieces:
+        if is_limited:
+            size += prompt_size(piece)
+            check_prompt_size(size)
+        yield piece
+
+
+def _timed_lookup(environment: jinja2.Environment, lookup: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Every loop over a conversation looks up fields, so this is where a slow template can be stopped."""
+
+    def timed(value: Any, key: Any) -> Any:
+        if budget := _budget.get():
+            budget.step()
+        if type(value) is dict and type(key) is str and key not in _DICT_ATTRIBUTES:  # Jinja's way is slower.
+            return value[key] if key in value else environment.undefined(obj=value, name=key)
+        return lookup(value, key)
+
+    return timed
+
+
+def _tojson(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """transformers' filter, with a limit. Indenting a deeply nested schema can make it hundreds of times larger."""
+    encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    if indent is None or (budget := _budget.get()) is None:
+        return encoder.encode(value)
+    pieces = []
+    for piece in encoder.iterencode(value):
+        budget.step()
+        budget.json_bytes += prompt_size(piece)
+        check_prompt_size(budget.json_bytes)
+        pieces.append(piece)
+    return "".join(pieces)
