@@ -15,6 +15,18 @@ from typing import Any
 from trunkline.common import markup
 
 NAME, ID, ARGUMENTS, KEY, VALUE = SLOTS = "$name", "$id", "$arguments", "$key", "$value"
+# In `Markup.parameter_types_json`: the key for parameters that a schema does not list, and the prefix of a string that
+# a schema lists as a value.
+OTHER_KEYS, STRING_CONSTANT = "", "="
+JSON_TYPES = {
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
 _SLOT = re.compile(f"({'|'.join(map(re.escape, SLOTS))})")
 
 
@@ -41,7 +53,7 @@ class CallFormat:
     json_parameter: str = ""  # For values other than strings, if the markup tells them apart.
     has_python_literals: bool = False  # Some templates write None, True and False.
     other_openers: tuple[str, ...] = ()  # Parsers accept these too.
-    other_calls: tuple[str, ...] = ()  # Grammars accept these too.
+    leading_space: str = ""  # Grammars allow this before the first opener.
     signs: tuple[str, ...] = ()  # A chat template that contains all of these has this format.
 
     @property
@@ -52,7 +64,7 @@ class CallFormat:
     def write(self, calls: Iterable[tuple[str, Mapping[str, Any]]]) -> str:
         """The text of one turn's calls, each given as a name and arguments."""
         texts = [
-            _fill(self.call, {NAME: name, ID: str(index), ARGUMENTS: self._write_arguments(arguments)})
+            fill_slots(self.call, {NAME: name, ID: str(index), ARGUMENTS: self._write_arguments(arguments)})
             for index, (name, arguments) in enumerate(calls)
         ]
         if self.grouping == Grouping.EACH:
@@ -64,9 +76,11 @@ class CallFormat:
         if not self.parameter:
             return json.dumps(arguments, ensure_ascii=False)
         return "".join(
-            _fill(self.parameter, {KEY: key, VALUE: value})
+            fill_slots(self.parameter, {KEY: key, VALUE: value})
             if isinstance(value, str)
-            else _fill(self.json_parameter or self.parameter, {KEY: key, VALUE: json.dumps(value, ensure_ascii=False)})
+            else fill_slots(
+                self.json_parameter or self.parameter, {KEY: key, VALUE: json.dumps(value, ensure_ascii=False)}
+            )
             for key, value in arguments.items()
         )
 
@@ -77,7 +91,13 @@ def split_slots(template: str) -> tuple[str, ...]:
     return tuple(_SLOT.split(template))
 
 
-def _fill(template: str, values: Mapping[str, str]) -> str:
+@functools.cache
+def tags_of(literal: str) -> tuple[str, ...]:
+    """The parts of a format's literal text, between which a parser accepts any white space."""
+    return tuple(tag for part in re.split(r"\n|(?<=>)(?=<)", literal) if (tag := part.strip()))
+
+
+def fill_slots(template: str, values: Mapping[str, str]) -> str:
     return "".join(values.get(piece, piece) for piece in split_slots(template))
 
 
@@ -89,7 +109,7 @@ def _dsml(tags: markup.Dsml) -> CallFormat:
         grouping=Grouping.SHARED,
         parameter=f'{tags.parameter}$key" string="true">$value{tags.end_parameter}\n',
         json_parameter=f'{tags.parameter}$key" string="false">$value{tags.end_parameter}\n',
-        other_calls=(f'{tags.invoke}$name">\n$arguments\n{tags.end_invoke}\n',),
+        leading_space="\n\n",
         signs=(tags.calls.removeprefix("<"),),
     )
 
@@ -107,7 +127,6 @@ CALL_FORMATS = {
     markup.HARMONY: CallFormat(
         call="<|channel|>commentary to=functions.$name <|constrain|>json<|message|>$arguments",
         grouping=Grouping.SINGLE,
-        other_calls=(" to=functions.$name<|channel|>commentary json<|message|>$arguments",),
         signs=(markup.CHANNEL,),
     ),
     **{name: _dsml(tags) for name, tags in markup.DSML.items()},

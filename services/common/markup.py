@@ -1,12 +1,9 @@
-"""How models mark reasoning and tool calls. The detokenizer parses this markup, and grammars force it."""
+"""How models mark reasoning, and the tags that prompts and call formats share."""
 
 import enum
 from dataclasses import dataclass
 
 THINK, END_THINK = "<think>", "</think>"
-CALL, END_CALL = "<tool_call>", "</tool_call>"
-FUNCTION, END_FUNCTION = "<function=", "</function>"
-PARAMETER, END_PARAMETER = "<parameter=", "</parameter>"
 GRANITE_CALLS = "<|tool_call|>"
 REMINDER = "latest_reminder"  # A role that DeepSeek-V4 has.
 
@@ -26,11 +23,8 @@ class Opening(enum.IntEnum):
 @dataclass(frozen=True)
 class ReasoningFormat:
     is_always_open: bool = False  # Output starts inside reasoning, even if the prompt does not show it.
-    ends_at_call: bool = False
-
-    @property
-    def ends(self) -> tuple[str, ...]:
-        return (END_THINK, CALL) if self.ends_at_call else (END_THINK,)
+    begin: str = THINK
+    end: str = END_THINK
 
 
 @dataclass(frozen=True)
@@ -59,15 +53,11 @@ DSML = {
     "deepseekv41": Dsml.named(" calls", " invoke", " parameter"),
 }
 REASONING_FORMATS = {
-    "qwen3": ReasoningFormat(ends_at_call=True),
-    "qwen3-thinking": ReasoningFormat(is_always_open=True, ends_at_call=True),
+    "qwen3": ReasoningFormat(),
+    "qwen3-thinking": ReasoningFormat(is_always_open=True),
     "deepseek-r1": ReasoningFormat(is_always_open=True),
     "deepseek-v3": ReasoningFormat(),
     "deepseek-v4": ReasoningFormat(),
     "deepseek-v41": ReasoningFormat(),
 }
-# A bare JSON list of calls. A grammar forces it on a model that has no markup of its own.
-JSON_CALLS = "json"
-
 REASONING_PARSERS = (*REASONING_FORMATS, HARMONY)
-TOOL_CALL_PARSERS = ("qwen", "qwen25", "hermes", "qwen3_coder", *DSML, HARMONY, "granite")

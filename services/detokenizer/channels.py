@@ -1,22 +1,31 @@
 """Sorts one sequence's text into content, reasoning and tool calls."""
 
+import functools
+
 import msgspec
 
 from trunkline.common.markup import Opening
 from trunkline.common.rpc.detokenizer_pb2 import Aside, Markup
 from trunkline.detokenizer.parsing.output import Channel, Piece
 from trunkline.detokenizer.parsing.parser import Parser
+from trunkline.detokenizer.parsing.values import Tools
 from trunkline.detokenizer.vocabulary import Vocabulary
+
+
+@functools.lru_cache(8)
+def _decode_tools(parameter_types_json: bytes) -> Tools:
+    """The samples of one request share the result, which can take megabytes."""
+    return msgspec.json.decode(parameter_types_json or b"{}")
 
 
 class Channels:
     def __init__(self, markup: Markup, vocabulary: Vocabulary) -> None:
         reasoning, opening = markup.reasoning_parser, Opening(markup.opening)
         separated = reasoning if markup.separates_reasoning else ""
-        tools = msgspec.json.decode(markup.parameter_types_json or b"{}")
         self._parser = None
         if separated or markup.tool_call_parser:
-            self._parser = Parser(separated, markup.tool_call_parser, opening, tools, markup.single_call)
+            calls, tools = markup.tool_call_parser, _decode_tools(markup.parameter_types_json)
+            self._parser = Parser(reasoning, calls, opening, tools, markup.single_call, markup.separates_reasoning)
         # Reasoning that stays in the text is still counted. A raw prompt may leave the model free to begin it.
         self._counter = None
         if reasoning and not separated:
@@ -41,10 +50,10 @@ class Channels:
             return text, self._aside([], count)
         return self._sort(self._parser.push(text), count or self._parser.reasoning_tokens)
 
-    def finish(self, text: str) -> tuple[str, Aside | None]:
+    def finish(self, text: str, was_cut: bool) -> tuple[str, Aside | None]:
         if self._parser is None:
             return text, None
-        return self._sort(self._parser.finish(text), self._parser.reasoning_tokens)
+        return self._sort(self._parser.finish(text, was_cut), self._parser.reasoning_tokens)
 
     def _sort(self, pieces: list[Piece], count: int) -> tuple[str, Aside | None]:
         content = "".join([piece.text for piece in pieces if piece.channel == Channel.CONTENT])

@@ -83,6 +83,6 @@ class Transcript:
             end = SampleEnd(finish=finish, text=held)
         end.handle, end.finish.preemptions = self._handle, finish.preemptions
         if self._channels and not self._channels.is_complete:
-            end.text, aside = self._channels.finish(end.text)
+            end.text, aside = self._channels.finish(end.text, was_cut=end.finish.kind != FINISH_KIND_STOP)
             end.aside.CopyFrom(aside or Aside())
         return end

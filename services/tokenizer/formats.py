@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trunkline.common import markup
+from trunkline.common.call_formats import detect_call_format
 from trunkline.common.markup import Opening
 
 # These models' prompts are made by code, so there may be no template to read.
@@ -16,13 +17,6 @@ _BY_MODEL_TYPE = {
 }
 # The first sign that a template shows decides.
 _REASONING_SIGNS = {markup.CHANNEL: markup.HARMONY, "<｜Assistant｜>": "deepseek-v3", markup.END_THINK: "qwen3"}
-_CALL_SIGNS = {
-    markup.CHANNEL: markup.HARMONY,
-    **{tags.calls.removeprefix("<"): name for name, tags in markup.DSML.items()},
-    markup.FUNCTION: "qwen3_coder",
-    markup.GRANITE_CALLS: "granite",
-    markup.CALL: "qwen",
-}
 
 
 @dataclass(frozen=True)
@@ -34,10 +28,10 @@ class Formats:
 
     @classmethod
     def choose(cls, reasoning_flag: str, calls_flag: str, directory: Path, template: str) -> "Formats":
-        found = _BY_MODEL_TYPE.get(model_type(directory)) or [
-            next((name for sign, name in signs.items() if sign in template), "")
-            for signs in (_REASONING_SIGNS, _CALL_SIGNS)
-        ]
+        found = _BY_MODEL_TYPE.get(model_type(directory)) or (
+            next((name for sign, name in _REASONING_SIGNS.items() if sign in template), ""),
+            detect_call_format(template),
+        )
         flags = (reasoning_flag, calls_flag)
         return cls(*({"auto": own, "none": ""}.get(flag, flag) for flag, own in zip(flags, found, strict=True)))
 
@@ -48,15 +42,14 @@ class Formats:
             return (
                 Opening.UNDECIDED if starts_turn or prompt_end.endswith(f"{markup.START}assistant") else Opening.ANSWER
             )
-        if not self.reasoning or prompt_end.endswith(markup.END_THINK):
+        format = markup.REASONING_FORMATS.get(self.reasoning)
+        if format is None or prompt_end.endswith(format.end):
             return Opening.ANSWER
-        if prompt_end.endswith(markup.THINK) or continued_text.rfind(markup.THINK) > continued_text.rfind(
-            markup.END_THINK
-        ):
+        if prompt_end.endswith(format.begin) or continued_text.rfind(format.begin) > continued_text.rfind(format.end):
             return Opening.REASONING
         if not starts_turn:
             return Opening.ANSWER
-        return Opening.REASONING if markup.REASONING_FORMATS[self.reasoning].is_always_open else Opening.UNDECIDED
+        return Opening.REASONING if format.is_always_open else Opening.UNDECIDED
 
 
 def model_type(directory: Path) -> str:

@@ -6,14 +6,15 @@ from pathlib import Path
 import msgspec
 
 from trunkline.common import markup
+from trunkline.common.call_formats import JSON_CALLS
 from trunkline.common.grammars import GrammarError
 from trunkline.common.rpc.tokenizer_pb2 import Demands, OutputPlan
 from trunkline.common.settings import Settings
 from trunkline.tokenizer.errors import UnusableInputError
 from trunkline.tokenizer.formats import Formats
-from trunkline.tokenizer.grammar import schemas
 from trunkline.tokenizer.grammar.checker import GrammarChecker
 from trunkline.tokenizer.grammar.order import Function, Order
+from trunkline.tokenizer.grammar.parameter_types import parameter_types
 
 logger = logging.getLogger(__name__)
 
@@ -32,10 +33,10 @@ class Planner:
     def plan(self, demands: Demands) -> OutputPlan:
         functions = [tool.function for tool in msgspec.json.decode(demands.tools_json or b"[]", type=list[_Tool])]
         functions = [function for function in functions if demands.required_function in ("", function.name)]
-        call_format = self._formats.calls or (markup.JSON_CALLS if demands.requires_call else "")
+        call_format = self._formats.calls or (JSON_CALLS if demands.requires_call else "")
         if not (functions and call_format):
             functions, call_format = [], ""
-        types = {function.name: _parameter_types(function.parameters) for function in functions}
+        types = {function.name: parameter_types(function.parameters, call_format) for function in functions}
         plan = OutputPlan(tool_call_parser=call_format, parameter_types_json=msgspec.json.encode(types))
         if demands.kind or demands.requires_call:
             order = Order(
@@ -57,7 +58,3 @@ class Planner:
             return self._checker.grammar_for(order)
         except GrammarError as error:
             raise UnusableInputError(f"{field} cannot be enforced: {error}") from error
-
-
-def _parameter_types(schema: schemas.Schema) -> dict[str, list[str]]:
-    return {key: schemas.types_of(node, schema) for key, node in schemas.parameters_of(schema).items()}

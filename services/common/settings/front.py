@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from trunkline.common.markup import REASONING_PARSERS, TOOL_CALL_PARSERS
+from trunkline.common.call_formats import TOOL_CALL_PARSERS
+from trunkline.common.markup import REASONING_PARSERS
 from trunkline.common.settings.option import SERVICES, option
 
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from trunkline.common import markup
 from trunkline.common.markup import Opening
-from trunkline.detokenizer.parsing.calls import Call, checked_arguments
 from trunkline.detokenizer.parsing.output import Output
 from trunkline.detokenizer.parsing.reader import MarkupError, Reader, Reading
+from trunkline.detokenizer.parsing.values import Call, checked_arguments
 
 MARKERS = (markup.START, markup.CHANNEL, markup.CONSTRAIN, markup.MESSAGE, *markup.HARMONY_ENDS)
 
@@ -24,11 +24,12 @@ def read_harmony(
     is_at_header = opening != Opening.ANSWER
     while True:
         if is_at_header and (yield from reader.peek(*_HEADER_STARTS)):
-            reader.start_record()
+            start = reader.mark()
             try:
                 yield from _read_message(reader, output, separates_reasoning, deliver)
             except MarkupError:
-                output.content(reader.take_record())
+                output.content(reader.since(start))
+            reader.drop_marks()
         if (yield from reader.copy_until(_BODY_ENDS, output.content)) is None:
             return
         yield from reader.accept(*markup.HARMONY_ENDS)
@@ -42,10 +43,9 @@ def _read_message(
     header = yield from reader.text_before(markup.MESSAGE, *markup.HARMONY_ENDS)
     yield from reader.expect(markup.MESSAGE)
     if recipient := _RECIPIENT.search(header):
-        deliver([(recipient[1].rpartition(".")[2], checked_arguments((yield from reader.bracketed())))])
-        reader.take_record()
+        deliver([(recipient[1].removeprefix("functions."), checked_arguments((yield from reader.bracketed())))])
         return
-    reader.take_record()
+    reader.drop_marks()
     if separates_reasoning and (channel := _CHANNEL.search(header)) and channel[1] == "analysis":
         output.begin_reasoning()
         yield from reader.copy_until(_BODY_ENDS, output.reasoning)

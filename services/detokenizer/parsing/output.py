@@ -21,7 +21,9 @@ class Piece(NamedTuple):
 class Output:
     """Drops the newlines around reasoning, and the space at the content's edges where it borders on calls."""
 
-    def __init__(self) -> None:
+    def __init__(self, single_call: bool) -> None:
+        self._single_call = single_call
+        self.is_complete = False  # The one call that was allowed has been made, and all that follows is dropped.
         self.pieces: list[Piece] = []
         self.call_count = 0
         self.is_reasoning = False
@@ -45,7 +47,10 @@ class Output:
         self._write(Channel.CONTENT, text, self._separators, _SPACE)
 
     def call(self, name: str, arguments: str) -> None:
+        if self.is_complete:
+            return
         self.call_count += 1
+        self.is_complete = self._single_call
         self._separators = _SPACE
         if not self._has_text[Channel.CONTENT]:
             self._held[Channel.CONTENT].clear()
@@ -56,6 +61,8 @@ class Output:
             self.pieces.append(Piece(Channel.CONTENT, "".join(held)))
 
     def _write(self, channel: Channel, text: str, dropped_at_start: str, held_at_end: str) -> None:
+        if self.is_complete:
+            return
         held = self._held[channel]
         if not (self._has_text[channel] or held):
             text = text.lstrip(dropped_at_start)

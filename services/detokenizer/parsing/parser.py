@@ -5,49 +5,58 @@ which was not offered, becomes content, exactly as the model wrote it.
 """
 
 from trunkline.common import markup
+from trunkline.common.call_formats import CALL_FORMATS
 from trunkline.common.markup import Opening
 from trunkline.detokenizer.parsing import harmony
-from trunkline.detokenizer.parsing.calls import CALL_FORMATS, Call, CallFormat, Tools
+from trunkline.detokenizer.parsing.calls import CallReader
 from trunkline.detokenizer.parsing.output import Output, Piece
-from trunkline.detokenizer.parsing.reader import MarkupError, Reader, Reading
+from trunkline.detokenizer.parsing.reader import MarkupError, Reader, Reading, Sink
+from trunkline.detokenizer.parsing.values import Call, Tools
 
 
 class Parser:
     def __init__(
-        self, reasoning_format: str, call_format: str, opening: Opening, tools: Tools, single_call: bool = False
+        self,
+        reasoning_format: str,
+        call_format: str,
+        opening: Opening,
+        tools: Tools,
+        single_call: bool = False,
+        separates_reasoning: bool = True,
     ) -> None:
         """An empty format leaves that markup in the content."""
         self._reader = Reader()
-        self._output = Output()
+        self._output = Output(single_call)
         self._tools = tools
-        self._single_call = single_call
         self._tokens = 0
         self.reasoning_tokens = 0  # The tokens up to the end of the reasoning, its markers included.
-        self.markers: tuple[str, ...] = ()  # They must survive detokenization.
+        self.markers: tuple[str, ...] = ()  # Special tokens within these must not be skipped.
+        self._separates_reasoning = separates_reasoning and bool(reasoning_format)
         if markup.HARMONY in (reasoning_format, call_format):
             self.markers = harmony.MARKERS
             self._steps = harmony.read_harmony(
-                self._reader, self._output, opening, bool(reasoning_format), self._deliver
+                self._reader, self._output, opening, self._separates_reasoning, self._deliver
             )
         else:
             reasoning = markup.REASONING_FORMATS[reasoning_format] if reasoning_format else None
-            calls = CALL_FORMATS[call_format] if call_format else None
-            self.markers += (markup.THINK, *reasoning.ends) if reasoning else ()
-            self.markers += (*calls.openers, *calls.markers) if calls else ()
+            calls = CallReader(CALL_FORMATS[call_format], self._reader, tools) if call_format else None
+            self.markers += (reasoning.begin, reasoning.end) if reasoning else ()
+            self.markers += calls.markers if calls else ()
             self._steps = self._read(reasoning, calls, opening)
 
     @property
     def is_complete(self) -> bool:
         """The one call that was allowed has been made."""
-        return self._single_call and self._output.call_count > 0
+        return self._output.is_complete
 
     def push(self, text: str) -> list[Piece]:
         """Takes one token's text, which may be empty, and returns what is now certain."""
         self._tokens += 1
         return self._resume(text)
 
-    def finish(self, text: str = "") -> list[Piece]:
-        self._reader.has_ended = True
+    def finish(self, text: str = "", was_cut: bool = False) -> list[Piece]:
+        """`was_cut` says that a token limit or an abort ended the output."""
+        self._reader.has_ended, self._reader.was_cut = True, was_cut
         pieces = self._resume(text)
         self._output.close()
         return pieces + self._output.pieces
@@ -63,46 +72,91 @@ class Parser:
         return pieces
 
     def _read(
-        self, reasoning: markup.ReasoningFormat | None, calls: CallFormat | None, opening: Opening
+        self, reasoning: markup.ReasoningFormat | None, calls: CallReader | None, opening: Opening
     ) -> Reading[None]:
         reader, output = self._reader, self._output
         if reasoning and opening != Opening.ANSWER:
-            yield from self._read_reasoning(reasoning, opening)
-        if calls and calls.may_be_bare:
-            output.content((yield from reader.space()))
-            if (yield from reader.peek("[")):
-                yield from self._read_block(calls)
-        while (yield from reader.copy_until(calls.openers if calls else (), output.content)):
-            assert calls
-            yield from self._read_block(calls)
+            yield from self._read_reasoning(reasoning, calls, opening)
+        if calls is None:
+            yield from reader.copy_until((), output.content)
+            return
+        is_at_start = True  # Of the answer, or of what follows a call.
+        while True:
+            reader.drop_marks()
+            if is_at_start:
+                output.content((yield from reader.space()))
+                is_at_start = bool((yield from reader.peek(*calls.bare_starts)))
+            if not (is_at_start or (yield from reader.copy_until(calls.triggers, output.content))):
+                return
+            if is_at_start := (yield from self._read_block(calls, output.content, is_at_start)):
+                yield from calls.skip_separator()
 
-    def _read_reasoning(self, reasoning: markup.ReasoningFormat, opening: Opening) -> Reading[None]:
+    def _read_reasoning(
+        self, reasoning: markup.ReasoningFormat, calls: CallReader | None, opening: Opening
+    ) -> Reading[None]:
         reader, output = self._reader, self._output
+        write = output.reasoning if self._separates_reasoning else output.content
         if opening == Opening.REASONING:
-            output.begin_reasoning()
+            self._begin_reasoning()
         space = yield from reader.space()
-        if (yield from reader.accept(markup.THINK)):
-            output.begin_reasoning()
+        if (yield from reader.accept(reasoning.begin)):
+            self._begin_reasoning()
+            self._keep_marker(space + reasoning.begin)
         elif opening == Opening.REASONING:
-            output.reasoning(space)
+            write(space)
         else:
             output.content(space)
             return
-        yield from reader.copy_until(reasoning.ends, output.reasoning)
-        yield from reader.accept(markup.END_THINK)
+        openers = calls.openers if calls else ()
+        while (yield from reader.copy_until((reasoning.end, *openers), write)) in openers:
+            assert calls
+            if not (yield from reader.look_ahead(calls.read_start())):
+                write((yield from reader.expect(*openers)))
+            elif (yield from self._read_calls_in_reasoning(reasoning, calls, write)):
+                return
+            reader.drop_marks()
+        self._keep_marker((yield from reader.accept(reasoning.end)) or "")
         output.end_reasoning()
 
-    def _read_block(self, calls: CallFormat) -> Reading[None]:
-        self._reader.start_record()
+    def _read_calls_in_reasoning(
+        self, reasoning: markup.ReasoningFormat, calls: CallReader, write: Sink
+    ) -> Reading[bool]:
+        """Models draft calls while they reason, and sometimes make one without closing their reasoning first.
+
+        Only the rest of the output tells the two apart, so it is held back. Returns whether a call was made.
+        """
+        reader, output = self._reader, self._output
+        start = reader.mark()
+        output.end_reasoning()  # Stops the count of reasoning tokens.
+        if (yield from reader.copy_until((reasoning.end,), lambda text: None)) or reader.was_cut:
+            write(reader.since(start))
+            return False
+        reader.seek(start)
+        while (yield from reader.copy_until(calls.openers, write)):
+            if (yield from self._read_block(calls, write)):
+                return True
+        return False
+
+    def _begin_reasoning(self) -> None:
+        if self._separates_reasoning:
+            self._output.begin_reasoning()
+
+    def _keep_marker(self, text: str) -> None:
+        if not self._separates_reasoning:
+            self._output.content(text)
+
+    def _read_block(self, calls: CallReader, write: Sink, is_at_start: bool = False) -> Reading[bool]:
+        """Returns whether the markup was calls. If not, `write` gets it as text."""
+        start = self._reader.mark()
         try:
-            self._deliver((yield from calls.read(self._reader, self._tools)))
-            self._reader.take_record()
+            self._deliver((yield from calls.read_block(is_at_start)))
         except MarkupError:
-            self._output.content(self._reader.take_record())
+            write(self._reader.since(start))
+            return False
+        return True
 
     def _deliver(self, calls: list[Call]) -> None:
         if not calls or any(name not in self._tools for name, _ in calls):
             raise MarkupError
         for name, arguments in calls:
-            if not self.is_complete:
-                self._output.call(name, arguments)
+            self._output.call(name, arguments)

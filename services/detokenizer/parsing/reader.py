@@ -1,4 +1,4 @@
-"""Lets a parser be written as if it had the whole text.
+"""An incremental reader, which lets a parser be written as if it had the whole text.
 
 Each method is a generator that yields when it must see more. None of them decides on text that later text could
 change, so results do not depend on where the pieces were cut. Each character is looked at a bounded number of times.
@@ -13,6 +13,7 @@ Result = TypeVar("Result")
 Reading = Generator[None, None, Result]
 Sink = Callable[[str], object]
 
+_MAX_REREADS = 3  # Of the whole output.
 _SPACE = re.compile(r"[ \t\r\n]*")
 _JSON_STRUCTURE = re.compile(r'["\[\]{}<]')
 _JSON_STRING_END = re.compile(r'["\\\n]')
@@ -25,20 +26,73 @@ class MarkupError(Exception):
 class Reader:
     def __init__(self) -> None:
         self._text = ""
-        self._position = 0
-        self._record: list[str] | None = None
+        self._position = 0  # In `_text`.
+        self._offset = 0  # Of `_text` in the whole output.
+        self._kept: list[str] | None = None  # What came before `_text`, while there is a mark.
+        self._reread = self._furthest = 0  # Characters that rewinds have passed, and the latest start of one.
         self.has_ended = False
+        self.was_cut = False  # The output ended before the model had finished.
 
     def feed(self, text: str) -> None:
+        if self._kept is not None and self._position:
+            self._kept.append(self._text[: self._position])
+        self._offset += self._position
         self._text, self._position = self._text[self._position :] + text, 0
 
-    def start_record(self) -> None:
-        self._record = []
+    def mark(self) -> int:
+        """The current offset. The reader can return to it until `drop_marks` is called."""
+        if self._kept is None:
+            self._kept = []
+        return self._offset + self._position
 
-    def take_record(self) -> str:
-        """All that was consumed since `start_record`."""
-        record, self._record = self._record, None
-        return "".join(record or ())
+    def drop_marks(self) -> None:
+        self._kept = None
+
+    def seek(self, mark: int) -> None:
+        if mark < self._offset:
+            assert self._kept
+            pieces = [self._text]
+            while mark < self._offset:
+                pieces.append(self._kept.pop())
+                self._offset -= len(pieces[-1])
+            self._text = "".join(reversed(pieces))
+        self._position = mark - self._offset
+
+    def rewind(self, mark: int) -> None:
+        """As `seek`, but over any distance. Callers check `may_rewind` first, which keeps parsing linear."""
+        self._reread += self.mark() - mark
+        self._furthest = max(self._furthest, self.mark())
+        self.seek(mark)
+
+    @property
+    def may_rewind(self) -> bool:
+        return self._reread <= _MAX_REREADS * self._furthest
+
+    def since(self, mark: int) -> str:
+        end = self.mark()
+        self.seek(mark)
+        return self._consume(end - self._offset)
+
+    def attempt(self, reading: Reading[Result]) -> Reading[Result | None]:
+        """Consumes nothing, and returns None, if `reading` raises MarkupError."""
+        mark = self.mark()
+        try:
+            return (yield from reading)
+        except MarkupError:
+            self.seek(mark)
+            return None
+
+    def look_ahead(self, reading: Reading[Result]) -> Reading[Result | None]:
+        """As `attempt`, but it never consumes anything."""
+        mark = self.mark()
+        result = yield from self.attempt(reading)
+        self.seek(mark)
+        return result
+
+    def is_at_end(self) -> Reading[bool]:
+        while self._position == len(self._text) and not self.has_ended:
+            yield
+        return self._position == len(self._text)
 
     def peek(self, *options: str) -> Reading[str | None]:
         """The option with which the text goes on. No option may begin another."""
@@ -105,7 +159,7 @@ class Reader:
                 pieces.append(self._consume(self._position + 1))
                 is_escaped = False
             match = (_JSON_STRING_END if is_in_string else _JSON_STRUCTURE).search(self._text, self._position)
-            if match and match[0] in "<\n":  # Never valid here. Stopping at once saves the calls that follow.
+            if match and match[0] in "<\n":  # Invalid JSON. Failing here keeps later calls readable.
                 self._consume(match.start())
                 raise MarkupError
             pieces.append(self._consume(match.end() if match else len(self._text)))
@@ -122,8 +176,6 @@ class Reader:
 
     def _consume(self, end: int) -> str:
         text, self._position = self._text[self._position : end], end
-        if self._record is not None:
-            self._record.append(text)
         return text
 
 

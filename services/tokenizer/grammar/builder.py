@@ -9,6 +9,7 @@ from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from trunkline.common import markup
+from trunkline.common.call_formats import CALL_FORMATS
 from trunkline.common.grammars import GrammarError
 from trunkline.common.markup import Opening
 from trunkline.tokenizer.grammar import schemas
@@ -37,16 +38,16 @@ def build_grammar(order: Order, special_ids: Mapping[str, int]) -> str:
         header = f"{markup.CHANNEL}final{markup.MESSAGE}" if has_channels else ""
         endings.append(f"{lark.markup(header)} {_answer(lark, order.kind, order.constraint)}")
     if order.functions:
-        endings.append(forced_calls(lark, order))
+        endings.append(forced_calls(lark, CALL_FORMATS[order.call_format], order))
     return lark.finish(f"{_analysis(lark) if has_channels else _reasoning(lark, order)} {one_of(endings)}")
 
 
 def _reasoning(lark: Lark, order: Order) -> str:
     if order.opening == Opening.ANSWER:
         return ""
-    ends = markup.REASONING_FORMATS[order.reasoning_format].ends
-    rest = lark.text_then(markup.END_THINK, without=ends) + r' "\n"? "\n"?'
-    opener = lark.markup(markup.THINK)
+    format = markup.REASONING_FORMATS[order.reasoning_format]
+    rest = lark.text_then(format.end, without=[format.end]) + r' "\n"? "\n"?'
+    opener = lark.markup(format.begin)
     if order.opening == Opening.UNDECIDED:
         return f"({opener} {rest})?"
     return rest if opener.startswith('"') else f"({opener})? {rest}"  # Free text takes it, unless it is a token.

@@ -1,112 +1,139 @@
-"""Grammars that force tool calls, each in the markup that its model was trained on."""
+"""Derives the grammar that forces tool calls from the declaration of a call format."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 from llguidance import regex_to_lark
 
-from trunkline.common import markup
+from trunkline.common.call_formats import ARGUMENTS, ID, KEY, NAME, VALUE, CallFormat, Grouping, split_slots, tags_of
 from trunkline.tokenizer.grammar import schemas
 from trunkline.tokenizer.grammar.lark import Lark, literal, one_of
-from trunkline.tokenizer.grammar.order import Function, Order
+from trunkline.tokenizer.grammar.order import Enforcement, Function, Order
+from trunkline.tokenizer.grammar.parameter_types import ANY, TypeResolver, own_types
+from trunkline.tokenizer.grammar.schemas import Schema, as_dict, as_list
 
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
+_ANY_KEY = r"/[\w.\-]+/"
+_ANY_ID = "/[0-9]{1,6}/"
+_NON_STRING_KEYWORDS = {"properties", "required", "items", "prefixItems", "minimum", "maximum"}
+_PYTHON_LITERALS = {"null": ("None",), "boolean": ("True", "False")}
 
 
-def forced_calls(lark: Lark, order: Order) -> str:
-    def calls(write: Callable[[Function], str], before: str = "", after: str = "", separator: str = "") -> str:
-        call = f"{lark.markup(before)} {one_of(map(write, order.functions))} {lark.markup(after)}"
-        return call if order.single_call else f"{call} ({lark.markup(separator)} {call})*"
-
-    for function in order.functions:
-        schemas.close_objects(function.parameters)
-    name = order.call_format
-    if name == markup.HARMONY:  # A call's end token ends the output, so there is never a second.
-        return one_of(_harmony_call(lark, function) for function in order.functions)
-    if tags := markup.DSML.get(name):
-        invokes = calls(lambda function: _dsml_call(lark, function, tags), tags.invoke, f"{tags.end_invoke}\n")
-        return " ".join([r'"\n\n"?', lark.markup(f"{tags.calls}\n"), invokes, lark.markup(tags.end_calls)])
-    if name == "qwen3_coder":
-        before, after = f"{markup.CALL}\n{markup.FUNCTION}", f"{markup.END_FUNCTION}\n{markup.END_CALL}"
-        return calls(lambda function: _coder_call(lark, function), before, after, "\n")
-    if name in ("granite", markup.JSON_CALLS):
-        opener = markup.GRANITE_CALLS if name == "granite" else ""
-        return f'{lark.markup(opener + "[")} {calls(lambda function: _json_call(lark, function), separator=", ")} "]"'
-    return calls(lambda function: _json_call(lark, function), f"{markup.CALL}\n", f"\n{markup.END_CALL}", "\n")
+def forced_calls(lark: Lark, format: CallFormat, order: Order) -> str:
+    call = lark.rule(one_of(_FunctionGrammar(lark, format, each, order.enforcement).call() for each in order.functions))
+    brackets = ("[", "]") if format.grouping == Grouping.LIST else ("", "")
+    opener, closer = lark.markup(format.opener + brackets[0]), lark.markup(brackets[1] + format.closer)
+    if format.grouping == Grouping.EACH:
+        call, opener, closer = f"{opener} {call} {closer}", "", ""
+    if not (order.single_call or format.grouping == Grouping.SINGLE):
+        call = f"{call} ({lark.markup(format.separator)} {call})*"
+    lead = f"{literal(format.leading_space)}?" if format.leading_space else ""
+    return f"{lead} {opener} {call} {closer}"
 
 
-def _arguments(lark: Lark, function: Function) -> str:
-    is_empty = function.parameters.get("properties", {}) == {} and not (
-        function.parameters.keys() - {"type", "properties", "required", "title", "description"}
-    )
-    schema = _NO_ARGUMENTS if is_empty else function.parameters | {"type": "object"}
-    return lark.embed(json_schema=schemas.prepared(schema, function.strict))
+class _FunctionGrammar:
+    def __init__(self, lark: Lark, format: CallFormat, function: Function, enforcement: Enforcement) -> None:
+        self._lark = lark
+        self._format = format
+        self._function = function
+        self._root = function.parameters
+        if not function.strict and enforcement == Enforcement.SUPPORTED_KEYWORDS:
+            schemas.drop_unenforceable(self._root)
+        elif not function.strict and enforcement == Enforcement.TYPES_ONLY:
+            self._root = _types_only(self._root)
+        schemas.close_objects(self._root)
 
+    def call(self) -> str:
+        lark, name = self._lark, self._function.name
+        texts = {NAME: literal(name)[1:-1] if self._format.is_json else name}
+        head, tail = self._format.call.split(ARGUMENTS)
+        start = f" {_ANY_ID} ".join(lark.markup(part, texts) for part in head.split(ID))
+        return f"{start} {self._arguments()} {lark.markup(tail, texts)}"
 
-def _json_call(lark: Lark, function: Function) -> str:
-    head = f'{{"name": {literal(function.name)}, "arguments": '
-    return f'{literal(head)} {_arguments(lark, function)} "}}"'
-
-
-def _harmony_call(lark: Lark, function: Function) -> str:
-    recipient = literal(f"commentary to=functions.{function.name} ")
-    header = [lark.markup(markup.CHANNEL), recipient, lark.markup(f"{markup.CONSTRAIN}json{markup.MESSAGE}")]
-    return " ".join([*header, _arguments(lark, function)])
-
-
-def _coder_call(lark: Lark, function: Function) -> str:
-    ends = (markup.END_PARAMETER, markup.PARAMETER, markup.END_FUNCTION)
-
-    def parameter(key: str, schema: Any) -> str:
-        head = literal(f"{markup.PARAMETER}{key}>\n")
-        return f"{head} " + one_of(value for _, value in _values(lark, function, schema, f"\n{ends[0]}\n", ends))
-
-    return literal(f"{function.name}>\n") + _parameters(function, parameter)
-
-
-def _dsml_call(lark: Lark, function: Function, tags: markup.Dsml) -> str:
-    ends = (tags.end_parameter, tags.parameter, tags.end_invoke)
-
-    def parameter(key: str, schema: Any) -> str:
-        return f"{lark.markup(tags.parameter)} " + one_of(
-            literal(f'{key}" string="{str(is_text).lower()}">') + f" {value}"
-            for is_text, value in _values(lark, function, schema, f"{ends[0]}\n", ends)
+    def _arguments(self) -> str:
+        root = self._root
+        is_empty = root.get("properties", {}) == {} and not (
+            root.keys() - {"type", "properties", "required", "title", "description"}
         )
+        if not self._format.parameter:
+            return self._json(_NO_ARGUMENTS if is_empty else root | {"type": "object"})
+        return "" if is_empty else one_of(map(self._parameters, schemas.alternatives(root, root)))
 
-    return literal(f'{function.name}">\n') + _parameters(function, parameter)
+    def _json(self, schema: Schema) -> str:
+        return self._lark.embed(json_schema=schemas.prepared(schema, self._function.strict))
+
+    def _parameters(self, parts: list[Schema]) -> str:
+        """The parameters of an object that matches all of `parts`, in the order in which they are listed."""
+        declared: dict[str, list[Any]] = {}
+        for part in parts:
+            for key, schema in as_dict(part.get("properties")).items():
+                declared.setdefault(key, []).append(schema)
+        if not declared:
+            other = self._parameter(None, [part.get("additionalProperties", True) for part in parts])
+            return f"{other}*" if other and any(part.get("additionalProperties") for part in parts) else '""'
+        required = {key for part in parts for key in as_list(part.get("required")) if isinstance(key, str)}
+        rules = {key: self._parameter(key, nodes) for key, nodes in declared.items()}
+        return " ".join(rule + ("" if key in required else "?") for key, rule in rules.items() if rule) or '""'
+
+    def _parameter(self, key: str | None, nodes: list[Any]) -> str:
+        """A `key` of None stands for any key. Returns an empty string if no value matches all of `nodes`."""
+        lark, format = self._lark, self._format
+        head, _, _, _, tail = split_slots(format.parameter)
+        closing = tags_of(tail)[0]
+        # The parser could take these for the end of the value. All other markup is allowed inside it.
+        forbidden = [closing, *(["\n" + tags_of(head)[0]] if tail.startswith("\n") else [])]
+        options = schemas.alternatives({"allOf": nodes}, self._root)
+        texts = [lark.text_then(tail, forbidden, _text_conditions(each)) for each in options if _is_text(each)]
+        others = []
+        if kinds := sorted(_types(options) - {"string"}):
+            others.append(self._json(schemas.standalone({"allOf": [*nodes, {"type": kinds}]}, self._root)))
+        if format.has_python_literals:
+            others += map(literal, _python_literals(options))
+        forms = [f"{self._key(format.parameter, key)} {one_of(texts)}"] if texts else []
+        if others:
+            template = format.json_parameter or format.parameter
+            forms.append(f"{self._key(template, key)} {one_of(others)} {lark.markup(template.partition(VALUE)[2])}")
+        return one_of(forms) if forms else ""
+
+    def _key(self, template: str, key: str | None) -> str:
+        if key is not None:
+            return self._lark.markup(template.partition(VALUE)[0], {KEY: key})
+        head, _, middle, *_ = split_slots(template)
+        return f"{self._lark.markup(head)} {self._lark.text_then(middle, matching=[_ANY_KEY])}"
 
 
-def _parameters(function: Function, write: Callable[[str, Any], str]) -> str:
-    required = schemas.resolved(function.parameters, function.parameters).get("required") or ()
-    parameters = schemas.parameters_of(function.parameters).items()
-    return "".join(f" ({write(key, schema)}){'' if key in required else '?'}" for key, schema in parameters)
+def _types_only(schema: Schema) -> Schema:
+    types = TypeResolver(schema).of_parameters()
+    properties = {key: {"type": sorted(kinds & ANY or ANY)} for key, kinds in types.items() if key}
+    required = [key for key in as_list(schema.get("required")) if isinstance(key, str) and key in properties]
+    return {"properties": properties, "required": required} if properties else {"additionalProperties": True}
 
 
-def _values(lark: Lark, function: Function, schema: Any, end: str, ends: Sequence[str]) -> list[tuple[bool, str]]:
-    """The forms of a parameter's value and its `end`, and for each whether it is bare text and not JSON."""
-    root = function.parameters
-    types = schemas.types_of(schema, root) or ["string"]
-    forms = []
-    if "string" in types:
-        node = schemas.resolved(schema, root)
-        options = [schemas.resolved(each, root) for each in node.get("anyOf") or node.get("oneOf") or [node]]
-        texts = [option for option in options if "string" in (schemas.types_of(option, root) or types)]
-        forms += [(True, lark.text_then(end, ends, _text_conditions(option))) for option in texts]
-    if others := [kind for kind in types if kind != "string"]:
-        definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
-        whole = schemas.prepared({"allOf": [schema, {"type": others}], **definitions}, function.strict)
-        forms.append((False, f"{lark.embed(json_schema=whole)} {lark.markup(end)}"))
-    return forms
+def _types(options: list[list[Schema]]) -> set[str]:
+    return {kind for parts in options for kind in ANY.intersection(*map(own_types, parts))}
 
 
-def _text_conditions(schema: schemas.Schema) -> list[str]:
+def _is_text(parts: list[Schema]) -> bool:
+    types = [own_types(part) for part in parts]
+    if all(kinds == ANY for kinds in types):  # Free text could spell an object that breaks these keywords.
+        return not any(part.keys() & _NON_STRING_KEYWORDS for part in parts)
+    return all("string" in kinds for kinds in types)
+
+
+def _python_literals(options: list[list[Schema]]) -> list[str]:
+    kinds = _types([parts for parts in options if not any(part.keys() & {"enum", "const"} for part in parts)])
+    return [text for kind, texts in _PYTHON_LITERALS.items() if kind in kinds for text in texts]
+
+
+def _text_conditions(parts: list[Schema]) -> list[str]:
     conditions = []
-    if values := [schema["const"]] if "const" in schema else schema.get("enum"):
-        conditions.append(one_of(literal(value) for value in values if isinstance(value, str)))
-    if schema.keys() & {"minLength", "maxLength"}:
-        most = int(schema["maxLength"]) if "maxLength" in schema else ""
-        conditions.append(f"/(?s:.){{{int(schema.get('minLength', 0))},{most}}}/")
-    if pattern := schema.get("pattern"):
-        before, after = ("" if is_anchored else "(?s:.*)" for is_anchored in (pattern[0] == "^", pattern[-1] == "$"))
-        conditions.append(f"/{before}({regex_to_lark(pattern.removeprefix('^').removesuffix('$'), 'dw')}){after}/")
+    for schema in parts:
+        if values := [schema["const"]] if "const" in schema else schema.get("enum"):
+            conditions.append(one_of(literal(value) for value in values if isinstance(value, str)))
+        if schema.keys() & {"minLength", "maxLength"}:
+            most = int(schema["maxLength"]) if "maxLength" in schema else ""
+            conditions.append(f"/(?s:.){{{int(schema.get('minLength', 0))},{most}}}/")
+        if pattern := schema.get("pattern"):
+            before, after = ("" if anchored else "(?s:.*)" for anchored in (pattern[0] == "^", pattern[-1] == "$"))
+            body = regex_to_lark(pattern.removeprefix("^").removesuffix("$"), "dw")
+            conditions.append(f"/{before}({body}){after}/")
     return conditions

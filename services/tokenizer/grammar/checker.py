@@ -11,7 +11,7 @@ import msgspec
 
 from trunkline.common.grammars import GrammarError
 from trunkline.tokenizer.grammar import trials
-from trunkline.tokenizer.grammar.order import Order
+from trunkline.tokenizer.grammar.order import Enforcement, Order
 
 _CACHED_VERDICTS = 128
 _TOO_DEAR = (
@@ -30,10 +30,13 @@ class GrammarChecker:
         self._verdict = functools.lru_cache(_CACHED_VERDICTS)(self._try)
 
     def grammar_for(self, order: Order) -> str:
-        verdict = self._verdict(msgspec.json.encode(order))
-        if verdict.error:
-            raise GrammarError(verdict.error)
-        return verdict.grammar
+        for enforcement in Enforcement:
+            verdict = self._verdict(msgspec.json.encode(msgspec.structs.replace(order, enforcement=enforcement)))
+            if not verdict.error:
+                return verdict.grammar
+            if all(function.strict for function in order.functions):
+                break
+        raise GrammarError(verdict.error)
 
     def close(self) -> None:
         if self._helper:

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from trunkline.common.call_formats import fill_slots
+
 _ANY_TEXT = "/(?s:.*)/"
 # Forcing looks ahead over all the text that a grammar fixes, which a pattern can make last for seconds in one step.
 _OPTIONS = '%llguidance {"no_forcing": true}'
@@ -17,10 +19,12 @@ class Lark:
         """Text never matches a special token, so markers must name such tokens by id."""
         self._special_ids = special_ids
         self._terminals: dict[str, str] = {}
+        self._rules: list[str] = []
         self._grammars: list[dict[str, Any]] = []
 
     def finish(self, start: str) -> str:
-        lines = [_OPTIONS, f"start: {start}", *(f"{name}: {body}" for body, name in self._terminals.items())]
+        lines = [_OPTIONS, f"start: {start}", *self._rules]
+        lines += (f"{name}: {body}" for body, name in self._terminals.items())
         return json.dumps({"grammars": [{"name": "output", "lark_grammar": "\n".join(lines)}, *self._grammars]})
 
     def embed(self, **grammar: Any) -> str:
@@ -28,8 +32,14 @@ class Lark:
         self._grammars.append({"name": f"part_{len(self._grammars)}", **grammar})
         return f"@{self._grammars[-1]['name']}"
 
-    def markup(self, text: str) -> str:
-        return " ".join(self._atom(piece) for piece in self._split(text))
+    def rule(self, body: str) -> str:
+        name = f"rule_{len(self._rules)}"
+        self._rules.append(f"{name}: {body}")
+        return name
+
+    def markup(self, text: str, slots: Mapping[str, str] | None = None) -> str:
+        """What `slots` puts into the text is never taken for a special token."""
+        return " ".join(self._atom(piece, slots) for piece in self._split(text))
 
     def text_then(self, end: str, without: Iterable[str] = (), matching: Iterable[str] = ()) -> str:
         """Free text that holds none of `without` and matches all the terminals of `matching`, and then `end`."""
@@ -47,8 +57,10 @@ class Lark:
         pieces = re.split(f"({'|'.join(map(re.escape, present))})", text) if present else [text]
         return [piece for piece in pieces if piece]
 
-    def _atom(self, piece: str) -> str:
-        return f"<[{self._special_ids[piece]}]>" if piece in self._special_ids else literal(piece)
+    def _atom(self, piece: str, slots: Mapping[str, str] | None = None) -> str:
+        if piece in self._special_ids:
+            return f"<[{self._special_ids[piece]}]>"
+        return literal(fill_slots(piece, slots) if slots else piece)
 
 
 def literal(text: str) -> str:

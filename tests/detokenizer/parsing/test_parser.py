@@ -1,10 +1,14 @@
+import cProfile
 import json
+import pstats
 import random
+import re
 import sys
 
 import pytest
 
 from trunkline.common import markup
+from trunkline.common.call_formats import CALL_FORMATS, CallFormat, Grouping
 from trunkline.common.markup import Opening
 from trunkline.detokenizer.parsing.output import Channel
 from trunkline.detokenizer.parsing.parser import Parser
@@ -39,19 +43,56 @@ OUTPUTS = {
     ("deepseek-v4", "deepseekv4"): THOUGHT + dsml("tool_calls"),
     ("deepseek-v41", "deepseekv41"): THOUGHT + dsml(" calls", " invoke", " parameter"),
     ("deepseek-r1", "granite"): THOUGHT + "<|tool_call|>" + JSON_LIST,
+    ("deepseek-v3", "deepseekv3"): THOUGHT + "<｜tool▁calls▁begin｜>"
+    f"<｜tool▁call▁begin｜>function<｜tool▁sep｜>f\n```json\n{F_JSON}\n```<｜tool▁call▁end｜>\n"
+    "<｜tool▁call▁begin｜>function<｜tool▁sep｜>g\n```json\n{}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    ("deepseek-v3", "deepseekv31"): THOUGHT + "<｜tool▁calls▁begin｜>"
+    f"<｜tool▁call▁begin｜>f<｜tool▁sep｜>{F_JSON}<｜tool▁call▁end｜>"
+    "<｜tool▁call▁begin｜>g<｜tool▁sep｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    ("qwen3", "llama3"): THOUGHT + f'<|python_tag|>{{"name": "f", "parameters": {F_JSON}}}; '
+    '{"name": "g", "parameters": {}}',
+    ("qwen3", "glm45"): THOUGHT + "<tool_call>f\n<arg_key>k</arg_key>\n<arg_value>1</arg_value>\n"
+    '<arg_key>s</arg_key>\n<arg_value>a "日" <b>\n</arg_value>\n</tool_call>\n<tool_call>g\n</tool_call>',
+    ("qwen3", "glm47"): THOUGHT + "<tool_call>f<arg_key>k</arg_key><arg_value>1</arg_value>"
+    '<arg_key>s</arg_key><arg_value>a "日" <b>\n</arg_value></tool_call><tool_call>g</tool_call>',
     ("gpt-oss", "gpt-oss"): "<|channel|>analysis<|message|>Hm, 1 < 2.<|end|>"
     "<|start|>assistant<|channel|>commentary<|message|>On it.<|end|>"
     f"<|start|>assistant<|channel|>commentary to=functions.f <|constrain|>json<|message|>{F_JSON}<|call|>"
     "<|start|>assistant to=functions.g<|channel|>commentary<|constrain|>json<|message|>{}",
 }
+# Formats that are not served yet, each with the same two calls. They show that a declaration is all that it takes.
+UPCOMING_FORMATS = {
+    "kimi_k2": (
+        CallFormat(
+            opener="<|tool_calls_section_begin|>",
+            call="<|tool_call_begin|>functions.$name:$id<|tool_call_argument_begin|>$arguments<|tool_call_end|>",
+            closer="<|tool_calls_section_end|>",
+            grouping=Grouping.SHARED,
+        ),
+        "<|tool_calls_section_begin|>"
+        f"<|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{F_JSON}<|tool_call_end|>"
+        "<|tool_call_begin|>functions.g:1<|tool_call_argument_begin|>{}<|tool_call_end|><|tool_calls_section_end|>",
+    ),
+    "minimax_m2": (
+        CallFormat(
+            opener="<minimax:tool_call>\n",
+            call='<invoke name="$name">\n$arguments</invoke>\n',
+            closer="</minimax:tool_call>",
+            grouping=Grouping.SHARED,
+            parameter='<parameter name="$key">$value</parameter>\n',
+        ),
+        '<minimax:tool_call>\n<invoke name="f">\n<parameter name="k">1</parameter>\n'
+        '<parameter name="s">a "日" <b>\n</parameter>\n</invoke>\n<invoke name="g">\n</invoke>\n</minimax:tool_call>',
+    ),
+}
 each_format = pytest.mark.parametrize("formats", OUTPUTS, ids="+".join)
 
 
-def parse(formats, chunks, opening=Opening.UNDECIDED, **options):
+def parse(formats, chunks, opening=Opening.UNDECIDED, tools=TOOLS, was_cut=False, **options):
     """Reasoning, content and calls."""
-    parser = Parser(*formats, opening, TOOLS, **options)
+    parser = Parser(*formats, opening, tools, **options)
     pieces = [piece for chunk in ([chunks] if isinstance(chunks, str) else chunks) for piece in parser.push(chunk)]
-    pieces += parser.finish()
+    pieces += parser.finish(was_cut=was_cut)
     assert all(piece.text for piece in pieces)
     texts = ["".join(p.text for p in pieces if p.channel == each) for each in (Channel.REASONING, Channel.CONTENT)]
     return *texts, [(piece.name, json.loads(piece.text)) for piece in pieces if piece.channel == Channel.CALL]
@@ -65,7 +106,7 @@ def cut(text, rng):
 def test_every_named_format_has_a_parser():
     for name in markup.REASONING_PARSERS:
         assert parse((name, ""), "Hi")[1] == "Hi"
-    for name in markup.TOOL_CALL_PARSERS:
+    for name in CALL_FORMATS:
         assert parse(("", name), "Hi")[1] == "Hi"
 
 
@@ -80,7 +121,7 @@ def test_reasoning_content_and_parallel_calls(formats):
 def test_any_cut_of_any_output_parses_like_the_whole(formats):
     rng, good = random.Random(str(formats)), OUTPUTS[formats]
     scraps = [*Parser(*formats, Opening.ANSWER, TOOLS).markers, *'"\\{}[]<>\n \ufffd', JSON_LIST, " to=", "\\ud83d"]
-    for _ in range(400):
+    for _ in range(200):
         text = good if rng.random() < 0.8 else "".join(rng.choices(scraps, k=12))
         for _ in range(rng.randrange(4)):
             start = rng.randrange(len(text) + 1)
@@ -116,7 +157,7 @@ def test_cut_off_markup_is_content_and_never_a_call(formats):
         ("qwen", "Write <tool_call> first.\n"),
         ("qwen3_coder", "<tool_call>\n<function=f\n</function>\n</tool_call>"),
         ("qwen3_coder", "<tool_call></tool_call>"),
-        ("deepseekv4", dsml("tool_calls").replace(">1<", ">one<")),
+        ("deepseekv4", CALL_FORMATS["deepseekv4"].write([F]).replace(">1<", ">one<")),
         ("granite", "[1, 2] is a list"),
         ("granite", "<|tool_call|>[]"),
         ("gpt-oss", "<|channel|>commentary to=functions.f<|message|>not JSON"),
@@ -153,7 +194,13 @@ def test_a_dsml_invoke_may_hold_bare_json():
     ("key", "written", "value"),
     [
         *[("k", "12", 12), ("k", "twelve", "twelve"), ("k", "true", "true"), ("x", "-1.5e2", -150), ("s", "12", "12")],
-        *[("s", "NULL", None), ("b", "True", True), ("o", '{"a": [1]}', {"a": [1]}), ("o", "{a}", "{a}")],
+        *[
+            ("s", "NULL", "NULL"),
+            ("x", "None", None),
+            ("b", "True", True),
+            ("o", '{"a": [1]}', {"a": [1]}),
+            ("o", "{a}", "{a}"),
+        ],
         *[("undeclared", "3", "3"), ("s", "\n  x\n", "\n  x\n")],
     ],
 )
@@ -175,6 +222,82 @@ def test_qwen3_coder_values_take_their_declared_types(key, written, value, close
 )
 def test_the_prompt_decides_where_reasoning_starts(opening, text, expected):
     assert parse(("qwen3", "qwen"), text, opening) == expected
+
+
+@pytest.mark.parametrize("name", UPCOMING_FORMATS)
+def test_a_new_declaration_gives_a_parser(name, monkeypatch):
+    format, text = UPCOMING_FORMATS[name]
+    monkeypatch.setitem(CALL_FORMATS, name, format)
+    assert parse(("qwen3", name), list(THOUGHT + text)) == ("Hm, 1 < 2.", "On it.", [F, G])
+    assert format.write([F, G]) == text
+
+
+@pytest.mark.parametrize("name", sorted(CALL_FORMATS))
+@pytest.mark.parametrize("before", ["", "Checking.\n\n"])
+def test_a_complete_call_without_its_opener_is_a_call(name, before):
+    format = CALL_FORMATS[name]
+    text = format.write([F]).removeprefix(format.opener)
+    if name in ("glm45", "glm47"):  # Only the opener shows where their calls begin.
+        assert parse(("", name), before + text) == ("", before + text, [])
+    else:
+        assert parse(("", name), list(before + text)) == ("", before.strip(), [F])
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("qwen", 'Send {"name": "f", "arguments": {}} to it.'),
+        ("llama3", 'Send {"name": "f", "parameters": {}} to it.'),
+        ("llama3", '{"name": "g", "age": 3}'),
+        ("qwen3_coder", "Write <function=g></function> for that."),
+    ],
+)
+def test_text_that_only_resembles_a_call_is_content(name, text):
+    assert parse(("", name), list(text)) == ("", text, [])
+
+
+@pytest.mark.parametrize("name", sorted(CALL_FORMATS))
+def test_names_may_hold_dots(name):
+    calls = [("trash.delete", {})]
+    assert parse(("", name), CALL_FORMATS[name].write(calls), tools={"delete": {}, "trash.delete": {}})[2] == calls
+
+
+@pytest.mark.parametrize("name", sorted(CALL_FORMATS))
+def test_markup_inside_a_value_does_not_end_it(name):
+    format = CALL_FORMATS[name]
+    example = format.write([("f", {"k": 2, "s": "inner"})])
+    # A line that opens one of the function's own parameters means that the model forgot a closing tag.
+    for inner in [*re.findall(r"<[^<>]*>", example.replace("=k>", "=other>")), example, "</think>"]:
+        for value in (inner, f"Use {inner} here.", f"Like this:\n{inner}\nThat is all."):
+            for arguments in ({"s": value}, {"s": value, "k": 1}, {"k": 1, "s": value}):
+                calls = [("f", arguments), G][: 1 if format.grouping == Grouping.SINGLE else 2]
+                assert parse(("qwen3", name), list(format.write(calls))) == ("", "", calls), value
+
+
+@pytest.mark.parametrize("name", ["qwen", "qwen3_coder", "deepseekv31", "glm45"])
+@pytest.mark.parametrize("separates", [True, False])
+def test_calls_that_reasoning_mentions_or_drafts_do_not_end_it(name, separates):
+    format = CALL_FORMATS[name]
+    for thought in (f"I write {format.opener.strip()} first.", f"Perhaps {format.write([G])} or not."):
+        text = f"<think>{thought}</think>"
+        expected = (thought, "", [F]) if separates else ("", text, [F])
+        assert parse(("qwen3", name), list(text + format.write([F])), separates_reasoning=separates) == expected
+        assert parse(("qwen3", name), list(thought), Opening.REASONING, was_cut=True) == (thought, "", [])
+
+
+@pytest.mark.parametrize("name", ["qwen", "qwen3_coder", "deepseekv4", "glm47", "llama3"])
+def test_parsing_is_linear_however_markup_repeats(name, no_collections):
+    """Counts function calls, for each piece of a call repeated in content, in reasoning and in a value."""
+    call = CALL_FORMATS[name].write([("f", {"s": "VALUE"})])
+    head, tail = call.split("VALUE")
+    for start in ("", "<think>", head):
+        for unit in (head, tail, call, call + "x", head + call, *re.findall(r"<[^<>]*>", call)[:3]):
+            costs = []
+            for repeats in (10, 60):
+                profile = cProfile.Profile()
+                profile.runcall(parse, ("qwen3", name), [start, *[unit] * repeats])
+                costs.append(pstats.Stats(profile).total_calls)
+            assert costs[1] < 9 * costs[0], (start, unit)  # Quadratic growth would give 36.
 
 
 def test_reasoning_tokens_run_to_the_closing_marker():

@@ -1,5 +1,6 @@
 """Walks at random through each grammar, and gives the result to the parser and to independent validators."""
 
+import copy
 import json
 import random
 import re
@@ -10,19 +11,30 @@ import psutil
 import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
+from tests.detokenizer.parsing.test_parser import UPCOMING_FORMATS
 from trunkline.common import markup
+from trunkline.common.call_formats import CALL_FORMATS
 from trunkline.common.grammars import GrammarError, compile_grammar, load_vocabulary
 from trunkline.common.markup import Opening
 from trunkline.detokenizer.parsing.output import Channel
 from trunkline.detokenizer.parsing.parser import Parser
-from trunkline.tokenizer.grammar import schemas
+from trunkline.tokenizer.grammar.builder import build_grammar
 from trunkline.tokenizer.grammar.checker import GrammarChecker
 from trunkline.tokenizer.grammar.order import Function, Order
+from trunkline.tokenizer.grammar.parameter_types import parameter_types
 
 EOS = 256
 MARKER_TOKENS = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "<|tool_call|>", "｜DSML｜"),
     *("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"),
+    *(
+        "<｜tool▁calls▁begin｜>",
+        "<｜tool▁call▁begin｜>",
+        "<｜tool▁sep｜>",
+        "<｜tool▁call▁end｜>",
+        "<｜tool▁calls▁end｜>",
+    ),
+    *("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "<|tool_call_argument_begin|>"),
 ]
 WEATHER = {
     "type": "object",
@@ -37,9 +49,6 @@ WEATHER = {
     "$defs": {"Place": {"type": "object", "properties": {"near": {"type": "boolean"}}, "required": ["near"]}},
 }
 FUNCTIONS = [Function("get", WEATHER), Function("get_time")]
-TOOLS = {
-    f.name: {k: schemas.types_of(v, WEATHER) for k, v in schemas.parameters_of(f.parameters).items()} for f in FUNCTIONS
-}
 
 
 class Model:
@@ -77,14 +86,15 @@ def model(request, tmp_path_factory):
     model.checker.close()
 
 
-def parse(text, reasoning_format, call_format, opening):
-    parser = Parser(reasoning_format, call_format, opening, TOOLS)
+def parse(text, reasoning_format, call_format, opening, functions=FUNCTIONS):
+    tools = {each.name: parameter_types(each.parameters, call_format) for each in functions if call_format}
+    parser = Parser(reasoning_format, call_format, opening, tools)
     pieces = parser.push(text) + parser.finish()
     texts = ["".join(p.text for p in pieces if p.channel == each) for each in (Channel.REASONING, Channel.CONTENT)]
     return *texts, [(piece.name, json.loads(piece.text)) for piece in pieces if piece.channel == Channel.CALL]
 
 
-@pytest.mark.parametrize("call_format", [*markup.TOOL_CALL_PARSERS, markup.JSON_CALLS])
+@pytest.mark.parametrize("call_format", sorted(CALL_FORMATS.keys() - {"qwen25", "hermes"}))
 @pytest.mark.parametrize("single_call", [False, True])
 def test_forced_calls_always_parse_and_fit_their_schemas(model, call_format, single_call):
     reasoning_format, opening, start = "qwen3", Opening.REASONING, "a < b\n</think>"
@@ -103,6 +113,90 @@ def test_forced_calls_always_parse_and_fit_their_schemas(model, call_format, sin
     assert {name for names in seen for name in names} == {"get", "get_time"}
     assert min(map(len, seen)) == 1
     assert (max(map(len, seen)) == 1) == (single_call or call_format == markup.HARMONY)
+
+
+@pytest.mark.parametrize("name", UPCOMING_FORMATS)
+def test_a_new_declaration_gives_a_grammar(model, name, monkeypatch):
+    monkeypatch.setitem(CALL_FORMATS, name, UPCOMING_FORMATS[name][0])
+    special_ids = {token.content: index for index, token in model.tokenizer.get_added_tokens_decoder().items()}
+    grammar = build_grammar(Order(functions=copy.deepcopy(FUNCTIONS), call_format=name), special_ids)
+    monkeypatch.setattr(model, "matcher", lambda: compile_grammar(model.vocabulary, grammar))
+    rng = random.Random(0)
+    for _ in range(20):
+        _, content, calls = parse(model.walk(rng), "", name, Opening.ANSWER)
+        assert calls and not content
+        for function, arguments in calls:
+            jsonschema.validate(arguments, WEATHER if function == "get" else {"const": {}})
+
+
+def forced(model, call_format, schema, strict=False):
+    """The arguments of several random forced calls."""
+    functions, rng = [Function("a.b", schema, strict)], random.Random(0)
+    texts = [model.walk(rng, functions=functions, call_format=call_format, single_call=True) for _ in range(12)]
+    return [dict(parse(text, "", call_format, Opening.ANSWER, functions)[2])["a.b"] for text in texts]
+
+
+each_style = pytest.mark.parametrize("call_format", ["qwen", "qwen3_coder", "deepseekv4"])
+SMALL = {"type": "integer", "minimum": 1, "maximum": 3}
+
+
+@each_style
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"properties": {"v": {"anyOf": [{"anyOf": [{"$ref": "#/$defs/a~1b"}, {"const": "x"}]}, {"type": "null"}]}}},
+        {"properties": {"v": {"$ref": "#/properties/w"}, "w": SMALL}},
+        {"properties": {"v": {"allOf": [{"type": ["string", "boolean"]}, {"maxLength": 2}]}}},
+        {"properties": {"v": {"enum": ["1", 2, "None", True]}}},
+        {"allOf": [{"properties": {"v": SMALL}, "additionalProperties": False}, {"properties": {"v": {"const": 2}}}]},
+    ],
+)
+def test_forced_values_follow_their_whole_schema(model, call_format, schema):
+    schema = schema | {"required": ["v"], "$defs": {"a/b": SMALL}, "additionalProperties": "properties" not in schema}
+    for arguments in forced(model, call_format, schema, strict=True):
+        jsonschema.validate(arguments, schema)
+
+
+@each_style
+@pytest.mark.parametrize(
+    "unenforceable",
+    [
+        {"pattern": "^(?!-)[a-z-]+$"},
+        {"pattern": r"(a)\1"},
+        {"pattern": "("},
+        {"$ref": "other.json"},
+        {"allOf": [{"pattern": "(?<=a)b"}]},
+    ],
+)
+def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(model, call_format, unenforceable):
+    enforceable = {"type": "string", "maxLength": 2}
+    schema = {"properties": {"to": enforceable, "n": SMALL}, "required": ["to", "n"], "additionalProperties": False}
+    asked = schema | {"properties": {"to": enforceable | unenforceable, "n": SMALL}}
+    for arguments in forced(model, call_format, asked):
+        jsonschema.validate(arguments, schema)
+    if call_format == "qwen" or "$ref" not in unenforceable:
+        with pytest.raises(GrammarError):
+            forced(model, call_format, asked, strict=True)
+
+
+@each_style
+def test_a_lenient_tool_that_cannot_be_compiled_keeps_its_names_and_types(model, call_format):
+    schema = {"properties": {"v": {"type": "boolean", "allOf": [{"const": True}, {"const": False}]}}, "required": ["v"]}
+    assert {arguments["v"] for arguments in forced(model, call_format, schema)} == {True, False}
+
+
+@pytest.mark.parametrize("call_format", ["qwen3_coder", "deepseekv4", "glm47"])
+def test_a_forced_call_may_fill_an_open_object(model, call_format):
+    order = {"functions": [Function("f", {"additionalProperties": SMALL})], "call_format": call_format}
+    assert model.accepts(CALL_FORMATS[call_format].write([("f", {"x": 1, "y": 2})]), **order)
+    assert not model.accepts(CALL_FORMATS[call_format].write([("f", {"x": 4})]), **order)
+
+
+def test_a_forced_call_may_have_markup_in_a_value_and_python_literals(model):
+    schema = {"properties": {"s": {"type": "string"}, "n": {"type": ["integer", "null"]}}}
+    parameters = "<parameter=s>\nUse <parameter=n> and </function>.\n</parameter>\n<parameter=n>\nNone\n</parameter>\n"
+    text = f"<tool_call>\n<function=f>\n{parameters}</function>\n</tool_call>"
+    assert model.accepts(text, functions=[Function("f", schema)], call_format="qwen3_coder")
 
 
 @pytest.mark.parametrize(
