@@ -1,4 +1,4 @@
-"""A read takes a rank's part of one stored tensor to where it belongs."""
+"""A read copies a rank's shard of one stored tensor into the model's memory."""
 
 from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
@@ -17,7 +17,7 @@ class WrongType(Exception):
     pass
 
 
-class Place(NamedTuple):
+class StackIndex(NamedTuple):
     """Which entry of a stack a read fills. A layer's gate matrices are one stack."""
 
     stack: Hashable
@@ -29,7 +29,7 @@ class Read(NamedTuple):
     shape: tuple[int, ...]
     selection: tuple[slice, ...]
     take: Callable[[Tensor], object]
-    place: Place | None = None  # With one, `take` gets a new first axis: the parts for this place and those after it.
+    position: StackIndex | None = None  # With one, `take` gets a new first axis: the parts from there on.
 
     def check_shape(self, found: tuple[int, ...]) -> None:
         if found != self.shape and (self.shape or found != (1,)):
@@ -40,7 +40,7 @@ class Read(NamedTuple):
 
     def deliver_stacked(self, parts: Tensor) -> None:
         try:
-            self.take(parts if self.place else parts[0])
+            self.take(parts if self.position else parts[0])
         except WrongType as error:
             raise StartupError(f"{self.name} is stored as {error}, which is not supported there") from None
 
@@ -49,7 +49,7 @@ Located = tuple[StoredPart, Read]
 
 
 def copy_stored(target: Tensor, stored: Tensor) -> None:
-    """Wide floats convert to each other. Anything narrower is a code, and means nothing without its scale.
+    """Floats of 16 bits or more convert to each other. A narrower type is quantised, and must match exactly.
 
     If `stored` has too few numbers, each fills one entry of the target's first axis.
     """
@@ -84,25 +84,25 @@ def _in_file_order(reads: list[Read], stored: dict[str, StoredTensor]) -> Iterat
 
 
 def _neighbours(run: list[Located]) -> list[list[Located]]:
-    """Groups what one copy can deliver. A launch for each expert takes longer than its bytes take to arrive."""
+    """Groups the parts that one strided copy can deliver. A kernel launch for each expert would be the bottleneck."""
     groups: list[list[Located]] = []
     latest: dict[Hashable, list[Located]] = {}
     for part, read in run:
-        group = latest.get(read.place.stack) if read.place else None
+        group = latest.get(read.position.stack) if read.position else None
         if not (group and _continues(group, part, read)):
             groups.append(group := [])
-            if read.place:
-                latest[read.place.stack] = group
+            if read.position:
+                latest[read.position.stack] = group
         group.append((part, read))
     return groups
 
 
 def _continues(group: list[Located], part: StoredPart, read: Read) -> bool:
-    """Whether it has the next place, is stored alike, and keeps the group's spacing in the file."""
+    """Whether it has the next position in the stack, is stored alike, and keeps the group's spacing in the file."""
     last, before = group[-1]
-    assert read.place and before.place
+    assert read.position and before.position
     return (
-        read.place.number == before.place.number + 1
+        read.position.number == before.position.number + 1
         and (part.dtype, part.shape, part.strides) == (last.dtype, last.shape, last.strides)
         and (len(group) == 1 or part.start - last.start == last.start - group[-2][0].start)
     )

@@ -11,13 +11,13 @@ from torch import Tensor
 from trunkline.common.errors import StartupError
 from trunkline.common.stored_tensors import StoredTensor
 from trunkline.worker.checkpoints.packing import Fields, Packing
-from trunkline.worker.checkpoints.reads import Place, Read, copy_stored, deliver_from_files
+from trunkline.worker.checkpoints.reads import Read, StackIndex, copy_stored, deliver_from_files
 
 _DUMMY_SEED = 1234
 
 
 class Shard(NamedTuple):
-    """A rank's share of an axis."""
+    """A rank's range of an axis."""
 
     total: int
     start: int
@@ -41,7 +41,7 @@ class Shard(NamedTuple):
 
 @dataclass(frozen=True)
 class Dummy:
-    """The normal distribution that stands in for a weight under --load-format dummy. Random bytes have any std."""
+    """The normal distribution of a weight under --load-format dummy. For bytes, any std means uniform."""
 
     mean: float = 0.0
     std: float = 0.0
@@ -63,7 +63,7 @@ class Weights:
     def __init__(self, stored: dict[str, StoredTensor] | None, dtype: torch.dtype, device: torch.device) -> None:
         """`stored` is None for dummy weights."""
         self._stored = stored
-        self._dtype = dtype
+        self.dtype = dtype
         self.device = device
         self._declared: list[tuple[Tensor, Dummy]] = []
         self.reads: list[Read] = []  # Kept, so that other weights can be read into the same memory.
@@ -81,28 +81,27 @@ class Weights:
     def has(self, name: str) -> bool:
         return self._stored is not None and name in self._stored
 
-    def holds_bytes(self, name: str) -> bool:
-        """Whether it is stored as 8-bit integers, as four-bit codes are."""
-        tensor = (self._stored or {}).get(name)
-        return tensor is not None and tensor.dtype in ("I8", "U8")
+    def stored_dtype(self, name: str) -> str | None:
+        """As safetensors spells it."""
+        return self._stored[name].dtype if self._stored and name in self._stored else None
 
     def declare(self, *shape: int, dummy: Dummy, dtype: torch.dtype | None = None) -> Tensor:
-        tensor = torch.empty(shape, dtype=dtype or self._dtype, device=self.device)
+        tensor = torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
         self._declared.append((tensor, dummy))
         return tensor
 
     def read(
-        self, name: str, cuts: tuple[Shard, ...], take: Callable[[Tensor], object], place: Place | None = None
+        self, name: str, shards: tuple[Shard, ...], take: Callable[[Tensor], object], index: StackIndex | None = None
     ) -> None:
-        """Hands `take` this rank's part of a stored tensor, on the device. `cuts` has an entry for each stored axis."""
+        """At load, calls `take` with this rank's part of a stored tensor. `shards` has an entry for each axis."""
         self.expect(name)
-        if all(cut.size for cut in cuts):
-            shape, selection = tuple(cut.total for cut in cuts), tuple(cut.span for cut in cuts)
-            self.reads.append(Read(name, shape, selection, take, place))
+        if all(shard.size for shard in shards):
+            shape, selection = tuple(shard.total for shard in shards), tuple(shard.span for shard in shards)
+            self.reads.append(Read(name, shape, selection, take, index))
 
-    def read_into(self, target: Tensor, name: str, *cuts: Shard) -> Tensor:
+    def read_into(self, target: Tensor, name: str, *shards: Shard) -> Tensor:
         """Fills `target`, a view of a declared weight, in row-major order. By default it is the whole stored tensor."""
-        self.read(name, cuts or tuple(map(Shard.whole, target.shape)), lambda part: copy_stored(target, part))
+        self.read(name, shards or tuple(map(Shard.whole, target.shape)), lambda part: copy_stored(target, part))
         return target
 
     def read_vector(self, name: str, size: int, *, dummy: float = 0.0) -> Tensor:
@@ -163,7 +162,7 @@ class Weights:
             for tensor, dummy in self._declared:
                 dummy.fill(tensor, generator)
         else:
-            with ThreadPoolExecutor(1) as pool:  # The memory saver would keep this thread's passing buffers.
+            with ThreadPoolExecutor(1) as pool:  # The memory saver would keep this thread's temporary buffers.
                 pool.submit(deliver_from_files, self.reads, self._stored, self.device).result()
         while self._after_load:
             self._after_load.pop()()

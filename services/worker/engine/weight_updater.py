@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import safetensors.torch
@@ -11,13 +12,15 @@ from torch import Tensor
 
 from trunkline.common.errors import StartupError
 from trunkline.common.model_files import locate
+from trunkline.common.models.config import read_config
+from trunkline.common.models.families import changed_keys
 from trunkline.common.stored_tensors import list_tensors
-from trunkline.worker.checkpoints.config import read_config
 from trunkline.worker.checkpoints.reloader import Reloader
 from trunkline.worker.engine import control_ops
 from trunkline.worker.engine.control_ops import ControlOp, Outcome
 from trunkline.worker.execution.memory_saver import WEIGHTS
 from trunkline.worker.parallel.trainer_group import TrainerGroup
+from trunkline.worker.quantization.registry import read_quantization
 
 if TYPE_CHECKING:
     from trunkline.worker.execution.loader import LoadedModel
@@ -70,10 +73,7 @@ class WeightUpdater:
         match chore:
             case control_ops.StageDisk(model_path):
                 folder = locate(model_path, None, weights=True)
-                config = read_config(folder, json.loads(self._executor.settings.json_model_override_args))
-                served = self._executor.config
-                if key := served.first_difference(config) or served.rope.first_difference(config.rope):
-                    raise StartupError(f"The checkpoint's config has another {key} than the model that is served")
+                self._require_same_model(folder)
                 return self._reloader.stage_checkpoint(list_tensors(folder))
             case control_ops.AddPiece(starts_file, content):
                 if starts_file or not self._files:
@@ -89,6 +89,16 @@ class WeightUpdater:
             case control_ops.LeaveGroup(name):
                 self._leave(name)
         return []
+
+    def _require_same_model(self, folder: Path) -> None:
+        """An update replaces only the weights, so it must give what a start from that checkpoint would."""
+        settings = self._executor.settings
+        config = read_config(folder, json.loads(settings.json_model_override_args))
+        keys = changed_keys(self._executor.config, config)
+        if not keys and read_quantization(folder, config, settings.quantization) != self._executor.quantization:
+            keys = ["quantization_config"]
+        if keys:
+            raise StartupError(f"The checkpoint's config has another {', '.join(keys)} than the model that is served")
 
     def _join(self, chore: control_ops.JoinGroup) -> None:
         if chore.backend == "nccl" and self._device.type != "cuda":

@@ -8,25 +8,25 @@ import numpy as np
 import torch
 
 from trunkline.common.errors import StartupError
-from trunkline.worker.checkpoints.config import Config
-from trunkline.worker.checkpoints.quantization import FP8, PLAIN, Quantization
+from trunkline.common.models.families import FAMILIES
 from trunkline.worker.kernels.check import trial_sizes
 from trunkline.worker.layers.builder import Limits
+from trunkline.worker.quantization.fp8 import FP8
+from trunkline.worker.quantization.registry import Quantization
 from trunkline.worker.state import Pool
 from trunkline.worker.step import Chunk, LogprobSettings, NewSequence, PageWrite, SamplingParams, StepPlan, StepResult
 
 _REFUSED = "--enable-deterministic-inference cannot be promised"
-_FAMILIES = ("llama", "qwen3", "qwen3_moe", "granitemoe")
 _SAMPLING = SamplingParams(temperature=1.0, top_p=0.95)
 # The probe's prompt and output, and the largest step. On a GPU its decodes cross from one block of keys into the next.
 _GPU_SIZES, _CPU_SIZES = (300, 32, 2**31), (24, 6, 14)
 
 
-def require_covered(config: Config, quantization: Quantization) -> None:
-    if (model_type := config.get(str, "model_type")) not in _FAMILIES:
-        raise StartupError(f"{_REFUSED} for models of type {model_type!r}; it can for {', '.join(_FAMILIES)}")
-    if quantization.kind not in (PLAIN, FP8):
-        raise StartupError(f"{_REFUSED} for {quantization.kind.upper()} weights; it can for unquantised ones and FP8")
+def require_covered(model_type: str, quantization: Quantization) -> None:
+    if model_type not in (covered := [name for name, family in FAMILIES.items() if family.deterministic]):
+        raise StartupError(f"{_REFUSED} for models of type {model_type!r}; it can for {', '.join(covered)}")
+    if others := [format.kind for _, format in quantization.rules if format.kind != FP8]:
+        raise StartupError(f"{_REFUSED} for {others[0].upper()} weights; it can for unquantised ones and FP8")
 
 
 class DeterminismCheck:

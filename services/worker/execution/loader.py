@@ -9,10 +9,10 @@ import torch
 
 from trunkline.common.errors import StartupError
 from trunkline.common.model_files import locate
+from trunkline.common.models.config import read_config, read_generation_config, sampling_defaults
+from trunkline.common.models.families import read_spec
 from trunkline.common.settings import Settings
 from trunkline.common.stored_tensors import list_tensors
-from trunkline.worker.checkpoints.config import read_config, read_generation_config, sampling_defaults
-from trunkline.worker.checkpoints.quantization import read_quantization
 from trunkline.worker.checkpoints.weights import Weights
 from trunkline.worker.execution import memory
 from trunkline.worker.execution.determinism import DeterminismCheck, require_covered
@@ -34,11 +34,11 @@ from trunkline.worker.kernels.ops.sampling import SampleOp
 from trunkline.worker.kernels.table import CrashGuard, KernelTable
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layout import RankInfo
-from trunkline.worker.models.decoder import Decoder
-from trunkline.worker.models.families import family_of
+from trunkline.worker.models.decoder import Decoder, build_model
 from trunkline.worker.parallel.communicator import Communicator, Placement
 from trunkline.worker.parallel.group import holds_for_all, is_same_for_all, least_of_all
 from trunkline.worker.parallel.sharding import Sharding
+from trunkline.worker.quantization.registry import read_quantization
 from trunkline.worker.state import ROUTED_EXPERTS, PagedState, Pool
 from trunkline.worker.step import Drafts, ModelFacts, StepPlan, StepResult, TokenMasks
 
@@ -53,15 +53,17 @@ class LoadedModel:
         self._rank_info = rank_info = rank_info or RankInfo()
         folder = locate(settings.model_path, settings.revision, weights=not dummy)
         config = read_config(folder, json.loads(settings.json_model_override_args))
-        family, quantization = family_of(config), read_quantization(folder, config, settings.quantization)
+        spec, quantization = read_spec(config), read_quantization(folder, config, settings.quantization)
         self._device = device = pick_device(settings, rank_info)
         self._ranks_sharing_memory = ranks_on_node(settings) if device.type == "cpu" or settings.gpu_id_step == 0 else 1
-        self.settings, self._limits = settings, limits = resolve(settings, config, device, rank_info.layout)
+        self.settings, self._limits = settings, limits = resolve(
+            settings, config, spec.max_context, device, rank_info.layout
+        )
         resolved = f"--device {settings.device}, --dtype {settings.dtype}, chunks of {settings.chunked_prefill_size}"
         if not is_same_for_all(f"{resolved} {limits}"):
             raise StartupError(f"The nodes' machines lead to different defaults; here: {resolved}. Give those flags")
         if limits.deterministic:
-            require_covered(config, quantization)
+            require_covered(spec.model_type, quantization)
             self._kernels: KernelTable = InvariantTable(guard or CrashGuard())
         else:
             self._kernels = KernelTable(requested_kernels(settings), guard or CrashGuard())
@@ -70,15 +72,15 @@ class LoadedModel:
         stored, dtype = None if dummy else list_tensors(folder), getattr(torch, settings.dtype)
 
         def build(weight_device: torch.device) -> tuple[Builder, Decoder, SampleOp]:
-            weights, shares = Weights(stored, dtype, weight_device), Sharding(rank_info)
-            builder = Builder(weights, quantization, self._kernels, shares, self._communicator, limits, dtype, device)
-            model = family(builder, config)
+            weights, sharding = Weights(stored, dtype, weight_device), Sharding(rank_info)
+            parts = weights, quantization, self._kernels, sharding, self._communicator
+            model = build_model(builder := Builder(spec, *parts, limits, dtype, device))
             if limits.needs_draft_head and not model.draft_head:
                 raise StartupError(
                     f"--speculative-algorithm {settings.speculative_algorithm}: this checkpoint has no MTP head; "
                     "NGRAM works with any model"
                 )
-            shares.verify()
+            sharding.verify()
             return builder, model, builder.op(SampleOp, vocabulary=model.vocabulary.size, most_tokens=limits.sequences)
 
         # A first build without memory shows what is needed, so that kernels are checked while the device is empty.
@@ -92,7 +94,8 @@ class LoadedModel:
         with self.memory_saver.region(WEIGHTS), gc_paused():
             builder, self._model, sample = build(device)
             builder.weights.load()
-        self.weights, self.outline, self.config = builder.weights, outline, config  # For weight updates.
+        self.weights, self.outline = builder.weights, outline  # These four are for weight updates.
+        self.config, self.quantization = config, quantization
         log.info(
             "Checked kernels in %.1f s, and loaded %.2f GB of weights for %s on %s in %.1f s",
             *(checked - started, outline.bytes / 1e9, settings.dtype, device, time.monotonic() - checked),
@@ -111,13 +114,13 @@ class LoadedModel:
         self.kernel_choices = self._kernels.choices | self._communicator.choices
         generation = read_generation_config(folder)
         self.facts = ModelFacts(
-            model_type=config.get(str, "model_type"),
+            model_type=spec.model_type,
             architectures=tuple(map(str, config.get(list, "architectures", default=[]))),
             vocab_size=self._model.vocabulary.size,
             eos_token_ids=tuple(sorted({*config.token_ids("eos_token_id"), *generation.token_ids("eos_token_id")})),
             sampling_defaults=sampling_defaults(generation),
             weight_bytes=outline.bytes,
-            experts=max((moe.shape.experts for moe in self._model.expert_layers), default=0),
+            experts=max((moe.spec.experts for moe in self._model.expert_layers), default=0),
             indexer_topk_shape=_indexer_shape(builder) if settings.enable_return_indexer_topk else (),
         )
 
@@ -203,7 +206,7 @@ def _indexer_shape(builder: Builder) -> tuple[int, int]:
 def _routes_entry(model: Decoder) -> PagedState:
     if not model.expert_layers:
         raise StartupError("--enable-return-routed-experts: this model has no experts")
-    shape = model.expert_layers[0].shape
+    shape = model.expert_layers[0].spec
     dtype, size = ("uint8", 1) if shape.experts <= 256 else ("uint16", 2)
     return PagedState(
         name=ROUTED_EXPERTS, shape=(model.layer_count, shape.top_k), dtype=dtype, value_bytes=size, on_host=True

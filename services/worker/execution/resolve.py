@@ -8,12 +8,11 @@ import os
 import torch
 
 from trunkline.common.errors import StartupError
+from trunkline.common.models.config import Config
 from trunkline.common.settings import Settings
 from trunkline.common.settings.speculation import NGRAM, resolve_speculation
-from trunkline.worker.checkpoints.config import Config
 from trunkline.worker.kernels.table import REFERENCE
 from trunkline.worker.layers.builder import Limits, most_decode_tokens
-from trunkline.worker.layers.rope import longest_context
 from trunkline.worker.layout import ParallelLayout, RankInfo
 
 log = logging.getLogger(__name__)
@@ -60,10 +59,10 @@ def pick_device(settings: Settings, rank_info: RankInfo) -> torch.device:
 
 
 def resolve(
-    settings: Settings, config: Config, device: torch.device, layout: ParallelLayout
+    settings: Settings, config: Config, longest: int, device: torch.device, layout: ParallelLayout
 ) -> tuple[Settings, Limits]:
-    """The resolved request and chunk limits are those of one attention group."""
-    longest, groups = longest_context(config), layout.attn_dp
+    """`longest` is the model's context. The resolved request and chunk limits are those of one attention group."""
+    groups = layout.attn_dp
     context = settings.context_length or longest
     if context > longest:
         raise StartupError(f"--context-length {context} is more than the model's {longest}")

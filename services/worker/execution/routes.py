@@ -17,7 +17,7 @@ class Routes:
         """`groups` are the attention groups whose tokens this rank routes. With an `entry`, requests see routes."""
         self.entry, self._groups, self._own = entry, groups, groups.index(own)
         self.layers = [moe.layer for moe in model.expert_layers]
-        top_k, device = max((moe.shape.top_k for moe in model.expert_layers), default=0), model.add_norm.device
+        top_k, device = max((moe.spec.top_k for moe in model.expert_layers), default=0), model.add_norm.device
         rows = -(-len(groups) * most_tokens // 8) * 8  # Keeps every layer's part aligned alike.
         self._ids = torch.zeros(model.layer_count, rows, top_k, dtype=EXPERT_ID_DTYPE, device=device)
         self._modes = torch.zeros(rows, dtype=torch.int8, device=device)

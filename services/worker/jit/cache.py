@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-_KERNELS = Path(__file__).parents[1] / "kernels"
+_SOURCES = [Path(__file__).parents[1] / folder for folder in ("kernels", "quantization")]
 
 
 @functools.cache
@@ -22,7 +22,8 @@ def _software() -> str:
     for package in ("triton", "flashinfer-python"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             digest.update(metadata.version(package).encode())
-    for source in sorted(path for kind in ("*.py", "*.c", "*.cu", "*.cuh") for path in _KERNELS.rglob(kind)):
+    kinds = ("*.py", "*.c", "*.cu", "*.cuh")
+    for source in sorted(path for folder in _SOURCES for kind in kinds for path in folder.rglob(kind)):
         digest.update(source.read_bytes())
     return digest.hexdigest()
 

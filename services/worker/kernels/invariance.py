@@ -8,7 +8,6 @@ from torch import Tensor
 from trunkline.common.errors import StartupError
 from trunkline.worker.kernels.ops.base import Op, RandomInputs
 from trunkline.worker.kernels.ops.dense import GemmOp
-from trunkline.worker.kernels.ops.formats import random_matrix
 from trunkline.worker.kernels.ops.moe import EXPERT_ID_DTYPE, Experts
 from trunkline.worker.kernels.table import REFERENCE, CrashGuard, KernelTable, kernel_at, runs_fast_kernels
 
@@ -86,7 +85,7 @@ def variance(kernel: Op, standard: Op, sizes: list[int], least_rows: int) -> str
 
 
 def _linear_rows(op: GemmOp, total: int, random: RandomInputs) -> _RunRows:
-    matrix = random_matrix(op.format, random, op.outputs, op.inputs, dtype=op.dtype, has_bias=op.has_bias)
+    matrix = op.format.random_matrix(random, op.outputs, op.inputs, dtype=op.dtype, has_bias=op.has_bias)
     x = random.normal(total, op.inputs, dtype=op.dtype)
 
     def run(kernel: Op, rows: slice) -> Tensor:
@@ -100,7 +99,7 @@ def _linear_rows(op: GemmOp, total: int, random: RandomInputs) -> _RunRows:
 
 def _expert_rows(op: Experts, total: int, random: RandomInputs) -> _RunRows:
     gate_up, down = (
-        random_matrix(op.format, random, op.held, *shape, dtype=op.dtype, has_bias=op.has_bias)
+        op.format.random_matrix(random, op.held, *shape, dtype=op.dtype, has_bias=op.has_bias)
         for shape in ((2 * op.width, op.hidden), (op.hidden, op.width))
     )
     x, weights = random.normal(total, op.hidden, dtype=op.dtype), random.normal(total, op.top_k).softmax(-1)

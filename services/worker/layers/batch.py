@@ -10,7 +10,7 @@ from trunkline.worker.kernels.ops.attention import Span
 
 
 class PagedTensor(NamedTuple):
-    """One entry of the declared state."""
+    """One layer's part of the KV cache, with its page table."""
 
     pages: Tensor
     pool: int
@@ -19,7 +19,7 @@ class PagedTensor(NamedTuple):
 
 
 class KeptChoices(NamedTuple):
-    """Where the indexers leave what they chose for some of the step's tokens."""
+    """Where the indexers write their top-k for the tokens whose requests asked for it."""
 
     tokens: Tensor
     rows: Tensor  # [indexers, tokens, top_k]
@@ -30,7 +30,7 @@ Work = Callable[["Batch"], None]
 
 @dataclass
 class Batch:
-    """A step's tokens: its decodes, then its spans, then any padding."""
+    """A step's tokens: its decodes, then its prefill spans, then any padding."""
 
     token_ids: Tensor
     positions: Tensor
@@ -45,7 +45,7 @@ class Batch:
     kept_choices: KeptChoices | None = None
     # With drafts, the decodes are 1 + drafts rounds with a token for each sequence. Only the first round is certain.
     drafts: int = 0
-    # Recurrent layers add what advances their state. It takes the number of rounds that stand for each sequence.
+    # Recurrent layers append functions that advance their state by each sequence's number of accepted rounds.
     commits: list[Callable[[Tensor], None]] = field(default_factory=list)
     _memo: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
@@ -56,7 +56,7 @@ class Batch:
         return self._memo[key]
 
     def rows(self, state: PagedTensor) -> Tensor:
-        """Where each token's row lies in the flattened pages."""
+        """The slot mapping: each token's index in the flattened pages."""
         size = state.page_tokens
         return self.once(
             ("rows", state.pool),
@@ -66,7 +66,7 @@ class Batch:
     def per_sequence(self, work: Work) -> None:
         """Runs work that depends on how the tokens divide into sequences.
 
-        A graph for mixed steps knows only the token count. It breaks here, and each replay calls `work` with that
+        A CUDA graph for mixed steps knows only the token count. It breaks here, and each replay calls `work` with that
         step's batch. So `work` may touch only weights, state and `Builder.buffer`s.
         """
         if self.graph_break:

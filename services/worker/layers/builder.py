@@ -7,13 +7,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from trunkline.worker.checkpoints.quantization import Quantization
-from trunkline.worker.checkpoints.weights import Weights
+from trunkline.common.models.specs import ModelSpec
+from trunkline.worker.checkpoints.weights import Shard, Weights
 from trunkline.worker.kernels.ops.base import Op
-from trunkline.worker.kernels.ops.formats import E4M3
 from trunkline.worker.kernels.table import KernelTable
 from trunkline.worker.parallel.communicator import Communicator
 from trunkline.worker.parallel.sharding import Sharding
+from trunkline.worker.quantization.fp8 import E4M3
+from trunkline.worker.quantization.registry import Quantization
 from trunkline.worker.state import PagedState, RecurrentState
 
 OpT = TypeVar("OpT", bound=Op)
@@ -21,7 +22,7 @@ OpT = TypeVar("OpT", bound=Op)
 
 @dataclass(frozen=True)
 class Limits:
-    """Of one attention group."""
+    """The sizes that buffers and kernel checks must allow for, in one attention group."""
 
     context_length: int
     page_tokens: int
@@ -47,16 +48,17 @@ def most_decode_tokens(sequences: int, drafting_sequences: int, drafts: int) -> 
 
 @dataclass
 class Builder:
+    spec: ModelSpec
     weights: Weights
     quantization: Quantization
     kernels: KernelTable
-    shares: Sharding
+    sharding: Sharding
     communicator: Communicator
     limits: Limits
     dtype: torch.dtype
     device: torch.device
     states: list[PagedState | RecurrentState] = field(default_factory=list)
-    indexer_widths: list[int] = field(default_factory=list)  # How many rows each indexer chooses.
+    indexer_widths: list[int] = field(default_factory=list)  # Each indexer's top-k.
     _shared: dict[Hashable, Tensor] = field(default_factory=dict)
 
     def op(self, kind: type[OpT], *, most_tokens: int | None = None, **shapes: Any) -> OpT:
@@ -64,20 +66,24 @@ class Builder:
         return self.kernels.choose(reference, most_tokens or self.limits.step_tokens)
 
     @property
+    def hidden(self) -> Shard:
+        return Shard.whole(self.spec.hidden_size)
+
+    @property
     def cache_dtype(self) -> torch.dtype:
-        """Of keys and values."""
+        """The dtype of the KV cache."""
         if (flag := self.limits.kv_cache_dtype) != "auto":
             return E4M3 if flag == "fp8_e4m3" else torch.bfloat16
         converts_fp8 = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= (8, 9)
         return E4M3 if self.quantization.has_cache_scales and converts_fp8 else self.dtype
 
-    def keep_rows(self, name: str, *shape: int, dtype: torch.dtype, **fields: Any) -> str:
+    def declare_paged(self, name: str, *shape: int, dtype: torch.dtype, **fields: Any) -> str:
         """Declares a `PagedState`, and returns its name."""
         kind = str(dtype).removeprefix("torch.")
         self.states.append(PagedState(name=name, shape=shape, dtype=kind, value_bytes=dtype.itemsize, **fields))
         return name
 
-    def keep_block(self, name: str, *shape: int, dtype: torch.dtype, **fields: Any) -> str:
+    def declare_recurrent(self, name: str, *shape: int, dtype: torch.dtype, **fields: Any) -> str:
         """Declares a `RecurrentState`, and returns its name."""
         kind = str(dtype).removeprefix("torch.")
         self.states.append(RecurrentState(name=name, shape=shape, dtype=kind, value_bytes=dtype.itemsize, **fields))

@@ -1,46 +1,36 @@
-"""From token ids to vectors, and back to logits. The ranks of an attention group each hold some tokens."""
+"""The embedding and the LM head, both sharded by vocabulary over an attention group."""
 
 import torch
 from torch import Tensor
 
 from trunkline.worker.checkpoints.weights import Dummy, Shard
 from trunkline.worker.kernels.ops.dense import GemmOp
-from trunkline.worker.kernels.ops.formats import Matrix
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.parallel.communicator import Partial
+from trunkline.worker.quantization.base import Matrix
 
 
 class EmbeddingAndHead:
-    def __init__(
-        self,
-        builder: Builder,
-        embedding_name: str,
-        head_name: str,
-        size: int,
-        hidden: int,
-        *,
-        tied: bool,
-        logit_scale: float = 1.0,
-    ) -> None:
-        weights = builder.weights
-        self.size = size
-        self._share, self.rows = builder.shares.vocabulary(size)
+    def __init__(self, builder: Builder, embedding_name: str, head_name: str) -> None:
+        weights, spec, hidden = builder.weights, builder.spec, builder.spec.hidden_size
+        self.size = spec.vocab_size
+        self._shard, self.rows = builder.sharding.vocabulary(self.size)
 
         def table(name: str, std: float) -> Tensor:
             tensor = weights.declare(self.rows, hidden, dummy=Dummy(std=std))
-            weights.read_into(tensor[: self._share.size], f"{name}.weight", self._share, Shard.whole(hidden))
+            weights.read_into(tensor[: self._shard.size], f"{name}.weight", self._shard, Shard.whole(hidden))
             return tensor
 
         self._embedding = table(embedding_name, 1.0)
-        self._head = Matrix(self._embedding if tied else table(head_name, hidden**-0.5))
+        self._head = Matrix(self._embedding if spec.tied_embeddings else table(head_name, hidden**-0.5))
         weights.ignore(f"{head_name}.weight")  # Some tied checkpoints store it again.
-        self._logit_scale, self._communicator = logit_scale, builder.communicator
-        self._product = builder.op(
+        self._logit_scale, self._communicator = spec.logit_scale, builder.communicator
+        self._gemm = builder.op(
             GemmOp, inputs=hidden, outputs=self.rows, out_dtype=torch.float32, most_tokens=builder.limits.logit_rows
         )
 
     def embed(self, token_ids: Tensor) -> Partial:
-        output, (total, start, size) = self._communicator.output(len(token_ids)), self._share
+        output, (total, start, size) = self._communicator.output(len(token_ids)), self._shard
         if size == total:
             torch.index_select(self._embedding, 0, token_ids, out=output.values)
         else:
@@ -50,6 +40,6 @@ class EmbeddingAndHead:
         return output
 
     def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
-        self._product(hidden, self._head, self._communicator.logit_share(out))
+        self._gemm(hidden, self._head, self._communicator.logit_shard(out))
         self._communicator.gather_logits(out)
         return out if self._logit_scale == 1 else out.mul_(self._logit_scale)

@@ -1,11 +1,10 @@
-"""A join whose residual rule is a hyper-connection."""
+"""A join that mixes several residual streams by a hyper-connection, in place of the residual add."""
 
 import functools
 
 import torch
 from torch import Tensor
 
-from trunkline.worker.checkpoints.config import Config
 from trunkline.worker.checkpoints.weights import Dummy
 from trunkline.worker.kernels.ops.hyper_connection import HyperConnect, HyperWeights, Streams
 from trunkline.worker.layers.builder import Builder
@@ -13,16 +12,16 @@ from trunkline.worker.parallel.communicator import Partial, Placement
 
 
 class HyperJoin:
-    def __init__(
-        self, builder: Builder, config: Config, name: str, norm_name: str, placement: Placement, *, is_last: bool
-    ) -> None:
+    def __init__(self, builder: Builder, name: str, norm_name: str, placement: Placement, *, is_last: bool) -> None:
+        model, spec = builder.spec, builder.spec.hyper_connection
+        assert spec
         self._connect = op = builder.op(
             HyperConnect,
-            width=config.size("hidden_size"),
-            streams=config.size("hc_mult"),
-            rounds=config.size("hc_sinkhorn_iters"),
-            eps=config.get(float, "hc_eps"),
-            norm_eps=config.get(float, "rms_norm_eps"),
+            width=model.hidden_size,
+            streams=spec.streams,
+            rounds=spec.sinkhorn_rounds,
+            eps=spec.eps,
+            norm_eps=model.norm_eps,
             is_last=is_last,
         )
         weights, mixes, inputs = builder.weights, sum(op.mixes), op.streams * op.width
@@ -32,11 +31,11 @@ class HyperJoin:
             weights.read_vector(f"{name}_base", mixes),
             weights.read_vector(f"{name}_scale", len(op.mixes), dummy=1.0),
         )
-        self._gain = weights.read_vector(f"{norm_name}.weight", op.width, dummy=1.0)
+        self._norm_weight = weights.read_vector(f"{norm_name}.weight", op.width, dummy=1.0)
         self._placement, self._communicator = placement, builder.communicator
 
     def empty_residual(self, embedded: Tensor) -> Streams:
-        """Joined to this, the embedding becomes every stream."""
+        """The first join copies the embedding into each of these streams."""
         (tokens, width), count = embedded.shape, self._connect.streams
         post = embedded.new_ones(tokens, count, dtype=torch.float32)
         return Streams(embedded.new_zeros(tokens, count, width), post, post.new_zeros(tokens, count, count))
@@ -53,4 +52,4 @@ class HyperJoin:
         return self._communicator.join_by(functools.partial(self._rule, residual), output, self._placement)
 
     def _rule(self, residual: Streams, total: Tensor, out: Tensor) -> None:
-        self._connect(total, residual, self._weights, self._gain, out)
+        self._connect(total, residual, self._weights, self._norm_weight, out)

@@ -1,4 +1,4 @@
-"""Between two sublayers: the sum over ranks, the residual rule and the next norm."""
+"""A join lies between two sublayers: the all-reduce, the residual add and the next RMSNorm."""
 
 from torch import Tensor
 
@@ -8,9 +8,10 @@ from trunkline.worker.parallel.communicator import Partial, Placement
 
 
 class Join:
-    def __init__(self, builder: Builder, norm_name: str, hidden: int, scale: float, placement: Placement) -> None:
+    def __init__(self, builder: Builder, norm_name: str, scale: float, placement: Placement) -> None:
         """`placement` is the one that the next sublayer takes."""
-        self._gain = builder.weights.read_into(builder.weights.declare(hidden, dummy=Dummy(1.0)), f"{norm_name}.weight")
+        weight = builder.weights.declare(builder.spec.hidden_size, dummy=Dummy(1.0))
+        self._weight = builder.weights.read_into(weight, f"{norm_name}.weight")
         self._scale, self._placement, self._communicator = scale, placement, builder.communicator
 
     def empty_residual(self, embedded: Tensor) -> Tensor:
@@ -24,4 +25,4 @@ class Join:
 
     def __call__(self, output: Partial, residual: Tensor) -> Tensor:
         """Adds a sublayer's scaled output to the residual, in place, and returns the next sublayer's input."""
-        return self._communicator.join(output, self._scale, residual, self._gain, self._placement)
+        return self._communicator.join(output, self._scale, residual, self._weight, self._placement)

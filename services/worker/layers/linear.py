@@ -1,29 +1,56 @@
-"""Linear layers, and the dense feed-forward block."""
+"""Linear layers, and the dense MLP."""
 
 import functools
 import itertools
-import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from trunkline.worker.checkpoints.quantization import FP8
+from trunkline.common.models.specs import MlpSpec
 from trunkline.worker.checkpoints.weights import Shard
 from trunkline.worker.kernels.ops import dense
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
-from trunkline.worker.layers.matrices import (
-    Stored,
-    declare_matrix,
-    format_for,
-    input_multiple,
-    read_matrix,
-    stored_kind,
-)
 from trunkline.worker.parallel.communicator import Partial, Placement
+from trunkline.worker.quantization.base import Matrix, StoredMatrix, WeightFormat
 
 # Dummy sublayers add little to the residual. Each token's embedding then decides its experts, which spreads them.
-DUMMY_OUTPUT_GAIN = 0.05
+DUMMY_OUTPUT_SCALE = 0.05
+MLP_MODULES = ("gate_proj", "up_proj", "down_proj")
+
+Outputs = list[tuple[str, Shard]]  # Stored modules, each with the rows that this rank holds.
+
+
+def load_matrix(
+    builder: Builder,
+    inputs: Shard,
+    outputs: Outputs,
+    *,
+    bias: bool = False,
+    quantizable: bool = True,
+    dummy_scale: float = 1.0,
+) -> tuple[WeightFormat, Matrix]:
+    """Declares one matrix that fuses the modules, and the reads that fill it."""
+    weights, ends = builder.weights, [*itertools.accumulate(rows.size for _, rows in outputs)]
+    shards = [shard for shard in (inputs, *(rows for _, rows in outputs)) if shard.size < shard.total]
+    edges = [*ends[:-1], *(edge for shard in shards for edge in (shard.start, shard.size))]
+    format = builder.quantization.format_of(weights, dict(outputs), quantizable=quantizable).sharded(edges)
+    adds_bias = bias and inputs.start == 0  # Ranks that split the inputs have their results summed.
+    matrix = format.declare(weights, ends[-1], inputs.size, has_bias=adds_bias, dummy_scale=dummy_scale)
+
+    def rows_of(start: int, end: int, field: str) -> Tensor:
+        step = format.outputs_per_row(field)
+        return getattr(matrix, field)[None, start // step : -(-end // step)]
+
+    for (module, rows), end in zip(outputs, ends, strict=True):
+        stored = StoredMatrix(weights, module, rows, inputs, functools.partial(rows_of, end - rows.size, end))
+        format.read(stored)
+        if adds_bias:
+            stored.read("bias", f"{module}.bias", rows)
+        elif bias:
+            weights.expect(f"{module}.bias")
+    return format, matrix
 
 
 class Linear:
@@ -31,42 +58,25 @@ class Linear:
         self,
         builder: Builder,
         inputs: Shard,
-        outputs: list[tuple[str, Shard]],
+        outputs: Outputs,
         *,
-        bias: bool = False,
-        quantizable: bool = True,
         out_dtype: torch.dtype | None = None,
         most_tokens: int | None = None,
-        dummy_gain: float = 1.0,
+        **options: Any,
     ) -> None:
-        """`outputs` gives stored modules, each with the rows that this rank holds. They join into one product.
-
-        `quantizable` is False for what publishers leave wide, such as routers.
-        """
-        ends = [*itertools.accumulate(rows.size for _, rows in outputs)]
-        cuts = [inputs, *(rows for _, rows in outputs)]
-        edges = [*ends[:-1], *(edge for cut in cuts if cut.size < cut.total for edge in (cut.start, cut.size))]
-        format = format_for(stored_kind(builder, dict(outputs), quantizable=quantizable), edges)
-        adds_bias = bias and inputs.start == 0  # Ranks that share the inputs have their results summed.
-        self._matrix = declare_matrix(builder, format, ends[-1], inputs.size, has_bias=adds_bias, dummy_gain=dummy_gain)
+        """The modules of `outputs` are fused into one GEMM. `options` are those of `load_matrix`."""
         first_read = len(builder.weights.reads)
-        for (module, rows), end in zip(outputs, ends, strict=True):
-            target = functools.partial(self._rows_of, end - rows.size, end)
-            read_matrix(builder, format, Stored(module, rows, inputs), target)
-            if adds_bias:
-                builder.weights.read_into(target("bias")[0], f"{module}.bias", rows)
-            elif bias:
-                builder.weights.expect(f"{module}.bias")
+        format, matrix = load_matrix(builder, inputs, outputs, **options)
         self._op = builder.op(
             dense.GemmOp,
             inputs=inputs.size,
-            outputs=ends[-1],
+            outputs=sum(rows.size for _, rows in outputs),
             format=format,
-            has_bias=adds_bias,
+            has_bias=matrix.bias is not None,
             out_dtype=out_dtype or builder.dtype,
             most_tokens=most_tokens,
         )
-        self._packing = builder.weights.packed(first_read, lambda matrix: (self._op.repack(matrix),), self._matrix)
+        self._packing = builder.weights.packed(first_read, lambda loaded: (self._op.repack(loaded),), matrix)
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         if out is None:
@@ -74,19 +84,14 @@ class Linear:
         self._op(x, self._packing.live[0], out)
         return out
 
-    def _rows_of(self, start: int, end: int, field: str) -> Tensor:
-        """As a stack of one matrix."""
-        format = self._op.format if field == "scales" else None
-        block = format.block if format and format.kind == FP8 else 1
-        return getattr(self._matrix, field)[None, start // block : -(-end // block)]
 
+class RowParallelLinear(Linear):
+    """A sublayer's last GEMM. Each rank has a shard of its inputs, and so a partial sum of its result."""
 
-class OutputLinear(Linear):
-    """A sublayer's last product. Each rank has some of its inputs, and so one term of its result."""
-
-    def __init__(self, builder: Builder, module: str, inputs: Shard, hidden: int, *, bias: bool = False) -> None:
-        builder.shares.dense(inputs.total, "channels", multiple=input_multiple(stored_kind(builder, [module])))
-        super().__init__(builder, inputs, [(module, Shard.whole(hidden))], bias=bias, dummy_gain=DUMMY_OUTPUT_GAIN)
+    def __init__(self, builder: Builder, module: str, inputs: Shard, *, bias: bool = False) -> None:
+        multiple = builder.quantization.format_of(builder.weights, [module]).input_multiple
+        builder.sharding.dense(inputs.total, "channels", multiple=multiple)
+        super().__init__(builder, inputs, [(module, builder.hidden)], bias=bias, dummy_scale=DUMMY_OUTPUT_SCALE)
         self._communicator = builder.communicator
 
     def partial(self, x: Tensor) -> Partial:
@@ -95,33 +100,19 @@ class OutputLinear(Linear):
         return output
 
 
-class FeedForward:
+class Mlp:
     placement = Placement.OWN
 
-    def __init__(
-        self,
-        builder: Builder,
-        name: str,
-        hidden: int,
-        width: int,
-        *,
-        bias: bool = False,
-        parts: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
-        limit: float = math.inf,
-    ) -> None:
-        share = builder.shares.dense(width, "feed-forward channels")
-        halves = [(f"{name}.{part}", share) for part in parts[:2]]
-        self._gate_up = Linear(builder, Shard.whole(hidden), halves, bias=bias)
-        self._activation = builder.op(dense.SwiGlu, width=share.size, limit=limit)
-        self._down = OutputLinear(builder, f"{name}.{parts[2]}", share, hidden, bias=bias)
+    def __init__(self, builder: Builder, spec: MlpSpec, name: str, modules: tuple[str, str, str] = MLP_MODULES) -> None:
+        shard = builder.sharding.dense(spec.dim, "feed-forward channels")
+        gate, up, down = (f"{name}.{module}" for module in modules)
+        self._gate_up = Linear(builder, builder.hidden, [(gate, shard), (up, shard)], bias=spec.bias)
+        self._activation = builder.op(dense.SwiGlu, width=shard.size, limit=spec.swiglu_limit)
+        self._down = RowParallelLinear(builder, down, shard, bias=spec.bias)
 
     def __call__(self, x: Tensor, batch: Batch) -> Partial:
         return self._down.partial(self._activation(self._gate_up(x)))
 
-    def term(self, x: Tensor) -> Tensor:
-        """This rank's term, in memory of its own: a shared expert's is added to the routed experts'."""
+    def unreduced(self, x: Tensor) -> Tensor:
+        """This rank's partial sum in a new tensor, for use as a shared expert."""
         return self._down(self._activation(self._gate_up(x)))
-
-    def add_term(self, x: Tensor, term: Tensor, total: Tensor) -> None:
-        """As a shared expert without a gate."""
-        total += term

@@ -1,1 +1,1 @@
-"""Model families, one file each."""
+"""Builds the layers of a `ModelSpec` under each family's tensor names."""

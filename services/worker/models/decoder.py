@@ -1,58 +1,73 @@
-"""The pre-norm decoder that the families share. A family chooses its sublayers."""
+"""The pre-norm decoder that the families share, and its layers under transformers' usual tensor names."""
 
-from collections.abc import Callable, Iterable
+import pkgutil
+from collections.abc import Callable
 
 from torch import Tensor
 
-from trunkline.worker.checkpoints.config import Config
+from trunkline.common.models.families import FAMILIES
+from trunkline.common.models.specs import AttentionSpec, GqaSpec, LayerSpec, MlaSpec, MlpSpec, MoeSpec
 from trunkline.worker.kernels.ops.dense import AddNorm
+from trunkline.worker.layers.attention.gqa import GroupedQueryAttention
+from trunkline.worker.layers.attention.mla import MultiHeadLatentAttention
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.embedding import EmbeddingAndHead
-from trunkline.worker.layers.join import Join
+from trunkline.worker.layers.linear import Mlp
 from trunkline.worker.layers.moe.layer import MixtureOfExperts
+from trunkline.worker.layers.moe.routers import ScoredRouter, SoftmaxRouter
+from trunkline.worker.layers.moe.shared_expert import SharedExpert
+from trunkline.worker.layers.moe.weights import usual_experts
 from trunkline.worker.models.draft_head import DraftHead, MakeHead
-from trunkline.worker.models.stack import MakeJoin, ResidualRule, Stack, Sublayer, usual_norms
-from trunkline.worker.parallel.communicator import Placement
+from trunkline.worker.models.stack import MakeJoin, Stack, Sublayer, usual_joins
+
+
+def build_model(builder: Builder) -> "Decoder":
+    return pkgutil.resolve_name(f"trunkline.worker.models.{FAMILIES[builder.spec.model_type].builder}")(builder)
+
+
+def usual_mlp(builder: Builder, spec: MlpSpec | MoeSpec, index: int, layer: str, *, stacked: bool = False) -> Sublayer:
+    name = f"{layer}.mlp"
+    if isinstance(spec, MlpSpec):
+        return Mlp(builder, spec, name)
+    router = (SoftmaxRouter if spec.scoring == "softmax" else ScoredRouter)(builder, spec, f"{name}.gate")
+    shared_name = f"{name}.shared_expert" if spec.shared_gate else f"{name}.shared_experts"
+    shared = SharedExpert(builder, spec, shared_name) if spec.shared else None
+    storage = usual_experts(builder.weights, f"{name}.experts", stacked=stacked)
+    return MixtureOfExperts(builder, spec, index, router, storage, shared)
+
+
+def usual_attention(builder: Builder, spec: AttentionSpec, layer: str) -> Sublayer:
+    if isinstance(spec, MlaSpec):
+        return MultiHeadLatentAttention(builder, spec, f"{layer}.self_attn")
+    assert isinstance(spec, GqaSpec)
+    return GroupedQueryAttention(builder, spec, f"{layer}.self_attn")
+
+
+def usual_layer(builder: Builder, spec: LayerSpec, index: int, name: str) -> list[Sublayer]:
+    return [usual_attention(builder, spec[0], name), usual_mlp(builder, spec[1], index, name)]
 
 
 class Decoder:
     def __init__(
         self,
         builder: Builder,
-        config: Config,
-        make_layer: Callable[[int, str], tuple[Sublayer, Sublayer]],
+        make_layer: Callable[[Builder, LayerSpec, int, str], list[Sublayer]] = usual_layer,
         *,
         prefix: str = "model",
         tables: tuple[str, str] | None = None,
         make_join: MakeJoin | None = None,
         make_head: MakeHead | None = None,
-        gain_offset: float = 0.0,
-        embedding_scale: float = 1.0,
-        sublayer_scale: float = 1.0,
-        logit_scale: float = 1.0,
     ) -> None:
-        """`make_layer` takes a layer's index and name, and returns its attention and its feed-forward block.
-
-        `tables` names the embedding and the head. `make_head` is given if the checkpoint has an MTP head.
-        """
-        config.expect("hidden_act", "silu")
-        hidden, size = config.size("hidden_size"), config.size("vocab_size")
-        tied = config.get(bool, "tie_word_embeddings", default=False)
-        self.layer_count = config.size("num_hidden_layers")
-        tables = tables or (f"{prefix}.embed_tokens", "lm_head")
-        self.vocabulary = EmbeddingAndHead(builder, *tables, size, hidden, tied=tied, logit_scale=logit_scale)
-        self.add_norm = builder.op(
-            AddNorm, width=hidden, eps=config.get(float, "rms_norm_eps"), gain_offset=gain_offset
-        )
+        """`tables` names the embedding and the LM head. `make_head` is given if the checkpoint has an MTP head."""
+        spec = builder.spec
+        self.layer_count = len(spec.layers)
+        self.vocabulary = EmbeddingAndHead(builder, *(tables or (f"{prefix}.embed_tokens", "lm_head")))
+        self.add_norm = builder.op(AddNorm, width=spec.hidden_size, eps=spec.norm_eps, gain_offset=spec.norm_offset)
         names = [f"{prefix}.layers.{index}".removeprefix(".") for index in range(self.layer_count)]
-        sublayers = [sublayer for index, name in enumerate(names) for sublayer in make_layer(index, name)]
-        norms = usual_norms(names, f"{prefix}.norm")
-
-        def adding_join(index: int, placement: Placement) -> ResidualRule:
-            return Join(builder, norms[index], hidden, sublayer_scale if index else embedding_scale, placement)
-
-        self._stack = Stack(sublayers, make_join or adding_join)
+        layers = [make_layer(builder, spec.layers[index], index, name) for index, name in enumerate(names)]
+        joins = make_join or usual_joins(builder, names, f"{prefix}.norm", spec.embedding_scale, spec.sublayer_scale)
+        self._stack = Stack([sublayer for layer in layers for sublayer in layer], joins)
         self.draft_head = None
         if make_head and builder.limits.needs_draft_head:
             self.draft_head = DraftHead(builder, self.vocabulary, self.add_norm, make_head)
@@ -69,8 +84,3 @@ class Decoder:
         if self.draft_head:
             self.draft_head.model_states[: len(hidden)] = self._stack.rule.draft_state(residual, hidden)
         return hidden
-
-
-def one_layer(builder: Builder, hidden: int, name: str, sublayers: Iterable[Sublayer], last_norm: str) -> Stack:
-    norms = usual_norms([name], last_norm)
-    return Stack([*sublayers], lambda index, placement: Join(builder, norms[index], hidden, 1.0, placement))

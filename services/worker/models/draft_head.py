@@ -31,17 +31,17 @@ MakeHead = Callable[[AddNorm], tuple[MtpInput, Stack]]
 class DraftHead:
     def __init__(self, builder: Builder, vocabulary: EmbeddingAndHead, add_norm: AddNorm, make: MakeHead) -> None:
         states, indexers = len(builder.states), len(builder.indexer_widths)
-        self._inlet, self._stack = make(add_norm)
+        self._input, self._stack = make(add_norm)
         builder.states[states:] = [replace(entry, is_draft=True) for entry in builder.states[states:]]
-        del builder.indexer_widths[indexers:]  # Its choices are not reported.
+        del builder.indexer_widths[indexers:]  # Its indexer top-k is not returned.
         self._vocabulary, self._communicator = vocabulary, builder.communicator
-        self.model_states = builder.buffer("model states", *self._inlet.state_shape)  # Of the latest step's tokens.
+        self.model_states = builder.buffer("model states", *self._input.state_shape)  # Of the latest step's tokens.
 
     def __call__(self, states: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """`batch.token_ids` are those that follow its positions. Returns the logits' input, and the new states."""
         embedded = self._vocabulary.embed(batch.token_ids)
         summed = self._communicator.join_by(_keep_sum, embedded, Placement.OWN)
-        residual = self._stack.rule.residual_from(self._inlet(summed, states))
+        residual = self._stack.rule.residual_from(self._input(summed, states))
         nothing = self._communicator.output(len(states))
         nothing.values.zero_()
         hidden = self._stack(nothing, residual, batch)
@@ -54,36 +54,36 @@ def _keep_sum(total: Tensor, out: Tensor) -> None:
 
 class _Norm:
     def __init__(self, builder: Builder, op: AddNorm, name: str) -> None:
-        gain = builder.weights.declare(op.width, dummy=Dummy(1.0 - op.gain_offset))
-        self._op, self._gain = op, builder.weights.read_into(gain, f"{name}.weight")
+        weight = builder.weights.declare(op.width, dummy=Dummy(1.0 - op.gain_offset))
+        self._op, self._weight = op, builder.weights.read_into(weight, f"{name}.weight")
 
     def __call__(self, x: Tensor) -> Tensor:
         out = torch.empty_like(x)
-        self._op(x, 1.0, torch.zeros_like(x), self._gain, out)
+        self._op(x, 1.0, torch.zeros_like(x), self._weight, out)
         return out
 
 
-class JoinedMtpInput:
-    """One product of both inputs, normed and side by side."""
+class ConcatMtpInput:
+    """Normalises both inputs, concatenates them and projects the result."""
 
-    def __init__(self, builder: Builder, op: AddNorm, embedding_norm: str, state_norm: str, product: str) -> None:
+    def __init__(self, builder: Builder, op: AddNorm, embedding_norm: str, state_norm: str, module: str) -> None:
         self.state_shape: tuple[int, ...] = (op.width,)
         self._embedding_norm, self._state_norm = _Norm(builder, op, embedding_norm), _Norm(builder, op, state_norm)
-        self._product = Linear(
-            builder, Shard.whole(2 * op.width), [(product, Shard.whole(op.width))], quantizable=False
-        )
+        self._projection = Linear(builder, Shard.whole(2 * op.width), [(module, builder.hidden)], quantizable=False)
 
     def __call__(self, embedded: Tensor, state: Tensor) -> Tensor:
-        return self._product(torch.cat([self._embedding_norm(embedded), self._state_norm(state)], dim=1))
+        return self._projection(torch.cat([self._embedding_norm(embedded), self._state_norm(state)], dim=1))
 
 
 class StreamsMtpInput:
-    """A product of each stream, plus one of the embedding."""
+    """Projects each residual stream, and adds a projection of the embedding."""
 
-    def __init__(self, builder: Builder, op: AddNorm, name: str, streams: int) -> None:
+    def __init__(self, builder: Builder, op: AddNorm, name: str) -> None:
+        assert builder.spec.hyper_connection
+        streams = builder.spec.hyper_connection.streams
         self.state_shape: tuple[int, ...] = (streams, op.width)
         self._embedding_norm, self._state_norm = (_Norm(builder, op, f"{name}.{part}norm") for part in "eh")
-        hidden, tokens = Shard.whole(op.width), builder.limits.step_tokens
+        hidden, tokens = builder.hidden, builder.limits.step_tokens
         self._of_embedding = Linear(builder, hidden, [(f"{name}.e_proj", hidden)])
         self._of_state = Linear(builder, hidden, [(f"{name}.h_proj", hidden)], most_tokens=streams * tokens)
 

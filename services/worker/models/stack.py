@@ -1,4 +1,4 @@
-"""Sublayers, with a join before each and after the last."""
+"""The forward pass: sublayers, with a join (all-reduce, residual add and norm) before each and after the last."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -6,6 +6,8 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from trunkline.worker.layers.batch import Batch
+from trunkline.worker.layers.builder import Builder
+from trunkline.worker.layers.join import Join
 from trunkline.worker.parallel.communicator import Partial, Placement
 
 
@@ -21,15 +23,15 @@ class ResidualRule(Protocol):
     def empty_residual(self, embedded: Tensor) -> Any: ...
 
     def residual_from(self, state: Tensor) -> Any:
-        """One that already holds a draft head's input."""
+        """A residual that starts from an MTP head's input."""
 
     def draft_state(self, residual: Any, normed: Tensor) -> Tensor:
-        """What a draft head reads of the last join."""
+        """The hidden state that an MTP head reads after the last join."""
 
     def __call__(self, output: Partial, residual: Any) -> Tensor: ...
 
 
-MakeJoin = Callable[[int, Placement], ResidualRule]  # Makes the join before the sublayer of that number.
+MakeJoin = Callable[[int, Placement], ResidualRule]  # Makes the join before that sublayer.
 
 
 class Stack:
@@ -45,5 +47,8 @@ class Stack:
         return x
 
 
-def usual_norms(layers: list[str], last: str) -> list[str]:
-    return [*(f"{layer}.{norm}_layernorm" for layer in layers for norm in ("input", "post_attention")), last]
+def usual_joins(
+    builder: Builder, layers: list[str], last_norm: str, first_scale: float = 1.0, scale: float = 1.0
+) -> MakeJoin:
+    norms = [*(f"{layer}.{norm}_layernorm" for layer in layers for norm in ("input", "post_attention")), last_norm]
+    return lambda index, placement: Join(builder, norms[index], scale if index else first_scale, placement)

@@ -123,7 +123,7 @@ class Communicator:
         out.values.zero_()[part] = total
         return out
 
-    def logit_share(self, out: Tensor) -> Tensor:
+    def logit_shard(self, out: Tensor) -> Tensor:
         """Where this rank writes its columns of the logits `out`."""
         group = self._attention
         return out if group.size == 1 else group.own_rows(self._logits[: group.size * len(out)])

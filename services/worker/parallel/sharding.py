@@ -11,10 +11,10 @@ _MOST_RANKS = 64
 
 
 class Sharding:
-    """Notes every size that it divides, so that `verify` can name the layouts that would work."""
+    """Records every size that it divides, so that `verify` can name the layouts that would work."""
 
-    def __init__(self, seat: RankInfo) -> None:
-        self._layout, self._rank = seat.layout, seat.rank
+    def __init__(self, info: RankInfo) -> None:
+        self._layout, self._rank = info.layout, info.rank
         self._needs: dict[str, Callable[[ParallelLayout], bool]] = {}
 
     def dense(self, count: int, what: str, *, multiple: int = 1) -> Shard:
@@ -39,10 +39,10 @@ class Sharding:
         self._needs[f"{count} experts"] = lambda layout: count % layout.ep == 0
         return _even(count, self._rank // self._layout.expert_tp, self._layout.ep)
 
-    def expert_width(self, width: int, *, multiple: int = 1) -> Shard:
-        what = f"{width} channels of an expert" + _in_groups(multiple)
-        self._needs[what] = lambda layout: width % (layout.expert_tp * multiple) == 0
-        return _even(width, self._rank, self._layout.expert_tp, multiple)
+    def expert_dim(self, dim: int, *, multiple: int = 1) -> Shard:
+        what = f"{dim} channels of an expert" + _in_groups(multiple)
+        self._needs[what] = lambda layout: dim % (layout.expert_tp * multiple) == 0
+        return _even(dim, self._rank, self._layout.expert_tp, multiple)
 
     def verify(self) -> None:
         layout = self._layout

@@ -1,4 +1,3 @@
-import json
 import random
 
 import pytest
@@ -8,19 +7,7 @@ from trunkline.cli.bench.floors import Floors, ModelShape
 from trunkline.cli.bench.workloads import BatchWorkload
 from trunkline.cli.errors import CommandError
 
-QWEN3_30B_A3B = {
-    "model_type": "qwen3_moe",
-    "vocab_size": 151936,
-    "hidden_size": 2048,
-    "intermediate_size": 6144,
-    "moe_intermediate_size": 768,
-    "num_hidden_layers": 48,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-}
+QWEN3_30B_A3B = str(CONFIGS / "Qwen3-30B-A3B")
 SMALL = {
     "vocab_size": 100,
     "hidden_size": 32,
@@ -37,7 +24,7 @@ SMALL = {
     [(None, [691, 1280, 2415, 7310]), ({"quant_method": "fp8"}, [1230, 2420, 4490, 12170])],
 )
 def test_decode_floors_of_qwen3_30b_on_an_h200(quantization, speeds):
-    floors = Floors(ModelShape.from_config(QWEN3_30B_A3B | {"quantization_config": quantization}), 4.28, 687)
+    floors = Floors(ModelShape.load(QWEN3_30B_A3B, {"quantization_config": quantization}), 4.28, 687)
     found = [
         BatchWorkload(size, size, 1024, 256).floors(floors)["decode_tokens_per_second"] for size in (1, 8, 32, 128)
     ]
@@ -62,7 +49,7 @@ def test_weight_counts_equal_those_of_transformers(family, details, tmp_path):
     parameters = AutoModelForCausalLM.from_config(config).named_parameters()
     matrices = sum(weight.numel() for name, weight in parameters if weight.dim() > 1 and "embed_tokens" not in name)
     shape = ModelShape.load(str(tmp_path))
-    counted = shape.dense_weights + shape.experts * shape.expert_weights + shape.wide_weights + shape.head_weights
+    counted = shape.dense_weights + shape.experts * shape.expert_weights + shape.bf16_weights + shape.head_weights
     assert counted == matrices
 
 
@@ -92,7 +79,7 @@ def test_a_step_with_every_expert_reads_all_but_the_embedding(model, gigabytes_o
 def test_deepseek_has_its_published_sizes(model, parameters, cached_bytes_per_token):
     """Norms and biases are not counted. At 1,000 tokens the windows are full, and the indexers discard nothing."""
     shape = ModelShape.load(str(CONFIGS / model))
-    weights = shape.dense_weights + shape.experts * shape.expert_weights + shape.wide_weights + shape.float32_weights
+    weights = shape.dense_weights + shape.experts * shape.expert_weights + shape.bf16_weights + shape.float32_weights
     assert 0 < parameters - weights - 2 * shape.head_weights < 3.5e6
     assert shape.step_bytes(1, 1, 1128) - shape.step_bytes(1, 1, 1000) == pytest.approx(128 * cached_bytes_per_token)
 
@@ -105,7 +92,7 @@ def test_v4_reads_four_bit_experts_and_of_a_long_history_only_index_keys_and_hea
 
 
 def test_prefill_is_bound_by_the_matrix_rate():
-    shape = ModelShape.from_config(QWEN3_30B_A3B)
+    shape = ModelShape.load(QWEN3_30B_A3B)
     per_token = 2 * 2.73e9 + 4 * 48 * 4096 * 512  # Active weights outside the embeddings, and causal attention.
     assert Floors(shape, 4.28, 687).prefill_seconds(32, 1024) == pytest.approx(32768 * per_token / 687e12, rel=0.002)
     assert Floors(shape, 4.28, None).prefill_seconds(32, 1024) is None
@@ -114,19 +101,18 @@ def test_prefill_is_bound_by_the_matrix_rate():
 def test_the_uniform_figure_matches_random_routing():
     rng = random.Random(0)
     trials = [len({expert for _ in range(8) for expert in rng.sample(range(128), 8)}) for _ in range(2000)]
-    uniform = ModelShape.from_config(QWEN3_30B_A3B).uniform_distinct_experts(8)
+    uniform = ModelShape.load(QWEN3_30B_A3B).uniform_distinct_experts(8)
     assert uniform == pytest.approx(sum(trials) / len(trials), rel=0.01)
 
 
 @pytest.mark.parametrize(
     ("config", "complaint"),
     [
-        (QWEN3_30B_A3B | {"model_type": "mamba"}, "not for mamba"),
-        (QWEN3_30B_A3B | {"quantization_config": {"quant_method": "awq"}}, "not for awq"),
-        ({"model_type": "llama"}, "lacks 'hidden_size'"),
+        ({"model_type": "mamba"}, "'mamba' are not supported"),
+        ({"quantization_config": {"quant_method": "awq"}}, "not for awq"),
+        ({"hidden_size": None}, "has no hidden_size"),
     ],
 )
-def test_a_model_without_known_floors_is_refused(config, complaint, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(config))
+def test_a_model_without_known_floors_is_refused(config, complaint):
     with pytest.raises(CommandError, match=complaint):
-        ModelShape.load(str(tmp_path))
+        ModelShape.load(QWEN3_30B_A3B, config)

@@ -13,7 +13,9 @@ from trunkline.worker.kernels.check import trial_sizes
 from trunkline.worker.kernels.fast.attention import invariant as invariant_attention
 from trunkline.worker.kernels.fast.gemm import invariant as invariant_gemm
 from trunkline.worker.kernels.ops.attention import CacheScales, Span
-from trunkline.worker.kernels.ops.formats import E4M3, Format, make_matrix
+from trunkline.worker.quantization.base import Matrix
+from trunkline.worker.quantization.fp8 import E4M3, Fp8
+from trunkline.worker.quantization.unquantized import Unquantized
 
 ON_DEVICE = {"dtype": torch.bfloat16, "device": torch.device("cpu")}
 
@@ -23,12 +25,13 @@ def empty(*shape, dtype=torch.bfloat16):
 
 
 def matrix(format, *shape):
-    return make_matrix(format, shape, torch.bfloat16, lambda _, size, dtype: empty(*size, dtype=dtype))
+    fields = format.fields(shape, torch.bfloat16, 1.0)
+    return Matrix(**{name: empty(*field.shape, dtype=field.dtype) for name, field in fields.items()})
 
 
 def products(format):
     linears = [(2048, 5120, torch.bfloat16, 8448), (4096, 2048, torch.bfloat16, 8448)]
-    if format == Format():
+    if format == Unquantized():
         linears += [(2048, 128, torch.float32, 8448), (2048, 151936, torch.float32, 256)]
     for kind in (invariant_gemm.InvariantLinear, invariant_gemm.OneTileLinear):
         for inputs, outputs, out_dtype, most in linears:
@@ -63,7 +66,7 @@ def attention(cache_dtype):
 if __name__ == "__main__":
     compiled = []
     pretend_to_have_a_gpu(compiled.append)
-    for format, cache_dtype in ((Format(), torch.bfloat16), (Format("fp8", 128), E4M3)):
+    for format, cache_dtype in ((Unquantized(), torch.bfloat16), (Fp8(128), E4M3)):
         products(format)
         attention(cache_dtype)
     for kernel in compiled:

@@ -19,13 +19,16 @@ from trunkline.worker.kernels.ops import moe
 from trunkline.worker.kernels.ops.attention import DecodeAttention, PrefillAttention
 from trunkline.worker.kernels.ops.base import RandomInputs
 from trunkline.worker.kernels.ops.dense import GemmOp
-from trunkline.worker.kernels.ops.formats import E4M3, Format, random_matrix
 from trunkline.worker.kernels.table import fast_kernel
+from trunkline.worker.quantization.base import WeightFormat
+from trunkline.worker.quantization.fp4 import Nvfp4
+from trunkline.worker.quantization.fp8 import E4M3, Fp8
 
 pytest.importorskip("triton")
 
 CPU = torch.device("cpu")
-FP8, NVFP4 = Format("fp8", 128), Format("nvfp4", 16)
+random_matrix = WeightFormat.random_matrix
+FP8, NVFP4 = Fp8(128), Nvfp4()
 HEADS = {"heads": 4, "kv_heads": 2, "head_dim": 64, "page_tokens": 16, "scale": 0.1}
 EXPERTS = {"experts": 8, "held": 4, "top_k": 3, "hidden": 256, "width": 256}
 LINEAR = {"inputs": 256, "outputs": 384, "out_dtype": torch.bfloat16}
@@ -86,7 +89,7 @@ def as_published(format, random, *shape, **options):
 )
 def test_the_calls_compute_the_op(modules, monkeypatch, name, kind, shapes, allowed):
     """The error is bfloat16's, or FP8's where activations are rounded to it."""
-    monkeypatch.setattr(moe, "random_matrix", as_published)
+    monkeypatch.setattr(WeightFormat, "random_matrix", as_published)
     reference = kind(dtype=torch.bfloat16, device=CPU, **shapes)
     [got], [wanted] = (op.trial(14, RandomInputs(CPU, 0)) for op in (fast_kernel(reference, name), reference))
     assert worst_row_error(got, wanted) <= allowed

@@ -6,7 +6,6 @@ import torch
 from trunkline.worker.kernels.check import disagreement, trial_sizes
 from trunkline.worker.kernels.ops.attention import DecodeAttention, GateHeads, PrefillAttention, RopeStore
 from trunkline.worker.kernels.ops.dense import AddNorm, GemmOp, SwiGlu
-from trunkline.worker.kernels.ops.formats import Format
 from trunkline.worker.kernels.ops.gated_delta_net import DeltaDecode, DeltaDrafts, DeltaPrefill
 from trunkline.worker.kernels.ops.hyper_connection import HyperConnect
 from trunkline.worker.kernels.ops.mla import LatentAttention, SelectRows
@@ -17,6 +16,9 @@ from trunkline.worker.kernels.ops.sampling import SampleOp
 from trunkline.worker.kernels.ops.scored_route import SIGMOID, SQRT_SOFTPLUS, ScoredRoute
 from trunkline.worker.kernels.ops.shared_gate import GatedAdd
 from trunkline.worker.kernels.table import FAST_KERNELS, fast_kernel
+from trunkline.worker.quantization.fp4 import Mxfp4, Nvfp4
+from trunkline.worker.quantization.fp8 import Fp8
+from trunkline.worker.quantization.unquantized import Unquantized
 
 triton = pytest.importorskip("triton")
 
@@ -29,8 +31,8 @@ def experts(experts, top_k, hidden, width, **more):
     return {"experts": experts, "held": experts, "top_k": top_k, "hidden": hidden, "width": width, **more}
 
 
-FP8, NVFP4 = Format("fp8", 128), Format("nvfp4", 16)
-GPT_OSS = {"format": Format("mxfp4", 32), "has_bias": True, "activation": Activation(7.0, 1.702, 1.0)}
+FP8, NVFP4 = Fp8(128), Nvfp4()
+GPT_OSS = {"format": Mxfp4(), "has_bias": True, "activation": Activation(7.0, 1.702, 1.0)}
 
 
 def delta(key_heads, heads, key_dim, value_dim, taps=4, memory_dtype=torch.float32):
@@ -54,7 +56,7 @@ def grouped(groups, rows, columns, used, format=FP8, transposed=False):
 
 
 BF16, ROTATED = torch.bfloat16, {"rotated": 64, "eps": 1e-6}
-V4_EXPERTS = {"format": Format("mxfp4", 32), "activation": Activation(limit=10.0)}
+V4_EXPERTS = {"format": Mxfp4(), "activation": Activation(limit=10.0)}
 MLA = rows(576, BF16, value_width=512, scale=0.135)
 V4_ATTENTION = rows(512, BF16, value_width=512, scale=512**-0.5, window=128, has_sinks=True, **ROTATED)
 SMALL_ATTENTION = rows(48, heads=3, value_width=48, scale=0.2, window=70, has_sinks=True, rotated=16, eps=1e-6)
@@ -62,7 +64,7 @@ WINDOWED, FP8_CACHE = {"window": 128, "has_sinks": True}, {"cache_dtype": torch.
 GATED = {"norm_eps": 1e-6, "gain_offset": 1.0, "gated": True}
 SMALL = [
     (GemmOp, {"inputs": 96, "outputs": 37, "has_bias": True, "out_dtype": torch.float32}, [1, 3, 20]),
-    (GemmOp, {"inputs": 256, "outputs": 72, "format": Format("fp8", 64), "out_dtype": torch.float32}, [1, 3, 260]),
+    (GemmOp, {"inputs": 256, "outputs": 72, "format": Fp8(64), "out_dtype": torch.float32}, [1, 3, 260]),
     (GemmOp, {"inputs": 256, "outputs": 20, "format": NVFP4, "has_bias": True, "out_dtype": torch.float32}, [1, 3]),
     (SwiGlu, {"width": 1100}, [2]),
     (AddNorm, {"width": 72, "eps": 1e-5}, [3]),
@@ -78,7 +80,7 @@ SMALL = [
     (TopKOp, {"experts": 12, "top_k": 3, "renormalize": True}, [20]),
     (TopKOp, {"experts": 8, "top_k": 8, "renormalize": False}, [3]),
     (Experts, experts(6, 3, 32, 16), [1, 12, 40, 120]),
-    (Experts, experts(8, 2, 64, 64, held=4, format=Format("fp8", 32)), [1, 5, 90]),
+    (Experts, experts(8, 2, 64, 64, held=4, format=Fp8(32)), [1, 5, 90]),
     (Experts, experts(4, 1, 64, 32, format=NVFP4), [1, 5]),
     (Experts, experts(4, 2, 32, 32, held=2, **GPT_OSS), [1, 30]),
     (DeltaDecode, delta(2, 4, 16, 64), [3]),
@@ -108,9 +110,9 @@ SMALL = [
     (Compress, rows(48, PackedRowFormat(32, 16), ratio=4, overlaps=True, rotated=16, eps=1e-6), [4]),
     (NormRope, rows(160, PackedRowFormat(144, 16), normed=144, eps=1e-6, has_gain=True, rotated=16), [3]),
     (IndexRope, rows(32, PackedRowFormat(32, 0), heads=3, rotated=16, eps=1e-6), [2]),
-    (GroupedLinear, grouped(2, 88, 144, range(40, 88), Format("fp8", 64)), [3, 70]),
-    (GroupedLinear, grouped(2, 88, 144, range(72), Format("fp8", 64), transposed=True), [3]),
-    (GroupedLinear, grouped(2, 24, 40, range(24), Format()), [2]),
+    (GroupedLinear, grouped(2, 88, 144, range(40, 88), Fp8(64)), [3, 70]),
+    (GroupedLinear, grouped(2, 88, 144, range(72), Fp8(64), transposed=True), [3]),
+    (GroupedLinear, grouped(2, 24, 40, range(24), Unquantized()), [2]),
     (HyperConnect, hyper(136, 3, False), [3]),
     (HyperConnect, hyper(40, 3, True), [18]),
     (ScoredRoute, scored(18, 3, SIGMOID, groups=6, kept_groups=2), [12]),
@@ -139,7 +141,7 @@ REAL = [
     (Experts, experts(128, 8, 2048, 768), 8448),
     (Experts, experts(32, 8, 1024, 512, held=16), 8448),
     (Experts, experts(128, 8, 2048, 768, format=FP8), 8448),
-    (Experts, experts(32, 8, 2048, 192, format=Format("fp8", 64)), 1000),
+    (Experts, experts(32, 8, 2048, 192, format=Fp8(64)), 1000),
     (Experts, experts(128, 8, 2048, 768, format=NVFP4), 8448),
     (Experts, experts(32, 4, 2880, 2880, **GPT_OSS), 8448),
     (DeltaDecode, delta(16, 32, 128, 128), 64),
@@ -225,7 +227,7 @@ def test_on_the_gpu(kind, shapes, most_tokens):
     reference = kind(dtype=torch.bfloat16, device=torch.device("cuda", 0), **shapes)
     for name in FAST_KERNELS[kind.name]:
         kernel = fast_kernel(reference, name)
-        if name == "hopper" and (shapes.get("outputs", 0) % 2 or shapes.get("format") == Format("fp8", 64)):
+        if name == "hopper" and (shapes.get("outputs", 0) % 2 or shapes.get("format") == Fp8(64)):
             assert kernel.refusal()
             continue
         if name == "gluon" and not is_for_gluon(reference):

@@ -11,8 +11,10 @@ import torch
 
 from trunkline.worker.kernels.check import disagreement
 from trunkline.worker.kernels.ops.dense import GemmOp
-from trunkline.worker.kernels.ops.formats import Format
 from trunkline.worker.kernels.ops.moe import NO_EXPERT, Activation, Experts
+from trunkline.worker.quantization.fp4 import Mxfp4, Nvfp4
+from trunkline.worker.quantization.fp8 import Fp8
+from trunkline.worker.quantization.unquantized import Unquantized
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(
@@ -24,7 +26,7 @@ from trunkline.worker.kernels.fast.gemm.skinny import Plan  # noqa: E402
 from trunkline.worker.kernels.fast.runtime import nvrtc  # noqa: E402
 
 ON_CPU = {"dtype": torch.bfloat16, "device": torch.device("cpu")}
-FP8, NVFP4, MXFP4 = Format("fp8", 128), Format("nvfp4", 16), Format("mxfp4", 32)
+FP8, NVFP4, MXFP4 = Fp8(128), Nvfp4(), Mxfp4()
 ENTRY = """
 extern "C" void run(int columns, int rows, int shared_bytes, void** p) {
     launch(columns, rows, THREADS, shared_bytes, [=] {
@@ -55,7 +57,7 @@ def on_the_cpu(monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("format", "inputs", "outputs", "plan"),
     [
-        pytest.param(Format(), 336, 22, Plan(2, 1, 1, 2, 2), marks=pytest.mark.slow),
+        pytest.param(Unquantized(), 336, 22, Plan(2, 1, 1, 2, 2), marks=pytest.mark.slow),
         (FP8, 384, 136, Plan(2, 2, 2, 2, 4)),
         pytest.param(NVFP4, 512, 48, Plan(1, 2, 1, 1, 1), marks=pytest.mark.slow),
     ],

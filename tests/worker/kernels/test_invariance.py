@@ -18,9 +18,10 @@ from trunkline.worker.kernels.invariance import GPU_KERNELS, InvariantTable, var
 from trunkline.worker.kernels.ops.attention import CacheScales, DecodeAttention, PrefillAttention, Span
 from trunkline.worker.kernels.ops.base import RandomInputs
 from trunkline.worker.kernels.ops.dense import GemmOp
-from trunkline.worker.kernels.ops.formats import Format
 from trunkline.worker.kernels.ops.moe import Experts
 from trunkline.worker.kernels.table import fast_kernel, kernel_at
+from trunkline.worker.quantization.fp8 import Fp8
+from trunkline.worker.quantization.unquantized import Unquantized
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy remarks on the infinities in masked lanes.
@@ -107,7 +108,7 @@ def test_attention_is_right_and_the_same_by_decode_and_in_any_chunks(interpreted
     ("kind", "shapes", "reason"),
     [
         (GemmOp, {**LINEAR, "inputs": 96}, "multiples of 64"),
-        (GemmOp, {**LINEAR, "format": Format("fp8", 32)}, "blocks of 64"),
+        (GemmOp, {**LINEAR, "format": Fp8(32)}, "blocks of 64"),
         (DecodeAttention, {**heads(4, 2, 32), "scale": 1}, "heads of 64"),
     ],
 )
@@ -115,7 +116,7 @@ def test_narrow_products_are_declined(kind, shapes, reason):
     assert reason in invariant(kind(**CPU, **shapes)).refusal()
 
 
-@pytest.mark.parametrize("format", [Format(), FP8])
+@pytest.mark.parametrize("format", [Unquantized(), FP8])
 @pytest.mark.parametrize("outputs", [128, 2048, 5120, 6144, 24576, 151936])
 def test_the_start_up_check_meets_every_tile(monkeypatch, format, outputs):
     monkeypatch.setattr("trunkline.worker.kernels.fast.gemm.invariant.multiprocessors", lambda _: 132)

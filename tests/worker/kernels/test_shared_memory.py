@@ -9,7 +9,9 @@ import pytest
 import torch
 
 from trunkline.worker.kernels.check import trial_sizes
-from trunkline.worker.kernels.ops.formats import Format
+from trunkline.worker.quantization.fp4 import Mxfp4, Nvfp4
+from trunkline.worker.quantization.fp8 import Fp8
+from trunkline.worker.quantization.unquantized import Unquantized
 
 pytest.importorskip("triton")
 
@@ -17,7 +19,7 @@ from tests.support.hopper import META, SHARED_BYTES, ShapesOnly
 from trunkline.worker.kernels.fast.gemm import hopper, skinny
 from trunkline.worker.kernels.fast.runtime import nvrtc
 
-FORMATS = [Format(), Format("fp8", 128), Format("nvfp4", 16), Format("mxfp4", 32)]
+FORMATS = [Unquantized(), Fp8(128), Nvfp4(), Mxfp4()]
 SHAPES = [(2048, 5120), (4096, 2048), (7168, 2112), (16384, 7168), (18432, 7168), (28672, 8192), (65536, 4096)]
 
 

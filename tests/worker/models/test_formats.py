@@ -13,8 +13,9 @@ from tests.support.outline import outline
 from tests.support.quantize import quantize_checkpoint
 from tests.support.reference import Reference
 from trunkline.common.errors import StartupError
-from trunkline.worker.kernels.ops.formats import Format, Matrix, dequantized
 from trunkline.worker.layout import ParallelLayout, RankInfo
+from trunkline.worker.quantization.base import Matrix
+from trunkline.worker.quantization.fp4 import Mxfp4
 
 PROMPT = np.random.default_rng(0).integers(3, 259, 40).tolist()
 # Partial blocks at the edges, and halves that cut blocks in two.
@@ -62,7 +63,7 @@ def test_stacked_experts_can_be_quantised_while_loading(tmp_path):
 
 def test_the_low_nibble_is_the_even_input():
     matrix = Matrix(torch.tensor([[0x21, 0xF7] * 8], dtype=torch.uint8), torch.tensor([[128]], dtype=torch.uint8))
-    assert dequantized(Format("mxfp4", 32), matrix, torch.float32)[0, :4].tolist() == [1, 2, 12, -12]
+    assert Mxfp4().dequantize(matrix, torch.float32)[0, :4].tolist() == [1, 2, 12, -12]
 
 
 @pytest.mark.parametrize(

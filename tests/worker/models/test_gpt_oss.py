@@ -89,5 +89,5 @@ def test_the_published_config_expects_the_published_tensors():
 
 @pytest.mark.parametrize("kinds", [["full_attention"], ["full_attention", "chunked_attention", "full_attention"]])
 def test_missing_and_unknown_layer_types_are_refused(folders, kinds):
-    with pytest.raises(StartupError, match=r"layer_types .* layer 1"):
+    with pytest.raises(StartupError, match=r"layer_types .* for all"):
         stepping.start(folders[0], json_model_override_args=json.dumps({"layer_types": kinds}))

@@ -12,8 +12,8 @@ from tests.support.quantize import quantize_checkpoint
 from tests.support.qwen3_next import BLOCKS, NEXT, QWEN3_5, write_hybrid
 from tests.support.reference import Reference
 from trunkline.common.errors import StartupError
+from trunkline.common.models.config import read_config
 from trunkline.common.rpc.transfer_pb2 import StateLayout
-from trunkline.worker.checkpoints.config import read_config
 from trunkline.worker.layout import ParallelLayout, RankInfo
 from trunkline.worker.serving.kv_transfer.plan import StateCatalog, TransferError
 from trunkline.worker.state import Pool, RecurrentState

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from trunkline.worker.kernels.ops.base import Op, RandomInputs
 from trunkline.worker.kernels.ops.dense import rms_norm
-from trunkline.worker.kernels.ops.formats import E4M3, E4M3_MAX
+from trunkline.worker.quantization.fp8 import E4M3, E4M3_MAX
 
 _TRIAL_POSITIONS = 1500
 _TRIAL_SEQUENCES = 40

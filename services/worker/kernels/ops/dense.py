@@ -2,26 +2,32 @@
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trunkline.worker.checkpoints.quantization import FP8
 from trunkline.worker.kernels.ops.base import Op, RandomInputs
-from trunkline.worker.kernels.ops.formats import E4M3, Format, Matrix, dequantized, random_matrix
+from trunkline.worker.quantization.base import Matrix, WeightFormat
+from trunkline.worker.quantization.unquantized import Unquantized
 
 
 @dataclass(frozen=True, kw_only=True)
 class WeightedOp(Op):
     """The references dequantise the weights, and never round activations."""
 
-    format: Format = Format()  # noqa: RUF009  (immutable)
+    formats: ClassVar[tuple[str, ...]] = ()  # The kinds that a fast version takes. The reference takes all.
+
+    format: WeightFormat = Unquantized()  # noqa: RUF009  (immutable)
     has_bias: bool = False
 
     @property
     def rounds_to(self) -> torch.dtype:
-        return E4M3 if self.format.kind == FP8 else self.dtype
+        return self.format.activation_dtype or self.dtype
+
+    def unsupported_format(self) -> str | None:
+        return None if self.format.kind in self.formats else f"it takes no {self.format.kind.upper()} weights"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +43,7 @@ class GemmOp(WeightedOp):
         return matrix
 
     def __call__(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        weight = dequantized(self.format, matrix, self.dtype)
+        weight = self.format.dequantize(matrix, self.dtype)
         if self.out_dtype == self.dtype:
             torch.mm(x, weight.T, out=out) if matrix.bias is None else torch.addmm(matrix.bias, x, weight.T, out=out)
             return
@@ -50,7 +56,7 @@ class GemmOp(WeightedOp):
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
         out = random.poisoned(tokens, self.outputs, dtype=self.out_dtype)
-        matrix = random_matrix(self.format, random, self.outputs, self.inputs, dtype=self.dtype, has_bias=self.has_bias)
+        matrix = self.format.random_matrix(random, self.outputs, self.inputs, dtype=self.dtype, has_bias=self.has_bias)
         self(random.normal(tokens, self.inputs, dtype=self.dtype), self.repack(matrix), out)
         return (out,)
 

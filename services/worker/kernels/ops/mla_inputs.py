@@ -8,9 +8,10 @@ from torch.nn import functional
 
 from trunkline.worker.kernels.ops.base import Op, RandomInputs
 from trunkline.worker.kernels.ops.dense import WeightedOp, rms_norm
-from trunkline.worker.kernels.ops.formats import E4M3, Matrix, dequantized, random_matrix
 from trunkline.worker.kernels.ops.mla import PagedRows, random_rows, random_step, rotate_last_pairs
 from trunkline.worker.kernels.ops.packed_rows import PackedRowFormat, RowType
+from trunkline.worker.quantization.base import Matrix
+from trunkline.worker.quantization.fp8 import E4M3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +81,7 @@ class GroupedLinear(WeightedOp):
 
     def __call__(self, x: Tensor, matrix: Matrix) -> Tensor:
         """From [tokens, groups, channels] to the same."""
-        weight = dequantized(self.format, matrix, self.dtype).view(self.groups, self.rows, self.columns)
+        weight = self.format.dequantize(matrix, self.dtype).view(self.groups, self.rows, self.columns)
         weight = weight[:, self.used.start : self.used.stop]
         return (x.transpose(0, 1) @ (weight if self.transposed else weight.mT)).transpose(0, 1).contiguous()
 
@@ -90,7 +91,7 @@ class GroupedLinear(WeightedOp):
             x = random.normal(tokens, self.groups, len(self.used) + 16, dtype=self.dtype)[..., :-16]
         else:
             x = random.normal(tokens, self.groups, self.columns, dtype=self.dtype)
-        return (self(x, random_matrix(self.format, random, *shape, dtype=self.dtype, has_bias=False)),)
+        return (self(x, self.format.random_matrix(random, *shape, dtype=self.dtype, has_bias=False)),)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trunkline.worker.kernels.ops.base import Op, RandomInputs
 from trunkline.worker.kernels.ops.dense import WeightedOp
-from trunkline.worker.kernels.ops.formats import Matrix, dequantized, random_matrix
+from trunkline.worker.quantization.base import Matrix
 
 EXPERT_ID_DTYPE = torch.int16
 NO_EXPERT = -1
@@ -88,7 +88,7 @@ class Experts(WeightedOp):
 
     def _product(self, x: Tensor, stack: Matrix, expert: int, *, alternating: bool = False) -> Tensor:
         matrix = stack.map(lambda tensor: tensor[expert])
-        weight = dequantized(self.format, matrix, self.dtype, alternating=alternating)
+        weight = self.format.dequantize(matrix, self.dtype, alternating=alternating)
         return torch.nn.functional.linear(x, weight, matrix.bias)
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
@@ -100,7 +100,7 @@ class Experts(WeightedOp):
         ids[1::7, -1] = NO_EXPERT
         ids[3::11] = NO_EXPERT
         gate_up, down = (
-            random_matrix(self.format, random, self.held, *shape, dtype=self.dtype, has_bias=self.has_bias)
+            self.format.random_matrix(random, self.held, *shape, dtype=self.dtype, has_bias=self.has_bias)
             for shape in ((2 * self.width, self.hidden), (self.hidden, self.width))
         )
         x = random.normal(tokens, self.hidden, dtype=self.dtype, std=1 if self.activation.limit == math.inf else 3)

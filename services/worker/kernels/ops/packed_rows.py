@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trunkline.worker.kernels.ops.formats import E4M3, E4M3_MAX
+from trunkline.worker.quantization.fp8 import E4M3, E4M3_MAX
 
 GROUP = 64  # Channels for each scale.
 LEAST_PEAK = 1e-20

@@ -1,4 +1,4 @@
-"""DeepSeek's routers: by score and bias, or by token id."""
+"""MoE routers. A call writes each token's experts to `ids`, and returns their weights."""
 
 import functools
 
@@ -6,63 +6,73 @@ import torch
 from torch import Tensor
 
 from trunkline.common.errors import StartupError
-from trunkline.worker.checkpoints.config import Config
+from trunkline.common.models.specs import MoeSpec
 from trunkline.worker.checkpoints.reads import WrongType
 from trunkline.worker.checkpoints.weights import Dummy, Shard
-from trunkline.worker.kernels.ops.moe import EXPERT_ID_DTYPE
+from trunkline.worker.kernels.ops.moe import EXPERT_ID_DTYPE, TopKOp
 from trunkline.worker.kernels.ops.scored_route import ScoredRoute
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
-from trunkline.worker.layers.moe.layer import ExpertShape, router_logits
+from trunkline.worker.layers.linear import Linear
+
+
+def _gate(builder: Builder, spec: MoeSpec, name: str, *, bias: bool = False) -> Linear:
+    outputs, tokens = [(name, Shard.whole(spec.experts))], builder.limits.expert_tokens
+    return Linear(
+        builder, builder.hidden, outputs, bias=bias, quantizable=False, out_dtype=torch.float32, most_tokens=tokens
+    )
+
+
+class SoftmaxRouter:
+    def __init__(self, builder: Builder, spec: MoeSpec, name: str, *, bias: bool = False) -> None:
+        self._logits, tokens = _gate(builder, spec, name, bias=bias), builder.limits.expert_tokens
+        self._route = builder.op(
+            TopKOp, experts=spec.experts, top_k=spec.top_k, renormalize=spec.renormalize, most_tokens=tokens
+        )
+
+    def __call__(self, x: Tensor, batch: Batch, ids: Tensor) -> Tensor:
+        return self._route(self._logits(x), batch.route_modes, ids)
 
 
 class ScoredRouter:
-    def __init__(
-        self, builder: Builder, config: Config, name: str, shape: ExpertShape, scoring: str, guide: str, *, hashed: bool
-    ) -> None:
-        """`guide` names the router's bias or, if `hashed`, its table of experts by token id."""
-        config.expect("scoring_func", scoring)
-        config.expect("topk_method", "noaux_tc")
-        groups, kept = config.size("n_group", default=1), config.size("topk_group", default=1)
-        size, rest = divmod(shape.experts, groups)
-        if rest or kept > groups or kept * size < shape.top_k or (kept < groups and size < 2):
-            raise StartupError(
-                f"The model's config cannot pick {shape.top_k} of {shape.experts} experts in {kept} of {groups} groups"
-            )
-        self._logits, self._communicator = router_logits(builder, name, shape), builder.communicator
+    """DeepSeek's: grouped top-k by score plus a correction bias, or hash routing by token id."""
+
+    def __init__(self, builder: Builder, spec: MoeSpec, name: str, tensor: str = "e_score_correction_bias") -> None:
+        """`tensor` names the bias or, with hash routing, the table of experts by token id."""
+        self._logits, self._communicator = _gate(builder, spec, name), builder.communicator
         self._route = builder.op(
             ScoredRoute,
-            experts=shape.experts,
-            top_k=shape.top_k,
-            scoring=scoring,
-            renormalize=config.get(bool, "norm_topk_prob", default=True),
-            scale=config.get(float, "routed_scaling_factor"),
-            groups=groups,
-            kept_groups=kept,
-            hashed=hashed,
+            experts=spec.experts,
+            top_k=spec.top_k,
+            scoring=spec.scoring,
+            renormalize=spec.renormalize,
+            scale=spec.routed_scale,
+            groups=spec.groups,
+            kept_groups=spec.kept_groups,
+            hashed=spec.hashed,
             most_tokens=builder.limits.expert_tokens,
         )
-        weights, stored = builder.weights, f"{name}.{guide}"
-        if not hashed:
-            self._guide = weights.read_vector(stored, shape.experts)
+        weights, stored = builder.weights, f"{name}.{tensor}"
+        if not spec.hashed:
+            self._choice = weights.read_vector(stored, spec.experts)
             return
-        self._guide = weights.declare(config.size("vocab_size"), shape.top_k, dummy=Dummy(), dtype=EXPERT_ID_DTYPE)
-        weights.read(stored, tuple(map(Shard.whole, self._guide.shape)), functools.partial(self._take_table, stored))
+        self._choice = weights.declare(builder.spec.vocab_size, spec.top_k, dummy=Dummy(), dtype=EXPERT_ID_DTYPE)
+        weights.read(stored, tuple(map(Shard.whole, self._choice.shape)), functools.partial(self._take_table, stored))
         if weights.is_dummy:
-            weights.after_load(self._spread_table)
+            weights.after_load(self._fill_dummy_table)
 
     def __call__(self, x: Tensor, batch: Batch, ids: Tensor) -> Tensor:
         token_ids = None
         if self._route.hashed:
             token_ids = batch.once("routed token ids", lambda: self._communicator.for_experts(batch.token_ids))
-        return self._route(self._logits(x), self._guide, token_ids, batch.route_modes, ids)
+        return self._route(self._logits(x), self._choice, token_ids, batch.route_modes, ids)
 
     def _take_table(self, name: str, table: Tensor) -> None:
         if table.is_floating_point():
             raise WrongType(table.dtype)
         if not 0 <= int(table.min()) <= int(table.max()) < self._route.experts:
             raise StartupError(f"{name} lists experts other than the model's {self._route.experts}")
-        self._guide.copy_(table)
+        self._choice.copy_(table)
 
-    def _spread_table(self) -> None:
-        self._guide.copy_(torch.arange(self._guide.numel()).view_as(self._guide) % self._route.experts)
+    def _fill_dummy_table(self) -> None:
+        self._choice.copy_(torch.arange(self._choice.numel()).view_as(self._choice) % self._route.experts)

@@ -2,20 +2,26 @@
 
 from torch import Tensor
 
+from trunkline.common.models.specs import MoeSpec
 from trunkline.worker.checkpoints.weights import Dummy, Shard
 from trunkline.worker.kernels.ops.shared_gate import GatedAdd
 from trunkline.worker.layers.builder import Builder
-from trunkline.worker.layers.linear import FeedForward
+from trunkline.worker.layers.linear import MLP_MODULES, Mlp
 
 
-class GatedSharedExpert:
-    """Weighted by a sigmoid of the token."""
+class SharedExpert:
+    def __init__(self, builder: Builder, spec: MoeSpec, name: str, modules: tuple[str, str, str] = MLP_MODULES) -> None:
+        assert spec.shared
+        self.forward, self._gate = Mlp(builder, spec.shared, name, modules).unreduced, None
+        if spec.shared_gate:  # The output is weighted by a sigmoid of the token.
+            hidden = builder.hidden
+            self._gate = builder.weights.declare(hidden.size, dummy=Dummy(std=hidden.size**-0.5))
+            builder.weights.read_into(self._gate, f"{name}_gate.weight", Shard.whole(1), hidden)
+            self._gated_add = builder.op(GatedAdd, width=hidden.size)
 
-    def __init__(self, builder: Builder, name: str, gate_name: str, hidden: int, width: int) -> None:
-        self.term = FeedForward(builder, name, hidden, width).term
-        self._gate = builder.weights.declare(hidden, dummy=Dummy(std=hidden**-0.5))
-        builder.weights.read_into(self._gate, f"{gate_name}.weight", Shard.whole(1), Shard.whole(hidden))
-        self._add = builder.op(GatedAdd, width=hidden)
-
-    def add_term(self, x: Tensor, term: Tensor, total: Tensor) -> None:
-        self._add(x, self._gate, term, total)
+    def add(self, x: Tensor, output: Tensor, routed: Tensor) -> None:
+        """Adds what `forward` returned to the routed experts' partial sum, in place."""
+        if self._gate is None:
+            routed += output
+        else:
+            self._gated_add(x, self._gate, output, routed)

@@ -7,18 +7,18 @@ from typing import NamedTuple
 from torch import Tensor
 
 from trunkline.common.errors import StartupError
-from trunkline.worker.checkpoints.quantization import MXFP4, PLAIN
 from trunkline.worker.checkpoints.reads import copy_stored
-from trunkline.worker.checkpoints.weights import Shard
-from trunkline.worker.kernels.ops.formats import Format, Matrix
-from trunkline.worker.layers.builder import Builder
-from trunkline.worker.layers.matrices import Stored, Target, read_matrix
+from trunkline.worker.checkpoints.weights import Shard, Weights
+from trunkline.worker.layers.linear import MLP_MODULES
+from trunkline.worker.quantization.base import Matrix, StoredMatrix, Target, WeightFormat
+from trunkline.worker.quantization.fp4 import MXFP4
+from trunkline.worker.quantization.unquantized import PLAIN
 
 
 class ExpertStacks(NamedTuple):
-    format: Format
+    format: WeightFormat
     experts: Shard
-    width: Shard
+    dim: Shard
     hidden: Shard
     gate_up: Matrix
     down: Matrix
@@ -37,27 +37,25 @@ class SeparateExperts:
     """A module for each matrix of each expert."""
 
     prefix: str
-    parts: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    parts: tuple[str, str, str] = MLP_MODULES
     has_bias = False
 
     @property
     def sample_module(self) -> str:
         return f"{self.prefix}.0.{self.parts[0]}"
 
-    def read(self, builder: Builder, stacks: ExpertStacks) -> None:
-        shapes = [(stacks.width, stacks.hidden)] * 2 + [(stacks.hidden, stacks.width)]
-        held, targets = range(stacks.experts.total)[stacks.experts.span], stacks.targets()
+    def read(self, weights: Weights, stacks: ExpertStacks) -> None:
+        shapes = [(stacks.dim, stacks.hidden)] * 2 + [(stacks.hidden, stacks.dim)]
+        local, targets = range(stacks.experts.total)[stacks.experts.span], stacks.targets()
         for expert in range(stacks.experts.total):
             for name, (rows, inputs), target in zip(self.parts, shapes, targets, strict=True):
-                stored = Stored(
-                    f"{self.prefix}.{expert}.{name}", rows if expert in held else rows._replace(size=0), inputs
-                )
-                read_matrix(builder, stacks.format, stored, target, expert - held.start)
+                module, shard = f"{self.prefix}.{expert}.{name}", rows if expert in local else rows._replace(size=0)
+                stacks.format.read(StoredMatrix(weights, module, shard, inputs, target, expert - local.start))
 
 
 @dataclass(frozen=True)
 class StackedExperts:
-    """Two tensors: [experts, gate rows then up rows, hidden] and [experts, hidden, width]."""
+    """Two tensors: [experts, gate rows then up rows, hidden] and [experts, hidden, dim]."""
 
     gate_up: str
     down: str
@@ -67,17 +65,14 @@ class StackedExperts:
     def sample_module(self) -> str:
         return self.gate_up
 
-    def read(self, builder: Builder, stacks: ExpertStacks) -> None:
-        (total, start, size), targets = stacks.width, stacks.targets()
-        for held, expert in enumerate(range(stacks.experts.total)[stacks.experts.span]):
-            place = (Shard(stacks.experts.total, expert, 1),)
-            parts = [
-                Stored(self.gate_up, Shard(2 * total, first + start, size), stacks.hidden, place)
-                for first in (0, total)
-            ]
-            parts.append(Stored(self.down, stacks.hidden, stacks.width, place))
-            for stored, target in zip(parts, targets, strict=True):
-                read_matrix(builder, stacks.format, stored, target, held)
+    def read(self, weights: Weights, stacks: ExpertStacks) -> None:
+        (total, start, size), targets = stacks.dim, stacks.targets()
+        parts = [(self.gate_up, Shard(2 * total, first + start, size), stacks.hidden) for first in (0, total)]
+        parts.append((self.down, stacks.hidden, stacks.dim))
+        for local, expert in enumerate(range(stacks.experts.total)[stacks.experts.span]):
+            position = (Shard(stacks.experts.total, expert, 1),)
+            for part, target in zip(parts, targets, strict=True):
+                stacks.format.read(StoredMatrix(weights, *part, target, local, position))
 
 
 @dataclass(frozen=True)
@@ -91,28 +86,28 @@ class AlternatingExperts:
     def sample_module(self) -> str:
         return f"{self.prefix}.gate_up_proj"
 
-    def read(self, builder: Builder, stacks: ExpertStacks) -> None:
-        weights, experts = builder.weights, stacks.experts
+    def read(self, weights: Weights, stacks: ExpertStacks) -> None:
+        experts = stacks.experts
         if stacks.format.kind not in (PLAIN, MXFP4):
             raise StartupError(
                 f"This model's experts can be MXFP4 or unquantised, but not {stacks.format.kind.upper()}"
             )
         for name, matrix, rows, inputs in (
-            (f"{self.prefix}.gate_up_proj", stacks.gate_up, stacks.width.times(2), stacks.hidden),
-            (f"{self.prefix}.down_proj", stacks.down, stacks.hidden, stacks.width),
+            (f"{self.prefix}.gate_up_proj", stacks.gate_up, stacks.dim.times(2), stacks.hidden),
+            (f"{self.prefix}.down_proj", stacks.down, stacks.hidden, stacks.dim),
         ):
             assert matrix.bias is not None
             # One expert at a time, because the loader fetches every byte between the first and the last of a read.
-            for held in range(experts.size):
-                expert = Shard(experts.total, experts.start + held, 1)
+            for local in range(experts.size):
+                expert = Shard(experts.total, experts.start + local, 1)
                 if stacks.format.kind == MXFP4:
                     assert matrix.scales is not None
                     blocks = inputs.over(stacks.format.block)
-                    weights.read_into(matrix.values[held], f"{name}_blocks", expert, rows, blocks, Shard.whole(16))
-                    weights.read_into(matrix.scales[held], f"{name}_scales", expert, rows, blocks)
+                    weights.read_into(matrix.values[local], f"{name}_blocks", expert, rows, blocks, Shard.whole(16))
+                    weights.read_into(matrix.scales[local], f"{name}_scales", expert, rows, blocks)
                 else:
-                    weights.read_into(matrix.values[held].T, name, expert, inputs, rows)
-            # Ranks that share an expert have their results summed, so only the first keeps the last bias.
+                    weights.read_into(matrix.values[local].T, name, expert, inputs, rows)
+            # Ranks that split an expert have their results summed, so only the first keeps the bias of down_proj.
             keep = functools.partial(_copy_times, matrix.bias, inputs.start == 0)
             weights.read(f"{name}_bias", (experts, rows), keep)
 
@@ -124,8 +119,8 @@ def _copy_times(target: Tensor, factor: int, stored: Tensor) -> None:
 ExpertStorage = SeparateExperts | StackedExperts | AlternatingExperts
 
 
-def usual_experts(builder: Builder, prefix: str, *, stacked: bool = False) -> ExpertStorage:
+def usual_experts(weights: Weights, prefix: str, *, stacked: bool = False) -> ExpertStorage:
     """Either of transformers' forms. `stacked` tells which one the family's publisher uses."""
-    if builder.weights.has(f"{prefix}.gate_up_proj") or (stacked and builder.weights.is_dummy):
+    if weights.has(f"{prefix}.gate_up_proj") or (stacked and weights.is_dummy):
         return StackedExperts(f"{prefix}.gate_up_proj", f"{prefix}.down_proj")
     return SeparateExperts(prefix)

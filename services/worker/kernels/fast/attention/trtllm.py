@@ -12,7 +12,7 @@ from torch import Tensor
 from trunkline.worker.kernels.fast.runtime.launch import generation, tensor_core_refusal
 from trunkline.worker.kernels.host_copy import upload
 from trunkline.worker.kernels.ops.attention import CacheScales, DecodeAttention, PagedAttention, PrefillAttention, Span
-from trunkline.worker.kernels.ops.formats import E4M3, E4M3_MAX
+from trunkline.worker.quantization.fp8 import E4M3, E4M3_MAX
 
 _WORKSPACE_BYTES = 128 << 20
 

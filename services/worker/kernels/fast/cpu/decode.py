@@ -9,12 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trunkline.worker.checkpoints.quantization import PLAIN
 from trunkline.worker.jit.c_compiler import COMPILER, load_compiled
 from trunkline.worker.kernels.ops.attention import CacheScales, DecodeAttention, RopeStore
 from trunkline.worker.kernels.ops.base import Op
 from trunkline.worker.kernels.ops.dense import AddNorm, GemmOp, WeightedOp
-from trunkline.worker.kernels.ops.formats import Matrix
 from trunkline.worker.kernels.ops.moe import Experts
 from trunkline.worker.kernels.ops.sampling import (
     GOLDEN_RATIO,
@@ -25,6 +23,8 @@ from trunkline.worker.kernels.ops.sampling import (
     SampleOp,
     widest_gap,
 )
+from trunkline.worker.quantization.base import Matrix
+from trunkline.worker.quantization.unquantized import PLAIN
 
 # With more rows for each matrix, arithmetic matters more than reading it, and torch's products take over.
 _MOST_LINEAR_ROWS, _MOST_EXPERT_ROWS = 64, 128
@@ -49,7 +49,7 @@ def _call(name: str, dtype: torch.dtype, tensors: list[Tensor | None], sizes: li
 
 
 def _refusal(op: WeightedOp, *matrices: tuple[int, int]) -> str | None:
-    if op.format.kind != PLAIN or op.dtype not in _DTYPES:
+    if op.unsupported_format() or op.dtype not in _DTYPES:
         return "it takes unquantised float32 or bfloat16 weights"
     if any(inputs % _INPUT_MULTIPLE or outputs < _LEAST_OUTPUTS for outputs, inputs in matrices):
         return f"it takes inputs in multiples of {_INPUT_MULTIPLE}, and at least {_LEAST_OUTPUTS} outputs"
@@ -67,6 +67,8 @@ def _compiler_refusal() -> str | None:
 
 
 class CpuLinear(GemmOp):
+    formats = (PLAIN,)
+
     def refusal(self) -> str | None:
         return _refusal(self, (self.outputs, self.inputs))
 
@@ -83,6 +85,8 @@ class CpuLinear(GemmOp):
 
 
 class CpuExperts(Experts):
+    formats = (PLAIN,)
+
     def refusal(self) -> str | None:
         if self.has_bias:
             return "it takes no biases"

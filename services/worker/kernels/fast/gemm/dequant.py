@@ -5,10 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trunkline.worker.checkpoints.quantization import FP8, NVFP4
 from trunkline.worker.kernels.fast.runtime.launch import hand_over, overlap, tensor_core_refusal
 from trunkline.worker.kernels.ops.dense import WeightedOp
-from trunkline.worker.kernels.ops.formats import E4M3, E4M3_MAX, Format, Matrix
+from trunkline.worker.quantization.base import Matrix, WeightFormat
+from trunkline.worker.quantization.fp4 import NVFP4
+from trunkline.worker.quantization.fp8 import E4M3, E4M3_MAX, FP8
 
 _E4M3_MAX = tl.constexpr(E4M3_MAX)
 _GROUPS_PER_PROGRAM = 16
@@ -23,10 +24,10 @@ def format_refusal(op: WeightedOp, *inputs: int) -> str | None:
         return f"it needs whole FP8 blocks of 32 or more, not {inputs} in blocks of {format.block}"
     if format.is_four_bit and any(size % 32 for size in inputs):
         return f"it needs widths that are multiples of 32, not {inputs}"
-    return tensor_core_refusal(op, *inputs)
+    return op.unsupported_format() or tensor_core_refusal(op, *inputs)
 
 
-def regroup_codes(format: Format, matrix: Matrix) -> Matrix:
+def regroup_codes(format: WeightFormat, matrix: Matrix) -> Matrix:
     """Reorders four-bit codes in place, as 16-bit words: of each 32 inputs, nibble n of word j gets input 8n + j.
 
     Each nibble of a tile of words then matches runs of consecutive inputs. A run's NVFP4 scales become one word too.
@@ -119,7 +120,7 @@ def _round_groups(x, values, scales, group_count, BLOCK: tl.constexpr, GROUPS: t
     round_groups(x, values, scales, group_count, tl.program_id(0), BLOCK, GROUPS)
 
 
-def product_inputs(format: Format, x: Tensor) -> tuple[Tensor, Tensor | None]:
+def product_inputs(format: WeightFormat, x: Tensor) -> tuple[Tensor, Tensor | None]:
     """Rows as tensor cores take them. Beside FP8 weights that is FP8, with a scale for each block of each row."""
     return rounded_to_fp8(x, format.block) if format.kind == FP8 else (x, None)
 

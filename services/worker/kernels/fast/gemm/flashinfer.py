@@ -10,14 +10,15 @@ from flashinfer.fused_moe import cutlass_fused_moe, trtllm_fp4_block_scale_route
 from flashinfer.gemm import gemm_fp8_nt_groupwise
 from torch import Tensor
 
-from trunkline.worker.checkpoints.quantization import FP8, FP8_BLOCK, NVFP4
 from trunkline.worker.kernels.fast.gemm.dequant import product_inputs
 from trunkline.worker.kernels.fast.gemm.triton import TritonLinear
 from trunkline.worker.kernels.fast.runtime.launch import generation
-from trunkline.worker.kernels.ops.formats import E4M3, Format, Matrix
 from trunkline.worker.kernels.ops.moe import Activation, Experts
+from trunkline.worker.quantization.base import Matrix
+from trunkline.worker.quantization.fp4 import NVFP4
+from trunkline.worker.quantization.fp8 import E4M3, FP8, FP8_BLOCK, Fp8
 
-_WHOLE_BLOCKS = Format(FP8, FP8_BLOCK)
+_WHOLE_BLOCKS = Fp8()
 
 
 def _fp8_inputs(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -62,7 +63,9 @@ class TrtllmLinear(TritonLinear):
         return super().refusal()
 
     def __call__(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        fits = self.format == _WHOLE_BLOCKS and not (self.inputs % 256 or self.outputs % 128 or self.has_bias)
+        fits = self.format.layout == _WHOLE_BLOCKS.layout and not (
+            self.inputs % 256 or self.outputs % 128 or self.has_bias
+        )
         if not fits or out.dtype != torch.bfloat16:
             super().__call__(x, matrix, out)
             return
@@ -74,6 +77,7 @@ class TrtllmLinear(TritonLinear):
 class _FlashInferExperts(Experts):
     """After `repack`, NVFP4's `row_scales` multiply the products, and its `input_scales` what is to be rounded."""
 
+    formats = (NVFP4, FP8)
     graph_safe = True
 
     @property
@@ -82,7 +86,7 @@ class _FlashInferExperts(Experts):
 
     def refusal(self) -> str | None:
         width = 64 if self.format.kind == NVFP4 else FP8_BLOCK
-        if self.format.kind not in (NVFP4, FP8) or self.has_bias or self.activation != Activation():
+        if self.unsupported_format() or self.has_bias or self.activation != Activation():
             need = "NVFP4 or FP8 experts, with plain SwiGLU and no bias"
         elif self.dtype != torch.bfloat16:
             need = "bfloat16"

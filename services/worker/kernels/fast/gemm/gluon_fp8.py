@@ -14,7 +14,6 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from trunkline.worker.checkpoints.quantization import FP8
 from trunkline.worker.kernels.fast.moe.experts import activate
 from trunkline.worker.kernels.fast.moe.sort import Groups
 from trunkline.worker.kernels.fast.runtime.gluon_rings import (
@@ -33,7 +32,8 @@ from trunkline.worker.kernels.fast.runtime.launch import (
     release_next,
 )
 from trunkline.worker.kernels.ops.dense import WeightedOp
-from trunkline.worker.kernels.ops.formats import E4M3_MAX, Format, Matrix
+from trunkline.worker.quantization.base import Matrix
+from trunkline.worker.quantization.fp8 import E4M3_MAX, FP8
 
 TILE_ROWS, TILE_OUTPUTS = 128, 256
 _BLOCK, _HALF, _STAGES = gl.constexpr(128), gl.constexpr(64), gl.constexpr(4)
@@ -203,7 +203,7 @@ def _large_tiles(
 
 
 def takes(op: WeightedOp, *outputs: int) -> bool:
-    is_plain_fp8 = op.format == Format(FP8, _BLOCK.value) and not op.has_bias
+    is_plain_fp8 = op.format.layout == (FP8, _BLOCK.value) and not op.has_bias
     return is_plain_fp8 and generation(op.device) == 9 and not any(size % TILE_OUTPUTS for size in outputs)
 
 

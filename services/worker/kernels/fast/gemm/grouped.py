@@ -8,11 +8,12 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from trunkline.worker.checkpoints.quantization import FP8
 from trunkline.worker.kernels.fast.gemm.dequant import format_refusal
 from trunkline.worker.kernels.fast.runtime.launch import generation, hand_over, multiprocessors, overlap
-from trunkline.worker.kernels.ops.formats import Matrix
 from trunkline.worker.kernels.ops.mla_inputs import GroupedLinear
+from trunkline.worker.quantization.base import Matrix
+from trunkline.worker.quantization.fp8 import FP8
+from trunkline.worker.quantization.unquantized import PLAIN
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -77,12 +78,14 @@ class _Tile(NamedTuple):
 
 
 class TritonGroupedLinear(GroupedLinear):
+    formats = (PLAIN, FP8)
+
     @property
     def rounds_to(self) -> torch.dtype:
         return self.dtype
 
     def refusal(self) -> str | None:
-        if self.format.is_four_bit or (self.format.kind == FP8 and self.format.block < 64):
+        if self.format.kind == FP8 and self.format.block < 64:
             return "it takes unquantised weights, or FP8 in blocks of 64 or more"
         return format_refusal(self)
 

@@ -3,7 +3,6 @@
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from trunkline.worker.checkpoints.quantization import FP8, PLAIN
 from trunkline.worker.kernels.fast.gemm import gluon_fp8, skinny
 from trunkline.worker.kernels.fast.gemm.dequant import rounded_to_fp8
 from trunkline.worker.kernels.fast.gemm.gluon_fp8 import TILE_OUTPUTS, TILE_ROWS
@@ -12,7 +11,9 @@ from trunkline.worker.kernels.fast.gemm.triton import TritonLinear
 from trunkline.worker.kernels.fast.moe.experts import TritonExperts
 from trunkline.worker.kernels.fast.moe.sort import group_pairs
 from trunkline.worker.kernels.fast.runtime.launch import multiprocessors
-from trunkline.worker.kernels.ops.formats import Matrix
+from trunkline.worker.quantization.base import Matrix
+from trunkline.worker.quantization.fp8 import FP8
+from trunkline.worker.quantization.unquantized import PLAIN
 
 
 class HopperLinear(TritonLinear):

@@ -9,14 +9,15 @@ import torch
 import triton
 from torch import Tensor
 
-from trunkline.worker.checkpoints.quantization import FP8, PLAIN
 from trunkline.worker.kernels.fast.gemm.dequant import format_refusal, product_inputs
 from trunkline.worker.kernels.fast.gemm.tiles import Tile
 from trunkline.worker.kernels.fast.gemm.triton import _L2_BYTES, _product
 from trunkline.worker.kernels.fast.moe.experts import TritonExperts
 from trunkline.worker.kernels.fast.runtime.launch import multiprocessors, overlap
 from trunkline.worker.kernels.ops.dense import GemmOp, WeightedOp
-from trunkline.worker.kernels.ops.formats import Matrix
+from trunkline.worker.quantization.base import Matrix
+from trunkline.worker.quantization.fp8 import FP8
+from trunkline.worker.quantization.unquantized import PLAIN
 
 _LONG_SIDE = 64
 _LEAST_DEPTH = 64  # Triton 3.6 has miscompiled narrower products on Hopper.
@@ -29,8 +30,6 @@ _ONE_TILE = {PLAIN: Tile(64, 128, 64, 4, 4, True), FP8: Tile(64, 128, 128, 4, 3,
 
 
 def _refusal(op: WeightedOp, *inputs: int) -> str | None:
-    if op.format.is_four_bit:
-        return f"it takes no {op.format.kind.upper()} weights"
     if any(size % _LEAST_DEPTH for size in inputs):
         return f"it needs widths that are multiples of {_LEAST_DEPTH}, not {inputs}"
     if op.format.kind == FP8 and op.format.block < _LEAST_DEPTH:
@@ -39,6 +38,8 @@ def _refusal(op: WeightedOp, *inputs: int) -> str | None:
 
 
 class InvariantLinear(GemmOp):
+    formats = (PLAIN, FP8)
+
     def refusal(self) -> str | None:
         return _refusal(self, self.inputs)
 
@@ -58,7 +59,7 @@ class InvariantLinear(GemmOp):
         x, x_scales = product_inputs(self.format, x)
         _product[(triton.cdiv(self.outputs, tile.columns), triton.cdiv(tokens, tile.rows), 1)](
             tile.operand(x, tile.rows), x_scales, tile.operand(values, tile.columns), matrix.scales, None, matrix.bias,
-            out, fetched, tokens, self.outputs, self.inputs, *self.format, 1, *tile[:3], tile.tma, tile.swap,
+            out, fetched, tokens, self.outputs, self.inputs, *self.format.layout, 1, *tile[:3], tile.tma, tile.swap,
             values.nbytes // self.outputs, num_warps=tile.warps, num_stages=tile.stages, **launch,
         )  # fmt: skip
 
@@ -70,6 +71,8 @@ class OneTileLinear(InvariantLinear):
 
 class InvariantExperts(TritonExperts):
     """A token's experts are already added by rank, wherever grouping has put their rows."""
+
+    formats = (PLAIN, FP8)
 
     def refusal(self) -> str | None:
         return _refusal(self, self.hidden, self.width)

@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from trunkline.worker.checkpoints.quantization import FP8, MXFP4, NVFP4, PLAIN
 from trunkline.worker.kernels.fast.moe.sort import Groups
 from trunkline.worker.kernels.fast.runtime import nvrtc
 from trunkline.worker.kernels.fast.runtime.launch import generation, shared_memory_limit
 from trunkline.worker.kernels.ops.dense import WeightedOp
-from trunkline.worker.kernels.ops.formats import Format, Matrix
 from trunkline.worker.kernels.ops.moe import Activation
+from trunkline.worker.quantization.base import Matrix, WeightFormat
+from trunkline.worker.quantization.fp4 import MXFP4, NVFP4
+from trunkline.worker.quantization.fp8 import FP8
+from trunkline.worker.quantization.unquantized import PLAIN
 
 LINEAR, GATE_UP, DOWN = range(3)
 _ROLES = {"LINEAR": LINEAR, "GATE_UP": GATE_UP, "DOWN": DOWN}
@@ -45,11 +47,11 @@ class Plan(NamedTuple):
         warp_outputs = 16 * self.output_tiles
         return max(self.depth * warp_outputs * 128, self.rows * (warp_outputs + 4) * 4)
 
-    def shared_bytes(self, format: Format, inputs: int) -> int:
+    def shared_bytes(self, format: WeightFormat, inputs: int) -> int:
         scale_bytes = self.outputs * (inputs // format.block + 16) if format.is_four_bit else 0
         return self.groups * self.splits * self.ring_bytes + scale_bytes
 
-    def fitted(self, format: Format, inputs: int, device: torch.device) -> "Plan":
+    def fitted(self, format: WeightFormat, inputs: int, device: torch.device) -> "Plan":
         """Shrinks the pipeline, and then the block, until the plan fits this GPU's shared memory."""
         plan = self._replace(depth=min(self.depth, cdiv(inputs, LINE_INPUTS[format.kind] * self.splits)))
         for field in ("depth", "groups", "output_tiles", "splits"):

@@ -8,10 +8,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from trunkline.worker.checkpoints.quantization import FP8
 from trunkline.worker.kernels.fast.gemm.dequant import block_row, widen_codes
 from trunkline.worker.kernels.fast.runtime.launch import dividing_block, generation, shared_memory_limit
-from trunkline.worker.kernels.ops.formats import Format
+from trunkline.worker.quantization.base import WeightFormat
+from trunkline.worker.quantization.fp8 import FP8
 
 
 class Tile(NamedTuple):
@@ -25,7 +25,7 @@ class Tile(NamedTuple):
     tma: bool = False
     swap: bool = False  # The weights take the tensor cores' long side, which few tokens cannot fill.
 
-    def fitted(self, format: Format, inputs: int, device: torch.device, *, alternating: bool = False) -> "Tile":
+    def fitted(self, format: WeightFormat, inputs: int, device: torch.device, *, alternating: bool = False) -> "Tile":
         columns, depth = self.columns, self.depth if format.is_four_bit else dividing_block(inputs, self.depth)
         if format.kind == FP8:  # A step of the loop has one scale, or one for gate and one for up.
             columns, depth = min(columns, format.block << alternating), min(depth, format.block)

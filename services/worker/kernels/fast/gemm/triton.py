@@ -5,7 +5,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trunkline.worker.checkpoints.quantization import FP8, PLAIN
 from trunkline.worker.kernels.fast.gemm.dequant import format_refusal, product_inputs, regroup_codes
 from trunkline.worker.kernels.fast.gemm.gemv import finish_rows, load_rows, row_terms
 from trunkline.worker.kernels.fast.gemm.tiles import Tile, tile_product
@@ -18,7 +17,10 @@ from trunkline.worker.kernels.fast.runtime.launch import (
     release_next,
 )
 from trunkline.worker.kernels.ops.dense import GemmOp
-from trunkline.worker.kernels.ops.formats import Matrix
+from trunkline.worker.quantization.base import Matrix
+from trunkline.worker.quantization.fp4 import MXFP4, NVFP4
+from trunkline.worker.quantization.fp8 import FP8
+from trunkline.worker.quantization.unquantized import PLAIN
 
 _SMALL_WEIGHT_BYTES = 2 << 20
 _L2_BYTES = 24 << 20  # A weight up to this size can wait in L2 for its input.
@@ -76,6 +78,8 @@ def _sum_splits(splits, row_scales, bias, out, tokens, N: tl.constexpr, SPLITS: 
 class TritonLinear(GemmOp):
     """Unquantised, it takes few tokens, where fetching the weight early matters most. cuBLAS takes the rest."""
 
+    formats = (PLAIN, FP8, NVFP4, MXFP4)
+
     def refusal(self) -> str | None:
         return format_refusal(self, self.inputs)
 
@@ -111,7 +115,7 @@ class TritonLinear(GemmOp):
 
     def __call__(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         values, scales, row_scales, _, bias = matrix
-        tokens, launch, shape = len(x), overlap(self.device), (self.outputs, self.inputs, *self.format)
+        tokens, launch, shape = len(x), overlap(self.device), (self.outputs, self.inputs, *self.format.layout)
         if tokens == 1:
             rows, warps = self.vector_tile()
             _matrix_vector[(triton.cdiv(self.outputs, rows),)](

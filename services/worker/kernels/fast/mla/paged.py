@@ -5,9 +5,9 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from trunkline.worker.kernels.ops.formats import E4M3_MAX
 from trunkline.worker.kernels.ops.mla import PagedRows
 from trunkline.worker.kernels.ops.packed_rows import GROUP, LEAST_PEAK, PackedRowFormat, RowType
+from trunkline.worker.quantization.fp8 import E4M3_MAX
 
 _GROUP, _LEAST_PEAK, _E4M3_MAX = tl.constexpr(GROUP), tl.constexpr(LEAST_PEAK), tl.constexpr(E4M3_MAX)
 

@@ -7,7 +7,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trunkline.worker.checkpoints.quantization import FP8, PLAIN
 from trunkline.worker.kernels.fast.gemm.dequant import format_refusal, product_inputs, regroup_codes
 from trunkline.worker.kernels.fast.gemm.gemv import finish_rows, load_rows, row_terms
 from trunkline.worker.kernels.fast.gemm.tiles import Tile, tile_product
@@ -19,8 +18,11 @@ from trunkline.worker.kernels.fast.runtime.launch import (
     prefetch,
     release_next,
 )
-from trunkline.worker.kernels.ops.formats import Matrix
 from trunkline.worker.kernels.ops.moe import Experts
+from trunkline.worker.quantization.base import Matrix
+from trunkline.worker.quantization.fp4 import MXFP4, NVFP4
+from trunkline.worker.quantization.fp8 import FP8
+from trunkline.worker.quantization.unquantized import PLAIN
 
 
 @triton.jit
@@ -169,6 +171,7 @@ _FOUR_BIT_TILES = [
 
 
 class TritonExperts(Experts):
+    formats = (PLAIN, FP8, NVFP4, MXFP4)
     graph_safe = True
 
     def refusal(self) -> str | None:
@@ -199,7 +202,7 @@ class TritonExperts(Experts):
         inner, activation = x.new_empty(pairs, self.width), self.activation_constants
         if vector := self.vector_tiles(tokens):
             up_rows, up_warps, down_rows, down_warps = vector
-            shape = (self.held, self.hidden, self.width, self.top_k, *format)
+            shape = (self.held, self.hidden, self.width, self.top_k, *format.layout)
             _gate_up_vector[(self.width // up_rows, pairs)](
                 x, ids, first, *gate_up[:3], gate_up.bias, inner, *shape, *activation, up_rows,
                 num_warps=up_warps, **launch,
@@ -226,8 +229,8 @@ class TritonExperts(Experts):
             _grouped_product[(len(groups.tiles) * across,)](
                 source if gated else tile.operand(source, tile.rows), source_scales,
                 tile.operand(matrix.values, tile.columns), matrix.scales, matrix.row_scales, matrix.bias, target,
-                *groups, fetched, early, outputs, inputs, self.top_k, *format, gated, *activation, *tile[:3], tile.tma,
-                tile.swap, row_bytes, num_warps=tile.warps, num_stages=tile.stages, **launch,
+                *groups, fetched, early, outputs, inputs, self.top_k, *format.layout, gated, *activation, *tile[:3],
+                tile.tma, tile.swap, row_bytes, num_warps=tile.warps, num_stages=tile.stages, **launch,
             )  # fmt: skip
         self.add_up(products, ids, first, weights, out)
 

@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trunkline.worker.checkpoints.quantization import FP8
 from trunkline.worker.kernels.fast.gemm.dequant import empty_fp8, product_inputs, round_groups
 from trunkline.worker.kernels.fast.runtime.launch import hand_over, overlap
-from trunkline.worker.kernels.ops.formats import Format
+from trunkline.worker.quantization.base import WeightFormat
+from trunkline.worker.quantization.fp8 import FP8
 
 _SPACING = tl.constexpr(8)  # Between counters, so that their atomics do not queue at one place in L2.
 _ONE_PROGRAM_PAIRS = 2048
@@ -108,7 +108,7 @@ def group_pairs(ids: Tensor, first: int, held: int, tile_rows: int) -> Groups:
 
 
 def groups_and_inputs(
-    ids: Tensor, first: int, held: int, tile_rows: int, format: Format, x: Tensor
+    ids: Tensor, first: int, held: int, tile_rows: int, format: WeightFormat, x: Tensor
 ) -> tuple[Groups, tuple[Tensor, Tensor | None]]:
     """`group_pairs` and `product_inputs`. Where one program groups, others of its launch do the rounding."""
     if format.kind != FP8 or (pairs := ids.numel()) > _ONE_PROGRAM_PAIRS:

@@ -1,0 +1,76 @@
+"""The registry of model families, by their config's `model_type`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from trunkline.common.errors import StartupError
+from trunkline.common.markup import HARMONY
+from trunkline.common.model_files import read_json_object
+from trunkline.common.models import deepseek, gqa_families
+from trunkline.common.models.config import Config
+from trunkline.common.models.specs import ModelSpec
+
+
+class Family(NamedTuple):
+    read_spec: Callable[[Config], ModelSpec]
+    builder: str = "decoder.Decoder"  # Under worker/models. A name, since only the worker may import torch.
+    parsers: tuple[str, str] | None = None  # For reasoning and for tool calls. By default the chat template decides.
+    deterministic: bool = False  # Whether --enable-deterministic-inference covers it.
+    quantization: dict[str, Any] | None = None  # What its publisher leaves out of `quantization_config`.
+
+
+_QWEN3_5_MOE = Family(gqa_families.qwen3_next, "qwen3_next.qwen3_5_moe")
+FAMILIES = {
+    "llama": Family(gqa_families.llama, deterministic=True),
+    "qwen3": Family(gqa_families.qwen3, deterministic=True),
+    "qwen3_moe": Family(gqa_families.qwen3_moe, deterministic=True),
+    "qwen3_next": Family(gqa_families.qwen3_next, "qwen3_next.qwen3_next"),
+    "qwen3_5_moe": _QWEN3_5_MOE,
+    "qwen3_5_moe_text": _QWEN3_5_MOE,
+    "granitemoe": Family(gqa_families.granite_moe, "granite_moe.granite_moe", deterministic=True),
+    "gpt_oss": Family(gqa_families.gpt_oss, "gpt_oss.gpt_oss", (HARMONY, HARMONY)),
+    "deepseek_v3": Family(deepseek.deepseek_v3, "deepseek_v3.deepseek_v3"),
+    "deepseek_v32": Family(deepseek.deepseek_v32, "deepseek_v3.deepseek_v3", ("deepseek-v3", "deepseekv32")),
+    "deepseek_v4": Family(
+        deepseek.deepseek_v4,
+        "deepseek_v4.deepseek_v4",
+        ("deepseek-v4", "deepseekv4"),
+        quantization={"scale_suffix": ".scale", "expert_dtype": "fp4"},
+    ),
+}
+
+
+def family_of(config: Config) -> Family:
+    if (model_type := config.get(str, "model_type")) not in FAMILIES:
+        raise StartupError(f"Models of type {model_type!r} are not supported; these are: {', '.join(FAMILIES)}")
+    return FAMILIES[model_type]
+
+
+def read_spec(config: Config) -> ModelSpec:
+    return family_of(config).read_spec(config)
+
+
+def changed_keys(served: Config, other: Config) -> list[str]:
+    """The keys through which `other` describes another model. Other spellings of the same model do not count."""
+    if read_spec(other) == (spec := read_spec(served)):
+        return []
+
+    def matters(key: str) -> bool:
+        try:
+            return read_spec(Config(served.values | {key: other.values.get(key)})) != spec
+        except StartupError:
+            return key in other
+
+    differing = [key for key in served.values | other.values if served.values.get(key) != other.values.get(key)]
+    return [*filter(matters, differing)] or differing
+
+
+def read_quantization_config(folder: Path, config: Config) -> Config | None:
+    """What the checkpoint says of its weight formats, wherever it says it. None if it is not quantised."""
+    if (modelopt := folder / "hf_quant_config.json").exists():
+        return Config(Config(read_json_object(modelopt)).get(dict, "quantization") | {"quant_method": "modelopt"})
+    if "quantization_config" not in config:
+        return None
+    implied = {key: config.values.get(key, value) for key, value in (family_of(config).quantization or {}).items()}
+    return Config(implied | config.get(dict, "quantization_config"))

@@ -1,0 +1,105 @@
+"""The configs of the families with grouped-query attention (GQA)."""
+
+from msgspec.structs import replace
+
+from trunkline.common.errors import StartupError
+from trunkline.common.models.config import Config
+from trunkline.common.models.rope import read_rope
+from trunkline.common.models.specs import (
+    DeltaNetSpec,
+    GqaSpec,
+    MlpSpec,
+    ModelSpec,
+    MoeSpec,
+    decoder_spec,
+    layer_indices,
+    layer_types,
+)
+
+_FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
+
+
+def llama(config: Config) -> ModelSpec:
+    mlp = MlpSpec(config.size("intermediate_size"), bias=config.get(bool, "mlp_bias", default=False))
+    return decoder_spec(config, [(_gqa(config), mlp) for _ in layer_indices(config)])
+
+
+def qwen3(config: Config) -> ModelSpec:
+    mlp = MlpSpec(config.size("intermediate_size"))
+    return decoder_spec(config, [(_qwen3_attention(config), mlp) for _ in layer_indices(config)])
+
+
+def qwen3_moe(config: Config) -> ModelSpec:
+    moe = _moe(config, "moe_intermediate_size", renormalize=config.get(bool, "norm_topk_prob", default=False))
+    dense, period = config.get(list, "mlp_only_layers", default=[]), config.size("decoder_sparse_step", default=1)
+    blocks = [
+        MlpSpec(config.size("intermediate_size")) if index in dense or (index + 1) % period else moe
+        for index in layer_indices(config)
+    ]
+    return decoder_spec(config, [(_qwen3_attention(config), block) for block in blocks])
+
+
+def qwen3_next(config: Config) -> ModelSpec:
+    """Qwen3-Next and Qwen3.5-MoE: three gated delta nets to each gated attention, and a gated shared expert."""
+    config.expect("mlp_only_layers", [])
+    config.expect("decoder_sparse_step", 1)
+    config.expect("attn_output_gate", True)
+    moe = _moe(config, "moe_intermediate_size", renormalize=config.get(bool, "norm_topk_prob", default=True))
+    moe = replace(moe, shared=MlpSpec(config.size("shared_expert_intermediate_size")), shared_gate=True)
+    attention, period = (
+        replace(_gqa(config), qk_norm=True, gated=True),
+        config.size("full_attention_interval", default=4),
+    )
+    types = layer_types(config, [_LINEAR if (i + 1) % period else _FULL for i in layer_indices(config)], _FULL, _LINEAR)
+    spec = decoder_spec(config, [(attention if kind == _FULL else _delta_net(config), moe) for kind in types])
+    return replace(spec, mtp_layers=((attention, moe),), norm_offset=1.0)
+
+
+def granite_moe(config: Config) -> ModelSpec:
+    attention = replace(_gqa(config), scale=config.positive("attention_multiplier", default=1.0))
+    return replace(
+        decoder_spec(config, [(attention, _moe(config, "intermediate_size")) for _ in layer_indices(config)]),
+        embedding_scale=config.positive("embedding_multiplier", default=1.0),
+        sublayer_scale=config.positive("residual_multiplier", default=1.0),
+        logit_scale=1 / config.positive("logits_scaling", default=1.0),
+    )
+
+
+def gpt_oss(config: Config) -> ModelSpec:
+    limit, alpha = config.positive("swiglu_limit", default=7.0), config.positive("swiglu_alpha", default=1.702)
+    moe = replace(_moe(config, "intermediate_size"), swiglu_limit=limit, swiglu_alpha=alpha, up_offset=1.0)
+    types = layer_types(config, [_SLIDING, _FULL] * len(layer_indices(config)), _SLIDING, _FULL)
+    windows = [config.size("sliding_window") if kind == _SLIDING else None for kind in types]
+    return decoder_spec(config, [(replace(_gqa(config), window=window, sinks=True), moe) for window in windows])
+
+
+def _gqa(config: Config) -> GqaSpec:
+    heads = config.size("num_attention_heads")
+    kv_heads = config.size("num_key_value_heads", default=heads)
+    if heads % kv_heads:
+        raise StartupError(f"The model's {heads} heads do not fit {kv_heads} key-value heads")
+    dim = config.size("head_dim", default=config.size("hidden_size") // heads)
+    rotated = int(dim * config.rope.positive("partial_rotary_factor", default=1.0))
+    rope = read_rope(config, rotated, dim, key="head_dim times partial_rotary_factor")
+    bias = config.get(bool, "attention_bias", default=False)
+    return GqaSpec(heads, kv_heads, dim, rope, scale=dim**-0.5, qkv_bias=bias, output_bias=bias)
+
+
+def _qwen3_attention(config: Config) -> GqaSpec:
+    config.expect("use_sliding_window", False)
+    return replace(_gqa(config), qk_norm=True)
+
+
+def _moe(config: Config, dim_key: str, *, renormalize: bool = True) -> MoeSpec:
+    experts = config.size("num_experts", "num_local_experts")
+    return MoeSpec(experts, config.size("num_experts_per_tok", "experts_per_token"), config.size(dim_key), renormalize)
+
+
+def _delta_net(config: Config) -> DeltaNetSpec:
+    key_heads, heads = config.size("linear_num_key_heads"), config.size("linear_num_value_heads")
+    if heads % key_heads:
+        raise StartupError(f"The model's {heads} linear value heads do not fit {key_heads} key heads")
+    if (dtype := config.get(str, "mamba_ssm_dtype", default="float32")) not in ("float32", "bfloat16", "float16"):
+        raise StartupError(f"The model's config has mamba_ssm_dtype={dtype!r}; float32, bfloat16 or float16 is needed")
+    key_dim, value_dim = config.size("linear_key_head_dim"), config.size("linear_value_head_dim")
+    return DeltaNetSpec(key_heads, heads, key_dim, value_dim, config.size("linear_conv_kernel_dim"), dtype)

@@ -1,0 +1,144 @@
+"""Everything in a config that decides what a model computes. Layers are built from these, and read no config keys."""
+
+import math
+
+import msgspec
+
+from trunkline.common.errors import StartupError
+from trunkline.common.models.config import Config
+from trunkline.common.models.rope import RopeSpec, max_context
+
+
+class GqaSpec(msgspec.Struct, frozen=True):
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rope: RopeSpec
+    scale: float
+    qkv_bias: bool
+    output_bias: bool
+    qk_norm: bool = False  # An RMSNorm on each query head and key head.
+    gated: bool = False  # q_proj has an output gate after each head's query.
+    window: int | None = None
+    sinks: bool = False
+
+
+class IndexerSpec(msgspec.Struct, frozen=True):
+    heads: int
+    head_dim: int
+    top_k: int
+
+
+class MlaSpec(msgspec.Struct, frozen=True):
+    heads: int
+    q_rank: int
+    kv_rank: int
+    nope_dim: int  # The channels of a query or key head that RoPE leaves alone.
+    value_dim: int
+    rope: RopeSpec
+    scale: float
+    indexer: IndexerSpec | None
+
+
+class CompressedSpec(msgspec.Struct, frozen=True):
+    heads: int
+    head_dim: int
+    q_rank: int
+    output_groups: int
+    output_rank: int
+    window: int
+    rope: RopeSpec
+    ratio: int  # Tokens for each compressed KV cache entry. With 0 there is only the window.
+    indexer: IndexerSpec | None  # With one, neighbouring entries also overlap.
+
+
+class DeltaNetSpec(msgspec.Struct, frozen=True):
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_kernel: int
+    ssm_dtype: str
+
+
+class MlpSpec(msgspec.Struct, frozen=True):
+    dim: int
+    bias: bool = False
+    swiglu_limit: float = math.inf
+
+
+class MoeSpec(msgspec.Struct, frozen=True):
+    experts: int
+    top_k: int
+    dim: int
+    renormalize: bool = True
+    scoring: str = "softmax"
+    routed_scale: float = 1.0
+    groups: int = 1
+    kept_groups: int = 1
+    hashed: bool = False  # A table gives the experts of each token id.
+    swiglu_limit: float = math.inf
+    swiglu_alpha: float = 1.0
+    up_offset: float = 0.0
+    shared: MlpSpec | None = None
+    shared_gate: bool = False
+
+    def __post_init__(self) -> None:
+        if self.top_k > self.experts:
+            raise StartupError(f"The model's config picks {self.top_k} of only {self.experts} experts")
+        groups, kept, (size, rest) = self.groups, self.kept_groups, divmod(self.experts, self.groups)
+        if rest or kept > groups or kept * size < self.top_k or (kept < groups and size < 2):
+            raise StartupError(
+                f"The model's config cannot pick {self.top_k} of {self.experts} experts in {kept} of {groups} groups"
+            )
+
+
+class HyperConnectionSpec(msgspec.Struct, frozen=True):
+    streams: int
+    sinkhorn_rounds: int
+    eps: float
+
+
+AttentionSpec = GqaSpec | MlaSpec | CompressedSpec | DeltaNetSpec
+LayerSpec = tuple[AttentionSpec, MlpSpec | MoeSpec]
+
+
+class ModelSpec(msgspec.Struct, frozen=True):
+    model_type: str
+    vocab_size: int
+    hidden_size: int
+    max_context: int
+    tied_embeddings: bool
+    norm_eps: float
+    layers: tuple[LayerSpec, ...]
+    mtp_layers: tuple[LayerSpec, ...] = ()  # Those that a checkpoint may have. Only the first is used.
+    hyper_connection: HyperConnectionSpec | None = None
+    norm_offset: float = 0.0  # Norms multiply by this plus their weight.
+    embedding_scale: float = 1.0
+    sublayer_scale: float = 1.0
+    logit_scale: float = 1.0
+
+
+def layer_indices(config: Config) -> range:
+    return range(config.size("num_hidden_layers", most=10_000))
+
+
+def layer_types(config: Config, default: list[str], *known: str) -> list[str]:
+    count, types = len(layer_indices(config)), config.get(list, "layer_types", default=default)
+    if len(types) < count or any(kind not in known for kind in types[:count]):
+        raise StartupError(f"layer_types in the model's config should be {' or '.join(known)} for all {count} layers")
+    return types[:count]
+
+
+def decoder_spec(config: Config, layers: list[LayerSpec]) -> ModelSpec:
+    """Reads the keys that all families share."""
+    config.expect("hidden_act", "silu")
+    return ModelSpec(
+        model_type=config.get(str, "model_type"),
+        vocab_size=config.size("vocab_size"),
+        hidden_size=config.size("hidden_size"),
+        max_context=max_context(config),
+        tied_embeddings=config.get(bool, "tie_word_embeddings", default=False),
+        norm_eps=config.positive("rms_norm_eps"),
+        layers=tuple(layers),
+    )

@@ -1,0 +1,1 @@
+"""Weight formats: one class for each, chosen for each module."""
