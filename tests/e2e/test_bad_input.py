@@ -28,7 +28,7 @@ SAMPLING = [
     *[("stop_token_ids", value) for value in ([VOCAB_SIZE], [-1], [None], 5)],
     *[("stop", value) for value in (["a"] * 33, [1], "a" * 10**5, "\ud800")],
     *[("stop_regex", value) for value in ("(", "(a{999}){999}")],
-    ("top_k", 0),
+    ("top_k", -2),
     ("top_k", 10**30),
     ("ignore_eos", "maybe"),
 ]

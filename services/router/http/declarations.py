@@ -2,14 +2,13 @@
 
 import functools
 import re
-from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, NoReturn, Self, get_args
 
 import msgspec
 from msgspec import Meta
 
 from trunkline.router.errors import MalformedError, RequestError
-from trunkline.router.http.fields import Field
+from trunkline.router.http.fields import Features, Field
 from trunkline.router.requests import limits
 
 Schema = dict[str, Any]
@@ -37,7 +36,7 @@ class Fields(msgspec.Struct, kw_only=True):
     A null is the same as a missing key. As in SGLang and vLLM, `16.0` and `"16"` are integers, and 1 is true.
     """
 
-    UNSUPPORTED: ClassVar[Mapping[str, str]] = {}  # Keys to refuse, each with the feature that it asks for.
+    UNSUPPORTED: ClassVar[Features] = {}  # Keys to refuse.
 
     given: JsonObject  # The object that was read.
 

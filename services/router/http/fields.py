@@ -17,6 +17,8 @@ INT64_MAX = 2**63 - 1
 _IDS_AT_ONCE = 32_768  # Each pass over them holds the interpreter.
 
 Default = TypeVar("Default")
+# By key, the feature that it asks for, or a tuple of that and the values that change nothing.
+Features = Mapping[str, str | tuple[Any, ...]]
 
 
 class Field:
@@ -140,11 +142,18 @@ class Field:
         except UnicodeError:
             self.refuse("is not valid Unicode: it holds half of a surrogate pair")
 
-    def refuse_features(self, features: Mapping[str, str]) -> None:
-        """Refuses each key of `features` that is set to anything but an empty or false value."""
-        for key in features.keys() & self.mapping().keys():
-            if self.value[key]:
-                self[key].refuse(f"is not supported: this server does not offer {features[key]}")
+    def refuse_features(self, features: Features) -> None:
+        for key in sorted(features.keys() & self.mapping().keys()):
+            value, entry = self.value[key], features[key]
+            if isinstance(entry, str):  # A batch may have a null for each prompt.
+                feature, is_neutral = (
+                    entry,
+                    not value or (isinstance(value, list) and all(item is None for item in value)),
+                )
+            else:
+                feature, is_neutral = entry[0], value is None or value in entry[1:]
+            if not is_neutral:
+                self[key].refuse(f"is not supported: this server does not offer {feature}")
 
     def refuse(self, reason: str) -> NoReturn:
         raise RequestError(f"{self.name} {reason}")

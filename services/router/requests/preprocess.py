@@ -1,6 +1,9 @@
 """Turns a request into samples: encodes its prompts, and checks all that depends on their lengths."""
 
+import asyncio
 import random
+import reprlib
+import socket
 from typing import NamedTuple
 
 from trunkline.common.markup import HARMONY
@@ -14,6 +17,7 @@ from trunkline.common.rpc.tokenizer_pb2 import (
     Texts,
 )
 from trunkline.common.settings import Settings
+from trunkline.common.stop_patterns import compile_stop_pattern
 from trunkline.common.token_ids import ID_BYTES, pack_ids
 from trunkline.router.errors import ContextOverflowError, RequestError
 from trunkline.router.fleet.model_pool import ModelPool
@@ -29,17 +33,20 @@ class _Encoded(NamedTuple):
     ids: bytes  # Packed, and perhaps cut at the context length.
     length: int  # Before any cut.
     opening: Opening
+    is_truncated: bool = False  # Whether truncate_prompt_tokens may have cut it.
 
 
 class Preprocessor:
     def __init__(self, fleet: ModelPool, settings: Settings) -> None:
         self._fleet = fleet
         self._truncates = settings.allow_auto_truncate
-        self._seeds = random.Random(settings.random_seed)
+        self._seeds = _seed_generator(settings)
 
     async def admit(self, request: GenerationRequest, model: Model, history: bytes) -> list[Sample]:
         """`history` is the packed ids that each prompt continues."""
         _check_size_before_encoding(request)
+        if any(prompt.decoding.text.stop_patterns for prompt in request.prompts):
+            await asyncio.to_thread(_check_stop_patterns, request.prompts)
         encoded = await self._encode(request, model)
         if history:
             limits.check_total("prompt tokens times n", len(encoded) * len(history) // ID_BYTES, limits.PROMPT_TOKENS)
@@ -60,21 +67,31 @@ class Preprocessor:
         prompts = asked.prompts
         sources = [prompt.source for prompt in prompts]
         if packed := [source for source in sources if isinstance(source, bytes)]:  # A batch is all of one kind.
+            packed = [ids[-asked.keep_last_tokens * ID_BYTES :] for ids in packed]
             openings = await self._openings(prompts, packed, model)
             return [_Encoded(ids, len(ids) // ID_BYTES, each) for ids, each in zip(packed, openings, strict=True)]
         if not model.has_tokenizer:
             raise RequestError(
                 f"{prompts[0].field} needs a tokenizer, but the server runs with --skip-tokenizer-init; send token ids"
             )
-        request = EncodeRequest(max_tokens=model.max_sequence_length, request_id=asked.id)
+        request = EncodeRequest(
+            max_tokens=model.max_sequence_length,
+            request_id=asked.id,
+            keep_last_tokens=asked.keep_last_tokens,
+            omit_special_tokens=asked.add_special_tokens is False,
+        )
         if isinstance(sources[0], Conversation):
             request.conversation.CopyFrom(sources[0])
+            request.conversation.add_special_tokens = bool(asked.add_special_tokens)
         else:
             request.texts.CopyFrom(Texts(texts=[source for source in sources if isinstance(source, str)]))
         encoded = await self._fleet.encode(request)
         for prompt, result in zip(prompts, encoded, strict=True):
             _check_vocabulary(prompt, result, model)
-        return [_Encoded(result.ids, result.length, result.opening) for result in encoded]
+        return [
+            _Encoded(result.ids, result.length, result.opening, result.length == asked.keep_last_tokens)
+            for result in encoded
+        ]
 
     async def _openings(self, prompts: list[Prompt], packed: list[bytes], model: Model) -> list[Opening]:
         if not (model.reasoning_parser or model.tool_call_parser == HARMONY):
@@ -85,15 +102,15 @@ class Preprocessor:
     async def _resolve(
         self, prompt: Prompt, encoded: _Encoded, plans: Plans, model: Model, arrived_at: float
     ) -> AdmittedPrompt:
-        ids, length, opening = encoded
+        ids, length, opening, is_truncated = encoded
         decoding, context = prompt.decoding, model.max_sequence_length
         if length == 0:
             raise RequestError(f"{prompt.field} is empty")
         longest = context if decoding.budget.most == 0 else context - 1
-        if was_cut := length > longest:
+        if length > longest:
             if not self._truncates:
                 raise ContextOverflowError.of_prompt(context, prompt.field, length, longest)
-            ids, length = ids[: longest * ID_BYTES], longest
+            ids, length, is_truncated = ids[: longest * ID_BYTES], longest, True
         if prompt.logprobs and (prompt.logprobs.prompt_start or 0) > length:
             raise RequestError(f"logprob_start_len must be at most the prompt's length, {length}")
         rows_start = prompt.routed_experts_start
@@ -107,7 +124,7 @@ class Preprocessor:
             max_new_tokens=max_new_tokens,
             seed=self._seeds.getrandbits(64) if decoding.seed is None else decoding.seed % 2**64,
             routed_experts_start=length - 1 if rows_start == -1 else rows_start,
-            echo=await self._echo(prompt, ids, was_cut) if prompt.echo and model.has_tokenizer else "",
+            echo=await self._echo(prompt, ids, is_truncated) if prompt.echo and model.has_tokenizer else "",
             arrived_at=arrived_at,
             grammar=grammar,
             markup=markup,
@@ -123,23 +140,41 @@ class Preprocessor:
         most = budget.default if budget.most is None else budget.most
         return room if most is None else min(most, room)
 
-    async def _echo(self, prompt: Prompt, ids: bytes, was_cut: bool) -> str:
-        if isinstance(prompt.source, str) and not was_cut:
+    async def _echo(self, prompt: Prompt, ids: bytes, is_truncated: bool) -> str:
+        if isinstance(prompt.source, str) and not is_truncated:
             return prompt.source
         return await self._fleet.decode(ids, prompt.decoding.text.skip_special_tokens)
 
 
+def _seed_generator(settings: Settings) -> random.Random:
+    """A fleet's routers share their flags, so each mixes in its address, or their samples would be equal."""
+    if settings.random_seed is None or not settings.redis_url:
+        return random.Random(settings.random_seed)
+    return random.Random(f"{settings.random_seed} {socket.gethostname()} {settings.host} {settings.port}")
+
+
 def _after(history: bytes, encoded: _Encoded, model: Model) -> _Encoded:
-    ids, length, opening = encoded
+    ids, length = encoded.ids, encoded.length
     if model.bos_token_id is not None and ids.startswith(pack_ids([model.bos_token_id])):
         ids, length = ids[ID_BYTES:], length - 1
-    return _Encoded(history + ids, len(history) // ID_BYTES + length, opening)
+    return encoded._replace(ids=history + ids, length=len(history) // ID_BYTES + length)
 
 
 def _check_vocabulary(prompt: Prompt, encoded: EncodedPrompt, model: Model) -> None:
     """A tokenizer may know tokens that the model has no embedding for."""
     if (largest := max(memoryview(encoded.ids).cast("i"), default=0)) >= model.vocab_size:
         raise RequestError(f"{prompt.field} encodes to token {largest}, outside the vocabulary of {model.vocab_size}")
+
+
+def _check_stop_patterns(prompts: list[Prompt]) -> None:
+    """Compiling is slow, so the limit on their number applies to a batch as a whole."""
+    patterns = {pattern for prompt in prompts for pattern in prompt.decoding.text.stop_patterns}
+    limits.check_total("different patterns in stop_regex", len(patterns), limits.STOPS)
+    for pattern in patterns:
+        try:
+            compile_stop_pattern(pattern)
+        except ValueError as error:
+            raise RequestError(f"stop_regex {reprlib.repr(pattern)} cannot be used: {error}") from None
 
 
 def _check_size_before_encoding(request: GenerationRequest) -> None:

@@ -97,6 +97,8 @@ class GenerationRequest:
     id: str = field(default_factory=new_id)
     n: int = 1
     stream: bool = False
+    add_special_tokens: bool | None = None  # By default, texts get them and conversations do not.
+    keep_last_tokens: int = 0  # Truncates each prompt from the left. 0 keeps all.
     session: SessionTurn | None = None
     is_probe: bool = False  # A health check, which is neither counted nor refused for a full queue.
     arrived_at: float = field(default_factory=time.monotonic)

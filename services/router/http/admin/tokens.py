@@ -1,6 +1,7 @@
 """The routes that use the tokenizer alone."""
 
 import asyncio
+from typing import ClassVar
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -9,7 +10,7 @@ from trunkline.common.rpc.tokenizer_pb2 import Conversation, DecodeRequest, Enco
 from trunkline.common.token_ids import ID_BYTES, unpack_ids
 from trunkline.router.errors import RequestError
 from trunkline.router.fleet.model_pool import ModelPool
-from trunkline.router.http.api import options
+from trunkline.router.http.api import options, unsupported
 from trunkline.router.http.api.anthropic import messages
 from trunkline.router.http.api.anthropic import request as messages_request
 from trunkline.router.http.api.conversation import TemplateFields
@@ -23,8 +24,10 @@ from trunkline.router.requests.types import Model, text_bytes
 
 
 class TokenizeFields(Fields, kw_only=True):
+    UNSUPPORTED: ClassVar = unsupported.TOKENIZE
+
     prompt: TextOrList
-    add_special_tokens: bool = True
+    add_special_tokens: bool | None = None
 
 
 class DetokenizeFields(Fields, kw_only=True):
@@ -80,10 +83,12 @@ def _read_prompts(body: Field) -> EncodeRequest:
     if fields.prompt.is_set == body["messages"].is_set:
         raise RequestError("exactly one of prompt and messages must be given")
     if body["messages"].is_set:
-        return _checked(chat.read_chat(body).conversation(body))
+        conversation = chat.read_chat(body).conversation(body)
+        conversation.add_special_tokens = bool(fields.add_special_tokens)
+        return _checked(conversation)
     texts = [item.required_text() for item in fields.prompt.one_or_more(limits.SAMPLES)]
     limits.check_total("bytes in prompt", sum(map(text_bytes, texts)), limits.TEXT_BYTES)
-    return EncodeRequest(texts=Texts(texts=texts), omit_special_tokens=not fields.add_special_tokens)
+    return EncodeRequest(texts=Texts(texts=texts), omit_special_tokens=fields.add_special_tokens is False)
 
 
 def _checked(conversation: Conversation) -> EncodeRequest:

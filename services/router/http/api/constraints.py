@@ -1,7 +1,7 @@
 """Structured output and forced calls, which each API spells in its own way."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 
@@ -39,6 +39,8 @@ class GrammarFields(Fields, kw_only=True):
 
 
 class StructuredOutputs(Fields, kw_only=True):
+    UNSUPPORTED: ClassVar = {"whitespace_pattern": "a choice of the whitespace in JSON"}
+
     json: TextOrObject
     regex: JsonText
     grammar: JsonText

@@ -2,11 +2,11 @@
 
 import itertools
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from trunkline.common.rpc.tokenizer_pb2 import Conversation
 from trunkline.common.settings import Settings
-from trunkline.router.http.api import options
+from trunkline.router.http.api import options, unsupported
 from trunkline.router.http.api.constraints import Constraint, OpenAIGrammarFields, read_demands
 from trunkline.router.http.api.tools import Tools
 from trunkline.router.http.declarations import Fields, JsonList, JsonObject, Label
@@ -25,7 +25,11 @@ _MEDIA = {
 class TemplateFields(Fields, kw_only=True):
     """What every route that takes a conversation passes to the chat template."""
 
+    UNSUPPORTED: ClassVar = unsupported.TEMPLATE
+
     chat_template_kwargs: JsonObject
+    add_generation_prompt: bool = True
+    documents: JsonList
     thinking: JsonObject
     task: Label = ""
 
@@ -53,6 +57,8 @@ class Chat:
             body[self.field_name].refuse("is missing or empty")
         fields = TemplateFields.read(body)
         arguments = self._thinking_switches(fields.thinking) | dict(fields.chat_template_kwargs.mapping())
+        if documents := fields.documents.items(limits.MESSAGES):
+            arguments["documents"] = [document.mapping() for document in documents]
         format = self.format if self.format and self.format.kind == "json_schema" else None
         messages, continues = self.messages, self.continues and self.messages[-1]["role"] == "assistant"
         if self.tools.note:
@@ -62,6 +68,7 @@ class Chat:
             messages_json=Field(messages, self.field_name).as_json(),
             template_arguments_json=Field(arguments, "chat_template_kwargs").as_json(),
             continue_final_message=continues,
+            omit_generation_prompt=not fields.add_generation_prompt,
             tools_json=Field(self.tools.offered, "tools").as_json() if self.tools.offered else b"",
             task=fields.task,
             wants_json_object=bool(format and format.is_any_object),

@@ -1,5 +1,6 @@
 """The request fields that the APIs share. Nothing here needs HTTP: `Field(mapping, "")` serves as a body."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
@@ -8,7 +9,7 @@ from msgspec import Meta
 from trunkline.common.rpc.detokenizer_pb2 import TextOptions
 from trunkline.common.rpc.tokenizer_pb2 import Demands
 from trunkline.common.rpc.worker_pb2 import Sampling
-from trunkline.common.stop_patterns import compile_stop_pattern
+from trunkline.router.http.api import unsupported
 from trunkline.router.http.declarations import PER_PROMPT, Fields, JsonList, JsonObject, Label, json_types, object_of
 from trunkline.router.http.fields import INT64_MAX, Field, show
 from trunkline.router.requests import limits
@@ -25,6 +26,7 @@ Labels = Label | Annotated[list[Label | None], PER_PROMPT]
 DpRank = Annotated[int, Meta(ge=0, le=2**31)]
 
 _GREEDY_BELOW = 1e-6
+_OLLAMA_TAG = re.compile(r"latest|[\d.x]+[bm]\b.*")  # As in qwen3:30b-a3b.
 
 
 class SamplerFields(Fields, kw_only=True):
@@ -32,7 +34,7 @@ class SamplerFields(Fields, kw_only=True):
 
     temperature: Annotated[float, Meta(ge=0, le=3.4e38)] = 1.0
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
-    top_k: Annotated[int, Meta(ge=-1, le=INT64_MAX)] = -1
+    top_k: Annotated[int, Meta(ge=-1, le=INT64_MAX)] = -1  # -1 and 0 are off.
     min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
     frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] = 0.0
     presence_penalty: Annotated[float, Meta(ge=-2, le=2)] = 0.0
@@ -71,8 +73,6 @@ class SamplingFields(SamplerFields, kw_only=True):
         )
 
     def _sampling(self, model: Model, defaults: Mapping[str, float]) -> Sampling:
-        if self.top_k == 0:
-            self.given["top_k"].out_of_range("-1 (off) or at least 1")
         values = {name: getattr(self, name) for name in SamplerFields.__struct_fields__ if name != "given"}
         values |= {name: value for name, value in defaults.items() if name in values and not self.given[name].is_set}
         values["top_k"] = int(values["top_k"]) if 0 < values["top_k"] < model.vocab_size else 0
@@ -120,24 +120,7 @@ class SessionFields(Fields, kw_only=True):
 class RequestFields(Fields, kw_only=True):
     """What every generation route takes at the top level."""
 
-    UNSUPPORTED: ClassVar = {
-        "image_data": "images",
-        "video_data": "video",
-        "audio_data": "audio",
-        "input_embeds": "embeddings as input",
-        "prompt_embeds": "embeddings as input",
-        "lora_path": "LoRA adapters",
-        "return_hidden_states": "hidden states",
-        "custom_logit_processor": "custom logit processors",
-        "logits_processors": "custom logit processors",
-        "use_beam_search": "beam search",
-        "allowed_token_ids": "lists of allowed tokens; use logit_bias or regex",
-        "bad_words": "lists of banned words; use logit_bias",
-        "prompt_logprobs": "this form of prompt logprobs; use echo with logprobs on /v1/completions",
-        "chat_template": "templates in requests; start it with --chat-template",
-        "bootstrap_host": "pairing by the client; the router pairs prefill and decode workers itself",
-        "bootstrap_room": "pairing by the client; the router pairs prefill and decode workers itself",
-    }
+    UNSUPPORTED: ClassVar = unsupported.GENERATION
 
     model: Label | None = None
     stream: bool = False
@@ -150,11 +133,13 @@ class RequestFields(Fields, kw_only=True):
     return_routed_experts: bool = False
     routed_experts_start_len: Annotated[int, Meta(ge=-1, le=INT64_MAX)] = 0
     return_indexer_topk: bool = False
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1, le=INT64_MAX)] | None = None
     session_params: Annotated[Field, object_of(SessionFields)]
 
     def request(self, model: Model, prompts: list[dict[str, Any]], n: int, is_batch: bool) -> GenerationRequest:
         """Each of `prompts` has the arguments of a `Prompt` that its route decides."""
-        check_stop_patterns([prompt["decoding"] for prompt in prompts])
+        self._refuse_adapter(model)
         self._check_captures(model)
         request_id, ids = self._ids(len(prompts), is_batch)
         salts, keys = (self.per_prompt(name, len(prompts), "") for name in ("cache_salt", "extra_key"))
@@ -173,9 +158,30 @@ class RequestFields(Fields, kw_only=True):
                 for prompt, prompt_id, salt, key in zip(prompts, ids, salts, keys, strict=True)
             ],
             n=n,
+            add_special_tokens=self.add_special_tokens,
+            keep_last_tokens=self._kept_tokens(model, [prompt["decoding"].budget for prompt in prompts]),
             stream=self.stream,
             session=SessionFields.read(self.session_params).turn() if self.session_params.mapping() else None,
         )
+
+    def _refuse_adapter(self, model: Model) -> None:
+        """SGLang reads `base:adapter` as a LoRA adapter. Any other name is accepted, with or without a colon."""
+        for base in (model.name, model.name.rstrip("/").rpartition("/")[2]):
+            before, found, adapter = (self.model or "").lower().partition(f"{base}:".lower())
+            if found and adapter and not before and not _OLLAMA_TAG.fullmatch(adapter):
+                self.field("model").refuse(
+                    f"names the adapter {show(adapter)}: this server does not offer LoRA adapters"
+                )
+
+    def _kept_tokens(self, model: Model, budgets: list[TokenBudget]) -> int:
+        """As in vLLM, -1 keeps as much of the prompt as leaves room for the output."""
+        count, context = self.truncate_prompt_tokens, model.max_sequence_length
+        if count == 0:
+            self.field("truncate_prompt_tokens").out_of_range("-1 or at least 1")
+        if count == -1:
+            output = max(budget.most if budget.most is not None else budget.default or 1 for budget in budgets)
+            return context - (output if output < context else 1)
+        return min(count or 0, limits.PROMPT_TOKENS)
 
     def _ids(self, count: int, is_batch: bool) -> tuple[str, list[str | None]]:
         """The request's id, and each prompt's."""
@@ -234,19 +240,6 @@ def _read_logit_bias(field: Field, model: Model) -> dict[int, float]:
             field.refuse(f"must have token ids from 0 to {model.vocab_size - 1} as its keys, not {show(key)}")
         biases[int(key)] = field[key].number(0.0, -limits.LOGIT_BIAS, limits.LOGIT_BIAS)
     return biases
-
-
-def check_stop_patterns(decodings: list[Decoding]) -> None:
-    """Compiling is slow, so the limit on their number holds for a batch as a whole."""
-    patterns = {pattern for decoding in decodings for pattern in decoding.text.stop_patterns}
-    field = Field(patterns, "stop_regex")
-    if len(patterns) > limits.STOPS:
-        field.refuse(f"has more than the limit of {limits.STOPS} different patterns in one request")
-    for pattern in patterns:
-        try:
-            compile_stop_pattern(pattern)
-        except ValueError as error:
-            field.refuse(f"{show(pattern)} cannot be used: {error}")
 
 
 def read_texts(field: Field) -> list[Source]:

@@ -1,6 +1,6 @@
 """`/generate`, SGLang's own route."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta
 from starlette.responses import Response
@@ -8,10 +8,10 @@ from starlette.responses import Response
 from trunkline.common.settings import Settings
 from trunkline.common.token_ids import unpack_ids
 from trunkline.router.errors import MalformedError, RequestError
-from trunkline.router.http.api import options
+from trunkline.router.http.api import options, unsupported
 from trunkline.router.http.api.constraints import GrammarFields, read_demands
 from trunkline.router.http.api.native.view import NativeView
-from trunkline.router.http.declarations import PER_PROMPT, Fields, JsonList, JsonObject, TextOrList, schema
+from trunkline.router.http.declarations import PER_PROMPT, Fields, JsonList, TextOrList, schema
 from trunkline.router.http.fields import INT64_MAX, Field, show
 from trunkline.router.http.generate import DONE, error_type, event, flat_error, json_response
 from trunkline.router.log.sample import Sample
@@ -23,14 +23,16 @@ _DEFAULT_MAX_NEW_TOKENS = 128
 
 
 class NativeSamplingFields(options.SamplingFields, kw_only=True):
+    UNSUPPORTED: ClassVar = unsupported.SAMPLING
+
     max_new_tokens: options.TokenCount
     min_new_tokens: options.TokenCount
     n: Annotated[int, Meta(ge=1, le=limits.NATIVE_N)] = 1
     sampling_seed: options.Seed
-    custom_params: JsonObject
 
 
 _SAMPLING_SCHEMA = schema(NativeSamplingFields, GrammarFields)
+_SAMPLING_KEYS = {*_SAMPLING_SCHEMA["properties"], *unsupported.SAMPLING}
 _SAMPLING_PARAMS = Meta(extra_json_schema={"anyOf": [_SAMPLING_SCHEMA, {"type": "array", "items": _SAMPLING_SCHEMA}]})
 _Start = Annotated[int, Meta(ge=-1, le=INT64_MAX)]
 
@@ -158,10 +160,9 @@ def _read_decodings(field: Field, model: Model, count: int) -> tuple[list[Decodi
 
 
 def _read_decoding(given: Field, model: Model) -> tuple[Decoding, int]:
-    if unknown := given.mapping().keys() - _SAMPLING_SCHEMA["properties"].keys():
+    if unknown := given.mapping().keys() - _SAMPLING_KEYS:
         raise UnknownSamplingKeyError(f"{given.name} has the unknown key {show(min(unknown))}")
     fields = NativeSamplingFields.read(given)
-    fields.custom_params.mapping()
     # Only here does a null differ from a missing key: it asks for the whole context.
     default = None if "max_new_tokens" in given.mapping() else _DEFAULT_MAX_NEW_TOKENS
     budget = options.read_budget(fields.max_new_tokens, fields.min_new_tokens, default)

@@ -1,13 +1,13 @@
 """`/v1/chat/completions`."""
 
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from starlette.responses import Response
 
 from trunkline.common.markup import REMINDER
 from trunkline.common.settings import Settings
 from trunkline.router.errors import RequestError
-from trunkline.router.http.api import options
+from trunkline.router.http.api import options, unsupported
 from trunkline.router.http.api.constraints import read_call, read_format
 from trunkline.router.http.api.conversation import (
     CONVERSATION_FIELDS,
@@ -21,7 +21,7 @@ from trunkline.router.http.api.conversation import (
 from trunkline.router.http.api.native.view import NativeView
 from trunkline.router.http.api.openai import common
 from trunkline.router.http.api.tools import ToolFields, read_chat_tools
-from trunkline.router.http.declarations import JsonList, JsonObject, Label
+from trunkline.router.http.declarations import Fields, JsonList, JsonObject, Label, object_of
 from trunkline.router.http.fields import Field
 from trunkline.router.log.sample import LogprobLog, Part, Sample
 from trunkline.router.requests import limits
@@ -29,15 +29,23 @@ from trunkline.router.requests.stream import Generation
 from trunkline.router.requests.types import GenerationRequest, LogprobRequest, Model
 
 
+class ReasoningOptions(Fields, kw_only=True):
+    """OpenRouter's form, which SGLang takes too."""
+
+    effort: Label | None = None
+    enabled: bool | None = None
+
+
 class MessageFields(ToolFields, kw_only=True):
     """The conversation, which /tokenize takes too."""
 
-    UNSUPPORTED: ClassVar = {"functions": "the old form of tools", "audio": "audio", "web_search_options": "web search"}
+    UNSUPPORTED: ClassVar = unsupported.CHAT
 
     messages: JsonList
     modalities: JsonList
     response_format: JsonObject
     reasoning_effort: Label | None = None
+    reasoning: Annotated[Field, object_of(ReasoningOptions)]
     continue_final_message: bool = False
 
 
@@ -151,7 +159,7 @@ def _entry(log: LogprobLog, logprob: float, token: int) -> dict[str, Any]:
 def _read_logprobs(fields: ChatFields, model: Model) -> LogprobRequest | None:
     options.check_top_count(fields.field("top_logprobs"), fields.top_logprobs, model)
     if fields.logprobs:
-        return LogprobRequest(top_count=fields.top_logprobs, spelled=True, as_sampled=fields.logprobs_mode == "sampled")
+        return fields.logprob_request(fields.top_logprobs)
     if fields.top_logprobs:
         fields.field("top_logprobs").refuse("needs logprobs to be true")
     return None
@@ -159,13 +167,15 @@ def _read_logprobs(fields: ChatFields, model: Model) -> LogprobRequest | None:
 
 def read_chat(body: Field) -> Chat:
     fields = MessageFields.read(body)
+    reasoning = ReasoningOptions.read(fields.reasoning)
     for modality in fields.modalities.items(8):
         modality.supported("text", "text")
     return Chat(
         messages=[_read_message(message) for message in fields.messages.items(limits.MESSAGES)],
         tools=read_chat_tools(body),
         format=read_format(fields.response_format),
-        effort=fields.reasoning_effort,
+        effort=body["thinking"]["effort"].text(reasoning.effort or fields.reasoning_effort, limits.LABEL_CHARACTERS),
+        thinking={True: "enabled", False: "disabled", None: ""}[reasoning.enabled],
         continues=fields.continue_final_message,
     )
 

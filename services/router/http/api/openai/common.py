@@ -19,6 +19,7 @@ from trunkline.router.http.generate import DONE, event, flat_error, json_respons
 from trunkline.router.log.sample import Cursor, Sample
 from trunkline.router.requests import limits
 from trunkline.router.requests.stream import Generation
+from trunkline.router.requests.types import LogprobRequest
 
 Choice = dict[str, Any]
 
@@ -30,6 +31,15 @@ class ChoiceFields(Fields, kw_only=True):
     max_tokens: options.TokenCount
     min_tokens: options.TokenCount
     logprobs_mode: options.LogprobsMode = "raw"
+    return_tokens_as_token_ids: bool = False
+
+    def logprob_request(self, top_count: int, prompt_start: int | None = None) -> LogprobRequest:
+        return LogprobRequest(
+            prompt_start=prompt_start,
+            top_count=top_count,
+            spelled=not self.return_tokens_as_token_ids,
+            as_sampled=self.logprobs_mode == "sampled",
+        )
 
 
 class StreamOptions(Fields, kw_only=True):
@@ -41,6 +51,7 @@ class ReplyFields(Fields, kw_only=True):
     model: Label | None = None
     stream_options: Annotated[Field, object_of(StreamOptions)]
     return_token_ids: bool = False
+    return_prompt_token_ids: bool = False
     return_cached_tokens_details: bool = False
     return_meta_info: bool = False
 
@@ -94,6 +105,7 @@ class OpenAIReply:
         """`kinds` are the values of `object` in a whole reply and in a chunk."""
         self._fields = fields
         self._stream_options = StreamOptions.read(fields.stream_options)
+        self._with_prompt_ids = fields.return_token_ids or fields.return_prompt_token_ids
         self._model = generation.model
         self._samples = generation.samples
         self._cursors = [Cursor(sample) for sample in generation.samples]
@@ -112,7 +124,9 @@ class OpenAIReply:
             ids, text = cursor.advance()
             choices.append(self._choice(sample, writer.whole(ids, text)) | self._ending(sample))
             if self._fields.return_token_ids:
-                choices[-1] |= {"token_ids": ids, "prompt_token_ids": unpack_ids(sample.prompt.ids)}
+                choices[-1]["token_ids"] = ids
+            if self._with_prompt_ids:
+                choices[-1]["prompt_token_ids"] = unpack_ids(sample.prompt.ids)
         reply = {**self._head, "choices": choices, "usage": self._total_usage()}
         first = self._samples[0]
         reply["metadata"] = {"weight_version": first.weights.latest(len(first.output_ids), self._model.weight_version)}
@@ -128,12 +142,12 @@ class OpenAIReply:
         cursor = self._cursors[sample.index]
         is_first = not cursor.has_started
         ids, text = cursor.advance()
-        must_send = bool(ids) and (self._fields.return_token_ids or sample.logprobs is not None)
+        must_send = bool(ids) and (self._with_prompt_ids or sample.logprobs is not None)
         choices = [self._choice(sample, part) for part in self._writers[sample.index].deltas(ids, text, must_send)]
         if self._fields.return_token_ids and choices:
             choices[0]["token_ids"] = ids
-            if is_first:
-                choices[0]["prompt_token_ids"] = unpack_ids(sample.prompt.ids)
+        if is_first and self._with_prompt_ids and choices:
+            choices[0]["prompt_token_ids"] = unpack_ids(sample.prompt.ids)
         if sample.end is not None:
             choices[-1] |= self._ending(sample)
         return b"".join([self._chunk(sample, choice) for choice in choices])

@@ -9,7 +9,7 @@ from starlette.responses import Response
 from trunkline.common.settings import Settings
 from trunkline.common.token_ids import unpack_ids
 from trunkline.router.errors import RequestError
-from trunkline.router.http.api import options
+from trunkline.router.http.api import options, unsupported
 from trunkline.router.http.api.constraints import OpenAIGrammarFields, read_demands, read_format
 from trunkline.router.http.api.openai import common
 from trunkline.router.http.declarations import JsonObject, TextOrList
@@ -22,7 +22,7 @@ _DEFAULT_MAX_TOKENS = 16
 
 
 class CompletionFields(common.ChoiceFields, kw_only=True):
-    UNSUPPORTED: ClassVar = {"suffix": "insertion"}
+    UNSUPPORTED: ClassVar = unsupported.COMPLETIONS
 
     prompt: TextOrList
     best_of: Annotated[int, Meta(ge=1)] = 1
@@ -117,8 +117,7 @@ def _read_logprobs(fields: CompletionFields, model: Model) -> LogprobRequest | N
     if fields.logprobs is None:
         return None
     options.check_top_count(fields.field("logprobs"), fields.logprobs, model)
-    start, as_sampled = 0 if fields.echo else None, fields.logprobs_mode == "sampled"
-    return LogprobRequest(prompt_start=start, top_count=fields.logprobs, spelled=True, as_sampled=as_sampled)
+    return fields.logprob_request(fields.logprobs, prompt_start=0 if fields.echo else None)
 
 
 def _read_sources(prompt: Field, model: Model) -> list[options.Source]:
