@@ -22,7 +22,9 @@ class Transcript:
             Channels(submission.markup, vocabulary) if vocabulary and submission.HasField("markup") else None
         )
         kept_ids = self._channels.kept_ids if self._channels else frozenset()
-        self._decoder = TextDecoder(vocabulary, options.skip_special_tokens, kept_ids) if vocabulary else None
+        self._decoder = None
+        if vocabulary:
+            self._decoder = TextDecoder(vocabulary, options.skip_special_tokens, kept_ids, options.starts_reply)
         self._stops = None
         if options.stop_strings or options.stop_patterns:
             self._stops = StopMatcher(options.stop_strings, options.stop_patterns, options.keep_stop, allowance)

@@ -29,6 +29,7 @@ class Vocabulary:
         self._added = tokenizer.get_added_tokens_decoder()
         self._is_byte_level = self._join(["a", "Ġ"]) == "a "
         self._has_byte_tokens = self._join(["<0x41>"]) == "A"
+        self.adds_leading_space = self._join(["▁a"]) == "a"  # SentencePiece puts one before the first word.
         self.special_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
         self.spell = functools.cache(self._spell)
         self.special_ids_within = functools.cache(self._special_ids_within)
@@ -71,7 +72,15 @@ class Vocabulary:
 class TextDecoder:
     """Decodes one sequence, token by token. Bytes that can never be UTF-8 become U+FFFD at once."""
 
-    def __init__(self, vocabulary: Vocabulary, skip_special_tokens: bool, kept_ids: Set[int] = frozenset()) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        skip_special_tokens: bool,
+        kept_ids: Set[int] = frozenset(),
+        starts_reply: bool = False,
+    ) -> None:
+        """`kept_ids` are special tokens that are never skipped."""
+        self._drops_space = starts_reply and vocabulary.adds_leading_space
         self._spell = vocabulary.spell
         self._unfinished = b""
         self.skipped_ids = vocabulary.special_ids if skip_special_tokens else frozenset()
@@ -82,6 +91,8 @@ class TextDecoder:
         if token_id in self.skipped_ids:
             return ""
         utf8 = self._unfinished + self._spell(token_id)
+        if self._drops_space and utf8:
+            utf8, self._drops_space = utf8.removeprefix(b" "), False
         text, used = codecs.utf_8_decode(utf8, "replace", False)
         self._unfinished = utf8[used:]
         return text

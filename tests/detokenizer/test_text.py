@@ -11,8 +11,8 @@ from trunkline.detokenizer.stops import Allowance, SlowPatternError, StopMatcher
 from trunkline.detokenizer.vocabulary import TextDecoder, Vocabulary
 
 
-def decode(vocabulary, ids, skip_special_tokens=True):
-    decoder = TextDecoder(vocabulary, skip_special_tokens)
+def decode(vocabulary, ids, skip_special_tokens=True, **options):
+    decoder = TextDecoder(vocabulary, skip_special_tokens, **options)
     return "".join(map(decoder.push, ids)) + decoder.flush()
 
 
@@ -26,7 +26,7 @@ def test_any_ids_decode_as_the_tokenizer_decodes_them(model, skip):
         # Low ids are special tokens and lone bytes, and the highest lie past the vocabulary.
         choices = (rng.randrange(300), rng.randrange(tokenizer.get_vocab_size() + 50), rng.choice(pieces))
         ids = [*pieces[: rng.randrange(len(pieces))], *rng.choices(choices, k=4), *pieces]
-        assert decode(vocabulary, ids, skip) == tokenizer.decode(ids, skip_special_tokens=skip)
+        assert decode(vocabulary, ids, skip, starts_reply=True) == tokenizer.decode(ids, skip_special_tokens=skip)
 
 
 def test_sentencepiece_tokens_keep_their_spaces_and_join_their_bytes():
@@ -35,6 +35,9 @@ def test_sentencepiece_tokens_keep_their_spaces_and_join_their_bytes():
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
     tokenizer.decoder = decoders.Sequence(steps)
     assert decode(Vocabulary(tokenizer), range(6)) == " Hello 中!"
+    tokenizer.add_special_tokens(["<s>"])
+    for ids in ([0, 0], [1, 0], [6, 0, 0], [2, 3, 4, 0]):  # A reply is a text of its own.
+        assert decode(Vocabulary(tokenizer), ids, starts_reply=True) == tokenizer.decode(ids)
 
 
 def stream_through(matcher, text, rng):

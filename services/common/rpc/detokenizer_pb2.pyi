@@ -54,18 +54,20 @@ class Markup(_message.Message):
     def __init__(self, reasoning_parser: _Optional[str] = ..., tool_call_parser: _Optional[str] = ..., opening: _Optional[_Union[_tokenizer_pb2.Opening, str]] = ..., separates_reasoning: _Optional[bool] = ..., parameter_types_json: _Optional[bytes] = ..., single_call: _Optional[bool] = ...) -> None: ...
 
 class TextOptions(_message.Message):
-    __slots__ = ("stop_strings", "stop_patterns", "keep_stop", "skip_special_tokens", "spell_logprobs")
+    __slots__ = ("stop_strings", "stop_patterns", "keep_stop", "skip_special_tokens", "spell_logprobs", "starts_reply")
     STOP_STRINGS_FIELD_NUMBER: _ClassVar[int]
     STOP_PATTERNS_FIELD_NUMBER: _ClassVar[int]
     KEEP_STOP_FIELD_NUMBER: _ClassVar[int]
     SKIP_SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SPELL_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    STARTS_REPLY_FIELD_NUMBER: _ClassVar[int]
     stop_strings: _containers.RepeatedScalarFieldContainer[str]
     stop_patterns: _containers.RepeatedScalarFieldContainer[str]
     keep_stop: bool
     skip_special_tokens: bool
     spell_logprobs: bool
-    def __init__(self, stop_strings: _Optional[_Iterable[str]] = ..., stop_patterns: _Optional[_Iterable[str]] = ..., keep_stop: _Optional[bool] = ..., skip_special_tokens: _Optional[bool] = ..., spell_logprobs: _Optional[bool] = ...) -> None: ...
+    starts_reply: bool
+    def __init__(self, stop_strings: _Optional[_Iterable[str]] = ..., stop_patterns: _Optional[_Iterable[str]] = ..., keep_stop: _Optional[bool] = ..., skip_special_tokens: _Optional[bool] = ..., spell_logprobs: _Optional[bool] = ..., starts_reply: _Optional[bool] = ...) -> None: ...
 
 class DetokenizerOutput(_message.Message):
     __slots__ = ("handles", "token_ids", "texts", "updates", "ends", "asides")

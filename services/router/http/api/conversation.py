@@ -90,11 +90,12 @@ class Chat:
         defaults = model.sampling_defaults if settings.sampling_defaults == "model" else {}
         has_task = body["task"].value and model.tool_call_parser == "deepseekv4"  # Its answer is never a call.
         demands = read_demands(OpenAIGrammarFields.read(body), self.format, None if has_task else self.tools)
-        ids = fields.input_ids
+        decoding, ids = params.decoding(model, budget, params.seed, defaults, demands), fields.input_ids
+        decoding.text.starts_reply = not (self.continues and self.messages and self.messages[-1]["role"] == "assistant")
         prompt = {
             "source": ids.packed_ids(model.vocab_size, limits.PROMPT_TOKENS) if ids.is_set else self.conversation(body),
             "field": ids.name if ids.is_set else self.field_name,
-            "decoding": params.decoding(model, budget, params.seed, defaults, demands),
+            "decoding": decoding,
             "logprobs": logprobs,
             "is_chat": True,
             "separates_reasoning": fields.separate_reasoning,

@@ -1,6 +1,5 @@
 """`/v1/completions`."""
 
-import codecs
 from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta
@@ -12,6 +11,7 @@ from trunkline.router.errors import RequestError
 from trunkline.router.http.api import options, unsupported
 from trunkline.router.http.api.constraints import OpenAIGrammarFields, read_demands, read_format
 from trunkline.router.http.api.openai import common
+from trunkline.router.http.api.openai.offsets import TextOffsets
 from trunkline.router.http.declarations import JsonObject, TextOrList
 from trunkline.router.http.fields import Field
 from trunkline.router.log.sample import LogprobLog, Sample
@@ -73,8 +73,7 @@ class CompletionWriter:
         self._sample = sample
         self._echo = sample.prompt.echo
         self._position = sample.prompt.first_reported_position
-        self._text_length = 0
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._offsets = TextOffsets(self._echo, sample.prompt.length - self._position)
 
     def whole(self, ids: list[int], text: str) -> common.Choice:
         text, self._echo = self._echo + text, ""
@@ -96,14 +95,8 @@ class CompletionWriter:
             "tokens": [common.token_text(log.spell(token)) for token in ids],
             "token_logprobs": [log.chosen(position) if position else None for position in positions],
             "top_logprobs": [_top_by_text(log, position) if position else None for position in positions],
-            "text_offset": [self._advance_offset(log, token) for token in ids],
+            "text_offset": [self._offsets.advance(log.spell(token), token in log.skipped_ids) for token in ids],
         }
-
-    def _advance_offset(self, log: LogprobLog, token: int) -> int:
-        offset = self._text_length
-        if token not in log.skipped_ids:
-            self._text_length += len(self._utf8.decode(log.spell(token)))
-        return offset
 
 
 def _top_by_text(log: LogprobLog, position: int) -> dict[str, float]:
