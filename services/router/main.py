@@ -21,6 +21,7 @@ from trunkline.common.rpc.member_pb2 import Lease, Share
 from trunkline.common.settings import Settings
 from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.http.admin.monitoring import MonitoringRoutes
+from trunkline.router.http.api.openai.responses.store import ResponseStore, response_budget
 from trunkline.router.http.app import build_app
 from trunkline.router.http.connection import Connection
 from trunkline.router.http.origins import OriginPolicy
@@ -70,7 +71,8 @@ async def _serve(settings: Settings, members: Iterable[str], listener: socket.so
     identity = Lease(id=router_id, role="router", address=join_address(settings.host, settings.port))
     holder = LeaseHolder(identity, settings, lambda: _describe(fleet, dispatcher))
     rollouts, monitoring = WeightSyncCoordinator(fleet), MonitoringRoutes(fleet, index, holder.lease)
-    server = _http_server(build_app(fleet, dispatcher, monitoring, rollouts, settings), settings)
+    responses = ResponseStore(records(response_budget(settings)), settings)
+    server = _http_server(build_app(fleet, dispatcher, monitoring, rollouts, responses, settings), settings)
 
     jobs = [fleet.roster.follow_address(address) for address in members]
     jobs.append(rollouts.keep_workers_in_step())

@@ -47,5 +47,11 @@ class RoutingSettings:
     max_sessions_mib: int = option(
         512, "The most that all sessions may store together. Past it, new sessions and turns get 429.", minimum=1
     )
+    stored_response_timeout: float = option(
+        86400.0, "A stored response is deleted after this many seconds without use.", minimum=0.1
+    )
+    max_stored_responses_mib: int = option(
+        256, "The size of all stored responses. Past it, the least recently used are evicted. 0 stores none.", minimum=0
+    )
     enable_streaming_session: bool = option(False, "Always on: a session may be opened with `streaming`.")
     enable_metrics: bool = option(False, "Serve `/metrics`.")

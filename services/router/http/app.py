@@ -18,13 +18,20 @@ from trunkline.router.http.admin.monitoring import MonitoringRoutes
 from trunkline.router.http.admin.profiles import ProfileFields, ProfileRoutes
 from trunkline.router.http.admin.rollouts import RolloutRoutes
 from trunkline.router.http.admin.sessions import CloseSessionFields, OpenSessionFields, SessionRoutes
-from trunkline.router.http.admin.tokens import COUNT_TOKENS_FIELDS, TOKENIZE_FIELDS, DetokenizeFields, TokenRoutes
+from trunkline.router.http.admin.tokens import (
+    COUNT_TOKENS_FIELDS,
+    INPUT_TOKENS_FIELDS,
+    TOKENIZE_FIELDS,
+    DetokenizeFields,
+    TokenRoutes,
+)
 from trunkline.router.http.api.anthropic.messages import AnthropicDialect
 from trunkline.router.http.api.native.generate import NativeDialect
 from trunkline.router.http.api.openai import common
 from trunkline.router.http.api.openai.chat import ChatDialect
 from trunkline.router.http.api.openai.completions import CompletionsDialect
-from trunkline.router.http.api.openai.responses import ResponsesDialect
+from trunkline.router.http.api.openai.responses.routes import ResponsesDialect, StoredResponseRoutes
+from trunkline.router.http.api.openai.responses.store import ResponseStore
 from trunkline.router.http.declarations import Fields
 from trunkline.router.http.fields import show
 from trunkline.router.http.generate import Dialect, GenerationEndpoint, json_response, with_retry_advice
@@ -40,10 +47,12 @@ def build_app(
     dispatcher: RequestManager,
     monitoring: MonitoringRoutes,
     rollouts: WeightSyncCoordinator,
+    stored_responses: ResponseStore,
     settings: Settings,
 ) -> ASGIApp:
     control, info = ControlRoutes(fleet, dispatcher), InfoRoutes(fleet, settings)
-    tokens, profiles = TokenRoutes(fleet), ProfileRoutes(fleet)
+    responses, stored = ResponsesDialect(settings, stored_responses), StoredResponseRoutes(stored_responses)
+    tokens, profiles = TokenRoutes(fleet, responses), ProfileRoutes(fleet)
     sessions = SessionRoutes(dispatcher.sessions, settings)
     apps: list[tuple[openapi.Operation, ASGIApp]] = []
 
@@ -57,6 +66,9 @@ def build_app(
     def post(paths: str, handler: Handler, summary: str, body: Groups, access: Access = Access.CLIENT) -> None:
         apps.append((openapi.Operation(paths, "POST", access, summary, body), _app(handler)))
 
+    def delete(path: str, handler: Handler, summary: str) -> None:
+        apps.append((openapi.Operation(path, "DELETE", Access.CLIENT, summary), _app(handler)))
+
     def act(path: str, handler: Handler, summary: str, access: Access, body: Groups = ()) -> None:
         apps.append((openapi.Operation(path, "GET POST", access, summary, body), _app(handler)))
 
@@ -66,7 +78,10 @@ def build_app(
     generate("/generate", NativeDialect(settings), "SGLang's native route", "POST PUT")
     generate("/v1/completions", CompletionsDialect(settings), "OpenAI's completions")
     generate("/v1/chat/completions", ChatDialect(settings), "OpenAI's chat")
-    generate("/v1/responses", ResponsesDialect(settings), "OpenAI's responses, not stored")
+    generate("/v1/responses", responses, "OpenAI's responses")
+    post("/v1/responses/input_tokens", tokens.input_tokens, "The length of a response's prompt", INPUT_TOKENS_FIELDS)
+    get("/v1/responses/{name}", stored.get, "A stored response")
+    delete("/v1/responses/{name}", stored.delete, "Delete a stored response")
     generate("/v1/messages", AnthropicDialect(settings), "Anthropic's messages")
     post("/v1/messages/count_tokens", tokens.count_tokens, "The length of a message's prompt", COUNT_TOKENS_FIELDS)
     post("/tokenize /v1/tokenize", tokens.tokenize, "Texts or messages to token ids", TOKENIZE_FIELDS)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from abc import ABC, abstractmethod
 from typing import Any, Protocol
 
 import msgspec
@@ -63,6 +64,20 @@ class Dialect(Protocol):
     def reply(self, body: Field, generation: Generation) -> Reply: ...
 
     def refusal(self, error: RequestError, body: Field | None) -> Response: ...
+
+
+class StatefulDialect(ABC):
+    """A dialect whose requests can refer to stored data."""
+
+    @abstractmethod
+    async def load(self, body: Field) -> Dialect:
+        """Reads what the body refers to. Returns the dialect to use for this one request."""
+
+
+class StoredReply(ABC):
+    @abstractmethod
+    async def save(self) -> None:
+        """Runs after the last token and before the reply ends, so that the client's next request finds it."""
 
 
 def event(value: Any) -> bytes:
@@ -134,16 +149,13 @@ class Exchange:
     async def answer(self, raw_body: bytes, fleet: ModelPool) -> None:
         try:
             model = fleet.model()
-            # Compiling a pattern can take a while too.
-            is_slow = len(raw_body) > LARGE_BYTES or b'"stop_regex"' in raw_body
-            parsed = await asyncio.to_thread(self._parse, raw_body, model) if is_slow else self._parse(raw_body, model)
+            body, request = await self._parse(raw_body, model)
             del raw_body
-            body, request = parsed
             async with self._dispatcher.run(request) as generation:
                 reply = self._dialect.reply(body, generation)
                 if request.stream:
                     self._body = None
-                    del body, parsed
+                    del body
                     return await self._stream(generation, reply)
                 json = await _whole(generation, reply)
                 if generation.samples[0].indexer_topk is not None:  # Its room stays reserved until it is sent.
@@ -165,10 +177,15 @@ class Exchange:
         if self._streamed and self.has_stalled(seconds):
             self._dispatcher.fail(self._streamed, RequestError(f"the client read nothing for {seconds:g} seconds", 408))
 
-    def _parse(self, raw_body: bytes, model: Model) -> tuple[Field, GenerationRequest]:
-        content_type = self._request.headers.get("content-type", "")
-        self._body = parse_body(raw_body, content_type)
-        return self._body, self._dialect.parse(self._body, model, content_type)
+    async def _parse(self, raw_body: bytes, model: Model) -> tuple[Field, GenerationRequest]:
+        kind, is_slow = self._request.headers.get("content-type", ""), len(raw_body) > LARGE_BYTES
+        body = await asyncio.to_thread(parse_body, raw_body, kind) if is_slow else parse_body(raw_body, kind)
+        self._body = body
+        if isinstance(self._dialect, StatefulDialect):  # What it loads can be large, whatever the body's size.
+            self._dialect, is_slow = await self._dialect.load(body), True
+        if is_slow or b'"stop_regex"' in raw_body:  # Compiling a pattern can take a while too.
+            return body, await asyncio.to_thread(self._dialect.parse, body, model, kind)
+        return body, self._dialect.parse(body, model, kind)
 
     async def _stream(self, generation: Generation, reply: Reply) -> None:
         self._streamed = generation
@@ -186,6 +203,8 @@ class Exchange:
                 await generation.wait_for_news()
                 while len(data) < _WRITE_BYTES and (sample := generation.take_news()):
                     data += reply.events(sample)
+            if isinstance(reply, StoredReply):
+                await reply.save()
             data += reply.closing()
         except Exception as error:
             failure = _as_request_error(error)
@@ -214,6 +233,8 @@ async def _whole(generation: Generation, reply: Reply) -> bytes:
         while sample := generation.take_news():
             if error := sample.error:
                 raise error
+    if isinstance(reply, StoredReply):
+        await reply.save()
     size = sum(10 + len(sample.output_ids) + len(sample.logprobs or ()) for sample in generation.samples)
     return msgspec.json.encode(await asyncio.to_thread(reply.whole) if size > _LARGE_REPLY_VALUES else reply.whole())
 

@@ -21,10 +21,11 @@ def document(operations: Iterable[Operation]) -> Schema:
         "bearer": {"type": "http", "scheme": "bearer"},
         "header": {"type": "apiKey", "in": "header", "name": "x-api-key"},
     }
-    paths = {}
+    paths: dict[str, Schema] = {}
     for operation in operations:
         for path in operation.paths.replace(":path", "").split():
-            paths[path] = {method.lower(): _describe(operation, path, method) for method in operation.methods.split()}
+            for method in operation.methods.split():
+                paths.setdefault(path, {})[method.lower()] = _describe(operation, path, method)
     info = {"title": "trunkline", "version": __version__}
     return {"openapi": "3.1.0", "info": info, "paths": paths, "components": {"securitySchemes": keys}}
 

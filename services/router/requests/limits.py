@@ -33,6 +33,7 @@ LABEL_CHARACTERS = 512  # Request ids and cache salts.
 TENSORS = 2**18  # In one weight update.
 TENSOR_VALUES = 2**36
 GROUP_RANKS = 2**20
+REFERENCED_RESPONSES = 4096  # Stored responses whose items one request refers to.
 SESSION_TURNS = 16_384
 SESSION_TOKENS = 2**23  # Over all of a session's turns.
 SESSION_SECONDS = 30 * 24 * 3600

@@ -15,6 +15,8 @@ from trunkline.router.http.api.anthropic import messages
 from trunkline.router.http.api.anthropic import request as messages_request
 from trunkline.router.http.api.conversation import TemplateFields
 from trunkline.router.http.api.openai import chat
+from trunkline.router.http.api.openai.responses.request import InputFields
+from trunkline.router.http.api.openai.responses.routes import ResponsesDialect
 from trunkline.router.http.body import read_json
 from trunkline.router.http.declarations import Fields, JsonList, TextOrList
 from trunkline.router.http.fields import Field
@@ -37,10 +39,12 @@ class DetokenizeFields(Fields, kw_only=True):
 
 TOKENIZE_FIELDS = (TokenizeFields, chat.MessageFields, TemplateFields)
 COUNT_TOKENS_FIELDS = (messages_request.PromptFields, TemplateFields)
+INPUT_TOKENS_FIELDS = (InputFields, TemplateFields)
 
 
 class TokenRoutes:
-    def __init__(self, fleet: ModelPool) -> None:
+    def __init__(self, fleet: ModelPool, responses: ResponsesDialect) -> None:
+        self._responses = responses
         self._fleet = fleet
 
     async def tokenize(self, request: Request) -> Response:
@@ -71,6 +75,12 @@ class TokenRoutes:
             return json_response({"input_tokens": (await self._fleet.encode(order))[0].length})
         except RequestError as error:
             return with_retry_advice(messages.refusal(error))
+
+    async def input_tokens(self, request: Request) -> Response:
+        body, _ = await read_json(request), self._model()
+        loaded = await self._responses.load(body)
+        (prompt,) = await self._fleet.encode(await asyncio.to_thread(lambda: _checked(loaded.conversation(body))))
+        return json_response({"object": "response.input_tokens", "input_tokens": prompt.length})
 
     def _model(self) -> Model:
         if not (model := self._fleet.model()).has_tokenizer:

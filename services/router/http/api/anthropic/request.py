@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from typing import ClassVar
 
 from trunkline.router.http.api.blocks import decode_reasoning
 from trunkline.router.http.api.constraints import read_call, read_format
@@ -19,18 +20,19 @@ from trunkline.router.http.declarations import Fields, JsonList, JsonObject, Tex
 from trunkline.router.http.fields import Field
 from trunkline.router.requests import limits
 
-_UNSUPPORTED = {
-    "mcp_servers": "MCP servers",
-    "container": "containers",
-    "compaction": "compaction",
-    "thread": "stored threads",
-}
 _MODES = {"auto": "auto", "none": "none", "any": "required", "tool": "named"}
 # Claude Code starts its system prompt with this line. It differs between requests, so it would defeat the prefix cache.
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n?", re.MULTILINE)
 
 
 class PromptFields(Fields, kw_only=True):
+    UNSUPPORTED: ClassVar = {
+        "mcp_servers": "MCP servers",
+        "container": "containers",
+        "compaction": "compaction",
+        "thread": "stored threads",
+    }
+
     messages: JsonList
     system: TextOrList
     tools: JsonList
@@ -70,20 +72,26 @@ def read_chat(body: Field) -> Chat:
         messages=messages,
         tools=catalog.choose(mode, Field(name, "tool_choice.name"), not choice["disable_parallel_tool_use"].boolean()),
         format=read_format(config["format"] if config["format"].is_set else fields.output_format),
-        effort=effort.text(None, limits.LABEL_CHARACTERS),
+        effort=effort.text(_effort_for(body["thinking"]["budget_tokens"]), limits.LABEL_CHARACTERS),
         thinking="disabled",  # Clients that did not ask for thinking expect the first block to be text.
         continues=True,
     )
 
 
 def _refuse_unsupported(body: Field) -> None:
-    body.refuse_features(_UNSUPPORTED)
     body["output_config"].refuse_features({"task_budget": "token budgets for a whole task"})
     body["resumption"]["type"].supported("disabled", "disabled")
     for edit in body["context_management"]["edits"].items(limits.TOOLS):
         keep = edit["keep"].value
         if not (edit["type"].text("").startswith("clear_thinking") and keep in ("all", {"type": "all"})):
             edit.refuse("is not supported: this server does not edit the context; only keeping all thinking is taken")
+
+
+def _effort_for(budget: Field) -> str | None:
+    """Anthropic treats a thinking budget as a target, not a limit. The nearest thing here is an effort level."""
+    if (tokens := budget.integer(None, 0)) is None:
+        return None
+    return "low" if tokens < 4096 else "medium" if tokens < 16_384 else "high"
 
 
 def _read_tool(tool: Field) -> Tool:

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.router.parrot import say
+from tests.router.parrot import CONTEXT_LENGTH, say
 from tests.router.scripted import API_KEY, HISTORY, TURN, WEATHER
 from tests.support.clients import openai_client
 
@@ -79,11 +79,46 @@ def test_the_history_reaches_the_template(responses):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"previous_response_id": "r"}, "previous_response_id"),
-        ({"tools": [{"type": "web_search"}]}, "web_search"),
+        ({"conversation": "c"}, "conversation"),
+        ({"background": True}, "background"),
+        ({"context_management": [{"type": "compaction"}]}, "context_management"),
+        ({"moderation": {"model": "m"}}, "moderation"),
+        ({"include": ["message.output_text.logprobs"]}, "include"),
+        ({"prompt_cache_options": {"prewarm": True}}, "prewarm"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "web_search"),
+        ({"tools": [{"type": "local_shell"}]}, "local_shell"),
+        ({"input": [{"type": "compaction", "encrypted_content": "x"}]}, "compaction"),
+        ({"input": "x" * CONTEXT_LENGTH, "truncation": "auto"}, "truncation"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
     ],
 )
 def test_refusals(responses, options, cause):
     with pytest.raises(openai.BadRequestError, match=f"{cause}.* is not supported"):
         responses.create(**{"model": "m", "input": "Hi"} | options)
+
+
+def test_reasoning_can_come_back_in_any_of_its_forms(responses):
+    options = {"include": ["reasoning.encrypted_content"], "reasoning": {"summary": "auto"}, "store": False}
+    with responses.stream(model="m", input=say("<think>Hm, 日本</think>Yes."), **options) as stream:
+        summaries = [event.delta for event in stream if event.type == "response.reasoning_summary_text.delta"]
+        reasoning, message = (item.to_dict() for item in stream.get_final_response().output)
+    assert summaries == ["Hm, 日本"]
+
+    def prompt(items, **options):
+        return responses.create(model="m", input=[*items, {"role": "user", "content": "So?"}], **options).output_text
+
+    for form in ("content", "encrypted_content", "summary"):
+        assert prompt([{"type": "reasoning", form: reasoning[form]}, message]).startswith("assistant: (Hm, 日本) Yes.")
+    assert prompt([reasoning, message], reasoning={"context": "current_turn"}).startswith("assistant: Yes.")
+
+
+def test_verbosity_becomes_an_instruction(responses):
+    reply = responses.create(model="m", instructions="Be kind.", input="Hi", text={"verbosity": "low"})
+    assert reply.output_text.startswith("system: Be kind.\n\nKeep your answers brief.\nuser: Hi")
+
+
+def test_input_tokens_are_counted_as_a_request_counts_them(responses):
+    first = responses.create(model="m", input=say("Well?"))
+    options = {"model": "m", "input": "Hi", "instructions": "Be brief.", "tools": TOOLS}
+    counts = [responses.input_tokens.count(**options, previous_response_id=id).input_tokens for id in (None, first.id)]
+    assert counts[0] < counts[1] == responses.create(**options, previous_response_id=first.id).usage.input_tokens

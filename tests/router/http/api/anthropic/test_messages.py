@@ -4,6 +4,8 @@ import pytest
 
 from tests.router.scripted import API_KEY, CALL, HISTORY, TURN, WEATHER, asking
 from tests.support.clients import anthropic_client
+from trunkline.router.http.api.anthropic.request import read_chat
+from trunkline.router.http.fields import Field
 
 anthropic = pytest.importorskip("anthropic")
 
@@ -177,3 +179,11 @@ def test_omitted_thinking_travels_in_the_signature(messages):
     foreign = {"type": "thinking", "thinking": "", "signature": "RXF1"}
     history = [{"role": "assistant", "content": [foreign, *reply.content[:2]]}, {"role": "user", "content": "So?"}]
     assert prompt_of(messages, messages=history).startswith("assistant: (Hm, 日本 😀) On it.")
+
+
+@pytest.mark.parametrize(
+    ("budget", "config", "effort"), [(1024, {}, "low"), (8000, {}, "medium"), (30_000, {"effort": "low"}, "low")]
+)
+def test_a_thinking_budget_sets_the_effort_unless_one_is_given(budget, config, effort):
+    body = {"thinking": {"type": "enabled", "budget_tokens": budget}, "output_config": config}
+    assert read_chat(Field(body, "")).effort == effort

@@ -1,0 +1,138 @@
+"""Stored responses, which every router of a fleet can read. docs/fleet.md describes the records."""
+
+import asyncio
+import itertools
+import re
+from typing import Any, NamedTuple
+
+import msgspec
+
+from trunkline.common.settings import Settings
+from trunkline.router.errors import RequestError
+from trunkline.router.http.fields import Field, show
+from trunkline.router.records.store import Budget, RecordStore
+from trunkline.router.requests import limits
+
+_FORMAT_VERSION = b"1"
+_STAMP = b"response"  # Ids are never reused, so records need no stamps of their own.
+_ID = re.compile(r"[0-9a-f]{32}")
+_ITEM_ID = re.compile(rf"[a-z]+_({_ID.pattern})_(\d{{1,9}})")
+_BUDGET_SHARE = 8  # A response may fill at most an eighth of the budget, so that it cannot evict all the others.
+_READS_AT_ONCE = 8
+
+
+def item_id(prefix: str, response_id: str, index: int) -> str:
+    """Holds the response's id, so that a reference to the item can be resolved without an index."""
+    return f"{prefix}_{response_id}_{index}"
+
+
+def response_budget(settings: Settings) -> Budget:
+    message = "store cannot be true: the response does not fit in --max-stored-responses-mib"
+    return Budget("response", settings.max_stored_responses_mib * 2**20, message, evicts=True)
+
+
+class StoredItems(NamedTuple):
+    """What a request refers to. It stays JSON until `resolve`, which runs off the event loop."""
+
+    previous: dict[bytes, bytes]  # The record of the previous response, or empty.
+    referenced: dict[int, msgspec.Raw]  # By the position of the reference in `input`.
+
+    def resolve(self, items: list[Field]) -> list[Field]:
+        """The whole conversation: the previous response's input and output, then `items` with references replaced."""
+        for position, item in self.referenced.items():
+            items[position].value = msgspec.json.decode(item)
+        if not self.previous:
+            return items
+        earlier = msgspec.json.decode(self.previous[b"input"])
+        earlier += msgspec.json.decode(self.previous[b"response"])["output"]
+        limits.check_total("items in input and earlier responses", len(earlier) + len(items), limits.MESSAGES)
+        return [Field(item, f"previous_response_id[{index}]") for index, item in enumerate(earlier)] + items
+
+
+class ResponseStore:
+    """Each response is stored with its whole input, so it outlives the responses before it.
+
+    Its output is also a small record of its own. A client that sends item references keeps only those records in use,
+    and the large ones are evicted first.
+    """
+
+    def __init__(self, records: RecordStore, settings: Settings) -> None:
+        self._records = records
+        self._seconds = settings.stored_response_timeout
+        self._largest_bytes = settings.max_stored_responses_mib * 2**20 // _BUDGET_SHARE
+
+    async def save(self, response: dict[str, Any], input_json: bytes) -> None:
+        name, output = response["id"], msgspec.json.encode(response["output"])
+        whole = {b"response": msgspec.json.encode(response), b"input": input_json}
+        if (size := len(output) + sum(map(len, whole.values()))) > self._largest_bytes:
+            raise RequestError(
+                f"store cannot be true: the response and its input take {size} bytes, and --max-stored-responses-mib "
+                f"allows {self._largest_bytes} for each"
+            )
+        # The large record goes first: without it, a failure leaves nothing that the client could find.
+        for key, fields in ((name, whole), (f"{name}:output", {b"output": output})):
+            await self._records.write(key, _STAMP, fields | {b"version": _FORMAT_VERSION}, self._seconds, is_new=True)
+
+    async def get(self, response_id: str) -> bytes:
+        if not (record := await self._read(response_id)):
+            raise _not_found("the path", response_id, 404)
+        return record[b"response"]
+
+    async def delete(self, response_id: str) -> None:
+        if not (await self._read(response_id) or await self._read(response_id, ":output")):
+            raise _not_found("the path", response_id, 404)
+        await self._records.delete(f"{response_id}:output")
+        await self._records.delete(response_id)
+
+    async def load(self, body: Field) -> StoredItems:
+        previous_id = body["previous_response_id"]
+        record: dict[bytes, bytes] = {}
+        if previous_id.text("") and not (record := await self._read(previous_id.value)):
+            raise _not_found(previous_id.name, previous_id.value, 400, "previous_response_not_found")
+        return StoredItems(record, await self._referenced_items(body["input"]))
+
+    async def _referenced_items(self, input: Field) -> dict[int, msgspec.Raw]:
+        values = input.value[: limits.MESSAGES] if input.is_list else []
+        ids = {position: value.get("id") for position, value in enumerate(values) if _is_reference(value)}
+        matches = {position: _ITEM_ID.fullmatch(name) if type(name) is str else None for position, name in ids.items()}
+        outputs = await self._outputs({match[1] for match in matches.values() if match})
+        items, size = {}, 0
+        for position, match in matches.items():
+            if not match or int(match[2]) >= len(outputs[match[1]]):
+                raise _not_found(f"{input.name}[{position}].id", ids[position], 404)
+            item = outputs[match[1]][int(match[2])]
+            limits.check_total("bytes in referenced items", size := size + len(item), limits.BODY_BYTES)
+            items[position] = item
+        return items
+
+    async def _outputs(self, response_ids: set[str]) -> dict[str, list[msgspec.Raw]]:
+        limits.check_total("referenced responses", len(response_ids), limits.REFERENCED_RESPONSES)
+        outputs, size, unread = {}, 0, iter(response_ids)
+        while batch := list(itertools.islice(unread, _READS_AT_ONCE)):
+            records = await asyncio.gather(*(self._read(name, ":output") for name in batch))
+            for name, record in zip(batch, records, strict=True):
+                output = record.get(b"output", b"[]")
+                limits.check_total("bytes in referenced responses", size := size + len(output), limits.BODY_BYTES)
+                outputs[name] = msgspec.json.decode(output, type=list[msgspec.Raw])
+        return outputs
+
+    async def _read(self, response_id: str, suffix: str = "") -> dict[bytes, bytes]:
+        """Also restarts the record's time to live, which makes it the last to be evicted."""
+        if not (_ID.fullmatch(response_id) and (record := await self._records.read(response_id + suffix))):
+            return {}
+        if record.get(b"version") != _FORMAT_VERSION:
+            raise RequestError(f"the response {response_id} is stored in a newer format than this router reads", 409)
+        await self._records.write(response_id + suffix, _STAMP, {}, self._seconds)
+        return record
+
+
+def _is_reference(item: Any) -> bool:
+    """A reference may leave out its type, as a message may."""
+    if not isinstance(item, dict):
+        return False
+    return item.get("type") == "item_reference" or (item.get("type") is None and "id" in item and "role" not in item)
+
+
+def _not_found(field: str, name: Any, status: int, code: str | None = None) -> RequestError:
+    message = f"{field} names {show(name)}, which was not found: it was never stored, was deleted, or has expired"
+    return RequestError(message, status, code)
