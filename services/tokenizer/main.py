@@ -32,7 +32,7 @@ class TokenizerService(TokenizerServicer):
         # Separate pools, so that a short prompt never waits behind long ones or behind grammars.
         self._short_work = ThreadPoolExecutor(2)
         self._long_work = ThreadPoolExecutor(2)
-        self._grammar_work = ThreadPoolExecutor(4)
+        self._grammar_work = ThreadPoolExecutor(32)  # They mostly wait: the checker limits how many compile at once.
 
     async def Encode(self, request: pb.EncodeRequest, context: Any) -> pb.EncodeReply:
         logger.debug("Request %r has %d bytes to encode", request.request_id, request.ByteSize())

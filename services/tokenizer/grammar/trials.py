@@ -19,10 +19,13 @@ from trunkline.common.grammars import GrammarError, compile_grammar, load_vocabu
 from trunkline.tokenizer.grammar.builder import build_grammar
 from trunkline.tokenizer.grammar.order import Order
 
-CPU_SECONDS = 1
-MEMORY_BYTES = 512 * 2**20
 GRAMMAR_BYTES = 4 * 2**20
 _STACK_BYTES = 2**20  # Less than any of a worker's threads has, so that what overflows there overflows here.
+
+
+class Limits(msgspec.Struct, frozen=True):
+    cpu_seconds: float
+    memory_bytes: int
 
 
 class Verdict(msgspec.Struct):
@@ -58,6 +61,8 @@ def _judge_for(directory: Path) -> Callable[[Order], Verdict]:
             if len(grammar) > GRAMMAR_BYTES:
                 raise GrammarError(f"its grammar is larger than the limit of {GRAMMAR_BYTES} bytes")
             compile_grammar(vocabulary, grammar)
+        except MemoryError:
+            raise
         except Exception as error:  # Converters meet input of any shape.
             return Verdict(error=str(error)[:400] or type(error).__name__)
         return Verdict(grammar)
@@ -69,14 +74,15 @@ def _run_trial(caller: socket.socket, judge: Callable[[Order], Verdict]) -> None
     """Passing a limit kills the process, which the caller sees as a reply of no bytes."""
 
     def answer() -> None:
-        memory = psutil.Process().memory_info().vms + MEMORY_BYTES
+        limits, order = msgspec.json.decode(caller.makefile("rb").read(), type=tuple[Limits, msgspec.Raw])
+        signal.setitimer(signal.ITIMER_PROF, limits.cpu_seconds)
+        memory = psutil.Process().memory_info().vms + limits.memory_bytes
         if sys.platform == "linux":
             resource.setrlimit(resource.RLIMIT_AS, (memory, memory))
-        caller.sendall(msgspec.json.encode(judge(msgspec.json.decode(caller.makefile("rb").read(), type=Order))))
+        caller.sendall(msgspec.json.encode(judge(msgspec.json.decode(order, type=Order))))
 
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # A panic would print the user's text.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
     threading.stack_size(_STACK_BYTES)
     thread = threading.Thread(target=answer)
     thread.start()

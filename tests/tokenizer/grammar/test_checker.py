@@ -4,6 +4,7 @@ import copy
 import json
 import random
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import numpy as np
@@ -18,6 +19,7 @@ from trunkline.common.grammars import GrammarError, compile_grammar, load_vocabu
 from trunkline.common.markup import Opening
 from trunkline.detokenizer.parsing.output import Channel
 from trunkline.detokenizer.parsing.parser import Parser
+from trunkline.tokenizer.grammar import checker
 from trunkline.tokenizer.grammar.builder import build_grammar
 from trunkline.tokenizer.grammar.checker import GrammarChecker
 from trunkline.tokenizer.grammar.order import Function, Order
@@ -292,6 +294,24 @@ def test_bad_and_explosive_grammars_are_refused_with_the_cause(model, kind, cons
     with pytest.raises(GrammarError, match=message):
         model.matcher(kind=kind, constraint=constraint)
     assert model.accepts("ok", kind="regex", constraint=f"ok|{len(constraint)}")
+
+
+def test_an_ordinary_grammar_does_not_wait_behind_expensive_ones(model):
+    """Holds the only slot for a full trial, as a slow one would."""
+    expensive = {"kind": "regex", "constraint": "|".join(f"w{index}x{index}" for index in range(60_000))}
+    with ThreadPoolExecutor(1) as pool:
+        with model.checker._tiers[1][1]:
+            waiting = pool.submit(model.checker.grammar_for, Order(**expensive))
+            with pytest.raises(TimeoutError):
+                waiting.result(0.5)
+            assert model.accepts("quick", kind="regex", constraint="quick")
+        assert waiting.exception() is None or "too" in str(waiting.exception())
+
+
+def test_the_cache_of_grammars_has_a_byte_budget(model, monkeypatch):
+    monkeypatch.setattr(checker, "_CACHE_BYTES", 10_000)
+    grammars = [model.checker.grammar_for(Order(kind="regex", constraint=letter * 3000)) for letter in "abcd"]
+    assert [verdict.grammar for verdict in model.checker._cache.values()] == grammars[2:]
 
 
 def test_a_helper_that_died_is_replaced(model):
