@@ -9,7 +9,7 @@ import pybase64
 
 from trunkline.common.rpc.detokenizer_pb2 import EncodedRows, Spelling
 from trunkline.common.rpc.worker_pb2 import Logprobs, Rows, Sequence
-from trunkline.common.token_ids import unpack_ids
+from trunkline.common.token_ids import ID_BYTES, pack_ids, unpack_ids
 
 _INT32_BYTES = 4
 _PIECE_BYTES = 512 * 1024
@@ -85,11 +85,16 @@ class Speller:
         self._spell = spell
         self._skipped_ids = skipped_ids
         self._spelled: set[int] = set()
-        self.mentioned = set(sequence.logprobs.probe_ids)
+        self.mentioned: set[int] = set()
+        # These stay packed while the sequence waits: a set takes 15 times the memory.
+        self._packed_ids = pack_ids(sequence.logprobs.probe_ids)
         if sequence.logprobs.HasField("prompt_start"):
-            self.mentioned.update(unpack_ids(sequence.prompt_ids)[sequence.logprobs.prompt_start :])
+            self._packed_ids += sequence.prompt_ids[sequence.logprobs.prompt_start * ID_BYTES :]
 
     def take(self) -> list[Spelling]:
+        if self._packed_ids:
+            self.mentioned.update(unpack_ids(self._packed_ids))
+            self._packed_ids = b""
         new, self.mentioned = self.mentioned - self._spelled, set()
         self._spelled |= new
         return [Spelling(token_id=token, utf8=self._spell(token), skipped=token in self._skipped_ids) for token in new]

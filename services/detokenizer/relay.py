@@ -13,7 +13,7 @@ from trunkline.common.rpc.detokenizer_pb2 import (
 )
 from trunkline.common.rpc.worker_pb2 import Finish, WorkerInput, WorkerOutput
 from trunkline.common.token_ids import unpack_ids
-from trunkline.detokenizer.stops import Allowance, SlowPatternError
+from trunkline.detokenizer.stops import PatternBudget, SlowPatternError
 from trunkline.detokenizer.transcript import Transcript
 from trunkline.detokenizer.vocabulary import Vocabulary
 
@@ -27,7 +27,7 @@ class Relay:
         self._vocabulary = vocabulary
         self._send_to_worker = send_to_worker
         self._transcripts: dict[int, Transcript] = {}
-        self._allowances: WeakValueDictionary[int, Allowance] = WeakValueDictionary()
+        self._pattern_budgets: WeakValueDictionary[int, PatternBudget] = WeakValueDictionary()
 
     @property
     def is_busy(self) -> bool:
@@ -37,18 +37,26 @@ class Relay:
         aborts = list(message.abort)
         for submission in message.submit:
             sequence = submission.sequence
-            transcript = self._transcripts[sequence.handle] = self._open(submission)
+            budget = None
+            if submission.text.stop_patterns:
+                budget = self._pattern_budgets.get(submission.group) or PatternBudget()
+                self._pattern_budgets[submission.group] = budget
+            transcript = self._transcripts[sequence.handle] = self._open(submission, budget)
             sent_ids = unpack_ids(sequence.output_ids)
             logger.debug("Request %r goes on from output token %d", sequence.request_id, len(sent_ids))
             for token_id in sent_ids:  # Brings stop matching and all else to where an earlier attempt was.
                 if transcript.early_end is None:
                     _push(transcript, token_id)
+                if budget:
+                    budget.start_step()
             if transcript.early_end is not None:
                 aborts.append(sequence.handle)
         self._send_to_worker(WorkerInput(submit=[each.sequence for each in message.submit], abort=aborts))
 
     def translate(self, output: WorkerOutput) -> Iterator[DetokenizerOutput]:
         """One message, after any that it takes to keep the updates within the size bound."""
+        for budget in self._pattern_budgets.values():
+            budget.start_step()
         capturing: dict[int, Transcript] = {}
         last = self._transcribe(output, capturing)
         updates: list[SampleUpdate] = []
@@ -87,13 +95,12 @@ class Relay:
             last.ends.extend(ends)
             yield last
 
-    def _open(self, submission: Submission) -> Transcript:
-        allowance = self._allowances.setdefault(submission.group, Allowance())
+    def _open(self, submission: Submission, budget: PatternBudget | None) -> Transcript:
         try:
-            return Transcript(submission, self._vocabulary, allowance)
+            return Transcript(submission, self._vocabulary, budget)
         except Exception:
             logger.exception("cannot begin request %r", submission.sequence.request_id)
-        transcript = Transcript(Submission(sequence=submission.sequence), None, allowance)
+        transcript = Transcript(Submission(sequence=submission.sequence), None, None)
         transcript.fail(500, "the detokenizer failed at the start of the output")
         return transcript
 
@@ -124,7 +131,7 @@ def _push(transcript: Transcript, token_id: int) -> str:
     try:
         return transcript.push(token_id)
     except SlowPatternError:
-        transcript.fail(400, "stop_regex takes too long to match; use a simpler pattern")
+        transcript.fail(400, "stop_regex takes too long to match; use simpler or fewer patterns")
     except Exception:
         logger.exception("cannot detokenize token %d", token_id)
         transcript.fail(500, f"the detokenizer failed on token {token_id}")

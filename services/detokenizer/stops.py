@@ -1,86 +1,170 @@
-"""Finds stop strings and stop patterns in text that arrives in pieces, at a cost that does not grow with it."""
+"""Finds stop strings and stop patterns in text that arrives in pieces."""
 
+import functools
 import time
 from collections.abc import Sequence
 
+import regex
+
 from trunkline.common.stop_patterns import compile_stop_pattern
 
-# A pattern's match may be this long, and it may look this far behind its start.
-MAX_PATTERN_MATCH = 1024
-_PATTERN_CONTEXT = 64
-
-_BURST_SECONDS = 0.05
+_MAX_SECONDS_PER_STEP = 0.1
 _SECONDS_PER_SEARCH = 100e-6
+_CONTEXT_CHARACTERS = 64  # For anchors and word boundaries.
+_LONG_CANDIDATE = 256  # Characters. A partial match this long is no longer scanned again for every token.
+# Patterns that match the same texts in both directions: no anchors, look-arounds, back-references or atomic parts.
+_REVERSIBLE = regex.compile(
+    r"(?:\\[\WdDsSwWnrt]|\[\^|\(\?(?::|P<\w+>|[ims]+[:)])|\((?![?*])|(?:[*+?]|\{[\d,]+\})(?!\+)|[^\\(^${*+?])*+"
+)
+
+Span = tuple[int, int]  # A match's start and end, relative to the end of the text so far.
 
 
 class SlowPatternError(Exception):
     pass
 
 
-class Allowance:
-    """The CPU time that one request's patterns may still use. Each search earns a little, up to a small burst."""
+class PatternBudget:
+    """The compiled patterns of one request, and the CPU time that its samples may still spend on them.
+
+    Each search earns a little time, which keeps the total linear in the output. Earnings are credited only between
+    decode steps, so that one step cannot delay other requests for long, however many samples and patterns it has.
+    """
 
     def __init__(self) -> None:
-        self.seconds = _BURST_SECONDS
+        self.compile = functools.cache(compile_stop_pattern)
+        self._seconds = _MAX_SECONDS_PER_STEP
+        self._searches = 0
+
+    def start_step(self) -> None:
+        if self._seconds > 0:
+            self._seconds = min(self._seconds + self._searches * _SECONDS_PER_SEARCH, _MAX_SECONDS_PER_STEP)
+        self._searches = 0
+
+    def begin_search(self) -> float:
+        """The search's timeout. Call `charge` after it."""
+        if self._seconds <= 0:
+            raise SlowPatternError
+        self._searches += 1
+        return self._seconds
 
     def charge(self, seconds: float) -> None:
-        self.seconds = min(self.seconds + _SECONDS_PER_SEARCH - seconds, _BURST_SECONDS)
+        # One long pause may be the garbage collector's, so it alone does not end a request.
+        self._seconds -= min(seconds, _MAX_SECONDS_PER_STEP / 2)
+
+    def exhaust(self) -> None:
+        self._seconds = 0
 
 
 class StopMatcher:
     """Holds back text while it could be the start of a stop. The stop that ends first wins, then the longer."""
 
-    def __init__(self, strings: Sequence[str], patterns: Sequence[str], keep_stop: bool, allowance: Allowance) -> None:
+    def __init__(
+        self, strings: Sequence[str], patterns: Sequence[str], keep_stop: bool, budget: PatternBudget | None
+    ) -> None:
+        """`budget` is needed only with patterns."""
         self._strings = tuple(strings)
-        self._initials = frozenset(string[:1] for string in strings)
+        self._initials = frozenset(string[:1] for string in self._strings)
+        self._string_candidate = ""  # The longest end of the text that begins a stop string.
         self._patterns = tuple(patterns)
+        self._searches: list[_PatternSearch] = []  # Made at the first token: most samples of a large request wait.
         self._keep_stop = keep_stop
-        self._allowance = allowance
-        self._context = ""
-        self.held = ""
+        self._budget = budget
+        self._held: list[str] = []
+        self._held_length = 0
         self.matched: str | None = None
+
+    @property
+    def held(self) -> str:
+        return "".join(self._held)
 
     def push(self, text: str) -> str:
         """The text that is now safe to send. Sets `matched` if it is the last."""
-        if not (self.held or self._patterns) and self._initials.isdisjoint(text):
+        if not (self._held_length or self._patterns) and self._initials.isdisjoint(text):
             return text
-        window = self.held + text
-        spans = [(start, start + len(stop)) for stop in self._strings if (start := window.find(stop)) >= 0]
-        safe = self._start_of_unfinished_string(window)
-        for pattern in self._patterns:
-            start, end = self._search(pattern, window)
-            if end is not None:
-                spans.append((start, end))
-            safe = min(safe, max(start, len(window) - MAX_PATTERN_MATCH))
+        self._held.append(text)
+        self._held_length += len(text)
+        spans = self._find_strings(text)
+        keep = len(self._string_candidate)
+        if self._patterns:
+            spans += self._find_patterns(text)
+            keep = max(keep, *(search.candidate_length for search in self._searches))
+        if keep >= self._held_length and not spans:
+            return ""
+        held = self.held
         if spans:
-            start, end = min(spans, key=lambda span: span[::-1])
-            self.matched, self.held = window[start:end], ""
-            return window[: end if self._keep_stop else start]
-        released, self.held = window[:safe], window[safe:]
-        self._context = (self._context + released)[-_PATTERN_CONTEXT:]
-        return released
+            start, end = (max(len(held) + each, 0) for each in min(spans, key=lambda span: span[::-1]))
+            self.matched, self._held = held[start:end], []
+            return held[: end if self._keep_stop else start]
+        self._held, self._held_length = [held[-keep:]] if keep else [], keep
+        return held[: len(held) - keep]
 
-    def _start_of_unfinished_string(self, window: str) -> int:
+    def _find_strings(self, text: str) -> list[Span]:
+        window, self._string_candidate = self._string_candidate + text, ""
         for start, letter in enumerate(window):
             if letter in self._initials:
                 tail = window[start:]
                 if any(stop.startswith(tail) for stop in self._strings):
-                    return start
-        return len(window)
+                    self._string_candidate = tail
+                    break
+        starts = ((window.find(stop) - len(window), len(stop)) for stop in self._strings if stop in window)
+        return [(start, start + length) for start, length in starts]
 
-    def _search(self, pattern: str, window: str) -> tuple[int, int | None]:
-        """A match's start and end, or with no end, the first place where one may yet start."""
-        compiled = compile_stop_pattern(pattern)
-        if self._allowance.seconds <= 0:
-            raise SlowPatternError
-        offset = len(self._context)
-        began = time.thread_time()
-        try:
-            match = compiled.search(self._context + window, offset, partial=True, timeout=self._allowance.seconds)
-        except TimeoutError:
-            self._allowance.seconds = 0
-            raise SlowPatternError from None
-        self._allowance.charge(time.thread_time() - began)
-        if match is None:
-            return len(window), None
-        return max(match.start() - offset, 0), None if match.partial else max(match.end() - offset, 0)
+    def _find_patterns(self, text: str) -> list[Span]:
+        budget, spans = self._budget, []
+        assert budget
+        self._searches = self._searches or [_PatternSearch(pattern, budget) for pattern in self._patterns]
+        for search in self._searches:
+            began = time.thread_time()
+            try:
+                span = search.push(text, budget.begin_search())
+            except TimeoutError:
+                budget.exhaust()
+                raise SlowPatternError from None
+            budget.charge(time.thread_time() - began)
+            if span:
+                spans.append(span)
+        return spans
+
+
+class _PatternSearch:
+    """One pattern in one sample. A match may have any length.
+
+    The regex engine cannot resume a partial match, so each search starts again where the candidate began. For a long
+    candidate that would be quadratic. It is therefore searched only when the latest characters could end a match,
+    and each time that it has grown by an eighth, to learn if it has failed.
+    """
+
+    __slots__ = ("_next_search", "_pieces", "_recent", "_regex", "_reversed", "candidate_length")
+
+    def __init__(self, pattern: str, budget: PatternBudget) -> None:
+        self._regex = budget.compile(pattern)
+        self._reversed = functools.partial(budget.compile, pattern, regex.REVERSE)
+        self._pieces: list[str] = []  # The context, and then the candidate.
+        self._recent = ""
+        self._next_search = 0  # The candidate's length at which it is searched in any case.
+        self.candidate_length = 0
+
+    def push(self, text: str, timeout: float) -> Span | None:
+        self._pieces.append(text)
+        self.candidate_length += len(text)
+        if self.candidate_length < self._next_search and not self._may_end_in(text, timeout):
+            return None
+        window = "".join(self._pieces)
+        match = self._regex.search(window, len(window) - self.candidate_length, partial=True, timeout=timeout)
+        if match and not match.partial:
+            return match.start() - len(window), match.end() - len(window)
+        length = self.candidate_length = max(len(window) - match.start(), 0) if match else 0
+        pattern = self._regex.pattern
+        looks_behind = "(?<=" in pattern or "(?<!" in pattern  # It may look any distance back.
+        self._pieces = [window if looks_behind else window[-length - _CONTEXT_CHARACTERS :]]
+        self._next_search = 0
+        if length > _LONG_CANDIDATE and _REVERSIBLE.fullmatch(pattern):
+            self._recent, self._next_search = window[-_LONG_CANDIDATE:], length + length // 8
+        return None
+
+    def _may_end_in(self, text: str, timeout: float) -> bool:
+        """Matches backwards from each new character, which usually fails at once."""
+        recent = self._recent = self._recent[-_LONG_CANDIDATE:] + text
+        match, ends = self._reversed().match, range(len(recent) - len(text) + 1, len(recent) + 1)
+        return any(match(recent, 0, end, partial=True, timeout=timeout / len(text)) for end in ends)

@@ -1,23 +1,33 @@
 """One sequence on its way from the worker to the router."""
 
-from collections.abc import Iterator
+import functools
+from array import array
+from collections.abc import Container, Iterator
 
 from trunkline.common.rpc.detokenizer_pb2 import Aside, SampleEnd, SampleUpdate, Submission
 from trunkline.common.rpc.worker_pb2 import FINISH_KIND_ABORT, FINISH_KIND_STOP, Finish, SequenceUpdate
 from trunkline.common.token_ids import ID_BYTES
 from trunkline.detokenizer.captures import LogprobQueue, RowEncoder, Speller
 from trunkline.detokenizer.channels import Channels
-from trunkline.detokenizer.stops import Allowance, StopMatcher
+from trunkline.detokenizer.stops import PatternBudget, StopMatcher
 from trunkline.detokenizer.vocabulary import TextDecoder, Vocabulary
+
+_MAX_UNPACKED_IDS = 64
+
+
+@functools.lru_cache(64)
+def _shared_set(ids: tuple[int, ...]) -> Container[int]:
+    """The samples of a request share the result. A long list stays packed, as each prompt may have its own."""
+    return frozenset(ids) if len(ids) <= _MAX_UNPACKED_IDS else array("I", ids)
 
 
 class Transcript:
-    def __init__(self, submission: Submission, vocabulary: Vocabulary | None, allowance: Allowance) -> None:
+    def __init__(self, submission: Submission, vocabulary: Vocabulary | None, budget: PatternBudget | None) -> None:
         sequence, options = submission.sequence, submission.text
         self._handle = sequence.handle
         self._length = len(sequence.prompt_ids) // ID_BYTES
         trims_stop_token = not (options.keep_stop or sequence.sampling.ignore_eos)
-        self._trimmed_ids = frozenset(sequence.sampling.stop_token_ids if trims_stop_token else ())
+        self._trimmed_ids = _shared_set(tuple(sequence.sampling.stop_token_ids if trims_stop_token else ()))
         self._channels = (
             Channels(submission.markup, vocabulary) if vocabulary and submission.HasField("markup") else None
         )
@@ -27,7 +37,7 @@ class Transcript:
             self._decoder = TextDecoder(vocabulary, options.skip_special_tokens, kept_ids, options.starts_reply)
         self._stops = None
         if options.stop_strings or options.stop_patterns:
-            self._stops = StopMatcher(options.stop_strings, options.stop_patterns, options.keep_stop, allowance)
+            self._stops = StopMatcher(options.stop_strings, options.stop_patterns, options.keep_stop, budget)
         self._logprobs = LogprobQueue()
         self._routed_experts = RowEncoder(submission.routed_experts_tail)
         self._indexer_topk = RowEncoder(submission.indexer_topk_tail)

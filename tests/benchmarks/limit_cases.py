@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, field
 
+from trunkline.common.stop_patterns import MAX_EXPANDED_SIZE
 from trunkline.router.requests import limits
 
 VOCAB_SIZE = 8192
@@ -235,6 +236,20 @@ def stop_patterns_of_each_prompt(share):
     patterns = [[f"[a-z]+{prompt}x{index}" for index in range(limits.STOPS)] for prompt in range(count)]
     sampling = [{"stop_regex": each, "max_new_tokens": 1} for each in patterns]
     return may_be_refused(Request("/generate", {"input_ids": [ids(4)] * count, "sampling_params": sampling}))
+
+
+@case
+def stop_pattern_size(share):
+    repeats = part(MAX_EXPANDED_SIZE // limits.STOPS - 20, share)
+    patterns = [rf"\w{{{repeats}}}{index}" for index in range(limits.STOPS)]
+    return may_be_refused(generate({"stop_regex": patterns, "n": part(limits.NATIVE_N, share), "max_new_tokens": 4}))
+
+
+@case
+def stop_ids_of_all_samples(share):
+    prompts = [ids(4, index) for index in range(limits.SAMPLES // limits.NATIVE_N)]
+    sampling = {"stop_token_ids": list(range(limits.STOP_TOKEN_IDS)), "n": part(limits.NATIVE_N, share)}
+    return generate(sampling | {"ignore_eos": False}, input_ids=prompts)
 
 
 @case

@@ -1,13 +1,18 @@
 """Text and stops, against the tokenizers library and against a search of the whole text."""
 
+import itertools
 import random
 import re
+from types import SimpleNamespace
 
 import pytest
+import regex
 from tokenizers import Tokenizer, decoders, models
 
 from trunkline.common.model_files import locate
-from trunkline.detokenizer.stops import Allowance, SlowPatternError, StopMatcher
+from trunkline.common.stop_patterns import compile_stop_pattern
+from trunkline.detokenizer import stops
+from trunkline.detokenizer.stops import PatternBudget, SlowPatternError, StopMatcher
 from trunkline.detokenizer.vocabulary import TextDecoder, Vocabulary
 
 
@@ -44,6 +49,7 @@ def stream_through(matcher, text, rng):
     sent, start = "", 0
     while start < len(text) and matcher.matched is None:
         end = start + rng.randint(1, 4)
+        matcher._budget.start_step()
         sent, start = sent + matcher.push(text[start:end]), end
     return sent + matcher.held, matcher.matched
 
@@ -54,15 +60,81 @@ def test_any_cut_finds_the_stop_that_ends_first(as_patterns, keep_stop):
     rng = random.Random(0)
     for _ in range(1000):
         text = "".join(rng.choices("ab中", k=30))
-        stops = ["".join(rng.choices("ab中", k=rng.randint(1, 6))) for _ in range(rng.randint(1, 3))]
+        strings = ["".join(rng.choices("ab中", k=rng.randint(1, 6))) for _ in range(rng.randint(1, 3))]
         expected = text, None
-        if matches := [match for stop in stops if (match := re.search(stop, text))]:
+        if matches := [match for stop in strings if (match := re.search(stop, text))]:
             first = min(matches, key=lambda match: (match.end(), match.start()))
             expected = text[: first.end() if keep_stop else first.start()], first[0]
-        matcher = StopMatcher(*(([], stops) if as_patterns else (stops, [])), keep_stop, Allowance())
+        matcher = StopMatcher(*(([], strings) if as_patterns else (strings, [])), keep_stop, PatternBudget())
         assert stream_through(matcher, text, rng) == expected
 
 
 def test_an_explosive_pattern_runs_out_of_time():
     with pytest.raises(SlowPatternError):
-        stream_through(StopMatcher([], [r"(a|aa)+(?!a)\d"], False, Allowance()), "a" * 60 + "!", random.Random(0))
+        stream_through(StopMatcher([], [r"(a|aa)+(?!a)\d"], False, PatternBudget()), "a" * 60 + "!", random.Random(0))
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        *("(?s)<a>.*</a>", r"<a>[\s\S]*?</a>", "(?i)<A>[^<]{1500,}</A>", "(?s)<(a)>.*</\\1>", r"(?s)<a>.*</a\b"),
+        *("(?s)<a>(?=.*</a>)", "(?s)(?<=<a>.*)</a>", "(?s)^.*</a>"),
+    ],
+)
+def test_a_match_of_any_length_is_found(pattern):
+    text = "Before. <a>" + "some words\n" * 200 + "</a> After."
+    match = regex.search(pattern, text)
+    matcher = StopMatcher(["never"], [pattern], False, PatternBudget())
+    assert stream_through(matcher, text, random.Random(0)) == (text[: match.start()], match[0])
+
+
+def test_long_candidates_stop_at_the_token_where_a_search_of_the_whole_text_first_matches(monkeypatch):
+    monkeypatch.setattr(stops, "_LONG_CANDIDATE", 3)
+    rng, atoms = random.Random(0), ["a", "b", "c", ".*", "[ab]*?", "(?:ab|b)+", "[^c]{9,}", "a?", "(b|ca)", "[ab]*+"]
+    for _ in range(1500):
+        pattern = "c" + "".join(rng.choices(atoms, k=rng.randint(1, 4))) + rng.choice(["c", "cc", "ca", "c$", r"c\b"])
+        tokens = ["".join(rng.choices("abc\n", [30, 30, 2, 1], k=rng.randint(1, 3))) for _ in range(60)]
+        matcher, text, sent = StopMatcher([], [pattern], False, PatternBudget()), "", ""
+        for token in tokens:
+            text, sent = text + token, sent + matcher.push(token)
+            if match := regex.search(pattern, text):
+                assert (sent, matcher.matched) == (text[: match.start()], match[0]), pattern
+                break
+            assert (sent + matcher.held, matcher.matched) == (text, None), pattern
+
+
+def test_a_long_candidate_is_scanned_a_bounded_number_of_times():
+    scanned = []
+
+    class CountingPattern:
+        pattern = "(?s)<a>.*</a>"
+
+        def search(self, text, start, **options):
+            scanned.append(len(text) - start)
+            return regex.compile(self.pattern).search(text, start, **options)
+
+    budget = PatternBudget()
+    budget.compile = lambda pattern, *flags: regex.compile(pattern, *flags) if flags else CountingPattern()
+    text = "<a>" + "a <b>bold</b> word\n" * 5000 + "</a>"
+    matcher = StopMatcher([], [CountingPattern.pattern], False, budget)
+    assert stream_through(matcher, text, random.Random(0)) == ("", text)
+    assert sum(scanned) < 12 * len(text)
+
+
+def test_one_step_has_one_budget_for_all_the_samples_of_a_request(monkeypatch):
+    monkeypatch.setattr(stops, "time", SimpleNamespace(thread_time=itertools.count(0, 50e-6).__next__))
+    budget = PatternBudget()
+    matchers = [StopMatcher([], ["x+y"], False, budget) for _ in range(3000)]
+    for _ in range(5):
+        budget.start_step()
+        assert [matcher.push("a") for matcher in matchers[:1500]] == ["a"] * 1500
+    budget.start_step()
+    with pytest.raises(SlowPatternError):
+        for matcher in matchers:
+            matcher.push("a")
+
+
+@pytest.mark.parametrize("pattern", [r"(?fi)[\w\d]{19000}", r"(?iV1)\w", "[abcdefghijk]{19000}", r"\X{19000}"])
+def test_patterns_that_compile_to_many_megabytes_are_refused(pattern):
+    with pytest.raises(ValueError, match=r"too large|not supported"):
+        compile_stop_pattern(pattern)

@@ -27,7 +27,7 @@ SAMPLING = [
     *[("logit_bias", value) for value in ({str(VOCAB_SIZE): 1}, {"-1": 1}, {"a": 1}, {"5": math.nan}, [1])],
     *[("stop_token_ids", value) for value in ([VOCAB_SIZE], [-1], [None], 5)],
     *[("stop", value) for value in (["a"] * 33, [1], "a" * 10**5, "\ud800")],
-    *[("stop_regex", value) for value in ("(", "(a{999}){999}")],
+    *[("stop_regex", value) for value in ("(", "(a{999}){999}", ["a{15000}", "b{15000}"])],
     ("top_k", -2),
     ("top_k", 10**30),
     ("ignore_eos", "maybe"),

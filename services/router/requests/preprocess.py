@@ -17,7 +17,7 @@ from trunkline.common.rpc.tokenizer_pb2 import (
     Texts,
 )
 from trunkline.common.settings import Settings
-from trunkline.common.stop_patterns import compile_stop_pattern
+from trunkline.common.stop_patterns import MAX_EXPANDED_SIZE, compile_stop_pattern, expanded_size
 from trunkline.common.token_ids import ID_BYTES, pack_ids
 from trunkline.router.errors import ContextOverflowError, RequestError
 from trunkline.router.fleet.model_pool import ModelPool
@@ -170,11 +170,14 @@ def _check_stop_patterns(prompts: list[Prompt]) -> None:
     """Compiling is slow, so the limit on their number applies to a batch as a whole."""
     patterns = {pattern for prompt in prompts for pattern in prompt.decoding.text.stop_patterns}
     limits.check_total("different patterns in stop_regex", len(patterns), limits.STOPS)
+    size = 0
     for pattern in patterns:
         try:
             compile_stop_pattern(pattern)
         except ValueError as error:
             raise RequestError(f"stop_regex {reprlib.repr(pattern)} cannot be used: {error}") from None
+        size += expanded_size(pattern)
+        limits.check_total("characters of stop_regex with its repeats written out", size, MAX_EXPANDED_SIZE)
 
 
 def _check_size_before_encoding(request: GenerationRequest) -> None:
