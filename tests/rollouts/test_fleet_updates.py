@@ -262,13 +262,21 @@ def test_a_bad_update_is_refused_by_name_and_changes_nothing(router, old, new, t
         tensors_of(new.folder),
         {"master_address": "127.0.0.1", "master_port": free_port(), "rank_offset": 1},
     )
-    other_rope = disk("rope", dict)
-    (config := tmp_path / "rope/config.json").write_text(config.read_text().replace("10000.0", "5.0"))
+
+    def config_with(name, **keys):
+        body, path = disk(name, dict), tmp_path / name / "config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | keys))
+        return body
+
+    fp8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
     cases = {
         "/update_weights_from_disk": [
             (disk("missing", lambda all: {k: v for k, v in all.items() if k != NORM}), f"lacks the tensor {NORM}"),
             (disk("short", lambda all: all | {NORM: all[NORM][:-1]}), f"{NORM} has the shape (63,)"),
-            (other_rope, "another rope_theta"),
+            (config_with("theta", rope_theta=5.0), "another rope_theta"),
+            (config_with("scaled", rope_scaling={"type": "linear", "factor": 4}), "another rope_scaling"),
+            (config_with("nan", rms_norm_eps=float("nan")), "rms_norm_eps in the model's config should be a finite"),
+            (config_with("fp8", quantization_config=fp8), "another quantization_config"),
             ({"model_path": str(tmp_path / "absent")}, "does not exist"),
             ({"model_path": "~no-such-user/model"}, "does not exist"),
             ({"model_path": str(new.folder), "load_format": "pt"}, "load_format"),

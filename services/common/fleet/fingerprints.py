@@ -23,6 +23,7 @@ _TOKENIZER_FILES = (
     DEEPSEEK_V32_ENCODER,
 )
 _NUMBERS = re.compile(r"\d+")
+_ROUTER = re.compile(r"\.(gate|router)\.")
 _BYTES_PER_KIND = 16 << 20
 _MIN_SAMPLE_BYTES, _MAX_SAMPLE_BYTES = 512, 256 << 10
 _LEGACY_SAMPLES_PER_FILE = _LEGACY_SAMPLE_BYTES = 256
@@ -32,7 +33,7 @@ def model_fingerprint(settings: Settings) -> str:
     """Covers the configs, and the name, type, shape and values of every tensor that a load would read.
 
     Reading all values would take minutes. So tensors whose names differ only in their numbers form a kind, and share
-    a budget of bytes evenly. Small kinds, such as norms, biases and most routers, are read whole.
+    a budget of bytes evenly. Routers and small kinds, such as norms and biases, are read whole.
     """
     folder, digest = _config_digest(settings, (*_CONFIG_FILES, "hf_quant_config.json"))
     tensors = {} if settings.load_format == "dummy" else _tensors_or_files(folder)
@@ -41,12 +42,14 @@ def model_fingerprint(settings: Settings) -> str:
     samples: defaultdict[Path, list[tuple[int, int, int]]] = defaultdict(list)
     for (name, (path, start, end, dtype, shape)), kind in zip(tensors.items(), kinds, strict=True):
         seed, size, budget = xxh3_64_intdigest(f"{name} {dtype} {shape}".encode()), end - start, budgets[kind]
-        if size <= budget:
+        if size <= budget or _ROUTER.search(name):
             samples[path].append((start, size, seed))
-        else:
-            count, length = -(-budget // _MAX_SAMPLE_BYTES), min(budget, _MAX_SAMPLE_BYTES)
-            for piece in range(count):
-                samples[path].append((start + (size - length) * (2 * piece + 1) // (2 * count), length, seed + piece))
+            continue
+        # A stack of experts gets a sample from the middle of each.
+        count = max(-(-budget // _MAX_SAMPLE_BYTES), shape[0] if len(shape) > 2 else 1)
+        length = min(max(budget // count, _MIN_SAMPLE_BYTES), size // count)
+        for piece in range(count):
+            samples[path].append((start + size * (2 * piece + 1) // (2 * count) - length // 2, length, seed + piece))
     # A sum, so that it does not matter which file holds a tensor.
     digest.update(str(sum(_hash_samples(path, sorted(places)) for path, places in samples.items())).encode())
     return digest.hexdigest()

@@ -44,6 +44,17 @@ def test_every_tensor_is_sampled_however_many_there_are(tmp_path, tensors, monke
     assert len(seen) == 1 + len(tensors)
 
 
+def test_each_expert_of_a_stack_and_each_value_of_a_router_count_whatever_the_budget(tmp_path, monkeypatch):
+    monkeypatch.setattr(fingerprints, "_BYTES_PER_KIND", 1)
+    stack, router = np.zeros((16, 32, 64), np.float32), np.zeros((16, 512), np.float32)
+    tensors = {"mlp.experts.down_proj": stack, "mlp.gate.weight": router}
+    seen = {fingerprint(tmp_path, tensors)}
+    for part in (*stack, *router[:, :1]):
+        part += 1
+        seen.add(fingerprint(tmp_path, tensors))
+    assert len(seen) == 33
+
+
 def test_names_and_the_quantisation_config_count(tmp_path, tensors):
     first = fingerprint(tmp_path, tensors)
     (tmp_path / "hf_quant_config.json").write_text("{}")

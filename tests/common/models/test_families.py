@@ -1,0 +1,102 @@
+"""Reading each family's config: which values are refused, and which differences make another model."""
+
+import copy
+import json
+import math
+
+import pytest
+from transformers import AutoConfig
+
+from tests.support.checkpoints import CONFIGS, write_checkpoint
+from trunkline.common.errors import StartupError
+from trunkline.common.models.config import Config, read_config
+from trunkline.common.models.families import changed_keys, read_spec
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+LLAMA3 = {**YARN, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+MODELS = ["Qwen3-8B", "Qwen3-30B-A3B", "Qwen3.5-35B-A3B", "gpt-oss-20b", "DeepSeek-V3.2", "DeepSeek-V4-Flash"]
+
+
+@pytest.fixture(params=[*MODELS, "llama", "granitemoe"])
+def values(request, tmp_path):
+    if request.param in MODELS:
+        return read_config(CONFIGS / request.param, {}).values
+    return read_config(write_checkpoint(tmp_path, request.param, rope_scaling=LLAMA3), {}).values
+
+
+def numbers(values):
+    """For each number, also in a nested object: its top-level key, its own key and its value."""
+    for outer, value in values.items():
+        for key, number in (value if isinstance(value, dict) else {outer: value}).items():
+            if type(number) in (int, float):
+                yield outer, key, number
+
+
+def with_number(values, outer, key, number):
+    changed = copy.deepcopy(values)
+    (changed if outer == key else changed[outer])[key] = number
+    return Config(changed)
+
+
+def test_a_nonsensical_number_is_refused_by_name_or_has_no_effect(values):
+    spec, refused = read_spec(Config(values)), set()
+    for outer, key, _ in numbers(values):
+        for number in (math.nan, math.inf, -math.inf, -1, 1e300, 10**400, 1e-60):
+            try:
+                assert read_spec(with_number(values, outer, key, number)) == spec, (key, number)
+            except StartupError as error:
+                assert key in str(error) or "num_experts" in str(error), (key, number)
+                refused.add(key)
+    assert {"rope_theta", "rms_norm_eps", "hidden_size"} <= refused
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"rope_theta": 1}, "rope_theta .* more than 1"),
+        ({"rms_norm_eps": 0}, "rms_norm_eps .* more than 0"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers .* at most"),
+        ({"rope_parameters": [1]}, "rope_parameters .* dict"),
+        ({"rope_scaling": YARN | {"factor": 0}}, "factor .* more than 0"),
+        ({"rope_scaling": YARN | {"beta_fast": 0.5}}, "beta_slow at most beta_fast"),
+        ({"rope_scaling": LLAMA3 | {"low_freq_factor": 5}}, "low_freq_factor at most high_freq_factor"),
+        ({"partial_rotary_factor": 2}, "partial_rotary_factor"),
+    ],
+)
+def test_a_value_out_of_range_is_refused(overrides, message):
+    with pytest.raises(StartupError, match=message):
+        read_spec(read_config(CONFIGS / "Qwen3-8B", overrides))
+
+
+@pytest.mark.parametrize(
+    ("model", "change"),
+    [
+        ("Qwen3-8B", {"rope_scaling": YARN}),
+        ("Qwen3-8B", {"partial_rotary_factor": 0.5}),
+        ("Qwen3-8B", {"rope_theta": None}),
+        ("Qwen3-8B", {"rms_norm_eps": 1e-5, "rope_theta": 5e4}),
+        ("Qwen3-30B-A3B", {"norm_topk_prob": None}),
+        ("Qwen3.5-35B-A3B", {"norm_topk_prob": False}),
+        ("gpt-oss-20b", {"swiglu_alpha": 1.0}),
+        ("gpt-oss-20b", {"rope_scaling": None}),
+        ("gpt-oss-20b", {"layer_types": ["full_attention"] * 24}),
+        ("DeepSeek-V3", {"n_group": 4}),
+        ("DeepSeek-V3.2", {"index_topk": 1024}),
+        ("DeepSeek-V4-Flash", {"compress_rope_theta": 1e4, "hc_sinkhorn_iters": 3}),
+    ],
+)
+def test_a_key_that_is_added_dropped_or_changed_is_named(model, change):
+    noise = {"transformers_version": "9", "use_cache": False, "trained_by": "us"}
+    first, second = read_config(CONFIGS / model, {}), read_config(CONFIGS / model, change | noise)
+    assert sorted(changed_keys(first, second)) == sorted(changed_keys(second, first)) == sorted(change)
+
+
+@pytest.mark.parametrize(
+    "model", ["Qwen3-30B-A3B", "Qwen3-Coder-Next", "Qwen3.5-35B-A3B", "gpt-oss-20b", "DeepSeek-V3"]
+)
+def test_a_config_that_transformers_saved_again_is_the_same_model(model, tmp_path):
+    AutoConfig.from_pretrained(CONFIGS / model, trust_remote_code=False).save_pretrained(tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text()) != json.loads(
+        (CONFIGS / model / "config.json").read_text()
+    )
+    assert changed_keys(read_config(CONFIGS / model, {}), read_config(tmp_path, {})) == []
