@@ -71,12 +71,31 @@ def body_of_numbers(share):
 
 @case
 def body_of_floats(share):
-    return generate(unknown=[0.5] * (part(limits.BODY_BYTES - 4096, share) // 4))
+    return generate(unknown=[1 / 3] * part(limits.JSON_FLOATS, share))
 
 
 @case
 def body_of_escapes(share):
     return generate(unknown="\n" * (part(limits.BODY_BYTES - 4096, share) // 2))
+
+
+@case
+def body_of_backslashes(share):
+    return generate(unknown="\\" * (part(limits.BODY_BYTES - 4096, share) // 2))
+
+
+@case
+def body_of_nulls_and_lists(share):
+    lists = [[]] * part(limits.JSON_NODES - 100, share)
+    return generate(unknown=lists + [None] * (part(limits.BODY_BYTES - 4 * limits.JSON_NODES, share) // 5))
+
+
+@case
+def numbers_for_the_template(share):
+    numbers = [0.5] * part(limits.JSON_FLOATS, share) + [0] * (
+        part(limits.BODY_BYTES - 5 * limits.JSON_FLOATS, share) // 2
+    )
+    return may_be_refused(chat(chat_template_kwargs={"numbers": numbers}))
 
 
 @case
@@ -146,6 +165,12 @@ def prompts(share):
 
 
 @case
+def sampling_of_each_prompt(share):
+    count = part(limits.SAMPLES, share)
+    return Request("/generate", {"input_ids": [[5]] * count, "sampling_params": [{"max_new_tokens": 1}] * count})
+
+
+@case
 def native_samples(share):
     prompts = [ids(8, index) for index in range(limits.SAMPLES // limits.NATIVE_N)]
     return generate({"n": part(limits.NATIVE_N, share)}, input_ids=prompts, stream=True)
@@ -202,7 +227,7 @@ def prompt_top_logprobs_with_text(share):
 
 
 def _output_logprobs(share, stream):
-    tokens = part(limits.OUTPUT_LOGPROBS // limits.OPENAI_N // (limits.TOP_LOGPROBS + 1), share)
+    tokens = part(limits.OUTPUT_LOGPROBS // limits.OPENAI_N // limits.TOP_LOGPROBS, share)
     asked = {"logprobs": True, "top_logprobs": limits.TOP_LOGPROBS, "n": limits.OPENAI_N, "ignore_eos": True}
     return chat(max_tokens=tokens, stream=stream, **asked)
 
@@ -215,6 +240,13 @@ def output_logprobs(share):
 @case
 def output_logprobs_streamed(share):
     return _output_logprobs(share, stream=True)
+
+
+@case
+def output_logprobs_cumulative(share):
+    asked = {"return_logprob": True, "token_ids_logprob": list(range(limits.PROBE_IDS)), "stream": True}
+    tokens = part(limits.OUTPUT_LOGPROBS // limits.PROBE_IDS // 64, share)
+    return generate({"n": 64, "max_new_tokens": tokens, "stream_interval": tokens}, **asked)
 
 
 @case

@@ -1,7 +1,8 @@
 """Whether a request at a limit hurts the others: `python -m tests.benchmarks.limits [CASE...]`.
 
 Each case is sent at a tenth of its limit and then at the limit, to a real server with a tiny model, while one client
-streams and another polls `/ready`. The exit status is 1 if any case misses a bound.
+streams and another polls `/ready`. `busy ms` is the most CPU time that the router used during one such poll, which
+depends less on the machine's load than the wait does. The exit status is 1 if any case misses a bound.
 """
 
 import argparse
@@ -41,6 +42,7 @@ class Cost:
     seconds: float
     ready_wait: float
     stream_pause: float
+    router_busy: float
     peaks: dict
 
 
@@ -68,15 +70,15 @@ def post(connection, path, body, headers=None):
     return connection.getresponse()
 
 
-def ready_waits(server):
+def ready_waits(server, clock=time.monotonic):
     with connect(server) as connection:
         while True:
-            began = time.monotonic()
+            began = clock()
             connection.request("GET", "/ready")
             response = connection.getresponse()
             response.read()
             assert response.status == 200
-            yield time.monotonic() - began
+            yield clock() - began
             time.sleep(0.01)
 
 
@@ -138,7 +140,8 @@ def measure(server, request):
         server.post("/open_session", session_id="benchmark", capacity_of_str_len=0)
     for process in processes.values():
         Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # Resets the peak of resident memory.
-    bystanders = Bystander(ready_waits(server)), Bystander(stream_pauses(server))
+    router_busy = ready_waits(server, lambda: sum(processes["router"].cpu_times()[:2]))
+    bystanders = [Bystander(waits) for waits in (ready_waits(server), stream_pauses(server), router_busy)]
     began = time.monotonic()
     with connect(server) as connection:
         response = post(connection, request.path, body, request.headers)
@@ -173,7 +176,10 @@ def run(server, name):
     before = {service: process.memory_info().rss for service, process in front_processes(server).items()}
     tenth, full = measure(server, CASES[name](0.1)), measure(server, request := CASES[name](1))
     problems = list(dict.fromkeys(misses(request, tenth, full, before)))
-    waits = (1e3 * max(getattr(cost, kind) for cost in (tenth, full)) for kind in ("ready_wait", "stream_pause"))
+    waits = (
+        1e3 * max(getattr(cost, kind) for cost in (tenth, full))
+        for kind in ("ready_wait", "stream_pause", "router_busy")
+    )
     figures = [f"{full.status:6}", f"{tenth.seconds:7.2f}", f"{full.seconds:7.2f}", *(f"{wait:8.0f}" for wait in waits)]
     print(f"{name:30}", *figures, *(f"{peak / 1e6:11.0f}" for peak in full.peaks.values()), *problems, flush=True)
     return not problems
@@ -187,7 +193,9 @@ def main():
         flags = ["--model", write_model(Path(folder)), "--device", "cpu", "--dtype", "float32"]
         with serving(*flags, "--chat-template", TEMPLATE, env={"OMP_NUM_THREADS": "1"}) as server:
             print(
-                f"{'case':30} status tenth s  full s ready ms pause ms", *(f"{name:>11}" for name in SERVICES), "(MB)"
+                f"{'case':30} status tenth s  full s ready ms pause ms  busy ms",
+                *(f"{name:>11}" for name in SERVICES),
+                "(MB)",
             )
             passed = [run(server, name) for name in names]
     print(f"{sum(passed)} of {len(passed)} within bounds, at a load average of {os.getloadavg()[0]:.1f}")

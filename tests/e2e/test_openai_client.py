@@ -123,5 +123,5 @@ def test_echo_scores_the_prompt_as_the_native_route_does(server, client, max_tok
 
 
 def test_an_error_reaches_the_client_with_its_message(client):
-    with pytest.raises(openai.BadRequestError, match="top_p must be in"):
+    with pytest.raises(openai.BadRequestError, match="top_p is not valid: expected float <= 1"):
         client.chat.completions.create(model="tiny", messages=MESSAGES, top_p=2, stream=True)

@@ -92,6 +92,7 @@ def test_every_documented_field_may_be_null_and_is_checked(scripted, path, body)
     [
         (CHAT, {"junk": json.loads("[" * 100 + "]" * 100)}, limits.JSON_DEPTH),
         (CHAT, {"junk": [[]] * limits.JSON_NODES}, limits.JSON_NODES),
+        (CHAT, {"junk": [0.5] * (limits.JSON_FLOATS + 1)}, limits.JSON_FLOATS),
         (CHAT, {"n": 129}, limits.OPENAI_N),
         (CHAT, {"logprobs": True, "top_logprobs": 129}, limits.TOP_LOGPROBS),
         (CHAT, {"stop": ["a"] * 33}, limits.STOPS),
@@ -103,14 +104,15 @@ def test_every_documented_field_may_be_null_and_is_checked(scripted, path, body)
         ("/generate", {"text": ["😀" * 2**20] * 2 + ["a"]}, limits.TEXT_BYTES),
         ("/tokenize", {"prompt": "😀" * 2**21 + "a"}, limits.TEXT_BYTES),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_past_a_limit_the_answer_names_it(scripted, path, body, limit):
     response = scripted.http.post(path, json=(BODY if path == CHAT else {}) | body)
     assert response.status_code == 400 and str(limit) in response.text
 
 
-def test_depth_is_measured_exactly_whatever_the_strings_hold():
+def test_depth_is_measured_exactly_whatever_the_strings_hold(monkeypatch):
+    monkeypatch.setattr("trunkline.router.http.body._BLOCKING_BYTES", 7)  # So that slices end inside escapes.
     rng = random.Random(0)
     for _ in range(200):
         value, depth = [], rng.randrange(limits.JSON_DEPTH - 2, limits.JSON_DEPTH + 3)
@@ -122,6 +124,17 @@ def test_depth_is_measured_exactly_whatever_the_strings_hold():
         else:
             with pytest.raises(MalformedError, match="nested deeper"):
                 check_shape(json.dumps(value).encode(), "it")
+
+
+def test_large_replies_arrive_whole(scripted):
+    text = "abc" * 100_000
+    assert (
+        scripted.post("/tokenize", prompt=[text, "abc"])["tokens"][0]
+        == scripted.post("/tokenize", prompt="abc")["tokens"] * 100_000
+    )
+    texts = [f"<say>{index}</say>{'a' * 1000}" for index in range(100)]
+    replies = scripted.generate(text=texts, return_prompt_token_ids=True)
+    assert [reply["text"] for reply in replies] == [str(index) for index in range(100)]
 
 
 def test_tokenize_and_detokenize(scripted, scripted_fleet):

@@ -1,8 +1,10 @@
 """A request's bytes to JSON. Its shape is measured first, since parsing holds the interpreter and multiplies memory."""
 
 import asyncio
+import itertools
 import json
 import re
+from typing import Any
 
 from starlette.requests import Request
 
@@ -10,8 +12,10 @@ from trunkline.router.errors import MalformedError, RequestError
 from trunkline.router.http.fields import Field
 from trunkline.router.requests import limits
 
-# A larger body is parsed in a thread, where the interpreter makes it take turns with the streams.
-LARGE_BYTES = 128 * 1024
+_INLINE_BYTES = 128 * 1024
+_INLINE_CONTAINERS = 1024
+_INLINE_STRINGS = 4096
+_BLOCKING_BYTES = 2**21  # The most that one call may process without letting the event loop's thread run.
 
 _WESTERN_CHARSET = re.compile(r'charset="?(iso-8859-1|latin-?1|windows-1252)\b', re.IGNORECASE)
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
@@ -32,9 +36,18 @@ async def read_body(request: Request) -> bytes:
 
 async def read_json(request: Request, *, may_be_empty: bool = False) -> Field:
     body, content_type = await read_body(request) or b"{}" * may_be_empty, request.headers.get("content-type", "")
-    if len(body) > LARGE_BYTES:
+    if is_large(body):
         return await asyncio.to_thread(parse_body, body, content_type)
     return parse_body(body, content_type)
+
+
+def is_large(body: bytes) -> bool:
+    """Whether to parse it in a thread, which takes turns with the event loop. Each string or object may be a prompt."""
+    return (
+        len(body) > _INLINE_BYTES
+        or body.count(b"{") + body.count(b"[") > _INLINE_CONTAINERS
+        or body.count(b'"') > 2 * _INLINE_STRINGS
+    )
 
 
 def parse_body(body: bytes, content_type: str) -> Field:
@@ -42,7 +55,7 @@ def parse_body(body: bytes, content_type: str) -> Field:
         body = _as_utf8(body, content_type)
         check_shape(body, "the body")
         # Unlike msgspec's decoder, this one lets NaN and lone surrogates through to checks that can name their field.
-        value = json.loads(body)
+        value = json.loads(body, **_yielding_hooks() if len(body) > _BLOCKING_BYTES else {})
     except ValueError as error:
         raise MalformedError(f"the body is not valid JSON: {error}") from None
     if not isinstance(value, dict):
@@ -53,7 +66,7 @@ def parse_body(body: bytes, content_type: str) -> Field:
 def check_shape(text: bytes, name: str) -> None:
     if len(text) < limits.JSON_NODES and text.count(b"[") + text.count(b"{") <= limits.JSON_DEPTH:
         return
-    marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_ONE_KIND_OF_BRACKET, _NOT_STRUCTURE)
+    marks = _brackets_and_quotes(text)
     if (nodes := marks.count(b'"') // 2) <= limits.JSON_NODES:
         marks = b"".join(marks.replace(b'""', b"").split(b'"')[::2])  # What lies outside strings.
         nodes += marks.count(b"[")
@@ -67,6 +80,27 @@ def check_shape(text: bytes, name: str) -> None:
         marks = marks.replace(b"[]", b"")  # Takes away the innermost level.
     if b"[" in marks:
         raise MalformedError(f"{name} is nested deeper than the limit of {limits.JSON_DEPTH} levels")
+
+
+def _brackets_and_quotes(text: bytes) -> bytes:
+    """Leaves out escaped quotes, and writes braces as square brackets."""
+    pieces, open_escape = [], b""
+    for start in range(0, len(text), _BLOCKING_BYTES):
+        piece = (open_escape + text[start : start + _BLOCKING_BYTES]).replace(b"\\\\", b"")
+        open_escape = b"\\" if piece.endswith(b"\\") else b""
+        pieces.append(piece.replace(b'\\"', b"").translate(_ONE_KIND_OF_BRACKET, _NOT_STRUCTURE))
+    return b"".join(pieces)
+
+
+def _yielding_hooks() -> dict[str, Any]:
+    """The parser holds the GIL until it ends, except while it calls Python functions such as these."""
+    floats = itertools.count(1)
+
+    def parse_float(text: str) -> float:
+        limits.check_total("numbers with a fraction", next(floats), limits.JSON_FLOATS)
+        return float(text)
+
+    return {"parse_int": lambda text: int(text), "parse_float": parse_float, "object_hook": lambda value: value}
 
 
 def _as_utf8(body: bytes, content_type: str) -> bytes:

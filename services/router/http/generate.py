@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
 import msgspec
@@ -14,9 +15,10 @@ from starlette.types import Receive, Scope, Send
 from trunkline.common.settings import Settings
 from trunkline.router.errors import RequestError
 from trunkline.router.fleet.model_pool import ModelPool
-from trunkline.router.http.body import LARGE_BYTES, parse_body, read_body
+from trunkline.router.http.body import is_large, parse_body, read_body
 from trunkline.router.http.declarations import Fields
 from trunkline.router.http.fields import Field
+from trunkline.router.http.sliced_json import json_pieces
 from trunkline.router.log.placeholders import filled_in, has_placeholders
 from trunkline.router.log.sample import Sample
 from trunkline.router.requests.manager import RequestManager
@@ -29,7 +31,9 @@ STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cac
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _WRITE_BYTES = 256 * 1024
 _TURN_BYTES = 8 * 2**20  # With short turns, replies that are ready together would all end with the last.
-_LARGE_REPLY_VALUES = 20_000  # A larger reply is rendered in a thread.
+_EVENT = b"data: %b\n\n"
+
+Events = bytes | Iterator[bytes]  # In pieces, where they may be large.
 
 logger = logging.getLogger(__name__)
 
@@ -38,12 +42,12 @@ class Reply(Protocol):
     """Renders one request's logs."""
 
     def whole(self) -> Any:
-        """The JSON value of an unstreamed reply, once every sample has ended well."""
+        """The JSON value of an unstreamed reply, once every sample has ended well. It may hold sliced lists."""
 
     def opening(self) -> bytes:
         """The first events of a stream."""
 
-    def events(self, sample: Sample) -> bytes:
+    def events(self, sample: Sample) -> Events:
         """The events for what is new in this sample's log. Raising RequestError ends the stream with `failure`."""
 
     def closing(self) -> bytes:
@@ -81,7 +85,12 @@ class StoredReply(ABC):
 
 
 def event(value: Any) -> bytes:
-    return b"data: %b\n\n" % msgspec.json.encode(value)
+    return _EVENT % msgspec.json.encode(value)
+
+
+def event_pieces(value: Any) -> Iterator[bytes]:
+    """As `event`, for a value that may hold sliced lists."""
+    return json_pieces(value, _EVENT)
 
 
 def json_response(value: Any, status: int = 200) -> Response:
@@ -145,6 +154,7 @@ class Exchange:
         self._body: Field | None = None
         self._streamed: Generation | None = None
         self._writing_since: float | None = None
+        self._has_started = False
 
     async def answer(self, raw_body: bytes, fleet: ModelPool) -> None:
         try:
@@ -153,16 +163,14 @@ class Exchange:
             del raw_body
             async with self._dispatcher.run(request) as generation:
                 reply = self._dialect.reply(body, generation)
+                self._body = None
+                del body
                 if request.stream:
-                    self._body = None
-                    del body
                     return await self._stream(generation, reply)
-                json = await _whole(generation, reply)
-                if generation.samples[0].indexer_topk is not None:  # Its room stays reserved until it is sent.
-                    await self._send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS})
-                    return await self._write(generation, json, more_body=False)
-            response = Response(b"".join(filled_in(json, generation.samples)), media_type="application/json")
-            await response(self._request.scope, self._request.receive, self._send)
+                await _wait_for_end(generation, reply)
+                if generation.samples[0].indexer_topk is not None:  # Its memory stays reserved until it is sent.
+                    return await self._send_whole(generation, reply)
+            await self._send_whole(generation, reply)
         except Exception as error:
             await self.refuse(_as_request_error(error))
 
@@ -178,18 +186,18 @@ class Exchange:
             self._dispatcher.fail(self._streamed, RequestError(f"the client read nothing for {seconds:g} seconds", 408))
 
     async def _parse(self, raw_body: bytes, model: Model) -> tuple[Field, GenerationRequest]:
-        kind, is_slow = self._request.headers.get("content-type", ""), len(raw_body) > LARGE_BYTES
+        kind, is_slow = self._request.headers.get("content-type", ""), is_large(raw_body)
         body = await asyncio.to_thread(parse_body, raw_body, kind) if is_slow else parse_body(raw_body, kind)
         self._body = body
         if isinstance(self._dialect, StatefulDialect):  # What it loads can be large, whatever the body's size.
             self._dialect, is_slow = await self._dialect.load(body), True
-        if is_slow or b'"stop_regex"' in raw_body:  # Compiling a pattern can take a while too.
+        if is_slow:
             return body, await asyncio.to_thread(self._dialect.parse, body, model, kind)
         return body, self._dialect.parse(body, model, kind)
 
     async def _stream(self, generation: Generation, reply: Reply) -> None:
         self._streamed = generation
-        await self._send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        await self._start(STREAM_HEADERS)
         data = bytearray()
         try:
             data += reply.opening()
@@ -202,7 +210,10 @@ class Exchange:
                     data.clear()
                 await generation.wait_for_news()
                 while len(data) < _WRITE_BYTES and (sample := generation.take_news()):
-                    data += reply.events(sample)
+                    if isinstance(events := reply.events(sample), bytes):
+                        data += events
+                    else:
+                        await self._buffer(generation, data, events)
             if isinstance(reply, StoredReply):
                 await reply.save()
             data += reply.closing()
@@ -212,7 +223,30 @@ class Exchange:
             data += reply.failure(failure)
         await self._write(generation, bytes(data), more_body=False)
 
+    async def _send_whole(self, generation: Generation, reply: Reply) -> None:
+        data = bytearray()
+        await self._buffer(generation, data, json_pieces(reply.whole()))
+        rest = bytes(data)
+        if not (self._has_started or has_placeholders(rest)):
+            await self._start([*_JSON_HEADERS, (b"content-length", b"%d" % len(rest))])
+        await self._write(generation, rest, more_body=False)
+
+    async def _buffer(self, generation: Generation, data: bytearray, pieces: Iterable[bytes]) -> None:
+        """Adds the pieces to `data`. Whenever that is full, it is written, and other requests get a turn."""
+        for piece in pieces:
+            data += piece
+            if len(data) >= _WRITE_BYTES:
+                await self._write(generation, bytes(data), more_body=True)
+                data.clear()
+                await asyncio.sleep(0)
+
+    async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
+        self._has_started = True
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+
     async def _write(self, generation: Generation, data: bytes, *, more_body: bool) -> None:
+        if not self._has_started:
+            await self._start(_JSON_HEADERS)
         self._writing_since = time.monotonic()
         if has_placeholders(data):
             sent = 0
@@ -227,7 +261,7 @@ class Exchange:
         self._writing_since = None
 
 
-async def _whole(generation: Generation, reply: Reply) -> bytes:
+async def _wait_for_end(generation: Generation, reply: Reply) -> None:
     while generation.unreported:
         await generation.wait_for_news()
         while sample := generation.take_news():
@@ -235,8 +269,6 @@ async def _whole(generation: Generation, reply: Reply) -> bytes:
                 raise error
     if isinstance(reply, StoredReply):
         await reply.save()
-    size = sum(10 + len(sample.output_ids) + len(sample.logprobs or ()) for sample in generation.samples)
-    return msgspec.json.encode(await asyncio.to_thread(reply.whole) if size > _LARGE_REPLY_VALUES else reply.whole())
 
 
 def _as_request_error(error: Exception) -> RequestError:

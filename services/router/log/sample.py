@@ -4,6 +4,7 @@ import base64
 import itertools
 import time
 from array import array
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -19,6 +20,7 @@ from trunkline.router.log.weight_versions import WeightSpans
 from trunkline.router.requests.types import Prompt
 
 _JOINED_BYTES = 64 * 1024  # Shorter pieces of rows are joined, so that a reply needs few writes.
+_UNPACKED_VALUES = 4096  # A larger run of logprobs stays serialized until it is read.
 _REPLAYED_BYTES = 32 * 2**20  # Of routed experts. They must fit in one gRPC message with the rest of a sequence.
 
 
@@ -33,6 +35,7 @@ class AdmittedPrompt:
     routed_experts_start: int | None
     echo: str
     arrived_at: float
+    spellings: dict[int, bytes]  # The bytes of each token in the request's logprobs. All its prompts share one.
     grammar: str = ""
     markup: Markup | None = None
 
@@ -50,31 +53,27 @@ class AdmittedPrompt:
 class LogprobLog:
     """Logprobs by position, in flat columns."""
 
-    def __init__(self, top_count: int, probe_ids: tuple[int, ...]) -> None:
-        self._top_count = top_count
+    def __init__(self, top_count: int, probe_ids: tuple[int, ...], spellings: dict[int, bytes]) -> None:
+        self.top_count = top_count
         self._probe_ids = probe_ids
         self._start = 0
         self._chosen = array("f")
         self._top_ids = array("I")
         self._top = array("f")
         self._probed = array("f")
-        self.spellings: dict[int, bytes] = {}
+        self._serialized: deque[bytes] = deque()  # A prompt's runs are recorded at once, and unpacking them is slow.
+        self.end = 0
+        self.spellings = spellings
         self.skipped_ids: set[int] = set()
 
-    def __len__(self) -> int:
-        return len(self._chosen) + len(self._top) + len(self._probed)
-
-    @property
-    def end(self) -> int:
-        return self._start + len(self._chosen)
-
     def extend(self, run: Logprobs) -> None:
-        if not self._chosen:
+        if not self.end:
             self._start = run.start
-        self._chosen.extend(run.chosen)
-        self._top_ids.extend(run.top_ids)
-        self._top.extend(run.top)
-        self._probed.extend(run.probed)
+        self.end = run.start + len(run.chosen)
+        if self._serialized or len(run.top) + len(run.probed) > _UNPACKED_VALUES:
+            self._serialized.append(run.SerializeToString())
+        else:
+            self._unpack(run)
 
     def spell(self, token_id: int) -> bytes:
         """The token's bytes. Where the server has no tokenizer, its id stands in."""
@@ -82,18 +81,29 @@ class LogprobLog:
         return b"token_id:%d" % token_id if utf8 is None else utf8
 
     def chosen(self, position: int) -> float:
-        return self._chosen[position - self._start]
+        return self._chosen[self._index(position)]
 
     def top(self, position: int) -> list[tuple[float, int]]:
-        row = self._row(position, self._top_count)
+        row = self._row(position, self.top_count)
         return list(zip(self._top[row], self._top_ids[row], strict=True))
 
     def probed(self, position: int) -> list[tuple[float, int]]:
         return list(zip(self._probed[self._row(position, len(self._probe_ids))], self._probe_ids, strict=True))
 
     def _row(self, position: int, width: int) -> slice:
-        first = (position - self._start) * width
+        first = self._index(position) * width
         return slice(first, first + width)
+
+    def _index(self, position: int) -> int:
+        while self._serialized and position - self._start >= len(self._chosen):
+            self._unpack(Logprobs.FromString(self._serialized.popleft()))
+        return position - self._start
+
+    def _unpack(self, run: Logprobs) -> None:
+        self._chosen.extend(run.chosen)
+        self._top_ids.extend(run.top_ids)
+        self._top.extend(run.top)
+        self._probed.extend(run.probed)
 
 
 class RowLog:
@@ -180,7 +190,7 @@ class Sample:
         self.weights = WeightSpans()
         self.acceptance = Acceptance()
         wanted = prompt.asked.logprobs
-        self.logprobs = LogprobLog(wanted.top_count, wanted.probe_ids) if wanted else None
+        self.logprobs = LogprobLog(wanted.top_count, wanted.probe_ids, prompt.spellings) if wanted else None
         self.routed_experts = None if prompt.routed_experts_start is None else RowLog()
         self.indexer_topk = RowPieces() if prompt.asked.indexer_topk else None
         self.end: SampleEnd | None = None

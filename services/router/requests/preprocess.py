@@ -4,7 +4,10 @@ import asyncio
 import random
 import reprlib
 import socket
-from typing import NamedTuple
+import sys
+import time
+from collections.abc import AsyncIterator, Iterable
+from typing import NamedTuple, TypeVar
 
 from trunkline.common.markup import HARMONY
 from trunkline.common.rpc.tokenizer_pb2 import (
@@ -27,6 +30,9 @@ from trunkline.router.requests.output_plan import Plans
 from trunkline.router.requests.types import GenerationRequest, Model, Prompt, TokenBudget, new_id, text_bytes
 
 _END_BYTES = 24 * ID_BYTES  # Of a prompt: enough to show whether it opens reasoning.
+_SLICE_SECONDS = 0.01
+
+Item = TypeVar("Item")
 
 
 class _Encoded(NamedTuple):
@@ -44,22 +50,23 @@ class Preprocessor:
 
     async def admit(self, request: GenerationRequest, model: Model, history: bytes) -> list[Sample]:
         """`history` is the packed ids that each prompt continues."""
-        _check_size_before_encoding(request)
+        await _check_size_before_encoding(request)
         if any(prompt.decoding.text.stop_patterns for prompt in request.prompts):
             await asyncio.to_thread(_check_stop_patterns, request.prompts)
         encoded = await self._encode(request, model)
         if history:
             limits.check_total("prompt tokens times n", len(encoded) * len(history) // ID_BYTES, limits.PROMPT_TOKENS)
             encoded = [_after(history, each, model) for each in encoded]
-        plans = Plans(self._fleet, model, request.n)
+        plans, spellings = Plans(self._fleet, model, request.n), dict[int, bytes]()
+        longest_output = _longest_output_for_logprobs(request)
         prompts = [
-            await self._resolve(prompt, each, plans, model, request.arrived_at)
-            for prompt, each in zip(request.prompts, encoded, strict=True)
+            await self._resolve(prompt, each, plans, model, longest_output, request.arrived_at, spellings)
+            async for prompt, each in _taking_turns(zip(request.prompts, encoded, strict=True))
         ]
         _check_size(prompts, request.n)
         return [
             Sample(prompt.asked.id if prompt.asked.id and request.n == 1 else new_id(), i * request.n + j, prompt, j)
-            for i, prompt in enumerate(prompts)
+            async for i, prompt in _taking_turns(enumerate(prompts))
             for j in range(request.n)
         ]
 
@@ -86,7 +93,7 @@ class Preprocessor:
         else:
             request.texts.CopyFrom(Texts(texts=[source for source in sources if isinstance(source, str)]))
         encoded = await self._fleet.encode(request)
-        for prompt, result in zip(prompts, encoded, strict=True):
+        async for prompt, result in _taking_turns(zip(prompts, encoded, strict=True)):
             _check_vocabulary(prompt, result, model)
         return [
             _Encoded(result.ids, result.length, result.opening, result.length == asked.keep_last_tokens)
@@ -100,7 +107,14 @@ class Preprocessor:
         return [each.opening for each in await self._fleet.encode(EncodeRequest(prompt_ends=ends))]
 
     async def _resolve(
-        self, prompt: Prompt, encoded: _Encoded, plans: Plans, model: Model, arrived_at: float
+        self,
+        prompt: Prompt,
+        encoded: _Encoded,
+        plans: Plans,
+        model: Model,
+        longest_output: int,
+        arrived_at: float,
+        spellings: dict[int, bytes],
     ) -> AdmittedPrompt:
         ids, length, opening, is_truncated = encoded
         decoding, context = prompt.decoding, model.max_sequence_length
@@ -117,6 +131,8 @@ class Preprocessor:
         if rows_start is not None and rows_start > length:
             raise RequestError(f"routed_experts_start_len must be at most the prompt's length, {length}")
         max_new_tokens = self._fit(decoding.budget, length, context)
+        if decoding.budget.most is None and decoding.budget.default is None:
+            max_new_tokens = min(max_new_tokens, max(longest_output, decoding.budget.least))
         grammar, markup = await plans.for_prompt(prompt, opening)
         return AdmittedPrompt(
             asked=prompt,
@@ -126,6 +142,7 @@ class Preprocessor:
             routed_experts_start=length - 1 if rows_start == -1 else rows_start,
             echo=await self._echo(prompt, ids, is_truncated) if prompt.echo and model.has_tokenizer else "",
             arrived_at=arrived_at,
+            spellings=spellings,
             grammar=grammar,
             markup=markup,
         )
@@ -144,6 +161,22 @@ class Preprocessor:
         if isinstance(prompt.source, str) and not is_truncated:
             return prompt.source
         return await self._fleet.decode(ids, prompt.decoding.text.skip_special_tokens)
+
+
+async def _taking_turns(items: Iterable[Item]) -> AsyncIterator[Item]:
+    """Lets other requests run during a loop over thousands of prompts."""
+    pause_at = time.monotonic() + _SLICE_SECONDS
+    for item in items:
+        yield item
+        if time.monotonic() > pause_at:
+            await asyncio.sleep(0)
+            pause_at = time.monotonic() + _SLICE_SECONDS
+
+
+def _longest_output_for_logprobs(request: GenerationRequest) -> int:
+    """Where outputs that have no budget end, so that their logprobs stay within the limit."""
+    width = request.n * sum(prompt.logprobs.width for prompt in request.prompts if prompt.logprobs)
+    return max(1, limits.OUTPUT_LOGPROBS // width) if width else sys.maxsize
 
 
 def _seed_generator(settings: Settings) -> random.Random:
@@ -180,10 +213,9 @@ def _check_stop_patterns(prompts: list[Prompt]) -> None:
         limits.check_total("characters of stop_regex with its repeats written out", size, MAX_EXPANDED_SIZE)
 
 
-def _check_size_before_encoding(request: GenerationRequest) -> None:
-    limits.check_total("samples (prompts times n)", len(request.prompts) * request.n, limits.SAMPLES)
+async def _check_size_before_encoding(request: GenerationRequest) -> None:
     prompt_bytes = settings_bytes = 0
-    for prompt in request.prompts:
+    async for prompt in _taking_turns(request.prompts):
         if not isinstance(prompt.source, bytes):
             prompt_bytes += text_bytes(prompt.source)
         settings_bytes += prompt.decoding.sampling.ByteSize() + prompt.decoding.text.ByteSize()
@@ -196,9 +228,12 @@ def _check_size_before_encoding(request: GenerationRequest) -> None:
 
 def _check_size(prompts: list[AdmittedPrompt], n: int) -> None:
     limits.check_total("prompt tokens times n", n * sum(prompt.length for prompt in prompts), limits.PROMPT_TOKENS)
-    values = sum(
-        (prompt.length - prompt.first_reported_position) * (1 + wanted.top_count + len(wanted.probe_ids))
-        for prompt in prompts
-        if (wanted := prompt.asked.logprobs)
+    prompt_values = output_values = 0
+    for prompt in prompts:
+        if wanted := prompt.asked.logprobs:
+            prompt_values += (prompt.length - prompt.first_reported_position) * (1 + wanted.width)
+            output_values += prompt.max_new_tokens * wanted.width
+    limits.check_total("prompt logprobs", n * prompt_values, limits.PROMPT_LOGPROBS)
+    limits.check_total(
+        "output logprobs (top logprobs times tokens times samples)", n * output_values, limits.OUTPUT_LOGPROBS
     )
-    limits.check_total("prompt logprobs", n * values, limits.PROMPT_LOGPROBS)

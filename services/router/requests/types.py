@@ -57,6 +57,11 @@ class LogprobRequest:
     spelled: bool = False
     as_sampled: bool = False
 
+    @property
+    def width(self) -> int:
+        """The logprobs at each position, besides that of the token there."""
+        return self.top_count + len(self.probe_ids)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Prompt:

@@ -1,40 +1,19 @@
 """What the router decides about a request before it runs."""
 
-import asyncio
+import json
 import threading
 
-from trunkline.common.settings import Settings
-from trunkline.router.http.api.native.generate import NativeDialect
-from trunkline.router.http.body import parse_body
-from trunkline.router.requests import preprocess
-from trunkline.router.requests.types import Model
+import pytest
 
-MODEL = Model(
-    name="tiny",
-    fingerprint="",
-    vocab_size=2000,
-    max_sequence_length=2**17,
-    bos_token_id=None,
-    eos_token_ids=frozenset(),
-    sampling_defaults={},
-    routed_experts_row_shape=(),
-    indexer_topk_row_shape=(),
-    weight_version="",
-    has_tokenizer=True,
-    reasoning_parser="",
-    tool_call_parser="",
-)
-
-
-def admit(body, dialect=NativeDialect, **flags):
-    settings = Settings(**flags)
-    request = dialect(settings).parse(parse_body(body, ""), MODEL, "")
-    return asyncio.run(preprocess.Preprocessor(None, settings).admit(request, MODEL, b""))
+from tests.router.in_process import MODEL, admit
+from trunkline.router.errors import RequestError
+from trunkline.router.http.api.openai.chat import ChatDialect
+from trunkline.router.requests import limits, preprocess
 
 
 def test_routers_with_one_random_seed_repeat_their_own_seeds_and_no_others():
     def seeds(**flags):
-        return {sample.prompt.seed for sample in admit(b'{"input_ids": [[1], [1], [1]]}', random_seed=7, **flags)}
+        return {sample.prompt.seed for sample in admit(b'{"input_ids": [[1], [1], [1]]}', random_seed=7, **flags)[0]}
 
     assert seeds(port=1) == seeds(port=2)  # `trunkline serve` has one router.
     first, again, second = (seeds(redis_url="redis://127.0.0.1", port=port) for port in (1, 1, 2))
@@ -46,3 +25,16 @@ def test_stop_patterns_compile_off_the_event_loop_however_the_key_is_spelled(mon
     monkeypatch.setattr(preprocess, "compile_stop_pattern", lambda _: threads.append(threading.current_thread()))
     admit(rb'{"input_ids": [1], "sampling_params": {"stop_rege\u0078": "a+"}}')
     assert len(threads) == 1 and threads[0] is not threading.main_thread()
+
+
+def test_output_logprobs_refuse_a_budget_past_their_limit_and_shorten_an_open_one():
+    def budget(**fields):
+        body = {"input_ids": [1], "logprobs": True, "top_logprobs": 128, "n": 64} | fields
+        return admit(json.dumps(body).encode(), ChatDialect)[0][0].prompt.max_new_tokens
+
+    longest = limits.OUTPUT_LOGPROBS // (128 * 64)
+    assert budget() == budget(max_tokens=longest) == longest
+    assert budget(top_logprobs=0) == budget(top_logprobs=20, n=1) == MODEL.max_sequence_length - 1
+    for key in ("max_tokens", "min_tokens"):
+        with pytest.raises(RequestError, match=f"{limits.OUTPUT_LOGPROBS} output logprobs"):
+            budget(**{key: longest + 1})

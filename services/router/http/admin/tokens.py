@@ -1,13 +1,13 @@
 """The routes that use the tokenizer alone."""
 
 import asyncio
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 
 from trunkline.common.rpc.tokenizer_pb2 import Conversation, DecodeRequest, EncodeRequest, Texts
-from trunkline.common.token_ids import ID_BYTES, unpack_ids
+from trunkline.common.token_ids import ID_BYTES
 from trunkline.router.errors import RequestError
 from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.http.api import options, unsupported
@@ -21,8 +21,11 @@ from trunkline.router.http.body import read_json
 from trunkline.router.http.declarations import Fields, JsonList, TextOrList
 from trunkline.router.http.fields import Field
 from trunkline.router.http.generate import json_response, with_retry_advice
+from trunkline.router.http.sliced_json import SAMPLE_VALUES, json_pieces, sliced_list
 from trunkline.router.requests import limits
 from trunkline.router.requests.types import Model, text_bytes
+
+_STREAMED_IDS = 2**18  # A longer reply is encoded in a thread, slice by slice.
 
 
 class TokenizeFields(Fields, kw_only=True):
@@ -50,11 +53,16 @@ class TokenRoutes:
     async def tokenize(self, request: Request) -> Response:
         body, model = await read_json(request), self._model()
         encoded = await self._fleet.encode(await asyncio.to_thread(_read_prompts, body))
-        tokens, counts = [unpack_ids(each.ids) for each in encoded], [each.length for each in encoded]
-        reply = (
-            {"tokens": tokens, "count": counts} if body["prompt"].is_list else {"tokens": tokens[0], "count": counts[0]}
-        )
-        return json_response({**reply, "max_model_len": model.max_sequence_length})
+        counts = [each.length for each in encoded]
+        tokens = (sliced_list(memoryview(each.ids).cast("i"), each.length) for each in encoded)
+        reply: dict[str, Any] = {"max_model_len": model.max_sequence_length}
+        if body["prompt"].is_list:
+            reply |= {"tokens": sliced_list(tokens, len(counts), SAMPLE_VALUES), "count": counts}
+        else:
+            reply |= {"tokens": next(tokens), "count": counts[0]}
+        if sum(counts) > _STREAMED_IDS:
+            return StreamingResponse(json_pieces(reply), media_type="application/json")
+        return Response(b"".join(json_pieces(reply)), media_type="application/json")
 
     async def detokenize(self, request: Request) -> Response:
         fields, model = DetokenizeFields.read(await read_json(request)), self._model()

@@ -13,7 +13,8 @@ from trunkline.router.http.api.constraints import GrammarFields, read_demands
 from trunkline.router.http.api.native.view import NativeView
 from trunkline.router.http.declarations import PER_PROMPT, Fields, JsonList, TextOrList, schema
 from trunkline.router.http.fields import INT64_MAX, Field, show
-from trunkline.router.http.generate import DONE, error_type, event, flat_error, json_response
+from trunkline.router.http.generate import DONE, Events, error_type, event, event_pieces, flat_error, json_response
+from trunkline.router.http.sliced_json import SAMPLE_VALUES, sliced_list
 from trunkline.router.log.sample import Sample
 from trunkline.router.requests import limits
 from trunkline.router.requests.stream import Generation
@@ -103,22 +104,26 @@ class NativeDialect:
 class NativeReply:
     def __init__(self, generation: Generation, *, is_array: bool, is_cumulative: bool, with_prompt_ids: bool) -> None:
         self._samples = generation.samples
-        self._views = [NativeView(sample, generation.model, cumulative=is_cumulative) for sample in self._samples]
+        self._views = [
+            NativeView(sample, generation.model, cumulative=is_cumulative, sample_count=len(self._samples))
+            for sample in self._samples
+        ]
         self._is_array = is_array
         self._with_prompt_ids = with_prompt_ids
 
     def whole(self) -> Any:
-        outputs = [self._take(sample) for sample in self._samples]
-        return outputs if self._is_array else outputs[0]
+        if not self._is_array:
+            return self._take(self._samples[0])
+        return sliced_list(map(self._take, self._samples), len(self._samples), SAMPLE_VALUES)
 
     def opening(self) -> bytes:
         return b""
 
-    def events(self, sample: Sample) -> bytes:
+    def events(self, sample: Sample) -> Events:
         output = self._take(sample)
         if self._is_array:
             output["index"] = sample.index
-        return event(output)
+        return event(output) if sample.logprobs is None else event_pieces(output)
 
     def closing(self) -> bytes:
         return DONE

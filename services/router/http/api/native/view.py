@@ -1,16 +1,19 @@
 """A sample's log in the shape of `/generate`."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import msgspec
 
 from trunkline.common.rpc.worker_pb2 import FINISH_KIND_LENGTH, FINISH_KIND_STOP
-from trunkline.common.token_ids import unpack_ids
+from trunkline.router.http.sliced_json import sliced_list
 from trunkline.router.log.placeholders import placeholder
 from trunkline.router.log.sample import Cursor, LogprobLog, Sample
 from trunkline.router.requests.types import Model
+
+# Of one column over all samples. A cumulative stream renders a larger one again for each event, and keeps no JSON.
+_KEPT_VALUES = 2**17
 
 
 class GrowingJson:
@@ -31,11 +34,13 @@ class GrowingJson:
 class NativeView:
     """Each `take` gives the whole output if the view is cumulative, and otherwise what is new."""
 
-    def __init__(self, sample: Sample, model: Model, *, cumulative: bool) -> None:
+    def __init__(self, sample: Sample, model: Model, *, cumulative: bool, sample_count: int = 1) -> None:
         self._sample = sample
         self._model = model
         self._cursor = Cursor(sample)
         self._prompt_length = sample.prompt.length
+        self._listed = range(0)  # The prompt positions that have logprobs.
+        self._kept_values = _KEPT_VALUES // sample_count
         self._history: dict[str, GrowingJson] | None = {} if cumulative else None
 
     def take(self) -> dict[str, Any]:
@@ -81,31 +86,50 @@ class NativeView:
         return self._history[name].extend(new)
 
     def _logprobs(self, log: LogprobLog, new_ids: list[int], is_first: bool) -> dict[str, Any]:
-        prompt = self._sample.prompt
-        positions = self._sample.scored_prompt_positions() if is_first else range(0)
-        prompt_ids = unpack_ids(prompt.ids)[positions.start : positions.stop] if positions else []
-        end = prompt.length + self._cursor.tokens
-        columns = self._scores("input", log, positions.start, prompt_ids, unscored=1)
-        columns |= self._scores("output", log, end - len(new_ids), new_ids, unscored=0)
-        fields = {name: self._column(name, column) for name, column in columns.items()}
-        return fields | {"output_token_logprobs_length": self._cursor.tokens}
+        prompt, count = self._sample.prompt, self._cursor.tokens
+        if is_first:
+            self._listed = self._sample.scored_prompt_positions()
+        new_inputs = self._listed if is_first else range(0)
+        input_ids = memoryview(prompt.ids).cast("i")[new_inputs.start : new_inputs.stop]
+        outputs = range(prompt.length, prompt.length + count)
+        fields = self._scores("input", log, self._listed, input_ids, unscored=self._listed.start)
+        fields |= self._scores("output", log, outputs, new_ids, unscored=-1)
+        return fields | {"output_token_logprobs_length": count}
 
-    def _scores(self, side: str, log: LogprobLog, start: int, ids: list[int], unscored: int) -> dict[str, list[Any]]:
-        wanted = self._sample.prompt.asked.logprobs
+    def _scores(
+        self, side: str, log: LogprobLog, positions: range, new_ids: Sequence[int], unscored: int
+    ) -> dict[str, Any]:
+        """`new_ids` are at the end of `positions`. The position `unscored` is listed without a score."""
+        wanted, new = self._sample.prompt.asked.logprobs, positions[len(positions) - len(new_ids) :]
         assert wanted is not None
-        scored = range(start + unscored, start + len(ids))
-        blanks: list[Any] = [None] * min(unscored, len(ids))
 
-        def triples(pairs: Iterable[tuple[float | None, int]]) -> list[tuple[float | None, int, str | None]]:
-            if not wanted.spelled:
-                return [(logprob, token, None) for logprob, token in pairs]
-            return [(logprob, token, log.spell(token).decode(errors="replace")) for logprob, token in pairs]
+        def text(token: int) -> str | None:
+            return log.spell(token).decode(errors="replace") if wanted.spelled else None
 
-        columns = {f"{side}_token_logprobs": triples(zip([*blanks, *map(log.chosen, scored)], ids, strict=True))}
-        if wanted.top_count:
-            columns[f"{side}_top_logprobs"] = blanks + [triples(log.top(position)) for position in scored]
-        if wanted.probe_ids:
-            columns[f"{side}_token_ids_logprobs"] = blanks + [triples(log.probed(position)) for position in scored]
+        def rows(read: Callable[[int], list[tuple[float, int]]], span: range) -> Iterable[Any]:
+            for position in span:
+                if position == unscored:
+                    yield None
+                elif wanted.spelled:
+                    yield [(logprob, token, text(token)) for logprob, token in read(position)]
+                else:
+                    yield [(logprob, token, None) for logprob, token in read(position)]
+
+        chosen = (
+            (None if position == unscored else log.chosen(position), token, text(token))
+            for position, token in zip(new, new_ids, strict=True)
+        )
+        name = f"{side}_token_logprobs"
+        columns = {name: sliced_list(chosen, len(new)) if self._history is None else self._column(name, list(chosen))}
+        for kind, read, width in (("top", log.top, wanted.top_count), ("token_ids", log.probed, len(wanted.probe_ids))):
+            name = f"{side}_{kind}_logprobs"
+            if not width:
+                continue
+            if self._history is not None and len(positions) * width <= self._kept_values:
+                columns[name] = self._column(name, list(rows(read, new)))
+            else:
+                span = new if self._history is None else positions
+                columns[name] = sliced_list(rows(read, span), len(span), width)
         return columns
 
 
@@ -131,6 +155,7 @@ def _finish_reason(sample: Sample) -> dict[str, Any]:
         return {"type": "stop", "matched": sample.matched_stop}
     if finish.kind == FINISH_KIND_LENGTH:
         stop_ids = set(sample.prompt.asked.decoding.sampling.stop_token_ids).intersection(sample.output_ids)
-        ignored = {"position": min(map(sample.output_ids.index, stop_ids))} if stop_ids else None
+        stops = ({"position": position} for position, token in enumerate(sample.output_ids) if token in stop_ids)
+        ignored = next(stops) if stop_ids else None
         return {"type": "length", "length": len(sample.output_ids), "ignored_stop": ignored}
     return {"type": "abort", "message": finish.message, "status_code": finish.status_code or None, "err_type": None}

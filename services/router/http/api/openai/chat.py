@@ -23,10 +23,13 @@ from trunkline.router.http.api.openai import common
 from trunkline.router.http.api.tools import ToolFields, read_chat_tools
 from trunkline.router.http.declarations import Fields, JsonList, JsonObject, Label, object_of
 from trunkline.router.http.fields import Field
+from trunkline.router.http.sliced_json import sliced_list
 from trunkline.router.log.sample import LogprobLog, Part, Sample
 from trunkline.router.requests import limits
 from trunkline.router.requests.stream import Generation
 from trunkline.router.requests.types import GenerationRequest, LogprobRequest, Model
+
+_ENTRY_VALUES = 3  # A token's text, bytes and logprob.
 
 
 class ReasoningOptions(Fields, kw_only=True):
@@ -143,12 +146,12 @@ class ChatWriter:
         if (log := self._sample.logprobs) is None:
             return None
         start = self._sample.prompt.length + len(self._sample.output_ids) - len(new_ids)
-        content = [
+        content = (
             _entry(log, log.chosen(position), token)
             | {"top_logprobs": [_entry(log, *top) for top in log.top(position)]}
             for position, token in enumerate(new_ids, start)
-        ]
-        return {"content": content}
+        )
+        return {"content": sliced_list(content, len(new_ids), _ENTRY_VALUES * (1 + log.top_count))}
 
 
 def _entry(log: LogprobLog, logprob: float, token: int) -> dict[str, Any]:

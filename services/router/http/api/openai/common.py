@@ -1,5 +1,6 @@
 """What OpenAI's two generation routes share."""
 
+import itertools
 import time
 from typing import Annotated, Any, Protocol
 
@@ -15,7 +16,8 @@ from trunkline.router.http.api import options
 from trunkline.router.http.api.native.view import cached_tokens_details, captured_fields
 from trunkline.router.http.declarations import Fields, Label, object_of
 from trunkline.router.http.fields import Field, show
-from trunkline.router.http.generate import DONE, event, flat_error, json_response
+from trunkline.router.http.generate import DONE, Events, event, event_pieces, flat_error, json_response
+from trunkline.router.http.sliced_json import SAMPLE_VALUES, sliced_list
 from trunkline.router.log.sample import Cursor, Sample
 from trunkline.router.requests import limits
 from trunkline.router.requests.stream import Generation
@@ -119,14 +121,7 @@ class OpenAIReply:
         }
 
     def whole(self) -> Any:
-        choices = []
-        for sample, cursor, writer in zip(self._samples, self._cursors, self._writers, strict=True):
-            ids, text = cursor.advance()
-            choices.append(self._choice(sample, writer.whole(ids, text)) | self._ending(sample))
-            if self._fields.return_token_ids:
-                choices[-1]["token_ids"] = ids
-            if self._with_prompt_ids:
-                choices[-1]["prompt_token_ids"] = unpack_ids(sample.prompt.ids)
+        choices = sliced_list(map(self._whole_choice, self._samples), len(self._samples), SAMPLE_VALUES)
         reply = {**self._head, "choices": choices, "usage": self._total_usage()}
         first = self._samples[0]
         reply["metadata"] = {"weight_version": first.weights.latest(len(first.output_ids), self._model.weight_version)}
@@ -134,9 +129,9 @@ class OpenAIReply:
 
     def opening(self) -> bytes:
         openings = zip(self._samples, (writer.opening() for writer in self._writers), strict=True)
-        return b"".join(self._chunk(sample, self._choice(sample, part)) for sample, part in openings if part)
+        return b"".join(event(self._chunk(sample, self._choice(sample, part))) for sample, part in openings if part)
 
-    def events(self, sample: Sample) -> bytes:
+    def events(self, sample: Sample) -> Events:
         if sample.end is not None and (error := sample.error):
             raise error
         cursor = self._cursors[sample.index]
@@ -150,7 +145,10 @@ class OpenAIReply:
             choices[0]["prompt_token_ids"] = unpack_ids(sample.prompt.ids)
         if sample.end is not None:
             choices[-1] |= self._ending(sample)
-        return b"".join([self._chunk(sample, choice) for choice in choices])
+        chunks = [self._chunk(sample, choice) for choice in choices]
+        if sample.logprobs is None:
+            return b"".join(map(event, chunks))
+        return itertools.chain.from_iterable(map(event_pieces, chunks))
 
     def closing(self) -> bytes:
         tails = [self._extensions(), {"usage": self._total_usage()} if self._stream_options.include_usage else {}]
@@ -161,9 +159,18 @@ class OpenAIReply:
         del cause["error"]  # The event's own wrapper is where clients look.
         return event({"error": cause}) + DONE
 
-    def _chunk(self, sample: Sample, choice: Choice) -> bytes:
+    def _whole_choice(self, sample: Sample) -> Choice:
+        ids, text = self._cursors[sample.index].advance()
+        choice = self._choice(sample, self._writers[sample.index].whole(ids, text)) | self._ending(sample)
+        if self._fields.return_token_ids:
+            choice["token_ids"] = ids
+        if self._with_prompt_ids:
+            choice["prompt_token_ids"] = unpack_ids(sample.prompt.ids)
+        return choice
+
+    def _chunk(self, sample: Sample, choice: Choice) -> dict[str, Any]:
         usage = self._usage([sample], [sample]) if self._stream_options.continuous_usage_stats else None
-        return event({**self._head, "choices": [choice], "usage": usage})
+        return {**self._head, "choices": [choice], "usage": usage}
 
     def _choice(self, sample: Sample, part: Choice) -> Choice:
         return {"index": sample.index, "logprobs": None, **part, "finish_reason": None, "matched_stop": None}

@@ -14,6 +14,7 @@ from trunkline.router.http.api.openai import common
 from trunkline.router.http.api.openai.offsets import TextOffsets
 from trunkline.router.http.declarations import JsonObject, TextOrList
 from trunkline.router.http.fields import Field
+from trunkline.router.http.sliced_json import sliced_list
 from trunkline.router.log.sample import LogprobLog, Sample
 from trunkline.router.requests.stream import Generation
 from trunkline.router.requests.types import GenerationRequest, LogprobRequest, Model
@@ -86,16 +87,18 @@ class CompletionWriter:
     def deltas(self, ids: list[int], text: str, must_send: bool) -> list[common.Choice]:
         return [self.whole(ids, text)] if text or must_send or self._sample.end is not None else []
 
-    def _logprobs(self, log: LogprobLog, ids: list[int]) -> dict[str, list[Any]]:
+    def _logprobs(self, log: LogprobLog, ids: list[int]) -> dict[str, Any]:
         if self._position == 0:
             ids = unpack_ids(self._sample.prompt.ids)[: self._sample.scored_prompt_positions().stop] + ids
         positions = range(self._position, self._position + len(ids))
         self._position = positions.stop
+        tops = (_top_by_text(log, position) if position else None for position in positions)
+        offsets = (self._offsets.advance(log.spell(token), token in log.skipped_ids) for token in ids)
         return {
-            "tokens": [common.token_text(log.spell(token)) for token in ids],
-            "token_logprobs": [log.chosen(position) if position else None for position in positions],
-            "top_logprobs": [_top_by_text(log, position) if position else None for position in positions],
-            "text_offset": [self._offsets.advance(log.spell(token), token in log.skipped_ids) for token in ids],
+            "tokens": sliced_list((common.token_text(log.spell(token)) for token in ids), len(ids)),
+            "token_logprobs": sliced_list((log.chosen(at) if at else None for at in positions), len(ids)),
+            "top_logprobs": sliced_list(tops, len(ids), 1 + log.top_count),
+            "text_offset": sliced_list(offsets, len(ids)),
         }
 
 

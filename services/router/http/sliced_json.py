@@ -1,0 +1,60 @@
+"""JSON that is made as it is sent. A reply with millions of logprobs would otherwise block the event loop for seconds,
+and take gigabytes as Python objects."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+
+SLICE_VALUES = 4096
+SAMPLE_VALUES = 512  # The weight of an item that is a whole sample, whose own long lists are sliced in turn.
+
+_MARK = b"\1"  # Encoded JSON never holds it.
+_STAND_IN = msgspec.Raw(_MARK)
+
+
+class SlicedList:
+    def __init__(self, items: Iterable[Any], slice_length: int) -> None:
+        self._items = iter(items)
+        self._slice_length = slice_length
+
+    def pieces(self) -> Iterator[bytes]:
+        separator = b""
+        yield b"["
+        while items := list(itertools.islice(self._items, self._slice_length)):
+            text, inner = _encode(items)
+            yield from _pieces(separator + text[1:-1], inner)
+            separator = b","
+        yield b"]"
+
+
+def sliced_list(items: Iterable[Any], count: int, values_per_item: int = 1) -> list[Any] | SlicedList:
+    """A JSON array of `count` items. If it is large, `items` is read only when `json_pieces` reaches it."""
+    if count * values_per_item <= SLICE_VALUES:
+        return list(items)
+    return SlicedList(items, max(1, SLICE_VALUES // values_per_item))
+
+
+def json_pieces(value: Any, frame: bytes = b"%b") -> Iterator[bytes]:
+    """Encodes a value that may hold sliced lists, and puts it in `frame`."""
+    text, lists = _encode(value)
+    return _pieces(frame % text, lists)
+
+
+def _encode(value: Any) -> tuple[bytes, list[SlicedList]]:
+    lists: list[SlicedList] = []
+
+    def set_aside(sliced: SlicedList) -> msgspec.Raw:
+        lists.append(sliced)
+        return _STAND_IN
+
+    return msgspec.json.encode(value, enc_hook=set_aside), lists
+
+
+def _pieces(text: bytes, lists: list[SlicedList]) -> Iterator[bytes]:
+    first, *rest = text.split(_MARK, len(lists))
+    yield first
+    for sliced, after in zip(lists, rest, strict=True):
+        yield from sliced.pieces()
+        yield after

@@ -1,0 +1,34 @@
+"""Requests that are parsed and admitted in the test's own process, with no fleet behind them."""
+
+import asyncio
+
+from trunkline.common.settings import Settings
+from trunkline.router.http.api.native.generate import NativeDialect
+from trunkline.router.http.body import parse_body
+from trunkline.router.requests.preprocess import Preprocessor
+from trunkline.router.requests.stream import Generation
+from trunkline.router.requests.types import Model
+
+MODEL = Model(
+    name="tiny",
+    fingerprint="",
+    vocab_size=2000,
+    max_sequence_length=2**17,
+    bos_token_id=None,
+    eos_token_ids=frozenset(),
+    sampling_defaults={},
+    routed_experts_row_shape=(),
+    indexer_topk_row_shape=(),
+    weight_version="",
+    has_tokenizer=True,
+    reasoning_parser="",
+    tool_call_parser="",
+)
+
+
+def admit(raw_body, dialect=NativeDialect, **flags):
+    """The request's samples, and its reply."""
+    settings, body = Settings(**flags), parse_body(raw_body, "")
+    request = dialect(settings).parse(body, MODEL, "")
+    samples = asyncio.run(Preprocessor(None, settings).admit(request, MODEL, b""))
+    return samples, dialect(settings).reply(body, Generation(1, request, MODEL, samples, None, 1))
