@@ -7,14 +7,8 @@ from pathlib import Path
 from trunkline.common import markup
 from trunkline.common.call_formats import detect_call_format
 from trunkline.common.markup import Opening
+from trunkline.common.models.families import FAMILIES
 
-# These models' prompts are made by code, so there may be no template to read.
-_BY_MODEL_TYPE = {
-    "deepseek_v32": ("deepseek-v3", "deepseekv32"),
-    "deepseek_v4": ("deepseek-v4", "deepseekv4"),
-    "deepseek_v41": ("deepseek-v41", "deepseekv41"),
-    "gpt_oss": (markup.HARMONY, markup.HARMONY),
-}
 # The first sign that a template shows decides.
 _REASONING_SIGNS = {markup.CHANNEL: markup.HARMONY, "<｜Assistant｜>": "deepseek-v3", markup.END_THINK: "qwen3"}
 
@@ -28,7 +22,8 @@ class Formats:
 
     @classmethod
     def choose(cls, reasoning_flag: str, calls_flag: str, directory: Path, template: str) -> "Formats":
-        found = _BY_MODEL_TYPE.get(model_type(directory)) or (
+        family = FAMILIES.get(model_type(directory))
+        found = (family and family.parsers) or (
             next((name for sign, name in _REASONING_SIGNS.items() if sign in template), ""),
             detect_call_format(template),
         )

@@ -50,4 +50,4 @@ def choices_among_faulty_reducers(seat):
     faulty = {name: Faulty(*parts, torch.zeros(8, 8), call) for name, call in (("early", 1), ("late", 20))}
     with mock.patch.object(autotune, "_available", lambda *_: {"gloo": library, **faulty}):
         checked = autotune.candidates(library, Settings(model_path="unused"))
-    return [*checked], [*autotune.winners(checked, None).values()]
+    return [*checked], [*autotune.choose(checked, None).values()]

@@ -1,1 +1,1 @@
-"""Configs and weights."""
+"""Loading and updating weights from safetensors files."""

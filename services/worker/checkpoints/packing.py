@@ -1,4 +1,4 @@
-"""Weights that a kernel takes in another form than the one that they are read into."""
+"""Weights that are repacked for a kernel after each load."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,34 +17,34 @@ class Packing(Generic[Fields]):
         self.reads = reads
         self.live = self._loaded = loaded
         self._repack = repack
-        self._spent: list[tuple[UntypedStorage, int]] = []
+        self._unused: list[tuple[UntypedStorage, int]] = []
 
     @property
     def changes_form(self) -> bool:
-        """If so, it can only be loaded again as a whole."""
+        """If so, an update must supply all of its tensors before any is written."""
         return any(live is not loaded for live, loaded in zip(self.live, self._loaded, strict=True))
 
     def pack(self) -> None:
         self.live = self._repack(*self._loaded)
         kept = {tensor.untyped_storage().data_ptr() for tensor in _tensors(self.live)}
         storages = (tensor.untyped_storage() for tensor in _tensors(self._loaded))
-        self._spent = [(storage, storage.nbytes()) for storage in storages if storage.data_ptr() not in kept]
-        self._free_spent()
+        self._unused = [(storage, storage.nbytes()) for storage in storages if storage.data_ptr() not in kept]
+        self._free_unused()
 
     @contextmanager
     def reloading(self) -> Iterator[None]:
         """All of `reads` must be done within the block."""
-        for storage, size in self._spent:
+        for storage, size in self._unused:
             storage.resize_(size)
         yield
         for live, fresh in zip(_tensors(self.live), _tensors(self._repack(*self._loaded)), strict=True):
             if fresh.data_ptr() != live.data_ptr():
                 live.copy_(fresh)
-        self._free_spent()
+        self._free_unused()
 
-    def _free_spent(self) -> None:
+    def _free_unused(self) -> None:
         """The reads keep their views, which are valid again once the storage has grown back."""
-        for storage, _ in self._spent:
+        for storage, _ in self._unused:
             storage.resize_(0)
 
 

@@ -64,7 +64,7 @@ def copy_stored(target: Tensor, stored: Tensor) -> None:
 
 
 def deliver_from_files(reads: list[Read], stored: dict[str, StoredTensor], device: torch.device) -> None:
-    """Parts are converted and strided on the device, where it is quick."""
+    """Dtypes and strides are converted on the device, where that is fast."""
     for run, view in stream(_in_file_order(reads, stored), device):
         for neighbours in _neighbours(run):
             (first, read), (last, _) = neighbours[0], neighbours[-1]

@@ -1,4 +1,4 @@
-"""Writes other weights over a model's, in place. Staging checks them, and changes nothing."""
+"""Updates a model's weights in place. Staging only checks the new ones, and `commit` writes them."""
 
 import functools
 import re
@@ -17,14 +17,14 @@ from trunkline.worker.checkpoints.weights import Weights
 _WRITERS = 8
 _DEVICE_BYTES = 512 << 20  # Staged parts beyond this wait in host memory.
 _INDEX_DTYPES = (torch.int16, torch.int32, torch.int64)
-_EXPERT = re.compile(r"(?<=\.experts)\.\d+")  # A layer's experts share a format, so one stands for all in a trial.
+_EXPERT = re.compile(r"(?<=\.experts)\.\d+")  # A layer's experts share a format, so a dry run of one covers all.
 
 Parts = dict[int, Callable[[], Tensor]]  # By the number of the read.
 
 
 class Reloader:
     def __init__(self, weights: Weights, outline: Weights) -> None:
-        """`outline` is the same model without memory, on which every read is tried first."""
+        """`outline` is the same model on the meta device, for a dry run of every read."""
         self._weights, self._outline = weights, outline
         self._numbers: defaultdict[str, list[int]] = defaultdict(list)
         for number, read in enumerate(weights.reads):
@@ -32,7 +32,7 @@ class Reloader:
         self._packings = [packing for packing in weights.packings if packing.changes_form]
         self._tried: set[tuple[str, torch.dtype]] = set()
         self._staged: Parts | None = None
-        self._waiting: Parts = {}  # Committed, but the rest of their packing has not come.
+        self._waiting: Parts = {}  # Committed, but waiting for the other tensors that are repacked with them.
 
     @property
     def is_staged(self) -> bool:
@@ -50,7 +50,7 @@ class Reloader:
         return self._stage(parts, stored)
 
     def stage_tensors(self, tensors: Iterable[tuple[str, Tensor]]) -> list[str]:
-        """Takes all of them before it refuses any, since a sender may be waiting. Only this rank's parts are kept."""
+        """Receives all before it refuses any, since a sender may be waiting. Only this rank's shards are kept."""
         parts: Parts = {}
         shapes, device_bytes = {}, 0
         for name, tensor in tensors:
@@ -67,7 +67,7 @@ class Reloader:
         return self._stage(parts, shapes)
 
     def commit(self) -> str:
-        """Returns a tensor that some of those given must wait for, if there is one."""
+        """Returns the name of a tensor that is still needed before some staged ones can be repacked, if any."""
         assert self._staged is not None
         parts, self._staged, self._waiting, awaited = self._waiting | self._staged, None, {}, ""
         with ThreadPoolExecutor(_WRITERS) as pool:
@@ -86,11 +86,11 @@ class Reloader:
 
     def _stage(self, parts: Parts, names: Iterable[str]) -> list[str]:
         for number, fetch in parts.items():
-            self._try(number, fetch())
+            self._dry_run(number, fetch())
         self._staged = parts
         return [name for name in names if name in self._weights.expected_names]
 
-    def _try(self, number: int, part: Tensor) -> None:
+    def _dry_run(self, number: int, part: Tensor) -> None:
         read = self._outline.reads[number]
         if (constant := self._weights.constants.get(read.name)) is not None:
             if float(part) != constant:

@@ -1,4 +1,4 @@
-"""Brings parts of stored tensors to a device, in the files' order. For a GPU, threads read ahead."""
+"""Streams parts of stored tensors to a device, in the files' order. For a GPU, threads read ahead."""
 
 import collections
 import functools
@@ -26,7 +26,7 @@ Tag = TypeVar("Tag")
 
 @dataclass
 class _Run:
-    """Bytes of one file, and the tagged parts that lie in them."""
+    """A contiguous range of one file, and the tagged parts that lie in it."""
 
     path: Path
     start: int
@@ -42,8 +42,8 @@ def stream(
     parts: Iterable[tuple[StoredPart, Tag]], device: torch.device
 ) -> Iterator[tuple[list[tuple[StoredPart, Tag]], Callable[[StoredPart], Tensor]]]:
     """`parts` are in the files' order. Yields them in runs, each with a function that views any part within the run."""
-    bring = _uploaded if device.type == "cuda" and upload.compiled_reader() else _mapped
-    for run, buffer in bring(_runs(parts), device):
+    fetch = _uploaded if device.type == "cuda" and upload.compiled_reader() else _mapped
+    for run, buffer in fetch(_runs(parts), device):
         yield run.parts, functools.partial(run.view, buffer)
 
 
@@ -70,31 +70,31 @@ def _mapped(runs: Iterator[_Run], device: torch.device) -> Iterator[tuple[_Run, 
 
 
 def _uploaded(runs: Iterator[_Run], device: torch.device) -> Iterator[tuple[_Run, Tensor]]:
-    coming: collections.deque[tuple[_Run, Tensor, list[Future[None]]]] = collections.deque()
+    pending: collections.deque[tuple[_Run, Tensor, list[Future[None]]]] = collections.deque()
     own = threading.local()
     room = min(_BYTES_AHEAD, torch.cuda.mem_get_info(device)[0] // 4)
 
     def await_first() -> tuple[_Run, Tensor]:
-        run, buffer, pieces = coming.popleft()
+        run, buffer, pieces = pending.popleft()
         for piece in pieces:
             piece.result()
         return run, buffer
 
-    def fill(path: Path, offset: int, target: Tensor, vacated: torch.cuda.Event) -> None:
+    def fill(path: Path, offset: int, target: Tensor, memory_free: torch.cuda.Event) -> None:
         if not hasattr(own, "uploader"):
             own.uploader = upload.Uploader(device)
         with opened(path) as file:
-            own.uploader(file, offset, target, vacated)
+            own.uploader(file, offset, target, memory_free)
 
     with ThreadPoolExecutor(_READERS) as pool:
         for run in runs:
             buffer = torch.empty(run.end - run.start, dtype=torch.uint8, device=device)
-            vacated = torch.cuda.current_stream(device).record_event()  # Queued work may still read this memory.
+            memory_free = torch.cuda.current_stream(device).record_event()  # Queued work may still read this memory.
             places = zip(range(run.start, run.end, _PIECE_BYTES), buffer.split(_PIECE_BYTES), strict=True)
-            coming.append((run, buffer, [pool.submit(fill, run.path, *place, vacated) for place in places]))
+            pending.append((run, buffer, [pool.submit(fill, run.path, *place, memory_free) for place in places]))
             room -= len(buffer)
-            while room < 0 and len(coming) > 1:
-                room += len(coming[0][1])
+            while room < 0 and len(pending) > 1:
+                room += len(pending[0][1])
                 yield await_first()
-        while coming:
+        while pending:
             yield await_first()

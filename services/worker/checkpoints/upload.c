@@ -1,4 +1,4 @@
-// Reads bytes of a file into GPU memory. One half of a pinned buffer is filled while the other travels.
+// Reads bytes of a file into GPU memory. One half of a pinned buffer is filled while the other is copied.
 #include <errno.h>
 #include <stdint.h>
 #include <unistd.h>
@@ -13,7 +13,7 @@ typedef struct {
   void *stream, *events[2];
   char *pinned;
   int64_t half;
-} Lane;
+} UploadSlot;
 
 static int read_whole(int file, char *memory, int64_t size, int64_t offset) {
   for (int64_t done = 0; done < size;) {
@@ -25,16 +25,16 @@ static int read_whole(int file, char *memory, int64_t size, int64_t offset) {
   return 0;
 }
 
-// Returns 0, an errno or one of the codes above. Even after a failed read, no copy is still on its way.
-int upload(const Lane *lane, int file, int64_t offset, char *target, int64_t size) {
+// Returns 0, an errno or one of the codes above. Even after a failed read, no copy is still in flight.
+int upload(const UploadSlot *slot, int file, int64_t offset, char *target, int64_t size) {
   int status = 0;
-  for (int64_t done = 0, turn = 0; done < size; done += lane->half, turn ^= 1) {
-    int64_t count = size - done < lane->half ? size - done : lane->half;
-    char *half = lane->pinned + turn * lane->half;
-    if (lane->await(lane->events[turn])) return DRIVER_FAILED;
+  for (int64_t done = 0, turn = 0; done < size; done += slot->half, turn ^= 1) {
+    int64_t count = size - done < slot->half ? size - done : slot->half;
+    char *half = slot->pinned + turn * slot->half;
+    if (slot->await(slot->events[turn])) return DRIVER_FAILED;
     if ((status = read_whole(file, half, count, offset + done))) break;
-    if (lane->copy(target + done, half, count, lane->stream)) return DRIVER_FAILED;
-    if (lane->record(lane->events[turn], lane->stream)) return DRIVER_FAILED;
+    if (slot->copy(target + done, half, count, slot->stream)) return DRIVER_FAILED;
+    if (slot->record(slot->events[turn], slot->stream)) return DRIVER_FAILED;
   }
-  return lane->await(lane->events[0]) || lane->await(lane->events[1]) ? DRIVER_FAILED : status;
+  return slot->await(slot->events[0]) || slot->await(slot->events[1]) ? DRIVER_FAILED : status;
 }

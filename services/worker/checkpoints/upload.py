@@ -1,4 +1,4 @@
-"""Reads bytes of a file into GPU memory with upload.c. Threads that loop in Python would queue for the GIL."""
+"""Reads bytes of a file into GPU memory with upload.c. Python threads would contend for the GIL."""
 
 import ctypes
 import functools
@@ -46,7 +46,7 @@ def compiled_reader() -> ctypes.CDLL | None:
 
 
 class Uploader:
-    """For the thread that makes it. It has its own stream, so that no thread waits for another's copies."""
+    """One for each thread. It has its own CUDA stream, so that no thread waits for another's copies."""
 
     def __init__(self, device: torch.device) -> None:
         torch.cuda.set_device(device)
@@ -56,9 +56,9 @@ class Uploader:
         driver = ctypes.CDLL("libcuda.so.1")
         functions = driver.cuMemcpyHtoDAsync_v2, driver.cuEventRecord, driver.cuEventSynchronize
         handles = stream.cuda_stream, *(event.cuda_event for event in self._events), self._pinned.data_ptr()
-        self._lane = UploadSlot(*(ctypes.cast(function, c_void_p) for function in functions), *handles, _HALF_BYTES)
+        self._slot = UploadSlot(*(ctypes.cast(function, c_void_p) for function in functions), *handles, _HALF_BYTES)
 
-    def __call__(self, file: int, offset: int, target: Tensor, vacated: torch.cuda.Event) -> None:
-        """Writes once the GPU has reached `vacated`, and returns when the bytes have arrived."""
-        self._stream.wait_event(vacated)
-        self._lane.upload(file, offset, target)
+    def __call__(self, file: int, offset: int, target: Tensor, memory_free: torch.cuda.Event) -> None:
+        """Writes once the GPU has reached `memory_free`, and returns when the bytes have arrived."""
+        self._stream.wait_event(memory_free)
+        self._slot.upload(file, offset, target)

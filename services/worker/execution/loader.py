@@ -36,7 +36,7 @@ from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layout import RankInfo
 from trunkline.worker.models.decoder import Decoder, build_model
 from trunkline.worker.parallel.communicator import Communicator, Placement
-from trunkline.worker.parallel.group import holds_for_all, is_same_for_all, least_of_all
+from trunkline.worker.parallel.group import all_ranks_agree, min_over_ranks, same_on_all_ranks
 from trunkline.worker.parallel.sharding import Sharding
 from trunkline.worker.quantization.registry import read_quantization
 from trunkline.worker.state import ROUTED_EXPERTS, PagedState, Pool
@@ -60,7 +60,7 @@ class LoadedModel:
             settings, config, spec.max_context, device, rank_info.layout
         )
         resolved = f"--device {settings.device}, --dtype {settings.dtype}, chunks of {settings.chunked_prefill_size}"
-        if not is_same_for_all(f"{resolved} {limits}"):
+        if not same_on_all_ranks(f"{resolved} {limits}"):
             raise StartupError(f"The nodes' machines lead to different defaults; here: {resolved}. Give those flags")
         if limits.deterministic:
             require_covered(spec.model_type, quantization)
@@ -88,7 +88,7 @@ class LoadedModel:
             outline = build(torch.device("meta"))[0].weights
             outline.verify()
         memory.require_room_for_weights(device, outline.bytes, settings.mem_fraction_static, self._ranks_sharing_memory)
-        self._kernels.settle(holds_for_all if rank_info.layout.tp > 1 else None)
+        self._kernels.settle(all_ranks_agree if rank_info.layout.tp > 1 else None)
         checked = time.monotonic()
         self.memory_saver = MemorySaver(settings.enable_memory_saver, device)
         with self.memory_saver.region(WEIGHTS), gc_paused():
@@ -129,7 +129,7 @@ class LoadedModel:
         step_bytes = self._largest_step_bytes() if self._device.type == "cuda" else 0
         fraction, weight_bytes = self.settings.mem_fraction_static, self.facts.weight_bytes
         return int(
-            least_of_all(
+            min_over_ranks(
                 memory.cache_budget(self._device, weight_bytes, step_bytes, fraction, self._ranks_sharing_memory)
             )
         )
@@ -187,7 +187,7 @@ class LoadedModel:
         settings, limits = self.settings, self._limits
         if settings.disable_cuda_graph:
             return
-        if not holds_for_all(self._kernels.graph_safe):
+        if not all_ranks_agree(self._kernels.graph_safe):
             log.warning("Running without CUDA graphs, because a chosen kernel waits for the device")
             return
         decode = decode_sizes(min(settings.cuda_graph_max_bs_decode or limits.sequences, limits.sequences))

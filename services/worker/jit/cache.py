@@ -1,4 +1,4 @@
-"""Keeps compiled kernels, and which kernels have passed their check. A failure may be the host's, and is not kept."""
+"""Keeps compiled kernels, and which have passed their check. Failures are not kept, since they may be transient."""
 
 import contextlib
 import functools
@@ -57,7 +57,7 @@ def check_triton_cache() -> None:
 
 
 class KernelCache:
-    """One empty file per pass, named by hardware, versions, source and shapes."""
+    """Files are named by a hash of the hardware, versions, source and shapes. A passed check is an empty file."""
 
     def __init__(self, device: torch.device) -> None:
         self._folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "trunkline" / "kernels-v1"

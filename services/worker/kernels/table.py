@@ -125,16 +125,16 @@ class KernelTable:
         self._most_tokens[op] = max(most_tokens, self._most_tokens.get(op, 0))
         return cast(OpT, self._chosen[op][1]) if op in self._chosen else op
 
-    def settle(self, holds_for_all: Callable[[bool], bool] | None = None) -> None:
-        """`holds_for_all` asks the other ranks, if there are any."""
+    def settle(self, all_ranks_agree: Callable[[bool], bool] | None = None) -> None:
+        """`all_ranks_agree` asks the other ranks, if there are any."""
         ops = list(self._most_tokens)
         # After a crash they are checked singly, to find the culprit.
         if not self._guard.crashed and any(runs_fast_kernels(op.device) for op in ops):
             self._check_side_by_side(ops)
         self._chosen = {op: self._pick(op) for op in ops}
         self._guard.announce(None)
-        if holds_for_all:
-            self._drop_what_failed_anywhere(holds_for_all)
+        if all_ranks_agree:
+            self._drop_what_failed_anywhere(all_ranks_agree)
         log.info("Kernels: %s", ", ".join(f"{op}={name}" for op, name in self.choices.items()))
 
     @property
@@ -149,11 +149,11 @@ class KernelTable:
         """Prefill attention does not count: it always runs between graphs."""
         return all(kernel.graph_safe or kernel.name == "prefill_attention" for _, kernel in self._chosen.values())
 
-    def _drop_what_failed_anywhere(self, holds_for_all: Callable[[bool], bool]) -> None:
+    def _drop_what_failed_anywhere(self, all_ranks_agree: Callable[[bool], bool]) -> None:
         """Each rank routes and samples for itself, so all must round alike."""
         for op_name, names in FAST_KERNELS.items():
             for name in names | _CPU_KERNELS.get(op_name, {}):
-                if not holds_for_all((op_name, name) not in self._failed):
+                if not all_ranks_agree((op_name, name) not in self._failed):
                     log.warning("Passing over the %s kernel for %s on every rank", name, op_name)
                     self._dropped.add((op_name, name))
                     losers = [op for op, (used, _) in self._chosen.items() if (op.name, used) == (op_name, name)]

@@ -1,1 +1,1 @@
-"""Attention, experts and linear layers."""
+"""Attention, MoE and linear layers."""

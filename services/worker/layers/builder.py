@@ -96,6 +96,6 @@ class Builder:
         return self._shared[key]
 
     def buffer(self, name: str, *row_shape: int) -> Tensor:
-        """A row per token at a fixed address, for values that pass into or out of a CUDA graph."""
+        """A static buffer with a row for each token, for values that pass into or out of a CUDA graph."""
         shape = (self.limits.step_tokens, *row_shape)
         return self.shared((name, shape), lambda: torch.zeros(shape, dtype=self.dtype, device=self.device))

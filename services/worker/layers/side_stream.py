@@ -1,4 +1,4 @@
-"""Running two chains of kernels side by side, in steps so small that neither fills the GPU."""
+"""Overlaps two chains of kernels on two CUDA streams, in steps so small that neither fills the GPU."""
 
 import functools
 from collections.abc import Callable

@@ -1,1 +1,1 @@
-"""How ranks share a model, and the collectives between them."""
+"""How a model is sharded over ranks, and the collectives between them."""

@@ -1,4 +1,4 @@
-"""Sends each token only to the ranks that hold its experts, and sums what they send back."""
+"""All-to-all for expert parallelism: dispatches tokens to their experts' ranks, and combines the results."""
 
 from collections.abc import Callable
 
@@ -11,15 +11,15 @@ from trunkline.worker.parallel.group import CommGroup
 RunExperts = Callable[[Tensor, Tensor, Tensor, Tensor], None]  # Takes x, ids, weights and the output.
 
 
-def through_experts(
+def dispatch_and_combine(
     group: CommGroup, experts: int, run: RunExperts, x: Tensor, ids: Tensor, weights: Tensor, capacity: int | None
 ) -> Tensor:
-    """With a capacity, each peer gets that many rows, padding included, so that a CUDA graph can hold it."""
+    """With a capacity, every peer gets all tokens, padded to that many, so that a CUDA graph can capture the call."""
     # NCCL has no 16-bit integers, and float32 holds every id.
     routes = torch.cat([ids.float(), weights], dim=1)
     if capacity is None:
-        holders = ids.long().div(experts // group.size, rounding_mode="floor")
-        wanted = (holders == torch.arange(group.size, device=x.device)[:, None, None]).any(2)
+        owners = ids.long().div(experts // group.size, rounding_mode="floor")
+        wanted = (owners == torch.arange(group.size, device=x.device)[:, None, None]).any(2)
         sent = wanted.sum(1)
         received = group.all_to_all(sent, [1] * group.size, [1] * group.size)
         targets, tokens = wanted.nonzero().unbind(1)
@@ -27,7 +27,7 @@ def through_experts(
         outgoing = x[tokens], routes[tokens]
     else:
         counts = [capacity] * group.size, [capacity] * group.size
-        outgoing = _for_all(x, group.size, capacity, 0), _for_all(routes, group.size, capacity, -1)
+        outgoing = _broadcast_padded(x, group.size, capacity, 0), _broadcast_padded(routes, group.size, capacity, -1)
     arrived, routes = (group.all_to_all(rows, *counts) for rows in outgoing)
     results = torch.empty_like(arrived)
     if len(arrived):
@@ -41,7 +41,7 @@ def through_experts(
     return by_rank.sum(0)
 
 
-def _for_all(rows: Tensor, ranks: int, capacity: int, padding: int) -> Tensor:
+def _broadcast_padded(rows: Tensor, ranks: int, capacity: int, padding: int) -> Tensor:
     copies = rows.new_full((ranks, capacity, rows.shape[1]), padding)
     copies[:, : len(rows)] = rows
     return copies.flatten(0, 1)

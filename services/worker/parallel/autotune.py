@@ -1,4 +1,4 @@
-"""At start the ranks check and time the reducers together, and agree on a winner for each size."""
+"""At start the ranks check and time the all-reduce kernels together, and choose the fastest for each size."""
 
 import functools
 import logging
@@ -14,7 +14,7 @@ from trunkline.common.errors import StartupError
 from trunkline.common.settings import Settings
 from trunkline.worker.kernels.check import tolerance, worst_row_error
 from trunkline.worker.kernels.ops.base import RandomInputs
-from trunkline.worker.parallel.group import holds_for_all, least_of_all
+from trunkline.worker.parallel.group import all_ranks_agree, min_over_ranks
 from trunkline.worker.parallel.reducers import Reducer, flashinfer_reducers, symmetric_reducers
 from trunkline.worker.parallel.symmetric import on_all_ranks
 
@@ -28,53 +28,53 @@ _ROUNDS, _REPEATS = 3, 8
 _LONGEST_WAIT_SECONDS = 60.0
 
 
-def candidates(library: Reducer, settings: Settings, requested: str | None = None) -> dict[str, Reducer]:
+def candidates(baseline: Reducer, settings: Settings, requested: str | None = None) -> dict[str, Reducer]:
     """Those that the settings allow, that this machine has, and that give the right sums."""
-    found = _available(library, settings, requested)
-    return {name: reducer for name, reducer in found.items() if reducer is library or _agrees(name, reducer, library)}
+    found = _available(baseline, settings, requested)
+    return {name: reducer for name, reducer in found.items() if reducer is baseline or _agrees(name, reducer, baseline)}
 
 
-def _available(library: Reducer, settings: Settings, requested: str | None) -> dict[str, Reducer]:
-    if library.norm.device.type != "cuda":
-        return {"gloo": library}
-    found = {"nccl": library}
+def _available(baseline: Reducer, settings: Settings, requested: str | None) -> dict[str, Reducer]:
+    if baseline.norm.device.type != "cuda":
+        return {"gloo": baseline}
+    found = {"nccl": baseline}
     fusion = not settings.enforce_disable_flashinfer_allreduce_fusion
-    on_one_node = (settings.tp_size // settings.nnodes) % library.group.size == 0
+    on_one_node = (settings.tp_size // settings.nnodes) % baseline.group.size == 0
     if on_one_node and not settings.disable_custom_all_reduce and (fusion or settings.enable_symm_mem):
-        found |= symmetric_reducers(library, min(settings.watchdog_timeout, _LONGEST_WAIT_SECONDS), fused=fusion)
+        found |= symmetric_reducers(baseline, min(settings.watchdog_timeout, _LONGEST_WAIT_SECONDS), fused=fusion)
         # FlashInfer's needs the same peer access as ours, and takes minutes to compile.
         if fusion and len(found) > 1 and requested not in found:
-            found |= flashinfer_reducers(library)
+            found |= flashinfer_reducers(baseline)
     return found
 
 
 def time_reducers(reducers: dict[str, Reducer]) -> Timings:
-    """The first reducer is the library's. Any other that raises on some rank is left out on all, at every size."""
-    library = next(iter(reducers))
-    timings: Timings = {tokens: {} for tokens in _sizes(len(reducers[library].buffer))}
+    """The first reducer is the baseline. Any other that raises on some rank is left out on all, at every size."""
+    baseline = next(iter(reducers))
+    timings: Timings = {tokens: {} for tokens in _sizes(len(reducers[baseline].buffer))}
     for name, reducer in reducers.items():
         measured = {}
         for tokens in (size for size in timings if size <= len(reducer.buffer)):
             measure = functools.partial(_seconds, reducer, tokens)
-            seconds = measure() if name == library else _attempt(name, measure)
+            seconds = measure() if name == baseline else _attempt(name, measure)
             if seconds is None:
                 break
-            measured[tokens] = -least_of_all(-seconds)  # That of the slowest rank.
+            measured[tokens] = -min_over_ranks(-seconds)  # That of the slowest rank.
         else:
             for tokens, seconds in measured.items():
                 timings[tokens][name] = seconds
     return timings
 
 
-def winners(reducers: dict[str, Reducer], requested: str | None) -> dict[int, str]:
-    """By the most tokens that each is for, in rising order. A requested one takes every size that it can."""
+def choose(reducers: dict[str, Reducer], requested: str | None) -> dict[int, str]:
+    """Reducers by their largest token count, in rising order. A requested one gets every size that it supports."""
     if requested and requested not in reducers:
         raise StartupError(f"The {requested} all-reduce was asked for, but here there is only: {', '.join(reducers)}")
-    library = next(iter(reducers))
-    most = len(reducers[library].buffer)
+    baseline = next(iter(reducers))
+    most = len(reducers[baseline].buffer)
     if requested or len(reducers) == 1:
-        name = requested or library
-        return {len(reducers[name].buffer): name} | ({most: library} if len(reducers[name].buffer) < most else {})
+        name = requested or baseline
+        return {len(reducers[name].buffer): name} | ({most: baseline} if len(reducers[name].buffer) < most else {})
     best = {tokens: min(seconds, key=seconds.__getitem__) for tokens, seconds in time_reducers(reducers).items()}
     names = [*best.values()]
     return {tokens: name for (tokens, name), after in zip(best.items(), [*names[1:], ""], strict=True) if name != after}
@@ -97,19 +97,19 @@ def _inputs(reducer: Reducer, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
     return residual, shared.normal(norm.width, dtype=norm.dtype), shared.poisoned(tokens, norm.width, dtype=norm.dtype)
 
 
-def _agrees(name: str, reducer: Reducer, library: Reducer) -> bool:
+def _agrees(name: str, reducer: Reducer, baseline: Reducer) -> bool:
     def run(candidate: Reducer, tokens: int) -> Tensor:
         residual, weight, out = _inputs(candidate, tokens)
         candidate(0.5, residual, weight, out)
         return torch.cat([residual, out])
 
     for tokens in _sizes(len(reducer.buffer)):
-        # The ranks confer before the library's collective, in which they would wait for one that has raised.
+        # The ranks agree first: the baseline's collective would hang if one of them had raised.
         if (result := _attempt(name, functools.partial(run, reducer, tokens))) is None:
             return False
-        error = worst_row_error(result, run(library, tokens))
+        error = worst_row_error(result, run(baseline, tokens))
         lost_peer = reducer.failure is not None and bool(reducer.failure)
-        if not holds_for_all(error <= tolerance(reducer.norm.dtype) and not lost_peer):
+        if not all_ranks_agree(error <= tolerance(reducer.norm.dtype) and not lost_peer):
             log.warning("Passing over the %s all-reduce: it differs from NCCL's at %d tokens", name, tokens)
             return False
     return True
@@ -133,7 +133,7 @@ def _seconds(reducer: Reducer, tokens: int) -> float:
     best = math.inf
     for _ in range(_ROUNDS):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        reducer(1.0, *arguments)  # Lines the ranks up, so that nobody's time includes another's late start.
+        reducer(1.0, *arguments)  # Synchronises the ranks, so that no timing includes waiting for a late one.
         start.record()
         graph.replay()
         end.record()

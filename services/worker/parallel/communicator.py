@@ -1,4 +1,4 @@
-"""All that passes between a replica's ranks. Layers write into its buffers, and a join sums and moves them."""
+"""All collectives between a replica's ranks. Layers write into its buffers, and a join reduces and gathers them."""
 
 import enum
 import json
@@ -13,7 +13,7 @@ from trunkline.common.settings import Settings
 from trunkline.worker.kernels.ops.dense import AddNorm
 from trunkline.worker.layout import RankInfo
 from trunkline.worker.parallel import autotune
-from trunkline.worker.parallel.all_to_all import RunExperts, through_experts
+from trunkline.worker.parallel.all_to_all import RunExperts, dispatch_and_combine
 from trunkline.worker.parallel.group import CommGroup
 from trunkline.worker.parallel.reducers import Reducer
 from trunkline.worker.parallel.symmetric import Allocator
@@ -29,45 +29,45 @@ class Placement(enum.Enum):
 
 
 class Partial(NamedTuple):
-    """This rank's term of a sum over the ranks that have these tokens. Only a join can read the sum."""
+    """This rank's partial sum, before the all-reduce. Only a join can read the total."""
 
     values: Tensor
     placement: Placement
 
 
 class Communicator:
-    def __init__(self, seat: RankInfo, device: torch.device, timeout: float) -> None:
+    def __init__(self, rank_info: RankInfo, device: torch.device, timeout: float) -> None:
         """`timeout` is how many seconds a collective waits for the slowest rank, which may still be loading."""
-        layout = seat.layout
-        tp, width = layout.tp, layout.attn_tp
+        layout = rank_info.layout
+        tp, attn_tp = layout.tp, layout.attn_tp
         self._device = device
         self._attention = CommGroup(
-            seat, (range(first, first + width) for first in range(0, tp, width)), device, timeout
+            rank_info, (range(first, first + attn_tp) for first in range(0, tp, attn_tp)), device, timeout
         )
-        self._across = CommGroup(seat, (range(first, tp, width) for first in range(width)), device, timeout)
-        self._everyone = CommGroup(seat, [range(tp)], device, timeout) if layout.all_to_all and tp > 1 else None
+        self._dp_peers = CommGroup(rank_info, (range(first, tp, attn_tp) for first in range(attn_tp)), device, timeout)
+        self._all_to_all = CommGroup(rank_info, [range(tp)], device, timeout) if layout.all_to_all and tp > 1 else None
         self._reducers: dict[int, Reducer] = {}  # By the most tokens that each is for.
-        self.expert_placement = Placement.ALL if layout.attn_dp > 1 and not self._everyone else Placement.OWN
+        self.expert_placement = Placement.ALL if layout.attn_dp > 1 and not self._all_to_all else Placement.OWN
         self.choices: dict[str, str] = {}
 
     def open(self, settings: Settings, norm: AddNorm, tokens: int, graph_tokens: int, logits: tuple[int, int]) -> None:
-        """Makes the buffers, for a group's `tokens` and for a rank's `logits`, and chooses the reducers."""
+        """Allocates buffers for a group's `tokens` and a rank's `logits`, and chooses the all-reduce kernels."""
         self._norm, self._graph_tokens = norm, graph_tokens
-        attention, across = self._attention, self._across
+        attention, peers = self._attention, self._dp_peers
         memory = Allocator(self._device, settings.enable_symm_mem)
         if attention.size > 1:
-            library = Reducer(attention, norm, memory.zeros([attention, across], tokens, norm.width, dtype=norm.dtype))
+            baseline = Reducer(attention, norm, memory.zeros([attention, peers], tokens, norm.width, dtype=norm.dtype))
             requested = _requested_reducer(settings)
-            reducers = autotune.candidates(library, settings, requested)
-            winners = autotune.winners(reducers, requested)
-            self._reducers = {most: reducers[name] for most, name in winners.items()}
-            self.choices["all_reduce"] = ", ".join(f"{name} up to {most} tokens" for most, name in winners.items())
+            reducers = autotune.candidates(baseline, settings, requested)
+            chosen = autotune.choose(reducers, requested)
+            self._reducers = {most: reducers[name] for most, name in chosen.items()}
+            self.choices["all_reduce"] = ", ".join(f"{name} up to {most} tokens" for most, name in chosen.items())
             self._logits = memory.zeros([attention], attention.size * logits[0], logits[1], dtype=torch.float32)
         if self.expert_placement is Placement.ALL:
             self._gathered, self._to_scatter = memory.zeros(
-                [across], 2, across.size * tokens, norm.width, dtype=norm.dtype
+                [peers], 2, peers.size * tokens, norm.width, dtype=norm.dtype
             )
-        if attention.size * across.size > 1:
+        if attention.size * peers.size > 1:
             self.choices["symmetric_memory"] = memory.kind
             log.info("Collectives: %s", "; ".join(f"{key}={value}" for key, value in self.choices.items()))
             if settings.enable_symm_mem and memory.kind == "none":
@@ -86,7 +86,7 @@ class Communicator:
         return Partial(torch.empty(rows, self._norm.width, dtype=self._norm.dtype, device=self._device), placement)
 
     def own_rows(self, rows: Tensor, placement: Placement) -> Tensor:
-        return self._across.own_rows(rows) if placement is Placement.ALL else rows
+        return self._dp_peers.own_rows(rows) if placement is Placement.ALL else rows
 
     def join(self, output: Partial, scale: float, residual: Tensor, weight: Tensor, placement: Placement) -> Tensor:
         """Adds the scaled sum to this group's residual, in place, and returns its norm at the given placement."""
@@ -95,31 +95,31 @@ class Communicator:
             reducer(scale, residual, weight, self.own_rows(out, placement))
         else:
             self._norm(x, scale, residual, weight, self.own_rows(out, placement))
-        return self._spread(out, placement)
+        return self._gather(out, placement)
 
     def join_by(self, rule: Callable[[Tensor, Tensor], None], output: Partial, placement: Placement) -> Tensor:
         """For other residual rules. `rule` takes the sum for this group's tokens, and writes their next input."""
         x, reducer, out = self._start_join(output, placement)
         rule(reducer.total(len(x)) if reducer else x, self.own_rows(out, placement))
-        return self._spread(out, placement)
+        return self._gather(out, placement)
 
     def for_experts(self, own: Tensor) -> Tensor:
-        """Moves a value that each of this group's tokens has to `expert_placement`."""
+        """Gathers a value for each of this group's tokens to `expert_placement`."""
         if self.expert_placement is Placement.OWN:
             return own
-        return self._spread(own.repeat(self._across.size), Placement.ALL)
+        return self._gather(own.repeat(self._dp_peers.size), Placement.ALL)
 
     def run_experts(self, experts: int, run: RunExperts, x: Tensor, ids: Tensor, weights: Tensor) -> Partial:
         """`run` applies those of the `experts` that this rank holds. `x` is at `expert_placement`."""
         out = self.output(len(x), self.expert_placement)
-        if self._everyone is None:
+        if self._all_to_all is None:
             run(x, ids, weights, out.values)
             return out
         # The ranks of an attention group have the same tokens, so each sends a part.
         count = -(-len(x) // self._attention.size)
         part = slice(self._attention.rank * count, (self._attention.rank + 1) * count)
         capacity = count if len(x) <= self._graph_tokens else None
-        total = through_experts(self._everyone, experts, run, x[part], ids[part], weights[part], capacity)
+        total = dispatch_and_combine(self._all_to_all, experts, run, x[part], ids[part], weights[part], capacity)
         out.values.zero_()[part] = total
         return out
 
@@ -130,25 +130,25 @@ class Communicator:
 
     def gather_logits(self, out: Tensor) -> None:
         if (ranks := self._attention.size) > 1:
-            shares = self._logits[: ranks * len(out)]
-            self._attention.all_gather(shares)
-            for columns, share in zip(out.split(shares.shape[1], dim=1), shares.split(len(out)), strict=False):
-                columns.copy_(share[:, : columns.shape[1]])
+            shards = self._logits[: ranks * len(out)]
+            self._attention.all_gather(shards)
+            for columns, shard in zip(out.split(shards.shape[1], dim=1), shards.split(len(out)), strict=False):
+                columns.copy_(shard[:, : columns.shape[1]])
 
     def _start_join(self, output: Partial, placement: Placement) -> tuple[Tensor, Reducer | None, Tensor]:
-        """This rank's term for its group's tokens, what sums the group's terms, and room for the result."""
+        """This rank's partial sum for its group's tokens, the reducer for it, and a buffer for the result."""
         x, tokens = output.values, len(self.own_rows(*output))
         if output.placement is Placement.ALL:
-            x = self.output(tokens).values if self._reducers else self._across.own_rows(x)
-            self._across.reduce_scatter(output.values, x)
+            x = self.output(tokens).values if self._reducers else self._dp_peers.own_rows(x)
+            self._dp_peers.reduce_scatter(output.values, x)
         reducer = self._reducer(tokens) if self._reducers else None
         assert not reducer or x.data_ptr() == reducer.buffer.data_ptr(), "a sublayer's result left its buffer"
-        out = self._gathered[: self._across.size * tokens] if placement is Placement.ALL else torch.empty_like(x)
+        out = self._gathered[: self._dp_peers.size * tokens] if placement is Placement.ALL else torch.empty_like(x)
         return x, reducer, out
 
-    def _spread(self, rows: Tensor, placement: Placement) -> Tensor:
+    def _gather(self, rows: Tensor, placement: Placement) -> Tensor:
         if placement is Placement.ALL:
-            self._across.all_gather(rows)
+            self._dp_peers.all_gather(rows)
         return rows
 
     def _reducer(self, tokens: int) -> Reducer:

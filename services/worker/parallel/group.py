@@ -16,8 +16,8 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 
 
 class CommGroup:
-    def __init__(self, seat: RankInfo, partition: Iterable[range], device: torch.device, timeout: float) -> None:
-        """Every rank makes each group, with the same partition of all ranks. It belongs to one part."""
+    def __init__(self, rank_info: RankInfo, partition: Iterable[range], device: torch.device, timeout: float) -> None:
+        """All ranks must pass the same partition. This object stands for the part that has this rank."""
         self.rank, self.size = 0, 1
         self.handle: dist.ProcessGroup | None = None
         for ranks in partition:
@@ -26,8 +26,8 @@ class CommGroup:
             handle = dist.new_group(
                 list(ranks), timedelta(seconds=timeout), "nccl" if device.type == "cuda" else "gloo"
             )
-            if seat.rank in ranks:
-                self.rank, self.size, self.handle = ranks.index(seat.rank), len(ranks), handle
+            if rank_info.rank in ranks:
+                self.rank, self.size, self.handle = ranks.index(rank_info.rank), len(ranks), handle
         self.all_reduce(torch.zeros(1, device=device))  # NCCL connects on first use.
 
     def own_rows(self, rows: Tensor) -> Tensor:
@@ -51,8 +51,8 @@ class CommGroup:
         return out
 
 
-def least_of_all(value: float) -> float:
-    """Over the whole replica, on the host. Ranks decide together this way, so that none takes another path."""
+def min_over_ranks(value: float) -> float:
+    """Over the whole replica, on the CPU. Ranks use it for decisions that they must all make alike."""
     if not dist.is_initialized():
         return value
     values = torch.tensor(value, dtype=torch.float64)
@@ -60,10 +60,10 @@ def least_of_all(value: float) -> float:
     return values.item()
 
 
-def holds_for_all(condition: bool) -> bool:
-    return bool(least_of_all(condition))
+def all_ranks_agree(condition: bool) -> bool:
+    return bool(min_over_ranks(condition))
 
 
-def is_same_for_all(text: str) -> bool:
+def same_on_all_ranks(text: str) -> bool:
     checksum = zlib.crc32(text.encode())
-    return holds_for_all(least_of_all(checksum) == checksum)
+    return all_ranks_agree(min_over_ranks(checksum) == checksum)

@@ -1,4 +1,4 @@
-"""The ways to sum a sublayer's output over a group, add it to the residual and take the norm."""
+"""All-reduce kernels, each followed by or fused with the residual add and the RMSNorm."""
 
 import functools
 import logging
@@ -17,7 +17,7 @@ _FLASHINFER_TOKENS = 2048
 
 @dataclass
 class Reducer:
-    """The library's all-reduce, then the norm. It runs everywhere, and the others are checked against it."""
+    """The baseline: NCCL's or Gloo's all-reduce, then the norm. The others are checked against it."""
 
     group: CommGroup
     norm: AddNorm
@@ -27,14 +27,14 @@ class Reducer:
         self.norm(self.total(len(out)), scale, residual, weight, out)
 
     def total(self, tokens: int) -> Tensor:
-        """The sum alone."""
+        """The all-reduce alone."""
         x = self.buffer[:tokens]
         self.group.all_reduce(x)
         return x
 
     @property
     def failure(self) -> Tensor | None:
-        """A word on the device that is set for good once a peer was lost."""
+        """A flag on the device that stays set once a peer has timed out."""
         return None
 
 
@@ -60,16 +60,16 @@ class SymmetricReducer(Reducer):
         return self.kernel.failure
 
 
-def symmetric_reducers(library: Reducer, patience_seconds: float, *, fused: bool) -> dict[str, Reducer]:
-    group, norm = library.group, library.norm
+def symmetric_reducers(baseline: Reducer, timeout_seconds: float, *, fused: bool) -> dict[str, Reducer]:
+    group, norm = baseline.group, baseline.norm
     module = on_all_ranks("our all-reduce", _load_own_kernels, logging.WARNING)
     if not module or group.size > module.MOST_RANKS:
         return {}
     signals = peer_buffers(group, (module.SIGNAL_WORDS,), torch.int64, norm.device)
-    buffers = signals and peer_buffers(group, tuple(library.buffer.shape), norm.dtype, norm.device)
+    buffers = signals and peer_buffers(group, tuple(baseline.buffer.shape), norm.dtype, norm.device)
     if not buffers:
         return {}
-    make = functools.partial(module.SymmetricAllReduce, norm, group.rank, buffers, signals, patience_seconds)
+    make = functools.partial(module.SymmetricAllReduce, norm, group.rank, buffers, signals, timeout_seconds)
     if not (kernel := on_all_ranks("our all-reduce", make, logging.WARNING)):
         return {}
     return {
@@ -113,13 +113,13 @@ class FlashInferReducer(Reducer):
         )
 
 
-def flashinfer_reducers(library: Reducer) -> dict[str, Reducer]:
-    group, norm = library.group, library.norm
+def flashinfer_reducers(baseline: Reducer) -> dict[str, Reducer]:
+    group, norm = baseline.group, baseline.norm
     if group.size not in (2, 4, 8) or norm.dtype.itemsize != 2 or norm.width % 8:
         return {}
     if not (comm := on_all_ranks("FlashInfer all-reduce", lambda: _load_flashinfer(norm.device))):
         return {}
-    buffer = library.buffer[:_FLASHINFER_TOKENS]
+    buffer = baseline.buffer[:_FLASHINFER_TOKENS]
     made = on_all_ranks(
         "FlashInfer all-reduce",
         lambda: comm.trtllm_create_ipc_workspace_for_all_reduce_fusion(

@@ -13,40 +13,40 @@ _MOST_RANKS = 64
 class Sharding:
     """Records every size that it divides, so that `verify` can name the layouts that would work."""
 
-    def __init__(self, info: RankInfo) -> None:
-        self._layout, self._rank = info.layout, info.rank
-        self._needs: dict[str, Callable[[ParallelLayout], bool]] = {}
+    def __init__(self, rank_info: RankInfo) -> None:
+        self._layout, self._rank = rank_info.layout, rank_info.rank
+        self._rules: dict[str, Callable[[ParallelLayout], bool]] = {}
 
     def dense(self, count: int, what: str, *, multiple: int = 1) -> Shard:
-        """Divides over the attention group, in whole multiples."""
-        self._needs[f"{count} {what}" + _in_groups(multiple)] = lambda layout: count % (layout.attn_tp * multiple) == 0
+        """Shards over the attention group (TP), in multiples of `multiple`."""
+        self._rules[f"{count} {what}" + _in_groups(multiple)] = lambda layout: count % (layout.attn_tp * multiple) == 0
         return _even(count, self._rank, self._layout.attn_tp, multiple)
 
     def kv_heads(self, count: int) -> Shard:
-        """Ranks that outnumber the heads hold copies."""
-        self._needs[f"{count} key-value heads"] = lambda layout: not (count % layout.attn_tp and layout.attn_tp % count)
+        """With more ranks than KV heads, the heads are replicated."""
+        self._rules[f"{count} key-value heads"] = lambda layout: not (count % layout.attn_tp and layout.attn_tp % count)
         copies = max(self._layout.attn_tp // count, 1)
         return _even(count, self._rank // copies, self._layout.attn_tp // copies)
 
     def vocabulary(self, count: int) -> tuple[Shard, int]:
-        """Any size divides: the last ranks hold fewer rows. Also returns the most that a rank holds."""
+        """Any size works, since the last ranks may hold fewer rows. Also returns the most that a rank holds."""
         ranks = self._layout.attn_tp
         most = count if ranks == 1 else -(-count // (8 * ranks)) * 8
         start = min(self._rank % ranks * most, count)
         return Shard(count, start, min(most, count - start)), most
 
     def experts(self, count: int) -> Shard:
-        self._needs[f"{count} experts"] = lambda layout: count % layout.ep == 0
+        self._rules[f"{count} experts"] = lambda layout: count % layout.ep == 0
         return _even(count, self._rank // self._layout.expert_tp, self._layout.ep)
 
     def expert_dim(self, dim: int, *, multiple: int = 1) -> Shard:
         what = f"{dim} channels of an expert" + _in_groups(multiple)
-        self._needs[what] = lambda layout: dim % (layout.expert_tp * multiple) == 0
+        self._rules[what] = lambda layout: dim % (layout.expert_tp * multiple) == 0
         return _even(dim, self._rank, self._layout.expert_tp, multiple)
 
     def verify(self) -> None:
         layout = self._layout
-        unmet = [what for what, holds in self._needs.items() if not holds(layout)]
+        unmet = [what for what, is_met in self._rules.items() if not is_met(layout)]
         if not unmet:
             return
         advice = [
@@ -65,7 +65,7 @@ class Sharding:
             layout = dataclasses.replace(layout, ep=layout.tp)
         if layout.tp % layout.ep or layout.tp % layout.attn_dp:
             return False
-        return all(holds(layout) for holds in self._needs.values())
+        return all(is_met(layout) for is_met in self._rules.values())
 
 
 def _in_groups(multiple: int) -> str:
@@ -74,5 +74,5 @@ def _in_groups(multiple: int) -> str:
 
 def _even(count: int, rank: int, ranks: int, multiple: int = 1) -> Shard:
     if count % (ranks * multiple):
-        return Shard.whole(count)  # Lets the build go on to `verify`.
+        return Shard.whole(count)  # A placeholder, so that the build reaches `verify`, which reports the error.
     return Shard(count, rank % ranks * (count // ranks), count // ranks)

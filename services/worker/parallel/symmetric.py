@@ -8,7 +8,7 @@ import torch
 import torch.distributed._symmetric_memory as symmetric_memory
 from torch import Tensor
 
-from trunkline.worker.parallel.group import CommGroup, holds_for_all
+from trunkline.worker.parallel.group import CommGroup, all_ranks_agree
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -23,13 +23,13 @@ def on_all_ranks(what: str, attempt: Callable[[], T], level: int = logging.INFO)
         raise
     except Exception as error:
         log.log(level, "Passing over %s: %s", what, " ".join(str(error).split())[:200])
-    return result if holds_for_all(result is not None) else None
+    return result if all_ranks_agree(result is not None) else None
 
 
 def peer_buffers(
     group: CommGroup, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> list[Tensor] | None:
-    """torch's kind: every rank's zeroed buffer, mapped here."""
+    """Every rank's zeroed buffer in torch's symmetric memory, mapped into this process."""
     own = on_all_ranks("symmetric memory", lambda: symmetric_memory.empty(*shape, dtype=dtype, device=device))
     if own is None:
         return None
@@ -45,7 +45,7 @@ def peer_buffers(
 
 
 class Allocator:
-    """Memory for the tensors that NCCL reads: its registered windows, or else torch's kind, or else plain memory."""
+    """Buffers for collectives: NCCL's registered windows, or else torch's symmetric memory, or else plain memory."""
 
     def __init__(self, device: torch.device, symmetric: bool) -> None:
         self._device = device

@@ -1,4 +1,4 @@
-"""A process group shared with a trainer, whose rank 0 broadcasts weights. It is apart from the replica's own groups."""
+"""A separate process group, shared with a trainer whose rank 0 broadcasts weights."""
 
 import os
 import socket
@@ -17,7 +17,7 @@ class TrainerGroup:
     def __init__(
         self, name: str, master: tuple[str, int], backend: str, rank: int, size: int, device: torch.device, wait: float
     ) -> None:
-        """`wait` bounds the seconds for the meeting, and for each tensor."""
+        """`wait` is the timeout in seconds for the rendezvous, and for each tensor."""
         self._timeout = timedelta(seconds=wait)
         self._device = device if backend == "nccl" else torch.device("cpu")
         store: dist.Store = dist.TCPStore(*master, size, False, self._timeout)
@@ -40,7 +40,7 @@ class TrainerGroup:
     def _gloo(self, store: dist.Store, rank: int, size: int, master: tuple[str, int]) -> Any:
         options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         options._timeout = self._timeout
-        options._devices = [dist.ProcessGroupGloo.create_device(hostname=_own_address_facing(master))]
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname=_local_address_towards(master))]
         return dist.ProcessGroupGloo(store, rank, size, options)
 
     def _nccl(self, store: dist.Store, rank: int, size: int) -> Any:
@@ -51,7 +51,7 @@ class TrainerGroup:
         return dist.ProcessGroupNCCL(store, rank, size, options)
 
 
-def _own_address_facing(peer: tuple[str, int]) -> str:
+def _local_address_towards(peer: tuple[str, int]) -> str:
     family, kind, _, _, target = socket.getaddrinfo(*peer, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:
         probe.connect(target)  # Sends nothing: it only makes the system pick a route.
