@@ -26,8 +26,9 @@ services:
     <<: *service
     image: redis:8
     user: redis
-    # Nothing is written to disk. When memory is full, the sessions that have been idle longest go.
-    command: redis-server --save "" --protected-mode no --maxmemory 1gb --maxmemory-policy volatile-lru
+    # Sessions survive a restart, and are never evicted: the routers refuse more past --max-sessions-mib.
+    command: redis-server --dir /data --appendonly yes --save "" --protected-mode no --maxmemory-policy noeviction
+    volumes: ["redis:/data"]
     healthcheck:
       test: [CMD, redis-cli, ping]
       interval: 10s
@@ -65,3 +66,4 @@ services:
 
 volumes:
   models:
+  redis:

@@ -13,13 +13,15 @@ spec:
   resources:
     requests: { storage: 200Gi }
 ---
-# Only routers can be reached from outside the namespace.
+# Only trunkline's own pods can reach Redis and the gRPC ports. Add a trainer's label here if it sends weights by NCCL.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
   name: only-routers-are-public
 spec:
   podSelector:
-    matchExpressions: [{ key: app, operator: NotIn, values: [router] }]
+    matchExpressions: [{ key: app, operator: In, values: [redis, tokenizer, detokenizer, worker] }]
   ingress:
-    - from: [{ podSelector: {} }]
+    - from:
+        - podSelector:
+            matchExpressions: [{ key: app, operator: In, values: [router, tokenizer, detokenizer, worker] }]

@@ -10,17 +10,32 @@ spec:
     metadata:
       labels: { app: redis }
     spec:
-      securityContext: { runAsNonRoot: true, runAsUser: 999 }
+      securityContext: { runAsNonRoot: true, runAsUser: 999, fsGroup: 999 }
       containers:
         - name: redis
           image: redis:8
-          args: [--save, "", --protected-mode, "no", --maxmemory, 1gb, --maxmemory-policy, volatile-lru]
+          # Sessions survive a restart, and are never evicted: the routers refuse more past --max-sessions-mib.
+          args: [--dir, /data, --appendonly, "yes", --save, "", --protected-mode, "no", --maxmemory-policy, noeviction]
+          volumeMounts:
+            - { name: data, mountPath: /data }
           resources:
             requests: { cpu: 250m, memory: 1536Mi }
           readinessProbe:
             exec: { command: [redis-cli, ping] }
           livenessProbe:
             tcpSocket: { port: 6379 }
+      volumes:
+        - name: data
+          persistentVolumeClaim: { claimName: redis }
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: redis
+spec:
+  accessModes: [ReadWriteOnce]
+  resources:
+    requests: { storage: 8Gi }
 ---
 apiVersion: v1
 kind: Service

@@ -24,11 +24,11 @@ spec:
           volumeMounts:
             - { name: models, mountPath: /models }
             - { name: shared-memory, mountPath: /dev/shm }
-          startupProbe: # Half an hour, for the download.
+          startupProbe: # No limit in effect: downloading and loading may take hours, and a failed start exits.
             exec: { command: [trunkline, health] }
             periodSeconds: 5
             timeoutSeconds: 10
-            failureThreshold: 360
+            failureThreshold: 1000000
           livenessProbe: # It also fails while the service drains, so it must not act sooner than that ends.
             exec: { command: [trunkline, health] }
             timeoutSeconds: 10

@@ -1,7 +1,9 @@
 """The files that deploy a fleet. No container runs here."""
 
+import asyncio
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -14,9 +16,12 @@ import kubernetes_validate
 import pytest
 import yaml
 
+from tests.support.fleets import RedisServer
 from trunkline.cli.main import build_parser
+from trunkline.common.fleet.store import connect
 from trunkline.common.settings import SERVICES, Settings
 from trunkline.common.settings.flags import flags_of
+from trunkline.router.sessions.redis_store import RedisSessionStore
 
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
@@ -107,6 +112,64 @@ def test_a_manifest_fits_its_schema(resource):
         arguments = build_parser().parse_args(container.get("args", [container["name"]]))
         grace = resource["spec"]["template"]["spec"]["terminationGracePeriodSeconds"]
         assert grace > float(arguments.drain_timeout or Settings().drain_timeout)
+
+
+def manifests(kind):
+    return {each["metadata"]["name"]: each["spec"] for each in RESOURCES if each["kind"] == kind}
+
+
+def pod(name):
+    return manifests("Deployment")[name]["template"]["spec"]
+
+
+@pytest.mark.parametrize("name", ["tokenizer", "detokenizer", "worker"])
+def test_a_start_may_take_a_day(name):
+    probe = pod(name)["containers"][0]["startupProbe"]
+    assert probe["periodSeconds"] * probe["failureThreshold"] > 24 * 3600
+
+
+def test_only_our_pods_reach_redis_and_grpc():
+    def selected(selector):
+        [rule] = selector["matchExpressions"]
+        assert (rule["key"], rule["operator"]) == ("app", "In")
+        return set(rule["values"])
+
+    apps = {each["template"]["metadata"]["labels"]["app"] for each in manifests("Deployment").values()}
+    [policy] = manifests("NetworkPolicy").values()
+    [[peer]] = [rule["from"] for rule in policy["ingress"]]
+    assert selected(policy["podSelector"]) == apps - {"router"}
+    assert peer.keys() == {"podSelector"} and selected(peer["podSelector"]) == apps - {"redis"}
+
+
+def redis_of_compose():
+    service = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"]["redis"]
+    return shlex.split(service["command"])[1:], service["volumes"][0].partition(":")[2]
+
+
+def redis_of_kubernetes():
+    [container], [volume] = pod("redis")["containers"], pod("redis")["volumes"]
+    assert volume["persistentVolumeClaim"]["claimName"] in manifests("PersistentVolumeClaim")
+    return container["args"], container["volumeMounts"][0]["mountPath"]
+
+
+@pytest.mark.parametrize("deployed", [redis_of_compose, redis_of_kubernetes])
+def test_the_deployed_redis_keeps_sessions_when_it_is_killed(deployed, tmp_path):
+    flags, volume = deployed()
+    server = RedisServer(*(str(tmp_path) if flag == volume else flag for flag in flags))
+
+    async def scenario():
+        async with connect(server.url) as client:
+            store = RedisSessionStore(client, 2**20)
+            assert await store.write("a", b"1", {b"turn": b"ids"}, 60, is_new=True)
+            server.stop()
+            server.start()
+            assert await store.read("a") == {b"stamp": b"1", b"turn": b"ids"}
+
+    try:
+        asyncio.run(scenario())
+        assert server.client.config_get("maxmemory-policy") == {"maxmemory-policy": "noeviction"}
+    finally:
+        server.stop()
 
 
 def test_the_manifests_set_real_variables():

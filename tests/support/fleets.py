@@ -24,7 +24,8 @@ STAND_IN_WORKER = [sys.executable, str(Path(__file__).with_name("stand_in_worker
 
 
 class RedisServer:
-    def __init__(self):
+    def __init__(self, *flags):
+        self._flags = flags
         self._program = shutil.which("redis-server", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
         if not self._program:
             pytest.skip("needs redis-server, which `make test` installs")
@@ -34,7 +35,7 @@ class RedisServer:
         self.start()
 
     def start(self):
-        command = [self._program, "--port", str(self.port), "--bind", "127.0.0.1", "--save", ""]
+        command = [self._program, "--port", str(self.port), "--bind", "127.0.0.1", "--save", "", *self._flags]
         self._process = subprocess.Popen(command, stdout=subprocess.DEVNULL, cwd=tempfile.gettempdir())
         eventually(self._answers)
 
