@@ -21,7 +21,8 @@ from trunkline.cli.main import build_parser
 from trunkline.common.fleet.store import connect
 from trunkline.common.settings import SERVICES, Settings
 from trunkline.common.settings.flags import flags_of
-from trunkline.router.sessions.redis_store import RedisSessionStore
+from trunkline.router.records.redis_store import RedisRecordStore
+from trunkline.router.sessions.sessions import session_budget
 
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
@@ -159,7 +160,7 @@ def test_the_deployed_redis_keeps_sessions_when_it_is_killed(deployed, tmp_path)
 
     async def scenario():
         async with connect(server.url) as client:
-            store = RedisSessionStore(client, 2**20)
+            store = RedisRecordStore(client, session_budget(Settings()))
             assert await store.write("a", b"1", {b"turn": b"ids"}, 60, is_new=True)
             server.stop()
             server.start()
