@@ -1,4 +1,4 @@
-"""The shared secret and the TLS that gRPC between the services may demand."""
+"""Optional authentication of gRPC between the services: a shared secret, and mutual TLS."""
 
 import functools
 import hmac
@@ -27,7 +27,7 @@ class TlsFiles(NamedTuple):
 
 @functools.cache
 def load_tls(settings: Settings) -> TlsFiles | None:
-    """gRPC would accept bad files, and then fail every handshake."""
+    """Validates the files first, since gRPC would accept bad ones and then fail every handshake."""
     chain, key = settings.grpc_tls_cert, settings.grpc_tls_key
     if chain is None and key is None and settings.grpc_tls_ca is None:
         return None
@@ -48,7 +48,7 @@ def load_tls(settings: Settings) -> TlsFiles | None:
 
 
 def send_secret(channel: grpc.aio.Channel, secret: str) -> None:
-    """Adds it to each call of the stubs made hereafter. A client interceptor would tax every message of a lane."""
+    """Adds it to the calls of stubs that are created later. A client interceptor would slow every streamed message."""
 
     def method(plain: Callable[..., Any], *args: Any, **options: Any) -> Any:
         return functools.partial(plain(*args, **options), metadata=((_SECRET_HEADER, secret),))

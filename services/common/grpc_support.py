@@ -21,7 +21,7 @@ _MESSAGE_LIMITS = [
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
 ]
-# Pings end the lanes to a peer that is frozen or cut off, of which the system would say nothing.
+# Pings end the streams to a frozen or unreachable peer, which TCP alone would not notice.
 _KEEPALIVE = [
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 20_000),

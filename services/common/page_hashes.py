@@ -1,4 +1,4 @@
-"""Chained hashes of token pages. Each one names the whole prefix that ends with its page, under one salt."""
+"""Chained hashes of token pages. Each identifies a cache salt and the whole prefix up to its page's end."""
 
 import hashlib
 import struct
@@ -9,7 +9,7 @@ from trunkline.common.token_ids import ID_BYTES
 
 
 def root_hash(cache_salt: str) -> bytes:
-    """What comes before the first page. Salts are free text, so this link alone is cryptographic."""
+    """The start of the chain. Only this hash is cryptographic, since salts are free text."""
     return hashlib.blake2b(cache_salt.encode(errors="surrogatepass"), digest_size=16).digest()
 
 

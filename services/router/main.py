@@ -5,7 +5,7 @@ import contextlib
 import gc
 import os
 import socket
-from collections.abc import Awaitable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import uvicorn
 import uvloop
@@ -17,7 +17,7 @@ from trunkline.common.fleet.lease import LeaseHolder, new_member_id
 from trunkline.common.grpc_support import join_address
 from trunkline.common.heap import keep_freed_memory
 from trunkline.common.processes import raise_open_file_limit, run_until_stopped
-from trunkline.common.rpc.member_pb2 import Lease, Share
+from trunkline.common.rpc.member_pb2 import Lease
 from trunkline.common.settings import Settings
 from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.http.admin.monitoring import MonitoringRoutes
@@ -66,52 +66,48 @@ async def _serve(settings: Settings, members: Iterable[str], listener: socket.so
         return RedisRecordStore(redis, budget) if redis else MemoryRecordStore(budget)
 
     sessions = Sessions(records(session_budget(settings)), fleet.fingerprints)
-    aborts = AbortChannel(redis, router_id, lambda: fleet.pattern.model_fingerprint if fleet.pattern else "")
-    dispatcher = RequestManager(fleet, Balancer(settings.load_balance_method, index), sessions, aborts, settings)
+    aborts = AbortChannel(redis, router_id, lambda: (fleet.reference_lease or Lease()).model_fingerprint)
+    manager = RequestManager(fleet, Balancer(settings.load_balance_method, index), sessions, aborts, settings)
     identity = Lease(id=router_id, role="router", address=join_address(settings.host, settings.port))
-    holder = LeaseHolder(identity, settings, lambda: _describe(fleet, dispatcher))
+    holder = LeaseHolder(identity, settings, lambda: _describe(fleet, manager))
     rollouts, monitoring = WeightSyncCoordinator(fleet), MonitoringRoutes(fleet, index, holder.lease)
     responses = ResponseStore(records(response_budget(settings)), settings)
-    server = _http_server(build_app(fleet, dispatcher, monitoring, rollouts, responses, settings), settings)
+    server = _http_server(build_app(fleet, manager, monitoring, rollouts, responses, settings), settings)
 
-    jobs = [fleet.roster.follow_address(address) for address in members]
-    jobs.append(rollouts.keep_workers_in_step())
+    jobs = [fleet.registry.follow_address(address) for address in members]
+    jobs.append(rollouts.keep_workers_up_to_date())
     if redis:
-        jobs.append(fleet.roster.follow_leases(redis, router_id))
-        jobs += [index.follow(redis, fleet.workers), aborts.listen(dispatcher.obey)]
+        jobs.append(fleet.registry.follow_leases(redis, router_id))
+        jobs += [index.follow(redis, fleet.workers), aborts.listen(manager.handle_notice)]
 
     async def drain() -> None:
-        dispatcher.is_draining = True
-        await holder.drain(dispatcher.is_busy)
+        manager.is_draining = True
+        await holder.drain(manager.is_busy)
 
     keep_freed_memory()
     gc.freeze()  # Full collections then skip the modules, and pause the streams for less time.
     async with holder.held():
         serving = asyncio.create_task(server.serve([listener]))
         try:
-            await run_until_stopped(_all_of(*jobs, asyncio.shield(serving)), drain)
+            await run_until_stopped(asyncio.gather(*jobs, asyncio.shield(serving)), drain)
         finally:
-            dispatcher.stop()
+            manager.stop()
             server.should_exit = True
             await serving
 
 
-async def _all_of(*jobs: Awaitable[None]) -> None:
-    await asyncio.gather(*jobs)
-
-
-def _describe(fleet: ModelPool, dispatcher: RequestManager) -> Lease:
-    lease = Lease(router=dispatcher.meter.state())
-    lease.router.requests_by_size.update(dispatcher.queue.requests_by_size)
+def _describe(fleet: ModelPool, manager: RequestManager) -> Lease:
+    lease = Lease(router=manager.metrics.state())
+    lease.router.requests_by_size.update(manager.queue.requests_by_size)
     lease.router.rollout.CopyFrom(fleet.rollout)
-    if fleet.pattern:
-        lease.model_path = fleet.pattern.model_path
-        lease.model_fingerprint = fleet.pattern.model_fingerprint
-        lease.tokenizer_fingerprint = fleet.pattern.tokenizer_fingerprint
-    for member in fleet.roster.members.values():
-        if member.own_samples or member.own_prompt_tokens:  # A prefill worker carries only tokens.
-            share = Share(samples=member.own_samples, prompt_tokens=member.own_prompt_tokens)
-            lease.router.shares[member.id].CopyFrom(share)
+    if reference := fleet.reference_lease:
+        lease.model_path = reference.model_path
+        lease.model_fingerprint = reference.model_fingerprint
+        lease.tokenizer_fingerprint = reference.tokenizer_fingerprint
+    for member in fleet.registry.members.values():
+        if member.own_samples or member.own_prompt_tokens:  # A prefill worker has only prompt tokens.
+            share = lease.router.shares[member.id]
+            share.samples, share.prompt_tokens = member.own_samples, member.own_prompt_tokens
     return lease
 
 

@@ -35,7 +35,7 @@ class RouterMetrics:
         self._sums = dict.fromkeys(HISTOGRAMS, 0.0)
 
     def count_step(self, now: float, previous_tokens_at: list[float]) -> None:
-        """A lane's message of tokens. For each but a sample's first, the list says when the one before it came."""
+        """Counts one batch of tokens. The list has the arrival time of each sample's previous token, if it had one."""
         self.last_token_at = now
         for moment, tokens in Counter(previous_tokens_at).items():
             self._observe("sglang:inter_token_latency_seconds", now - moment, tokens)

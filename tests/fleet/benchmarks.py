@@ -170,7 +170,7 @@ def routing(workers=500, choices=1000):
                     chosen = fleet.balancer.choose(fleet.workers, ids, length, "")
                     seconds.append(time.thread_time() - began)
                     assert chosen is fleet.workers[index % workers]
-                print(f"{length} tokens, a mark each {stride} pages: {percentiles(seconds)}")
+                print(f"{length} tokens, a hash each {stride} pages: {percentiles(seconds)}")
 
     shared, server = list(range(1024)), RedisServer()
     try:

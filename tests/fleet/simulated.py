@@ -6,7 +6,7 @@ from trunkline.common.grpc_support import open_channel
 from trunkline.common.page_hashes import page_hashes, root_hash
 from trunkline.common.rpc.member_pb2 import Lease
 from trunkline.common.token_ids import pack_ids
-from trunkline.router.fleet.members import Member, Roster
+from trunkline.router.fleet.members import Member, MemberRegistry
 from trunkline.router.routing.balancer import Balancer
 from trunkline.router.routing.prefix_index import PrefixIndex
 
@@ -27,7 +27,7 @@ class SimulatedFleet:
         self.workers = [Member(lease, unused_channel, lambda: None) for lease in leases]
         self.feeds = {worker: PrefixFeed(worker.id) for worker in self.workers}
         self.index = PrefixIndex()
-        self.index.keep_only(self.workers)
+        self.index.set_workers(self.workers)
         self.balancer = Balancer(method, self.index)
 
     async def publish(self):
@@ -36,17 +36,17 @@ class SimulatedFleet:
 
     async def settle(self):
         await self.publish()
-        self.index.keep_only(self.workers)
+        self.index.set_workers(self.workers)
         await self.index.read(self.redis)
 
     def list_routers(self, *leases):
         """What one listing does to the workers' load, where it finds these other routers."""
-        roster = Roster(None, lambda: None)
-        roster.members = {worker.id: worker for worker in self.workers}
-        roster._add_up_load(list(leases))
+        registry = MemberRegistry(None, lambda: None)
+        registry.members = {worker.id: worker for worker in self.workers}
+        registry._update_load(list(leases))
 
     def hits(self, ids, salt=""):
-        return self.index.hits(self.index.marks(pack_ids(ids), salt))
+        return self.index.hits(self.index.hashes(pack_ids(ids), salt))
 
     def choose(self, ids):
         return self.balancer.choose(self.workers, pack_ids(ids), len(ids), "")

@@ -82,7 +82,7 @@ def test_a_hot_prefix_stays_together_at_first_and_then_spills(run):
         chosen = []
         for _ in range(90):
             chosen.append(fleet.choose(prompt(0)))
-            chosen[-1].carry(1, 0)
+            chosen[-1].add_load(1, 0)
         assert len(set(chosen[:8])) == 1
         loads = [worker.samples for worker in fleet.workers]
         assert max(loads) <= 2 * min(loads) + 9
@@ -97,10 +97,10 @@ def test_a_long_prefix_spills_to_a_worker_that_stays_idle_but_not_to_one_whose_b
         long, short = prompt(0, pages=64), prompt(1, pages=4)
         fleet.feeds[holder].note(pages_of(long) + pages_of(short), [])
         await fleet.settle()
-        holder.carry(14, 0)
+        holder.add_load(14, 0)
         if through == "this router":
-            other.carry(14, 0)
-            other.carry(-14, 0)
+            other.add_load(14, 0)
+            other.add_load(-14, 0)
         else:
             fleet.list_routers(Lease(router={"shares": {other.id: {"samples": 14}}}))
             fleet.list_routers()
@@ -121,7 +121,7 @@ def test_the_other_methods_ignore_the_cache(run, method, expected):
         fleet.feeds[fleet.workers[0]].note(pages_of(prompt(0)), [])
         await fleet.settle()
         for worker, load in zip(fleet.workers, [(2, 200), (1, 300), (3, 100)], strict=True):
-            worker.carry(*load)
+            worker.add_load(*load)
         counts = Counter(fleet.choose(prompt(0)) for _ in range(6))
         assert [counts[worker] for worker in fleet.workers] == expected
 

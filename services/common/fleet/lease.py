@@ -1,4 +1,4 @@
-"""A service holds a lease in Redis while it runs, and drains before it goes."""
+"""A lease is a service's heartbeat: a record in Redis that it renews while it runs."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ from trunkline.common.rpc.member_pb2 import Lease
 from trunkline.common.settings import Settings
 
 _RENEW_SECONDS = 0.5
-_GLANCE_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class LeaseHolder:
         if is_busy():
             logger.info("Draining for up to %g s; a second signal stops at once", self._settings.drain_timeout)
         while is_busy() and time.monotonic() < deadline:
-            await asyncio.sleep(_GLANCE_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
 
     @contextlib.asynccontextmanager
     async def held(self) -> AsyncIterator[None]:

@@ -56,14 +56,14 @@ class Membership(MemberServicer):
         is_busy: Callable[[], bool] = lambda: False,
         until: Awaitable[Any] | None = None,
     ) -> None:
-        """As `grpc_support.serve`, holding the lease meanwhile. SIGTERM waits for the end of `is_busy`."""
+        """Runs `grpc_support.serve` while renewing the lease. On SIGTERM, drains until `is_busy` is false."""
 
         def register_all(server: grpc.aio.Server) -> None:
             register(server)
             add_MemberServicer_to_server(self, server)
 
         async def drain() -> None:
-            # Routers send work until they have heard, so even an idle member stays that long.
+            # Routers send work until they see the draining flag, so even an idle member waits that long.
             heard_at = time.monotonic() + (_NOTICE_SECONDS if self._settings.redis_url else 0)
             await self._holder.drain(lambda: is_busy() or time.monotonic() < heard_at)
 

@@ -1,7 +1,7 @@
 """The page hashes that a worker has cached, as a Redis stream that routers follow.
 
-Each entry has the fields `added` and `removed`, of packed 64-bit marks. An entry with the field `whole` lists all that
-the worker holds, and is written in place of all earlier ones. So a reader needs nothing but the entries that are there.
+Each entry has the fields `added` and `removed`, of packed 64-bit hashes. An entry with the field `whole` is a snapshot
+of the worker's cache, and replaces all earlier entries. So a new reader needs only what is in the stream.
 """
 
 import asyncio
@@ -16,31 +16,31 @@ from redis.asyncio import Redis
 from trunkline.common.fleet.store import LEASE_SECONDS, Outages, prefixes_key
 
 _PUBLISH_SECONDS = 0.25
-_ENTRY_WEIGHT = 16  # What an entry costs besides its marks, in marks.
+_ENTRY_WEIGHT = 16  # An entry's overhead, counted in hashes.
 _SHORTEST_HISTORY = 4096
 
 
-def marks_of(page_hashes: Iterable[bytes]) -> list[int]:
-    """The first half of each hash. A collision costs no more than a poor choice of worker."""
+def short_hashes(page_hashes: Iterable[bytes]) -> list[int]:
+    """The first half of each hash. A collision can only cause a poor choice of worker."""
     return array("Q", b"".join(page_hashes))[::2].tolist()
 
 
 class PrefixFeed:
     def __init__(self, worker_id: str) -> None:
         self._key = prefixes_key(worker_id)
-        self._holders: Counter[int] = Counter()  # A worker may have several caches.
+        self._holders: Counter[int] = Counter()  # Counted, since each DP rank has a KV cache.
         self._changed: set[int] = set()
         self._entry_numbers = itertools.count(1)
-        self._history = 0  # The weight of the entries since the last whole one.
-        self._is_in_step = False
+        self._history = 0  # The size of the entries since the last snapshot, in hashes.
+        self._is_synced = False
 
     def note(self, added: list[bytes], removed: list[bytes]) -> None:
         """Takes the page hashes that one cache has gained and lost."""
-        gained, lost = marks_of(added), marks_of(removed)
+        gained, lost = short_hashes(added), short_hashes(removed)
         self._holders.update(gained)
-        for mark in lost:
-            if (others := self._holders.pop(mark, 1) - 1) > 0:
-                self._holders[mark] = others
+        for page_hash in lost:
+            if (others := self._holders.pop(page_hash, 1) - 1) > 0:
+                self._holders[page_hash] = others
         self._changed.update(gained, lost)
 
     async def keep_publishing(self, redis: Redis) -> NoReturn:
@@ -53,11 +53,11 @@ class PrefixFeed:
     async def publish(self, redis: Redis) -> None:
         changed, self._changed = self._changed, set()
         self._history += len(changed) + _ENTRY_WEIGHT * bool(changed)
-        is_whole = not self._is_in_step or self._history > max(_SHORTEST_HISTORY, 2 * len(self._holders))
-        self._is_in_step = False  # Until Redis confirms.
+        is_snapshot = not self._is_synced or self._history > max(_SHORTEST_HISTORY, 2 * len(self._holders))
+        self._is_synced = False  # Until Redis confirms.
         entry_id = f"0-{next(self._entry_numbers)}"
         async with redis.pipeline() as batch:
-            if is_whole:
+            if is_snapshot:
                 self._history = 0
                 batch.delete(self._key)
                 batch.xadd(self._key, _entry(self._holders, ()) | {"whole": b""}, entry_id)
@@ -65,7 +65,7 @@ class PrefixFeed:
                 added = changed & self._holders.keys()
                 batch.xadd(self._key, _entry(added, changed - added), entry_id, nomkstream=True)
             batch.expire(self._key, LEASE_SECONDS)
-            *_, self._is_in_step = await batch.execute()
+            *_, self._is_synced = await batch.execute()
 
 
 def _entry(added: Iterable[int], removed: Iterable[int]) -> dict[Any, Any]:
@@ -73,6 +73,6 @@ def _entry(added: Iterable[int], removed: Iterable[int]) -> dict[Any, Any]:
 
 
 def read_entry(fields: dict[bytes, bytes], held: set[int]) -> tuple[set[int], set[int]]:
-    """What a reader who knows of `held` must add and remove."""
+    """The hashes to add to and remove from `held`."""
     added, removed = set(array("Q", fields[b"added"])), set(array("Q", fields[b"removed"]))
     return added - held, (held - added if b"whole" in fields else held & removed)

@@ -14,7 +14,7 @@ from trunkline.common.errors import StartupError
 
 _PREFIX = "trunkline:1:"  # With the format version of every key and value.
 
-MEMBERS_KEY = _PREFIX + "members"  # A set of ids. Routers take out those whose leases have run out.
+MEMBERS_KEY = _PREFIX + "members"  # A set of ids. Routers remove those whose leases have expired.
 ABORTS_CHANNEL = _PREFIX + "aborts"
 LEASE_SECONDS = 5
 TIMEOUT_SECONDS = 2
@@ -70,7 +70,7 @@ def connect(url: str) -> Redis:
 
 
 class Outages:
-    """Lets a periodic job outlast Redis, with one log line when it goes and one when it is back."""
+    """Keeps a periodic job running through a Redis outage, and logs once at its start and once at its end."""
 
     def __init__(self, job: str) -> None:
         self._job = job

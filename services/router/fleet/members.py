@@ -1,4 +1,4 @@
-"""Who is in the fleet. Redis tells of members, and their own answers tell whether they live."""
+"""Service discovery and health checks. Members are found through Redis, and checked directly over gRPC."""
 
 import asyncio
 import contextlib
@@ -20,12 +20,12 @@ from trunkline.router.errors import RequestError, UnavailableError
 
 ROLES = ("worker", "detokenizer", "tokenizer")
 
-_LIST_SECONDS = 0.5
-_QUIET_SECONDS = 2  # A member that has shown no fresh lease for this long is asked for one.
+_POLL_SECONDS = 0.5
+_STALE_SECONDS = 2  # A member whose lease is older than this gets a health check.
 _ANSWER_SECONDS = 3  # If it does not answer in this time, it gets no new work.
-_LOST_SECONDS = 8  # After this much silence, its work is moved.
+_LOST_SECONDS = 8  # After this much silence, its work fails over.
 _RETRY_SECONDS = 0.25
-_PEAK_KEPT = 0.75  # The share of a past peak of load that outlasts each listing.
+_PEAK_DECAY = 0.75  # The factor by which the peak load decays at each poll of Redis.
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class MemberLostError(UnavailableError):
 
 
 class Member:
-    """A tokenizer, a detokenizer or a worker, from one start to its end."""
+    """A tokenizer, a detokenizer or a worker, for the life of one process."""
 
     def __init__(self, lease: Lease, channel: grpc.aio.Channel, on_change: Callable[[], None]) -> None:
         self.id = lease.id
@@ -43,30 +43,30 @@ class Member:
         self.channel = channel
         self.is_reachable = False
         self.is_listed = False
-        self.calls: set[Any] = set()  # Those in flight, which are cancelled if it is lost.
-        # In flight through all routers, and through this one.
+        self.calls: set[Any] = set()  # gRPC calls in flight. They are cancelled if the member is lost.
+        # Load through all routers, and (`own_`) through this one.
         self.samples = self.own_samples = 0
         self.prompt_tokens = self.own_prompt_tokens = 0
-        self.recent_samples = 0.0  # The peak of `samples`, which fades.
+        self.recent_samples = 0.0  # The decaying peak of `samples`.
         # A worker's limits, kept here since routing reads them for every request.
-        self.longest_sequence = lease.worker.model.max_sequence_length
+        self.max_sequence_length = lease.worker.model.max_sequence_length
         self.records_experts = bool(lease.worker.model.routed_experts_row_shape)
         self.indexer_topk_row_shape = tuple(lease.worker.model.indexer_topk_row_shape)
         self.disaggregation_mode = lease.worker.disaggregation_mode
         self._on_change = on_change
         self._stub = MemberStub(self.channel)
         self._seen_at = time.monotonic()
-        self._doubted = asyncio.Event()
+        self._is_suspect = asyncio.Event()
 
-    def carry(self, samples: int, prompt_tokens: int) -> None:
+    def add_load(self, samples: int, prompt_tokens: int) -> None:
         self.samples += samples
         self.own_samples += samples
         self.prompt_tokens += prompt_tokens
         self.own_prompt_tokens += prompt_tokens
         self.recent_samples = max(self.recent_samples, self.samples)
 
-    def fade_peak(self) -> None:
-        self.recent_samples = max(self.recent_samples * _PEAK_KEPT, self.samples)
+    def decay_peak(self) -> None:
+        self.recent_samples = max(self.recent_samples * _PEAK_DECAY, self.samples)
 
     def renew(self, lease: Lease) -> None:
         if lease.serial > self.lease.serial:
@@ -74,12 +74,12 @@ class Member:
             if lease.draining != old.draining or lease.worker.rollout != old.worker.rollout:
                 self._on_change()
 
-    def doubt(self) -> None:
-        """Gives it no new work until it has answered again."""
+    def mark_suspect(self) -> None:
+        """Sends it no new work until it passes a health check."""
         self._set_reachable(False)
-        self._doubted.set()
+        self._is_suspect.set()
 
-    async def ask(self, seconds: float) -> grpc.StatusCode:
+    async def fetch_lease(self, seconds: float) -> grpc.StatusCode:
         try:
             lease = await self._stub.GetLease(GetLeaseRequest(), timeout=seconds)
         except grpc.aio.AioRpcError as error:
@@ -90,13 +90,13 @@ class Member:
         return grpc.StatusCode.OK
 
     async def watch(self) -> None:
-        """Returns when the member has neither a lease nor an answer."""
+        """Runs health checks. Returns once the member has no lease in Redis and does not answer."""
         while True:
-            self._doubted.clear()
-            answer = await self.ask(_ANSWER_SECONDS)
+            self._is_suspect.clear()
+            answer = await self.fetch_lease(_ANSWER_SECONDS)
             self._set_reachable(answer == grpc.StatusCode.OK)
             if self.is_reachable:
-                await self._wait_for_doubt()
+                await self._wait_until_check_is_due()
                 continue
             if is_lost := time.monotonic() - self._seen_at > _LOST_SECONDS:
                 self.cancel_calls()
@@ -108,11 +108,11 @@ class Member:
         for call in list(self.calls):
             call.cancel()
 
-    async def _wait_for_doubt(self) -> None:
-        while not self._doubted.is_set() and (seconds := self._seen_at + _QUIET_SECONDS - time.monotonic()) > 0:
+    async def _wait_until_check_is_due(self) -> None:
+        while not self._is_suspect.is_set() and (seconds := self._seen_at + _STALE_SECONDS - time.monotonic()) > 0:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
-                    await self._doubted.wait()
+                    await self._is_suspect.wait()
 
     def _set_reachable(self, is_reachable: bool) -> None:
         if is_reachable != self.is_reachable:
@@ -120,7 +120,7 @@ class Member:
             self._on_change()
 
 
-class Roster:
+class MemberRegistry:
     def __init__(self, settings: Settings, on_change: Callable[[], None]) -> None:
         self._settings = settings
         self.members: dict[str, Member] = {}
@@ -129,7 +129,7 @@ class Roster:
         self._watches: set[asyncio.Task[None]] = set()
 
     async def follow_address(self, address: str) -> NoReturn:
-        """Takes whichever process listens there, one after another."""
+        """Registers the process at this address, and its replacement after each restart."""
         async with open_channel(address, self._settings) as channel:
             while True:
                 with contextlib.suppress(grpc.aio.AioRpcError):
@@ -144,18 +144,18 @@ class Roster:
                 routers = []
                 with outages.tolerated():
                     leases = await _read_leases(redis)
-                    self._take(lease for lease in leases if lease.role in ROLES)
+                    self._update_members(lease for lease in leases if lease.role in ROLES)
                     routers = [lease for lease in leases if lease.role == "router" and lease.id != own_id]
-                self._add_up_load(routers)
-                await asyncio.sleep(_LIST_SECONDS)
+                self._update_load(routers)
+                await asyncio.sleep(_POLL_SECONDS)
         finally:
             for watch in self._watches:
                 watch.cancel()
 
     async def refresh(self, seconds: float) -> None:
-        await asyncio.gather(*(member.ask(seconds) for member in self.members.values() if member.is_reachable))
+        await asyncio.gather(*(member.fetch_lease(seconds) for member in self.members.values() if member.is_reachable))
 
-    def _take(self, leases: Iterable[Lease]) -> None:
+    def _update_members(self, leases: Iterable[Lease]) -> None:
         listed = {lease.id: lease for lease in leases}
         for lease in listed.values():
             if member := self.members.get(lease.id):
@@ -167,12 +167,12 @@ class Roster:
             member.is_listed = member.id in listed
 
     def _add(self, lease: Lease) -> Coroutine[None, None, None]:
-        """Adds the member now, and gives the job that keeps it for as long as it lives."""
+        """Adds the member at once. The returned coroutine watches it, and removes it when it is gone."""
         member = self.members[lease.id] = Member(lease, open_channel(lease.address, self._settings), self._on_change)
         logger.debug("Found %s at %s", member.id, lease.address)
-        return self._keep(member)
+        return self._watch(member)
 
-    async def _keep(self, member: Member) -> None:
+    async def _watch(self, member: Member) -> None:
         try:
             await member.watch()
             logger.info("%s has left", member.id)
@@ -182,20 +182,21 @@ class Roster:
             self._on_change()
             await member.channel.close(_ANSWER_SECONDS)
 
-    def _add_up_load(self, routers: list[Lease]) -> None:
+    def _update_load(self, routers: list[Lease]) -> None:
         self.other_routers = routers
         for member in self.members.values():
             member.samples, member.prompt_tokens = member.own_samples, member.own_prompt_tokens
         for lease in routers:
             for member_id, share in lease.router.shares.items():
-                if carrier := self.members.get(member_id):
-                    carrier.samples += share.samples
-                    carrier.prompt_tokens += share.prompt_tokens
+                if target := self.members.get(member_id):
+                    target.samples += share.samples
+                    target.prompt_tokens += share.prompt_tokens
         for member in self.members.values():
-            member.fade_peak()
+            member.decay_peak()
 
 
-async def answer_of(member: Member, call: Any) -> Any:
+async def await_reply(member: Member, call: Any) -> Any:
+    """The reply to a gRPC call. Its errors become HTTP errors, or MemberLostError if the member is gone."""
     role = member.lease.role
     member.calls.add(call)
     try:
@@ -215,7 +216,7 @@ async def answer_of(member: Member, call: Any) -> Any:
                 raise UnavailableError(f"the {role} did not answer in time") from error
     finally:
         member.calls.discard(call)
-    member.doubt()
+    member.mark_suspect()
     raise MemberLostError(f"the connection to the {role} was lost")
 
 

@@ -15,10 +15,10 @@ from google.protobuf.message import Message
 from trunkline.common.rpc import tokenizer_pb2 as pb
 from trunkline.common.rpc.tokenizer_pb2_grpc import TokenizerStub
 from trunkline.router.errors import UnavailableError
-from trunkline.router.fleet.members import Member, MemberLostError, answer_of
+from trunkline.router.fleet.members import Member, MemberLostError, await_reply
 
 _LARGE_BYTES = 4096
-# Of each method, for small and for large requests. The rest of a burst waits here, where it delays no heartbeat.
+# For each method, and for small and large requests separately. The rest wait here, so health checks are not delayed.
 _CALLS_IN_FLIGHT = 256
 
 logger = logging.getLogger(__name__)
@@ -76,10 +76,10 @@ class TokenizerClient:
 
     async def _attempt(self, tokenizer: Member, call: _Call, method: str, request: Message) -> Any:
         peers = self._in_flight.setdefault(tokenizer, [])
-        if tokenizer.channel.get_state() == grpc.ChannelConnectivity.READY:  # Or it was gone before this call.
+        if tokenizer.channel.get_state() == grpc.ChannelConnectivity.READY:  # Otherwise it died before this call.
             peers.append(call)
         try:
-            return await answer_of(tokenizer, getattr(TokenizerStub(tokenizer.channel), method)(request))
+            return await await_reply(tokenizer, getattr(TokenizerStub(tokenizer.channel), method)(request))
         except MemberLostError:
             if not tokenizer.lease.draining:
                 _blame(peers)
@@ -90,7 +90,7 @@ class TokenizerClient:
 
 
 def _blame(calls: list[_Call]) -> None:
-    """Empties the list, so that one loss is judged once."""
+    """PromptHashes the likely causes of a tokenizer's death. Empties the list, so that one death is counted once."""
     if large := [call for call in calls if call.size >= _LARGE_BYTES]:
         large[0].is_suspect = max(large, key=lambda call: call.size).is_suspect = True
     for call in calls:

@@ -1,4 +1,4 @@
-"""Who may use a route: keys, and web pages of other sites."""
+"""Access control for each route: API keys, and the checks on browsers' requests."""
 
 import enum
 import hashlib
@@ -38,7 +38,7 @@ class Guard:
         if self._digest:
             scheme, _, bearer = headers.get("authorization", "").partition(" ")
             keys = (bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-            # Digests have one length, so the time says nothing of the key's.
+            # Comparing digests, which have a fixed length, does not leak the key's length through timing.
             if not sum(hmac.compare_digest(_digest(key), self._digest) for key in keys):
                 response = json_response({"error": "Unauthorized"}, 401)
                 response.headers["www-authenticate"] = "Bearer"

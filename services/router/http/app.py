@@ -44,20 +44,20 @@ Groups = tuple[type[Fields], ...]
 
 def build_app(
     fleet: ModelPool,
-    dispatcher: RequestManager,
+    manager: RequestManager,
     monitoring: MonitoringRoutes,
     rollouts: WeightSyncCoordinator,
     stored_responses: ResponseStore,
     settings: Settings,
 ) -> ASGIApp:
-    control, info = ControlRoutes(fleet, dispatcher), InfoRoutes(fleet, settings)
+    control, info = ControlRoutes(fleet, manager), InfoRoutes(fleet, settings)
     responses, stored = ResponsesDialect(settings, stored_responses), StoredResponseRoutes(stored_responses)
     tokens, profiles = TokenRoutes(fleet, responses), ProfileRoutes(fleet)
-    sessions = SessionRoutes(dispatcher.sessions, settings)
+    sessions = SessionRoutes(manager.sessions, settings)
     apps: list[tuple[openapi.Operation, ASGIApp]] = []
 
     def generate(path: str, dialect: Dialect, summary: str, methods: str = "POST") -> None:
-        endpoint = GenerationEndpoint(dialect, fleet, dispatcher, settings)
+        endpoint = GenerationEndpoint(dialect, fleet, manager, settings)
         apps.append((openapi.Operation(path, methods, Access.CLIENT, summary, dialect.fields), endpoint))
 
     def get(paths: str, handler: Handler, summary: str, access: Access = Access.CLIENT) -> None:

@@ -1,4 +1,4 @@
-"""uvicorn's fast HTTP parser, with what it lacks."""
+"""uvicorn's httptools protocol, with a header size limit and with timeouts for stalled clients."""
 
 import asyncio
 import contextlib
@@ -12,16 +12,13 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from trunkline.router.requests import limits
 
-_READ_CHECKS = 4  # For each timeout.
+_READ_CHECKS = 4  # How often a reader's progress is checked within one timeout.
 
 
 class Connection(HttpToolsProtocol):
-    """Limits the headers, the wait for a request or for its rest, and the wait for a client to read.
+    """Also reads the body of a request with an Upgrade header, which Java's client sends by default."""
 
-    It also reads the body of a request that offers an upgrade, as Java's client does by default.
-    """
-
-    _pending_bytes = 0  # Received since the parser last passed on a head or a piece of a body.
+    _pending_bytes = 0  # Received since the end of the headers, or since the last chunk of the body.
     _is_mid_request = False
     _stall_timer: asyncio.TimerHandle | None = None
     _read_timer: asyncio.TimerHandle | None = None
@@ -78,9 +75,9 @@ class Connection(HttpToolsProtocol):
         if self._stall_timer:
             self._stall_timer.cancel()
         if self._is_mid_request or not self.cycle or self.cycle.response_complete:
-            self._stall_timer = self.loop.call_later(self.stall_seconds, self._give_up)
+            self._stall_timer = self.loop.call_later(self.stall_seconds, self._on_stall)
 
-    def _give_up(self) -> None:
+    def _on_stall(self) -> None:
         cycle = self.cycle
         if self.flow.read_paused or self.pipeline or (cycle and not (cycle.more_body or cycle.response_complete)):
             return self._restart_stall_timer()  # The client may be waiting for the router.
@@ -120,14 +117,14 @@ class Connection(HttpToolsProtocol):
         return unread
 
     def _feed(self, data: bytes) -> bytes:
-        """What is still to be parsed. The parser stops at an offer, so the request starts again without it."""
+        """Returns the bytes left to parse. httptools stops at an upgrade, so the request is replayed without it."""
         try:
             self.parser.feed_data(data)
-        except httptools.HttpParserUpgrade as offer:
+        except httptools.HttpParserUpgrade as upgrade:
             method, version = self.parser.get_method(), self.parser.get_http_version().encode()
-            if method == b"CONNECT":  # It is an offer whatever its headers.
+            if method == b"CONNECT":  # httptools treats it as an upgrade whatever its headers.
                 raise httptools.HttpParserError from None
             headers = b"".join(b"%b: %b\r\n" % header for header in self.headers if header[0] != b"upgrade")
             self.parser = httptools.HttpRequestParser(self)
-            return b"%b %b HTTP/%b\r\n%b\r\n%b" % (method, self.url, version, headers, data[offer.args[0] :])
+            return b"%b %b HTTP/%b\r\n%b\r\n%b" % (method, self.url, version, headers, data[upgrade.args[0] :])
         return b""

@@ -53,7 +53,7 @@ class RequestIds:
                     self._aborted.discard(each)
 
     def abort(self, request_id: str) -> bool:
-        """Marks an open request as aborted. False if none has this id."""
+        """PromptHashes an open request as aborted. False if none has this id."""
         if request_id in self._open:
             self._aborted.add(request_id)
         return request_id in self._open

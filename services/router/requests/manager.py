@@ -1,4 +1,4 @@
-"""Lets requests in, knows them by id while they run, and ends them."""
+"""The life cycle of a request: admission, preprocessing, routing, aborts, and saving its session turn."""
 
 import asyncio
 import logging
@@ -34,16 +34,16 @@ class RequestManager:
     def __init__(
         self, fleet: ModelPool, balancer: Balancer, sessions: Sessions, aborts: AbortChannel, settings: Settings
     ) -> None:
-        self.meter = RouterMetrics()
+        self.metrics = RouterMetrics()
         self.sessions = sessions
         self.queue = RequestQueue(fleet)
         self.is_draining = False
         self._fleet = fleet
         self._aborts = aborts
-        self._admission = Preprocessor(fleet, settings)
-        self._traffic = Failover(fleet, balancer, self.meter, settings, self._conclude)
+        self._preprocessor = Preprocessor(fleet, settings)
+        self._failover = Failover(fleet, balancer, self.metrics, settings, self._on_sample_end)
         self._stream_interval = settings.stream_interval
-        self._pacer = StreamThrottle()
+        self._throttle = StreamThrottle()
         self._indexer_budget = captures.CaptureBudget(settings.max_indexer_topk_mib)
         self._max_priority = settings.max_priority
         self._open_requests = 0
@@ -63,7 +63,7 @@ class RequestManager:
 
     @asynccontextmanager
     async def run(self, request: GenerationRequest) -> AsyncIterator[Generation]:
-        """The request in flight. Leaving the block ends whatever is unfinished."""
+        """Starts the request. Leaving the block aborts its unfinished samples."""
         self.check_running()
         model, key = self._fleet.model(), secrets.randbits(64) or 1
         ids = {request.id, *(prompt.id for prompt in request.prompts if prompt.id)}
@@ -72,34 +72,33 @@ class RequestManager:
                 notices = [self._aborts.broadcast(Notice("found", each)) for each in early_aborts]
                 await asyncio.gather(*notices, return_exceptions=True)
             async with self.sessions.turn(request) as turn:
-                samples = await self._admission.admit(request, model, turn.history if turn else b"")
+                samples = await self._preprocessor.admit(request, model, turn.history if turn else b"")
                 if turn:
                     await turn.check_room(samples)
                 for role in ("worker", "detokenizer"):
                     await self._fleet.wait_for(role)
-                generation = Generation(key, request, model, samples, self._pacer, self._stream_interval)
+                generation = Generation(key, request, model, samples, self._throttle, self._stream_interval)
                 with (
                     self._indexer_budget.reserved(samples, model.indexer_topk_row_shape),
                     self._in_flight(generation, turn) as wanted,
                 ):
-                    await self._traffic.start(wanted, generation)
+                    await self._failover.start(wanted, generation)
                     yield generation
 
     async def abort(self, request_id: str) -> None:
         """An id that no router has seen is remembered, since its request may still be on the way."""
-        if self._abort_here(request_id):
+        abort, early_abort = Notice("abort", request_id), Notice("early_abort", request_id)
+        if self._abort_here(request_id) or await self._aborts.broadcast(abort) or self.handle_notice(early_abort):
             return
-        if await self._aborts.broadcast(Notice("abort", request_id)) or self.obey(Notice("early_abort", request_id)):
-            return
-        if await self._aborts.broadcast(Notice("early_abort", request_id)) or self.obey(Notice("abort", request_id)):
-            self.obey(notice := Notice("found", request_id))
+        if await self._aborts.broadcast(early_abort) or self.handle_notice(abort):  # The request arrived meanwhile.
+            self.handle_notice(notice := Notice("found", request_id))
             await self._aborts.broadcast(notice)
 
     async def abort_all(self) -> None:
-        self.obey(notice := Notice("abort_all"))
+        self.handle_notice(notice := Notice("abort_all"))
         await self._aborts.broadcast(notice)
 
-    def obey(self, notice: Notice) -> bool:
+    def handle_notice(self, notice: Notice) -> bool:
         """Acts on a notice, and says whether this router has its request or has finished it."""
         if notice.kind == "found":
             self._ids.forget_abort(notice.request_id)
@@ -107,7 +106,7 @@ class RequestManager:
             self._aborted_all_at = time.monotonic()
             for generation in self._generations:
                 for sample in generation.samples:
-                    self._traffic.abort(sample)
+                    self._failover.abort(sample)
         elif self._abort_here(notice.request_id) or self._ids.has_finished(notice.request_id):
             return True
         elif notice.kind == "early_abort":
@@ -116,7 +115,7 @@ class RequestManager:
 
     def fail(self, generation: Generation, error: RequestError) -> None:
         for sample in generation.samples:
-            self._traffic.end(sample, error.status, error.message)
+            self._failover.end(sample, error.status, error.message)
 
     def stop(self) -> None:
         self.is_draining = self._has_stopped = True
@@ -130,7 +129,7 @@ class RequestManager:
         samples = 0 if request.is_probe else len(request.prompts) * request.n
         limits.check_total("samples (prompts times n)", samples, limits.SAMPLES)
         if samples and not self.queue.has_room(samples):
-            self.meter.count_overload()
+            self.metrics.count_overload()
             raise UnavailableError("the queue is full; try again soon")
         self._open_requests += 1
         try:
@@ -161,15 +160,15 @@ class RequestManager:
             for name in names:
                 del self._samples_by_id[name]
             for sample in generation.samples:
-                if self._traffic.drop(sample):
+                if self._failover.drop(sample):
                     self._count(sample, generation)
 
     def _abort_here(self, request_id: str) -> bool:
         for sample in self._samples_by_id.get(request_id, ()):
-            self._traffic.abort(sample)
+            self._failover.abort(sample)
         return request_id in self._samples_by_id or self._ids.abort(request_id)
 
-    def _conclude(self, sample: Sample, generation: Generation, end: SampleEnd) -> None:
+    def _on_sample_end(self, sample: Sample, generation: Generation, end: SampleEnd) -> None:
         if turn := self._generations[generation]:
             self._saves.add(save := asyncio.create_task(self._save_and_close(turn, sample, generation, end)))
             save.add_done_callback(self._saves.discard)
@@ -177,7 +176,7 @@ class RequestManager:
             self._close(sample, generation, end)
 
     async def _save_and_close(self, turn: Turn, sample: Sample, generation: Generation, end: SampleEnd) -> None:
-        """In that order, since the client may send the next turn as soon as it sees the end."""
+        """Saves first, since the client may send the next turn as soon as it sees the end."""
         try:
             if end.finish.kind != FINISH_KIND_ABORT:
                 await turn.save(sample)
@@ -195,7 +194,7 @@ class RequestManager:
     def _count(self, sample: Sample, generation: Generation) -> None:
         if not generation.request.is_probe:
             logger.debug("Request %r ended after %d tokens", sample.id, len(sample.output_ids))
-            self.meter.count_sample(sample)
+            self.metrics.count_sample(sample)
 
 
 def _names(generation: Generation) -> dict[str, list[Sample]]:

@@ -38,6 +38,6 @@ class Plans:
             if not self._model.has_tokenizer:
                 raise RequestError(f"{demands.field} needs a tokenizer, but the server runs with --skip-tokenizer-init")
             demands.opening = opening
-            plan = await self._fleet.ask_tokenizer(lambda tokenizer: tokenizer.PlanOutput(demands))
+            plan = await self._fleet.tokenizers.PlanOutput(demands)
             self._known[key] = plan.grammar, plan
         return self._known[key]

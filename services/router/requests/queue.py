@@ -19,7 +19,7 @@ class RequestQueue:
         self._sizes: dict[int, int] = {}
 
     def has_room(self, samples: int) -> bool:
-        others = filter(self._pool.matches, self._pool.roster.other_routers)
+        others = filter(self._pool.matches, self._pool.registry.other_routers)
         tables = [self.requests_by_size, *(lease.router.requests_by_size for lease in others)]
         ahead = sum(min(size, samples) * requests for table in tables for size, requests in table.items())
         return ahead < self._pool.capacity

@@ -1,4 +1,4 @@
-"""A request in flight: tells the task that answers it which samples have news."""
+"""A request in flight: tells its HTTP handler which samples have new output."""
 
 import asyncio
 import math
@@ -12,10 +12,10 @@ _TIMER_RESOLUTION = 0.001
 
 
 class StreamThrottle:
-    """Spends at most half of the time on writing to streams, so that lanes are read as fast as they fill.
+    """Spends at most half of the time on writing to streams, so that the router keeps up with the workers.
 
-    A write costs far more than a token. When a round of writes has been long, the next one waits as long again, and
-    its chunks carry several tokens each.
+    A socket write costs far more than receiving a token. After a long round of writes, the next round waits for the
+    same time, and its chunks add_load several tokens each.
     """
 
     def __init__(self) -> None:
@@ -51,7 +51,7 @@ class Generation:
         request: GenerationRequest,
         model: Model,
         samples: list[Sample],
-        pacer: StreamThrottle,
+        throttle: StreamThrottle,
         stream_interval: int,
     ) -> None:
         self.key = key  # Tells workers and detokenizers which samples belong to one request.
@@ -59,37 +59,37 @@ class Generation:
         self.model = model
         self.samples = samples
         self.unreported = len(samples)  # Samples whose end `take_news` has not yet given.
-        self._pacer = pacer
+        self._throttle = throttle
         self._intervals = [sample.prompt.asked.decoding.stream_interval or stream_interval for sample in samples]
-        # The output length at which each sample is news again.
+        # The output length at which each sample is next reported.
         self._due_at = [1 if request.stream else math.inf] * len(samples)
-        self._news: OrderedDict[int, Sample] = OrderedDict()
-        self._has_news = asyncio.Event()
+        self._updated: OrderedDict[int, Sample] = OrderedDict()
+        self._has_updates = asyncio.Event()
 
     def note_token(self, sample: Sample) -> None:
         length = len(sample.output_ids)
         if length >= self._due_at[sample.index]:
             self._due_at[sample.index] = math.inf
             if length == 1:
-                self._has_news.set()
-            elif not self._news:
-                self._pacer.wake_soon(self._has_news)
-            self._news[sample.index] = sample
+                self._has_updates.set()
+            elif not self._updated:
+                self._throttle.wake_soon(self._has_updates)
+            self._updated[sample.index] = sample
 
     def note_end(self, sample: Sample) -> None:
-        self._news[sample.index] = sample
-        self._has_news.set()
+        self._updated[sample.index] = sample
+        self._has_updates.set()
 
     async def wait_for_news(self) -> None:
-        while not self._news:
-            self._has_news.clear()
-            await self._has_news.wait()
+        while not self._updated:
+            self._has_updates.clear()
+            await self._has_updates.wait()
 
     def take_news(self) -> Sample | None:
         """The sample that has waited longest. The caller reads its log before it next awaits."""
-        if not self._news:
+        if not self._updated:
             return None
-        _, sample = self._news.popitem(last=False)
+        _, sample = self._updated.popitem(last=False)
         if sample.end is not None:
             self.unreported -= 1
         elif self.request.stream:

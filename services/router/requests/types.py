@@ -13,7 +13,6 @@ from trunkline.common.rpc.worker_pb2 import Sampling
 @dataclass(frozen=True, kw_only=True)
 class Model:
     name: str
-    fingerprint: str
     vocab_size: int
     max_sequence_length: int
     bos_token_id: int | None

@@ -1,4 +1,4 @@
-"""Puts samples on lanes, and moves them to others when a worker or a detokenizer is lost."""
+"""Assigns each sample to a lane (a worker and a detokenizer), and reassigns it if either is lost."""
 
 import asyncio
 import logging
@@ -15,15 +15,15 @@ from trunkline.router.metrics import RouterMetrics
 from trunkline.router.requests.stream import Generation
 from trunkline.router.routing.balancer import Balancer
 from trunkline.router.routing.lane import Attempt, Lane
-from trunkline.router.routing.prefill_pairing import choose_partner, takers
+from trunkline.router.routing.prefill_pairing import choose_prefill_worker, generating_workers
 
 ABORTED_BY_CLIENT = "aborted by the client"
 
-_SETTLE_SECONDS = 0.05  # Members often go together, and a sample should not be moved from one to the next.
+_REASSIGN_SECONDS = 0.05  # Services often fail together, so wait before choosing a replacement.
 _SLICE_SECONDS = 0.005
-_BARREN_ATTEMPTS = 2
-_SHUN_SECONDS = 30
-# A worker's samples share a detokenizer, and so a message, until that one has this many more than another.
+_MAX_NO_PROGRESS = 2
+_BACKOFF_SECONDS = 30
+# A worker's samples share one detokenizer, which batches them, until it has this many more than the least loaded.
 _DETOKENIZER_SLACK = 32
 
 logger = logging.getLogger(__name__)
@@ -34,91 +34,91 @@ def aborted(status: int, message: str) -> SampleEnd:
 
 
 class Failover:
-    """`on_end` gets the end of each sample that was started and not dropped."""
+    """Calls `on_end` once for each sample that was started and not dropped."""
 
     def __init__(
         self,
         fleet: ModelPool,
         balancer: Balancer,
-        meter: RouterMetrics,
+        metrics: RouterMetrics,
         settings: Settings,
         on_end: Callable[[Sample, Generation, SampleEnd], None],
     ) -> None:
         self._fleet = fleet
         self._balancer = balancer
-        self._meter = meter
+        self._metrics = metrics
         self._settings = settings
         self._on_end = on_end
-        self._riders: dict[Sample, Attempt] = {}
+        self._attempts: dict[Sample, Attempt] = {}
         self._lanes: dict[tuple[Member, Member], Lane] = {}
         self._latest_lanes: dict[Member, Lane] = {}  # By worker.
-        # Until when to avoid each detokenizer and worker between which a lane could not be opened.
-        self._shunned: dict[tuple[Member, Member], float] = {}
-        self._stranded: dict[Attempt, str] = {}  # Those on no lane, with what they lost.
-        self._rescue: asyncio.Task[None] | None = None
+        # The (detokenizer, worker) pairs that could not connect, and until when to avoid each.
+        self._backoff: dict[tuple[Member, Member], float] = {}
+        self._unassigned: dict[Attempt, str] = {}  # Waiting for a lane, with the error to report if none comes.
+        self._reassigning: asyncio.Task[None] | None = None
 
     async def start(self, samples: list[Sample], generation: Generation) -> None:
-        """Routing thousands of samples takes long, so other requests get their turn meanwhile."""
-        self._riders |= {sample: Attempt(sample, generation) for sample in samples}
+        """Yields to the event loop now and then, since routing thousands of samples is slow."""
+        self._attempts |= {sample: Attempt(sample, generation) for sample in samples}
         pause_at = time.monotonic() + _SLICE_SECONDS
         for sample in samples:
-            if (rider := self._riders.get(sample)) and not self._board(rider):
-                self._strand(rider, "no worker that can run this request is serving")
+            if (attempt := self._attempts.get(sample)) and not self._assign(attempt):
+                self._queue_for_reassignment(attempt, "no worker that can run this request is serving")
             if time.monotonic() > pause_at:
                 await asyncio.sleep(0)
                 pause_at = time.monotonic() + _SLICE_SECONDS
 
     def abort(self, sample: Sample) -> None:
-        if rider := self._riders.get(sample):
-            rider.is_aborted = True
-            if rider.lane:
-                rider.lane.abort(rider)
+        if attempt := self._attempts.get(sample):
+            attempt.is_aborted = True
+            if attempt.lane:
+                attempt.lane.abort(attempt)
             else:
                 self.end(sample, 0, ABORTED_BY_CLIENT)
 
     def end(self, sample: Sample, status: int, message: str) -> None:
-        """Ends the sample here and now, without waiting for the worker."""
-        if rider := self.drop(sample):
-            self._on_end(sample, rider.generation, aborted(status, message))
+        """Ends the sample at once, without waiting for the worker."""
+        if attempt := self.drop(sample):
+            self._on_end(sample, attempt.generation, aborted(status, message))
 
     def drop(self, sample: Sample) -> Attempt | None:
-        if rider := self._riders.pop(sample, None):
-            self._stranded.pop(rider, None)
-            if rider.lane:
-                rider.lane.drop(rider)
-        return rider
+        if attempt := self._attempts.pop(sample, None):
+            self._unassigned.pop(attempt, None)
+            if attempt.lane:
+                attempt.lane.drop(attempt)
+        return attempt
 
-    def _board(self, rider: Attempt) -> bool:
-        sample, prompt = rider.sample, rider.sample.prompt
+    def _assign(self, attempt: Attempt) -> bool:
+        sample, prompt, serving = attempt.sample, attempt.sample.prompt, self._fleet.serving["worker"]
         length, needs_experts = sample.room_needed, prompt.routed_experts_start is not None
         workers = [
             worker
-            for worker in self._fleet.serving["worker"]
-            if worker.longest_sequence >= length
+            for worker in serving
+            if worker.max_sequence_length >= length
             and (worker.records_experts or not needs_experts)
             and (worker.indexer_topk_row_shape or not prompt.asked.indexer_topk)
         ]
         if not (workers and self._fleet.serving["detokenizer"]):
             return False
-        if self._shunned:
+        if self._backoff:
             now = time.monotonic()
-            self._shunned = {pair: until for pair, until in self._shunned.items() if until > now}
-            workers = [worker for worker in workers if self._ways_to(worker)] or workers
-        worker = self._balancer.choose(takers(workers), prompt.ids, prompt.length, prompt.asked.cache_salt)
+            self._backoff = {pair: until for pair, until in self._backoff.items() if until > now}
+            workers = [worker for worker in workers if self._detokenizers_for(worker)] or workers
+        worker = self._balancer.choose(generating_workers(workers), prompt.ids, prompt.length, prompt.asked.cache_salt)
         threshold = self._settings.disaggregation_threshold
-        if partner := choose_partner(worker, self._fleet.serving["worker"], sample, self._balancer.index, threshold):
-            rider.pair(partner, threshold)
+        if prefill := choose_prefill_worker(worker, serving, sample, self._balancer.index, threshold):
+            attempt.set_prefill_worker(prefill, threshold)
         lane = self._lane_to(worker)
-        lane.submit(rider)
+        lane.submit(attempt)
         route = lane.worker.id, lane.detokenizer.id
-        logger.debug("Request %r, sample %r, goes to %s by way of %s", rider.generation.request.id, sample.id, *route)
+        logger.debug("Request %r, sample %r, goes to %s by way of %s", attempt.generation.request.id, sample.id, *route)
         return True
 
-    def _ways_to(self, worker: Member) -> list[Member]:
-        return [each for each in self._fleet.serving["detokenizer"] if (each, worker) not in self._shunned]
+    def _detokenizers_for(self, worker: Member) -> list[Member]:
+        return [each for each in self._fleet.serving["detokenizer"] if (each, worker) not in self._backoff]
 
     def _lane_to(self, worker: Member) -> Lane:
-        detokenizers = self._ways_to(worker) or self._fleet.serving["detokenizer"]
+        detokenizers = self._detokenizers_for(worker) or self._fleet.serving["detokenizer"]
         lightest = min(detokenizers, key=lambda member: (member.samples, len(member.calls)))
         lane = self._latest_lanes.get(worker)
         if (
@@ -128,57 +128,58 @@ class Failover:
         ):
             return lane
         if (lightest, worker) not in self._lanes:
-            self._lanes[lightest, worker] = Lane(lightest, worker, self._meter, self._arrive, self._recover)
+            self._lanes[lightest, worker] = Lane(lightest, worker, self._metrics, self._on_sample_end, self._on_break)
         lane = self._latest_lanes[worker] = self._lanes[lightest, worker]
         return lane
 
-    def _arrive(self, rider: Attempt, end: SampleEnd) -> None:
-        del self._riders[rider.sample]
-        self._on_end(rider.sample, rider.generation, end)
+    def _on_sample_end(self, attempt: Attempt, end: SampleEnd) -> None:
+        del self._attempts[attempt.sample]
+        self._on_end(attempt.sample, attempt.generation, end)
 
-    def _recover(self, lane: Lane, riders: list[Attempt], culprit: Member) -> None:
+    def _on_break(self, lane: Lane, attempts: list[Attempt], failed: Member) -> None:
         del self._lanes[lane.detokenizer, lane.worker]
         if self._latest_lanes.get(lane.worker) is lane:
             del self._latest_lanes[lane.worker]
-        culprit.doubt()
+        failed.mark_suspect()
         if not lane.has_reached_worker:
-            if (lane.detokenizer, lane.worker) not in self._shunned:
+            if (lane.detokenizer, lane.worker) not in self._backoff:
                 logger.warning("Cannot reach %s by way of %s", lane.worker.id, lane.detokenizer.id)
-            self._shunned[lane.detokenizer, lane.worker] = time.monotonic() + _SHUN_SECONDS
-        cause = f"the connection to the {culprit.lease.role} was lost"
-        for rider in riders:
-            if rider.is_aborted:
-                self.end(rider.sample, 0, ABORTED_BY_CLIENT)
+            self._backoff[lane.detokenizer, lane.worker] = time.monotonic() + _BACKOFF_SECONDS
+        cause = f"the connection to the {failed.lease.role} was lost"
+        for attempt in attempts:
+            sample = attempt.sample
+            if attempt.is_aborted:
+                self.end(sample, 0, ABORTED_BY_CLIENT)
             elif not lane.has_reached_worker:
-                self._strand(rider, cause)
-            elif culprit.lease.draining or self._may_go_on(rider):
-                sample, rider.stranded_since = rider.sample, None
-                logger.info("Request %r lost %s after %d tokens", sample.id, culprit.id, len(sample.output_ids))
-                self._meter.count_failover()
-                self._strand(rider, cause)
+                self._queue_for_reassignment(attempt, cause)
+            elif failed.lease.draining or self._may_retry(attempt):
+                attempt.unassigned_since = None
+                logger.info("Request %r lost %s after %d tokens", sample.id, failed.id, len(sample.output_ids))
+                self._metrics.count_failover()
+                self._queue_for_reassignment(attempt, cause)
             else:
-                logger.warning("Request %r lost %s, and is not tried again", rider.sample.id, culprit.id)
-                self.end(rider.sample, 503, f"{cause}, in attempt {rider.failovers}; the request is not tried again")
+                logger.warning("Request %r lost %s, and is not tried again", sample.id, failed.id)
+                self.end(sample, 503, f"{cause}, in attempt {attempt.failovers}; the request is not tried again")
 
-    def _may_go_on(self, rider: Attempt) -> bool:
-        """A request that keeps being there when members die may be what kills them."""
-        made_tokens = len(rider.sample.output_ids) > rider.length_at_boarding
-        rider.barren_attempts = 0 if made_tokens else rider.barren_attempts + 1
-        rider.failovers += 1
-        return rider.failovers <= self._settings.max_failovers and rider.barren_attempts < _BARREN_ATTEMPTS
+    def _may_retry(self, attempt: Attempt) -> bool:
+        """Limits retries, since a request that is running whenever a worker dies may be what kills it."""
+        made_tokens = len(attempt.sample.output_ids) > attempt.length_at_submit
+        attempt.no_progress_count = 0 if made_tokens else attempt.no_progress_count + 1
+        attempt.failovers += 1
+        return attempt.failovers <= self._settings.max_failovers and attempt.no_progress_count < _MAX_NO_PROGRESS
 
-    def _strand(self, rider: Attempt, cause: str) -> None:
-        self._stranded[rider] = cause
-        if self._rescue is None or self._rescue.done():
-            self._rescue = asyncio.create_task(self._board_stranded())
+    def _queue_for_reassignment(self, attempt: Attempt, cause: str) -> None:
+        self._unassigned[attempt] = cause
+        if self._reassigning is None or self._reassigning.done():
+            self._reassigning = asyncio.create_task(self._reassign_all())
 
-    async def _board_stranded(self) -> None:
-        while self._stranded:
-            await asyncio.sleep(_SETTLE_SECONDS)
+    async def _reassign_all(self) -> None:
+        while self._unassigned:
+            await asyncio.sleep(_REASSIGN_SECONDS)
             now = time.monotonic()
-            for rider, cause in list(self._stranded.items()):
-                rider.stranded_since = rider.stranded_since or now
-                if now - rider.stranded_since > self._settings.failover_timeout:
-                    self.end(rider.sample, 503, f"{cause}, and no other took over")
-                elif self._board(rider):
-                    del self._stranded[rider]
+            for attempt, cause in list(self._unassigned.items()):
+                attempt.unassigned_since = attempt.unassigned_since or now
+                if now - attempt.unassigned_since > self._settings.failover_timeout:
+                    self.end(attempt.sample, 503, f"{cause}, and no other took over")
+                elif self._assign(attempt):
+                    del self._unassigned[attempt]

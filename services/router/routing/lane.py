@@ -1,4 +1,4 @@
-"""The long-lived stream that carries a router's samples to one worker, by way of one detokenizer."""
+"""A lane is a long-lived gRPC stream that carries a router's samples to one worker, through one detokenizer."""
 
 import asyncio
 import itertools
@@ -25,34 +25,34 @@ logger = logging.getLogger(__name__)
 
 @dataclass(eq=False, slots=True)
 class Attempt:
-    """An unfinished sample, and how its attempts have gone."""
+    """An unfinished sample, its current lane, and its failover history."""
 
     sample: Sample
     generation: Generation
     lane: "Lane | None" = None
     handle: int = 0
     is_aborted: bool = False
-    length_at_boarding: int = 0
+    length_at_submit: int = 0
     last_token_at: float = 0.0
     failovers: int = 0
-    barren_attempts: int = 0  # The latest ones that were lost before they made a token.
-    stranded_since: float | None = None
-    partner: Member | None = None  # The prefill worker of this attempt, until its first token.
-    offer: PrefillPartner | None = None
+    no_progress_count: int = 0  # Consecutive attempts that were lost before they made a token.
+    unassigned_since: float | None = None
+    prefill_worker: Member | None = None  # Until the first token arrives.
+    prefill_partner: PrefillPartner | None = None
 
-    def pair(self, partner: Member, threshold: int) -> None:
-        self.partner = partner
-        self.offer = PrefillPartner(worker_id=partner.id, address=partner.lease.address, threshold=threshold)
-        partner.carry(0, self.sample.prompt.length)
+    def set_prefill_worker(self, worker: Member, threshold: int) -> None:
+        self.prefill_worker = worker
+        self.prefill_partner = PrefillPartner(worker_id=worker.id, address=worker.lease.address, threshold=threshold)
+        worker.add_load(0, self.sample.prompt.length)
 
-    def unpair(self) -> None:
-        if self.partner:
-            self.partner.carry(0, -self.sample.prompt.length)
-            self.partner = self.offer = None
+    def clear_prefill_worker(self) -> None:
+        if self.prefill_worker:
+            self.prefill_worker.add_load(0, -self.sample.prompt.length)
+            self.prefill_worker = self.prefill_partner = None
 
 
 class Lane:
-    """Writes what comes back into the samples' logs.
+    """Submits samples, and appends the replies to their logs.
 
     `on_end` gets each sample's end. If the lane breaks, `on_break` gets the unfinished ones and the member at fault.
     """
@@ -61,18 +61,18 @@ class Lane:
         self,
         detokenizer: Member,
         worker: Member,
-        meter: RouterMetrics,
+        metrics: RouterMetrics,
         on_end: Callable[[Attempt, SampleEnd], None],
         on_break: Callable[["Lane", list[Attempt], Member], None],
     ) -> None:
         self.detokenizer = detokenizer
         self.worker = worker
         self.has_reached_worker = False
-        self._meter = meter
+        self._metrics = metrics
         self._on_end = on_end
         self._on_break = on_break
         self._new_handles = itertools.count(1)
-        self._riders: dict[int, Attempt] = {}
+        self._attempts: dict[int, Attempt] = {}
         self._unsent: deque[int] = deque()
         self._aborts: list[int] = []
         self._has_input = asyncio.Event()
@@ -82,45 +82,45 @@ class Lane:
             member.calls.add(self._call)
         self._task = asyncio.create_task(self._run())
 
-    def submit(self, rider: Attempt) -> None:
-        rider.lane, rider.handle = self, next(self._new_handles)
-        rider.length_at_boarding, rider.sample.worker_id = len(rider.sample.output_ids), self.worker.id
-        self._riders[rider.handle] = rider
-        self._unsent.append(rider.handle)
+    def submit(self, attempt: Attempt) -> None:
+        attempt.lane, attempt.handle = self, next(self._new_handles)
+        attempt.length_at_submit, attempt.sample.worker_id = len(attempt.sample.output_ids), self.worker.id
+        self._attempts[attempt.handle] = attempt
+        self._unsent.append(attempt.handle)
         self._has_input.set()
         for member in (self.detokenizer, self.worker):
-            member.carry(1, rider.sample.prompt.length)
+            member.add_load(1, attempt.sample.prompt.length)
 
-    def abort(self, rider: Attempt) -> None:
+    def abort(self, attempt: Attempt) -> None:
         """Asks for the sample to end. Its end arrives as usual, with any text that was held back."""
-        self._aborts.append(rider.handle)
+        self._aborts.append(attempt.handle)
         self._has_input.set()
 
-    def drop(self, rider: Attempt) -> None:
+    def drop(self, attempt: Attempt) -> None:
         """Ends the sample on the worker, and ignores all that still comes for it."""
-        self.abort(rider)
-        self._remove(rider)
+        self.abort(attempt)
+        self._remove(attempt)
 
-    def _remove(self, rider: Attempt) -> None:
-        del self._riders[rider.handle]
-        rider.lane = None
-        rider.unpair()
+    def _remove(self, attempt: Attempt) -> None:
+        del self._attempts[attempt.handle]
+        attempt.lane = None
+        attempt.clear_prefill_worker()
         for member in (self.detokenizer, self.worker):
-            member.carry(-1, -rider.sample.prompt.length)
+            member.add_load(-1, -attempt.sample.prompt.length)
 
     async def _run(self) -> None:
-        writer, culprit = asyncio.create_task(self._write()), self.detokenizer
+        writer, failed = asyncio.create_task(self._write()), self.detokenizer
         try:
             async for output in self._call:
                 self.has_reached_worker = True
                 self._record(output)
         except grpc.aio.AioRpcError as error:
             if error.code() == grpc.StatusCode.ABORTED:
-                culprit = self.worker
+                failed = self.worker
         except asyncio.CancelledError:
             if self._task.cancelling():
                 raise
-            culprit = self.detokenizer if self.worker.is_reachable else self.worker
+            failed = self.detokenizer if self.worker.is_reachable else self.worker
         except Exception:
             logger.exception("cannot read the lane")
         finally:
@@ -128,10 +128,10 @@ class Lane:
             self._call.cancel()
             for member in (self.detokenizer, self.worker):
                 member.calls.discard(self._call)
-        riders = list(self._riders.values())
-        for rider in riders:
-            self._remove(rider)
-        self._on_break(self, riders, culprit)
+        attempts = list(self._attempts.values())
+        for attempt in attempts:
+            self._remove(attempt)
+        self._on_break(self, attempts, failed)
 
     async def _write(self) -> None:
         try:
@@ -139,7 +139,7 @@ class Lane:
             async for message in self._inputs():
                 await self._call.write(message)
         except (grpc.RpcError, asyncio.InvalidStateError):
-            pass  # The call has ended, and its reader learns why.
+            pass  # The call has ended, and `_run` gets the error.
         except Exception:
             logger.exception("cannot write to the lane")
             self._call.cancel()
@@ -148,13 +148,12 @@ class Lane:
         while await self._has_input.wait():
             message, size = DetokenizerInput(), 0
             while self._unsent and size < MESSAGE_BYTES:
-                if rider := self._riders.get(self._unsent.popleft()):
-                    submission = rider.sample.submission(
-                        rider.handle, rider.generation.key, self.worker.longest_sequence
-                    )
-                    submission.sequence.request_key = rider.generation.key
-                    if rider.offer:
-                        submission.sequence.prefill.CopyFrom(rider.offer)
+                if attempt := self._attempts.get(self._unsent.popleft()):
+                    key = attempt.generation.key
+                    submission = attempt.sample.submission(attempt.handle, key, self.worker.max_sequence_length)
+                    submission.sequence.request_key = key
+                    if attempt.prefill_partner:
+                        submission.sequence.prefill.CopyFrom(attempt.prefill_partner)
                     message.submit.append(submission)
                     size += submission.ByteSize()
             if not self._unsent:  # An abort must not overtake its submission.
@@ -164,35 +163,35 @@ class Lane:
             yield message
 
     def _record(self, output: DetokenizerOutput) -> None:
-        """Updates wait for the tokens that they describe, so that a log is fit to resume from at every moment."""
+        """Updates wait for the tokens that they describe, so that failover can resume from the log at any moment."""
         self._early_updates += output.updates
         if not (output.handles or output.ends):
             return
-        riders, now, previous_tokens_at = self._riders, time.monotonic(), []
+        attempts, now, previous_tokens_at = self._attempts, time.monotonic(), []
         for update in self._early_updates:
-            if rider := riders.get(update.handle):
-                rider.sample.record(update)
+            if attempt := attempts.get(update.handle):
+                attempt.sample.record(update)
         self._early_updates.clear()
         asides = {aside.row: aside for aside in output.asides}
         for row, (handle, token_id, text) in enumerate(
             zip(output.handles, output.token_ids, output.texts, strict=True)
         ):
-            if rider := riders.get(handle):
-                sample = rider.sample
+            if attempt := attempts.get(handle):
+                sample = attempt.sample
                 if row in asides:
                     sample.set_aside(asides[row])
-                if len(sample.output_ids) == rider.length_at_boarding:
+                if len(sample.output_ids) == attempt.length_at_submit:
                     sample.first_token_at = sample.first_token_at or now
-                    rider.unpair()
+                    attempt.clear_prefill_worker()
                 else:
-                    previous_tokens_at.append(rider.last_token_at)
-                rider.last_token_at = now
+                    previous_tokens_at.append(attempt.last_token_at)
+                attempt.last_token_at = now
                 sample.output_ids.append(token_id)
                 sample.texts.append(text)
-                rider.generation.note_token(sample)
+                attempt.generation.note_token(sample)
         for end in output.ends:
-            if rider := riders.get(end.handle):
-                self._remove(rider)
-                self._on_end(rider, end)
+            if attempt := attempts.get(end.handle):
+                self._remove(attempt)
+                self._on_end(attempt, end)
         if output.handles:
-            self._meter.count_step(now, previous_tokens_at)
+            self._metrics.count_step(now, previous_tokens_at)

@@ -1,5 +1,4 @@
-"""Offers a decode worker a prefill worker for a long prompt. Only the decode worker knows exactly what it has cached,
-so it has the last word on the threshold."""
+"""Chooses a prefill worker for a long prompt. The decode worker, which knows its own KV cache, may decline it."""
 
 import random
 
@@ -8,21 +7,21 @@ from trunkline.router.log.sample import Sample
 from trunkline.router.routing.prefix_index import PrefixIndex
 
 
-def takers(workers: list[Member]) -> list[Member]:
-    """Prefill workers run requests only if no other worker can."""
+def generating_workers(workers: list[Member]) -> list[Member]:
+    """The workers that may run whole requests. Prefill workers do so only if there is no other."""
     return [worker for worker in workers if worker.disaggregation_mode != "prefill"] or workers
 
 
-def choose_partner(
+def choose_prefill_worker(
     decoder: Member, workers: list[Member], sample: Sample, index: PrefixIndex, threshold: int
 ) -> Member | None:
-    """The one with the fewest tokens to compute, this prompt's included."""
+    """The prefill worker with the fewest tokens to compute, including this prompt's."""
     prompt = sample.prompt
     length = prompt.length + len(sample.output_ids)
     if decoder.disaggregation_mode != "decode" or length <= threshold:
         return None
     able = [worker for worker in workers if _can_prefill(worker, decoder, length)]
-    hits = index.hits(index.marks(prompt.ids, prompt.asked.cache_salt)) if len(able) > 1 else {}
+    hits = index.hits(index.hashes(prompt.ids, prompt.asked.cache_salt)) if len(able) > 1 else {}
     random.shuffle(able)
     return min(able, key=lambda worker: worker.prompt_tokens - hits.get(worker, 0), default=None)
 
@@ -30,7 +29,7 @@ def choose_partner(
 def _can_prefill(worker: Member, decoder: Member, length: int) -> bool:
     return (
         worker.disaggregation_mode == "prefill"
-        and worker.longest_sequence >= length
+        and worker.max_sequence_length >= length
         and _weights(worker) == _weights(decoder)
     )
 

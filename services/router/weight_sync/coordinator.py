@@ -4,21 +4,20 @@ import asyncio
 import contextlib
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 from trunkline.common.rpc import rollouts_pb2 as pb
 from trunkline.common.rpc.rollouts_pb2_grpc import RolloutsStub
 from trunkline.router.errors import RequestError, UnavailableError
-from trunkline.router.fleet.members import Member, MemberLostError, answer_of
+from trunkline.router.fleet.members import Member, await_reply
 from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.requests.types import new_id
-from trunkline.router.weight_sync.state import has_weights, is_held, is_in_step, serial_after
+from trunkline.router.weight_sync.state import has_weights, is_paused, is_up_to_date, next_serial
 
 _REFRESH_SECONDS = 3
-_GLANCE_SECONDS = 0.25
+_POLL_SECONDS = 0.25
 _CATCH_UP_RETRY_SECONDS = 2
-_NO_WORKER = "no worker is serving; one may be starting or stopping"
 
 logger = logging.getLogger(__name__)
 
@@ -30,13 +29,13 @@ class UpdateOptions(NamedTuple):
 
 
 class Updated(NamedTuple):
-    sequences: int  # That go on under the new weights.
+    sequences: int  # Those that continue with the new weights.
     stale_workers: int
     awaited_tensor: str
 
 
 class WeightSyncCoordinator:
-    """Its calls have no deadline: a worker bounds its wait for a trainer, and one that is lost ends its calls."""
+    """Its gRPC calls need no deadline: workers time out on a trainer, and calls to a lost worker are cancelled."""
 
     def __init__(self, fleet: ModelPool) -> None:
         self._fleet = fleet
@@ -64,14 +63,14 @@ class WeightSyncCoordinator:
             if is_released and not all(worker.lease.worker.rollout.can_release for worker in workers):
                 raise RequestError("memory can be released only if every worker has --enable-memory-saver")
             engines = [engine for worker in workers for engine in worker.lease.worker.engines]
-            if is_released and any(engine.running or (engine.waiting and not is_held(hold)) for engine in engines):
+            if is_released and any(engine.running or (engine.waiting and not is_paused(hold)) for engine in engines):
                 raise RequestError("requests are running; let them end, or pause with the mode abort or retract")
             hold.released[:] = sorted(tags.union(hold.released) if is_released else set(hold.released) - tags)
 
         await self._change_hold(change)
 
     async def update(self, source: list[pb.StageInput], options: UpdateOptions) -> Updated:
-        """No weights change anywhere unless every worker has accepted them."""
+        """A two-phase commit: no weights change unless every worker has staged them."""
         async with self._weights_lock:
             workers, update_id = await self._workers(), new_id()
             if "weights" in self._fleet.rollout.hold.released:
@@ -81,12 +80,13 @@ class WeightSyncCoordinator:
             for message in source:
                 message.id = update_id
             try:
-                staged = await self._ask(workers, lambda stub, _: stub.Stage(iter(source)))
-                parent = self._fleet.rollout.weights  # Only now: another router may have been committing.
-                revision = _next_revision(parent, options.version, source[0], self._current(staged), staged)
+                staged = await self._call_all(workers, lambda stub, _: stub.Stage(iter(source)))
+                parent = self._fleet.rollout.weights  # Read after staging, since another router may have committed.
+                current = [worker for worker in staged if has_weights(worker.lease, self._fleet.rollout)]
+                revision = _next_revision(parent, options.version, source[0], current, staged)
             except RequestError:
                 with contextlib.suppress(RequestError):
-                    await self._ask(workers, lambda stub, _: stub.Discard(pb.DiscardRequest(id=update_id)))
+                    await self._call_all(workers, lambda stub, _: stub.Discard(pb.DiscardRequest(id=update_id)))
                 raise
             return await self._commit(list(staged), revision, parent, options)
 
@@ -95,71 +95,71 @@ class WeightSyncCoordinator:
             workers = await self._workers()
             parent, revision = self._fleet.rollout.weights, pb.Revision()
             revision.CopyFrom(parent)
-            revision.serial, revision.version = serial_after(parent.serial), options.version
+            revision.serial, revision.version = next_serial(parent.serial), options.version
             await self._commit(workers, revision, parent, options)
 
-    async def join_group(self, order: pb.JoinGroupRequest) -> None:
-        """`order.first_rank` is that of the whole fleet."""
+    async def join_group(self, request: pb.JoinGroupRequest) -> None:
+        """`request.first_rank` is the whole fleet's first rank. Each worker gets the next range of ranks."""
         async with self._weights_lock:
             workers = [worker for worker in await self._workers() if not worker.lease.draining]
-            *firsts, end = itertools.accumulate(map(_ranks, workers), initial=order.first_rank)
-            order.fleet_ranks = end - order.first_rank
-            if end > order.world_size:
+            *firsts, end = itertools.accumulate(map(_ranks, workers), initial=request.first_rank)
+            request.fleet_ranks = end - request.first_rank
+            if end > request.world_size:
                 raise RequestError(
-                    f"world_size must be at least {end}: the fleet has {order.fleet_ranks} ranks, from rank_offset on"
+                    f"world_size must be at least {end}: the fleet has {request.fleet_ranks} ranks, from rank_offset on"
                 )
-            orders = {worker: pb.JoinGroupRequest.FromString(order.SerializeToString()) for worker in workers}
+            requests = {worker: pb.JoinGroupRequest.FromString(request.SerializeToString()) for worker in workers}
             for worker, first in zip(workers, firsts, strict=True):
-                orders[worker].first_rank = first
-            await self._ask(workers, lambda stub, worker: stub.JoinGroup(orders[worker]))
+                requests[worker].first_rank = first
+            await self._call_all(workers, lambda stub, worker: stub.JoinGroup(requests[worker]))
 
     async def leave_group(self, name: str) -> None:
         async with self._weights_lock:
-            await self._ask(
+            await self._call_all(
                 await self._workers(), lambda stub, _: stub.LeaveGroup(pb.LeaveGroupRequest(group_name=name))
             )
 
-    async def keep_workers_in_step(self) -> NoReturn:
+    async def keep_workers_up_to_date(self) -> NoReturn:
         jobs: dict[Member, asyncio.Task[None]] = {}
         while True:
-            self._fleet.heed_other_routers()
+            self._fleet.sync_with_other_routers()
             jobs = {worker: job for worker, job in jobs.items() if not job.done()}
             for worker in self._fleet.workers():
-                if worker not in jobs and self._fleet.is_stale(worker.lease) and _ranks(worker):
+                if worker not in jobs and self._fleet.is_stale(worker.lease):
                     jobs[worker] = asyncio.create_task(self._catch_up(worker))
-            await asyncio.sleep(_GLANCE_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
 
     async def _catch_up(self, worker: Member) -> None:
-        """Keeps trying while the fleet's state stays the same."""
+        """Brings a stale worker up to date. Retries until that succeeds or the fleet's state changes."""
         state, problems = self._fleet.rollout, set()
-        while worker.is_reachable and state == self._fleet.rollout and not is_in_step(worker.lease, state):
+        while worker.is_reachable and state == self._fleet.rollout and not is_up_to_date(worker.lease, state):
             try:
-                await answer_of(worker, RolloutsStub(worker.channel).CatchUp(state))
-                await worker.ask(_REFRESH_SECONDS)
+                await await_reply(worker, RolloutsStub(worker.channel).CatchUp(state))
+                await worker.fetch_lease(_REFRESH_SECONDS)
             except RequestError as error:
                 if error.message not in problems:
                     logger.warning("%s cannot take on the fleet's weights: %r", worker.id, error.message)
                 problems.add(error.message)
-            for _ in range(round(_CATCH_UP_RETRY_SECONDS / _GLANCE_SECONDS)):
+            for _ in range(round(_CATCH_UP_RETRY_SECONDS / _POLL_SECONDS)):
                 if state == self._fleet.rollout:
-                    await asyncio.sleep(_GLANCE_SECONDS)
+                    await asyncio.sleep(_POLL_SECONDS)
 
     async def _change_hold(self, change: Callable[[pb.Hold, list[Member]], None], abort: bool = False) -> None:
         async with self._hold_lock:
             workers = await self._workers()
             request = pb.SetHoldRequest(hold=self._fleet.rollout.hold, abort=abort)
             change(request.hold, workers)
-            request.hold.serial = serial_after(request.hold.serial)
-            await self._ask(workers, lambda stub, _: stub.SetHold(request))
+            request.hold.serial = next_serial(request.hold.serial)
+            await self._call_all(workers, lambda stub, _: stub.SetHold(request))
 
     async def _commit(
         self, workers: list[Member], revision: pb.Revision, parent: pb.Revision, options: UpdateOptions
     ) -> Updated:
-        """A worker that fails now is stale, like one that has missed the update."""
+        """A worker whose commit fails becomes stale, like one that missed the update."""
         request = pb.CommitRequest(
             weights=revision, parent_id=parent.id, abort=options.abort, keep_state=options.keep_state
         )
-        replies = await self._ask(workers, lambda stub, _: stub.Commit(request), needs_all=False)
+        replies = await self._call_all(workers, lambda stub, _: stub.Commit(request), needs_all=False)
         state, workers = self._fleet.rollout, self._fleet.workers()
         if state.weights.serial > revision.serial:
             raise RequestError("an update through another router has overtaken this one")
@@ -168,37 +168,29 @@ class WeightSyncCoordinator:
         stale = sum(worker.lease.worker.rollout.state.weights.id != revision.id for worker in workers)
         return Updated(sum(reply.sequences for reply in replies.values()), stale, _awaited_tensor(workers))
 
-    def _current(self, workers: Iterable[Member]) -> list[Member]:
-        return [worker for worker in workers if has_weights(worker.lease, self._fleet.rollout)]
-
     async def _workers(self) -> list[Member]:
-        await self._fleet.roster.refresh(_REFRESH_SECONDS)
-        self._fleet.heed_other_routers()
+        await self._fleet.registry.refresh(_REFRESH_SECONDS)
+        self._fleet.sync_with_other_routers()
         if not (workers := sorted(self._fleet.workers(), key=lambda worker: worker.id)):
-            raise UnavailableError(_NO_WORKER)
-        if older := [worker.id for worker in workers if not _ranks(worker)]:
-            raise RequestError(f"{older[0]} runs a release that cannot pause or update its weights")
+            raise self._fleet.unavailable("worker")
         return workers
 
-    async def _ask(
+    async def _call_all(
         self, workers: list[Member], start: Callable[[RolloutsStub, Member], Any], needs_all: bool = True
     ) -> dict[Member, Any]:
-        """The replies of those that were not lost meanwhile. Their leases are fresh afterwards."""
-        workers = [worker for worker in workers if worker.id in self._fleet.roster.members]
-        calls = (answer_of(worker, start(RolloutsStub(worker.channel), worker)) for worker in workers)
-        outcomes = dict(zip(workers, await asyncio.gather(*calls, return_exceptions=True), strict=True))
-        await self._fleet.roster.refresh(_REFRESH_SECONDS)
-        errors = [each for each in outcomes.values() if isinstance(each, BaseException)]
-        refusals = [error for error in errors if not isinstance(error, MemberLostError)]
-        if (refusals and needs_all) or len(errors) == len(workers):
-            raise (refusals or errors or [UnavailableError(_NO_WORKER)])[0]
-        return {worker: reply for worker, reply in outcomes.items() if not isinstance(reply, BaseException)}
+        """Calls each worker, and then refreshes the leases. Workers that are lost meanwhile are left out."""
+        present = (worker for worker in workers if worker.id in self._fleet.registry.members)
+        calls = {worker: start(RolloutsStub(worker.channel), worker) for worker in present}
+        try:
+            return await self._fleet.gather_replies(calls, needs_all)
+        finally:
+            await self._fleet.registry.refresh(_REFRESH_SECONDS)
 
 
 def _next_revision(
     parent: pb.Revision, version: str, source: pb.StageInput, current: list[Member], staged: Mapping[Member, Any]
 ) -> pb.Revision:
-    revision = pb.Revision(serial=serial_after(parent.serial), id=source.id, version=version or parent.version)
+    revision = pb.Revision(serial=next_serial(parent.serial), id=source.id, version=version or parent.version)
     if source.HasField("model_path"):
         fingerprint, *others = {reply.fingerprint for reply in staged.values()}
         if others:

@@ -1,4 +1,4 @@
-"""The weights and the pause that the fleet should have: the latest that any lease has shown."""
+"""The weight version and pause state that every worker should have: the newest in any lease."""
 
 import time
 from collections.abc import Iterable
@@ -21,18 +21,16 @@ def has_weights(worker: Lease, state: RolloutState) -> bool:
     return worker.worker.rollout.state.weights.id == state.weights.id
 
 
-def is_in_step(worker: Lease, state: RolloutState) -> bool:
+def is_up_to_date(worker: Lease, state: RolloutState) -> bool:
     own = worker.worker.rollout.state
-    return has_weights(worker, state) and (own.weights.serial, own.hold.serial) == (
-        state.weights.serial,
-        state.hold.serial,
-    )
+    same_serials = own.weights.serial == state.weights.serial and own.hold.serial == state.hold.serial
+    return same_serials and has_weights(worker, state)
 
 
-def is_held(hold: Hold) -> bool:
+def is_paused(hold: Hold) -> bool:
     return bool(hold.pause or hold.is_updating or hold.released)
 
 
-def serial_after(serial: int) -> int:
-    """From the clock, so that two routers that act at once do not choose the same."""
+def next_serial(serial: int) -> int:
+    """The next serial number. It comes from the clock, so that two routers that act at once choose different ones."""
     return max(serial + 1, time.time_ns())

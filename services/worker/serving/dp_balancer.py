@@ -1,11 +1,9 @@
 """Chooses among a worker's schedulers: those of its replicas, or of its attention groups."""
 
 from trunkline.common.page_hashes import page_hashes, root_hash
+from trunkline.common.prefix_cost import miss_costs
 from trunkline.common.settings import Settings
 from trunkline.worker.scheduling.messages import PrefixChanges, SequenceRequest
-
-_TOKENS_PER_SEQUENCE = 64  # A cached prefix of this length is worth running beside one more sequence.
-_MOST_FOR_A_PREFIX = 8  # In sequences, so that a prefix that all share does not draw all to one scheduler.
 
 
 class DpBalancer:
@@ -34,10 +32,9 @@ class DpBalancer:
 
     def _cheapest(self, request: SequenceRequest) -> int:
         """Equals take turns."""
-        hits = self.hits(request) if self._weighs_prefixes else [0] * self.count
-        per_token = min(1 / _TOKENS_PER_SEQUENCE, _MOST_FOR_A_PREFIX / max(1, *hits))
+        costs = miss_costs(self.hits(request) if self._weighs_prefixes else [0] * self.count)
         in_turn = [(self._turn + offset) % self.count for offset in range(self.count)]
-        chosen = min(in_turn, key=lambda each: self._weighs_load * self._open[each] - per_token * hits[each])
+        chosen = min(in_turn, key=lambda each: self._weighs_load * self._open[each] + costs[each])
         self._turn = chosen + 1
         return chosen
 

@@ -1,4 +1,4 @@
-"""The routes that check on the server and act on it."""
+"""Health checks, cache flushes and aborts."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ from msgspec import Meta
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
-from trunkline.common.rpc.worker_pb2 import Sampling
+from trunkline.common.rpc.worker_pb2 import FlushCacheRequest, Sampling
 from trunkline.common.token_ids import pack_ids
 from trunkline.router.errors import RequestError, UnavailableError
 from trunkline.router.fleet.model_pool import ModelPool
@@ -19,10 +19,10 @@ from trunkline.router.http.fields import Field
 from trunkline.router.requests import limits
 from trunkline.router.requests.manager import RequestManager
 from trunkline.router.requests.types import Decoding, GenerationRequest, Prompt, TokenBudget
-from trunkline.router.weight_sync.state import is_held
+from trunkline.router.weight_sync.state import is_paused
 
 _PROBE_SECONDS = 20
-_GLANCE_SECONDS = 0.25
+_POLL_SECONDS = 0.25
 _LONGEST_FLUSH_WAIT = 3600
 _PROBE = Prompt(
     source=pack_ids([0]),
@@ -39,21 +39,21 @@ class AbortFields(Fields, kw_only=True):
 
 
 class ControlRoutes:
-    def __init__(self, fleet: ModelPool, dispatcher: RequestManager) -> None:
+    def __init__(self, fleet: ModelPool, manager: RequestManager) -> None:
         self._fleet = fleet
-        self._dispatcher = dispatcher
+        self._manager = manager
 
     async def ready(self, request: Request) -> Response:
-        self._dispatcher.check_running()
+        self._manager.check_running()
         self._fleet.check_ready()
         return Response()
 
     async def health(self, request: Request) -> Response:
-        """Any token or step shows that an engine works, so a full queue does not look dead. Nor does a pause."""
+        """Passes on any request's token or any engine step, so that a full queue is healthy. So is a pause."""
         await self.ready(request)
         began, steps = time.monotonic(), self._steps()
-        async with self._dispatcher.run(GenerationRequest(prompts=[_PROBE], is_probe=True)) as probe:
-            while self._dispatcher.meter.last_token_at < began and not is_held(self._fleet.rollout.hold):
+        async with self._manager.run(GenerationRequest(prompts=[_PROBE], is_probe=True)) as probe:
+            while self._manager.metrics.last_token_at < began and not is_paused(self._fleet.rollout.hold):
                 if any(count > steps.get(worker, count) for worker, count in self._steps().items()):
                     break
                 if error := probe.samples[0].error:
@@ -61,7 +61,7 @@ class ControlRoutes:
                 if time.monotonic() - began > _PROBE_SECONDS:
                     raise UnavailableError(f"the worker has made no token for {_PROBE_SECONDS} seconds")
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(probe.wait_for_news(), _GLANCE_SECONDS)
+                    await asyncio.wait_for(probe.wait_for_news(), _POLL_SECONDS)
                     probe.take_news()
         return Response()
 
@@ -72,16 +72,18 @@ class ControlRoutes:
         timeout = Field(request.query_params.get("timeout"), "timeout")
         with contextlib.suppress(TypeError, ValueError):
             timeout.value = float(timeout.value)
-        if await self._fleet.flush_cache(timeout.number(0.0, 0, _LONGEST_FLUSH_WAIT)):
+        flush = FlushCacheRequest(timeout_seconds=(seconds := timeout.number(0.0, 0, _LONGEST_FLUSH_WAIT)))
+        replies = await self._fleet.call_workers(lambda worker: worker.FlushCache(flush, timeout=seconds + 60))
+        if all(reply.flushed for reply in replies):
             return PlainTextResponse("Cache flushed.\n")
         return PlainTextResponse("The cache was not flushed: requests are running. Wait with ?timeout=SECONDS.\n", 400)
 
     async def abort_request(self, request: Request) -> Response:
         fields = AbortFields.read(await read_json(request))
         if fields.abort_all:
-            await self._dispatcher.abort_all()
+            await self._manager.abort_all()
         elif fields.rid:
-            await self._dispatcher.abort(fields.rid)
+            await self._manager.abort(fields.rid)
         else:
             raise RequestError("rid or abort_all must be given")
         return Response()

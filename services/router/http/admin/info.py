@@ -9,7 +9,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from trunkline import __version__
-from trunkline.common.rpc.worker_pb2 import EngineState, WorkerDescription
+from trunkline.common.rpc.worker_pb2 import DescribeWorkerRequest, EngineState, WorkerDescription
+from trunkline.common.rpc.worker_pb2_grpc import WorkerStub
 from trunkline.common.settings import Settings
 from trunkline.router.errors import RequestError
 from trunkline.router.fleet.model_pool import ModelPool
@@ -18,6 +19,10 @@ from trunkline.router.http.generate import json_response
 from trunkline.router.log.speculation import Acceptance
 
 _GIB = 2**30
+_MODEL_FLAGS = (
+    *("model_path", "served_model_name", "tokenizer_path", "load_format", "weight_version"),
+    *("reasoning_parser", "tool_call_parser", "preferred_sampling_params", "disaggregation_mode"),
+)
 
 
 class InfoRoutes:
@@ -36,17 +41,12 @@ class InfoRoutes:
         return json_response(card)
 
     async def model_info(self, request: Request) -> Response:
-        worker, *_ = await self._fleet.describe_workers()
+        worker, *_ = await self._fleet.call_workers(_describe)
         flags = self._flags(worker)
         return json_response(
             {
-                **{key: flags[key] for key in ("model_path", "served_model_name", "tokenizer_path", "load_format")},
-                **{
-                    key: flags.get(key) for key in ("reasoning_parser", "tool_call_parser", "preferred_sampling_params")
-                },
-                "disaggregation_mode": flags.get("disaggregation_mode", "null"),
+                **{key: flags.get(key) for key in _MODEL_FLAGS},
                 "is_generation": True,
-                "weight_version": flags["weight_version"],
                 "model_type": worker.model.model_type,
                 "architectures": list(worker.model.architectures),
                 "has_image_understanding": False,
@@ -55,7 +55,8 @@ class InfoRoutes:
         )
 
     async def server_info(self, request: Request) -> Response:
-        workers = await self._fleet.describe_workers()
+        workers = await self._fleet.call_workers(_describe)
+        leases = [worker.lease for worker in self._fleet.workers()]
         states = [
             self._flags(worker) | _engine_state(engine) | {"worker_id": worker.worker_id}
             for worker in workers
@@ -66,9 +67,7 @@ class InfoRoutes:
                 **self._flags(workers[0]),
                 "version": __version__,
                 "max_total_num_tokens": sum(engine.token_capacity for worker in workers for engine in worker.engines),
-                "weight_update_ranks": sum(
-                    w.lease.worker.rollout.ranks for w in self._fleet.workers() if not w.lease.draining
-                ),
+                "weight_update_ranks": sum(lease.worker.rollout.ranks for lease in leases if not lease.draining),
                 "kernels": dict(sorted(workers[0].kernels.items())),
                 "internal_states": states,
             }
@@ -87,9 +86,9 @@ class InfoRoutes:
         }
 
     def _flags(self, worker: WorkerDescription) -> dict[str, Any]:
-        """Every setting, as the service that uses it has resolved it."""
+        """Every setting, with the value that the service which reads it has resolved."""
         own = dataclasses.asdict(self._settings)
-        flags = {"dp_size": 1, "attn_dp_size": 1} | own | json.loads(worker.settings_json or "{}")
+        flags = own | json.loads(worker.settings_json or "{}")
         flags |= {name: own[name] for name in ("host", "port", "log_level", "advertise_host", "drain_timeout")}
         flags |= {name: getattr(self._fleet.model(), name) or None for name in ("reasoning_parser", "tool_call_parser")}
         flags["served_model_name"] = self._fleet.model_name
@@ -101,6 +100,10 @@ class InfoRoutes:
             if field.metadata["option"].secret and flags[field.name]:
                 flags[field.name] = "<redacted>"
         return flags
+
+
+def _describe(worker: WorkerStub) -> Any:
+    return worker.Describe(DescribeWorkerRequest(), timeout=60)
 
 
 def _engine_state(engine: EngineState) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from trunkline.router.http.generate import json_response
 from trunkline.router.log.speculation import Acceptance
 from trunkline.router.metrics import COUNTERS, HISTOGRAMS
 from trunkline.router.routing.prefix_index import PrefixIndex
-from trunkline.router.weight_sync.state import is_held
+from trunkline.router.weight_sync.state import is_paused
 
 _REFRESH_SECONDS = 0.5
 _ENGINE_LABELS = ("model_name", "worker_id", "engine_type", "tp_rank", "pp_rank", "moe_ep_rank", "dp_rank")
@@ -53,12 +53,12 @@ class MonitoringRoutes(Collector):
         self._own_lease = own_lease
 
     async def fleet(self, request: Request) -> Response:
-        await self._fleet.roster.refresh(_REFRESH_SECONDS)
-        members = [*map(self._router_entry, self._routers()), *map(self._entry, self._fleet.roster.members.values())]
+        await self._fleet.registry.refresh(_REFRESH_SECONDS)
+        members = [*map(self._router_entry, self._routers()), *map(self._entry, self._fleet.registry.members.values())]
         return json_response({"members": sorted(members, key=lambda entry: (entry["role"], entry["started_at"]))})
 
     async def metrics(self, request: Request) -> Response:
-        await self._fleet.roster.refresh(_REFRESH_SECONDS)
+        await self._fleet.registry.refresh(_REFRESH_SECONDS)
         return Response(generate_latest(self), media_type="text/plain; version=0.0.4; charset=utf-8")
 
     def collect(self) -> Iterable[Metric]:
@@ -77,17 +77,17 @@ class MonitoringRoutes(Collector):
         ]
 
     def _routers(self) -> list[Lease]:
-        return [self._own_lease(), *self._fleet.roster.other_routers]
+        return [self._own_lease(), *self._fleet.registry.other_routers]
 
     def _common(self, lease: Lease, is_reachable: bool) -> dict[str, Any]:
-        state = "serving" if self._fleet.matches(lease) else "mismatched" if self._fleet.pattern else "waiting"
+        state = "serving" if self._fleet.matches(lease) else "mismatched" if self._fleet.reference_lease else "waiting"
         state = "stale" if state == "serving" and self._fleet.is_stale(lease) else state
         keys = ("id", "role", "address", "started_at", "model_path", "model_fingerprint", "tokenizer_fingerprint")
         state = "unreachable" if not is_reachable else "draining" if lease.draining else state
         return {key: getattr(lease, key) for key in keys} | {"state": state}
 
     def _router_entry(self, lease: Lease) -> dict[str, Any]:
-        # Each sample is in a worker's share and in a detokenizer's.
+        # Each sample is counted twice: for its worker and for its detokenizer.
         in_flight = sum(share.samples for share in lease.router.shares.values()) // 2
         return self._common(lease, True) | {"in_flight": in_flight}
 
@@ -96,15 +96,15 @@ class MonitoringRoutes(Collector):
         entry = self._common(member.lease, member.is_reachable)
         entry["in_flight"] = len(member.calls) if role == "tokenizer" else member.samples
         if role == "worker":
-            holdings = self._index.holdings.get(member)
+            cache = self._index.caches.get(member)
             entry |= {
                 key: sum(getattr(each, key) for each in engines) for key in ("running", "waiting", "token_capacity")
             }
             entry["weight_version"] = member.lease.worker.model.weight_version
-            entry["paused"] = is_held(member.lease.worker.rollout.state.hold)
+            entry["paused"] = is_paused(member.lease.worker.rollout.state.hold)
             entry["disaggregation_mode"] = member.disaggregation_mode or "null"
             entry["token_usage"] = max(map(_usage, engines), default=0.0)
-            entry["indexed_pages"] = len(holdings.marks) if holdings else 0
+            entry["indexed_pages"] = len(cache.hashes) if cache else 0
         return entry
 
 

@@ -33,7 +33,7 @@ class ProfileRoutes:
     async def start(self, request: Request) -> Response:
         fields = ProfileFields.read(await read_json(request, may_be_empty=True))
         activities = {item.supported("", "CPU", "GPU") for item in fields.activities.items(16)} or {"CPU", "GPU"}
-        order = StartProfileRequest(
+        start = StartProfileRequest(
             output_dir=fields.output_dir,
             prefix=re.sub(r"[^A-Za-z0-9._=+-]", "_", fields.profile_prefix)[:128],
             skip_steps=fields.start_step,
@@ -43,12 +43,12 @@ class ProfileRoutes:
             with_stack=fields.with_stack,
             record_shapes=fields.record_shapes,
         )
-        replies = await self._fleet.ask_workers(lambda worker: worker.StartProfile(order, timeout=_START_SECONDS))
+        replies = await self._fleet.call_workers(lambda worker: worker.StartProfile(start, timeout=_START_SECONDS))
         return _listing("Start profiling. Each rank writes one trace, for all stages:", replies)
 
     async def stop(self, request: Request) -> Response:
-        order = StopProfileRequest()
-        replies = await self._fleet.ask_workers(lambda worker: worker.StopProfile(order, timeout=_STOP_SECONDS))
+        stop = StopProfileRequest()
+        replies = await self._fleet.call_workers(lambda worker: worker.StopProfile(stop, timeout=_STOP_SECONDS))
         return _listing("Stop profiling. The traces are:", replies)
 
 

@@ -1,4 +1,4 @@
-"""The body of /update_weights_from_tensor. It may be gigabytes, and copying it whole would hold up every stream."""
+"""The body of /update_weights_from_tensor. It may be gigabytes, and copying it whole would pause every stream."""
 
 import asyncio
 import base64
@@ -19,7 +19,7 @@ _PIECE_CHARACTERS = 8 * 2**20
 
 
 async def read_tensor_body(request: Request) -> Field:
-    """Its `FILES` are decoded already, as the messages that carry them to a worker."""
+    """Returns the body with its `FILES` already decoded into the gRPC messages that carry them to a worker."""
     body = bytearray()
     async for piece in request.stream():
         body += piece

@@ -73,7 +73,7 @@ class TokenRoutes:
         if sum(map(len, ids)) > limits.DECODED_TOKENS * ID_BYTES:
             fields.tokens.refuse(f"has more than the limit of {limits.DECODED_TOKENS} ids")
         order = DecodeRequest(ids=ids, skip_special_tokens=fields.skip_special_tokens)
-        texts = list((await self._fleet.ask_tokenizer(lambda tokenizer: tokenizer.Decode(order))).texts)
+        texts = list((await self._fleet.tokenizers.Decode(order)).texts)
         return json_response({"text": texts if options.is_id_batch(fields.tokens) else texts[0]})
 
     async def count_tokens(self, request: Request) -> Response:

@@ -1,4 +1,4 @@
-"""The series of prefill and decode workers, from their leases."""
+"""Prometheus metrics of KV transfers between prefill and decode workers."""
 
 import itertools
 from collections.abc import Iterator
@@ -11,17 +11,21 @@ from trunkline.router.fleet.members import Member
 _LABELS = ("model_name", "worker_id")
 # The mode of the workers that have each series, its meaning, and the fields of `TransferState` that it adds up.
 _SERIES = {
-    "trunkline:transfers_total": ("decode", "Prompts whose state came from a prefill worker.", ["completed"]),
-    "trunkline:failed_transfers_total": ("decode", "Prompts that were then prefilled here.", ["failed"]),
-    "trunkline:transferred_tokens_total": ("decode", "Tokens whose state came.", ["tokens"]),
-    "trunkline:transferred_bytes_total": ("decode", "The size of that state.", ["bytes"]),
-    "sglang:num_decode_prealloc_queue_reqs": ("decode", "Prompts that wait for room.", ["awaiting_room"]),
-    "sglang:num_decode_transfer_queue_reqs": ("decode", "Prompts that wait for their state.", ["computing", "moving"]),
-    "sglang:num_prefill_inflight_queue_reqs": ("prefill", "Prompts that are computed and held.", ["moving"]),
+    "trunkline:transfers_total": ("decode", "Prompts whose KV cache came from a prefill worker.", ["completed"]),
+    "trunkline:failed_transfers_total": (
+        "decode",
+        "Prompts that fell back to local prefill.",
+        ["failed"],
+    ),
+    "trunkline:transferred_tokens_total": ("decode", "Tokens whose KV cache was received.", ["tokens"]),
+    "trunkline:transferred_bytes_total": ("decode", "Bytes of KV cache received.", ["bytes"]),
+    "sglang:num_decode_prealloc_queue_reqs": ("decode", "Prompts that wait for KV cache space.", ["awaiting_room"]),
+    "sglang:num_decode_transfer_queue_reqs": ("decode", "Prompts that wait for a transfer.", ["computing", "moving"]),
+    "sglang:num_prefill_inflight_queue_reqs": ("prefill", "Prefilled prompts that are being sent.", ["moving"]),
 }
 _HISTOGRAMS = {
-    "sglang:kv_transfer_latency_ms": ("From a transfer's first piece to its last.", "milliseconds"),
-    "sglang:kv_transfer_speed_gb_s": ("A transfer's bytes over that time.", "gigabytes_per_second"),
+    "sglang:kv_transfer_latency_ms": ("From a transfer's first chunk to its last.", "milliseconds"),
+    "sglang:kv_transfer_speed_gb_s": ("A transfer's bytes divided by its latency.", "gigabytes_per_second"),
 }
 
 
