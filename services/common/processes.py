@@ -1,4 +1,4 @@
-"""How a process ends: by a signal, or with its parent."""
+"""How child processes start, and how a process ends: by a signal, or with its parent."""
 
 import asyncio
 import contextlib
@@ -46,6 +46,20 @@ def raise_open_file_limit() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):  # Some systems refuse their own stated maximum.
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def child_command(module: str, *arguments: str) -> list[str]:
+    """The command that runs a module in a child. Its last argument is this process's pid, for `die_with_parent`."""
+    # -P keeps the working directory, which may hold a checkpoint's code, off the import path.
+    return [sys.executable, "-P", "-m", module, *arguments, str(os.getpid())]
+
+
+def exit_reason(status: int) -> str:
+    """Words for a child's return code, to follow its name."""
+    if status >= 0:
+        return f"exited with status {status}"
+    hint = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
+    return f"was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
 
 
 def die_with_parent(parent_pid: int) -> None:

@@ -40,12 +40,12 @@ def measure(settings: Settings, rank: int, folder: str, width: int, tokens: int)
 
 
 if __name__ == "__main__":
-    orders = json.loads(sys.argv[1])
-    die_with_parent(orders.pop("parent"))
-    logs.configure("bench", "warning" if orders["rank"] else "info")
+    die_with_parent(int(sys.argv[2]))
+    job = json.loads(sys.argv[1])
+    logs.configure("bench", "warning" if job["rank"] else "info")
     try:
-        result = measure(Settings(**orders.pop("settings")), **orders)
+        result = measure(Settings(**job.pop("settings")), **job)
     except StartupError as error:
         result = {"error": str(error)}
-    if orders["rank"] == 0:
-        (Path(orders["folder"]) / "result.json").write_text(json.dumps(result))
+    if job["rank"] == 0:
+        (Path(job["folder"]) / "result.json").write_text(json.dumps(result))

@@ -1,4 +1,4 @@
-"""The worker's front process. It serves gRPC and supervises this machine's ranks, and never imports torch."""
+"""The worker's frontend process. It serves gRPC and supervises this machine's ranks, and never imports torch."""
 
 import asyncio
 import logging
@@ -12,7 +12,7 @@ from trunkline.common.heap import keep_freed_memory
 from trunkline.common.rpc.member_pb2 import Lease
 from trunkline.common.settings import Settings
 from trunkline.common.settings.parallel import resolve_parallel
-from trunkline.worker.serving.dispatcher import Dispatcher
+from trunkline.worker.serving.engine_client import EngineClient
 from trunkline.worker.serving.rank_process import RankLost
 from trunkline.worker.serving.service import WorkerService
 from trunkline.worker.serving.supervisor import Supervisor, start_node
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 def run(settings: Settings, address: str) -> None:
-    """Serves at `address` from when the ranks are warm until a signal. Exits with status 1 if a rank is lost."""
+    """Serves at `address` from when the ranks are ready until a signal. Exits with status 1 if a rank is lost."""
     keep_freed_memory()
     try:
         uvloop.run(_serve(resolve_parallel(settings), address))
@@ -41,24 +41,19 @@ async def _serve(settings: Settings, address: str) -> None:
 
 
 async def _serve_requests(node: Supervisor, address: str, fingerprints: Lease) -> None:
-    dispatcher = Dispatcher(node)
-    service = WorkerService(dispatcher)
+    service = WorkerService(EngineClient(node))
     membership = Membership(
-        dispatcher.worker_id,
+        service.worker_id,
         "worker",
         node.settings,
         address,
         lambda: Lease(
-            worker=service.summary(), transfers=dispatcher.tally.state if node.settings.moves_state else None
+            worker=service.summary(), transfers=service.transfer_metrics.state if node.settings.moves_state else None
         ),
-        dispatcher.prefixes,
+        service.prefixes,
         fingerprints,
     )
-    await membership.serve(
-        service.register,
-        dispatcher.is_busy,
-        dispatcher.run(),
-    )
+    await membership.serve(service.register, service.sequences.is_busy, service.run())
 
 
 async def _serve_health(node: Supervisor, address: str) -> None:
@@ -66,7 +61,7 @@ async def _serve_health(node: Supervisor, address: str) -> None:
     draining = asyncio.Event()
 
     async def drain() -> None:
-        """Stays until node 0 has gone. Idle ranks prove nothing: it may still take work, or be delivering tokens."""
+        """Stays until node 0 has gone. Even if these ranks are idle, it may still take work or be sending tokens."""
         draining.set()
         logger.info("Waiting up to %g s for node 0 to stop; a second signal stops at once", node.settings.drain_timeout)
         await asyncio.sleep(node.settings.drain_timeout)

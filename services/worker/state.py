@@ -30,8 +30,6 @@ class PagedState(StateEntry, frozen=True, kw_only=True):
 class RecurrentState(StateEntry, frozen=True, kw_only=True):
     """One block per sequence, overwritten by every token."""
 
-    is_optional: bool = False  # A worker of an earlier release keeps none, and its state is whole with zeros here.
-
 
 class Pool(msgspec.Struct, frozen=True):
     """Entries with one lifetime, which therefore share page numbers.

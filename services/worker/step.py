@@ -7,29 +7,35 @@ followed by its chunks. Its samples are its decodes followed by the chunks that 
 
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgspec
 import numpy as np
+from msgspec import Meta
 
 STEPS_IN_FLIGHT = 2
 INDEXER_VALUE_BYTES = 4
 _INDEXER_STEP_BYTES = 32 << 20  # Chunks are cut to about this much, so that copying it does not hold up the next step.
 
+_MAX_FLOAT32 = float(np.finfo(np.float32).max)
+
 Drafts = dict[int, list[int]]  # By slot.
 
 
 class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
-    """The fields of `Sampling` in worker.proto that decide a draw."""
+    """Copied by name from `Sampling` in worker.proto, and checked against these ranges.
 
-    temperature: float = 0.0
-    top_p: float = 1.0
+    A float that the sampling op's `Reals` also has is passed on to the device.
+    """
+
+    temperature: Annotated[float, Meta(ge=0, le=_MAX_FLOAT32)] = 0.0
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
     top_k: int = 0
-    min_p: float = 0.0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    logit_bias: dict[int, float] = {}
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] = 0.0
+    presence_penalty: Annotated[float, Meta(ge=-2, le=2)] = 0.0
+    repetition_penalty: Annotated[float, Meta(gt=0, le=2)] = 1.0
+    logit_bias: dict[int, Annotated[float, Meta(ge=-_MAX_FLOAT32, le=_MAX_FLOAT32)]] = {}
     seed: int = 0
     sample_index: int = 0
     min_new_tokens: int = 0
@@ -146,6 +152,11 @@ class StepResult:
     indexer_topk: np.ndarray | None = None  # int32 [indexer_tokens, layers, top_k]
     # If the step drafted: one for each decode. An accepted draft is then one more token and sample of its decode.
     drafts: list[DraftOutcome] = field(default_factory=list)
+
+
+class WeightsTag(msgspec.Struct, array_like=True, frozen=True):
+    id: str
+    version: str
 
 
 @dataclass(frozen=True)

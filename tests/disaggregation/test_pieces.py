@@ -99,3 +99,7 @@ def test_a_sender_must_have_every_entry_that_decides_the_output():
     catalog = StateCatalog(Rank(0, 1, torch.device("cpu"), Settings(), False).pools, 1)
     with pytest.raises(TransferError, match="keeps no kv"):
         catalog.check_sender(StateLayout(entries=[*catalog.entries.values()][1:], ranks=1))
+    sender = StateLayout(entries=catalog.entries.values(), ranks=1)
+    sender.entries[-1].shape[0] += 1
+    with pytest.raises(TransferError, match="memory differs in shape"):
+        catalog.check_sender(sender)

@@ -114,7 +114,7 @@ def test_two_nodes_agree_with_one_rank_and_end_together(folder, expected):
         [rank] = [process for process in theirs if "trunkline.worker.engine" in process.cmdline()]
         rank.kill()
         assert first.process.wait(60) == second.process.wait(60) == 1
-        assert "Rank 1 on node 1 is gone" in first.log and "Rank 1 was killed" in second.log
+        assert "Rank 1 on node 1 is gone" in first.log and "Rank 1 was ended by signal 9" in second.log
         eventually(lambda: all(map(is_gone, mine + theirs)))
 
 

@@ -19,7 +19,7 @@ def test_only_a_sequence_that_is_computed_afresh_shares_its_pages(model, steps, 
         harness.advance(overlap=False)
     if retracts:
         harness.scheduler.retract()
-    harness.scheduler.forget_prefixes("new")
+    harness.scheduler.reset_prefix_cache("new")
     harness.drain()
     assert log.tokens == undisturbed([*PROMPT, *PROMPT], 120)
     is_shared = retracts and not has_routes

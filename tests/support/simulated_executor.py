@@ -1,4 +1,4 @@
-"""An executor with no model, which knows what every page really holds.
+"""A `RankModel` with no weights, which knows what every page really holds.
 
 The state that a token leaves is a fingerprint of the whole prefix up to it. Each step reads its state back through the
 page tables and asserts that it is the right one, so a page that was freed, shared or restored wrongly fails at once.
@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from trunkline.common.settings import Settings
+from trunkline.worker.layout import RankInfo
 from trunkline.worker.state import ROUTED_EXPERTS, PagedState, RecurrentState
 from trunkline.worker.step import DraftOutcome, ModelFacts, Scores, StepPlan, StepResult
 
@@ -99,8 +100,8 @@ class Pending:
 
 
 class SimulatedExecutor:
-    def __init__(self, states, settings, budget=1 << 30, group=0):
-        self.states, self.settings, self.budget, self.group = states, settings, budget, group
+    def __init__(self, states, settings, budget=1 << 30, rank_info=None):
+        self.states, self.settings, self.budget, self.rank_info = states, settings, budget, rank_info or RankInfo()
         self.facts = ModelFacts("simulated", ("Simulated",), VOCAB_SIZE, (0,), {"top_p": 0.5}, 123, experts=256)
         self.kernel_choices = {"attention": "simulated"}
         self.slots = {}
@@ -118,10 +119,13 @@ class SimulatedExecutor:
 
     def forward(self, plans):
         assert len(plans) == self.settings.attn_dp_size and any(plan != StepPlan() for plan in plans)
-        self.unsampled = plans[self.group]
+        self.unsampled = plans[self.rank_info.attention_group]
 
     def sample(self, masks):
         return Pending(self, self.__dict__.pop("unsampled"), masks)
+
+    def start_profiler(self, path, **options):
+        return lambda: path.write_text("trace")
 
     def run(self, plan, masks):
         if plan == StepPlan():

@@ -2,9 +2,7 @@
 
 import argparse
 import json
-import os
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -12,6 +10,7 @@ from typing import Any
 
 from trunkline.cli.bench import report
 from trunkline.cli.errors import CommandError
+from trunkline.common.processes import child_command
 
 _RANK_MODULE = "trunkline.worker.allreduce_bench"
 
@@ -33,17 +32,10 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
     settings = {name: getattr(arguments, name) for name in ("tp_size", "enable_symm_mem", "gpu_id_step")}
-    orders = {
-        "parent": os.getpid(),
-        "settings": settings,
-        "width": arguments.hidden_size,
-        "tokens": arguments.max_tokens,
-    }
+    job = {"settings": settings, "width": arguments.hidden_size, "tokens": arguments.max_tokens}
     with tempfile.TemporaryDirectory() as folder:
         ranks = [
-            subprocess.Popen(
-                [sys.executable, "-P", "-m", _RANK_MODULE, json.dumps(orders | {"rank": rank, "folder": folder})]
-            )
+            subprocess.Popen(child_command(_RANK_MODULE, json.dumps(job | {"rank": rank, "folder": folder})))
             for rank in range(arguments.tp_size)
         ]
         try:

@@ -1,1 +1,1 @@
-"""What runs in the process of a rank. Rank 0 of a replica leads: it schedules, and the others follow its orders."""
+"""The engine, which runs in the rank processes. Rank 0 of a replica schedules, and the other ranks run its calls."""

@@ -20,32 +20,32 @@ class DpGroup:
     def __init__(self, scheduler: Scheduler, grammars: GrammarManager, vocab_size: int) -> None:
         self.scheduler = scheduler
         self._grammars = grammars
-        self._placeholder_mask = b"\x01".ljust(4 * -(-vocab_size // 32), b"\x00")  # For a draw that is dropped.
-        self._meter = StepStats()
+        self._placeholder_mask = b"\x01".ljust(4 * -(-vocab_size // 32), b"\x00")  # For a token that is dropped.
+        self._stats = StepStats()
 
     def submit(self, request: SequenceRequest) -> None:
         if self.scheduler.idle:
-            self._meter.resume()
+            self._stats.resume()
         if not request.grammar:
             self.scheduler.submit(request)
             return
         output_ids = array("i", request.packed_ids)[request.prompt_length :]
         matcher, is_pending = self._grammars.start(request.request_key, request.grammar, output_ids, request.sampling)
-        # Only the matcher knows whether anything but a stop token is left to draw.
+        # Only the matcher knows whether anything but a stop token is left to sample.
         request.sampling = replace(request.sampling, constrained=True, min_new_tokens=0)
         matcher.on_ready = functools.partial(self._resume, self.scheduler.submit(request, matcher, is_pending))
 
-    def masks(self, sequences: list[Sequence], draws: dict[int, MaskRequest]) -> TokenMasks | None:
-        """`draws` are by sequence id, and filled. A sequence that has finished has none."""
+    def masks(self, sequences: list[Sequence], requests: dict[int, MaskRequest]) -> TokenMasks | None:
+        """`requests` are by sequence id, and have been filled. A sequence that has finished has none."""
         if not sequences:
             return None
         by_slot = {}
         for sequence in sequences:
-            draw = draws.get(sequence.id)
-            by_slot[sequence.slot] = draw.masks if draw and draw.masks else [self._placeholder_mask]
-            if draw and draw.is_pending:
-                self.scheduler.wait_for_mask(sequence, drops_draw=not draw.masks)
-            elif draw and not draw.masks:
+            request = requests.get(sequence.id)
+            by_slot[sequence.slot] = request.masks if request and request.masks else [self._placeholder_mask]
+            if request and request.is_pending:
+                self.scheduler.wait_for_mask(sequence, drops_token=not request.masks)
+            elif request and not request.masks:
                 self._resume(sequence)
         first, *after_drafts = (
             TokenMasks(list(itertools.compress(by_slot, masks)), b"".join(masks))
@@ -55,7 +55,7 @@ class DpGroup:
         return first
 
     def _resume(self, sequence: Sequence) -> None:
-        """Its matcher has a mask, or has failed."""
+        """Called when its matcher has the next mask, or has failed."""
         assert sequence.matcher
         if error := sequence.matcher.error:
             self.scheduler.abort(sequence.id, str(error), 400 if isinstance(error, GrammarError) else 500)
@@ -64,7 +64,7 @@ class DpGroup:
 
     def retire(self, plan: StepPlan, result: StepResult) -> None:
         self.scheduler.retire(result)
-        self._meter.count(plan, result)
+        self._stats.count(plan, result)
 
     def report(self) -> GroupReport:
-        return GroupReport(self.scheduler.take_output(), self.scheduler.load(), self._meter.totals)
+        return GroupReport(self.scheduler.take_output(), self.scheduler.load(), self._stats.totals)

@@ -1,22 +1,22 @@
-"""What the front and a rank say to each other, over a socket pair."""
+"""The commands that the frontend sends to a rank, and the events that come back."""
 
 import msgspec
 
 from trunkline.common.settings import Settings
-from trunkline.worker.engine.control_ops import ControlCall, ControlReply
+from trunkline.worker.execution.control_ops import ControlResult, RankOp
 from trunkline.worker.layout import RankInfo
-from trunkline.worker.scheduling.messages import Load, Output, SequenceRequest
+from trunkline.worker.scheduling.messages import Load, Output, PinnedPages, SequenceRequest
 from trunkline.worker.state import PagedState, Pool
-from trunkline.worker.step import ModelFacts
+from trunkline.worker.step import ModelFacts, WeightsTag
 
 
 class Start(msgspec.Struct, tag=True):
     settings: Settings
     rank_info: RankInfo = RankInfo()
-    meeting_point: tuple[str, int] | None = None  # Where rank 0 listens, if there are others.
+    leader_address: tuple[str, int] | None = None  # Where rank 0 listens, if there are other ranks.
     listener_fd: int | None = None  # For rank 0: that socket, inherited.
-    crashed: tuple[str, ...] = ()  # What earlier ranks were checking when they died.
-    mover_fd: int | None = None  # With a --disaggregation-mode: a second socket to the front, for state alone.
+    crashed: tuple[str, ...] = ()  # The kernels whose checks killed earlier ranks.
+    kv_transfer_fd: int | None = None  # With a --disaggregation-mode: a second socket to the frontend, for KV copies.
 
 
 class Work(msgspec.Struct, tag=True):
@@ -24,15 +24,62 @@ class Work(msgspec.Struct, tag=True):
     abort: list[int] = []
 
 
-class EndHold(msgspec.Struct, tag=True):
-    """Answered with the held sequence's finish."""
-
-    sequence_id: int
-    group: int
+class Pause(msgspec.Struct, tag=True):
+    is_paused: bool
+    retracts: bool = False  # Preempt the running sequences.
 
 
 class Flush(msgspec.Struct, tag=True):
-    pass
+    """Empties the prefix cache. It fails while sequences use the cache."""
+
+
+class SetVersion(msgspec.Struct, tag=True):
+    """Gives the same weights a new version."""
+
+    weights: WeightsTag
+
+
+ControlOp = RankOp | Pause | Flush | SetVersion  # Rank 0 alone does the last three, ahead of any queued `RankOp`.
+
+
+class ControlCall(msgspec.Struct, tag=True):
+    id: int
+    op: ControlOp
+
+
+class ControlReply(msgspec.Struct, tag=True):
+    id: int
+    result: ControlResult
+    weights: WeightsTag | None = None  # If they changed. All output of the old ones has been reported.
+
+
+class PrepareKVLoad(msgspec.Struct, tag=True):
+    """With the next four: the calls between a scheduler and its `KVConnector`, where the frontend does the work."""
+
+    load_id: int
+    request: SequenceRequest
+    end: int
+
+
+class KVAvailable(msgspec.Struct, tag=True):
+    group: int
+    load_id: int
+
+
+class StartKVLoad(msgspec.Struct, tag=True):
+    load_id: int
+    pages: PinnedPages
+
+
+class CancelKVLoad(msgspec.Struct, tag=True):
+    load_id: int
+
+
+class EndKVLoad(msgspec.Struct, tag=True):
+    group: int
+    load_id: int
+    weights_id: str | None = None
+    cached_tokens: int = 0
 
 
 class StartProfile(msgspec.Struct, tag=True):
@@ -41,10 +88,7 @@ class StartProfile(msgspec.Struct, tag=True):
     files: list[str]  # By rank.
     skip_steps: int
     num_steps: int
-    cpu: bool
-    gpu: bool
-    with_stack: bool
-    record_shapes: bool
+    options: dict[str, bool]
 
 
 class StopProfile(msgspec.Struct, tag=True):
@@ -71,19 +115,18 @@ class GroupReport(msgspec.Struct, array_like=True):
 
 
 class Report(msgspec.Struct, tag=True):
-    """Follows every step, even one with no output, so the front can tell a busy rank from a hung one."""
+    """Follows every step, even one with no output, so the frontend can tell a busy rank from a hung one."""
 
     groups: list[GroupReport]
-    flushed: bool | None = None  # Answers the oldest open `Flush`.
 
 
 class Heartbeat(msgspec.Struct, tag=True):
-    """From a rank with nothing to report. A follower's first one says that its replica is warm."""
+    """From a rank with nothing to report. A follower's first one says that its replica has warmed up."""
 
 
 class ProfileEnded(msgspec.Struct, tag=True):
     files: list[str]
-    problem: str = ""
+    error: str = ""
 
 
 class Ready(msgspec.Struct, tag=True, kw_only=True):
@@ -101,7 +144,7 @@ class Ready(msgspec.Struct, tag=True, kw_only=True):
     pools: list[Pool]
 
 
-class Checking(msgspec.Struct, tag=True):
+class CheckingKernel(msgspec.Struct, tag=True):
     """A starting rank is about to try a kernel that may kill it. None: it has tried them all."""
 
     kernel: str | None
@@ -113,8 +156,9 @@ class Failed(msgspec.Struct, tag=True):
     message: str
 
 
-Command = Start | Work | EndHold | Flush | StartProfile | StopProfile | ControlCall
-Event = Checking | Ready | Failed | Report | Heartbeat | ProfileEnded | ControlReply
+Command = Work | ControlCall | KVAvailable | EndKVLoad | StartProfile | StopProfile
+StartupEvent = CheckingKernel | Ready | Failed
+Event = StartupEvent | Report | Heartbeat | ControlReply | PrepareKVLoad | StartKVLoad | CancelKVLoad | ProfileEnded
 
 
 def heartbeat_seconds(settings: Settings) -> float:

@@ -1,90 +1,100 @@
-"""Rank 0's part in pauses and weight updates: it decides when steps may run, and what becomes of the sequences."""
+"""Pauses, flushes and weight updates on rank 0: when steps may run, and what becomes of the sequences and the cache."""
 
 from collections import deque
 from collections.abc import Callable
 
-from trunkline.worker.engine import control_ops
-from trunkline.worker.engine.control_ops import ControlCall, ControlOp, ControlReply, Outcome
-from trunkline.worker.engine.rank_group import RankGroup
+from trunkline.worker.engine.executor import BeginControlOp, Executor, PollControlOp
+from trunkline.worker.engine.messages import ControlCall, ControlReply, Flush, Pause, SetVersion
+from trunkline.worker.execution import control_ops
+from trunkline.worker.execution.control_ops import ControlResult, RankOp, worst_of
 from trunkline.worker.scheduling.scheduler import Scheduler
 
 
 class PauseController:
     def __init__(
         self,
-        team: RankGroup,
+        executor: Executor,
         schedulers: list[Scheduler],
-        is_on_gpu: bool,
-        settle: Callable[[], None],
-        answer: Callable[[ControlReply], None],
+        drain: Callable[[], None],
+        emit: Callable[[ControlReply], None],
     ) -> None:
-        """`settle` retires the steps in flight, and reports."""
-        self.is_paused = False
-        self._team, self._schedulers, self._settle, self._answer = team, schedulers, settle, answer
-        # Two NCCL communicators that run at once can deadlock.
-        uses_nccl = (control_ops.StageBroadcast, control_ops.JoinGroup, control_ops.LeaveGroup) if is_on_gpu else ()
-        self._exclusive = (control_ops.Commit, control_ops.ReleaseOnly, *uses_nccl)
-        self._chores: deque[tuple[int, ControlOp]] = deque()  # The first is under way.
+        """`drain` retires the steps in flight, and reports their output."""
+        self._is_paused = False
+        self._executor, self._schedulers, self._drain, self._emit = executor, schedulers, drain, emit
+        # No step runs during these ops. That includes those that use NCCL: two communicators at once can deadlock.
+        self._exclusive: tuple[type, ...] = (control_ops.Commit, control_ops.SetReleased)
+        if executor.rank.model.settings.device == "cuda":
+            self._exclusive += (control_ops.StageBroadcast, control_ops.JoinGroup, control_ops.LeaveGroup)
+        self._ops: deque[tuple[int, RankOp]] = deque()  # With their call ids. The first is running.
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._chores)
+        return bool(self._ops)
 
     @property
     def forbids_steps(self) -> bool:
-        return self.is_paused or (self.is_busy and isinstance(self._chores[0][1], self._exclusive))
+        return self._is_paused or (bool(self._ops) and isinstance(self._ops[0][1], self._exclusive))
 
-    def take(self, task: ControlCall) -> None:
-        match task.job:
-            case control_ops.Pause(is_paused, retracts):
-                self.is_paused = is_paused
-                self._settle()
+    def handle(self, call: ControlCall) -> None:
+        match call.op:
+            case Pause(is_paused, retracts):
+                self._is_paused = is_paused
+                self._drain()
                 if retracts:
                     self._retract()
-                self._finish(ControlReply(task.number, Outcome()))
-            case control_ops.Rename(weights):
-                self._finish(ControlReply(task.number, Outcome(), weights))
-            case chore:
-                self._chores.append((task.number, chore))
-                if len(self._chores) == 1:
+                self._reply(ControlReply(call.id, ControlResult()))
+            case Flush():
+                self._drain()
+                self._reply(ControlReply(call.id, ControlResult("" if self._flush() else "The cache is in use")))
+            case SetVersion(weights):
+                self._reply(ControlReply(call.id, ControlResult(), weights))
+            case op:
+                self._ops.append((call.id, op))
+                if len(self._ops) == 1:
                     self._begin()
 
-    def check_on_chore(self) -> None:
-        if (outcome := self._team.chore_outcome()) is None:
-            return
-        number, chore = self._chores.popleft()
-        done = ControlReply(number, outcome)
-        if isinstance(chore, control_ops.Commit) and not outcome.problem:
-            done.weights = chore.weights
-            if not chore.keeps_state:
+    def poll(self) -> bool:
+        """Replies and returns True if every rank has finished the running op."""
+        if not self._executor.rank.control_op.done():
+            return False
+        results = self._executor.call(PollControlOp())
+        if None in results:
+            return False
+        call_id, op = self._ops.popleft()
+        reply = ControlReply(call_id, worst_of(filter(None, results)))
+        if isinstance(op, control_ops.Commit) and not reply.result.error:
+            reply.weights = op.weights
+            if not op.keeps_state:
                 self._retract()
             for scheduler in self._schedulers:
-                scheduler.forget_prefixes(chore.weights.id)
-        self._finish(done)
-        if self._chores:
+                scheduler.reset_prefix_cache(op.weights.id)
+        self._reply(reply)
+        if self._ops:
             self._begin()
+        return True
 
-    def flush_while_paused(self) -> bool:
-        """Waiting sequences hold no pages, and so do not stand in the way."""
-        if any(scheduler.load().running for scheduler in self._schedulers):
+    def _flush(self) -> bool:
+        """During a pause, waiting sequences do not prevent it: they have no pages."""
+        if any(each.load().running if self._is_paused else not each.idle for each in self._schedulers):
             return False
         for scheduler in self._schedulers:
-            scheduler.forget_prefixes(scheduler.weights_id)
+            scheduler.reset_prefix_cache(scheduler.weights_id)
         return True
 
     def _begin(self) -> None:
-        _, chore = self._chores[0]
-        if isinstance(chore, self._exclusive):
-            self._settle()
-        if isinstance(chore, control_ops.ReleaseOnly) and "kv_cache" in chore.tags:
+        _, op = self._ops[0]
+        if isinstance(op, self._exclusive):
+            self._drain()
+        if isinstance(op, control_ops.SetReleased) and "kv_cache" in op.tags:
             self._retract()
-            self.flush_while_paused()
-        self._team.begin_chore(chore)
+            for scheduler in self._schedulers:
+                scheduler.reset_prefix_cache(scheduler.weights_id)
+        self._executor.call(BeginControlOp(op))
 
     def _retract(self) -> None:
         for scheduler in self._schedulers:
             scheduler.retract()
 
-    def _finish(self, done: ControlReply) -> None:
-        self._settle()
-        self._answer(done)
+    def _reply(self, reply: ControlReply) -> None:
+        self._drain()
+        self._emit(reply)

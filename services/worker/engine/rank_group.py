@@ -1,101 +1,51 @@
-"""All the ranks of a replica, as rank 0 drives them. A list here has one item for each attention group."""
+"""A replica of several ranks. Rank 0 broadcasts each call, and every rank runs the calls in the same order."""
 
-from collections import deque
-from typing import TYPE_CHECKING
+import functools
+import operator
+import time
+import typing
+from typing import NoReturn
 
-from trunkline.worker.engine.control_ops import ControlOp, Outcome, worst_of
-from trunkline.worker.engine.control_thread import ControlThread
-from trunkline.worker.engine.framing import frame
-from trunkline.worker.engine.link import Link
-from trunkline.worker.engine.messages import StartProfile, StopProfile
-from trunkline.worker.engine.profiling import Recorder
-from trunkline.worker.engine.rank_calls import (
-    Answer,
-    AskOutcome,
-    BeginControlOp,
-    Forward,
-    Ping,
-    RankCall,
-    Reply,
-    Retire,
-    SampleCall,
-    ShowDrafts,
-)
-from trunkline.worker.step import Drafts, StepPlan, StepResult, TokenMasks
+from trunkline.worker.engine.executor import Ping, Rank, RankCall, RankModel, Responders, T
+from trunkline.worker.engine.ipc import Link, frame
+from trunkline.worker.engine.messages import Heartbeat, heartbeat_seconds
 
-if TYPE_CHECKING:
-    from trunkline.worker.execution.loader import LoadedModel
-    from trunkline.worker.execution.results import PendingStep
+_RESULT_TYPES: dict[type, object] = {
+    kind: typing.get_type_hints(kind.run)["return"] for kind in RankCall.__subclasses__()
+}
+_ANY_CALL = functools.reduce(operator.or_, _RESULT_TYPES)
 
 
 class RankGroup:
-    def __init__(self, executor: "LoadedModel", followers: list[Link[Reply]]) -> None:
-        self._executor = executor
+    """The `Executor` of rank 0. `followers` are its links to ranks 1, 2, ..."""
+
+    def __init__(self, model: RankModel, followers: list[Link]) -> None:
+        self.rank = Rank(model)
         self._followers = followers
-        self._group_size = (1 + len(followers)) // executor.settings.attn_dp_size
-        self._speakers = followers[self._group_size - 1 :: self._group_size]  # For the other groups.
-        self._recorder = Recorder(0)
-        self._chores = ControlThread(executor, 0)
-        self._in_flight: deque[PendingStep] = deque()
+        self._group_size = size = model.rank_info.layout.attn_tp
+        self._responders = {
+            Responders.NONE: [],
+            Responders.GROUP_LEADERS: followers[size - 1 :: size],
+            Responders.ALL: followers,
+        }
 
-    def forward(self, plans: list[StepPlan], is_masked: bool) -> None:
-        """Queues a step. If it is masked, `sample` must complete it before the next."""
-        self._order(Forward(plans, is_masked))
-        self._executor.forward(plans)
-        if not is_masked:
-            self._in_flight.append(self._executor.sample(None))
-
-    def drafts(self) -> list[Drafts]:
-        """Of the step that waits for its masks."""
-        self._order(ShowDrafts())
-        return [self._executor.drafts(), *(answer.drafts for answer in _answers(self._speakers))]
-
-    def sample(self, masks: list[TokenMasks | None]) -> None:
+    def call(self, *calls: RankCall[T]) -> list[T]:
+        frames, own = [frame(call) for call in calls], calls[0]
         for rank, follower in enumerate(self._followers, 1):
-            follower.send(SampleCall(masks[rank // self._group_size]))
-        self._in_flight.append(self._executor.sample(masks[0]))
-
-    def is_oldest_done(self) -> bool:
-        return self._in_flight[0].is_done()
-
-    def retire(self) -> list[StepResult]:
-        self._order(Retire())
-        own = self._in_flight.popleft().result()
-        answers = _answers(self._speakers)
-        return [own, *(answer.result for answer in answers if answer.result)]
-
-    def tick(self) -> None:
-        self._order(Ping())
-        _answers(self._followers)
-
-    def begin_chore(self, chore: ControlOp) -> None:
-        self._order(BeginControlOp(chore))
-        self._chores.begin(chore)
-
-    def chore_outcome(self) -> Outcome | None:
-        """None until every rank has one."""
-        if (own := self._chores.outcome()) is None:
-            return None
-        self._order(AskOutcome())
-        others = [answer.outcome for answer in _answers(self._followers) if answer.outcome]
-        return worst_of([own, *others]) if len(others) == len(self._followers) else None
-
-    def start_profile(self, profile: StartProfile) -> None:
-        self._order(profile)
-        self._recorder.start(profile)
-
-    def stop_profile(self) -> str:
-        """What went wrong, if anything."""
-        self._order(StopProfile())
-        problems = [self._recorder.stop(), *(answer.problem for answer in _answers(self._followers))]
-        return next(filter(None, problems), "")
-
-    def _order(self, order: RankCall) -> None:
-        if self._followers:
-            framed = frame(order)
-            for follower in self._followers:
-                follower.send_frame(framed)
+            follower.send_frame(frames[rank // self._group_size % len(frames)])
+        kind = _RESULT_TYPES[type(own)]
+        return [own.run(self.rank), *(follower.receive(kind) for follower in self._responders[own.responders])]
 
 
-def _answers(followers: list[Link[Reply]]) -> list[Answer]:
-    return [reply for follower in followers if isinstance(reply := follower.next(), Answer)]
+def follow(model: RankModel, leader: Link, frontend: Link) -> NoReturn:
+    """The loop of a rank other than 0."""
+    rank, interval, next_heartbeat = Rank(model), heartbeat_seconds(model.settings), 0.0
+    leads_group = model.rank_info.rank % model.rank_info.layout.attn_tp == 0
+    while True:
+        call = leader.receive(_ANY_CALL)
+        result = call.run(rank)
+        if call.responders is Responders.ALL or (call.responders is Responders.GROUP_LEADERS and leads_group):
+            leader.send(result)
+        if (now := time.monotonic()) >= next_heartbeat or isinstance(call, Ping):
+            frontend.send(Heartbeat())
+            next_heartbeat = now + interval

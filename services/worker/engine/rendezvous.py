@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import psutil
@@ -17,64 +17,84 @@ import psutil
 from trunkline import __version__
 from trunkline.common.errors import StartupError
 from trunkline.common.settings import READERS, Settings
-from trunkline.worker.engine.link import Link
+from trunkline.worker.engine.ipc import Link
 from trunkline.worker.engine.messages import Start
-from trunkline.worker.engine.rank_calls import Hello, RankCall, Reply, Welcome
 
 logger = logging.getLogger(__name__)
 
-_OF_EACH_NODE = {"node_rank", "dist_init_addr", "dist_timeout", "base_gpu_id", "gpu_id_step", "mem_fraction_static"}
+_PER_NODE_FLAGS = {"node_rank", "dist_init_addr", "dist_timeout", "base_gpu_id", "gpu_id_step", "mem_fraction_static"}
 _HELLO_SECONDS = 5
 _RETRY_SECONDS = 0.2
 
 
-def meet(start: Start, on_loss: Callable[[str], None]) -> list[Link[Any]]:
-    """Sets up torch.distributed. Returns rank 0's links to ranks 1, 2, ..., or another rank's link to rank 0."""
-    if start.meeting_point is None:
-        return []
-    links: dict[int, Link[Any]]
+class Hello(msgspec.Struct):
+    rank: int
+    version: str
+    settings: dict[str, Any]  # Those that must be the same on every node.
+
+
+class Welcome(msgspec.Struct):
+    store_port: int = 0
+    refusal: str = ""
+
+
+class TorchStore(NamedTuple):
+    """Where torch.distributed's `TCPStore` listens."""
+
+    host: str
+    port: int
+    listener_fd: int | None = None  # For rank 0, which runs it.
+
+
+def rendezvous(start: Start, on_loss: Callable[[str], None]) -> tuple[list[Link], TorchStore | None]:
+    """Returns rank 0's links to ranks 1, 2, ..., or another rank's link to rank 0."""
+    if start.leader_address is None:
+        return [], None
     if start.listener_fd is None:
-        leader, store_port = _call_leader(start, *start.meeting_point)
-        links, store_fd = {0: leader}, None
+        leader, store = _connect_to_leader(start, *start.leader_address)
+        links = {0: leader}
     else:
         with socket.socket(fileno=start.listener_fd) as listener:
-            links = _gather_followers(start.settings, listener)
+            links = _accept_followers(start.settings, listener)
             # Left to itself, the store would listen on every interface.
-            store = socket.create_server((listener.getsockname()[0], 0), family=listener.family)
-        store_port, store_fd = store.getsockname()[1], store.detach()
+            server = socket.create_server((listener.getsockname()[0], 0), family=listener.family)
+        store = TorchStore(start.leader_address[0], server.getsockname()[1], server.detach())
         for link in links.values():
-            link.send(Welcome(store_port))
+            link.send(Welcome(store.port))
     threading.Thread(target=_report_loss, args=(links, start.settings, on_loss), daemon=True).start()
-    _steer_gloo(links[max(links)].socket.getsockname()[0])
-    join_process_group(start, store_port, store_fd)
-    return [links[rank] for rank in sorted(links)]
+    _set_gloo_interface(links[max(links)].socket.getsockname()[0])
+    return [links[rank] for rank in sorted(links)], store
 
 
-def join_process_group(start: Start, store_port: int, store_fd: int | None) -> None:
+def join_process_group(start: Start, store: TorchStore) -> None:
     from torch import distributed
 
-    assert start.meeting_point
-    host, rank, size = start.meeting_point[0], start.rank_info.rank, start.rank_info.layout.tp
-    timeout = timedelta(seconds=start.settings.dist_timeout)
-    store = distributed.TCPStore(host, store_port, size, rank == 0, timeout, master_listen_fd=store_fd)
-    distributed.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
+    rank, size, timeout = (
+        start.rank_info.rank,
+        start.rank_info.layout.tp,
+        timedelta(seconds=start.settings.dist_timeout),
+    )
+    tcp_store = distributed.TCPStore(
+        store.host, store.port, size, rank == 0, timeout, master_listen_fd=store.listener_fd
+    )
+    distributed.init_process_group("gloo", store=tcp_store, rank=rank, world_size=size, timeout=timeout)
 
 
-def _gather_followers(settings: Settings, listener: socket.socket) -> dict[int, Link[Reply]]:
-    links: dict[int, Link[Reply]] = {}
+def _accept_followers(settings: Settings, listener: socket.socket) -> dict[int, Link]:
+    links: dict[int, Link] = {}
     deadline = time.monotonic() + settings.dist_timeout
     if settings.nnodes > 1:
         logger.info("Waiting for the other nodes at %s", settings.dist_init_addr)
     while missing := [rank for rank in range(1, settings.tp_size) if rank not in links]:
         listener.settimeout(max(0.001, deadline - time.monotonic()))
         try:
-            link: Link[Reply] = _link(listener.accept()[0], Reply)
+            link = _link(listener.accept()[0])
         except TimeoutError:
             raise StartupError(f"{_name(missing[0], settings)} did not come within --dist-timeout") from None
         hello = None
         with contextlib.suppress(OSError, msgspec.DecodeError):
-            hello = link.next(_HELLO_SECONDS)
-        if not isinstance(hello, Hello):  # A port check, for one.
+            hello = link.receive(Hello, _HELLO_SECONDS)
+        if hello is None:  # Not a rank: a port check, for example.
             link.socket.close()
         elif refusal := _disagreement(hello, settings, missing):
             link.send(Welcome(refusal=refusal))
@@ -84,7 +104,7 @@ def _gather_followers(settings: Settings, listener: socket.socket) -> dict[int, 
     return links
 
 
-def _call_leader(start: Start, host: str, port: int) -> tuple[Link[RankCall], int]:
+def _connect_to_leader(start: Start, host: str, port: int) -> tuple[Link, TorchStore]:
     settings = start.settings
     deadline = time.monotonic() + settings.dist_timeout
     if settings.node_rank:
@@ -93,29 +113,28 @@ def _call_leader(start: Start, host: str, port: int) -> tuple[Link[RankCall], in
         try:
             with contextlib.ExitStack() as unless_welcome:
                 connection = unless_welcome.enter_context(socket.create_connection((host, port), _HELLO_SECONDS))
-                link: Link[RankCall] = _link(connection, RankCall)
+                link = _link(connection)
                 link.send(Hello(start.rank_info.rank, __version__, _shared_settings(settings)))
-                welcome = link.next(settings.dist_timeout)
+                welcome = link.receive(Welcome, settings.dist_timeout)
                 unless_welcome.pop_all()
         except (OSError, UnicodeError, msgspec.DecodeError) as error:
             if time.monotonic() > deadline:
                 raise StartupError(f"Node 0 did not answer at {host}:{port} within --dist-timeout: {error!r}") from None
             time.sleep(_RETRY_SECONDS)
             continue
-        assert isinstance(welcome, Welcome)
         if welcome.refusal:
             raise StartupError(welcome.refusal)
-        return link, welcome.store_port
+        return link, TorchStore(host, welcome.store_port)
 
 
-def _link(connection: socket.socket, incoming: Any) -> Link[Any]:
+def _link(connection: socket.socket) -> Link:
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return Link(connection, incoming)
+    return Link(connection)
 
 
 def _shared_settings(settings: Settings) -> dict[str, Any]:
     names = (name for name, readers in READERS.items() if readers == ("worker",))
-    return {name: getattr(settings, name) for name in names if name not in _OF_EACH_NODE}
+    return {name: getattr(settings, name) for name in names if name not in _PER_NODE_FLAGS}
 
 
 def _disagreement(hello: Hello, settings: Settings, missing: list[int]) -> str | None:
@@ -127,20 +146,20 @@ def _disagreement(hello: Hello, settings: Settings, missing: list[int]) -> str |
     return None if hello.rank in missing else "Two nodes have the same --node-rank"
 
 
-def _steer_gloo(own_address: str) -> None:
-    """gloo would go by the host's name, which often gives an address that the other nodes cannot reach."""
+def _set_gloo_interface(own_address: str) -> None:
+    """By default gloo resolves the host's name, which often gives an address that the other nodes cannot reach."""
     for interface, addresses in psutil.net_if_addrs().items():
         if any(each.address == own_address for each in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
 
-def _report_loss(links: dict[int, Link[Any]], settings: Settings, on_loss: Callable[[str], None]) -> None:
+def _report_loss(links: dict[int, Link], settings: Settings, on_loss: Callable[[str], None]) -> None:
     """In a thread, since the main one may be waiting in a collective for the rank that is gone."""
     hangups, ranks = select.poll(), {link.socket.fileno(): rank for rank, link in links.items()}
     for descriptor in ranks:
         hangups.register(descriptor, getattr(select, "POLLRDHUP", select.POLLHUP))
     (descriptor, _), *_ = hangups.poll()
-    time.sleep(_RETRY_SECONDS)  # The front knows better why a rank of its own has died.
+    time.sleep(_RETRY_SECONDS)  # The frontend knows better why a rank of its own has died.
     on_loss(f"{_name(ranks[descriptor], settings)} is gone")
 
 

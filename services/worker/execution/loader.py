@@ -1,10 +1,14 @@
 """Brings a model up on a device: settings, kernels, weights, cache and graphs."""
 
+import functools
 import json
 import logging
 import math
 import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
+import numpy as np
 import torch
 
 from trunkline.common.errors import StartupError
@@ -14,12 +18,14 @@ from trunkline.common.models.families import read_spec
 from trunkline.common.settings import Settings
 from trunkline.common.stored_tensors import list_tensors
 from trunkline.worker.checkpoints.weights import Weights
-from trunkline.worker.execution import memory
+from trunkline.worker.execution import memory, profiler
+from trunkline.worker.execution.control_ops import ControlResult, RankOp, SetReleased
 from trunkline.worker.execution.determinism import DeterminismCheck, require_covered
 from trunkline.worker.execution.graphs import decode_sizes, gc_paused, mixed_sizes
 from trunkline.worker.execution.indexer_choices import IndexerChoices
 from trunkline.worker.execution.kv_cache import KVCache
 from trunkline.worker.execution.kv_transfer.copier import KVCopier
+from trunkline.worker.execution.kv_transfer.messages import CopyResult, Pack, Unpack
 from trunkline.worker.execution.memory_saver import CACHE, WEIGHTS, MemorySaver
 from trunkline.worker.execution.model_runner import ModelRunner
 from trunkline.worker.execution.resolve import pick_device, ranks_on_node, requested_kernels, resolve
@@ -28,6 +34,7 @@ from trunkline.worker.execution.routes import Routes
 from trunkline.worker.execution.sampling.sampler import Sampler
 from trunkline.worker.execution.speculative.runner import DraftingRunner
 from trunkline.worker.execution.warmup import warmup_decode, warmup_step
+from trunkline.worker.execution.weight_updater import WeightUpdater
 from trunkline.worker.kernels.check import trial_sizes
 from trunkline.worker.kernels.invariance import InvariantTable
 from trunkline.worker.kernels.ops.sampling import SampleOp
@@ -50,7 +57,7 @@ class LoadedModel:
 
     def __init__(self, settings: Settings, guard: CrashGuard | None = None, rank_info: RankInfo | None = None) -> None:
         started, dummy = time.monotonic(), settings.load_format == "dummy"
-        self._rank_info = rank_info = rank_info or RankInfo()
+        self.rank_info = rank_info = rank_info or RankInfo()
         folder = locate(settings.model_path, settings.revision, weights=not dummy)
         config = read_config(folder, json.loads(settings.json_model_override_args))
         spec, quantization = read_spec(config), read_quantization(folder, config, settings.quantization)
@@ -68,7 +75,7 @@ class LoadedModel:
         else:
             self._kernels = KernelTable(requested_kernels(settings), guard or CrashGuard())
         self._communicator = Communicator(rank_info, device, settings.dist_timeout)
-        self.kv_copier = KVCopier(settings, device) if settings.moves_state else None
+        self._kv_copier = KVCopier(settings, device) if settings.moves_state else None
         stored, dtype = None if dummy else list_tensors(folder), getattr(torch, settings.dtype)
 
         def build(weight_device: torch.device) -> tuple[Builder, Decoder, SampleOp]:
@@ -162,16 +169,38 @@ class LoadedModel:
         """Queues the rest of the step, for this rank's attention group."""
         return self._runner.sample(masks, self._communicator.failure)
 
+    def run_control_op(self, op: RankOp) -> ControlResult:
+        """For the control thread. Raises only if the rank is left in a state that must not serve."""
+        updater = self._weight_updater  # Making it sets this thread's device.
+        if not isinstance(op, SetReleased):
+            return updater.run(op)
+        self.memory_saver.release_only(set(op.tags), self.cache)
+        return ControlResult()
+
+    def start_profiler(self, path: Path, **options: bool) -> Callable[[], None]:
+        return profiler.start_profiler(path, **options)
+
+    def bind_kv_copier(self, host_pages: Sequence[Mapping[str, np.ndarray]]) -> Callable[[Pack | Unpack], CopyResult]:
+        """Returns the function that copies pages to and from transfer buffers. It may run in a thread of its own."""
+        assert self._kv_copier
+        self._kv_copier.bind(self.states, self.cache.state, host_pages)
+        return self._kv_copier.run
+
+    @functools.cached_property
+    def _weight_updater(self) -> WeightUpdater:
+        model = self.config, self.quantization, self.weights, self.outline
+        return WeightUpdater(self.settings, *model, self.memory_saver, self.rank_info.rank)
+
     def _make_cache(self, pools: list[Pool]) -> KVCache:
         return KVCache(pools, self._limits.sequences + 1, self._limits.context_length, self._device)
 
     def _make_runner(self, cache: KVCache) -> ModelRunner:
         choices = IndexerChoices(self.facts.indexer_topk_shape, self._limits, self._device)
-        parts = self._model, self._sampler, self._routes, choices, cache, self._limits, self._rank_info
+        parts = self._model, self._sampler, self._routes, choices, cache, self._limits, self.rank_info
         return DraftingRunner(*parts, self._communicator) if self._limits.drafts else ModelRunner(*parts)
 
     def _run_step(self, plan: StepPlan) -> StepResult:
-        self.forward([plan] * self._rank_info.layout.attn_dp)
+        self.forward([plan] * self.rank_info.layout.attn_dp)
         return self.sample().result()
 
     def _largest_step_bytes(self) -> int:

@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 import numpy as np
 
-from trunkline.worker.step import DraftOutcome, LogprobSettings, SamplingParams, Scores
+from trunkline.worker.step import DraftOutcome, LogprobSettings, SamplingParams, Scores, WeightsTag
 
 
 class RowRun(msgspec.Struct, array_like=True):
@@ -14,14 +14,13 @@ class RowRun(msgspec.Struct, array_like=True):
     values: bytes
 
 
-class WeightsTag(msgspec.Struct, array_like=True, frozen=True):
-    id: str
-    version: str
+class PrefillWorker(msgspec.Struct, array_like=True):
+    """As `PrefillPartner` in worker.proto."""
 
-
-class Filled(msgspec.Struct, array_like=True):
-    hold_id: int
-    weights_id: str  # That its state stems from.
+    worker_id: str
+    address: str
+    threshold: int
+    request_id: str  # For logs.
 
 
 class SequenceRequest(msgspec.Struct, kw_only=True):
@@ -44,10 +43,8 @@ class SequenceRequest(msgspec.Struct, kw_only=True):
     request_key: int = 0
     grammar: str = ""
     group: int = 0  # The attention group of its replica that runs it.
-    # For a transfer, its pages are held: once they are computed, or empty, to be filled from outside.
-    hold: Literal["computed", "empty"] | None = None
-    # A hold with its prefix. That ends only as it joins the queue, at the front, so that no other evicts the pages.
-    filled: Filled | None = None
+    prefill: PrefillWorker | None = None  # On a decode worker: who may compute its prompt.
+    pins_kv: bool = False  # On a prefill worker: it keeps its pages once they are computed, until it is aborted.
 
 
 class LogprobRun(msgspec.Struct, array_like=True):
@@ -74,9 +71,9 @@ class Finish(msgspec.Struct, array_like=True):
 
 
 class PinnedPages(msgspec.Struct, array_like=True):
-    start: int  # The state before this position is there.
+    start: int  # The KV cache before this position is already there.
     tables: list[tuple[int, list[int]]]  # For each pool: the index of the first page, and the pages.
-    weights_id: str | None  # None: the weights changed while it ran.
+    weights_id: str | None  # None if the weights changed while they were computed.
 
 
 class Update(msgspec.Struct, array_like=True):
@@ -85,15 +82,15 @@ class Update(msgspec.Struct, array_like=True):
     routed_experts: RowRun | None = None
     finish: Finish | None = None
     queue_seconds: float = 0.0
-    dp_rank: int | None = None  # The front fills it in.
+    dp_rank: int | None = None  # The frontend fills it in.
     indexer_topk: RowRun | None = None
     drafts: DraftOutcome | None = None
-    weights: WeightsTag | None = None  # The front fills it in.
-    held: PinnedPages | None = None
+    weights: WeightsTag | None = None  # The frontend fills it in.
+    pinned: PinnedPages | None = None
 
 
 class PrefixChanges(msgspec.Struct, array_like=True):
-    """The hashes of positions where a sequence can now resume, and where it no longer can."""
+    """The hashes of the prefixes that are now cached, and of those that no longer are."""
 
     added: list[bytes]
     removed: list[bytes]
@@ -105,7 +102,7 @@ class Output(msgspec.Struct, array_like=True):
     ids: list[int] = []
     tokens: list[int] = []
     updates: dict[int, Update] = {}
-    prefixes: PrefixChanges | None = None  # Only where there is a choice of caches.
+    prefixes: PrefixChanges | None = None  # Only if a router or a DP balancer chooses among schedulers.
 
     def update(self, sequence_id: int) -> Update:
         if sequence_id not in self.updates:

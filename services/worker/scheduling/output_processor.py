@@ -29,11 +29,11 @@ class OutputProcessor:
         host_rows: dict[str, HostRows],
         page_size: int,
         finish: Callable[[Sequence, Finish], None],
-        hold: Callable[[Sequence], None],
+        pin: Callable[[Sequence], None],
     ) -> None:
-        """A sequence that has come to its end goes to `finish`, or to `hold` if its pages await a transfer."""
+        """A sequence that has come to its end goes to `finish`, or to `pin` if its pages are to be transferred."""
         self._cache, self._host_rows, self._page_size = cache, host_rows, page_size
-        self._finish, self._hold = finish, hold
+        self._finish, self._pin = finish, pin
         self.output = Output()
 
     def take_drafts(self, step: Step, result: StepResult) -> None:
@@ -78,7 +78,7 @@ class OutputProcessor:
         if not sequence.reported_cached_tokens:
             sequence.reported_cached_tokens = True
             update = self.output.update(sequence.id)
-            update.cached_tokens = min(start, sequence.request.prompt_length - 1)
+            update.cached_tokens = min(start, sequence.max_cached_tokens)
             update.queue_seconds = sequence.admitted_at - sequence.arrived_at
         if scores := result.chunk_scores.get(sequence.slot):
             self._report_scores(sequence, sequence.next_scored, scores)
@@ -87,8 +87,8 @@ class OutputProcessor:
             self._accept(sequence, sample, result)
             return
         self._report_rows(sequence)
-        if sequence.num_computed == len(sequence.tokens) and sequence.request.hold:
-            self._hold(sequence)
+        if sequence.num_computed == len(sequence.tokens) and sequence.request.pins_kv:
+            self._pin(sequence)
         elif sequence.num_computed == len(sequence.tokens):
             self._finish(sequence, sequence.natural_finish())
 

@@ -20,6 +20,8 @@ POLICIES: dict[str, Callable[[Sequence, KVCacheManager], float]] = {
 # their prompt's pages. It cannot take more than that from the others.
 _SMALL_REQUEST_FRACTION = 1 / 16
 
+_LOADED_RANK, _RESUMED_RANK = -2e18, -1e18
+
 _Key = tuple[int, int]  # A priority, and a `request_key` or a number that stands for the sequence alone.
 _Turn = tuple[int, int, float, int, _Key]  # Minus the priority, the share, and the rank and id of its first sequence.
 
@@ -55,9 +57,10 @@ class WaitingQueue:
     def first(self) -> Sequence | None:
         return self._sequences[self._turns[0][3]] if self._turns else None
 
-    def push(self, sequence: Sequence) -> None:
-        has_begun = sequence.preemptions or sequence.request.filled
-        rank = float("-inf") if has_begun else self._rank(sequence, self._cache)
+    def push(self, sequence: Sequence, is_loaded: bool = False) -> None:
+        """A sequence whose KV cache has just been loaded goes first, before another one evicts its pages."""
+        has_begun = sequence.preemptions or sequence.has_tried_kv_load
+        rank = _LOADED_RANK if is_loaded else _RESUMED_RANK if has_begun else self._rank(sequence, self._cache)
         self._sequences[sequence.id] = sequence
         heapq.heappush(self._requests.setdefault(_key(sequence), _Request()).order, (rank, sequence.id))
         self._count(sequence, waiting=1)
@@ -94,7 +97,10 @@ class WaitingQueue:
             self._shares_above_one.pop(key, None)
         while request.order and request.order[0][1] not in self._sequences:
             heapq.heappop(request.order)
-        turn = (-sequence.priority, request.share, *request.order[0], key) if request.order else None
+        turn = None
+        if request.order:
+            rank, first_id = request.order[0]
+            turn = (-sequence.priority, -1 if rank == _LOADED_RANK else request.share, rank, first_id, key)
         if turn != request.turn:
             request.turn = turn
             if turn:

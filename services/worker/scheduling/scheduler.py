@@ -6,15 +6,15 @@
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from trunkline.common.settings import Settings
 from trunkline.worker.grammar.matcher import Matcher
 from trunkline.worker.scheduling.host_rows import host_rows
 from trunkline.worker.scheduling.indexer_rows import IndexerRows
 from trunkline.worker.scheduling.kv_cache.manager import KVCacheManager
-from trunkline.worker.scheduling.kv_cache.pins import PinnedSequences
 from trunkline.worker.scheduling.kv_cache.sizing import CacheLayout
+from trunkline.worker.scheduling.kv_connector import KVConnector, KVLoad, KVLoads
 from trunkline.worker.scheduling.messages import Finish, Load, Output, SequenceRequest
 from trunkline.worker.scheduling.output_processor import OutputProcessor, Step
 from trunkline.worker.scheduling.queue import WaitingQueue
@@ -29,7 +29,13 @@ _LOGPROB_VALUES_PER_STEP = 1 << 19
 
 
 class Scheduler:
-    def __init__(self, layout: CacheLayout, settings: Settings, indexer_topk_shape: tuple[int, ...] = ()) -> None:
+    def __init__(
+        self,
+        layout: CacheLayout,
+        settings: Settings,
+        indexer_topk_shape: tuple[int, ...] = (),
+        connectors: Iterable[KVConnector] = (),
+    ) -> None:
         self._chunk_tokens = layout.chunk_tokens
         self._max_drafting_batch = settings.speculative_max_batch_size if settings.drafts else 0
         self._page_size = layout.page_sizes.hashed
@@ -38,56 +44,60 @@ class Scheduler:
         self._host_rows = host_rows(layout.pools)
         self._indexer_rows = IndexerRows(indexer_topk_shape) if indexer_topk_shape else None
         self._waiting = WaitingQueue(settings.schedule_policy, self._cache, layout.max_running)
-        self._parked: dict[int, Sequence] = {}  # Not running, and not yet ready for the queue.
+        self._parked: dict[int, Sequence] = {}  # Neither running nor in the queue. Their status says why.
         self._running: dict[int, Sequence] = {}  # In order of admission.
         self._prefilling: list[Sequence] = []  # The running ones with known tokens still to plan.
         self._ending: list[Sequence] = []  # No longer running, but part of a step in flight.
-        self.holds = PinnedSequences()
+        self._loads = KVLoads(connectors, self._cache)
         self.host_pages = {name: rows.pages for name, rows in self._host_rows.items()}
         self._free_slots = list(reversed(range(layout.max_running)))
         self._in_flight: deque[Step] = deque()
         self._steps_planned = 0
         self._preemptions = 0
+        self._num_pinned = 0
         self._admitted_tokens = 0  # In the step that is being planned.
         # The first waiting sequence, if it did not fit. It is not tried again before room has been made.
         self._blocked: Sequence | None = None
-        self._output_processor = OutputProcessor(
-            self._cache, self._host_rows, self._page_size, self._finish, self._hold
-        )
+        self._output_processor = OutputProcessor(self._cache, self._host_rows, self._page_size, self._finish, self._pin)
         self.weights_id = ""
 
     @property
     def idle(self) -> bool:
-        return not (self._running or self._waiting or self._parked or self._in_flight or self.holds)
+        return not (self._running or self._waiting or self._parked or self._in_flight)
 
     def submit(self, request: SequenceRequest, matcher: Matcher | None = None, awaits_mask: bool = False) -> Sequence:
-        if request.filled:
-            self.end_hold(request.filled.hold_id, request.filled.weights_id)
         sequence = Sequence(request, matcher)
         sequence.awaits_mask = awaits_mask
         if sequence.reported_rows and request.routes_weights_id != self.weights_id:
             sequence.skip_prefix_cache()
-        self._enqueue(sequence)
+        if not self._wait_for_kv(sequence):
+            self._enqueue(sequence)
         return sequence
 
     def abort(self, sequence_id: int, message: str = "Aborted", status_code: int = 0) -> None:
-        finish = Finish("abort", message=message, status_code=status_code)
-        if sequence := self._running.get(sequence_id):
-            self._finish(sequence, finish)
+        sequence = (
+            self._running.get(sequence_id) or self._parked.pop(sequence_id, None) or self._waiting.remove(sequence_id)
+        )
+        if sequence is None:
+            return
+        if sequence.status is SequenceStatus.PINNED:
+            self._num_pinned -= 1
+            self._ending.append(sequence)
+        self._finish(sequence, Finish("abort", message=message, status_code=status_code))
+        if load := self._loads.leave(sequence_id):
+            self._queue_for_pages(load)
+        if sequence.slot >= 0:
             self._release_ended()
-        elif sequence := self._parked.pop(sequence_id, None) or self._waiting.remove(sequence_id):
-            self._finish(sequence, finish)
 
-    def wait_for_mask(self, sequence: Sequence, drops_draw: bool) -> None:
-        """Keeps a sequence of the step last planned out of later steps. If that step's draw had no mask, it is dropped.
+    def wait_for_mask(self, sequence: Sequence, drops_token: bool) -> None:
+        """Keeps a sequence of the step last planned out of later steps.
 
-        The step has then changed the sequence's state on the device, so the sequence is preempted.
+        If it has no mask in that step, its token is dropped. The step still changes its state, so it is preempted.
         """
         sequence.awaits_mask, sequence.decode_until = True, 0
-        if drops_draw:
+        if drops_token:
             self._stop_running(sequence)
-            sequence.status = SequenceStatus.PREEMPTING
-            self._parked[sequence.id] = sequence
+            self._park(sequence, SequenceStatus.PREEMPTING)
             self._ending.append(sequence)
 
     def mask_is_ready(self, sequence: Sequence) -> None:
@@ -97,71 +107,78 @@ class Scheduler:
         elif sequence.status is SequenceStatus.WAITING_FOR_GRAMMAR:
             self._enqueue(self._parked.pop(sequence.id))
 
-    def end_hold(self, sequence_id: int, filled_by_weights: str | None = None) -> None:
-        """Pages that were filled join the cache, if their state stems from the weights that are here now."""
-        if sequence := self.holds.pop(sequence_id, None):
-            if filled_by_weights == self.weights_id and not sequence.skips_prefix_cache:
-                self._cache.adopt(sequence)
-            self._finish(sequence, Finish("length"))
-            self._release(sequence)
-            self._release_ended()
-        else:
-            self.abort(sequence_id)
+    def kv_is_available(self, load_id: int) -> None:
+        self._loads.by_id[load_id].is_available = True
+        self._queue_for_pages(self._loads.by_id[load_id])
 
-    def flush(self) -> bool:
-        """Forgets every cached prefix, unless there are sequences."""
-        if self.idle:
-            self._cache.flush()
-        return self.idle
+    def end_kv_load(self, load_id: int, weights_id: str | None = None, cached_tokens: int = 0) -> None:
+        """`weights_id` names the weights that computed the loaded KV cache, and is None if the load failed.
+
+        `cached_tokens` is how much of the prefix its source had cached, and did not compute for this load.
+        """
+        load = self._loads.end(load_id)
+        is_loaded = weights_id == self.weights_id and not load.is_stale
+        if owner := load.owner:
+            if is_loaded and not owner.skips_prefix_cache:
+                self._cache.cache_loaded(owner, load.end)
+                if load.sequences:
+                    load.first.max_cached_tokens = min(
+                        load.first.max_cached_tokens, max(owner.num_scheduled, cached_tokens)
+                    )
+            self._release(owner)
+        for sequence in load.sequences.values():
+            if not self._parked.pop(sequence.id, None):
+                self._waiting.remove(sequence.id)
+            self._enqueue(sequence, is_loaded and sequence is load.first)
 
     def retract(self) -> None:
         """Preempts every running sequence. No step may be in flight."""
         while self._running:
             self._preempt(self._victim())
 
-    def forget_prefixes(self, weights_id: str) -> None:
-        """Under a new id, what running sequences go on to compute is not shared either. No step may be in flight."""
+    def reset_prefix_cache(self, weights_id: str) -> None:
+        """Under a new id, what running sequences go on to compute is not cached either. No step may be in flight."""
         is_changed, self.weights_id, self._blocked = weights_id != self.weights_id, weights_id, None
         self._cache.flush()
-        replaying = (sequence for sequence in [*self._waiting, *self._parked.values()] if sequence.reported_rows)
-        for sequence in [*self._running.values(), *self.holds.values(), *replaying]:
-            if is_changed or sequence.request.hold == "empty":
+        for load in self._loads.by_id.values():
+            load.is_stale = load.owner is not None
+        for sequence in [*self._running.values(), *self._waiting, *self._parked.values()] if is_changed else ():
+            if sequence.reported_rows or sequence.status in (SequenceStatus.RUNNING, SequenceStatus.PINNED):
                 sequence.skip_prefix_cache()
 
     def take_output(self) -> Output:
-        if self.holds.has_news:
-            self.holds.announce(
-                self._steps_planned - len(self._in_flight), self.weights_id, self._output_processor.output
-            )
         output, self._output_processor.output = self._output_processor.output, Output()
         output.prefixes = self._cache.take_prefix_changes()
         return output
 
     def load(self) -> Load:
-        waiting = len(self._waiting) + len(self._parked)
+        waiting = len(self._waiting) + len(self._parked) - self._num_pinned
         return Load(self._cache.counts(), len(self._running), waiting, self._preemptions)
 
     def plan(self, drafts: int = 0) -> StepPlan | None:
         """The next step, with up to that many drafts for each sequence.
 
-        None if nothing can run until a step retires, a mask is ready or a transfer ends.
+        None if nothing can run until a step retires, a mask is ready or a KV load ends.
         """
         while self._running or self._waiting:
-            self._reserve_for_transfers()
+            if self._loads.connectors:
+                self._first_waiting()  # Loads start even if other prompts use the whole token budget.
             if not (is_outranked := self._outranked()) and (step := self._try_plan(drafts)):
                 self._steps_planned = step.number
                 self._in_flight.append(step)
                 if self._indexer_rows:
                     self._indexer_rows.ask(step.decodes, step.chunks, step.plan)
                 return step.plan
-            # Retiring may make room. If not, it leaves every log complete, so that any sequence can be preempted.
+            # Retiring may make room. If not, every sequence's tokens are then known, so any can be preempted.
             if self._in_flight or (not is_outranked and all(each.awaits_mask for each in self._running.values())):
                 break
             self._preempt(self._victim())
+        if self._loads.unstarted:
+            self._start_loads()
         return None
 
-    def constrained_draws(self) -> list[Sequence]:
-        """The sequences with a grammar that draw a token in the step last planned."""
+    def constrained_sequences(self) -> list[Sequence]:
+        """The sequences with a grammar that sample a token in the step last planned."""
         step = self._in_flight[-1]
         prompts = [sequence for sequence, _, _ in step.chunks if sequence.decode_until]
         return [sequence for sequence in step.decodes + prompts if sequence.matcher]
@@ -179,26 +196,51 @@ class Scheduler:
             self._blocked = None  # Windows have slid, and there are new prefixes to hit.
         if self._ending:
             self._release_ended()
+        if self._loads.unstarted:
+            self._start_loads()
 
-    def _enqueue(self, sequence: Sequence) -> None:
+    def _enqueue(self, sequence: Sequence, is_loaded: bool = False) -> None:
         if sequence.awaits_mask:
-            sequence.status = SequenceStatus.WAITING_FOR_GRAMMAR
-            self._parked[sequence.id] = sequence
+            self._park(sequence, SequenceStatus.WAITING_FOR_GRAMMAR)
         else:
             sequence.status = SequenceStatus.WAITING
-            self._waiting.push(sequence)
+            self._waiting.push(sequence, is_loaded)
 
-    # Planning
+    def _park(self, sequence: Sequence, status: SequenceStatus) -> None:
+        sequence.status, self._parked[sequence.id] = status, sequence
 
-    def _reserve_for_transfers(self) -> None:
-        while (first := self._waiting.first()) and first.request.hold == "empty" and first is not self._blocked:
-            if self._free_slots and self._cache.reserve(first, len(self._running)):
+    # KV loads
+
+    def _wait_for_kv(self, sequence: Sequence) -> bool:
+        if load := self._loads.join(sequence):
+            self._waiting.remove(sequence.id)
+            self._park(sequence, SequenceStatus.WAITING_FOR_KV)
+            self._queue_for_pages(load)
+        return load is not None
+
+    def _queue_for_pages(self, load: KVLoad) -> None:
+        """Once the data is available, the load's first sequence waits in the queue for a slot and pages."""
+        if load.is_available and load.sequences and not load.owner and load.first.id in self._parked:
+            self._waiting.push(self._parked.pop(load.first.id))
+
+    def _first_waiting(self) -> Sequence | None:
+        """The next sequence to admit, unless it is blocked. Loads that are ahead of it get their pages."""
+        while (first := self._waiting.first()) and first is not self._blocked:
+            if not (load := self._loads.by_sequence.get(first.id)):
+                if not self._wait_for_kv(first):
+                    return first
+            elif self._free_slots and self._cache.reserve(first, load.end, len(self._running)):
                 self._waiting.remove(first.id)
-                first.slot, first.last_step = self._free_slots.pop(), self._steps_planned
-                first.status = SequenceStatus.PINNED
-                self.holds.add(first)
+                self._parked[first.id], load.owner, first.slot = first, first, self._free_slots.pop()
+                self._loads.unstarted.append((load, self._steps_planned + 1))  # A step may be half planned.
             else:
                 self._blocked = first
+        return None
+
+    def _start_loads(self) -> None:
+        self._loads.start_safe_loads(self._in_flight[0].number - 1 if self._in_flight else math.inf, self.weights_id)
+
+    # Planning
 
     def _try_plan(self, drafts: int) -> Step | None:
         decodes = [sequence for sequence in self._running.values() if sequence.num_scheduled < sequence.decode_until]
@@ -274,8 +316,8 @@ class Scheduler:
         yield from self._admit_above(-math.inf, plan)
 
     def _admit_above(self, priority: float, plan: StepPlan) -> Iterator[Sequence]:
-        while (sequence := self._waiting.first()) and sequence.priority > priority and sequence is not self._blocked:
-            if sequence.request.hold == "empty" or self._admitted_tokens >= _ADMITTED_TOKENS_PER_STEP:
+        while (sequence := self._first_waiting()) and sequence.priority > priority:
+            if self._admitted_tokens >= _ADMITTED_TOKENS_PER_STEP:
                 return
             if not (self._free_slots and self._find_room(sequence)):
                 self._blocked = sequence
@@ -327,8 +369,9 @@ class Scheduler:
             self._blocked = sequence  # Taking back the room that it has just made would help nobody.
 
     def _requeue(self, sequence: Sequence) -> None:
-        sequence.skips_prefix_cache &= bool(sequence.reported_rows)  # Only routes outlast its pages.
+        sequence.skips_prefix_cache &= bool(sequence.reported_rows)  # Only its routed experts outlast its pages.
         sequence.preemptions += 1
+        sequence.has_tried_kv_load = False
         self._preemptions += 1
         self._enqueue(sequence)
 
@@ -344,10 +387,11 @@ class Scheduler:
             self._stop_running(sequence)
             self._ending.append(sequence)
 
-    def _hold(self, sequence: Sequence) -> None:
+    def _pin(self, sequence: Sequence) -> None:
         self._stop_running(sequence)
-        sequence.status = SequenceStatus.PINNED
-        self.holds.add(sequence)
+        self._park(sequence, SequenceStatus.PINNED)
+        self._num_pinned += 1
+        self._output_processor.output.update(sequence.id).pinned = sequence.pinned_pages(self.weights_id)
 
     def _stop_running(self, sequence: Sequence) -> None:
         del self._running[sequence.id]
@@ -364,7 +408,7 @@ class Scheduler:
                 if sequence.status is SequenceStatus.PREEMPTING:
                     self._requeue(self._parked.pop(sequence.id))
         self._ending = [sequence for sequence in self._ending if sequence.last_step > retired]
-        if not (self._running or self._ending or self.holds):
+        if not (self._running or self._ending or self._num_pinned or self._loads.by_id):
             self._cache.check_idle()
 
     def _release(self, sequence: Sequence) -> None:

@@ -1,4 +1,4 @@
-"""One sequence's log, and how far the engine has come with it."""
+"""One sequence: its tokens, its status, and how much of it has been computed."""
 
 import enum
 import time
@@ -6,7 +6,7 @@ from array import array
 from dataclasses import dataclass, field
 
 from trunkline.worker.grammar.matcher import Matcher
-from trunkline.worker.scheduling.messages import Finish, SequenceRequest
+from trunkline.worker.scheduling.messages import Finish, PinnedPages, SequenceRequest
 from trunkline.worker.step import Chunk
 
 
@@ -28,9 +28,10 @@ class PageTable:
 class SequenceStatus(enum.Enum):
     WAITING = enum.auto()  # In the queue, new or preempted.
     WAITING_FOR_GRAMMAR = enum.auto()  # It joins the queue when its next mask is ready.
+    WAITING_FOR_KV = enum.auto()  # A `KVConnector` is loading its prefix.
     RUNNING = enum.auto()
-    PREEMPTING = enum.auto()  # Its step in flight drew without a mask. That token is dropped, and it waits again.
-    PINNED = enum.auto()  # It keeps its slot and pages for a KV transfer.
+    PREEMPTING = enum.auto()  # Its step in flight sampled without a mask. That token is dropped, and it waits again.
+    PINNED = enum.auto()  # Its prompt is computed, and it keeps its slot and pages for a decode worker to read.
     FINISHED = enum.auto()
 
 
@@ -44,10 +45,12 @@ class Sequence:
         self.stop_ids = frozenset(() if request.ignore_eos else request.sampling.stop_token_ids)
         self.max_length = len(self.tokens) if self._stopped() else request.prompt_length + request.max_new_tokens
         self.hashes: list[bytes] = []
-        self.skips_prefix_cache = False  # Its state or its routes stem from other weights, so it shares no pages.
+        self.skips_prefix_cache = False  # Its KV cache or routed experts come from other weights.
         self.preemptions = 0
         self.status = SequenceStatus.WAITING
         self.awaits_mask = False  # A background thread computes it. If running, the sequence skips steps until then.
+        self.has_tried_kv_load = False  # Since it last joined the queue.
+        self.max_cached_tokens = request.prompt_length - 1  # Less if a prefill worker computed its hit just for it.
         self.arrived_at = self.admitted_at = time.monotonic()
 
         # What has been reported, so that nothing is reported again after a preemption.
@@ -86,6 +89,10 @@ class Sequence:
 
     def skip_prefix_cache(self) -> None:
         self.skips_prefix_cache, self.hashes = True, []
+
+    def pinned_pages(self, weights_id: str) -> PinnedPages:
+        tables = [(table.first, list(table.pages)) for table in self.tables]
+        return PinnedPages(self.num_scheduled, tables, None if self.skips_prefix_cache else weights_id)
 
     def take_chunk(self, end: int) -> Chunk:
         """Plans the known tokens before `end`."""

@@ -1,1 +1,1 @@
-"""The gRPC front, and the rank processes behind it."""
+"""The worker's frontend: its gRPC services, and its handles on the rank processes."""

@@ -11,14 +11,14 @@ class DpBalancer:
         self.count = settings.dp_size * settings.attn_dp_size
         self._page_size = settings.page_size
         self._weighs_prefixes = settings.load_balance_method in ("auto", "cache_aware")
-        self._keeps_prefixes = (self.count > 1 and self._weighs_prefixes) or settings.disaggregation_mode == "decode"
+        self._keeps_prefixes = self.count > 1 and self._weighs_prefixes
         self._weighs_load = settings.load_balance_method != "round_robin"
         self._open = [0] * self.count
         self._prefixes: list[set[bytes]] = [set() for _ in range(self.count)]
         self._turn = 0
 
-    def place(self, request: SequenceRequest, wish: int | None) -> int:
-        chosen = 0 if self.count == 1 else self._cheapest(request) if wish is None else wish
+    def place(self, request: SequenceRequest, dp_rank: int | None) -> int:
+        chosen = 0 if self.count == 1 else self._cheapest(request) if dp_rank is None else dp_rank
         self._open[chosen] += 1
         return chosen
 
@@ -31,14 +31,14 @@ class DpBalancer:
             self._prefixes[scheduler].difference_update(changes.removed)
 
     def _cheapest(self, request: SequenceRequest) -> int:
-        """Equals take turns."""
-        costs = miss_costs(self.hits(request) if self._weighs_prefixes else [0] * self.count)
+        """Ties go round robin."""
+        costs = miss_costs(self._hits(request))
         in_turn = [(self._turn + offset) % self.count for offset in range(self.count)]
         chosen = min(in_turn, key=lambda each: self._weighs_load * self._open[each] + costs[each])
         self._turn = chosen + 1
         return chosen
 
-    def hits(self, request: SequenceRequest) -> list[int]:
+    def _hits(self, request: SequenceRequest) -> list[int]:
         if not any(self._prefixes):
             return [0] * self.count
         hashes = page_hashes(root_hash(request.cache_salt), request.packed_ids, self._page_size)

@@ -1,4 +1,4 @@
-"""The front's side of profiling: one profile at a time, over every rank."""
+"""The frontend's side of profiling: one profile at a time, over every rank."""
 
 import asyncio
 import logging
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from trunkline.common.rpc.worker_pb2 import StartProfileRequest
 from trunkline.worker.engine.messages import ProfileEnded, StartProfile, StopProfile
-from trunkline.worker.serving.supervisor import Supervisor
+from trunkline.worker.serving.engine_client import EngineClient
 
 logger = logging.getLogger(__name__)
 
@@ -19,8 +19,9 @@ class ProfileError(Exception):
 
 
 class Profiles:
-    def __init__(self, node: Supervisor) -> None:
-        self._node = node
+    def __init__(self, client: EngineClient) -> None:
+        self._client, self._replicas = client, range(client.settings.dp_size)
+        client.subscribe(ProfileEnded, self._on_end)
         self._endings: list[asyncio.Future[ProfileEnded]] = []  # By replica.
 
     def start(self, request: StartProfileRequest) -> list[str]:
@@ -29,28 +30,28 @@ class Profiles:
         if not re.fullmatch(r"[A-Za-z0-9._=+-]{0,128}", request.prefix):
             raise ProfileError("the prefix may have up to 128 letters, digits and characters of ._=+-")
         stem = _writable(request.output_dir) / f"{request.prefix or 'trunkline'}-{datetime.now():%Y%m%d-%H%M%S-%f}"
-        options = request.skip_steps, request.num_steps, request.cpu, request.gpu
-        everyone = []
-        for replica, leader in enumerate(self._node.leaders):
-            files = [f"{stem}-DP-{replica}-TP-{rank}.trace.json.gz" for rank in range(self._node.settings.tp_size)]
-            leader.send(StartProfile(files, *options, request.with_stack, request.record_shapes))
-            everyone += files
-        self._endings = [asyncio.get_running_loop().create_future() for _ in self._node.leaders]
-        return everyone
+        options = {name: getattr(request, name) for name in ("cpu", "gpu", "with_stack", "record_shapes")}
+        all_files = []
+        for replica in self._replicas:
+            files = [f"{stem}-DP-{replica}-TP-{rank}.trace.json.gz" for rank in range(self._client.settings.tp_size)]
+            self._client.send(replica, StartProfile(files, request.skip_steps, request.num_steps, options))
+            all_files += files
+        self._endings = [asyncio.get_running_loop().create_future() for _ in self._replicas]
+        return all_files
 
     async def stop(self) -> list[str]:
         if not self._is_running():
             raise ProfileError("no profile is running")
-        for leader in self._node.leaders:
-            leader.send(StopProfile())
+        for replica in self._replicas:
+            self._client.send(replica, StopProfile())
         endings = await asyncio.shield(asyncio.gather(*self._endings))
-        if problems := [ending.problem for ending in endings if ending.problem]:
-            raise ProfileError(problems[0])
+        if errors := [ending.error for ending in endings if ending.error]:
+            raise ProfileError(errors[0])
         return [file for ending in endings for file in ending.files]
 
-    def note_end(self, replica: int, ending: ProfileEnded) -> None:
-        if ending.problem:
-            logger.warning("The profile has failed: %r", ending.problem)
+    def _on_end(self, replica: int, ending: ProfileEnded) -> None:
+        if ending.error:
+            logger.warning("The profile has failed: %r", ending.error)
         else:
             logger.info("The profile has ended, with the traces %r", ending.files)
         self._endings[replica].set_result(ending)

@@ -1,19 +1,18 @@
-"""The front's handle on a rank: starts it, talks to it, and ends it."""
+"""The frontend's handle on a rank process."""
 
 import asyncio
 import contextlib
 import os
-import signal
 import socket
 import subprocess
-import sys
 from collections.abc import AsyncIterator
 
 import psutil
 from msgspec.structs import replace
 
-from trunkline.worker.engine.framing import LENGTH, decoder, frame
-from trunkline.worker.engine.messages import Command, Event, Start
+from trunkline.common.processes import child_command, exit_reason
+from trunkline.worker.engine.ipc import AsyncLink
+from trunkline.worker.engine.messages import Event, Start
 from trunkline.worker.execution.kv_transfer.messages import CopyResult, Pack, Unpack
 
 _RANK_MODULE = "trunkline.worker.engine"
@@ -24,52 +23,32 @@ class RankLost(Exception):
     """A rank has died or hangs."""
 
 
-class TransferLink:
-    """To a rank's thread that packs and unpacks state."""
-
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
-        self._decoder = decoder(CopyResult)
-        self._turn = asyncio.Lock()
-
-    async def move(self, order: Pack | Unpack) -> CopyResult:
-        """Must not be cancelled, or the next order would get its answer."""
-        async with self._turn:
-            try:
-                if self._writer.is_closing():
-                    raise ConnectionResetError
-                self._writer.write(frame(order))
-                [length] = LENGTH.unpack(await self._reader.readexactly(LENGTH.size))
-                return self._decoder.decode(await self._reader.readexactly(length))
-            except (asyncio.IncompleteReadError, ConnectionError):
-                return CopyResult(problem="a rank was lost")
-
-
 class RankProcess:
-    mover: TransferLink  # With a --disaggregation-mode.
-
-    def __init__(
-        self, name: str, process: subprocess.Popen[bytes], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-    ) -> None:
-        self.name = name
-        self.process = process
-        self.silent_seconds = 0.0  # The watchdog counts them.
-        self._reader = reader
-        self._writer = writer
-        self._decoder = decoder(Event)
-
-    def send(self, command: Command) -> None:
-        if not self._writer.is_closing():
-            self._writer.write(frame(command))
+    def __init__(self, name: str, process: subprocess.Popen[bytes], link: AsyncLink, kv_link: AsyncLink) -> None:
+        self.name, self.process, self.link = name, process, link
+        self.silent_seconds = 0.0  # Counted by the watchdog.
+        self._kv_link, self._kv_lock = kv_link, asyncio.Lock()
 
     async def receive(self) -> Event:
         try:
-            [length] = LENGTH.unpack(await self._reader.readexactly(LENGTH.size))
-            body = await self._reader.readexactly(length)
-        except (asyncio.IncompleteReadError, ConnectionError):
-            raise RankLost(f"{self.name} {await asyncio.to_thread(self._fate)}") from None
+            event = await self.link.receive(Event)
+        except ConnectionError:
+            try:
+                reason = exit_reason(await asyncio.to_thread(self.process.wait, _EXIT_SECONDS))
+            except subprocess.TimeoutExpired:
+                reason = "stopped answering"
+            raise RankLost(f"{self.name} {reason}") from None
         self.silent_seconds = 0.0
-        return self._decoder.decode(body)
+        return event
+
+    async def copy_kv(self, order: Pack | Unpack) -> CopyResult:
+        """Runs in the rank's KV transfer thread. It must not be cancelled, or the next call would get its result."""
+        async with self._kv_lock:
+            try:
+                self._kv_link.send(order)
+                return await self._kv_link.receive(CopyResult)
+            except ConnectionError:
+                return CopyResult(error="a rank was lost")
 
     def is_frozen(self) -> bool:
         """Whether a signal has stopped it."""
@@ -78,37 +57,23 @@ class RankProcess:
         except psutil.NoSuchProcess:
             return False
 
-    def _fate(self) -> str:
-        try:
-            status = self.process.wait(_EXIT_SECONDS)
-        except subprocess.TimeoutExpired:
-            return "stopped answering"
-        if status == -signal.SIGKILL:
-            return "was killed, perhaps for lack of memory"
-        return f"exited with status {status}" if status >= 0 else f"died: {signal.strsignal(-status)}"
-
 
 @contextlib.asynccontextmanager
 async def rank_process(name: str, start: Start) -> AsyncIterator[RankProcess]:
-    ours, theirs = socket.socketpair()
-    our_mover, their_mover = socket.socketpair()
-    with theirs, their_mover:
-        start = replace(start, mover_fd=their_mover.fileno() if start.settings.moves_state else None)
-        # -P keeps the working directory, which may hold a checkpoint's code, off the import path.
-        command = [sys.executable, "-P", "-m", _RANK_MODULE, str(theirs.fileno()), str(os.getpid())]
-        # Threads that spin for long make a step a hundred times slower when the cores are shared. A spin about as long
-        # as waking takes bridges the gaps between small ops.
+    (ours, theirs), (our_kv, their_kv) = socket.socketpair(), socket.socketpair()
+    with theirs, their_kv:
+        start = replace(start, kv_transfer_fd=their_kv.fileno() if start.settings.moves_state else None)
+        # OpenMP threads that spin for long make a step a hundred times slower when the cores are shared. Spinning for
+        # about as long as a wake-up takes still bridges the gaps between small ops.
         environment = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "3000", **os.environ}
-        inherited = [fd for fd in (theirs.fileno(), start.listener_fd, start.mover_fd) if fd is not None]
+        inherited = [fd for fd in (theirs.fileno(), start.listener_fd, start.kv_transfer_fd) if fd is not None]
+        command = child_command(_RANK_MODULE, str(theirs.fileno()))
         process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, pass_fds=inherited)
     try:
-        reader, writer = await asyncio.open_unix_connection(sock=ours, limit=1 << 22)
-        mover_reader, mover_writer = await asyncio.open_unix_connection(sock=our_mover, limit=1 << 22)
-        with contextlib.closing(writer), contextlib.closing(mover_writer):
-            rank = RankProcess(name, process, reader, writer)
-            rank.mover = TransferLink(mover_reader, mover_writer)
-            rank.send(start)
-            yield rank
+        link, kv_link = await AsyncLink.open(ours), await AsyncLink.open(our_kv)
+        with contextlib.closing(link), contextlib.closing(kv_link):
+            link.send(start)
+            yield RankProcess(name, process, link, kv_link)
     finally:
         process.kill()
         process.wait()

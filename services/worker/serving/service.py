@@ -4,18 +4,26 @@ import asyncio
 import dataclasses
 import json
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Any, NoReturn
 
 import grpc
 from msgspec.structs import asdict
 
+from trunkline.common.fleet.lease import new_member_id
+from trunkline.common.fleet.prefix_feed import PrefixFeed
 from trunkline.common.rpc import rollouts_pb2_grpc, transfer_pb2_grpc, worker_pb2, worker_pb2_grpc
 from trunkline.common.settings import READERS, Settings
-from trunkline.worker.engine.messages import GroupReport, Ready
-from trunkline.worker.serving.dispatcher import Dispatcher
+from trunkline.worker.engine.messages import Flush, GroupReport, Ready, Report, Totals
+from trunkline.worker.scheduling.messages import Output
+from trunkline.worker.serving.engine_client import EngineClient
+from trunkline.worker.serving.kv_transfer.metrics import TransferMetrics
+from trunkline.worker.serving.kv_transfer.pins import PinTable
+from trunkline.worker.serving.kv_transfer.receiver import Receiver
 from trunkline.worker.serving.kv_transfer.sender import Sender
-from trunkline.worker.serving.lane import WorkerLane as CallerLane
-from trunkline.worker.serving.profiles import ProfileError
+from trunkline.worker.serving.lane import WorkerLane
+from trunkline.worker.serving.profiles import ProfileError, Profiles
+from trunkline.worker.serving.rank_process import RankLost
+from trunkline.worker.serving.sequence_table import SequenceTable
 from trunkline.worker.serving.supervisor import node_ranks
 from trunkline.worker.serving.weight_sync.service import RolloutService
 
@@ -23,18 +31,41 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class WorkerService(worker_pb2_grpc.WorkerServicer):
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher = dispatcher
-        self._rollouts = RolloutService(dispatcher)
+    def __init__(self, client: EngineClient) -> None:
+        self.worker_id = new_member_id("worker")
+        self.prefixes = PrefixFeed(self.worker_id)
+        self.sequences, self.transfer_metrics = SequenceTable(client), TransferMetrics()
+        self._client, self._profiles, self._pins = client, Profiles(client), PinTable(client)
+        self._rollouts = RolloutService(client, self.sequences, self._pins)
+        self._receiver = Receiver(client, self._pins, self.transfer_metrics)
+        groups = client.settings.attn_dp_size
+        self._reports = [
+            [GroupReport(Output(), engine.load, Totals())] * groups for engine in client.supervisor.engines
+        ]
+        client.subscribe(Report, self._on_report)
 
     def register(self, server: grpc.aio.Server) -> None:
         worker_pb2_grpc.add_WorkerServicer_to_server(self, server)
         rollouts_pb2_grpc.add_RolloutsServicer_to_server(self._rollouts, server)
-        if self._dispatcher.node.settings.disaggregation_mode == "prefill":
-            transfer_pb2_grpc.add_TransferServicer_to_server(Sender(self._dispatcher), server)
+        if self._client.settings.disaggregation_mode == "prefill":
+            sender = Sender(self.worker_id, self._client, self.sequences, self._pins, self.transfer_metrics)
+            transfer_pb2_grpc.add_TransferServicer_to_server(sender, server)
+
+    async def run(self) -> NoReturn:
+        try:
+            await self._client.run()
+        except RankLost as error:
+            self.sequences.fail_lanes(str(error))
+            raise
+
+    def _on_report(self, replica: int, report: Report) -> None:
+        self._reports[replica] = report.groups
+        for group in report.groups if self._client.settings.redis_url else ():
+            if changes := group.output.prefixes:
+                self.prefixes.note(changes.added, changes.removed)
 
     async def Lane(self, inputs: AsyncIterator[worker_pb2.WorkerInput], context: Context) -> None:
-        lane = self._dispatcher.open_lane()
+        lane = self.sequences.open_lane()
         reading = asyncio.create_task(self._read(inputs, lane))
         try:
             while (message := await lane.next_message()) is not None:
@@ -43,14 +74,14 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
                 await context.abort(*lane.ending)
         finally:
             reading.cancel()
-            self._dispatcher.close_lane(lane)
+            self.sequences.close_lane(lane)
 
-    async def _read(self, inputs: AsyncIterator[worker_pb2.WorkerInput], lane: CallerLane) -> None:
+    async def _read(self, inputs: AsyncIterator[worker_pb2.WorkerInput], lane: WorkerLane) -> None:
         try:
             async for message in inputs:
                 if lane.ending:
                     break
-                await self._dispatcher.accept(lane, message)
+                await self.sequences.accept(lane, message)
         except Exception as error:
             lane.end(grpc.StatusCode.INTERNAL, f"Cannot read the lane: {error}")
             raise
@@ -59,15 +90,15 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
     async def Describe(
         self, request: worker_pb2.DescribeWorkerRequest, context: Context
     ) -> worker_pb2.WorkerDescription:
-        engine, description = self._dispatcher.engine, self.summary()
+        engine, description = self._client.info, self.summary()
         description.settings_json = _settings_json(engine.settings)
         description.kernels.update(engine.kernels)
         return description
 
     def summary(self) -> worker_pb2.WorkerDescription:
         """The part of the description that goes in the lease."""
-        engine, replicas = self._dispatcher.engine, self._dispatcher.node.engines
-        facts, groups = engine.facts, engine.settings.attn_dp_size
+        engine, replicas = self._client.info, self._client.supervisor.engines
+        facts = engine.facts
         model = worker_pb2.ModelDescription(
             model_type=facts.model_type,
             architectures=facts.architectures,
@@ -81,26 +112,30 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             page_size=engine.settings.page_size,
         )
         return worker_pb2.WorkerDescription(
-            worker_id=self._dispatcher.worker_id,
+            worker_id=self.worker_id,
             model=model,
-            engines=[_engine_state(replicas[i // groups], report) for i, report in enumerate(self._dispatcher.latest)],
+            engines=[
+                _engine_state(replicas[i], report) for i, reports in enumerate(self._reports) for report in reports
+            ],
             max_queued=engine.settings.max_queued_requests,
             rollout=self._rollouts.describe(),
             disaggregation_mode=engine.settings.disaggregation_mode if engine.settings.moves_state else "",
         )
 
     async def FlushCache(self, request: worker_pb2.FlushCacheRequest, context: Context) -> worker_pb2.FlushCacheReply:
-        return worker_pb2.FlushCacheReply(flushed=await self._dispatcher.flush(request.timeout_seconds))
+        if request.timeout_seconds > 0 and not self._rollouts.is_paused:
+            await self.sequences.wait_until_empty(request.timeout_seconds)
+        return worker_pb2.FlushCacheReply(flushed=not (await self._client.call(Flush())).error)
 
     async def StartProfile(self, request: worker_pb2.StartProfileRequest, context: Context) -> worker_pb2.ProfileReply:
         try:
-            return worker_pb2.ProfileReply(files=self._dispatcher.profiles.start(request))
+            return worker_pb2.ProfileReply(files=self._profiles.start(request))
         except ProfileError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
 
     async def StopProfile(self, request: worker_pb2.StopProfileRequest, context: Context) -> worker_pb2.ProfileReply:
         try:
-            return worker_pb2.ProfileReply(files=await self._dispatcher.profiles.stop())
+            return worker_pb2.ProfileReply(files=await self._profiles.stop())
         except ProfileError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
 

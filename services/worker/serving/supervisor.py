@@ -11,7 +11,7 @@ from typing import NoReturn, TypeVar
 from trunkline.common.errors import StartupError
 from trunkline.common.settings import Settings
 from trunkline.common.settings.parallel import meeting_point
-from trunkline.worker.engine.messages import Checking, Event, Failed, Ready, Start, heartbeat_seconds
+from trunkline.worker.engine.messages import CheckingKernel, Event, Failed, Ready, Start, heartbeat_seconds
 from trunkline.worker.layout import ParallelLayout, RankInfo
 from trunkline.worker.serving.rank_process import RankLost, RankProcess, rank_process
 
@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 class _KernelCrash(Exception):
-    """Has the kernel whose check killed a rank."""
+    """Its argument is the kernel whose check killed a rank."""
 
 
 class Supervisor:
@@ -31,23 +31,22 @@ class Supervisor:
         """`engines` has one for each replica on node 0, and none elsewhere."""
         self.settings = settings
         self.engines = engines
-        self.leaders = [ranks[0] for ranks in replicas[: len(engines)]]
         self.replicas = replicas
 
-    async def run(self, take: Callable[[int, Event], None]) -> NoReturn:
-        """Hands over each event with the number of its replica, until it raises `RankLost`."""
+    async def run(self, deliver: Callable[[int, Event], None]) -> NoReturn:
+        """Delivers each event with the number of its replica, until it raises `RankLost`."""
 
         async def listen(replica: int, rank: RankProcess) -> NoReturn:
             while not isinstance(event := await rank.receive(), Failed):
-                take(replica, event)
+                deliver(replica, event)
             raise RankLost(event.message)
 
         listeners = (listen(replica, rank) for replica, ranks in enumerate(self.replicas) for rank in ranks)
-        await _all_or_first_error([*listeners, self._watch()])
+        await _all_or_first_error([*listeners, self._watchdog()])
         raise AssertionError
 
-    async def _watch(self) -> NoReturn:
-        """Runs here and not in a rank, which may hang with its interpreter lock held.
+    async def _watchdog(self) -> NoReturn:
+        """Runs here and not in a rank, which may hang with the GIL held.
 
         It counts its own sleeps, so a worker that was suspended as a whole does not take its ranks for hung.
         """
@@ -81,7 +80,7 @@ async def start_node(settings: Settings) -> AsyncIterator[Supervisor]:
             for rank in everyone:
                 stack.callback(rank.process.kill)  # All before any is waited for.
             try:
-                events = await _all_or_first_error(map(_warm, everyone))
+                events = await _all_or_first_error(map(_wait_until_ready, everyone))
             except _KernelCrash as crash:
                 [kernel] = crash.args
             else:
@@ -118,10 +117,10 @@ def _listen(host: str, port: int) -> socket.socket:
         raise StartupError(f"Node 0 cannot listen on its --dist-init-addr: {error}") from error
 
 
-async def _warm(rank: RankProcess) -> Event:
+async def _wait_until_ready(rank: RankProcess) -> Event:
     kernel = None
     try:
-        while isinstance(event := await rank.receive(), Checking):
+        while isinstance(event := await rank.receive(), CheckingKernel):
             kernel = event.kernel
     except RankLost as error:
         crashed = kernel if rank.process.returncode != -signal.SIGKILL else None  # No kernel's fault sends SIGKILL.

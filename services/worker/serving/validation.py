@@ -3,17 +3,18 @@
 import math
 from collections.abc import Collection
 
+import msgspec
 import numpy as np
 
 from trunkline.common.rpc import worker_pb2
 from trunkline.common.token_ids import ID_BYTES
 from trunkline.worker.engine.messages import Ready
-from trunkline.worker.scheduling.messages import RowRun, SequenceRequest
+from trunkline.worker.scheduling.messages import PrefillWorker, RowRun, SequenceRequest
 from trunkline.worker.step import LogprobSettings, SamplingParams
 
 MAX_LOGPROBS = 1024  # Per position, for `top_count` and for `probe_ids`.
-_MAX_FLOAT32 = float(np.finfo(np.float32).max)
 _GREEDY_BELOW = 1e-6
+_SAMPLING_FIELDS = [name for name in SamplingParams.__struct_fields__ if hasattr(worker_pb2.Sampling(), name)]
 
 
 class BadSequence(ValueError):
@@ -48,6 +49,9 @@ def checked_request(sequence_id: int, sequence: worker_pb2.Sequence, engine: Rea
     )
     schedulers = engine.settings.dp_size * engine.settings.attn_dp_size
     _require(sequence.dp_rank < schedulers, f"routed_dp_rank must be less than {schedulers}")
+    if sequence.HasField("prefill"):
+        prefill = sequence.prefill
+        request.prefill = PrefillWorker(prefill.worker_id, prefill.address, prefill.threshold, sequence.request_id)
     if sequence.HasField("logprobs"):
         request.logprobs = _logprobs(sequence.logprobs, vocab_size)
         if sequence.logprobs.HasField("prompt_start"):
@@ -78,32 +82,20 @@ def _reported_rows(sequence: worker_pb2.Sequence, engine: Ready) -> RowRun:
 
 
 def _sampling(sampling: worker_pb2.Sampling, vocab_size: int) -> SamplingParams:
-    # Every comparison is false for NaN.
     _require(sampling.min_new_tokens <= sampling.max_new_tokens, "min_new_tokens is above max_new_tokens")
-    _require(0 <= sampling.temperature <= _MAX_FLOAT32, "temperature must be finite and at least 0")
-    _require(0 < sampling.top_p <= 1, "top_p must be in (0, 1]")
-    _require(0 <= sampling.min_p <= 1, "min_p must be in [0, 1]")
-    _require(-2 <= sampling.frequency_penalty <= 2, "frequency_penalty must be in [-2, 2]")
-    _require(-2 <= sampling.presence_penalty <= 2, "presence_penalty must be in [-2, 2]")
-    _require(0 < sampling.repetition_penalty <= 2, "repetition_penalty must be in (0, 2]")
-    logit_bias, stop_token_ids = dict(sampling.logit_bias), tuple(dict.fromkeys(sampling.stop_token_ids))
-    _require(all(abs(bias) <= _MAX_FLOAT32 for bias in logit_bias.values()), "logit_bias must be finite")
-    _check_ids("logit_bias", logit_bias, vocab_size)
-    _check_ids("stop_token_ids", stop_token_ids, vocab_size)
-    return SamplingParams(
-        temperature=sampling.temperature if sampling.temperature >= _GREEDY_BELOW else 0.0,
-        top_p=sampling.top_p,
-        top_k=sampling.top_k if sampling.top_k < vocab_size else 0,
-        min_p=sampling.min_p,
-        frequency_penalty=sampling.frequency_penalty,
-        presence_penalty=sampling.presence_penalty,
-        repetition_penalty=sampling.repetition_penalty,
-        logit_bias=logit_bias,
-        seed=sampling.seed,
-        sample_index=sampling.sample_index,
-        min_new_tokens=sampling.min_new_tokens,
-        stop_token_ids=stop_token_ids,
+    fields = {name: getattr(sampling, name) for name in _SAMPLING_FIELDS}
+    fields["logit_bias"], fields["stop_token_ids"] = (
+        dict(sampling.logit_bias),
+        [*dict.fromkeys(sampling.stop_token_ids)],
     )
+    _check_ids("logit_bias", fields["logit_bias"], vocab_size)
+    _check_ids("stop_token_ids", fields["stop_token_ids"], vocab_size)
+    if 0 < sampling.temperature < _GREEDY_BELOW:
+        fields["temperature"] = 0.0
+    try:
+        return msgspec.convert(fields, SamplingParams)
+    except msgspec.ValidationError as error:
+        raise BadSequence(str(error)) from None
 
 
 def _logprobs(options: worker_pb2.LogprobOptions, vocab_size: int) -> LogprobSettings:

@@ -13,10 +13,8 @@ from tests.support.qwen3_next import BLOCKS, NEXT, QWEN3_5, write_hybrid
 from tests.support.reference import Reference
 from trunkline.common.errors import StartupError
 from trunkline.common.models.config import read_config
-from trunkline.common.rpc.transfer_pb2 import StateLayout
 from trunkline.worker.layout import ParallelLayout, RankInfo
-from trunkline.worker.serving.kv_transfer.plan import StateCatalog, TransferError
-from trunkline.worker.state import Pool, RecurrentState
+from trunkline.worker.state import RecurrentState
 from trunkline.worker.step import Chunk, LogprobSettings, PageCopy, StepPlan
 
 PROMPT = np.random.default_rng(0).integers(3, VOCAB_SIZE, 140).tolist()
@@ -130,20 +128,3 @@ def test_an_unsupported_config_is_refused_by_name(folders, overrides, message):
 def test_ranks_may_not_outnumber_the_linear_key_heads(folders):
     with pytest.raises(StartupError, match=r"4 linear key heads cannot be divided.*--tp-size 1, 2, 4"):
         outline(folders[NEXT], RankInfo(ParallelLayout(tp=8)))
-
-
-def test_a_sender_may_lack_the_journals_but_not_keep_others(folders):
-    states = tuple(state for state in stepping.start(folders[NEXT]).states if isinstance(state, RecurrentState))
-    catalog = StateCatalog([Pool("recurrent", states, 2, 16)], 1)
-    journals = [name for name in catalog.entries if name.endswith(".journal")]
-    sender = StateLayout(entries=[entry for name, entry in catalog.entries.items() if name not in journals], ranks=1)
-    catalog.check_sender(sender)
-    zeroed = [
-        span.entry for route in catalog.chunks(sender, [range(1)]) if route.source is None for span in route.spans
-    ]
-    assert zeroed == journals != []
-
-    sender.entries.append(catalog.entries[journals[0]])
-    sender.entries[-1].shape[1] += 1
-    with pytest.raises(TransferError, match="journal differs in shape"):
-        catalog.check_sender(sender)

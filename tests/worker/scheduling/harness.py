@@ -8,7 +8,7 @@ import numpy as np
 
 from tests.support.simulated_executor import MODELS, SimulatedExecutor, settings_for
 from trunkline.worker.scheduling.kv_cache.sizing import size_cache
-from trunkline.worker.scheduling.messages import Finish, SequenceRequest
+from trunkline.worker.scheduling.messages import Finish, PinnedPages, SequenceRequest
 from trunkline.worker.scheduling.scheduler import Scheduler
 
 
@@ -21,15 +21,16 @@ class Log:
     rows: bytes = b""
     accepted_drafts: int = 0
     finish: Finish | None = None
+    pinned: PinnedPages | None = None
 
 
 class Harness:
-    def __init__(self, model="full", budget=1 << 30, **flags):
+    def __init__(self, model="full", budget=1 << 30, connectors=(), **flags):
         self.settings = settings_for(redis_url="redis://unused", **flags)
         self.layout = size_cache(MODELS[model], budget, self.settings)
         self.executor = SimulatedExecutor(MODELS[model], self.settings)
         self.executor.allocate(self.layout.pools)
-        self.scheduler = Scheduler(self.layout, self.settings)
+        self.scheduler = Scheduler(self.layout, self.settings, connectors=connectors)
         self.in_flight = deque()
         self.plans = []
         self.logs = []
@@ -62,8 +63,13 @@ class Harness:
         elif self.in_flight:
             self.retire()
         else:
-            assert self.scheduler.idle, "there is work, but no step"
+            assert not self.scheduler.load().running, "there is work, but no step"
         self._collect()
+
+    def flush(self):
+        if self.scheduler.idle:
+            self.scheduler.reset_prefix_cache("")
+        return self.scheduler.idle
 
     def retire(self):
         self.scheduler.retire(self.in_flight.popleft().result())
@@ -110,6 +116,7 @@ class Harness:
                 assert len(rows.values) == 4 * rows.count
                 log.rows += rows.values
             log.accepted_drafts += update.drafts.accepted if update.drafts else 0
+            log.pinned = update.pinned or log.pinned
             if update.finish:
                 log.finish = update.finish
                 self.finished.append(sequence_id)

@@ -91,13 +91,13 @@ def run_schedule(model, seed, **flags):
         elif event < 0.13 and harness.logs:
             harness.abort(rng.choice(harness.logs))
         elif event < 0.135:
-            assert harness.scheduler.flush() == harness.scheduler.idle
+            harness.flush()
         else:
             harness.advance(overlap=rng.random() < 0.85, drafts=not flags or rng.random() < 0.8)
     harness.drain()
     for log in harness.logs:
         check(log)
-    assert harness.scheduler.flush()
+    assert harness.flush()
     harness.drain()
     assert not harness.prefixes
     assert all(pool.free == pool.total for pool in harness.pools.values())

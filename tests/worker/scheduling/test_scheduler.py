@@ -50,7 +50,7 @@ def test_salts_flushes_and_the_flag_each_prevent_a_hit():
     harness = Harness()
     hits = [harness.run(text(17), 1, cache_salt=salt).cached_tokens for salt in ("a", "b", "", "a")]
     assert hits == [0, 0, 0, 16]
-    assert harness.scheduler.flush()
+    assert harness.flush()
     assert harness.run(text(17), 1, cache_salt="a").cached_tokens == 0
     harness = Harness(disable_radix_cache=True)
     assert [harness.run(text(17), 1).cached_tokens for _ in range(2)] == [0, 0]
@@ -102,7 +102,7 @@ def test_an_abort_frees_pages_only_when_the_steps_in_flight_have_retired():
     harness.advance()
     harness.advance()
     harness.abort(log)
-    assert log.finish.kind == "abort" and not harness.scheduler.flush()
+    assert log.finish.kind == "abort" and not harness.scheduler.idle
     in_use = []
     while harness.in_flight:
         in_use.append(harness.pools["full"].in_use)

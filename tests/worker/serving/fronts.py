@@ -43,7 +43,7 @@ def front(**flags):
     with tempfile.TemporaryDirectory() as folder:
         address = f"unix:{folder}/worker"
         command = [sys.executable, "-c", FRONT, address, json.dumps(flags)]
-        env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[3])}
+        env = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[3]), *sys.path])}
         options = [("grpc.initial_reconnect_backoff_ms", 100), ("grpc.max_reconnect_backoff_ms", 100)]
         with (
             subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as process,

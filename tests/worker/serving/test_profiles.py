@@ -1,9 +1,7 @@
 """When each rank starts and stops its profiler."""
 
 import asyncio
-import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -13,19 +11,6 @@ from tests.worker.serving.threaded_worker import exchange, worker
 from trunkline.common.rpc.worker_pb2 import DescribeWorkerRequest, StartProfileRequest, StopProfileRequest
 
 pytestmark = pytest.mark.timeout(60)
-
-
-class Profiler:
-    def __init__(self, path, **options):
-        self.path = path
-
-    def stop(self):
-        self.path.write_text("trace")
-
-
-@pytest.fixture(autouse=True)
-def profiler(monkeypatch):
-    monkeypatch.setitem(sys.modules, "trunkline.worker.execution.profiler", SimpleNamespace(Profiler=Profiler))
 
 
 def test_a_profile_of_some_steps_ends_by_itself_with_a_trace_for_each_rank(tmp_path):

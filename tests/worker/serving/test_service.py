@@ -1,4 +1,4 @@
-"""The real gRPC service, dispatcher and engine loop, around the simulated executor."""
+"""The real gRPC service, sequence table and engine loop, around the simulated executor."""
 
 import asyncio
 import itertools
@@ -14,9 +14,8 @@ from tests.worker.serving.callers import gather, sequence
 from tests.worker.serving.threaded_worker import LONG, answers_to, exchange, worker
 from trunkline.common.rpc import worker_pb2
 from trunkline.common.token_ids import pack_ids
-from trunkline.worker.engine.framing import frame
-from trunkline.worker.engine.link import Link
-from trunkline.worker.engine.messages import Command, GroupReport, Report, Totals
+from trunkline.worker.engine.ipc import Link, frame
+from trunkline.worker.engine.messages import GroupReport, Report, Totals
 from trunkline.worker.scheduling.messages import Load, LogprobRun, Output, RowRun, Update
 from trunkline.worker.serving import lane as lane_module
 
@@ -173,7 +172,7 @@ def test_a_lane_that_is_not_read_ends_at_its_bound(monkeypatch):
 def test_the_engine_never_waits_for_the_front():
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        link = Link(theirs, Command)
+        link = Link(theirs)
         outputs = [Output(updates={i: Update(routed_experts=RowRun(0, 1, bytes([i]) * 300_000))}) for i in range(20)]
         reports = [Report([GroupReport(output, Load([], 0, 0, 0), Totals())]) for output in outputs]
         for report in reports:

@@ -37,8 +37,8 @@ def test_a_kernel_that_crashes_its_check_costs_one_restart():
 @pytest.mark.parametrize(
     ("tp_size", "fault", "words"),
     [
-        (1, signal.SIGKILL, "The engine was killed"),
-        (2, signal.SIGKILL, "Rank 1 was killed"),
+        (1, signal.SIGKILL, "The engine was ended by signal 9"),
+        (2, signal.SIGKILL, "Rank 1 was ended by signal 9"),
         (2, signal.SIGSTOP, "--watchdog-timeout"),
     ],
 )

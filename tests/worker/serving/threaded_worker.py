@@ -1,4 +1,4 @@
-"""The real gRPC service, dispatcher, engines and followers, with each rank a thread around a simulated executor."""
+"""The real gRPC service, sequence table, engines and followers, with each rank a thread around a simulated executor."""
 
 import asyncio
 import contextlib
@@ -12,13 +12,9 @@ from tests.support.simulated_executor import MODELS, SimulatedExecutor, settings
 from tests.worker.serving.callers import gather
 from trunkline.common.grpc_support import open_channel
 from trunkline.common.rpc import worker_pb2, worker_pb2_grpc
-from trunkline.worker.engine.follower import Follower
-from trunkline.worker.engine.link import Link
-from trunkline.worker.engine.loop import Engine
-from trunkline.worker.engine.messages import Command
-from trunkline.worker.engine.rank_calls import RankCall, Reply
-from trunkline.worker.scheduling.kv_cache.sizing import size_cache
-from trunkline.worker.serving.dispatcher import Dispatcher
+from trunkline.worker.engine import startup
+from trunkline.worker.engine.ipc import AsyncLink, Link
+from trunkline.worker.serving.engine_client import EngineClient
 from trunkline.worker.serving.rank_process import RankProcess
 from trunkline.worker.serving.service import WorkerService
 from trunkline.worker.serving.supervisor import Supervisor, node_ranks
@@ -27,13 +23,10 @@ LONG = 50_000
 
 
 def run_rank(states, settings, rank_info, front, peers):
-    executor = SimulatedExecutor(states, settings, group=rank_info.attention_group)
-    layout = size_cache(states, executor.cache_budget(), settings)
-    executor.allocate(layout.pools)
+    model = SimulatedExecutor(states, settings, rank_info=rank_info)
     with contextlib.ExitStack() as stack, contextlib.suppress(ConnectionError):
-        link = Link(stack.enter_context(front), Command)
-        peers = [Link(stack.enter_context(peer), RankCall if rank_info.rank else Reply) for peer in peers]
-        (Follower(executor, rank_info, *peers, link) if rank_info.rank else Engine(executor, layout, link, peers)).run()
+        link, *peers = (Link(stack.enter_context(each)) for each in (front, *peers))
+        startup.run_rank(model, startup.allocate_cache(model), link, peers, None)
 
 
 async def start_replica(states, settings, stack):
@@ -42,9 +35,8 @@ async def start_replica(states, settings, stack):
         ours, theirs = socket.socketpair()
         peers = [pairs[rank_info.rank - 1][1]] if rank_info.rank else [leaders for leaders, _ in pairs]
         threading.Thread(target=run_rank, args=(states, settings, rank_info, theirs, peers), daemon=True).start()
-        reader, writer = await asyncio.open_unix_connection(sock=ours)
-        stack.callback(writer.close)
-        ranks.append(RankProcess("A rank", None, reader, writer))
+        link = stack.enter_context(contextlib.closing(await AsyncLink.open(ours)))
+        ranks.append(RankProcess("A rank", None, link, None))
     return ranks
 
 
@@ -53,10 +45,12 @@ async def worker(states=MODELS["full"], **flags):
     settings = settings_for(**{"context_length": 2 * LONG, "max_total_tokens": 4 * LONG, **flags})
     async with contextlib.AsyncExitStack() as stack:
         replicas = [await start_replica(states, settings, stack) for _ in range(settings.dp_size)]
-        dispatcher = Dispatcher(Supervisor(settings, replicas, [await ranks[0].receive() for ranks in replicas]))
-        stack.callback(asyncio.create_task(dispatcher.run()).cancel)
+        service = WorkerService(
+            EngineClient(Supervisor(settings, replicas, [await ranks[0].receive() for ranks in replicas]))
+        )
+        stack.callback(asyncio.create_task(service.run()).cancel)
         server, address = grpc.aio.server(), f"unix:{stack.enter_context(tempfile.TemporaryDirectory())}/worker"
-        worker_pb2_grpc.add_WorkerServicer_to_server(WorkerService(dispatcher), server)
+        worker_pb2_grpc.add_WorkerServicer_to_server(service, server)
         server.add_insecure_port(address)
         await server.start()
         stack.push_async_callback(server.stop, None)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from trunkline.common.settings import Settings
-from trunkline.worker.execution.kv_transfer.messages import NixlBuffer, Pack, Part, Unpack, padded
+from trunkline.worker.execution.kv_transfer.messages import CopyResult, NixlBuffer, Pack, Part, Unpack, padded
 from trunkline.worker.execution.kv_transfer.nixl import NixlAgent
 from trunkline.worker.layers.batch import PagedTensor
 from trunkline.worker.state import StateEntry
@@ -52,6 +52,15 @@ class KVCopier:
         self._pages = {name: tensor.pages for name, tensor in state.items()}
         self._share_axes = {e.name: e.shard_axis - len(e.shape) for e in entries if e.shard_axis is not None}
         self._host_pages = host_pages
+
+    def run(self, order: Pack | Unpack) -> CopyResult:
+        try:
+            if isinstance(order, Pack):
+                return CopyResult(self.pack(order))
+            self.unpack(order)
+            return CopyResult()
+        except Exception as error:  # This fails the transfer, but not the request.
+            return CopyResult(error=f"{type(error).__name__}: {error}")
 
     def pack(self, order: Pack) -> bytes | NixlBuffer:
         with self._on_copy_stream():

@@ -38,7 +38,7 @@ class Unpack(msgspec.Struct, tag=True):
 
 class CopyResult(msgspec.Struct):
     buffer: bytes | NixlBuffer | None = None
-    problem: str = ""
+    error: str = ""
 
 
 def padded(size: int) -> int:

@@ -73,12 +73,9 @@ class Sampler:
 
 def _reals(settings: SamplingParams) -> Reals:
     greedy = settings.temperature == 0 or settings.top_k == 1
-    return Reals(
+    return Reals(*(getattr(settings, name) for name in Reals._fields))._replace(
         temperature=0.0 if greedy else min(max(settings.temperature, _TINY), 1 / _TINY),
         top_p=max(settings.top_p, _TINY),
-        min_p=settings.min_p,
-        frequency_penalty=settings.frequency_penalty,
-        presence_penalty=settings.presence_penalty,
         repetition_penalty=max(settings.repetition_penalty, _TINY),
     )
 

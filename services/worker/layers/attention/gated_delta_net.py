@@ -55,7 +55,7 @@ class GatedDeltaNet:
         state_shapes = decode.history_shape, decode.memory_shape, decode.journal_shape
         dtypes = builder.dtype, decode.memory_dtype, torch.float32
         for entry, shape, dtype in zip(_entries(name), state_shapes, dtypes, strict=True):
-            builder.declare_recurrent(entry, *shape, dtype=dtype, shard_axis=0, is_optional=entry.endswith(".journal"))
+            builder.declare_recurrent(entry, *shape, dtype=dtype, shard_axis=0)
         if sequences := builder.limits.drafting_sequences:
             self._drafts = builder.op(DeltaDrafts, most_tokens=sequences, rounds=1 + builder.limits.drafts, **shapes)
             inputs, updates = ((len(peers), *shape) for shape in self._drafts.trail_shapes(sequences))

@@ -15,7 +15,7 @@ _TOKENS_BETWEEN_STOPS = 128
 
 class KVCacheManager:
     def __init__(self, layout: CacheLayout, reuse_prefixes: bool, reports_prefixes: bool) -> None:
-        self._page_sizes = layout.page_sizes
+        self.page_sizes = layout.page_sizes
         self._chunk_tokens = layout.chunk_tokens
         self._reuse_prefixes = reuse_prefixes
         self._managers = [make_pool_manager(index, pool, layout.page_sizes) for index, pool in enumerate(layout.pools)]
@@ -31,7 +31,7 @@ class KVCacheManager:
         if not self._reuse_prefixes or sequence.skips_prefix_cache:
             return 0
         self._hash(sequence)
-        position = self._page_sizes.align(sequence.reuse_limit if limit is None else limit)
+        position = self.page_sizes.align(sequence.reuse_limit if limit is None else limit)
         while True:
             agreed = position
             for manager in self._managers:
@@ -52,14 +52,18 @@ class KVCacheManager:
             self.release(sequence)
             return False
         # The first pool knows most prefixes. Where its match ends, this sequence branches off an earlier one.
-        last = self._page_sizes.align(len(sequence.tokens) - 1)
+        last = self.page_sizes.align(len(sequence.tokens) - 1)
         branch = self._managers[0].longest_hit(sequence.hashes, last) if sequence.hashes else 0
-        sequence.resume_points = sorted({branch, self._page_sizes.align(sequence.request.prompt_length - 1), last})
+        sequence.resume_points = sorted({branch, self.page_sizes.align(sequence.request.prompt_length - 1), last})
         return True
 
-    def reserve(self, sequence: Sequence, running: int) -> bool:
-        """Holds pages for a hit on all its tokens, if there is room. Those past its longest hit are empty."""
-        end = len(sequence.tokens)
+    def prefix_hash(self, sequence: Sequence, end: int) -> bytes:
+        self._hash(sequence)
+        return sequence.hashes[end // self.page_sizes.hashed - 1]
+
+    def reserve(self, sequence: Sequence, end: int, running: int) -> bool:
+        """Takes pages to load the prefix up to `end` into, if there is room. Those of the longest hit are shared."""
+        sequence.num_computed = 0  # So that `release` caches nothing.
         sequence.num_scheduled, sequence.tables = self.longest_hit(sequence, end), []
         for manager in self._managers:
             if (
@@ -71,10 +75,10 @@ class KVCacheManager:
             sequence.tables.append(table)
         return True
 
-    def adopt(self, sequence: Sequence) -> None:
-        """Lets others hit the pages that it reserved."""
+    def cache_loaded(self, sequence: Sequence, end: int) -> None:
+        """Adds the pages from `reserve` to the prefix cache, once they are filled."""
         for manager in self._managers:
-            manager.adopt(sequence, len(sequence.tokens))
+            manager.cache_loaded(sequence, end)
 
     def chunk_end(self, sequence: Sequence, budget: int) -> int:
         end = min(len(sequence.tokens), sequence.num_scheduled + budget)
@@ -138,7 +142,7 @@ class KVCacheManager:
 
     def _hash(self, sequence: Sequence) -> None:
         """Hashes the pages of known tokens. Without reuse there are no hashes, and so nothing is published."""
-        hashes, size = sequence.hashes, self._page_sizes.hashed
+        hashes, size = sequence.hashes, self.page_sizes.hashed
         start = len(hashes) * size
         if self._reuse_prefixes and not sequence.skips_prefix_cache and start + size <= len(sequence.tokens):
             previous = hashes[-1] if hashes else root_hash(sequence.request.cache_salt)

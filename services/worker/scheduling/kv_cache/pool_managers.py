@@ -51,7 +51,7 @@ class PoolManager(ABC):
         """Holds what a hit at `end` would need, in empty pages past `hit`. None unless `spare` pages would be left."""
 
     @abstractmethod
-    def adopt(self, sequence: Sequence, end: int) -> None:
+    def cache_loaded(self, sequence: Sequence, end: int) -> None:
         """Publishes reserved pages, which have been filled."""
 
     @abstractmethod
@@ -98,7 +98,7 @@ class PagedManager(PoolManager):
             return None
         return PageTable(shared + self.pages.allocate(count), first=first, published=first_empty)
 
-    def adopt(self, sequence: Sequence, end: int) -> None:
+    def cache_loaded(self, sequence: Sequence, end: int) -> None:
         self._publish(sequence, end)
 
     def demand(self, sequence: Sequence, end: int) -> int:
@@ -209,7 +209,7 @@ class RecurrentStateManager(PoolManager):
         count = int(hit < end)
         return PageTable(self.pages.allocate(count)) if count + spare <= self.pages.available else None
 
-    def adopt(self, sequence: Sequence, end: int) -> None:
+    def cache_loaded(self, sequence: Sequence, end: int) -> None:
         self.pages.publish([self._key(sequence.hashes, end)], sequence.tables[self.index].pages)
 
     def demand(self, sequence: Sequence, end: int) -> int:

@@ -35,14 +35,11 @@ class StateCatalog:
         self.pools = {entry.name: index for index, pool in enumerate(pools) for entry in pool.entries}
         self.page_tokens = [self.entries[pool.entries[0].name].page_tokens for pool in pools]  # 0 if recurrent.
         self.block = math.lcm(*(pool.page_tokens for pool in pools))
-        declared = [entry for pool in pools for entry in pool.entries]
-        self._drafts = {entry.name for entry in declared if entry.is_draft}
-        self._optional = {entry.name for entry in declared if isinstance(entry, RecurrentState) and entry.is_optional}
+        self._drafts = {entry.name for pool in pools for entry in pool.entries if entry.is_draft}
 
     def check_sender(self, sender: StateLayout) -> None:
         theirs = {entry.name: entry for entry in sender.entries}
-        excused = self._drafts | (self._optional - theirs.keys())
-        for name in (name for name in self.entries if name not in excused):
+        for name in (name for name in self.entries if name not in self._drafts):
             if name not in theirs:
                 raise TransferError(f"it keeps no {name}")
             if (other := theirs[name]) != (own := self.entries[name]):

@@ -1,10 +1,9 @@
-"""A prefill worker's side: computes a prefix, and gives out its state for as long as the call lasts."""
+"""A prefill worker's side of a KV transfer: computes a prefix, and serves its KV cache while the call lasts."""
 
 import asyncio
-import contextlib
 import logging
-from collections.abc import AsyncIterator, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import AsyncIterator
+from typing import Any
 
 import grpc
 
@@ -20,14 +19,16 @@ from trunkline.common.rpc.transfer_pb2 import (
     PullOutput,
     StateLayout,
 )
+from trunkline.worker.engine.messages import Work
 from trunkline.worker.execution.kv_transfer.messages import NIXL_SLOT_BYTES, NIXL_SLOTS, NixlBuffer, padded
-from trunkline.worker.scheduling.messages import SequenceRequest, WeightsTag
-from trunkline.worker.serving.kv_transfer.pins import Pin
+from trunkline.worker.scheduling.messages import SequenceRequest, Update
+from trunkline.worker.serving.engine_client import EngineClient
+from trunkline.worker.serving.kv_transfer.metrics import TransferMetrics
+from trunkline.worker.serving.kv_transfer.pins import Pin, PinTable
 from trunkline.worker.serving.kv_transfer.plan import PIECES_IN_FLIGHT, TransferError, share_bytes
+from trunkline.worker.serving.sequence_table import SequenceTable
 from trunkline.worker.serving.validation import BadSequence, checked_request
-
-if TYPE_CHECKING:
-    from trunkline.worker.serving.dispatcher import Dispatcher
+from trunkline.worker.step import WeightsTag
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -35,9 +36,11 @@ logger = logging.getLogger(__name__)
 
 
 class Sender(transfer_pb2_grpc.TransferServicer):
-    def __init__(self, dispatcher: "Dispatcher") -> None:
-        self._dispatcher = dispatcher
-        self._catalog = dispatcher.holds.catalog
+    def __init__(
+        self, worker_id: str, client: EngineClient, sequences: SequenceTable, pins: PinTable, metrics: TransferMetrics
+    ) -> None:
+        self._worker_id, self._client, self._sequences = worker_id, client, sequences
+        self._pins, self._catalog, self._metrics = pins, pins.catalog, metrics
         self._free_slots: asyncio.Queue[list[int]] = asyncio.Queue()
         for first in range(0, NIXL_SLOTS, PIECES_IN_FLIGHT):
             self._free_slots.put_nowait([*range(first, first + PIECES_IN_FLIGHT)])
@@ -51,38 +54,56 @@ class Sender(transfer_pb2_grpc.TransferServicer):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
 
     async def _serve(self, inputs: AsyncIterator[PullInput], context: Context) -> None:
-        dispatcher, catalog = self._dispatcher, self._catalog
+        catalog = self._catalog
         prefix = (await anext(inputs, PullInput())).prefix
         request = self._checked(prefix)
-        sends_nixl = prefix.takes_nixl and dispatcher.node.settings.uses_nixl
+        sends_nixl = prefix.takes_nixl and self._client.settings.uses_nixl
         layout = StateLayout(entries=catalog.entries.values(), ranks=catalog.ranks, sends_nixl=sends_nixl)
         await context.write(PullOutput(layout=layout))
         logger.debug("Request %r has %d tokens to prefill", prefix.request_id, request.prompt_length)
-        with self._placed(request) as replica, dispatcher.holds.hold(request, replica) as hold:
-            with dispatcher.tally.during("computing"):
-                weights_id = (await hold.wait()).weights_id
-            if weights_id is None:
-                raise TransferError("its weights changed halfway through the prompt")
-            await context.write(PullOutput(computed=Computed(cached_tokens=hold.cached_tokens, weights_id=weights_id)))
-            with dispatcher.tally.during("moving"):
-                await self._send_pieces(hold, inputs, context, sends_nixl)
+        pin, cached_tokens, error, has_ended = None, 0, "", asyncio.Event()
 
-    async def _send_pieces(self, hold: Pin, inputs: AsyncIterator[PullInput], context: Context, by_nixl: bool) -> None:
+        def on_update(update: Update) -> None:
+            nonlocal pin, cached_tokens, error
+            cached_tokens = update.cached_tokens or cached_tokens
+            if update.finish:
+                error = update.finish.message
+                has_ended.set()
+            elif update.pinned and not has_ended.is_set():
+                pin = self._pins.open(replica, request.group, update.pinned)
+                has_ended.set()
+
+        replica = self._sequences.submit_prefill(request, on_update)
+        try:
+            with self._metrics.during("computing"):
+                await has_ended.wait()
+            if pin is None or pin.pages.weights_id is None:
+                raise TransferError(error or "its weights changed halfway through the prompt")
+            await context.write(
+                PullOutput(computed=Computed(cached_tokens=cached_tokens, weights_id=pin.pages.weights_id))
+            )
+            with self._metrics.during("moving"):
+                await self._send_pieces(pin, inputs, context, sends_nixl)
+        finally:
+            has_ended.set()
+            self._pins.close(pin, lambda: self._client.send(replica, Work(abort=[request.id])))
+
+    async def _send_pieces(self, pin: Pin, inputs: AsyncIterator[PullInput], context: Context, by_nixl: bool) -> None:
         slots: list[int] = []
         try:
             async for message in inputs:
-                if by_nixl:  # Only now, since a caller that waits for room must keep no other from making it.
+                if by_nixl:  # Taken only now: a caller that still waits for pages must not block the others.
                     slots = slots[1:] + slots[:1] or await self._free_slots.get()
-                piece = await self._piece(hold, message.piece, slots[0] if slots else None)
+                piece = await self._piece(pin, message.piece, slots[0] if slots else None)
                 await context.write(PullOutput(piece=piece))
         finally:
             if slots:
                 self._free_slots.put_nowait(slots)
 
     def _checked(self, prefix: Prefix) -> SequenceRequest:
-        if prefix.worker_id != self._dispatcher.worker_id:
+        if prefix.worker_id != self._worker_id:
             raise TransferError("another worker has that address now")
-        if any(own != WeightsTag(prefix.weights.id, prefix.weights.version) for own in self._dispatcher.weights):
+        if any(own != WeightsTag(prefix.weights.id, prefix.weights.version) for own in self._client.weights):
             raise TransferError("it has other weights")
         sequence = worker_pb2.Sequence(
             prompt_ids=prefix.token_ids,
@@ -91,31 +112,20 @@ class Sender(transfer_pb2_grpc.TransferServicer):
             priority=prefix.priority,
             request_key=prefix.request_key,
         )
-        request = checked_request(next(self._dispatcher.ids), sequence, self._dispatcher.engine)
+        request = checked_request(next(self._sequences.ids), sequence, self._client.info)
         if request.prompt_length % self._catalog.block:
             raise TransferError(f"its pages end at multiples of {self._catalog.block} tokens: match --page-size")
-        request.hold = "computed"
+        request.pins_kv = True
         return request
 
-    @contextlib.contextmanager
-    def _placed(self, request: SequenceRequest) -> Iterator[int]:
-        """Gives the replica."""
-        placement = self._dispatcher.placement
-        scheduler = placement.place(request, None)
-        replica, request.group = divmod(scheduler, self._dispatcher.node.settings.attn_dp_size)
-        try:
-            yield replica
-        finally:
-            placement.note_end(scheduler)
-
-    async def _piece(self, hold: Pin, request: PieceRequest, slot: int | None) -> Piece:
+    async def _piece(self, pin: Pin, request: PieceRequest, slot: int | None) -> Piece:
         entries, spans = self._catalog.entries, request.spans
         if request.rank >= self._catalog.ranks or not spans or any(span.entry not in entries for span in spans):
             raise TransferError("a piece needs one of the layout's ranks, and spans of its entries")
         size = sum(padded(share_bytes(entries[span.entry]) * span.pages * span.shares) for span in spans)
         if size > MAX_MESSAGE_BYTES // 2:
             raise TransferError(f"a piece of {size} bytes is too large")
-        buffer = await hold.pack(request.rank, spans, slot if size <= NIXL_SLOT_BYTES else None)
+        buffer = await pin.pack(request.rank, spans, slot if size <= NIXL_SLOT_BYTES else None)
         if isinstance(buffer, NixlBuffer):
             return Piece(place=NixlPlace(agent_metadata=buffer.agent_metadata, address=buffer.address, gpu=buffer.gpu))
         return Piece(values=buffer)

@@ -1,1 +1,1 @@
-"""The front's side of live weight updates."""
+"""The frontend's side of live weight updates."""

@@ -13,11 +13,14 @@ from trunkline.common.errors import StartupError
 from trunkline.common.fleet.fingerprints import model_fingerprint
 from trunkline.common.rpc import rollouts_pb2 as pb
 from trunkline.common.rpc.rollouts_pb2_grpc import RolloutsServicer
-from trunkline.worker.engine import control_ops
-from trunkline.worker.engine.control_ops import Job, Outcome
-from trunkline.worker.scheduling.messages import WeightsTag
-from trunkline.worker.serving.dispatcher import Dispatcher
+from trunkline.worker.engine.messages import ControlOp, Pause, SetVersion
+from trunkline.worker.execution import control_ops
+from trunkline.worker.execution.control_ops import ControlResult
+from trunkline.worker.serving.engine_client import EngineClient
+from trunkline.worker.serving.kv_transfer.pins import PinTable
+from trunkline.worker.serving.sequence_table import SequenceTable
 from trunkline.worker.serving.weight_sync.version import WeightVersion
+from trunkline.worker.step import WeightsTag
 
 Context = grpc.aio.ServicerContext[Any, Any]
 T = TypeVar("T")
@@ -31,20 +34,20 @@ class _Refused(Exception):
 
 class _Staged(NamedTuple):
     id: str
-    outcome: Outcome
+    result: ControlResult
     abandoned_at: float  # Its router may die before it commits or discards.
 
 
 class RolloutService(RolloutsServicer):
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher = dispatcher
-        self._settings = dispatcher.engine.settings
+    def __init__(self, client: EngineClient, sequences: SequenceTable, pins: PinTable) -> None:
+        self.is_paused = False
+        self._client, self._sequences, self._pins, self._settings = client, sequences, pins, client.info.settings
         self._weight_version = WeightVersion()
-        self._hold = pb.Hold()
+        self._hold = pb.Hold()  # Whether the fleet is paused, and which memory it has released.
         self._staged: _Staged | None = None
         self._groups: dict[str, int] = {}
         self._awaited_tensor = ""
-        # Apart, so that a pause need not wait for a trainer.
+        # Two locks, so that a pause need not wait for a trainer.
         self._hold_lock, self._weights_lock = asyncio.Lock(), asyncio.Lock()
 
     @property
@@ -90,69 +93,67 @@ class RolloutService(RolloutsServicer):
 
     async def _set_hold(self, hold: pb.Hold, abort: bool) -> None:
         if abort:
-            self._dispatcher.abort_all()
+            self._sequences.abort_all()
         if hold.serial <= self._hold.serial:
             return
         is_paused = bool(hold.pause or hold.is_updating or hold.released)
         if is_paused:
-            await self._do(control_ops.Pause(True, retracts=hold.pause in ("abort", "retract")))
+            await self._call(Pause(True, retracts=hold.pause in ("abort", "retract")))
         if self._settings.enable_memory_saver and hold.released != self._hold.released:
-            await self._dispatcher.holds.revoke()
-            await self._do(control_ops.ReleaseOnly(list(hold.released)))
+            await self._pins.revoke()
+            await self._call(control_ops.SetReleased(list(hold.released)))
         if not is_paused:
-            await self._do(control_ops.Pause(False))
-        self._hold, self._dispatcher.is_paused = hold, is_paused
+            await self._call(Pause(False))
+        self._hold, self.is_paused = hold, is_paused
 
     async def _stage(self, inputs: list[pb.StageInput]) -> pb.StageReply:
-        job, self._staged = _staging_job(inputs), None
-        fingerprint = await self._fingerprint(job.model_path) if isinstance(job, control_ops.StageDisk) else ""
-        if isinstance(job, control_ops.StageBroadcast) and job.group_name not in self._groups:
-            raise _Refused(f"This worker is not in the group {job.group_name!r}")
-        for piece in (message.piece for message in inputs) if isinstance(job, control_ops.StageFiles) else ():
-            await self._do(control_ops.AddPiece(piece.starts_file, piece.content))
-        outcome = await self._dispatcher.ask(lambda replica: job)
-        if isinstance(job, control_ops.StageBroadcast) and outcome.lost_group:
-            await self._leave(job.group_name)
-        if outcome.problem:
-            await self._do(control_ops.Discard())
-            raise _Refused(outcome.problem)
-        self._staged = _Staged(inputs[0].id, outcome, time.monotonic() + self._settings.weight_update_timeout)
-        return pb.StageReply(
-            fingerprint=fingerprint, sent_digest=self._weight_version.digest_with(outcome.staged_names)
-        )
+        op, self._staged = _staging_op(inputs), None
+        fingerprint = await self._fingerprint(op.model_path) if isinstance(op, control_ops.StageDisk) else ""
+        if isinstance(op, control_ops.StageBroadcast) and op.group_name not in self._groups:
+            raise _Refused(f"This worker is not in the group {op.group_name!r}")
+        for piece in (message.piece for message in inputs) if isinstance(op, control_ops.StageFiles) else ():
+            await self._call(control_ops.AddPiece(piece.starts_file, piece.content))
+        result = await self._client.call(op)
+        if isinstance(op, control_ops.StageBroadcast) and result.lost_group:
+            await self._leave(op.group_name)
+        if result.error:
+            await self._call(control_ops.Discard())
+            raise _Refused(result.error)
+        self._staged = _Staged(inputs[0].id, result, time.monotonic() + self._settings.weight_update_timeout)
+        return pb.StageReply(fingerprint=fingerprint, sent_digest=self._weight_version.digest_with(result.staged_names))
 
     async def _discard(self, update_id: str) -> None:
         if self._staged and self._staged.id == update_id:
             self._staged = None
-            await self._do(control_ops.Discard())
+            await self._call(control_ops.Discard())
 
     async def _commit(self, request: pb.CommitRequest) -> pb.CommitReply:
         revision, staged = request.weights, self._staged
         if request.abort:
-            self._dispatcher.abort_all()
+            self._sequences.abort_all()
         if revision.id in (
             request.parent_id,
             self._weight_version.revision.id,
         ):  # Another router may have caught it up.
-            await self._rename(revision)
-            return pb.CommitReply(sequences=self._dispatcher.open_sequences)
+            await self._set_version(revision)
+            return pb.CommitReply(sequences=self._sequences.open_sequences)
         if staged is None or staged.id != revision.id or revision.serial < self._weight_version.revision.serial:
             raise _Refused("Another update has overtaken this one")
         weight_version, names = (
             WeightVersion(revision, revision),
-            (staged.outcome.staged_names, staged.outcome.model_names),
+            (staged.result.staged_names, staged.result.model_names),
         )
         if revision.base.id != revision.id:
             weight_version = self._weight_version.after_tensors(revision, request.parent_id, *names)
         keeps_state = request.keep_state or self._hold.pause == "in_place"
-        outcome = await self._do(control_ops.Commit(self._tag(weight_version.revision), keeps_state))
-        self._weight_version, self._staged, self._awaited_tensor = weight_version, None, outcome.awaited_tensor
-        logger.debug("Wrote %d tensors of version %r", len(staged.outcome.staged_names), revision.version)
-        return pb.CommitReply(sequences=self._dispatcher.open_sequences)
+        result = await self._call(control_ops.Commit(self._tag(weight_version.revision), keeps_state))
+        self._weight_version, self._staged, self._awaited_tensor = weight_version, None, result.awaited_tensor
+        logger.debug("Wrote %d tensors of version %r", len(staged.result.staged_names), revision.version)
+        return pb.CommitReply(sequences=self._sequences.open_sequences)
 
-    async def _rename(self, revision: pb.Revision) -> None:
+    async def _set_version(self, revision: pb.Revision) -> None:
         if revision.id == self._weight_version.revision.id and revision.serial > self._weight_version.revision.serial:
-            await self._do(control_ops.Rename(self._tag(revision)))
+            await self._call(SetVersion(self._tag(revision)))
             self._weight_version = self._weight_version._replace(revision=revision)
 
     async def _catch_up(self, revision: pb.Revision) -> None:
@@ -166,7 +167,7 @@ class RolloutService(RolloutsServicer):
             loaded = pb.Revision(serial=own.serial, id=base.id, version=own.version, base=base)
             await self._commit(pb.CommitRequest(weights=loaded, parent_id=own.id))
             logger.info("Loaded the fleet's weights from %r", base.model_path)
-        await self._rename(revision)
+        await self._set_version(revision)
 
     async def _fingerprint(self, model_path: str) -> str:
         stored = dataclasses.replace(self._settings, model_path=model_path, revision=None, load_format="auto")
@@ -177,32 +178,31 @@ class RolloutService(RolloutsServicer):
 
     async def _join(self, request: pb.JoinGroupRequest) -> None:
         name, master = request.group_name, (request.master_address, request.master_port)
-
-        def job(replica: int) -> Job:
-            first_rank = request.first_rank + replica * self._settings.tp_size
-            return control_ops.JoinGroup(name, master, request.backend, request.world_size, first_rank)
-
-        if problem := (await self._dispatcher.ask(job)).problem:
+        first_ranks = (
+            request.first_rank + replica * self._settings.tp_size for replica in range(self._settings.dp_size)
+        )
+        ops = (control_ops.JoinGroup(name, master, request.backend, request.world_size, first) for first in first_ranks)
+        if error := (await self._client.call(*ops)).error:
             await self._leave(name)
-            raise _Refused(problem)
+            raise _Refused(error)
         self._groups[name] = request.fleet_ranks
 
     async def _leave(self, name: str) -> None:
         self._groups.pop(name, None)
-        await self._do(control_ops.LeaveGroup(name))
+        await self._call(control_ops.LeaveGroup(name))
 
-    async def _do(self, job: Job) -> Outcome:
-        outcome = await self._dispatcher.ask(lambda replica: job)
-        if outcome.problem:
-            raise _Refused(outcome.problem)
-        return outcome
+    async def _call(self, op: ControlOp) -> ControlResult:
+        result = await self._client.call(op)
+        if result.error:
+            raise _Refused(result.error)
+        return result
 
     def _tag(self, revision: pb.Revision) -> WeightsTag:
         return WeightsTag(revision.id, revision.version or self._settings.weight_version)
 
 
 async def _serve(lock: asyncio.Lock, work: Coroutine[None, None, T], context: Context) -> T:
-    """The work is finished even if its caller goes, or the front would lose track of its ranks."""
+    """The work is finished even if its caller goes, or the frontend would lose track of its ranks."""
 
     async def in_turn() -> T | _Refused:
         async with lock:
@@ -217,7 +217,7 @@ async def _serve(lock: asyncio.Lock, work: Coroutine[None, None, T], context: Co
     return result
 
 
-def _staging_job(inputs: list[pb.StageInput]) -> Job:
+def _staging_op(inputs: list[pb.StageInput]) -> ControlOp:
     match inputs[0].WhichOneof("source") if inputs else None:
         case "model_path":
             return control_ops.StageDisk(inputs[0].model_path)

@@ -1,0 +1,31 @@
+"""The `KVConnector` of a decode worker. The transfer itself is the frontend's job (serving/kv_transfer/receiver.py)."""
+
+from collections.abc import Callable
+
+from trunkline.worker.engine.messages import CancelKVLoad, Event, PrepareKVLoad, StartKVLoad
+from trunkline.worker.scheduling.kv_cache.manager import KVCacheManager
+from trunkline.worker.scheduling.kv_connector import KVLoad
+from trunkline.worker.scheduling.messages import PinnedPages
+from trunkline.worker.scheduling.sequence import Sequence
+
+
+class DisaggregationConnector:
+    def __init__(self, emit: Callable[[Event], None]) -> None:
+        self._emit = emit
+
+    def match(self, sequence: Sequence, cache: KVCacheManager) -> int:
+        """The whole prompt, if the router has named a prefill worker and enough tokens miss the local cache."""
+        if not (prefill := sequence.request.prefill) or sequence.preemptions:
+            return 0
+        hit, end = cache.longest_hit(sequence), cache.page_sizes.align(sequence.reuse_limit)
+        return end if hit < end and sequence.reuse_limit + 1 - hit > prefill.threshold else 0
+
+    def prepare(self, load: KVLoad) -> bool:
+        self._emit(PrepareKVLoad(load.id, load.first.request, load.end))
+        return False
+
+    def start(self, load: KVLoad, pages: PinnedPages) -> None:
+        self._emit(StartKVLoad(load.id, pages))
+
+    def cancel(self, load: KVLoad) -> None:
+        self._emit(CancelKVLoad(load.id))

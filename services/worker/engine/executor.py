@@ -1,0 +1,182 @@
+"""How the engine drives its ranks. Each kind of call is one class, which holds its arguments and says what it does."""
+
+import enum
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import ClassVar, Generic, Protocol, TypeVar
+
+import msgspec
+import numpy as np
+
+from trunkline.common.settings import Settings
+from trunkline.worker.execution.control_ops import ControlResult, RankOp
+from trunkline.worker.execution.kv_transfer.messages import CopyResult, Pack, Unpack
+from trunkline.worker.layout import RankInfo
+from trunkline.worker.state import PagedState, Pool, RecurrentState
+from trunkline.worker.step import Drafts, ModelFacts, StepPlan, StepResult, TokenMasks
+
+T = TypeVar("T")
+
+
+class StepFuture(Protocol):
+    def is_done(self) -> bool: ...
+    def result(self) -> StepResult: ...
+
+
+class RankModel(Protocol):
+    """One rank's shard of a model. `LoadedModel` implements it, and documents the methods."""
+
+    settings: Settings
+    rank_info: RankInfo
+    facts: ModelFacts
+    states: list[PagedState | RecurrentState]
+    kernel_choices: dict[str, str]
+
+    def cache_budget(self) -> int: ...
+    def allocate(self, pools: list[Pool]) -> None: ...
+    def forward(self, plans: list[StepPlan]) -> None: ...
+    def drafts(self) -> Drafts: ...
+    def sample(self, masks: TokenMasks | None) -> StepFuture: ...
+    def run_control_op(self, op: RankOp) -> ControlResult: ...
+    def start_profiler(self, path: Path, **options: bool) -> Callable[[], None]: ...
+    def bind_kv_copier(
+        self, host_pages: Sequence[Mapping[str, np.ndarray]]
+    ) -> Callable[[Pack | Unpack], CopyResult]: ...
+
+
+class Rank:
+    """What a rank keeps between calls."""
+
+    def __init__(self, model: RankModel) -> None:
+        self.model = model
+        self.in_flight: deque[StepFuture] = deque()
+        # Control ops can take minutes. They run in a thread, so that the rank goes on sending heartbeats.
+        self.control_thread = ThreadPoolExecutor(1, "control-ops")
+        self.control_op: Future[ControlResult] = Future()
+        self.stop_profiler: Callable[[], None] | None = None
+        self.profiler_error = ""
+
+
+class Responders(enum.Enum):
+    """Whose results a call returns, besides rank 0's. The engine waits for these ranks."""
+
+    NONE = enum.auto()
+    GROUP_LEADERS = enum.auto()  # The first rank of each attention group.
+    ALL = enum.auto()
+
+
+class RankCall(msgspec.Struct, Generic[T], tag=True):
+    responders: ClassVar[Responders] = Responders.NONE
+
+    def run(self, rank: Rank) -> T:
+        raise NotImplementedError
+
+
+class Executor(Protocol):
+    """The ranks of one replica."""
+
+    rank: Rank  # Rank 0, which is in this process.
+
+    def call(self, *calls: RankCall[T]) -> list[T]:
+        """Runs one call on every rank, or a call for each attention group on its ranks. Results are in rank order."""
+
+
+class LocalExecutor:
+    """A replica of one rank."""
+
+    def __init__(self, model: RankModel) -> None:
+        self.rank = Rank(model)
+
+    def call(self, *calls: RankCall[T]) -> list[T]:
+        return [calls[0].run(self.rank)]
+
+
+class Forward(RankCall[None]):
+    plans: list[StepPlan]  # By attention group.
+    is_masked: bool  # If so, `SampleMasked` must follow before the next step. Otherwise the step samples at once.
+
+    def run(self, rank: Rank) -> None:
+        rank.model.forward(self.plans)
+        if not self.is_masked:
+            rank.in_flight.append(rank.model.sample(None))
+
+
+class GetDrafts(RankCall[Drafts]):
+    """The draft tokens of the step that waits for its grammar masks."""
+
+    responders = Responders.GROUP_LEADERS
+
+    def run(self, rank: Rank) -> Drafts:
+        return rank.model.drafts()
+
+
+class SampleMasked(RankCall[None]):
+    masks: TokenMasks | None
+
+    def run(self, rank: Rank) -> None:
+        rank.in_flight.append(rank.model.sample(self.masks))
+
+
+class Retire(RankCall[StepResult]):
+    """Waits for the oldest step in flight."""
+
+    responders = Responders.GROUP_LEADERS
+
+    def run(self, rank: Rank) -> StepResult:
+        return rank.in_flight.popleft().result()
+
+
+class Ping(RankCall[None]):
+    """Sent while there is no work, so that a hung rank or a lost node is noticed then too."""
+
+    responders = Responders.ALL
+
+    def run(self, rank: Rank) -> None:
+        pass
+
+
+class BeginControlOp(RankCall[None]):
+    op: RankOp
+
+    def run(self, rank: Rank) -> None:
+        rank.control_op = rank.control_thread.submit(rank.model.run_control_op, self.op)
+
+
+class PollControlOp(RankCall[ControlResult | None]):
+    responders = Responders.ALL
+
+    def run(self, rank: Rank) -> ControlResult | None:
+        return rank.control_op.result() if rank.control_op.done() else None
+
+
+class StartProfiler(RankCall[None]):
+    """Whatever goes wrong with its profiler, the rank goes on serving."""
+
+    files: list[str]  # By rank.
+    options: dict[str, bool]
+
+    def run(self, rank: Rank) -> None:
+        number = rank.model.rank_info.rank
+        path, rank.profiler_error = Path(self.files[number]), ""
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            rank.stop_profiler = rank.model.start_profiler(path, **self.options)
+        except Exception as error:
+            rank.profiler_error = f"rank {number} cannot start its profiler: {error}"
+
+
+class StopProfiler(RankCall[str]):
+    """Returns what went wrong, if anything."""
+
+    responders = Responders.ALL
+
+    def run(self, rank: Rank) -> str:
+        stop, rank.stop_profiler = rank.stop_profiler, None
+        try:
+            if stop:
+                stop()
+        except Exception as error:
+            return f"rank {rank.model.rank_info.rank} cannot write its trace: {error}"
+        return rank.profiler_error

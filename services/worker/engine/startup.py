@@ -1,0 +1,109 @@
+"""A rank's start: it meets the other ranks, loads the model, allocates the KV cache and enters its loop."""
+
+import contextlib
+import gc
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import NoReturn
+
+from trunkline.common import logs
+from trunkline.common.errors import StartupError
+from trunkline.common.processes import die_with_parent
+from trunkline.worker.engine.core import EngineCore
+from trunkline.worker.engine.executor import LocalExecutor, RankModel
+from trunkline.worker.engine.ipc import Link
+from trunkline.worker.engine.loop import serve
+from trunkline.worker.engine.messages import CheckingKernel, Command, Failed, Start
+from trunkline.worker.engine.rank_group import RankGroup, follow
+from trunkline.worker.engine.rendezvous import TorchStore, join_process_group, rendezvous
+from trunkline.worker.execution.kv_transfer.messages import CopyResult, Pack, Unpack
+from trunkline.worker.scheduling.kv_cache.sizing import CacheLayout, size_cache
+
+# torch's wording on a GPU and on a CPU. The latter is a plain RuntimeError.
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "Cannot allocate memory")
+_CRASH_DELAY_SECONDS = 1
+
+ModelLoader = Callable[[Start, TorchStore | None, Callable[[str | None], None]], RankModel]
+
+
+def main(load: ModelLoader) -> None:
+    socket_fd, frontend_pid = map(int, sys.argv[1:])
+    die_with_parent(frontend_pid)
+    for number in (signal.SIGINT, signal.SIGTERM):  # They may reach the whole process group. The frontend handles them.
+        signal.signal(number, signal.SIG_IGN)
+    frontend = Link(socket.socket(fileno=socket_fd))
+    with contextlib.suppress(ConnectionError):
+        start: Start = frontend.receive(Start)
+        is_first = start.rank_info.rank == start.rank_info.gpu == 0
+        logs.configure("worker" if is_first else f"rank {start.rank_info.rank}", start.settings.log_level)
+        try:
+            peers, store = rendezvous(start, on_loss=lambda message: frontend.send(Failed(message)))
+            with _explaining_out_of_memory():
+                model = load(start, store, lambda kernel: frontend.send(CheckingKernel(kernel)))
+                layout = allocate_cache(model)
+            # The read plans kept for weight updates are millions of objects. A full collection would take seconds.
+            gc.collect()
+            gc.freeze()
+            kv_link = None if start.kv_transfer_fd is None else Link(socket.socket(fileno=start.kv_transfer_fd))
+            run_rank(model, layout, frontend, peers, kv_link)
+        except StartupError as error:
+            frontend.send(Failed(str(error)))
+            while True:  # Until it is killed. If it exited, the other ranks would report that in place of the cause.
+                frontend.receive(Command)
+        except Exception:
+            if start.rank_info.layout.tp > 1:
+                time.sleep(_CRASH_DELAY_SECONDS)  # If another rank's death is the cause, the frontend reports that one.
+            raise
+
+
+def load_model(start: Start, store: TorchStore | None, on_kernel_check: Callable[[str | None], None]) -> RankModel:
+    # Importing torch takes seconds, so it waits until this process is sure to die with the frontend.
+    from trunkline.worker.execution.loader import LoadedModel
+    from trunkline.worker.kernels.table import CrashGuard
+
+    if store:
+        join_process_group(start, store)
+    return LoadedModel(start.settings, CrashGuard(start.crashed, on_kernel_check), start.rank_info)
+
+
+def allocate_cache(model: RankModel) -> CacheLayout:
+    layout = size_cache(model.states, model.cache_budget(), model.settings)
+    model.allocate(layout.pools)
+    return layout
+
+
+def run_rank(
+    model: RankModel, layout: CacheLayout, frontend: Link, peers: list[Link], kv_link: Link | None
+) -> NoReturn:
+    core = (
+        None if model.rank_info.rank else EngineCore(RankGroup(model, peers) if peers else LocalExecutor(model), layout)
+    )
+    if kv_link:
+        copy = model.bind_kv_copier([scheduler.host_pages for scheduler in core.schedulers] if core else [])
+        threading.Thread(target=_serve_kv_copies, args=(copy, kv_link), name="kv-transfer", daemon=True).start()
+    if core:
+        serve(core, frontend)
+    follow(model, peers[0], frontend)
+
+
+def _serve_kv_copies(copy: Callable[[Pack | Unpack], CopyResult], frontend: Link) -> None:
+    with contextlib.suppress(ConnectionError):
+        while True:
+            frontend.send(copy(frontend.receive(Pack | Unpack)))
+
+
+@contextlib.contextmanager
+def _explaining_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and not any(words in str(error) for words in _OUT_OF_MEMORY):
+            raise
+        raise StartupError(
+            "Out of memory while starting. Free some, or lower --mem-fraction-static, --max-running-requests or "
+            "--chunked-prefill-size."
+        ) from error

@@ -1,0 +1,69 @@
+"""The steps of a weight update that every rank runs. rollouts.proto explains the fields. No torch here."""
+
+from collections.abc import Iterable
+
+import msgspec
+
+from trunkline.worker.step import WeightsTag
+
+
+class StageDisk(msgspec.Struct, tag=True):
+    model_path: str
+
+
+class AddPiece(msgspec.Struct, tag=True):
+    """Files come in pieces, since copying a whole one would keep the frontend from answering routers."""
+
+    starts_file: bool
+    content: bytes
+
+
+class StageFiles(msgspec.Struct, tag=True):
+    """Stages the files whose pieces were added just before."""
+
+
+class StageBroadcast(msgspec.Struct, tag=True):
+    group_name: str
+    tensors: list[tuple[str, str, tuple[int, ...]]]  # Name, dtype and shape.
+
+
+class Commit(msgspec.Struct, tag=True):
+    weights: WeightsTag
+    keeps_state: bool
+
+
+class Discard(msgspec.Struct, tag=True):
+    pass
+
+
+class JoinGroup(msgspec.Struct, tag=True):
+    group_name: str
+    master: tuple[str, int]
+    backend: str
+    world_size: int
+    first_rank: int  # Of the replica.
+
+
+class LeaveGroup(msgspec.Struct, tag=True):
+    group_name: str
+
+
+class SetReleased(msgspec.Struct, tag=True):
+    """Releases the memory with these tags, and resumes the rest."""
+
+    tags: list[str]
+
+
+RankOp = StageDisk | AddPiece | StageFiles | StageBroadcast | Commit | Discard | JoinGroup | LeaveGroup | SetReleased
+
+
+class ControlResult(msgspec.Struct):
+    error: str = ""
+    lost_group: bool = False  # The trainer's process group is broken.
+    staged_names: list[str] = []  # The staged tensors that the model uses.
+    model_names: int = 0  # How many tensors it uses in all.
+    awaited_tensor: str = ""  # One that an update still lacks.
+
+
+def worst_of(results: Iterable[ControlResult]) -> ControlResult:
+    return max(results, key=lambda result: (result.lost_group, bool(result.error), bool(result.awaited_tensor)))
