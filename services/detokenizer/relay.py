@@ -48,7 +48,7 @@ class Relay:
                 if transcript.early_end is None:
                     _push(transcript, token_id)
                 if budget:
-                    budget.start_step()
+                    budget.start_step(is_replay=True)
             if transcript.early_end is not None:
                 aborts.append(sequence.handle)
         self._send_to_worker(WorkerInput(submit=[each.sequence for each in message.submit], abort=aborts))

@@ -10,6 +10,7 @@ from trunkline.common.stop_patterns import compile_stop_pattern
 
 _MAX_SECONDS_PER_STEP = 0.1
 _SECONDS_PER_SEARCH = 100e-6
+_MAX_TIME_SHARE = 0.8
 _CONTEXT_CHARACTERS = 64  # For anchors and word boundaries.
 _LONG_CANDIDATE = 256  # Characters. A partial match this long is no longer scanned again for every token.
 # Patterns that match the same texts in both directions: no anchors, look-arounds, back-references or atomic parts.
@@ -28,32 +29,29 @@ class PatternBudget:
     """The compiled patterns of one request, and the CPU time that its samples may still spend on them.
 
     Each search earns a little time, which keeps the total linear in the output. Earnings are credited only between
-    decode steps, so that one step cannot delay other requests for long, however many samples and patterns it has.
+    decode steps, and only up to a share of the time that has passed. So however many samples and patterns a request
+    has, it can neither delay one step for long nor make the detokenizer fall behind the worker.
     """
 
     def __init__(self) -> None:
         self.compile = functools.cache(compile_stop_pattern)
-        self._seconds = _MAX_SECONDS_PER_STEP
+        self.seconds = _MAX_SECONDS_PER_STEP
         self._searches = 0
+        self._step_began = time.monotonic()
 
-    def start_step(self) -> None:
-        if self._seconds > 0:
-            self._seconds = min(self._seconds + self._searches * _SECONDS_PER_SEARCH, _MAX_SECONDS_PER_STEP)
-        self._searches = 0
+    def start_step(self, is_replay: bool = False) -> None:
+        """A replay after a failover runs at full speed, so its share of the time is not limited."""
+        earned, now = self._searches * _SECONDS_PER_SEARCH, time.monotonic()
+        if not is_replay:
+            earned = min(earned, (now - self._step_began) * _MAX_TIME_SHARE)
+        if self.seconds > 0:
+            self.seconds = min(self.seconds + earned, _MAX_SECONDS_PER_STEP)
+        self._searches, self._step_began = 0, now
 
-    def begin_search(self) -> float:
-        """The search's timeout. Call `charge` after it."""
-        if self._seconds <= 0:
-            raise SlowPatternError
-        self._searches += 1
-        return self._seconds
-
-    def charge(self, seconds: float) -> None:
+    def charge(self, seconds: float, searches: int) -> None:
+        self._searches += searches
         # One long pause may be the garbage collector's, so it alone does not end a request.
-        self._seconds -= min(seconds, _MAX_SECONDS_PER_STEP / 2)
-
-    def exhaust(self) -> None:
-        self._seconds = 0
+        self.seconds -= min(seconds, _MAX_SECONDS_PER_STEP / 2)
 
 
 class StopMatcher:
@@ -111,19 +109,18 @@ class StopMatcher:
         return [(start, start + length) for start, length in starts]
 
     def _find_patterns(self, text: str) -> list[Span]:
-        budget, spans = self._budget, []
+        budget = self._budget
         assert budget
+        if budget.seconds <= 0:
+            raise SlowPatternError
         self._searches = self._searches or [_PatternSearch(pattern, budget) for pattern in self._patterns]
-        for search in self._searches:
-            began = time.thread_time()
-            try:
-                span = search.push(text, budget.begin_search())
-            except TimeoutError:
-                budget.exhaust()
-                raise SlowPatternError from None
-            budget.charge(time.thread_time() - began)
-            if span:
-                spans.append(span)
+        began, timeout = time.thread_time(), budget.seconds / len(self._searches)
+        try:
+            spans = [span for search in self._searches if (span := search.push(text, timeout))]
+        except TimeoutError:
+            budget.seconds = 0
+            raise SlowPatternError from None
+        budget.charge(time.thread_time() - began, len(self._searches))
         return spans
 
 
@@ -135,11 +132,12 @@ class _PatternSearch:
     and each time that it has grown by an eighth, to learn if it has failed.
     """
 
-    __slots__ = ("_next_search", "_pieces", "_recent", "_regex", "_reversed", "candidate_length")
+    __slots__ = ("_looks_behind", "_next_search", "_pieces", "_recent", "_regex", "_reversed", "candidate_length")
 
     def __init__(self, pattern: str, budget: PatternBudget) -> None:
         self._regex = budget.compile(pattern)
         self._reversed = functools.partial(budget.compile, pattern, regex.REVERSE)
+        self._looks_behind = "(?<=" in pattern or "(?<!" in pattern  # Perhaps over any distance.
         self._pieces: list[str] = []  # The context, and then the candidate.
         self._recent = ""
         self._next_search = 0  # The candidate's length at which it is searched in any case.
@@ -154,12 +152,10 @@ class _PatternSearch:
         match = self._regex.search(window, len(window) - self.candidate_length, partial=True, timeout=timeout)
         if match and not match.partial:
             return match.start() - len(window), match.end() - len(window)
-        length = self.candidate_length = max(len(window) - match.start(), 0) if match else 0
-        pattern = self._regex.pattern
-        looks_behind = "(?<=" in pattern or "(?<!" in pattern  # It may look any distance back.
-        self._pieces = [window if looks_behind else window[-length - _CONTEXT_CHARACTERS :]]
+        length = self.candidate_length = len(window) - match.start() if match else 0
+        self._pieces = [window if self._looks_behind else window[-length - _CONTEXT_CHARACTERS :]]
         self._next_search = 0
-        if length > _LONG_CANDIDATE and _REVERSIBLE.fullmatch(pattern):
+        if length > _LONG_CANDIDATE and _REVERSIBLE.fullmatch(self._regex.pattern):
             self._recent, self._next_search = window[-_LONG_CANDIDATE:], length + length // 8
         return None
 

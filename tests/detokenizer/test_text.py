@@ -1,5 +1,6 @@
 """Text and stops, against the tokenizers library and against a search of the whole text."""
 
+import contextlib
 import itertools
 import random
 import re
@@ -49,7 +50,7 @@ def stream_through(matcher, text, rng):
     sent, start = "", 0
     while start < len(text) and matcher.matched is None:
         end = start + rng.randint(1, 4)
-        matcher._budget.start_step()
+        matcher._budget.start_step(is_replay=True)
         sent, start = sent + matcher.push(text[start:end]), end
     return sent + matcher.held, matcher.matched
 
@@ -121,17 +122,20 @@ def test_a_long_candidate_is_scanned_a_bounded_number_of_times():
     assert sum(scanned) < 12 * len(text)
 
 
-def test_one_step_has_one_budget_for_all_the_samples_of_a_request(monkeypatch):
-    monkeypatch.setattr(stops, "time", SimpleNamespace(thread_time=itertools.count(0, 50e-6).__next__))
+@pytest.mark.parametrize(
+    ("samples", "step_seconds", "is_refused"),
+    [(1500, 1, False), (3000, 1, True), (500, 0.04, False), (500, 0.025, True)],
+)
+def test_a_request_may_take_neither_one_long_step_nor_all_of_the_time(monkeypatch, samples, step_seconds, is_refused):
+    """On these clocks, a search takes 50 microseconds."""
+    clocks = {"thread_time": itertools.count(0, 50e-6).__next__, "monotonic": itertools.count(0, step_seconds).__next__}
+    monkeypatch.setattr(stops, "time", SimpleNamespace(**clocks))
     budget = PatternBudget()
-    matchers = [StopMatcher([], ["x+y"], False, budget) for _ in range(3000)]
-    for _ in range(5):
-        budget.start_step()
-        assert [matcher.push("a") for matcher in matchers[:1500]] == ["a"] * 1500
-    budget.start_step()
-    with pytest.raises(SlowPatternError):
-        for matcher in matchers:
-            matcher.push("a")
+    matchers = [StopMatcher([], ["x+y"], False, budget) for _ in range(samples)]
+    with pytest.raises(SlowPatternError) if is_refused else contextlib.nullcontext():
+        for _ in range(30):
+            budget.start_step()
+            assert [matcher.push("a") for matcher in matchers] == ["a"] * samples
 
 
 @pytest.mark.parametrize("pattern", [r"(?fi)[\w\d]{19000}", r"(?iV1)\w", "[abcdefghijk]{19000}", r"\X{19000}"])
