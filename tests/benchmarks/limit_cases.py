@@ -1,4 +1,4 @@
-"""The dearest request that each limit of docs/security.md allows. A case takes the share of its limit to use."""
+"""The costliest request that each limit of docs/security.md allows. A case takes the share of its limit to use."""
 
 import json
 from dataclasses import dataclass, field
@@ -145,6 +145,25 @@ def messages_on_anthropics_route(share):
 def items_on_responses(share):
     turns = [{"role": role, "content": "a" * 60} for role in ("user", "assistant")]
     return may_be_refused(Request("/v1/responses", {"input": (turns * part(limits.MESSAGES // 2, share))[:-1]}))
+
+
+@case
+def references_to_stored_items(share):
+    items = [
+        {"type": "item_reference", "id": f"msg_{index:032x}_0"}
+        for index in range(part(limits.REFERENCED_RESPONSES, share))
+    ]
+    return Request("/v1/responses", {"input": items}, (400, 404))  # Each is looked up, and none is found.
+
+
+@case
+def arguments_of_calls(share):
+    """Each call's arguments are a JSON text of their own, which the limits on the body do not see into."""
+    arguments = json.dumps({"a": [[]] * (limits.JSON_NODES - 100)}, separators=(",", ":"))
+    calls = [{"id": "c", "function": {"name": "f", "arguments": arguments}}] * part(
+        limits.BODY_BYTES // len(arguments) - 1, share
+    )
+    return chat("/tokenize", (200, 400), messages=[{"role": "assistant", "tool_calls": calls}])
 
 
 @case

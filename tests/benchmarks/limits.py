@@ -172,9 +172,9 @@ def misses(request, tenth, full, before):
             yield f"the {name}'s memory grew faster than the input"
 
 
-def run(server, name):
+def run(server, name, scale):
     before = {service: process.memory_info().rss for service, process in front_processes(server).items()}
-    tenth, full = measure(server, CASES[name](0.1)), measure(server, request := CASES[name](1))
+    tenth, full = measure(server, CASES[name](scale / 10)), measure(server, request := CASES[name](scale))
     problems = list(dict.fromkeys(misses(request, tenth, full, before)))
     waits = (
         1e3 * max(getattr(cost, kind) for cost in (tenth, full))
@@ -188,7 +188,8 @@ def run(server, name):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"by default all: {', '.join(CASES)}")
-    names = parser.parse_args().cases or list(CASES)
+    parser.add_argument("--scale", type=float, default=1, help="the share of each limit to use, for a quick trial")
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--model", write_model(Path(folder)), "--device", "cpu", "--dtype", "float32"]
         with serving(*flags, "--chat-template", TEMPLATE, env={"OMP_NUM_THREADS": "1"}) as server:
@@ -197,7 +198,7 @@ def main():
                 *(f"{name:>11}" for name in SERVICES),
                 "(MB)",
             )
-            passed = [run(server, name) for name in names]
+            passed = [run(server, name, arguments.scale) for name in arguments.cases or CASES]
     print(f"{sum(passed)} of {len(passed)} within bounds, at a load average of {os.getloadavg()[0]:.1f}")
     sys.exit(not all(passed))
 

@@ -11,7 +11,6 @@ from trunkline.router.requests.types import Model
 
 MODEL = Model(
     name="tiny",
-    fingerprint="",
     vocab_size=2000,
     max_sequence_length=2**17,
     bos_token_id=None,

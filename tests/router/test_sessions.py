@@ -68,7 +68,7 @@ def test_refusals(server):
 
 @pytest.mark.parametrize("timeout", [0, -1, "1", 1e300])
 def test_a_bad_timeout(server, timeout):
-    assert "timeout must be" in server.http.post("/open_session", json={"timeout": timeout}).text
+    assert "timeout is not valid" in server.http.post("/open_session", json={"timeout": timeout}).text
 
 
 def test_an_idle_session_is_closed(server):

@@ -1,6 +1,7 @@
 """A request's bytes to JSON. Its shape is measured first, since parsing holds the interpreter and multiplies memory."""
 
 import asyncio
+import gc
 import itertools
 import json
 import re
@@ -55,7 +56,7 @@ def parse_body(body: bytes, content_type: str) -> Field:
         body = _as_utf8(body, content_type)
         check_shape(body, "the body")
         # Unlike msgspec's decoder, this one lets NaN and lone surrogates through to checks that can name their field.
-        value = json.loads(body, **_yielding_hooks() if len(body) > _BLOCKING_BYTES else {})
+        value = json.loads(body) if len(body) <= _BLOCKING_BYTES else _load_in_turns(body)
     except ValueError as error:
         raise MalformedError(f"the body is not valid JSON: {error}") from None
     if not isinstance(value, dict):
@@ -92,15 +93,21 @@ def _brackets_and_quotes(text: bytes) -> bytes:
     return b"".join(pieces)
 
 
-def _yielding_hooks() -> dict[str, Any]:
-    """The parser holds the GIL until it ends, except while it calls Python functions such as these."""
+def _load_in_turns(body: bytes) -> Any:
+    """The parser holds the GIL until it ends, except while it calls Python functions such as these hooks."""
     floats = itertools.count(1)
 
     def parse_float(text: str) -> float:
         limits.check_total("numbers with a fraction", next(floats), limits.JSON_FLOATS)
         return float(text)
 
-    return {"parse_int": lambda text: int(text), "parse_float": parse_float, "object_hook": lambda value: value}
+    gc.disable()  # It would scan a million new lists several times over, with no pause.
+    try:
+        return json.loads(
+            body, parse_int=lambda text: int(text), parse_float=parse_float, object_hook=lambda each: each
+        )
+    finally:
+        gc.enable()
 
 
 def _as_utf8(body: bytes, content_type: str) -> bytes:

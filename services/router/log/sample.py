@@ -62,14 +62,18 @@ class LogprobLog:
         self._top = array("f")
         self._probed = array("f")
         self._serialized: deque[bytes] = deque()  # A prompt's runs are recorded at once, and unpacking them is slow.
-        self.end = 0
+        self._unpacked_rows = 0
         self.spellings = spellings
         self.skipped_ids: set[int] = set()
 
+    @property
+    def end(self) -> int:
+        return self._start + len(self._chosen)
+
     def extend(self, run: Logprobs) -> None:
-        if not self.end:
+        if not self._chosen:
             self._start = run.start
-        self.end = run.start + len(run.chosen)
+        self._chosen.extend(run.chosen)
         if self._serialized or len(run.top) + len(run.probed) > _UNPACKED_VALUES:
             self._serialized.append(run.SerializeToString())
         else:
@@ -81,7 +85,7 @@ class LogprobLog:
         return b"token_id:%d" % token_id if utf8 is None else utf8
 
     def chosen(self, position: int) -> float:
-        return self._chosen[self._index(position)]
+        return self._chosen[position - self._start]
 
     def top(self, position: int) -> list[tuple[float, int]]:
         row = self._row(position, self.top_count)
@@ -91,16 +95,13 @@ class LogprobLog:
         return list(zip(self._probed[self._row(position, len(self._probe_ids))], self._probe_ids, strict=True))
 
     def _row(self, position: int, width: int) -> slice:
-        first = self._index(position) * width
-        return slice(first, first + width)
-
-    def _index(self, position: int) -> int:
-        while self._serialized and position - self._start >= len(self._chosen):
+        index = position - self._start
+        while self._serialized and index >= self._unpacked_rows:
             self._unpack(Logprobs.FromString(self._serialized.popleft()))
-        return position - self._start
+        return slice(index * width, (index + 1) * width)
 
     def _unpack(self, run: Logprobs) -> None:
-        self._chosen.extend(run.chosen)
+        self._unpacked_rows += len(run.chosen)
         self._top_ids.extend(run.top_ids)
         self._top.extend(run.top)
         self._probed.extend(run.probed)
