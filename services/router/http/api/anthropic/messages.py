@@ -80,8 +80,8 @@ class AnthropicReply(BlockReply):
 
     def block_closed(self, index: int, whole: Part) -> bytes:
         data = b""
-        if whole.kind == "reasoning" and self._omits_thinking:
-            delta = {"type": "signature_delta", "signature": encode_reasoning(whole.text)}
+        if whole.kind == "reasoning":
+            delta = {"type": "signature_delta", "signature": self._block(whole, whole.text)["signature"]}
             data = named_event("content_block_delta", index=index, delta=delta)
         return data + named_event("content_block_stop", index=index)
 
@@ -104,10 +104,9 @@ class AnthropicReply(BlockReply):
         }
 
     def _block(self, part: Part, text: str) -> dict[str, Any]:
-        if part.kind == "reasoning" and self._omits_thinking and text:
-            return {"type": "thinking", "thinking": "", "signature": encode_reasoning(text)}
-        if part.kind == "reasoning":
-            return {"type": "thinking", "thinking": text, "signature": ""}
+        if part.kind == "reasoning":  # Clients such as litellm do not send back a block whose signature is empty.
+            shown, hidden = ("", text) if self._omits_thinking else (text, "")
+            return {"type": "thinking", "thinking": shown, "signature": text and encode_reasoning(hidden)}
         if part.kind == "content":
             return {"type": "text", "text": text}
         call_id = self.sample.derived_id("toolu", part.number)

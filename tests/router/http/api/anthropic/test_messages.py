@@ -39,6 +39,7 @@ def test_text(messages):
 def test_thinking_text_and_tool_use(messages):
     reply = both_ways(messages, messages=asking(TURN), tools=TOOLS, thinking={"type": "enabled", "budget_tokens": 1024})
     thinking, text, *calls = reply.content
+    assert thinking.signature
     assert (thinking.thinking, text.text, reply.stop_reason) == ("Hm, 日本 😀", "On it.", "tool_use")
     assert [(call.name, call.input) for call in calls] == [("weather", {"city": "東京"}), ("weather", {"city": "Oslo"})]
 
