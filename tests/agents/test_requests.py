@@ -92,8 +92,9 @@ def test_arguments_fit_a_template_that_takes_them_as_text(model_with, stream):
     assert_in_order(model.last_prompt(), '{"path": "a.py"}', "lint worked")
 
 
-def test_broken_arguments_in_the_history_do_not_end_the_conversation(qwen, stream):
-    chat(qwen, stream, START + calling(lint='{"path": "cut-off'))
+@pytest.mark.parametrize("arguments", ['{"path": "cut-off', '{"cut-off": ' + "[" * 500], ids=["string", "brackets"])
+def test_broken_arguments_in_the_history_do_not_end_the_conversation(qwen, stream, arguments):
+    chat(qwen, stream, START + calling(lint=arguments))
     assert_in_order(qwen.last_prompt(), "cut-off", "lint worked")
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar
 import msgspec
 
 from trunkline.common.rpc.tokenizer_pb2 import Demands
+from trunkline.router.errors import MalformedError
 from trunkline.router.http.api.tools import Tools
 from trunkline.router.http.body import check_shape
 from trunkline.router.http.declarations import Fields, JsonList, JsonText, TextOrObject, object_of
@@ -119,10 +120,10 @@ def read_call(call_id: Field, name: Field, arguments: Field) -> dict[str, Any]:
 
 def _decode_arguments(arguments: Field) -> Any:
     text = arguments.required_text().strip().encode() or b"{}"
-    check_shape(text, arguments.name)
     try:
+        check_shape(text, arguments.name)
         return msgspec.json.decode(text, type=dict | None) or {}
-    except msgspec.DecodeError:
+    except (MalformedError, msgspec.DecodeError):
         return arguments.value
 
 
