@@ -6,7 +6,7 @@ from pathlib import Path
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-_LIMITS = LLParserLimits(verbose_errors=False)  # Verbose ones quote the output and the whole grammar.
+_LIMITS = LLParserLimits(verbose_errors=False)  # Verbose errors quote the output and the whole grammar.
 _LONGEST_WORD = 80
 _LONGEST_REASON = 400
 
@@ -16,7 +16,7 @@ class GrammarError(Exception):
 
 
 def load_vocabulary(directory: Path, size: int | None = None, eos_token_ids: Iterable[int] = ()) -> LLTokenizer:
-    """`size` is the model's, which may be padded. A finished grammar allows the end tokens and nothing else."""
+    """`size` is the model's vocabulary size, which may be padded. A finished grammar allows only EOS tokens."""
     try:
         text = (directory / "tokenizer.json").read_text(encoding="utf-8")
     except OSError:
@@ -31,14 +31,14 @@ def load_vocabulary(directory: Path, size: int | None = None, eos_token_ids: Ite
 
 def compile_grammar(vocabulary: LLTokenizer, grammar: str) -> LLMatcher:
     matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=_LIMITS)
-    matcher.compute_bitmask()  # The first mask is the dearest, and copies inherit what it builds.
+    matcher.compute_bitmask()  # The first mask is the slowest, and copies of the matcher reuse its work.
     if matcher.is_error():
         raise GrammarError(reason(matcher))
     return matcher
 
 
 def reason(matcher: LLMatcher) -> str:
-    """llguidance quotes the source of a fault at any length, around its cause."""
+    """The matcher's error, shortened: llguidance quotes the faulty source at any length."""
     words = matcher.get_error().replace("<non-verbose/>", "").split()
     return " ".join(word if len(word) < _LONGEST_WORD else word[:20] + "..." for word in words)[:_LONGEST_REASON]
 

@@ -13,7 +13,7 @@ HARMONY = "gpt-oss"
 
 
 class Opening(enum.IntEnum):
-    """Where a prompt leaves the model. The values are those of `Opening` in tokenizer.proto."""
+    """Whether the output starts in reasoning or in the answer. The values are those of `Opening` in tokenizer.proto."""
 
     ANSWER = 0
     UNDECIDED = 1  # It may begin with reasoning.
@@ -29,7 +29,7 @@ class ReasoningFormat:
 
 @dataclass(frozen=True)
 class Dsml:
-    """One version of DeepSeek's tags. Those that take attributes stop before the first value."""
+    """One version of DeepSeek's tool-call tags. A tag with attributes ends where the first value begins."""
 
     calls: str
     end_calls: str

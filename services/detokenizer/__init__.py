@@ -1,1 +1,1 @@
-"""Token ids to text, stop strings, and base64 expert outputs."""
+"""Turns token ids into text, finds stops, parses reasoning and tool calls, and encodes routed experts as base64."""

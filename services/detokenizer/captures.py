@@ -1,4 +1,4 @@
-"""Logprobs and captured rows. They may arrive before their tokens, so they wait here, where a stop can cut them."""
+"""Logprobs and per-token outputs. They may arrive before their tokens, and wait here in case a stop ends the output."""
 
 import math
 from collections import deque
@@ -16,13 +16,13 @@ _PIECE_BYTES = 512 * 1024
 
 
 class RowEncoder:
-    """Turns runs of rows into one growing base64 text of int32 values."""
+    """Encodes per-token rows, such as routed experts, as one growing base64 string of int32 values."""
 
     def __init__(self, tail: bytes = b"") -> None:
-        """`tail` is the last four characters of a text to continue."""
+        """After a failover, `tail` is the last four characters of the base64 that was already sent."""
         self._runs: deque[Rows] = deque()
-        self._taken = 0  # Rows of the first run.
-        # The bytes behind the padded end of the text so far.
+        self._taken = 0  # How many rows of the first run were sent.
+        # The bytes of the last, padded base64 group, which the next piece encodes again.
         self._remainder = pybase64.b64decode(tail) if tail.endswith(b"=") else b""
 
     def add(self, rows: Rows) -> None:
@@ -78,13 +78,13 @@ def _slice(run: Logprobs, first: int, last: int) -> Logprobs:
     )
 
 
-class Speller:
-    """Spells each token that a sequence's logprobs mention, once."""
+class TokenBytes:
+    """Sends the bytes of each token that a sequence's logprobs mention, once for each sequence."""
 
-    def __init__(self, sequence: Sequence, spell: Callable[[int], bytes], skipped_ids: Set[int]) -> None:
-        self._spell = spell
+    def __init__(self, sequence: Sequence, bytes_of: Callable[[int], bytes], skipped_ids: Set[int]) -> None:
+        self._bytes_of = bytes_of
         self._skipped_ids = skipped_ids
-        self._spelled: set[int] = set()
+        self._sent: set[int] = set()
         self.mentioned: set[int] = set()
         # These stay packed while the sequence waits: a set takes 15 times the memory.
         self._packed_ids = pack_ids(sequence.logprobs.probe_ids)
@@ -95,6 +95,6 @@ class Speller:
         if self._packed_ids:
             self.mentioned.update(unpack_ids(self._packed_ids))
             self._packed_ids = b""
-        new, self.mentioned = self.mentioned - self._spelled, set()
-        self._spelled |= new
-        return [Spelling(token_id=token, utf8=self._spell(token), skipped=token in self._skipped_ids) for token in new]
+        new, self.mentioned = self.mentioned - self._sent, set()
+        self._sent |= new
+        return [Spelling(token_id=each, utf8=self._bytes_of(each), skipped=each in self._skipped_ids) for each in new]

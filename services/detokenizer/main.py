@@ -20,7 +20,7 @@ from trunkline.common.settings import Settings
 from trunkline.detokenizer.relay import Relay
 from trunkline.detokenizer.vocabulary import Vocabulary
 
-_REACH_SECONDS = 8
+_CONNECT_TIMEOUT_SECONDS = 8
 
 
 class DetokenizerService(DetokenizerServicer):
@@ -33,40 +33,40 @@ class DetokenizerService(DetokenizerServicer):
         return any(relay.is_busy for relay in self._relays)
 
     async def Lane(self, inputs: AsyncIterator[DetokenizerInput], context: Any) -> None:
-        if (opening := await anext(inputs, None)) is None:
+        if (first := await anext(inputs, None)) is None:
             return
         outbox: asyncio.Queue[WorkerInput] = asyncio.Queue()
         relay = Relay(self._vocabulary, outbox.put_nowait)
-        async with open_channel(opening.worker_address, self._settings) as channel:
-            if not await _is_there(channel, opening.worker_id):
+        async with open_channel(first.worker_address, self._settings) as channel:
+            if not await _is_reachable(channel, first.worker_id):
                 await context.abort(grpc.StatusCode.ABORTED, "the worker cannot be reached")
             await context.write(DetokenizerOutput())
             self._relays.add(relay)
             worker_lane = WorkerStub(channel).Lane()
-            pumps = [
+            tasks = [
                 asyncio.create_task(_read_router(inputs, relay)),
                 asyncio.create_task(_write_worker(outbox, worker_lane)),
                 asyncio.create_task(_read_worker(worker_lane, relay, context)),
             ]
             try:
-                ended, _ = await asyncio.wait(pumps, return_when=asyncio.FIRST_COMPLETED)
+                ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             finally:
                 self._relays.remove(relay)
-                for pump in pumps:
-                    pump.cancel()
-                await asyncio.gather(*pumps, return_exceptions=True)
-        for pump in ended:
-            error = None if pump.cancelled() else pump.exception()
+                for task in tasks:
+                    task.cancel()
+                await asyncio.gather(*tasks, return_exceptions=True)
+        for task in ended:
+            error = None if task.cancelled() else task.exception()
             # gRPC raises InvalidStateError for a write to a call that has ended.
             if error and not isinstance(error, grpc.RpcError | asyncio.InvalidStateError):
                 raise error
-        if pumps[0] not in ended:
+        if tasks[0] not in ended:
             await context.abort(grpc.StatusCode.ABORTED, "the worker's lane broke")
 
 
-async def _is_there(channel: grpc.aio.Channel, worker_id: str) -> bool:
+async def _is_reachable(channel: grpc.aio.Channel, worker_id: str) -> bool:
     try:
-        return (await MemberStub(channel).GetLease(GetLeaseRequest(), timeout=_REACH_SECONDS)).id == worker_id
+        return (await MemberStub(channel).GetLease(GetLeaseRequest(), timeout=_CONNECT_TIMEOUT_SECONDS)).id == worker_id
     except grpc.aio.AioRpcError:
         return False
 

@@ -1,4 +1,4 @@
-"""The bytes that each token stands for. With them, decoding needs no window of earlier tokens."""
+"""The bytes of each token. Decoding from them is incremental, with no need to decode earlier tokens again."""
 
 import codecs
 import functools
@@ -20,16 +20,16 @@ def _byte_level_alphabet() -> dict[str, int]:
     return {chr(byte): byte for byte in printable} | {chr(256 + rank): byte for rank, byte in enumerate(others)}
 
 
-_BYTE_OF_LETTER = _byte_level_alphabet()
+_BYTE_OF_CHAR = _byte_level_alphabet()
 
 
 class Vocabulary:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._added = tokenizer.get_added_tokens_decoder()
-        self._is_byte_level = self._join(["a", "Ġ"]) == "a "
-        self._has_byte_tokens = self._join(["<0x41>"]) == "A"
-        self.adds_leading_space = self._join(["▁a"]) == "a"  # SentencePiece puts one before the first word.
+        self._is_byte_level = self._decode(["a", "Ġ"]) == "a "
+        self._has_byte_tokens = self._decode(["<0x41>"]) == "A"
+        self.adds_leading_space = self._decode(["▁a"]) == "a"  # SentencePiece puts one before the first word.
         self.special_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
         self.spell = functools.cache(self._spell)
         self.special_ids_within = functools.cache(self._special_ids_within)
@@ -56,15 +56,15 @@ class Vocabulary:
         if token is None:  # Embedding tables are often padded past the tokenizer's last id.
             return b""
         if self._is_byte_level:
-            if token_id in self._added or not all(letter in _BYTE_OF_LETTER for letter in token):
+            if token_id in self._added or not all(char in _BYTE_OF_CHAR for char in token):
                 return token.encode()
-            return bytes(_BYTE_OF_LETTER[letter] for letter in token)
+            return bytes(_BYTE_OF_CHAR[char] for char in token)
         if self._has_byte_tokens and (match := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(match[1])
-        # Output continues a prompt, so a token keeps the leading space that it would lose at the start of a text.
-        return self._join(["a", token])[1:].encode()
+        # Decoded after another token, it keeps the leading space that it would lose at the start of a text.
+        return self._decode(["a", token])[1:].encode()
 
-    def _join(self, tokens: list[str]) -> str:
+    def _decode(self, tokens: list[str]) -> str:
         decoder = self._tokenizer.decoder
         return decoder.decode(tokens) if decoder else " ".join(tokens)
 
@@ -84,7 +84,7 @@ class TextDecoder:
         self._spell = vocabulary.spell
         self._unfinished = b""
         self.skipped_ids = vocabulary.special_ids if skip_special_tokens else frozenset()
-        if kept_ids:
+        if kept_ids:  # Otherwise all sequences share one set.
             self.skipped_ids -= kept_ids
 
     def push(self, token_id: int) -> str:

@@ -1,4 +1,4 @@
-"""Which markup this model writes, and where a prompt leaves it."""
+"""Chooses the model's reasoning and tool-call parsers, and finds whether a prompt opens reasoning."""
 
 import json
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from trunkline.common.call_formats import detect_call_format
 from trunkline.common.markup import Opening
 from trunkline.common.models.families import FAMILIES
 
-# The first sign that a template shows decides.
+# The first of these texts that a template contains decides.
 _REASONING_SIGNS = {markup.CHANNEL: markup.HARMONY, "<｜Assistant｜>": "deepseek-v3", markup.END_THINK: "qwen3"}
 
 
@@ -31,7 +31,7 @@ class Formats:
         return cls(*({"auto": own, "none": ""}.get(flag, flag) for flag, own in zip(flags, found, strict=True)))
 
     def opening(self, prompt_end: str, *, starts_turn: bool, continued_text: str = "") -> Opening:
-        """`starts_turn` is false for a raw prompt, and for a message that goes on from `continued_text`."""
+        """`starts_turn` is false for a raw prompt, and for a message that continues `continued_text`."""
         prompt_end = prompt_end.rstrip()
         if markup.HARMONY in (self.reasoning, self.calls):
             return (

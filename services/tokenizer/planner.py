@@ -13,8 +13,8 @@ from trunkline.common.settings import Settings
 from trunkline.tokenizer.errors import UnusableInputError
 from trunkline.tokenizer.formats import Formats
 from trunkline.tokenizer.grammar.checker import GrammarChecker
-from trunkline.tokenizer.grammar.order import Function, Order
 from trunkline.tokenizer.grammar.parameter_types import parameter_types
+from trunkline.tokenizer.grammar.spec import Function, GrammarSpec
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class Planner:
         types = {function.name: parameter_types(function.parameters, call_format) for function in functions}
         plan = OutputPlan(tool_call_parser=call_format, parameter_types_json=msgspec.json.encode(types))
         if demands.kind or demands.requires_call:
-            order = Order(
+            spec = GrammarSpec(
                 kind=demands.kind,
                 constraint=demands.constraint,
                 functions=functions,
@@ -48,13 +48,13 @@ class Planner:
                 reasoning_format=self._formats.reasoning,
                 opening=markup.Opening(demands.opening),
             )
-            plan.grammar = self._grammar(order, demands.field)
+            plan.grammar = self._grammar(spec, demands.field)
         return plan
 
-    def _grammar(self, order: Order, field: str) -> str:
+    def _grammar(self, spec: GrammarSpec, field: str) -> str:
         try:
             if self._checker is None:
                 raise GrammarError("the server runs with --grammar-backend none")
-            return self._checker.grammar_for(order)
+            return self._checker.grammar_for(spec)
         except GrammarError as error:
             raise UnusableInputError(f"{field} cannot be enforced: {error}") from error

@@ -1,4 +1,4 @@
-"""GPT-OSS's format: a run of messages, each with a header that names its channel and perhaps a recipient."""
+"""Harmony, GPT-OSS's format: a series of messages, whose headers name a channel and perhaps a recipient."""
 
 import re
 from collections.abc import Callable
@@ -20,7 +20,7 @@ _RECIPIENT = re.compile(r"\bto=([^\s<]+)")
 def read_harmony(
     reader: Reader, output: Output, opening: Opening, separates_reasoning: bool, deliver: Callable[[list[Call]], None]
 ) -> Reading[None]:
-    """`deliver` raises MarkupError for calls that it does not take."""
+    """`deliver` raises MarkupError for a call to a function that was not offered."""
     is_at_header = opening != Opening.ANSWER
     while True:
         if is_at_header and (yield from reader.peek(*_HEADER_STARTS)):
@@ -39,7 +39,7 @@ def read_harmony(
 def _read_message(
     reader: Reader, output: Output, separates_reasoning: bool, deliver: Callable[[list[Call]], None]
 ) -> Reading[None]:
-    """Leaves the body of a message that is content unread."""
+    """Reads a call or a reasoning message whole. Of a content message, it reads only the header."""
     header = yield from reader.text_before(markup.MESSAGE, *markup.HARMONY_ENDS)
     yield from reader.expect(markup.MESSAGE)
     if recipient := _RECIPIENT.search(header):

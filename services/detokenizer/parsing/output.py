@@ -1,4 +1,4 @@
-"""What a parser has found, less the white space that belongs to the markup."""
+"""Collects a parser's results, without the white space that belongs to the markup."""
 
 import enum
 from typing import NamedTuple
@@ -14,12 +14,12 @@ class Channel(enum.IntEnum):
 
 class Piece(NamedTuple):
     channel: Channel
-    text: str  # Of a call: all its arguments, as a JSON object.
-    name: str = ""  # Of a call.
+    text: str  # For a call: all its arguments, as a JSON object.
+    name: str = ""  # For a call: the function's name.
 
 
 class Output:
-    """Drops the newlines around reasoning, and the space at the content's edges where it borders on calls."""
+    """Drops the newlines around reasoning, and the white space between content and calls."""
 
     def __init__(self, single_call: bool) -> None:
         self._single_call = single_call
@@ -27,7 +27,7 @@ class Output:
         self.pieces: list[Piece] = []
         self.call_count = 0
         self.is_reasoning = False
-        self.has_reasoned = False  # Since the parser last cleared it.
+        self.has_reasoned = False  # Whether the latest token counts as reasoning. The parser clears it.
         self._separators = ""  # What to drop from the start of the content.
         self._has_text = dict.fromkeys((Channel.CONTENT, Channel.REASONING), False)
         self._held: dict[Channel, list[str]] = {Channel.CONTENT: [], Channel.REASONING: []}
@@ -66,9 +66,9 @@ class Output:
         held = self._held[channel]
         if not (self._has_text[channel] or held):
             text = text.lstrip(dropped_at_start)
-        if certain := text.rstrip(held_at_end):
+        if visible := text.rstrip(held_at_end):
             self._has_text[channel] = True
-            self.pieces.append(Piece(channel, "".join(held) + certain))
+            self.pieces.append(Piece(channel, "".join(held) + visible))
             held.clear()
-        if len(certain) < len(text):
-            held.append(text[len(certain) :])
+        if len(visible) < len(text):
+            held.append(text[len(visible) :])

@@ -1,6 +1,6 @@
-"""One sequence's parser. It depends on the text alone, so replaying the ids rebuilds it.
+"""One sequence's parser. Its state depends only on the text, so replaying the token ids rebuilds it.
 
-A call is given out whole, once its markup has closed. Markup that is cut off or malformed, or that names a function
+A call is emitted whole, once its markup has closed. Markup that is cut off or malformed, or that names a function
 which was not offered, becomes content, exactly as the model wrote it.
 """
 
@@ -50,7 +50,7 @@ class Parser:
         return self._output.is_complete
 
     def push(self, text: str) -> list[Piece]:
-        """Takes one token's text, which may be empty, and returns what is now certain."""
+        """Takes one token's text, which may be empty, and returns the pieces that are now final."""
         self._tokens += 1
         return self._resume(text)
 

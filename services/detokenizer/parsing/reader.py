@@ -1,7 +1,7 @@
 """An incremental reader, which lets a parser be written as if it had the whole text.
 
-Each method is a generator that yields when it must see more. None of them decides on text that later text could
-change, so results do not depend on where the pieces were cut. Each character is looked at a bounded number of times.
+Each method is a generator that yields when it needs more text. None of them decides on text that later text could
+change, so results do not depend on token boundaries. Each character is read a bounded number of times.
 """
 
 import functools
@@ -95,7 +95,7 @@ class Reader:
         return self._position == len(self._text)
 
     def peek(self, *options: str) -> Reading[str | None]:
-        """The option with which the text goes on. No option may begin another."""
+        """The option that comes next, left unread. No option may be a prefix of another."""
         while True:
             may_match = False
             for option in options:

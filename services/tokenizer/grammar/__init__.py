@@ -1,1 +1,1 @@
-"""Turns what a request demands of its output into one llguidance grammar, and checks it."""
+"""Builds one llguidance grammar from a request's constraints and tools, and checks that it compiles."""

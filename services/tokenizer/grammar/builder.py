@@ -15,7 +15,7 @@ from trunkline.common.markup import Opening
 from trunkline.tokenizer.grammar import schemas
 from trunkline.tokenizer.grammar.calls import forced_calls
 from trunkline.tokenizer.grammar.lark import Lark, one_of
-from trunkline.tokenizer.grammar.order import Order
+from trunkline.tokenizer.grammar.spec import GrammarSpec
 
 
 class _Structure(msgspec.Struct):
@@ -29,28 +29,28 @@ class _StructuralTag(msgspec.Struct):
     triggers: list[str]
 
 
-def build_grammar(order: Order, special_ids: Mapping[str, int]) -> str:
-    """May take any time, and raise anything, for a constraint that is bad enough."""
+def build_grammar(spec: GrammarSpec, special_ids: Mapping[str, int]) -> str:
+    """Runs in the sandbox, because a bad constraint can take any time and raise any error."""
     lark = Lark(special_ids)
-    has_channels = markup.HARMONY in (order.reasoning_format, order.call_format) and order.opening != Opening.ANSWER
+    has_channels = markup.HARMONY in (spec.reasoning_format, spec.call_format) and spec.opening != Opening.ANSWER
     endings = []
-    if order.kind:
+    if spec.kind:
         header = f"{markup.CHANNEL}final{markup.MESSAGE}" if has_channels else ""
-        endings.append(f"{lark.markup(header)} {_answer(lark, order.kind, order.constraint)}")
-    if order.functions:
-        endings.append(forced_calls(lark, CALL_FORMATS[order.call_format], order))
-    return lark.finish(f"{_analysis(lark) if has_channels else _reasoning(lark, order)} {one_of(endings)}")
+        endings.append(f"{lark.markup(header)} {_answer(lark, spec.kind, spec.constraint)}")
+    if spec.functions:
+        endings.append(forced_calls(lark, CALL_FORMATS[spec.call_format], spec))
+    return lark.finish(f"{_analysis(lark) if has_channels else _reasoning(lark, spec)} {one_of(endings)}")
 
 
-def _reasoning(lark: Lark, order: Order) -> str:
-    if order.opening == Opening.ANSWER:
+def _reasoning(lark: Lark, spec: GrammarSpec) -> str:
+    if spec.opening == Opening.ANSWER:
         return ""
-    format = markup.REASONING_FORMATS[order.reasoning_format]
+    format = markup.REASONING_FORMATS[spec.reasoning_format]
     rest = lark.text_then(format.end, without=[format.end]) + r' "\n"? "\n"?'
     opener = lark.markup(format.begin)
-    if order.opening == Opening.UNDECIDED:
+    if spec.opening == Opening.UNDECIDED:
         return f"({opener} {rest})?"
-    return rest if opener.startswith('"') else f"({opener})? {rest}"  # Free text takes it, unless it is a token.
+    return rest if opener.startswith('"') else f"({opener})? {rest}"  # Free text matches it, unless it is special.
 
 
 def _analysis(lark: Lark) -> str:
@@ -79,7 +79,7 @@ def _json(lark: Lark, schema: Any) -> str:
 
 
 def _tagged_text(lark: Lark, tag: _StructuralTag) -> str:
-    """Free text, in which each trigger must go on to be one of the structures."""
+    """Free text, in which each trigger must begin one of the structures."""
     options = []
     for structure in tag.structures:
         trigger = next((each for each in tag.triggers if each and structure.begin.startswith(each)), None)

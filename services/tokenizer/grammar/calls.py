@@ -7,9 +7,9 @@ from llguidance import regex_to_lark
 from trunkline.common.call_formats import ARGUMENTS, ID, KEY, NAME, VALUE, CallFormat, Grouping, split_slots, tags_of
 from trunkline.tokenizer.grammar import schemas
 from trunkline.tokenizer.grammar.lark import Lark, literal, one_of
-from trunkline.tokenizer.grammar.order import Enforcement, Function, Order
 from trunkline.tokenizer.grammar.parameter_types import ANY, TypeResolver, own_types
 from trunkline.tokenizer.grammar.schemas import Schema, as_dict, as_list
+from trunkline.tokenizer.grammar.spec import Enforcement, Function, GrammarSpec
 
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 _ANY_KEY = r"/[\w.\-]+/"
@@ -18,13 +18,13 @@ _NON_STRING_KEYWORDS = {"properties", "required", "items", "prefixItems", "minim
 _PYTHON_LITERALS = {"null": ("None",), "boolean": ("True", "False")}
 
 
-def forced_calls(lark: Lark, format: CallFormat, order: Order) -> str:
-    call = lark.rule(one_of(_FunctionGrammar(lark, format, each, order.enforcement).call() for each in order.functions))
+def forced_calls(lark: Lark, format: CallFormat, spec: GrammarSpec) -> str:
+    call = lark.rule(one_of(_FunctionGrammar(lark, format, each, spec.enforcement).call() for each in spec.functions))
     brackets = ("[", "]") if format.grouping == Grouping.LIST else ("", "")
     opener, closer = lark.markup(format.opener + brackets[0]), lark.markup(brackets[1] + format.closer)
     if format.grouping == Grouping.EACH:
         call, opener, closer = f"{opener} {call} {closer}", "", ""
-    if not (order.single_call or format.grouping == Grouping.SINGLE):
+    if not (spec.single_call or format.grouping == Grouping.SINGLE):
         call = f"{call} ({lark.markup(format.separator)} {call})*"
     lead = f"{literal(format.leading_space)}?" if format.leading_space else ""
     return f"{lead} {opener} {call} {closer}"

@@ -1,4 +1,4 @@
-"""Gives out only grammars that have compiled, within limits of time and memory, in a process of their own."""
+"""Returns only grammars that have compiled in a sandbox process, within limits of time and memory."""
 
 import contextlib
 import hashlib
@@ -12,13 +12,13 @@ from pathlib import Path
 import msgspec
 
 from trunkline.common.grammars import GrammarError
-from trunkline.tokenizer.grammar import trials
-from trunkline.tokenizer.grammar.order import Enforcement, Order
+from trunkline.tokenizer.grammar import sandbox
+from trunkline.tokenizer.grammar.spec import Enforcement, GrammarSpec
 
 # Nearly all grammars compile within the quick limits. The others get a second trial, one at a time. So they never
 # delay an ordinary grammar for long, and all trials together stay under 768 MiB.
-_QUICK_LIMITS, _QUICK_TRIALS = trials.Limits(cpu_seconds=0.1, memory_bytes=128 * 2**20), 2
-_FULL_LIMITS, _FULL_TRIALS = trials.Limits(cpu_seconds=1, memory_bytes=512 * 2**20), 1
+_QUICK_LIMITS, _QUICK_TRIALS = sandbox.Limits(cpu_seconds=0.1, memory_bytes=128 * 2**20), 2
+_FULL_LIMITS, _FULL_TRIALS = sandbox.Limits(cpu_seconds=1, memory_bytes=512 * 2**20), 1
 _CACHE_BYTES = 16 * 2**20
 _CACHE_ENTRY_BYTES = 1024  # For its key and its error message.
 _TOO_COMPLEX = (
@@ -28,74 +28,74 @@ _TOO_COMPLEX = (
 
 
 class GrammarChecker:
-    """Safe to use from several threads. Its helper process starts with the first grammar."""
+    """Thread-safe. The sandbox process starts with the first grammar."""
 
     def __init__(self, tokenizer_directory: Path) -> None:
-        self._command = [sys.executable, "-P", "-m", trials.__name__, str(tokenizer_directory)]
+        self._command = [sys.executable, "-P", "-m", sandbox.__name__, str(tokenizer_directory)]
         self._lock = threading.Lock()
-        self._helper: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._sandbox: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._tiers = [
             (_QUICK_LIMITS, threading.Semaphore(_QUICK_TRIALS)),
             (_FULL_LIMITS, threading.Semaphore(_FULL_TRIALS)),
         ]
-        self._cache: OrderedDict[bytes, trials.Verdict] = OrderedDict()  # The least recently used comes first.
+        self._cache: OrderedDict[bytes, sandbox.CompileResult] = OrderedDict()  # The least recently used comes first.
         self._cached_bytes = 0
 
-    def grammar_for(self, order: Order) -> str:
+    def grammar_for(self, spec: GrammarSpec) -> str:
         for enforcement in Enforcement:
-            verdict = self._verdict(msgspec.json.encode(msgspec.structs.replace(order, enforcement=enforcement)))
-            if not verdict.error:
-                return verdict.grammar
-            if all(function.strict for function in order.functions):
+            result = self._cached_compile(msgspec.json.encode(msgspec.structs.replace(spec, enforcement=enforcement)))
+            if not result.error:
+                return result.grammar
+            if all(function.strict for function in spec.functions):
                 break
-        raise GrammarError(verdict.error)
+        raise GrammarError(result.error)
 
     def close(self) -> None:
-        if self._helper:
-            process, outbox = self._helper
+        if self._sandbox:
+            process, outbox = self._sandbox
             outbox.close()
             process.wait()
-            self._helper = None
+            self._sandbox = None
 
-    def _verdict(self, order: bytes) -> trials.Verdict:
-        key = hashlib.sha256(order).digest()
+    def _cached_compile(self, spec: bytes) -> sandbox.CompileResult:
+        key = hashlib.sha256(spec).digest()
         with self._lock:
-            if verdict := self._cache.get(key):
+            if result := self._cache.get(key):
                 self._cache.move_to_end(key)
-                return verdict
-        verdict = self._try(order)
+                return result
+        result = self._compile(spec)
         with self._lock:
             if key not in self._cache:
-                self._cache[key] = verdict
-                self._cached_bytes += _size(verdict)
+                self._cache[key] = result
+                self._cached_bytes += _size(result)
             while self._cached_bytes > _CACHE_BYTES:
                 self._cached_bytes -= _size(self._cache.popitem(last=False)[1])
-        return verdict
+        return result
 
-    def _try(self, order: bytes) -> trials.Verdict:
-        """Raises OSError, which is not cached, if the helper died before it took the order."""
+    def _compile(self, spec: bytes) -> sandbox.CompileResult:
+        """Raises OSError, which is not cached, if the sandbox died before it read the spec."""
         for limits, slots in self._tiers:
             with slots, self._connect() as trial:
-                trial.sendall(msgspec.json.encode((limits, msgspec.Raw(order))))
+                trial.sendall(msgspec.json.encode((limits, msgspec.Raw(spec))))
                 trial.shutdown(socket.SHUT_WR)
                 with trial.makefile("rb") as stream:
                     reply = stream.read()
             with contextlib.suppress(msgspec.DecodeError):  # A trial that passes a limit is killed.
-                return msgspec.json.decode(reply, type=trials.Verdict)
-        return trials.Verdict(error=_TOO_COMPLEX)
+                return msgspec.json.decode(reply, type=sandbox.CompileResult)
+        return sandbox.CompileResult(error=_TOO_COMPLEX)
 
     def _connect(self) -> socket.socket:
         ours, theirs = socket.socketpair()
         with self._lock, theirs:
-            if self._helper is None or self._helper[0].poll() is not None:
+            if self._sandbox is None or self._sandbox[0].poll() is not None:
                 self.close()
                 outbox, inbox = socket.socketpair()
                 with inbox:
                     process = subprocess.Popen(self._command, stdin=inbox.fileno(), start_new_session=True)
-                self._helper = process, outbox
-            socket.send_fds(self._helper[1], [b"."], [theirs.fileno()])
+                self._sandbox = process, outbox
+            socket.send_fds(self._sandbox[1], [b"."], [theirs.fileno()])
         return ours
 
 
-def _size(verdict: trials.Verdict) -> int:
-    return len(verdict.grammar) + _CACHE_ENTRY_BYTES
+def _size(result: sandbox.CompileResult) -> int:
+    return len(result.grammar) + _CACHE_ENTRY_BYTES

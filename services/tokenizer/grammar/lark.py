@@ -8,7 +8,7 @@ from typing import Any
 from trunkline.common.call_formats import fill_slots
 
 _ANY_TEXT = "/(?s:.*)/"
-# Forcing looks ahead over all the text that a grammar fixes, which a pattern can make last for seconds in one step.
+# Fast-forwarding computes all the text that a grammar fixes, which can take seconds for one mask.
 _OPTIONS = '%llguidance {"no_forcing": true}'
 
 
@@ -16,7 +16,7 @@ class Lark:
     """Collects definitions. Each method returns an expression to use in a rule."""
 
     def __init__(self, special_ids: Mapping[str, int]) -> None:
-        """Text never matches a special token, so markers must name such tokens by id."""
+        """In llguidance, text never matches a special token, so markup must refer to those by id."""
         self._special_ids = special_ids
         self._terminals: dict[str, str] = {}
         self._rules: list[str] = []
@@ -47,7 +47,7 @@ class Lark:
         if forbidden := " | ".join(map(literal, without)):
             conditions.append(f"~({_ANY_TEXT} ({forbidden}) {_ANY_TEXT})")
         body, rest = " & ".join(conditions), self._split(end)
-        if rest and rest[0] not in self._special_ids:  # The lexer is greedy, so the text would swallow it otherwise.
+        if rest and rest[0] not in self._special_ids:  # The greedy lexer would take it for more text.
             body = f"({body}) {literal(rest.pop(0))}"
         name = self._terminals.setdefault(body, f"TEXT_{len(self._terminals)}")
         return " ".join([name, *map(self._atom, rest)])

@@ -22,8 +22,8 @@ from trunkline.detokenizer.parsing.parser import Parser
 from trunkline.tokenizer.grammar import checker
 from trunkline.tokenizer.grammar.builder import build_grammar
 from trunkline.tokenizer.grammar.checker import GrammarChecker
-from trunkline.tokenizer.grammar.order import Function, Order
 from trunkline.tokenizer.grammar.parameter_types import parameter_types
+from trunkline.tokenizer.grammar.spec import Function, GrammarSpec
 
 EOS = 256
 MARKER_TOKENS = [
@@ -64,15 +64,15 @@ class Model:
         self.vocabulary = load_vocabulary(folder, eos_token_ids=[EOS])
         self.checker = GrammarChecker(folder)
 
-    def matcher(self, **order):
-        return compile_grammar(self.vocabulary, self.checker.grammar_for(Order(**order)))
+    def matcher(self, **spec):
+        return compile_grammar(self.vocabulary, self.checker.grammar_for(GrammarSpec(**spec)))
 
-    def accepts(self, text, **order):
-        matcher = self.matcher(**order)
+    def accepts(self, text, **spec):
+        matcher = self.matcher(**spec)
         return matcher.consume_tokens(self.tokenizer.encode(text).ids) and matcher.is_accepting()
 
-    def walk(self, rng, start="", **order):
-        matcher, ids = self.matcher(**order), self.tokenizer.encode(start).ids
+    def walk(self, rng, start="", **spec):
+        matcher, ids = self.matcher(**spec), self.tokenizer.encode(start).ids
         assert matcher.consume_tokens(ids), matcher.get_error()
         while EOS not in ids[-1:]:
             allowed = np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8)).tolist()
@@ -121,7 +121,7 @@ def test_forced_calls_always_parse_and_fit_their_schemas(model, call_format, sin
 def test_a_new_declaration_gives_a_grammar(model, name, monkeypatch):
     monkeypatch.setitem(CALL_FORMATS, name, UPCOMING_FORMATS[name][0])
     special_ids = {token.content: index for index, token in model.tokenizer.get_added_tokens_decoder().items()}
-    grammar = build_grammar(Order(functions=copy.deepcopy(FUNCTIONS), call_format=name), special_ids)
+    grammar = build_grammar(GrammarSpec(functions=copy.deepcopy(FUNCTIONS), call_format=name), special_ids)
     monkeypatch.setattr(model, "matcher", lambda: compile_grammar(model.vocabulary, grammar))
     rng = random.Random(0)
     for _ in range(20):
@@ -189,9 +189,9 @@ def test_a_lenient_tool_that_cannot_be_compiled_keeps_its_names_and_types(model,
 
 @pytest.mark.parametrize("call_format", ["qwen3_coder", "deepseekv4", "glm47"])
 def test_a_forced_call_may_fill_an_open_object(model, call_format):
-    order = {"functions": [Function("f", {"additionalProperties": SMALL})], "call_format": call_format}
-    assert model.accepts(CALL_FORMATS[call_format].write([("f", {"x": 1, "y": 2})]), **order)
-    assert not model.accepts(CALL_FORMATS[call_format].write([("f", {"x": 4})]), **order)
+    spec = {"functions": [Function("f", {"additionalProperties": SMALL})], "call_format": call_format}
+    assert model.accepts(CALL_FORMATS[call_format].write([("f", {"x": 1, "y": 2})]), **spec)
+    assert not model.accepts(CALL_FORMATS[call_format].write([("f", {"x": 4})]), **spec)
 
 
 def test_a_forced_call_may_have_markup_in_a_value_and_python_literals(model):
@@ -229,28 +229,28 @@ def test_an_answer_is_constrained_after_free_reasoning(model, kind, constraint, 
 
 
 def test_reasoning_is_optional_only_if_the_prompt_has_not_opened_it(model):
-    order = {"kind": "regex", "constraint": "yes", "reasoning_format": "qwen3"}
-    assert model.accepts("yes", opening=Opening.UNDECIDED, **order)
-    assert not model.accepts("yes", opening=Opening.REASONING, **order)
-    assert not model.accepts("a</think>b</think>yes", opening=Opening.REASONING, **order)
+    spec = {"kind": "regex", "constraint": "yes", "reasoning_format": "qwen3"}
+    assert model.accepts("yes", opening=Opening.UNDECIDED, **spec)
+    assert not model.accepts("yes", opening=Opening.REASONING, **spec)
+    assert not model.accepts("a</think>b</think>yes", opening=Opening.REASONING, **spec)
 
 
 def test_with_tools_and_a_schema_the_model_may_call_or_answer(model):
-    order = {"kind": "json_schema", "constraint": '{"type": "integer"}', "functions": FUNCTIONS, "call_format": "qwen"}
-    assert model.accepts("12", **order)
-    assert model.accepts('<tool_call>\n{"name": "get_time", "arguments": {}}\n</tool_call>', **order)
-    assert not model.accepts("Hello", **order)
+    spec = {"kind": "json_schema", "constraint": '{"type": "integer"}', "functions": FUNCTIONS, "call_format": "qwen"}
+    assert model.accepts("12", **spec)
+    assert model.accepts('<tool_call>\n{"name": "get_time", "arguments": {}}\n</tool_call>', **spec)
+    assert not model.accepts("Hello", **spec)
 
 
 def test_structural_tags_constrain_what_follows_a_trigger(model):
     structure = {"begin": "<tool_call>f=", "schema": {"type": "integer"}, "end": "</tool_call>"}
-    order = {
+    spec = {
         "kind": "structural_tag",
         "constraint": json.dumps({"structures": [structure], "triggers": ["<tool_call>"]}),
     }
-    assert model.accepts("a <tool_call>f=1</tool_call> b <tool_call>f=2</tool_call>", **order)
-    assert model.accepts("no tags", **order)
-    assert not model.accepts("a <tool_call>f=x</tool_call>", **order)
+    assert model.accepts("a <tool_call>f=1</tool_call> b <tool_call>f=2</tool_call>", **spec)
+    assert model.accepts("no tags", **spec)
+    assert not model.accepts("a <tool_call>f=x</tool_call>", **spec)
 
 
 def test_objects_stay_open_when_their_schemas_need_it(model):
@@ -301,7 +301,7 @@ def test_an_ordinary_grammar_does_not_wait_behind_expensive_ones(model):
     expensive = {"kind": "regex", "constraint": "|".join(f"w{index}x{index}" for index in range(60_000))}
     with ThreadPoolExecutor(1) as pool:
         with model.checker._tiers[1][1]:
-            waiting = pool.submit(model.checker.grammar_for, Order(**expensive))
+            waiting = pool.submit(model.checker.grammar_for, GrammarSpec(**expensive))
             with pytest.raises(TimeoutError):
                 waiting.result(0.5)
             assert model.accepts("quick", kind="regex", constraint="quick")
@@ -310,13 +310,13 @@ def test_an_ordinary_grammar_does_not_wait_behind_expensive_ones(model):
 
 def test_the_cache_of_grammars_has_a_byte_budget(model, monkeypatch):
     monkeypatch.setattr(checker, "_CACHE_BYTES", 10_000)
-    grammars = [model.checker.grammar_for(Order(kind="regex", constraint=letter * 3000)) for letter in "abcd"]
-    assert [verdict.grammar for verdict in model.checker._cache.values()] == grammars[2:]
+    grammars = [model.checker.grammar_for(GrammarSpec(kind="regex", constraint=letter * 3000)) for letter in "abcd"]
+    assert [result.grammar for result in model.checker._cache.values()] == grammars[2:]
 
 
 def test_a_helper_that_died_is_replaced(model):
     assert model.accepts("a", kind="regex", constraint="a|first")
-    helper = psutil.Process(model.checker._helper[0].pid)
+    helper = psutil.Process(model.checker._sandbox[0].pid)
     helper.kill()
     helper.wait()
     assert model.accepts("a", kind="regex", constraint="a|second")

@@ -1,4 +1,4 @@
-"""All that a grammar depends on."""
+"""Everything that a grammar depends on. It is also the key of the grammar cache."""
 
 import enum
 from typing import Any
@@ -22,8 +22,8 @@ class Function(msgspec.Struct, frozen=True):
     strict: bool = False
 
 
-class Order(msgspec.Struct, frozen=True, kw_only=True):
-    """With both an answer's constraint and functions, the model may choose between them."""
+class GrammarSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """With both a constraint and functions, the model may either answer or call."""
 
     kind: str = ""  # Of the answer's constraint: json_schema, regex, ebnf or structural_tag.
     constraint: str = ""

@@ -1,4 +1,4 @@
-"""One sequence on its way from the worker to the router."""
+"""The detokenizer's state for one sequence: its decoder, stops, parser, logprobs and per-token outputs."""
 
 import functools
 from array import array
@@ -7,8 +7,8 @@ from collections.abc import Container, Iterator
 from trunkline.common.rpc.detokenizer_pb2 import Aside, SampleEnd, SampleUpdate, Submission
 from trunkline.common.rpc.worker_pb2 import FINISH_KIND_ABORT, FINISH_KIND_STOP, Finish, SequenceUpdate
 from trunkline.common.token_ids import ID_BYTES
-from trunkline.detokenizer.captures import LogprobQueue, RowEncoder, Speller
-from trunkline.detokenizer.channels import Channels
+from trunkline.detokenizer.captures import LogprobQueue, RowEncoder, TokenBytes
+from trunkline.detokenizer.deltas import DeltaParser
 from trunkline.detokenizer.stops import PatternBudget, StopMatcher
 from trunkline.detokenizer.vocabulary import TextDecoder, Vocabulary
 
@@ -21,19 +21,17 @@ def _shared_set(ids: tuple[int, ...]) -> Container[int]:
     return frozenset(ids) if len(ids) <= _MAX_UNPACKED_IDS else array("I", ids)
 
 
-class Transcript:
+class SequenceDetokenizer:
     def __init__(self, submission: Submission, vocabulary: Vocabulary | None, budget: PatternBudget | None) -> None:
         sequence, options = submission.sequence, submission.text
         self._handle = sequence.handle
         self._length = len(sequence.prompt_ids) // ID_BYTES
         trims_stop_token = not (options.keep_stop or sequence.sampling.ignore_eos)
         self._trimmed_ids = _shared_set(tuple(sequence.sampling.stop_token_ids if trims_stop_token else ()))
-        self._channels = (
-            Channels(submission.markup, vocabulary) if vocabulary and submission.HasField("markup") else None
-        )
-        kept_ids = self._channels.kept_ids if self._channels else frozenset()
-        self._decoder = None
+        self._parser = self._decoder = None
         if vocabulary:
+            self._parser = DeltaParser(submission.markup, vocabulary) if submission.HasField("markup") else None
+            kept_ids = self._parser.kept_ids if self._parser else frozenset()
             self._decoder = TextDecoder(vocabulary, options.skip_special_tokens, kept_ids, options.starts_reply)
         self._stops = None
         if options.stop_strings or options.stop_patterns:
@@ -41,32 +39,32 @@ class Transcript:
         self._logprobs = LogprobQueue()
         self._routed_experts = RowEncoder(submission.routed_experts_tail)
         self._indexer_topk = RowEncoder(submission.indexer_topk_tail)
-        self._speller = None
+        self._token_bytes = None
         if vocabulary and self._decoder and options.spell_logprobs:
-            self._speller = Speller(sequence, vocabulary.spell, self._decoder.skipped_ids)
+            self._token_bytes = TokenBytes(sequence, vocabulary.spell, self._decoder.skipped_ids)
         self.has_captures = any(map(sequence.HasField, ("logprobs", "routed_experts_start", "indexer_topk_start")))
-        # Set when the sequence ends here. The worker's later tokens are dropped until it confirms.
+        # Set when the detokenizer ends the sequence. Later tokens are dropped until the worker confirms the abort.
         self.early_end: SampleEnd | None = None
-        self.aside: Aside | None = None  # What the parser took out of the latest token's text.
+        self.parsed_delta: Aside | None = None  # The latest token's reasoning and tool calls.
 
     def push(self, token_id: int) -> str:
-        """The text that becomes certain with this token."""
+        """Returns the text that is final after this token."""
         self._length += 1
-        if self._speller:
-            self._speller.mentioned.add(token_id)
+        if self._token_bytes:
+            self._token_bytes.mentioned.add(token_id)
         text = "" if self._decoder is None or token_id in self._trimmed_ids else self._decoder.push(token_id)
         if self._stops and text:
             text = self._stops.push(text)
             if self._stops.matched is not None:
                 self.early_end = SampleEnd(finish=Finish(kind=FINISH_KIND_STOP), matched_text=self._stops.matched)
-        if self._channels:
-            text, self.aside = self._channels.push(token_id, text)
-            if self._channels.is_complete and self.early_end is None:
+        if self._parser:
+            text, self.parsed_delta = self._parser.push(token_id, text)
+            if self._parser.is_complete and self.early_end is None:
                 self.early_end = SampleEnd(finish=Finish(kind=FINISH_KIND_STOP))
         return text
 
     def fail(self, status_code: int, message: str) -> None:
-        self._channels = self.aside = None
+        self._parser = self.parsed_delta = None
         self.early_end = SampleEnd(finish=Finish(kind=FINISH_KIND_ABORT, status_code=status_code, message=message))
 
     def capture(self, update: SequenceUpdate) -> None:
@@ -76,12 +74,12 @@ class Transcript:
         self._indexer_topk.add(update.indexer_topk)
 
     def take_captures(self) -> Iterator[SampleUpdate]:
-        """What belongs to the tokens so far. The last of them has been through no forward pass, and has no row."""
+        """The outputs for the tokens so far. The last token has had no forward pass, so it has no row."""
         runs = list(self._logprobs.take(self._length))
         spellings = []
-        if self._speller:
-            self._speller.mentioned.update(*(run.top_ids for run in runs))
-            spellings = self._speller.take()
+        if self._token_bytes:
+            self._token_bytes.mentioned.update(*(run.top_ids for run in runs))
+            spellings = self._token_bytes.take()
         if runs or spellings:
             yield SampleUpdate(handle=self._handle, logprobs=runs, spellings=spellings)
         for rows in self._routed_experts.take(self._length - 1):
@@ -94,7 +92,7 @@ class Transcript:
             held = (self._stops.held if self._stops else "") + (self._decoder.flush() if self._decoder else "")
             end = SampleEnd(finish=finish, text=held)
         end.handle, end.finish.preemptions = self._handle, finish.preemptions
-        if self._channels and not self._channels.is_complete:
-            end.text, aside = self._channels.finish(end.text, was_cut=end.finish.kind != FINISH_KIND_STOP)
-            end.aside.CopyFrom(aside or Aside())
+        if self._parser and not self._parser.is_complete:
+            end.text, delta = self._parser.finish(end.text, was_cut=end.finish.kind != FINISH_KIND_STOP)
+            end.aside.CopyFrom(delta or Aside())
         return end

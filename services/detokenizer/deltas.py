@@ -1,4 +1,4 @@
-"""Sorts one sequence's text into content, reasoning and tool calls."""
+"""Runs one sequence's parser, and turns its results into content and deltas of reasoning and tool calls."""
 
 import functools
 
@@ -18,7 +18,7 @@ def _decode_tools(parameter_types_json: bytes) -> Tools:
     return msgspec.json.decode(parameter_types_json or b"{}")
 
 
-class Channels:
+class DeltaParser:
     def __init__(self, markup: Markup, vocabulary: Vocabulary) -> None:
         reasoning, opening = markup.reasoning_parser, Opening(markup.opening)
         separated = reasoning if markup.separates_reasoning else ""
@@ -26,7 +26,7 @@ class Channels:
         if separated or markup.tool_call_parser:
             calls, tools = markup.tool_call_parser, _decode_tools(markup.parameter_types_json)
             self._parser = Parser(reasoning, calls, opening, tools, markup.single_call, markup.separates_reasoning)
-        # Reasoning that stays in the text is still counted. A raw prompt may leave the model free to begin it.
+        # Reasoning that stays in the text is still counted. After a raw prompt, the model may open it itself.
         self._counter = None
         if reasoning and not separated:
             self._counter = Parser(reasoning, "", opening or Opening.UNDECIDED, {})
@@ -39,7 +39,7 @@ class Channels:
         return self._parser is not None and self._parser.is_complete
 
     def push(self, token_id: int, text: str) -> tuple[str, Aside | None]:
-        """The content, and all else, that becomes certain with a token and its text."""
+        """The content that is final after this token, and a delta with any new reasoning and calls."""
         count = 0
         if counter := self._counter:
             pieces = counter.push(self._spell(token_id).decode(errors="replace"))
@@ -47,26 +47,24 @@ class Channels:
             if any(piece.channel == Channel.CONTENT for piece in pieces):
                 self._counter = None
         if self._parser is None:
-            return text, self._aside([], count)
-        return self._sort(self._parser.push(text), count or self._parser.reasoning_tokens)
+            return text, self._split([], count)[1]
+        return self._split(self._parser.push(text), count or self._parser.reasoning_tokens)
 
     def finish(self, text: str, was_cut: bool) -> tuple[str, Aside | None]:
         if self._parser is None:
             return text, None
-        return self._sort(self._parser.finish(text, was_cut), self._parser.reasoning_tokens)
+        return self._split(self._parser.finish(text, was_cut), self._parser.reasoning_tokens)
 
-    def _sort(self, pieces: list[Piece], count: int) -> tuple[str, Aside | None]:
+    def _split(self, pieces: list[Piece], reasoning_tokens: int) -> tuple[str, Aside | None]:
         content = "".join([piece.text for piece in pieces if piece.channel == Channel.CONTENT])
-        return content, self._aside([piece for piece in pieces if piece.channel != Channel.CONTENT], count)
-
-    def _aside(self, pieces: list[Piece], reasoning_tokens: int) -> Aside | None:
-        if not pieces and reasoning_tokens <= self._reasoning_tokens:
-            return None
+        others = [piece for piece in pieces if piece.channel != Channel.CONTENT]
+        if not others and reasoning_tokens <= self._reasoning_tokens:
+            return content, None
         self._reasoning_tokens = max(reasoning_tokens, self._reasoning_tokens)
-        aside = Aside(reasoning_tokens=self._reasoning_tokens)
-        for piece in pieces:
+        delta = Aside(reasoning_tokens=self._reasoning_tokens)
+        for piece in others:
             if piece.channel == Channel.CALL:
-                aside.calls.add(name=piece.name, arguments=piece.text)
+                delta.calls.add(name=piece.name, arguments=piece.text)
             else:
-                aside.reasoning += piece.text
-        return aside
+                delta.reasoning += piece.text
+        return content, delta
