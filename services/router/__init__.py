@@ -1,1 +1,1 @@
-"""HTTP, validation, admission and the log of each request."""
+"""The router: serves the HTTP APIs, and sends each request to a tokenizer, a worker and a detokenizer."""

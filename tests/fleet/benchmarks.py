@@ -18,7 +18,7 @@ import psutil
 import uvloop
 
 from tests.fleet.burst import burst
-from tests.fleet.simulated import SimulatedFleet, pages_of
+from tests.router.routing.simulated import SimulatedFleet, pages_of
 from tests.support.fleets import STAND_IN_WORKER, RedisServer, running_fleet
 from tests.support.servers import eventually
 from trunkline.common.fleet import store

@@ -1,16 +1,9 @@
 import pytest
 
 from tests.support.checkpoints import write_checkpoint
-from tests.support.fleets import RedisServer
+from tests.support.fleets import redis_server  # noqa: F401
 
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("model"), "qwen3_moe")
-
-
-@pytest.fixture(scope="module")
-def redis_server():
-    server = RedisServer()
-    yield server
-    server.stop()

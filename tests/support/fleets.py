@@ -51,6 +51,13 @@ class RedisServer:
             return self.client.ping()
 
 
+@pytest.fixture(scope="module")
+def redis_server():
+    server = RedisServer()
+    yield server
+    server.stop()
+
+
 class Service(Api):
     def __init__(self, role, command, folder):
         super().__init__(free_port())

@@ -90,7 +90,7 @@ class TokenizerClient:
 
 
 def _blame(calls: list[_Call]) -> None:
-    """PromptHashes the likely causes of a tokenizer's death. Empties the list, so that one death is counted once."""
+    """Marks the likely causes of a tokenizer's death. Empties the list, so that one death is counted once."""
     if large := [call for call in calls if call.size >= _LARGE_BYTES]:
         large[0].is_suspect = max(large, key=lambda call: call.size).is_suspect = True
     for call in calls:

@@ -1,1 +1,1 @@
-"""The HTTP side: each dialect parses into one internal request, and renders views of its logs."""
+"""The HTTP server. Each API parses into one internal request type, and renders replies from its samples' logs."""

@@ -1,6 +1,7 @@
 """The table of routes."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -60,28 +61,22 @@ def build_app(
         endpoint = GenerationEndpoint(dialect, fleet, manager, settings)
         apps.append((openapi.Operation(path, methods, Access.CLIENT, summary, dialect.fields), endpoint))
 
-    def get(paths: str, handler: Handler, summary: str, access: Access = Access.CLIENT) -> None:
-        apps.append((openapi.Operation(paths, "GET", access, summary), _app(handler)))
-
-    def post(paths: str, handler: Handler, summary: str, body: Groups, access: Access = Access.CLIENT) -> None:
-        apps.append((openapi.Operation(paths, "POST", access, summary, body), _app(handler)))
-
-    def delete(path: str, handler: Handler, summary: str) -> None:
-        apps.append((openapi.Operation(path, "DELETE", Access.CLIENT, summary), _app(handler)))
-
-    def act(path: str, handler: Handler, summary: str, access: Access, body: Groups = ()) -> None:
-        apps.append((openapi.Operation(path, "GET POST", access, summary, body), _app(handler)))
+    def add(
+        methods: str, paths: str, handler: Handler, summary: str, body: Groups = (), access: Access = Access.CLIENT
+    ) -> None:
+        apps.append((openapi.Operation(paths, methods, access, summary, body), _app(handler)))
 
     async def describe(request: Request) -> Response:
         return json_response(openapi.document(operation for operation, _ in apps))
 
+    get, post, get_or_post = (partial(add, methods) for methods in ("GET", "POST", "GET POST"))
     generate("/generate", NativeDialect(settings), "SGLang's native route", "POST PUT")
     generate("/v1/completions", CompletionsDialect(settings), "OpenAI's completions")
     generate("/v1/chat/completions", ChatDialect(settings), "OpenAI's chat")
     generate("/v1/responses", responses, "OpenAI's responses")
     post("/v1/responses/input_tokens", tokens.input_tokens, "The length of a response's prompt", INPUT_TOKENS_FIELDS)
     get("/v1/responses/{name}", stored.get, "A stored response")
-    delete("/v1/responses/{name}", stored.delete, "Delete a stored response")
+    add("DELETE", "/v1/responses/{name}", stored.delete, "Delete a stored response")
     generate("/v1/messages", AnthropicDialect(settings), "Anthropic's messages")
     post("/v1/messages/count_tokens", tokens.count_tokens, "The length of a message's prompt", COUNT_TOKENS_FIELDS)
     post("/tokenize /v1/tokenize", tokens.tokenize, "Texts or messages to token ids", TOKENIZE_FIELDS)
@@ -89,9 +84,9 @@ def build_app(
     post("/open_session", sessions.open, "Open a session", (OpenSessionFields,))
     post("/close_session", sessions.close, "Close a session", (CloseSessionFields,))
     post("/abort_request", control.abort_request, "End one request, or all", (AbortFields,), Access.OPERATOR)
-    act("/flush_cache", control.flush_cache, "Empty the prefix cache, waiting up to ?timeout=", Access.OPERATOR)
-    act("/start_profile", profiles.start, "Start torch's profiler", Access.ADMIN, (ProfileFields,))
-    act("/stop_profile", profiles.stop, "Stop the profiler and write its traces", Access.ADMIN)
+    get_or_post("/flush_cache", control.flush_cache, "Empty the prefix cache within ?timeout=", access=Access.OPERATOR)
+    get_or_post("/start_profile", profiles.start, "Start torch's profiler", (ProfileFields,), Access.ADMIN)
+    get_or_post("/stop_profile", profiles.stop, "Stop the profiler and write its traces", access=Access.ADMIN)
     for route in RolloutRoutes(rollouts).table():
         post(*route, Access.ADMIN)
     get("/v1/models", info.models, "List the model")
@@ -100,9 +95,10 @@ def build_app(
     get("/server_info /get_server_info", info.server_info, "The resolved flags and the state of each engine")
     get("/fleet", monitoring.fleet, "The members of the fleet")
     get("/openapi.json", describe, "This document")
-    get("/ready", control.ready, "Whether requests are taken", Access.OPEN)
-    get("/health /health_generate", control.health, "Whether an engine makes tokens", Access.OPEN)
-    get("/metrics", monitoring.metrics if settings.enable_metrics else _no_metrics, "Prometheus metrics", Access.OPEN)
+    get("/ready", control.ready, "Whether requests are taken", access=Access.OPEN)
+    get("/health /health_generate", control.health, "Whether an engine makes tokens", access=Access.OPEN)
+    metrics = monitoring.metrics if settings.enable_metrics else _no_metrics
+    get("/metrics", metrics, "Prometheus metrics", access=Access.OPEN)
 
     routes = [
         Route(path, Guard(app, operation.access, settings), methods=operation.methods.split())

@@ -208,8 +208,8 @@ class Exchange:
                     if len(data) >= _WRITE_BYTES:
                         await asyncio.sleep(0)
                     data.clear()
-                await generation.wait_for_news()
-                while len(data) < _WRITE_BYTES and (sample := generation.take_news()):
+                await generation.wait_for_update()
+                while len(data) < _WRITE_BYTES and (sample := generation.pop_updated()):
                     if isinstance(events := reply.events(sample), bytes):
                         data += events
                     else:
@@ -263,8 +263,8 @@ class Exchange:
 
 async def _wait_for_end(generation: Generation, reply: Reply) -> None:
     while generation.unreported:
-        await generation.wait_for_news()
-        while sample := generation.take_news():
+        await generation.wait_for_update()
+        while sample := generation.pop_updated():
             if error := sample.error:
                 raise error
     if isinstance(reply, StoredReply):

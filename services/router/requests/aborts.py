@@ -1,4 +1,4 @@
-"""Aborts whose request is not running here: it may be on another router, finished, being tokenized, or yet to come."""
+"""Aborts of requests that are not running here: on another router, finished, being tokenized, or not yet arrived."""
 
 import asyncio
 import contextlib
@@ -35,7 +35,7 @@ class RequestIds:
 
     @contextlib.contextmanager
     def opened(self, ids: set[str]) -> Iterator[list[str]]:
-        """Covers a request from its arrival to its end. Yields those of its ids that were aborted before it came."""
+        """Tracks a request's ids until it ends. Yields those that were aborted before it arrived."""
         now = time.monotonic()
         early = [each for each in ids if self._early_aborts.pop(each, 0) > now]
         self._open.update(ids)
@@ -53,7 +53,7 @@ class RequestIds:
                     self._aborted.discard(each)
 
     def abort(self, request_id: str) -> bool:
-        """PromptHashes an open request as aborted. False if none has this id."""
+        """Marks an open request as aborted. False if none has this id."""
         if request_id in self._open:
             self._aborted.add(request_id)
         return request_id in self._open
@@ -99,7 +99,7 @@ class AbortChannel:
         self._answers: dict[str, asyncio.Queue[bool]] = {}
 
     async def broadcast(self, notice: Notice) -> bool:
-        """Whether another router knows the request, or may, since it did not answer.
+        """Returns whether another router knows the request. One that does not answer counts as knowing it.
 
         It returns once the others have acted, so that the notice cannot hit a request that the client sends afterwards.
         """
@@ -147,5 +147,5 @@ class AbortChannel:
             is_known = notice.model == self._model_fingerprint() and handle(notice)
             answer = Notice("answer", id=notice.id, is_known=is_known)
             await self._redis.publish(ABORTS_CHANNEL, msgspec.json.encode(answer))
-        elif answers := self._answers.get(notice.id):  # A router's own notice stands for its answer.
+        elif answers := self._answers.get(notice.id):  # The sender's own copy counts as its answer.
             answers.put_nowait(notice.is_known)

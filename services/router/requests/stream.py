@@ -58,7 +58,7 @@ class Generation:
         self.request = request
         self.model = model
         self.samples = samples
-        self.unreported = len(samples)  # Samples whose end `take_news` has not yet given.
+        self.unreported = len(samples)  # Samples whose end `pop_updated` has not yet given.
         self._throttle = throttle
         self._intervals = [sample.prompt.asked.decoding.stream_interval or stream_interval for sample in samples]
         # The output length at which each sample is next reported.
@@ -80,12 +80,12 @@ class Generation:
         self._updated[sample.index] = sample
         self._has_updates.set()
 
-    async def wait_for_news(self) -> None:
+    async def wait_for_update(self) -> None:
         while not self._updated:
             self._has_updates.clear()
             await self._has_updates.wait()
 
-    def take_news(self) -> Sample | None:
+    def pop_updated(self) -> Sample | None:
         """The sample that has waited longest. The caller reads its log before it next awaits."""
         if not self._updated:
             return None

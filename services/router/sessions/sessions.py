@@ -1,6 +1,6 @@
-"""Sessions are token logs. No worker knows of them: a turn finds its history in the cache, or computes it again.
+"""A session stores token ids, in the format that docs/fleet.md describes.
 
-Routers of different releases share the stored records, whose format docs/fleet.md describes.
+Workers know nothing of sessions: a turn finds its history in the prefix cache, or prefills it again.
 """
 
 import asyncio

@@ -6,7 +6,6 @@ import random
 
 import pytest
 
-from tests.support.fleets import RedisServer
 from trunkline.common.fleet import store as fleet_store
 from trunkline.router.errors import UnavailableError
 from trunkline.router.records.redis_store import RedisRecordStore
@@ -14,13 +13,6 @@ from trunkline.router.records.store import Budget, MemoryRecordStore, StoreFullE
 
 BUDGET = 100_000
 SESSIONS = Budget("session", BUDGET, "full")
-
-
-@pytest.fixture(scope="module")
-def redis_server():
-    server = RedisServer()
-    yield server
-    server.stop()
 
 
 @pytest.fixture

@@ -61,8 +61,8 @@ class ControlRoutes:
                 if time.monotonic() - began > _PROBE_SECONDS:
                     raise UnavailableError(f"the worker has made no token for {_PROBE_SECONDS} seconds")
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(probe.wait_for_news(), _POLL_SECONDS)
-                    probe.take_news()
+                    await asyncio.wait_for(probe.wait_for_update(), _POLL_SECONDS)
+                    probe.pop_updated()
         return Response()
 
     def _steps(self) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""The routes that a trainer calls."""
+"""The routes for RL trainers: pausing, weight updates, and releasing GPU memory."""
 
 import functools
 import math
@@ -169,7 +169,7 @@ def _route(path: str, group: type[Group], action: Callable[[Group], Awaitable[An
         try:
             read = read_tensor_body(request) if group is TensorUpdateFields else read_json(request, may_be_empty=True)
             return json_response(await action(group.read(await read)))
-        except RequestError as error:  # Clients read one shape or the other, by route.
+        except RequestError as error:  # SGLang uses either shape, depending on the route, so send both.
             refusal = {"success": False, "message": error.message, "error": {"message": error.message}}
             return with_retry_advice(json_response(refusal, error.status))
 

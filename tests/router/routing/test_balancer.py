@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from tests.fleet.simulated import PAGE_SIZE, SimulatedFleet, pages_of
+from tests.router.routing.simulated import PAGE_SIZE, SimulatedFleet, pages_of
 from trunkline.common.fleet import store
 from trunkline.common.rpc.member_pb2 import Lease
 
