@@ -66,7 +66,7 @@ def test_refusals(server):
     assert "no open session" in refusal(server, session)
 
 
-@pytest.mark.parametrize("timeout", [0, -1, "1", 1e300])
+@pytest.mark.parametrize("timeout", [0, -1, "soon", 1e300])
 def test_a_bad_timeout(server, timeout):
     assert "timeout is not valid" in server.http.post("/open_session", json={"timeout": timeout}).text
 
