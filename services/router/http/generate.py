@@ -138,8 +138,6 @@ class GenerationEndpoint:
             while not any(task.done() for task in tasks):
                 await asyncio.wait(tasks, timeout=self._stall_seconds / 2, return_when=asyncio.FIRST_COMPLETED)
                 exchange.abort_if_stalled(self._stall_seconds)
-                if exchange.has_stalled(2 * self._stall_seconds):  # Or it would hold its id and its room for ever.
-                    break
         finally:
             for task in tasks:
                 task.cancel()
@@ -178,11 +176,9 @@ class Exchange:
         response = with_retry_advice(self._dialect.refusal(error, self._body))
         await response(self._request.scope, self._request.receive, self._send)
 
-    def has_stalled(self, seconds: float) -> bool:
-        return self._writing_since is not None and time.monotonic() - self._writing_since > seconds
-
     def abort_if_stalled(self, seconds: float) -> None:
-        if self._streamed and self.has_stalled(seconds):
+        """Stops generating. If the client still reads nothing, `Connection` resets it."""
+        if self._streamed and self._writing_since is not None and time.monotonic() - self._writing_since > seconds:
             self._dispatcher.fail(self._streamed, RequestError(f"the client read nothing for {seconds:g} seconds", 408))
 
     async def _parse(self, raw_body: bytes, model: Model) -> tuple[Field, GenerationRequest]:

@@ -88,9 +88,12 @@ def test_a_request_is_released_if_its_client_stops_reading_rows(stream, field, r
             for _ in range(15 if reads else 0):
                 await reader.readexactly(2**21)
                 await asyncio.sleep(0.1)
-            if not reads:
+            if reads:
+                assert (await reader.read()).endswith(b"\r\n0\r\n\r\n")
+            else:
                 await asyncio.wait_for(released.wait(), 10)
-            assert (await reader.read()).endswith(b"\r\n0\r\n\r\n") == reads
+                with pytest.raises(ConnectionResetError):
+                    await reader.read()
             writer.close()
             server.should_exit = True
             await serving
