@@ -1,4 +1,4 @@
-"""Why a request is not served. Each API renders these in its own error shape."""
+"""Errors that are returned to the client. Each API renders them in its own format."""
 
 
 class RequestError(Exception):

@@ -9,41 +9,46 @@ from trunkline.router.http.generate import event
 from trunkline.router.log.sample import Part, Sample
 from trunkline.router.requests.stream import Generation
 
-_ENCODED_PREFIX = "trunkline1:"  # With the format version, since clients keep these strings.
+_ENCODED_PREFIX = "trunkline1:"  # It has a format version, because clients keep these strings.
 
 
 class BlockReply(ABC):
-    """A stream opens, extends and closes the same blocks that `Sample.parts` gives for the whole output."""
+    """Streams a start event, deltas and a stop event for each block. They add up to the unstreamed reply."""
 
-    def __init__(self, body: Field, generation: Generation) -> None:
+    def __init__(self, body: Field, generation: Generation, reports_cache: bool) -> None:
         (self.sample,) = generation.samples
         self.request_id = generation.request.id
         self.model_name = body["model"].value or generation.model.name
-        self._tokens = 0
+        self._reports_cache = reports_cache
+        self._tokens_sent = 0
         self._index = 0
         self._open: list[Part] = []  # The pieces of the block in progress.
 
-    @abstractmethod
-    def block_opened(self, index: int, first: Part) -> bytes: ...
+    @property
+    def cached_tokens(self) -> int:
+        return self.sample.cached_tokens if self._reports_cache else 0
 
     @abstractmethod
-    def block_grew(self, index: int, piece: Part) -> bytes: ...
+    def block_start(self, index: int, first: Part) -> bytes: ...
 
     @abstractmethod
-    def block_closed(self, index: int, whole: Part) -> bytes: ...
+    def block_delta(self, index: int, piece: Part) -> bytes: ...
+
+    @abstractmethod
+    def block_stop(self, index: int, whole: Part) -> bytes: ...
 
     def events(self, sample: Sample) -> bytes:
         if error := sample.error:
             raise error
         data = bytearray()
-        for part in sample.parts(self._tokens):
+        for part in sample.parts(self._tokens_sent):
             if self._open and (part.kind == "call" or part.kind != self._open[0].kind):
                 data += self._close()
             if not self._open:
-                data += self.block_opened(self._index, part)
+                data += self.block_start(self._index, part)
             self._open.append(part)
-            data += self.block_grew(self._index, part)
-        self._tokens = len(sample.output_ids)
+            data += self.block_delta(self._index, part)
+        self._tokens_sent = len(sample.output_ids)
         if self._open and (sample.end is not None or self._open[0].kind == "call"):
             data += self._close()
         return bytes(data)
@@ -51,7 +56,7 @@ class BlockReply(ABC):
     def _close(self) -> bytes:
         whole = self._open[0]._replace(text="".join(piece.text for piece in self._open))
         self._open, self._index = [], self._index + 1
-        return self.block_closed(self._index - 1, whole)
+        return self.block_stop(self._index - 1, whole)
 
 
 def named_event(kind: str, /, **fields: Any) -> bytes:

@@ -1,4 +1,4 @@
-"""Structured output and forced calls, which each API spells in its own way."""
+"""Structured output and forced calls, in the forms that SGLang, vLLM, OpenAI and Anthropic use."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
@@ -110,7 +110,7 @@ def read_demands(fields: GrammarFields, format: Constraint | None = None, tools:
 
 
 def read_call(call_id: Field, name: Field, arguments: Field) -> dict[str, Any]:
-    """An earlier call, with its arguments as an object. Text that is no JSON object stays text.
+    """An earlier call, with its arguments as an object. Text that is not a JSON object stays text.
 
     A model can write broken arguments, and refusing them would fail every later turn of the conversation.
     """

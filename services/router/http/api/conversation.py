@@ -1,4 +1,4 @@
-"""What the three dialects that take conversations share: each translates its body into a `Chat`."""
+"""Chat Completions, Responses and Messages each translate their body into a `Chat`, which builds the request."""
 
 import itertools
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from trunkline.router.http.fields import Field
 from trunkline.router.requests import limits
 from trunkline.router.requests.types import GenerationRequest, LogprobRequest, Model, TokenBudget
 
-Message = dict[str, Any]  # As chat templates take it.
+Message = dict[str, Any]  # In the form that chat templates take.
 
 _MEDIA = {
     **dict.fromkeys(("image", "image_url", "input_image"), "An image"),
@@ -23,7 +23,7 @@ _MEDIA = {
 
 
 class TemplateFields(Fields, kw_only=True):
-    """What every route that takes a conversation passes to the chat template."""
+    """The fields that every route with a conversation passes to the chat template."""
 
     UNSUPPORTED: ClassVar = unsupported.TEMPLATE
 
@@ -49,18 +49,22 @@ class Chat:
     tools: Tools = field(default_factory=Tools)
     format: Constraint | None = None
     effort: str | None = None
-    thinking: str = ""  # Where the body does not say: enabled, disabled, or as the template has it.
-    continues: bool = False  # A final message of the assistant's is left open.
+    default_thinking: str = ""  # "enabled" or "disabled". Empty leaves it to the template.
+    continues: bool = False  # If the last message is the assistant's, the model continues it.
+
+    @property
+    def _continues_last_message(self) -> bool:
+        return self.continues and bool(self.messages) and self.messages[-1]["role"] == "assistant"
 
     def conversation(self, body: Field) -> Conversation:
         if not self.messages:
             body[self.field_name].refuse("is missing or empty")
         fields = TemplateFields.read(body)
-        arguments = self._thinking_switches(fields.thinking) | dict(fields.chat_template_kwargs.mapping())
+        arguments = self._thinking_variables(fields.thinking) | dict(fields.chat_template_kwargs.mapping())
         if documents := fields.documents.items(limits.MESSAGES):
             arguments["documents"] = [document.mapping() for document in documents]
         format = self.format if self.format and self.format.kind == "json_schema" else None
-        messages, continues = self.messages, self.continues and self.messages[-1]["role"] == "assistant"
+        messages, continues = self.messages, self._continues_last_message
         if self.tools.note:
             end = len(messages) - continues
             messages = [*messages[:end], {"role": "system", "content": self.tools.note}, *messages[end:]]
@@ -88,10 +92,10 @@ class Chat:
     ) -> GenerationRequest:
         fields, params = TurnFields.read(body), sampling.read(body)
         defaults = model.sampling_defaults if settings.sampling_defaults == "model" else {}
-        has_task = body["task"].value and model.tool_call_parser == "deepseekv4"  # Its answer is never a call.
+        has_task = body["task"].value and model.tool_call_parser == "deepseekv4"  # A task's answer is never a call.
         demands = read_demands(OpenAIGrammarFields.read(body), self.format, None if has_task else self.tools)
         decoding, ids = params.decoding(model, budget, params.seed, defaults, demands), fields.input_ids
-        decoding.text.starts_reply = not (self.continues and self.messages and self.messages[-1]["role"] == "assistant")
+        decoding.text.starts_reply = not self._continues_last_message
         prompt = {
             "source": ids.packed_ids(model.vocab_size, limits.PROMPT_TOKENS) if ids.is_set else self.conversation(body),
             "field": ids.name if ids.is_set else self.field_name,
@@ -102,34 +106,34 @@ class Chat:
         }
         return fields.request(model, [prompt], n, is_batch=False)
 
-    def _thinking_switches(self, thinking: Field) -> dict[str, Any]:
-        """Template variables for the request's wish to think. Qwen's and DeepSeek's templates use different names."""
-        switches: dict[str, Any] = {}
+    def _thinking_variables(self, thinking: Field) -> dict[str, Any]:
+        """The template variables that turn thinking on or off. Qwen and DeepSeek name them differently."""
+        variables: dict[str, Any] = {}
         if effort := self.effort:
-            switches = {"reasoning_effort": effort, "enable_thinking": effort != "none", "thinking": effort != "none"}
-        if mode := thinking["type"].choice(self.thinking, "enabled", "adaptive", "disabled"):
-            switches |= dict.fromkeys(("enable_thinking", "thinking"), mode != "disabled")
-        return switches
+            variables = {"reasoning_effort": effort, "enable_thinking": effort != "none", "thinking": effort != "none"}
+        if mode := thinking["type"].choice(self.default_thinking, "enabled", "adaptive", "disabled"):
+            variables |= dict.fromkeys(("enable_thinking", "thinking"), mode != "disabled")
+        return variables
 
 
 def read_role(role: Field, *roles: str) -> str:
-    """Besides `roles`, every dialect has a system role, by either of its names."""
+    """Accepts `roles`, and also `system`, which OpenAI calls `developer`."""
     role.required_text()
     name = role.choice("", "system", "developer", *roles)
     return "system" if name == "developer" else name
 
 
 def content_fields(parts: list[str]) -> Message:
-    """Models differ in what goes between parts, so the tokenizer is told where they end."""
+    """Joins the parts and records where they end, since some models put a separator between them."""
     ends = [*itertools.accumulate(map(len, parts[:-1]))]
     return {"content": "".join(parts)} | ({"part_ends": ends} if ends else {})
 
 
-def read_parts(content: Field) -> list[str]:
-    """A string, or a list of parts that are all text."""
-    if not isinstance(content.value, list):
+def read_parts(content: Field, *, is_tool_result: bool = False) -> list[str]:
+    """Reads a string, or a list of text parts."""
+    if not content.is_list:
         return [content.required_text()]
-    return [read_part(part) for part in content.items(limits.MESSAGES)]
+    return [(is_tool_result and omitted_note(part)) or read_part(part) for part in content.items(limits.MESSAGES)]
 
 
 def read_part(part: Field) -> str:
@@ -137,13 +141,6 @@ def read_part(part: Field) -> str:
         return part.required_text()
     kind = part["type"].supported("text", "text", "input_text", "output_text", "reasoning_text", "refusal")
     return part["refusal" if kind == "refusal" else "text"].required_text()
-
-
-def read_result_parts(content: Field) -> list[str]:
-    """As `read_parts`, for the result of a tool."""
-    if not isinstance(content.value, list):
-        return [content.required_text()]
-    return [omitted_note(part) or read_part(part) for part in content.items(limits.MESSAGES)]
 
 
 def omitted_note(part: Field) -> str:

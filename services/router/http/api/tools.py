@@ -1,6 +1,6 @@
 """A request's tools: which are listed in the prompt, and which the model may call."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +8,7 @@ from trunkline.router.http.declarations import Fields, JsonList, TextOrObject
 from trunkline.router.http.fields import Field, show
 from trunkline.router.requests import limits
 
-Tool = dict[str, Any]  # In the form of OpenAI's chat, which templates take.
+Tool = dict[str, Any]  # In Chat Completions' form, which chat templates take.
 
 _NOT_IN_NAMES = frozenset('<>"\\')  # They would end the markup around a name.
 
@@ -42,9 +42,6 @@ class ToolCatalog:
         self._defined: set[str] = set()  # The model has seen their definitions.
         self._removed: set[str] = set()
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._tools
-
     def declare(self, tool: Tool, *, is_deferred: bool = False) -> None:
         name = tool["function"]["name"]
         if name in self._tools:
@@ -74,9 +71,22 @@ class ToolCatalog:
         return f"You can now call this tool: {Field(self._tools[name]['function'], 'tools').as_json().decode()}\n"
 
     def remove(self, name: str) -> str:
-        """The opposite of `load`."""
+        """Stops the model from calling a tool. Returns the text that tells it so."""
         self._removed.add(name)
         return f"The tool {name} is no longer available.\n"
+
+    def choose_as_openai(self, fields: ToolFields, read_names: Callable[[Field], list[Field]]) -> Tools:
+        """`read_names` gives the function names that one tool in `tool_choice` stands for."""
+        choice, is_parallel = fields.tool_choice, fields.parallel_tool_calls
+        if not isinstance(choice.value, dict):
+            return self.choose(choice.choice("auto", "none", "auto", "required"), choice, is_parallel)
+        if choice["type"].value != "allowed_tools":
+            if len(names := read_names(choice)) != 1:
+                choice["type"].refuse(f"is {show(choice['type'].value)}, which is not supported: force one function")
+            return self.choose("named", names[0], is_parallel)
+        choice = unwrap(choice, "allowed_tools")
+        names = [name for tool in choice["tools"].items(limits.TOOLS) for name in read_names(tool)]
+        return self.choose(choice["mode"].choice("auto", "auto", "required"), choice, is_parallel, names)
 
     def choose(self, mode: str, name: Field, is_parallel: bool, only: Collection[Field] | None = None) -> Tools:
         """`mode` is none, auto, required, or named, for the tool `name`. `only` holds the names in `allowed_tools`."""
@@ -136,14 +146,7 @@ def read_chat_tools(body: Field) -> Tools:
     def function(item: Field) -> Field:
         return unwrap(item, item["type"].supported("function", "function"))
 
-    fields = ToolFields.read(body)
-    catalog, choice, is_parallel = ToolCatalog(), fields.tool_choice, fields.parallel_tool_calls
+    fields, catalog = ToolFields.read(body), ToolCatalog()
     for tool in fields.tools.items(limits.TOOLS):
         catalog.declare(read_tool(function(tool)))
-    if not isinstance(choice.value, dict):
-        return catalog.choose(choice.choice("auto", "none", "auto", "required"), choice, is_parallel)
-    if choice["type"].value != "allowed_tools":
-        return catalog.choose("named", function(choice)["name"], is_parallel)
-    choice = unwrap(choice, "allowed_tools")
-    names = [function(tool)["name"] for tool in choice["tools"].items(limits.TOOLS)]
-    return catalog.choose(choice["mode"].choice("auto", "auto", "required"), choice, is_parallel, names)
+    return catalog.choose_as_openai(fields, lambda tool: [function(tool)["name"]])

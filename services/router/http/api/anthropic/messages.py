@@ -45,8 +45,8 @@ class AnthropicDialect:
         self._settings = settings
 
     def parse(self, body: Field, model: Model, content_type: str) -> GenerationRequest:
-        _omits_thinking(body)
-        # The field is mandatory there, so clients send ceilings that suit other models. It shrinks to fit.
+        _omits_thinking(body)  # Validates the field before the request starts.
+        # Anthropic requires max_tokens, so clients send values meant for its models. It is lowered to fit the context.
         budget = TokenBudget(field="max_tokens", default=body["max_tokens"].integer(None, 0))
         return read_chat(body).request(body, model, self._settings, budget, sampling=MessagesSamplingFields)
 
@@ -59,8 +59,7 @@ class AnthropicDialect:
 
 class AnthropicReply(BlockReply):
     def __init__(self, body: Field, generation: Generation, reports_cache: bool) -> None:
-        super().__init__(body, generation)
-        self._reports_cache = reports_cache
+        super().__init__(body, generation, reports_cache)
         self._omits_thinking = _omits_thinking(body)
 
     def whole(self) -> Any:
@@ -69,16 +68,16 @@ class AnthropicReply(BlockReply):
     def opening(self) -> bytes:
         return named_event("message_start", message=self._message([]))
 
-    def block_opened(self, index: int, first: Part) -> bytes:
+    def block_start(self, index: int, first: Part) -> bytes:
         return named_event("content_block_start", index=index, content_block=self._block(first, ""))
 
-    def block_grew(self, index: int, piece: Part) -> bytes:
+    def block_delta(self, index: int, piece: Part) -> bytes:
         if piece.kind == "reasoning" and self._omits_thinking:
             return named_event("ping")  # Clients give up on a stream that stays silent.
         kind, key = _DELTAS[piece.kind]
         return named_event("content_block_delta", index=index, delta={"type": kind, key: piece.text})
 
-    def block_closed(self, index: int, whole: Part) -> bytes:
+    def block_stop(self, index: int, whole: Part) -> bytes:
         data = b""
         if whole.kind == "reasoning":
             delta = {"type": "signature_delta", "signature": self._block(whole, whole.text)["signature"]}
@@ -122,11 +121,10 @@ class AnthropicReply(BlockReply):
         }
 
     def _usage(self) -> dict[str, int]:
-        cached = self.sample.cached_tokens if self._reports_cache else 0
         return {
-            "input_tokens": self.sample.prompt.length - cached,
+            "input_tokens": self.sample.prompt.length - self.cached_tokens,
             "cache_creation_input_tokens": 0,
-            "cache_read_input_tokens": cached,
+            "cache_read_input_tokens": self.cached_tokens,
             "output_tokens": len(self.sample.output_ids),
         }
 

@@ -39,6 +39,7 @@ class PromptFields(Fields, kw_only=True):
     tool_choice: JsonObject
     output_config: JsonObject
     output_format: JsonObject
+    context_management: JsonObject
 
 
 def read_chat(body: Field) -> Chat:
@@ -73,7 +74,7 @@ def read_chat(body: Field) -> Chat:
         tools=catalog.choose(mode, Field(name, "tool_choice.name"), not choice["disable_parallel_tool_use"].boolean()),
         format=read_format(config["format"] if config["format"].is_set else fields.output_format),
         effort=effort.text(_effort_for(body["thinking"]["budget_tokens"]), limits.LABEL_CHARACTERS),
-        thinking="disabled",  # Clients that did not ask for thinking expect the first block to be text.
+        default_thinking="disabled",  # Clients that did not ask for thinking expect the first block to be text.
         continues=True,
     )
 
@@ -119,8 +120,8 @@ def _read_system_block(block: Field, catalog: ToolCatalog) -> str:
 
 
 def _read_turn(role: str, content: Field, catalog: ToolCatalog) -> Iterator[Message]:
-    """Templates take each tool result as a message of its own."""
-    if not isinstance(content.value, list):
+    """Splits one message, since templates take each tool result as a separate message."""
+    if not content.is_list:
         yield {"role": role, "content": content.required_text()}
         return
     texts, thoughts, calls = [], [], []

@@ -15,7 +15,6 @@ from trunkline.router.http.api.conversation import (
     Message,
     content_fields,
     read_parts,
-    read_result_parts,
     read_role,
 )
 from trunkline.router.http.api.native.view import NativeView
@@ -178,15 +177,15 @@ def read_chat(body: Field) -> Chat:
         tools=read_chat_tools(body),
         format=read_format(fields.response_format),
         effort=body["thinking"]["effort"].text(reasoning.effort or fields.reasoning_effort, limits.LABEL_CHARACTERS),
-        thinking={True: "enabled", False: "disabled", None: ""}[reasoning.enabled],
+        default_thinking={True: "enabled", False: "disabled", None: ""}[reasoning.enabled],
         continues=fields.continue_final_message,
     )
 
 
 def _read_message(message: Field) -> Message:
     role, content = read_role(message["role"], "user", "assistant", "tool", REMINDER), message["content"]
-    read = read_result_parts if role == "tool" else read_parts
-    parts = read(content) if content.is_set or role in ("system", "user", REMINDER) else []
+    has_content = content.is_set or role in ("system", "user", REMINDER)
+    parts = read_parts(content, is_tool_result=role == "tool") if has_content else []
     calls = [
         read_call(call["id"], call["function"]["name"], call["function"]["arguments"])
         for call in message["tool_calls"].items(limits.MESSAGES)

@@ -41,11 +41,10 @@ class ResponsesReply(BlockReply, StoredReply):
     ) -> None:
         """`save` is None for a response that is not stored."""
         body = fields.given
-        super().__init__(body, generation)
+        super().__init__(body, generation, reports_cache)
         self._targets = targets
         self._save = save
         self._must_store = fields.store is True
-        self._reports_cache = reports_cache
         self._with_summary = ReasoningFields.read(fields.reasoning).wants_summary
         self._with_encoded_reasoning = "reasoning.encrypted_content" in (fields.include or ())
         self._numbers = itertools.count()
@@ -79,10 +78,7 @@ class ResponsesReply(BlockReply, StoredReply):
             "output": [self._item(index, part, is_done=True) for index, part in enumerate(sample.parts())],
             "usage": {
                 "input_tokens": sample.prompt.length,
-                "input_tokens_details": {
-                    "cached_tokens": sample.cached_tokens if self._reports_cache else 0,
-                    "cache_write_tokens": 0,
-                },
+                "input_tokens_details": {"cached_tokens": self.cached_tokens, "cache_write_tokens": 0},
                 "output_tokens": len(sample.output_ids),
                 "output_tokens_details": {"reasoning_tokens": sample.reasoning_tokens},
                 "total_tokens": sample.prompt.length + len(sample.output_ids),
@@ -96,16 +92,16 @@ class ResponsesReply(BlockReply, StoredReply):
     def opening(self) -> bytes:
         return self._event("created", response=self._head) + self._event("in_progress", response=self._head)
 
-    def block_opened(self, index: int, first: Part) -> bytes:
+    def block_start(self, index: int, first: Part) -> bytes:
         data = self._event("output_item.added", output_index=index, item=self._item(index, first, is_done=False))
         if first.kind != "call":
             data += self._item_event("content_part.added", index, first, content_index=0, part=_content(first, ""))
         return data
 
-    def block_grew(self, index: int, piece: Part) -> bytes:
+    def block_delta(self, index: int, piece: Part) -> bytes:
         return b"" if piece.kind == "call" else self._text_event("delta", index, piece, delta=piece.text)
 
-    def block_closed(self, index: int, whole: Part) -> bytes:
+    def block_stop(self, index: int, whole: Part) -> bytes:
         data, item = b"", self._item(index, whole, is_done=True)
         if whole.kind != "call":
             part = _content(whole, whole.text)

@@ -6,14 +6,7 @@ from msgspec import Meta
 
 from trunkline.router.http.api.blocks import decode_reasoning
 from trunkline.router.http.api.constraints import read_format
-from trunkline.router.http.api.conversation import (
-    Chat,
-    Message,
-    content_fields,
-    read_parts,
-    read_result_parts,
-    read_role,
-)
+from trunkline.router.http.api.conversation import Chat, Message, content_fields, read_parts, read_role
 from trunkline.router.http.api.openai.responses.tools import ResponseTools, read_call_item
 from trunkline.router.http.api.options import TokenCount
 from trunkline.router.http.api.tools import ToolFields
@@ -22,7 +15,8 @@ from trunkline.router.http.fields import Field
 from trunkline.router.requests import limits
 
 _CALLS = ("function_call", "custom_tool_call", "tool_search_call")
-_RESULTS = ("function_call_output", "custom_tool_call_output", "tool_search_output")
+_SEARCH_RESULT = "tool_search_output"
+_RESULTS = ("function_call_output", "custom_tool_call_output", _SEARCH_RESULT)
 _VERBOSITY_NOTES = {"low": "Keep your answers brief.", "high": "Give full, detailed answers."}
 _LOGPROBS = "logprobs on this route; use /v1/chat/completions"
 
@@ -83,7 +77,7 @@ class InputFields(ToolFields, kw_only=True):
         return Chat(
             messages=messages,
             field_name="input",
-            tools=tools.choose(self.tool_choice, self.parallel_tool_calls),
+            tools=tools.choose(self),
             format=read_format(text.format),
             effort=reasoning.effort,
         )
@@ -116,8 +110,8 @@ def _read_items(items: list[Field], tools: ResponseTools) -> list[Message]:
     for item in items:
         kind = item["type"].supported("message", "message", "reasoning", *_CALLS, *_RESULTS, "additional_tools")
         if kind in _RESULTS:
-            is_search = kind == "tool_search_output"
-            parts = [tools.add(item["tools"]) or "No tools."] if is_search else read_result_parts(item["output"])
+            output = Field(tools.add(item["tools"]) or "No tools.", "") if kind == _SEARCH_RESULT else item["output"]
+            parts = read_parts(output, is_tool_result=True)
             messages.append({"role": "tool", "tool_call_id": item["call_id"].text(""), **content_fields(parts)})
         elif kind in _CALLS:
             _assistant_turn(messages).setdefault("tool_calls", []).append(read_call_item(item))
@@ -125,7 +119,7 @@ def _read_items(items: list[Field], tools: ResponseTools) -> list[Message]:
             if text := tools.add(item["tools"]):
                 messages.append({"role": "system", "content": text})
         elif kind == "reasoning":
-            if text := _joined(item["content"]) or decode_reasoning(item["encrypted_content"]) or _summary(item):
+            if text := _read_reasoning(item):
                 _assistant_turn(messages, "reasoning_content")["reasoning_content"] = text
         elif (role := read_role(item["role"], "user", "assistant")) == "assistant":
             _assistant_turn(messages, "content").update(content_fields(read_parts(item["content"])))
@@ -134,12 +128,11 @@ def _read_items(items: list[Field], tools: ResponseTools) -> list[Message]:
     return messages
 
 
-def _joined(content: Field) -> str:
-    return "".join(read_parts(content)) if content.is_set else ""
-
-
-def _summary(item: Field) -> str:
-    return "\n\n".join(part["text"].text("") for part in item["summary"].items(limits.MESSAGES))
+def _read_reasoning(item: Field) -> str:
+    """Clients differ in which of the three forms they send back."""
+    content = "".join(read_parts(item["content"])) if item["content"].is_set else ""
+    summary = (part["text"].text("") for part in item["summary"].items(limits.MESSAGES))
+    return content or decode_reasoning(item["encrypted_content"]) or "\n\n".join(summary)
 
 
 def _assistant_turn(messages: list[Message], free_key: str = "") -> Message:

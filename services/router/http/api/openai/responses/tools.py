@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from trunkline.router.http.api.constraints import read_call
-from trunkline.router.http.api.tools import Tool, ToolCatalog, Tools, read_tool, read_tool_name, unwrap
-from trunkline.router.http.fields import Field, show
+from trunkline.router.http.api.tools import Tool, ToolCatalog, ToolFields, Tools, read_tool, read_tool_name, unwrap
+from trunkline.router.http.fields import Field
 from trunkline.router.requests import limits
 
 SEARCH = "tool_search"
@@ -54,27 +54,19 @@ class ResponseTools:
             texts.append(self._catalog.load(function["function"]["name"]))
         return "".join(texts)
 
-    def choose(self, choice: Field, is_parallel: bool) -> Tools:
-        if not isinstance(choice.value, dict):
-            return self._catalog.choose(choice.choice("auto", "none", "auto", "required"), choice, is_parallel)
-        if choice["type"].value != "allowed_tools":
-            if _is_hosted(choice):
-                choice["type"].refuse(f"is {show(choice['type'].value)}, which is not supported: it is a hosted tool")
-            return self._catalog.choose("named", self._chosen_name(choice), is_parallel)
-        choice, names = unwrap(choice, "allowed_tools"), []
-        for tool in choice["tools"].items(limits.TOOLS):
-            if tool["type"].value == "namespace":
-                members = [name for name, target in self.targets.items() if target.namespace == tool["name"].value]
-                names += [Field(name, tool.name) for name in members] or [tool["name"]]
-            elif not _is_hosted(tool):
-                names.append(self._chosen_name(tool))
-        return self._catalog.choose(choice["mode"].choice("auto", "auto", "required"), choice, is_parallel, names)
+    def choose(self, fields: ToolFields) -> Tools:
+        return self._catalog.choose_as_openai(fields, self._chosen_names)
 
-    def _chosen_name(self, tool: Field) -> Field:
+    def _chosen_names(self, tool: Field) -> list[Field]:
         """A tool in a namespace may be chosen by its own name, if no other tool has that name."""
+        if _is_hosted(tool):
+            return []
+        if tool["type"].value == "namespace":
+            members = [name for name, target in self.targets.items() if target.namespace == tool["name"].value]
+            return [Field(name, tool.name) for name in members] or [tool["name"]]
         name = _target(tool).function_name
         matches = [key for key, target in self.targets.items() if target.name == name]
-        return Field(matches[0] if len(matches) == 1 and name not in self.targets else name, f"{tool.name}.name")
+        return [Field(matches[0] if len(matches) == 1 and name not in self.targets else name, f"{tool.name}.name")]
 
     def _functions(self, tools: Field, namespace: str = "", note: str = "") -> Iterator[tuple[Tool, bool]]:
         """Yields each tool as a function, and whether it is deferred. `note` goes into the first description."""
