@@ -9,6 +9,9 @@ from trunkline.worker.kernels.ops.base import Op, RandomInputs
 _ROUNDING_UNITS = 3
 _LEAST_TOLERANCE = 1e-4
 _ONE_SIDED_UNITS = 0.75  # Only the kernel rounds to eight bits or fewer.
+# Where both sides store FP8, their small differences tip about 2% of the values over to the next code. A wrong scale or
+# rounding mode tips far more.
+_MOST_FLIPPED = 1 / 16
 
 
 def trial_sizes(most_tokens: int) -> list[int]:
@@ -33,9 +36,21 @@ def disagreement(kernel: Op, reference: Op, sizes: list[int]) -> str | None:
             if not wanted.is_floating_point():
                 if not torch.equal(got, wanted):
                     return f"{int((got != wanted).sum())} values differ from the reference at {tokens} tokens"
-            elif not (error := worst_row_error(got, wanted)) <= allowed:
+                continue
+            if wanted.dtype == torch.float8_e4m3fn:
+                flipped = _are_adjacent_codes(got, wanted)
+                if (share := flipped.float().mean().item()) > _MOST_FLIPPED:
+                    return f"{share:.0%} of the FP8 values are one code off at {tokens} tokens"
+                got = torch.where(flipped, wanted.float(), got.float())
+            if not (error := worst_row_error(got, wanted)) <= allowed:
                 return f"a row is off by {error:.3g} at {tokens} tokens, and {allowed:.3g} is allowed"
     return None
+
+
+def _are_adjacent_codes(got: Tensor, wanted: Tensor) -> Tensor:
+    """One step between FP8 codes is up to an eighth of the value, which would hide real faults in a row's error."""
+    steps = got.view(torch.uint8).short() - wanted.view(torch.uint8).short()
+    return (steps.abs() == 1) & ~got.float().isnan()
 
 
 def worst_row_error(got: Tensor, wanted: Tensor) -> float:
