@@ -21,6 +21,11 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 _PATIENCE_SECONDS = 20
 _THREADS = 128
 _PACKAGE = "trunkline.worker.kernels.fast"
+_SHARED_MODULES = ("runtime.gluon_rings", "attention.gluon_common")
+
+
+def _tensor(data, dtype):
+    return tl.tensor(TensorHandle(data, dtype), tl.block_type(dtype, [*data.shape]))
 
 
 class _Shared:
@@ -38,17 +43,22 @@ class _Shared:
         self._rows = slice(int(start), int(start + count))
         return self
 
+    def reinterpret(self, dtype, shape, _):
+        return _Shared([SimpleNamespace(block=_tensor(self.load().handle.data.view(np.int16), dtype))], shape, dtype)
+
+    def store(self, block):
+        self.cells[0].block = block
+
     def load(self, _=None):
         whole = self.cells[0].block
-        data = whole.handle.data[self._rows]
-        block = tl.tensor(TensorHandle(data, whole.handle.dtype), tl.block_type(whole.dtype, [*data.shape]))
+        block = _tensor(whole.handle.data[self._rows], whole.dtype)
         return tl.trans(block) if self._is_transposed else block
 
 
 class _Machine:
     """Stands for `gl`, `hopper`, `async_copy` and `mbarrier` at once."""
 
-    constexpr, MBarrierLayout = tl.constexpr, tuple
+    constexpr, MBarrierLayout, shared_memory_descriptor = tl.constexpr, tuple, _Shared
 
     def __init__(self):
         self._changed, self._begun, self._groups = threading.Condition(), [], collections.deque()
@@ -56,7 +66,8 @@ class _Machine:
         self.tma = SimpleNamespace(async_load=self._load_block)
 
     def __getattr__(self, name):
-        return (lambda *_: None) if name.endswith("Layout") or name in ("barrier", "assume") else getattr(tl, name)
+        is_ignored = name.endswith("Layout") or name in ("barrier", "assume", "fence_async_shared")
+        return (lambda *_: None) if is_ignored else getattr(tl, name)
 
     def arange(self, start, end, _):
         return tl.arange(start, end)
@@ -116,7 +127,13 @@ class _Machine:
         with self._changed:
             assert self._changed.wait_for(lambda: cell.arrived // cell.needed % 2 != phase, _PATIENCE_SECONDS)
 
-    def inline_asm_elementwise(self, text, _, operands, *__):
+    def inline_asm_elementwise(self, text, _, operands, *__, **___):
+        text = str(getattr(text, "value", text))
+        if "e4m3x2" in text:
+            codes = operands[0].handle.data.copy().view(np.uint8)
+            return [_tensor(codes[:, at::2].copy(), tl.float8e4nv).to(tl.float16) for at in range(2)]
+        if text.startswith("cvt.rn.f16x2"):
+            return operands[0].to(tl.float16)
         assert text.startswith("fma.")
         return operands[0] * operands[1] + operands[2]
 
@@ -124,9 +141,10 @@ class _Machine:
         return tl.dot(left, right, total)
 
     def warpgroup_mma(self, left, right, total, use_acc=True, is_async=False):
-        return lambda: tl.dot(
-            left.load() if isinstance(left, _Shared) else left, right.load(), total if use_acc else None
-        )
+        def multiply():
+            return tl.dot(left.load() if isinstance(left, _Shared) else left, right.load(), total if use_acc else None)
+
+        return multiply
 
     def warpgroup_mma_wait(self, _, deps):
         product, *others = deps
@@ -150,9 +168,9 @@ def interpreted(name):
     """A private copy of that module."""
     machine, specs = (
         _Machine(),
-        [importlib.util.find_spec(f"{_PACKAGE}.{each}") for each in ("runtime.gluon_rings", name)],
+        [importlib.util.find_spec(f"{_PACKAGE}.{each}") for each in (*_SHARED_MODULES, name)],
     )
-    gluon = SimpleNamespace(jit=_jit, language=machine)
+    gluon = SimpleNamespace(jit=_jit, constexpr_function=lambda function: function, language=machine)
     stand_ins = {
         "triton.experimental": SimpleNamespace(gluon=gluon),
         "triton.experimental.gluon": gluon,

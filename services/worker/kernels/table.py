@@ -27,11 +27,11 @@ FAST_KERNELS: dict[str, dict[str, str]] = {
     "rope_store": {"triton": "attention.rope.TritonRopeStore"},
     "gate_heads": {"triton": "attention.rope.TritonGateHeads"},
     "decode_attention": {
-        "gluon": "attention.gluon.GluonDecodeAttention",
+        "gluon": "attention.gluon_decode.GluonDecodeAttention",
         "triton": "attention.triton.TritonDecodeAttention",
     },
     "prefill_attention": {
-        "gluon": "attention.gluon.GluonPrefillAttention",
+        "gluon": "attention.gluon_prefill.GluonPrefillAttention",
         "flashinfer": "attention.flashinfer.FlashInferPrefillAttention",
         "triton": "attention.triton.TritonPrefillAttention",
     },

@@ -137,6 +137,14 @@ REAL = [
     (DecodeAttention, {**heads(16, 2, 256), "scale": 1 / 16, **FP8_CACHE}, 256),
     (PrefillAttention, {**heads(16, 2, 256), "scale": 1 / 16}, 8448),
     (PrefillAttention, {**heads(16, 2, 256), "scale": 1 / 16, **FP8_CACHE}, 8448),
+    (RopeStore, {**heads(32, 4, 128), "norm_eps": 1e-6, **FP8_CACHE}, 8448),
+    (DecodeAttention, {**heads(32, 4, 128), "scale": 128**-0.5, **FP8_CACHE}, 256),
+    (PrefillAttention, {**heads(32, 4, 128), "scale": 128**-0.5, **FP8_CACHE}, 8448),
+    (DecodeAttention, {**heads(64, 8, 64), "scale": 0.125, **WINDOWED}, 256),
+    (PrefillAttention, {**heads(64, 8, 64), "scale": 0.125, **WINDOWED}, 2048),
+    (PrefillAttention, {**heads(64, 8, 64, 8), "scale": 0.125, **WINDOWED, **FP8_CACHE}, 2048),
+    (DecodeAttention, {**heads(10, 2, 128, 8), "scale": 0.09, "window": 701, "has_sinks": True}, 256),
+    (PrefillAttention, {**heads(10, 2, 128, 8), "scale": 0.09, "window": 701, "has_sinks": True}, 2048),
     (TopKOp, {"experts": 128, "top_k": 8, "renormalize": True}, 8448),
     (Experts, experts(128, 8, 2048, 768), 8448),
     (Experts, experts(32, 8, 1024, 512, held=16), 8448),
@@ -183,7 +191,7 @@ REAL = [
 
 
 def is_for_gluon(op):
-    return torch.cuda.get_device_capability()[0] == 9 and op.page_tokens == 16 and not op.window
+    return torch.cuda.get_device_capability()[0] == 9 and op.page_tokens % 8 == 0
 
 
 def name_of(value):
@@ -221,7 +229,7 @@ def test_in_the_interpreter(kind, shapes, sizes, exact_fp8):
     assert disagreement(fast_kernel(reference, "triton"), reference, sizes) is None
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(gib=5, seconds=30)
 @pytest.mark.parametrize(("kind", "shapes", "most_tokens"), REAL, ids=name_of)
 def test_on_the_gpu(kind, shapes, most_tokens):
     reference = kind(dtype=torch.bfloat16, device=torch.device("cuda", 0), **shapes)
@@ -231,6 +239,9 @@ def test_on_the_gpu(kind, shapes, most_tokens):
             assert kernel.refusal()
             continue
         if name == "gluon" and not is_for_gluon(reference):
+            assert kernel.refusal()
+            continue
+        if name == "flashinfer" and shapes.keys() & (WINDOWED | FP8_CACHE).keys():
             assert kernel.refusal()
             continue
         assert kernel.refusal() is None

@@ -1,9 +1,11 @@
 """Hopper's Gluon kernels against their references, without a GPU."""
 
+import importlib
+
 import pytest
 import torch
 
-from tests.worker.kernels.test_fast_kernels import FP8, exact_fp8  # noqa: F401
+from tests.worker.kernels.test_fast_kernels import FP8, FP8_CACHE, exact_fp8  # noqa: F401
 from trunkline.worker.kernels.check import disagreement
 from trunkline.worker.kernels.ops.attention import DecodeAttention, PrefillAttention
 from trunkline.worker.kernels.ops.dense import GemmOp
@@ -15,26 +17,31 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # numpy remarks on the infinities in masked lanes.
     pytest.mark.slow,
 ]
-SHAPES = {"dtype": torch.float32, "device": torch.device("cpu"), "head_dim": 64, "page_tokens": 16, "scale": 0.1}
+SHAPES = {"dtype": torch.float16, "device": torch.device("cpu"), "head_dim": 64, "page_tokens": 16, "scale": 0.1}
+VARIANTS = {"plain": {}, "fp8": FP8_CACHE, "sinks": {"has_sinks": True}, "window": {"window": 70}}
+VARIANTS["all"] = FP8_CACHE | {"window": 150, "has_sinks": True}
 
 
-@pytest.fixture(scope="module")
-def kernels():
-    from tests.support.gluon import interpreted
-
-    return interpreted("attention.gluon")
+def interpreted(name):
+    return importlib.import_module("tests.support.gluon").interpreted(name)  # It needs Triton.
 
 
+@pytest.mark.usefixtures("exact_fp8")
+@pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("merges", [False, True])
-def test_decode(kernels, monkeypatch, merges):
+def test_decode(monkeypatch, merges, variant):
+    kernels = interpreted("attention.gluon_decode")
     monkeypatch.setattr(kernels.GluonDecodeAttention, "merges_itself", lambda *_: merges)
-    shapes = SHAPES | {"heads": 6, "kv_heads": 2}
+    shapes = SHAPES | VARIANTS[variant] | {"heads": 6, "kv_heads": 2}
     assert disagreement(kernels.GluonDecodeAttention(**shapes), DecodeAttention(**shapes), [1, 3]) is None
 
 
+@pytest.mark.usefixtures("exact_fp8")
+@pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize(("heads", "kv_heads", "tokens"), [(6, 2, 140), (1, 1, 400)])
-def test_prefill(kernels, heads, kv_heads, tokens):
-    shapes = SHAPES | {"heads": heads, "kv_heads": kv_heads}
+def test_prefill(heads, kv_heads, tokens, variant):
+    kernels = interpreted("attention.gluon_prefill")
+    shapes = SHAPES | VARIANTS[variant] | {"heads": heads, "kv_heads": kv_heads}
     assert disagreement(kernels.GluonPrefillAttention(**shapes), PrefillAttention(**shapes), [1, tokens]) is None
 
 
@@ -47,7 +54,6 @@ def test_prefill(kernels, heads, kv_heads, tokens):
     ],
 )
 def test_large_fp8_tiles(monkeypatch, kind, shapes, tokens):
-    from tests.support.gluon import interpreted
     from trunkline.worker.kernels.fast.gemm import hopper as hopper_gemm
 
     fast = hopper_gemm.HopperLinear if kind is GemmOp else hopper_gemm.HopperExperts

@@ -2,7 +2,7 @@
 
 A program takes all the query heads that share a key head, for a few tokens or for one. It walks all the blocks of
 positions, which start at multiples of their size. A block that lies beyond a token adds zeros to its sums, and fades
-them by exactly 1. Where Hopper's prefill kernel can run, it is that kernel.
+them by exactly 1. On Hopper, with a 16-bit KV cache, it is the Gluon prefill kernel.
 """
 
 import dataclasses
@@ -14,7 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trunkline.worker.kernels.fast.attention.gluon import GluonPrefillAttention, hopper_refusal
+from trunkline.worker.kernels.fast.attention.gluon_common import unsupported_on_hopper
+from trunkline.worker.kernels.fast.attention.gluon_prefill import GluonPrefillAttention
 from trunkline.worker.kernels.fast.attention.triton import _LOG2_E, _attend, query_tiles
 from trunkline.worker.kernels.fast.runtime.launch import (
     generation,
@@ -66,7 +67,7 @@ class _InvariantAttention(PagedAttention):
     @functools.cached_property
     def _on_hopper(self) -> GluonPrefillAttention | None:
         shapes = {field.name: getattr(self, field.name) for field in dataclasses.fields(PagedAttention)}
-        return None if hopper_refusal(self) else GluonPrefillAttention(**shapes)
+        return None if self.cache_dtype or unsupported_on_hopper(self) else GluonPrefillAttention(**shapes)
 
     def __call__(
         self, query: Tensor, cache: Tensor, scales: CacheScales, sinks: Tensor | None, plan: Any, out: Tensor
