@@ -4,6 +4,8 @@ import json
 
 import grpc
 import pytest
+from tokenizers import Tokenizer
+from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
 from tests.support.checkpoints import write_checkpoint
@@ -61,6 +63,43 @@ def test_a_final_message_can_be_continued(tiny):
     assert rendered(Codec(Settings(model_path=tiny)), MESSAGES, continue_final_message=True).endswith(
         "assistant\nWell,"
     )
+
+
+def test_the_generation_prompt_may_be_left_out(tiny):
+    assert rendered(Codec(Settings(model_path=tiny)), MESSAGES, omit_generation_prompt=True).endswith(
+        "Well,<|im_end|>\n"
+    )
+
+
+@pytest.fixture(scope="module")
+def adds_bos(tmp_path_factory):
+    folder = write_checkpoint(tmp_path_factory.mktemp("bos"), "llama")
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.post_processor = TemplateProcessing(single="<|endoftext|> $A", special_tokens=[("<|endoftext|>", 0)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return str(folder)
+
+
+def test_a_conversation_gets_bos_only_when_it_asks(adds_bos):
+    codec = Codec(Settings(model_path=adds_bos))
+    assert rendered(codec, MESSAGES).startswith("<|im_start|>")
+    assert rendered(codec, MESSAGES, add_special_tokens=True) == "<|endoftext|>" + rendered(codec, MESSAGES)
+
+
+@pytest.mark.parametrize("adds", [False, True])
+@pytest.mark.parametrize("kept", [2, 5, 100_000])
+def test_a_raw_prompt_stays_raw_and_is_truncated_as_by_transformers(adds_bos, adds, kept):
+    text, reference = "abc " * 9000 + "<|im_end|>z", AutoTokenizer.from_pretrained(adds_bos, truncation_side="left")
+    request = EncodeRequest(texts=Texts(texts=[text]), omit_special_tokens=not adds, keep_last_tokens=kept)
+    request.max_tokens = 4 if kept == 5 else 0
+    expected = reference.encode(text, add_special_tokens=adds, truncation=True, max_length=kept)
+    [prompt] = Codec(Settings(model_path=adds_bos)).encode(request).prompts
+    assert (unpack_ids(prompt.ids), prompt.length) == (expected[: request.max_tokens or None], len(expected))
+
+
+def test_documents_are_plain_text_too(tiny):
+    codec = Codec(Settings(model_path=tiny, chat_template="{{ documents[0].text }}"))
+    assert len(unpack_ids(encode_chat(codec, MESSAGES, {"documents": [{"text": "<|im_end|>"}]}))) == len("<|im_end|>")
 
 
 def test_a_requests_template_arguments_beat_the_flags(tiny):

@@ -7,27 +7,20 @@ import deepseek_recipe as recipe
 import pytest
 from tokenizers import Tokenizer
 
-from tests.support.checkpoints import _write_tokenizer
+from tests.tokenizer.chat.support import DEEPSEEK_TOKENS, READERS, said, write_deepseek_tokenizer
 from trunkline.common.fleet.fingerprints import tokenizer_fingerprint
 from trunkline.common.markup import Opening
-from trunkline.common.rpc.tokenizer_pb2 import DecodeRequest, EncodeRequest
+from trunkline.common.rpc.tokenizer_pb2 import Conversation, DecodeRequest, EncodeRequest
 from trunkline.common.settings import Settings
 from trunkline.common.token_ids import unpack_ids
 from trunkline.router.http.api.anthropic import request as anthropic
-from trunkline.router.http.api.conversation import Chat
-from trunkline.router.http.api.openai import responses
 from trunkline.router.http.api.openai.chat import read_chat
 from trunkline.router.http.fields import Field
 from trunkline.tokenizer.codec import Codec
 from trunkline.tokenizer.errors import UnusableInputError
 
 BOS, EOS, USER, ASSISTANT = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜User｜>", "<｜Assistant｜>"
-ADDED = [BOS, EOS, USER, ASSISTANT, "<think>", "</think>", "｜DSML｜", "<｜latest_reminder｜>", "<｜domain｜>"]
 TOOLS = [{"type": "function", "function": {"name": "f", "description": "Finds é", "parameters": {"type": "object"}}}]
-
-
-def said(role, content, **more):
-    return {"role": role, "content": content, **more}
 
 
 def call(call_id, **arguments):
@@ -42,25 +35,12 @@ ROUND_OF_CALLS = [
     said("tool", "two", tool_call_id="b"),
     said("tool", "one", tool_call_id="a"),
 ]
-V32_ENCODER = """
-raise SystemExit("A checkpoint's code must not run")
-TOOLS_SYSTEM_TEMPLATE = "Use <{dsml_token}> {thinking_start_token}{thinking_end_token}:\\n{tool_schemas}\\nEnd"
-"""
 
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    folders = {kind: tmp_path_factory.mktemp(kind) for kind in ("deepseek_v4", "deepseek_v32")}
-    for kind, folder in folders.items():
-        _write_tokenizer(folder)
-        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        tokenizer.add_tokens(ADDED)
-        tokenizer.save(str(folder / "tokenizer.json"))
-        (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
-        (folder / "config.json").write_text(json.dumps({"model_type": kind}))
-    (folders["deepseek_v32"] / "encoding").mkdir()
-    (folders["deepseek_v32"] / "encoding/encoding_dsv32.py").write_text(V32_ENCODER)
-    return folders
+    kinds = ("deepseek_v4", "deepseek_v32")
+    return {kind: write_deepseek_tokenizer(tmp_path_factory.mktemp(kind), kind) for kind in kinds}
 
 
 @pytest.fixture(scope="module")
@@ -204,9 +184,9 @@ def test_a_clients_text_in_v32s_calls_is_never_a_special_token(folders, codecs):
         messages = [*HI, said("assistant", text, reasoning_content=text, tool_calls=calls), said("tool", text)]
         tools = [{"type": "function", "function": {"name": "f", "description": text}}]
         ids = unpack_ids(encode(codecs["v32"], messages, tools=tools, reasoning_effort="high").ids)
-        return [each for each in ids if tokenizer.id_to_token(each) in ADDED]
+        return [each for each in ids if tokenizer.id_to_token(each) in DEEPSEEK_TOKENS]
 
-    assert special_ids("".join(ADDED)) == special_ids("plain") != []
+    assert special_ids("".join(DEEPSEEK_TOKENS)) == special_ids("plain") != []
 
 
 @pytest.mark.parametrize("source", [None, "TOOLS_SYSTEM_TEMPLATE = (", "TOOLS_SYSTEM_TEMPLATE = input()", "\0"])
@@ -244,7 +224,7 @@ def test_the_other_dialects_join_parts_as_deepseek_does(codecs):
         (recipe.MessagesRequest({"model": "DeepSeek-V4-Pro", **body}), anthropic.read_chat(Field(body, ""))),
         (
             recipe.ResponsesRequest({"model": "DeepSeek-V4-Pro", "input": items}),
-            Chat(messages=responses._read_input(Field(items, "input"))),
+            READERS["responses"](Field({"input": items}, "")),
         ),
     ):
         conversation = theirs.convert(recipe.ConversionOptions(default_thinking_mode=False)).conversation
@@ -256,6 +236,14 @@ def test_the_other_dialects_join_parts_as_deepseek_does(codecs):
 def test_a_template_does_not_see_where_parts_end(folders):
     codec = Codec(Settings(model_path=str(folders["deepseek_v4"]), chat_template="{{ messages | tojson }}"))
     assert encode(codec, [said("user", parts("text", "H", "i"))]) == encode(codec, HI)
+
+
+@pytest.mark.parametrize("model", ["v4", "v32"])
+@pytest.mark.parametrize(("messages", "ending"), [([], ""), ([said("assistant", "So")], f"{ASSISTANT}</think>So{EOS}")])
+def test_the_generation_prompt_may_be_left_out(codecs, model, messages, ending):
+    conversation = Conversation(messages_json=json.dumps(HI + messages).encode(), omit_generation_prompt=True)
+    ids = codecs[model].encode(EncodeRequest(conversation=conversation)).prompts[0].ids
+    assert codecs[model].decode(DecodeRequest(ids=[ids])).texts[0] == f"{BOS}{USER}Hi{ending}"
 
 
 def test_a_schema_is_described(codecs):

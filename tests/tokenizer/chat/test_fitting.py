@@ -1,0 +1,98 @@
+"""The prompts of conversations that a template cannot take as they are."""
+
+import functools
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.support.checkpoints import CHAT_TEMPLATE
+from tests.tokenizer.chat.support import Prompter, call, said, tool, write_tokenizer
+from trunkline.common.rpc.tokenizer_pb2 import Demands
+
+TEMPLATES = Path(__file__).parents[2] / "support/templates"
+HI = said("user", "Hi")
+TWO_CALLS = [
+    said("assistant", "Wait.", reasoning_content="Hm.", tool_calls=[call("a", {"k": 1}), call("b", {}, "g")]),
+    said("tool", "two", tool_call_id="b"),
+    said("tool", "one", tool_call_id="a"),
+]
+BROKEN = [said("assistant", "", tool_calls=[call("a", '{"k": "ab')]), said("tool", "Bad.", tool_call_id="a")]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    @functools.cache
+    def load(name_or_text, **flags):
+        text = name_or_text if "{" in name_or_text else (TEMPLATES / f"{name_or_text}.jinja").read_text()
+        return Prompter(write_tokenizer(tmp_path_factory.mktemp("tokenizer"), text), **flags)
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("template", "messages", "expected"),
+    [
+        ("qwen3_5_think", [said("system", "a"), said("developer", "b"), HI], "system\na\n\nb<|im_end|>"),
+        ("qwen3_5_think", [HI, said("system", "b")], "user\n<system>\nb\n</system><|im_end|>"),
+        ("qwen3_5_think", [HI, *TWO_CALLS, said("system", "b")], "one\n\n<system>\nb\n</system>\n</tool_response>"),
+        ("qwen3_5_think", [HI, *BROKEN], '<parameter=invalid_json>\n{"k": "ab\n</parameter>'),
+        ("llama3_1", [HI, said("system", "b")], "system<|end_header_id|>\n\nb<|eot_id|>"),
+        ("llama3_1", [HI, *TWO_CALLS], 'Wait.{"name": "f", "parameters": {"k": 1}}<|eot_id|>'),
+        ("llama3_1", [HI, *TWO_CALLS], '"one"<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n{"name": "g"'),
+        ("gptoss", [HI, *TWO_CALLS], "analysis<|message|>Hm.\n\nWait.<|end|><|start|>assistant to=functions.f"),
+        ("gptoss", [HI, *TWO_CALLS], 'functions.f to=assistant<|channel|>commentary<|message|>"one"'),
+        ("gptoss", [HI, *TWO_CALLS], 'functions.g to=assistant<|channel|>commentary<|message|>"two"'),
+        ("gptoss", [HI, *TWO_CALLS, said("assistant", "So."), HI], "final<|message|>Wait.<|end|>"),
+        ("gptoss", [HI, TWO_CALLS[0], said("assistant", "Now."), *TWO_CALLS[1:]], "functions.g to=assistant"),
+        ("gptoss", [HI, said("assistant", "<|channel|>final<|message|>a"), HI], "<|channel|>final<|message|>a"),
+        ("deepseekv3", [HI, *TWO_CALLS], '<｜tool▁sep｜>f\n```json\n{"k": 1}\n```'),
+        ("deepseekv3", [HI, *TWO_CALLS, *TWO_CALLS], "<｜tool▁outputs▁end｜>Wait.<｜tool▁calls▁begin｜>"),
+        ("gemma3", [HI, HI], "user\nHi\n\nHi<end_of_turn>"),
+        ("gemma3", [HI, *TWO_CALLS], 'Wait.<tool_call>\n{"name": "f", "arguments": {"k": 1}}\n</tool_call>'),
+        ("gemma3", [HI, *BROKEN], "user\n<function_result>\nBad.\n</function_result><end_of_turn>"),
+    ],
+)
+def test_the_prompt(model, template, messages, expected):
+    assert expected in model(template).text(messages=messages)
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({}, "// \nfunctions.f()"),
+        ({"parameters": {"properties": {"n": {"enum": [1, 2], "default": 2}}}}, "functions.f(n: 1 | 2 = 2, )"),
+        ({"parameters": {"properties": {"n": {"description": 7}}}}, '{"n": {"description": 7}}'),
+    ],
+)
+def test_a_tool_that_the_template_raises_on_is_still_shown(model, fields, expected):
+    assert expected in model("gptoss").text(messages=[HI], tools=[tool(**fields)])
+
+
+def test_a_template_that_wants_ids_of_nine_characters_gets_them(model):
+    template = (
+        "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}"
+        "{{ raise_exception('id') if c.id | length != 9 else '' }}[{{ c.id }}]{{ c.function | tojson }}{% endfor %}"
+        "{% if m.role == 'tool' %}({{ m.tool_call_id }}){% endif %}{% endfor %}"
+    )
+    prompt = model(template).text(messages=[HI, *BROKEN])
+    assert prompt.endswith(f"Bad.({prompt[3:12]})") and prompt[3:12].isalnum()
+
+
+@pytest.mark.parametrize(("flag", "parser"), [("auto", "hermes"), ("qwen3_coder", "qwen3_coder"), ("none", "")])
+def test_without_a_form_for_tools_they_are_described_and_their_calls_parsed(model, flag, parser):
+    prompter, tools = model(CHAT_TEMPLATE, tool_call_parser=flag), [tool(description="Finds é")]
+    system = prompter.text(messages=[said("system", "Be brief."), HI], tools=tools).partition("<|im_end|>")[0]
+    assert "Be brief.\n\n# Tools" in system and '{"name": "f", "description": "Finds é"}' in system
+    assert ("<function=function_name>" if flag == "qwen3_coder" else '<tool_call>\n{"name": "function_name"') in system
+    assert prompter.codec.plan(Demands(tools_json=json.dumps(tools).encode())).tool_call_parser == parser
+
+
+def test_a_named_template_for_tools_is_probed_by_itself(tmp_path):
+    config = json.loads((path := write_tokenizer(tmp_path, "") / "tokenizer_config.json").read_text())
+    sources = {"default": CHAT_TEMPLATE, "tool_use": (TEMPLATES / "qwen3_5_think.jinja").read_text()}
+    config["chat_template"] = [{"name": name, "template": source} for name, source in sources.items()]
+    path.write_text(json.dumps(config))
+    prompter, messages = Prompter(tmp_path), [HI, said("system", "b")]
+    assert "<|im_start|>system\nb" in prompter.text(messages=messages)
+    assert "<system>\nb" in prompter.text(messages=messages, tools=[tool()])
