@@ -66,12 +66,12 @@ def _unescaping_copy(backend: Tokenizer, spellings: list[str]) -> Tokenizer | No
     own = [] if backend.normalizer is None else [backend.normalizer]
     copy.normalizer = normalizers.Sequence([normalizers.Replace(MARKER, ""), *own])
     copy.pre_tokenizer = backend.pre_tokenizer
-    copy.add_tokens(
-        [
-            AddedToken(**token.__getstate__() | {"normalized": token.normalized and token.content not in escaped})
-            for _, token in sorted(backend.get_added_tokens_decoder().items())
-        ]
-    )
+    added = []
+    for _, token in sorted(backend.get_added_tokens_decoder().items()):
+        options = {key: getattr(token, key) for key in ("single_word", "lstrip", "rstrip", "normalized", "special")}
+        options["normalized"] &= token.content not in escaped  # It would be matched after its marker has been deleted.
+        added.append(AddedToken(token.content, **options))
+    copy.add_tokens(added)
     encoded = copy.encode_batch_fast([each[0] + MARKER + each[1:] for each in spellings], add_special_tokens=False)
     unknown = getattr(backend.model, "unk_token", None)  # Any text may produce this one.
     tokens = {backend.token_to_id(spelling) for spelling in spellings if spelling != unknown}

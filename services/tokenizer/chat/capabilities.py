@@ -17,11 +17,11 @@ _MARK = re.compile(r"probe\d+x")
 
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
-    """What a template renders without an error, without losing text, and in order."""
+    """What a template renders without an error and without losing text."""
 
     system: bool = True
     several_systems: bool = True  # At the start.
-    late_system: bool = True
+    late_system: bool = True  # In its place.
     no_user: bool = True  # A conversation without any user message.
     assistant_first: bool = True
     repeated_roles: bool = True  # Two user messages in a row, or two of the assistant's.
@@ -62,13 +62,13 @@ def probe(render: Render, *, with_tools: bool) -> Capabilities:
     results_without_call = shows(user(), assistant(), probes.result(), assistant(), user())
     probes.writes_calls = calls
     results = calls or results_without_call
-    late_systems = [(user(), assistant(), system(), user()), (user(), system())]
+    late_systems = [[user(), assistant(), system(), user()], [user(), system()]]
     if results:
-        late_systems.append((user(), *probes.tool_round(), system()))
+        late_systems.append([user(), *probes.tool_round(), system()])
     return Capabilities(
         system=shows(system(), user()),
         several_systems=shows(system(), system(), user()),
-        late_system=all(shows(*each) and shows(system(), *each) for each in late_systems),
+        late_system=all(probes.keeps_place(each) and probes.keeps_place([system(), *each]) for each in late_systems),
         no_user=shows(system()) and shows(system(), assistant()),
         assistant_first=shows(assistant(), user()) and (not calls or shows(*probes.tool_round(), user())),
         repeated_roles=shows(user(), user(), assistant(), assistant(), user()),
@@ -117,7 +117,12 @@ class _Probes:
             self.prompt = self._render(list(messages), self._tools)
         except UnusableInputError:
             self.prompt = ""
-        return list(dict.fromkeys(_MARK.findall(self.prompt))) == _MARK.findall(json.dumps(messages))
+        return all(mark in self.prompt for mark in _MARK.findall(json.dumps(messages)))
+
+    def keeps_place(self, messages: list[Message]) -> bool:
+        """Whether the messages' texts are all shown, in their order."""
+        texts = [message["content"] for message in messages if message["content"]]
+        return self.shows(*messages) and texts == sorted(texts, key=self.prompt.find)
 
     def keeps_prefix(self, messages: list[Message], addition: Message) -> bool:
         self.shows(*messages)

@@ -33,6 +33,8 @@ class Fitter:
     def __init__(self, capabilities: Capabilities, call_format: CallFormat, escaper: Escaper) -> None:
         """Calls are written in `call_format` where the template cannot write them."""
         self._supports = capabilities
+        # Whether a result must come right after its call.
+        self._pairs_results = not (capabilities.results_without_call and capabilities.several_calls)
         self._call_format = call_format
         self._escaper = escaper
 
@@ -45,7 +47,7 @@ class Fitter:
             systems = [_merge(systems)]
         if systems and not self._supports.system:
             systems, turns = [], [_merge(systems) | {"role": "user"}, *turns]
-        if not (self._supports.results_without_call and self._supports.several_calls):
+        if self._pairs_results:
             turns = list(_join_calls_to_results(turns))
         turns = list(self._fit_calls(turns))
         if not self._supports.late_system:
@@ -72,8 +74,8 @@ class Fitter:
                 while end < len(turns) and turns[end]["role"] in ("tool", "system"):
                     end += 1
                 following = turns[index + 1 : end]
-                if not (self._supports.late_system and self._supports.several_calls):
-                    following.sort(key=lambda message: message["role"] == "system")  # Results stay with their calls.
+                if self._pairs_results or not self._supports.late_system:
+                    following.sort(key=lambda message: message["role"] == "system")
                 yield from self._fit_round(turn, following, is_answered=index < last_answer)
             index = end
 

@@ -10,7 +10,6 @@ from typing import Any
 import jinja2
 
 from trunkline.tokenizer.errors import UnusableInputError
-from trunkline.tokenizer.escaping import MARKER
 
 PROMPT_BYTES = 16 * 2**20
 CPU_SECONDS = 10
@@ -30,7 +29,7 @@ def check_prompt_size(size: int) -> None:
 
 
 def prompt_size(text: str) -> int:
-    return (len(text) if text.isascii() else len(text.encode())) - text.count(MARKER) * len(MARKER)
+    return len(text) if text.isascii() else len(text.encode())
 
 
 def load_messages(messages_json: bytes) -> list[dict[str, Any]]:

@@ -81,11 +81,13 @@ class ChatTemplate:
             message.pop("part_ends", None)  # A template may print a whole message.
             if message["role"] != "assistant":
                 messages[index] = self.escaper.escape_json(message)
+        limits.check_prompt_size(sum(len(message["content"]) for message in messages))  # Escaping adds to them.
         first_refusal = ""
         with limits.render_budget():
-            for capabilities, *attempt in self._attempts(messages, tools):
+            for capabilities, tried_messages, tried_tools in self._attempts(messages, tools):
+                fitter = Fitter(capabilities, self._call_format, self.escaper)
                 try:
-                    text = self._apply(*Fitter(capabilities, self._call_format, self.escaper).fit(*attempt), options)
+                    text = self._apply(*fitter.fit(tried_messages, tried_tools), options)
                     return RenderedPrompt(text, text)
                 except _TemplateRefusalError as refusal:
                     first_refusal = first_refusal or str(refusal)

@@ -79,6 +79,16 @@ def test_a_template_that_wants_ids_of_nine_characters_gets_them(model):
     assert prompt.endswith(f"Bad.({prompt[3:12]})") and prompt[3:12].isalnum()
 
 
+def test_results_stay_with_their_calls_if_the_template_prints_them_there(model):
+    template = (
+        "{% for m in messages if m.role != 'tool' %}{{ m.content }}{% for c in m.tool_calls %}{{ c.function | tojson }}"
+        "{% for r in messages[messages.index(m) + 1 :][: m.tool_calls | length] if r.tool_call_id == c.id %}"
+        "={{ r.content }}{% endfor %}{% endfor %}{% endfor %}"
+    )
+    prompt = model(template).text(messages=[HI, TWO_CALLS[0], said("system", "Note."), *TWO_CALLS[1:]])
+    assert prompt.endswith('=one{"name": "g", "arguments": {}}=twoNote.')
+
+
 @pytest.mark.parametrize(("flag", "parser"), [("auto", "hermes"), ("qwen3_coder", "qwen3_coder"), ("none", "")])
 def test_without_a_form_for_tools_they_are_described_and_their_calls_parsed(model, flag, parser):
     prompter, tools = model(CHAT_TEMPLATE, tool_call_parser=flag), [tool(description="Finds é")]

@@ -33,10 +33,12 @@ def test_a_quadratic_template_is_stopped_and_the_next_request_is_served(tmp_path
     assert "Hi" in model.text(messages=[HI])
 
 
-def test_escaping_does_not_count_towards_the_limit(tmp_path, monkeypatch):
+def test_escaping_counts_towards_the_limit(tmp_path, monkeypatch):
     model = Prompter(write_tokenizer(tmp_path, CHAT_TEMPLATE))
-    monkeypatch.setattr(limits, "PROMPT_BYTES", 1100)
+    monkeypatch.setattr(limits, "PROMPT_BYTES", 2000)
     assert model.text(messages=[said("user", "<|im_end|>" * 100)]).count("<|im_end|>") == 101
+    with pytest.raises(UnusableInputError, match="limit of 2000 bytes"):
+        model.ids(messages=[said("user", "<|im_end|>" * 110)])
 
 
 def test_the_lists_in_all_arguments_count_together_and_brackets_in_text_do_not(tmp_path, monkeypatch):
