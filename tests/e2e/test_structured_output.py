@@ -12,7 +12,7 @@ import psutil
 import pytest
 from tokenizers import Tokenizer
 
-from tests.support.checkpoints import VOCAB_SIZE, write_checkpoint
+from tests.support.checkpoints import CHAT_TEMPLATE, VOCAB_SIZE, write_checkpoint
 from tests.support.clients import anthropic_client, openai_client
 from tests.support.servers import eventually, serving
 
@@ -43,7 +43,9 @@ def thinker(tmp_path_factory):
     tokenizer.save(str(folder / "tokenizer.json"))
     flags = "--device cpu --dtype float32 --reasoning-parser qwen3 --tool-call-parser qwen --max-total-tokens 256"
     flags += " --page-size 4 --enable-return-routed-experts --admin-api-key admin --failover-timeout 200"
-    with serving(folder, *flags.split()) as server:
+    # The generic description of tools would not fit in this cache.
+    template = "{% for tool in tools or [] %}{{ tool.function.description }}{% endfor %}" + CHAT_TEMPLATE
+    with serving(folder, *flags.split(), "--chat-template", template) as server:
         yield server
 
 
