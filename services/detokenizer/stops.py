@@ -64,7 +64,7 @@ class StopMatcher:
         self._strings = tuple(strings)
         self._initials = frozenset(string[:1] for string in self._strings)
         self._string_candidate = ""  # The longest end of the text that begins a stop string.
-        self._patterns = tuple(patterns)
+        self._patterns = tuple(map(budget.compile, patterns)) if budget else ()
         self._searches: list[_PatternSearch] = []  # Made at the first token: most samples of a large request wait.
         self._keep_stop = keep_stop
         self._budget = budget
@@ -113,8 +113,8 @@ class StopMatcher:
         assert budget
         if budget.seconds <= 0:
             raise SlowPatternError
+        began, timeout = time.thread_time(), budget.seconds / len(self._patterns)
         self._searches = self._searches or [_PatternSearch(pattern, budget) for pattern in self._patterns]
-        began, timeout = time.thread_time(), budget.seconds / len(self._searches)
         try:
             spans = [span for search in self._searches if (span := search.push(text, timeout))]
         except TimeoutError:
@@ -132,11 +132,11 @@ class _PatternSearch:
     and each time that it has grown by an eighth, to learn if it has failed.
     """
 
-    __slots__ = ("_looks_behind", "_next_search", "_pieces", "_recent", "_regex", "_reversed", "candidate_length")
+    __slots__ = ("_compile", "_looks_behind", "_next_search", "_pieces", "_recent", "_regex", "candidate_length")
 
-    def __init__(self, pattern: str, budget: PatternBudget) -> None:
-        self._regex = budget.compile(pattern)
-        self._reversed = functools.partial(budget.compile, pattern, regex.REVERSE)
+    def __init__(self, compiled: regex.Pattern[str], budget: PatternBudget) -> None:
+        self._regex, pattern = compiled, compiled.pattern
+        self._compile = budget.compile
         self._looks_behind = "(?<=" in pattern or "(?<!" in pattern  # Perhaps over any distance.
         self._pieces: list[str] = []  # The context, and then the candidate.
         self._recent = ""
@@ -162,5 +162,6 @@ class _PatternSearch:
     def _may_end_in(self, text: str, timeout: float) -> bool:
         """Matches backwards from each new character, which usually fails at once."""
         recent = self._recent = self._recent[-_LONG_CANDIDATE:] + text
-        match, ends = self._reversed().match, range(len(recent) - len(text) + 1, len(recent) + 1)
+        match = self._compile(self._regex.pattern, regex.REVERSE).match
+        ends = range(len(recent) - len(text) + 1, len(recent) + 1)
         return any(match(recent, 0, end, partial=True, timeout=timeout / len(text)) for end in ends)
