@@ -7,6 +7,7 @@ from trunkline.common.stop_patterns import MAX_EXPANDED_SIZE
 from trunkline.router.requests import limits
 
 VOCAB_SIZE = 8192
+CONTEXT_LENGTH = 131_072
 RARE = "\U00020000"  # Four bytes that no merge joins, so each byte becomes a token.
 CASES = {}
 
@@ -126,7 +127,7 @@ def texts_to_tokenize(share):
 
 @case
 def text_past_the_context(share):
-    return may_be_refused(generate(text=RARE * (part(limits.TEXT_BYTES, share) // 4)))
+    return may_be_refused(generate(text=RARE * (max(CONTEXT_LENGTH, part(limits.TEXT_BYTES, share)) // 4)))
 
 
 @case

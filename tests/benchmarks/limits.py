@@ -20,14 +20,13 @@ from pathlib import Path
 
 import psutil
 
-from tests.benchmarks.limit_cases import CASES, VOCAB_SIZE
+from tests.benchmarks.limit_cases import CASES, CONTEXT_LENGTH, VOCAB_SIZE
 from tests.support.servers import eventually, serving
 
 READY_SECONDS, PAUSE_SECONDS, SERVICE_BYTES = 0.25, 0.5, 10**9
 # Ten times the input may cost this many times as much. Smaller costs than the floors are noise.
 GROWTH, FLOOR_SECONDS, FLOOR_BYTES = 15, 0.15, 32 * 2**20
 SERVICES = ("router", "tokenizer", "detokenizer", "worker")
-CONTEXT_LENGTH = 131_072
 TEMPLATE = (
     "{# Calls are in <tool_call>. #}{% if tools %}<|im_start|>system\n{{ tools | tojson(indent=4) }}<|im_end|>\n"
     "{% endif %}{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"

@@ -1,9 +1,9 @@
 """A request's bytes to JSON. Its shape is measured first, since parsing holds the interpreter and multiplies memory."""
 
 import asyncio
-import gc
 import itertools
 import json
+import json.scanner
 import re
 from typing import Any
 
@@ -16,7 +16,9 @@ from trunkline.router.requests import limits
 _INLINE_BYTES = 128 * 1024
 _INLINE_CONTAINERS = 1024
 _INLINE_STRINGS = 4096
-_BLOCKING_BYTES = 2**21  # The most that one call may process without letting the event loop's thread run.
+# The most that one call may process without letting the event loop's thread run.
+_BLOCKING_BYTES = 2**21
+_BLOCKING_LISTS = 2**17
 
 _WESTERN_CHARSET = re.compile(r'charset="?(iso-8859-1|latin-?1|windows-1252)\b', re.IGNORECASE)
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
@@ -55,8 +57,7 @@ def parse_body(body: bytes, content_type: str) -> Field:
     try:
         body = _as_utf8(body, content_type)
         check_shape(body, "the body")
-        # Unlike msgspec's decoder, this one lets NaN and lone surrogates through to checks that can name their field.
-        value = json.loads(body) if len(body) <= _BLOCKING_BYTES else _load_in_turns(body)
+        value = _decode(body)
     except ValueError as error:
         raise MalformedError(f"the body is not valid JSON: {error}") from None
     if not isinstance(value, dict):
@@ -93,21 +94,21 @@ def _brackets_and_quotes(text: bytes) -> bytes:
     return b"".join(pieces)
 
 
-def _load_in_turns(body: bytes) -> Any:
-    """The parser holds the GIL until it ends, except while it calls Python functions such as these hooks."""
-    floats = itertools.count(1)
+def _decode(body: bytes) -> Any:
+    """Uses the standard library's parser. Unlike msgspec's, it lets NaN and lone surrogates through to checks that can
+    name their field, and it lets other threads run whenever it calls a hook."""
+    has_many_lists, floats = body.count(b"[") > _BLOCKING_LISTS, itertools.count(1)
+    if len(body) <= _BLOCKING_BYTES and not has_many_lists:
+        return json.loads(body)
 
     def parse_float(text: str) -> float:
         limits.check_total("numbers with a fraction", next(floats), limits.JSON_FLOATS)
         return float(text)
 
-    gc.disable()  # It would scan a million new lists several times over, with no pause.
-    try:
-        return json.loads(
-            body, parse_int=lambda text: int(text), parse_float=parse_float, object_hook=lambda each: each
-        )
-    finally:
-        gc.enable()
+    decoder: Any = json.JSONDecoder(parse_int=lambda text: int(text), parse_float=parse_float, object_hook=lambda x: x)
+    if has_many_lists:  # Lists have no hook, so take the slower scanner that is written in Python.
+        decoder.scan_once = json.scanner.py_make_scanner(decoder)  # type: ignore[attr-defined]
+    return decoder.decode(body.decode(errors="surrogatepass"))
 
 
 def _as_utf8(body: bytes, content_type: str) -> bytes:
