@@ -59,7 +59,10 @@ def test_flags_that_are_refused(name, value):
 
 @pytest.mark.parametrize(
     ("config", "cause"),
-    [({"model_type": "gpt_oss"}, "type 'gpt_oss'"), ({"quantization_config": {"quant_method": "mxfp4"}}, "MXFP4")],
+    [
+        ({"model_type": "gpt_oss", "sliding_window": 8}, "type 'gpt_oss'"),
+        ({"quantization_config": {"quant_method": "mxfp4"}}, "MXFP4"),
+    ],
 )
 def test_models_that_are_refused(folder, config, cause):
     with pytest.raises(StartupError, match=f"{REFUSED} for .*{cause}"):

@@ -112,6 +112,7 @@ def test_a_misshapen_tensor_is_refused_before_any_is_read(tmp_path, monkeypatch)
         ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
         ({"rope_scaling": {"type": "longrope"}}, "'longrope' is not supported"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ({"rope_theta": float("nan")}, "rope_theta .* finite"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_experts_per_tok": 99}, "picks 99 of only 16"),
     ],
