@@ -17,8 +17,8 @@ from trunkline.tokenizer.grammar.spec import Enforcement, GrammarSpec
 
 # Nearly all grammars compile within the quick limits. The others get a second trial, one at a time. So they never
 # delay an ordinary grammar for long, and all trials together stay under 768 MiB.
-_QUICK_LIMITS, _QUICK_TRIALS = sandbox.Limits(cpu_seconds=0.1, memory_bytes=128 * 2**20), 2
-_FULL_LIMITS, _FULL_TRIALS = sandbox.Limits(cpu_seconds=1, memory_bytes=512 * 2**20), 1
+_QUICK_LIMITS, _QUICK_TRIALS = sandbox.SandboxLimits(cpu_seconds=0.1, memory_bytes=128 * 2**20), 2
+_FULL_LIMITS, _FULL_TRIALS = sandbox.SandboxLimits(cpu_seconds=1, memory_bytes=512 * 2**20), 1
 _CACHE_BYTES = 16 * 2**20
 _CACHE_ENTRY_BYTES = 1024  # For its key and its error message.
 _TOO_COMPLEX = (

@@ -22,7 +22,7 @@ GRAMMAR_BYTES = 4 * 2**20
 _STACK_BYTES = 2**20  # Smaller than any worker thread's stack, so that an overflow happens here first.
 
 
-class Limits(msgspec.Struct, frozen=True):
+class SandboxLimits(msgspec.Struct, frozen=True):
     cpu_seconds: float
     memory_bytes: int
 
@@ -75,7 +75,7 @@ def _run_trial(caller: socket.socket, compiler: _Compiler) -> None:
     """Passing a limit kills the process, which the caller sees as a reply of no bytes."""
 
     def answer() -> None:
-        limits, spec = msgspec.json.decode(caller.makefile("rb").read(), type=tuple[Limits, msgspec.Raw])
+        limits, spec = msgspec.json.decode(caller.makefile("rb").read(), type=tuple[SandboxLimits, msgspec.Raw])
         signal.setitimer(signal.ITIMER_PROF, limits.cpu_seconds)
         memory = psutil.Process().memory_info().vms + limits.memory_bytes
         if sys.platform == "linux":
