@@ -1,1 +1,1 @@
-"""Chat templates and encodings: messages to token ids."""
+"""The tokenizer service: texts and conversations to token ids, and output constraints to grammars."""

@@ -1,4 +1,4 @@
-"""The tokenizer service."""
+"""The tokenizer's gRPC server."""
 
 import asyncio
 import logging
@@ -30,9 +30,9 @@ class TokenizerService(TokenizerServicer):
     def __init__(self, codec: Codec | None) -> None:
         self._codec = codec
         # Separate pools, so that a short prompt never waits behind long ones or behind grammars.
-        self._short_work = ThreadPoolExecutor(2)
-        self._long_work = ThreadPoolExecutor(2)
-        self._grammar_work = ThreadPoolExecutor(32)  # They mostly wait: the checker limits how many compile at once.
+        self._short_pool = ThreadPoolExecutor(2)
+        self._long_pool = ThreadPoolExecutor(2)
+        self._grammar_pool = ThreadPoolExecutor(32)  # They mostly wait: the checker limits how many compile at once.
 
     async def Encode(self, request: pb.EncodeRequest, context: Any) -> pb.EncodeReply:
         logger.debug("Request %r has %d bytes to encode", request.request_id, request.ByteSize())
@@ -43,7 +43,7 @@ class TokenizerService(TokenizerServicer):
 
     async def PlanOutput(self, request: pb.Demands, context: Any) -> pb.OutputPlan:
         has_grammar = request.kind or request.requires_call
-        return await self._run(Codec.plan, request, context, self._grammar_work if has_grammar else None)
+        return await self._run(Codec.plan, request, context, self._grammar_pool if has_grammar else None)
 
     async def Describe(self, request: pb.DescribeTokenizerRequest, context: Any) -> pb.TokenizerDescription:
         return self.description()
@@ -58,7 +58,7 @@ class TokenizerService(TokenizerServicer):
         context: Any,
         pool: ThreadPoolExecutor | None = None,
     ) -> Reply:
-        pool = pool or (self._long_work if request.ByteSize() > _LONG_REQUEST_BYTES else self._short_work)
+        pool = pool or (self._long_pool if request.ByteSize() > _LONG_REQUEST_BYTES else self._short_pool)
         try:
             if self._codec is None:
                 raise UnusableInputError("text cannot be used: the server runs with --skip-tokenizer-init")
@@ -75,5 +75,5 @@ def run(settings: Settings, address: str) -> None:
     membership = Membership(
         new_member_id("tokenizer"), "tokenizer", settings, address, lambda: Lease(tokenizer=service.description())
     )
-    # It need not drain: a router sends a broken call to another tokenizer.
+    # There is no draining at shutdown, because a router retries a failed call on another tokenizer.
     asyncio.run(membership.serve(lambda server: add_TokenizerServicer_to_server(service, server)))

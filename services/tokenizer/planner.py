@@ -1,4 +1,4 @@
-"""Turns what a request demands of its output into a grammar for the worker and orders for the parser."""
+"""Turns a request's tools and output constraint into a grammar for the worker and settings for the parser."""
 
 import logging
 from pathlib import Path

@@ -12,7 +12,7 @@ Message = dict[str, Any]
 Tool = dict[str, Any]
 Render = Callable[[list[Message], list[Tool] | None], str]
 
-_MARK = re.compile(r"probe\d+x")
+_SENTINEL = re.compile(r"probe\d+x")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +21,7 @@ class Capabilities:
 
     system: bool = True
     several_systems: bool = True  # At the start.
-    late_system: bool = True  # In its place.
+    late_system: bool = True  # After the first turn, and not moved to the start.
     no_user: bool = True  # A conversation without any user message.
     assistant_first: bool = True
     repeated_roles: bool = True  # Two user messages in a row, or two of the assistant's.
@@ -68,7 +68,7 @@ def probe(render: Render, *, with_tools: bool) -> Capabilities:
     return Capabilities(
         system=shows(system(), user()),
         several_systems=shows(system(), system(), user()),
-        late_system=all(probes.keeps_place(each) and probes.keeps_place([system(), *each]) for each in late_systems),
+        late_system=all(probes.keeps_order(each) and probes.keeps_order([system(), *each]) for each in late_systems),
         no_user=shows(system()) and shows(system(), assistant()),
         assistant_first=shows(assistant(), user()) and (not calls or shows(*probes.tool_round(), user())),
         repeated_roles=shows(user(), user(), assistant(), assistant(), user()),
@@ -102,7 +102,7 @@ _TOOL: Tool = {
 
 
 class _Probes:
-    """Makes messages that each hold a unique mark, and looks for the marks in the prompt."""
+    """Makes messages that each hold a unique sentinel, and looks for the sentinels in the prompt."""
 
     def __init__(self, render: Render, with_tools: bool) -> None:
         self._render = render
@@ -117,9 +117,9 @@ class _Probes:
             self.prompt = self._render(list(messages), self._tools)
         except UnusableInputError:
             self.prompt = ""
-        return all(mark in self.prompt for mark in _MARK.findall(json.dumps(messages)))
+        return all(each in self.prompt for each in _SENTINEL.findall(json.dumps(messages)))
 
-    def keeps_place(self, messages: list[Message]) -> bool:
+    def keeps_order(self, messages: list[Message]) -> bool:
         """Whether the messages' texts are all shown, in their order."""
         texts = [message["content"] for message in messages if message["content"]]
         return self.shows(*messages) and texts == sorted(texts, key=self.prompt.find)
@@ -130,26 +130,26 @@ class _Probes:
         return self.shows(*messages, addition) and self.prompt.startswith(prefix)
 
     def system(self) -> Message:
-        return {"role": "system", "content": self._mark()}
+        return {"role": "system", "content": self._sentinel()}
 
     def user(self) -> Message:
-        return {"role": "user", "content": self._mark()}
+        return {"role": "user", "content": self._sentinel()}
 
     def assistant(self) -> Message:
-        return {"role": "assistant", "content": self._mark()}
+        return {"role": "assistant", "content": self._sentinel()}
 
     def result(self, index: int = 0) -> Message:
-        return {"role": "tool", "content": self._mark(), "tool_call_id": _call_id(index)}
+        return {"role": "tool", "content": self._sentinel(), "tool_call_id": _call_id(index)}
 
     def tool_round(self, *, count: int = 1, text: bool = False, reasons: bool = False) -> list[Message]:
         """An assistant message with calls, and their results."""
         if not self.writes_calls:
             return [self.assistant(), self.result()]
-        message: Message = {"role": "assistant", "content": self._mark() if text else "", "tool_calls": []}
+        message: Message = {"role": "assistant", "content": self._sentinel() if text else "", "tool_calls": []}
         if reasons:
             message["reasoning_content"] = "Let me see."
         for index in range(count):
-            arguments = {"city": self._mark()}
+            arguments = {"city": self._sentinel()}
             function = {
                 "name": "get_weather",
                 "arguments": json.dumps(arguments) if self.arguments_as_string else arguments,
@@ -157,7 +157,7 @@ class _Probes:
             message["tool_calls"].append({"id": _call_id(index), "type": "function", "function": function})
         return [message, *map(self.result, range(count))]
 
-    def _mark(self) -> str:
+    def _sentinel(self) -> str:
         self._count += 1
         return f"probe{self._count}x"
 

@@ -1,4 +1,4 @@
-"""The prompt of DeepSeek-V3.2. DeepSeek's package has no encoder for it, and the checkpoint's is never run."""
+"""Renders DeepSeek-V3.2's prompt. DeepSeek's package has no encoder for it, and we never run a checkpoint's code."""
 
 import ast
 import itertools
@@ -34,7 +34,7 @@ class V32Renderer(DeepSeekRenderer):
     def _render(self, conversation: Conversation, messages: list[Message], tools: list[Tool]) -> RenderedPrompt:
         thinks, _ = self._thinking(conversation)
         refuse_reminders(messages)
-        prompt = _Prompt(self.escaper)
+        prompt = _PromptBuilder(self.escaper)
         prompt.add_markup(_BOS)
         prompt.add_text(_joined([message for message in messages if message["role"] == "system"]))
         if tools:
@@ -58,13 +58,13 @@ class V32Renderer(DeepSeekRenderer):
         return RenderedPrompt(text, text)
 
 
-class _Prompt:
+class _PromptBuilder:
     def __init__(self, escaper: Escaper) -> None:
         self.pieces: list[str] = []
         self._escaper = escaper
 
     def add_text(self, text: str) -> None:
-        """For a client's text, in which a special token's spelling is not that token."""
+        """Adds a client's text, with the spellings of special tokens escaped."""
         self.pieces.append(self._escaper.escape(text))
 
     def add_markup(self, markup: str) -> None:
@@ -89,14 +89,14 @@ class _Prompt:
                     self._add_reply(message, thinks and number > last_user, is_open=message is open_reply)
             calls = [call for message in run for call in message.get("tool_calls", ())]
 
-    def _add_reply(self, message: Message, reasons: bool, is_open: bool) -> None:
+    def _add_reply(self, message: Message, shows_reasoning: bool, is_open: bool) -> None:
         reasoning, calls = message.get("reasoning_content", ""), message.get("tool_calls")
         if not isinstance(reasoning, str):
             raise UnusableInputError("reasoning_content in messages must be a string")
-        if reasons or (is_open and reasoning):
+        if shows_reasoning or (is_open and reasoning):
             self.add_markup(THINK)
             self.add_text(reasoning)
-            if reasons and is_open and not (message["content"] or calls):
+            if shows_reasoning and is_open and not (message["content"] or calls):
                 return
         self.add_markup(END_THINK)
         self.add_text(message["content"])
@@ -121,9 +121,9 @@ class _Prompt:
 
     def _add_results(self, results: list[Message], calls: list[Message]) -> None:
         """The model sees no ids, so only the order tells it which call a result answers."""
-        places = {call["id"]: place for place, call in enumerate(calls)}
-        if len(places) == len(calls) and all(isinstance(each.get("tool_call_id"), str) for each in results):
-            results = sorted(results, key=lambda result: places.get(result["tool_call_id"], len(places)))
+        positions = {call["id"]: index for index, call in enumerate(calls)}
+        if len(positions) == len(calls) and all(isinstance(each.get("tool_call_id"), str) for each in results):
+            results = sorted(results, key=lambda result: positions.get(result["tool_call_id"], len(positions)))
         listed = "".join(f"\n<result>{result['content']}</result>" for result in results)
         self.add_text(f"\n\n<function_results>{listed}\n</function_results>\n\n")
 
@@ -133,7 +133,7 @@ def _joined(messages: list[Message]) -> str:
 
 
 def _text_around_tools(encoder: Path) -> tuple[str, str] | None:
-    """The model was trained on DeepSeek's own words, which are a constant in its encoder's source."""
+    """Reads the tool prompt that the model was trained on, which is a constant in the source of DeepSeek's encoder."""
     try:
         statements = ast.parse(encoder.read_bytes()).body
     except (OSError, SyntaxError, ValueError):

@@ -152,12 +152,12 @@ def shorten_call_ids(messages: list[Message]) -> list[Message]:
     """For templates that accept only ids of nine letters and digits."""
 
     def shorten(item: dict[str, Any], key: str) -> dict[str, Any]:
-        return item | {key: f"{zlib.crc32(str(item.get(key)).encode()) % 10**9:09}"}
+        return item | {key: f"{zlib.crc32(str(item[key]).encode()) % 10**9:09}"} if key in item else item
 
     return [
         message | {"tool_calls": [shorten(call, "id") for call in message["tool_calls"]]}
         if message.get("tool_calls")
-        else (shorten(message, "tool_call_id") if message["role"] == "tool" else message)
+        else shorten(message, "tool_call_id")
         for message in messages
     ]
 
@@ -190,17 +190,20 @@ def _join_calls_to_results(turns: list[Message]) -> Iterator[Message]:
 def _one_call_each(turn: Message, following: list[Message]) -> list[tuple[Message, list[Message]]]:
     """Splits a turn into one for each call, which its result follows. Results with unknown ids go by their order."""
     calls = turn["tool_calls"]
-    places = {call.get("id"): place for place, call in enumerate(calls)}
+    positions = {call.get("id"): position for position, call in enumerate(calls)}
     results: list[list[Message]] = [[] for _ in calls]
     for order, message in enumerate(following):
-        place = len(calls) - 1
+        position = len(calls) - 1
         if message["role"] == "tool":
             call_id = message.get("tool_call_id")
-            has_place = len(places) == len(calls) and isinstance(call_id, str) and call_id in places
-            place = places[call_id] if has_place else min(order, place)
-        results[place].append(message)
+            is_known = len(positions) == len(calls) and isinstance(call_id, str) and call_id in positions
+            position = positions[call_id] if is_known else min(order, position)
+        results[position].append(message)
     later = {"role": "assistant", "content": ""}
-    return [((later if place else turn) | {"tool_calls": [call]}, results[place]) for place, call in enumerate(calls)]
+    return [
+        ((later if position else turn) | {"tool_calls": [call]}, results[position])
+        for position, call in enumerate(calls)
+    ]
 
 
 def _with_reply_after_results(turns: list[Message]) -> Iterator[Message]:

@@ -22,7 +22,7 @@ from trunkline.tokenizer.chat.renderer import RenderedPrompt, refuse_reminders
 from trunkline.tokenizer.errors import UnusableInputError
 from trunkline.tokenizer.escaping import MARKER, Escaper
 
-GENERIC_CALL_FORMAT = "hermes"  # For a model that has none of its own. More models have seen it than any other.
+GENERIC_CALL_FORMAT = "hermes"  # For a model that has none of its own. It is a widely used format.
 _TAG_FROM_DATA = re.compile(r"""</?(['"]\s*[~+]|\{\{)""")
 
 
@@ -60,12 +60,8 @@ class ChatTemplate:
             return text
 
         self._without_tools, self._with_tools = (probe(render_probe, with_tools=each) for each in (False, True))
+        self.shows_tools = self._with_tools.tools  # If not, a generic prompt describes them.
         self.escaper = Escaper(_markup_tokens(tokenizer, "\0".join(known_text)))
-
-    @property
-    def shows_tools(self) -> bool:
-        """If not, a generic prompt describes them."""
-        return self._with_tools.tools
 
     def render(self, conversation: Conversation) -> RenderedPrompt:
         if not self._source:
