@@ -7,7 +7,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from trunkline.cli.child import Child, Orders
+from trunkline.cli.child import Child, ChildConfig
 from trunkline.cli.preflight import check_worker_flags, fetch_files
 from trunkline.common.errors import StartupError
 from trunkline.common.grpc_security import load_tls
@@ -45,7 +45,7 @@ class Launcher:
             {"worker": addresses["worker"]} if settings.node_rank else {"router": router, **addresses}
         )
         self._front, *self._others = (
-            Child(Orders(service, settings, wiring, f"{folder}/{service}.failure"))
+            Child(ChildConfig(service, settings, wiring, f"{folder}/{service}.failure"))
             for service, wiring in wirings.items()
         )
         self._supervisors: list[asyncio.Task[None]] = []
@@ -70,15 +70,15 @@ class Launcher:
 
     async def _supervise(self, child: Child) -> None:
         pause = 0.0
-        while not child.is_retired:
+        while not child.is_draining:
             began = time.monotonic()
             await child.start()
-            cause = await child.death()
-            if child.is_retired:
+            cause = await child.wait()
+            if child.is_draining:
                 return
             # A worker cannot come back without its other nodes, which have ended with it.
             needs_other_nodes = child.service == "worker" and self._is_multi_node
-            if child.has_refused_to_start() or not self.has_been_ready or needs_other_nodes:
+            if child.had_startup_error() or not self.has_been_ready or needs_other_nodes:
                 raise StartupError(cause)
             logger.warning("%s, and is started again", cause.capitalize())
             await child.stop()

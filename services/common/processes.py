@@ -7,8 +7,6 @@ import os
 import resource
 import signal
 import sys
-import threading
-import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -68,20 +66,7 @@ def die_with_parent(parent_pid: int) -> None:
     The parent must pass its pid along: that is the only way to notice that it ended before this call. Linux ties the
     child to the thread that started it, so start children from the main thread.
     """
-    if sys.platform == "linux":
-        if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL)) != 0:
-            raise OSError(ctypes.get_errno(), "prctl(PR_SET_PDEATHSIG) failed")
-        _die_if_orphaned(parent_pid)
-    else:
-        threading.Thread(target=_watch, args=(parent_pid,), daemon=True).start()
-
-
-def _watch(parent_pid: int) -> None:
-    while True:
-        _die_if_orphaned(parent_pid)
-        time.sleep(0.2)
-
-
-def _die_if_orphaned(parent_pid: int) -> None:
+    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL)) != 0:
+        raise OSError(ctypes.get_errno(), "prctl(PR_SET_PDEATHSIG) failed")
     if os.getppid() != parent_pid:
         os.kill(os.getpid(), signal.SIGKILL)

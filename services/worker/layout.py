@@ -23,7 +23,7 @@ class ParallelLayout:
 
 @dataclass(frozen=True)
 class RankInfo:
-    """A rank's place."""
+    """Which rank a process is, and on which GPU."""
 
     layout: ParallelLayout = ParallelLayout()
     rank: int = 0  # In its replica, and in torch.distributed's default group.

@@ -1,4 +1,4 @@
-"""What a model keeps between steps. Models declare it; the cache manager and the executor act on the list alone."""
+"""A model's KV cache and recurrent state, as its layers declare them. The cache code knows only these declarations."""
 
 import math
 
@@ -10,8 +10,8 @@ class StateEntry(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     shape: tuple[int, ...]  # Of one row or one block, on this rank.
     dtype: str  # The name in torch and numpy.
     value_bytes: int
-    shard_axis: int | None = None  # The axis of `shape` that ranks divide. None: each holds all of it.
-    shard_total: int | None = None  # That axis's whole length, where ranks may hold copies. None: they do not.
+    shard_axis: int | None = None  # The axis of `shape` that is sharded over ranks. None: it is replicated.
+    shard_total: int | None = None  # That axis's full length, if shards may be replicated, as KV heads are.
     is_draft: bool = False  # A draft head's. It decides how many drafts are accepted, and never the output.
 
     @property
@@ -20,7 +20,7 @@ class StateEntry(msgspec.Struct, frozen=True, kw_only=True, tag=True):
 
 
 class PagedState(StateEntry, frozen=True, kw_only=True):
-    """Rows addressed by position."""
+    """Paged KV cache: a row for each position, or for each `tokens_per_row` positions."""
 
     tokens_per_row: int = 1
     window: int | None = None  # A token reads only this many latest positions, its own included.
@@ -28,11 +28,11 @@ class PagedState(StateEntry, frozen=True, kw_only=True):
 
 
 class RecurrentState(StateEntry, frozen=True, kw_only=True):
-    """One block per sequence, overwritten by every token."""
+    """SSM or conv state: one block per sequence, overwritten by every token."""
 
 
 class Pool(msgspec.Struct, frozen=True):
-    """Entries with one lifetime, which therefore share page numbers.
+    """A KV cache group: entries that are allocated and freed together, and so share page numbers.
 
     Page 0 is never handed out, so padding can write there. A recurrent pool's page is one block, at index 0 of a
     sequence's page table.

@@ -1,6 +1,6 @@
-"""What the scheduler asks of the executor, and what comes back.
+"""What the scheduler asks of the model runner, and what comes back.
 
-A running sequence has a slot. The executor keeps each slot's page tables, sampling settings, last token and length on
+A running sequence has a slot. The runner keeps each slot's page tables, sampling parameters, last token and length on
 the device, so a decode can be planned before the token that it reads is known. A step's tokens are its decodes
 followed by its chunks. Its samples are its decodes followed by the chunks that sample.
 """
@@ -15,7 +15,7 @@ from msgspec import Meta
 
 STEPS_IN_FLIGHT = 2
 INDEXER_VALUE_BYTES = 4
-_INDEXER_STEP_BYTES = 32 << 20  # Chunks are cut to about this much, so that copying it does not hold up the next step.
+_INDEXER_STEP_BYTES = 32 << 20  # Chunks are cut to about this much, so that copying it does not delay the next step.
 
 _MAX_FLOAT32 = float(np.finfo(np.float32).max)
 
@@ -40,13 +40,13 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     sample_index: int = 0
     min_new_tokens: int = 0
     stop_token_ids: tuple[int, ...] = ()
-    constrained: bool = False  # Each of its draws comes with a row of `TokenMasks`.
+    constrained: bool = False  # Each of its tokens is sampled under a row of `TokenMasks`.
 
 
 class LogprobSettings(msgspec.Struct, frozen=True):
     top_count: int = 0
-    probe_ids: tuple[int, ...] = ()
-    as_sampled: bool = False  # Samples are scored by the distribution that they were drawn from. Prompts stay raw.
+    probe_ids: tuple[int, ...] = ()  # Tokens whose logprobs are wanted at every position.
+    as_sampled: bool = False  # Output logprobs come from the processed logits. Prompt logprobs stay raw.
 
     @property
     def values_per_token(self) -> int:
@@ -58,22 +58,22 @@ class NewSequence(msgspec.Struct):
 
     slot: int
     sampling: SamplingParams
-    logprobs: LogprobSettings | None  # When set, each of its samples is scored.
+    logprobs: LogprobSettings | None  # When set, each of its new tokens gets logprobs.
     token_ids: list[int]  # Prompt and output so far, for the penalties.
     prompt_length: int
 
 
 class Chunk(msgspec.Struct):
-    """Known tokens to run, at positions start, start + 1, ..."""
+    """A prefill chunk: known tokens to run at positions start, start + 1, ..."""
 
     slot: int
     start: int
     token_ids: list[int]
-    samples: bool  # It reaches the last known token, and draws the next.
-    # Tokens to score: the j-th against the logits of token_ids[score_offset + j], which it follows.
+    samples: bool  # It reaches the last known token, and samples the next.
+    # Tokens whose prompt logprobs are wanted. The j-th follows token_ids[score_offset + j].
     score_offset: int = 0
     score_ids: list[int] = []
-    # Routed experts to take again, as rows of the host entry, from token_ids[routes_offset] on. Rounding could
+    # Routed experts to replay, as rows of the host entry, from token_ids[routes_offset] on. Rounding could
     # otherwise flip a near-tie, and the cache would no longer follow from the routes that were reported.
     routes_offset: int = 0
     routes: bytes = b""
@@ -116,11 +116,11 @@ def indexer_rows_per_step(row_shape: tuple[int, ...]) -> int:
 
 
 class TokenMasks(msgspec.Struct):
-    """What the constrained slots of a step may draw: token t, where bit t % 32 of word t // 32 is set."""
+    """The grammar masks of a step. A slot may sample token t, where bit t % 32 of word t // 32 is set."""
 
     slots: list[int]
     words: bytes  # int32 [slots, ceil(vocabulary / 32)]. No row is empty.
-    # For the draws after one draft, two drafts, ... A constrained slot that is left out has that draft rejected.
+    # The masks after one draft, two drafts, ... A constrained slot that is left out has that draft rejected.
     after_drafts: list["TokenMasks"] = []
 
 
@@ -150,7 +150,7 @@ class StepResult:
     captured: dict[str, np.ndarray] = field(default_factory=dict)  # By host entry: [step tokens, *shape].
     distinct_experts: float = 0.0  # In a step that only decodes: the mean over the expert layers.
     indexer_topk: np.ndarray | None = None  # int32 [indexer_tokens, layers, top_k]
-    # If the step drafted: one for each decode. An accepted draft is then one more token and sample of its decode.
+    # In a speculative step: one for each decode. An accepted draft is then one more token and sample of its decode.
     drafts: list[DraftOutcome] = field(default_factory=list)
 
 

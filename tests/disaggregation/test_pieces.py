@@ -9,7 +9,7 @@ from trunkline.common.rpc.transfer_pb2 import StateLayout
 from trunkline.common.settings import Settings
 from trunkline.worker.execution.kv_cache import KVCache
 from trunkline.worker.execution.kv_transfer.copier import KVCopier
-from trunkline.worker.execution.kv_transfer.messages import Pack, Part, Unpack
+from trunkline.worker.execution.kv_transfer.messages import Pack, PageSlice, Unpack
 from trunkline.worker.serving.kv_transfer import plan
 from trunkline.worker.serving.kv_transfer.plan import StateCatalog, TransferError
 from trunkline.worker.state import PagedState, Pool, RecurrentState
@@ -40,7 +40,7 @@ class Rank:
 
     def parts(self, spans, pages):
         return [
-            Part(s.entry, pages[s.first_page :][: s.pages], s.first_share - self.first[s.entry], s.shares)
+            PageSlice(s.entry, pages[s.first_page :][: s.pages], s.first_share - self.first[s.entry], s.shares)
             for s in spans
         ]
 

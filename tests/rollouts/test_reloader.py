@@ -113,7 +113,7 @@ def test_values_that_cannot_be_taken_are_refused_while_staging(tmp_path):
 def test_a_released_cache_holds_no_memory(tmp_path):
     engine = Engine(write_hybrid(tmp_path, NEXT), enable_memory_saver=True, disable_radix_cache=True)
     before, saver, cache = logprobs(engine), engine._executor.memory_saver, engine._executor.cache
-    saver.release_only({"weights", "kv_cache"}, cache)
+    saver.set_released({"weights", "kv_cache"}, cache)
     assert not any(entry.pages.untyped_storage().nbytes() for entry in cache.state.values())
-    saver.release_only(set(), cache)
+    saver.set_released(set(), cache)
     assert logprobs(engine) == before

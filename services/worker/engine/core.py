@@ -5,18 +5,10 @@ import math
 import time
 from collections import deque
 
+from trunkline.worker.engine import executor as calls
 from trunkline.worker.engine import messages
 from trunkline.worker.engine.disaggregation import DisaggregationConnector
 from trunkline.worker.engine.dp_group import DpGroup
-from trunkline.worker.engine.executor import (
-    Executor,
-    Forward,
-    GetDrafts,
-    Retire,
-    SampleMasked,
-    StartProfiler,
-    StopProfiler,
-)
 from trunkline.worker.engine.messages import Command, Event, ProfileEnded, Ready, Report
 from trunkline.worker.engine.pause import PauseController
 from trunkline.worker.grammar.manager import GrammarManager, MaskRequest
@@ -25,7 +17,6 @@ from trunkline.worker.scheduling.messages import SequenceRequest
 from trunkline.worker.scheduling.scheduler import Scheduler
 from trunkline.worker.scheduling.sequence import Sequence
 from trunkline.worker.scheduling.speculation_policy import SpeculationPolicy
-from trunkline.worker.state import ROUTED_EXPERTS, PagedState
 from trunkline.worker.step import STEPS_IN_FLIGHT, StepPlan
 
 logger = logging.getLogger(__name__)
@@ -37,7 +28,7 @@ _CONTROL_POLL_SECONDS = 0.005
 class EngineCore:
     """`add` sequences, then call `step` until `is_idle`. All calls must come from one thread."""
 
-    def __init__(self, executor: Executor, layout: CacheLayout) -> None:
+    def __init__(self, executor: calls.Executor, layout: CacheLayout) -> None:
         """The executor's ranks have allocated the pools of `layout`."""
         settings, facts = executor.rank.model.settings, executor.rank.model.facts
         logger.info("The cache holds %d tokens in %.2f GiB", layout.token_capacity, layout.device_bytes / 2**30)
@@ -48,9 +39,8 @@ class EngineCore:
         self._events: list[Event] = []
         self._is_report_due = False
         connectors = [DisaggregationConnector(self._events.append)] if settings.disaggregation_mode == "decode" else []
-        self.schedulers = [
-            Scheduler(layout, settings, facts.indexer_topk_shape, connectors) for _ in range(settings.attn_dp_size)
-        ]
+        groups = range(settings.attn_dp_size)
+        self.schedulers = [Scheduler(layout, settings, facts.indexer_topk_shape, connectors) for _ in groups]
         self._grammars = GrammarManager.load(settings, facts.vocab_size, facts.eos_token_ids)
         self._groups = [DpGroup(scheduler, self._grammars, facts.vocab_size) for scheduler in self.schedulers]
         self._pause = PauseController(executor, self.schedulers, self._drain, self._events.append)
@@ -66,20 +56,8 @@ class EngineCore:
         return not (self._events or self._is_report_due) and all(scheduler.idle for scheduler in self.schedulers)
 
     def describe(self) -> Ready:
-        model, layout = self.executor.rank.model, self._layout
-        paged = (entry for entry in model.states if isinstance(entry, PagedState))
-        return Ready(
-            settings=model.settings,
-            facts=model.facts,
-            kernels=model.kernel_choices,
-            routed_experts=next((entry for entry in paged if entry.name == ROUTED_EXPERTS), None),
-            max_sequence_length=layout.max_sequence_length,
-            max_running=layout.max_running,
-            token_capacity=layout.token_capacity,
-            cache_bytes=layout.device_bytes,
-            load=self.schedulers[0].load(),
-            pools=layout.pools,
-        )
+        model = self.executor.rank.model
+        return Ready(model.settings, model.facts, model.kernel_choices, self._layout, self.schedulers[0].load())
 
     def add(self, request: SequenceRequest) -> None:
         """The request must have passed `checked_request`."""
@@ -146,11 +124,10 @@ class EngineCore:
     def _launch(self, plans: list[StepPlan | None]) -> None:
         profile = self._profile
         if profile and self._profile_steps == profile.skip_steps:
-            self.executor.call(StartProfiler(profile.files, profile.options))
-        constrained = [
-            each.constrained_sequences() if plan else [] for each, plan in zip(self.schedulers, plans, strict=True)
-        ]
-        self.executor.call(Forward([plan or StepPlan() for plan in plans], is_masked=any(constrained)))
+            self.executor.call(calls.StartProfiler(profile.files, profile.options))
+        pairs = zip(self.schedulers, plans, strict=True)
+        constrained = [scheduler.constrained_sequences() if plan else [] for scheduler, plan in pairs]
+        self.executor.call(calls.Forward([plan or StepPlan() for plan in plans], is_masked=any(constrained)))
         if any(constrained):
             self._sample_with_masks(constrained, has_drafts=any(plan and plan.drafts for plan in plans))
         self._in_flight.append(plans)
@@ -161,7 +138,7 @@ class EngineCore:
     def _sample_with_masks(self, constrained: list[list[Sequence]], has_drafts: bool) -> None:
         """The masks depend on the previous step's tokens. They are computed while the device runs the forward pass."""
         self._retire_all()
-        drafts = self.executor.call(GetDrafts()) if has_drafts else [{}] * len(constrained)
+        drafts = self.executor.call(calls.GetDrafts()) if has_drafts else [{}] * len(constrained)
         requests = {
             sequence.id: MaskRequest(sequence.matcher, proposed.get(sequence.slot, ()))
             for sequences, proposed in zip(constrained, drafts, strict=True)
@@ -170,13 +147,14 @@ class EngineCore:
         }
         self._grammars.fill(list(requests.values()))
         masks = [group.masks(sequences, requests) for group, sequences in zip(self._groups, constrained, strict=True)]
-        self.executor.call(*map(SampleMasked, masks))
+        self.executor.call(*map(calls.SampleMasked, masks))
 
     def _end_profile(self) -> None:
         profile, self._profile = self._profile, None
         if profile and self._profile_steps > profile.skip_steps:
             self._retire_all()
-            self._events.append(ProfileEnded(profile.files, next(filter(None, self.executor.call(StopProfiler())), "")))
+            errors = filter(None, self.executor.call(calls.StopProfiler()))
+            self._events.append(ProfileEnded(profile.files, next(errors, "")))
         elif profile:
             self._events.append(ProfileEnded([]))
 
@@ -189,7 +167,7 @@ class EngineCore:
             self._retire()
 
     def _retire(self) -> None:
-        plans, results = self._in_flight.popleft(), self.executor.call(Retire())
+        plans, results = self._in_flight.popleft(), self.executor.call(calls.Retire())
         self._speculation.count([plan for plan in plans if plan], results, time.monotonic())
         for group, plan, result in zip(self._groups, plans, results, strict=True):
             if plan:

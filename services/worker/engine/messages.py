@@ -5,8 +5,9 @@ import msgspec
 from trunkline.common.settings import Settings
 from trunkline.worker.execution.control_ops import ControlResult, RankOp
 from trunkline.worker.layout import RankInfo
-from trunkline.worker.scheduling.messages import Load, Output, PinnedPages, SequenceRequest
-from trunkline.worker.state import PagedState, Pool
+from trunkline.worker.scheduling.kv_cache.sizing import CacheLayout
+from trunkline.worker.scheduling.messages import PinnedPages, SchedulerStats, SequenceRequest, StepOutput
+from trunkline.worker.state import ROUTED_EXPERTS, PagedState
 from trunkline.worker.step import ModelFacts, WeightsTag
 
 
@@ -54,7 +55,7 @@ class ControlReply(msgspec.Struct, tag=True):
 
 
 class PrepareKVLoad(msgspec.Struct, tag=True):
-    """With the next four: the calls between a scheduler and its `KVConnector`, where the frontend does the work."""
+    """This and the next four carry the calls between a scheduler and its `KVConnector` to the frontend and back."""
 
     load_id: int
     request: SequenceRequest
@@ -95,7 +96,7 @@ class StopProfile(msgspec.Struct, tag=True):
     pass
 
 
-class Totals(msgspec.Struct, array_like=True):
+class StepCounters(msgspec.Struct, array_like=True):
     """As in `EngineState` of worker.proto."""
 
     generation_throughput: float = 0.0
@@ -109,9 +110,9 @@ class Totals(msgspec.Struct, array_like=True):
 
 
 class GroupReport(msgspec.Struct, array_like=True):
-    output: Output
-    load: Load
-    totals: Totals
+    output: StepOutput
+    load: SchedulerStats
+    totals: StepCounters
 
 
 class Report(msgspec.Struct, tag=True):
@@ -129,19 +130,19 @@ class ProfileEnded(msgspec.Struct, tag=True):
     error: str = ""
 
 
-class Ready(msgspec.Struct, tag=True, kw_only=True):
-    """From rank 0. The sizes and the load are those of each attention group."""
+class Ready(msgspec.Struct, tag=True):
+    """From rank 0. The layout and the load are those of each attention group."""
 
-    settings: Settings  # Resolved.
+    settings: Settings  # With the defaults filled in.
     facts: ModelFacts
     kernels: dict[str, str]
-    routed_experts: PagedState | None
-    max_sequence_length: int
-    max_running: int
-    token_capacity: int
-    cache_bytes: int
-    load: Load
-    pools: list[Pool]
+    layout: CacheLayout
+    load: SchedulerStats
+
+    @property
+    def routed_experts(self) -> PagedState | None:
+        paged = (entry for pool in self.layout.pools for entry in pool.entries if isinstance(entry, PagedState))
+        return next((entry for entry in paged if entry.name == ROUTED_EXPERTS), None)
 
 
 class CheckingKernel(msgspec.Struct, tag=True):
@@ -157,8 +158,8 @@ class Failed(msgspec.Struct, tag=True):
 
 
 Command = Work | ControlCall | KVAvailable | EndKVLoad | StartProfile | StopProfile
-StartupEvent = CheckingKernel | Ready | Failed
-Event = StartupEvent | Report | Heartbeat | ControlReply | PrepareKVLoad | StartKVLoad | CancelKVLoad | ProfileEnded
+_KVLoadEvent = PrepareKVLoad | StartKVLoad | CancelKVLoad
+Event = CheckingKernel | Ready | Failed | Report | Heartbeat | ControlReply | _KVLoadEvent | ProfileEnded
 
 
 def heartbeat_seconds(settings: Settings) -> float:

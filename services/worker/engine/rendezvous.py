@@ -157,7 +157,7 @@ def _report_loss(links: dict[int, Link], settings: Settings, on_loss: Callable[[
     """In a thread, since the main one may be waiting in a collective for the rank that is gone."""
     hangups, ranks = select.poll(), {link.socket.fileno(): rank for rank, link in links.items()}
     for descriptor in ranks:
-        hangups.register(descriptor, getattr(select, "POLLRDHUP", select.POLLHUP))
+        hangups.register(descriptor, select.POLLRDHUP)
     (descriptor, _), *_ = hangups.poll()
     time.sleep(_RETRY_SECONDS)  # The frontend knows better why a rank of its own has died.
     on_loss(f"{_name(ranks[descriptor], settings)} is gone")

@@ -2,7 +2,7 @@
 
 import time
 
-from trunkline.worker.engine.messages import Totals
+from trunkline.worker.engine.messages import StepCounters
 from trunkline.worker.step import StepPlan, StepResult
 
 
@@ -10,7 +10,7 @@ class StepStats:
     """Its clock runs only while the group is busy."""
 
     def __init__(self) -> None:
-        self.totals = Totals()
+        self.totals = StepCounters()
         self._last_tick = 0.0
         self._seconds = 0.0
         self._tokens = 0

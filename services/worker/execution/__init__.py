@@ -1,1 +1,1 @@
-"""One step on a device."""
+"""Loads a model onto a device, and runs its steps."""

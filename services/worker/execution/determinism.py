@@ -1,4 +1,4 @@
-"""The guards of --enable-deterministic-inference: which models it covers, and a rehearsal of its promise at start."""
+"""The checks of --enable-deterministic-inference: which models it covers, and a batch invariance test at start."""
 
 import itertools
 import random
@@ -30,9 +30,9 @@ def require_covered(model_type: str, quantization: Quantization) -> None:
 
 
 class DeterminismCheck:
-    """Runs one sequence, the probe, in several ways through the real weights, graphs and cache.
+    """Runs a probe sequence alone, in batches and in chunks, and compares the bits of its logprobs.
 
-    It has slot 0 and the first pages. Its neighbours have no pages, so they read and write only the padding page.
+    It has slot 0 and the first pages. The other sequences have no pages, so they touch only the padding page.
     """
 
     def __init__(
@@ -48,10 +48,10 @@ class DeterminismCheck:
         self._batch_sizes = trial_sizes(min(limits.sequences, largest))
 
     def verify(self) -> None:
-        tokens, alone = self._generate(self._prompt, self._decodes, crowded=False)
+        tokens, alone = self._generate(self._prompt, self._decodes, batched=False)
         ways = {
-            "in batches and chunks": self._generate(self._prompt, self._decodes, crowded=True)[1],
-            "by prefill": self._generate(self._prompt + tokens[:-1], 0, crowded=False)[1],
+            "in batches and chunks": self._generate(self._prompt, self._decodes, batched=True)[1],
+            "by prefill": self._generate(self._prompt + tokens[:-1], 0, batched=False)[1],
         }
         for way, scores in ways.items():
             if len(differing := np.flatnonzero(scores != alone)):
@@ -60,12 +60,12 @@ class DeterminismCheck:
                     f"alone, at {len(differing)} of {len(alone)} positions from {differing[0] + 1} on"
                 )
 
-    def _generate(self, prompt: list[int], decodes: int, *, crowded: bool) -> tuple[list[int], np.ndarray]:
+    def _generate(self, prompt: list[int], decodes: int, *, batched: bool) -> tuple[list[int], np.ndarray]:
         """The new tokens, and the bits of every logprob."""
-        results = self._prefill(prompt, crowded)
-        for batch in itertools.islice(itertools.cycle(self._batch_sizes if crowded else [1]), decodes):
-            if neighbours := self._neighbours(batch - 1, 1):
-                self._run(StepPlan(admissions=[self._admission(chunk.slot) for chunk in neighbours], chunks=neighbours))
+        results = self._prefill(prompt, batched)
+        for batch in itertools.islice(itertools.cycle(self._batch_sizes if batched else [1]), decodes):
+            if others := self._others(batch - 1, 1):
+                self._run(StepPlan(admissions=[self._admission(chunk.slot) for chunk in others], chunks=others))
             results.append(self._run(StepPlan(decode_slots=[*range(1, batch), 0])))
         tokens = [result.tokens[-1] for result in results if 0 in result.sample_scores]
         if min(tokens) < 0:
@@ -73,24 +73,24 @@ class DeterminismCheck:
         parts = [part[0].chosen for result in results for part in (result.chunk_scores, result.sample_scores) if part]
         return tokens, np.concatenate(parts).view(np.int32)
 
-    def _prefill(self, prompt: list[int], crowded: bool) -> list[StepResult]:
-        sizes = itertools.cycle(self._step_sizes if crowded else [self._limits.step_tokens])
-        longest = len(prompt) // len(self._step_sizes) + 1 if crowded else len(prompt)
+    def _prefill(self, prompt: list[int], batched: bool) -> list[StepResult]:
+        sizes = itertools.cycle(self._step_sizes if batched else [self._limits.step_tokens])
+        longest = len(prompt) // len(self._step_sizes) + 1 if batched else len(prompt)
         plan = StepPlan(admissions=[self._admission(0)], page_writes=[PageWrite(0, 0, 0, self._pages)])
         results, start = [], 0
         while start < len(prompt):
             size = next(sizes)
             end = min(start + min(size, longest), len(prompt))
-            room = size - (end - start) if crowded else 0
+            room = size - (end - start) if batched else 0
             if count := min(room, self._limits.sequences - 1):
-                plan.chunks = self._neighbours(count, min(room // count, self._limits.context_length - 1))
+                plan.chunks = self._others(count, min(room // count, self._limits.context_length - 1))
                 plan.admissions += [self._admission(chunk.slot) for chunk in plan.chunks]
             plan.chunks.append(Chunk(0, start, prompt[start:end], end == len(prompt), 0, prompt[start + 1 : end + 1]))
             results.append(self._run(plan))
             plan, start = StepPlan(), end
         return results
 
-    def _neighbours(self, count: int, length: int) -> list[Chunk]:
+    def _others(self, count: int, length: int) -> list[Chunk]:
         return [Chunk(slot, 0, self._random_tokens(length), True) for slot in range(1, 1 + count)]
 
     def _admission(self, slot: int) -> NewSequence:

@@ -1,4 +1,4 @@
-"""CUDA graphs that can break, so that some work runs eagerly between the pieces."""
+"""Piecewise CUDA graphs: some work runs eagerly between the pieces."""
 
 import bisect
 import contextlib
@@ -10,7 +10,7 @@ import torch
 from trunkline.worker.layers.batch import Batch, Work
 from trunkline.worker.layers.builder import Limits
 
-# They can be far apart, since padding takes no experts and no attention. The large ones fit a round number of prompt
+# Sizes can be far apart, since padding takes no experts and no attention. The large ones fit a round number of prompt
 # tokens beside 256 decodes. Python may need longer to launch even the largest step than the GPU needs to run it.
 _MIXED_SIZES = (
     *(32, 64, 128, 192),
@@ -19,7 +19,7 @@ _MIXED_SIZES = (
     *range(2304, 4352, 512),
     *range(4352, 8448 + 1, 1024),
 )
-_LARGEST_ALL_TO_ALL = 1280  # In a graph, that exchange is padded to its worst case.
+_LARGEST_ALL_TO_ALL = 1280  # In a graph, the all-to-all is padded to its worst case.
 
 
 def decode_sizes(largest: int) -> list[int]:
@@ -52,7 +52,7 @@ def gc_paused() -> Iterator[None]:
 
 
 class GraphPool:
-    """The memory and the capture stream that all graphs share. Only one of them runs at a time."""
+    """The memory and the capture stream that all graphs share. Only one graph runs at a time."""
 
     def __init__(self) -> None:
         self.handle = torch.cuda.graph_pool_handle()
@@ -62,7 +62,7 @@ class GraphPool:
     def capturing(self) -> Iterator[None]:
         torch.cuda.synchronize()
         torch.cuda.empty_cache()  # While capturing, torch cannot take cached memory back.
-        with gc_paused(), torch.cuda.stream(self._stream):  # A finaliser that calls CUDA would spoil a capture.
+        with gc_paused(), torch.cuda.stream(self._stream):  # A finaliser that calls CUDA would break a capture.
             yield
         torch.cuda.synchronize()
 

@@ -1,4 +1,4 @@
-"""The tensors of the declared state, and each slot's page tables."""
+"""The KV cache's tensors on the device, and each slot's page tables."""
 
 import torch
 from torch import Tensor
@@ -29,7 +29,7 @@ class KVCache:
     def clear(self) -> None:
         self._page_tables.zero_()
         for pages in self._pages:
-            _blank(pages)
+            _zeroed(pages)
 
     def write_page_tables(self, writes: list[PageWrite]) -> None:
         _, slots, widest = self._page_tables.shape
@@ -73,11 +73,11 @@ def _dtype(entry: StateEntry) -> torch.dtype:
 
 
 def _pages(pool: Pool, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return _blank(torch.empty(pool.pages, *shape, dtype=dtype, device=device))
+    return _zeroed(torch.empty(pool.pages, *shape, dtype=dtype, device=device))
 
 
-def _blank(pages: Tensor) -> Tensor:
-    # Some GPU kernels give unwritten rows a weight of 0, which a NaN would survive. On a CPU only the padding page is
+def _zeroed(pages: Tensor) -> Tensor:
+    # Some GPU kernels give unwritten rows a weight of 0, but 0 times NaN is NaN. On a CPU only the padding page is
     # read before it is written, and untouched pages cost no memory.
     (pages if pages.is_cuda else pages[0]).zero_()
     return pages

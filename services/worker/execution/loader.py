@@ -1,4 +1,4 @@
-"""Brings a model up on a device: settings, kernels, weights, cache and graphs."""
+"""Loads a model onto a device: chooses kernels, reads weights, allocates the KV cache and captures CUDA graphs."""
 
 import functools
 import json
@@ -53,7 +53,7 @@ log = logging.getLogger(__name__)
 
 
 class LoadedModel:
-    """Every rank of a replica makes the same calls, in the same order."""
+    """One rank's shard of a model. Every rank of a replica makes the same calls, in the same order."""
 
     def __init__(self, settings: Settings, guard: CrashGuard | None = None, rank_info: RankInfo | None = None) -> None:
         started, dummy = time.monotonic(), settings.load_format == "dummy"
@@ -63,9 +63,8 @@ class LoadedModel:
         spec, quantization = read_spec(config), read_quantization(folder, config, settings.quantization)
         self._device = device = pick_device(settings, rank_info)
         self._ranks_sharing_memory = ranks_on_node(settings) if device.type == "cpu" or settings.gpu_id_step == 0 else 1
-        self.settings, self._limits = settings, limits = resolve(
-            settings, config, spec.max_context, device, rank_info.layout
-        )
+        settings, limits = resolve(settings, config, spec.max_context, device, rank_info.layout)
+        self.settings, self._limits = settings, limits
         resolved = f"--device {settings.device}, --dtype {settings.dtype}, chunks of {settings.chunked_prefill_size}"
         if not same_on_all_ranks(f"{resolved} {limits}"):
             raise StartupError(f"The nodes' machines lead to different defaults; here: {resolved}. Give those flags")
@@ -90,8 +89,8 @@ class LoadedModel:
             sharding.verify()
             return builder, model, builder.op(SampleOp, vocabulary=model.vocabulary.size, most_tokens=limits.sequences)
 
-        # A first build without memory shows what is needed, so that kernels are checked while the device is empty.
-        with gc_paused():  # A build makes millions of objects, and visiting them would take most of its time.
+        # A first build on the meta device shows what is needed, so that kernels are checked while the device is empty.
+        with gc_paused():  # A build makes millions of objects, and collections would take most of its time.
             outline = build(torch.device("meta"))[0].weights
             outline.verify()
         memory.require_room_for_weights(device, outline.bytes, settings.mem_fraction_static, self._ranks_sharing_memory)
@@ -132,16 +131,14 @@ class LoadedModel:
         )
 
     def cache_budget(self) -> int:
-        """The least of all ranks, so that they make the same pools."""
+        """The bytes for the KV cache. It is the minimum over all ranks, so that they make the same pools."""
         step_bytes = self._largest_step_bytes() if self._device.type == "cuda" else 0
         fraction, weight_bytes = self.settings.mem_fraction_static, self.facts.weight_bytes
-        return int(
-            min_over_ranks(
-                memory.cache_budget(self._device, weight_bytes, step_bytes, fraction, self._ranks_sharing_memory)
-            )
-        )
+        budget = memory.cache_budget(self._device, weight_bytes, step_bytes, fraction, self._ranks_sharing_memory)
+        return int(min_over_ranks(budget))
 
     def allocate(self, pools: list[Pool]) -> None:
+        """Allocates the KV cache, warms up, and captures CUDA graphs."""
         started, limits = time.monotonic(), self._limits
         with self.memory_saver.region(CACHE):
             self.cache = self._make_cache(pools)
@@ -162,7 +159,7 @@ class LoadedModel:
         self._runner.forward(plans)
 
     def drafts(self) -> Drafts:
-        """Those of the step that `forward` queued. It waits for the device."""
+        """The draft tokens of the step that `forward` queued. It waits for the device."""
         return self._runner.drafts() if isinstance(self._runner, DraftingRunner) else {}
 
     def sample(self, masks: TokenMasks | None = None) -> PendingStep:
@@ -174,7 +171,7 @@ class LoadedModel:
         updater = self._weight_updater  # Making it sets this thread's device.
         if not isinstance(op, SetReleased):
             return updater.run(op)
-        self.memory_saver.release_only(set(op.tags), self.cache)
+        self.memory_saver.set_released(set(op.tags), self.cache)
         return ControlResult()
 
     def start_profiler(self, path: Path, **options: bool) -> Callable[[], None]:

@@ -1,4 +1,4 @@
-"""How much memory the weights and the cache may take."""
+"""How much memory the weights and the KV cache may take."""
 
 import contextlib
 from pathlib import Path
@@ -24,11 +24,9 @@ def _free_and_total(device: torch.device) -> tuple[int, int]:
     return host.available, host.total
 
 
-def require_room_for_weights(
-    device: torch.device, weight_bytes: int, fraction: float | None, ranks_sharing_memory: int
-) -> None:
-    """`ranks_sharing_memory` counts the ranks that use this memory."""
-    weight_bytes *= ranks_sharing_memory
+def require_room_for_weights(device: torch.device, weight_bytes: int, fraction: float | None, ranks: int) -> None:
+    """`ranks` is how many ranks share the device's memory."""
+    weight_bytes *= ranks
     free, total = _free_and_total(device)
     room = min(free, (fraction or 1) * total)
     if weight_bytes > room:
@@ -38,11 +36,9 @@ def require_room_for_weights(
         )
 
 
-def cache_budget(
-    device: torch.device, weight_bytes: int, step_bytes: int, fraction: float | None, ranks_sharing_memory: int
-) -> int:
+def cache_budget(device: torch.device, weight_bytes: int, step_bytes: int, fraction: float | None, ranks: int) -> int:
     """`step_bytes` is the peak of a step's activations. Graphs keep a pool of their own, so it counts twice."""
-    free, total = (size // ranks_sharing_memory for size in _free_and_total(device))
+    free, total = (size // ranks for size in _free_and_total(device))
     spare = free - 2 * step_bytes - _GPU_SLACK_BYTES if device.type == "cuda" else free
     if fraction is not None:
         return max(0, min(spare, int(fraction * total) - weight_bytes))

@@ -1,4 +1,4 @@
-"""Gives memory back while a trainer needs it, and takes it again at the addresses that CUDA graphs know."""
+"""Releases memory for a trainer, and resumes it at the same addresses, so that CUDA graphs stay valid."""
 
 import contextlib
 import logging
@@ -15,7 +15,7 @@ WEIGHTS, CACHE = "weights", "kv_cache"
 
 
 class MemorySaver:
-    """A GPU's weights wait in host memory. A CPU's are there already, so only its cache goes."""
+    """On a GPU, released weights are kept in host memory. On a CPU, only the KV cache is released."""
 
     def __init__(self, is_enabled: bool, device: torch.device) -> None:
         self.released: set[str] = set()
@@ -30,21 +30,21 @@ class MemorySaver:
             return contextlib.nullcontext()
         return self._library.region(tag, enable_cpu_backup=tag == WEIGHTS)
 
-    def release_only(self, tags: set[str], cache: KVCache) -> None:
+    def set_released(self, tags: set[str], cache: KVCache) -> None:
         """Releases these, and resumes the others. The cache comes back empty."""
         tags = tags & {WEIGHTS, CACHE}
-        leaving, returning = tags - self.released, self.released - tags
+        releasing, resuming = tags - self.released, self.released - tags
         if self._library:
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
-            for tag in leaving:
+            for tag in releasing:
                 self._library.pause(tag)
-            for tag in returning:
+            for tag in resuming:
                 self._library.resume(tag)
-        elif CACHE in leaving | returning:
+        elif CACHE in releasing | resuming:
             for storage, size in cache.storages:
-                storage.resize_(size if CACHE in returning else 0)
-        if CACHE in returning:
+                storage.resize_(size if CACHE in resuming else 0)
+        if CACHE in resuming:
             cache.clear()
         self.released = tags
 

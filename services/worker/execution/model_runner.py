@@ -1,4 +1,4 @@
-"""Runs one step: eagerly, or by replaying graphs."""
+"""Runs one step: eagerly, or by replaying CUDA graphs."""
 
 import dataclasses
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from trunkline.worker.execution.inputs import StepInputs, spans_of, token_count
 from trunkline.worker.execution.kv_cache import KVCache
 from trunkline.worker.execution.results import PendingStep
 from trunkline.worker.execution.routes import Routes
-from trunkline.worker.execution.sampling.logprobs import PendingScores, Run
+from trunkline.worker.execution.sampling.logprobs import LogitRows, PendingScores
 from trunkline.worker.execution.sampling.sampler import Sampler
 from trunkline.worker.kernels.host_copy import download, upload
 from trunkline.worker.layers.batch import Batch
@@ -37,11 +37,11 @@ class _MixedGraph(NamedTuple):
 
 
 class _Unsampled(NamedTuple):
-    """A step whose logits are on their way."""
+    """A step whose forward pass is queued, and which has not sampled yet."""
 
     plan: StepPlan
     batch: Batch
-    draw: _DecodeGraphs | tuple[Tensor, Tensor]  # Graphs, or the slots and positions of the rows of logits.
+    sampling: _DecodeGraphs | tuple[Tensor, Tensor]  # Graphs, or the slots and positions of the rows of logits.
     chunk_scores: list[PendingScores]
 
 
@@ -94,14 +94,14 @@ class ModelRunner:
             self._step = _Unsampled(plan, batch, self._sampled_logits(plan, batch, hidden), chunk_scores)
 
     def sample(self, masks: TokenMasks | None, failure: Tensor | None) -> PendingStep:
-        plan, batch, draw, chunk_scores = self._step
+        plan, batch, sampling, chunk_scores = self._step
         sampled = plan.decode_slots + [chunk.slot for chunk in plan.chunks if chunk.samples]
         if masks:
             self._sampler.write_masks(masks)
-        if isinstance(draw, _DecodeGraphs):
-            draw.sample.replay(draw.batch)
+        if isinstance(sampling, _DecodeGraphs):
+            sampling.sample.replay(sampling.batch)
         elif sampled:
-            self._sampler(self._logits[: len(sampled)], *draw, self._tokens[: len(sampled)])
+            self._sampler(self._logits[: len(sampled)], *sampling, self._tokens[: len(sampled)])
         routes = self._routes
         counted_layers = routes.layers if plan.decode_slots and not plan.chunks else []
         return PendingStep(
@@ -113,7 +113,7 @@ class ModelRunner:
             counted_layers=counted_layers,
             indexer_topk=self._choices.download(),
             lost_peer=None if failure is None else download(failure),
-            ended=self._mark_end(),
+            ended=self._record_end(),
         )
 
     def capture(self, decode_sizes: list[int], mixed_sizes: list[int]) -> None:
@@ -127,7 +127,7 @@ class ModelRunner:
                 torch.cuda.empty_cache()  # The pool may need what the eager run took.
                 with (graph := Graph(pool)):
                     batch = self._batch(StepPlan(), size)
-                    # Copied, or each graph would hold on to a result of its own.
+                    # Copied, or each graph would keep an output tensor of its own.
                     hidden = results[:size].copy_(self._model(dataclasses.replace(batch, graph_break=graph.cut)))
                 self._mixed_graphs[size] = _MixedGraph(graph, batch, hidden)
             for size in reversed(decode_sizes):
@@ -152,7 +152,7 @@ class ModelRunner:
         self._cache.write_page_tables(plan.page_writes)
         self._cache.copy_pages(plan.page_copies)
 
-    def _mark_end(self) -> torch.cuda.Event | None:
+    def _record_end(self) -> torch.cuda.Event | None:
         return torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
 
     def _write(self, plans: list[StepPlan], size: int) -> None:
@@ -188,21 +188,21 @@ class ModelRunner:
         if not rows:
             return []
         index = upload([first_row + row for row in rows], torch.int64, self._device)
-        runs = [Run(slots[row], 1, self._logprobs[slots[row]]) for row in rows]
+        runs = [LogitRows(slots[row], 1, self._logprobs[slots[row]]) for row in rows]
         logits, tokens = self._logits[index], self._tokens[index]
         if as_sampled := {row: run.slot for row, run in enumerate(runs) if run.settings.as_sampled}:
             self._sampler.rescore(logits, tokens, as_sampled, self._deterministic)
         return [PendingScores(logits, tokens, runs, self._deterministic)]
 
     def _score_chunks(self, plan: StepPlan, hidden: Tensor) -> list[PendingScores]:
-        """In slices, because a whole chunk's logits would take gigabytes."""
+        """Prompt logprobs. They are computed in slices, because a whole chunk's logits would take gigabytes."""
         scores, first = [], len(plan.decode_slots)
         for chunk in plan.chunks:
             for done in range(0, len(chunk.score_ids), len(self._logits)):
                 targets = upload(chunk.score_ids[done : done + len(self._logits)], torch.int64, self._device)
                 rows = hidden[first + chunk.score_offset + done :][: len(targets)]
                 logits = self._model.vocabulary.logits(rows, self._logits[: len(targets)])
-                run = Run(chunk.slot, len(rows), self._logprobs[chunk.slot])
+                run = LogitRows(chunk.slot, len(rows), self._logprobs[chunk.slot])
                 scores.append(PendingScores(logits, targets, [run], self._deterministic))
             first += len(chunk.token_ids)
         return scores

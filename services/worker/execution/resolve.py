@@ -44,7 +44,7 @@ def pick_device(settings: Settings, rank_info: RankInfo) -> torch.device:
             f"--tp-size times --dp-size can be at most {room * settings.nnodes}"
         )
     if step == 0 and ranks > 1:
-        # NCCL accepts ranks on one GPU if it takes them for separate hosts.
+        # NCCL accepts ranks on one GPU if it believes that they are on separate hosts.
         os.environ.update(
             NCCL_HOSTID=f"trunkline-{rank_info.rank}",
             NCCL_SOCKET_IFNAME="lo",
@@ -133,7 +133,7 @@ def _dtype(settings: Settings, config: Config, device: torch.device) -> str:
     if settings.dtype != "auto":
         return _DTYPE_ALIASES.get(settings.dtype, settings.dtype)
     if device.type == "cpu":
-        # Without these instructions bfloat16 products are emulated, and several times slower than float32.
+        # Without these instructions bfloat16 GEMMs are emulated, and several times slower than float32.
         return "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
     stored = config.get(str, "dtype", "torch_dtype", default="bfloat16")
     return "float16" if stored == "float16" or torch.cuda.get_device_capability(device)[0] < 8 else "bfloat16"

@@ -1,4 +1,4 @@
-"""A step's outputs, on their way to the host."""
+"""A step's outputs, while they are copied to the host."""
 
 from dataclasses import dataclass, field
 
@@ -22,7 +22,7 @@ class PendingStep:
     indexer_topk: Tensor | None
     lost_peer: Tensor | None
     ended: torch.cuda.Event | None
-    # Of a step that drafted: [2, rounds, sequences], whether a row ran and whether it stands. Its rows go by round.
+    # For a speculative step: [2, rounds, sequences], whether a row ran and whether it was accepted.
     draft_outcomes: Tensor | None = None
     indexed_decodes: list[int] = field(default_factory=list)
 
@@ -37,26 +37,26 @@ class PendingStep:
         result = StepResult(self.tokens.tolist(), scores_by_slot(self.sample_scores), scores_by_slot(self.chunk_scores))
         if self.indexer_topk is not None:
             result.indexer_topk = self.indexer_topk.numpy()
-        ran, standing = (slice(None), slice(None)) if self.draft_outcomes is None else self._drop_rejected(result)
+        ran, accepted = (slice(None), slice(None)) if self.draft_outcomes is None else self._drop_rejected(result)
         if self.routes is not None:
             routes = self.routes.numpy()
             if entry := self.routes_entry:
-                result.captured[ROUTED_EXPERTS] = routes[standing].astype(entry.dtype)
+                result.captured[ROUTED_EXPERTS] = routes[accepted].astype(entry.dtype)
             if self.counted_layers:
                 result.distinct_experts = _mean_distinct(routes[ran].transpose(1, 0, 2)[self.counted_layers])
         return result
 
     def _drop_rejected(self, result: StepResult) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the rows that ran and those that stand, by sequence."""
+        """Returns the rows that ran and those that were accepted, by sequence."""
         assert self.draft_outcomes is not None
-        ran, stands = self.draft_outcomes.numpy().transpose(0, 2, 1)
+        ran, is_accepted = self.draft_outcomes.numpy().transpose(0, 2, 1)
         rows = np.arange(ran.size).reshape(ran.T.shape).T
-        result.tokens = [result.tokens[row] for row in rows[stands]]
-        counts = zip(ran.sum(1).tolist(), stands.sum(1).tolist(), strict=True)
+        result.tokens = [result.tokens[row] for row in rows[is_accepted]]
+        counts = zip(ran.sum(1).tolist(), is_accepted.sum(1).tolist(), strict=True)
         result.drafts = [DraftOutcome(tried - 1, kept - 1) for tried, kept in counts if tried]
         if result.indexer_topk is not None:
-            result.indexer_topk = result.indexer_topk[stands[self.indexed_decodes].ravel()]
-        return rows[ran], rows[stands]
+            result.indexer_topk = result.indexer_topk[is_accepted[self.indexed_decodes].ravel()]
+        return rows[ran], rows[is_accepted]
 
 
 def _mean_distinct(routes: np.ndarray) -> float:

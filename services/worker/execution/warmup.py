@@ -1,4 +1,4 @@
-"""Made-up steps, for loading every kernel before the first request and for measuring a step's memory.
+"""Dummy steps, for loading every kernel before the first request and for measuring a step's memory.
 
 No pages are mapped yet, so they read and write only the padding page.
 """
@@ -8,7 +8,7 @@ from trunkline.worker.step import Chunk, LogprobSettings, NewSequence, SamplingP
 
 
 def warmup_step(limits: Limits, tokens: int) -> StepPlan:
-    """About that many tokens over as many sequences as fit, with every kind of sampling and scoring."""
+    """About that many tokens over as many sequences as fit, with every kind of sampling and logprobs."""
     sequences = min(tokens, limits.sequences)
     length = min(tokens // sequences, limits.context_length - 1)
     sampling = SamplingParams(temperature=1.0, top_p=0.9, top_k=20)

@@ -51,7 +51,7 @@ class WeightUpdater:
             torch.cuda.set_device(self._device)  # The current device is set per thread.
 
     def run(self, op: RankOp) -> ControlResult:
-        """Raises only if the weights are left in a state that must not serve."""
+        """Raises only if an update fails halfway."""
         if isinstance(op, control_ops.Commit):
             return self._commit()
         try:

@@ -1,1 +1,1 @@
-"""Structured output: which tokens each constrained sequence may draw next. No torch."""
+"""Structured output: which tokens each constrained sequence may sample next. No torch."""

@@ -22,7 +22,7 @@ from trunkline.common.grammars import GrammarError, load_vocabulary
 from trunkline.common.settings import Settings
 from trunkline.common.tokenizer_files import locate_tokenizer
 from trunkline.worker.grammar.matcher import Matcher, RequestGrammars
-from trunkline.worker.grammar.parser import CompiledGrammar, Parser
+from trunkline.worker.grammar.parser import CompiledGrammar, GrammarParser
 from trunkline.worker.grammar.threads import DeadlinePool, FairPool
 from trunkline.worker.step import SamplingParams
 
@@ -39,22 +39,22 @@ logger = logging.getLogger(__name__)
 
 @dataclass(slots=True)
 class MaskRequest:
-    """A sequence's part in a step."""
+    """Asks for one sequence's masks in a step."""
 
     matcher: Matcher
     drafts: Sequence[int] = ()
     # For its next token, and then after each draft that the grammar allows. Empty if it has failed or is late.
     masks: Sequence[bytes] = ()
-    is_pending: bool = False  # It must not draw again before `Matcher.on_ready`.
+    is_pending: bool = False  # It must not sample again before `Matcher.on_ready`.
 
 
 @dataclass(slots=True)
 class _Task:
-    """A draw's work. A late thread goes on with it, so it shares no mutable state with the matcher."""
+    """A thread may run it past the deadline, so it shares no mutable state with the matcher."""
 
-    draw: MaskRequest
+    wanted: MaskRequest
     compiled: CompiledGrammar
-    parser: Parser | None
+    parser: GrammarParser | None
     token_ids: list[int]
     has_begun: bool = False
     cpu_seconds: float = 0.0
@@ -95,7 +95,7 @@ class GrammarManager:
     def start(
         self, request_key: int, grammar: str, output_ids: Sequence[int], sampling: SamplingParams
     ) -> tuple[Matcher, bool]:
-        """A matcher that has taken `output_ids`, and whether it must not draw before `Matcher.on_ready`."""
+        """A matcher that has taken `output_ids`, and whether it must not sample before `Matcher.on_ready`."""
         request = self._requests.setdefault(request_key, RequestGrammars()) if request_key else RequestGrammars()
         matcher = Matcher(request, grammar, output_ids, sampling.min_new_tokens, sampling.stop_token_ids)
         if output_ids:
@@ -113,27 +113,27 @@ class GrammarManager:
             if on_ready := self.ready.popleft().on_ready:
                 on_ready()
 
-    def fill(self, draws: list[MaskRequest]) -> None:
-        """Sets the masks of a step's draws. It takes at most about `DEADLINE_SECONDS`."""
+    def fill(self, mask_requests: list[MaskRequest]) -> None:
+        """Sets the masks of a step's requests. It takes at most about `DEADLINE_SECONDS`."""
         by_lexer: defaultdict[CompiledGrammar, list[_Task]] = defaultdict(list)
-        for draw in draws:
-            matcher = draw.matcher
-            if matcher.mask and (matcher.request.is_slow or not draw.drafts):
-                draw.masks = [matcher.without_early_stops(matcher.mask, len(matcher.output_ids))]
+        for wanted in mask_requests:
+            matcher = wanted.matcher
+            if matcher.mask and (matcher.request.is_slow or not wanted.drafts):
+                wanted.masks = [matcher.without_early_stops(matcher.mask, len(matcher.output_ids))]
             elif not matcher.request.is_slow:
                 assert matcher.compiled
                 parser, matcher.parser = matcher.parser, None
                 token_ids = matcher.output_ids[parser.num_consumed if parser else 0 :]
-                by_lexer[matcher.compiled].append(_Task(draw, matcher.compiled, parser, token_ids))
+                by_lexer[matcher.compiled].append(_Task(wanted, matcher.compiled, parser, token_ids))
         if by_lexer:
             self._run(list(by_lexer.values()))
-        for draw in draws:
-            matcher = draw.matcher
-            if not (draw.masks or matcher.error):
-                draw.is_pending = True
+        for wanted in mask_requests:
+            matcher = wanted.matcher
+            if not (wanted.masks or matcher.error):
+                wanted.is_pending = True
                 self._compute_in_background(matcher)
             elif matcher.request.is_slow:
-                draw.is_pending, matcher.on_advance = True, self._compute_in_background
+                wanted.is_pending, matcher.on_advance = True, self._compute_in_background
 
     def _run(self, jobs: list[list[_Task]]) -> None:
         began, cancelled = time.monotonic(), threading.Event()
@@ -144,18 +144,18 @@ class GrammarManager:
         self._last_wait_ended = ended
         costs: defaultdict[RequestGrammars, list[float]] = defaultdict(lambda: [0.0, 0])
         for task in (task for tasks in jobs for task in tasks):
-            draw, matcher, result = task.draw, task.draw.matcher, task.result
+            wanted, matcher, result = task.wanted, task.wanted.matcher, task.result
             if result is None:
                 task.compiled.is_contended = True
                 costs[matcher.request][0] += DEADLINE_SECONDS * task.has_begun
             elif isinstance(result, Exception):
                 matcher.error = result
             else:
-                draw.masks, matcher.parser = result, task.parser
+                wanted.masks, matcher.parser = result, task.parser
             if has_delayed_step:
                 cost = costs[matcher.request]
                 cost[0] += task.cpu_seconds
-                cost[1] += len(draw.masks)
+                cost[1] += len(wanted.masks)
             elif matcher.request.debt_seconds:
                 costs[matcher.request][1] += 1
         for request, (cpu_seconds, masks) in costs.items():
@@ -189,7 +189,7 @@ class GrammarManager:
             yield
         compiled, parser = request.private[grammar], matcher.parser
         if parser is None or parser.compiled is not compiled:
-            parser = Parser(compiled)
+            parser = GrammarParser(compiled)
         slice_began = time.monotonic()
         for token_id in matcher.output_ids[parser.num_consumed :]:
             if time.monotonic() - slice_began > _REPLAY_SLICE_SECONDS:
@@ -223,14 +223,14 @@ def _compute(tasks: list[_Task], cancelled: threading.Event) -> None:
 
 
 def _masks(task: _Task) -> list[bytes]:
-    parser = task.parser = task.parser or Parser(task.compiled)
+    parser = task.parser = task.parser or GrammarParser(task.compiled)
     for token_id in task.token_ids:
         parser.consume(token_id)
-    adjust = task.draw.matcher.without_early_stops
+    adjust = task.wanted.matcher.without_early_stops
     masks = [adjust(parser.mask(), parser.num_consumed)]
-    if task.draw.drafts:
+    if task.wanted.drafts:
         parser = parser.fork()
-        for token_id in task.draw.drafts:
+        for token_id in task.wanted.drafts:
             if not masks[-1][token_id // 8] >> token_id % 8 & 1:
                 break
             parser.consume(token_id)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from trunkline.worker.grammar.parser import CompiledGrammar, Parser
+from trunkline.worker.grammar.parser import CompiledGrammar, GrammarParser
 
 _ORDINARY_MASK_SECONDS = 0.00025
 _MAX_DEBT_SECONDS = 0.05
@@ -20,7 +20,7 @@ class RequestGrammars:
     private: dict[str, CompiledGrammar] = field(default_factory=dict)  # With lexers that no other request uses.
 
     def charge(self, cpu_seconds: float, masks: int) -> None:
-        """A request is slow from when its debt reaches the limit until ordinary masks have repaid it."""
+        """Time beyond that of ordinary masks is debt. A request is slow from when that hits the limit until it is 0."""
         excess = cpu_seconds - masks * _ORDINARY_MASK_SECONDS
         debt = self.debt_seconds + (excess if excess > 0 else -_REPAID_SECONDS)
         self.debt_seconds = min(max(debt, 0), _MAX_DEBT_SECONDS)
@@ -28,7 +28,7 @@ class RequestGrammars:
 
 
 class Matcher:
-    """Depends on the output ids alone, so replaying them rebuilds it."""
+    """A sequence's grammar state. It depends only on the output ids, so replaying them rebuilds it."""
 
     def __init__(
         self, request: RequestGrammars, grammar: str, output_ids: Sequence[int], min_tokens: int, stops: Sequence[int]
@@ -37,7 +37,7 @@ class Matcher:
         self.grammar = grammar
         self.output_ids = list(output_ids)
         self.compiled: CompiledGrammar | None = None
-        self.parser: Parser | None = None  # Made when the first token is consumed.
+        self.parser: GrammarParser | None = None  # Made when the first token is consumed.
         self.mask: bytes | None = None  # For the next token, if it is known already.
         self.error: Exception | None = None  # Why the sequence cannot go on.
         self.on_ready: Callable[[], None] | None = None  # Called once a background thread has set one of those two.

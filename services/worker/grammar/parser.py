@@ -1,4 +1,4 @@
-"""llguidance's parser, called so that a slow grammar never keeps the interpreter lock for long."""
+"""llguidance's parser, called so that a slow grammar never holds the GIL for long."""
 
 import threading
 import time
@@ -22,7 +22,7 @@ class CompiledGrammar:
         self.is_contended = is_contended  # Another thread may be using the lexer.
 
 
-class Parser:
+class GrammarParser:
     """A position in a compiled grammar. For one thread at a time."""
 
     def __init__(self, compiled: CompiledGrammar, state: LLMatcher | None = None) -> None:
@@ -31,22 +31,22 @@ class Parser:
         self._state = (state or compiled.initial).deep_copy()
         self._was_slow = False
 
-    def fork(self) -> "Parser":
-        fork = Parser(self.compiled, self._state)
+    def fork(self) -> "GrammarParser":
+        fork = GrammarParser(self.compiled, self._state)
         fork.num_consumed, fork._was_slow = self.num_consumed, self._was_slow
         return fork
 
     def consume(self, token_id: int) -> None:
         """A failure shows at the next mask."""
         self.num_consumed += 1
-        # `consume_token` keeps the interpreter lock. It takes no longer than the mask before it, which tried the token.
+        # `consume_token` holds the GIL. It takes no longer than the mask before it, which tried the token.
         if not (self._was_slow or self.compiled.is_contended):
             self._state.consume_token(token_id)
             return
         if not hasattr(_this_thread, "executor"):
             _this_thread.executor = LLExecutor(1)
             _this_thread.filler = LLMatcher(self.compiled.vocabulary, "", log_level=0)
-        # This call releases the lock, but only for two matchers or more.
+        # This call releases the GIL, but only for two matchers or more.
         _this_thread.executor.consume_token_par([(self._state, token_id), (_this_thread.filler, 0)])
 
     def mask(self) -> bytes:

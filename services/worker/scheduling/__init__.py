@@ -1,1 +1,1 @@
-"""Queue, batching, preemption and page accounting. No torch, no model names."""
+"""The scheduler: queue, continuous batching, preemption and KV cache allocation. No torch, no model names."""

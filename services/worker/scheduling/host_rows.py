@@ -18,7 +18,7 @@ class HostRows:
         self.pages = self._rows.reshape(pool.pages, pool.page_tokens, *entry.shape)
 
     def write(self, decodes: list[Sequence], chunks: list[tuple[Sequence, int, int]], rows: np.ndarray) -> None:
-        """Stores the rows of a step that is about to settle."""
+        """Stores the rows of a step before its sequences advance."""
         places = [self._place(sequence, sequence.num_computed) for sequence in decodes]
         self._rows[places] = rows[: len(decodes)]
         offset = len(decodes)

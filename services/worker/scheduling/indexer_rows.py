@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from trunkline.worker.scheduling.messages import Output, RowRun
+from trunkline.worker.scheduling.messages import RowRun, StepOutput
 from trunkline.worker.scheduling.sequence import Sequence
 from trunkline.worker.step import StepPlan, StepResult, indexer_rows_per_step
 
@@ -33,8 +33,8 @@ class IndexerRows:
             token += end - start
         self._in_flight.append((asking, runs))
 
-    def report(self, result: StepResult, output: Output) -> None:
-        """Before the step settles. Only now is it known where its decodes were, and how many drafts stand."""
+    def report(self, result: StepResult, output: StepOutput) -> None:
+        """Called before the step's tokens are taken. Only now are its decodes' positions and accepted drafts known."""
         row, (decodes, runs) = 0, self._in_flight.popleft()
 
         def pass_on(sequence: Sequence, start: int, count: int, skipped: int = 0) -> None:

@@ -46,6 +46,7 @@ class KVLoad:
     sequences: dict[int, Sequence]
     is_available: bool = False
     owner: Sequence | None = None  # The sequence that has its slot and pages. It keeps them even if it is aborted.
+    last_step: int = 0  # The last that may touch those pages.
     is_stale: bool = False  # The prefix cache was reset after the pages were reserved.
 
     @property
@@ -60,7 +61,7 @@ class KVLoads:
         self.connectors = list(connectors)  # The first that has a match is used.
         self.by_id: dict[int, KVLoad] = {}
         self.by_sequence: dict[int, KVLoad] = {}
-        self.unstarted: list[tuple[KVLoad, int]] = []  # With the last step that may touch their pages.
+        self.unstarted: list[KVLoad] = []  # They have their pages.
         self._by_prefix: dict[bytes, KVLoad] = {}
         self._cache = cache
 
@@ -89,14 +90,14 @@ class KVLoads:
 
     def start_safe_loads(self, retired_steps: float, weights_id: str) -> None:
         """Copies run outside the order of steps, so they start only once no step in flight can touch their pages."""
-        for load, last_step in self.unstarted:
-            if last_step <= retired_steps and load.owner and load.sequences:
+        for load in [load for load in self.unstarted if load.last_step <= retired_steps]:
+            self.unstarted.remove(load)
+            if load.owner and load.sequences:
                 load.connector.start(load, load.owner.pinned_pages(weights_id))
-        self.unstarted = [(load, last_step) for load, last_step in self.unstarted if last_step > retired_steps]
 
     def end(self, load_id: int) -> KVLoad:
         load = self.by_id.pop(load_id)
-        self.unstarted = [each for each in self.unstarted if each[0] is not load]
+        self.unstarted = [each for each in self.unstarted if each is not load]
         if load.sequences:
             del self._by_prefix[load.prefix_hash]
         for sequence in load.sequences.values():

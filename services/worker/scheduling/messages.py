@@ -96,7 +96,7 @@ class PrefixChanges(msgspec.Struct, array_like=True):
     removed: list[bytes]
 
 
-class Output(msgspec.Struct, array_like=True):
+class StepOutput(msgspec.Struct, array_like=True):
     """`tokens[i]` is the next token of the sequence `ids[i]`."""
 
     ids: list[int] = []
@@ -119,7 +119,7 @@ class PoolCounts(msgspec.Struct, array_like=True):
     in_use: int
 
 
-class Load(msgspec.Struct, array_like=True):
+class SchedulerStats(msgspec.Struct, array_like=True):
     pools: list[PoolCounts]
     running: int
     waiting: int

@@ -1,4 +1,4 @@
-"""Takes what a step made into its sequences' logs, and reports it."""
+"""Appends a step's tokens to its sequences, checks their stop conditions, and collects the output to report."""
 
 import itertools
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from trunkline.worker.scheduling.host_rows import HostRows
 from trunkline.worker.scheduling.kv_cache.manager import KVCacheManager
-from trunkline.worker.scheduling.messages import Finish, LogprobRun, Output, RowRun
+from trunkline.worker.scheduling.messages import Finish, LogprobRun, RowRun, StepOutput
 from trunkline.worker.scheduling.sequence import Sequence, SequenceStatus
 from trunkline.worker.state import ROUTED_EXPERTS
 from trunkline.worker.step import DraftOutcome, Scores, StepPlan, StepResult
@@ -31,13 +31,13 @@ class OutputProcessor:
         finish: Callable[[Sequence, Finish], None],
         pin: Callable[[Sequence], None],
     ) -> None:
-        """A sequence that has come to its end goes to `finish`, or to `pin` if its pages are to be transferred."""
+        """A sequence that has ended goes to `finish`, or to `pin` if its pages are to be transferred."""
         self._cache, self._host_rows, self._page_size = cache, host_rows, page_size
         self._finish, self._pin = finish, pin
-        self.output = Output()
+        self.output = StepOutput()
 
     def take_drafts(self, step: Step, result: StepResult) -> None:
-        # A step does not draft after all if another attention group has a prompt in it.
+        # A planned speculative step runs as a plain one if another attention group prefills in it.
         outcomes = result.drafts or [DraftOutcome(0, 0)] * len(step.decodes)
         runs = [
             (s, s.num_computed, s.num_computed + 1 + each.accepted)
@@ -78,7 +78,7 @@ class OutputProcessor:
         if not sequence.reported_cached_tokens:
             sequence.reported_cached_tokens = True
             update = self.output.update(sequence.id)
-            update.cached_tokens = min(start, sequence.max_cached_tokens)
+            update.cached_tokens = min(start, sequence.request.prompt_length - 1, sequence.max_cached_tokens)
             update.queue_seconds = sequence.admitted_at - sequence.arrived_at
         if scores := result.chunk_scores.get(sequence.slot):
             self._report_scores(sequence, sequence.next_scored, scores)

@@ -36,8 +36,8 @@ class _Request:
 
 
 class WaitingQueue:
-    """By priority; then the request with the smallest share; then preempted and prefilled sequences; then by policy;
-    then by id, which grows with arrival."""
+    """By priority; then the request with the smallest share; then preempted sequences; then by policy;
+    then by arrival."""
 
     def __init__(self, policy: str, cache: KVCacheManager, slots: int) -> None:
         self._rank = POLICIES[policy]

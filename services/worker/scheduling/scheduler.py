@@ -15,14 +15,14 @@ from trunkline.worker.scheduling.indexer_rows import IndexerRows
 from trunkline.worker.scheduling.kv_cache.manager import KVCacheManager
 from trunkline.worker.scheduling.kv_cache.sizing import CacheLayout
 from trunkline.worker.scheduling.kv_connector import KVConnector, KVLoad, KVLoads
-from trunkline.worker.scheduling.messages import Finish, Load, Output, SequenceRequest
+from trunkline.worker.scheduling.messages import Finish, SchedulerStats, SequenceRequest, StepOutput
 from trunkline.worker.scheduling.output_processor import OutputProcessor, Step
 from trunkline.worker.scheduling.queue import WaitingQueue
 from trunkline.worker.scheduling.sequence import Sequence, SequenceStatus
 from trunkline.worker.state import ROUTED_EXPERTS
 from trunkline.worker.step import NewSequence, StepPlan, StepResult
 
-# Admitting hashes and copies a sequence's tokens, even those that hit the cache. This bounds that work in one step.
+# Admission hashes and copies a sequence's tokens, even those that hit the cache. This bounds that work in one step.
 _ADMITTED_TOKENS_PER_STEP = 1 << 19
 # Chunks are cut at about this many prompt logprobs, since computing and copying them delays the step's other tokens.
 _LOGPROB_VALUES_PER_STEP = 1 << 19
@@ -39,8 +39,8 @@ class Scheduler:
         self._chunk_tokens = layout.chunk_tokens
         self._max_drafting_batch = settings.speculative_max_batch_size if settings.drafts else 0
         self._page_size = layout.page_sizes.hashed
-        is_one_of_many = bool(settings.redis_url) or settings.dp_size * settings.attn_dp_size > 1
-        self._cache = KVCacheManager(layout, not settings.disable_radix_cache, reports_prefixes=is_one_of_many)
+        is_balanced_by_prefix = bool(settings.redis_url) or settings.dp_size * settings.attn_dp_size > 1
+        self._cache = KVCacheManager(layout, not settings.disable_radix_cache, reports_prefixes=is_balanced_by_prefix)
         self._host_rows = host_rows(layout.pools)
         self._indexer_rows = IndexerRows(indexer_topk_shape) if indexer_topk_shape else None
         self._waiting = WaitingQueue(settings.schedule_policy, self._cache, layout.max_running)
@@ -75,10 +75,8 @@ class Scheduler:
         return sequence
 
     def abort(self, sequence_id: int, message: str = "Aborted", status_code: int = 0) -> None:
-        sequence = (
-            self._running.get(sequence_id) or self._parked.pop(sequence_id, None) or self._waiting.remove(sequence_id)
-        )
-        if sequence is None:
+        sequence = self._running.get(sequence_id) or self._parked.pop(sequence_id, None)
+        if not (sequence := sequence or self._waiting.remove(sequence_id)):
             return
         if sequence.status is SequenceStatus.PINNED:
             self._num_pinned -= 1
@@ -121,10 +119,8 @@ class Scheduler:
         if owner := load.owner:
             if is_loaded and not owner.skips_prefix_cache:
                 self._cache.cache_loaded(owner, load.end)
-                if load.sequences:
-                    load.first.max_cached_tokens = min(
-                        load.first.max_cached_tokens, max(owner.num_scheduled, cached_tokens)
-                    )
+                if load.sequences:  # For the other samples, the first one has brought the prefix into the cache.
+                    load.first.max_cached_tokens = max(owner.num_scheduled, cached_tokens)
             self._release(owner)
         for sequence in load.sequences.values():
             if not self._parked.pop(sequence.id, None):
@@ -146,14 +142,14 @@ class Scheduler:
             if sequence.reported_rows or sequence.status in (SequenceStatus.RUNNING, SequenceStatus.PINNED):
                 sequence.skip_prefix_cache()
 
-    def take_output(self) -> Output:
-        output, self._output_processor.output = self._output_processor.output, Output()
+    def take_output(self) -> StepOutput:
+        output, self._output_processor.output = self._output_processor.output, StepOutput()
         output.prefixes = self._cache.take_prefix_changes()
         return output
 
-    def load(self) -> Load:
+    def load(self) -> SchedulerStats:
         waiting = len(self._waiting) + len(self._parked) - self._num_pinned
-        return Load(self._cache.counts(), len(self._running), waiting, self._preemptions)
+        return SchedulerStats(self._cache.counts(), len(self._running), waiting, self._preemptions)
 
     def plan(self, drafts: int = 0) -> StepPlan | None:
         """The next step, with up to that many drafts for each sequence.
@@ -163,14 +159,14 @@ class Scheduler:
         while self._running or self._waiting:
             if self._loads.connectors:
                 self._first_waiting()  # Loads start even if other prompts use the whole token budget.
-            if not (is_outranked := self._outranked()) and (step := self._try_plan(drafts)):
+            if not (should_preempt := self._should_preempt()) and (step := self._try_plan(drafts)):
                 self._steps_planned = step.number
                 self._in_flight.append(step)
                 if self._indexer_rows:
                     self._indexer_rows.ask(step.decodes, step.chunks, step.plan)
                 return step.plan
             # Retiring may make room. If not, every sequence's tokens are then known, so any can be preempted.
-            if self._in_flight or (not is_outranked and all(each.awaits_mask for each in self._running.values())):
+            if self._in_flight or (not should_preempt and all(each.awaits_mask for each in self._running.values())):
                 break
             self._preempt(self._victim())
         if self._loads.unstarted:
@@ -192,8 +188,8 @@ class Scheduler:
             self._output_processor.take_drafts(step, result)
         else:
             self._output_processor.take_plain(step, result)
-        if step.chunks and not self._outranked():
-            self._blocked = None  # Windows have slid, and there are new prefixes to hit.
+        if step.chunks and not self._should_preempt():
+            self._blocked = None  # Sliding windows have freed pages, and there are new prefixes to hit.
         if self._ending:
             self._release_ended()
         if self._loads.unstarted:
@@ -232,7 +228,8 @@ class Scheduler:
             elif self._free_slots and self._cache.reserve(first, load.end, len(self._running)):
                 self._waiting.remove(first.id)
                 self._parked[first.id], load.owner, first.slot = first, first, self._free_slots.pop()
-                self._loads.unstarted.append((load, self._steps_planned + 1))  # A step may be half planned.
+                load.last_step = self._steps_planned + 1  # That step may be half planned already.
+                self._loads.unstarted.append(load)
             else:
                 self._blocked = first
         return None
@@ -248,11 +245,7 @@ class Scheduler:
             decodes = [sequence for sequence in decodes if not self._cache.awaits_verification(sequence)]
             if drafts and (step := self._try_drafting(decodes, drafts)):
                 return step
-        growing = [
-            (sequence, sequence.num_scheduled + 1)
-            for sequence in decodes
-            if sequence.num_scheduled % self._page_size == 0
-        ]
+        growing = [(each, each.num_scheduled + 1) for each in decodes if each.num_scheduled % self._page_size == 0]
         if growing and not self._cache.has_room(growing):
             return None
         step = Step(self._steps_planned + 1, StepPlan(decode_slots=[sequence.slot for sequence in decodes]), decodes)
@@ -266,12 +259,9 @@ class Scheduler:
         return step if decodes or step.chunks else None
 
     def _try_drafting(self, decodes: list[Sequence], drafts: int) -> Step | None:
-        """Prompts come first, and nobody is preempted for a draft."""
-        if (
-            self._prefilling
-            or self._waiting.first() not in (None, self._blocked)
-            or len(decodes) > self._max_drafting_batch
-        ):
+        """A speculative step. Prompts come first, and no sequence is preempted to make room for drafts."""
+        has_prompts = self._prefilling or self._waiting.first() not in (None, self._blocked)
+        if has_prompts or len(decodes) > self._max_drafting_batch:
             return None
         counts = [min(drafts, self._cache.draft_end(sequence) - sequence.num_scheduled - 1) for sequence in decodes]
         work = [(sequence, sequence.num_scheduled + 1 + count) for sequence, count in zip(decodes, counts, strict=True)]
@@ -291,9 +281,8 @@ class Scheduler:
             most = self._indexer_rows.chunk_budget(sequence, step.chunks, budget) if self._indexer_rows else budget
             width = sequence.request.logprobs.values_per_token if sequence.request.logprobs else 0
             if width and sequence.next_scored < sequence.request.prompt_length:
-                most = min(
-                    most, max(0, sequence.next_scored - 1 - sequence.num_scheduled) + 1 + logprob_budget // width
-                )
+                without_logprobs = max(0, sequence.next_scored - 1 - sequence.num_scheduled)
+                most = min(most, without_logprobs + 1 + logprob_budget // width)
             start, end = sequence.num_scheduled, self._cache.chunk_end(sequence, most)
             if not self._cache.has_room([(sequence, end)]):
                 break
@@ -345,7 +334,7 @@ class Scheduler:
 
     # Preemption
 
-    def _outranked(self) -> bool:
+    def _should_preempt(self) -> bool:
         """Whether a running sequence should make way: for a higher priority, or for a request with less of a share."""
         blocked = self._blocked
         if blocked is None or blocked is not self._waiting.first():
@@ -366,7 +355,7 @@ class Scheduler:
         self._release(sequence)
         self._requeue(sequence)
         if self._running and not sequence.awaits_mask:
-            self._blocked = sequence  # Taking back the room that it has just made would help nobody.
+            self._blocked = sequence  # Otherwise it would at once take back the pages that it has just freed.
 
     def _requeue(self, sequence: Sequence) -> None:
         sequence.skips_prefix_cache &= bool(sequence.reported_rows)  # Only its routed experts outlast its pages.

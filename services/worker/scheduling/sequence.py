@@ -12,12 +12,12 @@ from trunkline.worker.step import Chunk
 
 @dataclass(slots=True)
 class PageTable:
-    """The pages that a sequence holds in one pool. Indices count pages from position 0."""
+    """A sequence's block table in one pool. Indices count pages from position 0."""
 
     pages: list[int] = field(default_factory=list)
     first: int = 0  # The index of pages[0].
-    written: int = 0  # The executor knows the pages before this index.
-    published: int = 0  # The pages before this index need no more publishing.
+    written: int = 0  # The device's table has the pages before this index.
+    published: int = 0  # The pages before this index have been offered to the prefix cache.
     latest_snapshot: bytes = b""  # The key of a snapshot that the next one replaces.
 
     @property
@@ -50,11 +50,12 @@ class Sequence:
         self.status = SequenceStatus.WAITING
         self.awaits_mask = False  # A background thread computes it. If running, the sequence skips steps until then.
         self.has_tried_kv_load = False  # Since it last joined the queue.
-        self.max_cached_tokens = request.prompt_length - 1  # Less if a prefill worker computed its hit just for it.
+        self.max_cached_tokens = len(self.tokens)  # Less if a prefill worker computed its prefix just for it.
         self.arrived_at = self.admitted_at = time.monotonic()
 
         # What has been reported, so that nothing is reported again after a preemption.
         self.reported_cached_tokens = False
+        # The next position whose logprob is due.
         self.next_scored = request.prompt_length if request.logprobs_start is None else request.logprobs_start + 1
         self.next_row = request.routed_experts_start
         earlier = request.reported_routed_experts
@@ -67,11 +68,9 @@ class Sequence:
         # Set anew each time that it takes a slot.
         self.slot = -1
         self.tables: list[PageTable] = []
-        self.resume_points: list[int] = []  # Positions where a later request is likely to go on, in order.
+        self.resume_points: list[int] = []  # Sorted prefix lengths that a later request is likely to hit.
         self.num_scheduled = 0  # The positions before this one are computed, or are in a step in flight.
-        self.num_drafts_in_flight = (
-            0  # Drafts in flight. `num_scheduled` counts them, and falls back for each that is rejected.
-        )
+        self.num_drafts_in_flight = 0  # `num_scheduled` includes them until they are rejected.
         self.num_computed = 0  # The positions before this one are computed.
         self.decode_until = 0  # Decodes run the positions before this one. 0 until its last chunk is planned.
         self.last_step = 0
@@ -95,7 +94,7 @@ class Sequence:
         return PinnedPages(self.num_scheduled, tables, None if self.skips_prefix_cache else weights_id)
 
     def take_chunk(self, end: int) -> Chunk:
-        """Plans the known tokens before `end`."""
+        """Schedules the known tokens before `end`."""
         start, self.num_scheduled = self.num_scheduled, end
         chunk = Chunk(self.slot, start, self.tokens[start:end].tolist(), end == len(self.tokens) < self.max_length)
         if chunk.samples:

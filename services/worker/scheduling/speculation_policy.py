@@ -1,4 +1,4 @@
-"""Decides whether steps draft, by timing both kinds. It changes how fast tokens come, and never which."""
+"""Turns speculative decoding on and off, by timing steps with and without it. This never changes the output."""
 
 import statistics
 from collections import defaultdict, deque
@@ -6,10 +6,10 @@ from collections import defaultdict, deque
 from trunkline.common.settings import Settings
 from trunkline.worker.step import StepPlan, StepResult
 
-_TIMINGS = 5  # Their median ignores a step that was held up.
+_TIMINGS = 5  # Their median ignores a step that was delayed.
 _MIN_TIMINGS = 3
-_YIELD_WEIGHT = 0.25
-# How many steps pass before the losing kind is tried again. What is accepted changes faster than what a step costs.
+_ACCEPT_LENGTH_WEIGHT = 0.25
+# How many steps pass before the slower kind is tried again. Acceptance rates change faster than step times.
 _RETRY_DRAFTING_AFTER, _RETRY_PLAIN_AFTER = 16, 128
 
 
@@ -19,7 +19,7 @@ class SpeculationPolicy:
         self._backs_off = bool(settings.drafts) and not settings.speculative_disable_backoff
         # By whether the step drafted, and its batch to a power of two.
         self._seconds: dict[tuple[bool, int], deque[float]] = defaultdict(lambda: deque(maxlen=_TIMINGS))
-        self._yield = 1.0 + settings.drafts  # Tokens for each sequence in a step that drafts.
+        self._accept_length = 1.0 + settings.drafts  # Tokens per sequence in a speculative step.
         self._last_end = 0.0
         self._steps_since_retry = 0
         self.drafts = settings.drafts  # For each sequence in the next step.
@@ -36,16 +36,16 @@ class SpeculationPolicy:
         self._seconds[bool(outcomes), size].append(seconds)
         if outcomes:
             gained = 1 + statistics.fmean(outcome.accepted for outcome in outcomes)
-            self._yield += _YIELD_WEIGHT * (gained - self._yield)
+            self._accept_length += _ACCEPT_LENGTH_WEIGHT * (gained - self._accept_length)
         self.drafts = self._max_drafts if self._should_draft(size) else 0
 
     def _should_draft(self, size: int) -> bool:
         drafting, plain = self._seconds[True, size], self._seconds[False, size]
         if min(len(drafting), len(plain)) < _MIN_TIMINGS:
             return len(drafting) < _MIN_TIMINGS
-        gains = statistics.median(drafting) / self._yield < statistics.median(plain)
+        is_faster = statistics.median(drafting) / self._accept_length < statistics.median(plain)
         self._steps_since_retry += 1
-        if self._steps_since_retry < (_RETRY_PLAIN_AFTER if gains else _RETRY_DRAFTING_AFTER):
-            return gains
+        if self._steps_since_retry < (_RETRY_PLAIN_AFTER if is_faster else _RETRY_DRAFTING_AFTER):
+            return is_faster
         self._steps_since_retry = 0
-        return not gains
+        return not is_faster

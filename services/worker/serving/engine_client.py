@@ -17,7 +17,8 @@ E = TypeVar("E")
 class EngineClient:
     def __init__(self, supervisor: Supervisor) -> None:
         self.supervisor, self.settings = supervisor, supervisor.settings
-        self.info = min(supervisor.engines, key=lambda engine: engine.max_sequence_length)  # Its limits hold for all.
+        # The limits of the replica with the smallest cache hold for all.
+        self.info = min(supervisor.engines, key=lambda engine: engine.layout.max_sequence_length)
         self.weights = [WeightsTag("", self.settings.weight_version) for _ in supervisor.engines]
         self._handlers: defaultdict[type, list[Callable[[int, Any], None]]] = defaultdict(list)
         self._call_ids = itertools.count()

@@ -1,4 +1,4 @@
-"""One caller's stream: its open sequences, and the bounded messages that wait to be sent to it."""
+"""A lane, which is one router's gRPC stream: its open sequences, and the output that waits to be sent on it."""
 
 import asyncio
 import math
@@ -100,18 +100,18 @@ class WorkerLane:
     def _divert_bulk(
         self, handles: list[int], token_ids: list[int], updates: Updates
     ) -> tuple[list[int], list[int], Updates]:
-        """Queues the share of the sequences with bulk data, and returns the rest."""
+        """Queues the output of the sequences with bulk data, and returns the rest."""
 
-        def share(wanted: set[int]) -> tuple[list[int], list[int], Updates]:
+        def output_of(wanted: set[int]) -> tuple[list[int], list[int], Updates]:
             ids = [token_id for handle, token_id in zip(handles, token_ids, strict=True) if handle in wanted]
             return [each for each in handles if each in wanted], ids, [each for each in updates if each[0] in wanted]
 
         ended = {handle for handle, update in updates if update.finish}
         problem = "Too much indexer_topk or logprobs output waits to be read"
         failure = Update(finish=Finish("abort", message=problem, status_code=503))
-        self._queue(self._bulk_backlog, *share(self._bulk - self._dropped))
+        self._queue(self._bulk_backlog, *output_of(self._bulk - self._dropped))
         self._queue(self._bulk_backlog, [], [], [(handle, failure) for handle in ended & self._dropped])
-        rest = share({*handles, *dict(updates)} - self._bulk)
+        rest = output_of({*handles, *dict(updates)} - self._bulk)
         self._bulk -= ended
         self._dropped -= ended
         return rest
@@ -125,7 +125,7 @@ class WorkerLane:
     def _messages(
         self, handles: list[int], token_ids: list[int], updates: Updates
     ) -> Iterator[worker_pb2.WorkerOutput]:
-        """Tokens and finishes go in the last message, behind all that describes them."""
+        """Tokens and finishes go in the last message, after their logprobs and rows."""
         message, size = worker_pb2.WorkerOutput(), 0
         entries: dict[int, worker_pb2.SequenceUpdate] = {}
 

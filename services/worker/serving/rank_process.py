@@ -41,11 +41,11 @@ class RankProcess:
         self.silent_seconds = 0.0
         return event
 
-    async def copy_kv(self, order: Pack | Unpack) -> CopyResult:
+    async def copy_kv(self, job: Pack | Unpack) -> CopyResult:
         """Runs in the rank's KV transfer thread. It must not be cancelled, or the next call would get its result."""
         async with self._kv_lock:
             try:
-                self._kv_link.send(order)
+                self._kv_link.send(job)
                 return await self._kv_link.receive(CopyResult)
             except ConnectionError:
                 return CopyResult(error="a rank was lost")

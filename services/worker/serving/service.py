@@ -13,8 +13,8 @@ from trunkline.common.fleet.lease import new_member_id
 from trunkline.common.fleet.prefix_feed import PrefixFeed
 from trunkline.common.rpc import rollouts_pb2_grpc, transfer_pb2_grpc, worker_pb2, worker_pb2_grpc
 from trunkline.common.settings import READERS, Settings
-from trunkline.worker.engine.messages import Flush, GroupReport, Ready, Report, Totals
-from trunkline.worker.scheduling.messages import Output
+from trunkline.worker.engine.messages import Flush, GroupReport, Ready, Report, StepCounters
+from trunkline.worker.scheduling.messages import StepOutput
 from trunkline.worker.serving.engine_client import EngineClient
 from trunkline.worker.serving.kv_transfer.metrics import TransferMetrics
 from trunkline.worker.serving.kv_transfer.pins import PinTable
@@ -37,10 +37,10 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
         self.sequences, self.transfer_metrics = SequenceTable(client), TransferMetrics()
         self._client, self._profiles, self._pins = client, Profiles(client), PinTable(client)
         self._rollouts = RolloutService(client, self.sequences, self._pins)
-        self._receiver = Receiver(client, self._pins, self.transfer_metrics)
+        Receiver(client, self._pins, self.transfer_metrics)  # It lives on in its subscriptions.
         groups = client.settings.attn_dp_size
         self._reports = [
-            [GroupReport(Output(), engine.load, Totals())] * groups for engine in client.supervisor.engines
+            [GroupReport(StepOutput(), engine.load, StepCounters())] * groups for engine in client.supervisor.engines
         ]
         client.subscribe(Report, self._on_report)
 
@@ -103,7 +103,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             model_type=facts.model_type,
             architectures=facts.architectures,
             vocab_size=facts.vocab_size,
-            max_sequence_length=engine.max_sequence_length,
+            max_sequence_length=engine.layout.max_sequence_length,
             eos_token_ids=facts.eos_token_ids,
             sampling_defaults=facts.sampling_defaults,
             routed_experts_row_shape=engine.routed_experts.shape if engine.routed_experts else (),
@@ -145,10 +145,10 @@ def _engine_state(engine: Ready, report: GroupReport) -> worker_pb2.EngineState:
         pools=[worker_pb2.PoolState(**asdict(pool)) for pool in report.load.pools],
         running=report.load.running,
         waiting=report.load.waiting,
-        max_running=engine.max_running,
-        token_capacity=engine.token_capacity,
+        max_running=engine.layout.max_running,
+        token_capacity=engine.layout.token_capacity,
         weight_bytes=engine.facts.weight_bytes,
-        cache_bytes=engine.cache_bytes,
+        cache_bytes=engine.layout.device_bytes,
         preemptions=report.load.preemptions,
         **asdict(report.totals),
     )

@@ -1,4 +1,4 @@
-"""Turns a caller's sequence into a request. The router has checked it, but nothing unchecked may reach a kernel."""
+"""Turns a gRPC sequence into a request. It repeats the router's checks, since nothing unchecked may reach a kernel."""
 
 import math
 from collections.abc import Collection
@@ -24,16 +24,10 @@ class BadSequence(ValueError):
 def checked_request(sequence_id: int, sequence: worker_pb2.Sequence, engine: Ready) -> SequenceRequest:
     vocab_size = engine.facts.vocab_size
     prompt_ids, output_ids = sequence.prompt_ids, sequence.output_ids
-    prompt_length = _count_ids("prompt_ids", prompt_ids, vocab_size)
-    output_length = _count_ids("output_ids", output_ids, vocab_size)
     max_new_tokens = sequence.sampling.max_new_tokens
-    _require(prompt_length > 0, "prompt_ids is empty")
+    prompt_length = checked_prompt_length(prompt_ids, max_new_tokens, engine)
+    output_length = _count_ids("output_ids", output_ids, vocab_size)
     _require(output_length <= max_new_tokens, "output_ids is longer than max_new_tokens")
-    if prompt_length + max_new_tokens > engine.max_sequence_length:
-        raise BadSequence(
-            f"the prompt's {prompt_length} tokens and max_new_tokens of {max_new_tokens} exceed the limit of "
-            f"{engine.max_sequence_length} tokens"
-        )
     request = SequenceRequest(
         id=sequence_id,
         packed_ids=prompt_ids + output_ids,
@@ -68,6 +62,16 @@ def checked_request(sequence_id: int, sequence: worker_pb2.Sequence, engine: Rea
         _require(bool(engine.facts.indexer_topk_shape), "indexer choices need --enable-return-indexer-topk")
         _require(request.indexer_topk_start < prompt_length + output_length, "indexer_topk_start is past the end")
     return request
+
+
+def checked_prompt_length(prompt_ids: bytes, max_new_tokens: int, engine: Ready) -> int:
+    length, limit = _count_ids("prompt_ids", prompt_ids, engine.facts.vocab_size), engine.layout.max_sequence_length
+    _require(length > 0, "prompt_ids is empty")
+    if length + max_new_tokens > limit:
+        raise BadSequence(
+            f"the prompt's {length} tokens and max_new_tokens of {max_new_tokens} exceed the limit of {limit} tokens"
+        )
+    return length
 
 
 def _reported_rows(sequence: worker_pb2.Sequence, engine: Ready) -> RowRun:

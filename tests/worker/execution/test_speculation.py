@@ -127,7 +127,7 @@ def copied(tokens, remembered, count):
 
 
 def test_ngram_drafts_copy_what_followed_the_longest_match(monkeypatch):
-    monkeypatch.setattr(drafters, "_REMEMBERED_TOKENS", 40)
+    monkeypatch.setattr(drafters, "_NGRAM_WINDOW_TOKENS", 40)
     drafter, random = NgramDrafter(Limits(100, 4, 2, 8, 8, 8, drafts=5), torch.device("cpu")), np.random.default_rng(0)
     for _ in range(300):
         tokens = random.integers(random.integers(1, 9), size=random.integers(1, 100)).tolist()

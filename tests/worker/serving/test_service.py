@@ -15,8 +15,8 @@ from tests.worker.serving.threaded_worker import LONG, answers_to, exchange, wor
 from trunkline.common.rpc import worker_pb2
 from trunkline.common.token_ids import pack_ids
 from trunkline.worker.engine.ipc import Link, frame
-from trunkline.worker.engine.messages import GroupReport, Report, Totals
-from trunkline.worker.scheduling.messages import Load, LogprobRun, Output, RowRun, Update
+from trunkline.worker.engine.messages import GroupReport, Report, StepCounters
+from trunkline.worker.scheduling.messages import LogprobRun, RowRun, SchedulerStats, StepOutput, Update
 from trunkline.worker.serving import lane as lane_module
 
 pytestmark = pytest.mark.timeout(60)
@@ -173,8 +173,10 @@ def test_the_engine_never_waits_for_the_front():
     ours, theirs = socket.socketpair()
     with ours, theirs:
         link = Link(theirs)
-        outputs = [Output(updates={i: Update(routed_experts=RowRun(0, 1, bytes([i]) * 300_000))}) for i in range(20)]
-        reports = [Report([GroupReport(output, Load([], 0, 0, 0), Totals())]) for output in outputs]
+        outputs = [
+            StepOutput(updates={i: Update(routed_experts=RowRun(0, 1, bytes([i]) * 300_000))}) for i in range(20)
+        ]
+        reports = [Report([GroupReport(output, SchedulerStats([], 0, 0, 0), StepCounters())]) for output in outputs]
         for report in reports:
             link.send(report)
         expected = b"".join(map(frame, reports))

@@ -1,4 +1,4 @@
-"""Copies held pages into buffers and out of them, on a stream of its own, so that no step waits for it."""
+"""Copies pinned pages to and from transfer buffers, on a CUDA stream of its own, so that no step waits for it."""
 
 import contextlib
 import math
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from trunkline.common.settings import Settings
-from trunkline.worker.execution.kv_transfer.messages import CopyResult, NixlBuffer, Pack, Part, Unpack, padded
+from trunkline.worker.execution.kv_transfer.messages import CopyResult, NixlBuffer, Pack, PageSlice, Unpack, padded
 from trunkline.worker.execution.kv_transfer.nixl import NixlAgent
 from trunkline.worker.layers.batch import PagedTensor
 from trunkline.worker.state import StateEntry
@@ -22,7 +22,7 @@ _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 class _Segment(NamedTuple):
     """A part, and where it lies in its buffer."""
 
-    pages: Tensor  # All of its entry's, narrowed to its shares.
+    pages: Tensor  # All of its entry's, narrowed to its shard.
     numbers: Tensor
     start: int
     stop: int
@@ -53,30 +53,30 @@ class KVCopier:
         self._share_axes = {e.name: e.shard_axis - len(e.shape) for e in entries if e.shard_axis is not None}
         self._host_pages = host_pages
 
-    def run(self, order: Pack | Unpack) -> CopyResult:
+    def run(self, job: Pack | Unpack) -> CopyResult:
         try:
-            if isinstance(order, Pack):
-                return CopyResult(self.pack(order))
-            self.unpack(order)
+            if isinstance(job, Pack):
+                return CopyResult(self.pack(job))
+            self.unpack(job)
             return CopyResult()
         except Exception as error:  # This fails the transfer, but not the request.
             return CopyResult(error=f"{type(error).__name__}: {error}")
 
-    def pack(self, order: Pack) -> bytes | NixlBuffer:
+    def pack(self, job: Pack) -> bytes | NixlBuffer:
         with self._on_copy_stream():
-            segments = self._segments(order.group, order.parts)
+            segments = self._segments(job.group, job.parts)
             size = padded(segments[-1].stop)
-            if self._nixl and order.slot is not None:
-                _gather(segments, self._nixl.slots[order.slot])
-                return self._nixl.place(order.slot)
+            if self._nixl and job.slot is not None:
+                _gather(segments, self._nixl.slots[job.slot])
+                return self._nixl.place(job.slot)
             buffer = torch.zeros(size, dtype=torch.uint8, device=self._device)
             _gather(segments, buffer)
             return buffer.cpu().numpy().tobytes()
 
-    def unpack(self, order: Unpack) -> None:
+    def unpack(self, job: Unpack) -> None:
         with self._on_copy_stream():
-            segments = self._segments(order.group, order.parts)
-            buffer = self._fetch(order.buffer, padded(segments[-1].stop))
+            segments = self._segments(job.group, job.parts)
+            buffer = self._fetch(job.buffer, padded(segments[-1].stop))
             for segment in segments:
                 segment.pages.index_copy_(0, segment.numbers, segment.within(buffer).to(segment.pages.device))
 
@@ -91,7 +91,7 @@ class KVCopier:
             raise ValueError(f"a piece has {len(buffer)} bytes instead of {size}")
         return torch.frombuffer(bytearray(buffer), dtype=torch.uint8).to(self._device)
 
-    def _segments(self, group: int, parts: list[Part]) -> list[_Segment]:
+    def _segments(self, group: int, parts: list[PageSlice]) -> list[_Segment]:
         segments, start = [], 0
         for part in parts:
             name, numbers = part.entry, part.pages
@@ -106,7 +106,7 @@ class KVCopier:
 
     @contextlib.contextmanager
     def _on_copy_stream(self) -> Iterator[None]:
-        """What the block queues has run by its end."""
+        """Waits at the end of the block for the work that it queued."""
         if self._stream is None:
             yield
             return

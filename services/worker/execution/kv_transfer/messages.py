@@ -1,4 +1,4 @@
-"""What the front asks of a rank, to move state to or from another worker. No torch here: the front imports it."""
+"""The copies that the frontend asks of a rank for a KV transfer. No torch here: the frontend imports it."""
 
 import msgspec
 
@@ -7,8 +7,8 @@ NIXL_SLOT_BYTES = 16 << 20
 NIXL_SLOTS = 8
 
 
-class Part(msgspec.Struct, array_like=True):
-    """Pages of one entry. Of an entry that ranks divide, only these of this rank's heads."""
+class PageSlice(msgspec.Struct, array_like=True):
+    """Pages of one state entry. If it is sharded, only these of this rank's shares, such as KV heads."""
 
     entry: str
     pages: list[int]
@@ -25,14 +25,14 @@ class NixlBuffer(msgspec.Struct, tag=True):
 
 
 class Pack(msgspec.Struct, tag=True):
-    group: int  # Whose host entries are meant.
-    parts: list[Part]
-    slot: int | None  # If set, the buffer stays there for NIXL.
+    group: int  # The attention group, which matters for entries on the host.
+    parts: list[PageSlice]
+    slot: int | None  # If set, the buffer stays in this NIXL slot.
 
 
 class Unpack(msgspec.Struct, tag=True):
     group: int
-    parts: list[Part]
+    parts: list[PageSlice]
     buffer: bytes | NixlBuffer | None  # None writes zeros.
 
 

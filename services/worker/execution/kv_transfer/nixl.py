@@ -28,22 +28,21 @@ class NixlAgent:
         self._agent.register_memory(self.slots)
         self._metadata = self._agent.get_agent_metadata()
         self._peers: dict[bytes, Any] = {}  # Their names, by their metadata.
-        self._overdue: dict[int, Any] = {}  # By slot: reads that were given up, but may yet write there.
+        self._overdue: dict[int, Any] = {}  # By slot: reads that timed out, but may yet write there.
 
     def place(self, slot: int) -> NixlBuffer:
         return NixlBuffer(self._metadata, self.slots[slot].data_ptr(), self._gpu)
 
     def read(self, place: NixlBuffer, size: int) -> Tensor:
-        """The buffer, which lasts until the next read."""
+        """The data, which is valid until the next read."""
         agent, slot = self._agent, self._free_slot()
         if place.agent_metadata not in self._peers:
             self._peers[place.agent_metadata] = agent.add_remote_agent(place.agent_metadata)
         buffer, memory = self.slots[slot, :size], "DRAM" if place.gpu is None else "VRAM"
         try:
             theirs = agent.get_xfer_descs([(place.address, size, place.gpu or 0)], memory)
-            handle = agent.initialize_xfer(
-                "READ", agent.get_xfer_descs(buffer), theirs, self._peers[place.agent_metadata]
-            )
+            ours, peer = agent.get_xfer_descs(buffer), self._peers[place.agent_metadata]
+            handle = agent.initialize_xfer("READ", ours, theirs, peer)
             state, deadline = agent.transfer(handle), time.monotonic() + _READ_SECONDS
             while state == "PROC" and time.monotonic() < deadline:
                 time.sleep(_POLL_SECONDS)

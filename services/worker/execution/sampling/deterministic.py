@@ -1,6 +1,6 @@
-"""Sums and rankings over a vocabulary that come out the same in any order.
+"""Batch-invariant log-softmax and top-k over the vocabulary.
 
-torch picks the order of a row's sum by the number of rows and by the row's address, and leaves ties to chance.
+torch picks the order of a row's sum by the number of rows and by the row's address, and breaks ties arbitrarily.
 """
 
 import torch

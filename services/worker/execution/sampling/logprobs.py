@@ -13,7 +13,7 @@ from trunkline.worker.step import LogprobSettings, Scores
 _IMPOSSIBLE = -9999.0  # JSON has no infinity, and this is what OpenAI's API gives.
 
 
-class Run(NamedTuple):
+class LogitRows(NamedTuple):
     """Consecutive rows of logits that belong to one slot."""
 
     slot: int
@@ -24,7 +24,7 @@ class Run(NamedTuple):
 class PendingScores:
     """Queues the work on the device. `collect` is valid once the step has ended."""
 
-    def __init__(self, logits: Tensor, targets: Tensor, runs: list[Run], deterministic: bool) -> None:
+    def __init__(self, logits: Tensor, targets: Tensor, runs: list[LogitRows], deterministic: bool) -> None:
         self._runs = runs
         logprobs = deterministic_sampling.log_softmax(logits) if deterministic else logits.log_softmax(-1)
         if any(run.settings.as_sampled for run in runs):

@@ -1,4 +1,4 @@
-"""The distribution that a draw came from, for logprobs that are asked for after temperature and truncation."""
+"""Recomputes the distribution that a token was sampled from, for logprobs after temperature and truncation."""
 
 import math
 
@@ -12,12 +12,12 @@ from trunkline.worker.kernels.ops.sampling import IS_STOP, ONE_USE, SCORE_LIMIT,
 def processed_logits(
     logits: Tensor, slots: Tensor, tokens: Tensor, tables: SamplingTables, deterministic: bool
 ) -> Tensor:
-    """Logits whose softmax gave each slot's latest token. It follows `Sample`, and never waits for the device."""
+    """Logits whose softmax gave each slot's latest token. It mirrors `SampleOp`, and never waits for the device."""
     reals = dict(zip(Reals._fields, tables.reals[slots].split(1, dim=1), strict=True))
     integers = dict(zip(Integers._fields, tables.integers[slots].split(1, dim=1), strict=True))
-    drawn, vocabulary = tokens.long().clamp(min=0)[:, None], logits.shape[1]
+    sampled, vocabulary = tokens.long().clamp(min=0)[:, None], logits.shape[1]
     ids = torch.arange(vocabulary, device=logits.device)
-    marks = tables.marks[slots] - ONE_USE * (ids == drawn)  # The draw has counted itself.
+    marks = tables.marks[slots] - ONE_USE * (ids == sampled)  # Sampling has already counted this token.
     bans_stops = tables.next_input[slots, 1:] < integers["first_stop_position"]
     adjusted = _adjusted(logits + tables.bias[slots], marks, reals, bans_stops)
     scores = torch.where(integers["is_adjusted"] != 0, adjusted, logits)
@@ -28,8 +28,8 @@ def processed_logits(
     temperature = reals["temperature"].masked_fill(is_greedy, 1)
     gaps = scores.amax(1, keepdim=True) - scores
     widest = _widest_gaps(gaps, temperature, integers["top_k"].long(), reals["top_p"], reals["min_p"], deterministic)
-    # A kernel may round the other way at the edge. What it drew was inside.
-    is_kept = torch.where(is_greedy, ids == drawn, gaps <= widest.maximum(gaps.gather(1, drawn)))
+    # A kernel may round the other way at the edge. The token that it sampled must be kept.
+    is_kept = torch.where(is_greedy, ids == sampled, gaps <= widest.maximum(gaps.gather(1, sampled)))
     return torch.where(is_kept, -gaps / temperature, -math.inf)
 
 

@@ -1,4 +1,4 @@
-"""Keeps each slot's sampling settings and penalty counts on the device."""
+"""Keeps each slot's sampling parameters and penalty counts on the device."""
 
 import struct
 
@@ -54,7 +54,7 @@ class Sampler:
         self._op(logits, slots, positions, self._tables, out)
 
     def rescore(self, logits: Tensor, tokens: Tensor, slots_by_row: dict[int, int], deterministic: bool) -> None:
-        """Turns those rows into the logits that their slots' latest tokens were drawn from."""
+        """Turns those rows into the logits that their slots' latest tokens were sampled from."""
         rows, slots = upload([[*slots_by_row], [*slots_by_row.values()]], torch.int64, self._op.device)
         logits[rows] = processed_logits(logits[rows], slots, tokens[rows], self._tables, deterministic)
 

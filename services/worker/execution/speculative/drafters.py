@@ -1,4 +1,4 @@
-"""What guesses the next tokens. Each keeps what it knows of a slot on the device, and never waits for it."""
+"""Drafters, which propose the next tokens. They keep their state on the device, and never synchronise with it."""
 
 import dataclasses
 from typing import NamedTuple, Protocol
@@ -16,7 +16,7 @@ from trunkline.worker.parallel.communicator import Communicator
 from trunkline.worker.step import NewSequence
 
 NO_DRAFT = -1
-_REMEMBERED_TOKENS = 16384
+_NGRAM_WINDOW_TOKENS = 16384
 _SHORTEST_MATCH, _LONGEST_MATCH = 2, 8
 
 
@@ -36,10 +36,10 @@ class Drafter(Protocol):
     def propose(self, rounds: Rounds) -> Tensor:
         """[drafts, sequences] tokens for the rounds after the first. A sequence has them all, or all are NO_DRAFT."""
 
-    def observe(self, batch: Batch, following: Tensor, drawn: Tensor, latest: Tensor) -> None:
-        """Follows every step. `following` is the token after each of the batch's.
+    def observe(self, batch: Batch, following: Tensor, sampled: Tensor, latest: Tensor) -> None:
+        """Called after every step. `following` is the token after each of the batch's.
 
-        `drawn` are the rows after which one was sampled, and `latest` the last of those for each sequence.
+        `sampled` are the rows that sampled a token, and `latest` the last of those for each sequence.
         """
 
 
@@ -51,7 +51,7 @@ class NgramDrafter:
     """Finds the longest earlier run that ends as the sequence does, and proposes what followed it."""
 
     def __init__(self, limits: Limits, device: torch.device) -> None:
-        self._size = size = max(min(limits.context_length, _REMEMBERED_TOKENS), 2)
+        self._size = size = max(min(limits.context_length, _NGRAM_WINDOW_TOKENS), 2)
         self._rings = torch.zeros(limits.sequences + 1, size, dtype=torch.int32, device=device)
         self._ages = torch.arange(size + _LONGEST_MATCH, device=device)
         self._ahead = torch.arange(limits.drafts, device=device)
@@ -73,12 +73,12 @@ class NgramDrafter:
         drafts = by_age.gather(1, nearest - self._ahead % (nearest + 1))
         return drafts.masked_fill_(length < _SHORTEST_MATCH, NO_DRAFT).T
 
-    def observe(self, batch: Batch, following: Tensor, drawn: Tensor, latest: Tensor) -> None:
-        self._rings[batch.slots[drawn], (batch.positions[drawn] + 1) % self._size] = following[drawn]
+    def observe(self, batch: Batch, following: Tensor, sampled: Tensor, latest: Tensor) -> None:
+        self._rings[batch.slots[sampled], (batch.positions[sampled] + 1) % self._size] = following[sampled]
 
 
 class MtpDrafter:
-    """Runs the model's MTP head over every step's tokens, to fill its cache, and then on its own guesses."""
+    """Runs the model's MTP head over every step's tokens, to fill its cache, and then on its own drafts."""
 
     def __init__(self, model: Decoder, communicator: Communicator, cache: KVCache, limits: Limits) -> None:
         assert model.draft_head
@@ -101,7 +101,7 @@ class MtpDrafter:
             drafts.append(self._best(hidden))
         return torch.stack(drafts)
 
-    def observe(self, batch: Batch, following: Tensor, drawn: Tensor, latest: Tensor) -> None:
+    def observe(self, batch: Batch, following: Tensor, sampled: Tensor, latest: Tensor) -> None:
         own = self._batch(following, batch.positions, batch.slots)
         own = dataclasses.replace(own, decodes=batch.decodes, spans=batch.spans)
         hidden, states = self._head(self._head.model_states[: len(following)], own)

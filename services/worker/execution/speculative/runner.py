@@ -1,8 +1,8 @@
-"""Runs steps that draft.
+"""The model runner for speculative decoding.
 
-Such a step decodes 1 + drafts rounds at once: each sequence's last token, then its drafts. The rounds are then sampled
-in turn, and a sequence stays in only while its draw equals its next draft. So the output is that of plain steps. Rows
-written for rejected drafts lie ahead of the sequence, where nothing reads them before they are written again.
+A speculative step decodes 1 + drafts rounds at once: each sequence's last token, then its drafts. The rounds are then
+sampled in turn, and a draft is accepted only if it equals the token sampled before it. So the output is that of plain
+steps. KV cache entries of rejected drafts lie past the sequence's end, and are overwritten before anything reads them.
 """
 
 import dataclasses
@@ -23,14 +23,8 @@ from trunkline.worker.execution.results import PendingStep
 from trunkline.worker.execution.routes import Routes
 from trunkline.worker.execution.sampling.logprobs import PendingScores
 from trunkline.worker.execution.sampling.sampler import Sampler
-from trunkline.worker.execution.speculative.drafters import (
-    NO_DRAFT,
-    Drafter,
-    MtpDrafter,
-    NgramDrafter,
-    Rounds,
-    route_modes,
-)
+from trunkline.worker.execution.speculative import drafters
+from trunkline.worker.execution.speculative.drafters import NO_DRAFT, Rounds, route_modes
 from trunkline.worker.kernels.host_copy import download, staged, upload
 from trunkline.worker.layers.batch import Batch, Work
 from trunkline.worker.layers.builder import Limits
@@ -39,7 +33,7 @@ from trunkline.worker.models.decoder import Decoder
 from trunkline.worker.parallel.communicator import Communicator
 from trunkline.worker.step import Drafts, StepPlan, TokenMasks
 
-_NEVER_DRAWN = -2
+_REJECTED = -2  # Replaces a draft that its grammar forbids. No sampled token equals it.
 
 
 class _Graphs(NamedTuple):
@@ -49,7 +43,7 @@ class _Graphs(NamedTuple):
     outcomes: Tensor
 
 
-class _Unaccepted(NamedTuple):
+class _Unverified(NamedTuple):
     plan: StepPlan
     batch: Batch
     graphs: _Graphs | None
@@ -69,14 +63,15 @@ class DraftingRunner(ModelRunner):
     ) -> None:
         super().__init__(model, sampler, routes, choices, cache, limits, rank_info)
         self._limits, self._communicator = limits, communicator
-        self._drafter: Drafter = (
-            MtpDrafter(model, communicator, cache, limits) if model.draft_head else NgramDrafter(limits, self._device)
-        )
+        if model.draft_head:
+            self._drafter: drafters.Drafter = drafters.MtpDrafter(model, communicator, cache, limits)
+        else:
+            self._drafter = drafters.NgramDrafter(limits, self._device)
         self._round_numbers = torch.arange(1 + limits.drafts, dtype=torch.int32, device=self._device)[:, None]
         self._wanted = self._tokens.new_zeros(limits.drafting_sequences, 2)  # Each sequence's slot and draft count.
         self._wanted_written: list[tuple[int, int]] = []
         self._drafting_graphs: dict[int, _Graphs] = {}
-        self._drafting: _Unaccepted | None = None
+        self._drafting: _Unverified | None = None
         self._masks: TokenMasks | None = None
         self._scores: list[PendingScores] = []
 
@@ -95,7 +90,7 @@ class DraftingRunner(ModelRunner):
         self._choices.write([number * size + decode for decode in plan.indexer_tokens for number in rounds])
         if graphs := self._drafting_graphs.get(size):
             graphs.verify.replay(graphs.batch)
-        self._drafting = _Unaccepted(plan, graphs.batch if graphs else self._verify(size), graphs)
+        self._drafting = _Unverified(plan, graphs.batch if graphs else self._verify(size), graphs)
 
     def drafts(self) -> Drafts:
         if not self._drafting:
@@ -129,7 +124,7 @@ class DraftingRunner(ModelRunner):
             draft_outcomes=download(outcomes),
             indexed_decodes=plan.indexer_tokens,
             lost_peer=None if failure is None else download(failure),
-            ended=self._mark_end(),
+            ended=self._record_end(),
         )
 
     def capture_drafting(self, sizes: list[int]) -> None:
@@ -153,7 +148,7 @@ class DraftingRunner(ModelRunner):
             self._wanted_written = wanted
 
     def _verify(self, size: int) -> Batch:
-        """Drafts, and leaves the logits of every round."""
+        """Proposes drafts, and computes the logits of every round."""
         padding, numbers = self._padding_slot, self._round_numbers
         slots, counts = self._wanted[:size].T
         last_tokens, positions = self._sampler.next_input[slots].T
@@ -168,27 +163,29 @@ class DraftingRunner(ModelRunner):
         return batch
 
     def _accept(self, batch: Batch, on_host: Callable[[Work], None]) -> Tensor:
-        """Returns, by round and sequence, whether a token ran and whether it stands."""
+        """Returns, by round and sequence, whether a token ran and whether it was accepted."""
         padding, size = self._padding_slot, batch.decodes // (1 + batch.drafts)
         tried = Rounds(batch.slots.view(-1, size), batch.positions.view(-1, size))
-        drawn, stands = self._tokens[: batch.decodes].view(-1, size), tried.slots != padding
+        sampled, accepted = self._tokens[: batch.decodes].view(-1, size), tried.slots != padding
         for number, logits in enumerate(self._logits[: batch.decodes].split(size)):
             if number:
-                stands[number] &= stands[number - 1] & (drawn[number - 1] == batch.token_ids.view(-1, size)[number])
-            slots = tried.slots[number].masked_fill(~stands[number], padding)
-            self._sampler(logits, slots, tried.positions[number], drawn[number])
+                accepted[number] &= accepted[number - 1] & (
+                    sampled[number - 1] == batch.token_ids.view(-1, size)[number]
+                )
+            slots = tried.slots[number].masked_fill(~accepted[number], padding)
+            self._sampler(logits, slots, tried.positions[number], sampled[number])
             on_host(functools.partial(self._end_round, number, size))
-        kept, counts = tried.only(stands, padding), stands.sum(0)
+        kept, counts = tried.only(accepted, padding), accepted.sum(0)
         while batch.commits:
             batch.commits.pop()(counts)
         rows = torch.arange(batch.decodes, device=self._device)
         latest = (counts - 1).clamp(min=0) * size + rows[:size]
         known = dataclasses.replace(batch, slots=kept.slots.flatten(), positions=kept.positions.flatten())
-        self._drafter.observe(known, drawn.flatten().clamp(min=0), rows, latest)
-        return torch.stack([tried.slots != padding, stands])
+        self._drafter.observe(known, sampled.flatten().clamp(min=0), rows, latest)
+        return torch.stack([tried.slots != padding, accepted])
 
     def _end_round(self, number: int, size: int, batch: Batch) -> None:
-        """Scores its draws while their penalties and masks are in place, and sets the next round's masks."""
+        """Computes the round's logprobs while its penalties and masks are in place, and sets the next masks."""
         assert self._drafting
         slots = self._drafting.plan.decode_slots
         self._scores += self._score_samples(slots, number * size)
@@ -199,7 +196,7 @@ class DraftingRunner(ModelRunner):
             self._sampler.write_masks(masks)
             refused -= set(masks.slots)
         rows = [(number + 1) * size + index for index, slot in enumerate(slots) if slot in refused]
-        batch.token_ids.index_fill_(0, upload(rows, torch.int64, self._device), _NEVER_DRAWN)
+        batch.token_ids.index_fill_(0, upload(rows, torch.int64, self._device), _REJECTED)
 
     def _observe_plain_step(self) -> None:
         plan, batch = self._step.plan, self._step.batch

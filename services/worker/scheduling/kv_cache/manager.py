@@ -1,4 +1,4 @@
-"""The cache manager: hits, admission, growth and release, written once over all of a model's pools."""
+"""The KV cache manager: prefix hits, allocation and release, across all of a model's pools."""
 
 import math
 
@@ -9,7 +9,7 @@ from trunkline.worker.scheduling.messages import PoolCounts, PrefixChanges
 from trunkline.worker.scheduling.sequence import Sequence
 from trunkline.worker.step import StepPlan
 
-# Drafts would skip the positions where recurrent state is kept. They stop at one in about this many tokens.
+# Recurrent state is snapshotted only between steps, so speculation ends a step about once in this many tokens.
 _TOKENS_BETWEEN_STOPS = 128
 
 
@@ -21,7 +21,7 @@ class KVCacheManager:
         self._managers = [make_pool_manager(index, pool, layout.page_sizes) for index, pool in enumerate(layout.pools)]
         self._cuts_chunks = reuse_prefixes and any(manager.cuts_chunks for manager in self._managers)
         self._stop_interval = math.ceil(_TOKENS_BETWEEN_STOPS / layout.page_sizes.block) * layout.page_sizes.block
-        # The pool that keeps the fewest positions decides where a sequence can resume.
+        # The pool that keeps the fewest positions decides which prefixes are reported as cached.
         self._sparsest = max(self._managers, key=lambda manager: manager.sparseness).pages
         if reports_prefixes:
             self._sparsest.changed_keys = set()
@@ -42,16 +42,16 @@ class KVCacheManager:
     def admit(self, sequence: Sequence, running: int, hit_limit: int | None = None) -> bool:
         """Starts the sequence at its longest hit, if there is room for it beside `running` others.
 
-        Its first chunk must be the next thing to grow.
+        `grow` must be called for its first chunk before any other allocation.
         """
         hit = self.longest_hit(sequence, hit_limit)
         sequence.num_scheduled = sequence.num_computed = hit
         sequence.tables = [manager.attach(sequence.hashes, hit) for manager in self._managers]
         end = min(len(sequence.tokens), hit + self._chunk_tokens)
-        if any(s.demand(sequence, end) + running * s.headroom > s.pages.available for s in self._managers):
+        if any(s.pages_needed(sequence, end) + running * s.headroom > s.pages.available for s in self._managers):
             self.release(sequence)
             return False
-        # The first pool knows most prefixes. Where its match ends, this sequence branches off an earlier one.
+        # The first pool caches the most prefixes. Where its match ends, this sequence branches off an earlier one.
         last = self.page_sizes.align(len(sequence.tokens) - 1)
         branch = self._managers[0].longest_hit(sequence.hashes, last) if sequence.hashes else 0
         sequence.resume_points = sorted({branch, self.page_sizes.align(sequence.request.prompt_length - 1), last})
@@ -66,9 +66,8 @@ class KVCacheManager:
         sequence.num_computed = 0  # So that `release` caches nothing.
         sequence.num_scheduled, sequence.tables = self.longest_hit(sequence, end), []
         for manager in self._managers:
-            if (
-                table := manager.reserve(sequence.hashes, sequence.num_scheduled, end, running * manager.headroom)
-            ) is None:
+            spare = running * manager.headroom
+            if (table := manager.reserve(sequence.hashes, sequence.num_scheduled, end, spare)) is None:
                 for earlier, table in zip(self._managers, sequence.tables, strict=False):
                     earlier.pages.release(table.pages)
                 return False
@@ -87,22 +86,21 @@ class KVCacheManager:
         return end
 
     def draft_end(self, sequence: Sequence) -> int:
-        """How far its next step may run."""
+        """The position up to which its next speculative step may run."""
         if not self._cuts_chunks:
             return sequence.decode_until
         stops = sequence.num_scheduled // self._stop_interval + 1
         return min(sequence.decode_until, stops * self._stop_interval)
 
     def awaits_verification(self, sequence: Sequence) -> bool:
-        """Whether it may be at one of those stops, which only the step in flight can tell."""
-        return bool(
-            self._cuts_chunks and sequence.num_drafts_in_flight and sequence.num_scheduled % self._stop_interval == 0
-        )
+        """Whether it may be due a snapshot, depending on how many of its drafts in flight are accepted."""
+        may_be_at_stop = self._cuts_chunks and sequence.num_scheduled % self._stop_interval == 0
+        return may_be_at_stop and sequence.num_drafts_in_flight > 0
 
     def has_room(self, work: list[tuple[Sequence, int]]) -> bool:
-        """Whether each of the sequences can grow to the position beside it."""
+        """Whether each of the sequences can get the pages up to the position paired with it."""
         return all(
-            sum(manager.demand(sequence, end) for sequence, end in work) <= manager.pages.available
+            sum(manager.pages_needed(sequence, end) for sequence, end in work) <= manager.pages.available
             for manager in self._managers
         )
 
@@ -141,7 +139,7 @@ class KVCacheManager:
                 raise RuntimeError(f"Pages have leaked: no sequence is running, yet the counts are {pool}.")
 
     def _hash(self, sequence: Sequence) -> None:
-        """Hashes the pages of known tokens. Without reuse there are no hashes, and so nothing is published."""
+        """Hashes the pages of known tokens. With prefix caching off there are no hashes, so nothing is cached."""
         hashes, size = sequence.hashes, self.page_sizes.hashed
         start = len(hashes) * size
         if self._reuse_prefixes and not sequence.skips_prefix_cache and start + size <= len(sequence.tokens):

@@ -1,4 +1,4 @@
-"""The page numbers of one pool: who holds them, which prefix they store, and which to evict."""
+"""One pool's page allocator: reference counts, the prefix cache's hash table, and LRU eviction."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ from trunkline.worker.state import Pool
 
 
 class PagePool:
-    """A page is in use while a sequence holds it. After that it is cached if it was published, and free if not."""
+    """A page is in use while it has references. After that it stays cached if it was published, and is free if not."""
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
@@ -17,9 +17,9 @@ class PagePool:
         self._free: list[int] = []
         self._cached: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self.by_key: dict[bytes, int] = {}
-        self.changed_keys: set[bytes] | None = None  # If a set: the keys that have come or gone since it was emptied.
-        self.unlisted: set[bytes] = set()  # Keys that can be found, but are too short-lived to tell others about.
-        # By page. Pages past their end were never used, and go last: untouched memory on a CPU costs nothing.
+        self.changed_keys: set[bytes] | None = None  # If tracked: the keys added or removed since the last report.
+        self.unlisted: set[bytes] = set()  # Keys that can be hit, but are too short-lived to report to the router.
+        # By page. Pages past the end are unused so far, and are taken last: untouched memory on a CPU costs nothing.
         self._ref_counts = [0]
         self._key_of = [b""]
 
@@ -44,7 +44,7 @@ class PagePool:
         return pages
 
     def acquire(self, pages: Iterable[int]) -> None:
-        """Shares published pages."""
+        """Adds a reference to each of these published pages."""
         for page in pages:
             if not self._ref_counts[page]:
                 del self._cached[page]
@@ -64,7 +64,7 @@ class PagePool:
                 self._free.append(page)
 
     def publish(self, keys: Iterable[bytes], pages: Iterable[int]) -> None:
-        """Lets others find held pages. Of two pages with one content, the one in use is worth keeping."""
+        """Adds pages in use to the prefix cache. Of two pages with the same key, one that is in use is kept."""
         for key, page in zip(keys, pages, strict=False):
             if key in self.by_key and not self.evict(key):
                 continue
@@ -88,7 +88,7 @@ class PagePool:
         return True
 
     def flush(self) -> None:
-        """Pages in use stay with their holders, but nobody else can find them."""
+        """Empties the prefix cache. Pages in use stay with their sequences."""
         for page in list(self.by_key.values()):
             self._unpublish(page)
         self._free = sorted([*self._free, *self._cached], reverse=True)

@@ -1,4 +1,4 @@
-"""The three lifetimes of state. Each store answers the same questions about one pool, and the cache asks them all."""
+"""A manager for each kind of pool: full attention, sliding window and recurrent state."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from trunkline.worker.scheduling.sequence import PageTable, Sequence
 from trunkline.worker.state import Pool, RecurrentState
 from trunkline.worker.step import PageCopy, PageWrite, StepPlan
 
-# A sequence joins only if each running one could still decode this far. Otherwise it would soon be preempted.
+# A sequence is admitted only if each running one could decode this far. Otherwise it would soon be preempted.
 HEADROOM_TOKENS = 16
 # Snapshots take a share of a step that grows with its batch. Beyond this batch, they are renewed less often.
 _BUSY_SEQUENCES, _BUSY_SNAPSHOT_TOKENS = 16, 128
@@ -21,7 +21,7 @@ def pages_for(tokens: int, page_tokens: int) -> int:
 @dataclass(frozen=True)
 class PageSizes:
     hashed: int  # Tokens per hash. Every pool's page is a multiple of it.
-    block: int  # A sequence can resume at multiples of this, where a page ends in every pool.
+    block: int  # A prefix hit is a multiple of this, where a page ends in every pool.
 
     def align(self, position: int) -> int:
         return position - position % self.block
@@ -29,7 +29,7 @@ class PageSizes:
 
 class PoolManager(ABC):
     headroom = 0  # Pages to leave available for each running sequence.
-    cuts_chunks = False  # It can keep a position's state only between two steps.
+    cuts_chunks = False  # It can cache a position only between steps, so chunks must end there.
     sparseness = 0  # The higher, the fewer positions it keeps for reuse.
 
     def __init__(self, index: int, pool: Pool, page_sizes: PageSizes) -> None:
@@ -40,27 +40,27 @@ class PoolManager(ABC):
 
     @abstractmethod
     def longest_hit(self, hashes: list[bytes], limit: int) -> int:
-        """The last aligned position, up to the aligned `limit`, from which this pool lets a sequence go on."""
+        """The longest aligned prefix, up to the aligned `limit`, for which this pool has what a sequence needs."""
 
     @abstractmethod
     def attach(self, hashes: list[bytes], position: int) -> PageTable:
-        """Holds what a hit at `position` shares."""
+        """Takes references to the pages of a hit at `position`."""
 
     @abstractmethod
     def reserve(self, hashes: list[bytes], hit: int, end: int, spare: int) -> PageTable | None:
-        """Holds what a hit at `end` would need, in empty pages past `hit`. None unless `spare` pages would be left."""
+        """Takes the pages of a hit at `end`, empty past `hit`. None if fewer than `spare` pages would be left."""
 
     @abstractmethod
     def cache_loaded(self, sequence: Sequence, end: int) -> None:
         """Publishes reserved pages, which have been filled."""
 
     @abstractmethod
-    def demand(self, sequence: Sequence, end: int) -> int:
-        """The new pages that `grow` would take."""
+    def pages_needed(self, sequence: Sequence, end: int) -> int:
+        """How many new pages `grow` would take."""
 
     @abstractmethod
     def grow(self, sequence: Sequence, end: int, plan: StepPlan) -> None:
-        """Prepares a step that runs from `sequence.num_scheduled` to `end`."""
+        """Allocates pages for a step that runs from `sequence.num_scheduled` to `end`."""
 
     @abstractmethod
     def on_computed(self, sequence: Sequence) -> None:
@@ -71,8 +71,8 @@ class PoolManager(ABC):
 
 
 class PagedManager(PoolManager):
-    """Rows by position. A page is published as soon as the step that fills it is planned, so that sequences with a
-    common prefix compute it once even when they arrive together."""
+    """KV cache entries by position. A page is published as soon as the step that fills it is planned, so sequences with
+    a common prefix compute it once even when they arrive together."""
 
     def __init__(self, index: int, pool: Pool, page_sizes: PageSizes) -> None:
         super().__init__(index, pool, page_sizes)
@@ -101,18 +101,18 @@ class PagedManager(PoolManager):
     def cache_loaded(self, sequence: Sequence, end: int) -> None:
         self._publish(sequence, end)
 
-    def demand(self, sequence: Sequence, end: int) -> int:
+    def pages_needed(self, sequence: Sequence, end: int) -> int:
         return max(0, pages_for(end, self.page_tokens) - sequence.tables[self.index].stop)
 
     def grow(self, sequence: Sequence, end: int, plan: StepPlan) -> None:
         table = sequence.tables[self.index]
-        table.pages += self.pages.allocate(self.demand(sequence, end))
+        table.pages += self.pages.allocate(self.pages_needed(sequence, end))
         if unwritten := table.pages[table.written - table.first :]:
             plan.page_writes.append(PageWrite(self.index, sequence.slot, table.written, unwritten))
             table.written = table.stop
 
     def _publish(self, sequence: Sequence, position: int) -> None:
-        """Publishes the whole pages that a sequence needs to go on from `position`."""
+        """Publishes the whole pages that a hit at `position` needs."""
         table = sequence.tables[self.index]
         first, stop = max(self.first_page(position), table.published), position // self.page_tokens
         if first < stop:
@@ -126,7 +126,7 @@ class PagedManager(PoolManager):
 
 
 class FullAttentionManager(PagedManager):
-    """Every row is read for as long as the sequence runs."""
+    """Every entry is read for as long as the sequence runs."""
 
     def first_page(self, position: int) -> int:
         return 0
@@ -139,9 +139,9 @@ class FullAttentionManager(PagedManager):
             position += self.page_tokens
         return self.page_sizes.align(position)
 
-    def demand(self, sequence: Sequence, end: int) -> int:
+    def pages_needed(self, sequence: Sequence, end: int) -> int:
         # The whole prompt at once, so that a prompt never runs out of room halfway.
-        return super().demand(sequence, max(end, len(sequence.tokens)))
+        return super().pages_needed(sequence, max(end, len(sequence.tokens)))
 
     def grow(self, sequence: Sequence, end: int, plan: StepPlan) -> None:
         super().grow(sequence, end, plan)
@@ -152,7 +152,7 @@ class FullAttentionManager(PagedManager):
 
 
 class SlidingWindowManager(PagedManager):
-    """Only the latest rows are read. Older pages are freed, unless they are the window of a resume point."""
+    """Only the latest entries are read. Older pages are freed, unless they are the window of a resume point."""
 
     sparseness = 1
 
@@ -193,7 +193,7 @@ class SlidingWindowManager(PagedManager):
 
 
 class RecurrentStateManager(PoolManager):
-    """One block that every token overwrites. Snapshots are copies of it, and nobody holds them."""
+    """One block per sequence, which every token overwrites. The prefix cache holds snapshots of it."""
 
     cuts_chunks = True
     sparseness = 2
@@ -212,7 +212,7 @@ class RecurrentStateManager(PoolManager):
     def cache_loaded(self, sequence: Sequence, end: int) -> None:
         self.pages.publish([self._key(sequence.hashes, end)], sequence.tables[self.index].pages)
 
-    def demand(self, sequence: Sequence, end: int) -> int:
+    def pages_needed(self, sequence: Sequence, end: int) -> int:
         return 0 if sequence.tables[self.index].pages else 1
 
     def grow(self, sequence: Sequence, end: int, plan: StepPlan) -> None:
@@ -229,11 +229,10 @@ class RecurrentStateManager(PoolManager):
         super().release(sequence)
 
     def _restore(self, sequence: Sequence, plan: StepPlan) -> None:
-        source = (
-            self.pages.by_key[self._key(sequence.hashes, sequence.num_scheduled)] if sequence.num_scheduled else None
-        )
+        hit = sequence.num_scheduled
+        source = self.pages.by_key[self._key(sequence.hashes, hit)] if hit else None
         if source is not None:
-            # Now it is the last to be evicted: only if no other page is left, to become the running block itself.
+            # Moves it to the end of the LRU order. If no other page is left, it becomes the sequence's own block.
             self.pages.acquire([source])
             self.pages.release([source])
         [block] = sequence.tables[self.index].pages = self.pages.allocate(1)

@@ -1,4 +1,4 @@
-"""Groups a model's declared state into pools, and divides one memory budget among them."""
+"""Sizes the KV cache: groups a model's declared state into pools, and divides the memory budget among them."""
 
 import math
 from bisect import bisect_right
@@ -17,7 +17,7 @@ MIN_TOKENS = 256
 MAX_TOKENS = 1 << 26
 # When memory is short, state that grows with sequences and state that grows with tokens share it in this ratio.
 TOKENS_PER_SEQUENCE = 2048
-# With prefix reuse, state is kept for the end of the prompt and the end of the output.
+# With prefix caching, a window or a snapshot is kept for the end of the prompt and for the end of the output.
 KEPT_COPIES = 2
 # A prefix is hit only with its window or its snapshot. Those get at least this share of the prefixes' bytes.
 KEPT_COPIES_SHARE = 1 / 8
@@ -39,7 +39,7 @@ class CacheLayout:
 
 
 def size_cache(states: list[Entry], budget: int, settings: Settings) -> CacheLayout:
-    """The largest layout within `budget` bytes. `settings` are the executor's, with the defaults resolved."""
+    """The largest layout within `budget` bytes. `settings` have their defaults filled in."""
     rows = (entry.tokens_per_row for entry in states if isinstance(entry, PagedState))
     page_sizes = PageSizes(settings.page_size, math.lcm(settings.page_size, *rows))
     if settings.max_total_tokens is not None and settings.max_total_tokens < page_sizes.block:

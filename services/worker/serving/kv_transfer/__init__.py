@@ -1,1 +1,1 @@
-"""Moves a prompt's state from a prefill worker to a decode worker."""
+"""Moves a prompt's KV cache from a prefill worker to a decode worker."""

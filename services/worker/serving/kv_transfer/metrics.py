@@ -1,4 +1,4 @@
-"""A worker's transfers, as its lease shows them."""
+"""KV transfer metrics, which reach the router in the worker's lease."""
 
 import contextlib
 from bisect import bisect_left

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Mapping, Sequence
 
 from trunkline.common.rpc.transfer_pb2 import Span
-from trunkline.worker.execution.kv_transfer.messages import CopyResult, NixlBuffer, Pack, Part, Unpack
+from trunkline.worker.execution.kv_transfer.messages import CopyResult, NixlBuffer, Pack, PageSlice, Unpack
 from trunkline.worker.scheduling.messages import PinnedPages
 from trunkline.worker.serving.engine_client import EngineClient
 from trunkline.worker.serving.kv_transfer.plan import StateCatalog, TransferError, shares_of
@@ -34,7 +34,7 @@ class Pin:
     async def unpack(self, ranks: Sequence[int], spans: Sequence[Span], buffer: bytes | NixlBuffer | None) -> None:
         await self._copy({rank: Unpack(self._group, self._parts(spans, rank), buffer) for rank in ranks})
 
-    def _parts(self, spans: Sequence[Span], rank: int) -> list[Part]:
+    def _parts(self, spans: Sequence[Span], rank: int) -> list[PageSlice]:
         parts = []
         for span in spans:
             first, pages = self.pages.tables[self._catalog.pools[span.entry]]
@@ -44,17 +44,17 @@ class Pin:
             if not shares.start <= span.first_share < span.first_share + span.shares <= shares.stop:
                 raise TransferError(f"rank {rank} does not hold those shares of {span.entry}")
             numbers = pages[span.first_page - first :][: span.pages]
-            parts.append(Part(span.entry, numbers, span.first_share - shares.start, span.shares))
+            parts.append(PageSlice(span.entry, numbers, span.first_share - shares.start, span.shares))
         return parts
 
-    async def _copy(self, orders: Mapping[int, Pack | Unpack]) -> list[CopyResult]:
-        """`orders` are by rank within the attention group. Entries on the host are all in rank 0 of the replica."""
+    async def _copy(self, jobs: Mapping[int, Pack | Unpack]) -> list[CopyResult]:
+        """`jobs` are by rank within the attention group. Entries on the host are all in rank 0 of the replica."""
         if self.is_revoked:
             raise TransferError("the cache's memory was released")
         copies = []
-        for rank, order in orders.items():
-            on_host = self._catalog.entries[order.parts[0].entry].on_host
-            copies.append(self._ranks[0 if on_host else self._group * self._catalog.ranks + rank].copy_kv(order))
+        for rank, job in jobs.items():
+            on_host = self._catalog.entries[job.parts[0].entry].on_host
+            copies.append(self._ranks[0 if on_host else self._group * self._catalog.ranks + rank].copy_kv(job))
         self.copies = asyncio.gather(*copies)
         results = await asyncio.shield(self.copies)
         if error := next((result.error for result in results if result.error), ""):
@@ -64,7 +64,7 @@ class Pin:
 
 class PinTable:
     def __init__(self, client: EngineClient) -> None:
-        self.catalog = StateCatalog(client.info.pools, client.settings.tp_size // client.settings.attn_dp_size)
+        self.catalog = StateCatalog(client.info.layout.pools, client.settings.tp_size // client.settings.attn_dp_size)
         self._replicas = client.supervisor.replicas
         self._open: set[Pin] = set()
 

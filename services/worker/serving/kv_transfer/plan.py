@@ -1,4 +1,7 @@
-"""Describes a worker's state apart from its ranks, and cuts what another worker lacks into pieces."""
+"""Describes a worker's KV cache independently of its parallel layout, and splits a transfer into chunks.
+
+A share is the smallest unit that an entry is sharded by, such as a KV head.
+"""
 
 import itertools
 import math
@@ -10,19 +13,19 @@ from trunkline.common.rpc.transfer_pb2 import EntryLayout, Span, StateLayout
 from trunkline.worker.execution.kv_transfer.messages import NIXL_SLOT_BYTES, padded
 from trunkline.worker.state import PagedState, Pool, RecurrentState
 
-MESSAGE_BYTES = 2 << 20  # Small enough that copying one does not hold up the front's tokens.
+MESSAGE_BYTES = 2 << 20  # Small enough that copying one does not delay the frontend's tokens.
 PIECES_IN_FLIGHT = 2
 
 
 class TransferError(Exception):
-    """The decode worker computes the prompt itself."""
+    """A transfer has failed. The decode worker then computes the prompt itself."""
 
 
 @dataclass
 class TransferChunk:
-    """One piece: spans that one of the sender's ranks holds, and that all of `targets` need."""
+    """One piece of a transfer: spans that one of the sender's ranks holds, and that all of `targets` need."""
 
-    source: int | None  # None: the sender lacks them, and zeros stand in.
+    source: int | None  # None: the sender lacks them, so they are filled with zeros.
     targets: tuple[int, ...]
     spans: list[Span] = field(default_factory=list)
     bytes: int = 0
@@ -47,13 +50,13 @@ class StateCatalog:
                 raise TransferError(f"its {name} differs in {' and '.join(keys)}")
 
     def chunks(self, sender: StateLayout, pages: list[range]) -> list[TransferChunk]:
-        """The pieces that bring these pages of each pool."""
+        """The chunks that transfer these pages of each pool."""
         theirs = {entry.name: entry for entry in sender.entries}
         limit = NIXL_SLOT_BYTES if sender.sends_nixl else MESSAGE_BYTES
         chunks: defaultdict[tuple[int | None, tuple[int, ...], bool], list[TransferChunk]] = defaultdict(list)
         for turn, (name, entry) in enumerate(self.entries.items()):
             for shares, sources, targets in _overlaps(entry, sender.ranks, self.ranks):
-                source = sources[turn % len(sources)] if theirs.get(name) == entry else None  # Copies take turns.
+                source = sources[turn % len(sources)] if theirs.get(name) == entry else None  # Replicas take turns.
                 alike, left = chunks[source, targets, entry.on_host], pages[self.pools[name]]
                 page_bytes = share_bytes(entry) * len(shares)
                 while left:
@@ -68,7 +71,7 @@ class StateCatalog:
 
 
 def shares_of(entry: EntryLayout, rank: int, ranks: int) -> range:
-    """Ranks that outnumber the shares hold copies."""
+    """If there are more ranks than shares, shares are replicated."""
     first = rank * entry.shares // ranks
     return range(first, first + max(entry.shares // ranks, 1))
 
@@ -78,7 +81,7 @@ def share_bytes(entry: EntryLayout) -> int:
 
 
 def _overlaps(entry: EntryLayout, senders: int, receivers: int) -> Iterator[tuple[range, list[int], tuple[int, ...]]]:
-    """Each run of shares that no rank's bounds divide, with the ranks that hold it on either side."""
+    """Each run of shares that lies within one shard on both sides, with the ranks that hold it on each."""
     sent, received = (
         [shares_of(entry, rank, ranks) for rank in range(ranks)]
         for ranks in ((1, 1) if entry.on_host else (senders, receivers))

@@ -1,4 +1,4 @@
-"""The gRPC service of rollouts.proto."""
+"""Weight updates, pauses and memory release: the gRPC service of rollouts.proto."""
 
 import asyncio
 import dataclasses

@@ -1,4 +1,4 @@
-"""Which weights a worker has. One that missed an update has the fleet's again once all that changed was sent to it."""
+"""Tracks which weights a worker has. After a missed update, it catches up once it is sent every changed tensor."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
