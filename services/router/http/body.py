@@ -1,4 +1,4 @@
-"""A request's bytes to JSON. Its shape is measured first, since parsing holds the interpreter and multiplies memory."""
+"""Reads and parses a JSON body. Its shape is checked first, because parsing holds the GIL and multiplies memory."""
 
 import asyncio
 import itertools
@@ -45,7 +45,7 @@ async def read_json(request: Request, *, may_be_empty: bool = False) -> Field:
 
 
 def is_large(body: bytes) -> bool:
-    """Whether to parse it in a thread, which takes turns with the event loop. Each string or object may be a prompt."""
+    """Whether to parse it in a thread. A short body can be slow too, since each string or object may be a prompt."""
     return (
         len(body) > _INLINE_BYTES
         or body.count(b"{") + body.count(b"[") > _INLINE_CONTAINERS
@@ -66,11 +66,12 @@ def parse_body(body: bytes, content_type: str) -> Field:
 
 
 def check_shape(text: bytes, name: str) -> None:
+    """Checks the limits on nodes and depth without parsing."""
     if len(text) < limits.JSON_NODES and text.count(b"[") + text.count(b"{") <= limits.JSON_DEPTH:
         return
     marks = _brackets_and_quotes(text)
     if (nodes := marks.count(b'"') // 2) <= limits.JSON_NODES:
-        marks = b"".join(marks.replace(b'""', b"").split(b'"')[::2])  # What lies outside strings.
+        marks = b"".join(marks.replace(b'""', b"").split(b'"')[::2])  # Drops what is inside strings.
         nodes += marks.count(b"[")
     if nodes > limits.JSON_NODES:
         raise MalformedError(f"{name} has more than the limit of {limits.JSON_NODES} strings, lists and objects")
@@ -79,7 +80,7 @@ def check_shape(text: bytes, name: str) -> None:
     for _ in range(limits.JSON_DEPTH):
         if b"[]" not in marks:
             return
-        marks = marks.replace(b"[]", b"")  # Takes away the innermost level.
+        marks = marks.replace(b"[]", b"")  # Removes the innermost level.
     if b"[" in marks:
         raise MalformedError(f"{name} is nested deeper than the limit of {limits.JSON_DEPTH} levels")
 

@@ -1,4 +1,4 @@
-"""Reads a JSON body field by field, with errors that name the field. A null is the same as a missing key."""
+"""Reads nested JSON, such as messages, with errors that give the path. A null is the same as a missing key."""
 
 import functools
 import json
@@ -14,15 +14,15 @@ from trunkline.router.errors import MalformedError, RequestError
 
 INT64_MAX = 2**63 - 1
 
-_IDS_AT_ONCE = 32_768  # Each pass over them holds the interpreter.
+_IDS_AT_ONCE = 32_768  # Checking them holds the GIL, so long lists go in slices.
 
 Default = TypeVar("Default")
-# By key, the feature that it asks for, or a tuple of that and the values that change nothing.
+# Unsupported keys. Each maps to the feature's name, or to a tuple of that name and the values that change nothing.
 Features = Mapping[str, str | tuple[Any, ...]]
 
 
 class Field:
-    """One value of a request, and its path there."""
+    """A value in a request, and its path, such as `messages[0].role`."""
 
     __slots__ = ("name", "value")
 
@@ -48,11 +48,11 @@ class Field:
             self.wrong_type("an object")
         return self.value
 
-    def items(self, most: int) -> list["Field"]:
-        return [Field(value, f"{self.name}[{index}]") for index, value in enumerate(self._list(most))]
+    def items(self, maximum: int) -> list["Field"]:
+        return [Field(value, f"{self.name}[{index}]") for index, value in enumerate(self._list(maximum))]
 
-    def one_or_more(self, most: int) -> list["Field"]:
-        return self.items(most) if self.value is None or self.is_list else [self]
+    def one_or_more(self, maximum: int) -> list["Field"]:
+        return self.items(maximum) if self.value is None or self.is_list else [self]
 
     def check_batch_size(self, count: int) -> None:
         if len(self.value) != count:
@@ -61,37 +61,37 @@ class Field:
     def boolean(self, default: bool = False) -> bool:
         if self.value is None:
             return default
-        if self.value not in (True, False):  # So 0 and 1 serve too.
+        if self.value not in (True, False):  # 0 and 1 pass too.
             self.wrong_type("true or false")
         return bool(self.value)
 
-    def integer(self, default: Default, least: int, most: int = INT64_MAX) -> int | Default:
+    def integer(self, default: Default, minimum: int, maximum: int = INT64_MAX) -> int | Default:
         if self.value is None:
             return default
         if type(self.value) is not int and not (type(self.value) is float and self.value.is_integer()):
             self.wrong_type("an integer")
-        if self.value < least:
-            self.out_of_range(f"at least {least}")
-        if self.value > most:
-            self.out_of_range(f"at most {most}")
+        if self.value < minimum:
+            self.out_of_range(f"at least {minimum}")
+        if self.value > maximum:
+            self.out_of_range(f"at most {maximum}")
         return int(self.value)
 
-    def number(self, default: float, least: float, most: float, *, above_least: bool = False) -> float:
+    def number(self, default: float, minimum: float, maximum: float) -> float:
         if self.value is None:
             return default
         if type(self.value) not in (int, float):
             self.wrong_type("a number")
-        if not least <= self.value <= most or (above_least and self.value == least):  # NaN fails every comparison.
-            self.out_of_range(f"in {'(' if above_least else '['}{least:g}, {most:g}]")
+        if not minimum <= self.value <= maximum:  # NaN fails every comparison.
+            self.out_of_range(f"in [{minimum:g}, {maximum:g}]")
         return float(self.value)
 
-    def text(self, default: Default, longest: float = math.inf) -> str | Default:
+    def text(self, default: Default, max_length: float = math.inf) -> str | Default:
         if self.value is None:
             return default
         if not isinstance(self.value, str):
             self.wrong_type("a string")
-        if len(self.value) > longest:
-            self.refuse(f"is longer than the limit of {longest} characters")
+        if len(self.value) > max_length:
+            self.refuse(f"is longer than the limit of {max_length} characters")
         if not self.value.isascii():
             try:
                 self.value.encode()
@@ -99,10 +99,10 @@ class Field:
                 self.refuse("is not valid Unicode: it holds half of a surrogate pair")
         return self.value
 
-    def required_text(self, longest: float = math.inf) -> str:
+    def required_text(self, max_length: float = math.inf) -> str:
         if self.value is None:
             self.wrong_type("a string")
-        return self.text("", longest)
+        return self.text("", max_length)
 
     def choice(self, default: str, *choices: str) -> str:
         if self.is_set and self.value not in choices:
@@ -110,16 +110,16 @@ class Field:
         return self.text(default)
 
     def supported(self, default: str, *choices: str) -> str:
-        """As `choice`, where other servers know more choices."""
+        """Like `choice`, for a field where other servers support more values."""
         if (value := self.text(default)) not in choices:
             self.refuse(f"is {show(value)}, which is not supported: this server takes only {', '.join(choices)}")
         return value
 
-    def token_ids(self, vocab_size: int, most: int) -> list[int]:
-        return unpack_ids(self.packed_ids(vocab_size, most))
+    def token_ids(self, vocab_size: int, maximum: int) -> list[int]:
+        return unpack_ids(self.packed_ids(vocab_size, maximum))
 
-    def packed_ids(self, vocab_size: int, most: int) -> bytes:
-        values, pieces = self._list(most), []
+    def packed_ids(self, vocab_size: int, maximum: int) -> bytes:
+        values, pieces = self._list(maximum), []
         for start in range(0, len(values), _IDS_AT_ONCE):
             ids = values[start : start + _IDS_AT_ONCE]
             try:
@@ -164,13 +164,13 @@ class Field:
     def wrong_type(self, expected: str) -> NoReturn:
         raise MalformedError(f"{self.name} must be {expected}, not {show(self.value)}")
 
-    def _list(self, most: int) -> list[Any]:
+    def _list(self, maximum: int) -> list[Any]:
         if self.value is None:
             return []
         if not isinstance(self.value, list):
             self.wrong_type("a list")
-        if len(self.value) > most:
-            self.refuse(f"has more than the limit of {most} items")
+        if len(self.value) > maximum:
+            self.refuse(f"has more than the limit of {maximum} items")
         return self.value
 
 

@@ -1,4 +1,4 @@
-"""One generation request over HTTP, in any dialect: read it, run it, send the reply, and stop if the client goes."""
+"""Serves a generation request: parses it, runs it, sends the reply, and aborts it if the client disconnects."""
 
 import asyncio
 import logging
@@ -30,7 +30,8 @@ STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cac
 
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _WRITE_BYTES = 256 * 1024
-_TURN_BYTES = 8 * 2**20  # With short turns, replies that are ready together would all end with the last.
+# Captured rows to send before yielding. With less, concurrent replies would interleave, and all finish late.
+_ROWS_SLICE_BYTES = 8 * 2**20
 _EVENT = b"data: %b\n\n"
 
 Events = bytes | Iterator[bytes]  # In pieces, where they may be large.
@@ -39,10 +40,10 @@ logger = logging.getLogger(__name__)
 
 
 class Reply(Protocol):
-    """Renders one request's logs."""
+    """Renders one request's samples in the format of an API."""
 
     def whole(self) -> Any:
-        """The JSON value of an unstreamed reply, once every sample has ended well. It may hold sliced lists."""
+        """The JSON value of an unstreamed reply, once every sample has succeeded. It may hold sliced lists."""
 
     def opening(self) -> bytes:
         """The first events of a stream."""
@@ -58,12 +59,14 @@ class Reply(Protocol):
 
 
 class Dialect(Protocol):
+    """One API, such as OpenAI's chat: how its requests are parsed, and how its replies and errors are written."""
+
     @property
     def fields(self) -> tuple[type[Fields], ...]:
         """The declarations that `parse` reads, for /openapi.json."""
 
     def parse(self, body: Field, model: Model, content_type: str) -> GenerationRequest:
-        """Checks every field, those that only `reply` reads included."""
+        """Validates every field, including those that only `reply` uses."""
 
     def reply(self, body: Field, generation: Generation) -> Reply: ...
 
@@ -114,39 +117,39 @@ def error_type(error: RequestError) -> str:
 
 
 class GenerationEndpoint:
-    """A bare ASGI app, since every layer between it and the socket is paid for with each token."""
+    """A bare ASGI app, because any middleware would add to the cost of every token."""
 
-    def __init__(self, dialect: Dialect, fleet: ModelPool, dispatcher: RequestManager, settings: Settings) -> None:
+    def __init__(self, dialect: Dialect, fleet: ModelPool, manager: RequestManager, settings: Settings) -> None:
         self._dialect = dialect
         self._fleet = fleet
-        self._dispatcher = dispatcher
+        self._manager = manager
         self._stall_seconds = settings.stalled_client_timeout
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        exchange = Exchange(self._dialect, self._dispatcher, request, send)
+        handler = RequestHandler(self._dialect, self._manager, request, send)
         try:
             raw_body = await read_body(request)
         except ClientDisconnect:
             return
         except RequestError as error:
-            return await exchange.refuse(error)
-        answer = asyncio.create_task(exchange.answer(raw_body, self._fleet))
+            return await handler.refuse(error)
+        answer = asyncio.create_task(handler.answer(raw_body, self._fleet))
         del raw_body
         tasks = [answer, asyncio.ensure_future(receive())]  # After the body, only a disconnect can be received.
         try:
             while not any(task.done() for task in tasks):
                 await asyncio.wait(tasks, timeout=self._stall_seconds / 2, return_when=asyncio.FIRST_COMPLETED)
-                exchange.abort_if_stalled(self._stall_seconds)
+                handler.abort_if_stalled(self._stall_seconds)
         finally:
             for task in tasks:
                 task.cancel()
 
 
-class Exchange:
-    def __init__(self, dialect: Dialect, dispatcher: RequestManager, request: Request, send: Send) -> None:
+class RequestHandler:
+    def __init__(self, dialect: Dialect, manager: RequestManager, request: Request, send: Send) -> None:
         self._dialect = dialect
-        self._dispatcher = dispatcher
+        self._manager = manager
         self._request = request
         self._send = send
         self._body: Field | None = None
@@ -159,7 +162,7 @@ class Exchange:
             model = fleet.model()
             body, request = await self._parse(raw_body, model)
             del raw_body
-            async with self._dispatcher.run(request) as generation:
+            async with self._manager.run(request) as generation:
                 reply = self._dialect.reply(body, generation)
                 self._body = None
                 del body
@@ -179,7 +182,7 @@ class Exchange:
     def abort_if_stalled(self, seconds: float) -> None:
         """Stops generating. If the client still reads nothing, `Connection` resets it."""
         if self._streamed and self._writing_since is not None and time.monotonic() - self._writing_since > seconds:
-            self._dispatcher.fail(self._streamed, RequestError(f"the client read nothing for {seconds:g} seconds", 408))
+            self._manager.fail(self._streamed, RequestError(f"the client read nothing for {seconds:g} seconds", 408))
 
     async def _parse(self, raw_body: bytes, model: Model) -> tuple[Field, GenerationRequest]:
         kind, is_slow = self._request.headers.get("content-type", ""), is_large(raw_body)
@@ -199,7 +202,7 @@ class Exchange:
             data += reply.opening()
             while generation.unreported:
                 if data:
-                    # This waits only if the client is slow. Its logs grow meanwhile, and its next chunks cover more.
+                    # This blocks only for a slow client. Generation goes on, so its next chunks hold more tokens.
                     await self._write(generation, bytes(data), more_body=True)
                     if len(data) >= _WRITE_BYTES:
                         await asyncio.sleep(0)
@@ -215,7 +218,7 @@ class Exchange:
             data += reply.closing()
         except Exception as error:
             failure = _as_request_error(error)
-            self._dispatcher.fail(generation, failure)
+            self._manager.fail(generation, failure)
             data += reply.failure(failure)
         await self._write(generation, bytes(data), more_body=False)
 
@@ -249,7 +252,7 @@ class Exchange:
             for piece in filled_in(data, generation.samples):
                 await self._send({"type": "http.response.body", "body": piece, "more_body": True})
                 self._writing_since = time.monotonic()
-                if (sent := sent + len(piece)) >= _TURN_BYTES:
+                if (sent := sent + len(piece)) >= _ROWS_SLICE_BYTES:
                     sent = 0
                     await asyncio.sleep(0)
             data = b""

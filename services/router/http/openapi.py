@@ -1,4 +1,4 @@
-"""`/openapi.json`: the routes, and the fields that each reads."""
+"""`/openapi.json`: the routes, with request schemas generated from their declared fields."""
 
 from collections.abc import Iterable
 from typing import NamedTuple

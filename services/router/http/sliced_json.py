@@ -1,5 +1,7 @@
-"""JSON that is made as it is sent. A reply with millions of logprobs would otherwise block the event loop for seconds,
-and take gigabytes as Python objects."""
+"""Encodes long JSON arrays lazily, slice by slice.
+
+A reply with millions of logprobs would otherwise block the event loop for seconds, and take gigabytes as objects.
+"""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -8,10 +10,10 @@ from typing import Any
 import msgspec
 
 SLICE_VALUES = 4096
-SAMPLE_VALUES = 512  # The weight of an item that is a whole sample, whose own long lists are sliced in turn.
+SAMPLE_VALUES = 512  # What a whole sample counts as. Its own long lists are sliced separately.
 
-_MARK = b"\1"  # Encoded JSON never holds it.
-_STAND_IN = msgspec.Raw(_MARK)
+_MARK = b"\1"  # Encoded JSON never contains it.
+_PLACEHOLDER = msgspec.Raw(_MARK)
 
 
 class SlicedList:
@@ -45,11 +47,11 @@ def json_pieces(value: Any, frame: bytes = b"%b") -> Iterator[bytes]:
 def _encode(value: Any) -> tuple[bytes, list[SlicedList]]:
     lists: list[SlicedList] = []
 
-    def set_aside(sliced: SlicedList) -> msgspec.Raw:
+    def defer(sliced: SlicedList) -> msgspec.Raw:
         lists.append(sliced)
-        return _STAND_IN
+        return _PLACEHOLDER
 
-    return msgspec.json.encode(value, enc_hook=set_aside), lists
+    return msgspec.json.encode(value, enc_hook=defer), lists
 
 
 def _pieces(text: bytes, lists: list[SlicedList]) -> Iterator[bytes]:

@@ -1,1 +1,1 @@
-"""The log of each sample: its prompt, and all that has been generated for it."""
+"""Each sample's log: its prompt and all its outputs. Replies are rendered from it, and failover resumes from it."""

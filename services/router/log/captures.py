@@ -1,4 +1,4 @@
-"""`indexer_topk` can take gigabytes. Room for it is reserved beforehand."""
+"""Reserves memory for a request's `indexer_topk` before it runs, since that can take gigabytes."""
 
 import math
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ class CaptureBudget:
                 f"outputs, and --max-indexer-topk-mib is {self._mib}; ask for fewer tokens"
             )
         if size > self._free:
-            raise UnavailableError("other requests hold the room for return_indexer_topk; try again soon")
+            raise UnavailableError("other requests use the memory for return_indexer_topk; try again soon")
         self._free -= size
         try:
             yield

@@ -1,4 +1,4 @@
-"""A sample's rows can take gigabytes. A reply is encoded without them, and they are put in as it is sent."""
+"""Captured rows can take gigabytes, so a reply is encoded with placeholders, which are replaced while it is sent."""
 
 from collections.abc import Iterator
 from typing import Literal
@@ -7,11 +7,11 @@ import msgspec
 
 from trunkline.router.log.sample import Sample
 
-_MARK = b"\0"  # Encoded JSON never holds it.
+_MARK = b"\0"  # Encoded JSON never contains it.
 
 
 def placeholder(sample: Sample, field: Literal["routed_experts", "indexer_topk"]) -> msgspec.Raw:
-    """Stands for an ended sample's rows in a reply's JSON, until `filled_in` replaces it."""
+    """Marks the place of a finished sample's rows in a reply's JSON, until `filled_in` replaces it."""
     return msgspec.Raw(b'"%b%d %b%b"' % (_MARK, sample.index, field.encode(), _MARK))
 
 

@@ -1,4 +1,4 @@
-"""A sample is its log: what was asked, and all that has come back. Replies are views of it."""
+"""A sample's log: its request, and every output received so far."""
 
 import base64
 import itertools
@@ -26,7 +26,7 @@ _REPLAYED_BYTES = 32 * 2**20  # Of routed experts. They must fit in one gRPC mes
 
 @dataclass(frozen=True, kw_only=True)
 class AdmittedPrompt:
-    """A prompt with everything resolved against the model. Its n samples share it."""
+    """A tokenized and validated prompt, shared by its n samples."""
 
     asked: Prompt
     ids: bytes  # Packed.
@@ -51,7 +51,7 @@ class AdmittedPrompt:
 
 
 class LogprobLog:
-    """Logprobs by position, in flat columns."""
+    """Logprobs by position, packed in flat arrays."""
 
     def __init__(self, top_count: int, probe_ids: tuple[int, ...], spellings: dict[int, bytes]) -> None:
         self.top_count = top_count
@@ -80,7 +80,7 @@ class LogprobLog:
             self._unpack(run)
 
     def spell(self, token_id: int) -> bytes:
-        """The token's bytes. Where the server has no tokenizer, its id stands in."""
+        """The token's bytes. Without a tokenizer, or if the request asks for ids, `token_id:N`."""
         utf8 = self.spellings.get(token_id)
         return b"token_id:%d" % token_id if utf8 is None else utf8
 
@@ -108,7 +108,7 @@ class LogprobLog:
 
 
 class RowLog:
-    """One base64 text, in the pieces in which it came. A growing buffer would be copied over and over."""
+    """Captured rows as one base64 text, kept in pieces. One growing buffer would be copied again and again."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -128,12 +128,12 @@ class RowLog:
     def pieces(self) -> Iterator[bytes]:
         return iter(self._pieces)
 
-    def last_rows(self, most_bytes: int) -> bytes:
-        """As many whole rows as fit, decoded."""
+    def last_rows(self, max_bytes: int) -> bytes:
+        """The last whole rows that fit in `max_bytes`, decoded."""
         if not self.count:
             return b""
         size = sum(map(len, self._pieces)) // 4 * 3 - self.tail.count(b"=")
-        wanted = missing = min(size, most_bytes - most_bytes % (size // self.count))
+        wanted = missing = min(size, max_bytes - max_bytes % (size // self.count))
         decoded = []
         for piece in reversed(self._pieces):
             if missing <= 0:
@@ -144,7 +144,7 @@ class RowLog:
 
 
 class RowPieces:
-    """As `RowLog`, but left in its messages: a prompt's rows are recorded at once, and could take seconds to copy."""
+    """Like `RowLog`, but keeps the gRPC messages. A prompt's rows arrive together, and could take seconds to copy."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -180,8 +180,8 @@ class Sample:
         self.prompt = prompt
         self.sample_index = sample_index  # Among the samples of its prompt.
         self.output_ids: list[int] = []
-        self.texts: list[str] = []  # One for each output id, and at the end one more.
-        self._reasonings: dict[int, str] = {}  # These two by their index in `texts`.
+        self.texts: list[str] = []  # One for each output id, plus any text released at the end.
+        self._reasonings: dict[int, str] = {}  # This and `_calls` are keyed by the index in `texts`.
         self._calls: dict[int, list[Part]] = {}
         self.call_count = self.reasoning_tokens = 0
         self.cached_tokens = 0
@@ -199,13 +199,13 @@ class Sample:
 
     @property
     def room_needed(self) -> int:
-        """The longest sequence that a worker must take. A budget that the client left open shrinks to fit."""
+        """The sequence length that a worker must support. Without max_tokens, the output shrinks to fit the worker."""
         budget, prompt = self.prompt.asked.decoding.budget, self.prompt
         least = max(len(self.output_ids) + 1, budget.least) if budget.most is None else budget.most
         return prompt.length + min(least, prompt.max_new_tokens)
 
     def submission(self, handle: int, group: int, longest_sequence: int) -> Submission:
-        """Asks for all that the log lacks."""
+        """The request for a worker. After a failover, it resumes from the end of the log."""
         prompt, asked = self.prompt, self.prompt.asked
         sequence = Sequence(
             handle=handle,
@@ -246,7 +246,7 @@ class Sample:
         return submission
 
     def record(self, update: SampleUpdate) -> None:
-        if update.HasField("cached_tokens") and self.queue_seconds is None:  # The first attempt's counts stand.
+        if update.HasField("cached_tokens") and self.queue_seconds is None:  # Keeps the first attempt's.
             self.cached_tokens, self.queue_seconds = update.cached_tokens, update.queue_seconds
         if update.HasField("dp_rank"):
             self.dp_rank = update.dp_rank
@@ -267,7 +267,7 @@ class Sample:
             self.indexer_topk.extend(update.indexer_topk)
 
     def set_aside(self, aside: Aside) -> None:
-        """Comes before the text that it was taken from."""
+        """Records parsed reasoning and calls. Call it before appending the same token's text."""
         self.reasoning_tokens = max(self.reasoning_tokens, aside.reasoning_tokens)
         if aside.reasoning:
             self._reasonings[len(self.texts)] = aside.reasoning
@@ -276,7 +276,7 @@ class Sample:
             self.call_count += 1
 
     def parts(self, start: int = 0) -> list[Part]:
-        """What was written from this output token on, in order."""
+        """The reasoning, content and calls from output token `start` on, in order."""
         if not (self._reasonings or self._calls):
             return [Part("content", text)] if (text := "".join(self.texts[start:])) else []
         pieces: list[Part] = []
@@ -287,7 +287,7 @@ class Sample:
         return [Part(kind, "".join(piece.text for piece in run), *call) for (kind, *call), run in runs]
 
     def derived_id(self, prefix: str, number: int) -> str:
-        """An id for one of its calls or items. The length sets apart the turns of a client that reuses a rid."""
+        """An id for one of its calls or items. The length keeps it unique if a client reuses a rid."""
         return f"{prefix}_{xxhash.xxh3_128_hexdigest(f'{self.prompt.length} {number} {self.id}'.encode())[:24]}"
 
     def close(self, end: SampleEnd) -> None:
@@ -298,7 +298,7 @@ class Sample:
 
     @property
     def error(self) -> RequestError | None:
-        """Why the sample failed. An abort that a client asked for is no failure."""
+        """Why the sample failed. An abort by the client is not a failure."""
         if self.end and self.end.finish.kind == FINISH_KIND_ABORT and self.end.finish.status_code:
             return RequestError(self.end.finish.message, self.end.finish.status_code)
         return None
@@ -312,13 +312,13 @@ class Sample:
         return self.end.finish.matched_token if self.end.finish.HasField("matched_token") else None
 
     def scored_prompt_positions(self) -> range:
-        """The prompt positions to list. If the sample was aborted early, they end where its logprobs do."""
+        """The prompt positions to report logprobs for. After an early abort, only those that were scored."""
         start, length = self.prompt.first_reported_position, self.prompt.length
         return range(start, min(length, max(start + 1, self.logprobs.end if self.logprobs is not None else 0)))
 
 
 class Cursor:
-    """How much of a sample's log a reply has sent."""
+    """Tracks how much of a sample's output a reply has sent."""
 
     def __init__(self, sample: Sample) -> None:
         self.sample = sample
@@ -326,7 +326,7 @@ class Cursor:
         self.has_started = False
 
     def advance(self) -> tuple[list[int], str]:
-        """The ids and the text that are new."""
+        """Returns the ids and the text since the last call."""
         start, sample = self.tokens, self.sample
         self.tokens = len(sample.output_ids)
         self.has_started = True

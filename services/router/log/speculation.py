@@ -1,4 +1,4 @@
-"""How well drafts were guessed, for a sample or an engine."""
+"""Acceptance statistics of speculative decoding, for a sample or an engine."""
 
 from dataclasses import dataclass
 

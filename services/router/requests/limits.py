@@ -1,4 +1,4 @@
-"""Limits on one request. They lie well above real use, and keep any request from hurting the others."""
+"""Limits on one request. They are well above real use, and keep one request from slowing the others."""
 
 from trunkline.router.errors import RequestError
 
@@ -8,7 +8,7 @@ TENSOR_BODY_BYTES = 2 * 2**30  # Of /update_weights_from_tensor, which needs the
 JSON_DEPTH = 100
 JSON_NODES = 2**20  # Strings, lists and objects in a body.
 JSON_FLOATS = 2**20  # Numbers with a fraction or an exponent, which are slow to encode again.
-TEXT_BYTES = 8 * 2**20  # In all prompts together. Each may become a token, which is what takes the memory.
+TEXT_BYTES = 8 * 2**20  # In all prompts together. Each byte may become a token, and tokens take the memory.
 MESSAGES = 65_536  # In a conversation, and parts in a message.
 SAMPLES = 16_384  # Prompts times n.
 NATIVE_N = 4096

@@ -1,4 +1,4 @@
-"""The grammar and the parser of each prompt of one request."""
+"""Asks the tokenizer for each prompt's grammar and output parser, once for each distinct constraint in a request."""
 
 from trunkline.common.rpc.detokenizer_pb2 import Markup
 from trunkline.common.rpc.tokenizer_pb2 import Demands, Opening, OutputPlan
@@ -14,7 +14,7 @@ class Plans:
         self._model = model
         self._n = n
         self._bytes = 0
-        self._known: dict[tuple[str, str, Opening], tuple[str, OutputPlan]] = {}  # Only a lone prompt has tools.
+        self._known: dict[tuple[str, str, Opening], tuple[str, OutputPlan]] = {}  # A batch has no tools.
 
     async def for_prompt(self, prompt: Prompt, opening: Opening) -> tuple[str, Markup | None]:
         demands, grammar = prompt.decoding.demands, ""
@@ -32,7 +32,7 @@ class Plans:
         return grammar, markup if markup.reasoning_parser or markup.tool_call_parser else None
 
     async def _plan(self, demands: Demands, opening: Opening) -> tuple[str, OutputPlan]:
-        """The grammar comes apart, so that the prompts that have it share one string."""
+        """Returns the grammar separately so that prompts share one string: reading a protobuf field copies it."""
         if (key := (demands.kind, demands.constraint, opening)) not in self._known:
             limits.check_total("different grammars", len(self._known) + 1, limits.GRAMMARS)
             if not self._model.has_tokenizer:

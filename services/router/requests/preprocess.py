@@ -1,4 +1,4 @@
-"""Turns a request into samples: encodes its prompts, and checks all that depends on their lengths."""
+"""Turns a request into samples: tokenizes its prompts, and runs the checks that depend on their lengths."""
 
 import asyncio
 import random
@@ -29,15 +29,15 @@ from trunkline.router.requests import limits
 from trunkline.router.requests.output_plan import Plans
 from trunkline.router.requests.types import GenerationRequest, Model, Prompt, TokenBudget, new_id, text_bytes
 
-_END_BYTES = 24 * ID_BYTES  # Of a prompt: enough to show whether it opens reasoning.
+_END_BYTES = 24 * ID_BYTES  # Enough of a prompt's end to tell whether the output starts inside reasoning.
 _SLICE_SECONDS = 0.01
 
 Item = TypeVar("Item")
 
 
 class _Encoded(NamedTuple):
-    ids: bytes  # Packed, and perhaps cut at the context length.
-    length: int  # Before any cut.
+    ids: bytes  # Packed, and possibly truncated at the context length.
+    length: int  # Before that truncation.
     opening: Opening
     is_truncated: bool = False  # Whether truncate_prompt_tokens may have cut it.
 
@@ -56,25 +56,25 @@ class Preprocessor:
         encoded = await self._encode(request, model)
         if history:
             limits.check_total("prompt tokens times n", len(encoded) * len(history) // ID_BYTES, limits.PROMPT_TOKENS)
-            encoded = [_after(history, each, model) for each in encoded]
+            encoded = [_prepend_history(history, each, model) for each in encoded]
         plans, spellings = Plans(self._fleet, model, request.n), dict[int, bytes]()
         longest_output = _longest_output_for_logprobs(request)
         prompts = [
             await self._resolve(prompt, each, plans, model, longest_output, request.arrived_at, spellings)
-            async for prompt, each in _taking_turns(zip(request.prompts, encoded, strict=True))
+            async for prompt, each in _time_sliced(zip(request.prompts, encoded, strict=True))
         ]
         _check_size(prompts, request.n)
         return [
             Sample(prompt.asked.id if prompt.asked.id and request.n == 1 else new_id(), i * request.n + j, prompt, j)
-            async for i, prompt in _taking_turns(enumerate(prompts))
+            async for i, prompt in _time_sliced(enumerate(prompts))
             for j in range(request.n)
         ]
 
-    async def _encode(self, asked: GenerationRequest, model: Model) -> list[_Encoded]:
-        prompts = asked.prompts
+    async def _encode(self, generation: GenerationRequest, model: Model) -> list[_Encoded]:
+        prompts = generation.prompts
         sources = [prompt.source for prompt in prompts]
         if packed := [source for source in sources if isinstance(source, bytes)]:  # A batch is all of one kind.
-            packed = [ids[-asked.keep_last_tokens * ID_BYTES :] for ids in packed]
+            packed = [ids[-generation.keep_last_tokens * ID_BYTES :] for ids in packed]
             openings = await self._openings(prompts, packed, model)
             return [_Encoded(ids, len(ids) // ID_BYTES, each) for ids, each in zip(packed, openings, strict=True)]
         if not model.has_tokenizer:
@@ -83,20 +83,20 @@ class Preprocessor:
             )
         request = EncodeRequest(
             max_tokens=model.max_sequence_length,
-            request_id=asked.id,
-            keep_last_tokens=asked.keep_last_tokens,
-            omit_special_tokens=asked.add_special_tokens is False,
+            request_id=generation.id,
+            keep_last_tokens=generation.keep_last_tokens,
+            omit_special_tokens=generation.add_special_tokens is False,
         )
         if isinstance(sources[0], Conversation):
             request.conversation.CopyFrom(sources[0])
-            request.conversation.add_special_tokens = bool(asked.add_special_tokens)
+            request.conversation.add_special_tokens = bool(generation.add_special_tokens)
         else:
             request.texts.CopyFrom(Texts(texts=[source for source in sources if isinstance(source, str)]))
         encoded = await self._fleet.encode(request)
-        async for prompt, result in _taking_turns(zip(prompts, encoded, strict=True)):
+        async for prompt, result in _time_sliced(zip(prompts, encoded, strict=True)):
             _check_vocabulary(prompt, result, model)
         return [
-            _Encoded(result.ids, result.length, result.opening, result.length == asked.keep_last_tokens)
+            _Encoded(result.ids, result.length, result.opening, result.length == generation.keep_last_tokens)
             for result in encoded
         ]
 
@@ -163,7 +163,7 @@ class Preprocessor:
         return await self._fleet.decode(ids, prompt.decoding.text.skip_special_tokens)
 
 
-async def _taking_turns(items: Iterable[Item]) -> AsyncIterator[Item]:
+async def _time_sliced(items: Iterable[Item]) -> AsyncIterator[Item]:
     """Lets other requests run during a loop over thousands of prompts."""
     pause_at = time.monotonic() + _SLICE_SECONDS
     for item in items:
@@ -174,7 +174,7 @@ async def _taking_turns(items: Iterable[Item]) -> AsyncIterator[Item]:
 
 
 def _longest_output_for_logprobs(request: GenerationRequest) -> int:
-    """Where outputs that have no budget end, so that their logprobs stay within the limit."""
+    """The cap on outputs without max_tokens that keeps their logprobs within the limit."""
     width = request.n * sum(prompt.logprobs.width for prompt in request.prompts if prompt.logprobs)
     return max(1, limits.OUTPUT_LOGPROBS // width) if width else sys.maxsize
 
@@ -186,7 +186,7 @@ def _seed_generator(settings: Settings) -> random.Random:
     return random.Random(f"{settings.random_seed} {socket.gethostname()} {settings.host} {settings.port}")
 
 
-def _after(history: bytes, encoded: _Encoded, model: Model) -> _Encoded:
+def _prepend_history(history: bytes, encoded: _Encoded, model: Model) -> _Encoded:
     ids, length = encoded.ids, encoded.length
     if model.bos_token_id is not None and ids.startswith(pack_ids([model.bos_token_id])):
         ids, length = ids[ID_BYTES:], length - 1
@@ -215,7 +215,7 @@ def _check_stop_patterns(prompts: list[Prompt]) -> None:
 
 async def _check_size_before_encoding(request: GenerationRequest) -> None:
     prompt_bytes = settings_bytes = 0
-    async for prompt in _taking_turns(request.prompts):
+    async for prompt in _time_sliced(request.prompts):
         if not isinstance(prompt.source, bytes):
             prompt_bytes += text_bytes(prompt.source)
         settings_bytes += prompt.decoding.sampling.ByteSize() + prompt.decoding.text.ByteSize()

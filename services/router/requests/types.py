@@ -1,4 +1,4 @@
-"""The one form of request that every HTTP dialect is turned into, and the facts that it is checked against."""
+"""The internal request that every API is parsed into, and the model's properties that it is validated against."""
 
 import secrets
 import time
@@ -19,10 +19,10 @@ class Model:
     eos_token_ids: frozenset[int]
     sampling_defaults: Mapping[str, float]
     routed_experts_row_shape: tuple[int, ...]  # Empty when the worker does not record them.
-    indexer_topk_row_shape: tuple[int, ...]  # Likewise.
+    indexer_topk_row_shape: tuple[int, ...]  # Empty when the worker does not record them.
     weight_version: str
     has_tokenizer: bool
-    reasoning_parser: str  # Empty where the model has no such markup.
+    reasoning_parser: str  # This and the next are empty if the model has none.
     tool_call_parser: str
 
 
@@ -30,9 +30,9 @@ class Model:
 class TokenBudget:
     """How many tokens to generate."""
 
-    field: str  # The client's name for it, for errors.
-    most: int | None = None  # What the client asked for, which must fit.
-    default: int | None = None  # Otherwise this, as far as it fits. None fills the context.
+    field: str  # The request field's name, for errors.
+    most: int | None = None  # Set by the client. It is an error if it does not fit the context.
+    default: int | None = None  # Used otherwise, and shrinks to fit. None fills the context.
     least: int = 0
 
 
@@ -41,9 +41,9 @@ class Decoding:
     """How to choose tokens, when to stop, and how to turn them into text."""
 
     budget: TokenBudget
-    sampling: Sampling  # Without the budget, the seed and the sample index.
+    sampling: Sampling  # Each sample adds its budget, seed and index.
     text: TextOptions = field(default_factory=TextOptions)
-    demands: Demands | None = None  # Without the opening.
+    demands: Demands | None = None  # The grammar and the tools. Its `opening` is set after tokenizing.
     seed: int | None = None
     stream_interval: int | None = None
 
@@ -65,7 +65,7 @@ class LogprobRequest:
 @dataclass(frozen=True, kw_only=True)
 class Prompt:
     source: str | bytes | Conversation  # A text, packed ids or messages.
-    field: str  # The client's name for the source, for errors.
+    field: str  # The request field's name, for errors.
     decoding: Decoding
     id: str | None = None
     logprobs: LogprobRequest | None = None
@@ -82,8 +82,8 @@ class Prompt:
 @dataclass(frozen=True, kw_only=True)
 class SessionTurn:
     id: str
-    parent: str | None  # The turn that it goes on from.
-    offset: int  # Unless 0, where the history is cut, as the end of a slice.
+    parent: str | None  # The turn that it continues.
+    offset: int  # If not 0, only `history[:offset]` is kept.
     drops_output: bool
 
 

@@ -1,4 +1,4 @@
-"""The routes that use the tokenizer alone."""
+"""The routes that need only the tokenizer: tokenize, detokenize and count tokens."""
 
 import asyncio
 from typing import Any, ClassVar
@@ -72,15 +72,15 @@ class TokenRoutes:
         ids = [source.source for source in sources if isinstance(source.source, bytes)]
         if sum(map(len, ids)) > limits.DECODED_TOKENS * ID_BYTES:
             fields.tokens.refuse(f"has more than the limit of {limits.DECODED_TOKENS} ids")
-        order = DecodeRequest(ids=ids, skip_special_tokens=fields.skip_special_tokens)
-        texts = list((await self._fleet.tokenizers.Decode(order)).texts)
+        rpc_request = DecodeRequest(ids=ids, skip_special_tokens=fields.skip_special_tokens)
+        texts = list((await self._fleet.tokenizers.Decode(rpc_request)).texts)
         return json_response({"text": texts if options.is_id_batch(fields.tokens) else texts[0]})
 
     async def count_tokens(self, request: Request) -> Response:
         try:
             body, _ = await read_json(request), self._model()
-            order = await asyncio.to_thread(lambda: _checked(messages_request.read_chat(body).conversation(body)))
-            return json_response({"input_tokens": (await self._fleet.encode(order))[0].length})
+            rpc_request = await asyncio.to_thread(lambda: _checked(messages_request.read_chat(body).conversation(body)))
+            return json_response({"input_tokens": (await self._fleet.encode(rpc_request))[0].length})
         except RequestError as error:
             return with_retry_advice(messages.refusal(error))
 

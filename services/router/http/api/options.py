@@ -1,4 +1,4 @@
-"""The request fields that the APIs share. Nothing here needs HTTP: `Field(mapping, "")` serves as a body."""
+"""The request fields that the APIs share."""
 
 import re
 from collections.abc import Mapping
@@ -57,7 +57,7 @@ class SamplingFields(SamplerFields, kw_only=True):
     def decoding(
         self, model: Model, budget: TokenBudget, seed: Field, defaults: Mapping[str, float], demands: Demands | None
     ) -> Decoding:
-        """`defaults` are the model's, which replace the declared ones."""
+        """`defaults` come from the model's generation_config.json, and override the declared defaults."""
         return Decoding(
             budget=budget,
             sampling=self._sampling(model, defaults),
@@ -118,7 +118,7 @@ class SessionFields(Fields, kw_only=True):
 
 
 class RequestFields(Fields, kw_only=True):
-    """What every generation route takes at the top level."""
+    """The top-level fields of every generation route."""
 
     UNSUPPORTED: ClassVar = unsupported.GENERATION
 
@@ -129,7 +129,7 @@ class RequestFields(Fields, kw_only=True):
     cache_salt: Labels = ""
     extra_key: Labels = ""
     routed_dp_rank: DpRank | None = None
-    data_parallel_rank: DpRank | None = None  # Its older name.
+    data_parallel_rank: DpRank | None = None  # SGLang's older name for routed_dp_rank.
     return_routed_experts: bool = False
     routed_experts_start_len: Annotated[int, Meta(ge=-1, le=INT64_MAX)] = 0
     return_indexer_topk: bool = False
@@ -138,7 +138,7 @@ class RequestFields(Fields, kw_only=True):
     session_params: Annotated[Field, object_of(SessionFields)]
 
     def request(self, model: Model, prompts: list[dict[str, Any]], n: int, is_batch: bool) -> GenerationRequest:
-        """Each of `prompts` has the arguments of a `Prompt` that its route decides."""
+        """Each item of `prompts` holds the route-specific keyword arguments of a `Prompt`."""
         self._refuse_adapter(model)
         self._check_captures(model)
         request_id, ids = self._ids(len(prompts), is_batch)
@@ -150,7 +150,7 @@ class RequestFields(Fields, kw_only=True):
                     id=prompt_id,
                     routed_experts_start=self.routed_experts_start_len if self.return_routed_experts else None,
                     indexer_topk=self.return_indexer_topk,
-                    cache_salt=f"{len(salt)}:{salt}{key}" if salt or key else "",  # The length keeps pairs apart.
+                    cache_salt=f"{len(salt)}:{salt}{key}" if salt or key else "",  # The length makes it unambiguous.
                     priority=self.priority,
                     dp_rank=self.data_parallel_rank if self.routed_dp_rank is None else self.routed_dp_rank,
                     **prompt,
@@ -207,7 +207,7 @@ class RequestFields(Fields, kw_only=True):
 
 
 class Source(NamedTuple):
-    """One prompt of a request: a text or packed ids, and the client's name for it."""
+    """One prompt of a request: a text or packed ids, and its field's name for errors."""
 
     source: str | bytes
     field: str

@@ -1,4 +1,4 @@
-"""`/generate`, SGLang's own route."""
+"""`/generate`, SGLang's native route."""
 
 from typing import Annotated, Any, ClassVar
 
@@ -155,7 +155,7 @@ def _one_or_each(field: Field, is_per_prompt: bool, count: int) -> list[Field]:
 
 
 def _read_decodings(field: Field, model: Model, count: int) -> tuple[list[Decoding], int]:
-    """Each prompt's settings, and their common n."""
+    """Each prompt's sampling parameters, and the n that they must share."""
     decodings, ns = zip(
         *(_read_decoding(item, model) for item in _one_or_each(field, field.is_list, count)), strict=True
     )

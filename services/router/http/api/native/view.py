@@ -1,4 +1,4 @@
-"""A sample's log in the shape of `/generate`."""
+"""Renders a sample as a `/generate` output."""
 
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -12,12 +12,12 @@ from trunkline.router.log.placeholders import placeholder
 from trunkline.router.log.sample import Cursor, LogprobLog, Sample
 from trunkline.router.requests.types import Model
 
-# Of one column over all samples. A cumulative stream renders a larger one again for each event, and keeps no JSON.
-_KEPT_VALUES = 2**17
+# A cumulative stream caches this many values of a logprob column, over all samples. A larger one is not cached.
+_CACHED_VALUES = 2**17
 
 
 class GrowingJson:
-    """A JSON string or array that is extended without encoding again what it already holds."""
+    """A JSON string or array that can be appended to without encoding its earlier content again."""
 
     def __init__(self) -> None:
         self._json = b""
@@ -32,7 +32,7 @@ class GrowingJson:
 
 
 class NativeView:
-    """Each `take` gives the whole output if the view is cumulative, and otherwise what is new."""
+    """`take` returns the whole output so far if the view is cumulative, and otherwise the delta since the last call."""
 
     def __init__(self, sample: Sample, model: Model, *, cumulative: bool, sample_count: int = 1) -> None:
         self._sample = sample
@@ -40,7 +40,7 @@ class NativeView:
         self._cursor = Cursor(sample)
         self._prompt_length = sample.prompt.length
         self._listed = range(0)  # The prompt positions that have logprobs.
-        self._kept_values = _KEPT_VALUES // sample_count
+        self._cached_values = _CACHED_VALUES // sample_count
         self._history: dict[str, GrowingJson] | None = {} if cumulative else None
 
     def take(self) -> dict[str, Any]:
@@ -125,7 +125,7 @@ class NativeView:
             name = f"{side}_{kind}_logprobs"
             if not width:
                 continue
-            if self._history is not None and len(positions) * width <= self._kept_values:
+            if self._history is not None and len(positions) * width <= self._cached_values:
                 columns[name] = self._column(name, list(rows(read, new)))
             else:
                 span = new if self._history is None else positions

@@ -1,4 +1,4 @@
-"""What OpenAI's two generation routes share."""
+"""Request fields and reply rendering shared by chat and completions."""
 
 import itertools
 import time
@@ -27,7 +27,7 @@ Choice = dict[str, Any]
 
 
 class ChoiceFields(Fields, kw_only=True):
-    """What both routes ask of each choice."""
+    """The number of choices, their length, and the form of their logprobs."""
 
     n: Annotated[int, Meta(ge=1, le=limits.OPENAI_N)] = 1
     max_tokens: options.TokenCount
@@ -62,14 +62,14 @@ class ReplyFields(Fields, kw_only=True):
 
 
 class ChoiceWriter(Protocol):
-    """The part of one sample's choices that differs between the routes."""
+    """Writes the part of a sample's choice that differs between chat and completions."""
 
     def whole(self, ids: list[int], text: str) -> Choice: ...
 
     def opening(self) -> Choice | None: ...
 
     def deltas(self, ids: list[int], text: str, must_send: bool) -> list[Choice]:
-        """At least one, if `must_send` or the sample has ended."""
+        """Returns at least one delta if `must_send` is set or the sample has ended."""
 
 
 def check_content_type(content_type: str) -> None:
@@ -88,7 +88,7 @@ def refusal(error: RequestError) -> Response:
 
 
 def token_text(utf8: bytes) -> str:
-    """A token's text. Part of a character is written as OpenAI writes it, which keeps such tokens apart."""
+    """A token's text. A partial UTF-8 character is escaped as OpenAI does, so that such tokens stay distinct."""
     try:
         return utf8.decode()
     except UnicodeError:
@@ -156,7 +156,7 @@ class OpenAIReply:
 
     def failure(self, error: RequestError) -> bytes:
         cause = _error_body(error) | {"code": error.code or error.status}
-        del cause["error"]  # The event's own wrapper is where clients look.
+        del cause["error"]  # The event is already wrapped in `error`.
         return event({"error": cause}) + DONE
 
     def _whole_choice(self, sample: Sample) -> Choice:

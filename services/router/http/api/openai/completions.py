@@ -105,7 +105,7 @@ class CompletionWriter:
 def _top_by_text(log: LogprobLog, position: int) -> dict[str, float]:
     top: dict[str, float] = {}
     for logprob, token in log.top(position):
-        top.setdefault(common.token_text(log.spell(token)), logprob)  # Of tokens spelled alike, the likeliest stays.
+        top.setdefault(common.token_text(log.spell(token)), logprob)  # If texts are equal, the likeliest token wins.
     return top
 
 
