@@ -28,7 +28,7 @@ _REPLAYED_BYTES = 32 * 2**20  # Of routed experts. They must fit in one gRPC mes
 class AdmittedPrompt:
     """A tokenized and validated prompt, shared by its n samples."""
 
-    asked: Prompt
+    params: Prompt
     ids: bytes  # Packed.
     max_new_tokens: int
     seed: int
@@ -46,7 +46,7 @@ class AdmittedPrompt:
     @property
     def first_reported_position(self) -> int:
         """Where the prompt's logprobs begin. That position itself is listed without a score."""
-        start = self.asked.logprobs.prompt_start if self.asked.logprobs else None
+        start = self.params.logprobs.prompt_start if self.params.logprobs else None
         return self.length if start is None else start
 
 
@@ -79,7 +79,7 @@ class LogprobLog:
         else:
             self._unpack(run)
 
-    def spell(self, token_id: int) -> bytes:
+    def token_bytes(self, token_id: int) -> bytes:
         """The token's bytes. Without a tokenizer, or if the request asks for ids, `token_id:N`."""
         utf8 = self.spellings.get(token_id)
         return b"token_id:%d" % token_id if utf8 is None else utf8
@@ -164,7 +164,7 @@ class RowPieces:
             yield text[:-4] if text.endswith(b"=") and piece is not self._pieces[-1] else text
 
 
-class Part(NamedTuple):
+class OutputPart(NamedTuple):
     """A run of reasoning or of content, or one whole tool call, whose text is its arguments."""
 
     kind: Literal["reasoning", "content", "call"]
@@ -182,7 +182,7 @@ class Sample:
         self.output_ids: list[int] = []
         self.texts: list[str] = []  # One for each output id, plus any text released at the end.
         self._reasonings: dict[int, str] = {}  # This and `_calls` are keyed by the index in `texts`.
-        self._calls: dict[int, list[Part]] = {}
+        self._calls: dict[int, list[OutputPart]] = {}
         self.call_count = self.reasoning_tokens = 0
         self.cached_tokens = 0
         self.queue_seconds: float | None = None  # None until it has run.
@@ -190,43 +190,43 @@ class Sample:
         self.dp_rank: int | None = None
         self.weights = WeightSpans()
         self.acceptance = Acceptance()
-        wanted = prompt.asked.logprobs
+        wanted = prompt.params.logprobs
         self.logprobs = LogprobLog(wanted.top_count, wanted.probe_ids, prompt.spellings) if wanted else None
         self.routed_experts = None if prompt.routed_experts_start is None else RowLog()
-        self.indexer_topk = RowPieces() if prompt.asked.indexer_topk else None
+        self.indexer_topk = RowPieces() if prompt.params.indexer_topk else None
         self.end: SampleEnd | None = None
         self.first_token_at = self.ended_at = 0.0
 
     @property
-    def room_needed(self) -> int:
+    def required_length(self) -> int:
         """The sequence length that a worker must support. Without max_tokens, the output shrinks to fit the worker."""
-        budget, prompt = self.prompt.asked.decoding.budget, self.prompt
-        least = max(len(self.output_ids) + 1, budget.least) if budget.most is None else budget.most
+        budget, prompt = self.prompt.params.decoding.budget, self.prompt
+        least = max(len(self.output_ids) + 1, budget.min_tokens) if budget.max_tokens is None else budget.max_tokens
         return prompt.length + min(least, prompt.max_new_tokens)
 
     def submission(self, handle: int, group: int, longest_sequence: int) -> Submission:
         """The request for a worker. After a failover, it resumes from the end of the log."""
-        prompt, asked = self.prompt, self.prompt.asked
+        prompt, params = self.prompt, self.prompt.params
         sequence = Sequence(
             handle=handle,
             request_id=self.id,
             prompt_ids=prompt.ids,
             output_ids=pack_ids(self.output_ids),
-            sampling=asked.decoding.sampling,
-            cache_salt=asked.cache_salt,
-            priority=asked.priority,
+            sampling=params.decoding.sampling,
+            cache_salt=params.cache_salt,
+            priority=params.priority,
             grammar=prompt.grammar,
-            dp_rank=asked.dp_rank,
+            dp_rank=params.dp_rank,
         )
         sequence.sampling.max_new_tokens = min(prompt.max_new_tokens, longest_sequence - prompt.length)
-        sequence.sampling.min_new_tokens = min(asked.decoding.budget.least, prompt.max_new_tokens)
+        sequence.sampling.min_new_tokens = min(params.decoding.budget.min_tokens, prompt.max_new_tokens)
         sequence.sampling.seed = prompt.seed
         sequence.sampling.sample_index = self.sample_index
-        submission = Submission(sequence=sequence, text=asked.decoding.text, group=group, markup=prompt.markup)
-        if wanted := asked.logprobs:
+        submission = Submission(sequence=sequence, text=params.decoding.text, group=group, markup=prompt.markup)
+        if wanted := params.logprobs:
             scored_end = self.logprobs.end if self.logprobs is not None else 0
             start = max(prompt.first_reported_position, scored_end - 1)
-            submission.text.spell_logprobs = wanted.spelled
+            submission.text.spell_logprobs = wanted.with_text
             submission.sequence.logprobs.CopyFrom(
                 LogprobOptions(
                     prompt_start=start if start < prompt.length else None,
@@ -266,32 +266,34 @@ class Sample:
         if self.indexer_topk is not None and update.HasField("indexer_topk"):
             self.indexer_topk.extend(update.indexer_topk)
 
-    def set_aside(self, aside: Aside) -> None:
+    def add_parsed_delta(self, aside: Aside) -> None:
         """Records parsed reasoning and calls. Call it before appending the same token's text."""
         self.reasoning_tokens = max(self.reasoning_tokens, aside.reasoning_tokens)
         if aside.reasoning:
             self._reasonings[len(self.texts)] = aside.reasoning
         for call in aside.calls:
-            self._calls.setdefault(len(self.texts), []).append(Part("call", call.arguments, call.name, self.call_count))
+            self._calls.setdefault(len(self.texts), []).append(
+                OutputPart("call", call.arguments, call.name, self.call_count)
+            )
             self.call_count += 1
 
-    def parts(self, start: int = 0) -> list[Part]:
+    def parts(self, start: int = 0) -> list[OutputPart]:
         """The reasoning, content and calls from output token `start` on, in order."""
         if not (self._reasonings or self._calls):
-            return [Part("content", text)] if (text := "".join(self.texts[start:])) else []
-        pieces: list[Part] = []
+            return [OutputPart("content", text)] if (text := "".join(self.texts[start:])) else []
+        pieces: list[OutputPart] = []
         for index, text in enumerate(self.texts[start:], start):
-            pieces += (Part("reasoning", self._reasonings.get(index, "")), Part("content", text))
+            pieces += (OutputPart("reasoning", self._reasonings.get(index, "")), OutputPart("content", text))
             pieces += self._calls.get(index, ())
         runs = itertools.groupby((piece for piece in pieces if piece.text), lambda piece: (piece.kind, *piece[2:]))
-        return [Part(kind, "".join(piece.text for piece in run), *call) for (kind, *call), run in runs]
+        return [OutputPart(kind, "".join(piece.text for piece in run), *call) for (kind, *call), run in runs]
 
     def derived_id(self, prefix: str, number: int) -> str:
         """An id for one of its calls or items. The length keeps it unique if a client reuses a rid."""
         return f"{prefix}_{xxhash.xxh3_128_hexdigest(f'{self.prompt.length} {number} {self.id}'.encode())[:24]}"
 
     def close(self, end: SampleEnd) -> None:
-        self.set_aside(end.aside)
+        self.add_parsed_delta(end.aside)
         self.texts.append(end.text)
         self.end = end
         self.ended_at = time.monotonic()

@@ -201,6 +201,6 @@ def _names(generation: Generation) -> dict[str, list[Sample]]:
     """Each id that a client may abort by: the request's, a prompt's or a sample's."""
     names: dict[str, list[Sample]] = {}
     for sample in generation.samples:
-        for name in {generation.request.id, sample.prompt.asked.id or sample.id, sample.id}:
+        for name in {generation.request.id, sample.prompt.params.id or sample.id, sample.id}:
             names.setdefault(name, []).append(sample)
     return names

@@ -8,7 +8,7 @@ from trunkline.router.requests import limits
 from trunkline.router.requests.types import Model, Prompt
 
 
-class Plans:
+class OutputPlans:
     def __init__(self, fleet: ModelPool, model: Model, n: int) -> None:
         self._fleet = fleet
         self._model = model
@@ -17,27 +17,29 @@ class Plans:
         self._known: dict[tuple[str, str, Opening], tuple[str, OutputPlan]] = {}  # A batch has no tools.
 
     async def for_prompt(self, prompt: Prompt, opening: Opening) -> tuple[str, Markup | None]:
-        demands, grammar = prompt.decoding.demands, ""
+        constraints, grammar = prompt.decoding.constraints, ""
         markup = Markup(
             reasoning_parser=self._model.reasoning_parser,
             opening=opening,
             separates_reasoning=prompt.separates_reasoning,
         )
-        if demands:
-            grammar, plan = await self._plan(demands, opening)
+        if constraints:
+            grammar, plan = await self._plan(constraints, opening)
             markup.tool_call_parser, markup.parameter_types_json = plan.tool_call_parser, plan.parameter_types_json
-            markup.single_call = demands.single_call
+            markup.single_call = constraints.single_call
             self._bytes += self._n * len(grammar)
             limits.check_total("bytes of grammars over all samples", self._bytes, limits.GRAMMAR_BYTES)
         return grammar, markup if markup.reasoning_parser or markup.tool_call_parser else None
 
-    async def _plan(self, demands: Demands, opening: Opening) -> tuple[str, OutputPlan]:
+    async def _plan(self, constraints: Demands, opening: Opening) -> tuple[str, OutputPlan]:
         """Returns the grammar separately so that prompts share one string: reading a protobuf field copies it."""
-        if (key := (demands.kind, demands.constraint, opening)) not in self._known:
+        if (key := (constraints.kind, constraints.constraint, opening)) not in self._known:
             limits.check_total("different grammars", len(self._known) + 1, limits.GRAMMARS)
             if not self._model.has_tokenizer:
-                raise RequestError(f"{demands.field} needs a tokenizer, but the server runs with --skip-tokenizer-init")
-            demands.opening = opening
-            plan = await self._fleet.tokenizers.PlanOutput(demands)
+                raise RequestError(
+                    f"{constraints.field} needs a tokenizer, but the server runs with --skip-tokenizer-init"
+                )
+            constraints.opening = opening
+            plan = await self._fleet.tokenizers.PlanOutput(constraints)
             self._known[key] = plan.grammar, plan
         return self._known[key]

@@ -26,7 +26,7 @@ from trunkline.router.errors import ContextOverflowError, RequestError
 from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.log.sample import AdmittedPrompt, Sample
 from trunkline.router.requests import limits
-from trunkline.router.requests.output_plan import Plans
+from trunkline.router.requests.output_plan import OutputPlans
 from trunkline.router.requests.types import GenerationRequest, Model, Prompt, TokenBudget, new_id, text_bytes
 
 _END_BYTES = 24 * ID_BYTES  # Enough of a prompt's end to tell whether the output starts inside reasoning.
@@ -57,7 +57,7 @@ class Preprocessor:
         if history:
             limits.check_total("prompt tokens times n", len(encoded) * len(history) // ID_BYTES, limits.PROMPT_TOKENS)
             encoded = [_prepend_history(history, each, model) for each in encoded]
-        plans, spellings = Plans(self._fleet, model, request.n), dict[int, bytes]()
+        plans, spellings = OutputPlans(self._fleet, model, request.n), dict[int, bytes]()
         longest_output = _longest_output_for_logprobs(request)
         prompts = [
             await self._resolve(prompt, each, plans, model, longest_output, request.arrived_at, spellings)
@@ -65,7 +65,7 @@ class Preprocessor:
         ]
         _check_size(prompts, request.n)
         return [
-            Sample(prompt.asked.id if prompt.asked.id and request.n == 1 else new_id(), i * request.n + j, prompt, j)
+            Sample(prompt.params.id if prompt.params.id and request.n == 1 else new_id(), i * request.n + j, prompt, j)
             async for i, prompt in _time_sliced(enumerate(prompts))
             for j in range(request.n)
         ]
@@ -110,7 +110,7 @@ class Preprocessor:
         self,
         prompt: Prompt,
         encoded: _Encoded,
-        plans: Plans,
+        plans: OutputPlans,
         model: Model,
         longest_output: int,
         arrived_at: float,
@@ -120,7 +120,7 @@ class Preprocessor:
         decoding, context = prompt.decoding, model.max_sequence_length
         if length == 0:
             raise RequestError(f"{prompt.field} is empty")
-        longest = context if decoding.budget.most == 0 else context - 1
+        longest = context if decoding.budget.max_tokens == 0 else context - 1
         if length > longest:
             if not self._truncates:
                 raise ContextOverflowError.of_prompt(context, prompt.field, length, longest)
@@ -131,11 +131,11 @@ class Preprocessor:
         if rows_start is not None and rows_start > length:
             raise RequestError(f"routed_experts_start_len must be at most the prompt's length, {length}")
         max_new_tokens = self._fit(decoding.budget, length, context)
-        if decoding.budget.most is None and decoding.budget.default is None:
-            max_new_tokens = min(max_new_tokens, max(longest_output, decoding.budget.least))
+        if decoding.budget.max_tokens is None and decoding.budget.default is None:
+            max_new_tokens = min(max_new_tokens, max(longest_output, decoding.budget.min_tokens))
         grammar, markup = await plans.for_prompt(prompt, opening)
         return AdmittedPrompt(
-            asked=prompt,
+            params=prompt,
             ids=ids,
             max_new_tokens=max_new_tokens,
             seed=self._seeds.getrandbits(64) if decoding.seed is None else decoding.seed % 2**64,
@@ -149,12 +149,12 @@ class Preprocessor:
 
     def _fit(self, budget: TokenBudget, prompt_length: int, context: int) -> int:
         room = context - prompt_length
-        wanted = max(budget.most or 0, budget.least)
+        wanted = max(budget.max_tokens or 0, budget.min_tokens)
         if wanted > room and not self._truncates:
             raise ContextOverflowError(
                 context, f"{budget.field} asks for {wanted} tokens after a prompt of {prompt_length}"
             )
-        most = budget.default if budget.most is None else budget.most
+        most = budget.default if budget.max_tokens is None else budget.max_tokens
         return room if most is None else min(most, room)
 
     async def _echo(self, prompt: Prompt, ids: bytes, is_truncated: bool) -> str:
@@ -230,7 +230,7 @@ def _check_size(prompts: list[AdmittedPrompt], n: int) -> None:
     limits.check_total("prompt tokens times n", n * sum(prompt.length for prompt in prompts), limits.PROMPT_TOKENS)
     prompt_values = output_values = 0
     for prompt in prompts:
-        if wanted := prompt.asked.logprobs:
+        if wanted := prompt.params.logprobs:
             prompt_values += (prompt.length - prompt.first_reported_position) * (1 + wanted.width)
             output_values += prompt.max_new_tokens * wanted.width
     limits.check_total("prompt logprobs", n * prompt_values, limits.PROMPT_LOGPROBS)

@@ -60,7 +60,7 @@ class Generation:
         self.samples = samples
         self.unreported = len(samples)  # Samples whose end `pop_updated` has not yet given.
         self._throttle = throttle
-        self._intervals = [sample.prompt.asked.decoding.stream_interval or stream_interval for sample in samples]
+        self._intervals = [sample.prompt.params.decoding.stream_interval or stream_interval for sample in samples]
         # The output length at which each sample is next reported.
         self._due_at = [1 if request.stream else math.inf] * len(samples)
         self._updated: OrderedDict[int, Sample] = OrderedDict()

@@ -31,9 +31,9 @@ class TokenBudget:
     """How many tokens to generate."""
 
     field: str  # The request field's name, for errors.
-    most: int | None = None  # Set by the client. It is an error if it does not fit the context.
+    max_tokens: int | None = None  # Set by the client. It is an error if it does not fit the context.
     default: int | None = None  # Used otherwise, and shrinks to fit. None fills the context.
-    least: int = 0
+    min_tokens: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +43,7 @@ class Decoding:
     budget: TokenBudget
     sampling: Sampling  # Each sample adds its budget, seed and index.
     text: TextOptions = field(default_factory=TextOptions)
-    demands: Demands | None = None  # The grammar and the tools. Its `opening` is set after tokenizing.
+    constraints: Demands | None = None  # The grammar and the tools. Its `opening` is set after tokenizing.
     seed: int | None = None
     stream_interval: int | None = None
 
@@ -53,7 +53,7 @@ class LogprobRequest:
     prompt_start: int | None = None  # The first prompt position to report. None reports the output only.
     top_count: int = 0
     probe_ids: tuple[int, ...] = ()
-    spelled: bool = False
+    with_text: bool = False
     as_sampled: bool = False
 
     @property

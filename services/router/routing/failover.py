@@ -90,13 +90,13 @@ class Failover:
 
     def _assign(self, attempt: Attempt) -> bool:
         sample, prompt, serving = attempt.sample, attempt.sample.prompt, self._fleet.serving["worker"]
-        length, needs_experts = sample.room_needed, prompt.routed_experts_start is not None
+        length, needs_experts = sample.required_length, prompt.routed_experts_start is not None
         workers = [
             worker
             for worker in serving
             if worker.max_sequence_length >= length
             and (worker.records_experts or not needs_experts)
-            and (worker.indexer_topk_row_shape or not prompt.asked.indexer_topk)
+            and (worker.indexer_topk_row_shape or not prompt.params.indexer_topk)
         ]
         if not (workers and self._fleet.serving["detokenizer"]):
             return False
@@ -104,7 +104,7 @@ class Failover:
             now = time.monotonic()
             self._backoff = {pair: until for pair, until in self._backoff.items() if until > now}
             workers = [worker for worker in workers if self._detokenizers_for(worker)] or workers
-        worker = self._balancer.choose(generating_workers(workers), prompt.ids, prompt.length, prompt.asked.cache_salt)
+        worker = self._balancer.choose(generating_workers(workers), prompt.ids, prompt.length, prompt.params.cache_salt)
         threshold = self._settings.disaggregation_threshold
         if prefill := choose_prefill_worker(worker, serving, sample, self._balancer.index, threshold):
             attempt.set_prefill_worker(prefill, threshold)

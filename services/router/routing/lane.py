@@ -179,7 +179,7 @@ class Lane:
             if attempt := attempts.get(handle):
                 sample = attempt.sample
                 if row in asides:
-                    sample.set_aside(asides[row])
+                    sample.add_parsed_delta(asides[row])
                 if len(sample.output_ids) == attempt.length_at_submit:
                     sample.first_token_at = sample.first_token_at or now
                     attempt.clear_prefill_worker()

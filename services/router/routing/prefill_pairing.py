@@ -21,7 +21,7 @@ def choose_prefill_worker(
     if decoder.disaggregation_mode != "decode" or length <= threshold:
         return None
     able = [worker for worker in workers if _can_prefill(worker, decoder, length)]
-    hits = index.hits(index.hashes(prompt.ids, prompt.asked.cache_salt)) if len(able) > 1 else {}
+    hits = index.hits(index.hashes(prompt.ids, prompt.params.cache_salt)) if len(able) > 1 else {}
     random.shuffle(able)
     return min(able, key=lambda worker: worker.prompt_tokens - hits.get(worker, 0), default=None)
 

@@ -28,7 +28,7 @@ _PROBE = Prompt(
     source=pack_ids([0]),
     field="the health probe",
     decoding=Decoding(
-        budget=TokenBudget(field="the health probe", most=1), sampling=Sampling(top_p=1, repetition_penalty=1)
+        budget=TokenBudget(field="the health probe", max_tokens=1), sampling=Sampling(top_p=1, repetition_penalty=1)
     ),
 )
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from trunkline.router.http.fields import Field
 from trunkline.router.http.generate import event
-from trunkline.router.log.sample import Part, Sample
+from trunkline.router.log.sample import OutputPart, Sample
 from trunkline.router.requests.stream import Generation
 
 _ENCODED_PREFIX = "trunkline1:"  # It has a format version, because clients keep these strings.
@@ -22,20 +22,20 @@ class BlockReply(ABC):
         self._reports_cache = reports_cache
         self._tokens_sent = 0
         self._index = 0
-        self._open: list[Part] = []  # The pieces of the block in progress.
+        self._open: list[OutputPart] = []  # The pieces of the block in progress.
 
     @property
     def cached_tokens(self) -> int:
         return self.sample.cached_tokens if self._reports_cache else 0
 
     @abstractmethod
-    def block_start(self, index: int, first: Part) -> bytes: ...
+    def block_start(self, index: int, first: OutputPart) -> bytes: ...
 
     @abstractmethod
-    def block_delta(self, index: int, piece: Part) -> bytes: ...
+    def block_delta(self, index: int, piece: OutputPart) -> bytes: ...
 
     @abstractmethod
-    def block_stop(self, index: int, whole: Part) -> bytes: ...
+    def block_stop(self, index: int, whole: OutputPart) -> bytes: ...
 
     def events(self, sample: Sample) -> bytes:
         if error := sample.error:

@@ -91,7 +91,9 @@ def read_format(format: Field) -> Constraint | None:
     return _constraint(schema, "json_schema")
 
 
-def read_demands(fields: GrammarFields, format: Constraint | None = None, tools: Tools | None = None) -> Demands | None:
+def read_constraints(
+    fields: GrammarFields, format: Constraint | None = None, tools: Tools | None = None
+) -> Demands | None:
     constraints = ([format] if format else []) + fields.constraints()
     names = [each.field for each in constraints] + (["tool_choice"] if tools and tools.is_required else [])
     if len(names) > 1:

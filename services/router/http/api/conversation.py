@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from trunkline.common.rpc.tokenizer_pb2 import Conversation
 from trunkline.common.settings import Settings
 from trunkline.router.http.api import options, unsupported
-from trunkline.router.http.api.constraints import Constraint, OpenAIGrammarFields, read_demands
+from trunkline.router.http.api.constraints import Constraint, OpenAIGrammarFields, read_constraints
 from trunkline.router.http.api.tools import Tools
 from trunkline.router.http.declarations import Fields, JsonList, JsonObject, Label
 from trunkline.router.http.fields import Field
@@ -93,8 +93,8 @@ class Chat:
         fields, params = TurnFields.read(body), sampling.read(body)
         defaults = model.sampling_defaults if settings.sampling_defaults == "model" else {}
         has_task = body["task"].value and model.tool_call_parser == "deepseekv4"  # A task's answer is never a call.
-        demands = read_demands(OpenAIGrammarFields.read(body), self.format, None if has_task else self.tools)
-        decoding, ids = params.decoding(model, budget, params.seed, defaults, demands), fields.input_ids
+        constraints = read_constraints(OpenAIGrammarFields.read(body), self.format, None if has_task else self.tools)
+        decoding, ids = params.decoding(model, budget, params.seed, defaults, constraints), fields.input_ids
         decoding.text.starts_reply = not self._continues_last_message
         prompt = {
             "source": ids.packed_ids(model.vocab_size, limits.PROMPT_TOKENS) if ids.is_set else self.conversation(body),

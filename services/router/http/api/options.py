@@ -55,7 +55,7 @@ class SamplingFields(SamplerFields, kw_only=True):
     stream_interval: Annotated[int, Meta(ge=1, le=INT64_MAX)] | None = None
 
     def decoding(
-        self, model: Model, budget: TokenBudget, seed: Field, defaults: Mapping[str, float], demands: Demands | None
+        self, model: Model, budget: TokenBudget, seed: Field, defaults: Mapping[str, float], constraints: Demands | None
     ) -> Decoding:
         """`defaults` come from the model's generation_config.json, and override the declared defaults."""
         return Decoding(
@@ -67,7 +67,7 @@ class SamplingFields(SamplerFields, kw_only=True):
                 keep_stop=self.no_stop_trim,
                 skip_special_tokens=self.skip_special_tokens,
             ),
-            demands=demands,
+            constraints=constraints,
             seed=seed.integer(None, -INT64_MAX - 1, 2**64 - 1),
             stream_interval=self.stream_interval,
         )
@@ -179,7 +179,9 @@ class RequestFields(Fields, kw_only=True):
         if count == 0:
             self.field("truncate_prompt_tokens").out_of_range("-1 or at least 1")
         if count == -1:
-            output = max(budget.most if budget.most is not None else budget.default or 1 for budget in budgets)
+            output = max(
+                budget.max_tokens if budget.max_tokens is not None else budget.default or 1 for budget in budgets
+            )
             return context - (output if output < context else 1)
         return min(count or 0, limits.PROMPT_TOKENS)
 
@@ -213,16 +215,16 @@ class Source(NamedTuple):
     field: str
 
 
-def read_budget(most: Field, least: Field, default: int | None) -> TokenBudget:
+def read_budget(max_tokens: Field, min_tokens: Field, default: int | None) -> TokenBudget:
     budget = TokenBudget(
-        field=most.name if most.is_set or not least.is_set else least.name,
-        most=most.integer(None, 0),
+        field=max_tokens.name if max_tokens.is_set or not min_tokens.is_set else min_tokens.name,
+        max_tokens=max_tokens.integer(None, 0),
         default=default,
-        least=least.integer(0, 0),
+        min_tokens=min_tokens.integer(0, 0),
     )
-    ceiling = default if budget.most is None else budget.most
-    if ceiling is not None and budget.least > ceiling:
-        least.out_of_range(f"at most {most.name}, {ceiling}")
+    ceiling = default if budget.max_tokens is None else budget.max_tokens
+    if ceiling is not None and budget.min_tokens > ceiling:
+        min_tokens.out_of_range(f"at most {max_tokens.name}, {ceiling}")
     return budget
 
 

@@ -14,7 +14,7 @@ from trunkline.router.http.api.conversation import CONVERSATION_FIELDS
 from trunkline.router.http.api.openai import common
 from trunkline.router.http.fields import Field
 from trunkline.router.http.generate import json_response
-from trunkline.router.log.sample import Part
+from trunkline.router.log.sample import OutputPart
 from trunkline.router.requests.stream import Generation
 from trunkline.router.requests.types import GenerationRequest, Model, TokenBudget
 
@@ -68,16 +68,16 @@ class AnthropicReply(BlockReply):
     def opening(self) -> bytes:
         return named_event("message_start", message=self._message([]))
 
-    def block_start(self, index: int, first: Part) -> bytes:
+    def block_start(self, index: int, first: OutputPart) -> bytes:
         return named_event("content_block_start", index=index, content_block=self._block(first, ""))
 
-    def block_delta(self, index: int, piece: Part) -> bytes:
+    def block_delta(self, index: int, piece: OutputPart) -> bytes:
         if piece.kind == "reasoning" and self._omits_thinking:
             return named_event("ping")  # Clients give up on a stream that stays silent.
         kind, key = _DELTAS[piece.kind]
         return named_event("content_block_delta", index=index, delta={"type": kind, key: piece.text})
 
-    def block_stop(self, index: int, whole: Part) -> bytes:
+    def block_stop(self, index: int, whole: OutputPart) -> bytes:
         data = b""
         if whole.kind == "reasoning":
             delta = {"type": "signature_delta", "signature": self._block(whole, whole.text)["signature"]}
@@ -102,7 +102,7 @@ class AnthropicReply(BlockReply):
             "usage": self._usage(),
         }
 
-    def _block(self, part: Part, text: str) -> dict[str, Any]:
+    def _block(self, part: OutputPart, text: str) -> dict[str, Any]:
         if part.kind == "reasoning":  # Clients such as litellm do not send back a block whose signature is empty.
             shown, hidden = ("", text) if self._omits_thinking else (text, "")
             return {"type": "thinking", "thinking": shown, "signature": text and encode_reasoning(hidden)}

@@ -9,7 +9,7 @@ from trunkline.common.settings import Settings
 from trunkline.common.token_ids import unpack_ids
 from trunkline.router.errors import MalformedError, RequestError
 from trunkline.router.http.api import options, unsupported
-from trunkline.router.http.api.constraints import GrammarFields, read_demands
+from trunkline.router.http.api.constraints import GrammarFields, read_constraints
 from trunkline.router.http.api.native.view import NativeView
 from trunkline.router.http.declarations import PER_PROMPT, Fields, JsonList, TextOrList, schema
 from trunkline.router.http.fields import INT64_MAX, Field, show
@@ -171,8 +171,8 @@ def _read_decoding(given: Field, model: Model) -> tuple[Decoding, int]:
     # Only here does a null differ from a missing key: it asks for the whole context.
     default = None if "max_new_tokens" in given.mapping() else _DEFAULT_MAX_NEW_TOKENS
     budget = options.read_budget(fields.max_new_tokens, fields.min_new_tokens, default)
-    demands = read_demands(GrammarFields.read(given))
-    return fields.decoding(model, budget, fields.sampling_seed, {}, demands), fields.n
+    constraints = read_constraints(GrammarFields.read(given))
+    return fields.decoding(model, budget, fields.sampling_seed, {}, constraints), fields.n
 
 
 def _read_logprobs(fields: GenerateFields, model: Model, count: int) -> list[LogprobRequest | None]:
@@ -191,7 +191,7 @@ def _read_logprobs(fields: GenerateFields, model: Model, count: int) -> list[Log
             prompt_start=None if start == -1 else start,
             top_count=top_count,
             probe_ids=probed,
-            spelled=fields.return_text_in_logprobs and model.has_tokenizer,
+            with_text=fields.return_text_in_logprobs and model.has_tokenizer,
             as_sampled=fields.logprobs_mode == "sampled",
         )
         if is_wanted

@@ -100,17 +100,17 @@ class NativeView:
         self, side: str, log: LogprobLog, positions: range, new_ids: Sequence[int], unscored: int
     ) -> dict[str, Any]:
         """`new_ids` are at the end of `positions`. The position `unscored` is listed without a score."""
-        wanted, new = self._sample.prompt.asked.logprobs, positions[len(positions) - len(new_ids) :]
+        wanted, new = self._sample.prompt.params.logprobs, positions[len(positions) - len(new_ids) :]
         assert wanted is not None
 
         def text(token: int) -> str | None:
-            return log.spell(token).decode(errors="replace") if wanted.spelled else None
+            return log.token_bytes(token).decode(errors="replace") if wanted.with_text else None
 
         def rows(read: Callable[[int], list[tuple[float, int]]], span: range) -> Iterable[Any]:
             for position in span:
                 if position == unscored:
                     yield None
-                elif wanted.spelled:
+                elif wanted.with_text:
                     yield [(logprob, token, text(token)) for logprob, token in read(position)]
                 else:
                     yield [(logprob, token, None) for logprob, token in read(position)]
@@ -154,7 +154,7 @@ def _finish_reason(sample: Sample) -> dict[str, Any]:
     if finish.kind == FINISH_KIND_STOP:
         return {"type": "stop", "matched": sample.matched_stop}
     if finish.kind == FINISH_KIND_LENGTH:
-        stop_ids = set(sample.prompt.asked.decoding.sampling.stop_token_ids).intersection(sample.output_ids)
+        stop_ids = set(sample.prompt.params.decoding.sampling.stop_token_ids).intersection(sample.output_ids)
         stops = ({"position": position} for position, token in enumerate(sample.output_ids) if token in stop_ids)
         ignored = next(stops) if stop_ids else None
         return {"type": "length", "length": len(sample.output_ids), "ignored_stop": ignored}

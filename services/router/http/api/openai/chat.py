@@ -23,7 +23,7 @@ from trunkline.router.http.api.tools import ToolFields, read_chat_tools
 from trunkline.router.http.declarations import Fields, JsonList, JsonObject, Label, object_of
 from trunkline.router.http.fields import Field
 from trunkline.router.http.sliced_json import sliced_list
-from trunkline.router.log.sample import LogprobLog, Part, Sample
+from trunkline.router.log.sample import LogprobLog, OutputPart, Sample
 from trunkline.router.requests import limits
 from trunkline.router.requests.stream import Generation
 from trunkline.router.requests.types import GenerationRequest, LogprobRequest, Model
@@ -123,21 +123,21 @@ class ChatWriter:
             self._held_reasoning += [part.text for part in parts if part.kind == "reasoning"]
             parts = [part for part in parts if part.kind != "reasoning"]
             if self._held_reasoning and (parts or sample.end is not None):
-                parts.insert(0, Part("reasoning", "".join(self._held_reasoning)))
+                parts.insert(0, OutputPart("reasoning", "".join(self._held_reasoning)))
                 self._held_reasoning.clear()
         if must_send and not parts:
-            parts = [Part("content", "")]
+            parts = [OutputPart("content", "")]
         choices: list[common.Choice] = [{"delta": self._delta(part)} for part in parts]
         if must_send:
             choices[0]["logprobs"] = self._logprobs(ids)
         return choices if sample.end is None else [*choices, {"delta": {}}]
 
-    def _delta(self, part: Part) -> dict[str, Any]:
+    def _delta(self, part: OutputPart) -> dict[str, Any]:
         if part.kind == "call":
             return {"tool_calls": [{"index": part.number, **self._call(part)}]}
         return {"content" if part.kind == "content" else "reasoning_content": part.text}
 
-    def _call(self, part: Part) -> dict[str, Any]:
+    def _call(self, part: OutputPart) -> dict[str, Any]:
         function = {"name": part.name, "arguments": part.text}
         return {"id": self._sample.derived_id("call", part.number), "type": "function", "function": function}
 
@@ -154,7 +154,7 @@ class ChatWriter:
 
 
 def _entry(log: LogprobLog, logprob: float, token: int) -> dict[str, Any]:
-    utf8 = log.spell(token)
+    utf8 = log.token_bytes(token)
     return {"token": common.token_text(utf8), "bytes": list(utf8), "logprob": logprob}
 
 

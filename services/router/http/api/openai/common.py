@@ -39,7 +39,7 @@ class ChoiceFields(Fields, kw_only=True):
         return LogprobRequest(
             prompt_start=prompt_start,
             top_count=top_count,
-            spelled=not self.return_tokens_as_token_ids,
+            with_text=not self.return_tokens_as_token_ids,
             as_sampled=self.logprobs_mode == "sampled",
         )
 

@@ -9,7 +9,7 @@ from trunkline.common.settings import Settings
 from trunkline.common.token_ids import unpack_ids
 from trunkline.router.errors import RequestError
 from trunkline.router.http.api import options, unsupported
-from trunkline.router.http.api.constraints import OpenAIGrammarFields, read_demands, read_format
+from trunkline.router.http.api.constraints import OpenAIGrammarFields, read_constraints, read_format
 from trunkline.router.http.api.openai import common
 from trunkline.router.http.api.openai.offsets import TextOffsets
 from trunkline.router.http.declarations import JsonObject, TextOrList
@@ -51,9 +51,9 @@ class CompletionsDialect:
         if fields.best_of not in (1, fields.n):
             fields.field("best_of").refuse("is not supported unless it is 1 or n: this server does not rank samples")
         budget = options.read_budget(fields.max_tokens, fields.min_tokens, _DEFAULT_MAX_TOKENS)
-        demands = read_demands(OpenAIGrammarFields.read(body), read_format(fields.response_format))
+        constraints = read_constraints(OpenAIGrammarFields.read(body), read_format(fields.response_format))
         shared = {
-            "decoding": sampling.decoding(model, budget, sampling.seed, {}, demands),
+            "decoding": sampling.decoding(model, budget, sampling.seed, {}, constraints),
             "logprobs": _read_logprobs(fields, model),
             "echo": fields.echo,
         }
@@ -93,9 +93,9 @@ class CompletionWriter:
         positions = range(self._position, self._position + len(ids))
         self._position = positions.stop
         tops = (_top_by_text(log, position) if position else None for position in positions)
-        offsets = (self._offsets.advance(log.spell(token), token in log.skipped_ids) for token in ids)
+        offsets = (self._offsets.advance(log.token_bytes(token), token in log.skipped_ids) for token in ids)
         return {
-            "tokens": sliced_list((common.token_text(log.spell(token)) for token in ids), len(ids)),
+            "tokens": sliced_list((common.token_text(log.token_bytes(token)) for token in ids), len(ids)),
             "token_logprobs": sliced_list((log.chosen(at) if at else None for at in positions), len(ids)),
             "top_logprobs": sliced_list(tops, len(ids), 1 + log.top_count),
             "text_offset": sliced_list(offsets, len(ids)),
@@ -105,7 +105,9 @@ class CompletionWriter:
 def _top_by_text(log: LogprobLog, position: int) -> dict[str, float]:
     top: dict[str, float] = {}
     for logprob, token in log.top(position):
-        top.setdefault(common.token_text(log.spell(token)), logprob)  # If texts are equal, the likeliest token wins.
+        top.setdefault(
+            common.token_text(log.token_bytes(token)), logprob
+        )  # If texts are equal, the likeliest token wins.
     return top
 
 

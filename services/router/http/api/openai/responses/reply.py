@@ -12,7 +12,7 @@ from trunkline.router.http.api.openai.responses.request import ReasoningFields, 
 from trunkline.router.http.api.openai.responses.store import item_id
 from trunkline.router.http.api.openai.responses.tools import CallTarget
 from trunkline.router.http.generate import StoredReply
-from trunkline.router.log.sample import Part
+from trunkline.router.log.sample import OutputPart
 from trunkline.router.requests.stream import Generation
 from trunkline.router.requests.types import new_id
 
@@ -92,16 +92,16 @@ class ResponsesReply(BlockReply, StoredReply):
     def opening(self) -> bytes:
         return self._event("created", response=self._head) + self._event("in_progress", response=self._head)
 
-    def block_start(self, index: int, first: Part) -> bytes:
+    def block_start(self, index: int, first: OutputPart) -> bytes:
         data = self._event("output_item.added", output_index=index, item=self._item(index, first, is_done=False))
         if first.kind != "call":
             data += self._item_event("content_part.added", index, first, content_index=0, part=_content(first, ""))
         return data
 
-    def block_delta(self, index: int, piece: Part) -> bytes:
+    def block_delta(self, index: int, piece: OutputPart) -> bytes:
         return b"" if piece.kind == "call" else self._text_event("delta", index, piece, delta=piece.text)
 
-    def block_stop(self, index: int, whole: Part) -> bytes:
+    def block_stop(self, index: int, whole: OutputPart) -> bytes:
         data, item = b"", self._item(index, whole, is_done=True)
         if whole.kind != "call":
             part = _content(whole, whole.text)
@@ -134,27 +134,27 @@ class ResponsesReply(BlockReply, StoredReply):
     def _event(self, kind: str, **fields: Any) -> bytes:
         return named_event(f"response.{kind}", sequence_number=next(self._numbers), **fields)
 
-    def _item_event(self, kind: str, index: int, part: Part, /, **fields: Any) -> bytes:
+    def _item_event(self, kind: str, index: int, part: OutputPart, /, **fields: Any) -> bytes:
         return self._event(kind, item_id=self._item_id(index, part), output_index=index, **fields)
 
-    def _text_event(self, stage: str, index: int, part: Part, **fields: Any) -> bytes:
+    def _text_event(self, stage: str, index: int, part: OutputPart, **fields: Any) -> bytes:
         if part.kind == "content":
             fields["logprobs"] = []
         return self._item_event(f"{_TEXT_EVENTS[part.kind]}.{stage}", index, part, content_index=0, **fields)
 
-    def _kind(self, part: Part) -> str:
+    def _kind(self, part: OutputPart) -> str:
         return self._targets[part.name].kind if part.kind == "call" else part.kind
 
-    def _item_id(self, index: int, part: Part) -> str:
+    def _item_id(self, index: int, part: OutputPart) -> str:
         prefix = _ID_PREFIXES[self._kind(part)]
         return item_id(prefix, self._head["id"], index) if self._save else self.sample.derived_id(prefix, index)
 
-    def _final_status(self, index: int, part: Part) -> str:
+    def _final_status(self, index: int, part: OutputPart) -> str:
         sample = self.sample
         is_cut = part.kind != "call" and sample.end is not None and common.finish_reason(sample) in _UNFINISHED
         return "incomplete" if is_cut and index == len(sample.parts()) - 1 else "completed"
 
-    def _item(self, index: int, part: Part, is_done: bool) -> dict[str, Any]:
+    def _item(self, index: int, part: OutputPart, is_done: bool) -> dict[str, Any]:
         status = self._final_status(index, part) if is_done else "in_progress"
         item: dict[str, Any] = {"id": self._item_id(index, part), "status": status}
         if part.kind == "call":
@@ -170,6 +170,6 @@ class ResponsesReply(BlockReply, StoredReply):
         return item | {"type": "reasoning", "summary": summary}
 
 
-def _content(part: Part, text: str) -> dict[str, Any]:
+def _content(part: OutputPart, text: str) -> dict[str, Any]:
     content = {"type": _TEXT_EVENTS[part.kind], "text": text}
     return content | {"annotations": []} if part.kind == "content" else content
