@@ -18,7 +18,7 @@ _INLINE_CONTAINERS = 1024
 _INLINE_STRINGS = 4096
 # The most that one call may process without letting the event loop's thread run.
 _BLOCKING_BYTES = 2**21
-_BLOCKING_LISTS = 2**17
+_BLOCKING_LISTS = 2**16
 
 _WESTERN_CHARSET = re.compile(r'charset="?(iso-8859-1|latin-?1|windows-1252)\b', re.IGNORECASE)
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))

@@ -1,10 +1,11 @@
 """A sample's log: its request, and every output received so far."""
 
 import base64
+import bisect
+import copy
 import itertools
 import time
 from array import array
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -20,7 +21,7 @@ from trunkline.router.log.weight_versions import WeightSpans
 from trunkline.router.requests.types import Prompt
 
 _JOINED_BYTES = 64 * 1024  # Shorter pieces of rows are joined, so that a reply needs few writes.
-_UNPACKED_VALUES = 4096  # A larger run of logprobs stays serialized until it is read.
+_LARGE_RUN_VALUES = 4096
 _REPLAYED_BYTES = 32 * 2**20  # Of routed experts. They must fit in one gRPC message with the rest of a sequence.
 
 
@@ -50,61 +51,66 @@ class AdmittedPrompt:
         return self.length if start is None else start
 
 
+class _JoinedRuns:
+    """Consecutive short runs of logprobs, with the columns of a `Logprobs` message."""
+
+    def __init__(self) -> None:
+        self.top_ids, self.top, self.probed = array("I"), array("f"), array("f")
+
+
 class LogprobLog:
-    """Logprobs by position, packed in flat arrays."""
+    """Logprobs by position, kept packed.
+
+    A long run stays a message, because a prompt's runs are recorded together and converting them would block the loop.
+    """
 
     def __init__(self, top_count: int, probe_ids: tuple[int, ...], spellings: dict[int, bytes]) -> None:
         self.top_count = top_count
-        self._probe_ids = probe_ids
-        self._start = 0
-        self._chosen = array("f")
-        self._top_ids = array("I")
-        self._top = array("f")
-        self._probed = array("f")
-        self._serialized: deque[bytes] = deque()  # A prompt's runs are recorded at once, and unpacking them is slow.
-        self._unpacked_rows = 0
         self.spellings = spellings
         self.skipped_ids: set[int] = set()
+        self._probe_ids = probe_ids
+        self._chosen = array("f")
+        self._runs: list[Logprobs | _JoinedRuns] = []
+        self._run_starts: list[int] = []
 
     @property
     def end(self) -> int:
-        return self._start + len(self._chosen)
+        return self._run_starts[0] + len(self._chosen) if self._runs else 0
 
     def extend(self, run: Logprobs) -> None:
-        if not self._chosen:
-            self._start = run.start
         self._chosen.extend(run.chosen)
-        if self._serialized or len(run.top) + len(run.probed) > _UNPACKED_VALUES:
-            self._serialized.append(run.SerializeToString())
-        else:
-            self._unpack(run)
+        if len(run.top) + len(run.probed) > _LARGE_RUN_VALUES:
+            self._runs.append(copy.deepcopy(run))  # The original would keep other requests' outputs alive.
+            self._run_starts.append(run.start)
+            return
+        if not (self._runs and isinstance(self._runs[-1], _JoinedRuns)):
+            self._runs.append(_JoinedRuns())
+            self._run_starts.append(run.start)
+        last = self._runs[-1]
+        last.top_ids.extend(run.top_ids)
+        last.top.extend(run.top)
+        last.probed.extend(run.probed)
 
     def token_bytes(self, token_id: int) -> bytes:
-        """The token's bytes. Without a tokenizer, or if the request asks for ids, `token_id:N`."""
+        """Without a tokenizer, or if the request asks for ids, this is `token_id:N`."""
         utf8 = self.spellings.get(token_id)
         return b"token_id:%d" % token_id if utf8 is None else utf8
 
     def chosen(self, position: int) -> float:
-        return self._chosen[position - self._start]
+        return self._chosen[position - self._run_starts[0]]
 
     def top(self, position: int) -> list[tuple[float, int]]:
-        row = self._row(position, self.top_count)
-        return list(zip(self._top[row], self._top_ids[row], strict=True))
+        run, row = self._row(position, self.top_count)
+        return list(zip(run.top[row], run.top_ids[row], strict=True))
 
     def probed(self, position: int) -> list[tuple[float, int]]:
-        return list(zip(self._probed[self._row(position, len(self._probe_ids))], self._probe_ids, strict=True))
+        run, row = self._row(position, len(self._probe_ids))
+        return list(zip(run.probed[row], self._probe_ids, strict=True))
 
-    def _row(self, position: int, width: int) -> slice:
-        index = position - self._start
-        while self._serialized and index >= self._unpacked_rows:
-            self._unpack(Logprobs.FromString(self._serialized.popleft()))
-        return slice(index * width, (index + 1) * width)
-
-    def _unpack(self, run: Logprobs) -> None:
-        self._unpacked_rows += len(run.chosen)
-        self._top_ids.extend(run.top_ids)
-        self._top.extend(run.top)
-        self._probed.extend(run.probed)
+    def _row(self, position: int, width: int) -> tuple[Logprobs | _JoinedRuns, slice]:
+        index = bisect.bisect(self._run_starts, position) - 1
+        first = (position - self._run_starts[index]) * width
+        return self._runs[index], slice(first, first + width)
 
 
 class RowLog:
