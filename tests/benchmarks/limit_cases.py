@@ -160,7 +160,7 @@ def references_to_stored_items(share):
 @case
 def arguments_of_calls(share):
     """Each call's arguments are a JSON text of their own, which the limits on the body do not see into."""
-    arguments = json.dumps({"a": [[]] * (limits.JSON_NODES - 100)}, separators=(",", ":"))
+    arguments = json.dumps({"a": [[]] * (limits.JSON_NODES // 8)}, separators=(",", ":"))
     calls = [{"id": "c", "function": {"name": "f", "arguments": arguments}}] * part(
         limits.BODY_BYTES // len(arguments) - 1, share
     )

@@ -116,15 +116,17 @@ def read_call(call_id: Field, name: Field, arguments: Field) -> dict[str, Any]:
 
     A model can write broken arguments, and refusing them would fail every later turn of the conversation.
     """
-    value = _decode_arguments(arguments) if isinstance(arguments.value, str) else arguments.mapping()
+    value = _read_arguments(arguments) if isinstance(arguments.value, str) else arguments.mapping()
     return {"id": call_id.text(""), "type": "function", "function": {"name": name.required_text(), "arguments": value}}
 
 
-def _decode_arguments(arguments: Field) -> Any:
-    text = arguments.required_text().strip().encode() or b"{}"
+def _read_arguments(arguments: Field) -> Any:
+    """Validates them without decoding. As Python objects, all of a request's arguments could take gigabytes."""
+    if (text := arguments.required_text().strip().encode()) in (b"", b"null"):
+        return {}
     try:
         check_shape(text, arguments.name)
-        return msgspec.json.decode(text, type=dict | None) or {}
+        return msgspec.json.decode(text, type=msgspec.Raw) if text.startswith(b"{") else arguments.value
     except (MalformedError, msgspec.DecodeError):
         return arguments.value
 

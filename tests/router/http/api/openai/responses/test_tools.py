@@ -52,7 +52,8 @@ def test_calls_come_back_as_their_kind_and_are_read_back_as_written(responses):
         {"type": "custom_tool_call", "name": "patch", "namespace": "sky", "input": "b"},
         {"type": "function_call", "name": "forecast", "namespace": "sky", "arguments": '{"city": "Oslo"}'},
     ]
-    assert [tuple(read_call_item(Field(item, ""))["function"].values()) for item in items] == written
+    read_back = json.loads(Field([read_call_item(Field(item, "")) for item in items], "").as_json())
+    assert [tuple(each["function"].values()) for each in read_back] == written
 
 
 def test_a_custom_tool_gets_a_misnamed_argument_too(responses):
