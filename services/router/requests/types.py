@@ -100,6 +100,7 @@ class GenerationRequest:
     prompts: list[Prompt]
     id: str = field(default_factory=new_id)
     n: int = 1
+    model_name: str = ""  # What the reply calls the model.
     stream: bool = False
     add_special_tokens: bool | None = None  # By default, texts get them and conversations do not.
     keep_last_tokens: int = 0  # Truncates each prompt from the left. 0 keeps all.

@@ -15,10 +15,10 @@ _ENCODED_PREFIX = "trunkline1:"  # It has a format version, because clients keep
 class BlockReply(ABC):
     """Streams a start event, deltas and a stop event for each block. They add up to the unstreamed reply."""
 
-    def __init__(self, body: Field, generation: Generation, reports_cache: bool) -> None:
+    def __init__(self, generation: Generation, reports_cache: bool) -> None:
         (self.sample,) = generation.samples
         self.request_id = generation.request.id
-        self.model_name = body["model"].value or generation.model.name
+        self.model_name = generation.request.model_name
         self._reports_cache = reports_cache
         self._tokens_sent = 0
         self._index = 0

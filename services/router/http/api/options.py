@@ -158,6 +158,7 @@ class RequestFields(Fields, kw_only=True):
                 for prompt, prompt_id, salt, key in zip(prompts, ids, salts, keys, strict=True)
             ],
             n=n,
+            model_name=self.model or model.name,
             add_special_tokens=self.add_special_tokens,
             keep_last_tokens=self._kept_tokens(model, [prompt["decoding"].budget for prompt in prompts]),
             stream=self.stream,
@@ -226,11 +227,6 @@ def read_budget(max_tokens: Field, min_tokens: Field, default: int | None) -> To
     if ceiling is not None and budget.min_tokens > ceiling:
         min_tokens.out_of_range(f"at most {max_tokens.name}, {ceiling}")
     return budget
-
-
-def check_top_count(field: Field, count: int, model: Model) -> None:
-    if count > model.vocab_size:
-        field.refuse(f"must be at most the size of the vocabulary, {model.vocab_size}")
 
 
 def _read_logit_bias(field: Field, model: Model) -> dict[int, float]:

@@ -59,7 +59,7 @@ class AnthropicDialect:
 
 class AnthropicReply(BlockReply):
     def __init__(self, body: Field, generation: Generation, reports_cache: bool) -> None:
-        super().__init__(body, generation, reports_cache)
+        super().__init__(generation, reports_cache)
         self._omits_thinking = _omits_thinking(body)
 
     def whole(self) -> Any:

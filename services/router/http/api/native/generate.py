@@ -11,7 +11,7 @@ from trunkline.router.errors import MalformedError, RequestError
 from trunkline.router.http.api import options, unsupported
 from trunkline.router.http.api.constraints import GrammarFields, read_constraints
 from trunkline.router.http.api.native.view import NativeView
-from trunkline.router.http.declarations import PER_PROMPT, Fields, JsonList, TextOrList, schema
+from trunkline.router.http.declarations import PER_PROMPT, JsonList, TextOrList, schema
 from trunkline.router.http.fields import INT64_MAX, Field, show
 from trunkline.router.http.generate import DONE, Events, error_type, event, event_pieces, flat_error, json_response
 from trunkline.router.http.sliced_json import SAMPLE_VALUES, sliced_list
@@ -48,10 +48,11 @@ class GenerateFields(options.RequestFields, kw_only=True):
     token_ids_logprob: JsonList
     return_text_in_logprobs: bool = False
     logprobs_mode: options.LogprobsMode = "raw"
-
-
-class NativeReplyFields(Fields, kw_only=True):
     return_prompt_token_ids: bool = False
+
+    @property
+    def is_batch(self) -> bool:
+        return self.text.is_list or options.is_id_batch(self.input_ids)
 
 
 class UnknownSamplingKeyError(RequestError):
@@ -59,13 +60,13 @@ class UnknownSamplingKeyError(RequestError):
 
 
 class NativeDialect:
-    fields = (GenerateFields, NativeReplyFields)
+    fields = (GenerateFields,)
 
     def __init__(self, settings: Settings) -> None:
         self._is_cumulative = not settings.incremental_streaming_output
 
     def parse(self, body: Field, model: Model, content_type: str) -> GenerationRequest:
-        fields, _ = GenerateFields.read(body), NativeReplyFields.read(body)
+        fields = GenerateFields.read(body)
         if fields.text.is_set == fields.input_ids.is_set:
             raise RequestError("exactly one of text and input_ids must be given")
         sources = (
@@ -78,15 +79,10 @@ class NativeDialect:
                 sources, decodings, _read_logprobs(fields, model, len(sources)), strict=True
             )
         ]
-        return fields.request(model, prompts, n, _is_batch(body))
+        return fields.request(model, prompts, n, fields.is_batch)
 
     def reply(self, body: Field, generation: Generation) -> "NativeReply":
-        return NativeReply(
-            generation,
-            is_array=_is_batch(body) or generation.request.n > 1,
-            is_cumulative=self._is_cumulative and generation.request.stream,
-            with_prompt_ids=NativeReplyFields.read(body).return_prompt_token_ids,
-        )
+        return NativeReply(GenerateFields.read(body), generation, self._is_cumulative and generation.request.stream)
 
     def refusal(self, error: RequestError, body: Field | None) -> Response:
         if error.status >= 500:
@@ -102,14 +98,14 @@ class NativeDialect:
 
 
 class NativeReply:
-    def __init__(self, generation: Generation, *, is_array: bool, is_cumulative: bool, with_prompt_ids: bool) -> None:
+    def __init__(self, fields: GenerateFields, generation: Generation, is_cumulative: bool) -> None:
         self._samples = generation.samples
         self._views = [
             NativeView(sample, generation.model, cumulative=is_cumulative, sample_count=len(self._samples))
             for sample in self._samples
         ]
-        self._is_array = is_array
-        self._with_prompt_ids = with_prompt_ids
+        self._is_array = fields.is_batch or generation.request.n > 1
+        self._with_prompt_ids = fields.return_prompt_token_ids
 
     def whole(self) -> Any:
         if not self._is_array:
@@ -141,10 +137,6 @@ class NativeReply:
 def _failure(error: RequestError) -> bytes:
     cause = {"message": error.message, "type": error_type(error), "code": error.code or error.status}
     return event({"error": cause | {"retryable": False}}) + DONE
-
-
-def _is_batch(body: Field) -> bool:
-    return body["text"].is_list or options.is_id_batch(body["input_ids"])
 
 
 def _one_or_each(field: Field, is_per_prompt: bool, count: int) -> list[Field]:
@@ -185,7 +177,6 @@ def _read_logprobs(fields: GenerateFields, model: Model, count: int) -> list[Log
         fields.per_prompt(name, count, default)
         for name, default in (("return_logprob", False), ("logprob_start_len", -1), ("top_logprobs_num", 0))
     ]
-    options.check_top_count(fields.field("top_logprobs_num"), max(columns[-1]), model)
     return [
         LogprobRequest(
             prompt_start=None if start == -1 else start,

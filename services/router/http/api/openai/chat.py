@@ -26,7 +26,7 @@ from trunkline.router.http.sliced_json import sliced_list
 from trunkline.router.log.sample import LogprobLog, OutputPart, Sample
 from trunkline.router.requests import limits
 from trunkline.router.requests.stream import Generation
-from trunkline.router.requests.types import GenerationRequest, LogprobRequest, Model
+from trunkline.router.requests.types import GenerationRequest, Model
 
 _ENTRY_VALUES = 3  # A token's text, bytes and logprob.
 
@@ -70,8 +70,11 @@ class ChatDialect:
     def parse(self, body: Field, model: Model, content_type: str) -> GenerationRequest:
         common.check_content_type(content_type)
         fields, reply = ChatFields.read(body), ChatReplyFields.read(body)
-        most = fields.max_completion_tokens if fields.max_completion_tokens.is_set else fields.max_tokens
-        budget, logprobs = options.read_budget(most, fields.min_tokens, None), _read_logprobs(fields, model)
+        max_tokens = fields.max_completion_tokens if fields.max_completion_tokens.is_set else fields.max_tokens
+        budget = options.read_budget(max_tokens, fields.min_tokens, None)
+        if fields.top_logprobs and not fields.logprobs:
+            fields.field("top_logprobs").refuse("needs logprobs to be true")
+        logprobs = fields.logprob_request(fields.top_logprobs) if fields.logprobs else None
         request = read_chat(body).request(body, model, self._settings, budget, logprobs=logprobs, n=fields.n)
         if request.stream and reply.return_meta_info:
             reply.field("return_meta_info").refuse("cannot be used with stream")
@@ -156,15 +159,6 @@ class ChatWriter:
 def _entry(log: LogprobLog, logprob: float, token: int) -> dict[str, Any]:
     utf8 = log.token_bytes(token)
     return {"token": common.token_text(utf8), "bytes": list(utf8), "logprob": logprob}
-
-
-def _read_logprobs(fields: ChatFields, model: Model) -> LogprobRequest | None:
-    options.check_top_count(fields.field("top_logprobs"), fields.top_logprobs, model)
-    if fields.logprobs:
-        return fields.logprob_request(fields.top_logprobs)
-    if fields.top_logprobs:
-        fields.field("top_logprobs").refuse("needs logprobs to be true")
-    return None
 
 
 def read_chat(body: Field) -> Chat:

@@ -14,7 +14,7 @@ from trunkline.router.errors import MalformedError, RequestError
 from trunkline.router.http.access import media_type
 from trunkline.router.http.api import options
 from trunkline.router.http.api.native.view import cached_tokens_details, captured_fields
-from trunkline.router.http.declarations import Fields, Label, object_of
+from trunkline.router.http.declarations import Fields, object_of
 from trunkline.router.http.fields import Field, show
 from trunkline.router.http.generate import DONE, Events, event, event_pieces, flat_error, json_response
 from trunkline.router.http.sliced_json import SAMPLE_VALUES, sliced_list
@@ -35,9 +35,9 @@ class ChoiceFields(Fields, kw_only=True):
     logprobs_mode: options.LogprobsMode = "raw"
     return_tokens_as_token_ids: bool = False
 
-    def logprob_request(self, top_count: int, prompt_start: int | None = None) -> LogprobRequest:
+    def logprob_request(self, top_count: int, with_prompt: bool = False) -> LogprobRequest:
         return LogprobRequest(
-            prompt_start=prompt_start,
+            prompt_start=0 if with_prompt else None,
             top_count=top_count,
             with_text=not self.return_tokens_as_token_ids,
             as_sampled=self.logprobs_mode == "sampled",
@@ -50,7 +50,6 @@ class StreamOptions(Fields, kw_only=True):
 
 
 class ReplyFields(Fields, kw_only=True):
-    model: Label | None = None
     stream_options: Annotated[Field, object_of(StreamOptions)]
     return_token_ids: bool = False
     return_prompt_token_ids: bool = False
@@ -117,7 +116,7 @@ class OpenAIReply:
             "id": generation.request.id,
             "object": kinds[generation.request.stream],
             "created": int(time.time()),
-            "model": self._fields.model or self._model.name,
+            "model": generation.request.model_name,
         }
 
     def whole(self) -> Any:

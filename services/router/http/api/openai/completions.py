@@ -17,7 +17,7 @@ from trunkline.router.http.fields import Field
 from trunkline.router.http.sliced_json import sliced_list
 from trunkline.router.log.sample import LogprobLog, Sample
 from trunkline.router.requests.stream import Generation
-from trunkline.router.requests.types import GenerationRequest, LogprobRequest, Model
+from trunkline.router.requests.types import GenerationRequest, Model
 
 _DEFAULT_MAX_TOKENS = 16
 
@@ -54,7 +54,7 @@ class CompletionsDialect:
         constraints = read_constraints(OpenAIGrammarFields.read(body), read_format(fields.response_format))
         shared = {
             "decoding": sampling.decoding(model, budget, sampling.seed, {}, constraints),
-            "logprobs": _read_logprobs(fields, model),
+            "logprobs": None if fields.logprobs is None else fields.logprob_request(fields.logprobs, fields.echo),
             "echo": fields.echo,
         }
         prompts = [source._asdict() | shared for source in _read_sources(fields.prompt, model)]
@@ -109,13 +109,6 @@ def _top_by_text(log: LogprobLog, position: int) -> dict[str, float]:
             common.token_text(log.token_bytes(token)), logprob
         )  # If texts are equal, the likeliest token wins.
     return top
-
-
-def _read_logprobs(fields: CompletionFields, model: Model) -> LogprobRequest | None:
-    if fields.logprobs is None:
-        return None
-    options.check_top_count(fields.field("logprobs"), fields.logprobs, model)
-    return fields.logprob_request(fields.logprobs, prompt_start=0 if fields.echo else None)
 
 
 def _read_sources(prompt: Field, model: Model) -> list[options.Source]:

@@ -41,7 +41,7 @@ class ResponsesReply(BlockReply, StoredReply):
     ) -> None:
         """`save` is None for a response that is not stored."""
         body = fields.given
-        super().__init__(body, generation, reports_cache)
+        super().__init__(generation, reports_cache)
         self._targets = targets
         self._save = save
         self._must_store = fields.store is True
