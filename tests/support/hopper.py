@@ -19,10 +19,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from tests.support.checkpoints import CONFIGS
+from tests.support.kernels import fast_kernel
 from tests.support.outline import outline
 from trunkline.worker.kernels.fast.runtime import launch
 from trunkline.worker.kernels.ops.base import RandomInputs
-from trunkline.worker.kernels.table import FAST_KERNELS, fast_kernel
+from trunkline.worker.kernels.registry import OPS
 from trunkline.worker.layout import ParallelLayout, RankInfo
 
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}  # By compute capability.
@@ -93,7 +94,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("model")
     parser.add_argument("--tp", type=int, default=1)
-    parser.add_argument("--ops", nargs="+", default=FAST_KERNELS)
+    parser.add_argument("--ops", nargs="+", default=OPS)
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 32, 200, 8192])
     parser.add_argument("--kv-cache-dtype", default="auto")
     given = parser.parse_args()

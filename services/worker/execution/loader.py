@@ -94,7 +94,7 @@ class LoadedModel:
             outline = build(torch.device("meta"))[0].weights
             outline.verify()
         memory.require_room_for_weights(device, outline.bytes, settings.mem_fraction_static, self._ranks_sharing_memory)
-        self._kernels.settle(all_ranks_agree if rank_info.layout.tp > 1 else None)
+        self._kernels.select(all_ranks_agree if rank_info.layout.tp > 1 else None)
         checked = time.monotonic()
         self.memory_saver = MemorySaver(settings.enable_memory_saver, device)
         with self.memory_saver.region(WEIGHTS), gc_paused():

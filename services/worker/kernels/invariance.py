@@ -5,37 +5,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from trunkline.common.errors import StartupError
 from trunkline.worker.kernels.ops.base import Op, RandomInputs
 from trunkline.worker.kernels.ops.dense import GemmOp
 from trunkline.worker.kernels.ops.moe import EXPERT_ID_DTYPE, Experts
-from trunkline.worker.kernels.table import REFERENCE, CrashGuard, KernelTable, kernel_at, runs_fast_kernels
+from trunkline.worker.kernels.registry import DETERMINISTIC_CPU, DETERMINISTIC_GPU, kernel_paths, load_kernel
+from trunkline.worker.kernels.table import CrashGuard, KernelTable, is_gpu
 
-# As in `FAST_KERNELS`. An op's last kernel defines its bits, and an earlier one is taken only if it has the same.
-GPU_KERNELS = {
-    "linear": {"invariant": "gemm.invariant.InvariantLinear", "one_tile": "gemm.invariant.OneTileLinear"},
-    "experts": {"invariant": "gemm.invariant.InvariantExperts", "one_tile": "gemm.invariant.OneTileExperts"},
-    "decode_attention": {"invariant": "attention.invariant.InvariantDecodeAttention"},
-    "prefill_attention": {"invariant": "attention.invariant.InvariantPrefillAttention"},
-    # The usual ones have the same programs for each row.
-    "swiglu": {"triton": "norm_activation.TritonSwiGlu"},
-    "add_norm": {"triton": "norm_activation.TritonAddNorm"},
-    "rope_store": {"triton": "attention.rope.TritonRopeStore"},
-    "route": {"triton": "moe.topk_softmax.TritonRoute"},
-    "sample": {"triton": "sampling.TritonSample"},
-}
-CPU_KERNELS: dict[str, dict[str, str]] = {
-    "linear": {"invariant": "cpu.invariant.InvariantLinear"},
-    "experts": {"invariant": "cpu.invariant.InvariantExperts"},
-    "prefill_attention": {"invariant": "cpu.invariant.InvariantPrefillAttention"},
-    "swiglu": {"invariant": "cpu.invariant.InvariantSwiGlu"},
-    "add_norm": {"invariant": "cpu.invariant.InvariantAddNorm"},
-    # The references will do.
-    "decode_attention": {},
-    "rope_store": {},
-    "route": {},
-    "sample": {},
-}
+_INVARIANT_CPU_REFERENCES = {"decode_attention", "rope_store", "route", "sample"}
 # Rounding to 16 bits hides all but a few in 100,000 of the differences between two sums, so many must be compared.
 _LEAST_COMPARED_ROWS = 256
 
@@ -49,23 +25,19 @@ class InvariantTable(KernelTable):
         super().__init__({}, guard)
 
     def _candidates(self, op: Op) -> dict[str, str]:
-        return (GPU_KERNELS if runs_fast_kernels(op.device) else CPU_KERNELS)[op.name]
+        return kernel_paths(op.name, DETERMINISTIC_GPU if is_gpu(op.device) else DETERMINISTIC_CPU)
 
-    def _pick(self, op: Op) -> tuple[str, Op]:
-        if not (kernels := self._candidates(op)):
-            return REFERENCE, op
-        for name, place in kernels.items():
-            if isinstance(outcome := self._check(op, name, place), Op):
-                return name, outcome
-            self._pass_over(op, name, outcome)
-        raise StartupError(
-            f"--enable-deterministic-inference cannot be promised: the {name} kernel for {op.name} is needed, "
-            f"but {outcome}"
+    def _no_fallback_error(self, op: Op, name: str, reason: str) -> str | None:
+        if not is_gpu(op.device) and op.name in _INVARIANT_CPU_REFERENCES:
+            return None
+        cause = (
+            f"the {name} kernel for {op.name} is needed, but {reason}" if reason else f"{op.name} has no kernel for it"
         )
+        return f"--enable-deterministic-inference cannot be promised: {cause}"
 
     def _fault(self, kernel: Op, op: Op, sizes: list[int]) -> str | None:
-        standard = kernel_at(op, [*self._candidates(op).values()][-1])
-        least_rows = _LEAST_COMPARED_ROWS if runs_fast_kernels(op.device) else 1
+        standard = load_kernel(op, [*self._candidates(op).values()][-1])
+        least_rows = _LEAST_COMPARED_ROWS if is_gpu(op.device) else 1
         return super()._fault(kernel, op, sizes) or variance(kernel, standard, sizes, least_rows)
 
 

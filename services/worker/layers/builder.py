@@ -2,22 +2,20 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from trunkline.common.models.specs import ModelSpec
 from trunkline.worker.checkpoints.weights import Shard, Weights
-from trunkline.worker.kernels.ops.base import Op
+from trunkline.worker.kernels.ops.base import OpT
 from trunkline.worker.kernels.table import KernelTable
 from trunkline.worker.parallel.communicator import Communicator
 from trunkline.worker.parallel.sharding import Sharding
 from trunkline.worker.quantization.fp8 import E4M3
 from trunkline.worker.quantization.registry import Quantization
 from trunkline.worker.state import PagedState, RecurrentState
-
-OpT = TypeVar("OpT", bound=Op)
 
 
 @dataclass(frozen=True)

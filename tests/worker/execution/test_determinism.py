@@ -11,7 +11,7 @@ from trunkline.cli.preflight import check_worker_flags
 from trunkline.common.errors import StartupError
 from trunkline.common.settings import Settings
 from trunkline.worker.execution.sampling import deterministic as deterministic_sampling
-from trunkline.worker.kernels import invariance
+from trunkline.worker.kernels import registry
 from trunkline.worker.kernels.fast.cpu import invariant as invariant_cpu
 from trunkline.worker.kernels.ops.attention import DecodeAttention
 
@@ -74,7 +74,7 @@ def test_no_reference_stands_in_for_a_kernel_that_declines(folder):
         start_with_the_flag(folder, quantization="fp8")
 
 
-@pytest.mark.parametrize("kind", [invariant_cpu.InvariantLinear, invariant_cpu.InvariantExperts])
+@pytest.mark.parametrize("kind", [invariant_cpu.CpuInvariantLinear, invariant_cpu.CpuInvariantExperts])
 def test_a_product_that_varies_stops_the_start(folder, monkeypatch, kind):
     nudge_output(monkeypatch, kind, lambda rows: rows == 1)
     with pytest.raises(StartupError, match=f"{REFUSED}: .* {kind.name} .* other bits at 1 tokens"):
@@ -82,7 +82,8 @@ def test_a_product_that_varies_stops_the_start(folder, monkeypatch, kind):
 
 
 def test_the_next_kernel_stands_in_for_one_with_other_bits(folder, monkeypatch):
-    monkeypatch.setitem(invariance.CPU_KERNELS, "linear", {"torch": "cpu.Linear", **invariance.CPU_KERNELS["linear"]})
+    reference = "linear", "torch", "cpu.decode.GemmOp", registry.DETERMINISTIC_CPU
+    monkeypatch.setattr(registry, "KERNELS", [reference, *registry.KERNELS])
     assert start_with_the_flag(folder).kernel_choices["linear"] == "invariant"
 
 
@@ -90,7 +91,7 @@ def test_the_next_kernel_stands_in_for_one_with_other_bits(folder, monkeypatch):
     ("kind", "when", "way"),
     [
         (DecodeAttention, lambda rows: rows > 4, "in batches and chunks"),
-        (invariant_cpu.InvariantPrefillAttention, lambda rows: rows < 3, "in batches and chunks"),
+        (invariant_cpu.CpuInvariantPrefillAttention, lambda rows: rows < 3, "in batches and chunks"),
         (DecodeAttention, lambda rows: True, "by prefill"),
     ],
 )

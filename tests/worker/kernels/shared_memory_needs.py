@@ -12,8 +12,7 @@ import triton
 
 from tests.support.hopper import META, ShapesOnly, pretend_to_have_a_gpu
 from tests.worker.kernels.test_fast_kernels import REAL
-from trunkline.worker.kernels.invariance import GPU_KERNELS
-from trunkline.worker.kernels.table import FAST_KERNELS, kernel_at
+from trunkline.worker.kernels.registry import DETERMINISTIC_GPU, kernel_paths, load_kernel
 
 _TOKENS = [2, 32, 64, 200, 512, 2048]
 
@@ -32,8 +31,8 @@ def main(capability, names):
 
     pretend_to_have_a_gpu(report, capability)
     for kind, shapes, most_tokens in (case for case in REAL if case[0].name in names):
-        for place in dict.fromkeys([FAST_KERNELS[kind.name]["triton"], *GPU_KERNELS.get(kind.name, {}).values()]):
-            kernel = kernel_at(kind(dtype=torch.bfloat16, device=META, **shapes), place)
+        for path in {kernel_paths(kind.name)["triton"], *kernel_paths(kind.name, DETERMINISTIC_GPU).values()}:
+            kernel = load_kernel(kind(dtype=torch.bfloat16, device=META, **shapes), path)
             triton.knobs.runtime.add_stages_inspection_hook = skip_machine_code
             for tokens in [] if kernel.refusal() else _TOKENS:
                 kernel.trial(min(tokens, most_tokens), ShapesOnly())

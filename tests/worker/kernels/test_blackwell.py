@@ -14,12 +14,12 @@ import pytest
 import torch
 
 from tests.support import flashinfer_contracts as contracts
+from tests.support.kernels import fast_kernel
 from trunkline.worker.kernels.check import worst_row_error
 from trunkline.worker.kernels.ops import moe
 from trunkline.worker.kernels.ops.attention import DecodeAttention, PrefillAttention
 from trunkline.worker.kernels.ops.base import RandomInputs
 from trunkline.worker.kernels.ops.dense import GemmOp
-from trunkline.worker.kernels.table import fast_kernel
 from trunkline.worker.quantization.base import WeightFormat
 from trunkline.worker.quantization.fp4 import Nvfp4
 from trunkline.worker.quantization.fp8 import E4M3, Fp8

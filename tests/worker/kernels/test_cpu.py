@@ -3,12 +3,13 @@ import shutil
 import pytest
 import torch
 
+from tests.support.kernels import fast_kernel
 from trunkline.worker.kernels.check import disagreement
 from trunkline.worker.kernels.ops.attention import DecodeAttention, RopeStore
 from trunkline.worker.kernels.ops.dense import AddNorm, GemmOp
 from trunkline.worker.kernels.ops.moe import Activation, Experts
 from trunkline.worker.kernels.ops.sampling import SampleOp
-from trunkline.worker.kernels.table import CrashGuard, KernelTable, fast_kernel
+from trunkline.worker.kernels.table import CrashGuard, KernelTable
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 CPU, SIZES = torch.device("cpu"), [*range(1, 12), 16, 64, 65, 320, 350]
@@ -49,5 +50,5 @@ def test_torch_runs_where_there_is_no_compiler(monkeypatch, tmp_path, has_compil
         monkeypatch.setenv("PATH", str(tmp_path))
     table = KernelTable({}, CrashGuard())
     table.choose(next(ops(torch.float32)), 100)
-    table.settle()
+    table.select()
     assert table.choices == {"linear": choice}

@@ -12,6 +12,7 @@ import torch
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.deepseek import write_deepseek
 from tests.support.engines import Engine
+from tests.support.kernels import fast_kernel
 from tests.support.reference import Reference
 from tests.support.rounded_cache import in_fp8_groups
 from tests.worker.kernels.test_fast_kernels import exact_fp8  # noqa: F401
@@ -23,7 +24,7 @@ from trunkline.worker.kernels.ops.mla import NO_ROW, LatentAttention, SelectRows
 from trunkline.worker.kernels.ops.moe import CHOOSE, NO_EXPERT, PADDING, REPLAY
 from trunkline.worker.kernels.ops.packed_rows import PackedRowFormat
 from trunkline.worker.kernels.ops.scored_route import SIGMOID, SQRT_SOFTPLUS, ScoredRoute
-from trunkline.worker.kernels.table import KernelTable, fast_kernel
+from trunkline.worker.kernels.table import KernelTable
 from trunkline.worker.step import SamplingParams
 
 triton = pytest.importorskip("triton")

@@ -3,9 +3,10 @@
 import pytest
 import torch
 
+from tests.support.kernels import fast_kernel
 from trunkline.worker.kernels.check import disagreement, trial_sizes
 from trunkline.worker.kernels.ops.attention import DecodeAttention, GateHeads, PrefillAttention, RopeStore
-from trunkline.worker.kernels.ops.dense import AddNorm, GemmOp, SwiGlu
+from trunkline.worker.kernels.ops.dense import AddNorm, GatedAdd, GemmOp, SwiGlu
 from trunkline.worker.kernels.ops.gated_delta_net import DeltaDecode, DeltaDrafts, DeltaPrefill
 from trunkline.worker.kernels.ops.hyper_connection import HyperConnect
 from trunkline.worker.kernels.ops.mla import LatentAttention, SelectRows
@@ -14,8 +15,7 @@ from trunkline.worker.kernels.ops.moe import Activation, Experts, TopKOp
 from trunkline.worker.kernels.ops.packed_rows import PackedRowFormat
 from trunkline.worker.kernels.ops.sampling import SampleOp
 from trunkline.worker.kernels.ops.scored_route import SIGMOID, SQRT_SOFTPLUS, ScoredRoute
-from trunkline.worker.kernels.ops.shared_gate import GatedAdd
-from trunkline.worker.kernels.table import FAST_KERNELS, fast_kernel
+from trunkline.worker.kernels.registry import GPU, OPS, kernel_paths
 from trunkline.worker.quantization.fp4 import Mxfp4, Nvfp4
 from trunkline.worker.quantization.fp8 import Fp8
 from trunkline.worker.quantization.unquantized import Unquantized
@@ -218,7 +218,7 @@ def exact_fp8(monkeypatch):
 
 
 def test_every_fast_kernel_is_tested():
-    assert {kind.name for kind, *_ in SMALL} == {kind.name for kind, *_ in REAL} == set(FAST_KERNELS)
+    assert {kind.name for kind, *_ in SMALL} == {kind.name for kind, *_ in REAL} == set(OPS)
 
 
 @pytest.mark.skipif(not triton.knobs.runtime.interpret, reason="the interpreter is for machines without a GPU")
@@ -233,7 +233,7 @@ def test_in_the_interpreter(kind, shapes, sizes, exact_fp8):
 @pytest.mark.parametrize(("kind", "shapes", "most_tokens"), REAL, ids=name_of)
 def test_on_the_gpu(kind, shapes, most_tokens):
     reference = kind(dtype=torch.bfloat16, device=torch.device("cuda", 0), **shapes)
-    for name in FAST_KERNELS[kind.name]:
+    for name in kernel_paths(kind.name, GPU):
         kernel = fast_kernel(reference, name)
         if name == "hopper" and (shapes.get("outputs", 0) % 2 or shapes.get("format") == Fp8(64)):
             assert kernel.refusal()

@@ -10,16 +10,17 @@ import pytest
 import torch
 
 from tests.support.checkpoints import write_checkpoint
+from tests.support.kernels import fast_kernel
 from tests.support.stepping import generate, start
 from tests.worker.kernels.test_fast_kernels import FP8, FP8_CACHE, exact_fp8, experts, heads, name_of  # noqa: F401
 from trunkline.worker.execution import determinism
 from trunkline.worker.kernels.check import disagreement, trial_sizes
-from trunkline.worker.kernels.invariance import GPU_KERNELS, InvariantTable, variance
+from trunkline.worker.kernels.invariance import InvariantTable, variance
 from trunkline.worker.kernels.ops.attention import CacheScales, DecodeAttention, PrefillAttention, Span
 from trunkline.worker.kernels.ops.base import RandomInputs
 from trunkline.worker.kernels.ops.dense import GemmOp
 from trunkline.worker.kernels.ops.moe import Experts
-from trunkline.worker.kernels.table import fast_kernel, kernel_at
+from trunkline.worker.kernels.registry import DETERMINISTIC_GPU, kernel_paths, load_kernel
 from trunkline.worker.quantization.fp8 import Fp8
 from trunkline.worker.quantization.unquantized import Unquantized
 
@@ -60,7 +61,7 @@ def interpreted(monkeypatch, exact_fp8):  # noqa: F811
 
 
 def invariant(op, name="invariant"):
-    return kernel_at(op, GPU_KERNELS[op.name][name])
+    return load_kernel(op, kernel_paths(op.name, DETERMINISTIC_GPU)[name])
 
 
 @pytest.mark.parametrize(("kind", "shapes", "sizes"), PRODUCTS, ids=name_of)
@@ -133,7 +134,9 @@ def test_a_whole_model_passes_the_rehearsal(interpreted, monkeypatch, tmp_path, 
     expected = generate(start(folder, **settings), list(range(10, 30)), 1)[1]
     monkeypatch.setattr(determinism, "_CPU_SIZES", (62, 5, 26))
     monkeypatch.setattr(
-        InvariantTable, "_pick", lambda _, op: ("first", kernel_at(op, next(iter(GPU_KERNELS[op.name].values()))))
+        InvariantTable,
+        "_pick",
+        lambda _, op: ("first", load_kernel(op, next(iter(kernel_paths(op.name, DETERMINISTIC_GPU).values())))),
     )
     scores = generate(start(folder, enable_deterministic_inference=True, **settings), list(range(10, 30)), 1)[1]
     assert np.median(np.abs(scores - expected)) < (0.2 if quantization else 1e-4)  # Only ours rounds activations.

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from tests.support.kernels import fast_kernel
 from trunkline.worker.kernels.check import tolerance, worst_row_error
 from trunkline.worker.kernels.ops.attention import CacheScales, DecodeAttention, PrefillAttention, Span
 from trunkline.worker.kernels.ops.base import RandomInputs
-from trunkline.worker.kernels.table import fast_kernel
 
 pytestmark = pytest.mark.gpu(gib=5, seconds=35)
 

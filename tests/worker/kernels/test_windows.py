@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from tests.support.kernels import fast_kernel
 from trunkline.worker.kernels.ops.attention import CacheScales, DecodeAttention, PrefillAttention, Span
-from trunkline.worker.kernels.table import fast_kernel
 
 triton = pytest.importorskip("triton")
 WINDOW, PAGE, START = 70, 4, 203

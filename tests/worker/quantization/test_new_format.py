@@ -15,7 +15,7 @@ from tests.support.reference import Reference
 from tests.support.updates import rewritten, upside_down
 from trunkline.common.stored_tensors import list_tensors
 from trunkline.worker.checkpoints.reloader import Reloader
-from trunkline.worker.kernels import invariance, table
+from trunkline.worker.kernels import registry
 from trunkline.worker.kernels.ops.dense import GemmOp
 from trunkline.worker.kernels.ops.mla_inputs import GroupedLinear
 from trunkline.worker.kernels.ops.moe import Experts
@@ -83,7 +83,6 @@ def test_it_stays_packed_and_takes_updates(folders, tmp_path):
 def test_no_fast_kernel_lists_it(kind, shapes):
     pytest.importorskip("triton")
     op = kind(dtype=torch.bfloat16, device=torch.device("cpu"), format=GroupedInt8(16), **shapes)
-    tables = table.FAST_KERNELS, table._CPU_KERNELS, invariance.GPU_KERNELS, invariance.CPU_KERNELS
-    for place in (place for kernels in tables for place in kernels.get(op.name, {}).values()):
-        kernel = table.kernel_at(op, place)
+    for path in (path for name, _, path, use in registry.KERNELS if name == op.name and use != registry.ON_REQUEST):
+        kernel = registry.load_kernel(op, path)
         assert kernel.formats and kernel.unsupported_format() == "it takes no INT8 weights" and kernel.refusal()

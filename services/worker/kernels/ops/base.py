@@ -1,10 +1,12 @@
 """What all ops have in common."""
 
-from dataclasses import dataclass
-from typing import ClassVar, Self
+from dataclasses import dataclass, fields
+from typing import ClassVar, TypeVar
 
 import torch
 from torch import Tensor
+
+OpT = TypeVar("OpT", bound="Op")
 
 
 class RandomInputs:
@@ -52,6 +54,10 @@ class Op:
         """Why this version cannot run these shapes on this device, if it cannot."""
         return None
 
-    def trial(self: Self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
+    def as_kernel(self, kind: type[OpT]) -> OpT:
+        """Another class, at the same shapes."""
+        return kind(**{field.name: getattr(self, field.name) for field in fields(kind)})
+
+    def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
         """Runs on made-up inputs and returns all that it wrote. Integers must agree exactly, floats row by row."""
         raise NotImplementedError

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from trunkline.common.models.specs import MoeSpec
 from trunkline.worker.checkpoints.weights import Dummy, Shard
-from trunkline.worker.kernels.ops.shared_gate import GatedAdd
+from trunkline.worker.kernels.ops.dense import GatedAdd
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.linear import MLP_MODULES, Mlp
 

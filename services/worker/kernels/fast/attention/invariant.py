@@ -5,7 +5,6 @@ positions, which start at multiples of their size. A block that lies beyond a to
 them by exactly 1. On Hopper, with a 16-bit KV cache, it is the Gluon prefill kernel.
 """
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -66,8 +65,7 @@ class _InvariantAttention(PagedAttention):
 
     @functools.cached_property
     def _on_hopper(self) -> GluonPrefillAttention | None:
-        shapes = {field.name: getattr(self, field.name) for field in dataclasses.fields(PagedAttention)}
-        return None if self.cache_dtype or unsupported_on_hopper(self) else GluonPrefillAttention(**shapes)
+        return None if self.cache_dtype or unsupported_on_hopper(self) else self.as_kernel(GluonPrefillAttention)
 
     def __call__(
         self, query: Tensor, cache: Tensor, scales: CacheScales, sinks: Tensor | None, plan: Any, out: Tensor

@@ -26,8 +26,6 @@ from trunkline.worker.kernels.ops.sampling import (
 from trunkline.worker.quantization.base import Matrix
 from trunkline.worker.quantization.unquantized import PLAIN
 
-# With more rows for each matrix, arithmetic matters more than reading it, and torch's products take over.
-_MOST_LINEAR_ROWS, _MOST_EXPERT_ROWS = 64, 128
 _DTYPES = (torch.float32, torch.bfloat16)
 _INPUT_MULTIPLE, _LEAST_OUTPUTS = 16, 4
 _FLAGS = ["-O3", "-march=native", "-ffp-contract=fast", "-fno-trapping-math", "-fopenmp", "-lm"]
@@ -68,15 +66,13 @@ def _compiler_refusal() -> str | None:
 
 class CpuLinear(GemmOp):
     formats = (PLAIN,)
+    max_rows: float = 64  # With more, the GEMM is compute-bound, and torch's is faster.
 
     def refusal(self) -> str | None:
         return _refusal(self, (self.outputs, self.inputs))
 
-    def _suits(self, rows: float) -> bool:
-        return rows <= _MOST_LINEAR_ROWS
-
     def __call__(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        if not self._suits(len(x)):
+        if len(x) > self.max_rows:
             return super().__call__(x, matrix, out)
         assert matrix.values.shape == (self.outputs, x.shape[1]) and matrix.values.dtype == self.dtype
         product, sizes = torch.empty(len(x), self.outputs), [len(x), self.outputs, x.shape[1], torch.get_num_threads()]
@@ -86,19 +82,17 @@ class CpuLinear(GemmOp):
 
 class CpuExperts(Experts):
     formats = (PLAIN,)
+    max_rows: float = 128  # For each expert, on average.
 
     def refusal(self) -> str | None:
         if self.has_bias:
             return "it takes no biases"
         return _refusal(self, (2 * self.width, self.hidden), (self.hidden, self.width))
 
-    def _suits(self, rows: float) -> bool:
-        return rows <= _MOST_EXPERT_ROWS
-
     def __call__(
         self, x: Tensor, ids: Tensor, weights: Tensor, first: int, gate_up: Matrix, down: Matrix, out: Tensor
     ) -> None:
-        if not self._suits((pairs := ids.numel()) / self.experts):
+        if (pairs := ids.numel()) / self.experts > self.max_rows:
             return super().__call__(x, ids, weights, first, gate_up, down, out)
         inputs = x.to(self.dtype).contiguous(), ids.short().contiguous(), weights.float().contiguous()
         rows = torch.empty(pairs, max(self.hidden, self.width), dtype=self.dtype)

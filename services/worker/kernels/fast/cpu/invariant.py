@@ -4,6 +4,7 @@ torch's products sum in an order that depends on the row count. Its `silu`, and 
 formula for whole vectors and another for the elements left over.
 """
 
+import math
 from typing import Any
 
 from torch import Tensor
@@ -13,28 +14,26 @@ from trunkline.worker.kernels.ops.attention import PrefillAttention, Span
 from trunkline.worker.kernels.ops.dense import AddNorm, SwiGlu, rms_norm
 
 
-class InvariantLinear(CpuLinear):
-    def _suits(self, rows: float) -> bool:
-        return True
+class CpuInvariantLinear(CpuLinear):
+    max_rows = math.inf
 
 
-class InvariantExperts(CpuExperts):
-    def _suits(self, rows: float) -> bool:
-        return True
+class CpuInvariantExperts(CpuExperts):
+    max_rows = math.inf
 
 
-class InvariantSwiGlu(SwiGlu):
+class CpuInvariantSwiGlu(SwiGlu):
     def __call__(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.float().chunk(2, dim=-1)
         return (gate / (1 + (-gate).exp()) * up).to(self.dtype)
 
 
-class InvariantAddNorm(AddNorm):
+class CpuInvariantAddNorm(AddNorm):
     def __call__(self, x: Tensor, scale: float, residual: Tensor, weight: Tensor, out: Tensor) -> None:
         out.copy_(rms_norm(residual.copy_(x.float() * scale + residual), weight, self.eps, self.gain_offset))
 
 
-class InvariantPrefillAttention(PrefillAttention):
+class CpuInvariantPrefillAttention(PrefillAttention):
     def plan(self, page_table: Tensor, spans: list[Span]) -> Any:
         """Each token as a decode."""
         tokens = [Span(slot, start + at, 1) for slot, start, count in spans for at in range(count)]

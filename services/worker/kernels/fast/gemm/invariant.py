@@ -5,17 +5,14 @@ more on the cores' long side, so that Hopper runs one kind of instruction. A til
 Where the start-up check finds that it does, the versions with a single tile stand in.
 """
 
-import torch
 import triton
-from torch import Tensor
 
-from trunkline.worker.kernels.fast.gemm.dequant import format_refusal, product_inputs
+from trunkline.worker.kernels.fast.gemm.dequant import format_refusal
 from trunkline.worker.kernels.fast.gemm.tiles import Tile
-from trunkline.worker.kernels.fast.gemm.triton import _L2_BYTES, _product
+from trunkline.worker.kernels.fast.gemm.triton import TritonLinear
 from trunkline.worker.kernels.fast.moe.experts import TritonExperts
-from trunkline.worker.kernels.fast.runtime.launch import multiprocessors, overlap
-from trunkline.worker.kernels.ops.dense import GemmOp, WeightedOp
-from trunkline.worker.quantization.base import Matrix
+from trunkline.worker.kernels.fast.runtime.launch import multiprocessors
+from trunkline.worker.kernels.ops.dense import WeightedOp
 from trunkline.worker.quantization.fp8 import FP8
 from trunkline.worker.quantization.unquantized import PLAIN
 
@@ -37,36 +34,28 @@ def _refusal(op: WeightedOp, *inputs: int) -> str | None:
     return format_refusal(op, *inputs)
 
 
-class InvariantLinear(GemmOp):
+class InvariantLinear(TritonLinear):
     formats = (PLAIN, FP8)
 
     def refusal(self) -> str | None:
         return _refusal(self, self.inputs)
 
-    def tile(self, tokens: int) -> Tile:
+    def vector_tile(self) -> None:
+        return None
+
+    def tile(self, tokens: int) -> tuple[Tile, int]:
         """The largest that is more than half full, and keeps more than half of the GPU busy."""
         tiles = _LINEAR_TILES[self.format.kind]
         for tile in reversed(tiles):
             programs = triton.cdiv(tokens, tile.rows) * triton.cdiv(self.outputs, tile.columns)
             if 2 * tokens > tile.rows and 2 * programs > multiprocessors(self.device):
-                return tile
-        return tiles[0]
-
-    def __call__(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        values, tokens, launch = matrix.values, len(x), overlap(self.device)
-        tile = self.tile(tokens).fitted(self.format, self.inputs, self.device)
-        fetched = values.view(torch.uint8) if launch["PDL"] and tile.rows <= 64 and values.nbytes <= _L2_BYTES else None
-        x, x_scales = product_inputs(self.format, x)
-        _product[(triton.cdiv(self.outputs, tile.columns), triton.cdiv(tokens, tile.rows), 1)](
-            tile.operand(x, tile.rows), x_scales, tile.operand(values, tile.columns), matrix.scales, None, matrix.bias,
-            out, fetched, tokens, self.outputs, self.inputs, *self.format.layout, 1, *tile[:3], tile.tma, tile.swap,
-            values.nbytes // self.outputs, num_warps=tile.warps, num_stages=tile.stages, **launch,
-        )  # fmt: skip
+                return tile, 1
+        return tiles[0], 1
 
 
 class OneTileLinear(InvariantLinear):
-    def tile(self, tokens: int) -> Tile:
-        return _ONE_TILE[self.format.kind]
+    def tile(self, tokens: int) -> tuple[Tile, int]:
+        return _ONE_TILE[self.format.kind], 1
 
 
 class InvariantExperts(TritonExperts):

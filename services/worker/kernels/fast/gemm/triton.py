@@ -86,7 +86,7 @@ class TritonLinear(GemmOp):
     def repack(self, matrix: Matrix) -> Matrix:
         return regroup_codes(self.format, matrix)
 
-    def vector_tile(self) -> tuple[int, int]:
+    def vector_tile(self) -> tuple[int, int] | None:
         """Rows and warps."""
         if self.outputs <= 512:
             return 1, 8 if self.format.kind == PLAIN else 4
@@ -116,8 +116,8 @@ class TritonLinear(GemmOp):
     def __call__(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         values, scales, row_scales, _, bias = matrix
         tokens, launch, shape = len(x), overlap(self.device), (self.outputs, self.inputs, *self.format.layout)
-        if tokens == 1:
-            rows, warps = self.vector_tile()
+        if tokens == 1 and (vector := self.vector_tile()):
+            rows, warps = vector
             _matrix_vector[(triton.cdiv(self.outputs, rows),)](
                 x, values, scales, row_scales, bias, out, *shape, rows, num_warps=warps, **launch
             )

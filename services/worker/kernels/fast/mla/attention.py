@@ -3,7 +3,6 @@
 So nothing depends on how a step's tokens divide into sequences, and the grid follows from their number alone.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from trunkline.worker.kernels.fast.attention.triton import _LOG2_E
 from trunkline.worker.kernels.fast.mla.inputs import rotate_last_pairs
 from trunkline.worker.kernels.fast.mla.paged import (
     load_front,
@@ -29,7 +29,6 @@ from trunkline.worker.kernels.fast.runtime.launch import (
 )
 from trunkline.worker.kernels.ops.mla import LatentAttention, PagedRows
 
-_LOG2_E = tl.constexpr(math.log2(math.e))
 _MOST_PIECES = 128
 _LISTED_ROWS = tl.constexpr(1024)
 

@@ -1,0 +1,83 @@
+"""Every fast kernel: the op that it implements, the name that users see, and when it runs."""
+
+import enum
+import importlib
+from typing import cast
+
+from trunkline.worker.kernels.ops.base import OpT
+
+
+class Use(enum.Flag):
+    GPU = enum.auto()
+    CPU = enum.auto()
+    ON_REQUEST = enum.auto()  # On a GPU, if a flag names it.
+    # Batch-invariant kernels. An op's last one defines its bits, and an earlier one is used only if it gives the same.
+    DETERMINISTIC_GPU = enum.auto()
+    DETERMINISTIC_CPU = enum.auto()
+
+
+GPU, CPU, ON_REQUEST, DETERMINISTIC_GPU, DETERMINISTIC_CPU = Use
+
+# In order of preference. A path is "module.Class" under `fast`.
+KERNELS = [
+    ("linear", "hopper", "gemm.hopper.HopperLinear", GPU),
+    ("linear", "triton", "gemm.triton.TritonLinear", GPU),
+    ("linear", "flashinfer_trtllm", "gemm.flashinfer.TrtllmLinear", ON_REQUEST),
+    ("linear", "c", "cpu.decode.CpuLinear", CPU),
+    ("linear", "invariant", "gemm.invariant.InvariantLinear", DETERMINISTIC_GPU),
+    ("linear", "one_tile", "gemm.invariant.OneTileLinear", DETERMINISTIC_GPU),
+    ("linear", "invariant", "cpu.invariant.CpuInvariantLinear", DETERMINISTIC_CPU),
+    ("swiglu", "triton", "norm_activation.TritonSwiGlu", GPU | DETERMINISTIC_GPU),
+    ("swiglu", "invariant", "cpu.invariant.CpuInvariantSwiGlu", DETERMINISTIC_CPU),
+    ("add_norm", "triton", "norm_activation.TritonAddNorm", GPU | DETERMINISTIC_GPU),
+    ("add_norm", "c", "cpu.decode.CpuAddNorm", CPU),
+    ("add_norm", "invariant", "cpu.invariant.CpuInvariantAddNorm", DETERMINISTIC_CPU),
+    ("rope_store", "triton", "attention.rope.TritonRopeStore", GPU | DETERMINISTIC_GPU),
+    ("rope_store", "c", "cpu.decode.CpuRopeStore", CPU),
+    ("gate_heads", "triton", "attention.rope.TritonGateHeads", GPU),
+    ("decode_attention", "gluon", "attention.gluon_decode.GluonDecodeAttention", GPU),
+    ("decode_attention", "triton", "attention.triton.TritonDecodeAttention", GPU),
+    ("decode_attention", "trtllm_mha", "attention.trtllm.TrtllmDecodeAttention", ON_REQUEST),
+    ("decode_attention", "c", "cpu.decode.CpuDecodeAttention", CPU),
+    ("decode_attention", "invariant", "attention.invariant.InvariantDecodeAttention", DETERMINISTIC_GPU),
+    ("prefill_attention", "gluon", "attention.gluon_prefill.GluonPrefillAttention", GPU),
+    ("prefill_attention", "flashinfer", "attention.flashinfer.FlashInferPrefillAttention", GPU),
+    ("prefill_attention", "triton", "attention.triton.TritonPrefillAttention", GPU),
+    ("prefill_attention", "trtllm_mha", "attention.trtllm.TrtllmPrefillAttention", ON_REQUEST),
+    ("prefill_attention", "invariant", "attention.invariant.InvariantPrefillAttention", DETERMINISTIC_GPU),
+    ("prefill_attention", "invariant", "cpu.invariant.CpuInvariantPrefillAttention", DETERMINISTIC_CPU),
+    ("delta_decode", "triton", "gated_delta_net.decode.TritonDeltaDecode", GPU),
+    ("delta_drafts", "triton", "gated_delta_net.decode.TritonDeltaDrafts", GPU),
+    ("delta_prefill", "triton", "gated_delta_net.prefill.TritonDeltaPrefill", GPU),
+    ("gated_add", "triton", "norm_activation.TritonGatedAdd", GPU),
+    ("route", "triton", "moe.topk_softmax.TritonRoute", GPU | DETERMINISTIC_GPU),
+    ("experts", "hopper", "gemm.hopper.HopperExperts", GPU),
+    ("experts", "triton", "moe.experts.TritonExperts", GPU),
+    ("experts", "flashinfer_trtllm", "gemm.flashinfer.TrtllmExperts", ON_REQUEST),
+    ("experts", "flashinfer_cutlass", "gemm.flashinfer.CutlassExperts", ON_REQUEST),
+    ("experts", "c", "cpu.decode.CpuExperts", CPU),
+    ("experts", "invariant", "gemm.invariant.InvariantExperts", DETERMINISTIC_GPU),
+    ("experts", "one_tile", "gemm.invariant.OneTileExperts", DETERMINISTIC_GPU),
+    ("experts", "invariant", "cpu.invariant.CpuInvariantExperts", DETERMINISTIC_CPU),
+    ("sample", "triton", "sampling.TritonSample", GPU | DETERMINISTIC_GPU),
+    ("sample", "c", "cpu.decode.CpuSample", CPU),
+    ("latent_attention", "triton", "mla.attention.TritonLatentAttention", GPU),
+    ("select_rows", "triton", "mla.indexer_topk.TritonSelectRows", GPU),
+    ("norm_rope", "triton", "mla.inputs.TritonNormRope", GPU),
+    ("index_rope", "triton", "mla.inputs.TritonIndexRope", GPU),
+    ("grouped_linear", "triton", "gemm.grouped.TritonGroupedLinear", GPU),
+    ("compress", "triton", "mla.inputs.TritonCompress", GPU),
+    ("hyper_connect", "triton", "hyper_connection.TritonHyperConnect", GPU),
+    ("scored_route", "triton", "moe.topk_grouped.TritonScoredRoute", GPU),
+]
+OPS = list(dict.fromkeys(op for op, *_ in KERNELS))
+
+
+def kernel_paths(op_name: str, uses: Use = GPU | CPU | ON_REQUEST) -> dict[str, str]:
+    """The op's kernels that have one of these uses, by name. The default gives those that `--kernels` may name."""
+    return {name: path for op, name, path, its_uses in KERNELS if op == op_name and its_uses & uses}
+
+
+def load_kernel(op: OpT, path: str) -> OpT:
+    module, _, name = path.rpartition(".")
+    return cast(OpT, op.as_kernel(getattr(importlib.import_module(f"trunkline.worker.kernels.fast.{module}"), name)))
