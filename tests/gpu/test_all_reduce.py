@@ -13,21 +13,21 @@ pytestmark = pytest.mark.gpu(gib=2, seconds=30, queues=32)
 WIDTH, MOST_TOKENS, ROUNDS = 1032, 100, 10_000
 
 
-def make_ranks(count, patience_seconds):
+def make_ranks(count, timeout_seconds):
     from trunkline.worker.kernels.fast.all_reduce import SIGNAL_WORDS, SymmetricAllReduce
 
-    norm = AddNorm(dtype=torch.bfloat16, device=torch.device("cuda", 0), width=WIDTH, eps=1e-6)
+    norm = AddNorm(dtype=torch.bfloat16, device=torch.device("cuda", 0), dim=WIDTH, eps=1e-6)
     buffers = [torch.zeros(MOST_TOKENS, WIDTH, dtype=norm.dtype, device=norm.device) for _ in range(count)]
     signals = [torch.zeros(SIGNAL_WORDS, dtype=torch.int64, device=norm.device) for _ in range(count)]
-    ranks = [SymmetricAllReduce(norm, rank, buffers, signals, patience_seconds) for rank in range(count)]
+    ranks = [SymmetricAllReduce(norm, rank, buffers, signals, timeout_seconds) for rank in range(count)]
     for rank in ranks:
-        rank.most_programs = 12  # Here all ranks' programs must fit on one GPU together.
+        rank.max_programs = 12  # Here all ranks' programs must fit on one GPU together.
     return norm, ranks, signals
 
 
 @pytest.mark.parametrize("count", [2, 4, 8])
 def test_back_to_back_rounds_of_changing_sizes(count):
-    norm, ranks, signals = make_ranks(count, patience_seconds=20)
+    norm, ranks, signals = make_ranks(count, timeout_seconds=20)
     rng, streams = random.Random(count), [torch.cuda.Stream() for _ in ranks]
     terms = torch.randn(count, 4 * MOST_TOKENS, WIDTH, device="cuda").bfloat16()
     start, gain = torch.randn_like(terms[0]), torch.randn_like(terms[0, 0])
@@ -69,7 +69,7 @@ def test_back_to_back_rounds_of_changing_sizes(count):
 
 @pytest.mark.parametrize("two_shot", [False, True])
 def test_a_lost_peer_raises_every_flag_and_hangs_nothing(two_shot):
-    _, ranks, _ = make_ranks(4, patience_seconds=0.2)
+    _, ranks, _ = make_ranks(4, timeout_seconds=0.2)
     out = torch.empty_like(ranks[0].buffer)
     for _ in range(5000):  # Only the first waits; else these would outlast the test's time limit.
         ranks[0](1.0, None, None, out, two_shot=two_shot)

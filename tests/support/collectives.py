@@ -44,7 +44,7 @@ class Faulty(Reducer):
 
 def choices_among_faulty_reducers(seat):
     """The reducers that pass the check, and those that then win a size. The faulty ones would be the fastest."""
-    parts = CommGroup(seat, [range(2)], CPU, 60), AddNorm(dtype=torch.float32, device=CPU, width=8, eps=1e-6)
+    parts = CommGroup(seat, [range(2)], CPU, 60), AddNorm(dtype=torch.float32, device=CPU, dim=8, eps=1e-6)
     library = Slow(*parts, torch.zeros(8, 8))
     # The check calls a reducer once for each of the two sizes. Timing the first size takes 9 calls more.
     faulty = {name: Faulty(*parts, torch.zeros(8, 8), call) for name, call in (("early", 1), ("late", 20))}

@@ -60,7 +60,7 @@ def pretend_to_have_a_gpu(take, capability=90):
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
     )
-    facts = {"generation": capability // 10, "multiprocessors": 132, "shared_memory_limit": SHARED_BYTES[capability]}
+    facts = {"sm_major": capability // 10, "num_sms": 132, "shared_memory_limit": SHARED_BYTES[capability]}
     for name, value in facts.items():
         original = getattr(launch, name)
         for module in [module for path, module in sys.modules.items() if path.startswith("trunkline.")]:
@@ -85,7 +85,7 @@ def compile_for_hopper(model, tp, names, sizes, cache):
     outline(CONFIGS / model, RankInfo(ParallelLayout(tp=tp)), kernels=ops, context_length=context, kv_cache_dtype=cache)
     for op in (op for op in ops if op.name in names):
         kernel = fast_kernel(dataclasses.replace(op, device=META), "triton")
-        assert kernel.refusal() is None, (op, kernel.refusal())
+        assert kernel.unsupported_reason() is None, (op, kernel.unsupported_reason())
         for tokens in sizes:
             kernel.trial(tokens, ShapesOnly())
 

@@ -49,8 +49,8 @@ static float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits);
 static float half_of(u32 pair, int half) { return __uint_as_float(pair >> 16 * half << 16); }
 
 static u8* shared_memory() { return shared.data(); }
-static void release_next() {}
-static void await_inputs() {}
+static void pdl_trigger() {}
+static void pdl_wait() {}
 static void prefetch(const void*) {}
 static void end_copies() { threads[threadIdx.x].copies.emplace_back(); }
 static void copy_or_clear(u8* target, const u8* source, bool copies) {

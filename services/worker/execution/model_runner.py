@@ -120,7 +120,7 @@ class ModelRunner:
         """Largest first, so that the smaller graphs fit in its memory. Each runs once eagerly, to load its kernels."""
         pool, groups = GraphPool(), self._groups
         norm = self._model.add_norm
-        results = torch.empty(max(mixed_sizes, default=0), norm.width, dtype=norm.dtype, device=self._device)
+        results = torch.empty(max(mixed_sizes, default=0), norm.dim, dtype=norm.dtype, device=self._device)
         with pool.capturing():
             for size in reversed(mixed_sizes):
                 self._run_model([StepPlan(chunks=[Chunk(self._padding_slot, 0, [0], samples=False)])] * groups, size)

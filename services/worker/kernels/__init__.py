@@ -1,1 +1,1 @@
-"""Each op's reference, its fast versions, and the table that picks among them."""
+"""Ops (reference implementations), their fast kernels, and the table that chooses among them."""

@@ -1,4 +1,4 @@
-"""Trying a fast kernel against its reference."""
+"""The start-up check: comparing a fast kernel with its reference."""
 
 import torch
 from torch import Tensor
@@ -7,25 +7,25 @@ from trunkline.worker.kernels.ops.base import Op, RandomInputs
 
 # Both sides round, so they may differ by a few units in the last place. Float32 sums also differ by their order.
 _ROUNDING_UNITS = 3
-_LEAST_TOLERANCE = 1e-4
-_ONE_SIDED_UNITS = 0.75  # Only the kernel rounds to eight bits or fewer.
-# Where both sides store FP8, their small differences tip about 2% of the values over to the next code. A wrong scale or
-# rounding mode tips far more.
-_MOST_FLIPPED = 1 / 16
+_MIN_TOLERANCE = 1e-4
+_ONE_SIDED_UNITS = 0.75  # For FP8 and FP4, to which only the kernel rounds.
+# Where both sides store FP8, their small differences move about 2% of the values to the next code. A wrong scale or
+# rounding mode moves far more.
+_MAX_FLIPPED = 1 / 16
 
 
-def trial_sizes(most_tokens: int) -> list[int]:
-    """From one token to the most. The sizes between are uneven, and close enough to meet every choice of tile."""
+def trial_sizes(max_tokens: int) -> list[int]:
+    """Token counts from 1 to `max_tokens`. They are uneven, and close enough together to reach every tile size."""
     sizes = [1]
-    while sizes[-1] < most_tokens:
-        sizes.append(min(sizes[-1] * 3 // 2 + 1, most_tokens))
+    while sizes[-1] < max_tokens:
+        sizes.append(min(sizes[-1] * 3 // 2 + 1, max_tokens))
     return sizes
 
 
 def tolerance(dtype: torch.dtype) -> float:
     units = _ROUNDING_UNITS if dtype.itemsize > 1 else _ONE_SIDED_UNITS
     eps = 0.5 if dtype == torch.float4_e2m1fn_x2 else torch.finfo(dtype).eps  # torch has no finfo for four bits.
-    return max(units * eps, _LEAST_TOLERANCE)
+    return max(units * eps, _MIN_TOLERANCE)
 
 
 def disagreement(kernel: Op, reference: Op, sizes: list[int]) -> str | None:
@@ -39,7 +39,7 @@ def disagreement(kernel: Op, reference: Op, sizes: list[int]) -> str | None:
                 continue
             if wanted.dtype == torch.float8_e4m3fn:
                 flipped = _are_adjacent_codes(got, wanted)
-                if (share := flipped.float().mean().item()) > _MOST_FLIPPED:
+                if (share := flipped.float().mean().item()) > _MAX_FLIPPED:
                     return f"{share:.0%} of the FP8 values are one code off at {tokens} tokens"
                 got = torch.where(flipped, wanted.float(), got.float())
             if not (error := worst_row_error(got, wanted)) <= allowed:
@@ -54,7 +54,7 @@ def _are_adjacent_codes(got: Tensor, wanted: Tensor) -> Tensor:
 
 
 def worst_row_error(got: Tensor, wanted: Tensor) -> float:
-    """By row, because an average over a large batch would hide one wrong token."""
+    """The largest relative error of any row. An average over a large batch would hide one wrong token."""
     got, wanted = got.float(), wanted.float()
     sizes = wanted.norm(dim=-1)
     return ((got - wanted).norm(dim=-1) / sizes.clamp(min=sizes.mean() / 4 + 1e-20)).max().item()

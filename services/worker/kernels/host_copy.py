@@ -1,4 +1,4 @@
-"""Copies to and from the device that do not wait for the steps in flight."""
+"""Asynchronous copies between the host and the device."""
 
 from typing import Any
 

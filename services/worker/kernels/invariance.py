@@ -1,4 +1,4 @@
-"""The kernels of --enable-deterministic-inference. Each gives a row the same bits whatever rows come with it."""
+"""Chooses the batch-invariant kernels of --enable-deterministic-inference: a row's bits never depend on its batch."""
 
 from collections.abc import Callable
 
@@ -13,13 +13,13 @@ from trunkline.worker.kernels.table import CrashGuard, KernelTable, is_gpu
 
 _INVARIANT_CPU_REFERENCES = {"decode_attention", "rope_store", "route", "sample"}
 # Rounding to 16 bits hides all but a few in 100,000 of the differences between two sums, so many must be compared.
-_LEAST_COMPARED_ROWS = 256
+_MIN_COMPARED_ROWS = 256
 
 _RunRows = Callable[[Op, slice], Tensor]
 
 
 class InvariantTable(KernelTable):
-    """Nothing else stands in for these kernels: if none of an op's passes, the start stops."""
+    """There is no fallback: if none of an op's invariant kernels passes, the start fails."""
 
     def __init__(self, guard: CrashGuard) -> None:
         super().__init__({}, guard)
@@ -37,20 +37,20 @@ class InvariantTable(KernelTable):
 
     def _fault(self, kernel: Op, op: Op, sizes: list[int]) -> str | None:
         standard = load_kernel(op, [*self._candidates(op).values()][-1])
-        least_rows = _LEAST_COMPARED_ROWS if is_gpu(op.device) else 1
-        return super()._fault(kernel, op, sizes) or variance(kernel, standard, sizes, least_rows)
+        min_rows = _MIN_COMPARED_ROWS if is_gpu(op.device) else 1
+        return super()._fault(kernel, op, sizes) or variance(kernel, standard, sizes, min_rows)
 
 
-def variance(kernel: Op, standard: Op, sizes: list[int], least_rows: int) -> str | None:
-    """Compares a product's rows, in batches of each size, with those that `standard` gives in one larger batch."""
+def variance(kernel: Op, standard: Op, sizes: list[int], min_rows: int) -> str | None:
+    """Compares the bits of a GEMM's rows, in batches of each size, with those of `standard` in one larger batch."""
     if not isinstance(kernel, GemmOp | Experts):
         return None  # Its code does not change with the size. The whole model is compared later.
-    total, random = max(sizes) + least_rows + 3, RandomInputs(kernel.device, seed=0)
+    total, random = max(sizes) + min_rows + 3, RandomInputs(kernel.device, seed=0)
     run = _linear_rows(kernel, total, random) if isinstance(kernel, GemmOp) else _expert_rows(kernel, total, random)
     expected = run(standard, slice(total))
     for tokens in sizes:
-        # From an odd row, so that each has another place in its tile.
-        got = torch.cat([run(kernel, slice(first, first + tokens)) for first in range(3, 3 + least_rows, tokens)])
+        # Starts at an odd row, so that each row has a different position in its tile.
+        got = torch.cat([run(kernel, slice(first, first + tokens)) for first in range(3, 3 + min_rows, tokens)])
         if differing := int((got != expected[3 : 3 + len(got)]).sum()):
             return f"{differing} values have other bits at {tokens} tokens than at {total}"
     return None
@@ -71,8 +71,8 @@ def _linear_rows(op: GemmOp, total: int, random: RandomInputs) -> _RunRows:
 
 def _expert_rows(op: Experts, total: int, random: RandomInputs) -> _RunRows:
     gate_up, down = (
-        op.format.random_matrix(random, op.held, *shape, dtype=op.dtype, has_bias=op.has_bias)
-        for shape in ((2 * op.width, op.hidden), (op.hidden, op.width))
+        op.format.random_matrix(random, op.local_experts, *shape, dtype=op.dtype, has_bias=op.has_bias)
+        for shape in ((2 * op.intermediate, op.hidden), (op.hidden, op.intermediate))
     )
     x, weights = random.normal(total, op.hidden, dtype=op.dtype), random.normal(total, op.top_k).softmax(-1)
     ids = (random.normal(total, op.experts) + random.normal(op.experts)).topk(op.top_k).indices.to(EXPERT_ID_DTYPE)

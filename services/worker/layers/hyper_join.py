@@ -17,21 +17,21 @@ class HyperJoin:
         assert spec
         self._connect = op = builder.op(
             HyperConnect,
-            width=model.hidden_size,
+            dim=model.hidden_size,
             streams=spec.streams,
             rounds=spec.sinkhorn_rounds,
             eps=spec.eps,
             norm_eps=model.norm_eps,
             is_last=is_last,
         )
-        weights, mixes, inputs = builder.weights, sum(op.mixes), op.streams * op.width
+        weights, mixes, inputs = builder.weights, sum(op.mixes), op.streams * op.dim
         projection = weights.declare(mixes, inputs, dummy=Dummy(std=inputs**-0.5), dtype=torch.float32)
         self._weights = HyperWeights(
             weights.read_into(projection, f"{name}_fn"),
             weights.read_vector(f"{name}_base", mixes),
             weights.read_vector(f"{name}_scale", len(op.mixes), dummy=1.0),
         )
-        self._norm_weight = weights.read_vector(f"{norm_name}.weight", op.width, dummy=1.0)
+        self._norm_weight = weights.read_vector(f"{norm_name}.weight", op.dim, dummy=1.0)
         self._placement, self._communicator = placement, builder.communicator
 
     def empty_residual(self, embedded: Tensor) -> Streams:

@@ -107,7 +107,7 @@ class Mlp:
         shard = builder.sharding.dense(spec.dim, "feed-forward channels")
         gate, up, down = (f"{name}.{module}" for module in modules)
         self._gate_up = Linear(builder, builder.hidden, [(gate, shard), (up, shard)], bias=spec.bias)
-        self._activation = builder.op(dense.SwiGlu, width=shard.size, limit=spec.swiglu_limit)
+        self._activation = builder.op(dense.SwiGlu, dim=shard.size, limit=spec.swiglu_limit)
         self._down = RowParallelLinear(builder, down, shard, bias=spec.bias)
 
     def __call__(self, x: Tensor, batch: Batch) -> Partial:

@@ -63,7 +63,7 @@ class Decoder:
         spec = builder.spec
         self.layer_count = len(spec.layers)
         self.vocabulary = EmbeddingAndHead(builder, *(tables or (f"{prefix}.embed_tokens", "lm_head")))
-        self.add_norm = builder.op(AddNorm, width=spec.hidden_size, eps=spec.norm_eps, gain_offset=spec.norm_offset)
+        self.add_norm = builder.op(AddNorm, dim=spec.hidden_size, eps=spec.norm_eps, norm_offset=spec.norm_offset)
         names = [f"{prefix}.layers.{index}".removeprefix(".") for index in range(self.layer_count)]
         layers = [make_layer(builder, spec.layers[index], index, name) for index, name in enumerate(names)]
         joins = make_join or usual_joins(builder, names, f"{prefix}.norm", spec.embedding_scale, spec.sublayer_scale)

@@ -54,7 +54,7 @@ def _keep_sum(total: Tensor, out: Tensor) -> None:
 
 class _Norm:
     def __init__(self, builder: Builder, op: AddNorm, name: str) -> None:
-        weight = builder.weights.declare(op.width, dummy=Dummy(1.0 - op.gain_offset))
+        weight = builder.weights.declare(op.dim, dummy=Dummy(1.0 - op.norm_offset))
         self._op, self._weight = op, builder.weights.read_into(weight, f"{name}.weight")
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -67,9 +67,9 @@ class ConcatMtpInput:
     """Normalises both inputs, concatenates them and projects the result."""
 
     def __init__(self, builder: Builder, op: AddNorm, embedding_norm: str, state_norm: str, module: str) -> None:
-        self.state_shape: tuple[int, ...] = (op.width,)
+        self.state_shape: tuple[int, ...] = (op.dim,)
         self._embedding_norm, self._state_norm = _Norm(builder, op, embedding_norm), _Norm(builder, op, state_norm)
-        self._projection = Linear(builder, Shard.whole(2 * op.width), [(module, builder.hidden)], quantizable=False)
+        self._projection = Linear(builder, Shard.whole(2 * op.dim), [(module, builder.hidden)], quantizable=False)
 
     def __call__(self, embedded: Tensor, state: Tensor) -> Tensor:
         return self._projection(torch.cat([self._embedding_norm(embedded), self._state_norm(state)], dim=1))
@@ -81,7 +81,7 @@ class StreamsMtpInput:
     def __init__(self, builder: Builder, op: AddNorm, name: str) -> None:
         assert builder.spec.hyper_connection
         streams = builder.spec.hyper_connection.streams
-        self.state_shape: tuple[int, ...] = (streams, op.width)
+        self.state_shape: tuple[int, ...] = (streams, op.dim)
         self._embedding_norm, self._state_norm = (_Norm(builder, op, f"{name}.{part}norm") for part in "eh")
         hidden, tokens = builder.hidden, builder.limits.step_tokens
         self._of_embedding = Linear(builder, hidden, [(f"{name}.e_proj", hidden)])

@@ -91,10 +91,10 @@ def _sizes(most: int) -> list[int]:
 def _inputs(reducer: Reducer, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
     norm = reducer.norm
     own = RandomInputs(norm.device, seed=1 + reducer.group.rank)
-    reducer.buffer[:tokens] = own.normal(tokens, norm.width, dtype=norm.dtype)
+    reducer.buffer[:tokens] = own.normal(tokens, norm.dim, dtype=norm.dtype)
     shared = RandomInputs(norm.device, seed=0)
-    residual = shared.normal(tokens, norm.width, dtype=norm.dtype)
-    return residual, shared.normal(norm.width, dtype=norm.dtype), shared.poisoned(tokens, norm.width, dtype=norm.dtype)
+    residual = shared.normal(tokens, norm.dim, dtype=norm.dtype)
+    return residual, shared.normal(norm.dim, dtype=norm.dtype), shared.poisoned(tokens, norm.dim, dtype=norm.dtype)
 
 
 def _agrees(name: str, reducer: Reducer, baseline: Reducer) -> bool:

@@ -56,7 +56,7 @@ class Communicator:
         attention, peers = self._attention, self._dp_peers
         memory = Allocator(self._device, settings.enable_symm_mem)
         if attention.size > 1:
-            baseline = Reducer(attention, norm, memory.zeros([attention, peers], tokens, norm.width, dtype=norm.dtype))
+            baseline = Reducer(attention, norm, memory.zeros([attention, peers], tokens, norm.dim, dtype=norm.dtype))
             requested = _requested_reducer(settings)
             reducers = autotune.candidates(baseline, settings, requested)
             chosen = autotune.choose(reducers, requested)
@@ -64,9 +64,7 @@ class Communicator:
             self.choices["all_reduce"] = ", ".join(f"{name} up to {most} tokens" for most, name in chosen.items())
             self._logits = memory.zeros([attention], attention.size * logits[0], logits[1], dtype=torch.float32)
         if self.expert_placement is Placement.ALL:
-            self._gathered, self._to_scatter = memory.zeros(
-                [peers], 2, peers.size * tokens, norm.width, dtype=norm.dtype
-            )
+            self._gathered, self._to_scatter = memory.zeros([peers], 2, peers.size * tokens, norm.dim, dtype=norm.dtype)
         if attention.size * peers.size > 1:
             self.choices["symmetric_memory"] = memory.kind
             log.info("Collectives: %s", "; ".join(f"{key}={value}" for key, value in self.choices.items()))
@@ -83,7 +81,7 @@ class Communicator:
             return Partial(self._to_scatter[:rows], placement)
         if self._reducers:
             return Partial(self._reducer(rows).buffer[:rows], placement)
-        return Partial(torch.empty(rows, self._norm.width, dtype=self._norm.dtype, device=self._device), placement)
+        return Partial(torch.empty(rows, self._norm.dim, dtype=self._norm.dtype, device=self._device), placement)
 
     def own_rows(self, rows: Tensor, placement: Placement) -> Tensor:
         return self._dp_peers.own_rows(rows) if placement is Placement.ALL else rows

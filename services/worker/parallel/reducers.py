@@ -63,7 +63,7 @@ class SymmetricReducer(Reducer):
 def symmetric_reducers(baseline: Reducer, timeout_seconds: float, *, fused: bool) -> dict[str, Reducer]:
     group, norm = baseline.group, baseline.norm
     module = on_all_ranks("our all-reduce", _load_own_kernels, logging.WARNING)
-    if not module or group.size > module.MOST_RANKS:
+    if not module or group.size > module.MAX_RANKS:
         return {}
     signals = peer_buffers(group, (module.SIGNAL_WORDS,), torch.int64, norm.device)
     buffers = signals and peer_buffers(group, tuple(baseline.buffer.shape), norm.dtype, norm.device)
@@ -96,7 +96,7 @@ class FlashInferReducer(Reducer):
             world_size=self.group.size,
             world_rank=self.group.rank,
             token_num=len(x),
-            hidden_dim=self.norm.width,
+            hidden_dim=self.norm.dim,
             workspace_ptrs=self.workspace,
             launch_with_pdl=True,
             trigger_completion_at_end=True,
@@ -108,14 +108,14 @@ class FlashInferReducer(Reducer):
             norm_out=out,
             rms_gamma=weight,
             rms_eps=self.norm.eps,
-            weight_bias=self.norm.gain_offset,
+            weight_bias=self.norm.norm_offset,
             **dict.fromkeys(("allreduce_out", "quant_out", "scale_out", "scale_factor", "layout_code")),
         )
 
 
 def flashinfer_reducers(baseline: Reducer) -> dict[str, Reducer]:
     group, norm = baseline.group, baseline.norm
-    if group.size not in (2, 4, 8) or norm.dtype.itemsize != 2 or norm.width % 8:
+    if group.size not in (2, 4, 8) or norm.dtype.itemsize != 2 or norm.dim % 8:
         return {}
     if not (comm := on_all_ranks("FlashInfer all-reduce", lambda: _load_flashinfer(norm.device))):
         return {}
@@ -123,7 +123,7 @@ def flashinfer_reducers(baseline: Reducer) -> dict[str, Reducer]:
     made = on_all_ranks(
         "FlashInfer all-reduce",
         lambda: comm.trtllm_create_ipc_workspace_for_all_reduce_fusion(
-            group.rank, group.size, len(buffer), norm.width, group=group.handle
+            group.rank, group.size, len(buffer), norm.dim, group=group.handle
         ),
     )
     return {"flashinfer": FlashInferReducer(group, norm, buffer, comm, made[1])} if made else {}

@@ -39,7 +39,7 @@ def products(format):
             for tokens in trial_sizes(most):
                 op(empty(tokens, inputs), matrix(format, outputs, inputs), empty(tokens, outputs, dtype=out_dtype))
     for kind in (invariant_gemm.InvariantExperts, invariant_gemm.OneTileExperts):
-        op = kind(experts=128, held=128, top_k=8, hidden=2048, width=768, format=format, **ON_DEVICE)
+        op = kind(experts=128, local_experts=128, top_k=8, hidden=2048, intermediate=768, format=format, **ON_DEVICE)
         stacks = matrix(format, 128, 1536, 2048), matrix(format, 128, 2048, 768)
         for tokens in trial_sizes(8448):
             ids, weights = empty(tokens, 8, dtype=torch.int16), empty(tokens, 8, dtype=torch.float32)

@@ -34,7 +34,7 @@ def main(capability, names):
         for path in {kernel_paths(kind.name)["triton"], *kernel_paths(kind.name, DETERMINISTIC_GPU).values()}:
             kernel = load_kernel(kind(dtype=torch.bfloat16, device=META, **shapes), path)
             triton.knobs.runtime.add_stages_inspection_hook = skip_machine_code
-            for tokens in [] if kernel.refusal() else _TOKENS:
+            for tokens in [] if kernel.unsupported_reason() else _TOKENS:
                 kernel.trial(min(tokens, most_tokens), ShapesOnly())
 
 

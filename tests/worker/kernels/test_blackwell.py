@@ -30,7 +30,7 @@ CPU = torch.device("cpu")
 random_matrix = WeightFormat.random_matrix
 FP8, NVFP4 = Fp8(128), Nvfp4()
 HEADS = {"heads": 4, "kv_heads": 2, "head_dim": 64, "page_tokens": 16, "scale": 0.1}
-EXPERTS = {"experts": 8, "held": 4, "top_k": 3, "hidden": 256, "width": 256}
+EXPERTS = {"experts": 8, "local_experts": 4, "top_k": 3, "hidden": 256, "intermediate": 256}
 LINEAR = {"inputs": 256, "outputs": 384, "out_dtype": torch.bfloat16}
 
 
@@ -46,7 +46,7 @@ def modules():
             for name in vars(module).keys() & vars(contracts).keys():
                 if inspect.isfunction(contract := getattr(contracts, name)):
                     patch.setattr(module, name, checked(contract, getattr(module, name)) if installed else contract)
-        patch.setattr(modules[1], "product_inputs", rounded_in_torch)
+        patch.setattr(modules[1], "gemm_inputs", rounded_in_torch)
         yield modules
 
 
@@ -68,7 +68,7 @@ def as_published(format, random, *shape, **options):
     """One second scale for each expert's gate, and another for its up."""
     matrix = random_matrix(format, random, *shape, **options)
     if format == NVFP4:
-        parts = 2 if shape[1] == 2 * EXPERTS["width"] else 1
+        parts = 2 if shape[1] == 2 * EXPERTS["intermediate"] else 1
         matrix = matrix._replace(row_scales=matrix.row_scales[:, :parts].repeat(1, shape[1] // parts))
     return matrix
 
@@ -106,13 +106,13 @@ def test_the_calls_compute_the_op(modules, monkeypatch, name, kind, shapes, allo
     ],
 )
 def test_another_gpu_is_told_what_to_use(modules, monkeypatch, name, kind, shapes, fitting, unfitting, words):
-    def refusal(generation):
+    def unsupported_reason(sm_major):
         for module in modules:
-            monkeypatch.setattr(module, "generation", lambda _: generation)
-        return fast_kernel(kind(dtype=torch.bfloat16, device=CPU, **shapes), name).refusal()
+            monkeypatch.setattr(module, "sm_major", lambda _: sm_major)
+        return fast_kernel(kind(dtype=torch.bfloat16, device=CPU, **shapes), name).unsupported_reason()
 
-    assert refusal(fitting) is None
-    assert re.search(words, refusal(unfitting))
+    assert unsupported_reason(fitting) is None
+    assert re.search(words, unsupported_reason(unfitting))
 
 
 def test_the_contracts_have_flashinfers_layouts():

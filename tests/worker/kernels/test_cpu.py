@@ -27,20 +27,22 @@ def ops(dtype):
     common = {"dtype": dtype, "device": CPU}
     yield GemmOp(inputs=48, outputs=5, out_dtype=dtype, has_bias=True, **common)
     yield GemmOp(inputs=272, outputs=515, out_dtype=torch.float32, **common)
-    yield Experts(experts=8, held=8, top_k=3, hidden=80, width=144, **common)
-    yield Experts(experts=12, held=4, top_k=2, hidden=32, width=16, activation=Activation(2.0, 1.7, 1.0), **common)
+    yield Experts(experts=8, local_experts=8, top_k=3, hidden=80, intermediate=144, **common)
+    yield Experts(
+        experts=12, local_experts=4, top_k=2, hidden=32, intermediate=16, activation=Activation(2.0, 1.7, 1.0), **common
+    )
     yield DecodeAttention(heads=6, kv_heads=2, head_dim=48, page_tokens=5, scale=0.2, **common)
-    yield AddNorm(width=80, eps=0.1, gain_offset=1.0, **common)
+    yield AddNorm(dim=80, eps=0.1, norm_offset=1.0, **common)
     heads = {"heads": 6, "kv_heads": 2, "head_dim": 48, "page_tokens": 5, **common}
     yield RopeStore(norm_eps=None, **heads)
-    yield RopeStore(norm_eps=0.1, gain_offset=1.0, unrotated=36, gated=True, **heads)
+    yield RopeStore(norm_eps=0.1, norm_offset=1.0, unrotated=36, gated=True, **heads)
     yield SampleOp(vocabulary=1001, **common)
 
 
 @pytest.mark.parametrize("op", [*ops(torch.float32), *ops(torch.bfloat16)])
 def test_kernels_agree_with_torch(op):
     kernel = fast_kernel(op, "c")
-    assert kernel.refusal() is None
+    assert kernel.unsupported_reason() is None
     assert disagreement(kernel, op, SIZES) is None
 
 

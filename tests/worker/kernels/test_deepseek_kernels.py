@@ -20,9 +20,9 @@ from tests.worker.models.test_deepseek import assert_answers_agree, assert_index
 from trunkline.worker.execution.model_runner import ModelRunner
 from trunkline.worker.kernels.check import disagreement, worst_row_error
 from trunkline.worker.kernels.ops.base import RandomInputs
-from trunkline.worker.kernels.ops.mla import NO_ROW, LatentAttention, SelectRows, random_rows
+from trunkline.worker.kernels.ops.mla import NO_ENTRY, IndexerTopKOp, MlaOp, random_cache
 from trunkline.worker.kernels.ops.moe import CHOOSE, NO_EXPERT, PADDING, REPLAY
-from trunkline.worker.kernels.ops.packed_rows import PackedRowFormat
+from trunkline.worker.kernels.ops.packed_entries import PackedEntryFormat
 from trunkline.worker.kernels.ops.scored_route import SIGMOID, SQRT_SOFTPLUS, ScoredRoute
 from trunkline.worker.kernels.table import KernelTable
 from trunkline.worker.step import SamplingParams
@@ -33,7 +33,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy remar
 
 CPU = torch.device("cpu")
 ON_CPU = {"dtype": torch.float32, "device": CPU}
-ROWS = {**ON_CPU, "heads": 2, "width": 16, "row_type": torch.float32}
+ROWS = {**ON_CPU, "heads": 2, "dim": 16, "entry_type": torch.float32}
 ROUTE = {**ON_CPU, "experts": 8, "top_k": 2, "renormalize": True, "scale": 2.5}
 OPS = "latent_attention select_rows compress norm_rope index_rope grouped_linear hyper_connect scored_route swiglu"
 OPS = OPS.split()
@@ -67,40 +67,40 @@ def test_routing_weighs_tiny_scores_and_survives_nans():
 
 @interpreted
 def test_the_indexer_picks_alike_over_several_rounds_and_slabs(monkeypatch):
-    reference = SelectRows(**ROWS, top_k=24, most_rows=450)
+    reference = IndexerTopKOp(**ROWS, top_k=24, max_entries=450)
     kernel = fast_kernel(reference, "triton")
-    monkeypatch.setattr(type(kernel), "heat", 128)
-    monkeypatch.setattr(sys.modules[kernel.__module__], "_SLAB_BYTES", 8000)
+    monkeypatch.setattr(type(kernel), "chunk", 128)
+    monkeypatch.setattr(sys.modules[kernel.__module__], "_SCORE_BUFFER_BYTES", 8000)
     assert len(kernel.candidates()) == 2
     assert disagreement(kernel, reference, [6]) is None
-    monkeypatch.setattr(type(kernel), "heat", 64)
+    monkeypatch.setattr(type(kernel), "chunk", 64)
     assert len(kernel.candidates()) == 4
     assert disagreement(kernel, reference, [3]) is None
 
 
 @interpreted
 def test_the_indexer_picks_valid_rows_from_nans():
-    kernel = fast_kernel(SelectRows(**ROWS, top_k=5, most_rows=40), "triton")
-    keys, weights = random_rows(RandomInputs(CPU, 0), 40, 16, torch.float32), torch.full([1, 2], torch.nan)
+    kernel = fast_kernel(IndexerTopKOp(**ROWS, top_k=5, max_entries=40), "triton")
+    keys, weights = random_cache(RandomInputs(CPU, 0), 40, 16, torch.float32), torch.full([1, 2], torch.nan)
     [chosen] = kernel(torch.ones(1, 2, 16), weights, keys, kernel.plan(integers(0), integers(29))).tolist()
     assert len(set(chosen) & set(range(30))) == 5
 
 
 @interpreted
 def test_attention_lists_a_long_piece_in_several_goes(monkeypatch):
-    reference = LatentAttention(**ROWS, value_width=16, scale=0.3, window=40, tokens_per_row=128)
+    reference = MlaOp(**ROWS, value_dim=16, scale=0.3, window=40, tokens_per_row=128)
     kernel = fast_kernel(reference, "triton")
-    monkeypatch.setattr(sys.modules[kernel.__module__], "_LISTED_ROWS", triton.language.constexpr(64))
+    monkeypatch.setattr(sys.modules[kernel.__module__], "_LISTED", triton.language.constexpr(64))
     assert disagreement(kernel, reference, [3]) is None
 
 
 @interpreted
 def test_attention_reads_only_its_window_and_its_chosen_rows():
     """Slot 1's tokens lie apart, as drafts do."""
-    reference = LatentAttention(**ROWS, value_width=16, scale=0.3, window=5, tokens_per_row=4, top_k=3)
+    reference = MlaOp(**ROWS, value_dim=16, scale=0.3, window=5, tokens_per_row=4, top_k=3)
     random, slots, positions = RandomInputs(CPU, 0), integers(1, 2, 1), integers(70, 4, 71)
-    chosen = integers([2, 9, 16], [0, NO_ROW, NO_ROW], [1, 9, 17])
-    recent, history = caches = [random_rows(random, 80, 16, torch.float32) for _ in range(2)]
+    chosen = integers([2, 9, 16], [0, NO_ENTRY, NO_ENTRY], [1, 9, 17])
+    recent, history = caches = [random_cache(random, 80, 16, torch.float32) for _ in range(2)]
     for cache in caches:
         cache.pages.fill_(torch.nan)
     recent.write(slots[:, None], positions[:, None] - torch.arange(5), random.normal(3, 5, 16))
@@ -112,7 +112,7 @@ def test_attention_reads_only_its_window_and_its_chosen_rows():
 
 @pytest.mark.parametrize(
     ("packing", "size"),
-    [(PackedRowFormat(512, 64), 656), (PackedRowFormat(448, 64), 592), (PackedRowFormat(128, 0), 144)],
+    [(PackedEntryFormat(512, 64), 656), (PackedEntryFormat(448, 64), 592), (PackedEntryFormat(128, 0), 144)],
 )
 def test_a_packed_row_keeps_each_group_at_its_own_scale(packing, size):
     values = RandomInputs(CPU, 0).normal(3, sum(packing)) * 30.0 ** (torch.arange(sum(packing)) // 64 - 4)
@@ -120,8 +120,8 @@ def test_a_packed_row_keeps_each_group_at_its_own_scale(packing, size):
     rows = packing.pack(values)
     assert rows.shape == (3, size)
     narrow, wide = packing.unpack(rows).split(packing, dim=1)
-    assert torch.equal(narrow, in_fp8_groups(values[:, : packing.narrow]))
-    assert torch.equal(wide, values[:, packing.narrow :].bfloat16().float())
+    assert torch.equal(narrow, in_fp8_groups(values[:, : packing.fp8_dim]))
+    assert torch.equal(wide, values[:, packing.fp8_dim :].bfloat16().float())
 
 
 @pytest.fixture
@@ -206,5 +206,5 @@ def test_they_compile_for_hopper_and_spill_little(model, cache):
         checked["latent_attention"] = {"m64n32k16"}
     for kernel in kernels:
         assert kernel["shared"] <= 227 * 1024 and kernel["spilled"] <= 128, kernel
-        narrow = {shape for shape in kernel["wgmma"] if any(width in shape for width in ("n8k", "n16k", "n32k"))}
+        narrow = {shape for shape in kernel["wgmma"] if any(dim in shape for dim in ("n8k", "n16k", "n32k"))}
         assert narrow <= checked.get(kernel["op"], set()), kernel

@@ -9,10 +9,10 @@ from trunkline.worker.kernels.ops.attention import DecodeAttention, GateHeads, P
 from trunkline.worker.kernels.ops.dense import AddNorm, GatedAdd, GemmOp, SwiGlu
 from trunkline.worker.kernels.ops.gated_delta_net import DeltaDecode, DeltaDrafts, DeltaPrefill
 from trunkline.worker.kernels.ops.hyper_connection import HyperConnect
-from trunkline.worker.kernels.ops.mla import LatentAttention, SelectRows
+from trunkline.worker.kernels.ops.mla import IndexerTopKOp, MlaOp
 from trunkline.worker.kernels.ops.mla_inputs import Compress, GroupedLinear, IndexRope, NormRope
 from trunkline.worker.kernels.ops.moe import Activation, Experts, TopKOp
-from trunkline.worker.kernels.ops.packed_rows import PackedRowFormat
+from trunkline.worker.kernels.ops.packed_entries import PackedEntryFormat
 from trunkline.worker.kernels.ops.sampling import SampleOp
 from trunkline.worker.kernels.ops.scored_route import SIGMOID, SQRT_SOFTPLUS, ScoredRoute
 from trunkline.worker.kernels.registry import GPU, OPS, kernel_paths
@@ -27,23 +27,30 @@ def heads(heads, kv_heads, head_dim, page_tokens=16):
     return {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "page_tokens": page_tokens}
 
 
-def experts(experts, top_k, hidden, width, **more):
-    return {"experts": experts, "held": experts, "top_k": top_k, "hidden": hidden, "width": width, **more}
+def experts(experts, top_k, hidden, intermediate, **more):
+    return {
+        "experts": experts,
+        "local_experts": experts,
+        "top_k": top_k,
+        "hidden": hidden,
+        "intermediate": intermediate,
+        **more,
+    }
 
 
 FP8, NVFP4 = Fp8(128), Nvfp4()
 GPT_OSS = {"format": Mxfp4(), "has_bias": True, "activation": Activation(7.0, 1.702, 1.0)}
 
 
-def delta(key_heads, heads, key_dim, value_dim, taps=4, memory_dtype=torch.float32):
+def delta(key_heads, heads, key_dim, value_dim, taps=4, ssm_dtype=torch.float32):
     return {**locals(), "eps": 1e-6}
 
 
-def rows(width, kind=torch.float32, **more):
-    return {"width": width, "row_type": kind, **more}
+def rows(dim, kind=torch.float32, **more):
+    return {"dim": dim, "entry_type": kind, **more}
 
 
-def hyper(width, rounds, is_last):
+def hyper(dim, rounds, is_last):
     return {**locals(), "streams": 4, "eps": 1e-6, "norm_eps": 1e-6}
 
 
@@ -57,17 +64,17 @@ def grouped(groups, rows, columns, used, format=FP8, transposed=False):
 
 BF16, ROTATED = torch.bfloat16, {"rotated": 64, "eps": 1e-6}
 V4_EXPERTS = {"format": Mxfp4(), "activation": Activation(limit=10.0)}
-MLA = rows(576, BF16, value_width=512, scale=0.135)
-V4_ATTENTION = rows(512, BF16, value_width=512, scale=512**-0.5, window=128, has_sinks=True, **ROTATED)
-SMALL_ATTENTION = rows(48, heads=3, value_width=48, scale=0.2, window=70, has_sinks=True, rotated=16, eps=1e-6)
+MLA = rows(576, BF16, value_dim=512, scale=0.135)
+V4_ATTENTION = rows(512, BF16, value_dim=512, scale=512**-0.5, window=128, has_sinks=True, **ROTATED)
+SMALL_ATTENTION = rows(48, heads=3, value_dim=48, scale=0.2, window=70, has_sinks=True, rotated=16, eps=1e-6)
 WINDOWED, FP8_CACHE = {"window": 128, "has_sinks": True}, {"cache_dtype": torch.float8_e4m3fn}
-GATED = {"norm_eps": 1e-6, "gain_offset": 1.0, "gated": True}
+GATED = {"norm_eps": 1e-6, "norm_offset": 1.0, "gated": True}
 SMALL = [
     (GemmOp, {"inputs": 96, "outputs": 37, "has_bias": True, "out_dtype": torch.float32}, [1, 3, 20]),
     (GemmOp, {"inputs": 256, "outputs": 72, "format": Fp8(64), "out_dtype": torch.float32}, [1, 3, 260]),
     (GemmOp, {"inputs": 256, "outputs": 20, "format": NVFP4, "has_bias": True, "out_dtype": torch.float32}, [1, 3]),
-    (SwiGlu, {"width": 1100}, [2]),
-    (AddNorm, {"width": 72, "eps": 1e-5}, [3]),
+    (SwiGlu, {"dim": 1100}, [2]),
+    (AddNorm, {"dim": 72, "eps": 1e-5}, [3]),
     (RopeStore, {**heads(6, 3, 48, 4), "norm_eps": 1e-6}, [5]),
     (RopeStore, {**heads(2, 2, 16), "norm_eps": None}, [2]),
     (RopeStore, {**heads(3, 1, 32), **GATED, "unrotated": 24}, [2]),
@@ -80,36 +87,36 @@ SMALL = [
     (TopKOp, {"experts": 12, "top_k": 3, "renormalize": True}, [20]),
     (TopKOp, {"experts": 8, "top_k": 8, "renormalize": False}, [3]),
     (Experts, experts(6, 3, 32, 16), [1, 12, 40, 120]),
-    (Experts, experts(8, 2, 64, 64, held=4, format=Fp8(32)), [1, 5, 90]),
+    (Experts, experts(8, 2, 64, 64, local_experts=4, format=Fp8(32)), [1, 5, 90]),
     (Experts, experts(4, 1, 64, 32, format=NVFP4), [1, 5]),
-    (Experts, experts(4, 2, 32, 32, held=2, **GPT_OSS), [1, 30]),
+    (Experts, experts(4, 2, 32, 32, local_experts=2, **GPT_OSS), [1, 30]),
     (DeltaDecode, delta(2, 4, 16, 64), [3]),
     (DeltaDecode, delta(1, 1, 32, 16, 3, torch.float16), [1]),
     (DeltaDrafts, delta(1, 1, 16, 32) | {"rounds": 3}, [3]),
     (DeltaPrefill, delta(2, 4, 32, 16), [4]),
     (DeltaPrefill, delta(1, 1, 16, 128, 3), [200]),
-    (GatedAdd, {"width": 72}, [3]),
+    (GatedAdd, {"dim": 72}, [3]),
     (SampleOp, {"vocabulary": 5300}, [11]),
-    (SwiGlu, {"width": 40, "limit": 2.0}, [2]),
+    (SwiGlu, {"dim": 40, "limit": 2.0}, [2]),
     (Experts, experts(4, 2, 32, 32, **V4_EXPERTS), [1, 3]),
-    (LatentAttention, rows(64, heads=2, value_width=48, scale=0.2), [2]),
-    (LatentAttention, rows(64, heads=17, value_width=48, scale=0.2, top_k=70), [2]),
-    (LatentAttention, SMALL_ATTENTION | {"has_history": False}, [5]),
-    (LatentAttention, SMALL_ATTENTION | {"tokens_per_row": 128}, [5]),
-    (LatentAttention, SMALL_ATTENTION | {"tokens_per_row": 4, "top_k": 70}, [1, 5]),
-    (SelectRows, rows(48, heads=3, tokens_per_row=4, top_k=11, most_rows=300), [7]),
+    (MlaOp, rows(64, heads=2, value_dim=48, scale=0.2), [2]),
+    (MlaOp, rows(64, heads=17, value_dim=48, scale=0.2, top_k=70), [2]),
+    (MlaOp, SMALL_ATTENTION | {"has_history": False}, [5]),
+    (MlaOp, SMALL_ATTENTION | {"tokens_per_row": 128}, [5]),
+    (MlaOp, SMALL_ATTENTION | {"tokens_per_row": 4, "top_k": 70}, [1, 5]),
+    (IndexerTopKOp, rows(48, heads=3, tokens_per_row=4, top_k=11, max_entries=300), [7]),
     (Compress, rows(48, ratio=4, overlaps=True, rotated=16, eps=1e-6), [19]),
     (Compress, rows(16, ratio=128, overlaps=False, rotated=4, eps=1e-6), [5]),
-    (NormRope, {"heads": 3, "width": 48, "normed": 48, "eps": 1e-6, "rotated": 16}, [3]),
-    (NormRope, {"heads": 3, "width": 1040, "rotated": 16}, [2]),
-    (NormRope, rows(40, normed=24, eps=1e-6, has_gain=True, rotated=16), [6]),
+    (NormRope, {"heads": 3, "dim": 48, "normed": 48, "eps": 1e-6, "rotated": 16}, [3]),
+    (NormRope, {"heads": 3, "dim": 1040, "rotated": 16}, [2]),
+    (NormRope, rows(40, normed=24, eps=1e-6, has_weight=True, rotated=16), [6]),
     (IndexRope, rows(48, heads=3, rotated=16, eps=1e-6), [6]),
-    (LatentAttention, rows(160, PackedRowFormat(144, 16), heads=2, value_width=144, scale=0.1, top_k=20), [2]),
-    (LatentAttention, SMALL_ATTENTION | {"row_type": PackedRowFormat(32, 16), "tokens_per_row": 128}, [2]),
-    (SelectRows, rows(128, PackedRowFormat(128, 0), heads=3, top_k=11, most_rows=100), [2]),
-    (Compress, rows(48, PackedRowFormat(32, 16), ratio=4, overlaps=True, rotated=16, eps=1e-6), [4]),
-    (NormRope, rows(160, PackedRowFormat(144, 16), normed=144, eps=1e-6, has_gain=True, rotated=16), [3]),
-    (IndexRope, rows(32, PackedRowFormat(32, 0), heads=3, rotated=16, eps=1e-6), [2]),
+    (MlaOp, rows(160, PackedEntryFormat(144, 16), heads=2, value_dim=144, scale=0.1, top_k=20), [2]),
+    (MlaOp, SMALL_ATTENTION | {"entry_type": PackedEntryFormat(32, 16), "tokens_per_row": 128}, [2]),
+    (IndexerTopKOp, rows(128, PackedEntryFormat(128, 0), heads=3, top_k=11, max_entries=100), [2]),
+    (Compress, rows(48, PackedEntryFormat(32, 16), ratio=4, overlaps=True, rotated=16, eps=1e-6), [4]),
+    (NormRope, rows(160, PackedEntryFormat(144, 16), normed=144, eps=1e-6, has_weight=True, rotated=16), [3]),
+    (IndexRope, rows(32, PackedEntryFormat(32, 0), heads=3, rotated=16, eps=1e-6), [2]),
     (GroupedLinear, grouped(2, 88, 144, range(40, 88), Fp8(64)), [3, 70]),
     (GroupedLinear, grouped(2, 88, 144, range(72), Fp8(64), transposed=True), [3]),
     (GroupedLinear, grouped(2, 24, 40, range(24), Unquantized()), [2]),
@@ -124,8 +131,8 @@ REAL = [
     (GemmOp, {"inputs": 576, "outputs": 49155, "has_bias": True, "out_dtype": torch.float32}, 256),
     (GemmOp, {"inputs": 4096, "outputs": 2048, "format": FP8, "out_dtype": torch.bfloat16}, 8448),
     (GemmOp, {"inputs": 2048, "outputs": 5120, "format": NVFP4, "out_dtype": torch.bfloat16}, 8448),
-    (SwiGlu, {"width": 1536}, 8448),
-    (AddNorm, {"width": 2048, "eps": 1e-6}, 8448),
+    (SwiGlu, {"dim": 1536}, 8448),
+    (AddNorm, {"dim": 2048, "eps": 1e-6}, 8448),
     (RopeStore, {**heads(32, 4, 128), "norm_eps": 1e-6}, 8448),
     (GateHeads, {"heads": 16, "head_dim": 256}, 8448),
     (DecodeAttention, {**heads(32, 4, 128), "scale": 128**-0.5}, 256),
@@ -147,7 +154,7 @@ REAL = [
     (PrefillAttention, {**heads(10, 2, 128, 8), "scale": 0.09, "window": 701, "has_sinks": True}, 2048),
     (TopKOp, {"experts": 128, "top_k": 8, "renormalize": True}, 8448),
     (Experts, experts(128, 8, 2048, 768), 8448),
-    (Experts, experts(32, 8, 1024, 512, held=16), 8448),
+    (Experts, experts(32, 8, 1024, 512, local_experts=16), 8448),
     (Experts, experts(128, 8, 2048, 768, format=FP8), 8448),
     (Experts, experts(32, 8, 2048, 192, format=Fp8(64)), 1000),
     (Experts, experts(128, 8, 2048, 768, format=NVFP4), 8448),
@@ -156,29 +163,29 @@ REAL = [
     (DeltaDecode, delta(4, 8, 128, 128, 4, torch.bfloat16), 64),
     (DeltaDrafts, delta(16, 32, 128, 128) | {"rounds": 4}, 8),
     (DeltaPrefill, delta(16, 32, 128, 128), 2048),
-    (GatedAdd, {"width": 2048}, 8448),
+    (GatedAdd, {"dim": 2048}, 8448),
     (SampleOp, {"vocabulary": 151936}, 256),
-    (SwiGlu, {"width": 2048, "limit": 10.0}, 8448),
+    (SwiGlu, {"dim": 2048, "limit": 10.0}, 8448),
     (Experts, experts(32, 6, 4096, 2048, **V4_EXPERTS), 2048),
-    (LatentAttention, MLA | {"heads": 16}, 2048),
-    (LatentAttention, MLA | {"heads": 128}, 2048),
-    (LatentAttention, MLA | {"heads": 128, "top_k": 2048}, 2048),
-    (LatentAttention, V4_ATTENTION | {"heads": 64, "has_history": False}, 2048),
-    (LatentAttention, V4_ATTENTION | {"heads": 64, "tokens_per_row": 128}, 2048),
-    (LatentAttention, V4_ATTENTION | {"heads": 128, "tokens_per_row": 4, "top_k": 1024}, 2048),
-    (SelectRows, rows(128, BF16, heads=64, top_k=2048, most_rows=163_840), 2048),
-    (SelectRows, rows(128, BF16, heads=64, tokens_per_row=4, top_k=512, most_rows=262_144), 2048),
+    (MlaOp, MLA | {"heads": 16}, 2048),
+    (MlaOp, MLA | {"heads": 128}, 2048),
+    (MlaOp, MLA | {"heads": 128, "top_k": 2048}, 2048),
+    (MlaOp, V4_ATTENTION | {"heads": 64, "has_history": False}, 2048),
+    (MlaOp, V4_ATTENTION | {"heads": 64, "tokens_per_row": 128}, 2048),
+    (MlaOp, V4_ATTENTION | {"heads": 128, "tokens_per_row": 4, "top_k": 1024}, 2048),
+    (IndexerTopKOp, rows(128, BF16, heads=64, top_k=2048, max_entries=163_840), 2048),
+    (IndexerTopKOp, rows(128, BF16, heads=64, tokens_per_row=4, top_k=512, max_entries=262_144), 2048),
     (Compress, rows(512, BF16, ratio=4, overlaps=True, **ROTATED), 2048),
     (Compress, rows(512, BF16, ratio=128, overlaps=False, **ROTATED), 2048),
-    (NormRope, {"heads": 64, "width": 512, "normed": 512, **ROTATED}, 8448),
-    (NormRope, rows(576, BF16, normed=512, has_gain=True, **ROTATED), 8448),
+    (NormRope, {"heads": 64, "dim": 512, "normed": 512, **ROTATED}, 8448),
+    (NormRope, rows(576, BF16, normed=512, has_weight=True, **ROTATED), 8448),
     (IndexRope, rows(128, BF16, heads=64, **ROTATED), 8448),
-    (LatentAttention, MLA | {"heads": 128, "top_k": 2048, "row_type": PackedRowFormat(512, 64)}, 2048),
-    (LatentAttention, V4_ATTENTION | {"heads": 64, "tokens_per_row": 128, "row_type": PackedRowFormat(448, 64)}, 2048),
-    (SelectRows, rows(128, PackedRowFormat(128, 0), heads=64, top_k=2048, most_rows=163_840), 2048),
-    (Compress, rows(512, PackedRowFormat(448, 64), ratio=4, overlaps=True, **ROTATED), 2048),
-    (NormRope, rows(576, PackedRowFormat(512, 64), normed=512, has_gain=True, **ROTATED), 256),
-    (IndexRope, rows(128, PackedRowFormat(128, 0), heads=64, **ROTATED), 256),
+    (MlaOp, MLA | {"heads": 128, "top_k": 2048, "entry_type": PackedEntryFormat(512, 64)}, 2048),
+    (MlaOp, V4_ATTENTION | {"heads": 64, "tokens_per_row": 128, "entry_type": PackedEntryFormat(448, 64)}, 2048),
+    (IndexerTopKOp, rows(128, PackedEntryFormat(128, 0), heads=64, top_k=2048, max_entries=163_840), 2048),
+    (Compress, rows(512, PackedEntryFormat(448, 64), ratio=4, overlaps=True, **ROTATED), 2048),
+    (NormRope, rows(576, PackedEntryFormat(512, 64), normed=512, has_weight=True, **ROTATED), 256),
+    (IndexRope, rows(128, PackedEntryFormat(128, 0), heads=64, **ROTATED), 256),
     (GroupedLinear, grouped(8, 1024, 4096, range(1024)), 2048),
     (GroupedLinear, grouped(128, 256, 512, range(128), transposed=True), 2048),
     (GroupedLinear, grouped(128, 256, 512, range(128, 256)), 2048),
@@ -236,13 +243,13 @@ def test_on_the_gpu(kind, shapes, most_tokens):
     for name in kernel_paths(kind.name, GPU):
         kernel = fast_kernel(reference, name)
         if name == "hopper" and (shapes.get("outputs", 0) % 2 or shapes.get("format") == Fp8(64)):
-            assert kernel.refusal()
+            assert kernel.unsupported_reason()
             continue
         if name == "gluon" and not is_for_gluon(reference):
-            assert kernel.refusal()
+            assert kernel.unsupported_reason()
             continue
         if name == "flashinfer" and shapes.keys() & (WINDOWED | FP8_CACHE).keys():
-            assert kernel.refusal()
+            assert kernel.unsupported_reason()
             continue
-        assert kernel.refusal() is None
+        assert kernel.unsupported_reason() is None
         assert disagreement(kernel, reference, trial_sizes(most_tokens)) is None, name

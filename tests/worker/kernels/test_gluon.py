@@ -50,7 +50,7 @@ def test_prefill(heads, kv_heads, tokens, variant):
     ("kind", "shapes", "tokens"),
     [
         (GemmOp, {"inputs": 384, "outputs": 512, "out_dtype": torch.float32}, 330),
-        (Experts, {"experts": 4, "held": 3, "top_k": 2, "hidden": 256, "width": 256}, 200),
+        (Experts, {"experts": 4, "local_experts": 3, "top_k": 2, "hidden": 256, "intermediate": 256}, 200),
     ],
 )
 def test_large_fp8_tiles(monkeypatch, kind, shapes, tokens):

@@ -70,7 +70,7 @@ def test_products_are_right_and_the_same_at_every_size(interpreted, kind, shapes
     one_tile = invariant(reference, "one_tile")
     for kernel in (invariant(reference), one_tile):
         assert disagreement(kernel, reference, sizes) is None
-        assert variance(kernel, one_tile, sizes, least_rows=2) is None
+        assert variance(kernel, one_tile, sizes, min_rows=2) is None
 
 
 @slow
@@ -79,7 +79,7 @@ def test_products_are_right_and_the_same_at_every_size(interpreted, kind, shapes
 )
 def test_the_usual_kernels_are_found_to_vary(interpreted, kind, shapes):
     usual = fast_kernel(kind(**CPU, **shapes), "triton")
-    assert "other bits at 1 tokens" in variance(usual, usual, [1], least_rows=2)
+    assert "other bits at 1 tokens" in variance(usual, usual, [1], min_rows=2)
 
 
 @pytest.mark.parametrize(
@@ -114,13 +114,13 @@ def test_attention_is_right_and_the_same_by_decode_and_in_any_chunks(interpreted
     ],
 )
 def test_narrow_products_are_declined(kind, shapes, reason):
-    assert reason in invariant(kind(**CPU, **shapes)).refusal()
+    assert reason in invariant(kind(**CPU, **shapes)).unsupported_reason()
 
 
 @pytest.mark.parametrize("format", [Unquantized(), FP8])
 @pytest.mark.parametrize("outputs", [128, 2048, 5120, 6144, 24576, 151936])
 def test_the_start_up_check_meets_every_tile(monkeypatch, format, outputs):
-    monkeypatch.setattr("trunkline.worker.kernels.fast.gemm.invariant.multiprocessors", lambda _: 132)
+    monkeypatch.setattr("trunkline.worker.kernels.fast.gemm.invariant.num_sms", lambda _: 132)
     kernel = invariant(GemmOp(**CPU, **LINEAR | {"outputs": outputs}, format=format))
     assert {*map(kernel.tile, trial_sizes(8448))} == {*map(kernel.tile, range(1, 8449, 7))}
 
@@ -153,5 +153,5 @@ def test_for_hopper_each_product_has_one_kind_of_instruction_and_attention_is_on
     for kernel in kernels:
         if kernel["name"] == "_prefill_tiles":
             assert kernel["waits"] == 3 * kernel["limits"] > 0  # A limited wait tries in three places.
-        if kernel["name"] in ("_product", "_grouped_product", "_attend_tokens"):
+        if kernel["name"] in ("_gemm", "_grouped_gemm", "_attend_tokens"):
             assert {instruction.partition(".")[0] for instruction in kernel["instructions"]} == {"wgmma"}, kernel

@@ -29,7 +29,7 @@ def test_the_skinny_gemm_fits_compute_capability_12(monkeypatch, format):
     monkeypatch.setattr(nvrtc, "CudaKernel", lambda *given: asked.append(given[3]) or (lambda *_: None))
     monkeypatch.setattr(skinny, "_kernel", skinny._kernel.__wrapped__)
     monkeypatch.setattr(skinny, "shared_memory_limit", lambda _: SHARED_BYTES[120], raising=False)
-    monkeypatch.setattr(hopper, "multiprocessors", lambda _: 170)
+    monkeypatch.setattr(hopper, "num_sms", lambda _: 170)
     for inputs, outputs in SHAPES:
         fields = {"inputs": inputs, "outputs": outputs, "format": format, "out_dtype": torch.bfloat16}
         kernel = hopper.HopperLinear(dtype=torch.bfloat16, device=META, **fields)

@@ -30,7 +30,7 @@ FP8, NVFP4, MXFP4 = Fp8(128), Nvfp4(), Mxfp4()
 ENTRY = """
 extern "C" void run(int columns, int rows, int shared_bytes, void** p) {
     launch(columns, rows, THREADS, shared_bytes, [=] {
-        few_rows((u16*)p[0], (u8*)p[1], (u8*)p[2], (float*)p[3], (u16*)p[4], p[5],
+        skinny_gemm((u16*)p[0], (u8*)p[1], (u8*)p[2], (float*)p[3], (u16*)p[4], p[5],
                  (int*)p[6], (int4*)p[7], (int*)p[8], (long)p[9]);
     });
 }"""
@@ -70,20 +70,28 @@ def test_a_linear_layer(monkeypatch, format, inputs, outputs, plan):
 
 
 @pytest.mark.parametrize(
-    ("format", "hidden", "width", "more"),
+    ("format", "hidden", "intermediate", "more"),
     [
         (MXFP4, 288, 32, {"has_bias": True, "activation": Activation(7.0, 1.702, 1.0)}),
         pytest.param(FP8, 128, 256, {}, marks=pytest.mark.slow),
         pytest.param(NVFP4, 64, 32, {}, marks=pytest.mark.slow),
     ],
 )
-def test_experts(monkeypatch, format, hidden, width, more):
-    def add_up(self, products, ids, first, weights, out):  # Triton's interpreter has no bfloat16.
-        held = (ids != NO_EXPERT) & (ids >= first) & (ids < first + self.held)
-        out.copy_((products.unflatten(0, ids.shape) * weights[..., None]).where(held[..., None], 0).sum(1))
+def test_experts(monkeypatch, format, hidden, intermediate, more):
+    def combine(self, products, ids, first, weights, out):  # Triton's interpreter has no bfloat16.
+        local_experts = (ids != NO_EXPERT) & (ids >= first) & (ids < first + self.local_experts)
+        out.copy_((products.unflatten(0, ids.shape) * weights[..., None]).where(local_experts[..., None], 0).sum(1))
 
-    fields = {"experts": 4, "held": 2, "top_k": 3, "hidden": hidden, "width": width, "format": format, **more}
+    fields = {
+        "experts": 4,
+        "local_experts": 2,
+        "top_k": 3,
+        "hidden": hidden,
+        "intermediate": intermediate,
+        "format": format,
+        **more,
+    }
     monkeypatch.setattr(HopperExperts, "plans", lambda *_: (Plan(1, 2, 1, 2, 1), Plan(1, 1, 4, 1, 2)))
-    monkeypatch.setattr(HopperExperts, "add_up", add_up)
+    monkeypatch.setattr(HopperExperts, "combine", combine)
     monkeypatch.setattr(Experts, "rounds_to", torch.bfloat16)
     assert disagreement(HopperExperts(**ON_CPU, **fields), Experts(**ON_CPU, **fields), [12]) is None

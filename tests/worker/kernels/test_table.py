@@ -13,7 +13,7 @@ from trunkline.worker.kernels.invariance import InvariantTable
 from trunkline.worker.kernels.ops.dense import GatedAdd, SwiGlu
 from trunkline.worker.kernels.table import CrashGuard, KernelTable
 
-OP = SwiGlu(dtype=torch.float32, device=torch.device("cpu"), width=8)
+OP = SwiGlu(dtype=torch.float32, device=torch.device("cpu"), dim=8)
 
 
 class Right(SwiGlu):
@@ -119,6 +119,6 @@ def test_a_gpu_kernel_that_is_requested_on_a_cpu_stops_the_start():
 
 def test_deterministic_mode_refuses_an_op_that_has_no_invariant_kernel():
     kernels = InvariantTable(CrashGuard())
-    kernels.choose(GatedAdd(dtype=OP.dtype, device=OP.device, width=8), 1)
+    kernels.choose(GatedAdd(dtype=OP.dtype, device=OP.device, dim=8), 1)
     with pytest.raises(StartupError, match="gated_add has no kernel"):
         kernels.select()

@@ -15,10 +15,10 @@ from tests.support.reference import Reference
 from tests.support.updates import rewritten, upside_down
 from trunkline.common.stored_tensors import list_tensors
 from trunkline.worker.checkpoints.reloader import Reloader
-from trunkline.worker.kernels import registry
 from trunkline.worker.kernels.ops.dense import GemmOp
 from trunkline.worker.kernels.ops.mla_inputs import GroupedLinear
 from trunkline.worker.kernels.ops.moe import Experts
+from trunkline.worker.kernels.registry import KERNELS, ON_REQUEST, load_kernel
 from trunkline.worker.layout import ParallelLayout
 from trunkline.worker.quantization import registry
 
@@ -76,13 +76,15 @@ def test_it_stays_packed_and_takes_updates(folders, tmp_path):
     ("kind", "shapes"),
     [
         (GemmOp, {"inputs": 256, "outputs": 256, "out_dtype": torch.bfloat16}),
-        (Experts, {"experts": 4, "held": 4, "top_k": 2, "hidden": 256, "width": 256}),
+        (Experts, {"experts": 4, "local_experts": 4, "top_k": 2, "hidden": 256, "intermediate": 256}),
         (GroupedLinear, {"groups": 2, "rows": 128, "columns": 256, "used": range(128)}),
     ],
 )
 def test_no_fast_kernel_lists_it(kind, shapes):
     pytest.importorskip("triton")
     op = kind(dtype=torch.bfloat16, device=torch.device("cpu"), format=GroupedInt8(16), **shapes)
-    for path in (path for name, _, path, use in registry.KERNELS if name == op.name and use != registry.ON_REQUEST):
-        kernel = registry.load_kernel(op, path)
-        assert kernel.formats and kernel.unsupported_format() == "it takes no INT8 weights" and kernel.refusal()
+    for path in (path for name, _, path, use in KERNELS if name == op.name and use != ON_REQUEST):
+        kernel = load_kernel(op, path)
+        assert (
+            kernel.formats and kernel.unsupported_format() == "it takes no INT8 weights" and kernel.unsupported_reason()
+        )

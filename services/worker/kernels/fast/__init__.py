@@ -1,1 +1,1 @@
-"""Fast versions of the ops. Only the table imports them, and only on a GPU."""
+"""Fast kernels. They are imported only through the registry, when one is a candidate."""

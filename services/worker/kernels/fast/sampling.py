@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trunkline.worker.kernels.fast.runtime.launch import hand_over, overlap
+from trunkline.worker.kernels.fast.runtime.launch import pdl_args, pdl_sync
 from trunkline.worker.kernels.ops import sampling
 from trunkline.worker.kernels.ops.sampling import Integers, Reals, SampleOp, SamplingTables
 
@@ -26,14 +26,14 @@ _INFINITY = tl.constexpr(float("inf"))
 
 @triton.jit
 def _score(
-    logits, slots, positions, reals, integers, marks, bias, masks, scores, peaks,
+    logits, slots, positions, reals, integers, marks, bias, masks, scores, maxima,
     VOCABULARY: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Applies bias, penalties and bans. A block's peak is its best score, or infinity if a logit is not finite."""
+    """Applies bias, penalties and bans. Stores each block's best score, or infinity if a logit is not finite."""
     row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
     tokens = block * BLOCK + tl.arange(0, BLOCK)
     inside = tokens < VOCABULARY
-    hand_over(PDL)
+    pdl_sync(PDL)
     slot = tl.load(slots + row).to(tl.int64)
     score = tl.load(logits + row * VOCABULARY + tokens, inside, 0.0)
     finite = tl.abs(score) < _INFINITY
@@ -53,15 +53,15 @@ def _score(
         words = tl.load(masks + slot * ((VOCABULARY + 31) // 32) + tokens // 32, inside, 0)
         score = tl.where(((words >> (tokens % 32)) & 1) != 0, score, -_INFINITY)
     tl.store(scores + row * VOCABULARY + tokens, score, inside)
-    peak = tl.max(tl.where(inside, tl.where(finite, score, _INFINITY), -_INFINITY))
-    tl.store(peaks + row * tl.num_programs(1) + block, peak)
+    block_max = tl.max(tl.where(inside, tl.where(finite, score, _INFINITY), -_INFINITY))
+    tl.store(maxima + row * tl.num_programs(1) + block, block_max)
 
 
 @triton.jit
 def _least_gap_reaching(target, values, count, best, temperature, BY_MASS: tl.constexpr, BLOCK: tl.constexpr):
-    """The least gap below `best` within which `values` reach the target count or mass.
+    """Radix select: the smallest gap below `best` within which `values` reach the target count or mass.
 
-    Gaps are not negative, so their bits sort as integers. Each round settles four of them.
+    Gaps are not negative, so their bits sort as integers. Each round decides four bits.
     """
     digits = tl.arange(0, 16).to(tl.uint32)
     found = tl.zeros([], tl.uint32)
@@ -80,24 +80,24 @@ def _least_gap_reaching(target, values, count, best, temperature, BY_MASS: tl.co
 
 @triton.jit
 def _truncate(
-    scores, peaks, slots, reals, integers, shortlists, bounds,
+    scores, maxima, slots, reals, integers, shortlists, bounds,
     VOCABULARY: tl.constexpr, BLOCKS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Finds each row's best score, and the widest gap below it that top-k, top-p and min-p allow."""
     row = tl.program_id(0).to(tl.int64)
-    scores, shortlist, peaks = scores + row * VOCABULARY, shortlists + row * VOCABULARY, peaks + row * BLOCKS
+    scores, shortlist, maxima = scores + row * VOCABULARY, shortlists + row * VOCABULARY, maxima + row * BLOCKS
     blocks = tl.arange(0, triton.next_power_of_2(BLOCKS))
-    hand_over(PDL)
+    pdl_sync(PDL)
     slot = tl.load(slots + row)
-    best = tl.max(tl.load(peaks + blocks, blocks < BLOCKS, -_INFINITY))
+    best = tl.max(tl.load(maxima + blocks, blocks < BLOCKS, -_INFINITY))
     temperature = tl.load(reals + slot * _REALS + _TEMPERATURE)
     top_p, top_k = tl.load(reals + slot * _REALS + _TOP_P), tl.load(integers + slot * _INTEGERS + _TOP_K)
     widest = _INFINITY
     if (temperature > 0) & (best < _INFINITY) & ((top_k > 0) | (top_p < 1)):
-        # Searching is dear, so first shortlist by a bound: the k-th best peak, or a share that even the whole
-        # vocabulary could not add up to 1 - top_p.
+        # The search is slow, so first shortlist by a bound: the k-th largest block maximum, or a probability so small
+        # that the whole vocabulary at it would not add up to 1 - top_p.
         if top_k > 0:
-            widest = _least_gap_reaching(top_k, peaks, BLOCKS, best, temperature, False, blocks.shape[0])
+            widest = _least_gap_reaching(top_k, maxima, BLOCKS, best, temperature, False, blocks.shape[0])
         else:
             widest = temperature * tl.log(VOCABULARY / (1 - top_p))
         count, mass = 0, 0.0
@@ -150,7 +150,7 @@ def _draw_blocks(
 ):  # fmt: skip
     row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
     tokens = block * BLOCK + tl.arange(0, BLOCK)
-    hand_over(PDL)
+    pdl_sync(PDL)
     slot = tl.load(slots + row)
     gaps = tl.load(bounds + row * 2) - tl.load(scores + row * VOCABULARY + tokens, tokens < VOCABULARY, -_INFINITY)
     temperature = tl.load(reals + slot * _REALS + _TEMPERATURE)
@@ -171,7 +171,7 @@ def _commit(
 ):  # fmt: skip
     row = tl.program_id(0)
     blocks = tl.arange(0, triton.next_power_of_2(BLOCKS))
-    hand_over(PDL)
+    pdl_sync(PDL)
     slot = tl.load(slots + row).to(tl.int64)
     finite = tl.load(bounds + row * 2) < _INFINITY
     block = tl.argmax(tl.load(draws + row * BLOCKS + blocks, blocks < BLOCKS, -_INFINITY), 0)
@@ -187,17 +187,17 @@ class TritonSample(SampleOp):
     graph_safe = True
 
     def __call__(self, logits: Tensor, slots: Tensor, positions: Tensor, tables: SamplingTables, out: Tensor) -> None:
-        rows, blocks, launch = len(logits), triton.cdiv(self.vocabulary, _BLOCK), overlap(self.device)
+        rows, blocks, launch = len(logits), triton.cdiv(self.vocabulary, _BLOCK), pdl_args(self.device)
         reals, integers, marks, bias, masks, next_input = tables
         scores, shortlists = torch.empty_like(logits), torch.empty_like(logits)
-        peaks, draws, bounds = (logits.new_empty(rows, width) for width in (blocks, blocks, 2))
+        maxima, draws, bounds = (logits.new_empty(rows, dim) for dim in (blocks, blocks, 2))
         winners = slots.new_empty(rows, blocks)
         _score[(rows, blocks)](
-            logits, slots, positions, reals, integers, marks, bias, masks, scores, peaks, self.vocabulary, _BLOCK,
+            logits, slots, positions, reals, integers, marks, bias, masks, scores, maxima, self.vocabulary, _BLOCK,
             **launch,
         )  # fmt: skip
         _truncate[(rows,)](
-            scores, peaks, slots, reals, integers, shortlists, bounds, self.vocabulary, blocks, num_warps=16, **launch
+            scores, maxima, slots, reals, integers, shortlists, bounds, self.vocabulary, blocks, num_warps=16, **launch
         )
         _draw_blocks[(rows, blocks)](
             scores, bounds, slots, positions, reals, integers, draws, winners, self.vocabulary, _BLOCK, **launch

@@ -1,1 +1,1 @@
-"""Each op: its shapes, its plain torch reference (which is also the CPU path), and a trial for fast versions."""
+"""Each op has its shapes, a torch reference (also the CPU path), and a trial on random inputs for checking kernels."""

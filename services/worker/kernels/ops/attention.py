@@ -1,6 +1,6 @@
-"""Attention over a paged cache.
+"""Attention over a paged KV cache.
 
-A layer's cache is [pages, page_tokens, kv_heads, 2, head_dim]: a head's key and value lie side by side.
+A layer's KV cache is [pages, page_tokens, kv_heads, 2, head_dim]: a head's key and value lie side by side.
 """
 
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class Span(NamedTuple):
 
 @dataclass
 class CacheScales:
-    """A key or a value is what an FP8 cache holds, times this. Wider caches are not scaled."""
+    """Dequantisation scales of an FP8 KV cache (`k_scale` and `v_scale`). Other dtypes are not scaled."""
 
     key: float = 1.0
     value: float = 1.0
@@ -57,8 +57,8 @@ class RopeStore(HeadShapes):
     name = "rope_store"
 
     norm_eps: float | None  # Set if queries and keys get an RMSNorm per head.
-    gain_offset: float = 0.0
-    unrotated: int = 0  # The last channels of a head.
+    norm_offset: float = 0.0
+    unrotated: int = 0  # For partial RoPE: this many last channels of a head are not rotated.
     gated: bool = False  # Each query head is followed by its gate.
 
     @property
@@ -78,14 +78,14 @@ class RopeStore(HeadShapes):
         scales: CacheScales,
         query: Tensor,
     ) -> None:
-        """Norms and rotates, then writes queries to `query`, and keys and values to those rows of the cache."""
+        """Applies QK-norm and RoPE. Writes queries to `query`, and keys and values to those rows of the KV cache."""
         stride = 1 + self.gated
         q, k, v = qkv.unflatten(1, (-1, self.head_dim)).split([stride * self.heads, self.kv_heads, self.kv_heads], 1)
         cos, sin = cos_sin[positions, None].chunk(2, dim=-1)
 
         def rotate(x: Tensor, norm: int) -> Tensor:
             if norms is not None and self.norm_eps is not None:
-                x = rms_norm(x, norms[norm], self.norm_eps, self.gain_offset)
+                x = rms_norm(x, norms[norm], self.norm_eps, self.norm_offset)
             low, high, rest = x.split([cos.shape[-1], cos.shape[-1], self.unrotated], dim=-1)
             return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
 
@@ -136,8 +136,8 @@ class PagedAttention(HeadShapes):
     graph_safe = False
 
     scale: float
-    window: int | None = None  # As in `PagedState`. Pages before it may belong to someone else, and are never read.
-    has_sinks: bool = False  # A score for each head, in float32, that takes part in the softmax and has no value.
+    window: int | None = None  # A sliding window. Earlier pages may have been reused, and are never read.
+    has_sinks: bool = False  # Attention sinks: a float32 logit for each head that joins the softmax and has no value.
 
     def _first_visible(self, position: int) -> int:
         return max(position + 1 - self.window, 0) if self.window else 0
@@ -212,7 +212,7 @@ class DecodeAttention(PagedAttention):
 
 @dataclass(frozen=True, kw_only=True)
 class PrefillAttention(PagedAttention):
-    """Runs of query tokens, each causal over its own sequence."""
+    """Spans of query tokens, each causal over its own sequence."""
 
     name = "prefill_attention"
 

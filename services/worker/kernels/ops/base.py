@@ -29,17 +29,17 @@ class RandomInputs:
         return torch.randperm(size, dtype=torch.int32, device=self.device, generator=self._generator)
 
     def poisoned(self, *shape: int, dtype: torch.dtype) -> Tensor:
-        """An output buffer that shows any element left unwritten."""
+        """An output buffer of NaNs, which exposes any element left unwritten."""
         return torch.full(shape, torch.nan, dtype=dtype, device=self.device)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Op:
-    """An op at fixed shapes. The class itself is the reference, and fast versions subclass it."""
+    """An op at fixed shapes. The class itself is the reference, and fast kernels subclass it."""
 
     name: ClassVar[str]
-    graph_safe: ClassVar[bool] = True  # It never waits for the device, so a CUDA graph can hold it.
-    # For ops whose rows are so wide that a whole step's trial would take many gigabytes. No tile changes beyond it.
+    graph_safe: ClassVar[bool] = True  # It never synchronises, so a CUDA graph can capture it.
+    # Caps a trial's tokens, where a whole step would take many gigabytes. The tile size must not change beyond it.
     largest_trial: ClassVar[int | None] = None
 
     dtype: torch.dtype
@@ -47,11 +47,11 @@ class Op:
 
     @property
     def rounds_to(self) -> torch.dtype:
-        """The coarsest type that a fast version may round its inputs to."""
+        """The lowest precision that a kernel may round its inputs to. It sets the check's tolerance."""
         return self.dtype
 
-    def refusal(self) -> str | None:
-        """Why this version cannot run these shapes on this device, if it cannot."""
+    def unsupported_reason(self) -> str | None:
+        """Why this kernel cannot run these shapes on this device, or None."""
         return None
 
     def as_kernel(self, kind: type[OpT]) -> OpT:
@@ -59,5 +59,5 @@ class Op:
         return kind(**{field.name: getattr(self, field.name) for field in fields(kind)})
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
-        """Runs on made-up inputs and returns all that it wrote. Integers must agree exactly, floats row by row."""
+        """Runs on random inputs and returns all outputs. The check compares integers exactly, and floats row by row."""
         raise NotImplementedError

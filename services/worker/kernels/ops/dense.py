@@ -1,4 +1,4 @@
-"""Matrix products, activations and norms."""
+"""GEMMs, activations and norms."""
 
 import math
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from trunkline.worker.quantization.unquantized import Unquantized
 class WeightedOp(Op):
     """The references dequantise the weights, and never round activations."""
 
-    formats: ClassVar[tuple[str, ...]] = ()  # The kinds that a fast version takes. The reference takes all.
+    formats: ClassVar[tuple[str, ...]] = ()  # The weight formats that a kernel takes. The reference takes all.
 
     format: WeightFormat = Unquantized()  # noqa: RUF009  (immutable)
     has_bias: bool = False
@@ -39,7 +39,7 @@ class GemmOp(WeightedOp):
     out_dtype: torch.dtype
 
     def repack(self, matrix: Matrix) -> Matrix:
-        """The loaded weight, in the form that this version takes."""
+        """Converts the loaded weight to this kernel's layout."""
         return matrix
 
     def __call__(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
@@ -65,7 +65,7 @@ class GemmOp(WeightedOp):
 class SwiGlu(Op):
     name = "swiglu"
 
-    width: int
+    dim: int
     limit: float = math.inf
 
     def __call__(self, gate_up: Tensor) -> Tensor:
@@ -76,30 +76,30 @@ class SwiGlu(Op):
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
         std = 1 if self.limit == math.inf else self.limit
-        return (self(random.normal(tokens, 2 * self.width, dtype=self.dtype, std=std)),)
+        return (self(random.normal(tokens, 2 * self.dim, dtype=self.dtype, std=std)),)
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float, gain_offset: float = 0.0) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, eps: float, norm_offset: float = 0.0) -> Tensor:
     wide = x.float()
-    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * (weight.float() + gain_offset)).to(x.dtype)
+    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * (weight.float() + norm_offset)).to(x.dtype)
 
 
 @dataclass(frozen=True, kw_only=True)
 class AddNorm(Op):
     name = "add_norm"
 
-    width: int
+    dim: int
     eps: float
-    gain_offset: float = 0.0  # Some families multiply by 1 + weight.
+    norm_offset: float = 0.0  # Some families multiply by 1 + weight.
 
     def __call__(self, x: Tensor, scale: float, residual: Tensor, weight: Tensor, out: Tensor) -> None:
         """Adds `scale * x` to the residual in place, and writes the sum's RMSNorm to `out`."""
-        out.copy_(rms_norm(residual.add_(x, alpha=scale), weight, self.eps, self.gain_offset))
+        out.copy_(rms_norm(residual.add_(x, alpha=scale), weight, self.eps, self.norm_offset))
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
-        x, residual = random.normal(2, tokens, self.width, dtype=self.dtype)
-        out = random.poisoned(tokens, self.width, dtype=self.dtype)
-        self(x, 0.7, residual, random.normal(self.width, dtype=self.dtype), out)
+        x, residual = random.normal(2, tokens, self.dim, dtype=self.dtype)
+        out = random.poisoned(tokens, self.dim, dtype=self.dtype)
+        self(x, 0.7, residual, random.normal(self.dim, dtype=self.dtype), out)
         return out, residual
 
 
@@ -109,13 +109,13 @@ class GatedAdd(Op):
 
     name = "gated_add"
 
-    width: int
+    dim: int
 
     def __call__(self, x: Tensor, gate: Tensor, term: Tensor, total: Tensor) -> None:
         """Adds `sigmoid(x . gate) * term` to `total`, in place."""
         total.addcmul_((x.float() @ gate.float()).sigmoid()[:, None], term)
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
-        x, term, total = random.normal(3, tokens, self.width, dtype=self.dtype)
-        self(x, random.normal(self.width, dtype=self.dtype, std=self.width**-0.5), term, total)
+        x, term, total = random.normal(3, tokens, self.dim, dtype=self.dtype)
+        self(x, random.normal(self.dim, dtype=self.dtype, std=self.dim**-0.5), term, total)
         return (total,)

@@ -1,11 +1,11 @@
-"""The gated delta net, from its projections to its normed output.
+"""The gated delta net (linear attention), from its projections to its normed output.
 
-A row of `qkvz` holds all queries, all keys, all values and all output gates. A row of `ba` holds each head's write
-strength, then each head's time step. A head here is a value head, and neighbours share a query and a key.
+A row of `qkvz` holds all queries, all keys, all values and all output gates. A row of `ba` holds each head's beta, then
+each head's time step. A head here is a value head, and neighbouring heads share a query and a key.
 
-A sequence has one block of each state. A token's update of S is a key k, a value u and a log decay g, which make it
-S e^g + k u^T. A kernel may note updates in the journal, and write `memory` only when that is full. Block 0 takes the
-padding: it may hold anything, but its journal stays empty.
+A sequence has one block of each state. A token's update of the SSM state S is a key k, a value u and a log decay g,
+which make it S e^g + k u^T. To save memory traffic, a kernel may buffer updates in a journal, and write `ssm_state`
+only when that is full. Block 0 is for padding tokens: it may hold anything, but its journal stays empty.
 """
 
 from dataclasses import dataclass
@@ -21,27 +21,27 @@ from trunkline.worker.kernels.ops.dense import rms_norm
 
 CHUNK = 64
 UNIT_EPS = 1e-6  # Of the L2 norm of queries and keys.
-JOURNAL = 8  # Updates. It is never left full.
+JOURNAL = 8  # Its capacity in updates. It is never left full.
 UPDATE_TAIL = 8  # The log decay, and padding to 32 bytes.
 
 
 class DeltaWeights(NamedTuple):
     convolution: Tensor  # [taps, queries + keys + values], oldest input first.
     rates: Tensor  # [2, heads] in float32: the log of the decay rate, and the time step's bias.
-    gain: Tensor  # [value_dim] in float32.
+    norm_weight: Tensor  # [value_dim] in float32.
 
 
 class DeltaStates(NamedTuple):
     # [blocks, heads, taps - 1, query + key + value]: the convolution's latest inputs. Each head has its own copy of its
     # query's and key's, so that heads never write what another reads.
-    history: Tensor
-    memory: Tensor  # [blocks, heads, key_dim, value_dim]: S, before the journal's updates.
-    # [blocks, heads, JOURNAL, key + value + tail] in float32, oldest first. A log decay of 0 marks an empty place.
+    conv_state: Tensor
+    ssm_state: Tensor  # [blocks, heads, key_dim, value_dim]: S, before the journal's updates.
+    # [blocks, heads, JOURNAL, key + value + tail] in float32, oldest first. A log decay of 0 marks an empty entry.
     journal: Tensor
 
 
-class DeltaTrail(NamedTuple):
-    """What drafts would add to the states, as [sequences, heads, rounds, the width of the history or the journal]."""
+class DraftUpdates(NamedTuple):
+    """What draft tokens would add to the conv state and the journal, as [sequences, heads, rounds, channels]."""
 
     inputs: Tensor
     updates: Tensor
@@ -57,22 +57,22 @@ class DeltaNet(Op):
     value_dim: int
     taps: int
     eps: float
-    memory_dtype: torch.dtype
+    ssm_dtype: torch.dtype
 
     @property
     def rounds_to(self) -> torch.dtype:
-        return max(self.dtype, self.memory_dtype, key=lambda dtype: torch.finfo(dtype).eps)
+        return max(self.dtype, self.ssm_dtype, key=lambda dtype: torch.finfo(dtype).eps)
 
     @property
     def convolved(self) -> int:
         return 2 * self.key_heads * self.key_dim + self.heads * self.value_dim
 
     @property
-    def history_shape(self) -> tuple[int, ...]:
+    def conv_shape(self) -> tuple[int, ...]:
         return self.heads, self.taps - 1, 2 * self.key_dim + self.value_dim
 
     @property
-    def memory_shape(self) -> tuple[int, ...]:
+    def ssm_shape(self) -> tuple[int, ...]:
         return self.heads, self.key_dim, self.value_dim
 
     @property
@@ -83,15 +83,15 @@ class DeltaNet(Op):
         k, u, tail = update[..., None, :].split([self.key_dim, self.value_dim, UPDATE_TAIL], dim=-1)
         return torch.addcmul(state * tail[..., :1].exp(), k.mT, u)
 
-    def _whole(self, states: DeltaStates, blocks: Tensor | slice) -> Tensor:
+    def _ssm_state(self, states: DeltaStates, blocks: Tensor | slice) -> Tensor:
         """S, with the journal's updates."""
         k, u, tail = states.journal[blocks].split([self.key_dim, self.value_dim, UPDATE_TAIL], dim=-1)
         kept = functional.pad(tail[..., :1].flip(-2).cumsum(-2).flip(-2), (0, 0, 0, 1)).exp()
-        noted = k.mT @ (u * kept[..., 1:, :] * (tail[..., :1] != 0))
-        return noted.addcmul_(states.memory[blocks], kept[..., :1, :])
+        queued = k.mT @ (u * kept[..., 1:, :] * (tail[..., :1] != 0))
+        return queued.addcmul_(states.ssm_state[blocks], kept[..., :1, :])
 
-    def _write(self, states: DeltaStates, blocks: Tensor, history: Tensor, state: Tensor) -> None:
-        states.history[blocks], states.memory[blocks] = history, state.to(self.memory_dtype)
+    def _write(self, states: DeltaStates, blocks: Tensor, conv_state: Tensor, state: Tensor) -> None:
+        states.conv_state[blocks], states.ssm_state[blocks] = conv_state, state.to(self.ssm_dtype)
         states.journal.index_fill_(0, blocks.long(), 0)
 
     def _by_head(self, rows: Tensor) -> Tensor:
@@ -102,7 +102,7 @@ class DeltaNet(Op):
         return torch.cat([q, k, rows[:, 2 * keys : self.convolved].unflatten(1, (self.heads, -1))], -1).transpose(0, 1)
 
     def _convolve(self, inputs: Tensor, weights: DeltaWeights) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries, keys and values, from [..., heads, history + tokens, query + key + value]."""
+        """Queries, keys and values, from [..., heads, conv state + tokens, query + key + value]."""
         taps, tokens = self._by_head(weights.convolution).float(), inputs.shape[-2] - self.taps + 1
         mixed = inputs[..., :tokens, :] * taps[:, :1]
         for tap in range(1, self.taps):
@@ -112,15 +112,16 @@ class DeltaNet(Op):
         return q * self.key_dim**-0.5, k, v
 
     def _gates(self, ba: Tensor, weights: DeltaWeights) -> tuple[Tensor, Tensor]:
-        """The write strength and the log of the decay, as [tokens, heads]."""
+        """Beta and the log of the decay, as [tokens, heads]."""
         (b, a), (log_rate, bias) = ba.float().chunk(2, dim=-1), weights.rates
         return b.sigmoid(), -log_rate.exp() * functional.softplus(a + bias)
 
     def _gated_norm(self, read: Tensor, qkvz: Tensor, weights: DeltaWeights) -> Tensor:
-        return rms_norm(read, weights.gain, self.eps).flatten(1) * functional.silu(qkvz[:, self.convolved :].float())
+        gate = functional.silu(qkvz[:, self.convolved :].float())
+        return rms_norm(read, weights.norm_weight, self.eps).flatten(1) * gate
 
     def _random_inputs(self, random: RandomInputs, rows: int) -> tuple[Tensor, Tensor, DeltaWeights]:
-        # Slow decays let an early chunk's mistake show in a late one, and keep reads well above their rounding.
+        # With slow decays, an early chunk's error shows in a late one, and outputs stay well above their rounding.
         rates = random.normal(2, self.heads, std=0.4) - 1.5
         convolution = random.normal(self.taps, self.convolved, dtype=self.dtype, std=0.5)
         return (
@@ -136,14 +137,12 @@ class DeltaNet(Op):
         lengths[:, -1], lengths[0] = JOURNAL - 1, 0
         journal[..., -UPDATE_TAIL].abs_().add_(0.01).neg_().mul_(torch.arange(JOURNAL, device=self.device) < lengths)
         inputs = self._by_head(random.normal(blocks * (self.taps - 1), self.convolved, dtype=self.dtype))
-        history = inputs.unflatten(1, (blocks, -1)).transpose(0, 1).contiguous()
-        return DeltaStates(
-            history, random.normal(blocks, *self.memory_shape, dtype=self.memory_dtype, std=0.1), journal
-        )
+        conv_state = inputs.unflatten(1, (blocks, -1)).transpose(0, 1).contiguous()
+        return DeltaStates(conv_state, random.normal(blocks, *self.ssm_shape, dtype=self.ssm_dtype, std=0.1), journal)
 
-    def _meaning(self, states: DeltaStates) -> tuple[Tensor, Tensor]:
-        """Of every block but the padding's. Kernels may differ in what they leave in the journal."""
-        return states.history[1:], self._whole(states, slice(1, None)).flatten(2)
+    def _comparable(self, states: DeltaStates) -> tuple[Tensor, Tensor]:
+        """The states of all blocks but block 0, with the journal applied: kernels may flush it at different times."""
+        return states.conv_state[1:], self._ssm_state(states, slice(1, None)).flatten(2)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,11 +159,11 @@ class DeltaDecode(DeltaNet):
         self, qkvz: Tensor, ba: Tensor, weights: DeltaWeights, states: DeltaStates, plan: Tensor, out: Tensor
     ) -> None:
         rows = slice(len(plan))
-        inputs = torch.cat([states.history[plan], self._by_head(qkvz[rows]).transpose(0, 1)[:, :, None]], dim=2)
+        inputs = torch.cat([states.conv_state[plan], self._by_head(qkvz[rows]).transpose(0, 1)[:, :, None]], dim=2)
         q, k, v = self._convolve(inputs, weights)
-        strength, log_decay = (gate[..., None, None] for gate in self._gates(ba[rows], weights))
-        state = self._whole(states, plan).mul_(log_decay.exp())
-        state.addcmul_(k.mT, strength * (v - k @ state))
+        beta, log_decay = (gate[..., None, None] for gate in self._gates(ba[rows], weights))
+        state = self._ssm_state(states, plan).mul_(log_decay.exp())
+        state.addcmul_(k.mT, beta * (v - k @ state))
         self._write(states, plan, inputs[:, :, 1:], state)
         out[rows] = self._gated_norm((q @ state)[:, :, 0], qkvz[rows], weights)
 
@@ -173,66 +172,67 @@ class DeltaDecode(DeltaNet):
         states = self._random_states(random, tokens + 2)
         out = random.poisoned(tokens, self.heads * self.value_dim, dtype=self.dtype)
         self(*self._random_inputs(random, tokens), states, plan, out)
-        return out, *self._meaning(states)
+        return out, *self._comparable(states)
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeltaDrafts(DeltaNet):
-    """Rounds of a token for each sequence, with a decode's plan. The states change only in `commit`."""
+    """Verifies drafts: `rounds` tokens for each sequence, with a decode's plan. The states change only in `commit`."""
 
     name = "delta_drafts"
     largest_trial = 8
     rounds: int
 
-    def trail_shapes(self, sequences: int) -> list[tuple[int, ...]]:
-        return [(sequences, self.heads, self.rounds, shape[-1]) for shape in (self.history_shape, self.journal_shape)]
+    def draft_shapes(self, sequences: int) -> list[tuple[int, ...]]:
+        return [(sequences, self.heads, self.rounds, shape[-1]) for shape in (self.conv_shape, self.journal_shape)]
 
     def __call__(
         self, qkvz: Tensor, ba: Tensor, weights: DeltaWeights, states: DeltaStates, plan: Tensor, out: Tensor,
-        trail: DeltaTrail,
+        drafts: DraftUpdates,
     ) -> None:  # fmt: skip
-        count, state = len(plan), self._whole(states, plan)
+        count, state = len(plan), self._ssm_state(states, plan)
         inputs = self._by_head(qkvz[: self.rounds * count]).unflatten(1, (self.rounds, count)).permute(2, 0, 1, 3)
-        trail.inputs[:count] = inputs
-        convolved = self._convolve(torch.cat([states.history[plan], inputs], dim=2), weights)
+        drafts.inputs[:count] = inputs
+        convolved = self._convolve(torch.cat([states.conv_state[plan], inputs], dim=2), weights)
         for number in range(self.rounds):
-            rows, update = slice(number * count, (number + 1) * count), trail.updates[:count, :, number]
+            rows, update = slice(number * count, (number + 1) * count), drafts.updates[:count, :, number]
             q, k, v = (each[:, :, number, None] for each in convolved)
-            strength, log_decay = (gate[..., None, None] for gate in self._gates(ba[rows], weights))
-            written = strength * (v - log_decay.exp() * (k @ state))
+            beta, log_decay = (gate[..., None, None] for gate in self._gates(ba[rows], weights))
+            written = beta * (v - log_decay.exp() * (k @ state))
             update[:] = torch.cat([k, written, log_decay.expand(-1, -1, -1, UPDATE_TAIL)], dim=-1)[:, :, 0]
             state = self._updated(state, update)
             out[rows] = self._gated_norm((q @ state)[:, :, 0], qkvz[rows], weights)
 
-    def commit(self, layers: DeltaStates, plan: Tensor, trails: DeltaTrail, counts: Tensor) -> None:
-        """Advances each sequence over its count of rounds. The states and the trails have a first axis of layers."""
+    def commit(self, layers: DeltaStates, plan: Tensor, pending: DraftUpdates, counts: Tensor) -> None:
+        """Advances each sequence by its accepted count. The states and the updates have a first axis of layers."""
         counts = counts[:, None, None, None]
         places = counts + torch.arange(self.taps - 1, device=self.device)[:, None]
-        for *own, inputs, updates in zip(*layers, *trails, strict=True):
+        for *own, inputs, updates in zip(*layers, *pending, strict=True):
             states = DeltaStates(*own)
-            state, inputs = self._whole(states, plan), torch.cat([states.history[plan], inputs[: len(plan)]], dim=2)
+            state = self._ssm_state(states, plan)
+            inputs = torch.cat([states.conv_state[plan], inputs[: len(plan)]], dim=2)
             for number in range(self.rounds):
                 state = torch.where(number < counts, self._updated(state, updates[: len(plan), :, number]), state)
             self._write(states, plan, inputs.take_along_dim(places, dim=2), state)
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
-        """Of that many sequences, in two layers."""
+        """Here `tokens` counts sequences. It runs two layers."""
         plan, blocks = 1 + random.permutation(tokens + 1)[:tokens], tokens + 2
         apart = [self._random_states(random, blocks) for _ in range(2)]
         layers = DeltaStates(*(torch.stack(pair, dim=1).transpose(0, 1) for pair in zip(*apart, strict=True)))
-        shapes = zip(self.trail_shapes(tokens), (self.dtype, torch.float32), strict=True)
-        trails = DeltaTrail(*(random.poisoned(2, *shape, dtype=dtype) for shape, dtype in shapes))
+        shapes = zip(self.draft_shapes(tokens), (self.dtype, torch.float32), strict=True)
+        pending = DraftUpdates(*(random.poisoned(2, *shape, dtype=dtype) for shape, dtype in shapes))
         out = random.poisoned(2, self.rounds * tokens, self.heads * self.value_dim, dtype=self.dtype)
         states = [DeltaStates(*own) for own in zip(*layers, strict=True)]
-        for own, read, *trail in zip(states, out, *trails, strict=True):
-            self(*self._random_inputs(random, len(read)), own, plan, read, DeltaTrail(*trail))
-        self.commit(layers, plan, trails, (torch.arange(tokens, device=self.device) + 2) % (self.rounds + 1))
-        return out, *self._meaning(states[0]), *self._meaning(states[1])
+        for own, read, *drafts in zip(states, out, *pending, strict=True):
+            self(*self._random_inputs(random, len(read)), own, plan, read, DraftUpdates(*drafts))
+        self.commit(layers, plan, pending, (torch.arange(tokens, device=self.device) + 2) % (self.rounds + 1))
+        return out, *self._comparable(states[0]), *self._comparable(states[1])
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeltaPrefill(DeltaNet):
-    """Runs of tokens, each going on from its sequence's state."""
+    """Spans of tokens, each continuing from its sequence's state."""
 
     name = "delta_prefill"
     largest_trial = 2048
@@ -248,10 +248,10 @@ class DeltaPrefill(DeltaNet):
         self, qkvz: Tensor, ba: Tensor, weights: DeltaWeights, states: DeltaStates, plan: Any, out: Tensor
     ) -> None:
         for rows, block in plan:
-            inputs = torch.cat([states.history[block][0], self._by_head(qkvz[rows])], dim=1)
-            strength, log_decay = (gate.T[..., None] for gate in self._gates(ba[rows], weights))
+            inputs = torch.cat([states.conv_state[block][0], self._by_head(qkvz[rows])], dim=1)
+            beta, log_decay = (gate.T[..., None] for gate in self._gates(ba[rows], weights))
             read, state = _by_chunks(
-                self._whole(states, block)[0], *self._convolve(inputs, weights), strength, log_decay
+                self._ssm_state(states, block)[0], *self._convolve(inputs, weights), beta, log_decay
             )
             self._write(states, block, inputs[:, rows.stop - rows.start :], state)
             out[rows] = self._gated_norm(read.transpose(0, 1), qkvz[rows], weights)
@@ -263,7 +263,7 @@ class DeltaPrefill(DeltaNet):
         states = self._random_states(random, 5)
         out = random.poisoned(1 + tokens, self.heads * self.value_dim, dtype=self.dtype)
         self(*self._random_inputs(random, 1 + tokens), states, plan, out)
-        return out[1:], *self._meaning(states)
+        return out[1:], *self._comparable(states)
 
 
 def _by_chunks(state: Tensor, *per_token: Tensor) -> tuple[Tensor, Tensor]:
@@ -274,15 +274,15 @@ def _by_chunks(state: Tensor, *per_token: Tensor) -> tuple[Tensor, Tensor]:
     """
     tokens = per_token[0].shape[1]
     size = min(tokens, CHUNK)
-    q, k, v, strength, log_decay = (
+    q, k, v, beta, log_decay = (
         functional.pad(x, (0, 0, 0, -tokens % size)).unflatten(1, (-1, size)).transpose(0, 1) for x in per_token
     )
     log_kept = log_decay.cumsum(-2)
-    fade, kept = (log_kept - log_kept.mT).tril().exp().tril(), log_kept.exp()
+    decay, kept = (log_kept - log_kept.mT).tril().exp().tril(), log_kept.exp()
     own, erase = torch.linalg.solve_triangular(
-        strength * fade * (k @ k.mT), strength * torch.cat([v, kept * k], dim=-1), upper=False, unitriangular=True
+        beta * decay * (k @ k.mT), beta * torch.cat([v, kept * k], dim=-1), upper=False, unitriangular=True
     ).split([v.shape[-1], k.shape[-1]], dim=-1)
-    scores, q, k = fade * (q @ k.mT), kept * q, fade[..., -1, :, None] * k
+    scores, q, k = decay * (q @ k.mT), kept * q, decay[..., -1, :, None] * k
     read = []
     for chunk in range(len(q)):
         written = torch.baddbmm(own[chunk], erase[chunk], state, alpha=-1)

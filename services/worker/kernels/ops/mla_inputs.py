@@ -1,4 +1,4 @@
-"""What makes the queries and the rows of latent attention."""
+"""The ops that compute MLA's queries and KV cache entries."""
 
 from dataclasses import dataclass
 
@@ -8,67 +8,67 @@ from torch.nn import functional
 
 from trunkline.worker.kernels.ops.base import Op, RandomInputs
 from trunkline.worker.kernels.ops.dense import WeightedOp, rms_norm
-from trunkline.worker.kernels.ops.mla import PagedRows, random_rows, random_step, rotate_last_pairs
-from trunkline.worker.kernels.ops.packed_rows import PackedRowFormat, RowType
+from trunkline.worker.kernels.ops.mla import PagedEntries, random_cache, random_step, rotate_last_pairs
+from trunkline.worker.kernels.ops.packed_entries import EntryType, PackedEntryFormat
 from trunkline.worker.quantization.base import Matrix
 from trunkline.worker.quantization.fp8 import E4M3
 
 
 @dataclass(frozen=True, kw_only=True)
-class _RowWriter(Op):
-    row_type: RowType | None = None  # None if the result does not go to a cache.
+class _CacheWriter(Op):
+    entry_type: EntryType | None = None  # None if the result does not go to a cache.
 
     @property
     def rounds_to(self) -> torch.dtype:
-        return E4M3 if isinstance(self.row_type, PackedRowFormat) else self.dtype
+        return E4M3 if isinstance(self.entry_type, PackedEntryFormat) else self.dtype
 
-    def _random_cache(self, random: RandomInputs, rows: int, width: int) -> PagedRows:
-        return random_rows(random, rows, width, self.row_type or self.dtype)
+    def _random_cache(self, random: RandomInputs, rows: int, dim: int) -> PagedEntries:
+        return random_cache(random, rows, dim, self.entry_type or self.dtype)
 
 
 @dataclass(frozen=True, kw_only=True)
-class NormRope(_RowWriter):
-    """An RMSNorm over a head's first channels, then a rotation of neighbouring pairs among its last."""
+class NormRope(_CacheWriter):
+    """An RMSNorm over a head's first channels, then interleaved RoPE on its last."""
 
     name = "norm_rope"
     largest_trial = 256
 
     heads: int = 1
-    width: int
+    dim: int
     normed: int = 0
     eps: float = 0.0
-    has_gain: bool = False
+    has_weight: bool = False
     rotated: int = 0
 
-    def __call__(self, x: Tensor, gain: Tensor | None, cos_sin: Tensor, positions: Tensor) -> Tensor:
-        """`x` is [tokens, heads * width], and may be some columns of a wider tensor. The result has its shape."""
-        heads = x.unflatten(1, (self.heads, self.width)).to(torch.float32, copy=True)
+    def __call__(self, x: Tensor, weight: Tensor | None, cos_sin: Tensor, positions: Tensor) -> Tensor:
+        """`x` is [tokens, heads * dim], and may be some columns of a wider tensor. The result has its shape."""
+        heads = x.unflatten(1, (self.heads, self.dim)).to(torch.float32, copy=True)
         if self.normed:
             first = heads[..., : self.normed]
-            first.copy_(rms_norm(first, first.new_ones(()) if gain is None else gain, self.eps))
+            first.copy_(rms_norm(first, first.new_ones(()) if weight is None else weight, self.eps))
         if self.rotated:
             heads = rotate_last_pairs(heads, cos_sin[positions, None])
         return heads.flatten(1).to(self.dtype)
 
     def store(
-        self, x: Tensor, gain: Tensor | None, cos_sin: Tensor, slots: Tensor, positions: Tensor, cache: PagedRows
+        self, x: Tensor, weight: Tensor | None, cos_sin: Tensor, slots: Tensor, positions: Tensor, cache: PagedEntries
     ) -> None:
-        cache.write(slots, positions, self(x, gain, cos_sin, positions))
+        cache.write(slots, positions, self(x, weight, cos_sin, positions))
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
         slots, positions, bound = random_step(random, tokens)
-        x = random.normal(tokens, self.heads * self.width + 16, dtype=self.dtype, std=3)[:, 16:]
-        gain, cos_sin = random.normal(self.normed) if self.has_gain else None, random.normal(bound, self.rotated)
-        if not self.row_type:
-            return (self(x, gain, cos_sin, positions).unflatten(1, (self.heads, -1)),)
+        x = random.normal(tokens, self.heads * self.dim + 16, dtype=self.dtype, std=3)[:, 16:]
+        weight, cos_sin = random.normal(self.normed) if self.has_weight else None, random.normal(bound, self.rotated)
+        if not self.entry_type:
+            return (self(x, weight, cos_sin, positions).unflatten(1, (self.heads, -1)),)
         cache = self._random_cache(random, bound, x.shape[1])
-        self.store(x, gain, cos_sin, slots, positions, cache)
+        self.store(x, weight, cos_sin, slots, positions, cache)
         return (cache.values(cache.pages),)
 
 
 @dataclass(frozen=True, kw_only=True)
 class GroupedLinear(WeightedOp):
-    """One matrix holds `rows` rows for each group. A group's input meets only those of its rows that are `used`."""
+    """A batched GEMM. The matrix has `rows` rows for each group, and multiplies its input by the `used` ones."""
 
     name = "grouped_linear"
     largest_trial = 2048
@@ -95,14 +95,14 @@ class GroupedLinear(WeightedOp):
 
 
 @dataclass(frozen=True, kw_only=True)
-class IndexRope(_RowWriter):
-    """For an indexer with a key per token: the key's LayerNorm, and a rotation by halves of a head's first channels."""
+class IndexRope(_CacheWriter):
+    """For an indexer with a key per token: the key's LayerNorm, and NeoX-style RoPE on a head's first channels."""
 
     name = "index_rope"
     largest_trial = 256
 
     heads: int
-    width: int
+    dim: int
     rotated: int
     eps: float
 
@@ -114,38 +114,38 @@ class IndexRope(_RowWriter):
         cos_sin: Tensor,
         slots: Tensor,
         positions: Tensor,
-        keys: PagedRows,
+        keys: PagedEntries,
     ) -> Tensor:
-        """`norm` is the gain and the bias. Stores the key, and returns the query as [tokens, heads, width]."""
-        key = functional.layer_norm(key.float(), (self.width,), norm[0], norm[1], self.eps)
-        both = torch.cat([query.float(), key], dim=1).unflatten(1, (-1, self.width))
+        """`norm` is the weight and the bias. Stores the key, and returns the query as [tokens, heads, dim]."""
+        key = functional.layer_norm(key.float(), (self.dim,), norm[0], norm[1], self.eps)
+        both = torch.cat([query.float(), key], dim=1).unflatten(1, (-1, self.dim))
         cos, sin = cos_sin[positions, None].chunk(2, dim=-1)
-        low, high, rest = both.split([self.rotated // 2, self.rotated // 2, self.width - self.rotated], dim=-1)
+        low, high, rest = both.split([self.rotated // 2, self.rotated // 2, self.dim - self.rotated], dim=-1)
         both = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1).to(self.dtype)
         keys.write(slots, positions, both[:, -1])
         return both[:, :-1].contiguous()
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
-        query, key = (random.normal(tokens, heads * self.width, dtype=self.dtype) for heads in (self.heads, 1))
+        query, key = (random.normal(tokens, heads * self.dim, dtype=self.dtype) for heads in (self.heads, 1))
         slots, positions, bound = random_step(random, tokens)
-        norm, cos_sin = random.normal(2, self.width), random.normal(bound, self.rotated)
-        keys = self._random_cache(random, bound, self.width)
+        norm, cos_sin = random.normal(2, self.dim), random.normal(bound, self.rotated)
+        keys = self._random_cache(random, bound, self.dim)
         return self(query, 3 * key + 1, norm, cos_sin, slots, positions, keys), keys.values(keys.pages)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Compress(_RowWriter):
-    """Pools each group of `ratio` tokens into one row, by a softmax over the tokens for every channel.
+class Compress(_CacheWriter):
+    """DeepSeek-V4's compressor: pools each group of `ratio` tokens into one entry, by a softmax for every channel.
 
     A token's input is its values and then their gates. If groups overlap, each of the two has a half for the next
-    group's row, and then a half for its own.
+    group's entry, and then a half for its own.
     """
 
     name = "compress"
     graph_safe = False
     largest_trial = 2048
 
-    width: int
+    dim: int
     ratio: int
     overlaps: bool
     rotated: int
@@ -153,21 +153,21 @@ class Compress(_RowWriter):
 
     @property
     def reach(self) -> int:
-        """How many tokens make a row."""
+        """How many tokens contribute to an entry."""
         return (1 + self.overlaps) * self.ratio
 
     def __call__(
         self,
         x: Tensor,
-        inputs: PagedRows,
+        inputs: PagedEntries,
         gate_bias: Tensor,
-        gain: Tensor,
+        weight: Tensor,
         cos_sin: Tensor,
         slots: Tensor,
         positions: Tensor,
-        out: PagedRows,
+        out: PagedEntries,
     ) -> None:
-        """Adds `x` to the inputs, and writes the row of every group that one of these tokens completes."""
+        """Appends `x` to the inputs, and writes the entry of every group that one of these tokens completes."""
         inputs.write(slots, positions, x)
         completes = (positions + 1) % self.ratio == 0
         slots, last = slots[completes], positions[completes]
@@ -178,17 +178,17 @@ class Compress(_RowWriter):
         gates = (gates + gate_bias[sources % self.ratio]).masked_fill_(sources[..., None] < 0, -torch.inf)
         if self.overlaps:
             values, gates = (
-                torch.cat([part[:, : self.ratio, : self.width], part[:, self.ratio :, self.width :]], dim=1)
+                torch.cat([part[:, : self.ratio, : self.dim], part[:, self.ratio :, self.dim :]], dim=1)
                 for part in (values, gates)
             )
-        pooled = rms_norm((values * gates.softmax(1)).sum(1), gain, self.eps)
+        pooled = rms_norm((values * gates.softmax(1)).sum(1), weight, self.eps)
         out.write(slots, last // self.ratio, rotate_last_pairs(pooled, cos_sin[last + 1 - self.ratio]))
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
         slots, positions, bound = random_step(random, tokens)
-        channels = (1 + self.overlaps) * self.width
-        inputs = random_rows(random, bound, 2 * channels, torch.float32)
-        out = self._random_cache(random, bound // self.ratio, self.width)
-        weights = random.normal(self.ratio, channels), random.normal(self.width), random.normal(bound, self.rotated)
+        channels = (1 + self.overlaps) * self.dim
+        inputs = random_cache(random, bound, 2 * channels, torch.float32)
+        out = self._random_cache(random, bound // self.ratio, self.dim)
+        weights = random.normal(self.ratio, channels), random.normal(self.dim), random.normal(bound, self.rotated)
         self(random.normal(tokens, 2 * channels + 16)[:, 16:], inputs, *weights, slots, positions, out)
         return out.values(out.pages), inputs.pages

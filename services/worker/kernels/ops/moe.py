@@ -1,4 +1,4 @@
-"""Choosing experts, and running them."""
+"""MoE ops: softmax top-k routing, and the experts."""
 
 import math
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from trunkline.worker.quantization.base import Matrix
 
 EXPERT_ID_DTYPE = torch.int16
 NO_EXPERT = -1
-# What a router does for a token: choose its experts, give it none, or keep those that its row of ids already has.
+# Routing modes of a token: choose its experts, give it none, or keep the ids already in its row (routing replay).
 CHOOSE, PADDING, REPLAY = range(3)
 
 
@@ -42,51 +42,51 @@ class Activation(NamedTuple):
     """SwiGLU, and the variants of it that clamp."""
 
     limit: float = math.inf
-    sharpness: float = 1.0
+    alpha: float = 1.0
     up_offset: float = 0.0
 
     def __call__(self, gate: Tensor, up: Tensor) -> Tensor:
         if self == Activation():
             return torch.nn.functional.silu(gate) * up
         gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
-        return gate * torch.sigmoid(self.sharpness * gate) * (up + self.up_offset)
+        return gate * torch.sigmoid(self.alpha * gate) * (up + self.up_offset)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Experts(WeightedOp):
-    """`gate_up` is [held, 2 * width, hidden], with gate and up rows alternating. `down` is [held, hidden, width]."""
+    """Each local expert has `gate_up`, [2 * intermediate, hidden] with interleaved rows, and `down`."""
 
     name = "experts"
     graph_safe = False
 
     experts: int
-    held: int
+    local_experts: int
     top_k: int
     hidden: int
-    width: int
+    intermediate: int
     activation: Activation = Activation()  # noqa: RUF009  (immutable)
 
     def repack(self, gate_up: Matrix, down: Matrix) -> tuple[Matrix, Matrix]:
-        """The loaded weights, in the form that this version takes."""
+        """Converts the loaded weights to this kernel's layout."""
         return gate_up, down
 
     def __call__(
         self, x: Tensor, ids: Tensor, weights: Tensor, first: int, gate_up: Matrix, down: Matrix, out: Tensor
     ) -> None:
-        """Writes the weighted sum of each token's experts to `out`. Only the held ones count, from id `first` on."""
+        """Writes the weighted sum of each token's experts to `out`. Only this rank's count, from id `first` on."""
         sorted_ids, pairs = (ids.flatten() - first).sort(stable=True)
         used, counts = sorted_ids.unique_consecutive(return_counts=True)
         rows = x[pairs // self.top_k]
         for expert, group in zip(used.tolist(), rows.split(counts.tolist()), strict=True):
-            if 0 <= expert < self.held:
-                both = self._product(group, gate_up, expert, alternating=True)
-                group.copy_(self._product(self.activation(both[:, 0::2], both[:, 1::2]), down, expert))
+            if 0 <= expert < self.local_experts:
+                both = self._gemm(group, gate_up, expert, alternating=True)
+                group.copy_(self._gemm(self.activation(both[:, 0::2], both[:, 1::2]), down, expert))
             else:
                 group.zero_()
         by_token = rows[pairs.argsort()].view(-1, self.top_k, self.hidden)
         out.copy_((by_token * weights[:, :, None]).sum(1))
 
-    def _product(self, x: Tensor, stack: Matrix, expert: int, *, alternating: bool = False) -> Tensor:
+    def _gemm(self, x: Tensor, stack: Matrix, expert: int, *, alternating: bool = False) -> Tensor:
         matrix = stack.map(lambda tensor: tensor[expert])
         weight = self.format.dequantize(matrix, self.dtype, alternating=alternating)
         return torch.nn.functional.linear(x, weight, matrix.bias)
@@ -94,14 +94,14 @@ class Experts(WeightedOp):
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
         # Skewed routing: a few experts take most tokens, and some take none.
         preference = random.normal(tokens, self.experts) + random.normal(self.experts, std=1.5)
-        first = (self.experts - self.held) // 2
+        first = (self.experts - self.local_experts) // 2
         preference[:1, first : first + 1] += 100
         ids = preference.topk(self.top_k).indices.to(EXPERT_ID_DTYPE)
         ids[1::7, -1] = NO_EXPERT
         ids[3::11] = NO_EXPERT
         gate_up, down = (
-            self.format.random_matrix(random, self.held, *shape, dtype=self.dtype, has_bias=self.has_bias)
-            for shape in ((2 * self.width, self.hidden), (self.hidden, self.width))
+            self.format.random_matrix(random, self.local_experts, *shape, dtype=self.dtype, has_bias=self.has_bias)
+            for shape in ((2 * self.intermediate, self.hidden), (self.hidden, self.intermediate))
         )
         x = random.normal(tokens, self.hidden, dtype=self.dtype, std=1 if self.activation.limit == math.inf else 3)
         out = random.poisoned(tokens, self.hidden, dtype=self.dtype)

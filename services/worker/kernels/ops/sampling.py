@@ -1,7 +1,8 @@
-"""Drawing the next token.
+"""Sampling the next token.
 
-A draw is Gumbel-max: the best of `score / temperature + noise`, where the noise is a hash of the sequence's key, the
-position and the token id. So it depends on neither the batch nor the device, and a resumed sequence repeats it.
+It uses the Gumbel-max trick: the argmax of `score / temperature + noise`, where the noise is a hash of the sequence's
+key, the position and the token id. So it depends on neither the batch nor the device, and a resumed sequence repeats
+it.
 """
 
 import math
@@ -18,7 +19,7 @@ IN_PROMPT = 1
 IS_STOP = 2
 ONE_USE = 4
 
-NOT_FINITE = -1  # In place of a token.
+NOT_FINITE = -1  # Returned in place of a token if a logit is NaN or infinite.
 SCORE_LIMIT = 1e30  # Scores are clamped to this, so that no bias or penalty overflows. A ban goes below it.
 LARGEST_UNIFORM = 1 - 2**-24
 GOLDEN_RATIO = 0x9E3779B1
@@ -69,7 +70,7 @@ def _gumbel(tokens: Tensor, position: int, settings: Integers) -> Tensor:
     inner = _mix(tokens.new_tensor((settings.key_low + position * GOLDEN_RATIO) & _WORD))
     outer = _mix(inner ^ (settings.key_high & _WORD))
     bits = _mix(_mix((tokens * GOLDEN_RATIO + inner) & _WORD) ^ outer)
-    # Small uniforms win, because that is where floats are dense.
+    # Small uniforms give the largest noise, because floats are densest there.
     uniform = ((bits.float() + 0.5) * 2.0**-32).clamp(max=LARGEST_UNIFORM)
     return -torch.log(-torch.log1p(-uniform))
 
@@ -85,7 +86,7 @@ def _adjust(scores: Tensor, marks: Tensor, bias: Tensor, reals: Reals, bans_stop
 
 
 def widest_gap(gaps: Tensor, reals: Reals, top_k: int) -> float:
-    """How far below the best a score may lie: top-k, then top-p of what is left, then min-p. Ties stay."""
+    """How far below the best score a token may lie: top-k, then top-p of what is left, then min-p. Ties are kept."""
     widest = -math.log(reals.min_p) * reals.temperature if reals.min_p > 0 else math.inf
     if top_k:
         gaps = gaps[gaps <= gaps.kthvalue(top_k).values]

@@ -1,4 +1,4 @@
-"""Routing in which each expert has a score of its own, and a bias or a table decides which are taken."""
+"""DeepSeek's routing: each expert is scored independently, and a correction bias or a hash table picks them."""
 
 from dataclasses import dataclass
 
@@ -32,9 +32,10 @@ class ScoredRoute(Op):
         return torch.float32
 
     def __call__(self, logits: Tensor, guide: Tensor, token_ids: Tensor | None, modes: Tensor, ids: Tensor) -> Tensor:
-        """Writes each token's experts to `ids`, and returns their weights, which the guide has no part in.
+        """Writes each token's experts to `ids`, and returns their weights, which do not depend on `guide`.
 
-        If `hashed`, the guide lists the experts of each token id. Otherwise it is a bias, and the best come first.
+        If `hashed`, `guide` lists the experts of each token id. Otherwise it is the correction bias, and the best
+        expert comes first.
         """
         scores = self._scores(logits)
         chosen = guide[token_ids].long() if self.hashed else self._best(scores + guide)
@@ -46,12 +47,12 @@ class ScoredRoute(Op):
     def _scores(self, logits: Tensor) -> Tensor:
         return logits.sigmoid() if self.scoring == SIGMOID else functional.softplus(logits).sqrt()
 
-    def _best(self, merits: Tensor) -> Tensor:
+    def _best(self, biased: Tensor) -> Tensor:
         if self.kept_groups < self.groups:
-            grouped = merits.unflatten(1, (self.groups, -1))
+            grouped = biased.unflatten(1, (self.groups, -1))
             order = grouped.topk(2).values.sum(2).argsort(dim=1, descending=True, stable=True)
-            merits = grouped.masked_fill(order.argsort(dim=1)[..., None] >= self.kept_groups, -torch.inf).flatten(1)
-        return merits.argsort(dim=1, descending=True, stable=True)[:, : self.top_k]
+            biased = grouped.masked_fill(order.argsort(dim=1)[..., None] >= self.kept_groups, -torch.inf).flatten(1)
+        return biased.argsort(dim=1, descending=True, stable=True)[:, : self.top_k]
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
         def some_experts(rows: int) -> Tensor:
@@ -62,7 +63,7 @@ class ScoredRoute(Op):
         token_ids = random.integers(_TRIAL_VOCABULARY, tokens) if self.hashed else None
         logits = random.normal(tokens, self.experts, std=2)
         if not self.hashed:
-            # A score's last bits may differ. A token whose choice would turn on them replays instead.
-            merits, tilt = self._scores(logits) + guide, _NEAR_TIE * torch.arange(self.experts, device=self.device)
-            modes.masked_fill_((self._best(merits + tilt) != self._best(merits - tilt)).any(1), REPLAY)
+            # A score's last bits may differ between kernels, so tokens with a near tie replay their routes instead.
+            biased, nudge = self._scores(logits) + guide, _NEAR_TIE * torch.arange(self.experts, device=self.device)
+            modes.masked_fill_((self._best(biased + nudge) != self._best(biased - nudge)).any(1), REPLAY)
         return self(logits, guide, token_ids, modes, ids), ids

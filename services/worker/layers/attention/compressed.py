@@ -5,9 +5,9 @@ from torch import Tensor
 
 from trunkline.common.models.specs import CompressedSpec
 from trunkline.worker.checkpoints.weights import Dummy, Shard
-from trunkline.worker.kernels.ops.mla import LatentAttention
+from trunkline.worker.kernels.ops.mla import MlaOp
 from trunkline.worker.kernels.ops.mla_inputs import Compress, GroupedLinear
-from trunkline.worker.kernels.ops.packed_rows import RowType
+from trunkline.worker.kernels.ops.packed_entries import EntryType
 from trunkline.worker.layers.attention.indexer import Indexer, NormAndRope, PagedCache, entry_type, step_plan
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
@@ -29,10 +29,10 @@ class CompressedAttention:
         self._latent_dims = [rank, dim]
         latents = [(f"{name}.wq_a", Shard.whole(rank)), (f"{name}.wkv", Shard.whole(dim))]
         self._latents = Linear(builder, builder.hidden, latents)
-        self._query_norm = NormAndRope(builder, cos_sin, f"{name}.q_norm", width=rank, normed=rank, eps=eps)
+        self._query_norm = NormAndRope(builder, cos_sin, f"{name}.q_norm", dim=rank, normed=rank, eps=eps)
         kind = entry_type(builder, dim, rotated)
         self._kv_norm = NormAndRope(
-            builder, cos_sin, f"{name}.kv_norm", row_type=kind, width=dim, normed=dim, eps=eps, rotated=rotated
+            builder, cos_sin, f"{name}.kv_norm", entry_type=kind, dim=dim, normed=dim, eps=eps, rotated=rotated
         )
         self._window = PagedCache(builder, f"{name}.recent", dim, kind, window=spec.window)
         self._compressor = _Compressor(builder, spec, name, dim, kind) if spec.ratio else None
@@ -51,11 +51,11 @@ class CompressedAttention:
         self._sinks = builder.weights.declare(heads.size, dummy=Dummy(), dtype=torch.float32)
         builder.weights.read_into(self._sinks, f"{name}.attn_sink", heads)
         self._attend = builder.op(
-            LatentAttention,
+            MlaOp,
             heads=heads.size,
-            width=dim,
-            value_width=dim,
-            row_type=kind,
+            dim=dim,
+            value_dim=dim,
+            entry_type=kind,
             scale=dim**-0.5,
             window=spec.window,
             has_history=bool(spec.ratio),
@@ -79,7 +79,7 @@ class CompressedAttention:
             history = self._compressor.cache(batch)
         else:
             queries = self._project(x, batch)
-        heads, dim = self._attend.heads, self._attend.width
+        heads, dim = self._attend.heads, self._attend.dim
         if self._indexer:
             chosen = self._indexer(queries[:, heads * dim :], head_weights, batch)
         query, plan = queries[:, : heads * dim].unflatten(1, (heads, dim)), step_plan(self._attend, batch)
@@ -105,7 +105,7 @@ class CompressedAttention:
 class _Compressor:
     """Its inputs are kept in a window, so a group may span steps, and a prefix hit needs nothing special."""
 
-    def __init__(self, builder: Builder, spec: CompressedSpec, owner: str, dim: int, kind: RowType) -> None:
+    def __init__(self, builder: Builder, spec: CompressedSpec, owner: str, dim: int, kind: EntryType) -> None:
         ratio, overlaps, cos_sin = spec.ratio, spec.indexer is not None, rope_table(builder, spec.rope)
         name, channels, weights = f"{owner}.compressor", (1 + overlaps) * dim, builder.weights
         self.input_rows = [(f"{name}.{part}", Shard.whole(channels)) for part in ("wkv", "wgate")]
@@ -115,12 +115,12 @@ class _Compressor:
         self._norm_weight, self._cos_sin = weights.read_vector(f"{name}.norm.weight", dim, dummy=1.0), cos_sin
         self._compress = builder.op(
             Compress,
-            width=dim,
+            dim=dim,
             ratio=ratio,
             overlaps=overlaps,
             rotated=spec.rope.dim,
             eps=builder.spec.norm_eps,
-            row_type=kind,
+            entry_type=kind,
         )
         self._inputs = PagedCache(builder, f"{name}.inputs", 2 * channels, torch.float32, window=self._compress.reach)
         self.cache = PagedCache(builder, f"{name}.rows", dim, kind, tokens_per_row=ratio)
@@ -137,7 +137,7 @@ class _GroupIndexer(Indexer):
         assert spec.indexer
         super().__init__(builder, spec.indexer, name, tokens_per_row=spec.ratio)
         self.keys, cos_sin = _Compressor(builder, spec, name, self.dim, self.key_type), rope_table(builder, spec.rope)
-        self._rope = NormAndRope(builder, cos_sin, heads=self.heads, width=self.dim, rotated=spec.rope.dim)
+        self._rope = NormAndRope(builder, cos_sin, heads=self.heads, dim=self.dim, rotated=spec.rope.dim)
 
     def __call__(self, query: Tensor, head_weights: Tensor, batch: Batch) -> Tensor:
         query = self._rope(query, batch).unflatten(1, (self.heads, self.dim))

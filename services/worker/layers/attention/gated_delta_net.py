@@ -14,8 +14,8 @@ from trunkline.worker.kernels.ops.gated_delta_net import (
     DeltaDrafts,
     DeltaPrefill,
     DeltaStates,
-    DeltaTrail,
     DeltaWeights,
+    DraftUpdates,
 )
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
@@ -48,18 +48,18 @@ class GatedDeltaNet:
         self._weights = _read_weights(builder, name, _flat(groups, q, k, v), taps, groups.times(members), value_dim)
 
         shapes: dict[str, Any] = {"key_heads": groups.size, "heads": groups.size * members, "taps": taps}
-        shapes |= {"key_dim": key_dim, "value_dim": value_dim, "memory_dtype": ssm_dtype, "eps": builder.spec.norm_eps}
+        shapes |= {"key_dim": key_dim, "value_dim": value_dim, "ssm_dtype": ssm_dtype, "eps": builder.spec.norm_eps}
         self._decode = decode = builder.op(DeltaDecode, most_tokens=builder.limits.sequences, **shapes)
         self._prefill = builder.op(DeltaPrefill, **shapes)
         self._name, self._peers = name, peers
-        state_shapes = decode.history_shape, decode.memory_shape, decode.journal_shape
-        dtypes = builder.dtype, decode.memory_dtype, torch.float32
+        state_shapes = decode.conv_shape, decode.ssm_shape, decode.journal_shape
+        dtypes = builder.dtype, decode.ssm_dtype, torch.float32
         for entry, shape, dtype in zip(_entries(name), state_shapes, dtypes, strict=True):
             builder.declare_recurrent(entry, *shape, dtype=dtype, shard_axis=0)
         if sequences := builder.limits.drafting_sequences:
             self._drafts = builder.op(DeltaDrafts, most_tokens=sequences, rounds=1 + builder.limits.drafts, **shapes)
-            inputs, updates = ((len(peers), *shape) for shape in self._drafts.trail_shapes(sequences))
-            self._trails = DeltaTrail(
+            inputs, updates = ((len(peers), *shape) for shape in self._drafts.draft_shapes(sequences))
+            self._trails = DraftUpdates(
                 builder.shared("trail inputs", lambda: torch.zeros(inputs, dtype=builder.dtype, device=builder.device)),
                 builder.shared("trail updates", lambda: torch.zeros(updates, device=builder.device)),
             )
@@ -80,7 +80,7 @@ class GatedDeltaNet:
             blocks = batch.once(DeltaDecode, lambda: self._decode.plan(page_table, batch.slots[:sequences]))
             if batch.drafts:
                 index = self._peers.index(self._name)
-                self._drafts(*inputs, blocks, self._attended, DeltaTrail(*(each[index] for each in self._trails)))
+                self._drafts(*inputs, blocks, self._attended, DraftUpdates(*(each[index] for each in self._trails)))
                 if not index:
                     batch.commits.append(functools.partial(self._commit_all, batch, blocks))
             else:

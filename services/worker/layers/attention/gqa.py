@@ -66,7 +66,7 @@ class GroupedQueryAttention:
         shapes |= {"cache_dtype": None if dtype == builder.dtype else dtype}
         eps = builder.spec.norm_eps if spec.qk_norm else None
         self._rope_store = builder.op(
-            RopeStore, norm_eps=eps, gain_offset=offset, unrotated=dim - spec.rope.dim, gated=spec.gated, **shapes
+            RopeStore, norm_eps=eps, norm_offset=offset, unrotated=dim - spec.rope.dim, gated=spec.gated, **shapes
         )
         shapes |= {"scale": spec.scale, "window": spec.window, "has_sinks": spec.sinks}
         self._decode = builder.op(DecodeAttention, most_tokens=limits.decode_tokens, drafts=limits.drafts, **shapes)

@@ -7,33 +7,33 @@ from torch import Tensor
 
 from trunkline.common.models.specs import IndexerSpec
 from trunkline.worker.checkpoints.weights import Shard
-from trunkline.worker.kernels.ops.mla import LatentAttention, PagedRows, SelectRows
+from trunkline.worker.kernels.ops.mla import IndexerTopKOp, MlaOp, PagedEntries
 from trunkline.worker.kernels.ops.mla_inputs import NormRope
-from trunkline.worker.kernels.ops.packed_rows import PackedRowFormat, RowType
+from trunkline.worker.kernels.ops.packed_entries import EntryType, PackedEntryFormat
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
 
 
-def entry_type(builder: Builder, dim: int, rope_dim: int = 0) -> RowType:
+def entry_type(builder: Builder, dim: int, rope_dim: int = 0) -> EntryType:
     """How the KV cache stores an entry. Its last `rope_dim` channels are never FP8."""
     if builder.limits.kv_cache_dtype == "fp8_e4m3" and rope_dim < dim:
-        return PackedRowFormat(dim - rope_dim, rope_dim)
+        return PackedEntryFormat(dim - rope_dim, rope_dim)
     return builder.dtype if builder.limits.kv_cache_dtype == "auto" else torch.bfloat16
 
 
 class PagedCache:
     """Declares a tensor of the KV cache with one vector for each entry, and finds it in a batch."""
 
-    def __init__(self, builder: Builder, name: str, dim: int, kind: RowType, **fields: Any) -> None:
-        self._packing = kind if isinstance(kind, PackedRowFormat) else None
-        size, dtype = (sum(kind.sizes), torch.uint8) if isinstance(kind, PackedRowFormat) else (dim, kind)
+    def __init__(self, builder: Builder, name: str, dim: int, kind: EntryType, **fields: Any) -> None:
+        self._packing = kind if isinstance(kind, PackedEntryFormat) else None
+        size, dtype = (sum(kind.sizes), torch.uint8) if isinstance(kind, PackedEntryFormat) else (dim, kind)
         self._name = builder.declare_paged(name, size, dtype=dtype, **fields)
 
-    def __call__(self, batch: Batch) -> PagedRows:
-        return PagedRows(batch.state[self._name].pages, batch.state[self._name].page_table, self._packing)
+    def __call__(self, batch: Batch) -> PagedEntries:
+        return PagedEntries(batch.state[self._name].pages, batch.state[self._name].page_table, self._packing)
 
 
-def step_plan(op: LatentAttention | SelectRows, batch: Batch) -> Any:
+def step_plan(op: MlaOp | IndexerTopKOp, batch: Batch) -> Any:
     return batch.once(op, lambda: op.plan(batch.slots, batch.positions))
 
 
@@ -41,13 +41,13 @@ class NormAndRope:
     """A `NormRope` with its weights."""
 
     def __init__(self, builder: Builder, cos_sin: Tensor, norm: str | None = None, **shapes: Any) -> None:
-        self._op, self._cos_sin = builder.op(NormRope, has_gain=bool(norm), **shapes), cos_sin
+        self._op, self._cos_sin = builder.op(NormRope, has_weight=bool(norm), **shapes), cos_sin
         self._norm_weight = builder.weights.read_vector(f"{norm}.weight", self._op.normed, dummy=1.0) if norm else None
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         return self._op(x, self._norm_weight, self._cos_sin, batch.positions)
 
-    def store(self, x: Tensor, batch: Batch, cache: PagedRows) -> None:
+    def store(self, x: Tensor, batch: Batch, cache: PagedEntries) -> None:
         self._op.store(x, self._norm_weight, self._cos_sin, batch.slots, batch.positions, cache)
 
 
@@ -64,16 +64,16 @@ class Indexer:
         self.query_rows = f"{name}.wq_b", Shard.whole(self.heads * self.dim)
         self.head_weight_rows = f"{name}.weights_proj", Shard.whole(self.heads)
         self._select = builder.op(
-            SelectRows,
+            IndexerTopKOp,
             heads=self.heads,
-            width=self.dim,
-            row_type=self.key_type,
+            dim=self.dim,
+            entry_type=self.key_type,
             tokens_per_row=tokens_per_row,
             top_k=self.top_k,
-            most_rows=(builder.limits.context_length + builder.limits.drafts) // tokens_per_row,
+            max_entries=(builder.limits.context_length + builder.limits.drafts) // tokens_per_row,
         )
 
-    def select(self, query: Tensor, head_weights: Tensor, keys: PagedRows, batch: Batch) -> Tensor:
+    def select(self, query: Tensor, head_weights: Tensor, keys: PagedEntries, batch: Batch) -> Tensor:
         chosen = self._select(query, head_weights, keys, step_plan(self._select, batch))
         if kept := batch.kept_choices:
             torch.index_select(chosen, 0, kept.tokens, out=kept.rows[self._number])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trunkline.common.models.specs import MlaSpec
 from trunkline.worker.checkpoints.weights import Dummy, Shard
-from trunkline.worker.kernels.ops.mla import LatentAttention
+from trunkline.worker.kernels.ops.mla import MlaOp
 from trunkline.worker.kernels.ops.mla_inputs import GroupedLinear, IndexRope
 from trunkline.worker.layers.attention.indexer import Indexer, NormAndRope, PagedCache, entry_type, step_plan
 from trunkline.worker.layers.batch import Batch
@@ -31,12 +31,12 @@ class MultiHeadLatentAttention:
         self._latent_dims, self._query_dims = [q_rank, dim], [nope, rotated]
         latents = [(f"{name}.q_a_proj", Shard.whole(q_rank)), (f"{name}.kv_a_proj_with_mqa", Shard.whole(dim))]
         self._latents = Linear(builder, builder.hidden, latents)
-        self._query_norm = NormAndRope(builder, cos_sin, f"{name}.q_a_layernorm", width=q_rank, normed=q_rank, eps=eps)
+        self._query_norm = NormAndRope(builder, cos_sin, f"{name}.q_a_layernorm", dim=q_rank, normed=q_rank, eps=eps)
         self._query = Linear(builder, Shard.whole(q_rank), [(f"{name}.q_b_proj", heads.times(nope + rotated))])
-        self._query_rope = NormAndRope(builder, cos_sin, heads=heads.size, width=nope + rotated, rotated=rotated)
+        self._query_rope = NormAndRope(builder, cos_sin, heads=heads.size, dim=nope + rotated, rotated=rotated)
         kind = entry_type(builder, dim, rotated)
         self._kv_norm = NormAndRope(
-            builder, cos_sin, f"{name}.kv_a_layernorm", row_type=kind, width=dim, normed=rank, eps=eps, rotated=rotated
+            builder, cos_sin, f"{name}.kv_a_layernorm", entry_type=kind, dim=dim, normed=rank, eps=eps, rotated=rotated
         )
         self._cache = PagedCache(builder, f"{name}.latent", dim, kind)
         self._indexer = _TokenIndexer(builder, spec, f"{name}.indexer") if spec.indexer else None
@@ -50,11 +50,11 @@ class MultiHeadLatentAttention:
             for used, options in ((range(nope), {"transposed": True}), (range(nope, nope + value), {}))
         )
         self._attend = builder.op(
-            LatentAttention,
+            MlaOp,
             heads=heads.size,
-            width=dim,
-            value_width=rank,
-            row_type=kind,
+            dim=dim,
+            value_dim=rank,
+            entry_type=kind,
             scale=spec.scale,
             top_k=self._indexer.top_k if self._indexer else None,
         )
@@ -89,7 +89,7 @@ class _TokenIndexer(Indexer):
         builder.weights.read_into(self._norm[1], f"{name}.k_norm.bias")
         rotated, self._cos_sin = spec.rope.dim, rope_table(builder, spec.rope)
         self._rope = builder.op(
-            IndexRope, heads=self.heads, width=self.dim, rotated=rotated, eps=_INDEX_NORM_EPS, row_type=self.key_type
+            IndexRope, heads=self.heads, dim=self.dim, rotated=rotated, eps=_INDEX_NORM_EPS, entry_type=self.key_type
         )
         self._keys = PagedCache(builder, f"{name}.keys", self.dim, self.key_type)
 

@@ -38,10 +38,10 @@ class MixtureOfExperts:
         self._experts = builder.op(
             Experts,
             experts=spec.experts,
-            held=local.size,
+            local_experts=local.size,
             top_k=spec.top_k,
             hidden=hidden.size,
-            width=dim.size,
+            intermediate=dim.size,
             activation=Activation(spec.swiglu_limit, spec.swiglu_alpha, spec.up_offset),
             format=format,
             has_bias=bias,

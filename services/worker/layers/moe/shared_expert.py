@@ -17,7 +17,7 @@ class SharedExpert:
             hidden = builder.hidden
             self._gate = builder.weights.declare(hidden.size, dummy=Dummy(std=hidden.size**-0.5))
             builder.weights.read_into(self._gate, f"{name}_gate.weight", Shard.whole(1), hidden)
-            self._gated_add = builder.op(GatedAdd, width=hidden.size)
+            self._gated_add = builder.op(GatedAdd, dim=hidden.size)
 
     def add(self, x: Tensor, output: Tensor, routed: Tensor) -> None:
         """Adds what `forward` returned to the routed experts' partial sum, in place."""

@@ -9,7 +9,7 @@ import torch
 from flashinfer import BatchPrefillWithPagedKVCacheWrapper
 from torch import Tensor
 
-from trunkline.worker.kernels.fast.runtime.launch import generation, tensor_core_refusal
+from trunkline.worker.kernels.fast.runtime.launch import sm_major, unsupported_by_tensor_cores
 from trunkline.worker.kernels.host_copy import staged
 from trunkline.worker.kernels.ops.attention import CacheScales, PrefillAttention, Span
 from trunkline.worker.step import STEPS_IN_FLIGHT
@@ -18,19 +18,19 @@ _WORKSPACE_BYTES = 256 << 20
 
 
 class FlashInferPrefillAttention(PrefillAttention):
-    def refusal(self) -> str | None:
+    def unsupported_reason(self) -> str | None:
         if self.head_dim not in (64, 128, 256):
             return f"it needs heads of 64, 128 or 256 channels, not {self.head_dim}"
         if self.window or self.has_sinks or self.cache_dtype:
             return "it takes no window, no sinks, and no cache of another type than the model's"
-        return tensor_core_refusal(self)
+        return unsupported_by_tensor_cores(self)
 
     @functools.cached_property
     def _wrappers(self) -> Iterator[BatchPrefillWithPagedKVCacheWrapper]:
         # A wrapper stages its schedule in one pinned buffer, which a queued step may not have copied yet.
         workspace = torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=self.device)
         # "auto" would switch between two modules by query length, and compile the second while serving.
-        backend = "fa3" if generation(self.device) == 9 else "fa2"
+        backend = "fa3" if sm_major(self.device) == 9 else "fa2"
         return itertools.cycle(
             [BatchPrefillWithPagedKVCacheWrapper(workspace, "NHD", backend=backend) for _ in range(STEPS_IN_FLIGHT)]
         )

@@ -4,7 +4,7 @@ import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from trunkline.worker.kernels.fast.runtime.launch import generation
+from trunkline.worker.kernels.fast.runtime.launch import sm_major
 from trunkline.worker.kernels.ops.attention import PagedAttention
 
 # Triton has renamed this since 3.6.
@@ -14,7 +14,7 @@ RUNS = gl.constexpr(16)  # Four warps copy a block as this many runs of position
 
 
 def unsupported_on_hopper(op: PagedAttention) -> str | None:
-    if generation(op.device) != 9:
+    if sm_major(op.device) != 9:
         return "it needs a Hopper GPU"
     if op.head_dim not in (64, 128, 256) or op.heads > 16 * op.kv_heads:
         return "it needs a head size of 64, 128 or 256, and at most 16 query heads for each KV head"

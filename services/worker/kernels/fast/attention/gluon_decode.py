@@ -17,7 +17,7 @@ from trunkline.worker.kernels.fast.attention.gluon_common import (
 )
 from trunkline.worker.kernels.fast.attention.triton import _LOG2_E, LOG2_E, DecodePlan, TritonDecodeAttention
 from trunkline.worker.kernels.fast.runtime.gluon_rings import copy
-from trunkline.worker.kernels.fast.runtime.launch import await_inputs, overlap, release_next
+from trunkline.worker.kernels.fast.runtime.launch import pdl_args, pdl_trigger, pdl_wait
 from trunkline.worker.kernels.ops.attention import CacheScales
 
 # Triton has renamed this since 3.6.
@@ -99,7 +99,7 @@ def _decode_split(
     prob_layout: gl.constexpr = gl.DotOperandLayout(0, mma, 2)
     value_layout: gl.constexpr = gl.DotOperandLayout(1, mma, 2)
     kv_head, split = gl.program_id(0), gl.program_id(1)
-    release_next(PDL)
+    pdl_trigger(PDL)
     row, slot = gl.load(splits + split * 4), gl.load(splits + split * 4 + 1)
     start, end = gl.load(splits + split * 4 + 2), gl.load(splits + split * 4 + 3)
     oldest = start if WINDOW else None
@@ -117,7 +117,7 @@ def _decode_split(
             next_ids = page_ids(pages, start + (block + 1) * BLOCK, end, PAGE, BLOCK)
             _fetch_block(ring, head_cache, ids, start, oldest, end, block, ROW, PAGE)
             ids = next_ids
-        await_inputs(PDL)
+        pdl_wait(PDL)
         members = gl.arange(0, 16, gl.SliceLayout(1, query_layout))[:, None]
         channels = gl.arange(0, DIM, gl.SliceLayout(0, query_layout))[None, :]
         queries = gl.load(query + (row * HEADS + kv_head * GROUP + members) * DIM + channels, members < GROUP, 0.0)
@@ -170,7 +170,7 @@ def _decode_split(
 
 
 class GluonDecodeAttention(TritonDecodeAttention):
-    def refusal(self) -> str | None:
+    def unsupported_reason(self) -> str | None:
         return unsupported_on_hopper(self)
 
     def tile(self, sequences: int) -> tuple[int, int, int, int]:
@@ -188,11 +188,11 @@ class GluonDecodeAttention(TritonDecodeAttention):
         self, query: Tensor, cache: Tensor, scales: CacheScales, sinks: Tensor | None, plan: DecodePlan, out: Tensor
     ) -> None:
         (block, _, stages, _), merges = self.tile(len(query)), self.merges_itself(len(query))
-        _decode_split[(self.kv_heads, len(plan.parts))](
-            query, cache, plan.page_table, plan.page_table.stride(0), plan.parts, plan.ranges, plan.outputs,
-            plan.log_masses, plan.arrivals if merges else None, sinks, out, self.scale * scales.key * LOG2_E,
+        _decode_split[(self.kv_heads, len(plan.splits))](
+            query, cache, plan.page_table, plan.page_table.stride(0), plan.splits, plan.ranges, plan.outputs,
+            plan.lses, plan.arrivals if merges else None, sinks, out, self.scale * scales.key * LOG2_E,
             scales.value, self.window, self.drafts, self.heads, self.kv_heads, self.head_dim, self.page_tokens, block,
-            stages, **overlap(self.device),
+            stages, **pdl_args(self.device),
         )  # fmt: skip
         if not merges:
             self._merge(plan, CacheScales(), None, out)  # The splits already include the scales and the sinks.

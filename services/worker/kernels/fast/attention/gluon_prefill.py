@@ -23,7 +23,7 @@ from trunkline.worker.kernels.fast.attention.gluon_common import (
 )
 from trunkline.worker.kernels.fast.attention.triton import _LOG2_E, LOG2_E, query_tiles
 from trunkline.worker.kernels.fast.runtime.gluon_rings import COPIERS, announce_copies, await_slot, copy, make_barriers
-from trunkline.worker.kernels.fast.runtime.launch import hand_over, multiprocessors, overlap
+from trunkline.worker.kernels.fast.runtime.launch import num_sms, pdl_args, pdl_sync
 from trunkline.worker.kernels.ops.attention import CacheScales, PrefillAttention, Span
 
 _BY_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
@@ -253,7 +253,7 @@ def _prefill_tiles(
         _make_ring(dtype, 2, BLOCK, DIM, 2),
         make_barriers(2, 1),
     )
-    hand_over(PDL)
+    pdl_sync(PDL)
     gl.warp_specialize(
         [
             (_consume, (sinks, out, tiles, jobs, scale, value_scale, shared, WINDOW, HEADS, KV_HEADS, gl.constexpr(0))),
@@ -266,7 +266,7 @@ def _prefill_tiles(
 
 
 class GluonPrefillAttention(PrefillAttention):
-    def refusal(self) -> str | None:
+    def unsupported_reason(self) -> str | None:
         return unsupported_on_hopper(self)
 
     def plan(self, page_table: Tensor, spans: list[Span]) -> tuple[Tensor, Tensor]:
@@ -278,8 +278,8 @@ class GluonPrefillAttention(PrefillAttention):
         page_table, tiles = plan
         jobs = len(tiles) * self.kv_heads
         # No FMA fusion, so that a block rounds the same in each copy of the loop. Deterministic mode relies on that.
-        _prefill_tiles[(min(jobs, multiprocessors(self.device)),)](
+        _prefill_tiles[(min(jobs, num_sms(self.device)),)](
             query, cache, page_table, page_table.stride(0), tiles, jobs, sinks, out, self.scale * scales.key * LOG2_E,
             scales.value, self.window, self.heads, self.kv_heads, self.head_dim, self.page_tokens,
-            enable_fp_fusion=False, **overlap(self.device),
+            enable_fp_fusion=False, **pdl_args(self.device),
         )  # fmt: skip

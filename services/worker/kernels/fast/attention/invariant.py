@@ -1,7 +1,7 @@
-"""Attention that gives a token the same bits in a decode and in any chunk, because one compiled kernel runs both.
+"""Batch-invariant attention: one compiled kernel runs decode and prefill, so a token has the same bits in any chunk.
 
-A program takes all the query heads that share a key head, for a few tokens or for one. It walks all the blocks of
-positions, which start at multiples of their size. A block that lies beyond a token adds zeros to its sums, and fades
+A program takes all the query heads that share a KV head, for a few tokens or for one. It visits all blocks of
+positions, which start at multiples of their size. A block that lies beyond a token adds zeros to its sums, and rescales
 them by exactly 1. On Hopper, with a 16-bit KV cache, it is the Gluon prefill kernel.
 """
 
@@ -17,16 +17,16 @@ from trunkline.worker.kernels.fast.attention.gluon_common import unsupported_on_
 from trunkline.worker.kernels.fast.attention.gluon_prefill import GluonPrefillAttention
 from trunkline.worker.kernels.fast.attention.triton import _LOG2_E, _attend, query_tiles
 from trunkline.worker.kernels.fast.runtime.launch import (
-    generation,
-    hand_over,
-    overlap,
+    pdl_args,
+    pdl_sync,
     shared_memory_limit,
-    tensor_core_refusal,
+    sm_major,
+    unsupported_by_tensor_cores,
 )
 from trunkline.worker.kernels.ops.attention import CacheScales, DecodeAttention, PagedAttention, PrefillAttention, Span
 
 _ROWS = 64
-_LEAST_HEAD_DIM = 64  # Triton 3.6 has miscompiled narrower products on Hopper.
+_MIN_HEAD_DIM = 64  # Triton 3.6 miscompiles narrower dots on Hopper.
 
 
 @triton.jit(do_not_specialize=["table_stride"])
@@ -40,7 +40,7 @@ def _attend_tokens(
     kv_head, tile = tl.program_id(0) % KV_HEADS, tiles + tl.program_id(0) // KV_HEADS * 4
     rows, channels = tl.arange(0, ROWS)[:, None], tl.arange(0, triton.next_power_of_2(DIM))
     tokens, heads = rows // GROUP, kv_head * GROUP + rows % GROUP
-    hand_over(PDL)
+    pdl_sync(PDL)
     row, slot, start, end = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
     inside = (start + tokens < end) & (channels < DIM)
     offsets = ((row + tokens).to(tl.int64) * HEADS + heads) * DIM + channels
@@ -54,14 +54,14 @@ def _attend_tokens(
 class _InvariantAttention(PagedAttention):
     graph_safe = True
 
-    def refusal(self) -> str | None:
+    def unsupported_reason(self) -> str | None:
         if self.window or self.has_sinks:
             return "it takes no windows or sinks"
-        if self.head_dim < _LEAST_HEAD_DIM:
-            return f"it needs heads of {_LEAST_HEAD_DIM} or more, not {self.head_dim}"
+        if self.head_dim < _MIN_HEAD_DIM:
+            return f"it needs heads of {_MIN_HEAD_DIM} or more, not {self.head_dim}"
         if self.heads > _ROWS * self.kv_heads:
-            return f"it takes at most {_ROWS} query heads for each key head"
-        return tensor_core_refusal(self, self.head_dim)
+            return f"it takes at most {_ROWS} query heads for each KV head"
+        return unsupported_by_tensor_cores(self, self.head_dim)
 
     @functools.cached_property
     def _on_hopper(self) -> GluonPrefillAttention | None:
@@ -73,21 +73,21 @@ class _InvariantAttention(PagedAttention):
         if self._on_hopper:
             return self._on_hopper(query, cache, scales, sinks, plan, out)
         page_table, tiles = plan
-        stages = 5 if generation(self.device) == 9 and self.head_dim <= 128 else 2
+        stages = 5 if sm_major(self.device) == 9 and self.head_dim <= 128 else 2
         block_bytes = 2 * 64 * triton.next_power_of_2(self.head_dim) * cache.itemsize  # Keys and values.
         if 2 * block_bytes > shared_memory_limit(self.device):
             stages = 1
-        # Unfused, so that a block rounds alike in the loop and in any copy that the compiler makes of its last turn.
+        # No FMA fusion, so that a block rounds the same in the loop and in an iteration that the compiler peels off.
         _attend_tokens[(len(tiles) * self.kv_heads,)](
             query, cache, page_table, page_table.stride(0), tiles, out, self.scale * scales.key, scales.value,
             self.heads, self.kv_heads, self.head_dim, self.page_tokens, _ROWS, 64,
-            num_warps=4, num_stages=stages, enable_fp_fusion=False, **overlap(self.device),
+            num_warps=4, num_stages=stages, enable_fp_fusion=False, **pdl_args(self.device),
         )  # fmt: skip
 
 
 class InvariantDecodeAttention(_InvariantAttention, DecodeAttention):
     def plan(self, page_table: Tensor, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        positions, rows = positions.sort(descending=True)  # The longest start first.
+        positions, rows = positions.sort(descending=True)  # The longest sequences start first.
         return page_table, torch.stack([rows.int(), slots[rows], positions, positions + 1], dim=1)
 
 

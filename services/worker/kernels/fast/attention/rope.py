@@ -1,10 +1,10 @@
-"""Around attention: the per-head norm, rotation and cache write in one Triton kernel, and the output gate."""
+"""QK-norm, RoPE and the KV cache write in one Triton kernel, and attention's output gate."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from trunkline.worker.kernels.fast.runtime.launch import hand_over, overlap
+from trunkline.worker.kernels.fast.runtime.launch import pdl_args, pdl_sync
 from trunkline.worker.kernels.ops.attention import CacheScales, GateHeads, RopeStore
 
 
@@ -20,9 +20,9 @@ def _store(target, values, inverse_scale, inside):
 @triton.jit
 def _rotate(
     source, target, norm, angles, present, eps, inverse_scale,
-    GAIN_OFFSET: tl.constexpr, HALF: tl.constexpr, REST: tl.constexpr,
+    NORM_OFFSET: tl.constexpr, HALF: tl.constexpr, REST: tl.constexpr,
 ):  # fmt: skip
-    """`source` and `target` point at the start of each head: two halves to rotate, then a rest."""
+    """`source` and `target` point at the start of each head: two halves that get RoPE, then REST that do not."""
     channels = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
     inside = present & (channels < HALF)
     low = tl.load(source + channels, inside, 0.0).to(tl.float32)
@@ -33,14 +33,14 @@ def _rotate(
         others = 2 * HALF + tl.arange(0, triton.next_power_of_2(REST))[None, :]
         rest = tl.load(source + others, present & (others < 2 * HALF + REST), 0.0).to(tl.float32)
     if norm is not None:
-        low_gain = tl.load(norm + channels, channels < HALF).to(tl.float32) + GAIN_OFFSET
-        high_gain = tl.load(norm + HALF + channels, channels < HALF).to(tl.float32) + GAIN_OFFSET
+        low_weight = tl.load(norm + channels, channels < HALF).to(tl.float32) + NORM_OFFSET
+        high_weight = tl.load(norm + HALF + channels, channels < HALF).to(tl.float32) + NORM_OFFSET
         squares = tl.sum(low * low + high * high, 1, keep_dims=True)
         if REST:
             squares += tl.sum(rest * rest, 1, keep_dims=True)
-            rest *= tl.load(norm + others, others < 2 * HALF + REST).to(tl.float32) + GAIN_OFFSET
+            rest *= tl.load(norm + others, others < 2 * HALF + REST).to(tl.float32) + NORM_OFFSET
         inverse = tl.rsqrt(squares / (2 * HALF + REST) + eps)
-        low, high = low * inverse * low_gain, high * inverse * high_gain
+        low, high = low * inverse * low_weight, high * inverse * high_weight
         if REST:
             rest *= inverse
     _store(target + channels, low * cos - high * sin, inverse_scale, inside)
@@ -62,7 +62,7 @@ def _rope_store(
     eps,
     inverse_key_scale,
     inverse_value_scale,
-    GAIN_OFFSET: tl.constexpr,
+    NORM_OFFSET: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -72,13 +72,13 @@ def _rope_store(
 ):
     token = tl.program_id(0).to(tl.int64)
     source = qkv + token * (HEADS * QUERY_STRIDE + 2 * KV_HEADS * DIM)
-    hand_over(PDL)
+    pdl_sync(PDL)
     angles = cos_sin + tl.load(positions + token) * (DIM - REST)
     if tl.program_id(1) == 0:
         heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
         _rotate(
             source + heads * QUERY_STRIDE, query + (token * HEADS + heads) * DIM, query_norm, angles, heads < HEADS,
-            eps, 1.0, GAIN_OFFSET, (DIM - REST) // 2, REST,
+            eps, 1.0, NORM_OFFSET, (DIM - REST) // 2, REST,
         )  # fmt: skip
     else:
         kv_heads = tl.arange(0, triton.next_power_of_2(KV_HEADS))[:, None]
@@ -89,7 +89,7 @@ def _rope_store(
         values = tl.load(new_keys + KV_HEADS * DIM + channels, inside)
         _rotate(
             new_keys, keys, key_norm, angles, kv_heads < KV_HEADS,
-            eps, inverse_key_scale, GAIN_OFFSET, (DIM - REST) // 2, REST,
+            eps, inverse_key_scale, NORM_OFFSET, (DIM - REST) // 2, REST,
         )  # fmt: skip
         _store(keys + DIM + channels, values, inverse_value_scale, inside)
 
@@ -109,26 +109,26 @@ class TritonRopeStore(RopeStore):
         query_norm, key_norm = (None, None) if norms is None else norms
         _rope_store[(len(qkv), 2)](
             qkv, query_norm, key_norm, cos_sin, positions, rows, cache, query, self.norm_eps or 0.0,
-            1 / scales.key, 1 / scales.value, self.gain_offset, self.heads, self.kv_heads, self.head_dim,
-            self.unrotated, (1 + self.gated) * self.head_dim, **overlap(self.device),
+            1 / scales.key, 1 / scales.value, self.norm_offset, self.heads, self.kv_heads, self.head_dim,
+            self.unrotated, (1 + self.gated) * self.head_dim, **pdl_args(self.device),
         )  # fmt: skip
 
 
 @triton.jit
 def _gate_heads(
-    attended, qkv, STRIDE: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
+    attended, qkv, STRIDE: tl.constexpr, SIZE: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
 ):
     token = tl.program_id(0).to(tl.int64)
     channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    values, inside = attended + token * WIDTH + channels, channels < WIDTH
-    hand_over(PDL)
+    values, inside = attended + token * SIZE + channels, channels < SIZE
+    pdl_sync(PDL)
     gates = tl.load(qkv + token * STRIDE + (channels // DIM + 1) * DIM + channels, inside).to(tl.float32)
     tl.store(values, tl.load(values, inside) * tl.sigmoid(gates), inside)
 
 
 class TritonGateHeads(GateHeads):
     def __call__(self, attended: Tensor, qkv: Tensor) -> None:
-        width, block = self.heads * self.head_dim, 1024
-        _gate_heads[(len(qkv), triton.cdiv(width, block))](
-            attended, qkv, qkv.shape[1], width, self.head_dim, block, **overlap(self.device)
+        size, block = self.heads * self.head_dim, 1024
+        _gate_heads[(len(qkv), triton.cdiv(size, block))](
+            attended, qkv, qkv.shape[1], size, self.head_dim, block, **pdl_args(self.device)
         )

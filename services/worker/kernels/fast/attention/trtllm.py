@@ -9,7 +9,7 @@ from flashinfer.decode import trtllm_batch_decode_with_kv_cache
 from flashinfer.prefill import trtllm_batch_context_with_kv_cache
 from torch import Tensor
 
-from trunkline.worker.kernels.fast.runtime.launch import generation, tensor_core_refusal
+from trunkline.worker.kernels.fast.runtime.launch import sm_major, unsupported_by_tensor_cores
 from trunkline.worker.kernels.host_copy import upload
 from trunkline.worker.kernels.ops.attention import CacheScales, DecodeAttention, PagedAttention, PrefillAttention, Span
 from trunkline.worker.quantization.fp8 import E4M3, E4M3_MAX
@@ -22,14 +22,14 @@ class _TrtllmAttention(PagedAttention):
     def rounds_to(self) -> torch.dtype:
         return self.cache_dtype or self.dtype
 
-    def refusal(self) -> str | None:
-        if generation(self.device) != 10:
+    def unsupported_reason(self) -> str | None:
+        if sm_major(self.device) != 10:
             return "it needs a Blackwell GPU of compute capability 10.x; on this one use --attention-backend auto"
         if self.page_tokens not in (16, 32, 64, 128):
             return f"it needs --page-size 16, 32, 64 or 128, not {self.page_tokens}"
         if self.head_dim not in (64, 128, 256) or self.cache_dtype not in (None, E4M3):
             return "it needs heads of 64, 128 or 256 channels, cached in FP8 or in the model's dtype"
-        return tensor_core_refusal(self)
+        return unsupported_by_tensor_cores(self)
 
     @functools.cached_property
     def _workspace(self) -> Tensor:
@@ -37,7 +37,7 @@ class _TrtllmAttention(PagedAttention):
 
     def _block_tables(self, page_table: Tensor, slots: Tensor, starts: Tensor) -> Tensor:
         tables = page_table.index_select(0, slots)
-        if self.window:  # It loads whole tiles, so the padding page stands in for those that were freed.
+        if self.window:  # The kernel loads whole tiles, so freed pages are replaced by the padding page.
             ends = torch.arange(1, tables.shape[1] + 1, device=self.device) * self.page_tokens
             tables.masked_fill_(ends <= starts[:, None] + 1 - self.window, 0)
         return tables

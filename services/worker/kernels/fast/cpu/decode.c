@@ -4,7 +4,7 @@
 #include <stdint.h>
 #include <string.h>
 
-// TILE weight rows meet up to ROWS input rows, and all those sums fit in the registers.
+// A micro-kernel multiplies TILE weight rows by up to ROWS input rows, and all its sums fit in registers.
 #ifdef __AVX512F__
 enum { LANES = 16, TILE = 4, ROWS = 5 };
 #elif defined(__AVX__)
@@ -13,7 +13,7 @@ enum { LANES = 8, TILE = 4, ROWS = 2 };
 enum { LANES = 4, TILE = 4, ROWS = 4 };
 #endif
 enum { TILES_PER_TURN = 16, TILES_AHEAD = 2, POSITIONS_AHEAD = 6 };
-enum { LEAST_SHARED_WORK = 1 << 17 };  // With fewer values, waking a thread takes longer than reading them.
+enum { MIN_PARALLEL_WORK = 1 << 17 };  // With fewer values, waking a thread takes longer than reading them.
 
 #define INLINE static inline __attribute__((always_inline))
 typedef float Floats __attribute__((vector_size(LANES * 4), aligned(4)));
@@ -42,7 +42,7 @@ INLINE Floats widen(const Value *at) {
 }
 #endif
 
-// A product takes STRIDE inputs at a time, of which only the first LANES may be `left`.
+// A dot product takes STRIDE inputs at a time, of which only the first LANES may be `left`.
 #if BITS == 16 && defined(__AVX512BF16__)
 #include <immintrin.h>
 enum { STRIDE = 2 * LANES };
@@ -57,7 +57,7 @@ typedef Floats Factors;
 INLINE Factors load(const Value *at, int64_t left) {
   Floats values = widen(at);
 #ifdef __AVX__
-  __asm__("" : "+v"(values));  // Into a register. When GCC tunes for Zen, it would load it again for each product.
+  __asm__("" : "+v"(values));  // Into a register. When GCC tunes for Zen, it would load it again for each use.
 #endif
   return values;
 }
@@ -99,14 +99,14 @@ INLINE void tile(const int rows, const Value *x, const Value *weight, float *out
         sums[row][column] = add_product(sums[row][column], weights[column], values);
     }
   }
-  // If these two stay loops, GCC keeps the sums in memory, and the product takes twice as long.
+  // If these two stay loops, GCC keeps the sums in memory, and the GEMM takes twice as long.
 #pragma GCC unroll 8
   for (int row = 0; row < rows; row++)
 #pragma GCC unroll 8
     for (int column = 0; column < TILE; column++) out[row * outputs + column] = total(sums[row][column]);
 }
 
-// The rows of `x` from bounds[g] to bounds[g + 1] meet matrix g of `weights`, which is [groups, outputs, inputs].
+// The rows of `x` from bounds[g] to bounds[g + 1] are multiplied by matrix g of `weights`, which is [groups, outputs, inputs].
 // `inputs` is a multiple of 16, and `outputs` is at least TILE.
 void grouped_product(const Value *x, const Value *weights, float *out, const int64_t *bounds, int64_t groups,
                      int64_t outputs, int64_t inputs, int64_t threads) {
@@ -114,7 +114,7 @@ void grouped_product(const Value *x, const Value *weights, float *out, const int
   for (int64_t group = 0; group < groups; group++)
     if (bounds[group] < bounds[group + 1]) used[count++] = group;
   turns += !turns;
-#pragma omp parallel for schedule(guided) num_threads(threads) if (count * outputs * inputs > LEAST_SHARED_WORK)
+#pragma omp parallel for schedule(guided) num_threads(threads) if (count * outputs * inputs > MIN_PARALLEL_WORK)
   for (int64_t task = 0; task < count * turns; task++) {
     int64_t group = used[task / turns], turn = task % turns, end = bounds[group + 1];
     int64_t stop = turn + 1 == turns ? outputs : (turn + 1) * TILE * TILES_PER_TURN;
@@ -142,7 +142,7 @@ void linear(const Value *x, const Value *weight, float *out, int64_t tokens, int
 // For each pair of a token and an expert, `rows` has room for the longer input and `products` for the longer output.
 void experts(const Value *x, const int16_t *ids, const float *weights, const Value *gate_up, const Value *down,
              Value *rows, float *products, int64_t *places, float *out, int64_t tokens, int64_t top_k, int64_t first,
-             int64_t held, int64_t hidden, int64_t width, int64_t threads, float limit, float sharpness,
+             int64_t held, int64_t hidden, int64_t width, int64_t threads, float limit, float alpha,
              float up_offset) {
   int64_t counts[held], bounds[held + 1];
   memset(counts, 0, sizeof counts);
@@ -156,13 +156,13 @@ void experts(const Value *x, const int16_t *ids, const float *weights, const Val
     memcpy(rows + places[pair] * hidden, x + pair / top_k * hidden, hidden * sizeof(Value));
   }
   grouped_product(rows, gate_up, products, bounds, held, 2 * width, hidden, threads);
-#pragma omp parallel for num_threads(threads) if (bounds[held] * width > LEAST_SHARED_WORK)
+#pragma omp parallel for num_threads(threads) if (bounds[held] * width > MIN_PARALLEL_WORK)
   for (int64_t at = 0; at < bounds[held] * width; at += LANES)  // Whole vectors, so that all rows round alike.
 #pragma omp simd
     for (int64_t lane = at; lane < at + LANES; lane++) {
       float gate = products[2 * lane], up = products[2 * lane + 1];
       gate = gate > limit ? limit : gate, up = up > limit ? limit : up, up = up < -limit ? -limit : up;
-      rows[lane] = to_value(gate / (1 + exponential(-sharpness * gate)) * (up + up_offset));
+      rows[lane] = to_value(gate / (1 + exponential(-alpha * gate)) * (up + up_offset));
     }
   grouped_product(rows, down, products, bounds, held, hidden, width, threads);
   memset(out, 0, tokens * hidden * sizeof(float));
@@ -174,28 +174,28 @@ void experts(const Value *x, const int16_t *ids, const float *weights, const Val
 }
 
 // `width` is a multiple of 16.
-INLINE void rms_norm(const Value *x, const Value *gain, Value *out, int64_t width, float eps, float gain_offset) {
+INLINE void rms_norm(const Value *x, const Value *gain, Value *out, int64_t width, float eps, float norm_offset) {
   Floats squares = {0};
   for (int64_t at = 0; at < width; at += LANES) squares += widen(x + at) * widen(x + at);
   float factor = 1 / sqrtf(total(squares) / width + eps);
 #pragma omp simd
   for (int64_t at = 0; at < width; at++)
-    out[at] = to_value(to_float(x[at]) * factor * (to_float(gain[at]) + gain_offset));
+    out[at] = to_value(to_float(x[at]) * factor * (to_float(gain[at]) + norm_offset));
 }
 
 void add_norm(const Value *x, Value *residual, const Value *gain, Value *out, int64_t tokens, int64_t width,
-              float scale, float eps, float gain_offset) {
+              float scale, float eps, float norm_offset) {
   for (int64_t token = 0; token < tokens; token++, x += width, residual += width, out += width) {
 #pragma omp simd
     for (int64_t at = 0; at < width; at++) residual[at] = to_value(to_float(residual[at]) + scale * to_float(x[at]));
-    rms_norm(residual, gain, out, width, eps, gain_offset);
+    rms_norm(residual, gain, out, width, eps, norm_offset);
   }
 }
 
 // A token's heads are its queries, each `stride` apart, then its keys, then its values. `norms` may be null.
 void rope_store(const Value *qkv, const Value *norms, const float *cos_sin, const int32_t *positions,
                 const int32_t *rows, Value *cache, Value *query, int64_t tokens, int64_t heads, int64_t kv_heads,
-                int64_t dim, int64_t rotated, int64_t stride, float eps, float gain_offset) {
+                int64_t dim, int64_t rotated, int64_t stride, float eps, float norm_offset) {
   for (int64_t token = 0; token < tokens; token++, qkv += (stride * heads + 2 * kv_heads) * dim) {
     const float *cos = cos_sin + positions[token] * rotated, *sin = cos + rotated / 2;
     for (int64_t head = 0; head < heads + kv_heads; head++) {
@@ -203,7 +203,7 @@ void rope_store(const Value *qkv, const Value *norms, const float *cos_sin, cons
       const Value *from = qkv + (key < 0 ? stride * head : stride * heads + key) * dim;
       Value *to = key < 0 ? query + (token * heads + head) * dim : cache + (rows[token] * kv_heads + key) * 2 * dim;
       if (key >= 0) memcpy(to + dim, from + kv_heads * dim, dim * sizeof(Value));
-      if (norms) rms_norm(from, norms + (key >= 0) * dim, to, dim, eps, gain_offset);
+      if (norms) rms_norm(from, norms + (key >= 0) * dim, to, dim, eps, norm_offset);
       else memcpy(to, from, dim * sizeof(Value));
 #pragma omp simd
       for (int64_t at = 0; at < rotated / 2; at++) {
@@ -226,7 +226,7 @@ void decode_attention(const Value *query, const Value *cache, float *out, const 
   int64_t members = heads / kv_heads, vectors = dim / LANES;
   int64_t seen = 0;
   for (int64_t sequence = 0; sequence < sequences; sequence++) seen += positions[sequence] + 1;
-#pragma omp parallel for schedule(dynamic) num_threads(threads) if (2 * seen * heads * dim > LEAST_SHARED_WORK)
+#pragma omp parallel for schedule(dynamic) num_threads(threads) if (2 * seen * heads * dim > MIN_PARALLEL_WORK)
   for (int64_t task = 0; task < sequences * kv_heads; task++) {
     int64_t sequence = task / kv_heads, kv_head = task % kv_heads;
     const int32_t *pages = page_table + slots[sequence] * table_width;
@@ -238,7 +238,7 @@ void decode_attention(const Value *query, const Value *cache, float *out, const 
     for (int64_t position = 0; position <= positions[sequence]; position++) {
       int64_t row = row_at(pages, position, page_tokens);
       const Value *key = cache + (row * kv_heads + kv_head) * 2 * dim, *value = key + dim;
-      // A head's rows lie too far apart for the processor to foresee the next.
+      // A head's rows lie too far apart for the processor to prefetch the next.
       int64_t later = position + POSITIONS_AHEAD < positions[sequence] ? position + POSITIONS_AHEAD : position;
       const Value *ahead = key + (row_at(pages, later, page_tokens) - row) * kv_heads * 2 * dim;
       for (int64_t at = 0; at < 2 * dim; at += 64 / sizeof(Value)) __builtin_prefetch(ahead + at);
@@ -246,13 +246,13 @@ void decode_attention(const Value *query, const Value *cache, float *out, const 
         Floats products = {0}, *sum = sums + member * vectors;
         for (int64_t at = 0; at < dim; at += STRIDE)
           products = add_product(products, load(queries + member * dim + at, dim - at), load(key + at, dim - at));
-        // Weights are relative to the best score so far, so a better one fades all before it.
-        float score = scale * total(products), fade = 1, weight = 1;
-        if (score > best[member]) fade = expf(best[member] - score), best[member] = score;
+        // Online softmax: a new maximum rescales all earlier weights.
+        float score = scale * total(products), rescale = 1, weight = 1;
+        if (score > best[member]) rescale = expf(best[member] - score), best[member] = score;
         else weight = expf(score - best[member]);
-        mass[member] = mass[member] * fade + weight;
+        mass[member] = mass[member] * rescale + weight;
         for (int64_t vector = 0; vector < vectors; vector++)
-          sum[vector] = sum[vector] * fade + weight * widen(value + vector * LANES);
+          sum[vector] = sum[vector] * rescale + weight * widen(value + vector * LANES);
       }
     }
     for (int64_t vector = 0; vector < members * vectors; vector++) sums[vector] /= mass[vector / vectors];

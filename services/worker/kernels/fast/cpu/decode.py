@@ -1,4 +1,4 @@
-"""Decode steps on a CPU, in C. torch's products are made for many rows, and read the weights several times slower."""
+"""Decode steps on a CPU, in C. torch's GEMMs are tuned for many rows, and read weights several times more slowly."""
 
 import ctypes
 import functools
@@ -27,7 +27,7 @@ from trunkline.worker.quantization.base import Matrix
 from trunkline.worker.quantization.unquantized import PLAIN
 
 _DTYPES = (torch.float32, torch.bfloat16)
-_INPUT_MULTIPLE, _LEAST_OUTPUTS = 16, 4
+_INPUT_MULTIPLE, _MIN_OUTPUTS = 16, 4
 _FLAGS = ["-O3", "-march=native", "-ffp-contract=fast", "-fno-trapping-math", "-fopenmp", "-lm"]
 _FLAGS += [f"-DGOLDEN_RATIO={GOLDEN_RATIO}u", f"-DMIX_FIRST={MIX_FIRST}u", f"-DMIX_SECOND={MIX_SECOND}u"]
 
@@ -46,21 +46,21 @@ def _call(name: str, dtype: torch.dtype, tensors: list[Tensor | None], sizes: li
     return function(*pointers, *map(ctypes.c_int64, sizes), *map(ctypes.c_float, reals))
 
 
-def _refusal(op: WeightedOp, *matrices: tuple[int, int]) -> str | None:
+def _unsupported(op: WeightedOp, *matrices: tuple[int, int]) -> str | None:
     if op.unsupported_format() or op.dtype not in _DTYPES:
         return "it takes unquantised float32 or bfloat16 weights"
-    if any(inputs % _INPUT_MULTIPLE or outputs < _LEAST_OUTPUTS for outputs, inputs in matrices):
-        return f"it takes inputs in multiples of {_INPUT_MULTIPLE}, and at least {_LEAST_OUTPUTS} outputs"
-    return _compiler_refusal()
+    if any(inputs % _INPUT_MULTIPLE or outputs < _MIN_OUTPUTS for outputs, inputs in matrices):
+        return f"it takes inputs in multiples of {_INPUT_MULTIPLE}, and at least {_MIN_OUTPUTS} outputs"
+    return _missing_compiler()
 
 
-def _row_refusal(op: Op, width: int) -> str | None:
-    if op.dtype not in _DTYPES or width % _INPUT_MULTIPLE:
+def _unsupported_dim(op: Op, dim: int) -> str | None:
+    if op.dtype not in _DTYPES or dim % _INPUT_MULTIPLE:
         return f"it takes float32 or bfloat16 rows in multiples of {_INPUT_MULTIPLE}"
-    return _compiler_refusal()
+    return _missing_compiler()
 
 
-def _compiler_refusal() -> str | None:
+def _missing_compiler() -> str | None:
     return None if shutil.which(COMPILER) else f"it needs a C compiler named {COMPILER}"
 
 
@@ -68,26 +68,26 @@ class CpuLinear(GemmOp):
     formats = (PLAIN,)
     max_rows: float = 64  # With more, the GEMM is compute-bound, and torch's is faster.
 
-    def refusal(self) -> str | None:
-        return _refusal(self, (self.outputs, self.inputs))
+    def unsupported_reason(self) -> str | None:
+        return _unsupported(self, (self.outputs, self.inputs))
 
     def __call__(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         if len(x) > self.max_rows:
             return super().__call__(x, matrix, out)
         assert matrix.values.shape == (self.outputs, x.shape[1]) and matrix.values.dtype == self.dtype
-        product, sizes = torch.empty(len(x), self.outputs), [len(x), self.outputs, x.shape[1], torch.get_num_threads()]
-        _call("linear", self.dtype, [x.to(self.dtype).contiguous(), matrix.values, product], sizes)
-        out.copy_(product if matrix.bias is None else product + matrix.bias)
+        result, sizes = torch.empty(len(x), self.outputs), [len(x), self.outputs, x.shape[1], torch.get_num_threads()]
+        _call("linear", self.dtype, [x.to(self.dtype).contiguous(), matrix.values, result], sizes)
+        out.copy_(result if matrix.bias is None else result + matrix.bias)
 
 
 class CpuExperts(Experts):
     formats = (PLAIN,)
     max_rows: float = 128  # For each expert, on average.
 
-    def refusal(self) -> str | None:
+    def unsupported_reason(self) -> str | None:
         if self.has_bias:
             return "it takes no biases"
-        return _refusal(self, (2 * self.width, self.hidden), (self.hidden, self.width))
+        return _unsupported(self, (2 * self.intermediate, self.hidden), (self.hidden, self.intermediate))
 
     def __call__(
         self, x: Tensor, ids: Tensor, weights: Tensor, first: int, gate_up: Matrix, down: Matrix, out: Tensor
@@ -95,30 +95,31 @@ class CpuExperts(Experts):
         if (pairs := ids.numel()) / self.experts > self.max_rows:
             return super().__call__(x, ids, weights, first, gate_up, down, out)
         inputs = x.to(self.dtype).contiguous(), ids.short().contiguous(), weights.float().contiguous()
-        rows = torch.empty(pairs, max(self.hidden, self.width), dtype=self.dtype)
-        scratch = rows, torch.empty(pairs, max(self.hidden, 2 * self.width)), torch.empty(pairs, dtype=torch.int64)
+        rows = torch.empty(pairs, max(self.hidden, self.intermediate), dtype=self.dtype)
+        results = torch.empty(pairs, max(self.hidden, 2 * self.intermediate))
+        scratch = rows, results, torch.empty(pairs, dtype=torch.int64)
         total = torch.empty(len(x), self.hidden)
-        sizes = [len(x), self.top_k, first, self.held, self.hidden, self.width, torch.get_num_threads()]
+        sizes = [len(x), self.top_k, first, self.local_experts, self.hidden, self.intermediate, torch.get_num_threads()]
         _call("experts", self.dtype, [*inputs, gate_up.values, down.values, *scratch, total], sizes, *self.activation)
         out.copy_(total)
 
 
 class CpuAddNorm(AddNorm):
-    def refusal(self) -> str | None:
-        return _row_refusal(self, self.width)
+    def unsupported_reason(self) -> str | None:
+        return _unsupported_dim(self, self.dim)
 
     def __call__(self, x: Tensor, scale: float, residual: Tensor, weight: Tensor, out: Tensor) -> None:
         tensors = [x, residual, weight, out]
         if not all(tensor.dtype == self.dtype and tensor.is_contiguous() for tensor in tensors):
             return super().__call__(x, scale, residual, weight, out)
         assert x.shape == residual.shape == out.shape
-        sizes = [x.numel() // self.width, self.width]
-        _call("add_norm", self.dtype, [*tensors], sizes, scale, self.eps, self.gain_offset)
+        sizes = [x.numel() // self.dim, self.dim]
+        _call("add_norm", self.dtype, [*tensors], sizes, scale, self.eps, self.norm_offset)
 
 
 class CpuRopeStore(RopeStore):
-    def refusal(self) -> str | None:
-        return "it takes a cache of the model's type" if self.cache_dtype else _row_refusal(self, self.head_dim)
+    def unsupported_reason(self) -> str | None:
+        return "it takes a cache of the model's type" if self.cache_dtype else _unsupported_dim(self, self.head_dim)
 
     def __call__(
         self,
@@ -134,14 +135,14 @@ class CpuRopeStore(RopeStore):
         assert cos_sin.dtype == torch.float32 and qkv.dtype == self.dtype
         tensors = [qkv, norms, cos_sin, positions.int().contiguous(), rows.int().contiguous(), cache, query]
         sizes = [len(qkv), self.heads, self.kv_heads, self.head_dim, self.head_dim - self.unrotated, 1 + self.gated]
-        _call("rope_store", self.dtype, tensors, sizes, self.norm_eps or 0, self.gain_offset)
+        _call("rope_store", self.dtype, tensors, sizes, self.norm_eps or 0, self.norm_offset)
 
 
 class CpuDecodeAttention(DecodeAttention):
-    def refusal(self) -> str | None:
+    def unsupported_reason(self) -> str | None:
         if self.cache_dtype or self.window or self.has_sinks:
             return "it takes a cache of the model's type, with no window or sinks"
-        return _row_refusal(self, self.head_dim)
+        return _unsupported_dim(self, self.head_dim)
 
     def plan(self, page_table: Tensor, slots: Tensor, positions: Tensor) -> Any:
         return [tensor.int().contiguous() for tensor in (page_table, slots, positions)]
@@ -157,8 +158,8 @@ class CpuDecodeAttention(DecodeAttention):
 
 
 class CpuSample(SampleOp):
-    def refusal(self) -> str | None:
-        return _compiler_refusal()
+    def unsupported_reason(self) -> str | None:
+        return _missing_compiler()
 
     def _draw_with_noise(self, scores: Tensor, position: int, reals: Reals, settings: Integers) -> int:
         top = float(scores.max())

@@ -1,7 +1,7 @@
-"""On a CPU, the ops whose references round a row by its place in the batch.
+"""Batch-invariant kernels for a CPU, for the ops whose references round a row differently by its place in the batch.
 
-torch's products sum in an order that depends on the row count. Its `silu`, and its `add` with a factor, have one
-formula for whole vectors and another for the elements left over.
+torch's GEMMs sum in an order that depends on the row count. Its `silu`, and its `add` with a factor, have one formula
+for whole vectors and another for the remainder.
 """
 
 import math
@@ -30,11 +30,11 @@ class CpuInvariantSwiGlu(SwiGlu):
 
 class CpuInvariantAddNorm(AddNorm):
     def __call__(self, x: Tensor, scale: float, residual: Tensor, weight: Tensor, out: Tensor) -> None:
-        out.copy_(rms_norm(residual.copy_(x.float() * scale + residual), weight, self.eps, self.gain_offset))
+        out.copy_(rms_norm(residual.copy_(x.float() * scale + residual), weight, self.eps, self.norm_offset))
 
 
 class CpuInvariantPrefillAttention(PrefillAttention):
     def plan(self, page_table: Tensor, spans: list[Span]) -> Any:
-        """Each token as a decode."""
+        """Runs each token as a decode."""
         tokens = [Span(slot, start + at, 1) for slot, start, count in spans for at in range(count)]
         return self._page_lists(page_table, tokens)

@@ -33,39 +33,39 @@ def _silu(x):
 
 @triton.jit
 def gates(ba, inside, log_rate, bias, HEADS: tl.constexpr):
-    """The write strength and the log of the decay. Both are 0 outside, which leaves the state as it is."""
+    """Beta and the log of the decay. Both are 0 where masked, which leaves the state as it is."""
     b, a = tl.load(ba, inside, 0.0).to(tl.float32), tl.load(ba + HEADS, inside, 0.0).to(tl.float32) + bias
     step = tl.maximum(a, 0.0) + tl.log(1 + tl.exp(-tl.abs(a)))
     return tl.where(inside, tl.sigmoid(b), 0.0), tl.where(inside, -tl.exp(log_rate) * step, 0.0)
 
 
 @triton.jit
-def gated_norm(read, z, gain, eps):
-    return read * tl.rsqrt(tl.sum(read * read, -1, keep_dims=True) / read.shape[-1] + eps) * gain * _silu(z)
+def gated_norm(read, z, norm_weight, eps):
+    return read * tl.rsqrt(tl.sum(read * read, -1, keep_dims=True) / read.shape[-1] + eps) * norm_weight * _silu(z)
 
 
 @triton.jit
 def head_channels(head, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr):
-    """A head's channels of the history, and their columns in `qkvz`."""
+    """A head's channels of the conv state, and their columns in `qkvz`."""
     q_at, k_at, v_at = head_columns(head, KEY_HEADS, HEADS, K, V)
     channels = tl.arange(0, triton.next_power_of_2(2 * K + V))
     return channels, channels + tl.where(channels < K, q_at, tl.where(channels < 2 * K, k_at - K, v_at - 2 * K))
 
 
 @triton.jit
-def shift_history(history, inputs, count, channels, ROW: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr):
-    """Appends `count` rows of inputs to a head's history, which keeps the last ones."""
+def shift_conv(conv_state, inputs, count, channels, ROW: tl.constexpr, CONV_DIM: tl.constexpr, TAPS: tl.constexpr):
+    """Appends `count` rows of inputs to a head's conv state, which keeps the last TAPS - 1."""
     places = tl.arange(0, triton.next_power_of_2(TAPS))[:, None]
-    source, inside = count - (TAPS - 1) + places, (places < TAPS - 1) & (channels < WIDTH)
-    older = tl.load(history + (count + places) * WIDTH + channels, inside & (source < 0))
+    source, inside = count - (TAPS - 1) + places, (places < TAPS - 1) & (channels < CONV_DIM)
+    older = tl.load(conv_state + (count + places) * CONV_DIM + channels, inside & (source < 0))
     newer = tl.load(inputs + source.to(tl.int64) * ROW, inside & (source >= 0))
     tl.debug_barrier()
-    tl.store(history + places * WIDTH + channels, tl.where(source < 0, older, newer), inside)
+    tl.store(conv_state + places * CONV_DIM + channels, tl.where(source < 0, older, newer), inside)
 
 
 @triton.jit
 def head_states(states, strides, block, head, K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr):
-    """Where a head's history, memory and journal start."""
+    """Where a head's conv state, SSM state and journal start."""
     block = block.to(tl.int64)
     return (
         states[0] + block * strides[0] + head * ((TAPS - 1) * (2 * K + V)),
@@ -100,12 +100,12 @@ def updated(state, keys, updates, count, K: tl.constexpr, V: tl.constexpr):
 
 
 @triton.jit
-def settle(memory, journal, noted, updates, count, K: tl.constexpr, V: tl.constexpr, ROWS: tl.constexpr):
-    """Writes the journal's updates into the memory, and then `count` others, if there are any."""
+def flush_journal(ssm_state, journal, queued, updates, count, K: tl.constexpr, V: tl.constexpr, ROWS: tl.constexpr):
+    """Applies the journal's updates to the SSM state, then `count` more from `updates`, and empties the journal."""
     for first in range(0, K, ROWS):
         keys = first + tl.arange(0, ROWS)
-        places = memory + keys[:, None] * V + tl.arange(0, V)
-        state = updated(tl.load(places).to(tl.float32), keys, journal, noted, K, V)
+        places = ssm_state + keys[:, None] * V + tl.arange(0, V)
+        state = updated(tl.load(places).to(tl.float32), keys, journal, queued, K, V)
         if updates is not None:
             state = updated(state, keys, updates, count, K, V)
         tl.store(places, state, eviction_policy="evict_first")

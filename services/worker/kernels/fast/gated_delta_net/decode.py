@@ -10,6 +10,7 @@ from trunkline.worker.kernels.fast.gated_delta_net.common import (
     JOURNAL,
     UNIT_EPS,
     UPDATE_TAIL,
+    flush_journal,
     gated_norm,
     gates,
     head_channels,
@@ -17,26 +18,25 @@ from trunkline.worker.kernels.fast.gated_delta_net.common import (
     journal_length,
     log_decays_at,
     mix,
-    settle,
-    shift_history,
+    shift_conv,
     updated,
     with_strides,
 )
-from trunkline.worker.kernels.fast.runtime.launch import await_inputs, hand_over, multiprocessors, overlap, release_next
+from trunkline.worker.kernels.fast.runtime.launch import num_sms, pdl_args, pdl_sync, pdl_trigger, pdl_wait
 from trunkline.worker.kernels.ops.gated_delta_net import (
     DeltaDecode,
     DeltaDrafts,
     DeltaNet,
     DeltaStates,
-    DeltaTrail,
     DeltaWeights,
+    DraftUpdates,
 )
 
-_LEAST_DECAY = tl.constexpr(-1e-30)  # In the journal, 0 would mark an empty place.
+_MIN_DECAY = tl.constexpr(-1e-30)  # In the journal, 0 would mark an empty entry.
 
 
 @triton.jit
-def _fetch(start, COUNT: tl.constexpr):
+def _prefetch(start, COUNT: tl.constexpr):
     tl.inline_asm_elementwise(
         "{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0; "
         "@first cp.async.bulk.prefetch.L2.global [$1], $2; }",
@@ -49,28 +49,28 @@ def _fetch(start, COUNT: tl.constexpr):
 
 
 @triton.jit
-def _fetch_states(
+def _prefetch_states(
     states, strides, block, block_count, head,
     K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr, WITH_JOURNAL: tl.constexpr,
 ):  # fmt: skip
-    """The number at `block` may not be written yet, but then the only harm is a useless fetch into L2."""
+    """The index at `block` may not be written yet, but then the only harm is a useless prefetch into L2."""
     guess = tl.minimum(tl.maximum(tl.load(block, volatile=True), 0), block_count - 1)
-    history, memory, journal = head_states(states, strides, guess, head, K, V, TAPS)
+    conv_state, ssm_state, journal = head_states(states, strides, guess, head, K, V, TAPS)
     if WITH_JOURNAL:
-        _fetch(history, (TAPS - 1) * (2 * K + V))
-        _fetch(journal, JOURNAL * (K + V + UPDATE_TAIL))
-    _fetch(memory, K * V)
+        _prefetch(conv_state, (TAPS - 1) * (2 * K + V))
+        _prefetch(journal, JOURNAL * (K + V + UPDATE_TAIL))
+    _prefetch(ssm_state, K * V)
 
 
 @triton.jit
 def _head_weights(
     weights, head, columns, inside, CONVOLVED: tl.constexpr, HEADS: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr
 ):
-    convolution, rates, gain = weights
+    convolution, rates, norm_weight = weights
     taps = ()  # type: tuple
     for tap in tl.static_range(TAPS):
         taps += (tl.load(convolution + tap * CONVOLVED + columns, inside, 0.0),)
-    return taps, tl.load(rates + head), tl.load(rates + HEADS + head), tl.load(gain + tl.arange(0, V))
+    return taps, tl.load(rates + head), tl.load(rates + HEADS + head), tl.load(norm_weight + tl.arange(0, V))
 
 
 @triton.jit
@@ -80,7 +80,7 @@ def _add_triples(a, b, c, d, e, f):
 
 @triton.jit
 def _scales(q, k):
-    """Those that norm a query and a key, and the product of the normed two."""
+    """The L2-norm factors of a query and a key, and the dot product of the normed two."""
     q_squared, k_squared, product = tl.reduce((q * q, k * k, q * k), 0, _add_triples)
     q_scale, k_scale = tl.rsqrt(q_squared + UNIT_EPS) * q.shape[0] ** -0.5, tl.rsqrt(k_squared + UNIT_EPS)
     return q_scale, k_scale, product * q_scale * k_scale
@@ -93,10 +93,10 @@ def _folded(tile):
 
 
 @triton.jit
-def _note(update, k, written, log_decay, K: tl.constexpr, V: tl.constexpr):
+def _store_update(update, k, written, log_decay, K: tl.constexpr, V: tl.constexpr):
     tl.store(update + tl.arange(0, K), k)
     tl.store(update + K + tl.arange(0, V), written)
-    tl.store(update + K + V, tl.minimum(log_decay, _LEAST_DECAY))
+    tl.store(update + K + V, tl.minimum(log_decay, _MIN_DECAY))
 
 
 @triton.jit
@@ -112,140 +112,140 @@ def _decode(
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr,
     ROWS: tl.constexpr, FETCH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """S is never formed. The key and the query read the memory and the journal apart, and their reads are added."""
+    """The current S is never formed. The key and the query read the stored state and the journal separately."""
     CONVOLVED: tl.constexpr = 2 * KEY_HEADS * K + HEADS * V
-    WIDTH: tl.constexpr = 2 * K + V
+    CONV_DIM: tl.constexpr = 2 * K + V
     UPDATE: tl.constexpr = K + V + UPDATE_TAIL
     head, row = tl.program_id(0), tl.program_id(1)
     keys, values, places = tl.arange(0, K), tl.arange(0, V), tl.arange(0, JOURNAL)[:, None]
     channels, columns = head_channels(head, KEY_HEADS, HEADS, K, V)
-    inside = channels < WIDTH
+    inside = channels < CONV_DIM
     qkvz += row.to(tl.int64) * (CONVOLVED + HEADS * V)
-    release_next(PDL)
-    taps, log_rate, bias, gains = _head_weights(weights, head, columns, inside, CONVOLVED, HEADS, V, TAPS)
+    pdl_trigger(PDL)
+    taps, log_rate, bias, norm_weights = _head_weights(weights, head, columns, inside, CONVOLVED, HEADS, V, TAPS)
     if PDL and FETCH:
-        _fetch_states(states, strides, blocks + row, block_count, head, K, V, TAPS, FETCH > 1)
-    await_inputs(PDL)
+        _prefetch_states(states, strides, blocks + row, block_count, head, K, V, TAPS, FETCH > 1)
+    pdl_wait(PDL)
     block = tl.load(blocks + row)
-    history, memory, journal = head_states(states, strides, block, head, K, V, TAPS)
+    conv_state, ssm_state, journal = head_states(states, strides, block, head, K, V, TAPS)
     inputs = ()  # type: tuple
     for tap in tl.static_range(TAPS):
-        inputs += (tl.load(history + tap * WIDTH + channels if tap < TAPS - 1 else qkvz + columns, inside, 0.0),)
+        inputs += (tl.load(conv_state + tap * CONV_DIM + channels if tap < TAPS - 1 else qkvz + columns, inside, 0.0),)
     z = tl.load(qkvz + CONVOLVED + head * V + values).to(tl.float32)
-    strength, log_decay = gates(ba + row * 2 * HEADS + head, True, log_rate, bias, HEADS)
-    noted, log_kept, log_later = 0, log_decay, tl.zeros([JOURNAL, 1], tl.float32) + log_decay
+    beta, log_decay = gates(ba + row * 2 * HEADS + head, True, log_rate, bias, HEADS)
+    queued, log_kept, log_later = 0, log_decay, tl.zeros([JOURNAL, 1], tl.float32) + log_decay
     for place in tl.static_range(JOURNAL - 1):
         own = tl.load(log_decays_at(journal, place, K, V))
-        noted += (own != 0).to(tl.int32)
+        queued += (own != 0).to(tl.int32)
         log_kept += own
         log_later += tl.where(places < place, own, 0.0)
-    noted_keys = tl.load(journal + places * UPDATE + keys, places < noted, 0.0)
-    noted_values = tl.load(journal + places * UPDATE + K + values, places < noted, 0.0)
-    memory_tile = memory + tl.arange(0, ROWS)[:, None] * V + values
-    tile = tl.load(memory_tile, eviction_policy="evict_first")
+    queued_k = tl.load(journal + places * UPDATE + keys, places < queued, 0.0)
+    queued_v = tl.load(journal + places * UPDATE + K + values, places < queued, 0.0)
+    ssm_tile = ssm_state + tl.arange(0, ROWS)[:, None] * V + values
+    tile = tl.load(ssm_tile, eviction_policy="evict_first")
 
     mixed = mix(inputs, taps)
     q, k, v = tl.gather(mixed, keys, 0), tl.gather(mixed, K + keys, 0), tl.gather(mixed, 2 * K + values, 0)
-    faded, noted_values = mixed * tl.exp(log_kept), noted_values * tl.exp(log_later)
-    by_query = tl.sum(noted_keys * q, 1, keep_dims=True) * noted_values
-    by_key = tl.sum(noted_keys * k, 1, keep_dims=True) * noted_values
+    decayed, queued_v = mixed * tl.exp(log_kept), queued_v * tl.exp(log_later)
+    by_query = tl.sum(queued_k * q, 1, keep_dims=True) * queued_v
+    by_key = tl.sum(queued_k * k, 1, keep_dims=True) * queued_v
     for first in tl.static_range(0, K, ROWS):
         state, rows = tile.to(tl.float32), first + tl.arange(0, ROWS)
         if first + ROWS < K:
-            tile = tl.load(memory_tile + (first + ROWS) * V, eviction_policy="evict_first")
-        by_query += _folded(state * tl.gather(faded, rows, 0)[:, None])
-        by_key += _folded(state * tl.gather(faded, K + rows, 0)[:, None])
+            tile = tl.load(ssm_tile + (first + ROWS) * V, eviction_policy="evict_first")
+        by_query += _folded(state * tl.gather(decayed, rows, 0)[:, None])
+        by_key += _folded(state * tl.gather(decayed, K + rows, 0)[:, None])
     read, recalled = _total(by_query), _total(by_key)
-    q_scale, k_scale, alike = _scales(q, k)
-    written = strength * (v - recalled * k_scale)
-    tl.store(out + (row * HEADS + head) * V + values, gated_norm(read * q_scale + alike * written, z, gains, eps))
+    q_scale, k_scale, qk = _scales(q, k)
+    written = beta * (v - recalled * k_scale)
+    tl.store(out + (row * HEADS + head) * V + values, gated_norm(read * q_scale + qk * written, z, norm_weights, eps))
 
     tl.debug_barrier()
     for tap in tl.static_range(1, TAPS):
-        tl.store(history + (tap - 1) * WIDTH + channels, inputs[tap], inside)
-    # Padding rows share a block. Were its journal to change, a program's threads could take different branches.
+        tl.store(conv_state + (tap - 1) * CONV_DIM + channels, inputs[tap], inside)
+    # Padding rows share a block. If its journal changed, a program's threads could take different branches.
     if block != 0:
-        _note(journal + noted * UPDATE, k * k_scale, written, log_decay, K, V)
-    if noted == JOURNAL - 1:
+        _store_update(journal + queued * UPDATE, k * k_scale, written, log_decay, K, V)
+    if queued == JOURNAL - 1:
         tl.debug_barrier()
-        settle(memory, journal, JOURNAL, None, 0, K, V, ROWS)
+        flush_journal(ssm_state, journal, JOURNAL, None, 0, K, V, ROWS)
 
 
 @triton.jit(do_not_specialize=["block_count"])
 def _try_drafts(
-    qkvz, ba, weights, states, strides, blocks, block_count, out, trail, eps,
+    qkvz, ba, weights, states, strides, blocks, block_count, out, drafts, eps,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr,
     ROUNDS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """A program holds one head's S in registers. Each round reads it and the earlier rounds' updates apart."""
+    """A program keeps one head's S in registers. Each round reads it and the earlier rounds' updates separately."""
     CONVOLVED: tl.constexpr = 2 * KEY_HEADS * K + HEADS * V
-    WIDTH: tl.constexpr = 2 * K + V
+    CONV_DIM: tl.constexpr = 2 * K + V
     head, sequence = tl.program_id(0), tl.program_id(1)
     keys, values = tl.arange(0, K), tl.arange(0, V)
     channels, columns = head_channels(head, KEY_HEADS, HEADS, K, V)
-    inside = channels < WIDTH
-    release_next(PDL)
-    taps, log_rate, bias, gains = _head_weights(weights, head, columns, inside, CONVOLVED, HEADS, V, TAPS)
+    inside = channels < CONV_DIM
+    pdl_trigger(PDL)
+    taps, log_rate, bias, norm_weights = _head_weights(weights, head, columns, inside, CONVOLVED, HEADS, V, TAPS)
     if PDL:
-        _fetch_states(states, strides, blocks + sequence, block_count, head, K, V, TAPS, True)
-    await_inputs(PDL)
-    history, memory, journal = head_states(states, strides, tl.load(blocks + sequence), head, K, V, TAPS)
+        _prefetch_states(states, strides, blocks + sequence, block_count, head, K, V, TAPS, True)
+    pdl_wait(PDL)
+    conv_state, ssm_state, journal = head_states(states, strides, tl.load(blocks + sequence), head, K, V, TAPS)
     inputs, rounds = (), ()  # type: tuple, tuple
     for tap in tl.static_range(TAPS - 1):
-        inputs += (tl.load(history + tap * WIDTH + channels, inside, 0.0),)
+        inputs += (tl.load(conv_state + tap * CONV_DIM + channels, inside, 0.0),)
     for number in tl.static_range(ROUNDS):
         row = number * tl.num_programs(1) + sequence
         own = qkvz + row * (CONVOLVED + HEADS * V)
         inputs += (tl.load(own + columns, inside, 0.0),)
         z = tl.load(own + CONVOLVED + head * V + values).to(tl.float32)
         rounds += ((row, z, gates(ba + row * 2 * HEADS + head, True, log_rate, bias, HEADS)),)
-    state = tl.load(memory + keys[:, None] * V + values).to(tl.float32)
+    state = tl.load(ssm_state + keys[:, None] * V + values).to(tl.float32)
     state = updated(state, keys, journal, journal_length(journal, K, V), K, V)
     places = tl.arange(0, max(JOURNAL, triton.next_power_of_2(ROUNDS)))[:, None]
-    noted_keys, noted_values = tl.zeros([places.shape[0], K], tl.float32), tl.zeros([places.shape[0], V], tl.float32)
+    queued_k, queued_v = tl.zeros([places.shape[0], K], tl.float32), tl.zeros([places.shape[0], V], tl.float32)
     kept = 1.0
     for number in tl.static_range(ROUNDS):
-        row, z, strength_and_decay = rounds[number]
-        strength, log_decay = strength_and_decay
+        row, z, beta_and_decay = rounds[number]
+        beta, log_decay = beta_and_decay
         mixed = mix(inputs[number : number + TAPS], taps)
         q, k, v = tl.gather(mixed, keys, 0), tl.gather(mixed, K + keys, 0), tl.gather(mixed, 2 * K + values, 0)
-        q_scale, k_scale, alike = _scales(q, k)
-        kept, noted_values = kept * tl.exp(log_decay), noted_values * tl.exp(log_decay)
+        q_scale, k_scale, qk = _scales(q, k)
+        kept, queued_v = kept * tl.exp(log_decay), queued_v * tl.exp(log_decay)
         by_query, by_key = _folded(state * q[:, None]) * kept, _folded(state * k[:, None]) * kept
         if number:
-            by_query += _folded(tl.sum(noted_keys * q, 1, keep_dims=True) * noted_values)
-            by_key += _folded(tl.sum(noted_keys * k, 1, keep_dims=True) * noted_values)
-        written = strength * (v - _total(by_key) * k_scale)
-        read = _total(by_query) * q_scale + alike * written
-        noted_keys = tl.where(places == number, k * k_scale, noted_keys)
-        noted_values = tl.where(places == number, written, noted_values)
-        tl.store(out + (row * HEADS + head) * V + values, gated_norm(read, z, gains, eps))
+            by_query += _folded(tl.sum(queued_k * q, 1, keep_dims=True) * queued_v)
+            by_key += _folded(tl.sum(queued_k * k, 1, keep_dims=True) * queued_v)
+        written = beta * (v - _total(by_key) * k_scale)
+        read = _total(by_query) * q_scale + qk * written
+        queued_k = tl.where(places == number, k * k_scale, queued_k)
+        queued_v = tl.where(places == number, written, queued_v)
+        tl.store(out + (row * HEADS + head) * V + values, gated_norm(read, z, norm_weights, eps))
         place = (sequence * HEADS + head) * ROUNDS + number
-        tl.store(trail[0] + place * WIDTH + channels, inputs[TAPS - 1 + number], inside)
-        _note(trail[1] + place * (K + V + UPDATE_TAIL), k * k_scale, written, log_decay, K, V)
+        tl.store(drafts[0] + place * CONV_DIM + channels, inputs[TAPS - 1 + number], inside)
+        _store_update(drafts[1] + place * (K + V + UPDATE_TAIL), k * k_scale, written, log_decay, K, V)
 
 
-@triton.jit(do_not_specialize=["trail_sequences"])
+@triton.jit(do_not_specialize=["draft_sequences"])
 def _commit(
-    states, strides, spacings, blocks, trails, trail_sequences, counts,
+    states, strides, spacings, blocks, pending, draft_sequences, counts,
     HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr, ROUNDS: tl.constexpr,
     ROWS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    WIDTH: tl.constexpr = 2 * K + V
+    CONV_DIM: tl.constexpr = 2 * K + V
     head, sequence, layer = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
-    hand_over(PDL)
+    pdl_sync(PDL)
     count = tl.load(counts + sequence).to(tl.int32)
     if count:
         own = (states[0] + layer * spacings[0], states[1] + layer * spacings[1], states[2] + layer * spacings[2])
-        history, memory, journal = head_states(own, strides, tl.load(blocks + sequence), head, K, V, TAPS)
-        first = ((layer * trail_sequences + sequence) * HEADS + head) * ROUNDS
-        channels = tl.arange(0, triton.next_power_of_2(WIDTH))
-        shift_history(history, trails[0] + first * WIDTH + channels, count, channels, WIDTH, WIDTH, TAPS)
-        updates = trails[1] + first * (K + V + UPDATE_TAIL)
-        settle(memory, journal, journal_length(journal, K, V), updates, count, K, V, ROWS)
+        conv_state, ssm_state, journal = head_states(own, strides, tl.load(blocks + sequence), head, K, V, TAPS)
+        first = ((layer * draft_sequences + sequence) * HEADS + head) * ROUNDS
+        channels = tl.arange(0, triton.next_power_of_2(CONV_DIM))
+        shift_conv(conv_state, pending[0] + first * CONV_DIM + channels, count, channels, CONV_DIM, CONV_DIM, TAPS)
+        updates = pending[1] + first * (K + V + UPDATE_TAIL)
+        flush_journal(ssm_state, journal, journal_length(journal, K, V), updates, count, K, V, ROWS)
 
 
-def _shape_refusal(op: DeltaNet) -> str | None:
+def _unsupported_heads(op: DeltaNet) -> str | None:
     if any(dim not in (16, 32, 64, 128) for dim in (op.key_dim, op.value_dim)):
         return f"it needs heads of 16, 32, 64 or 128 channels, not {op.key_dim} and {op.value_dim}"
     return None
@@ -255,17 +255,17 @@ class DecodeTile(NamedTuple):
     rows: int  # Of S, held at once.
     warps: int
     registers: int
-    fetch: int  # Into L2, ahead of the wait: 0 for nothing, 1 for the memory, and 2 for all states.
+    fetch: int  # What to prefetch into L2 before `pdl_wait`: 0 for nothing, 1 for the SSM state, 2 for all states.
 
 
 class TritonDeltaDecode(DeltaDecode):
-    """The memory is read for every token, and written for one in a journal's length."""
+    """The SSM state is read for every token, but written only when the journal is full."""
 
-    def refusal(self) -> str | None:
-        return _shape_refusal(self)
+    def unsupported_reason(self) -> str | None:
+        return _unsupported_heads(self)
 
     def tile(self, tokens: int) -> DecodeTile:
-        if tokens * self.heads <= 2 * multiprocessors(self.device):
+        if tokens * self.heads <= 2 * num_sms(self.device):
             return DecodeTile(64, 4, 255, 2)
         return DecodeTile(32, 4, 128, 0)
 
@@ -274,9 +274,9 @@ class TritonDeltaDecode(DeltaDecode):
     ) -> None:
         tile = self.tile(len(plan))
         _decode[(self.heads, len(plan))](
-            qkvz, ba, tuple(weights), *with_strides(states), plan, len(states.memory), out, self.eps,
+            qkvz, ba, tuple(weights), *with_strides(states), plan, len(states.ssm_state), out, self.eps,
             self.key_heads, self.heads, self.key_dim, self.value_dim, self.taps, min(tile.rows, self.key_dim),
-            tile.fetch, num_warps=tile.warps, maxnreg=tile.registers, **overlap(self.device),
+            tile.fetch, num_warps=tile.warps, maxnreg=tile.registers, **pdl_args(self.device),
         )  # fmt: skip
 
 
@@ -284,22 +284,22 @@ class TritonDeltaDrafts(DeltaDrafts):
     warps = 8
     commit_rows, commit_warps = 64, 4
 
-    def refusal(self) -> str | None:
-        return _shape_refusal(self)
+    def unsupported_reason(self) -> str | None:
+        return _unsupported_heads(self)
 
     def __call__(
         self, qkvz: Tensor, ba: Tensor, weights: DeltaWeights, states: DeltaStates, plan: Tensor, out: Tensor,
-        trail: DeltaTrail,
+        drafts: DraftUpdates,
     ) -> None:  # fmt: skip
         _try_drafts[(self.heads, len(plan))](
-            qkvz, ba, tuple(weights), *with_strides(states), plan, len(states.memory), out, tuple(trail), self.eps,
+            qkvz, ba, tuple(weights), *with_strides(states), plan, len(states.ssm_state), out, tuple(drafts), self.eps,
             self.key_heads, self.heads, self.key_dim, self.value_dim, self.taps, self.rounds,
-            num_warps=self.warps, **overlap(self.device),
+            num_warps=self.warps, **pdl_args(self.device),
         )  # fmt: skip
 
-    def commit(self, layers: DeltaStates, plan: Tensor, trails: DeltaTrail, counts: Tensor) -> None:
-        _commit[(self.heads, len(plan), len(layers.memory))](
-            *with_strides(layers), tuple(each.stride(0) for each in layers), plan, tuple(trails),
-            trails.inputs.shape[1], counts, self.heads, self.key_dim, self.value_dim, self.taps, self.rounds,
-            min(self.commit_rows, self.key_dim), num_warps=self.commit_warps, **overlap(self.device),
+    def commit(self, layers: DeltaStates, plan: Tensor, pending: DraftUpdates, counts: Tensor) -> None:
+        _commit[(self.heads, len(plan), len(layers.ssm_state))](
+            *with_strides(layers), tuple(each.stride(0) for each in layers), plan, tuple(pending),
+            pending.inputs.shape[1], counts, self.heads, self.key_dim, self.value_dim, self.taps, self.rounds,
+            min(self.commit_rows, self.key_dim), num_warps=self.commit_warps, **pdl_args(self.device),
         )  # fmt: skip

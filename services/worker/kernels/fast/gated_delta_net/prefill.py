@@ -1,4 +1,4 @@
-"""The gated delta net over runs of tokens: convolve, solve all chunks side by side, carry S through them, and norm."""
+"""The chunked gated delta rule: convolve, solve all chunks in parallel, scan S through them, and norm."""
 
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from trunkline.worker.kernels.fast.gated_delta_net.common import (
     UNIT_EPS,
+    flush_journal,
     gated_norm,
     gates,
     head_channels,
@@ -16,11 +17,10 @@ from trunkline.worker.kernels.fast.gated_delta_net.common import (
     head_states,
     journal_length,
     mix,
-    settle,
-    shift_history,
+    shift_conv,
     with_strides,
 )
-from trunkline.worker.kernels.fast.runtime.launch import generation, multiprocessors, tensor_core_refusal
+from trunkline.worker.kernels.fast.runtime.launch import num_sms, sm_major, unsupported_by_tensor_cores
 from trunkline.worker.kernels.host_copy import upload
 from trunkline.worker.kernels.ops.attention import Span
 from trunkline.worker.kernels.ops.gated_delta_net import CHUNK, DeltaPrefill, DeltaStates, DeltaWeights
@@ -39,15 +39,15 @@ def _read_chunk(chunks, number):
 
 @triton.jit
 def _convolved(
-    inputs, history, convolution, done, tokens, inside,
-    DIM: tl.constexpr, ROW: tl.constexpr, WIDTH: tl.constexpr, CONVOLVED: tl.constexpr, TAPS: tl.constexpr,
+    inputs, conv_state, convolution, done, tokens, inside,
+    DIM: tl.constexpr, ROW: tl.constexpr, CONV_DIM: tl.constexpr, CONVOLVED: tl.constexpr, TAPS: tl.constexpr,
 ):  # fmt: skip
-    """`inputs` is at the chunk's first row, which follows `done` rows of its span. Before those comes the history."""
+    """`inputs` is at the chunk's first row, after `done` rows of its span. Before those comes the conv state."""
     channels = tl.arange(0, DIM)
     shifted, taps = (), ()  # type: tuple, tuple
     for tap in tl.static_range(TAPS):
         source = tokens + (tap - (TAPS - 1))
-        rows = tl.where(done + source < 0, history + (source + TAPS - 1) * WIDTH, inputs + source * ROW)
+        rows = tl.where(done + source < 0, conv_state + (source + TAPS - 1) * CONV_DIM, inputs + source * ROW)
         shifted += (tl.load(tl.multiple_of(rows, [16, 16]) + channels, inside, 0.0),)
         taps += (tl.load(convolution + tap * CONVOLVED + channels + 0 * tokens),)  # In the inputs' layout.
     return mix(shifted, taps)
@@ -62,32 +62,32 @@ def _convolve(
     """A program takes some of a chunk's rows of one query, key or value."""
     CONVOLVED: tl.constexpr = 2 * KEY_HEADS * K + HEADS * V
     ROW: tl.constexpr = CONVOLVED + HEADS * V
-    WIDTH: tl.constexpr = 2 * K + V
+    CONV_DIM: tl.constexpr = 2 * K + V
     part, tokens = tl.program_id(0), tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     row, place, done, left = _read_chunk(chunks, tl.program_id(2))
     block, inside = tl.load(page_table + place, done == 0, 0), tokens < left
     qkvz, mixed = qkvz + row * ROW, mixed + (row + tokens) * CONVOLVED
     if part < 2 * KEY_HEADS:
         column, head = part * K, part % KEY_HEADS * (HEADS // KEY_HEADS)
-        history = head_states(states, strides, block, head, K, V, TAPS)[0] + part // KEY_HEADS * K
+        conv_state = head_states(states, strides, block, head, K, V, TAPS)[0] + part // KEY_HEADS * K
         x = _convolved(
-            qkvz + column, history, convolution + column, done, tokens, inside, K, ROW, WIDTH, CONVOLVED, TAPS
+            qkvz + column, conv_state, convolution + column, done, tokens, inside, K, ROW, CONV_DIM, CONVOLVED, TAPS
         )
         scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) + UNIT_EPS) * tl.where(part < KEY_HEADS, K**-0.5, 1.0)
         tl.store(mixed + column + tl.arange(0, K), x * scale, inside)
     else:
         head = part - 2 * KEY_HEADS
         column = 2 * KEY_HEADS * K + head * V
-        history = head_states(states, strides, block, head, K, V, TAPS)[0] + 2 * K
+        conv_state = head_states(states, strides, block, head, K, V, TAPS)[0] + 2 * K
         v = _convolved(
-            qkvz + column, history, convolution + column, done, tokens, inside, V, ROW, WIDTH, CONVOLVED, TAPS
+            qkvz + column, conv_state, convolution + column, done, tokens, inside, V, ROW, CONV_DIM, CONVOLVED, TAPS
         )
         tl.store(mixed + column + tl.arange(0, V), v, inside)
 
 
 @triton.jit
 def _invert(lower, dtype: tl.constexpr):
-    """(I + lower)^-1, by doubling inverted blocks along the diagonal. A power series would overflow on like keys."""
+    """(I + lower)^-1, by doubling inverted blocks along the diagonal. A power series would overflow on similar keys."""
     i, j = tl.arange(0, _CHUNK)[:, None], tl.arange(0, _CHUNK)[None, :]
     inverse = tl.where(i == j, 1.0, tl.where(i ^ j == 1, -lower, 0.0))
     negated = (-lower).to(dtype)
@@ -99,13 +99,13 @@ def _invert(lower, dtype: tl.constexpr):
 
 @triton.jit
 def _solve_chunk(
-    qkvz, ba, rates, states, strides, page_table, chunks, mixed, squares, fades,
+    qkvz, ba, rates, states, strides, page_table, chunks, mixed, squares, decays,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr,
 ):  # fmt: skip
-    """All that does not depend on S. A span's first chunk also moves its history on, and empties its journal.
+    """All that does not depend on S. A span's first chunk also advances its conv state, and flushes its journal.
 
-    A token's row of `squares` has the share of each token's error in what it writes, and then its query's scores.
-    Its `fades` are the decay from the chunk's start to it, and that from it to the chunk's end.
+    A token's row of `squares` has its row of the triangular system's inverse, times beta, and then its query's scores.
+    Its `decays` are the decay from the chunk's start to it, and that from it to the chunk's end.
     """
     CONVOLVED: tl.constexpr = 2 * KEY_HEADS * K + HEADS * V
     ROW: tl.constexpr = CONVOLVED + HEADS * V
@@ -119,43 +119,45 @@ def _solve_chunk(
     q, k = tl.load(mixed + q_at, inside, 0.0), tl.load(mixed + k_at, inside, 0.0)
 
     log_rate, bias = tl.load(rates + head), tl.load(rates + HEADS + head)
-    strength, log_decay = gates(ba + (row + tokens) * 2 * HEADS + head, tokens < left, log_rate, bias, HEADS)
+    beta, log_decay = gates(ba + (row + tokens) * 2 * HEADS + head, tokens < left, log_rate, bias, HEADS)
     log_kept = tl.cumsum(log_decay, 0)
-    fades += (row * HEADS + head * tl.minimum(left, _CHUNK)) * 2 + tokens
-    tl.store(fades, tl.exp(log_kept), tokens < left)
-    tl.store(fades + tl.minimum(left, _CHUNK), tl.exp(tl.min(log_kept) - log_kept), tokens < left)
+    decays += (row * HEADS + head * tl.minimum(left, _CHUNK)) * 2 + tokens
+    tl.store(decays, tl.exp(log_kept), tokens < left)
+    tl.store(decays + tl.minimum(left, _CHUNK), tl.exp(tl.min(log_kept) - log_kept), tokens < left)
 
     squares += ((row + tokens[:, None]) * HEADS + head) * (2 * _CHUNK) + tokens
-    fade = tl.exp(tl.where(tokens[:, None] >= tokens, log_kept[:, None] - log_kept, float("-inf")))
-    tl.store(squares + _CHUNK, tl.dot(q, k.T) * fade, inside)
-    lower = tl.where(tokens[:, None] > tokens, tl.dot(k, k.T) * fade * strength[:, None], 0.0)
+    decay_of = tl.exp(tl.where(tokens[:, None] >= tokens, log_kept[:, None] - log_kept, float("-inf")))
+    tl.store(squares + _CHUNK, tl.dot(q, k.T) * decay_of, inside)
+    lower = tl.where(tokens[:, None] > tokens, tl.dot(k, k.T) * decay_of * beta[:, None], 0.0)
     # No entry exceeds 1, so float16 has the range, and it has three more bits than bfloat16.
-    tl.store(squares, _invert(lower, tl.float16 if dtype == tl.bfloat16 else dtype) * strength, inside)
+    tl.store(squares, _invert(lower, tl.float16 if dtype == tl.bfloat16 else dtype) * beta, inside)
     if done == 0:
-        history, memory, journal = head_states(states, strides, tl.load(page_table + place), head, K, V, TAPS)
+        conv_state, ssm_state, journal = head_states(states, strides, tl.load(page_table + place), head, K, V, TAPS)
         channels, columns = head_channels(head, KEY_HEADS, HEADS, K, V)
-        shift_history(history, qkvz + row * ROW + columns, left, channels, ROW, 2 * K + V, TAPS)
-        noted = journal_length(journal, K, V)
-        if noted:
-            settle(memory, journal, noted, None, 0, K, V, 16)
+        shift_conv(conv_state, qkvz + row * ROW + columns, left, channels, ROW, 2 * K + V, TAPS)
+        queued = journal_length(journal, K, V)
+        if queued:
+            flush_journal(ssm_state, journal, queued, None, 0, K, V, 16)
 
 
 @triton.jit
 def _scan_span(
-    states, strides, page_table, chunks, mixed, squares, fades, out,
+    states, strides, page_table, chunks, mixed, squares, decays, out,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr,
     BLOCK_V: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """Takes some columns of S through a span. Transposed, S is each product's left side, and can stay in registers."""
+    """Scans some columns of S through a span. Transposed, S is each dot's left operand, and can stay in registers."""
     CONVOLVED: tl.constexpr = 2 * KEY_HEADS * K + HEADS * V
     dtype: tl.constexpr = mixed.dtype.element_ty
     part, head = tl.program_id(0), tl.program_id(1)
     row, place, _, count = _read_chunk(chunks, tl.program_id(2))
     tokens, keys, values = tl.arange(0, _CHUNK), tl.arange(0, K), part * BLOCK_V + tl.arange(0, BLOCK_V)
     q_at, k_at, v_at = head_columns(head, KEY_HEADS, HEADS, K, V)
-    memory = head_states(states, strides, tl.load(page_table + place), head, K, V, TAPS)[1] + keys * V + values[:, None]
-    state = tl.load(memory).to(tl.float32)
-    # Both serve the fetching ahead: it works best for a product's operands, and for a value in each thread.
+    ssm_state = (
+        head_states(states, strides, tl.load(page_table + place), head, K, V, TAPS)[1] + keys * V + values[:, None]
+    )
+    state = tl.load(ssm_state).to(tl.float32)
+    # Both help software pipelining, which works best for a dot's operands and for one value in each thread.
     identity, lanes = tl.where(tokens[:, None] == tokens, 1.0, 0.0).to(dtype), tl.arange(0, 4 * _CHUNK)
     for done in tl.range(0, count, _CHUNK, num_stages=STAGES):
         first, size = row + done, tl.minimum(count - done, _CHUNK)
@@ -165,10 +167,10 @@ def _scan_span(
         v = tl.load(own + v_at + values, inside, 0.0)
         square = squares + first * (HEADS * 2 * _CHUNK) + by_head * (2 * _CHUNK) + tokens
         shares, scores = tl.load(square, inside, 0.0), tl.load(square + _CHUNK, inside, 0.0)
-        fade = fades + (first * HEADS + head * size) * 2
-        both = tl.load(fade + lanes // _CHUNK % 2 * size + lanes % _CHUNK, lanes % _CHUNK < size, 0.0)
+        decay_of = decays + (first * HEADS + head * size) * 2
+        both = tl.load(decay_of + lanes // _CHUNK % 2 * size + lanes % _CHUNK, lanes % _CHUNK < size, 0.0)
         kept, left = tl.gather(both, tokens, 0), tl.gather(both, _CHUNK + tokens, 0)
-        decay = tl.load(fade + size - 1)
+        decay = tl.load(decay_of + size - 1)
         rounded = state.to(dtype)
         errors = tl.dot(v.T, identity, tl.dot(rounded, k.T) * -kept)
         read = tl.dot(rounded, q.T) * kept
@@ -176,12 +178,12 @@ def _scan_span(
         read = tl.dot(written.to(dtype), scores.T, read)
         state = tl.dot((written * left).to(dtype), k, state * decay)
         tl.store(out + first * (HEADS * V) + by_head * V + values, read.to(dtype).T, inside)
-    tl.store(memory, state)
+    tl.store(ssm_state, state)
 
 
 @triton.jit(do_not_specialize=["first_row", "end_row"])
 def _norm_rows(
-    qkvz, gain, out, first_row, end_row, eps,
+    qkvz, norm_weight, out, first_row, end_row, eps,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     CONVOLVED: tl.constexpr = 2 * KEY_HEADS * K + HEADS * V
@@ -190,7 +192,7 @@ def _norm_rows(
     columns = tl.program_id(0) * V + values
     out += rows * (HEADS * V) + columns
     z = tl.load(qkvz + rows * (CONVOLVED + HEADS * V) + CONVOLVED + columns, inside, 0.0).to(tl.float32)
-    tl.store(out, gated_norm(tl.load(out, inside, 0.0).to(tl.float32), z, tl.load(gain + values), eps), inside)
+    tl.store(out, gated_norm(tl.load(out, inside, 0.0).to(tl.float32), z, tl.load(norm_weight + values), eps), inside)
 
 
 class _PrefillPlan(NamedTuple):
@@ -204,17 +206,17 @@ class TritonDeltaPrefill(DeltaPrefill):
     convolve_rows, convolve_warps = 16, 4
     solve_registers = 168
 
-    def refusal(self) -> str | None:
-        # On Hopper, Triton 3.6 miscompiles chains of narrower products into stray reads (triton-lang/triton#11366).
+    def unsupported_reason(self) -> str | None:
+        # On Hopper, Triton 3.6 miscompiles chains of narrower dots into stray reads (triton-lang/triton#11366).
         if (self.key_dim, self.value_dim) != (128, 128):
             return f"it needs heads of 128 channels, not {self.key_dim} and {self.value_dim}"
-        return tensor_core_refusal(self)
+        return unsupported_by_tensor_cores(self)
 
     def scan_tile(self, spans: int) -> tuple[int, int, int]:
         """Columns of S, warps and stages."""
-        if generation(self.device) not in (9, 10):
+        if sm_major(self.device) not in (9, 10):
             return min(self.value_dim, 64), 4, 1
-        return (64, 4, 3) if 2 * spans * self.heads <= multiprocessors(self.device) else (128, 8, 3)
+        return (64, 4, 3) if 2 * spans * self.heads <= num_sms(self.device) else (128, 8, 3)
 
     def plan(self, page_table: Tensor, spans: list[Span], first_row: int) -> _PrefillPlan:
         chunks, row = [], first_row
@@ -230,18 +232,18 @@ class TritonDeltaPrefill(DeltaPrefill):
         page_table, chunks, spans, rows = plan
         shapes = self.key_heads, self.heads, self.key_dim, self.value_dim
         mixed, squares = qkvz.new_empty(rows.stop, self.convolved), qkvz.new_empty(rows.stop, self.heads, 2 * CHUNK)
-        fades = qkvz.new_empty(rows.stop * self.heads * 2, dtype=torch.float32)  # By chunk, head, kind and token.
+        decays = qkvz.new_empty(rows.stop * self.heads * 2, dtype=torch.float32)  # By chunk, head, kind and token.
         shared = *with_strides(states), page_table, chunks, mixed
         _convolve[(2 * self.key_heads + self.heads, CHUNK // self.convolve_rows, len(chunks))](
             qkvz, weights.convolution, *shared, *shapes, self.taps, self.convolve_rows, num_warps=self.convolve_warps
         )
         _solve_chunk[(self.heads, len(chunks))](
-            qkvz, ba, weights.rates, *shared, squares, fades, *shapes, self.taps, maxnreg=self.solve_registers
+            qkvz, ba, weights.rates, *shared, squares, decays, *shapes, self.taps, maxnreg=self.solve_registers
         )
         columns, warps, stages = self.scan_tile(spans)
         _scan_span[(self.value_dim // columns, self.heads, spans)](
-            *shared, squares, fades, out, *shapes, self.taps, columns, stages, num_warps=warps
+            *shared, squares, decays, out, *shapes, self.taps, columns, stages, num_warps=warps
         )
         _norm_rows[(self.heads, triton.cdiv(len(rows), _NORM_ROWS))](
-            qkvz, weights.gain, out, rows.start, rows.stop, self.eps, *shapes, _NORM_ROWS
+            qkvz, weights.norm_weight, out, rows.start, rows.stop, self.eps, *shapes, _NORM_ROWS
         )

@@ -1,11 +1,11 @@
-"""Quantised weights inside kernels, and FP8 activations."""
+"""Dequantising weights inside kernels, and quantising activations to FP8."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from trunkline.worker.kernels.fast.runtime.launch import hand_over, overlap, tensor_core_refusal
+from trunkline.worker.kernels.fast.runtime.launch import pdl_args, pdl_sync, unsupported_by_tensor_cores
 from trunkline.worker.kernels.ops.dense import WeightedOp
 from trunkline.worker.quantization.base import Matrix, WeightFormat
 from trunkline.worker.quantization.fp4 import NVFP4
@@ -13,18 +13,18 @@ from trunkline.worker.quantization.fp8 import E4M3, E4M3_MAX, FP8
 
 _E4M3_MAX = tl.constexpr(E4M3_MAX)
 _GROUPS_PER_PROGRAM = 16
-_REGROUPED_BYTES = 64 << 20  # At a time. It takes several times that, and in a weight update the cache has the rest.
+_REGROUPED_BYTES = 64 << 20  # At a time. Repacking needs several times that, and little is free in a weight update.
 
 
-def format_refusal(op: WeightedOp, *inputs: int) -> str | None:
+def unsupported_weights(op: WeightedOp, *inputs: int) -> str | None:
     format = op.format
     if format.kind == FP8 and op.device.type == "cuda" and torch.cuda.get_device_capability(op.device) < (8, 9):
         return "FP8 needs an Ada or Hopper GPU, or later"
     if format.kind == FP8 and (format.block < 32 or any(size % format.block for size in inputs)):
         return f"it needs whole FP8 blocks of 32 or more, not {inputs} in blocks of {format.block}"
     if format.is_four_bit and any(size % 32 for size in inputs):
-        return f"it needs widths that are multiples of 32, not {inputs}"
-    return op.unsupported_format() or tensor_core_refusal(op, *inputs)
+        return f"it needs dimensions that are multiples of 32, not {inputs}"
+    return op.unsupported_format() or unsupported_by_tensor_cores(op, *inputs)
 
 
 def regroup_codes(format: WeightFormat, matrix: Matrix) -> Matrix:
@@ -63,8 +63,8 @@ _E4M3_SCALES = """
     mov.b32 power, 0x7B807B80;
     shl.b32 low, $5, 4;  and.b32 low, low, 0x07F007F0;   fma.rn.bf16x2 low, low, power, zero;
     shr.u32 high, $5, 4; and.b32 high, high, 0x07F007F0; fma.rn.bf16x2 high, high, power, zero;"""
-_WIDEN_NVFP4 = tl.constexpr(_REGISTERS + _E4M3_SCALES + _CODES)
-_WIDEN_MXFP4 = tl.constexpr(_REGISTERS + "shl.b32 low, $5, 7; mov.b32 high, low;" + _CODES)
+_DEQUANTIZE_NVFP4 = tl.constexpr(_REGISTERS + _E4M3_SCALES + _CODES)
+_DEQUANTIZE_MXFP4 = tl.constexpr(_REGISTERS + "shl.b32 low, $5, 7; mov.b32 high, low;" + _CODES)
 
 
 @triton.jit
@@ -74,12 +74,12 @@ def _scaled(codes, scales, dtype: tl.constexpr):
 
 
 @triton.jit
-def widen_codes(words, scales, dtype: tl.constexpr, KIND: tl.constexpr):
+def dequantize_fp4(words, scales, dtype: tl.constexpr, KIND: tl.constexpr):
     """The scaled values of the four nibbles. `scales` has each word's stored scales."""
     scales = scales.to(tl.uint16)
     if dtype == tl.bfloat16:
         nibbles = tl.inline_asm_elementwise(
-            _WIDEN_NVFP4 if KIND == "nvfp4" else _WIDEN_MXFP4, "=r,=r,=r,=r,r,r", [words, scales],
+            _DEQUANTIZE_NVFP4 if KIND == "nvfp4" else _DEQUANTIZE_MXFP4, "=r,=r,=r,=r,r,r", [words, scales],
             (tl.bfloat16, tl.bfloat16, tl.bfloat16, tl.bfloat16), True, 2,
         )  # fmt: skip
     else:
@@ -105,7 +105,7 @@ def block_row(matrix, rows, N: tl.constexpr, BLOCK: tl.constexpr, ALTERNATING: t
 
 
 @triton.jit
-def round_groups(x, values, scales, group_count, part, BLOCK: tl.constexpr, GROUPS: tl.constexpr):
+def quantize_groups(x, values, scales, group_count, part, BLOCK: tl.constexpr, GROUPS: tl.constexpr):
     groups = part * GROUPS + tl.arange(0, GROUPS)[:, None]
     places = groups.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     wide = tl.load(x + places, groups < group_count, 0.0).to(tl.float32)
@@ -115,23 +115,23 @@ def round_groups(x, values, scales, group_count, part, BLOCK: tl.constexpr, GROU
 
 
 @triton.jit(do_not_specialize=["group_count"])
-def _round_groups(x, values, scales, group_count, BLOCK: tl.constexpr, GROUPS: tl.constexpr, PDL: tl.constexpr):
-    hand_over(PDL)
-    round_groups(x, values, scales, group_count, tl.program_id(0), BLOCK, GROUPS)
+def _quantize_groups(x, values, scales, group_count, BLOCK: tl.constexpr, GROUPS: tl.constexpr, PDL: tl.constexpr):
+    pdl_sync(PDL)
+    quantize_groups(x, values, scales, group_count, tl.program_id(0), BLOCK, GROUPS)
 
 
-def product_inputs(format: WeightFormat, x: Tensor) -> tuple[Tensor, Tensor | None]:
-    """Rows as tensor cores take them. Beside FP8 weights that is FP8, with a scale for each block of each row."""
-    return rounded_to_fp8(x, format.block) if format.kind == FP8 else (x, None)
+def gemm_inputs(format: WeightFormat, x: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The GEMM's activations. With FP8 weights they are quantised to FP8, with a scale for each group of a row."""
+    return quantize_fp8(x, format.block) if format.kind == FP8 else (x, None)
 
 
 def empty_fp8(x: Tensor, block: int) -> tuple[Tensor, Tensor]:
     return torch.empty_like(x, dtype=E4M3), x.new_empty(x.numel() // block, dtype=torch.float32)
 
 
-def rounded_to_fp8(x: Tensor, block: int) -> tuple[Tensor, Tensor]:
+def quantize_fp8(x: Tensor, block: int) -> tuple[Tensor, Tensor]:
     values, scales = empty_fp8(x, block)
-    _round_groups[(triton.cdiv(len(scales), _GROUPS_PER_PROGRAM),)](
-        x, values, scales, len(scales), block, _GROUPS_PER_PROGRAM, **overlap(x.device)
+    _quantize_groups[(triton.cdiv(len(scales), _GROUPS_PER_PROGRAM),)](
+        x, values, scales, len(scales), block, _GROUPS_PER_PROGRAM, **pdl_args(x.device)
     )
     return values, scales

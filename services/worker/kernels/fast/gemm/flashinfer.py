@@ -10,9 +10,9 @@ from flashinfer.fused_moe import cutlass_fused_moe, trtllm_fp4_block_scale_route
 from flashinfer.gemm import gemm_fp8_nt_groupwise
 from torch import Tensor
 
-from trunkline.worker.kernels.fast.gemm.dequant import product_inputs
+from trunkline.worker.kernels.fast.gemm.dequant import gemm_inputs
 from trunkline.worker.kernels.fast.gemm.triton import TritonLinear
-from trunkline.worker.kernels.fast.runtime.launch import generation
+from trunkline.worker.kernels.fast.runtime.launch import sm_major
 from trunkline.worker.kernels.ops.moe import Activation, Experts
 from trunkline.worker.quantization.base import Matrix
 from trunkline.worker.quantization.fp4 import NVFP4
@@ -23,7 +23,7 @@ _WHOLE_BLOCKS = Fp8()
 
 def _fp8_inputs(x: Tensor) -> tuple[Tensor, Tensor]:
     """The scales are [blocks, tokens]."""
-    values, scales = product_inputs(_WHOLE_BLOCKS, x)
+    values, scales = gemm_inputs(_WHOLE_BLOCKS, x)
     assert scales is not None
     return values, scales.view(len(x), -1).T.contiguous()
 
@@ -55,12 +55,12 @@ def _by_part(matrix: Matrix, parts: int) -> tuple[Tensor, Tensor, Tensor]:
 
 
 class TrtllmLinear(TritonLinear):
-    """Takes the FP8 products whose shapes TensorRT-LLM has kernels for, and leaves the others to Triton."""
+    """Takes the FP8 GEMMs whose shapes TensorRT-LLM has kernels for, and leaves the others to Triton."""
 
-    def refusal(self) -> str | None:
-        if generation(self.device) != 10:
+    def unsupported_reason(self) -> str | None:
+        if sm_major(self.device) != 10:
             return "it needs a Blackwell GPU of compute capability 10.x; on this one use --fp8-gemm-backend triton"
-        return super().refusal()
+        return super().unsupported_reason()
 
     def __call__(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         fits = self.format.layout == _WHOLE_BLOCKS.layout and not (
@@ -75,7 +75,7 @@ class TrtllmLinear(TritonLinear):
 
 
 class _FlashInferExperts(Experts):
-    """After `repack`, NVFP4's `row_scales` multiply the products, and its `input_scales` what is to be rounded."""
+    """After `repack`, NVFP4's `row_scales` multiply a GEMM's output, and its `input_scales` the input to quantise."""
 
     formats = (NVFP4, FP8)
     graph_safe = True
@@ -84,14 +84,14 @@ class _FlashInferExperts(Experts):
     def rounds_to(self) -> torch.dtype:
         return torch.float4_e2m1fn_x2 if self.format.kind == NVFP4 else E4M3
 
-    def refusal(self) -> str | None:
-        width = 64 if self.format.kind == NVFP4 else FP8_BLOCK
+    def unsupported_reason(self) -> str | None:
+        multiple = 64 if self.format.kind == NVFP4 else FP8_BLOCK
         if self.unsupported_format() or self.has_bias or self.activation != Activation():
             need = "NVFP4 or FP8 experts, with plain SwiGLU and no bias"
         elif self.dtype != torch.bfloat16:
             need = "bfloat16"
-        elif self.hidden % 256 or self.width % width:
-            need = f"a hidden size in multiples of 256, and experts whose width on a rank is in multiples of {width}"
+        elif self.hidden % 256 or self.intermediate % multiple:
+            need = f"a hidden size in multiples of 256, and an intermediate size per rank in multiples of {multiple}"
         else:
             return None
         return f"it needs {need}; use --moe-runner-backend triton"
@@ -101,17 +101,17 @@ class _FlashInferExperts(Experts):
 
 
 class TrtllmExperts(_FlashInferExperts):
-    def refusal(self) -> str | None:
-        if generation(self.device) != 10:
+    def unsupported_reason(self) -> str | None:
+        if sm_major(self.device) != 10:
             return "it needs a Blackwell GPU of compute capability 10.x; on this one use --moe-runner-backend triton"
-        return super().refusal()
+        return super().unsupported_reason()
 
     def repack(self, gate_up: Matrix, down: Matrix) -> tuple[Matrix, Matrix]:
         if self.format.kind == FP8:
             return self._repack_fp8(gate_up, down)
         scales, (gate, up), inputs = _by_part(gate_up, 2)
         down_scales, (last,), middle = _by_part(down, 1)
-        first = inputs.amax(0, keepdim=True)  # A token is rounded once, for all its experts.
+        first = inputs.amax(0, keepdim=True)  # A token is quantised once, for all its experts.
         values, scales = (rows.unflatten(1, (-1, 2)).flip(2).flatten(1, 2) for rows in (gate_up.values, scales))
         factors = torch.stack([first * gate, first * up / middle])
         return (
@@ -130,9 +130,9 @@ class TrtllmExperts(_FlashInferExperts):
             "gemm2_weights_scale": down.scales,
             "num_experts": self.experts,
             "top_k": self.top_k,
-            "intermediate_size": self.width,
+            "intermediate_size": self.intermediate,
             "local_expert_offset": first,
-            "local_num_experts": self.held,
+            "local_num_experts": self.local_experts,
             "routing_method_type": RoutingMethodType.Renormalize,  # Given weights, it only selects a sorting kernel.
             "output": out,
         } | dict.fromkeys(["routing_bias", "n_group", "topk_group", "routed_scaling_factor"])
@@ -155,14 +155,14 @@ class TrtllmExperts(_FlashInferExperts):
 
 
 class CutlassExperts(_FlashInferExperts):
-    def refusal(self) -> str | None:
-        gpu = generation(self.device)
+    def unsupported_reason(self) -> str | None:
+        gpu = sm_major(self.device)
         if self.format.kind == FP8 and gpu != 9:
             other = "flashinfer_trtllm" if gpu == 10 else "triton"
             return f"for FP8 in blocks it needs a Hopper GPU; on this one use --moe-runner-backend {other}"
         if self.format.kind == NVFP4 and gpu < 10:
             return "for NVFP4 it needs a Blackwell GPU; on this one use --moe-runner-backend triton"
-        return super().refusal()
+        return super().unsupported_reason()
 
     def repack(self, gate_up: Matrix, down: Matrix) -> tuple[Matrix, Matrix]:
         if self.format.kind == FP8:
@@ -171,7 +171,7 @@ class CutlassExperts(_FlashInferExperts):
         down_scales, (last,), middle = _by_part(down, 1)
         first = inputs.amax()
         values, scales = _up_then_gate(gate_up.values), _swizzled(_up_then_gate(scales))
-        # Both halves get the gate's scale. SwiGLU is linear in the other, so the next rounding makes up for it.
+        # Both halves get the gate's scale. SwiGLU is linear in the up half, so the next input scale corrects it.
         return (
             Matrix(values.view(torch.int64), scales.view(torch.int32), first * gate, 1 / first),
             Matrix(
@@ -186,8 +186,8 @@ class CutlassExperts(_FlashInferExperts):
         self, x: Tensor, ids: Tensor, weights: Tensor, first: int, gate_up: Matrix, down: Matrix, out: Tensor
     ) -> None:
         fields = ["scales"] if self.format.kind == FP8 else ["input_scales", "scales", "row_scales"]
-        # It has no id for "no expert", so all that are not held here go to a second rank that does not exist.
-        local = torch.where((ids >= first) & (ids < first + self.held), ids - first, self.held).int()
+        # It has no id for "no expert", so all that are not local go to a second rank that does not exist.
+        local = torch.where((ids >= first) & (ids < first + self.local_experts), ids - first, self.local_experts).int()
         cutlass_fused_moe(
             x,
             local,

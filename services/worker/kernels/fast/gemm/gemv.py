@@ -1,9 +1,9 @@
-"""Rows of a matrix times one token, in any format. Loading is apart from multiplying, so it can precede the wait."""
+"""GEMV for one token, in any weight format. Loading is a separate step, so that it can come before `pdl_wait`."""
 
 import triton
 import triton.language as tl
 
-from trunkline.worker.kernels.fast.gemm.dequant import block_row, widen_codes
+from trunkline.worker.kernels.fast.gemm.dequant import block_row, dequantize_fp4
 
 
 @triton.jit
@@ -33,7 +33,7 @@ def load_rows(
 
 @triton.jit
 def row_terms(loaded, x, K: tl.constexpr, KIND: tl.constexpr):
-    """Terms, [rows, some number], whose sum along each row is its product with the K values at `x`."""
+    """Partial sums, [rows, any number]. Along a row they add up to its dot product with the K values at `x`."""
     tile, factors = loaded
     if KIND == "plain":
         k = tl.arange(0, tile.shape[1])[None, :]
@@ -44,7 +44,7 @@ def row_terms(loaded, x, K: tl.constexpr, KIND: tl.constexpr):
             inputs = tl.load(x + runs * 16 + within, runs < K // 16, 0.0).to(tl.float32)
             terms = tl.sum(tile.to(tl.float16).to(tl.float32) * inputs, 2) * factors
         else:
-            nibbles = widen_codes(tile, factors.broadcast_to(tile.shape), x.dtype.element_ty, KIND)
+            nibbles = dequantize_fp4(tile, factors.broadcast_to(tile.shape), x.dtype.element_ty, KIND)
             products = 0.0
             for n in tl.static_range(4):
                 products += nibbles[n] * tl.load(x + runs * 32 + 8 * n + within, runs < K // 32, 0.0).to(tl.float32)
@@ -53,10 +53,10 @@ def row_terms(loaded, x, K: tl.constexpr, KIND: tl.constexpr):
 
 
 @triton.jit
-def finish_rows(total, row_scales, bias, rows):
-    """`rows` counts through the whole stack, and has a shape that broadcasts against `total`."""
+def epilogue(acc, row_scales, bias, rows):
+    """Applies row scales and bias. `rows` counts through all stacked matrices, and broadcasts against `acc`."""
     if row_scales is not None:
-        total *= tl.load(row_scales + rows)
+        acc *= tl.load(row_scales + rows)
     if bias is not None:
-        total += tl.load(bias + rows)
-    return total
+        acc += tl.load(bias + rows)
+    return acc

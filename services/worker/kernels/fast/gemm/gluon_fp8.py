@@ -1,7 +1,7 @@
-"""FP8 products of many rows on Hopper.
+"""A persistent, warp-specialised FP8 GEMM with block scales, for large batches on Hopper.
 
-Triton's own tiles can be only 64 by 128, because each needs two sums, and the L2 cache then limits them. Here a program
-stays on its multiprocessor and takes 128 by 256: four of its warps copy, and two sets of four multiply.
+Triton's own tiles can be only 64 by 128, because each needs two accumulators, and L2 bandwidth then limits them. Here a
+tile is 128 by 256: one producer warpgroup copies, and two consumer warpgroups multiply.
 """
 
 from typing import Any
@@ -25,11 +25,11 @@ from trunkline.worker.kernels.fast.runtime.gluon_rings import (
     make_barriers,
 )
 from trunkline.worker.kernels.fast.runtime.launch import (
-    await_inputs,
-    generation,
-    multiprocessors,
-    overlap,
-    release_next,
+    num_sms,
+    pdl_args,
+    pdl_trigger,
+    pdl_wait,
+    sm_major,
 )
 from trunkline.worker.kernels.ops.dense import WeightedOp
 from trunkline.worker.quantization.base import Matrix
@@ -39,7 +39,7 @@ TILE_ROWS, TILE_OUTPUTS = 128, 256
 _BLOCK, _HALF, _STAGES = gl.constexpr(128), gl.constexpr(64), gl.constexpr(4)
 _E4M3_MAX = gl.constexpr(E4M3_MAX)
 _SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 8))
-_SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
+_ACC_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
 _ONE_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 _BY_ROWS = gl.constexpr(gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0]))
 _STORED = gl.constexpr(gl.BlockedLayout([2, 8], [8, 4], [4, 1], [1, 0]))
@@ -67,11 +67,11 @@ def _source_rows(members, start, end, TOP_K: gl.constexpr, layout: gl.constexpr)
 
 
 @gluon.jit
-def _fetch(
+def _produce(
     x, x_scales, weights, scales, members, tiles, jobs, tokens, shared,
     N: gl.constexpr, K: gl.constexpr, TOP_K: gl.constexpr,
 ):  # fmt: skip
-    inputs_ring, weights_ring, scales_ring, filled, freed = shared
+    inputs_ring, weights_ring, scales_ring, full, empty = shared
     STEPS: gl.constexpr = K // _BLOCK
     count = 0
     for job in range(gl.program_id(0), jobs, gl.num_programs(0)):
@@ -83,8 +83,8 @@ def _fetch(
             rows = _source_rows(members, start, end, TOP_K, gl.SliceLayout(1, _BY_ROWS))
             places = rows[:, None] * K + gl.arange(0, _BLOCK, gl.SliceLayout(0, _BY_ROWS))[None, :]
         for step in range(STEPS):
-            slot = await_slot(freed, count + step, 1)
-            barrier = filled.index(slot)
+            slot = await_slot(empty, count + step, 1)
+            barrier = full.index(slot)
             mbarrier.expect(barrier, (3 if TOP_K is None else 2) * _BLOCK * _BLOCK)
             for side in gl.static_range(2):
                 if TOP_K is None:
@@ -105,32 +105,32 @@ def _fetch(
 
 @gluon.jit
 def _own_scales(scales_ring, index, HALF: gl.constexpr):
-    return scales_ring.index(index).slice(HALF * _HALF, _HALF).load(gl.SliceLayout(1, _SUMS))[:, None]
+    return scales_ring.index(index).slice(HALF * _HALF, _HALF).load(gl.SliceLayout(1, _ACC_LAYOUT))[:, None]
 
 
 @gluon.jit
-def _block_product(inputs, weights, product, never):
-    """It replaces `product`. The compiler cannot know that, so it keeps all of them in the same registers."""
-    begun = hopper.warpgroup_mma(inputs, weights.permute((1, 0)), product, use_acc=never, is_async=True)
+def _block_mma(inputs, weights, partial, never):
+    """It overwrites `partial`. The compiler cannot know that, so it keeps every partial sum in the same registers."""
+    begun = hopper.warpgroup_mma(inputs, weights.permute((1, 0)), partial, use_acc=never, is_async=True)
     return hopper.warpgroup_mma_wait(0, deps=[begun])
 
 
 @gluon.jit
-def _add_scaled(total, product, scales):
-    """In assembly, or the compiler pairs the sums, and runs out of registers moving them."""
+def _add_scaled(acc, partial, scales):
+    """In assembly, or the compiler pairs the accumulators and runs out of registers moving them."""
     return gl.inline_asm_elementwise(
-        "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [product, scales, total], gl.float32, True, 1
+        "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [partial, scales, acc], gl.float32, True, 1
     )
 
 
 @gluon.jit
-def _multiply(
+def _consume(
     out, out_scales, members, tiles, jobs, tokens, shared,
     HALF: gl.constexpr, N: gl.constexpr, K: gl.constexpr,
-    LIMIT: gl.constexpr, SHARPNESS: gl.constexpr, UP_OFFSET: gl.constexpr,
+    LIMIT: gl.constexpr, ALPHA: gl.constexpr, UP_OFFSET: gl.constexpr,
 ):  # fmt: skip
-    """Half of each tile's rows. While one half scales its sums, the other has the tensor cores."""
-    inputs_ring, weights_ring, scales_ring, filled, freed = shared
+    """Takes half of each tile's rows. While one consumer applies scales, the other uses the tensor cores."""
+    inputs_ring, weights_ring, scales_ring, full, empty = shared
     STEPS: gl.constexpr = K // _BLOCK
     count = 0
     _, start, end, output = _read_job(gl.program_id(0), jobs, tiles, tokens, N)
@@ -138,28 +138,28 @@ def _multiply(
         _, next_start, next_end, next_output = _read_job(job + gl.num_programs(0), jobs, tiles, tokens, N)
         first = start + HALF * _HALF
         if first < end:
-            left = gl.zeros([_HALF, _BLOCK], gl.float32, _SUMS)
-            right, product = left, left
+            left = gl.zeros([_HALF, _BLOCK], gl.float32, _ACC_LAYOUT)
+            right, partial = left, left
             rows = first + gl.arange(0, _HALF, gl.SliceLayout(1, _STORED))[:, None]
             targets = rows
             if members is not None and out_scales is None:
                 targets = gl.load(members + rows, rows < end)
             for step in range(STEPS):
-                slot = await_slot(filled, count + step)
+                slot = await_slot(full, count + step)
                 inputs = inputs_ring.index(slot).slice(HALF * _HALF, _HALF)
                 row_scales = _own_scales(scales_ring, 3 * slot, HALF)
                 left_scales = row_scales * _own_scales(scales_ring, 3 * slot + 1, HALF)
                 right_scales = row_scales * _own_scales(scales_ring, 3 * slot + 2, HALF)
-                product = _block_product(inputs, weights_ring.index(2 * slot), product, tokens < 0)
-                left = _add_scaled(left, product, left_scales)
-                product = _block_product(inputs, weights_ring.index(2 * slot + 1), product, tokens < 0)
-                mbarrier.arrive(freed.index(slot))
-                right = _add_scaled(right, product, right_scales)
+                partial = _block_mma(inputs, weights_ring.index(2 * slot), partial, tokens < 0)
+                left = _add_scaled(left, partial, left_scales)
+                partial = _block_mma(inputs, weights_ring.index(2 * slot + 1), partial, tokens < 0)
+                mbarrier.arrive(empty.index(slot))
+                right = _add_scaled(right, partial, right_scales)
             columns = gl.arange(0, _BLOCK, gl.SliceLayout(0, _STORED))[None, :]
-            if out_scales is not None:  # The tile makes one block of channels, so it can round them too.
-                values = activate(left, right, LIMIT, SHARPNESS, UP_OFFSET)
+            if out_scales is not None:  # The tile makes one group of channels, so it can quantise them too.
+                values = activate(left, right, LIMIT, ALPHA, UP_OFFSET)
                 scale = gl.maximum(gl.max(gl.abs(values), 1), 1e-30) / _E4M3_MAX
-                scaled = first + gl.arange(0, _HALF, gl.SliceLayout(1, _SUMS))
+                scaled = first + gl.arange(0, _HALF, gl.SliceLayout(1, _ACC_LAYOUT))
                 gl.store(out_scales + scaled * (N // (2 * _BLOCK)) + output // (2 * _BLOCK), scale, scaled < end)
                 values = gl.convert_layout((values * (1 / scale)[:, None]).to(gl.float8e4nv), _STORED)
                 gl.store(out + rows.to(gl.int64) * (N // 2) + output // 2 + columns, values, rows < end)
@@ -169,15 +169,15 @@ def _multiply(
                 gl.store(places + _BLOCK, gl.convert_layout(right.to(out.dtype.element_ty), _STORED), rows < end)
         else:
             for step in range(STEPS):
-                mbarrier.arrive(freed.index(await_slot(filled, count + step)))
+                mbarrier.arrive(empty.index(await_slot(full, count + step)))
         count, start, end, output = count + STEPS, next_start, next_end, next_output
 
 
 @gluon.jit(do_not_specialize=["tokens"])
-def _large_tiles(
+def _fp8_gemm(
     x, x_scales, weights, scales, out, out_scales, members, tiles, tile_count, tokens,
     N: gl.constexpr, K: gl.constexpr, TOP_K: gl.constexpr,
-    LIMIT: gl.constexpr, SHARPNESS: gl.constexpr, UP_OFFSET: gl.constexpr, PDL: gl.constexpr,
+    LIMIT: gl.constexpr, ALPHA: gl.constexpr, UP_OFFSET: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
     shared = (
         gl.allocate_shared_memory(gl.float8e4nv, [_STAGES, _BLOCK, _BLOCK], _SWIZZLED),
@@ -186,16 +186,16 @@ def _large_tiles(
         make_barriers(_STAGES, COPIERS + 1),
         make_barriers(_STAGES, 2),
     )
-    await_inputs(PDL)
-    release_next(PDL)  # Only now, so that later kernels may read the routes before they wait.
+    pdl_wait(PDL)
+    pdl_trigger(PDL)  # Only now, so that later kernels may read the routes before they wait.
     jobs = (gl.cdiv(tokens, _BLOCK) if tiles is None else gl.load(tile_count)) * (N // (2 * _BLOCK))
     gl.warp_specialize(
         [
-            (_multiply, (out, out_scales, members, tiles, jobs, tokens, shared, gl.constexpr(0), N, K,
-                         LIMIT, SHARPNESS, UP_OFFSET)),
-            (_multiply, (out, out_scales, members, tiles, jobs, tokens, shared, gl.constexpr(1), N, K,
-                         LIMIT, SHARPNESS, UP_OFFSET)),
-            (_fetch, (x, x_scales, weights, scales, members, tiles, jobs, tokens, shared, N, K, TOP_K)),
+            (_consume, (out, out_scales, members, tiles, jobs, tokens, shared, gl.constexpr(0), N, K,
+                         LIMIT, ALPHA, UP_OFFSET)),
+            (_consume, (out, out_scales, members, tiles, jobs, tokens, shared, gl.constexpr(1), N, K,
+                         LIMIT, ALPHA, UP_OFFSET)),
+            (_produce, (x, x_scales, weights, scales, members, tiles, jobs, tokens, shared, N, K, TOP_K)),
         ],
         [4, 4],
         [232, 40],
@@ -204,30 +204,30 @@ def _large_tiles(
 
 def takes(op: WeightedOp, *outputs: int) -> bool:
     is_plain_fp8 = op.format.layout == (FP8, _BLOCK.value) and not op.has_bias
-    return is_plain_fp8 and generation(op.device) == 9 and not any(size % TILE_OUTPUTS for size in outputs)
+    return is_plain_fp8 and sm_major(op.device) == 9 and not any(size % TILE_OUTPUTS for size in outputs)
 
 
-def _blocks(tensor: Tensor, width: int) -> Any:
-    return TensorDescriptor.from_tensor(tensor.view(-1, width), [_BLOCK.value] * 2, _SWIZZLED.value)
+def _blocks(tensor: Tensor, dim: int) -> Any:
+    return TensorDescriptor.from_tensor(tensor.view(-1, dim), [_BLOCK.value] * 2, _SWIZZLED.value)
 
 
 def multiply(x: Tensor, x_scales: Tensor, matrix: Matrix, out: Tensor, groups: Groups | None = None) -> None:
-    """With `groups`, from rows in member order to pair rows."""
+    """With `groups`, the input rows are sorted by expert, and the output rows are in pair order."""
     outputs, inputs = matrix.values.shape[-2:]
-    _large_tiles[(multiprocessors(x.device),)](
+    _fp8_gemm[(num_sms(x.device),)](
         _blocks(x, inputs), x_scales, _blocks(matrix.values, inputs), matrix.scales, out, None,
-        *(groups or [None] * 3), len(x), outputs, inputs, None, None, None, None, **overlap(x.device),
+        *(groups or [None] * 3), len(x), outputs, inputs, None, None, None, None, **pdl_args(x.device),
     )  # fmt: skip
 
 
 def gate_and_up(
     x: Tensor, x_scales: Tensor, matrix: Matrix, groups: Groups, activation: tuple[float | None, float, float]
 ) -> tuple[Tensor, Tensor]:
-    """From token rows, through the activation, to rows in member order: in FP8, with their scales."""
+    """Gate, up and the activation. Returns rows sorted by expert, in FP8, and their scales."""
     pairs, (outputs, inputs) = len(groups.members), matrix.values.shape[-2:]
     out, scales = x.new_empty(pairs, outputs // 2), x.new_empty(pairs, outputs // TILE_OUTPUTS, dtype=torch.float32)
-    _large_tiles[(multiprocessors(x.device),)](
+    _fp8_gemm[(num_sms(x.device),)](
         x, x_scales, _blocks(matrix.values, 2 * inputs), matrix.scales, out, scales, *groups, len(x), outputs, inputs,
-        pairs // len(x), *activation, **overlap(x.device),
+        pairs // len(x), *activation, **pdl_args(x.device),
     )  # fmt: skip
     return out, scales

@@ -1,4 +1,4 @@
-"""A product for each group of a matrix's rows, in Triton. FP8 weights are widened, and activations not rounded."""
+"""A batched GEMM over groups of a matrix's rows. FP8 weights are dequantised, and activations are not quantised."""
 
 from typing import NamedTuple
 
@@ -8,8 +8,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from trunkline.worker.kernels.fast.gemm.dequant import format_refusal
-from trunkline.worker.kernels.fast.runtime.launch import generation, hand_over, multiprocessors, overlap
+from trunkline.worker.kernels.fast.gemm.dequant import unsupported_weights
+from trunkline.worker.kernels.fast.runtime.launch import num_sms, pdl_args, pdl_sync, sm_major
 from trunkline.worker.kernels.ops.mla_inputs import GroupedLinear
 from trunkline.worker.quantization.base import Matrix
 from trunkline.worker.quantization.fp8 import FP8
@@ -17,7 +17,7 @@ from trunkline.worker.quantization.unquantized import PLAIN
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _group_product(
+def _group_gemm(
     x, token_stride, group_stride, values, scales, out, tokens,
     GROUPS: tl.constexpr, ROWS: tl.constexpr, FIRST_ROW: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
     TRANSPOSED: tl.constexpr, BLOCK: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
@@ -31,9 +31,9 @@ def _group_product(
     first_output, group, split = tl.program_id(0) * BLOCK_N, tl.program_id(2) // SPLITS, tl.program_id(2) % SPLITS
     members = (tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
     outputs = first_output + tl.arange(0, BLOCK_N)
-    # The weights are the first operand, which the tensor cores can take from registers once it is widened.
-    total = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
-    hand_over(PDL)
+    # The weights are the first operand, which the tensor cores can take from registers after dequantisation.
+    acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+    pdl_sync(PDL)
     for step in range((K // SPLITS + BLOCK_K - 1) // BLOCK_K):
         first = split * (K // SPLITS) + step * BLOCK_K
         inputs = first + tl.arange(0, BLOCK_K)
@@ -42,7 +42,7 @@ def _group_product(
         else:
             row, column, rows, used = first_output, first, outputs, (outputs < N) | (N % BLOCK_N == 0)
         rows += group * ROWS + FIRST_ROW
-        if TMA:  # Rows that are not used meet zeros, or give outputs that are not stored.
+        if TMA:  # Unused rows are multiplied by zeros, or give outputs that are not stored.
             tile = values.load([group * ROWS + FIRST_ROW + row, column])
         else:
             columns = outputs if TRANSPOSED else inputs
@@ -53,19 +53,19 @@ def _group_product(
             tile = (tile.to(tl.float16).to(tl.float32) * factors[:, None]).to(x.dtype.element_ty)
         present = (members < tokens) & ((inputs < K) | (K % BLOCK_K == 0))
         part = tl.load(x + members * token_stride + group * group_stride + inputs, present, 0)
-        total = tl.dot(tile.T if TRANSPOSED else tile, part.T, total)
+        acc = tl.dot(tile.T if TRANSPOSED else tile, part.T, acc)
     places = ((split * tokens + members) * GROUPS + group) * N + outputs
-    tl.store(out + places, total.T, (members < tokens) & (outputs < N))
+    tl.store(out + places, acc.T, (members < tokens) & (outputs < N))
 
 
 @triton.jit
-def _add_splits(terms, out, WIDTH: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
+def _add_splits(terms, out, DIM: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
     token, tokens, columns = tl.program_id(0), tl.num_programs(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros([BLOCK], tl.float32)
-    hand_over(PDL)
+    acc = tl.zeros([BLOCK], tl.float32)
+    pdl_sync(PDL)
     for split in tl.static_range(SPLITS):
-        total += tl.load(terms + (split * tokens + token) * WIDTH + columns, columns < WIDTH, 0.0)
-    tl.store(out + token * WIDTH + columns, total, columns < WIDTH)
+        acc += tl.load(terms + (split * tokens + token) * DIM + columns, columns < DIM, 0.0)
+    tl.store(out + token * DIM + columns, acc, columns < DIM)
 
 
 class _Tile(NamedTuple):
@@ -74,7 +74,7 @@ class _Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
-    most_splits: int
+    max_splits: int
 
 
 class TritonGroupedLinear(GroupedLinear):
@@ -84,10 +84,10 @@ class TritonGroupedLinear(GroupedLinear):
     def rounds_to(self) -> torch.dtype:
         return self.dtype
 
-    def refusal(self) -> str | None:
+    def unsupported_reason(self) -> str | None:
         if self.format.kind == FP8 and self.format.block < 64:
             return "it takes unquantised weights, or FP8 in blocks of 64 or more"
-        return format_refusal(self)
+        return unsupported_weights(self)
 
     def tile(self, tokens: int) -> _Tile:
         """Measured on an H200."""
@@ -100,27 +100,27 @@ class TritonGroupedLinear(GroupedLinear):
         return _Tile(256, 128, 64, 8, 4, 1)
 
     def __call__(self, x: Tensor, matrix: Matrix) -> Tensor:
-        (tokens, _, inputs), launch = x.shape, overlap(self.device)
+        (tokens, _, inputs), launch = x.shape, pdl_args(self.device)
         outputs, tile = self.columns if self.transposed else len(self.used), self.tile(tokens)
-        across, depth = tile.outputs, 64  # Wide weights take twice the shared memory.
+        across, depth = tile.outputs, 64  # 16-bit weights take twice the shared memory.
         if self.format.kind == FP8:
             across, depth = min(across, self.format.block), min(tile.depth, self.format.block)
-        stages = tile.stages if generation(self.device) in (9, 10) else 2
-        grid, splits = (triton.cdiv(outputs, across), triton.cdiv(tokens, tile.tokens)), tile.most_splits
-        most_programs = 4 * multiprocessors(self.device)
-        while splits > 1 and (inputs % (2 * splits * depth) or splits * grid[0] * self.groups > most_programs):
+        stages = tile.stages if sm_major(self.device) in (9, 10) else 2
+        grid, splits = (triton.cdiv(outputs, across), triton.cdiv(tokens, tile.tokens)), tile.max_splits
+        max_programs = 4 * num_sms(self.device)
+        while splits > 1 and (inputs % (2 * splits * depth) or splits * grid[0] * self.groups > max_programs):
             splits //= 2
         out = x.new_empty(tokens, self.groups, outputs)
         terms = out if splits == 1 else out.new_empty(splits, *out.shape, dtype=torch.float32)
         values: Tensor | TensorDescriptor = matrix.values
-        if tma := generation(self.device) >= 9 and self.columns % 16 == 0:
+        if tma := sm_major(self.device) >= 9 and self.columns % 16 == 0:
             values = TensorDescriptor.from_tensor(values, [depth, across] if self.transposed else [across, depth])
-        _group_product[(*grid, self.groups * splits)](
+        _group_gemm[(*grid, self.groups * splits)](
             x, *x.stride()[:2], values, matrix.scales, terms, tokens, self.groups, self.rows, self.used.start,
             outputs, inputs, self.transposed, self.format.block, tile.tokens, across, depth, tma, splits,
             num_warps=tile.warps, num_stages=stages, **launch,
         )  # fmt: skip
         if splits > 1:
-            width = self.groups * outputs
-            _add_splits[(tokens, triton.cdiv(width, 1024))](terms, out, width, splits, 1024, **launch)
+            dim = self.groups * outputs
+            _add_splits[(tokens, triton.cdiv(dim, 1024))](terms, out, dim, splits, 1024, **launch)
         return out

@@ -1,63 +1,63 @@
-"""Linear layers and experts for Hopper: which kernel takes a step of each size, as measured on an H200."""
+"""Linear layers and experts for Hopper. The batch size picks the skinny, Gluon or Triton GEMM, as tuned on an H200."""
 
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from trunkline.worker.kernels.fast.gemm import gluon_fp8, skinny
-from trunkline.worker.kernels.fast.gemm.dequant import rounded_to_fp8
+from trunkline.worker.kernels.fast.gemm.dequant import quantize_fp8
 from trunkline.worker.kernels.fast.gemm.gluon_fp8 import TILE_OUTPUTS, TILE_ROWS
 from trunkline.worker.kernels.fast.gemm.skinny import DOWN, GATE_UP, LINE_INPUTS, LINEAR, Plan
 from trunkline.worker.kernels.fast.gemm.triton import TritonLinear
 from trunkline.worker.kernels.fast.moe.experts import TritonExperts
 from trunkline.worker.kernels.fast.moe.sort import group_pairs
-from trunkline.worker.kernels.fast.runtime.launch import multiprocessors
+from trunkline.worker.kernels.fast.runtime.launch import num_sms
 from trunkline.worker.quantization.base import Matrix
 from trunkline.worker.quantization.fp8 import FP8
 from trunkline.worker.quantization.unquantized import PLAIN
 
 
 class HopperLinear(TritonLinear):
-    def refusal(self) -> str | None:
-        return skinny.refusal(self, self.outputs) or super().refusal()
+    def unsupported_reason(self) -> str | None:
+        return skinny.unsupported_reason(self, self.outputs) or super().unsupported_reason()
 
     def plan(self, tokens: int) -> Plan | None:
-        if tokens > self._most_tokens() or (tokens == 1 and self._has_better_vector()):
+        if tokens > self._max_tokens() or (tokens == 1 and self._prefers_gemv()):
             return None
-        # Every block reads all of its rows, so take the smallest tile with which the blocks run at once.
-        most_tiles = min(next_power_of_2(cdiv(tokens, 8)), 2 if self.format.is_four_bit else 4)
+        # Every block reads all of its rows, so take the smallest tile with which all blocks run in one wave.
+        max_tiles = min(next_power_of_2(cdiv(tokens, 8)), 2 if self.format.is_four_bit else 4)
         for row_tiles, output_tiles in ((1, 1), (2, 1), (2, 2), (4, 2)):
             splits = min(16 // output_tiles, cdiv(self.inputs, LINE_INPUTS[self.format.kind]))
-            plan = Plan(min(row_tiles, most_tiles), output_tiles, 1, splits, 4 if output_tiles > 1 else 2)
-            if cdiv(self.outputs, plan.outputs) * cdiv(tokens, plan.rows) <= multiprocessors(self.device):
+            plan = Plan(min(row_tiles, max_tiles), output_tiles, 1, splits, 4 if output_tiles > 1 else 2)
+            if cdiv(self.outputs, plan.outputs) * cdiv(tokens, plan.rows) <= num_sms(self.device):
                 return plan
         return plan._replace(depth=2)
 
-    def _has_better_vector(self) -> bool:
+    def _prefers_gemv(self) -> bool:
         return self.format.kind == PLAIN or (self.format.kind == FP8 and self.inputs * self.outputs <= 8 << 20)
 
-    def _most_tokens(self) -> int:
+    def _max_tokens(self) -> int:
         weights = self.inputs * self.outputs
         if weights <= 2 << 20:
             return 144
         return 32 if self.format.is_four_bit or (self.format.kind == FP8 and weights <= 24 << 20) else 16
 
     def has_large_tiles(self, tokens: int) -> bool:
-        """With fewer, the last round of tiles would leave too much of the GPU idle."""
+        """With fewer tiles, the last wave would leave too much of the GPU idle."""
         tiles = cdiv(tokens, TILE_ROWS) * (self.outputs // TILE_OUTPUTS)
-        return gluon_fp8.takes(self, self.outputs) and tiles >= 1.75 * multiprocessors(self.device)
+        return gluon_fp8.takes(self, self.outputs) and tiles >= 1.75 * num_sms(self.device)
 
     def __call__(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         if plan := self.plan(len(x)):
             skinny.multiply(self, LINEAR, plan, x, matrix, out)
         elif self.has_large_tiles(len(x)):
-            gluon_fp8.multiply(*rounded_to_fp8(x, self.format.block), matrix, out)
+            gluon_fp8.multiply(*quantize_fp8(x, self.format.block), matrix, out)
         else:
             super().__call__(x, matrix, out)
 
 
 class HopperExperts(TritonExperts):
-    def refusal(self) -> str | None:
-        return skinny.refusal(self, self.hidden) or super().refusal()
+    def unsupported_reason(self) -> str | None:
+        return skinny.unsupported_reason(self, self.hidden) or super().unsupported_reason()
 
     def plans(self, tokens: int) -> tuple[Plan, Plan] | None:
         """For gate-up and for down."""
@@ -73,7 +73,7 @@ class HopperExperts(TritonExperts):
 
     def has_large_tiles(self, tokens: int) -> bool:
         is_half_full = 2 * tokens * self.top_k >= TILE_ROWS * self.experts
-        return is_half_full and gluon_fp8.takes(self, 2 * self.width, self.hidden)
+        return is_half_full and gluon_fp8.takes(self, 2 * self.intermediate, self.hidden)
 
     def __call__(
         self, x: Tensor, ids: Tensor, weights: Tensor, first: int, gate_up: Matrix, down: Matrix, out: Tensor
@@ -81,14 +81,14 @@ class HopperExperts(TritonExperts):
         if not ((plans := self.plans(len(x))) or self.has_large_tiles(len(x))):
             super().__call__(x, ids, weights, first, gate_up, down, out)
             return
-        groups = group_pairs(ids, first, self.held, plans[0].rows if plans else TILE_ROWS)
-        products = x.new_empty(ids.numel(), self.hidden)
+        groups = group_pairs(ids, first, self.local_experts, plans[0].rows if plans else TILE_ROWS)
+        partials = x.new_empty(ids.numel(), self.hidden)
         if plans:
-            inner = x.new_empty(ids.numel(), self.width)
+            inner = x.new_empty(ids.numel(), self.intermediate)
             skinny.multiply(self, GATE_UP, plans[0], x, gate_up, inner, groups)
-            skinny.multiply(self, DOWN, plans[1], inner, down, products, groups)
+            skinny.multiply(self, DOWN, plans[1], inner, down, partials, groups)
         else:
-            rounded = rounded_to_fp8(x, self.format.block)
-            inner, scales = gluon_fp8.gate_and_up(*rounded, gate_up, groups, self.activation_constants)
-            gluon_fp8.multiply(inner, scales, down, products, groups)
-        self.add_up(products, ids, first, weights, out)
+            quantized = quantize_fp8(x, self.format.block)
+            inner, scales = gluon_fp8.gate_and_up(*quantized, gate_up, groups, self.activation_constants)
+            gluon_fp8.multiply(inner, scales, down, partials, groups)
+        self.combine(partials, ids, first, weights, out)

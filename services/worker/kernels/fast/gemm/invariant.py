@@ -1,23 +1,23 @@
-"""Products that sum a row's terms in one order, however many rows there are.
+"""Batch-invariant GEMMs, which sum a row's terms in one order whatever the batch size.
 
-Every size goes through the tensor cores, and one program walks all the inputs from first to last. Each tile has 64 or
-more on the cores' long side, so that Hopper runs one kind of instruction. A tile's shape should then change no bit.
-Where the start-up check finds that it does, the versions with a single tile stand in.
+Every size runs on tensor cores, without split-K. Each tile has 64 or more on the MMA's M side, so that Hopper always
+uses wgmma. The tile's shape should then change no bit. If the start-up check finds that it does, the kernels with a
+single tile size are used.
 """
 
 import triton
 
-from trunkline.worker.kernels.fast.gemm.dequant import format_refusal
+from trunkline.worker.kernels.fast.gemm.dequant import unsupported_weights
 from trunkline.worker.kernels.fast.gemm.tiles import Tile
 from trunkline.worker.kernels.fast.gemm.triton import TritonLinear
 from trunkline.worker.kernels.fast.moe.experts import TritonExperts
-from trunkline.worker.kernels.fast.runtime.launch import multiprocessors
+from trunkline.worker.kernels.fast.runtime.launch import num_sms
 from trunkline.worker.kernels.ops.dense import WeightedOp
 from trunkline.worker.quantization.fp8 import FP8
 from trunkline.worker.quantization.unquantized import PLAIN
 
 _LONG_SIDE = 64
-_LEAST_DEPTH = 64  # Triton 3.6 has miscompiled narrower products on Hopper.
+_MIN_BLOCK_K = 64  # Triton 3.6 miscompiles narrower dots on Hopper.
 _FEW_ROWS = [Tile(16, 64, 128, 4, 6, swap=True), Tile(32, 64, 128, 4, 6, swap=True)]
 _LINEAR_TILES = {
     PLAIN: [*_FEW_ROWS, Tile(64, 64, 128, 4, 4, True), Tile(128, 128, 64, 4, 3, True), Tile(128, 256, 64, 8, 3, True)],
@@ -26,21 +26,21 @@ _LINEAR_TILES = {
 _ONE_TILE = {PLAIN: Tile(64, 128, 64, 4, 4, True), FP8: Tile(64, 128, 128, 4, 3, True)}
 
 
-def _refusal(op: WeightedOp, *inputs: int) -> str | None:
-    if any(size % _LEAST_DEPTH for size in inputs):
-        return f"it needs widths that are multiples of {_LEAST_DEPTH}, not {inputs}"
-    if op.format.kind == FP8 and op.format.block < _LEAST_DEPTH:
-        return f"it needs FP8 blocks of {_LEAST_DEPTH} or more, not {op.format.block}"
-    return format_refusal(op, *inputs)
+def _unsupported(op: WeightedOp, *inputs: int) -> str | None:
+    if any(size % _MIN_BLOCK_K for size in inputs):
+        return f"it needs dimensions that are multiples of {_MIN_BLOCK_K}, not {inputs}"
+    if op.format.kind == FP8 and op.format.block < _MIN_BLOCK_K:
+        return f"it needs FP8 blocks of {_MIN_BLOCK_K} or more, not {op.format.block}"
+    return unsupported_weights(op, *inputs)
 
 
 class InvariantLinear(TritonLinear):
     formats = (PLAIN, FP8)
 
-    def refusal(self) -> str | None:
-        return _refusal(self, self.inputs)
+    def unsupported_reason(self) -> str | None:
+        return _unsupported(self, self.inputs)
 
-    def vector_tile(self) -> None:
+    def gemv_tile(self) -> None:
         return None
 
     def tile(self, tokens: int) -> tuple[Tile, int]:
@@ -48,7 +48,7 @@ class InvariantLinear(TritonLinear):
         tiles = _LINEAR_TILES[self.format.kind]
         for tile in reversed(tiles):
             programs = triton.cdiv(tokens, tile.rows) * triton.cdiv(self.outputs, tile.columns)
-            if 2 * tokens > tile.rows and 2 * programs > multiprocessors(self.device):
+            if 2 * tokens > tile.rows and 2 * programs > num_sms(self.device):
                 return tile, 1
         return tiles[0], 1
 
@@ -59,14 +59,14 @@ class OneTileLinear(InvariantLinear):
 
 
 class InvariantExperts(TritonExperts):
-    """A token's experts are already added by rank, wherever grouping has put their rows."""
+    """A token's experts are already summed in top-k order, wherever sorting has put their rows."""
 
     formats = (PLAIN, FP8)
 
-    def refusal(self) -> str | None:
-        return _refusal(self, self.hidden, self.width)
+    def unsupported_reason(self) -> str | None:
+        return _unsupported(self, self.hidden, self.intermediate)
 
-    def vector_tiles(self, tokens: int) -> None:
+    def gemv_tiles(self, tokens: int) -> None:
         return None
 
     def tiles(self, tokens: int) -> tuple[Tile, Tile]:

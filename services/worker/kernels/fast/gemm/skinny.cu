@@ -1,7 +1,7 @@
-// Weights times a few rows of bfloat16, at the speed of reading the weights. few_rows.py declares the constants.
+// A GEMM for a few rows of bfloat16, at the speed of reading the weights. skinny.py declares the constants.
 //
-// Each warp streams its own weight rows through a ring in shared memory, widens them in registers, and gives them the
-// long side of the tensor cores. A product does not care in which order the inputs come, so a thread takes 16
+// Each warp streams its own weight rows through a ring buffer in shared memory, dequantises them in registers, and
+// gives them the MMA's M side. A dot product does not depend on the order of its inputs, so a thread takes 16
 // consecutive bytes of a weight row and the inputs that go with them, and nothing is ever transposed.
 
 #include "instructions.cuh"
@@ -16,7 +16,7 @@ constexpr int WARP_OUTPUTS = 16 * OUTPUT_TILES, OUTPUTS = GROUPS * WARP_OUTPUTS,
 constexpr int THREADS = 32 * GROUPS * SPLITS;
 constexpr int STAGE_BYTES = WARP_OUTPUTS * LINE;
 constexpr int SCALE_BYTES = KIND == NVFP4 ? K / 16 : KIND == MXFP4 ? K / 32 : 0;
-constexpr int SCALE_PITCH = SCALE_BYTES % 32 ? SCALE_BYTES : SCALE_BYTES + 16;  // Rows then differ in their banks.
+constexpr int SCALE_PITCH = SCALE_BYTES % 32 ? SCALE_BYTES : SCALE_BYTES + 16;  // Avoids bank conflicts.
 // The steps whose inputs are loaded together.
 constexpr int AHEAD = DEPTH == STEPS && STEPS * ROW_TILES * CHUNK_INPUTS <= 64 ? STEPS : 1;
 // Allows 128 registers. With fewer, the compiler puts off each load until its use.
@@ -24,7 +24,7 @@ constexpr int LEAST_BLOCKS = 512 / THREADS;
 constexpr int SUM_PITCH = WARP_OUTPUTS + 4;
 static_assert(DEPTH * STAGE_BYTES <= RING_BYTES && ROWS * SUM_PITCH * 4 <= RING_BYTES);
 
-// Four-bit weights enter the product this much too small, so that one multiplication both widens and scales them.
+// Four-bit weights enter the MMA this much too small, so that one multiplication both converts and scales them.
 constexpr float FOUR_BIT_GAIN = 4294967296.0f;
 constexpr u32 TWO_TO_120 = 0x7B807B80, TWO_TO_94 = 0x6E806E80;
 
@@ -62,12 +62,12 @@ __device__ inline void widen(const Chunk chunk, const u8* scale, u32 (&pairs)[CH
 
 __device__ inline float activate(float gate, float up) {
     gate = fminf(gate, LIMIT);
-    return __fdividef(gate, 1 + __expf(-SHARPNESS * gate)) * (fminf(fmaxf(up, -LIMIT), LIMIT) + UP_OFFSET);
+    return __fdividef(gate, 1 + __expf(-ALPHA * gate)) * (fminf(fmaxf(up, -LIMIT), LIMIT) + UP_OFFSET);
 }
 
-// LINEAR: blockIdx.y counts tiles of `tokens`. For experts it counts the `tiles` of grouping.py: GATE_UP goes from
-// token rows to rows in member order, and DOWN from those to pair rows.
-extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS) few_rows(
+// LINEAR: blockIdx.y counts tiles of `tokens`. For experts it counts the `tiles` of sort.py: GATE_UP goes from
+// token rows to rows sorted by expert, and DOWN from those to rows in pair order.
+extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS) skinny_gemm(
     const u16* x, const u8* values, const u8* scales, const float* row_scales, const u16* bias, void* out,
     const int* members, const int4* tiles, const int* tile_count, int tokens
 ) {
@@ -77,14 +77,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS) few_rows(
     const int first_output = blockIdx.x * OUTPUTS, own_output = first_output + group * WARP_OUTPUTS;
     const int first_step = warp % SPLITS * STEPS;
 
-    // GATE_UP waits before it releases, so DOWN may read the tiles, and fetch its weights, before it waits.
-    if (ROLE == GATE_UP) await_inputs();
-    release_next();
+    // GATE_UP calls pdl_wait before pdl_trigger, so DOWN may read the tiles, and fetch its weights, before it waits.
+    if (ROLE == GATE_UP) pdl_wait();
+    pdl_trigger();
     int matrix = 0, start = blockIdx.y * ROWS, end = tokens;
     if (ROLE != LINEAR) {
         const int4 tile = tiles[blockIdx.y];
         if (blockIdx.y >= *tile_count) {
-            if (ROLE == DOWN && blockIdx.y == 0) await_inputs();  // The next kernel's wait must cover the last one.
+            if (ROLE == DOWN && blockIdx.y == 0) pdl_wait();  // The next kernel's wait must cover the last one.
             return;
         }
         matrix = tile.x, start = tile.y, end = tile.z;
@@ -132,7 +132,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS) few_rows(
     }
     await_copies<DEPTH == STEPS ? 0 : DEPTH - 1>();
     __syncthreads();
-    if (ROLE != GATE_UP) await_inputs();
+    if (ROLE != GATE_UP) pdl_wait();
 
     // Past the end of a row the weights are zeros, so any finite inputs will do.
     auto chunk_at = [&](int half_step) {
@@ -194,7 +194,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS) few_rows(
         }
     }
 
-    // The rings now take the sums, and each thread finishes two outputs of a row.
+    // The ring buffers now hold the partial sums, and each thread finishes two outputs of a row.
     __syncwarp();
 #pragma unroll
     for (int o = 0; o < OUTPUT_TILES; o++)

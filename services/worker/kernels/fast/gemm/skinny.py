@@ -1,4 +1,4 @@
-"""Launches skinny.cu: weights in any format times a few rows."""
+"""Launches skinny.cu, the GEMM for small batches, for any weight format."""
 
 import functools
 from pathlib import Path
@@ -10,7 +10,7 @@ from triton import cdiv
 
 from trunkline.worker.kernels.fast.moe.sort import Groups
 from trunkline.worker.kernels.fast.runtime import nvrtc
-from trunkline.worker.kernels.fast.runtime.launch import generation, shared_memory_limit
+from trunkline.worker.kernels.fast.runtime.launch import shared_memory_limit, sm_major
 from trunkline.worker.kernels.ops.dense import WeightedOp
 from trunkline.worker.kernels.ops.moe import Activation
 from trunkline.worker.quantization.base import Matrix, WeightFormat
@@ -31,7 +31,7 @@ class Plan(NamedTuple):
     output_tiles: int  # Of 16 outputs, for each warp.
     groups: int
     splits: int
-    depth: int  # Lines of each weight row that a warp keeps on their way.
+    depth: int  # Pipeline stages: the lines of each weight row that a warp keeps in flight.
 
     @property
     def rows(self) -> int:
@@ -63,20 +63,20 @@ class Plan(NamedTuple):
 @functools.cache
 def _kernel(op: WeightedOp, role: int, outputs: int, inputs: int, plan: Plan) -> tuple[nvrtc.CudaKernel, Plan]:
     kind, plan = op.format.kind, plan.fitted(op.format, inputs, op.device)
-    limit, sharpness, up_offset = getattr(op, "activation", Activation())
+    limit, alpha, up_offset = getattr(op, "activation", Activation())
     constants: dict[str, float] = _ROLES | {name.upper(): number for name, number in _KINDS.items()}
     constants |= {name.upper(): value for name, value in plan._asdict().items()}
     constants |= {"ROLE": role, "KIND": _KINDS[kind], "N": outputs, "K": inputs, "TOP_K": getattr(op, "top_k", 1)}
     constants |= {"HAS_BIAS": op.has_bias, "WIDE_OUT": getattr(op, "out_dtype", None) == torch.float32}
-    constants |= {"LIMIT": min(limit, torch.finfo().max), "SHARPNESS": sharpness, "UP_OFFSET": up_offset}
+    constants |= {"LIMIT": min(limit, torch.finfo().max), "ALPHA": alpha, "UP_OFFSET": up_offset}
     constants["RING_BYTES"] = plan.ring_bytes
     source = nvrtc.with_constants(Path(__file__).with_suffix(".cu"), constants)
     threads, shared_bytes = 32 * plan.groups * plan.splits, plan.shared_bytes(op.format, inputs)
-    return nvrtc.CudaKernel(source, "few_rows", threads, shared_bytes, op.device), plan
+    return nvrtc.CudaKernel(source, "skinny_gemm", threads, shared_bytes, op.device), plan
 
 
-def refusal(op: WeightedOp, outputs: int) -> str | None:
-    if generation(op.device) < 9 or op.dtype != torch.bfloat16:
+def unsupported_reason(op: WeightedOp, outputs: int) -> str | None:
+    if sm_major(op.device) < 9 or op.dtype != torch.bfloat16:
         return "it needs bfloat16, and a Hopper GPU or later"
     if op.format.kind == FP8 and op.format.block != 128:
         return f"it needs FP8 blocks of 128, not {op.format.block}"

@@ -1,4 +1,4 @@
-"""A tile of token rows times a tile of weight rows on tensor cores, in any format."""
+"""The inner loop of the Triton GEMMs: one output tile on tensor cores, for any weight format."""
 
 from typing import Any, NamedTuple
 
@@ -8,14 +8,14 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from trunkline.worker.kernels.fast.gemm.dequant import block_row, widen_codes
-from trunkline.worker.kernels.fast.runtime.launch import dividing_block, generation, shared_memory_limit
+from trunkline.worker.kernels.fast.gemm.dequant import block_row, dequantize_fp4
+from trunkline.worker.kernels.fast.runtime.launch import dividing_block, shared_memory_limit, sm_major
 from trunkline.worker.quantization.base import WeightFormat
 from trunkline.worker.quantization.fp8 import FP8
 
 
 class Tile(NamedTuple):
-    """Sizes were measured on an H200."""
+    """A GEMM's block sizes M, N and K, and its launch options. They were tuned on an H200."""
 
     rows: int
     columns: int
@@ -23,7 +23,7 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     tma: bool = False
-    swap: bool = False  # The weights take the tensor cores' long side, which few tokens cannot fill.
+    swap: bool = False  # Swap A and B: the weights take the MMA's M side, which a small batch cannot fill.
 
     def fitted(self, format: WeightFormat, inputs: int, device: torch.device, *, alternating: bool = False) -> "Tile":
         columns, depth = self.columns, self.depth if format.is_four_bit else dividing_block(inputs, self.depth)
@@ -31,22 +31,22 @@ class Tile(NamedTuple):
             columns, depth = min(columns, format.block << alternating), min(depth, format.block)
         row_bytes, column_bytes = (2, 0.6) if format.is_four_bit else (1, 1) if format.kind == FP8 else (2, 2)
         room = int((shared_memory_limit(device) - 2048) / (self.rows * row_bytes + columns * column_bytes) / depth)
-        tma = self.tma and not format.is_four_bit and (generation(device) >= 9 or device.type == "cpu")
+        tma = self.tma and not format.is_four_bit and (sm_major(device) >= 9 or device.type == "cpu")
         return self._replace(columns=columns, depth=depth, stages=max(1, min(self.stages, room)), tma=tma)
 
     def operand(self, tensor: Tensor, rows: int) -> Any:
-        """For loading that many consecutive rows."""
+        """The tensor, or a TMA descriptor that loads that many consecutive rows."""
         return TensorDescriptor.from_tensor(tensor.flatten(0, -2), [rows, self.depth]) if self.tma else tensor
 
 
 @triton.jit
-def _dot(inputs, weights, total, SWAP: tl.constexpr):
-    return tl.dot(weights, inputs.T, total) if SWAP else tl.dot(inputs, weights.T, total)
+def _dot(inputs, weights, acc, SWAP: tl.constexpr):
+    return tl.dot(weights, inputs.T, acc) if SWAP else tl.dot(inputs, weights.T, acc)
 
 
 @triton.jit
 def _four_bit_step(
-    total, x_rows, present, words, scales, first,
+    acc, x_rows, present, words, scales, first,
     K: tl.constexpr, KIND: tl.constexpr, RUNS: tl.constexpr, SWAP: tl.constexpr,
 ):  # fmt: skip
     """Over RUNS runs of 32 inputs, from run `first`. `x_rows`, `words` and `scales` point at the starts of rows."""
@@ -56,15 +56,15 @@ def _four_bit_step(
     tile = tl.load(words + first * 8 + k, inside, 0)
     factors = tl.load(scales + runs[None, :], (runs[None, :] < K // 32) | (K // 32 % RUNS == 0), 0)
     factors = factors[:, :, None].broadcast_to(tile.shape[0], RUNS, 8).reshape(tile.shape)
-    nibbles = widen_codes(tile, factors, x_rows.dtype.element_ty, KIND)
+    nibbles = dequantize_fp4(tile, factors, x_rows.dtype.element_ty, KIND)
     channels = first * 32 + tl.max_contiguous(tl.multiple_of(k // 8 * 32 + k % 8, [1, 8]), [1, 8])
     for n in tl.static_range(4):
-        total = _dot(tl.load(x_rows + channels + 8 * n, present & inside, 0.0), nibbles[n], total, SWAP)
-    return total
+        acc = _dot(tl.load(x_rows + channels + 8 * n, present & inside, 0.0), nibbles[n], acc, SWAP)
+    return acc
 
 
 @triton.jit
-def tile_product(
+def tile_gemm(
     x, x_scales, first_row, rows, present, values, scales, matrix, column, first_input,
     N: tl.constexpr, K: tl.constexpr, INPUTS: tl.constexpr, KIND: tl.constexpr, BLOCK: tl.constexpr,
     ALTERNATING: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, TMA: tl.constexpr, SWAP: tl.constexpr,
@@ -74,12 +74,12 @@ def tile_product(
     weight_rows = (matrix * N + (columns if N % BLOCK_N == 0 else tl.minimum(columns, N - 1))).to(tl.int64)[:, None]
     k = tl.arange(0, BLOCK_K)[None, :]
     zeros = tl.zeros([BLOCK_N, rows.shape[0]] if SWAP else [rows.shape[0], BLOCK_N], tl.float32)
-    total = zeros
+    acc = zeros
     for step in range((INPUTS + BLOCK_K - 1) // BLOCK_K):
         first = first_input + step * BLOCK_K
         if KIND != "plain" and KIND != "fp8":
-            total = _four_bit_step(
-                total, x + rows[:, None] * K, present[:, None], values + weight_rows * (K // 4),
+            acc = _four_bit_step(
+                acc, x + rows[:, None] * K, present[:, None], values + weight_rows * (K // 4),
                 scales + weight_rows * (K // 32), first // 32, K, KIND, BLOCK_K // 32, SWAP,
             )  # fmt: skip
         else:
@@ -99,7 +99,7 @@ def tile_product(
                     is_up = tl.arange(0, BLOCK_N) % 2 == 1
                     up_factors = row_scales * tl.load(block + K // BLOCK)
                     factors = tl.where(is_up[:, None] if SWAP else is_up[None, :], up_factors, factors)
-                total += _dot(inputs, weights, zeros, SWAP) * factors
+                acc += _dot(inputs, weights, zeros, SWAP) * factors
             else:
-                total = _dot(inputs, weights, total, SWAP)
-    return total.T if SWAP else total
+                acc = _dot(inputs, weights, acc, SWAP)
+    return acc.T if SWAP else acc

@@ -5,16 +5,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trunkline.worker.kernels.fast.gemm.dequant import format_refusal, product_inputs, regroup_codes
-from trunkline.worker.kernels.fast.gemm.gemv import finish_rows, load_rows, row_terms
-from trunkline.worker.kernels.fast.gemm.tiles import Tile, tile_product
+from trunkline.worker.kernels.fast.gemm.dequant import gemm_inputs, regroup_codes, unsupported_weights
+from trunkline.worker.kernels.fast.gemm.gemv import epilogue, load_rows, row_terms
+from trunkline.worker.kernels.fast.gemm.tiles import Tile, tile_gemm
 from trunkline.worker.kernels.fast.runtime.launch import (
-    await_inputs,
-    hand_over,
-    multiprocessors,
-    overlap,
+    num_sms,
+    pdl_args,
+    pdl_sync,
+    pdl_trigger,
+    pdl_wait,
     prefetch,
-    release_next,
 )
 from trunkline.worker.kernels.ops.dense import GemmOp
 from trunkline.worker.quantization.base import Matrix
@@ -23,70 +23,70 @@ from trunkline.worker.quantization.fp8 import FP8
 from trunkline.worker.quantization.unquantized import PLAIN
 
 _SMALL_WEIGHT_BYTES = 2 << 20
-_L2_BYTES = 24 << 20  # A weight up to this size can wait in L2 for its input.
+_L2_BYTES = 24 << 20  # A weight up to this size is prefetched into L2 while the previous kernel runs.
 
 
 @triton.jit
-def _matrix_vector(
+def _gemv(
     x, values, scales, row_scales, bias, out,
     N: tl.constexpr, K: tl.constexpr, KIND: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    held = tl.minimum(rows, N - 1)
-    release_next(PDL)
-    loaded = load_rows(values, scales, 0, held, N, K, KIND, BLOCK, False)
-    await_inputs(PDL)
-    tl.store(out + rows, finish_rows(tl.sum(row_terms(loaded, x, K, KIND), 1), row_scales, bias, held), rows < N)
+    weight_rows = tl.minimum(rows, N - 1)
+    pdl_trigger(PDL)
+    loaded = load_rows(values, scales, 0, weight_rows, N, K, KIND, BLOCK, False)
+    pdl_wait(PDL)
+    tl.store(out + rows, epilogue(tl.sum(row_terms(loaded, x, K, KIND), 1), row_scales, bias, weight_rows), rows < N)
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _product(
+def _gemm(
     x, x_scales, values, scales, row_scales, bias, out, fetched, tokens,
     N: tl.constexpr, K: tl.constexpr, KIND: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, TMA: tl.constexpr, SWAP: tl.constexpr,
     ROW_BYTES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """With SPLITS > 1, `out` is [SPLITS, tokens, N], and each split covers some of the inputs."""
+    """With split-K (SPLITS > 1), `out` is [SPLITS, tokens, N]."""
     column, first_row, split = tl.program_id(0) * BLOCK_N, tl.program_id(1) * BLOCK_M, tl.program_id(2)
     rows, columns = first_row + tl.arange(0, BLOCK_M), column + tl.arange(0, BLOCK_N)
-    held = tl.minimum(columns, N - 1)
-    release_next(PDL)
+    weight_rows = tl.minimum(columns, N - 1)
+    pdl_trigger(PDL)
     if fetched is not None:  # noqa: SIM102  (the outer test is decided at compile time)
         if first_row == 0:
-            prefetch(fetched + held * ROW_BYTES + split * (ROW_BYTES // SPLITS), ROW_BYTES // SPLITS)
-    await_inputs(PDL)
-    total = tile_product(
+            prefetch(fetched + weight_rows * ROW_BYTES + split * (ROW_BYTES // SPLITS), ROW_BYTES // SPLITS)
+    pdl_wait(PDL)
+    acc = tile_gemm(
         x, x_scales, first_row, rows, rows < tokens, values, scales, 0, column, split * (K // SPLITS),
         N, K, K // SPLITS, KIND, BLOCK, False, BLOCK_N, BLOCK_K, TMA, SWAP,
     )  # fmt: skip
     if SPLITS == 1:
-        total = finish_rows(total, row_scales, bias, held[None, :])
+        acc = epilogue(acc, row_scales, bias, weight_rows[None, :])
     places = (split * tokens + rows[:, None]).to(tl.int64) * N + columns
-    tl.store(out + places, total, (rows[:, None] < tokens) & (columns < N))
+    tl.store(out + places, acc, (rows[:, None] < tokens) & (columns < N))
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _sum_splits(splits, row_scales, bias, out, tokens, N: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr):
     token, columns = tl.program_id(1), tl.program_id(0) * 512 + tl.arange(0, 512)
-    hand_over(PDL)
-    total = tl.zeros([512], tl.float32)
+    pdl_sync(PDL)
+    acc = tl.zeros([512], tl.float32)
     for split in tl.static_range(SPLITS):
-        total += tl.load(splits + (split * tokens + token) * N + columns, columns < N, 0.0)
-    tl.store(out + token * N + columns, finish_rows(total, row_scales, bias, tl.minimum(columns, N - 1)), columns < N)
+        acc += tl.load(splits + (split * tokens + token) * N + columns, columns < N, 0.0)
+    tl.store(out + token * N + columns, epilogue(acc, row_scales, bias, tl.minimum(columns, N - 1)), columns < N)
 
 
 class TritonLinear(GemmOp):
-    """Unquantised, it takes few tokens, where fetching the weight early matters most. cuBLAS takes the rest."""
+    """For unquantised weights it takes only small batches, where prefetching matters most. cuBLAS takes the rest."""
 
     formats = (PLAIN, FP8, NVFP4, MXFP4)
 
-    def refusal(self) -> str | None:
-        return format_refusal(self, self.inputs)
+    def unsupported_reason(self) -> str | None:
+        return unsupported_weights(self, self.inputs)
 
     def repack(self, matrix: Matrix) -> Matrix:
         return regroup_codes(self.format, matrix)
 
-    def vector_tile(self) -> tuple[int, int] | None:
+    def gemv_tile(self) -> tuple[int, int] | None:
         """Rows and warps."""
         if self.outputs <= 512:
             return 1, 8 if self.format.kind == PLAIN else 4
@@ -96,7 +96,7 @@ class TritonLinear(GemmOp):
         return 8 if self.outputs > 32768 and not wide else 4, 8 if wide else 4
 
     def tile(self, tokens: int) -> tuple[Tile, int] | None:
-        """Also the most splits."""
+        """The tile, and the largest split-K factor."""
         if self.format.kind == PLAIN:
             small = 2 * self.inputs * self.outputs <= _SMALL_WEIGHT_BYTES
             return (Tile(16, 16, 256, 4, 4), 1) if small and tokens <= 64 else None
@@ -115,10 +115,10 @@ class TritonLinear(GemmOp):
 
     def __call__(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         values, scales, row_scales, _, bias = matrix
-        tokens, launch, shape = len(x), overlap(self.device), (self.outputs, self.inputs, *self.format.layout)
-        if tokens == 1 and (vector := self.vector_tile()):
-            rows, warps = vector
-            _matrix_vector[(triton.cdiv(self.outputs, rows),)](
+        tokens, launch, shape = len(x), pdl_args(self.device), (self.outputs, self.inputs, *self.format.layout)
+        if tokens == 1 and (gemv := self.gemv_tile()):
+            rows, warps = gemv
+            _gemv[(triton.cdiv(self.outputs, rows),)](
                 x, values, scales, row_scales, bias, out, *shape, rows, num_warps=warps, **launch
             )
             return
@@ -127,14 +127,12 @@ class TritonLinear(GemmOp):
             return
         tile, splits = choice[0].fitted(self.format, self.inputs, self.device), choice[1]
         grid = triton.cdiv(self.outputs, tile.columns), triton.cdiv(tokens, tile.rows)
-        while splits > 1 and (
-            self.inputs % (splits * tile.depth) or splits * grid[0] > 3 * multiprocessors(self.device)
-        ):
+        while splits > 1 and (self.inputs % (splits * tile.depth) or splits * grid[0] > 3 * num_sms(self.device)):
             splits //= 2
         target = out if splits == 1 else out.new_empty(splits, *out.shape, dtype=torch.float32)
         fetched = values.view(torch.uint8) if launch["PDL"] and tile.rows <= 64 and values.nbytes <= _L2_BYTES else None
-        x, x_scales = product_inputs(self.format, x)
-        _product[(*grid, splits)](
+        x, x_scales = gemm_inputs(self.format, x)
+        _gemm[(*grid, splits)](
             tile.operand(x, tile.rows), x_scales, tile.operand(values, tile.columns), scales, row_scales, bias, target,
             fetched, tokens, *shape, splits, *tile[:3], tile.tma, tile.swap, values.nbytes // self.outputs,
             num_warps=tile.warps, num_stages=tile.stages, **launch,

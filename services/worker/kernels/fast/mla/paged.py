@@ -1,19 +1,19 @@
-"""`PagedRows` inside kernels. NARROW counts a packed row's FP8 channels, and is 0 for a plain row."""
+"""Reads and writes `PagedEntries` inside kernels. FP8_DIM counts a packed entry's FP8 channels, and is 0 otherwise."""
 
 from typing import Any
 
 import triton
 import triton.language as tl
 
-from trunkline.worker.kernels.ops.mla import PagedRows
-from trunkline.worker.kernels.ops.packed_rows import GROUP, LEAST_PEAK, PackedRowFormat, RowType
+from trunkline.worker.kernels.ops.mla import PagedEntries
+from trunkline.worker.kernels.ops.packed_entries import GROUP, MIN_AMAX, EntryType, PackedEntryFormat
 from trunkline.worker.quantization.fp8 import E4M3_MAX
 
-_GROUP, _LEAST_PEAK, _E4M3_MAX = tl.constexpr(GROUP), tl.constexpr(LEAST_PEAK), tl.constexpr(E4M3_MAX)
+_GROUP, _MIN_AMAX, _E4M3_MAX = tl.constexpr(GROUP), tl.constexpr(MIN_AMAX), tl.constexpr(E4M3_MAX)
 
 
-def row_arguments(cache: PagedRows | None) -> tuple[Any, Any, int, int, int]:
-    """The pages, the page table, its stride, the rows of a page, and the elements of a row."""
+def cache_arguments(cache: PagedEntries | None) -> tuple[Any, Any, int, int, int]:
+    """The pages, the page table, its stride, the entries of a page, and the elements of an entry."""
     if cache is None:
         return None, None, 0, 0, 0
     return cache.pages, cache.page_table, cache.page_table.stride(0), cache.pages.shape[1], cache.pages.shape[2]
@@ -24,27 +24,27 @@ def paging(prefix: str) -> list[str]:
     return [prefix + name for name in ("table", "stride", "page")]
 
 
-def narrow_channels(kind: RowType | None) -> int:
-    return kind.narrow if isinstance(kind, PackedRowFormat) else 0
+def fp8_channels(kind: EntryType | None) -> int:
+    return kind.fp8_dim if isinstance(kind, PackedEntryFormat) else 0
 
 
 @triton.jit
-def row_starts(pages, slot_table, rows, wanted, page_rows, ROW: tl.constexpr):
-    """Pointers to these rows of a slot. Those that are not wanted may be any number."""
-    rows, page_rows = rows.to(tl.uint32), tl.cast(page_rows, tl.uint32)  # Dividing without a sign is cheaper.
-    page = tl.load(slot_table + rows // page_rows, wanted, 0).to(tl.int64)
-    return pages + (page * page_rows + rows % page_rows) * ROW
+def entry_ptrs(pages, slot_table, entries, wanted, page_size, ENTRY: tl.constexpr):
+    """Pointers to these entries of a slot. The indices that are not `wanted` may have any value."""
+    entries, page_size = entries.to(tl.uint32), tl.cast(page_size, tl.uint32)  # Unsigned is faster.
+    page = tl.load(slot_table + entries // page_size, wanted, 0).to(tl.int64)
+    return pages + (page * page_size + entries % page_size) * ENTRY
 
 
 @triton.jit
-def load_front(starts, COUNT: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, NARROW: tl.constexpr):
-    """[rows, SIZE] with the first COUNT channels, which in a packed row must be the narrow ones."""
+def load_front(starts, COUNT: tl.constexpr, SIZE: tl.constexpr, DIM: tl.constexpr, FP8_DIM: tl.constexpr):
+    """[entries, SIZE] with the first COUNT channels, which in a packed entry must be the FP8 ones."""
     channels = tl.arange(0, SIZE)[None, :]
-    if NARROW:
+    if FP8_DIM:
         GROUPS: tl.constexpr = (SIZE + _GROUP - 1) // _GROUP
-        codes, groups = starts[:, None] + 2 * (WIDTH - NARROW), tl.arange(0, GROUPS)[None, :]
+        codes, groups = starts[:, None] + 2 * (DIM - FP8_DIM), tl.arange(0, GROUPS)[None, :]
         values = tl.load(codes + channels, channels < COUNT, 0).to(tl.float8e4nv, bitcast=True)
-        exponents = tl.load(codes + NARROW + groups, groups * _GROUP < COUNT, 0)
+        exponents = tl.load(codes + FP8_DIM + groups, groups * _GROUP < COUNT, 0)
         scales = (exponents.to(tl.int32) << 23).to(tl.float32, bitcast=True)[:, :, None]
         scales = scales.broadcast_to(values.shape[0], GROUPS, SIZE // GROUPS).reshape(values.shape)
         front = values.to(tl.float16).to(tl.float32) * scales
@@ -54,26 +54,27 @@ def load_front(starts, COUNT: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.conste
 
 
 @triton.jit
-def load_tail(starts, COUNT: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, NARROW: tl.constexpr):
-    """[rows, SIZE] with the last COUNT channels, which in a packed row must be the wide ones."""
+def load_tail(starts, COUNT: tl.constexpr, SIZE: tl.constexpr, DIM: tl.constexpr, FP8_DIM: tl.constexpr):
+    """[entries, SIZE] with the last COUNT channels, which in a packed entry must be the bfloat16 ones."""
     channels = tl.arange(0, SIZE)[None, :]
-    first = starts.to(tl.pointer_type(tl.bfloat16)) if NARROW else starts + (WIDTH - COUNT)
+    first = starts.to(tl.pointer_type(tl.bfloat16)) if FP8_DIM else starts + (DIM - COUNT)
     return tl.load(first[:, None] + channels, channels < COUNT, 0.0)
 
 
 @triton.jit
-def store_row(start, values, WIDTH: tl.constexpr, NARROW: tl.constexpr):
+def store_entry(start, values, DIM: tl.constexpr, FP8_DIM: tl.constexpr):
     SIZE: tl.constexpr = values.shape[0]
     channels = tl.arange(0, SIZE)
-    if NARROW:
+    if FP8_DIM:
         GROUPS: tl.constexpr = (SIZE + _GROUP - 1) // _GROUP
-        is_wide, codes = (channels >= NARROW) & (channels < WIDTH), start + 2 * (WIDTH - NARROW)
-        tl.store(start.to(tl.pointer_type(tl.bfloat16)) + (channels - NARROW), values, is_wide)
-        groups, numbers = tl.where(channels < NARROW, values, 0.0).reshape(GROUPS, SIZE // GROUPS), tl.arange(0, GROUPS)
-        least_scales = tl.maximum(tl.max(tl.abs(groups), 1), _LEAST_PEAK) * (1 / _E4M3_MAX)
-        exponents = (least_scales.to(tl.int32, bitcast=True) + 0x7FFFFF) >> 23
+        is_bf16, codes = (channels >= FP8_DIM) & (channels < DIM), start + 2 * (DIM - FP8_DIM)
+        tl.store(start.to(tl.pointer_type(tl.bfloat16)) + (channels - FP8_DIM), values, is_bf16)
+        groups = tl.where(channels < FP8_DIM, values, 0.0).reshape(GROUPS, SIZE // GROUPS)
+        numbers = tl.arange(0, GROUPS)
+        min_scales = tl.maximum(tl.max(tl.abs(groups), 1), _MIN_AMAX) * (1 / _E4M3_MAX)
+        exponents = (min_scales.to(tl.int32, bitcast=True) + 0x7FFFFF) >> 23
         scaled = (groups * ((254 - exponents) << 23).to(tl.float32, bitcast=True)[:, None]).reshape(SIZE)
-        tl.store(codes + channels, scaled.to(tl.float8e4nv).to(tl.uint8, bitcast=True), channels < NARROW)
-        tl.store(codes + NARROW + numbers, exponents, numbers * _GROUP < NARROW)
+        tl.store(codes + channels, scaled.to(tl.float8e4nv).to(tl.uint8, bitcast=True), channels < FP8_DIM)
+        tl.store(codes + FP8_DIM + numbers, exponents, numbers * _GROUP < FP8_DIM)
     else:
-        tl.store(start + channels, values, channels < WIDTH)
+        tl.store(start + channels, values, channels < DIM)

@@ -1,4 +1,4 @@
-"""Gated experts in Triton. One token reads its experts as matrix-vector products; more are grouped into tiles."""
+"""Fused MoE in Triton: GEMVs for one token, and grouped GEMMs for more."""
 
 import math
 
@@ -7,16 +7,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trunkline.worker.kernels.fast.gemm.dequant import format_refusal, product_inputs, regroup_codes
-from trunkline.worker.kernels.fast.gemm.gemv import finish_rows, load_rows, row_terms
-from trunkline.worker.kernels.fast.gemm.tiles import Tile, tile_product
-from trunkline.worker.kernels.fast.moe.sort import groups_and_inputs, held_expert
+from trunkline.worker.kernels.fast.gemm.dequant import gemm_inputs, regroup_codes, unsupported_weights
+from trunkline.worker.kernels.fast.gemm.gemv import epilogue, load_rows, row_terms
+from trunkline.worker.kernels.fast.gemm.tiles import Tile, tile_gemm
+from trunkline.worker.kernels.fast.moe.sort import groups_and_inputs, local_expert
 from trunkline.worker.kernels.fast.runtime.launch import (
-    await_inputs,
     dividing_block,
-    overlap,
+    pdl_args,
+    pdl_trigger,
+    pdl_wait,
     prefetch,
-    release_next,
 )
 from trunkline.worker.kernels.ops.moe import Experts
 from trunkline.worker.quantization.base import Matrix
@@ -26,126 +26,126 @@ from trunkline.worker.quantization.unquantized import PLAIN
 
 
 @triton.jit
-def activate(gate, up, LIMIT: tl.constexpr, SHARPNESS: tl.constexpr, UP_OFFSET: tl.constexpr):
+def activate(gate, up, LIMIT: tl.constexpr, ALPHA: tl.constexpr, UP_OFFSET: tl.constexpr):
     if LIMIT is not None:
         gate, up = tl.minimum(gate, LIMIT), tl.minimum(tl.maximum(up, -LIMIT), LIMIT) + UP_OFFSET
-    return gate * tl.sigmoid(SHARPNESS * gate) * up
+    return gate * tl.sigmoid(ALPHA * gate) * up
 
 
 @triton.jit(do_not_specialize=["first"])
-def _gate_up_vector(
+def _gate_up_gemv(
     x, ids, first, values, scales, row_scales, bias, inner,
-    HELD: tl.constexpr, HIDDEN: tl.constexpr, WIDTH: tl.constexpr, TOP_K: tl.constexpr, KIND: tl.constexpr,
-    BLOCK: tl.constexpr, LIMIT: tl.constexpr, SHARPNESS: tl.constexpr, UP_OFFSET: tl.constexpr, ROWS: tl.constexpr,
+    LOCAL: tl.constexpr, HIDDEN: tl.constexpr, INTERMEDIATE: tl.constexpr, TOP_K: tl.constexpr, KIND: tl.constexpr,
+    BLOCK: tl.constexpr, LIMIT: tl.constexpr, ALPHA: tl.constexpr, UP_OFFSET: tl.constexpr, ROWS: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
     pair = tl.program_id(1)
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     x += pair // TOP_K * HIDDEN
     # In this order, so that the next kernel may read `ids` before it waits.
-    await_inputs(PDL)
-    release_next(PDL)
-    expert = held_expert(tl.load(ids + pair), first, HELD)
+    pdl_wait(PDL)
+    pdl_trigger(PDL)
+    expert = local_expert(tl.load(ids + pair), first, LOCAL)
     if expert >= 0:
-        gate_rows = load_rows(values, scales, expert, 2 * rows, 2 * WIDTH, HIDDEN, KIND, BLOCK, True)
-        up_rows = load_rows(values, scales, expert, 2 * rows + 1, 2 * WIDTH, HIDDEN, KIND, BLOCK, True)
-        places = (expert * WIDTH + rows) * 2
-        gate = finish_rows(tl.sum(row_terms(gate_rows, x, HIDDEN, KIND), 1), row_scales, bias, places)
-        up = finish_rows(tl.sum(row_terms(up_rows, x, HIDDEN, KIND), 1), row_scales, bias, places + 1)
-        tl.store(inner + pair * WIDTH + rows, activate(gate, up, LIMIT, SHARPNESS, UP_OFFSET))
+        gate_rows = load_rows(values, scales, expert, 2 * rows, 2 * INTERMEDIATE, HIDDEN, KIND, BLOCK, True)
+        up_rows = load_rows(values, scales, expert, 2 * rows + 1, 2 * INTERMEDIATE, HIDDEN, KIND, BLOCK, True)
+        places = (expert * INTERMEDIATE + rows) * 2
+        gate = epilogue(tl.sum(row_terms(gate_rows, x, HIDDEN, KIND), 1), row_scales, bias, places)
+        up = epilogue(tl.sum(row_terms(up_rows, x, HIDDEN, KIND), 1), row_scales, bias, places + 1)
+        tl.store(inner + pair * INTERMEDIATE + rows, activate(gate, up, LIMIT, ALPHA, UP_OFFSET))
     else:
-        tl.store(inner + pair * WIDTH + rows, 0.0)
+        tl.store(inner + pair * INTERMEDIATE + rows, 0.0)
 
 
 @triton.jit(do_not_specialize=["first"])
-def _down_vector(
+def _down_gemv(
     inner, ids, first, weights, values, scales, row_scales, bias, out,
-    HELD: tl.constexpr, HIDDEN: tl.constexpr, WIDTH: tl.constexpr, TOP_K: tl.constexpr, KIND: tl.constexpr,
+    LOCAL: tl.constexpr, HIDDEN: tl.constexpr, INTERMEDIATE: tl.constexpr, TOP_K: tl.constexpr, KIND: tl.constexpr,
     BLOCK: tl.constexpr, ROWS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(1)
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    release_next(PDL)
+    pdl_trigger(PDL)
     experts, loaded = (), ()
     for rank in tl.static_range(TOP_K):
-        experts = experts + (held_expert(tl.load(ids + token * TOP_K + rank), first, HELD),)  # noqa: RUF005
+        experts = experts + (local_expert(tl.load(ids + token * TOP_K + rank), first, LOCAL),)  # noqa: RUF005
     for rank in tl.static_range(TOP_K):
-        tile = load_rows(values, scales, tl.maximum(experts[rank], 0), rows, HIDDEN, WIDTH, KIND, BLOCK, False)
+        tile = load_rows(values, scales, tl.maximum(experts[rank], 0), rows, HIDDEN, INTERMEDIATE, KIND, BLOCK, False)
         loaded = loaded + (tile,)  # noqa: RUF005
-    await_inputs(PDL)
-    total, biases = 0.0, 0.0
+    pdl_wait(PDL)
+    acc, biases = 0.0, 0.0
     for rank in tl.static_range(TOP_K):
         pair, places = token * TOP_K + rank, tl.maximum(experts[rank], 0) * HIDDEN + rows
         weight = tl.where(experts[rank] >= 0, tl.load(weights + pair), 0.0)
-        terms = row_terms(loaded[rank], inner + pair * WIDTH, WIDTH, KIND)
-        total += finish_rows(terms, row_scales, None, places[:, None]) * weight
+        terms = row_terms(loaded[rank], inner + pair * INTERMEDIATE, INTERMEDIATE, KIND)
+        acc += epilogue(terms, row_scales, None, places[:, None]) * weight
         if bias is not None:
             biases += tl.load(bias + places) * weight
-    tl.store(out + token * HIDDEN + rows, tl.sum(total, 1) + biases)
+    tl.store(out + token * HIDDEN + rows, tl.sum(acc, 1) + biases)
 
 
 @triton.jit(do_not_specialize=["early"])
-def _grouped_product(
+def _grouped_gemm(
     x, x_scales, values, scales, row_scales, bias, out, members, tiles, tile_count, fetched, early,
     N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr, KIND: tl.constexpr, BLOCK: tl.constexpr, GATED: tl.constexpr,
-    LIMIT: tl.constexpr, SHARPNESS: tl.constexpr, UP_OFFSET: tl.constexpr,
+    LIMIT: tl.constexpr, ALPHA: tl.constexpr, UP_OFFSET: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, TMA: tl.constexpr, SWAP: tl.constexpr,
     ROW_BYTES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """GATED: from token rows to rows in member order, through the activation. Otherwise: from those to pair rows.
+    """GATED runs gate, up and the activation, to rows sorted by expert. Otherwise it runs down, to rows in pair order.
 
-    The first `early` programs fetch weights while the kernels before them end.
+    The first `early` programs prefetch weights while the previous kernels finish.
     """
     ACROSS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     tile, column = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS * BLOCK_N
     if not GATED:
-        release_next(PDL)
+        pdl_trigger(PDL)
     if fetched is not None:  # noqa: SIM102  (the outer test is decided at compile time)
         if tl.program_id(0) < early and (GATED or tile < tl.load(tile_count)):
             likely = tile if GATED else tl.load(tiles + tile * 4)  # Before the routes are known, guess one tile each.
-            held = likely * N + tl.minimum(column + tl.arange(0, BLOCK_N), N - 1)
-            prefetch(fetched + held.to(tl.int64) * ROW_BYTES, ROW_BYTES)
-    await_inputs(PDL)
+            weight_rows = likely * N + tl.minimum(column + tl.arange(0, BLOCK_N), N - 1)
+            prefetch(fetched + weight_rows.to(tl.int64) * ROW_BYTES, ROW_BYTES)
+    pdl_wait(PDL)
     if GATED:
-        release_next(PDL)  # Only now, so that later kernels may read the routes before they wait.
+        pdl_trigger(PDL)  # Only now, so that later kernels may read the routes before they wait.
     expert, start, end = tl.load(tiles + tile * 4), tl.load(tiles + tile * 4 + 1), tl.load(tiles + tile * 4 + 2)
     if tile < tl.load(tile_count):
         rows = start + tl.arange(0, BLOCK_M)
         pairs = tl.load(members + rows, rows < end, 0)
-        total = tile_product(
+        acc = tile_gemm(
             x, x_scales, None if GATED else start, pairs // TOP_K if GATED else rows, rows < end,
             values, scales, expert, column, 0, N, K, K, KIND, BLOCK, GATED, BLOCK_N, BLOCK_K, TMA, SWAP,
         )  # fmt: skip
         columns = column + tl.arange(0, BLOCK_N)[None, :]
-        total = finish_rows(total, row_scales, bias, expert * N + tl.minimum(columns, N - 1))
+        acc = epilogue(acc, row_scales, bias, expert * N + tl.minimum(columns, N - 1))
         if GATED:
-            gate, up = total.reshape(BLOCK_M, BLOCK_N // 2, 2).split()
+            gate, up = acc.reshape(BLOCK_M, BLOCK_N // 2, 2).split()
             channels = column // 2 + tl.arange(0, BLOCK_N // 2)
             inside = (rows[:, None] < end) & ((channels < N // 2) | (N % BLOCK_N == 0))
-            tl.store(out + rows[:, None] * (N // 2) + channels, activate(gate, up, LIMIT, SHARPNESS, UP_OFFSET), inside)
+            tl.store(out + rows[:, None] * (N // 2) + channels, activate(gate, up, LIMIT, ALPHA, UP_OFFSET), inside)
         else:
             inside = (rows[:, None] < end) & ((columns < N) | (N % BLOCK_N == 0))
-            tl.store(out + pairs[:, None].to(tl.int64) * N + columns, total, inside)
+            tl.store(out + pairs[:, None].to(tl.int64) * N + columns, acc, inside)
 
 
 @triton.jit(do_not_specialize=["first"])
 def _weighted_sum(
-    products, ids, first, weights, out,
-    HELD: tl.constexpr, HIDDEN: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    partials, ids, first, weights, out,
+    LOCAL: tl.constexpr, HIDDEN: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    release_next(PDL)
+    pdl_trigger(PDL)
     factors = ()
     for rank in tl.static_range(TOP_K):
-        is_held = held_expert(tl.load(ids + token * TOP_K + rank), first, HELD) >= 0
+        is_held = local_expert(tl.load(ids + token * TOP_K + rank), first, LOCAL) >= 0
         factors = factors + (tl.where(is_held, tl.load(weights + token * TOP_K + rank), 0.0),)  # noqa: RUF005
-    await_inputs(PDL)
-    total = tl.zeros([BLOCK], tl.float32)
+    pdl_wait(PDL)
+    acc = tl.zeros([BLOCK], tl.float32)
     for rank in tl.static_range(TOP_K):
         written = columns < tl.where(factors[rank] != 0, HIDDEN, 0)  # A pair with no expert has an unwritten row.
-        total += tl.load(products + (token * TOP_K + rank) * HIDDEN + columns, written, 0.0) * factors[rank]
-    tl.store(out + token * HIDDEN + columns, total, columns < HIDDEN)
+        acc += tl.load(partials + (token * TOP_K + rank) * HIDDEN + columns, written, 0.0) * factors[rank]
+    tl.store(out + token * HIDDEN + columns, acc, columns < HIDDEN)
 
 
 # By format: the most rows that an expert gets on average, then the tiles for gate-up and for down.
@@ -174,13 +174,13 @@ class TritonExperts(Experts):
     formats = (PLAIN, FP8, NVFP4, MXFP4)
     graph_safe = True
 
-    def refusal(self) -> str | None:
-        return format_refusal(self, self.hidden, self.width)
+    def unsupported_reason(self) -> str | None:
+        return unsupported_weights(self, self.hidden, self.intermediate)
 
     def repack(self, gate_up: Matrix, down: Matrix) -> tuple[Matrix, Matrix]:
         return regroup_codes(self.format, gate_up), regroup_codes(self.format, down)
 
-    def vector_tiles(self, tokens: int) -> tuple[int, int, int, int] | None:
+    def gemv_tiles(self, tokens: int) -> tuple[int, int, int, int] | None:
         """Rows and warps for gate-up, then for down."""
         if tokens > 1:
             return None
@@ -188,54 +188,55 @@ class TritonExperts(Experts):
 
     def tiles(self, tokens: int) -> tuple[Tile, Tile]:
         table, rows = _TILES.get(self.format.kind, _FOUR_BIT_TILES), tokens * self.top_k / self.experts
-        return next((up, down) for most, up, down in table if rows <= most)
+        return next((up, down) for limit, up, down in table if rows <= limit)
 
     @property
     def activation_constants(self) -> tuple[float | None, float, float]:
-        limit, sharpness, up_offset = self.activation
-        return None if limit == math.inf else limit, sharpness, up_offset
+        limit, alpha, up_offset = self.activation
+        return None if limit == math.inf else limit, alpha, up_offset
 
     def __call__(
         self, x: Tensor, ids: Tensor, weights: Tensor, first: int, gate_up: Matrix, down: Matrix, out: Tensor
     ) -> None:
-        tokens, pairs, launch, format = len(x), ids.numel(), overlap(self.device), self.format
-        inner, activation = x.new_empty(pairs, self.width), self.activation_constants
-        if vector := self.vector_tiles(tokens):
-            up_rows, up_warps, down_rows, down_warps = vector
-            shape = (self.held, self.hidden, self.width, self.top_k, *format.layout)
-            _gate_up_vector[(self.width // up_rows, pairs)](
+        tokens, pairs, launch, format = len(x), ids.numel(), pdl_args(self.device), self.format
+        inner, activation = x.new_empty(pairs, self.intermediate), self.activation_constants
+        if gemv := self.gemv_tiles(tokens):
+            up_rows, up_warps, down_rows, down_warps = gemv
+            shape = (self.local_experts, self.hidden, self.intermediate, self.top_k, *format.layout)
+            _gate_up_gemv[(self.intermediate // up_rows, pairs)](
                 x, ids, first, *gate_up[:3], gate_up.bias, inner, *shape, *activation, up_rows,
                 num_warps=up_warps, **launch,
             )  # fmt: skip
-            _down_vector[(self.hidden // down_rows, tokens)](
+            _down_gemv[(self.hidden // down_rows, tokens)](
                 inner, ids, first, weights, *down[:3], down.bias, out, *shape, down_rows, num_warps=down_warps, **launch
             )
             return
         up_tile, down_tile = self.tiles(tokens)
-        groups, token_rows = groups_and_inputs(ids, first, self.held, up_tile.rows, format, x)
-        products = x.new_empty(pairs, self.hidden)
+        groups, token_rows = groups_and_inputs(ids, first, self.local_experts, up_tile.rows, format, x)
+        partials = x.new_empty(pairs, self.hidden)
         early_bytes = 8 << 20 if format.kind == FP8 else 16 << 20
-        for source, matrix, target, tile in ((x, gate_up, inner, up_tile), (inner, down, products, down_tile)):
+        for source, matrix, target, tile in ((x, gate_up, inner, up_tile), (inner, down, partials, down_tile)):
             outputs, inputs, gated = matrix.values.shape[1], source.shape[1], target is inner
-            if not format.is_four_bit:  # There narrow tiles cost more than a last one that is partly empty.
+            if not format.is_four_bit:  # For FP4, narrow tiles cost more than a last one that is partly empty.
                 tile = tile._replace(columns=dividing_block(outputs, tile.columns))
             tile = tile.fitted(format, inputs, self.device, alternating=gated)
-            source, source_scales = token_rows if gated else product_inputs(format, source)
+            source, source_scales = token_rows if gated else gemm_inputs(format, source)
             fetches = launch["PDL"] and tile.rows <= 32 and (format.kind == FP8 or not gated)
             fetched = matrix.values.view(torch.uint8) if fetches else None
             across, row_bytes = triton.cdiv(outputs, tile.columns), matrix.values.stride(1) * matrix.values.itemsize
-            is_a_long_shot = gated and pairs < 2 * self.experts  # Many experts get no token.
-            early = 0 if is_a_long_shot else min(early_bytes // (tile.columns * row_bytes), self.held * across)
-            _grouped_product[(len(groups.tiles) * across,)](
+            is_sparse = gated and pairs < 2 * self.experts  # Many experts get no token.
+            early = 0 if is_sparse else min(early_bytes // (tile.columns * row_bytes), self.local_experts * across)
+            _grouped_gemm[(len(groups.tiles) * across,)](
                 source if gated else tile.operand(source, tile.rows), source_scales,
                 tile.operand(matrix.values, tile.columns), matrix.scales, matrix.row_scales, matrix.bias, target,
                 *groups, fetched, early, outputs, inputs, self.top_k, *format.layout, gated, *activation, *tile[:3],
                 tile.tma, tile.swap, row_bytes, num_warps=tile.warps, num_stages=tile.stages, **launch,
             )  # fmt: skip
-        self.add_up(products, ids, first, weights, out)
+        self.combine(partials, ids, first, weights, out)
 
-    def add_up(self, products: Tensor, ids: Tensor, first: int, weights: Tensor, out: Tensor) -> None:
-        block = 512  # With more values for each thread, it would wait for its loads in turn.
+    def combine(self, partials: Tensor, ids: Tensor, first: int, weights: Tensor, out: Tensor) -> None:
+        block = 512  # With more values for each thread, its loads would run one after another.
         _weighted_sum[(len(out), triton.cdiv(self.hidden, block))](
-            products, ids, first, weights, out, self.held, self.hidden, self.top_k, block, **overlap(self.device)
-        )
+            partials, ids, first, weights, out, self.local_experts, self.hidden, self.top_k, block,
+            **pdl_args(self.device),
+        )  # fmt: skip

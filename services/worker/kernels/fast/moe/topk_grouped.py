@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trunkline.worker.kernels.fast.moe.topk_softmax import TAKEN, flip_negative
-from trunkline.worker.kernels.fast.runtime.launch import hand_over, overlap
+from trunkline.worker.kernels.fast.runtime.launch import pdl_args, pdl_sync
 from trunkline.worker.kernels.ops.moe import NO_EXPERT, PADDING, REPLAY
 from trunkline.worker.kernels.ops.scored_route import SIGMOID, ScoredRoute
 
@@ -25,9 +25,9 @@ def _scores(logits, IS_SIGMOID: tl.constexpr):
 
 
 @triton.jit
-def _keys(merits, allowed):
+def _keys(biased, allowed):
     """Integers have a total order, so even NaNs give valid, distinct choices."""
-    return tl.where(allowed, tl.maximum(flip_negative(merits.to(tl.int32, bitcast=True)), TAKEN + 1), TAKEN)
+    return tl.where(allowed, tl.maximum(flip_negative(biased.to(tl.int32, bitcast=True)), TAKEN + 1), TAKEN)
 
 
 @triton.jit
@@ -38,17 +38,17 @@ def _best(
     SIZE: tl.constexpr = EXPERTS // GROUPS
     groups, members = tl.arange(0, triton.next_power_of_2(GROUPS)), tl.arange(0, triton.next_power_of_2(SIZE))[None, :]
     experts, allowed = groups[:, None] * SIZE + members, (groups[:, None] < GROUPS) & (members < SIZE)
-    merits = _scores(tl.load(logits + experts, allowed, 0.0), IS_SIGMOID) + tl.load(bias + experts, allowed, 0.0)
+    biased = _scores(tl.load(logits + experts, allowed, 0.0), IS_SIGMOID) + tl.load(bias + experts, allowed, 0.0)
     if KEPT < GROUPS:
-        merits = tl.where(allowed, merits, float("-inf"))
-        first = tl.max(merits, 1)
-        leader = tl.min(tl.where(merits == first[:, None], members, SIZE), 1)
-        second = tl.max(tl.where(members == leader[:, None], float("-inf"), merits), 1)
-        standing = _keys(first + second, groups < GROUPS)
-        own, other = standing[:, None], standing[None, :]
+        biased = tl.where(allowed, biased, float("-inf"))
+        first = tl.max(biased, 1)
+        leader = tl.min(tl.where(biased == first[:, None], members, SIZE), 1)
+        second = tl.max(tl.where(members == leader[:, None], float("-inf"), biased), 1)
+        group_keys = _keys(first + second, groups < GROUPS)
+        own, other = group_keys[:, None], group_keys[None, :]
         ahead = (other > own) | ((other == own) & (groups[None, :] < groups[:, None]))
         allowed &= tl.sum(ahead.to(tl.int32), 1)[:, None] < KEPT
-    keys, ranks = _keys(merits, allowed), tl.arange(0, triton.next_power_of_2(TOP_K))
+    keys, ranks = _keys(biased, allowed), tl.arange(0, triton.next_power_of_2(TOP_K))
     best = tl.zeros(ranks.shape, tl.int32)
     for rank in tl.static_range(TOP_K):
         expert = tl.min(tl.where(keys == tl.max(keys), experts, EXPERTS))
@@ -65,12 +65,12 @@ def _route_by_score(
     token, ranks = tl.program_id(0), tl.arange(0, triton.next_power_of_2(TOP_K))
     places, inside = token * TOP_K + ranks, ranks < TOP_K
     logits += token * EXPERTS
-    hand_over(PDL)
+    pdl_sync(PDL)
     mode = tl.load(modes + token)
     if token_ids is None:
         chosen = _best(logits, guide, EXPERTS, TOP_K, IS_SIGMOID, GROUPS, KEPT)
     else:
-        token_id = tl.maximum(tl.load(token_ids + token), 0)  # A draw from logits that were not finite is -1.
+        token_id = tl.maximum(tl.load(token_ids + token), 0)  # The sampler gives -1 for logits that are not finite.
         chosen = tl.load(guide + token_id * TOP_K + ranks, inside, 0).to(tl.int32)
     if mode == _REPLAY:
         chosen = tl.load(ids + places, inside, 0).to(tl.int32)
@@ -87,6 +87,6 @@ class TritonScoredRoute(ScoredRoute):
         _route_by_score[(len(logits),)](
             logits, guide, token_ids, modes, ids, weights, self.scale, self.experts, self.top_k,
             self.scoring == SIGMOID, self.groups, self.kept_groups, self.renormalize,
-            num_warps=1, **overlap(self.device),
+            num_warps=1, **pdl_args(self.device),
         )  # fmt: skip
         return weights

@@ -1,4 +1,4 @@
-"""Rings of shared memory, which some warps of a Gluon kernel fill while others read."""
+"""Ring buffers in shared memory, which a Gluon kernel's producer warps fill while its consumer warps read."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -12,7 +12,7 @@ limit_gluon_waits()
 copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 copy_block = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 
-COPIERS = gl.constexpr(128)  # Each of these threads reports its own copies.
+COPIERS = gl.constexpr(128)  # The producer's threads. Each arrives at a slot's barrier when its own copies have landed.
 
 
 @gluon.jit
@@ -25,7 +25,7 @@ def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
 
 @gluon.jit
 def await_slot(barriers, count, LAG: gl.constexpr = 0):
-    """Waits for the use of a ring of barriers that has this number, or with a LAG of 1, for the lap before."""
+    """Waits at the barrier for the ring's use number `count`, or with a LAG of 1, for that slot's previous use."""
     gl.assume(count >= 0)
     slot = count % barriers.shape[0]
     mbarrier.wait(barriers.index(slot), (count // barriers.shape[0] + LAG) & 1)

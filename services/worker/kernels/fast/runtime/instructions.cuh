@@ -9,8 +9,8 @@ __device__ inline u8* shared_memory() {
     return bytes;
 }
 
-__device__ inline void release_next() { asm volatile("griddepcontrol.launch_dependents;"); }
-__device__ inline void await_inputs() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+__device__ inline void pdl_trigger() { asm volatile("griddepcontrol.launch_dependents;"); }
+__device__ inline void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 __device__ inline void prefetch(const void* place) { asm volatile("prefetch.global.L2 [%0];" ::"l"(place)); }
 __device__ inline void end_copies() { asm volatile("cp.async.commit_group;"); }
 template <int PENDING> __device__ inline void await_copies() {

@@ -1,6 +1,7 @@
-"""Programmatic dependent launch: on Hopper and later, a kernel may start while the one before it still runs.
+"""Facts about the GPU, and programmatic dependent launch (PDL).
 
-A kernel awaits its inputs before it writes. It reads earlier only what is final: weights, plans, routes and old keys.
+With PDL, on Hopper and later, a kernel may start while the one before it still runs. It must call `pdl_wait` before it
+writes. Until then it may read only what is final: weights, plans, routes and the keys of earlier steps.
 """
 
 import functools
@@ -15,28 +16,28 @@ from trunkline.worker.kernels.ops.base import Op
 
 
 @triton.jit
-def release_next(PDL: tl.constexpr):
+def pdl_trigger(PDL: tl.constexpr):
     """Lets the next kernel start, and load its weights."""
     if PDL:
         gdc_launch_dependents()
 
 
 @triton.jit
-def await_inputs(PDL: tl.constexpr):
+def pdl_wait(PDL: tl.constexpr):
     """Returns when all earlier kernels have ended."""
     if PDL:
         gdc_wait()
 
 
 @triton.jit
-def hand_over(PDL: tl.constexpr):
-    release_next(PDL)
-    await_inputs(PDL)
+def pdl_sync(PDL: tl.constexpr):
+    pdl_trigger(PDL)
+    pdl_wait(PDL)
 
 
 @triton.jit
 def prefetch(starts, BYTES: tl.constexpr):
-    """Has the L2 cache fetch that many bytes from each start. It needs Hopper or later."""
+    """Prefetches that many bytes from each start into L2. It needs Hopper or later."""
     sizes = tl.full(starts.shape, BYTES, tl.int32)
     tl.inline_asm_elementwise(
         "cp.async.bulk.prefetch.L2.global [$1], $2; // $0", "=r,l,r", [starts, sizes], tl.int32, is_pure=False, pack=1
@@ -44,13 +45,13 @@ def prefetch(starts, BYTES: tl.constexpr):
 
 
 @functools.cache
-def generation(device: torch.device) -> int:
-    """9 for Hopper. Triton's interpreter, which runs kernels on a CPU, counts as Ampere."""
+def sm_major(device: torch.device) -> int:
+    """The major compute capability: 9 for Hopper. Triton's interpreter, which runs on a CPU, counts as Ampere."""
     return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 8
 
 
 @functools.cache
-def multiprocessors(device: torch.device) -> int:
+def num_sms(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
 
 
@@ -64,18 +65,18 @@ def shared_memory_limit(device: torch.device) -> int:
 
 
 @functools.cache
-def overlap(device: torch.device) -> dict[str, Any]:
+def pdl_args(device: torch.device) -> dict[str, Any]:
     """Launch arguments for a kernel with a PDL parameter."""
-    return {"PDL": True, "launch_pdl": True} if generation(device) >= 9 else {"PDL": False}
+    return {"PDL": True, "launch_pdl": True} if sm_major(device) >= 9 else {"PDL": False}
 
 
-def tensor_core_refusal(op: Op, *reduced_sizes: int) -> str | None:
-    if generation(op.device) < 8:
+def unsupported_by_tensor_cores(op: Op, *reduced_sizes: int) -> str | None:
+    if sm_major(op.device) < 8:
         return "it needs an Ampere GPU or later"
     if op.dtype == torch.float32:
         return "it needs a 16-bit dtype"
     if any(size % 16 for size in reduced_sizes):
-        return f"it needs widths that are multiples of 16, not {reduced_sizes}"
+        return f"it needs dimensions that are multiples of 16, not {reduced_sizes}"
     return None
 
 

@@ -45,7 +45,7 @@ def machine_code(source: str, architecture: str) -> bytes:
 
 
 class CudaKernel:
-    """It may start while the kernel before it still runs, as in launch.py."""
+    """A kernel that is launched with PDL; see launch.py."""
 
     def __init__(self, source: str, name: str, threads: int, shared_bytes: int, device: torch.device) -> None:
         from cuda.bindings import driver
@@ -53,8 +53,8 @@ class CudaKernel:
         architecture = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
         code = KernelCache(device).built(source, functools.partial(machine_code, source, architecture))
         self._function = _checked(driver.cuModuleGetFunction(_checked(driver.cuModuleLoadData(code)), name.encode()))
-        most_shared = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _checked(driver.cuFuncSetAttribute(self._function, most_shared, shared_bytes))
+        max_shared = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _checked(driver.cuFuncSetAttribute(self._function, max_shared, shared_bytes))
         self._early = driver.CUlaunchAttribute()
         self._early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         self._early.value.programmaticStreamSerializationAllowed = 1

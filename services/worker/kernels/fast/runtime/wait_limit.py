@@ -1,4 +1,4 @@
-"""Triton waits for a barrier in a loop without end. This rewrites that loop, so that a fault cannot hang the GPU."""
+"""Triton's mbarrier wait has no timeout. This adds one to the PTX, so that a bug cannot hang the GPU."""
 
 import hashlib
 import re
