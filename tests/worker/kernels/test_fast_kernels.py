@@ -5,6 +5,7 @@ import torch
 
 from tests.support.kernels import fast_kernel
 from trunkline.worker.kernels.check import disagreement, trial_sizes
+from trunkline.worker.kernels.invariance import InvariantTable
 from trunkline.worker.kernels.ops.attention import DecodeAttention, GateHeads, PrefillAttention, RopeStore
 from trunkline.worker.kernels.ops.dense import AddNorm, GatedAdd, GemmOp, SwiGlu
 from trunkline.worker.kernels.ops.gated_delta_net import DeltaDecode, DeltaDrafts, DeltaPrefill
@@ -16,6 +17,7 @@ from trunkline.worker.kernels.ops.packed_entries import PackedEntryFormat
 from trunkline.worker.kernels.ops.sampling import SampleOp
 from trunkline.worker.kernels.ops.scored_route import SIGMOID, SQRT_SOFTPLUS, ScoredRoute
 from trunkline.worker.kernels.registry import GPU, OPS, kernel_paths
+from trunkline.worker.kernels.table import CrashGuard
 from trunkline.worker.quantization.fp4 import Mxfp4, Nvfp4
 from trunkline.worker.quantization.fp8 import Fp8
 from trunkline.worker.quantization.unquantized import Unquantized
@@ -253,3 +255,23 @@ def test_on_the_gpu(kind, shapes, most_tokens):
             continue
         assert kernel.unsupported_reason() is None
         assert disagreement(kernel, reference, trial_sizes(most_tokens)) is None, name
+
+
+@pytest.mark.gpu(gib=3, seconds=35)
+@pytest.mark.parametrize(
+    ("kind", "shapes"),
+    [
+        (GemmOp, {"inputs": 2048, "outputs": 5120, "out_dtype": BF16}),
+        (GemmOp, {"inputs": 4096, "outputs": 2048, "format": FP8, "out_dtype": BF16}),
+        (PrefillAttention, {**heads(32, 4, 128), "scale": 0.09}),
+        (PrefillAttention, {**heads(16, 2, 256), "scale": 1 / 16, **FP8_CACHE}),
+        (DecodeAttention, {**heads(32, 4, 128), "scale": 0.09, **FP8_CACHE}),
+    ],
+    ids=name_of,
+)
+def test_invariant_kernels_pass_the_start_up_check(monkeypatch, tmp_path, kind, shapes):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # Without earlier passes.
+    table = InvariantTable(CrashGuard())
+    table.choose(kind(dtype=BF16, device=torch.device("cuda", 0), **shapes), 64 if kind is DecodeAttention else 2048)
+    table.select()
+    assert table.choices == {kind.name: "invariant"}
