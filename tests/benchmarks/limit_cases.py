@@ -310,7 +310,9 @@ def biases_and_stop_ids(share):
         "logit_bias": {str(token): 0.5 for token in range(limits.LOGIT_BIASES)},
         "stop_token_ids": list(range(limits.STOP_TOKEN_IDS)),
     }
-    return generate(sampling | {"n": part(limits.SAMPLING_BYTES // (limits.LOGIT_BIASES * 14), share)})
+    return generate(
+        sampling | {"n": part(limits.SAMPLING_BYTES // (limits.LOGIT_BIASES * 14 + limits.STOP_TOKEN_IDS * 2), share)}
+    )
 
 
 @case
