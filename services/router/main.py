@@ -84,12 +84,15 @@ async def _serve(settings: Settings, members: Iterable[str], listener: socket.so
         manager.is_draining = True
         await holder.drain(manager.is_busy)
 
+    async def run_jobs() -> None:
+        await asyncio.gather(*jobs, asyncio.shield(serving))  # A cancelled gather that nobody awaits logs an error.
+
     keep_freed_memory()
     gc.freeze()  # Full collections then skip the modules, and pause the streams for less time.
     async with holder.held():
         serving = asyncio.create_task(server.serve([listener]))
         try:
-            await run_until_stopped(asyncio.gather(*jobs, asyncio.shield(serving)), drain)
+            await run_until_stopped(run_jobs(), drain)
         finally:
             manager.stop()
             server.should_exit = True
