@@ -20,7 +20,7 @@ _INLINE_STRINGS = 4096
 _BLOCKING_BYTES = 2**21
 _BLOCKING_LISTS = 2**16
 
-_WESTERN_CHARSET = re.compile(r'charset="?(iso-8859-1|latin-?1|windows-1252)\b', re.IGNORECASE)
+_LATIN_1 = re.compile(r'charset="?(iso-8859-1|latin-?1|windows-1252)\b', re.IGNORECASE)
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _ONE_KIND_OF_BRACKET = bytes.maketrans(b"{}", b"[]")
 
@@ -54,8 +54,10 @@ def is_large(body: bytes) -> bool:
 
 
 def parse_body(body: bytes, content_type: str) -> Field:
+    # Browsers read all of these labels as windows-1252. Without one, the encoding is the one that json.loads would use.
+    encoding = "windows-1252" if _LATIN_1.search(content_type) else json.detect_encoding(body)
     try:
-        body = _as_utf8(body, content_type)
+        body = body if encoding == "utf-8" else body.decode(encoding).encode()  # check_shape reads UTF-8.
         check_shape(body, "the body")
         value = _decode(body)
     except ValueError as error:
@@ -110,14 +112,3 @@ def _decode(body: bytes) -> Any:
     if has_many_lists:  # Lists have no hook, so take the slower scanner that is written in Python.
         decoder.scan_once = json.scanner.py_make_scanner(decoder)  # type: ignore[attr-defined]
     return decoder.decode(body.decode(errors="surrogatepass"))
-
-
-def _as_utf8(body: bytes, content_type: str) -> bytes:
-    if (encoding := json.detect_encoding(body)) != "utf-8":  # A byte-order mark, or UTF-16.
-        return body.decode(encoding).encode()
-    if _WESTERN_CHARSET.search(content_type):
-        try:
-            body.decode()  # Some clients declare it by default, and send UTF-8 all the same.
-        except UnicodeError:
-            return body.decode("windows-1252").encode()
-    return body

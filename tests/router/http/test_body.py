@@ -26,7 +26,7 @@ TEXT = json.dumps(BODY, ensure_ascii=False)
         (TEXT.encode("utf-8-sig"), "Application/JSON; charset=UTF-8"),
         (TEXT.encode("utf-16"), "application/json; charset=utf-16"),
         (TEXT.encode("latin-1"), "application/json;charset=ISO-8859-1"),
-        (TEXT.encode(), "application/json;charset=ISO-8859-1"),
+        (TEXT.encode("utf-16-be"), None),
         (json.dumps(BODY | {"max_tokens": 5.0, "n": 1.0, "novel": {"a": 1}}, indent=2).replace("\n", "\r\n"), None),
         (
             json.dumps(BODY | {"tools": [], "tool_choice": "auto", "stop": [], "response_format": {"type": "text"}}),
