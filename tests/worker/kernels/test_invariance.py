@@ -12,7 +12,7 @@ import torch
 from tests.support.checkpoints import write_checkpoint
 from tests.support.kernels import fast_kernel
 from tests.support.stepping import generate, start
-from tests.worker.kernels.test_fast_kernels import FP8, FP8_CACHE, exact_fp8, experts, heads, name_of  # noqa: F401
+from tests.worker.kernels.fast.test_fast_kernels import FP8, FP8_CACHE, exact_fp8, experts, heads, name_of  # noqa: F401
 from trunkline.worker.execution import determinism
 from trunkline.worker.kernels.check import disagreement, trial_sizes
 from trunkline.worker.kernels.invariance import InvariantTable, variance

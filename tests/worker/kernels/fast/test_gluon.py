@@ -5,7 +5,7 @@ import importlib
 import pytest
 import torch
 
-from tests.worker.kernels.test_fast_kernels import FP8, FP8_CACHE, exact_fp8  # noqa: F401
+from tests.worker.kernels.fast.test_fast_kernels import FP8, FP8_CACHE, exact_fp8  # noqa: F401
 from trunkline.worker.kernels.check import disagreement
 from trunkline.worker.kernels.ops.attention import DecodeAttention, PrefillAttention
 from trunkline.worker.kernels.ops.dense import GemmOp

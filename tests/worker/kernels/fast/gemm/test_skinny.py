@@ -41,7 +41,7 @@ def on_the_cpu(monkeypatch, tmp_path):
     numbers = itertools.count()
 
     def kernel(source, name, threads, shared_bytes, device):
-        library, support = tmp_path / f"{next(numbers)}.so", Path(__file__).parents[2] / "support"
+        library, support = tmp_path / f"{next(numbers)}.so", Path(__file__).parents[4] / "support"
         command = ["c++", "-std=c++17", "-shared", "-fPIC", "-w", "-I", support, "-o", library, "-x", "c++", "-"]
         subprocess.run(command, input=source + ENTRY, text=True, check=True, cwd=tmp_path)
 

@@ -52,6 +52,6 @@ def test_hopper_keeps_its_tuned_plans(monkeypatch, format):
 )
 def test_triton_kernels_fit_compute_capability_12(op):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.worker.kernels.shared_memory_needs", "120", op]
+    command = [sys.executable, "-m", "tests.worker.kernels.fast.shared_memory_needs", "120", op]
     kernels = [*map(json.loads, subprocess.check_output(command, env=environment).splitlines())]
     assert kernels and [kernel for kernel in kernels if kernel["shared"] > SHARED_BYTES[120]] == []

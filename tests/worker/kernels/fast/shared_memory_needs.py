@@ -11,7 +11,7 @@ import torch
 import triton
 
 from tests.support.hopper import META, ShapesOnly, pretend_to_have_a_gpu
-from tests.worker.kernels.test_fast_kernels import REAL
+from tests.worker.kernels.fast.test_fast_kernels import REAL
 from trunkline.worker.kernels.registry import DETERMINISTIC_GPU, kernel_paths, load_kernel
 
 _TOKENS = [2, 32, 64, 200, 512, 2048]
