@@ -49,7 +49,7 @@ def collective_inputs(seat, folder, settings):
     from trunkline.worker.kernels.fast.all_reduce import SymmetricAllReduce
     from trunkline.worker.kernels.fast.gemm.hopper import HopperExperts, HopperLinear
     from trunkline.worker.kernels.fast.gemm.triton import TritonLinear
-    from trunkline.worker.kernels.fast.moe.shared_gate import TritonGatedAdd
+    from trunkline.worker.kernels.fast.norm_activation import TritonGatedAdd
 
     executor, written, findings = stepping.start(folder, seat=seat, tp_size=2, gpu_id_step=0, **settings), [], []
 

@@ -97,7 +97,7 @@ def test_ranks_match_transformers(folders, references, layout):
 def test_indexers_pick_what_transformers_picks_across_tiles_hits_and_preemptions(
     folders, references, model, monkeypatch
 ):
-    monkeypatch.setattr(mla, "_TILE_ROWS", 11)
+    monkeypatch.setattr(mla, "_TILE_ENTRIES", 11)
     monkeypatch.setattr(step, "_INDEXER_STEP_BYTES", 5000)
     engine, prompt = Engine(folders[model][0], enable_return_indexer_topk=True, **FLAGS), prompt_of(141)
     engine.generate([prompt], 1)
