@@ -6,6 +6,7 @@ keys, also escapes the assistant's messages, and tokenizes each spelling apart f
 """
 
 import itertools
+import json
 import re
 import secrets
 import string
@@ -19,6 +20,7 @@ MARKER = "".join(secrets.choice(string.ascii_letters) for _ in range(9))
 class Escaper:
     def __init__(self, spellings: Iterable[str]) -> None:
         self.spellings = sorted({spelling for spelling in spellings if len(spelling) > 1})
+        self._any_spelling = re.compile(_trie_pattern(self.spellings, or_end=False) if self.spellings else "(?!)")
         self._substitutions = []
         for first, group in itertools.groupby(self.spellings, lambda spelling: spelling[0]):
             # The start of a spelling at the end of a text counts too, because the next text could complete it.
@@ -45,6 +47,11 @@ class Escaper:
                 for key, item in value.items()
             }
         return value
+
+    def has_escaped(self, value: Any) -> bool:
+        """Whether a result of `escape_json` holds a whole spelling, not only the start of one."""
+        text = json.dumps(value, ensure_ascii=False)
+        return MARKER in text and bool(self._any_spelling.search(text.replace(MARKER, "")))
 
     def _completes_tag(self, text: str) -> bool:
         tags = (f"<{text}>", f"</{text}>")

@@ -87,6 +87,31 @@ def probe(render: Render, *, with_tools: bool) -> Capabilities:
     )
 
 
+def probe_roles_with_parts(render: Render) -> set[str]:
+    """The roles whose text a template shows only if it is a list of parts, as those of some vision models do."""
+    roles: set[str] = set()
+    probes = _Probes(lambda messages, tools: render(with_parts(messages, roles), tools), with_tools=False)
+    user, assistant = probes.user(), probes.assistant()
+    for role, messages in {
+        "user": [user],
+        "assistant": [user, assistant, user],
+        "system": [probes.system(), user],
+        "tool": [user, assistant, probes.result()],
+    }.items():
+        if not probes.shows(*messages):
+            roles.add(role)
+            if not probes.shows(*messages):
+                roles.remove(role)
+    return roles
+
+
+def with_parts(messages: list[Message], roles: set[str]) -> list[Message]:
+    return [
+        each | {"content": [{"type": "text", "text": each["content"]}]} if each["role"] in roles else each
+        for each in messages
+    ]
+
+
 _TOOL: Tool = {
     "type": "function",
     "function": {

@@ -16,7 +16,15 @@ from trunkline.common.errors import StartupError
 from trunkline.common.rpc.tokenizer_pb2 import Conversation
 from trunkline.common.settings import Settings
 from trunkline.tokenizer.chat import limits
-from trunkline.tokenizer.chat.capabilities import MINIMAL, Capabilities, Message, Tool, probe
+from trunkline.tokenizer.chat.capabilities import (
+    MINIMAL,
+    Capabilities,
+    Message,
+    Tool,
+    probe,
+    probe_roles_with_parts,
+    with_parts,
+)
 from trunkline.tokenizer.chat.fitting import Fitter, complete_tools, shorten_call_ids
 from trunkline.tokenizer.chat.renderer import RenderedPrompt, refuse_reminders
 from trunkline.tokenizer.errors import UnusableInputError
@@ -24,6 +32,8 @@ from trunkline.tokenizer.escaping import MARKER, Escaper
 
 GENERIC_CALL_FORMAT = "hermes"  # For a model that has none of its own. It is a widely used format.
 _TAG_FROM_DATA = re.compile(r"""</?(['"]\s*[~+]|\{\{)""")
+
+_INLINE_REASONING = re.compile(rf"(\s*{markup.THINK})?(.*?)((?(1)|\n){markup.END_THINK}|\Z)(.*)", re.DOTALL)
 
 
 class _TemplateRefusalError(UnusableInputError):
@@ -59,6 +69,8 @@ class ChatTemplate:
             known_text.add(text)
             return text
 
+        self._roles_with_parts: set[str] = set()
+        self._roles_with_parts = probe_roles_with_parts(render_probe)
         self._without_tools, self._with_tools = (probe(render_probe, with_tools=each) for each in (False, True))
         self.shows_tools = self._with_tools.tools  # If not, a generic prompt describes them.
         self.escaper = Escaper(_markup_tokens(tokenizer, "\0".join(known_text)))
@@ -73,10 +85,7 @@ class ChatTemplate:
         messages = limits.load_messages(conversation.messages_json)
         if markup.REMINDER not in self._source:
             refuse_reminders(messages)
-        for index, message in enumerate(messages):
-            message.pop("part_ends", None)  # A template may print a whole message.
-            if message["role"] != "assistant":
-                messages[index] = self.escaper.escape_json(message)
+        messages = list(self._escape(messages, (tools, options.get("documents"))))
         limits.check_prompt_size(sum(len(message["content"]) for message in messages))  # Escaping adds to them.
         first_refusal = ""
         with limits.render_budget():
@@ -88,6 +97,29 @@ class ChatTemplate:
                 except _TemplateRefusalError as refusal:
                     first_refusal = first_refusal or str(refusal)
         raise UnusableInputError(first_refusal)
+
+    def _escape(self, messages: list[Message], escaped_context: Any) -> Iterator[Message]:
+        """The assistant's messages keep their tokens, as in transformers, until a client's text has spelled one.
+
+        From there on they are escaped too, because the model may have copied the spelling into a reply or a call.
+        """
+        may_be_copied = self.escaper.has_escaped(escaped_context)
+        for message in messages:
+            message.pop("part_ends", None)  # A template may print a whole message.
+            if message["role"] != "assistant":
+                escaped = self.escaper.escape_json(message)
+                may_be_copied = may_be_copied or (escaped != message and self.escaper.has_escaped(escaped))
+                yield escaped
+            else:
+                yield self._escape_reply(message) if may_be_copied else message
+
+    def _escape_reply(self, message: Message) -> Message:
+        """Keeps the tags of reasoning that was left in the content, since templates look for them."""
+        escaped = self.escaper.escape_json(message)
+        if not message.get("reasoning_content") and (match := _INLINE_REASONING.match(message["content"])):
+            begin, reasoning, end, answer = match.groups("")
+            escaped["content"] = begin + self.escaper.escape(reasoning) + end + self.escaper.escape(answer)
+        return escaped
 
     def _attempts(
         self, messages: list[Message], tools: list[Tool] | None
@@ -127,7 +159,11 @@ class ChatTemplate:
             source = self._tokenizer.get_chat_template(self._replacement, tools)
             limits.enforce_limits(source)
             return self._tokenizer.apply_chat_template(
-                messages, tools=tools, chat_template=source, tokenize=False, **options
+                with_parts(messages, self._roles_with_parts),
+                tools=tools,
+                chat_template=source,
+                tokenize=False,
+                **options,
             )
         except limits.RenderLimitError:
             raise

@@ -106,3 +106,41 @@ def test_a_named_template_for_tools_is_probed_by_itself(tmp_path):
     prompter, messages = Prompter(tmp_path), [HI, said("system", "b")]
     assert "<|im_start|>system\nb" in prompter.text(messages=messages)
     assert "<system>\nb" in prompter.text(messages=messages, tools=[tool()])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "{% for part in m.content %}{{ part.text }}{% endfor %}",
+        "{{ raise_exception('Give parts.') if m.content is string else m.content[0].text }}",
+        "{{ m.content + '' if m.role == 'system' else m.content[0].text }}",
+    ],
+    ids=["drops strings", "refuses strings", "takes a system string"],
+)
+def test_a_template_that_takes_only_parts_gets_them(model, content):
+    prompter = model("{% for m in messages %}[{{ m.role }}]" + content + "{% endfor %}")
+    prompt = prompter.text(messages=[said("system", "Be brief."), HI, said("assistant", "Yes."), said("tool", "Wet.")])
+    assert prompt == "[system]Be brief.[user]Hi[assistant]Yes.[tool]Wet."
+    continued = prompter.text(messages=[HI, said("assistant", "Well,")], continue_final_message=True)
+    assert continued == "[user]Hi[assistant]Well,"
+
+
+@pytest.mark.parametrize(
+    ("reply", "shown"),
+    [
+        ("<think>Hm.</think>It ends it.", "It ends it."),
+        ("Is </think> a tag?\n</think>\n\nYes: </think>.", "Yes: </think>."),
+        ("The tag </think> ends it.", "The tag </think> ends it."),
+    ],
+)
+def test_a_quoted_tag_is_told_from_reasoning_in_the_content(model, reply, shown):
+    messages = [said("user", "What is </think>?"), said("assistant", reply), HI]
+    assert f"assistant\n{shown}<|im_end|>" in model("qwen3_5_think").text(messages=messages)
+
+
+def test_keeping_all_thinking_reaches_a_template_that_can(model):
+    prompter = model("{% for m in messages %}{{ m.reasoning_content if preserve_thinking }}{{ m.content }}{% endfor %}")
+    reply = said("assistant", [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "Yes."}])
+    keep = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
+    assert prompter.text("messages", messages=[HI, reply, HI]) == "HiYes.Hi"
+    assert prompter.text("messages", messages=[HI, reply, HI], context_management=keep) == "HiHm.Yes.Hi"

@@ -85,6 +85,20 @@ def test_a_clients_text_never_becomes_a_special_token(model, reference):
         assert model.text(**forged).count(spelling) >= 6
 
 
+def test_a_spelling_that_the_model_copied_from_a_page_stays_text(model, reference):
+    added = {token: each.content for token, each in reference.added_tokens_decoder.items()}
+
+    def tokens(page):
+        calls = [call("d", {"a": page}), call("e", '{"a": "' + page)]
+        copy = said("assistant", f"It says {page}.", reasoning_content=page, tool_calls=calls)
+        results = [said("tool", "Saved.", tool_call_id=each["id"]) for each in calls]
+        messages = [said("user", "Copy it."), ROUND[0], said("tool", page), copy, *results]
+        messages += [said("assistant", f"I saved {page}."), said("user", "Thanks.")]
+        return [[each for each in model.ids(messages=messages[:end], tools=TOOLS) if each in added] for end in (6, 8)]
+
+    assert tokens("".join(added.values())) == tokens("plain")
+
+
 @pytest.mark.parametrize("continues", [False, True])
 def test_an_ordinary_conversation_has_the_ids_of_transformers(model, reference, continues):
     if not reference.chat_template:

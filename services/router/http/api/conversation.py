@@ -21,6 +21,9 @@ _MEDIA = {
     **dict.fromkeys(("document", "file", "input_file"), "A file"),
 }
 
+# The template variables of Qwen, GLM and Nemotron.
+_KEEP_REASONING = {"preserve_thinking": True, "clear_thinking": False, "truncate_history_thinking": False}
+
 
 class TemplateFields(Fields, kw_only=True):
     """The fields that every route with a conversation passes to the chat template."""
@@ -50,6 +53,7 @@ class Chat:
     format: Constraint | None = None
     effort: str | None = None
     default_thinking: str = ""  # "enabled" or "disabled". Empty leaves it to the template.
+    keeps_reasoning: bool = False  # Asks the template to show the reasoning of earlier turns too.
     continues: bool = False  # If the last message is the assistant's, the model continues it.
 
     @property
@@ -108,9 +112,9 @@ class Chat:
 
     def _thinking_variables(self, thinking: Field) -> dict[str, Any]:
         """The template variables that turn thinking on or off. Qwen and DeepSeek name them differently."""
-        variables: dict[str, Any] = {}
+        variables: dict[str, Any] = dict(_KEEP_REASONING) if self.keeps_reasoning else {}
         if effort := self.effort:
-            variables = {"reasoning_effort": effort, "enable_thinking": effort != "none", "thinking": effort != "none"}
+            variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none", "thinking": effort != "none"}
         if mode := thinking["type"].choice(self.default_thinking, "enabled", "adaptive", "disabled"):
             variables |= dict.fromkeys(("enable_thinking", "thinking"), mode != "disabled")
         return variables

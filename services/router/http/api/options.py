@@ -26,7 +26,7 @@ Labels = Label | Annotated[list[Label | None], PER_PROMPT]
 DpRank = Annotated[int, Meta(ge=0, le=2**31)]
 
 _GREEDY_BELOW = 1e-6
-_OLLAMA_TAG = re.compile(r"latest|[\d.x]+[bm]\b.*")  # As in qwen3:30b-a3b.
+_VERSION_TAG = re.compile(r"latest|\d+|[\d.x]+[bm]\b.*", re.IGNORECASE)  # Ollama's qwen3:30b-a3b, Bedrock's -v1:0.
 
 
 class SamplerFields(Fields, kw_only=True):
@@ -166,13 +166,10 @@ class RequestFields(Fields, kw_only=True):
         )
 
     def _refuse_adapter(self, model: Model) -> None:
-        """SGLang reads `base:adapter` as a LoRA adapter. Any other name is accepted, with or without a colon."""
-        for base in (model.name, model.name.rstrip("/").rpartition("/")[2]):
-            before, found, adapter = (self.model or "").lower().partition(f"{base}:".lower())
-            if found and adapter and not before and not _OLLAMA_TAG.fullmatch(adapter):
-                self.field("model").refuse(
-                    f"names the adapter {show(adapter)}: this server does not offer LoRA adapters"
-                )
+        """SGLang reads `base:adapter` as a LoRA adapter, whatever the base. The served name may hold a colon."""
+        adapter = (self.model or "").removeprefix(model.name).partition(":")[2]
+        if adapter and not _VERSION_TAG.fullmatch(adapter):
+            self.field("model").refuse(f"names the adapter {show(adapter)}: this server does not offer LoRA adapters")
 
     def _kept_tokens(self, model: Model, budgets: list[TokenBudget]) -> int:
         """As in vLLM, -1 keeps as much of the prompt as leaves room for the output."""

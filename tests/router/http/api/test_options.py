@@ -43,11 +43,11 @@ def test_only_a_neutral_value_passes(scripted, path, key, neutral, active):
     assert response.status_code == 400 and key in response.text
 
 
-def test_an_adapter_is_refused_and_other_names_with_a_colon_pass(scripted):
+def test_an_adapter_is_refused_and_version_tags_pass(scripted):
     served = scripted.http.get("/v1/models").json()["data"][0]["id"]
-    for name in (served, "qwen3:30b", "vendor:model", f"{served}:latest", f"{served}:30b-a3b"):
+    for name in (served, "qwen3:30b", "vendor.model-v1:0", f"{served}:latest", f"{served}:30b-a3b"):
         assert scripted.post(CHAT, **BODIES[CHAT], model=name)["model"] == name
-    for name in (f"{served}:sql", f"{served.rpartition('/')[2]}:sql"):
+    for name in (f"{served}:sql", "base:sql"):
         response = scripted.http.post(CHAT, json=BODIES[CHAT] | {"model": name})
         assert response.status_code == 400 and "adapter 'sql'" in response.text
 

@@ -75,6 +75,7 @@ def read_chat(body: Field) -> Chat:
         format=read_format(config["format"] if config["format"].is_set else fields.output_format),
         effort=effort.text(_effort_for(body["thinking"]["budget_tokens"]), limits.LABEL_CHARACTERS),
         default_thinking="disabled",  # Clients that did not ask for thinking expect the first block to be text.
+        keeps_reasoning=bool(fields.context_management["edits"].value),  # No other edit is accepted.
         continues=True,
     )
 
