@@ -28,6 +28,6 @@ MODEL = Model(
 def admit(raw_body, dialect=NativeDialect, **flags):
     """The request's samples, and its reply."""
     settings, body = Settings(**flags), parse_body(raw_body, "")
-    request = dialect(settings).parse(body, MODEL, "")
+    request, make_reply = dialect(settings).parse(body, MODEL)
     samples = asyncio.run(Preprocessor(None, settings).admit(request, MODEL, b""))
-    return samples, dialect(settings).reply(body, Generation(1, request, MODEL, samples, None, 1))
+    return samples, make_reply(Generation(1, request, MODEL, samples, None, 1))

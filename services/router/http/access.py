@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from trunkline.common.settings import Settings
-from trunkline.router.http.generate import json_response
+from trunkline.router.http.generate import json_response, media_type
 from trunkline.router.http.origins import OriginPolicy
 
 
@@ -54,10 +54,6 @@ class Guard:
         if not (only_reads or is_json) and self._origins.is_cross_site(headers):
             return json_response({"error": "Forbidden: a cross-site request needs Content-Type: application/json"}, 403)
         return None
-
-
-def media_type(content_type: str) -> str:
-    return content_type.partition(";")[0].strip().lower()
 
 
 def _digest(key: str) -> bytes:

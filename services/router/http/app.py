@@ -28,14 +28,13 @@ from trunkline.router.http.admin.tokens import (
 )
 from trunkline.router.http.api.anthropic.messages import AnthropicDialect
 from trunkline.router.http.api.native.generate import NativeDialect
-from trunkline.router.http.api.openai import common
 from trunkline.router.http.api.openai.chat import ChatDialect
 from trunkline.router.http.api.openai.completions import CompletionsDialect
 from trunkline.router.http.api.openai.responses.routes import ResponsesDialect, StoredResponseRoutes
 from trunkline.router.http.api.openai.responses.store import ResponseStore
 from trunkline.router.http.declarations import Fields
 from trunkline.router.http.fields import show
-from trunkline.router.http.generate import Dialect, GenerationEndpoint, json_response, with_retry_advice
+from trunkline.router.http.generate import Dialect, GenerationEndpoint, json_response, openai_refusal
 from trunkline.router.requests.manager import RequestManager
 from trunkline.router.weight_sync.coordinator import WeightSyncCoordinator
 
@@ -53,7 +52,7 @@ def build_app(
 ) -> ASGIApp:
     control, info = ControlRoutes(fleet, manager), InfoRoutes(fleet, settings)
     responses, stored = ResponsesDialect(settings, stored_responses), StoredResponseRoutes(stored_responses)
-    tokens, profiles = TokenRoutes(fleet, responses), ProfileRoutes(fleet)
+    tokens, profiles = TokenRoutes(fleet, stored_responses), ProfileRoutes(fleet)
     sessions = SessionRoutes(manager.sessions, settings)
     apps: list[tuple[openapi.Operation, ASGIApp]] = []
 
@@ -118,7 +117,7 @@ def _app(handler: Handler) -> ASGIApp:
         try:
             return await handler(request)
         except RequestError as error:
-            return with_retry_advice(common.refusal(error))
+            return openai_refusal(error)
         except ClientDisconnect:
             return Response(status_code=400)
 
@@ -130,4 +129,4 @@ async def _no_metrics(request: Request) -> Response:
 
 
 async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:
-    await common.refusal(RequestError(f"there is no route {show(scope['path'])}", 404))(scope, receive, send)
+    await openai_refusal(RequestError(f"there is no route {show(scope['path'])}", 404))(scope, receive, send)

@@ -14,6 +14,7 @@ from trunkline.router.requests import limits
 Schema = dict[str, Any]
 
 _PROBLEM = re.compile(r"(.*?)(?: - at `\$\.((\w+)[^`]*)`)?", re.DOTALL)  # msgspec's message, and the path in it.
+_declared = functools.cache(msgspec.structs.fields)
 
 
 def json_types(*names: str) -> Meta:
@@ -62,11 +63,12 @@ class Fields(msgspec.Struct, kw_only=True):
         """The value as the client sent it, for an error that names it."""
         return self.given[self.__struct_encode_fields__[self.__struct_fields__.index(name)]]
 
-    def per_prompt(self, name: str, count: int, default: Any) -> list[Any]:
+    def per_prompt(self, name: str, count: int) -> list[Any]:
         """Expands a field that holds one value for all prompts, or a list with one for each."""
         if not isinstance(value := getattr(self, name), list):
             return [value] * count
         self.field(name).check_batch_size(count)
+        default = next(each.default for each in _declared(type(self)) if each.name == name)
         return [default if item is None else item for item in value]
 
 
@@ -88,7 +90,7 @@ def object_of(*groups: type[Fields]) -> Meta:
 @functools.cache
 def _keys(group: type[Fields]) -> tuple[dict[str, Any], list[str]]:
     """The keys that msgspec checks, with their types, and the keys that are passed on as a `Field`."""
-    types = {each.encode_name: each.type for each in msgspec.structs.fields(group) if each.name != "given"}
+    types = {each.encode_name: each.type for each in _declared(group) if each.name != "given"}
     field_keys = [key for key, kind in types.items() if Field in get_args(kind)]
     return {key: kind for key, kind in types.items() if key not in field_keys}, field_keys
 

@@ -4,8 +4,8 @@ import asyncio
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
@@ -13,11 +13,11 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from trunkline.common.settings import Settings
-from trunkline.router.errors import RequestError
+from trunkline.router.errors import MalformedError, RequestError
 from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.http.body import is_large, parse_body, read_body
 from trunkline.router.http.declarations import Fields
-from trunkline.router.http.fields import Field
+from trunkline.router.http.fields import Field, show
 from trunkline.router.http.sliced_json import json_pieces
 from trunkline.router.log.placeholders import filled_in, has_placeholders
 from trunkline.router.log.sample import Sample
@@ -39,52 +39,52 @@ Events = bytes | Iterator[bytes]  # In pieces, where they may be large.
 logger = logging.getLogger(__name__)
 
 
-class Reply(Protocol):
+class Reply(ABC):
     """Renders one request's samples in the format of an API."""
 
+    @abstractmethod
     def whole(self) -> Any:
         """The JSON value of an unstreamed reply, once every sample has succeeded. It may hold sliced lists."""
 
     def opening(self) -> bytes:
-        """The first events of a stream."""
+        return b""
 
+    @abstractmethod
     def events(self, sample: Sample) -> Events:
         """The events for what is new in this sample's log. Raising RequestError ends the stream with `failure`."""
 
     def closing(self) -> bytes:
-        """The last events of a stream."""
+        return DONE
 
+    @abstractmethod
     def failure(self, error: RequestError) -> bytes:
         """The last events of a stream that failed."""
 
+    async def save(self) -> None:  # noqa: B027  Most APIs store nothing.
+        """Runs after the last token and before the reply ends, so that the client's next request finds it."""
 
-class Dialect(Protocol):
+
+Parsed = tuple[GenerationRequest, Callable[[Generation], Reply]]  # The request, and what makes its reply once it runs.
+
+
+class Dialect(ABC):
     """One API, such as OpenAI's chat: how its requests are parsed, and how its replies and errors are written."""
 
-    @property
-    def fields(self) -> tuple[type[Fields], ...]:
-        """The declarations that `parse` reads, for /openapi.json."""
+    fields: ClassVar[tuple[type[Fields], ...]]  # The declarations that `parse` reads, for /openapi.json.
+    checks_content_type = True
 
-    def parse(self, body: Field, model: Model, content_type: str) -> GenerationRequest:
-        """Validates every field, including those that only `reply` uses."""
-
-    def reply(self, body: Field, generation: Generation) -> Reply: ...
-
-    def refusal(self, error: RequestError, body: Field | None) -> Response: ...
-
-
-class StatefulDialect(ABC):
-    """A dialect whose requests can refer to stored data."""
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
 
     @abstractmethod
-    async def load(self, body: Field) -> Dialect:
-        """Reads what the body refers to. Returns the dialect to use for this one request."""
+    def parse(self, body: Field, model: Model) -> Parsed:
+        """Validates every field, including those that only the reply uses."""
 
+    async def read(self, body: Field, model: Model, in_thread: bool) -> Parsed:
+        return await asyncio.to_thread(self.parse, body, model) if in_thread else self.parse(body, model)
 
-class StoredReply(ABC):
-    @abstractmethod
-    async def save(self) -> None:
-        """Runs after the last token and before the reply ends, so that the client's next request finds it."""
+    def refusal(self, error: RequestError, body: Field | None) -> Response:
+        return openai_refusal(error)
 
 
 def event(value: Any) -> bytes:
@@ -96,20 +96,25 @@ def event_pieces(value: Any) -> Iterator[bytes]:
     return json_pieces(value, _EVENT)
 
 
+def media_type(content_type: str) -> str:
+    return content_type.partition(";")[0].strip().lower()
+
+
 def json_response(value: Any, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(value), status, media_type="application/json")
+    headers = {"retry-after": "1"} if status == 503 else None
+    return Response(msgspec.json.encode(value), status, headers, media_type="application/json")
 
 
-def with_retry_advice(response: Response) -> Response:
-    if response.status_code == 503:
-        response.headers["retry-after"] = "1"
-    return response
-
-
-def flat_error(error: RequestError, kind: str) -> dict[str, Any]:
+def openai_refusal(error: RequestError) -> Response:
     """SGLang's clients read the flat keys, and OpenAI's read only `error`."""
     nested = {"message": error.message, "type": error_type(error), "param": None, "code": error.code}
-    return {"object": "error", **nested, "type": kind, "code": error.status, "error": nested}
+    return json_response(flat_error(error) | {"error": nested}, error.status)
+
+
+def flat_error(error: RequestError) -> dict[str, Any]:
+    kind = "BadRequestError" if error.status == 400 else str(error.status)
+    kind = "Bad Request" if isinstance(error, MalformedError) else kind
+    return {"object": "error", "message": error.message, "type": kind, "param": None, "code": error.status}
 
 
 def error_type(error: RequestError) -> str:
@@ -159,13 +164,12 @@ class RequestHandler:
 
     async def answer(self, raw_body: bytes, fleet: ModelPool) -> None:
         try:
-            model = fleet.model()
-            body, request = await self._parse(raw_body, model)
+            request, make_reply = await self._parse(raw_body, fleet.model())
             del raw_body
             async with self._manager.run(request) as generation:
-                reply = self._dialect.reply(body, generation)
+                reply = make_reply(generation)
                 self._body = None
-                del body
+                del make_reply  # It refers to the body too, which may be large.
                 if request.stream:
                     return await self._stream(generation, reply)
                 await _wait_for_end(generation, reply)
@@ -176,7 +180,7 @@ class RequestHandler:
             await self.refuse(_as_request_error(error))
 
     async def refuse(self, error: RequestError) -> None:
-        response = with_retry_advice(self._dialect.refusal(error, self._body))
+        response = self._dialect.refusal(error, self._body)
         await response(self._request.scope, self._request.receive, self._send)
 
     def abort_if_stalled(self, seconds: float) -> None:
@@ -184,15 +188,12 @@ class RequestHandler:
         if self._streamed and self._writing_since is not None and time.monotonic() - self._writing_since > seconds:
             self._manager.fail(self._streamed, RequestError(f"the client read nothing for {seconds:g} seconds", 408))
 
-    async def _parse(self, raw_body: bytes, model: Model) -> tuple[Field, GenerationRequest]:
+    async def _parse(self, raw_body: bytes, model: Model) -> Parsed:
         kind, is_slow = self._request.headers.get("content-type", ""), is_large(raw_body)
-        body = await asyncio.to_thread(parse_body, raw_body, kind) if is_slow else parse_body(raw_body, kind)
-        self._body = body
-        if isinstance(self._dialect, StatefulDialect):  # What it loads can be large, whatever the body's size.
-            self._dialect, is_slow = await self._dialect.load(body), True
-        if is_slow:
-            return body, await asyncio.to_thread(self._dialect.parse, body, model, kind)
-        return body, self._dialect.parse(body, model, kind)
+        self._body = await asyncio.to_thread(parse_body, raw_body, kind) if is_slow else parse_body(raw_body, kind)
+        if self._dialect.checks_content_type and media_type(kind) not in ("", "application/json"):
+            raise MalformedError(f"Content-Type must be application/json, not {show(media_type(kind))}")
+        return await self._dialect.read(self._body, model, is_slow)
 
     async def _stream(self, generation: Generation, reply: Reply) -> None:
         self._streamed = generation
@@ -213,8 +214,7 @@ class RequestHandler:
                         data += events
                     else:
                         await self._buffer(generation, data, events)
-            if isinstance(reply, StoredReply):
-                await reply.save()
+            await reply.save()
             data += reply.closing()
         except Exception as error:
             failure = _as_request_error(error)
@@ -266,8 +266,7 @@ async def _wait_for_end(generation: Generation, reply: Reply) -> None:
         while sample := generation.pop_updated():
             if error := sample.error:
                 raise error
-    if isinstance(reply, StoredReply):
-        await reply.save()
+    await reply.save()
 
 
 def _as_request_error(error: Exception) -> RequestError:

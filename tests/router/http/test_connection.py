@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import socket
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 import uvloop
@@ -68,8 +69,9 @@ def test_a_request_is_released_if_its_client_stops_reading_rows(stream, field, r
         rows.extend(EncodedRows(count=1, base64=b"A" * 2**19))
     sample = SimpleNamespace(index=0, output_ids=[], logprobs=None, **{"indexer_topk": None, field: rows})
     value = placeholder(sample, field)
-    reply = SimpleNamespace(whole=lambda: value, opening=bytes, closing=lambda: event(value))
-    dialect = SimpleNamespace(parse=lambda *_: SimpleNamespace(stream=stream), reply=lambda *_: reply)
+    reply = SimpleNamespace(whole=lambda: value, opening=bytes, closing=lambda: event(value), save=AsyncMock())
+    parsed = SimpleNamespace(stream=stream), lambda _: reply
+    dialect = SimpleNamespace(read=AsyncMock(return_value=parsed), checks_content_type=False)
 
     @contextlib.asynccontextmanager
     async def run(request):

@@ -15,7 +15,7 @@ from trunkline.router.http.admin.tensor_body import read_tensor_body
 from trunkline.router.http.body import read_json
 from trunkline.router.http.declarations import Fields, JsonList, JsonText, Label, TextOrList
 from trunkline.router.http.fields import Field, show
-from trunkline.router.http.generate import json_response, with_retry_advice
+from trunkline.router.http.generate import json_response
 from trunkline.router.requests import limits
 from trunkline.router.weight_sync.coordinator import Updated, UpdateOptions, WeightSyncCoordinator
 
@@ -171,7 +171,7 @@ def _route(path: str, group: type[Group], action: Callable[[Group], Awaitable[An
             return json_response(await action(group.read(await read)))
         except RequestError as error:  # SGLang uses either shape, depending on the route, so send both.
             refusal = {"success": False, "message": error.message, "error": {"message": error.message}}
-            return with_retry_advice(json_response(refusal, error.status))
+            return json_response(refusal, error.status)
 
     return path, handle, summary, (group,)
 

@@ -16,11 +16,12 @@ from trunkline.router.http.api.anthropic import request as messages_request
 from trunkline.router.http.api.conversation import TemplateFields
 from trunkline.router.http.api.openai import chat
 from trunkline.router.http.api.openai.responses.request import InputFields
-from trunkline.router.http.api.openai.responses.routes import ResponsesDialect
+from trunkline.router.http.api.openai.responses.store import ResponseStore, StoredItems
+from trunkline.router.http.api.openai.responses.tools import ResponseTools
 from trunkline.router.http.body import read_json
 from trunkline.router.http.declarations import Fields, JsonList, TextOrList
 from trunkline.router.http.fields import Field
-from trunkline.router.http.generate import json_response, with_retry_advice
+from trunkline.router.http.generate import json_response
 from trunkline.router.http.sliced_json import SAMPLE_VALUES, json_pieces, sliced_list
 from trunkline.router.requests import limits
 from trunkline.router.requests.types import Model, text_bytes
@@ -46,7 +47,7 @@ INPUT_TOKENS_FIELDS = (InputFields, TemplateFields)
 
 
 class TokenRoutes:
-    def __init__(self, fleet: ModelPool, responses: ResponsesDialect) -> None:
+    def __init__(self, fleet: ModelPool, responses: ResponseStore) -> None:
         self._responses = responses
         self._fleet = fleet
 
@@ -69,7 +70,7 @@ class TokenRoutes:
         if not fields.tokens.is_set:
             fields.tokens.wrong_type("a list")
         sources = await asyncio.to_thread(options.read_id_lists, fields.tokens, model)
-        ids = [source.source for source in sources if isinstance(source.source, bytes)]
+        ids = [source.value for source in sources]
         if sum(map(len, ids)) > limits.DECODED_TOKENS * ID_BYTES:
             fields.tokens.refuse(f"has more than the limit of {limits.DECODED_TOKENS} ids")
         rpc_request = DecodeRequest(ids=ids, skip_special_tokens=fields.skip_special_tokens)
@@ -82,12 +83,12 @@ class TokenRoutes:
             rpc_request = await asyncio.to_thread(lambda: _checked(messages_request.read_chat(body).conversation(body)))
             return json_response({"input_tokens": (await self._fleet.encode(rpc_request))[0].length})
         except RequestError as error:
-            return with_retry_advice(messages.refusal(error))
+            return messages.refusal(error)
 
     async def input_tokens(self, request: Request) -> Response:
         body, _ = await read_json(request), self._model()
-        loaded = await self._responses.load(body)
-        (prompt,) = await self._fleet.encode(await asyncio.to_thread(lambda: _checked(loaded.conversation(body))))
+        stored = await self._responses.load(body)
+        (prompt,) = await self._fleet.encode(await asyncio.to_thread(_read_input, body, stored))
         return json_response({"object": "response.input_tokens", "input_tokens": prompt.length})
 
     def _model(self) -> Model:
@@ -107,6 +108,11 @@ def _read_prompts(body: Field) -> EncodeRequest:
     texts = [item.required_text() for item in fields.prompt.one_or_more(limits.SAMPLES)]
     limits.check_total("bytes in prompt", sum(map(text_bytes, texts)), limits.TEXT_BYTES)
     return EncodeRequest(texts=Texts(texts=texts), omit_special_tokens=fields.add_special_tokens is False)
+
+
+def _read_input(body: Field, stored: StoredItems) -> EncodeRequest:
+    fields = InputFields.read(body)
+    return _checked(fields.chat(stored.resolve(fields.items()), ResponseTools(fields.tools)).conversation(body))
 
 
 def _checked(conversation: Conversation) -> EncodeRequest:

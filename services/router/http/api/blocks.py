@@ -1,18 +1,18 @@
 """A reply that is a list of blocks (reasoning, text and calls), as in Anthropic's API and OpenAI's Responses."""
 
 import base64
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from typing import Any
 
 from trunkline.router.http.fields import Field
-from trunkline.router.http.generate import event
+from trunkline.router.http.generate import Reply, event
 from trunkline.router.log.sample import OutputPart, Sample
 from trunkline.router.requests.stream import Generation
 
 _ENCODED_PREFIX = "trunkline1:"  # It has a format version, because clients keep these strings.
 
 
-class BlockReply(ABC):
+class BlockReply(Reply):
     """Streams a start event, deltas and a stop event for each block. They add up to the unstreamed reply."""
 
     def __init__(self, generation: Generation, reports_cache: bool) -> None:

@@ -1,5 +1,6 @@
 """Structured output and forced calls, in the forms that SGLang, vLLM, OpenAI and Anthropic use."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
 
@@ -33,11 +34,6 @@ class GrammarFields(Fields, kw_only=True):
     ebnf: JsonText
     structural_tag: TextOrObject
 
-    def constraints(self) -> list[Constraint]:
-        return _constraints(
-            json_schema=self.json_schema, regex=self.regex, ebnf=self.ebnf, structural_tag=self.structural_tag
-        )
-
 
 class StructuredOutputs(Fields, kw_only=True):
     UNSUPPORTED: ClassVar = {"whitespace_pattern": "a choice of the whitespace in JSON"}
@@ -49,16 +45,6 @@ class StructuredOutputs(Fields, kw_only=True):
     structural_tag: TextOrObject
     json_object: bool = False
 
-    def constraints(self) -> list[Constraint]:
-        found = _constraints(
-            json_schema=self.json,
-            regex=self.regex,
-            ebnf=self.grammar,
-            choice=self.choice,
-            structural_tag=self.structural_tag,
-        )
-        return found + [Constraint(self.field("json_object").name, "json_schema", _ANY_OBJECT)] * self.json_object
-
 
 class OpenAIGrammarFields(GrammarFields, kw_only=True):
     """Every route but /generate takes vLLM's constraints too."""
@@ -68,12 +54,6 @@ class OpenAIGrammarFields(GrammarFields, kw_only=True):
     guided_regex: JsonText
     guided_grammar: JsonText
     guided_choice: JsonList
-
-    def constraints(self) -> list[Constraint]:
-        guided = _constraints(
-            json_schema=self.guided_json, regex=self.guided_regex, ebnf=self.guided_grammar, choice=self.guided_choice
-        )
-        return super().constraints() + StructuredOutputs.read(self.structured_outputs).constraints() + guided
 
 
 def read_format(format: Field) -> Constraint | None:
@@ -94,7 +74,7 @@ def read_format(format: Field) -> Constraint | None:
 def read_constraints(
     fields: GrammarFields, format: Constraint | None = None, tools: Tools | None = None
 ) -> Demands | None:
-    constraints = ([format] if format else []) + fields.constraints()
+    constraints = ([format] if format else []) + list(_constraints(fields))
     names = [each.field for each in constraints] + (["tool_choice"] if tools and tools.is_required else [])
     if len(names) > 1:
         Field(None, names[0]).refuse(f"cannot be used with {names[1]}: an output has one constraint")
@@ -131,8 +111,16 @@ def _read_arguments(arguments: Field) -> Any:
         return arguments.value
 
 
-def _constraints(**sources_by_kind: Field) -> list[Constraint]:
-    return [_constraint(source, kind) for kind, source in sources_by_kind.items() if source.value not in (None, "")]
+def _constraints(fields: Fields) -> Iterator[Constraint]:
+    """Each field that is set is a constraint, of the kind that its name says."""
+    for name, source in msgspec.structs.asdict(fields).items():
+        if name == "structured_outputs":
+            yield from _constraints(StructuredOutputs.read(source))
+        elif name == "json_object":
+            yield from [Constraint(fields.field(name).name, "json_schema", _ANY_OBJECT)] * source
+        elif name != "given" and source.value not in (None, ""):
+            kind = name.removeprefix("guided_")
+            yield _constraint(source, {"json": "json_schema", "grammar": "ebnf"}.get(kind, kind))
 
 
 def _constraint(source: Field, kind: str) -> Constraint:

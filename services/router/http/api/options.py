@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta
 
@@ -142,7 +142,7 @@ class RequestFields(Fields, kw_only=True):
         self._refuse_adapter(model)
         self._check_captures(model)
         request_id, ids = self._ids(len(prompts), is_batch)
-        salts, keys = (self.per_prompt(name, len(prompts), "") for name in ("cache_salt", "extra_key"))
+        salts, keys = (self.per_prompt(name, len(prompts)) for name in ("cache_salt", "extra_key"))
         return GenerationRequest(
             id=request_id,
             prompts=[
@@ -186,7 +186,7 @@ class RequestFields(Fields, kw_only=True):
     def _ids(self, count: int, is_batch: bool) -> tuple[str, list[str | None]]:
         """The request's id, and each prompt's."""
         if isinstance(self.rid, list):
-            ids: list[str | None] = [given or new_id() for given in self.per_prompt("rid", count, "")]
+            ids: list[str | None] = [given or new_id() for given in self.per_prompt("rid", count)]
             if len(set(ids)) < count:
                 self.given["rid"].refuse("holds the same id twice")
             return new_id(), ids
@@ -204,13 +204,6 @@ class RequestFields(Fields, kw_only=True):
             self.given["return_indexer_topk"].refuse(
                 "needs a model with an indexer and a server started with --enable-return-indexer-topk"
             )
-
-
-class Source(NamedTuple):
-    """One prompt of a request: a text or packed ids, and its field's name for errors."""
-
-    source: str | bytes
-    field: str
 
 
 def read_budget(max_tokens: Field, min_tokens: Field, default: int | None) -> TokenBudget:
@@ -237,20 +230,21 @@ def _read_logit_bias(field: Field, model: Model) -> dict[int, float]:
     return biases
 
 
-def read_texts(field: Field) -> list[Source]:
+def read_texts(field: Field) -> list[Field]:
     items = field.one_or_more(limits.SAMPLES)
     if not items:
         field.refuse("is empty")
     for item in items:
         if not item.required_text():
             item.refuse("is empty")
-    return [Source(item.value, item.name) for item in items]
+    return items
 
 
 def is_id_batch(field: Field) -> bool:
     return field.is_list and bool(field.value) and Field(field.value[0], "").is_list
 
 
-def read_id_lists(field: Field, model: Model) -> list[Source]:
+def read_id_lists(field: Field, model: Model) -> list[Field]:
+    """One field for each prompt, with its ids packed."""
     items = field.items(limits.SAMPLES) if is_id_batch(field) else [field]
-    return [Source(item.packed_ids(model.vocab_size, limits.PROMPT_TOKENS), item.name) for item in items]
+    return [Field(item.packed_ids(model.vocab_size, limits.PROMPT_TOKENS), item.name) for item in items]

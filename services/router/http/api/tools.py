@@ -142,11 +142,11 @@ def unwrap(item: Field, key: str) -> Field:
     return item[key] if item[key].is_set else item
 
 
-def read_chat_tools(body: Field) -> Tools:
+def read_chat_tools(fields: ToolFields) -> Tools:
     def function(item: Field) -> Field:
         return unwrap(item, item["type"].supported("function", "function"))
 
-    fields, catalog = ToolFields.read(body), ToolCatalog()
+    catalog = ToolCatalog()
     for tool in fields.tools.items(limits.TOOLS):
         catalog.declare(read_tool(function(tool)))
     return catalog.choose_as_openai(fields, lambda tool: [function(tool)["name"]])

@@ -13,10 +13,10 @@ from trunkline.router.http.api.blocks import BlockReply, encode_reasoning, named
 from trunkline.router.http.api.conversation import CONVERSATION_FIELDS
 from trunkline.router.http.api.openai import common
 from trunkline.router.http.fields import Field
-from trunkline.router.http.generate import json_response
+from trunkline.router.http.generate import Dialect, Parsed, json_response
 from trunkline.router.log.sample import OutputPart
 from trunkline.router.requests.stream import Generation
-from trunkline.router.requests.types import GenerationRequest, Model, TokenBudget
+from trunkline.router.requests.types import Model, TokenBudget
 
 _ERROR_TYPES = {
     404: "not_found_error",
@@ -38,29 +38,25 @@ class MessagesSamplingFields(options.OpenAISamplingFields, kw_only=True):
     stop: options.Stops = msgspec.field(default="", name="stop_sequences")
 
 
-class AnthropicDialect:
+class AnthropicDialect(Dialect):
     fields = (PromptFields, MessagesSamplingFields, *CONVERSATION_FIELDS)
+    checks_content_type = False
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-
-    def parse(self, body: Field, model: Model, content_type: str) -> GenerationRequest:
-        _omits_thinking(body)  # Validates the field before the request starts.
+    def parse(self, body: Field, model: Model) -> Parsed:
+        omits_thinking = body["thinking"]["display"].text("") == "omitted"
         # Anthropic requires max_tokens, so clients send values meant for its models. It is lowered to fit the context.
         budget = TokenBudget(field="max_tokens", default=body["max_tokens"].integer(None, 0))
-        return read_chat(body).request(body, model, self._settings, budget, sampling=MessagesSamplingFields)
-
-    def reply(self, body: Field, generation: Generation) -> "AnthropicReply":
-        return AnthropicReply(body, generation, self._settings.enable_cache_report)
+        request = read_chat(body).request(body, model, self._settings, budget, sampling=MessagesSamplingFields)
+        return request, lambda generation: AnthropicReply(generation, self._settings, omits_thinking)
 
     def refusal(self, error: RequestError, body: Field | None) -> Response:
         return refusal(error)
 
 
 class AnthropicReply(BlockReply):
-    def __init__(self, body: Field, generation: Generation, reports_cache: bool) -> None:
-        super().__init__(generation, reports_cache)
-        self._omits_thinking = _omits_thinking(body)
+    def __init__(self, generation: Generation, settings: Settings, omits_thinking: bool) -> None:
+        super().__init__(generation, settings.enable_cache_report)
+        self._omits_thinking = omits_thinking
 
     def whole(self) -> Any:
         return self._message([self._block(part, part.text) for part in self.sample.parts()]) | self._ending()
@@ -127,10 +123,6 @@ class AnthropicReply(BlockReply):
             "cache_read_input_tokens": self.cached_tokens,
             "output_tokens": len(self.sample.output_ids),
         }
-
-
-def _omits_thinking(body: Field) -> bool:
-    return body["thinking"]["display"].text("") == "omitted"
 
 
 def refusal(error: RequestError) -> Response:

@@ -5,7 +5,6 @@ from typing import Annotated, Any, ClassVar
 from msgspec import Meta
 from starlette.responses import Response
 
-from trunkline.common.settings import Settings
 from trunkline.common.token_ids import unpack_ids
 from trunkline.router.errors import MalformedError, RequestError
 from trunkline.router.http.api import options, unsupported
@@ -13,12 +12,22 @@ from trunkline.router.http.api.constraints import GrammarFields, read_constraint
 from trunkline.router.http.api.native.view import NativeView
 from trunkline.router.http.declarations import PER_PROMPT, JsonList, TextOrList, schema
 from trunkline.router.http.fields import INT64_MAX, Field, show
-from trunkline.router.http.generate import DONE, Events, error_type, event, event_pieces, flat_error, json_response
+from trunkline.router.http.generate import (
+    DONE,
+    Dialect,
+    Events,
+    Parsed,
+    Reply,
+    error_type,
+    event,
+    event_pieces,
+    json_response,
+)
 from trunkline.router.http.sliced_json import SAMPLE_VALUES, sliced_list
 from trunkline.router.log.sample import Sample
 from trunkline.router.requests import limits
 from trunkline.router.requests.stream import Generation
-from trunkline.router.requests.types import Decoding, GenerationRequest, LogprobRequest, Model
+from trunkline.router.requests.types import Decoding, LogprobRequest, Model
 
 _DEFAULT_MAX_NEW_TOKENS = 128
 
@@ -59,13 +68,11 @@ class UnknownSamplingKeyError(RequestError):
     pass
 
 
-class NativeDialect:
+class NativeDialect(Dialect):
     fields = (GenerateFields,)
+    checks_content_type = False
 
-    def __init__(self, settings: Settings) -> None:
-        self._is_cumulative = not settings.incremental_streaming_output
-
-    def parse(self, body: Field, model: Model, content_type: str) -> GenerationRequest:
+    def parse(self, body: Field, model: Model) -> Parsed:
         fields = GenerateFields.read(body)
         if fields.text.is_set == fields.input_ids.is_set:
             raise RequestError("exactly one of text and input_ids must be given")
@@ -74,21 +81,18 @@ class NativeDialect:
         )
         decodings, n = _read_decodings(fields.sampling_params, model, len(sources))
         prompts = [
-            {**source._asdict(), "decoding": decoding, "logprobs": logprobs}
+            {"source": source.value, "field": source.name, "decoding": decoding, "logprobs": logprobs}
             for source, decoding, logprobs in zip(
                 sources, decodings, _read_logprobs(fields, model, len(sources)), strict=True
             )
         ]
-        return fields.request(model, prompts, n, fields.is_batch)
-
-    def reply(self, body: Field, generation: Generation) -> "NativeReply":
-        return NativeReply(GenerateFields.read(body), generation, self._is_cumulative and generation.request.stream)
+        is_cumulative = fields.stream and not self._settings.incremental_streaming_output
+        request = fields.request(model, prompts, n, fields.is_batch)
+        return request, lambda generation: NativeReply(fields, generation, is_cumulative)
 
     def refusal(self, error: RequestError, body: Field | None) -> Response:
-        if error.status >= 500:
-            return json_response(flat_error(error, str(error.status)), error.status)
-        if isinstance(error, MalformedError):
-            return json_response(flat_error(error, "Bad Request"), error.status)
+        if error.status >= 500 or isinstance(error, MalformedError):
+            return super().refusal(error, body)
         if isinstance(error, UnknownSamplingKeyError):
             return json_response({"error": error.message}, error.status)
         if body and body["stream"].value is True:  # SGLang's clients look for this error in the stream.
@@ -97,7 +101,7 @@ class NativeDialect:
         return json_response({"error": {"message": error.message, **code}}, error.status)
 
 
-class NativeReply:
+class NativeReply(Reply):
     def __init__(self, fields: GenerateFields, generation: Generation, is_cumulative: bool) -> None:
         self._samples = generation.samples
         self._views = [
@@ -112,17 +116,11 @@ class NativeReply:
             return self._take(self._samples[0])
         return sliced_list(map(self._take, self._samples), len(self._samples), SAMPLE_VALUES)
 
-    def opening(self) -> bytes:
-        return b""
-
     def events(self, sample: Sample) -> Events:
         output = self._take(sample)
         if self._is_array:
             output["index"] = sample.index
         return event(output) if sample.logprobs is None else event_pieces(output)
-
-    def closing(self) -> bytes:
-        return DONE
 
     def failure(self, error: RequestError) -> bytes:
         return _failure(error)
@@ -173,10 +171,7 @@ def _read_logprobs(fields: GenerateFields, model: Model, count: int) -> list[Log
     probe_ids = [
         tuple(item.token_ids(model.vocab_size, limits.PROBE_IDS)) for item in _one_or_each(probes, is_per_prompt, count)
     ]
-    columns = [
-        fields.per_prompt(name, count, default)
-        for name, default in (("return_logprob", False), ("logprob_start_len", -1), ("top_logprobs_num", 0))
-    ]
+    columns = [fields.per_prompt(name, count) for name in ("return_logprob", "logprob_start_len", "top_logprobs_num")]
     return [
         LogprobRequest(
             prompt_start=None if start == -1 else start,

@@ -1,12 +1,9 @@
 """`/v1/chat/completions`."""
 
+import functools
 from typing import Annotated, Any, ClassVar
 
-from starlette.responses import Response
-
 from trunkline.common.markup import REMINDER
-from trunkline.common.settings import Settings
-from trunkline.router.errors import RequestError
 from trunkline.router.http.api import options, unsupported
 from trunkline.router.http.api.constraints import read_call, read_format
 from trunkline.router.http.api.conversation import (
@@ -22,11 +19,12 @@ from trunkline.router.http.api.openai import common
 from trunkline.router.http.api.tools import ToolFields, read_chat_tools
 from trunkline.router.http.declarations import Fields, JsonList, JsonObject, Label, object_of
 from trunkline.router.http.fields import Field
+from trunkline.router.http.generate import Dialect, Parsed
 from trunkline.router.http.sliced_json import sliced_list
 from trunkline.router.log.sample import LogprobLog, OutputPart, Sample
 from trunkline.router.requests import limits
 from trunkline.router.requests.stream import Generation
-from trunkline.router.requests.types import GenerationRequest, Model
+from trunkline.router.requests.types import Model
 
 _ENTRY_VALUES = 3  # A token's text, bytes and logprob.
 
@@ -61,14 +59,10 @@ class ChatReplyFields(common.ReplyFields, kw_only=True):
     stream_reasoning: bool = True
 
 
-class ChatDialect:
+class ChatDialect(Dialect):
     fields = (MessageFields, ChatFields, ChatReplyFields, options.OpenAISamplingFields, *CONVERSATION_FIELDS)
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-
-    def parse(self, body: Field, model: Model, content_type: str) -> GenerationRequest:
-        common.check_content_type(content_type)
+    def parse(self, body: Field, model: Model) -> Parsed:
         fields, reply = ChatFields.read(body), ChatReplyFields.read(body)
         max_tokens = fields.max_completion_tokens if fields.max_completion_tokens.is_set else fields.max_tokens
         budget = options.read_budget(max_tokens, fields.min_tokens, None)
@@ -78,30 +72,19 @@ class ChatDialect:
         request = read_chat(body).request(body, model, self._settings, budget, logprobs=logprobs, n=fields.n)
         if request.stream and reply.return_meta_info:
             reply.field("return_meta_info").refuse("cannot be used with stream")
-        return request
+        return request, functools.partial(self._reply, reply)
 
-    def reply(self, body: Field, generation: Generation) -> common.OpenAIReply:
-        fields = ChatReplyFields.read(body)
-        writers: list[common.ChoiceWriter] = [
-            ChatWriter(
-                sample,
-                NativeView(sample, generation.model, cumulative=False) if fields.return_meta_info else None,
-                fields.stream_reasoning,
-            )
-            for sample in generation.samples
-        ]
+    def _reply(self, fields: ChatReplyFields, generation: Generation) -> common.OpenAIReply:
+        writers = [ChatWriter(sample, generation.model, fields) for sample in generation.samples]
         kinds = ("chat.completion", "chat.completion.chunk")
         return common.OpenAIReply(fields, generation, self._settings, writers, kinds)
 
-    def refusal(self, error: RequestError, body: Field | None) -> Response:
-        return common.refusal(error)
-
 
 class ChatWriter:
-    def __init__(self, sample: Sample, meta_info: NativeView | None, streams_reasoning: bool) -> None:
+    def __init__(self, sample: Sample, model: Model, fields: ChatReplyFields) -> None:
         self._sample = sample
-        self._meta_info = meta_info
-        self._streams_reasoning = streams_reasoning
+        self._meta_info = NativeView(sample, model, cumulative=False) if fields.return_meta_info else None
+        self._streams_reasoning = fields.stream_reasoning
         self._held_reasoning: list[str] = []
 
     def whole(self, ids: list[int], text: str) -> common.Choice:
@@ -168,7 +151,7 @@ def read_chat(body: Field) -> Chat:
         modality.supported("text", "text")
     return Chat(
         messages=[_read_message(message) for message in fields.messages.items(limits.MESSAGES)],
-        tools=read_chat_tools(body),
+        tools=read_chat_tools(fields),
         format=read_format(fields.response_format),
         effort=body["thinking"]["effort"].text(reasoning.effort or fields.reasoning_effort, limits.LABEL_CHARACTERS),
         default_thinking={True: "enabled", False: "disabled", None: ""}[reasoning.enabled],

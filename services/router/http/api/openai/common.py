@@ -2,21 +2,20 @@
 
 import itertools
 import time
+from collections.abc import Sequence
 from typing import Annotated, Any, Protocol
 
 from msgspec import Meta
-from starlette.responses import Response
 
 from trunkline.common.rpc.worker_pb2 import FINISH_KIND_LENGTH, FINISH_KIND_STOP
 from trunkline.common.settings import Settings
 from trunkline.common.token_ids import unpack_ids
-from trunkline.router.errors import MalformedError, RequestError
-from trunkline.router.http.access import media_type
+from trunkline.router.errors import RequestError
 from trunkline.router.http.api import options
 from trunkline.router.http.api.native.view import cached_tokens_details, captured_fields
 from trunkline.router.http.declarations import Fields, object_of
-from trunkline.router.http.fields import Field, show
-from trunkline.router.http.generate import DONE, Events, event, event_pieces, flat_error, json_response
+from trunkline.router.http.fields import Field
+from trunkline.router.http.generate import DONE, Events, Reply, event, event_pieces, flat_error
 from trunkline.router.http.sliced_json import SAMPLE_VALUES, sliced_list
 from trunkline.router.log.sample import Cursor, Sample
 from trunkline.router.requests import limits
@@ -71,19 +70,10 @@ class ChoiceWriter(Protocol):
         """Returns at least one delta if `must_send` is set or the sample has ended."""
 
 
-def check_content_type(content_type: str) -> None:
-    if (kind := media_type(content_type)) not in ("", "application/json"):
-        raise MalformedError(f"Content-Type must be application/json, not {show(kind)}")
-
-
 def finish_reason(sample: Sample) -> str:
     assert sample.end is not None
     reasons = {FINISH_KIND_STOP: "tool_calls" if sample.call_count else "stop", FINISH_KIND_LENGTH: "length"}
     return reasons.get(sample.end.finish.kind, "abort")
-
-
-def refusal(error: RequestError) -> Response:
-    return json_response(_error_body(error), error.status)
 
 
 def token_text(utf8: bytes) -> str:
@@ -94,18 +84,20 @@ def token_text(utf8: bytes) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in utf8)
 
 
-class OpenAIReply:
+class OpenAIReply(Reply):
     def __init__(
         self,
         fields: ReplyFields,
         generation: Generation,
         settings: Settings,
-        writers: list[ChoiceWriter],
+        writers: Sequence[ChoiceWriter],
         kinds: tuple[str, str],
     ) -> None:
         """`kinds` are the values of `object` in a whole reply and in a chunk."""
-        self._fields = fields
         self._stream_options = StreamOptions.read(fields.stream_options)
+        self._with_cache_details = fields.return_cached_tokens_details
+        self._has_captures_in_choices = fields.return_meta_info and kinds[0] == "chat.completion"
+        self._with_output_ids = fields.return_token_ids
         self._with_prompt_ids = fields.return_token_ids or fields.return_prompt_token_ids
         self._model = generation.model
         self._samples = generation.samples
@@ -138,7 +130,7 @@ class OpenAIReply:
         ids, text = cursor.advance()
         must_send = bool(ids) and (self._with_prompt_ids or sample.logprobs is not None)
         choices = [self._choice(sample, part) for part in self._writers[sample.index].deltas(ids, text, must_send)]
-        if self._fields.return_token_ids and choices:
+        if self._with_output_ids and choices:
             choices[0]["token_ids"] = ids
         if is_first and self._with_prompt_ids and choices:
             choices[0]["prompt_token_ids"] = unpack_ids(sample.prompt.ids)
@@ -154,14 +146,12 @@ class OpenAIReply:
         return b"".join(event({**self._head, "choices": [], **tail}) for tail in tails if tail) + DONE
 
     def failure(self, error: RequestError) -> bytes:
-        cause = _error_body(error) | {"code": error.code or error.status}
-        del cause["error"]  # The event is already wrapped in `error`.
-        return event({"error": cause}) + DONE
+        return event({"error": flat_error(error) | {"code": error.code or error.status}}) + DONE
 
     def _whole_choice(self, sample: Sample) -> Choice:
         ids, text = self._cursors[sample.index].advance()
         choice = self._choice(sample, self._writers[sample.index].whole(ids, text)) | self._ending(sample)
-        if self._fields.return_token_ids:
+        if self._with_output_ids:
             choice["token_ids"] = ids
         if self._with_prompt_ids:
             choice["prompt_token_ids"] = unpack_ids(sample.prompt.ids)
@@ -198,14 +188,7 @@ class OpenAIReply:
 
     def _extensions(self) -> dict[str, Any]:
         first = self._samples[0]
-        is_in_choices = self._fields.return_meta_info and self._head["object"] == "chat.completion"
-        fields = {} if is_in_choices else captured_fields(first, self._model)
-        if self._fields.return_cached_tokens_details:
+        fields = {} if self._has_captures_in_choices else captured_fields(first, self._model)
+        if self._with_cache_details:
             fields["cached_tokens_details"] = cached_tokens_details(first.cached_tokens)
         return {"sglext": fields} if fields else {}
-
-
-def _error_body(error: RequestError) -> dict[str, Any]:
-    if isinstance(error, MalformedError):
-        return flat_error(error, "Bad Request")
-    return flat_error(error, "BadRequestError" if error.status == 400 else str(error.status))

@@ -1,23 +1,22 @@
 """`/v1/completions`."""
 
+import functools
 from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta
-from starlette.responses import Response
 
-from trunkline.common.settings import Settings
 from trunkline.common.token_ids import unpack_ids
-from trunkline.router.errors import RequestError
 from trunkline.router.http.api import options, unsupported
 from trunkline.router.http.api.constraints import OpenAIGrammarFields, read_constraints, read_format
 from trunkline.router.http.api.openai import common
 from trunkline.router.http.api.openai.offsets import TextOffsets
 from trunkline.router.http.declarations import JsonObject, TextOrList
 from trunkline.router.http.fields import Field
+from trunkline.router.http.generate import Dialect, Parsed
 from trunkline.router.http.sliced_json import sliced_list
 from trunkline.router.log.sample import LogprobLog, Sample
 from trunkline.router.requests.stream import Generation
-from trunkline.router.requests.types import GenerationRequest, Model
+from trunkline.router.requests.types import Model
 
 _DEFAULT_MAX_TOKENS = 16
 
@@ -32,7 +31,7 @@ class CompletionFields(common.ChoiceFields, kw_only=True):
     response_format: JsonObject
 
 
-class CompletionsDialect:
+class CompletionsDialect(Dialect):
     fields = (
         CompletionFields,
         options.RequestFields,
@@ -41,13 +40,9 @@ class CompletionsDialect:
         common.ReplyFields,
     )
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-
-    def parse(self, body: Field, model: Model, content_type: str) -> GenerationRequest:
-        common.check_content_type(content_type)
+    def parse(self, body: Field, model: Model) -> Parsed:
         request, fields = options.RequestFields.read(body), CompletionFields.read(body)
-        sampling, _ = options.OpenAISamplingFields.read(body), common.ReplyFields.read(body)
+        sampling, reply = options.OpenAISamplingFields.read(body), common.ReplyFields.read(body)
         if fields.best_of not in (1, fields.n):
             fields.field("best_of").refuse("is not supported unless it is 1 or n: this server does not rank samples")
         budget = options.read_budget(fields.max_tokens, fields.min_tokens, _DEFAULT_MAX_TOKENS)
@@ -57,16 +52,12 @@ class CompletionsDialect:
             "logprobs": None if fields.logprobs is None else fields.logprob_request(fields.logprobs, fields.echo),
             "echo": fields.echo,
         }
-        prompts = [source._asdict() | shared for source in _read_sources(fields.prompt, model)]
-        return request.request(model, prompts, fields.n, is_batch=len(prompts) > 1)
+        prompts = [{"source": each.value, "field": each.name, **shared} for each in _read_sources(fields.prompt, model)]
+        return request.request(model, prompts, fields.n, len(prompts) > 1), functools.partial(self._reply, reply)
 
-    def reply(self, body: Field, generation: Generation) -> common.OpenAIReply:
-        writers: list[common.ChoiceWriter] = [CompletionWriter(sample) for sample in generation.samples]
-        kinds = ("text_completion", "text_completion")
-        return common.OpenAIReply(common.ReplyFields.read(body), generation, self._settings, writers, kinds)
-
-    def refusal(self, error: RequestError, body: Field | None) -> Response:
-        return common.refusal(error)
+    def _reply(self, fields: common.ReplyFields, generation: Generation) -> common.OpenAIReply:
+        writers = [CompletionWriter(sample) for sample in generation.samples]
+        return common.OpenAIReply(fields, generation, self._settings, writers, ("text_completion", "text_completion"))
 
 
 class CompletionWriter:
@@ -104,14 +95,12 @@ class CompletionWriter:
 
 def _top_by_text(log: LogprobLog, position: int) -> dict[str, float]:
     top: dict[str, float] = {}
-    for logprob, token in log.top(position):
-        top.setdefault(
-            common.token_text(log.token_bytes(token)), logprob
-        )  # If texts are equal, the likeliest token wins.
+    for logprob, token in log.top(position):  # If texts are equal, the likeliest token wins.
+        top.setdefault(common.token_text(log.token_bytes(token)), logprob)
     return top
 
 
-def _read_sources(prompt: Field, model: Model) -> list[options.Source]:
+def _read_sources(prompt: Field, model: Model) -> list[Field]:
     if not (isinstance(prompt.value, str) or prompt.is_list):
         prompt.wrong_type("a string, a list of token ids, or a list of either")
     if isinstance(prompt.value, str) or not prompt.value or isinstance(prompt.value[0], str):

@@ -11,7 +11,6 @@ from trunkline.router.http.api.openai import common
 from trunkline.router.http.api.openai.responses.request import ReasoningFields, ResponseFields
 from trunkline.router.http.api.openai.responses.store import item_id
 from trunkline.router.http.api.openai.responses.tools import CallTarget
-from trunkline.router.http.generate import StoredReply
 from trunkline.router.log.sample import OutputPart
 from trunkline.router.requests.stream import Generation
 from trunkline.router.requests.types import new_id
@@ -30,7 +29,7 @@ _TEXT_EVENTS = {"reasoning": "reasoning_text", "content": "output_text"}
 _CALL_EVENTS = {"function": ("function_call_arguments", "arguments"), "custom": ("custom_tool_call_input", "input")}
 
 
-class ResponsesReply(BlockReply, StoredReply):
+class ResponsesReply(BlockReply):
     def __init__(
         self,
         fields: ResponseFields,

@@ -1,70 +1,54 @@
 """`/v1/responses` and the routes below it."""
 
+import asyncio
 import functools
 
 from starlette.requests import Request
 from starlette.responses import Response
 
-from trunkline.common.rpc.tokenizer_pb2 import Conversation
 from trunkline.common.settings import Settings
 from trunkline.router.errors import ContextOverflowError, RequestError
 from trunkline.router.http.api import options
 from trunkline.router.http.api.conversation import CONVERSATION_FIELDS
-from trunkline.router.http.api.openai import common
 from trunkline.router.http.api.openai.responses.reply import ECHOED, ResponsesReply
-from trunkline.router.http.api.openai.responses.request import InputFields, ResponseFields
+from trunkline.router.http.api.openai.responses.request import ResponseFields
 from trunkline.router.http.api.openai.responses.store import ResponseStore, StoredItems
-from trunkline.router.http.api.openai.responses.tools import CallTarget, ResponseTools
+from trunkline.router.http.api.openai.responses.tools import ResponseTools
 from trunkline.router.http.fields import Field
-from trunkline.router.http.generate import StatefulDialect, json_response
-from trunkline.router.requests.stream import Generation
-from trunkline.router.requests.types import GenerationRequest, Model
+from trunkline.router.http.generate import Dialect, Parsed, json_response
+from trunkline.router.requests.types import Model
 
 
-class ResponsesDialect(StatefulDialect):
+class ResponsesDialect(Dialect):
     fields = (ResponseFields, options.OpenAISamplingFields, *CONVERSATION_FIELDS)
 
     def __init__(self, settings: Settings, store: ResponseStore) -> None:
-        self._settings = settings
+        super().__init__(settings)
         self._store = store
-        # The rest belongs to one request.
-        self._stored = StoredItems({}, {})
-        self._targets: dict[str, CallTarget] = {}
-        self._input_json: bytes | None = None  # None unless the response is to be stored.
 
-    async def load(self, body: Field) -> "ResponsesDialect":
-        loaded = ResponsesDialect(self._settings, self._store)
-        loaded._stored = await self._store.load(body)
-        return loaded
+    async def read(self, body: Field, model: Model, in_thread: bool) -> Parsed:
+        """Always parses in a thread, since what the body refers to can be large, whatever its own size."""
+        return await asyncio.to_thread(self.parse, body, model, await self._store.load(body))
 
-    def parse(self, body: Field, model: Model, content_type: str) -> GenerationRequest:
-        common.check_content_type(content_type)
+    def parse(self, body: Field, model: Model, stored: StoredItems | None = None) -> Parsed:
         fields = ResponseFields.read(body)
-        items, self._stored = self._stored.resolve(fields.items()), StoredItems({}, {})
+        items = stored.resolve(fields.items()) if stored else fields.items()
         for key in ECHOED:
             body[key].as_json()
-        tools = ResponseTools(fields.tools)
-        chat, self._targets = fields.chat(items, tools), tools.targets
+        tools, save = ResponseTools(fields.tools), None
+        chat = fields.chat(items, tools)
         if self._stores(fields):
-            self._input_json = Field([item.value for item in items], "input").as_json()
+            input_json = Field([item.value for item in items], "input").as_json()
+            save = functools.partial(self._store.save, input_json=input_json)
         budget = options.read_budget(fields.max_output_tokens, fields.min_tokens, None)
-        return chat.request(body, model, self._settings, budget)
-
-    def reply(self, body: Field, generation: Generation) -> ResponsesReply:
-        save = functools.partial(self._store.save, input_json=self._input_json) if self._input_json else None
-        reports_cache = self._settings.enable_cache_report
-        return ResponsesReply(ResponseFields.read(body), generation, self._targets, save, reports_cache)
+        request, reports_cache = chat.request(body, model, self._settings, budget), self._settings.enable_cache_report
+        return request, lambda generation: ResponsesReply(fields, generation, tools.targets, save, reports_cache)
 
     def refusal(self, error: RequestError, body: Field | None) -> Response:
         # `truncation` changes nothing until the input is too long, so it is refused only then.
         if isinstance(error, ContextOverflowError) and body and body["truncation"].value == "auto":
             error.message += ". truncation 'auto' is not supported: this server drops no input"
-        return common.refusal(error)
-
-    def conversation(self, body: Field) -> Conversation:
-        """For counting tokens. Like `parse`, it comes after `load`."""
-        fields = InputFields.read(body)
-        return fields.chat(self._stored.resolve(fields.items()), ResponseTools(fields.tools)).conversation(body)
+        return super().refusal(error, body)
 
     def _stores(self, fields: ResponseFields) -> bool:
         if not self._settings.max_stored_responses_mib:
