@@ -21,4 +21,4 @@ class CollectiveSettings:
     enforce_disable_flashinfer_allreduce_fusion: bool = option(
         False, "Never fuse the all-reduce with the norm, in FlashInfer's kernel or in trunkline's."
     )
-    disable_custom_all_reduce: bool = option(False, "Leave every all-reduce to NCCL.")
+    disable_custom_all_reduce: bool = option(False, "Use NCCL for every all-reduce.")

@@ -11,7 +11,7 @@ from trunkline.common.settings.option import option
 class DisaggregationSettings:
     disaggregation_mode: str = option(
         "null",
-        "In a fleet, `decode` workers take the requests, and have `prefill` workers compute the long prompts.",
+        "In a fleet, `decode` workers take the requests, and `prefill` workers compute the long prompts.",
         choices=("null", "prefill", "decode"),
     )
     disaggregation_threshold: int = option(

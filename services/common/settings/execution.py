@@ -64,7 +64,7 @@ class ExecutionSettings:
         "The FP8 GEMM kernels. `flashinfer_trtllm` is for Blackwell.",
         choices=("auto", "triton", "flashinfer_trtllm"),
     )
-    kernels: str = option("{}", 'A kernel for any op, such as `{"linear": "torch"}`.', is_json_object=True)
+    kernels: str = option("{}", 'Kernels to use, by op, such as `{"linear": "torch"}`.', is_json_object=True)
     cuda_graph_max_bs_decode: int | None = option(
         None,
         "The largest decode batch to run as a CUDA graph. By default, `--max-running-requests`.",

@@ -27,7 +27,7 @@ class RoutingSettings:
     )
     max_queued_requests: int | None = option(
         None,
-        "With this many sequences ahead of it for each worker, a new request gets 503. By default the worker's own "
+        "The queue's length in sequences, for each worker. Past it, new requests get 503. By default the worker's own "
         "setting, or else 8,192.",
         minimum=0,
         services=("router", "worker"),

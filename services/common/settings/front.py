@@ -23,7 +23,7 @@ class FrontSettings:
         2048, "The most `indexer_topk` output, as base64, that a router holds for all requests together.", minimum=1
     )
     allow_auto_truncate: bool = option(
-        False, "Cut a prompt or an output budget that is too long, and do not refuse it."
+        False, "Truncate a prompt or lower `max_tokens` to fit the context, instead of refusing the request."
     )
     chat_template: str | None = option(
         None, "A Jinja file, or a template's text, to use in place of the model's.", services=("tokenizer",)
@@ -33,19 +33,19 @@ class FrontSettings:
     )
     reasoning_parser: str = option(
         "auto",
-        "How the model marks its reasoning. `auto` goes by its type and its chat template.",
+        "The model's reasoning format. `auto` detects it from the model's type and chat template.",
         choices=("auto", "none", *REASONING_PARSERS),
         services=("tokenizer",),
     )
     tool_call_parser: str = option(
         "auto",
-        "How the model writes tool calls. `auto` goes by its type and its chat template.",
+        "The model's tool-call format. `auto` detects it from the model's type and chat template.",
         choices=("auto", "none", *TOOL_CALL_PARSERS),
         services=("tokenizer",),
     )
     grammar_backend: str = option(
         "llguidance",
-        "`none` refuses structured output. llguidance stands in for the others.",
+        "`none` refuses structured output. `xgrammar` and `outlines` mean `llguidance`.",
         choices=("llguidance", "xgrammar", "outlines", "none"),
         services=("tokenizer",),
     )
@@ -55,4 +55,4 @@ class FrontSettings:
         choices=("model", "openai"),
     )
     enable_cache_report: bool = option(False, "Report cached prompt tokens in OpenAI usage.")
-    random_seed: int | None = option(None, "Seeds the seeds that requests get when they bring none.")
+    random_seed: int | None = option(None, "Requests without a seed get theirs from this one.")

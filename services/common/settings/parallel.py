@@ -34,7 +34,7 @@ class ParallelSettings:
         aliases=("--dp", "--data-parallel-size"),
         minimum=1,
     )
-    enable_dp_attention: bool = option(False, "Take `--dp-size` to mean `--attn-dp-size`.")
+    enable_dp_attention: bool = option(False, "Make `--dp-size` mean `--attn-dp-size`.")
     enable_dp_lm_head: bool = option(False, "Always on: the LM head is sharded inside each attention group.")
     moe_a2a_backend: str = option(
         "none",
@@ -42,7 +42,7 @@ class ParallelSettings:
         "with its experts, and sets `--ep-size` to `--tp-size`.",
         choices=("none", "all_to_all"),
     )
-    nnodes: int = option(1, "The machines that the ranks are spread over. It must divide `--tp-size`.", minimum=1)
+    nnodes: int = option(1, "The number of machines. It must divide `--tp-size`.", minimum=1)
     node_rank: int = option(0, "This machine's number. Node 0 takes the requests.", minimum=0)
     dist_init_addr: str | None = option(
         None, "The `host:port` on node 0 for the nodes' rendezvous.", aliases=("--nccl-init-addr",)

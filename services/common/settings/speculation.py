@@ -33,12 +33,12 @@ class SpeculationSettings:
         minimum=2,
         maximum=_MOST_DRAFTS + 1,
     )
-    speculative_eagle_topk: int = option(1, "Drafts always form one chain, whatever this is.", minimum=1)
+    speculative_eagle_topk: int = option(1, "Ignored: drafts form a chain, not a tree.", minimum=1)
     speculative_draft_model_path: str | None = option(
         None, "Only the model's own path: there are no separate draft models.", aliases=("--speculative-draft-model",)
     )
     speculative_max_batch_size: int = option(32, "Steps with more sequences than this do not draft.", minimum=1)
-    speculative_disable_backoff: bool = option(False, "Draft even while plain steps give more tokens a second.")
+    speculative_disable_backoff: bool = option(False, "Always draft, even when plain decoding is faster.")
 
     @property
     def drafts(self) -> int:
