@@ -28,7 +28,7 @@ class WorkerInput(_message.Message):
     def __init__(self, submit: _Optional[_Iterable[_Union[Sequence, _Mapping]]] = ..., abort: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Sequence(_message.Message):
-    __slots__ = ("handle", "request_id", "prompt_ids", "output_ids", "sampling", "logprobs", "routed_experts_start", "cache_salt", "priority", "grammar", "dp_rank", "reported_routed_experts", "indexer_topk_start", "routes_weights_id", "prefill", "request_key")
+    __slots__ = ("handle", "request_id", "prompt_ids", "output_ids", "sampling", "logprobs", "routed_experts_start", "cache_salt", "priority", "grammar", "dp_rank", "reported_routed_experts", "indexer_topk_start", "routes_weights_id", "prefill", "request_key", "request_size")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -45,6 +45,7 @@ class Sequence(_message.Message):
     ROUTES_WEIGHTS_ID_FIELD_NUMBER: _ClassVar[int]
     PREFILL_FIELD_NUMBER: _ClassVar[int]
     REQUEST_KEY_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_SIZE_FIELD_NUMBER: _ClassVar[int]
     handle: int
     request_id: str
     prompt_ids: bytes
@@ -61,7 +62,8 @@ class Sequence(_message.Message):
     routes_weights_id: str
     prefill: PrefillPartner
     request_key: int
-    def __init__(self, handle: _Optional[int] = ..., request_id: _Optional[str] = ..., prompt_ids: _Optional[bytes] = ..., output_ids: _Optional[bytes] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., logprobs: _Optional[_Union[LogprobOptions, _Mapping]] = ..., routed_experts_start: _Optional[int] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., grammar: _Optional[str] = ..., dp_rank: _Optional[int] = ..., reported_routed_experts: _Optional[bytes] = ..., indexer_topk_start: _Optional[int] = ..., routes_weights_id: _Optional[str] = ..., prefill: _Optional[_Union[PrefillPartner, _Mapping]] = ..., request_key: _Optional[int] = ...) -> None: ...
+    request_size: int
+    def __init__(self, handle: _Optional[int] = ..., request_id: _Optional[str] = ..., prompt_ids: _Optional[bytes] = ..., output_ids: _Optional[bytes] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., logprobs: _Optional[_Union[LogprobOptions, _Mapping]] = ..., routed_experts_start: _Optional[int] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., grammar: _Optional[str] = ..., dp_rank: _Optional[int] = ..., reported_routed_experts: _Optional[bytes] = ..., indexer_topk_start: _Optional[int] = ..., routes_weights_id: _Optional[str] = ..., prefill: _Optional[_Union[PrefillPartner, _Mapping]] = ..., request_key: _Optional[int] = ..., request_size: _Optional[int] = ...) -> None: ...
 
 class PrefillPartner(_message.Message):
     __slots__ = ("worker_id", "address", "threshold")

@@ -152,6 +152,7 @@ class Lane:
                     key = attempt.generation.key
                     submission = attempt.sample.submission(attempt.handle, key, self.worker.max_sequence_length)
                     submission.sequence.request_key = key
+                    submission.sequence.request_size = len(attempt.generation.samples)
                     if attempt.prefill_partner:
                         submission.sequence.prefill.CopyFrom(attempt.prefill_partner)
                     message.submit.append(submission)

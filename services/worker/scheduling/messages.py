@@ -41,6 +41,7 @@ class SequenceRequest(msgspec.Struct, kw_only=True):
     cache_salt: str = ""
     priority: int = 0
     request_key: int = 0
+    request_size: int = 0
     grammar: str = ""
     group: int = 0  # The attention group of its replica that runs it.
     prefill: PrefillWorker | None = None  # On a decode worker: who may compute its prompt.

@@ -39,6 +39,7 @@ def checked_request(sequence_id: int, sequence: worker_pb2.Sequence, engine: Rea
         cache_salt=sequence.cache_salt,
         priority=sequence.priority,
         request_key=sequence.request_key,
+        request_size=sequence.request_size,
         grammar=sequence.grammar,
     )
     schedulers = engine.settings.dp_size * engine.settings.attn_dp_size

@@ -14,7 +14,7 @@ from tests.support.checkpoints import EOS_TOKEN_ID as EOS
 from tests.support.checkpoints import VOCAB_SIZE, write_checkpoint
 from trunkline.common.grammars import GrammarError
 from trunkline.worker.grammar import manager
-from trunkline.worker.grammar.manager import Draw, GrammarManager
+from trunkline.worker.grammar.manager import GrammarManager, MaskRequest
 from trunkline.worker.step import SamplingParams
 
 PADDED_SIZE = 320
@@ -70,9 +70,9 @@ def start(grammars, grammar, output_ids=(), min_new_tokens=0):
 
 
 def allowed(grammars, *matchers):
-    draws = [Draw(matcher) for matcher in matchers]
-    grammars.fill(draws)
-    masks = (np.frombuffer(b"".join(draw.masks), np.uint8) for draw in draws)
+    requests = [MaskRequest(matcher) for matcher in matchers]
+    grammars.fill(requests)
+    masks = (np.frombuffer(b"".join(request.masks), np.uint8) for request in requests)
     return [np.flatnonzero(np.unpackbits(mask, bitorder="little")).tolist() for mask in masks]
 
 

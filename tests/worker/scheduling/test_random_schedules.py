@@ -41,6 +41,7 @@ def submit_random(harness, rng):
     sampling = SamplingParams(seed=rng.randrange(2), stop_token_ids=(rng.randrange(POISON),))
     options = {"sampling": sampling, "ignore_eos": rng.random() < 0.5, "cache_salt": rng.choice("aaab")}
     options["request_key"] = len(harness.logs) // 5 % 3
+    options["request_size"] = [0, 4, 1000][options["request_key"]]
     if rng.random() < 0.2:
         length = len(prompt) + rng.randint(0, max_new_tokens)
         stop_ids = () if options["ignore_eos"] else sampling.stop_token_ids
