@@ -5,7 +5,7 @@ import asyncio
 from trunkline.common.settings import Settings
 from trunkline.router.http.api.native.generate import NativeDialect
 from trunkline.router.http.body import parse_body
-from trunkline.router.requests.preprocess import Preprocessor
+from trunkline.router.requests.preprocess import Preprocessor, seed_generator
 from trunkline.router.requests.stream import Generation
 from trunkline.router.requests.types import Model
 
@@ -29,5 +29,5 @@ def admit(raw_body, dialect=NativeDialect, **flags):
     """The request's samples, and its reply."""
     settings, body = Settings(**flags), parse_body(raw_body, "")
     request, make_reply = dialect(settings).parse(body, MODEL)
-    samples = asyncio.run(Preprocessor(None, settings).admit(request, MODEL, b""))
+    samples = asyncio.run(Preprocessor(None, request, MODEL, seed_generator(settings), settings).admit(b""))
     return samples, make_reply(Generation(1, request, MODEL, samples, None, 1))

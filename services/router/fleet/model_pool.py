@@ -5,7 +5,7 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from trunkline.common.rpc import tokenizer_pb2, worker_pb2
@@ -90,13 +90,6 @@ class ModelPool:
                 async with asyncio.timeout(seconds):
                     await self._changed.wait()
         return self.serving[role]
-
-    async def encode(self, request: tokenizer_pb2.EncodeRequest) -> Sequence[tokenizer_pb2.EncodedPrompt]:
-        return (await self.tokenizers.Encode(request)).prompts
-
-    async def decode(self, ids: bytes, skip_special_tokens: bool) -> str:
-        request = tokenizer_pb2.DecodeRequest(ids=[ids], skip_special_tokens=skip_special_tokens)
-        return (await self.tokenizers.Decode(request)).texts[0]
 
     async def call_workers(self, start: Callable[[WorkerStub], Any]) -> list[Any]:
         """Each worker's reply to the call that `start` makes."""

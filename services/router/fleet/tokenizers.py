@@ -4,7 +4,7 @@ import asyncio
 import logging
 import random
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -32,7 +32,7 @@ class _Call:
 
 
 class TokenizerClient:
-    """Has the methods of the gRPC stub.
+    """Calls the least busy tokenizer.
 
     Nothing says which call killed or exhausted a tokenizer. The likeliest are its largest and its oldest large call, so
     those are not retried. Any other is retried until it has been in flight at a second loss.
@@ -46,17 +46,14 @@ class TokenizerClient:
         )
         self._in_flight: WeakKeyDictionary[Member, list[_Call]] = WeakKeyDictionary()  # Oldest first.
 
-    async def Encode(self, request: pb.EncodeRequest) -> pb.EncodeReply:
-        reply: pb.EncodeReply = await self._call("Encode", request)
-        return reply
+    async def encode(self, request: pb.EncodeRequest) -> Sequence[pb.EncodedPrompt]:
+        return (await self._call("Encode", request)).prompts
 
-    async def Decode(self, request: pb.DecodeRequest) -> pb.DecodeReply:
-        reply: pb.DecodeReply = await self._call("Decode", request)
-        return reply
+    async def decode(self, ids: list[bytes], skip_special_tokens: bool) -> Sequence[str]:
+        return (await self._call("Decode", pb.DecodeRequest(ids=ids, skip_special_tokens=skip_special_tokens))).texts
 
-    async def PlanOutput(self, request: pb.Demands) -> pb.OutputPlan:
-        reply: pb.OutputPlan = await self._call("PlanOutput", request)
-        return reply
+    async def plan_output(self, constraints: pb.Demands) -> pb.OutputPlan:
+        return await self._call("PlanOutput", constraints)
 
     async def _call(self, method: str, request: Message) -> Any:
         call, failovers_left = _Call(request.ByteSize()), self._max_failovers

@@ -27,7 +27,7 @@ class RequestIds:
     """The request ids that this router has seen, and the aborts that wait for a request to start."""
 
     def __init__(self) -> None:
-        self._open: Counter[str] = Counter()
+        self.open: Counter[str] = Counter()
         self._aborted: set[str] = set()  # Among the open ones.
         self._finished: set[int] = set()  # Hashes, since an id may be long.
         self._finished_earlier: set[int] = set()
@@ -38,7 +38,7 @@ class RequestIds:
         """Tracks a request's ids until it ends. Yields those that were aborted before it arrived."""
         now = time.monotonic()
         early = [each for each in ids if self._early_aborts.pop(each, 0) > now]
-        self._open.update(ids)
+        self.open.update(ids)
         self._aborted.update(early)
         try:
             yield early
@@ -47,16 +47,16 @@ class RequestIds:
                 self._finished_earlier, self._finished = self._finished, set()
             self._finished.update(map(hash, ids))
             for each in ids:
-                if others := self._open.pop(each) - 1:
-                    self._open[each] = others
+                if others := self.open.pop(each) - 1:
+                    self.open[each] = others
                 else:
                     self._aborted.discard(each)
 
     def abort(self, request_id: str) -> bool:
         """Marks an open request as aborted. False if none has this id."""
-        if request_id in self._open:
+        if request_id in self.open:
             self._aborted.add(request_id)
-        return request_id in self._open
+        return request_id in self.open
 
     def is_aborted(self, request_id: str) -> bool:
         return request_id in self._aborted

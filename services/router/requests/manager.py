@@ -17,7 +17,7 @@ from trunkline.router.log.sample import Sample
 from trunkline.router.metrics import RouterMetrics
 from trunkline.router.requests import limits
 from trunkline.router.requests.aborts import AbortChannel, Notice, RequestIds
-from trunkline.router.requests.preprocess import Preprocessor
+from trunkline.router.requests.preprocess import Preprocessor, seed_generator
 from trunkline.router.requests.queue import RequestQueue
 from trunkline.router.requests.stream import Generation, StreamThrottle
 from trunkline.router.requests.types import GenerationRequest
@@ -40,13 +40,11 @@ class RequestManager:
         self.is_draining = False
         self._fleet = fleet
         self._aborts = aborts
-        self._preprocessor = Preprocessor(fleet, settings)
+        self._settings = settings
+        self._seeds = seed_generator(settings)
         self._failover = Failover(fleet, balancer, self.metrics, settings, self._on_sample_end)
-        self._stream_interval = settings.stream_interval
         self._throttle = StreamThrottle()
         self._indexer_budget = captures.CaptureBudget(settings.max_indexer_topk_mib)
-        self._max_priority = settings.max_priority
-        self._open_requests = 0
         self._generations: dict[Generation, Turn | None] = {}
         self._samples_by_id: dict[str, list[Sample]] = {}
         self._ids = RequestIds()
@@ -55,7 +53,7 @@ class RequestManager:
         self._has_stopped = False
 
     def is_busy(self) -> bool:
-        return bool(self._open_requests)
+        return bool(self._ids.open)
 
     def check_running(self) -> None:
         if self.is_draining:
@@ -67,17 +65,18 @@ class RequestManager:
         self.check_running()
         model, key = self._fleet.model(), secrets.randbits(64) or 1
         ids = {request.id, *(prompt.id for prompt in request.prompts if prompt.id)}
-        with self._ids.opened(ids) as early_aborts, self._place_in_queue(request, key):
+        with self._ids.opened(ids) as early_aborts, self.queue.entered(key, self._admit(request)):
             if early_aborts:
                 notices = [self._aborts.broadcast(Notice("found", each)) for each in early_aborts]
                 await asyncio.gather(*notices, return_exceptions=True)
             async with self.sessions.turn(request) as turn:
-                samples = await self._preprocessor.admit(request, model, turn.history if turn else b"")
+                preprocessor = Preprocessor(self._fleet.tokenizers, request, model, self._seeds, self._settings)
+                samples = await preprocessor.admit(turn.history if turn else b"")
                 if turn:
                     await turn.check_room(samples)
                 for role in ("worker", "detokenizer"):
                     await self._fleet.wait_for(role)
-                generation = Generation(key, request, model, samples, self._throttle, self._stream_interval)
+                generation = Generation(key, request, model, samples, self._throttle, self._settings.stream_interval)
                 with (
                     self._indexer_budget.reserved(samples, model.indexer_topk_row_shape),
                     self._in_flight(generation, turn) as wanted,
@@ -122,21 +121,18 @@ class RequestManager:
         for generation in self._generations:
             self.fail(generation, UnavailableError(_STOPPING))
 
-    @contextmanager
-    def _place_in_queue(self, request: GenerationRequest, key: int) -> Iterator[None]:
-        if self._max_priority is not None and any(each.priority > self._max_priority for each in request.prompts):
-            raise RequestError(f"priority must be at most {self._max_priority}, this server's --max-priority")
+    def _admit(self, request: GenerationRequest) -> int:
+        """Refuses a request that may not join the queue. Returns how many samples it counts as there."""
+        if (highest := self._settings.max_priority) is not None and any(
+            each.priority > highest for each in request.prompts
+        ):
+            raise RequestError(f"priority must be at most {highest}, this server's --max-priority")
         samples = 0 if request.is_probe else len(request.prompts) * request.n
         limits.check_total("samples (prompts times n)", samples, limits.SAMPLES)
         if samples and not self.queue.has_room(samples):
             self.metrics.count_overload()
             raise UnavailableError("the queue is full; try again soon")
-        self._open_requests += 1
-        try:
-            with self.queue.entered(key, samples):
-                yield
-        finally:
-            self._open_requests -= 1
+        return samples
 
     @contextmanager
     def _in_flight(self, generation: Generation, turn: Turn | None) -> Iterator[list[Sample]]:

@@ -5,17 +5,19 @@ import random
 import reprlib
 import socket
 import sys
-import time
-from collections.abc import AsyncIterator, Iterable
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from trunkline.common.markup import HARMONY
+from trunkline.common.rpc.detokenizer_pb2 import Markup
 from trunkline.common.rpc.tokenizer_pb2 import (
     OPENING_ANSWER,
     Conversation,
+    Demands,
     EncodedPrompt,
     EncodeRequest,
     Opening,
+    OutputPlan,
     PromptEnds,
     Texts,
 )
@@ -23,16 +25,13 @@ from trunkline.common.settings import Settings
 from trunkline.common.stop_patterns import MAX_EXPANDED_SIZE, compile_stop_pattern, expanded_size
 from trunkline.common.token_ids import ID_BYTES, pack_ids
 from trunkline.router.errors import ContextOverflowError, RequestError
-from trunkline.router.fleet.model_pool import ModelPool
+from trunkline.router.fleet.tokenizers import TokenizerClient
 from trunkline.router.log.sample import AdmittedPrompt, Sample
 from trunkline.router.requests import limits
-from trunkline.router.requests.output_plan import OutputPlans
+from trunkline.router.requests.stream import time_sliced
 from trunkline.router.requests.types import GenerationRequest, Model, Prompt, TokenBudget, new_id, text_bytes
 
 _END_BYTES = 24 * ID_BYTES  # Enough of a prompt's end to tell whether the output starts inside reasoning.
-_SLICE_SECONDS = 0.01
-
-Item = TypeVar("Item")
 
 
 class _Encoded(NamedTuple):
@@ -42,45 +41,51 @@ class _Encoded(NamedTuple):
     is_truncated: bool = False  # Whether truncate_prompt_tokens may have cut it.
 
 
+@dataclass
 class Preprocessor:
-    def __init__(self, fleet: ModelPool, settings: Settings) -> None:
-        self._fleet = fleet
-        self._truncates = settings.allow_auto_truncate
-        self._seeds = _seed_generator(settings)
+    """Serves one request."""
 
-    async def admit(self, request: GenerationRequest, model: Model, history: bytes) -> list[Sample]:
+    tokenizers: TokenizerClient
+    request: GenerationRequest
+    model: Model
+    seeds: random.Random
+    settings: Settings
+
+    def __post_init__(self) -> None:
+        self._longest_output = _longest_output_for_logprobs(self.request)
+        self._spellings: dict[int, bytes] = {}
+        self._plans: dict[tuple[str, str, Opening], tuple[str, OutputPlan]] = {}  # A batch has no tools.
+        self._grammar_bytes = 0
+
+    async def admit(self, history: bytes) -> list[Sample]:
         """`history` is the packed ids that each prompt continues."""
+        request, model = self.request, self.model
         await _check_size_before_encoding(request)
         if any(prompt.decoding.text.stop_patterns for prompt in request.prompts):
             await asyncio.to_thread(_check_stop_patterns, request.prompts)
-        encoded = await self._encode(request, model)
+        encoded = await self._encode()
         if history:
             limits.check_total("prompt tokens times n", len(encoded) * len(history) // ID_BYTES, limits.PROMPT_TOKENS)
             encoded = [_prepend_history(history, each, model) for each in encoded]
-        plans, spellings = OutputPlans(self._fleet, model, request.n), dict[int, bytes]()
-        longest_output = _longest_output_for_logprobs(request)
         prompts = [
-            await self._resolve(prompt, each, plans, model, longest_output, request.arrived_at, spellings)
-            async for prompt, each in _time_sliced(zip(request.prompts, encoded, strict=True))
+            await self._resolve(prompt, each)
+            async for prompt, each in time_sliced(zip(request.prompts, encoded, strict=True))
         ]
         _check_size(prompts, request.n)
         return [
             Sample(prompt.params.id if prompt.params.id and request.n == 1 else new_id(), i * request.n + j, prompt, j)
-            async for i, prompt in _time_sliced(enumerate(prompts))
+            async for i, prompt in time_sliced(enumerate(prompts))
             for j in range(request.n)
         ]
 
-    async def _encode(self, generation: GenerationRequest, model: Model) -> list[_Encoded]:
-        prompts = generation.prompts
+    async def _encode(self) -> list[_Encoded]:
+        generation, prompts, model = self.request, self.request.prompts, self.model
         sources = [prompt.source for prompt in prompts]
         if packed := [source for source in sources if isinstance(source, bytes)]:  # A batch is all of one kind.
             packed = [ids[-generation.keep_last_tokens * ID_BYTES :] for ids in packed]
-            openings = await self._openings(prompts, packed, model)
+            openings = await self._openings(packed)
             return [_Encoded(ids, len(ids) // ID_BYTES, each) for ids, each in zip(packed, openings, strict=True)]
-        if not model.has_tokenizer:
-            raise RequestError(
-                f"{prompts[0].field} needs a tokenizer, but the server runs with --skip-tokenizer-init; send token ids"
-            )
+        model.require_tokenizer(prompts[0].field, "; send token ids")
         request = EncodeRequest(
             max_tokens=model.max_sequence_length,
             request_id=generation.id,
@@ -92,37 +97,28 @@ class Preprocessor:
             request.conversation.add_special_tokens = bool(generation.add_special_tokens)
         else:
             request.texts.CopyFrom(Texts(texts=[source for source in sources if isinstance(source, str)]))
-        encoded = await self._fleet.encode(request)
-        async for prompt, result in _time_sliced(zip(prompts, encoded, strict=True)):
+        encoded = await self.tokenizers.encode(request)
+        async for prompt, result in time_sliced(zip(prompts, encoded, strict=True)):
             _check_vocabulary(prompt, result, model)
         return [
             _Encoded(result.ids, result.length, result.opening, result.length == generation.keep_last_tokens)
             for result in encoded
         ]
 
-    async def _openings(self, prompts: list[Prompt], packed: list[bytes], model: Model) -> list[Opening]:
-        if not (model.reasoning_parser or model.tool_call_parser == HARMONY):
+    async def _openings(self, packed: list[bytes]) -> list[Opening]:
+        if not (self.model.reasoning_parser or self.model.tool_call_parser == HARMONY):
             return [OPENING_ANSWER] * len(packed)
-        ends = PromptEnds(ids=[ids[-_END_BYTES:] for ids in packed], start_turns=prompts[0].is_chat)
-        return [each.opening for each in await self._fleet.encode(EncodeRequest(prompt_ends=ends))]
+        ends = PromptEnds(ids=[ids[-_END_BYTES:] for ids in packed], start_turns=self.request.prompts[0].is_chat)
+        return [each.opening for each in await self.tokenizers.encode(EncodeRequest(prompt_ends=ends))]
 
-    async def _resolve(
-        self,
-        prompt: Prompt,
-        encoded: _Encoded,
-        plans: OutputPlans,
-        model: Model,
-        longest_output: int,
-        arrived_at: float,
-        spellings: dict[int, bytes],
-    ) -> AdmittedPrompt:
+    async def _resolve(self, prompt: Prompt, encoded: _Encoded) -> AdmittedPrompt:
         ids, length, opening, is_truncated = encoded
-        decoding, context = prompt.decoding, model.max_sequence_length
+        decoding, context = prompt.decoding, self.model.max_sequence_length
         if length == 0:
             raise RequestError(f"{prompt.field} is empty")
         longest = context if decoding.budget.max_tokens == 0 else context - 1
         if length > longest:
-            if not self._truncates:
+            if not self.settings.allow_auto_truncate:
                 raise ContextOverflowError.of_prompt(context, prompt.field, length, longest)
             ids, length, is_truncated = ids[: longest * ID_BYTES], longest, True
         if prompt.logprobs and (prompt.logprobs.prompt_start or 0) > length:
@@ -132,25 +128,50 @@ class Preprocessor:
             raise RequestError(f"routed_experts_start_len must be at most the prompt's length, {length}")
         max_new_tokens = self._fit(decoding.budget, length, context)
         if decoding.budget.max_tokens is None and decoding.budget.default is None:
-            max_new_tokens = min(max_new_tokens, max(longest_output, decoding.budget.min_tokens))
-        grammar, markup = await plans.for_prompt(prompt, opening)
+            max_new_tokens = min(max_new_tokens, max(self._longest_output, decoding.budget.min_tokens))
+        grammar, markup = await self._grammar_and_markup(prompt, opening)
         return AdmittedPrompt(
             params=prompt,
             ids=ids,
             max_new_tokens=max_new_tokens,
-            seed=self._seeds.getrandbits(64) if decoding.seed is None else decoding.seed % 2**64,
+            seed=self.seeds.getrandbits(64) if decoding.seed is None else decoding.seed % 2**64,
             routed_experts_start=length - 1 if rows_start == -1 else rows_start,
-            echo=await self._echo(prompt, ids, is_truncated) if prompt.echo and model.has_tokenizer else "",
-            arrived_at=arrived_at,
-            spellings=spellings,
+            echo=await self._echo(prompt, ids, is_truncated) if prompt.echo and self.model.has_tokenizer else "",
+            arrived_at=self.request.arrived_at,
+            spellings=self._spellings,
             grammar=grammar,
             markup=markup,
         )
 
+    async def _grammar_and_markup(self, prompt: Prompt, opening: Opening) -> tuple[str, Markup | None]:
+        constraints, grammar = prompt.decoding.constraints, ""
+        markup = Markup(
+            reasoning_parser=self.model.reasoning_parser,
+            opening=opening,
+            separates_reasoning=prompt.separates_reasoning,
+        )
+        if constraints:
+            grammar, plan = await self._plan(constraints, opening)
+            markup.tool_call_parser, markup.parameter_types_json = plan.tool_call_parser, plan.parameter_types_json
+            markup.single_call = constraints.single_call
+            self._grammar_bytes += self.request.n * len(grammar)
+            limits.check_total("bytes of grammars over all samples", self._grammar_bytes, limits.GRAMMAR_BYTES)
+        return grammar, markup if markup.reasoning_parser or markup.tool_call_parser else None
+
+    async def _plan(self, constraints: Demands, opening: Opening) -> tuple[str, OutputPlan]:
+        """Returns the grammar separately so that prompts share one string: reading a protobuf field copies it."""
+        if (key := (constraints.kind, constraints.constraint, opening)) not in self._plans:
+            limits.check_total("different grammars", len(self._plans) + 1, limits.GRAMMARS)
+            self.model.require_tokenizer(constraints.field)
+            constraints.opening = opening
+            plan = await self.tokenizers.plan_output(constraints)
+            self._plans[key] = plan.grammar, plan
+        return self._plans[key]
+
     def _fit(self, budget: TokenBudget, prompt_length: int, context: int) -> int:
         room = context - prompt_length
         wanted = max(budget.max_tokens or 0, budget.min_tokens)
-        if wanted > room and not self._truncates:
+        if wanted > room and not self.settings.allow_auto_truncate:
             raise ContextOverflowError(
                 context, f"{budget.field} asks for {wanted} tokens after a prompt of {prompt_length}"
             )
@@ -160,17 +181,7 @@ class Preprocessor:
     async def _echo(self, prompt: Prompt, ids: bytes, is_truncated: bool) -> str:
         if isinstance(prompt.source, str) and not is_truncated:
             return prompt.source
-        return await self._fleet.decode(ids, prompt.decoding.text.skip_special_tokens)
-
-
-async def _time_sliced(items: Iterable[Item]) -> AsyncIterator[Item]:
-    """Lets other requests run during a loop over thousands of prompts."""
-    pause_at = time.monotonic() + _SLICE_SECONDS
-    for item in items:
-        yield item
-        if time.monotonic() > pause_at:
-            await asyncio.sleep(0)
-            pause_at = time.monotonic() + _SLICE_SECONDS
+        return (await self.tokenizers.decode([ids], prompt.decoding.text.skip_special_tokens))[0]
 
 
 def _longest_output_for_logprobs(request: GenerationRequest) -> int:
@@ -179,7 +190,7 @@ def _longest_output_for_logprobs(request: GenerationRequest) -> int:
     return max(1, limits.OUTPUT_LOGPROBS // width) if width else sys.maxsize
 
 
-def _seed_generator(settings: Settings) -> random.Random:
+def seed_generator(settings: Settings) -> random.Random:
     """A fleet's routers share their flags, so each mixes in its address, or their samples would be equal."""
     if settings.random_seed is None or not settings.redis_url:
         return random.Random(settings.random_seed)
@@ -215,7 +226,7 @@ def _check_stop_patterns(prompts: list[Prompt]) -> None:
 
 async def _check_size_before_encoding(request: GenerationRequest) -> None:
     prompt_bytes = settings_bytes = 0
-    async for prompt in _time_sliced(request.prompts):
+    async for prompt in time_sliced(request.prompts):
         if not isinstance(prompt.source, bytes):
             prompt_bytes += text_bytes(prompt.source)
         settings_bytes += prompt.decoding.sampling.ByteSize() + prompt.decoding.text.ByteSize()

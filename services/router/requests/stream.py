@@ -4,18 +4,33 @@ import asyncio
 import math
 import time
 from collections import OrderedDict
+from collections.abc import AsyncIterator, Iterable
+from typing import TypeVar
 
 from trunkline.router.log.sample import Sample
 from trunkline.router.requests.types import GenerationRequest, Model
 
 _TIMER_RESOLUTION = 0.001
+_SLICE_SECONDS = 0.005
+
+Item = TypeVar("Item")
+
+
+async def time_sliced(items: Iterable[Item]) -> AsyncIterator[Item]:
+    """Lets other requests run during a loop over thousands of prompts or samples."""
+    pause_at = time.monotonic() + _SLICE_SECONDS
+    for item in items:
+        yield item
+        if time.monotonic() > pause_at:
+            await asyncio.sleep(0)
+            pause_at = time.monotonic() + _SLICE_SECONDS
 
 
 class StreamThrottle:
     """Spends at most half of the time on writing to streams, so that the router keeps up with the workers.
 
     A socket write costs far more than receiving a token. After a long round of writes, the next round waits for the
-    same time, and its chunks add_load several tokens each.
+    same time, and its chunks hold several tokens each.
     """
 
     def __init__(self) -> None:

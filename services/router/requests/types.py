@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from trunkline.common.rpc.detokenizer_pb2 import TextOptions
 from trunkline.common.rpc.tokenizer_pb2 import Conversation, Demands
 from trunkline.common.rpc.worker_pb2 import Sampling
+from trunkline.router.errors import RequestError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,10 @@ class Model:
     has_tokenizer: bool
     reasoning_parser: str  # This and the next are empty if the model has none.
     tool_call_parser: str
+
+    def require_tokenizer(self, field: str, advice: str = "") -> None:
+        if not self.has_tokenizer:
+            raise RequestError(f"{field} needs a tokenizer, but the server runs with --skip-tokenizer-init{advice}")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ from trunkline.router.fleet.members import Member
 from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.log.sample import Sample
 from trunkline.router.metrics import RouterMetrics
-from trunkline.router.requests.stream import Generation
+from trunkline.router.requests.stream import Generation, time_sliced
 from trunkline.router.routing.balancer import Balancer
 from trunkline.router.routing.lane import Attempt, Lane
 from trunkline.router.routing.prefill_pairing import choose_prefill_worker, generating_workers
@@ -20,7 +20,6 @@ from trunkline.router.routing.prefill_pairing import choose_prefill_worker, gene
 ABORTED_BY_CLIENT = "aborted by the client"
 
 _REASSIGN_SECONDS = 0.05  # Services often fail together, so wait before choosing a replacement.
-_SLICE_SECONDS = 0.005
 _MAX_NO_PROGRESS = 2
 _BACKOFF_SECONDS = 30
 # A worker's samples share one detokenizer, which batches them, until it has this many more than the least loaded.
@@ -58,15 +57,10 @@ class Failover:
         self._reassigning: asyncio.Task[None] | None = None
 
     async def start(self, samples: list[Sample], generation: Generation) -> None:
-        """Yields to the event loop now and then, since routing thousands of samples is slow."""
         self._attempts |= {sample: Attempt(sample, generation) for sample in samples}
-        pause_at = time.monotonic() + _SLICE_SECONDS
-        for sample in samples:
+        async for sample in time_sliced(samples):
             if (attempt := self._attempts.get(sample)) and not self._assign(attempt):
                 self._queue_for_reassignment(attempt, "no worker that can run this request is serving")
-            if time.monotonic() > pause_at:
-                await asyncio.sleep(0)
-                pause_at = time.monotonic() + _SLICE_SECONDS
 
     def abort(self, sample: Sample) -> None:
         if attempt := self._attempts.get(sample):

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 from trunkline.common.rpc import rollouts_pb2 as pb
@@ -42,32 +42,27 @@ class WeightSyncCoordinator:
         self._hold_lock, self._weights_lock = asyncio.Lock(), asyncio.Lock()
 
     async def pause(self, mode: str) -> None:
-        await self._change_hold(lambda hold, workers: setattr(hold, "pause", mode), abort=mode == "abort")
+        async with self._changing_hold(abort=mode == "abort") as (hold, _):
+            hold.pause = mode
 
     async def resume(self) -> None:
-        def change(hold: pb.Hold, workers: list[Member]) -> None:
+        async with self._changing_hold() as (hold, _):
             hold.pause, hold.is_updating = "", False
 
-        await self._change_hold(change)
-
     async def set_updating(self, is_updating: bool) -> None:
-        def change(hold: pb.Hold, workers: list[Member]) -> None:
+        async with self._changing_hold() as (hold, workers):
             if not is_updating and (name := _awaited_tensor(workers)):
                 raise RequestError(f"{name} has not been sent, and its kernel takes a layer's tensors only together")
             hold.is_updating = is_updating
 
-        await self._change_hold(change)
-
     async def set_released(self, tags: set[str], is_released: bool) -> None:
-        def change(hold: pb.Hold, workers: list[Member]) -> None:
+        async with self._changing_hold() as (hold, workers):
             if is_released and not all(worker.lease.worker.rollout.can_release for worker in workers):
                 raise RequestError("memory can be released only if every worker has --enable-memory-saver")
             engines = [engine for worker in workers for engine in worker.lease.worker.engines]
             if is_released and any(engine.running or (engine.waiting and not is_paused(hold)) for engine in engines):
                 raise RequestError("requests are running; let them end, or pause with the mode abort or retract")
             hold.released[:] = sorted(tags.union(hold.released) if is_released else set(hold.released) - tags)
-
-        await self._change_hold(change)
 
     async def update(self, source: list[pb.StageInput], options: UpdateOptions) -> Updated:
         """A two-phase commit: no weights change unless every worker has staged them."""
@@ -144,11 +139,13 @@ class WeightSyncCoordinator:
                 if state == self._fleet.rollout:
                     await asyncio.sleep(_POLL_SECONDS)
 
-    async def _change_hold(self, change: Callable[[pb.Hold, list[Member]], None], abort: bool = False) -> None:
+    @contextlib.asynccontextmanager
+    async def _changing_hold(self, abort: bool = False) -> AsyncIterator[tuple[pb.Hold, list[Member]]]:
+        """Yields the fleet's pause state for the caller to change, and then sends it to the workers."""
         async with self._hold_lock:
             workers = await self._workers()
             request = pb.SetHoldRequest(hold=self._fleet.rollout.hold, abort=abort)
-            change(request.hold, workers)
+            yield request.hold, workers
             request.hold.serial = next_serial(request.hold.serial)
             await self._call_all(workers, lambda stub, _: stub.SetHold(request))
 

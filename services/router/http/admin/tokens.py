@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
-from trunkline.common.rpc.tokenizer_pb2 import Conversation, DecodeRequest, EncodeRequest, Texts
+from trunkline.common.rpc.tokenizer_pb2 import Conversation, EncodeRequest, Texts
 from trunkline.common.token_ids import ID_BYTES
 from trunkline.router.errors import RequestError
 from trunkline.router.fleet.model_pool import ModelPool
@@ -50,10 +50,11 @@ class TokenRoutes:
     def __init__(self, fleet: ModelPool, responses: ResponseStore) -> None:
         self._responses = responses
         self._fleet = fleet
+        self._tokenizers = fleet.tokenizers
 
     async def tokenize(self, request: Request) -> Response:
         body, model = await read_json(request), self._model()
-        encoded = await self._fleet.encode(await asyncio.to_thread(_read_prompts, body))
+        encoded = await self._tokenizers.encode(await asyncio.to_thread(_read_prompts, body))
         counts = [each.length for each in encoded]
         tokens = (sliced_list(memoryview(each.ids).cast("i"), each.length) for each in encoded)
         reply: dict[str, Any] = {"max_model_len": model.max_sequence_length}
@@ -73,27 +74,26 @@ class TokenRoutes:
         ids = [source.value for source in sources]
         if sum(map(len, ids)) > limits.DECODED_TOKENS * ID_BYTES:
             fields.tokens.refuse(f"has more than the limit of {limits.DECODED_TOKENS} ids")
-        rpc_request = DecodeRequest(ids=ids, skip_special_tokens=fields.skip_special_tokens)
-        texts = list((await self._fleet.tokenizers.Decode(rpc_request)).texts)
+        texts = list(await self._tokenizers.decode(ids, fields.skip_special_tokens))
         return json_response({"text": texts if options.is_id_batch(fields.tokens) else texts[0]})
 
     async def count_tokens(self, request: Request) -> Response:
         try:
             body, _ = await read_json(request), self._model()
             rpc_request = await asyncio.to_thread(lambda: _checked(messages_request.read_chat(body).conversation(body)))
-            return json_response({"input_tokens": (await self._fleet.encode(rpc_request))[0].length})
+            return json_response({"input_tokens": (await self._tokenizers.encode(rpc_request))[0].length})
         except RequestError as error:
             return messages.refusal(error)
 
     async def input_tokens(self, request: Request) -> Response:
         body, _ = await read_json(request), self._model()
         stored = await self._responses.load(body)
-        (prompt,) = await self._fleet.encode(await asyncio.to_thread(_read_input, body, stored))
+        (prompt,) = await self._tokenizers.encode(await asyncio.to_thread(_read_input, body, stored))
         return json_response({"object": "response.input_tokens", "input_tokens": prompt.length})
 
     def _model(self) -> Model:
-        if not (model := self._fleet.model()).has_tokenizer:
-            raise RequestError("this route needs a tokenizer, but the server runs with --skip-tokenizer-init")
+        model = self._fleet.model()
+        model.require_tokenizer("this route")
         return model
 
 

@@ -84,10 +84,8 @@ class SamplingFields(SamplerFields, kw_only=True):
     def _stops(self, name: str, model: Model) -> list[str]:
         value = getattr(self, name)
         stops = [stop for stop in ([value] if isinstance(value, str) else value) if stop]
-        if stops and not model.has_tokenizer:
-            self.field(name).refuse(
-                "needs a tokenizer, but the server runs with --skip-tokenizer-init; use stop_token_ids"
-            )
+        if stops:
+            model.require_tokenizer(self.field(name).name, "; use stop_token_ids")
         return stops
 
 
