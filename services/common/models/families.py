@@ -14,27 +14,27 @@ from trunkline.common.models.specs import ModelSpec
 
 class Family(NamedTuple):
     read_spec: Callable[[Config], ModelSpec]
-    builder: str = "decoder.Decoder"  # Under worker/models. A name, since only the worker may import torch.
+    builder: str = "decoder.Decoder"  # A class in worker/models, by name, since only the worker may import torch.
     parsers: tuple[str, str] | None = None  # For reasoning and for tool calls. By default the chat template decides.
     deterministic: bool = False  # Whether --enable-deterministic-inference covers it.
     quantization: dict[str, Any] | None = None  # What its publisher leaves out of `quantization_config`.
 
 
-_QWEN3_5_MOE = Family(gqa_families.qwen3_next, "qwen3_next.qwen3_5_moe")
+_QWEN3_5_MOE = Family(gqa_families.qwen3_next, "qwen3_next.Qwen35Moe")
 FAMILIES = {
     "llama": Family(gqa_families.llama, deterministic=True),
     "qwen3": Family(gqa_families.qwen3, deterministic=True),
     "qwen3_moe": Family(gqa_families.qwen3_moe, deterministic=True),
-    "qwen3_next": Family(gqa_families.qwen3_next, "qwen3_next.qwen3_next"),
+    "qwen3_next": Family(gqa_families.qwen3_next, "qwen3_next.Qwen3Next"),
     "qwen3_5_moe": _QWEN3_5_MOE,
     "qwen3_5_moe_text": _QWEN3_5_MOE,
-    "granitemoe": Family(gqa_families.granite_moe, "granite_moe.granite_moe", deterministic=True),
-    "gpt_oss": Family(gqa_families.gpt_oss, "gpt_oss.gpt_oss", (HARMONY, HARMONY)),
-    "deepseek_v3": Family(deepseek.deepseek_v3, "deepseek_v3.deepseek_v3"),
-    "deepseek_v32": Family(deepseek.deepseek_v32, "deepseek_v3.deepseek_v3", ("deepseek-v3", "deepseekv32")),
+    "granitemoe": Family(gqa_families.granite_moe, "granite_moe.GraniteMoe", deterministic=True),
+    "gpt_oss": Family(gqa_families.gpt_oss, "gpt_oss.GptOss", (HARMONY, HARMONY)),
+    "deepseek_v3": Family(deepseek.deepseek_v3, "deepseek_v3.DeepseekV3"),
+    "deepseek_v32": Family(deepseek.deepseek_v32, "deepseek_v3.DeepseekV3", ("deepseek-v3", "deepseekv32")),
     "deepseek_v4": Family(
         deepseek.deepseek_v4,
-        "deepseek_v4.deepseek_v4",
+        "deepseek_v4.DeepseekV4",
         ("deepseek-v4", "deepseekv4"),
         quantization={"scale_suffix": ".scale", "expert_dtype": "fp4"},
     ),

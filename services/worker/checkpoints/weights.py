@@ -45,16 +45,18 @@ class Dummy:
 
     mean: float = 0.0
     std: float = 0.0
+    cycle: int = 0  # For a table of ids: they count up, modulo this.
 
     def fill(self, tensor: Tensor, generator: torch.Generator) -> None:
-        if not self.std:
+        if self.cycle:
+            tensor.copy_(torch.arange(tensor.numel()).view_as(tensor) % self.cycle)
+        elif not self.std:
             tensor.fill_(self.mean)
         elif tensor.dtype == torch.uint8:
             tensor.random_(generator=generator)
         elif tensor.element_size() == 1:
-            tensor.copy_(
-                torch.empty_like(tensor, dtype=torch.bfloat16).normal_(self.mean, self.std, generator=generator)
-            )
+            wide = torch.empty_like(tensor, dtype=torch.bfloat16)  # torch cannot draw FP8 values.
+            tensor.copy_(wide.normal_(self.mean, self.std, generator=generator))
         else:
             tensor.normal_(self.mean, self.std, generator=generator)
 
@@ -62,15 +64,14 @@ class Dummy:
 class Weights:
     def __init__(self, stored: dict[str, StoredTensor] | None, dtype: torch.dtype, device: torch.device) -> None:
         """`stored` is None for dummy weights."""
-        self._stored = stored
+        self._stored = stored or {}
         self.dtype = dtype
         self.device = device
         self._declared: list[tuple[Tensor, Dummy]] = []
         self.reads: list[Read] = []  # Kept, so that other weights can be read into the same memory.
         self.packings: list[Packing[Any]] = []
         self.constants: dict[str, float] = {}
-        self._ignored: list[str] = []
-        self._after_load: list[Callable[[], None]] = []
+        self._ignored: set[str] = set()
         self.expected_names: dict[str, None] = {}  # An ordered set.
         self.is_dummy = stored is None
 
@@ -79,11 +80,11 @@ class Weights:
         return sum(tensor.nbytes for tensor, _ in self._declared)
 
     def has(self, name: str) -> bool:
-        return self._stored is not None and name in self._stored
+        return name in self._stored
 
     def stored_dtype(self, name: str) -> str | None:
         """As safetensors spells it."""
-        return self._stored[name].dtype if self._stored and name in self._stored else None
+        return self._stored[name].dtype if name in self._stored else None
 
     def declare(self, *shape: int, dummy: Dummy, dtype: torch.dtype | None = None) -> Tensor:
         tensor = torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
@@ -104,9 +105,11 @@ class Weights:
         self.read(name, shards or tuple(map(Shard.whole, target.shape)), lambda part: copy_stored(target, part))
         return target
 
-    def read_vector(self, name: str, size: int, *, dummy: float = 0.0) -> Tensor:
-        """Declares and reads a small weight, which stays in float32."""
-        return self.read_into(self.declare(size, dummy=Dummy(dummy), dtype=torch.float32), name)
+    def parameter(self, name: str, *shape: int | Shard, dummy: float = 0, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Declares and reads a small weight that is one stored tensor, or this rank's shard of it."""
+        shards = [axis if isinstance(axis, Shard) else Shard.whole(axis) for axis in shape]
+        target = self.declare(*(shard.size for shard in shards), dummy=Dummy(dummy), dtype=dtype)
+        return self.read_into(target, name, *shards)
 
     def read_constant(self, name: str, default: float, take: Callable[[float], object]) -> None:
         """A number that kernels take by value. CUDA graphs hold it, so no update may change it."""
@@ -121,7 +124,6 @@ class Weights:
     def packed(self, first_read: int, repack: Callable[..., tuple[Fields, ...]], *loaded: Fields) -> Packing[Fields]:
         """Passes `loaded`, which the reads from that number on fill, through a kernel's `repack` after each load."""
         self.packings.append(packing := Packing(range(first_read, len(self.reads)), repack, loaded))
-        self.after_load(packing.pack)
         return packing
 
     def expect(self, name: str) -> None:
@@ -130,14 +132,10 @@ class Weights:
 
     def ignore(self, fragment: str) -> None:
         """Allows unused tensors whose names contain this."""
-        if fragment not in self._ignored:
-            self._ignored.append(fragment)
-
-    def after_load(self, work: Callable[[], None]) -> None:
-        self._after_load.append(work)
+        self._ignored.add(fragment)
 
     def verify(self) -> None:
-        if self._stored is not None:
+        if not self.is_dummy:
             self.check_checkpoint(self._stored)
 
     def check_checkpoint(self, stored: Mapping[str, StoredTensor]) -> None:
@@ -157,12 +155,12 @@ class Weights:
 
     def load(self) -> None:
         """The checkpoint must have passed `verify`, perhaps on another build of the model."""
-        if self._stored is None:
+        if self.is_dummy:
             generator = torch.Generator(self.device).manual_seed(_DUMMY_SEED)
             for tensor, dummy in self._declared:
                 dummy.fill(tensor, generator)
         else:
             with ThreadPoolExecutor(1) as pool:  # The memory saver would keep this thread's temporary buffers.
                 pool.submit(deliver_from_files, self.reads, self._stored, self.device).result()
-        while self._after_load:
-            self._after_load.pop()()
+        for packing in reversed(self.packings):
+            packing.pack()

@@ -1,8 +1,12 @@
 """A join lies between two sublayers: the all-reduce, the residual add and the next RMSNorm."""
 
+import functools
+
+import torch
 from torch import Tensor
 
 from trunkline.worker.checkpoints.weights import Dummy
+from trunkline.worker.kernels.ops.hyper_connection import HyperConnect, HyperWeights, Streams
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.parallel.communicator import Partial, Placement
 
@@ -10,19 +14,66 @@ from trunkline.worker.parallel.communicator import Partial, Placement
 class Join:
     def __init__(self, builder: Builder, norm_name: str, scale: float, placement: Placement) -> None:
         """`placement` is the one that the next sublayer takes."""
-        weight = builder.weights.declare(builder.spec.hidden_size, dummy=Dummy(1.0))
-        self._weight = builder.weights.read_into(weight, f"{norm_name}.weight")
+        self._weight = builder.weights.parameter(f"{norm_name}.weight", builder.hidden, dummy=1.0, dtype=builder.dtype)
         self._scale, self._placement, self._communicator = scale, placement, builder.communicator
 
     def empty_residual(self, embedded: Tensor) -> Tensor:
         return embedded.new_zeros(embedded.shape)
 
     def residual_from(self, state: Tensor) -> Tensor:
+        """A residual that starts from an MTP head's input."""
         return state
 
     def draft_state(self, residual: Tensor, normed: Tensor) -> Tensor:
+        """The hidden state that an MTP head reads after the last join."""
         return normed
 
     def __call__(self, output: Partial, residual: Tensor) -> Tensor:
         """Adds a sublayer's scaled output to the residual, in place, and returns the next sublayer's input."""
         return self._communicator.join(output, self._scale, residual, self._weight, self._placement)
+
+
+class HyperJoin:
+    """A `Join` that mixes several residual streams by a hyper-connection, in place of the residual add."""
+
+    def __init__(self, builder: Builder, name: str, norm_name: str, placement: Placement, *, is_last: bool) -> None:
+        model, spec = builder.spec, builder.spec.hyper_connection
+        assert spec
+        self._connect = op = builder.op(
+            HyperConnect,
+            dim=model.hidden_size,
+            streams=spec.streams,
+            rounds=spec.sinkhorn_rounds,
+            eps=spec.eps,
+            norm_eps=model.norm_eps,
+            is_last=is_last,
+        )
+        weights, mixes, inputs = builder.weights, sum(op.mixes), op.streams * op.dim
+        projection = weights.declare(mixes, inputs, dummy=Dummy(std=inputs**-0.5), dtype=torch.float32)
+        self._weights = HyperWeights(
+            weights.read_into(projection, f"{name}_fn"),
+            weights.parameter(f"{name}_base", mixes),
+            weights.parameter(f"{name}_scale", len(op.mixes), dummy=1.0),
+        )
+        self._norm_weight = weights.parameter(f"{norm_name}.weight", op.dim, dummy=1.0)
+        self._placement, self._communicator = placement, builder.communicator
+
+    def empty_residual(self, embedded: Tensor) -> Streams:
+        """The first join copies the embedding into each of these streams."""
+        (tokens, dim), count = embedded.shape, self._connect.streams
+        post = embedded.new_ones(tokens, count, dtype=torch.float32)
+        return Streams(embedded.new_zeros(tokens, count, dim), post, post.new_zeros(tokens, count, count))
+
+    def residual_from(self, state: Tensor) -> Streams:
+        tokens, count, _ = state.shape
+        kept = torch.eye(count, device=state.device).repeat(tokens, 1, 1)
+        return Streams(state, kept.new_zeros(tokens, count), kept)
+
+    def draft_state(self, residual: Streams, normed: Tensor) -> Tensor:
+        return residual.values
+
+    def __call__(self, output: Partial, residual: Streams) -> Tensor:
+        return self._communicator.join_by(functools.partial(self._mix, residual), output, self._placement)
+
+    def _mix(self, residual: Streams, total: Tensor, out: Tensor) -> None:
+        self._connect(total, residual, self._weights, self._norm_weight, out)

@@ -1,7 +1,6 @@
-"""The pre-norm decoder that the families share, and its layers under transformers' usual tensor names."""
+"""The pre-norm decoder that the families share."""
 
 import pkgutil
-from collections.abc import Callable
 
 from torch import Tensor
 
@@ -13,74 +12,82 @@ from trunkline.worker.layers.attention.mla import MultiHeadLatentAttention
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.embedding import EmbeddingAndHead
+from trunkline.worker.layers.join import Join
 from trunkline.worker.layers.linear import Mlp
 from trunkline.worker.layers.moe.layer import MixtureOfExperts
 from trunkline.worker.layers.moe.routers import ScoredRouter, SoftmaxRouter
 from trunkline.worker.layers.moe.shared_expert import SharedExpert
 from trunkline.worker.layers.moe.weights import usual_experts
-from trunkline.worker.models.draft_head import DraftHead, MakeHead
-from trunkline.worker.models.stack import MakeJoin, Stack, Sublayer, usual_joins
+from trunkline.worker.models.draft_head import DraftHead, MtpLayers
+from trunkline.worker.models.stack import MakeJoin, Stack, Sublayer
 
 
 def build_model(builder: Builder) -> "Decoder":
     return pkgutil.resolve_name(f"trunkline.worker.models.{FAMILIES[builder.spec.model_type].builder}")(builder)
 
 
-def usual_mlp(builder: Builder, spec: MlpSpec | MoeSpec, index: int, layer: str, *, stacked: bool = False) -> Sublayer:
-    name = f"{layer}.mlp"
-    if isinstance(spec, MlpSpec):
-        return Mlp(builder, spec, name)
-    router = (SoftmaxRouter if spec.scoring == "softmax" else ScoredRouter)(builder, spec, f"{name}.gate")
-    shared_name = f"{name}.shared_expert" if spec.shared_gate else f"{name}.shared_experts"
-    shared = SharedExpert(builder, spec, shared_name) if spec.shared else None
-    storage = usual_experts(builder.weights, f"{name}.experts", stacked=stacked)
-    return MixtureOfExperts(builder, spec, index, router, storage, shared)
-
-
-def usual_attention(builder: Builder, spec: AttentionSpec, layer: str) -> Sublayer:
-    if isinstance(spec, MlaSpec):
-        return MultiHeadLatentAttention(builder, spec, f"{layer}.self_attn")
-    assert isinstance(spec, GqaSpec)
-    return GroupedQueryAttention(builder, spec, f"{layer}.self_attn")
-
-
-def usual_layer(builder: Builder, spec: LayerSpec, index: int, name: str) -> list[Sublayer]:
-    return [usual_attention(builder, spec[0], name), usual_mlp(builder, spec[1], index, name)]
-
-
 class Decoder:
-    def __init__(
-        self,
-        builder: Builder,
-        make_layer: Callable[[Builder, LayerSpec, int, str], list[Sublayer]] = usual_layer,
-        *,
-        prefix: str = "model",
-        tables: tuple[str, str] | None = None,
-        make_join: MakeJoin | None = None,
-        make_head: MakeHead | None = None,
-    ) -> None:
-        """`tables` names the embedding and the LM head. `make_head` is given if the checkpoint has an MTP head."""
-        spec = builder.spec
+    """It reads transformers' usual tensor names. A family with others, or with an MTP head, overrides those parts."""
+
+    embedding_name, head_name = "embed_tokens", "lm_head"
+
+    def __init__(self, builder: Builder, prefix: str = "model.", *, has_mtp: bool = False) -> None:
+        """`prefix` comes before the names of the embedding, the layers and the final norm."""
+        self.builder, spec = builder, builder.spec
         self.layer_count = len(spec.layers)
-        self.vocabulary = EmbeddingAndHead(builder, *(tables or (f"{prefix}.embed_tokens", "lm_head")))
+        self.vocabulary = EmbeddingAndHead(builder, prefix + self.embedding_name, self.head_name)
         self.add_norm = builder.op(AddNorm, dim=spec.hidden_size, eps=spec.norm_eps, norm_offset=spec.norm_offset)
-        names = [f"{prefix}.layers.{index}".removeprefix(".") for index in range(self.layer_count)]
-        layers = [make_layer(builder, spec.layers[index], index, name) for index, name in enumerate(names)]
-        joins = make_join or usual_joins(builder, names, f"{prefix}.norm", spec.embedding_scale, spec.sublayer_scale)
-        self._stack = Stack([sublayer for layer in layers for sublayer in layer], joins)
+        layers = {f"{prefix}layers.{index}": layer for index, layer in enumerate(spec.layers)}
+        self._stack = self.make_stack(layers, prefix)
         self.draft_head = None
-        if make_head and builder.limits.needs_draft_head:
-            self.draft_head = DraftHead(builder, self.vocabulary, self.add_norm, make_head)
+        if has_mtp and builder.limits.needs_draft_head:
+            self.draft_head = DraftHead(builder, self.vocabulary, self.make_mtp)
+
+    def __call__(self, batch: Batch) -> Tensor:
+        """Returns each token's hidden state after the final norm."""
+        embedded = self.vocabulary.embed(batch.token_ids)
+        hidden, states = self._stack(embedded, self._stack.first_join.empty_residual(embedded.values), batch)
+        if self.draft_head:
+            self.draft_head.model_states[: len(hidden)] = states
+        return hidden
 
     @property
     def expert_layers(self) -> list[MixtureOfExperts]:
         return [sublayer for sublayer in self._stack.sublayers if isinstance(sublayer, MixtureOfExperts)]
 
-    def __call__(self, batch: Batch) -> Tensor:
-        """Returns each token's hidden state after the final norm."""
-        embedded = self.vocabulary.embed(batch.token_ids)
-        residual = self._stack.rule.empty_residual(embedded.values)
-        hidden = self._stack(embedded, residual, batch)
-        if self.draft_head:
-            self.draft_head.model_states[: len(hidden)] = self._stack.rule.draft_state(residual, hidden)
-        return hidden
+    def make_stack(self, layers: dict[str, LayerSpec], final_prefix: str) -> Stack:
+        sublayers: list[Sublayer] = []
+        for index, (name, (attention, mlp)) in enumerate(layers.items()):
+            sublayers.append(self.make_attention(attention, name))
+            if isinstance(mlp, MlpSpec):
+                sublayers.append(Mlp(self.builder, mlp, f"{name}.mlp"))
+            else:
+                sublayers.append(self.make_moe(mlp, index, name))
+        return Stack(sublayers, self.make_joins([*layers], final_prefix))
+
+    def make_attention(self, spec: AttentionSpec, layer: str) -> Sublayer:
+        if isinstance(spec, MlaSpec):
+            return MultiHeadLatentAttention(self.builder, spec, f"{layer}.self_attn")
+        assert isinstance(spec, GqaSpec)
+        return GroupedQueryAttention(self.builder, spec, f"{layer}.self_attn")
+
+    def make_moe(self, spec: MoeSpec, index: int, layer: str) -> MixtureOfExperts:
+        builder, name = self.builder, f"{layer}.mlp"
+        router = (SoftmaxRouter if spec.scoring == "softmax" else ScoredRouter)(builder, spec, f"{name}.gate")
+        shared_name = f"{name}.shared_expert" if spec.shared_gate else f"{name}.shared_experts"
+        shared = SharedExpert(builder, spec, shared_name) if spec.shared else None
+        storage = usual_experts(builder.weights, f"{name}.experts", stacked=self.stacks_experts(layer))
+        return MixtureOfExperts(builder, spec, index, router, storage, shared)
+
+    def stacks_experts(self, layer: str) -> bool:
+        """Whether the publisher stores this layer's experts in two tensors. Only dummy weights cannot tell."""
+        return False
+
+    def make_joins(self, layers: list[str], final_prefix: str) -> MakeJoin:
+        spec, norms = self.builder.spec, ("input_layernorm", "post_attention_layernorm")
+        names = [*(f"{layer}.{norm}" for layer in layers for norm in norms), f"{final_prefix}norm"]
+        scales = [spec.embedding_scale, *[spec.sublayer_scale] * 2 * len(layers)]
+        return lambda index, placement: Join(self.builder, names[index], scales[index], placement)
+
+    def make_mtp(self) -> MtpLayers:
+        raise NotImplementedError

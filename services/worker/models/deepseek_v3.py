@@ -1,22 +1,19 @@
 """DeepSeek-V3, R1 and V3.2: the usual tensor names, with the MTP head stored as one more layer."""
 
-from trunkline.worker.kernels.ops.dense import AddNorm
 from trunkline.worker.layers.builder import Builder
-from trunkline.worker.models.decoder import Decoder, usual_layer
-from trunkline.worker.models.draft_head import ConcatMtpInput, MtpInput
-from trunkline.worker.models.stack import Stack, usual_joins
+from trunkline.worker.models.decoder import Decoder
+from trunkline.worker.models.draft_head import ConcatMtpInput, MtpLayers
 
 
-def deepseek_v3(builder: Builder) -> Decoder:
-    count, mtp_layers, weights = len(builder.spec.layers), builder.spec.mtp_layers, builder.weights
-    for extra in range(len(mtp_layers)):
-        weights.ignore(f"model.layers.{count + extra}.")
-    mtp = f"model.layers.{count}"
+class DeepseekV3(Decoder):
+    def __init__(self, builder: Builder) -> None:
+        count, mtp_layers, weights = len(builder.spec.layers), builder.spec.mtp_layers, builder.weights
+        for extra in range(len(mtp_layers)):
+            weights.ignore(f"model.layers.{count + extra}.")
+        is_stored = weights.is_dummy or weights.has(f"model.layers.{count}.eh_proj.weight")
+        super().__init__(builder, has_mtp=bool(mtp_layers) and is_stored)
 
-    def head(norm: AddNorm) -> tuple[MtpInput, Stack]:
-        mtp_input = ConcatMtpInput(builder, norm, f"{mtp}.enorm", f"{mtp}.hnorm", f"{mtp}.eh_proj")
-        sublayers = usual_layer(builder, mtp_layers[0], count, mtp)
-        return mtp_input, Stack(sublayers, usual_joins(builder, [mtp], f"{mtp}.shared_head.norm"))
-
-    has_head = mtp_layers and (weights.is_dummy or weights.has(f"{mtp}.eh_proj.weight"))
-    return Decoder(builder, make_head=head if has_head else None)
+    def make_mtp(self) -> MtpLayers:
+        name = f"model.layers.{self.layer_count}"
+        mtp_input = ConcatMtpInput(self.builder, self.add_norm, f"{name}.enorm", f"{name}.hnorm", f"{name}.eh_proj")
+        return mtp_input, self.make_stack({name: self.builder.spec.mtp_layers[0]}, f"{name}.shared_head.")

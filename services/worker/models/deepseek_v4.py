@@ -4,53 +4,45 @@ Attention reads a short window, and most layers also read the history compressed
 residual is several streams, mixed by hyper-connections. The first layers route by token id.
 """
 
-from trunkline.common.models.specs import CompressedSpec, LayerSpec, MoeSpec
-from trunkline.worker.kernels.ops.dense import AddNorm
+from trunkline.common.models.specs import AttentionSpec, CompressedSpec, MoeSpec
 from trunkline.worker.layers.attention.compressed import CompressedAttention
 from trunkline.worker.layers.builder import Builder
-from trunkline.worker.layers.hyper_join import HyperJoin
+from trunkline.worker.layers.join import HyperJoin
 from trunkline.worker.layers.moe.layer import MixtureOfExperts
 from trunkline.worker.layers.moe.routers import ScoredRouter
 from trunkline.worker.layers.moe.shared_expert import SharedExpert
 from trunkline.worker.layers.moe.weights import SeparateExperts
 from trunkline.worker.models.decoder import Decoder
-from trunkline.worker.models.draft_head import MtpInput, StreamsMtpInput
-from trunkline.worker.models.stack import MakeJoin, Stack, Sublayer
-from trunkline.worker.parallel.communicator import Placement
+from trunkline.worker.models.draft_head import MtpLayers, StreamsMtpInput
+from trunkline.worker.models.stack import MakeJoin
 
 _GATE_UP_DOWN = ("w1", "w3", "w2")
 
 
-def deepseek_v4(builder: Builder) -> Decoder:
-    builder.weights.ignore("mtp.")
-    count = len(builder.spec.layers)
+class DeepseekV4(Decoder):
+    embedding_name, head_name = "embed", "head"
 
-    def head(norm: AddNorm) -> tuple[MtpInput, Stack]:
-        mtp_input = StreamsMtpInput(builder, norm, "mtp.0")
-        sublayers = _layer(builder, builder.spec.mtp_layers[0], count, "mtp.0")
-        return mtp_input, Stack(sublayers, _joins(builder, ["mtp.0"], "mtp.0."))
+    def __init__(self, builder: Builder) -> None:
+        builder.weights.ignore("mtp.")
+        # Some releases keep another kind of drafter under the same prefix.
+        super().__init__(builder, "", has_mtp=builder.weights.is_dummy or builder.weights.has("mtp.0.e_proj.weight"))
 
-    # Some releases keep another kind of drafter under the same prefix.
-    make_head = head if builder.weights.is_dummy or builder.weights.has("mtp.0.e_proj.weight") else None
-    joins = _joins(builder, [f"layers.{index}" for index in range(count)], "")
-    return Decoder(builder, _layer, prefix="", tables=("embed", "head"), make_join=joins, make_head=make_head)
+    def make_attention(self, spec: AttentionSpec, layer: str) -> CompressedAttention:
+        assert isinstance(spec, CompressedSpec)
+        return CompressedAttention(self.builder, spec, f"{layer}.attn")
 
+    def make_moe(self, spec: MoeSpec, index: int, layer: str) -> MixtureOfExperts:
+        router = ScoredRouter(self.builder, spec, f"{layer}.ffn.gate", "tid2eid" if spec.hashed else "bias")
+        shared = SharedExpert(self.builder, spec, f"{layer}.ffn.shared_experts", _GATE_UP_DOWN)
+        storage = SeparateExperts(f"{layer}.ffn.experts", _GATE_UP_DOWN)
+        return MixtureOfExperts(self.builder, spec, index, router, storage, shared)
 
-def _layer(builder: Builder, spec: LayerSpec, index: int, name: str) -> list[Sublayer]:
-    compressed, moe = spec
-    assert isinstance(compressed, CompressedSpec) and isinstance(moe, MoeSpec)
-    attention = CompressedAttention(builder, compressed, f"{name}.attn")
-    router = ScoredRouter(builder, moe, f"{name}.ffn.gate", "tid2eid" if moe.hashed else "bias")
-    shared = SharedExpert(builder, moe, f"{name}.ffn.shared_experts", _GATE_UP_DOWN)
-    storage = SeparateExperts(f"{name}.ffn.experts", _GATE_UP_DOWN)
-    return [attention, MixtureOfExperts(builder, moe, index, router, storage, shared)]
+    def make_joins(self, layers: list[str], final_prefix: str) -> MakeJoin:
+        names = [(f"{layer}.hc_{kind}", f"{layer}.{kind}_norm") for layer in layers for kind in ("attn", "ffn")]
+        names.append((f"{final_prefix}hc_head", f"{final_prefix}norm"))
+        last = len(names) - 1
+        return lambda index, placement: HyperJoin(self.builder, *names[index], placement, is_last=index == last)
 
-
-def _joins(builder: Builder, layers: list[str], last_prefix: str) -> MakeJoin:
-    def join(sublayer: int, placement: Placement) -> HyperJoin:
-        if sublayer == 2 * len(layers):
-            return HyperJoin(builder, f"{last_prefix}hc_head", f"{last_prefix}norm", placement, is_last=True)
-        name, kind = layers[sublayer // 2], ("attn", "ffn")[sublayer % 2]
-        return HyperJoin(builder, f"{name}.hc_{kind}", f"{name}.{kind}_norm", placement, is_last=False)
-
-    return join
+    def make_mtp(self) -> MtpLayers:
+        mtp_input = StreamsMtpInput(self.builder, self.add_norm, "mtp.0")
+        return mtp_input, self.make_stack({"mtp.0": self.builder.spec.mtp_layers[0]}, "mtp.0.")

@@ -1,13 +1,12 @@
 """A checkpoint's multi-token prediction (MTP) head. From the state at position i and token i + 1, it predicts i + 2."""
 
 from collections.abc import Callable
-from typing import Protocol
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from trunkline.worker.checkpoints.weights import Dummy, Shard
+from trunkline.worker.checkpoints.weights import Shard
 from trunkline.worker.kernels.ops.dense import AddNorm
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
@@ -17,21 +16,10 @@ from trunkline.worker.models.stack import Stack
 from trunkline.worker.parallel.communicator import Placement
 
 
-class MtpInput(Protocol):
-    """Makes the head's first residual."""
-
-    state_shape: tuple[int, ...]
-
-    def __call__(self, embedded: Tensor, state: Tensor) -> Tensor: ...
-
-
-MakeHead = Callable[[AddNorm], tuple[MtpInput, Stack]]
-
-
 class DraftHead:
-    def __init__(self, builder: Builder, vocabulary: EmbeddingAndHead, add_norm: AddNorm, make: MakeHead) -> None:
+    def __init__(self, builder: Builder, vocabulary: EmbeddingAndHead, make: Callable[[], "MtpLayers"]) -> None:
         states, indexers = len(builder.states), len(builder.indexer_widths)
-        self._input, self._stack = make(add_norm)
+        self._input, self._stack = make()
         builder.states[states:] = [replace(entry, is_draft=True) for entry in builder.states[states:]]
         del builder.indexer_widths[indexers:]  # Its indexer top-k is not returned.
         self._vocabulary, self._communicator = vocabulary, builder.communicator
@@ -40,22 +28,17 @@ class DraftHead:
     def __call__(self, states: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """`batch.token_ids` are those that follow its positions. Returns the logits' input, and the new states."""
         embedded = self._vocabulary.embed(batch.token_ids)
-        summed = self._communicator.join_by(_keep_sum, embedded, Placement.OWN)
-        residual = self._stack.rule.residual_from(self._input(summed, states))
+        summed = self._communicator.join_by(lambda total, out: out.copy_(total), embedded, Placement.OWN)
+        residual = self._stack.first_join.residual_from(self._input(summed, states))
         nothing = self._communicator.output(len(states))
         nothing.values.zero_()
-        hidden = self._stack(nothing, residual, batch)
-        return hidden, self._stack.rule.draft_state(residual, hidden)
-
-
-def _keep_sum(total: Tensor, out: Tensor) -> None:
-    out.copy_(total)
+        return self._stack(nothing, residual, batch)
 
 
 class _Norm:
     def __init__(self, builder: Builder, op: AddNorm, name: str) -> None:
-        weight = builder.weights.declare(op.dim, dummy=Dummy(1.0 - op.norm_offset))
-        self._op, self._weight = op, builder.weights.read_into(weight, f"{name}.weight")
+        self._op = op
+        self._weight = builder.weights.parameter(f"{name}.weight", op.dim, dummy=1.0 - op.norm_offset, dtype=op.dtype)
 
     def __call__(self, x: Tensor) -> Tensor:
         out = torch.empty_like(x)
@@ -90,3 +73,6 @@ class StreamsMtpInput:
     def __call__(self, embedded: Tensor, state: Tensor) -> Tensor:
         streams = self._of_state(self._state_norm(state.flatten(0, 1))).view_as(state)
         return streams + self._of_embedding(self._embedding_norm(embedded))[:, None]
+
+
+MtpLayers = tuple[ConcatMtpInput | StreamsMtpInput, Stack]  # What makes the head's first residual, and its layer.

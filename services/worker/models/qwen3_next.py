@@ -1,37 +1,40 @@
 """Qwen3-Next and Qwen3-Coder-Next. The text model of Qwen3.5-MoE is the same, but stores its weights differently."""
 
-from trunkline.common.models.specs import DeltaNetSpec, LayerSpec
-from trunkline.worker.kernels.ops.dense import AddNorm
+from trunkline.common.models.specs import AttentionSpec, DeltaNetSpec
 from trunkline.worker.layers.attention.gated_delta_net import GatedDeltaNet
 from trunkline.worker.layers.builder import Builder
-from trunkline.worker.models.decoder import Decoder, usual_attention, usual_layer, usual_mlp
-from trunkline.worker.models.draft_head import ConcatMtpInput, MtpInput
-from trunkline.worker.models.stack import Stack, Sublayer, usual_joins
+from trunkline.worker.models.decoder import Decoder
+from trunkline.worker.models.draft_head import ConcatMtpInput, MtpLayers
+from trunkline.worker.models.stack import Sublayer
 
 
-def qwen3_5_moe(builder: Builder) -> Decoder:
-    builder.weights.ignore("model.visual.")
-    text_only = builder.weights.has("model.embed_tokens.weight")
-    return qwen3_next(builder, "model" if text_only else "model.language_model", is_next=False)
+class Qwen3Next(Decoder):
+    grouped_projections = True
+
+    def __init__(self, builder: Builder, prefix: str = "model.") -> None:
+        builder.weights.ignore("mtp.")
+        indices = (index for index, (spec, _) in enumerate(builder.spec.layers) if isinstance(spec, DeltaNetSpec))
+        self._peers = [f"{prefix}layers.{index}.linear_attn" for index in indices]
+        super().__init__(builder, prefix, has_mtp=builder.weights.is_dummy or builder.weights.has("mtp.fc.weight"))
+
+    def make_attention(self, spec: AttentionSpec, layer: str) -> Sublayer:
+        if not isinstance(spec, DeltaNetSpec):
+            return super().make_attention(spec, layer)
+        return GatedDeltaNet(self.builder, spec, f"{layer}.linear_attn", self._peers, grouped=self.grouped_projections)
+
+    def make_mtp(self) -> MtpLayers:
+        norms = "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden"
+        mtp_input = ConcatMtpInput(self.builder, self.add_norm, *norms, "mtp.fc")
+        return mtp_input, self.make_stack({"mtp.layers.0": self.builder.spec.mtp_layers[0]}, "mtp.")
 
 
-def qwen3_next(builder: Builder, prefix: str = "model", *, is_next: bool = True) -> Decoder:
-    builder.weights.ignore("mtp.")
-    layers = enumerate(builder.spec.layers)
-    delta_nets = [f"{prefix}.layers.{i}.linear_attn" for i, (spec, _) in layers if isinstance(spec, DeltaNetSpec)]
+class Qwen35Moe(Qwen3Next):
+    grouped_projections = False
 
-    def layer(builder: Builder, spec: LayerSpec, index: int, name: str) -> list[Sublayer]:
-        attention = (
-            GatedDeltaNet(builder, spec[0], f"{name}.linear_attn", delta_nets, grouped=is_next)
-            if isinstance(spec[0], DeltaNetSpec)
-            else usual_attention(builder, spec[0], name)
-        )
-        return [attention, usual_mlp(builder, spec[1], index, name, stacked=not is_next)]
+    def __init__(self, builder: Builder) -> None:
+        builder.weights.ignore("model.visual.")
+        text_only = builder.weights.has("model.embed_tokens.weight")
+        super().__init__(builder, "model." if text_only else "model.language_model.")
 
-    def head(norm: AddNorm) -> tuple[MtpInput, Stack]:
-        mtp_input = ConcatMtpInput(builder, norm, "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc")
-        sublayers = usual_layer(builder, builder.spec.mtp_layers[0], 0, "mtp.layers.0")
-        return mtp_input, Stack(sublayers, usual_joins(builder, ["mtp.layers.0"], "mtp.norm"))
-
-    has_head = builder.weights.is_dummy or builder.weights.has("mtp.fc.weight")
-    return Decoder(builder, layer, prefix=prefix, make_head=head if has_head else None)
+    def stacks_experts(self, layer: str) -> bool:
+        return not layer.startswith("mtp.")

@@ -95,7 +95,7 @@ class Communicator:
             self._norm(x, scale, residual, weight, self.own_rows(out, placement))
         return self._gather(out, placement)
 
-    def join_by(self, rule: Callable[[Tensor, Tensor], None], output: Partial, placement: Placement) -> Tensor:
+    def join_by(self, rule: Callable[[Tensor, Tensor], object], output: Partial, placement: Placement) -> Tensor:
         """For other residual rules. `rule` takes the sum for this group's tokens, and writes their next input."""
         x, reducer, out = self._start_join(output, placement)
         rule(reducer.total(len(x)) if reducer else x, self.own_rows(out, placement))

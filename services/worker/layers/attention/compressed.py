@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from trunkline.common.models.specs import CompressedSpec
-from trunkline.worker.checkpoints.weights import Dummy, Shard
+from trunkline.worker.checkpoints.weights import Shard
 from trunkline.worker.kernels.ops.mla import MlaOp
 from trunkline.worker.kernels.ops.mla_inputs import Compress, GroupedLinear
 from trunkline.worker.kernels.ops.packed_entries import EntryType
@@ -48,8 +48,7 @@ class CompressedAttention:
             parts = [part for compressor in self._compressors for part in compressor.input_rows] + head_weights
             self._compressor_inputs = Linear(builder, builder.hidden, parts, quantizable=False, out_dtype=torch.float32)
 
-        self._sinks = builder.weights.declare(heads.size, dummy=Dummy(), dtype=torch.float32)
-        builder.weights.read_into(self._sinks, f"{name}.attn_sink", heads)
+        self._sinks = builder.weights.parameter(f"{name}.attn_sink", heads)
         self._attend = builder.op(
             MlaOp,
             heads=heads.size,
@@ -110,9 +109,8 @@ class _Compressor:
         name, channels, weights = f"{owner}.compressor", (1 + overlaps) * dim, builder.weights
         self.input_rows = [(f"{name}.{part}", Shard.whole(channels)) for part in ("wkv", "wgate")]
         self.input_dim = 2 * channels
-        self._gate_bias = weights.declare(ratio, channels, dummy=Dummy(), dtype=torch.float32)
-        weights.read_into(self._gate_bias, f"{name}.ape")
-        self._norm_weight, self._cos_sin = weights.read_vector(f"{name}.norm.weight", dim, dummy=1.0), cos_sin
+        self._gate_bias = weights.parameter(f"{name}.ape", ratio, channels)
+        self._norm_weight, self._cos_sin = weights.parameter(f"{name}.norm.weight", dim, dummy=1.0), cos_sin
         self._compress = builder.op(
             Compress,
             dim=dim,

@@ -19,7 +19,7 @@ from trunkline.worker.kernels.ops.gated_delta_net import (
 )
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
-from trunkline.worker.layers.linear import Linear, RowParallelLinear
+from trunkline.worker.layers.linear import Linear, Outputs, RowParallelLinear
 from trunkline.worker.parallel.communicator import Partial, Placement
 
 
@@ -36,16 +36,17 @@ class GatedDeltaNet:
         groups, members = builder.sharding.dense(key_heads, "linear key heads"), heads // key_heads
         q = k = key_dim
         v = z = members * value_dim
+        qkv = _flat(groups, q, k, v)
         if grouped:
-            qkvz = _parts(f"{name}.in_proj_qkvz", _by_group(groups, q, k, v, z))
-            ba = _parts(f"{name}.in_proj_ba", _by_group(groups, members, members))
+            qkvz = _by_group(f"{name}.in_proj_qkvz", groups, q, k, v, z)
+            ba = _by_group(f"{name}.in_proj_ba", groups, members, members)
         else:
-            qkvz = [*_parts(f"{name}.in_proj_qkv", _flat(groups, q, k, v)), (f"{name}.in_proj_z", groups.times(z))]
+            qkvz = [*((f"{name}.in_proj_qkv", shard) for shard in qkv), (f"{name}.in_proj_z", groups.times(z))]
             ba = [(f"{name}.in_proj_{gate}", groups.times(members)) for gate in "ba"]
         self._project_ba = Linear(builder, builder.hidden, ba, quantizable=False)
         self._project_qkvz = Linear(builder, builder.hidden, qkvz)
         self._output = RowParallelLinear(builder, f"{name}.out_proj", groups.times(v))
-        self._weights = _read_weights(builder, name, _flat(groups, q, k, v), taps, groups.times(members), value_dim)
+        self._weights = _read_weights(builder, name, qkv, taps, groups.times(members), value_dim)
 
         shapes: dict[str, Any] = {"key_heads": groups.size, "heads": groups.size * members, "taps": taps}
         shapes |= {"key_dim": key_dim, "value_dim": value_dim, "ssm_dtype": ssm_dtype, "eps": builder.spec.norm_eps}
@@ -59,9 +60,9 @@ class GatedDeltaNet:
         if sequences := builder.limits.drafting_sequences:
             self._drafts = builder.op(DeltaDrafts, most_tokens=sequences, rounds=1 + builder.limits.drafts, **shapes)
             inputs, updates = ((len(peers), *shape) for shape in self._drafts.draft_shapes(sequences))
-            self._trails = DraftUpdates(
-                builder.shared("trail inputs", lambda: torch.zeros(inputs, dtype=builder.dtype, device=builder.device)),
-                builder.shared("trail updates", lambda: torch.zeros(updates, device=builder.device)),
+            self._pending = DraftUpdates(
+                builder.shared("draft inputs", lambda: torch.zeros(inputs, dtype=builder.dtype, device=builder.device)),
+                builder.shared("draft updates", lambda: torch.zeros(updates, device=builder.device)),
             )
         self._qkvz = builder.buffer("qkvz", groups.size * (q + k + v + z))
         self._ba, self._attended = builder.buffer("ba", 2 * decode.heads), builder.buffer("read", groups.size * v)
@@ -80,7 +81,7 @@ class GatedDeltaNet:
             blocks = batch.once(DeltaDecode, lambda: self._decode.plan(page_table, batch.slots[:sequences]))
             if batch.drafts:
                 index = self._peers.index(self._name)
-                self._drafts(*inputs, blocks, self._attended, DraftUpdates(*(each[index] for each in self._trails)))
+                self._drafts(*inputs, blocks, self._attended, DraftUpdates(*(each[index] for each in self._pending)))
                 if not index:
                     batch.commits.append(functools.partial(self._commit_all, batch, blocks))
             else:
@@ -92,7 +93,7 @@ class GatedDeltaNet:
     def _commit_all(self, batch: Batch, blocks: Tensor, counts: Tensor) -> None:
         kinds = zip(*map(_entries, self._peers), strict=True)
         layers = DeltaStates(*(_stacked_view([batch.state[entry].pages for entry in kind]) for kind in kinds))
-        self._drafts.commit(layers, blocks, self._trails, counts)
+        self._drafts.commit(layers, blocks, self._pending, counts)
 
 
 def _entries(name: str) -> tuple[str, str, str]:
@@ -117,18 +118,14 @@ def _flat(groups: Shard, *dims: int) -> list[Shard]:
     ]
 
 
-def _by_group(groups: Shard, *dims: int) -> list[Shard]:
+def _by_group(module: str, groups: Shard, *dims: int) -> Outputs:
     """The same rows in the same order, of a matrix that holds all parts for one key head, then for the next."""
     starts, period = itertools.accumulate(dims, initial=0), sum(dims)
     return [
-        Shard(groups.total * period, group * period + start, dim)
+        (module, Shard(groups.total * period, group * period + start, dim))
         for start, dim in zip(starts, dims, strict=False)
         for group in range(groups.total)[groups.span]
     ]
-
-
-def _parts(module: str, shards: list[Shard]) -> list[tuple[str, Shard]]:
-    return [(module, shard) for shard in shards]
 
 
 def _read_weights(
@@ -141,5 +138,4 @@ def _read_weights(
     rates = weights.declare(2, heads.size, dummy=Dummy(-1.0, 1.0), dtype=torch.float32)
     weights.read_into(rates[0], f"{name}.A_log", heads)
     weights.read_into(rates[1], f"{name}.dt_bias", heads)
-    norm = weights.declare(value_dim, dummy=Dummy(1.0), dtype=torch.float32)
-    return DeltaWeights(convolution, rates, weights.read_into(norm, f"{name}.norm.weight"))
+    return DeltaWeights(convolution, rates, weights.parameter(f"{name}.norm.weight", value_dim, dummy=1.0))

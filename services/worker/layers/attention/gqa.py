@@ -4,7 +4,6 @@ import functools
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from trunkline.common.errors import StartupError
@@ -30,14 +29,12 @@ class GroupedQueryAttention:
         modules = [(f"{name}.q_proj", queries), (f"{name}.k_proj", keys), (f"{name}.v_proj", keys)]
         self._qkv = Linear(builder, builder.hidden, modules, bias=spec.qkv_bias)
         self._output = RowParallelLinear(builder, f"{name}.o_proj", heads.times(dim), bias=spec.output_bias)
-        self._norms = self._sinks = None
+        self._norms = None
         if spec.qk_norm:
             self._norms = weights.declare(2, dim, dummy=Dummy(1.0 - offset))
             weights.read_into(self._norms[0], f"{name}.q_norm.weight")
             weights.read_into(self._norms[1], f"{name}.k_norm.weight")
-        if spec.sinks:
-            self._sinks = weights.declare(heads.size, dummy=Dummy(), dtype=torch.float32)
-            weights.read_into(self._sinks, f"{name}.sinks", heads)
+        self._sinks = weights.parameter(f"{name}.sinks", heads) if spec.sinks else None
         weights.ignore("rotary_emb.inv_freq")  # Old checkpoints store it.
 
         dtype = builder.cache_dtype

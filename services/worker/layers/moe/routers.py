@@ -54,25 +54,21 @@ class ScoredRouter:
         )
         weights, stored = builder.weights, f"{name}.{tensor}"
         if not spec.hashed:
-            self._choice = weights.read_vector(stored, spec.experts)
+            self._bias_or_table = weights.parameter(stored, spec.experts)
             return
-        self._choice = weights.declare(builder.spec.vocab_size, spec.top_k, dummy=Dummy(), dtype=EXPERT_ID_DTYPE)
-        weights.read(stored, tuple(map(Shard.whole, self._choice.shape)), functools.partial(self._take_table, stored))
-        if weights.is_dummy:
-            weights.after_load(self._fill_dummy_table)
+        shape = builder.spec.vocab_size, spec.top_k
+        self._bias_or_table = weights.declare(*shape, dummy=Dummy(cycle=spec.experts), dtype=EXPERT_ID_DTYPE)
+        weights.read(stored, tuple(map(Shard.whole, shape)), functools.partial(self._take_table, stored))
 
     def __call__(self, x: Tensor, batch: Batch, ids: Tensor) -> Tensor:
         token_ids = None
         if self._route.hashed:
             token_ids = batch.once("routed token ids", lambda: self._communicator.for_experts(batch.token_ids))
-        return self._route(self._logits(x), self._choice, token_ids, batch.route_modes, ids)
+        return self._route(self._logits(x), self._bias_or_table, token_ids, batch.route_modes, ids)
 
     def _take_table(self, name: str, table: Tensor) -> None:
         if table.is_floating_point():
             raise WrongType(table.dtype)
         if not 0 <= int(table.min()) <= int(table.max()) < self._route.experts:
             raise StartupError(f"{name} lists experts other than the model's {self._route.experts}")
-        self._choice.copy_(table)
-
-    def _fill_dummy_table(self) -> None:
-        self._choice.copy_(torch.arange(self._choice.numel()).view_as(self._choice) % self._route.experts)
+        self._bias_or_table.copy_(table)

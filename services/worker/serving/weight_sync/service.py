@@ -128,22 +128,17 @@ class RolloutService(RolloutsServicer):
             await self._call(control_ops.Discard())
 
     async def _commit(self, request: pb.CommitRequest) -> pb.CommitReply:
-        revision, staged = request.weights, self._staged
+        revision, own, staged = request.weights, self._weight_version.revision, self._staged
         if request.abort:
             self._sequences.abort_all()
-        if revision.id in (
-            request.parent_id,
-            self._weight_version.revision.id,
-        ):  # Another router may have caught it up.
+        if revision.id in (request.parent_id, own.id):  # Another router may have caught it up.
             await self._set_version(revision)
             return pb.CommitReply(sequences=self._sequences.open_sequences)
-        if staged is None or staged.id != revision.id or revision.serial < self._weight_version.revision.serial:
+        if staged is None or staged.id != revision.id or revision.serial < own.serial:
             raise _Refused("Another update has overtaken this one")
-        weight_version, names = (
-            WeightVersion(revision, revision),
-            (staged.result.staged_names, staged.result.model_names),
-        )
+        weight_version = WeightVersion(revision, revision)
         if revision.base.id != revision.id:
+            names = staged.result.staged_names, staged.result.model_names
             weight_version = self._weight_version.after_tensors(revision, request.parent_id, *names)
         keeps_state = request.keep_state or self._hold.pause == "in_place"
         result = await self._call(control_ops.Commit(self._tag(weight_version.revision), keeps_state))
