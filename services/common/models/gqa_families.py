@@ -46,10 +46,8 @@ def qwen3_next(config: Config) -> ModelSpec:
     config.expect("attn_output_gate", True)
     moe = _moe(config, "moe_intermediate_size", renormalize=config.get(bool, "norm_topk_prob", default=True))
     moe = replace(moe, shared=MlpSpec(config.size("shared_expert_intermediate_size")), shared_gate=True)
-    attention, period = (
-        replace(_gqa(config), qk_norm=True, gated=True),
-        config.size("full_attention_interval", default=4),
-    )
+    attention = replace(_gqa(config), qk_norm=True, gated=True)
+    period = config.size("full_attention_interval", default=4)
     types = layer_types(config, [_LINEAR if (i + 1) % period else _FULL for i in layer_indices(config)], _FULL, _LINEAR)
     spec = decoder_spec(config, [(attention if kind == _FULL else _delta_net(config), moe) for kind in types])
     return replace(spec, mtp_layers=((attention, moe),), norm_offset=1.0)

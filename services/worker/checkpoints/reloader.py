@@ -23,9 +23,9 @@ Parts = dict[int, Callable[[], Tensor]]  # By the number of the read.
 
 
 class Reloader:
-    def __init__(self, weights: Weights, outline: Weights) -> None:
-        """`outline` is the same model on the meta device, for a dry run of every read."""
-        self._weights, self._outline = weights, outline
+    def __init__(self, weights: Weights, meta_weights: Weights) -> None:
+        """`meta_weights` is the same model on the meta device, for a dry run of every read."""
+        self._weights, self._meta_weights = weights, meta_weights
         self._numbers: defaultdict[str, list[int]] = defaultdict(list)
         for number, read in enumerate(weights.reads):
             self._numbers[read.name].append(number)
@@ -91,7 +91,7 @@ class Reloader:
         return [name for name in names if name in self._weights.expected_names]
 
     def _dry_run(self, number: int, part: Tensor) -> None:
-        read = self._outline.reads[number]
+        read = self._meta_weights.reads[number]
         if (constant := self._weights.constants.get(read.name)) is not None:
             if float(part) != constant:
                 raise StartupError(f"{read.name} is {float(part)}, but it is fixed at {constant} until a restart")

@@ -87,7 +87,7 @@ class KernelTable:
         """Each rank routes and samples for itself, so all must run the same kernels to get the same bits."""
         for op_name, name, _, uses in KERNELS:
             if uses & (GPU | CPU) and not all_ranks_agree((op_name, name) not in self._failed):
-                log.warning("Passing over the %s kernel for %s on every rank", name, op_name)
+                log.warning("Skipping the %s kernel for %s on every rank", name, op_name)
                 self._dropped.add((op_name, name))
                 affected = [op for op, (used, _) in self._chosen.items() if (op.name, used) == (op_name, name)]
                 self._chosen |= {op: self._pick(op) for op in affected}
@@ -129,7 +129,7 @@ class KernelTable:
                 self._failed.add((op.name, name))
             if op.name not in self._requested:
                 level = logging.INFO if isinstance(outcome, _Unsupported) else logging.WARNING
-                log.log(level, "Passing over the %s kernel for %s: %s", name, op.name, outcome)
+                log.log(level, "Skipping the %s kernel for %s: %s", name, op.name, outcome)
         if error := self._no_fallback_error(op, name, outcome):
             raise StartupError(error)
         return REFERENCE, op

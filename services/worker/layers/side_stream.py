@@ -9,7 +9,7 @@ from torch import Tensor
 
 MainT = TypeVar("MainT")
 SideT = TypeVar("SideT")
-_MOST_TOKENS = 256
+_MAX_TOKENS = 256
 
 
 @functools.cache
@@ -19,7 +19,7 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 def side_by_side(x: Tensor, main: Callable[[], MainT], side: Callable[[], SideT]) -> tuple[MainT, SideT]:
     """Both read the tokens `x`, and neither what the other writes. `side` may not communicate, or break a graph."""
-    if not x.is_cuda or len(x) > _MOST_TOKENS:
+    if not x.is_cuda or len(x) > _MAX_TOKENS:
         return main(), side()
     own, other = torch.cuda.current_stream(), _side_stream(x.device)
     # Each stream's memory is safe to reuse: the other's use of it always lies between these two waits.

@@ -25,7 +25,7 @@ Timings = dict[int, dict[str, float]]  # Seconds, by tokens and reducer.
 
 _SIZES = (1, 8, 64, 512, 2048)
 _ROUNDS, _REPEATS = 3, 8
-_LONGEST_WAIT_SECONDS = 60.0
+_MAX_WAIT_SECONDS = 60.0
 
 
 def candidates(baseline: Reducer, settings: Settings, requested: str | None = None) -> dict[str, Reducer]:
@@ -41,7 +41,7 @@ def _available(baseline: Reducer, settings: Settings, requested: str | None) -> 
     fusion = not settings.enforce_disable_flashinfer_allreduce_fusion
     on_one_node = (settings.tp_size // settings.nnodes) % baseline.group.size == 0
     if on_one_node and not settings.disable_custom_all_reduce and (fusion or settings.enable_symm_mem):
-        found |= symmetric_reducers(baseline, min(settings.watchdog_timeout, _LONGEST_WAIT_SECONDS), fused=fusion)
+        found |= symmetric_reducers(baseline, min(settings.watchdog_timeout, _MAX_WAIT_SECONDS), fused=fusion)
         # FlashInfer's needs the same peer access as ours, and takes minutes to compile.
         if fusion and len(found) > 1 and requested not in found:
             found |= flashinfer_reducers(baseline)
@@ -110,7 +110,7 @@ def _agrees(name: str, reducer: Reducer, baseline: Reducer) -> bool:
         error = worst_row_error(result, run(baseline, tokens))
         lost_peer = reducer.failure is not None and bool(reducer.failure)
         if not all_ranks_agree(error <= tolerance(reducer.norm.dtype) and not lost_peer):
-            log.warning("Passing over the %s all-reduce: it differs from NCCL's at %d tokens", name, tokens)
+            log.warning("Skipping the %s all-reduce: it differs from NCCL's at %d tokens", name, tokens)
             return False
     return True
 

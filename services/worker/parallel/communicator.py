@@ -69,7 +69,7 @@ class Communicator:
             self.choices["symmetric_memory"] = memory.kind
             log.info("Collectives: %s", "; ".join(f"{key}={value}" for key, value in self.choices.items()))
             if settings.enable_symm_mem and memory.kind == "none":
-                log.warning("--enable-symm-mem: this machine has no symmetric memory, so plain memory stands in")
+                log.warning("--enable-symm-mem: this machine has no symmetric memory, so plain memory is used")
 
     @property
     def failure(self) -> Tensor | None:

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ class Reducer:
     group: CommGroup
     norm: AddNorm
     buffer: Tensor  # A sublayer writes its output to the first rows.
+    failure: Tensor | None = field(default=None, kw_only=True)  # On the device. It stays set once a peer has timed out.
 
     def __call__(self, scale: float, residual: Tensor, weight: Tensor, out: Tensor) -> None:
         self.norm(self.total(len(out)), scale, residual, weight, out)
@@ -31,11 +32,6 @@ class Reducer:
         x = self.buffer[:tokens]
         self.group.all_reduce(x)
         return x
-
-    @property
-    def failure(self) -> Tensor | None:
-        """A flag on the device that stays set once a peer has timed out."""
-        return None
 
 
 @dataclass
@@ -55,10 +51,6 @@ class SymmetricReducer(Reducer):
         self.kernel(1.0, None, None, total, two_shot=self.two_shot)
         return total
 
-    @property
-    def failure(self) -> Tensor:
-        return self.kernel.failure
-
 
 def symmetric_reducers(baseline: Reducer, timeout_seconds: float, *, fused: bool) -> dict[str, Reducer]:
     group, norm = baseline.group, baseline.norm
@@ -72,8 +64,9 @@ def symmetric_reducers(baseline: Reducer, timeout_seconds: float, *, fused: bool
     make = functools.partial(module.SymmetricAllReduce, norm, group.rank, buffers, signals, timeout_seconds)
     if not (kernel := on_all_ranks("our all-reduce", make, logging.WARNING)):
         return {}
+    reducer = functools.partial(SymmetricReducer, group, norm, kernel.buffer, kernel, failure=kernel.failure)
     return {
-        name if fused else f"{name}_unfused": SymmetricReducer(group, norm, kernel.buffer, kernel, two_shot, fused)
+        name if fused else f"{name}_unfused": reducer(two_shot, fused)
         for name, two_shot in (("one_shot", False), ("two_shot", True))
     }
 

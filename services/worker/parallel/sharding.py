@@ -7,7 +7,7 @@ from trunkline.common.errors import StartupError
 from trunkline.worker.checkpoints.weights import Shard
 from trunkline.worker.layout import ParallelLayout, RankInfo
 
-_MOST_RANKS = 64
+_MAX_RANKS = 64
 
 
 class Sharding:
@@ -52,7 +52,7 @@ class Sharding:
         advice = [
             f"{flag} {', '.join(sizes)}"
             for flag, field in (("--tp-size", "tp"), ("--ep-size", "ep"), ("--attn-dp-size", "attn_dp"))
-            if (sizes := [str(size) for size in range(1, _MOST_RANKS + 1) if self._fits(field, size)])
+            if (sizes := [str(size) for size in range(1, _MAX_RANKS + 1) if self._fits(field, size)])
         ]
         raise StartupError(
             f"The model's {unmet[0]} cannot be divided with --tp-size {layout.tp}, --ep-size {layout.ep} and "

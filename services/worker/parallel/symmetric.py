@@ -22,7 +22,7 @@ def on_all_ranks(what: str, attempt: Callable[[], T], level: int = logging.INFO)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        log.log(level, "Passing over %s: %s", what, " ".join(str(error).split())[:200])
+        log.log(level, "Skipping %s: %s", what, " ".join(str(error).split())[:200])
     return result if all_ranks_agree(result is not None) else None
 
 

@@ -10,15 +10,14 @@ class DpBalancer:
     def __init__(self, settings: Settings) -> None:
         self.count = settings.dp_size * settings.attn_dp_size
         self._page_size = settings.page_size
-        self._weighs_prefixes = settings.load_balance_method in ("auto", "cache_aware")
-        self._keeps_prefixes = self.count > 1 and self._weighs_prefixes
+        self._keeps_prefixes = self.count > 1 and settings.load_balance_method in ("auto", "cache_aware")
         self._weighs_load = settings.load_balance_method != "round_robin"
         self._open = [0] * self.count
         self._prefixes: list[set[bytes]] = [set() for _ in range(self.count)]
         self._turn = 0
 
     def place(self, request: SequenceRequest, dp_rank: int | None) -> int:
-        chosen = 0 if self.count == 1 else self._cheapest(request) if dp_rank is None else dp_rank
+        chosen = 0 if self.count == 1 else self._lowest_cost(request) if dp_rank is None else dp_rank
         self._open[chosen] += 1
         return chosen
 
@@ -30,7 +29,7 @@ class DpBalancer:
             self._prefixes[scheduler].update(changes.added)
             self._prefixes[scheduler].difference_update(changes.removed)
 
-    def _cheapest(self, request: SequenceRequest) -> int:
+    def _lowest_cost(self, request: SequenceRequest) -> int:
         """Ties go round robin."""
         costs = miss_costs(self._hits(request))
         in_turn = [(self._turn + offset) % self.count for offset in range(self.count)]

@@ -25,18 +25,18 @@ class PackedEntryFormat(NamedTuple):
         return [*used, -sum(used) % 16]
 
     def pack(self, values: Tensor) -> Tensor:
-        fp8_dim, bf16_dim = values.float().split([self.fp8_dim, self.bf16_dim], dim=-1)
-        groups = functional.pad(fp8_dim, (0, -self.fp8_dim % GROUP)).unflatten(-1, (-1, GROUP))
+        front, tail = values.float().split([self.fp8_dim, self.bf16_dim], dim=-1)
+        groups = functional.pad(front, (0, -self.fp8_dim % GROUP)).unflatten(-1, (-1, GROUP))
         min_scales = groups.abs().amax(-1).clamp(min=MIN_AMAX) * (1 / E4M3_MAX)
         exponents = (min_scales.view(torch.int32) + 0x7FFFFF) >> 23  # Rounds up to a power of two.
         codes = (groups / _scales(exponents)[..., None]).flatten(-2)[..., : self.fp8_dim].to(E4M3)
-        parts = bf16_dim.bfloat16().contiguous().view(torch.uint8), codes.view(torch.uint8), exponents.byte()
+        parts = tail.bfloat16().contiguous().view(torch.uint8), codes.view(torch.uint8), exponents.byte()
         return functional.pad(torch.cat(parts, dim=-1), (0, self.sizes[-1]))
 
     def unpack(self, entries: Tensor) -> Tensor:
         _, codes, exponents, _ = entries.split(self.sizes, dim=-1)
-        fp8_dim = codes.view(E4M3).float() * _scales(exponents).repeat_interleave(GROUP, -1)[..., : self.fp8_dim]
-        return torch.cat([fp8_dim, entries.view(torch.bfloat16)[..., : self.bf16_dim].float()], dim=-1)
+        front = codes.view(E4M3).float() * _scales(exponents).repeat_interleave(GROUP, -1)[..., : self.fp8_dim]
+        return torch.cat([front, entries.view(torch.bfloat16)[..., : self.bf16_dim].float()], dim=-1)
 
 
 EntryType = torch.dtype | PackedEntryFormat

@@ -1,7 +1,6 @@
 """The ways that checkpoints store a layer's experts. In memory they are two stacks."""
 
 import functools
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
@@ -32,17 +31,14 @@ class ExpertStacks(NamedTuple):
         )
 
 
-@dataclass(frozen=True)
 class SeparateExperts:
     """A module for each matrix of each expert."""
 
-    prefix: str
-    parts: tuple[str, str, str] = MLP_MODULES
     has_bias = False
 
-    @property
-    def sample_module(self) -> str:
-        return f"{self.prefix}.0.{self.parts[0]}"
+    def __init__(self, prefix: str, parts: tuple[str, str, str] = MLP_MODULES) -> None:
+        self.prefix, self.parts = prefix, parts
+        self.sample_module = f"{prefix}.0.{parts[0]}"  # All of a layer's experts have this one's weight format.
 
     def read(self, weights: Weights, stacks: ExpertStacks) -> None:
         shapes = [(stacks.dim, stacks.hidden)] * 2 + [(stacks.hidden, stacks.dim)]
@@ -53,17 +49,14 @@ class SeparateExperts:
                 stacks.format.read(StoredMatrix(weights, module, shard, inputs, target, expert - local.start))
 
 
-@dataclass(frozen=True)
 class StackedExperts:
     """Two tensors: [experts, gate rows then up rows, hidden] and [experts, hidden, dim]."""
 
-    gate_up: str
-    down: str
     has_bias = False
 
-    @property
-    def sample_module(self) -> str:
-        return self.gate_up
+    def __init__(self, gate_up: str, down: str) -> None:
+        self.gate_up, self.down = gate_up, down
+        self.sample_module = gate_up
 
     def read(self, weights: Weights, stacks: ExpertStacks) -> None:
         (total, start, size), targets = stacks.dim, stacks.targets()
@@ -75,23 +68,19 @@ class StackedExperts:
                 stacks.format.read(StoredMatrix(weights, *part, target, local, position))
 
 
-@dataclass(frozen=True)
 class AlternatingExperts:
     """gpt-oss: stacked, with biases, and with gate and up alternating. In MXFP4 blocks, or else transposed."""
 
-    prefix: str
     has_bias = True
 
-    @property
-    def sample_module(self) -> str:
-        return f"{self.prefix}.gate_up_proj"
+    def __init__(self, prefix: str) -> None:
+        self.prefix = prefix
+        self.sample_module = f"{prefix}.gate_up_proj"
 
     def read(self, weights: Weights, stacks: ExpertStacks) -> None:
-        experts = stacks.experts
-        if stacks.format.kind not in (PLAIN, MXFP4):
-            raise StartupError(
-                f"This model's experts can be MXFP4 or unquantised, but not {stacks.format.kind.upper()}"
-            )
+        experts, kind = stacks.experts, stacks.format.kind
+        if kind not in (PLAIN, MXFP4):
+            raise StartupError(f"This model's experts can be MXFP4 or unquantised, but not {kind.upper()}")
         for name, matrix, rows, inputs in (
             (f"{self.prefix}.gate_up_proj", stacks.gate_up, stacks.dim.times(2), stacks.hidden),
             (f"{self.prefix}.down_proj", stacks.down, stacks.hidden, stacks.dim),
@@ -100,7 +89,7 @@ class AlternatingExperts:
             # One expert at a time, because the loader fetches every byte between the first and the last of a read.
             for local in range(experts.size):
                 expert = Shard(experts.total, experts.start + local, 1)
-                if stacks.format.kind == MXFP4:
+                if kind == MXFP4:
                     assert matrix.scales is not None
                     blocks = inputs.over(stacks.format.block)
                     weights.read_into(matrix.values[local], f"{name}_blocks", expert, rows, blocks, Shard.whole(16))

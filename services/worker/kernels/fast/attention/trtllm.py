@@ -18,6 +18,8 @@ _WORKSPACE_BYTES = 128 << 20
 
 
 class _TrtllmAttention(PagedAttention):
+    """A plan is FlashInfer's function, bound to the arguments that all layers share."""
+
     @property
     def rounds_to(self) -> torch.dtype:
         return self.cache_dtype or self.dtype
@@ -42,13 +44,10 @@ class _TrtllmAttention(PagedAttention):
             tables.masked_fill_(ends <= starts[:, None] + 1 - self.window, 0)
         return tables
 
-    def _run(self, **arguments: Any) -> None:
-        raise NotImplementedError
-
     def __call__(
         self, query: Tensor, cache: Tensor, scales: CacheScales, sinks: Tensor | None, plan: Any, out: Tensor
     ) -> None:
-        self._run(
+        plan(
             query=query.clamp(-E4M3_MAX, E4M3_MAX).to(E4M3) if self.cache_dtype else query,
             kv_cache=cache.unbind(3),
             kv_layout="NHD",
@@ -58,38 +57,33 @@ class _TrtllmAttention(PagedAttention):
             window_left=(self.window or 0) - 1,
             sinks=sinks,
             out=out,
-            **plan,
         )
 
 
 class TrtllmDecodeAttention(_TrtllmAttention, DecodeAttention):
     graph_safe = True
 
-    def plan(self, page_table: Tensor, slots: Tensor, positions: Tensor) -> dict[str, Any]:
-        return {
-            "block_tables": self._block_tables(page_table, slots, positions),
-            "seq_lens": positions + 1,
-            "max_seq_len": page_table.shape[1] * self.page_tokens,
-        }
-
-    def _run(self, **arguments: Any) -> None:
-        trtllm_batch_decode_with_kv_cache(**arguments)
+    def plan(self, page_table: Tensor, slots: Tensor, positions: Tensor) -> functools.partial[Any]:
+        return functools.partial(
+            trtllm_batch_decode_with_kv_cache,
+            block_tables=self._block_tables(page_table, slots, positions),
+            seq_lens=positions + 1,
+            max_seq_len=page_table.shape[1] * self.page_tokens,
+        )
 
 
 class TrtllmPrefillAttention(_TrtllmAttention, PrefillAttention):
-    def plan(self, page_table: Tensor, spans: list[Span]) -> dict[str, Any]:
+    def plan(self, page_table: Tensor, spans: list[Span]) -> functools.partial[Any]:
         on_device = functools.partial(upload, dtype=torch.int32, device=self.device)
         slots, starts, counts = map(list, zip(*spans, strict=True))
         lengths = [span.start + span.count for span in spans]
-        return {
-            "block_tables": self._block_tables(page_table, on_device(slots), on_device(starts)),
-            "batch_size": len(spans),
-            "seq_lens": on_device(lengths),
-            "max_q_len": max(counts),
-            "max_kv_len": max(lengths),
-            "cum_seq_lens_q": on_device([0, *itertools.accumulate(counts)]),
-            "cum_seq_lens_kv": on_device([0, *itertools.accumulate(lengths)]),
-        }
-
-    def _run(self, **arguments: Any) -> None:
-        trtllm_batch_context_with_kv_cache(**arguments)
+        return functools.partial(
+            trtllm_batch_context_with_kv_cache,
+            block_tables=self._block_tables(page_table, on_device(slots), on_device(starts)),
+            batch_size=len(spans),
+            seq_lens=on_device(lengths),
+            max_q_len=max(counts),
+            max_kv_len=max(lengths),
+            cum_seq_lens_q=on_device([0, *itertools.accumulate(counts)]),
+            cum_seq_lens_kv=on_device([0, *itertools.accumulate(lengths)]),
+        )

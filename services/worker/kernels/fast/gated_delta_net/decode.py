@@ -245,10 +245,11 @@ def _commit(
         flush_journal(ssm_state, journal, journal_length(journal, K, V), updates, count, K, V, ROWS)
 
 
-def _unsupported_heads(op: DeltaNet) -> str | None:
-    if any(dim not in (16, 32, 64, 128) for dim in (op.key_dim, op.value_dim)):
-        return f"it needs heads of 16, 32, 64 or 128 channels, not {op.key_dim} and {op.value_dim}"
-    return None
+class _TritonDeltaNet(DeltaNet):
+    def unsupported_reason(self) -> str | None:
+        if any(dim not in (16, 32, 64, 128) for dim in (self.key_dim, self.value_dim)):
+            return f"it needs heads of 16, 32, 64 or 128 channels, not {self.key_dim} and {self.value_dim}"
+        return None
 
 
 class DecodeTile(NamedTuple):
@@ -258,11 +259,8 @@ class DecodeTile(NamedTuple):
     fetch: int  # What to prefetch into L2 before `pdl_wait`: 0 for nothing, 1 for the SSM state, 2 for all states.
 
 
-class TritonDeltaDecode(DeltaDecode):
+class TritonDeltaDecode(_TritonDeltaNet, DeltaDecode):
     """The SSM state is read for every token, but written only when the journal is full."""
-
-    def unsupported_reason(self) -> str | None:
-        return _unsupported_heads(self)
 
     def tile(self, tokens: int) -> DecodeTile:
         if tokens * self.heads <= 2 * num_sms(self.device):
@@ -280,12 +278,9 @@ class TritonDeltaDecode(DeltaDecode):
         )  # fmt: skip
 
 
-class TritonDeltaDrafts(DeltaDrafts):
+class TritonDeltaDrafts(_TritonDeltaNet, DeltaDrafts):
     warps = 8
     commit_rows, commit_warps = 64, 4
-
-    def unsupported_reason(self) -> str | None:
-        return _unsupported_heads(self)
 
     def __call__(
         self, qkvz: Tensor, ba: Tensor, weights: DeltaWeights, states: DeltaStates, plan: Tensor, out: Tensor,

@@ -63,10 +63,8 @@ class TrtllmLinear(TritonLinear):
         return super().unsupported_reason()
 
     def __call__(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        fits = self.format.layout == _WHOLE_BLOCKS.layout and not (
-            self.inputs % 256 or self.outputs % 128 or self.has_bias
-        )
-        if not fits or out.dtype != torch.bfloat16:
+        fits = self.format.layout == _WHOLE_BLOCKS.layout and self.inputs % 256 == 0 and self.outputs % 128 == 0
+        if not fits or self.has_bias or out.dtype != torch.bfloat16:
             super().__call__(x, matrix, out)
             return
         assert matrix.scales is not None
