@@ -7,11 +7,11 @@ import re
 import signal
 import sys
 from collections.abc import AsyncIterator
-from typing import Any, TextIO
+from typing import TextIO
 
 import msgspec
 
-from trunkline.cli.connection import add_connection_flags, check_status, open_session
+from trunkline.cli.connection import ServerReply, add_connection_flags, check_status, open_session
 from trunkline.cli.errors import CommandError
 
 _HINT = "Ctrl-C stops a reply, /clear starts again, and /quit or Ctrl-D leaves."
@@ -28,9 +28,8 @@ class _Choice(msgspec.Struct):
     finish_reason: str | None = None
 
 
-class _Chunk(msgspec.Struct):
-    choices: list[_Choice] = []
-    error: Any = None
+class _Chunk(ServerReply):
+    choices: tuple[_Choice, ...] = ()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -115,19 +114,9 @@ class _Chat:
                 if line.startswith(b"data: [DONE]"):
                     return
                 if line.startswith(b"data:"):
-                    for choice in _decode(line.removeprefix(b"data:")):
+                    for choice in _Chunk.decode(line.removeprefix(b"data:"), "a chat chunk").choices:
                         yield choice
         raise CommandError("the server's reply ended before it was complete")
-
-
-def _decode(event: bytes) -> list[_Choice]:
-    try:
-        chunk = msgspec.json.decode(event, type=_Chunk)
-    except msgspec.DecodeError as error:
-        raise CommandError(f"the server sent something other than a chat chunk: {error}") from error
-    if chunk.error is not None:
-        raise CommandError(f"the server ended the reply with an error: {chunk.error}")
-    return chunk.choices
 
 
 def _show(text: str, stream: TextIO, is_dim: bool = False) -> None:

@@ -24,7 +24,7 @@ class ChildConfig(msgspec.Struct):
 
     service: str
     settings: Settings
-    wiring: str | dict[str, str]  # The address to serve on, or for the router the addresses of its members.
+    addresses: str | dict[str, str]  # The one to serve on, or for the router those of the other services.
     failure_file: str  # Where the child writes a StartupError, so that the launcher shows only one.
 
 
@@ -84,7 +84,7 @@ def _run_service() -> None:
     config = msgspec.json.decode(sys.stdin.buffer.read(), type=ChildConfig)
     logs.configure(config.service, config.settings.log_level)
     try:
-        importlib.import_module(f"trunkline.{config.service}.main").run(config.settings, config.wiring)
+        importlib.import_module(f"trunkline.{config.service}.main").run(config.settings, config.addresses)
     except StartupError as error:
         Path(config.failure_file).write_text(str(error), errors="replace")
         sys.exit(1)

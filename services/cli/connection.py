@@ -1,10 +1,13 @@
 """How the commands that act as clients reach a server."""
 
 import argparse
+import asyncio
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Iterable
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+import msgspec
 
 from trunkline.cli.errors import CommandError
 
@@ -12,6 +15,24 @@ if TYPE_CHECKING:
     import aiohttp
 
 _SILENCE_LIMIT_SECONDS = 3600
+
+Result = TypeVar("Result")
+
+
+class ServerReply(msgspec.Struct, kw_only=True):
+    """A JSON reply, or one event of a stream."""
+
+    error: Any = None
+
+    @classmethod
+    def decode(cls, data: bytes | memoryview, description: str) -> Self:
+        try:
+            reply = msgspec.json.decode(data, type=cls)
+        except msgspec.DecodeError as error:
+            raise CommandError(f"the server sent something other than {description}: {error}") from error
+        if reply.error is not None:
+            raise CommandError(f"the server ended a request with an error: {reply.error}")
+        return reply
 
 
 def add_connection_flags(parser: argparse.ArgumentParser) -> None:
@@ -53,3 +74,24 @@ async def check_status(response: "aiohttp.ClientResponse") -> None:
         answer = await response.text(errors="replace")
         hint = "; give its key with --api-key" if response.status == 401 else ""
         raise CommandError(f"the server answered {response.status}: {answer[:500]}{hint}")
+
+
+async def read_lines(stream: AsyncIterable[bytes]) -> AsyncIterator[list[bytes]]:
+    """Yields the lines that each read completes. They can take megabytes, which aiohttp's own line reader refuses."""
+    unfinished: list[bytes] = []
+    async for data in stream:
+        end, *lines = data.split(b"\n")
+        unfinished.append(end)
+        if lines:
+            yield [b"".join(unfinished), *lines[:-1]]
+            unfinished = lines[-1:]
+
+
+async def gather_or_cancel(calls: Iterable[Awaitable[Result]]) -> list[Result]:
+    """Like `asyncio.gather`, but the first error cancels the other calls."""
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

@@ -41,12 +41,12 @@ class Launcher:
         addresses = {service: f"unix:{folder}/{service}.sock" for service in _MEMBERS}
         router = addresses | ({} if use_tcp else {"router": self.router_socket})
         # A node other than 0 runs only its ranks of the worker.
-        wirings: dict[str, str | dict[str, str]] = (
+        services: dict[str, str | dict[str, str]] = (
             {"worker": addresses["worker"]} if settings.node_rank else {"router": router, **addresses}
         )
         self._front, *self._others = (
-            Child(ChildConfig(service, settings, wiring, f"{folder}/{service}.failure"))
-            for service, wiring in wirings.items()
+            Child(ChildConfig(service, settings, own, f"{folder}/{service}.failure"))
+            for service, own in services.items()
         )
         self._supervisors: list[asyncio.Task[None]] = []
 

@@ -6,7 +6,6 @@ import json
 import logging
 import os
 import shutil
-import socket
 import subprocess
 import sysconfig
 from pathlib import Path
@@ -98,18 +97,6 @@ def _check_disaggregation(settings: Settings) -> None:
         logger.warning("--disaggregation-ib-device does nothing without --disaggregation-transfer-backend nixl")
     if settings.uses_nixl and (settings.grpc_secret or settings.grpc_tls_cert):
         logger.warning("NIXL's connections have neither --grpc-secret nor TLS")
-
-
-def check_port(settings: Settings) -> None:
-    """Fails now rather than after a download."""
-    host, port = settings.host, settings.port
-    try:
-        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind((host, port))
-    except (OSError, TypeError) as error:  # A host that is no valid name gives a TypeError.
-        reason = getattr(error, "strerror", error)
-        raise StartupError(f"cannot listen on {host} port {port}: {reason}; choose another --port or --host") from error
 
 
 def fetch_files(settings: Settings, *, weights: bool) -> Path | None:

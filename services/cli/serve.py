@@ -8,8 +8,9 @@ import shlex
 from pathlib import Path
 
 from trunkline.cli.launcher import Launcher
-from trunkline.cli.preflight import check_port, reachable_host
+from trunkline.cli.preflight import reachable_host
 from trunkline.common import logs
+from trunkline.common.grpc_support import join_address, open_port
 from trunkline.common.processes import run_until_stopped
 from trunkline.common.settings import Settings
 
@@ -17,7 +18,7 @@ from trunkline.common.settings import Settings
 def serve(settings: Settings) -> None:
     logs.configure("launcher", settings.log_level)
     if not settings.node_rank:
-        check_port(settings)
+        open_port(settings).close()  # A port in use fails now rather than after a download.
     asyncio.run(_serve(Launcher(settings), settings))
 
 
@@ -49,8 +50,7 @@ def _is_ready(host: str, port: int) -> bool:
 
 
 def _ready_message(settings: Settings, tokenizer_folder: Path | None) -> str:
-    host = reachable_host(settings)
-    url = f"http://[{host}]:{settings.port}" if ":" in host else f"http://{host}:{settings.port}"
+    url = f"http://{join_address(reachable_host(settings), settings.port)}"
     model = settings.served_model_name or settings.model_path
     body: dict[str, object]
     if tokenizer_folder is None:

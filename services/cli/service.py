@@ -9,11 +9,11 @@ import uvloop
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from trunkline.cli.errors import CommandError
-from trunkline.cli.preflight import check_port, check_worker_flags, fetch_files, reachable_host
+from trunkline.cli.preflight import check_worker_flags, fetch_files, reachable_host
 from trunkline.common import logs
 from trunkline.common.fleet import store
 from trunkline.common.grpc_security import load_tls
-from trunkline.common.grpc_support import join_address, open_channel
+from trunkline.common.grpc_support import join_address, open_channel, open_port
 from trunkline.common.settings import READERS, Settings
 
 _HEALTH_SECONDS = 5
@@ -31,12 +31,12 @@ def run_service(service: str, settings: Settings, given_flags: Iterable[str]) ->
             logger.warning("--%s does nothing here: give it to the %s", name.replace("_", "-"), READERS[name][0])
     if service == "worker":
         check_worker_flags(settings)
-    check_port(settings)
+    open_port(settings).close()  # A port in use fails now rather than after a download.
     load_tls(settings)
     if service != "router":
         fetch_files(settings, weights=service == "worker")
-    wiring = {} if service == "router" else join_address(settings.host, settings.port)
-    importlib.import_module(f"trunkline.{service}.main").run(settings, wiring)
+    addresses = {} if service == "router" else join_address(settings.host, settings.port)
+    importlib.import_module(f"trunkline.{service}.main").run(settings, addresses)
 
 
 def check_health(settings: Settings) -> None:

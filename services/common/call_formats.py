@@ -61,10 +61,12 @@ class CallFormat:
         """Whether a whole call is one JSON object."""
         return self.call.startswith("{")
 
-    def write(self, calls: Iterable[tuple[str, Mapping[str, Any]]]) -> str:
-        """The text of one turn's calls, each given as a name and arguments."""
+    def write(self, calls: Iterable[tuple[str, Mapping[str, Any]]], no_arguments: str = "") -> str:
+        """The text of one turn's calls, each given as a name and arguments. `no_arguments` fills an empty slot."""
         texts = [
-            fill_slots(self.call, {NAME: name, ID: str(index), ARGUMENTS: self._write_arguments(arguments)})
+            fill_slots(
+                self.call, {NAME: name, ID: str(index), ARGUMENTS: self._write_arguments(arguments) or no_arguments}
+            )
             for index, (name, arguments) in enumerate(calls)
         ]
         if self.grouping == Grouping.EACH:
@@ -101,16 +103,17 @@ def fill_slots(template: str, values: Mapping[str, str]) -> str:
     return "".join(values.get(piece, piece) for piece in split_slots(template))
 
 
-def _dsml(tags: markup.Dsml) -> CallFormat:
+def _dsml(calls: str, invoke: str = "invoke", parameter: str = "parameter") -> CallFormat:
+    """DeepSeek's markup, whose versions differ in the names of their tags."""
     return CallFormat(
-        opener=f"{tags.calls}\n",
-        call=f'{tags.invoke}$name">\n$arguments{tags.end_invoke}\n',
-        closer=tags.end_calls,
+        opener=f"<｜DSML｜{calls}>\n",
+        call=f'<｜DSML｜{invoke} name="$name">\n$arguments</｜DSML｜{invoke}>\n',
+        closer=f"</｜DSML｜{calls}>",
         grouping=Grouping.SHARED,
-        parameter=f'{tags.parameter}$key" string="true">$value{tags.end_parameter}\n',
-        json_parameter=f'{tags.parameter}$key" string="false">$value{tags.end_parameter}\n',
+        parameter=f'<｜DSML｜{parameter} name="$key" string="true">$value</｜DSML｜{parameter}>\n',
+        json_parameter=f'<｜DSML｜{parameter} name="$key" string="false">$value</｜DSML｜{parameter}>\n',
         leading_space="\n\n",
-        signs=(tags.calls.removeprefix("<"),),
+        signs=(f"｜DSML｜{calls}>",),
     )
 
 
@@ -129,7 +132,9 @@ CALL_FORMATS = {
         grouping=Grouping.SINGLE,
         signs=(markup.CHANNEL,),
     ),
-    **{name: _dsml(tags) for name, tags in markup.DSML.items()},
+    "deepseekv32": _dsml("function_calls"),
+    "deepseekv4": _dsml("tool_calls"),
+    "deepseekv41": _dsml(" calls", " invoke", " parameter"),
     "deepseekv3": CallFormat(
         opener="<｜tool▁calls▁begin｜>",
         call="<｜tool▁call▁begin｜>function<｜tool▁sep｜>$name\n```json\n$arguments\n```<｜tool▁call▁end｜>",

@@ -1,7 +1,9 @@
-"""How every service opens a gRPC channel and runs a gRPC server."""
+"""How every service opens its port, its gRPC channels and its gRPC server."""
 
 import asyncio
 import contextlib
+import os
+import socket
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -39,6 +41,15 @@ _PENDING_CALLS = [
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def open_port(settings: Settings) -> socket.socket:
+    host, port = settings.host, settings.port
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, TypeError) as error:  # A host that is no valid name gives a TypeError.
+        cause = os.strerror(code) if (code := getattr(error, "errno", 0) or 0) > 0 else "the host name is unknown"
+        raise StartupError(f"cannot listen on {host} port {port}: {cause}; choose another --port or --host") from error
 
 
 def open_channel(address: str, settings: Settings = _DEFAULTS) -> grpc.aio.Channel:

@@ -27,31 +27,6 @@ class ReasoningFormat:
     end: str = END_THINK
 
 
-@dataclass(frozen=True)
-class Dsml:
-    """One version of DeepSeek's tool-call tags. A tag with attributes ends where the first value begins."""
-
-    calls: str
-    end_calls: str
-    invoke: str
-    end_invoke: str
-    parameter: str
-    end_parameter: str
-
-    @classmethod
-    def named(cls, calls: str, invoke: str = "invoke", parameter: str = "parameter") -> "Dsml":
-        return cls(
-            *(f"<｜DSML｜{calls}>", f"</｜DSML｜{calls}>"),
-            *(f'<｜DSML｜{invoke} name="', f"</｜DSML｜{invoke}>"),
-            *(f'<｜DSML｜{parameter} name="', f"</｜DSML｜{parameter}>"),
-        )
-
-
-DSML = {
-    "deepseekv32": Dsml.named("function_calls"),
-    "deepseekv4": Dsml.named("tool_calls"),
-    "deepseekv41": Dsml.named(" calls", " invoke", " parameter"),
-}
 REASONING_FORMATS = {
     "qwen3": ReasoningFormat(),
     "qwen3-thinking": ReasoningFormat(is_always_open=True),

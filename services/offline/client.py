@@ -9,6 +9,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
+from trunkline.cli.connection import gather_or_cancel, read_lines
 from trunkline.offline.batches import Body
 from trunkline.offline.errors import EngineError, error_message
 
@@ -63,29 +64,19 @@ class RouterClient:
                     raise EngineError(f"prompt {index}: {error}", error.status) from None
                 on_reply()
 
-        senders = [asyncio.create_task(send_pending()) for _ in range(min(self._window, len(bodies)))]
-        try:
-            await asyncio.gather(*senders)
-        finally:
-            for sender in senders:
-                sender.cancel()
+        await gather_or_cancel(send_pending() for _ in range(min(self._window, len(bodies))))
         return replies
 
     async def stream(self, route: str, body: Body) -> AsyncIterator[Any]:
-        """Yields the server-sent events. aiohttp's own line reader refuses lines as long as these can be."""
+        """Yields the server-sent events."""
         async with self._request(route, body) as response:
-            line = bytearray()
-            async for data in response.content.iter_any():
-                *line_ends, rest = data.split(b"\n")
-                for end in line_ends:
-                    line += end
+            async for lines in read_lines(response.content.iter_any()):
+                for line in lines:
                     if line.startswith(b"data: {"):
                         event = msgspec.json.decode(line.removeprefix(b"data: "))
                         if "error" in event:
                             raise EngineError(error_message(event))
                         yield event
-                    line.clear()
-                line += rest
 
     @asynccontextmanager
     async def _request(self, route: str, body: Body | None) -> AsyncIterator[aiohttp.ClientResponse]:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import gc
-import os
 import socket
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -11,10 +10,9 @@ import uvicorn
 import uvloop
 from starlette.types import ASGIApp
 
-from trunkline.common.errors import StartupError
 from trunkline.common.fleet import store
 from trunkline.common.fleet.lease import LeaseHolder, new_member_id
-from trunkline.common.grpc_support import join_address
+from trunkline.common.grpc_support import join_address, open_port
 from trunkline.common.heap import keep_freed_memory
 from trunkline.common.processes import raise_open_file_limit, run_until_stopped
 from trunkline.common.rpc.member_pb2 import Lease
@@ -54,7 +52,7 @@ def run(settings: Settings, addresses: Mapping[str, str]) -> None:
     raise_open_file_limit()
     members = dict(addresses)
     path = members.pop("router", None)
-    with socket.create_server(path, family=socket.AF_UNIX) if path else _listen(settings) as listener:
+    with socket.create_server(path, family=socket.AF_UNIX) if path else open_port(settings) as listener:
         uvloop.run(_serve(settings, members.values(), listener))
 
 
@@ -134,12 +132,3 @@ def _http_server(app: ASGIApp, settings: Settings) -> _Server:
         log_level="warning",
     )
     return _Server(config)
-
-
-def _listen(settings: Settings) -> socket.socket:
-    host, port = settings.host, settings.port
-    try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "the host name is unknown"
-        raise StartupError(f"cannot listen on {host}:{port}: {cause}; choose another --host or --port") from error

@@ -1,8 +1,10 @@
 """The flags of `trunkline bench`."""
 
 import argparse
+import contextlib
 import json
 import math
+from collections.abc import Callable
 from typing import Any
 
 from trunkline.cli.connection import add_connection_flags
@@ -74,31 +76,17 @@ def _add_count(parser: argparse.ArgumentParser, flag: str, default: int | list[i
     )
 
 
-def _count_or_zero(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"must be a whole number, not {text!r}")
-    return int(text)
+def _flag_type(parse: Callable[[str], Any], is_valid: Callable[[Any], bool], expected: str) -> Callable[[str], Any]:
+    def checked(text: str) -> Any:
+        with contextlib.suppress(ValueError):
+            if is_valid(value := parse(text)):
+                return value
+        raise argparse.ArgumentTypeError(f"must be {expected}, not {text!r}")
+
+    return checked
 
 
-def _count(text: str) -> int:
-    if _count_or_zero(text) == 0:
-        raise argparse.ArgumentTypeError("must be at least 1")
-    return int(text)
-
-
-def _object(text: str) -> dict[str, Any]:
-    try:
-        if isinstance(values := json.loads(text), dict):
-            return values
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"must be a JSON object, not {text!r}")
-
-
-def _rate(text: str) -> float:
-    try:
-        if 0 < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"must be a number above 0, not {text!r}")
+_count_or_zero = _flag_type(int, lambda count: count >= 0, "a whole number")
+_count = _flag_type(int, lambda count: count >= 1, "at least 1 and a whole number")
+_rate = _flag_type(float, lambda rate: 0 < rate < math.inf, "a number above 0")
+_object = _flag_type(json.loads, lambda value: isinstance(value, dict), "a JSON object")

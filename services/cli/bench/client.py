@@ -1,6 +1,6 @@
 """Streams `/generate` requests and notes when their tokens arrive."""
 
-import asyncio
+import itertools
 import random
 import time
 from collections.abc import AsyncIterable, Callable
@@ -10,7 +10,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from trunkline.cli.connection import check_status
+from trunkline.cli.connection import ServerReply, check_status, gather_or_cancel, read_lines
 from trunkline.cli.errors import CommandError
 
 
@@ -52,14 +52,10 @@ class _MetaInfo(msgspec.Struct):
     finish_reason: Any = None
 
 
-class _Chunk(msgspec.Struct):
+class _Chunk(ServerReply):
     """Only the running total is decoded: it is the same in cumulative and incremental streams, and cheap."""
 
     meta_info: _MetaInfo = msgspec.field(default_factory=_MetaInfo)
-    error: Any = None
-
-
-_decode_chunk = msgspec.json.Decoder(_Chunk).decode
 
 
 class Client:
@@ -76,12 +72,8 @@ class Client:
         async def one_after_another() -> list[Trace]:
             return [await self._generate(body, output_len, on_first_token) for body in bodies]
 
-        lanes = [asyncio.create_task(one_after_another()) for _ in range(concurrency)]
-        try:
-            return [trace for traces in await asyncio.gather(*lanes) for trace in traces]
-        finally:
-            for lane in lanes:
-                lane.cancel()
+        traces = await gather_or_cancel(one_after_another() for _ in range(concurrency))
+        return list(itertools.chain.from_iterable(traces))
 
     async def decode_counts(self) -> DecodeCounts:
         async with self._session.get("server_info") as response:
@@ -112,15 +104,11 @@ async def read_arrivals(
 ) -> list[tuple[float, int]]:
     arrivals = []
     received, finish_reason = 0, None
-    unfinished_line: list[bytes] = []  # In pieces: with routed experts it has megabytes.
-    async for data in stream:
+    async for lines in read_lines(stream):
         now = time.perf_counter()
-        if b"\n" not in data:
-            unfinished_line.append(data)
-            continue
-        end, *lines, beginning = data.split(b"\n")
-        lines, unfinished_line = [b"".join([*unfinished_line, end]), *lines], [beginning]
-        if chunk := _newest_chunk(lines):
+        events = [line for line in lines if line.startswith(b"data:") and not line.startswith(b"data: [DONE]")]
+        if events:  # Chunks that arrived together share a time, so only the last one is decoded.
+            chunk = _Chunk.decode(memoryview(events[-1])[5:], "a /generate chunk")
             finish_reason = chunk.meta_info.finish_reason
             if chunk.meta_info.completion_tokens > received:
                 if not received:
@@ -130,17 +118,3 @@ async def read_arrivals(
     if received != output_len:
         raise CommandError(f"a request ended after {received} of {output_len} tokens; finish_reason: {finish_reason}")
     return arrivals
-
-
-def _newest_chunk(lines: list[bytes]) -> _Chunk | None:
-    """Chunks that arrived together share a time, so the last one says it all."""
-    for line in reversed(lines):
-        if line.startswith(b"data:") and not line.startswith(b"data: [DONE]"):
-            try:
-                chunk = _decode_chunk(memoryview(line)[5:])
-            except msgspec.DecodeError as error:
-                raise CommandError(f"the server sent something other than a /generate chunk: {error}") from error
-            if chunk.error is not None:
-                raise CommandError(f"the server ended a request with an error: {chunk.error}")
-            return chunk
-    return None

@@ -11,8 +11,8 @@ import aiohttp
 import msgspec
 import uvloop
 
-from trunkline.cli.bench.report import FORMAT_VERSION
-from trunkline.cli.connection import check_status, open_session
+from trunkline.cli.bench.report import write_json
+from trunkline.cli.connection import ServerReply, check_status, gather_or_cancel, open_session
 from trunkline.cli.errors import CommandError
 
 STOPS = ["Question", "Assistant:", "<|separator|>"]
@@ -30,7 +30,7 @@ class _MetaInfo(msgspec.Struct):
     completion_tokens: int
 
 
-class _Output(msgspec.Struct):
+class _Output(ServerReply):
     text: str
     meta_info: _MetaInfo
 
@@ -47,7 +47,6 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"No number in the answer: {answers.count(None)}")
     print(f"Output: {tokens} tokens in {seconds:.1f} s")
     figures = {
-        "format_version": FORMAT_VERSION,
         "benchmark": "gsm8k",
         "base_url": arguments.base_url,
         "shots": len(shots),
@@ -57,14 +56,9 @@ def run(arguments: argparse.Namespace) -> None:
         "output_tokens": tokens,
         "total_seconds": seconds,
     }
-    if not arguments.output_file:
-        print(f"\n{msgspec.json.encode(figures).decode()}")
-        return
-    figures["answers"] = [{"text": out.text, "correct": mark} for out, mark in zip(outputs, marks, strict=True)]
-    try:
-        Path(arguments.output_file).write_bytes(msgspec.json.encode(figures) + b"\n")
-    except OSError as error:
-        raise CommandError(f"cannot write {arguments.output_file}: {error.strerror}") from error
+    if arguments.output_file:
+        figures["answers"] = [{"text": out.text, "correct": mark} for out, mark in zip(outputs, marks, strict=True)]
+    write_json(figures, arguments.output_file)
 
 
 def load(folder: Path, shot_count: int, question_count: int) -> tuple[list[Problem], list[Problem]]:
@@ -118,16 +112,8 @@ async def _ask(arguments: argparse.Namespace, prompts: list[str]) -> list[_Outpu
     async def generate(session: aiohttp.ClientSession, text: str) -> _Output:
         async with slots, session.post("generate", json={"text": text, "sampling_params": sampling}) as response:
             await check_status(response)
-            try:
-                return msgspec.json.decode(await response.read(), type=_Output)
-            except msgspec.DecodeError as error:
-                raise CommandError(f"the server sent something other than a /generate reply: {error}") from error
+            return _Output.decode(await response.read(), "a /generate reply")
 
     async with open_session(arguments.base_url, arguments.api_key) as session:
         first = await generate(session, prompts[0])  # Alone, so that the others find the examples in the cache.
-        tasks = [asyncio.create_task(generate(session, text)) for text in prompts[1:]]
-        try:
-            return [first, *await asyncio.gather(*tasks)]
-        finally:
-            for task in tasks:
-                task.cancel()
+        return [first, *await gather_or_cancel(generate(session, text) for text in prompts[1:])]

@@ -74,20 +74,20 @@ class Outages:
 
     def __init__(self, job: str) -> None:
         self._job = job
-        self._is_down = False
+        self.is_down = False
 
     @contextmanager
     def tolerated(self) -> Iterator[None]:
         try:
             yield
         except STORE_ERRORS as error:
-            if not self._is_down:
+            if not self.is_down:
                 logger.warning("Cannot %s in Redis, and will keep trying: %s", self._job, error)
-            self._is_down = True
+            self.is_down = True
         else:
             self.note_success()
 
     def note_success(self) -> None:
-        if self._is_down:
+        if self.is_down:
             logger.info("Can %s in Redis again", self._job)
-        self._is_down = False
+        self.is_down = False

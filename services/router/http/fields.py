@@ -58,10 +58,8 @@ class Field:
         if len(self.value) != count:
             self.refuse(f"must have one item for each of the {count} prompts, not {len(self.value)}")
 
-    def boolean(self, default: bool = False) -> bool:
-        if self.value is None:
-            return default
-        if self.value not in (True, False):  # 0 and 1 pass too.
+    def boolean(self) -> bool:
+        if self.value not in (None, True, False):  # 0 and 1 pass too.
             self.wrong_type("true or false")
         return bool(self.value)
 
@@ -93,10 +91,7 @@ class Field:
         if len(self.value) > max_length:
             self.refuse(f"is longer than the limit of {max_length} characters")
         if not self.value.isascii():
-            try:
-                self.value.encode()
-            except UnicodeError:
-                self.refuse("is not valid Unicode: it holds half of a surrogate pair")
+            self.as_json()  # Refuses half of a surrogate pair.
         return self.value
 
     def required_text(self, max_length: float = math.inf) -> str:

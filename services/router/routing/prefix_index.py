@@ -81,12 +81,10 @@ class PrefixIndex:
     async def follow(self, redis: Redis, workers: Callable[[], list[Member]]) -> NoReturn:
         outages = Outages("read cached prefixes")
         while True:
-            is_read = False
             with outages.tolerated():
                 self.set_workers(workers())
                 await self.read(redis)
-                is_read = True
-            if not is_read:
+            if outages.is_down:
                 self.set_workers([])
             await asyncio.sleep(_READ_SECONDS)
 

@@ -6,7 +6,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from trunkline.common.markup import DSML, END_THINK, THINK
+from trunkline.common.call_formats import CALL_FORMATS
+from trunkline.common.markup import END_THINK, THINK
 from trunkline.common.model_files import DEEPSEEK_V32_ENCODER
 from trunkline.common.rpc.tokenizer_pb2 import Conversation
 from trunkline.tokenizer.chat.capabilities import Capabilities, Message, Tool
@@ -17,7 +18,7 @@ from trunkline.tokenizer.escaping import Escaper
 
 _BOS, _EOS, _USER, _ASSISTANT = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜User｜>", "<｜Assistant｜>"
 _PLACEHOLDERS = {"{dsml_token}": "｜DSML｜", "{thinking_start_token}": THINK, "{thinking_end_token}": END_THINK}
-_TAGS = DSML["deepseekv32"]
+_CALLS = CALL_FORMATS["deepseekv32"]
 _json = json.JSONEncoder(ensure_ascii=False).encode
 
 
@@ -101,23 +102,10 @@ class _PromptBuilder:
         self.add_markup(END_THINK)
         self.add_text(message["content"])
         if calls:
-            self.add_markup(f"\n\n{_TAGS.calls}\n")
-            for call in calls:
-                self._add_call(**call["function"])
-            self.add_markup(_TAGS.end_calls)
+            functions = self._escaper.escape_json([call["function"] for call in calls])
+            self.add_markup("\n\n" + _CALLS.write(((each["name"], each["arguments"]) for each in functions), "\n"))
         if not is_open:
             self.add_markup(_EOS)
-
-    def _add_call(self, name: str, arguments: dict[str, Any]) -> None:
-        self.add_markup(_TAGS.invoke)
-        self.add_text(f'{name}">\n' if arguments else f'{name}">\n\n')
-        for key, value in arguments.items():
-            self.add_markup(_TAGS.parameter)
-            self.add_text(
-                f'{key}" string=' + (f'"true">{value}' if isinstance(value, str) else f'"false">{_json(value)}')
-            )
-            self.add_markup(f"{_TAGS.end_parameter}\n")
-        self.add_markup(f"{_TAGS.end_invoke}\n")
 
     def _add_results(self, results: list[Message], calls: list[Message]) -> None:
         """The model sees no ids, so only the order tells it which call a result answers."""

@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import socket
 import subprocess
-import sys
 import threading
 from collections import OrderedDict
 from pathlib import Path
@@ -12,6 +11,7 @@ from pathlib import Path
 import msgspec
 
 from trunkline.common.grammars import GrammarError
+from trunkline.common.processes import child_command
 from trunkline.tokenizer.grammar import sandbox
 from trunkline.tokenizer.grammar.spec import Enforcement, GrammarSpec
 
@@ -31,7 +31,7 @@ class GrammarChecker:
     """Thread-safe. The sandbox process starts with the first grammar."""
 
     def __init__(self, tokenizer_directory: Path) -> None:
-        self._command = [sys.executable, "-P", "-m", sandbox.__name__, str(tokenizer_directory)]
+        self._command = child_command(sandbox.__name__, str(tokenizer_directory))
         self._lock = threading.Lock()
         self._sandbox: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._tiers = [
