@@ -73,7 +73,7 @@ async def _is_reachable(channel: grpc.aio.Channel, worker_id: str) -> bool:
 
 async def _read_router(inputs: AsyncIterator[DetokenizerInput], relay: Relay) -> None:
     async for message in inputs:
-        relay.accept(message)
+        await relay.accept(message)
 
 
 async def _write_worker(outbox: asyncio.Queue[WorkerInput], worker_lane: Any) -> None:

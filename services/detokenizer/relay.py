@@ -12,12 +12,14 @@ from trunkline.common.rpc.detokenizer_pb2 import (
     Submission,
 )
 from trunkline.common.rpc.worker_pb2 import Finish, WorkerInput, WorkerOutput
+from trunkline.common.time_slices import time_sliced
 from trunkline.common.token_ids import unpack_ids
 from trunkline.detokenizer.sequence import SequenceDetokenizer
 from trunkline.detokenizer.stops import PatternBudget, SlowPatternError
 from trunkline.detokenizer.vocabulary import Vocabulary
 
 MESSAGE_BYTES = 2**20
+_SLICE_SECONDS = 0.001  # Relaying one decode step takes several turns of the event loop.
 
 logger = logging.getLogger(__name__)
 
@@ -33,9 +35,10 @@ class Relay:
     def is_busy(self) -> bool:
         return bool(self._sequences)
 
-    def accept(self, message: DetokenizerInput) -> None:
+    async def accept(self, message: DetokenizerInput) -> None:
+        """Other streams go on meanwhile, since a failover can bring many long outputs at once."""
         aborts = list(message.abort)
-        for submission in message.submit:
+        async for submission in time_sliced(message.submit, _SLICE_SECONDS):
             sequence = submission.sequence
             budget = None
             if submission.text.stop_patterns:
@@ -44,7 +47,8 @@ class Relay:
             state = self._sequences[sequence.handle] = self._open(submission, budget)
             sent_ids = unpack_ids(sequence.output_ids)
             logger.debug("Request %r goes on from output token %d", sequence.request_id, len(sent_ids))
-            for token_id in sent_ids:  # After a failover, this rebuilds the state of the stops and the parser.
+            # After a failover, this rebuilds the state of the stops and the parser.
+            async for token_id in time_sliced(sent_ids, _SLICE_SECONDS):
                 if state.early_end is None:
                     _push(state, token_id)
                 if budget:

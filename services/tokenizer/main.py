@@ -15,15 +15,21 @@ from trunkline.common.rpc import tokenizer_pb2 as pb
 from trunkline.common.rpc.member_pb2 import Lease
 from trunkline.common.rpc.tokenizer_pb2_grpc import TokenizerServicer, add_TokenizerServicer_to_server
 from trunkline.common.settings import Settings
+from trunkline.tokenizer.chat import limits
 from trunkline.tokenizer.codec import Codec
 from trunkline.tokenizer.errors import UnusableInputError
 
 _LONG_REQUEST_BYTES = 64 * 1024
+_ORDINARY_INFLATION = 8  # Of a conversation, by rendering it.
 
 Request = TypeVar("Request", bound=Message)
 Reply = TypeVar("Reply", bound=Message)
 
 logger = logging.getLogger(__name__)
+
+
+class _InflatingError(Exception):
+    pass
 
 
 class TokenizerService(TokenizerServicer):
@@ -32,11 +38,15 @@ class TokenizerService(TokenizerServicer):
         # Separate pools, so that a short prompt never waits behind long ones or behind grammars.
         self._short_pool = ThreadPoolExecutor(2)
         self._long_pool = ThreadPoolExecutor(2)
+        self._inflating_pool = ThreadPoolExecutor(1)  # For conversations that cost far more than their size suggests.
         self._grammar_pool = ThreadPoolExecutor(32)  # They mostly wait: the checker limits how many compile at once.
 
     async def Encode(self, request: pb.EncodeRequest, context: Any) -> pb.EncodeReply:
         logger.debug("Request %r has %d bytes to encode", request.request_id, request.ByteSize())
-        return await self._run(Codec.encode, request, context)
+        try:
+            return await self._run(_encode_unless_inflating, request, context)
+        except _InflatingError:
+            return await self._run(Codec.encode, request, context, self._inflating_pool)
 
     async def Decode(self, request: pb.DecodeRequest, context: Any) -> pb.DecodeReply:
         return await self._run(Codec.decode, request, context)
@@ -68,6 +78,18 @@ class TokenizerService(TokenizerServicer):
         if reply.ByteSize() > MAX_MESSAGE_BYTES:  # gRPC would refuse it too, and log a traceback.
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "the reply is too large")
         return reply
+
+
+def _encode_unless_inflating(codec: Codec, request: pb.EncodeRequest) -> pb.EncodeReply:
+    """Gives up early on a conversation that would hold its thread much longer than others of its size."""
+    fraction = _ORDINARY_INFLATION * max(request.ByteSize(), _LONG_REQUEST_BYTES // 2) / limits.PROMPT_BYTES
+    if fraction >= 1:
+        return codec.encode(request)
+    try:
+        with limits.reduced_limits(fraction):
+            return codec.encode(request)
+    except limits.RenderLimitError:
+        raise _InflatingError from None
 
 
 def run(settings: Settings, address: str) -> None:

@@ -1,5 +1,6 @@
 """A lane as a whole: decoding, stops and parsers together, over any cut of an output into tokens."""
 
+import asyncio
 import json
 import random
 import sys
@@ -34,7 +35,8 @@ def start(vocabulary, formats, sent_ids=(), **text):
         parameter_types_json=json.dumps(TOOLS).encode(),
     )
     relay, sequence = Relay(vocabulary, lambda message: None), pb.Sequence(output_ids=pack_ids(sent_ids))
-    relay.accept(DetokenizerInput(submit=[Submission(sequence=sequence, markup=markup, text=TextOptions(**text))]))
+    submission = Submission(sequence=sequence, markup=markup, text=TextOptions(**text))
+    asyncio.run(relay.accept(DetokenizerInput(submit=[submission])))
     return relay
 
 

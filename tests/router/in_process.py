@@ -5,7 +5,8 @@ import asyncio
 from trunkline.common.settings import Settings
 from trunkline.router.http.api.native.generate import NativeDialect
 from trunkline.router.http.body import parse_body
-from trunkline.router.requests.preprocess import Preprocessor, seed_generator
+from trunkline.router.requests.preprocess import Preprocessor
+from trunkline.router.requests.seeds import seed_generator
 from trunkline.router.requests.stream import Generation
 from trunkline.router.requests.types import Model
 

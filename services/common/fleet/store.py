@@ -50,6 +50,11 @@ def receipt_key(write_id: str) -> str:
     return f"{_PREFIX}receipt:{write_id}"
 
 
+def seed_key(random_seed: int) -> str:
+    """How many routers have started with this --random-seed."""
+    return f"{_PREFIX}seed:{random_seed}"
+
+
 def connect(url: str) -> Redis:
     """A client that connects when it is first used, and never waits long."""
     try:

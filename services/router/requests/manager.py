@@ -17,8 +17,9 @@ from trunkline.router.log.sample import Sample
 from trunkline.router.metrics import RouterMetrics
 from trunkline.router.requests import limits
 from trunkline.router.requests.aborts import AbortChannel, Notice, RequestIds
-from trunkline.router.requests.preprocess import Preprocessor, seed_generator
+from trunkline.router.requests.preprocess import Preprocessor
 from trunkline.router.requests.queue import RequestQueue
+from trunkline.router.requests.seeds import seed_generator
 from trunkline.router.requests.stream import Generation, StreamThrottle
 from trunkline.router.requests.types import GenerationRequest
 from trunkline.router.routing.balancer import Balancer
@@ -41,7 +42,7 @@ class RequestManager:
         self._fleet = fleet
         self._aborts = aborts
         self._settings = settings
-        self._seeds = seed_generator(settings)
+        self.seeds = seed_generator(settings)
         self._failover = Failover(fleet, balancer, self.metrics, settings, self._on_sample_end)
         self._throttle = StreamThrottle()
         self._indexer_budget = captures.CaptureBudget(settings.max_indexer_topk_mib)
@@ -70,7 +71,7 @@ class RequestManager:
                 notices = [self._aborts.broadcast(Notice("found", each)) for each in early_aborts]
                 await asyncio.gather(*notices, return_exceptions=True)
             async with self.sessions.turn(request) as turn:
-                preprocessor = Preprocessor(self._fleet.tokenizers, request, model, self._seeds, self._settings)
+                preprocessor = Preprocessor(self._fleet.tokenizers, request, model, self.seeds, self._settings)
                 samples = await preprocessor.admit(turn.history if turn else b"")
                 if turn:
                     await turn.check_room(samples)

@@ -3,7 +3,6 @@
 import asyncio
 import random
 import reprlib
-import socket
 import sys
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -23,12 +22,12 @@ from trunkline.common.rpc.tokenizer_pb2 import (
 )
 from trunkline.common.settings import Settings
 from trunkline.common.stop_patterns import MAX_EXPANDED_SIZE, compile_stop_pattern, expanded_size
+from trunkline.common.time_slices import time_sliced
 from trunkline.common.token_ids import ID_BYTES, pack_ids
 from trunkline.router.errors import ContextOverflowError, RequestError
 from trunkline.router.fleet.tokenizers import TokenizerClient
 from trunkline.router.log.sample import AdmittedPrompt, Sample
 from trunkline.router.requests import limits
-from trunkline.router.requests.stream import time_sliced
 from trunkline.router.requests.types import GenerationRequest, Model, Prompt, TokenBudget, new_id, text_bytes
 
 _END_BYTES = 24 * ID_BYTES  # Enough of a prompt's end to tell whether the output starts inside reasoning.
@@ -188,13 +187,6 @@ def _longest_output_for_logprobs(request: GenerationRequest) -> int:
     """The cap on outputs without max_tokens that keeps their logprobs within the limit."""
     width = request.n * sum(prompt.logprobs.width for prompt in request.prompts if prompt.logprobs)
     return max(1, limits.OUTPUT_LOGPROBS // width) if width else sys.maxsize
-
-
-def seed_generator(settings: Settings) -> random.Random:
-    """A fleet's routers share their flags, so each mixes in its address, or their samples would be equal."""
-    if settings.random_seed is None or not settings.redis_url:
-        return random.Random(settings.random_seed)
-    return random.Random(f"{settings.random_seed} {socket.gethostname()} {settings.host} {settings.port}")
 
 
 def _prepend_history(history: bytes, encoded: _Encoded, model: Model) -> _Encoded:

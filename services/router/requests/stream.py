@@ -4,26 +4,11 @@ import asyncio
 import math
 import time
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Iterable
-from typing import TypeVar
 
 from trunkline.router.log.sample import Sample
 from trunkline.router.requests.types import GenerationRequest, Model
 
 _TIMER_RESOLUTION = 0.001
-_SLICE_SECONDS = 0.005
-
-Item = TypeVar("Item")
-
-
-async def time_sliced(items: Iterable[Item]) -> AsyncIterator[Item]:
-    """Lets other requests run during a loop over thousands of prompts or samples."""
-    pause_at = time.monotonic() + _SLICE_SECONDS
-    for item in items:
-        yield item
-        if time.monotonic() > pause_at:
-            await asyncio.sleep(0)
-            pause_at = time.monotonic() + _SLICE_SECONDS
 
 
 class StreamThrottle:

@@ -8,11 +8,12 @@ from collections.abc import Callable
 from trunkline.common.rpc.detokenizer_pb2 import SampleEnd
 from trunkline.common.rpc.worker_pb2 import FINISH_KIND_ABORT, Finish
 from trunkline.common.settings import Settings
+from trunkline.common.time_slices import time_sliced
 from trunkline.router.fleet.members import Member
 from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.log.sample import Sample
 from trunkline.router.metrics import RouterMetrics
-from trunkline.router.requests.stream import Generation, time_sliced
+from trunkline.router.requests.stream import Generation
 from trunkline.router.routing.balancer import Balancer
 from trunkline.router.routing.lane import Attempt, Lane
 from trunkline.router.routing.prefill_pairing import choose_prefill_worker, generating_workers

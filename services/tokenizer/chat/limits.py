@@ -17,14 +17,26 @@ JSON_CONTAINERS = 2**20  # The router counts them for each call's arguments, but
 _STEPS_PER_CLOCK_CHECK = 1024
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 
+_fraction = ContextVar("fraction", default=1.0)
+
 
 class RenderLimitError(UnusableInputError):
     def __init__(self, limit: str) -> None:
         super().__init__(f"rendering messages and tools as a prompt takes more than the limit of {limit}")
 
 
+@contextmanager
+def reduced_limits(fraction: float) -> Iterator[None]:
+    """Inside this block, a prompt may take only that fraction of the limits on its size and time."""
+    token = _fraction.set(fraction)
+    try:
+        yield
+    finally:
+        _fraction.reset(token)
+
+
 def check_prompt_size(size: int) -> None:
-    if size > PROMPT_BYTES:
+    if size > PROMPT_BYTES * _fraction.get():
         raise RenderLimitError(f"{PROMPT_BYTES} bytes")
 
 
@@ -47,7 +59,7 @@ def load_messages(messages_json: bytes) -> list[dict[str, Any]]:
 class _Budget:
     def __init__(self) -> None:
         self.json_bytes = self.steps = 0
-        self._deadline = time.thread_time() + CPU_SECONDS
+        self._deadline = time.thread_time() + CPU_SECONDS * _fraction.get()
 
     def step(self) -> None:
         self.steps += 1

@@ -1,6 +1,7 @@
 """What the router decides about a request before it runs."""
 
 import json
+import random
 import threading
 
 import pytest
@@ -11,13 +12,9 @@ from trunkline.router.http.api.openai.chat import ChatDialect
 from trunkline.router.requests import limits, preprocess
 
 
-def test_routers_with_one_random_seed_repeat_their_own_seeds_and_no_others():
-    def seeds(**flags):
-        return {sample.prompt.seed for sample in admit(b'{"input_ids": [[1], [1], [1]]}', random_seed=7, **flags)[0]}
-
-    assert seeds(port=1) == seeds(port=2)  # `trunkline serve` has one router.
-    first, again, second = (seeds(redis_url="redis://127.0.0.1", port=port) for port in (1, 1, 2))
-    assert first == again and len(first | second) == 6
+def test_a_server_repeats_the_series_of_its_random_seed():
+    series, (samples, _) = random.Random(7), admit(b'{"input_ids": [[1], [1], [1]]}', random_seed=7)
+    assert [sample.prompt.seed for sample in samples] == [series.getrandbits(64) for _ in samples]
 
 
 def test_stop_patterns_compile_off_the_event_loop_however_the_key_is_spelled(monkeypatch):
