@@ -4,6 +4,7 @@ import functools
 from array import array
 from collections.abc import Container, Iterator
 
+from trunkline.common.captures import OWN_FIELDS, add_rows, requested_starts, rows_in
 from trunkline.common.rpc.detokenizer_pb2 import Aside, SampleEnd, SampleUpdate, Submission
 from trunkline.common.rpc.worker_pb2 import FINISH_KIND_ABORT, FINISH_KIND_STOP, Finish, SequenceUpdate
 from trunkline.common.token_ids import ID_BYTES
@@ -37,12 +38,13 @@ class SequenceDetokenizer:
         if options.stop_strings or options.stop_patterns:
             self._stops = StopMatcher(options.stop_strings, options.stop_patterns, options.keep_stop, budget)
         self._logprobs = LogprobQueue()
-        self._routed_experts = RowEncoder(submission.routed_experts_tail)
-        self._indexer_topk = RowEncoder(submission.indexer_topk_tail)
+        tails = {name: getattr(submission, f"{name}_tail") for name in OWN_FIELDS}
+        tails |= {rows.name: rows.base64 for rows in submission.capture_tails}
+        self._rows = {name: RowEncoder(tails.get(name, b"")) for name in requested_starts(sequence)}
         self._token_bytes = None
         if vocabulary and self._decoder and options.spell_logprobs:
             self._token_bytes = TokenBytes(sequence, vocabulary.spell, self._decoder.skipped_ids)
-        self.has_captures = any(map(sequence.HasField, ("logprobs", "routed_experts_start", "indexer_topk_start")))
+        self.has_captures = bool(self._rows) or sequence.HasField("logprobs")
         # Set when the detokenizer ends the sequence. Later tokens are dropped until the worker confirms the abort.
         self.early_end: SampleEnd | None = None
         self.parsed_delta: Aside | None = None  # The latest token's reasoning and tool calls.
@@ -70,8 +72,9 @@ class SequenceDetokenizer:
     def capture(self, update: SequenceUpdate) -> None:
         for run in update.logprobs:
             self._logprobs.add(run)
-        self._routed_experts.add(update.routed_experts)
-        self._indexer_topk.add(update.indexer_topk)
+        for name, encoder in self._rows.items():
+            for rows in rows_in(update, name):
+                encoder.add(rows)
 
     def take_captures(self) -> Iterator[SampleUpdate]:
         """The outputs for the tokens so far. The last token has had no forward pass, so it has no row."""
@@ -82,10 +85,10 @@ class SequenceDetokenizer:
             spellings = self._token_bytes.take()
         if runs or spellings:
             yield SampleUpdate(handle=self._handle, logprobs=runs, spellings=spellings)
-        for rows in self._routed_experts.take(self._length - 1):
-            yield SampleUpdate(handle=self._handle, routed_experts=rows)
-        for rows in self._indexer_topk.take(self._length - 1):
-            yield SampleUpdate(handle=self._handle, indexer_topk=rows)
+        for name, encoder in self._rows.items():
+            for rows in encoder.take(self._length - 1):
+                add_rows(update := SampleUpdate(handle=self._handle), name, rows)
+                yield update
 
     def end(self, finish: Finish) -> SampleEnd:
         if (end := self.early_end) is None:

@@ -42,6 +42,3 @@ class Pool(msgspec.Struct, frozen=True):
     entries: tuple[PagedState | RecurrentState, ...]
     pages: int  # Page 0 included.
     page_tokens: int
-
-
-ROUTED_EXPERTS = "routed_experts"

@@ -5,7 +5,6 @@ the device, so a decode can be planned before the token that it reads is known. 
 followed by its chunks. Its samples are its decodes followed by the chunks that sample.
 """
 
-import math
 from dataclasses import dataclass, field
 from typing import Annotated, NamedTuple
 
@@ -13,9 +12,9 @@ import msgspec
 import numpy as np
 from msgspec import Meta
 
+from trunkline.common.captures import CaptureSpec
+
 STEPS_IN_FLIGHT = 2
-INDEXER_VALUE_BYTES = 4
-_INDEXER_STEP_BYTES = 32 << 20  # Chunks are cut to about this much, so that copying it does not delay the next step.
 
 _MAX_FLOAT32 = float(np.finfo(np.float32).max)
 
@@ -63,6 +62,14 @@ class NewSequence(msgspec.Struct):
     prompt_length: int
 
 
+class RowRun(msgspec.Struct, array_like=True):
+    """A capture's rows at positions start, start + 1, ..."""
+
+    start: int
+    count: int
+    values: bytes
+
+
 class Chunk(msgspec.Struct):
     """A prefill chunk: known tokens to run at positions start, start + 1, ..."""
 
@@ -73,10 +80,8 @@ class Chunk(msgspec.Struct):
     # Tokens whose prompt logprobs are wanted. The j-th follows token_ids[score_offset + j].
     score_offset: int = 0
     score_ids: list[int] = []
-    # Routed experts to replay, as rows of the host entry, from token_ids[routes_offset] on. Rounding could
-    # otherwise flip a near-tie, and the cache would no longer follow from the routes that were reported.
-    routes_offset: int = 0
-    routes: bytes = b""
+    # By capture. Rounding could otherwise flip a near-tie, and the cache would no longer follow from what was reported.
+    replayed: dict[str, RowRun] = {}
     next_token: int = 0  # The known token after these, which a draft head reads.
 
 
@@ -107,12 +112,7 @@ class StepPlan(msgspec.Struct):
     # How many drafts each decode may try. Pages are ready for them. Only a step with no chunks has any.
     drafts: list[int] = []
     chunks: list[Chunk] = []
-    indexer_tokens: list[int] = []  # Those of the step's tokens whose indexer choices are wanted.
-
-
-def indexer_rows_per_step(row_shape: tuple[int, ...]) -> int:
-    """A plan asks for at most this many, and one more for each sequence or draft."""
-    return _INDEXER_STEP_BYTES // (math.prod(row_shape) * INDEXER_VALUE_BYTES)
+    captured_tokens: dict[str, list[int]] = {}  # For captures that are not cached: the step's tokens that want a row.
 
 
 class TokenMasks(msgspec.Struct):
@@ -147,9 +147,8 @@ class StepResult:
     tokens: list[int]  # One per sample; -1 where the logits were not finite, which ends that sequence alone.
     sample_scores: dict[int, Scores] = field(default_factory=dict)  # By slot.
     chunk_scores: dict[int, Scores] = field(default_factory=dict)  # By slot, for `Chunk.score_ids`.
-    captured: dict[str, np.ndarray] = field(default_factory=dict)  # By host entry: [step tokens, *shape].
+    captured: dict[str, np.ndarray] = field(default_factory=dict)  # [step tokens or `captured_tokens`, *shape]
     distinct_experts: float = 0.0  # In a step that only decodes: the mean over the expert layers.
-    indexer_topk: np.ndarray | None = None  # int32 [indexer_tokens, layers, top_k]
     # In a speculative step: one for each decode. An accepted draft is then one more token and sample of its decode.
     drafts: list[DraftOutcome] = field(default_factory=list)
 
@@ -168,4 +167,4 @@ class ModelFacts:
     sampling_defaults: dict[str, float]
     weight_bytes: int
     experts: int = 0  # Routed, in a layer.
-    indexer_topk_shape: tuple[int, ...] = ()  # Of a token's row. Empty unless requests may ask for it.
+    captures: dict[str, CaptureSpec] = field(default_factory=dict)  # Those that requests may ask for.

@@ -16,7 +16,7 @@ def test_rows_are_valid_base64_of_int32_after_every_piece(monkeypatch, dtype, wi
     monkeypatch.setattr("trunkline.router.log.sample._JOINED_BYTES", joined_bytes)
     rng, limits = random.Random(0), np.iinfo(dtype)
     rows = np.random.default_rng(0).integers(limits.min, limits.max, (60, 1, width)).astype(dtype)
-    encoder, log, added = RowEncoder(), RowLog(), 0
+    encoder, log, added = RowEncoder(), RowLog(joins=True), 0
     while added < len(rows):
         run = rows[added : added + rng.randint(1, 7)]
         shape = {"row_shape": (1, width), "value_bytes": rows.itemsize}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch.distributed as dist
 
+from trunkline.common.captures import INDEXER_TOPK, ROUTED_EXPERTS
 from trunkline.common.settings import Settings
 from trunkline.worker.execution.loader import LoadedModel
 from trunkline.worker.layout import RankInfo
@@ -33,12 +34,14 @@ class Engine:
         self._executor = executor = LoadedModel(Settings(model_path=str(folder), **fixed | flags), rank_info=seat)
         layout = size_cache(executor.states, 1 << 30, executor.settings)
         executor.allocate(layout.pools)
-        self.scheduler = Scheduler(layout, executor.settings, executor.facts.indexer_topk_shape)
+        self.scheduler = Scheduler(layout, executor.settings, executor.facts.captures.values())
 
     def generate(self, prompts, count, *, score_prompts=False, preempt_every=None, indexer_starts=(), samplings=()):
-        """`indexer_starts` and `samplings` give the first requests their `indexer_topk_start` and `sampling`."""
+        """`indexer_starts` and `samplings` give the first requests their start of `indexer_topk` and `sampling`."""
         answers = [Answer(list(prompt)) for prompt in prompts]
         for number, prompt in enumerate(prompts):
+            starts = {ROUTED_EXPERTS: 0 if self._executor.settings.enable_return_routed_experts else None}
+            starts[INDEXER_TOPK] = indexer_starts[number] if number < len(indexer_starts) else None
             request = SequenceRequest(
                 id=number,
                 packed_ids=array("i", prompt).tobytes(),
@@ -47,8 +50,7 @@ class Engine:
                 sampling=samplings[number] if number < len(samplings) else SamplingParams(temperature=1.0, seed=number),
                 logprobs=LogprobSettings(),
                 logprobs_start=0 if score_prompts else None,
-                routed_experts_start=0 if self._executor.settings.enable_return_routed_experts else None,
-                indexer_topk_start=indexer_starts[number] if number < len(indexer_starts) else None,
+                captures={name: start for name, start in starts.items() if start is not None},
             )
             self.scheduler.submit(request)
         for step in range(1, 10_000):
@@ -80,8 +82,9 @@ class Engine:
             answer.cached_tokens += update.cached_tokens or 0
             answer.logprobs += [value for run in update.logprobs for value in np.frombuffer(run.chosen, np.float32)]
             answer.drafts += [update.drafts] if update.drafts else []
-            answer.routes += update.routed_experts.values if update.routed_experts else b""
-            answer.indexer_topk += update.indexer_topk.values if update.indexer_topk else b""
+            rows = {name: run.values for name, run in update.captures.items()}
+            answer.routes += rows.get(ROUTED_EXPERTS, b"")
+            answer.indexer_topk += rows.get(INDEXER_TOPK, b"")
             answer.preemptions = update.finish.preemptions if update.finish else None
 
 

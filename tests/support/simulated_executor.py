@@ -8,10 +8,12 @@ Tokens, logprobs and routed experts derive from the fingerprint: `undisturbed` g
 from dataclasses import dataclass, field
 
 import numpy as np
+from msgspec.structs import replace
 
+from trunkline.common.captures import CAPTURES, ROUTED_EXPERTS
 from trunkline.common.settings import Settings
 from trunkline.worker.layout import RankInfo
-from trunkline.worker.state import ROUTED_EXPERTS, PagedState, RecurrentState
+from trunkline.worker.state import PagedState, RecurrentState
 from trunkline.worker.step import DraftOutcome, ModelFacts, Scores, StepPlan, StepResult
 
 VOCAB_SIZE = 50
@@ -103,6 +105,8 @@ class SimulatedExecutor:
     def __init__(self, states, settings, budget=1 << 30, rank_info=None):
         self.states, self.settings, self.budget, self.rank_info = states, settings, budget, rank_info or RankInfo()
         self.facts = ModelFacts("simulated", ("Simulated",), VOCAB_SIZE, (0,), {"top_p": 0.5}, 123, experts=256)
+        if ROUTES in states:
+            self.facts.captures[ROUTED_EXPERTS] = replace(CAPTURES[ROUTED_EXPERTS], shape=(2, 2), dtype="uint8")
         self.kernel_choices = {"attention": "simulated"}
         self.slots = {}
         self.memory = {}  # By (pool, page, row).
@@ -249,9 +253,12 @@ class SimulatedExecutor:
 
 
 def _replayed(chunk):
-    rows = [chunk.routes[offset : offset + 4] for offset in range(0, len(chunk.routes), 4)]
-    assert 0 <= chunk.routes_offset <= len(chunk.token_ids) - len(rows)
-    return enumerate(rows, chunk.start + chunk.routes_offset)
+    if not (run := chunk.replayed.get(ROUTED_EXPERTS)):
+        return []
+    assert (
+        chunk.start <= run.start <= chunk.start + len(chunk.token_ids) - run.count and len(run.values) == 4 * run.count
+    )
+    return [(run.start + row, run.values[4 * row : 4 * row + 4]) for row in range(run.count)]
 
 
 def _scores(slot, prints, tokens):

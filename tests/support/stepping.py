@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from trunkline.common.captures import ROUTED_EXPERTS
 from trunkline.common.settings import Settings
 from trunkline.worker.execution.loader import LoadedModel
-from trunkline.worker.state import ROUTED_EXPERTS, Pool
+from trunkline.worker.state import Pool
 from trunkline.worker.step import Chunk, LogprobSettings, NewSequence, PageWrite, SamplingParams, StepPlan
 
 PAGES_PER_SLOT = 16

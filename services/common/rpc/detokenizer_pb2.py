@@ -27,7 +27,7 @@ from trunkline.common.rpc import tokenizer_pb2 as trunkline_dot_common_dot_rpc_d
 from trunkline.common.rpc import worker_pb2 as trunkline_dot_common_dot_rpc_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&trunkline/common/rpc/detokenizer.proto\x12\x0ctrunkline.v1\x1a#trunkline/common/rpc/rollouts.proto\x1a$trunkline/common/rpc/tokenizer.proto\x1a!trunkline/common/rpc/worker.proto\"v\n\x10\x44\x65tokenizerInput\x12\x16\n\x0eworker_address\x18\x01 \x01(\t\x12\x11\n\tworker_id\x18\x04 \x01(\t\x12(\n\x06submit\x18\x02 \x03(\x0b\x32\x18.trunkline.v1.Submission\x12\r\n\x05\x61\x62ort\x18\x03 \x03(\x04\"\xcc\x01\n\nSubmission\x12(\n\x08sequence\x18\x01 \x01(\x0b\x32\x16.trunkline.v1.Sequence\x12\'\n\x04text\x18\x02 \x01(\x0b\x32\x19.trunkline.v1.TextOptions\x12\r\n\x05group\x18\x03 \x01(\x04\x12\x1b\n\x13routed_experts_tail\x18\x04 \x01(\x0c\x12$\n\x06markup\x18\x05 \x01(\x0b\x32\x14.trunkline.v1.Markup\x12\x19\n\x11indexer_topk_tail\x18\x06 \x01(\x0c\"\xb4\x01\n\x06Markup\x12\x18\n\x10reasoning_parser\x18\x01 \x01(\t\x12\x18\n\x10tool_call_parser\x18\x02 \x01(\t\x12&\n\x07opening\x18\x03 \x01(\x0e\x32\x15.trunkline.v1.Opening\x12\x1b\n\x13separates_reasoning\x18\x04 \x01(\x08\x12\x1c\n\x14parameter_types_json\x18\x05 \x01(\x0c\x12\x13\n\x0bsingle_call\x18\x06 \x01(\x08\"\x98\x01\n\x0bTextOptions\x12\x14\n\x0cstop_strings\x18\x01 \x03(\t\x12\x15\n\rstop_patterns\x18\x02 \x03(\t\x12\x11\n\tkeep_stop\x18\x03 \x01(\x08\x12\x1b\n\x13skip_special_tokens\x18\x04 \x01(\x08\x12\x16\n\x0espell_logprobs\x18\x05 \x01(\x08\x12\x14\n\x0cstarts_reply\x18\x06 \x01(\x08\"\xbf\x01\n\x11\x44\x65tokenizerOutput\x12\x0f\n\x07handles\x18\x01 \x03(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\r\n\x05texts\x18\x03 \x03(\t\x12+\n\x07updates\x18\x04 \x03(\x0b\x32\x1a.trunkline.v1.SampleUpdate\x12%\n\x04\x65nds\x18\x05 \x03(\x0b\x32\x17.trunkline.v1.SampleEnd\x12#\n\x06\x61sides\x18\x06 \x03(\x0b\x32\x13.trunkline.v1.Aside\"h\n\x05\x41side\x12\x0b\n\x03row\x18\x01 \x01(\r\x12\x11\n\treasoning\x18\x02 \x01(\t\x12%\n\x05\x63\x61lls\x18\x03 \x03(\x0b\x32\x16.trunkline.v1.ToolCall\x12\x18\n\x10reasoning_tokens\x18\x04 \x01(\r\"+\n\x08ToolCall\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\targuments\x18\x02 \x01(\t\"\x95\x03\n\x0cSampleUpdate\x12\x0e\n\x06handle\x18\x01 \x01(\x04\x12\x1a\n\rcached_tokens\x18\x02 \x01(\rH\x00\x88\x01\x01\x12(\n\x08logprobs\x18\x03 \x03(\x0b\x32\x16.trunkline.v1.Logprobs\x12)\n\tspellings\x18\x04 \x03(\x0b\x32\x16.trunkline.v1.Spelling\x12\x31\n\x0erouted_experts\x18\x05 \x01(\x0b\x32\x19.trunkline.v1.EncodedRows\x12\x15\n\rqueue_seconds\x18\x06 \x01(\x02\x12\x14\n\x07\x64p_rank\x18\x07 \x01(\rH\x01\x88\x01\x01\x12/\n\x0cindexer_topk\x18\x08 \x01(\x0b\x32\x19.trunkline.v1.EncodedRows\x12)\n\x07weights\x18\t \x01(\x0b\x32\x18.trunkline.v1.WeightsTag\x12*\n\x06\x64rafts\x18\n \x01(\x0b\x32\x1a.trunkline.v1.DraftOutcomeB\x10\n\x0e_cached_tokensB\n\n\x08_dp_rank\";\n\x08Spelling\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0c\n\x04utf8\x18\x02 \x01(\x0c\x12\x0f\n\x07skipped\x18\x03 \x01(\x08\",\n\x0b\x45ncodedRows\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12\x0e\n\x06\x62\x61se64\x18\x02 \x01(\x0c\"\x9f\x01\n\tSampleEnd\x12\x0e\n\x06handle\x18\x01 \x01(\x04\x12$\n\x06\x66inish\x18\x02 \x01(\x0b\x32\x14.trunkline.v1.Finish\x12\x19\n\x0cmatched_text\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x0c\n\x04text\x18\x04 \x01(\t\x12\"\n\x05\x61side\x18\x05 \x01(\x0b\x32\x13.trunkline.v1.AsideB\x0f\n\r_matched_text2Z\n\x0b\x44\x65tokenizer\x12K\n\x04Lane\x12\x1e.trunkline.v1.DetokenizerInput\x1a\x1f.trunkline.v1.DetokenizerOutput(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&trunkline/common/rpc/detokenizer.proto\x12\x0ctrunkline.v1\x1a#trunkline/common/rpc/rollouts.proto\x1a$trunkline/common/rpc/tokenizer.proto\x1a!trunkline/common/rpc/worker.proto\"v\n\x10\x44\x65tokenizerInput\x12\x16\n\x0eworker_address\x18\x01 \x01(\t\x12\x11\n\tworker_id\x18\x04 \x01(\t\x12(\n\x06submit\x18\x02 \x03(\x0b\x32\x18.trunkline.v1.Submission\x12\r\n\x05\x61\x62ort\x18\x03 \x03(\x04\"\xfe\x01\n\nSubmission\x12(\n\x08sequence\x18\x01 \x01(\x0b\x32\x16.trunkline.v1.Sequence\x12\'\n\x04text\x18\x02 \x01(\x0b\x32\x19.trunkline.v1.TextOptions\x12\r\n\x05group\x18\x03 \x01(\x04\x12\x1b\n\x13routed_experts_tail\x18\x04 \x01(\x0c\x12$\n\x06markup\x18\x05 \x01(\x0b\x32\x14.trunkline.v1.Markup\x12\x19\n\x11indexer_topk_tail\x18\x06 \x01(\x0c\x12\x30\n\rcapture_tails\x18\x07 \x03(\x0b\x32\x19.trunkline.v1.EncodedRows\"\xb4\x01\n\x06Markup\x12\x18\n\x10reasoning_parser\x18\x01 \x01(\t\x12\x18\n\x10tool_call_parser\x18\x02 \x01(\t\x12&\n\x07opening\x18\x03 \x01(\x0e\x32\x15.trunkline.v1.Opening\x12\x1b\n\x13separates_reasoning\x18\x04 \x01(\x08\x12\x1c\n\x14parameter_types_json\x18\x05 \x01(\x0c\x12\x13\n\x0bsingle_call\x18\x06 \x01(\x08\"\x98\x01\n\x0bTextOptions\x12\x14\n\x0cstop_strings\x18\x01 \x03(\t\x12\x15\n\rstop_patterns\x18\x02 \x03(\t\x12\x11\n\tkeep_stop\x18\x03 \x01(\x08\x12\x1b\n\x13skip_special_tokens\x18\x04 \x01(\x08\x12\x16\n\x0espell_logprobs\x18\x05 \x01(\x08\x12\x14\n\x0cstarts_reply\x18\x06 \x01(\x08\"\xbf\x01\n\x11\x44\x65tokenizerOutput\x12\x0f\n\x07handles\x18\x01 \x03(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\r\n\x05texts\x18\x03 \x03(\t\x12+\n\x07updates\x18\x04 \x03(\x0b\x32\x1a.trunkline.v1.SampleUpdate\x12%\n\x04\x65nds\x18\x05 \x03(\x0b\x32\x17.trunkline.v1.SampleEnd\x12#\n\x06\x61sides\x18\x06 \x03(\x0b\x32\x13.trunkline.v1.Aside\"h\n\x05\x41side\x12\x0b\n\x03row\x18\x01 \x01(\r\x12\x11\n\treasoning\x18\x02 \x01(\t\x12%\n\x05\x63\x61lls\x18\x03 \x03(\x0b\x32\x16.trunkline.v1.ToolCall\x12\x18\n\x10reasoning_tokens\x18\x04 \x01(\r\"+\n\x08ToolCall\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\targuments\x18\x02 \x01(\t\"\xc2\x03\n\x0cSampleUpdate\x12\x0e\n\x06handle\x18\x01 \x01(\x04\x12\x1a\n\rcached_tokens\x18\x02 \x01(\rH\x00\x88\x01\x01\x12(\n\x08logprobs\x18\x03 \x03(\x0b\x32\x16.trunkline.v1.Logprobs\x12)\n\tspellings\x18\x04 \x03(\x0b\x32\x16.trunkline.v1.Spelling\x12\x31\n\x0erouted_experts\x18\x05 \x01(\x0b\x32\x19.trunkline.v1.EncodedRows\x12\x15\n\rqueue_seconds\x18\x06 \x01(\x02\x12\x14\n\x07\x64p_rank\x18\x07 \x01(\rH\x01\x88\x01\x01\x12/\n\x0cindexer_topk\x18\x08 \x01(\x0b\x32\x19.trunkline.v1.EncodedRows\x12)\n\x07weights\x18\t \x01(\x0b\x32\x18.trunkline.v1.WeightsTag\x12*\n\x06\x64rafts\x18\n \x01(\x0b\x32\x1a.trunkline.v1.DraftOutcome\x12+\n\x08\x63\x61ptures\x18\x0b \x03(\x0b\x32\x19.trunkline.v1.EncodedRowsB\x10\n\x0e_cached_tokensB\n\n\x08_dp_rank\";\n\x08Spelling\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0c\n\x04utf8\x18\x02 \x01(\x0c\x12\x0f\n\x07skipped\x18\x03 \x01(\x08\":\n\x0b\x45ncodedRows\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12\x0e\n\x06\x62\x61se64\x18\x02 \x01(\x0c\x12\x0c\n\x04name\x18\x03 \x01(\t\"\x9f\x01\n\tSampleEnd\x12\x0e\n\x06handle\x18\x01 \x01(\x04\x12$\n\x06\x66inish\x18\x02 \x01(\x0b\x32\x14.trunkline.v1.Finish\x12\x19\n\x0cmatched_text\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x0c\n\x04text\x18\x04 \x01(\t\x12\"\n\x05\x61side\x18\x05 \x01(\x0b\x32\x13.trunkline.v1.AsideB\x0f\n\r_matched_text2Z\n\x0b\x44\x65tokenizer\x12K\n\x04Lane\x12\x1e.trunkline.v1.DetokenizerInput\x1a\x1f.trunkline.v1.DetokenizerOutput(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,25 +37,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DETOKENIZERINPUT']._serialized_start=166
   _globals['_DETOKENIZERINPUT']._serialized_end=284
   _globals['_SUBMISSION']._serialized_start=287
-  _globals['_SUBMISSION']._serialized_end=491
-  _globals['_MARKUP']._serialized_start=494
-  _globals['_MARKUP']._serialized_end=674
-  _globals['_TEXTOPTIONS']._serialized_start=677
-  _globals['_TEXTOPTIONS']._serialized_end=829
-  _globals['_DETOKENIZEROUTPUT']._serialized_start=832
-  _globals['_DETOKENIZEROUTPUT']._serialized_end=1023
-  _globals['_ASIDE']._serialized_start=1025
-  _globals['_ASIDE']._serialized_end=1129
-  _globals['_TOOLCALL']._serialized_start=1131
-  _globals['_TOOLCALL']._serialized_end=1174
-  _globals['_SAMPLEUPDATE']._serialized_start=1177
-  _globals['_SAMPLEUPDATE']._serialized_end=1582
-  _globals['_SPELLING']._serialized_start=1584
-  _globals['_SPELLING']._serialized_end=1643
-  _globals['_ENCODEDROWS']._serialized_start=1645
-  _globals['_ENCODEDROWS']._serialized_end=1689
-  _globals['_SAMPLEEND']._serialized_start=1692
-  _globals['_SAMPLEEND']._serialized_end=1851
-  _globals['_DETOKENIZER']._serialized_start=1853
-  _globals['_DETOKENIZER']._serialized_end=1943
+  _globals['_SUBMISSION']._serialized_end=541
+  _globals['_MARKUP']._serialized_start=544
+  _globals['_MARKUP']._serialized_end=724
+  _globals['_TEXTOPTIONS']._serialized_start=727
+  _globals['_TEXTOPTIONS']._serialized_end=879
+  _globals['_DETOKENIZEROUTPUT']._serialized_start=882
+  _globals['_DETOKENIZEROUTPUT']._serialized_end=1073
+  _globals['_ASIDE']._serialized_start=1075
+  _globals['_ASIDE']._serialized_end=1179
+  _globals['_TOOLCALL']._serialized_start=1181
+  _globals['_TOOLCALL']._serialized_end=1224
+  _globals['_SAMPLEUPDATE']._serialized_start=1227
+  _globals['_SAMPLEUPDATE']._serialized_end=1677
+  _globals['_SPELLING']._serialized_start=1679
+  _globals['_SPELLING']._serialized_end=1738
+  _globals['_ENCODEDROWS']._serialized_start=1740
+  _globals['_ENCODEDROWS']._serialized_end=1798
+  _globals['_SAMPLEEND']._serialized_start=1801
+  _globals['_SAMPLEEND']._serialized_end=1960
+  _globals['_DETOKENIZER']._serialized_start=1962
+  _globals['_DETOKENIZER']._serialized_end=2052
 # @@protoc_insertion_point(module_scope)

@@ -22,20 +22,22 @@ class DetokenizerInput(_message.Message):
     def __init__(self, worker_address: _Optional[str] = ..., worker_id: _Optional[str] = ..., submit: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., abort: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Submission(_message.Message):
-    __slots__ = ("sequence", "text", "group", "routed_experts_tail", "markup", "indexer_topk_tail")
+    __slots__ = ("sequence", "text", "group", "routed_experts_tail", "markup", "indexer_topk_tail", "capture_tails")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
     ROUTED_EXPERTS_TAIL_FIELD_NUMBER: _ClassVar[int]
     MARKUP_FIELD_NUMBER: _ClassVar[int]
     INDEXER_TOPK_TAIL_FIELD_NUMBER: _ClassVar[int]
+    CAPTURE_TAILS_FIELD_NUMBER: _ClassVar[int]
     sequence: _worker_pb2.Sequence
     text: TextOptions
     group: int
     routed_experts_tail: bytes
     markup: Markup
     indexer_topk_tail: bytes
-    def __init__(self, sequence: _Optional[_Union[_worker_pb2.Sequence, _Mapping]] = ..., text: _Optional[_Union[TextOptions, _Mapping]] = ..., group: _Optional[int] = ..., routed_experts_tail: _Optional[bytes] = ..., markup: _Optional[_Union[Markup, _Mapping]] = ..., indexer_topk_tail: _Optional[bytes] = ...) -> None: ...
+    capture_tails: _containers.RepeatedCompositeFieldContainer[EncodedRows]
+    def __init__(self, sequence: _Optional[_Union[_worker_pb2.Sequence, _Mapping]] = ..., text: _Optional[_Union[TextOptions, _Mapping]] = ..., group: _Optional[int] = ..., routed_experts_tail: _Optional[bytes] = ..., markup: _Optional[_Union[Markup, _Mapping]] = ..., indexer_topk_tail: _Optional[bytes] = ..., capture_tails: _Optional[_Iterable[_Union[EncodedRows, _Mapping]]] = ...) -> None: ...
 
 class Markup(_message.Message):
     __slots__ = ("reasoning_parser", "tool_call_parser", "opening", "separates_reasoning", "parameter_types_json", "single_call")
@@ -106,7 +108,7 @@ class ToolCall(_message.Message):
     def __init__(self, name: _Optional[str] = ..., arguments: _Optional[str] = ...) -> None: ...
 
 class SampleUpdate(_message.Message):
-    __slots__ = ("handle", "cached_tokens", "logprobs", "spellings", "routed_experts", "queue_seconds", "dp_rank", "indexer_topk", "weights", "drafts")
+    __slots__ = ("handle", "cached_tokens", "logprobs", "spellings", "routed_experts", "queue_seconds", "dp_rank", "indexer_topk", "weights", "drafts", "captures")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
@@ -117,6 +119,7 @@ class SampleUpdate(_message.Message):
     INDEXER_TOPK_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     DRAFTS_FIELD_NUMBER: _ClassVar[int]
+    CAPTURES_FIELD_NUMBER: _ClassVar[int]
     handle: int
     cached_tokens: int
     logprobs: _containers.RepeatedCompositeFieldContainer[_worker_pb2.Logprobs]
@@ -127,7 +130,8 @@ class SampleUpdate(_message.Message):
     indexer_topk: EncodedRows
     weights: _rollouts_pb2.WeightsTag
     drafts: _worker_pb2.DraftOutcome
-    def __init__(self, handle: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., logprobs: _Optional[_Iterable[_Union[_worker_pb2.Logprobs, _Mapping]]] = ..., spellings: _Optional[_Iterable[_Union[Spelling, _Mapping]]] = ..., routed_experts: _Optional[_Union[EncodedRows, _Mapping]] = ..., queue_seconds: _Optional[float] = ..., dp_rank: _Optional[int] = ..., indexer_topk: _Optional[_Union[EncodedRows, _Mapping]] = ..., weights: _Optional[_Union[_rollouts_pb2.WeightsTag, _Mapping]] = ..., drafts: _Optional[_Union[_worker_pb2.DraftOutcome, _Mapping]] = ...) -> None: ...
+    captures: _containers.RepeatedCompositeFieldContainer[EncodedRows]
+    def __init__(self, handle: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., logprobs: _Optional[_Iterable[_Union[_worker_pb2.Logprobs, _Mapping]]] = ..., spellings: _Optional[_Iterable[_Union[Spelling, _Mapping]]] = ..., routed_experts: _Optional[_Union[EncodedRows, _Mapping]] = ..., queue_seconds: _Optional[float] = ..., dp_rank: _Optional[int] = ..., indexer_topk: _Optional[_Union[EncodedRows, _Mapping]] = ..., weights: _Optional[_Union[_rollouts_pb2.WeightsTag, _Mapping]] = ..., drafts: _Optional[_Union[_worker_pb2.DraftOutcome, _Mapping]] = ..., captures: _Optional[_Iterable[_Union[EncodedRows, _Mapping]]] = ...) -> None: ...
 
 class Spelling(_message.Message):
     __slots__ = ("token_id", "utf8", "skipped")
@@ -140,12 +144,14 @@ class Spelling(_message.Message):
     def __init__(self, token_id: _Optional[int] = ..., utf8: _Optional[bytes] = ..., skipped: _Optional[bool] = ...) -> None: ...
 
 class EncodedRows(_message.Message):
-    __slots__ = ("count", "base64")
+    __slots__ = ("count", "base64", "name")
     COUNT_FIELD_NUMBER: _ClassVar[int]
     BASE64_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
     count: int
     base64: bytes
-    def __init__(self, count: _Optional[int] = ..., base64: _Optional[bytes] = ...) -> None: ...
+    name: str
+    def __init__(self, count: _Optional[int] = ..., base64: _Optional[bytes] = ..., name: _Optional[str] = ...) -> None: ...
 
 class SampleEnd(_message.Message):
     __slots__ = ("handle", "finish", "matched_text", "text", "aside")

@@ -28,7 +28,7 @@ class WorkerInput(_message.Message):
     def __init__(self, submit: _Optional[_Iterable[_Union[Sequence, _Mapping]]] = ..., abort: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Sequence(_message.Message):
-    __slots__ = ("handle", "request_id", "prompt_ids", "output_ids", "sampling", "logprobs", "routed_experts_start", "cache_salt", "priority", "grammar", "dp_rank", "reported_routed_experts", "indexer_topk_start", "routes_weights_id", "prefill", "request_key", "request_size")
+    __slots__ = ("handle", "request_id", "prompt_ids", "output_ids", "sampling", "logprobs", "routed_experts_start", "cache_salt", "priority", "grammar", "dp_rank", "reported_routed_experts", "indexer_topk_start", "routes_weights_id", "prefill", "request_key", "request_size", "captures")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -46,6 +46,7 @@ class Sequence(_message.Message):
     PREFILL_FIELD_NUMBER: _ClassVar[int]
     REQUEST_KEY_FIELD_NUMBER: _ClassVar[int]
     REQUEST_SIZE_FIELD_NUMBER: _ClassVar[int]
+    CAPTURES_FIELD_NUMBER: _ClassVar[int]
     handle: int
     request_id: str
     prompt_ids: bytes
@@ -63,7 +64,8 @@ class Sequence(_message.Message):
     prefill: PrefillPartner
     request_key: int
     request_size: int
-    def __init__(self, handle: _Optional[int] = ..., request_id: _Optional[str] = ..., prompt_ids: _Optional[bytes] = ..., output_ids: _Optional[bytes] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., logprobs: _Optional[_Union[LogprobOptions, _Mapping]] = ..., routed_experts_start: _Optional[int] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., grammar: _Optional[str] = ..., dp_rank: _Optional[int] = ..., reported_routed_experts: _Optional[bytes] = ..., indexer_topk_start: _Optional[int] = ..., routes_weights_id: _Optional[str] = ..., prefill: _Optional[_Union[PrefillPartner, _Mapping]] = ..., request_key: _Optional[int] = ..., request_size: _Optional[int] = ...) -> None: ...
+    captures: _containers.RepeatedCompositeFieldContainer[Rows]
+    def __init__(self, handle: _Optional[int] = ..., request_id: _Optional[str] = ..., prompt_ids: _Optional[bytes] = ..., output_ids: _Optional[bytes] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., logprobs: _Optional[_Union[LogprobOptions, _Mapping]] = ..., routed_experts_start: _Optional[int] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., grammar: _Optional[str] = ..., dp_rank: _Optional[int] = ..., reported_routed_experts: _Optional[bytes] = ..., indexer_topk_start: _Optional[int] = ..., routes_weights_id: _Optional[str] = ..., prefill: _Optional[_Union[PrefillPartner, _Mapping]] = ..., request_key: _Optional[int] = ..., request_size: _Optional[int] = ..., captures: _Optional[_Iterable[_Union[Rows, _Mapping]]] = ...) -> None: ...
 
 class PrefillPartner(_message.Message):
     __slots__ = ("worker_id", "address", "threshold")
@@ -137,7 +139,7 @@ class WorkerOutput(_message.Message):
     def __init__(self, handles: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., updates: _Optional[_Iterable[_Union[SequenceUpdate, _Mapping]]] = ...) -> None: ...
 
 class SequenceUpdate(_message.Message):
-    __slots__ = ("handle", "cached_tokens", "logprobs", "routed_experts", "finish", "queue_seconds", "dp_rank", "indexer_topk", "weights", "drafts")
+    __slots__ = ("handle", "cached_tokens", "logprobs", "routed_experts", "finish", "queue_seconds", "dp_rank", "indexer_topk", "weights", "drafts", "captures")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
@@ -148,6 +150,7 @@ class SequenceUpdate(_message.Message):
     INDEXER_TOPK_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     DRAFTS_FIELD_NUMBER: _ClassVar[int]
+    CAPTURES_FIELD_NUMBER: _ClassVar[int]
     handle: int
     cached_tokens: int
     logprobs: _containers.RepeatedCompositeFieldContainer[Logprobs]
@@ -158,7 +161,8 @@ class SequenceUpdate(_message.Message):
     indexer_topk: Rows
     weights: _rollouts_pb2.WeightsTag
     drafts: DraftOutcome
-    def __init__(self, handle: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., routed_experts: _Optional[_Union[Rows, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., queue_seconds: _Optional[float] = ..., dp_rank: _Optional[int] = ..., indexer_topk: _Optional[_Union[Rows, _Mapping]] = ..., weights: _Optional[_Union[_rollouts_pb2.WeightsTag, _Mapping]] = ..., drafts: _Optional[_Union[DraftOutcome, _Mapping]] = ...) -> None: ...
+    captures: _containers.RepeatedCompositeFieldContainer[Rows]
+    def __init__(self, handle: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., routed_experts: _Optional[_Union[Rows, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., queue_seconds: _Optional[float] = ..., dp_rank: _Optional[int] = ..., indexer_topk: _Optional[_Union[Rows, _Mapping]] = ..., weights: _Optional[_Union[_rollouts_pb2.WeightsTag, _Mapping]] = ..., drafts: _Optional[_Union[DraftOutcome, _Mapping]] = ..., captures: _Optional[_Iterable[_Union[Rows, _Mapping]]] = ...) -> None: ...
 
 class DraftOutcome(_message.Message):
     __slots__ = ("proposed", "accepted")
@@ -183,18 +187,20 @@ class Logprobs(_message.Message):
     def __init__(self, start: _Optional[int] = ..., chosen: _Optional[_Iterable[float]] = ..., top_ids: _Optional[_Iterable[int]] = ..., top: _Optional[_Iterable[float]] = ..., probed: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Rows(_message.Message):
-    __slots__ = ("start", "count", "row_shape", "value_bytes", "values")
+    __slots__ = ("start", "count", "row_shape", "value_bytes", "values", "name")
     START_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     ROW_SHAPE_FIELD_NUMBER: _ClassVar[int]
     VALUE_BYTES_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
     start: int
     count: int
     row_shape: _containers.RepeatedScalarFieldContainer[int]
     value_bytes: int
     values: bytes
-    def __init__(self, start: _Optional[int] = ..., count: _Optional[int] = ..., row_shape: _Optional[_Iterable[int]] = ..., value_bytes: _Optional[int] = ..., values: _Optional[bytes] = ...) -> None: ...
+    name: str
+    def __init__(self, start: _Optional[int] = ..., count: _Optional[int] = ..., row_shape: _Optional[_Iterable[int]] = ..., value_bytes: _Optional[int] = ..., values: _Optional[bytes] = ..., name: _Optional[str] = ...) -> None: ...
 
 class Finish(_message.Message):
     __slots__ = ("kind", "matched_token", "message", "status_code", "preemptions")
@@ -242,7 +248,7 @@ class WorkerDescription(_message.Message):
     def __init__(self, worker_id: _Optional[str] = ..., model: _Optional[_Union[ModelDescription, _Mapping]] = ..., settings_json: _Optional[str] = ..., kernels: _Optional[_Mapping[str, str]] = ..., engines: _Optional[_Iterable[_Union[EngineState, _Mapping]]] = ..., max_queued: _Optional[int] = ..., rollout: _Optional[_Union[_rollouts_pb2.WorkerRollout, _Mapping]] = ..., disaggregation_mode: _Optional[str] = ...) -> None: ...
 
 class ModelDescription(_message.Message):
-    __slots__ = ("model_type", "architectures", "vocab_size", "max_sequence_length", "eos_token_ids", "sampling_defaults", "routed_experts_row_shape", "weight_version", "page_size", "indexer_topk_row_shape")
+    __slots__ = ("model_type", "architectures", "vocab_size", "max_sequence_length", "eos_token_ids", "sampling_defaults", "routed_experts_row_shape", "weight_version", "page_size", "indexer_topk_row_shape", "captures")
     class SamplingDefaultsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -260,6 +266,7 @@ class ModelDescription(_message.Message):
     WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
     PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
     INDEXER_TOPK_ROW_SHAPE_FIELD_NUMBER: _ClassVar[int]
+    CAPTURES_FIELD_NUMBER: _ClassVar[int]
     model_type: str
     architectures: _containers.RepeatedScalarFieldContainer[str]
     vocab_size: int
@@ -270,7 +277,8 @@ class ModelDescription(_message.Message):
     weight_version: str
     page_size: int
     indexer_topk_row_shape: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, model_type: _Optional[str] = ..., architectures: _Optional[_Iterable[str]] = ..., vocab_size: _Optional[int] = ..., max_sequence_length: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ..., routed_experts_row_shape: _Optional[_Iterable[int]] = ..., weight_version: _Optional[str] = ..., page_size: _Optional[int] = ..., indexer_topk_row_shape: _Optional[_Iterable[int]] = ...) -> None: ...
+    captures: _containers.RepeatedCompositeFieldContainer[Rows]
+    def __init__(self, model_type: _Optional[str] = ..., architectures: _Optional[_Iterable[str]] = ..., vocab_size: _Optional[int] = ..., max_sequence_length: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ..., routed_experts_row_shape: _Optional[_Iterable[int]] = ..., weight_version: _Optional[str] = ..., page_size: _Optional[int] = ..., indexer_topk_row_shape: _Optional[_Iterable[int]] = ..., captures: _Optional[_Iterable[_Union[Rows, _Mapping]]] = ...) -> None: ...
 
 class EngineState(_message.Message):
     __slots__ = ("pools", "running", "waiting", "max_running", "token_capacity", "weight_bytes", "cache_bytes", "generation_throughput", "preemptions", "decode_steps", "decode_tokens", "decode_distinct_experts", "steps", "verifications", "proposed_drafts", "accepted_drafts")

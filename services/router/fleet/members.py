@@ -11,6 +11,7 @@ import grpc
 from google.protobuf.message import DecodeError
 from redis.asyncio import Redis
 
+from trunkline.common.captures import OWN_FIELDS
 from trunkline.common.fleet import store
 from trunkline.common.grpc_support import open_channel
 from trunkline.common.rpc.member_pb2 import GetLeaseRequest, Lease
@@ -50,8 +51,9 @@ class Member:
         self.recent_samples = 0.0  # The decaying peak of `samples`.
         # A worker's limits, kept here since routing reads them for every request.
         self.max_sequence_length = lease.worker.model.max_sequence_length
-        self.records_experts = bool(lease.worker.model.routed_experts_row_shape)
-        self.indexer_topk_row_shape = tuple(lease.worker.model.indexer_topk_row_shape)
+        shapes = {name: getattr(lease.worker.model, f"{name}_row_shape") for name in OWN_FIELDS}
+        shapes |= {rows.name: rows.row_shape for rows in lease.worker.model.captures}
+        self.capture_shapes = {name: tuple(shape) for name, shape in shapes.items() if shape}
         self.disaggregation_mode = lease.worker.disaggregation_mode
         self._on_change = on_change
         self._stub = MemberStub(self.channel)

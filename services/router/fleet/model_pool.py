@@ -163,7 +163,7 @@ class ModelPool:
 
     def _describe_model(self, workers: list[Member]) -> Model:
         assert self.reference_lease is not None
-        model = max(workers, key=lambda worker: worker.records_experts).lease.worker.model
+        model = workers[0].lease.worker.model
         eos_ids = (*model.eos_token_ids, *self._tokenizer.eos_token_ids)
         return Model(
             name=self.model_name,
@@ -172,8 +172,7 @@ class ModelPool:
             bos_token_id=self._tokenizer.bos_token_id if self._tokenizer.HasField("bos_token_id") else None,
             eos_token_ids=frozenset(token for token in eos_ids if token < model.vocab_size),
             sampling_defaults=dict(model.sampling_defaults),
-            routed_experts_row_shape=tuple(model.routed_experts_row_shape),
-            indexer_topk_row_shape=max(worker.indexer_topk_row_shape for worker in workers),
+            capture_shapes={name: shape for worker in workers for name, shape in worker.capture_shapes.items()},
             weight_version=model.weight_version,
             has_tokenizer=bool(self.reference_lease.tokenizer_fingerprint),
             reasoning_parser=self._tokenizer.reasoning_parser,

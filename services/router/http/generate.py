@@ -173,7 +173,7 @@ class RequestHandler:
                 if request.stream:
                     return await self._stream(generation, reply)
                 await _wait_for_end(generation, reply)
-                if generation.samples[0].indexer_topk is not None:  # Its memory stays reserved until it is sent.
+                if generation.samples[0].reserved_captures:  # Their memory stays reserved until they are sent.
                     return await self._send_whole(generation, reply)
             await self._send_whole(generation, reply)
         except Exception as error:

@@ -1,7 +1,7 @@
-"""Reserves memory for a request's `indexer_topk` before it runs, since that can take gigabytes."""
+"""Reserves memory for a request's uncached captures before it runs, since they can take gigabytes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from trunkline.router.errors import RequestError, UnavailableError
@@ -16,17 +16,17 @@ class CaptureBudget:
         self._free = mib * 2**20
 
     @contextmanager
-    def reserved(self, samples: list[Sample], row_shape: tuple[int, ...]) -> Iterator[None]:
-        prompts = [sample.prompt for sample in samples if sample.indexer_topk is not None]
-        rows = sum(prompt.length + prompt.max_new_tokens - 1 for prompt in prompts)
-        size = rows * math.prod(row_shape) * _VALUE_BYTES * 4 // 3
+    def reserved(self, samples: list[Sample], shapes: Mapping[str, tuple[int, ...]]) -> Iterator[None]:
+        wanted = [(sample.prompt, name) for sample in samples for name in sample.reserved_captures]
+        values = sum((prompt.length + prompt.max_new_tokens - 1) * math.prod(shapes[name]) for prompt, name in wanted)
+        size = values * _VALUE_BYTES * 4 // 3
         if size > self._mib * 2**20:
             raise RequestError(
-                f"return_indexer_topk could take {math.ceil(size / 2**20)} MiB for this request's prompts and longest "
-                f"outputs, and --max-indexer-topk-mib is {self._mib}; ask for fewer tokens"
+                f"return_{wanted[0][1]} could take {math.ceil(size / 2**20)} MiB for this request's prompts and "
+                f"longest outputs, and --max-indexer-topk-mib is {self._mib}; ask for fewer tokens"
             )
         if size > self._free:
-            raise UnavailableError("other requests use the memory for return_indexer_topk; try again soon")
+            raise UnavailableError(f"other requests use the memory for return_{wanted[0][1]}; try again soon")
         self._free -= size
         try:
             yield

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 import xxhash
 
+from trunkline.common.captures import CAPTURES, OWN_FIELDS, ROUTED_EXPERTS, rows_in
 from trunkline.common.rpc.detokenizer_pb2 import Aside, EncodedRows, Markup, SampleEnd, SampleUpdate, Submission
 from trunkline.common.rpc.worker_pb2 import FINISH_KIND_ABORT, LogprobOptions, Logprobs, Sequence
 from trunkline.common.token_ids import ID_BYTES, pack_ids
@@ -33,7 +34,7 @@ class AdmittedPrompt:
     ids: bytes  # Packed.
     max_new_tokens: int
     seed: int
-    routed_experts_start: int | None
+    captures: dict[str, int]  # The first position of each.
     echo: str
     arrived_at: float
     spellings: dict[int, bytes]  # The bytes of each token in the request's logprobs. All its prompts share one.
@@ -116,32 +117,36 @@ class LogprobLog:
 class RowLog:
     """Captured rows as one base64 text, kept in pieces. One growing buffer would be copied again and again."""
 
-    def __init__(self) -> None:
-        self.count = 0
-        self._pieces = [b""]
+    def __init__(self, joins: bool) -> None:
+        """Unless it `joins` short pieces, it keeps the gRPC messages: a prompt's large rows take seconds to copy."""
+        self.count, self._joins = 0, joins
+        self._pieces: list[bytes | EncodedRows] = [b""]
 
     @property
     def tail(self) -> bytes:
-        return self._pieces[-1][-4:]
+        return _text(self._pieces[-1])[-4:]
 
     def extend(self, rows: EncodedRows) -> None:
-        last, text = self._pieces.pop(), rows.base64
-        if last.endswith(b"="):
-            last = last[:-4]
-        self._pieces += [last, text] if last and len(last) + len(text) > _JOINED_BYTES else [last + text]
         self.count += rows.count
+        piece, last = rows.base64 if self._joins else rows, self._pieces[-1]
+        if isinstance(piece, bytes) and isinstance(last, bytes) and len(last) + len(piece) <= _JOINED_BYTES:
+            self._pieces[-1] = _unpadded(last) + piece
+        else:
+            self._pieces.append(piece)
 
     def pieces(self) -> Iterator[bytes]:
-        return iter(self._pieces)
+        yield from filter(None, map(_unpadded, map(_text, self._pieces[:-1])))
+        yield _text(self._pieces[-1])
 
     def last_rows(self, max_bytes: int) -> bytes:
         """The last whole rows that fit in `max_bytes`, decoded."""
         if not self.count:
             return b""
-        size = sum(map(len, self._pieces)) // 4 * 3 - self.tail.count(b"=")
+        pieces = list(self.pieces())
+        size = sum(map(len, pieces)) // 4 * 3 - self.tail.count(b"=")
         wanted = missing = min(size, max_bytes - max_bytes % (size // self.count))
         decoded = []
-        for piece in reversed(self._pieces):
+        for piece in reversed(pieces):
             if missing <= 0:
                 break
             decoded.append(base64.b64decode(piece))
@@ -149,25 +154,13 @@ class RowLog:
         return b"".join(reversed(decoded))[-wanted:]
 
 
-class RowPieces:
-    """Like `RowLog`, but keeps the gRPC messages. A prompt's rows arrive together, and could take seconds to copy."""
+def _text(piece: bytes | EncodedRows) -> bytes:
+    return piece if isinstance(piece, bytes) else piece.base64
 
-    def __init__(self) -> None:
-        self.count = 0
-        self._pieces: list[EncodedRows] = []
 
-    @property
-    def tail(self) -> bytes:
-        return self._pieces[-1].base64[-4:] if self._pieces else b""
-
-    def extend(self, rows: EncodedRows) -> None:
-        self._pieces.append(rows)
-        self.count += rows.count
-
-    def pieces(self) -> Iterator[bytes]:
-        for piece in self._pieces:
-            text = piece.base64
-            yield text[:-4] if text.endswith(b"=") and piece is not self._pieces[-1] else text
+def _unpadded(text: bytes) -> bytes:
+    """The next piece encodes a padded last group again."""
+    return text[:-4] if text.endswith(b"=") else text
 
 
 class OutputPart(NamedTuple):
@@ -198,8 +191,8 @@ class Sample:
         self.acceptance = Acceptance()
         wanted = prompt.params.logprobs
         self.logprobs = LogprobLog(wanted.top_count, wanted.probe_ids, prompt.spellings) if wanted else None
-        self.routed_experts = None if prompt.routed_experts_start is None else RowLog()
-        self.indexer_topk = RowPieces() if prompt.params.indexer_topk else None
+        self.captures = {name: RowLog(joins=CAPTURES[name].cached) for name in prompt.captures}
+        self.reserved_captures = [name for name in prompt.captures if not CAPTURES[name].cached]  # See `CaptureBudget`.
         self.end: SampleEnd | None = None
         self.first_token_at = self.ended_at = 0.0
 
@@ -241,14 +234,17 @@ class Sample:
                     as_sampled=wanted.as_sampled,
                 )
             )
-        if (rows := self.routed_experts) is not None:
-            submission.sequence.routed_experts_start = (prompt.routed_experts_start or 0) + rows.count
-            submission.sequence.reported_routed_experts = rows.last_rows(_REPLAYED_BYTES)
+        for name, rows in self.captures.items():
+            start = prompt.captures[name] + rows.count
+            if name in OWN_FIELDS:
+                setattr(submission.sequence, f"{name}_start", start)
+                setattr(submission, f"{name}_tail", rows.tail)
+            else:
+                submission.sequence.captures.add(name=name, start=start)
+                submission.capture_tails.add(name=name, base64=rows.tail)
+        if routes := self.captures.get(ROUTED_EXPERTS):
+            submission.sequence.reported_routed_experts = routes.last_rows(_REPLAYED_BYTES)
             submission.sequence.routes_weights_id = self.weights.only_id
-            submission.routed_experts_tail = rows.tail
-        if (pieces := self.indexer_topk) is not None:
-            submission.sequence.indexer_topk_start = pieces.count
-            submission.indexer_topk_tail = pieces.tail
         return submission
 
     def record(self, update: SampleUpdate) -> None:
@@ -267,10 +263,9 @@ class Sample:
                 self.logprobs.spellings[spelling.token_id] = spelling.utf8
                 if spelling.skipped:
                     self.logprobs.skipped_ids.add(spelling.token_id)
-        if self.routed_experts is not None and update.HasField("routed_experts"):
-            self.routed_experts.extend(update.routed_experts)
-        if self.indexer_topk is not None and update.HasField("indexer_topk"):
-            self.indexer_topk.extend(update.indexer_topk)
+        for name, log in self.captures.items():
+            for rows in rows_in(update, name):
+                log.extend(rows)
 
     def add_parsed_delta(self, aside: Aside) -> None:
         """Records parsed reasoning and calls. Call it before appending the same token's text."""

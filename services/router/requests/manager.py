@@ -45,7 +45,7 @@ class RequestManager:
         self.seeds = seed_generator(settings)
         self._failover = Failover(fleet, balancer, self.metrics, settings, self._on_sample_end)
         self._throttle = StreamThrottle()
-        self._indexer_budget = captures.CaptureBudget(settings.max_indexer_topk_mib)
+        self._capture_budget = captures.CaptureBudget(settings.max_indexer_topk_mib)
         self._generations: dict[Generation, Turn | None] = {}
         self._samples_by_id: dict[str, list[Sample]] = {}
         self._ids = RequestIds()
@@ -79,7 +79,7 @@ class RequestManager:
                     await self._fleet.wait_for(role)
                 generation = Generation(key, request, model, samples, self._throttle, self._settings.stream_interval)
                 with (
-                    self._indexer_budget.reserved(samples, model.indexer_topk_row_shape),
+                    self._capture_budget.reserved(samples, model.capture_shapes),
                     self._in_flight(generation, turn) as wanted,
                 ):
                     await self._failover.start(wanted, generation)

@@ -122,9 +122,9 @@ class Preprocessor:
             ids, length, is_truncated = ids[: longest * ID_BYTES], longest, True
         if prompt.logprobs and (prompt.logprobs.prompt_start or 0) > length:
             raise RequestError(f"logprob_start_len must be at most the prompt's length, {length}")
-        rows_start = prompt.routed_experts_start
-        if rows_start is not None and rows_start > length:
-            raise RequestError(f"routed_experts_start_len must be at most the prompt's length, {length}")
+        for name, start in prompt.captures.items():
+            if start > length:
+                raise RequestError(f"{name}_start_len must be at most the prompt's length, {length}")
         max_new_tokens = self._fit(decoding.budget, length, context)
         if decoding.budget.max_tokens is None and decoding.budget.default is None:
             max_new_tokens = min(max_new_tokens, max(self._longest_output, decoding.budget.min_tokens))
@@ -134,7 +134,7 @@ class Preprocessor:
             ids=ids,
             max_new_tokens=max_new_tokens,
             seed=self.seeds.getrandbits(64) if decoding.seed is None else decoding.seed % 2**64,
-            routed_experts_start=length - 1 if rows_start == -1 else rows_start,
+            captures={name: length - 1 if start == -1 else start for name, start in prompt.captures.items()},
             echo=await self._echo(prompt, ids, is_truncated) if prompt.echo and self.model.has_tokenizer else "",
             arrived_at=self.request.arrived_at,
             spellings=self._spellings,

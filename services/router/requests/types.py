@@ -1,5 +1,6 @@
 """The internal request that every API is parsed into, and the model's properties that it is validated against."""
 
+import dataclasses
 import secrets
 import time
 from collections.abc import Mapping
@@ -19,8 +20,7 @@ class Model:
     bos_token_id: int | None
     eos_token_ids: frozenset[int]
     sampling_defaults: Mapping[str, float]
-    routed_experts_row_shape: tuple[int, ...]  # Empty when the worker does not record them.
-    indexer_topk_row_shape: tuple[int, ...]  # Empty when the worker does not record them.
+    capture_shapes: Mapping[str, tuple[int, ...]]  # Of a row, for each capture that a worker records.
     weight_version: str
     has_tokenizer: bool
     reasoning_parser: str  # This and the next are empty if the model has none.
@@ -74,8 +74,7 @@ class Prompt:
     decoding: Decoding
     id: str | None = None
     logprobs: LogprobRequest | None = None
-    routed_experts_start: int | None = None  # -1 is the last prompt position. None asks for no rows.
-    indexer_topk: bool = False
+    captures: Mapping[str, int] = dataclasses.field(default_factory=dict)  # First positions; -1 is the prompt's last.
     cache_salt: str = ""
     priority: int = 0
     dp_rank: int | None = None

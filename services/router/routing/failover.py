@@ -85,13 +85,9 @@ class Failover:
 
     def _assign(self, attempt: Attempt) -> bool:
         sample, prompt, serving = attempt.sample, attempt.sample.prompt, self._fleet.serving["worker"]
-        length, needs_experts = sample.required_length, prompt.routed_experts_start is not None
+        length, captures = sample.required_length, prompt.captures.keys()
         workers = [
-            worker
-            for worker in serving
-            if worker.max_sequence_length >= length
-            and (worker.records_experts or not needs_experts)
-            and (worker.indexer_topk_row_shape or not prompt.params.indexer_topk)
+            each for each in serving if each.max_sequence_length >= length and captures <= each.capture_shapes.keys()
         ]
         if not (workers and self._fleet.serving["detokenizer"]):
             return False

@@ -40,7 +40,7 @@ class EngineCore:
         self._is_report_due = False
         connectors = [DisaggregationConnector(self._events.append)] if settings.disaggregation_mode == "decode" else []
         groups = range(settings.attn_dp_size)
-        self.schedulers = [Scheduler(layout, settings, facts.indexer_topk_shape, connectors) for _ in groups]
+        self.schedulers = [Scheduler(layout, settings, facts.captures.values(), connectors) for _ in groups]
         self._grammars = GrammarManager.load(settings, facts.vocab_size, facts.eos_token_ids)
         self._groups = [DpGroup(scheduler, self._grammars, facts.vocab_size) for scheduler in self.schedulers]
         self._pause = PauseController(executor, self.schedulers, self._drain, self._events.append)

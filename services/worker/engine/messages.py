@@ -7,7 +7,6 @@ from trunkline.worker.execution.control_ops import ControlResult, RankOp
 from trunkline.worker.layout import RankInfo
 from trunkline.worker.scheduling.kv_cache.sizing import CacheLayout
 from trunkline.worker.scheduling.messages import PinnedPages, SchedulerStats, SequenceRequest, StepOutput
-from trunkline.worker.state import ROUTED_EXPERTS, PagedState
 from trunkline.worker.step import ModelFacts, WeightsTag
 
 
@@ -138,11 +137,6 @@ class Ready(msgspec.Struct, tag=True):
     kernels: dict[str, str]
     layout: CacheLayout
     load: SchedulerStats
-
-    @property
-    def routed_experts(self) -> PagedState | None:
-        paged = (entry for pool in self.layout.pools for entry in pool.entries if isinstance(entry, PagedState))
-        return next((entry for entry in paged if entry.name == ROUTED_EXPERTS), None)
 
 
 class CheckingKernel(msgspec.Struct, tag=True):

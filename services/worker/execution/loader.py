@@ -19,10 +19,10 @@ from trunkline.common.settings import Settings
 from trunkline.common.stored_tensors import list_tensors
 from trunkline.worker.checkpoints.weights import Weights
 from trunkline.worker.execution import memory, profiler
+from trunkline.worker.execution.captures import enabled_captures
 from trunkline.worker.execution.control_ops import ControlResult, RankOp, SetReleased
 from trunkline.worker.execution.determinism import DeterminismCheck, require_covered
 from trunkline.worker.execution.graphs import decode_sizes, gc_paused, mixed_sizes
-from trunkline.worker.execution.indexer_choices import IndexerChoices
 from trunkline.worker.execution.kv_cache import KVCache
 from trunkline.worker.execution.kv_transfer.copier import KVCopier
 from trunkline.worker.execution.kv_transfer.messages import CopyResult, Pack, Unpack
@@ -30,7 +30,6 @@ from trunkline.worker.execution.memory_saver import CACHE, WEIGHTS, MemorySaver
 from trunkline.worker.execution.model_runner import ModelRunner
 from trunkline.worker.execution.resolve import pick_device, ranks_on_node, requested_kernels, resolve
 from trunkline.worker.execution.results import PendingStep
-from trunkline.worker.execution.routes import Routes
 from trunkline.worker.execution.sampling.sampler import Sampler
 from trunkline.worker.execution.speculative.runner import DraftingRunner
 from trunkline.worker.execution.warmup import warmup_decode, warmup_step
@@ -42,11 +41,11 @@ from trunkline.worker.kernels.table import CrashGuard, KernelTable
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layout import RankInfo
 from trunkline.worker.models.decoder import Decoder, build_model
-from trunkline.worker.parallel.communicator import Communicator, Placement
+from trunkline.worker.parallel.communicator import Communicator
 from trunkline.worker.parallel.group import all_ranks_agree, min_over_ranks, same_on_all_ranks
 from trunkline.worker.parallel.sharding import Sharding
 from trunkline.worker.quantization.registry import read_quantization
-from trunkline.worker.state import ROUTED_EXPERTS, PagedState, Pool
+from trunkline.worker.state import PagedState, Pool
 from trunkline.worker.step import Drafts, ModelFacts, StepPlan, StepResult, TokenMasks
 
 log = logging.getLogger(__name__)
@@ -112,11 +111,12 @@ class LoadedModel:
         self._communicator.open(settings, self._model.add_norm, limits.step_tokens, graph_tokens, logits)
 
         self._sampler = Sampler(sample, limits.sequences + 1)
-        routes_entry = _routes_entry(self._model) if settings.enable_return_routed_experts else None
-        own, gathers = rank_info.attention_group, self._communicator.expert_placement is Placement.ALL
-        routed_groups = range(rank_info.layout.attn_dp) if gathers else range(own, own + 1)
-        self._routes = Routes(self._model, routes_entry, routed_groups, own, limits.step_tokens)
-        self.states = [*builder.states, *([routes_entry] if routes_entry else [])]
+        captures = enabled_captures(settings, builder, self._model)
+        self.states = builder.states + [
+            PagedState(name=name, shape=each.shape, dtype=each.dtype, value_bytes=each.value_bytes, on_host=True)
+            for name, each in captures.items()
+            if each.cached
+        ]
         self.kernel_choices = self._kernels.choices | self._communicator.choices
         generation = read_generation_config(folder)
         self.facts = ModelFacts(
@@ -127,7 +127,7 @@ class LoadedModel:
             sampling_defaults=sampling_defaults(generation),
             weight_bytes=outline.bytes,
             experts=max((moe.spec.experts for moe in self._model.expert_layers), default=0),
-            indexer_topk_shape=_indexer_shape(builder) if settings.enable_return_indexer_topk else (),
+            captures=captures,
         )
 
     def cache_budget(self) -> int:
@@ -164,7 +164,7 @@ class LoadedModel:
 
     def sample(self, masks: TokenMasks | None = None) -> PendingStep:
         """Queues the rest of the step, for this rank's attention group."""
-        return self._runner.sample(masks, self._communicator.failure)
+        return self._runner.sample(masks)
 
     def run_control_op(self, op: RankOp) -> ControlResult:
         """For the control thread. Raises only if the rank is left in a state that must not serve."""
@@ -192,9 +192,8 @@ class LoadedModel:
         return KVCache(pools, self._limits.sequences + 1, self._limits.context_length, self._device)
 
     def _make_runner(self, cache: KVCache) -> ModelRunner:
-        choices = IndexerChoices(self.facts.indexer_topk_shape, self._limits, self._device)
-        parts = self._model, self._sampler, self._routes, choices, cache, self._limits, self.rank_info
-        return DraftingRunner(*parts, self._communicator) if self._limits.drafts else ModelRunner(*parts)
+        runner = DraftingRunner if self._limits.drafts else ModelRunner
+        return runner(self._model, self._sampler, self.facts.captures, cache, self._limits, self._communicator)
 
     def _run_step(self, plan: StepPlan) -> StepResult:
         self.forward([plan] * self.rank_info.layout.attn_dp)
@@ -221,19 +220,3 @@ class LoadedModel:
         self._runner.capture([] if settings.disable_decode_cuda_graph else decode, mixed)
         if isinstance(self._runner, DraftingRunner) and not settings.disable_decode_cuda_graph:
             self._runner.capture_drafting(decode_sizes(limits.drafting_sequences))
-
-
-def _indexer_shape(builder: Builder) -> tuple[int, int]:
-    if not builder.indexer_widths:
-        raise StartupError("--enable-return-indexer-topk: this model has no indexer")
-    return len(builder.indexer_widths), builder.indexer_widths[0]
-
-
-def _routes_entry(model: Decoder) -> PagedState:
-    if not model.expert_layers:
-        raise StartupError("--enable-return-routed-experts: this model has no experts")
-    shape = model.expert_layers[0].spec
-    dtype, size = ("uint8", 1) if shape.experts <= 256 else ("uint16", 2)
-    return PagedState(
-        name=ROUTED_EXPERTS, shape=(model.layer_count, shape.top_k), dtype=dtype, value_bytes=size, on_host=True
-    )

@@ -6,19 +6,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from trunkline.common.captures import ROUTED_EXPERTS, CaptureSpec
+from trunkline.worker.execution.captures import CaptureBuffer, Routes
 from trunkline.worker.execution.graphs import Graph, GraphPool, bucket_of
-from trunkline.worker.execution.indexer_choices import IndexerChoices
 from trunkline.worker.execution.inputs import StepInputs, spans_of, token_count
 from trunkline.worker.execution.kv_cache import KVCache
 from trunkline.worker.execution.results import PendingStep
-from trunkline.worker.execution.routes import Routes
 from trunkline.worker.execution.sampling.logprobs import LogitRows, PendingScores
 from trunkline.worker.execution.sampling.sampler import Sampler
 from trunkline.worker.kernels.host_copy import download, upload
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Limits
-from trunkline.worker.layout import RankInfo
 from trunkline.worker.models.decoder import Decoder
+from trunkline.worker.parallel.communicator import Communicator, Placement
 from trunkline.worker.step import Chunk, LogprobSettings, StepPlan, TokenMasks
 
 
@@ -61,16 +61,21 @@ class ModelRunner:
         self,
         model: Decoder,
         sampler: Sampler,
-        routes: Routes,
-        choices: IndexerChoices,
+        captures: dict[str, CaptureSpec],
         cache: KVCache,
         limits: Limits,
-        rank_info: RankInfo,
+        communicator: Communicator,
     ) -> None:
         self._device = device = sampler.next_input.device
-        self._model, self._sampler, self._routes, self._rank_info = model, sampler, routes, rank_info
-        self._padding_slot, self._groups = limits.sequences, rank_info.layout.attn_dp
-        self._choices, self._cache, self._deterministic = choices, cache, limits.deterministic
+        self._model, self._sampler, self._cache, self._limits = model, sampler, cache, limits
+        self._communicator, self._padding_slot = communicator, limits.sequences
+        self._group, self._groups = communicator.rank_info.attention_group, communicator.rank_info.layout.attn_dp
+        gathers = communicator.expert_placement is Placement.ALL
+        routed_groups = range(self._groups) if gathers else range(self._group, self._group + 1)
+        self._routes = Routes(model, captures.get(ROUTED_EXPERTS), routed_groups, self._group, limits.step_tokens)
+        self._captures = {
+            name: CaptureBuffer(spec, limits, device) for name, spec in captures.items() if name != ROUTED_EXPERTS
+        }
         self._inputs = StepInputs(limits.step_tokens, self._padding_slot, sampler.next_input)
         self._logits = torch.empty(limits.logit_rows, model.vocabulary.size, device=device)
         self._tokens = torch.zeros(limits.decode_tokens, dtype=torch.int32, device=device)
@@ -81,7 +86,7 @@ class ModelRunner:
         self._mixed_sizes: list[int] = []
 
     def forward(self, plans: list[StepPlan]) -> None:
-        plan, tokens = plans[self._rank_info.attention_group], max(map(token_count, plans))
+        plan, tokens = plans[self._group], max(map(token_count, plans))
         self._prepare(plan)
         if not any(other.chunks for other in plans) and (size := bucket_of(self._decode_sizes, tokens)):
             self._write(plans, size)
@@ -93,7 +98,7 @@ class ModelRunner:
             chunk_scores = self._score_chunks(plan, hidden)
             self._step = _Unsampled(plan, batch, self._sampled_logits(plan, batch, hidden), chunk_scores)
 
-    def sample(self, masks: TokenMasks | None, failure: Tensor | None) -> PendingStep:
+    def sample(self, masks: TokenMasks | None) -> PendingStep:
         plan, batch, sampling, chunk_scores = self._step
         sampled = plan.decode_slots + [chunk.slot for chunk in plan.chunks if chunk.samples]
         if masks:
@@ -102,19 +107,8 @@ class ModelRunner:
             sampling.sample.replay(sampling.batch)
         elif sampled:
             self._sampler(self._logits[: len(sampled)], *sampling, self._tokens[: len(sampled)])
-        routes = self._routes
-        counted_layers = routes.layers if plan.decode_slots and not plan.chunks else []
-        return PendingStep(
-            tokens=download(self._tokens[: len(sampled)]),
-            sample_scores=self._score_samples(sampled),
-            chunk_scores=chunk_scores,
-            routes=routes.download(len(batch.slots), token_count(plan)) if routes.entry or counted_layers else None,
-            routes_entry=routes.entry,
-            counted_layers=counted_layers,
-            indexer_topk=self._choices.download(),
-            lost_peer=None if failure is None else download(failure),
-            ended=self._record_end(),
-        )
+        scores = self._score_samples(sampled), chunk_scores
+        return self._download(plan, batch, token_count(plan), len(sampled), scores)
 
     def capture(self, decode_sizes: list[int], mixed_sizes: list[int]) -> None:
         """Largest first, so that the smaller graphs fit in its memory. Each runs once eagerly, to load its kernels."""
@@ -134,7 +128,7 @@ class ModelRunner:
                 plan = StepPlan(decode_slots=[self._padding_slot] * size)
                 self._sampler.next_input[self._padding_slot] = 0
                 self.forward([plan] * groups)
-                self.sample(None, None)
+                self.sample(None)
                 with (forward := Graph(pool)):
                     batch = self._batch(plan, size)
                     logits = self._model.vocabulary.logits(self._model(batch), self._logits[:size])
@@ -152,21 +146,44 @@ class ModelRunner:
         self._cache.write_page_tables(plan.page_writes)
         self._cache.copy_pages(plan.page_copies)
 
-    def _record_end(self) -> torch.cuda.Event | None:
-        return torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
+    def _download(
+        self,
+        plan: StepPlan,
+        batch: Batch,
+        tokens: int,
+        samples: int,
+        scores: tuple[list[PendingScores], list[PendingScores]],
+        draft_outcomes: Tensor | None = None,
+    ) -> PendingStep:
+        routes, failure = self._routes, self._communicator.failure
+        counted_layers = routes.layers if plan.decode_slots and not plan.chunks else []
+        return PendingStep(
+            download(self._tokens[:samples]),
+            *scores,
+            routes=routes.download(len(batch.slots), tokens) if routes.spec or counted_layers else None,
+            routes_spec=routes.spec,
+            counted_layers=counted_layers,
+            captured={name: buffer.download(tokens) for name, buffer in self._captures.items()},
+            captured_tokens=plan.captured_tokens,
+            draft_outcomes=None if draft_outcomes is None else download(draft_outcomes),
+            lost_peer=None if failure is None else download(failure),
+            ended=torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None,
+        )
 
     def _write(self, plans: list[StepPlan], size: int) -> None:
-        plan = plans[self._rank_info.attention_group]
+        plan = plans[self._group]
         self._inputs.write(plan, size)
-        self._choices.write(plan.indexer_tokens)
+        for name, buffer in self._captures.items():
+            buffer.write(plan.captured_tokens.get(name, []))
         self._routes.write(plans, size)
 
     def _batch(self, plan: StepPlan, size: int) -> Batch:
-        columns, kept = (*self._inputs.read(size), *self._routes.read(size)), self._choices.read(size)
-        return Batch(*columns, len(plan.decode_slots), spans_of(plan), self._cache.state, kept_choices=kept)
+        columns = (*self._inputs.read(size), *self._routes.read(size))
+        captures = {name: buffer.read(size) for name, buffer in self._captures.items()}
+        return Batch(*columns, len(plan.decode_slots), spans_of(plan), self._cache.state, captures=captures)
 
     def _run_model(self, plans: list[StepPlan], tokens: int) -> tuple[Batch, Tensor]:
-        plan, size = plans[self._rank_info.attention_group], bucket_of(self._mixed_sizes, tokens)
+        plan, size = plans[self._group], bucket_of(self._mixed_sizes, tokens)
         self._write(plans, size or tokens)
         if size is None:
             batch = self._batch(plan, tokens)
@@ -191,8 +208,8 @@ class ModelRunner:
         runs = [LogitRows(slots[row], 1, self._logprobs[slots[row]]) for row in rows]
         logits, tokens = self._logits[index], self._tokens[index]
         if as_sampled := {row: run.slot for row, run in enumerate(runs) if run.settings.as_sampled}:
-            self._sampler.rescore(logits, tokens, as_sampled, self._deterministic)
-        return [PendingScores(logits, tokens, runs, self._deterministic)]
+            self._sampler.rescore(logits, tokens, as_sampled, self._limits.deterministic)
+        return [PendingScores(logits, tokens, runs, self._limits.deterministic)]
 
     def _score_chunks(self, plan: StepPlan, hidden: Tensor) -> list[PendingScores]:
         """Prompt logprobs. They are computed in slices, because a whole chunk's logits would take gigabytes."""
@@ -203,6 +220,6 @@ class ModelRunner:
                 rows = hidden[first + chunk.score_offset + done :][: len(targets)]
                 logits = self._model.vocabulary.logits(rows, self._logits[: len(targets)])
                 run = LogitRows(chunk.slot, len(rows), self._logprobs[chunk.slot])
-                scores.append(PendingScores(logits, targets, [run], self._deterministic))
+                scores.append(PendingScores(logits, targets, [run], self._limits.deterministic))
             first += len(chunk.token_ids)
         return scores

@@ -1,13 +1,13 @@
 """A step's outputs, while they are copied to the host."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from trunkline.common.captures import CaptureSpec
 from trunkline.worker.execution.sampling.logprobs import PendingScores, scores_by_slot
-from trunkline.worker.state import ROUTED_EXPERTS, PagedState
 from trunkline.worker.step import DraftOutcome, StepResult
 
 
@@ -17,14 +17,14 @@ class PendingStep:
     sample_scores: list[PendingScores]
     chunk_scores: list[PendingScores]
     routes: Tensor | None  # [tokens, layers, top_k]
-    routes_entry: PagedState | None  # Set if the scheduler keeps routes.
+    routes_spec: CaptureSpec | None  # Set if the scheduler keeps routes.
     counted_layers: list[int]  # The layers whose distinct experts are reported.
-    indexer_topk: Tensor | None
+    captured: dict[str, Tensor | None]  # The other captures. None if no token wanted a row.
+    captured_tokens: dict[str, list[int]]
     lost_peer: Tensor | None
     ended: torch.cuda.Event | None
     # For a speculative step: [2, rounds, sequences], whether a row ran and whether it was accepted.
-    draft_outcomes: Tensor | None = None
-    indexed_decodes: list[int] = field(default_factory=list)
+    draft_outcomes: Tensor | None
 
     def is_done(self) -> bool:
         return self.ended is None or self.ended.query()
@@ -35,13 +35,12 @@ class PendingStep:
         if self.lost_peer is not None and self.lost_peer.item():
             raise RuntimeError("A rank did not come to an all-reduce in time")
         result = StepResult(self.tokens.tolist(), scores_by_slot(self.sample_scores), scores_by_slot(self.chunk_scores))
-        if self.indexer_topk is not None:
-            result.indexer_topk = self.indexer_topk.numpy()
+        result.captured = {name: rows.numpy() for name, rows in self.captured.items() if rows is not None}
         ran, accepted = (slice(None), slice(None)) if self.draft_outcomes is None else self._drop_rejected(result)
         if self.routes is not None:
             routes = self.routes.numpy()
-            if entry := self.routes_entry:
-                result.captured[ROUTED_EXPERTS] = routes[accepted].astype(entry.dtype)
+            if spec := self.routes_spec:
+                result.captured[spec.name] = routes[accepted].astype(spec.dtype)
             if self.counted_layers:
                 result.distinct_experts = _mean_distinct(routes[ran].transpose(1, 0, 2)[self.counted_layers])
         return result
@@ -54,8 +53,9 @@ class PendingStep:
         result.tokens = [result.tokens[row] for row in rows[is_accepted]]
         counts = zip(ran.sum(1).tolist(), is_accepted.sum(1).tolist(), strict=True)
         result.drafts = [DraftOutcome(tried - 1, kept - 1) for tried, kept in counts if tried]
-        if result.indexer_topk is not None:
-            result.indexer_topk = result.indexer_topk[is_accepted[self.indexed_decodes].ravel()]
+        for name, values in result.captured.items():
+            asking = self.captured_tokens.get(name)
+            result.captured[name] = values[rows[is_accepted] if asking is None else is_accepted[asking].ravel()]
         return rows[ran], rows[is_accepted]
 
 

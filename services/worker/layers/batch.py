@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from trunkline.worker.kernels.ops.attention import Span
@@ -16,13 +17,6 @@ class PagedTensor(NamedTuple):
     pool: int
     page_table: Tensor  # [slots, pages per sequence]
     page_tokens: int
-
-
-class KeptChoices(NamedTuple):
-    """Where the indexers write their top-k for the tokens whose requests asked for it."""
-
-    tokens: Tensor
-    rows: Tensor  # [indexers, tokens, top_k]
 
 
 Work = Callable[["Batch"], None]
@@ -42,7 +36,8 @@ class Batch:
     spans: list[Span]
     state: Mapping[str, PagedTensor]
     graph_break: Callable[[Work], None] | None = None
-    kept_choices: KeptChoices | None = None
+    # By capture: the tokens whose rows are wanted, and a buffer of [layers, those tokens, values per layer].
+    captures: Mapping[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
     # With drafts, the decodes are 1 + drafts rounds with a token for each sequence. Only the first round is certain.
     drafts: int = 0
     # Recurrent layers append functions that advance their state by each sequence's number of accepted rounds.
@@ -62,6 +57,12 @@ class Batch:
             ("rows", state.pool),
             lambda: state.page_table[self.slots, self.positions // size] * size + self.positions % size,
         )
+
+    def capture(self, name: str, layer: int, values: Tensor) -> None:
+        """`layer` is from `Builder.declare_capture`. `values` has a row for each token, in the capture's dtype."""
+        if name in self.captures:
+            tokens, rows = self.captures[name]
+            torch.index_select(values, 0, tokens, out=rows[layer])
 
     def per_sequence(self, work: Work) -> None:
         """Runs work that depends on how the tokens divide into sequences.

@@ -56,7 +56,7 @@ class Builder:
     dtype: torch.dtype
     device: torch.device
     states: list[PagedState | RecurrentState] = field(default_factory=list)
-    indexer_widths: list[int] = field(default_factory=list)  # Each indexer's top-k.
+    captures: list[tuple[str, int]] = field(default_factory=list)  # Each declaration's name and width.
     _shared: dict[Hashable, Tensor] = field(default_factory=dict)
 
     def op(self, kind: type[OpT], *, most_tokens: int | None = None, **shapes: Any) -> OpT:
@@ -86,6 +86,12 @@ class Builder:
         kind = str(dtype).removeprefix("torch.")
         self.states.append(RecurrentState(name=name, shape=shape, dtype=kind, value_bytes=dtype.itemsize, **fields))
         return name
+
+    def declare_capture(self, name: str, width: int) -> int:
+        """Gives a layer `width` values in each row of one of `CAPTURES`. Returns its index in the row."""
+        assert dict(self.captures).get(name, width) == width, "every layer needs the same width"
+        self.captures.append((name, width))
+        return self.captures.count((name, width)) - 1
 
     def shared(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
         """One tensor for all the layers that ask with this key."""

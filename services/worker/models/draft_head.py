@@ -18,10 +18,10 @@ from trunkline.worker.parallel.communicator import Placement
 
 class DraftHead:
     def __init__(self, builder: Builder, vocabulary: EmbeddingAndHead, make: Callable[[], "MtpLayers"]) -> None:
-        states, indexers = len(builder.states), len(builder.indexer_widths)
+        states, captures = len(builder.states), len(builder.captures)
         self._input, self._stack = make()
         builder.states[states:] = [replace(entry, is_draft=True) for entry in builder.states[states:]]
-        del builder.indexer_widths[indexers:]  # Its indexer top-k is not returned.
+        del builder.captures[captures:]  # Its layers are not part of any row.
         self._vocabulary, self._communicator = vocabulary, builder.communicator
         self.model_states = builder.buffer("model states", *self._input.state_shape)  # Of the latest step's tokens.
 

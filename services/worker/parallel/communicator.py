@@ -38,7 +38,7 @@ class Partial(NamedTuple):
 class Communicator:
     def __init__(self, rank_info: RankInfo, device: torch.device, timeout: float) -> None:
         """`timeout` is how many seconds a collective waits for the slowest rank, which may still be loading."""
-        layout = rank_info.layout
+        self.rank_info, layout = rank_info, rank_info.layout
         tp, attn_tp = layout.tp, layout.attn_tp
         self._device = device
         self._attention = CommGroup(

@@ -5,13 +5,7 @@ from typing import Literal
 import msgspec
 import numpy as np
 
-from trunkline.worker.step import DraftOutcome, LogprobSettings, SamplingParams, Scores, WeightsTag
-
-
-class RowRun(msgspec.Struct, array_like=True):
-    start: int
-    count: int
-    values: bytes
+from trunkline.worker.step import DraftOutcome, LogprobSettings, RowRun, SamplingParams, Scores, WeightsTag
 
 
 class PrefillWorker(msgspec.Struct, array_like=True):
@@ -34,10 +28,9 @@ class SequenceRequest(msgspec.Struct, kw_only=True):
     ignore_eos: bool = False
     logprobs: LogprobSettings | None = None
     logprobs_start: int | None = None
-    routed_experts_start: int | None = None
-    reported_routed_experts: RowRun | None = None
-    routes_weights_id: str = ""
-    indexer_topk_start: int | None = None
+    captures: dict[str, int] = {}  # The first position whose row is wanted, by name.
+    replayed: dict[str, RowRun] = {}  # What an earlier attempt reported, up to that position.
+    replayed_weights_id: str = ""
     cache_salt: str = ""
     priority: int = 0
     request_key: int = 0
@@ -80,11 +73,10 @@ class PinnedPages(msgspec.Struct, array_like=True):
 class Update(msgspec.Struct, array_like=True):
     cached_tokens: int | None = None
     logprobs: list[LogprobRun] = []
-    routed_experts: RowRun | None = None
+    captures: dict[str, RowRun] = {}
     finish: Finish | None = None
     queue_seconds: float = 0.0
     dp_rank: int | None = None  # The frontend fills it in.
-    indexer_topk: RowRun | None = None
     drafts: DraftOutcome | None = None
     weights: WeightsTag | None = None  # The frontend fills it in.
     pinned: PinnedPages | None = None

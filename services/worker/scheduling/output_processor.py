@@ -4,11 +4,10 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from trunkline.worker.scheduling.host_rows import HostRows
+from trunkline.worker.scheduling.captures import Captures, Run
 from trunkline.worker.scheduling.kv_cache.manager import KVCacheManager
-from trunkline.worker.scheduling.messages import Finish, LogprobRun, RowRun, StepOutput
+from trunkline.worker.scheduling.messages import Finish, LogprobRun, StepOutput
 from trunkline.worker.scheduling.sequence import Sequence, SequenceStatus
-from trunkline.worker.state import ROUTED_EXPERTS
 from trunkline.worker.step import DraftOutcome, Scores, StepPlan, StepResult
 
 _RUNNING = SequenceStatus.RUNNING
@@ -19,20 +18,20 @@ class Step:
     number: int
     plan: StepPlan
     decodes: list[Sequence]
-    chunks: list[tuple[Sequence, int, int]] = field(default_factory=list)  # With their start and end.
+    chunks: list[Run] = field(default_factory=list)
 
 
 class OutputProcessor:
     def __init__(
         self,
         cache: KVCacheManager,
-        host_rows: dict[str, HostRows],
+        captures: Captures,
         page_size: int,
         finish: Callable[[Sequence, Finish], None],
         pin: Callable[[Sequence], None],
     ) -> None:
         """A sequence that has ended goes to `finish`, or to `pin` if its pages are to be transferred."""
-        self._cache, self._host_rows, self._page_size = cache, host_rows, page_size
+        self._cache, self._captures, self._page_size = cache, captures, page_size
         self._finish, self._pin = finish, pin
         self.output = StepOutput()
 
@@ -43,8 +42,7 @@ class OutputProcessor:
             (s, s.num_computed, s.num_computed + 1 + each.accepted)
             for s, each in zip(step.decodes, outcomes, strict=True)
         ]
-        for name, rows in self._host_rows.items():
-            rows.write([], runs, result.captured[name])
+        captured = self._captures.take([], runs, result) if self._captures.is_enabled else {}
         tokens = iter(result.tokens)
         for (sequence, start, end), allowed, outcome in zip(runs, step.plan.drafts, outcomes, strict=True):
             sequence.num_drafts_in_flight -= allowed
@@ -56,10 +54,10 @@ class OutputProcessor:
                 if sequence.status is _RUNNING:
                     self._accept(sequence, token, result, index)
             self._cache.on_computed(sequence)
+        self._captures.report(captured, self.output)
 
     def take_plain(self, step: Step, result: StepResult) -> None:
-        for name, rows in self._host_rows.items():
-            rows.write(step.decodes, step.chunks, result.captured[name])
+        captured = self._captures.take(step.decodes, step.chunks, result) if self._captures.is_enabled else {}
         tokens = iter(result.tokens)
         for sequence, token in zip(step.decodes, tokens, strict=False):
             sequence.num_computed += 1
@@ -73,6 +71,7 @@ class OutputProcessor:
             self._cache.on_computed(sequence)
             if sequence.status is _RUNNING:
                 self._accept_chunk(sequence, start, sample, result)
+        self._captures.report(captured, self.output)
 
     def _accept_chunk(self, sequence: Sequence, start: int, sample: int | None, result: StepResult) -> None:
         if not sequence.reported_cached_tokens:
@@ -85,9 +84,7 @@ class OutputProcessor:
             sequence.next_scored += len(scores.chosen)
         if sample is not None:
             self._accept(sequence, sample, result)
-            return
-        self._report_rows(sequence)
-        if sequence.num_computed == len(sequence.tokens) and sequence.request.pins_kv:
+        elif sequence.num_computed == len(sequence.tokens) and sequence.request.pins_kv:
             self._pin(sequence)
         elif sequence.num_computed == len(sequence.tokens):
             self._finish(sequence, sequence.natural_finish())
@@ -102,19 +99,10 @@ class OutputProcessor:
         self.output.tokens.append(token)
         if sequence.matcher:
             sequence.matcher.advance(token)
-        if sequence.wants_details:
-            self._report_rows(sequence)
-            if sequence.request.logprobs is not None:
-                self._report_scores(sequence, len(sequence.tokens) - 1, result.sample_scores[sequence.slot].at(index))
+        if sequence.request.logprobs is not None:
+            self._report_scores(sequence, len(sequence.tokens) - 1, result.sample_scores[sequence.slot].at(index))
         if token in sequence.stop_ids or len(sequence.tokens) == sequence.max_length:
             self._finish(sequence, sequence.natural_finish())
 
     def _report_scores(self, sequence: Sequence, start: int, scores: Scores) -> None:
         self.output.update(sequence.id).logprobs.append(LogprobRun.of(start, scores))
-
-    def _report_rows(self, sequence: Sequence) -> None:
-        if sequence.next_row is not None and (rows := self._host_rows[ROUTED_EXPERTS].take_unreported(sequence)):
-            update = self.output.update(sequence.id)
-            if earlier := update.routed_experts:
-                rows = RowRun(earlier.start, earlier.count + rows.count, earlier.values + rows.values)
-            update.routed_experts = rows

@@ -8,10 +8,10 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 
+from trunkline.common.captures import CaptureSpec
 from trunkline.common.settings import Settings
 from trunkline.worker.grammar.matcher import Matcher
-from trunkline.worker.scheduling.host_rows import host_rows
-from trunkline.worker.scheduling.indexer_rows import IndexerRows
+from trunkline.worker.scheduling.captures import Captures
 from trunkline.worker.scheduling.kv_cache.manager import KVCacheManager
 from trunkline.worker.scheduling.kv_cache.sizing import CacheLayout
 from trunkline.worker.scheduling.kv_connector import KVConnector, KVLoad, KVLoads
@@ -19,7 +19,6 @@ from trunkline.worker.scheduling.messages import Finish, SchedulerStats, Sequenc
 from trunkline.worker.scheduling.output_processor import OutputProcessor, Step
 from trunkline.worker.scheduling.queue import WaitingQueue
 from trunkline.worker.scheduling.sequence import Sequence, SequenceStatus
-from trunkline.worker.state import ROUTED_EXPERTS
 from trunkline.worker.step import NewSequence, StepPlan, StepResult
 
 # Admission hashes and copies a sequence's tokens, even those that hit the cache. This bounds that work in one step.
@@ -33,7 +32,7 @@ class Scheduler:
         self,
         layout: CacheLayout,
         settings: Settings,
-        indexer_topk_shape: tuple[int, ...] = (),
+        captures: Iterable[CaptureSpec] = (),
         connectors: Iterable[KVConnector] = (),
     ) -> None:
         self._chunk_tokens = layout.chunk_tokens
@@ -41,15 +40,14 @@ class Scheduler:
         self._page_size = layout.page_sizes.hashed
         is_balanced_by_prefix = bool(settings.redis_url) or settings.dp_size * settings.attn_dp_size > 1
         self._cache = KVCacheManager(layout, not settings.disable_radix_cache, reports_prefixes=is_balanced_by_prefix)
-        self._host_rows = host_rows(layout.pools)
-        self._indexer_rows = IndexerRows(indexer_topk_shape) if indexer_topk_shape else None
+        self._captures = Captures(captures, layout.pools)
         self._waiting = WaitingQueue(settings.schedule_policy, self._cache, layout.max_running)
         self._parked: dict[int, Sequence] = {}  # Neither running nor in the queue. Their status says why.
         self._running: dict[int, Sequence] = {}  # In order of admission.
         self._prefilling: list[Sequence] = []  # The running ones with known tokens still to plan.
         self._ending: list[Sequence] = []  # No longer running, but part of a step in flight.
         self._loads = KVLoads(connectors, self._cache)
-        self.host_pages = {name: rows.pages for name, rows in self._host_rows.items()}
+        self.host_pages = {name: rows.pages for name, rows in self._captures.cached.items()}
         self._free_slots = list(reversed(range(layout.max_running)))
         self._in_flight: deque[Step] = deque()
         self._steps_planned = 0
@@ -58,7 +56,7 @@ class Scheduler:
         self._admitted_tokens = 0  # In the step that is being planned.
         # The first waiting sequence, if it did not fit. It is not tried again before room has been made.
         self._blocked: Sequence | None = None
-        self._output_processor = OutputProcessor(self._cache, self._host_rows, self._page_size, self._finish, self._pin)
+        self._output_processor = OutputProcessor(self._cache, self._captures, self._page_size, self._finish, self._pin)
         self.weights_id = ""
 
     @property
@@ -68,7 +66,7 @@ class Scheduler:
     def submit(self, request: SequenceRequest, matcher: Matcher | None = None, awaits_mask: bool = False) -> Sequence:
         sequence = Sequence(request, matcher)
         sequence.awaits_mask = awaits_mask
-        if sequence.reported_rows and request.routes_weights_id != self.weights_id:
+        if sequence.replayed and request.replayed_weights_id != self.weights_id:
             sequence.skip_prefix_cache()
         if not self._wait_for_kv(sequence):
             self._enqueue(sequence)
@@ -139,7 +137,7 @@ class Scheduler:
         for load in self._loads.by_id.values():
             load.is_stale = load.owner is not None
         for sequence in [*self._running.values(), *self._waiting, *self._parked.values()] if is_changed else ():
-            if sequence.reported_rows or sequence.status in (SequenceStatus.RUNNING, SequenceStatus.PINNED):
+            if sequence.replayed or sequence.status in (SequenceStatus.RUNNING, SequenceStatus.PINNED):
                 sequence.skip_prefix_cache()
 
     def take_output(self) -> StepOutput:
@@ -162,8 +160,7 @@ class Scheduler:
             if not (should_preempt := self._should_preempt()) and (step := self._try_plan(drafts)):
                 self._steps_planned = step.number
                 self._in_flight.append(step)
-                if self._indexer_rows:
-                    self._indexer_rows.ask(step.decodes, step.chunks, step.plan)
+                self._captures.ask(step.decodes, step.chunks, step.plan)
                 return step.plan
             # Retiring may make room. If not, every sequence's tokens are then known, so any can be preempted.
             if self._in_flight or (not should_preempt and all(each.awaits_mask for each in self._running.values())):
@@ -182,8 +179,6 @@ class Scheduler:
     def retire(self, result: StepResult) -> None:
         """Takes the result of the oldest step in flight."""
         step = self._in_flight.popleft()
-        if self._indexer_rows:
-            self._indexer_rows.report(result, self._output_processor.output)
         if step.plan.drafts:
             self._output_processor.take_drafts(step, result)
         else:
@@ -278,7 +273,7 @@ class Scheduler:
     def _plan_chunks(self, step: Step) -> None:
         budget, logprob_budget, self._admitted_tokens = self._chunk_tokens, _LOGPROB_VALUES_PER_STEP, 0
         for sequence in self._prompts_by_priority(step.plan):
-            most = self._indexer_rows.chunk_budget(sequence, step.chunks, budget) if self._indexer_rows else budget
+            most = self._captures.chunk_budget(sequence, step.chunks, budget)
             width = sequence.request.logprobs.values_per_token if sequence.request.logprobs else 0
             if width and sequence.next_scored < sequence.request.prompt_length:
                 without_logprobs = max(0, sequence.next_scored - 1 - sequence.num_scheduled)
@@ -325,8 +320,8 @@ class Scheduler:
 
     def _find_room(self, sequence: Sequence) -> bool:
         fits = self._cache.admit(sequence, len(self._running))
-        if fits and sequence.reported_rows:
-            agreed = self._host_rows[ROUTED_EXPERTS].agreeing_prefix(sequence, [*self._running.values(), *self._ending])
+        if fits and sequence.replayed:
+            agreed = self._captures.agreeing_prefix(sequence, [*self._running.values(), *self._ending])
             if agreed < sequence.num_computed:
                 self._cache.release(sequence)
                 return self._cache.admit(sequence, len(self._running), hit_limit=agreed)
@@ -358,7 +353,7 @@ class Scheduler:
             self._blocked = sequence  # Otherwise it would at once take back the pages that it has just freed.
 
     def _requeue(self, sequence: Sequence) -> None:
-        sequence.skips_prefix_cache &= bool(sequence.reported_rows)  # Only its routed experts outlast its pages.
+        sequence.skips_prefix_cache &= bool(sequence.replayed)  # Only its replayed rows outlast its pages.
         sequence.preemptions += 1
         sequence.has_tried_kv_load = False
         self._preemptions += 1

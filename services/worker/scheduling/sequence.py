@@ -5,9 +5,10 @@ import time
 from array import array
 from dataclasses import dataclass, field
 
+from trunkline.common.captures import CAPTURES
 from trunkline.worker.grammar.matcher import Matcher
 from trunkline.worker.scheduling.messages import Finish, PinnedPages, SequenceRequest
-from trunkline.worker.step import Chunk
+from trunkline.worker.step import Chunk, RowRun
 
 
 @dataclass(slots=True)
@@ -45,7 +46,7 @@ class Sequence:
         self.stop_ids = frozenset(() if request.ignore_eos else request.sampling.stop_token_ids)
         self.max_length = len(self.tokens) if self._stopped() else request.prompt_length + request.max_new_tokens
         self.hashes: list[bytes] = []
-        self.skips_prefix_cache = False  # Its KV cache or routed experts come from other weights.
+        self.skips_prefix_cache = False  # Its KV cache or replayed rows come from other weights.
         self.preemptions = 0
         self.status = SequenceStatus.WAITING
         self.awaits_mask = False  # A background thread computes it. If running, the sequence skips steps until then.
@@ -57,13 +58,9 @@ class Sequence:
         self.reported_cached_tokens = False
         # The next position whose logprob is due.
         self.next_scored = request.prompt_length if request.logprobs_start is None else request.logprobs_start + 1
-        self.next_row = request.routed_experts_start
-        earlier = request.reported_routed_experts
-        self.first_row = earlier.start if earlier else self.next_row
-        # Those from `first_row` to `next_row`, to be replayed if it is computed again.
-        self.reported_rows = bytearray(earlier.values if earlier else b"")
-        self.next_indexer_row = request.indexer_topk_start
-        self.wants_details = request.logprobs is not None or self.next_row is not None
+        self.captures = dict(request.captures)  # The next position whose row is due, by name.
+        # The reported rows of replayed captures, with the position of the first.
+        self.replayed = {name: (run.start, bytearray(run.values)) for name, run in request.replayed.items()}
 
         # Set anew each time that it takes a slot.
         self.slot = -1
@@ -81,10 +78,10 @@ class Sequence:
 
     @property
     def reuse_limit(self) -> int:
-        """The first position that must run, since its logits or its indexer choices are needed."""
+        """The first position that must run, since its logits or an uncached capture are needed."""
         unscored = self.next_scored < self.request.prompt_length
         limit = (self.next_scored if unscored else len(self.tokens)) - 1
-        return limit if self.next_indexer_row is None else min(limit, self.next_indexer_row)
+        return min([limit, *(start for name, start in self.captures.items() if not CAPTURES[name].cached)])
 
     def skip_prefix_cache(self) -> None:
         self.skips_prefix_cache, self.hashes = True, []
@@ -105,17 +102,24 @@ class Sequence:
         if first_scored < scored_end:
             chunk.score_offset = first_scored - 1 - start
             chunk.score_ids = self.tokens[first_scored:scored_end].tolist()
-        if self.reported_rows:
-            first, chunk.routes = self.reported_between(start, end)
-            chunk.routes_offset = first - start if chunk.routes else 0
+        chunk.replayed = self.rows_to_replay(start, end)
         return chunk
 
-    def reported_between(self, start: int, end: int) -> tuple[int, bytes]:
-        """The reported rows of the positions from `start` to `end`, after the position of the first."""
-        origin, stop = self.first_row, self.next_row
-        assert origin is not None and stop is not None
-        first, row_bytes = max(start, origin), len(self.reported_rows) // (stop - origin)
-        return first, bytes(self.reported_rows[(first - origin) * row_bytes : max(0, end - origin) * row_bytes])
+    def note_reported(self, name: str, run: RowRun) -> None:
+        self.captures[name] += run.count
+        if CAPTURES[name].replayed:
+            self.replayed.setdefault(name, (run.start, bytearray()))[1].extend(run.values)
+
+    def rows_to_replay(self, start: int, end: int) -> dict[str, RowRun]:
+        runs = {}
+        for name, (origin, values) in self.replayed.items():
+            first, stop = max(start, origin), min(end, self.captures[name])
+            if first < stop:
+                size = len(values) // (self.captures[name] - origin)
+                runs[name] = RowRun(
+                    first, stop - first, bytes(values[(first - origin) * size : (stop - origin) * size])
+                )
+        return runs
 
     def natural_finish(self) -> Finish:
         return Finish("stop", self.tokens[-1]) if self._stopped() else Finish("length")

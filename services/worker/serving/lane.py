@@ -8,10 +8,10 @@ from collections.abc import Iterator
 import grpc
 import numpy as np
 
+from trunkline.common.captures import CAPTURES, CaptureSpec, add_rows
 from trunkline.common.rpc import worker_pb2
-from trunkline.worker.scheduling.messages import Finish, LogprobRun, RowRun, Update
-from trunkline.worker.state import PagedState
-from trunkline.worker.step import INDEXER_VALUE_BYTES
+from trunkline.worker.scheduling.messages import Finish, LogprobRun, Update
+from trunkline.worker.step import RowRun
 
 PIECE_BYTES = 1 << 20  # The most logprobs and rows in one message.
 MAX_BACKLOG_BYTES = 1 << 30
@@ -44,14 +44,13 @@ class _Backlog:
 
 
 class WorkerLane:
-    """An engine can make indexer rows and logprobs faster than a caller reads them. So the output of sequences with
-    such bulk data waits behind that of the others, and only they end if too much of it is waiting."""
+    """An engine can make uncached captures and logprobs faster than a caller reads them. So the output of sequences
+    with such bulk data waits behind that of the others, and only they end if too much of it is waiting."""
 
-    def __init__(self, routed_experts: PagedState | None, indexer_topk_shape: tuple[int, ...] = ()) -> None:
+    def __init__(self, captures: dict[str, CaptureSpec]) -> None:
         self.open: dict[int, int] = {}  # The engine's id of each handle.
         self.ending: tuple[grpc.StatusCode, str] | None = None
-        self._routed_experts = routed_experts
-        self._indexer_topk_shape = indexer_topk_shape
+        self._captures = captures
         self._input_ended = False
         self._backlog, self._bulk_backlog = _Backlog(), _Backlog()
         self._bulk: set[int] = set()  # Open handles that have had bulk data.
@@ -152,7 +151,7 @@ class WorkerLane:
                 if isinstance(piece, worker_pb2.Logprobs):
                     entry(handle).logprobs.append(piece)
                 else:
-                    getattr(entry(handle), field).CopyFrom(piece)
+                    add_rows(entry(handle), field, piece)
                 size += piece_bytes
         message.handles.extend(handles)
         message.token_ids.extend(token_ids)
@@ -164,14 +163,15 @@ class WorkerLane:
     def _pieces(self, update: Update) -> Iterator[tuple[str, worker_pb2.Logprobs | worker_pb2.Rows, int]]:
         for run in update.logprobs:
             yield from (("logprobs", *piece) for piece in _logprob_pieces(run))
-        if update.routed_experts and (entry := self._routed_experts):
-            yield from _row_pieces("routed_experts", update.routed_experts, entry.shape, entry.value_bytes)
-        if update.indexer_topk:
-            yield from _row_pieces("indexer_topk", update.indexer_topk, self._indexer_topk_shape, INDEXER_VALUE_BYTES)
+        for name, rows in update.captures.items():
+            yield from _row_pieces(self._captures[name], rows)
 
 
 def _is_bulk(update: Update) -> bool:
-    return bool(update.indexer_topk or (update.logprobs and _logprob_bytes(update) > _BULK_LOGPROB_BYTES))
+    for name in update.captures:
+        if not CAPTURES[name].cached:
+            return True
+    return bool(update.logprobs) and _logprob_bytes(update) > _BULK_LOGPROB_BYTES
 
 
 def _logprob_bytes(update: Update) -> int:
@@ -179,8 +179,7 @@ def _logprob_bytes(update: Update) -> int:
 
 
 def _size(update: Update) -> int:
-    rows = (run for run in (update.routed_experts, update.indexer_topk) if run)
-    return _ITEM_BYTES + _logprob_bytes(update) + sum(len(run.values) for run in rows)
+    return _ITEM_BYTES + _logprob_bytes(update) + sum(len(run.values) for run in update.captures.values())
 
 
 def _logprob_pieces(run: LogprobRun) -> Iterator[tuple[worker_pb2.Logprobs, int]]:
@@ -200,20 +199,14 @@ def _logprob_pieces(run: LogprobRun) -> Iterator[tuple[worker_pb2.Logprobs, int]
         yield piece, (stop - first) * position_bytes
 
 
-def _row_pieces(
-    field: str, run: RowRun, shape: tuple[int, ...], value_bytes: int
-) -> Iterator[tuple[str, worker_pb2.Rows, int]]:
-    row_bytes = math.prod(shape) * value_bytes
+def _row_pieces(spec: CaptureSpec, run: RowRun) -> Iterator[tuple[str, worker_pb2.Rows, int]]:
+    row_bytes = math.prod(spec.shape) * spec.value_bytes
     for first, stop in _spans(run.count, row_bytes):
-        values = run.values[first * row_bytes : stop * row_bytes]
         piece = worker_pb2.Rows(
-            start=run.start + first,
-            count=stop - first,
-            row_shape=shape,
-            value_bytes=value_bytes,
-            values=values,
+            start=run.start + first, count=stop - first, row_shape=spec.shape, value_bytes=spec.value_bytes
         )
-        yield field, piece, len(values)
+        piece.values = run.values[first * row_bytes : stop * row_bytes]
+        yield spec.name, piece, piece.count * row_bytes
 
 
 def _spans(count: int, item_bytes: int) -> Iterator[tuple[int, int]]:

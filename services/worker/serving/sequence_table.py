@@ -59,7 +59,7 @@ class SequenceTable:
                 await asyncio.wait_for(self._emptied.wait(), seconds)
 
     def open_lane(self) -> WorkerLane:
-        lane = WorkerLane(self._client.info.routed_experts, self._client.info.facts.indexer_topk_shape)
+        lane = WorkerLane(self._client.info.facts.captures)
         self._lanes.add(lane)
         return lane
 

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import grpc
 from msgspec.structs import asdict
 
+from trunkline.common.captures import OWN_FIELDS
 from trunkline.common.fleet.lease import new_member_id
 from trunkline.common.fleet.prefix_feed import PrefixFeed
 from trunkline.common.rpc import rollouts_pb2_grpc, transfer_pb2_grpc, worker_pb2, worker_pb2_grpc
@@ -106,11 +107,14 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             max_sequence_length=engine.layout.max_sequence_length,
             eos_token_ids=facts.eos_token_ids,
             sampling_defaults=facts.sampling_defaults,
-            routed_experts_row_shape=engine.routed_experts.shape if engine.routed_experts else (),
-            indexer_topk_row_shape=facts.indexer_topk_shape,
             weight_version=self._rollouts.version,
             page_size=engine.settings.page_size,
         )
+        for name, spec in facts.captures.items():
+            shape = (
+                getattr(model, f"{name}_row_shape") if name in OWN_FIELDS else model.captures.add(name=name).row_shape
+            )
+            shape.extend(spec.shape)
         return worker_pb2.WorkerDescription(
             worker_id=self.worker_id,
             model=model,

@@ -6,11 +6,12 @@ from collections.abc import Collection
 import msgspec
 import numpy as np
 
+from trunkline.common.captures import CAPTURES, ROUTED_EXPERTS, requested_starts
 from trunkline.common.rpc import worker_pb2
 from trunkline.common.token_ids import ID_BYTES
 from trunkline.worker.engine.messages import Ready
-from trunkline.worker.scheduling.messages import PrefillWorker, RowRun, SequenceRequest
-from trunkline.worker.step import LogprobSettings, SamplingParams
+from trunkline.worker.scheduling.messages import PrefillWorker, SequenceRequest
+from trunkline.worker.step import LogprobSettings, RowRun, SamplingParams
 
 MAX_LOGPROBS = 1024  # Per position, for `top_count` and for `probe_ids`.
 _GREEDY_BELOW = 1e-6
@@ -35,7 +36,8 @@ def checked_request(sequence_id: int, sequence: worker_pb2.Sequence, engine: Rea
         max_new_tokens=max_new_tokens,
         sampling=_sampling(sequence.sampling, vocab_size),
         ignore_eos=sequence.sampling.ignore_eos,
-        routes_weights_id=sequence.routes_weights_id,
+        captures=requested_starts(sequence),
+        replayed_weights_id=sequence.routes_weights_id,
         cache_salt=sequence.cache_salt,
         priority=sequence.priority,
         request_key=sequence.request_key,
@@ -52,16 +54,13 @@ def checked_request(sequence_id: int, sequence: worker_pb2.Sequence, engine: Rea
         if sequence.logprobs.HasField("prompt_start"):
             request.logprobs_start = sequence.logprobs.prompt_start
             _require(request.logprobs_start <= prompt_length, "prompt_start is past the prompt")
-    if sequence.HasField("routed_experts_start"):
-        request.routed_experts_start = sequence.routed_experts_start
-        _require(engine.routed_experts is not None, "routed experts need --enable-return-routed-experts")
-        _require(request.routed_experts_start <= prompt_length + output_length, "routed_experts_start is past the end")
+    for name, start in request.captures.items():
+        flag = CAPTURES[name].flag if name in CAPTURES else ""
+        _require(name in engine.facts.captures, f"{name} needs {flag or 'a model that has it'}")
+        _require(start <= prompt_length + output_length, f"{name}_start is past the end")
     if sequence.reported_routed_experts:
-        request.reported_routed_experts = _reported_rows(sequence, engine)
-    if sequence.HasField("indexer_topk_start"):
-        request.indexer_topk_start = sequence.indexer_topk_start
-        _require(bool(engine.facts.indexer_topk_shape), "indexer choices need --enable-return-indexer-topk")
-        _require(request.indexer_topk_start < prompt_length + output_length, "indexer_topk_start is past the end")
+        _require(ROUTED_EXPERTS in request.captures, "reported_routed_experts needs routed_experts_start")
+        request.replayed[ROUTED_EXPERTS] = _reported_rows(sequence, engine)
     return request
 
 
@@ -76,14 +75,13 @@ def checked_prompt_length(prompt_ids: bytes, max_new_tokens: int, engine: Ready)
 
 
 def _reported_rows(sequence: worker_pb2.Sequence, engine: Ready) -> RowRun:
-    entry, packed, end = engine.routed_experts, sequence.reported_routed_experts, sequence.routed_experts_start
-    if entry is None:
-        raise BadSequence("routed experts need --enable-return-routed-experts")
-    count, rest = divmod(len(packed), ID_BYTES * math.prod(entry.shape))
+    spec = engine.facts.captures[ROUTED_EXPERTS]
+    packed, end = sequence.reported_routed_experts, sequence.routed_experts_start
+    count, rest = divmod(len(packed), ID_BYTES * math.prod(spec.shape))
     _require(not rest and count <= end, "reported_routed_experts is not whole rows before routed_experts_start")
     experts = np.frombuffer(packed, "<u4")
     _require(int(experts.max()) < engine.facts.experts, "reported_routed_experts has an expert that the model lacks")
-    return RowRun(end - count, count, experts.astype(entry.dtype).tobytes())
+    return RowRun(end - count, count, experts.astype(spec.dtype).tobytes())
 
 
 def _sampling(sampling: worker_pb2.Sampling, vocab_size: int) -> SamplingParams:

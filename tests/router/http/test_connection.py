@@ -64,10 +64,11 @@ def test_an_unfinished_request_times_out(sent, expected):
 @pytest.mark.parametrize(("stream", "field"), [(True, "routed_experts"), (False, "indexer_topk")])
 @pytest.mark.parametrize("reads", [False, True], ids=["stopped", "slow"])
 def test_a_request_is_released_if_its_client_stops_reading_rows(stream, field, reads):
-    rows, released = RowLog(), asyncio.Event()
+    rows, released = RowLog(joins=True), asyncio.Event()
     for _ in range(64):
         rows.extend(EncodedRows(count=1, base64=b"A" * 2**19))
-    sample = SimpleNamespace(index=0, output_ids=[], logprobs=None, **{"indexer_topk": None, field: rows})
+    sample = SimpleNamespace(index=0, output_ids=[], logprobs=None, captures={field: rows})
+    sample.reserved_captures = [] if stream else [field]
     value = placeholder(sample, field)
     reply = SimpleNamespace(whole=lambda: value, opening=bytes, closing=lambda: event(value), save=AsyncMock())
     parsed = SimpleNamespace(stream=stream), lambda _: reply

@@ -12,13 +12,14 @@ from trunkline.detokenizer.captures import RowEncoder
 from trunkline.router.errors import RequestError
 from trunkline.router.log import captures
 from trunkline.router.log.placeholders import filled_in, placeholder
-from trunkline.router.log.sample import RowLog, RowPieces
+from trunkline.router.log.sample import RowLog
 
-MIB_ROW = (3, 2**16)  # As base64.
+MIB_ROW = {"indexer_topk": (3, 2**16)}  # As base64.
 
 
 def sample(index=0, rows=0):
-    return SimpleNamespace(index=index, indexer_topk=RowPieces(), prompt=SimpleNamespace(length=1, max_new_tokens=rows))
+    logs, prompt = {"indexer_topk": RowLog(joins=False)}, SimpleNamespace(length=1, max_new_tokens=rows)
+    return SimpleNamespace(index=index, captures=logs, reserved_captures=list(logs), prompt=prompt)
 
 
 def test_rows_take_the_place_of_their_placeholders_and_of_no_text():
@@ -27,9 +28,9 @@ def test_rows_take_the_place_of_their_placeholders_and_of_no_text():
     for row in range(5):
         encoder.add(Rows(start=row, count=1, row_shape=(1, 2), value_bytes=4, values=values[8 * row :][:8]))
     for rows in encoder.take(5):
-        samples[1].indexer_topk.extend(rows)
-    samples[0].routed_experts, routes = RowLog(), base64.b64encode(values * 30_000)
-    samples[0].routed_experts.extend(EncodedRows(count=30_000, base64=routes))
+        samples[1].captures["indexer_topk"].extend(rows)
+    samples[0].captures["routed_experts"], routes = RowLog(joins=True), base64.b64encode(values * 30_000)
+    samples[0].captures["routed_experts"].extend(EncodedRows(count=30_000, base64=routes))
     places = [placeholder(samples[0], "routed_experts"), *(placeholder(each, "indexer_topk") for each in samples)]
     text = "\x001 indexer_topk\x00"
     filled = msgspec.json.decode(b"".join(filled_in(msgspec.json.encode([text, *places]), samples)))

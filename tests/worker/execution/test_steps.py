@@ -14,10 +14,10 @@ from transformers import (
 from tests.support import stepping
 from tests.support.checkpoints import VOCAB_SIZE, write_checkpoint
 from tests.support.reference import Reference
+from trunkline.common.captures import ROUTED_EXPERTS
 from trunkline.worker.execution.sampling.sampler import Sampler
 from trunkline.worker.kernels.ops.sampling import SampleOp
-from trunkline.worker.state import ROUTED_EXPERTS
-from trunkline.worker.step import Chunk, LogprobSettings, NewSequence, SamplingParams, StepPlan, TokenMasks
+from trunkline.worker.step import Chunk, LogprobSettings, NewSequence, RowRun, SamplingParams, StepPlan, TokenMasks
 
 PROMPT = np.random.default_rng(0).integers(3, VOCAB_SIZE, 20).tolist()
 
@@ -69,7 +69,9 @@ def test_given_routes_are_taken_in_place_of_the_routers(executor, folder):
     reference = Reference(folder)
     routes = reference.forward(PROMPT).routes.numpy().astype(np.uint8)
     routes[8:, [0, 2]] = (routes[8:, [0, 2]] + 5) % 16
-    chunk = Chunk(1, 0, PROMPT, False, 0, PROMPT[1:], routes_offset=8, routes=routes[8:].tobytes())
+    chunk = Chunk(
+        1, 0, PROMPT, False, 0, PROMPT[1:], replayed={ROUTED_EXPERTS: RowRun(8, len(routes) - 8, routes[8:].tobytes())}
+    )
     result = stepping.run(executor, StepPlan(**stepping.admit(1, PROMPT, logprobs=LogprobSettings()), chunks=[chunk]))
     np.testing.assert_array_equal(result.captured[ROUTED_EXPERTS], routes)
     expected = reference.forward(PROMPT, routes).logprobs[range(len(PROMPT) - 1), PROMPT[1:]]

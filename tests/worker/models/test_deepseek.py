@@ -18,8 +18,8 @@ from tests.support.ranks import on_ranks
 from tests.support.reference import Reference
 from tests.support.rounded_cache import round_latents
 from tests.support.servers import serving
+from trunkline.common import captures
 from trunkline.common.errors import StartupError
-from trunkline.worker import step
 from trunkline.worker.kernels.ops import mla
 from trunkline.worker.layout import ParallelLayout, RankInfo
 
@@ -98,7 +98,7 @@ def test_indexers_pick_what_transformers_picks_across_tiles_hits_and_preemptions
     folders, references, model, monkeypatch
 ):
     monkeypatch.setattr(mla, "_TILE_ENTRIES", 11)
-    monkeypatch.setattr(step, "_INDEXER_STEP_BYTES", 5000)
+    monkeypatch.setattr(captures, "_STEP_BYTES", 5000)
     engine, prompt = Engine(folders[model][0], enable_return_indexer_topk=True, **FLAGS), prompt_of(141)
     engine.generate([prompt], 1)
     # The second goes on from another worker's rows, and the third asks for none.

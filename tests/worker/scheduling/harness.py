@@ -111,8 +111,8 @@ class Harness:
                 log.cached_tokens = update.cached_tokens
             for run in update.logprobs:
                 log.logprobs += enumerate(np.frombuffer(run.chosen, np.float32).tolist(), run.start)
-            if rows := update.routed_experts:
-                assert rows.start == log.request.routed_experts_start + len(log.rows) // 4
+            if rows := update.captures.get("routed_experts"):
+                assert rows.start == log.request.captures["routed_experts"] + len(log.rows) // 4
                 assert len(rows.values) == 4 * rows.count
                 log.rows += rows.values
             log.accepted_drafts += update.drafts.accepted if update.drafts else 0

@@ -67,7 +67,7 @@ def copy_state(sender, computed, receiver, empty):
 def test_a_loaded_prefix_is_hit_and_then_extended(model):
     peer, prompt, start = Peer(model), prompt_of(200), 0
     for length in (101, 200):
-        log = peer.receiver.submit(prompt[:length], 1, routed_experts_start=0)
+        log = peer.receiver.submit(prompt[:length], 1, captures={"routed_experts": 0})
         assert peer.reserve(log.request.id).start == start
         peer.end(log.request.id)
         peer.receiver.drain()

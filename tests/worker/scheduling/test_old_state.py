@@ -14,7 +14,7 @@ PROMPT = [*range(1, 41)]
 def test_only_a_sequence_that_is_computed_afresh_shares_its_pages(model, steps, retracts, has_routes):
     harness = Harness(model, chunked_prefill_size=16)
     harness.run(PROMPT[:30], 4)
-    log = harness.submit([*PROMPT, *PROMPT], 40, routed_experts_start=0 if has_routes else None)
+    log = harness.submit([*PROMPT, *PROMPT], 40, captures={"routed_experts": 0} if has_routes else {})
     for _ in range(2 * steps):
         harness.advance(overlap=False)
     if retracts:

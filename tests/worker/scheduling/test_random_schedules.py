@@ -50,7 +50,7 @@ def submit_random(harness, rng):
         options["logprobs"] = LogprobSettings(rng.randrange(3), (1, 2)[: rng.randrange(3)])
         options["logprobs_start"] = rng.choice([None, 0, rng.randint(0, len(prompt))])
     if rng.random() < 0.6:
-        options["routed_experts_start"] = rng.choice([0, rng.randint(0, len(prompt))])
+        options["captures"] = {"routed_experts": rng.choice([0, rng.randint(0, len(prompt))])}
     harness.submit(prompt, max_new_tokens, priority=rng.choice([0, 0, 0, 0, 1, -1]), **options)
 
 
@@ -66,7 +66,7 @@ def check(log):
         first = prompt_length if request.logprobs_start is None else request.logprobs_start + 1
         positions = [*range(first, prompt_length), *range(known, len(expected))]
         scored = [(position, logprob(prints[position], expected[position])) for position in positions]
-    start = request.routed_experts_start
+    start = request.captures.get("routed_experts")
     rows = b"" if start is None else b"".join(map(routes, prints[start + 1 : len(expected)]))
 
     if log.finish.kind == "abort":

@@ -6,8 +6,8 @@ import pytest
 
 from tests.support.simulated_executor import MODELS
 from tests.worker.scheduling.harness import Harness
-from trunkline.worker.scheduling.messages import RowRun
-from trunkline.worker.step import SamplingParams
+from trunkline.common.captures import ROUTED_EXPERTS
+from trunkline.worker.step import RowRun, SamplingParams
 
 
 class CheckingHarness(Harness):
@@ -17,8 +17,8 @@ class CheckingHarness(Harness):
         self._collect()
         for sequence in step.decodes + [sequence for sequence, _, _ in step.chunks]:
             log = self.logs[sequence.id]
-            earlier = log.request.reported_routed_experts
-            start = earlier.start if earlier else log.request.routed_experts_start
+            earlier = log.request.replayed.get(ROUTED_EXPERTS)
+            start = earlier.start if earlier else log.request.captures[ROUTED_EXPERTS]
             reported = ((earlier.values if earlier else b"") + log.rows)[: 4 * max(0, sequence.num_computed - start)]
             assert self.executor.routes_behind_cache(sequence.slot, start, start + len(reported) // 4) == reported
 
@@ -32,14 +32,14 @@ def test_preempted_and_moved_sequences_take_their_reported_routes_again(model):
         harness.executor.rounding = rng
         for _ in range(12):
             prompt, start = list(range(rng.randint(10, 40))), rng.choice([0, 9])
-            options = {"routed_experts_start": start, "sampling": SamplingParams(seed=rng.randrange(3))}
+            options = {"captures": {ROUTED_EXPERTS: start}, "sampling": SamplingParams(seed=rng.randrange(3))}
             if rng.random() < 0.3:
                 count = len(prompt) - 1 - start
-                options["reported_routed_experts"] = RowRun(start, count, rng.randbytes(4 * count)) if count else None
-                options["routed_experts_start"] += count
+                options["replayed"] = {ROUTED_EXPERTS: RowRun(start, count, rng.randbytes(4 * count))} if count else {}
+                options["captures"][ROUTED_EXPERTS] += count
             harness.submit(prompt, 50, priority=rng.randrange(2), **options)
             for _ in range(rng.choice([0, 20])):
                 harness.advance()
         harness.drain()
-        replays += sum(bool(chunk.routes) for plan in harness.plans for chunk in plan.chunks)
+        replays += sum(bool(chunk.replayed) for plan in harness.plans for chunk in plan.chunks)
     assert replays > 20

@@ -16,8 +16,9 @@ from trunkline.common.rpc import worker_pb2
 from trunkline.common.token_ids import pack_ids
 from trunkline.worker.engine.ipc import Link, frame
 from trunkline.worker.engine.messages import GroupReport, Report, StepCounters
-from trunkline.worker.scheduling.messages import LogprobRun, RowRun, SchedulerStats, StepOutput, Update
+from trunkline.worker.scheduling.messages import LogprobRun, SchedulerStats, StepOutput, Update
 from trunkline.worker.serving import lane as lane_module
+from trunkline.worker.step import RowRun
 
 pytestmark = pytest.mark.timeout(60)
 
@@ -72,6 +73,7 @@ BAD = [
     ("routed_dp_rank", {"dp_rank": 1}),
     ("--skip-tokenizer-init", {"grammar": "start: /a/"}),
     ("prompt_start", {"logprobs": {"prompt_start": 4}}),
+    ("a model that has it", {"captures": [{"name": "unknown"}]}),
     ("routed_experts_start", {"routed_experts_start": 4}),
 ]
 
@@ -163,7 +165,7 @@ def test_describe():
 
 def test_a_lane_that_is_not_read_ends_at_its_bound(monkeypatch):
     monkeypatch.setattr(lane_module, "MAX_BACKLOG_BYTES", 100)
-    lane = lane_module.WorkerLane(None)
+    lane = lane_module.WorkerLane({})
     for _ in range(100):
         lane.post([1], [2], [])
     assert asyncio.run(lane.next_message()) is None and lane.ending[0] == grpc.StatusCode.RESOURCE_EXHAUSTED
@@ -174,7 +176,7 @@ def test_the_engine_never_waits_for_the_front():
     with ours, theirs:
         link = Link(theirs)
         outputs = [
-            StepOutput(updates={i: Update(routed_experts=RowRun(0, 1, bytes([i]) * 300_000))}) for i in range(20)
+            StepOutput(updates={i: Update(captures={"rows": RowRun(0, 1, bytes([i]) * 300_000)})}) for i in range(20)
         ]
         reports = [Report([GroupReport(output, SchedulerStats([], 0, 0, 0), StepCounters())]) for output in outputs]
         for report in reports:
@@ -184,7 +186,7 @@ def test_the_engine_never_waits_for_the_front():
 
 
 def test_large_logprobs_wait_behind_other_sequences_tokens():
-    lane, positions = lane_module.WorkerLane(None), 1000
+    lane, positions = lane_module.WorkerLane({}), 1000
     run = LogprobRun(1, bytes(4 * positions), b"", b"", bytes(4 * positions * 1024))
     lane.post([1, 2], [7, 8], [(1, Update(logprobs=[run]))])
     lane.post([1, 2], [9, 10], [])

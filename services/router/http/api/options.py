@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta
 
+from trunkline.common.captures import CAPTURES
 from trunkline.common.rpc.detokenizer_pb2 import TextOptions
 from trunkline.common.rpc.tokenizer_pb2 import Demands
 from trunkline.common.rpc.worker_pb2 import Sampling
@@ -131,6 +132,7 @@ class RequestFields(Fields, kw_only=True):
     return_routed_experts: bool = False
     routed_experts_start_len: Annotated[int, Meta(ge=-1, le=INT64_MAX)] = 0
     return_indexer_topk: bool = False
+    return_captures: list[Label] | None = None
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1, le=INT64_MAX)] | None = None
     session_params: Annotated[Field, object_of(SessionFields)]
@@ -138,7 +140,7 @@ class RequestFields(Fields, kw_only=True):
     def request(self, model: Model, prompts: list[dict[str, Any]], n: int, is_batch: bool) -> GenerationRequest:
         """Each item of `prompts` holds the route-specific keyword arguments of a `Prompt`."""
         self._refuse_adapter(model)
-        self._check_captures(model)
+        captures = self._captures(model)
         request_id, ids = self._ids(len(prompts), is_batch)
         salts, keys = (self.per_prompt(name, len(prompts)) for name in ("cache_salt", "extra_key"))
         return GenerationRequest(
@@ -146,8 +148,7 @@ class RequestFields(Fields, kw_only=True):
             prompts=[
                 Prompt(
                     id=prompt_id,
-                    routed_experts_start=self.routed_experts_start_len if self.return_routed_experts else None,
-                    indexer_topk=self.return_indexer_topk,
+                    captures=captures,
                     cache_salt=f"{len(salt)}:{salt}{key}" if salt or key else "",  # The length makes it unambiguous.
                     priority=self.priority,
                     dp_rank=self.data_parallel_rank if self.routed_dp_rank is None else self.routed_dp_rank,
@@ -193,15 +194,16 @@ class RequestFields(Fields, kw_only=True):
             return request_id, [request_id]
         return request_id, [f"{self.rid}_{index}" if self.rid else None for index in range(count)]
 
-    def _check_captures(self, model: Model) -> None:
-        if self.return_routed_experts and not model.routed_experts_row_shape:
-            self.given["return_routed_experts"].refuse(
-                "needs a mixture-of-experts model and a server started with --enable-return-routed-experts"
-            )
-        if self.return_indexer_topk and not model.indexer_topk_row_shape:
-            self.given["return_indexer_topk"].refuse(
-                "needs a model with an indexer and a server started with --enable-return-indexer-topk"
-            )
+    def _captures(self, model: Model) -> dict[str, int]:
+        fields = dict.fromkeys(self.return_captures or (), "return_captures")
+        fields |= {name: f"return_{name}" for name in CAPTURES if getattr(self, f"return_{name}", False)}
+        for name, field in fields.items():
+            if not (spec := CAPTURES.get(name)):
+                self.given[field].refuse(f"has {show(name)}, which is not one of {', '.join(CAPTURES)}")
+            if name not in model.capture_shapes:
+                flag = spec.flag and f" and a server started with {spec.flag}"
+                self.given[field].refuse(f"needs a model with {spec.source}{flag}")
+        return {name: getattr(self, f"{name}_start_len", 0) for name in fields}
 
 
 def read_budget(max_tokens: Field, min_tokens: Field, default: int | None) -> TokenBudget:

@@ -10,27 +10,19 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from trunkline.worker.execution.graphs import Graph, GraphPool, bucket_of
-from trunkline.worker.execution.indexer_choices import IndexerChoices
-from trunkline.worker.execution.kv_cache import KVCache
 from trunkline.worker.execution.model_runner import ModelRunner, sampled_rows
 from trunkline.worker.execution.results import PendingStep
-from trunkline.worker.execution.routes import Routes
 from trunkline.worker.execution.sampling.logprobs import PendingScores
-from trunkline.worker.execution.sampling.sampler import Sampler
 from trunkline.worker.execution.speculative import drafters
 from trunkline.worker.execution.speculative.drafters import NO_DRAFT, Rounds, route_modes
-from trunkline.worker.kernels.host_copy import download, staged, upload
+from trunkline.worker.kernels.host_copy import staged, upload
 from trunkline.worker.layers.batch import Batch, Work
-from trunkline.worker.layers.builder import Limits
-from trunkline.worker.layout import RankInfo
-from trunkline.worker.models.decoder import Decoder
-from trunkline.worker.parallel.communicator import Communicator
 from trunkline.worker.step import Drafts, StepPlan, TokenMasks
 
 _REJECTED = -2  # Replaces a draft that its grammar forbids. No sampled token equals it.
@@ -50,21 +42,11 @@ class _Unverified(NamedTuple):
 
 
 class DraftingRunner(ModelRunner):
-    def __init__(
-        self,
-        model: Decoder,
-        sampler: Sampler,
-        routes: Routes,
-        choices: IndexerChoices,
-        cache: KVCache,
-        limits: Limits,
-        rank_info: RankInfo,
-        communicator: Communicator,
-    ) -> None:
-        super().__init__(model, sampler, routes, choices, cache, limits, rank_info)
-        self._limits, self._communicator = limits, communicator
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        model, limits = self._model, self._limits
         if model.draft_head:
-            self._drafter: drafters.Drafter = drafters.MtpDrafter(model, communicator, cache, limits)
+            self._drafter: drafters.Drafter = drafters.MtpDrafter(model, self._communicator, self._cache, limits)
         else:
             self._drafter = drafters.NgramDrafter(limits, self._device)
         self._round_numbers = torch.arange(1 + limits.drafts, dtype=torch.int32, device=self._device)[:, None]
@@ -76,7 +58,7 @@ class DraftingRunner(ModelRunner):
         self._scores: list[PendingScores] = []
 
     def forward(self, plans: list[StepPlan]) -> None:
-        plan, sequences = plans[self._rank_info.attention_group], max(len(each.decode_slots) for each in plans)
+        plan, sequences = plans[self._group], max(len(each.decode_slots) for each in plans)
         self._drafter.admit(plan.admissions)
         fits = sequences <= self._limits.drafting_sequences and not any(each.chunks for each in plans)
         if not (fits and any(each.drafts for each in plans)):
@@ -87,7 +69,8 @@ class DraftingRunner(ModelRunner):
         size = bucket_of(sorted(self._drafting_graphs), sequences) or sequences
         self._write_wanted(plan, size)
         rounds = range(1 + self._limits.drafts)
-        self._choices.write([number * size + decode for decode in plan.indexer_tokens for number in rounds])
+        for name, buffer in self._captures.items():
+            buffer.write([number * size + decode for decode in plan.captured_tokens.get(name, ()) for number in rounds])
         if graphs := self._drafting_graphs.get(size):
             graphs.verify.replay(graphs.batch)
         self._drafting = _Unverified(plan, graphs.batch if graphs else self._verify(size), graphs)
@@ -101,9 +84,9 @@ class DraftingRunner(ModelRunner):
             drafts[slot].append(token)
         return {slot: tokens for slot, tokens in drafts.items() if slot != self._padding_slot}
 
-    def sample(self, masks: TokenMasks | None, failure: Tensor | None) -> PendingStep:
+    def sample(self, masks: TokenMasks | None) -> PendingStep:
         if not self._drafting:
-            pending = super().sample(masks, failure)
+            pending = super().sample(masks)
             self._observe_plain_step()
             return pending
         plan, batch, graphs = self._drafting
@@ -113,26 +96,14 @@ class DraftingRunner(ModelRunner):
         if graphs:
             graphs.accept.replay(batch)
         outcomes = graphs.outcomes if graphs else self._accept(batch, lambda work: work(batch))
-        return PendingStep(
-            tokens=download(self._tokens[: batch.decodes]),
-            sample_scores=self._scores,
-            chunk_scores=[],
-            routes=self._routes.download(batch.decodes, batch.decodes),
-            routes_entry=self._routes.entry,
-            counted_layers=self._routes.layers if plan.decode_slots else [],
-            indexer_topk=self._choices.download(),
-            draft_outcomes=download(outcomes),
-            indexed_decodes=plan.indexer_tokens,
-            lost_peer=None if failure is None else download(failure),
-            ended=self._record_end(),
-        )
+        return self._download(plan, batch, batch.decodes, batch.decodes, (self._scores, []), outcomes)
 
     def capture_drafting(self, sizes: list[int]) -> None:
         pool, graphs = GraphPool(), {}
         with pool.capturing():
             for size in reversed(sizes):
                 self.forward([StepPlan(decode_slots=[self._padding_slot] * size, drafts=[0] * size)] * self._groups)
-                self.sample(None, None)
+                self.sample(None)
                 with (verify := Graph(pool)):
                     batch = self._verify(size)
                 with (accept := Graph(pool)):
@@ -158,7 +129,8 @@ class DraftingRunner(ModelRunner):
         slots, positions = (each.flatten() for each in rounds.only(tokens != NO_DRAFT, padding))
         modes, routes = route_modes(slots, padding, self._communicator), self._routes.read(len(slots))[1]
         batch = Batch(tokens.flatten().clamp(min=0), positions, slots, modes, routes, len(slots), [], self._cache.state)
-        batch.drafts, batch.kept_choices = self._limits.drafts, self._choices.read(len(slots))
+        batch.drafts = self._limits.drafts
+        batch.captures = {name: buffer.read(len(slots)) for name, buffer in self._captures.items()}
         self._model.vocabulary.logits(self._model(batch), self._logits[: len(slots)])
         return batch
 

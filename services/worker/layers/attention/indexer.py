@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trunkline.common.captures import INDEXER_TOPK
 from trunkline.common.models.specs import IndexerSpec
 from trunkline.worker.checkpoints.weights import Shard
 from trunkline.worker.kernels.ops.mla import IndexerTopKOp, MlaOp, PagedEntries
@@ -57,8 +58,7 @@ class Indexer:
     def __init__(self, builder: Builder, spec: IndexerSpec, name: str, tokens_per_row: int) -> None:
         self.heads, self.dim = spec.heads, spec.head_dim
         self.top_k, self.key_type = spec.top_k, entry_type(builder, self.dim)
-        self._number = len(builder.indexer_widths)
-        builder.indexer_widths.append(self.top_k)
+        self._number = builder.declare_capture(INDEXER_TOPK, self.top_k)
         # Stored modules with their rows, which the owner may fuse into its own GEMMs. The published scores also have
         # a constant factor, which cannot change their order.
         self.query_rows = f"{name}.wq_b", Shard.whole(self.heads * self.dim)
@@ -75,6 +75,5 @@ class Indexer:
 
     def select(self, query: Tensor, head_weights: Tensor, keys: PagedEntries, batch: Batch) -> Tensor:
         chosen = self._select(query, head_weights, keys, step_plan(self._select, batch))
-        if kept := batch.kept_choices:
-            torch.index_select(chosen, 0, kept.tokens, out=kept.rows[self._number])
+        batch.capture(INDEXER_TOPK, self._number, chosen)
         return chosen

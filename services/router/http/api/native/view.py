@@ -139,12 +139,8 @@ def cached_tokens_details(cached_tokens: int) -> dict[str, int] | None:
 
 def captured_fields(sample: Sample, model: Model) -> dict[str, Any]:
     fields: dict[str, Any] = {}
-    if (rows := sample.routed_experts) is not None:
-        fields["routed_experts"] = placeholder(sample, "routed_experts")
-        fields["routed_experts_shape"] = [rows.count, *model.routed_experts_row_shape]
-    if (pieces := sample.indexer_topk) is not None:
-        fields["indexer_topk"] = placeholder(sample, "indexer_topk")
-        fields["indexer_topk_shape"] = [pieces.count, *model.indexer_topk_row_shape]
+    for name, rows in sample.captures.items():
+        fields[name], fields[f"{name}_shape"] = placeholder(sample, name), [rows.count, *model.capture_shapes[name]]
     return fields
 
 

@@ -153,7 +153,7 @@ def test_a_dp_rank_reaches_the_worker_and_comes_back(scripted):
 
 @pytest.mark.parametrize("count", range(5))
 def test_a_resumed_sample_brings_its_last_whole_rows(count):
-    log, rows = RowLog(), [bytes([index]) * 8 for index in range(count)]
+    log, rows = RowLog(joins=True), [bytes([index]) * 8 for index in range(count)]
     log.extend(EncodedRows(count=count, base64=base64.b64encode(b"".join(rows))))
     for most in range(8, 50):
         assert log.last_rows(most) == b"".join(rows[-(most // 8) :])

@@ -2,18 +2,23 @@
 
 import asyncio
 import random
+import re
 from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from tests.support.simulated_executor import fingerprints
 from tests.worker.scheduling.harness import Harness
-from trunkline.worker import step
-from trunkline.worker.scheduling.messages import Finish, RowRun, Update
+from trunkline.common import captures
+from trunkline.common.captures import CAPTURES, INDEXER_TOPK
+from trunkline.worker import scheduling
+from trunkline.worker.scheduling.messages import Finish, Update
 from trunkline.worker.scheduling.scheduler import Scheduler
 from trunkline.worker.serving import lane as lane_module
-from trunkline.worker.step import SamplingParams
+from trunkline.worker.step import RowRun, SamplingParams
 
 STEP_ROWS = 6
 
@@ -23,7 +28,7 @@ class IndexingHarness(Harness):
 
     def __init__(self, model, **flags):
         super().__init__(model, **flags)
-        self.scheduler = Scheduler(self.layout, self.settings, (1, 2))
+        self.scheduler = Scheduler(self.layout, self.settings, [replace(CAPTURES[INDEXER_TOPK], shape=(1, 2))])
         self.rows = defaultdict(list)
 
     def retire(self):
@@ -32,23 +37,24 @@ class IndexingHarness(Harness):
         prints = [slots[slot].prints[slots[slot].length] for slot in plan.decode_slots]
         for chunk in plan.chunks:
             prints += slots[chunk.slot].prints[chunk.start + 1 :][: len(chunk.token_ids)]
-        assert len(plan.indexer_tokens) <= STEP_ROWS + len(plan.decode_slots) + len(plan.chunks)
-        result.indexer_topk = np.array(prints, np.int64)[plan.indexer_tokens].view(np.int32).reshape(-1, 1, 2)
+        asked = plan.captured_tokens[INDEXER_TOPK]
+        assert len(asked) <= STEP_ROWS + len(plan.decode_slots) + len(plan.chunks)
+        result.captured[INDEXER_TOPK] = np.array(prints, np.int64)[asked].view(np.int32).reshape(-1, 1, 2)
         self.scheduler.retire(result)
         for number, update in self.scheduler._output_processor.output.updates.items():
-            if run := update.indexer_topk:
+            if run := update.captures.get(INDEXER_TOPK):
                 self.rows[number] += enumerate(np.frombuffer(run.values, np.int64).tolist(), run.start)
 
 
 @pytest.mark.parametrize("model", ["full", "compressed"])
 def test_each_row_is_reported_once(model, monkeypatch):
-    monkeypatch.setattr(step, "_INDEXER_STEP_BYTES", STEP_ROWS * 8)
+    monkeypatch.setattr(captures, "_STEP_BYTES", STEP_ROWS * 8)
     rng, harness = random.Random(0), IndexingHarness(model, max_total_tokens=120)
     for _ in range(40):
         harness.submit(
             list(range(rng.randint(10, 40))),
             rng.choice([0, 1, 50]),
-            indexer_topk_start=rng.choice([None, 0, 9]),
+            captures=rng.choice([{}, {INDEXER_TOPK: 0}, {INDEXER_TOPK: 9}]),
             sampling=SamplingParams(seed=rng.randrange(3), stop_token_ids=(7,)),
             priority=rng.randrange(2),
         )
@@ -57,18 +63,27 @@ def test_each_row_is_reported_once(model, monkeypatch):
     harness.drain()
     assert sum(log.finish.preemptions for log in harness.logs) > 3
     for number, log in enumerate(harness.logs):
-        start = log.request.indexer_topk_start
+        start = log.request.captures.get(INDEXER_TOPK)
         expected = [] if start is None else list(enumerate(fingerprints(log.tokens)[1:-1]))[start:]
         assert harness.rows[number] == expected
+
+
+def test_the_scheduler_names_neither_experts_nor_indexers():
+    sources = list(Path(scheduling.__file__).parent.rglob("*.py"))
+    assert len(sources) > 10
+    assert not [
+        path.name for path in sources if re.search(r"expert|indexer|routes|routed", path.read_text(), re.IGNORECASE)
+    ]
 
 
 def test_unread_rows_neither_delay_nor_end_other_sequences(monkeypatch):
     monkeypatch.setattr(lane_module, "MAX_BACKLOG_BYTES", 1000)
     monkeypatch.setattr(lane_module, "MAX_BULK_BACKLOG_BYTES", 10_000)
-    lane = lane_module.WorkerLane(None, (1, 1000))
+    lane = lane_module.WorkerLane({INDEXER_TOPK: replace(CAPTURES[INDEXER_TOPK], shape=(1, 1000))})
     lane.open = {1: 11, 2: 12}
     aborts = [
-        lane.post([1, 2], [row, row], [(2, Update(indexer_topk=RowRun(row, 1, bytes(4000))))]) for row in range(5)
+        lane.post([1, 2], [row, row], [(2, Update(captures={INDEXER_TOPK: RowRun(row, 1, bytes(4000))}))])
+        for row in range(5)
     ]
     assert aborts == [[], [], [], [12], []]
     lane.open.clear()

@@ -1,0 +1,117 @@
+"""Asks steps for the rows of captures, keeps the cached ones by page, and reports each row to its sequence once."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from trunkline.common.captures import CaptureSpec
+from trunkline.worker.scheduling.messages import StepOutput
+from trunkline.worker.scheduling.sequence import Sequence, SequenceStatus
+from trunkline.worker.state import PagedState, Pool
+from trunkline.worker.step import RowRun, StepPlan, StepResult
+
+Run = tuple[Sequence, int, int]  # Its positions from a start to an end.
+Taken = dict[Sequence, dict[str, np.ndarray]]  # The sequences to report to, with their new uncached rows.
+
+
+class HostRows:
+    """A cached capture. It shares the page numbers of the KV cache."""
+
+    def __init__(self, pool_index: int, pool: Pool, entry: PagedState) -> None:
+        self._pool_index, self._page_tokens = pool_index, pool.page_tokens
+        self.pages = np.zeros((pool.pages, pool.page_tokens, *entry.shape), entry.dtype)
+        self.rows = self.pages.reshape(-1, *entry.shape)
+
+    def place(self, sequence: Sequence, position: int) -> int:
+        index, offset = divmod(position, self._page_tokens)
+        return sequence.tables[self._pool_index].pages[index] * self._page_tokens + offset
+
+    def places(self, sequence: Sequence, start: int, end: int) -> np.ndarray | slice:
+        first, offset = divmod(start, self._page_tokens)
+        if offset + end - start <= self._page_tokens:
+            return slice(place := self.place(sequence, start), place + end - start)
+        pages = np.array(sequence.tables[self._pool_index].pages[first : (end - 1) // self._page_tokens + 1])
+        places = pages[:, None] * self._page_tokens + np.arange(self._page_tokens)
+        return places.ravel()[offset : offset + end - start]
+
+
+class Captures:
+    def __init__(self, specs: Iterable[CaptureSpec], pools: list[Pool]) -> None:
+        self._rows_per_step = {spec.name: spec.rows_per_step for spec in specs if not spec.cached}
+        self.cached = {
+            entry.name: HostRows(index, pool, entry)
+            for index, pool in enumerate(pools)
+            for entry in pool.entries
+            if isinstance(entry, PagedState) and entry.on_host
+        }
+        self.is_enabled = bool(self.cached or self._rows_per_step)
+
+    def chunk_budget(self, sequence: Sequence, planned: list[Run], budget: int) -> int:
+        """`planned` are the step's chunks so far."""
+        for name in self._rows_per_step.keys() & sequence.captures:
+            taken = sum(end - start for other, start, end in planned if name in other.captures)
+            unwanted = max(0, sequence.captures[name] - sequence.num_scheduled)
+            budget = min(budget, max(1, unwanted + self._rows_per_step[name] - taken))
+        return budget
+
+    def ask(self, decodes: list[Sequence], chunks: list[Run], plan: StepPlan) -> None:
+        for name in self._rows_per_step:
+            tokens, stop = [index for index, each in enumerate(decodes) if name in each.captures], len(decodes)
+            for sequence, start, end in chunks:
+                stop += end - start
+                tokens += range(stop - _wanted(name, sequence, start, end), stop)
+            plan.captured_tokens[name] = tokens
+
+    def take(self, decodes: list[Sequence], runs: list[Run], result: StepResult) -> Taken:
+        """Stores a step's rows, before its sequences advance."""
+        for name, store in self.cached.items():
+            rows, row = result.captured[name], len(decodes)
+            store.rows[[store.place(each, each.num_computed) for each in decodes]] = rows[:row]
+            for sequence, start, end in runs:
+                store.rows[store.places(sequence, start, end)] = rows[row : (row := row + end - start)]
+        asking = [(each, each.num_computed, each.num_computed + 1) for each in decodes if each.captures] + runs
+        taken: Taken = {each: {} for each, _, _ in asking if each.captures}
+        for name in self._rows_per_step:
+            row = 0
+            for sequence, start, end in asking:
+                if count := _wanted(name, sequence, start, end):
+                    taken[sequence][name] = result.captured[name][row : (row := row + count)]
+        return {each: rows for each, rows in taken.items() if each.status is SequenceStatus.RUNNING}
+
+    def report(self, taken: Taken, output: StepOutput) -> None:
+        """Called once the step's tokens are appended. A sequence's last token never has a row."""
+        for sequence, uncached in taken.items():
+            end = min(sequence.num_computed, len(sequence.tokens) - 1)
+            for name, start in sequence.captures.items():
+                if start >= end:
+                    continue
+                store = self.cached.get(name)
+                rows = store.rows[store.places(sequence, start, end)] if store else uncached[name][: end - start]
+                run, runs = RowRun(start, end - start, rows.tobytes()), output.update(sequence.id).captures
+                sequence.note_reported(name, run)
+                if earlier := runs.get(name):
+                    run = RowRun(earlier.start, earlier.count + run.count, earlier.values + run.values)
+                runs[name] = run
+
+    def agreeing_prefix(self, sequence: Sequence, others: list[Sequence]) -> int:
+        """How much of its hit a sequence can keep, given the rows that it reported before it was preempted or moved.
+
+        Another sequence may have filled those pages, choosing otherwise at a near-tie, or be about to.
+        """
+        agreed, computing = sequence.num_computed, [s for s in others if s.num_computed < s.num_scheduled]
+        for name, run in sequence.rows_to_replay(0, agreed).items():
+            store = self.cached[name]
+            places = np.r_[store.places(sequence, run.start, run.start + run.count)]
+            reported = np.frombuffer(run.values, store.rows.dtype).reshape(run.count, -1)
+            in_doubt = (store.rows[places].reshape(run.count, -1) != reported).any(axis=1)
+            unwritten = [store.places(s, s.num_computed, s.num_scheduled) for s in computing]
+            if unwritten:
+                in_doubt |= np.isin(places, np.r_[tuple(unwritten)])
+            if in_doubt.any():
+                agreed = min(agreed, run.start + int(in_doubt.argmax()))
+        return agreed
+
+
+def _wanted(name: str, sequence: Sequence, start: int, end: int) -> int:
+    """How many of a run's last positions need a row. Earlier steps that retire meanwhile do not change that."""
+    return max(0, end - max(start, sequence.captures.get(name, end)))
