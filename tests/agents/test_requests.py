@@ -98,6 +98,16 @@ def test_broken_arguments_in_the_history_do_not_end_the_conversation(qwen, strea
     assert_in_order(qwen.last_prompt(), "cut-off", "lint worked")
 
 
+def test_nothing_in_an_assistants_message_is_dropped_silently(qwen, stream):
+    chat(qwen, stream, [*START, turn("assistant", None) | {"refusal": "I will not."}, *START])
+    assert "I will not." in qwen.last_prompt()
+    unanswered = turn("assistant", [{"type": "tool_use", "id": "s", "name": "search", "input": {}}])
+    ask(qwen, "/v1/messages", stream, messages=[*START, unanswered], max_tokens=1)
+    assert "<function=search>" in qwen.last_prompt()
+    with pytest.raises(AssertionError, match=r"messages\[1\].function_call"):
+        chat(qwen, stream, [*START, turn("assistant", None) | {"function_call": {"name": "search"}}])
+
+
 SHAPES = {
     "Range": {"type": "object", "properties": {"last": {"type": "integer"}}},
     "Line": {"type": "object", "properties": {"number": {"type": "integer"}}},

@@ -8,6 +8,7 @@ from trunkline.detokenizer.parsing import values
 from trunkline.detokenizer.parsing.reader import MarkupError, Reader, Reading
 from trunkline.detokenizer.parsing.values import Call, ParameterTypes, Tools
 
+NEW_LINE = "\n"
 _JSON_START = '{"name"'
 _NOT_IN_NAMES = ("\n", "<")
 
@@ -37,6 +38,10 @@ class CallReader:
         self.bare_starts: tuple[str, ...] = ()  # At the start of an answer, one may begin with these too.
         if format.is_json and not format.closer:
             self.bare_starts = ("[",) if format.grouping == Grouping.LIST else ("{",)
+        elif not self._head and format.parameter:  # A call starts with its name, so look for one on each new line.
+            follows = [self._pieces[2] + tags_of(each)[0] for each in (split_slots(format.parameter)[0], format.closer)]
+            self.bare_starts = tuple(name + each for name in tools for each in follows)
+            self.triggers += (NEW_LINE,)
 
     def read_start(self) -> Reading[bool]:
         """Reads enough to tell a call from a mention of its opener."""
@@ -58,7 +63,7 @@ class CallReader:
                 return calls
             if (yield from reader.attempt(self._read_separator())):
                 calls += yield from self._read_call(has_opener)
-            elif has_opener or format.is_json:
+            elif has_opener or format.is_json or not self._head:
                 raise MarkupError
             else:
                 break

@@ -8,7 +8,7 @@ from trunkline.common import markup
 from trunkline.common.call_formats import CALL_FORMATS
 from trunkline.common.markup import Opening
 from trunkline.detokenizer.parsing import harmony
-from trunkline.detokenizer.parsing.calls import CallReader
+from trunkline.detokenizer.parsing.calls import NEW_LINE, CallReader
 from trunkline.detokenizer.parsing.output import Output, Piece
 from trunkline.detokenizer.parsing.reader import MarkupError, Reader, Reading, Sink
 from trunkline.detokenizer.parsing.values import Call, Tools
@@ -86,8 +86,11 @@ class Parser:
             if is_at_start:
                 output.content((yield from reader.space()))
                 is_at_start = bool((yield from reader.peek(*calls.bare_starts)))
-            if not (is_at_start or (yield from reader.copy_until(calls.triggers, output.content))):
-                return
+            if not is_at_start:
+                if (trigger := (yield from reader.copy_until(calls.triggers, output.content))) is None:
+                    return
+                if is_at_start := trigger == NEW_LINE:
+                    continue
             if is_at_start := (yield from self._read_block(calls, output.content, is_at_start)):
                 yield from calls.skip_separator()
 

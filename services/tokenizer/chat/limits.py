@@ -1,6 +1,7 @@
 """Limits on rendering. The router limits a request's size, but a template can inflate it, or take quadratic time."""
 
 import json
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -45,7 +46,7 @@ def prompt_size(text: str) -> int:
 
 
 def load_messages(messages_json: bytes) -> list[dict[str, Any]]:
-    messages = json.loads(messages_json)
+    messages = json.loads(messages_json, parse_int=_integer)
     if messages_json.count(b"[") + messages_json.count(b"{") > JSON_CONTAINERS:  # These may be inside strings.
         containers = [messages]
         for container in containers:
@@ -54,6 +55,11 @@ def load_messages(messages_json: bytes) -> list[dict[str, Any]]:
             if len(containers) > JSON_CONTAINERS:
                 raise RenderLimitError(f"{JSON_CONTAINERS} lists and objects")
     return messages
+
+
+def _integer(digits: str) -> int | str:
+    """A model that repeats itself can write more digits into a call than Python converts. They stay text."""
+    return int(digits) if len(digits) <= sys.int_info.default_max_str_digits else digits
 
 
 class _Budget:

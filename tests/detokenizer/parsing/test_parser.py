@@ -237,10 +237,7 @@ def test_a_new_declaration_gives_a_parser(name, monkeypatch):
 def test_a_complete_call_without_its_opener_is_a_call(name, before):
     format = CALL_FORMATS[name]
     text = format.write([F]).removeprefix(format.opener)
-    if name in ("glm45", "glm47"):  # Only the opener shows where their calls begin.
-        assert parse(("", name), before + text) == ("", before + text, [])
-    else:
-        assert parse(("", name), list(before + text)) == ("", before.strip(), [F])
+    assert parse(("", name), list(before + text)) == ("", before.strip(), [F])
 
 
 @pytest.mark.parametrize(
@@ -250,6 +247,7 @@ def test_a_complete_call_without_its_opener_is_a_call(name, before):
         ("llama3", 'Send {"name": "f", "parameters": {}} to it.'),
         ("llama3", '{"name": "g", "age": 3}'),
         ("qwen3_coder", "Write <function=g></function> for that."),
+        ("glm45", "Either\nf\n\ng\nor\nf\n<arg_key>k, \n"),
     ],
 )
 def test_text_that_only_resembles_a_call_is_content(name, text):

@@ -66,6 +66,12 @@ def test_a_late_system_message_keeps_the_prefix(model, tools, history, rest):
     assert after.startswith(start + last) and "In Dutch." in after[len(start) :]
 
 
+@pytest.mark.parametrize("number", ["9" * 30, "9" * 5000, "1e999", "NaN"], ids=lambda text: f"{text:.5}/{len(text)}")
+def test_no_number_in_an_earlier_call_fails_the_conversation(model, number):
+    reply = said("assistant", "", tool_calls=[call("c", f'{{"count": {number}, "unit": "parsecs"}}')])
+    assert "parsecs" in model.text(messages=[said("user", "Hi"), reply, said("tool", "Too many.")], tools=TOOLS)
+
+
 def test_a_clients_text_never_becomes_a_special_token(model, reference):
     added = {token: each.content for token, each in reference.added_tokens_decoder.items()}
 

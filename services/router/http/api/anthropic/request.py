@@ -76,7 +76,7 @@ def read_chat(body: Field) -> Chat:
         effort=effort.text(_effort_for(body["thinking"]["budget_tokens"]), limits.LABEL_CHARACTERS),
         default_thinking="disabled",  # Clients that did not ask for thinking expect the first block to be text.
         keeps_reasoning=bool(fields.context_management["edits"].value),  # No other edit is accepted.
-        continues=True,
+        continues=not (messages and "tool_calls" in messages[-1]),  # Continuing its text would cut its calls off.
     )
 
 

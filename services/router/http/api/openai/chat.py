@@ -160,7 +160,10 @@ def read_chat(body: Field) -> Chat:
 
 
 def _read_message(message: Field) -> Message:
+    message.refuse_features(unsupported.MESSAGE)
     role, content = read_role(message["role"], "user", "assistant", "tool", REMINDER), message["content"]
+    if role == "assistant" and not content.value and message["refusal"].value:
+        content = message["refusal"]
     has_content = content.is_set or role in ("system", "user", REMINDER)
     parts = read_parts(content, is_tool_result=role == "tool") if has_content else []
     calls = [
