@@ -65,7 +65,7 @@ def _check_deterministic_flags(settings: Settings) -> None:
     obstacles = {
         "more than one rank in a replica (--tp-size), whose sums have no fixed order": settings.tp_size > 1,
         "--speculative-algorithm": settings.drafts,
-        "--disaggregation-mode": settings.moves_state,
+        "--disaggregation-mode": settings.is_disaggregated,
         "--kernels: it has kernels of its own": json.loads(settings.kernels),
         **{
             f"--{name.replace('_', '-')}: it has kernels of its own": getattr(settings, name) != "auto"
@@ -79,7 +79,7 @@ def _check_deterministic_flags(settings: Settings) -> None:
 
 def _check_disaggregation(settings: Settings) -> None:
     mode, backend = settings.disaggregation_mode, settings.disaggregation_transfer_backend
-    if not settings.moves_state:
+    if not settings.is_disaggregated:
         if backend != "grpc" or settings.disaggregation_ib_device or settings.disaggregation_bootstrap_port:
             logger.warning("The --disaggregation flags do nothing without --disaggregation-mode")
         return

@@ -53,7 +53,7 @@ def child_command(module: str, *arguments: str) -> list[str]:
 
 
 def exit_reason(status: int) -> str:
-    """Words for a child's return code, to follow its name."""
+    """Describes a child's return code, as the rest of a sentence that starts with its name."""
     if status >= 0:
         return f"exited with status {status}"
     hint = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""

@@ -28,7 +28,7 @@ class Planner:
         self._formats = formats
         self._checker = None if settings.grammar_backend == "none" else GrammarChecker(directory)
         if settings.grammar_backend not in ("llguidance", "none"):
-            logger.warning("llguidance stands in for --grammar-backend %s", settings.grammar_backend)
+            logger.warning("llguidance is used in place of --grammar-backend %s", settings.grammar_backend)
 
     def plan(self, demands: Demands) -> OutputPlan:
         functions = [tool.function for tool in msgspec.json.decode(demands.tools_json or b"[]", type=list[_Tool])]

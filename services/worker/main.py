@@ -48,7 +48,8 @@ async def _serve_requests(node: Supervisor, address: str, fingerprints: Lease) -
         node.settings,
         address,
         lambda: Lease(
-            worker=service.summary(), transfers=service.transfer_metrics.state if node.settings.moves_state else None
+            worker=service.summary(),
+            transfers=service.transfer_metrics.state if node.settings.is_disaggregated else None,
         ),
         service.prefixes,
         fingerprints,

@@ -1,4 +1,4 @@
-"""Times each way to all-reduce, add and norm on this machine's GPUs."""
+"""Times each implementation of all-reduce + residual add + RMSNorm on this machine's GPUs."""
 
 import argparse
 import json

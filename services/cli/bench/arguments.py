@@ -59,7 +59,7 @@ def _add_shared(parser: argparse.ArgumentParser, input_len: int) -> None:
     add("--model", metavar="MODEL", help="A folder with config.json, or a repo: gives the vocabulary and the experts.")
     add("--json-model-override-args", type=_object, metavar="JSON", help="Keys of --model's config, as the server has.")
     add("--bandwidth", type=_rate, metavar="TB/S", help="The device's memory bandwidth. With --model, shows floors.")
-    add("--tflops", type=_rate, metavar="TFLOP/S", help="The device's matrix rate. Adds the floors that need prefill.")
+    add("--tflops", type=_rate, metavar="TFLOP/S", help="The device's GEMM rate. Adds the floors that need prefill.")
     add("--vocab-size", type=_count, metavar="N", help="Prompt ids lie below this. By default the model's, or 1000.")
 
 

@@ -1,4 +1,4 @@
-"""The least time that a device needs for a step, from the model's config and the device's two rates."""
+"""Roofline bounds (floors) on a step's time, from the model's config and the device's bandwidth and FLOP/s."""
 
 import math
 from dataclasses import dataclass, field
@@ -149,7 +149,7 @@ class Floors:
         return self._seconds(self.model.step_bytes(batch, batch, context), self.model.step_flops(batch, batch, context))
 
     def prefill_seconds(self, batch: int, prompt: int) -> float | None:
-        """None without the matrix rate, which is what bounds a prefill."""
+        """None without the device's FLOP/s, since a prefill is compute-bound."""
         if self.teraflops is None:
             return None
         tokens = batch * prompt

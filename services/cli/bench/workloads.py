@@ -1,4 +1,4 @@
-"""The two workloads: what each sends, the figures it reads from the traces, and those figures at the floor."""
+"""The batch and serving workloads: what each sends, its measured figures, and their roofline bounds (floors)."""
 
 from dataclasses import dataclass
 from statistics import fmean
@@ -36,7 +36,7 @@ class BatchWorkload(Workload):
         start = min(trace.sent for trace in traces)
         prefilled = max(trace.first_token for trace in traces)
         end = max(trace.last_token for trace in traces)
-        # An engine that decodes while it prefills would be flattered if the tokens from before counted as well.
+        # Tokens decoded before the last prefill ended are left out, since their time is not counted.
         decoded = sum(trace.tokens_after(prefilled) for trace in traces)
         return {
             "prefill_tokens_per_second": _ratio(self.requests * self.input_len, prefilled - start),

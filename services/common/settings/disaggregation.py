@@ -42,12 +42,12 @@ class DisaggregationSettings:
     )
 
     @property
-    def moves_state(self) -> bool:
+    def is_disaggregated(self) -> bool:
         return self.disaggregation_mode != "null"
 
     @property
     def uses_nixl(self) -> bool:
-        return self.moves_state and self.disaggregation_transfer_backend == "nixl"
+        return self.is_disaggregated and self.disaggregation_transfer_backend == "nixl"
 
 
 def network_devices(settings: DisaggregationSettings, gpu: int) -> list[str]:

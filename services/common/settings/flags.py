@@ -1,4 +1,4 @@
-"""A setting as users meet it: its spellings, and how its text becomes a value."""
+"""A setting's flag names and environment variables, and the parsing of its value."""
 
 import json
 import math

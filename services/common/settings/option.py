@@ -16,7 +16,7 @@ class Option:
     is_size: bool = False  # Takes the suffixes k, M, G, T and Ki, Mi, Gi, Ti.
     is_json_object: bool = False  # Kept as JSON text.
     secret: bool = False
-    is_key: bool = False  # Travels in a header.
+    is_key: bool = False  # It is sent in a header, so it must be printable ASCII.
     other_variables: tuple[str, ...] = ()  # Read when no TRUNKLINE_* variable is set.
     services: tuple[str, ...] = ()  # Those that read it, if not the ones that read the rest of its group.
 

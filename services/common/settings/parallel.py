@@ -80,7 +80,7 @@ SettingsT = TypeVar("SettingsT", bound=ParallelSettings)
 
 
 def resolve_parallel(settings: SettingsT) -> SettingsT:
-    """Checks the sizes, and gives each in one spelling: `dp_size` counts replicas, and `attn_dp_size` groups."""
+    """Checks and normalizes the sizes: `dp_size` then counts replicas, and `attn_dp_size` DP attention groups."""
     for name, feature in _UNSUPPORTED.items():
         if getattr(settings, name) != getattr(ParallelSettings(), name):
             raise StartupError(f"--{name.replace('_', '-')}: {feature} is not supported")
@@ -97,7 +97,7 @@ def resolve_parallel(settings: SettingsT) -> SettingsT:
     if settings.node_rank >= settings.nnodes:
         raise StartupError(f"--node-rank {settings.node_rank} must be less than --nnodes {settings.nnodes}")
     if settings.nnodes > 1:
-        meeting_point(settings)
+        rendezvous_address(settings)
         if replicas > 1:
             raise StartupError("--dp-size cannot be combined with --nnodes. Run a worker for each replica, in a fleet")
     return dataclasses.replace(
@@ -105,7 +105,7 @@ def resolve_parallel(settings: SettingsT) -> SettingsT:
     )
 
 
-def meeting_point(settings: ParallelSettings) -> tuple[str, int]:
+def rendezvous_address(settings: ParallelSettings) -> tuple[str, int]:
     if not settings.dist_init_addr:
         raise StartupError(f"--nnodes {settings.nnodes} needs --dist-init-addr, a host:port on node 0")
     host, _, port = settings.dist_init_addr.rpartition(":")

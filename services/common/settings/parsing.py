@@ -17,7 +17,7 @@ _COMMON = (
 
 
 def add_flags(parser: argparse.ArgumentParser, service: str | None = None) -> None:
-    """Every flag is taken. With a `service`, the help lists only those that it reads."""
+    """Every flag is accepted. With a `service`, the help lists only those that it reads."""
     common = parser.add_argument_group("Common flags")
     common.add_argument("--config", metavar="FILE", help="A YAML file of settings, with flags as its keys.")
     for title, group in GROUPS.items():
@@ -33,7 +33,7 @@ def add_flags(parser: argparse.ArgumentParser, service: str | None = None) -> No
 
 
 def resolve(arguments: argparse.Namespace, environment: Mapping[str, str]) -> Settings:
-    """The settings, from what a parser with `add_flags` made of the command line."""
+    """`arguments` come from a parser that was set up with `add_flags`."""
     flags = flags_of(Settings)
     given = read_config_file(arguments.config, flags) if arguments.config else {}
     for flag in flags:

@@ -11,8 +11,8 @@ from trunkline.common.settings.option import option
 log = logging.getLogger(__name__)
 
 NGRAM = "NGRAM"
-_WITH_HEAD = ("NEXTN", "EAGLE")
-_DEFAULT_DRAFTS, _MOST_DRAFTS = 3, 15
+_MTP_ALGORITHMS = ("NEXTN", "EAGLE")
+_DEFAULT_DRAFTS, _MAX_DRAFTS = 3, 15
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,13 +25,13 @@ class SpeculationSettings:
         None,
         f"Draft tokens for each sequence in a step. By default {_DEFAULT_DRAFTS}.",
         minimum=1,
-        maximum=_MOST_DRAFTS,
+        maximum=_MAX_DRAFTS,
     )
     speculative_num_draft_tokens: int | None = option(
         None,
         "Tokens verified in a step: one more than `--speculative-num-steps`, which wins if both are given.",
         minimum=2,
-        maximum=_MOST_DRAFTS + 1,
+        maximum=_MAX_DRAFTS + 1,
     )
     speculative_eagle_topk: int = option(1, "Ignored: drafts form a chain, not a tree.", minimum=1)
     speculative_draft_model_path: str | None = option(
@@ -54,7 +54,7 @@ def resolve_speculation(settings: SettingsT, model_path: str) -> SettingsT:
     if not settings.speculative_algorithm:
         return settings
     algorithm, drafts = settings.speculative_algorithm.upper(), settings.drafts
-    if algorithm not in (*_WITH_HEAD, NGRAM):
+    if algorithm not in (*_MTP_ALGORITHMS, NGRAM):
         raise StartupError(
             f"--speculative-algorithm {settings.speculative_algorithm!r} is not supported; NEXTN, EAGLE and NGRAM are"
         )

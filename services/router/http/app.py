@@ -94,8 +94,8 @@ def build_app(
     get("/server_info /get_server_info", info.server_info, "The resolved flags and the state of each engine")
     get("/fleet", monitoring.fleet, "The members of the fleet")
     get("/openapi.json", describe, "This document")
-    get("/ready", control.ready, "Whether requests are taken", access=Access.OPEN)
-    get("/health /health_generate", control.health, "Whether an engine makes tokens", access=Access.OPEN)
+    get("/ready", control.ready, "Whether the server accepts requests", access=Access.OPEN)
+    get("/health /health_generate", control.health, "Whether an engine generates tokens", access=Access.OPEN)
     metrics = monitoring.metrics if settings.enable_metrics else _no_metrics
     get("/metrics", metrics, "Prometheus metrics", access=Access.OPEN)
 

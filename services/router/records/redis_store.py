@@ -20,7 +20,7 @@ from trunkline.router.records.store import (
     RECORD_OVERHEAD_BYTES,
     STAMP,
     Budget,
-    Fields,
+    Record,
     StoreFullError,
 )
 from trunkline.router.requests.types import new_id
@@ -133,14 +133,14 @@ class RedisRecordStore:
         self._undos: set[asyncio.Task[None]] = set()
         self._releases: set[asyncio.Task[None]] = set()
 
-    async def read(self, name: str) -> Fields:
+    async def read(self, name: str) -> Record:
         await self._wait_for_undos()
         with self._unavailable_on_error():
             record: Any = await self._redis.hgetall(store.record_key(self._budget.kind, name))
         return dict(record)
 
     async def write(
-        self, name: str, stamp: bytes, fields: Fields, seconds: float, *, is_new: bool = False, spare_bytes: int = 0
+        self, name: str, stamp: bytes, fields: Record, seconds: float, *, is_new: bool = False, spare_bytes: int = 0
     ) -> bool:
         if is_new:
             fields = fields | {STAMP: stamp}

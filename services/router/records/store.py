@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from trunkline.router.errors import RequestError
 
-Fields = dict[bytes, bytes]
+Record = dict[bytes, bytes]
 
 STAMP = b"stamp"  # The field that tells a record from an earlier one of the same name.
 # Charged to the budget on top of names and values, so that many small records cannot outgrow it.
@@ -30,11 +30,11 @@ class StoreFullError(RequestError):
 class RecordStore(Protocol):
     """A write that raises has no effect, then or later. Unless the budget evicts, records stay until they expire."""
 
-    async def read(self, name: str) -> Fields:
+    async def read(self, name: str) -> Record:
         """The record's fields, or none if there is no such record."""
 
     async def write(
-        self, name: str, stamp: bytes, fields: Fields, seconds: float, *, is_new: bool = False, spare_bytes: int = 0
+        self, name: str, stamp: bytes, fields: Record, seconds: float, *, is_new: bool = False, spare_bytes: int = 0
     ) -> bool:
         """Sets fields and the time to live. False unless the name is free (`is_new`) or the record has this stamp.
 
@@ -51,14 +51,14 @@ class MemoryRecordStore:
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
         self._free_bytes = budget.size_bytes
-        self._records: dict[str, Fields] = {}
+        self._records: dict[str, Record] = {}
         self._expiries: dict[str, asyncio.TimerHandle] = {}  # In the order of their last writes.
 
-    async def read(self, name: str) -> Fields:
+    async def read(self, name: str) -> Record:
         return dict(self._records.get(name, {}))
 
     async def write(
-        self, name: str, stamp: bytes, fields: Fields, seconds: float, *, is_new: bool = False, spare_bytes: int = 0
+        self, name: str, stamp: bytes, fields: Record, seconds: float, *, is_new: bool = False, spare_bytes: int = 0
     ) -> bool:
         record, fields = self._records.get(name, {}), fields | {STAMP: stamp}
         if record.get(STAMP) != (None if is_new else stamp):
@@ -90,5 +90,5 @@ class MemoryRecordStore:
             self._free_bytes += RECORD_OVERHEAD_BYTES + _size(record)
 
 
-def _size(fields: Fields) -> int:
+def _size(fields: Record) -> int:
     return sum(FIELD_OVERHEAD_BYTES + len(field) + len(value) for field, value in fields.items())

@@ -16,7 +16,7 @@ from trunkline.common.settings import Settings
 from trunkline.common.token_ids import ID_BYTES, pack_ids
 from trunkline.router.errors import RequestError
 from trunkline.router.log.sample import Sample
-from trunkline.router.records.store import FIELD_OVERHEAD_BYTES, STAMP, Budget, Fields, RecordStore
+from trunkline.router.records.store import FIELD_OVERHEAD_BYTES, STAMP, Budget, Record, RecordStore
 from trunkline.router.requests import limits
 from trunkline.router.requests.types import GenerationRequest, SessionTurn, new_id
 
@@ -46,7 +46,7 @@ class _StoredTurn(msgspec.Struct):
 class Turn:
     """A request in a session. In a streaming session it holds a lock, which is a record of its own."""
 
-    def __init__(self, store: RecordStore, name: str, record: Fields) -> None:
+    def __init__(self, store: RecordStore, name: str, record: Record) -> None:
         self.history = b""
         self._store = store
         self._name = name
@@ -63,7 +63,7 @@ class Turn:
         self._saving = asyncio.Lock()
         self._save_error: RequestError | None = None
 
-    async def begin(self, request: GenerationRequest, asked: SessionTurn, record: Fields) -> None:
+    async def begin(self, request: GenerationRequest, asked: SessionTurn, record: Record) -> None:
         self._parent, self._shares_prompts = asked.parent, request.n > 1
         if self._options.streaming:
             _check_streaming(request, asked)
@@ -111,7 +111,7 @@ class Turn:
                     await self._renew_lock()
             await asyncio.sleep(min(self._options.timeout, _LOCK_SECONDS) / 3)
 
-    async def _lock(self) -> Fields:
+    async def _lock(self) -> Record:
         """Takes the lock, and returns the session as it is then."""
         deadline = time.monotonic() + _LOCK_WAIT_SECONDS
         while not await self._store.write(self._lock_name, self._lock_stamp, {}, _LOCK_SECONDS, is_new=True):
@@ -125,7 +125,7 @@ class Turn:
         return await self._store.write(self._lock_name, self._lock_stamp, {}, self._lock_seconds)
 
     async def _write(self, samples: list[Sample]) -> None:
-        fields: Fields = {}
+        fields: Record = {}
         for sample in samples:
             fields |= self._fields_of(sample)
         self._check_session_size(size := sum(map(len, fields.values())))
@@ -141,7 +141,7 @@ class Turn:
             fields[_LATEST] = samples[-1].id.encode()
         await self._store.write(self._name, self._stamp, fields, self._options.timeout)
 
-    def _fields_of(self, sample: Sample) -> Fields:
+    def _fields_of(self, sample: Sample) -> Record:
         """A prompt with several samples is stored once, as a turn with no output that is the parent of each."""
         prompt, fields = sample.prompt, {}
         parent, kept = self._parent, min(len(self.history), len(prompt.ids))
@@ -202,7 +202,7 @@ class Sessions:
             keeping_alive.cancel()
             await turn.unlock()
 
-    async def _find(self, session_id: str) -> tuple[str, Fields]:
+    async def _find(self, session_id: str) -> tuple[str, Record]:
         """The session's name and record. If it is not open, the name that it would get."""
         names = self._names(session_id)
         for name in names:
@@ -215,7 +215,7 @@ class Sessions:
         return [f"{fingerprint}:{digest}" for fingerprint in self._fingerprints()]
 
 
-def _latest(record: Fields) -> str | None:
+def _latest(record: Record) -> str | None:
     return record[_LATEST].decode() if _LATEST in record else None
 
 
@@ -232,7 +232,7 @@ def _check_streaming(request: GenerationRequest, asked: SessionTurn) -> None:
         raise RequestError("a streaming session takes one prompt at a time, with n of 1")
 
 
-def _history(record: Fields, parent: str | None, asked: SessionTurn) -> bytes:
+def _history(record: Record, parent: str | None, asked: SessionTurn) -> bytes:
     turns = []
     while parent is not None:
         if (stored := record.pop(_field(parent), None)) is None:

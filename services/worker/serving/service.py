@@ -123,7 +123,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             ],
             max_queued=engine.settings.max_queued_requests,
             rollout=self._rollouts.describe(),
-            disaggregation_mode=engine.settings.disaggregation_mode if engine.settings.moves_state else "",
+            disaggregation_mode=engine.settings.disaggregation_mode if engine.settings.is_disaggregated else "",
         )
 
     async def FlushCache(self, request: worker_pb2.FlushCacheRequest, context: Context) -> worker_pb2.FlushCacheReply:

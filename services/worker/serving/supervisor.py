@@ -10,7 +10,7 @@ from typing import NoReturn, TypeVar
 
 from trunkline.common.errors import StartupError
 from trunkline.common.settings import Settings
-from trunkline.common.settings.parallel import meeting_point
+from trunkline.common.settings.parallel import rendezvous_address
 from trunkline.worker.engine.messages import CheckingKernel, Event, Failed, Ready, Start, heartbeat_seconds
 from trunkline.worker.layout import ParallelLayout, RankInfo
 from trunkline.worker.serving.rank_process import RankLost, RankProcess, rank_process
@@ -95,7 +95,7 @@ async def start_node(settings: Settings) -> AsyncIterator[Supervisor]:
 async def _spawn(
     settings: Settings, replica: int, crashed: tuple[str, ...], stack: contextlib.AsyncExitStack
 ) -> list[RankProcess]:
-    address = meeting_point(settings) if settings.nnodes > 1 else None
+    address = rendezvous_address(settings) if settings.nnodes > 1 else None
     ranks, listener_fd = [], None
     with contextlib.ExitStack() as until_inherited:
         if settings.tp_size > 1 and settings.node_rank == 0:

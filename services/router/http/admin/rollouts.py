@@ -94,18 +94,18 @@ class RolloutRoutes:
     def table(self) -> list[Route]:
         release, resume = (functools.partial(self._set_released, each) for each in (True, False))
         return [
-            _route("/pause_generation", PauseFields, self._pause, "Stop generating"),
-            _route("/continue_generation", Fields, self._continue, "Generate again"),
-            _route("/begin_weight_update", BeginUpdateFields, self._begin, "Hold generation for several updates"),
-            _route("/end_weight_update", Fields, self._end, "End that hold"),
+            _route("/pause_generation", PauseFields, self._pause, "Pause generation"),
+            _route("/continue_generation", Fields, self._continue, "Resume generation"),
+            _route("/begin_weight_update", BeginUpdateFields, self._begin, "Pause for a series of updates"),
+            _route("/end_weight_update", Fields, self._end, "End a series of updates"),
             _route("/update_weights_from_disk", DiskUpdateFields, self._from_disk, "Load a checkpoint"),
             _route("/update_weights_from_tensor", TensorUpdateFields, self._from_tensor, "Load safetensors in base64"),
             _route("/update_weights_from_distributed", BroadcastUpdateFields, self._from_group, "Load a broadcast"),
             _route("/init_weights_update_group", JoinGroupFields, self._join, "Join a trainer's group"),
-            _route("/destroy_weights_update_group", GroupFields, self._leave, "Leave it"),
-            _route("/update_weight_version", RenameFields, self._rename, "Rename the weights"),
-            _route("/release_memory_occupation", MemoryFields, release, "Give memory back"),
-            _route("/resume_memory_occupation", MemoryFields, resume, "Take it again"),
+            _route("/destroy_weights_update_group", GroupFields, self._leave, "Leave a trainer's group"),
+            _route("/update_weight_version", RenameFields, self._rename, "Set the weight version"),
+            _route("/release_memory_occupation", MemoryFields, release, "Release GPU memory"),
+            _route("/resume_memory_occupation", MemoryFields, resume, "Allocate released GPU memory again"),
         ]
 
     async def _pause(self, fields: PauseFields) -> dict[str, Any]:
@@ -140,7 +140,7 @@ class RolloutRoutes:
         return _report(await self._rollouts.update([pb.StageInput(broadcast=broadcast)], fields.options()))
 
     async def _join(self, fields: JoinGroupFields) -> dict[str, Any]:
-        order = pb.JoinGroupRequest(
+        request = pb.JoinGroupRequest(
             group_name=fields.group_name,
             master_address=fields.master_address.strip("[]"),
             master_port=fields.master_port,
@@ -148,8 +148,8 @@ class RolloutRoutes:
             world_size=fields.world_size,
             first_rank=fields.rank_offset,
         )
-        await self._rollouts.join_group(order)
-        return _success(f"{order.fleet_ranks} ranks have joined the group.")
+        await self._rollouts.join_group(request)
+        return _success(f"{request.fleet_ranks} ranks have joined the group.")
 
     async def _leave(self, fields: GroupFields) -> dict[str, Any]:
         await self._rollouts.leave_group(fields.group_name)
