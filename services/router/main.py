@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import gc
 import socket
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Iterable, Iterator, Mapping
 
 import uvicorn
 import uvloop
@@ -73,7 +73,7 @@ async def _serve(settings: Settings, members: Iterable[str], listener: socket.so
     responses = ResponseStore(records(response_budget(settings)), settings)
     server = _http_server(build_app(fleet, manager, monitoring, rollouts, responses, settings), settings)
 
-    jobs = [fleet.registry.follow_address(address) for address in members]
+    jobs: list[Awaitable[None]] = [fleet.registry.follow_address(address) for address in members]
     jobs.append(rollouts.keep_workers_up_to_date())
     if redis:
         jobs.append(fleet.registry.follow_leases(redis, router_id))
