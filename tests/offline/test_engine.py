@@ -48,6 +48,10 @@ def running(engine):
     return state["running"] + state["waiting"]
 
 
+def descendants():
+    return set(psutil.Process().children(recursive=True))
+
+
 def stable_part(reply):
     meta = {key: value for key, value in reply["meta_info"].items() if "logprob" in key or "routed" in key}
     return reply["text"], reply["output_ids"], meta
@@ -170,11 +174,6 @@ def test_weights_are_updated_from_tensors_and_from_disk(engine, model, tmp_path)
     assert greedy_tokens(model, restored) == restored
 
 
-def test_no_tcp_port_is_open(engine):
-    services = psutil.Process().children(recursive=True)
-    assert len(services) >= 4 and not [each for service in services for each in service.net_connections("inet")]
-
-
 @pytest.mark.parametrize(
     ("flags", "kind", "cause"),
     [
@@ -192,15 +191,17 @@ def test_flags_are_checked_as_on_the_command_line(model, flags, kind, cause):
 def test_a_failed_start_raises_the_workers_error_and_leaves_no_process(tmp_path):
     folder = write_checkpoint(tmp_path, "llama")
     (folder / "model.safetensors").write_bytes(b"damaged")
-    before = psutil.Process().children(recursive=True)
+    before = descendants()
     with pytest.raises(EngineError, match=r"model\.safetensors"):
         Engine(folder, skip_tokenizer_init=True, **FLAGS)
-    assert psutil.Process().children(recursive=True) == before
+    assert descendants() <= before
 
 
-def test_shutting_down_ends_the_calls_in_flight(model):
-    before = psutil.Process().children(recursive=True)
+def test_no_tcp_port_is_opened_and_shutting_down_ends_the_calls_in_flight(model):
+    before = descendants()
     engine = Engine(model, skip_tokenizer_init=True, **FLAGS)
+    services = descendants() - before
+    assert len(services) >= 4 and not [each for service in services for each in service.net_connections("inet")]
     with ThreadPoolExecutor(1) as pool:
         reply = pool.submit(engine.generate, input_ids=[PROMPT] * 20, sampling_params=ENDLESS)
         eventually(lambda: running(engine))
@@ -208,18 +209,18 @@ def test_shutting_down_ends_the_calls_in_flight(model):
         for call in (reply.result, engine.get_server_info):
             with pytest.raises(EngineError, match="shut down"):
                 call()
-    assert psutil.Process().children(recursive=True) == before
+    assert descendants() <= before
 
 
 @pytest.mark.slow
 def test_a_dropped_engine_ends_with_its_last_stream(model):
-    before = psutil.Process().children(recursive=True)
+    before = descendants()
     chunks = Engine(model, **FLAGS).generate("a", GREEDY, stream=True)
     gc.collect()
     assert len([*chunks][-1]["output_ids"]) == 6
     del chunks
     gc.collect()
-    assert psutil.Process().children(recursive=True) == before
+    assert descendants() <= before
 
 
 def test_a_script_needs_no_main_guard_and_no_shutdown(model, tmp_path):
