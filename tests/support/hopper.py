@@ -36,7 +36,7 @@ class ShapesOnly(RandomInputs):
 
 
 class _NotedOps(dict):
-    def choose(self, op, most_tokens):
+    def choose(self, op, max_tokens):
         return self.setdefault(op, op)
 
 

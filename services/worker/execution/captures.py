@@ -59,12 +59,12 @@ class CaptureBuffer:
 class Routes:
     """The routed experts, which need no `CaptureBuffer`: the routers write them here, and the experts read them."""
 
-    def __init__(self, model: Decoder, spec: CaptureSpec | None, groups: range, own: int, most_tokens: int) -> None:
+    def __init__(self, model: Decoder, spec: CaptureSpec | None, groups: range, own: int, max_tokens: int) -> None:
         """`groups` are the attention groups whose tokens this rank routes. With a `spec`, requests see routes."""
         self.spec, self._groups, self._own = spec, groups, groups.index(own)
         self.layers = [moe.layer for moe in model.expert_layers]
         top_k, device = max((moe.spec.top_k for moe in model.expert_layers), default=0), model.add_norm.device
-        rows = -(-len(groups) * most_tokens // 8) * 8  # Keeps every layer's part aligned alike.
+        rows = -(-len(groups) * max_tokens // 8) * 8  # Keeps every layer's part aligned alike.
         self._ids = torch.zeros(model.layer_count, rows, top_k, dtype=EXPERT_ID_DTYPE, device=device)
         self._modes = torch.zeros(rows, dtype=torch.int8, device=device)
         self._modes_written = b""

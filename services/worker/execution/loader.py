@@ -86,7 +86,7 @@ class LoadedModel:
                     "NGRAM works with any model"
                 )
             sharding.verify()
-            return builder, model, builder.op(SampleOp, vocabulary=model.vocabulary.size, most_tokens=limits.sequences)
+            return builder, model, builder.op(SampleOp, vocabulary=model.vocabulary.size, max_tokens=limits.sequences)
 
         # A first build on the meta device shows what is needed, so that kernels are checked while the device is empty.
         with gc_paused():  # A build makes millions of objects, and collections would take most of its time.

@@ -12,7 +12,7 @@ from trunkline.common.models.config import Config
 from trunkline.common.settings import Settings
 from trunkline.common.settings.speculation import NGRAM, resolve_speculation
 from trunkline.worker.kernels.table import REFERENCE
-from trunkline.worker.layers.builder import Limits, most_decode_tokens
+from trunkline.worker.layers.builder import Limits, max_decode_tokens
 from trunkline.worker.layout import ParallelLayout, RankInfo
 
 log = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ def resolve(
         chunked_prefill_size=chunk,
     )
     drafting = min(sequences, settings.speculative_max_batch_size) if settings.drafts else 0
-    decodes = most_decode_tokens(sequences, drafting, settings.drafts)
+    decodes = max_decode_tokens(sequences, drafting, settings.drafts)
     tokens = max(chunk + sequences, decodes)
     return resolved, Limits(
         context_length=context,

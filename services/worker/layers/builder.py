@@ -37,10 +37,10 @@ class Limits:
 
     @property
     def decode_tokens(self) -> int:
-        return most_decode_tokens(self.sequences, self.drafting_sequences, self.drafts)
+        return max_decode_tokens(self.sequences, self.drafting_sequences, self.drafts)
 
 
-def most_decode_tokens(sequences: int, drafting_sequences: int, drafts: int) -> int:
+def max_decode_tokens(sequences: int, drafting_sequences: int, drafts: int) -> int:
     return max(sequences, drafting_sequences * (1 + drafts))
 
 
@@ -59,9 +59,9 @@ class Builder:
     captures: list[tuple[str, int]] = field(default_factory=list)  # Each declaration's name and width.
     _shared: dict[Hashable, Tensor] = field(default_factory=dict)
 
-    def op(self, kind: type[OpT], *, most_tokens: int | None = None, **shapes: Any) -> OpT:
+    def op(self, kind: type[OpT], *, max_tokens: int | None = None, **shapes: Any) -> OpT:
         reference = kind(dtype=self.dtype, device=self.device, **shapes)
-        return self.kernels.choose(reference, most_tokens or self.limits.step_tokens)
+        return self.kernels.choose(reference, max_tokens or self.limits.step_tokens)
 
     @property
     def hidden(self) -> Shard:
@@ -75,17 +75,10 @@ class Builder:
         converts_fp8 = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= (8, 9)
         return E4M3 if self.quantization.has_cache_scales and converts_fp8 else self.dtype
 
-    def declare_paged(self, name: str, *shape: int, dtype: torch.dtype, **fields: Any) -> str:
-        """Declares a `PagedState`, and returns its name."""
-        kind = str(dtype).removeprefix("torch.")
-        self.states.append(PagedState(name=name, shape=shape, dtype=kind, value_bytes=dtype.itemsize, **fields))
-        return name
-
-    def declare_recurrent(self, name: str, *shape: int, dtype: torch.dtype, **fields: Any) -> str:
-        """Declares a `RecurrentState`, and returns its name."""
-        kind = str(dtype).removeprefix("torch.")
-        self.states.append(RecurrentState(name=name, shape=shape, dtype=kind, value_bytes=dtype.itemsize, **fields))
-        return name
+    def declare_state(self, kind: type[PagedState | RecurrentState], dtype: torch.dtype, **fields: Any) -> str:
+        """Declares a tensor of the KV cache, and returns its name."""
+        self.states.append(state := kind(dtype=str(dtype).removeprefix("torch."), value_bytes=dtype.itemsize, **fields))
+        return state.name
 
     def declare_capture(self, name: str, width: int) -> int:
         """Gives a layer `width` values in each row of one of `CAPTURES`. Returns its index in the row."""

@@ -26,7 +26,7 @@ class EmbeddingAndHead:
         weights.ignore(f"{head_name}.weight")  # Some tied checkpoints store it again.
         self._logit_scale, self._communicator = spec.logit_scale, builder.communicator
         self._gemm = builder.op(
-            GemmOp, inputs=hidden, outputs=self.rows, out_dtype=torch.float32, most_tokens=builder.limits.logit_rows
+            GemmOp, inputs=hidden, outputs=self.rows, out_dtype=torch.float32, max_tokens=builder.limits.logit_rows
         )
 
     def embed(self, token_ids: Tensor) -> Partial:

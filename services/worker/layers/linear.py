@@ -61,7 +61,7 @@ class Linear:
         outputs: Outputs,
         *,
         out_dtype: torch.dtype | None = None,
-        most_tokens: int | None = None,
+        max_tokens: int | None = None,
         **options: Any,
     ) -> None:
         """The modules of `outputs` are fused into one GEMM. `options` are those of `load_matrix`."""
@@ -74,7 +74,7 @@ class Linear:
             format=format,
             has_bias=matrix.bias is not None,
             out_dtype=out_dtype or builder.dtype,
-            most_tokens=most_tokens,
+            max_tokens=max_tokens,
         )
         self._packing = builder.weights.packed(first_read, lambda loaded: (self._op.repack(loaded),), matrix)
 

@@ -68,7 +68,7 @@ class StreamsMtpInput:
         self._embedding_norm, self._state_norm = (_Norm(builder, op, f"{name}.{part}norm") for part in "eh")
         hidden, tokens = builder.hidden, builder.limits.step_tokens
         self._of_embedding = Linear(builder, hidden, [(f"{name}.e_proj", hidden)])
-        self._of_state = Linear(builder, hidden, [(f"{name}.h_proj", hidden)], most_tokens=streams * tokens)
+        self._of_state = Linear(builder, hidden, [(f"{name}.h_proj", hidden)], max_tokens=streams * tokens)
 
     def __call__(self, embedded: Tensor, state: Tensor) -> Tensor:
         streams = self._of_state(self._state_norm(state.flatten(0, 1))).view_as(state)

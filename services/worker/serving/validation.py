@@ -87,10 +87,8 @@ def _reported_rows(sequence: worker_pb2.Sequence, engine: Ready) -> RowRun:
 def _sampling(sampling: worker_pb2.Sampling, vocab_size: int) -> SamplingParams:
     _require(sampling.min_new_tokens <= sampling.max_new_tokens, "min_new_tokens is above max_new_tokens")
     fields = {name: getattr(sampling, name) for name in _SAMPLING_FIELDS}
-    fields["logit_bias"], fields["stop_token_ids"] = (
-        dict(sampling.logit_bias),
-        [*dict.fromkeys(sampling.stop_token_ids)],
-    )
+    fields["logit_bias"] = dict(sampling.logit_bias)
+    fields["stop_token_ids"] = [*dict.fromkeys(sampling.stop_token_ids)]
     _check_ids("logit_bias", fields["logit_bias"], vocab_size)
     _check_ids("stop_token_ids", fields["stop_token_ids"], vocab_size)
     if 0 < sampling.temperature < _GREEDY_BELOW:

@@ -51,14 +51,14 @@ def select(monkeypatch, tmp_path):
     for name in ("get_device_name", "synchronize", "set_device"):
         monkeypatch.setattr(torch.cuda, name, lambda device: "stand-in")
 
-    def run(*kinds, most_tokens=8448, requested=None, guard=None, others=None):
+    def run(*kinds, max_tokens=8448, requested=None, guard=None, others=None):
         for module in (registry, table):
             listed = [("swiglu", kind.__name__, f"x.{kind.__name__}", registry.GPU) for kind in kinds]
             monkeypatch.setattr(module, "KERNELS", listed)
         module = types.SimpleNamespace(**{kind.__name__: kind for kind in kinds})
         monkeypatch.setattr(registry, "importlib", types.SimpleNamespace(import_module=lambda name: module))
         kernels = KernelTable({"swiglu": requested} if requested else {}, guard or CrashGuard())
-        kernels.choose(OP, most_tokens)
+        kernels.choose(OP, max_tokens)
         kernels.select(others)
         return kernels.choices["swiglu"]
 
@@ -66,9 +66,9 @@ def select(monkeypatch, tmp_path):
 
 
 def test_a_kernel_that_is_wrong_only_at_large_sizes_is_passed_over(select, caplog):
-    assert select(WrongWhenLarge, Right, most_tokens=4000) == "WrongWhenLarge"
+    assert select(WrongWhenLarge, Right, max_tokens=4000) == "WrongWhenLarge"
     with caplog.at_level(logging.WARNING):
-        assert select(WrongWhenLarge, Right, most_tokens=4001) == "Right"
+        assert select(WrongWhenLarge, Right, max_tokens=4001) == "Right"
     assert "WrongWhenLarge" in caplog.text and "at 4001 tokens" in caplog.text
 
 
@@ -97,7 +97,7 @@ def test_a_pass_is_remembered(select, monkeypatch):
     assert select(Right) == "Right"
     monkeypatch.setattr(Right, "__call__", lambda self, x: SwiGlu.__call__(self, x) * len(x))
     assert select(Right) == "Right"
-    assert select(Right, most_tokens=9000) == "torch"
+    assert select(Right, max_tokens=9000) == "torch"
     monkeypatch.setattr(Right, "__call__", Raises.__call__)
     assert select(Right) == "torch"
 
@@ -107,7 +107,7 @@ def test_a_kernel_that_fails_on_another_rank_is_dropped_here_too(select):
     assert select(Raises, Right, others=lambda holds: said.append(holds) or holds) == "Right"
     assert said.count(False) == 1
     from_that_rank = iter(said)
-    assert select(WrongWhenLarge, Right, most_tokens=9, others=lambda holds: next(from_that_rank) and holds) == "Right"
+    assert select(WrongWhenLarge, Right, max_tokens=9, others=lambda holds: next(from_that_rank) and holds) == "Right"
 
 
 def test_a_gpu_kernel_that_is_requested_on_a_cpu_stops_the_start():

@@ -21,6 +21,7 @@ from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.linear import Linear, Outputs, RowParallelLinear
 from trunkline.worker.parallel.communicator import Partial, Placement
+from trunkline.worker.state import RecurrentState
 
 
 class GatedDeltaNet:
@@ -50,15 +51,15 @@ class GatedDeltaNet:
 
         shapes: dict[str, Any] = {"key_heads": groups.size, "heads": groups.size * members, "taps": taps}
         shapes |= {"key_dim": key_dim, "value_dim": value_dim, "ssm_dtype": ssm_dtype, "eps": builder.spec.norm_eps}
-        self._decode = decode = builder.op(DeltaDecode, most_tokens=builder.limits.sequences, **shapes)
+        self._decode = decode = builder.op(DeltaDecode, max_tokens=builder.limits.sequences, **shapes)
         self._prefill = builder.op(DeltaPrefill, **shapes)
         self._name, self._peers = name, peers
         state_shapes = decode.conv_shape, decode.ssm_shape, decode.journal_shape
         dtypes = builder.dtype, decode.ssm_dtype, torch.float32
         for entry, shape, dtype in zip(_entries(name), state_shapes, dtypes, strict=True):
-            builder.declare_recurrent(entry, *shape, dtype=dtype, shard_axis=0)
+            builder.declare_state(RecurrentState, dtype, name=entry, shape=shape, shard_axis=0)
         if sequences := builder.limits.drafting_sequences:
-            self._drafts = builder.op(DeltaDrafts, most_tokens=sequences, rounds=1 + builder.limits.drafts, **shapes)
+            self._drafts = builder.op(DeltaDrafts, max_tokens=sequences, rounds=1 + builder.limits.drafts, **shapes)
             inputs, updates = ((len(peers), *shape) for shape in self._drafts.draft_shapes(sequences))
             self._pending = DraftUpdates(
                 builder.shared("draft inputs", lambda: torch.zeros(inputs, dtype=builder.dtype, device=builder.device)),

@@ -16,6 +16,7 @@ from trunkline.worker.layers.linear import Linear, RowParallelLinear
 from trunkline.worker.layers.rope import rope_table
 from trunkline.worker.parallel.communicator import Partial, Placement
 from trunkline.worker.quantization.fp8 import E4M3
+from trunkline.worker.state import PagedState
 
 
 class GroupedQueryAttention:
@@ -37,13 +38,12 @@ class GroupedQueryAttention:
         self._sinks = weights.parameter(f"{name}.sinks", heads) if spec.sinks else None
         weights.ignore("rotary_emb.inv_freq")  # Old checkpoints store it.
 
-        dtype = builder.cache_dtype
-        self._cache = builder.declare_paged(
-            f"{name}.kv",
-            kv_heads.size,
-            2,
-            dim,
-            dtype=dtype,
+        dtype, shape = builder.cache_dtype, (kv_heads.size, 2, dim)
+        self._cache = builder.declare_state(
+            PagedState,
+            dtype,
+            name=f"{name}.kv",
+            shape=shape,
             window=spec.window,
             shard_axis=0,
             shard_total=spec.kv_heads,
@@ -66,7 +66,7 @@ class GroupedQueryAttention:
             RopeStore, norm_eps=eps, norm_offset=offset, unrotated=dim - spec.rope.dim, gated=spec.gated, **shapes
         )
         shapes |= {"scale": spec.scale, "window": spec.window, "has_sinks": spec.sinks}
-        self._decode = builder.op(DecodeAttention, most_tokens=limits.decode_tokens, drafts=limits.drafts, **shapes)
+        self._decode = builder.op(DecodeAttention, max_tokens=limits.decode_tokens, drafts=limits.drafts, **shapes)
         self._prefill = builder.op(PrefillAttention, **shapes)
 
     def __call__(self, x: Tensor, batch: Batch) -> Partial:

@@ -13,6 +13,7 @@ from trunkline.worker.kernels.ops.mla_inputs import NormRope
 from trunkline.worker.kernels.ops.packed_entries import EntryType, PackedEntryFormat
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
+from trunkline.worker.state import PagedState
 
 
 def entry_type(builder: Builder, dim: int, rope_dim: int = 0) -> EntryType:
@@ -28,7 +29,7 @@ class PagedCache:
     def __init__(self, builder: Builder, name: str, dim: int, kind: EntryType, **fields: Any) -> None:
         self._packing = kind if isinstance(kind, PackedEntryFormat) else None
         size, dtype = (sum(kind.sizes), torch.uint8) if isinstance(kind, PackedEntryFormat) else (dim, kind)
-        self._name = builder.declare_paged(name, size, dtype=dtype, **fields)
+        self._name = builder.declare_state(PagedState, dtype, name=name, shape=(size,), **fields)
 
     def __call__(self, batch: Batch) -> PagedEntries:
         return PagedEntries(batch.state[self._name].pages, batch.state[self._name].page_table, self._packing)

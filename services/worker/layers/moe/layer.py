@@ -45,7 +45,7 @@ class MixtureOfExperts:
             activation=Activation(spec.swiglu_limit, spec.swiglu_alpha, spec.up_offset),
             format=format,
             has_bias=bias,
-            most_tokens=builder.limits.expert_tokens,
+            max_tokens=builder.limits.expert_tokens,
         )
         self._packing = weights.packed(first_read, self._experts.repack, gate_up, down)
 

@@ -19,7 +19,7 @@ from trunkline.worker.layers.linear import Linear
 def _gate(builder: Builder, spec: MoeSpec, name: str, *, bias: bool = False) -> Linear:
     outputs, tokens = [(name, Shard.whole(spec.experts))], builder.limits.expert_tokens
     return Linear(
-        builder, builder.hidden, outputs, bias=bias, quantizable=False, out_dtype=torch.float32, most_tokens=tokens
+        builder, builder.hidden, outputs, bias=bias, quantizable=False, out_dtype=torch.float32, max_tokens=tokens
     )
 
 
@@ -27,7 +27,7 @@ class SoftmaxRouter:
     def __init__(self, builder: Builder, spec: MoeSpec, name: str, *, bias: bool = False) -> None:
         self._logits, tokens = _gate(builder, spec, name, bias=bias), builder.limits.expert_tokens
         self._route = builder.op(
-            TopKOp, experts=spec.experts, top_k=spec.top_k, renormalize=spec.renormalize, most_tokens=tokens
+            TopKOp, experts=spec.experts, top_k=spec.top_k, renormalize=spec.renormalize, max_tokens=tokens
         )
 
     def __call__(self, x: Tensor, batch: Batch, ids: Tensor) -> Tensor:
@@ -50,7 +50,7 @@ class ScoredRouter:
             groups=spec.groups,
             kept_groups=spec.kept_groups,
             hashed=spec.hashed,
-            most_tokens=builder.limits.expert_tokens,
+            max_tokens=builder.limits.expert_tokens,
         )
         weights, stored = builder.weights, f"{name}.{tensor}"
         if not spec.hashed:

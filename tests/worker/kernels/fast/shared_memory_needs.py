@@ -30,12 +30,12 @@ def main(capability, names):
         print(json.dumps(needs), flush=True)
 
     pretend_to_have_a_gpu(report, capability)
-    for kind, shapes, most_tokens in (case for case in REAL if case[0].name in names):
+    for kind, shapes, max_tokens in (case for case in REAL if case[0].name in names):
         for path in {kernel_paths(kind.name)["triton"], *kernel_paths(kind.name, DETERMINISTIC_GPU).values()}:
             kernel = load_kernel(kind(dtype=torch.bfloat16, device=META, **shapes), path)
             triton.knobs.runtime.add_stages_inspection_hook = skip_machine_code
             for tokens in [] if kernel.unsupported_reason() else _TOKENS:
-                kernel.trial(min(tokens, most_tokens), ShapesOnly())
+                kernel.trial(min(tokens, max_tokens), ShapesOnly())
 
 
 if __name__ == "__main__":

@@ -239,8 +239,8 @@ def test_in_the_interpreter(kind, shapes, sizes, exact_fp8):
 
 
 @pytest.mark.gpu(gib=5, seconds=30)
-@pytest.mark.parametrize(("kind", "shapes", "most_tokens"), REAL, ids=name_of)
-def test_on_the_gpu(kind, shapes, most_tokens):
+@pytest.mark.parametrize(("kind", "shapes", "max_tokens"), REAL, ids=name_of)
+def test_on_the_gpu(kind, shapes, max_tokens):
     reference = kind(dtype=torch.bfloat16, device=torch.device("cuda", 0), **shapes)
     for name in kernel_paths(kind.name, GPU):
         kernel = fast_kernel(reference, name)
@@ -254,7 +254,7 @@ def test_on_the_gpu(kind, shapes, most_tokens):
             assert kernel.unsupported_reason()
             continue
         assert kernel.unsupported_reason() is None
-        assert disagreement(kernel, reference, trial_sizes(most_tokens)) is None, name
+        assert disagreement(kernel, reference, trial_sizes(max_tokens)) is None, name
 
 
 @pytest.mark.gpu(gib=3, seconds=35)
