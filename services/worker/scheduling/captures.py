@@ -4,14 +4,14 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from trunkline.common.captures import CaptureSpec
+from trunkline.common.captures import CAPTURES, CaptureSpec
 from trunkline.worker.scheduling.messages import StepOutput
 from trunkline.worker.scheduling.sequence import Sequence, SequenceStatus
 from trunkline.worker.state import PagedState, Pool
 from trunkline.worker.step import RowRun, StepPlan, StepResult
 
 Run = tuple[Sequence, int, int]  # Its positions from a start to an end.
-Taken = dict[Sequence, dict[str, np.ndarray]]  # The sequences to report to, with their new uncached rows.
+_RUNNING = SequenceStatus.RUNNING
 
 
 class HostRows:
@@ -26,10 +26,8 @@ class HostRows:
         index, offset = divmod(position, self._page_tokens)
         return sequence.tables[self._pool_index].pages[index] * self._page_tokens + offset
 
-    def places(self, sequence: Sequence, start: int, end: int) -> np.ndarray | slice:
+    def places(self, sequence: Sequence, start: int, end: int) -> np.ndarray:
         first, offset = divmod(start, self._page_tokens)
-        if offset + end - start <= self._page_tokens:
-            return slice(place := self.place(sequence, start), place + end - start)
         pages = np.array(sequence.tables[self._pool_index].pages[first : (end - 1) // self._page_tokens + 1])
         places = pages[:, None] * self._page_tokens + np.arange(self._page_tokens)
         return places.ravel()[offset : offset + end - start]
@@ -44,6 +42,7 @@ class Captures:
             for entry in pool.entries
             if isinstance(entry, PagedState) and entry.on_host
         }
+        self._fresh: dict[tuple[str, int], np.ndarray] = {}  # The uncached rows of one step, by name and sequence id.
         self.is_enabled = bool(self.cached or self._rows_per_step)
 
     def chunk_budget(self, sequence: Sequence, planned: list[Run], budget: int) -> int:
@@ -62,36 +61,42 @@ class Captures:
                 tokens += range(stop - _wanted(name, sequence, start, end), stop)
             plan.captured_tokens[name] = tokens
 
-    def take(self, decodes: list[Sequence], runs: list[Run], result: StepResult) -> Taken:
-        """Stores a step's rows, before its sequences advance."""
+    def take(self, decodes: list[Sequence], runs: list[Run], result: StepResult) -> list[Sequence]:
+        """Stores a step's rows, before its sequences advance. Returns the sequences to report to."""
         for name, store in self.cached.items():
             rows, row = result.captured[name], len(decodes)
             store.rows[[store.place(each, each.num_computed) for each in decodes]] = rows[:row]
             for sequence, start, end in runs:
                 store.rows[store.places(sequence, start, end)] = rows[row : (row := row + end - start)]
-        asking = [(each, each.num_computed, each.num_computed + 1) for each in decodes if each.captures] + runs
-        taken: Taken = {each: {} for each, _, _ in asking if each.captures}
         for name in self._rows_per_step:
-            row = 0
-            for sequence, start, end in asking:
+            row, asking = 0, [(s, s.num_computed, s.num_computed + 1) for s in decodes if name in s.captures]
+            for sequence, start, end in asking + runs:
                 if count := _wanted(name, sequence, start, end):
-                    taken[sequence][name] = result.captured[name][row : (row := row + count)]
-        return {each: rows for each, rows in taken.items() if each.status is SequenceStatus.RUNNING}
+                    self._fresh[name, sequence.id] = result.captured[name][row : (row := row + count)]
+        return [each for each in decodes + [run[0] for run in runs] if each.captures and each.status is _RUNNING]
 
-    def report(self, taken: Taken, output: StepOutput) -> None:
+    def report(self, sequences: list[Sequence], output: StepOutput) -> None:
         """Called once the step's tokens are appended. A sequence's last token never has a row."""
-        for sequence, uncached in taken.items():
+        for sequence in sequences:
             end = min(sequence.num_computed, len(sequence.tokens) - 1)
             for name, start in sequence.captures.items():
                 if start >= end:
                     continue
-                store = self.cached.get(name)
-                rows = store.rows[store.places(sequence, start, end)] if store else uncached[name][: end - start]
-                run, runs = RowRun(start, end - start, rows.tobytes()), output.update(sequence.id).captures
-                sequence.note_reported(name, run)
+                if store := self.cached.get(name):
+                    rows = store.rows[
+                        store.place(sequence, start) if end == start + 1 else store.places(sequence, start, end)
+                    ]
+                else:
+                    rows = self._fresh[name, sequence.id][: end - start]
+                values, runs, sequence.captures[name] = rows.tobytes(), output.update(sequence.id).captures, end
+                if name in sequence.replayed:
+                    sequence.replayed[name][1].extend(values)
+                elif CAPTURES[name].replayed:
+                    sequence.replayed[name] = start, bytearray(values)
                 if earlier := runs.get(name):
-                    run = RowRun(earlier.start, earlier.count + run.count, earlier.values + run.values)
-                runs[name] = run
+                    start, values = earlier.start, earlier.values + values
+                runs[name] = RowRun(start, end - start, values)
+        self._fresh.clear()
 
     def agreeing_prefix(self, sequence: Sequence, others: list[Sequence]) -> int:
         """How much of its hit a sequence can keep, given the rows that it reported before it was preempted or moved.
@@ -101,12 +106,12 @@ class Captures:
         agreed, computing = sequence.num_computed, [s for s in others if s.num_computed < s.num_scheduled]
         for name, run in sequence.rows_to_replay(0, agreed).items():
             store = self.cached[name]
-            places = np.r_[store.places(sequence, run.start, run.start + run.count)]
+            places = store.places(sequence, run.start, run.start + run.count)
             reported = np.frombuffer(run.values, store.rows.dtype).reshape(run.count, -1)
             in_doubt = (store.rows[places].reshape(run.count, -1) != reported).any(axis=1)
             unwritten = [store.places(s, s.num_computed, s.num_scheduled) for s in computing]
             if unwritten:
-                in_doubt |= np.isin(places, np.r_[tuple(unwritten)])
+                in_doubt |= np.isin(places, np.concatenate(unwritten))
             if in_doubt.any():
                 agreed = min(agreed, run.start + int(in_doubt.argmax()))
         return agreed

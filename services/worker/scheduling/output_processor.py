@@ -42,7 +42,7 @@ class OutputProcessor:
             (s, s.num_computed, s.num_computed + 1 + each.accepted)
             for s, each in zip(step.decodes, outcomes, strict=True)
         ]
-        captured = self._captures.take([], runs, result) if self._captures.is_enabled else {}
+        asking = self._captures.take([], runs, result) if self._captures.is_enabled else []
         tokens = iter(result.tokens)
         for (sequence, start, end), allowed, outcome in zip(runs, step.plan.drafts, outcomes, strict=True):
             sequence.num_drafts_in_flight -= allowed
@@ -54,10 +54,10 @@ class OutputProcessor:
                 if sequence.status is _RUNNING:
                     self._accept(sequence, token, result, index)
             self._cache.on_computed(sequence)
-        self._captures.report(captured, self.output)
+        self._captures.report(asking, self.output)
 
     def take_plain(self, step: Step, result: StepResult) -> None:
-        captured = self._captures.take(step.decodes, step.chunks, result) if self._captures.is_enabled else {}
+        asking = self._captures.take(step.decodes, step.chunks, result) if self._captures.is_enabled else []
         tokens = iter(result.tokens)
         for sequence, token in zip(step.decodes, tokens, strict=False):
             sequence.num_computed += 1
@@ -71,7 +71,7 @@ class OutputProcessor:
             self._cache.on_computed(sequence)
             if sequence.status is _RUNNING:
                 self._accept_chunk(sequence, start, sample, result)
-        self._captures.report(captured, self.output)
+        self._captures.report(asking, self.output)
 
     def _accept_chunk(self, sequence: Sequence, start: int, sample: int | None, result: StepResult) -> None:
         if not sequence.reported_cached_tokens:

@@ -105,11 +105,6 @@ class Sequence:
         chunk.replayed = self.rows_to_replay(start, end)
         return chunk
 
-    def note_reported(self, name: str, run: RowRun) -> None:
-        self.captures[name] += run.count
-        if CAPTURES[name].replayed:
-            self.replayed.setdefault(name, (run.start, bytearray()))[1].extend(run.values)
-
     def rows_to_replay(self, start: int, end: int) -> dict[str, RowRun]:
         runs = {}
         for name, (origin, values) in self.replayed.items():
