@@ -19,7 +19,7 @@ from trunkline.router.http.body import is_large, parse_body, read_body
 from trunkline.router.http.declarations import Fields
 from trunkline.router.http.fields import Field, show
 from trunkline.router.http.sliced_json import json_pieces
-from trunkline.router.log.placeholders import filled_in, has_placeholders
+from trunkline.router.log.captures import filled_in, has_placeholders
 from trunkline.router.log.sample import Sample
 from trunkline.router.requests.manager import RequestManager
 from trunkline.router.requests.stream import Generation

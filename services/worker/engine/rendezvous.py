@@ -69,11 +69,8 @@ def rendezvous(start: Start, on_loss: Callable[[str], None]) -> tuple[list[Link]
 def join_process_group(start: Start, store: TorchStore) -> None:
     from torch import distributed
 
-    rank, size, timeout = (
-        start.rank_info.rank,
-        start.rank_info.layout.tp,
-        timedelta(seconds=start.settings.dist_timeout),
-    )
+    rank, size = start.rank_info.rank, start.rank_info.layout.tp
+    timeout = timedelta(seconds=start.settings.dist_timeout)
     tcp_store = distributed.TCPStore(
         store.host, store.port, size, rank == 0, timeout, master_listen_fd=store.listener_fd
     )

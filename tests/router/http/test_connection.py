@@ -12,7 +12,7 @@ import uvloop
 from trunkline.common.rpc.detokenizer_pb2 import EncodedRows
 from trunkline.common.settings import Settings
 from trunkline.router.http.generate import GenerationEndpoint, event
-from trunkline.router.log.placeholders import placeholder
+from trunkline.router.log.captures import placeholder
 from trunkline.router.log.sample import RowLog
 from trunkline.router.main import _http_server
 

@@ -11,7 +11,7 @@ from trunkline.common.rpc.worker_pb2 import Rows
 from trunkline.detokenizer.captures import RowEncoder
 from trunkline.router.errors import RequestError
 from trunkline.router.log import captures
-from trunkline.router.log.placeholders import filled_in, placeholder
+from trunkline.router.log.captures import filled_in, placeholder
 from trunkline.router.log.sample import RowLog
 
 MIB_ROW = {"indexer_topk": (3, 2**16)}  # As base64.

@@ -46,7 +46,7 @@ class KVCacheManager:
         """
         hit = self.longest_hit(sequence, hit_limit)
         sequence.num_scheduled = sequence.num_computed = hit
-        sequence.tables = [manager.attach(sequence.hashes, hit) for manager in self._managers]
+        self._take_pages(sequence, hit, 0)
         end = min(len(sequence.tokens), hit + self._chunk_tokens)
         if any(s.pages_needed(sequence, end) + running * s.headroom > s.pages.available for s in self._managers):
             self.release(sequence)
@@ -64,7 +64,12 @@ class KVCacheManager:
     def reserve(self, sequence: Sequence, end: int, running: int) -> bool:
         """Takes pages to load the prefix up to `end` into, if there is room. Those of the longest hit are shared."""
         sequence.num_computed = 0  # So that `release` caches nothing.
-        sequence.num_scheduled, sequence.tables = self.longest_hit(sequence, end), []
+        sequence.num_scheduled = self.longest_hit(sequence, end)
+        return self._take_pages(sequence, end, running)
+
+    def _take_pages(self, sequence: Sequence, end: int, running: int) -> bool:
+        """Shares the pages of its hit, and allocates those from there to `end`. With none to allocate, it succeeds."""
+        sequence.tables = []
         for manager in self._managers:
             spare = running * manager.headroom
             if (table := manager.reserve(sequence.hashes, sequence.num_scheduled, end, spare)) is None:
@@ -77,7 +82,7 @@ class KVCacheManager:
     def cache_loaded(self, sequence: Sequence, end: int) -> None:
         """Adds the pages from `reserve` to the prefix cache, once they are filled."""
         for manager in self._managers:
-            manager.cache_loaded(sequence, end)
+            manager.publish(sequence, end)
 
     def chunk_end(self, sequence: Sequence, budget: int) -> int:
         end = min(len(sequence.tokens), sequence.num_scheduled + budget)

@@ -43,16 +43,12 @@ class PoolManager(ABC):
         """The longest aligned prefix, up to the aligned `limit`, for which this pool has what a sequence needs."""
 
     @abstractmethod
-    def attach(self, hashes: list[bytes], position: int) -> PageTable:
-        """Takes references to the pages of a hit at `position`."""
-
-    @abstractmethod
     def reserve(self, hashes: list[bytes], hit: int, end: int, spare: int) -> PageTable | None:
         """Takes the pages of a hit at `end`, empty past `hit`. None if fewer than `spare` pages would be left."""
 
     @abstractmethod
-    def cache_loaded(self, sequence: Sequence, end: int) -> None:
-        """Publishes reserved pages, which have been filled."""
+    def publish(self, sequence: Sequence, position: int) -> None:
+        """Adds the pages that a hit at `position` needs to the prefix cache."""
 
     @abstractmethod
     def pages_needed(self, sequence: Sequence, end: int) -> int:
@@ -82,12 +78,6 @@ class PagedManager(PoolManager):
     def first_page(self, position: int) -> int:
         """The index of the first page that the token at `position` reads."""
 
-    def attach(self, hashes: list[bytes], position: int) -> PageTable:
-        first, stop = self.first_page(position), position // self.page_tokens
-        pages = [self.pages.by_key[key] for key in self._keys(hashes, first, stop)]
-        self.pages.acquire(pages)
-        return PageTable(pages, first=first, written=first, published=stop)
-
     def reserve(self, hashes: list[bytes], hit: int, end: int, spare: int) -> PageTable | None:
         first = self.first_page(end)
         first_empty = max(first, hit // self.page_tokens)
@@ -96,10 +86,7 @@ class PagedManager(PoolManager):
         if (count := end // self.page_tokens - first_empty) + spare > self.pages.available:
             self.pages.release(shared)
             return None
-        return PageTable(shared + self.pages.allocate(count), first=first, published=first_empty)
-
-    def cache_loaded(self, sequence: Sequence, end: int) -> None:
-        self._publish(sequence, end)
+        return PageTable(shared + self.pages.allocate(count), first=first, written=first, published=first_empty)
 
     def pages_needed(self, sequence: Sequence, end: int) -> int:
         return max(0, pages_for(end, self.page_tokens) - sequence.tables[self.index].stop)
@@ -111,8 +98,7 @@ class PagedManager(PoolManager):
             plan.page_writes.append(PageWrite(self.index, sequence.slot, table.written, unwritten))
             table.written = table.stop
 
-    def _publish(self, sequence: Sequence, position: int) -> None:
-        """Publishes the whole pages that a hit at `position` needs."""
+    def publish(self, sequence: Sequence, position: int) -> None:
         table = sequence.tables[self.index]
         first, stop = max(self.first_page(position), table.published), position // self.page_tokens
         if first < stop:
@@ -145,10 +131,10 @@ class FullAttentionManager(PagedManager):
 
     def grow(self, sequence: Sequence, end: int, plan: StepPlan) -> None:
         super().grow(sequence, end, plan)
-        self._publish(sequence, min(end, len(sequence.tokens)))
+        self.publish(sequence, min(end, len(sequence.tokens)))
 
     def on_computed(self, sequence: Sequence) -> None:
-        self._publish(sequence, sequence.num_computed)
+        self.publish(sequence, sequence.num_computed)
 
 
 class SlidingWindowManager(PagedManager):
@@ -177,7 +163,7 @@ class SlidingWindowManager(PagedManager):
         super().grow(sequence, end, plan)
         for point in sequence.resume_points:
             if sequence.num_scheduled < point <= end:
-                self._publish(sequence, point)
+                self.publish(sequence, point)
 
     def on_computed(self, sequence: Sequence) -> None:
         # It slides by whole blocks, so wherever the sequence ends, the window of its last block is still there.
@@ -188,7 +174,7 @@ class SlidingWindowManager(PagedManager):
         table.first += passed
 
     def release(self, sequence: Sequence) -> None:
-        self._publish(sequence, self.page_sizes.align(sequence.num_computed))
+        self.publish(sequence, self.page_sizes.align(sequence.num_computed))
         super().release(sequence)
 
 
@@ -202,15 +188,12 @@ class RecurrentStateManager(PoolManager):
         positions = range(limit, 0, -self.page_sizes.block)
         return next((position for position in positions if self._key(hashes, position) in self.pages.by_key), 0)
 
-    def attach(self, hashes: list[bytes], position: int) -> PageTable:
-        return PageTable()
-
     def reserve(self, hashes: list[bytes], hit: int, end: int, spare: int) -> PageTable | None:
         count = int(hit < end)
         return PageTable(self.pages.allocate(count)) if count + spare <= self.pages.available else None
 
-    def cache_loaded(self, sequence: Sequence, end: int) -> None:
-        self.pages.publish([self._key(sequence.hashes, end)], sequence.tables[self.index].pages)
+    def publish(self, sequence: Sequence, position: int) -> None:
+        self.pages.publish([self._key(sequence.hashes, position)], sequence.tables[self.index].pages)
 
     def pages_needed(self, sequence: Sequence, end: int) -> int:
         return 0 if sequence.tables[self.index].pages else 1

@@ -8,7 +8,7 @@ import msgspec
 
 from trunkline.common.rpc.worker_pb2 import FINISH_KIND_LENGTH, FINISH_KIND_STOP
 from trunkline.router.http.sliced_json import sliced_list
-from trunkline.router.log.placeholders import placeholder
+from trunkline.router.log.captures import placeholder
 from trunkline.router.log.sample import Cursor, LogprobLog, Sample
 from trunkline.router.requests.types import Model
 
