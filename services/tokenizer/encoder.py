@@ -124,14 +124,26 @@ def _chunks(tokenize: _Tokenize, index: int, text: str) -> Iterator[_Chunk]:
             return
         if word := _LAST_WORD_END.match(window, len(window) // 2):
             end = start + word.end()
-        cut, next_start, next_context_tokens = _find_cut(tokenize, text, end)
+            next_start = end - 2 * _CONTEXT_CHARACTERS
+        else:
+            next_start = start + _aligned_start(tokenize, window)
+        cut, next_start, next_context_tokens = _find_cut(tokenize, text, next_start, end)
         yield _Chunk(index, text[start:cut], context_tokens)
         start, context_tokens = next_start, next_context_tokens
 
 
-def _find_cut(tokenize: _Tokenize, text: str, end: int) -> tuple[int, int, int]:
+def _aligned_start(tokenize: _Tokenize, text: str) -> int:
+    """A start near the end that gives the text's own last tokens. Tokens in a long run depend on where it began."""
+    (whole,), latest = tokenize([text]), len(text) - 2 * _CONTEXT_CHARACTERS
+    for start in range(latest, latest - _CONTEXT_CHARACTERS, -1):
+        (ids,) = tokenize([text[start:]])
+        if whole[len(ids) // -2 :] == ids[len(ids) // -2 :]:
+            return start
+    return latest
+
+
+def _find_cut(tokenize: _Tokenize, text: str, start: int, end: int) -> tuple[int, int, int]:
     """A token boundary at or shortly before `end`, where its context starts, and how many tokens that has."""
-    start = end - 2 * _CONTEXT_CHARACTERS
     (across,) = tokenize([text[start : end + _CONTEXT_CHARACTERS]])
     for cut in range(end, end - _CONTEXT_CHARACTERS, -1):
         (context,) = tokenize([text[start:cut]])

@@ -46,6 +46,14 @@ def test_texts_that_are_tokenized_in_chunks_have_the_ids_of_whole_ones(tokenizer
     assert list(map(unpack_ids, TextEncoder(tokenizer, [END]).encode(texts, 0))) == expected
 
 
+@pytest.mark.parametrize("unit", ["e", "=", " ", "\n", "1234567", "ha"])
+def test_a_run_longer_than_a_chunk_has_the_ids_of_the_whole(tokenizer, monkeypatch, unit):
+    monkeypatch.setattr(encoder, "_BATCH_BYTES", 4096)
+    texts = [start + unit * (14_000 // len(unit)) + "." for start in ("", "t", "the rain")]
+    expected = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+    assert list(map(unpack_ids, TextEncoder(tokenizer, [END]).encode(texts, 0))) == expected
+
+
 @pytest.mark.parametrize("batch_bytes", [4096, 2**20])
 def test_an_escaped_text_is_tokenized_as_if_there_were_no_special_tokens(tokenizer, monkeypatch, batch_bytes):
     monkeypatch.setattr(encoder, "_BATCH_BYTES", batch_bytes)
