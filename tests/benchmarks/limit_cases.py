@@ -1,13 +1,16 @@
 """The costliest request that each limit of docs/security.md allows. A case takes the share of its limit to use."""
 
 import json
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 from trunkline.common.stop_patterns import MAX_EXPANDED_SIZE
 from trunkline.router.requests import limits
+from trunkline.tokenizer.chat.limits import PROMPT_BYTES
 
 VOCAB_SIZE = 8192
 CONTEXT_LENGTH = 131_072
+STORED_RESPONSE_BYTES = 32 * 2**20  # With the default --max-stored-responses-mib.
 RARE = "\U00020000"  # Four bytes that no merge joins, so each byte becomes a token.
 CASES = {}
 
@@ -18,6 +21,7 @@ class Request:
     body: dict
     statuses: tuple = (200,)
     headers: dict = field(default_factory=dict)
+    prepare: Callable = lambda server: {}  # Stores what the request refers to, and returns more fields for its body.
 
 
 def case(function):
@@ -367,7 +371,87 @@ def request_ids(share):
     return generate(input_ids=[ids(4)] * count, rid=names, cache_salt="s" * limits.LABEL_CHARACTERS)
 
 
+def new_session(server):
+    server.http.post("/close_session", json={"session_id": "benchmark"})
+    return {"session_params": {"id": server.post("/open_session", session_id="benchmark")}}
+
+
 @case
 def session_turn(share):
-    request = generate({"n": part(limits.NATIVE_N, share)}, input_ids=ids(2000), session_params={"id": "benchmark"})
-    return may_be_refused(request)
+    request = generate({"n": part(limits.NATIVE_N, share)}, input_ids=ids(2000))
+    return replace(request, prepare=new_session)
+
+
+def _turn_after(earlier):
+    def prepare(server):
+        session = new_session(server)
+        last = server.generate(**earlier.body, **session)[-1]["meta_info"]["id"]
+        return {"session_params": session["session_params"] | {"rid": last}}
+
+    return replace(generate(), prepare=prepare)
+
+
+@case
+def turns_of_a_session(share):
+    return _turn_after(generate(input_ids=[[5]] * part(limits.SESSION_TURNS - 1, share)))
+
+
+@case
+def tokens_of_a_session(share):
+    return _turn_after(generate(input_ids=[[5] * 4096] * part(limits.SESSION_TOKENS // 4200, share)))
+
+
+def response(extra=None, **fields):
+    """An item's unknown fields are stored with it, and take no room in the context."""
+    item = {"role": "user", "content": "Hi", "extra": extra}
+    return Request("/v1/responses", {"input": [item], "max_output_tokens": 1, **fields})
+
+
+def _response_after(earlier, count):
+    def prepare(server):
+        link = {}
+        for _ in range(count):
+            if (reply := server.http.post(earlier.path, json=earlier.body | link)).is_success:
+                link = {"previous_response_id": reply.json()["id"]}
+        return link
+
+    return may_be_refused(replace(response(), prepare=prepare))
+
+
+@case
+def response_to_store(share):
+    return response([0] * part(STORED_RESPONSE_BYTES // 2 - 4096, share))
+
+
+@case
+def stored_numbers(share):
+    return _response_after(response_to_store(share), 1)
+
+
+@case
+def stored_lists(share):
+    """Each response is stored with all of the earlier ones' input."""
+    return _response_after(response([[]] * (limits.JSON_NODES - 100)), part(10, share))
+
+
+@case
+def stored_items(share):
+    items = [{"type": "reasoning", "summary": []}] * part(limits.MESSAGES - 4, share)
+    return _response_after(response(input=[*items, {"role": "user", "content": "Hi"}]), 1)
+
+
+@case
+def rendered_bytes(share):
+    """Indenting inflates a request that is small enough for the threads of short prompts."""
+    depth = limits.JSON_DEPTH - 12
+    schema = {"enum": [0] * part(PROMPT_BYTES // (4 * (depth + 8)), share)}
+    for _ in range(depth):
+        schema = {"items": schema}
+    return chat("/tokenize", tools=[tool("t", schema)])
+
+
+@case
+def rendering_time(share):
+    """The template then takes quadratic time, until the limit ends it."""
+    turns = [{"role": role, "content": "a"} for role in ("user", "assistant")] * part(4096, share**0.5)
+    return chat("/tokenize", (200, 400), messages=turns[:-1], chat_template_kwargs={"is_quadratic": True})

@@ -29,7 +29,9 @@ GROWTH, FLOOR_SECONDS, FLOOR_BYTES = 15, 0.15, 32 * 2**20
 SERVICES = ("router", "tokenizer", "detokenizer", "worker")
 TEMPLATE = (
     "{# Calls are in <tool_call>. #}{% if tools %}<|im_start|>system\n{{ tools | tojson(indent=4) }}<|im_end|>\n"
-    "{% endif %}{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endif %}{% if is_quadratic %}{% for a in messages %}{% for b in messages if not b.role %}{% endfor %}"
+    "{% endfor %}{% endif %}"
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
@@ -129,14 +131,8 @@ def peak_bytes(process):
 
 
 def measure(server, request):
-    body, processes = (
-        json.dumps(request.body, ensure_ascii=False, separators=(",", ":")).encode(),
-        front_processes(server),
-    )
-    request.body = None
-    if b'"session_params"' in body:
-        server.http.post("/close_session", json={"session_id": "benchmark"})
-        server.post("/open_session", session_id="benchmark", capacity_of_str_len=0)
+    body = json.dumps(request.body | request.prepare(server), ensure_ascii=False, separators=(",", ":")).encode()
+    request.body, processes = None, front_processes(server)
     for process in processes.values():
         Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # Resets the peak of resident memory.
     router_busy = ready_waits(server, lambda: sum(processes["router"].cpu_times()[:2]))

@@ -53,12 +53,12 @@ def is_large(body: bytes) -> bool:
     )
 
 
-def parse_body(body: bytes, content_type: str) -> Field:
+def parse_body(body: bytes, content_type: str, name: str = "the body") -> Field:
     # Browsers read all of these labels as windows-1252. Without one, the encoding is the one that json.loads would use.
     encoding = "windows-1252" if _LATIN_1.search(content_type) else json.detect_encoding(body)
     try:
         body = body if encoding == "utf-8" else body.decode(encoding).encode()  # check_shape reads UTF-8.
-        check_shape(body, "the body")
+        check_shape(body, name)
         value = _decode(body)
     except ValueError as error:
         raise MalformedError(f"the body is not valid JSON: {error}") from None

@@ -9,6 +9,7 @@ import msgspec
 
 from trunkline.common.settings import Settings
 from trunkline.router.errors import RequestError
+from trunkline.router.http.body import parse_body
 from trunkline.router.http.fields import Field, show
 from trunkline.router.records.store import Budget, RecordStore
 from trunkline.router.requests import limits
@@ -43,8 +44,11 @@ class StoredItems(NamedTuple):
             items[position].value = msgspec.json.decode(item)
         if not self.previous:
             return items
-        earlier = msgspec.json.decode(self.previous[b"input"])
-        earlier += msgspec.json.decode(self.previous[b"response"])["output"]
+        # Each turn adds to the stored input, so it has the limits of a body that holds the whole conversation.
+        output = msgspec.json.decode(self.previous[b"response"], type=dict[str, msgspec.Raw])["output"]
+        text = b'{"input":%b,"output":%b}' % (self.previous[b"input"], output)
+        stored = parse_body(text, "", "the conversation of previous_response_id").value
+        earlier = stored["input"] + stored["output"]
         limits.check_total("items in input and earlier responses", len(earlier) + len(items), limits.MESSAGES)
         return [Field(item, f"previous_response_id[{index}]") for index, item in enumerate(earlier)] + items
 

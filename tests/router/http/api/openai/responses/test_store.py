@@ -7,6 +7,9 @@ import pytest
 from tests.agents.scripted_model import scripted_model
 from tests.support.clients import openai_client
 from tests.support.servers import eventually
+from trunkline.router.errors import RequestError
+from trunkline.router.http.api.openai.responses.store import StoredItems
+from trunkline.router.requests import limits
 
 openai = pytest.importorskip("openai")
 
@@ -155,3 +158,10 @@ def test_a_single_server_stores_in_memory(server):
     whole = [{"role": "user", "content": "One"}, *first["output"], {"role": "user", "content": "Two"}]
     assert second["usage"]["input_tokens"] == server.post("/v1/responses/input_tokens", input=whole)["input_tokens"]
     assert server.http.get(f"/v1/responses/{first['id']}").json() == first
+
+
+def test_a_conversation_cannot_outgrow_the_limits_of_a_body_turn_by_turn():
+    item = b'{"role":"user","content":"Hi","extra":[%b[]]}' % (b"[]," * (limits.JSON_NODES // 2))
+    stored = StoredItems({b"input": b"[%b,%b]" % (item, item), b"response": b'{"output":[]}'}, {})
+    with pytest.raises(RequestError, match=f"previous_response_id has more than the limit of {limits.JSON_NODES}"):
+        stored.resolve([])
