@@ -108,6 +108,13 @@ def test_nothing_in_an_assistants_message_is_dropped_silently(qwen, stream):
         chat(qwen, stream, [*START, turn("assistant", None) | {"function_call": {"name": "search"}}])
 
 
+def test_sglangs_fields_of_a_message_are_honoured_or_refused(qwen, stream):
+    chat(qwen, stream, [*START, turn("assistant", "Well,") | {"prefix": True}])
+    assert qwen.last_prompt().endswith("Well,")
+    with pytest.raises(AssertionError, match=r"messages\[0\].tools"):
+        chat(qwen, stream, [turn("system", "You edit code.") | {"tools": [tool("build")]}, *START])
+
+
 SHAPES = {
     "Range": {"type": "object", "properties": {"last": {"type": "integer"}}},
     "Line": {"type": "object", "properties": {"number": {"type": "integer"}}},

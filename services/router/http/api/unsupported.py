@@ -59,5 +59,5 @@ CHAT: Features = {
     "echo": "echo in chat",
     "include_reasoning": ("replies without their reasoning; ignore reasoning_content", True),
 }
-MESSAGE: Features = {"function_call": "the old form of tools", "audio": "audio"}
+MESSAGE: Features = {"function_call": "the old form of tools", "audio": "audio", "tools": "tools in a message"}
 TOKENIZE: Features = {"return_token_strs": "the tokens' texts here; use /detokenize"}

@@ -149,13 +149,15 @@ def read_chat(body: Field) -> Chat:
     reasoning = ReasoningOptions.read(fields.reasoning)
     for modality in fields.modalities.items(8):
         modality.supported("text", "text")
+    messages = [_read_message(message) for message in fields.messages.items(limits.MESSAGES)]
     return Chat(
-        messages=[_read_message(message) for message in fields.messages.items(limits.MESSAGES)],
+        messages=messages,
         tools=read_chat_tools(fields),
         format=read_format(fields.response_format),
         effort=body["thinking"]["effort"].text(reasoning.effort or fields.reasoning_effort, limits.LABEL_CHARACTERS),
         default_thinking={True: "enabled", False: "disabled", None: ""}[reasoning.enabled],
-        continues=fields.continue_final_message,
+        # `prefix` is DeepSeek's and Mistral's form, which SGLang takes too.
+        continues=fields.continue_final_message or any(last.get("prefix") is True for last in messages[-1:]),
     )
 
 
