@@ -50,9 +50,10 @@ class OriginPolicy:
         """
         host = _host_name(headers.get("host", ""))
         if (origin := headers.get("origin")) is None:
-            # Browsers omit Origin only from GET and HEAD. They send Sec-Fetch-* only over HTTPS or to localhost.
-            is_browser = "accept-language" in headers or "referer" in headers
-            is_page = is_browser and method in ("GET", "HEAD") and "sec-fetch-mode" not in headers
+            # Browsers omit Origin only from GET and HEAD, and always send Accept-Language. So do Node.js and Deno, but
+            # with Sec-Fetch-* or an offer of Brotli. A page cannot set those, and gets them only on HTTPS or localhost.
+            is_plain_http = "sec-fetch-mode" not in headers and "br" not in headers.get("accept-encoding", "")
+            is_page = method in ("GET", "HEAD") and "accept-language" in headers and is_plain_http
         else:
             scheme, _, authority = origin.partition("://")
             is_page = origin == "null" or (scheme == "http" and _host_name(authority) == host)

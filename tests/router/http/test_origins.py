@@ -12,7 +12,7 @@ from trunkline.router.http.access import Access, Guard
 from trunkline.router.main import _http_server
 
 JSON = {"content-type": "application/json"}
-BROWSER = {"accept-language": "en", "user-agent": "Mozilla/5.0"}
+BROWSER = {"accept-language": "en", "user-agent": "Mozilla/5.0", "accept-encoding": "gzip, deflate"}
 REBOUND = JSON | BROWSER | {"origin": "http://evil.example:30000"}
 
 
@@ -34,7 +34,7 @@ def reply(method, host, headers, **flags):
         ("POST", REBOUND | {"origin": "null"}),
         ("POST", REBOUND | {"x-forwarded-for": "10.0.0.1", "x-forwarded-host": "localhost"}),
         ("GET", BROWSER),
-        ("GET", {"referer": "http://evil.example:30000/"}),
+        ("GET", BROWSER | {"accept-language": "*", "user-agent": "Deno/2.8.0"}),  # A page can set these two.
     ],
 )
 def test_dns_rebinding_is_refused(method, headers):
@@ -63,11 +63,13 @@ def test_a_page_may_use_a_private_name(host):
     "headers",
     [
         {},
-        {"accept-language": "*", "sec-fetch-mode": "cors"},
+        {"accept-language": "*", "sec-fetch-mode": "cors", "accept-encoding": "gzip, deflate"},
+        {"accept-language": "*", "accept-encoding": "gzip,br"},
+        {"referer": "http://llm.example.com/v1/models", "accept-encoding": "gzip"},
         BROWSER | {"sec-fetch-mode": "cors", "sec-fetch-site": "same-origin"},
         BROWSER | {"origin": "https://llm.example.com"},
     ],
-    ids=["an SDK", "Node.js", "a browser over TLS", "a page over TLS"],
+    ids=["an SDK", "Node.js", "Deno", "Go after a redirect", "a browser over TLS", "a page over TLS"],
 )
 def test_a_reverse_proxy_may_pass_on_its_public_name(method, headers):
     assert reply(method, "llm.example.com", headers).status_code == 200
