@@ -146,7 +146,6 @@ class GrammarManager:
         for task in (task for tasks in jobs for task in tasks):
             wanted, matcher, result = task.wanted, task.wanted.matcher, task.result
             if result is None:
-                task.compiled.is_contended = True
                 costs[matcher.request][0] += DEADLINE_SECONDS * task.has_begun
             elif isinstance(result, Exception):
                 matcher.error = result
@@ -185,7 +184,7 @@ class GrammarManager:
         """Computes the next mask on the request's private lexer, after replaying what that has not seen."""
         request, grammar = matcher.request, matcher.grammar
         if grammar not in request.private:
-            request.private[grammar] = CompiledGrammar(self._tokenizer(), grammar, is_contended=True)
+            request.private[grammar] = CompiledGrammar(self._tokenizer(), grammar, is_private=True)
             yield
         compiled, parser = request.private[grammar], matcher.parser
         if parser is None or parser.compiled is not compiled:
@@ -209,10 +208,11 @@ class GrammarManager:
 
 def _compute(tasks: list[_Task], cancelled: threading.Event) -> None:
     """The tasks share a lexer, so one thread takes them in turn."""
-    began = time.thread_time()
+    began, users = time.thread_time(), tasks[0].compiled.users
+    users.add(threading.get_ident())
     for task in tasks:
         if cancelled.is_set():
-            return
+            break
         task.has_begun = True
         try:
             result: list[bytes] | Exception = _masks(task)
@@ -220,6 +220,7 @@ def _compute(tasks: list[_Task], cancelled: threading.Event) -> None:
             result = error
         task.cpu_seconds, began = (now := time.thread_time()) - began, now
         task.result = result
+    users.discard(threading.get_ident())
 
 
 def _masks(task: _Task) -> list[bytes]:

@@ -14,12 +14,13 @@ _this_thread = threading.local()
 class CompiledGrammar:
     """All parsers of a compiled grammar share its lexer, and llguidance runs only one of them at a time."""
 
-    def __init__(self, vocabulary: LLTokenizer, grammar: str, is_contended: bool = False) -> None:
+    def __init__(self, vocabulary: LLTokenizer, grammar: str, is_private: bool = False) -> None:
         self.vocabulary = vocabulary
         self.mask_bytes = 4 * -(-vocabulary.vocab_size // 32)
         self.initial = compile_grammar(vocabulary, grammar)
         self.first_mask = self.initial.compute_bitmask()[: self.mask_bytes]
-        self.is_contended = is_contended  # Another thread may be using the lexer.
+        self.is_private = is_private  # To a slow request. It replays tokens that no mask has tried.
+        self.users: set[int] = set()  # The threads that compute masks on it. All but one are past their deadline.
 
 
 class GrammarParser:
@@ -40,7 +41,7 @@ class GrammarParser:
         """A failure shows at the next mask."""
         self.num_consumed += 1
         # `consume_token` holds the GIL. It takes no longer than the mask before it, which tried the token.
-        if not (self._was_slow or self.compiled.is_contended):
+        if not (self._was_slow or self.compiled.is_private or len(self.compiled.users) > 1):
             self._state.consume_token(token_id)
             return
         if not hasattr(_this_thread, "executor"):

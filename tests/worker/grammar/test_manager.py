@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from tests.support.checkpoints import EOS_TOKEN_ID as EOS
 from tests.support.checkpoints import VOCAB_SIZE, write_checkpoint
 from trunkline.common.grammars import GrammarError
-from trunkline.worker.grammar import manager
+from trunkline.worker.grammar import manager, parser
 from trunkline.worker.grammar.manager import GrammarManager, MaskRequest
 from trunkline.worker.step import SamplingParams
 
@@ -120,3 +120,18 @@ def test_without_a_tokenizer_grammars_fail_with_the_cause(folder, tmp_path):
         start(load(folder, skip_tokenizer_init=True), "start: /a/")
     with pytest.raises(GrammarError, match=r"tokenizer\.json"):
         start(load(tmp_path), "start: /a/")
+
+
+def test_one_late_step_does_not_slow_a_grammar_for_later_requests(folder, tokenizer, monkeypatch):
+    grammars, grammar, a = load(folder), grammar_from("regex", "a+"), tokenizer.token_to_id("a")
+    late = start(grammars, grammar)
+    late.advance(a)
+    with monkeypatch.context() as patch:
+        patch.setattr(grammars._mask_threads, "run", lambda jobs, seconds: None)
+        assert allowed(grammars, late) == [[]]
+    while late not in grammars.ready:
+        time.sleep(0.001)
+    later = start(grammars, grammar)
+    later.advance(a)
+    monkeypatch.setattr(parser, "_this_thread", None)  # Only the slower way to consume a token needs it.
+    assert a in allowed(grammars, later)[0]
