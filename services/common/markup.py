@@ -1,7 +1,6 @@
 """How models mark reasoning, and the tags that prompts and call formats share."""
 
 import enum
-from dataclasses import dataclass
 
 THINK, END_THINK = "<think>", "</think>"
 GRANITE_CALLS = "<|tool_call|>"
@@ -20,19 +19,6 @@ class Opening(enum.IntEnum):
     REASONING = 2
 
 
-@dataclass(frozen=True)
-class ReasoningFormat:
-    is_always_open: bool = False  # Output starts inside reasoning, even if the prompt does not show it.
-    begin: str = THINK
-    end: str = END_THINK
-
-
-REASONING_FORMATS = {
-    "qwen3": ReasoningFormat(),
-    "qwen3-thinking": ReasoningFormat(is_always_open=True),
-    "deepseek-r1": ReasoningFormat(is_always_open=True),
-    "deepseek-v3": ReasoningFormat(),
-    "deepseek-v4": ReasoningFormat(),
-    "deepseek-v41": ReasoningFormat(),
-}
-REASONING_PARSERS = (*REASONING_FORMATS, HARMONY)
+# All but Harmony put reasoning between THINK and END_THINK.
+REASONING_PARSERS = ("qwen3", "qwen3-thinking", "deepseek-r1", "deepseek-v3", "deepseek-v4", "deepseek-v41", HARMONY)
+ALWAYS_REASONING = ("qwen3-thinking", "deepseek-r1")  # Output starts in reasoning, even if the prompt does not show it.

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from trunkline.common import markup
 from trunkline.common.call_formats import detect_call_format
-from trunkline.common.markup import Opening
+from trunkline.common.markup import END_THINK, THINK, Opening
 from trunkline.common.models.families import FAMILIES
 
 # The first of these texts that a template contains decides.
-_REASONING_SIGNS = {markup.CHANNEL: markup.HARMONY, "<｜Assistant｜>": "deepseek-v3", markup.END_THINK: "qwen3"}
+_REASONING_SIGNS = {markup.CHANNEL: markup.HARMONY, "<｜Assistant｜>": "deepseek-v3", END_THINK: "qwen3"}
 
 
 @dataclass(frozen=True)
@@ -37,14 +37,13 @@ class Formats:
             return (
                 Opening.UNDECIDED if starts_turn or prompt_end.endswith(f"{markup.START}assistant") else Opening.ANSWER
             )
-        format = markup.REASONING_FORMATS.get(self.reasoning)
-        if format is None or prompt_end.endswith(format.end):
+        if not self.reasoning or prompt_end.endswith(END_THINK):
             return Opening.ANSWER
-        if prompt_end.endswith(format.begin) or continued_text.rfind(format.begin) > continued_text.rfind(format.end):
+        if prompt_end.endswith(THINK) or continued_text.rfind(THINK) > continued_text.rfind(END_THINK):
             return Opening.REASONING
         if not starts_turn:
             return Opening.ANSWER
-        return Opening.REASONING if format.is_always_open else Opening.UNDECIDED
+        return Opening.REASONING if self.reasoning in markup.ALWAYS_REASONING else Opening.UNDECIDED
 
 
 def model_type(directory: Path) -> str:

@@ -1,13 +1,12 @@
 """Harmony, GPT-OSS's format: a series of messages, whose headers name a channel and perhaps a recipient."""
 
 import re
-from collections.abc import Callable
 
 from trunkline.common import markup
 from trunkline.common.markup import Opening
 from trunkline.detokenizer.parsing.output import Output
 from trunkline.detokenizer.parsing.reader import MarkupError, Reader, Reading
-from trunkline.detokenizer.parsing.values import Call, checked_arguments
+from trunkline.detokenizer.parsing.values import checked_arguments
 
 MARKERS = (markup.START, markup.CHANNEL, markup.CONSTRAIN, markup.MESSAGE, *markup.HARMONY_ENDS)
 
@@ -17,16 +16,13 @@ _CHANNEL = re.compile(re.escape(markup.CHANNEL) + r"\s*(\w+)")
 _RECIPIENT = re.compile(r"\bto=([^\s<]+)")
 
 
-def read_harmony(
-    reader: Reader, output: Output, opening: Opening, separates_reasoning: bool, deliver: Callable[[list[Call]], None]
-) -> Reading[None]:
-    """`deliver` raises MarkupError for a call to a function that was not offered."""
+def read_harmony(reader: Reader, output: Output, opening: Opening) -> Reading[None]:
     is_at_header = opening != Opening.ANSWER
     while True:
         if is_at_header and (yield from reader.peek(*_HEADER_STARTS)):
             start = reader.mark()
             try:
-                yield from _read_message(reader, output, separates_reasoning, deliver)
+                yield from _read_message(reader, output)
             except MarkupError:
                 output.content(reader.since(start))
             reader.drop_marks()
@@ -36,17 +32,15 @@ def read_harmony(
         is_at_header = True
 
 
-def _read_message(
-    reader: Reader, output: Output, separates_reasoning: bool, deliver: Callable[[list[Call]], None]
-) -> Reading[None]:
+def _read_message(reader: Reader, output: Output) -> Reading[None]:
     """Reads a call or a reasoning message whole. Of a content message, it reads only the header."""
     header = yield from reader.text_before(markup.MESSAGE, *markup.HARMONY_ENDS)
     yield from reader.expect(markup.MESSAGE)
     if recipient := _RECIPIENT.search(header):
-        deliver([(recipient[1].removeprefix("functions."), checked_arguments((yield from reader.bracketed())))])
+        output.calls([(recipient[1].removeprefix("functions."), checked_arguments((yield from reader.bracketed())))])
         return
     reader.drop_marks()
-    if separates_reasoning and (channel := _CHANNEL.search(header)) and channel[1] == "analysis":
+    if output.separates_reasoning and (channel := _CHANNEL.search(header)) and channel[1] == "analysis":
         output.begin_reasoning()
         yield from reader.copy_until(_BODY_ENDS, output.reasoning)
         output.end_reasoning()

@@ -4,14 +4,13 @@ A call is emitted whole, once its markup has closed. Markup that is cut off or m
 which was not offered, becomes content, exactly as the model wrote it.
 """
 
-from trunkline.common import markup
 from trunkline.common.call_formats import CALL_FORMATS
-from trunkline.common.markup import Opening
+from trunkline.common.markup import END_THINK, HARMONY, THINK, Opening
 from trunkline.detokenizer.parsing import harmony
 from trunkline.detokenizer.parsing.calls import NEW_LINE, CallReader
 from trunkline.detokenizer.parsing.output import Output, Piece
 from trunkline.detokenizer.parsing.reader import MarkupError, Reader, Reading, Sink
-from trunkline.detokenizer.parsing.values import Call, Tools
+from trunkline.detokenizer.parsing.values import Tools
 
 
 class Parser:
@@ -26,23 +25,18 @@ class Parser:
     ) -> None:
         """An empty format leaves that markup in the content."""
         self._reader = Reader()
-        self._output = Output(single_call)
-        self._tools = tools
+        self._output = Output(tools, single_call, separates_reasoning and bool(reasoning_format))
         self._tokens = 0
         self.reasoning_tokens = 0  # The tokens up to the end of the reasoning, its markers included.
         self.markers: tuple[str, ...] = ()  # Special tokens within these must not be skipped.
-        self._separates_reasoning = separates_reasoning and bool(reasoning_format)
-        if markup.HARMONY in (reasoning_format, call_format):
+        if HARMONY in (reasoning_format, call_format):
             self.markers = harmony.MARKERS
-            self._steps = harmony.read_harmony(
-                self._reader, self._output, opening, self._separates_reasoning, self._deliver
-            )
+            self._steps = harmony.read_harmony(self._reader, self._output, opening)
         else:
-            reasoning = markup.REASONING_FORMATS[reasoning_format] if reasoning_format else None
             calls = CallReader(CALL_FORMATS[call_format], self._reader, tools) if call_format else None
-            self.markers += (reasoning.begin, reasoning.end) if reasoning else ()
+            self.markers += (THINK, END_THINK) if reasoning_format else ()
             self.markers += calls.markers if calls else ()
-            self._steps = self._read(reasoning, calls, opening)
+            self._steps = self._read(calls, opening if reasoning_format else Opening.ANSWER)
 
     @property
     def is_complete(self) -> bool:
@@ -71,12 +65,10 @@ class Parser:
         pieces, output.pieces = output.pieces, []
         return pieces
 
-    def _read(
-        self, reasoning: markup.ReasoningFormat | None, calls: CallReader | None, opening: Opening
-    ) -> Reading[None]:
+    def _read(self, calls: CallReader | None, opening: Opening) -> Reading[None]:
         reader, output = self._reader, self._output
-        if reasoning and opening != Opening.ANSWER:
-            yield from self._read_reasoning(reasoning, calls, opening)
+        if opening != Opening.ANSWER:
+            yield from self._read_reasoning(calls, opening)
         if calls is None:
             yield from reader.copy_until((), output.content)
             return
@@ -94,36 +86,30 @@ class Parser:
             if is_at_start := (yield from self._read_block(calls, output.content, is_at_start)):
                 yield from calls.skip_separator()
 
-    def _read_reasoning(
-        self, reasoning: markup.ReasoningFormat, calls: CallReader | None, opening: Opening
-    ) -> Reading[None]:
+    def _read_reasoning(self, calls: CallReader | None, opening: Opening) -> Reading[None]:
         reader, output = self._reader, self._output
-        write = output.reasoning if self._separates_reasoning else output.content
+        write = output.reasoning if output.separates_reasoning else output.content
         if opening == Opening.REASONING:
-            self._begin_reasoning()
+            output.begin_reasoning()
         space = yield from reader.space()
-        if (yield from reader.accept(reasoning.begin)):
-            self._begin_reasoning()
-            self._keep_marker(space + reasoning.begin)
+        if (yield from reader.accept(THINK)):
+            output.begin_reasoning(space + THINK)
         elif opening == Opening.REASONING:
             write(space)
         else:
             output.content(space)
             return
         openers = calls.openers if calls else ()
-        while (yield from reader.copy_until((reasoning.end, *openers), write)) in openers:
+        while (yield from reader.copy_until((END_THINK, *openers), write)) in openers:
             assert calls
             if not (yield from reader.look_ahead(calls.read_start())):
                 write((yield from reader.expect(*openers)))
-            elif (yield from self._read_calls_in_reasoning(reasoning, calls, write)):
+            elif (yield from self._read_calls_in_reasoning(calls, write)):
                 return
             reader.drop_marks()
-        self._keep_marker((yield from reader.accept(reasoning.end)) or "")
-        output.end_reasoning()
+        output.end_reasoning((yield from reader.accept(END_THINK)) or "")
 
-    def _read_calls_in_reasoning(
-        self, reasoning: markup.ReasoningFormat, calls: CallReader, write: Sink
-    ) -> Reading[bool]:
+    def _read_calls_in_reasoning(self, calls: CallReader, write: Sink) -> Reading[bool]:
         """Models draft calls while they reason, and sometimes make one without closing their reasoning first.
 
         Only the rest of the output tells the two apart, so it is held back. Returns whether a call was made.
@@ -131,7 +117,7 @@ class Parser:
         reader, output = self._reader, self._output
         start = reader.mark()
         output.end_reasoning()  # Stops the count of reasoning tokens.
-        if (yield from reader.copy_until((reasoning.end,), lambda text: None)) or reader.was_cut:
+        if (yield from reader.copy_until((END_THINK,), lambda text: None)) or reader.was_cut:
             write(reader.since(start))
             return False
         reader.seek(start)
@@ -140,26 +126,12 @@ class Parser:
                 return True
         return False
 
-    def _begin_reasoning(self) -> None:
-        if self._separates_reasoning:
-            self._output.begin_reasoning()
-
-    def _keep_marker(self, text: str) -> None:
-        if not self._separates_reasoning:
-            self._output.content(text)
-
     def _read_block(self, calls: CallReader, write: Sink, is_at_start: bool = False) -> Reading[bool]:
         """Returns whether the markup was calls. If not, `write` gets it as text."""
         start = self._reader.mark()
         try:
-            self._deliver((yield from calls.read_block(is_at_start)))
+            self._output.calls((yield from calls.read_block(is_at_start)))
         except MarkupError:
             write(self._reader.since(start))
             return False
         return True
-
-    def _deliver(self, calls: list[Call]) -> None:
-        if not calls or any(name not in self._tools for name, _ in calls):
-            raise MarkupError
-        for name, arguments in calls:
-            self._output.call(name, arguments)

@@ -39,16 +39,15 @@ def build_grammar(spec: GrammarSpec, special_ids: Mapping[str, int]) -> str:
         endings.append(f"{lark.markup(header)} {_answer(lark, spec.kind, spec.constraint)}")
     if spec.functions:
         endings.append(forced_calls(lark, CALL_FORMATS[spec.call_format], spec))
-    return lark.finish(f"{_analysis(lark) if has_channels else _reasoning(lark, spec)} {one_of(endings)}")
+    return lark.finish(f"{_analysis(lark) if has_channels else _reasoning(lark, spec.opening)} {one_of(endings)}")
 
 
-def _reasoning(lark: Lark, spec: GrammarSpec) -> str:
-    if spec.opening == Opening.ANSWER:
+def _reasoning(lark: Lark, opening: Opening) -> str:
+    if opening == Opening.ANSWER:
         return ""
-    format = markup.REASONING_FORMATS[spec.reasoning_format]
-    rest = lark.text_then(format.end, without=[format.end]) + r' "\n"? "\n"?'
-    opener = lark.markup(format.begin)
-    if spec.opening == Opening.UNDECIDED:
+    rest = lark.text_then(markup.END_THINK, without=[markup.END_THINK]) + r' "\n"? "\n"?'
+    opener = lark.markup(markup.THINK)
+    if opening == Opening.UNDECIDED:
         return f"({opener} {rest})?"
     return rest if opener.startswith('"') else f"({opener})? {rest}"  # Free text matches it, unless it is special.
 
