@@ -1,7 +1,6 @@
 """Prompts of the DeepSeek models that have no Jinja template. DeepSeek's own encoder renders V4's."""
 
 import abc
-import contextlib
 import itertools
 import json
 from collections.abc import Iterator
@@ -82,15 +81,7 @@ class V4Renderer(DeepSeekRenderer):
         if task and (continues or conversation.omit_generation_prompt):
             raise UnusableInputError("task cannot be used with continue_final_message or without add_generation_prompt")
         thinks, effort = self._thinking(conversation)
-        with _encoder_errors():
-            translated = recipe.Conversation(
-                list(_messages(messages, continues)),
-                thinking_mode=thinks,
-                tools=[_tool(tool["function"]) for tool in tools],
-                reasoning_effort=_EFFORTS.get(effort),
-                **_response_format(conversation),
-            )
-            rendered = recipe.DeepseekV4Encoding().render_conversation(translated)
+        rendered = _run_encoder(conversation, messages, tools, thinks, _EFFORTS.get(effort))
         text, special = rendered.prompt, rendered.special_ranges
         if task not in ("", "action") or (conversation.omit_generation_prompt and not continues):
             text, special = text[: special[-2][0]], special[:-2]  # These two tokens start the assistant's turn.
@@ -109,26 +100,26 @@ class V4Renderer(DeepSeekRenderer):
 
 def describe_response_format(conversation: Conversation) -> str:
     """DeepSeek's text for `response_format`, which stands between the first two tokens of an empty conversation."""
-    with _encoder_errors():
-        empty = recipe.Conversation([recipe.UserMessage("")], thinking_mode=False, **_response_format(conversation))
-        rendered = recipe.DeepseekV4Encoding().render_conversation(empty)
+    rendered = _run_encoder(conversation, [{"role": "user", "content": ""}], [])
     return rendered.prompt[rendered.special_ranges[0][1] : rendered.special_ranges[1][0]]
 
 
-@contextlib.contextmanager
-def _encoder_errors() -> Iterator[None]:
+def _run_encoder(
+    conversation: Conversation, messages: list[Message], tools: list[Tool], thinks: bool = False, effort: Any = None
+) -> recipe.RenderedPrompt:
     try:
-        yield
+        translated = recipe.Conversation(
+            list(_messages(messages, conversation.continue_final_message)),
+            thinking_mode=thinks,
+            tools=[_tool(tool["function"]) for tool in tools],
+            reasoning_effort=effort,
+            response_format="json_object" if conversation.wants_json_object else "text",
+            response_schema=json.loads(conversation.response_schema_json or b"null"),
+        )
+        return recipe.DeepseekV4Encoding().render_conversation(translated)
     except (TypeError, ValueError, OverflowError) as error:  # Its JSON has no integers beyond 64 bits.
         reason = str(error)[:500]
         raise UnusableInputError(f"the model's encoder refused messages, tools or response_format: {reason}") from error
-
-
-def _response_format(conversation: Conversation) -> dict[str, Any]:
-    return {
-        "response_format": "json_object" if conversation.wants_json_object else "text",
-        "response_schema": json.loads(conversation.response_schema_json or b"null"),
-    }
 
 
 def _tool(function: dict[str, Any]) -> recipe.ToolDefinition:
