@@ -9,6 +9,7 @@ from trunkline.common.rpc import tokenizer_pb2 as pb
 from trunkline.common.settings import Settings
 from trunkline.common.token_ids import ID_BYTES, unpack_ids
 from trunkline.common.tokenizer_files import load_with_transformers, locate_tokenizer
+from trunkline.tokenizer.chat.limits import render_budget
 from trunkline.tokenizer.chat.renderer import Renderer
 from trunkline.tokenizer.chat.template import GENERIC_CALL_FORMAT, ChatTemplate, template_source
 from trunkline.tokenizer.encoder import TextEncoder
@@ -37,12 +38,13 @@ class Codec:
             tool_call_parser=self._formats.calls,
         )
 
-    def encode(self, request: pb.EncodeRequest) -> pb.EncodeReply:
+    def encode(self, request: pb.EncodeRequest, fraction_of_limits: float = 1) -> pb.EncodeReply:
         conversation, kept = request.conversation, request.keep_last_tokens
         starts_turn, continued_text = request.prompt_ends.start_turns, ""
         needed_tokens = 0 if kept else request.max_tokens
         if request.HasField("conversation"):
-            rendered = self._renderer.render(conversation)
+            with render_budget(fraction_of_limits):
+                rendered = self._renderer.render(conversation)
             texts, prompts = [rendered.ending], [self._encoder.encode_escaped(rendered.text, needed_tokens)]
             adds_special_tokens = conversation.add_special_tokens
             starts_turn = not (conversation.continue_final_message or conversation.omit_generation_prompt)

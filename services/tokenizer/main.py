@@ -86,8 +86,7 @@ def _encode_unless_inflating(codec: Codec, request: pb.EncodeRequest) -> pb.Enco
     if fraction >= 1:
         return codec.encode(request)
     try:
-        with limits.reduced_limits(fraction):
-            return codec.encode(request)
+        return codec.encode(request, fraction)
     except limits.RenderLimitError:
         raise _InflatingError from None
 

@@ -1,6 +1,7 @@
 """Limits on rendering. The router limits a request's size, but a template can inflate it, or take quadratic time."""
 
 import json
+import math
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -18,26 +19,40 @@ JSON_CONTAINERS = 2**20  # The router counts them for each call's arguments, but
 _STEPS_PER_CLOCK_CHECK = 1024
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 
-_fraction = ContextVar("fraction", default=1.0)
-
 
 class RenderLimitError(UnusableInputError):
     def __init__(self, limit: str) -> None:
         super().__init__(f"rendering messages and tools as a prompt takes more than the limit of {limit}")
 
 
+class _Budget:
+    def __init__(self, fraction: float) -> None:
+        self.json_bytes = self.steps = 0
+        self.prompt_bytes = PROMPT_BYTES * fraction
+        self._deadline = time.thread_time() + CPU_SECONDS * fraction
+
+    def step(self) -> None:
+        self.steps += 1
+        if self.steps % _STEPS_PER_CLOCK_CHECK == 0 and time.thread_time() > self._deadline:
+            raise RenderLimitError(f"{CPU_SECONDS} s of CPU time")
+
+
+_UNLIMITED = _Budget(math.inf)
+_budget = ContextVar("budget", default=_UNLIMITED)
+
+
 @contextmanager
-def reduced_limits(fraction: float) -> Iterator[None]:
-    """Inside this block, a prompt may take only that fraction of the limits on its size and time."""
-    token = _fraction.set(fraction)
+def render_budget(fraction: float = 1) -> Iterator[None]:
+    """Rendering inside this block shares that fraction of the limits on size and time. Outside it, there are none."""
+    token = _budget.set(_Budget(fraction))
     try:
         yield
     finally:
-        _fraction.reset(token)
+        _budget.reset(token)
 
 
 def check_prompt_size(size: int) -> None:
-    if size > PROMPT_BYTES * _fraction.get():
+    if size > _budget.get().prompt_bytes:
         raise RenderLimitError(f"{PROMPT_BYTES} bytes")
 
 
@@ -62,30 +77,6 @@ def _integer(digits: str) -> int | str:
     return int(digits) if len(digits) <= sys.int_info.default_max_str_digits else digits
 
 
-class _Budget:
-    def __init__(self) -> None:
-        self.json_bytes = self.steps = 0
-        self._deadline = time.thread_time() + CPU_SECONDS * _fraction.get()
-
-    def step(self) -> None:
-        self.steps += 1
-        if self.steps % _STEPS_PER_CLOCK_CHECK == 0 and time.thread_time() > self._deadline:
-            raise RenderLimitError(f"{CPU_SECONDS} s of CPU time")
-
-
-_budget: ContextVar[_Budget | None] = ContextVar("budget", default=None)
-
-
-@contextmanager
-def render_budget() -> Iterator[None]:
-    """Templates that `enforce_limits` was called on share one budget inside this block, and have none outside it."""
-    token = _budget.set(_Budget())
-    try:
-        yield
-    finally:
-        _budget.reset(token)
-
-
 def enforce_limits(source: str) -> None:
     """Adds checks to transformers' cached compilation of a template, which `apply_chat_template` then uses."""
     from transformers.utils.chat_template_utils import _compile_jinja_template  # Only after torch has been hidden.
@@ -102,11 +93,10 @@ def enforce_limits(source: str) -> None:
 
 
 def _limited_output(pieces: Iterable[str]) -> Iterator[str]:
-    size, is_limited = 0, _budget.get() is not None
+    size = 0
     for piece in pieces:
-        if is_limited:
-            size += prompt_size(piece)
-            check_prompt_size(size)
+        size += prompt_size(piece)
+        check_prompt_size(size)
         yield piece
 
 
@@ -114,8 +104,7 @@ def _timed_lookup(environment: jinja2.Environment, lookup: Callable[[Any, Any], 
     """Every loop over a conversation looks up fields, so this is where a slow template can be stopped."""
 
     def timed(value: Any, key: Any) -> Any:
-        if budget := _budget.get():
-            budget.step()
+        _budget.get().step()
         if type(value) is dict and type(key) is str and key not in _DICT_ATTRIBUTES:  # Jinja's way is slower.
             return value[key] if key in value else environment.undefined(obj=value, name=key)
         return lookup(value, key)
@@ -128,9 +117,9 @@ def _tojson(
 ) -> str:
     """transformers' filter, with a limit. Indenting a deeply nested schema can make it hundreds of times larger."""
     encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
-    if indent is None or (budget := _budget.get()) is None:
+    if indent is None:
         return encoder.encode(value)
-    pieces = []
+    budget, pieces = _budget.get(), []
     for piece in encoder.iterencode(value):
         budget.step()
         budget.json_bytes += prompt_size(piece)

@@ -88,14 +88,13 @@ class ChatTemplate:
         messages = list(self._escape(messages, (tools, options.get("documents"))))
         limits.check_prompt_size(sum(len(message["content"]) for message in messages))  # Escaping adds to them.
         first_refusal = ""
-        with limits.render_budget():
-            for capabilities, tried_messages, tried_tools in self._attempts(messages, tools):
-                fitter = Fitter(capabilities, self._call_format, self.escaper)
-                try:
-                    text = self._apply(*fitter.fit(tried_messages, tried_tools), options)
-                    return RenderedPrompt(text, text)
-                except _TemplateRefusalError as refusal:
-                    first_refusal = first_refusal or str(refusal)
+        for capabilities, tried_messages, tried_tools in self._attempts(messages, tools):
+            fitter = Fitter(capabilities, self._call_format, self.escaper)
+            try:
+                text = self._apply(*fitter.fit(tried_messages, tried_tools), options)
+                return RenderedPrompt(text, text)
+            except _TemplateRefusalError as refusal:
+                first_refusal = first_refusal or str(refusal)
         raise UnusableInputError(first_refusal)
 
     def _escape(self, messages: list[Message], escaped_context: Any) -> Iterator[Message]:
