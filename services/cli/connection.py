@@ -1,11 +1,10 @@
 """How the commands that act as clients reach a server."""
 
 import argparse
-import asyncio
 import os
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Iterable
+from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
@@ -15,8 +14,6 @@ if TYPE_CHECKING:
     import aiohttp
 
 _SILENCE_LIMIT_SECONDS = 3600
-
-Result = TypeVar("Result")
 
 
 class ServerReply(msgspec.Struct, kw_only=True):
@@ -85,13 +82,3 @@ async def read_lines(stream: AsyncIterable[bytes]) -> AsyncIterator[list[bytes]]
         if lines:
             yield [b"".join(unfinished), *lines[:-1]]
             unfinished = lines[-1:]
-
-
-async def gather_or_cancel(calls: Iterable[Awaitable[Result]]) -> list[Result]:
-    """Like `asyncio.gather`, but the first error cancels the other calls."""
-    tasks = [asyncio.ensure_future(call) for call in calls]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()

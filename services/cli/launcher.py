@@ -53,9 +53,7 @@ class Launcher:
     async def run(self) -> None:
         """Raises StartupError when a service has ended and cannot be started again."""
         self._supervisors = [asyncio.create_task(self._supervise(child)) for child in (*self._others, self._front)]
-        ended, _ = await asyncio.wait(self._supervisors, return_when=asyncio.FIRST_EXCEPTION)
-        for task in ended:
-            task.result()
+        await asyncio.gather(*self._supervisors)
 
     async def drain(self) -> None:
         await self._front.drain()

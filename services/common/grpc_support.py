@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_health.v1 import health, health_pb2_grpc
 
 from trunkline.common.errors import StartupError
 from trunkline.common.grpc_security import SecretCheck, load_tls, send_secret
@@ -16,6 +16,8 @@ from trunkline.common.processes import run_until_stopped
 from trunkline.common.settings import Settings
 
 MAX_MESSAGE_BYTES = 64 * 2**20
+
+Context = grpc.aio.ServicerContext[Any, Any]
 
 _DEFAULTS = Settings()
 _STOP_GRACE_SECONDS = 0.5
@@ -84,7 +86,7 @@ async def serve(
         interceptors=[SecretCheck(settings.grpc_secret)] if settings.grpc_secret else [],
         options=[*_MESSAGE_LIMITS, *_KEEPALIVE, *_PENDING_CALLS, ("grpc.so_reuseport", 0)],
     )
-    status = health.aio.HealthServicer()
+    status = health.aio.HealthServicer()  # It starts as SERVING.
     health_pb2_grpc.add_HealthServicer_to_server(status, server)
     register(server)
 
@@ -95,7 +97,6 @@ async def serve(
 
     async def listen() -> None:
         _listen(server, address, settings)
-        await status.set("", health_pb2.HealthCheckResponse.SERVING)
         await server.start()
         await stack.enter_async_context(while_listening or contextlib.nullcontext())
         await (asyncio.Event().wait() if until is None else until)

@@ -12,7 +12,7 @@ from trunkline.common.rpc.detokenizer_pb2 import (
     Submission,
 )
 from trunkline.common.rpc.worker_pb2 import Finish, WorkerInput, WorkerOutput
-from trunkline.common.time_slices import time_sliced
+from trunkline.common.tasks import time_sliced
 from trunkline.common.token_ids import unpack_ids
 from trunkline.detokenizer.sequence import SequenceDetokenizer
 from trunkline.detokenizer.stops import PatternBudget, SlowPatternError

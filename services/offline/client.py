@@ -9,7 +9,8 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from trunkline.cli.connection import gather_or_cancel, read_lines
+from trunkline.cli.connection import read_lines
+from trunkline.common.tasks import gather_or_cancel
 from trunkline.offline.batches import Body
 from trunkline.offline.errors import EngineError, error_message
 

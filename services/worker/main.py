@@ -43,16 +43,7 @@ async def _serve(settings: Settings, address: str) -> None:
 async def _serve_requests(node: Supervisor, address: str, fingerprints: Lease) -> None:
     service = WorkerService(EngineClient(node))
     membership = Membership(
-        service.worker_id,
-        "worker",
-        node.settings,
-        address,
-        lambda: Lease(
-            worker=service.summary(),
-            transfers=service.transfer_metrics.state if node.settings.is_disaggregated else None,
-        ),
-        service.prefixes,
-        fingerprints,
+        service.worker_id, "worker", node.settings, address, service.lease, service.prefixes, fingerprints
     )
     await membership.serve(service.register, service.sequences.is_busy, service.run())
 

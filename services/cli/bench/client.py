@@ -10,8 +10,9 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from trunkline.cli.connection import ServerReply, check_status, gather_or_cancel, read_lines
+from trunkline.cli.connection import ServerReply, check_status, read_lines
 from trunkline.cli.errors import CommandError
+from trunkline.common.tasks import gather_or_cancel
 
 
 @dataclass(frozen=True)

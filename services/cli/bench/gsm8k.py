@@ -12,8 +12,9 @@ import msgspec
 import uvloop
 
 from trunkline.cli.bench.report import write_json
-from trunkline.cli.connection import ServerReply, check_status, gather_or_cancel, open_session
+from trunkline.cli.connection import ServerReply, check_status, open_session
 from trunkline.cli.errors import CommandError
+from trunkline.common.tasks import gather_or_cancel
 
 STOPS = ["Question", "Assistant:", "<|separator|>"]
 

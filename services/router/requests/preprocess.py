@@ -22,7 +22,7 @@ from trunkline.common.rpc.tokenizer_pb2 import (
 )
 from trunkline.common.settings import Settings
 from trunkline.common.stop_patterns import MAX_EXPANDED_SIZE, compile_stop_pattern, expanded_size
-from trunkline.common.time_slices import time_sliced
+from trunkline.common.tasks import time_sliced
 from trunkline.common.token_ids import ID_BYTES, pack_ids
 from trunkline.router.errors import ContextOverflowError, RequestError
 from trunkline.router.fleet.tokenizers import TokenizerClient

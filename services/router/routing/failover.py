@@ -8,7 +8,7 @@ from collections.abc import Callable
 from trunkline.common.rpc.detokenizer_pb2 import SampleEnd
 from trunkline.common.rpc.worker_pb2 import FINISH_KIND_ABORT, Finish
 from trunkline.common.settings import Settings
-from trunkline.common.time_slices import time_sliced
+from trunkline.common.tasks import time_sliced
 from trunkline.router.fleet.members import Member
 from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.log.sample import Sample

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import grpc
 import numpy as np
+from msgspec.structs import asdict
 
 from trunkline.common.captures import CAPTURES, CaptureSpec, add_rows
 from trunkline.common.rpc import worker_pb2
@@ -20,12 +21,6 @@ _BULK_LOGPROB_BYTES = 8 << 10  # A sequence with more than this in one step coun
 _ITEM_BYTES = 64  # About what a queued token or update takes, without its arrays.
 
 Updates = list[tuple[int, Update]]  # With their handles.
-
-_FINISH_KINDS = {
-    "stop": worker_pb2.FINISH_KIND_STOP,
-    "length": worker_pb2.FINISH_KIND_LENGTH,
-    "abort": worker_pb2.FINISH_KIND_ABORT,
-}
 
 
 class _Backlog:
@@ -162,7 +157,7 @@ class WorkerLane:
 
     def _pieces(self, update: Update) -> Iterator[tuple[str, worker_pb2.Logprobs | worker_pb2.Rows, int]]:
         for run in update.logprobs:
-            yield from (("logprobs", *piece) for piece in _logprob_pieces(run))
+            yield from _logprob_pieces(run)
         for name, rows in update.captures.items():
             yield from _row_pieces(self._captures[name], rows)
 
@@ -182,7 +177,7 @@ def _size(update: Update) -> int:
     return _ITEM_BYTES + _logprob_bytes(update) + sum(len(run.values) for run in update.captures.values())
 
 
-def _logprob_pieces(run: LogprobRun) -> Iterator[tuple[worker_pb2.Logprobs, int]]:
+def _logprob_pieces(run: LogprobRun) -> Iterator[tuple[str, worker_pb2.Logprobs, int]]:
     chosen = np.frombuffer(run.chosen, np.float32)
     count = len(chosen)
     top_ids = np.frombuffer(run.top_ids, np.int32).reshape(count, -1)
@@ -196,7 +191,7 @@ def _logprob_pieces(run: LogprobRun) -> Iterator[tuple[worker_pb2.Logprobs, int]
             top=top[first:stop].ravel().tolist(),
             probed=probed[first:stop].ravel().tolist(),
         )
-        yield piece, (stop - first) * position_bytes
+        yield "logprobs", piece, (stop - first) * position_bytes
 
 
 def _row_pieces(spec: CaptureSpec, run: RowRun) -> Iterator[tuple[str, worker_pb2.Rows, int]]:
@@ -215,10 +210,6 @@ def _spans(count: int, item_bytes: int) -> Iterator[tuple[int, int]]:
 
 
 def _finish(finish: Finish) -> worker_pb2.Finish:
-    return worker_pb2.Finish(
-        kind=_FINISH_KINDS[finish.kind],
-        matched_token=finish.matched_token,
-        message=finish.message,
-        status_code=finish.status_code,
-        preemptions=finish.preemptions,
-    )
+    fields = asdict(finish)
+    fields["kind"] = f"FINISH_KIND_{finish.kind.upper()}"
+    return worker_pb2.Finish(**fields)

@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import json
 from collections.abc import AsyncIterator
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import grpc
 from msgspec.structs import asdict
@@ -12,7 +12,9 @@ from msgspec.structs import asdict
 from trunkline.common.captures import OWN_FIELDS
 from trunkline.common.fleet.lease import new_member_id
 from trunkline.common.fleet.prefix_feed import PrefixFeed
+from trunkline.common.grpc_support import Context
 from trunkline.common.rpc import rollouts_pb2_grpc, transfer_pb2_grpc, worker_pb2, worker_pb2_grpc
+from trunkline.common.rpc.member_pb2 import Lease
 from trunkline.common.settings import READERS, Settings
 from trunkline.worker.engine.messages import Flush, GroupReport, Ready, Report, StepCounters
 from trunkline.worker.scheduling.messages import StepOutput
@@ -22,21 +24,20 @@ from trunkline.worker.serving.kv_transfer.pins import PinTable
 from trunkline.worker.serving.kv_transfer.receiver import Receiver
 from trunkline.worker.serving.kv_transfer.sender import Sender
 from trunkline.worker.serving.lane import WorkerLane
-from trunkline.worker.serving.profiles import ProfileError, Profiles
+from trunkline.worker.serving.profiles import ProfileService
 from trunkline.worker.serving.rank_process import RankLost
 from trunkline.worker.serving.sequence_table import SequenceTable
 from trunkline.worker.serving.supervisor import node_ranks
 from trunkline.worker.serving.weight_sync.service import RolloutService
 
-Context = grpc.aio.ServicerContext[Any, Any]
 
-
-class WorkerService(worker_pb2_grpc.WorkerServicer):
+class WorkerService(ProfileService):
     def __init__(self, client: EngineClient) -> None:
+        super().__init__(client)
         self.worker_id = new_member_id("worker")
         self.prefixes = PrefixFeed(self.worker_id)
         self.sequences, self.transfer_metrics = SequenceTable(client), TransferMetrics()
-        self._client, self._profiles, self._pins = client, Profiles(client), PinTable(client)
+        self._pins = PinTable(client)
         self._rollouts = RolloutService(client, self.sequences, self._pins)
         Receiver(client, self._pins, self.transfer_metrics)  # It lives on in its subscriptions.
         groups = client.settings.attn_dp_size
@@ -96,6 +97,10 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
         description.kernels.update(engine.kernels)
         return description
 
+    def lease(self) -> Lease:
+        transfers = self.transfer_metrics.state if self._client.settings.is_disaggregated else None
+        return Lease(worker=self.summary(), transfers=transfers)
+
     def summary(self) -> worker_pb2.WorkerDescription:
         """The part of the description that goes in the lease."""
         engine, replicas = self._client.info, self._client.supervisor.engines
@@ -130,18 +135,6 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
         if request.timeout_seconds > 0 and not self._rollouts.is_paused:
             await self.sequences.wait_until_empty(request.timeout_seconds)
         return worker_pb2.FlushCacheReply(flushed=not (await self._client.call(Flush())).error)
-
-    async def StartProfile(self, request: worker_pb2.StartProfileRequest, context: Context) -> worker_pb2.ProfileReply:
-        try:
-            return worker_pb2.ProfileReply(files=self._profiles.start(request))
-        except ProfileError as error:
-            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
-
-    async def StopProfile(self, request: worker_pb2.StopProfileRequest, context: Context) -> worker_pb2.ProfileReply:
-        try:
-            return worker_pb2.ProfileReply(files=await self._profiles.stop())
-        except ProfileError as error:
-            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
 
 
 def _engine_state(engine: Ready, report: GroupReport) -> worker_pb2.EngineState:

@@ -5,12 +5,13 @@ import contextlib
 import logging
 import signal
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from typing import NoReturn, TypeVar
+from collections.abc import AsyncIterator, Callable
+from typing import NoReturn
 
 from trunkline.common.errors import StartupError
 from trunkline.common.settings import Settings
 from trunkline.common.settings.parallel import rendezvous_address
+from trunkline.common.tasks import gather_or_cancel
 from trunkline.worker.engine.messages import CheckingKernel, Event, Failed, Ready, Start, heartbeat_seconds
 from trunkline.worker.layout import ParallelLayout, RankInfo
 from trunkline.worker.serving.rank_process import RankLost, RankProcess, rank_process
@@ -18,8 +19,6 @@ from trunkline.worker.serving.rank_process import RankLost, RankProcess, rank_pr
 logger = logging.getLogger(__name__)
 
 _FROZEN_SECONDS = 8
-
-T = TypeVar("T")
 
 
 class _KernelCrash(Exception):
@@ -42,7 +41,7 @@ class Supervisor:
             raise RankLost(event.message)
 
         listeners = (listen(replica, rank) for replica, ranks in enumerate(self.replicas) for rank in ranks)
-        await _all_or_first_error([*listeners, self._watchdog()])
+        await gather_or_cancel([*listeners, self._watchdog()])
         raise AssertionError
 
     async def _watchdog(self) -> NoReturn:
@@ -80,7 +79,7 @@ async def start_node(settings: Settings) -> AsyncIterator[Supervisor]:
             for rank in everyone:
                 stack.callback(rank.process.kill)  # All before any is waited for.
             try:
-                events = await _all_or_first_error(map(_wait_until_ready, everyone))
+                events = await gather_or_cancel(map(_wait_until_ready, everyone))
             except _KernelCrash as crash:
                 [kernel] = crash.args
             else:
@@ -128,12 +127,3 @@ async def _wait_until_ready(rank: RankProcess) -> Event:
     if isinstance(event, Failed):
         raise StartupError(event.message)
     return event
-
-
-async def _all_or_first_error(awaitables: Iterable[Awaitable[T]]) -> list[T]:
-    tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()

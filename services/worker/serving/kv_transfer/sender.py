@@ -3,11 +3,11 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator
-from typing import Any
 
 import grpc
+from msgspec.structs import asdict
 
-from trunkline.common.grpc_support import MAX_MESSAGE_BYTES
+from trunkline.common.grpc_support import MAX_MESSAGE_BYTES, Context
 from trunkline.common.rpc import transfer_pb2 as pb
 from trunkline.common.rpc import transfer_pb2_grpc
 from trunkline.worker.engine.messages import Work
@@ -20,8 +20,6 @@ from trunkline.worker.serving.kv_transfer.plan import PIECES_IN_FLIGHT, Transfer
 from trunkline.worker.serving.sequence_table import SequenceTable
 from trunkline.worker.serving.validation import BadSequence, checked_prompt_length
 from trunkline.worker.step import WeightsTag
-
-Context = grpc.aio.ServicerContext[Any, Any]
 
 logger = logging.getLogger(__name__)
 
@@ -120,7 +118,5 @@ class Sender(transfer_pb2_grpc.TransferServicer):
             raise TransferError(f"a piece of {size} bytes is too large")
         buffer = await pin.pack(request.rank, spans, slot if size <= NIXL_SLOT_BYTES else None)
         if isinstance(buffer, NixlBuffer):
-            return pb.Piece(
-                place=pb.NixlPlace(agent_metadata=buffer.agent_metadata, address=buffer.address, gpu=buffer.gpu)
-            )
+            return pb.Piece(place=pb.NixlPlace(**asdict(buffer)))
         return pb.Piece(values=buffer)

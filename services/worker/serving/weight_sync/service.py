@@ -5,12 +5,13 @@ import dataclasses
 import logging
 import time
 from collections.abc import AsyncIterator, Coroutine
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import grpc
 
 from trunkline.common.errors import StartupError
 from trunkline.common.fleet.fingerprints import model_fingerprint
+from trunkline.common.grpc_support import Context
 from trunkline.common.rpc import rollouts_pb2 as pb
 from trunkline.common.rpc.rollouts_pb2_grpc import RolloutsServicer
 from trunkline.worker.engine.messages import ControlOp, Pause, SetVersion
@@ -22,7 +23,6 @@ from trunkline.worker.serving.sequence_table import SequenceTable
 from trunkline.worker.serving.weight_sync.version import WeightVersion
 from trunkline.worker.step import WeightsTag
 
-Context = grpc.aio.ServicerContext[Any, Any]
 T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
