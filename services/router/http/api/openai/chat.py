@@ -1,9 +1,10 @@
 """`/v1/chat/completions`."""
 
-import functools
+from collections import defaultdict
 from typing import Annotated, Any, ClassVar
 
 from trunkline.common.markup import REMINDER
+from trunkline.common.settings import Settings
 from trunkline.router.http.api import options, unsupported
 from trunkline.router.http.api.constraints import read_call, read_format
 from trunkline.router.http.api.conversation import (
@@ -19,7 +20,7 @@ from trunkline.router.http.api.openai import common
 from trunkline.router.http.api.tools import ToolFields, read_chat_tools
 from trunkline.router.http.declarations import Fields, JsonList, JsonObject, Label, object_of
 from trunkline.router.http.fields import Field
-from trunkline.router.http.generate import Dialect, Parsed
+from trunkline.router.http.generate import Dialect, Parsed, event
 from trunkline.router.http.sliced_json import sliced_list
 from trunkline.router.log.sample import LogprobLog, OutputPart, Sample
 from trunkline.router.requests import limits
@@ -72,71 +73,73 @@ class ChatDialect(Dialect):
         request = read_chat(body).request(body, model, self._settings, budget, logprobs=logprobs, n=fields.n)
         if request.stream and reply.return_meta_info:
             reply.field("return_meta_info").refuse("cannot be used with stream")
-        return request, functools.partial(self._reply, reply)
-
-    def _reply(self, fields: ChatReplyFields, generation: Generation) -> common.OpenAIReply:
-        writers = [ChatWriter(sample, generation.model, fields) for sample in generation.samples]
-        kinds = ("chat.completion", "chat.completion.chunk")
-        return common.OpenAIReply(fields, generation, self._settings, writers, kinds)
+        return request, lambda generation: ChatReply(reply, generation, self._settings)
 
 
-class ChatWriter:
-    def __init__(self, sample: Sample, model: Model, fields: ChatReplyFields) -> None:
-        self._sample = sample
-        self._meta_info = NativeView(sample, model, cumulative=False) if fields.return_meta_info else None
+class ChatReply(common.OpenAIReply):
+    kinds = ("chat.completion", "chat.completion.chunk")
+
+    def __init__(self, fields: ChatReplyFields, generation: Generation, settings: Settings) -> None:
+        super().__init__(fields, generation, settings)
+        self._with_meta_info = fields.return_meta_info
         self._streams_reasoning = fields.stream_reasoning
-        self._held_reasoning: list[str] = []
+        self._held_reasoning: dict[int, list[str]] = defaultdict(list)  # By the sample's index.
 
-    def whole(self, ids: list[int], text: str) -> common.Choice:
-        parts = self._sample.parts()
-        calls = [self._call(part) for part in parts if part.kind == "call"]
+    def opening(self) -> bytes:
+        first = {"delta": {"role": "assistant", "content": ""}}
+        return b"".join(event(self._chunk(sample, self._choice(sample, first))) for sample in self._samples)
+
+    def _content(self, sample: Sample, ids: list[int], text: str) -> common.Choice:
+        parts = sample.parts()
+        calls = [_call(sample, part) for part in parts if part.kind == "call"]
         message = {
             "role": "assistant",
             "content": (text or None) if calls else text,
             "reasoning_content": "".join(part.text for part in parts if part.kind == "reasoning") or None,
             "tool_calls": calls or None,
         }
-        choice = {"message": message, "logprobs": self._logprobs(ids)}
-        return choice | {"meta_info": self._meta_info.take()["meta_info"]} if self._meta_info else choice
+        choice = {"message": message, "logprobs": _logprobs(sample, ids)}
+        if self._with_meta_info:
+            choice["meta_info"] = NativeView(sample, self._model, cumulative=False).take()["meta_info"]
+        return choice
 
-    def opening(self) -> common.Choice:
-        return {"delta": {"role": "assistant", "content": ""}}
-
-    def deltas(self, ids: list[int], text: str, must_send: bool) -> list[common.Choice]:
-        sample = self._sample
+    def _deltas(self, sample: Sample, ids: list[int], text: str, must_send: bool) -> list[common.Choice]:
         parts = sample.parts(len(sample.output_ids) - len(ids))
         if not self._streams_reasoning:
-            self._held_reasoning += [part.text for part in parts if part.kind == "reasoning"]
+            held = self._held_reasoning[sample.index]
+            held += [part.text for part in parts if part.kind == "reasoning"]
             parts = [part for part in parts if part.kind != "reasoning"]
-            if self._held_reasoning and (parts or sample.end is not None):
-                parts.insert(0, OutputPart("reasoning", "".join(self._held_reasoning)))
-                self._held_reasoning.clear()
+            if held and (parts or sample.end is not None):
+                parts.insert(0, OutputPart("reasoning", "".join(held)))
+                held.clear()
         if must_send and not parts:
             parts = [OutputPart("content", "")]
-        choices: list[common.Choice] = [{"delta": self._delta(part)} for part in parts]
+        choices: list[common.Choice] = [{"delta": _delta(sample, part)} for part in parts]
         if must_send:
-            choices[0]["logprobs"] = self._logprobs(ids)
+            choices[0]["logprobs"] = _logprobs(sample, ids)
         return choices if sample.end is None else [*choices, {"delta": {}}]
 
-    def _delta(self, part: OutputPart) -> dict[str, Any]:
-        if part.kind == "call":
-            return {"tool_calls": [{"index": part.number, **self._call(part)}]}
-        return {"content" if part.kind == "content" else "reasoning_content": part.text}
 
-    def _call(self, part: OutputPart) -> dict[str, Any]:
-        function = {"name": part.name, "arguments": part.text}
-        return {"id": self._sample.derived_id("call", part.number), "type": "function", "function": function}
+def _delta(sample: Sample, part: OutputPart) -> dict[str, Any]:
+    if part.kind == "call":
+        return {"tool_calls": [{"index": part.number, **_call(sample, part)}]}
+    return {"content" if part.kind == "content" else "reasoning_content": part.text}
 
-    def _logprobs(self, new_ids: list[int]) -> dict[str, Any] | None:
-        if (log := self._sample.logprobs) is None:
-            return None
-        start = self._sample.prompt.length + len(self._sample.output_ids) - len(new_ids)
-        content = (
-            _entry(log, log.chosen(position), token)
-            | {"top_logprobs": [_entry(log, *top) for top in log.top(position)]}
-            for position, token in enumerate(new_ids, start)
-        )
-        return {"content": sliced_list(content, len(new_ids), _ENTRY_VALUES * (1 + log.top_count))}
+
+def _call(sample: Sample, part: OutputPart) -> dict[str, Any]:
+    function = {"name": part.name, "arguments": part.text}
+    return {"id": sample.derived_id("call", part.number), "type": "function", "function": function}
+
+
+def _logprobs(sample: Sample, new_ids: list[int]) -> dict[str, Any] | None:
+    if (log := sample.logprobs) is None:
+        return None
+    start = sample.prompt.length + len(sample.output_ids) - len(new_ids)
+    content = (
+        _entry(log, log.chosen(position), token) | {"top_logprobs": [_entry(log, *top) for top in log.top(position)]}
+        for position, token in enumerate(new_ids, start)
+    )
+    return {"content": sliced_list(content, len(new_ids), _ENTRY_VALUES * (1 + log.top_count))}
 
 
 def _entry(log: LogprobLog, logprob: float, token: int) -> dict[str, Any]:

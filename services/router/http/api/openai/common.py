@@ -2,8 +2,8 @@
 
 import itertools
 import time
-from collections.abc import Sequence
-from typing import Annotated, Any, Protocol
+from abc import abstractmethod
+from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta
 
@@ -59,17 +59,6 @@ class ReplyFields(Fields, kw_only=True):
         StreamOptions.read(self.stream_options)
 
 
-class ChoiceWriter(Protocol):
-    """Writes the part of a sample's choice that differs between chat and completions."""
-
-    def whole(self, ids: list[int], text: str) -> Choice: ...
-
-    def opening(self) -> Choice | None: ...
-
-    def deltas(self, ids: list[int], text: str, must_send: bool) -> list[Choice]:
-        """Returns at least one delta if `must_send` is set or the sample has ended."""
-
-
 def finish_reason(sample: Sample) -> str:
     assert sample.end is not None
     reasons = {FINISH_KIND_STOP: "tool_calls" if sample.call_count else "stop", FINISH_KIND_LENGTH: "length"}
@@ -85,31 +74,33 @@ def token_text(utf8: bytes) -> str:
 
 
 class OpenAIReply(Reply):
-    def __init__(
-        self,
-        fields: ReplyFields,
-        generation: Generation,
-        settings: Settings,
-        writers: Sequence[ChoiceWriter],
-        kinds: tuple[str, str],
-    ) -> None:
-        """`kinds` are the values of `object` in a whole reply and in a chunk."""
+    """Subclasses write the part of a choice that differs between chat and completions."""
+
+    kinds: ClassVar[tuple[str, str]]  # The values of `object` in a whole reply and in a chunk.
+    _with_meta_info = False  # Each choice has /generate's `meta_info`, which holds its captures.
+
+    def __init__(self, fields: ReplyFields, generation: Generation, settings: Settings) -> None:
         self._stream_options = StreamOptions.read(fields.stream_options)
         self._with_cache_details = fields.return_cached_tokens_details
-        self._has_captures_in_choices = fields.return_meta_info and kinds[0] == "chat.completion"
         self._with_output_ids = fields.return_token_ids
         self._with_prompt_ids = fields.return_token_ids or fields.return_prompt_token_ids
         self._model = generation.model
         self._samples = generation.samples
         self._cursors = [Cursor(sample) for sample in generation.samples]
-        self._writers = writers
         self._reports_cache = settings.enable_cache_report
         self._head = {
             "id": generation.request.id,
-            "object": kinds[generation.request.stream],
+            "object": self.kinds[generation.request.stream],
             "created": int(time.time()),
             "model": generation.request.model_name,
         }
+
+    @abstractmethod
+    def _content(self, sample: Sample, ids: list[int], text: str) -> Choice: ...
+
+    @abstractmethod
+    def _deltas(self, sample: Sample, ids: list[int], text: str, must_send: bool) -> list[Choice]:
+        """Returns at least one delta if `must_send` is set or the sample has ended."""
 
     def whole(self) -> Any:
         choices = sliced_list(map(self._whole_choice, self._samples), len(self._samples), SAMPLE_VALUES)
@@ -118,10 +109,6 @@ class OpenAIReply(Reply):
         reply["metadata"] = {"weight_version": first.weights.latest(len(first.output_ids), self._model.weight_version)}
         return reply | self._extensions()
 
-    def opening(self) -> bytes:
-        openings = zip(self._samples, (writer.opening() for writer in self._writers), strict=True)
-        return b"".join(event(self._chunk(sample, self._choice(sample, part))) for sample, part in openings if part)
-
     def events(self, sample: Sample) -> Events:
         if sample.end is not None and (error := sample.error):
             raise error
@@ -129,7 +116,7 @@ class OpenAIReply(Reply):
         is_first = not cursor.has_started
         ids, text = cursor.advance()
         must_send = bool(ids) and (self._with_prompt_ids or sample.logprobs is not None)
-        choices = [self._choice(sample, part) for part in self._writers[sample.index].deltas(ids, text, must_send)]
+        choices = [self._choice(sample, part) for part in self._deltas(sample, ids, text, must_send)]
         if self._with_output_ids and choices:
             choices[0]["token_ids"] = ids
         if is_first and self._with_prompt_ids and choices:
@@ -150,7 +137,7 @@ class OpenAIReply(Reply):
 
     def _whole_choice(self, sample: Sample) -> Choice:
         ids, text = self._cursors[sample.index].advance()
-        choice = self._choice(sample, self._writers[sample.index].whole(ids, text)) | self._ending(sample)
+        choice = self._choice(sample, self._content(sample, ids, text)) | self._ending(sample)
         if self._with_output_ids:
             choice["token_ids"] = ids
         if self._with_prompt_ids:
@@ -188,7 +175,7 @@ class OpenAIReply(Reply):
 
     def _extensions(self) -> dict[str, Any]:
         first = self._samples[0]
-        fields = {} if self._has_captures_in_choices else captured_fields(first, self._model)
+        fields = {} if self._with_meta_info else captured_fields(first, self._model)
         if self._with_cache_details:
             fields["cached_tokens_details"] = cached_tokens_details(first.cached_tokens)
         return {"sglext": fields} if fields else {}

@@ -1,10 +1,10 @@
 """`/v1/completions`."""
 
-import functools
 from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta
 
+from trunkline.common.settings import Settings
 from trunkline.common.token_ids import unpack_ids
 from trunkline.router.http.api import options, unsupported
 from trunkline.router.http.api.constraints import OpenAIGrammarFields, read_constraints, read_format
@@ -41,7 +41,7 @@ class CompletionsDialect(Dialect):
     )
 
     def parse(self, body: Field, model: Model) -> Parsed:
-        request, fields = options.RequestFields.read(body), CompletionFields.read(body)
+        general, fields = options.RequestFields.read(body), CompletionFields.read(body)
         sampling, reply = options.OpenAISamplingFields.read(body), common.ReplyFields.read(body)
         if fields.best_of not in (1, fields.n):
             fields.field("best_of").refuse("is not supported unless it is 1 or n: this server does not rank samples")
@@ -53,38 +53,37 @@ class CompletionsDialect(Dialect):
             "echo": fields.echo,
         }
         prompts = [{"source": each.value, "field": each.name, **shared} for each in _read_sources(fields.prompt, model)]
-        return request.request(model, prompts, fields.n, len(prompts) > 1), functools.partial(self._reply, reply)
-
-    def _reply(self, fields: common.ReplyFields, generation: Generation) -> common.OpenAIReply:
-        writers = [CompletionWriter(sample) for sample in generation.samples]
-        return common.OpenAIReply(fields, generation, self._settings, writers, ("text_completion", "text_completion"))
+        request = general.request(model, prompts, fields.n, len(prompts) > 1)
+        return request, lambda generation: CompletionReply(reply, generation, self._settings)
 
 
-class CompletionWriter:
-    def __init__(self, sample: Sample) -> None:
-        self._sample = sample
-        self._echo = sample.prompt.echo
-        self._position = sample.prompt.first_reported_position
-        self._offsets = TextOffsets(self._echo, sample.prompt.length - self._position)
+class CompletionReply(common.OpenAIReply):
+    kinds = ("text_completion", "text_completion")
 
-    def whole(self, ids: list[int], text: str) -> common.Choice:
-        text, self._echo = self._echo + text, ""
-        log = self._sample.logprobs
-        return {"text": text, "logprobs": None if log is None else self._logprobs(log, ids)}
+    def __init__(self, fields: common.ReplyFields, generation: Generation, settings: Settings) -> None:
+        super().__init__(fields, generation, settings)
+        prompts = [sample.prompt for sample in generation.samples]
+        # For each sample: the echo that is still to be sent, and the position of its next logprob.
+        self._echoes = [prompt.echo for prompt in prompts]
+        self._positions = [prompt.first_reported_position for prompt in prompts]
+        self._offsets = [TextOffsets(prompt.echo, prompt.length - prompt.first_reported_position) for prompt in prompts]
 
-    def opening(self) -> None:
-        return None
+    def _content(self, sample: Sample, ids: list[int], text: str) -> common.Choice:
+        text, self._echoes[sample.index] = self._echoes[sample.index] + text, ""
+        log = sample.logprobs
+        return {"text": text, "logprobs": None if log is None else self._logprobs(sample, log, ids)}
 
-    def deltas(self, ids: list[int], text: str, must_send: bool) -> list[common.Choice]:
-        return [self.whole(ids, text)] if text or must_send or self._sample.end is not None else []
+    def _deltas(self, sample: Sample, ids: list[int], text: str, must_send: bool) -> list[common.Choice]:
+        return [self._content(sample, ids, text)] if text or must_send or sample.end is not None else []
 
-    def _logprobs(self, log: LogprobLog, ids: list[int]) -> dict[str, Any]:
-        if self._position == 0:
-            ids = unpack_ids(self._sample.prompt.ids)[: self._sample.scored_prompt_positions().stop] + ids
-        positions = range(self._position, self._position + len(ids))
-        self._position = positions.stop
+    def _logprobs(self, sample: Sample, log: LogprobLog, ids: list[int]) -> dict[str, Any]:
+        start, advance = self._positions[sample.index], self._offsets[sample.index].advance
+        if start == 0:
+            ids = unpack_ids(sample.prompt.ids)[: sample.scored_prompt_positions().stop] + ids
+        positions = range(start, start + len(ids))
+        self._positions[sample.index] = positions.stop
         tops = (_top_by_text(log, position) if position else None for position in positions)
-        offsets = (self._offsets.advance(log.token_bytes(token), token in log.skipped_ids) for token in ids)
+        offsets = (advance(log.token_bytes(token), token in log.skipped_ids) for token in ids)
         return {
             "tokens": sliced_list((common.token_text(log.token_bytes(token)) for token in ids), len(ids)),
             "token_logprobs": sliced_list((log.chosen(at) if at else None for at in positions), len(ids)),
