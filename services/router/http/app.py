@@ -30,7 +30,7 @@ from trunkline.router.http.api.anthropic.messages import AnthropicDialect
 from trunkline.router.http.api.native.generate import NativeDialect
 from trunkline.router.http.api.openai.chat import ChatDialect
 from trunkline.router.http.api.openai.completions import CompletionsDialect
-from trunkline.router.http.api.openai.responses.routes import ResponsesDialect, StoredResponseRoutes
+from trunkline.router.http.api.openai.responses.routes import ResponsesDialect
 from trunkline.router.http.api.openai.responses.store import ResponseStore
 from trunkline.router.http.declarations import Fields
 from trunkline.router.http.fields import show
@@ -51,7 +51,7 @@ def build_app(
     settings: Settings,
 ) -> ASGIApp:
     control, info = ControlRoutes(fleet, manager), InfoRoutes(fleet, settings)
-    responses, stored = ResponsesDialect(settings, stored_responses), StoredResponseRoutes(stored_responses)
+    responses = ResponsesDialect(settings, stored_responses)
     tokens, profiles = TokenRoutes(fleet, stored_responses), ProfileRoutes(fleet)
     sessions = SessionRoutes(manager.sessions, settings)
     apps: list[tuple[openapi.Operation, ASGIApp]] = []
@@ -74,8 +74,8 @@ def build_app(
     generate("/v1/chat/completions", ChatDialect(settings), "OpenAI's chat")
     generate("/v1/responses", responses, "OpenAI's responses")
     post("/v1/responses/input_tokens", tokens.input_tokens, "The length of a response's prompt", INPUT_TOKENS_FIELDS)
-    get("/v1/responses/{name}", stored.get, "A stored response")
-    add("DELETE", "/v1/responses/{name}", stored.delete, "Delete a stored response")
+    get("/v1/responses/{name}", responses.get, "A stored response")
+    add("DELETE", "/v1/responses/{name}", responses.delete, "Delete a stored response")
     generate("/v1/messages", AnthropicDialect(settings), "Anthropic's messages")
     post("/v1/messages/count_tokens", tokens.count_tokens, "The length of a message's prompt", COUNT_TOKENS_FIELDS)
     post("/tokenize /v1/tokenize", tokens.tokenize, "Texts or messages to token ids", TOKENIZE_FIELDS)

@@ -83,7 +83,7 @@ class TokenRoutes:
             rpc_request = await asyncio.to_thread(lambda: _checked(messages_request.read_chat(body).conversation(body)))
             return json_response({"input_tokens": (await self._tokenizers.encode(rpc_request))[0].length})
         except RequestError as error:
-            return messages.refusal(error)
+            return messages.AnthropicDialect.refusal(error)
 
     async def input_tokens(self, request: Request) -> Response:
         body, _ = await read_json(request), self._model()

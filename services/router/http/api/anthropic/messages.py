@@ -49,8 +49,9 @@ class AnthropicDialect(Dialect):
         request = read_chat(body).request(body, model, self._settings, budget, sampling=MessagesSamplingFields)
         return request, lambda generation: AnthropicReply(generation, self._settings, omits_thinking)
 
-    def refusal(self, error: RequestError, body: Field | None) -> Response:
-        return refusal(error)
+    @staticmethod
+    def refusal(error: RequestError, body: Field | None = None) -> Response:
+        return json_response({"type": "error", "error": _error(error)}, error.status)
 
 
 class AnthropicReply(BlockReply):
@@ -123,10 +124,6 @@ class AnthropicReply(BlockReply):
             "cache_read_input_tokens": self.cached_tokens,
             "output_tokens": len(self.sample.output_ids),
         }
-
-
-def refusal(error: RequestError) -> Response:
-    return json_response({"type": "error", "error": _error(error)}, error.status)
 
 
 def _error(error: RequestError) -> dict[str, str]:

@@ -50,19 +50,6 @@ class ResponsesDialect(Dialect):
             error.message += ". truncation 'auto' is not supported: this server drops no input"
         return super().refusal(error, body)
 
-    def _stores(self, fields: ResponseFields) -> bool:
-        if not self._settings.max_stored_responses_mib:
-            if fields.store:
-                fields.field("store").refuse("cannot be true: the server runs with --max-stored-responses-mib 0")
-            return False
-        # A client that sets `rid` expects it back as the id, which a stored response cannot have.
-        return not fields.given["rid"].value if fields.store is None else fields.store
-
-
-class StoredResponseRoutes:
-    def __init__(self, store: ResponseStore) -> None:
-        self._store = store
-
     async def get(self, request: Request) -> Response:
         if request.query_params.get("stream", "false").lower() != "false":
             raise RequestError("stream is not supported: this server does not replay a stored response's events")
@@ -71,3 +58,11 @@ class StoredResponseRoutes:
     async def delete(self, request: Request) -> Response:
         await self._store.delete(response_id := request.path_params["name"])
         return json_response({"id": response_id, "object": "response", "deleted": True})
+
+    def _stores(self, fields: ResponseFields) -> bool:
+        if not self._settings.max_stored_responses_mib:
+            if fields.store:
+                fields.field("store").refuse("cannot be true: the server runs with --max-stored-responses-mib 0")
+            return False
+        # A client that sets `rid` expects it back as the id, which a stored response cannot have.
+        return not fields.given["rid"].value if fields.store is None else fields.store
