@@ -44,7 +44,7 @@ class Stepper:
             self._scheduler.abort(number)
         self._running = [next(self._ids) for _ in range(count)]
         for number in self._running:
-            prompt = array("i", random.choices(range(self._executor.facts.vocab_size), k=length))
+            prompt = array("i", random.choices(range(self._executor.metadata.vocab_size), k=length))
             self._scheduler.submit(
                 SequenceRequest(
                     id=number,

@@ -7,12 +7,12 @@ import msgspec
 
 class StateEntry(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     name: str
-    shape: tuple[int, ...]  # Of one row or one block, on this rank.
+    shape: tuple[int, ...]  # Of one row, or of one sequence's state, on this rank.
     dtype: str  # The name in torch and numpy.
     value_bytes: int
     shard_axis: int | None = None  # The axis of `shape` that is sharded over ranks. None: it is replicated.
     shard_total: int | None = None  # That axis's full length, if shards may be replicated, as KV heads are.
-    is_draft: bool = False  # A draft head's. It decides how many drafts are accepted, and never the output.
+    is_draft: bool = False  # The draft model's state. It affects the acceptance rate, never the output.
 
     @property
     def bytes(self) -> int:
@@ -28,14 +28,14 @@ class PagedState(StateEntry, frozen=True, kw_only=True):
 
 
 class RecurrentState(StateEntry, frozen=True, kw_only=True):
-    """SSM or conv state: one block per sequence, overwritten by every token."""
+    """SSM or conv state: one page per sequence, overwritten by every token."""
 
 
 class Pool(msgspec.Struct, frozen=True):
-    """A KV cache group: entries that are allocated and freed together, and so share page numbers.
+    """A KV cache group: layers' states that are allocated and freed together, and so share page numbers.
 
-    Page 0 is never handed out, so padding can write there. A recurrent pool's page is one block, at index 0 of a
-    sequence's page table.
+    Page 0 is never handed out, so padding can write there. A recurrent pool's page is one sequence's state, at index 0
+    of its page table.
     """
 
     name: str

@@ -24,7 +24,7 @@ Drafts = dict[int, list[int]]  # By slot.
 class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     """Copied by name from `Sampling` in worker.proto, and checked against these ranges.
 
-    A float that the sampling op's `Reals` also has is passed on to the device.
+    A float that the sampling op's `FloatParams` also has is passed on to the device.
     """
 
     temperature: Annotated[float, Meta(ge=0, le=_MAX_FLOAT32)] = 0.0
@@ -62,7 +62,7 @@ class NewSequence(msgspec.Struct):
     prompt_length: int
 
 
-class RowRun(msgspec.Struct, array_like=True):
+class RowRange(msgspec.Struct, array_like=True):
     """A capture's rows at positions start, start + 1, ..."""
 
     start: int
@@ -77,11 +77,11 @@ class Chunk(msgspec.Struct):
     start: int
     token_ids: list[int]
     samples: bool  # It reaches the last known token, and samples the next.
-    # Tokens whose prompt logprobs are wanted. The j-th follows token_ids[score_offset + j].
-    score_offset: int = 0
-    score_ids: list[int] = []
-    # By capture. Rounding could otherwise flip a near-tie, and the cache would no longer follow from what was reported.
-    replayed: dict[str, RowRun] = {}
+    # Tokens whose prompt logprobs are wanted. The j-th follows token_ids[logprob_offset + j].
+    logprob_offset: int = 0
+    logprob_ids: list[int] = []
+    # Routing replay, by capture: reported rows to force, so that recomputing cannot flip a near-tie.
+    replayed: dict[str, RowRange] = {}
     next_token: int = 0  # The known token after these, which a draft head reads.
 
 
@@ -112,7 +112,7 @@ class StepPlan(msgspec.Struct):
     # How many drafts each decode may try. Pages are ready for them. Only a step with no chunks has any.
     drafts: list[int] = []
     chunks: list[Chunk] = []
-    captured_tokens: dict[str, list[int]] = {}  # For captures that are not cached: the step's tokens that want a row.
+    captured_tokens: dict[str, list[int]] = {}  # For captures that are not paged: the step's tokens that want a row.
 
 
 class TokenMasks(msgspec.Struct):
@@ -125,7 +125,7 @@ class TokenMasks(msgspec.Struct):
 
 
 @dataclass
-class Scores:
+class LogprobArrays:
     """Logprobs at consecutive positions."""
 
     chosen: np.ndarray  # [positions]
@@ -133,8 +133,8 @@ class Scores:
     top: np.ndarray  # [positions, top_count]
     probed: np.ndarray  # [positions, len(probe_ids)]
 
-    def at(self, index: int) -> "Scores":
-        return Scores(*(values[index : index + 1] for values in vars(self).values()))
+    def at(self, index: int) -> "LogprobArrays":
+        return LogprobArrays(*(values[index : index + 1] for values in vars(self).values()))
 
 
 class DraftOutcome(NamedTuple):
@@ -145,8 +145,8 @@ class DraftOutcome(NamedTuple):
 @dataclass
 class StepResult:
     tokens: list[int]  # One per sample; -1 where the logits were not finite, which ends that sequence alone.
-    sample_scores: dict[int, Scores] = field(default_factory=dict)  # By slot.
-    chunk_scores: dict[int, Scores] = field(default_factory=dict)  # By slot, for `Chunk.score_ids`.
+    sample_logprobs: dict[int, LogprobArrays] = field(default_factory=dict)  # By slot.
+    prompt_logprobs: dict[int, LogprobArrays] = field(default_factory=dict)  # By slot, for `Chunk.logprob_ids`.
     captured: dict[str, np.ndarray] = field(default_factory=dict)  # [step tokens or `captured_tokens`, *shape]
     distinct_experts: float = 0.0  # In a step that only decodes: the mean over the expert layers.
     # In a speculative step: one for each decode. An accepted draft is then one more token and sample of its decode.
@@ -159,7 +159,7 @@ class WeightsTag(msgspec.Struct, array_like=True, frozen=True):
 
 
 @dataclass(frozen=True)
-class ModelFacts:
+class ModelMetadata:
     model_type: str
     architectures: tuple[str, ...]
     vocab_size: int

@@ -16,7 +16,7 @@ from pathlib import Path
 from unittest import mock
 
 from tests.support.checkpoints import CONFIGS
-from tests.support.outline import outline
+from tests.support.meta_weights import meta_weights
 from trunkline.common.fleet import fingerprints
 from trunkline.common.settings import Settings
 
@@ -51,7 +51,7 @@ def both(settings):
 
 
 def main(model, parent):
-    shapes = {read.name: read.shape for read in outline(CONFIGS / model).reads}
+    shapes = {read.name: read.shape for read in meta_weights(CONFIGS / model).reads}
     with tempfile.TemporaryDirectory(dir=parent) as name:
         write_sparse(folder := Path(shutil.copytree(CONFIGS / model, name, dirs_exist_ok=True)), shapes)
         settings = Settings(model_path=name)

@@ -34,7 +34,7 @@ class Engine:
         self._executor = executor = LoadedModel(Settings(model_path=str(folder), **fixed | flags), rank_info=seat)
         layout = size_cache(executor.states, 1 << 30, executor.settings)
         executor.allocate(layout.pools)
-        self.scheduler = Scheduler(layout, executor.settings, executor.facts.captures.values())
+        self.scheduler = Scheduler(layout, executor.settings, executor.metadata.captures.values())
 
     def generate(self, prompts, count, *, score_prompts=False, preempt_every=None, indexer_starts=(), samplings=()):
         """`indexer_starts` and `samplings` give the first requests their start of `indexer_topk` and `sampling`."""
@@ -54,7 +54,7 @@ class Engine:
             )
             self.scheduler.submit(request)
         for step in range(1, 10_000):
-            if preempt_every and step % preempt_every == 0 and self.scheduler.load().running > 1:
+            if preempt_every and step % preempt_every == 0 and self.scheduler.make_stats().running > 1:
                 self.scheduler._preempt(self.scheduler._victim())
             plan = self.scheduler.plan(self._executor.settings.drafts)
             if not any(plans := self._of_all_groups(plan)):

@@ -18,7 +18,7 @@ from trunkline.worker.quantization.registry import read_quantization
 _LEAST = Limits(context_length=16, page_tokens=16, sequences=1, step_tokens=1, expert_tokens=1, logit_rows=1)
 
 
-def outline(folder, seat=None, quantization=None, *, kernels=None, **limits):
+def meta_weights(folder, seat=None, quantization=None, *, kernels=None, **limits):
     config, cpu, sharding = read_config(folder, {}), torch.device("cpu"), Sharding(seat or RankInfo())
     builder = Builder(
         read_spec(config),

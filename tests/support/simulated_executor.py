@@ -14,7 +14,7 @@ from trunkline.common.captures import CAPTURES, ROUTED_EXPERTS
 from trunkline.common.settings import Settings
 from trunkline.worker.layout import RankInfo
 from trunkline.worker.state import PagedState, RecurrentState
-from trunkline.worker.step import DraftOutcome, ModelFacts, Scores, StepPlan, StepResult
+from trunkline.worker.step import DraftOutcome, LogprobArrays, ModelMetadata, StepPlan, StepResult
 
 VOCAB_SIZE = 50
 POISON = 49  # Never drawn. A sequence that ends with it has logits that are not finite.
@@ -104,9 +104,9 @@ class Pending:
 class SimulatedExecutor:
     def __init__(self, states, settings, budget=1 << 30, rank_info=None):
         self.states, self.settings, self.budget, self.rank_info = states, settings, budget, rank_info or RankInfo()
-        self.facts = ModelFacts("simulated", ("Simulated",), VOCAB_SIZE, (0,), {"top_p": 0.5}, 123, experts=256)
+        self.metadata = ModelMetadata("simulated", ("Simulated",), VOCAB_SIZE, (0,), {"top_p": 0.5}, 123, experts=256)
         if ROUTES in states:
-            self.facts.captures[ROUTED_EXPERTS] = replace(CAPTURES[ROUTED_EXPERTS], shape=(2, 2), dtype="uint8")
+            self.metadata.captures[ROUTED_EXPERTS] = replace(CAPTURES[ROUTED_EXPERTS], shape=(2, 2), dtype="uint8")
         self.kernel_choices = {"attention": "simulated"}
         self.slots = {}
         self.memory = {}  # By (pool, page, row).
@@ -156,9 +156,9 @@ class SimulatedExecutor:
         for chunk in plan.chunks:
             slot = self.slots[chunk.slot]
             assert chunk.token_ids == slot.tokens[chunk.start : slot.length]
-            if chunk.score_ids:
-                prints = slot.prints[chunk.start + chunk.score_offset + 1 : slot.length + 1]
-                result.chunk_scores[chunk.slot] = _scores(slot, prints[: len(chunk.score_ids)], chunk.score_ids)
+            if chunk.logprob_ids:
+                prints = slot.prints[chunk.start + chunk.logprob_offset + 1 : slot.length + 1]
+                result.prompt_logprobs[chunk.slot] = _scores(slot, prints[: len(chunk.logprob_ids)], chunk.logprob_ids)
         for slot in plan.decode_slots + [chunk.slot for chunk in plan.chunks if chunk.samples]:
             self._sample(slot, result, masks)
         return result
@@ -178,7 +178,7 @@ class SimulatedExecutor:
             total.drafts.append(DraftOutcome(allowed, accepted))
             rows += [step.captured[ROUTED_EXPERTS] for step in steps]
             if slot.admission.logprobs is not None:
-                total.sample_scores[index] = _scores(
+                total.sample_logprobs[index] = _scores(
                     slot, slot.prints[-2 - accepted : -1], slot.tokens[-1 - accepted :]
                 )
         total.captured[ROUTED_EXPERTS] = np.concatenate(rows)
@@ -247,7 +247,7 @@ class SimulatedExecutor:
             token = int(allowed[token % len(allowed)])
         result.tokens.append(token)
         if slot.admission.logprobs is not None:
-            result.sample_scores[index] = _scores(slot, slot.prints[-1:], [token])
+            result.sample_logprobs[index] = _scores(slot, slot.prints[-1:], [token])
         slot.tokens.append(token)
         slot.prints.append(hash((slot.prints[-1], token)))
 
@@ -269,4 +269,4 @@ def _scores(slot, prints, tokens):
 
     chosen = np.array([logprob(*pair) for pair in zip(prints, tokens, strict=True)], np.float32)
     top_ids = np.tile(np.arange(options.top_count), (len(tokens), 1))
-    return Scores(chosen, top_ids, table(range(options.top_count)), table(options.probe_ids))
+    return LogprobArrays(chosen, top_ids, table(range(options.top_count)), table(options.probe_ids))

@@ -43,7 +43,9 @@ def generate(executor, prompt, count, sampling=None, *, slot=1, output=(), group
         *[StepPlan(decode_slots=[slot])] * (count - 1),
     ]
     results = [run(executor, plan, groups) for plan in plans]
-    scores = [part[slot].chosen for result in results for part in (result.chunk_scores, result.sample_scores) if part]
+    scores = [
+        part[slot].chosen for result in results for part in (result.prompt_logprobs, result.sample_logprobs) if part
+    ]
     routes = [result.captured[ROUTED_EXPERTS] for result in results if result.captured]
     tokens = [token for result in results for token in result.tokens]
     return tokens, np.concatenate(scores), np.concatenate(routes) if routes else None

@@ -191,8 +191,8 @@ class Sample:
         self.acceptance = Acceptance()
         wanted = prompt.params.logprobs
         self.logprobs = LogprobLog(wanted.top_count, wanted.probe_ids, prompt.spellings) if wanted else None
-        self.captures = {name: RowLog(joins=CAPTURES[name].cached) for name in prompt.captures}
-        self.reserved_captures = [name for name in prompt.captures if not CAPTURES[name].cached]  # See `CaptureBudget`.
+        self.captures = {name: RowLog(joins=CAPTURES[name].paged) for name in prompt.captures}
+        self.reserved_captures = [name for name in prompt.captures if not CAPTURES[name].paged]  # See `CaptureBudget`.
         self.end: SampleEnd | None = None
         self.first_token_at = self.ended_at = 0.0
 
@@ -223,8 +223,8 @@ class Sample:
         sequence.sampling.sample_index = self.sample_index
         submission = Submission(sequence=sequence, text=params.decoding.text, group=group, markup=prompt.markup)
         if wanted := params.logprobs:
-            scored_end = self.logprobs.end if self.logprobs is not None else 0
-            start = max(prompt.first_reported_position, scored_end - 1)
+            logprobs_end = self.logprobs.end if self.logprobs is not None else 0
+            start = max(prompt.first_reported_position, logprobs_end - 1)
             submission.text.spell_logprobs = wanted.with_text
             submission.sequence.logprobs.CopyFrom(
                 LogprobOptions(

@@ -1,4 +1,4 @@
-"""The weight version and pause state that every worker should have: the newest in any lease."""
+"""The weight version and pause state that every worker should have: the newest that any member has seen."""
 
 import time
 from collections.abc import Iterable

@@ -30,7 +30,7 @@ class EngineCore:
 
     def __init__(self, executor: calls.Executor, layout: CacheLayout) -> None:
         """The executor's ranks have allocated the pools of `layout`."""
-        settings, facts = executor.rank.model.settings, executor.rank.model.facts
+        settings, metadata = executor.rank.model.settings, executor.rank.model.metadata
         logger.info("The cache holds %d tokens in %.2f GiB", layout.token_capacity, layout.device_bytes / 2**30)
         if layout.max_sequence_length != settings.context_length:
             logger.warning("The cache limits a sequence to %d tokens", layout.max_sequence_length)
@@ -40,9 +40,9 @@ class EngineCore:
         self._is_report_due = False
         connectors = [DisaggregationConnector(self._events.append)] if settings.disaggregation_mode == "decode" else []
         groups = range(settings.attn_dp_size)
-        self.schedulers = [Scheduler(layout, settings, facts.captures.values(), connectors) for _ in groups]
-        self._grammars = GrammarManager.load(settings, facts.vocab_size, facts.eos_token_ids)
-        self._groups = [DpGroup(scheduler, self._grammars, facts.vocab_size) for scheduler in self.schedulers]
+        self.schedulers = [Scheduler(layout, settings, metadata.captures.values(), connectors) for _ in groups]
+        self._grammars = GrammarManager.load(settings, metadata.vocab_size, metadata.eos_token_ids)
+        self._groups = [DpGroup(scheduler, self._grammars, metadata.vocab_size) for scheduler in self.schedulers]
         self._pause = PauseController(executor, self.schedulers, self._drain, self._events.append)
         self._speculation = SpeculationPolicy(settings)
         self._max_in_flight = 1 if settings.disable_overlap_schedule else STEPS_IN_FLIGHT
@@ -57,7 +57,9 @@ class EngineCore:
 
     def describe(self) -> Ready:
         model = self.executor.rank.model
-        return Ready(model.settings, model.facts, model.kernel_choices, self._layout, self.schedulers[0].load())
+        return Ready(
+            model.settings, model.metadata, model.kernel_choices, self._layout, self.schedulers[0].make_stats()
+        )
 
     def add(self, request: SequenceRequest) -> None:
         """The request must have passed `checked_request`."""

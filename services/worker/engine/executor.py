@@ -15,7 +15,7 @@ from trunkline.worker.execution.control_ops import ControlResult, RankOp
 from trunkline.worker.execution.kv_transfer.messages import CopyResult, Pack, Unpack
 from trunkline.worker.layout import RankInfo
 from trunkline.worker.state import PagedState, Pool, RecurrentState
-from trunkline.worker.step import Drafts, ModelFacts, StepPlan, StepResult, TokenMasks
+from trunkline.worker.step import Drafts, ModelMetadata, StepPlan, StepResult, TokenMasks
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ class RankModel(Protocol):
 
     settings: Settings
     rank_info: RankInfo
-    facts: ModelFacts
+    metadata: ModelMetadata
     states: list[PagedState | RecurrentState]
     kernel_choices: dict[str, str]
 

@@ -7,7 +7,7 @@ from trunkline.worker.execution.control_ops import ControlResult, RankOp
 from trunkline.worker.layout import RankInfo
 from trunkline.worker.scheduling.kv_cache.sizing import CacheLayout
 from trunkline.worker.scheduling.messages import PinnedPages, SchedulerStats, SequenceRequest, StepOutput
-from trunkline.worker.step import ModelFacts, WeightsTag
+from trunkline.worker.step import ModelMetadata, WeightsTag
 
 
 class Start(msgspec.Struct, tag=True):
@@ -133,7 +133,7 @@ class Ready(msgspec.Struct, tag=True):
     """From rank 0. The layout and the load are those of each attention group."""
 
     settings: Settings  # With the defaults filled in.
-    facts: ModelFacts
+    metadata: ModelMetadata
     kernels: dict[str, str]
     layout: CacheLayout
     load: SchedulerStats

@@ -18,7 +18,7 @@ from trunkline.worker.step import Chunk, LogprobSettings, NewSequence, PageWrite
 
 _REFUSED = "--enable-deterministic-inference cannot be promised"
 _SAMPLING = SamplingParams(temperature=1.0, top_p=0.95)
-# The probe's prompt and output, and the largest step. On a GPU its decodes cross from one block of keys into the next.
+# The canary's prompt and output, and the largest step. On a GPU its decodes cross from one block of keys into the next.
 _GPU_SIZES, _CPU_SIZES = (300, 32, 2**31), (24, 6, 14)
 
 
@@ -30,15 +30,15 @@ def require_covered(model_type: str, quantization: Quantization) -> None:
 
 
 class DeterminismCheck:
-    """Runs a probe sequence alone, in batches and in chunks, and compares the bits of its logprobs.
+    """Runs a canary sequence alone, in batches and in chunks, and compares the bits of its logprobs.
 
     It has slot 0 and the first pages. The other sequences have no pages, so they touch only the padding page.
     """
 
     def __init__(
-        self, run: Callable[[StepPlan], StepResult], limits: Limits, pool: Pool, vocabulary: int, device: torch.device
+        self, run: Callable[[StepPlan], StepResult], limits: Limits, pool: Pool, vocab_size: int, device: torch.device
     ) -> None:
-        self._run, self._limits, self._vocabulary, self._random = run, limits, vocabulary, random.Random(0)
+        self._run, self._limits, self._vocab_size, self._random = run, limits, vocab_size, random.Random(0)
         prompt, output, largest = _GPU_SIZES if device.type == "cuda" else _CPU_SIZES
         length = min(prompt + output, limits.context_length, (pool.pages - 1) * pool.page_tokens)
         self._decodes = min(output, length // 2) - 1
@@ -53,8 +53,8 @@ class DeterminismCheck:
             "in batches and chunks": self._generate(self._prompt, self._decodes, batched=True)[1],
             "by prefill": self._generate(self._prompt + tokens[:-1], 0, batched=False)[1],
         }
-        for way, scores in ways.items():
-            if len(differing := np.flatnonzero(scores != alone)):
+        for way, logprobs in ways.items():
+            if len(differing := np.flatnonzero(logprobs != alone)):
                 raise StartupError(
                     f"{_REFUSED} on this device: a trial sequence got other logprobs {way} than when it was decoded "
                     f"alone, at {len(differing)} of {len(alone)} positions from {differing[0] + 1} on"
@@ -67,10 +67,12 @@ class DeterminismCheck:
             if others := self._others(batch - 1, 1):
                 self._run(StepPlan(admissions=[self._admission(chunk.slot) for chunk in others], chunks=others))
             results.append(self._run(StepPlan(decode_slots=[*range(1, batch), 0])))
-        tokens = [result.tokens[-1] for result in results if 0 in result.sample_scores]
+        tokens = [result.tokens[-1] for result in results if 0 in result.sample_logprobs]
         if min(tokens) < 0:
             raise StartupError(f"{_REFUSED}: a trial sequence got logits that are not finite")
-        parts = [part[0].chosen for result in results for part in (result.chunk_scores, result.sample_scores) if part]
+        parts = [
+            part[0].chosen for result in results for part in (result.prompt_logprobs, result.sample_logprobs) if part
+        ]
         return tokens, np.concatenate(parts).view(np.int32)
 
     def _prefill(self, prompt: list[int], batched: bool) -> list[StepResult]:
@@ -97,4 +99,4 @@ class DeterminismCheck:
         return NewSequence(slot, _SAMPLING, None if slot else LogprobSettings(), [0], 1)
 
     def _random_tokens(self, count: int) -> list[int]:
-        return self._random.choices(range(self._vocabulary), k=count)
+        return self._random.choices(range(self._vocab_size), k=count)

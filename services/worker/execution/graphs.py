@@ -10,7 +10,7 @@ import torch
 from trunkline.worker.layers.batch import Batch, Work
 from trunkline.worker.layers.builder import Limits
 
-# Sizes can be far apart, since padding takes no experts and no attention. The large ones fit a round number of prompt
+# Sizes can be far apart, since padding skips the MoE and attention. The large ones fit a round number of prompt
 # tokens beside 256 decodes. Python may need longer to launch even the largest step than the GPU needs to run it.
 _MIXED_SIZES = (
     *(32, 64, 128, 192),

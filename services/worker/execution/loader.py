@@ -46,7 +46,7 @@ from trunkline.worker.parallel.group import all_ranks_agree, min_over_ranks, sam
 from trunkline.worker.parallel.sharding import Sharding
 from trunkline.worker.quantization.registry import read_quantization
 from trunkline.worker.state import PagedState, Pool
-from trunkline.worker.step import Drafts, ModelFacts, StepPlan, StepResult, TokenMasks
+from trunkline.worker.step import Drafts, ModelMetadata, StepPlan, StepResult, TokenMasks
 
 log = logging.getLogger(__name__)
 
@@ -86,28 +86,30 @@ class LoadedModel:
                     "NGRAM works with any model"
                 )
             sharding.verify()
-            return builder, model, builder.op(SampleOp, vocabulary=model.vocabulary.size, max_tokens=limits.sequences)
+            return builder, model, builder.op(SampleOp, vocab_size=model.embed_head.size, max_tokens=limits.sequences)
 
         # A first build on the meta device shows what is needed, so that kernels are checked while the device is empty.
         with gc_paused():  # A build makes millions of objects, and collections would take most of its time.
-            outline = build(torch.device("meta"))[0].weights
-            outline.verify()
-        memory.require_room_for_weights(device, outline.bytes, settings.mem_fraction_static, self._ranks_sharing_memory)
+            meta_weights = build(torch.device("meta"))[0].weights
+            meta_weights.verify()
+        memory.require_room_for_weights(
+            device, meta_weights.bytes, settings.mem_fraction_static, self._ranks_sharing_memory
+        )
         self._kernels.select(all_ranks_agree if rank_info.layout.tp > 1 else None)
         checked = time.monotonic()
         self.memory_saver = MemorySaver(settings.enable_memory_saver, device)
         with self.memory_saver.region(WEIGHTS), gc_paused():
             builder, self._model, sample = build(device)
             builder.weights.load()
-        self.weights, self.outline = builder.weights, outline  # These four are for weight updates.
+        self.weights, self.meta_weights = builder.weights, meta_weights  # These four are for weight updates.
         self.config, self.quantization = config, quantization
         log.info(
             "Checked kernels in %.1f s, and loaded %.2f GB of weights for %s on %s in %.1f s",
-            *(checked - started, outline.bytes / 1e9, settings.dtype, device, time.monotonic() - checked),
+            *(checked - started, meta_weights.bytes / 1e9, settings.dtype, device, time.monotonic() - checked),
         )
         self._mixed_sizes = mixed_sizes(limits, rank_info.layout.all_to_all) if device.type == "cuda" else []
         graph_tokens = max([limits.decode_tokens, *self._mixed_sizes])
-        logits = limits.logit_rows, self._model.vocabulary.rows
+        logits = limits.logit_rows, self._model.embed_head.rows
         self._communicator.open(settings, self._model.add_norm, limits.step_tokens, graph_tokens, logits)
 
         self._sampler = Sampler(sample, limits.sequences + 1)
@@ -115,17 +117,17 @@ class LoadedModel:
         self.states = builder.states + [
             PagedState(name=name, shape=each.shape, dtype=each.dtype, value_bytes=each.value_bytes, on_host=True)
             for name, each in captures.items()
-            if each.cached
+            if each.paged
         ]
         self.kernel_choices = self._kernels.choices | self._communicator.choices
         generation = read_generation_config(folder)
-        self.facts = ModelFacts(
+        self.metadata = ModelMetadata(
             model_type=spec.model_type,
             architectures=tuple(map(str, config.get(list, "architectures", default=[]))),
-            vocab_size=self._model.vocabulary.size,
+            vocab_size=self._model.embed_head.size,
             eos_token_ids=tuple(sorted({*config.token_ids("eos_token_id"), *generation.token_ids("eos_token_id")})),
             sampling_defaults=sampling_defaults(generation),
-            weight_bytes=outline.bytes,
+            weight_bytes=meta_weights.bytes,
             experts=max((moe.spec.experts for moe in self._model.expert_layers), default=0),
             captures=captures,
         )
@@ -133,7 +135,7 @@ class LoadedModel:
     def cache_budget(self) -> int:
         """The bytes for the KV cache. It is the minimum over all ranks, so that they make the same pools."""
         step_bytes = self._largest_step_bytes() if self._device.type == "cuda" else 0
-        fraction, weight_bytes = self.settings.mem_fraction_static, self.facts.weight_bytes
+        fraction, weight_bytes = self.settings.mem_fraction_static, self.metadata.weight_bytes
         budget = memory.cache_budget(self._device, weight_bytes, step_bytes, fraction, self._ranks_sharing_memory)
         return int(min_over_ranks(budget))
 
@@ -150,7 +152,7 @@ class LoadedModel:
         if self._device.type == "cuda":
             self._capture_graphs()
         if limits.deterministic:
-            DeterminismCheck(self._run_step, limits, pools[0], self.facts.vocab_size, self._device).verify()
+            DeterminismCheck(self._run_step, limits, pools[0], self.metadata.vocab_size, self._device).verify()
             self.cache.clear()
         log.info("Warmed up in %.1f s", time.monotonic() - started)
 
@@ -185,7 +187,7 @@ class LoadedModel:
 
     @functools.cached_property
     def _weight_updater(self) -> WeightUpdater:
-        model = self.config, self.quantization, self.weights, self.outline
+        model = self.config, self.quantization, self.weights, self.meta_weights
         return WeightUpdater(self.settings, *model, self.memory_saver, self.rank_info.rank)
 
     def _make_cache(self, pools: list[Pool]) -> KVCache:
@@ -193,7 +195,7 @@ class LoadedModel:
 
     def _make_runner(self, cache: KVCache) -> ModelRunner:
         runner = DraftingRunner if self._limits.drafts else ModelRunner
-        return runner(self._model, self._sampler, self.facts.captures, cache, self._limits, self._communicator)
+        return runner(self._model, self._sampler, self.metadata.captures, cache, self._limits, self._communicator)
 
     def _run_step(self, plan: StepPlan) -> StepResult:
         self.forward([plan] * self.rank_info.layout.attn_dp)

@@ -12,7 +12,7 @@ from trunkline.worker.execution.graphs import Graph, GraphPool, bucket_of
 from trunkline.worker.execution.inputs import StepInputs, spans_of, token_count
 from trunkline.worker.execution.kv_cache import KVCache
 from trunkline.worker.execution.results import PendingStep
-from trunkline.worker.execution.sampling.logprobs import LogitRows, PendingScores
+from trunkline.worker.execution.sampling.logprobs import LogitRows, PendingLogprobs
 from trunkline.worker.execution.sampling.sampler import Sampler
 from trunkline.worker.kernels.host_copy import download, upload
 from trunkline.worker.layers.batch import Batch
@@ -42,7 +42,7 @@ class _Unsampled(NamedTuple):
     plan: StepPlan
     batch: Batch
     sampling: _DecodeGraphs | tuple[Tensor, Tensor]  # Graphs, or the slots and positions of the rows of logits.
-    chunk_scores: list[PendingScores]
+    prompt_logprobs: list[PendingLogprobs]
 
 
 def sampled_rows(plan: StepPlan) -> list[int]:
@@ -77,7 +77,7 @@ class ModelRunner:
             name: CaptureBuffer(spec, limits, device) for name, spec in captures.items() if name != ROUTED_EXPERTS
         }
         self._inputs = StepInputs(limits.step_tokens, self._padding_slot, sampler.next_input)
-        self._logits = torch.empty(limits.logit_rows, model.vocabulary.size, device=device)
+        self._logits = torch.empty(limits.logit_rows, model.embed_head.size, device=device)
         self._tokens = torch.zeros(limits.decode_tokens, dtype=torch.int32, device=device)
         self._logprobs: dict[int, LogprobSettings] = {}
         self._decode_graphs: dict[int, _DecodeGraphs] = {}
@@ -95,11 +95,11 @@ class ModelRunner:
             self._step = _Unsampled(plan, graphs.batch, graphs, [])
         else:
             batch, hidden = self._run_model(plans, tokens)
-            chunk_scores = self._score_chunks(plan, hidden)
-            self._step = _Unsampled(plan, batch, self._sampled_logits(plan, batch, hidden), chunk_scores)
+            prompt_logprobs = self._prompt_logprobs(plan, hidden)
+            self._step = _Unsampled(plan, batch, self._sampled_logits(plan, batch, hidden), prompt_logprobs)
 
     def sample(self, masks: TokenMasks | None) -> PendingStep:
-        plan, batch, sampling, chunk_scores = self._step
+        plan, batch, sampling, prompt_logprobs = self._step
         sampled = plan.decode_slots + [chunk.slot for chunk in plan.chunks if chunk.samples]
         if masks:
             self._sampler.write_masks(masks)
@@ -107,8 +107,8 @@ class ModelRunner:
             sampling.sample.replay(sampling.batch)
         elif sampled:
             self._sampler(self._logits[: len(sampled)], *sampling, self._tokens[: len(sampled)])
-        scores = self._score_samples(sampled), chunk_scores
-        return self._download(plan, batch, token_count(plan), len(sampled), scores)
+        logprobs = self._sample_logprobs(sampled), prompt_logprobs
+        return self._download(plan, batch, token_count(plan), len(sampled), logprobs)
 
     def capture(self, decode_sizes: list[int], mixed_sizes: list[int]) -> None:
         """Largest first, so that the smaller graphs fit in its memory. Each runs once eagerly, to load its kernels."""
@@ -131,7 +131,7 @@ class ModelRunner:
                 self.sample(None)
                 with (forward := Graph(pool)):
                     batch = self._batch(plan, size)
-                    logits = self._model.vocabulary.logits(self._model(batch), self._logits[:size])
+                    logits = self._model.embed_head.logits(self._model(batch), self._logits[:size])
                 with (sample := Graph(pool)):
                     self._sampler(logits, batch.slots, batch.positions, self._tokens[:size])
                 self._decode_graphs[size] = _DecodeGraphs(forward, sample, batch)
@@ -152,14 +152,14 @@ class ModelRunner:
         batch: Batch,
         tokens: int,
         samples: int,
-        scores: tuple[list[PendingScores], list[PendingScores]],
+        logprobs: tuple[list[PendingLogprobs], list[PendingLogprobs]],
         draft_outcomes: Tensor | None = None,
     ) -> PendingStep:
         routes, failure = self._routes, self._communicator.failure
         counted_layers = routes.layers if plan.decode_slots and not plan.chunks else []
         return PendingStep(
             download(self._tokens[:samples]),
-            *scores,
+            *logprobs,
             routes=routes.download(len(batch.slots), tokens) if routes.spec or counted_layers else None,
             routes_spec=routes.spec,
             counted_layers=counted_layers,
@@ -197,29 +197,29 @@ class ModelRunner:
         rows = sampled_rows(plan)
         index = upload(rows, torch.int64, self._device)
         if rows:
-            self._model.vocabulary.logits(hidden[index], self._logits[: len(rows)])
+            self._model.embed_head.logits(hidden[index], self._logits[: len(rows)])
         return batch.slots[index], batch.positions[index]
 
-    def _score_samples(self, slots: list[int], first_row: int = 0) -> list[PendingScores]:
+    def _sample_logprobs(self, slots: list[int], first_row: int = 0) -> list[PendingLogprobs]:
         rows = [row for row, slot in enumerate(slots) if slot in self._logprobs]
         if not rows:
             return []
         index = upload([first_row + row for row in rows], torch.int64, self._device)
-        runs = [LogitRows(slots[row], 1, self._logprobs[slots[row]]) for row in rows]
+        spans = [LogitRows(slots[row], 1, self._logprobs[slots[row]]) for row in rows]
         logits, tokens = self._logits[index], self._tokens[index]
-        if as_sampled := {row: run.slot for row, run in enumerate(runs) if run.settings.as_sampled}:
-            self._sampler.rescore(logits, tokens, as_sampled, self._limits.deterministic)
-        return [PendingScores(logits, tokens, runs, self._limits.deterministic)]
+        if as_sampled := {row: span.slot for row, span in enumerate(spans) if span.settings.as_sampled}:
+            self._sampler.process_logits(logits, tokens, as_sampled, self._limits.deterministic)
+        return [PendingLogprobs(logits, tokens, spans, self._limits.deterministic)]
 
-    def _score_chunks(self, plan: StepPlan, hidden: Tensor) -> list[PendingScores]:
+    def _prompt_logprobs(self, plan: StepPlan, hidden: Tensor) -> list[PendingLogprobs]:
         """Prompt logprobs. They are computed in slices, because a whole chunk's logits would take gigabytes."""
-        scores, first = [], len(plan.decode_slots)
+        logprobs, first = [], len(plan.decode_slots)
         for chunk in plan.chunks:
-            for done in range(0, len(chunk.score_ids), len(self._logits)):
-                targets = upload(chunk.score_ids[done : done + len(self._logits)], torch.int64, self._device)
-                rows = hidden[first + chunk.score_offset + done :][: len(targets)]
-                logits = self._model.vocabulary.logits(rows, self._logits[: len(targets)])
-                run = LogitRows(chunk.slot, len(rows), self._logprobs[chunk.slot])
-                scores.append(PendingScores(logits, targets, [run], self._limits.deterministic))
+            for done in range(0, len(chunk.logprob_ids), len(self._logits)):
+                targets = upload(chunk.logprob_ids[done : done + len(self._logits)], torch.int64, self._device)
+                rows = hidden[first + chunk.logprob_offset + done :][: len(targets)]
+                logits = self._model.embed_head.logits(rows, self._logits[: len(targets)])
+                span = LogitRows(chunk.slot, len(rows), self._logprobs[chunk.slot])
+                logprobs.append(PendingLogprobs(logits, targets, [span], self._limits.deterministic))
             first += len(chunk.token_ids)
-        return scores
+        return logprobs

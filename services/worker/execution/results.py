@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from trunkline.common.captures import CaptureSpec
-from trunkline.worker.execution.sampling.logprobs import PendingScores, scores_by_slot
+from trunkline.worker.execution.sampling.logprobs import PendingLogprobs, logprobs_by_slot
 from trunkline.worker.step import DraftOutcome, StepResult
 
 
 @dataclass
 class PendingStep:
     tokens: Tensor
-    sample_scores: list[PendingScores]
-    chunk_scores: list[PendingScores]
+    sample_logprobs: list[PendingLogprobs]
+    prompt_logprobs: list[PendingLogprobs]
     routes: Tensor | None  # [tokens, layers, top_k]
     routes_spec: CaptureSpec | None  # Set if the scheduler keeps routes.
     counted_layers: list[int]  # The layers whose distinct experts are reported.
@@ -23,7 +23,7 @@ class PendingStep:
     captured_tokens: dict[str, list[int]]
     lost_peer: Tensor | None
     ended: torch.cuda.Event | None
-    # For a speculative step: [2, rounds, sequences], whether a row ran and whether it was accepted.
+    # For a speculative step: [2, 1 + drafts, sequences], whether a row ran and whether it was accepted.
     draft_outcomes: Tensor | None
 
     def is_done(self) -> bool:
@@ -34,7 +34,9 @@ class PendingStep:
             self.ended.synchronize()
         if self.lost_peer is not None and self.lost_peer.item():
             raise RuntimeError("A rank did not come to an all-reduce in time")
-        result = StepResult(self.tokens.tolist(), scores_by_slot(self.sample_scores), scores_by_slot(self.chunk_scores))
+        result = StepResult(
+            self.tokens.tolist(), logprobs_by_slot(self.sample_logprobs), logprobs_by_slot(self.prompt_logprobs)
+        )
         result.captured = {name: rows.numpy() for name, rows in self.captured.items() if rows is not None}
         ran, accepted = (slice(None), slice(None)) if self.draft_outcomes is None else self._drop_rejected(result)
         if self.routes is not None:

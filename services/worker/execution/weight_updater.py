@@ -37,13 +37,13 @@ class WeightUpdater:
         config: Config,
         quantization: Quantization,
         weights: Weights,
-        outline: Weights,
+        meta_weights: Weights,
         memory_saver: MemorySaver,
         rank: int,
     ) -> None:
         self._settings, self._config, self._quantization = settings, config, quantization
         self._weights, self._memory_saver, self._rank = weights, memory_saver, rank
-        self._reloader = Reloader(weights, outline)
+        self._reloader = Reloader(weights, meta_weights)
         self._files: list[list[bytes]] = []
         self._groups: dict[str, TrainerGroup] = {}
         self._device = weights.device

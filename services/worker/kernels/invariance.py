@@ -36,18 +36,18 @@ class InvariantTable(KernelTable):
         return f"--enable-deterministic-inference cannot be promised: {cause}"
 
     def _fault(self, kernel: Op, op: Op, sizes: list[int]) -> str | None:
-        standard = load_kernel(op, [*self._candidates(op).values()][-1])
+        baseline = load_kernel(op, [*self._candidates(op).values()][-1])
         min_rows = _MIN_COMPARED_ROWS if is_gpu(op.device) else 1
-        return super()._fault(kernel, op, sizes) or variance(kernel, standard, sizes, min_rows)
+        return super()._fault(kernel, op, sizes) or invariance_fault(kernel, baseline, sizes, min_rows)
 
 
-def variance(kernel: Op, standard: Op, sizes: list[int], min_rows: int) -> str | None:
-    """Compares the bits of a GEMM's rows, in batches of each size, with those of `standard` in one larger batch."""
+def invariance_fault(kernel: Op, baseline: Op, sizes: list[int], min_rows: int) -> str | None:
+    """Compares the bits of a GEMM's rows, in batches of each size, with those of `baseline` in one larger batch."""
     if not isinstance(kernel, GemmOp | Experts):
-        return None  # Its code does not change with the size. The whole model is compared later.
+        return None  # Other ops run the same code at every batch size. The whole model is compared later.
     total, random = max(sizes) + min_rows + 3, RandomInputs(kernel.device, seed=0)
     run = _linear_rows(kernel, total, random) if isinstance(kernel, GemmOp) else _expert_rows(kernel, total, random)
-    expected = run(standard, slice(total))
+    expected = run(baseline, slice(total))
     for tokens in sizes:
         # Starts at an odd row, so that each row has a different position in its tile.
         got = torch.cat([run(kernel, slice(first, first + tokens)) for first in range(3, 3 + min_rows, tokens)])

@@ -29,7 +29,7 @@ class Batch:
     token_ids: Tensor
     positions: Tensor
     slots: Tensor
-    # These two are at the experts' placement.
+    # These two cover the tokens that the MoE sees, which may be gathered from all attention groups.
     route_modes: Tensor
     routes: Tensor  # [layers, tokens, top_k]. Expert layers write their choices here.
     decodes: int
@@ -38,9 +38,9 @@ class Batch:
     graph_break: Callable[[Work], None] | None = None
     # By capture: the tokens whose rows are wanted, and a buffer of [layers, those tokens, values per layer].
     captures: Mapping[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
-    # With drafts, the decodes are 1 + drafts rounds with a token for each sequence. Only the first round is certain.
+    # With drafts, the decodes are [1 + drafts, sequences] tokens: every sequence's last token, then the drafts.
     drafts: int = 0
-    # Recurrent layers append functions that advance their state by each sequence's number of accepted rounds.
+    # Recurrent layers append functions that advance their state by each sequence's number of accepted tokens.
     commits: list[Callable[[Tensor], None]] = field(default_factory=list)
     _memo: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
@@ -64,7 +64,7 @@ class Batch:
             tokens, rows = self.captures[name]
             torch.index_select(values, 0, tokens, out=rows[layer])
 
-    def per_sequence(self, work: Work) -> None:
+    def run_eagerly(self, work: Work) -> None:
         """Runs work that depends on how the tokens divide into sequences.
 
         A CUDA graph for mixed steps knows only the token count. It breaks here, and each replay calls `work` with that

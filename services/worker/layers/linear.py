@@ -19,7 +19,7 @@ from trunkline.worker.quantization.base import Matrix, StoredMatrix, WeightForma
 DUMMY_OUTPUT_SCALE = 0.05
 MLP_MODULES = ("gate_proj", "up_proj", "down_proj")
 
-Outputs = list[tuple[str, Shard]]  # Stored modules, each with the rows that this rank holds.
+Outputs = list[tuple[str, Shard]]  # Weight prefixes in the checkpoint, each with this rank's output shard.
 
 
 def load_matrix(
@@ -90,7 +90,7 @@ class RowParallelLinear(Linear):
 
     def __init__(self, builder: Builder, module: str, inputs: Shard, *, bias: bool = False) -> None:
         multiple = builder.quantization.format_of(builder.weights, [module]).input_multiple
-        builder.sharding.dense(inputs.total, "channels", multiple=multiple)
+        builder.sharding.tp_shard(inputs.total, "channels", multiple=multiple)
         super().__init__(builder, inputs, [(module, builder.hidden)], bias=bias, dummy_scale=DUMMY_OUTPUT_SCALE)
         self._communicator = builder.communicator
 
@@ -104,7 +104,7 @@ class Mlp:
     placement = Placement.OWN
 
     def __init__(self, builder: Builder, spec: MlpSpec, name: str, modules: tuple[str, str, str] = MLP_MODULES) -> None:
-        shard = builder.sharding.dense(spec.dim, "feed-forward channels")
+        shard = builder.sharding.tp_shard(spec.dim, "feed-forward channels")
         gate, up, down = (f"{name}.{module}" for module in modules)
         self._gate_up = Linear(builder, builder.hidden, [(gate, shard), (up, shard)], bias=spec.bias)
         self._activation = builder.op(dense.SwiGlu, dim=shard.size, limit=spec.swiglu_limit)

@@ -35,17 +35,17 @@ class Decoder:
         """`prefix` comes before the names of the embedding, the layers and the final norm."""
         self.builder, spec = builder, builder.spec
         self.layer_count = len(spec.layers)
-        self.vocabulary = EmbeddingAndHead(builder, prefix + self.embedding_name, self.head_name)
+        self.embed_head = EmbeddingAndHead(builder, prefix + self.embedding_name, self.head_name)
         self.add_norm = builder.op(AddNorm, dim=spec.hidden_size, eps=spec.norm_eps, norm_offset=spec.norm_offset)
         layers = {f"{prefix}layers.{index}": layer for index, layer in enumerate(spec.layers)}
         self._stack = self.make_stack(layers, prefix)
         self.draft_head = None
         if has_mtp and builder.limits.needs_draft_head:
-            self.draft_head = DraftHead(builder, self.vocabulary, self.make_mtp)
+            self.draft_head = DraftHead(builder, self.embed_head, self.make_mtp)
 
     def __call__(self, batch: Batch) -> Tensor:
         """Returns each token's hidden state after the final norm."""
-        embedded = self.vocabulary.embed(batch.token_ids)
+        embedded = self.embed_head.embed(batch.token_ids)
         hidden, states = self._stack(embedded, self._stack.first_join.empty_residual(embedded.values), batch)
         if self.draft_head:
             self.draft_head.model_states[: len(hidden)] = states

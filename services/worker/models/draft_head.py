@@ -17,17 +17,17 @@ from trunkline.worker.parallel.communicator import Placement
 
 
 class DraftHead:
-    def __init__(self, builder: Builder, vocabulary: EmbeddingAndHead, make: Callable[[], "MtpLayers"]) -> None:
+    def __init__(self, builder: Builder, embed_head: EmbeddingAndHead, make: Callable[[], "MtpLayers"]) -> None:
         states, captures = len(builder.states), len(builder.captures)
         self._input, self._stack = make()
         builder.states[states:] = [replace(entry, is_draft=True) for entry in builder.states[states:]]
         del builder.captures[captures:]  # Its layers are not part of any row.
-        self._vocabulary, self._communicator = vocabulary, builder.communicator
+        self._embed_head, self._communicator = embed_head, builder.communicator
         self.model_states = builder.buffer("model states", *self._input.state_shape)  # Of the latest step's tokens.
 
     def __call__(self, states: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """`batch.token_ids` are those that follow its positions. Returns the logits' input, and the new states."""
-        embedded = self._vocabulary.embed(batch.token_ids)
+        embedded = self._embed_head.embed(batch.token_ids)
         summed = self._communicator.join_by(lambda total, out: out.copy_(total), embedded, Placement.OWN)
         residual = self._stack.first_join.residual_from(self._input(summed, states))
         nothing = self._communicator.output(len(states))

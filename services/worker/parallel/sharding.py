@@ -17,7 +17,7 @@ class Sharding:
         self._layout, self._rank = rank_info.layout, rank_info.rank
         self._rules: dict[str, Callable[[ParallelLayout], bool]] = {}
 
-    def dense(self, count: int, what: str, *, multiple: int = 1) -> Shard:
+    def tp_shard(self, count: int, what: str, *, multiple: int = 1) -> Shard:
         """Shards over the attention group (TP), in multiples of `multiple`."""
         self._rules[f"{count} {what}" + _in_groups(multiple)] = lambda layout: count % (layout.attn_tp * multiple) == 0
         return _even(count, self._rank, self._layout.attn_tp, multiple)

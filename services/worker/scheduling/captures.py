@@ -1,4 +1,4 @@
-"""Asks steps for the rows of captures, keeps the cached ones by page, and reports each row to its sequence once."""
+"""Asks steps for capture rows, stores paged ones beside the KV cache, and reports each row to its sequence once."""
 
 from collections.abc import Iterable
 
@@ -8,14 +8,14 @@ from trunkline.common.captures import CAPTURES, CaptureSpec
 from trunkline.worker.scheduling.messages import StepOutput
 from trunkline.worker.scheduling.sequence import Sequence, SequenceStatus
 from trunkline.worker.state import PagedState, Pool
-from trunkline.worker.step import RowRun, StepPlan, StepResult
+from trunkline.worker.step import RowRange, StepPlan, StepResult
 
-Run = tuple[Sequence, int, int]  # Its positions from a start to an end.
+TokenRange = tuple[Sequence, int, int]  # A sequence, and its positions from a start to an end.
 _RUNNING = SequenceStatus.RUNNING
 
 
 class HostRows:
-    """A cached capture. It shares the page numbers of the KV cache."""
+    """A paged capture's rows in host memory. They share the page numbers of the KV cache."""
 
     def __init__(self, pool_index: int, pool: Pool, entry: PagedState) -> None:
         self._pool_index, self._page_tokens = pool_index, pool.page_tokens
@@ -35,17 +35,17 @@ class HostRows:
 
 class Captures:
     def __init__(self, specs: Iterable[CaptureSpec], pools: list[Pool]) -> None:
-        self._rows_per_step = {spec.name: spec.rows_per_step for spec in specs if not spec.cached}
-        self.cached = {
+        self._rows_per_step = {spec.name: spec.rows_per_step for spec in specs if not spec.paged}
+        self.paged = {
             entry.name: HostRows(index, pool, entry)
             for index, pool in enumerate(pools)
             for entry in pool.entries
             if isinstance(entry, PagedState) and entry.on_host
         }
-        self._fresh: dict[tuple[str, int], np.ndarray] = {}  # The uncached rows of one step, by name and sequence id.
-        self.is_enabled = bool(self.cached or self._rows_per_step)
+        self._fresh: dict[tuple[str, int], np.ndarray] = {}  # The unpaged rows of one step, by name and sequence id.
+        self.is_enabled = bool(self.paged or self._rows_per_step)
 
-    def chunk_budget(self, sequence: Sequence, planned: list[Run], budget: int) -> int:
+    def chunk_budget(self, sequence: Sequence, planned: list[TokenRange], budget: int) -> int:
         """`planned` are the step's chunks so far."""
         for name in self._rows_per_step.keys() & sequence.captures:
             taken = sum(end - start for other, start, end in planned if name in other.captures)
@@ -53,7 +53,7 @@ class Captures:
             budget = min(budget, max(1, unwanted + self._rows_per_step[name] - taken))
         return budget
 
-    def ask(self, decodes: list[Sequence], chunks: list[Run], plan: StepPlan) -> None:
+    def ask(self, decodes: list[Sequence], chunks: list[TokenRange], plan: StepPlan) -> None:
         for name in self._rows_per_step:
             tokens, stop = [index for index, each in enumerate(decodes) if name in each.captures], len(decodes)
             for sequence, start, end in chunks:
@@ -61,19 +61,19 @@ class Captures:
                 tokens += range(stop - _wanted(name, sequence, start, end), stop)
             plan.captured_tokens[name] = tokens
 
-    def take(self, decodes: list[Sequence], runs: list[Run], result: StepResult) -> list[Sequence]:
+    def take(self, decodes: list[Sequence], ranges: list[TokenRange], result: StepResult) -> list[Sequence]:
         """Stores a step's rows, before its sequences advance. Returns the sequences to report to."""
-        for name, store in self.cached.items():
+        for name, store in self.paged.items():
             rows, row = result.captured[name], len(decodes)
             store.rows[[store.place(each, each.num_computed) for each in decodes]] = rows[:row]
-            for sequence, start, end in runs:
+            for sequence, start, end in ranges:
                 store.rows[store.places(sequence, start, end)] = rows[row : (row := row + end - start)]
         for name in self._rows_per_step:
             row, asking = 0, [(s, s.num_computed, s.num_computed + 1) for s in decodes if name in s.captures]
-            for sequence, start, end in asking + runs:
+            for sequence, start, end in asking + ranges:
                 if count := _wanted(name, sequence, start, end):
                     self._fresh[name, sequence.id] = result.captured[name][row : (row := row + count)]
-        return [each for each in decodes + [run[0] for run in runs] if each.captures and each.status is _RUNNING]
+        return [each for each in decodes + [span[0] for span in ranges] if each.captures and each.status is _RUNNING]
 
     def report(self, sequences: list[Sequence], output: StepOutput) -> None:
         """Called once the step's tokens are appended. A sequence's last token never has a row."""
@@ -82,41 +82,41 @@ class Captures:
             for name, start in sequence.captures.items():
                 if start >= end:
                     continue
-                if store := self.cached.get(name):
+                if store := self.paged.get(name):
                     rows = store.rows[
                         store.place(sequence, start) if end == start + 1 else store.places(sequence, start, end)
                     ]
                 else:
                     rows = self._fresh[name, sequence.id][: end - start]
-                values, runs, sequence.captures[name] = rows.tobytes(), output.update(sequence.id).captures, end
+                values, ranges, sequence.captures[name] = rows.tobytes(), output.update(sequence.id).captures, end
                 if name in sequence.replayed:
                     sequence.replayed[name][1].extend(values)
                 elif CAPTURES[name].replayed:
                     sequence.replayed[name] = start, bytearray(values)
-                if earlier := runs.get(name):
+                if earlier := ranges.get(name):
                     start, values = earlier.start, earlier.values + values
-                runs[name] = RowRun(start, end - start, values)
+                ranges[name] = RowRange(start, end - start, values)
         self._fresh.clear()
 
-    def agreeing_prefix(self, sequence: Sequence, others: list[Sequence]) -> int:
-        """How much of its hit a sequence can keep, given the rows that it reported before it was preempted or moved.
+    def replay_consistent_hit(self, sequence: Sequence, others: list[Sequence]) -> int:
+        """How much of a prefix hit matches the rows that the sequence reported before it was preempted or moved.
 
-        Another sequence may have filled those pages, choosing otherwise at a near-tie, or be about to.
+        Another sequence may have filled those pages with other experts (rounding flips near-ties), or be filling them.
         """
         agreed, computing = sequence.num_computed, [s for s in others if s.num_computed < s.num_scheduled]
-        for name, run in sequence.rows_to_replay(0, agreed).items():
-            store = self.cached[name]
-            places = store.places(sequence, run.start, run.start + run.count)
-            reported = np.frombuffer(run.values, store.rows.dtype).reshape(run.count, -1)
-            in_doubt = (store.rows[places].reshape(run.count, -1) != reported).any(axis=1)
+        for name, span in sequence.rows_to_replay(0, agreed).items():
+            store = self.paged[name]
+            places = store.places(sequence, span.start, span.start + span.count)
+            reported = np.frombuffer(span.values, store.rows.dtype).reshape(span.count, -1)
+            in_doubt = (store.rows[places].reshape(span.count, -1) != reported).any(axis=1)
             unwritten = [store.places(s, s.num_computed, s.num_scheduled) for s in computing]
             if unwritten:
                 in_doubt |= np.isin(places, np.concatenate(unwritten))
             if in_doubt.any():
-                agreed = min(agreed, run.start + int(in_doubt.argmax()))
+                agreed = min(agreed, span.start + int(in_doubt.argmax()))
         return agreed
 
 
 def _wanted(name: str, sequence: Sequence, start: int, end: int) -> int:
-    """How many of a run's last positions need a row. Earlier steps that retire meanwhile do not change that."""
+    """How many of a range's last positions need a row. Earlier steps that retire meanwhile do not change that."""
     return max(0, end - max(start, sequence.captures.get(name, end)))

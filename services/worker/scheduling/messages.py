@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 import numpy as np
 
-from trunkline.worker.step import DraftOutcome, LogprobSettings, RowRun, SamplingParams, Scores, WeightsTag
+from trunkline.worker.step import DraftOutcome, LogprobArrays, LogprobSettings, RowRange, SamplingParams, WeightsTag
 
 
 class PrefillWorker(msgspec.Struct, array_like=True):
@@ -29,7 +29,7 @@ class SequenceRequest(msgspec.Struct, kw_only=True):
     logprobs: LogprobSettings | None = None
     logprobs_start: int | None = None
     captures: dict[str, int] = {}  # The first position whose row is wanted, by name.
-    replayed: dict[str, RowRun] = {}  # What an earlier attempt reported, up to that position.
+    replayed: dict[str, RowRange] = {}  # What an earlier attempt reported, up to that position.
     replayed_weights_id: str = ""
     cache_salt: str = ""
     priority: int = 0
@@ -41,8 +41,8 @@ class SequenceRequest(msgspec.Struct, kw_only=True):
     pins_kv: bool = False  # On a prefill worker: it keeps its pages once they are computed, until it is aborted.
 
 
-class LogprobRun(msgspec.Struct, array_like=True):
-    """The arrays of `Scores`, as float32 and int32."""
+class LogprobRange(msgspec.Struct, array_like=True):
+    """The arrays of `LogprobArrays`, as float32 and int32."""
 
     start: int
     chosen: bytes
@@ -51,9 +51,11 @@ class LogprobRun(msgspec.Struct, array_like=True):
     probed: bytes
 
     @classmethod
-    def of(cls, start: int, scores: Scores) -> "LogprobRun":
-        chosen, top, probed = (np.asarray(x, np.float32).tobytes() for x in (scores.chosen, scores.top, scores.probed))
-        return cls(start, chosen, np.asarray(scores.top_ids, np.int32).tobytes(), top, probed)
+    def of(cls, start: int, logprobs: LogprobArrays) -> "LogprobRange":
+        chosen, top, probed = (
+            np.asarray(x, np.float32).tobytes() for x in (logprobs.chosen, logprobs.top, logprobs.probed)
+        )
+        return cls(start, chosen, np.asarray(logprobs.top_ids, np.int32).tobytes(), top, probed)
 
 
 class Finish(msgspec.Struct, array_like=True):
@@ -72,8 +74,8 @@ class PinnedPages(msgspec.Struct, array_like=True):
 
 class Update(msgspec.Struct, array_like=True):
     cached_tokens: int | None = None
-    logprobs: list[LogprobRun] = []
-    captures: dict[str, RowRun] = {}
+    logprobs: list[LogprobRange] = []
+    captures: dict[str, RowRange] = {}
     finish: Finish | None = None
     queue_seconds: float = 0.0
     dp_rank: int | None = None  # The frontend fills it in.

@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from trunkline.worker.scheduling.captures import Captures, Run
+from trunkline.worker.scheduling.captures import Captures, TokenRange
 from trunkline.worker.scheduling.kv_cache.manager import KVCacheManager
-from trunkline.worker.scheduling.messages import Finish, LogprobRun, StepOutput
+from trunkline.worker.scheduling.messages import Finish, LogprobRange, StepOutput
 from trunkline.worker.scheduling.sequence import Sequence, SequenceStatus
-from trunkline.worker.step import DraftOutcome, Scores, StepPlan, StepResult
+from trunkline.worker.step import DraftOutcome, LogprobArrays, StepPlan, StepResult
 
 _RUNNING = SequenceStatus.RUNNING
 
@@ -18,7 +18,7 @@ class Step:
     number: int
     plan: StepPlan
     decodes: list[Sequence]
-    chunks: list[Run] = field(default_factory=list)
+    chunks: list[TokenRange] = field(default_factory=list)
 
 
 class OutputProcessor:
@@ -38,13 +38,13 @@ class OutputProcessor:
     def take_drafts(self, step: Step, result: StepResult) -> None:
         # A planned speculative step runs as a plain one if another attention group prefills in it.
         outcomes = result.drafts or [DraftOutcome(0, 0)] * len(step.decodes)
-        runs = [
+        ranges = [
             (s, s.num_computed, s.num_computed + 1 + each.accepted)
             for s, each in zip(step.decodes, outcomes, strict=True)
         ]
-        asking = self._captures.take([], runs, result) if self._captures.is_enabled else []
+        asking = self._captures.take([], ranges, result) if self._captures.is_enabled else []
         tokens = iter(result.tokens)
-        for (sequence, start, end), allowed, outcome in zip(runs, step.plan.drafts, outcomes, strict=True):
+        for (sequence, start, end), allowed, outcome in zip(ranges, step.plan.drafts, outcomes, strict=True):
             sequence.num_drafts_in_flight -= allowed
             sequence.num_scheduled -= allowed - outcome.accepted
             sequence.num_computed = end
@@ -79,9 +79,9 @@ class OutputProcessor:
             update = self.output.update(sequence.id)
             update.cached_tokens = min(start, sequence.request.prompt_length - 1, sequence.max_cached_tokens)
             update.queue_seconds = sequence.admitted_at - sequence.arrived_at
-        if scores := result.chunk_scores.get(sequence.slot):
-            self._report_scores(sequence, sequence.next_scored, scores)
-            sequence.next_scored += len(scores.chosen)
+        if logprobs := result.prompt_logprobs.get(sequence.slot):
+            self._report_logprobs(sequence, sequence.next_logprob, logprobs)
+            sequence.next_logprob += len(logprobs.chosen)
         if sample is not None:
             self._accept(sequence, sample, result)
         elif sequence.num_computed == len(sequence.tokens) and sequence.request.pins_kv:
@@ -100,9 +100,9 @@ class OutputProcessor:
         if sequence.matcher:
             sequence.matcher.advance(token)
         if sequence.request.logprobs is not None:
-            self._report_scores(sequence, len(sequence.tokens) - 1, result.sample_scores[sequence.slot].at(index))
+            self._report_logprobs(sequence, len(sequence.tokens) - 1, result.sample_logprobs[sequence.slot].at(index))
         if token in sequence.stop_ids or len(sequence.tokens) == sequence.max_length:
             self._finish(sequence, sequence.natural_finish())
 
-    def _report_scores(self, sequence: Sequence, start: int, scores: Scores) -> None:
-        self.output.update(sequence.id).logprobs.append(LogprobRun.of(start, scores))
+    def _report_logprobs(self, sequence: Sequence, start: int, logprobs: LogprobArrays) -> None:
+        self.output.update(sequence.id).logprobs.append(LogprobRange.of(start, logprobs))

@@ -37,17 +37,17 @@ class Scheduler:
     ) -> None:
         self._chunk_tokens = layout.chunk_tokens
         self._max_drafting_batch = settings.speculative_max_batch_size if settings.drafts else 0
-        self._page_size = layout.page_sizes.hashed
+        self._page_size = layout.page_sizes.hash_size
         is_balanced_by_prefix = bool(settings.redis_url) or settings.dp_size * settings.attn_dp_size > 1
         self._cache = KVCacheManager(layout, not settings.disable_radix_cache, reports_prefixes=is_balanced_by_prefix)
         self._captures = Captures(captures, layout.pools)
         self._waiting = WaitingQueue(settings.schedule_policy, self._cache, layout.max_running)
-        self._parked: dict[int, Sequence] = {}  # Neither running nor in the queue. Their status says why.
+        self._skipped: dict[int, Sequence] = {}  # Neither running nor queued. Each one's status says why.
         self._running: dict[int, Sequence] = {}  # In order of admission.
         self._prefilling: list[Sequence] = []  # The running ones with known tokens still to plan.
         self._ending: list[Sequence] = []  # No longer running, but part of a step in flight.
         self._loads = KVLoads(connectors, self._cache)
-        self.host_pages = {name: rows.pages for name, rows in self._captures.cached.items()}
+        self.host_pages = {name: rows.pages for name, rows in self._captures.paged.items()}
         self._free_slots = list(reversed(range(layout.max_running)))
         self._in_flight: deque[Step] = deque()
         self._steps_planned = 0
@@ -61,7 +61,7 @@ class Scheduler:
 
     @property
     def idle(self) -> bool:
-        return not (self._running or self._waiting or self._parked or self._in_flight)
+        return not (self._running or self._waiting or self._skipped or self._in_flight)
 
     def submit(self, request: SequenceRequest, matcher: Matcher | None = None, awaits_mask: bool = False) -> Sequence:
         sequence = Sequence(request, matcher)
@@ -73,7 +73,7 @@ class Scheduler:
         return sequence
 
     def abort(self, sequence_id: int, message: str = "Aborted", status_code: int = 0) -> None:
-        sequence = self._running.get(sequence_id) or self._parked.pop(sequence_id, None)
+        sequence = self._running.get(sequence_id) or self._skipped.pop(sequence_id, None)
         if not (sequence := sequence or self._waiting.remove(sequence_id)):
             return
         if sequence.status is SequenceStatus.PINNED:
@@ -93,7 +93,7 @@ class Scheduler:
         sequence.awaits_mask, sequence.decode_until = True, 0
         if drops_token:
             self._stop_running(sequence)
-            self._park(sequence, SequenceStatus.PREEMPTING)
+            self._set_aside(sequence, SequenceStatus.PREEMPTING)
             self._ending.append(sequence)
 
     def mask_is_ready(self, sequence: Sequence) -> None:
@@ -101,7 +101,7 @@ class Scheduler:
         if sequence.status is SequenceStatus.RUNNING:
             sequence.decode_until = sequence.max_length - 1
         elif sequence.status is SequenceStatus.WAITING_FOR_GRAMMAR:
-            self._enqueue(self._parked.pop(sequence.id))
+            self._enqueue(self._skipped.pop(sequence.id))
 
     def kv_is_available(self, load_id: int) -> None:
         self._loads.by_id[load_id].is_available = True
@@ -121,7 +121,7 @@ class Scheduler:
                     load.first.max_cached_tokens = max(owner.num_scheduled, cached_tokens)
             self._release(owner)
         for sequence in load.sequences.values():
-            if not self._parked.pop(sequence.id, None):
+            if not self._skipped.pop(sequence.id, None):
                 self._waiting.remove(sequence.id)
             self._enqueue(sequence, is_loaded and sequence is load.first)
 
@@ -131,12 +131,12 @@ class Scheduler:
             self._preempt(self._victim())
 
     def reset_prefix_cache(self, weights_id: str) -> None:
-        """Under a new id, what running sequences go on to compute is not cached either. No step may be in flight."""
+        """If the weights changed, running sequences stop adding to the prefix cache. No step may be in flight."""
         is_changed, self.weights_id, self._blocked = weights_id != self.weights_id, weights_id, None
         self._cache.flush()
         for load in self._loads.by_id.values():
             load.is_stale = load.owner is not None
-        for sequence in [*self._running.values(), *self._waiting, *self._parked.values()] if is_changed else ():
+        for sequence in [*self._running.values(), *self._waiting, *self._skipped.values()] if is_changed else ():
             if sequence.replayed or sequence.status in (SequenceStatus.RUNNING, SequenceStatus.PINNED):
                 sequence.skip_prefix_cache()
 
@@ -145,8 +145,8 @@ class Scheduler:
         output.prefixes = self._cache.take_prefix_changes()
         return output
 
-    def load(self) -> SchedulerStats:
-        waiting = len(self._waiting) + len(self._parked) - self._num_pinned
+    def make_stats(self) -> SchedulerStats:
+        waiting = len(self._waiting) + len(self._skipped) - self._num_pinned
         return SchedulerStats(self._cache.counts(), len(self._running), waiting, self._preemptions)
 
     def plan(self, drafts: int = 0) -> StepPlan | None:
@@ -192,27 +192,27 @@ class Scheduler:
 
     def _enqueue(self, sequence: Sequence, is_loaded: bool = False) -> None:
         if sequence.awaits_mask:
-            self._park(sequence, SequenceStatus.WAITING_FOR_GRAMMAR)
+            self._set_aside(sequence, SequenceStatus.WAITING_FOR_GRAMMAR)
         else:
             sequence.status = SequenceStatus.WAITING
             self._waiting.push(sequence, is_loaded)
 
-    def _park(self, sequence: Sequence, status: SequenceStatus) -> None:
-        sequence.status, self._parked[sequence.id] = status, sequence
+    def _set_aside(self, sequence: Sequence, status: SequenceStatus) -> None:
+        sequence.status, self._skipped[sequence.id] = status, sequence
 
     # KV loads
 
     def _wait_for_kv(self, sequence: Sequence) -> bool:
         if load := self._loads.join(sequence):
             self._waiting.remove(sequence.id)
-            self._park(sequence, SequenceStatus.WAITING_FOR_KV)
+            self._set_aside(sequence, SequenceStatus.WAITING_FOR_KV)
             self._queue_for_pages(load)
         return load is not None
 
     def _queue_for_pages(self, load: KVLoad) -> None:
         """Once the data is available, the load's first sequence waits in the queue for a slot and pages."""
-        if load.is_available and load.sequences and not load.owner and load.first.id in self._parked:
-            self._waiting.push(self._parked.pop(load.first.id))
+        if load.is_available and load.sequences and not load.owner and load.first.id in self._skipped:
+            self._waiting.push(self._skipped.pop(load.first.id))
 
     def _first_waiting(self) -> Sequence | None:
         """The next sequence to admit, unless it is blocked. Loads that are ahead of it get their pages."""
@@ -222,7 +222,7 @@ class Scheduler:
                     return first
             elif self._free_slots and self._cache.reserve(first, load.end, len(self._running)):
                 self._waiting.remove(first.id)
-                self._parked[first.id], load.owner, first.slot = first, first, self._free_slots.pop()
+                self._skipped[first.id], load.owner, first.slot = first, first, self._free_slots.pop()
                 load.last_step = self._steps_planned + 1  # That step may be half planned already.
                 self._loads.unstarted.append(load)
             else:
@@ -275,8 +275,8 @@ class Scheduler:
         for sequence in self._prompts_by_priority(step.plan):
             most = self._captures.chunk_budget(sequence, step.chunks, budget)
             width = sequence.request.logprobs.values_per_token if sequence.request.logprobs else 0
-            if width and sequence.next_scored < sequence.request.prompt_length:
-                without_logprobs = max(0, sequence.next_scored - 1 - sequence.num_scheduled)
+            if width and sequence.next_logprob < sequence.request.prompt_length:
+                without_logprobs = max(0, sequence.next_logprob - 1 - sequence.num_scheduled)
                 most = min(most, without_logprobs + 1 + logprob_budget // width)
             start, end = sequence.num_scheduled, self._cache.chunk_end(sequence, most)
             if not self._cache.has_room([(sequence, end)]):
@@ -288,7 +288,7 @@ class Scheduler:
             if end == len(sequence.tokens):
                 self._prefilling.remove(sequence)
             budget -= end - start
-            logprob_budget -= width * len(step.plan.chunks[-1].score_ids)
+            logprob_budget -= width * len(step.plan.chunks[-1].logprob_ids)
             if not budget or logprob_budget <= 0:
                 break
 
@@ -321,7 +321,7 @@ class Scheduler:
     def _find_room(self, sequence: Sequence) -> bool:
         fits = self._cache.admit(sequence, len(self._running))
         if fits and sequence.replayed:
-            agreed = self._captures.agreeing_prefix(sequence, [*self._running.values(), *self._ending])
+            agreed = self._captures.replay_consistent_hit(sequence, [*self._running.values(), *self._ending])
             if agreed < sequence.num_computed:
                 self._cache.release(sequence)
                 return self._cache.admit(sequence, len(self._running), hit_limit=agreed)
@@ -330,7 +330,7 @@ class Scheduler:
     # Preemption
 
     def _should_preempt(self) -> bool:
-        """Whether a running sequence should make way: for a higher priority, or for a request with less of a share."""
+        """Whether a running sequence should make way: for a higher priority, or for a request below its fair share."""
         blocked = self._blocked
         if blocked is None or blocked is not self._waiting.first():
             return False
@@ -338,12 +338,12 @@ class Scheduler:
         return is_higher or self._waiting.is_below_fair_share(blocked)
 
     def _victim(self) -> Sequence:
-        """Of the lowest priority, the latest of the request with the largest share.
+        """Preempts by lowest priority, then by highest usage in the fair queue, then by latest admission.
 
         The earliest sequence of the highest priority thus always runs to its end.
         """
-        share = self._waiting.share
-        return min(reversed(self._running.values()), key=lambda sequence: (sequence.priority, -max(1, share(sequence))))
+        usage = self._waiting.usage
+        return min(reversed(self._running.values()), key=lambda sequence: (sequence.priority, -max(1, usage(sequence))))
 
     def _preempt(self, sequence: Sequence) -> None:
         self._stop_running(sequence)
@@ -353,7 +353,7 @@ class Scheduler:
             self._blocked = sequence  # Otherwise it would at once take back the pages that it has just freed.
 
     def _requeue(self, sequence: Sequence) -> None:
-        sequence.skips_prefix_cache &= bool(sequence.replayed)  # Only its replayed rows outlast its pages.
+        sequence.skips_prefix_cache &= bool(sequence.replayed)  # Old weights' KV is freed; replayed rows are not.
         sequence.preemptions += 1
         sequence.has_tried_kv_load = False
         self._preemptions += 1
@@ -373,7 +373,7 @@ class Scheduler:
 
     def _pin(self, sequence: Sequence) -> None:
         self._stop_running(sequence)
-        self._park(sequence, SequenceStatus.PINNED)
+        self._set_aside(sequence, SequenceStatus.PINNED)
         self._num_pinned += 1
         self._output_processor.output.update(sequence.id).pinned = sequence.pinned_pages(self.weights_id)
 
@@ -390,7 +390,7 @@ class Scheduler:
             if sequence.last_step <= retired:
                 self._release(sequence)
                 if sequence.status is SequenceStatus.PREEMPTING:
-                    self._requeue(self._parked.pop(sequence.id))
+                    self._requeue(self._skipped.pop(sequence.id))
         self._ending = [sequence for sequence in self._ending if sequence.last_step > retired]
         if not (self._running or self._ending or self._num_pinned or self._loads.by_id):
             self._cache.check_idle()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from trunkline.common.captures import CAPTURES
 from trunkline.worker.grammar.matcher import Matcher
 from trunkline.worker.scheduling.messages import Finish, PinnedPages, SequenceRequest
-from trunkline.worker.step import Chunk, RowRun
+from trunkline.worker.step import Chunk, RowRange
 
 
 @dataclass(slots=True)
@@ -18,7 +18,7 @@ class PageTable:
     pages: list[int] = field(default_factory=list)
     first: int = 0  # The index of pages[0].
     written: int = 0  # The device's table has the pages before this index.
-    published: int = 0  # The pages before this index have been offered to the prefix cache.
+    num_cached: int = 0  # The pages before this index have been offered to the prefix cache.
     latest_snapshot: bytes = b""  # The key of a snapshot that the next one replaces.
 
     @property
@@ -57,10 +57,10 @@ class Sequence:
         # What has been reported, so that nothing is reported again after a preemption.
         self.reported_cached_tokens = False
         # The next position whose logprob is due.
-        self.next_scored = request.prompt_length if request.logprobs_start is None else request.logprobs_start + 1
+        self.next_logprob = request.prompt_length if request.logprobs_start is None else request.logprobs_start + 1
         self.captures = dict(request.captures)  # The next position whose row is due, by name.
         # The reported rows of replayed captures, with the position of the first.
-        self.replayed = {name: (run.start, bytearray(run.values)) for name, run in request.replayed.items()}
+        self.replayed = {name: (span.start, bytearray(span.values)) for name, span in request.replayed.items()}
 
         # Set anew each time that it takes a slot.
         self.slot = -1
@@ -78,10 +78,10 @@ class Sequence:
 
     @property
     def reuse_limit(self) -> int:
-        """The first position that must run, since its logits or an uncached capture are needed."""
-        unscored = self.next_scored < self.request.prompt_length
-        limit = (self.next_scored if unscored else len(self.tokens)) - 1
-        return min([limit, *(start for name, start in self.captures.items() if not CAPTURES[name].cached)])
+        """The first position that must run, since its logits or an unpaged capture are needed."""
+        needs_logprobs = self.next_logprob < self.request.prompt_length
+        limit = (self.next_logprob if needs_logprobs else len(self.tokens)) - 1
+        return min([limit, *(start for name, start in self.captures.items() if not CAPTURES[name].paged)])
 
     def skip_prefix_cache(self) -> None:
         self.skips_prefix_cache, self.hashes = True, []
@@ -98,23 +98,23 @@ class Sequence:
             self.decode_until = self.max_length - 1
         elif end < len(self.tokens):
             chunk.next_token = self.tokens[end]
-        first_scored, scored_end = max(self.next_scored, start + 1), min(self.request.prompt_length, end + 1)
-        if first_scored < scored_end:
-            chunk.score_offset = first_scored - 1 - start
-            chunk.score_ids = self.tokens[first_scored:scored_end].tolist()
+        logprobs_start, logprobs_end = max(self.next_logprob, start + 1), min(self.request.prompt_length, end + 1)
+        if logprobs_start < logprobs_end:
+            chunk.logprob_offset = logprobs_start - 1 - start
+            chunk.logprob_ids = self.tokens[logprobs_start:logprobs_end].tolist()
         chunk.replayed = self.rows_to_replay(start, end)
         return chunk
 
-    def rows_to_replay(self, start: int, end: int) -> dict[str, RowRun]:
-        runs = {}
+    def rows_to_replay(self, start: int, end: int) -> dict[str, RowRange]:
+        ranges = {}
         for name, (origin, values) in self.replayed.items():
             first, stop = max(start, origin), min(end, self.captures[name])
             if first < stop:
                 size = len(values) // (self.captures[name] - origin)
-                runs[name] = RowRun(
+                ranges[name] = RowRange(
                     first, stop - first, bytes(values[(first - origin) * size : (stop - origin) * size])
                 )
-        return runs
+        return ranges
 
     def natural_finish(self) -> Finish:
         return Finish("stop", self.tokens[-1]) if self._stopped() else Finish("length")

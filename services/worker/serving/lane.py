@@ -11,13 +11,13 @@ from msgspec.structs import asdict
 
 from trunkline.common.captures import CAPTURES, CaptureSpec, add_rows
 from trunkline.common.rpc import worker_pb2
-from trunkline.worker.scheduling.messages import Finish, LogprobRun, Update
-from trunkline.worker.step import RowRun
+from trunkline.worker.scheduling.messages import Finish, LogprobRange, Update
+from trunkline.worker.step import RowRange
 
 PIECE_BYTES = 1 << 20  # The most logprobs and rows in one message.
 MAX_BACKLOG_BYTES = 1 << 30
-MAX_BULK_BACKLOG_BYTES = 2 << 30  # More than a router asks for, with the default --max-indexer-topk-mib.
-_BULK_LOGPROB_BYTES = 8 << 10  # A sequence with more than this in one step counts as bulk.
+MAX_LARGE_BACKLOG_BYTES = 2 << 30  # More than a router asks for, with the default --max-indexer-topk-mib.
+_LARGE_LOGPROB_BYTES = 8 << 10  # A sequence with more than this in one step is sent at low priority.
 _ITEM_BYTES = 64  # About what a queued token or update takes, without its arrays.
 
 Updates = list[tuple[int, Update]]  # With their handles.
@@ -39,37 +39,37 @@ class _Backlog:
 
 
 class WorkerLane:
-    """An engine can make uncached captures and logprobs faster than a caller reads them. So the output of sequences
-    with such bulk data waits behind that of the others, and only they end if too much of it is waiting."""
+    """An engine can make unpaged captures and logprobs faster than a caller reads them. So the output of sequences
+    with such large output waits behind that of the others, and only they end if too much of it is waiting."""
 
     def __init__(self, captures: dict[str, CaptureSpec]) -> None:
         self.open: dict[int, int] = {}  # The engine's id of each handle.
         self.ending: tuple[grpc.StatusCode, str] | None = None
         self._captures = captures
         self._input_ended = False
-        self._backlog, self._bulk_backlog = _Backlog(), _Backlog()
-        self._bulk: set[int] = set()  # Open handles that have had bulk data.
+        self._backlog, self._large_backlog = _Backlog(), _Backlog()
+        self._large: set[int] = set()  # Open handles that have had large output.
         self._dropped: set[int] = set()  # Those of them that will be sent only their finish.
         self._changed = asyncio.Event()
 
     @property
     def has_backlog(self) -> bool:
-        return bool(self._backlog.steps or self._bulk_backlog.steps)
+        return bool(self._backlog.steps or self._large_backlog.steps)
 
     def post(self, handles: list[int], token_ids: list[int], updates: Updates) -> list[int]:
         """Queues one step's output. Returns the engine's ids of the sequences to abort."""
         if self.ending:
             return []
-        with_bulk = {handle for handle, update in updates if _is_bulk(update)}
-        self._bulk |= with_bulk
-        dropping = with_bulk - self._dropped if self._bulk_backlog.bytes > MAX_BULK_BACKLOG_BYTES else set()
+        with_large = {handle for handle, update in updates if _is_large(update)}
+        self._large |= with_large
+        dropping = with_large - self._dropped if self._large_backlog.bytes > MAX_LARGE_BACKLOG_BYTES else set()
         self._dropped |= dropping
-        if self._bulk:
-            handles, token_ids, updates = self._divert_bulk(handles, token_ids, updates)
+        if self._large:
+            handles, token_ids, updates = self._divert_large(handles, token_ids, updates)
         self._queue(self._backlog, handles, token_ids, updates)
         self._changed.set()
         if self._backlog.bytes > MAX_BACKLOG_BYTES:
-            self._backlog, self._bulk_backlog = _Backlog(), _Backlog()
+            self._backlog, self._large_backlog = _Backlog(), _Backlog()
             self.end(grpc.StatusCode.RESOURCE_EXHAUSTED, "The caller reads its output too slowly")
         return [self.open[handle] for handle in dropping if handle in self.open]
 
@@ -84,17 +84,17 @@ class WorkerLane:
         self._changed.set()
 
     async def next_message(self) -> worker_pb2.WorkerOutput | None:
-        while (message := self._backlog.pop() or self._bulk_backlog.pop()) is None:
+        while (message := self._backlog.pop() or self._large_backlog.pop()) is None:
             if self.ending or (self._input_ended and not self.open):
                 return None
             self._changed.clear()
             await self._changed.wait()
         return message
 
-    def _divert_bulk(
+    def _divert_large(
         self, handles: list[int], token_ids: list[int], updates: Updates
     ) -> tuple[list[int], list[int], Updates]:
-        """Queues the output of the sequences with bulk data, and returns the rest."""
+        """Queues the output of the sequences with large output, and returns the rest."""
 
         def output_of(wanted: set[int]) -> tuple[list[int], list[int], Updates]:
             ids = [token_id for handle, token_id in zip(handles, token_ids, strict=True) if handle in wanted]
@@ -103,10 +103,10 @@ class WorkerLane:
         ended = {handle for handle, update in updates if update.finish}
         problem = "Too much indexer_topk or logprobs output waits to be read"
         failure = Update(finish=Finish("abort", message=problem, status_code=503))
-        self._queue(self._bulk_backlog, *output_of(self._bulk - self._dropped))
-        self._queue(self._bulk_backlog, [], [], [(handle, failure) for handle in ended & self._dropped])
-        rest = output_of({*handles, *dict(updates)} - self._bulk)
-        self._bulk -= ended
+        self._queue(self._large_backlog, *output_of(self._large - self._dropped))
+        self._queue(self._large_backlog, [], [], [(handle, failure) for handle in ended & self._dropped])
+        rest = output_of({*handles, *dict(updates)} - self._large)
+        self._large -= ended
         self._dropped -= ended
         return rest
 
@@ -139,7 +139,7 @@ class WorkerLane:
             if update.drafts:
                 entry(handle).drafts.proposed, entry(handle).drafts.accepted = update.drafts
             for field, piece, piece_bytes in self._pieces(update):
-                # The pieces of one run are full but for the last, so two of them never meet in a message.
+                # The pieces of one range are full but for the last, so two of them never meet in a message.
                 if size and size + piece_bytes > PIECE_BYTES:
                     yield message
                     message, size, entries = worker_pb2.WorkerOutput(), 0, {}
@@ -162,11 +162,11 @@ class WorkerLane:
             yield from _row_pieces(self._captures[name], rows)
 
 
-def _is_bulk(update: Update) -> bool:
+def _is_large(update: Update) -> bool:
     for name in update.captures:
-        if not CAPTURES[name].cached:
+        if not CAPTURES[name].paged:
             return True
-    return bool(update.logprobs) and _logprob_bytes(update) > _BULK_LOGPROB_BYTES
+    return bool(update.logprobs) and _logprob_bytes(update) > _LARGE_LOGPROB_BYTES
 
 
 def _logprob_bytes(update: Update) -> int:
@@ -194,7 +194,7 @@ def _logprob_pieces(run: LogprobRun) -> Iterator[tuple[str, worker_pb2.Logprobs,
         yield "logprobs", piece, (stop - first) * position_bytes
 
 
-def _row_pieces(spec: CaptureSpec, run: RowRun) -> Iterator[tuple[str, worker_pb2.Rows, int]]:
+def _row_pieces(spec: CaptureSpec, run: RowRange) -> Iterator[tuple[str, worker_pb2.Rows, int]]:
     row_bytes = math.prod(spec.shape) * spec.value_bytes
     for first, stop in _spans(run.count, row_bytes):
         piece = worker_pb2.Rows(

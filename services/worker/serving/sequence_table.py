@@ -59,7 +59,7 @@ class SequenceTable:
                 await asyncio.wait_for(self._emptied.wait(), seconds)
 
     def open_lane(self) -> WorkerLane:
-        lane = WorkerLane(self._client.info.facts.captures)
+        lane = WorkerLane(self._client.info.metadata.captures)
         self._lanes.add(lane)
         return lane
 

@@ -104,18 +104,18 @@ class WorkerService(ProfileService):
     def summary(self) -> worker_pb2.WorkerDescription:
         """The part of the description that goes in the lease."""
         engine, replicas = self._client.info, self._client.supervisor.engines
-        facts = engine.facts
+        metadata = engine.metadata
         model = worker_pb2.ModelDescription(
-            model_type=facts.model_type,
-            architectures=facts.architectures,
-            vocab_size=facts.vocab_size,
+            model_type=metadata.model_type,
+            architectures=metadata.architectures,
+            vocab_size=metadata.vocab_size,
             max_sequence_length=engine.layout.max_sequence_length,
-            eos_token_ids=facts.eos_token_ids,
-            sampling_defaults=facts.sampling_defaults,
+            eos_token_ids=metadata.eos_token_ids,
+            sampling_defaults=metadata.sampling_defaults,
             weight_version=self._rollouts.version,
             page_size=engine.settings.page_size,
         )
-        for name, spec in facts.captures.items():
+        for name, spec in metadata.captures.items():
             shape = (
                 getattr(model, f"{name}_row_shape") if name in OWN_FIELDS else model.captures.add(name=name).row_shape
             )
@@ -144,7 +144,7 @@ def _engine_state(engine: Ready, report: GroupReport) -> worker_pb2.EngineState:
         waiting=report.load.waiting,
         max_running=engine.layout.max_running,
         token_capacity=engine.layout.token_capacity,
-        weight_bytes=engine.facts.weight_bytes,
+        weight_bytes=engine.metadata.weight_bytes,
         cache_bytes=engine.layout.device_bytes,
         preemptions=report.load.preemptions,
         **asdict(report.totals),

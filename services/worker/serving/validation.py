@@ -11,7 +11,7 @@ from trunkline.common.rpc import worker_pb2
 from trunkline.common.token_ids import ID_BYTES
 from trunkline.worker.engine.messages import Ready
 from trunkline.worker.scheduling.messages import PrefillWorker, SequenceRequest
-from trunkline.worker.step import LogprobSettings, RowRun, SamplingParams
+from trunkline.worker.step import LogprobSettings, RowRange, SamplingParams
 
 MAX_LOGPROBS = 1024  # Per position, for `top_count` and for `probe_ids`.
 _GREEDY_BELOW = 1e-6
@@ -23,7 +23,7 @@ class BadSequence(ValueError):
 
 
 def checked_request(sequence_id: int, sequence: worker_pb2.Sequence, engine: Ready) -> SequenceRequest:
-    vocab_size = engine.facts.vocab_size
+    vocab_size = engine.metadata.vocab_size
     prompt_ids, output_ids = sequence.prompt_ids, sequence.output_ids
     max_new_tokens = sequence.sampling.max_new_tokens
     prompt_length = checked_prompt_length(prompt_ids, max_new_tokens, engine)
@@ -56,7 +56,7 @@ def checked_request(sequence_id: int, sequence: worker_pb2.Sequence, engine: Rea
             _require(request.logprobs_start <= prompt_length, "prompt_start is past the prompt")
     for name, start in request.captures.items():
         flag = CAPTURES[name].flag if name in CAPTURES else ""
-        _require(name in engine.facts.captures, f"{name} needs {flag or 'a model that has it'}")
+        _require(name in engine.metadata.captures, f"{name} needs {flag or 'a model that has it'}")
         _require(start <= prompt_length + output_length, f"{name}_start is past the end")
     if sequence.reported_routed_experts:
         _require(ROUTED_EXPERTS in request.captures, "reported_routed_experts needs routed_experts_start")
@@ -65,7 +65,7 @@ def checked_request(sequence_id: int, sequence: worker_pb2.Sequence, engine: Rea
 
 
 def checked_prompt_length(prompt_ids: bytes, max_new_tokens: int, engine: Ready) -> int:
-    length, limit = _count_ids("prompt_ids", prompt_ids, engine.facts.vocab_size), engine.layout.max_sequence_length
+    length, limit = _count_ids("prompt_ids", prompt_ids, engine.metadata.vocab_size), engine.layout.max_sequence_length
     _require(length > 0, "prompt_ids is empty")
     if length + max_new_tokens > limit:
         raise BadSequence(
@@ -74,14 +74,14 @@ def checked_prompt_length(prompt_ids: bytes, max_new_tokens: int, engine: Ready)
     return length
 
 
-def _reported_rows(sequence: worker_pb2.Sequence, engine: Ready) -> RowRun:
-    spec = engine.facts.captures[ROUTED_EXPERTS]
+def _reported_rows(sequence: worker_pb2.Sequence, engine: Ready) -> RowRange:
+    spec = engine.metadata.captures[ROUTED_EXPERTS]
     packed, end = sequence.reported_routed_experts, sequence.routed_experts_start
     count, rest = divmod(len(packed), ID_BYTES * math.prod(spec.shape))
     _require(not rest and count <= end, "reported_routed_experts is not whole rows before routed_experts_start")
     experts = np.frombuffer(packed, "<u4")
-    _require(int(experts.max()) < engine.facts.experts, "reported_routed_experts has an expert that the model lacks")
-    return RowRun(end - count, count, experts.astype(spec.dtype).tobytes())
+    _require(int(experts.max()) < engine.metadata.experts, "reported_routed_experts has an expert that the model lacks")
+    return RowRange(end - count, count, experts.astype(spec.dtype).tobytes())
 
 
 def _sampling(sampling: worker_pb2.Sampling, vocab_size: int) -> SamplingParams:

@@ -40,7 +40,7 @@ MODELS = {
 
 
 def reloader_of(executor):
-    return Reloader(executor.weights, executor.outline)
+    return Reloader(executor.weights, executor.meta_weights)
 
 
 def addresses(executor):

@@ -15,7 +15,7 @@ from tests.support.ranks import on_ranks
 from tests.support.speculation import FLAGS, plain_and_drafted
 from trunkline.common.errors import StartupError
 from trunkline.worker.execution.speculative import drafters
-from trunkline.worker.execution.speculative.drafters import NO_DRAFT, NgramDrafter, Rounds
+from trunkline.worker.execution.speculative.drafters import NO_DRAFT, DraftPositions, NgramDrafter
 from trunkline.worker.layers.builder import Limits
 from trunkline.worker.layout import ParallelLayout, RankInfo
 from trunkline.worker.step import NewSequence, SamplingParams
@@ -95,7 +95,7 @@ def test_draft_logits_match_transformers(checkpoint, family, tmp_path, monkeypat
     prompt = np.random.default_rng(0).integers(3, 259, 90).tolist()
     [truth] = Engine(published, **FLAGS).generate([prompt], 12)
     engine, chains = Engine(published, speculative_algorithm="NEXTN", **FLAGS), {}
-    drafter, vocabulary = engine._executor._runner._drafter, engine._executor._model.vocabulary
+    drafter, vocabulary = engine._executor._runner._drafter, engine._executor._model.embed_head
     propose, logits = drafter.propose, vocabulary.logits
 
     def watched(rounds):
@@ -132,7 +132,7 @@ def test_ngram_drafts_copy_what_followed_the_longest_match(monkeypatch):
     for _ in range(300):
         tokens = random.integers(random.integers(1, 9), size=random.integers(1, 100)).tolist()
         drafter.admit([NewSequence(1, SamplingParams(), None, tokens, len(tokens))])
-        drafts = drafter.propose(Rounds(torch.tensor([[1]]), torch.tensor([[len(tokens) - 1]])))
+        drafts = drafter.propose(DraftPositions(torch.tensor([[1]]), torch.tensor([[len(tokens) - 1]])))
         assert drafts[:, 0].tolist() == copied(tokens, 40, 5)
 
 

@@ -17,7 +17,7 @@ from tests.support.reference import Reference
 from trunkline.common.captures import ROUTED_EXPERTS
 from trunkline.worker.execution.sampling.sampler import Sampler
 from trunkline.worker.kernels.ops.sampling import SampleOp
-from trunkline.worker.step import Chunk, LogprobSettings, NewSequence, RowRun, SamplingParams, StepPlan, TokenMasks
+from trunkline.worker.step import Chunk, LogprobSettings, NewSequence, RowRange, SamplingParams, StepPlan, TokenMasks
 
 PROMPT = np.random.default_rng(0).integers(3, VOCAB_SIZE, 20).tolist()
 
@@ -43,7 +43,7 @@ def executor(folder):
 def test_draws_follow_the_distribution_that_transformers_gives(settings, warpers):
     draws, logits = 3000, torch.randn(1, 12, generator=torch.Generator().manual_seed(0))
     expected = LogitsProcessorList([TemperatureLogitsWarper(0.8), *warpers])(None, logits.clone()).softmax(-1)[0]
-    sampler = Sampler(SampleOp(dtype=torch.float32, device=torch.device("cpu"), vocabulary=12), slots=1)
+    sampler = Sampler(SampleOp(dtype=torch.float32, device=torch.device("cpu"), vocab_size=12), slots=1)
     sampler.admit([NewSequence(0, SamplingParams(temperature=0.8, seed=5, **settings), None, [0], 1)])
     tokens = torch.zeros(draws, dtype=torch.int32)
     sampler(logits.expand(draws, -1), torch.zeros_like(tokens), torch.arange(draws), tokens)
@@ -70,9 +70,15 @@ def test_given_routes_are_taken_in_place_of_the_routers(executor, folder):
     routes = reference.forward(PROMPT).routes.numpy().astype(np.uint8)
     routes[8:, [0, 2]] = (routes[8:, [0, 2]] + 5) % 16
     chunk = Chunk(
-        1, 0, PROMPT, False, 0, PROMPT[1:], replayed={ROUTED_EXPERTS: RowRun(8, len(routes) - 8, routes[8:].tobytes())}
+        1,
+        0,
+        PROMPT,
+        False,
+        0,
+        PROMPT[1:],
+        replayed={ROUTED_EXPERTS: RowRange(8, len(routes) - 8, routes[8:].tobytes())},
     )
     result = stepping.run(executor, StepPlan(**stepping.admit(1, PROMPT, logprobs=LogprobSettings()), chunks=[chunk]))
     np.testing.assert_array_equal(result.captured[ROUTED_EXPERTS], routes)
     expected = reference.forward(PROMPT, routes).logprobs[range(len(PROMPT) - 1), PROMPT[1:]]
-    np.testing.assert_allclose(result.chunk_scores[1].chosen, expected, atol=1e-4)
+    np.testing.assert_allclose(result.prompt_logprobs[1].chosen, expected, atol=1e-4)

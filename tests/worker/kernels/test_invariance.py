@@ -15,7 +15,7 @@ from tests.support.stepping import generate, start
 from tests.worker.kernels.fast.test_fast_kernels import FP8, FP8_CACHE, exact_fp8, experts, heads, name_of  # noqa: F401
 from trunkline.worker.execution import determinism
 from trunkline.worker.kernels.check import disagreement, trial_sizes
-from trunkline.worker.kernels.invariance import InvariantTable, variance
+from trunkline.worker.kernels.invariance import InvariantTable, invariance_fault
 from trunkline.worker.kernels.ops.attention import CacheScales, DecodeAttention, PrefillAttention, Span
 from trunkline.worker.kernels.ops.base import RandomInputs
 from trunkline.worker.kernels.ops.dense import GemmOp
@@ -70,7 +70,7 @@ def test_products_are_right_and_the_same_at_every_size(interpreted, kind, shapes
     one_tile = invariant(reference, "one_tile")
     for kernel in (invariant(reference), one_tile):
         assert disagreement(kernel, reference, sizes) is None
-        assert variance(kernel, one_tile, sizes, min_rows=2) is None
+        assert invariance_fault(kernel, one_tile, sizes, min_rows=2) is None
 
 
 @slow
@@ -79,7 +79,7 @@ def test_products_are_right_and_the_same_at_every_size(interpreted, kind, shapes
 )
 def test_the_usual_kernels_are_found_to_vary(interpreted, kind, shapes):
     usual = fast_kernel(kind(**CPU, **shapes), "triton")
-    assert "other bits at 1 tokens" in variance(usual, usual, [1], min_rows=2)
+    assert "other bits at 1 tokens" in invariance_fault(usual, usual, [1], min_rows=2)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from tests.support.agreement import routes_of
 from tests.support.checkpoints import CONFIGS, VOCAB_SIZE
 from tests.support.deepseek import MODELS, write_deepseek
 from tests.support.engines import Engine, cold_then_cached
-from tests.support.outline import outline
+from tests.support.meta_weights import meta_weights
 from tests.support.ranks import on_ranks
 from tests.support.reference import Reference
 from tests.support.rounded_cache import round_latents
@@ -171,7 +171,7 @@ def test_v4_requests_share_a_prefix_and_balance_the_pools_while_every_third_step
     assert [len(answer.tokens) for answer in answers] == [len(prompt) + 8 for prompt in prompts]
     assert [answer.cached_tokens for answer in answers] == [0] + [shared // 128 * 128] * (requests - 1)
     assert sum(answer.preemptions for answer in answers) >= 3
-    pools = engine.scheduler.load().pools
+    pools = engine.scheduler.make_stats().pools
     assert len(pools) == 4 and all(pool.in_use == 0 and pool.free + pool.cached == pool.total for pool in pools)
 
 
@@ -217,7 +217,7 @@ def test_dummy_weights_run_in_bfloat16(folders, model):
 )
 def test_published_configs_expect_the_published_tensors(model, tensors):
     """The MTP head, which is skipped, is one more layer and a few tensors around it."""
-    names = outline(CONFIGS / model).expected_names
+    names = meta_weights(CONFIGS / model).expected_names
     if "V4" in model:
         # Its layer has only a window. Two FP8 projections, three norms and a hyper-connection head go with it.
         mtp = sum(name.startswith("layers.3.") and ".compressor." not in name for name in names) + 2 * 2 + 3 + 3

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import stepping
 from tests.support.checkpoints import write_checkpoint
-from tests.support.outline import outline
+from tests.support.meta_weights import meta_weights
 from tests.support.reference import Reference
 from trunkline.common.errors import StartupError
 from trunkline.worker.checkpoints.reads import Read
@@ -72,7 +72,7 @@ def test_a_checkpoint_saved_again_by_transformers_loads(tmp_path, family, origin
 )
 def test_published_configs_expect_the_published_tensors(model, tensors, parameters):
     """Qwen3-0.6B also stores its tied head, as a 311th tensor that is not read."""
-    weights = outline(CONFIGS / model)
+    weights = meta_weights(CONFIGS / model)
     assert (len(weights.expected_names), weights.bytes // 2) == (tensors, parameters)
 
 

@@ -11,7 +11,7 @@ from tests.support.agreement import routes_of
 from tests.support.checkpoints import CONFIGS, VOCAB_SIZE
 from tests.support.gpt_oss import TINY, write_gpt_oss
 from tests.support.marks import slow
-from tests.support.outline import outline
+from tests.support.meta_weights import meta_weights
 from tests.support.reference import Reference
 from tests.support.servers import serving
 from trunkline.common.errors import StartupError
@@ -74,7 +74,7 @@ def test_one_rank_matches_transformers(folders, reference, form):
 
 def test_a_rank_passes_over_the_gate_and_up_rows_of_other_ranks(folders):
     name = "model.layers.0.mlp.experts.gate_up_proj_blocks"
-    stored, weights = list_tensors(folders[0])[name], outline(folders[0], RankInfo(ParallelLayout(tp=2)))
+    stored, weights = list_tensors(folders[0])[name], meta_weights(folders[0], RankInfo(ParallelLayout(tp=2)))
     parts, whole = (
         [stored_part(name, stored, read.selection) for read in weights.reads if read.name == name],
         stored_part(name, stored, ()),
@@ -83,7 +83,7 @@ def test_a_rank_passes_over_the_gate_and_up_rows_of_other_ranks(folders):
 
 
 def test_the_published_config_expects_the_published_tensors():
-    weights = outline(CONFIGS / "gpt-oss-20b")
+    weights = meta_weights(CONFIGS / "gpt-oss-20b")
     assert (len(weights.expected_names), round(weights.bytes / 1e9, 1)) == (459, 13.8)
 
 

@@ -7,7 +7,7 @@ import torch
 from tests.support import stepping
 from tests.support.checkpoints import CONFIGS, VOCAB_SIZE
 from tests.support.marks import slow
-from tests.support.outline import outline
+from tests.support.meta_weights import meta_weights
 from tests.support.quantize import quantize_checkpoint
 from tests.support.qwen3_next import BLOCKS, NEXT, QWEN3_5, write_hybrid
 from tests.support.reference import Reference
@@ -37,7 +37,7 @@ def logprob_error(folder, twin=None, **settings):
     plans[0] = StepPlan(**admission | {"page_copies": [fresh]}, chunks=plans[0].chunks)
     results = [stepping.run(executor, plan) for plan in [*plans, *[StepPlan(decode_slots=[0])] * 5]]
     ids = PROMPT + [token for result in results for token in result.tokens]
-    scores = [part[0].chosen for result in results for part in (result.chunk_scores, result.sample_scores) if part]
+    scores = [part[0].chosen for result in results for part in (result.prompt_logprobs, result.sample_logprobs) if part]
     expected = Reference(twin or folder).forward(ids[:-1]).logprobs[range(len(ids) - 1), ids[1:]]
     return np.abs(np.concatenate(scores) - expected.numpy()).max()
 
@@ -97,13 +97,13 @@ VISION_TENSORS = 27 * 12 + 3 + 6
     ],
 )
 def test_published_configs_expect_the_published_tensors(model, published, unserved):
-    assert len(outline(CONFIGS / model).expected_names) + unserved == published
+    assert len(meta_weights(CONFIGS / model).expected_names) + unserved == published
 
 
 @pytest.mark.slow
 def test_coder_next_has_the_published_parameters():
     """Its tensor count is not published. It has Qwen3-Next's tensors, less the scales and the drafter."""
-    weights, scales = outline(CONFIGS / NEXT), 48 * (3 * 512 + 3) + 12 * 4 + 36 * 2
+    weights, scales = meta_weights(CONFIGS / NEXT), 48 * (3 * 512 + 3) + 12 * 4 + 36 * 2
     widened = 36 * (2 * 32 + 128)  # A_log, dt_bias and the output norm are held in float32.
     assert len(weights.expected_names) == 151_479 - drafter_tensors(512, 2) - scales
     assert weights.bytes // 2 - widened == 79_674_391_296
@@ -127,4 +127,4 @@ def test_an_unsupported_config_is_refused_by_name(folders, overrides, message):
 
 def test_ranks_may_not_outnumber_the_linear_key_heads(folders):
     with pytest.raises(StartupError, match=r"4 linear key heads cannot be divided.*--tp-size 1, 2, 4"):
-        outline(folders[NEXT], RankInfo(ParallelLayout(tp=8)))
+        meta_weights(folders[NEXT], RankInfo(ParallelLayout(tp=8)))

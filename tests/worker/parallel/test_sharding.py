@@ -3,7 +3,7 @@ import pytest
 
 from tests.support import ranks, stepping
 from tests.support.checkpoints import CONFIGS, write_checkpoint
-from tests.support.outline import outline
+from tests.support.meta_weights import meta_weights
 from trunkline.common.errors import StartupError
 from trunkline.worker.layout import ParallelLayout, RankInfo
 
@@ -33,7 +33,7 @@ def test_every_rank_agrees_with_a_single_one(tmp_path, family, overrides, layout
 
 @pytest.mark.parametrize("layout", [ParallelLayout(tp=4), ParallelLayout(tp=4, ep=4)])
 def test_a_rank_holds_only_its_share(layout):
-    share = outline(CONFIGS / "Qwen3-30B-A3B", RankInfo(layout, rank=3)).bytes
+    share = meta_weights(CONFIGS / "Qwen3-30B-A3B", RankInfo(layout, rank=3)).bytes
     assert share == pytest.approx(2 * 30_532_122_624 / 4, rel=0.002)
 
 
@@ -55,4 +55,4 @@ def test_a_rank_holds_only_its_share(layout):
 )
 def test_a_refusal_names_the_sizes_that_work(model, layout, message):
     with pytest.raises(StartupError, match=message):
-        outline(CONFIGS / model, RankInfo(layout))
+        meta_weights(CONFIGS / model, RankInfo(layout))

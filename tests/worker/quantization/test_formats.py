@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import ranks, stepping
 from tests.support.checkpoints import CONFIGS, write_checkpoint
-from tests.support.outline import outline
+from tests.support.meta_weights import meta_weights
 from tests.support.quantize import quantize_checkpoint
 from tests.support.reference import Reference
 from trunkline.common.errors import StartupError
@@ -56,7 +56,7 @@ def test_quantising_while_loading_gives_the_same_weights_on_every_layout(tmp_pat
 def test_stacked_experts_can_be_quantised_while_loading(tmp_path):
     folder = write_checkpoint(tmp_path, "granitemoe")
     plain, quantised = (stepping.start(folder, quantization=kind) for kind in (None, "fp8"))
-    assert quantised.facts.weight_bytes < 0.4 * plain.facts.weight_bytes
+    assert quantised.metadata.weight_bytes < 0.4 * plain.metadata.weight_bytes
     errors = np.subtract(*(stepping.generate(executor, PROMPT, 1)[1][:-1] for executor in (plain, quantised)))
     assert 0 < np.median(np.abs(errors)) < 0.1
 
@@ -70,7 +70,7 @@ def test_the_low_nibble_is_the_even_input():
     ("model", "tensors", "gigabytes"), [("Qwen3-30B-A3B-FP8", 37_491, 31.2), ("Qwen3-30B-A3B-NVFP4", 74_835, 18.3)]
 )
 def test_published_configs_expect_the_published_tensors(model, tensors, gigabytes):
-    weights = outline(CONFIGS / model, RankInfo())
+    weights = meta_weights(CONFIGS / model, RankInfo())
     assert (len(weights.expected_names), round(weights.bytes / 1e9, 1)) == (tensors, gigabytes)
 
 

@@ -65,8 +65,8 @@ def test_it_matches_transformers_at_one_rank_and_sharded(folders):
 def test_it_stays_packed_and_takes_updates(folders, tmp_path):
     other = rewritten(folders[0], tmp_path / "other", upside_down)
     model, fresh, wide = (stepping.start(folder) for folder in (folders[0], other, folders[1]))
-    assert model.facts.weight_bytes < 0.5 * wide.facts.weight_bytes
-    reloader = Reloader(model.weights, model.outline)
+    assert model.metadata.weight_bytes < 0.5 * wide.metadata.weight_bytes
+    reloader = Reloader(model.weights, model.meta_weights)
     reloader.stage_checkpoint(list_tensors(other))
     reloader.commit()
     np.testing.assert_array_equal(*(stepping.generate(each, PROMPT, 2)[1] for each in (model, fresh)))

@@ -18,7 +18,7 @@ from trunkline.worker import scheduling
 from trunkline.worker.scheduling.messages import Finish, Update
 from trunkline.worker.scheduling.scheduler import Scheduler
 from trunkline.worker.serving import lane as lane_module
-from trunkline.worker.step import RowRun, SamplingParams
+from trunkline.worker.step import RowRange, SamplingParams
 
 STEP_ROWS = 6
 
@@ -78,11 +78,11 @@ def test_the_scheduler_names_neither_experts_nor_indexers():
 
 def test_unread_rows_neither_delay_nor_end_other_sequences(monkeypatch):
     monkeypatch.setattr(lane_module, "MAX_BACKLOG_BYTES", 1000)
-    monkeypatch.setattr(lane_module, "MAX_BULK_BACKLOG_BYTES", 10_000)
+    monkeypatch.setattr(lane_module, "MAX_LARGE_BACKLOG_BYTES", 10_000)
     lane = lane_module.WorkerLane({INDEXER_TOPK: replace(CAPTURES[INDEXER_TOPK], shape=(1, 1000))})
     lane.open = {1: 11, 2: 12}
     aborts = [
-        lane.post([1, 2], [row, row], [(2, Update(captures={INDEXER_TOPK: RowRun(row, 1, bytes(4000))}))])
+        lane.post([1, 2], [row, row], [(2, Update(captures={INDEXER_TOPK: RowRange(row, 1, bytes(4000))}))])
         for row in range(5)
     ]
     assert aborts == [[], [], [], [12], []]

@@ -94,7 +94,7 @@ def test_pages_that_are_unfilled_or_stale_are_freed(weights_id, flushes):
 def test_samples_share_a_load_that_outlives_the_first_of_them(is_reserved):
     peer = Peer()
     first, second, third = (peer.receiver.submit(prompt_of(101), 4) for _ in range(3))
-    assert {each.status for each in peer.receiver.scheduler._parked.values()} == {SequenceStatus.WAITING_FOR_KV}
+    assert {each.status for each in peer.receiver.scheduler._skipped.values()} == {SequenceStatus.WAITING_FOR_KV}
     peer.reserve(0) if is_reserved else peer.receiver.scheduler.kv_is_available(0)
     peer.receiver.abort(first)
     assert first.finish.kind == "abort" and not peer.cancelled and list(peer.sources) == [0]
@@ -180,4 +180,4 @@ def test_loads_among_preemptions_aborts_and_failures(model, seed):
         length = log.request.prompt_length
         expected = undisturbed(log.tokens[:length], length + 60)
         assert log.tokens == (expected[: len(log.tokens)] if log.finish.kind == "abort" else expected)
-    assert any((log.cached_tokens or 0) > 48 for log in receiver.logs) and receiver.scheduler.load().preemptions
+    assert any((log.cached_tokens or 0) > 48 for log in receiver.logs) and receiver.scheduler.make_stats().preemptions

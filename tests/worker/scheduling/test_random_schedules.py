@@ -108,7 +108,7 @@ def run_schedule(model, seed, **flags):
 @pytest.mark.parametrize("model", [name if name in ("full", "everything") else slow(name) for name in MODELS])
 @pytest.mark.parametrize("flags", [{}, {"speculative_algorithm": "NGRAM"}], ids=["plain", "drafting"])
 def test_every_sequence_equals_an_undisturbed_run(model, flags, monkeypatch):
-    monkeypatch.setattr(manager, "_TOKENS_BETWEEN_STOPS", 20)
+    monkeypatch.setattr(manager, "_SNAPSHOT_INTERVAL", 20)
     logs = [log for seed in SEEDS for log in run_schedule(model, seed, **flags)]
     assert (sum(log.accepted_drafts for log in logs) > 500) == bool(flags)
     assert sum(bool(log.cached_tokens) for log in logs) > 50, "the schedules hardly hit the cache"

@@ -7,7 +7,7 @@ import pytest
 from tests.support.simulated_executor import MODELS
 from tests.worker.scheduling.harness import Harness
 from trunkline.common.captures import ROUTED_EXPERTS
-from trunkline.worker.step import RowRun, SamplingParams
+from trunkline.worker.step import RowRange, SamplingParams
 
 
 class CheckingHarness(Harness):
@@ -35,7 +35,9 @@ def test_preempted_and_moved_sequences_take_their_reported_routes_again(model):
             options = {"captures": {ROUTED_EXPERTS: start}, "sampling": SamplingParams(seed=rng.randrange(3))}
             if rng.random() < 0.3:
                 count = len(prompt) - 1 - start
-                options["replayed"] = {ROUTED_EXPERTS: RowRun(start, count, rng.randbytes(4 * count))} if count else {}
+                options["replayed"] = (
+                    {ROUTED_EXPERTS: RowRange(start, count, rng.randbytes(4 * count))} if count else {}
+                )
                 options["captures"][ROUTED_EXPERTS] += count
             harness.submit(prompt, 50, priority=rng.randrange(2), **options)
             for _ in range(rng.choice([0, 20])):

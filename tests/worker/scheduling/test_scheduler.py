@@ -18,7 +18,7 @@ def text(length, seed=0):
 @every_model
 def test_a_repeated_prompt_hits_its_last_whole_block(model):
     harness = Harness(model)
-    block = harness.layout.page_sizes.block
+    block = harness.layout.page_sizes.alignment
     for length in (4 * block - 1, 4 * block, 4 * block + 1):
         assert harness.run(text(length, length), 20).cached_tokens == 0
         assert harness.run(text(length, length), 20).cached_tokens == (length - 1) // block * block
@@ -116,7 +116,7 @@ def test_a_full_cache_preempts_the_latest_and_does_not_thrash(model):
     logs = [harness.submit(text(10, seed), 100) for seed in range(8)]
     harness.drain()
     assert [log.tokens for log in logs] == [undisturbed(text(10, seed), 110) for seed in range(8)]
-    assert logs[0].finish.preemptions == 0 < harness.scheduler.load().preemptions <= 2 * len(logs)
+    assert logs[0].finish.preemptions == 0 < harness.scheduler.make_stats().preemptions <= 2 * len(logs)
     assert harness.executor.computed_tokens < 1.6 * 8 * 110
 
 
@@ -207,7 +207,7 @@ def test_a_preempted_sequence_resumes_near_where_it_stopped(model):
     harness.submit(text(5, 1), 5, priority=1)
     harness.drain()
     assert low.finish.preemptions == 1 and low.tokens == undisturbed(text(30), 130)
-    assert harness.executor.computed_tokens <= 129 + 9 + harness.layout.page_sizes.block
+    assert harness.executor.computed_tokens <= 129 + 9 + harness.layout.page_sizes.alignment
 
 
 def test_one_recurrent_block_is_enough():

@@ -16,9 +16,9 @@ from trunkline.common.rpc import worker_pb2
 from trunkline.common.token_ids import pack_ids
 from trunkline.worker.engine.ipc import Link, frame
 from trunkline.worker.engine.messages import GroupReport, Report, StepCounters
-from trunkline.worker.scheduling.messages import LogprobRun, SchedulerStats, StepOutput, Update
+from trunkline.worker.scheduling.messages import LogprobRange, SchedulerStats, StepOutput, Update
 from trunkline.worker.serving import lane as lane_module
-from trunkline.worker.step import RowRun
+from trunkline.worker.step import RowRange
 
 pytestmark = pytest.mark.timeout(60)
 
@@ -176,7 +176,7 @@ def test_the_engine_never_waits_for_the_front():
     with ours, theirs:
         link = Link(theirs)
         outputs = [
-            StepOutput(updates={i: Update(captures={"rows": RowRun(0, 1, bytes([i]) * 300_000)})}) for i in range(20)
+            StepOutput(updates={i: Update(captures={"rows": RowRange(0, 1, bytes([i]) * 300_000)})}) for i in range(20)
         ]
         reports = [Report([GroupReport(output, SchedulerStats([], 0, 0, 0), StepCounters())]) for output in outputs]
         for report in reports:
@@ -187,7 +187,7 @@ def test_the_engine_never_waits_for_the_front():
 
 def test_large_logprobs_wait_behind_other_sequences_tokens():
     lane, positions = lane_module.WorkerLane({}), 1000
-    run = LogprobRun(1, bytes(4 * positions), b"", b"", bytes(4 * positions * 1024))
+    run = LogprobRange(1, bytes(4 * positions), b"", b"", bytes(4 * positions * 1024))
     lane.post([1, 2], [7, 8], [(1, Update(logprobs=[run]))])
     lane.post([1, 2], [9, 10], [])
     lane.end_input()

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 
-def summable(shares: Tensor) -> Tensor:
+def summable(probs: Tensor) -> Tensor:
     """Rounds values between 0 and 1, in place, so that float64 holds every sum within a row exactly."""
-    unit = 2.0 ** (shares.shape[1].bit_length() - 53)
-    return shares.div_(unit).round_().mul_(unit)
+    unit = 2.0 ** (probs.shape[1].bit_length() - 53)
+    return probs.div_(unit).round_().mul_(unit)
 
 
 def log_softmax(logits: Tensor) -> Tensor:
-    gaps = logits - logits.amax(1, keepdim=True)
-    return gaps.sub_(summable(gaps.exp()).sum(1, keepdim=True, dtype=torch.float64).log().float())
+    below_max = logits - logits.amax(1, keepdim=True)
+    return below_max.sub_(summable(below_max.exp()).sum(1, keepdim=True, dtype=torch.float64).log().float())
 
 
 def topk(logprobs: Tensor, count: int) -> tuple[Tensor, Tensor]:

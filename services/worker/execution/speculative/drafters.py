@@ -20,21 +20,21 @@ _NGRAM_WINDOW_TOKENS = 16384
 _SHORTEST_MATCH, _LONGEST_MATCH = 2, 8
 
 
-class Rounds(NamedTuple):
+class DraftPositions(NamedTuple):
     """[1 + drafts, sequences]. A token that does not run has the padding slot, and position 0."""
 
     slots: Tensor
     positions: Tensor
 
-    def only(self, wanted: Tensor, padding_slot: int) -> "Rounds":
-        return Rounds(self.slots.masked_fill(~wanted, padding_slot), self.positions * wanted)
+    def only(self, wanted: Tensor, padding_slot: int) -> "DraftPositions":
+        return DraftPositions(self.slots.masked_fill(~wanted, padding_slot), self.positions * wanted)
 
 
 class Drafter(Protocol):
     def admit(self, admissions: list[NewSequence]) -> None: ...
 
-    def propose(self, rounds: Rounds) -> Tensor:
-        """[drafts, sequences] tokens for the rounds after the first. A sequence has them all, or all are NO_DRAFT."""
+    def propose(self, inputs: DraftPositions) -> Tensor:
+        """[drafts, sequences] tokens that follow the first position. A sequence has them all, or all are NO_DRAFT."""
 
     def observe(self, batch: Batch, following: Tensor, sampled: Tensor, latest: Tensor) -> None:
         """Called after every step. `following` is the token after each of the batch's.
@@ -48,7 +48,7 @@ def route_modes(slots: Tensor, padding_slot: int, communicator: Communicator) ->
 
 
 class NgramDrafter:
-    """Finds the longest earlier run that ends as the sequence does, and proposes what followed it."""
+    """Finds the longest earlier n-gram that ends as the sequence does, and proposes what followed it."""
 
     def __init__(self, limits: Limits, device: torch.device) -> None:
         self._size = size = max(min(limits.context_length, _NGRAM_WINDOW_TOKENS), 2)
@@ -62,14 +62,14 @@ class NgramDrafter:
             places = (self._ages[: len(known)] + len(admission.token_ids) - len(known)) % self._size
             self._rings[admission.slot, places] = upload(known, torch.int32, self._rings.device)
 
-    def propose(self, rounds: Rounds) -> Tensor:
-        size, ages, positions = self._size, self._ages, rounds.positions[0, :, None]
-        by_age = self._rings[rounds.slots[0, :, None], (positions - ages) % size]
+    def propose(self, inputs: DraftPositions) -> Tensor:
+        size, ages, positions = self._size, self._ages, inputs.positions[0, :, None]
+        by_age = self._rings[inputs.slots[0, :, None], (positions - ages) % size]
         by_age.masked_fill_((ages > positions) | (ages >= size), NO_DRAFT)
-        runs = by_age[:, 1:].unfold(1, _LONGEST_MATCH, 1)  # Run r ends r + 1 tokens back.
-        agrees = (runs == by_age[:, None, :_LONGEST_MATCH]) & (runs != NO_DRAFT)
+        ngrams = by_age[:, 1:].unfold(1, _LONGEST_MATCH, 1)  # N-gram r ends r + 1 tokens back.
+        agrees = (ngrams == by_age[:, None, :_LONGEST_MATCH]) & (ngrams != NO_DRAFT)
         length, nearest = agrees.cumprod(-1, dtype=torch.int8).sum(-1, dtype=torch.int8).max(1, keepdim=True)
-        # A run that ends close by continues into its own drafts.
+        # A match that ends close by continues into its own drafts.
         drafts = by_age.gather(1, nearest - self._ahead % (nearest + 1))
         return drafts.masked_fill_(length < _SHORTEST_MATCH, NO_DRAFT).T
 
@@ -92,10 +92,10 @@ class MtpDrafter:
     def admit(self, admissions: list[NewSequence]) -> None:
         pass
 
-    def propose(self, rounds: Rounds) -> Tensor:
-        hidden, states = self._hidden[rounds.slots[0]], self._states[rounds.slots[0]]
+    def propose(self, inputs: DraftPositions) -> Tensor:
+        hidden, states = self._hidden[inputs.slots[0]], self._states[inputs.slots[0]]
         drafts = [self._best(hidden)]
-        for slots, positions in zip(rounds.slots[:-2], rounds.positions[:-2], strict=True):
+        for slots, positions in zip(inputs.slots[:-2], inputs.positions[:-2], strict=True):
             # Copies, since Triton compiles again for a pointer that is aligned differently.
             hidden, states = self._head(states, self._batch(drafts[-1], positions.clone(), slots.clone()))
             drafts.append(self._best(hidden))
@@ -109,9 +109,9 @@ class MtpDrafter:
         self._hidden[slots], self._states[slots] = hidden[latest], states[latest]
 
     def _best(self, hidden: Tensor) -> Tensor:
-        vocabulary = self._model.vocabulary
-        logits = hidden.new_empty(len(hidden), vocabulary.size, dtype=torch.float32)
-        return vocabulary.logits(hidden, logits).argmax(1).int()
+        embed_head = self._model.embed_head
+        logits = hidden.new_empty(len(hidden), embed_head.size, dtype=torch.float32)
+        return embed_head.logits(hidden, logits).argmax(1).int()
 
     def _batch(self, token_ids: Tensor, positions: Tensor, slots: Tensor) -> Batch:
         modes = route_modes(slots, self._padding_slot, self._communicator)

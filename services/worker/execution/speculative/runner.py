@@ -1,6 +1,6 @@
 """The model runner for speculative decoding.
 
-A speculative step decodes 1 + drafts rounds at once: each sequence's last token, then its drafts. The rounds are then
+A speculative step decodes 1 + drafts positions at once: each sequence's last token, then its drafts. They are then
 sampled in turn, and a draft is accepted only if it equals the token sampled before it. So the output is that of plain
 steps. KV cache entries of rejected drafts lie past the sequence's end, and are overwritten before anything reads them.
 """
@@ -18,9 +18,9 @@ from torch import Tensor
 from trunkline.worker.execution.graphs import Graph, GraphPool, bucket_of
 from trunkline.worker.execution.model_runner import ModelRunner, sampled_rows
 from trunkline.worker.execution.results import PendingStep
-from trunkline.worker.execution.sampling.logprobs import PendingScores
+from trunkline.worker.execution.sampling.logprobs import PendingLogprobs
 from trunkline.worker.execution.speculative import drafters
-from trunkline.worker.execution.speculative.drafters import NO_DRAFT, Rounds, route_modes
+from trunkline.worker.execution.speculative.drafters import NO_DRAFT, DraftPositions, route_modes
 from trunkline.worker.kernels.host_copy import staged, upload
 from trunkline.worker.layers.batch import Batch, Work
 from trunkline.worker.step import Drafts, StepPlan, TokenMasks
@@ -49,13 +49,13 @@ class DraftingRunner(ModelRunner):
             self._drafter: drafters.Drafter = drafters.MtpDrafter(model, self._communicator, self._cache, limits)
         else:
             self._drafter = drafters.NgramDrafter(limits, self._device)
-        self._round_numbers = torch.arange(1 + limits.drafts, dtype=torch.int32, device=self._device)[:, None]
+        self._draft_offsets = torch.arange(1 + limits.drafts, dtype=torch.int32, device=self._device)[:, None]
         self._wanted = self._tokens.new_zeros(limits.drafting_sequences, 2)  # Each sequence's slot and draft count.
         self._wanted_written: list[tuple[int, int]] = []
         self._drafting_graphs: dict[int, _Graphs] = {}
         self._drafting: _Unverified | None = None
         self._masks: TokenMasks | None = None
-        self._scores: list[PendingScores] = []
+        self._pending_logprobs: list[PendingLogprobs] = []
 
     def forward(self, plans: list[StepPlan]) -> None:
         plan, sequences = plans[self._group], max(len(each.decode_slots) for each in plans)
@@ -68,9 +68,11 @@ class DraftingRunner(ModelRunner):
         self._prepare(plan)
         size = bucket_of(sorted(self._drafting_graphs), sequences) or sequences
         self._write_wanted(plan, size)
-        rounds = range(1 + self._limits.drafts)
+        offsets = range(1 + self._limits.drafts)
         for name, buffer in self._captures.items():
-            buffer.write([number * size + decode for decode in plan.captured_tokens.get(name, ()) for number in rounds])
+            buffer.write(
+                [number * size + decode for decode in plan.captured_tokens.get(name, ()) for number in offsets]
+            )
         if graphs := self._drafting_graphs.get(size):
             graphs.verify.replay(graphs.batch)
         self._drafting = _Unverified(plan, graphs.batch if graphs else self._verify(size), graphs)
@@ -92,11 +94,11 @@ class DraftingRunner(ModelRunner):
         plan, batch, graphs = self._drafting
         if masks:
             self._sampler.write_masks(masks)
-        self._masks, self._scores = masks, []
+        self._masks, self._pending_logprobs = masks, []
         if graphs:
             graphs.accept.replay(batch)
         outcomes = graphs.outcomes if graphs else self._accept(batch, lambda work: work(batch))
-        return self._download(plan, batch, batch.decodes, batch.decodes, (self._scores, []), outcomes)
+        return self._download(plan, batch, batch.decodes, batch.decodes, (self._pending_logprobs, []), outcomes)
 
     def capture_drafting(self, sizes: list[int]) -> None:
         pool, graphs = GraphPool(), {}
@@ -119,25 +121,25 @@ class DraftingRunner(ModelRunner):
             self._wanted_written = wanted
 
     def _verify(self, size: int) -> Batch:
-        """Proposes drafts, and computes the logits of every round."""
-        padding, numbers = self._padding_slot, self._round_numbers
+        """Proposes drafts, and computes the logits of every draft position."""
+        padding, numbers = self._padding_slot, self._draft_offsets
         slots, counts = self._wanted[:size].T
         last_tokens, positions = self._sampler.next_input[slots].T
-        rounds = Rounds(slots.repeat(len(numbers), 1), positions + numbers)
-        rounds = rounds.only((numbers <= counts) & (slots != padding), padding)
-        tokens = torch.cat([last_tokens[None], self._drafter.propose(rounds)])
-        slots, positions = (each.flatten() for each in rounds.only(tokens != NO_DRAFT, padding))
+        inputs = DraftPositions(slots.repeat(len(numbers), 1), positions + numbers)
+        inputs = inputs.only((numbers <= counts) & (slots != padding), padding)
+        tokens = torch.cat([last_tokens[None], self._drafter.propose(inputs)])
+        slots, positions = (each.flatten() for each in inputs.only(tokens != NO_DRAFT, padding))
         modes, routes = route_modes(slots, padding, self._communicator), self._routes.read(len(slots))[1]
         batch = Batch(tokens.flatten().clamp(min=0), positions, slots, modes, routes, len(slots), [], self._cache.state)
         batch.drafts = self._limits.drafts
         batch.captures = {name: buffer.read(len(slots)) for name, buffer in self._captures.items()}
-        self._model.vocabulary.logits(self._model(batch), self._logits[: len(slots)])
+        self._model.embed_head.logits(self._model(batch), self._logits[: len(slots)])
         return batch
 
     def _accept(self, batch: Batch, on_host: Callable[[Work], None]) -> Tensor:
-        """Returns, by round and sequence, whether a token ran and whether it was accepted."""
+        """Returns, by draft position and sequence, whether a token ran and whether it was accepted."""
         padding, size = self._padding_slot, batch.decodes // (1 + batch.drafts)
-        tried = Rounds(batch.slots.view(-1, size), batch.positions.view(-1, size))
+        tried = DraftPositions(batch.slots.view(-1, size), batch.positions.view(-1, size))
         sampled, accepted = self._tokens[: batch.decodes].view(-1, size), tried.slots != padding
         for number, logits in enumerate(self._logits[: batch.decodes].split(size)):
             if number:
@@ -146,7 +148,7 @@ class DraftingRunner(ModelRunner):
                 )
             slots = tried.slots[number].masked_fill(~accepted[number], padding)
             self._sampler(logits, slots, tried.positions[number], sampled[number])
-            on_host(functools.partial(self._end_round, number, size))
+            on_host(functools.partial(self._end_position, number, size))
         kept, counts = tried.only(accepted, padding), accepted.sum(0)
         while batch.commits:
             batch.commits.pop()(counts)
@@ -156,11 +158,11 @@ class DraftingRunner(ModelRunner):
         self._drafter.observe(known, sampled.flatten().clamp(min=0), rows, latest)
         return torch.stack([tried.slots != padding, accepted])
 
-    def _end_round(self, number: int, size: int, batch: Batch) -> None:
-        """Computes the round's logprobs while its penalties and masks are in place, and sets the next masks."""
+    def _end_position(self, number: int, size: int, batch: Batch) -> None:
+        """Computes a draft position's logprobs while its penalties and masks are in place, and sets the next masks."""
         assert self._drafting
         slots = self._drafting.plan.decode_slots
-        self._scores += self._score_samples(slots, number * size)
+        self._pending_logprobs += self._sample_logprobs(slots, number * size)
         if not self._masks or number == batch.drafts:
             return
         refused = set(self._masks.slots)

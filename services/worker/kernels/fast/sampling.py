@@ -7,61 +7,59 @@ from torch import Tensor
 
 from trunkline.worker.kernels.fast.runtime.launch import pdl_args, pdl_sync
 from trunkline.worker.kernels.ops import sampling
-from trunkline.worker.kernels.ops.sampling import Integers, Reals, SampleOp, SamplingTables
+from trunkline.worker.kernels.ops.sampling import FloatParams, IntParams, SampleOp, SamplingTables
 
 _BLOCK = 1024
 
-_REALS = tl.constexpr(len(Reals._fields))
-_TEMPERATURE, _TOP_P, _MIN_P, _FREQUENCY, _PRESENCE, _REPETITION = map(tl.constexpr, range(len(Reals._fields)))
-_INTEGERS = tl.constexpr(len(Integers._fields))
-_TOP_K, _KEY_LOW, _KEY_HIGH, _FIRST_STOP, _IS_ADJUSTED, _IS_CONSTRAINED = map(
-    tl.constexpr, range(len(Integers._fields))
-)
-_IS_STOP, _ONE_USE = tl.constexpr(sampling.IS_STOP), tl.constexpr(sampling.ONE_USE)
-_NOT_FINITE, _SCORE_LIMIT = tl.constexpr(sampling.NOT_FINITE), tl.constexpr(sampling.SCORE_LIMIT)
+_FLOATS = tl.constexpr(len(FloatParams._fields))
+_TEMPERATURE, _TOP_P, _MIN_P, _FREQUENCY, _PRESENCE, _REPETITION = map(tl.constexpr, range(len(FloatParams._fields)))
+_INTS = tl.constexpr(len(IntParams._fields))
+_TOP_K, _KEY_LOW, _KEY_HIGH, _FIRST_STOP, _PENALISED, _IS_CONSTRAINED = map(tl.constexpr, range(len(IntParams._fields)))
+_IS_STOP, _COUNT_UNIT = tl.constexpr(sampling.IS_STOP), tl.constexpr(sampling.COUNT_UNIT)
+_NOT_FINITE, _LOGIT_LIMIT = tl.constexpr(sampling.NOT_FINITE), tl.constexpr(sampling.LOGIT_LIMIT)
 _GOLDEN_RATIO, _LARGEST_UNIFORM = tl.constexpr(sampling.GOLDEN_RATIO), tl.constexpr(sampling.LARGEST_UNIFORM)
 _MIX_FIRST, _MIX_SECOND = tl.constexpr(sampling.MIX_FIRST), tl.constexpr(sampling.MIX_SECOND)
 _INFINITY = tl.constexpr(float("inf"))
 
 
 @triton.jit
-def _score(
-    logits, slots, positions, reals, integers, marks, bias, masks, scores, maxima,
-    VOCABULARY: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+def _process_logits(
+    logits, slots, positions, floats, ints, flags, bias, masks, processed, maxima,
+    VOCAB: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Applies bias, penalties and bans. Stores each block's best score, or infinity if a logit is not finite."""
+    """Applies bias, penalties and bans. Stores each block's max logit, or infinity if a logit is not finite."""
     row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
     tokens = block * BLOCK + tl.arange(0, BLOCK)
-    inside = tokens < VOCABULARY
+    inside = tokens < VOCAB
     pdl_sync(PDL)
     slot = tl.load(slots + row).to(tl.int64)
-    score = tl.load(logits + row * VOCABULARY + tokens, inside, 0.0)
-    finite = tl.abs(score) < _INFINITY
-    if tl.load(integers + slot * _INTEGERS + _IS_ADJUSTED) != 0:
-        mark = tl.load(marks + slot * VOCABULARY + tokens, inside, 0)
-        uses = mark // _ONE_USE
-        score += tl.load(bias + slot * VOCABULARY + tokens, inside, 0.0)
-        repetition = tl.load(reals + slot * _REALS + _REPETITION)
-        damped = tl.where(score > 0, score / repetition, score * repetition)
-        score = tl.where((mark | _IS_STOP) != _IS_STOP, damped, score)
-        score -= tl.load(reals + slot * _REALS + _FREQUENCY) * uses
-        score -= tl.where(uses > 0, tl.load(reals + slot * _REALS + _PRESENCE), 0.0)
-        score = tl.minimum(tl.maximum(score, -_SCORE_LIMIT), _SCORE_LIMIT)
-        bans_stops = tl.load(positions + row) + 1 < tl.load(integers + slot * _INTEGERS + _FIRST_STOP)
-        score = tl.where(bans_stops & ((mark & _IS_STOP) != 0), -2 * _SCORE_LIMIT, score)
-    if tl.load(integers + slot * _INTEGERS + _IS_CONSTRAINED) != 0:
-        words = tl.load(masks + slot * ((VOCABULARY + 31) // 32) + tokens // 32, inside, 0)
-        score = tl.where(((words >> (tokens % 32)) & 1) != 0, score, -_INFINITY)
-    tl.store(scores + row * VOCABULARY + tokens, score, inside)
-    block_max = tl.max(tl.where(inside, tl.where(finite, score, _INFINITY), -_INFINITY))
+    logit = tl.load(logits + row * VOCAB + tokens, inside, 0.0)
+    finite = tl.abs(logit) < _INFINITY
+    if tl.load(ints + slot * _INTS + _PENALISED) != 0:
+        own_flags = tl.load(flags + slot * VOCAB + tokens, inside, 0)
+        counts = own_flags // _COUNT_UNIT
+        logit += tl.load(bias + slot * VOCAB + tokens, inside, 0.0)
+        repetition = tl.load(floats + slot * _FLOATS + _REPETITION)
+        damped = tl.where(logit > 0, logit / repetition, logit * repetition)
+        logit = tl.where((own_flags | _IS_STOP) != _IS_STOP, damped, logit)
+        logit -= tl.load(floats + slot * _FLOATS + _FREQUENCY) * counts
+        logit -= tl.where(counts > 0, tl.load(floats + slot * _FLOATS + _PRESENCE), 0.0)
+        logit = tl.minimum(tl.maximum(logit, -_LOGIT_LIMIT), _LOGIT_LIMIT)
+        bans_stops = tl.load(positions + row) + 1 < tl.load(ints + slot * _INTS + _FIRST_STOP)
+        logit = tl.where(bans_stops & ((own_flags & _IS_STOP) != 0), -2 * _LOGIT_LIMIT, logit)
+    if tl.load(ints + slot * _INTS + _IS_CONSTRAINED) != 0:
+        words = tl.load(masks + slot * ((VOCAB + 31) // 32) + tokens // 32, inside, 0)
+        logit = tl.where(((words >> (tokens % 32)) & 1) != 0, logit, -_INFINITY)
+    tl.store(processed + row * VOCAB + tokens, logit, inside)
+    block_max = tl.max(tl.where(inside, tl.where(finite, logit, _INFINITY), -_INFINITY))
     tl.store(maxima + row * tl.num_programs(1) + block, block_max)
 
 
 @triton.jit
-def _least_gap_reaching(target, values, count, best, temperature, BY_MASS: tl.constexpr, BLOCK: tl.constexpr):
-    """Radix select: the smallest gap below `best` within which `values` reach the target count or mass.
+def _radix_select(target, values, count, best, temperature, BY_MASS: tl.constexpr, BLOCK: tl.constexpr):
+    """Radix select: the smallest distance below the max logit `best` within which `values` reach the target count or mass.
 
-    Gaps are not negative, so their bits sort as integers. Each round decides four bits.
+    Distances are not negative, so their bits sort as integers. Each pass decides four bits.
     """
     digits = tl.arange(0, 16).to(tl.uint32)
     found = tl.zeros([], tl.uint32)
@@ -71,59 +69,61 @@ def _least_gap_reaching(target, values, count, best, temperature, BY_MASS: tl.co
         reached = tl.zeros([16], tl.float32)
         for base in range(0, count, BLOCK):
             index = base + tl.arange(0, BLOCK)
-            gaps = best - tl.load(values + index, index < count, -_INFINITY)
-            worth = tl.exp(-gaps / temperature) if BY_MASS else tl.where(index < count, 1.0, 0.0)
-            reached += tl.sum(tl.where(gaps.to(tl.uint32, bitcast=True)[None, :] <= pivots[:, None], worth, 0.0), 1)
+            below_max = best - tl.load(values + index, index < count, -_INFINITY)
+            worth = tl.exp(-below_max / temperature) if BY_MASS else tl.where(index < count, 1.0, 0.0)
+            reached += tl.sum(
+                tl.where(below_max.to(tl.uint32, bitcast=True)[None, :] <= pivots[:, None], worth, 0.0), 1
+            )
         found += tl.minimum(tl.sum((reached < target).to(tl.int32)), 15).to(tl.uint32) << shift
     return tl.minimum(found, 0x7F800000).to(tl.float32, bitcast=True)  # Never reached: infinity.
 
 
 @triton.jit
 def _truncate(
-    scores, maxima, slots, reals, integers, shortlists, bounds,
-    VOCABULARY: tl.constexpr, BLOCKS: tl.constexpr, PDL: tl.constexpr,
+    processed, maxima, slots, floats, ints, shortlists, bounds,
+    VOCAB: tl.constexpr, BLOCKS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Finds each row's best score, and the widest gap below it that top-k, top-p and min-p allow."""
+    """Finds each row's max logit, and the cutoff below it that top-k, top-p and min-p set."""
     row = tl.program_id(0).to(tl.int64)
-    scores, shortlist, maxima = scores + row * VOCABULARY, shortlists + row * VOCABULARY, maxima + row * BLOCKS
+    processed, shortlist, maxima = processed + row * VOCAB, shortlists + row * VOCAB, maxima + row * BLOCKS
     blocks = tl.arange(0, triton.next_power_of_2(BLOCKS))
     pdl_sync(PDL)
     slot = tl.load(slots + row)
     best = tl.max(tl.load(maxima + blocks, blocks < BLOCKS, -_INFINITY))
-    temperature = tl.load(reals + slot * _REALS + _TEMPERATURE)
-    top_p, top_k = tl.load(reals + slot * _REALS + _TOP_P), tl.load(integers + slot * _INTEGERS + _TOP_K)
-    widest = _INFINITY
+    temperature = tl.load(floats + slot * _FLOATS + _TEMPERATURE)
+    top_p, top_k = tl.load(floats + slot * _FLOATS + _TOP_P), tl.load(ints + slot * _INTS + _TOP_K)
+    cutoff = _INFINITY
     if (temperature > 0) & (best < _INFINITY) & ((top_k > 0) | (top_p < 1)):
         # The search is slow, so first shortlist by a bound: the k-th largest block maximum, or a probability so small
         # that the whole vocabulary at it would not add up to 1 - top_p.
         if top_k > 0:
-            widest = _least_gap_reaching(top_k, maxima, BLOCKS, best, temperature, False, blocks.shape[0])
+            cutoff = _radix_select(top_k, maxima, BLOCKS, best, temperature, False, blocks.shape[0])
         else:
-            widest = temperature * tl.log(VOCABULARY / (1 - top_p))
+            cutoff = temperature * tl.log(VOCAB / (1 - top_p))
         count, mass = 0, 0.0
-        for base in range(0, VOCABULARY, 8192):
+        for base in range(0, VOCAB, 8192):
             tokens = base + tl.arange(0, 8192)
-            score = tl.load(scores + tokens, tokens < VOCABULARY, -_INFINITY)
-            kept = ((best - score <= widest) & (tokens < VOCABULARY)).to(tl.int32)
-            tl.store(shortlist + count + tl.cumsum(kept, 0) - 1, score, kept != 0)
+            logit = tl.load(processed + tokens, tokens < VOCAB, -_INFINITY)
+            kept = ((best - logit <= cutoff) & (tokens < VOCAB)).to(tl.int32)
+            tl.store(shortlist + count + tl.cumsum(kept, 0) - 1, logit, kept != 0)
             count += tl.sum(kept)
-            mass += tl.sum(tl.exp((score - best) / temperature))
+            mass += tl.sum(tl.exp((logit - best) / temperature))
         tl.debug_barrier()
         if top_k > 0:
-            widest = _least_gap_reaching(top_k, shortlist, count, best, temperature, False, 1024)
+            cutoff = _radix_select(top_k, shortlist, count, best, temperature, False, 1024)
             mass = 0.0
             for base in range(0, count, 1024):
                 index = base + tl.arange(0, 1024)
-                gaps = best - tl.load(shortlist + index, index < count, -_INFINITY)
-                mass += tl.sum(tl.where(gaps <= widest, tl.exp(-gaps / temperature), 0.0))
+                below_max = best - tl.load(shortlist + index, index < count, -_INFINITY)
+                mass += tl.sum(tl.where(below_max <= cutoff, tl.exp(-below_max / temperature), 0.0))
         if top_p < 1:
-            nucleus = _least_gap_reaching(top_p * mass, shortlist, count, best, temperature, True, 1024)
-            widest = tl.minimum(widest, nucleus)
-    min_p = tl.load(reals + slot * _REALS + _MIN_P)
+            nucleus = _radix_select(top_p * mass, shortlist, count, best, temperature, True, 1024)
+            cutoff = tl.minimum(cutoff, nucleus)
+    min_p = tl.load(floats + slot * _FLOATS + _MIN_P)
     if min_p > 0:
-        widest = tl.minimum(widest, -tl.log(min_p) * temperature)
+        cutoff = tl.minimum(cutoff, -tl.log(min_p) * temperature)
     tl.store(bounds + row * 2, best)
-    tl.store(bounds + row * 2 + 1, widest)
+    tl.store(bounds + row * 2 + 1, cutoff)
 
 
 @triton.jit
@@ -145,20 +145,20 @@ def _gumbel(tokens, position, key_low, key_high):
 
 @triton.jit
 def _draw_blocks(
-    scores, bounds, slots, positions, reals, integers, draws, winners,
-    VOCABULARY: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    processed, bounds, slots, positions, floats, ints, draws, winners,
+    VOCAB: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
     tokens = block * BLOCK + tl.arange(0, BLOCK)
     pdl_sync(PDL)
     slot = tl.load(slots + row)
-    gaps = tl.load(bounds + row * 2) - tl.load(scores + row * VOCABULARY + tokens, tokens < VOCABULARY, -_INFINITY)
-    temperature = tl.load(reals + slot * _REALS + _TEMPERATURE)
-    draw = -gaps
+    below_max = tl.load(bounds + row * 2) - tl.load(processed + row * VOCAB + tokens, tokens < VOCAB, -_INFINITY)
+    temperature = tl.load(floats + slot * _FLOATS + _TEMPERATURE)
+    draw = -below_max
     if temperature > 0:
-        keys = integers + slot * _INTEGERS
+        keys = ints + slot * _INTS
         noise = _gumbel(tokens, tl.load(positions + row) + 1, tl.load(keys + _KEY_LOW), tl.load(keys + _KEY_HIGH))
-        draw = tl.where(gaps <= tl.load(bounds + row * 2 + 1), noise - gaps / temperature, -_INFINITY)
+        draw = tl.where(below_max <= tl.load(bounds + row * 2 + 1), noise - below_max / temperature, -_INFINITY)
     value, index = tl.max(draw, 0, return_indices=True)
     tl.store(draws + row * tl.num_programs(1) + block, value)
     tl.store(winners + row * tl.num_programs(1) + block, block * BLOCK + index)
@@ -166,8 +166,8 @@ def _draw_blocks(
 
 @triton.jit
 def _commit(
-    draws, winners, bounds, slots, positions, integers, marks, next_input, out,
-    VOCABULARY: tl.constexpr, BLOCKS: tl.constexpr, PDL: tl.constexpr,
+    draws, winners, bounds, slots, positions, ints, flags, next_input, out,
+    VOCAB: tl.constexpr, BLOCKS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0)
     blocks = tl.arange(0, triton.next_power_of_2(BLOCKS))
@@ -179,30 +179,30 @@ def _commit(
     tl.store(out + row, tl.where(finite, token, _NOT_FINITE))
     tl.store(next_input + slot * 2, token)
     tl.store(next_input + slot * 2 + 1, tl.load(positions + row) + 1)
-    if finite & (tl.load(integers + slot * _INTEGERS + _IS_ADJUSTED) != 0):
-        tl.atomic_add(marks + slot * VOCABULARY + token, _ONE_USE, sem="relaxed")
+    if finite & (tl.load(ints + slot * _INTS + _PENALISED) != 0):
+        tl.atomic_add(flags + slot * VOCAB + token, _COUNT_UNIT, sem="relaxed")
 
 
 class TritonSample(SampleOp):
     graph_safe = True
 
     def __call__(self, logits: Tensor, slots: Tensor, positions: Tensor, tables: SamplingTables, out: Tensor) -> None:
-        rows, blocks, launch = len(logits), triton.cdiv(self.vocabulary, _BLOCK), pdl_args(self.device)
-        reals, integers, marks, bias, masks, next_input = tables
-        scores, shortlists = torch.empty_like(logits), torch.empty_like(logits)
+        rows, blocks, launch = len(logits), triton.cdiv(self.vocab_size, _BLOCK), pdl_args(self.device)
+        floats, ints, flags, bias, masks, next_input = tables
+        processed, shortlists = torch.empty_like(logits), torch.empty_like(logits)
         maxima, draws, bounds = (logits.new_empty(rows, dim) for dim in (blocks, blocks, 2))
         winners = slots.new_empty(rows, blocks)
-        _score[(rows, blocks)](
-            logits, slots, positions, reals, integers, marks, bias, masks, scores, maxima, self.vocabulary, _BLOCK,
+        _process_logits[(rows, blocks)](
+            logits, slots, positions, floats, ints, flags, bias, masks, processed, maxima, self.vocab_size, _BLOCK,
             **launch,
         )  # fmt: skip
         _truncate[(rows,)](
-            scores, maxima, slots, reals, integers, shortlists, bounds, self.vocabulary, blocks, num_warps=16, **launch
+            processed, maxima, slots, floats, ints, shortlists, bounds, self.vocab_size, blocks, num_warps=16, **launch
         )
         _draw_blocks[(rows, blocks)](
-            scores, bounds, slots, positions, reals, integers, draws, winners, self.vocabulary, _BLOCK, **launch
+            processed, bounds, slots, positions, floats, ints, draws, winners, self.vocab_size, _BLOCK, **launch
         )
         _commit[(rows,)](
-            draws, winners, bounds, slots, positions, integers, marks, next_input, out, self.vocabulary, blocks,
+            draws, winners, bounds, slots, positions, ints, flags, next_input, out, self.vocab_size, blocks,
             num_warps=1, **launch,
         )  # fmt: skip

@@ -8,7 +8,7 @@ from trunkline.worker.checkpoints.weights import Shard
 from trunkline.worker.kernels.ops.mla import MlaOp
 from trunkline.worker.kernels.ops.mla_inputs import Compress, GroupedLinear
 from trunkline.worker.kernels.ops.packed_entries import EntryType
-from trunkline.worker.layers.attention.indexer import Indexer, NormAndRope, PagedCache, entry_type, step_plan
+from trunkline.worker.layers.attention.indexer import Indexer, NormAndRope, PagedCache, attention_metadata, entry_type
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.linear import Linear, RowParallelLinear, load_matrix
@@ -23,7 +23,7 @@ class CompressedAttention:
     def __init__(self, builder: Builder, spec: CompressedSpec, name: str) -> None:
         rank, dim, rotated, group_rank = spec.q_rank, spec.head_dim, spec.rope.dim, spec.output_rank
         cos_sin, eps = rope_table(builder, spec.rope), builder.spec.norm_eps
-        groups = builder.sharding.dense(spec.output_groups, "groups of attention heads")
+        groups = builder.sharding.tp_shard(spec.output_groups, "groups of attention heads")
         heads = groups.times(spec.heads // spec.output_groups)
 
         self._latent_dims = [rank, dim]
@@ -81,7 +81,7 @@ class CompressedAttention:
         heads, dim = self._attend.heads, self._attend.dim
         if self._indexer:
             chosen = self._indexer(queries[:, heads * dim :], head_weights, batch)
-        query, plan = queries[:, : heads * dim].unflatten(1, (heads, dim)), step_plan(self._attend, batch)
+        query, plan = queries[:, : heads * dim].unflatten(1, (heads, dim)), attention_metadata(self._attend, batch)
         attended = self._attend(query, self._window(batch), history, chosen, self._sinks, plan, self._cos_sin)
         grouped = attended.view(len(x), self._output_down.groups, -1)
         return self._output.partial(self._output_down(grouped, self._group_matrix).flatten(1))

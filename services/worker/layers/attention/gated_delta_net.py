@@ -34,7 +34,7 @@ class GatedDeltaNet:
         """
         key_heads, heads, key_dim, value_dim = spec.key_heads, spec.value_heads, spec.key_dim, spec.value_dim
         taps, ssm_dtype = spec.conv_kernel, getattr(torch, builder.limits.mamba_ssm_dtype or spec.ssm_dtype)
-        groups, members = builder.sharding.dense(key_heads, "linear key heads"), heads // key_heads
+        groups, members = builder.sharding.tp_shard(key_heads, "linear key heads"), heads // key_heads
         q = k = key_dim
         v = z = members * value_dim
         qkv = _flat(groups, q, k, v)
@@ -71,7 +71,7 @@ class GatedDeltaNet:
     def __call__(self, x: Tensor, batch: Batch) -> Partial:
         self._project_ba(x, self._ba[: len(x)])  # First, so that the large weight is prefetched meanwhile.
         self._project_qkvz(x, self._qkvz[: len(x)])
-        batch.per_sequence(self._attend)
+        batch.run_eagerly(self._attend)
         return self._output.partial(self._attended[: len(x)])
 
     def _attend(self, batch: Batch) -> None:

@@ -24,7 +24,7 @@ class GroupedQueryAttention:
 
     def __init__(self, builder: Builder, spec: GqaSpec, name: str) -> None:
         weights, limits, dim, offset = builder.weights, builder.limits, spec.head_dim, builder.spec.norm_offset
-        heads = builder.sharding.dense(spec.heads, "attention heads")
+        heads = builder.sharding.tp_shard(spec.heads, "attention heads")
         kv_heads = builder.sharding.kv_heads(spec.kv_heads)
         queries, keys = heads.times((1 + spec.gated) * dim), kv_heads.times(dim)
         modules = [(f"{name}.q_proj", queries), (f"{name}.k_proj", keys), (f"{name}.v_proj", keys)]
@@ -73,7 +73,7 @@ class GroupedQueryAttention:
         cache, query, attended = batch.state[self._cache], self._query[: len(x)], self._attended[: len(x)]
         rows, qkv = batch.rows(cache), self._qkv(x)
         self._rope_store(qkv, self._norms, self._cos_sin, batch.positions, rows, cache.pages, self._scales, query)
-        batch.per_sequence(self._attend)
+        batch.run_eagerly(self._attend)
         if self._gate:
             self._gate(attended, qkv)
         return self._output.partial(attended.flatten(1))

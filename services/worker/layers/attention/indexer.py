@@ -35,7 +35,7 @@ class PagedCache:
         return PagedEntries(batch.state[self._name].pages, batch.state[self._name].page_table, self._packing)
 
 
-def step_plan(op: MlaOp | IndexerTopKOp, batch: Batch) -> Any:
+def attention_metadata(op: MlaOp | IndexerTopKOp, batch: Batch) -> Any:
     return batch.once(op, lambda: op.plan(batch.slots, batch.positions))
 
 
@@ -60,7 +60,7 @@ class Indexer:
         self.heads, self.dim = spec.heads, spec.head_dim
         self.top_k, self.key_type = spec.top_k, entry_type(builder, self.dim)
         self._number = builder.declare_capture(INDEXER_TOPK, self.top_k)
-        # Stored modules with their rows, which the owner may fuse into its own GEMMs. The published scores also have
+        # Weight prefixes and their shards, which the layer may fuse into its own GEMMs. The published scores also have
         # a constant factor, which cannot change their order.
         self.query_rows = f"{name}.wq_b", Shard.whole(self.heads * self.dim)
         self.head_weight_rows = f"{name}.weights_proj", Shard.whole(self.heads)
@@ -75,6 +75,6 @@ class Indexer:
         )
 
     def select(self, query: Tensor, head_weights: Tensor, keys: PagedEntries, batch: Batch) -> Tensor:
-        chosen = self._select(query, head_weights, keys, step_plan(self._select, batch))
+        chosen = self._select(query, head_weights, keys, attention_metadata(self._select, batch))
         batch.capture(INDEXER_TOPK, self._number, chosen)
         return chosen

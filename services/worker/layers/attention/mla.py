@@ -10,7 +10,7 @@ from trunkline.common.models.specs import MlaSpec
 from trunkline.worker.checkpoints.weights import Dummy, Shard
 from trunkline.worker.kernels.ops.mla import MlaOp
 from trunkline.worker.kernels.ops.mla_inputs import GroupedLinear, IndexRope
-from trunkline.worker.layers.attention.indexer import Indexer, NormAndRope, PagedCache, entry_type, step_plan
+from trunkline.worker.layers.attention.indexer import Indexer, NormAndRope, PagedCache, attention_metadata, entry_type
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.linear import Linear, RowParallelLinear, load_matrix
@@ -25,7 +25,7 @@ class MultiHeadLatentAttention:
 
     def __init__(self, builder: Builder, spec: MlaSpec, name: str) -> None:
         q_rank, rank, nope, rotated, value = spec.q_rank, spec.kv_rank, spec.nope_dim, spec.rope.dim, spec.value_dim
-        heads, dim = builder.sharding.dense(spec.heads, "attention heads"), rank + rotated
+        heads, dim = builder.sharding.tp_shard(spec.heads, "attention heads"), rank + rotated
         cos_sin, eps = rope_table(builder, spec.rope), builder.spec.norm_eps
 
         self._latent_dims, self._query_dims = [q_rank, dim], [nope, rotated]
@@ -68,7 +68,7 @@ class MultiHeadLatentAttention:
         nope, rotated = heads.split(self._query_dims, dim=2)
         query = torch.cat([self._to_latent(nope, self._kv_up), rotated], dim=2)
         chosen = self._indexer(x, latent, batch) if self._indexer else None
-        attended = self._attend(query, None, cache, chosen, None, step_plan(self._attend, batch))
+        attended = self._attend(query, None, cache, chosen, None, attention_metadata(self._attend, batch))
         return self._output.partial(self._to_value(attended, self._kv_up).flatten(1))
 
 

@@ -9,8 +9,8 @@ from trunkline.worker.scheduling.messages import PoolCounts, PrefixChanges
 from trunkline.worker.scheduling.sequence import Sequence
 from trunkline.worker.step import StepPlan
 
-# Recurrent state is snapshotted only between steps, so speculation ends a step about once in this many tokens.
-_TOKENS_BETWEEN_STOPS = 128
+# Recurrent state is snapshotted only between steps, so speculative steps end at multiples of about this.
+_SNAPSHOT_INTERVAL = 128
 
 
 class KVCacheManager:
@@ -20,11 +20,13 @@ class KVCacheManager:
         self._reuse_prefixes = reuse_prefixes
         self._managers = [make_pool_manager(index, pool, layout.page_sizes) for index, pool in enumerate(layout.pools)]
         self._cuts_chunks = reuse_prefixes and any(manager.cuts_chunks for manager in self._managers)
-        self._stop_interval = math.ceil(_TOKENS_BETWEEN_STOPS / layout.page_sizes.block) * layout.page_sizes.block
+        self._snapshot_interval = (
+            math.ceil(_SNAPSHOT_INTERVAL / layout.page_sizes.alignment) * layout.page_sizes.alignment
+        )
         # The pool that keeps the fewest positions decides which prefixes are reported as cached.
-        self._sparsest = max(self._managers, key=lambda manager: manager.sparseness).pages
+        self._coarsest_pool = max(self._managers, key=lambda manager: manager.cache_granularity).pages
         if reports_prefixes:
-            self._sparsest.changed_keys = set()
+            self._coarsest_pool.changed_keys = set()
 
     def longest_hit(self, sequence: Sequence, limit: int | None = None) -> int:
         """The longest prefix, up to `limit`, for which every pool has what the sequence needs."""
@@ -59,7 +61,7 @@ class KVCacheManager:
 
     def prefix_hash(self, sequence: Sequence, end: int) -> bytes:
         self._hash(sequence)
-        return sequence.hashes[end // self.page_sizes.hashed - 1]
+        return sequence.hashes[end // self.page_sizes.hash_size - 1]
 
     def reserve(self, sequence: Sequence, end: int, running: int) -> bool:
         """Takes pages to load the prefix up to `end` into, if there is room. Those of the longest hit are shared."""
@@ -82,7 +84,7 @@ class KVCacheManager:
     def cache_loaded(self, sequence: Sequence, end: int) -> None:
         """Adds the pages from `reserve` to the prefix cache, once they are filled."""
         for manager in self._managers:
-            manager.publish(sequence, end)
+            manager.cache_pages(sequence, end)
 
     def chunk_end(self, sequence: Sequence, budget: int) -> int:
         end = min(len(sequence.tokens), sequence.num_scheduled + budget)
@@ -94,13 +96,13 @@ class KVCacheManager:
         """The position up to which its next speculative step may run."""
         if not self._cuts_chunks:
             return sequence.decode_until
-        stops = sequence.num_scheduled // self._stop_interval + 1
-        return min(sequence.decode_until, stops * self._stop_interval)
+        intervals = sequence.num_scheduled // self._snapshot_interval + 1
+        return min(sequence.decode_until, intervals * self._snapshot_interval)
 
     def awaits_verification(self, sequence: Sequence) -> bool:
-        """Whether it may be due a snapshot, depending on how many of its drafts in flight are accepted."""
-        may_be_at_stop = self._cuts_chunks and sequence.num_scheduled % self._stop_interval == 0
-        return may_be_at_stop and sequence.num_drafts_in_flight > 0
+        """Whether the sequence may be due a snapshot, depending on how many of its drafts in flight are accepted."""
+        may_be_due = self._cuts_chunks and sequence.num_scheduled % self._snapshot_interval == 0
+        return may_be_due and sequence.num_drafts_in_flight > 0
 
     def has_room(self, work: list[tuple[Sequence, int]]) -> bool:
         """Whether each of the sequences can get the pages up to the position paired with it."""
@@ -129,10 +131,10 @@ class KVCacheManager:
             manager.pages.flush()
 
     def take_prefix_changes(self) -> PrefixChanges | None:
-        if not (changed := self._sparsest.changed_keys):
+        if not (changed := self._coarsest_pool.changed_keys):
             return None
-        self._sparsest.changed_keys = set()
-        added = (changed & self._sparsest.by_key.keys()) - self._sparsest.unlisted
+        self._coarsest_pool.changed_keys = set()
+        added = (changed & self._coarsest_pool.by_key.keys()) - self._coarsest_pool.unreported
         return PrefixChanges(list(added), list(changed - added))
 
     def counts(self) -> list[PoolCounts]:
@@ -145,7 +147,7 @@ class KVCacheManager:
 
     def _hash(self, sequence: Sequence) -> None:
         """Hashes the pages of known tokens. With prefix caching off there are no hashes, so nothing is cached."""
-        hashes, size = sequence.hashes, self.page_sizes.hashed
+        hashes, size = sequence.hashes, self.page_sizes.hash_size
         start = len(hashes) * size
         if self._reuse_prefixes and not sequence.skips_prefix_cache and start + size <= len(sequence.tokens):
             previous = hashes[-1] if hashes else root_hash(sequence.request.cache_salt)

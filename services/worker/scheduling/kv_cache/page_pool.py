@@ -8,7 +8,7 @@ from trunkline.worker.state import Pool
 
 
 class PagePool:
-    """A page is in use while it has references. After that it stays cached if it was published, and is free if not."""
+    """A page is in use while it has references. After that it stays cached if it has a key, and is free if not."""
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
@@ -18,7 +18,7 @@ class PagePool:
         self._cached: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self.by_key: dict[bytes, int] = {}
         self.changed_keys: set[bytes] | None = None  # If tracked: the keys added or removed since the last report.
-        self.unlisted: set[bytes] = set()  # Keys that can be hit, but are too short-lived to report to the router.
+        self.unreported: set[bytes] = set()  # Keys that can be hit, but are too short-lived to report to the router.
         # By page. Pages past the end are unused so far, and are taken last: untouched memory on a CPU costs nothing.
         self._ref_counts = [0]
         self._key_of = [b""]
@@ -32,7 +32,7 @@ class PagePool:
         pages = [self._free.pop() for _ in range(min(count, len(self._free)))]
         for _ in range(count - len(pages) - self._never_used):
             page, _ = self._cached.popitem(last=False)
-            self._unpublish(page)
+            self._uncache(page)
             pages.append(page)
         for page in pages:
             self._ref_counts[page] = 1
@@ -44,7 +44,7 @@ class PagePool:
         return pages
 
     def acquire(self, pages: Iterable[int]) -> None:
-        """Adds a reference to each of these published pages."""
+        """Adds a reference to each of these pages of the prefix cache."""
         for page in pages:
             if not self._ref_counts[page]:
                 del self._cached[page]
@@ -63,7 +63,7 @@ class PagePool:
             else:
                 self._free.append(page)
 
-    def publish(self, keys: Iterable[bytes], pages: Iterable[int]) -> None:
+    def cache_pages(self, keys: Iterable[bytes], pages: Iterable[int]) -> None:
         """Adds pages in use to the prefix cache. Of two pages with the same key, one that is in use is kept."""
         for key, page in zip(keys, pages, strict=False):
             if key in self.by_key and not self.evict(key):
@@ -72,9 +72,9 @@ class PagePool:
             self._key_of[page] = key
             self._note_change(key)
 
-    def set_listed(self, key: bytes, is_listed: bool) -> None:
-        if key in self.by_key and is_listed == (key in self.unlisted):
-            self.unlisted ^= {key}
+    def set_reported(self, key: bytes, is_reported: bool) -> None:
+        if key in self.by_key and is_reported == (key in self.unreported):
+            self.unreported ^= {key}
             self._note_change(key)
 
     def evict(self, key: bytes) -> bool:
@@ -83,14 +83,14 @@ class PagePool:
         if page is None or self._ref_counts[page]:
             return False
         del self._cached[page]
-        self._unpublish(page)
+        self._uncache(page)
         self._free.append(page)
         return True
 
     def flush(self) -> None:
         """Empties the prefix cache. Pages in use stay with their sequences."""
         for page in list(self.by_key.values()):
-            self._unpublish(page)
+            self._uncache(page)
         self._free = sorted([*self._free, *self._cached], reverse=True)
         self._cached.clear()
 
@@ -102,8 +102,8 @@ class PagePool:
     def _never_used(self) -> int:
         return self._pool.pages - len(self._ref_counts)
 
-    def _unpublish(self, page: int) -> None:
-        self.set_listed(self._key_of[page], True)
+    def _uncache(self, page: int) -> None:
+        self.set_reported(self._key_of[page], True)
         del self.by_key[self._key_of[page]]
         self._note_change(self._key_of[page])
         self._key_of[page] = b""

@@ -10,7 +10,7 @@ from trunkline.worker.step import PageCopy, PageWrite, StepPlan
 
 # A sequence is admitted only if each running one could decode this far. Otherwise it would soon be preempted.
 HEADROOM_TOKENS = 16
-# Snapshots take a share of a step that grows with its batch. Beyond this batch, they are renewed less often.
+# The cost of copying state grows with the batch. Beyond this batch size, snapshots are taken less often.
 _BUSY_SEQUENCES, _BUSY_SNAPSHOT_TOKENS = 16, 128
 
 
@@ -20,17 +20,17 @@ def pages_for(tokens: int, page_tokens: int) -> int:
 
 @dataclass(frozen=True)
 class PageSizes:
-    hashed: int  # Tokens per hash. Every pool's page is a multiple of it.
-    block: int  # A prefix hit is a multiple of this, where a page ends in every pool.
+    hash_size: int  # Tokens per hash. Every pool's page is a multiple of it.
+    alignment: int  # The LCM of the pools' page sizes. A prefix hit is a multiple of it.
 
     def align(self, position: int) -> int:
-        return position - position % self.block
+        return position - position % self.alignment
 
 
 class PoolManager(ABC):
     headroom = 0  # Pages to leave available for each running sequence.
-    cuts_chunks = False  # It can cache a position only between steps, so chunks must end there.
-    sparseness = 0  # The higher, the fewer positions it keeps for reuse.
+    cuts_chunks = False  # The pool can cache a position only between steps, so chunks must end there.
+    cache_granularity = 0  # The higher, the fewer prefixes the pool can cache.
 
     def __init__(self, index: int, pool: Pool, page_sizes: PageSizes) -> None:
         self.index = index
@@ -44,10 +44,10 @@ class PoolManager(ABC):
 
     @abstractmethod
     def reserve(self, hashes: list[bytes], hit: int, end: int, spare: int) -> PageTable | None:
-        """Takes the pages of a hit at `end`, empty past `hit`. None if fewer than `spare` pages would be left."""
+        """Shares cached pages up to `hit`, and allocates more up to `end`. None if under `spare` would be left."""
 
     @abstractmethod
-    def publish(self, sequence: Sequence, position: int) -> None:
+    def cache_pages(self, sequence: Sequence, position: int) -> None:
         """Adds the pages that a hit at `position` needs to the prefix cache."""
 
     @abstractmethod
@@ -67,7 +67,7 @@ class PoolManager(ABC):
 
 
 class PagedManager(PoolManager):
-    """KV cache entries by position. A page is published as soon as the step that fills it is planned, so sequences with
+    """KV cache by token position. A page is cached as soon as the step that fills it is planned, so sequences with
     a common prefix compute it once even when they arrive together."""
 
     def __init__(self, index: int, pool: Pool, page_sizes: PageSizes) -> None:
@@ -86,7 +86,7 @@ class PagedManager(PoolManager):
         if (count := end // self.page_tokens - first_empty) + spare > self.pages.available:
             self.pages.release(shared)
             return None
-        return PageTable(shared + self.pages.allocate(count), first=first, written=first, published=first_empty)
+        return PageTable(shared + self.pages.allocate(count), first=first, written=first, num_cached=first_empty)
 
     def pages_needed(self, sequence: Sequence, end: int) -> int:
         return max(0, pages_for(end, self.page_tokens) - sequence.tables[self.index].stop)
@@ -98,21 +98,21 @@ class PagedManager(PoolManager):
             plan.page_writes.append(PageWrite(self.index, sequence.slot, table.written, unwritten))
             table.written = table.stop
 
-    def publish(self, sequence: Sequence, position: int) -> None:
+    def cache_pages(self, sequence: Sequence, position: int) -> None:
         table = sequence.tables[self.index]
-        first, stop = max(self.first_page(position), table.published), position // self.page_tokens
+        first, stop = max(self.first_page(position), table.num_cached), position // self.page_tokens
         if first < stop:
             pages = table.pages[first - table.first : stop - table.first]
-            self.pages.publish(self._keys(sequence.hashes, first, stop), pages)
-            table.published = stop
+            self.pages.cache_pages(self._keys(sequence.hashes, first, stop), pages)
+            table.num_cached = stop
 
     def _keys(self, hashes: list[bytes], first: int, stop: int) -> list[bytes]:
-        stride = self.page_tokens // self.page_sizes.hashed
+        stride = self.page_tokens // self.page_sizes.hash_size
         return hashes[(first + 1) * stride - 1 : stop * stride : stride]
 
 
 class FullAttentionManager(PagedManager):
-    """Every entry is read for as long as the sequence runs."""
+    """Every token's KV is read for as long as the sequence runs."""
 
     def first_page(self, position: int) -> int:
         return 0
@@ -131,16 +131,16 @@ class FullAttentionManager(PagedManager):
 
     def grow(self, sequence: Sequence, end: int, plan: StepPlan) -> None:
         super().grow(sequence, end, plan)
-        self.publish(sequence, min(end, len(sequence.tokens)))
+        self.cache_pages(sequence, min(end, len(sequence.tokens)))
 
     def on_computed(self, sequence: Sequence) -> None:
-        self.publish(sequence, sequence.num_computed)
+        self.cache_pages(sequence, sequence.num_computed)
 
 
 class SlidingWindowManager(PagedManager):
-    """Only the latest entries are read. Older pages are freed, unless they are the window of a resume point."""
+    """Only the latest tokens are read. Older pages are freed, unless they are the window of a resume point."""
 
-    sparseness = 1
+    cache_granularity = 1
 
     def __init__(self, index: int, pool: Pool, page_sizes: PageSizes, window: int) -> None:
         super().__init__(index, pool, page_sizes)
@@ -163,10 +163,10 @@ class SlidingWindowManager(PagedManager):
         super().grow(sequence, end, plan)
         for point in sequence.resume_points:
             if sequence.num_scheduled < point <= end:
-                self.publish(sequence, point)
+                self.cache_pages(sequence, point)
 
     def on_computed(self, sequence: Sequence) -> None:
-        # It slides by whole blocks, so wherever the sequence ends, the window of its last block is still there.
+        # Pages are freed only up to an aligned position, so that its window can be cached when the sequence ends.
         table = sequence.tables[self.index]
         passed = self.first_page(self.page_sizes.align(sequence.num_computed)) - table.first
         self.pages.release(table.pages[:passed])
@@ -174,26 +174,26 @@ class SlidingWindowManager(PagedManager):
         table.first += passed
 
     def release(self, sequence: Sequence) -> None:
-        self.publish(sequence, self.page_sizes.align(sequence.num_computed))
+        self.cache_pages(sequence, self.page_sizes.align(sequence.num_computed))
         super().release(sequence)
 
 
 class RecurrentStateManager(PoolManager):
-    """One block per sequence, which every token overwrites. The prefix cache holds snapshots of it."""
+    """One page per sequence, which every token overwrites. The prefix cache holds snapshots of it."""
 
     cuts_chunks = True
-    sparseness = 2
+    cache_granularity = 2
 
     def longest_hit(self, hashes: list[bytes], limit: int) -> int:
-        positions = range(limit, 0, -self.page_sizes.block)
+        positions = range(limit, 0, -self.page_sizes.alignment)
         return next((position for position in positions if self._key(hashes, position) in self.pages.by_key), 0)
 
     def reserve(self, hashes: list[bytes], hit: int, end: int, spare: int) -> PageTable | None:
         count = int(hit < end)
         return PageTable(self.pages.allocate(count)) if count + spare <= self.pages.available else None
 
-    def publish(self, sequence: Sequence, position: int) -> None:
-        self.pages.publish([self._key(sequence.hashes, position)], sequence.tables[self.index].pages)
+    def cache_pages(self, sequence: Sequence, position: int) -> None:
+        self.pages.cache_pages([self._key(sequence.hashes, position)], sequence.tables[self.index].pages)
 
     def pages_needed(self, sequence: Sequence, end: int) -> int:
         return 0 if sequence.tables[self.index].pages else 1
@@ -208,27 +208,27 @@ class RecurrentStateManager(PoolManager):
         pass
 
     def release(self, sequence: Sequence) -> None:
-        self.pages.set_listed(sequence.tables[self.index].latest_snapshot, True)
+        self.pages.set_reported(sequence.tables[self.index].latest_snapshot, True)
         super().release(sequence)
 
     def _restore(self, sequence: Sequence, plan: StepPlan) -> None:
         hit = sequence.num_scheduled
         source = self.pages.by_key[self._key(sequence.hashes, hit)] if hit else None
         if source is not None:
-            # Moves it to the end of the LRU order. If no other page is left, it becomes the sequence's own block.
+            # Moves it to the end of the LRU order. If no other page is left, it becomes the sequence's own page.
             self.pages.acquire([source])
             self.pages.release([source])
-        [block] = sequence.tables[self.index].pages = self.pages.allocate(1)
-        plan.page_writes.append(PageWrite(self.index, sequence.slot, 0, [block]))
-        if source != block:
-            plan.page_copies.append(PageCopy(self.index, source, block))
+        [page] = sequence.tables[self.index].pages = self.pages.allocate(1)
+        plan.page_writes.append(PageWrite(self.index, sequence.slot, 0, [page]))
+        if source != page:
+            plan.page_copies.append(PageCopy(self.index, source, page))
 
     def _is_due(self, sequence: Sequence, batch: int) -> bool:
-        position, block = sequence.num_scheduled, self.page_sizes.block
-        if position % block:
+        position, alignment = sequence.num_scheduled, self.page_sizes.alignment
+        if position % alignment:
             return False
-        is_wanted = position in sequence.resume_points or position + block >= sequence.max_length - 1
-        return is_wanted or batch <= _BUSY_SEQUENCES or position % _BUSY_SNAPSHOT_TOKENS < block
+        is_wanted = position in sequence.resume_points or position + alignment >= sequence.max_length - 1
+        return is_wanted or batch <= _BUSY_SEQUENCES or position % _BUSY_SNAPSHOT_TOKENS < alignment
 
     def _snapshot(self, sequence: Sequence, plan: StepPlan) -> None:
         """Snapshots at resume points stay. Any other is kept until the next, in case the output ends before that."""
@@ -239,12 +239,12 @@ class RecurrentStateManager(PoolManager):
         table.latest_snapshot = b"" if sequence.num_scheduled in sequence.resume_points else key
         snapshot = self.pages.allocate(1)
         plan.page_copies.append(PageCopy(self.index, table.pages[0], snapshot[0]))
-        self.pages.publish([key], snapshot)
-        self.pages.set_listed(key, not table.latest_snapshot)
+        self.pages.cache_pages([key], snapshot)
+        self.pages.set_reported(key, not table.latest_snapshot)
         self.pages.release(snapshot)
 
     def _key(self, hashes: list[bytes], position: int) -> bytes:
-        return hashes[position // self.page_sizes.hashed - 1]
+        return hashes[position // self.page_sizes.hash_size - 1]
 
 
 def make_pool_manager(index: int, pool: Pool, page_sizes: PageSizes) -> PoolManager:

@@ -11,16 +11,16 @@ from trunkline.common.settings import Settings
 from trunkline.worker.scheduling.kv_cache.pool_managers import PageSizes, pages_for
 from trunkline.worker.state import PagedState, Pool, RecurrentState
 
-Entry = PagedState | RecurrentState
+LayerState = PagedState | RecurrentState
 
 MIN_TOKENS = 256
 MAX_TOKENS = 1 << 26
 # When memory is short, state that grows with sequences and state that grows with tokens share it in this ratio.
 TOKENS_PER_SEQUENCE = 2048
 # With prefix caching, a window or a snapshot is kept for the end of the prompt and for the end of the output.
-KEPT_COPIES = 2
+CACHED_STATES = 2
 # A prefix is hit only with its window or its snapshot. Those get at least this share of the prefixes' bytes.
-KEPT_COPIES_SHARE = 1 / 8
+CACHED_STATES_FRACTION = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -38,19 +38,23 @@ class CacheLayout:
         return sum(pool.pages * _page_bytes(pool) for pool in self.pools)
 
 
-def size_cache(states: list[Entry], budget: int, settings: Settings) -> CacheLayout:
+def size_cache(states: list[LayerState], budget: int, settings: Settings) -> CacheLayout:
     """The largest layout within `budget` bytes. `settings` have their defaults filled in."""
     rows = (entry.tokens_per_row for entry in states if isinstance(entry, PagedState))
     page_sizes = PageSizes(settings.page_size, math.lcm(settings.page_size, *rows))
-    if settings.max_total_tokens is not None and settings.max_total_tokens < page_sizes.block:
-        raise StartupError(f"--max-total-tokens {settings.max_total_tokens} is less than a page of {page_sizes.block}.")
+    if settings.max_total_tokens is not None and settings.max_total_tokens < page_sizes.alignment:
+        raise StartupError(
+            f"--max-total-tokens {settings.max_total_tokens} is less than a page of {page_sizes.alignment}."
+        )
     groups = _group_by_lifetime(states)
 
     def bytes_at(scale: int) -> int:
         return _layout(groups, page_sizes, scale, settings).device_bytes
 
-    least = pages_for(min(MIN_TOKENS, settings.context_length or MIN_TOKENS), page_sizes.block) * page_sizes.block
-    scales = range(least, MAX_TOKENS, page_sizes.block)
+    least = (
+        pages_for(min(MIN_TOKENS, settings.context_length or MIN_TOKENS), page_sizes.alignment) * page_sizes.alignment
+    )
+    scales = range(least, MAX_TOKENS, page_sizes.alignment)
     fitting = bisect_right(scales, budget, key=bytes_at)
     if not fitting:
         raise StartupError(
@@ -60,8 +64,8 @@ def size_cache(states: list[Entry], budget: int, settings: Settings) -> CacheLay
     return _layout(groups, page_sizes, scales[fitting - 1], settings)
 
 
-def _group_by_lifetime(states: list[Entry]) -> dict[str, list[Entry]]:
-    groups: dict[str, list[Entry]] = {"full": []}
+def _group_by_lifetime(states: list[LayerState]) -> dict[str, list[LayerState]]:
+    groups: dict[str, list[LayerState]] = {"full": []}
     for entry in states:
         if isinstance(entry, RecurrentState):
             name = "recurrent"
@@ -71,7 +75,7 @@ def _group_by_lifetime(states: list[Entry]) -> dict[str, list[Entry]]:
     return {name: entries for name, entries in groups.items() if entries}
 
 
-def _layout(groups: dict[str, list[Entry]], page_sizes: PageSizes, scale: int, settings: Settings) -> CacheLayout:
+def _layout(groups: dict[str, list[LayerState]], page_sizes: PageSizes, scale: int, settings: Settings) -> CacheLayout:
     """The pools for `scale` tokens and their share of sequences, each within its flag's cap."""
     assert settings.context_length and settings.max_running_requests and settings.chunked_prefill_size
     tokens = page_sizes.align(min(scale, settings.max_total_tokens or scale))
@@ -79,25 +83,25 @@ def _layout(groups: dict[str, list[Entry]], page_sizes: PageSizes, scale: int, s
     pools: list[Pool] = []
     max_running = settings.max_running_requests
 
-    def kept_copies(copy_bytes: int) -> int:
+    def cached_states(copy_bytes: int) -> int:
         if settings.disable_radix_cache:
             return 0
         prefix_bytes = sum(pool.pages * _page_bytes(pool) for pool in pools if pool.name == "full")
-        return max(sequences * KEPT_COPIES, int(KEPT_COPIES_SHARE * prefix_bytes / copy_bytes))
+        return max(sequences * CACHED_STATES, int(CACHED_STATES_FRACTION * prefix_bytes / copy_bytes))
 
     for name, entries in groups.items():
         rows = (entry.tokens_per_row for entry in entries if isinstance(entry, PagedState))
-        pool = Pool(name, tuple(entries), 0, math.lcm(page_sizes.hashed, *rows))
+        pool = Pool(name, tuple(entries), 0, math.lcm(page_sizes.hash_size, *rows))
         pages = tokens // pool.page_tokens
         if isinstance(entries[0], RecurrentState):
-            pages = min(sequences + kept_copies(_page_bytes(pool)), settings.max_mamba_cache_size or MAX_TOKENS)
+            pages = min(sequences + cached_states(_page_bytes(pool)), settings.max_mamba_cache_size or MAX_TOKENS)
             max_running = min(max_running, pages)
         elif entries[0].window is not None:
-            # A window slides by blocks and a step late, and the two steps in flight may each hold a chunk.
-            held = pages_for(entries[0].window + page_sizes.block, pool.page_tokens) + 1
+            # Old pages are freed at aligned positions, one step late. Both steps in flight may also hold a chunk.
+            held = pages_for(entries[0].window + page_sizes.alignment, pool.page_tokens) + 1
             chunks = 2 * pages_for(settings.chunked_prefill_size, pool.page_tokens)
             kept = pages_for(entries[0].window, pool.page_tokens)
-            pages = min(sequences * held + chunks + kept_copies(kept * _page_bytes(pool)) * kept, pages)
+            pages = min(sequences * held + chunks + cached_states(kept * _page_bytes(pool)) * kept, pages)
         pools.append(replace(pool, pages=pages + 1))
     longest = min(settings.context_length, tokens)
     return CacheLayout(pools, page_sizes, tokens, longest, max_running, settings.chunked_prefill_size)

@@ -10,8 +10,8 @@ from trunkline.common.rpc.rollouts_pb2 import Revision
 
 class WeightVersion(NamedTuple):
     revision: Revision = Revision()
-    heard: Revision = Revision()  # The latest update that it took part in.
-    sent: frozenset[str] = frozenset()  # The tensors of the updates up to that one, since its base or the last gap.
+    heard: Revision = Revision()  # The latest update that the worker received, even if only in part.
+    sent: frozenset[str] = frozenset()  # Tensor names received since the last disk load or missed update.
 
     def digest_with(self, names: Iterable[str]) -> str:
         return _digest(self.sent.union(names))

@@ -18,10 +18,10 @@ from trunkline.worker.kernels.ops.sampling import (
     GOLDEN_RATIO,
     MIX_FIRST,
     MIX_SECOND,
-    Integers,
-    Reals,
+    FloatParams,
+    IntParams,
     SampleOp,
-    widest_gap,
+    logit_cutoff,
 )
 from trunkline.worker.quantization.base import Matrix
 from trunkline.worker.quantization.unquantized import PLAIN
@@ -39,11 +39,11 @@ def _library(bits: int) -> ctypes.CDLL:
     return loaded
 
 
-def _call(name: str, dtype: torch.dtype, tensors: list[Tensor | None], sizes: list[int], *reals: float) -> int:
+def _call(name: str, dtype: torch.dtype, tensors: list[Tensor | None], sizes: list[int], *floats: float) -> int:
     assert all(tensor is None or tensor.is_contiguous() for tensor in tensors)
     pointers = (ctypes.c_void_p(None if tensor is None else tensor.data_ptr()) for tensor in tensors)
     function = getattr(_library(8 * dtype.itemsize), name)
-    return function(*pointers, *map(ctypes.c_int64, sizes), *map(ctypes.c_float, reals))
+    return function(*pointers, *map(ctypes.c_int64, sizes), *map(ctypes.c_float, floats))
 
 
 def _unsupported(op: WeightedOp, *matrices: tuple[int, int]) -> str | None:
@@ -161,8 +161,8 @@ class CpuSample(SampleOp):
     def unsupported_reason(self) -> str | None:
         return _missing_compiler()
 
-    def _draw_with_noise(self, scores: Tensor, position: int, reals: Reals, settings: Integers) -> int:
-        top = float(scores.max())
-        widest = widest_gap(top - scores, reals, settings.top_k)
-        sizes = [len(scores), position, settings.key_low, settings.key_high]
-        return _call("draw", self.dtype, [scores.float().contiguous()], sizes, top, widest, reals.temperature)
+    def _draw_with_noise(self, logits: Tensor, position: int, floats: FloatParams, settings: IntParams) -> int:
+        top = float(logits.max())
+        cutoff = logit_cutoff(top - logits, floats, settings.top_k)
+        sizes = [len(logits), position, settings.key_low, settings.key_high]
+        return _call("draw", self.dtype, [logits.float().contiguous()], sizes, top, cutoff, floats.temperature)

@@ -36,7 +36,7 @@ def ops(dtype):
     heads = {"heads": 6, "kv_heads": 2, "head_dim": 48, "page_tokens": 5, **common}
     yield RopeStore(norm_eps=None, **heads)
     yield RopeStore(norm_eps=0.1, norm_offset=1.0, unrotated=36, gated=True, **heads)
-    yield SampleOp(vocabulary=1001, **common)
+    yield SampleOp(vocab_size=1001, **common)
 
 
 @pytest.mark.parametrize("op", [*ops(torch.float32), *ops(torch.bfloat16)])
