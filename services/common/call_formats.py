@@ -1,6 +1,6 @@
 """How each model writes tool calls.
 
-A format is one declaration, which shows its markup with slots. The detokenizer derives its parser from that, and the
+A format is one declaration, its markup with placeholders. The detokenizer derives its parser from that, and the
 tokenizer its grammar, its detection and the example in a tool prompt.
 """
 
@@ -54,7 +54,7 @@ class CallFormat:
     has_python_literals: bool = False  # Some templates write None, True and False.
     other_openers: tuple[str, ...] = ()  # Parsers accept these too.
     leading_space: str = ""  # Grammars allow this before the first opener.
-    signs: tuple[str, ...] = ()  # A chat template that contains all of these has this format.
+    markers: tuple[str, ...] = ()  # A chat template that contains all of these has this format.
 
     @property
     def is_json(self) -> bool:
@@ -113,24 +113,24 @@ def _dsml(calls: str, invoke: str = "invoke", parameter: str = "parameter") -> C
         parameter=f'<｜DSML｜{parameter} name="$key" string="true">$value</｜DSML｜{parameter}>\n',
         json_parameter=f'<｜DSML｜{parameter} name="$key" string="false">$value</｜DSML｜{parameter}>\n',
         leading_space="\n\n",
-        signs=(f"｜DSML｜{calls}>",),
+        markers=(f"｜DSML｜{calls}>",),
     )
 
 
 _JSON_CALL = '{"name": "$name", "arguments": $arguments}'
 _HERMES = CallFormat(
-    opener="<tool_call>\n", call=_JSON_CALL, closer="\n</tool_call>", separator="\n", signs=("<tool_call>",)
+    opener="<tool_call>\n", call=_JSON_CALL, closer="\n</tool_call>", separator="\n", markers=("<tool_call>",)
 )
 # A grammar forces this on a model that has no format of its own.
 JSON_CALLS = "json"
 
-# Detection takes the first format whose signs a template has, so the more specific ones come first.
+# Detection takes the first format whose markers a template has, so the more specific ones come first.
 CALL_FORMATS = {
     # Its calls are messages, which the detokenizer reads with those of the other channels.
     markup.HARMONY: CallFormat(
         call="<|channel|>commentary to=functions.$name <|constrain|>json<|message|>$arguments",
         grouping=Grouping.SINGLE,
-        signs=(markup.CHANNEL,),
+        markers=(markup.CHANNEL,),
     ),
     "deepseekv32": _dsml("function_calls"),
     "deepseekv4": _dsml("tool_calls"),
@@ -141,14 +141,14 @@ CALL_FORMATS = {
         closer="<｜tool▁calls▁end｜>",
         separator="\n",
         grouping=Grouping.SHARED,
-        signs=("<｜tool▁sep｜>", "```json"),
+        markers=("<｜tool▁sep｜>", "```json"),
     ),
     "deepseekv31": CallFormat(
         opener="<｜tool▁calls▁begin｜>",
         call="<｜tool▁call▁begin｜>$name<｜tool▁sep｜>$arguments<｜tool▁call▁end｜>",
         closer="<｜tool▁calls▁end｜>",
         grouping=Grouping.SHARED,
-        signs=("<｜tool▁sep｜>",),
+        markers=("<｜tool▁sep｜>",),
     ),
     "qwen3_coder": CallFormat(
         opener="<tool_call>\n",
@@ -157,7 +157,7 @@ CALL_FORMATS = {
         separator="\n",
         parameter="<parameter=$key>\n$value\n</parameter>\n",
         has_python_literals=True,
-        signs=("<function=", "<parameter="),
+        markers=("<function=", "<parameter="),
     ),
     "glm45": CallFormat(
         opener="<tool_call>",
@@ -165,14 +165,14 @@ CALL_FORMATS = {
         closer="</tool_call>",
         separator="\n",
         parameter="<arg_key>$key</arg_key>\n<arg_value>$value</arg_value>\n",
-        signs=("</arg_key>\n",),
+        markers=("</arg_key>\n",),
     ),
     "glm47": CallFormat(
         opener="<tool_call>",
         call="$name$arguments",
         closer="</tool_call>",
         parameter="<arg_key>$key</arg_key><arg_value>$value</arg_value>",
-        signs=("</arg_key>",),
+        markers=("</arg_key>",),
     ),
     "granite": CallFormat(
         opener=markup.GRANITE_CALLS,
@@ -180,7 +180,7 @@ CALL_FORMATS = {
         separator=", ",
         grouping=Grouping.LIST,
         other_openers=("<tool_call>",),
-        signs=(markup.GRANITE_CALLS,),
+        markers=(markup.GRANITE_CALLS,),
     ),
     **dict.fromkeys(("qwen", "qwen25", "hermes"), _HERMES),
     "llama3": CallFormat(
@@ -188,7 +188,7 @@ CALL_FORMATS = {
         separator="; ",
         grouping=Grouping.SHARED,
         other_openers=("<|python_tag|>",),
-        signs=("<|start_header_id|>", '"parameters": '),
+        markers=("<|start_header_id|>", '"parameters": '),
     ),
     JSON_CALLS: CallFormat(call=_JSON_CALL, separator=", ", grouping=Grouping.LIST),
 }
@@ -198,6 +198,6 @@ TOOL_CALL_PARSERS = tuple(sorted(CALL_FORMATS.keys() - {JSON_CALLS}))
 def detect_call_format(template: str) -> str:
     """The name of the format that a chat template's source shows, or an empty string."""
     for name, format in CALL_FORMATS.items():
-        if format.signs and all(sign in template for sign in format.signs):
+        if format.markers and all(marker in template for marker in format.markers):
             return name
     return ""

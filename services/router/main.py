@@ -27,7 +27,7 @@ from trunkline.router.records.redis_store import RedisRecordStore
 from trunkline.router.records.store import Budget, MemoryRecordStore, RecordStore
 from trunkline.router.requests.aborts import AbortChannel
 from trunkline.router.requests.manager import RequestManager
-from trunkline.router.requests.seeds import take_unused_series
+from trunkline.router.requests.seeds import take_rng_stream
 from trunkline.router.routing.balancer import Balancer
 from trunkline.router.routing.prefix_index import PrefixIndex
 from trunkline.router.sessions.sessions import Sessions, session_budget
@@ -79,7 +79,7 @@ async def _serve(settings: Settings, members: Iterable[str], listener: socket.so
         jobs.append(fleet.registry.follow_leases(redis, router_id))
         jobs += [index.follow(redis, fleet.workers), aborts.listen(manager.handle_notice)]
         if settings.random_seed is not None:
-            jobs.append(take_unused_series(manager.seeds, settings.random_seed, redis))
+            jobs.append(take_rng_stream(manager.seeds, settings.random_seed, redis))
 
     async def drain() -> None:
         manager.is_draining = True

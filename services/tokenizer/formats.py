@@ -10,7 +10,7 @@ from trunkline.common.markup import END_THINK, THINK, Opening
 from trunkline.common.models.families import FAMILIES
 
 # The first of these texts that a template contains decides.
-_REASONING_SIGNS = {markup.CHANNEL: markup.HARMONY, "<｜Assistant｜>": "deepseek-v3", END_THINK: "qwen3"}
+_REASONING_MARKERS = {markup.CHANNEL: markup.HARMONY, "<｜Assistant｜>": "deepseek-v3", END_THINK: "qwen3"}
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Formats:
     def choose(cls, reasoning_flag: str, calls_flag: str, directory: Path, template: str) -> "Formats":
         family = FAMILIES.get(model_type(directory))
         found = (family and family.parsers) or (
-            next((name for sign, name in _REASONING_SIGNS.items() if sign in template), ""),
+            next((name for marker, name in _REASONING_MARKERS.items() if marker in template), ""),
             detect_call_format(template),
         )
         flags = (reasoning_flag, calls_flag)

@@ -20,7 +20,7 @@ from trunkline.tokenizer.codec import Codec
 from trunkline.tokenizer.errors import UnusableInputError
 
 _LONG_REQUEST_BYTES = 64 * 1024
-_ORDINARY_INFLATION = 8  # Of a conversation, by rendering it.
+_USUAL_AMPLIFICATION = 8  # How much larger than its input a conversation may render.
 
 Request = TypeVar("Request", bound=Message)
 Reply = TypeVar("Reply", bound=Message)
@@ -28,7 +28,7 @@ Reply = TypeVar("Reply", bound=Message)
 logger = logging.getLogger(__name__)
 
 
-class _InflatingError(Exception):
+class _AmplificationError(Exception):
     pass
 
 
@@ -38,15 +38,15 @@ class TokenizerService(TokenizerServicer):
         # Separate pools, so that a short prompt never waits behind long ones or behind grammars.
         self._short_pool = ThreadPoolExecutor(2)
         self._long_pool = ThreadPoolExecutor(2)
-        self._inflating_pool = ThreadPoolExecutor(1)  # For conversations that cost far more than their size suggests.
+        self._amplified_pool = ThreadPoolExecutor(1)  # For conversations that cost far more than their size suggests.
         self._grammar_pool = ThreadPoolExecutor(32)  # They mostly wait: the checker limits how many compile at once.
 
     async def Encode(self, request: pb.EncodeRequest, context: Any) -> pb.EncodeReply:
         logger.debug("Request %r has %d bytes to encode", request.request_id, request.ByteSize())
         try:
-            return await self._run(_encode_unless_inflating, request, context)
-        except _InflatingError:
-            return await self._run(Codec.encode, request, context, self._inflating_pool)
+            return await self._run(_encode_unless_amplified, request, context)
+        except _AmplificationError:
+            return await self._run(Codec.encode, request, context, self._amplified_pool)
 
     async def Decode(self, request: pb.DecodeRequest, context: Any) -> pb.DecodeReply:
         return await self._run(Codec.decode, request, context)
@@ -80,15 +80,15 @@ class TokenizerService(TokenizerServicer):
         return reply
 
 
-def _encode_unless_inflating(codec: Codec, request: pb.EncodeRequest) -> pb.EncodeReply:
+def _encode_unless_amplified(codec: Codec, request: pb.EncodeRequest) -> pb.EncodeReply:
     """Gives up early on a conversation that would hold its thread much longer than others of its size."""
-    fraction = _ORDINARY_INFLATION * max(request.ByteSize(), _LONG_REQUEST_BYTES // 2) / limits.PROMPT_BYTES
+    fraction = _USUAL_AMPLIFICATION * max(request.ByteSize(), _LONG_REQUEST_BYTES // 2) / limits.PROMPT_BYTES
     if fraction >= 1:
         return codec.encode(request)
     try:
         return codec.encode(request, fraction)
     except limits.RenderLimitError:
-        raise _InflatingError from None
+        raise _AmplificationError from None
 
 
 def run(settings: Settings, address: str) -> None:

@@ -51,7 +51,7 @@ def both(settings):
 
 
 def main(model, parent):
-    shapes = {read.name: read.shape for read in meta_weights(CONFIGS / model).reads}
+    shapes = {read.name: read.shape for read in meta_weights(CONFIGS / model).loaders}
     with tempfile.TemporaryDirectory(dir=parent) as name:
         write_sparse(folder := Path(shutil.copytree(CONFIGS / model, name, dirs_exist_ok=True)), shapes)
         settings = Settings(model_path=name)

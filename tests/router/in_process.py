@@ -7,7 +7,7 @@ from trunkline.router.http.api.native.generate import NativeDialect
 from trunkline.router.http.body import parse_body
 from trunkline.router.requests.preprocess import Preprocessor
 from trunkline.router.requests.seeds import seed_generator
-from trunkline.router.requests.stream import Generation
+from trunkline.router.requests.stream import RequestStream
 from trunkline.router.requests.types import Model
 
 MODEL = Model(
@@ -30,4 +30,4 @@ def admit(raw_body, dialect=NativeDialect, **flags):
     settings, body = Settings(**flags), parse_body(raw_body, "")
     request, make_reply = dialect(settings).parse(body, MODEL)
     samples = asyncio.run(Preprocessor(None, request, MODEL, seed_generator(settings), settings).admit(b""))
-    return samples, make_reply(Generation(1, request, MODEL, samples, None, 1))
+    return samples, make_reply(RequestStream(1, request, MODEL, samples, None, 1))

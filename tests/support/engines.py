@@ -54,7 +54,7 @@ class Engine:
             )
             self.scheduler.submit(request)
         for step in range(1, 10_000):
-            if preempt_every and step % preempt_every == 0 and self.scheduler.make_stats().running > 1:
+            if preempt_every and step % preempt_every == 0 and self.scheduler.stats().running > 1:
                 self.scheduler._preempt(self.scheduler._victim())
             plan = self.scheduler.plan(self._executor.settings.drafts)
             if not any(plans := self._of_all_groups(plan)):

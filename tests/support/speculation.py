@@ -35,10 +35,10 @@ class Cheat:
         for each in admissions:
             self._by_slot[each.slot] = next(ids for ids in self._truths if ids[: len(each.token_ids)] == each.token_ids)
 
-    def propose(self, rounds):
-        drafts = torch.zeros_like(self._propose(rounds))
+    def propose(self, inputs):
+        drafts = torch.zeros_like(self._propose(inputs))
         for number, column in np.ndindex(*drafts.shape):
-            slot, position = (int(each[number + 1, column]) for each in rounds)
+            slot, position = (int(each[number + 1, column]) for each in inputs)
             if position:
                 drafts[number, column] = (self._by_slot[slot][position] + self.is_wrong(position)) % 259
         return drafts

@@ -22,7 +22,7 @@ from trunkline.router.http.sliced_json import json_pieces
 from trunkline.router.log.captures import filled_in, has_placeholders
 from trunkline.router.log.sample import Sample
 from trunkline.router.requests.manager import RequestManager
-from trunkline.router.requests.stream import Generation
+from trunkline.router.requests.stream import RequestStream
 from trunkline.router.requests.types import GenerationRequest, Model
 
 DONE = b"data: [DONE]\n\n"
@@ -64,7 +64,7 @@ class Reply(ABC):
         """Runs after the last token and before the reply ends, so that the client's next request finds it."""
 
 
-Parsed = tuple[GenerationRequest, Callable[[Generation], Reply]]  # The request, and what makes its reply once it runs.
+Parsed = tuple[GenerationRequest, Callable[[RequestStream], Reply]]  # The request, and the factory of its reply.
 
 
 class Dialect(ABC):
@@ -158,7 +158,7 @@ class RequestHandler:
         self._request = request
         self._send = send
         self._body: Field | None = None
-        self._streamed: Generation | None = None
+        self._streamed: RequestStream | None = None
         self._writing_since: float | None = None
         self._has_started = False
 
@@ -195,7 +195,7 @@ class RequestHandler:
             raise MalformedError(f"Content-Type must be application/json, not {show(media_type(kind))}")
         return await self._dialect.read(self._body, model, is_slow)
 
-    async def _stream(self, generation: Generation, reply: Reply) -> None:
+    async def _stream(self, generation: RequestStream, reply: Reply) -> None:
         self._streamed = generation
         await self._start(STREAM_HEADERS)
         data = bytearray()
@@ -222,7 +222,7 @@ class RequestHandler:
             data += reply.failure(failure)
         await self._write(generation, bytes(data), more_body=False)
 
-    async def _send_whole(self, generation: Generation, reply: Reply) -> None:
+    async def _send_whole(self, generation: RequestStream, reply: Reply) -> None:
         data = bytearray()
         await self._buffer(generation, data, json_pieces(reply.whole()))
         rest = bytes(data)
@@ -230,7 +230,7 @@ class RequestHandler:
             await self._start([*_JSON_HEADERS, (b"content-length", b"%d" % len(rest))])
         await self._write(generation, rest, more_body=False)
 
-    async def _buffer(self, generation: Generation, data: bytearray, pieces: Iterable[bytes]) -> None:
+    async def _buffer(self, generation: RequestStream, data: bytearray, pieces: Iterable[bytes]) -> None:
         """Adds the pieces to `data`. Whenever that is full, it is written, and other requests get a turn."""
         for piece in pieces:
             data += piece
@@ -243,7 +243,7 @@ class RequestHandler:
         self._has_started = True
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
 
-    async def _write(self, generation: Generation, data: bytes, *, more_body: bool) -> None:
+    async def _write(self, generation: RequestStream, data: bytes, *, more_body: bool) -> None:
         if not self._has_started:
             await self._start(_JSON_HEADERS)
         self._writing_since = time.monotonic()
@@ -260,7 +260,7 @@ class RequestHandler:
         self._writing_since = None
 
 
-async def _wait_for_end(generation: Generation, reply: Reply) -> None:
+async def _wait_for_end(generation: RequestStream, reply: Reply) -> None:
     while generation.unreported:
         await generation.wait_for_update()
         while sample := generation.pop_updated():

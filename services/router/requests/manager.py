@@ -20,7 +20,7 @@ from trunkline.router.requests.aborts import AbortChannel, Notice, RequestIds
 from trunkline.router.requests.preprocess import Preprocessor
 from trunkline.router.requests.queue import RequestQueue
 from trunkline.router.requests.seeds import seed_generator
-from trunkline.router.requests.stream import Generation, StreamThrottle
+from trunkline.router.requests.stream import RequestStream, StreamThrottle
 from trunkline.router.requests.types import GenerationRequest
 from trunkline.router.routing.balancer import Balancer
 from trunkline.router.routing.failover import ABORTED_BY_CLIENT, Failover, aborted
@@ -46,7 +46,7 @@ class RequestManager:
         self._failover = Failover(fleet, balancer, self.metrics, settings, self._on_sample_end)
         self._throttle = StreamThrottle()
         self._capture_budget = captures.CaptureBudget(settings.max_indexer_topk_mib)
-        self._generations: dict[Generation, Turn | None] = {}
+        self._generations: dict[RequestStream, Turn | None] = {}
         self._samples_by_id: dict[str, list[Sample]] = {}
         self._ids = RequestIds()
         self._aborted_all_at = 0.0
@@ -61,7 +61,7 @@ class RequestManager:
             raise UnavailableError(_STOPPING)
 
     @asynccontextmanager
-    async def run(self, request: GenerationRequest) -> AsyncIterator[Generation]:
+    async def run(self, request: GenerationRequest) -> AsyncIterator[RequestStream]:
         """Starts the request. Leaving the block aborts its unfinished samples."""
         self.check_running()
         model, key = self._fleet.model(), secrets.randbits(64) or 1
@@ -77,7 +77,7 @@ class RequestManager:
                     await turn.check_room(samples)
                 for role in ("worker", "detokenizer"):
                     await self._fleet.wait_for(role)
-                generation = Generation(key, request, model, samples, self._throttle, self._settings.stream_interval)
+                generation = RequestStream(key, request, model, samples, self._throttle, self._settings.stream_interval)
                 with (
                     self._capture_budget.reserved(samples, model.capture_shapes),
                     self._in_flight(generation, turn) as wanted,
@@ -113,7 +113,7 @@ class RequestManager:
             self._ids.abort_on_arrival(notice.request_id)
         return False
 
-    def fail(self, generation: Generation, error: RequestError) -> None:
+    def fail(self, generation: RequestStream, error: RequestError) -> None:
         for sample in generation.samples:
             self._failover.end(sample, error.status, error.message)
 
@@ -128,7 +128,7 @@ class RequestManager:
             each.priority > highest for each in request.prompts
         ):
             raise RequestError(f"priority must be at most {highest}, this server's --max-priority")
-        samples = 0 if request.is_probe else len(request.prompts) * request.n
+        samples = 0 if request.is_health_check else len(request.prompts) * request.n
         limits.check_total("samples (prompts times n)", samples, limits.SAMPLES)
         if samples and not self.queue.has_room(samples):
             self.metrics.count_overload()
@@ -136,7 +136,7 @@ class RequestManager:
         return samples
 
     @contextmanager
-    def _in_flight(self, generation: Generation, turn: Turn | None) -> Iterator[list[Sample]]:
+    def _in_flight(self, generation: RequestStream, turn: Turn | None) -> Iterator[list[Sample]]:
         """Yields the samples to run. Those that were aborted before now end at once."""
         if self._has_stopped:
             raise UnavailableError(_STOPPING)
@@ -165,14 +165,14 @@ class RequestManager:
             self._failover.abort(sample)
         return request_id in self._samples_by_id or self._ids.abort(request_id)
 
-    def _on_sample_end(self, sample: Sample, generation: Generation, end: SampleEnd) -> None:
+    def _on_sample_end(self, sample: Sample, generation: RequestStream, end: SampleEnd) -> None:
         if turn := self._generations[generation]:
             self._saves.add(save := asyncio.create_task(self._save_and_close(turn, sample, generation, end)))
             save.add_done_callback(self._saves.discard)
         else:
             self._close(sample, generation, end)
 
-    async def _save_and_close(self, turn: Turn, sample: Sample, generation: Generation, end: SampleEnd) -> None:
+    async def _save_and_close(self, turn: Turn, sample: Sample, generation: RequestStream, end: SampleEnd) -> None:
         """Saves first, since the client may send the next turn as soon as it sees the end."""
         try:
             if end.finish.kind != FINISH_KIND_ABORT:
@@ -182,19 +182,19 @@ class RequestManager:
         await turn.unlock()
         self._close(sample, generation, end)
 
-    def _close(self, sample: Sample, generation: Generation, end: SampleEnd) -> None:
+    def _close(self, sample: Sample, generation: RequestStream, end: SampleEnd) -> None:
         sample.close(end)
         self.queue.note_end(generation.key)
         generation.note_end(sample)
         self._count(sample, generation)
 
-    def _count(self, sample: Sample, generation: Generation) -> None:
-        if not generation.request.is_probe:
+    def _count(self, sample: Sample, generation: RequestStream) -> None:
+        if not generation.request.is_health_check:
             logger.debug("Request %r ended after %d tokens", sample.id, len(sample.output_ids))
             self.metrics.count_sample(sample)
 
 
-def _names(generation: Generation) -> dict[str, list[Sample]]:
+def _names(generation: RequestStream) -> dict[str, list[Sample]]:
     """Each id that a client may abort by: the request's, a prompt's or a sample's."""
     names: dict[str, list[Sample]] = {}
     for sample in generation.samples:

@@ -1,4 +1,4 @@
-"""The series of seeds for requests that bring none."""
+"""The RNG stream of seeds for requests that bring none."""
 
 import asyncio
 import contextlib
@@ -13,14 +13,14 @@ _RETRY_SECONDS = 0.1
 
 
 def seed_generator(settings: Settings) -> random.Random:
-    """In a fleet, it is unseeded until `take_unused_series` has reached Redis."""
+    """In a fleet, it is unseeded until `take_rng_stream` has reached Redis."""
     return random.Random(None if settings.redis_url else settings.random_seed)
 
 
-async def take_unused_series(seeds: random.Random, random_seed: int, redis: Redis) -> None:
-    """A fleet's routers share --random-seed, and restart with it. Equal series would make their samples equal.
+async def take_rng_stream(seeds: random.Random, random_seed: int, redis: Redis) -> None:
+    """A fleet's routers share --random-seed, and restart with it. Equal streams would make their samples equal.
 
-    So Redis numbers them. The first gets the series of `trunkline serve`.
+    So Redis numbers them. The first gets the stream of `trunkline serve`.
     """
     while True:
         with contextlib.suppress(*store.STORE_ERRORS):

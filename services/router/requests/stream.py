@@ -44,7 +44,7 @@ class StreamThrottle:
             self._start_round()
 
 
-class Generation:
+class RequestStream:
     def __init__(
         self,
         key: int,

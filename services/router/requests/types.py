@@ -42,13 +42,13 @@ class TokenBudget:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Decoding:
+class DecodeParams:
     """How to choose tokens, when to stop, and how to turn them into text."""
 
     budget: TokenBudget
     sampling: Sampling  # Each sample adds its budget, seed and index.
     text: TextOptions = field(default_factory=TextOptions)
-    constraints: Demands | None = None  # The grammar and the tools. Its `opening` is set after tokenizing.
+    constraints: Demands | None = None  # The grammar and the tools. `opening` is set after tokenizing.
     seed: int | None = None
     stream_interval: int | None = None
 
@@ -71,7 +71,7 @@ class LogprobRequest:
 class Prompt:
     source: str | bytes | Conversation  # A text, packed ids or messages.
     field: str  # The request field's name, for errors.
-    decoding: Decoding
+    decoding: DecodeParams
     id: str | None = None
     logprobs: LogprobRequest | None = None
     captures: Mapping[str, int] = dataclasses.field(default_factory=dict)  # First positions; -1 is the prompt's last.
@@ -109,5 +109,5 @@ class GenerationRequest:
     add_special_tokens: bool | None = None  # By default, texts get them and conversations do not.
     keep_last_tokens: int = 0  # Truncates each prompt from the left. 0 keeps all.
     session: SessionTurn | None = None
-    is_probe: bool = False  # A health check, which is neither counted nor refused for a full queue.
+    is_health_check: bool = False  # A health check, which is neither counted nor refused for a full queue.
     arrived_at: float = field(default_factory=time.monotonic)

@@ -30,7 +30,7 @@ class Balancer:
                 return self._cheapest(workers, [worker.prompt_tokens for worker in workers])
         hashes = self.index.hashes(packed_ids, cache_salt)
         worker = self._cheapest(workers, self._costs(workers, self.index.hits(hashes), length))
-        self.index.predict(worker, hashes)
+        self.index.insert_optimistic(worker, hashes)
         return worker
 
     def _costs(self, workers: list[Member], hits: dict[Member, int], length: int) -> list[float]:

@@ -13,7 +13,7 @@ from trunkline.router.fleet.members import Member
 from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.log.sample import Sample
 from trunkline.router.metrics import RouterMetrics
-from trunkline.router.requests.stream import Generation
+from trunkline.router.requests.stream import RequestStream
 from trunkline.router.routing.balancer import Balancer
 from trunkline.router.routing.lane import Attempt, Lane
 from trunkline.router.routing.prefill_pairing import choose_prefill_worker, generating_workers
@@ -42,7 +42,7 @@ class Failover:
         balancer: Balancer,
         metrics: RouterMetrics,
         settings: Settings,
-        on_end: Callable[[Sample, Generation, SampleEnd], None],
+        on_end: Callable[[Sample, RequestStream, SampleEnd], None],
     ) -> None:
         self._fleet = fleet
         self._balancer = balancer
@@ -57,7 +57,7 @@ class Failover:
         self._unassigned: dict[Attempt, str] = {}  # Waiting for a lane, with the error to report if none comes.
         self._reassigning: asyncio.Task[None] | None = None
 
-    async def start(self, samples: list[Sample], generation: Generation) -> None:
+    async def start(self, samples: list[Sample], generation: RequestStream) -> None:
         self._attempts |= {sample: Attempt(sample, generation) for sample in samples}
         async for sample in time_sliced(samples):
             if (attempt := self._attempts.get(sample)) and not self._assign(attempt):

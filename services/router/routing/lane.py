@@ -16,7 +16,7 @@ from trunkline.common.rpc.worker_pb2 import PrefillPartner
 from trunkline.router.fleet.members import Member
 from trunkline.router.log.sample import Sample
 from trunkline.router.metrics import RouterMetrics
-from trunkline.router.requests.stream import Generation
+from trunkline.router.requests.stream import RequestStream
 
 MESSAGE_BYTES = 2**20
 
@@ -28,7 +28,7 @@ class Attempt:
     """An unfinished sample, its current lane, and its failover history."""
 
     sample: Sample
-    generation: Generation
+    generation: RequestStream
     lane: "Lane | None" = None
     handle: int = 0
     is_aborted: bool = False

@@ -1,4 +1,4 @@
-"""Which worker has cached which prefix: the page hashes that workers publish, plus predictions from recent routing."""
+"""Which worker has cached which prefix: the hashes that workers publish, and optimistic ones for routed prompts."""
 
 import asyncio
 import itertools
@@ -16,9 +16,9 @@ from trunkline.common.page_hashes import page_hashes, root_hash
 from trunkline.router.fleet.members import Member
 
 _READ_SECONDS = 0.25
-_PREDICTION_SECONDS = 2  # A prediction lasts up to twice this. By then the worker has published the real hashes.
-# Predictions are kept only at these page counts, at most 12.5% apart, so a long prompt needs few of them.
-_PREDICTED_PAGES = sorted({count << shift for count in range(1, 16) for shift in range(24)})
+_OPTIMISTIC_SECONDS = 2  # An optimistic entry lasts up to twice this, until the worker publishes real hashes.
+# Optimistic entries are kept only at these page counts, at most 12.5% apart, so a long prompt needs few of them.
+_OPTIMISTIC_PAGES = sorted({count << shift for count in range(1, 16) for shift in range(24)})
 
 PromptHashes = dict[int, list[int]]  # A prompt's 64-bit page hashes, by page size.
 
@@ -37,12 +37,12 @@ class WorkerCache:
 class PrefixIndex:
     def __init__(self) -> None:
         self.caches: dict[Member, WorkerCache] = {}
-        self._by_slot: dict[int, WorkerCache] = {}
+        self._by_index: dict[int, WorkerCache] = {}
         self._page_sizes: set[int] = set()
         self._has_gaps = False
         self._holders: dict[int, int] = {}
-        self._predictions: dict[int, int] = {}
-        self._old_predictions: dict[int, int] = {}
+        self._optimistic: dict[int, int] = {}
+        self._old_optimistic: dict[int, int] = {}
         self._rotated_at = 0.0
 
     def hashes(self, packed_ids: bytes, cache_salt: str) -> PromptHashes:
@@ -50,29 +50,29 @@ class PrefixIndex:
 
     def hits(self, prompt: PromptHashes) -> dict[Member, int]:
         """The longest prefix in tokens, for each worker that has one."""
-        self._expire_predictions()
+        self._expire_optimistic()
         matches: list[tuple[int, int]] = []  # A length, and a set of workers that hold the prompt that far.
         for size, hashes in prompt.items():
             ends = self._scan(hashes) if self._has_gaps else self._bisect(hashes)
             matches += [(pages * size, holders) for holders, pages in ends if holders]
-            for pages, page_hash in _prediction_points(hashes):
-                if holders := self._predictions.get(page_hash, 0) | self._old_predictions.get(page_hash, 0):
+            for pages, page_hash in _optimistic_points(hashes):
+                if holders := self._optimistic.get(page_hash, 0) | self._old_optimistic.get(page_hash, 0):
                     matches.append((pages * size, holders))
         hits, seen = {}, 0
         for length, holders in sorted(matches, reverse=True):
             new, seen = holders & ~seen, seen | holders
             while new:
-                slot = new.bit_length() - 1
-                new ^= 1 << slot
-                if cache := self._by_slot.get(slot):
+                index = new.bit_length() - 1
+                new ^= 1 << index
+                if cache := self._by_index.get(index):
                     hits[cache.member] = length
         return hits
 
-    def predict(self, worker: Member, prompt: PromptHashes) -> None:
-        """Predicts that the worker will cache this prompt, so that prompts with the same prefix follow it at once."""
+    def insert_optimistic(self, worker: Member, prompt: PromptHashes) -> None:
+        """Assumes that the worker will cache this prompt, so that prompts with the same prefix follow it at once."""
         if cache := self.caches.get(worker):
-            for _, page_hash in _prediction_points(prompt.get(cache.page_size, [])):
-                self._predictions[page_hash] = cache.bit
+            for _, page_hash in _optimistic_points(prompt.get(cache.page_size, [])):
+                self._optimistic[page_hash] = cache.bit
 
     def cache_usage(self, worker: Member) -> float:
         cache = self.caches.get(worker)
@@ -92,16 +92,16 @@ class PrefixIndex:
         for gone in self.caches.keys() - workers:
             cache = self.caches.pop(gone)
             self._change(cache, (), set(cache.hashes))
-            del self._by_slot[cache.bit.bit_length() - 1]
-        free_slots = (slot for slot in itertools.count() if slot not in self._by_slot)
+            del self._by_index[cache.bit.bit_length() - 1]
+        free_indices = (index for index in itertools.count() if index not in self._by_index)
         for worker in workers:
             description = worker.lease.worker
             if worker not in self.caches and (page_size := description.model.page_size):
-                slot, tokens = next(free_slots), sum(engine.token_capacity for engine in description.engines)
+                index, tokens = next(free_indices), sum(engine.token_capacity for engine in description.engines)
                 pool_page_sizes = ([pool.page_tokens for pool in engine.pools] for engine in description.engines)
                 has_gaps = any(each != [page_size] for each in pool_page_sizes)
-                cache = WorkerCache(worker, 1 << slot, page_size, max(1, tokens // page_size), has_gaps)
-                self.caches[worker] = self._by_slot[slot] = cache
+                cache = WorkerCache(worker, 1 << index, page_size, max(1, tokens // page_size), has_gaps)
+                self.caches[worker] = self._by_index[index] = cache
         self._page_sizes = {cache.page_size for cache in self.caches.values()}
         self._has_gaps = any(cache.has_gaps for cache in self.caches.values())
 
@@ -136,11 +136,11 @@ class PrefixIndex:
         cache.hashes.update(added)
         cache.hashes.difference_update(removed)
 
-    def _expire_predictions(self) -> None:
-        if (age := time.monotonic() - self._rotated_at) > _PREDICTION_SECONDS:
-            self._old_predictions, self._predictions = self._predictions if age < 2 * _PREDICTION_SECONDS else {}, {}
+    def _expire_optimistic(self) -> None:
+        if (age := time.monotonic() - self._rotated_at) > _OPTIMISTIC_SECONDS:
+            self._old_optimistic, self._optimistic = self._optimistic if age < 2 * _OPTIMISTIC_SECONDS else {}, {}
             self._rotated_at = time.monotonic()
 
 
-def _prediction_points(hashes: list[int]) -> list[tuple[int, int]]:
-    return [(pages, hashes[pages - 1]) for pages in _PREDICTED_PAGES[: bisect_right(_PREDICTED_PAGES, len(hashes))]]
+def _optimistic_points(hashes: list[int]) -> list[tuple[int, int]]:
+    return [(pages, hashes[pages - 1]) for pages in _OPTIMISTIC_PAGES[: bisect_right(_OPTIMISTIC_PAGES, len(hashes))]]

@@ -85,7 +85,7 @@ class WeightSyncCoordinator:
                 raise
             return await self._commit(list(staged), revision, parent, options)
 
-    async def rename(self, options: UpdateOptions) -> None:
+    async def set_version(self, options: UpdateOptions) -> None:
         async with self._weights_lock:
             workers = await self._workers()
             parent, revision = self._fleet.rollout.weights, pb.Revision()

@@ -15,10 +15,10 @@ from trunkline.common.processes import child_command
 from trunkline.tokenizer.grammar import sandbox
 from trunkline.tokenizer.grammar.spec import Enforcement, GrammarSpec
 
-# Nearly all grammars compile within the quick limits. The others get a second trial, one at a time. So they never
-# delay an ordinary grammar for long, and all trials together stay under 768 MiB.
-_QUICK_LIMITS, _QUICK_TRIALS = sandbox.SandboxLimits(cpu_seconds=0.1, memory_bytes=128 * 2**20), 2
-_FULL_LIMITS, _FULL_TRIALS = sandbox.SandboxLimits(cpu_seconds=1, memory_bytes=512 * 2**20), 1
+# Nearly all grammars compile within the quick limits. The others get a second attempt, one at a time. So they never
+# delay an ordinary grammar for long, and all compiles together stay under 768 MiB.
+_QUICK_LIMITS, _QUICK_COMPILES = sandbox.SandboxLimits(cpu_seconds=0.1, memory_bytes=128 * 2**20), 2
+_FULL_LIMITS, _FULL_COMPILES = sandbox.SandboxLimits(cpu_seconds=1, memory_bytes=512 * 2**20), 1
 _CACHE_BYTES = 16 * 2**20
 _CACHE_ENTRY_BYTES = 1024  # For its key and its error message.
 _TOO_COMPLEX = (
@@ -35,8 +35,8 @@ class GrammarChecker:
         self._lock = threading.Lock()
         self._sandbox: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._tiers = [
-            (_QUICK_LIMITS, threading.Semaphore(_QUICK_TRIALS)),
-            (_FULL_LIMITS, threading.Semaphore(_FULL_TRIALS)),
+            (_QUICK_LIMITS, threading.Semaphore(_QUICK_COMPILES)),
+            (_FULL_LIMITS, threading.Semaphore(_FULL_COMPILES)),
         ]
         self._cache: OrderedDict[bytes, sandbox.CompileResult] = OrderedDict()  # The least recently used comes first.
         self._cached_bytes = 0
@@ -75,12 +75,12 @@ class GrammarChecker:
     def _compile(self, spec: bytes) -> sandbox.CompileResult:
         """Raises OSError, which is not cached, if the sandbox died before it read the spec."""
         for limits, slots in self._tiers:
-            with slots, self._connect() as trial:
-                trial.sendall(msgspec.json.encode((limits, msgspec.Raw(spec))))
-                trial.shutdown(socket.SHUT_WR)
-                with trial.makefile("rb") as stream:
+            with slots, self._connect() as child:
+                child.sendall(msgspec.json.encode((limits, msgspec.Raw(spec))))
+                child.shutdown(socket.SHUT_WR)
+                with child.makefile("rb") as stream:
                     reply = stream.read()
-            with contextlib.suppress(msgspec.DecodeError):  # A trial that passes a limit is killed.
+            with contextlib.suppress(msgspec.DecodeError):  # A compile that exceeds a limit is killed.
                 return msgspec.json.decode(reply, type=sandbox.CompileResult)
         return sandbox.CompileResult(error=_TOO_COMPLEX)
 

@@ -1,6 +1,6 @@
-"""The process that builds and test-compiles grammars. It forks for each trial, as compiling cannot be interrupted.
+"""The process that builds and test-compiles grammars. It forks for each one, as compiling cannot be interrupted.
 
-It receives one socket for each trial on its standard input, and ends when that closes.
+It receives one socket for each grammar on its standard input, and ends when that closes.
 """
 
 import os
@@ -66,12 +66,12 @@ def main(directory: Path) -> None:
         with socket.socket(fileno=descriptors[0]) as caller:
             if os.fork() == 0:
                 try:
-                    _run_trial(caller, compiler)
+                    _test_compile(caller, compiler)
                 finally:
                     os._exit(0)
 
 
-def _run_trial(caller: socket.socket, compiler: _Compiler) -> None:
+def _test_compile(caller: socket.socket, compiler: _Compiler) -> None:
     """Passing a limit kills the process, which the caller sees as a reply of no bytes."""
 
     def answer() -> None:

@@ -19,17 +19,17 @@ _DEVICE_BYTES = 512 << 20  # Staged parts beyond this wait in host memory.
 _INDEX_DTYPES = (torch.int16, torch.int32, torch.int64)
 _EXPERT = re.compile(r"(?<=\.experts)\.\d+")  # A layer's experts share a format, so a dry run of one covers all.
 
-Parts = dict[int, Callable[[], Tensor]]  # By the number of the read.
+Parts = dict[int, Callable[[], Tensor]]  # By the index of the shard loader.
 
 
 class Reloader:
     def __init__(self, weights: Weights, meta_weights: Weights) -> None:
-        """`meta_weights` is the same model on the meta device, for a dry run of every read."""
+        """`meta_weights` is the same model on the meta device, for a dry run of every shard loader."""
         self._weights, self._meta_weights = weights, meta_weights
         self._numbers: defaultdict[str, list[int]] = defaultdict(list)
-        for number, read in enumerate(weights.reads):
-            self._numbers[read.name].append(number)
-        self._packings = [packing for packing in weights.packings if packing.changes_form]
+        for number, loader in enumerate(weights.loaders):
+            self._numbers[loader.name].append(number)
+        self._packings = [packing for packing in weights.packings if packing.is_repacked]
         self._tried: set[tuple[str, torch.dtype]] = set()
         self._staged: Parts | None = None
         self._waiting: Parts = {}  # Committed, but waiting for the other tensors that are repacked with them.
@@ -45,25 +45,25 @@ class Reloader:
         """Returns the names that the model uses, as `stage_tensors` does."""
         self._weights.check_checkpoint(stored)
         files = functools.cache(mapped)  # Mapped now, so that the commit writes what was checked.
-        located = (stored_part(read.name, stored[read.name], read.selection) for read in self._weights.reads)
+        located = (stored_part(loader.name, stored[loader.name], loader.selection) for loader in self._weights.loaders)
         parts: Parts = {number: functools.partial(part.view, files(part.path)) for number, part in enumerate(located)}
         return self._stage(parts, stored)
 
     def stage_tensors(self, tensors: Iterable[tuple[str, Tensor]]) -> list[str]:
-        """Receives all before it refuses any, since a sender may be waiting. Only this rank's shards are kept."""
+        """Receives every tensor before refusing any, as a sender may be waiting. Only this rank's shards are kept."""
         parts: Parts = {}
         shapes, device_bytes = {}, 0
         for name, tensor in tensors:
             shapes[name] = tuple(tensor.shape)
             for number in self._numbers.get(name, ()):
-                read = self._weights.reads[number]
-                part = tensor[read.selection] if tensor.shape == read.shape else tensor
+                loader = self._weights.loaders[number]
+                part = tensor[loader.selection] if tensor.shape == loader.shape else tensor
                 device_bytes += part.nbytes
                 device = part.device if device_bytes <= _DEVICE_BYTES else "cpu"
                 parts[number] = part.to(device, copy=part.shape != tensor.shape).detach
         self._weights.check_names(shapes.keys(), ())
-        for read in map(self._weights.reads.__getitem__, parts):
-            read.check_shape(shapes[read.name])
+        for loader in map(self._weights.loaders.__getitem__, parts):
+            loader.check_shape(shapes[loader.name])
         return self._stage(parts, shapes)
 
     def commit(self) -> str:
@@ -72,13 +72,13 @@ class Reloader:
         parts, self._staged, self._waiting, awaited = self._waiting | self._staged, None, {}, ""
         with ThreadPoolExecutor(_WRITERS) as pool:
             for packing in self._packings:
-                own = {number: parts.pop(number) for number in packing.reads if number in parts}
-                if len(own) == len(packing.reads):
+                own = {number: parts.pop(number) for number in packing.loaders if number in parts}
+                if len(own) == len(packing.loaders):
                     with packing.reloading():
                         list(pool.map(self._write, own, own.values()))
                 elif own:
                     self._waiting |= own
-                    awaited = next(self._weights.reads[number].name for number in packing.reads if number not in own)
+                    awaited = next(self._weights.loaders[i].name for i in packing.loaders if i not in own)
             list(pool.map(self._write, parts, parts.values()))
         if self._weights.device.type == "cuda":
             torch.cuda.synchronize(self._weights.device)
@@ -91,15 +91,15 @@ class Reloader:
         return [name for name in names if name in self._weights.expected_names]
 
     def _dry_run(self, number: int, part: Tensor) -> None:
-        read = self._meta_weights.reads[number]
-        if (constant := self._weights.constants.get(read.name)) is not None:
+        loader = self._meta_weights.loaders[number]
+        if (constant := self._weights.constants.get(loader.name)) is not None:
             if float(part) != constant:
-                raise StartupError(f"{read.name} is {float(part)}, but it is fixed at {constant} until a restart")
+                raise StartupError(f"{loader.name} is {float(part)}, but it is fixed at {constant} until a restart")
         elif part.dtype in _INDEX_DTYPES:  # Their values are checked too.
-            read.deliver(part)
-        elif (kind := (_EXPERT.sub("", read.name), part.dtype)) not in self._tried:
-            read.deliver(part.to("meta"))
+            loader.load(part)
+        elif (kind := (_EXPERT.sub("", loader.name), part.dtype)) not in self._tried:
+            loader.load(part.to("meta"))
             self._tried.add(kind)
 
     def _write(self, number: int, fetch: Callable[[], Tensor]) -> None:
-        self._weights.reads[number].deliver(fetch().to(self._weights.device))
+        self._weights.loaders[number].load(fetch().to(self._weights.device))

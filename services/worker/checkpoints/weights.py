@@ -1,4 +1,4 @@
-"""Layers declare their weights and where each part is stored. A loader then fills them all."""
+"""Layers declare their weights and where each part is stored. `load` then fills them all."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +11,7 @@ from torch import Tensor
 from trunkline.common.errors import StartupError
 from trunkline.common.stored_tensors import StoredTensor
 from trunkline.worker.checkpoints.packing import Fields, Packing
-from trunkline.worker.checkpoints.reads import Read, StackIndex, copy_stored, deliver_from_files
+from trunkline.worker.checkpoints.shard_loaders import ShardLoader, StackIndex, copy_stored, load_from_files
 
 _DUMMY_SEED = 1234
 
@@ -68,7 +68,7 @@ class Weights:
         self.dtype = dtype
         self.device = device
         self._declared: list[tuple[Tensor, Dummy]] = []
-        self.reads: list[Read] = []  # Kept, so that other weights can be read into the same memory.
+        self.loaders: list[ShardLoader] = []  # Kept, so that updates can load into the same memory.
         self.packings: list[Packing[Any]] = []
         self.constants: dict[str, float] = {}
         self._ignored: set[str] = set()
@@ -92,13 +92,13 @@ class Weights:
         return tensor
 
     def read(
-        self, name: str, shards: tuple[Shard, ...], take: Callable[[Tensor], object], index: StackIndex | None = None
+        self, name: str, shards: tuple[Shard, ...], copy: Callable[[Tensor], object], index: StackIndex | None = None
     ) -> None:
-        """At load, calls `take` with this rank's part of a stored tensor. `shards` has an entry for each axis."""
+        """At load, calls `copy` with this rank's part of a stored tensor. `shards` has one per axis."""
         self.expect(name)
         if all(shard.size for shard in shards):
             shape, selection = tuple(shard.total for shard in shards), tuple(shard.span for shard in shards)
-            self.reads.append(Read(name, shape, selection, take, index))
+            self.loaders.append(ShardLoader(name, shape, selection, copy, index))
 
     def read_into(self, target: Tensor, name: str, *shards: Shard) -> Tensor:
         """Fills `target`, a view of a declared weight, in row-major order. By default it is the whole stored tensor."""
@@ -111,19 +111,19 @@ class Weights:
         target = self.declare(*(shard.size for shard in shards), dummy=Dummy(dummy), dtype=dtype)
         return self.read_into(target, name, *shards)
 
-    def read_constant(self, name: str, default: float, take: Callable[[float], object]) -> None:
+    def read_constant(self, name: str, default: float, copy: Callable[[float], object]) -> None:
         """A number that kernels take by value. CUDA graphs hold it, so no update may change it."""
 
         def note(stored: Tensor) -> None:
-            take(float(stored))
+            copy(float(stored))
             self.constants[name] = float(stored)
 
         self.constants[name] = default
         self.read(name, (), note)
 
-    def packed(self, first_read: int, repack: Callable[..., tuple[Fields, ...]], *loaded: Fields) -> Packing[Fields]:
-        """Passes `loaded`, which the reads from that number on fill, through a kernel's `repack` after each load."""
-        self.packings.append(packing := Packing(range(first_read, len(self.reads)), repack, loaded))
+    def packed(self, first_loader: int, repack: Callable[..., tuple[Fields, ...]], *loaded: Fields) -> Packing[Fields]:
+        """Passes `loaded`, which the loaders from that index on fill, through a kernel's `repack` after each load."""
+        self.packings.append(packing := Packing(range(first_loader, len(self.loaders)), repack, loaded))
         return packing
 
     def expect(self, name: str) -> None:
@@ -141,8 +141,8 @@ class Weights:
     def check_checkpoint(self, stored: Mapping[str, StoredTensor]) -> None:
         """Checks all names and shapes, so that a fault in the last file does not wait for the others to be read."""
         self.check_names(stored.keys(), self.expected_names)
-        for read in self.reads:
-            read.check_shape(stored[read.name].shape)
+        for loader in self.loaders:
+            loader.check_shape(stored[loader.name].shape)
 
     def check_names(self, given: Collection[str], needed: Iterable[str]) -> None:
         missing = [name for name in needed if name not in given]
@@ -161,6 +161,6 @@ class Weights:
                 dummy.fill(tensor, generator)
         else:
             with ThreadPoolExecutor(1) as pool:  # The memory saver would keep this thread's temporary buffers.
-                pool.submit(deliver_from_files, self.reads, self._stored, self.device).result()
+                pool.submit(load_from_files, self.loaders, self._stored, self.device).result()
         for packing in reversed(self.packings):
             packing.pack()

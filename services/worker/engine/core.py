@@ -57,9 +57,7 @@ class EngineCore:
 
     def describe(self) -> Ready:
         model = self.executor.rank.model
-        return Ready(
-            model.settings, model.metadata, model.kernel_choices, self._layout, self.schedulers[0].make_stats()
-        )
+        return Ready(model.settings, model.metadata, model.kernel_choices, self._layout, self.schedulers[0].stats())
 
     def add(self, request: SequenceRequest) -> None:
         """The request must have passed `checked_request`."""

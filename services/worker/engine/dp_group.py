@@ -67,4 +67,4 @@ class DpGroup:
         self._stats.count(plan, result)
 
     def report(self) -> GroupReport:
-        return GroupReport(self.scheduler.take_output(), self.scheduler.make_stats(), self._stats.totals)
+        return GroupReport(self.scheduler.take_output(), self.scheduler.stats(), self._stats.totals)

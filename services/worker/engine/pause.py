@@ -75,7 +75,7 @@ class PauseController:
 
     def _flush(self) -> bool:
         """During a pause, waiting sequences do not prevent it: they have no pages."""
-        if any(each.make_stats().running if self._is_paused else not each.idle for each in self._schedulers):
+        if any(each.stats().running if self._is_paused else not each.idle for each in self._schedulers):
             return False
         for scheduler in self._schedulers:
             scheduler.reset_prefix_cache(scheduler.weights_id)

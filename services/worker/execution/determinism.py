@@ -70,9 +70,7 @@ class DeterminismCheck:
         tokens = [result.tokens[-1] for result in results if 0 in result.sample_logprobs]
         if min(tokens) < 0:
             raise StartupError(f"{_REFUSED}: a trial sequence got logits that are not finite")
-        parts = [
-            part[0].chosen for result in results for part in (result.prompt_logprobs, result.sample_logprobs) if part
-        ]
+        parts = [part[0].chosen for each in results for part in (each.prompt_logprobs, each.sample_logprobs) if part]
         return tokens, np.concatenate(parts).view(np.int32)
 
     def _prefill(self, prompt: list[int], batched: bool) -> list[StepResult]:

@@ -90,22 +90,20 @@ class LoadedModel:
 
         # A first build on the meta device shows what is needed, so that kernels are checked while the device is empty.
         with gc_paused():  # A build makes millions of objects, and collections would take most of its time.
-            meta_weights = build(torch.device("meta"))[0].weights
-            meta_weights.verify()
-        memory.require_room_for_weights(
-            device, meta_weights.bytes, settings.mem_fraction_static, self._ranks_sharing_memory
-        )
+            meta = build(torch.device("meta"))[0].weights
+            meta.verify()
+        memory.require_room_for_weights(device, meta.bytes, settings.mem_fraction_static, self._ranks_sharing_memory)
         self._kernels.select(all_ranks_agree if rank_info.layout.tp > 1 else None)
         checked = time.monotonic()
         self.memory_saver = MemorySaver(settings.enable_memory_saver, device)
         with self.memory_saver.region(WEIGHTS), gc_paused():
             builder, self._model, sample = build(device)
             builder.weights.load()
-        self.weights, self.meta_weights = builder.weights, meta_weights  # These four are for weight updates.
+        self.weights, self.meta_weights = builder.weights, meta  # These four are for weight updates.
         self.config, self.quantization = config, quantization
         log.info(
             "Checked kernels in %.1f s, and loaded %.2f GB of weights for %s on %s in %.1f s",
-            *(checked - started, meta_weights.bytes / 1e9, settings.dtype, device, time.monotonic() - checked),
+            *(checked - started, meta.bytes / 1e9, settings.dtype, device, time.monotonic() - checked),
         )
         self._mixed_sizes = mixed_sizes(limits, rank_info.layout.all_to_all) if device.type == "cuda" else []
         graph_tokens = max([limits.decode_tokens, *self._mixed_sizes])
@@ -127,7 +125,7 @@ class LoadedModel:
             vocab_size=self._model.embed_head.size,
             eos_token_ids=tuple(sorted({*config.token_ids("eos_token_id"), *generation.token_ids("eos_token_id")})),
             sampling_defaults=sampling_defaults(generation),
-            weight_bytes=meta_weights.bytes,
+            weight_bytes=meta.bytes,
             experts=max((moe.spec.experts for moe in self._model.expert_layers), default=0),
             captures=captures,
         )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trunkline.common.captures import CaptureSpec
-from trunkline.worker.execution.sampling.logprobs import PendingLogprobs, logprobs_by_slot
+from trunkline.worker.execution.sampling.logprobs import PendingLogprobs, by_slot
 from trunkline.worker.step import DraftOutcome, StepResult
 
 
@@ -34,9 +34,7 @@ class PendingStep:
             self.ended.synchronize()
         if self.lost_peer is not None and self.lost_peer.item():
             raise RuntimeError("A rank did not come to an all-reduce in time")
-        result = StepResult(
-            self.tokens.tolist(), logprobs_by_slot(self.sample_logprobs), logprobs_by_slot(self.prompt_logprobs)
-        )
+        result = StepResult(self.tokens.tolist(), by_slot(self.sample_logprobs), by_slot(self.prompt_logprobs))
         result.captured = {name: rows.numpy() for name, rows in self.captured.items() if rows is not None}
         ran, accepted = (slice(None), slice(None)) if self.draft_outcomes is None else self._drop_rejected(result)
         if self.routes is not None:

@@ -68,7 +68,7 @@ KERNELS = [
     ("grouped_linear", "triton", "gemm.grouped.TritonGroupedLinear", GPU),
     ("compress", "triton", "mla.inputs.TritonCompress", GPU),
     ("hyper_connect", "triton", "hyper_connection.TritonHyperConnect", GPU),
-    ("scored_route", "triton", "moe.topk_grouped.TritonScoredRoute", GPU),
+    ("scored_route", "triton", "moe.topk_grouped.TritonGroupedTopK", GPU),
 ]
 OPS = list(dict.fromkeys(op for op, *_ in KERNELS))
 

@@ -31,7 +31,7 @@ def load_matrix(
     quantizable: bool = True,
     dummy_scale: float = 1.0,
 ) -> tuple[WeightFormat, Matrix]:
-    """Declares one matrix that fuses the modules, and the reads that fill it."""
+    """Declares one matrix that fuses the modules, and the shard loaders that fill it."""
     weights, ends = builder.weights, [*itertools.accumulate(rows.size for _, rows in outputs)]
     shards = [shard for shard in (inputs, *(rows for _, rows in outputs)) if shard.size < shard.total]
     edges = [*ends[:-1], *(edge for shard in shards for edge in (shard.start, shard.size))]
@@ -65,7 +65,7 @@ class Linear:
         **options: Any,
     ) -> None:
         """The modules of `outputs` are fused into one GEMM. `options` are those of `load_matrix`."""
-        first_read = len(builder.weights.reads)
+        first_loader = len(builder.weights.loaders)
         format, matrix = load_matrix(builder, inputs, outputs, **options)
         self._op = builder.op(
             dense.GemmOp,
@@ -76,12 +76,12 @@ class Linear:
             out_dtype=out_dtype or builder.dtype,
             max_tokens=max_tokens,
         )
-        self._packing = builder.weights.packed(first_read, lambda loaded: (self._op.repack(loaded),), matrix)
+        self._packing = builder.weights.packed(first_loader, lambda loaded: (self._op.repack(loaded),), matrix)
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         if out is None:
             out = x.new_empty(len(x), self._op.outputs, dtype=self._op.out_dtype)
-        self._op(x, self._packing.live[0], out)
+        self._op(x, self._packing.packed[0], out)
         return out
 
 

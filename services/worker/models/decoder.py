@@ -15,7 +15,7 @@ from trunkline.worker.layers.embedding import EmbeddingAndHead
 from trunkline.worker.layers.join import Join
 from trunkline.worker.layers.linear import Mlp
 from trunkline.worker.layers.moe.layer import MixtureOfExperts
-from trunkline.worker.layers.moe.routers import ScoredRouter, SoftmaxRouter
+from trunkline.worker.layers.moe.routers import GroupedTopKRouter, SoftmaxRouter
 from trunkline.worker.layers.moe.shared_expert import SharedExpert
 from trunkline.worker.layers.moe.weights import usual_experts
 from trunkline.worker.models.draft_head import DraftHead, MtpLayers
@@ -73,7 +73,7 @@ class Decoder:
 
     def make_moe(self, spec: MoeSpec, index: int, layer: str) -> MixtureOfExperts:
         builder, name = self.builder, f"{layer}.mlp"
-        router = (SoftmaxRouter if spec.scoring == "softmax" else ScoredRouter)(builder, spec, f"{name}.gate")
+        router = (SoftmaxRouter if spec.scoring == "softmax" else GroupedTopKRouter)(builder, spec, f"{name}.gate")
         shared_name = f"{name}.shared_expert" if spec.shared_gate else f"{name}.shared_experts"
         shared = SharedExpert(builder, spec, shared_name) if spec.shared else None
         storage = usual_experts(builder.weights, f"{name}.experts", stacked=self.stacks_experts(layer))

@@ -9,7 +9,7 @@ from trunkline.worker.layers.attention.compressed import CompressedAttention
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.join import HyperJoin
 from trunkline.worker.layers.moe.layer import MixtureOfExperts
-from trunkline.worker.layers.moe.routers import ScoredRouter
+from trunkline.worker.layers.moe.routers import GroupedTopKRouter
 from trunkline.worker.layers.moe.shared_expert import SharedExpert
 from trunkline.worker.layers.moe.weights import SeparateExperts
 from trunkline.worker.models.decoder import Decoder
@@ -32,7 +32,7 @@ class DeepseekV4(Decoder):
         return CompressedAttention(self.builder, spec, f"{layer}.attn")
 
     def make_moe(self, spec: MoeSpec, index: int, layer: str) -> MixtureOfExperts:
-        router = ScoredRouter(self.builder, spec, f"{layer}.ffn.gate", "tid2eid" if spec.hashed else "bias")
+        router = GroupedTopKRouter(self.builder, spec, f"{layer}.ffn.gate", "tid2eid" if spec.hashed else "bias")
         shared = SharedExpert(self.builder, spec, f"{layer}.ffn.shared_experts", _GATE_UP_DOWN)
         storage = SeparateExperts(f"{layer}.ffn.experts", _GATE_UP_DOWN)
         return MixtureOfExperts(self.builder, spec, index, router, storage, shared)

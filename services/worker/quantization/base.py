@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from trunkline.common.models.config import Config
-from trunkline.worker.checkpoints.reads import StackIndex, copy_stored
+from trunkline.worker.checkpoints.shard_loaders import StackIndex, copy_stored
 from trunkline.worker.checkpoints.weights import Dummy, Shard, Weights
 
 

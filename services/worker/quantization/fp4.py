@@ -45,7 +45,7 @@ class _Fp4(WeightFormat):
 
 @dataclass(frozen=True)
 class Nvfp4(_Fp4):
-    """ModelOpt's. The scales are E4M3. A module's second scale is repeated for each row, so that modules can fuse."""
+    """ModelOpt's. The scales are E4M3. A module's global scale is repeated for each row, so that modules can fuse."""
 
     kind, flags = NVFP4, ("modelopt", "modelopt_fp4")
 

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from trunkline.common.errors import StartupError
 from trunkline.common.models.config import Config
-from trunkline.worker.checkpoints.reads import WrongType
+from trunkline.worker.checkpoints.shard_loaders import WrongType
 from trunkline.worker.checkpoints.weights import Dummy, Shard, Weights
 from trunkline.worker.quantization.base import Matrix, MatrixField, StoredMatrix, WeightFormat
 

@@ -51,11 +51,9 @@ class LogprobRange(msgspec.Struct, array_like=True):
     probed: bytes
 
     @classmethod
-    def of(cls, start: int, logprobs: LogprobArrays) -> "LogprobRange":
-        chosen, top, probed = (
-            np.asarray(x, np.float32).tobytes() for x in (logprobs.chosen, logprobs.top, logprobs.probed)
-        )
-        return cls(start, chosen, np.asarray(logprobs.top_ids, np.int32).tobytes(), top, probed)
+    def of(cls, start: int, arrays: LogprobArrays) -> "LogprobRange":
+        chosen, top, probed = (np.asarray(x, np.float32).tobytes() for x in (arrays.chosen, arrays.top, arrays.probed))
+        return cls(start, chosen, np.asarray(arrays.top_ids, np.int32).tobytes(), top, probed)
 
 
 class Finish(msgspec.Struct, array_like=True):

@@ -145,7 +145,7 @@ class Scheduler:
         output.prefixes = self._cache.take_prefix_changes()
         return output
 
-    def make_stats(self) -> SchedulerStats:
+    def stats(self) -> SchedulerStats:
         waiting = len(self._waiting) + len(self._skipped) - self._num_pinned
         return SchedulerStats(self._cache.counts(), len(self._running), waiting, self._preemptions)
 

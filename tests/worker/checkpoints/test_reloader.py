@@ -44,7 +44,7 @@ def reloader_of(executor):
 
 
 def addresses(executor):
-    fields = (field for packing in executor.weights.packings for matrix in packing.live for field in matrix)
+    fields = (field for packing in executor.weights.packings for matrix in packing.packed for field in matrix)
     return [field.data_ptr() for field in fields if field is not None]
 
 
@@ -93,7 +93,7 @@ def test_a_kernel_that_repacks_takes_a_layer_once_it_is_whole(tmp_path, monkeypa
     reloader.stage_tensors([(late, tensors[late])])
     assert reloader.commit() == "" and addresses(engine._executor) == places
     np.testing.assert_allclose(logprobs(engine), expected, atol=1e-4)
-    [packing] = (each for each in engine._executor.weights.packings if each.changes_form)
+    [packing] = (each for each in engine._executor.weights.packings if each.is_repacked)
     assert (packing._loaded[0].values.untyped_storage().nbytes() > 0) == in_place
 
 

@@ -10,7 +10,7 @@ from trunkline.common.errors import StartupError
 from trunkline.common.stored_tensors import read_header
 from trunkline.worker.checkpoints import streaming, upload
 from trunkline.worker.checkpoints.files import stored_part
-from trunkline.worker.checkpoints.reads import Read, StackIndex, copy_stored, deliver_from_files
+from trunkline.worker.checkpoints.shard_loaders import ShardLoader, StackIndex, copy_stored, load_from_files
 
 TENSORS = {
     "stack": torch.arange(600.0).view(3, 10, 20),
@@ -79,10 +79,10 @@ def fill_stacks(stacks, stored, device):
             counts.append(len(parts))
             copy_stored(stacks[stack][number : number + len(parts)], parts)
 
-        return Read(name, (2, 3), (slice(0, 2), slice(0, 3)), take, StackIndex(stack, number))
+        return ShardLoader(name, (2, 3), (slice(0, 2), slice(0, 3)), take, StackIndex(stack, number))
 
     headers = {file: read_header(file) for file in set(stored.values())}
-    deliver_from_files([*map(read_of, stored)], {name: headers[file][name] for name, file in stored.items()}, device)
+    load_from_files([*map(read_of, stored)], {name: headers[file][name] for name, file in stored.items()}, device)
     return counts
 
 

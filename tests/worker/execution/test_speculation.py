@@ -98,12 +98,12 @@ def test_draft_logits_match_transformers(checkpoint, family, tmp_path, monkeypat
     drafter, vocabulary = engine._executor._runner._drafter, engine._executor._model.embed_head
     propose, logits = drafter.propose, vocabulary.logits
 
-    def watched(rounds):
-        position, seen = int(rounds.positions[0, 0]), []
+    def watched(inputs):
+        position, seen = int(inputs.positions[0, 0]), []
         with monkeypatch.context() as patch:
             patch.setattr(vocabulary, "logits", lambda *inputs: seen.append(logits(*inputs)) or seen[-1])
-            drafts = propose(rounds)
-        if rounds.positions[-1, 0]:
+            drafts = propose(inputs)
+        if inputs.positions[-1, 0]:
             chains[position] = torch.cat(seen)
             drafts[: position % 3, 0] = torch.tensor(truth.tokens[position + 1 :][: position % 3])
         return drafts

@@ -171,7 +171,7 @@ def test_v4_requests_share_a_prefix_and_balance_the_pools_while_every_third_step
     assert [len(answer.tokens) for answer in answers] == [len(prompt) + 8 for prompt in prompts]
     assert [answer.cached_tokens for answer in answers] == [0] + [shared // 128 * 128] * (requests - 1)
     assert sum(answer.preemptions for answer in answers) >= 3
-    pools = engine.scheduler.make_stats().pools
+    pools = engine.scheduler.stats().pools
     assert len(pools) == 4 and all(pool.in_use == 0 and pool.free + pool.cached == pool.total for pool in pools)
 
 

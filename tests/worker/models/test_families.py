@@ -11,7 +11,7 @@ from tests.support.checkpoints import write_checkpoint
 from tests.support.meta_weights import meta_weights
 from tests.support.reference import Reference
 from trunkline.common.errors import StartupError
-from trunkline.worker.checkpoints.reads import Read
+from trunkline.worker.checkpoints.shard_loaders import ShardLoader
 from trunkline.worker.step import Chunk, SamplingParams, StepPlan
 
 CONFIGS = Path(__file__).parents[2] / "support" / "configs"
@@ -100,7 +100,7 @@ def test_a_misshapen_tensor_is_refused_before_any_is_read(tmp_path, monkeypatch)
     save_file(tensors, file)
     file.rename(tmp_path / "head.safetensors")
     save_file({"model.norm.weight": torch.zeros(3)}, tmp_path / "tail.safetensors")
-    monkeypatch.setattr(Read, "deliver_stacked", lambda read, _: pytest.fail(f"{read.name} was read"))
+    monkeypatch.setattr(ShardLoader, "load_stacked", lambda read, _: pytest.fail(f"{read.name} was read"))
     with pytest.raises(StartupError, match=r"shape \(3,\)"):
         stepping.start(tmp_path)
 

@@ -76,7 +76,7 @@ def test_a_rank_passes_over_the_gate_and_up_rows_of_other_ranks(folders):
     name = "model.layers.0.mlp.experts.gate_up_proj_blocks"
     stored, weights = list_tensors(folders[0])[name], meta_weights(folders[0], RankInfo(ParallelLayout(tp=2)))
     parts, whole = (
-        [stored_part(name, stored, read.selection) for read in weights.reads if read.name == name],
+        [stored_part(name, stored, read.selection) for read in weights.loaders if read.name == name],
         stored_part(name, stored, ()),
     )
     assert sum(part.end - part.start for part in parts) == (whole.end - whole.start) / 2

@@ -63,7 +63,7 @@ class Harness:
         elif self.in_flight:
             self.retire()
         else:
-            assert not self.scheduler.make_stats().running, "there is work, but no step"
+            assert not self.scheduler.stats().running, "there is work, but no step"
         self._collect()
 
     def flush(self):
@@ -91,7 +91,7 @@ class Harness:
 
     @property
     def pools(self):
-        return {pool.name: pool for pool in self.scheduler.make_stats().pools}
+        return {pool.name: pool for pool in self.scheduler.stats().pools}
 
     def _collect(self):
         for pool in self.pools.values():

@@ -180,4 +180,4 @@ def test_loads_among_preemptions_aborts_and_failures(model, seed):
         length = log.request.prompt_length
         expected = undisturbed(log.tokens[:length], length + 60)
         assert log.tokens == (expected[: len(log.tokens)] if log.finish.kind == "abort" else expected)
-    assert any((log.cached_tokens or 0) > 48 for log in receiver.logs) and receiver.scheduler.make_stats().preemptions
+    assert any((log.cached_tokens or 0) > 48 for log in receiver.logs) and receiver.scheduler.stats().preemptions

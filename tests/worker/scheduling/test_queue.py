@@ -30,7 +30,7 @@ def test_a_small_request_does_not_wait_for_a_large_one(policy):
     harness.drain()
     assert harness.finished[0] == small.request.id
     assert all(log.tokens == undisturbed([1, 2, 3], 43) for log in large)
-    assert harness.scheduler.make_stats().preemptions == 1
+    assert harness.scheduler.stats().preemptions == 1
 
 
 @pytest.mark.parametrize("sizes", [(10, 20, 40), (200, 200, 200)])
@@ -69,7 +69,7 @@ def test_no_size_of_request_starves_another():
     groups = [log for key in range(41, 51) for log in submit(harness, key, 8, max_new_tokens=10)]
     harness.drain()
     early = [harness.logs[index] for index in harness.finished[:32]]
-    assert singles[0] in early and groups[0] in early and not harness.scheduler.make_stats().preemptions
+    assert singles[0] in early and groups[0] in early and not harness.scheduler.stats().preemptions
 
 
 def test_a_higher_priority_shares_nothing():
@@ -77,7 +77,7 @@ def test_a_higher_priority_shares_nothing():
     submit(harness, 1, 16, priority=1)
     [small] = submit(harness, 2, 1, max_new_tokens=4)
     harness.drain()
-    assert harness.finished[-1] == small.request.id and not harness.scheduler.make_stats().preemptions
+    assert harness.finished[-1] == small.request.id and not harness.scheduler.stats().preemptions
 
 
 def test_a_step_computes_a_bounded_number_of_prompt_logprobs(monkeypatch):

@@ -116,7 +116,7 @@ def test_a_full_cache_preempts_the_latest_and_does_not_thrash(model):
     logs = [harness.submit(text(10, seed), 100) for seed in range(8)]
     harness.drain()
     assert [log.tokens for log in logs] == [undisturbed(text(10, seed), 110) for seed in range(8)]
-    assert logs[0].finish.preemptions == 0 < harness.scheduler.make_stats().preemptions <= 2 * len(logs)
+    assert logs[0].finish.preemptions == 0 < harness.scheduler.stats().preemptions <= 2 * len(logs)
     assert harness.executor.computed_tokens < 1.6 * 8 * 110
 
 

@@ -18,7 +18,7 @@ from trunkline.router.http.declarations import Fields
 from trunkline.router.http.fields import Field
 from trunkline.router.requests import limits
 from trunkline.router.requests.manager import RequestManager
-from trunkline.router.requests.types import Decoding, GenerationRequest, Prompt, TokenBudget
+from trunkline.router.requests.types import DecodeParams, GenerationRequest, Prompt, TokenBudget
 from trunkline.router.weight_sync.state import is_paused
 
 _PROBE_SECONDS = 20
@@ -27,7 +27,7 @@ _LONGEST_FLUSH_WAIT = 3600
 _PROBE = Prompt(
     source=pack_ids([0]),
     field="the health probe",
-    decoding=Decoding(
+    decoding=DecodeParams(
         budget=TokenBudget(field="the health probe", max_tokens=1), sampling=Sampling(top_p=1, repetition_penalty=1)
     ),
 )
@@ -49,10 +49,10 @@ class ControlRoutes:
         return Response()
 
     async def health(self, request: Request) -> Response:
-        """Passes on any request's token or any engine step, so that a full queue is healthy. So is a pause."""
+        """Succeeds on any request's token or any engine step, so a full queue is healthy. A paused fleet is too."""
         await self.ready(request)
         began, steps = time.monotonic(), self._steps()
-        async with self._manager.run(GenerationRequest(prompts=[_PROBE], is_probe=True)) as probe:
+        async with self._manager.run(GenerationRequest(prompts=[_PROBE], is_health_check=True)) as probe:
             while self._manager.metrics.last_token_at < began and not is_paused(self._fleet.rollout.hold):
                 if any(count > steps.get(worker, count) for worker, count in self._steps().items()):
                     break

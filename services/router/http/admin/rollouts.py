@@ -156,7 +156,7 @@ class RolloutRoutes:
         return _success("No worker is in the group.")
 
     async def _rename(self, fields: RenameFields) -> dict[str, Any]:
-        await self._rollouts.rename(UpdateOptions(version := str(fields.new_version), fields.abort_all_requests))
+        await self._rollouts.set_version(UpdateOptions(version := str(fields.new_version), fields.abort_all_requests))
         return _success("The version is renamed.") | {"new_version": version}
 
     async def _set_released(self, is_released: bool, fields: MemoryFields) -> None:

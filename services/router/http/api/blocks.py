@@ -7,7 +7,7 @@ from typing import Any
 from trunkline.router.http.fields import Field
 from trunkline.router.http.generate import Reply, event
 from trunkline.router.log.sample import OutputPart, Sample
-from trunkline.router.requests.stream import Generation
+from trunkline.router.requests.stream import RequestStream
 
 _ENCODED_PREFIX = "trunkline1:"  # It has a format version, because clients keep these strings.
 
@@ -15,7 +15,7 @@ _ENCODED_PREFIX = "trunkline1:"  # It has a format version, because clients keep
 class BlockReply(Reply):
     """Streams a start event, deltas and a stop event for each block. They add up to the unstreamed reply."""
 
-    def __init__(self, generation: Generation, reports_cache: bool) -> None:
+    def __init__(self, generation: RequestStream, reports_cache: bool) -> None:
         (self.sample,) = generation.samples
         self.request_id = generation.request.id
         self.model_name = generation.request.model_name

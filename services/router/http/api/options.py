@@ -14,7 +14,15 @@ from trunkline.router.http.api import unsupported
 from trunkline.router.http.declarations import PER_PROMPT, Fields, JsonList, JsonObject, Label, json_types, object_of
 from trunkline.router.http.fields import INT64_MAX, Field, show
 from trunkline.router.requests import limits
-from trunkline.router.requests.types import Decoding, GenerationRequest, Model, Prompt, SessionTurn, TokenBudget, new_id
+from trunkline.router.requests.types import (
+    DecodeParams,
+    GenerationRequest,
+    Model,
+    Prompt,
+    SessionTurn,
+    TokenBudget,
+    new_id,
+)
 
 Seed = Annotated[Field, json_types("integer")]  # Signed or unsigned, a wider range than msgspec can declare.
 TokenCount = Annotated[Field, json_types("integer")]  # For `read_budget`.
@@ -57,9 +65,9 @@ class SamplingFields(SamplerFields, kw_only=True):
 
     def decoding(
         self, model: Model, budget: TokenBudget, seed: Field, defaults: Mapping[str, float], constraints: Demands | None
-    ) -> Decoding:
+    ) -> DecodeParams:
         """`defaults` come from the model's generation_config.json, and override the declared defaults."""
-        return Decoding(
+        return DecodeParams(
             budget=budget,
             sampling=self._sampling(model, defaults),
             text=TextOptions(

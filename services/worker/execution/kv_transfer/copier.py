@@ -19,8 +19,8 @@ from trunkline.worker.state import StateEntry
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class _Segment(NamedTuple):
-    """A part, and where it lies in its buffer."""
+class _PlacedSlice(NamedTuple):
+    """A `PageSlice`, and where it lies in its buffer."""
 
     pages: Tensor  # All of its entry's, narrowed to its shard.
     numbers: Tensor
@@ -64,21 +64,21 @@ class KVCopier:
 
     def pack(self, job: Pack) -> bytes | NixlBuffer:
         with self._on_copy_stream():
-            segments = self._segments(job.group, job.parts)
-            size = padded(segments[-1].stop)
-            if self._nixl and job.slot is not None:
-                _gather(segments, self._nixl.slots[job.slot])
-                return self._nixl.place(job.slot)
+            slices = self._place(job.group, job.parts)
+            size = padded(slices[-1].stop)
+            if self._nixl and job.staging is not None:
+                _gather(slices, self._nixl.buffers[job.staging])
+                return self._nixl.place(job.staging)
             buffer = torch.zeros(size, dtype=torch.uint8, device=self._device)
-            _gather(segments, buffer)
+            _gather(slices, buffer)
             return buffer.cpu().numpy().tobytes()
 
     def unpack(self, job: Unpack) -> None:
         with self._on_copy_stream():
-            segments = self._segments(job.group, job.parts)
-            buffer = self._fetch(job.buffer, padded(segments[-1].stop))
-            for segment in segments:
-                segment.pages.index_copy_(0, segment.numbers, segment.within(buffer).to(segment.pages.device))
+            slices = self._place(job.group, job.parts)
+            buffer = self._fetch(job.buffer, padded(slices[-1].stop))
+            for each in slices:
+                each.pages.index_copy_(0, each.numbers, each.within(buffer).to(each.pages.device))
 
     def _fetch(self, buffer: bytes | NixlBuffer | None, size: int) -> Tensor:
         if buffer is None:
@@ -91,8 +91,8 @@ class KVCopier:
             raise ValueError(f"a piece has {len(buffer)} bytes instead of {size}")
         return torch.frombuffer(bytearray(buffer), dtype=torch.uint8).to(self._device)
 
-    def _segments(self, group: int, parts: list[PageSlice]) -> list[_Segment]:
-        segments, start = [], 0
+    def _place(self, group: int, parts: list[PageSlice]) -> list[_PlacedSlice]:
+        slices, start = [], 0
         for part in parts:
             name, numbers = part.entry, part.pages
             pages = self._pages[name] if name in self._pages else torch.from_numpy(self._host_pages[group][name])
@@ -100,9 +100,9 @@ class KVCopier:
             if name in self._share_axes:
                 pages = pages.narrow(self._share_axes[name], part.first_share, part.shares)
             stop = start + len(numbers) * math.prod(pages.shape[1:]) * pages.itemsize
-            segments.append(_Segment(pages, torch.tensor(numbers, device=pages.device), start, stop))
+            slices.append(_PlacedSlice(pages, torch.tensor(numbers, device=pages.device), start, stop))
             start = padded(stop)
-        return segments
+        return slices
 
     @contextlib.contextmanager
     def _on_copy_stream(self) -> Iterator[None]:
@@ -117,6 +117,6 @@ class KVCopier:
                 self._stream.synchronize()
 
 
-def _gather(segments: list[_Segment], buffer: Tensor) -> None:
-    for segment in segments:
-        segment.within(buffer).copy_(segment.pages.index_select(0, segment.numbers))
+def _gather(slices: list[_PlacedSlice], buffer: Tensor) -> None:
+    for each in slices:
+        each.within(buffer).copy_(each.pages.index_select(0, each.numbers))

@@ -3,8 +3,8 @@
 import msgspec
 
 PART_ALIGNMENT = 8
-NIXL_SLOT_BYTES = 16 << 20
-NIXL_SLOTS = 8
+NIXL_BUFFER_BYTES = 16 << 20
+NIXL_BUFFERS = 8
 
 
 class PageSlice(msgspec.Struct, array_like=True):
@@ -27,7 +27,7 @@ class NixlBuffer(msgspec.Struct, tag=True):
 class Pack(msgspec.Struct, tag=True):
     group: int  # The attention group, which matters for entries on the host.
     parts: list[PageSlice]
-    slot: int | None  # If set, the buffer stays in this NIXL slot.
+    staging: int | None  # If set, the buffer stays in this NIXL staging buffer.
 
 
 class Unpack(msgspec.Struct, tag=True):

@@ -1,4 +1,4 @@
-"""A rank's NIXL agent. Other ranks can reach only its few slots of device memory, and never the cache."""
+"""A rank's NIXL agent. Other ranks can reach only its few staging buffers, and never the cache."""
 
 import logging
 import os
@@ -13,7 +13,7 @@ from torch import Tensor
 from trunkline.common.errors import StartupError
 from trunkline.common.settings import Settings
 from trunkline.common.settings.disaggregation import network_devices
-from trunkline.worker.execution.kv_transfer.messages import NIXL_SLOT_BYTES, NIXL_SLOTS, NixlBuffer
+from trunkline.worker.execution.kv_transfer.messages import NIXL_BUFFER_BYTES, NIXL_BUFFERS, NixlBuffer
 
 _READ_SECONDS = 5
 _POLL_SECONDS = 1e-4
@@ -23,22 +23,22 @@ _IDLE_MICROSECONDS = 100_000  # The progress thread sleeps this long, unless an 
 class NixlAgent:
     def __init__(self, settings: Settings, device: torch.device) -> None:
         self._gpu = device.index if device.type == "cuda" else None
-        self.slots = torch.empty(NIXL_SLOTS, NIXL_SLOT_BYTES, dtype=torch.uint8, device=device)
+        self.buffers = torch.empty(NIXL_BUFFERS, NIXL_BUFFER_BYTES, dtype=torch.uint8, device=device)
         self._agent = _make_agent(network_devices(settings, self._gpu or 0))
-        self._agent.register_memory(self.slots)
+        self._agent.register_memory(self.buffers)
         self._metadata = self._agent.get_agent_metadata()
         self._peers: dict[bytes, Any] = {}  # Their names, by their metadata.
-        self._overdue: dict[int, Any] = {}  # By slot: reads that timed out, but may yet write there.
+        self._overdue: dict[int, Any] = {}  # By buffer: reads that timed out, but may yet write there.
 
-    def place(self, slot: int) -> NixlBuffer:
-        return NixlBuffer(self._metadata, self.slots[slot].data_ptr(), self._gpu)
+    def place(self, staging: int) -> NixlBuffer:
+        return NixlBuffer(self._metadata, self.buffers[staging].data_ptr(), self._gpu)
 
     def read(self, place: NixlBuffer, size: int) -> Tensor:
         """The data, which is valid until the next read."""
-        agent, slot = self._agent, self._free_slot()
+        agent, staging = self._agent, self._free_buffer()
         if place.agent_metadata not in self._peers:
             self._peers[place.agent_metadata] = agent.add_remote_agent(place.agent_metadata)
-        buffer, memory = self.slots[slot, :size], "DRAM" if place.gpu is None else "VRAM"
+        buffer, memory = self.buffers[staging, :size], "DRAM" if place.gpu is None else "VRAM"
         try:
             theirs = agent.get_xfer_descs([(place.address, size, place.gpu or 0)], memory)
             ours, peer = agent.get_xfer_descs(buffer), self._peers[place.agent_metadata]
@@ -53,16 +53,16 @@ class NixlAgent:
             del self._peers[place.agent_metadata]  # NIXL forgets a peer whose connection broke.
             raise
         if state == "PROC":
-            self._overdue[slot] = handle
+            self._overdue[staging] = handle
             raise TimeoutError(f"NIXL took more than {_READ_SECONDS} s to read a piece")
         handle.release()
         return buffer
 
-    def _free_slot(self) -> int:
-        self._overdue = {slot: handle for slot, handle in self._overdue.items() if self._is_running(handle)}
-        for slot in range(NIXL_SLOTS):
-            if slot not in self._overdue:
-                return slot
+    def _free_buffer(self) -> int:
+        self._overdue = {staging: handle for staging, handle in self._overdue.items() if self._is_running(handle)}
+        for staging in range(NIXL_BUFFERS):
+            if staging not in self._overdue:
+                return staging
         raise TimeoutError("too many of NIXL's reads have not ended")
 
     def _is_running(self, handle: Any) -> bool:

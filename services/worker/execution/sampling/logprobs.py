@@ -52,14 +52,12 @@ class PendingLogprobs:
         return arrays
 
 
-def logprobs_by_slot(pending: list[PendingLogprobs]) -> dict[int, LogprobArrays]:
+def by_slot(pending: list[PendingLogprobs]) -> dict[int, LogprobArrays]:
     parts: dict[int, list[LogprobArrays]] = {}
     for arrays in pending:
         for slot, part in arrays.collect():
             parts.setdefault(slot, []).append(part)
     return {
-        slot: LogprobArrays(
-            *(np.concatenate(column) for column in zip(*(vars(part).values() for part in span), strict=True))
-        )
+        slot: LogprobArrays(*map(np.concatenate, zip(*(vars(part).values() for part in span), strict=True)))
         for slot, span in parts.items()
     }

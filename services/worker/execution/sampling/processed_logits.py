@@ -34,9 +34,7 @@ def processed_logits(
     is_greedy = floats["temperature"] == 0
     temperature = floats["temperature"].masked_fill(is_greedy, 1)
     below_max = processed.amax(1, keepdim=True) - processed
-    cutoff = _logit_cutoffs(
-        below_max, temperature, ints["top_k"].long(), floats["top_p"], floats["min_p"], deterministic
-    )
+    cutoff = _cutoffs(below_max, temperature, ints["top_k"].long(), floats["top_p"], floats["min_p"], deterministic)
     # A kernel may round the other way at the edge. The token that it sampled must be kept.
     is_kept = torch.where(is_greedy, ids == sampled, below_max <= cutoff.maximum(below_max.gather(1, sampled)))
     return torch.where(is_kept, -below_max / temperature, -math.inf)
@@ -50,7 +48,7 @@ def _apply_penalties(logits: Tensor, flags: Tensor, floats: dict[str, Tensor], b
     return logits.clamp(-LOGIT_LIMIT, LOGIT_LIMIT).masked_fill(bans_stops & ((flags & IS_STOP) != 0), -2 * LOGIT_LIMIT)
 
 
-def _logit_cutoffs(
+def _cutoffs(
     below_max: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor, deterministic: bool
 ) -> Tensor:
     ordered, vocab_size = below_max.sort(1).values, below_max.shape[1]

@@ -70,9 +70,7 @@ class DraftingRunner(ModelRunner):
         self._write_wanted(plan, size)
         offsets = range(1 + self._limits.drafts)
         for name, buffer in self._captures.items():
-            buffer.write(
-                [number * size + decode for decode in plan.captured_tokens.get(name, ()) for number in offsets]
-            )
+            buffer.write([offset * size + row for row in plan.captured_tokens.get(name, ()) for offset in offsets])
         if graphs := self._drafting_graphs.get(size):
             graphs.verify.replay(graphs.batch)
         self._drafting = _Unverified(plan, graphs.batch if graphs else self._verify(size), graphs)

@@ -14,7 +14,7 @@ _TOKENS, _CHANNELS = 16, 64
 
 @triton.jit(do_not_specialize=["tokens"])
 def _update_and_project(
-    x, values, post, carry, projection, sums, tokens,
+    x, values, post, comb, projection, sums, tokens,
     DIM: tl.constexpr, STREAMS: tl.constexpr, MIXES: tl.constexpr, SUMS: tl.constexpr, BLOCK_M: tl.constexpr,
     BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -42,7 +42,7 @@ def _update_and_project(
         for stream in tl.static_range(STREAMS):
             mixed = tl.load(post + members * STREAMS + stream, present, 0.0) * output
             for source in tl.static_range(STREAMS):
-                mixed += tl.load(carry + (members * STREAMS + source) * STREAMS + stream, present, 0.0) * before[source]
+                mixed += tl.load(comb + (members * STREAMS + source) * STREAMS + stream, present, 0.0) * before[source]
             squares += mixed * mixed
             after = after + (mixed,)  # noqa: RUF005
         for stream in tl.static_range(STREAMS):
@@ -64,7 +64,7 @@ def _load_terms(sums, columns, SPLITS: tl.constexpr, SUMS: tl.constexpr):
 
 @triton.jit
 def _apply_mixes(
-    sums, base, scale, norm_weight, values, post, carry, out, eps, norm_eps,
+    sums, base, scale, norm_weight, values, post, comb, out, eps, norm_eps,
     DIM: tl.constexpr, STREAMS: tl.constexpr, MIXES: tl.constexpr, SUMS: tl.constexpr, SPLITS: tl.constexpr,
     ROUNDS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -105,7 +105,7 @@ def _apply_mixes(
         for _ in range(ROUNDS - 1):
             kept /= tl.sum(kept, 1, keep_dims=True) + eps
             kept /= tl.sum(kept, 0, keep_dims=True) + eps
-        tl.store(carry + token * STREAMS * STREAMS + cells, kept.reshape(cells.shape))
+        tl.store(comb + token * STREAMS * STREAMS + cells, kept.reshape(cells.shape))
 
 
 class TritonHyperConnect(HyperConnect):

@@ -57,7 +57,7 @@ def _process_logits(
 
 @triton.jit
 def _radix_select(target, values, count, best, temperature, BY_MASS: tl.constexpr, BLOCK: tl.constexpr):
-    """Radix select: the smallest distance below the max logit `best` within which `values` reach the target count or mass.
+    """Radix select: the least distance below `best` within which `values` reach the target count or mass.
 
     Distances are not negative, so their bits sort as integers. Each pass decides four bits.
     """

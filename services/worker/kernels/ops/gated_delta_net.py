@@ -5,7 +5,7 @@ each head's time step. A head here is a value head, and neighbouring heads share
 
 A sequence has one block of each state. A token's update of the SSM state S is a key k, a value u and a log decay g,
 which make it S e^g + k u^T. To save memory traffic, a kernel may buffer updates in a journal, and write `ssm_state`
-only when that is full. Block 0 is for padding tokens: it may hold anything, but its journal stays empty.
+only when that is full. Page 0 is for padding tokens: it may hold anything, but its journal stays empty.
 """
 
 from dataclasses import dataclass
@@ -32,16 +32,16 @@ class DeltaWeights(NamedTuple):
 
 
 class DeltaStates(NamedTuple):
-    # [blocks, heads, taps - 1, query + key + value]: the convolution's latest inputs. Each head has its own copy of its
+    # [pages, heads, taps - 1, query + key + value]: the convolution's latest inputs. Each head has its own copy of its
     # query's and key's, so that heads never write what another reads.
     conv_state: Tensor
-    ssm_state: Tensor  # [blocks, heads, key_dim, value_dim]: S, before the journal's updates.
-    # [blocks, heads, JOURNAL, key + value + tail] in float32, oldest first. A log decay of 0 marks an empty entry.
+    ssm_state: Tensor  # [pages, heads, key_dim, value_dim]: S, before the journal's updates.
+    # [pages, heads, JOURNAL, key + value + tail] in float32, oldest first. A log decay of 0 marks an empty entry.
     journal: Tensor
 
 
 class DraftUpdates(NamedTuple):
-    """What draft tokens would add to the conv state and the journal, as [sequences, heads, rounds, channels]."""
+    """What draft tokens would add to the conv state and the journal, as [sequences, heads, steps, channels]."""
 
     inputs: Tensor
     updates: Tensor
@@ -141,7 +141,7 @@ class DeltaNet(Op):
         return DeltaStates(conv_state, random.normal(blocks, *self.ssm_shape, dtype=self.ssm_dtype, std=0.1), journal)
 
     def _comparable(self, states: DeltaStates) -> tuple[Tensor, Tensor]:
-        """The states of all blocks but block 0, with the journal applied: kernels may flush it at different times."""
+        """The states of all pages but page 0, with the journal applied: kernels may flush it at different times."""
         return states.conv_state[1:], self._ssm_state(states, slice(1, None)).flatten(2)
 
 
@@ -177,24 +177,24 @@ class DeltaDecode(DeltaNet):
 
 @dataclass(frozen=True, kw_only=True)
 class DeltaDrafts(DeltaNet):
-    """Verifies drafts: `rounds` tokens for each sequence, with a decode's plan. The states change only in `commit`."""
+    """Verifies drafts: `steps` tokens for each sequence, with a decode's plan. The states change only in `commit`."""
 
     name = "delta_drafts"
     largest_trial = 8
-    rounds: int
+    steps: int
 
     def draft_shapes(self, sequences: int) -> list[tuple[int, ...]]:
-        return [(sequences, self.heads, self.rounds, shape[-1]) for shape in (self.conv_shape, self.journal_shape)]
+        return [(sequences, self.heads, self.steps, shape[-1]) for shape in (self.conv_shape, self.journal_shape)]
 
     def __call__(
         self, qkvz: Tensor, ba: Tensor, weights: DeltaWeights, states: DeltaStates, plan: Tensor, out: Tensor,
         drafts: DraftUpdates,
     ) -> None:  # fmt: skip
         count, state = len(plan), self._ssm_state(states, plan)
-        inputs = self._by_head(qkvz[: self.rounds * count]).unflatten(1, (self.rounds, count)).permute(2, 0, 1, 3)
+        inputs = self._by_head(qkvz[: self.steps * count]).unflatten(1, (self.steps, count)).permute(2, 0, 1, 3)
         drafts.inputs[:count] = inputs
         convolved = self._convolve(torch.cat([states.conv_state[plan], inputs], dim=2), weights)
-        for number in range(self.rounds):
+        for number in range(self.steps):
             rows, update = slice(number * count, (number + 1) * count), drafts.updates[:count, :, number]
             q, k, v = (each[:, :, number, None] for each in convolved)
             beta, log_decay = (gate[..., None, None] for gate in self._gates(ba[rows], weights))
@@ -211,7 +211,7 @@ class DeltaDrafts(DeltaNet):
             states = DeltaStates(*own)
             state = self._ssm_state(states, plan)
             inputs = torch.cat([states.conv_state[plan], inputs[: len(plan)]], dim=2)
-            for number in range(self.rounds):
+            for number in range(self.steps):
                 state = torch.where(number < counts, self._updated(state, updates[: len(plan), :, number]), state)
             self._write(states, plan, inputs.take_along_dim(places, dim=2), state)
 
@@ -222,11 +222,11 @@ class DeltaDrafts(DeltaNet):
         layers = DeltaStates(*(torch.stack(pair, dim=1).transpose(0, 1) for pair in zip(*apart, strict=True)))
         shapes = zip(self.draft_shapes(tokens), (self.dtype, torch.float32), strict=True)
         pending = DraftUpdates(*(random.poisoned(2, *shape, dtype=dtype) for shape, dtype in shapes))
-        out = random.poisoned(2, self.rounds * tokens, self.heads * self.value_dim, dtype=self.dtype)
+        out = random.poisoned(2, self.steps * tokens, self.heads * self.value_dim, dtype=self.dtype)
         states = [DeltaStates(*own) for own in zip(*layers, strict=True)]
         for own, read, *drafts in zip(states, out, *pending, strict=True):
             self(*self._random_inputs(random, len(read)), own, plan, read, DraftUpdates(*drafts))
-        self.commit(layers, plan, pending, (torch.arange(tokens, device=self.device) + 2) % (self.rounds + 1))
+        self.commit(layers, plan, pending, (torch.arange(tokens, device=self.device) + 2) % (self.steps + 1))
         return out, *self._comparable(states[0]), *self._comparable(states[1])
 
 

@@ -14,11 +14,11 @@ class Streams(NamedTuple):
 
     values: Tensor  # [tokens, streams, dim]
     post: Tensor  # float32 [tokens, streams]: each stream's share of the sublayer's output.
-    carry: Tensor  # float32 [tokens, from stream, to stream]
+    comb: Tensor  # float32 [tokens, from stream, to stream]
 
 
 class HyperWeights(NamedTuple):
-    """In float32. The mixes are the read weights (`pre`), then `post`, then `carry`; each of the three has a scale."""
+    """In float32. The mixes are the read weights (`pre`), then `post`, then `comb`; each of the three has a scale."""
 
     projection: Tensor  # [mixes, streams * dim]
     base: Tensor
@@ -43,7 +43,7 @@ class HyperConnect(Op):
 
     def __call__(self, x: Tensor, streams: Streams, weights: HyperWeights, norm_weight: Tensor, out: Tensor) -> None:
         """Mixes a sublayer's output into the streams, in place, and writes the next one's normed input to `out`."""
-        values = streams.post[..., None] * x[:, None] + streams.carry.mT @ streams.values.float()
+        values = streams.post[..., None] * x[:, None] + streams.comb.mT @ streams.values.float()
         streams.values.copy_(values)
         mixes = rms_norm(values.flatten(1), values.new_ones(()), self.norm_eps) @ weights.projection.T
         parts = zip(mixes.split(self.mixes, dim=1), weights.scale, weights.base.split(self.mixes), strict=True)
@@ -51,14 +51,14 @@ class HyperConnect(Op):
         out.copy_(rms_norm(((read.sigmoid() + self.eps)[:, None] @ values)[:, 0], norm_weight, self.norm_eps))
         if writes:
             streams.post.copy_(2 * writes[0].sigmoid())
-            streams.carry.copy_(self._doubly_stochastic(writes[1].unflatten(1, (self.streams, self.streams))))
+            streams.comb.copy_(self._doubly_stochastic(writes[1].unflatten(1, (self.streams, self.streams))))
 
     def _doubly_stochastic(self, logits: Tensor) -> Tensor:
         """Sinkhorn's iteration. The softmax is its first pass over the rows."""
-        carry = logits.softmax(2) + self.eps
+        comb = logits.softmax(2) + self.eps
         for axis in [1, *[2, 1] * (self.rounds - 1)]:
-            carry /= carry.sum(axis, keepdim=True) + self.eps
-        return carry
+            comb /= comb.sum(axis, keepdim=True) + self.eps
+        return comb
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
         count, mixes, inputs = self.streams, sum(self.mixes), self.streams * self.dim

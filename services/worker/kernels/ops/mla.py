@@ -153,26 +153,26 @@ class IndexerTopKOp(_CacheReader):
 
 @dataclass(frozen=True, kw_only=True)
 class MlaOp(_CacheReader):
-    """One softmax over a sliding window (`recent`), all entries or the indexer's top-k (`history`), and a sink."""
+    """One softmax over a sliding window (`swa`), the main cache or the indexer's top-k of it (`kv`), and a sink."""
 
     name = "latent_attention"
 
     value_dim: int  # The first channels of an entry are its value.
     scale: float
     window: int | None = None  # A sliding window. Earlier pages may have been reused, and are never read.
-    has_history: bool = True
+    has_kv_cache: bool = True
     top_k: int | None = None  # Set if only the entries that the indexer chose are read.
     has_sinks: bool = False
     # If set, each query gets RoPE on this many last channels, and an RMSNorm. The values are the keys, so they have
     # RoPE too, and the output gets the inverse rotation. That leaves only relative positions.
-    rotated: int = 0
+    rope_dim: int = 0
     eps: float = 0.0
 
     def __call__(
         self,
         query: Tensor,
-        recent: PagedEntries | None,
-        history: PagedEntries | None,
+        swa: PagedEntries | None,
+        kv: PagedEntries | None,
         chosen: Tensor | None,
         sinks: Tensor | None,
         plan: Any,
@@ -189,7 +189,7 @@ class MlaOp(_CacheReader):
             # Online softmax. A sink is a first score without a value.
             row_max = heads.new_full((1, 1), torch.finfo(heads.dtype).min) if sinks is None else sinks[:, None]
             row_sum, attended = heads.new_full((), float(sinks is not None)), heads.new_zeros(())
-            for values, visible in self._tiles(queries, recent, history, chosen):
+            for values, visible in self._tiles(queries, swa, kv, chosen):
                 scores = (heads @ values.mT).masked_fill_(~visible[:, None], -torch.inf)
                 earlier, row_max = row_max, torch.maximum(row_max, scores.amax(-1, keepdim=True))
                 rescale, probs = (earlier - row_max).exp(), scores.sub_(row_max).exp_()
@@ -200,23 +200,23 @@ class MlaOp(_CacheReader):
         return out
 
     def _tiles(
-        self, queries: _Queries, recent: PagedEntries | None, history: PagedEntries | None, chosen: Tensor | None
+        self, queries: _Queries, swa: PagedEntries | None, kv: PagedEntries | None, chosen: Tensor | None
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """Entries, shared by all queries or for each, and their mask."""
-        if recent and self.window:
+        if swa and self.window:
             for entries in queries.entries(max(queries.first + 1 - self.window, 0), queries.last + 1):
                 age = queries.positions - entries
-                yield recent.read(queries.slot, entries), (age >= 0) & (age < self.window)
-        if history and chosen is None:
-            yield from (tile[1:] for tile in self._visible(history, queries))
-        elif history and chosen is not None and (most := (queries.last + 1) // self.tokens_per_row):
+                yield swa.read(queries.slot, entries), (age >= 0) & (age < self.window)
+        if kv and chosen is None:
+            yield from (tile[1:] for tile in self._visible(kv, queries))
+        elif kv and chosen is not None and (most := (queries.last + 1) // self.tokens_per_row):
             for entries in chosen[queries.tokens, :most].split(_TILE_ENTRIES, dim=1):
                 unused = entries == NO_ENTRY  # Entry 0 may be unwritten, and NaN times 0 is NaN.
-                yield history.read(queries.slot, entries.clamp(min=0)).masked_fill_(unused[..., None], 0), ~unused
+                yield kv.read(queries.slot, entries.clamp(min=0)).masked_fill_(unused[..., None], 0), ~unused
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
         slots, positions, bound = random_step(random, tokens, _TRIAL_START * (1 + self.tokens_per_row // 16))
-        recent, history = (
+        swa, kv = (
             random_cache(random, entries, self.dim, self.entry_type)
             for entries in (bound, bound // self.tokens_per_row)
         )
@@ -224,14 +224,14 @@ class MlaOp(_CacheReader):
         if self.top_k:
             visible = (positions[:, None] + 1) // self.tokens_per_row
             # As an indexer leaves them: no gaps before the last, and each token its own choice.
-            ranks = torch.arange(self.top_k, dtype=torch.int32, device=self.device)
+            offsets = torch.arange(self.top_k, dtype=torch.int32, device=self.device)
             spare = (visible - self.top_k).clamp(min=0)
-            chosen = ranks + (random.integers(1 << 30, tokens, self.top_k) % (spare + 1)).sort(dim=1).values
+            chosen = offsets + (random.integers(1 << 30, tokens, self.top_k) % (spare + 1)).sort(dim=1).values
             chosen.masked_fill_(chosen >= visible, NO_ENTRY)
         # Scores of about one standard deviation: sharper ones would measure rounding, not the kernel.
-        std = 3 if self.rotated else self.dim**-0.5 / self.scale
+        std = 3 if self.rope_dim else self.dim**-0.5 / self.scale
         query = random.normal(tokens, self.heads + 1, self.dim, dtype=self.dtype, std=std)[:, 1:]
-        cos_sin = random.normal(bound, self.rotated, std=0.7) if self.rotated else None
+        cos_sin = random.normal(bound, self.rope_dim, std=0.7) if self.rope_dim else None
         sinks = random.normal(self.heads, std=2) + 3 if self.has_sinks else None
-        caches = recent if self.window else None, history if self.has_history else None
+        caches = swa if self.window else None, kv if self.has_kv_cache else None
         return (self(query, *caches, chosen, sinks, self.plan(slots, positions), cos_sin),)

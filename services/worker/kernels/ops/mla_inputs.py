@@ -38,7 +38,7 @@ class NormRope(_CacheWriter):
     normed: int = 0
     eps: float = 0.0
     has_weight: bool = False
-    rotated: int = 0
+    rope_dim: int = 0
 
     def __call__(self, x: Tensor, weight: Tensor | None, cos_sin: Tensor, positions: Tensor) -> Tensor:
         """`x` is [tokens, heads * dim], and may be some columns of a wider tensor. The result has its shape."""
@@ -46,7 +46,7 @@ class NormRope(_CacheWriter):
         if self.normed:
             first = heads[..., : self.normed]
             first.copy_(rms_norm(first, first.new_ones(()) if weight is None else weight, self.eps))
-        if self.rotated:
+        if self.rope_dim:
             heads = rotate_last_pairs(heads, cos_sin[positions, None])
         return heads.flatten(1).to(self.dtype)
 
@@ -58,7 +58,7 @@ class NormRope(_CacheWriter):
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
         slots, positions, bound = random_step(random, tokens)
         x = random.normal(tokens, self.heads * self.dim + 16, dtype=self.dtype, std=3)[:, 16:]
-        weight, cos_sin = random.normal(self.normed) if self.has_weight else None, random.normal(bound, self.rotated)
+        weight, cos_sin = random.normal(self.normed) if self.has_weight else None, random.normal(bound, self.rope_dim)
         if not self.entry_type:
             return (self(x, weight, cos_sin, positions).unflatten(1, (self.heads, -1)),)
         cache = self._random_cache(random, bound, x.shape[1])
@@ -103,7 +103,7 @@ class IndexRope(_CacheWriter):
 
     heads: int
     dim: int
-    rotated: int
+    rope_dim: int
     eps: float
 
     def __call__(
@@ -120,7 +120,7 @@ class IndexRope(_CacheWriter):
         key = functional.layer_norm(key.float(), (self.dim,), norm[0], norm[1], self.eps)
         both = torch.cat([query.float(), key], dim=1).unflatten(1, (-1, self.dim))
         cos, sin = cos_sin[positions, None].chunk(2, dim=-1)
-        low, high, rest = both.split([self.rotated // 2, self.rotated // 2, self.dim - self.rotated], dim=-1)
+        low, high, rest = both.split([self.rope_dim // 2, self.rope_dim // 2, self.dim - self.rope_dim], dim=-1)
         both = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1).to(self.dtype)
         keys.write(slots, positions, both[:, -1])
         return both[:, :-1].contiguous()
@@ -128,7 +128,7 @@ class IndexRope(_CacheWriter):
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
         query, key = (random.normal(tokens, heads * self.dim, dtype=self.dtype) for heads in (self.heads, 1))
         slots, positions, bound = random_step(random, tokens)
-        norm, cos_sin = random.normal(2, self.dim), random.normal(bound, self.rotated)
+        norm, cos_sin = random.normal(2, self.dim), random.normal(bound, self.rope_dim)
         keys = self._random_cache(random, bound, self.dim)
         return self(query, 3 * key + 1, norm, cos_sin, slots, positions, keys), keys.values(keys.pages)
 
@@ -148,7 +148,7 @@ class Compress(_CacheWriter):
     dim: int
     ratio: int
     overlaps: bool
-    rotated: int
+    rope_dim: int
     eps: float
 
     @property
@@ -189,6 +189,6 @@ class Compress(_CacheWriter):
         channels = (1 + self.overlaps) * self.dim
         inputs = random_cache(random, bound, 2 * channels, torch.float32)
         out = self._random_cache(random, bound // self.ratio, self.dim)
-        weights = random.normal(self.ratio, channels), random.normal(self.dim), random.normal(bound, self.rotated)
+        weights = random.normal(self.ratio, channels), random.normal(self.dim), random.normal(bound, self.rope_dim)
         self(random.normal(tokens, 2 * channels + 16)[:, 16:], inputs, *weights, slots, positions, out)
         return out.values(out.pages), inputs.pages

@@ -73,7 +73,7 @@ class Experts(WeightedOp):
     def __call__(
         self, x: Tensor, ids: Tensor, weights: Tensor, first: int, gate_up: Matrix, down: Matrix, out: Tensor
     ) -> None:
-        """Writes the weighted sum of each token's experts to `out`. Only this rank's count, from id `first` on."""
+        """Writes the weighted sum of each token's local experts, whose ids start at `first`, to `out`."""
         sorted_ids, pairs = (ids.flatten() - first).sort(stable=True)
         used, counts = sorted_ids.unique_consecutive(return_counts=True)
         rows = x[pairs // self.top_k]

@@ -25,18 +25,18 @@ class PackedEntryFormat(NamedTuple):
         return [*used, -sum(used) % 16]
 
     def pack(self, values: Tensor) -> Tensor:
-        front, tail = values.float().split([self.fp8_dim, self.bf16_dim], dim=-1)
-        groups = functional.pad(front, (0, -self.fp8_dim % GROUP)).unflatten(-1, (-1, GROUP))
+        nope, pe = values.float().split([self.fp8_dim, self.bf16_dim], dim=-1)
+        groups = functional.pad(nope, (0, -self.fp8_dim % GROUP)).unflatten(-1, (-1, GROUP))
         min_scales = groups.abs().amax(-1).clamp(min=MIN_AMAX) * (1 / E4M3_MAX)
         exponents = (min_scales.view(torch.int32) + 0x7FFFFF) >> 23  # Rounds up to a power of two.
         codes = (groups / _scales(exponents)[..., None]).flatten(-2)[..., : self.fp8_dim].to(E4M3)
-        parts = tail.bfloat16().contiguous().view(torch.uint8), codes.view(torch.uint8), exponents.byte()
+        parts = pe.bfloat16().contiguous().view(torch.uint8), codes.view(torch.uint8), exponents.byte()
         return functional.pad(torch.cat(parts, dim=-1), (0, self.sizes[-1]))
 
     def unpack(self, entries: Tensor) -> Tensor:
         _, codes, exponents, _ = entries.split(self.sizes, dim=-1)
-        front = codes.view(E4M3).float() * _scales(exponents).repeat_interleave(GROUP, -1)[..., : self.fp8_dim]
-        return torch.cat([front, entries.view(torch.bfloat16)[..., : self.bf16_dim].float()], dim=-1)
+        nope = codes.view(E4M3).float() * _scales(exponents).repeat_interleave(GROUP, -1)[..., : self.fp8_dim]
+        return torch.cat([nope, entries.view(torch.bfloat16)[..., : self.bf16_dim].float()], dim=-1)
 
 
 EntryType = torch.dtype | PackedEntryFormat

@@ -15,7 +15,7 @@ _NEAR_TIE = 4e-6
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoredRoute(Op):
+class GroupedTopKOp(Op):
     name = "scored_route"
 
     experts: int
@@ -31,14 +31,14 @@ class ScoredRoute(Op):
     def rounds_to(self) -> torch.dtype:
         return torch.float32
 
-    def __call__(self, logits: Tensor, guide: Tensor, token_ids: Tensor | None, modes: Tensor, ids: Tensor) -> Tensor:
-        """Writes each token's experts to `ids`, and returns their weights, which do not depend on `guide`.
+    def __call__(self, logits: Tensor, table: Tensor, token_ids: Tensor | None, modes: Tensor, ids: Tensor) -> Tensor:
+        """Writes each token's experts to `ids`, and returns their weights, which do not depend on `table`.
 
-        If `hashed`, `guide` lists the experts of each token id. Otherwise it is the correction bias, and the best
+        If `hashed`, `table` lists the experts of each token id. Otherwise it is the correction bias, and the best
         expert comes first.
         """
         scores = self._scores(logits)
-        chosen = guide[token_ids].long() if self.hashed else self._best(scores + guide)
+        chosen = table[token_ids].long() if self.hashed else self._best(scores + table)
         chosen = torch.where(modes[:, None] == REPLAY, ids, chosen)
         ids.copy_(chosen.masked_fill(modes[:, None] == PADDING, NO_EXPERT))
         weights = scores.gather(1, chosen)
@@ -59,11 +59,14 @@ class ScoredRoute(Op):
             return random.normal(rows, self.experts).topk(self.top_k).indices.to(EXPERT_ID_DTYPE)
 
         ids, modes = some_experts(tokens), (random.integers(9, tokens) - 6).clamp(min=CHOOSE).to(torch.int8)
-        guide = some_experts(_TRIAL_VOCABULARY) if self.hashed else random.normal(self.experts, std=0.2)
+        table = some_experts(_TRIAL_VOCABULARY) if self.hashed else random.normal(self.experts, std=0.2)
         token_ids = random.integers(_TRIAL_VOCABULARY, tokens) if self.hashed else None
         logits = random.normal(tokens, self.experts, std=2)
         if not self.hashed:
             # A score's last bits may differ between kernels, so tokens with a near tie replay their routes instead.
-            biased, nudge = self._scores(logits) + guide, _NEAR_TIE * torch.arange(self.experts, device=self.device)
+            biased, nudge = (
+                self._scores(logits) + table,
+                _NEAR_TIE * torch.arange(self.experts, device=self.device),
+            )
             modes.masked_fill_((self._best(biased + nudge) != self._best(biased - nudge)).any(1), REPLAY)
-        return self(logits, guide, token_ids, modes, ids), ids
+        return self(logits, table, token_ids, modes, ids), ids

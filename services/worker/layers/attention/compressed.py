@@ -21,7 +21,7 @@ class CompressedAttention:
     placement = Placement.OWN
 
     def __init__(self, builder: Builder, spec: CompressedSpec, name: str) -> None:
-        rank, dim, rotated, group_rank = spec.q_rank, spec.head_dim, spec.rope.dim, spec.output_rank
+        rank, dim, rope_dim, group_rank = spec.q_rank, spec.head_dim, spec.rope.dim, spec.output_rank
         cos_sin, eps = rope_table(builder, spec.rope), builder.spec.norm_eps
         groups = builder.sharding.tp_shard(spec.output_groups, "groups of attention heads")
         heads = groups.times(spec.heads // spec.output_groups)
@@ -30,9 +30,9 @@ class CompressedAttention:
         latents = [(f"{name}.wq_a", Shard.whole(rank)), (f"{name}.wkv", Shard.whole(dim))]
         self._latents = Linear(builder, builder.hidden, latents)
         self._query_norm = NormAndRope(builder, cos_sin, f"{name}.q_norm", dim=rank, normed=rank, eps=eps)
-        kind = entry_type(builder, dim, rotated)
+        kind = entry_type(builder, dim, rope_dim)
         self._kv_norm = NormAndRope(
-            builder, cos_sin, f"{name}.kv_norm", entry_type=kind, dim=dim, normed=dim, eps=eps, rotated=rotated
+            builder, cos_sin, f"{name}.kv_norm", entry_type=kind, dim=dim, normed=dim, eps=eps, rope_dim=rope_dim
         )
         self._window = PagedCache(builder, f"{name}.recent", dim, kind, window=spec.window)
         self._compressor = _Compressor(builder, spec, name, dim, kind) if spec.ratio else None
@@ -57,11 +57,11 @@ class CompressedAttention:
             entry_type=kind,
             scale=dim**-0.5,
             window=spec.window,
-            has_history=bool(spec.ratio),
+            has_kv_cache=bool(spec.ratio),
             tokens_per_row=spec.ratio or 1,
             top_k=self._indexer.top_k if self._indexer else None,
             has_sinks=True,
-            rotated=rotated,
+            rope_dim=rope_dim,
             eps=eps,
         )
         columns, outputs = spec.heads // spec.output_groups * dim, groups.times(group_rank)
@@ -72,17 +72,17 @@ class CompressedAttention:
         self._output = RowParallelLinear(builder, f"{name}.wo_b", outputs)
 
     def __call__(self, x: Tensor, batch: Batch) -> Partial:
-        history = chosen = None
+        kv_cache = chosen = None
         if self._compressor:
             queries, head_weights = side_by_side(x, lambda: self._project(x, batch), lambda: self._compress(x, batch))
-            history = self._compressor.cache(batch)
+            kv_cache = self._compressor.cache(batch)
         else:
             queries = self._project(x, batch)
         heads, dim = self._attend.heads, self._attend.dim
         if self._indexer:
             chosen = self._indexer(queries[:, heads * dim :], head_weights, batch)
         query, plan = queries[:, : heads * dim].unflatten(1, (heads, dim)), attention_metadata(self._attend, batch)
-        attended = self._attend(query, self._window(batch), history, chosen, self._sinks, plan, self._cos_sin)
+        attended = self._attend(query, self._window(batch), kv_cache, chosen, self._sinks, plan, self._cos_sin)
         grouped = attended.view(len(x), self._output_down.groups, -1)
         return self._output.partial(self._output_down(grouped, self._group_matrix).flatten(1))
 
@@ -116,7 +116,7 @@ class _Compressor:
             dim=dim,
             ratio=ratio,
             overlaps=overlaps,
-            rotated=spec.rope.dim,
+            rope_dim=spec.rope.dim,
             eps=builder.spec.norm_eps,
             entry_type=kind,
         )
@@ -135,7 +135,7 @@ class _GroupIndexer(Indexer):
         assert spec.indexer
         super().__init__(builder, spec.indexer, name, tokens_per_row=spec.ratio)
         self.keys, cos_sin = _Compressor(builder, spec, name, self.dim, self.key_type), rope_table(builder, spec.rope)
-        self._rope = NormAndRope(builder, cos_sin, heads=self.heads, dim=self.dim, rotated=spec.rope.dim)
+        self._rope = NormAndRope(builder, cos_sin, heads=self.heads, dim=self.dim, rope_dim=spec.rope.dim)
 
     def __call__(self, query: Tensor, head_weights: Tensor, batch: Batch) -> Tensor:
         query = self._rope(query, batch).unflatten(1, (self.heads, self.dim))

@@ -59,7 +59,7 @@ class GatedDeltaNet:
         for entry, shape, dtype in zip(_entries(name), state_shapes, dtypes, strict=True):
             builder.declare_state(RecurrentState, dtype, name=entry, shape=shape, shard_axis=0)
         if sequences := builder.limits.drafting_sequences:
-            self._drafts = builder.op(DeltaDrafts, max_tokens=sequences, rounds=1 + builder.limits.drafts, **shapes)
+            self._drafts = builder.op(DeltaDrafts, max_tokens=sequences, steps=1 + builder.limits.drafts, **shapes)
             inputs, updates = ((len(peers), *shape) for shape in self._drafts.draft_shapes(sequences))
             self._pending = DraftUpdates(
                 builder.shared("draft inputs", lambda: torch.zeros(inputs, dtype=builder.dtype, device=builder.device)),
@@ -102,7 +102,7 @@ def _entries(name: str) -> tuple[str, str, str]:
 
 
 def _stacked_view(layers: list[Tensor]) -> Tensor:
-    """The cache lays a sequence's blocks side by side, so those of layers of one kind are evenly spaced."""
+    """The cache lays a sequence's states side by side, so those of layers of one kind are evenly spaced."""
     first = layers[0]
     spacing = (layers[-1].storage_offset() - first.storage_offset()) // max(len(layers) - 1, 1)
     stacked = first.as_strided((len(layers), *first.shape), (spacing, *first.stride()))

@@ -24,19 +24,19 @@ class MultiHeadLatentAttention:
     placement = Placement.OWN
 
     def __init__(self, builder: Builder, spec: MlaSpec, name: str) -> None:
-        q_rank, rank, nope, rotated, value = spec.q_rank, spec.kv_rank, spec.nope_dim, spec.rope.dim, spec.value_dim
-        heads, dim = builder.sharding.tp_shard(spec.heads, "attention heads"), rank + rotated
+        q_rank, rank, nope, rope, value = spec.q_rank, spec.kv_rank, spec.nope_dim, spec.rope.dim, spec.value_dim
+        heads, dim = builder.sharding.tp_shard(spec.heads, "attention heads"), rank + rope
         cos_sin, eps = rope_table(builder, spec.rope), builder.spec.norm_eps
 
-        self._latent_dims, self._query_dims = [q_rank, dim], [nope, rotated]
+        self._latent_dims, self._query_dims = [q_rank, dim], [nope, rope]
         latents = [(f"{name}.q_a_proj", Shard.whole(q_rank)), (f"{name}.kv_a_proj_with_mqa", Shard.whole(dim))]
         self._latents = Linear(builder, builder.hidden, latents)
         self._query_norm = NormAndRope(builder, cos_sin, f"{name}.q_a_layernorm", dim=q_rank, normed=q_rank, eps=eps)
-        self._query = Linear(builder, Shard.whole(q_rank), [(f"{name}.q_b_proj", heads.times(nope + rotated))])
-        self._query_rope = NormAndRope(builder, cos_sin, heads=heads.size, dim=nope + rotated, rotated=rotated)
-        kind = entry_type(builder, dim, rotated)
+        self._query = Linear(builder, Shard.whole(q_rank), [(f"{name}.q_b_proj", heads.times(nope + rope))])
+        self._query_rope = NormAndRope(builder, cos_sin, heads=heads.size, dim=nope + rope, rope_dim=rope)
+        kind = entry_type(builder, dim, rope)
         self._kv_norm = NormAndRope(
-            builder, cos_sin, f"{name}.kv_a_layernorm", entry_type=kind, dim=dim, normed=rank, eps=eps, rotated=rotated
+            builder, cos_sin, f"{name}.kv_a_layernorm", entry_type=kind, dim=dim, normed=rank, eps=eps, rope_dim=rope
         )
         self._cache = PagedCache(builder, f"{name}.latent", dim, kind)
         self._indexer = _TokenIndexer(builder, spec, f"{name}.indexer") if spec.indexer else None
@@ -65,8 +65,8 @@ class MultiHeadLatentAttention:
         latent, cache = self._query_norm(latent, batch), self._cache(batch)
         self._kv_norm.store(kv, batch, cache)
         heads = self._query_rope(self._query(latent), batch).unflatten(1, (self._attend.heads, -1))
-        nope, rotated = heads.split(self._query_dims, dim=2)
-        query = torch.cat([self._to_latent(nope, self._kv_up), rotated], dim=2)
+        q_nope, q_pe = heads.split(self._query_dims, dim=2)
+        query = torch.cat([self._to_latent(q_nope, self._kv_up), q_pe], dim=2)
         chosen = self._indexer(x, latent, batch) if self._indexer else None
         attended = self._attend(query, None, cache, chosen, None, attention_metadata(self._attend, batch))
         return self._output.partial(self._to_value(attended, self._kv_up).flatten(1))
@@ -87,9 +87,9 @@ class _TokenIndexer(Indexer):
         self._norm = builder.weights.declare(2, self.dim, dummy=Dummy(std=1.0), dtype=torch.float32)
         builder.weights.read_into(self._norm[0], f"{name}.k_norm.weight")
         builder.weights.read_into(self._norm[1], f"{name}.k_norm.bias")
-        rotated, self._cos_sin = spec.rope.dim, rope_table(builder, spec.rope)
+        rope, self._cos_sin = spec.rope.dim, rope_table(builder, spec.rope)
         self._rope = builder.op(
-            IndexRope, heads=self.heads, dim=self.dim, rotated=rotated, eps=_INDEX_NORM_EPS, entry_type=self.key_type
+            IndexRope, heads=self.heads, dim=self.dim, rope_dim=rope, eps=_INDEX_NORM_EPS, entry_type=self.key_type
         )
         self._keys = PagedCache(builder, f"{name}.keys", self.dim, self.key_type)
 

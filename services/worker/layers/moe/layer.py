@@ -7,7 +7,7 @@ from trunkline.worker.kernels.ops.moe import Activation, Experts
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.linear import DUMMY_OUTPUT_SCALE
-from trunkline.worker.layers.moe.routers import ScoredRouter, SoftmaxRouter
+from trunkline.worker.layers.moe.routers import GroupedTopKRouter, SoftmaxRouter
 from trunkline.worker.layers.moe.shared_expert import SharedExpert
 from trunkline.worker.layers.moe.weights import ExpertStacks, ExpertStorage
 from trunkline.worker.layers.side_stream import side_by_side
@@ -20,7 +20,7 @@ class MixtureOfExperts:
         builder: Builder,
         spec: MoeSpec,
         layer: int,
-        router: SoftmaxRouter | ScoredRouter,
+        router: SoftmaxRouter | GroupedTopKRouter,
         storage: ExpertStorage,
         shared: SharedExpert | None = None,
     ) -> None:
@@ -31,7 +31,7 @@ class MixtureOfExperts:
         format = builder.quantization.format_of(weights, [storage.sample_module])
         local = builder.sharding.experts(spec.experts)
         dim = builder.sharding.expert_dim(spec.dim, multiple=format.input_multiple)
-        format, first_read, self._first_expert = format.sharded([dim.size]), len(weights.reads), local.start
+        format, first_loader, self._first_expert = format.sharded([dim.size]), len(weights.loaders), local.start
         gate_up = format.declare(weights, local.size, 2 * dim.size, hidden.size, has_bias=bias)
         down = format.declare(weights, local.size, hidden.size, dim.size, has_bias=bias, dummy_scale=DUMMY_OUTPUT_SCALE)
         storage.read(weights, ExpertStacks(format, local, dim, hidden, gate_up, down))
@@ -47,7 +47,7 @@ class MixtureOfExperts:
             has_bias=bias,
             max_tokens=builder.limits.expert_tokens,
         )
-        self._packing = weights.packed(first_read, self._experts.repack, gate_up, down)
+        self._packing = weights.packed(first_loader, self._experts.repack, gate_up, down)
 
     def __call__(self, x: Tensor, batch: Batch) -> Partial:
         if not (shared := self._shared):
@@ -62,5 +62,5 @@ class MixtureOfExperts:
         return self._communicator.run_experts(self.spec.experts, self._run, x, ids, self._router(x, batch, ids))
 
     def _run(self, x: Tensor, ids: Tensor, weights: Tensor, out: Tensor) -> None:
-        gate_up, down = self._packing.live
+        gate_up, down = self._packing.packed
         self._experts(x, ids, weights, self._first_expert, gate_up, down, out)

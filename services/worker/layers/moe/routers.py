@@ -7,10 +7,10 @@ from torch import Tensor
 
 from trunkline.common.errors import StartupError
 from trunkline.common.models.specs import MoeSpec
-from trunkline.worker.checkpoints.reads import WrongType
+from trunkline.worker.checkpoints.shard_loaders import WrongType
 from trunkline.worker.checkpoints.weights import Dummy, Shard
 from trunkline.worker.kernels.ops.moe import EXPERT_ID_DTYPE, TopKOp
-from trunkline.worker.kernels.ops.scored_route import ScoredRoute
+from trunkline.worker.kernels.ops.scored_route import GroupedTopKOp
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.linear import Linear
@@ -34,14 +34,14 @@ class SoftmaxRouter:
         return self._route(self._logits(x), batch.route_modes, ids)
 
 
-class ScoredRouter:
+class GroupedTopKRouter:
     """DeepSeek's: grouped top-k by score plus a correction bias, or hash routing by token id."""
 
     def __init__(self, builder: Builder, spec: MoeSpec, name: str, tensor: str = "e_score_correction_bias") -> None:
         """`tensor` names the bias or, with hash routing, the table of experts by token id."""
         self._logits, self._communicator = _gate(builder, spec, name), builder.communicator
         self._route = builder.op(
-            ScoredRoute,
+            GroupedTopKOp,
             experts=spec.experts,
             top_k=spec.top_k,
             scoring=spec.scoring,
@@ -58,7 +58,7 @@ class ScoredRouter:
             return
         shape = builder.spec.vocab_size, spec.top_k
         self._bias_or_table = weights.declare(*shape, dummy=Dummy(cycle=spec.experts), dtype=EXPERT_ID_DTYPE)
-        weights.read(stored, tuple(map(Shard.whole, shape)), functools.partial(self._take_table, stored))
+        weights.read(stored, tuple(map(Shard.whole, shape)), functools.partial(self._load_table, stored))
 
     def __call__(self, x: Tensor, batch: Batch, ids: Tensor) -> Tensor:
         token_ids = None
@@ -66,7 +66,7 @@ class ScoredRouter:
             token_ids = batch.once("routed token ids", lambda: self._communicator.for_experts(batch.token_ids))
         return self._route(self._logits(x), self._bias_or_table, token_ids, batch.route_modes, ids)
 
-    def _take_table(self, name: str, table: Tensor) -> None:
+    def _load_table(self, name: str, table: Tensor) -> None:
         if table.is_floating_point():
             raise WrongType(table.dtype)
         if not 0 <= int(table.min()) <= int(table.max()) < self._route.experts:

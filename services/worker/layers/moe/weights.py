@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from trunkline.common.errors import StartupError
-from trunkline.worker.checkpoints.reads import copy_stored
+from trunkline.worker.checkpoints.shard_loaders import copy_stored
 from trunkline.worker.checkpoints.weights import Shard, Weights
 from trunkline.worker.layers.linear import MLP_MODULES
 from trunkline.worker.quantization.base import Matrix, StoredMatrix, Target, WeightFormat

@@ -20,9 +20,7 @@ class KVCacheManager:
         self._reuse_prefixes = reuse_prefixes
         self._managers = [make_pool_manager(index, pool, layout.page_sizes) for index, pool in enumerate(layout.pools)]
         self._cuts_chunks = reuse_prefixes and any(manager.cuts_chunks for manager in self._managers)
-        self._snapshot_interval = (
-            math.ceil(_SNAPSHOT_INTERVAL / layout.page_sizes.alignment) * layout.page_sizes.alignment
-        )
+        self._snapshot_interval = math.ceil(_SNAPSHOT_INTERVAL / self.page_sizes.alignment) * self.page_sizes.alignment
         # The pool that keeps the fewest positions decides which prefixes are reported as cached.
         self._coarsest_pool = max(self._managers, key=lambda manager: manager.cache_granularity).pages
         if reports_prefixes:

@@ -41,20 +41,16 @@ class CacheLayout:
 def size_cache(states: list[LayerState], budget: int, settings: Settings) -> CacheLayout:
     """The largest layout within `budget` bytes. `settings` have their defaults filled in."""
     rows = (entry.tokens_per_row for entry in states if isinstance(entry, PagedState))
-    page_sizes = PageSizes(settings.page_size, math.lcm(settings.page_size, *rows))
-    if settings.max_total_tokens is not None and settings.max_total_tokens < page_sizes.alignment:
-        raise StartupError(
-            f"--max-total-tokens {settings.max_total_tokens} is less than a page of {page_sizes.alignment}."
-        )
+    page_sizes = PageSizes(settings.page_size, unit := math.lcm(settings.page_size, *rows))
+    if settings.max_total_tokens is not None and settings.max_total_tokens < unit:
+        raise StartupError(f"--max-total-tokens {settings.max_total_tokens} is less than a page of {unit}.")
     groups = _group_by_lifetime(states)
 
     def bytes_at(scale: int) -> int:
         return _layout(groups, page_sizes, scale, settings).device_bytes
 
-    least = (
-        pages_for(min(MIN_TOKENS, settings.context_length or MIN_TOKENS), page_sizes.alignment) * page_sizes.alignment
-    )
-    scales = range(least, MAX_TOKENS, page_sizes.alignment)
+    least = pages_for(min(MIN_TOKENS, settings.context_length or MIN_TOKENS), unit) * unit
+    scales = range(least, MAX_TOKENS, unit)
     fitting = bisect_right(scales, budget, key=bytes_at)
     if not fitting:
         raise StartupError(

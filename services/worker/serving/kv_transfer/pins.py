@@ -1,4 +1,4 @@
-"""The frontend's handle on pages that a scheduler has pinned for a KV transfer."""
+"""The frontend's handle on pages that a scheduler has pinned for a KV transfer, as its source or its destination."""
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
@@ -7,27 +7,27 @@ from trunkline.common.rpc.transfer_pb2 import Span
 from trunkline.worker.execution.kv_transfer.messages import CopyResult, NixlBuffer, Pack, PageSlice, Unpack
 from trunkline.worker.scheduling.messages import PinnedPages
 from trunkline.worker.serving.engine_client import EngineClient
-from trunkline.worker.serving.kv_transfer.plan import StateCatalog, TransferError, shares_of
+from trunkline.worker.serving.kv_transfer.plan import KVLayout, TransferError, shares_of
 from trunkline.worker.serving.rank_process import RankProcess
 
 
 class Pin:
-    def __init__(self, pages: PinnedPages, group: int, ranks: list[RankProcess], catalog: StateCatalog) -> None:
+    def __init__(self, pages: PinnedPages, group: int, ranks: list[RankProcess], kv_layout: KVLayout) -> None:
         """`ranks` are all those of its replica."""
         self.pages = pages
         self.is_revoked = False
         self.copies: asyncio.Future[list[CopyResult]] = asyncio.gather()  # The latest.
-        self._group, self._ranks, self._catalog = group, ranks, catalog
+        self._group, self._ranks, self._kv_layout = group, ranks, kv_layout
 
     def empty_pages(self) -> list[range]:
         """For each pool, the indices of the pages to fill."""
         return [
             range(max(first, self.pages.start // page_tokens) if page_tokens else 0, first + len(pages))
-            for (first, pages), page_tokens in zip(self.pages.tables, self._catalog.page_tokens, strict=True)
+            for (first, pages), page_tokens in zip(self.pages.tables, self._kv_layout.page_tokens, strict=True)
         ]
 
-    async def pack(self, rank: int, spans: Sequence[Span], slot: int | None) -> bytes | NixlBuffer:
-        [result] = await self._copy({rank: Pack(self._group, self._parts(spans, rank), slot)})
+    async def pack(self, rank: int, spans: Sequence[Span], staging: int | None) -> bytes | NixlBuffer:
+        [result] = await self._copy({rank: Pack(self._group, self._parts(spans, rank), staging)})
         assert result.buffer is not None
         return result.buffer
 
@@ -37,8 +37,8 @@ class Pin:
     def _parts(self, spans: Sequence[Span], rank: int) -> list[PageSlice]:
         parts = []
         for span in spans:
-            first, pages = self.pages.tables[self._catalog.pools[span.entry]]
-            shares = shares_of(self._catalog.entries[span.entry], rank, self._catalog.ranks)
+            first, pages = self.pages.tables[self._kv_layout.pools[span.entry]]
+            shares = shares_of(self._kv_layout.entries[span.entry], rank, self._kv_layout.ranks)
             if not first <= span.first_page < span.first_page + span.pages <= first + len(pages):
                 raise TransferError(f"not all of those pages of {span.entry} are pinned")
             if not shares.start <= span.first_share < span.first_share + span.shares <= shares.stop:
@@ -53,8 +53,8 @@ class Pin:
             raise TransferError("the cache's memory was released")
         copies = []
         for rank, job in jobs.items():
-            on_host = self._catalog.entries[job.parts[0].entry].on_host
-            copies.append(self._ranks[0 if on_host else self._group * self._catalog.ranks + rank].copy_kv(job))
+            on_host = self._kv_layout.entries[job.parts[0].entry].on_host
+            copies.append(self._ranks[0 if on_host else self._group * self._kv_layout.ranks + rank].copy_kv(job))
         self.copies = asyncio.gather(*copies)
         results = await asyncio.shield(self.copies)
         if error := next((result.error for result in results if result.error), ""):
@@ -64,12 +64,12 @@ class Pin:
 
 class PinTable:
     def __init__(self, client: EngineClient) -> None:
-        self.catalog = StateCatalog(client.info.layout.pools, client.settings.tp_size // client.settings.attn_dp_size)
+        self.kv_layout = KVLayout(client.info.layout.pools, client.settings.tp_size // client.settings.attn_dp_size)
         self._replicas = client.supervisor.replicas
         self._open: set[Pin] = set()
 
     def open(self, replica: int, group: int, pages: PinnedPages) -> Pin:
-        self._open.add(pin := Pin(pages, group, self._replicas[replica], self.catalog))
+        self._open.add(pin := Pin(pages, group, self._replicas[replica], self.kv_layout))
         return pin
 
     def close(self, pin: Pin | None, unpin: Callable[[], None]) -> None:

@@ -1,6 +1,6 @@
-"""Describes a worker's KV cache independently of its parallel layout, and splits a transfer into chunks.
+"""Describes a worker's KV cache independently of its parallel layout, and splits a transfer into pieces.
 
-A share is the smallest unit that an entry is sharded by, such as a KV head.
+As in transfer.proto, an entry is one layer's cache tensor, and a share is its smallest sharded unit, such as a KV head.
 """
 
 import itertools
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from trunkline.common.rpc.transfer_pb2 import EntryLayout, Span, StateLayout
-from trunkline.worker.execution.kv_transfer.messages import NIXL_SLOT_BYTES, padded
+from trunkline.worker.execution.kv_transfer.messages import NIXL_BUFFER_BYTES, padded
 from trunkline.worker.state import PagedState, Pool, RecurrentState
 
 MESSAGE_BYTES = 2 << 20  # Small enough that copying one does not delay the frontend's tokens.
@@ -22,8 +22,8 @@ class TransferError(Exception):
 
 
 @dataclass
-class TransferChunk:
-    """One piece of a transfer: spans that one of the sender's ranks holds, and that all of `targets` need."""
+class TransferPiece:
+    """One message of a transfer: spans that one of the sender's ranks holds, and that all of `targets` need."""
 
     source: int | None  # None: the sender lacks them, so they are filled with zeros.
     targets: tuple[int, ...]
@@ -31,13 +31,13 @@ class TransferChunk:
     bytes: int = 0
 
 
-class StateCatalog:
+class KVLayout:
     def __init__(self, pools: list[Pool], ranks: int) -> None:
         self.ranks = ranks  # Of an attention group.
         self.entries = {entry.name: _layout(entry, pool, ranks) for pool in pools for entry in pool.entries}
         self.pools = {entry.name: index for index, pool in enumerate(pools) for entry in pool.entries}
         self.page_tokens = [self.entries[pool.entries[0].name].page_tokens for pool in pools]  # 0 if recurrent.
-        self.block = math.lcm(*(pool.page_tokens for pool in pools))
+        self.alignment = math.lcm(*(pool.page_tokens for pool in pools))
         self._drafts = {entry.name for pool in pools for entry in pool.entries if entry.is_draft}
 
     def check_sender(self, sender: StateLayout) -> None:
@@ -49,25 +49,25 @@ class StateCatalog:
                 keys = [key.name for key in own.DESCRIPTOR.fields if getattr(own, key.name) != getattr(other, key.name)]
                 raise TransferError(f"its {name} differs in {' and '.join(keys)}")
 
-    def chunks(self, sender: StateLayout, pages: list[range]) -> list[TransferChunk]:
-        """The chunks that transfer these pages of each pool."""
+    def pieces(self, sender: StateLayout, pages: list[range]) -> list[TransferPiece]:
+        """The pieces that transfer these pages of each pool."""
         theirs = {entry.name: entry for entry in sender.entries}
-        limit = NIXL_SLOT_BYTES if sender.sends_nixl else MESSAGE_BYTES
-        chunks: defaultdict[tuple[int | None, tuple[int, ...], bool], list[TransferChunk]] = defaultdict(list)
+        limit = NIXL_BUFFER_BYTES if sender.sends_nixl else MESSAGE_BYTES
+        pieces: defaultdict[tuple[int | None, tuple[int, ...], bool], list[TransferPiece]] = defaultdict(list)
         for turn, (name, entry) in enumerate(self.entries.items()):
             for shares, sources, targets in _overlaps(entry, sender.ranks, self.ranks):
                 source = sources[turn % len(sources)] if theirs.get(name) == entry else None  # Replicas take turns.
-                alike, left = chunks[source, targets, entry.on_host], pages[self.pools[name]]
+                alike, left = pieces[source, targets, entry.on_host], pages[self.pools[name]]
                 page_bytes = share_bytes(entry) * len(shares)
                 while left:
                     if not alike or alike[-1].bytes + page_bytes > limit:
-                        alike.append(TransferChunk(source, targets))
+                        alike.append(TransferPiece(source, targets))
                     count = min(len(left), max(1, (limit - alike[-1].bytes) // page_bytes))
                     span = Span(entry=name, first_page=left[0], pages=count, first_share=shares[0], shares=len(shares))
                     alike[-1].spans.append(span)
                     alike[-1].bytes += padded(count * page_bytes)
                     left = left[count:]
-        return [chunk for alike in chunks.values() for chunk in alike]
+        return [piece for alike in pieces.values() for piece in alike]
 
 
 def shares_of(entry: EntryLayout, rank: int, ranks: int) -> range:
@@ -81,7 +81,7 @@ def share_bytes(entry: EntryLayout) -> int:
 
 
 def _overlaps(entry: EntryLayout, senders: int, receivers: int) -> Iterator[tuple[range, list[int], tuple[int, ...]]]:
-    """Each run of shares that lies within one shard on both sides, with the ranks that hold it on each."""
+    """Each range of shares that lies within one shard on both sides, with the ranks that hold it on each."""
     sent, received = (
         [shares_of(entry, rank, ranks) for rank in range(ranks)]
         for ranks in ((1, 1) if entry.on_host else (senders, receivers))

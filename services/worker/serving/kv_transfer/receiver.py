@@ -19,7 +19,7 @@ from trunkline.worker.scheduling.messages import PrefillWorker
 from trunkline.worker.serving.engine_client import EngineClient
 from trunkline.worker.serving.kv_transfer.metrics import TransferMetrics
 from trunkline.worker.serving.kv_transfer.pins import Pin, PinTable
-from trunkline.worker.serving.kv_transfer.plan import PIECES_IN_FLIGHT, TransferChunk, TransferError
+from trunkline.worker.serving.kv_transfer.plan import PIECES_IN_FLIGHT, TransferError, TransferPiece
 
 logger = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ class Receiver:
             self._metrics.state.failed += 1
 
     async def _pull(self, call: Any, pull: _Pull, prefill: PrefillWorker) -> None:
-        client, metrics, catalog = self._client, self._metrics, self._pins.catalog
+        client, metrics, kv_layout = self._client, self._metrics, self._pins.kv_layout
         request, end, weights = pull.load.request, pull.load.end, client.weights[pull.replica]
         prefix = Prefix(
             worker_id=prefill.worker_id,
@@ -99,7 +99,7 @@ class Receiver:
         )
         with metrics.during("computing"):
             await _write(call, PullInput(prefix=prefix))
-            catalog.check_sender(sender := await _read(call, "layout"))
+            kv_layout.check_sender(sender := await _read(call, "layout"))
             computed = await _read(call, "computed")
         with metrics.during("awaiting_room"):
             client.send(pull.replica, KVAvailable(request.group, pull.load.load_id))
@@ -108,33 +108,33 @@ class Receiver:
         if (pages := pull.pin.pages).start < end:
             began = time.monotonic()
             with metrics.during("moving"):
-                size = await _fill(call, pull.pin, catalog.chunks(sender, pull.pin.empty_pages()))
+                size = await _fill(call, pull.pin, kv_layout.pieces(sender, pull.pin.empty_pages()))
             if not computed.weights_id == pages.weights_id == client.weights[pull.replica].id:
                 raise TransferError("the weights changed meanwhile")
             metrics.count_arrival(end - pages.start, size, time.monotonic() - began)
         pull.result.weights_id, pull.result.cached_tokens = computed.weights_id, computed.cached_tokens
 
 
-async def _fill(call: Any, pin: Pin, chunks: list[TransferChunk]) -> int:
+async def _fill(call: Any, pin: Pin, pieces: list[TransferPiece]) -> int:
     """Returns the number of bytes received."""
 
-    async def ask(chunks: list[TransferChunk]) -> None:
-        for chunk in chunks:
-            await _write(call, PullInput(piece=PieceRequest(rank=chunk.source, spans=chunk.spans)))
+    async def ask(pieces: list[TransferPiece]) -> None:
+        for piece in pieces:
+            await _write(call, PullInput(piece=PieceRequest(rank=piece.source, spans=piece.spans)))
 
-    sent = [chunk for chunk in chunks if chunk.source is not None]
+    sent = [piece for piece in pieces if piece.source is not None]
     await ask(sent[:PIECES_IN_FLIGHT])
-    for later, chunk in enumerate(sent, PIECES_IN_FLIGHT):
-        await pin.unpack(chunk.targets, chunk.spans, _buffer(await _read(call, "piece")))
+    for later, piece in enumerate(sent, PIECES_IN_FLIGHT):
+        await pin.unpack(piece.targets, piece.spans, _buffer(await _read(call, "piece")))
         await ask(sent[later : later + 1])
     await call.done_writing()
-    # Only a call that ends without an error proves that the sender kept its NIXL slots reserved to the end.
+    # Only a call that ends without an error proves that the sender kept its NIXL buffers reserved to the end.
     if await call.read() is not grpc.aio.EOF:
         raise TransferError("it sent more than was asked for")
-    for chunk in chunks:
-        if chunk.source is None:
-            await pin.unpack(chunk.targets, chunk.spans, None)
-    return sum(chunk.bytes for chunk in sent)
+    for piece in pieces:
+        if piece.source is None:
+            await pin.unpack(piece.targets, piece.spans, None)
+    return sum(piece.bytes for piece in sent)
 
 
 def _buffer(piece: Piece) -> bytes | NixlBuffer:

@@ -11,7 +11,7 @@ from trunkline.common.grpc_support import MAX_MESSAGE_BYTES, Context
 from trunkline.common.rpc import transfer_pb2 as pb
 from trunkline.common.rpc import transfer_pb2_grpc
 from trunkline.worker.engine.messages import Work
-from trunkline.worker.execution.kv_transfer.messages import NIXL_SLOT_BYTES, NIXL_SLOTS, NixlBuffer, padded
+from trunkline.worker.execution.kv_transfer.messages import NIXL_BUFFER_BYTES, NIXL_BUFFERS, NixlBuffer, padded
 from trunkline.worker.scheduling.messages import SequenceRequest, Update
 from trunkline.worker.serving.engine_client import EngineClient
 from trunkline.worker.serving.kv_transfer.metrics import TransferMetrics
@@ -29,10 +29,10 @@ class Sender(transfer_pb2_grpc.TransferServicer):
         self, worker_id: str, client: EngineClient, sequences: SequenceTable, pins: PinTable, metrics: TransferMetrics
     ) -> None:
         self._worker_id, self._client, self._sequences = worker_id, client, sequences
-        self._pins, self._catalog, self._metrics = pins, pins.catalog, metrics
-        self._free_slots: asyncio.Queue[list[int]] = asyncio.Queue()
-        for first in range(0, NIXL_SLOTS, PIECES_IN_FLIGHT):
-            self._free_slots.put_nowait([*range(first, first + PIECES_IN_FLIGHT)])
+        self._pins, self._kv_layout, self._metrics = pins, pins.kv_layout, metrics
+        self._free_buffers: asyncio.Queue[list[int]] = asyncio.Queue()
+        for first in range(0, NIXL_BUFFERS, PIECES_IN_FLIGHT):
+            self._free_buffers.put_nowait([*range(first, first + PIECES_IN_FLIGHT)])
 
     async def Pull(self, inputs: AsyncIterator[pb.PullInput], context: Context) -> None:
         try:
@@ -43,11 +43,11 @@ class Sender(transfer_pb2_grpc.TransferServicer):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
 
     async def _serve(self, inputs: AsyncIterator[pb.PullInput], context: Context) -> None:
-        catalog = self._catalog
+        kv_layout = self._kv_layout
         prefix = (await anext(inputs, pb.PullInput())).prefix
         request = self._checked(prefix)
         sends_nixl = prefix.takes_nixl and self._client.settings.uses_nixl
-        layout = pb.StateLayout(entries=catalog.entries.values(), ranks=catalog.ranks, sends_nixl=sends_nixl)
+        layout = pb.StateLayout(entries=kv_layout.entries.values(), ranks=kv_layout.ranks, sends_nixl=sends_nixl)
         await context.write(pb.PullOutput(layout=layout))
         logger.debug("Request %r has %d tokens to prefill", prefix.request_id, request.prompt_length)
         pin, cached_tokens, error, is_computed = None, 0, "", asyncio.Event()
@@ -80,24 +80,24 @@ class Sender(transfer_pb2_grpc.TransferServicer):
     async def _send_pieces(
         self, pin: Pin, inputs: AsyncIterator[pb.PullInput], context: Context, by_nixl: bool
     ) -> None:
-        slots: list[int] = []
+        buffers: list[int] = []
         try:
             async for message in inputs:
                 if by_nixl:  # Taken only now: a caller that still waits for pages must not block the others.
-                    slots = slots[1:] + slots[:1] or await self._free_slots.get()
-                piece = await self._piece(pin, message.piece, slots[0] if slots else None)
+                    buffers = buffers[1:] + buffers[:1] or await self._free_buffers.get()
+                piece = await self._piece(pin, message.piece, buffers[0] if buffers else None)
                 await context.write(pb.PullOutput(piece=piece))
         finally:
-            if slots:
-                self._free_slots.put_nowait(slots)
+            if buffers:
+                self._free_buffers.put_nowait(buffers)
 
     def _checked(self, prefix: pb.Prefix) -> SequenceRequest:
         if prefix.worker_id != self._worker_id:
             raise TransferError("another worker has that address now")
         if any(own != WeightsTag(prefix.weights.id, prefix.weights.version) for own in self._client.weights):
             raise TransferError("it has other weights")
-        if (length := checked_prompt_length(prefix.token_ids, 0, self._client.info)) % self._catalog.block:
-            raise TransferError(f"its pages end at multiples of {self._catalog.block} tokens: match --page-size")
+        if (length := checked_prompt_length(prefix.token_ids, 0, self._client.info)) % self._kv_layout.alignment:
+            raise TransferError(f"its pages end at multiples of {self._kv_layout.alignment} tokens: match --page-size")
         return SequenceRequest(
             id=next(self._sequences.ids),
             packed_ids=prefix.token_ids,
@@ -109,14 +109,14 @@ class Sender(transfer_pb2_grpc.TransferServicer):
             pins_kv=True,
         )
 
-    async def _piece(self, pin: Pin, request: pb.PieceRequest, slot: int | None) -> pb.Piece:
-        entries, spans = self._catalog.entries, request.spans
-        if request.rank >= self._catalog.ranks or not spans or any(span.entry not in entries for span in spans):
+    async def _piece(self, pin: Pin, request: pb.PieceRequest, staging: int | None) -> pb.Piece:
+        entries, spans = self._kv_layout.entries, request.spans
+        if request.rank >= self._kv_layout.ranks or not spans or any(span.entry not in entries for span in spans):
             raise TransferError("a piece needs one of the layout's ranks, and spans of its entries")
         size = sum(padded(share_bytes(entries[span.entry]) * span.pages * span.shares) for span in spans)
         if size > MAX_MESSAGE_BYTES // 2:
             raise TransferError(f"a piece of {size} bytes is too large")
-        buffer = await pin.pack(request.rank, spans, slot if size <= NIXL_SLOT_BYTES else None)
+        buffer = await pin.pack(request.rank, spans, staging if size <= NIXL_BUFFER_BYTES else None)
         if isinstance(buffer, NixlBuffer):
             return pb.Piece(place=pb.NixlPlace(**asdict(buffer)))
         return pb.Piece(values=buffer)

@@ -15,7 +15,7 @@ from trunkline.worker.kernels.ops.mla_inputs import Compress, GroupedLinear, Ind
 from trunkline.worker.kernels.ops.moe import Activation, Experts, TopKOp
 from trunkline.worker.kernels.ops.packed_entries import PackedEntryFormat
 from trunkline.worker.kernels.ops.sampling import SampleOp
-from trunkline.worker.kernels.ops.scored_route import SIGMOID, SQRT_SOFTPLUS, ScoredRoute
+from trunkline.worker.kernels.ops.scored_route import SIGMOID, SQRT_SOFTPLUS, GroupedTopKOp
 from trunkline.worker.kernels.registry import GPU, OPS, kernel_paths
 from trunkline.worker.kernels.table import CrashGuard
 from trunkline.worker.quantization.fp4 import Mxfp4, Nvfp4
@@ -64,11 +64,11 @@ def grouped(groups, rows, columns, used, format=FP8, transposed=False):
     return locals()
 
 
-BF16, ROTATED = torch.bfloat16, {"rotated": 64, "eps": 1e-6}
+BF16, ROPE = torch.bfloat16, {"rope_dim": 64, "eps": 1e-6}
 V4_EXPERTS = {"format": Mxfp4(), "activation": Activation(limit=10.0)}
 MLA = rows(576, BF16, value_dim=512, scale=0.135)
-V4_ATTENTION = rows(512, BF16, value_dim=512, scale=512**-0.5, window=128, has_sinks=True, **ROTATED)
-SMALL_ATTENTION = rows(48, heads=3, value_dim=48, scale=0.2, window=70, has_sinks=True, rotated=16, eps=1e-6)
+V4_ATTENTION = rows(512, BF16, value_dim=512, scale=512**-0.5, window=128, has_sinks=True, **ROPE)
+SMALL_ATTENTION = rows(48, heads=3, value_dim=48, scale=0.2, window=70, has_sinks=True, rope_dim=16, eps=1e-6)
 WINDOWED, FP8_CACHE = {"window": 128, "has_sinks": True}, {"cache_dtype": torch.float8_e4m3fn}
 GATED = {"norm_eps": 1e-6, "norm_offset": 1.0, "gated": True}
 SMALL = [
@@ -94,7 +94,7 @@ SMALL = [
     (Experts, experts(4, 2, 32, 32, local_experts=2, **GPT_OSS), [1, 30]),
     (DeltaDecode, delta(2, 4, 16, 64), [3]),
     (DeltaDecode, delta(1, 1, 32, 16, 3, torch.float16), [1]),
-    (DeltaDrafts, delta(1, 1, 16, 32) | {"rounds": 3}, [3]),
+    (DeltaDrafts, delta(1, 1, 16, 32) | {"steps": 3}, [3]),
     (DeltaPrefill, delta(2, 4, 32, 16), [4]),
     (DeltaPrefill, delta(1, 1, 16, 128, 3), [200]),
     (GatedAdd, {"dim": 72}, [3]),
@@ -103,30 +103,30 @@ SMALL = [
     (Experts, experts(4, 2, 32, 32, **V4_EXPERTS), [1, 3]),
     (MlaOp, rows(64, heads=2, value_dim=48, scale=0.2), [2]),
     (MlaOp, rows(64, heads=17, value_dim=48, scale=0.2, top_k=70), [2]),
-    (MlaOp, SMALL_ATTENTION | {"has_history": False}, [5]),
+    (MlaOp, SMALL_ATTENTION | {"has_kv_cache": False}, [5]),
     (MlaOp, SMALL_ATTENTION | {"tokens_per_row": 128}, [5]),
     (MlaOp, SMALL_ATTENTION | {"tokens_per_row": 4, "top_k": 70}, [1, 5]),
     (IndexerTopKOp, rows(48, heads=3, tokens_per_row=4, top_k=11, max_entries=300), [7]),
-    (Compress, rows(48, ratio=4, overlaps=True, rotated=16, eps=1e-6), [19]),
-    (Compress, rows(16, ratio=128, overlaps=False, rotated=4, eps=1e-6), [5]),
-    (NormRope, {"heads": 3, "dim": 48, "normed": 48, "eps": 1e-6, "rotated": 16}, [3]),
-    (NormRope, {"heads": 3, "dim": 1040, "rotated": 16}, [2]),
-    (NormRope, rows(40, normed=24, eps=1e-6, has_weight=True, rotated=16), [6]),
-    (IndexRope, rows(48, heads=3, rotated=16, eps=1e-6), [6]),
+    (Compress, rows(48, ratio=4, overlaps=True, rope_dim=16, eps=1e-6), [19]),
+    (Compress, rows(16, ratio=128, overlaps=False, rope_dim=4, eps=1e-6), [5]),
+    (NormRope, {"heads": 3, "dim": 48, "normed": 48, "eps": 1e-6, "rope_dim": 16}, [3]),
+    (NormRope, {"heads": 3, "dim": 1040, "rope_dim": 16}, [2]),
+    (NormRope, rows(40, normed=24, eps=1e-6, has_weight=True, rope_dim=16), [6]),
+    (IndexRope, rows(48, heads=3, rope_dim=16, eps=1e-6), [6]),
     (MlaOp, rows(160, PackedEntryFormat(144, 16), heads=2, value_dim=144, scale=0.1, top_k=20), [2]),
     (MlaOp, SMALL_ATTENTION | {"entry_type": PackedEntryFormat(32, 16), "tokens_per_row": 128}, [2]),
     (IndexerTopKOp, rows(128, PackedEntryFormat(128, 0), heads=3, top_k=11, max_entries=100), [2]),
-    (Compress, rows(48, PackedEntryFormat(32, 16), ratio=4, overlaps=True, rotated=16, eps=1e-6), [4]),
-    (NormRope, rows(160, PackedEntryFormat(144, 16), normed=144, eps=1e-6, has_weight=True, rotated=16), [3]),
-    (IndexRope, rows(32, PackedEntryFormat(32, 0), heads=3, rotated=16, eps=1e-6), [2]),
+    (Compress, rows(48, PackedEntryFormat(32, 16), ratio=4, overlaps=True, rope_dim=16, eps=1e-6), [4]),
+    (NormRope, rows(160, PackedEntryFormat(144, 16), normed=144, eps=1e-6, has_weight=True, rope_dim=16), [3]),
+    (IndexRope, rows(32, PackedEntryFormat(32, 0), heads=3, rope_dim=16, eps=1e-6), [2]),
     (GroupedLinear, grouped(2, 88, 144, range(40, 88), Fp8(64)), [3, 70]),
     (GroupedLinear, grouped(2, 88, 144, range(72), Fp8(64), transposed=True), [3]),
     (GroupedLinear, grouped(2, 24, 40, range(24), Unquantized()), [2]),
     (HyperConnect, hyper(136, 3, False), [3]),
     (HyperConnect, hyper(40, 3, True), [18]),
-    (ScoredRoute, scored(18, 3, SIGMOID, groups=6, kept_groups=2), [12]),
-    (ScoredRoute, scored(12, 3, SQRT_SOFTPLUS), [8]),
-    (ScoredRoute, scored(12, 3, SQRT_SOFTPLUS, hashed=True, renormalize=False), [12]),
+    (GroupedTopKOp, scored(18, 3, SIGMOID, groups=6, kept_groups=2), [12]),
+    (GroupedTopKOp, scored(12, 3, SQRT_SOFTPLUS), [8]),
+    (GroupedTopKOp, scored(12, 3, SQRT_SOFTPLUS, hashed=True, renormalize=False), [12]),
 ]
 REAL = [
     (GemmOp, {"inputs": 2048, "outputs": 5120, "has_bias": False, "out_dtype": torch.bfloat16}, 8448),
@@ -163,7 +163,7 @@ REAL = [
     (Experts, experts(32, 4, 2880, 2880, **GPT_OSS), 8448),
     (DeltaDecode, delta(16, 32, 128, 128), 64),
     (DeltaDecode, delta(4, 8, 128, 128, 4, torch.bfloat16), 64),
-    (DeltaDrafts, delta(16, 32, 128, 128) | {"rounds": 4}, 8),
+    (DeltaDrafts, delta(16, 32, 128, 128) | {"steps": 4}, 8),
     (DeltaPrefill, delta(16, 32, 128, 128), 2048),
     (GatedAdd, {"dim": 2048}, 8448),
     (SampleOp, {"vocab_size": 151936}, 256),
@@ -172,30 +172,30 @@ REAL = [
     (MlaOp, MLA | {"heads": 16}, 2048),
     (MlaOp, MLA | {"heads": 128}, 2048),
     (MlaOp, MLA | {"heads": 128, "top_k": 2048}, 2048),
-    (MlaOp, V4_ATTENTION | {"heads": 64, "has_history": False}, 2048),
+    (MlaOp, V4_ATTENTION | {"heads": 64, "has_kv_cache": False}, 2048),
     (MlaOp, V4_ATTENTION | {"heads": 64, "tokens_per_row": 128}, 2048),
     (MlaOp, V4_ATTENTION | {"heads": 128, "tokens_per_row": 4, "top_k": 1024}, 2048),
     (IndexerTopKOp, rows(128, BF16, heads=64, top_k=2048, max_entries=163_840), 2048),
     (IndexerTopKOp, rows(128, BF16, heads=64, tokens_per_row=4, top_k=512, max_entries=262_144), 2048),
-    (Compress, rows(512, BF16, ratio=4, overlaps=True, **ROTATED), 2048),
-    (Compress, rows(512, BF16, ratio=128, overlaps=False, **ROTATED), 2048),
-    (NormRope, {"heads": 64, "dim": 512, "normed": 512, **ROTATED}, 8448),
-    (NormRope, rows(576, BF16, normed=512, has_weight=True, **ROTATED), 8448),
-    (IndexRope, rows(128, BF16, heads=64, **ROTATED), 8448),
+    (Compress, rows(512, BF16, ratio=4, overlaps=True, **ROPE), 2048),
+    (Compress, rows(512, BF16, ratio=128, overlaps=False, **ROPE), 2048),
+    (NormRope, {"heads": 64, "dim": 512, "normed": 512, **ROPE}, 8448),
+    (NormRope, rows(576, BF16, normed=512, has_weight=True, **ROPE), 8448),
+    (IndexRope, rows(128, BF16, heads=64, **ROPE), 8448),
     (MlaOp, MLA | {"heads": 128, "top_k": 2048, "entry_type": PackedEntryFormat(512, 64)}, 2048),
     (MlaOp, V4_ATTENTION | {"heads": 64, "tokens_per_row": 128, "entry_type": PackedEntryFormat(448, 64)}, 2048),
     (IndexerTopKOp, rows(128, PackedEntryFormat(128, 0), heads=64, top_k=2048, max_entries=163_840), 2048),
-    (Compress, rows(512, PackedEntryFormat(448, 64), ratio=4, overlaps=True, **ROTATED), 2048),
-    (NormRope, rows(576, PackedEntryFormat(512, 64), normed=512, has_weight=True, **ROTATED), 256),
-    (IndexRope, rows(128, PackedEntryFormat(128, 0), heads=64, **ROTATED), 256),
+    (Compress, rows(512, PackedEntryFormat(448, 64), ratio=4, overlaps=True, **ROPE), 2048),
+    (NormRope, rows(576, PackedEntryFormat(512, 64), normed=512, has_weight=True, **ROPE), 256),
+    (IndexRope, rows(128, PackedEntryFormat(128, 0), heads=64, **ROPE), 256),
     (GroupedLinear, grouped(8, 1024, 4096, range(1024)), 2048),
     (GroupedLinear, grouped(128, 256, 512, range(128), transposed=True), 2048),
     (GroupedLinear, grouped(128, 256, 512, range(128, 256)), 2048),
     (HyperConnect, hyper(7168, 20, False), 8448),
     (HyperConnect, hyper(4096, 20, True), 2048),
-    (ScoredRoute, scored(256, 8, SIGMOID, groups=8, kept_groups=4), 8448),
-    (ScoredRoute, scored(384, 6, SQRT_SOFTPLUS), 8448),
-    (ScoredRoute, scored(256, 6, SQRT_SOFTPLUS, hashed=True), 8448),
+    (GroupedTopKOp, scored(256, 8, SIGMOID, groups=8, kept_groups=4), 8448),
+    (GroupedTopKOp, scored(384, 6, SQRT_SOFTPLUS), 8448),
+    (GroupedTopKOp, scored(256, 6, SQRT_SOFTPLUS, hashed=True), 8448),
 ]
 
 

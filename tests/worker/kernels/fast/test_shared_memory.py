@@ -33,14 +33,14 @@ def test_the_skinny_gemm_fits_compute_capability_12(monkeypatch, format):
     for inputs, outputs in SHAPES:
         fields = {"inputs": inputs, "outputs": outputs, "format": format, "out_dtype": torch.bfloat16}
         kernel = hopper.HopperLinear(dtype=torch.bfloat16, device=META, **fields)
-        for tokens in filter(kernel.plan, trial_sizes(144)):
+        for tokens in filter(kernel.config, trial_sizes(144)):
             kernel.trial(tokens, ShapesOnly())
     assert SHARED_BYTES[120] // 2 < max(asked) <= SHARED_BYTES[120]
 
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_hopper_keeps_its_tuned_plans(monkeypatch, format):
-    plan, inputs = skinny.Plan(row_tiles=2, output_tiles=2, groups=1, splits=8, depth=4), 18432
+    plan, inputs = skinny.TileConfig(row_tiles=2, output_tiles=2, groups=1, splits=8, depth=4), 18432
     monkeypatch.setattr(skinny, "shared_memory_limit", lambda _: SHARED_BYTES[90])
     assert plan.fitted(format, inputs, META) == plan
 

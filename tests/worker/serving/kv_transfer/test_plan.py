@@ -11,7 +11,7 @@ from trunkline.worker.execution.kv_cache import KVCache
 from trunkline.worker.execution.kv_transfer.copier import KVCopier
 from trunkline.worker.execution.kv_transfer.messages import Pack, PageSlice, Unpack
 from trunkline.worker.serving.kv_transfer import plan
-from trunkline.worker.serving.kv_transfer.plan import StateCatalog, TransferError
+from trunkline.worker.serving.kv_transfer.plan import KVLayout, TransferError
 from trunkline.worker.state import PagedState, Pool, RecurrentState
 
 PAGES, PAGE_TOKENS, KV_HEADS, HEADS = 6, 4, 2, 12
@@ -57,32 +57,32 @@ def check_move(senders, receivers, has_drafts, device="cpu", backend="grpc"):
             tensor.pages.copy_(rank.slice_of(whole, name) if rank in sending else torch.ones(()))
     if device.type == "cuda":
         torch.cuda.synchronize()  # Copiers have streams of their own.
-    layout = StateLayout(entries=StateCatalog(sending[0].pools, senders).entries.values(), ranks=senders)
-    catalog, theirs, ours = StateCatalog(receiving[0].pools, receivers), [4, 1, 5, 2], [2, 5, 3, 1]
-    catalog.check_sender(layout)
-    chunks = catalog.chunks(layout, [range(1, 4), range(1)])
-    for chunk in chunks:
+    layout = StateLayout(entries=KVLayout(sending[0].pools, senders).entries.values(), ranks=senders)
+    kv_layout, theirs, ours = KVLayout(receiving[0].pools, receivers), [4, 1, 5, 2], [2, 5, 3, 1]
+    kv_layout.check_sender(layout)
+    pieces = kv_layout.pieces(layout, [range(1, 4), range(1)])
+    for piece in pieces:
         buffer = None
-        if chunk.source is not None:
-            source = sending[chunk.source]
-            buffer = source.kv_copier.pack(Pack(0, source.parts(chunk.spans, theirs), 0 if backend == "nixl" else None))
-        for target in (receiving[rank] for rank in chunk.targets):
-            target.kv_copier.unpack(Unpack(0, target.parts(chunk.spans, ours), buffer))
+        if piece.source is not None:
+            source = sending[piece.source]
+            buffer = source.kv_copier.pack(Pack(0, source.parts(piece.spans, theirs), 0 if backend == "nixl" else None))
+        for target in (receiving[rank] for rank in piece.targets):
+            target.kv_copier.unpack(Unpack(0, target.parts(piece.spans, ours), buffer))
     for rank in receiving:
         for name, tensor in rank.state.items():
             moved, expected = slice(1) if name == "memory" else slice(1, 4), torch.ones(tensor.pages.shape)
             expected[ours[moved]] = rank.slice_of(whole, name).float()[theirs[moved]] * (has_drafts or name != "draft")
             assert torch.equal(tensor.pages.cpu().float(), expected), name
-    return chunks
+    return pieces
 
 
 @pytest.mark.parametrize(("senders", "receivers"), list(itertools.product([1, 2, 4, 6], repeat=2)))
 @pytest.mark.parametrize("has_drafts", [True, False])
 def test_any_ranks_to_any(monkeypatch, senders, receivers, has_drafts):
     monkeypatch.setattr(plan, "MESSAGE_BYTES", 160)
-    chunks = check_move(senders, receivers, has_drafts)
-    assert max(chunk.bytes for chunk in chunks) <= 160
-    latent = (span for chunk in chunks for span in chunk.spans if span.entry == "latent")
+    pieces = check_move(senders, receivers, has_drafts)
+    assert max(piece.bytes for piece in pieces) <= 160
+    latent = (span for piece in pieces for span in piece.spans if span.entry == "latent")
     assert sum(span.pages for span in latent) == 3  # Copies travel once.
 
 
@@ -96,10 +96,10 @@ def test_on_a_gpu(monkeypatch, backend):
 
 
 def test_a_sender_must_have_every_entry_that_decides_the_output():
-    catalog = StateCatalog(Rank(0, 1, torch.device("cpu"), Settings(), False).pools, 1)
+    kv_layout = KVLayout(Rank(0, 1, torch.device("cpu"), Settings(), False).pools, 1)
     with pytest.raises(TransferError, match="keeps no kv"):
-        catalog.check_sender(StateLayout(entries=[*catalog.entries.values()][1:], ranks=1))
-    sender = StateLayout(entries=catalog.entries.values(), ranks=1)
+        kv_layout.check_sender(StateLayout(entries=[*kv_layout.entries.values()][1:], ranks=1))
+    sender = StateLayout(entries=kv_layout.entries.values(), ranks=1)
     sender.entries[-1].shape[0] += 1
     with pytest.raises(TransferError, match="memory differs in shape"):
-        catalog.check_sender(sender)
+        kv_layout.check_sender(sender)

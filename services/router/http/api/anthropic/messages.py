@@ -15,7 +15,7 @@ from trunkline.router.http.api.openai import common
 from trunkline.router.http.fields import Field
 from trunkline.router.http.generate import Dialect, Parsed, json_response
 from trunkline.router.log.sample import OutputPart
-from trunkline.router.requests.stream import Generation
+from trunkline.router.requests.stream import RequestStream
 from trunkline.router.requests.types import Model, TokenBudget
 
 _ERROR_TYPES = {
@@ -55,7 +55,7 @@ class AnthropicDialect(Dialect):
 
 
 class AnthropicReply(BlockReply):
-    def __init__(self, generation: Generation, settings: Settings, omits_thinking: bool) -> None:
+    def __init__(self, generation: RequestStream, settings: Settings, omits_thinking: bool) -> None:
         super().__init__(generation, settings.enable_cache_report)
         self._omits_thinking = omits_thinking
 

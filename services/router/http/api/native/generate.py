@@ -26,8 +26,8 @@ from trunkline.router.http.generate import (
 from trunkline.router.http.sliced_json import SAMPLE_VALUES, sliced_list
 from trunkline.router.log.sample import Sample
 from trunkline.router.requests import limits
-from trunkline.router.requests.stream import Generation
-from trunkline.router.requests.types import Decoding, LogprobRequest, Model
+from trunkline.router.requests.stream import RequestStream
+from trunkline.router.requests.types import DecodeParams, LogprobRequest, Model
 
 _DEFAULT_MAX_NEW_TOKENS = 128
 
@@ -102,7 +102,7 @@ class NativeDialect(Dialect):
 
 
 class NativeReply(Reply):
-    def __init__(self, fields: GenerateFields, generation: Generation, is_cumulative: bool) -> None:
+    def __init__(self, fields: GenerateFields, generation: RequestStream, is_cumulative: bool) -> None:
         self._samples = generation.samples
         self._views = [
             NativeView(sample, generation.model, cumulative=is_cumulative, sample_count=len(self._samples))
@@ -144,7 +144,7 @@ def _one_or_each(field: Field, is_per_prompt: bool, count: int) -> list[Field]:
     return field.items(count)
 
 
-def _read_decodings(field: Field, model: Model, count: int) -> tuple[list[Decoding], int]:
+def _read_decodings(field: Field, model: Model, count: int) -> tuple[list[DecodeParams], int]:
     """Each prompt's sampling parameters, and the n that they must share."""
     decodings, ns = zip(
         *(_read_decoding(item, model) for item in _one_or_each(field, field.is_list, count)), strict=True
@@ -154,7 +154,7 @@ def _read_decodings(field: Field, model: Model, count: int) -> tuple[list[Decodi
     return list(decodings) * (count // len(decodings)), ns[0]
 
 
-def _read_decoding(given: Field, model: Model) -> tuple[Decoding, int]:
+def _read_decoding(given: Field, model: Model) -> tuple[DecodeParams, int]:
     if unknown := given.mapping().keys() - _SAMPLING_KEYS:
         raise UnknownSamplingKeyError(f"{given.name} has the unknown key {show(min(unknown))}")
     fields = NativeSamplingFields.read(given)

@@ -24,7 +24,7 @@ from trunkline.router.http.generate import Dialect, Parsed, event
 from trunkline.router.http.sliced_json import sliced_list
 from trunkline.router.log.sample import LogprobLog, OutputPart, Sample
 from trunkline.router.requests import limits
-from trunkline.router.requests.stream import Generation
+from trunkline.router.requests.stream import RequestStream
 from trunkline.router.requests.types import Model
 
 _ENTRY_VALUES = 3  # A token's text, bytes and logprob.

@@ -19,7 +19,7 @@ from trunkline.router.http.generate import DONE, Events, Reply, event, event_pie
 from trunkline.router.http.sliced_json import SAMPLE_VALUES, sliced_list
 from trunkline.router.log.sample import Cursor, Sample
 from trunkline.router.requests import limits
-from trunkline.router.requests.stream import Generation
+from trunkline.router.requests.stream import RequestStream
 from trunkline.router.requests.types import LogprobRequest
 
 Choice = dict[str, Any]

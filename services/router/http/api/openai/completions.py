@@ -15,7 +15,7 @@ from trunkline.router.http.fields import Field
 from trunkline.router.http.generate import Dialect, Parsed
 from trunkline.router.http.sliced_json import sliced_list
 from trunkline.router.log.sample import LogprobLog, Sample
-from trunkline.router.requests.stream import Generation
+from trunkline.router.requests.stream import RequestStream
 from trunkline.router.requests.types import Model
 
 _DEFAULT_MAX_TOKENS = 16

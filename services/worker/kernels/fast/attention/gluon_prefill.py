@@ -32,7 +32,7 @@ _HALF = gl.constexpr(64)  # The query rows of one consumer: the M of a wgmma.
 
 @gluon.jit
 def _job(turn):
-    """A job is a tile and a KV head. Jobs are sorted by length, and dealt to the programs back and forth."""
+    """A job is a tile and a KV head. Jobs are sorted by length, and assigned to programs in zigzag order."""
     programs = gl.num_programs(0)
     return turn * programs + gl.where(turn % 2 == 0, gl.program_id(0), programs - 1 - gl.program_id(0))
 

@@ -175,9 +175,9 @@ def _decode(
 def _try_drafts(
     qkvz, ba, weights, states, strides, blocks, block_count, out, drafts, eps,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr,
-    ROUNDS: tl.constexpr, PDL: tl.constexpr,
+    STEPS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """A program keeps one head's S in registers. Each round reads it and the earlier rounds' updates separately."""
+    """A program keeps one head's S in registers. Each token reads it and the earlier tokens' updates separately."""
     CONVOLVED: tl.constexpr = 2 * KEY_HEADS * K + HEADS * V
     CONV_DIM: tl.constexpr = 2 * K + V
     head, sequence = tl.program_id(0), tl.program_id(1)
@@ -190,22 +190,22 @@ def _try_drafts(
         _prefetch_states(states, strides, blocks + sequence, block_count, head, K, V, TAPS, True)
     pdl_wait(PDL)
     conv_state, ssm_state, journal = head_states(states, strides, tl.load(blocks + sequence), head, K, V, TAPS)
-    inputs, rounds = (), ()  # type: tuple, tuple
+    inputs, steps = (), ()  # type: tuple, tuple
     for tap in tl.static_range(TAPS - 1):
         inputs += (tl.load(conv_state + tap * CONV_DIM + channels, inside, 0.0),)
-    for number in tl.static_range(ROUNDS):
+    for number in tl.static_range(STEPS):
         row = number * tl.num_programs(1) + sequence
         own = qkvz + row * (CONVOLVED + HEADS * V)
         inputs += (tl.load(own + columns, inside, 0.0),)
         z = tl.load(own + CONVOLVED + head * V + values).to(tl.float32)
-        rounds += ((row, z, gates(ba + row * 2 * HEADS + head, True, log_rate, bias, HEADS)),)
+        steps += ((row, z, gates(ba + row * 2 * HEADS + head, True, log_rate, bias, HEADS)),)
     state = tl.load(ssm_state + keys[:, None] * V + values).to(tl.float32)
     state = updated(state, keys, journal, journal_length(journal, K, V), K, V)
-    places = tl.arange(0, max(JOURNAL, triton.next_power_of_2(ROUNDS)))[:, None]
+    places = tl.arange(0, max(JOURNAL, triton.next_power_of_2(STEPS)))[:, None]
     queued_k, queued_v = tl.zeros([places.shape[0], K], tl.float32), tl.zeros([places.shape[0], V], tl.float32)
     kept = 1.0
-    for number in tl.static_range(ROUNDS):
-        row, z, beta_and_decay = rounds[number]
+    for number in tl.static_range(STEPS):
+        row, z, beta_and_decay = steps[number]
         beta, log_decay = beta_and_decay
         mixed = mix(inputs[number : number + TAPS], taps)
         q, k, v = tl.gather(mixed, keys, 0), tl.gather(mixed, K + keys, 0), tl.gather(mixed, 2 * K + values, 0)
@@ -220,7 +220,7 @@ def _try_drafts(
         queued_k = tl.where(places == number, k * k_scale, queued_k)
         queued_v = tl.where(places == number, written, queued_v)
         tl.store(out + (row * HEADS + head) * V + values, gated_norm(read, z, norm_weights, eps))
-        place = (sequence * HEADS + head) * ROUNDS + number
+        place = (sequence * HEADS + head) * STEPS + number
         tl.store(drafts[0] + place * CONV_DIM + channels, inputs[TAPS - 1 + number], inside)
         _store_update(drafts[1] + place * (K + V + UPDATE_TAIL), k * k_scale, written, log_decay, K, V)
 
@@ -228,7 +228,7 @@ def _try_drafts(
 @triton.jit(do_not_specialize=["draft_sequences"])
 def _commit(
     states, strides, spacings, blocks, pending, draft_sequences, counts,
-    HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr, ROUNDS: tl.constexpr,
+    HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr, STEPS: tl.constexpr,
     ROWS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     CONV_DIM: tl.constexpr = 2 * K + V
@@ -238,7 +238,7 @@ def _commit(
     if count:
         own = (states[0] + layer * spacings[0], states[1] + layer * spacings[1], states[2] + layer * spacings[2])
         conv_state, ssm_state, journal = head_states(own, strides, tl.load(blocks + sequence), head, K, V, TAPS)
-        first = ((layer * draft_sequences + sequence) * HEADS + head) * ROUNDS
+        first = ((layer * draft_sequences + sequence) * HEADS + head) * STEPS
         channels = tl.arange(0, triton.next_power_of_2(CONV_DIM))
         shift_conv(conv_state, pending[0] + first * CONV_DIM + channels, count, channels, CONV_DIM, CONV_DIM, TAPS)
         updates = pending[1] + first * (K + V + UPDATE_TAIL)
@@ -288,13 +288,13 @@ class TritonDeltaDrafts(_TritonDeltaNet, DeltaDrafts):
     ) -> None:  # fmt: skip
         _try_drafts[(self.heads, len(plan))](
             qkvz, ba, tuple(weights), *with_strides(states), plan, len(states.ssm_state), out, tuple(drafts), self.eps,
-            self.key_heads, self.heads, self.key_dim, self.value_dim, self.taps, self.rounds,
+            self.key_heads, self.heads, self.key_dim, self.value_dim, self.taps, self.steps,
             num_warps=self.warps, **pdl_args(self.device),
         )  # fmt: skip
 
     def commit(self, layers: DeltaStates, plan: Tensor, pending: DraftUpdates, counts: Tensor) -> None:
         _commit[(self.heads, len(plan), len(layers.ssm_state))](
             *with_strides(layers), tuple(each.stride(0) for each in layers), plan, tuple(pending),
-            pending.inputs.shape[1], counts, self.heads, self.key_dim, self.value_dim, self.taps, self.rounds,
+            pending.inputs.shape[1], counts, self.heads, self.key_dim, self.value_dim, self.taps, self.steps,
             min(self.commit_rows, self.key_dim), num_warps=self.commit_warps, **pdl_args(self.device),
         )  # fmt: skip

@@ -43,9 +43,9 @@ def _swizzled(scales: Tensor) -> Tensor:
 
 
 def _by_part(matrix: Matrix, parts: int) -> tuple[Tensor, Tensor, Tensor]:
-    """NVFP4 with one second scale for each of an expert's alternating parts, which is all that checkpoints have.
+    """NVFP4 with one global scale for each of an expert's alternating parts, which is all that checkpoints have.
 
-    Returns the block scales as bytes, the second scales [parts, experts], and each expert's input scale.
+    Returns the block scales as bytes, the global scales [parts, experts], and each expert's input scale.
     """
     assert matrix.scales is not None and matrix.row_scales is not None and matrix.input_scales is not None
     row_scales = matrix.row_scales.unflatten(1, (-1, parts))

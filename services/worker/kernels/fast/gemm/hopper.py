@@ -6,7 +6,7 @@ from triton import cdiv, next_power_of_2
 from trunkline.worker.kernels.fast.gemm import gluon_fp8, skinny
 from trunkline.worker.kernels.fast.gemm.dequant import quantize_fp8
 from trunkline.worker.kernels.fast.gemm.gluon_fp8 import TILE_OUTPUTS, TILE_ROWS
-from trunkline.worker.kernels.fast.gemm.skinny import DOWN, GATE_UP, LINE_INPUTS, LINEAR, Plan
+from trunkline.worker.kernels.fast.gemm.skinny import DOWN, GATE_UP, LINE_INPUTS, LINEAR, TileConfig
 from trunkline.worker.kernels.fast.gemm.triton import TritonLinear
 from trunkline.worker.kernels.fast.moe.experts import TritonExperts
 from trunkline.worker.kernels.fast.moe.sort import group_pairs
@@ -20,17 +20,17 @@ class HopperLinear(TritonLinear):
     def unsupported_reason(self) -> str | None:
         return skinny.unsupported_reason(self, self.outputs) or super().unsupported_reason()
 
-    def plan(self, tokens: int) -> Plan | None:
+    def config(self, tokens: int) -> TileConfig | None:
         if tokens > self._max_tokens() or (tokens == 1 and self._prefers_gemv()):
             return None
         # Every block reads all of its rows, so take the smallest tile with which all blocks run in one wave.
         max_tiles = min(next_power_of_2(cdiv(tokens, 8)), 2 if self.format.is_four_bit else 4)
         for row_tiles, output_tiles in ((1, 1), (2, 1), (2, 2), (4, 2)):
             splits = min(16 // output_tiles, cdiv(self.inputs, LINE_INPUTS[self.format.kind]))
-            plan = Plan(min(row_tiles, max_tiles), output_tiles, 1, splits, 4 if output_tiles > 1 else 2)
-            if cdiv(self.outputs, plan.outputs) * cdiv(tokens, plan.rows) <= num_sms(self.device):
-                return plan
-        return plan._replace(depth=2)
+            config = TileConfig(min(row_tiles, max_tiles), output_tiles, 1, splits, 4 if output_tiles > 1 else 2)
+            if cdiv(self.outputs, config.outputs) * cdiv(tokens, config.rows) <= num_sms(self.device):
+                return config
+        return config._replace(depth=2)
 
     def _prefers_gemv(self) -> bool:
         return self.format.kind == PLAIN or (self.format.kind == FP8 and self.inputs * self.outputs <= 8 << 20)
@@ -47,8 +47,8 @@ class HopperLinear(TritonLinear):
         return gluon_fp8.takes(self, self.outputs) and tiles >= 1.75 * num_sms(self.device)
 
     def __call__(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        if plan := self.plan(len(x)):
-            skinny.multiply(self, LINEAR, plan, x, matrix, out)
+        if config := self.config(len(x)):
+            skinny.multiply(self, LINEAR, config, x, matrix, out)
         elif self.has_large_tiles(len(x)):
             gluon_fp8.multiply(*quantize_fp8(x, self.format.block), matrix, out)
         else:
@@ -59,17 +59,17 @@ class HopperExperts(TritonExperts):
     def unsupported_reason(self) -> str | None:
         return skinny.unsupported_reason(self, self.hidden) or super().unsupported_reason()
 
-    def plans(self, tokens: int) -> tuple[Plan, Plan] | None:
+    def configs(self, tokens: int) -> tuple[TileConfig, TileConfig] | None:
         """For gate-up and for down."""
         pairs = tokens * self.top_k
         if self.format.kind == FP8 and tokens > 1 and pairs <= 128:
-            return Plan(1, 2, 4, 1, 2) if pairs > 48 else Plan(1, 2, 1, 4, 2), Plan(1, 1, 4, 1, 2)
+            return TileConfig(1, 2, 4, 1, 2) if pairs > 48 else TileConfig(1, 2, 1, 4, 2), TileConfig(1, 1, 4, 1, 2)
         if not self.format.is_four_bit or pairs > 10 * self.experts:
             return None
         if pairs <= 16:
-            return Plan(1, 1, 2, 2, 4), Plan(1, 2, 1, 4, 2)
+            return TileConfig(1, 1, 2, 2, 4), TileConfig(1, 2, 1, 4, 2)
         row_tiles = 1 if pairs <= 4 * self.experts else 2
-        return Plan(row_tiles, 2, 2, 2, 2), Plan(row_tiles, 2, 4, 1, 2)
+        return TileConfig(row_tiles, 2, 2, 2, 2), TileConfig(row_tiles, 2, 4, 1, 2)
 
     def has_large_tiles(self, tokens: int) -> bool:
         is_half_full = 2 * tokens * self.top_k >= TILE_ROWS * self.experts
@@ -78,15 +78,15 @@ class HopperExperts(TritonExperts):
     def __call__(
         self, x: Tensor, ids: Tensor, weights: Tensor, first: int, gate_up: Matrix, down: Matrix, out: Tensor
     ) -> None:
-        if not ((plans := self.plans(len(x))) or self.has_large_tiles(len(x))):
+        if not ((configs := self.configs(len(x))) or self.has_large_tiles(len(x))):
             super().__call__(x, ids, weights, first, gate_up, down, out)
             return
-        groups = group_pairs(ids, first, self.local_experts, plans[0].rows if plans else TILE_ROWS)
+        groups = group_pairs(ids, first, self.local_experts, configs[0].rows if configs else TILE_ROWS)
         partials = x.new_empty(ids.numel(), self.hidden)
-        if plans:
+        if configs:
             inner = x.new_empty(ids.numel(), self.intermediate)
-            skinny.multiply(self, GATE_UP, plans[0], x, gate_up, inner, groups)
-            skinny.multiply(self, DOWN, plans[1], inner, down, partials, groups)
+            skinny.multiply(self, GATE_UP, configs[0], x, gate_up, inner, groups)
+            skinny.multiply(self, DOWN, configs[1], inner, down, partials, groups)
         else:
             quantized = quantize_fp8(x, self.format.block)
             inner, scales = gluon_fp8.gate_and_up(*quantized, gate_up, groups, self.activation_constants)

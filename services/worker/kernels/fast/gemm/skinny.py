@@ -24,7 +24,7 @@ _KINDS = {PLAIN: 0, FP8: 1, NVFP4: 2, MXFP4: 3}
 LINE_INPUTS = {PLAIN: 64, FP8: 128, NVFP4: 256, MXFP4: 256}  # A warp takes 128 bytes of each weight row at a time.
 
 
-class Plan(NamedTuple):
+class TileConfig(NamedTuple):
     """A block has groups x splits warps. Groups take different outputs, and splits different inputs."""
 
     row_tiles: int  # Of 8 rows.
@@ -51,28 +51,30 @@ class Plan(NamedTuple):
         scale_bytes = self.outputs * (inputs // format.block + 16) if format.is_four_bit else 0
         return self.groups * self.splits * self.ring_bytes + scale_bytes
 
-    def fitted(self, format: WeightFormat, inputs: int, device: torch.device) -> "Plan":
-        """Shrinks the pipeline, and then the block, until the plan fits this GPU's shared memory."""
-        plan = self._replace(depth=min(self.depth, cdiv(inputs, LINE_INPUTS[format.kind] * self.splits)))
+    def fitted(self, format: WeightFormat, inputs: int, device: torch.device) -> "TileConfig":
+        """Shrinks the pipeline, and then the block, until the config fits this GPU's shared memory."""
+        config = self._replace(depth=min(self.depth, cdiv(inputs, LINE_INPUTS[format.kind] * self.splits)))
         for field in ("depth", "groups", "output_tiles", "splits"):
-            while getattr(plan, field) > 1 and plan.shared_bytes(format, inputs) > shared_memory_limit(device):
-                plan = plan._replace(**{field: cdiv(getattr(plan, field), 2)})
-        return plan
+            while getattr(config, field) > 1 and config.shared_bytes(format, inputs) > shared_memory_limit(device):
+                config = config._replace(**{field: cdiv(getattr(config, field), 2)})
+        return config
 
 
 @functools.cache
-def _kernel(op: WeightedOp, role: int, outputs: int, inputs: int, plan: Plan) -> tuple[nvrtc.CudaKernel, Plan]:
-    kind, plan = op.format.kind, plan.fitted(op.format, inputs, op.device)
+def _kernel(
+    op: WeightedOp, role: int, outputs: int, inputs: int, config: TileConfig
+) -> tuple[nvrtc.CudaKernel, TileConfig]:
+    kind, config = op.format.kind, config.fitted(op.format, inputs, op.device)
     limit, alpha, up_offset = getattr(op, "activation", Activation())
     constants: dict[str, float] = _ROLES | {name.upper(): number for name, number in _KINDS.items()}
-    constants |= {name.upper(): value for name, value in plan._asdict().items()}
+    constants |= {name.upper(): value for name, value in config._asdict().items()}
     constants |= {"ROLE": role, "KIND": _KINDS[kind], "N": outputs, "K": inputs, "TOP_K": getattr(op, "top_k", 1)}
     constants |= {"HAS_BIAS": op.has_bias, "WIDE_OUT": getattr(op, "out_dtype", None) == torch.float32}
     constants |= {"LIMIT": min(limit, torch.finfo().max), "ALPHA": alpha, "UP_OFFSET": up_offset}
-    constants["RING_BYTES"] = plan.ring_bytes
+    constants["RING_BYTES"] = config.ring_bytes
     source = nvrtc.with_constants(Path(__file__).with_suffix(".cu"), constants)
-    threads, shared_bytes = 32 * plan.groups * plan.splits, plan.shared_bytes(op.format, inputs)
-    return nvrtc.CudaKernel(source, "skinny_gemm", threads, shared_bytes, op.device), plan
+    threads, shared_bytes = 32 * config.groups * config.splits, config.shared_bytes(op.format, inputs)
+    return nvrtc.CudaKernel(source, "skinny_gemm", threads, shared_bytes, op.device), config
 
 
 def unsupported_reason(op: WeightedOp, outputs: int) -> str | None:
@@ -86,9 +88,9 @@ def unsupported_reason(op: WeightedOp, outputs: int) -> str | None:
 
 
 def multiply(
-    op: WeightedOp, role: int, plan: Plan, x: Tensor, matrix: Matrix, out: Tensor, groups: Groups | None = None
+    op: WeightedOp, role: int, config: TileConfig, x: Tensor, matrix: Matrix, out: Tensor, groups: Groups | None = None
 ) -> None:
     outputs = matrix.values.shape[-2]
-    kernel, plan = _kernel(op, role, outputs, x.shape[1], plan)
-    grid = cdiv(outputs, plan.outputs), len(groups.tiles) if groups else cdiv(len(x), plan.rows)
+    kernel, config = _kernel(op, role, outputs, x.shape[1], config)
+    grid = cdiv(outputs, config.outputs), len(groups.tiles) if groups else cdiv(len(x), config.rows)
     kernel(grid, x, *matrix[:3], matrix.bias, out, *(groups or [None] * 3), len(x))

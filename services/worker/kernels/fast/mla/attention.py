@@ -16,8 +16,8 @@ from trunkline.worker.kernels.fast.mla.paged import (
     cache_arguments,
     entry_ptrs,
     fp8_channels,
-    load_front,
-    load_tail,
+    load_nope,
+    load_pe,
     paging,
 )
 from trunkline.worker.kernels.fast.runtime.launch import (
@@ -30,16 +30,16 @@ from trunkline.worker.kernels.fast.runtime.launch import (
 from trunkline.worker.kernels.ops.mla import MlaOp, PagedEntries
 
 _MAX_SPLITS = 128
-_LISTED = tl.constexpr(1024)
+_INDEX_TILE = tl.constexpr(1024)
 
 
 @triton.jit
-def _copy_rotated(sources, targets, wanted, angles, DIM: tl.constexpr, ROTATED: tl.constexpr, BACKWARDS: tl.constexpr):
+def _copy_with_rope(sources, targets, wanted, angles, DIM: tl.constexpr, ROPE: tl.constexpr, BACKWARDS: tl.constexpr):
     """RoPE on some heads' last channels. Triton cannot slice a tile, and rotating a whole one costs more."""
-    channels = DIM - ROTATED + tl.arange(0, triton.next_power_of_2(ROTATED))[None, :]
+    channels = DIM - ROPE + tl.arange(0, triton.next_power_of_2(ROPE))[None, :]
     inside = wanted & (channels < DIM)
     values = tl.load(sources + channels, inside, 0.0).to(tl.float32)
-    tl.store(targets + channels, rotate_last_pairs(values, angles, ROTATED, ROTATED, BACKWARDS), inside)
+    tl.store(targets + channels, rotate_last_pairs(values, angles, ROPE, ROPE, BACKWARDS), inside)
 
 
 @triton.jit
@@ -47,92 +47,92 @@ def _squares(tile):
     return tl.sum(tile.to(tl.float32) * tile, 1, keep_dims=True)
 
 
-@triton.jit(do_not_specialize=["min_blocks", *paging("recent_"), *paging("history_")])
+@triton.jit(do_not_specialize=["min_blocks", *paging("swa_"), *paging("kv_")])
 def _attend_split(
     query, query_stride, cos_sin, slots, positions, chosen, sinks, out, lses, scale, eps, min_blocks,
-    recent, recent_table, recent_stride, recent_page, RECENT_ROW: tl.constexpr,
-    history, history_table, history_stride, history_page, HISTORY_ROW: tl.constexpr, FP8_DIM: tl.constexpr,
-    HEADS: tl.constexpr, DIM: tl.constexpr, VALUES: tl.constexpr, ROTATED: tl.constexpr, WINDOW: tl.constexpr,
-    RATIO: tl.constexpr, TOP_K: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK: tl.constexpr, TAIL: tl.constexpr,
+    swa, swa_table, swa_stride, swa_page, SWA_ROW: tl.constexpr,
+    kv, kv_table, kv_stride, kv_page, KV_ROW: tl.constexpr, FP8_DIM: tl.constexpr,
+    HEADS: tl.constexpr, DIM: tl.constexpr, VALUES: tl.constexpr, ROPE: tl.constexpr, WINDOW: tl.constexpr,
+    RATIO: tl.constexpr, TOP_K: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK: tl.constexpr, PE: tl.constexpr,
     STAGES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """`out` is [tokens, splits, heads, values]. A token's entries are its window and then its history."""
-    ACROSS: tl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
-    FRONT: tl.constexpr = FP8_DIM if FP8_DIM else VALUES  # The other channels, the tail, have dots of their own.
-    token, split, splits = (tl.program_id(0) // ACROSS).to(tl.int64), tl.program_id(1), tl.num_programs(1)
-    first_head, members = tl.program_id(0) % ACROSS * BLOCK_HEADS, tl.arange(0, BLOCK_HEADS)
-    heads, place = first_head + members, (token * splits + split) * HEADS + first_head
-    channels, tail = tl.arange(0, triton.next_power_of_2(FRONT))[None, :], FRONT + tl.arange(0, TAIL)[None, :]
+    """`out` is [tokens, splits, heads, values]. A token reads the SWA cache, and then the main KV cache."""
+    HEAD_BLOCKS: tl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
+    NOPE: tl.constexpr = FP8_DIM if FP8_DIM else VALUES  # The other channels, called pe, have dots of their own.
+    token, split, splits = (tl.program_id(0) // HEAD_BLOCKS).to(tl.int64), tl.program_id(1), tl.num_programs(1)
+    first_head, head_offs = tl.program_id(0) % HEAD_BLOCKS * BLOCK_HEADS, tl.arange(0, BLOCK_HEADS)
+    heads, place = first_head + head_offs, (token * splits + split) * HEADS + first_head
+    channels, pe = tl.arange(0, triton.next_power_of_2(NOPE))[None, :], NOPE + tl.arange(0, PE)[None, :]
     is_head = (heads[:, None] < HEADS) | (HEADS % BLOCK_HEADS == 0)
-    inside = is_head & (channels < FRONT)
+    inside = is_head & (channels < NOPE)
     row_max, row_sum = tl.full([BLOCK_HEADS], -1e30, tl.float32), tl.zeros([BLOCK_HEADS], tl.float32)
     if sinks is not None:
         row_max = tl.where(split == 0, tl.load(sinks + heads, heads < HEADS, 0.0) * _LOG2_E, row_max)
         row_sum = tl.where(split == 0, 1.0, row_sum)
     pdl_sync(PDL)
     slot, length = tl.load(slots + token), tl.load(positions + token) + 1
-    near = tl.minimum(length, WINDOW) if recent is not None else 0
-    far = length // RATIO if history is not None else 0
+    swa_len = tl.minimum(length, WINDOW) if swa is not None else 0
+    kv_len = length // RATIO if kv is not None else 0
     if chosen is not None:
-        far = tl.minimum(far, TOP_K)
-    size = tl.maximum(tl.cdiv(near + far, splits * BLOCK), min_blocks) * BLOCK
+        kv_len = tl.minimum(kv_len, TOP_K)
+    size = tl.maximum(tl.cdiv(swa_len + kv_len, splits * BLOCK), min_blocks) * BLOCK
     start = split * size
-    end = tl.minimum(start + size, near + far)
+    end = tl.minimum(start + size, swa_len + kv_len)
     if (start < end) | (split == 0):
-        query_starts = query + token * query_stride + first_head * DIM + members[:, None] * DIM
-        targets = out + place * VALUES + members[:, None] * VALUES
-        front_starts, tail_starts, scales = query_starts, query_starts, scale * _LOG2_E
-        if ROTATED:  # The program's own part of `out` is the scratch space for the rotated queries.
-            angles = cos_sin + (length - 1) * ROTATED
-            _copy_rotated(query_starts, targets, is_head, angles, DIM, ROTATED, BACKWARDS=False)
+        query_starts = query + token * query_stride + first_head * DIM + head_offs[:, None] * DIM
+        targets = out + place * VALUES + head_offs[:, None] * VALUES
+        nope_starts, pe_starts, scales = query_starts, query_starts, scale * _LOG2_E
+        if ROPE:  # The program's own part of `out` is the scratch space for the rotated queries.
+            angles = cos_sin + (length - 1) * ROPE
+            _copy_with_rope(query_starts, targets, is_head, angles, DIM, ROPE, BACKWARDS=False)
             tl.debug_barrier()
-            front_starts, tail_starts = tl.where(channels < DIM - ROTATED, query_starts, targets), targets
-        queries = tl.load(front_starts + channels, inside, 0.0)
-        query_tails = tl.load(tail_starts + tail, is_head & (tail < DIM), 0.0)
-        if ROTATED:
-            scales *= tl.rsqrt((_squares(queries) + (_squares(query_tails) if FP8_DIM else 0.0)) / DIM + eps)
-        acc, tail_acc = tl.zeros(queries.shape, tl.float32), tl.zeros(query_tails.shape, tl.float32)
-        # Addresses are computed ahead in bulk. Otherwise every thread that loads an entry would look it up.
-        for listed in range(start, end, _LISTED):
-            ranks = tl.minimum(listed + tl.arange(0, _LISTED), end - 1)
-            is_near = ranks < near
-            if recent is not None:
-                table, rows = recent_table + slot * recent_stride, length - near + ranks
-                addresses = entry_ptrs(recent, table, rows, is_near, recent_page, RECENT_ROW).to(tl.int64)
-            if history is not None:
-                table, rows = history_table + slot * history_stride, ranks - near
+            nope_starts, pe_starts = tl.where(channels < DIM - ROPE, query_starts, targets), targets
+        queries = tl.load(nope_starts + channels, inside, 0.0)
+        q_pe = tl.load(pe_starts + pe, is_head & (pe < DIM), 0.0)
+        if ROPE:
+            scales *= tl.rsqrt((_squares(queries) + (_squares(q_pe) if FP8_DIM else 0.0)) / DIM + eps)
+        acc, pe_acc = tl.zeros(queries.shape, tl.float32), tl.zeros(q_pe.shape, tl.float32)
+        # Addresses are computed a tile ahead. Otherwise every thread that loads an entry would look it up.
+        for base in range(start, end, _INDEX_TILE):
+            offs = tl.minimum(base + tl.arange(0, _INDEX_TILE), end - 1)
+            in_swa = offs < swa_len
+            if swa is not None:
+                table, rows = swa_table + slot * swa_stride, length - swa_len + offs
+                addresses = entry_ptrs(swa, table, rows, in_swa, swa_page, SWA_ROW).to(tl.int64)
+            if kv is not None:
+                table, rows = kv_table + slot * kv_stride, offs - swa_len
                 if chosen is not None:
-                    rows = tl.load(chosen + token * TOP_K + rows, ~is_near, 0)
-                far_addresses = entry_ptrs(history, table, rows, ~is_near, history_page, HISTORY_ROW).to(tl.int64)
-                addresses = far_addresses if recent is None else tl.where(is_near, addresses, far_addresses)
-            for first in tl.range(0, tl.minimum(end - listed, _LISTED), BLOCK, num_stages=STAGES):
+                    rows = tl.load(chosen + token * TOP_K + rows, ~in_swa, 0)
+                kv_addresses = entry_ptrs(kv, table, rows, ~in_swa, kv_page, KV_ROW).to(tl.int64)
+                addresses = kv_addresses if swa is None else tl.where(in_swa, addresses, kv_addresses)
+            for first in tl.range(0, tl.minimum(end - base, _INDEX_TILE), BLOCK, num_stages=STAGES):
                 block = first + tl.arange(0, BLOCK)
-                starts = tl.gather(addresses, block % _LISTED, 0).to((history if recent is None else recent).dtype)
+                starts = tl.gather(addresses, block % _INDEX_TILE, 0).to((kv if swa is None else swa).dtype)
                 starts = tl.multiple_of(starts, 16)
-                values = load_front(starts, FRONT, queries.shape[1], DIM, FP8_DIM).to(queries.dtype)
+                values = load_nope(starts, NOPE, queries.shape[1], DIM, FP8_DIM).to(queries.dtype)
                 scores = tl.dot(queries, values.T)
-                if DIM > FRONT:
-                    tails = load_tail(starts, DIM - FRONT, TAIL, DIM, FP8_DIM).to(queries.dtype)
-                    scores = tl.dot(query_tails, tails.T, scores)
-                scores = tl.where(listed + block[None, :] < end, scores * scales, float("-inf"))
+                if DIM > NOPE:
+                    k_pe = load_pe(starts, DIM - NOPE, PE, DIM, FP8_DIM).to(queries.dtype)
+                    scores = tl.dot(q_pe, k_pe.T, scores)
+                scores = tl.where(base + block[None, :] < end, scores * scales, float("-inf"))
                 new_max = tl.maximum(row_max, tl.max(scores, 1))
                 rescale, weights = tl.exp2(row_max - new_max), tl.exp2(scores - new_max[:, None])
                 row_sum = row_sum * rescale + tl.sum(weights, 1)
                 acc = tl.dot(weights.to(values.dtype), values, acc * rescale[:, None])
-                if VALUES > FRONT:
-                    tail_acc = tl.dot(weights.to(values.dtype), tails, tail_acc * rescale[:, None])
+                if VALUES > NOPE:
+                    pe_acc = tl.dot(weights.to(values.dtype), k_pe, pe_acc * rescale[:, None])
                 row_max = new_max
         inverse_sum = (1 / row_sum)[:, None]
         tl.store(targets + channels, acc * inverse_sum, inside)
-        if VALUES > FRONT:
-            tl.store(targets + tail, tail_acc * inverse_sum, is_head & (tail < VALUES))
-        if ROTATED:
+        if VALUES > NOPE:
+            tl.store(targets + pe, pe_acc * inverse_sum, is_head & (pe < VALUES))
+        if ROPE:
             tl.debug_barrier()
-            _copy_rotated(targets, targets, is_head, angles, DIM, ROTATED, BACKWARDS=True)
+            _copy_with_rope(targets, targets, is_head, angles, DIM, ROPE, BACKWARDS=True)
         if lses is not None:
-            tl.store(lses + place + members, row_max + tl.log2(row_sum), heads < HEADS)
+            tl.store(lses + place + head_offs, row_max + tl.log2(row_sum), heads < HEADS)
     elif lses is not None:
-        tl.store(lses + place + members, float("-inf"), heads < HEADS)
+        tl.store(lses + place + head_offs, float("-inf"), heads < HEADS)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -182,13 +182,13 @@ class TritonMla(MlaOp):
         return _Tile(32, 32, 4, 3)
 
     def splits(self, programs: int, rows: int) -> tuple[int, int]:
-        """The most splits of a token, and the fewest blocks of a split. `programs` take one split of every token."""
+        """The most KV splits of a token, and the fewest blocks of a split. `programs` is the grid with one split."""
         sms = num_sms(self.device)
-        if self.has_history and not self.top_k and self.tokens_per_row == 1:
+        if self.has_kv_cache and not self.top_k and self.tokens_per_row == 1:
             # Several waves, so that one long sequence does not delay a step. Short sequences leave their splits empty.
             return max(1, min(4 * sms // programs, _MAX_SPLITS)), triton.cdiv(8 * programs, sms)
-        history = self.top_k or self.has_history * _MAX_SPLITS * rows
-        blocks = triton.cdiv((self.window or 0) + history, rows)
+        kv_len = self.top_k or self.has_kv_cache * _MAX_SPLITS * rows
+        blocks = triton.cdiv((self.window or 0) + kv_len, rows)
         return max(1, min(sms // programs, blocks, _MAX_SPLITS)), 1
 
     def plan(self, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
@@ -197,8 +197,8 @@ class TritonMla(MlaOp):
     def __call__(
         self,
         query: Tensor,
-        recent: PagedEntries | None,
-        history: PagedEntries | None,
+        swa: PagedEntries | None,
+        kv: PagedEntries | None,
         chosen: Tensor | None,
         sinks: Tensor | None,
         plan: Any,
@@ -208,7 +208,7 @@ class TritonMla(MlaOp):
         programs = tokens * triton.cdiv(self.heads, tile.heads)
         splits, min_blocks = self.splits(programs, tile.rows)
         fp8_dim = fp8_channels(self.entry_type)
-        tail = triton.next_power_of_2(max(self.dim - (fp8_dim or self.value_dim), 16))
+        pe = triton.next_power_of_2(max(self.dim - (fp8_dim or self.value_dim), 16))
         out = outputs = query.new_empty(tokens, self.heads, self.value_dim)
         lses = None
         if splits > 1:
@@ -216,8 +216,8 @@ class TritonMla(MlaOp):
             lses = outputs.new_empty(tokens, splits, self.heads, dtype=torch.float32)
         _attend_split[(programs, splits)](
             query, query.stride(0), cos_sin, *plan, chosen, sinks, outputs, lses, self.scale, self.eps,
-            min_blocks, *cache_arguments(recent), *cache_arguments(history), fp8_dim, self.heads, self.dim,
-            self.value_dim, self.rotated, self.window, self.tokens_per_row, self.top_k, tile.heads, tile.rows, tail,
+            min_blocks, *cache_arguments(swa), *cache_arguments(kv), fp8_dim, self.heads, self.dim,
+            self.value_dim, self.rope_dim, self.window, self.tokens_per_row, self.top_k, tile.heads, tile.rows, pe,
             tile.stages, num_warps=tile.warps, **launch,
         )  # fmt: skip
         if splits > 1:

@@ -1,7 +1,7 @@
 """The sparse indexer in Triton: scores for a batch of tokens, and then a hierarchical top-k for each.
 
 A round cuts the candidates into chunks that fit a program's registers, and keeps each chunk's top-k in order. There are
-enough rounds for the longest context. A token is done in the first round in which it has only one chunk.
+enough passes for the longest context. A token is done in the first pass in which it has only one chunk.
 """
 
 from typing import Any
@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trunkline.worker.kernels.fast.mla.paged import cache_arguments, entry_ptrs, fp8_channels, load_front
+from trunkline.worker.kernels.fast.mla.paged import cache_arguments, entry_ptrs, fp8_channels, load_nope
 from trunkline.worker.kernels.fast.runtime.launch import num_sms, pdl_args, pdl_sync, unsupported_by_tensor_cores
 from trunkline.worker.kernels.ops.mla import NO_ENTRY, IndexerTopKOp, PagedEntries
 
@@ -51,7 +51,7 @@ def _score(
         for first in range(tl.program_id(1) * BLOCK, count, tl.num_programs(1) * BLOCK):
             entries = first + tl.arange(0, BLOCK)
             starts = entry_ptrs(keys, slot_table, tl.minimum(entries, count - 1), True, PAGE, ENTRY)
-            tile = load_front(starts, DIM, BLOCK_DIM, DIM, FP8_DIM).to(queries.dtype)
+            tile = load_nope(starts, DIM, BLOCK_DIM, DIM, FP8_DIM).to(queries.dtype)
             scores = tl.sum(tl.maximum(tl.dot(tile, queries.T), 0.0) * head_weights[None, :], 1)
             tl.store(values + tl.program_id(0) * STRIDE + entries, _to_sortable(scores), entries < count)
 

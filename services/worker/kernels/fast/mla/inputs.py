@@ -26,10 +26,10 @@ def _norm(x, factors, eps, NORMED: tl.constexpr):
 
 
 @triton.jit
-def rotate_last_pairs(x, angles, DIM: tl.constexpr, ROTATED: tl.constexpr, BACKWARDS: tl.constexpr = False):
-    pairs = tl.arange(0, x.shape[1] // 2)[None, :] - (DIM - ROTATED) // 2
-    rope = (pairs >= 0) & (pairs < ROTATED // 2)
-    cos, sin = tl.load(angles + pairs, rope, 1.0), tl.load(angles + ROTATED // 2 + pairs, rope, 0.0)
+def rotate_last_pairs(x, angles, DIM: tl.constexpr, ROPE: tl.constexpr, BACKWARDS: tl.constexpr = False):
+    pairs = tl.arange(0, x.shape[1] // 2)[None, :] - (DIM - ROPE) // 2
+    rope = (pairs >= 0) & (pairs < ROPE // 2)
+    cos, sin = tl.load(angles + pairs, rope, 1.0), tl.load(angles + ROPE // 2 + pairs, rope, 0.0)
     if BACKWARDS:
         sin = -sin
     even, odd = x.reshape(x.shape[0], x.shape[1] // 2, 2).split()
@@ -40,7 +40,7 @@ def rotate_last_pairs(x, angles, DIM: tl.constexpr, ROTATED: tl.constexpr, BACKW
 def _norm_rope(
     x, x_stride, weight, cos_sin, slots, positions, eps, out, cache_table, cache_stride, cache_page,
     ENTRY: tl.constexpr, FP8_DIM: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, NORMED: tl.constexpr,
-    ROTATED: tl.constexpr, BLOCK_HEADS: tl.constexpr, PDL: tl.constexpr,
+    ROPE: tl.constexpr, BLOCK_HEADS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """With a `cache_table`, `out` is the pages of a cache, and there is one head."""
     token = tl.program_id(0).to(tl.int64)
@@ -53,8 +53,8 @@ def _norm_rope(
     values = tl.load(x + token * x_stride + places, inside, 0.0).to(tl.float32)
     if NORMED:
         values = _norm(values, factors, eps, NORMED)
-    if ROTATED:
-        values = rotate_last_pairs(values, cos_sin + position * ROTATED, DIM, ROTATED)
+    if ROPE:
+        values = rotate_last_pairs(values, cos_sin + position * ROPE, DIM, ROPE)
     if cache_table is None:
         tl.store(out + token * HEADS * DIM + places, values, inside)
     else:
@@ -68,7 +68,7 @@ def _heads_per_program(heads: int, dim: int) -> int:
 
 class TritonNormRope(NormRope):
     def unsupported_reason(self) -> str | None:
-        return f"it needs an even dimension, not {self.dim}" if self.rotated and self.dim % 2 else None
+        return f"it needs an even dimension, not {self.dim}" if self.rope_dim and self.dim % 2 else None
 
     def __call__(self, x: Tensor, weight: Tensor | None, cos_sin: Tensor, positions: Tensor) -> Tensor:
         out = x.new_empty(x.shape)
@@ -86,25 +86,25 @@ class TritonNormRope(NormRope):
         block = _heads_per_program(self.heads, self.dim)
         _norm_rope[(len(x), triton.cdiv(self.heads, block))](
             x, x.stride(0), weight, cos_sin, slots, positions, self.eps, *target, fp8_channels(self.entry_type),
-            self.heads, self.dim, self.normed, self.rotated, block, **pdl_args(self.device),
+            self.heads, self.dim, self.normed, self.rope_dim, block, **pdl_args(self.device),
         )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=paging("cache_"))
 def _index_rope(
     query, key, norm, cos_sin, slots, positions, out, eps, keys, cache_table, cache_stride, cache_page,
-    ENTRY: tl.constexpr, FP8_DIM: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, ROTATED: tl.constexpr,
+    ENTRY: tl.constexpr, FP8_DIM: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, ROPE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A token's last program takes its key."""
     token = tl.program_id(0).to(tl.int64)
     channels = tl.arange(0, triton.next_power_of_2(DIM))
-    inside, rope, is_low = channels < DIM, channels < ROTATED, channels < ROTATED // 2
-    partners = tl.where(is_low, channels + ROTATED // 2, channels - ROTATED // 2)
+    inside, rope, is_low = channels < DIM, channels < ROPE, channels < ROPE // 2
+    partners = tl.where(is_low, channels + ROPE // 2, channels - ROPE // 2)
     pdl_sync(PDL)
     position = tl.load(positions + token)
-    angles = cos_sin + position * ROTATED + channels % (ROTATED // 2)
-    cos, sin = tl.load(angles, rope, 1.0), tl.load(angles + ROTATED // 2, rope, 0.0) * tl.where(is_low, -1.0, 1.0)
+    angles = cos_sin + position * ROPE + channels % (ROPE // 2)
+    cos, sin = tl.load(angles, rope, 1.0), tl.load(angles + ROPE // 2, rope, 0.0) * tl.where(is_low, -1.0, 1.0)
     if tl.program_id(1) < tl.num_programs(1) - 1:
         heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
         starts = (token * HEADS + heads) * DIM
@@ -136,7 +136,7 @@ class TritonIndexRope(IndexRope):
         out, block = query.new_empty(len(query), self.heads, self.dim), _heads_per_program(self.heads, self.dim)
         _index_rope[(len(query), triton.cdiv(self.heads, block) + 1)](
             query, key, norm, cos_sin, slots, positions, out, self.eps, *cache_arguments(keys),
-            fp8_channels(self.entry_type), self.heads, self.dim, self.rotated, block, **pdl_args(self.device),
+            fp8_channels(self.entry_type), self.heads, self.dim, self.rope_dim, block, **pdl_args(self.device),
         )  # fmt: skip
         return out
 
@@ -146,7 +146,7 @@ def _pool(
     gate_bias, weight, cos_sin, slots, positions, eps,
     inputs, input_table, input_stride, input_page, INPUT_ENTRY: tl.constexpr,
     out, out_table, out_stride, out_page, OUT_ENTRY: tl.constexpr, FP8_DIM: tl.constexpr,
-    DIM: tl.constexpr, RATIO: tl.constexpr, GROUPS: tl.constexpr, ROTATED: tl.constexpr, BLOCK: tl.constexpr,
+    DIM: tl.constexpr, RATIO: tl.constexpr, GROUPS: tl.constexpr, ROPE: tl.constexpr, BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
     """An entry pools GROUPS groups. It starts at the latest token, so every channel's maximum is finite at once."""
@@ -170,7 +170,7 @@ def _pool(
             acc = acc * rescale + tl.sum(weights * tl.load(starts + columns, inside, 0.0), 0, keep_dims=True)
             row_max = new_max
         pooled = _norm(acc / row_sum, _load_norm_weight(weight, channels, DIM), eps, DIM)
-        pooled = rotate_last_pairs(pooled, cos_sin + (last + 1 - RATIO) * ROTATED, DIM, ROTATED)
+        pooled = rotate_last_pairs(pooled, cos_sin + (last + 1 - RATIO) * ROPE, DIM, ROPE)
         entry = entry_ptrs(out, out_table + slot * out_stride, last // RATIO, True, out_page, OUT_ENTRY)
         store_entry(entry, pooled.reshape(pooled.shape[1]), DIM, FP8_DIM)
 
@@ -197,7 +197,7 @@ class TritonCompress(Compress):
         copy.store(x, None, cos_sin, slots, positions, inputs)
         _pool[(len(x),)](
             gate_bias, weight, cos_sin, slots, positions, self.eps, *cache_arguments(inputs), *cache_arguments(out),
-            fp8_channels(self.entry_type), self.dim, self.ratio, 1 + self.overlaps, self.rotated,
+            fp8_channels(self.entry_type), self.dim, self.ratio, 1 + self.overlaps, self.rope_dim,
             min(triton.next_power_of_2(self.reach), 16),
             num_warps=4 if self.reach <= 8 else 8, **pdl_args(self.device),
         )  # fmt: skip

@@ -37,7 +37,7 @@ def entry_ptrs(pages, slot_table, entries, wanted, page_size, ENTRY: tl.constexp
 
 
 @triton.jit
-def load_front(starts, COUNT: tl.constexpr, SIZE: tl.constexpr, DIM: tl.constexpr, FP8_DIM: tl.constexpr):
+def load_nope(starts, COUNT: tl.constexpr, SIZE: tl.constexpr, DIM: tl.constexpr, FP8_DIM: tl.constexpr):
     """[entries, SIZE] with the first COUNT channels, which in a packed entry must be the FP8 ones."""
     channels = tl.arange(0, SIZE)[None, :]
     if FP8_DIM:
@@ -47,14 +47,14 @@ def load_front(starts, COUNT: tl.constexpr, SIZE: tl.constexpr, DIM: tl.constexp
         exponents = tl.load(codes + FP8_DIM + groups, groups * _GROUP < COUNT, 0)
         scales = (exponents.to(tl.int32) << 23).to(tl.float32, bitcast=True)[:, :, None]
         scales = scales.broadcast_to(values.shape[0], GROUPS, SIZE // GROUPS).reshape(values.shape)
-        front = values.to(tl.float16).to(tl.float32) * scales
+        nope = values.to(tl.float16).to(tl.float32) * scales
     else:
-        front = tl.load(starts[:, None] + channels, channels < COUNT, 0.0)
-    return front
+        nope = tl.load(starts[:, None] + channels, channels < COUNT, 0.0)
+    return nope
 
 
 @triton.jit
-def load_tail(starts, COUNT: tl.constexpr, SIZE: tl.constexpr, DIM: tl.constexpr, FP8_DIM: tl.constexpr):
+def load_pe(starts, COUNT: tl.constexpr, SIZE: tl.constexpr, DIM: tl.constexpr, FP8_DIM: tl.constexpr):
     """[entries, SIZE] with the last COUNT channels, which in a packed entry must be the bfloat16 ones."""
     channels = tl.arange(0, SIZE)[None, :]
     first = starts.to(tl.pointer_type(tl.bfloat16)) if FP8_DIM else starts + (DIM - COUNT)

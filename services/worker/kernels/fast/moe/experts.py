@@ -102,7 +102,7 @@ def _grouped_gemm(
         pdl_trigger(PDL)
     if fetched is not None:  # noqa: SIM102  (the outer test is decided at compile time)
         if tl.program_id(0) < early and (GATED or tile < tl.load(tile_count)):
-            likely = tile if GATED else tl.load(tiles + tile * 4)  # Before the routes are known, guess one tile each.
+            likely = tile if GATED else tl.load(tiles + tile * 4)  # Prefetch as if tile i were expert i's.
             weight_rows = likely * N + tl.minimum(column + tl.arange(0, BLOCK_N), N - 1)
             prefetch(fetched + weight_rows.to(tl.int64) * ROW_BYTES, ROW_BYTES)
     pdl_wait(PDL)

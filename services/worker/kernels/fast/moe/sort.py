@@ -1,4 +1,4 @@
-"""Sorts pairs by expert. A pair is one token with one of its experts, numbered token * top_k + rank."""
+"""Sorts pairs by expert. A pair is one token with one of its experts, numbered token * top_k + k."""
 
 from typing import NamedTuple
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from trunkline.worker.kernels.fast.moe.topk_softmax import TAKEN, flip_negative
 from trunkline.worker.kernels.fast.runtime.launch import pdl_args, pdl_sync
 from trunkline.worker.kernels.ops.moe import NO_EXPERT, PADDING, REPLAY
-from trunkline.worker.kernels.ops.scored_route import SIGMOID, ScoredRoute
+from trunkline.worker.kernels.ops.scored_route import SIGMOID, GroupedTopKOp
 
 _NO_EXPERT, _PADDING, _REPLAY = tl.constexpr(NO_EXPERT), tl.constexpr(PADDING), tl.constexpr(REPLAY)
 
@@ -48,30 +48,30 @@ def _best(
         own, other = group_keys[:, None], group_keys[None, :]
         ahead = (other > own) | ((other == own) & (groups[None, :] < groups[:, None]))
         allowed &= tl.sum(ahead.to(tl.int32), 1)[:, None] < KEPT
-    keys, ranks = _keys(biased, allowed), tl.arange(0, triton.next_power_of_2(TOP_K))
-    best = tl.zeros(ranks.shape, tl.int32)
+    keys, ks = _keys(biased, allowed), tl.arange(0, triton.next_power_of_2(TOP_K))
+    best = tl.zeros(ks.shape, tl.int32)
     for rank in tl.static_range(TOP_K):
         expert = tl.min(tl.where(keys == tl.max(keys), experts, EXPERTS))
-        keys, best = tl.where(experts == expert, TAKEN, keys), tl.where(ranks == rank, expert, best)
+        keys, best = tl.where(experts == expert, TAKEN, keys), tl.where(ks == rank, expert, best)
     return best
 
 
 @triton.jit
 def _route_by_score(
-    logits, guide, token_ids, modes, ids, weights, scale,
+    logits, table, token_ids, modes, ids, weights, scale,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, IS_SIGMOID: tl.constexpr, GROUPS: tl.constexpr, KEPT: tl.constexpr,
     RENORMALIZE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    token, ranks = tl.program_id(0), tl.arange(0, triton.next_power_of_2(TOP_K))
-    places, inside = token * TOP_K + ranks, ranks < TOP_K
+    token, ks = tl.program_id(0), tl.arange(0, triton.next_power_of_2(TOP_K))
+    places, inside = token * TOP_K + ks, ks < TOP_K
     logits += token * EXPERTS
     pdl_sync(PDL)
     mode = tl.load(modes + token)
     if token_ids is None:
-        chosen = _best(logits, guide, EXPERTS, TOP_K, IS_SIGMOID, GROUPS, KEPT)
+        chosen = _best(logits, table, EXPERTS, TOP_K, IS_SIGMOID, GROUPS, KEPT)
     else:
         token_id = tl.maximum(tl.load(token_ids + token), 0)  # The sampler gives -1 for logits that are not finite.
-        chosen = tl.load(guide + token_id * TOP_K + ranks, inside, 0).to(tl.int32)
+        chosen = tl.load(table + token_id * TOP_K + ks, inside, 0).to(tl.int32)
     if mode == _REPLAY:
         chosen = tl.load(ids + places, inside, 0).to(tl.int32)
     scores = tl.where(inside, _scores(tl.load(logits + chosen, inside, 0.0), IS_SIGMOID), 0.0)
@@ -81,11 +81,11 @@ def _route_by_score(
     tl.store(ids + places, tl.where(mode == _PADDING, _NO_EXPERT, chosen), inside)
 
 
-class TritonScoredRoute(ScoredRoute):
-    def __call__(self, logits: Tensor, guide: Tensor, token_ids: Tensor | None, modes: Tensor, ids: Tensor) -> Tensor:
+class TritonGroupedTopK(GroupedTopKOp):
+    def __call__(self, logits: Tensor, table: Tensor, token_ids: Tensor | None, modes: Tensor, ids: Tensor) -> Tensor:
         weights = logits.new_empty(len(logits), self.top_k)
         _route_by_score[(len(logits),)](
-            logits, guide, token_ids, modes, ids, weights, self.scale, self.experts, self.top_k,
+            logits, table, token_ids, modes, ids, weights, self.scale, self.experts, self.top_k,
             self.scoring == SIGMOID, self.groups, self.kept_groups, self.renormalize,
             num_warps=1, **pdl_args(self.device),
         )  # fmt: skip

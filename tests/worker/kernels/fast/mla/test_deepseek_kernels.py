@@ -23,7 +23,7 @@ from trunkline.worker.kernels.ops.base import RandomInputs
 from trunkline.worker.kernels.ops.mla import NO_ENTRY, IndexerTopKOp, MlaOp, random_cache
 from trunkline.worker.kernels.ops.moe import CHOOSE, NO_EXPERT, PADDING, REPLAY
 from trunkline.worker.kernels.ops.packed_entries import PackedEntryFormat
-from trunkline.worker.kernels.ops.scored_route import SIGMOID, SQRT_SOFTPLUS, ScoredRoute
+from trunkline.worker.kernels.ops.scored_route import SIGMOID, SQRT_SOFTPLUS, GroupedTopKOp
 from trunkline.worker.kernels.table import KernelTable
 from trunkline.worker.step import SamplingParams
 
@@ -45,18 +45,18 @@ def integers(*values):
 
 @pytest.mark.parametrize("hashed", [False, True])
 def test_scored_routing_honours_padding_and_replay(hashed):
-    route = ScoredRoute(**ROUTE, scoring=SIGMOID, hashed=hashed)
+    route = GroupedTopKOp(**ROUTE, scoring=SIGMOID, hashed=hashed)
     scores = torch.arange(1, 9).expand(3, 8) / 10
-    guide = torch.tensor([[0, 7]], dtype=torch.int16) if hashed else torch.eye(8)[0]
+    table = torch.tensor([[0, 7]], dtype=torch.int16) if hashed else torch.eye(8)[0]
     ids, modes = torch.tensor([[2, 1]] * 3, dtype=torch.int16), torch.tensor([CHOOSE, PADDING, REPLAY])
-    weights = route(scores.logit(), guide, torch.zeros(3, dtype=torch.int32), modes, ids)
+    weights = route(scores.logit(), table, torch.zeros(3, dtype=torch.int32), modes, ids)
     assert ids.tolist() == [[0, 7], [NO_EXPERT] * 2, [2, 1]]
     torch.testing.assert_close(weights[[0, 2]], 2.5 * torch.tensor([[1 / 9, 8 / 9], [3 / 5, 2 / 5]]))
 
 
 @interpreted
 def test_routing_weighs_tiny_scores_and_survives_nans():
-    reference = ScoredRoute(**ROUTE, scoring=SQRT_SOFTPLUS, groups=4, kept_groups=2)
+    reference = GroupedTopKOp(**ROUTE, scoring=SQRT_SOFTPLUS, groups=4, kept_groups=2)
     logits = torch.stack([-torch.arange(8.0) - 20, torch.full([8], torch.nan)])
     ids, wanted_ids = torch.zeros(2, 2, 2, dtype=torch.int16)
     arguments = logits, torch.zeros(8), None, torch.zeros(2, dtype=torch.int8)
@@ -100,13 +100,13 @@ def test_attention_reads_only_its_window_and_its_chosen_rows():
     reference = MlaOp(**ROWS, value_dim=16, scale=0.3, window=5, tokens_per_row=4, top_k=3)
     random, slots, positions = RandomInputs(CPU, 0), integers(1, 2, 1), integers(70, 4, 71)
     chosen = integers([2, 9, 16], [0, NO_ENTRY, NO_ENTRY], [1, 9, 17])
-    recent, history = caches = [random_cache(random, 80, 16, torch.float32) for _ in range(2)]
+    swa, kv_cache = caches = [random_cache(random, 80, 16, torch.float32) for _ in range(2)]
     for cache in caches:
         cache.pages.fill_(torch.nan)
-    recent.write(slots[:, None], positions[:, None] - torch.arange(5), random.normal(3, 5, 16))
-    history.write(slots[:, None], chosen.clamp(min=0), random.normal(3, 3, 16))
+    swa.write(slots[:, None], positions[:, None] - torch.arange(5), random.normal(3, 5, 16))
+    kv_cache.write(slots[:, None], chosen.clamp(min=0), random.normal(3, 3, 16))
     query, ops = random.normal(3, 2, 16), (fast_kernel(reference, "triton"), reference)
-    got, wanted = (op(query, recent, history, chosen, None, op.plan(slots, positions)) for op in ops)
+    got, wanted = (op(query, swa, kv_cache, chosen, None, op.plan(slots, positions)) for op in ops)
     assert worst_row_error(got, wanted) < 1e-5
 
 

@@ -12,7 +12,7 @@ from trunkline.router.http.api.openai.responses.request import ReasoningFields, 
 from trunkline.router.http.api.openai.responses.store import item_id
 from trunkline.router.http.api.openai.responses.tools import CallTarget
 from trunkline.router.log.sample import OutputPart
-from trunkline.router.requests.stream import Generation
+from trunkline.router.requests.stream import RequestStream
 from trunkline.router.requests.types import new_id
 
 ECHOED: dict[str, Any] = {
@@ -33,7 +33,7 @@ class ResponsesReply(BlockReply):
     def __init__(
         self,
         fields: ResponseFields,
-        generation: Generation,
+        generation: RequestStream,
         targets: Mapping[str, CallTarget],
         save: Callable[[dict[str, Any]], Awaitable[None]] | None,
         reports_cache: bool,

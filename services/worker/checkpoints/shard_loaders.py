@@ -1,4 +1,4 @@
-"""A read copies a rank's shard of one stored tensor into the model's memory."""
+"""Shard loaders. Each copies a rank's shard of one checkpoint tensor into the model's memory."""
 
 from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
@@ -18,34 +18,34 @@ class WrongType(Exception):
 
 
 class StackIndex(NamedTuple):
-    """Which entry of a stack a read fills. A layer's gate matrices are one stack."""
+    """Which entry of a stack a loader fills. A layer's gate matrices are one stack."""
 
     stack: Hashable
     number: int
 
 
-class Read(NamedTuple):
+class ShardLoader(NamedTuple):
     name: str
     shape: tuple[int, ...]
     selection: tuple[slice, ...]
-    take: Callable[[Tensor], object]
-    position: StackIndex | None = None  # With one, `take` gets a new first axis: the parts from there on.
+    copy: Callable[[Tensor], object]
+    position: StackIndex | None = None  # With one, `copy` gets a new first axis: the parts from there on.
 
     def check_shape(self, found: tuple[int, ...]) -> None:
         if found != self.shape and (self.shape or found != (1,)):
             raise StartupError(f"{self.name} has the shape {found}, but the config implies {self.shape}")
 
-    def deliver(self, part: Tensor) -> None:
-        self.deliver_stacked(part[None])
+    def load(self, part: Tensor) -> None:
+        self.load_stacked(part[None])
 
-    def deliver_stacked(self, parts: Tensor) -> None:
+    def load_stacked(self, parts: Tensor) -> None:
         try:
-            self.take(parts if self.position else parts[0])
+            self.copy(parts if self.position else parts[0])
         except WrongType as error:
             raise StartupError(f"{self.name} is stored as {error}, which is not supported there") from None
 
 
-Located = tuple[StoredPart, Read]
+Located = tuple[StoredPart, ShardLoader]
 
 
 def copy_stored(target: Tensor, stored: Tensor) -> None:
@@ -63,46 +63,46 @@ def copy_stored(target: Tensor, stored: Tensor) -> None:
     target.copy_(stored)
 
 
-def deliver_from_files(reads: list[Read], stored: dict[str, StoredTensor], device: torch.device) -> None:
+def load_from_files(loaders: list[ShardLoader], stored: dict[str, StoredTensor], device: torch.device) -> None:
     """Dtypes and strides are converted on the device, where that is fast."""
-    for run, view in stream(_in_file_order(reads, stored), device):
-        for neighbours in _neighbours(run):
-            (first, read), (last, _) = neighbours[0], neighbours[-1]
+    for batch, view in stream(_in_file_order(loaders, stored), device):
+        for neighbours in _neighbours(batch):
+            (first, loader), (last, _) = neighbours[0], neighbours[-1]
             step = (last.start - first.start) // max(len(neighbours) - 1, 1) // first.dtype.itemsize
             shape, strides = (len(neighbours), *first.shape), (step, *first.strides)
-            read.deliver_stacked(view(first._replace(end=last.end, shape=shape, strides=strides)))
+            loader.load_stacked(view(first._replace(end=last.end, shape=shape, strides=strides)))
 
 
-def _in_file_order(reads: list[Read], stored: dict[str, StoredTensor]) -> Iterator[Located]:
+def _in_file_order(loaders: list[ShardLoader], stored: dict[str, StoredTensor]) -> Iterator[Located]:
     """A file's parts are located while the file before it is still being read."""
-    by_file: dict[Path, list[Read]] = {}
-    for read in reads:
-        by_file.setdefault(stored[read.name].path, []).append(read)
+    by_file: dict[Path, list[ShardLoader]] = {}
+    for loader in loaders:
+        by_file.setdefault(stored[loader.name].path, []).append(loader)
     for path in sorted(by_file):
-        located = [(stored_part(read.name, stored[read.name], read.selection), read) for read in by_file[path]]
+        located = [(stored_part(each.name, stored[each.name], each.selection), each) for each in by_file[path]]
         yield from sorted(located, key=lambda each: each[0].start)
 
 
-def _neighbours(run: list[Located]) -> list[list[Located]]:
-    """Groups the parts that one strided copy can deliver. A kernel launch for each expert would be the bottleneck."""
+def _neighbours(batch: list[Located]) -> list[list[Located]]:
+    """Groups the parts that one strided copy can load. A kernel launch for each expert would be the bottleneck."""
     groups: list[list[Located]] = []
     latest: dict[Hashable, list[Located]] = {}
-    for part, read in run:
-        group = latest.get(read.position.stack) if read.position else None
-        if not (group and _continues(group, part, read)):
+    for part, loader in batch:
+        group = latest.get(loader.position.stack) if loader.position else None
+        if not (group and _continues(group, part, loader)):
             groups.append(group := [])
-            if read.position:
-                latest[read.position.stack] = group
-        group.append((part, read))
+            if loader.position:
+                latest[loader.position.stack] = group
+        group.append((part, loader))
     return groups
 
 
-def _continues(group: list[Located], part: StoredPart, read: Read) -> bool:
-    """Whether it has the next position in the stack, is stored alike, and keeps the group's spacing in the file."""
+def _continues(group: list[Located], part: StoredPart, loader: ShardLoader) -> bool:
+    """Whether the part is next in the stack, is stored alike, and keeps the group's spacing in the file."""
     last, before = group[-1]
-    assert read.position and before.position
+    assert loader.position and before.position
     return (
-        read.position.number == before.position.number + 1
+        loader.position.number == before.position.number + 1
         and (part.dtype, part.shape, part.strides) == (last.dtype, last.shape, last.strides)
         and (len(group) == 1 or part.start - last.start == last.start - group[-2][0].start)
     )
