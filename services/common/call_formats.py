@@ -48,7 +48,7 @@ class CallFormat:
     closer: str = ""
     separator: str = ""
     grouping: Grouping = Grouping.EACH
-    # With $key and $value: $arguments is a run of these, whose strings have no quotes. Empty: it is a JSON object.
+    # With $key and $value: $arguments is a list of these, whose strings have no quotes. Empty: it is a JSON object.
     parameter: str = ""
     json_parameter: str = ""  # For values other than strings, if the markup tells them apart.
     has_python_literals: bool = False  # Some templates write None, True and False.
@@ -62,7 +62,7 @@ class CallFormat:
         return self.call.startswith("{")
 
     def write(self, calls: Iterable[tuple[str, Mapping[str, Any]]], no_arguments: str = "") -> str:
-        """The text of one turn's calls, each given as a name and arguments. `no_arguments` fills an empty slot."""
+        """The text of one turn's calls, each given as a name and arguments. `no_arguments` stands in for empty ones."""
         texts = [
             fill_slots(
                 self.call, {NAME: name, ID: str(index), ARGUMENTS: self._write_arguments(arguments) or no_arguments}
@@ -89,7 +89,7 @@ class CallFormat:
 
 @functools.cache
 def split_slots(template: str) -> tuple[str, ...]:
-    """Literal texts, which may be empty, with a slot between each two."""
+    """Literal texts, which may be empty, with a placeholder between each two."""
     return tuple(_SLOT.split(template))
 
 

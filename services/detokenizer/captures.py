@@ -20,28 +20,28 @@ class RowEncoder:
 
     def __init__(self, tail: bytes = b"") -> None:
         """After a failover, `tail` is the last four characters of the base64 that was already sent."""
-        self._runs: deque[Rows] = deque()
-        self._taken = 0  # How many rows of the first run were sent.
+        self._spans: deque[Rows] = deque()
+        self._taken = 0  # How many rows of the first message were sent.
         # The bytes of the last, padded base64 group, which the next piece encodes again.
         self._remainder = pybase64.b64decode(tail) if tail.endswith(b"=") else b""
 
     def add(self, rows: Rows) -> None:
         if rows.count:
-            self._runs.append(rows)
+            self._spans.append(rows)
 
     def take(self, end: int) -> Iterator[EncodedRows]:
         """The rows of positions before `end`, in pieces of bounded size."""
-        while self._runs and (run := self._runs[0]).start + self._taken < end:
-            width = math.prod(run.row_shape)
+        while self._spans and (span := self._spans[0]).start + self._taken < end:
+            width = math.prod(span.row_shape)
             piece_rows = max(1, _PIECE_BYTES // (width * _INT32_BYTES))
-            first, last = self._taken, min(run.count, end - run.start)
-            values, row_bytes = run.values, width * run.value_bytes
-            if last == run.count:
-                self._runs.popleft()
-            self._taken = last % run.count
+            first, last = self._taken, min(span.count, end - span.start)
+            values, row_bytes = span.values, width * span.value_bytes
+            if last == span.count:
+                self._spans.popleft()
+            self._taken = last % span.count
             for start in range(first, last, piece_rows):
                 stop = min(start + piece_rows, last)
-                data = self._remainder + _widen(values[start * row_bytes : stop * row_bytes], run.value_bytes)
+                data = self._remainder + _widen(values[start * row_bytes : stop * row_bytes], span.value_bytes)
                 self._remainder = data[len(data) - len(data) % 3 :]
                 yield EncodedRows(count=stop - start, base64=pybase64.b64encode(data))
 
@@ -52,29 +52,29 @@ def _widen(values: bytes, value_bytes: int) -> bytes:
 
 class LogprobQueue:
     def __init__(self) -> None:
-        self._runs: deque[Logprobs] = deque()
+        self._spans: deque[Logprobs] = deque()
 
-    def add(self, run: Logprobs) -> None:
-        self._runs.append(run)
+    def add(self, span: Logprobs) -> None:
+        self._spans.append(span)
 
     def take(self, end: int) -> Iterator[Logprobs]:
         """The logprobs of positions before `end`."""
-        while self._runs and self._runs[0].start < end:
-            run = self._runs.popleft()
-            if (count := end - run.start) < len(run.chosen):
-                self._runs.appendleft(_slice(run, count, len(run.chosen)))
-                run = _slice(run, 0, count)
-            yield run
+        while self._spans and self._spans[0].start < end:
+            span = self._spans.popleft()
+            if (count := end - span.start) < len(span.chosen):
+                self._spans.appendleft(_slice(span, count, len(span.chosen)))
+                span = _slice(span, 0, count)
+            yield span
 
 
-def _slice(run: Logprobs, first: int, last: int) -> Logprobs:
-    top, probed = len(run.top) // len(run.chosen), len(run.probed) // len(run.chosen)
+def _slice(span: Logprobs, first: int, last: int) -> Logprobs:
+    top, probed = len(span.top) // len(span.chosen), len(span.probed) // len(span.chosen)
     return Logprobs(
-        start=run.start + first,
-        chosen=run.chosen[first:last],
-        top_ids=run.top_ids[first * top : last * top],
-        top=run.top[first * top : last * top],
-        probed=run.probed[first * probed : last * probed],
+        start=span.start + first,
+        chosen=span.chosen[first:last],
+        top_ids=span.top_ids[first * top : last * top],
+        top=span.top[first * top : last * top],
+        probed=span.probed[first * probed : last * probed],
     )
 
 

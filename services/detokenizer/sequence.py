@@ -70,21 +70,21 @@ class SequenceDetokenizer:
         self.early_end = SampleEnd(finish=Finish(kind=FINISH_KIND_ABORT, status_code=status_code, message=message))
 
     def capture(self, update: SequenceUpdate) -> None:
-        for run in update.logprobs:
-            self._logprobs.add(run)
+        for span in update.logprobs:
+            self._logprobs.add(span)
         for name, encoder in self._rows.items():
             for rows in rows_in(update, name):
                 encoder.add(rows)
 
     def take_captures(self) -> Iterator[SampleUpdate]:
         """The outputs for the tokens so far. The last token has had no forward pass, so it has no row."""
-        runs = list(self._logprobs.take(self._length))
+        spans = list(self._logprobs.take(self._length))
         spellings = []
         if self._token_bytes:
-            self._token_bytes.mentioned.update(*(run.top_ids for run in runs))
+            self._token_bytes.mentioned.update(*(span.top_ids for span in spans))
             spellings = self._token_bytes.take()
-        if runs or spellings:
-            yield SampleUpdate(handle=self._handle, logprobs=runs, spellings=spellings)
+        if spans or spellings:
+            yield SampleUpdate(handle=self._handle, logprobs=spans, spellings=spellings)
         for name, encoder in self._rows.items():
             for rows in encoder.take(self._length - 1):
                 add_rows(update := SampleUpdate(handle=self._handle), name, rows)

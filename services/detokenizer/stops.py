@@ -28,7 +28,7 @@ class SlowPatternError(Exception):
 class PatternBudget:
     """The compiled patterns of one request, and the CPU time that its samples may still spend on them.
 
-    Each search earns a little time, which keeps the total linear in the output. Earnings are credited only between
+    Each search adds a little to the budget, which keeps the total linear in the output. The budget grows only between
     decode steps, and only up to a share of the time that has passed. So however many samples and patterns a request
     has, it can neither delay one step for long nor make the detokenizer fall behind the worker.
     """

@@ -71,7 +71,7 @@ def _warmup(workload: Workload, output_len: int | None) -> Workload | None:
 
 
 async def _send(client: Client, workload: Workload) -> tuple[list[Trace], DecodeCounts, DecodeCounts]:
-    """Also gives the server's counts before and after. A batch's steps count once all of its requests have begun."""
+    """Also returns the server's counts before and after. Counting starts once all of a batch's requests have begun."""
     before, begun = await client.decode_counts(), itertools.count(1)
     when_full: list[asyncio.Task[DecodeCounts]] = []
 

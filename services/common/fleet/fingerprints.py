@@ -32,8 +32,8 @@ _LEGACY_SAMPLES_PER_FILE = _LEGACY_SAMPLE_BYTES = 256
 def model_fingerprint(settings: Settings) -> str:
     """Covers the configs, and the name, type, shape and values of every tensor that a load would read.
 
-    Reading all values would take minutes. So tensors whose names differ only in their numbers form a kind, and share
-    a budget of bytes evenly. Routers and small kinds, such as norms and biases, are read whole.
+    Reading all values would take minutes. So tensors whose names differ only in their numbers form a group, and share
+    a budget of bytes evenly. Routers and small groups, such as norms and biases, are read whole.
     """
     folder, digest = _config_digest(settings, (*_CONFIG_FILES, "hf_quant_config.json"))
     tensors = {} if settings.load_format == "dummy" else _tensors_or_files(folder)

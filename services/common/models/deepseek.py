@@ -58,7 +58,7 @@ def _compressed(config: Config, ratio: int) -> specs.CompressedSpec:
     heads, dim, groups = config.size("num_attention_heads"), config.size("head_dim"), config.size("o_groups")
     if heads % groups:
         raise StartupError(f"The model's {heads} heads do not fit {groups} output groups")
-    # Only layers with compressed entries scale their positions, and they never correct the magnitude.
+    # Only layers with compressed entries scale their positions, and they never apply YaRN's mscale.
     rope_keys = {
         "max_position_embeddings": config.size("max_position_embeddings"),
         "rope_theta": config.positive("compress_rope_theta" if ratio else "rope_theta", above=1),

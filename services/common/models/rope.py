@@ -14,7 +14,7 @@ class RopeSpec(msgspec.Struct, frozen=True):
     scaling: str = "default"
     factor: float = 1.0
     original_length: int = 0
-    # Channels that turn fewer times than the first within the original length are scaled fully. Above the second, not.
+    # YaRN's beta_slow and beta_fast: channels with fewer rotations are scaled fully, and those with more are not.
     turns: tuple[float, float] = (0.0, 0.0)
     truncate: bool = True
     attention_factor: float = 1.0

@@ -16,7 +16,7 @@ _NULL = "tag:yaml.org,2002:null"
 
 
 def read_config_file(path: str, flags: list[Flag]) -> dict[str, tuple[str, str]]:
-    """For each field that the file sets: where it does, and the text.
+    """For each field that the file sets: its location there, and its text.
 
     Values are taken as typed, because YAML's own guesses would turn the revision `1.10` into 1.1 and `no` into false.
     """

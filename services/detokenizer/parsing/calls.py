@@ -14,7 +14,7 @@ _NOT_IN_NAMES = ("\n", "<")
 
 
 class _End(enum.Enum):
-    """How surely what follows a value's closing tag shows that the value ends there."""
+    """How certain it is that a closing tag ends a value, judging by the text after it."""
 
     LIKELY = enum.auto()
     CERTAIN = enum.auto()

@@ -47,13 +47,13 @@ class AdmittedPrompt:
 
     @property
     def first_reported_position(self) -> int:
-        """Where the prompt's logprobs begin. That position itself is listed without a score."""
+        """Where the prompt's logprobs begin. That position itself is listed without a logprob."""
         start = self.params.logprobs.prompt_start if self.params.logprobs else None
         return self.length if start is None else start
 
 
-class _JoinedRuns:
-    """Consecutive short runs of logprobs, with the columns of a `Logprobs` message."""
+class _JoinedRanges:
+    """Consecutive short ranges of logprobs, with the columns of a `Logprobs` message."""
 
     def __init__(self) -> None:
         self.top_ids, self.top, self.probed = array("I"), array("f"), array("f")
@@ -62,7 +62,7 @@ class _JoinedRuns:
 class LogprobLog:
     """Logprobs by position, kept packed.
 
-    A long run stays a message, because a prompt's runs are recorded together and converting them would block the loop.
+    A long range stays a message, as a prompt's ranges are recorded together and converting them would block the loop.
     """
 
     def __init__(self, top_count: int, probe_ids: tuple[int, ...], spellings: dict[int, bytes]) -> None:
@@ -71,26 +71,26 @@ class LogprobLog:
         self.skipped_ids: set[int] = set()
         self._probe_ids = probe_ids
         self._chosen = array("f")
-        self._runs: list[Logprobs | _JoinedRuns] = []
+        self._spans: list[Logprobs | _JoinedRanges] = []
         self._run_starts: list[int] = []
 
     @property
     def end(self) -> int:
-        return self._run_starts[0] + len(self._chosen) if self._runs else 0
+        return self._run_starts[0] + len(self._chosen) if self._spans else 0
 
-    def extend(self, run: Logprobs) -> None:
-        self._chosen.extend(run.chosen)
-        if len(run.top) + len(run.probed) > _LARGE_RUN_VALUES:
-            self._runs.append(copy.deepcopy(run))  # The original would keep other requests' outputs alive.
-            self._run_starts.append(run.start)
+    def extend(self, span: Logprobs) -> None:
+        self._chosen.extend(span.chosen)
+        if len(span.top) + len(span.probed) > _LARGE_RUN_VALUES:
+            self._spans.append(copy.deepcopy(span))  # The original would keep other requests' outputs alive.
+            self._run_starts.append(span.start)
             return
-        if not (self._runs and isinstance(self._runs[-1], _JoinedRuns)):
-            self._runs.append(_JoinedRuns())
-            self._run_starts.append(run.start)
-        last = self._runs[-1]
-        last.top_ids.extend(run.top_ids)
-        last.top.extend(run.top)
-        last.probed.extend(run.probed)
+        if not (self._spans and isinstance(self._spans[-1], _JoinedRanges)):
+            self._spans.append(_JoinedRanges())
+            self._run_starts.append(span.start)
+        last = self._spans[-1]
+        last.top_ids.extend(span.top_ids)
+        last.top.extend(span.top)
+        last.probed.extend(span.probed)
 
     def token_bytes(self, token_id: int) -> bytes:
         """Without a tokenizer, or if the request asks for ids, this is `token_id:N`."""
@@ -101,17 +101,17 @@ class LogprobLog:
         return self._chosen[position - self._run_starts[0]]
 
     def top(self, position: int) -> list[tuple[float, int]]:
-        run, row = self._row(position, self.top_count)
-        return list(zip(run.top[row], run.top_ids[row], strict=True))
+        span, row = self._row(position, self.top_count)
+        return list(zip(span.top[row], span.top_ids[row], strict=True))
 
     def probed(self, position: int) -> list[tuple[float, int]]:
-        run, row = self._row(position, len(self._probe_ids))
-        return list(zip(run.probed[row], self._probe_ids, strict=True))
+        span, row = self._row(position, len(self._probe_ids))
+        return list(zip(span.probed[row], self._probe_ids, strict=True))
 
-    def _row(self, position: int, width: int) -> tuple[Logprobs | _JoinedRuns, slice]:
+    def _row(self, position: int, width: int) -> tuple[Logprobs | _JoinedRanges, slice]:
         index = bisect.bisect(self._run_starts, position) - 1
         first = (position - self._run_starts[index]) * width
-        return self._runs[index], slice(first, first + width)
+        return self._spans[index], slice(first, first + width)
 
 
 class RowLog:
@@ -164,7 +164,7 @@ def _unpadded(text: bytes) -> bytes:
 
 
 class OutputPart(NamedTuple):
-    """A run of reasoning or of content, or one whole tool call, whose text is its arguments."""
+    """A stretch of reasoning or of content, or one whole tool call, whose text is its arguments."""
 
     kind: Literal["reasoning", "content", "call"]
     text: str
@@ -257,8 +257,8 @@ class Sample:
         if update.HasField("drafts"):
             self.acceptance.add(update.drafts)
         if self.logprobs is not None:
-            for run in update.logprobs:
-                self.logprobs.extend(run)
+            for span in update.logprobs:
+                self.logprobs.extend(span)
             for spelling in update.spellings:
                 self.logprobs.spellings[spelling.token_id] = spelling.utf8
                 if spelling.skipped:
@@ -286,8 +286,8 @@ class Sample:
         for index, text in enumerate(self.texts[start:], start):
             pieces += (OutputPart("reasoning", self._reasonings.get(index, "")), OutputPart("content", text))
             pieces += self._calls.get(index, ())
-        runs = itertools.groupby((piece for piece in pieces if piece.text), lambda piece: (piece.kind, *piece[2:]))
-        return [OutputPart(kind, "".join(piece.text for piece in run), *call) for (kind, *call), run in runs]
+        spans = itertools.groupby((piece for piece in pieces if piece.text), lambda piece: (piece.kind, *piece[2:]))
+        return [OutputPart(kind, "".join(piece.text for piece in span), *call) for (kind, *call), span in spans]
 
     def derived_id(self, prefix: str, number: int) -> str:
         """An id for one of its calls or items. The length keeps it unique if a client reuses a rid."""
@@ -315,7 +315,7 @@ class Sample:
         return self.end.finish.matched_token if self.end.finish.HasField("matched_token") else None
 
     def scored_prompt_positions(self) -> range:
-        """The prompt positions to report logprobs for. After an early abort, only those that were scored."""
+        """The prompt positions to report logprobs for. After an early abort, only those that were computed."""
         start, length = self.prompt.first_reported_position, self.prompt.length
         return range(start, min(length, max(start + 1, self.logprobs.end if self.logprobs is not None else 0)))
 

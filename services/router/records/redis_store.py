@@ -99,7 +99,7 @@ if #changes > 0 then redis.call('SET', receipt, cmsgpack.pack(changes), 'EX', {_
 return 'done'
 """
 
-# An empty receipt stops a write that has yet to arrive. One that a later write has built on is left alone.
+# An empty receipt blocks a write that has yet to arrive. A write that a later one has built on is not undone.
 _UNDO = f"""{_PRELUDE}
 local packed = redis.call('GET', receipt)
 redis.call('DEL', receipt)

@@ -109,5 +109,5 @@ class GenerationRequest:
     add_special_tokens: bool | None = None  # By default, texts get them and conversations do not.
     keep_last_tokens: int = 0  # Truncates each prompt from the left. 0 keeps all.
     session: SessionTurn | None = None
-    is_health_check: bool = False  # A health check, which is neither counted nor refused for a full queue.
+    is_health_check: bool = False  # It is neither counted nor refused for a full queue.
     arrived_at: float = field(default_factory=time.monotonic)

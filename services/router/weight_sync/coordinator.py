@@ -23,13 +23,13 @@ logger = logging.getLogger(__name__)
 
 
 class UpdateOptions(NamedTuple):
-    version: str  # Empty keeps the name.
+    version: str  # Empty keeps the current version label.
     abort: bool
     keep_state: bool = False
 
 
 class Updated(NamedTuple):
-    sequences: int  # Those that continue with the new weights.
+    sequences: int  # The sequences that continue with the new weights.
     stale_workers: int
     awaited_tensor: str
 

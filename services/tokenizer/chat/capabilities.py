@@ -1,4 +1,4 @@
-"""Finds out which forms of conversation a chat template supports, by rendering small probes."""
+"""Finds out which forms of conversation a chat template supports, by rendering small test conversations."""
 
 import json
 import re
@@ -45,7 +45,7 @@ MINIMAL = Capabilities(**{field.name: False for field in fields(Capabilities)})
 
 def probe(render: Render, *, with_tools: bool) -> Capabilities:
     """Some templates lay out a conversation differently when it has tools."""
-    probes = _Probes(render, with_tools)
+    probes = _TemplateTester(render, with_tools)
     shows, system, user, assistant = probes.shows, probes.system, probes.user, probes.assistant
     if not shows(user(), assistant(), user()):
         return Capabilities()  # It is not an ordinary template, so it gets conversations unchanged.
@@ -90,7 +90,7 @@ def probe(render: Render, *, with_tools: bool) -> Capabilities:
 def probe_roles_with_parts(render: Render) -> set[str]:
     """The roles whose text a template shows only if it is a list of parts, as those of some vision models do."""
     roles: set[str] = set()
-    probes = _Probes(lambda messages, tools: render(with_parts(messages, roles), tools), with_tools=False)
+    probes = _TemplateTester(lambda messages, tools: render(with_parts(messages, roles), tools), with_tools=False)
     user, assistant = probes.user(), probes.assistant()
     for role, messages in {
         "user": [user],
@@ -126,7 +126,7 @@ _TOOL: Tool = {
 }
 
 
-class _Probes:
+class _TemplateTester:
     """Makes messages that each hold a unique sentinel, and looks for the sentinels in the prompt."""
 
     def __init__(self, render: Render, with_tools: bool) -> None:

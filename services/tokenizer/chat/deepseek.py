@@ -45,7 +45,7 @@ class DeepSeekRenderer(abc.ABC):
         messages = limits.load_messages(conversation.messages_json)
         for message in messages:
             message["content"] = _join_parts(message["content"], message.pop("part_ends", []))
-        # Arguments are what these formats inflate, and DeepSeek's encoder cannot be stopped once it has started.
+        # Arguments are what these formats amplify, and DeepSeek's encoder cannot be stopped once it has started.
         arguments = (call["function"]["arguments"] for each in messages for call in each.get("tool_calls", ()))
         limits.check_prompt_size(_ARGUMENT_MARKUP_BYTES * sum(len(each) for each in arguments if type(each) is dict))
         messages, tools = self._fitter.fit(messages, json.loads(conversation.tools_json or b"[]"))

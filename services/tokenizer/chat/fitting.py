@@ -114,7 +114,7 @@ class Fitter:
         return _without(message, "tool_calls") | {"content": message["content"] + text}
 
     def _fit_late_systems(self, turns: list[Message]) -> list[Message]:
-        """Each stays where it is, since moving it to the start would change the whole prompt."""
+        """A system message stays where it is, since moving it to the start would change the whole prompt."""
         runs = [(role, list(run)) for role, run in itertools.groupby(turns, lambda turn: turn["role"])]
         fitted: list[Message] = []
         for index, (role, run) in enumerate(runs):

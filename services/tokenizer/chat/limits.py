@@ -1,4 +1,4 @@
-"""Limits on rendering. The router limits a request's size, but a template can inflate it, or take quadratic time."""
+"""Limits on rendering. The router limits a request's size, but a template can amplify it, or take quadratic time."""
 
 import json
 import math

@@ -123,7 +123,7 @@ class ChatTemplate:
     def _attempts(
         self, messages: list[Message], tools: list[Tool] | None
     ) -> Iterator[tuple[Capabilities, list[Message], list[Tool] | None]]:
-        """Probes cannot foresee errors that depend on a schema or a text. Each attempt changes more than the last."""
+        """`Capabilities` cannot foresee errors due to a schema or a text. Each attempt rewrites more than the last."""
         capabilities = self._with_tools if tools else self._without_tools
         yield capabilities, messages, tools
         if tools:
@@ -167,7 +167,7 @@ class ChatTemplate:
         except limits.RenderLimitError:
             raise
         except Exception as error:  # A template is a program, and odd messages can make it raise anything.
-            if self._replacement and isinstance(error, jinja2.TemplateSyntaxError):  # The first probe finds this.
+            if self._replacement and isinstance(error, jinja2.TemplateSyntaxError):  # Found when the template loads.
                 raise StartupError(f"--chat-template is not valid Jinja: {error}") from error
             reason = str(error).replace(MARKER, "")[:500]
             raise _TemplateRefusalError(f"the chat template refused messages: {reason}") from error

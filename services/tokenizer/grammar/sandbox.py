@@ -51,7 +51,7 @@ class _Compiler:
             if len(grammar) > GRAMMAR_BYTES:
                 raise GrammarError(f"its grammar is larger than the limit of {GRAMMAR_BYTES} bytes")
             compile_grammar(self._vocabulary, grammar)
-        except MemoryError:  # No reply tells the caller that a limit was passed.
+        except MemoryError:  # The caller takes an empty reply to mean that a limit was exceeded.
             raise
         except Exception as error:  # The converters raise errors of any kind for malformed input.
             return CompileResult(error=str(error)[:400] or type(error).__name__)
@@ -72,7 +72,7 @@ def main(directory: Path) -> None:
 
 
 def _test_compile(caller: socket.socket, compiler: _Compiler) -> None:
-    """Passing a limit kills the process, which the caller sees as a reply of no bytes."""
+    """Exceeding a limit kills the process, which the caller sees as a reply of no bytes."""
 
     def answer() -> None:
         limits, spec = msgspec.json.decode(caller.makefile("rb").read(), type=tuple[SandboxLimits, msgspec.Raw])

@@ -21,7 +21,7 @@ class Packing(Generic[Fields]):
 
     @property
     def is_repacked(self) -> bool:
-        """If so, an update must supply all of its tensors before any is written."""
+        """If repacked, an update must supply all of its tensors before any is written."""
         return any(packed is not loaded for packed, loaded in zip(self.packed, self._loaded, strict=True))
 
     def pack(self) -> None:

@@ -29,7 +29,7 @@ class ShardLoader(NamedTuple):
     shape: tuple[int, ...]
     selection: tuple[slice, ...]
     copy: Callable[[Tensor], object]
-    position: StackIndex | None = None  # With one, `copy` gets a new first axis: the parts from there on.
+    position: StackIndex | None = None  # If set, `copy` gets consecutive parts, stacked on a new first axis.
 
     def check_shape(self, found: tuple[int, ...]) -> None:
         if found != self.shape and (self.shape or found != (1,)):

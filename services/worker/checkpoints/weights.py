@@ -32,7 +32,7 @@ class Shard(NamedTuple):
         return slice(self.start, self.start + self.size)
 
     def times(self, factor: int) -> "Shard":
-        """From heads to their channels."""
+        """Scales the shard, as from heads to their channels."""
         return Shard(self.total * factor, self.start * factor, self.size * factor)
 
     def over(self, divisor: int) -> "Shard":
@@ -127,7 +127,7 @@ class Weights:
         return packing
 
     def expect(self, name: str) -> None:
-        """The checkpoint must have it, though perhaps only another rank reads it."""
+        """The checkpoint must have this tensor, though perhaps only another rank reads it."""
         self.expected_names[name] = None
 
     def ignore(self, fragment: str) -> None:

@@ -8,7 +8,7 @@ from trunkline.worker.engine.executor import Ping
 from trunkline.worker.engine.ipc import Link
 from trunkline.worker.engine.messages import Command, Heartbeat, heartbeat_seconds
 
-_COMMAND_SECONDS = 0.05  # The most between two steps, so that a flood of new sequences does not pause the running ones.
+_COMMAND_SECONDS = 0.05  # The time limit for commands between two steps, so that new sequences do not stall others.
 
 
 def serve(core: EngineCore, frontend: Link) -> NoReturn:

@@ -50,7 +50,7 @@ class ControlCall(msgspec.Struct, tag=True):
 class ControlReply(msgspec.Struct, tag=True):
     id: int
     result: ControlResult
-    weights: WeightsTag | None = None  # If they changed. All output of the old ones has been reported.
+    weights: WeightsTag | None = None  # Set if the weights changed. The old ones' output is all reported.
 
 
 class PrepareKVLoad(msgspec.Struct, tag=True):
@@ -130,7 +130,7 @@ class ProfileEnded(msgspec.Struct, tag=True):
 
 
 class Ready(msgspec.Struct, tag=True):
-    """From rank 0. The layout and the load are those of each attention group."""
+    """From rank 0. The layout and the stats are those of each attention group."""
 
     settings: Settings  # With the defaults filled in.
     metadata: ModelMetadata

@@ -74,7 +74,7 @@ class PauseController:
         return True
 
     def _flush(self) -> bool:
-        """During a pause, waiting sequences do not prevent it: they have no pages."""
+        """During a pause, waiting sequences do not prevent a flush: they have no pages."""
         if any(each.stats().running if self._is_paused else not each.idle for each in self._schedulers):
             return False
         for scheduler in self._schedulers:

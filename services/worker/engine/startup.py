@@ -45,7 +45,7 @@ def main(load: ModelLoader) -> None:
             with _explaining_out_of_memory():
                 model = load(start, store, lambda kernel: frontend.send(CheckingKernel(kernel)))
                 layout = allocate_cache(model)
-            # The read plans kept for weight updates are millions of objects. A full collection would take seconds.
+            # The shard loaders kept for weight updates are millions of objects. A full collection would take seconds.
             gc.collect()
             gc.freeze()
             kv_link = None if start.kv_transfer_fd is None else Link(socket.socket(fileno=start.kv_transfer_fd))

@@ -7,7 +7,7 @@ from trunkline.worker.step import StepPlan, StepResult
 
 
 class StepStats:
-    """Its clock runs only while the group is busy."""
+    """Step time is counted only while the group is busy."""
 
     def __init__(self) -> None:
         self.totals = StepCounters()

@@ -75,10 +75,10 @@ class Routes:
             modes[index, : token_count(plan)] = CHOOSE
             row = len(plan.decode_slots)
             for chunk in plan.chunks:
-                if run := chunk.replayed.get(ROUTED_EXPERTS):
+                if span := chunk.replayed.get(ROUTED_EXPERTS):
                     assert self.spec
-                    ids = np.frombuffer(run.values, self.spec.dtype).reshape(-1, *self.spec.shape)
-                    first = row + run.start - chunk.start
+                    ids = np.frombuffer(span.values, self.spec.dtype).reshape(-1, *self.spec.shape)
+                    first = row + span.start - chunk.start
                     modes[index, first : first + len(ids)] = REPLAY
                     given = upload(ids.astype(np.int16), EXPERT_ID_DTYPE, self._ids.device)
                     self._ids.narrow(1, index * size + first, len(ids)).copy_(given.transpose(0, 1))

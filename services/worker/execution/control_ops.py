@@ -62,7 +62,7 @@ class ControlResult(msgspec.Struct):
     lost_group: bool = False  # The trainer's process group is broken.
     staged_names: list[str] = []  # The staged tensors that the model uses.
     model_names: int = 0  # How many tensors it uses in all.
-    awaited_tensor: str = ""  # One that an update still lacks.
+    awaited_tensor: str = ""  # A tensor that is still missing before a layer can be repacked.
 
 
 def worst_of(results: Iterable[ControlResult]) -> ControlResult:

@@ -15,14 +15,14 @@ class KVCache:
     def __init__(self, pools: list[Pool], slots: int, context_length: int, device: torch.device) -> None:
         widest = max(-(-context_length // pool.page_tokens) for pool in pools)
         self._page_tables = torch.zeros(len(pools), slots, widest, dtype=torch.int32, device=device)
-        self._blocks: list[Tensor] = []  # For each pool, [pages, bytes of all its recurrent entries].
+        self._recurrent_pages: list[Tensor] = []  # For each pool, [pages, bytes of all its recurrent entries].
         self.state: dict[str, PagedTensor] = {}
         for index, pool in enumerate(pools):
-            blocks, tensors = _recurrent(pool, device)
-            self._blocks.append(blocks)
+            states, tensors = _recurrent(pool, device)
+            self._recurrent_pages.append(states)
             for name, pages in (tensors | _paged(pool, device)).items():
                 self.state[name] = PagedTensor(pages, index, self._page_tables[index], pool.page_tokens)
-        self._pages = [*self._blocks, *(entry.pages for entry in self.state.values())]
+        self._pages = [*self._recurrent_pages, *(entry.pages for entry in self.state.values())]
         storages = {pages.untyped_storage().data_ptr(): pages.untyped_storage() for pages in self._pages}
         self.storages = [(storage, storage.nbytes()) for storage in storages.values()]
 
@@ -42,11 +42,11 @@ class KVCache:
 
     def copy_pages(self, copies: list[PageCopy]) -> None:
         for copy in copies:
-            blocks = self._blocks[copy.pool]
+            states = self._recurrent_pages[copy.pool]
             if copy.source is None:
-                blocks[copy.target].zero_()
+                states[copy.target].zero_()
             else:
-                blocks[copy.target].copy_(blocks[copy.source])
+                states[copy.target].copy_(states[copy.source])
 
 
 def _paged(pool: Pool, device: torch.device) -> dict[str, Tensor]:
@@ -58,13 +58,13 @@ def _paged(pool: Pool, device: torch.device) -> dict[str, Tensor]:
 
 
 def _recurrent(pool: Pool, device: torch.device) -> tuple[Tensor, dict[str, Tensor]]:
-    """A sequence's blocks of all layers lie side by side, so that a snapshot is one copy. Entries are views."""
+    """A sequence's states of all layers lie side by side, so that a snapshot is one copy. Entries are views."""
     entries = [entry for entry in pool.entries if isinstance(entry, RecurrentState)]
     sizes = [-(-entry.bytes // _ALIGNMENT) * _ALIGNMENT for entry in entries]
-    blocks = _pages(pool, (sum(sizes),), torch.uint8, device)
-    return blocks, {
+    states = _pages(pool, (sum(sizes),), torch.uint8, device)
+    return states, {
         entry.name: part[:, : entry.bytes].view(_dtype(entry)).unflatten(1, entry.shape)
-        for entry, part in zip(entries, blocks.split(sizes, dim=1), strict=True)
+        for entry, part in zip(entries, states.split(sizes, dim=1), strict=True)
     }
 
 

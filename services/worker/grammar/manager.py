@@ -29,7 +29,7 @@ from trunkline.worker.step import SamplingParams
 _CACHED_GRAMMARS = 64
 _COMPILING_THREADS = 2
 _MAX_MASK_THREADS = 8
-# Masks may take this much longer than the rest of a step. Beyond that, the requests that cause it are charged.
+# Masks may take this much longer than the rest of a step. Beyond that, the time counts against the slow requests.
 _FREE_WAIT_SECONDS = 0.005
 DEADLINE_SECONDS = 0.1
 _REPLAY_SLICE_SECONDS = 0.01

@@ -20,7 +20,7 @@ class RequestGrammars:
     private: dict[str, CompiledGrammar] = field(default_factory=dict)  # With lexers that no other request uses.
 
     def charge(self, cpu_seconds: float, masks: int) -> None:
-        """Time beyond that of ordinary masks is debt. A request is slow from when that hits the limit until it is 0."""
+        """Accumulates mask time beyond the usual. A request is slow from when that hits the limit until it is 0."""
         excess = cpu_seconds - masks * _ORDINARY_MASK_SECONDS
         debt = self.debt_seconds + (excess if excess > 0 else -_REPAID_SECONDS)
         self.debt_seconds = min(max(debt, 0), _MAX_DEBT_SECONDS)

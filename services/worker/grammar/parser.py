@@ -19,7 +19,7 @@ class CompiledGrammar:
         self.mask_bytes = 4 * -(-vocabulary.vocab_size // 32)
         self.initial = compile_grammar(vocabulary, grammar)
         self.first_mask = self.initial.compute_bitmask()[: self.mask_bytes]
-        self.is_private = is_private  # To a slow request. It replays tokens that no mask has tried.
+        self.is_private = is_private  # Owned by one slow request, which replays tokens without masks.
         self.users: set[int] = set()  # The threads that compute masks on it. All but one are past their deadline.
 
 

@@ -80,7 +80,7 @@ class KernelTable:
 
     @property
     def graph_safe(self) -> bool:
-        """Prefill attention does not count: it always runs between CUDA graphs."""
+        """Prefill attention is exempt, since it always runs between CUDA graphs."""
         return all(kernel.graph_safe or kernel.name == "prefill_attention" for _, kernel in self._chosen.values())
 
     def _drop_failures_of_any_rank(self, all_ranks_agree: Callable[[bool], bool]) -> None:

@@ -1,6 +1,6 @@
 """DeepSeek-V4 Flash and Pro, under the publisher's tensor names.
 
-Attention reads a short window, and most layers also read the history compressed to 1/4 or 1/128 of its length. The
+Attention reads a short window, and most layers also read a KV cache compressed to 1/4 or 1/128 of its length. The
 residual is several streams, mixed by hyper-connections. The first layers route by token id.
 """
 

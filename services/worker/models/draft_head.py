@@ -21,7 +21,7 @@ class DraftHead:
         states, captures = len(builder.states), len(builder.captures)
         self._input, self._stack = make()
         builder.states[states:] = [replace(entry, is_draft=True) for entry in builder.states[states:]]
-        del builder.captures[captures:]  # Its layers are not part of any row.
+        del builder.captures[captures:]  # The head's layers are not captured.
         self._embed_head, self._communicator = embed_head, builder.communicator
         self.model_states = builder.buffer("model states", *self._input.state_shape)  # Of the latest step's tokens.
 

@@ -29,7 +29,7 @@ _MAX_WAIT_SECONDS = 60.0
 
 
 def candidates(baseline: Reducer, settings: Settings, requested: str | None = None) -> dict[str, Reducer]:
-    """Those that the settings allow, that this machine has, and that give the right sums."""
+    """The reducers that the settings allow, that this machine has, and that give the right sums."""
     found = _available(baseline, settings, requested)
     return {name: reducer for name, reducer in found.items() if reducer is baseline or _agrees(name, reducer, baseline)}
 
@@ -116,7 +116,7 @@ def _agrees(name: str, reducer: Reducer, baseline: Reducer) -> bool:
 
 
 def _seconds(reducer: Reducer, tokens: int) -> float:
-    """This rank's best round. On a GPU the calls replay from a graph, as they do in a step."""
+    """This rank's best time. On a GPU the calls replay from a graph, as they do in a step."""
     arguments = _inputs(reducer, tokens)
 
     def repeat() -> None:

@@ -73,7 +73,7 @@ class WeightFormat:
     """How a module is stored and held. A subclass that stores a known layout in another way keeps its `kind`."""
 
     kind: ClassVar[str]  # The layout in memory. Fast kernels list the kinds that they take.
-    flags: ClassVar[tuple[str, ...]] = ()  # The values of --quantization that mean it.
+    flags: ClassVar[tuple[str, ...]] = ()  # The values of --quantization that select it.
     is_four_bit: ClassVar[bool] = False  # The values are E2M1 codes, two to a byte.
     activation_dtype: ClassVar[torch.dtype | None] = None  # What fast kernels may round their inputs to.
 
@@ -85,12 +85,12 @@ class WeightFormat:
         return {}
 
     def is_stored(self, weights: Weights, module: str) -> bool:
-        """Whether the checkpoint's tensors show that this module has it."""
+        """Whether the checkpoint's tensors show that this module has the format."""
         return True
 
     @property
     def layout(self) -> tuple[str, int]:
-        """All that a kernel needs to know of it."""
+        """The format without the details that kernels do not need."""
         return self.kind, self.block
 
     @property

@@ -28,7 +28,7 @@ class Quantization:
     has_cache_scales: bool = False
 
     def format_of(self, weights: Weights, modules: Iterable[str], *, quantizable: bool = True) -> WeightFormat:
-        """Of modules that are fused into one GEMM. Publishers leave some, such as routers, unquantised."""
+        """The format of modules fused into one GEMM. Publishers leave some, such as routers, unquantised."""
         formats = {module: self._module_format(weights, module, quantizable) for module in modules}
         if len(distinct := set(formats.values())) > 1:
             raise StartupError(f"{', '.join(formats)} do not have one weight format, which is not supported")

@@ -42,7 +42,7 @@ class SequenceRequest(msgspec.Struct, kw_only=True):
 
 
 class LogprobRange(msgspec.Struct, array_like=True):
-    """The arrays of `LogprobArrays`, as float32 and int32."""
+    """`LogprobArrays` from position `start` on, as float32 and int32."""
 
     start: int
     chosen: bytes

@@ -62,7 +62,7 @@ class Sequence:
         # The reported rows of replayed captures, with the position of the first.
         self.replayed = {name: (span.start, bytearray(span.values)) for name, span in request.replayed.items()}
 
-        # Set anew each time that it takes a slot.
+        # These are reset each time that the sequence takes a slot.
         self.slot = -1
         self.tables: list[PageTable] = []
         self.resume_points: list[int] = []  # Sorted prefix lengths that a later request is likely to hit.

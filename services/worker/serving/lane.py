@@ -170,22 +170,22 @@ def _is_large(update: Update) -> bool:
 
 
 def _logprob_bytes(update: Update) -> int:
-    return sum(len(run.chosen) + len(run.top_ids) + len(run.top) + len(run.probed) for run in update.logprobs)
+    return sum(len(span.chosen) + len(span.top_ids) + len(span.top) + len(span.probed) for span in update.logprobs)
 
 
 def _size(update: Update) -> int:
-    return _ITEM_BYTES + _logprob_bytes(update) + sum(len(run.values) for run in update.captures.values())
+    return _ITEM_BYTES + _logprob_bytes(update) + sum(len(span.values) for span in update.captures.values())
 
 
 def _logprob_pieces(run: LogprobRun) -> Iterator[tuple[str, worker_pb2.Logprobs, int]]:
     chosen = np.frombuffer(run.chosen, np.float32)
     count = len(chosen)
-    top_ids = np.frombuffer(run.top_ids, np.int32).reshape(count, -1)
-    top, probed = (np.frombuffer(values, np.float32).reshape(count, -1) for values in (run.top, run.probed))
+    top_ids = np.frombuffer(span.top_ids, np.int32).reshape(count, -1)
+    top, probed = (np.frombuffer(values, np.float32).reshape(count, -1) for values in (span.top, span.probed))
     position_bytes = (chosen.nbytes + top_ids.nbytes + top.nbytes + probed.nbytes) // count
     for first, stop in _spans(count, position_bytes):
         piece = worker_pb2.Logprobs(
-            start=run.start + first,
+            start=span.start + first,
             chosen=chosen[first:stop].tolist(),
             top_ids=top_ids[first:stop].ravel().tolist(),
             top=top[first:stop].ravel().tolist(),
@@ -194,13 +194,13 @@ def _logprob_pieces(run: LogprobRun) -> Iterator[tuple[str, worker_pb2.Logprobs,
         yield "logprobs", piece, (stop - first) * position_bytes
 
 
-def _row_pieces(spec: CaptureSpec, run: RowRange) -> Iterator[tuple[str, worker_pb2.Rows, int]]:
+def _row_pieces(spec: CaptureSpec, span: RowRange) -> Iterator[tuple[str, worker_pb2.Rows, int]]:
     row_bytes = math.prod(spec.shape) * spec.value_bytes
-    for first, stop in _spans(run.count, row_bytes):
+    for first, stop in _spans(span.count, row_bytes):
         piece = worker_pb2.Rows(
-            start=run.start + first, count=stop - first, row_shape=spec.shape, value_bytes=spec.value_bytes
+            start=span.start + first, count=stop - first, row_shape=spec.shape, value_bytes=spec.value_bytes
         )
-        piece.values = run.values[first * row_bytes : stop * row_bytes]
+        piece.values = span.values[first * row_bytes : stop * row_bytes]
         yield spec.name, piece, piece.count * row_bytes
 
 

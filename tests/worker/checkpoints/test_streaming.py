@@ -32,7 +32,7 @@ def path(tmp_path, monkeypatch):
     monkeypatch.setattr(streaming, "_PIECE_BYTES", 50)
     monkeypatch.setattr(upload, "_HALF_BYTES", 16)
     monkeypatch.setattr(streaming, "_BYTES_AHEAD", 2500)
-    monkeypatch.setattr(streaming, "_RUN_BYTES", 1000)
+    monkeypatch.setattr(streaming, "_RANGE_BYTES", 1000)
     save_file(TENSORS, tmp_path / "model.safetensors")
     return tmp_path / "model.safetensors"
 

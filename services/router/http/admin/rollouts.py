@@ -78,7 +78,7 @@ class JoinGroupFields(GroupFields, kw_only=True):
     backend: Literal["nccl", "gloo"] = "nccl"
 
 
-class RenameFields(Fields, kw_only=True):
+class VersionFields(Fields, kw_only=True):
     new_version: Name | int
     abort_all_requests: bool = True
 
@@ -103,7 +103,7 @@ class RolloutRoutes:
             _route("/update_weights_from_distributed", BroadcastUpdateFields, self._from_group, "Load a broadcast"),
             _route("/init_weights_update_group", JoinGroupFields, self._join, "Join a trainer's group"),
             _route("/destroy_weights_update_group", GroupFields, self._leave, "Leave a trainer's group"),
-            _route("/update_weight_version", RenameFields, self._rename, "Set the weight version"),
+            _route("/update_weight_version", VersionFields, self._rename, "Set the weight version"),
             _route("/release_memory_occupation", MemoryFields, release, "Release GPU memory"),
             _route("/resume_memory_occupation", MemoryFields, resume, "Allocate released GPU memory again"),
         ]
@@ -155,7 +155,7 @@ class RolloutRoutes:
         await self._rollouts.leave_group(fields.group_name)
         return _success("No worker is in the group.")
 
-    async def _rename(self, fields: RenameFields) -> dict[str, Any]:
+    async def _rename(self, fields: VersionFields) -> dict[str, Any]:
         await self._rollouts.set_version(UpdateOptions(version := str(fields.new_version), fields.abort_all_requests))
         return _success("The version is renamed.") | {"new_version": version}
 

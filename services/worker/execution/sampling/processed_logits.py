@@ -52,7 +52,7 @@ def _cutoffs(
     below_max: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor, deterministic: bool
 ) -> Tensor:
     ordered, vocab_size = below_max.sort(1).values, below_max.shape[1]
-    by_count = ordered.gather(1, (top_k - 1) % vocab_size)  # 0 is off, and so takes the last.
+    by_count = ordered.gather(1, (top_k - 1) % vocab_size)  # A top-k of 0 (off) wraps to the last.
     mass = torch.exp(-ordered.double() / temperature).masked_fill(ordered > by_count, 0)
     mass = (summable(mass) if deterministic else mass).cumsum(1)
     by_mass = ordered.gather(1, (mass < top_p * mass[:, -1:]).sum(1, keepdim=True).clamp(max=vocab_size - 1))

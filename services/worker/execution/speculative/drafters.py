@@ -115,5 +115,5 @@ class MtpDrafter:
 
     def _batch(self, token_ids: Tensor, positions: Tensor, slots: Tensor) -> Batch:
         modes = route_modes(slots, self._padding_slot, self._communicator)
-        routes = slots.new_zeros(1, len(modes), self._top_k, dtype=EXPERT_ID_DTYPE)  # Of its one layer. Never returned.
+        routes = slots.new_zeros(1, len(modes), self._top_k, dtype=EXPERT_ID_DTYPE)  # For the head's one layer. Unused.
         return Batch(token_ids, positions, slots, modes, routes, len(slots), [], self._cache.state)

@@ -68,7 +68,7 @@ def _apply_mixes(
     DIM: tl.constexpr, STREAMS: tl.constexpr, MIXES: tl.constexpr, SUMS: tl.constexpr, SPLITS: tl.constexpr,
     ROUNDS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """A token's first program reads the streams. Beside it, a second prepares the next write.
+    """One program per token mixes the streams into the input, and a second computes `post` and `comb`.
 
     Each starts all its loads before its first sum, so that it waits for memory only once.
     """

@@ -63,7 +63,7 @@ class RopeStore(HeadShapes):
 
     @property
     def rounds_to(self) -> torch.dtype:
-        """FP8 does not count: the reference stores it too, and the check compares the codes."""
+        """An FP8 cache does not widen the tolerance: the reference stores it too, and the check compares the codes."""
         stored = self.dtype if self.cache_dtype in (None, E4M3) else self.cache_dtype
         return max(self.dtype, stored or self.dtype, key=lambda dtype: torch.finfo(dtype).eps)
 

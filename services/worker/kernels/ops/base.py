@@ -55,7 +55,7 @@ class Op:
         return None
 
     def as_kernel(self, kind: type[OpT]) -> OpT:
-        """Another class, at the same shapes."""
+        """An instance of another op class, at the same shapes."""
         return kind(**{field.name: getattr(self, field.name) for field in fields(kind)})
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:

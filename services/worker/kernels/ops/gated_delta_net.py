@@ -3,7 +3,7 @@
 A row of `qkvz` holds all queries, all keys, all values and all output gates. A row of `ba` holds each head's beta, then
 each head's time step. A head here is a value head, and neighbouring heads share a query and a key.
 
-A sequence has one block of each state. A token's update of the SSM state S is a key k, a value u and a log decay g,
+A sequence has one page of each state. A token's update of the SSM state S is a key k, a value u and a log decay g,
 which make it S e^g + k u^T. To save memory traffic, a kernel may buffer updates in a journal, and write `ssm_state`
 only when that is full. Page 0 is for padding tokens: it may hold anything, but its journal stays empty.
 """
@@ -21,7 +21,7 @@ from trunkline.worker.kernels.ops.dense import rms_norm
 
 CHUNK = 64
 UNIT_EPS = 1e-6  # Of the L2 norm of queries and keys.
-JOURNAL = 8  # Its capacity in updates. It is never left full.
+JOURNAL = 8  # The journal's capacity in updates. It is flushed when it fills.
 UPDATE_TAIL = 8  # The log decay, and padding to 32 bytes.
 
 
@@ -83,16 +83,16 @@ class DeltaNet(Op):
         k, u, tail = update[..., None, :].split([self.key_dim, self.value_dim, UPDATE_TAIL], dim=-1)
         return torch.addcmul(state * tail[..., :1].exp(), k.mT, u)
 
-    def _ssm_state(self, states: DeltaStates, blocks: Tensor | slice) -> Tensor:
+    def _ssm_state(self, states: DeltaStates, pages: Tensor | slice) -> Tensor:
         """S, with the journal's updates."""
-        k, u, tail = states.journal[blocks].split([self.key_dim, self.value_dim, UPDATE_TAIL], dim=-1)
+        k, u, tail = states.journal[pages].split([self.key_dim, self.value_dim, UPDATE_TAIL], dim=-1)
         kept = functional.pad(tail[..., :1].flip(-2).cumsum(-2).flip(-2), (0, 0, 0, 1)).exp()
         queued = k.mT @ (u * kept[..., 1:, :] * (tail[..., :1] != 0))
-        return queued.addcmul_(states.ssm_state[blocks], kept[..., :1, :])
+        return queued.addcmul_(states.ssm_state[pages], kept[..., :1, :])
 
-    def _write(self, states: DeltaStates, blocks: Tensor, conv_state: Tensor, state: Tensor) -> None:
-        states.conv_state[blocks], states.ssm_state[blocks] = conv_state, state.to(self.ssm_dtype)
-        states.journal.index_fill_(0, blocks.long(), 0)
+    def _write(self, states: DeltaStates, pages: Tensor, conv_state: Tensor, state: Tensor) -> None:
+        states.conv_state[pages], states.ssm_state[pages] = conv_state, state.to(self.ssm_dtype)
+        states.journal.index_fill_(0, pages.long(), 0)
 
     def _by_head(self, rows: Tensor) -> Tensor:
         """[heads, rows, query + key + value]."""
@@ -130,15 +130,15 @@ class DeltaNet(Op):
             DeltaWeights(convolution, rates, random.normal(self.value_dim)),
         )
 
-    def _random_states(self, random: RandomInputs, blocks: int) -> DeltaStates:
+    def _random_states(self, random: RandomInputs, pages: int) -> DeltaStates:
         """Journals of every length, and the longest in the last head."""
-        journal = random.normal(blocks, *self.journal_shape, std=0.2)
-        lengths = random.integers(JOURNAL, blocks, self.heads, 1)
+        journal = random.normal(pages, *self.journal_shape, std=0.2)
+        lengths = random.integers(JOURNAL, pages, self.heads, 1)
         lengths[:, -1], lengths[0] = JOURNAL - 1, 0
         journal[..., -UPDATE_TAIL].abs_().add_(0.01).neg_().mul_(torch.arange(JOURNAL, device=self.device) < lengths)
-        inputs = self._by_head(random.normal(blocks * (self.taps - 1), self.convolved, dtype=self.dtype))
-        conv_state = inputs.unflatten(1, (blocks, -1)).transpose(0, 1).contiguous()
-        return DeltaStates(conv_state, random.normal(blocks, *self.ssm_shape, dtype=self.ssm_dtype, std=0.1), journal)
+        inputs = self._by_head(random.normal(pages * (self.taps - 1), self.convolved, dtype=self.dtype))
+        conv_state = inputs.unflatten(1, (pages, -1)).transpose(0, 1).contiguous()
+        return DeltaStates(conv_state, random.normal(pages, *self.ssm_shape, dtype=self.ssm_dtype, std=0.1), journal)
 
     def _comparable(self, states: DeltaStates) -> tuple[Tensor, Tensor]:
         """The states of all pages but page 0, with the journal applied: kernels may flush it at different times."""
@@ -147,7 +147,7 @@ class DeltaNet(Op):
 
 @dataclass(frozen=True, kw_only=True)
 class DeltaDecode(DeltaNet):
-    """The first rows, each one token of its own sequence."""
+    """Decodes the first rows, each of which is one sequence's token."""
 
     name = "delta_decode"
     largest_trial = 64
@@ -217,8 +217,8 @@ class DeltaDrafts(DeltaNet):
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
         """Here `tokens` counts sequences. It runs two layers."""
-        plan, blocks = 1 + random.permutation(tokens + 1)[:tokens], tokens + 2
-        apart = [self._random_states(random, blocks) for _ in range(2)]
+        plan, pages = 1 + random.permutation(tokens + 1)[:tokens], tokens + 2
+        apart = [self._random_states(random, pages) for _ in range(2)]
         layers = DeltaStates(*(torch.stack(pair, dim=1).transpose(0, 1) for pair in zip(*apart, strict=True)))
         shapes = zip(self.draft_shapes(tokens), (self.dtype, torch.float32), strict=True)
         pending = DraftUpdates(*(random.poisoned(2, *shape, dtype=dtype) for shape, dtype in shapes))
@@ -247,13 +247,13 @@ class DeltaPrefill(DeltaNet):
     def __call__(
         self, qkvz: Tensor, ba: Tensor, weights: DeltaWeights, states: DeltaStates, plan: Any, out: Tensor
     ) -> None:
-        for rows, block in plan:
-            inputs = torch.cat([states.conv_state[block][0], self._by_head(qkvz[rows])], dim=1)
+        for rows, page in plan:
+            inputs = torch.cat([states.conv_state[page][0], self._by_head(qkvz[rows])], dim=1)
             beta, log_decay = (gate.T[..., None] for gate in self._gates(ba[rows], weights))
             read, state = _by_chunks(
-                self._ssm_state(states, block)[0], *self._convolve(inputs, weights), beta, log_decay
+                self._ssm_state(states, page)[0], *self._convolve(inputs, weights), beta, log_decay
             )
-            self._write(states, block, inputs[:, rows.stop - rows.start :], state)
+            self._write(states, page, inputs[:, rows.stop - rows.start :], state)
             out[rows] = self._gated_norm(read.transpose(0, 1), qkvz[rows], weights)
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:

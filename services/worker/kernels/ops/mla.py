@@ -120,7 +120,7 @@ class IndexerTopKOp(_CacheReader):
     name = "select_rows"
 
     top_k: int
-    max_entries: int  # That a token can see.
+    max_entries: int  # The most that a token can see.
 
     def __call__(self, query: Tensor, weights: Tensor, keys: PagedEntries, plan: Any) -> Tensor:
         """Each token's best visible entries in ascending order, padded with NO_ENTRY. Ties go to the earlier entry."""

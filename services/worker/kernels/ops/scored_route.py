@@ -64,9 +64,6 @@ class GroupedTopKOp(Op):
         logits = random.normal(tokens, self.experts, std=2)
         if not self.hashed:
             # A score's last bits may differ between kernels, so tokens with a near tie replay their routes instead.
-            biased, nudge = (
-                self._scores(logits) + table,
-                _NEAR_TIE * torch.arange(self.experts, device=self.device),
-            )
+            biased, nudge = self._scores(logits) + table, _NEAR_TIE * torch.arange(self.experts, device=self.device)
             modes.masked_fill_((self._best(biased + nudge) != self._best(biased - nudge)).any(1), REPLAY)
         return self(logits, table, token_ids, modes, ids), ids

@@ -1,4 +1,4 @@
-"""The gated delta net: linear attention with a conv state and, for each head, an SSM state of fixed size."""
+"""The gated delta net: linear attention with a conv state and, per head, an SSM state with a journal of updates."""
 
 import functools
 import itertools
@@ -79,22 +79,22 @@ class GatedDeltaNet:
         page_table = entries[0].page_table
         inputs = self._qkvz, self._ba, self._weights, DeltaStates(*(entry.pages for entry in entries))
         if sequences := decodes // (1 + batch.drafts):
-            blocks = batch.once(DeltaDecode, lambda: self._decode.plan(page_table, batch.slots[:sequences]))
+            page_ids = batch.once(DeltaDecode, lambda: self._decode.plan(page_table, batch.slots[:sequences]))
             if batch.drafts:
                 index = self._peers.index(self._name)
-                self._drafts(*inputs, blocks, self._attended, DraftUpdates(*(each[index] for each in self._pending)))
+                self._drafts(*inputs, page_ids, self._attended, DraftUpdates(*(each[index] for each in self._pending)))
                 if not index:
-                    batch.commits.append(functools.partial(self._commit_all, batch, blocks))
+                    batch.commits.append(functools.partial(self._commit_all, batch, page_ids))
             else:
-                self._decode(*inputs, blocks, self._attended)
+                self._decode(*inputs, page_ids, self._attended)
         if batch.spans:
             plan = batch.once(DeltaPrefill, lambda: self._prefill.plan(page_table, batch.spans, decodes))
             self._prefill(*inputs, plan, self._attended)
 
-    def _commit_all(self, batch: Batch, blocks: Tensor, counts: Tensor) -> None:
+    def _commit_all(self, batch: Batch, page_ids: Tensor, counts: Tensor) -> None:
         kinds = zip(*map(_entries, self._peers), strict=True)
         layers = DeltaStates(*(_stacked_view([batch.state[entry].pages for entry in kind]) for kind in kinds))
-        self._drafts.commit(layers, blocks, self._pending, counts)
+        self._drafts.commit(layers, page_ids, self._pending, counts)
 
 
 def _entries(name: str) -> tuple[str, str, str]:

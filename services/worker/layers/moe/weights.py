@@ -86,7 +86,7 @@ class AlternatingExperts:
             (f"{self.prefix}.down_proj", stacks.down, stacks.hidden, stacks.dim),
         ):
             assert matrix.bias is not None
-            # One expert at a time, because the loader fetches every byte between the first and the last of a read.
+            # One expert at a time, because the loader fetches every byte between the first and the last of a shard.
             for local in range(experts.size):
                 expert = Shard(experts.total, experts.start + local, 1)
                 if kind == MXFP4:

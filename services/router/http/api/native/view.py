@@ -92,14 +92,14 @@ class NativeView:
         new_inputs = self._listed if is_first else range(0)
         input_ids = memoryview(prompt.ids).cast("i")[new_inputs.start : new_inputs.stop]
         outputs = range(prompt.length, prompt.length + count)
-        fields = self._scores("input", log, self._listed, input_ids, unscored=self._listed.start)
-        fields |= self._scores("output", log, outputs, new_ids, unscored=-1)
+        fields = self._scores("input", log, self._listed, input_ids, without_logprob=self._listed.start)
+        fields |= self._scores("output", log, outputs, new_ids, without_logprob=-1)
         return fields | {"output_token_logprobs_length": count}
 
     def _scores(
-        self, side: str, log: LogprobLog, positions: range, new_ids: Sequence[int], unscored: int
+        self, side: str, log: LogprobLog, positions: range, new_ids: Sequence[int], without_logprob: int
     ) -> dict[str, Any]:
-        """`new_ids` are at the end of `positions`. The position `unscored` is listed without a score."""
+        """`new_ids` are at the end of `positions`. The position `without_logprob` is listed without a logprob."""
         wanted, new = self._sample.prompt.params.logprobs, positions[len(positions) - len(new_ids) :]
         assert wanted is not None
 
@@ -108,7 +108,7 @@ class NativeView:
 
         def rows(read: Callable[[int], list[tuple[float, int]]], span: range) -> Iterable[Any]:
             for position in span:
-                if position == unscored:
+                if position == without_logprob:
                     yield None
                 elif wanted.with_text:
                     yield [(logprob, token, text(token)) for logprob, token in read(position)]
@@ -116,7 +116,7 @@ class NativeView:
                     yield [(logprob, token, None) for logprob, token in read(position)]
 
         chosen = (
-            (None if position == unscored else log.chosen(position), token, text(token))
+            (None if position == without_logprob else log.chosen(position), token, text(token))
             for position, token in zip(new, new_ids, strict=True)
         )
         name = f"{side}_token_logprobs"

@@ -10,7 +10,7 @@ from trunkline.worker.kernels.ops.attention import PagedAttention
 # Triton has renamed this since 3.6.
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 
-RUNS = gl.constexpr(16)  # Four warps copy a block as this many runs of positions. A run lies in one page.
+RUNS = gl.constexpr(16)  # Four warps copy a block as this many contiguous segments. Each lies in one page.
 
 
 def unsupported_on_hopper(op: PagedAttention) -> str | None:
@@ -36,7 +36,7 @@ def _run_starts(first, BLOCK: gl.constexpr):
 
 @gluon.jit
 def page_ids(pages, first, end, PAGE: gl.constexpr, BLOCK: gl.constexpr):
-    """The page of each run of the block that starts at position `first`."""
+    """The page of each segment of the block that starts at position `first`."""
     starts = _run_starts(first, BLOCK)
     return gl.load(pages + starts // PAGE, (starts >= 0) & (starts < end), 0)
 

@@ -222,7 +222,7 @@ def _consume(
                     scores = _mask_scores(scores, last - done * BLOCK, start, WINDOW, HALF, GROUP)
                 probs, rescale, row_max = softmax_step(scores, row_max, scale)
                 row_sum = gl.fma(row_sum, rescale, gl.sum(probs, 1))
-                # This passes at once. It is a loop, so the assembler cannot move the next wait above the softmax.
+                # This wait ends at once. It is a loop, so the assembler cannot move the next wait above the softmax.
                 await_slot(queries[1], 2 * turn + HALF)
                 acc, rounded = hopper.warpgroup_mma_wait(0, deps=[pv, rounded])
                 _free(values, count - 1)

@@ -96,7 +96,7 @@ def _plan_splits(
         slot = tl.load(slots + rows, rows < sequences)
         position = tl.load(positions + rows, rows < sequences, 0)
         length = _visible_count(position, WINDOW)
-        # Rounded down unless it is close: a long split speeds up as others end, but an extra one needs a second wave.
+        # Biased to round down: a long split speeds up as others end, but an extra one needs a second wave.
         num_splits = tl.maximum((length + target_size // 16) // target_size, 1)
         size = tl.cdiv(tl.cdiv(length, num_splits), STEP) * STEP
         count = tl.where(rows < sequences, tl.cdiv(length, size), 0)

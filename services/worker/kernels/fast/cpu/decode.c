@@ -265,9 +265,9 @@ INLINE uint32_t mix(uint32_t x) {
   return x ^ x >> 16;
 }
 
-// The draw of ops/sampling.py, among the tokens whose score is at most `widest` below `top`.
+// Samples as ops/sampling.py does, among the tokens whose logit is at most `cutoff` below `top`.
 int64_t draw(const float *scores, int64_t vocabulary, int64_t position, int64_t key_low, int64_t key_high, float top,
-             float widest, float temperature) {
+             float cutoff, float temperature) {
   uint32_t inner = mix(key_low + position * GOLDEN_RATIO), outer = mix(inner ^ key_high);
   int64_t winner = 0;
   float best = -INFINITY;
@@ -275,7 +275,7 @@ int64_t draw(const float *scores, int64_t vocabulary, int64_t position, int64_t 
     uint32_t bits = mix(mix(token * GOLDEN_RATIO + inner) ^ outer);
     float gap = top - scores[token], handicap = gap / temperature;
     // The noise is below -log(uniform), which the leading zeros bound. So few tokens need the logarithms.
-    if ((__builtin_clz(bits | 1) + 2) * 0.7f - handicap < best || gap > widest) continue;
+    if ((__builtin_clz(bits | 1) + 2) * 0.7f - handicap < best || gap > cutoff) continue;
     float value = -logf(-log1pf(-fminf(((float)bits + 0.5f) * 0x1p-32f, 1 - 0x1p-24f))) - handicap;
     if (value > best) best = value, winner = token;
   }

@@ -64,13 +64,13 @@ def shift_conv(conv_state, inputs, count, channels, ROW: tl.constexpr, CONV_DIM:
 
 
 @triton.jit
-def head_states(states, strides, block, head, K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr):
+def head_states(states, strides, page, head, K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr):
     """Where a head's conv state, SSM state and journal start."""
-    block = block.to(tl.int64)
+    page = page.to(tl.int64)
     return (
-        states[0] + block * strides[0] + head * ((TAPS - 1) * (2 * K + V)),
-        states[1] + block * strides[1] + head * (K * V),
-        states[2] + block * strides[2] + head * (JOURNAL * (K + V + UPDATE_TAIL)),
+        states[0] + page * strides[0] + head * ((TAPS - 1) * (2 * K + V)),
+        states[1] + page * strides[1] + head * (K * V),
+        states[2] + page * strides[2] + head * (JOURNAL * (K + V + UPDATE_TAIL)),
     )
 
 
@@ -91,7 +91,7 @@ def journal_length(journal, K: tl.constexpr, V: tl.constexpr):
 
 @triton.jit
 def updated(state, keys, updates, count, K: tl.constexpr, V: tl.constexpr):
-    """Those rows of S, after that many updates."""
+    """The given rows of S, after the given number of journal updates."""
     for place in range(count):
         update = updates + place * (K + V + UPDATE_TAIL)
         k, u = tl.load(update + keys), tl.load(update + K + tl.arange(0, V))

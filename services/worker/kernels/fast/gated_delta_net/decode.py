@@ -50,11 +50,11 @@ def _prefetch(start, COUNT: tl.constexpr):
 
 @triton.jit
 def _prefetch_states(
-    states, strides, block, block_count, head,
+    states, strides, page, page_count, head,
     K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr, WITH_JOURNAL: tl.constexpr,
 ):  # fmt: skip
-    """The index at `block` may not be written yet, but then the only harm is a useless prefetch into L2."""
-    guess = tl.minimum(tl.maximum(tl.load(block, volatile=True), 0), block_count - 1)
+    """The index at `page` may not be written yet, but then the only harm is a useless prefetch into L2."""
+    guess = tl.minimum(tl.maximum(tl.load(page, volatile=True), 0), page_count - 1)
     conv_state, ssm_state, journal = head_states(states, strides, guess, head, K, V, TAPS)
     if WITH_JOURNAL:
         _prefetch(conv_state, (TAPS - 1) * (2 * K + V))
@@ -88,7 +88,7 @@ def _scales(q, k):
 
 @triton.jit
 def _folded(tile):
-    """Adds up rows until a journal's length is left. Each thread holds the rows that it adds."""
+    """Sums rows until as many are left as the journal holds. Each thread holds the rows that it adds."""
     return tl.sum(tile.reshape(tile.shape[0] // JOURNAL, JOURNAL, tile.shape[1]), 0)
 
 
@@ -106,9 +106,9 @@ def _total(folded):
     return tl.sum(tl.gather(flat, tl.arange(0, folded.numel), 0).reshape(folded.shape), 0)
 
 
-@triton.jit(do_not_specialize=["block_count"])
+@triton.jit(do_not_specialize=["page_count"])
 def _decode(
-    qkvz, ba, weights, states, strides, blocks, block_count, out, eps,
+    qkvz, ba, weights, states, strides, pages, page_count, out, eps,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr,
     ROWS: tl.constexpr, FETCH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -124,10 +124,10 @@ def _decode(
     pdl_trigger(PDL)
     taps, log_rate, bias, norm_weights = _head_weights(weights, head, columns, inside, CONVOLVED, HEADS, V, TAPS)
     if PDL and FETCH:
-        _prefetch_states(states, strides, blocks + row, block_count, head, K, V, TAPS, FETCH > 1)
+        _prefetch_states(states, strides, pages + row, page_count, head, K, V, TAPS, FETCH > 1)
     pdl_wait(PDL)
-    block = tl.load(blocks + row)
-    conv_state, ssm_state, journal = head_states(states, strides, block, head, K, V, TAPS)
+    page = tl.load(pages + row)
+    conv_state, ssm_state, journal = head_states(states, strides, page, head, K, V, TAPS)
     inputs = ()  # type: tuple
     for tap in tl.static_range(TAPS):
         inputs += (tl.load(conv_state + tap * CONV_DIM + channels if tap < TAPS - 1 else qkvz + columns, inside, 0.0),)
@@ -163,17 +163,17 @@ def _decode(
     tl.debug_barrier()
     for tap in tl.static_range(1, TAPS):
         tl.store(conv_state + (tap - 1) * CONV_DIM + channels, inputs[tap], inside)
-    # Padding rows share a block. If its journal changed, a program's threads could take different branches.
-    if block != 0:
+    # Padding rows share a page. If its journal changed, a program's threads could take different branches.
+    if page != 0:
         _store_update(journal + queued * UPDATE, k * k_scale, written, log_decay, K, V)
     if queued == JOURNAL - 1:
         tl.debug_barrier()
         flush_journal(ssm_state, journal, JOURNAL, None, 0, K, V, ROWS)
 
 
-@triton.jit(do_not_specialize=["block_count"])
+@triton.jit(do_not_specialize=["page_count"])
 def _try_drafts(
-    qkvz, ba, weights, states, strides, blocks, block_count, out, drafts, eps,
+    qkvz, ba, weights, states, strides, pages, page_count, out, drafts, eps,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr,
     STEPS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -187,9 +187,9 @@ def _try_drafts(
     pdl_trigger(PDL)
     taps, log_rate, bias, norm_weights = _head_weights(weights, head, columns, inside, CONVOLVED, HEADS, V, TAPS)
     if PDL:
-        _prefetch_states(states, strides, blocks + sequence, block_count, head, K, V, TAPS, True)
+        _prefetch_states(states, strides, pages + sequence, page_count, head, K, V, TAPS, True)
     pdl_wait(PDL)
-    conv_state, ssm_state, journal = head_states(states, strides, tl.load(blocks + sequence), head, K, V, TAPS)
+    conv_state, ssm_state, journal = head_states(states, strides, tl.load(pages + sequence), head, K, V, TAPS)
     inputs, steps = (), ()  # type: tuple, tuple
     for tap in tl.static_range(TAPS - 1):
         inputs += (tl.load(conv_state + tap * CONV_DIM + channels, inside, 0.0),)
@@ -227,7 +227,7 @@ def _try_drafts(
 
 @triton.jit(do_not_specialize=["draft_sequences"])
 def _commit(
-    states, strides, spacings, blocks, pending, draft_sequences, counts,
+    states, strides, spacings, pages, pending, draft_sequences, counts,
     HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr, STEPS: tl.constexpr,
     ROWS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -237,7 +237,7 @@ def _commit(
     count = tl.load(counts + sequence).to(tl.int32)
     if count:
         own = (states[0] + layer * spacings[0], states[1] + layer * spacings[1], states[2] + layer * spacings[2])
-        conv_state, ssm_state, journal = head_states(own, strides, tl.load(blocks + sequence), head, K, V, TAPS)
+        conv_state, ssm_state, journal = head_states(own, strides, tl.load(pages + sequence), head, K, V, TAPS)
         first = ((layer * draft_sequences + sequence) * HEADS + head) * STEPS
         channels = tl.arange(0, triton.next_power_of_2(CONV_DIM))
         shift_conv(conv_state, pending[0] + first * CONV_DIM + channels, count, channels, CONV_DIM, CONV_DIM, TAPS)

@@ -32,7 +32,7 @@ _NORM_ROWS = 16
 
 @triton.jit
 def _read_chunk(chunks, number):
-    """Its first row, its slot's place in the page table, and its span's tokens before it and from it on."""
+    """A chunk's first row, its page table index, and how many of its span's tokens lie before it and from it on."""
     chunk = chunks + number * 4
     return tl.load(chunk).to(tl.int64), tl.load(chunk + 1), tl.load(chunk + 2), tl.load(chunk + 3)
 
@@ -65,11 +65,11 @@ def _convolve(
     CONV_DIM: tl.constexpr = 2 * K + V
     part, tokens = tl.program_id(0), tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     row, place, done, left = _read_chunk(chunks, tl.program_id(2))
-    block, inside = tl.load(page_table + place, done == 0, 0), tokens < left
+    page, inside = tl.load(page_table + place, done == 0, 0), tokens < left
     qkvz, mixed = qkvz + row * ROW, mixed + (row + tokens) * CONVOLVED
     if part < 2 * KEY_HEADS:
         column, head = part * K, part % KEY_HEADS * (HEADS // KEY_HEADS)
-        conv_state = head_states(states, strides, block, head, K, V, TAPS)[0] + part // KEY_HEADS * K
+        conv_state = head_states(states, strides, page, head, K, V, TAPS)[0] + part // KEY_HEADS * K
         x = _convolved(
             qkvz + column, conv_state, convolution + column, done, tokens, inside, K, ROW, CONV_DIM, CONVOLVED, TAPS
         )
@@ -78,7 +78,7 @@ def _convolve(
     else:
         head = part - 2 * KEY_HEADS
         column = 2 * KEY_HEADS * K + head * V
-        conv_state = head_states(states, strides, block, head, K, V, TAPS)[0] + 2 * K
+        conv_state = head_states(states, strides, page, head, K, V, TAPS)[0] + 2 * K
         v = _convolved(
             qkvz + column, conv_state, convolution + column, done, tokens, inside, V, ROW, CONV_DIM, CONVOLVED, TAPS
         )
@@ -92,8 +92,8 @@ def _invert(lower, dtype: tl.constexpr):
     inverse = tl.where(i == j, 1.0, tl.where(i ^ j == 1, -lower, 0.0))
     negated = (-lower).to(dtype)
     for level in range(1, _DOUBLINGS):
-        blocks, corners = inverse.to(dtype), tl.where((i ^ j) >> level == 1, negated, 0.0)
-        inverse = tl.dot(tl.dot(blocks, corners).to(dtype), blocks, inverse)
+        diagonal, corners = inverse.to(dtype), tl.where((i ^ j) >> level == 1, negated, 0.0)
+        inverse = tl.dot(tl.dot(diagonal, corners).to(dtype), diagonal, inverse)
     return inverse
 
 
@@ -102,7 +102,7 @@ def _solve_chunk(
     qkvz, ba, rates, states, strides, page_table, chunks, mixed, squares, decays,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr,
 ):  # fmt: skip
-    """All that does not depend on S. A span's first chunk also advances its conv state, and flushes its journal.
+    """A chunk's terms that need no S. A span's first chunk also advances the conv state and flushes the journal.
 
     A token's row of `squares` has its row of the triangular system's inverse, times beta, and then its query's scores.
     Its `decays` are the decay from the chunk's start to it, and that from it to the chunk's end.

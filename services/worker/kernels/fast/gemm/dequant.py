@@ -13,7 +13,7 @@ from trunkline.worker.quantization.fp8 import E4M3, E4M3_MAX, FP8
 
 _E4M3_MAX = tl.constexpr(E4M3_MAX)
 _GROUPS_PER_PROGRAM = 16
-_REGROUPED_BYTES = 64 << 20  # At a time. Repacking needs several times that, and little is free in a weight update.
+_REGROUPED_BYTES = 64 << 20  # Per slice. Repacking needs several times this, and an update has little memory.
 
 
 def unsupported_weights(op: WeightedOp, *inputs: int) -> str | None:

@@ -110,7 +110,7 @@ def _own_scales(scales_ring, index, HALF: gl.constexpr):
 
 @gluon.jit
 def _block_mma(inputs, weights, partial, never):
-    """It overwrites `partial`. The compiler cannot know that, so it keeps every partial sum in the same registers."""
+    """The MMA overwrites `partial`. The compiler cannot know that, so all partial sums stay in the same registers."""
     begun = hopper.warpgroup_mma(inputs, weights.permute((1, 0)), partial, use_acc=never, is_async=True)
     return hopper.warpgroup_mma_wait(0, deps=[begun])
 

@@ -60,7 +60,7 @@ class HopperExperts(TritonExperts):
         return skinny.unsupported_reason(self, self.hidden) or super().unsupported_reason()
 
     def configs(self, tokens: int) -> tuple[TileConfig, TileConfig] | None:
-        """For gate-up and for down."""
+        """The skinny GEMM's configs for gate-up and for down."""
         pairs = tokens * self.top_k
         if self.format.kind == FP8 and tokens > 1 and pairs <= 128:
             return TileConfig(1, 2, 4, 1, 2) if pairs > 48 else TileConfig(1, 2, 1, 4, 2), TileConfig(1, 1, 4, 1, 2)

@@ -44,7 +44,7 @@ class InvariantLinear(TritonLinear):
         return None
 
     def tile(self, tokens: int) -> tuple[Tile, int]:
-        """The largest that is more than half full, and keeps more than half of the GPU busy."""
+        """The largest tile that is over half full, and keeps more than half of the GPU busy."""
         tiles = _LINEAR_TILES[self.format.kind]
         for tile in reversed(tiles):
             programs = triton.cdiv(tokens, tile.rows) * triton.cdiv(self.outputs, tile.columns)

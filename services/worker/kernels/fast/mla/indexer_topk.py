@@ -1,6 +1,6 @@
 """The sparse indexer in Triton: scores for a batch of tokens, and then a hierarchical top-k for each.
 
-A round cuts the candidates into chunks that fit a program's registers, and keeps each chunk's top-k in order. There are
+A pass cuts the candidates into chunks that fit a program's registers, and keeps each chunk's top-k in order. There are
 enough passes for the longest context. A token is done in the first pass in which it has only one chunk.
 """
 
@@ -109,7 +109,7 @@ def _run_round(
                     values, entries, chunk * CHUNK, size, next_values + target, next_entries + target, TOP_K, CHUNK
                 )
     elif (lane == 0) & (count >= 0):
-        if count <= TOP_K:  # Only in the first round: later ones have the top-k of two chunks or more.
+        if count <= TOP_K:  # Only in the first pass: later ones have the top-k of two chunks or more.
             ranks = tl.arange(0, triton.next_power_of_2(TOP_K))
             tl.store(out + ranks, tl.where(ranks < count, ranks, _NO_ENTRY), ranks < TOP_K)
         elif count <= CHUNK // 4:
@@ -137,7 +137,7 @@ class TritonIndexerTopK(IndexerTopKOp):
         return slots, positions
 
     def candidates(self) -> list[int]:
-        """The largest number of candidates in each round."""
+        """The largest number of candidates in each pass."""
         counts = [max(triton.cdiv(self.max_entries, 16), 1) * 16]
         while counts[-1] > self.chunk:
             counts.append(counts[-1] // self.chunk * self.top_k + min(counts[-1] % self.chunk, self.top_k))

@@ -26,7 +26,7 @@ def _scores(logits, IS_SIGMOID: tl.constexpr):
 
 @triton.jit
 def _keys(biased, allowed):
-    """IntParams have a total order, so even NaNs give valid, distinct choices."""
+    """Integers have a total order, so even NaNs give valid, distinct choices."""
     return tl.where(allowed, tl.maximum(flip_negative(biased.to(tl.int32, bitcast=True)), TAKEN + 1), TAKEN)
 
 

@@ -34,7 +34,7 @@ def _route(
     pdl_sync(PDL)
     row = tl.load(logits + token * EXPERTS + experts, experts < EXPERTS, float("-inf"))
     mode = tl.load(modes + token)
-    # IntParams have a total order, so even NaN logits give valid, distinct experts.
+    # Integers have a total order, so even NaN logits give valid, distinct experts.
     keys = tl.where(experts < EXPERTS, tl.maximum(flip_negative(row.to(tl.int32, bitcast=True)), TAKEN + 1), TAKEN)
     best_keys, best_ids = tl.zeros(ranks.shape, tl.int32), tl.zeros(ranks.shape, tl.int32)
     for rank in tl.static_range(TOP_K):
