@@ -1,5 +1,2 @@
-"""The tokenizer's errors."""
-
-
 class UnusableInputError(Exception):
     """The client's input is at fault, and the client gets this message with a 400."""

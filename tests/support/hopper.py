@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 
 from tests.support.checkpoints import CONFIGS
 from tests.support.kernels import fast_kernel
-from tests.support.outline import outline
+from tests.support.meta_weights import meta_weights
 from trunkline.worker.kernels.fast.runtime import launch
 from trunkline.worker.kernels.ops.base import RandomInputs
 from trunkline.worker.kernels.registry import OPS
@@ -82,7 +82,9 @@ def compile_for_hopper(model, tp, names, sizes, cache):
 
     pretend_to_have_a_gpu(report)
     ops, context = _NotedOps(), json.loads((CONFIGS / model / "config.json").read_text())["max_position_embeddings"]
-    outline(CONFIGS / model, RankInfo(ParallelLayout(tp=tp)), kernels=ops, context_length=context, kv_cache_dtype=cache)
+    meta_weights(
+        CONFIGS / model, RankInfo(ParallelLayout(tp=tp)), kernels=ops, context_length=context, kv_cache_dtype=cache
+    )
     for op in (op for op in ops if op.name in names):
         kernel = fast_kernel(dataclasses.replace(op, device=META), "triton")
         assert kernel.unsupported_reason() is None, (op, kernel.unsupported_reason())

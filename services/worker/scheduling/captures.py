@@ -101,7 +101,7 @@ class Captures:
     def replay_consistent_hit(self, sequence: Sequence, others: list[Sequence]) -> int:
         """How much of a prefix hit matches the rows that the sequence reported before it was preempted or moved.
 
-        Another sequence may have filled those pages with other experts (rounding flips near-ties), or be filling them.
+        Another sequence may have filled those pages with other values (rounding flips near-ties), or be filling them.
         """
         agreed, computing = sequence.num_computed, [s for s in others if s.num_computed < s.num_scheduled]
         for name, span in sequence.rows_to_replay(0, agreed).items():

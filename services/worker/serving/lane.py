@@ -156,8 +156,8 @@ class WorkerLane:
         yield message
 
     def _pieces(self, update: Update) -> Iterator[tuple[str, worker_pb2.Logprobs | worker_pb2.Rows, int]]:
-        for run in update.logprobs:
-            yield from _logprob_pieces(run)
+        for span in update.logprobs:
+            yield from _logprob_pieces(span)
         for name, rows in update.captures.items():
             yield from _row_pieces(self._captures[name], rows)
 
@@ -177,8 +177,8 @@ def _size(update: Update) -> int:
     return _ITEM_BYTES + _logprob_bytes(update) + sum(len(span.values) for span in update.captures.values())
 
 
-def _logprob_pieces(run: LogprobRun) -> Iterator[tuple[str, worker_pb2.Logprobs, int]]:
-    chosen = np.frombuffer(run.chosen, np.float32)
+def _logprob_pieces(span: LogprobRange) -> Iterator[tuple[str, worker_pb2.Logprobs, int]]:
+    chosen = np.frombuffer(span.chosen, np.float32)
     count = len(chosen)
     top_ids = np.frombuffer(span.top_ids, np.int32).reshape(count, -1)
     top, probed = (np.frombuffer(values, np.float32).reshape(count, -1) for values in (span.top, span.probed))

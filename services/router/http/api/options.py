@@ -13,16 +13,8 @@ from trunkline.common.rpc.worker_pb2 import Sampling
 from trunkline.router.http.api import unsupported
 from trunkline.router.http.declarations import PER_PROMPT, Fields, JsonList, JsonObject, Label, json_types, object_of
 from trunkline.router.http.fields import INT64_MAX, Field, show
-from trunkline.router.requests import limits
-from trunkline.router.requests.types import (
-    DecodeParams,
-    GenerationRequest,
-    Model,
-    Prompt,
-    SessionTurn,
-    TokenBudget,
-    new_id,
-)
+from trunkline.router.requests import limits, types
+from trunkline.router.requests.types import DecodeParams, GenerationRequest, Model, Prompt, SessionTurn, TokenBudget
 
 Seed = Annotated[Field, json_types("integer")]  # Signed or unsigned, a wider range than msgspec can declare.
 TokenCount = Annotated[Field, json_types("integer")]  # For `read_budget`.
@@ -193,11 +185,11 @@ class RequestFields(Fields, kw_only=True):
     def _ids(self, count: int, is_batch: bool) -> tuple[str, list[str | None]]:
         """The request's id, and each prompt's."""
         if isinstance(self.rid, list):
-            ids: list[str | None] = [given or new_id() for given in self.per_prompt("rid", count)]
+            ids: list[str | None] = [given or types.new_id() for given in self.per_prompt("rid", count)]
             if len(set(ids)) < count:
                 self.given["rid"].refuse("holds the same id twice")
-            return new_id(), ids
-        request_id = self.rid or new_id()
+            return types.new_id(), ids
+        request_id = self.rid or types.new_id()
         if not is_batch:
             return request_id, [request_id]
         return request_id, [f"{self.rid}_{index}" if self.rid else None for index in range(count)]

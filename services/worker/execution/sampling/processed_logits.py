@@ -6,22 +6,16 @@ import torch
 from torch import Tensor
 
 from trunkline.worker.execution.sampling.deterministic import summable
-from trunkline.worker.kernels.ops.sampling import (
-    COUNT_UNIT,
-    IS_STOP,
-    LOGIT_LIMIT,
-    FloatParams,
-    IntParams,
-    SamplingTables,
-)
+from trunkline.worker.kernels.ops import sampling
+from trunkline.worker.kernels.ops.sampling import COUNT_UNIT, IS_STOP, LOGIT_LIMIT, SamplingTables
 
 
 def processed_logits(
     logits: Tensor, slots: Tensor, tokens: Tensor, tables: SamplingTables, deterministic: bool
 ) -> Tensor:
     """Logits whose softmax gave each slot's latest token. It mirrors `SampleOp`, and never waits for the device."""
-    floats = dict(zip(FloatParams._fields, tables.floats[slots].split(1, dim=1), strict=True))
-    ints = dict(zip(IntParams._fields, tables.ints[slots].split(1, dim=1), strict=True))
+    floats = dict(zip(sampling.FloatParams._fields, tables.floats[slots].split(1, dim=1), strict=True))
+    ints = dict(zip(sampling.IntParams._fields, tables.ints[slots].split(1, dim=1), strict=True))
     sampled, vocab_size = tokens.long().clamp(min=0)[:, None], logits.shape[1]
     ids = torch.arange(vocab_size, device=logits.device)
     flags = tables.flags[slots] - COUNT_UNIT * (ids == sampled)  # Sampling has already counted this token.

@@ -69,11 +69,9 @@ def _radix_select(target, values, count, best, temperature, BY_MASS: tl.constexp
         reached = tl.zeros([16], tl.float32)
         for base in range(0, count, BLOCK):
             index = base + tl.arange(0, BLOCK)
-            below_max = best - tl.load(values + index, index < count, -_INFINITY)
-            worth = tl.exp(-below_max / temperature) if BY_MASS else tl.where(index < count, 1.0, 0.0)
-            reached += tl.sum(
-                tl.where(below_max.to(tl.uint32, bitcast=True)[None, :] <= pivots[:, None], worth, 0.0), 1
-            )
+            deficit = best - tl.load(values + index, index < count, -_INFINITY)
+            worth = tl.exp(-deficit / temperature) if BY_MASS else tl.where(index < count, 1.0, 0.0)
+            reached += tl.sum(tl.where(deficit.to(tl.uint32, bitcast=True)[None, :] <= pivots[:, None], worth, 0.0), 1)
         found += tl.minimum(tl.sum((reached < target).to(tl.int32)), 15).to(tl.uint32) << shift
     return tl.minimum(found, 0x7F800000).to(tl.float32, bitcast=True)  # Never reached: infinity.
 
@@ -114,8 +112,8 @@ def _truncate(
             mass = 0.0
             for base in range(0, count, 1024):
                 index = base + tl.arange(0, 1024)
-                below_max = best - tl.load(shortlist + index, index < count, -_INFINITY)
-                mass += tl.sum(tl.where(below_max <= cutoff, tl.exp(-below_max / temperature), 0.0))
+                deficit = best - tl.load(shortlist + index, index < count, -_INFINITY)
+                mass += tl.sum(tl.where(deficit <= cutoff, tl.exp(-deficit / temperature), 0.0))
         if top_p < 1:
             nucleus = _radix_select(top_p * mass, shortlist, count, best, temperature, True, 1024)
             cutoff = tl.minimum(cutoff, nucleus)
@@ -152,13 +150,13 @@ def _draw_blocks(
     tokens = block * BLOCK + tl.arange(0, BLOCK)
     pdl_sync(PDL)
     slot = tl.load(slots + row)
-    below_max = tl.load(bounds + row * 2) - tl.load(processed + row * VOCAB + tokens, tokens < VOCAB, -_INFINITY)
+    deficit = tl.load(bounds + row * 2) - tl.load(processed + row * VOCAB + tokens, tokens < VOCAB, -_INFINITY)
     temperature = tl.load(floats + slot * _FLOATS + _TEMPERATURE)
-    draw = -below_max
+    draw = -deficit
     if temperature > 0:
         keys = ints + slot * _INTS
         noise = _gumbel(tokens, tl.load(positions + row) + 1, tl.load(keys + _KEY_LOW), tl.load(keys + _KEY_HIGH))
-        draw = tl.where(below_max <= tl.load(bounds + row * 2 + 1), noise - below_max / temperature, -_INFINITY)
+        draw = tl.where(deficit <= tl.load(bounds + row * 2 + 1), noise - deficit / temperature, -_INFINITY)
     value, index = tl.max(draw, 0, return_indices=True)
     tl.store(draws + row * tl.num_programs(1) + block, value)
     tl.store(winners + row * tl.num_programs(1) + block, block * BLOCK + index)

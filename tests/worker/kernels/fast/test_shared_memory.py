@@ -40,7 +40,7 @@ def test_the_skinny_gemm_fits_compute_capability_12(monkeypatch, format):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_hopper_keeps_its_tuned_plans(monkeypatch, format):
-    plan, inputs = skinny.TileConfig(row_tiles=2, output_tiles=2, groups=1, splits=8, depth=4), 18432
+    plan, inputs = skinny.Tiling(row_tiles=2, output_tiles=2, groups=1, splits=8, depth=4), 18432
     monkeypatch.setattr(skinny, "shared_memory_limit", lambda _: SHARED_BYTES[90])
     assert plan.fitted(format, inputs, META) == plan
 

@@ -6,7 +6,7 @@ from triton import cdiv, next_power_of_2
 from trunkline.worker.kernels.fast.gemm import gluon_fp8, skinny
 from trunkline.worker.kernels.fast.gemm.dequant import quantize_fp8
 from trunkline.worker.kernels.fast.gemm.gluon_fp8 import TILE_OUTPUTS, TILE_ROWS
-from trunkline.worker.kernels.fast.gemm.skinny import DOWN, GATE_UP, LINE_INPUTS, LINEAR, TileConfig
+from trunkline.worker.kernels.fast.gemm.skinny import DOWN, GATE_UP, LINE_INPUTS, LINEAR, Tiling
 from trunkline.worker.kernels.fast.gemm.triton import TritonLinear
 from trunkline.worker.kernels.fast.moe.experts import TritonExperts
 from trunkline.worker.kernels.fast.moe.sort import group_pairs
@@ -20,14 +20,14 @@ class HopperLinear(TritonLinear):
     def unsupported_reason(self) -> str | None:
         return skinny.unsupported_reason(self, self.outputs) or super().unsupported_reason()
 
-    def config(self, tokens: int) -> TileConfig | None:
+    def config(self, tokens: int) -> Tiling | None:
         if tokens > self._max_tokens() or (tokens == 1 and self._prefers_gemv()):
             return None
         # Every block reads all of its rows, so take the smallest tile with which all blocks run in one wave.
         max_tiles = min(next_power_of_2(cdiv(tokens, 8)), 2 if self.format.is_four_bit else 4)
         for row_tiles, output_tiles in ((1, 1), (2, 1), (2, 2), (4, 2)):
             splits = min(16 // output_tiles, cdiv(self.inputs, LINE_INPUTS[self.format.kind]))
-            config = TileConfig(min(row_tiles, max_tiles), output_tiles, 1, splits, 4 if output_tiles > 1 else 2)
+            config = Tiling(min(row_tiles, max_tiles), output_tiles, 1, splits, 4 if output_tiles > 1 else 2)
             if cdiv(self.outputs, config.outputs) * cdiv(tokens, config.rows) <= num_sms(self.device):
                 return config
         return config._replace(depth=2)
@@ -59,17 +59,17 @@ class HopperExperts(TritonExperts):
     def unsupported_reason(self) -> str | None:
         return skinny.unsupported_reason(self, self.hidden) or super().unsupported_reason()
 
-    def configs(self, tokens: int) -> tuple[TileConfig, TileConfig] | None:
+    def configs(self, tokens: int) -> tuple[Tiling, Tiling] | None:
         """The skinny GEMM's configs for gate-up and for down."""
         pairs = tokens * self.top_k
         if self.format.kind == FP8 and tokens > 1 and pairs <= 128:
-            return TileConfig(1, 2, 4, 1, 2) if pairs > 48 else TileConfig(1, 2, 1, 4, 2), TileConfig(1, 1, 4, 1, 2)
+            return Tiling(1, 2, 4, 1, 2) if pairs > 48 else Tiling(1, 2, 1, 4, 2), Tiling(1, 1, 4, 1, 2)
         if not self.format.is_four_bit or pairs > 10 * self.experts:
             return None
         if pairs <= 16:
-            return TileConfig(1, 1, 2, 2, 4), TileConfig(1, 2, 1, 4, 2)
+            return Tiling(1, 1, 2, 2, 4), Tiling(1, 2, 1, 4, 2)
         row_tiles = 1 if pairs <= 4 * self.experts else 2
-        return TileConfig(row_tiles, 2, 2, 2, 2), TileConfig(row_tiles, 2, 4, 1, 2)
+        return Tiling(row_tiles, 2, 2, 2, 2), Tiling(row_tiles, 2, 4, 1, 2)
 
     def has_large_tiles(self, tokens: int) -> bool:
         is_half_full = 2 * tokens * self.top_k >= TILE_ROWS * self.experts

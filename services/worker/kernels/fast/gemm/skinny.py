@@ -24,7 +24,7 @@ _KINDS = {PLAIN: 0, FP8: 1, NVFP4: 2, MXFP4: 3}
 LINE_INPUTS = {PLAIN: 64, FP8: 128, NVFP4: 256, MXFP4: 256}  # A warp takes 128 bytes of each weight row at a time.
 
 
-class TileConfig(NamedTuple):
+class Tiling(NamedTuple):
     """A block has groups x splits warps. Groups take different outputs, and splits different inputs."""
 
     row_tiles: int  # Of 8 rows.
@@ -51,7 +51,7 @@ class TileConfig(NamedTuple):
         scale_bytes = self.outputs * (inputs // format.block + 16) if format.is_four_bit else 0
         return self.groups * self.splits * self.ring_bytes + scale_bytes
 
-    def fitted(self, format: WeightFormat, inputs: int, device: torch.device) -> "TileConfig":
+    def fitted(self, format: WeightFormat, inputs: int, device: torch.device) -> "Tiling":
         """Shrinks the pipeline, and then the block, until the config fits this GPU's shared memory."""
         config = self._replace(depth=min(self.depth, cdiv(inputs, LINE_INPUTS[format.kind] * self.splits)))
         for field in ("depth", "groups", "output_tiles", "splits"):
@@ -61,9 +61,7 @@ class TileConfig(NamedTuple):
 
 
 @functools.cache
-def _kernel(
-    op: WeightedOp, role: int, outputs: int, inputs: int, config: TileConfig
-) -> tuple[nvrtc.CudaKernel, TileConfig]:
+def _kernel(op: WeightedOp, role: int, outputs: int, inputs: int, config: Tiling) -> tuple[nvrtc.CudaKernel, Tiling]:
     kind, config = op.format.kind, config.fitted(op.format, inputs, op.device)
     limit, alpha, up_offset = getattr(op, "activation", Activation())
     constants: dict[str, float] = _ROLES | {name.upper(): number for name, number in _KINDS.items()}
@@ -88,7 +86,7 @@ def unsupported_reason(op: WeightedOp, outputs: int) -> str | None:
 
 
 def multiply(
-    op: WeightedOp, role: int, config: TileConfig, x: Tensor, matrix: Matrix, out: Tensor, groups: Groups | None = None
+    op: WeightedOp, role: int, config: Tiling, x: Tensor, matrix: Matrix, out: Tensor, groups: Groups | None = None
 ) -> None:
     outputs = matrix.values.shape[-2]
     kernel, config = _kernel(op, role, outputs, x.shape[1], config)

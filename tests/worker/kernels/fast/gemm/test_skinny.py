@@ -22,7 +22,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 from trunkline.worker.kernels.fast.gemm.hopper import HopperExperts, HopperLinear  # noqa: E402
-from trunkline.worker.kernels.fast.gemm.skinny import TileConfig  # noqa: E402
+from trunkline.worker.kernels.fast.gemm.skinny import Tiling  # noqa: E402
 from trunkline.worker.kernels.fast.runtime import nvrtc  # noqa: E402
 
 ON_CPU = {"dtype": torch.bfloat16, "device": torch.device("cpu")}
@@ -57,9 +57,9 @@ def on_the_cpu(monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("format", "inputs", "outputs", "config"),
     [
-        pytest.param(Unquantized(), 336, 22, TileConfig(2, 1, 1, 2, 2), marks=pytest.mark.slow),
-        (FP8, 384, 136, TileConfig(2, 2, 2, 2, 4)),
-        pytest.param(NVFP4, 512, 48, TileConfig(1, 2, 1, 1, 1), marks=pytest.mark.slow),
+        pytest.param(Unquantized(), 336, 22, Tiling(2, 1, 1, 2, 2), marks=pytest.mark.slow),
+        (FP8, 384, 136, Tiling(2, 2, 2, 2, 4)),
+        pytest.param(NVFP4, 512, 48, Tiling(1, 2, 1, 1, 1), marks=pytest.mark.slow),
     ],
 )
 def test_a_linear_layer(monkeypatch, format, inputs, outputs, config):
@@ -91,7 +91,7 @@ def test_experts(monkeypatch, format, hidden, intermediate, more):
         "format": format,
         **more,
     }
-    monkeypatch.setattr(HopperExperts, "configs", lambda *_: (TileConfig(1, 2, 1, 2, 1), TileConfig(1, 1, 4, 1, 2)))
+    monkeypatch.setattr(HopperExperts, "configs", lambda *_: (Tiling(1, 2, 1, 2, 1), Tiling(1, 1, 4, 1, 2)))
     monkeypatch.setattr(HopperExperts, "combine", combine)
     monkeypatch.setattr(Experts, "rounds_to", torch.bfloat16)
     assert disagreement(HopperExperts(**ON_CPU, **fields), Experts(**ON_CPU, **fields), [12]) is None
