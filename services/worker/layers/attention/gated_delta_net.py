@@ -98,7 +98,7 @@ class GatedDeltaNet:
 
 
 def _entries(name: str) -> tuple[str, str, str]:
-    return f"{name}.history", f"{name}.S", f"{name}.journal"
+    return f"{name}.history", f"{name}.S", f"{name}.journal"  # KV transfers use these names; "history" is conv state.
 
 
 def _stacked_view(layers: list[Tensor]) -> Tensor:

@@ -59,6 +59,6 @@ def test_large_fp8_tiles(monkeypatch, kind, shapes, tokens):
     fast = hopper_gemm.HopperLinear if kind is GemmOp else hopper_gemm.HopperExperts
     monkeypatch.setattr(hopper_gemm, "gluon_fp8", interpreted("gemm.gluon_fp8"))
     monkeypatch.setattr(fast, "has_large_tiles", lambda *_: True)
-    monkeypatch.setattr(fast, "plan" if kind is GemmOp else "plans", lambda *_: None)
+    monkeypatch.setattr(fast, "config" if kind is GemmOp else "configs", lambda *_: None)
     shapes = shapes | {"dtype": torch.float32, "device": torch.device("cpu"), "format": FP8}
     assert disagreement(fast(**shapes), kind(**shapes), [tokens]) is None

@@ -90,7 +90,7 @@ def test_the_indexer_picks_valid_rows_from_nans():
 def test_attention_lists_a_long_piece_in_several_goes(monkeypatch):
     reference = MlaOp(**ROWS, value_dim=16, scale=0.3, window=40, tokens_per_row=128)
     kernel = fast_kernel(reference, "triton")
-    monkeypatch.setattr(sys.modules[kernel.__module__], "_LISTED", triton.language.constexpr(64))
+    monkeypatch.setattr(sys.modules[kernel.__module__], "_INDEX_TILE", triton.language.constexpr(64))
     assert disagreement(kernel, reference, [3]) is None
 
 
