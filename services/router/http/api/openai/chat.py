@@ -79,7 +79,7 @@ class ChatDialect(Dialect):
 class ChatReply(common.OpenAIReply):
     kinds = ("chat.completion", "chat.completion.chunk")
 
-    def __init__(self, fields: ChatReplyFields, generation: Generation, settings: Settings) -> None:
+    def __init__(self, fields: ChatReplyFields, generation: RequestStream, settings: Settings) -> None:
         super().__init__(fields, generation, settings)
         self._with_meta_info = fields.return_meta_info
         self._streams_reasoning = fields.stream_reasoning

@@ -79,7 +79,7 @@ class OpenAIReply(Reply):
     kinds: ClassVar[tuple[str, str]]  # The values of `object` in a whole reply and in a chunk.
     _with_meta_info = False  # Each choice has /generate's `meta_info`, which holds its captures.
 
-    def __init__(self, fields: ReplyFields, generation: Generation, settings: Settings) -> None:
+    def __init__(self, fields: ReplyFields, generation: RequestStream, settings: Settings) -> None:
         self._stream_options = StreamOptions.read(fields.stream_options)
         self._with_cache_details = fields.return_cached_tokens_details
         self._with_output_ids = fields.return_token_ids

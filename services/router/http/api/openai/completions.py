@@ -60,7 +60,7 @@ class CompletionsDialect(Dialect):
 class CompletionReply(common.OpenAIReply):
     kinds = ("text_completion", "text_completion")
 
-    def __init__(self, fields: common.ReplyFields, generation: Generation, settings: Settings) -> None:
+    def __init__(self, fields: common.ReplyFields, generation: RequestStream, settings: Settings) -> None:
         super().__init__(fields, generation, settings)
         prompts = [sample.prompt for sample in generation.samples]
         # For each sample: the echo that is still to be sent, and the position of its next logprob.
