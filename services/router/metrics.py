@@ -31,8 +31,7 @@ class RouterMetrics:
     def __init__(self) -> None:
         self.last_token_at = 0.0
         self._counters = dict.fromkeys(COUNTERS, 0)
-        self._counts = {name: [0] * (len(_BOUNDS) + 1) for name in HISTOGRAMS}
-        self._sums = dict.fromkeys(HISTOGRAMS, 0.0)
+        self._histograms = {name: Histogram(bounds=_BOUNDS, counts=[0] * (len(_BOUNDS) + 1)) for name in HISTOGRAMS}
 
     def count_step(self, now: float, previous_tokens_at: list[float]) -> None:
         """Counts one batch of tokens. The list has the arrival time of each sample's previous token, if it had one."""
@@ -60,11 +59,8 @@ class RouterMetrics:
         self._counters["trunkline:overloads_total"] += 1
 
     def state(self) -> RouterState:
-        histograms = {
-            name: Histogram(bounds=_BOUNDS, counts=self._counts[name], sum=self._sums[name]) for name in HISTOGRAMS
-        }
-        return RouterState(counters=self._counters, histograms=histograms)
+        return RouterState(counters=self._counters, histograms=self._histograms)
 
     def _observe(self, name: str, value: float, times: int = 1) -> None:
-        self._counts[name][bisect_left(_BOUNDS, value)] += times
-        self._sums[name] += value * times
+        self._histograms[name].counts[bisect_left(_BOUNDS, value)] += times
+        self._histograms[name].sum += value * times

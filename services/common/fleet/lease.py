@@ -9,7 +9,6 @@ import secrets
 import socket
 import time
 from collections.abc import AsyncIterator, Callable
-from typing import NoReturn
 from urllib.parse import urlsplit
 
 from redis.asyncio import Redis
@@ -35,7 +34,7 @@ class LeaseHolder:
         self, identity: Lease, settings: Settings, describe: Callable[[], Lease], prefixes: PrefixFeed | None = None
     ) -> None:
         """`describe` gives the part of the lease that changes."""
-        self.is_draining = False
+        self.is_draining = self._has_joined = False
         self._settings = settings
         self._describe = describe
         self._prefixes = prefixes
@@ -64,7 +63,8 @@ class LeaseHolder:
             return
         member_id = self._identity.id
         async with store.connect(self._settings.redis_url) as redis:
-            jobs = [asyncio.create_task(self._keep_renewing(redis))]
+            renewing = store.Outages("renew the lease").repeat(lambda: self._renew(redis), _RENEW_SECONDS)
+            jobs = [asyncio.create_task(renewing)]
             if self._prefixes:
                 jobs.append(asyncio.create_task(self._prefixes.keep_publishing(redis)))
             try:
@@ -75,20 +75,17 @@ class LeaseHolder:
                 with contextlib.suppress(*store.STORE_ERRORS):
                     await redis.delete(store.lease_key(member_id), store.prefixes_key(member_id))
 
-    async def _keep_renewing(self, redis: Redis) -> NoReturn:
-        outages, identity, has_joined = store.Outages("renew the lease"), self._identity, False
-        while True:
-            with outages.tolerated():
-                if not has_joined:
-                    identity.address = await asyncio.to_thread(_advertised_address, self._settings)
-                async with redis.pipeline() as batch:
-                    batch.set(store.lease_key(identity.id), self.lease().SerializeToString(), ex=store.LEASE_SECONDS)
-                    batch.sadd(store.MEMBERS_KEY, identity.id)
-                    await batch.execute()
-                if not has_joined:
-                    logger.info("Joined the fleet as %s at %s", identity.id, identity.address)
-                has_joined = True
-            await asyncio.sleep(_RENEW_SECONDS)
+    async def _renew(self, redis: Redis) -> None:
+        identity = self._identity
+        if not self._has_joined:
+            identity.address = await asyncio.to_thread(_advertised_address, self._settings)
+        async with redis.pipeline() as batch:
+            batch.set(store.lease_key(identity.id), self.lease().SerializeToString(), ex=store.LEASE_SECONDS)
+            batch.sadd(store.MEMBERS_KEY, identity.id)
+            await batch.execute()
+        if not self._has_joined:
+            logger.info("Joined the fleet as %s at %s", identity.id, identity.address)
+        self._has_joined = True
 
 
 def _advertised_address(settings: Settings) -> str:

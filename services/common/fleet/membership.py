@@ -29,7 +29,7 @@ def read_fingerprints(role: str, settings: Settings) -> Lease:
     return lease
 
 
-class Membership(MemberServicer):
+class Membership(LeaseHolder, MemberServicer):
     def __init__(
         self,
         member_id: str,
@@ -43,12 +43,11 @@ class Membership(MemberServicer):
         """`describe` gives the part of the lease that is the role's own."""
         identity = Lease(id=member_id, role=role, address=address, model_path=settings.model_path)
         identity.MergeFrom(read_fingerprints(role, settings) if fingerprints is None else fingerprints)
+        super().__init__(identity, settings, describe, prefixes)
         self._address = address
-        self._settings = settings
-        self._holder = LeaseHolder(identity, settings, describe, prefixes)
 
     async def GetLease(self, request: GetLeaseRequest, context: Any) -> Lease:
-        return self._holder.lease()
+        return self.lease()
 
     async def serve(
         self,
@@ -65,6 +64,6 @@ class Membership(MemberServicer):
         async def drain() -> None:
             # Routers send work until they see the draining flag, so even an idle member waits that long.
             heard_at = time.monotonic() + (_NOTICE_SECONDS if self._settings.redis_url else 0)
-            await self._holder.drain(lambda: is_busy() or time.monotonic() < heard_at)
+            await self.drain(lambda: is_busy() or time.monotonic() < heard_at)
 
-        await grpc_support.serve(self._address, register_all, until, drain, self._holder.held(), self._settings)
+        await grpc_support.serve(self._address, register_all, until, drain, self.held(), self._settings)

@@ -4,7 +4,6 @@ Each entry has the fields `added` and `removed`, of packed 64-bit hashes. An ent
 of the worker's cache, and replaces all earlier entries. So a new reader needs only what is in the stream.
 """
 
-import asyncio
 import itertools
 from array import array
 from collections import Counter
@@ -44,11 +43,7 @@ class PrefixFeed:
         self._changed.update(gained, lost)
 
     async def keep_publishing(self, redis: Redis) -> NoReturn:
-        outages = Outages("publish cached prefixes")
-        while True:
-            with outages.tolerated():
-                await self.publish(redis)
-            await asyncio.sleep(_PUBLISH_SECONDS)
+        await Outages("publish cached prefixes").repeat(lambda: self.publish(redis), _PUBLISH_SECONDS)
 
     async def publish(self, redis: Redis) -> None:
         changed, self._changed = self._changed, set()

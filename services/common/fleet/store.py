@@ -1,8 +1,9 @@
 """The connection to Redis, and the name of everything that is kept there."""
 
+import asyncio
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
+from typing import NoReturn
 
 from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.retry import Retry
@@ -79,20 +80,23 @@ class Outages:
 
     def __init__(self, job: str) -> None:
         self._job = job
-        self.is_down = False
+        self._is_down = False
 
-    @contextmanager
-    def tolerated(self) -> Iterator[None]:
-        try:
-            yield
-        except STORE_ERRORS as error:
-            if not self.is_down:
-                logger.warning("Cannot %s in Redis, and will keep trying: %s", self._job, error)
-            self.is_down = True
-        else:
-            self.note_success()
+    async def repeat(
+        self, step: Callable[[], Awaitable[None]], seconds: float, on_error: Callable[[], None] = lambda: None
+    ) -> NoReturn:
+        while True:
+            try:
+                await step()
+                self.note_success()
+            except STORE_ERRORS as error:
+                if not self._is_down:
+                    logger.warning("Cannot %s in Redis, and will keep trying: %s", self._job, error)
+                self._is_down = True
+                on_error()
+            await asyncio.sleep(seconds)
 
     def note_success(self) -> None:
-        if self.is_down:
+        if self._is_down:
             logger.info("Can %s in Redis again", self._job)
-        self.is_down = False
+        self._is_down = False

@@ -70,12 +70,8 @@ class Flag:
         return number
 
 
-def flags_of(settings_class: type) -> list[Flag]:
-    hints = typing.get_type_hints(settings_class)
-    return [
-        Flag(field.name, _without_none(hints[field.name]), field.default, field.metadata["option"])
-        for field in fields(settings_class)
-    ]
+def flags_of(group: type) -> list[Flag]:
+    return [Flag(each.name, _without_none(each.type), each.default, each.metadata["option"]) for each in fields(group)]
 
 
 def _without_none(hint: Any) -> type:

@@ -140,16 +140,13 @@ class MemberRegistry:
                 await asyncio.sleep(_RETRY_SECONDS)
 
     async def follow_leases(self, redis: Redis, own_id: str) -> NoReturn:
-        outages = store.Outages("list the fleet")
+        async def poll() -> None:
+            leases = await _read_leases(redis)
+            self._update_members(lease for lease in leases if lease.role in ROLES)
+            self._update_load([lease for lease in leases if lease.role == "router" and lease.id != own_id])
+
         try:
-            while True:
-                routers = []
-                with outages.tolerated():
-                    leases = await _read_leases(redis)
-                    self._update_members(lease for lease in leases if lease.role in ROLES)
-                    routers = [lease for lease in leases if lease.role == "router" and lease.id != own_id]
-                self._update_load(routers)
-                await asyncio.sleep(_POLL_SECONDS)
+            await store.Outages("list the fleet").repeat(poll, _POLL_SECONDS, lambda: self._update_load([]))
         finally:
             for watch in self._watches:
                 watch.cancel()

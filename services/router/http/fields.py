@@ -141,10 +141,8 @@ class Field:
         for key in sorted(features.keys() & self.mapping().keys()):
             value, entry = self.value[key], features[key]
             if isinstance(entry, str):  # A batch may have a null for each prompt.
-                feature, is_neutral = (
-                    entry,
-                    not value or (isinstance(value, list) and all(item is None for item in value)),
-                )
+                feature = entry
+                is_neutral = not value or (isinstance(value, list) and all(item is None for item in value))
             else:
                 feature, is_neutral = entry[0], value is None or value in entry[1:]
             if not is_neutral:

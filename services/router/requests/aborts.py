@@ -9,7 +9,6 @@ from typing import Literal, NoReturn
 
 import msgspec
 from redis.asyncio import Redis
-from redis.asyncio.client import PubSub
 
 from trunkline.common.fleet.store import ABORTS_CHANNEL, STORE_ERRORS, Outages
 from trunkline.router.errors import UnavailableError
@@ -120,26 +119,23 @@ class AbortChannel:
 
     async def listen(self, handle: Callable[[Notice], bool]) -> NoReturn:
         """`handle` acts on another router's notice, and says whether this router knows the request."""
-        assert self._redis is not None
         outages = Outages("listen for aborts")
-        while True:
-            with outages.tolerated():
-                async with self._redis.pubsub() as channel:
-                    await channel.subscribe(ABORTS_CHANNEL)
-                    outages.note_success()
-                    await self._receive_all(channel, handle)
-            await asyncio.sleep(_RETRY_SECONDS)
+        await outages.repeat(lambda: self._receive_all(handle, outages.note_success), _RETRY_SECONDS)
 
-    async def _receive_all(self, channel: PubSub, handle: Callable[[Notice], bool]) -> None:
+    async def _receive_all(self, handle: Callable[[Notice], bool], on_subscribed: Callable[[], None]) -> None:
         """Returns when a ping goes unanswered."""
-        while True:
-            if not (message := await channel.get_message(timeout=_PING_SECONDS)):
-                await channel.ping()
+        assert self._redis is not None
+        async with self._redis.pubsub() as channel:
+            await channel.subscribe(ABORTS_CHANNEL)
+            on_subscribed()
+            while True:
                 if not (message := await channel.get_message(timeout=_PING_SECONDS)):
-                    return
-            if message["type"] == "message":
-                with contextlib.suppress(msgspec.DecodeError):
-                    await self._receive(msgspec.json.decode(message["data"], type=Notice), handle)
+                    await channel.ping()
+                    if not (message := await channel.get_message(timeout=_PING_SECONDS)):
+                        return
+                if message["type"] == "message":
+                    with contextlib.suppress(msgspec.DecodeError):
+                        await self._receive(msgspec.json.decode(message["data"], type=Notice), handle)
 
     async def _receive(self, notice: Notice, handle: Callable[[Notice], bool]) -> None:
         assert self._redis is not None

@@ -4,6 +4,7 @@ import asyncio
 import math
 import time
 from collections import OrderedDict
+from dataclasses import dataclass
 
 from trunkline.router.log.sample import Sample
 from trunkline.router.requests.types import GenerationRequest, Model
@@ -44,25 +45,20 @@ class StreamThrottle:
             self._start_round()
 
 
+@dataclass(eq=False, repr=False)
 class RequestStream:
-    def __init__(
-        self,
-        key: int,
-        request: GenerationRequest,
-        model: Model,
-        samples: list[Sample],
-        throttle: StreamThrottle,
-        stream_interval: int,
-    ) -> None:
-        self.key = key  # Tells workers and detokenizers which samples belong to one request.
-        self.request = request
-        self.model = model
-        self.samples = samples
-        self.unreported = len(samples)  # Samples whose end `pop_updated` has not yet given.
-        self._throttle = throttle
-        self._intervals = [sample.prompt.params.decoding.stream_interval or stream_interval for sample in samples]
+    key: int  # Tells workers and detokenizers which samples belong to one request.
+    request: GenerationRequest
+    model: Model
+    samples: list[Sample]
+    throttle: StreamThrottle
+    stream_interval: int
+
+    def __post_init__(self) -> None:
+        self.unreported = len(self.samples)  # Samples whose end `pop_updated` has not yet given.
+        self._intervals = [each.prompt.params.decoding.stream_interval or self.stream_interval for each in self.samples]
         # The output length at which each sample is next reported.
-        self._due_at = [1 if request.stream else math.inf] * len(samples)
+        self._due_at = [1 if self.request.stream else math.inf] * len(self.samples)
         self._updated: OrderedDict[int, Sample] = OrderedDict()
         self._has_updates = asyncio.Event()
 
@@ -73,7 +69,7 @@ class RequestStream:
             if length == 1:
                 self._has_updates.set()
             elif not self._updated:
-                self._throttle.wake_soon(self._has_updates)
+                self.throttle.wake_soon(self._has_updates)
             self._updated[sample.index] = sample
 
     def note_end(self, sample: Sample) -> None:

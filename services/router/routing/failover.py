@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from trunkline.common.rpc.detokenizer_pb2 import SampleEnd
 from trunkline.common.rpc.worker_pb2 import FINISH_KIND_ABORT, Finish
@@ -33,22 +34,17 @@ def aborted(status: int, message: str) -> SampleEnd:
     return SampleEnd(finish=Finish(kind=FINISH_KIND_ABORT, status_code=status, message=message))
 
 
+@dataclass(eq=False, repr=False)
 class Failover:
     """Calls `on_end` once for each sample that was started and not dropped."""
 
-    def __init__(
-        self,
-        fleet: ModelPool,
-        balancer: Balancer,
-        metrics: RouterMetrics,
-        settings: Settings,
-        on_end: Callable[[Sample, RequestStream, SampleEnd], None],
-    ) -> None:
-        self._fleet = fleet
-        self._balancer = balancer
-        self._metrics = metrics
-        self._settings = settings
-        self._on_end = on_end
+    fleet: ModelPool
+    balancer: Balancer
+    metrics: RouterMetrics
+    settings: Settings
+    on_end: Callable[[Sample, RequestStream, SampleEnd], None]
+
+    def __post_init__(self) -> None:
         self._attempts: dict[Sample, Attempt] = {}
         self._lanes: dict[tuple[Member, Member], Lane] = {}
         self._latest_lanes: dict[Member, Lane] = {}  # By worker.
@@ -74,7 +70,7 @@ class Failover:
     def end(self, sample: Sample, status: int, message: str) -> None:
         """Ends the sample at once, without waiting for the worker."""
         if attempt := self.drop(sample):
-            self._on_end(sample, attempt.generation, aborted(status, message))
+            self.on_end(sample, attempt.generation, aborted(status, message))
 
     def drop(self, sample: Sample) -> Attempt | None:
         if attempt := self._attempts.pop(sample, None):
@@ -84,20 +80,20 @@ class Failover:
         return attempt
 
     def _assign(self, attempt: Attempt) -> bool:
-        sample, prompt, serving = attempt.sample, attempt.sample.prompt, self._fleet.serving["worker"]
+        sample, prompt, serving = attempt.sample, attempt.sample.prompt, self.fleet.serving["worker"]
         length, captures = sample.required_length, prompt.captures.keys()
         workers = [
             each for each in serving if each.max_sequence_length >= length and captures <= each.capture_shapes.keys()
         ]
-        if not (workers and self._fleet.serving["detokenizer"]):
+        if not (workers and self.fleet.serving["detokenizer"]):
             return False
         if self._backoff:
             now = time.monotonic()
             self._backoff = {pair: until for pair, until in self._backoff.items() if until > now}
             workers = [worker for worker in workers if self._detokenizers_for(worker)] or workers
-        worker = self._balancer.choose(generating_workers(workers), prompt.ids, prompt.length, prompt.params.cache_salt)
-        threshold = self._settings.disaggregation_threshold
-        if prefill := choose_prefill_worker(worker, serving, sample, self._balancer.index, threshold):
+        worker = self.balancer.choose(generating_workers(workers), prompt.ids, prompt.length, prompt.params.cache_salt)
+        threshold = self.settings.disaggregation_threshold
+        if prefill := choose_prefill_worker(worker, serving, sample, self.balancer.index, threshold):
             attempt.set_prefill_worker(prefill, threshold)
         lane = self._lane_to(worker)
         lane.submit(attempt)
@@ -106,10 +102,10 @@ class Failover:
         return True
 
     def _detokenizers_for(self, worker: Member) -> list[Member]:
-        return [each for each in self._fleet.serving["detokenizer"] if (each, worker) not in self._backoff]
+        return [each for each in self.fleet.serving["detokenizer"] if (each, worker) not in self._backoff]
 
     def _lane_to(self, worker: Member) -> Lane:
-        detokenizers = self._detokenizers_for(worker) or self._fleet.serving["detokenizer"]
+        detokenizers = self._detokenizers_for(worker) or self.fleet.serving["detokenizer"]
         lightest = min(detokenizers, key=lambda member: (member.samples, len(member.calls)))
         lane = self._latest_lanes.get(worker)
         if (
@@ -119,13 +115,13 @@ class Failover:
         ):
             return lane
         if (lightest, worker) not in self._lanes:
-            self._lanes[lightest, worker] = Lane(lightest, worker, self._metrics, self._on_sample_end, self._on_break)
+            self._lanes[lightest, worker] = Lane(lightest, worker, self.metrics, self._on_sample_end, self._on_break)
         lane = self._latest_lanes[worker] = self._lanes[lightest, worker]
         return lane
 
     def _on_sample_end(self, attempt: Attempt, end: SampleEnd) -> None:
         del self._attempts[attempt.sample]
-        self._on_end(attempt.sample, attempt.generation, end)
+        self.on_end(attempt.sample, attempt.generation, end)
 
     def _on_break(self, lane: Lane, attempts: list[Attempt], failed: Member) -> None:
         del self._lanes[lane.detokenizer, lane.worker]
@@ -146,7 +142,7 @@ class Failover:
             elif failed.lease.draining or self._may_retry(attempt):
                 attempt.unassigned_since = None
                 logger.info("Request %r lost %s after %d tokens", sample.id, failed.id, len(sample.output_ids))
-                self._metrics.count_failover()
+                self.metrics.count_failover()
                 self._queue_for_reassignment(attempt, cause)
             else:
                 logger.warning("Request %r lost %s, and is not tried again", sample.id, failed.id)
@@ -157,7 +153,7 @@ class Failover:
         made_tokens = len(attempt.sample.output_ids) > attempt.length_at_submit
         attempt.no_progress_count = 0 if made_tokens else attempt.no_progress_count + 1
         attempt.failovers += 1
-        return attempt.failovers <= self._settings.max_failovers and attempt.no_progress_count < _MAX_NO_PROGRESS
+        return attempt.failovers <= self.settings.max_failovers and attempt.no_progress_count < _MAX_NO_PROGRESS
 
     def _queue_for_reassignment(self, attempt: Attempt, cause: str) -> None:
         self._unassigned[attempt] = cause
@@ -170,7 +166,7 @@ class Failover:
             now = time.monotonic()
             for attempt, cause in list(self._unassigned.items()):
                 attempt.unassigned_since = attempt.unassigned_since or now
-                if now - attempt.unassigned_since > self._settings.failover_timeout:
+                if now - attempt.unassigned_since > self.settings.failover_timeout:
                     self.end(attempt.sample, 503, f"{cause}, and no other took over")
                 elif self._assign(attempt):
                     del self._unassigned[attempt]

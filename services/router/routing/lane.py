@@ -51,34 +51,29 @@ class Attempt:
             self.prefill_worker = self.prefill_partner = None
 
 
+@dataclass(eq=False, repr=False)
 class Lane:
     """Submits samples, and appends the replies to their logs.
 
     `on_end` gets each sample's end. If the lane breaks, `on_break` gets the unfinished ones and the member at fault.
     """
 
-    def __init__(
-        self,
-        detokenizer: Member,
-        worker: Member,
-        metrics: RouterMetrics,
-        on_end: Callable[[Attempt, SampleEnd], None],
-        on_break: Callable[["Lane", list[Attempt], Member], None],
-    ) -> None:
-        self.detokenizer = detokenizer
-        self.worker = worker
+    detokenizer: Member
+    worker: Member
+    metrics: RouterMetrics
+    on_end: Callable[[Attempt, SampleEnd], None]
+    on_break: Callable[["Lane", list[Attempt], Member], None]
+
+    def __post_init__(self) -> None:
         self.has_reached_worker = False
-        self._metrics = metrics
-        self._on_end = on_end
-        self._on_break = on_break
         self._new_handles = itertools.count(1)
         self._attempts: dict[int, Attempt] = {}
         self._unsent: deque[int] = deque()
         self._aborts: list[int] = []
         self._has_input = asyncio.Event()
         self._early_updates: list[SampleUpdate] = []
-        self._call = DetokenizerStub(detokenizer.channel).Lane()
-        for member in (detokenizer, worker):
+        self._call = DetokenizerStub(self.detokenizer.channel).Lane()
+        for member in (self.detokenizer, self.worker):
             member.calls.add(self._call)
         self._task = asyncio.create_task(self._run())
 
@@ -131,7 +126,7 @@ class Lane:
         attempts = list(self._attempts.values())
         for attempt in attempts:
             self._remove(attempt)
-        self._on_break(self, attempts, failed)
+        self.on_break(self, attempts, failed)
 
     async def _write(self) -> None:
         try:
@@ -193,6 +188,6 @@ class Lane:
         for end in output.ends:
             if attempt := attempts.get(end.handle):
                 self._remove(attempt)
-                self._on_end(attempt, end)
+                self.on_end(attempt, end)
         if output.handles:
-            self._metrics.count_step(now, previous_tokens_at)
+            self.metrics.count_step(now, previous_tokens_at)

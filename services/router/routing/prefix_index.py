@@ -79,14 +79,11 @@ class PrefixIndex:
         return len(cache.hashes) / cache.capacity if cache else 0.0
 
     async def follow(self, redis: Redis, workers: Callable[[], list[Member]]) -> NoReturn:
-        outages = Outages("read cached prefixes")
-        while True:
-            with outages.tolerated():
-                self.set_workers(workers())
-                await self.read(redis)
-            if outages.is_down:
-                self.set_workers([])
-            await asyncio.sleep(_READ_SECONDS)
+        async def update() -> None:
+            self.set_workers(workers())
+            await self.read(redis)
+
+        await Outages("read cached prefixes").repeat(update, _READ_SECONDS, lambda: self.set_workers([]))
 
     def set_workers(self, workers: list[Member]) -> None:
         for gone in self.caches.keys() - workers:

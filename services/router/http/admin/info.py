@@ -23,6 +23,10 @@ _MODEL_FLAGS = (
     *("model_path", "served_model_name", "tokenizer_path", "load_format", "weight_version"),
     *("reasoning_parser", "tool_call_parser", "preferred_sampling_params", "disaggregation_mode"),
 )
+_ENGINE_KEYS = (
+    *("running", "waiting", "preemptions", "decode_steps", "decode_tokens", "decode_distinct_experts"),
+    *("proposed_drafts", "accepted_drafts"),
+)
 
 
 class InfoRoutes:
@@ -117,12 +121,5 @@ def _engine_state(engine: EngineState) -> dict[str, Any]:
             "token_capacity": engine.token_capacity,
         },
         "pools": [{key: getattr(pool, key) for key in pool_keys} for pool in engine.pools],
-        "running": engine.running,
-        "waiting": engine.waiting,
-        "preemptions": engine.preemptions,
-        "decode_steps": engine.decode_steps,
-        "decode_tokens": engine.decode_tokens,
-        "decode_distinct_experts": engine.decode_distinct_experts,
-        "proposed_drafts": engine.proposed_drafts,
-        "accepted_drafts": engine.accepted_drafts,
+        **{key: getattr(engine, key) for key in _ENGINE_KEYS},
     } | ({"avg_spec_accept_length": Acceptance.of(engine).length} if engine.verifications else {})
