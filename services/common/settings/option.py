@@ -23,4 +23,4 @@ class Option:
 
 def option(default: Any, help: str, **details: Any) -> Any:
     """A dataclass field that is also a flag: `page_size` becomes `--page-size` and TRUNKLINE_PAGE_SIZE."""
-    return field(default=default, metadata={"option": Option(help, **details)})
+    return field(default=default, repr=not details.get("secret"), metadata={"option": Option(help, **details)})

@@ -32,7 +32,7 @@ from trunkline.worker.execution.resolve import pick_device, ranks_on_node, reque
 from trunkline.worker.execution.results import PendingStep
 from trunkline.worker.execution.sampling.sampler import Sampler
 from trunkline.worker.execution.speculative.runner import DraftingRunner
-from trunkline.worker.execution.warmup import warmup_decode, warmup_step
+from trunkline.worker.execution.warmup import warmup_step
 from trunkline.worker.execution.weight_updater import WeightUpdater
 from trunkline.worker.kernels.check import trial_sizes
 from trunkline.worker.kernels.invariance import InvariantTable
@@ -146,7 +146,7 @@ class LoadedModel:
         # Largest first, so that the smaller steps reuse its memory.
         for tokens in reversed(trial_sizes(limits.step_tokens)) if self._device.type == "cuda" else [1]:
             self._run_step(plan := warmup_step(limits, tokens))
-            self._run_step(warmup_decode(plan))
+            self._run_step(StepPlan(decode_slots=[chunk.slot for chunk in plan.chunks]))
         if self._device.type == "cuda":
             self._capture_graphs()
         if limits.deterministic:

@@ -16,7 +16,3 @@ def warmup_step(limits: Limits, tokens: int) -> StepPlan:
         admissions=[NewSequence(slot, sampling, LogprobSettings(5, (0,)), [0], 1) for slot in range(sequences)],
         chunks=[Chunk(slot, 0, [0] * length, True, 0, [] if slot else [0] * length) for slot in range(sequences)],
     )
-
-
-def warmup_decode(plan: StepPlan) -> StepPlan:
-    return StepPlan(decode_slots=[chunk.slot for chunk in plan.chunks])

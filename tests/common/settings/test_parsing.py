@@ -147,3 +147,8 @@ def test_every_setting_has_a_flag_and_survives_the_trip_to_a_child():
         settings = parse(flag.spellings[0], *([] if flag.kind is bool else [text]))
         assert getattr(settings, flag.field) == (True if flag.kind is bool else flag.kind(text))
         assert msgspec.json.decode(msgspec.json.encode(settings), type=Settings) == settings
+
+
+def test_printing_the_settings_shows_no_secret():
+    secrets = dict.fromkeys(("api_key", "admin_api_key", "grpc_secret", "redis_url"), "s3cret")
+    assert "port=30000" in (shown := repr(Settings(**secrets))) and "s3cret" not in shown
