@@ -314,7 +314,7 @@ class Sample:
             return self.end.matched_text
         return self.end.finish.matched_token if self.end.finish.HasField("matched_token") else None
 
-    def scored_prompt_positions(self) -> range:
+    def prompt_logprob_range(self) -> range:
         """The prompt positions to report logprobs for. After an early abort, only those that were computed."""
         start, length = self.prompt.first_reported_position, self.prompt.length
         return range(start, min(length, max(start + 1, self.logprobs.end if self.logprobs is not None else 0)))

@@ -32,8 +32,8 @@ class WeightSpans:
         """The reply's `weight_versions`, if several versions generated the first `tokens` tokens."""
         if len(self._versions) < 2:
             return {}
-        runs = itertools.groupby((start for start in self._versions if start < tokens), self._versions.get)
-        edges = [*(next(starts) for _, starts in runs), tokens]
+        groups = itertools.groupby((start for start in self._versions if start < tokens), self._versions.get)
+        edges = [*(next(starts) for _, starts in groups), tokens]
         spans = [
             {"version": self._versions[start], "start": start, "end": end} for start, end in itertools.pairwise(edges)
         ]

@@ -43,64 +43,64 @@ class Capabilities:
 MINIMAL = Capabilities(**{field.name: False for field in fields(Capabilities)})
 
 
-def probe(render: Render, *, with_tools: bool) -> Capabilities:
+def detect(render: Render, *, with_tools: bool) -> Capabilities:
     """Some templates lay out a conversation differently when it has tools."""
-    probes = _TemplateTester(render, with_tools)
-    shows, system, user, assistant = probes.shows, probes.system, probes.user, probes.assistant
+    tester = _TemplateTester(render, with_tools)
+    shows, system, user, assistant = tester.shows, tester.system, tester.user, tester.assistant
     if not shows(user(), assistant(), user()):
         return Capabilities()  # It is not an ordinary template, so it gets conversations unchanged.
 
-    object_arguments = shows(user(), *probes.tool_round()) and "{'" not in probes.prompt  # Not as Python prints them.
-    probes.arguments_as_string = True
-    string_arguments = shows(user(), *probes.tool_round())
-    probes.arguments_as_string = not object_arguments
-    text_with_call = shows(user(), *probes.tool_round(text=True))
+    object_arguments = shows(user(), *tester.tool_round()) and "{'" not in tester.prompt  # Not as Python prints them.
+    tester.arguments_as_string = True
+    string_arguments = shows(user(), *tester.tool_round())
+    tester.arguments_as_string = not object_arguments
+    text_with_call = shows(user(), *tester.tool_round(text=True))
     # A template that opens only the first turn with calls properly shows no text in the second.
     calls = (object_arguments or string_arguments) and (
-        not text_with_call or shows(user(), *probes.tool_round(text=True), *probes.tool_round(text=True))
+        not text_with_call or shows(user(), *tester.tool_round(text=True), *tester.tool_round(text=True))
     )
-    results_without_call = shows(user(), assistant(), probes.result(), assistant(), user())
-    probes.writes_calls = calls
+    results_without_call = shows(user(), assistant(), tester.result(), assistant(), user())
+    tester.writes_calls = calls
     results = calls or results_without_call
     late_systems = [[user(), assistant(), system(), user()], [user(), system()]]
     if results:
-        late_systems.append([user(), *probes.tool_round(), system()])
+        late_systems.append([user(), *tester.tool_round(), system()])
     return Capabilities(
         system=shows(system(), user()),
         several_systems=shows(system(), system(), user()),
-        late_system=all(probes.keeps_order(each) and probes.keeps_order([system(), *each]) for each in late_systems),
+        late_system=all(tester.keeps_order(each) and tester.keeps_order([system(), *each]) for each in late_systems),
         no_user=shows(system()) and shows(system(), assistant()),
-        assistant_first=shows(assistant(), user()) and (not calls or shows(*probes.tool_round(), user())),
+        assistant_first=shows(assistant(), user()) and (not calls or shows(*tester.tool_round(), user())),
         repeated_roles=shows(user(), user(), assistant(), assistant(), user()),
-        tools=shows(user()) and _TOOL["function"]["description"] in probes.prompt,
+        tools=shows(user()) and _TOOL["function"]["description"] in tester.prompt,
         calls=calls,
         object_arguments=object_arguments,
         string_arguments=string_arguments,
-        several_calls=shows(user(), *probes.tool_round(count=2)),
+        several_calls=shows(user(), *tester.tool_round(count=2)),
         text_with_call=text_with_call,
-        text_with_answered_call=shows(user(), *probes.tool_round(text=True), assistant(), user()),
-        text_with_reasoning=shows(user(), *probes.tool_round(text=True, reasons=True)),
+        text_with_answered_call=shows(user(), *tester.tool_round(text=True), assistant(), user()),
+        text_with_reasoning=shows(user(), *tester.tool_round(text=True, reasons=True)),
         results=results,
         results_without_call=results_without_call,
-        user_after_result=shows(user(), *probes.tool_round(), user()),
-        user_keeps_prefix=probes.keeps_prefix([user(), *probes.tool_round(reasons=True)], user()),
+        user_after_result=shows(user(), *tester.tool_round(), user()),
+        user_keeps_prefix=tester.keeps_prefix([user(), *tester.tool_round(reasons=True)], user()),
     )
 
 
 def probe_roles_with_parts(render: Render) -> set[str]:
     """The roles whose text a template shows only if it is a list of parts, as those of some vision models do."""
     roles: set[str] = set()
-    probes = _TemplateTester(lambda messages, tools: render(with_parts(messages, roles), tools), with_tools=False)
-    user, assistant = probes.user(), probes.assistant()
+    tester = _TemplateTester(lambda messages, tools: render(with_parts(messages, roles), tools), with_tools=False)
+    user, assistant = tester.user(), tester.assistant()
     for role, messages in {
         "user": [user],
         "assistant": [user, assistant, user],
-        "system": [probes.system(), user],
-        "tool": [user, assistant, probes.result()],
+        "system": [tester.system(), user],
+        "tool": [user, assistant, tester.result()],
     }.items():
-        if not probes.shows(*messages):
+        if not tester.shows(*messages):
             roles.add(role)
-            if not probes.shows(*messages):
+            if not tester.shows(*messages):
                 roles.remove(role)
     return roles
 

@@ -21,7 +21,7 @@ from trunkline.tokenizer.chat.capabilities import (
     Capabilities,
     Message,
     Tool,
-    probe,
+    detect,
     probe_roles_with_parts,
     with_parts,
 )
@@ -71,7 +71,7 @@ class ChatTemplate:
 
         self._roles_with_parts: set[str] = set()
         self._roles_with_parts = probe_roles_with_parts(render_probe)
-        self._without_tools, self._with_tools = (probe(render_probe, with_tools=each) for each in (False, True))
+        self._without_tools, self._with_tools = (detect(render_probe, with_tools=each) for each in (False, True))
         self.shows_tools = self._with_tools.tools  # If not, a generic prompt describes them.
         self.escaper = Escaper(_markup_tokens(tokenizer, "\0".join(known_text)))
 

@@ -21,10 +21,10 @@ from trunkline.router.requests.manager import RequestManager
 from trunkline.router.requests.types import DecodeParams, GenerationRequest, Prompt, TokenBudget
 from trunkline.router.weight_sync.state import is_paused
 
-_PROBE_SECONDS = 20
+_HEALTH_SECONDS = 20
 _POLL_SECONDS = 0.25
 _LONGEST_FLUSH_WAIT = 3600
-_PROBE = Prompt(
+_HEALTH_PROMPT = Prompt(
     source=pack_ids([0]),
     field="the health probe",
     decoding=DecodeParams(
@@ -52,17 +52,17 @@ class ControlRoutes:
         """Succeeds on any request's token or any engine step, so a full queue is healthy. A paused fleet is too."""
         await self.ready(request)
         began, steps = time.monotonic(), self._steps()
-        async with self._manager.run(GenerationRequest(prompts=[_PROBE], is_health_check=True)) as probe:
+        async with self._manager.run(GenerationRequest(prompts=[_HEALTH_PROMPT], is_health_check=True)) as check:
             while self._manager.metrics.last_token_at < began and not is_paused(self._fleet.rollout.hold):
                 if any(count > steps.get(worker, count) for worker, count in self._steps().items()):
                     break
-                if error := probe.samples[0].error:
+                if error := check.samples[0].error:
                     raise UnavailableError(error.message)
-                if time.monotonic() - began > _PROBE_SECONDS:
-                    raise UnavailableError(f"the worker has made no token for {_PROBE_SECONDS} seconds")
+                if time.monotonic() - began > _HEALTH_SECONDS:
+                    raise UnavailableError(f"the worker has made no token for {_HEALTH_SECONDS} seconds")
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(probe.wait_for_update(), _POLL_SECONDS)
-                    probe.pop_updated()
+                    await asyncio.wait_for(check.wait_for_update(), _POLL_SECONDS)
+                    check.pop_updated()
         return Response()
 
     def _steps(self) -> dict[str, int]:

@@ -88,7 +88,7 @@ class NativeView:
     def _logprobs(self, log: LogprobLog, new_ids: list[int], is_first: bool) -> dict[str, Any]:
         prompt, count = self._sample.prompt, self._cursor.tokens
         if is_first:
-            self._listed = self._sample.scored_prompt_positions()
+            self._listed = self._sample.prompt_logprob_range()
         new_inputs = self._listed if is_first else range(0)
         input_ids = memoryview(prompt.ids).cast("i")[new_inputs.start : new_inputs.stop]
         outputs = range(prompt.length, prompt.length + count)

@@ -79,7 +79,7 @@ class CompletionReply(common.OpenAIReply):
     def _logprobs(self, sample: Sample, log: LogprobLog, ids: list[int]) -> dict[str, Any]:
         start, advance = self._positions[sample.index], self._offsets[sample.index].advance
         if start == 0:
-            ids = unpack_ids(sample.prompt.ids)[: sample.scored_prompt_positions().stop] + ids
+            ids = unpack_ids(sample.prompt.ids)[: sample.prompt_logprob_range().stop] + ids
         positions = range(start, start + len(ids))
         self._positions[sample.index] = positions.stop
         tops = (_top_by_text(log, position) if position else None for position in positions)
