@@ -21,7 +21,7 @@ class CaptureSpec(msgspec.Struct, frozen=True):
     flag: str = ""  # The server flag that turns it on. Empty: it is always on.
     # Kept for every token beside the KV cache, so that prefix hits and KV transfers have it too. Otherwise it is taken
     # to be large: only the rows that are asked for leave the device, and no prefix hit goes past the first of them.
-    paged: bool = False
+    cached: bool = False
     replayed: bool = False  # A token that is computed again is given the row that was reported for it.
     shape: tuple[int, ...] = ()  # [layers, values per layer]. The worker fills it in for its model.
 
@@ -31,14 +31,14 @@ class CaptureSpec(msgspec.Struct, frozen=True):
 
     @property
     def rows_per_step(self) -> int:
-        """If it is not paged, a step is asked for at most this many, and one more for each sequence or draft."""
+        """If it is not cached, a step is asked for at most this many, and one more for each sequence or draft."""
         return _STEP_BYTES // (math.prod(self.shape) * self.value_bytes)
 
 
 CAPTURES = {
     spec.name: spec
     for spec in (
-        CaptureSpec(ROUTED_EXPERTS, "experts", "uint16", "--enable-return-routed-experts", paged=True, replayed=True),
+        CaptureSpec(ROUTED_EXPERTS, "experts", "uint16", "--enable-return-routed-experts", cached=True, replayed=True),
         CaptureSpec(INDEXER_TOPK, "indexers", "int32", "--enable-return-indexer-topk"),
     )
 }

@@ -20,9 +20,9 @@ class StateEntry(msgspec.Struct, frozen=True, kw_only=True, tag=True):
 
 
 class PagedState(StateEntry, frozen=True, kw_only=True):
-    """Paged KV cache: a row for each position, or for each `tokens_per_row` positions."""
+    """Paged KV cache: a row for each position, or for each `compress_ratio` positions."""
 
-    tokens_per_row: int = 1
+    compress_ratio: int = 1
     window: int | None = None  # A token reads only this many latest positions, its own included.
     on_host: bool = False  # The forward pass emits these rows (`StepResult.captured`) and never reads them.
 

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.support.large_references import LARGE_REFERENCE_GIB, LARGE_REFERENCES, LOCK_FOLDER_VARIABLE
+from tests.support.large_references import LARGE_REFERENCE_GIB, LOCK_FOLDER_VARIABLE
 
 PRELOADED = ["pytest", "torch", "triton"]  # None of them starts CUDA, which a forked process could not then use.
 OUTCOMES = {0: "passed", 100: "skipped"}
@@ -65,7 +65,10 @@ def run_all(cases, root):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOADED)
     waiting, running = sorted(cases, key=lambda case: -case.seconds), {}
-    budget = card_gib("free") - LARGE_REFERENCES * LARGE_REFERENCE_GIB
+    large_references = 2 if card_gib("free") > 100 else 1
+    for slot in range(large_references):
+        Path(root, f"{slot}.lock").touch()
+    budget = card_gib("free") - large_references * LARGE_REFERENCE_GIB
     while waiting or running:
         for case in list(waiting):
             held = sum(each.gib for each, *_ in running.values())

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 LARGE_TOKENS = 1000
-LARGE_REFERENCES, LARGE_REFERENCE_GIB = 2, 18
+LARGE_REFERENCE_GIB = 18
 LOCK_FOLDER_VARIABLE = "TEST_GPU_LOCKS"
 
 
@@ -20,8 +20,8 @@ def turn_for(tokens):
         return
     import torch
 
-    for slot in itertools.cycle(range(LARGE_REFERENCES)):
-        with Path(os.environ[LOCK_FOLDER_VARIABLE], f"{slot}.lock").open("w") as lock:
+    for path in itertools.cycle(Path(os.environ[LOCK_FOLDER_VARIABLE]).glob("*.lock")):
+        with path.open("w") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:

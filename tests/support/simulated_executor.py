@@ -32,12 +32,12 @@ MODELS = {
     "compressed": [
         paged("near", window=9),
         paged("inputs", window=4),
-        paged("by_2", tokens_per_row=2),
-        paged("by_8", tokens_per_row=8),
+        paged("by_2", compress_ratio=2),
+        paged("by_8", compress_ratio=8),
         ROUTES,
     ],
     "hybrid": [RECURRENT, paged("kv"), ROUTES],
-    "everything": [RECURRENT, paged("near", window=6, tokens_per_row=2), paged("by_3", tokens_per_row=3), ROUTES],
+    "everything": [RECURRENT, paged("near", window=6, compress_ratio=2), paged("by_3", compress_ratio=3), ROUTES],
 }
 
 
@@ -220,7 +220,7 @@ class SimulatedExecutor:
                 if isinstance(entry, PagedState) and not entry.on_host:
                     first = max(0, start - (entry.window or start + 1) + 1) if reading else start
                     for position in range(first, end):
-                        if (position + 1) % entry.tokens_per_row == 0:
+                        if (position + 1) % entry.compress_ratio == 0:
                             page, row = divmod(position, pool.page_tokens)
                             yield (index, slot.tables[index, page], (entry.name, row)), slot.prints[position + 1]
 

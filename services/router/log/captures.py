@@ -1,4 +1,4 @@
-"""Captured rows can take gigabytes. So memory is reserved for the unpaged ones before a request runs, and a reply is
+"""Captured rows can take gigabytes. So memory is reserved for the uncached ones before a request runs, and a reply is
 encoded with placeholders, which are replaced while it is sent."""
 
 import math

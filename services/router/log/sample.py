@@ -191,8 +191,8 @@ class Sample:
         self.acceptance = Acceptance()
         wanted = prompt.params.logprobs
         self.logprobs = LogprobLog(wanted.top_count, wanted.probe_ids, prompt.spellings) if wanted else None
-        self.captures = {name: RowLog(joins=CAPTURES[name].paged) for name in prompt.captures}
-        self.reserved_captures = [name for name in prompt.captures if not CAPTURES[name].paged]  # See `CaptureBudget`.
+        self.captures = {name: RowLog(joins=CAPTURES[name].cached) for name in prompt.captures}
+        self.reserved_captures = [name for name in prompt.captures if not CAPTURES[name].cached]  # See `CaptureBudget`.
         self.end: SampleEnd | None = None
         self.first_token_at = self.ended_at = 0.0
 
@@ -203,11 +203,12 @@ class Sample:
         least = max(len(self.output_ids) + 1, budget.min_tokens) if budget.max_tokens is None else budget.max_tokens
         return prompt.length + min(least, prompt.max_new_tokens)
 
-    def submission(self, handle: int, group: int, longest_sequence: int) -> Submission:
+    def submission(self, handle: int, request_key: int, longest_sequence: int) -> Submission:
         """The request for a worker. After a failover, it resumes from the end of the log."""
         prompt, params = self.prompt, self.prompt.params
         sequence = Sequence(
             handle=handle,
+            request_key=request_key,
             request_id=self.id,
             prompt_ids=prompt.ids,
             output_ids=pack_ids(self.output_ids),
@@ -221,7 +222,7 @@ class Sample:
         sequence.sampling.min_new_tokens = min(params.decoding.budget.min_tokens, prompt.max_new_tokens)
         sequence.sampling.seed = prompt.seed
         sequence.sampling.sample_index = self.sample_index
-        submission = Submission(sequence=sequence, text=params.decoding.text, group=group, markup=prompt.markup)
+        submission = Submission(sequence=sequence, text=params.decoding.text, group=request_key, markup=prompt.markup)
         if wanted := params.logprobs:
             logprobs_end = self.logprobs.end if self.logprobs is not None else 0
             start = max(prompt.first_reported_position, logprobs_end - 1)

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
-from trunkline.common.prefix_cost import TOKENS_PER_SEQUENCE, miss_costs
+from trunkline.common.prefix_cost import PREFILL_TOKENS_PER_COST, miss_costs
 from trunkline.router.fleet.members import Member
 from trunkline.router.routing.prefix_index import PrefixIndex
 
@@ -38,7 +38,7 @@ class Balancer:
         # The cap grows with the lightest load, so a hot prefix spills to another worker at about twice that load.
         misses = miss_costs(cached, extra_cap=min([worker.samples for worker in workers]))
         # Tokens that no worker has cached prefer the emptiest KV cache, where they evict least.
-        eviction_cost = min((length - max(cached)) / TOKENS_PER_SEQUENCE, _MAX_EVICTION_COST)
+        eviction_cost = min((length - max(cached)) / PREFILL_TOKENS_PER_COST, _MAX_EVICTION_COST)
         cache_usage, costs = self.index.cache_usage, []
         for worker, miss_cost in zip(workers, misses, strict=True):
             # Load dips when a batch ends. Use the recent peak, or prefixes would spill in and evict each other.

@@ -146,7 +146,6 @@ class Lane:
                 if attempt := self._attempts.get(self._unsent.popleft()):
                     key = attempt.generation.key
                     submission = attempt.sample.submission(attempt.handle, key, self.worker.max_sequence_length)
-                    submission.sequence.request_key = key
                     submission.sequence.request_size = len(attempt.generation.samples)
                     if attempt.prefill_partner:
                         submission.sequence.prefill.CopyFrom(attempt.prefill_partner)

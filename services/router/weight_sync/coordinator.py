@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 class UpdateOptions(NamedTuple):
     version: str  # Empty keeps the current version label.
     abort: bool
-    keep_state: bool = False
+    keeps_running_kv: bool = False
 
 
 class Updated(NamedTuple):
@@ -154,7 +154,7 @@ class WeightSyncCoordinator:
     ) -> Updated:
         """A worker whose commit fails becomes stale, like one that missed the update."""
         request = pb.CommitRequest(
-            weights=revision, parent_id=parent.id, abort=options.abort, keep_state=options.keep_state
+            weights=revision, parent_id=parent.id, abort=options.abort, keep_state=options.keeps_running_kv
         )
         replies = await self._call_all(workers, lambda stub, _: stub.Commit(request), needs_all=False)
         state, workers = self._fleet.rollout, self._fleet.workers()

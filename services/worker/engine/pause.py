@@ -64,7 +64,7 @@ class PauseController:
         reply = ControlReply(call_id, worst_of(filter(None, results)))
         if isinstance(op, control_ops.Commit) and not reply.result.error:
             reply.weights = op.weights
-            if not op.keeps_state:
+            if not op.keeps_running_kv:
                 self._retract()
             for scheduler in self._schedulers:
                 scheduler.reset_prefix_cache(op.weights.id)

@@ -10,7 +10,7 @@ from trunkline.common.errors import StartupError
 from trunkline.common.settings import Settings
 from trunkline.worker.execution.inputs import token_count
 from trunkline.worker.kernels.host_copy import download, staged, upload
-from trunkline.worker.kernels.ops.moe import CHOOSE, EXPERT_ID_DTYPE, PADDING, REPLAY
+from trunkline.worker.kernels.ops.moe import EXPERT_ID_DTYPE, PADDING, REPLAY, RUN_TOP_K
 from trunkline.worker.layers.builder import Builder, Limits
 from trunkline.worker.models.decoder import Decoder
 from trunkline.worker.step import StepPlan
@@ -32,13 +32,13 @@ def enabled_captures(settings: Settings, builder: Builder, model: Decoder) -> di
 
 
 class CaptureBuffer:
-    """Layers gather the wanted tokens' rows into it. A paged capture wants every token."""
+    """Layers gather the wanted tokens' rows into it. A cached capture wants every token."""
 
     def __init__(self, spec: CaptureSpec, limits: Limits, device: torch.device) -> None:
-        rows = limits.step_tokens if spec.paged else min(spec.rows_per_step + limits.decode_tokens, limits.step_tokens)
-        self._tokens = torch.arange(rows, device=device) * spec.paged
+        rows = limits.step_tokens if spec.cached else min(spec.rows_per_step + limits.decode_tokens, limits.step_tokens)
+        self._tokens = torch.arange(rows, device=device) * spec.cached
         self._rows = torch.empty(spec.shape[0], rows, spec.shape[1], dtype=getattr(torch, spec.dtype), device=device)
-        self._is_paged = spec.paged
+        self._is_cached = spec.cached
         self._asking: list[int] = []
 
     def write(self, tokens: list[int]) -> None:
@@ -52,7 +52,7 @@ class CaptureBuffer:
         return self._tokens[:size], self._rows[:, :size]
 
     def download(self, tokens: int) -> Tensor | None:
-        count = tokens if self._is_paged else len(self._asking)
+        count = tokens if self._is_cached else len(self._asking)
         return download(self._rows[:, :count].transpose(0, 1).contiguous()) if count else None
 
 
@@ -72,7 +72,7 @@ class Routes:
     def write(self, plans: list[StepPlan], size: int) -> None:
         modes = np.full((len(self._groups), size), PADDING, dtype=np.int8)
         for index, plan in enumerate(plans[group] for group in self._groups):
-            modes[index, : token_count(plan)] = CHOOSE
+            modes[index, : token_count(plan)] = RUN_TOP_K
             row = len(plan.decode_slots)
             for chunk in plan.chunks:
                 if span := chunk.replayed.get(ROUTED_EXPERTS):

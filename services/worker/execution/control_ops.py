@@ -29,7 +29,7 @@ class StageBroadcast(msgspec.Struct, tag=True):
 
 class Commit(msgspec.Struct, tag=True):
     weights: WeightsTag
-    keeps_state: bool
+    keeps_running_kv: bool
 
 
 class Discard(msgspec.Struct, tag=True):
@@ -61,7 +61,7 @@ class ControlResult(msgspec.Struct):
     error: str = ""
     lost_group: bool = False  # The trainer's process group is broken.
     staged_names: list[str] = []  # The staged tensors that the model uses.
-    model_names: int = 0  # How many tensors it uses in all.
+    total_tensors: int = 0  # How many tensors it uses in all.
     awaited_tensor: str = ""  # A tensor that is still missing before a layer can be repacked.
 
 

@@ -51,7 +51,7 @@ class KVCache:
 
 def _paged(pool: Pool, device: torch.device) -> dict[str, Tensor]:
     return {
-        entry.name: _pages(pool, (pool.page_tokens // entry.tokens_per_row, *entry.shape), _dtype(entry), device)
+        entry.name: _pages(pool, (pool.page_tokens // entry.compress_ratio, *entry.shape), _dtype(entry), device)
         for entry in pool.entries
         if isinstance(entry, PagedState) and not entry.on_host
     }

@@ -115,7 +115,7 @@ class LoadedModel:
         self.states = builder.states + [
             PagedState(name=name, shape=each.shape, dtype=each.dtype, value_bytes=each.value_bytes, on_host=True)
             for name, each in captures.items()
-            if each.paged
+            if each.cached
         ]
         self.kernel_choices = self._kernels.choices | self._communicator.choices
         generation = read_generation_config(folder)
@@ -201,7 +201,7 @@ class LoadedModel:
 
     def _largest_step_bytes(self) -> int:
         torch.cuda.reset_peak_memory_stats()
-        rows = (entry.tokens_per_row for entry in self.states if isinstance(entry, PagedState))
+        rows = (entry.compress_ratio for entry in self.states if isinstance(entry, PagedState))
         padding = Pool("padding", tuple(self.states), 1, math.lcm(self._limits.page_tokens, *rows))
         self._runner = self._make_runner(self._make_cache([padding]))
         self._run_step(warmup_step(self._limits, self._limits.step_tokens))

@@ -55,7 +55,7 @@ class WeightUpdater:
         if isinstance(op, control_ops.Commit):
             return self._commit()
         try:
-            return ControlResult(staged_names=self._prepare(op), model_names=len(self._weights.expected_names))
+            return ControlResult(staged_names=self._prepare(op), total_tensors=len(self._weights.expected_names))
         except StartupError as error:
             return ControlResult(str(error), lost_group=isinstance(error, _GroupLost))
         except Exception as error:

@@ -48,7 +48,7 @@ class Decoder:
         embedded = self.embed_head.embed(batch.token_ids)
         hidden, states = self._stack(embedded, self._stack.first_join.empty_residual(embedded.values), batch)
         if self.draft_head:
-            self.draft_head.model_states[: len(hidden)] = states
+            self.draft_head.target_states[: len(hidden)] = states
         return hidden
 
     @property

@@ -23,7 +23,7 @@ class DraftHead:
         builder.states[states:] = [replace(entry, is_draft=True) for entry in builder.states[states:]]
         del builder.captures[captures:]  # The head's layers are not captured.
         self._embed_head, self._communicator = embed_head, builder.communicator
-        self.model_states = builder.buffer("model states", *self._input.state_shape)  # Of the latest step's tokens.
+        self.target_states = builder.buffer("model states", *self._input.state_shape)  # Of the latest step's tokens.
 
     def __call__(self, states: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """`batch.token_ids` are those that follow its positions. Returns the logits' input, and the new states."""

@@ -1,4 +1,4 @@
-"""Asks steps for capture rows, stores paged ones beside the KV cache, and reports each row to its sequence once."""
+"""Asks steps for capture rows, stores cached ones beside the KV cache, and reports each row to its sequence once."""
 
 from collections.abc import Iterable
 
@@ -15,7 +15,7 @@ _RUNNING = SequenceStatus.RUNNING
 
 
 class HostRows:
-    """A paged capture's rows in host memory. They share the page numbers of the KV cache."""
+    """A cached capture's rows in host memory. They share the page numbers of the KV cache."""
 
     def __init__(self, pool_index: int, pool: Pool, entry: PagedState) -> None:
         self._pool_index, self._page_tokens = pool_index, pool.page_tokens
@@ -35,15 +35,15 @@ class HostRows:
 
 class Captures:
     def __init__(self, specs: Iterable[CaptureSpec], pools: list[Pool]) -> None:
-        self._rows_per_step = {spec.name: spec.rows_per_step for spec in specs if not spec.paged}
-        self.paged = {
+        self._rows_per_step = {spec.name: spec.rows_per_step for spec in specs if not spec.cached}
+        self.cached = {
             entry.name: HostRows(index, pool, entry)
             for index, pool in enumerate(pools)
             for entry in pool.entries
             if isinstance(entry, PagedState) and entry.on_host
         }
-        self._fresh: dict[tuple[str, int], np.ndarray] = {}  # The unpaged rows of one step, by name and sequence id.
-        self.is_enabled = bool(self.paged or self._rows_per_step)
+        self._fresh: dict[tuple[str, int], np.ndarray] = {}  # The uncached rows of one step, by name and sequence id.
+        self.is_enabled = bool(self.cached or self._rows_per_step)
 
     def chunk_budget(self, sequence: Sequence, planned: list[TokenRange], budget: int) -> int:
         """`planned` are the step's chunks so far."""
@@ -63,7 +63,7 @@ class Captures:
 
     def take(self, decodes: list[Sequence], ranges: list[TokenRange], result: StepResult) -> list[Sequence]:
         """Stores a step's rows, before its sequences advance. Returns the sequences to report to."""
-        for name, store in self.paged.items():
+        for name, store in self.cached.items():
             rows, row = result.captured[name], len(decodes)
             store.rows[[store.place(each, each.num_computed) for each in decodes]] = rows[:row]
             for sequence, start, end in ranges:
@@ -82,7 +82,7 @@ class Captures:
             for name, start in sequence.captures.items():
                 if start >= end:
                     continue
-                if store := self.paged.get(name):
+                if store := self.cached.get(name):
                     rows = store.rows[
                         store.place(sequence, start) if end == start + 1 else store.places(sequence, start, end)
                     ]
@@ -105,7 +105,7 @@ class Captures:
         """
         agreed, computing = sequence.num_computed, [s for s in others if s.num_computed < s.num_scheduled]
         for name, span in sequence.rows_to_replay(0, agreed).items():
-            store = self.paged[name]
+            store = self.cached[name]
             places = store.places(sequence, span.start, span.start + span.count)
             reported = np.frombuffer(span.values, store.rows.dtype).reshape(span.count, -1)
             in_doubt = (store.rows[places].reshape(span.count, -1) != reported).any(axis=1)

@@ -47,7 +47,7 @@ class Scheduler:
         self._prefilling: list[Sequence] = []  # The running ones with known tokens still to plan.
         self._ending: list[Sequence] = []  # No longer running, but part of a step in flight.
         self._loads = KVLoads(connectors, self._cache)
-        self.host_pages = {name: rows.pages for name, rows in self._captures.paged.items()}
+        self.host_pages = {name: rows.pages for name, rows in self._captures.cached.items()}
         self._free_slots = list(reversed(range(layout.max_running)))
         self._in_flight: deque[Step] = deque()
         self._steps_planned = 0

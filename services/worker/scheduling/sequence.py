@@ -78,10 +78,10 @@ class Sequence:
 
     @property
     def reuse_limit(self) -> int:
-        """The first position that must run, since its logits or an unpaged capture are needed."""
+        """The first position that must run, since its logits or an uncached capture are needed."""
         needs_logprobs = self.next_logprob < self.request.prompt_length
         limit = (self.next_logprob if needs_logprobs else len(self.tokens)) - 1
-        return min([limit, *(start for name, start in self.captures.items() if not CAPTURES[name].paged)])
+        return min([limit, *(start for name, start in self.captures.items() if not CAPTURES[name].cached)])
 
     def skip_prefix_cache(self) -> None:
         self.skips_prefix_cache, self.hashes = True, []

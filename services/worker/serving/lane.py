@@ -39,7 +39,7 @@ class _Backlog:
 
 
 class WorkerLane:
-    """An engine can make unpaged captures and logprobs faster than a caller reads them. So the output of sequences
+    """An engine can make uncached captures and logprobs faster than a caller reads them. So the output of sequences
     with such large output waits behind that of the others, and only they end if too much of it is waiting."""
 
     def __init__(self, captures: dict[str, CaptureSpec]) -> None:
@@ -164,7 +164,7 @@ class WorkerLane:
 
 def _is_large(update: Update) -> bool:
     for name in update.captures:
-        if not CAPTURES[name].paged:
+        if not CAPTURES[name].cached:
             return True
     return bool(update.logprobs) and _logprob_bytes(update) > _LARGE_LOGPROB_BYTES
 

@@ -53,8 +53,8 @@ def test_deepseek_v4_flash_has_room_for_its_batch_and_for_a_million_tokens():
         rows("recent", 43, 1024, window=128),
         rows("inputs_128", 20, 4096, window=128),
         rows("inputs_4", 21, 8192 + 2048, window=8),
-        rows("rows_128", 20, 1024, tokens_per_row=128),
-        rows("rows_4", 21, 1024 + 256, tokens_per_row=4),
+        rows("rows_128", 20, 1024, compress_ratio=128),
+        rows("rows_4", 21, 1024 + 256, compress_ratio=4),
     ]
     layout = h200_layout(states, 43, 256)
     _, wide, narrow = layout.pools

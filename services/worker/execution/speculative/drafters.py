@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trunkline.worker.execution.kv_cache import KVCache
 from trunkline.worker.kernels.host_copy import upload
-from trunkline.worker.kernels.ops.moe import CHOOSE, EXPERT_ID_DTYPE, PADDING
+from trunkline.worker.kernels.ops.moe import EXPERT_ID_DTYPE, PADDING, RUN_TOP_K
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Limits
 from trunkline.worker.models.decoder import Decoder
@@ -44,7 +44,7 @@ class Drafter(Protocol):
 
 
 def route_modes(slots: Tensor, padding_slot: int, communicator: Communicator) -> Tensor:
-    return communicator.for_experts(torch.where(slots == padding_slot, PADDING, CHOOSE).to(torch.int8))
+    return communicator.for_experts(torch.where(slots == padding_slot, PADDING, RUN_TOP_K).to(torch.int8))
 
 
 class NgramDrafter:
@@ -83,7 +83,7 @@ class MtpDrafter:
     def __init__(self, model: Decoder, communicator: Communicator, cache: KVCache, limits: Limits) -> None:
         assert model.draft_head
         self._model, self._head, self._communicator, self._cache = model, model.draft_head, communicator, cache
-        self._padding_slot, states = limits.sequences, model.draft_head.model_states
+        self._padding_slot, states = limits.sequences, model.draft_head.target_states
         self._top_k = max(moe.spec.top_k for moe in model.expert_layers)
         # The head's outputs at each slot's latest position.
         self._hidden = states.new_zeros(limits.sequences + 1, states.shape[-1])
@@ -104,7 +104,7 @@ class MtpDrafter:
     def observe(self, batch: Batch, following: Tensor, sampled: Tensor, latest: Tensor) -> None:
         own = self._batch(following, batch.positions, batch.slots)
         own = dataclasses.replace(own, decodes=batch.decodes, spans=batch.spans)
-        hidden, states = self._head(self._head.model_states[: len(following)], own)
+        hidden, states = self._head(self._head.target_states[: len(following)], own)
         slots = batch.slots[latest]
         self._hidden[slots], self._states[slots] = hidden[latest], states[latest]
 

@@ -95,7 +95,7 @@ class _CacheReader(Op):
     heads: int
     dim: int
     entry_type: EntryType
-    tokens_per_row: int = 1
+    compress_ratio: int = 1
 
     def plan(self, slots: Tensor, positions: Tensor) -> Any:
         """Runs once a step, and serves every layer of these shapes."""
@@ -109,8 +109,8 @@ class _CacheReader(Op):
 
     def _visible(self, cache: PagedEntries, queries: _Queries) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Tiles of entry indices, their values, and the causal mask."""
-        for entries in queries.entries(0, (queries.last + 1) // self.tokens_per_row):
-            yield entries, cache.read(queries.slot, entries), entries < (queries.positions + 1) // self.tokens_per_row
+        for entries in queries.entries(0, (queries.last + 1) // self.compress_ratio):
+            yield entries, cache.read(queries.slot, entries), entries < (queries.positions + 1) // self.compress_ratio
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,8 +140,8 @@ class IndexerTopKOp(_CacheReader):
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
         # Small whole numbers, whose scores are exact in any order of summing.
-        slots, positions, _ = random_step(random, tokens, _TRIAL_START * self.tokens_per_row)
-        last = max(self.max_entries * self.tokens_per_row - 1, 0)
+        slots, positions, _ = random_step(random, tokens, _TRIAL_START * self.compress_ratio)
+        last = max(self.max_entries * self.compress_ratio - 1, 0)
         for token, position in zip(range(tokens), (last, last // 3, last // 13, last // 50), strict=False):
             positions[token] = position
         positions.clamp_(max=last)
@@ -160,7 +160,7 @@ class MlaOp(_CacheReader):
     value_dim: int  # The first channels of an entry are its value.
     scale: float
     window: int | None = None  # A sliding window. Earlier pages may have been reused, and are never read.
-    has_kv_cache: bool = True
+    has_full_cache: bool = True
     top_k: int | None = None  # Set if only the entries that the indexer chose are read.
     has_sinks: bool = False
     # If set, each query gets RoPE on this many last channels, and an RMSNorm. The values are the keys, so they have
@@ -209,20 +209,20 @@ class MlaOp(_CacheReader):
                 yield swa.read(queries.slot, entries), (age >= 0) & (age < self.window)
         if kv and chosen is None:
             yield from (tile[1:] for tile in self._visible(kv, queries))
-        elif kv and chosen is not None and (most := (queries.last + 1) // self.tokens_per_row):
+        elif kv and chosen is not None and (most := (queries.last + 1) // self.compress_ratio):
             for entries in chosen[queries.tokens, :most].split(_TILE_ENTRIES, dim=1):
                 unused = entries == NO_ENTRY  # Entry 0 may be unwritten, and NaN times 0 is NaN.
                 yield kv.read(queries.slot, entries.clamp(min=0)).masked_fill_(unused[..., None], 0), ~unused
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
-        slots, positions, bound = random_step(random, tokens, _TRIAL_START * (1 + self.tokens_per_row // 16))
+        slots, positions, bound = random_step(random, tokens, _TRIAL_START * (1 + self.compress_ratio // 16))
         swa, kv = (
             random_cache(random, entries, self.dim, self.entry_type)
-            for entries in (bound, bound // self.tokens_per_row)
+            for entries in (bound, bound // self.compress_ratio)
         )
         chosen = None
         if self.top_k:
-            visible = (positions[:, None] + 1) // self.tokens_per_row
+            visible = (positions[:, None] + 1) // self.compress_ratio
             # As an indexer leaves them: no gaps before the last, and each token its own choice.
             offsets = torch.arange(self.top_k, dtype=torch.int32, device=self.device)
             spare = (visible - self.top_k).clamp(min=0)
@@ -233,5 +233,5 @@ class MlaOp(_CacheReader):
         query = random.normal(tokens, self.heads + 1, self.dim, dtype=self.dtype, std=std)[:, 1:]
         cos_sin = random.normal(bound, self.rope_dim, std=0.7) if self.rope_dim else None
         sinks = random.normal(self.heads, std=2) + 3 if self.has_sinks else None
-        caches = swa if self.window else None, kv if self.has_kv_cache else None
+        caches = swa if self.window else None, kv if self.has_full_cache else None
         return (self(query, *caches, chosen, sinks, self.plan(slots, positions), cos_sin),)

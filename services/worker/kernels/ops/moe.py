@@ -14,7 +14,7 @@ from trunkline.worker.quantization.base import Matrix
 EXPERT_ID_DTYPE = torch.int16
 NO_EXPERT = -1
 # Routing modes of a token: choose its experts, give it none, or keep the ids already in its row (routing replay).
-CHOOSE, PADDING, REPLAY = range(3)
+RUN_TOP_K, PADDING, REPLAY = range(3)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +34,7 @@ class TopKOp(Op):
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
         ids = random.normal(tokens, self.experts).topk(self.top_k).indices.to(EXPERT_ID_DTYPE)
-        modes = (random.integers(9, tokens) - 6).clamp(min=CHOOSE).to(torch.int8)
+        modes = (random.integers(9, tokens) - 6).clamp(min=RUN_TOP_K).to(torch.int8)
         return self(random.normal(tokens, self.experts), modes, ids), ids
 
 

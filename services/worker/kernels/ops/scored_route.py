@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from trunkline.worker.kernels.ops.base import Op, RandomInputs
-from trunkline.worker.kernels.ops.moe import CHOOSE, EXPERT_ID_DTYPE, NO_EXPERT, PADDING, REPLAY
+from trunkline.worker.kernels.ops.moe import EXPERT_ID_DTYPE, NO_EXPERT, PADDING, REPLAY, RUN_TOP_K
 
 SIGMOID, SQRT_SOFTPLUS = "sigmoid", "sqrtsoftplus"
 _TRIAL_VOCABULARY = 100
@@ -58,7 +58,7 @@ class GroupedTopKOp(Op):
         def some_experts(rows: int) -> Tensor:
             return random.normal(rows, self.experts).topk(self.top_k).indices.to(EXPERT_ID_DTYPE)
 
-        ids, modes = some_experts(tokens), (random.integers(9, tokens) - 6).clamp(min=CHOOSE).to(torch.int8)
+        ids, modes = some_experts(tokens), (random.integers(9, tokens) - 6).clamp(min=RUN_TOP_K).to(torch.int8)
         table = some_experts(_TRIAL_VOCABULARY) if self.hashed else random.normal(self.experts, std=0.2)
         token_ids = random.integers(_TRIAL_VOCABULARY, tokens) if self.hashed else None
         logits = random.normal(tokens, self.experts, std=2)

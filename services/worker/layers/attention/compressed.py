@@ -57,8 +57,8 @@ class CompressedAttention:
             entry_type=kind,
             scale=dim**-0.5,
             window=spec.window,
-            has_kv_cache=bool(spec.ratio),
-            tokens_per_row=spec.ratio or 1,
+            has_full_cache=bool(spec.ratio),
+            compress_ratio=spec.ratio or 1,
             top_k=self._indexer.top_k if self._indexer else None,
             has_sinks=True,
             rope_dim=rope_dim,
@@ -121,7 +121,7 @@ class _Compressor:
             entry_type=kind,
         )
         self._inputs = PagedCache(builder, f"{name}.inputs", 2 * channels, torch.float32, window=self._compress.reach)
-        self.cache = PagedCache(builder, f"{name}.rows", dim, kind, tokens_per_row=ratio)
+        self.cache = PagedCache(builder, f"{name}.rows", dim, kind, compress_ratio=ratio)
 
     def __call__(self, inputs: Tensor, batch: Batch) -> None:
         weights = self._gate_bias, self._norm_weight, self._cos_sin
@@ -133,7 +133,7 @@ class _GroupIndexer(Indexer):
 
     def __init__(self, builder: Builder, spec: CompressedSpec, name: str) -> None:
         assert spec.indexer
-        super().__init__(builder, spec.indexer, name, tokens_per_row=spec.ratio)
+        super().__init__(builder, spec.indexer, name, compress_ratio=spec.ratio)
         self.keys, cos_sin = _Compressor(builder, spec, name, self.dim, self.key_type), rope_table(builder, spec.rope)
         self._rope = NormAndRope(builder, cos_sin, heads=self.heads, dim=self.dim, rope_dim=spec.rope.dim)
 

@@ -56,7 +56,7 @@ class NormAndRope:
 class Indexer:
     """Picks the top-k KV cache entries for each token. It is replicated, so that ranks need not exchange scores."""
 
-    def __init__(self, builder: Builder, spec: IndexerSpec, name: str, tokens_per_row: int) -> None:
+    def __init__(self, builder: Builder, spec: IndexerSpec, name: str, compress_ratio: int) -> None:
         self.heads, self.dim = spec.heads, spec.head_dim
         self.top_k, self.key_type = spec.top_k, entry_type(builder, self.dim)
         self._number = builder.declare_capture(INDEXER_TOPK, self.top_k)
@@ -69,9 +69,9 @@ class Indexer:
             heads=self.heads,
             dim=self.dim,
             entry_type=self.key_type,
-            tokens_per_row=tokens_per_row,
+            compress_ratio=compress_ratio,
             top_k=self.top_k,
-            max_entries=(builder.limits.context_length + builder.limits.drafts) // tokens_per_row,
+            max_entries=(builder.limits.context_length + builder.limits.drafts) // compress_ratio,
         )
 
     def select(self, query: Tensor, head_weights: Tensor, keys: PagedEntries, batch: Batch) -> Tensor:

@@ -77,7 +77,7 @@ class _TokenIndexer(Indexer):
 
     def __init__(self, builder: Builder, spec: MlaSpec, name: str) -> None:
         assert spec.indexer
-        super().__init__(builder, spec.indexer, name, tokens_per_row=1)
+        super().__init__(builder, spec.indexer, name, compress_ratio=1)
         latent, hidden = Shard.whole(spec.q_rank), builder.hidden
         self._query = Linear(builder, latent, [self.query_rows])
         self._head_weights = Linear(

@@ -16,7 +16,7 @@ LayerState = PagedState | RecurrentState
 MIN_TOKENS = 256
 MAX_TOKENS = 1 << 26
 # When memory is short, state that grows with sequences and state that grows with tokens share it in this ratio.
-TOKENS_PER_SEQUENCE = 2048
+_TYPICAL_SEQUENCE_TOKENS = 2048
 # With prefix caching, a window or a snapshot is kept for the end of the prompt and for the end of the output.
 CACHED_STATES = 2
 # A prefix is hit only with its window or its snapshot. Those get at least this share of the prefixes' bytes.
@@ -40,7 +40,7 @@ class CacheLayout:
 
 def size_cache(states: list[LayerState], budget: int, settings: Settings) -> CacheLayout:
     """The largest layout within `budget` bytes. `settings` have their defaults filled in."""
-    rows = (entry.tokens_per_row for entry in states if isinstance(entry, PagedState))
+    rows = (entry.compress_ratio for entry in states if isinstance(entry, PagedState))
     page_sizes = PageSizes(settings.page_size, unit := math.lcm(settings.page_size, *rows))
     if settings.max_total_tokens is not None and settings.max_total_tokens < unit:
         raise StartupError(f"--max-total-tokens {settings.max_total_tokens} is less than a page of {unit}.")
@@ -75,7 +75,7 @@ def _layout(groups: dict[str, list[LayerState]], page_sizes: PageSizes, scale: i
     """The pools for `scale` tokens and their share of sequences, each within its flag's cap."""
     assert settings.context_length and settings.max_running_requests and settings.chunked_prefill_size
     tokens = page_sizes.align(min(scale, settings.max_total_tokens or scale))
-    sequences = min(pages_for(scale, TOKENS_PER_SEQUENCE), settings.max_running_requests)
+    sequences = min(pages_for(scale, _TYPICAL_SEQUENCE_TOKENS), settings.max_running_requests)
     pools: list[Pool] = []
     max_running = settings.max_running_requests
 
@@ -86,7 +86,7 @@ def _layout(groups: dict[str, list[LayerState]], page_sizes: PageSizes, scale: i
         return max(sequences * CACHED_STATES, int(CACHED_STATES_FRACTION * prefix_bytes / copy_bytes))
 
     for name, entries in groups.items():
-        rows = (entry.tokens_per_row for entry in entries if isinstance(entry, PagedState))
+        rows = (entry.compress_ratio for entry in entries if isinstance(entry, PagedState))
         pool = Pool(name, tuple(entries), 0, math.lcm(page_sizes.hash_size, *rows))
         pages = tokens // pool.page_tokens
         if isinstance(entries[0], RecurrentState):
@@ -105,7 +105,7 @@ def _layout(groups: dict[str, list[LayerState]], page_sizes: PageSizes, scale: i
 
 def _page_bytes(pool: Pool) -> int:
     return sum(
-        entry.bytes * (pool.page_tokens // entry.tokens_per_row if isinstance(entry, PagedState) else 1)
+        entry.bytes * (pool.page_tokens // entry.compress_ratio if isinstance(entry, PagedState) else 1)
         for entry in pool.entries
         if not (isinstance(entry, PagedState) and entry.on_host)
     )

@@ -95,7 +95,7 @@ def _layout(entry: PagedState | RecurrentState, pool: Pool, ranks: int) -> Entry
     layout, shape = EntryLayout(name=entry.name, dtype=entry.dtype, value_bytes=entry.value_bytes), [*entry.shape]
     if isinstance(entry, PagedState):
         layout.page_tokens, layout.window, layout.on_host = pool.page_tokens, entry.window or 0, entry.on_host
-        shape.insert(0, pool.page_tokens // entry.tokens_per_row)
+        shape.insert(0, pool.page_tokens // entry.compress_ratio)
     layout.shares = 1
     if entry.shard_axis is not None:
         layout.share_axis = axis = len(shape) - len(entry.shape) + entry.shard_axis

@@ -139,10 +139,10 @@ class RolloutService(RolloutsServicer):
             raise _Refused("Another update has overtaken this one")
         weight_version = WeightVersion(revision, revision)
         if revision.base.id != revision.id:
-            names = staged.result.staged_names, staged.result.model_names
+            names = staged.result.staged_names, staged.result.total_tensors
             weight_version = self._weight_version.after_tensors(revision, request.parent_id, *names)
-        keeps_state = request.keep_state or self._hold.pause == "in_place"
-        result = await self._call(control_ops.Commit(self._tag(weight_version.revision), keeps_state))
+        keeps_running_kv = request.keep_state or self._hold.pause == "in_place"
+        result = await self._call(control_ops.Commit(self._tag(weight_version.revision), keeps_running_kv))
         self._weight_version, self._staged, self._awaited_tensor = weight_version, None, result.awaited_tensor
         logger.debug("Wrote %d tensors of version %r", len(staged.result.staged_names), revision.version)
         return pb.CommitReply(sequences=self._sequences.open_sequences)

@@ -17,12 +17,12 @@ class WeightVersion(NamedTuple):
         return _digest(self.sent.union(names))
 
     def after_tensors(
-        self, revision: Revision, parent_id: str, names: Iterable[str], model_names: int
+        self, revision: Revision, parent_id: str, names: Iterable[str], total_tensors: int
     ) -> "WeightVersion":
         own = self.revision
         sent = (self.sent if self.heard.id == parent_id else frozenset()).union(names)
         has_changes = own.base.id == revision.base.id and _digest(sent) == revision.sent_digest
-        if not (own.id == parent_id or has_changes or len(sent) == model_names):
+        if not (own.id == parent_id or has_changes or len(sent) == total_tensors):
             mixture = Revision(serial=own.serial, id=f"part of {revision.id}", version=own.version, base=own.base)
             return WeightVersion(mixture, revision, sent)
         return WeightVersion(revision, revision, sent)

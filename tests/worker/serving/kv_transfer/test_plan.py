@@ -25,7 +25,7 @@ class Rank:
         kv = {"shape": (kv_heads, 3), "shard_axis": 0, "shard_total": KV_HEADS}
         paged = [
             PagedState(name="kv", dtype="float8_e4m3fn", value_bytes=1, **kv),
-            PagedState(name="latent", shape=(5,), dtype="bfloat16", value_bytes=2, tokens_per_row=4),
+            PagedState(name="latent", shape=(5,), dtype="bfloat16", value_bytes=2, compress_ratio=4),
             *[PagedState(name="draft", dtype="float32", value_bytes=4, is_draft=True, **kv)] * drafts,
         ]
         memory = RecurrentState(name="memory", shape=(3, heads), dtype="float32", value_bytes=4, shard_axis=1)

@@ -184,10 +184,10 @@ class TritonMla(MlaOp):
     def splits(self, programs: int, rows: int) -> tuple[int, int]:
         """The most KV splits of a token, and the fewest blocks of a split. `programs` is the grid with one split."""
         sms = num_sms(self.device)
-        if self.has_kv_cache and not self.top_k and self.tokens_per_row == 1:
+        if self.has_full_cache and not self.top_k and self.compress_ratio == 1:
             # Several waves, so that one long sequence does not delay a step. Short sequences leave their splits empty.
             return max(1, min(4 * sms // programs, _MAX_SPLITS)), triton.cdiv(8 * programs, sms)
-        kv_len = self.top_k or self.has_kv_cache * _MAX_SPLITS * rows
+        kv_len = self.top_k or self.has_full_cache * _MAX_SPLITS * rows
         blocks = triton.cdiv((self.window or 0) + kv_len, rows)
         return max(1, min(sms // programs, blocks, _MAX_SPLITS)), 1
 
@@ -217,7 +217,7 @@ class TritonMla(MlaOp):
         _attend_split[(programs, splits)](
             query, query.stride(0), cos_sin, *plan, chosen, sinks, outputs, lses, self.scale, self.eps,
             min_blocks, *cache_arguments(swa), *cache_arguments(kv), fp8_dim, self.heads, self.dim,
-            self.value_dim, self.rope_dim, self.window, self.tokens_per_row, self.top_k, tile.heads, tile.rows, pe,
+            self.value_dim, self.rope_dim, self.window, self.compress_ratio, self.top_k, tile.heads, tile.rows, pe,
             tile.stages, num_warps=tile.warps, **launch,
         )  # fmt: skip
         if splits > 1:

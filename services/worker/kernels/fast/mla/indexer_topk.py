@@ -151,7 +151,7 @@ class TritonIndexerTopK(IndexerTopKOp):
         entries = [None, *(out.new_empty(batch, count) for count in counts[1:]), None]
         # Triton 3.6 miscompiles dots with narrower operands on Hopper.
         blocks = [triton.next_power_of_2(max(size, 64)) for size in (self.heads, self.dim)]
-        sms, choice = num_sms(self.device), (self.tokens_per_row, self.top_k)
+        sms, choice = num_sms(self.device), (self.compress_ratio, self.top_k)
         for first in range(0, len(query), batch):
             tokens = min(batch, len(query) - first)
             _score[(tokens, min(max(4 * sms // tokens, 1), triton.cdiv(counts[0], _SCORED_ENTRIES)))](

@@ -21,7 +21,7 @@ from trunkline.worker.execution.model_runner import ModelRunner
 from trunkline.worker.kernels.check import disagreement, worst_row_error
 from trunkline.worker.kernels.ops.base import RandomInputs
 from trunkline.worker.kernels.ops.mla import NO_ENTRY, IndexerTopKOp, MlaOp, random_cache
-from trunkline.worker.kernels.ops.moe import CHOOSE, NO_EXPERT, PADDING, REPLAY
+from trunkline.worker.kernels.ops.moe import NO_EXPERT, PADDING, REPLAY, RUN_TOP_K
 from trunkline.worker.kernels.ops.packed_entries import PackedEntryFormat
 from trunkline.worker.kernels.ops.scored_route import SIGMOID, SQRT_SOFTPLUS, GroupedTopKOp
 from trunkline.worker.kernels.table import KernelTable
@@ -48,7 +48,7 @@ def test_scored_routing_honours_padding_and_replay(hashed):
     route = GroupedTopKOp(**ROUTE, scoring=SIGMOID, hashed=hashed)
     scores = torch.arange(1, 9).expand(3, 8) / 10
     table = torch.tensor([[0, 7]], dtype=torch.int16) if hashed else torch.eye(8)[0]
-    ids, modes = torch.tensor([[2, 1]] * 3, dtype=torch.int16), torch.tensor([CHOOSE, PADDING, REPLAY])
+    ids, modes = torch.tensor([[2, 1]] * 3, dtype=torch.int16), torch.tensor([RUN_TOP_K, PADDING, REPLAY])
     weights = route(scores.logit(), table, torch.zeros(3, dtype=torch.int32), modes, ids)
     assert ids.tolist() == [[0, 7], [NO_EXPERT] * 2, [2, 1]]
     torch.testing.assert_close(weights[[0, 2]], 2.5 * torch.tensor([[1 / 9, 8 / 9], [3 / 5, 2 / 5]]))
@@ -88,7 +88,7 @@ def test_the_indexer_picks_valid_rows_from_nans():
 
 @interpreted
 def test_attention_lists_a_long_piece_in_several_goes(monkeypatch):
-    reference = MlaOp(**ROWS, value_dim=16, scale=0.3, window=40, tokens_per_row=128)
+    reference = MlaOp(**ROWS, value_dim=16, scale=0.3, window=40, compress_ratio=128)
     kernel = fast_kernel(reference, "triton")
     monkeypatch.setattr(sys.modules[kernel.__module__], "_INDEX_TILE", triton.language.constexpr(64))
     assert disagreement(kernel, reference, [3]) is None
@@ -97,7 +97,7 @@ def test_attention_lists_a_long_piece_in_several_goes(monkeypatch):
 @interpreted
 def test_attention_reads_only_its_window_and_its_chosen_rows():
     """Slot 1's tokens lie apart, as drafts do."""
-    reference = MlaOp(**ROWS, value_dim=16, scale=0.3, window=5, tokens_per_row=4, top_k=3)
+    reference = MlaOp(**ROWS, value_dim=16, scale=0.3, window=5, compress_ratio=4, top_k=3)
     random, slots, positions = RandomInputs(CPU, 0), integers(1, 2, 1), integers(70, 4, 71)
     chosen = integers([2, 9, 16], [0, NO_ENTRY, NO_ENTRY], [1, 9, 17])
     swa, kv_cache = caches = [random_cache(random, 80, 16, torch.float32) for _ in range(2)]
