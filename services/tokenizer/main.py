@@ -11,6 +11,7 @@ from google.protobuf.message import Message
 
 from trunkline.common.fleet.membership import Membership, new_member_id
 from trunkline.common.grpc_support import MAX_MESSAGE_BYTES
+from trunkline.common.heap import release_freed_memory
 from trunkline.common.rpc import tokenizer_pb2 as pb
 from trunkline.common.rpc.member_pb2 import Lease
 from trunkline.common.rpc.tokenizer_pb2_grpc import TokenizerServicer, add_TokenizerServicer_to_server
@@ -20,6 +21,7 @@ from trunkline.tokenizer.codec import Codec
 from trunkline.tokenizer.errors import UnusableInputError
 
 _LONG_REQUEST_BYTES = 64 * 1024
+_HUGE_REQUEST_BYTES = 2**20  # Memory is returned to the system after these. Smaller ones run faster by reusing it.
 _USUAL_AMPLIFICATION = 8  # How much larger than its input a conversation may render.
 
 Request = TypeVar("Request", bound=Message)
@@ -68,13 +70,17 @@ class TokenizerService(TokenizerServicer):
         context: Any,
         pool: ThreadPoolExecutor | None = None,
     ) -> Reply:
-        pool = pool or (self._long_pool if request.ByteSize() > _LONG_REQUEST_BYTES else self._short_pool)
+        size = request.ByteSize()
+        pool = pool or (self._long_pool if size > _LONG_REQUEST_BYTES else self._short_pool)
         try:
             if self._codec is None:
                 raise UnusableInputError("text cannot be used: the server runs with --skip-tokenizer-init")
             reply = await asyncio.wrap_future(pool.submit(work, self._codec, request))
         except UnusableInputError as error:
             return await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        finally:
+            if size > _HUGE_REQUEST_BYTES or pool is self._amplified_pool:
+                pool.submit(release_freed_memory)
         if reply.ByteSize() > MAX_MESSAGE_BYTES:  # gRPC would refuse it too, and log a traceback.
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "the reply is too large")
         return reply

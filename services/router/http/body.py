@@ -19,6 +19,8 @@ _INLINE_STRINGS = 4096
 # The most that one call may process without letting the event loop's thread run.
 _BLOCKING_BYTES = 2**21
 _BLOCKING_LISTS = 2**16
+# For a run of such calls. The event loop waits for one each time that it takes the GIL, about ten times a request.
+_SLICE_BYTES = 2**17
 
 _LATIN_1 = re.compile(r'charset="?(iso-8859-1|latin-?1|windows-1252)\b', re.IGNORECASE)
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
@@ -90,8 +92,8 @@ def check_shape(text: bytes, name: str) -> None:
 def _brackets_and_quotes(text: bytes) -> bytes:
     """Leaves out escaped quotes, and writes braces as square brackets."""
     pieces, open_escape = [], b""
-    for start in range(0, len(text), _BLOCKING_BYTES):
-        piece = (open_escape + text[start : start + _BLOCKING_BYTES]).replace(b"\\\\", b"")
+    for start in range(0, len(text), _SLICE_BYTES):
+        piece = (open_escape + text[start : start + _SLICE_BYTES]).replace(b"\\\\", b"")
         open_escape = b"\\" if piece.endswith(b"\\") else b""
         pieces.append(piece.replace(b'\\"', b"").translate(_ONE_KIND_OF_BRACKET, _NOT_STRUCTURE))
     return b"".join(pieces)

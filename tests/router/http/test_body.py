@@ -103,8 +103,9 @@ def test_every_documented_field_may_be_null_and_is_checked(scripted, path, body)
         ("/generate", {"text": ["a"] * 5, "sampling_params": {"n": 4096}}, limits.SAMPLES),
         ("/generate", {"text": ["😀" * 2**20] * 2 + ["a"]}, limits.TEXT_BYTES),
         ("/tokenize", {"prompt": "😀" * 2**21 + "a"}, limits.TEXT_BYTES),
+        (CHAT, {"chat_template_kwargs": {"a": "a" * 2**23}}, limits.TEXT_BYTES),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_past_a_limit_the_answer_names_it(scripted, path, body, limit):
     response = scripted.http.post(path, json=(BODY if path == CHAT else {}) | body)
@@ -112,7 +113,7 @@ def test_past_a_limit_the_answer_names_it(scripted, path, body, limit):
 
 
 def test_depth_is_measured_exactly_whatever_the_strings_hold(monkeypatch):
-    monkeypatch.setattr("trunkline.router.http.body._BLOCKING_BYTES", 7)  # So that slices end inside escapes.
+    monkeypatch.setattr("trunkline.router.http.body._SLICE_BYTES", 7)  # So that slices end inside escapes.
     rng = random.Random(0)
     for _ in range(200):
         value, depth = [], rng.randrange(limits.JSON_DEPTH - 2, limits.JSON_DEPTH + 3)

@@ -72,12 +72,18 @@ class Chat:
         if self.tools.note:
             end = len(messages) - continues
             messages = [*messages[:end], {"role": "system", "content": self.tools.note}, *messages[end:]]
+        messages_json = Field(messages, self.field_name).as_json()
+        arguments_json = Field(arguments, "chat_template_kwargs").as_json()
+        tools_json = Field(self.tools.offered, "tools").as_json() if self.tools.offered else b""
+        # The whole message is checked later too, but protobuf holds the GIL while it copies and measures these.
+        size = len(messages_json) + len(arguments_json) + len(tools_json)
+        limits.check_total(f"bytes in {self.field_name}", size, limits.TEXT_BYTES)
         return Conversation(
-            messages_json=Field(messages, self.field_name).as_json(),
-            template_arguments_json=Field(arguments, "chat_template_kwargs").as_json(),
+            messages_json=messages_json,
+            template_arguments_json=arguments_json,
             continue_final_message=continues,
             omit_generation_prompt=not fields.add_generation_prompt,
-            tools_json=Field(self.tools.offered, "tools").as_json() if self.tools.offered else b"",
+            tools_json=tools_json,
             task=fields.task,
             wants_json_object=bool(format and format.is_any_object),
             response_schema_json=format.text.encode() if format and not format.is_any_object else b"",
