@@ -7,12 +7,12 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGEST_REUSED_BYTES, _KEPT_BYTES = 32 * 2**20, 512 * 2**20
 
 
-def keep_freed_memory() -> None:
-    """For processes that pass on large buffers. Faulting in fresh pages for each takes longer than copying it."""
+def keep_freed_memory(kept_bytes: int = _KEPT_BYTES) -> None:
+    """Keeps that much free at the top of each arena. Faulting in pages for a buffer takes longer than copying it."""
     if platform.libc_ver()[0] == "glibc":
         library = ctypes.CDLL(None)
         library.mallopt(_M_MMAP_THRESHOLD, _LARGEST_REUSED_BYTES)
-        library.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
+        library.mallopt(_M_TRIM_THRESHOLD, kept_bytes)
 
 
 def release_freed_memory() -> None:

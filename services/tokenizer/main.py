@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 
 from trunkline.common.fleet.membership import Membership, new_member_id
 from trunkline.common.grpc_support import MAX_MESSAGE_BYTES
-from trunkline.common.heap import release_freed_memory
+from trunkline.common.heap import keep_freed_memory, release_freed_memory
 from trunkline.common.rpc import tokenizer_pb2 as pb
 from trunkline.common.rpc.member_pb2 import Lease
 from trunkline.common.rpc.tokenizer_pb2_grpc import TokenizerServicer, add_TokenizerServicer_to_server
@@ -22,6 +22,7 @@ from trunkline.tokenizer.errors import UnusableInputError
 
 _LONG_REQUEST_BYTES = 64 * 1024
 _HUGE_REQUEST_BYTES = 2**20  # Memory is returned to the system after these. Smaller ones run faster by reusing it.
+_KEPT_BYTES = 8 * 2**20  # By default each thread's arena keeps up to 64 MiB, which even trimming does not release.
 _USUAL_AMPLIFICATION = 8  # How much larger than its input a conversation may render.
 
 Request = TypeVar("Request", bound=Message)
@@ -98,6 +99,7 @@ def _encode_unless_amplified(codec: Codec, request: pb.EncodeRequest) -> pb.Enco
 
 
 def run(settings: Settings, address: str) -> None:
+    keep_freed_memory(_KEPT_BYTES)
     service = TokenizerService(None if settings.skip_tokenizer_init else Codec(settings))
     membership = Membership(
         new_member_id("tokenizer"), "tokenizer", settings, address, lambda: Lease(tokenizer=service.description())
