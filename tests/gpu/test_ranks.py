@@ -13,7 +13,8 @@ from tests.support.qwen3_next import BLOCKS, NEXT, write_hybrid
 from tests.support.servers import serving
 from trunkline.worker.layout import ParallelLayout
 
-pytestmark = pytest.mark.gpu(gib=3, seconds=95)
+pytestmark = pytest.mark.gpu(gib=3, seconds=50)
+COMPILES_FLASHINFER = pytest.mark.gpu(gib=3, seconds=500)  # With an empty cache, so these must start first.
 
 SHARED_GPU = "--tp 2 --gpu-id-step 0 --max-running-requests 4 --chunked-prefill-size 64 --max-total-tokens 2048"
 UNFUSED = "--enforce-disable-flashinfer-allreduce-fusion"
@@ -30,8 +31,8 @@ def forced(name):
         (f"{UNFUSED} --enable-symm-mem {forced('two_shot_unfused')}", "two_shot_unfused"),
         (f"--ep 2 {forced('one_shot')}", "one_shot"),
         (f"--enable-symm-mem {forced('two_shot')}", "two_shot"),
-        ("--flashinfer-allreduce-fusion-backend trtllm", "flashinfer"),
-        ("--enable-symm-mem", ""),
+        pytest.param("--flashinfer-allreduce-fusion-backend trtllm", "flashinfer", marks=COMPILES_FLASHINFER),
+        pytest.param("--enable-symm-mem", "", marks=COMPILES_FLASHINFER),
         ("--ep 2 --attn-dp-size 2 --enable-symm-mem", None),
         (
             "--attn-dp-size 2 --moe-a2a-backend all_to_all --chunked-prefill-size 3000 --disable-prefill-cuda-graph",

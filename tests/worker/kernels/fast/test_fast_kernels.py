@@ -238,8 +238,13 @@ def test_in_the_interpreter(kind, shapes, sizes, exact_fp8):
     assert disagreement(fast_kernel(reference, "triton"), reference, sizes) is None
 
 
-@pytest.mark.gpu(gib=5, seconds=30)
-@pytest.mark.parametrize(("kind", "shapes", "max_tokens"), REAL, ids=name_of)
+def with_duration(case):
+    """The attention kernels take longest to compile, FlashInfer's above all, so their cases must start first."""
+    seconds = {"prefill_attention": 210, "decode_attention": 100}.get(case[0].name, 30)
+    return pytest.param(*case, marks=pytest.mark.gpu(gib=5, seconds=seconds))
+
+
+@pytest.mark.parametrize(("kind", "shapes", "max_tokens"), [*map(with_duration, REAL)], ids=name_of)
 def test_on_the_gpu(kind, shapes, max_tokens):
     reference = kind(dtype=torch.bfloat16, device=torch.device("cuda", 0), **shapes)
     for name in kernel_paths(kind.name, GPU):
