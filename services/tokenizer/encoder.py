@@ -12,7 +12,7 @@ from trunkline.tokenizer.escaping import MARKER
 
 _Tokenize = Callable[[list[str]], list[list[int]]]
 
-_BATCH_BYTES = 2**20  # The tokenizers library needs up to 250 bytes of memory for each byte of text.
+_BATCH_BYTES = 2**18  # The tokenizers library needs up to 250 bytes for each byte of text, and slows down with more.
 _CONTEXT_CHARACTERS = 256  # How much text on each side of a cut is used to check that no token crosses it.
 _CHARACTERS_PER_TOKEN = 6  # Few texts have more.
 _UNSTABLE_TOKENS = 1024  # The last tokens of a truncated text, which the rest of the text might change.
@@ -23,6 +23,7 @@ class _Chunk(NamedTuple):
     text_index: int
     text: str
     context_tokens: int  # Its first tokens repeat the end of the previous chunk.
+    ids: list[int] | None = None  # If finding its end has already tokenized it.
 
 
 class TextEncoder:
@@ -93,7 +94,9 @@ def _encode_prefixes(tokenize: _Tokenize, texts: list[str], max_tokens: int) -> 
 def _encode_in_batches(tokenize: _Tokenize, texts: list[str]) -> list[bytes]:
     packed: list[list[bytes]] = [[] for _ in texts]
     for batch in _batches(tokenize, texts):
-        for chunk, ids in zip(batch, tokenize([chunk.text for chunk in batch]), strict=True):
+        tokenized = iter(tokenize(todo) if (todo := [chunk.text for chunk in batch if chunk.ids is None]) else ())
+        for chunk in batch:
+            ids = next(tokenized) if chunk.ids is None else chunk.ids
             packed[chunk.text_index].append(pack_ids(ids[chunk.context_tokens :]))
     return [b"".join(pieces) for pieces in packed]
 
@@ -122,19 +125,30 @@ def _chunks(tokenize: _Tokenize, index: int, text: str) -> Iterator[_Chunk]:
         if end == len(text):
             yield _Chunk(index, window, context_tokens)
             return
+        whole = None
         if word := _LAST_WORD_END.match(window, len(window) // 2):
             end = start + word.end()
             next_start = end - 2 * _CONTEXT_CHARACTERS
         else:
-            next_start = start + _aligned_start(tokenize, window)
+            (whole,) = tokenize([window])
+            next_start = start + _aligned_start(tokenize, window, whole)
         cut, next_start, next_context_tokens = _find_cut(tokenize, text, next_start, end)
-        yield _Chunk(index, text[start:cut], context_tokens)
+        ids = whole and _before_cut(whole, *tokenize([text[next_start:cut], text[next_start:end]]))
+        yield _Chunk(index, text[start:cut], context_tokens, ids)
         start, context_tokens = next_start, next_context_tokens
 
 
-def _aligned_start(tokenize: _Tokenize, text: str) -> int:
+def _before_cut(whole: list[int], up_to_cut: list[int], up_to_end: list[int]) -> list[int] | None:
+    """A window's ids up to a cut, given those of its last characters up to the cut and to its end. None if unsure."""
+    after_cut = up_to_end[len(up_to_cut) :]
+    ending = up_to_cut[-1:] + after_cut
+    is_sure = up_to_cut and up_to_cut + after_cut == up_to_end and whole[-len(ending) :] == ending
+    return whole[: len(whole) - len(after_cut)] if is_sure else None
+
+
+def _aligned_start(tokenize: _Tokenize, text: str, whole: list[int]) -> int:
     """A start near the end that gives the text's own last tokens. Tokens in a long run depend on where it began."""
-    (whole,), latest = tokenize([text]), len(text) - 2 * _CONTEXT_CHARACTERS
+    latest = len(text) - 2 * _CONTEXT_CHARACTERS
     for start in range(latest, latest - _CONTEXT_CHARACTERS, -1):
         (ids,) = tokenize([text[start:]])
         if whole[len(ids) // -2 :] == ids[len(ids) // -2 :]:
