@@ -168,3 +168,4 @@ class ModelMetadata:
     weight_bytes: int
     experts: int = 0  # Routed, in a layer.
     captures: dict[str, CaptureSpec] = field(default_factory=dict)  # Those that requests may ask for.
+    device_name: str = "CPU"

@@ -221,7 +221,7 @@ class DescribeWorkerRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class WorkerDescription(_message.Message):
-    __slots__ = ("worker_id", "model", "settings_json", "kernels", "engines", "max_queued", "rollout", "disaggregation_mode")
+    __slots__ = ("worker_id", "model", "settings_json", "kernels", "engines", "max_queued", "rollout", "disaggregation_mode", "device_name")
     class KernelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -237,6 +237,7 @@ class WorkerDescription(_message.Message):
     MAX_QUEUED_FIELD_NUMBER: _ClassVar[int]
     ROLLOUT_FIELD_NUMBER: _ClassVar[int]
     DISAGGREGATION_MODE_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_NAME_FIELD_NUMBER: _ClassVar[int]
     worker_id: str
     model: ModelDescription
     settings_json: str
@@ -245,7 +246,8 @@ class WorkerDescription(_message.Message):
     max_queued: int
     rollout: _rollouts_pb2.WorkerRollout
     disaggregation_mode: str
-    def __init__(self, worker_id: _Optional[str] = ..., model: _Optional[_Union[ModelDescription, _Mapping]] = ..., settings_json: _Optional[str] = ..., kernels: _Optional[_Mapping[str, str]] = ..., engines: _Optional[_Iterable[_Union[EngineState, _Mapping]]] = ..., max_queued: _Optional[int] = ..., rollout: _Optional[_Union[_rollouts_pb2.WorkerRollout, _Mapping]] = ..., disaggregation_mode: _Optional[str] = ...) -> None: ...
+    device_name: str
+    def __init__(self, worker_id: _Optional[str] = ..., model: _Optional[_Union[ModelDescription, _Mapping]] = ..., settings_json: _Optional[str] = ..., kernels: _Optional[_Mapping[str, str]] = ..., engines: _Optional[_Iterable[_Union[EngineState, _Mapping]]] = ..., max_queued: _Optional[int] = ..., rollout: _Optional[_Union[_rollouts_pb2.WorkerRollout, _Mapping]] = ..., disaggregation_mode: _Optional[str] = ..., device_name: _Optional[str] = ...) -> None: ...
 
 class ModelDescription(_message.Message):
     __slots__ = ("model_type", "architectures", "vocab_size", "max_sequence_length", "eos_token_ids", "sampling_defaults", "routed_experts_row_shape", "weight_version", "page_size", "indexer_topk_row_shape", "captures")

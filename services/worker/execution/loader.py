@@ -128,6 +128,7 @@ class LoadedModel:
             weight_bytes=meta.bytes,
             experts=max((moe.spec.experts for moe in self._model.expert_layers), default=0),
             captures=captures,
+            device_name=torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
         )
 
     def cache_budget(self) -> int:

@@ -95,6 +95,7 @@ class WorkerService(ProfileService):
         engine, description = self._client.info, self.summary()
         description.settings_json = _settings_json(engine.settings)
         description.kernels.update(engine.kernels)
+        description.device_name = engine.metadata.device_name
         return description
 
     def lease(self) -> Lease:

@@ -70,6 +70,7 @@ class InfoRoutes:
             {
                 **self._flags(workers[0]),
                 "version": __version__,
+                "device_name": workers[0].device_name,
                 "max_total_num_tokens": sum(engine.token_capacity for worker in workers for engine in worker.engines),
                 "weight_update_ranks": sum(lease.worker.rollout.ranks for lease in leases if not lease.draining),
                 "kernels": dict(sorted(workers[0].kernels.items())),
