@@ -139,10 +139,12 @@ def bench(server, model, command):
     flags = f"--url {server.url} --model {model} --bandwidth 0.01 --tflops 0.1 --input-len 32 --output-len 48"
     printed = subprocess.check_output([*TRUNKLINE, "bench", *command.split(), *flags.split()], text=True)
     assert "Distinct experts (uniform)" in printed
-    return json.loads(printed.splitlines()[-1])["results"]
+    document = json.loads(printed.splitlines()[-1])
+    assert document["server"]["device_name"]
+    return document["results"]
 
 
-def test_both_benchmarks_measure_a_real_server(bare_model):
+def test_the_benchmarks_measure_a_real_server(bare_model):
     with serving(*bare_model, env={"OMP_NUM_THREADS": "1"}) as server:
         assert run_example(server)["output_ids"]
 
@@ -156,6 +158,12 @@ def test_both_benchmarks_measure_a_real_server(bare_model):
         [result] = bench(server, bare_model[0], "serving --num-prompts 8 --max-concurrency 4")
         assert 1 <= result["median"]["mean_decode_batch"] <= 4
         assert result["median"]["requests_per_second"] > 0
+
+        short = "--warmup-output-len 0"
+        [result] = bench(server, bare_model[0], f"agent --conversations 3 --opening-len 64 --turns 1 {short}")
+        assert result["median"]["cached_percent"] == pytest.approx(100 * 96 / (64 + 48 + 32))  # Whole pages.
+        [result] = bench(server, bare_model[0], f"stall --batch-size 2 --long-len 200 {short}")
+        assert result["median"]["longest_gap_ms"] >= result["median"]["median_gap_ms"] > 0
 
         processes = descendants(server)
         server.process.send_signal(signal.SIGINT)

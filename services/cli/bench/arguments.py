@@ -22,6 +22,25 @@ def add_benchmarks(parser: argparse.ArgumentParser) -> None:
     _add_count(serving, "--max-concurrency", [32], "Requests in flight; each number is a row.")
     _add_shared(serving, input_len=2048)
 
+    agent = benchmarks.add_parser("agent", help="Let long conversations take turns: request rate and cache hits.")
+    _add_count(agent, "--conversations", [24, 48], "Conversations in all; each number is a row.")
+    _add_count(agent, "--max-concurrency", 16, "Requests in flight.")
+    _add_count(agent, "--opening-len", 12512, "Tokens in a conversation's first prompt, which is not timed.")
+    _add_count(agent, "--turns", 2, "Timed turns of each conversation. Each adds --input-len tokens.")
+    _add_shared(agent, input_len=512, output_len=128)
+
+    groups = benchmarks.add_parser("groups", help="Sample cached prompts many times at once: decode throughput.")
+    _add_count(groups, "--groups", [8], "Distinct prompts; each number is a row.")
+    _add_count(groups, "--samples", 16, "Requests for each prompt.")
+    add = groups.add_argument
+    add("--root-len", type=_count_or_zero, default=0, metavar="N", help="Tokens that all prompts share. Default: 0.")
+    _add_shared(groups, input_len=8192, output_len=192)
+
+    stall = benchmarks.add_parser("stall", help="Send a long prompt while others decode: their longest gap.")
+    _add_count(stall, "--batch-size", 16, "Requests that are decoding.")
+    _add_count(stall, "--long-len", [32000], "Tokens in the long prompt; each number is a row.")
+    _add_shared(stall, input_len=1024)
+
     gsm8k = benchmarks.add_parser("gsm8k", help="Score a server on GSM8K, few-shot.")
     add = gsm8k.add_argument
     add("--data", required=True, metavar="DIR", help="A folder with test.jsonl, and shots.jsonl or train.jsonl.")
@@ -38,15 +57,15 @@ def add_benchmarks(parser: argparse.ArgumentParser) -> None:
     add("--enable-symm-mem", action="store_true", help="Give NCCL symmetric memory.")
     add("--gpu-id-step", type=_count_or_zero, default=1, metavar="N", help="As in `trunkline serve`. Default: 1.")
 
-    for benchmark in (batch, serving, gsm8k):
+    for benchmark in (batch, serving, agent, groups, stall, gsm8k):
         add_connection_flags(benchmark)
-    for benchmark in (batch, serving, gsm8k, allreduce):
+    for benchmark in benchmarks.choices.values():
         benchmark.add_argument("--output-file", metavar="FILE", help="Write the JSON here instead of printing it.")
 
 
-def _add_shared(parser: argparse.ArgumentParser, input_len: int) -> None:
+def _add_shared(parser: argparse.ArgumentParser, input_len: int, output_len: int = 256) -> None:
     _add_count(parser, "--input-len", input_len, "Tokens in each prompt.")
-    _add_count(parser, "--output-len", 256, "Tokens in each output.")
+    _add_count(parser, "--output-len", output_len, "Tokens in each output.")
     _add_count(parser, "--repeats", 1, "Measurements of each row; the table shows their medians.")
     add = parser.add_argument
     add(
@@ -61,6 +80,7 @@ def _add_shared(parser: argparse.ArgumentParser, input_len: int) -> None:
     add("--bandwidth", type=_rate, metavar="TB/S", help="The device's memory bandwidth. With --model, shows floors.")
     add("--tflops", type=_rate, metavar="TFLOP/S", help="The device's GEMM rate. Adds the floors that need prefill.")
     add("--vocab-size", type=_count, metavar="N", help="Prompt ids lie below this. By default the model's, or 1000.")
+    add("--commit", metavar="ID", help="The server's commit, for the JSON. By default, that of this checkout.")
 
 
 def _add_count(parser: argparse.ArgumentParser, flag: str, default: int | list[int], help: str) -> None:

@@ -1,26 +1,29 @@
 """Streams `/generate` requests and notes when their tokens arrive."""
 
-import itertools
 import random
 import time
 from collections.abc import AsyncIterable, Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import aiohttp
 import msgspec
 
 from trunkline.cli.connection import ServerReply, check_status, read_lines
 from trunkline.cli.errors import CommandError
-from trunkline.common.tasks import gather_or_cancel
+
+T = TypeVar("T")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Trace:
     """One request's timeline."""
 
     sent: float
-    arrivals: list[tuple[float, int]]  # The time, and the output tokens received by then.
+    arrivals: list[tuple[float, int]] = field(default_factory=list)  # The time, and the output tokens received by then.
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_ids: list[int] | None = None  # Collected only if it starts as a list.
 
     @property
     def first_token(self) -> float:
@@ -44,19 +47,45 @@ class DecodeCounts(msgspec.Struct):
     accepted_drafts: float = 0
 
 
-class _ServerInfo(msgspec.Struct):
+class _Schedulers(msgspec.Struct):
     internal_states: list[DecodeCounts] = []
 
 
+class ServerDescription(msgspec.Struct):
+    """What a result records about the server. None where the server does not say."""
+
+    version: str | None = None
+    device_name: str | None = None
+    model_path: str | None = None
+    tp_size: int | None = None
+    kv_cache_dtype: str | None = None
+    context_length: int | None = None
+    max_total_num_tokens: int | None = None
+
+
 class _MetaInfo(msgspec.Struct):
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
     completion_tokens: int = 0
     finish_reason: Any = None
 
 
 class _Chunk(ServerReply):
-    """Only the running total is decoded: it is the same in cumulative and incremental streams, and cheap."""
+    """Only the running totals are decoded: they are the same in cumulative and incremental streams, and cheap."""
 
     meta_info: _MetaInfo = msgspec.field(default_factory=_MetaInfo)
+
+
+class _ChunkWithIds(_Chunk):
+    output_ids: list[int] = msgspec.field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class PreparedRequest:
+    """Encoded before the clock starts, since that takes milliseconds for a long prompt."""
+
+    body: bytes
+    output_len: int
 
 
 class Client:
@@ -64,58 +93,63 @@ class Client:
         self._session, self._extra_fields = session, extra_fields
         self._vocabulary = range(vocab_size)
 
-    async def send(
-        self, requests: int, concurrency: int, input_len: int, output_len: int, on_first_token: Callable[[], object]
-    ) -> list[Trace]:
-        """Runs requests with prompts that no server has seen, so that a prefix cache never helps."""
-        bodies = iter([self._body(input_len, output_len) for _ in range(requests)])
+    def random_ids(self, count: int) -> list[int]:
+        """Text that no server has seen, so that a prefix cache helps only where a workload repeats it."""
+        return random.choices(self._vocabulary, k=count)
 
-        async def one_after_another() -> list[Trace]:
-            return [await self._generate(body, output_len, on_first_token) for body in bodies]
-
-        traces = await gather_or_cancel(one_after_another() for _ in range(concurrency))
-        return list(itertools.chain.from_iterable(traces))
-
-    async def decode_counts(self) -> DecodeCounts:
-        async with self._session.get("server_info") as response:
-            body = await response.read()
-        try:
-            states = msgspec.json.decode(body, type=_ServerInfo).internal_states
-        except msgspec.DecodeError:
-            states = []
-        return DecodeCounts(*map(sum, zip(*map(msgspec.structs.astuple, states), strict=True)))
-
-    def _body(self, input_len: int, output_len: int) -> bytes:
+    def prepare(self, prompt: list[int], output_len: int) -> PreparedRequest:
         sampling = {"max_new_tokens": output_len, "temperature": 1.0, "ignore_eos": True}
-        prompt = random.choices(self._vocabulary, k=input_len)
         body = {"input_ids": prompt, "sampling_params": {}, "stream": True} | self._extra_fields
         if isinstance(given := body["sampling_params"], dict):  # The server refuses anything else.
             body["sampling_params"] = sampling | given
-        return msgspec.json.encode(body)
+        return PreparedRequest(msgspec.json.encode(body), output_len)
 
-    async def _generate(self, body: bytes, output_len: int, on_first_token: Callable[[], object]) -> Trace:
-        sent = time.perf_counter()
-        async with self._session.post("generate", data=body) as response:
+    async def generate(
+        self, request: PreparedRequest, on_first_token: Callable[[], object] = lambda: None, *, keep_ids: bool = False
+    ) -> Trace:
+        trace = Trace(time.perf_counter(), output_ids=[] if keep_ids else None)
+        async with self._session.post("generate", data=request.body) as response:
             await check_status(response)
-            return Trace(sent, await read_arrivals(response.content.iter_any(), output_len, on_first_token))
+            await read_stream(response.content.iter_any(), trace, request.output_len, on_first_token)
+        return trace
+
+    async def decode_counts(self) -> DecodeCounts:
+        states = (await self._server_info(_Schedulers)).internal_states
+        return DecodeCounts(*map(sum, zip(*map(msgspec.structs.astuple, states), strict=True)))
+
+    async def describe_server(self) -> ServerDescription:
+        return await self._server_info(ServerDescription)
+
+    async def _server_info(self, part: type[T]) -> T:
+        async with self._session.get("server_info") as response:
+            body = await response.read()
+        try:
+            return msgspec.json.decode(body, type=part)
+        except msgspec.DecodeError:
+            return part()
 
 
-async def read_arrivals(
-    stream: AsyncIterable[bytes], output_len: int, on_first_token: Callable[[], object] = lambda: None
-) -> list[tuple[float, int]]:
-    arrivals = []
-    received, finish_reason = 0, None
+async def read_stream(
+    stream: AsyncIterable[bytes], trace: Trace, output_len: int, on_first_token: Callable[[], object] = lambda: None
+) -> None:
+    totals = _MetaInfo()
     async for lines in read_lines(stream):
-        now = time.perf_counter()
-        events = [line for line in lines if line.startswith(b"data:") and not line.startswith(b"data: [DONE]")]
-        if events:  # Chunks that arrived together share a time, so only the last one is decoded.
-            chunk = _Chunk.decode(memoryview(events[-1])[5:], "a /generate chunk")
-            finish_reason = chunk.meta_info.finish_reason
-            if chunk.meta_info.completion_tokens > received:
-                if not received:
-                    on_first_token()
-                received = chunk.meta_info.completion_tokens
-                arrivals.append((now, received))
-    if received != output_len:
-        raise CommandError(f"a request ended after {received} of {output_len} tokens; finish_reason: {finish_reason}")
-    return arrivals
+        now, received = time.perf_counter(), totals.completion_tokens
+        events = [line[5:] for line in lines if line.startswith(b"data:") and not line.startswith(b"data: [DONE]")]
+        if trace.output_ids is not None:
+            for event in events:
+                chunk = _ChunkWithIds.decode(event, "a /generate chunk")
+                totals = chunk.meta_info
+                # A chunk's ids end at the running total, whether the stream is cumulative or incremental.
+                trace.output_ids[totals.completion_tokens - len(chunk.output_ids) :] = chunk.output_ids
+        elif events:  # Chunks that arrived together share a time, so only the last one is decoded.
+            totals = _Chunk.decode(events[-1], "a /generate chunk").meta_info
+        if totals.completion_tokens > received:
+            if not received:
+                on_first_token()
+            trace.arrivals.append((now, totals.completion_tokens))
+    if (received := trace.arrivals[-1][1] if trace.arrivals else 0) != output_len:
+        raise CommandError(
+            f"a request ended after {received} of {output_len} tokens; finish_reason: {totals.finish_reason}"
+        )
+    trace.prompt_tokens, trace.cached_tokens = totals.prompt_tokens, totals.cached_tokens

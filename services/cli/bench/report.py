@@ -1,5 +1,6 @@
 """A benchmark's results, and their table."""
 
+import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -17,8 +18,14 @@ _HEADINGS = {
     "total_seconds": "Total s",
     "requests_per_second": "Requests/s",
     "output_tokens_per_second": "Output tok/s",
+    "cached_percent": "Cached %",
+    "longest_gap_ms": "Longest gap ms",
     "first_token_ms": "First token ms",
     "ms_per_token": "ms per token",
+    "median_first_token_ms": "TTFT median",
+    "p99_first_token_ms": "TTFT p99",
+    "median_gap_ms": "ITL median",
+    "p99_gap_ms": "ITL p99",
     "ms_per_step": "ms per step",
     "distinct_experts": "Distinct experts",
 }
@@ -39,7 +46,7 @@ def medians(runs: list[Figures]) -> Figures:
 
 def table(results: list[Result]) -> str:
     """In Markdown, with each floor, and the uniform figure for the experts, in brackets."""
-    columns = [["At once", *(str(result.workload.concurrency) for result in results)]]
+    columns = [[results[0].workload.label[0], *(str(result.workload.label[1]) for result in results)]]
     for name, heading in _HEADINGS.items():
         if all(result.median.get(name) is None for result in results):
             continue
@@ -72,8 +79,19 @@ def write_json(fields: dict[str, object], file: str | None) -> None:
         raise CommandError(f"cannot write {file}: {error.strerror}") from error
 
 
-def one_line(figures: Figures) -> str:
-    return ", ".join(f"{heading} {_number(figures[name])}" for name, heading in _HEADINGS.items() if figures.get(name))
+def checkout_commit() -> str | None:
+    """None unless trunkline runs from a git checkout."""
+    root = Path(__file__).resolve().parents[3]
+    if not (root / ".git").exists():
+        return None
+    return subprocess.check_output(
+        ["git", "-C", root, "describe", "--always", "--dirty", "--exclude=*"], text=True
+    ).strip()
+
+
+def one_line(workload: Workload, figures: Figures) -> str:
+    shown = (f"{heading} {_number(figures[name])}" for name, heading in _HEADINGS.items() if figures.get(name))
+    return "{} {}: {}".format(*workload.label, ", ".join(shown))
 
 
 def _cell(value: float | None, reference: float | None) -> str:

@@ -2,16 +2,14 @@
 
 import argparse
 import asyncio
-import itertools
 import sys
-from dataclasses import replace
 
 import uvloop
 
-from trunkline.cli.bench import report
-from trunkline.cli.bench.client import Client, DecodeCounts, Trace
+from trunkline.cli.bench import report, workloads
+from trunkline.cli.bench.client import Client, DecodeCounts, ServerDescription, Trace
 from trunkline.cli.bench.floors import Floors, ModelShape
-from trunkline.cli.bench.workloads import BatchWorkload, Figures, ServingWorkload, Workload
+from trunkline.cli.bench.workloads import Figures, Workload
 from trunkline.cli.connection import open_session
 from trunkline.cli.errors import CommandError
 from trunkline.common.heap import keep_freed_memory
@@ -27,25 +25,43 @@ def run(arguments: argparse.Namespace) -> None:
     if (overrides := arguments.json_model_override_args) and not arguments.model:
         raise CommandError("--json-model-override-args needs --model")
     keep_freed_memory()
-    results = uvloop.run(_results(arguments, ModelShape.load(arguments.model, overrides) if arguments.model else None))
+    model = ModelShape.load(arguments.model, overrides) if arguments.model else None
+    server, results = uvloop.run(_results(arguments, model))
     print(report.table(results))
 
     names = ("benchmark", "base_url", "model", "json_model_override_args", "bandwidth", "tflops")
     inputs = {name: getattr(arguments, name) for name in names}
-    report.write_json({**inputs, "results": results}, arguments.output_file)
+    commit = arguments.commit or report.checkout_commit()
+    report.write_json({**inputs, "commit": commit, "server": server, "results": results}, arguments.output_file)
 
 
 def _workloads(arguments: argparse.Namespace) -> list[Workload]:
     lengths = arguments.input_len, arguments.output_len
-    if arguments.benchmark == "batch":
-        return [BatchWorkload(size, size, *lengths) for size in arguments.batch_size]
-    requests = arguments.num_prompts
-    return [
-        ServingWorkload(requests, min(concurrency, requests), *lengths) for concurrency in arguments.max_concurrency
-    ]
+    match arguments.benchmark:
+        case "batch":
+            return [workloads.BatchWorkload(size, size, *lengths) for size in arguments.batch_size]
+        case "serving":
+            total = arguments.num_prompts
+            return [workloads.ServingWorkload(total, min(most, total), *lengths) for most in arguments.max_concurrency]
+        case "agent":
+            most, turns, opening = arguments.max_concurrency, arguments.turns, arguments.opening_len
+            return [
+                workloads.AgentWorkload(count * turns, min(most, count), *lengths, count, opening)
+                for count in arguments.conversations
+            ]
+        case "groups":
+            if (root := arguments.root_len) > arguments.input_len:
+                raise CommandError("--root-len must not exceed --input-len")
+            sizes = {count: count * arguments.samples for count in arguments.groups}
+            return [workloads.GroupsWorkload(size, size, *lengths, count, root) for count, size in sizes.items()]
+        case _:
+            size = arguments.batch_size
+            return [workloads.StallWorkload(size, size, *lengths, length) for length in arguments.long_len]
 
 
-async def _results(arguments: argparse.Namespace, model: ModelShape | None) -> list[report.Result]:
+async def _results(
+    arguments: argparse.Namespace, model: ModelShape | None
+) -> tuple[ServerDescription, list[report.Result]]:
     floors = Floors(model, arguments.bandwidth, arguments.tflops) if model and arguments.bandwidth else None
     vocab_size = arguments.vocab_size or (model.vocab_size if model else _FALLBACK_VOCAB_SIZE)
     results = []
@@ -57,32 +73,30 @@ async def _results(arguments: argparse.Namespace, model: ModelShape | None) -> l
             runs = []
             for _ in range(arguments.repeats):
                 runs.append(await _measure(client, workload, model))
-                print(f"{workload.concurrency} at once: {report.one_line(runs[-1])}", file=sys.stderr)
+                print(report.one_line(workload, runs[-1]), file=sys.stderr)
             results.append(
                 report.Result(workload, report.medians(runs), workload.floors(floors) if floors else {}, runs)
             )
-    return results
+        return await client.describe_server(), results
 
 
 def _warmup(workload: Workload, output_len: int | None) -> Workload | None:
     if output_len is None:
         return workload
-    return replace(workload, requests=workload.concurrency, output_len=output_len) if output_len else None
+    return workload.warmup(output_len) if output_len else None
 
 
 async def _send(client: Client, workload: Workload) -> tuple[list[Trace], DecodeCounts, DecodeCounts]:
     """Also returns the server's counts before and after. Counting starts once all of a batch's requests have begun."""
-    before, begun = await client.decode_counts(), itertools.count(1)
+    before = await client.decode_counts()
     when_full: list[asyncio.Task[DecodeCounts]] = []
 
-    def note_first_token() -> None:
-        if isinstance(workload, BatchWorkload) and 1 < next(begun) == workload.requests:
+    def count_from_here() -> None:
+        if workload.requests > 1:
             when_full.append(asyncio.create_task(client.decode_counts()))
 
     try:
-        traces = await client.send(
-            workload.requests, workload.concurrency, workload.input_len, workload.output_len, note_first_token
-        )
+        traces = await workload.send(client, count_from_here)
         full = await when_full[0] if when_full else before
     finally:
         for task in when_full:

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from trunkline.cli.bench.client import read_arrivals
+from trunkline.cli.bench.client import Trace, read_stream
 from trunkline.cli.errors import CommandError
 
 DONE = b"data: [DONE]\n\n"
@@ -13,12 +13,25 @@ def event(**chunk):
     return f"data: {json.dumps(chunk)}\n\n".encode()
 
 
-def totals(pieces, output_len):
+def read(pieces, output_len, **trace_fields):
     async def stream():
         for piece in pieces:
             yield piece
 
-    return [tokens for _, tokens in asyncio.run(read_arrivals(stream(), output_len))]
+    asyncio.run(read_stream(stream(), trace := Trace(0, **trace_fields), output_len))
+    return trace
+
+
+def totals(pieces, output_len):
+    return [tokens for _, tokens in read(pieces, output_len).arrivals]
+
+
+@pytest.mark.parametrize("chunks", [([1, 2], [3], [4, 5]), ([1, 2], [1, 2, 3], [1, 2, 3, 4, 5])])
+def test_ids_are_collected_from_incremental_and_cumulative_streams(chunks):
+    counts = {"prompt_tokens": 9, "cached_tokens": 8}
+    events = [event(output_ids=ids, meta_info={"completion_tokens": ids[-1], **counts}) for ids in chunks]
+    trace = read([events[0] + events[1], events[2] + DONE], 5, output_ids=[])
+    assert (trace.output_ids, trace.prompt_tokens, trace.cached_tokens) == ([1, 2, 3, 4, 5], 9, 8)
 
 
 @pytest.mark.parametrize("cumulative", [True, False])

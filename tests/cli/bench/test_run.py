@@ -27,7 +27,9 @@ def bench(capsys):
             self.send_response(200)
             self.end_headers()
             for total in range(1, body["sampling_params"]["max_new_tokens"] + 1):
-                self.wfile.write(b'data: {"meta_info": {"completion_tokens": %d}}\n\n' % total)
+                self.wfile.write(
+                    b'data: {"output_ids": [%d], "meta_info": {"completion_tokens": %d}}\n\n' % (-total, total)
+                )
             self.wfile.write(b"data: [DONE]\n\n")
 
     def run(command):
@@ -106,3 +108,20 @@ def test_a_short_warm_up_is_one_round(bench, tmp_path, warmup, expected):
     )
     assert output_lengths(bodies) == expected
     assert json.loads((tmp_path / "r.json").read_text())["results"][0]["median"]["requests_per_second"] > 0
+
+
+def test_an_agents_turn_extends_its_history_and_goes_to_the_back_of_the_queue(bench):
+    sizes = "--opening-len 20 --input-len 3 --output-len 2 --warmup-output-len 0"
+    printed, bodies = bench(f"agent --conversations 3 --max-concurrency 1 {sizes} --commit abc")
+    prompts = [body["input_ids"] for body in bodies]
+    assert [*map(len, prompts)] == [20] * 3 + [25] * 3 + [30] * 3
+    assert all(later[:-3] == [*earlier, -1, -2] for earlier, later in zip(prompts, prompts[3:], strict=False))
+    assert json.loads(printed.splitlines()[-1])["commit"] == "abc"
+
+
+def test_groups_are_cached_first_and_share_their_root(bench):
+    _, bodies = bench("groups --groups 2 --samples 3 --input-len 30 --root-len 10 --output-len 4 --warmup-output-len 0")
+    assert output_lengths(bodies) == [1] * 2 + [4] * 6
+    prompts = [tuple(body["input_ids"]) for body in bodies]
+    assert [prompts.count(prompt) for prompt in prompts[:2]] == [4, 4]
+    assert len({prompt[:10] for prompt in prompts}) == 1
