@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import msgspec
@@ -19,7 +19,6 @@ from trunkline.router.http.body import is_large, parse_body, read_body
 from trunkline.router.http.declarations import Fields
 from trunkline.router.http.fields import Field, show
 from trunkline.router.http.sliced_json import json_pieces
-from trunkline.router.log.captures import filled_in, has_placeholders
 from trunkline.router.log.sample import Sample
 from trunkline.router.requests.manager import RequestManager
 from trunkline.router.requests.stream import RequestStream
@@ -30,8 +29,8 @@ STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cac
 
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _WRITE_BYTES = 256 * 1024
-# Captured rows to send before yielding. With less, concurrent replies would interleave, and all finish late.
-_ROWS_SLICE_BYTES = 8 * 2**20
+# How long a large reply is written before other requests get a turn. With less, concurrent ones would all finish late.
+_TURN_SECONDS = 0.002
 _EVENT = b"data: %b\n\n"
 
 Events = bytes | Iterator[bytes]  # In pieces, where they may be large.
@@ -53,7 +52,7 @@ class Reply(ABC):
     def events(self, sample: Sample) -> Events:
         """The events for what is new in this sample's log. Raising RequestError ends the stream with `failure`."""
 
-    def closing(self) -> bytes:
+    def closing(self) -> Events:
         return DONE
 
     @abstractmethod
@@ -161,6 +160,7 @@ class RequestHandler:
         self._streamed: RequestStream | None = None
         self._writing_since: float | None = None
         self._has_started = False
+        self._turn_ends = 0.0
 
     async def answer(self, raw_body: bytes, fleet: ModelPool) -> None:
         try:
@@ -174,8 +174,8 @@ class RequestHandler:
                     return await self._stream(generation, reply)
                 await _wait_for_end(generation, reply)
                 if generation.samples[0].reserved_captures:  # Their memory stays reserved until they are sent.
-                    return await self._send_whole(generation, reply)
-            await self._send_whole(generation, reply)
+                    return await self._send_whole(reply)
+            await self._send_whole(reply)
         except Exception as error:
             await self.refuse(_as_request_error(error))
 
@@ -204,60 +204,50 @@ class RequestHandler:
             while generation.unreported:
                 if data:
                     # This blocks only for a slow client. Generation goes on, so its next chunks hold more tokens.
-                    await self._write(generation, bytes(data), more_body=True)
-                    if len(data) >= _WRITE_BYTES:
-                        await asyncio.sleep(0)
+                    await self._write(bytes(data), more_body=True)
                     data.clear()
                 await generation.wait_for_update()
                 while len(data) < _WRITE_BYTES and (sample := generation.pop_updated()):
                     if isinstance(events := reply.events(sample), bytes):
-                        data += events
+                        data += events  # The path of every plain token, so it awaits nothing.
                     else:
-                        await self._buffer(generation, data, events)
+                        await self._buffer(data, events)
             await reply.save()
-            data += reply.closing()
+            await self._buffer(data, reply.closing())
         except Exception as error:
             failure = _as_request_error(error)
             self._manager.fail(generation, failure)
             data += reply.failure(failure)
-        await self._write(generation, bytes(data), more_body=False)
+        await self._write(bytes(data), more_body=False)
 
-    async def _send_whole(self, generation: RequestStream, reply: Reply) -> None:
+    async def _send_whole(self, reply: Reply) -> None:
         data = bytearray()
-        await self._buffer(generation, data, json_pieces(reply.whole()))
-        rest = bytes(data)
-        if not (self._has_started or has_placeholders(rest)):
-            await self._start([*_JSON_HEADERS, (b"content-length", b"%d" % len(rest))])
-        await self._write(generation, rest, more_body=False)
+        await self._buffer(data, json_pieces(reply.whole()))
+        if not self._has_started:
+            await self._start([*_JSON_HEADERS, (b"content-length", b"%d" % len(data))])
+        await self._write(bytes(data), more_body=False)
 
-    async def _buffer(self, generation: RequestStream, data: bytearray, pieces: Iterable[bytes]) -> None:
-        """Adds the pieces to `data`. Whenever that is full, it is written, and other requests get a turn."""
-        for piece in pieces:
+    async def _buffer(self, data: bytearray, events: Events) -> None:
+        """Adds the events to `data`. Whenever that is full, it is written."""
+        for piece in [events] if isinstance(events, bytes) else events:
             data += piece
             if len(data) >= _WRITE_BYTES:
-                await self._write(generation, bytes(data), more_body=True)
+                await self._write(bytes(data), more_body=True)
                 data.clear()
-                await asyncio.sleep(0)
 
     async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
         self._has_started = True
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
 
-    async def _write(self, generation: RequestStream, data: bytes, *, more_body: bool) -> None:
+    async def _write(self, data: bytes, *, more_body: bool) -> None:
         if not self._has_started:
             await self._start(_JSON_HEADERS)
         self._writing_since = time.monotonic()
-        if has_placeholders(data):
-            sent = 0
-            for piece in filled_in(data, generation.samples):
-                await self._send({"type": "http.response.body", "body": piece, "more_body": True})
-                self._writing_since = time.monotonic()
-                if (sent := sent + len(piece)) >= _ROWS_SLICE_BYTES:
-                    sent = 0
-                    await asyncio.sleep(0)
-            data = b""
         await self._send({"type": "http.response.body", "body": data, "more_body": more_body})
         self._writing_since = None
+        if more_body and len(data) >= _WRITE_BYTES and time.monotonic() > self._turn_ends:
+            await asyncio.sleep(0)
+            self._turn_ends = time.monotonic() + _TURN_SECONDS
 
 
 async def _wait_for_end(generation: RequestStream, reply: Reply) -> None:

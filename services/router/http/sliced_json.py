@@ -1,4 +1,4 @@
-"""Encodes long JSON arrays lazily, slice by slice.
+"""Encodes long JSON arrays and captured rows lazily, slice by slice.
 
 A reply with millions of logprobs would otherwise block the event loop for seconds, and take gigabytes as objects.
 """
@@ -9,11 +9,13 @@ from typing import Any
 
 import msgspec
 
+from trunkline.router.log.sample import RowLog
+
 SLICE_VALUES = 4096
 SAMPLE_VALUES = 512  # What a whole sample counts as. Its own long lists are sliced separately.
 
 _MARK = b"\1"  # Encoded JSON never contains it.
-_PLACEHOLDER = msgspec.Raw(_MARK)
+_PLACEHOLDER, _QUOTED_PLACEHOLDER = msgspec.Raw(_MARK), msgspec.Raw(b'"%b"' % _MARK)
 
 
 class SlicedList:
@@ -39,24 +41,24 @@ def sliced_list(items: Iterable[Any], count: int, values_per_item: int = 1) -> l
 
 
 def json_pieces(value: Any, frame: bytes = b"%b") -> Iterator[bytes]:
-    """Encodes a value that may hold sliced lists, and puts it in `frame`."""
+    """Encodes a value that may hold sliced lists and row logs, and puts it in `frame`."""
     text, lists = _encode(value)
     return _pieces(frame % text, lists)
 
 
-def _encode(value: Any) -> tuple[bytes, list[SlicedList]]:
-    lists: list[SlicedList] = []
+def _encode(value: Any) -> tuple[bytes, list[Iterable[bytes]]]:
+    deferred: list[Iterable[bytes]] = []
 
-    def defer(sliced: SlicedList) -> msgspec.Raw:
-        lists.append(sliced)
-        return _PLACEHOLDER
+    def defer(part: SlicedList | RowLog) -> msgspec.Raw:
+        deferred.append(part.pieces())
+        return _QUOTED_PLACEHOLDER if isinstance(part, RowLog) else _PLACEHOLDER
 
-    return msgspec.json.encode(value, enc_hook=defer), lists
+    return msgspec.json.encode(value, enc_hook=defer), deferred
 
 
-def _pieces(text: bytes, lists: list[SlicedList]) -> Iterator[bytes]:
-    first, *rest = text.split(_MARK, len(lists))
+def _pieces(text: bytes, deferred: list[Iterable[bytes]]) -> Iterator[bytes]:
+    first, *rest = text.split(_MARK, len(deferred))
     yield first
-    for sliced, after in zip(lists, rest, strict=True):
-        yield from sliced.pieces()
+    for pieces, after in zip(deferred, rest, strict=True):
+        yield from pieces
         yield after

@@ -1,17 +1,13 @@
-"""Captured rows can take gigabytes. So memory is reserved for the uncached ones before a request runs, and a reply is
-encoded with placeholders, which are replaced while it is sent."""
+"""Captured rows can take gigabytes, so memory is reserved for the uncached ones before a request runs."""
 
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-import msgspec
-
 from trunkline.router.errors import RequestError, UnavailableError
 from trunkline.router.log.sample import Sample
 
 _VALUE_BYTES = 4
-_MARK = b"\0"  # Encoded JSON never contains it.
 
 
 class CaptureBudget:
@@ -36,22 +32,3 @@ class CaptureBudget:
             yield
         finally:
             self._free += size
-
-
-def placeholder(sample: Sample, field: str) -> msgspec.Raw:
-    """Marks the place of a finished sample's rows in a reply's JSON, until `filled_in` replaces it."""
-    return msgspec.Raw(b'"%b%d %b%b"' % (_MARK, sample.index, field.encode(), _MARK))
-
-
-def has_placeholders(json: bytes) -> bool:
-    return _MARK in json
-
-
-def filled_in(json: bytes, samples: list[Sample]) -> Iterator[bytes]:
-    """The bytes to send, in pieces."""
-    for number, part in enumerate(json.split(_MARK)):
-        if number % 2:
-            index, field = part.decode().split()
-            yield from samples[int(index)].captures[field].pieces()
-        else:
-            yield part

@@ -11,8 +11,7 @@ import uvloop
 
 from trunkline.common.rpc.detokenizer_pb2 import EncodedRows
 from trunkline.common.settings import Settings
-from trunkline.router.http.generate import GenerationEndpoint, event
-from trunkline.router.log.captures import placeholder
+from trunkline.router.http.generate import GenerationEndpoint, event_pieces
 from trunkline.router.log.sample import RowLog
 from trunkline.router.main import _http_server
 
@@ -69,8 +68,7 @@ def test_a_request_is_released_if_its_client_stops_reading_rows(stream, field, r
         rows.extend(EncodedRows(count=1, base64=b"A" * 2**19))
     sample = SimpleNamespace(index=0, output_ids=[], logprobs=None, captures={field: rows})
     sample.reserved_captures = [] if stream else [field]
-    value = placeholder(sample, field)
-    reply = SimpleNamespace(whole=lambda: value, opening=bytes, closing=lambda: event(value), save=AsyncMock())
+    reply = SimpleNamespace(whole=lambda: rows, opening=bytes, closing=lambda: event_pieces(rows), save=AsyncMock())
     parsed = SimpleNamespace(stream=stream), lambda _: reply
     dialect = SimpleNamespace(read=AsyncMock(return_value=parsed), checks_content_type=False)
 

@@ -10,8 +10,8 @@ from trunkline.common.rpc.detokenizer_pb2 import EncodedRows
 from trunkline.common.rpc.worker_pb2 import Rows
 from trunkline.detokenizer.captures import RowEncoder
 from trunkline.router.errors import RequestError
+from trunkline.router.http.sliced_json import json_pieces
 from trunkline.router.log import captures
-from trunkline.router.log.captures import filled_in, placeholder
 from trunkline.router.log.sample import RowLog
 
 MIB_ROW = {"indexer_topk": (3, 2**16)}  # As base64.
@@ -31,9 +31,9 @@ def test_rows_take_the_place_of_their_placeholders_and_of_no_text():
         samples[1].captures["indexer_topk"].extend(rows)
     samples[0].captures["routed_experts"], routes = RowLog(joins=True), base64.b64encode(values * 30_000)
     samples[0].captures["routed_experts"].extend(EncodedRows(count=30_000, base64=routes))
-    places = [placeholder(samples[0], "routed_experts"), *(placeholder(each, "indexer_topk") for each in samples)]
-    text = "\x001 indexer_topk\x00"
-    filled = msgspec.json.decode(b"".join(filled_in(msgspec.json.encode([text, *places]), samples)))
+    places = [samples[0].captures["routed_experts"], *(each.captures["indexer_topk"] for each in samples)]
+    text = "\x01"
+    filled = msgspec.json.decode(b"".join(json_pieces([text, *places])))
     assert filled == [text, routes.decode(), "", base64.b64encode(values).decode()]
 
 

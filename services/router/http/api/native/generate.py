@@ -120,7 +120,7 @@ class NativeReply(Reply):
         output = self._take(sample)
         if self._is_array:
             output["index"] = sample.index
-        return event(output) if sample.logprobs is None else event_pieces(output)
+        return event(output) if sample.logprobs is None and sample.end is None else event_pieces(output)
 
     def failure(self, error: RequestError) -> bytes:
         return _failure(error)

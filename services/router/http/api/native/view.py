@@ -8,7 +8,6 @@ import msgspec
 
 from trunkline.common.rpc.worker_pb2 import FINISH_KIND_LENGTH, FINISH_KIND_STOP
 from trunkline.router.http.sliced_json import sliced_list
-from trunkline.router.log.captures import placeholder
 from trunkline.router.log.sample import Cursor, LogprobLog, Sample
 from trunkline.router.requests.types import Model
 
@@ -140,7 +139,7 @@ def cached_tokens_details(cached_tokens: int) -> dict[str, int] | None:
 def captured_fields(sample: Sample, model: Model) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for name, rows in sample.captures.items():
-        fields[name], fields[f"{name}_shape"] = placeholder(sample, name), [rows.count, *model.capture_shapes[name]]
+        fields[name], fields[f"{name}_shape"] = rows, [rows.count, *model.capture_shapes[name]]
     return fields
 
 

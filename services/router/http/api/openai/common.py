@@ -128,9 +128,9 @@ class OpenAIReply(Reply):
             return b"".join(map(event, chunks))
         return itertools.chain.from_iterable(map(event_pieces, chunks))
 
-    def closing(self) -> bytes:
+    def closing(self) -> Events:
         tails = [self._extensions(), {"usage": self._total_usage()} if self._stream_options.include_usage else {}]
-        return b"".join(event({**self._head, "choices": [], **tail}) for tail in tails if tail) + DONE
+        return itertools.chain(*(event_pieces({**self._head, "choices": [], **tail}) for tail in tails if tail), [DONE])
 
     def failure(self, error: RequestError) -> bytes:
         return event({"error": flat_error(error) | {"code": error.code or error.status}}) + DONE
