@@ -33,7 +33,7 @@ def measure(settings: Settings, rank: int, folder: str, width: int, tokens: int)
     kernels.choose(norm, tokens)
     kernels.select()
     library = Reducer(group, kernels.choose(norm, tokens), memory.zeros([group], tokens, width, dtype=norm.dtype))
-    timings = autotune.time_reducers(autotune.candidates(library, settings))
+    timings = autotune.time_reducers(autotune.candidates(library, settings, requested="flashinfer"))
     dist.destroy_process_group()
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     return {"device": name, "symmetric_memory": memory.kind, "seconds": timings}

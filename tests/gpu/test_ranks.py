@@ -32,7 +32,7 @@ def forced(name):
         (f"--ep 2 {forced('one_shot')}", "one_shot"),
         (f"--enable-symm-mem {forced('two_shot')}", "two_shot"),
         pytest.param("--flashinfer-allreduce-fusion-backend trtllm", "flashinfer", marks=COMPILES_FLASHINFER),
-        pytest.param("--enable-symm-mem", "", marks=COMPILES_FLASHINFER),
+        ("--enable-symm-mem", ""),
         ("--ep 2 --attn-dp-size 2 --enable-symm-mem", None),
         (
             "--attn-dp-size 2 --moe-a2a-backend all_to_all --chunked-prefill-size 3000 --disable-prefill-cuda-graph",

@@ -42,9 +42,9 @@ def _available(baseline: Reducer, settings: Settings, requested: str | None) -> 
     on_one_node = (settings.tp_size // settings.nnodes) % baseline.group.size == 0
     if on_one_node and not settings.disable_custom_all_reduce and (fusion or settings.enable_symm_mem):
         found |= symmetric_reducers(baseline, min(settings.watchdog_timeout, _MAX_WAIT_SECONDS), fused=fusion)
-        # FlashInfer's needs the same peer access as ours, and takes minutes to compile.
+        # FlashInfer's needs the same peer access as ours.
         if fusion and len(found) > 1 and requested not in found:
-            found |= flashinfer_reducers(baseline)
+            found |= flashinfer_reducers(baseline, may_compile=requested == "flashinfer")
     return found
 
 

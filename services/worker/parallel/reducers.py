@@ -106,11 +106,11 @@ class FlashInferReducer(Reducer):
         )
 
 
-def flashinfer_reducers(baseline: Reducer) -> dict[str, Reducer]:
+def flashinfer_reducers(baseline: Reducer, *, may_compile: bool) -> dict[str, Reducer]:
     group, norm = baseline.group, baseline.norm
     if group.size not in (2, 4, 8) or norm.dtype.itemsize != 2 or norm.dim % 8:
         return {}
-    if not (comm := on_all_ranks("FlashInfer all-reduce", lambda: _load_flashinfer(norm.device))):
+    if not (comm := on_all_ranks("FlashInfer all-reduce", lambda: _load_flashinfer(norm.device, may_compile))):
         return {}
     buffer = baseline.buffer[:_FLASHINFER_TOKENS]
     made = on_all_ranks(
@@ -122,10 +122,13 @@ def flashinfer_reducers(baseline: Reducer) -> dict[str, Reducer]:
     return {"flashinfer": FlashInferReducer(group, norm, buffer, comm, made[1])} if made else {}
 
 
-def _load_flashinfer(device: torch.device) -> Any:
+def _load_flashinfer(device: torch.device, may_compile: bool) -> Any:
     if torch.cuda.get_device_capability(device)[0] not in (9, 10):
         raise RuntimeError("it needs a Hopper or Blackwell GPU")
     from flashinfer import comm
+    from flashinfer.jit.comm import gen_trtllm_comm_module
 
+    if not (may_compile or gen_trtllm_comm_module().is_compiled):
+        raise RuntimeError("it takes minutes to compile; `trunkline bench allreduce` does that, for later starts")
     comm.trtllm_ar.get_trtllm_comm_module()
     return comm

@@ -22,6 +22,6 @@ def test_without_a_gpu_it_times_gloo():
     assert all(list(row) == ["gloo"] and row["gloo"] > 0 for row in seconds.values())
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(seconds=500)  # With an empty cache it compiles FlashInfer's kernels, so it must start first.
 def test_every_candidate_passes_its_check_and_is_timed():
     assert set(bench("--gpu-id-step", "0")["1"]) == {"nccl", "one_shot", "two_shot", "flashinfer"}
