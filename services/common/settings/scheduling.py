@@ -24,6 +24,12 @@ class SchedulingSettings:
     max_prefill_tokens: int = option(
         16384, "Prompt tokens per step when `--chunked-prefill-size` is -1.", is_size=True, minimum=1
     )
+    max_step_ms: float | None = option(
+        None,
+        "While sequences decode, prompt chunks are sized so that a step takes at most this long; 0 means no limit. By "
+        "default 100, or more on a machine that is too slow to prefill efficiently in that time.",
+        minimum=0,
+    )
     page_size: int = option(16, "Tokens per KV cache page. Prefix hits are whole pages.", minimum=1, maximum=1024)
     disable_radix_cache: bool = option(False, "Turn prefix caching off.")
     disable_overlap_schedule: bool = option(False, "Schedule each step only after the one before has ended.")

@@ -17,6 +17,7 @@ from trunkline.worker.scheduling.messages import SequenceRequest
 from trunkline.worker.scheduling.scheduler import Scheduler
 from trunkline.worker.scheduling.sequence import Sequence
 from trunkline.worker.scheduling.speculation_policy import SpeculationPolicy
+from trunkline.worker.scheduling.step_budget import StepTimer
 from trunkline.worker.step import STEPS_IN_FLIGHT, StepPlan
 
 logger = logging.getLogger(__name__)
@@ -39,8 +40,9 @@ class EngineCore:
         self._events: list[Event] = []
         self._is_report_due = False
         connectors = [DisaggregationConnector(self._events.append)] if settings.disaggregation_mode == "decode" else []
-        groups = range(settings.attn_dp_size)
-        self.schedulers = [Scheduler(layout, settings, metadata.captures.values(), connectors) for _ in groups]
+        groups, captures = range(settings.attn_dp_size), metadata.captures.values()
+        self.timer = StepTimer(settings)
+        self.schedulers = [Scheduler(layout, settings, captures, connectors, self.timer) for _ in groups]
         self._grammars = GrammarManager.load(settings, metadata.vocab_size, metadata.eos_token_ids)
         self._groups = [DpGroup(scheduler, self._grammars, metadata.vocab_size) for scheduler in self.schedulers]
         self._pause = PauseController(executor, self.schedulers, self._drain, self._events.append)
@@ -127,6 +129,7 @@ class EngineCore:
             self.executor.call(calls.StartProfiler(profile.files, profile.options))
         pairs = zip(self.schedulers, plans, strict=True)
         constrained = [scheduler.constrained_sequences() if plan else [] for scheduler, plan in pairs]
+        self.timer.launched()
         self.executor.call(calls.Forward([plan or StepPlan() for plan in plans], is_masked=any(constrained)))
         if any(constrained):
             self._sample_with_masks(constrained, has_drafts=any(plan and plan.drafts for plan in plans))
@@ -168,6 +171,7 @@ class EngineCore:
 
     def _retire(self) -> None:
         plans, results = self._in_flight.popleft(), self.executor.call(calls.Retire())
+        self.timer.retired()
         self._speculation.count([plan for plan in plans if plan], results, time.monotonic())
         for group, plan, result in zip(self._groups, plans, results, strict=True):
             if plan:

@@ -3,6 +3,7 @@
 `plan` may run one step ahead of `retire`. A sequence keeps its slot and pages until its last step has retired.
 """
 
+import itertools
 import math
 import time
 from collections import deque
@@ -19,12 +20,12 @@ from trunkline.worker.scheduling.messages import Finish, SchedulerStats, Sequenc
 from trunkline.worker.scheduling.output_processor import OutputProcessor, Step
 from trunkline.worker.scheduling.queue import WaitingQueue
 from trunkline.worker.scheduling.sequence import Sequence, SequenceStatus
+from trunkline.worker.scheduling.step_budget import SHORT_FRACTION, StepBudget, StepTimer
 from trunkline.worker.step import NewSequence, StepPlan, StepResult
 
 # Admission hashes and copies a sequence's tokens, even those that hit the cache. This bounds that work in one step.
 _ADMITTED_TOKENS_PER_STEP = 1 << 19
-# Chunks are cut at about this many prompt logprobs, since computing and copying them delays the step's other tokens.
-_LOGPROB_VALUES_PER_STEP = 1 << 19
+_OVERTAKING_CANDIDATES = 32  # How far into the queue to look for short prompts.
 
 
 class Scheduler:
@@ -34,6 +35,7 @@ class Scheduler:
         settings: Settings,
         captures: Iterable[CaptureSpec] = (),
         connectors: Iterable[KVConnector] = (),
+        timer: StepTimer | None = None,
     ) -> None:
         self._chunk_tokens = layout.chunk_tokens
         self._max_drafting_batch = settings.speculative_max_batch_size if settings.drafts else 0
@@ -44,6 +46,8 @@ class Scheduler:
         self._waiting = WaitingQueue(settings.schedule_policy, self._cache, layout.max_running)
         self._skipped: dict[int, Sequence] = {}  # Neither running nor queued. Each one's status says why.
         self._running: dict[int, Sequence] = {}  # In order of admission.
+        self._timer = timer or StepTimer(settings)
+        self._timer.running.append(self._running.values())
         self._prefilling: list[Sequence] = []  # The running ones with known tokens still to plan.
         self._ending: list[Sequence] = []  # No longer running, but part of a step in flight.
         self._loads = KVLoads(connectors, self._cache)
@@ -271,30 +275,54 @@ class Scheduler:
         return step
 
     def _plan_chunks(self, step: Step) -> None:
-        budget, logprob_budget, self._admitted_tokens = self._chunk_tokens, _LOGPROB_VALUES_PER_STEP, 0
-        for sequence in self._prompts_by_priority(step.plan):
-            most = self._captures.chunk_budget(sequence, step.chunks, budget)
-            width = sequence.request.logprobs.values_per_token if sequence.request.logprobs else 0
-            if width and sequence.next_logprob < sequence.request.prompt_length:
-                without_logprobs = max(0, sequence.next_logprob - 1 - sequence.num_scheduled)
-                most = min(most, without_logprobs + 1 + logprob_budget // width)
-            start, end = sequence.num_scheduled, self._cache.chunk_end(sequence, most)
-            if not self._cache.has_room([(sequence, end)]):
-                break
-            self._cache.grow(sequence, end, step.plan)
-            step.plan.chunks.append(sequence.take_chunk(end))
-            step.chunks.append((sequence, start, end))
-            sequence.last_step = step.number
-            if end == len(sequence.tokens):
-                self._prefilling.remove(sequence)
-            budget -= end - start
-            logprob_budget -= width * len(step.plan.chunks[-1].logprob_ids)
-            if not budget or logprob_budget <= 0:
+        if not self._prefilling and self._waiting.first() is self._blocked:
+            return
+        budget, self._admitted_tokens = StepBudget(self._timer, self._chunk_tokens), 0
+        prefilling = sorted(self._prefilling, key=lambda sequence: -sequence.priority)
+        if prefilling and 1 < budget.tokens_for(long := prefilling[0]) < len(long.tokens) - long.num_scheduled:
+            budget.share = 0.5  # The long prompt keeps the other half, so that it cannot starve.
+            for sequence in self._short_prompts(long, prefilling[1:], step.plan):
+                budget.limit_time()
+                if not self._plan_chunk(sequence, step, budget):
+                    break
+            budget.share = 1
+        for sequence in self._prompts_by_priority(prefilling, step.plan):
+            if sequence.last_step != step.number and not self._plan_chunk(sequence, step, budget):
                 break
 
-    def _prompts_by_priority(self, plan: StepPlan) -> Iterator[Sequence]:
+    def _plan_chunk(self, sequence: Sequence, step: Step, budget: StepBudget) -> bool:
+        """Returns whether another prompt may follow it in the step."""
+        start, allowed = sequence.num_scheduled, budget.tokens_for(sequence)
+        end = self._cache.chunk_end(sequence, self._captures.chunk_budget(sequence, step.chunks, allowed))
+        if not self._cache.has_room([(sequence, end)]):
+            return False
+        self._cache.grow(sequence, end, step.plan)
+        step.plan.chunks.append(chunk := sequence.take_chunk(end))
+        step.chunks.append((sequence, start, end))
+        sequence.last_step = step.number
+        if end == len(sequence.tokens):
+            self._prefilling.remove(sequence)
+        has_room = budget.take(sequence, start, end - start, len(chunk.logprob_ids))
+        return has_room and not end == start + allowed < len(sequence.tokens)
+
+    def _short_prompts(self, long: Sequence, others: list[Sequence], plan: StepPlan) -> Iterator[Sequence]:
+        """Those that need not wait for the long one. They never take the room that a waiting sequence is blocked on."""
+        short = SHORT_FRACTION * (len(long.tokens) - long.num_scheduled)
+        if (first := self._first_waiting()) and first.priority > long.priority:
+            return
+        for sequence in others:
+            if sequence.priority == long.priority and len(sequence.tokens) - sequence.num_scheduled <= short:
+                yield sequence
+        for sequence in list(itertools.islice(self._waiting, _OVERTAKING_CANDIDATES)) if first else ():
+            is_eligible = sequence.priority == long.priority and sequence.id not in self._loads.by_sequence
+            if is_eligible and len(sequence.tokens) - self._cache.longest_hit(sequence) <= short:
+                if self._admitted_tokens >= _ADMITTED_TOKENS_PER_STEP or not self._admit(sequence, plan):
+                    return
+                yield sequence
+
+    def _prompts_by_priority(self, prefilling: list[Sequence], plan: StepPlan) -> Iterator[Sequence]:
         """Admits lazily, so a waiting sequence takes a slot only when the step has tokens left for it."""
-        for sequence in sorted(self._prefilling, key=lambda sequence: -sequence.priority):
+        for sequence in prefilling:
             yield from self._admit_above(sequence.priority, plan)
             yield sequence
         yield from self._admit_above(-math.inf, plan)
@@ -303,20 +331,25 @@ class Scheduler:
         while (sequence := self._first_waiting()) and sequence.priority > priority:
             if self._admitted_tokens >= _ADMITTED_TOKENS_PER_STEP:
                 return
-            if not (self._free_slots and self._find_room(sequence)):
+            if not self._admit(sequence, plan):
                 self._blocked = sequence
                 return
-            self._waiting.start(sequence)
-            self._admitted_tokens += len(sequence.tokens)
-            sequence.status = SequenceStatus.RUNNING
-            self._running[sequence.id] = sequence
-            self._prefilling.append(sequence)
-            sequence.slot = self._free_slots.pop()
-            sequence.admitted_at = time.monotonic()
-            request, known = sequence.request, sequence.tokens.tolist()
-            admission = NewSequence(sequence.slot, request.sampling, request.logprobs, known, request.prompt_length)
-            plan.admissions.append(admission)
             yield sequence
+
+    def _admit(self, sequence: Sequence, plan: StepPlan) -> bool:
+        if not (self._free_slots and self._find_room(sequence)):
+            return False
+        self._waiting.start(sequence)
+        self._admitted_tokens += len(sequence.tokens)
+        sequence.status = SequenceStatus.RUNNING
+        self._running[sequence.id] = sequence
+        self._prefilling.append(sequence)
+        sequence.slot = self._free_slots.pop()
+        sequence.admitted_at = time.monotonic()
+        request, known = sequence.request, sequence.tokens.tolist()
+        admission = NewSequence(sequence.slot, request.sampling, request.logprobs, known, request.prompt_length)
+        plan.admissions.append(admission)
+        return True
 
     def _find_room(self, sequence: Sequence) -> bool:
         fits = self._cache.admit(sequence, len(self._running))

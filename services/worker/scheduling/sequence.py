@@ -52,7 +52,7 @@ class Sequence:
         self.awaits_mask = False  # A background thread computes it. If running, the sequence skips steps until then.
         self.has_tried_kv_load = False  # Since it last joined the queue.
         self.max_cached_tokens = len(self.tokens)  # Less if a prefill worker computed its prefix just for it.
-        self.arrived_at = self.admitted_at = time.monotonic()
+        self.arrived_at = self.admitted_at = self.prefilled_at = time.monotonic()
 
         # What has been reported, so that nothing is reported again after a preemption.
         self.reported_cached_tokens = False
@@ -95,7 +95,7 @@ class Sequence:
         start, self.num_scheduled = self.num_scheduled, end
         chunk = Chunk(self.slot, start, self.tokens[start:end].tolist(), end == len(self.tokens) < self.max_length)
         if chunk.samples:
-            self.decode_until = self.max_length - 1
+            self.decode_until, self.prefilled_at = self.max_length - 1, time.monotonic()
         elif end < len(self.tokens):
             chunk.next_token = self.tokens[end]
         logprobs_start, logprobs_end = max(self.next_logprob, start + 1), min(self.request.prompt_length, end + 1)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.simulated_executor import POISON, undisturbed
 from tests.worker.scheduling.harness import Harness
-from trunkline.worker.scheduling import scheduler
+from trunkline.worker.scheduling import step_budget
 from trunkline.worker.step import LogprobSettings
 
 
@@ -81,7 +81,7 @@ def test_a_higher_priority_shares_nothing():
 
 
 def test_a_step_computes_a_bounded_number_of_prompt_logprobs(monkeypatch):
-    monkeypatch.setattr(scheduler, "_LOGPROB_VALUES_PER_STEP", 100)
+    monkeypatch.setattr(step_budget, "_LOGPROB_VALUES_PER_STEP", 100)
     harness, settings = Harness(), LogprobSettings(2, (1, 2, 3, 4, 5))
     logs = [harness.submit([first] * 100, 1, logprobs=settings, logprobs_start=50) for first in (1, 2)]
     harness.drain()
