@@ -48,7 +48,7 @@ RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-de
 ARG TORCH_INDEX=
 RUN pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch==2.13.0
 COPY --from=wheel /wheel /tmp/wheel
-RUN pip install /tmp/wheel/*.whl
+RUN pip install "$(echo /tmp/wheel/*.whl)[trace]"
 USER 10001
 CMD ["worker"]
 
@@ -60,7 +60,7 @@ RUN sh /tmp/prepare_image.sh
 ENV PATH=/opt/trunkline/bin:$PATH PIP_NO_CACHE_DIR=1 HF_HOME=/models TRUNKLINE_HOST=0.0.0.0
 RUN pip install torch==2.13.0
 COPY --from=wheel /wheel /tmp/wheel
-RUN pip install "$(echo /tmp/wheel/*.whl)[cu13]"
+RUN pip install "$(echo /tmp/wheel/*.whl)[cu13,trace]"
 COPY deploy/claim_gpus.sh /usr/local/bin/
 USER 10001
 HEALTHCHECK --interval=10s --timeout=10s --start-period=30m CMD ["trunkline", "health"]

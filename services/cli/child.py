@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from trunkline.common import logs
+from trunkline.common import logs, tracing
 from trunkline.common.errors import StartupError
 from trunkline.common.processes import child_command, die_with_parent, exit_reason
 from trunkline.common.settings import Settings
@@ -82,8 +82,9 @@ def _run_service() -> None:
     _, launcher_pid = sys.argv[1:]  # The service's name is there for `ps`.
     die_with_parent(int(launcher_pid))
     config = msgspec.json.decode(sys.stdin.buffer.read(), type=ChildConfig)
-    logs.configure(config.service, config.settings.log_level)
+    logs.configure(config.service, config.settings.log_level, config.settings.log_format)
     try:
+        tracing.configure(config.service, config.settings)
         importlib.import_module(f"trunkline.{config.service}.main").run(config.settings, config.addresses)
     except StartupError as error:
         Path(config.failure_file).write_text(str(error), errors="replace")

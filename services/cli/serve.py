@@ -16,7 +16,7 @@ from trunkline.common.settings import Settings
 
 
 def serve(settings: Settings) -> None:
-    logs.configure("launcher", settings.log_level)
+    logs.configure("launcher", settings.log_level, settings.log_format)
     if not settings.node_rank:
         open_port(settings).close()  # A port in use fails now rather than after a download.
     asyncio.run(_serve(Launcher(settings), settings))
@@ -37,7 +37,8 @@ async def _announce_when_ready(launcher: Launcher, settings: Settings) -> None:
     while not await asyncio.to_thread(_is_ready, reachable_host(settings), settings.port):
         await asyncio.sleep(0.1)
     launcher.has_been_ready = True
-    print(_ready_message(settings, launcher.tokenizer_folder), flush=True)
+    message = _ready_message(settings, launcher.tokenizer_folder)
+    print(json.dumps({"message": message}) if settings.log_format == "json" else message, flush=True)
 
 
 def _is_ready(host: str, port: int) -> bool:

@@ -10,7 +10,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from trunkline.cli.errors import CommandError
 from trunkline.cli.preflight import check_worker_flags, fetch_files, reachable_host
-from trunkline.common import logs
+from trunkline.common import logs, tracing
 from trunkline.common.fleet import store
 from trunkline.common.grpc_security import load_tls
 from trunkline.common.grpc_support import join_address, open_channel, open_port
@@ -22,7 +22,8 @@ logger = logging.getLogger(__name__)
 
 
 def run_service(service: str, settings: Settings, given_flags: Iterable[str]) -> None:
-    logs.configure(service, settings.log_level)
+    logs.configure(service, settings.log_level, settings.log_format)
+    tracing.configure(service, settings)
     if not settings.redis_url:
         raise CommandError(f"the {service} needs --redis-url to find the fleet; `trunkline serve` runs without one")
     store.connect(settings.redis_url)  # A bad URL fails now rather than after the weights are loaded.

@@ -1,11 +1,13 @@
 """Finds a model's files: in a directory, in the Hugging Face cache, or on the hub."""
 
+import contextlib
 import glob
 import json
 import os
 from pathlib import Path
 from typing import Any
 
+from trunkline.common import logs
 from trunkline.common.errors import StartupError
 
 DEEPSEEK_V32_ENCODER = "encoding/encoding_dsv32.py"
@@ -91,7 +93,10 @@ def _download(repo: str, revision: str | None, weights: bool) -> Path:
 
     def add(patterns: list[str], ignored: list[str] | None = None) -> None:
         # A snapshot's folder is named by its commit, and the branch may move meanwhile.
-        snapshot_download(repo, revision=snapshot.name, allow_patterns=patterns, ignore_patterns=ignored)
+        with logs.progress(
+            f"Downloading {repo}", lambda: f"{_bytes_on_disk(snapshot.parents[1] / 'blobs') / 1e9:.1f} GB"
+        ):
+            snapshot_download(repo, revision=snapshot.name, allow_patterns=patterns, ignore_patterns=ignored)
 
     if weights:
         add([glob.escape(_named_in_config(snapshot) or _SINGLE_FILE)])
@@ -100,6 +105,14 @@ def _download(repo: str, revision: str | None, weights: bool) -> Path:
         elif missing := [path for path in weight_files(snapshot) if not path.exists()]:
             add([glob.escape(os.path.relpath(path, snapshot)) for path in missing])
     return snapshot
+
+
+def _bytes_on_disk(folder: Path) -> int:
+    total = 0
+    for path in folder.glob("*"):
+        with contextlib.suppress(FileNotFoundError):  # A finished download is renamed.
+            total += path.stat().st_blocks * 512
+    return total
 
 
 def _local_directory(path_or_repo: str) -> Path | None:

@@ -52,6 +52,7 @@ class DetokenizerService(DetokenizerServicer):
                 ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             finally:
                 self._relays.remove(relay)
+                relay.close()
                 for task in tasks:
                     task.cancel()
                 await asyncio.gather(*tasks, return_exceptions=True)

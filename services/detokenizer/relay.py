@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator
 from weakref import WeakValueDictionary
 
+from trunkline.common import tracing
 from trunkline.common.rpc.detokenizer_pb2 import (
     DetokenizerInput,
     DetokenizerOutput,
@@ -30,16 +31,23 @@ class Relay:
         self._send_to_worker = send_to_worker
         self._sequences: dict[int, SequenceDetokenizer] = {}
         self._pattern_budgets: WeakValueDictionary[int, PatternBudget] = WeakValueDictionary()
+        self._spans: dict[int, tracing.Span] = {}  # By handle.
 
     @property
     def is_busy(self) -> bool:
         return bool(self._sequences)
+
+    def close(self) -> None:
+        for span in self._spans.values():
+            span.end(error="the stream to the worker or the router broke")
 
     async def accept(self, message: DetokenizerInput) -> None:
         """Other streams go on meanwhile, since a failover can bring many long outputs at once."""
         aborts = list(message.abort)
         async for submission in time_sliced(message.submit, _SLICE_SECONDS):
             sequence = submission.sequence
+            if span := tracing.child_span("detokenize", sequence.traceparent):
+                self._spans[sequence.handle] = span
             budget = None
             if submission.text.stop_patterns:
                 budget = self._pattern_budgets.get(submission.group) or PatternBudget()
@@ -85,6 +93,8 @@ class Relay:
                 capturing[update.handle] = state
             if update.HasField("finish"):
                 ends.append(_end(self._sequences.pop(update.handle), update.finish))
+                if span := self._spans.pop(update.handle, None):
+                    span.end()
 
         size = 0
         for capture in (each for state in capturing.values() for each in state.take_captures()):

@@ -125,6 +125,8 @@ def _settings(keywords: dict[str, Any]) -> Settings:
             if texts[fields[keyword]] is not None:
                 raise TypeError(f"{fields[keyword]} is given twice, the second time as {keyword}")
             texts[fields[keyword]] = json.dumps(value) if isinstance(value, dict | list) else str(value)
+    for name in ("disable_log_requests", "disable_log_stats"):  # A script has its results and its progress bar.
+        texts[name] = texts[name] or "true"
     settings = resolve(argparse.Namespace(**texts), os.environ)
     if settings.node_rank:
         raise StartupError("an Engine runs on node 0: start the other nodes with `trunkline serve`")

@@ -31,6 +31,7 @@ from trunkline.router.requests.seeds import take_rng_stream
 from trunkline.router.routing.balancer import Balancer
 from trunkline.router.routing.prefix_index import PrefixIndex
 from trunkline.router.sessions.sessions import Sessions, session_budget
+from trunkline.router.telemetry.recorder import Recorder
 from trunkline.router.weight_sync.coordinator import WeightSyncCoordinator
 
 _BACKLOG = 8192
@@ -67,11 +68,12 @@ async def _serve(settings: Settings, members: Iterable[str], listener: socket.so
     sessions = Sessions(records(session_budget(settings)), fleet.fingerprints)
     aborts = AbortChannel(redis, router_id, lambda: (fleet.reference_lease or Lease()).model_fingerprint)
     manager = RequestManager(fleet, Balancer(settings.load_balance_method, index), sessions, aborts, settings)
+    recorder = Recorder(settings)
     identity = Lease(id=router_id, role="router", address=join_address(settings.host, settings.port))
-    holder = LeaseHolder(identity, settings, lambda: _describe(fleet, manager))
+    holder = LeaseHolder(identity, settings, lambda: _describe(fleet, manager, recorder))
     rollouts, monitoring = WeightSyncCoordinator(fleet), MonitoringRoutes(fleet, index, holder.lease)
     responses = ResponseStore(records(response_budget(settings)), settings)
-    server = _http_server(build_app(fleet, manager, monitoring, rollouts, responses, settings), settings)
+    server = _http_server(build_app(fleet, manager, monitoring, rollouts, responses, settings), recorder, settings)
 
     jobs: list[Awaitable[None]] = [fleet.registry.follow_address(address) for address in members]
     jobs.append(rollouts.keep_workers_up_to_date())
@@ -100,9 +102,10 @@ async def _serve(settings: Settings, members: Iterable[str], listener: socket.so
             await serving
 
 
-def _describe(fleet: ModelPool, manager: RequestManager) -> Lease:
+def _describe(fleet: ModelPool, manager: RequestManager, recorder: Recorder) -> Lease:
     lease = Lease(router=manager.metrics.state())
     lease.router.requests_by_size.update(manager.queue.requests_by_size)
+    lease.router.replies.extend(recorder.reply_counts())
     lease.router.rollout.CopyFrom(fleet.rollout)
     if reference := fleet.reference_lease:
         lease.model_path = reference.model_path
@@ -115,12 +118,13 @@ def _describe(fleet: ModelPool, manager: RequestManager) -> Lease:
     return lease
 
 
-def _http_server(app: ASGIApp, settings: Settings) -> _Server:
+def _http_server(app: ASGIApp, recorder: Recorder, settings: Settings) -> _Server:
     class TimedConnection(Connection):
         stall_seconds = settings.stalled_client_timeout
+        count_reply = recorder.count_unparsed
 
     config = uvicorn.Config(
-        OriginPolicy(settings).with_cors(app),
+        recorder.around(OriginPolicy(settings).with_cors(app)),
         interface="asgi3",
         http=TimedConnection,
         ws="none",

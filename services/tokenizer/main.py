@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import grpc
 from google.protobuf.message import Message
 
+from trunkline.common import tracing
 from trunkline.common.fleet.membership import Membership, new_member_id
 from trunkline.common.grpc_support import MAX_MESSAGE_BYTES
 from trunkline.common.heap import keep_freed_memory, release_freed_memory
@@ -46,10 +47,14 @@ class TokenizerService(TokenizerServicer):
 
     async def Encode(self, request: pb.EncodeRequest, context: Any) -> pb.EncodeReply:
         logger.debug("Request %r has %d bytes to encode", request.request_id, request.ByteSize())
+        span = tracing.child_span("tokenize", request.traceparent)
         try:
             return await self._run(_encode_unless_amplified, request, context)
         except _AmplificationError:
             return await self._run(Codec.encode, request, context, self._amplified_pool)
+        finally:
+            if span:
+                span.end()
 
     async def Decode(self, request: pb.DecodeRequest, context: Any) -> pb.DecodeReply:
         return await self._run(Codec.decode, request, context)

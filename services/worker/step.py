@@ -148,7 +148,7 @@ class StepResult:
     sample_logprobs: dict[int, LogprobArrays] = field(default_factory=dict)  # By slot.
     prompt_logprobs: dict[int, LogprobArrays] = field(default_factory=dict)  # By slot, for `Chunk.logprob_ids`.
     captured: dict[str, np.ndarray] = field(default_factory=dict)  # [step tokens or `captured_tokens`, *shape]
-    distinct_experts: float = 0.0  # In a step that only decodes: the mean over the expert layers.
+    expert_tokens: np.ndarray | None = None  # In a step that only decodes: [expert layers, experts].
     # In a speculative step: one for each decode. An accepted draft is then one more token and sample of its decode.
     drafts: list[DraftOutcome] = field(default_factory=list)
 
@@ -167,5 +167,6 @@ class ModelMetadata:
     sampling_defaults: dict[str, float]
     weight_bytes: int
     experts: int = 0  # Routed, in a layer.
+    expert_layers: tuple[int, ...] = ()
     captures: dict[str, CaptureSpec] = field(default_factory=dict)  # Those that requests may ask for.
     device_name: str = "CPU"

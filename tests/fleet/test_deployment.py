@@ -190,7 +190,10 @@ def normalized(requirement):
 
 @pytest.mark.parametrize(("service", "group"), [("router", "router"), ("tokenizer", "text"), ("detokenizer", "text")])
 def test_a_light_image_installs_what_its_service_imports(service, group, monkeypatch):
-    assert requirements(group) <= set(PROJECT["project"]["dependencies"])
+    assert requirements(group) <= {
+        *PROJECT["project"]["dependencies"],
+        *PROJECT["project"]["optional-dependencies"]["trace"],
+    }
     monkeypatch.syspath_prepend(ROOT / ".src")
     graph = grimp.build_graph("trunkline", include_external_packages=True, cache_dir=None)
     own = graph.find_descendants(f"trunkline.{service}") | {"trunkline.cli.service"}

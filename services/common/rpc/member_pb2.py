@@ -27,7 +27,7 @@ from trunkline.common.rpc import tokenizer_pb2 as trunkline_dot_common_dot_rpc_d
 from trunkline.common.rpc import worker_pb2 as trunkline_dot_common_dot_rpc_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!trunkline/common/rpc/member.proto\x12\x0ctrunkline.v1\x1a#trunkline/common/rpc/rollouts.proto\x1a$trunkline/common/rpc/tokenizer.proto\x1a!trunkline/common/rpc/worker.proto\"\x11\n\x0fGetLeaseRequest\"\x9b\x03\n\x05Lease\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x12\n\nstarted_at\x18\x04 \x01(\x01\x12\x0e\n\x06serial\x18\x05 \x01(\x04\x12\x10\n\x08\x64raining\x18\x06 \x01(\x08\x12\x12\n\nmodel_path\x18\x07 \x01(\t\x12\x19\n\x11model_fingerprint\x18\x08 \x01(\t\x12 \n\x18legacy_model_fingerprint\x18\x0e \x01(\t\x12\x1d\n\x15tokenizer_fingerprint\x18\t \x01(\t\x12/\n\x06worker\x18\n \x01(\x0b\x32\x1f.trunkline.v1.WorkerDescription\x12\x35\n\ttokenizer\x18\x0b \x01(\x0b\x32\".trunkline.v1.TokenizerDescription\x12)\n\x06router\x18\x0c \x01(\x0b\x32\x19.trunkline.v1.RouterState\x12.\n\ttransfers\x18\r \x01(\x0b\x32\x1b.trunkline.v1.TransferState\"\xf1\x01\n\rTransferState\x12\x11\n\tcomputing\x18\x01 \x01(\r\x12\x15\n\rawaiting_room\x18\x02 \x01(\r\x12\x0e\n\x06moving\x18\x03 \x01(\r\x12\x11\n\tcompleted\x18\x04 \x01(\x04\x12\x0e\n\x06\x66\x61iled\x18\x05 \x01(\x04\x12\x0e\n\x06tokens\x18\x06 \x01(\x04\x12\r\n\x05\x62ytes\x18\x07 \x01(\x04\x12-\n\x0cmilliseconds\x18\x08 \x01(\x0b\x32\x17.trunkline.v1.Histogram\x12\x35\n\x14gigabytes_per_second\x18\t \x01(\x0b\x32\x17.trunkline.v1.Histogram\"\xac\x04\n\x0bRouterState\x12\x35\n\x06shares\x18\x01 \x03(\x0b\x32%.trunkline.v1.RouterState.SharesEntry\x12\x39\n\x08\x63ounters\x18\x02 \x03(\x0b\x32\'.trunkline.v1.RouterState.CountersEntry\x12=\n\nhistograms\x18\x03 \x03(\x0b\x32).trunkline.v1.RouterState.HistogramsEntry\x12+\n\x07rollout\x18\x04 \x01(\x0b\x32\x1a.trunkline.v1.RolloutState\x12G\n\x10requests_by_size\x18\x05 \x03(\x0b\x32-.trunkline.v1.RouterState.RequestsBySizeEntry\x1a\x42\n\x0bSharesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.trunkline.v1.Share:\x02\x38\x01\x1a/\n\rCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1aJ\n\x0fHistogramsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.trunkline.v1.Histogram:\x02\x38\x01\x1a\x35\n\x13RequestsBySizeEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"/\n\x05Share\x12\x0f\n\x07samples\x18\x01 \x01(\r\x12\x15\n\rprompt_tokens\x18\x02 \x01(\x04\"8\n\tHistogram\x12\x0e\n\x06\x62ounds\x18\x01 \x03(\x01\x12\x0e\n\x06\x63ounts\x18\x02 \x03(\x04\x12\x0b\n\x03sum\x18\x03 \x01(\x01\x32H\n\x06Member\x12>\n\x08GetLease\x12\x1d.trunkline.v1.GetLeaseRequest\x1a\x13.trunkline.v1.Leaseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!trunkline/common/rpc/member.proto\x12\x0ctrunkline.v1\x1a#trunkline/common/rpc/rollouts.proto\x1a$trunkline/common/rpc/tokenizer.proto\x1a!trunkline/common/rpc/worker.proto\"\x11\n\x0fGetLeaseRequest\"\x9b\x03\n\x05Lease\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x12\n\nstarted_at\x18\x04 \x01(\x01\x12\x0e\n\x06serial\x18\x05 \x01(\x04\x12\x10\n\x08\x64raining\x18\x06 \x01(\x08\x12\x12\n\nmodel_path\x18\x07 \x01(\t\x12\x19\n\x11model_fingerprint\x18\x08 \x01(\t\x12 \n\x18legacy_model_fingerprint\x18\x0e \x01(\t\x12\x1d\n\x15tokenizer_fingerprint\x18\t \x01(\t\x12/\n\x06worker\x18\n \x01(\x0b\x32\x1f.trunkline.v1.WorkerDescription\x12\x35\n\ttokenizer\x18\x0b \x01(\x0b\x32\".trunkline.v1.TokenizerDescription\x12)\n\x06router\x18\x0c \x01(\x0b\x32\x19.trunkline.v1.RouterState\x12.\n\ttransfers\x18\r \x01(\x0b\x32\x1b.trunkline.v1.TransferState\"\xf1\x01\n\rTransferState\x12\x11\n\tcomputing\x18\x01 \x01(\r\x12\x15\n\rawaiting_room\x18\x02 \x01(\r\x12\x0e\n\x06moving\x18\x03 \x01(\r\x12\x11\n\tcompleted\x18\x04 \x01(\x04\x12\x0e\n\x06\x66\x61iled\x18\x05 \x01(\x04\x12\x0e\n\x06tokens\x18\x06 \x01(\x04\x12\r\n\x05\x62ytes\x18\x07 \x01(\x04\x12-\n\x0cmilliseconds\x18\x08 \x01(\x0b\x32\x17.trunkline.v1.Histogram\x12\x35\n\x14gigabytes_per_second\x18\t \x01(\x0b\x32\x17.trunkline.v1.Histogram\"\xd7\x04\n\x0bRouterState\x12\x35\n\x06shares\x18\x01 \x03(\x0b\x32%.trunkline.v1.RouterState.SharesEntry\x12\x39\n\x08\x63ounters\x18\x02 \x03(\x0b\x32\'.trunkline.v1.RouterState.CountersEntry\x12=\n\nhistograms\x18\x03 \x03(\x0b\x32).trunkline.v1.RouterState.HistogramsEntry\x12+\n\x07rollout\x18\x04 \x01(\x0b\x32\x1a.trunkline.v1.RolloutState\x12G\n\x10requests_by_size\x18\x05 \x03(\x0b\x32-.trunkline.v1.RouterState.RequestsBySizeEntry\x12)\n\x07replies\x18\x06 \x03(\x0b\x32\x18.trunkline.v1.ReplyCount\x1a\x42\n\x0bSharesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.trunkline.v1.Share:\x02\x38\x01\x1a/\n\rCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1aJ\n\x0fHistogramsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.trunkline.v1.Histogram:\x02\x38\x01\x1a\x35\n\x13RequestsBySizeEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"J\n\nReplyCount\x12\x0e\n\x06method\x18\x01 \x01(\t\x12\r\n\x05route\x18\x02 \x01(\t\x12\x0e\n\x06status\x18\x03 \x01(\r\x12\r\n\x05\x63ount\x18\x04 \x01(\x04\"/\n\x05Share\x12\x0f\n\x07samples\x18\x01 \x01(\r\x12\x15\n\rprompt_tokens\x18\x02 \x01(\x04\"8\n\tHistogram\x12\x0e\n\x06\x62ounds\x18\x01 \x03(\x01\x12\x0e\n\x06\x63ounts\x18\x02 \x03(\x04\x12\x0b\n\x03sum\x18\x03 \x01(\x01\x32H\n\x06Member\x12>\n\x08GetLease\x12\x1d.trunkline.v1.GetLeaseRequest\x1a\x13.trunkline.v1.Leaseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -49,19 +49,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TRANSFERSTATE']._serialized_start=595
   _globals['_TRANSFERSTATE']._serialized_end=836
   _globals['_ROUTERSTATE']._serialized_start=839
-  _globals['_ROUTERSTATE']._serialized_end=1395
-  _globals['_ROUTERSTATE_SHARESENTRY']._serialized_start=1149
-  _globals['_ROUTERSTATE_SHARESENTRY']._serialized_end=1215
-  _globals['_ROUTERSTATE_COUNTERSENTRY']._serialized_start=1217
-  _globals['_ROUTERSTATE_COUNTERSENTRY']._serialized_end=1264
-  _globals['_ROUTERSTATE_HISTOGRAMSENTRY']._serialized_start=1266
-  _globals['_ROUTERSTATE_HISTOGRAMSENTRY']._serialized_end=1340
-  _globals['_ROUTERSTATE_REQUESTSBYSIZEENTRY']._serialized_start=1342
-  _globals['_ROUTERSTATE_REQUESTSBYSIZEENTRY']._serialized_end=1395
-  _globals['_SHARE']._serialized_start=1397
-  _globals['_SHARE']._serialized_end=1444
-  _globals['_HISTOGRAM']._serialized_start=1446
-  _globals['_HISTOGRAM']._serialized_end=1502
-  _globals['_MEMBER']._serialized_start=1504
-  _globals['_MEMBER']._serialized_end=1576
+  _globals['_ROUTERSTATE']._serialized_end=1438
+  _globals['_ROUTERSTATE_SHARESENTRY']._serialized_start=1192
+  _globals['_ROUTERSTATE_SHARESENTRY']._serialized_end=1258
+  _globals['_ROUTERSTATE_COUNTERSENTRY']._serialized_start=1260
+  _globals['_ROUTERSTATE_COUNTERSENTRY']._serialized_end=1307
+  _globals['_ROUTERSTATE_HISTOGRAMSENTRY']._serialized_start=1309
+  _globals['_ROUTERSTATE_HISTOGRAMSENTRY']._serialized_end=1383
+  _globals['_ROUTERSTATE_REQUESTSBYSIZEENTRY']._serialized_start=1385
+  _globals['_ROUTERSTATE_REQUESTSBYSIZEENTRY']._serialized_end=1438
+  _globals['_REPLYCOUNT']._serialized_start=1440
+  _globals['_REPLYCOUNT']._serialized_end=1514
+  _globals['_SHARE']._serialized_start=1516
+  _globals['_SHARE']._serialized_end=1563
+  _globals['_HISTOGRAM']._serialized_start=1565
+  _globals['_HISTOGRAM']._serialized_end=1621
+  _globals['_MEMBER']._serialized_start=1623
+  _globals['_MEMBER']._serialized_end=1695
 # @@protoc_insertion_point(module_scope)

@@ -68,7 +68,7 @@ class TransferState(_message.Message):
     def __init__(self, computing: _Optional[int] = ..., awaiting_room: _Optional[int] = ..., moving: _Optional[int] = ..., completed: _Optional[int] = ..., failed: _Optional[int] = ..., tokens: _Optional[int] = ..., bytes: _Optional[int] = ..., milliseconds: _Optional[_Union[Histogram, _Mapping]] = ..., gigabytes_per_second: _Optional[_Union[Histogram, _Mapping]] = ...) -> None: ...
 
 class RouterState(_message.Message):
-    __slots__ = ("shares", "counters", "histograms", "rollout", "requests_by_size")
+    __slots__ = ("shares", "counters", "histograms", "rollout", "requests_by_size", "replies")
     class SharesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -102,12 +102,26 @@ class RouterState(_message.Message):
     HISTOGRAMS_FIELD_NUMBER: _ClassVar[int]
     ROLLOUT_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_BY_SIZE_FIELD_NUMBER: _ClassVar[int]
+    REPLIES_FIELD_NUMBER: _ClassVar[int]
     shares: _containers.MessageMap[str, Share]
     counters: _containers.ScalarMap[str, int]
     histograms: _containers.MessageMap[str, Histogram]
     rollout: _rollouts_pb2.RolloutState
     requests_by_size: _containers.ScalarMap[int, int]
-    def __init__(self, shares: _Optional[_Mapping[str, Share]] = ..., counters: _Optional[_Mapping[str, int]] = ..., histograms: _Optional[_Mapping[str, Histogram]] = ..., rollout: _Optional[_Union[_rollouts_pb2.RolloutState, _Mapping]] = ..., requests_by_size: _Optional[_Mapping[int, int]] = ...) -> None: ...
+    replies: _containers.RepeatedCompositeFieldContainer[ReplyCount]
+    def __init__(self, shares: _Optional[_Mapping[str, Share]] = ..., counters: _Optional[_Mapping[str, int]] = ..., histograms: _Optional[_Mapping[str, Histogram]] = ..., rollout: _Optional[_Union[_rollouts_pb2.RolloutState, _Mapping]] = ..., requests_by_size: _Optional[_Mapping[int, int]] = ..., replies: _Optional[_Iterable[_Union[ReplyCount, _Mapping]]] = ...) -> None: ...
+
+class ReplyCount(_message.Message):
+    __slots__ = ("method", "route", "status", "count")
+    METHOD_FIELD_NUMBER: _ClassVar[int]
+    ROUTE_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    method: str
+    route: str
+    status: int
+    count: int
+    def __init__(self, method: _Optional[str] = ..., route: _Optional[str] = ..., status: _Optional[int] = ..., count: _Optional[int] = ...) -> None: ...
 
 class Share(_message.Message):
     __slots__ = ("samples", "prompt_tokens")

@@ -17,7 +17,7 @@ OPENING_UNDECIDED: Opening
 OPENING_REASONING: Opening
 
 class EncodeRequest(_message.Message):
-    __slots__ = ("texts", "conversation", "prompt_ends", "max_tokens", "request_id", "omit_special_tokens", "keep_last_tokens")
+    __slots__ = ("texts", "conversation", "prompt_ends", "max_tokens", "request_id", "omit_special_tokens", "keep_last_tokens", "traceparent")
     TEXTS_FIELD_NUMBER: _ClassVar[int]
     CONVERSATION_FIELD_NUMBER: _ClassVar[int]
     PROMPT_ENDS_FIELD_NUMBER: _ClassVar[int]
@@ -25,6 +25,7 @@ class EncodeRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     OMIT_SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     KEEP_LAST_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     texts: Texts
     conversation: Conversation
     prompt_ends: PromptEnds
@@ -32,7 +33,8 @@ class EncodeRequest(_message.Message):
     request_id: str
     omit_special_tokens: bool
     keep_last_tokens: int
-    def __init__(self, texts: _Optional[_Union[Texts, _Mapping]] = ..., conversation: _Optional[_Union[Conversation, _Mapping]] = ..., prompt_ends: _Optional[_Union[PromptEnds, _Mapping]] = ..., max_tokens: _Optional[int] = ..., request_id: _Optional[str] = ..., omit_special_tokens: _Optional[bool] = ..., keep_last_tokens: _Optional[int] = ...) -> None: ...
+    traceparent: str
+    def __init__(self, texts: _Optional[_Union[Texts, _Mapping]] = ..., conversation: _Optional[_Union[Conversation, _Mapping]] = ..., prompt_ends: _Optional[_Union[PromptEnds, _Mapping]] = ..., max_tokens: _Optional[int] = ..., request_id: _Optional[str] = ..., omit_special_tokens: _Optional[bool] = ..., keep_last_tokens: _Optional[int] = ..., traceparent: _Optional[str] = ...) -> None: ...
 
 class Texts(_message.Message):
     __slots__ = ("texts",)

@@ -44,6 +44,11 @@ class WorkerStub:
                 request_serializer=trunkline_dot_common_dot_rpc_dot_worker__pb2.DescribeWorkerRequest.SerializeToString,
                 response_deserializer=trunkline_dot_common_dot_rpc_dot_worker__pb2.WorkerDescription.FromString,
                 _registered_method=True)
+        self.GetExpertLoad = channel.unary_unary(
+                '/trunkline.v1.Worker/GetExpertLoad',
+                request_serializer=trunkline_dot_common_dot_rpc_dot_worker__pb2.GetExpertLoadRequest.SerializeToString,
+                response_deserializer=trunkline_dot_common_dot_rpc_dot_worker__pb2.ExpertLoad.FromString,
+                _registered_method=True)
         self.FlushCache = channel.unary_unary(
                 '/trunkline.v1.Worker/FlushCache',
                 request_serializer=trunkline_dot_common_dot_rpc_dot_worker__pb2.FlushCacheRequest.SerializeToString,
@@ -72,6 +77,12 @@ class WorkerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Describe(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetExpertLoad(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -109,6 +120,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Describe,
                     request_deserializer=trunkline_dot_common_dot_rpc_dot_worker__pb2.DescribeWorkerRequest.FromString,
                     response_serializer=trunkline_dot_common_dot_rpc_dot_worker__pb2.WorkerDescription.SerializeToString,
+            ),
+            'GetExpertLoad': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetExpertLoad,
+                    request_deserializer=trunkline_dot_common_dot_rpc_dot_worker__pb2.GetExpertLoadRequest.FromString,
+                    response_serializer=trunkline_dot_common_dot_rpc_dot_worker__pb2.ExpertLoad.SerializeToString,
             ),
             'FlushCache': grpc.unary_unary_rpc_method_handler(
                     servicer.FlushCache,
@@ -180,6 +196,33 @@ class Worker:
             '/trunkline.v1.Worker/Describe',
             trunkline_dot_common_dot_rpc_dot_worker__pb2.DescribeWorkerRequest.SerializeToString,
             trunkline_dot_common_dot_rpc_dot_worker__pb2.WorkerDescription.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetExpertLoad(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trunkline.v1.Worker/GetExpertLoad',
+            trunkline_dot_common_dot_rpc_dot_worker__pb2.GetExpertLoadRequest.SerializeToString,
+            trunkline_dot_common_dot_rpc_dot_worker__pb2.ExpertLoad.FromString,
             options,
             channel_credentials,
             insecure,

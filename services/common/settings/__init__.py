@@ -14,6 +14,7 @@ from trunkline.common.settings.rollouts import RolloutSettings
 from trunkline.common.settings.scheduling import SchedulingSettings
 from trunkline.common.settings.security import SecuritySettings
 from trunkline.common.settings.speculation import SpeculationSettings
+from trunkline.common.settings.telemetry import TelemetrySettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +27,7 @@ class Settings(
     ExecutionSettings,
     SchedulingSettings,
     RoutingSettings,
+    TelemetrySettings,
     FleetSettings,
     SecuritySettings,
     FrontSettings,
@@ -41,6 +43,7 @@ GROUPS: dict[str, type] = {
     "Keys and TLS": SecuritySettings,
     "Fleet": FleetSettings,
     "Routing, sessions and metrics": RoutingSettings,
+    "Logs and traces": TelemetrySettings,
     "Scheduling": SchedulingSettings,
     "Device and kernels": ExecutionSettings,
     "Speculative decoding": SpeculationSettings,
@@ -54,6 +57,7 @@ GROUPS: dict[str, type] = {
 _SERVICES_OF_GROUP: dict[type, tuple[str, ...]] = {
     ModelSettings: SERVICES,
     FleetSettings: SERVICES,
+    TelemetrySettings: SERVICES,
     FrontSettings: ("router",),
     RoutingSettings: ("router",),
 }

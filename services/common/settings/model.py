@@ -12,4 +12,3 @@ class ModelSettings:
     tokenizer_path: str | None = option(None, "Where the tokenizer is, if not with the model.")
     skip_tokenizer_init: bool = option(False, "Load no tokenizer: token ids in, token ids out.")
     trust_remote_code: bool = option(False, "Let the checkpoint's own tokenizer code run.")
-    log_level: str = option("info", "The logging level.", choices=("debug", "info", "warning", "error"))

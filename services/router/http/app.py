@@ -8,6 +8,7 @@ from starlette.responses import Response
 from starlette.routing import Route, Router, request_response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from trunkline import __version__
 from trunkline.common.settings import Settings
 from trunkline.router.errors import RequestError
 from trunkline.router.fleet.model_pool import ModelPool
@@ -28,6 +29,7 @@ from trunkline.router.http.admin.tokens import (
 )
 from trunkline.router.http.api.anthropic.messages import AnthropicDialect
 from trunkline.router.http.api.native.generate import NativeDialect
+from trunkline.router.http.api.native.score import ScoreDialect
 from trunkline.router.http.api.openai.chat import ChatDialect
 from trunkline.router.http.api.openai.completions import CompletionsDialect
 from trunkline.router.http.api.openai.responses.routes import ResponsesDialect
@@ -36,6 +38,7 @@ from trunkline.router.http.declarations import Fields
 from trunkline.router.http.fields import show
 from trunkline.router.http.generate import Dialect, GenerationEndpoint, json_response, openai_refusal
 from trunkline.router.requests.manager import RequestManager
+from trunkline.router.telemetry.record import current_record
 from trunkline.router.weight_sync.coordinator import WeightSyncCoordinator
 
 Handler = Callable[[Request], Awaitable[Response]]
@@ -78,6 +81,7 @@ def build_app(
     add("DELETE", "/v1/responses/{name}", responses.delete, "Delete a stored response")
     generate("/v1/messages", AnthropicDialect(settings), "Anthropic's messages")
     post("/v1/messages/count_tokens", tokens.count_tokens, "The length of a message's prompt", COUNT_TOKENS_FIELDS)
+    generate("/v1/score", ScoreDialect(settings), "The probabilities of given next tokens")
     post("/tokenize /v1/tokenize", tokens.tokenize, "Texts or messages to token ids", TOKENIZE_FIELDS)
     post("/detokenize /v1/detokenize", tokens.detokenize, "Token ids to text", (DetokenizeFields,))
     post("/open_session", sessions.open, "Open a session", (OpenSessionFields,))
@@ -93,14 +97,15 @@ def build_app(
     get("/model_info /get_model_info", info.model_info, "The model and its parsers")
     get("/server_info /get_server_info", info.server_info, "The resolved flags and the state of each engine")
     get("/fleet", monitoring.fleet, "The members of the fleet")
+    get("/version", _version, "The version of trunkline")
     get("/openapi.json", describe, "This document")
-    get("/ready", control.ready, "Whether the server accepts requests", access=Access.OPEN)
+    get("/ready /ping", control.ready, "Whether the server accepts requests", access=Access.OPEN)
     get("/health /health_generate", control.health, "Whether an engine generates tokens", access=Access.OPEN)
     metrics = monitoring.metrics if settings.enable_metrics else _no_metrics
     get("/metrics", metrics, "Prometheus metrics", access=Access.OPEN)
 
     routes = [
-        Route(path, Guard(app, operation.access, settings), methods=operation.methods.split())
+        _RecordedRoute(path, Guard(app, operation.access, settings), methods=operation.methods.split())
         for operation, app in apps
         for path in operation.paths.split()
     ]
@@ -112,16 +117,27 @@ def build_app(
     return serve
 
 
+class _RecordedRoute(Route):
+    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        current_record().route = self.path_format
+        await super().handle(scope, receive, send)
+
+
 def _app(handler: Handler) -> ASGIApp:
     async def endpoint(request: Request) -> Response:
         try:
             return await handler(request)
         except RequestError as error:
+            current_record().note_error(error)
             return openai_refusal(error)
         except ClientDisconnect:
             return Response(status_code=400)
 
     return request_response(endpoint)
+
+
+async def _version(request: Request) -> Response:
+    return json_response({"version": __version__})
 
 
 async def _no_metrics(request: Request) -> Response:

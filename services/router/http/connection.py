@@ -6,6 +6,7 @@ import fcntl
 import socket
 import struct
 import termios
+from collections.abc import Callable
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -23,6 +24,7 @@ class Connection(HttpToolsProtocol):
     _stall_timer: asyncio.TimerHandle | None = None
     _read_timer: asyncio.TimerHandle | None = None
     stall_seconds: float
+    count_reply: Callable[[int], None]  # Given the status of each reply that the application does not send.
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]  # As in uvicorn.
         super().connection_made(transport)
@@ -39,6 +41,10 @@ class Connection(HttpToolsProtocol):
         if self._pending_bytes > limits.HEADER_BYTES:
             self.send_400_response(f"the headers are larger than the limit of {limits.HEADER_BYTES} bytes")
         self._restart_stall_timer()
+
+    def send_400_response(self, msg: str) -> None:
+        self.count_reply(400)
+        super().send_400_response(msg)
 
     def connection_lost(self, exc: Exception | None) -> None:
         for timer in filter(None, (self._stall_timer, self._read_timer)):
@@ -85,6 +91,7 @@ class Connection(HttpToolsProtocol):
             text = f"the request is incomplete, and nothing came for {self.stall_seconds:g} seconds"
             head = f"HTTP/1.1 408 Request Timeout\r\ncontent-length: {len(text)}\r\nconnection: close"
             self.transport.write(f"{head}\r\n\r\n{text}".encode())
+            self.count_reply(408)
         self.transport.close()
 
     def _check_reading_soon(self, unread_before: int = -1, idle_checks: int = 0) -> None:

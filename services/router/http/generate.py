@@ -23,6 +23,7 @@ from trunkline.router.log.sample import Sample
 from trunkline.router.requests.manager import RequestManager
 from trunkline.router.requests.stream import RequestStream
 from trunkline.router.requests.types import GenerationRequest, Model
+from trunkline.router.telemetry.record import current_record
 
 DONE = b"data: [DONE]\n\n"
 STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
@@ -180,6 +181,7 @@ class RequestHandler:
             await self.refuse(_as_request_error(error))
 
     async def refuse(self, error: RequestError) -> None:
+        current_record().note_error(error)
         response = self._dialect.refusal(error, self._body)
         await response(self._request.scope, self._request.receive, self._send)
 
@@ -216,6 +218,7 @@ class RequestHandler:
             await self._buffer(data, reply.closing())
         except Exception as error:
             failure = _as_request_error(error)
+            generation.record.note_error(failure)
             self._manager.fail(generation, failure)
             data += reply.failure(failure)
         await self._write(bytes(data), more_body=False)

@@ -1,7 +1,6 @@
 """The life cycle of a request: admission, preprocessing, routing, aborts, and saving its session turn."""
 
 import asyncio
-import logging
 import secrets
 import time
 from collections.abc import AsyncIterator, Iterator
@@ -27,8 +26,6 @@ from trunkline.router.routing.failover import ABORTED_BY_CLIENT, Failover, abort
 from trunkline.router.sessions.sessions import Sessions, Turn
 
 _STOPPING = "the server is stopping"
-
-logger = logging.getLogger(__name__)
 
 
 class RequestManager:
@@ -190,7 +187,6 @@ class RequestManager:
 
     def _count(self, sample: Sample, generation: RequestStream) -> None:
         if not generation.request.is_health_check:
-            logger.debug("Request %r ended after %d tokens", sample.id, len(sample.output_ids))
             self.metrics.count_sample(sample)
 
 

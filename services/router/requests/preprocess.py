@@ -29,6 +29,7 @@ from trunkline.router.fleet.tokenizers import TokenizerClient
 from trunkline.router.log.sample import AdmittedPrompt, Sample
 from trunkline.router.requests import limits
 from trunkline.router.requests.types import GenerationRequest, Model, Prompt, TokenBudget, new_id, text_bytes
+from trunkline.router.telemetry.record import current_record
 
 _END_BYTES = 24 * ID_BYTES  # Enough of a prompt's end to tell whether the output starts inside reasoning.
 
@@ -85,9 +86,11 @@ class Preprocessor:
             openings = await self._openings(packed)
             return [_Encoded(ids, len(ids) // ID_BYTES, each) for ids, each in zip(packed, openings, strict=True)]
         model.require_tokenizer(prompts[0].field, "; send token ids")
+        record = current_record()
         request = EncodeRequest(
             max_tokens=model.max_sequence_length,
-            request_id=generation.id,
+            request_id=record.given_id or generation.id,
+            traceparent=record.traceparent,
             keep_last_tokens=generation.keep_last_tokens,
             omit_special_tokens=generation.add_special_tokens is False,
         )

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from trunkline.router.log.sample import Sample
 from trunkline.router.requests.types import GenerationRequest, Model
+from trunkline.router.telemetry.record import current_record
 
 _TIMER_RESOLUTION = 0.001
 
@@ -55,6 +56,8 @@ class RequestStream:
     stream_interval: int
 
     def __post_init__(self) -> None:
+        self.record = current_record()
+        self.record.note_admission(self.request, self.model.name, self.samples)
         self.unreported = len(self.samples)  # Samples whose end `pop_updated` has not yet given.
         self._intervals = [each.prompt.params.decoding.stream_interval or self.stream_interval for each in self.samples]
         # The output length at which each sample is next reported.

@@ -134,18 +134,19 @@ class Failover:
             self._backoff[lane.detokenizer, lane.worker] = time.monotonic() + _BACKOFF_SECONDS
         cause = f"the connection to the {failed.lease.role} was lost"
         for attempt in attempts:
-            sample = attempt.sample
+            sample, name = attempt.sample, attempt.generation.record.given_id or attempt.sample.id
             if attempt.is_aborted:
                 self.end(sample, 0, ABORTED_BY_CLIENT)
             elif not lane.has_reached_worker:
                 self._queue_for_reassignment(attempt, cause)
             elif failed.lease.draining or self._may_retry(attempt):
                 attempt.unassigned_since = None
-                logger.info("Request %r lost %s after %d tokens", sample.id, failed.id, len(sample.output_ids))
+                logger.info("Request %r lost %s after %d tokens", name, failed.id, len(sample.output_ids))
+                attempt.generation.record.note_failover(name, failed.id)
                 self.metrics.count_failover()
                 self._queue_for_reassignment(attempt, cause)
             else:
-                logger.warning("Request %r lost %s, and is not tried again", sample.id, failed.id)
+                logger.warning("Request %r lost %s, and is not tried again", name, failed.id)
                 self.end(sample, 503, f"{cause}, in attempt {attempt.failovers}; the request is not tried again")
 
     def _may_retry(self, attempt: Attempt) -> bool:

@@ -13,6 +13,7 @@ import grpc
 from trunkline.common.rpc.detokenizer_pb2 import DetokenizerInput, DetokenizerOutput, SampleEnd, SampleUpdate
 from trunkline.common.rpc.detokenizer_pb2_grpc import DetokenizerStub
 from trunkline.common.rpc.worker_pb2 import PrefillPartner
+from trunkline.common.tracing import Span
 from trunkline.router.fleet.members import Member
 from trunkline.router.log.sample import Sample
 from trunkline.router.metrics import RouterMetrics
@@ -39,6 +40,7 @@ class Attempt:
     unassigned_since: float | None = None
     prefill_worker: Member | None = None  # Until the first token arrives.
     prefill_partner: PrefillPartner | None = None
+    span: Span | None = None  # Of its time on the current lane.
 
     def set_prefill_worker(self, worker: Member, threshold: int) -> None:
         self.prefill_worker = worker
@@ -80,6 +82,7 @@ class Lane:
     def submit(self, attempt: Attempt) -> None:
         attempt.lane, attempt.handle = self, next(self._new_handles)
         attempt.length_at_submit, attempt.sample.worker_id = len(attempt.sample.output_ids), self.worker.id
+        attempt.span = attempt.generation.record.attempt_span(attempt.sample, self.worker.id, self.detokenizer.id)
         self._attempts[attempt.handle] = attempt
         self._unsent.append(attempt.handle)
         self._has_input.set()
@@ -96,7 +99,9 @@ class Lane:
         self.abort(attempt)
         self._remove(attempt)
 
-    def _remove(self, attempt: Attempt) -> None:
+    def _remove(self, attempt: Attempt, error: str = "") -> None:
+        if attempt.span:
+            attempt.span.end(error=error)
         del self._attempts[attempt.handle]
         attempt.lane = None
         attempt.clear_prefill_worker()
@@ -125,7 +130,7 @@ class Lane:
                 member.calls.discard(self._call)
         attempts = list(self._attempts.values())
         for attempt in attempts:
-            self._remove(attempt)
+            self._remove(attempt, f"{failed.id} was lost")
         self.on_break(self, attempts, failed)
 
     async def _write(self) -> None:
@@ -147,6 +152,10 @@ class Lane:
                     key = attempt.generation.key
                     submission = attempt.sample.submission(attempt.handle, key, self.worker.max_sequence_length)
                     submission.sequence.request_size = len(attempt.generation.samples)
+                    if given_id := attempt.generation.record.given_id:
+                        submission.sequence.request_id = given_id
+                    if attempt.span:
+                        submission.sequence.traceparent = attempt.span.traceparent
                     if attempt.prefill_partner:
                         submission.sequence.prefill.CopyFrom(attempt.prefill_partner)
                     message.submit.append(submission)

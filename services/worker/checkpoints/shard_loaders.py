@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from trunkline.common import logs
 from trunkline.common.errors import StartupError
 from trunkline.common.stored_tensors import StoredTensor
 from trunkline.worker.checkpoints.files import StoredPart, stored_part
@@ -65,12 +66,15 @@ def copy_stored(target: Tensor, stored: Tensor) -> None:
 
 def load_from_files(loaders: list[ShardLoader], stored: dict[str, StoredTensor], device: torch.device) -> None:
     """Dtypes and strides are converted on the device, where that is fast."""
-    for batch, view in stream(_in_file_order(loaders, stored), device):
-        for neighbours in _neighbours(batch):
-            (first, loader), (last, _) = neighbours[0], neighbours[-1]
-            step = (last.start - first.start) // max(len(neighbours) - 1, 1) // first.dtype.itemsize
-            shape, strides = (len(neighbours), *first.shape), (step, *first.strides)
-            loader.load_stacked(view(first._replace(end=last.end, shape=shape, strides=strides)))
+    done = 0
+    with logs.progress("Loading weights", lambda: f"{done} of {len(loaders)} tensors"):
+        for batch, view in stream(_in_file_order(loaders, stored), device):
+            for neighbours in _neighbours(batch):
+                (first, loader), (last, _) = neighbours[0], neighbours[-1]
+                step = (last.start - first.start) // max(len(neighbours) - 1, 1) // first.dtype.itemsize
+                shape, strides = (len(neighbours), *first.shape), (step, *first.strides)
+                loader.load_stacked(view(first._replace(end=last.end, shape=shape, strides=strides)))
+            done += len(batch)
 
 
 def _in_file_order(loaders: list[ShardLoader], stored: dict[str, StoredTensor]) -> Iterator[Located]:

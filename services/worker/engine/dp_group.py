@@ -67,4 +67,5 @@ class DpGroup:
         self._stats.count(plan, result)
 
     def report(self) -> GroupReport:
-        return GroupReport(self.scheduler.take_output(), self.scheduler.stats(), self._stats.totals)
+        expert_tokens = self._stats.take_expert_tokens(self.scheduler.idle)
+        return GroupReport(self.scheduler.take_output(), self.scheduler.stats(), self._stats.totals, expert_tokens)

@@ -1,6 +1,7 @@
 """The commands that the frontend sends to a rank, and the events that come back."""
 
 import msgspec
+import numpy as np
 
 from trunkline.common.settings import Settings
 from trunkline.worker.execution.control_ops import ControlResult, RankOp
@@ -112,6 +113,7 @@ class GroupReport(msgspec.Struct, array_like=True):
     output: StepOutput
     load: SchedulerStats
     totals: StepCounters
+    expert_tokens: np.ndarray | None = None  # [expert layers, experts], since the last report that had them.
 
 
 class Report(msgspec.Struct, tag=True):

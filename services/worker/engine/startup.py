@@ -39,7 +39,8 @@ def main(load: ModelLoader) -> None:
     with contextlib.suppress(ConnectionError):
         start: Start = frontend.receive(Start)
         is_first = start.rank_info.rank == start.rank_info.gpu == 0
-        logs.configure("worker" if is_first else f"rank {start.rank_info.rank}", start.settings.log_level)
+        name = "worker" if is_first else f"rank {start.rank_info.rank}"
+        logs.configure(name, start.settings.log_level, start.settings.log_format)
         try:
             peers, store = rendezvous(start, on_loss=lambda message: frontend.send(Failed(message)))
             with _explaining_out_of_memory():
@@ -71,8 +72,9 @@ def load_model(start: Start, store: TorchStore | None, on_kernel_check: Callable
 
 
 def allocate_cache(model: RankModel) -> CacheLayout:
-    layout = size_cache(model.states, model.cache_budget(), model.settings)
-    model.allocate(layout.pools)
+    with logs.progress("Compiling kernels, warming up and capturing graphs"):
+        layout = size_cache(model.states, model.cache_budget(), model.settings)
+        model.allocate(layout.pools)
     return layout
 
 

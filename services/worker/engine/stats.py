@@ -2,8 +2,12 @@
 
 import time
 
+import numpy as np
+
 from trunkline.worker.engine.messages import StepCounters
 from trunkline.worker.step import StepPlan, StepResult
+
+_EXPERT_REPORT_SECONDS = 0.5
 
 
 class StepStats:
@@ -14,6 +18,8 @@ class StepStats:
         self._last_tick = 0.0
         self._seconds = 0.0
         self._tokens = 0
+        self._expert_tokens: np.ndarray | None = None  # Since they were last taken.
+        self._experts_due_at = 0.0
 
     def resume(self) -> None:
         self._last_tick = time.monotonic()
@@ -24,7 +30,11 @@ class StepStats:
         if not plan.chunks:
             totals.decode_steps += 1
             totals.decode_tokens += len(result.tokens)
-            totals.decode_distinct_experts += result.distinct_experts
+        if (counts := result.expert_tokens) is not None:
+            totals.decode_distinct_experts += int(np.count_nonzero(counts)) / len(counts)
+            if self._expert_tokens is None:
+                self._expert_tokens = np.zeros(counts.shape, np.uint32)
+            self._expert_tokens += counts
         for proposed, accepted in result.drafts:
             totals.verifications += bool(proposed)
             totals.proposed_drafts += proposed
@@ -35,3 +45,11 @@ class StepStats:
         if self._seconds >= 1:
             totals.generation_throughput = self._tokens / self._seconds
             self._seconds, self._tokens = 0.0, 0
+
+    def take_expert_tokens(self, is_idle: bool) -> np.ndarray | None:
+        """They are too large to report at every step, so this gives them at intervals, and when the work ends."""
+        if self._expert_tokens is None or (self._last_tick < self._experts_due_at and not is_idle):
+            return None
+        taken, self._expert_tokens = self._expert_tokens, None
+        self._experts_due_at = self._last_tick + _EXPERT_REPORT_SECONDS
+        return taken

@@ -127,6 +127,7 @@ class LoadedModel:
             sampling_defaults=sampling_defaults(generation),
             weight_bytes=meta.bytes,
             experts=max((moe.spec.experts for moe in self._model.expert_layers), default=0),
+            expert_layers=tuple(moe.layer for moe in self._model.expert_layers),
             captures=captures,
             device_name=torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
         )

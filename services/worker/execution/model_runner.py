@@ -73,6 +73,7 @@ class ModelRunner:
         gathers = communicator.expert_placement is Placement.ALL
         routed_groups = range(self._groups) if gathers else range(self._group, self._group + 1)
         self._routes = Routes(model, captures.get(ROUTED_EXPERTS), routed_groups, self._group, limits.step_tokens)
+        self._experts = max((moe.spec.experts for moe in model.expert_layers), default=0)
         self._captures = {
             name: CaptureBuffer(spec, limits, device) for name, spec in captures.items() if name != ROUTED_EXPERTS
         }
@@ -163,6 +164,7 @@ class ModelRunner:
             routes=routes.download(len(batch.slots), tokens) if routes.spec or counted_layers else None,
             routes_spec=routes.spec,
             counted_layers=counted_layers,
+            experts=self._experts,
             captured={name: buffer.download(tokens) for name, buffer in self._captures.items()},
             captured_tokens=plan.captured_tokens,
             draft_outcomes=None if draft_outcomes is None else download(draft_outcomes),

@@ -18,7 +18,8 @@ class PendingStep:
     prompt_logprobs: list[PendingLogprobs]
     routes: Tensor | None  # [tokens, layers, top_k]
     routes_spec: CaptureSpec | None  # Set if the scheduler keeps routes.
-    counted_layers: list[int]  # The layers whose distinct experts are reported.
+    counted_layers: list[int]  # The layers whose tokens are counted by expert.
+    experts: int
     captured: dict[str, Tensor | None]  # The other captures. None if no token wanted a row.
     captured_tokens: dict[str, list[int]]
     lost_peer: Tensor | None
@@ -42,7 +43,8 @@ class PendingStep:
             if spec := self.routes_spec:
                 result.captured[spec.name] = routes[accepted].astype(spec.dtype)
             if self.counted_layers:
-                result.distinct_experts = _mean_distinct(routes[ran].transpose(1, 0, 2)[self.counted_layers])
+                by_layer = routes[ran].transpose(1, 0, 2)[self.counted_layers]
+                result.expert_tokens = _tokens_by_expert(by_layer, self.experts)
         return result
 
     def _drop_rejected(self, result: StepResult) -> tuple[np.ndarray, np.ndarray]:
@@ -59,7 +61,9 @@ class PendingStep:
         return rows[ran], rows[is_accepted]
 
 
-def _mean_distinct(routes: np.ndarray) -> float:
-    by_layer = routes.reshape(len(routes), -1)
-    keys = by_layer + np.arange(len(routes))[:, None] * (int(by_layer.max()) + 1)
-    return int(np.count_nonzero(np.bincount(keys.ravel()))) / len(routes)
+def _tokens_by_expert(routes: np.ndarray, experts: int) -> np.ndarray:
+    """Narrow integers, since under DP attention each group sends them to rank 0 at every step."""
+    layers = len(routes)
+    keys = routes.reshape(layers, -1) + np.arange(layers)[:, None] * experts
+    counts = np.bincount(keys.ravel(), minlength=layers * experts).reshape(layers, experts)
+    return counts.astype(np.min_scalar_type(routes.shape[1]))

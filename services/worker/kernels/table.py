@@ -9,6 +9,7 @@ from typing import cast
 
 import torch
 
+from trunkline.common import logs
 from trunkline.common.errors import StartupError
 from trunkline.worker.jit.cache import KernelCache, check_triton_cache
 from trunkline.worker.kernels.check import disagreement, trial_sizes
@@ -63,9 +64,10 @@ class KernelTable:
         """Checks the candidates for each recorded op, and keeps the first that passes."""
         ops = list(self._max_tokens)
         # After a crash they are checked one at a time, to find which one crashes.
-        if not self._guard.crashed and any(is_gpu(op.device) for op in ops):
-            self._check_in_parallel(ops)
-        self._chosen = {op: self._pick(op) for op in ops}
+        with logs.progress("Compiling and checking kernels"):
+            if not self._guard.crashed and any(is_gpu(op.device) for op in ops):
+                self._check_in_parallel(ops)
+            self._chosen = {op: self._pick(op) for op in ops}
         self._guard.announce(None)
         if all_ranks_agree:
             self._drop_failures_of_any_rank(all_ranks_agree)

@@ -16,6 +16,7 @@ from trunkline.worker.scheduling.messages import Finish, SequenceRequest, Update
 from trunkline.worker.serving.dp_balancer import DpBalancer
 from trunkline.worker.serving.engine_client import EngineClient
 from trunkline.worker.serving.lane import Updates, WorkerLane
+from trunkline.worker.serving.spans import SequenceSpans
 from trunkline.worker.serving.validation import BadSequence, checked_request
 
 logger = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ class SequenceTable:
         self._owners: dict[int, _Owner] = {}  # By sequence id.
         self._prefills: dict[int, Callable[[Update], None]] = {}  # By id: the sequences that are on no lane.
         self._emptied = asyncio.Event()
+        self._spans = SequenceSpans()
         client.subscribe(Report, self._on_report)
         client.subscribe(ControlReply, self._on_new_weights)
 
@@ -99,6 +101,7 @@ class SequenceTable:
             logger.debug("Request %r has %d prompt tokens", sequence.request_id, request.prompt_length)
             replica = self._place(request, sequence.dp_rank if sequence.HasField("dp_rank") else None)
             lane.open[sequence.handle], self._owners[request.id] = request.id, _Owner(lane, sequence.handle, replica)
+            self._spans.begin(request.id, sequence.traceparent)
             batch.append(request)
         self._send(batch, [lane.open[handle] for handle in message.abort if handle in lane.open])
         if refusals:
@@ -135,6 +138,8 @@ class SequenceTable:
         by_lane: defaultdict[WorkerLane, tuple[list[int], list[int], Updates]] = defaultdict(lambda: ([], [], []))
         for scheduler, group in enumerate(report.groups, replica * self._groups):
             output = group.output
+            if self._spans.traced:
+                self._spans.note_step(output)
             for sequence_id, token in zip(output.ids, output.tokens, strict=True):
                 lane, handle, _ = self._owners[sequence_id]
                 handles, tokens, _ = by_lane[lane]

@@ -19,6 +19,7 @@ from trunkline.common.settings import READERS, Settings
 from trunkline.worker.engine.messages import Flush, GroupReport, Ready, Report, StepCounters
 from trunkline.worker.scheduling.messages import StepOutput
 from trunkline.worker.serving.engine_client import EngineClient
+from trunkline.worker.serving.expert_load import ExpertTotals
 from trunkline.worker.serving.kv_transfer.metrics import TransferMetrics
 from trunkline.worker.serving.kv_transfer.pins import PinTable
 from trunkline.worker.serving.kv_transfer.receiver import Receiver
@@ -38,6 +39,7 @@ class WorkerService(ProfileService):
         self.prefixes = PrefixFeed(self.worker_id)
         self.sequences, self.transfer_metrics = SequenceTable(client), TransferMetrics()
         self._pins = PinTable(client)
+        self._experts = ExpertTotals(client)
         self._rollouts = RolloutService(client, self.sequences, self._pins)
         Receiver(client, self._pins, self.transfer_metrics)  # It lives on in its subscriptions.
         groups = client.settings.attn_dp_size
@@ -97,6 +99,9 @@ class WorkerService(ProfileService):
         description.kernels.update(engine.kernels)
         description.device_name = engine.metadata.device_name
         return description
+
+    async def GetExpertLoad(self, request: worker_pb2.GetExpertLoadRequest, context: Context) -> worker_pb2.ExpertLoad:
+        return self._experts.describe()
 
     def lease(self) -> Lease:
         transfers = self.transfer_metrics.state if self._client.settings.is_disaggregated else None

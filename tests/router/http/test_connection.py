@@ -14,6 +14,7 @@ from trunkline.common.settings import Settings
 from trunkline.router.http.generate import GenerationEndpoint, event_pieces
 from trunkline.router.log.sample import RowLog
 from trunkline.router.main import _http_server
+from trunkline.router.telemetry.recorder import Recorder
 
 STALL_SECONDS = 0.2
 HEAD = b"POST / HTTP/1.1\r\ncontent-length: 2\r\n\r\n"
@@ -50,7 +51,7 @@ async def statuses(port, sent):
 )
 def test_an_unfinished_request_times_out(sent, expected):
     async def scenario():
-        server = _http_server(slow_app, Settings(stalled_client_timeout=STALL_SECONDS))
+        server = _http_server(slow_app, Recorder(Settings()), Settings(stalled_client_timeout=STALL_SECONDS))
         with socket.create_server(("127.0.0.1", 0)) as listener:
             serving = asyncio.create_task(server.serve([listener]))
             assert await statuses(listener.getsockname()[1], sent) == expected
@@ -81,7 +82,9 @@ def test_a_request_is_released_if_its_client_stops_reading_rows(stream, field, r
 
     async def scenario():
         settings, dispatcher = Settings(stalled_client_timeout=0.5), SimpleNamespace(run=run, fail=lambda *_: None)
-        server = _http_server(GenerationEndpoint(dialect, SimpleNamespace(model=dict), dispatcher, settings), settings)
+        server = _http_server(
+            GenerationEndpoint(dialect, SimpleNamespace(model=dict), dispatcher, settings), Recorder(settings), settings
+        )
         with socket.create_server(("127.0.0.1", 0)) as listener:
             serving = asyncio.create_task(server.serve([listener]))
             reader, writer = await asyncio.open_connection(*listener.getsockname())
@@ -114,7 +117,8 @@ def test_an_unread_reply_gives_up_its_socket(kind, reads):
             await send({"type": "http.response.body", "body": b"end"})
 
     async def scenario():
-        server, loop = _http_server(app, Settings(stalled_client_timeout=0.3)), asyncio.get_running_loop()
+        server = _http_server(app, Recorder(Settings()), Settings(stalled_client_timeout=0.3))
+        loop = asyncio.get_running_loop()
         with socket.create_server(("127.0.0.1", 0)) as listener, socket.socket() as client:
             serving = asyncio.create_task(server.serve([listener]))
             client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)

@@ -10,6 +10,7 @@ from trunkline.common.errors import StartupError
 from trunkline.common.settings import Settings
 from trunkline.router.http.access import Access, Guard
 from trunkline.router.main import _http_server
+from trunkline.router.telemetry.recorder import Recorder
 
 JSON = {"content-type": "application/json"}
 BROWSER = {"accept-language": "en", "user-agent": "Mozilla/5.0", "accept-encoding": "gzip, deflate"}
@@ -19,7 +20,7 @@ REBOUND = JSON | BROWSER | {"origin": "http://evil.example:30000"}
 def reply(method, host, headers, **flags):
     async def send():
         settings = Settings(**flags)
-        app = _http_server(Guard(Response(), Access.CLIENT, settings), settings).config.app
+        app = _http_server(Guard(Response(), Access.CLIENT, settings), Recorder(settings), settings).config.app
         async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
             return await client.request(method, "http://127.0.0.1/", headers=headers | {"host": host})
 
