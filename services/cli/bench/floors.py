@@ -116,7 +116,7 @@ class ModelShape:
                 self.cache_reads.append(
                     _CacheRead(entry, heads * (query + value), indexer.top_k if indexer else math.inf)
                 )
-                if indexer:
+                if indexer and not indexer.shared:
                     self.dense_weights += hidden * indexer.head_dim
                     self._add_indexer(hidden, indexer, spec.q_rank, 1)
             case specs.CompressedSpec(head_dim=dim, indexer=indexer):

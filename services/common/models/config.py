@@ -17,6 +17,14 @@ class Config:
 
     def __init__(self, values: dict[str, Any]) -> None:
         self.values = {key: value for key, value in values.items() if value is not None}
+        self._stated = values
+
+    def replace(self, values: dict[str, Any]) -> "Config":
+        return Config(self._stated | values)
+
+    def with_defaults(self, **defaults: Any) -> "Config":
+        """For the keys that are left out. One that is null stays off, as in transformers."""
+        return Config(defaults | self._stated)
 
     def __contains__(self, key: str) -> bool:
         return key in self.values

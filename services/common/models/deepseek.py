@@ -1,4 +1,4 @@
-"""The configs of DeepSeek-V3, R1, V3.2 and V4."""
+"""The configs of DeepSeek-V3, R1, V3.2 and V4. Kimi K2's is V3's."""
 
 from msgspec.structs import replace
 
@@ -10,8 +10,15 @@ from trunkline.common.models.rope import read_rope, yarn_mscale
 _WINDOW_ONLY, _SPARSE, _HEAVY = 0, 4, 128  # V4's compression ratios.
 
 
-def deepseek_v3(config: Config, indexer: specs.IndexerSpec | None = None) -> specs.ModelSpec:
-    config.expect("moe_layer_freq", 1)
+def deepseek_v3(config: Config) -> specs.ModelSpec:
+    return with_v3_experts(config, read_mla(config))
+
+
+def deepseek_v32(config: Config) -> specs.ModelSpec:
+    return with_v3_experts(config, read_mla(config, read_indexer(config)))
+
+
+def read_mla(config: Config, indexer: specs.IndexerSpec | None = None) -> specs.MlaSpec:
     config.expect("attention_bias", False)
     config.expect("rope_interleave", True)
     nope_dim = config.size("qk_nope_head_dim")
@@ -20,21 +27,21 @@ def deepseek_v3(config: Config, indexer: specs.IndexerSpec | None = None) -> spe
     correction = 1.0 if rope.scaling == "default" else yarn_mscale(config, "mscale_all_dim") ** 2
     heads, ranks = config.size("num_attention_heads"), (config.size("q_lora_rank"), config.size("kv_lora_rank"))
     scale = (nope_dim + rope.dim) ** -0.5 * correction
-    attention = specs.MlaSpec(heads, *ranks, nope_dim, config.size("v_head_dim"), rope, scale, indexer)
+    return specs.MlaSpec(heads, *ranks, nope_dim, config.size("v_head_dim"), rope, scale, indexer)
+
+
+def with_v3_experts(config: Config, attention: specs.AttentionSpec) -> specs.ModelSpec:
+    """V3's dense layers, MoE layers and MTP head, around any attention."""
+    config.expect("moe_layer_freq", 1)
     moe = _moe(config, "sigmoid")
     moe = replace(moe, shared=specs.MlpSpec(config.size("n_shared_experts") * moe.dim))
-
-    def layer(index: int) -> specs.LayerSpec:
-        is_dense = index < config.size("first_k_dense_replace", least=0)
-        return attention, specs.MlpSpec(config.size("intermediate_size")) if is_dense else moe
-
-    spec = specs.decoder_spec(config, [*map(layer, specs.layer_indices(config))])
-    mtp_count = config.size("num_nextn_predict_layers", default=1, least=0, most=100)
-    return replace(spec, mtp_layers=(layer(len(spec.layers)),) * mtp_count)
-
-
-def deepseek_v32(config: Config) -> specs.ModelSpec:
-    return deepseek_v3(config, _indexer(config))
+    dense = config.size("first_k_dense_replace", least=0)
+    usual = ["dense" if index < dense else "sparse" for index in specs.layer_indices(config)]
+    kinds = specs.layer_types(config, usual, "dense", "sparse", key="mlp_layer_types")
+    blocks = [specs.MlpSpec(config.size("intermediate_size")) if kind == "dense" else moe for kind in kinds]
+    spec = specs.decoder_spec(config, [(attention, block) for block in blocks])
+    mtp_count = config.size("num_nextn_predict_layers", "num_mtp_layers", default=1, least=0, most=100)
+    return replace(spec, mtp_layers=((attention, moe),) * mtp_count)
 
 
 def deepseek_v4(config: Config) -> specs.ModelSpec:
@@ -64,13 +71,13 @@ def _compressed(config: Config, ratio: int) -> specs.CompressedSpec:
         "rope_theta": config.positive("compress_rope_theta" if ratio else "rope_theta", above=1),
         "rope_scaling": config.get(dict, "rope_scaling", default={}) | {"attention_factor": 1.0} if ratio else None,
     }
-    indexer = _indexer(config) if ratio == _SPARSE else None
+    indexer = read_indexer(config) if ratio == _SPARSE else None
     rope = read_rope(Config(rope_keys), config.size("qk_rope_head_dim"), dim, indexer.head_dim if indexer else dim)
     q_rank, output_rank, window = config.size("q_lora_rank"), config.size("o_lora_rank"), config.size("sliding_window")
     return specs.CompressedSpec(heads, dim, q_rank, groups, output_rank, window, rope, ratio, indexer)
 
 
-def _indexer(config: Config) -> specs.IndexerSpec:
+def read_indexer(config: Config) -> specs.IndexerSpec:
     return specs.IndexerSpec(config.size("index_n_heads"), config.size("index_head_dim"), config.size("index_topk"))
 
 

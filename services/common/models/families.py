@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from trunkline.common.errors import StartupError
 from trunkline.common.markup import HARMONY
 from trunkline.common.model_files import read_json_object
-from trunkline.common.models import deepseek, gqa_families
+from trunkline.common.models import deepseek, glm, gqa_families
 from trunkline.common.models.config import Config
 from trunkline.common.models.specs import ModelSpec
 
@@ -20,12 +20,19 @@ class Family(NamedTuple):
     quantization: dict[str, Any] | None = None  # What its publisher leaves out of `quantization_config`.
 
 
-_QWEN3_5_MOE = Family(gqa_families.qwen3_next, "qwen3_next.Qwen35Moe")
+_QWEN3_5 = Family(gqa_families.qwen3_5, "qwen3_next.Qwen35")
+_QWEN3_5_MOE = Family(gqa_families.qwen3_next, "qwen3_next.Qwen35")
 FAMILIES = {
     "llama": Family(gqa_families.llama, deterministic=True),
+    "mistral": Family(gqa_families.mistral),
+    "ministral": Family(gqa_families.mistral),  # transformers' name for a Mistral config that has `layer_types`.
+    "mixtral": Family(gqa_families.mixtral, "mixtral.Mixtral"),
+    "qwen2": Family(gqa_families.qwen2),
     "qwen3": Family(gqa_families.qwen3, deterministic=True),
     "qwen3_moe": Family(gqa_families.qwen3_moe, deterministic=True),
     "qwen3_next": Family(gqa_families.qwen3_next, "qwen3_next.Qwen3Next"),
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_text": _QWEN3_5,
     "qwen3_5_moe": _QWEN3_5_MOE,
     "qwen3_5_moe_text": _QWEN3_5_MOE,
     "granitemoe": Family(gqa_families.granite_moe, "granite_moe.GraniteMoe", deterministic=True),
@@ -38,6 +45,11 @@ FAMILIES = {
         ("deepseek-v4", "deepseekv4"),
         quantization={"scale_suffix": ".scale", "expert_dtype": "fp4"},
     ),
+    "glm4_moe": Family(glm.glm4_moe, "deepseek_v3.DeepseekV3"),
+    "glm_moe_dsa": Family(glm.glm_moe_dsa, "deepseek_v3.DeepseekV3"),
+    "kimi_k2": Family(deepseek.deepseek_v3, "deepseek_v3.DeepseekV3"),
+    "kimi_k25": Family(deepseek.deepseek_v3, "kimi_k25.KimiK25"),
+    "minimax_m2": Family(gqa_families.minimax_m2, "mixtral.Mixtral"),
 }
 
 
@@ -58,7 +70,7 @@ def changed_keys(served: Config, other: Config) -> list[str]:
 
     def matters(key: str) -> bool:
         try:
-            return read_spec(Config(served.values | {key: other.values.get(key)})) != spec
+            return read_spec(served.replace({key: other.values.get(key)})) != spec
         except StartupError:
             return key in other
 

@@ -21,7 +21,28 @@ _FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attent
 
 def llama(config: Config) -> ModelSpec:
     mlp = MlpSpec(config.size("intermediate_size"), bias=config.get(bool, "mlp_bias", default=False))
-    return decoder_spec(config, [(_gqa(config), mlp) for _ in layer_indices(config)])
+    return decoder_spec(config, [(read_gqa(config), mlp) for _ in layer_indices(config)])
+
+
+def mistral(config: Config) -> ModelSpec:
+    mlp = MlpSpec(config.size("intermediate_size"))
+    return decoder_spec(config, [(each, mlp) for each in _mistral_attention(config.with_defaults(sliding_window=4096))])
+
+
+def mixtral(config: Config) -> ModelSpec:
+    moe = _moe(config, "intermediate_size")
+    return decoder_spec(config, [(each, moe) for each in _mistral_attention(config.with_defaults(rope_theta=1e6))])
+
+
+def qwen2(config: Config) -> ModelSpec:
+    attention, mlp = (
+        replace(read_gqa(config), qkv_bias=True, output_bias=False),
+        MlpSpec(config.size("intermediate_size")),
+    )
+    slides = config.get(bool, "use_sliding_window", default=False) and "sliding_window" in config
+    first = config.size("max_window_layers", default=28, least=0)
+    usual = [_SLIDING if slides and index >= first else _FULL for index in layer_indices(config)]
+    return decoder_spec(config, [(each, mlp) for each in _with_windows(config, attention, usual)])
 
 
 def qwen3(config: Config) -> ModelSpec:
@@ -40,21 +61,33 @@ def qwen3_moe(config: Config) -> ModelSpec:
 
 
 def qwen3_next(config: Config) -> ModelSpec:
-    """Qwen3-Next and Qwen3.5-MoE: three gated delta nets to each gated attention, and a gated shared expert."""
+    """Qwen3-Next and Qwen3.5-MoE, which have a gated shared expert."""
     config.expect("mlp_only_layers", [])
     config.expect("decoder_sparse_step", 1)
-    config.expect("attn_output_gate", True)
     moe = _moe(config, "moe_intermediate_size", renormalize=config.get(bool, "norm_topk_prob", default=True))
-    moe = replace(moe, shared=MlpSpec(config.size("shared_expert_intermediate_size")), shared_gate=True)
-    attention = replace(_gqa(config), qk_norm=True, gated=True)
-    period = config.size("full_attention_interval", default=4)
-    types = layer_types(config, [_LINEAR if (i + 1) % period else _FULL for i in layer_indices(config)], _FULL, _LINEAR)
-    spec = decoder_spec(config, [(attention if kind == _FULL else _delta_net(config), moe) for kind in types])
-    return replace(spec, mtp_layers=((attention, moe),), norm_offset=1.0)
+    shared = MlpSpec(config.size("shared_expert_intermediate_size"))
+    return _qwen_hybrid(config, replace(moe, shared=shared, shared_gate=True))
+
+
+def qwen3_5(config: Config) -> ModelSpec:
+    return _qwen_hybrid(config, MlpSpec(config.size("intermediate_size")))
+
+
+def minimax_m2(config: Config) -> ModelSpec:
+    config.expect("scoring_func", "sigmoid")
+    config.expect("use_routing_bias", True)
+    config.expect("shared_intermediate_size", 0)
+    config.expect("use_qk_norm", True)
+    config.expect("qk_norm_type", "per_layer")
+    dim = config.size("head_dim")
+    rotated = config.size("rotary_dim", default=dim, most=dim)
+    attention = read_gqa(config.with_defaults(rope_theta=5e6, partial_rotary_factor=rotated / dim))
+    layer = replace(attention, cross_head_norm=True), replace(_moe(config, "intermediate_size"), scoring="sigmoid")
+    return decoder_spec(config, [layer for _ in layer_indices(config)])
 
 
 def granite_moe(config: Config) -> ModelSpec:
-    attention = replace(_gqa(config), scale=config.positive("attention_multiplier", default=1.0))
+    attention = replace(read_gqa(config), scale=config.positive("attention_multiplier", default=1.0))
     return replace(
         decoder_spec(config, [(attention, _moe(config, "intermediate_size")) for _ in layer_indices(config)]),
         embedding_scale=config.positive("embedding_multiplier", default=1.0),
@@ -66,12 +99,11 @@ def granite_moe(config: Config) -> ModelSpec:
 def gpt_oss(config: Config) -> ModelSpec:
     limit, alpha = config.positive("swiglu_limit", default=7.0), config.positive("swiglu_alpha", default=1.702)
     moe = replace(_moe(config, "intermediate_size"), swiglu_limit=limit, swiglu_alpha=alpha, up_offset=1.0)
-    types = layer_types(config, [_SLIDING, _FULL] * len(layer_indices(config)), _SLIDING, _FULL)
-    windows = [config.size("sliding_window") if kind == _SLIDING else None for kind in types]
-    return decoder_spec(config, [(replace(_gqa(config), window=window, sinks=True), moe) for window in windows])
+    attention, usual = replace(read_gqa(config), sinks=True), [_SLIDING, _FULL] * len(layer_indices(config))
+    return decoder_spec(config, [(each, moe) for each in _with_windows(config, attention, usual)])
 
 
-def _gqa(config: Config) -> GqaSpec:
+def read_gqa(config: Config) -> GqaSpec:
     heads = config.size("num_attention_heads")
     kv_heads = config.size("num_key_value_heads", default=heads)
     if heads % kv_heads:
@@ -83,9 +115,32 @@ def _gqa(config: Config) -> GqaSpec:
     return GqaSpec(heads, kv_heads, dim, rope, scale=dim**-0.5, qkv_bias=bias, output_bias=bias)
 
 
+def _with_windows(config: Config, attention: GqaSpec, usual: list[str]) -> list[GqaSpec]:
+    """Each layer's attention. `usual` are the layers' types if the config lists none."""
+    types = layer_types(config, usual, _SLIDING, _FULL)
+    return [replace(attention, window=config.size("sliding_window") if kind == _SLIDING else None) for kind in types]
+
+
+def _mistral_attention(config: Config) -> list[GqaSpec]:
+    kind = _SLIDING if "sliding_window" in config else _FULL
+    return _with_windows(config, read_gqa(config), [kind for _ in layer_indices(config)])
+
+
+def _qwen_hybrid(config: Config, mlp: MlpSpec | MoeSpec) -> ModelSpec:
+    """Three gated delta nets to each gated attention."""
+    config.expect("attn_output_gate", True)
+    if config.values.get("output_gate_type") != "silu":  # The delta net's gate, which has two names.
+        config.expect("output_gate_type", "swish")
+    attention = replace(read_gqa(config), qk_norm=True, gated=True)
+    period = config.size("full_attention_interval", default=4)
+    types = layer_types(config, [_LINEAR if (i + 1) % period else _FULL for i in layer_indices(config)], _FULL, _LINEAR)
+    spec = decoder_spec(config, [(attention if kind == _FULL else _delta_net(config), mlp) for kind in types])
+    return replace(spec, mtp_layers=((attention, mlp),), norm_offset=1.0)
+
+
 def _qwen3_attention(config: Config) -> GqaSpec:
     config.expect("use_sliding_window", False)
-    return replace(_gqa(config), qk_norm=True)
+    return replace(read_gqa(config), qk_norm=True)
 
 
 def _moe(config: Config, dim_key: str, *, renormalize: bool = True) -> MoeSpec:

@@ -21,12 +21,15 @@ class GqaSpec(msgspec.Struct, frozen=True):
     gated: bool = False  # q_proj has an output gate after each head's query.
     window: int | None = None
     sinks: bool = False
+    cross_head_norm: bool = False  # One RMSNorm over all query heads together, and one over all key heads.
 
 
 class IndexerSpec(msgspec.Struct, frozen=True):
     heads: int
     head_dim: int
     top_k: int
+    interleaved: bool = False  # In MLA: RoPE rotates adjacent channels, not a channel of each half.
+    shared: bool = False  # In MLA: the layer has no indexer of its own, and takes the previous layer's selection.
 
 
 class MlaSpec(msgspec.Struct, frozen=True):
@@ -112,6 +115,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
     norm_eps: float
     layers: tuple[LayerSpec, ...]
     mtp_layers: tuple[LayerSpec, ...] = ()  # Those that a checkpoint may have. Only the first is used.
+    mtp_reuses_selection: bool = False  # Later drafts attend to what the head's indexer selected for the first.
     hyper_connection: HyperConnectionSpec | None = None
     norm_offset: float = 0.0  # Norms multiply by this plus their weight.
     embedding_scale: float = 1.0
@@ -123,10 +127,10 @@ def layer_indices(config: Config) -> range:
     return range(config.size("num_hidden_layers", most=10_000))
 
 
-def layer_types(config: Config, default: list[str], *known: str) -> list[str]:
-    count, types = len(layer_indices(config)), config.get(list, "layer_types", default=default)
+def layer_types(config: Config, default: list[str], *known: str, key: str = "layer_types") -> list[str]:
+    count, types = len(layer_indices(config)), config.get(list, key, default=default)
     if len(types) < count or any(kind not in known for kind in types[:count]):
-        raise StartupError(f"layer_types in the model's config should be {' or '.join(known)} for all {count} layers")
+        raise StartupError(f"{key} in the model's config should be {' or '.join(known)} for all {count} layers")
     return types[:count]
 
 

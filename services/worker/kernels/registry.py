@@ -34,6 +34,7 @@ KERNELS = [
     ("add_norm", "invariant", "cpu.invariant.CpuInvariantAddNorm", DETERMINISTIC_CPU),
     ("rope_store", "triton", "attention.rope.TritonRopeStore", GPU | DETERMINISTIC_GPU),
     ("rope_store", "c", "cpu.decode.CpuRopeStore", CPU),
+    ("cross_head_norm", "triton", "cross_head_norm.TritonCrossHeadNorm", GPU),
     ("gate_heads", "triton", "attention.rope.TritonGateHeads", GPU),
     ("decode_attention", "gluon", "attention.gluon_decode.GluonDecodeAttention", GPU),
     ("decode_attention", "triton", "attention.triton.TritonDecodeAttention", GPU),

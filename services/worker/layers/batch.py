@@ -19,6 +19,13 @@ class PagedTensor(NamedTuple):
     page_tokens: int
 
 
+class Selection(NamedTuple):
+    """The KV cache entries that an indexer picked for each token, and the position that it picked them for."""
+
+    entries: Tensor
+    positions: Tensor
+
+
 Work = Callable[["Batch"], None]
 
 
@@ -42,6 +49,8 @@ class Batch:
     drafts: int = 0
     # Recurrent layers append functions that advance their state by each sequence's number of accepted tokens.
     commits: list[Callable[[Tensor], None]] = field(default_factory=list)
+    selection: Selection | None = None  # The latest indexer's, for the layers that have none.
+    reuses_selection: bool = False  # `selection` comes from an earlier step, and no indexer runs.
     _memo: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
     def once(self, key: Hashable, compute: Callable[[], Any]) -> Any:

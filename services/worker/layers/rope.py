@@ -11,6 +11,7 @@ from trunkline.worker.layers.builder import Builder
 
 def rope_table(builder: Builder, rope: RopeSpec) -> Tensor:
     """[positions, rope.dim] in float32: cosines, then sines. Layers with the same spec share one table."""
+    builder.weights.ignore("rotary_emb.inv_freq")  # Some checkpoints store it.
     return builder.shared(rope, lambda: _cos_sin(rope, builder.limits.context_length))
 
 

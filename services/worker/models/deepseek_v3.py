@@ -1,4 +1,4 @@
-"""DeepSeek-V3, R1 and V3.2: the usual tensor names, with the MTP head stored as one more layer."""
+"""DeepSeek-V3, R1 and V3.2, GLM and Kimi K2: the usual tensor names, with the MTP head stored as one more layer."""
 
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.models.decoder import Decoder

@@ -32,7 +32,8 @@ class DeepseekV4(Decoder):
         return CompressedAttention(self.builder, spec, f"{layer}.attn")
 
     def make_moe(self, spec: MoeSpec, index: int, layer: str) -> MixtureOfExperts:
-        router = GroupedTopKRouter(self.builder, spec, f"{layer}.ffn.gate", "tid2eid" if spec.hashed else "bias")
+        gate = f"{layer}.ffn.gate"
+        router = GroupedTopKRouter(self.builder, spec, gate, f"{gate}.tid2eid" if spec.hashed else f"{gate}.bias")
         shared = SharedExpert(self.builder, spec, f"{layer}.ffn.shared_experts", _GATE_UP_DOWN)
         storage = SeparateExperts(f"{layer}.ffn.experts", _GATE_UP_DOWN)
         return MixtureOfExperts(self.builder, spec, index, router, storage, shared)

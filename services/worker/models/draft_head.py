@@ -6,6 +6,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from trunkline.common.captures import INDEXER_TOPK
 from trunkline.worker.checkpoints.weights import Shard
 from trunkline.worker.kernels.ops.dense import AddNorm
 from trunkline.worker.layers.batch import Batch
@@ -21,6 +22,8 @@ class DraftHead:
         states, captures = len(builder.states), len(builder.captures)
         self._input, self._stack = make()
         builder.states[states:] = [replace(entry, is_draft=True) for entry in builder.states[states:]]
+        # How many entries the head's indexer selects, if later drafts reuse the first's selection.
+        self.reused_top_k = dict(builder.captures[captures:])[INDEXER_TOPK] if builder.spec.mtp_reuses_selection else 0
         del builder.captures[captures:]  # The head's layers are not captured.
         self._embed_head, self._communicator = embed_head, builder.communicator
         self.target_states = builder.buffer("model states", *self._input.state_shape)  # Of the latest step's tokens.

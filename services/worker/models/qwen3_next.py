@@ -1,4 +1,4 @@
-"""Qwen3-Next and Qwen3-Coder-Next. The text model of Qwen3.5-MoE is the same, but stores its weights differently."""
+"""Qwen3-Next and Qwen3-Coder-Next. The text models of Qwen3.5 to 3.8 store the same layers differently."""
 
 from trunkline.common.models.specs import AttentionSpec, DeltaNetSpec
 from trunkline.worker.layers.attention.gated_delta_net import GatedDeltaNet
@@ -28,7 +28,7 @@ class Qwen3Next(Decoder):
         return mtp_input, self.make_stack({"mtp.layers.0": self.builder.spec.mtp_layers[0]}, "mtp.")
 
 
-class Qwen35Moe(Qwen3Next):
+class Qwen35(Qwen3Next):
     grouped_projections = False
 
     def __init__(self, builder: Builder) -> None:

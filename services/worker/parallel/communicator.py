@@ -101,6 +101,12 @@ class Communicator:
         rule(reducer.total(len(x)) if reducer else x, self.own_rows(out, placement))
         return self._gather(out, placement)
 
+    def mean_over_heads(self, values: Tensor) -> Tensor:
+        """Averages a statistic of each rank's heads over the attention group, in place."""
+        if self._attention.size > 1:
+            self._attention.all_reduce(values.div_(self._attention.size))
+        return values
+
     def for_experts(self, own: Tensor) -> Tensor:
         """Gathers a value for each of this group's tokens to `expert_placement`."""
         if self.expert_placement is Placement.OWN:

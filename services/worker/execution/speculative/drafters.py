@@ -9,7 +9,7 @@ from torch import Tensor
 from trunkline.worker.execution.kv_cache import KVCache
 from trunkline.worker.kernels.host_copy import upload
 from trunkline.worker.kernels.ops.moe import EXPERT_ID_DTYPE, PADDING, RUN_TOP_K
-from trunkline.worker.layers.batch import Batch
+from trunkline.worker.layers.batch import Batch, Selection
 from trunkline.worker.layers.builder import Limits
 from trunkline.worker.models.decoder import Decoder
 from trunkline.worker.parallel.communicator import Communicator
@@ -84,20 +84,25 @@ class MtpDrafter:
         assert model.draft_head
         self._model, self._head, self._communicator, self._cache = model, model.draft_head, communicator, cache
         self._padding_slot, states = limits.sequences, model.draft_head.target_states
-        self._top_k = max(moe.spec.top_k for moe in model.expert_layers)
+        self._top_k = max((moe.spec.top_k for moe in model.expert_layers), default=0)
         # The head's outputs at each slot's latest position.
         self._hidden = states.new_zeros(limits.sequences + 1, states.shape[-1])
         self._states = states.new_zeros(limits.sequences + 1, *states.shape[1:])
+        self._selected = states.new_zeros(limits.sequences + 1, self._head.reused_top_k, dtype=torch.int32)
 
     def admit(self, admissions: list[NewSequence]) -> None:
         pass
 
     def propose(self, inputs: DraftPositions) -> Tensor:
         hidden, states = self._hidden[inputs.slots[0]], self._states[inputs.slots[0]]
-        drafts = [self._best(hidden)]
+        drafts, selection = [self._best(hidden)], None
+        if self._head.reused_top_k:
+            selection = Selection(self._selected[inputs.slots[0]], (inputs.positions[0] - 1).clamp(min=0))
         for slots, positions in zip(inputs.slots[:-2], inputs.positions[:-2], strict=True):
             # Copies, since Triton compiles again for a pointer that is aligned differently.
-            hidden, states = self._head(states, self._batch(drafts[-1], positions.clone(), slots.clone()))
+            batch = self._batch(drafts[-1], positions.clone(), slots.clone())
+            batch.selection, batch.reuses_selection = selection, selection is not None
+            hidden, states = self._head(states, batch)
             drafts.append(self._best(hidden))
         return torch.stack(drafts)
 
@@ -107,6 +112,8 @@ class MtpDrafter:
         hidden, states = self._head(self._head.target_states[: len(following)], own)
         slots = batch.slots[latest]
         self._hidden[slots], self._states[slots] = hidden[latest], states[latest]
+        if self._head.reused_top_k and own.selection:
+            self._selected[slots] = own.selection.entries[latest]
 
     def _best(self, hidden: Tensor) -> Tensor:
         embed_head = self._model.embed_head

@@ -96,7 +96,7 @@ class GroupedLinear(WeightedOp):
 
 @dataclass(frozen=True, kw_only=True)
 class IndexRope(_CacheWriter):
-    """For an indexer with a key per token: the key's LayerNorm, and NeoX-style RoPE on a head's first channels."""
+    """For an indexer with a key per token: the key's LayerNorm, and RoPE on a head's first channels."""
 
     name = "index_rope"
     largest_trial = 256
@@ -105,6 +105,7 @@ class IndexRope(_CacheWriter):
     dim: int
     rope_dim: int
     eps: float
+    interleaved: bool = False  # Otherwise RoPE is NeoX-style.
 
     def __call__(
         self,
@@ -119,9 +120,13 @@ class IndexRope(_CacheWriter):
         """`norm` is the weight and the bias. Stores the key, and returns the query as [tokens, heads, dim]."""
         key = functional.layer_norm(key.float(), (self.dim,), norm[0], norm[1], self.eps)
         both = torch.cat([query.float(), key], dim=1).unflatten(1, (-1, self.dim))
-        cos, sin = cos_sin[positions, None].chunk(2, dim=-1)
-        low, high, rest = both.split([self.rope_dim // 2, self.rope_dim // 2, self.dim - self.rope_dim], dim=-1)
-        both = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1).to(self.dtype)
+        rotated, angles = both[..., : self.rope_dim], cos_sin[positions, None]
+        if self.interleaved:
+            rotated = rotate_last_pairs(rotated, angles)
+        else:
+            (cos, sin), (low, high) = angles.chunk(2, dim=-1), rotated.chunk(2, dim=-1)
+            rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+        both = torch.cat([rotated, both[..., self.rope_dim :]], dim=-1).to(self.dtype)
         keys.write(slots, positions, both[:, -1])
         return both[:, :-1].contiguous()
 

@@ -10,6 +10,7 @@ from trunkline.common.errors import StartupError
 from trunkline.common.models.specs import GqaSpec
 from trunkline.worker.checkpoints.weights import Dummy
 from trunkline.worker.kernels.ops.attention import CacheScales, DecodeAttention, GateHeads, PrefillAttention, RopeStore
+from trunkline.worker.layers.attention.cross_head_norm import CrossHeadNorm
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.linear import Linear, RowParallelLinear
@@ -36,7 +37,7 @@ class GroupedQueryAttention:
             weights.read_into(self._norms[0], f"{name}.q_norm.weight")
             weights.read_into(self._norms[1], f"{name}.k_norm.weight")
         self._sinks = weights.parameter(f"{name}.sinks", heads) if spec.sinks else None
-        weights.ignore("rotary_emb.inv_freq")  # Old checkpoints store it.
+        self._cross_head_norm = CrossHeadNorm(builder, name, queries, keys) if spec.cross_head_norm else None
 
         dtype, shape = builder.cache_dtype, (kv_heads.size, 2, dim)
         self._cache = builder.declare_state(
@@ -72,6 +73,8 @@ class GroupedQueryAttention:
     def __call__(self, x: Tensor, batch: Batch) -> Partial:
         cache, query, attended = batch.state[self._cache], self._query[: len(x)], self._attended[: len(x)]
         rows, qkv = batch.rows(cache), self._qkv(x)
+        if self._cross_head_norm:
+            self._cross_head_norm(qkv)
         self._rope_store(qkv, self._norms, self._cos_sin, batch.positions, rows, cache.pages, self._scales, query)
         batch.run_eagerly(self._attend)
         if self._gate:

@@ -6,18 +6,19 @@ The up-projections are absorbed: each head's key matrix is applied to its query,
 import torch
 from torch import Tensor
 
+from trunkline.common.captures import INDEXER_TOPK
 from trunkline.common.models.specs import MlaSpec
 from trunkline.worker.checkpoints.weights import Dummy, Shard
 from trunkline.worker.kernels.ops.mla import MlaOp
 from trunkline.worker.kernels.ops.mla_inputs import GroupedLinear, IndexRope
-from trunkline.worker.layers.attention.indexer import Indexer, NormAndRope, PagedCache, attention_metadata, entry_type
-from trunkline.worker.layers.batch import Batch
+from trunkline.worker.layers.attention.indexer import Indexer, NormAndRope, PagedCache, entry_type
+from trunkline.worker.layers.batch import Batch, Selection
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.linear import Linear, RowParallelLinear, load_matrix
 from trunkline.worker.layers.rope import rope_table
 from trunkline.worker.parallel.communicator import Partial, Placement
 
-_INDEX_NORM_EPS = 1e-6
+_NORM_EPS = 1e-6  # Of the latents and of the indexer's keys. As in transformers, rms_norm_eps does not apply to them.
 
 
 class MultiHeadLatentAttention:
@@ -26,7 +27,7 @@ class MultiHeadLatentAttention:
     def __init__(self, builder: Builder, spec: MlaSpec, name: str) -> None:
         q_rank, rank, nope, rope, value = spec.q_rank, spec.kv_rank, spec.nope_dim, spec.rope.dim, spec.value_dim
         heads, dim = builder.sharding.tp_shard(spec.heads, "attention heads"), rank + rope
-        cos_sin, eps = rope_table(builder, spec.rope), builder.spec.norm_eps
+        cos_sin, eps = rope_table(builder, spec.rope), _NORM_EPS
 
         self._latent_dims, self._query_dims = [q_rank, dim], [nope, rope]
         latents = [(f"{name}.q_a_proj", Shard.whole(q_rank)), (f"{name}.kv_a_proj_with_mqa", Shard.whole(dim))]
@@ -39,7 +40,9 @@ class MultiHeadLatentAttention:
             builder, cos_sin, f"{name}.kv_a_layernorm", entry_type=kind, dim=dim, normed=rank, eps=eps, rope_dim=rope
         )
         self._cache = PagedCache(builder, f"{name}.latent", dim, kind)
-        self._indexer = _TokenIndexer(builder, spec, f"{name}.indexer") if spec.indexer else None
+        self._indexer: _TokenIndexer | _SharedIndexer | None = None
+        if spec.indexer:
+            self._indexer = (_SharedIndexer if spec.indexer.shared else _TokenIndexer)(builder, spec, f"{name}.indexer")
 
         up_projections = [(f"{name}.kv_b_proj", heads.times(nope + value))]
         format, self._kv_up = load_matrix(builder, Shard.whole(rank), up_projections)
@@ -56,7 +59,7 @@ class MultiHeadLatentAttention:
             value_dim=rank,
             entry_type=kind,
             scale=spec.scale,
-            top_k=self._indexer.top_k if self._indexer else None,
+            top_k=spec.indexer.top_k if spec.indexer else None,
         )
         self._output = RowParallelLinear(builder, f"{name}.o_proj", heads.times(value))
 
@@ -67,8 +70,9 @@ class MultiHeadLatentAttention:
         heads = self._query_rope(self._query(latent), batch).unflatten(1, (self._attend.heads, -1))
         q_nope, q_pe = heads.split(self._query_dims, dim=2)
         query = torch.cat([self._to_latent(q_nope, self._kv_up), q_pe], dim=2)
-        chosen = self._indexer(x, latent, batch) if self._indexer else None
-        attended = self._attend(query, None, cache, chosen, None, attention_metadata(self._attend, batch))
+        chosen, positions = self._indexer(x, latent, batch) if self._indexer else (None, batch.positions)
+        plan = batch.once(self._attend, lambda: self._attend.plan(batch.slots, positions))
+        attended = self._attend(query, None, cache, chosen, None, plan)
         return self._output.partial(self._to_value(attended, self._kv_up).flatten(1))
 
 
@@ -89,11 +93,33 @@ class _TokenIndexer(Indexer):
         builder.weights.read_into(self._norm[1], f"{name}.k_norm.bias")
         rope, self._cos_sin = spec.rope.dim, rope_table(builder, spec.rope)
         self._rope = builder.op(
-            IndexRope, heads=self.heads, dim=self.dim, rope_dim=rope, eps=_INDEX_NORM_EPS, entry_type=self.key_type
+            IndexRope,
+            heads=self.heads,
+            dim=self.dim,
+            rope_dim=rope,
+            eps=_NORM_EPS,
+            entry_type=self.key_type,
+            interleaved=spec.indexer.interleaved,
         )
         self._keys = PagedCache(builder, f"{name}.keys", self.dim, self.key_type)
 
-    def __call__(self, x: Tensor, latent: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, latent: Tensor, batch: Batch) -> Selection:
+        if batch.selection and batch.reuses_selection:
+            return batch.selection
         keys, places = self._keys(batch), (batch.slots, batch.positions)
         query = self._rope(self._query(latent), self._key(x), self._norm, self._cos_sin, *places, keys)
-        return self.select(query, self._head_weights(x), keys, batch)
+        batch.selection = Selection(self.select(query, self._head_weights(x), keys, batch), batch.positions)
+        return batch.selection
+
+
+class _SharedIndexer:
+    """For a layer with no indexer tensors and no keys. It takes the latest selection, and its capture repeats it."""
+
+    def __init__(self, builder: Builder, spec: MlaSpec, name: str) -> None:
+        assert spec.indexer
+        self._number = builder.declare_capture(INDEXER_TOPK, spec.indexer.top_k)
+
+    def __call__(self, x: Tensor, latent: Tensor, batch: Batch) -> Selection:
+        assert batch.selection
+        batch.capture(INDEXER_TOPK, self._number, batch.selection.entries)
+        return batch.selection

@@ -37,8 +37,8 @@ class SoftmaxRouter:
 class GroupedTopKRouter:
     """DeepSeek's: grouped top-k by score plus a correction bias, or hash routing by token id."""
 
-    def __init__(self, builder: Builder, spec: MoeSpec, name: str, tensor: str = "e_score_correction_bias") -> None:
-        """`tensor` names the bias or, with hash routing, the table of experts by token id."""
+    def __init__(self, builder: Builder, spec: MoeSpec, name: str, tensor: str | None = None) -> None:
+        """`tensor` is the whole name of the bias or, with hash routing, of the table of experts by token id."""
         self._logits, self._communicator = _gate(builder, spec, name), builder.communicator
         self._route = builder.op(
             GroupedTopKOp,
@@ -52,7 +52,7 @@ class GroupedTopKRouter:
             hashed=spec.hashed,
             max_tokens=builder.limits.expert_tokens,
         )
-        weights, stored = builder.weights, f"{name}.{tensor}"
+        weights, stored = builder.weights, tensor or f"{name}.e_score_correction_bias"
         if not spec.hashed:
             self._bias_or_table = weights.parameter(stored, spec.experts)
             return

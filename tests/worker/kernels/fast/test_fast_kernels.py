@@ -7,6 +7,7 @@ from tests.support.kernels import fast_kernel
 from trunkline.worker.kernels.check import disagreement, trial_sizes
 from trunkline.worker.kernels.invariance import InvariantTable
 from trunkline.worker.kernels.ops.attention import DecodeAttention, GateHeads, PrefillAttention, RopeStore
+from trunkline.worker.kernels.ops.cross_head_norm import CrossHeadNormOp
 from trunkline.worker.kernels.ops.dense import AddNorm, GatedAdd, GemmOp, SwiGlu
 from trunkline.worker.kernels.ops.gated_delta_net import DeltaDecode, DeltaDrafts, DeltaPrefill
 from trunkline.worker.kernels.ops.hyper_connection import HyperConnect
@@ -81,6 +82,7 @@ SMALL = [
     (RopeStore, {**heads(2, 2, 16), "norm_eps": None}, [2]),
     (RopeStore, {**heads(3, 1, 32), **GATED, "unrotated": 24}, [2]),
     (RopeStore, {**heads(2, 1, 32), "norm_eps": None, **FP8_CACHE}, [2]),
+    (CrossHeadNormOp, {"queries": 1000, "keys": 48, "eps": 0.1}, [3]),
     (GateHeads, {"heads": 3, "head_dim": 48}, [2]),
     (DecodeAttention, {**heads(6, 2, 48, 5), "scale": 0.1}, [1, 3]),
     (PrefillAttention, {**heads(2, 1, 32), "scale": 0.2}, [1, 200]),
@@ -113,6 +115,7 @@ SMALL = [
     (NormRope, {"heads": 3, "dim": 1040, "rope_dim": 16}, [2]),
     (NormRope, rows(40, normed=24, eps=1e-6, has_weight=True, rope_dim=16), [6]),
     (IndexRope, rows(48, heads=3, rope_dim=16, eps=1e-6), [6]),
+    (IndexRope, rows(48, heads=3, rope_dim=16, eps=1e-6, interleaved=True), [6]),
     (MlaOp, rows(160, PackedEntryFormat(144, 16), heads=2, value_dim=144, scale=0.1, top_k=20), [2]),
     (MlaOp, SMALL_ATTENTION | {"entry_type": PackedEntryFormat(32, 16), "compress_ratio": 128}, [2]),
     (IndexerTopKOp, rows(128, PackedEntryFormat(128, 0), heads=3, top_k=11, max_entries=100), [2]),
@@ -136,6 +139,7 @@ REAL = [
     (SwiGlu, {"dim": 1536}, 8448),
     (AddNorm, {"dim": 2048, "eps": 1e-6}, 8448),
     (RopeStore, {**heads(32, 4, 128), "norm_eps": 1e-6}, 8448),
+    (CrossHeadNormOp, {"queries": 6144, "keys": 1024, "eps": 1e-6}, 256),
     (GateHeads, {"heads": 16, "head_dim": 256}, 8448),
     (DecodeAttention, {**heads(32, 4, 128), "scale": 128**-0.5}, 256),
     (DecodeAttention, {**heads(9, 3, 64, 1), "scale": 0.125}, 600),

@@ -94,16 +94,20 @@ class TritonNormRope(NormRope):
 def _index_rope(
     query, key, norm, cos_sin, slots, positions, out, eps, keys, cache_table, cache_stride, cache_page,
     ENTRY: tl.constexpr, FP8_DIM: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, ROPE: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr, PDL: tl.constexpr,
+    INTERLEAVED: tl.constexpr, BLOCK_HEADS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A token's last program takes its key."""
     token = tl.program_id(0).to(tl.int64)
     channels = tl.arange(0, triton.next_power_of_2(DIM))
-    inside, rope, is_low = channels < DIM, channels < ROPE, channels < ROPE // 2
-    partners = tl.where(is_low, channels + ROPE // 2, channels - ROPE // 2)
+    inside, rope = channels < DIM, channels < ROPE
+    if INTERLEAVED:
+        is_low, pairs, partners = channels % 2 == 0, channels // 2, channels ^ 1
+    else:
+        is_low, pairs = channels < ROPE // 2, channels % (ROPE // 2)
+        partners = tl.where(is_low, channels + ROPE // 2, channels - ROPE // 2)
     pdl_sync(PDL)
     position = tl.load(positions + token)
-    angles = cos_sin + position * ROPE + channels % (ROPE // 2)
+    angles = cos_sin + position * ROPE + pairs
     cos, sin = tl.load(angles, rope, 1.0), tl.load(angles + ROPE // 2, rope, 0.0) * tl.where(is_low, -1.0, 1.0)
     if tl.program_id(1) < tl.num_programs(1) - 1:
         heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
@@ -136,7 +140,8 @@ class TritonIndexRope(IndexRope):
         out, block = query.new_empty(len(query), self.heads, self.dim), _heads_per_program(self.heads, self.dim)
         _index_rope[(len(query), triton.cdiv(self.heads, block) + 1)](
             query, key, norm, cos_sin, slots, positions, out, self.eps, *cache_arguments(keys),
-            fp8_channels(self.entry_type), self.heads, self.dim, self.rope_dim, block, **pdl_args(self.device),
+            fp8_channels(self.entry_type), self.heads, self.dim, self.rope_dim, self.interleaved, block,
+            **pdl_args(self.device),
         )  # fmt: skip
         return out
 

@@ -1,0 +1,53 @@
+"""More families at their real widths on a GPU, on fast kernels and in CUDA graphs, against transformers."""
+
+import json
+import random
+
+import pytest
+
+from tests.support import families
+from tests.support.agreement import SCORED, Judge
+from tests.support.checkpoints import VOCAB_SIZE
+from tests.support.servers import serving
+
+FLAGS = "--max-total-tokens 4096 --chunked-prefill-size 1536 --max-running-requests 8"
+DRAFTS = "--speculative-algorithm NEXTN --speculative-disable-backoff"
+FEW = {"num_hidden_layers": 2, "max_position_embeddings": 4096}
+EXPERTS = {"n_routed_experts": 8, "num_experts_per_tok": 3, "first_k_dense_replace": 1}
+SHARED_INDEXER = {"indexer_types": ["full", "shared"], "mlp_layer_types": ["dense", "sparse"]}
+
+
+def case(name, release, sizes, gib):
+    return pytest.param(release, FEW | sizes, id=name, marks=pytest.mark.gpu(gib=gib, seconds=90))
+
+
+@pytest.mark.parametrize(
+    ("release", "sizes"),
+    [
+        case("glm_moe_dsa", families.GLM5, EXPERTS | SHARED_INDEXER, 12),
+        case("glm4_moe", families.GLM4, EXPERTS, 9),
+        case("kimi_k25", families.KIMI_K25, EXPERTS, 12),
+        case("minimax_m2", families.MINIMAX_M2, {"num_local_experts": 8, "num_experts_per_tok": 3}, 6),
+        case("qwen3_5", families.QWEN3_5, {"layer_types": ["linear_attention", "full_attention"]}, 10),
+        case("qwen2", families.QWEN2, {}, 6),
+        case("mistral", families.MISTRAL, {"sliding_window": 700}, 6),
+        case("mixtral", families.MIXTRAL, {"num_local_experts": 4, "num_hidden_layers": 1}, 9),
+    ],
+)
+def test_at_real_widths(tmp_path, release, sizes):
+    folder, twin = release.write(tmp_path, sizes, device="cuda")
+    judge, rng = Judge(twin), random.Random(0)
+    has_experts = judge.exact.has_experts
+    flags = FLAGS.split() + DRAFTS.split() * bool(release.head) + ["--enable-return-routed-experts"] * has_experts
+    # The longest takes two chunks. Past 2,048 tokens an indexer discards.
+    lengths = 1, 17, 130, 2200 if judge.exact.has_indexer else 1600
+    prompts = [rng.choices(range(VOCAB_SIZE), k=length) for length in lengths]
+    sampling = {"max_new_tokens": 24, "temperature": 1, "ignore_eos": True, "sampling_seed": 1}
+    request = {"input_ids": prompts, "sampling_params": sampling, "return_routed_experts": has_experts, **SCORED}
+    with serving(folder, *flags) as server:
+        assert "torch" not in json.dumps(server.http.get("/server_info").json()["kernels"]), server.log
+        assert "without CUDA graphs" not in server.log
+        cold, cached = server.generate(**request, logprob_start_len=0), server.generate(**request)
+    assert cached[-1]["meta_info"]["cached_tokens"] >= 1536
+    assert not release.head or all(answer["meta_info"]["spec_num_proposed_drafts"] for answer in cached)
+    judge.check(prompts * 2, cold + cached)

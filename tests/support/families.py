@@ -1,0 +1,103 @@
+"""Every family, with a small config. One that is listed in `SMALL` runs through the conformance suite."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from tests.support import gpt_oss, qwen3_next
+from tests.support.checkpoints import write_checkpoint
+from tests.support.deepseek import write_deepseek
+from tests.support.from_config import QWEN_HEAD, V3_HEAD, Release
+
+_MIXTRAL_NAMES = (r"\.mlp\.", ".block_sparse_moe."), ("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2")
+_GQA_7B = {"hidden_size": 4096, "intermediate_size": 14_336, "num_attention_heads": 32, "num_key_value_heads": 8}
+_GQA_7B |= {"num_hidden_layers": 32, "vocab_size": 32_000, "max_position_embeddings": 32_768, "rms_norm_eps": 1e-5}
+
+MISTRAL = Release(_GQA_7B | {"model_type": "mistral", "sliding_window": 4096})
+MIXTRAL = Release(
+    _GQA_7B | {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2, "sliding_window": None},
+    _MIXTRAL_NAMES,
+)
+QWEN2 = Release(
+    {"model_type": "qwen2", "hidden_size": 3584, "intermediate_size": 18_944, "num_hidden_layers": 28}
+    | {"num_attention_heads": 28, "num_key_value_heads": 4, "vocab_size": 152_064, "max_position_embeddings": 32_768}
+    | {"rms_norm_eps": 1e-6, "rope_theta": 1e6, "sliding_window": 131_072, "use_sliding_window": False}
+)
+QWEN3_5 = Release(
+    "Qwen3.5-27B",
+    ((r"^model\.", "model.language_model."),),
+    ("model.visual.merger.unused",),
+    QWEN_HEAD,
+    zero_centered_norms=True,
+)
+GLM4 = Release(
+    {"model_type": "glm4_moe", "hidden_size": 5120, "intermediate_size": 12_288, "num_hidden_layers": 92}
+    | {"num_attention_heads": 96, "num_key_value_heads": 8, "head_dim": 128, "attention_bias": True, "use_qk_norm": True}
+    | {"n_routed_experts": 160, "n_shared_experts": 1, "num_experts_per_tok": 8, "moe_intermediate_size": 1536}
+    | {"first_k_dense_replace": 3, "routed_scaling_factor": 2.5, "num_nextn_predict_layers": 1, "vocab_size": 151_552}
+    | {"max_position_embeddings": 202_752, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "partial_rotary_factor": 0.5},
+    head=V3_HEAD,
+)
+GLM5 = Release("GLM-5.3-FP8", head=V3_HEAD, fp8=True)
+KIMI_K25 = Release(
+    "Kimi-K2.5",
+    ((r"^model\.language_model", "language_model.model"), ("^lm_head", "language_model.lm_head")),
+    ("vision_tower.unused", "mm_projector.unused"),
+)
+KIMI_K2 = Release(
+    KIMI_K25.read_config()["text_config"], unused=("model.layers.0.self_attn.rotary_emb.inv_freq",), fp8=True
+)
+MINIMAX_M2 = Release("MiniMax-M2.7", _MIXTRAL_NAMES, fp8=True)
+
+# No two widths are alike. The epsilon is large, so that it shows which norms use it.
+_SIZES = {"hidden_size": 160, "intermediate_size": 96, "num_hidden_layers": 3, "num_attention_heads": 4}
+_SIZES |= {"max_position_embeddings": 4096, "rms_norm_eps": 1e-2}
+_GQA = _SIZES | {"num_key_value_heads": 2}
+_EXPERTS = {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 64, "first_k_dense_replace": 1}
+_MLA = _SIZES | _EXPERTS | {"num_key_value_heads": 4, "q_lora_rank": 128, "kv_lora_rank": 144}
+_MLA |= {"qk_nope_head_dim": 24, "qk_rope_head_dim": 16, "v_head_dim": 48}
+_DELTA_NET = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 16}
+_INDEXERS = {"index_n_heads": 24, "index_head_dim": 32, "index_topk": 12, "num_hidden_layers": 4}
+_INDEXERS |= {"indexer_types": ["full", "shared", "full", "shared"], "mlp_layer_types": ["dense", *["sparse"] * 3]}
+
+
+class Small(NamedTuple):
+    write: Callable  # From a folder, to the published form and one that transformers reads.
+    has_head: bool = False
+    loads_resaved: bool = True
+
+
+def small(release, sizes):
+    return Small(partial(release.write, sizes=sizes), bool(release.head))
+
+
+def _same_for_both(write, model):
+    return lambda folder: [write(folder, model)] * 2
+
+
+SMALL = {
+    "mistral": small(MISTRAL, _GQA | {"head_dim": 32, "sliding_window": 21}),
+    "ministral": small(
+        MISTRAL, _GQA | {"head_dim": 32, "sliding_window": 21, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    ),
+    "mixtral": small(MIXTRAL, _GQA),
+    "qwen2": small(QWEN2, _GQA | {"tie_word_embeddings": True}),
+    "qwen3_5": small(QWEN3_5, _GQA | _DELTA_NET | {"linear_value_head_dim": 32, "head_dim": 48, "num_hidden_layers": 4}),
+    "glm4_moe": small(GLM4, _GQA | _EXPERTS | {"head_dim": 32}),
+    "glm_moe_dsa": small(GLM5, _MLA | _INDEXERS),
+    "kimi_k2": small(KIMI_K2, _MLA),
+    "kimi_k25": small(KIMI_K25, _MLA),
+    # Two ranks share its one KV head.
+    "minimax_m2": small(
+        MINIMAX_M2,
+        _GQA | {"num_key_value_heads": 1, "head_dim": 32, "rotary_dim": 16, "num_local_experts": 8, "num_experts_per_tok": 3},
+    ),
+    # These have writers of their own, which other tests use with other sizes and formats.
+    **{name: Small(_same_for_both(write_checkpoint, name)) for name in ("llama", "qwen3", "qwen3_moe", "granitemoe")},
+    "gpt_oss": Small(partial(gpt_oss.write_gpt_oss, layers=3, **gpt_oss.TINY)),
+    "qwen3_next": Small(_same_for_both(qwen3_next.write_hybrid, qwen3_next.NEXT), has_head=True),
+    "qwen3_5_moe": Small(_same_for_both(qwen3_next.write_hybrid, qwen3_next.QWEN3_5), has_head=True),
+    "deepseek_v3": Small(partial(write_deepseek, model="v3", drafter=True), has_head=True),
+    "deepseek_v32": Small(partial(write_deepseek, model="v32", drafter=True), has_head=True),
+    "deepseek_v4": Small(partial(write_deepseek, model="v4", drafter=True), has_head=True, loads_resaved=False),
+}

@@ -1,0 +1,198 @@
+"""Runs every family in `SMALL` through the engine's features, against transformers in float32.
+
+Without `-m slow`, each test runs the families that differ most in what it exercises.
+"""
+
+import functools
+import json
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForImageTextToText
+
+from tests.support import families
+from tests.support.conformance import (
+    assert_answers_agree,
+    assert_cold_and_cached_agree,
+    assert_drafts_change_nothing,
+    cold_then_cached,
+)
+from tests.support.draft_reference import DraftReference
+from tests.support.engines import Engine
+from tests.support.families import SMALL
+from tests.support.from_config import Release, is_vision, meta_model
+from tests.support.marks import slow
+from tests.support.meta_weights import meta_weights
+from tests.support.ranks import on_ranks
+from tests.support.reference import Reference
+from tests.support.speculation import FLAGS, plain_and_drafted
+from trunkline.common.models.families import FAMILIES
+from trunkline.worker.layout import ParallelLayout, RankInfo
+
+PROMPT = np.random.default_rng(0).integers(3, 259, 90).tolist()
+WITH_HEAD = [name for name, family in SMALL.items() if family.has_head]
+TP2, EP2, DP2 = ParallelLayout(tp=2), ParallelLayout(tp=2, ep=2), ParallelLayout(tp=2, ep=2, attn_dp=2)
+
+
+class Written(NamedTuple):
+    published: Path
+    wide: Path
+    reference: Reference
+
+    @property
+    def flags(self):
+        """They turn on each capture that the reference has."""
+        reference = self.reference
+        return {"enable_return_routed_experts": reference.has_experts, "enable_return_indexer_topk": reference.has_indexer}
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    @functools.cache
+    def write(family):
+        published, wide = SMALL[family].write(tmp_path_factory.mktemp(family))
+        return Written(published, wide, Reference(wide))
+
+    return write
+
+
+def every(names, *quick):
+    return [name if name in quick else slow(name) for name in names]
+
+
+def test_every_family_takes_part():
+    assert {name.removesuffix("_text") for name in FAMILIES} == SMALL.keys()
+
+
+@pytest.mark.parametrize("family", SMALL)
+def test_cold_cached_chunked_and_preempted(written, family):
+    model = written(family)
+    [answers] = cold_then_cached(RankInfo(), [(model.published, model.flags)])
+    assert_cold_and_cached_agree(model.reference, *answers)
+
+
+@pytest.mark.parametrize(
+    ("layout", "names"),
+    [
+        (TP2, ["minimax_m2", "glm_moe_dsa", "gpt_oss"]),
+        (DP2, ["deepseek_v32", "deepseek_v4"]),
+        *(slow(layout, list(SMALL)) for layout in (TP2, EP2, DP2)),
+        slow(ParallelLayout(tp=2, ep=2, attn_dp=2, all_to_all=True), ["deepseek_v3", "deepseek_v32", "deepseek_v4"]),
+        slow(ParallelLayout(tp=4, ep=2, attn_dp=2), ["deepseek_v32", "deepseek_v4", "minimax_m2"]),
+    ],
+    ids=lambda value: str(value) if isinstance(value, ParallelLayout) else f"{len(value)} families",
+)
+def test_on_several_ranks(written, layout, names):
+    """One set of processes serves the families in turn, since starting them takes longest."""
+    models = [model for model in map(written, names) if layout.ep == 1 or model.reference.has_experts or layout == DP2]
+    ranks = on_ranks(layout, cold_then_cached, [(model.published, model.flags) for model in models])
+    for group in ranks[:: layout.attn_tp]:
+        for model, answers in zip(models, group, strict=True):
+            print(model.published)  # Names the family that fails.
+            assert_cold_and_cached_agree(model.reference, *answers)
+
+
+@pytest.mark.parametrize("family", every(WITH_HEAD, "qwen3_5", "glm_moe_dsa", "deepseek_v4"))
+def test_mtp_drafts_change_nothing_whether_none_some_or_all_are_right(written, family):
+    model = written(family)
+    assert_drafts_change_nothing(model.reference, *plain_and_drafted(RankInfo(), model.published, "NEXTN", model.flags))
+
+
+@pytest.mark.parametrize("family", every(SMALL, "qwen3_moe", "gpt_oss"))
+def test_ngram_drafts_change_nothing_whether_none_some_or_all_are_right(written, family):
+    model = written(family)
+    assert_drafts_change_nothing(model.reference, *plain_and_drafted(RankInfo(), model.published, "NGRAM", model.flags))
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("qwen3_next", DP2),
+        *(slow(family, TP2) for family in ("qwen3_next", "qwen3_5", "deepseek_v4")),
+        *(slow(family, DP2) for family in ("deepseek_v4", "glm_moe_dsa")),
+        slow("deepseek_v32", ParallelLayout(tp=4, ep=4, attn_dp=2, all_to_all=True)),
+    ],
+    ids=str,
+)
+def test_drafts_change_nothing_on_several_ranks(written, family, layout):
+    model = written(family)
+    for answers in on_ranks(layout, plain_and_drafted, model.published, "EAGLE", model.flags):
+        assert_drafts_change_nothing(model.reference, *answers)
+
+
+@pytest.mark.parametrize("family", every(WITH_HEAD, "qwen3_next", "glm4_moe", "glm_moe_dsa", "deepseek_v4"))
+def test_draft_logits(written, family, tmp_path, monkeypatch):
+    """After a prompt in several chunks, and after steps in which some drafts were accepted."""
+    model, chains = written(family), {}
+    [truth] = Engine(model.published, **FLAGS | model.flags).generate([PROMPT], 12)
+    engine = Engine(model.published, speculative_algorithm="NEXTN", **FLAGS | model.flags)
+    drafter, vocabulary = engine._executor._runner._drafter, engine._executor._model.embed_head
+    propose, logits = drafter.propose, vocabulary.logits
+
+    def watched(inputs):
+        position, seen = int(inputs.positions[0, 0]), []
+        with monkeypatch.context() as patch:
+            patch.setattr(vocabulary, "logits", lambda *inputs: seen.append(logits(*inputs)) or seen[-1])
+            drafts = propose(inputs)
+        if inputs.positions[-1, 0]:
+            chains[position] = torch.cat(seen)
+            drafts[: position % 3, 0] = torch.tensor(truth.tokens[position + 1 :][: position % 3])
+        return drafts
+
+    drafter.propose = watched
+    [answer] = engine.generate([PROMPT], 12)
+    assert answer.tokens == truth.tokens and len(chains) >= 3 and any(each.accepted for each in answer.drafts)
+    reference = DraftReference(model.wide, tmp_path)
+    for position, chain in chains.items():
+        torch.testing.assert_close(chain, reference.logits(truth.tokens[: position + 1], 3), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("original_format", [True, False], ids=["original names", "in-memory names"])
+@pytest.mark.parametrize(
+    "family",
+    every([name for name in SMALL if SMALL[name].loads_resaved], "granitemoe", "qwen3_5", "kimi_k25", "minimax_m2"),
+)
+def test_as_transformers_saves_it_again(written, family, original_format, tmp_path):
+    model = written(family)
+    model.reference.model.save_pretrained(tmp_path, max_shard_size="300KB", save_original_format=original_format)
+    answers = Engine(tmp_path, **FLAGS | model.flags).generate([PROMPT], 3, score_prompts=True)
+    assert_answers_agree(model.reference, answers)
+
+
+@pytest.mark.parametrize("family", every(SMALL, "glm_moe_dsa", "deepseek_v4"))
+def test_dummy_weights_run_in_bfloat16(written, family):
+    model = written(family)
+    drafting = {"speculative_algorithm": "NEXTN"} if family in WITH_HEAD else {}
+    engine = Engine(model.published, load_format="dummy", dtype="bfloat16", **FLAGS | model.flags | drafting)
+    [answer] = engine.generate([PROMPT], 6)
+    assert len(answer.logprobs) == 6 and np.isfinite(answer.logprobs).all()
+    assert len(set(answer.routes)) >= 8 * model.reference.has_experts
+
+
+@pytest.mark.parametrize(
+    ("release", "parameters"),
+    [
+        (families.QWEN3_5, 27_356_728_560),
+        (families.QWEN2, 7_615_616_512),
+        (families.MISTRAL, 7_241_732_096),
+        (families.MIXTRAL, 46_702_792_704),
+        slow(families.GLM4, 352_797_814_784),
+        slow(families.GLM5, 743_377_000_704),
+        slow(families.KIMI_K25, 1_026_879_353_328),
+        slow(families.MINIMAX_M2, 228_689_748_992),
+    ],
+    ids=lambda value: value.read_config()["model_type"] if isinstance(value, Release) else "",
+)
+def test_a_real_config_has_the_published_parameters(release, parameters, tmp_path):
+    """The count has the vision tower, which we skip. It lacks the MTP head and the routers' correction biases."""
+    config = release.read_config()
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    shapes = {loader.name: loader.shape for loader in meta_weights(tmp_path).loaders}
+    served = sum(math.prod(shape) for name, shape in shapes.items() if "e_score_correction_bias" not in name)
+    theirs = dict(meta_model(config, AutoModelForImageTextToText if "vision_config" in config else None).named_parameters())
+    vision = sum(tensor.numel() for name, tensor in theirs.items() if is_vision(name))
+    assert served + vision == sum(tensor.numel() for tensor in theirs.values()) == parameters
