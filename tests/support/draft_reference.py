@@ -15,6 +15,7 @@ class DraftReference:
         config = published.get("text_config", published)
         self._weights = weights = load_file(folder / "model.safetensors")
         self._kind, self._eps = config["model_type"], config["rms_norm_eps"]
+        self._reuses_selection = config.get("index_share_for_mtp_iteration")
         self._v3_layer = f"model.layers.{config['num_hidden_layers']}."
         if self._kind.startswith("qwen3"):
             body = "model." if config is published else "model.language_model."
@@ -29,7 +30,7 @@ class DraftReference:
             parts = ("self_attn", "mlp", "input_layernorm", "post_attention_layernorm")
             renames = {self._v3_layer + part: f"model.layers.0.{part}" for part in parts}
             renames |= {f"{self._v3_layer}shared_head.norm.": "model.norm."}
-            config |= {"first_k_dense_replace": 0}
+            config |= {"first_k_dense_replace": 0, "mlp_layer_types": ["sparse"], "indexer_types": ["full"]}
         renames |= {table: table for table in ("model.embed_tokens.", "lm_head.", "embed.", "head.")}
         moved = {
             new + name.removeprefix(old): tensor
@@ -47,12 +48,21 @@ class DraftReference:
         """Of the `count` greedy drafts that follow `tokens`."""
         _, states = self._run(self._main, tokens[:-1])
         following, chain = list(tokens[1:]), []
+        first, hooks = len(following) - 1, []
+
+        def reuse_selection(_, __, rows):
+            rows[0, first + 1 :] = rows[0, first]
+
+        if self._reuses_selection:
+            hooks.append(self._head.model.layers[0].self_attn.indexer.register_forward_hook(reuse_selection))
         for _ in range(count):
             embedded = self._main.get_input_embeddings()(torch.tensor(following))
             logits, own = self._run(self._head, following, self._inlet(embedded, states))
             chain.append(logits[-1])
             following.append(int(logits[-1].argmax()))
             states = torch.cat([states, own[-1:]])
+        for hook in hooks:
+            hook.remove()
         return torch.stack(chain)
 
     def _run(self, model, tokens, first_residual=None):

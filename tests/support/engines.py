@@ -86,17 +86,3 @@ class Engine:
             answer.routes += rows.get(ROUTED_EXPERTS, b"")
             answer.indexer_topk += rows.get(INDEXER_TOPK, b"")
             answer.preemptions = update.finish.preemptions if update.finish else None
-
-
-def cold_then_cached(seat, folders, lengths, flags):
-    """For each checkpoint, the answers to fresh prompts, and to the same again while sequences are preempted.
-
-    Each attention group has prompts of its own, of other lengths.
-    """
-    random = np.random.default_rng(seat.attention_group)
-    prompts = [random.integers(3, 259, length + 9 * seat.attention_group).tolist() for length in lengths]
-    engines = (Engine(folder, seat, **flags) for folder in folders)
-    return [
-        (engine.generate(prompts, 5, score_prompts=True), engine.generate(prompts, 9, preempt_every=4))
-        for engine in engines
-    ]

@@ -32,7 +32,13 @@ QWEN3_5 = Release(
 )
 GLM4 = Release(
     {"model_type": "glm4_moe", "hidden_size": 5120, "intermediate_size": 12_288, "num_hidden_layers": 92}
-    | {"num_attention_heads": 96, "num_key_value_heads": 8, "head_dim": 128, "attention_bias": True, "use_qk_norm": True}
+    | {
+        "num_attention_heads": 96,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "attention_bias": True,
+        "use_qk_norm": True,
+    }
     | {"n_routed_experts": 160, "n_shared_experts": 1, "num_experts_per_tok": 8, "moe_intermediate_size": 1536}
     | {"first_k_dense_replace": 3, "routed_scaling_factor": 2.5, "num_nextn_predict_layers": 1, "vocab_size": 151_552}
     | {"max_position_embeddings": 202_752, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "partial_rotary_factor": 0.5},
@@ -78,11 +84,14 @@ def _same_for_both(write, model):
 SMALL = {
     "mistral": small(MISTRAL, _GQA | {"head_dim": 32, "sliding_window": 21}),
     "ministral": small(
-        MISTRAL, _GQA | {"head_dim": 32, "sliding_window": 21, "layer_types": ["sliding_attention", "full_attention"] * 2}
+        MISTRAL,
+        _GQA | {"head_dim": 32, "sliding_window": 21, "layer_types": ["sliding_attention", "full_attention"] * 2},
     ),
     "mixtral": small(MIXTRAL, _GQA),
     "qwen2": small(QWEN2, _GQA | {"tie_word_embeddings": True}),
-    "qwen3_5": small(QWEN3_5, _GQA | _DELTA_NET | {"linear_value_head_dim": 32, "head_dim": 48, "num_hidden_layers": 4}),
+    "qwen3_5": small(
+        QWEN3_5, _GQA | _DELTA_NET | {"linear_value_head_dim": 32, "head_dim": 48, "num_hidden_layers": 4}
+    ),
     "glm4_moe": small(GLM4, _GQA | _EXPERTS | {"head_dim": 32}),
     "glm_moe_dsa": small(GLM5, _MLA | _INDEXERS),
     "kimi_k2": small(KIMI_K2, _MLA),
@@ -90,7 +99,14 @@ SMALL = {
     # Two ranks share its one KV head.
     "minimax_m2": small(
         MINIMAX_M2,
-        _GQA | {"num_key_value_heads": 1, "head_dim": 32, "rotary_dim": 16, "num_local_experts": 8, "num_experts_per_tok": 3},
+        _GQA
+        | {
+            "num_key_value_heads": 1,
+            "head_dim": 32,
+            "rotary_dim": 16,
+            "num_local_experts": 8,
+            "num_experts_per_tok": 3,
+        },
     ),
     # These have writers of their own, which other tests use with other sizes and formats.
     **{name: Small(_same_for_both(write_checkpoint, name)) for name in ("llama", "qwen3", "qwen3_moe", "granitemoe")},

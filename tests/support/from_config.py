@@ -15,7 +15,11 @@ from tests.support.quantize import quantize_checkpoint
 from tests.support.reference import auto_class
 
 TINY_VOCABULARY = {"vocab_size": VOCAB_SIZE, "bos_token_id": 0, "pad_token_id": 0, "eos_token_id": EOS_TOKEN_ID}
-_PER_LAYER = {"layer_types": "full_attention", "mlp_layer_types": "sparse", "indexer_types": "full"}  # As an MTP layer's.
+_PER_LAYER = {
+    "layer_types": "full_attention",
+    "mlp_layer_types": "sparse",
+    "indexer_types": "full",
+}  # As an MTP layer's.
 
 
 class Head(NamedTuple):

@@ -4,7 +4,7 @@ import contextlib
 from typing import NamedTuple
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 
 class Forward(NamedTuple):
@@ -15,27 +15,34 @@ class Forward(NamedTuple):
 
 
 def _own_scores(router, logits):
-    """DeepSeek scores each expert by itself. None for a softmax router."""
-    if hasattr(router, "routed_scaling_factor"):
+    """DeepSeek and MiniMax score each expert by itself. None for a softmax router."""
+    if hasattr(router, "routed_scaling_factor") or type(router).__name__.startswith("MiniMax"):
         return getattr(router, "score_fn", torch.sigmoid)(logits)
     return None
 
 
-def _merits(router, scores, ids):
+def _merits(router, inputs, scores, ids):
     if hasattr(router, "tid2eid"):
         return torch.zeros_like(scores).scatter(1, ids, 1)
-    return scores + router.e_score_correction_bias
+    return scores + (router.e_score_correction_bias if len(inputs) == 1 else inputs[1])
+
+
+def auto_class(config):
+    return AutoModelForImageTextToText if config.model_type == "kimi_k25" else AutoModelForCausalLM
 
 
 class Reference:
     def __init__(self, model, dtype=torch.float32, device="cpu"):
-        self.model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device).eval()
+        auto = auto_class(AutoConfig.from_pretrained(model))
+        self.model = auto.from_pretrained(model, dtype=dtype).to(device).eval()
         torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a plan for each new length.
         self._routers = {
-            int(name.split(".")[2]): module
+            int(name.partition("layers.")[2].split(".")[0]): module
             for name, module in self.model.named_modules()
             if type(module).__name__.endswith("Router")
         }
+        self.has_experts = bool(self._routers)
+        self.has_indexer = any(name.endswith(".indexer") for name, _ in self.model.named_modules())
 
     @torch.inference_mode()
     def greedy(self, prompt_ids, count):
@@ -55,7 +62,9 @@ class Reference:
         def watch(layer):
             def hook(router, inputs, output):
                 scores = _own_scores(router, output[0].float())
-                logits[layer] = (output[0] if scores is None else _merits(router, scores, output[2])).float().cpu()
+                logits[layer] = (
+                    (output[0] if scores is None else _merits(router, inputs, scores, output[2])).float().cpu()
+                )
                 ids_at = next(index for index, part in enumerate(output) if not part.is_floating_point())
                 if replay is None:
                     chosen[layer] = output[ids_at].cpu()
@@ -76,11 +85,14 @@ class Reference:
             for name, module in self.model.named_modules():
                 if name.endswith(".indexer"):
                     hooks.enter_context(module.register_forward_hook(lambda _, __, rows: indexed.append(rows[0].cpu())))
+                elif getattr(module, "skip_topk", False):  # It shares the previous layer's selection.
+                    hooks.enter_context(module.register_forward_hook(lambda *_: indexed.append(indexed[-1])))
             output = self.model(torch.tensor([list(token_ids)], device=self.model.device), use_cache=False)
         routes = None
         if chosen:
             dense = torch.zeros_like(next(iter(chosen.values())))
-            routes = torch.stack([chosen.get(layer, dense) for layer in range(self.model.config.num_hidden_layers)], 1)
+            layers = range(self.model.config.get_text_config().num_hidden_layers)
+            routes = torch.stack([chosen.get(layer, dense) for layer in layers], 1)
         # transformers 5.17 fills a short row with later positions, which its attention then masks.
         indexed = [rows.masked_fill(rows > torch.arange(len(rows))[:, None], -1) for rows in indexed]
         return Forward(output.logits[0].float().log_softmax(-1), routes, logits, indexed)

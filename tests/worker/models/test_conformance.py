@@ -47,7 +47,10 @@ class Written(NamedTuple):
     def flags(self):
         """They turn on each capture that the reference has."""
         reference = self.reference
-        return {"enable_return_routed_experts": reference.has_experts, "enable_return_indexer_topk": reference.has_indexer}
+        return {
+            "enable_return_routed_experts": reference.has_experts,
+            "enable_return_indexer_topk": reference.has_indexer,
+        }
 
 
 @pytest.fixture(scope="module")
@@ -193,6 +196,8 @@ def test_a_real_config_has_the_published_parameters(release, parameters, tmp_pat
     (tmp_path / "config.json").write_text(json.dumps(config))
     shapes = {loader.name: loader.shape for loader in meta_weights(tmp_path).loaders}
     served = sum(math.prod(shape) for name, shape in shapes.items() if "e_score_correction_bias" not in name)
-    theirs = dict(meta_model(config, AutoModelForImageTextToText if "vision_config" in config else None).named_parameters())
+    theirs = dict(
+        meta_model(config, AutoModelForImageTextToText if "vision_config" in config else None).named_parameters()
+    )
     vision = sum(tensor.numel() for name, tensor in theirs.items() if is_vision(name))
     assert served + vision == sum(tensor.numel() for tensor in theirs.values()) == parameters

@@ -1,4 +1,4 @@
-"""DeepSeek-V3, V3.2 and V4 against transformers, in float32."""
+"""What DeepSeek-V3, V3.2 and V4 need beyond the conformance suite."""
 
 import base64
 import json
@@ -11,21 +11,17 @@ from safetensors.torch import load_file, save_file
 from tests.support import stepping
 from tests.support.agreement import routes_of
 from tests.support.checkpoints import CONFIGS, VOCAB_SIZE
+from tests.support.conformance import LENGTHS, assert_agrees, assert_answers_agree, assert_indexers_agree
 from tests.support.deepseek import MODELS, write_deepseek
-from tests.support.engines import Engine, cold_then_cached
+from tests.support.engines import Engine
 from tests.support.meta_weights import meta_weights
-from tests.support.ranks import on_ranks
 from tests.support.reference import Reference
 from tests.support.rounded_cache import round_latents
 from tests.support.servers import serving
+from tests.support.speculation import FLAGS
 from trunkline.common import captures
 from trunkline.common.errors import StartupError
 from trunkline.worker.kernels.ops import mla
-from trunkline.worker.layout import ParallelLayout, RankInfo
-
-# The long prompt's decodes complete a second group of 128. Chunks end inside groups and pages.
-LENGTHS = (253, 2, 139)
-FLAGS = {"page_size": 4, "chunked_prefill_size": 75, "max_total_tokens": 1024, "max_running_requests": 8}
 
 
 def prompt_of(length):
@@ -40,57 +36,6 @@ def folders(tmp_path_factory):
 @pytest.fixture(scope="module")
 def references(folders):
     return {model: Reference(wide) for model, (_, wide) in folders.items()}
-
-
-def assert_agrees(reference, tokens, logprobs, routes):
-    expected = reference.forward(tokens[:-1])
-    truth = expected.logprobs[range(len(tokens) - 1), tokens[1:]]
-    np.testing.assert_allclose(logprobs, truth[-len(logprobs) :], atol=1e-3, rtol=0)
-    # transformers leaves a token's experts in no particular order.
-    np.testing.assert_array_equal(np.sort(np.reshape(routes, expected.routes.shape)), np.sort(expected.routes.numpy()))
-
-
-def assert_indexers_agree(reference, tokens, values, start=0):
-    """Ours rise, and end in -1."""
-    expected, top_k = reference.forward(tokens[:-1]).indexer_topk, reference.model.config.index_topk
-    rows = [[sorted(set(layer[at].tolist()) - {-1}) for layer in expected] for at in range(start, len(tokens) - 1)]
-    padded = [value for row in rows for chosen in row for value in chosen + [-1] * (top_k - len(chosen))]
-    np.testing.assert_array_equal(np.frombuffer(values, "<i4"), padded)
-
-
-def assert_answers_agree(reference, answers):
-    for answer in answers:
-        assert_agrees(reference, answer.tokens, answer.logprobs, np.frombuffer(answer.routes, np.uint8))
-
-
-def assert_cold_and_cached_agree(reference, cold, cached):
-    assert [len(answer.logprobs) for answer in cold] == [len(answer.tokens) - 1 for answer in cold]
-    assert [answer.cached_tokens >= 128 for answer in cached] == [True, False, True]
-    assert sum(answer.preemptions for answer in cached) > 0
-    assert_answers_agree(reference, cold + cached)
-
-
-@pytest.mark.parametrize("model", MODELS)
-def test_cold_cached_chunked_and_preempted_answers_match_transformers(folders, references, model):
-    [answers] = cold_then_cached(RankInfo(), [folders[model][0]], LENGTHS, FLAGS)
-    assert_cold_and_cached_agree(references[model], *answers)
-
-
-@pytest.mark.parametrize(
-    "layout",
-    [
-        pytest.param(ParallelLayout(tp=2), marks=pytest.mark.slow),
-        ParallelLayout(tp=2, ep=2, attn_dp=2),
-        pytest.param(ParallelLayout(tp=2, ep=2, attn_dp=2, all_to_all=True), marks=pytest.mark.slow),
-        pytest.param(ParallelLayout(tp=4, ep=2, attn_dp=2), marks=pytest.mark.slow),
-    ],
-    ids=str,
-)
-def test_ranks_match_transformers(folders, references, layout):
-    ranks = on_ranks(layout, cold_then_cached, [published for published, _ in folders.values()], LENGTHS, FLAGS)
-    for group in ranks[:: layout.attn_tp]:
-        for model, answers in zip(folders, group, strict=True):
-            assert_cold_and_cached_agree(references[model], *answers)
 
 
 @pytest.mark.parametrize("model", ["v32", "v4"])
@@ -108,21 +53,6 @@ def test_indexers_pick_what_transformers_picks_across_tiles_hits_and_preemptions
     assert_answers_agree(references[model], answers[:1])
     for answer, start in zip(answers, [0, 130], strict=False):
         assert_indexers_agree(references[model], answer.tokens, answer.indexer_topk, start)
-
-
-def indexed_answers(seat, folders):
-    prompt = prompt_of(141 + 9 * seat.attention_group)
-    engines = (Engine(folder, seat, enable_return_indexer_topk=True, **FLAGS) for folder in folders)
-    return [engine.generate([prompt], 6, indexer_starts=[0])[0] for engine in engines]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("layout", [ParallelLayout(tp=2), ParallelLayout(tp=2, ep=2, attn_dp=2)], ids=str)
-def test_indexers_on_ranks_pick_what_transformers_picks(folders, references, layout):
-    models = ["v32", "v4"]
-    for group in on_ranks(layout, indexed_answers, [folders[model][0] for model in models])[:: layout.attn_tp]:
-        for model, answer in zip(models, group, strict=True):
-            assert_indexers_agree(references[model], answer.tokens, answer.indexer_topk)
 
 
 @pytest.mark.parametrize("model", [pytest.param("v32", marks=pytest.mark.slow), "v4"])
@@ -196,14 +126,6 @@ def test_a_server_matches_transformers(folders, references, model, layout):
         for prompt, answer in zip(prompts, answers, strict=True):
             values = base64.b64decode(answer["meta_info"]["indexer_topk"])
             assert_indexers_agree(references[model], prompt + answer["output_ids"], values)
-
-
-@pytest.mark.parametrize("model", ["v32", "v4"])
-def test_dummy_weights_run_in_bfloat16(folders, model):
-    engine = Engine(folders[model][0], load_format="dummy", dtype="bfloat16", **FLAGS)
-    [answer] = engine.generate([prompt_of(130)], 2)
-    assert len(answer.logprobs) == 2 and np.isfinite(answer.logprobs).all()
-    assert len(set(answer.routes)) == 8
 
 
 @pytest.mark.parametrize(

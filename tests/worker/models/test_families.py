@@ -58,14 +58,6 @@ def test_config_variants_match_transformers(tmp_path, family, overrides):
     assert_matches_transformers(write_checkpoint(tmp_path, family, **overrides))
 
 
-@pytest.mark.parametrize("original_format", [True, False])
-@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"])
-def test_a_checkpoint_saved_again_by_transformers_loads(tmp_path, family, original_format):
-    model = Reference(write_checkpoint(tmp_path / "published", family, rope_theta=500.0)).model
-    model.save_pretrained(tmp_path / "saved", max_shard_size="300KB", save_original_format=original_format)
-    assert_matches_transformers(tmp_path / "saved")
-
-
 @pytest.mark.parametrize(
     ("model", "tensors", "parameters"),
     [("Qwen3-0.6B", 310, 596_049_920), ("Qwen3-8B", 399, 8_190_735_360), ("Qwen3-30B-A3B", 18_867, 30_532_122_624)],

@@ -1,4 +1,4 @@
-"""gpt-oss against transformers, in float32."""
+"""What gpt-oss needs beyond the conformance suite."""
 
 import json
 import random
@@ -7,21 +7,14 @@ import numpy as np
 import pytest
 
 from tests.support import stepping
-from tests.support.agreement import routes_of
 from tests.support.checkpoints import CONFIGS, VOCAB_SIZE
 from tests.support.gpt_oss import TINY, write_gpt_oss
-from tests.support.marks import slow
 from tests.support.meta_weights import meta_weights
 from tests.support.reference import Reference
-from tests.support.servers import serving
 from trunkline.common.errors import StartupError
 from trunkline.common.stored_tensors import list_tensors
 from trunkline.worker.checkpoints.files import stored_part
 from trunkline.worker.layout import ParallelLayout, RankInfo
-
-FLAGS = "--device cpu --dtype float32 --enable-return-routed-experts"
-# Windows end inside pages, prompts span chunks, and freed pages are soon taken again.
-TIGHT = "--page-size 4 --chunked-prefill-size 16 --max-total-tokens 160"
 
 
 def prompts_of(*lengths):
@@ -38,34 +31,9 @@ def reference(folders):
     return Reference(folders[1])
 
 
-@pytest.mark.parametrize("layout", ["--tp 2", slow("--tp 1"), slow("--tp 2 --ep 2")])
-def test_cold_cached_and_preempted_answers_match_transformers(folders, reference, layout):
-    def check(prompts, count, **fields):
-        sampling = {"max_new_tokens": count, "temperature": 1, "sampling_seed": 1, "ignore_eos": True}
-        answers = server.generate(
-            input_ids=prompts, sampling_params=sampling, return_logprob=True, return_routed_experts=True, **fields
-        )
-        for prompt, answer in zip(prompts, answers, strict=True):
-            meta, ids = answer["meta_info"], prompt + answer["output_ids"]
-            ours = [row[0] for row in meta.get("input_token_logprobs", [])[1:] + meta["output_token_logprobs"]]
-            expected = reference.forward(ids[:-1])
-            truth = expected.logprobs[range(len(ids) - 1), ids[1:]]
-            np.testing.assert_allclose(ours, truth[-len(ours) :], atol=1e-3)
-            np.testing.assert_array_equal(routes_of(meta), expected.routes)
-        return [answer["meta_info"] for answer in answers]
-
-    with serving(folders[0], *f"{FLAGS} {TIGHT} {layout}".split()) as server:
-        check(prompts_of(1, 9, 10, 11, 15, 16, 17), 3, logprob_start_len=0)
-        prompts = prompts_of(23, 41)
-        assert [meta["cached_tokens"] for meta in check(prompts, 3, logprob_start_len=0)] == [0, 0]
-        assert [meta["cached_tokens"] for meta in check(prompts, 3)] == [20, 40]
-        assert sum(meta["num_retractions"] for meta in check(prompts_of(12, 13, 14, 18), 36)) > 0
-
-
-@pytest.mark.parametrize("form", [0, 1], ids=["mxfp4", "unquantised"])
-def test_one_rank_matches_transformers(folders, reference, form):
+def test_unquantised_experts_match_transformers(folders, reference):
     [prompt] = prompts_of(70)
-    executor = stepping.start(folders[form], max_running_requests=2)
+    executor = stepping.start(folders[1], max_running_requests=2)
     assert [state.window for state in executor.states] == [10, None, 10]
     tokens, logprobs, _ = stepping.generate(executor, prompt, 8)
     ids = prompt + tokens

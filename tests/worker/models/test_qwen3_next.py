@@ -47,13 +47,6 @@ def test_the_published_form_matches_transformers(folders, model):
     assert logprob_error(folders[model]) < 1e-3
 
 
-@pytest.mark.parametrize("original_format", [True, False])
-@pytest.mark.parametrize("model", [NEXT, QWEN3_5])
-def test_a_checkpoint_saved_again_by_transformers_matches(folders, tmp_path, model, original_format):
-    Reference(folders[model]).model.save_pretrained(tmp_path, save_original_format=original_format)
-    assert logprob_error(tmp_path, folders[model]) < 1e-3
-
-
 def test_fp8_matches_transformers_on_the_dequantised_weights(tmp_path):
     folder = write_hybrid(tmp_path / "model", NEXT, BLOCKS)
     assert logprob_error(folder, quantize_checkpoint(folder, "fp8")) < 1e-3

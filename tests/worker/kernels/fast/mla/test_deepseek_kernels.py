@@ -10,13 +10,13 @@ import pytest
 import torch
 
 from tests.support.checkpoints import VOCAB_SIZE
+from tests.support.conformance import assert_answers_agree, assert_indexers_agree
 from tests.support.deepseek import write_deepseek
 from tests.support.engines import Engine
 from tests.support.kernels import fast_kernel
 from tests.support.reference import Reference
 from tests.support.rounded_cache import in_fp8_groups
 from tests.worker.kernels.fast.test_fast_kernels import exact_fp8  # noqa: F401
-from tests.worker.models.test_deepseek import assert_answers_agree, assert_indexers_agree
 from trunkline.worker.execution.model_runner import ModelRunner
 from trunkline.worker.kernels.check import disagreement, worst_row_error
 from trunkline.worker.kernels.ops.base import RandomInputs
