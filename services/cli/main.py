@@ -11,8 +11,10 @@ from trunkline.cli import chat
 from trunkline.cli.bench.arguments import add_benchmarks
 from trunkline.cli.errors import CommandError
 from trunkline.common.errors import StartupError
-from trunkline.common.settings import READERS, Settings
-from trunkline.common.settings.parsing import add_flags, resolve
+from trunkline.common.settings import Settings
+from trunkline.common.settings.flags import Given
+from trunkline.common.settings.parsing import Resolution, add_flags, resolve_flags
+from trunkline.common.settings.spellings.command_line import FlagParser
 
 _SERVE_EXAMPLES = """\
 Examples:
@@ -22,7 +24,7 @@ Examples:
   trunkline serve ./checkpoint --host 0.0.0.0 --api-key KEY    local files, for other machines"""
 
 
-class _Parser(argparse.ArgumentParser):
+class _Parser(FlagParser):
     def error(self, message: str) -> NoReturn:
         _fail(message, status=2)
 
@@ -56,7 +58,7 @@ def build_parser() -> argparse.ArgumentParser:
             usage=f"trunkline {name} [MODEL] [flags]",
             description=_SERVE_EXAMPLES if name == "serve" else purpose,
             formatter_class=argparse.RawDescriptionHelpFormatter,
-            epilog="Each flag is also a variable: --page-size is TRUNKLINE_PAGE_SIZE.",
+            epilog="Each flag is also a variable: --page-size is TRUNKLINE_PAGE_SIZE. vLLM's flags work too.",
         )
         command.add_argument("model", nargs="?", metavar="MODEL", help="The same as --model-path.")
         add_flags(command, name if run is _service else None)
@@ -70,24 +72,27 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def serve_settings(arguments: argparse.Namespace) -> Settings:
-    if arguments.model is not None:
-        if arguments.model_path not in (None, arguments.model):
-            raise CommandError(f"two models were given: {arguments.model!r} and {arguments.model_path!r}")
-        arguments.model_path = arguments.model
-    return resolve(arguments, os.environ)
+    return _resolve(arguments).settings
+
+
+def _resolve(arguments: argparse.Namespace) -> Resolution:
+    positional = [] if arguments.model is None else [Given("model", arguments.model, "MODEL")]
+    resolution = resolve_flags([*positional, *arguments.flags], arguments.config, os.environ)
+    if arguments.model not in (None, model := resolution.settings.model_path):
+        raise CommandError(f"two models were given: {arguments.model!r} and {model!r}")
+    return resolution
 
 
 def _serve(arguments: argparse.Namespace) -> None:
     from trunkline.cli.serve import serve
 
-    serve(serve_settings(arguments))
+    serve(_resolve(arguments))
 
 
 def _service(arguments: argparse.Namespace) -> None:
     from trunkline.cli.service import run_service
 
-    given_flags = [name for name in READERS if getattr(arguments, name) is not None]
-    run_service(arguments.command, serve_settings(arguments), given_flags)
+    run_service(arguments.command, _resolve(arguments))
 
 
 def _health(arguments: argparse.Namespace) -> None:

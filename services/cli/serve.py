@@ -13,10 +13,13 @@ from trunkline.common import logs
 from trunkline.common.grpc_support import join_address, open_port
 from trunkline.common.processes import run_until_stopped
 from trunkline.common.settings import Settings
+from trunkline.common.settings.parsing import Resolution
 
 
-def serve(settings: Settings) -> None:
+def serve(resolution: Resolution) -> None:
+    settings = resolution.settings
     logs.configure("launcher", settings.log_level, settings.log_format)
+    resolution.log_passed_over()
     if not settings.node_rank:
         open_port(settings).close()  # A port in use fails now rather than after a download.
     asyncio.run(_serve(Launcher(settings), settings))

@@ -2,7 +2,6 @@
 
 import importlib
 import logging
-from collections.abc import Iterable
 
 import grpc
 import uvloop
@@ -15,19 +14,22 @@ from trunkline.common.fleet import store
 from trunkline.common.grpc_security import load_tls
 from trunkline.common.grpc_support import join_address, open_channel, open_port
 from trunkline.common.settings import READERS, Settings
+from trunkline.common.settings.parsing import Resolution
 
 _HEALTH_SECONDS = 5
 
 logger = logging.getLogger(__name__)
 
 
-def run_service(service: str, settings: Settings, given_flags: Iterable[str]) -> None:
+def run_service(service: str, resolution: Resolution) -> None:
+    settings = resolution.settings
     logs.configure(service, settings.log_level, settings.log_format)
     tracing.configure(service, settings)
     if not settings.redis_url:
         raise CommandError(f"the {service} needs --redis-url to find the fleet; `trunkline serve` runs without one")
     store.connect(settings.redis_url)  # A bad URL fails now rather than after the weights are loaded.
-    for name in given_flags:
+    resolution.log_passed_over()
+    for name in resolution.flagged:
         if service not in READERS[name]:
             logger.warning("--%s does nothing here: give it to the %s", name.replace("_", "-"), READERS[name][0])
     if service == "worker":

@@ -1,7 +1,5 @@
 """`Engine`. It runs the services of `trunkline serve` on private unix sockets, so its behaviour is the server's."""
 
-import argparse
-import difflib
 import json
 import os
 import weakref
@@ -15,8 +13,9 @@ from tqdm.auto import tqdm
 
 from trunkline.common.errors import StartupError
 from trunkline.common.settings import Settings
-from trunkline.common.settings.flags import flags_of
-from trunkline.common.settings.parsing import resolve
+from trunkline.common.settings.flags import Given
+from trunkline.common.settings.parsing import resolve_flags
+from trunkline.common.settings.spellings.names import OWN_FLAGS, closest_name, find_rule, normalized
 from trunkline.offline.batches import Body, as_lists, is_nested, split_prompts
 from trunkline.offline.client import RouterClient
 from trunkline.offline.errors import EngineError
@@ -113,21 +112,21 @@ class Engine:
 
 
 def _settings(keywords: dict[str, Any]) -> Settings:
-    flags = flags_of(Settings)
-    fields = {spelling[2:].replace("-", "_"): flag.field for flag in flags for spelling in flag.spellings}
-    fields["config"] = "config"
-    texts: dict[str, str | None] = dict.fromkeys(fields.values())
+    config = keywords.pop("config", None)
+    given: dict[str, Given] = {}
     for keyword, value in keywords.items():
-        if keyword not in fields:
-            similar = difflib.get_close_matches(keyword, fields, n=1)
-            raise TypeError(f"Engine has no flag {keyword!r}" + (f"; did you mean {similar[0]!r}?" if similar else ""))
+        if not find_rule(name := normalized(keyword)):
+            similar = (closest_name(name, ["config"]) or "").replace("-", "_")
+            raise TypeError(f"Engine has no flag {keyword!r}" + (f"; did you mean {similar!r}?" if similar else ""))
         if value is not None:
-            if texts[fields[keyword]] is not None:
-                raise TypeError(f"{fields[keyword]} is given twice, the second time as {keyword}")
-            texts[fields[keyword]] = json.dumps(value) if isinstance(value, dict | list) else str(value)
-    for name in ("disable_log_requests", "disable_log_stats"):  # A script has its results and its progress bar.
-        texts[name] = texts[name] or "true"
-    settings = resolve(argparse.Namespace(**texts), os.environ)
+            if (field := OWN_FLAGS[name].field if name in OWN_FLAGS else name) in given:
+                raise TypeError(f"{field} is given twice, the second time as {keyword}")
+            given[field] = Given(name, json.dumps(value) if isinstance(value, dict | list) else str(value), f"--{name}")
+    # A script has its results and its progress bar.
+    quiet = [Given(name, "true", name) for name in ("disable-log-requests", "disable-log-stats")]
+    resolution = resolve_flags([*quiet, *given.values()], config and str(config), os.environ)
+    resolution.log_passed_over()
+    settings = resolution.settings
     if settings.node_rank:
         raise StartupError("an Engine runs on node 0: start the other nodes with `trunkline serve`")
     if settings.max_queued_requests is None:  # There is no other client to protect from a large batch.

@@ -77,7 +77,12 @@ class Config:
 
 
 def read_config(folder: Path, overrides: dict[str, Any]) -> Config:
-    return Config(_flattened(read_json_object(folder / "config.json")) | _flattened(overrides))
+    """An override replaces its key's whole value. Under `text_config` it is merged into it, as in vLLM."""
+    stored, nested = _flattened(read_json_object(folder / "config.json")), Config(overrides)
+    for key, value in (text := dict(nested.get(dict, "text_config", default={}))).items():
+        if isinstance(value, dict) and isinstance(stored.get(key), dict):
+            text[key] = stored[key] | value
+    return Config(stored | _flattened(overrides | ({"text_config": text} if text else {})))
 
 
 def _flattened(values: dict[str, Any]) -> dict[str, Any]:

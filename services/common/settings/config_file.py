@@ -1,13 +1,13 @@
 """Reads the YAML file of `--config`. Its keys are flags without their leading dashes."""
 
-import difflib
 import json
 from pathlib import Path
 
 import yaml
 
 from trunkline.common.errors import StartupError
-from trunkline.common.settings.flags import Flag
+from trunkline.common.settings.flags import Given
+from trunkline.common.settings.spellings.names import OWN_FLAGS, closest_name, find_rule, normalized
 
 FORMAT_VERSION = 1
 
@@ -15,30 +15,26 @@ _VERSION_KEY = "format-version"
 _NULL = "tag:yaml.org,2002:null"
 
 
-def read_config_file(path: str, flags: list[Flag]) -> dict[str, tuple[str, str]]:
-    """For each field that the file sets: its location there, and its text.
-
-    Values are taken as typed, because YAML's own guesses would turn the revision `1.10` into 1.1 and `no` into false.
-    """
+def read_config_file(path: str) -> list[Given]:
+    """Values are taken as typed, since YAML's guesses would turn the revision `1.10` into 1.1 and `no` into false."""
     entries = [(_key(key), f"{path}, line {key.start_mark.line + 1}", value) for key, value in _pairs(path)]
     for key, place, value in entries:
         if key == _VERSION_KEY and value.value != str(FORMAT_VERSION):
             found = repr(value.value) if isinstance(value, yaml.ScalarNode) else "not a number"
             raise StartupError(f"{place}: {_VERSION_KEY} is {found}, and this trunkline reads {FORMAT_VERSION}")
 
-    by_key = {spelling[2:]: flag for flag in flags for spelling in flag.spellings}
-    given: dict[str, tuple[str, str]] = {}
+    given, seen = [], set()
     for key, place, value in entries:
         if key == _VERSION_KEY:
             continue
-        if key not in by_key:
-            similar = difflib.get_close_matches(key.lower(), by_key, n=1)
-            raise StartupError(f"{place}: unknown key {key!r}" + (f"; did you mean {similar[0]!r}?" if similar else ""))
-        flag = by_key[key]
-        if flag.field in given:
+        if not find_rule(key):
+            similar = closest_name(key)
+            raise StartupError(f"{place}: unknown key {key!r}" + (f"; did you mean {similar!r}?" if similar else ""))
+        if (flag := OWN_FLAGS.get(key, key)) in seen:
             raise StartupError(f"{place}: {key} is set twice")
         if value.tag != _NULL:
-            given[flag.field] = (f"{place}: {key}", _text(value, flag, f"{place}: {key}"))
+            seen.add(flag)
+            given.append(Given(key, _text(value, key, f"{place}: {key}"), f"{place}: {key}"))
     return given
 
 
@@ -60,13 +56,13 @@ def _pairs(path: str) -> list[tuple[yaml.Node, yaml.Node]]:
 
 
 def _key(node: yaml.Node) -> str:
-    return node.value.replace("_", "-") if isinstance(node, yaml.ScalarNode) else yaml.serialize(node).strip()
+    return normalized(node.value) if isinstance(node, yaml.ScalarNode) else yaml.serialize(node).strip()
 
 
-def _text(node: yaml.Node, flag: Flag, origin: str) -> str:
+def _text(node: yaml.Node, key: str, origin: str) -> str:
     if isinstance(node, yaml.ScalarNode):
         return node.value
-    if not flag.option.is_json_object:
+    if key in OWN_FLAGS and not OWN_FLAGS[key].option.is_json_object:
         raise StartupError(f"{origin} takes a single value")
     try:
         return json.dumps(yaml.safe_load(yaml.serialize(node)))

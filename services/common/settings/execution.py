@@ -45,6 +45,18 @@ class ExecutionSettings:
         minimum=0.01,
         maximum=1,
     )
+    gpu_memory_utilization: float | None = option(
+        None,
+        "The share of the device's memory for everything: weights, KV cache, activations and CUDA graphs.",
+        minimum=0.01,
+        maximum=1,
+    )
+    kv_cache_memory_bytes: int | None = option(
+        None,
+        "The most bytes of KV cache on each GPU, in place of either share. As in vLLM, `10G` means `10Gi`.",
+        is_size=True,
+        minimum=1,
+    )
     enable_return_routed_experts: bool = option(False, "Record routed experts, so that requests can ask for them.")
     enable_return_indexer_topk: bool = option(False, "Let requests ask which tokens sparse attention selected.")
     attention_backend: str = option(

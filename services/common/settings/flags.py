@@ -7,13 +7,21 @@ import types
 import typing
 from dataclasses import dataclass, fields
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
 from trunkline.common.settings.option import Option
 
 _BOOLEANS = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(("false", "0", "no", "off"), False)
 _DECIMAL_SUFFIXES = {"k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
 _BINARY_SUFFIXES = {"Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
+
+
+class Given(NamedTuple):
+    """A flag as the user gave it: on the command line, in a variable, in a config file or as a keyword."""
+
+    name: str  # Without leading dashes.
+    text: str
+    origin: str  # What an error calls it.
 
 
 @dataclass(frozen=True)
@@ -44,7 +52,7 @@ class Flag:
     def parse(self, text: str) -> Any:
         """The value, or a ValueError that says what was expected and does not repeat the text."""
         if self.kind is bool:
-            return _boolean(text)
+            return parse_boolean(text)
         if self.kind is str:
             return self._checked_text(text)
         if self.kind is float:
@@ -78,7 +86,7 @@ def _without_none(hint: Any) -> type:
     return next((kind for kind in typing.get_args(hint) if kind is not types.NoneType), hint)
 
 
-def _boolean(text: str) -> bool:
+def parse_boolean(text: str) -> bool:
     try:
         return _BOOLEANS[text.strip().lower()]
     except KeyError:

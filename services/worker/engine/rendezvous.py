@@ -22,7 +22,8 @@ from trunkline.worker.engine.messages import Start
 
 logger = logging.getLogger(__name__)
 
-_PER_NODE_FLAGS = {"node_rank", "dist_init_addr", "dist_timeout", "base_gpu_id", "gpu_id_step", "mem_fraction_static"}
+_PER_NODE_FLAGS = {"node_rank", "dist_init_addr", "dist_timeout", "base_gpu_id", "gpu_id_step"}
+_PER_NODE_FLAGS |= {"mem_fraction_static", "gpu_memory_utilization", "kv_cache_memory_bytes"}
 _HELLO_SECONDS = 5
 _RETRY_SECONDS = 0.2
 

@@ -92,7 +92,7 @@ class LoadedModel:
         with gc_paused():  # A build makes millions of objects, and collections would take most of its time.
             meta = build(torch.device("meta"))[0].weights
             meta.verify()
-        memory.require_room_for_weights(device, meta.bytes, settings.mem_fraction_static, self._ranks_sharing_memory)
+        memory.require_room_for_weights(memory.device_memory(device, self._ranks_sharing_memory), meta.bytes, settings)
         self._kernels.select(all_ranks_agree if rank_info.layout.tp > 1 else None)
         checked = time.monotonic()
         self.memory_saver = MemorySaver(settings.enable_memory_saver, device)
@@ -135,8 +135,8 @@ class LoadedModel:
     def cache_budget(self) -> int:
         """The bytes for the KV cache. It is the minimum over all ranks, so that they make the same pools."""
         step_bytes = self._largest_step_bytes() if self._device.type == "cuda" else 0
-        fraction, weight_bytes = self.settings.mem_fraction_static, self.metadata.weight_bytes
-        budget = memory.cache_budget(self._device, weight_bytes, step_bytes, fraction, self._ranks_sharing_memory)
+        left = memory.device_memory(self._device, self._ranks_sharing_memory)
+        budget = memory.cache_budget(left, self.metadata.weight_bytes, step_bytes, self.settings)
         return int(min_over_ranks(budget))
 
     def allocate(self, pools: list[Pool]) -> None:

@@ -2,15 +2,24 @@
 
 import contextlib
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
 
 from trunkline.common.errors import StartupError
+from trunkline.common.settings import Settings
 
 _CPU_CACHE_BYTES = 4 << 30
 # Half is for CUDA graphs, library workspaces and the allocator's fragments, and half for reading new weights.
 _GPU_SLACK_BYTES = 2 << 30
+
+
+class DeviceMemory(NamedTuple):
+    free: int
+    total: int
+    is_gpu: bool
+    ranks: int = 1  # Those that share it.
 
 
 def _free_and_total(device: torch.device) -> tuple[int, int]:
@@ -24,22 +33,36 @@ def _free_and_total(device: torch.device) -> tuple[int, int]:
     return host.available, host.total
 
 
-def require_room_for_weights(device: torch.device, weight_bytes: int, fraction: float | None, ranks: int) -> None:
-    """`ranks` is how many ranks share the device's memory."""
-    weight_bytes *= ranks
-    free, total = _free_and_total(device)
-    room = min(free, (fraction or 1) * total)
+def device_memory(device: torch.device, ranks: int) -> DeviceMemory:
+    return DeviceMemory(*_free_and_total(device), device.type == "cuda", ranks)
+
+
+def require_room_for_weights(memory: DeviceMemory, weight_bytes: int, settings: Settings) -> None:
+    weight_bytes *= memory.ranks
+    rooms = {"is free": float(memory.free)}
+    for name in ("mem_fraction_static", "gpu_memory_utilization"):
+        if (fraction := getattr(settings, name)) and not settings.kv_cache_memory_bytes:
+            rooms[f"is allowed by --{name.replace('_', '-')} {fraction}"] = fraction * memory.total
+    source, room = min(rooms.items(), key=lambda each: each[1])
     if weight_bytes > room:
-        source = "is free" if room == free else f"is allowed by --mem-fraction-static {fraction}"
         raise StartupError(
             f"Too little memory: the weights need {weight_bytes / 1e9:.1f} GB, and {room / 1e9:.1f} GB {source}"
         )
 
 
-def cache_budget(device: torch.device, weight_bytes: int, step_bytes: int, fraction: float | None, ranks: int) -> int:
+def working_bytes(memory: DeviceMemory, step_bytes: int) -> int:
     """`step_bytes` is the peak of a step's activations. Graphs keep a pool of their own, so it counts twice."""
-    free, total = (size // ranks for size in _free_and_total(device))
-    spare = free - 2 * step_bytes - _GPU_SLACK_BYTES if device.type == "cuda" else free
-    if fraction is not None:
-        return max(0, min(spare, int(fraction * total) - weight_bytes))
-    return max(0, spare) if device.type == "cuda" else min(spare // 4, _CPU_CACHE_BYTES)
+    return 2 * step_bytes + _GPU_SLACK_BYTES if memory.is_gpu else 0
+
+
+def cache_budget(memory: DeviceMemory, weight_bytes: int, step_bytes: int, settings: Settings) -> int:
+    """`memory` is what is left once the weights are loaded."""
+    total, working = memory.total // memory.ranks, working_bytes(memory, step_bytes)
+    spare = memory.free // memory.ranks - working
+    shares = (settings.mem_fraction_static, weight_bytes), (settings.gpu_memory_utilization, weight_bytes + working)
+    caps = [int(fraction * total) - others for fraction, others in shares if fraction]
+    if settings.kv_cache_memory_bytes:
+        caps = [settings.kv_cache_memory_bytes]
+    elif not (caps or memory.is_gpu):
+        caps = [spare // 4, _CPU_CACHE_BYTES]
+    return max(0, min([spare, *caps]))

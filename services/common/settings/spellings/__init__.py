@@ -1,0 +1,1 @@
+"""The names by which a setting can be given: trunkline's own, and other engines'."""
