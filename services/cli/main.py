@@ -63,6 +63,7 @@ def build_parser() -> argparse.ArgumentParser:
         command.add_argument("model", nargs="?", metavar="MODEL", help="The same as --model-path.")
         add_flags(command, name if run is _service else None)
         command.set_defaults(run=run, command=name)
+    commands.choices["health"].add_argument("--ready", action="store_true", help="Also fail if it can get no traffic.")
 
     chat.add_arguments(commands.add_parser("chat", help="Talk to a running server."))
     bench = commands.add_parser("bench", help="Measure a running server.")
@@ -98,7 +99,7 @@ def _service(arguments: argparse.Namespace) -> None:
 def _health(arguments: argparse.Namespace) -> None:
     from trunkline.cli.service import check_health
 
-    check_health(serve_settings(arguments))
+    check_health(serve_settings(arguments), arguments.ready)
 
 
 def _bench(arguments: argparse.Namespace) -> None:

@@ -12,7 +12,7 @@ from trunkline.cli.preflight import check_worker_flags, fetch_files, reachable_h
 from trunkline.common import logs, tracing
 from trunkline.common.fleet import store
 from trunkline.common.grpc_security import load_tls
-from trunkline.common.grpc_support import join_address, open_channel, open_port
+from trunkline.common.grpc_support import READINESS, join_address, open_channel, open_port
 from trunkline.common.settings import READERS, Settings
 from trunkline.common.settings.parsing import Resolution
 
@@ -42,16 +42,19 @@ def run_service(service: str, resolution: Resolution) -> None:
     importlib.import_module(f"trunkline.{service}.main").run(settings, addresses)
 
 
-def check_health(settings: Settings) -> None:
+def check_health(settings: Settings, needs_ready: bool) -> None:
     address = join_address(reachable_host(settings), settings.port)
 
-    async def status() -> int:
+    async def is_serving(service: str) -> bool:
         async with open_channel(address, settings) as channel:
-            check = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=_HEALTH_SECONDS)
-            return (await check).status
+            request = health_pb2.HealthCheckRequest(service=service)
+            reply = await health_pb2_grpc.HealthStub(channel).Check(request, timeout=_HEALTH_SECONDS)
+            return reply.status == health_pb2.HealthCheckResponse.SERVING
 
     try:
-        if uvloop.run(status()) != health_pb2.HealthCheckResponse.SERVING:
+        if not uvloop.run(is_serving("")):
             raise CommandError(f"the service at {address} is draining")
+        if needs_ready and not uvloop.run(is_serving(READINESS)):
+            raise CommandError(f"no router sends traffic to the service at {address}; if one runs, both logs say why")
     except grpc.aio.AioRpcError as error:
         raise CommandError(f"no service answers at {address}: {error.code().name}") from error

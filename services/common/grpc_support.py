@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
-from grpc_health.v1 import health, health_pb2_grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from trunkline.common.errors import StartupError
 from trunkline.common.grpc_security import SecretCheck, load_tls, send_secret
@@ -16,6 +16,7 @@ from trunkline.common.processes import run_until_stopped
 from trunkline.common.settings import Settings
 
 MAX_MESSAGE_BYTES = 64 * 2**20
+READINESS = "readiness"  # The health service's name for whether a member can get traffic.
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -80,18 +81,22 @@ async def serve(
     drain: Callable[[], Awaitable[None]] | None = None,
     while_listening: contextlib.AbstractAsyncContextManager[None] | None = None,
     settings: Settings = _DEFAULTS,
+    status: health.aio.HealthServicer | None = None,
 ) -> None:
-    """Serves what `register` adds, and the health service. It ends with `until`, or as `run_until_stopped` says."""
+    """Serves what `register` adds, and the health service. It ends with `until`, or as `run_until_stopped` says.
+
+    A caller that gives its own health service as `status` decides when the server is ready. Otherwise it always is.
+    """
     server = grpc.aio.server(
         interceptors=[SecretCheck(settings.grpc_secret)] if settings.grpc_secret else [],
         options=[*_MESSAGE_LIMITS, *_KEEPALIVE, *_PENDING_CALLS, ("grpc.so_reuseport", 0)],
     )
-    status = health.aio.HealthServicer()  # It starts as SERVING.
-    health_pb2_grpc.add_HealthServicer_to_server(status, server)
+    await set_ready(health_service := status or health.aio.HealthServicer(), status is None)
+    health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
     register(server)
 
     async def leave() -> None:
-        await status.enter_graceful_shutdown()
+        await health_service.enter_graceful_shutdown()
         if drain:
             await drain()
 
@@ -105,8 +110,13 @@ async def serve(
         try:
             await run_until_stopped(listen(), leave)
         finally:
-            await status.enter_graceful_shutdown()
+            await health_service.enter_graceful_shutdown()
             await server.stop(_STOP_GRACE_SECONDS)
+
+
+async def set_ready(status: health.aio.HealthServicer, is_ready: bool) -> None:
+    answers = health_pb2.HealthCheckResponse
+    await status.set(READINESS, answers.SERVING if is_ready else answers.NOT_SERVING)
 
 
 def _listen(server: grpc.aio.Server, address: str, settings: Settings) -> None:

@@ -17,7 +17,9 @@ from trunkline.common.heap import keep_freed_memory
 from trunkline.common.processes import raise_open_file_limit, run_until_stopped
 from trunkline.common.rpc.member_pb2 import Lease
 from trunkline.common.settings import Settings
-from trunkline.router.fleet.model_pool import ModelPool
+from trunkline.router.fleet.pool_store import PoolStore
+from trunkline.router.fleet.pools import Fleet
+from trunkline.router.fleet.standing import report_standings
 from trunkline.router.http.admin.monitoring import MonitoringRoutes
 from trunkline.router.http.api.openai.responses.store import ResponseStore, response_budget
 from trunkline.router.http.app import build_app
@@ -32,7 +34,7 @@ from trunkline.router.routing.balancer import Balancer
 from trunkline.router.routing.prefix_index import PrefixIndex
 from trunkline.router.sessions.sessions import Sessions, session_budget
 from trunkline.router.telemetry.recorder import Recorder
-from trunkline.router.weight_sync.coordinator import WeightSyncCoordinator
+from trunkline.router.weight_sync.catch_up import keep_workers_up_to_date
 
 _BACKLOG = 8192
 # Longer than clients keep idle connections, so that they never reuse one just as it is closed.
@@ -59,26 +61,27 @@ def run(settings: Settings, addresses: Mapping[str, str]) -> None:
 
 
 async def _serve(settings: Settings, members: Iterable[str], listener: socket.socket) -> None:
-    router_id, fleet, index = new_member_id("router"), ModelPool(settings), PrefixIndex()
+    router_id, fleet, index = new_member_id("router"), Fleet(settings), PrefixIndex()
     redis = store.connect(settings.redis_url) if settings.redis_url else None
 
     def records(budget: Budget) -> RecordStore:
         return RedisRecordStore(redis, budget) if redis else MemoryRecordStore(budget)
 
-    sessions = Sessions(records(session_budget(settings)), fleet.fingerprints)
-    aborts = AbortChannel(redis, router_id, lambda: (fleet.reference_lease or Lease()).model_fingerprint)
+    pool_store = PoolStore(fleet, redis)
+    sessions = Sessions(records(session_budget(settings)), pool_store.session_prefixes)
+    aborts = AbortChannel(redis, router_id)
     manager = RequestManager(fleet, Balancer(settings.load_balance_method, index), sessions, aborts, settings)
     recorder = Recorder(settings)
     identity = Lease(id=router_id, role="router", address=join_address(settings.host, settings.port))
     holder = LeaseHolder(identity, settings, lambda: _describe(fleet, manager, recorder))
-    rollouts, monitoring = WeightSyncCoordinator(fleet), MonitoringRoutes(fleet, index, holder.lease)
+    monitoring = MonitoringRoutes(fleet, index, holder.lease)
     responses = ResponseStore(records(response_budget(settings)), settings)
-    server = _http_server(build_app(fleet, manager, monitoring, rollouts, responses, settings), recorder, settings)
+    server = _http_server(build_app(fleet, manager, monitoring, pool_store, responses, settings), recorder, settings)
 
     jobs: list[Awaitable[None]] = [fleet.registry.follow_address(address) for address in members]
-    jobs.append(rollouts.keep_workers_up_to_date())
+    jobs.append(keep_workers_up_to_date(fleet))
     if redis:
-        jobs.append(fleet.registry.follow_leases(redis, router_id))
+        jobs += [fleet.registry.follow_leases(redis, router_id, pool_store.sync), report_standings(fleet, router_id)]
         jobs += [index.follow(redis, fleet.workers), aborts.listen(manager.handle_notice)]
         if settings.random_seed is not None:
             jobs.append(take_rng_stream(manager.seeds, settings.random_seed, redis))
@@ -102,12 +105,12 @@ async def _serve(settings: Settings, members: Iterable[str], listener: socket.so
             await serving
 
 
-def _describe(fleet: ModelPool, manager: RequestManager, recorder: Recorder) -> Lease:
+def _describe(fleet: Fleet, manager: RequestManager, recorder: Recorder) -> Lease:
     lease = Lease(router=manager.metrics.state())
-    lease.router.requests_by_size.update(manager.queue.requests_by_size)
     lease.router.replies.extend(recorder.reply_counts())
-    lease.router.rollout.CopyFrom(fleet.rollout)
-    if reference := fleet.reference_lease:
+    lease.router.pools.extend(pool.state() for pool in fleet.pools.values())
+    if len(pools := fleet.listed()) == 1:
+        reference = pools[0].main_version().lease
         lease.model_path = reference.model_path
         lease.model_fingerprint = reference.model_fingerprint
         lease.tokenizer_fingerprint = reference.tokenizer_fingerprint

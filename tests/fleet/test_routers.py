@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -205,16 +204,6 @@ def test_sessions_that_were_stored_in_format_1_go_on(fleet, routers):
     refusal = routers[0].http.post("/generate", json={"input_ids": [9], "session_params": {"id": "streaming"}})
     assert refusal.status_code == 409 and "newer format" in refusal.text
     fleet.redis.client.delete(*records)
-
-
-def test_a_worker_with_another_model_gets_nothing(fleet, routers, tmp_path):
-    other = shutil.copytree(fleet.model, tmp_path / "model")
-    (other / "model.safetensors").write_text("other weights")
-    stranger = add_worker(fleet, model=other)
-    routers[0].wait_for(stranger, state="mismatched")
-    served_by = {routers[0].generate(input_ids=[5], sampling_params=SHORT)["meta_info"]["worker_id"] for _ in range(6)}
-    assert len(served_by) == 2 and routers[0].entry(stranger)["id"] not in served_by
-    stranger.kill()
 
 
 def test_a_detokenizer_that_cannot_reach_the_workers_is_avoided(fleet, routers, tmp_path):

@@ -1,6 +1,7 @@
 """Requests that are parsed and admitted in the test's own process, with no fleet behind them."""
 
 import asyncio
+from types import SimpleNamespace
 
 from trunkline.common.settings import Settings
 from trunkline.router.http.api.native.generate import NativeDialect
@@ -30,4 +31,6 @@ def admit(raw_body, dialect=NativeDialect, **flags):
     settings, body = Settings(**flags), parse_body(raw_body, "")
     request, make_reply = dialect(settings).parse(body, MODEL)
     samples = asyncio.run(Preprocessor(None, request, MODEL, seed_generator(settings), settings).admit(b""))
-    return samples, make_reply(RequestStream(1, request, MODEL, samples, None, 1))
+    return samples, make_reply(
+        RequestStream(1, request, MODEL, samples, None, 1, None, SimpleNamespace(weight_version=""))
+    )

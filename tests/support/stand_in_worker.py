@@ -24,17 +24,18 @@ from trunkline.common.token_ids import ID_BYTES, pack_ids
 POISON, HOLD = 13, 14
 
 
-def token_at(position, vocab_size):
-    return 20 + position * 7919 % (vocab_size - 20)
+def token_at(position, vocab_size, weights=0):
+    return 20 + (position * 7919 + weights) % (vocab_size - 20)
 
 
 class StandInWorker(WorkerServicer):
-    def __init__(self, settings, vocab_size, step_seconds, ranks):
+    def __init__(self, settings, vocab_size, step_seconds, ranks, weights=0):
         self.id = new_member_id("worker")
         self._settings = settings
         self._vocab_size = vocab_size
         self._step_seconds = step_seconds / ranks
         self._ranks = ranks
+        self._weights = weights
         self._lanes = []
         self._steps = 0
 
@@ -44,6 +45,7 @@ class StandInWorker(WorkerServicer):
     def description(self):
         longest = self._settings.context_length or 2**20
         model = pb.ModelDescription(vocab_size=self._vocab_size, max_sequence_length=longest, page_size=16)
+        model.weight_version = self._settings.weight_version
         engine = pb.EngineState(
             running=self.running(),
             max_running=self._settings.max_running_requests or 1024,
@@ -75,7 +77,8 @@ class StandInWorker(WorkerServicer):
         reading = asyncio.create_task(read())
         try:
             while await has_work.wait():
-                output = pb.WorkerOutput(updates=[pb.SequenceUpdate(handle=each, cached_tokens=0) for each in arrivals])
+                first = {"cached_tokens": 0, "weights": {"version": self._settings.weight_version}}
+                output = pb.WorkerOutput(updates=[pb.SequenceUpdate(handle=each, **first) for each in arrivals])
                 output.MergeFrom(self._step(sequences, aborts, next(turns)))
                 arrivals.clear()
                 if not sequences:
@@ -95,7 +98,7 @@ class StandInWorker(WorkerServicer):
         for handle, state in sequences.items():
             if state[2] and state[0] < state[1] and handle % self._ranks == rank:
                 handles.append(handle)
-                tokens.append(token_at(state[0], self._vocab_size))
+                tokens.append(token_at(state[0], self._vocab_size, self._weights))
                 state[0] += 1
             if state[0] == state[1]:
                 ends[handle] = pb.FINISH_KIND_LENGTH
@@ -111,10 +114,11 @@ def main():
     parser.add_argument("--vocab-size", type=int, default=259)
     parser.add_argument("--step-seconds", type=float, default=0.01)
     parser.add_argument("--ranks", type=int, default=1, help="They share the sequences, and step in turn.")
+    parser.add_argument("--weights", type=int, default=0, help="Each number gives other tokens.")
     arguments = parser.parse_args()
     settings = resolve(arguments, {})
     logs.configure("worker", settings.log_level)
-    worker = StandInWorker(settings, arguments.vocab_size, arguments.step_seconds, arguments.ranks)
+    worker = StandInWorker(settings, arguments.vocab_size, arguments.step_seconds, arguments.ranks, arguments.weights)
     address = join_address(settings.host, settings.port)
     membership = Membership(worker.id, "worker", settings, address, lambda: Lease(worker=worker.description()))
     uvloop.run(membership.serve(lambda server: add_WorkerServicer_to_server(worker, server), worker.running))

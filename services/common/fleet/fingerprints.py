@@ -16,12 +16,15 @@ from trunkline.common.settings import Settings
 from trunkline.common.stored_tensors import StoredTensor, list_tensors
 from trunkline.common.tokenizer_files import locate_tokenizer
 
+LOCAL = "local"  # Stands for every fingerprint under `trunkline serve`.
+
 _CONFIG_FILES = ("config.json", "generation_config.json")
 _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt", "merges.txt"),
     *("added_tokens.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json"),
     DEEPSEEK_V32_ENCODER,
 )
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "added_tokens.json")
 _NUMBERS = re.compile(r"\d+")
 _ROUTER = re.compile(r"\.(gate|router)\.")
 _BYTES_PER_KIND = 16 << 20
@@ -68,6 +71,13 @@ def legacy_model_fingerprint(settings: Settings) -> str:
 
 def tokenizer_fingerprint(settings: Settings) -> str:
     return _digest_of(locate_tokenizer(settings), _TOKENIZER_FILES).hexdigest()
+
+
+def vocabulary_fingerprint(settings: Settings) -> str:
+    """Leaves out the chat template and the tokenizer's options, which do not change what a token id means."""
+    folder = locate_tokenizer(settings)
+    has_known_format = any((folder / name).is_file() for name in _VOCABULARY_FILES)
+    return _digest_of(folder, _VOCABULARY_FILES if has_known_format else _TOKENIZER_FILES).hexdigest()
 
 
 def _config_digest(settings: Settings, names: tuple[str, ...]) -> tuple[Path, xxh3_64]:

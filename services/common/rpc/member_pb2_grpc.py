@@ -39,6 +39,11 @@ class MemberStub:
                 request_serializer=trunkline_dot_common_dot_rpc_dot_member__pb2.GetLeaseRequest.SerializeToString,
                 response_deserializer=trunkline_dot_common_dot_rpc_dot_member__pb2.Lease.FromString,
                 _registered_method=True)
+        self.SetStanding = channel.unary_unary(
+                '/trunkline.v1.Member/SetStanding',
+                request_serializer=trunkline_dot_common_dot_rpc_dot_member__pb2.SetStandingRequest.SerializeToString,
+                response_deserializer=trunkline_dot_common_dot_rpc_dot_member__pb2.SetStandingReply.FromString,
+                _registered_method=True)
 
 
 class MemberServicer:
@@ -51,6 +56,13 @@ class MemberServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SetStanding(self, request, context):
+        """A router says whether it can send the member traffic. The member logs that, and its readiness follows it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_MemberServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -58,6 +70,11 @@ def add_MemberServicer_to_server(servicer, server):
                     servicer.GetLease,
                     request_deserializer=trunkline_dot_common_dot_rpc_dot_member__pb2.GetLeaseRequest.FromString,
                     response_serializer=trunkline_dot_common_dot_rpc_dot_member__pb2.Lease.SerializeToString,
+            ),
+            'SetStanding': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetStanding,
+                    request_deserializer=trunkline_dot_common_dot_rpc_dot_member__pb2.SetStandingRequest.FromString,
+                    response_serializer=trunkline_dot_common_dot_rpc_dot_member__pb2.SetStandingReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -87,6 +104,33 @@ class Member:
             '/trunkline.v1.Member/GetLease',
             trunkline_dot_common_dot_rpc_dot_member__pb2.GetLeaseRequest.SerializeToString,
             trunkline_dot_common_dot_rpc_dot_member__pb2.Lease.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetStanding(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trunkline.v1.Member/SetStanding',
+            trunkline_dot_common_dot_rpc_dot_member__pb2.SetStandingRequest.SerializeToString,
+            trunkline_dot_common_dot_rpc_dot_member__pb2.SetStandingReply.FromString,
             options,
             channel_credentials,
             insecure,

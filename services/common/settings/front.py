@@ -11,7 +11,12 @@ from trunkline.common.settings.option import SERVICES, option
 class FrontSettings:
     host: str = option("127.0.0.1", "The address to listen on.", services=SERVICES)
     port: int = option(30000, "The port to listen on.", minimum=1, maximum=65535, services=SERVICES)
-    served_model_name: str | None = option(None, "The model's id in the API. By default, the model path.")
+    served_model_name: str | None = option(
+        None,
+        "The model's id in the API; by default, the model path. A router gives it to the workers that have none. A "
+        "tokenizer or detokenizer that has one serves only that model.",
+        services=SERVICES,
+    )
     stream_interval: int = option(
         1, "After the first token, a stream sends a chunk when this many tokens are unsent.", minimum=1
     )

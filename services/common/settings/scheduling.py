@@ -41,4 +41,7 @@ class SchedulingSettings:
         choices=("fcfs", "lpm", "lof", "random"),
     )
     watchdog_timeout: float = option(300.0, "The worker exits if one step takes more seconds than this.", minimum=0.1)
-    weight_version: str = option("default", "The name of the loaded weights, which responses report.")
+    weight_version: str = option(
+        "default",
+        "The name of the loaded weights, which responses report. In a fleet, `default` becomes a hash.",
+    )

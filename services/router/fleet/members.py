@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, NoReturn
 
 import grpc
@@ -139,8 +139,11 @@ class MemberRegistry:
                     await self._add(lease)
                 await asyncio.sleep(_RETRY_SECONDS)
 
-    async def follow_leases(self, redis: Redis, own_id: str) -> NoReturn:
+    async def follow_leases(self, redis: Redis, own_id: str, read_first: Callable[[], Awaitable[None]]) -> NoReturn:
+        """`read_first` runs before each poll, to read what must be known before any member gets a request."""
+
         async def poll() -> None:
+            await read_first()
             leases = await _read_leases(redis)
             self._update_members(lease for lease in leases if lease.role in ROLES)
             self._update_load([lease for lease in leases if lease.role == "router" and lease.id != own_id])
@@ -217,6 +220,16 @@ async def await_reply(member: Member, call: Any) -> Any:
         member.calls.discard(call)
     member.mark_suspect()
     raise MemberLostError(f"the connection to the {role} was lost")
+
+
+async def gather_replies(calls: dict[Member, Any], needs_all: bool = True) -> dict[Member, Any]:
+    """Leaves out the members that are lost meanwhile, and unless `needs_all`, those that return an error."""
+    outcomes = await asyncio.gather(*map(await_reply, calls, calls.values()), return_exceptions=True)
+    replies = {key: each for key, each in zip(calls, outcomes, strict=True) if not isinstance(each, BaseException)}
+    for each in outcomes:
+        if isinstance(each, BaseException) and not isinstance(each, MemberLostError) and (needs_all or not replies):
+            raise each
+    return replies
 
 
 async def _read_leases(redis: Redis) -> list[Lease]:

@@ -1,180 +1,226 @@
-"""The members that serve this router's model, and the router's unary calls to them."""
+"""The members that serve one model name, by version, and the choice of a version for each request."""
 
-import asyncio
-import contextlib
-import logging
 import math
+import random
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from trunkline.common.rpc import tokenizer_pb2, worker_pb2
-from trunkline.common.rpc.member_pb2 import Lease
-from trunkline.common.rpc.rollouts_pb2 import RolloutState
+from xxhash import xxh3_64_intdigest
+
+from trunkline.common.rpc.member_pb2 import Lease, ModelPoolState
+from trunkline.common.rpc.rollouts_pb2 import Hold, RolloutState
+from trunkline.common.rpc.worker_pb2 import WorkerDescription
 from trunkline.common.rpc.worker_pb2_grpc import WorkerStub
 from trunkline.common.settings import Settings
-from trunkline.router.errors import UnavailableError
-from trunkline.router.fleet.members import ROLES, Member, MemberLostError, MemberRegistry, await_reply
-from trunkline.router.fleet.tokenizers import TokenizerClient
+from trunkline.router.errors import RequestError, UnavailableError
+from trunkline.router.fleet.members import Member, MemberRegistry, gather_replies
+from trunkline.router.fleet.traffic import HeldShares, split
+from trunkline.router.fleet.version import ModelVersion, same_vocabulary, version_id
+from trunkline.router.requests.queue import RequestQueue
 from trunkline.router.requests.types import Model
 from trunkline.router.routing.prefill_pairing import generating_workers
-from trunkline.router.weight_sync.state import is_up_to_date, latest_state
+from trunkline.router.weight_sync.state import latest_hold, latest_weights
+
+SERVICE_ROLES = ("detokenizer", "tokenizer")
 
 _QUEUED_PER_WORKER = 8192
+_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2  # Its multiples cover [0, 1) evenly, so even a few requests match the shares.
 
-logger = logging.getLogger(__name__)
+_Services = dict[tuple[str, str], list[Member]]  # By role and tokenizer fingerprint.
 
 
 class ModelPool:
-    def __init__(self, settings: Settings) -> None:
-        self.registry = MemberRegistry(settings, self._refresh)
-        self.serving: dict[str, list[Member]] = {role: [] for role in ROLES}  # Those that take new work.
-        # The lease of the worker that fixed this router's model. Other members must have its fingerprints.
-        self.reference_lease: Lease | None = None
+    def __init__(self, name: str, registry: MemberRegistry, settings: Settings) -> None:
+        self.name = name
+        self.keys = {name}  # As in `ModelPoolState`.
+        self.paths: set[str] = set()  # The --model of each worker that it has had.
+        self.versions: dict[str, ModelVersion] = {}  # Also those with no worker left, for their live updates.
+        self.present: list[ModelVersion] = []  # Those that have workers.
+        self.hold = Hold()
+        self.held_shares = HeldShares()
+        self.queue = RequestQueue()
         self.capacity = _QUEUED_PER_WORKER  # The samples that may run or wait.
-        self.rollout = RolloutState()
-        self.tokenizers = TokenizerClient(lambda: self.wait_for("tokenizer"), settings.max_failovers)
+        self.registry = registry
         self._settings = settings
-        self._model: Model | None = None
-        self._tokenizer = tokenizer_pb2.TokenizerDescription()
-        self._wait_deadlines = dict.fromkeys(ROLES, 0.0)
-        self._changed = asyncio.Event()
+        self._point = random.random()
+        self._listed_until = -math.inf
+        self._generating: dict[ModelVersion, int] = {}  # Serving workers that are not only for prefill.
+        self._routers: tuple[list[Lease], list[ModelPoolState]] = [], []
 
     @property
-    def model_name(self) -> str:
-        return self._settings.served_model_name or (self.reference_lease or self._settings).model_path
+    def has_served(self) -> bool:
+        return self._listed_until > -math.inf
 
-    def model(self) -> Model:
-        if self._model is None:
-            raise self.unavailable(self._missing_role() or "worker")
-        return self._model
+    @property
+    def is_listed(self) -> bool:
+        """True from when it first serves until --failover-timeout after its last worker has gone."""
+        return time.monotonic() < self._listed_until
 
-    def fingerprints(self) -> list[str]:
-        """The model's fingerprint, and the one under which the first release stored its sessions."""
-        self.model()
-        assert self.reference_lease is not None
-        both = (self.reference_lease.model_fingerprint, self.reference_lease.legacy_model_fingerprint)
-        return list(dict.fromkeys(filter(None, both)))
-
-    def matches(self, lease: Lease) -> bool:
-        reference = self.reference_lease
-        if reference is None or lease.tokenizer_fingerprint != reference.tokenizer_fingerprint:
-            return False
-        return lease.role not in ("worker", "router") or lease.model_fingerprint == reference.model_fingerprint
-
-    def is_stale(self, lease: Lease) -> bool:
-        """Whether it is a worker that lacks the fleet's weights, or has missed a pause or a resume."""
-        return lease.role == "worker" and not is_up_to_date(lease, self.rollout)
-
-    def sync_with_other_routers(self) -> None:
-        if latest_state(self.rollout, filter(self.matches, self.registry.other_routers)) != self.rollout:
-            self._refresh()
+    def add(self, worker: Lease) -> ModelVersion:
+        self.paths.add(worker.model_path)
+        if not worker.served_model_name:
+            self.keys.add(worker.model_fingerprint)
+        if (key := version_id(worker)) not in self.versions:
+            self.versions[key] = ModelVersion(self.name, worker, self._settings)
+        return self.versions[key]
 
     def workers(self) -> list[Member]:
-        """Every worker of the model that answers, draining or not."""
-        members = self.registry.members.values()
-        return [
-            each for each in members if each.is_reachable and each.lease.role == "worker" and self.matches(each.lease)
-        ]
+        """Every worker that answers, draining or not."""
+        return [worker for version in self.present for worker in version.workers()]
 
-    def check_ready(self) -> None:
-        if role := self._missing_role():
-            raise self.unavailable(role)
+    def serving(self, role: str) -> list[Member]:
+        return list(dict.fromkeys(member for version in self.present for member in version.serving[role]))
 
-    async def wait_for(self, role: str) -> list[Member]:
-        """The role's members. If the last was lost just now, this waits for another."""
-        while not self.serving[role]:
-            if (seconds := self._wait_deadlines[role] - time.monotonic()) <= 0:
-                raise self.unavailable(role)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(seconds):
-                    await self._changed.wait()
-        return self.serving[role]
+    def shares(self) -> dict[ModelVersion, float]:
+        """The share of new requests of each version that can serve now."""
+        return self._shares([each for each in self.present if each.is_complete or each.is_recovering])
 
-    async def call_workers(self, start: Callable[[WorkerStub], Any]) -> list[Any]:
+    def main_version(self) -> ModelVersion:
+        """The one with the most traffic. If none can serve, the one that last could, or else the latest to join."""
+        if len(self.versions) == 1:
+            return next(iter(self.versions.values()))
+        if shares := self.shares():
+            return max(shares, key=shares.__getitem__)
+        return max(reversed(self.versions.values()), key=lambda each: (each.complete_until, bool(each.members)))
+
+    def model(self) -> Model:
+        return self.main_version().model()
+
+    def choose_version(self, session_id: str = "", vocabulary: str = "") -> ModelVersion:
+        """A session's turns all choose the same while the shares stay the same, and so find their KV cache."""
+        if len(self.present) > 1:
+            able = [each for each in self.shares() if same_vocabulary(each.vocabulary, vocabulary)]
+            if version := self.draw(able, session_id):
+                return version
+        return self.main_version()
+
+    def draw(self, versions: list[ModelVersion], session_id: str = "") -> ModelVersion | None:
+        """One of these versions, by their shares."""
+        self._point = (self._point + _GOLDEN_RATIO) % 1
+        point, chosen = xxh3_64_intdigest(session_id.encode()) / 2**64 if session_id else self._point, None
+        for version, share in sorted(self._shares(versions).items(), key=lambda item: item[0].id):
+            if share and point >= 0:
+                chosen, point = version, point - share
+        return chosen
+
+    def find_version(self, name: str) -> ModelVersion:
+        """The version with this id, or the only one with workers whose weights have this name."""
+        named = [each for each in self.present if each.weight_version == name]
+        if version := self.versions.get(name) or (named[0] if len(named) == 1 else None):
+            return version
+        known = ", ".join(f"{each.id} ({each.weight_version!r})" for each in self.present) or "none"
+        raise RequestError(f"{name!r} does not name one version of {self.name!r}; those with workers are {known}")
+
+    def is_ready(self) -> bool:
+        return any(version.is_complete for version in self.present)
+
+    def unavailable(self) -> UnavailableError:
+        version = self.main_version()
+        return version.unavailable(version.missing_role() or "worker")
+
+    def has_room(self, samples: int) -> bool:
+        others = (state.requests_by_size for state in self.other_routers())
+        return self.queue.ahead_of(samples, others) < self.capacity
+
+    async def call_workers(self, start: Callable[[WorkerStub], Any]) -> dict[Member, Any]:
         """Each worker's reply to the call that `start` makes."""
-        calls = {worker: start(WorkerStub(worker.channel)) for worker in self.workers()}
-        return list((await self.gather_replies(calls)).values())
+        if replies := await gather_replies({worker: start(WorkerStub(worker.channel)) for worker in self.workers()}):
+            return replies
+        raise self.main_version().unavailable("worker")
 
-    async def gather_replies(self, calls: dict[Member, Any], needs_all: bool = True) -> dict[Member, Any]:
-        """Leaves out the workers that are lost meanwhile, and unless `needs_all`, those that return an error."""
-        outcomes = await asyncio.gather(*map(await_reply, calls, calls.values()), return_exceptions=True)
-        replies = {key: each for key, each in zip(calls, outcomes, strict=True) if not isinstance(each, BaseException)}
-        for each in outcomes:
-            if isinstance(each, BaseException) and not isinstance(each, MemberLostError) and (needs_all or not replies):
-                raise each
-        if not replies:
-            raise self.unavailable("worker")
-        return replies
+    def state_in(self, router: Lease) -> ModelPoolState | None:
+        return next((state for state in router.router.pools if not self.keys.isdisjoint(state.keys)), None)
 
-    def _missing_role(self) -> str | None:
-        present = {member.lease.role for member in self.registry.members.values()}
-        if self.reference_lease is None:
-            return next((role for role in ROLES if role not in present), "worker")
-        needed = ROLES if self.reference_lease.tokenizer_fingerprint else ("worker", "detokenizer")
-        return next((role for role in needed if not self.serving[role]), None)
+    def other_routers(self) -> list[ModelPoolState]:
+        if self._routers[0] is not (leases := self.registry.other_routers):
+            self._routers = leases, [state for lease in leases if (state := self.state_in(lease))]
+        return self._routers[1]
 
-    def unavailable(self, role: str) -> UnavailableError:
-        leases = (member.lease for member in self.registry.members.values() if member.is_reachable)
-        if any(lease.role == role and not self.matches(lease) for lease in leases):
-            return UnavailableError(f"no {role} has the same model and tokenizer as the rest; see /fleet")
-        if role == "worker" and any(self.is_stale(worker.lease) for worker in self.workers()):
-            return UnavailableError("no worker has the fleet's version of the weights yet; see /fleet")
-        return UnavailableError(f"no {role} is serving; one may be starting or stopping")
+    def state(self) -> ModelPoolState:
+        """Its part of this router's lease."""
+        weights = {key: each.rollout.weights for key, each in self.versions.items() if each.rollout.weights.serial}
+        return ModelPoolState(
+            keys=self.keys, hold=self.hold, weights=weights, requests_by_size=self.queue.requests_by_size
+        )
 
-    def _refresh(self) -> None:
-        self.reference_lease = self.reference_lease or self._choose_reference_lease()
-        members = self.registry.members.values()
-        leases = [*(member.lease for member in members), *self.registry.other_routers]
-        self.rollout = latest_state(self.rollout, filter(self.matches, leases))
-        usable = [
-            each for each in members if each.is_reachable and not each.lease.draining and self.matches(each.lease)
+    def describe(self) -> dict[str, Any]:
+        shares = self.shares()
+        versions = [
+            {
+                "id": version.id,
+                "weight_version": version.weight_version,
+                "model_path": version.rollout.weights.base.model_path or version.members[0].lease.model_path,
+                "workers": len(version.serving["worker"]),
+                "share": shares.get(version, 0.0),
+            }
+            for version in self.present
         ]
-        usable = [each for each in usable if not self.is_stale(each.lease)]
-        for role in ROLES:
-            self.serving[role] = [member for member in usable if member.lease.role == role]
-            deadline = min(self._wait_deadlines[role], time.monotonic() + self._settings.failover_timeout)
-            self._wait_deadlines[role] = math.inf if self.serving[role] else deadline
-        if self.serving["tokenizer"]:
-            self._tokenizer = self.serving["tokenizer"][0].lease.tokenizer
-        if self.serving["worker"] and (self._model or not self._missing_role()):
-            self._model = self._describe_model(self.serving["worker"])
-            self.capacity = sum(
-                self._capacity_of(worker.lease.worker) for worker in generating_workers(self.serving["worker"])
-            )
-        self._changed.set()
-        self._changed = asyncio.Event()
+        return {"name": self.name, "versions": versions, "held_shares": self.held_shares.shares}
 
-    def _capacity_of(self, worker: worker_pb2.WorkerDescription) -> int:
+    def is_behind_other_routers(self) -> bool:
+        return any(
+            state.hold.serial > self.hold.serial
+            or any(
+                weights.serial > self.versions[key].rollout.weights.serial
+                for key, weights in state.weights.items()
+                if key in self.versions
+            )
+            for state in self.other_routers()
+        )
+
+    def refresh(
+        self, workers: Mapping[ModelVersion, list[Member]], services: list[Member], all_paths: Collection[str]
+    ) -> None:
+        """`services` has the fleet's tokenizers and detokenizers that take work, and `all_paths` every pool's paths."""
+        for version in self.versions.values():
+            version.members = workers.get(version, [])
+        self.present = [version for version in self.versions.values() if version.members]
+        routers = self.other_routers()
+        holds = [self.hold, *(state.hold for state in routers)]
+        self.hold = latest_hold(holds, (worker.lease for version in self.present for worker in version.members))
+        own, borrowed = self._sort_services(services, all_paths)
+        present_roles = {member.lease.role for member in services}
+        for version in self.versions.values():
+            heard = (state.weights[version.id] for state in routers if version.id in state.weights)
+            weights = latest_weights([version.rollout.weights, *heard], (worker.lease for worker in version.members))
+            version.rollout = RolloutState(weights=weights, hold=self.hold)
+            keys = {role: (role, version.lease.tokenizer_fingerprint) for role in SERVICE_ROLES}
+            version.refresh({role: own[key] or borrowed[key] for role, key in keys.items()}, present_roles)
+        self._generating = {
+            version: sum(each.disaggregation_mode != "prefill" for each in version.serving["worker"])
+            for version in self.present
+        }
+        has_workers = self.present and (self.has_served or any(version.has_served for version in self.present))
+        deadline = min(self._listed_until, time.monotonic() + self._settings.failover_timeout)
+        self._listed_until = math.inf if has_workers else deadline
+        if serving := [
+            worker for version, share in self.shares().items() if share for worker in version.serving["worker"]
+        ]:
+            self.capacity = sum(self._capacity_of(worker.lease.worker) for worker in generating_workers(serving))
+
+    def _shares(self, versions: list[ModelVersion]) -> dict[ModelVersion, float]:
+        """Prefill workers run whole requests only if no version has others."""
+        able = [each for each in versions if self._generating[each] or each.is_recovering] or versions
+        shares = split(self.held_shares.shares, {each.id: self._generating[each] or 1 for each in able})
+        return {version: shares.get(version.id, 0.0) for version in versions}
+
+    def _sort_services(self, services: list[Member], all_paths: Collection[str]) -> tuple[_Services, _Services]:
+        """Those that it may use: its own, and those that were started for another model.
+
+        The latter come second, since two models may share the tokenizer's files but not the flags, such as a template.
+        """
+        own: _Services = defaultdict(list)
+        borrowed: _Services = defaultdict(list)
+        for member in services:
+            lease = member.lease
+            if lease.served_model_name in ("", self.name):
+                is_own = lease.served_model_name or lease.model_path in self.paths or lease.model_path not in all_paths
+                (own if is_own else borrowed)[lease.role, lease.tokenizer_fingerprint].append(member)
+        return own, borrowed
+
+    def _capacity_of(self, worker: WorkerDescription) -> int:
         if (queued := self._settings.max_queued_requests) is None:
             queued = worker.max_queued if worker.HasField("max_queued") else _QUEUED_PER_WORKER
         return queued + sum(engine.max_running for engine in worker.engines)
-
-    def _choose_reference_lease(self) -> Lease | None:
-        """The oldest worker with a matching tokenizer and detokenizer, so that all routers choose the same."""
-        leases = sorted((member.lease for member in self.registry.members.values()), key=lambda lease: lease.started_at)
-        services = {("tokenizer", ""), *((lease.role, lease.tokenizer_fingerprint) for lease in leases)}
-        for lease in leases:
-            is_wanted = lease.role == "worker" and self._settings.model_path in ("", lease.model_path)
-            if is_wanted and all((role, lease.tokenizer_fingerprint) in services for role in ROLES):
-                logger.debug("Serving %r", lease.model_path)
-                return lease
-        return None
-
-    def _describe_model(self, workers: list[Member]) -> Model:
-        assert self.reference_lease is not None
-        model = workers[0].lease.worker.model
-        eos_ids = (*model.eos_token_ids, *self._tokenizer.eos_token_ids)
-        return Model(
-            name=self.model_name,
-            vocab_size=model.vocab_size,
-            max_sequence_length=max(worker.max_sequence_length for worker in workers),
-            bos_token_id=self._tokenizer.bos_token_id if self._tokenizer.HasField("bos_token_id") else None,
-            eos_token_ids=frozenset(token for token in eos_ids if token < model.vocab_size),
-            sampling_defaults=dict(model.sampling_defaults),
-            capture_shapes={name: shape for worker in workers for name, shape in worker.capture_shapes.items()},
-            weight_version=model.weight_version,
-            has_tokenizer=bool(self.reference_lease.tokenizer_fingerprint),
-            reasoning_parser=self._tokenizer.reasoning_parser,
-            tool_call_parser=self._tokenizer.tool_call_parser,
-        )

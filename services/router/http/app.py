@@ -11,14 +11,16 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from trunkline import __version__
 from trunkline.common.settings import Settings
 from trunkline.router.errors import RequestError
-from trunkline.router.fleet.model_pool import ModelPool
+from trunkline.router.fleet.pool_store import PoolStore
+from trunkline.router.fleet.pools import Fleet
 from trunkline.router.http import openapi
 from trunkline.router.http.access import Access, Guard
 from trunkline.router.http.admin.control import AbortFields, ControlRoutes
 from trunkline.router.http.admin.info import InfoRoutes
 from trunkline.router.http.admin.monitoring import MonitoringRoutes
 from trunkline.router.http.admin.profiles import ProfileFields, ProfileRoutes
-from trunkline.router.http.admin.rollouts import RolloutRoutes
+from trunkline.router.http.admin.rollouts import rollout_routes
+from trunkline.router.http.admin.selection import ModelFields
 from trunkline.router.http.admin.sessions import CloseSessionFields, OpenSessionFields, SessionRoutes
 from trunkline.router.http.admin.tokens import (
     COUNT_TOKENS_FIELDS,
@@ -27,6 +29,7 @@ from trunkline.router.http.admin.tokens import (
     DetokenizeFields,
     TokenRoutes,
 )
+from trunkline.router.http.admin.traffic import TrafficFields, TrafficRoutes
 from trunkline.router.http.api.anthropic.messages import AnthropicDialect
 from trunkline.router.http.api.native.generate import NativeDialect
 from trunkline.router.http.api.native.score import ScoreDialect
@@ -39,24 +42,23 @@ from trunkline.router.http.fields import show
 from trunkline.router.http.generate import Dialect, GenerationEndpoint, json_response, openai_refusal
 from trunkline.router.requests.manager import RequestManager
 from trunkline.router.telemetry.record import current_record
-from trunkline.router.weight_sync.coordinator import WeightSyncCoordinator
 
 Handler = Callable[[Request], Awaitable[Response]]
 Groups = tuple[type[Fields], ...]
 
 
 def build_app(
-    fleet: ModelPool,
+    fleet: Fleet,
     manager: RequestManager,
     monitoring: MonitoringRoutes,
-    rollouts: WeightSyncCoordinator,
+    pool_store: PoolStore,
     stored_responses: ResponseStore,
     settings: Settings,
 ) -> ASGIApp:
     control, info = ControlRoutes(fleet, manager), InfoRoutes(fleet, settings)
     responses = ResponsesDialect(settings, stored_responses)
     tokens, profiles = TokenRoutes(fleet, stored_responses), ProfileRoutes(fleet)
-    sessions = SessionRoutes(manager.sessions, settings)
+    sessions, traffic = SessionRoutes(fleet, manager.sessions, settings), TrafficRoutes(fleet, pool_store)
     apps: list[tuple[openapi.Operation, ASGIApp]] = []
 
     def generate(path: str, dialect: Dialect, summary: str, methods: str = "POST") -> None:
@@ -89,11 +91,12 @@ def build_app(
     post("/abort_request", control.abort_request, "End one request, or all", (AbortFields,), Access.OPERATOR)
     get_or_post("/flush_cache", control.flush_cache, "Empty the prefix cache within ?timeout=", access=Access.OPERATOR)
     get_or_post("/start_profile", profiles.start, "Start torch's profiler", (ProfileFields,), Access.ADMIN)
-    get_or_post("/stop_profile", profiles.stop, "Stop the profiler and write its traces", access=Access.ADMIN)
-    for route in RolloutRoutes(rollouts).table():
+    get_or_post("/stop_profile", profiles.stop, "Stop the profiler and write its traces", (ModelFields,), Access.ADMIN)
+    for route in rollout_routes(fleet):
         post(*route, Access.ADMIN)
-    get("/v1/models", info.models, "List the model")
-    get("/v1/models/{name:path}", info.model, "The model, by its name")
+    post("/set_traffic", traffic.set, "Hold versions at shares of the requests", (TrafficFields,), Access.ADMIN)
+    get("/v1/models", info.models, "List the models")
+    get("/v1/models/{name:path}", info.model, "A model, by its name")
     get("/model_info /get_model_info", info.model_info, "The model and its parsers")
     get("/server_info /get_server_info", info.server_info, "The resolved flags and the state of each engine")
     get("/fleet", monitoring.fleet, "The members of the fleet")

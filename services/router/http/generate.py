@@ -15,11 +15,14 @@ from starlette.types import Receive, Scope, Send
 from trunkline.common.settings import Settings
 from trunkline.router.errors import MalformedError, RequestError
 from trunkline.router.fleet.model_pool import ModelPool
+from trunkline.router.fleet.pools import Fleet
+from trunkline.router.fleet.version import ModelVersion
 from trunkline.router.http.body import is_large, parse_body, read_body
 from trunkline.router.http.declarations import Fields
 from trunkline.router.http.fields import Field, show
 from trunkline.router.http.sliced_json import json_pieces
 from trunkline.router.log.sample import Sample
+from trunkline.router.requests import limits
 from trunkline.router.requests.manager import RequestManager
 from trunkline.router.requests.stream import RequestStream
 from trunkline.router.requests.types import GenerationRequest, Model
@@ -124,7 +127,7 @@ def error_type(error: RequestError) -> str:
 class GenerationEndpoint:
     """A bare ASGI app, because any middleware would add to the cost of every token."""
 
-    def __init__(self, dialect: Dialect, fleet: ModelPool, manager: RequestManager, settings: Settings) -> None:
+    def __init__(self, dialect: Dialect, fleet: Fleet, manager: RequestManager, settings: Settings) -> None:
         self._dialect = dialect
         self._fleet = fleet
         self._manager = manager
@@ -163,11 +166,11 @@ class RequestHandler:
         self._has_started = False
         self._turn_ends = 0.0
 
-    async def answer(self, raw_body: bytes, fleet: ModelPool) -> None:
+    async def answer(self, raw_body: bytes, fleet: Fleet) -> None:
         try:
-            request, make_reply = await self._parse(raw_body, fleet.model())
+            pool, version, (request, make_reply) = await self._parse(raw_body, fleet)
             del raw_body
-            async with self._manager.run(request) as generation:
+            async with self._manager.run(request, pool, version) as generation:
                 reply = make_reply(generation)
                 self._body = None
                 del make_reply  # It refers to the body too, which may be large.
@@ -190,12 +193,15 @@ class RequestHandler:
         if self._streamed and self._writing_since is not None and time.monotonic() - self._writing_since > seconds:
             self._manager.fail(self._streamed, RequestError(f"the client read nothing for {seconds:g} seconds", 408))
 
-    async def _parse(self, raw_body: bytes, model: Model) -> Parsed:
+    async def _parse(self, raw_body: bytes, fleet: Fleet) -> tuple[ModelPool, ModelVersion, Parsed]:
         kind, is_slow = self._request.headers.get("content-type", ""), is_large(raw_body)
         self._body = await asyncio.to_thread(parse_body, raw_body, kind) if is_slow else parse_body(raw_body, kind)
         if self._dialect.checks_content_type and media_type(kind) not in ("", "application/json"):
             raise MalformedError(f"Content-Type must be application/json, not {show(media_type(kind))}")
-        return await self._dialect.read(self._body, model, is_slow)
+        pool = fleet.resolve(self._body["model"].text(None, limits.LABEL_CHARACTERS))
+        session_id = self._body["session_params"]["id"].text("") if len(pool.present) > 1 else ""
+        version = await self._manager.choose_version(pool, session_id)
+        return pool, version, await self._dialect.read(self._body, version.model(), is_slow)
 
     async def _stream(self, generation: RequestStream, reply: Reply) -> None:
         self._streamed = generation

@@ -21,6 +21,8 @@ _ANSWER_SECONDS = 2
 _PING_SECONDS = 5
 _RETRY_SECONDS = 0.25
 
+NoticeKind = Literal["abort", "early_abort", "found", "abort_all", "answer"]
+
 
 class RequestIds:
     """The request ids that this router has seen, and the aborts that wait for a request to start."""
@@ -80,21 +82,20 @@ class Notice(msgspec.Struct):
     Every router replies to each notice with an `answer`.
     """
 
-    kind: Literal["abort", "early_abort", "found", "abort_all", "answer"]
+    kind: NoticeKind
     request_id: str = ""
-    model: str = ""
+    pool_keys: list[str] = []  # The `ModelPoolState.keys` of the models that it is for.
     sender: str = ""
     id: str = ""  # An answer repeats it.
     is_known: bool = False  # In an answer: the router has the request, or has finished it.
 
 
 class AbortChannel:
-    """Carries notices among the routers of one model."""
+    """Carries notices among routers."""
 
-    def __init__(self, redis: Redis | None, router_id: str, model_fingerprint: Callable[[], str]) -> None:
+    def __init__(self, redis: Redis | None, router_id: str) -> None:
         self._redis = redis
         self._router_id = router_id
-        self._model_fingerprint = model_fingerprint
         self._answers: dict[str, asyncio.Queue[bool]] = {}
 
     async def broadcast(self, notice: Notice) -> bool:
@@ -104,7 +105,7 @@ class AbortChannel:
         """
         if not self._redis:
             return False
-        notice.model, notice.sender, notice.id = self._model_fingerprint(), self._router_id, new_id()
+        notice.sender, notice.id = self._router_id, new_id()
         answers = self._answers[notice.id] = asyncio.Queue()
         try:
             listeners = await self._redis.publish(ABORTS_CHANNEL, msgspec.json.encode(notice))
@@ -140,8 +141,7 @@ class AbortChannel:
     async def _receive(self, notice: Notice, handle: Callable[[Notice], bool]) -> None:
         assert self._redis is not None
         if notice.kind != "answer" and notice.sender != self._router_id:
-            is_known = notice.model == self._model_fingerprint() and handle(notice)
-            answer = Notice("answer", id=notice.id, is_known=is_known)
+            answer = Notice("answer", id=notice.id, is_known=handle(notice))
             await self._redis.publish(ABORTS_CHANNEL, msgspec.json.encode(answer))
         elif answers := self._answers.get(notice.id):  # The sender's own copy counts as its answer.
             answers.put_nowait(notice.is_known)

@@ -11,13 +11,14 @@ from trunkline.common.rpc.worker_pb2 import FINISH_KIND_ABORT
 from trunkline.common.settings import Settings
 from trunkline.router.errors import RequestError, UnavailableError
 from trunkline.router.fleet.model_pool import ModelPool
+from trunkline.router.fleet.pools import Fleet
+from trunkline.router.fleet.version import ModelVersion
 from trunkline.router.log import captures
 from trunkline.router.log.sample import Sample
 from trunkline.router.metrics import RouterMetrics
 from trunkline.router.requests import limits
-from trunkline.router.requests.aborts import AbortChannel, Notice, RequestIds
+from trunkline.router.requests.aborts import AbortChannel, Notice, NoticeKind, RequestIds
 from trunkline.router.requests.preprocess import Preprocessor
-from trunkline.router.requests.queue import RequestQueue
 from trunkline.router.requests.seeds import seed_generator
 from trunkline.router.requests.stream import RequestStream, StreamThrottle
 from trunkline.router.requests.types import GenerationRequest
@@ -30,23 +31,22 @@ _STOPPING = "the server is stopping"
 
 class RequestManager:
     def __init__(
-        self, fleet: ModelPool, balancer: Balancer, sessions: Sessions, aborts: AbortChannel, settings: Settings
+        self, fleet: Fleet, balancer: Balancer, sessions: Sessions, aborts: AbortChannel, settings: Settings
     ) -> None:
         self.metrics = RouterMetrics()
         self.sessions = sessions
-        self.queue = RequestQueue(fleet)
         self.is_draining = False
         self._fleet = fleet
         self._aborts = aborts
         self._settings = settings
         self.seeds = seed_generator(settings)
-        self._failover = Failover(fleet, balancer, self.metrics, settings, self._on_sample_end)
+        self._failover = Failover(balancer, self.metrics, settings, self._on_sample_end)
         self._throttle = StreamThrottle()
         self._capture_budget = captures.CaptureBudget(settings.max_indexer_topk_mib)
         self._generations: dict[RequestStream, Turn | None] = {}
         self._samples_by_id: dict[str, list[Sample]] = {}
         self._ids = RequestIds()
-        self._aborted_all_at = 0.0
+        self._aborted_all_at: dict[ModelPool, float] = {}
         self._saves: set[asyncio.Task[None]] = set()
         self._has_stopped = False
 
@@ -57,24 +57,35 @@ class RequestManager:
         if self.is_draining:
             raise UnavailableError(_STOPPING)
 
+    async def choose_version(self, pool: ModelPool, session_id: str) -> ModelVersion:
+        """A session's turn goes to a version for which its history's token ids mean the same, if one is left."""
+        vocabulary = ""
+        if session_id and len({version.vocabulary for version in pool.present}) > 1:
+            vocabulary = await self.sessions.vocabulary(pool, session_id)
+        return pool.choose_version(session_id, vocabulary)
+
     @asynccontextmanager
-    async def run(self, request: GenerationRequest) -> AsyncIterator[RequestStream]:
+    async def run(
+        self, request: GenerationRequest, pool: ModelPool, version: ModelVersion
+    ) -> AsyncIterator[RequestStream]:
         """Starts the request. Leaving the block aborts its unfinished samples."""
         self.check_running()
-        model, key = self._fleet.model(), secrets.randbits(64) or 1
+        model, key = version.model(), secrets.randbits(64) or 1
         ids = {request.id, *(prompt.id for prompt in request.prompts if prompt.id)}
-        with self._ids.opened(ids) as early_aborts, self.queue.entered(key, self._admit(request)):
+        with self._ids.opened(ids) as early_aborts, pool.queue.entered(key, self._admit(request, pool)):
             if early_aborts:
-                notices = [self._aborts.broadcast(Notice("found", each)) for each in early_aborts]
+                notices = [self._aborts.broadcast(self._notice("found", each)) for each in early_aborts]
                 await asyncio.gather(*notices, return_exceptions=True)
-            async with self.sessions.turn(request) as turn:
-                preprocessor = Preprocessor(self._fleet.tokenizers, request, model, self.seeds, self._settings)
+            async with self.sessions.turn(request, pool, version) as turn:
+                preprocessor = Preprocessor(version.tokenizers, request, model, self.seeds, self._settings)
                 samples = await preprocessor.admit(turn.history if turn else b"")
                 if turn:
                     await turn.check_room(samples)
                 for role in ("worker", "detokenizer"):
-                    await self._fleet.wait_for(role)
-                generation = RequestStream(key, request, model, samples, self._throttle, self._settings.stream_interval)
+                    await version.wait_for(role, unless=pool.is_ready)  # Then another version takes it.
+                generation = RequestStream(
+                    key, request, model, samples, self._throttle, self._settings.stream_interval, pool, version
+                )
                 with (
                     self._capture_budget.reserved(samples, model.capture_shapes),
                     self._in_flight(generation, turn) as wanted,
@@ -84,25 +95,28 @@ class RequestManager:
 
     async def abort(self, request_id: str) -> None:
         """An id that no router has seen is remembered, since its request may still be on the way."""
-        abort, early_abort = Notice("abort", request_id), Notice("early_abort", request_id)
+        abort, early_abort = self._notice("abort", request_id), self._notice("early_abort", request_id)
         if self._abort_here(request_id) or await self._aborts.broadcast(abort) or self.handle_notice(early_abort):
             return
         if await self._aborts.broadcast(early_abort) or self.handle_notice(abort):  # The request arrived meanwhile.
-            self.handle_notice(notice := Notice("found", request_id))
+            self.handle_notice(notice := self._notice("found", request_id))
             await self._aborts.broadcast(notice)
 
-    async def abort_all(self) -> None:
-        self.handle_notice(notice := Notice("abort_all"))
+    async def abort_all(self, pools: list[ModelPool]) -> None:
+        self.handle_notice(notice := Notice("abort_all", pool_keys=[key for pool in pools for key in pool.keys]))
         await self._aborts.broadcast(notice)
 
     def handle_notice(self, notice: Notice) -> bool:
         """Acts on a notice, and says whether this router has its request or has finished it."""
+        pools = [pool for pool in self._fleet.pools.values() if not pool.keys.isdisjoint(notice.pool_keys)]
+        if notice.pool_keys and not pools:  # Its sender serves only other models.
+            return False
         if notice.kind == "found":
             self._ids.forget_abort(notice.request_id)
         elif notice.kind == "abort_all":
-            self._aborted_all_at = time.monotonic()
+            self._aborted_all_at |= dict.fromkeys(pools, time.monotonic())
             for generation in self._generations:
-                for sample in generation.samples:
+                for sample in generation.samples if generation.pool in pools else ():
                     self._failover.abort(sample)
         elif self._abort_here(notice.request_id) or self._ids.has_finished(notice.request_id):
             return True
@@ -119,7 +133,10 @@ class RequestManager:
         for generation in self._generations:
             self.fail(generation, UnavailableError(_STOPPING))
 
-    def _admit(self, request: GenerationRequest) -> int:
+    def _notice(self, kind: NoticeKind, request_id: str) -> Notice:
+        return Notice(kind, request_id, [key for pool in self._fleet.pools.values() for key in pool.keys])
+
+    def _admit(self, request: GenerationRequest, pool: ModelPool) -> int:
         """Refuses a request that may not join the queue. Returns how many samples it counts as there."""
         if (highest := self._settings.max_priority) is not None and any(
             each.priority > highest for each in request.prompts
@@ -127,7 +144,7 @@ class RequestManager:
             raise RequestError(f"priority must be at most {highest}, this server's --max-priority")
         samples = 0 if request.is_health_check else len(request.prompts) * request.n
         limits.check_total("samples (prompts times n)", samples, limits.SAMPLES)
-        if samples and not self.queue.has_room(samples):
+        if samples and not pool.has_room(samples):
             self.metrics.count_overload()
             raise UnavailableError("the queue is full; try again soon")
         return samples
@@ -144,7 +161,7 @@ class RequestManager:
         self._generations[generation] = turn
         try:
             stopped = {sample for name in filter(self._ids.is_aborted, names) for sample in names[name]}
-            if generation.request.arrived_at <= self._aborted_all_at:
+            if generation.request.arrived_at <= self._aborted_all_at.get(generation.pool, 0):
                 stopped = set(generation.samples)
             for sample in filter(stopped.__contains__, generation.samples):
                 self._close(sample, generation, aborted(0, ABORTED_BY_CLIENT))
@@ -181,7 +198,7 @@ class RequestManager:
 
     def _close(self, sample: Sample, generation: RequestStream, end: SampleEnd) -> None:
         sample.close(end)
-        self.queue.note_end(generation.key)
+        generation.pool.queue.note_end(generation.key)
         generation.note_end(sample)
         self._count(sample, generation)
 

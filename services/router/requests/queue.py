@@ -1,10 +1,8 @@
-"""Decides whether the fleet's queue has room for a request."""
+"""Counts the samples that are ahead of a request in one model's queue."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-
-from trunkline.router.fleet.model_pool import ModelPool
 
 
 class RequestQueue:
@@ -13,16 +11,13 @@ class RequestQueue:
     So a new request of n samples waits for at most n samples of each other request, and only those count against it.
     """
 
-    def __init__(self, pool: ModelPool) -> None:
+    def __init__(self) -> None:
         self.requests_by_size: Counter[int] = Counter()  # By their number of unfinished samples.
-        self._pool = pool
         self._sizes: dict[int, int] = {}
 
-    def has_room(self, samples: int) -> bool:
-        others = filter(self._pool.matches, self._pool.registry.other_routers)
-        tables = [self.requests_by_size, *(lease.router.requests_by_size for lease in others)]
-        ahead = sum(min(size, samples) * requests for table in tables for size, requests in table.items())
-        return ahead < self._pool.capacity
+    def ahead_of(self, samples: int, other_routers: Iterable[Mapping[int, int]]) -> int:
+        tables = [self.requests_by_size, *other_routers]
+        return sum(min(size, samples) * requests for table in tables for size, requests in table.items())
 
     @contextmanager
     def entered(self, key: int, samples: int) -> Iterator[None]:

@@ -6,6 +6,8 @@ import time
 from collections import OrderedDict
 from dataclasses import dataclass
 
+from trunkline.router.fleet.model_pool import ModelPool
+from trunkline.router.fleet.version import ModelVersion
 from trunkline.router.log.sample import Sample
 from trunkline.router.requests.types import GenerationRequest, Model
 from trunkline.router.telemetry.record import current_record
@@ -54,6 +56,8 @@ class RequestStream:
     samples: list[Sample]
     throttle: StreamThrottle
     stream_interval: int
+    pool: ModelPool
+    version: ModelVersion  # Where its samples go. It changes only when that version has no worker left.
 
     def __post_init__(self) -> None:
         self.record = current_record()
@@ -64,6 +68,10 @@ class RequestStream:
         self._due_at = [1 if self.request.stream else math.inf] * len(self.samples)
         self._updated: OrderedDict[int, Sample] = OrderedDict()
         self._has_updates = asyncio.Event()
+
+    def weight_version(self, sample: Sample) -> str:
+        """The name of the weights that made the sample's latest token."""
+        return sample.weights.latest(len(sample.output_ids), self.version.weight_version)
 
     def note_token(self, sample: Sample) -> None:
         length = len(sample.output_ids)

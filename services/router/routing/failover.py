@@ -11,13 +11,13 @@ from trunkline.common.rpc.worker_pb2 import FINISH_KIND_ABORT, Finish
 from trunkline.common.settings import Settings
 from trunkline.common.tasks import time_sliced
 from trunkline.router.fleet.members import Member
-from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.log.sample import Sample
 from trunkline.router.metrics import RouterMetrics
 from trunkline.router.requests.stream import RequestStream
 from trunkline.router.routing.balancer import Balancer
 from trunkline.router.routing.lane import Attempt, Lane
 from trunkline.router.routing.prefill_pairing import choose_prefill_worker, generating_workers
+from trunkline.router.routing.version_choice import workers_for
 
 ABORTED_BY_CLIENT = "aborted by the client"
 
@@ -38,7 +38,6 @@ def aborted(status: int, message: str) -> SampleEnd:
 class Failover:
     """Calls `on_end` once for each sample that was started and not dropped."""
 
-    fleet: ModelPool
     balancer: Balancer
     metrics: RouterMetrics
     settings: Settings
@@ -80,32 +79,30 @@ class Failover:
         return attempt
 
     def _assign(self, attempt: Attempt) -> bool:
-        sample, prompt, serving = attempt.sample, attempt.sample.prompt, self.fleet.serving["worker"]
-        length, captures = sample.required_length, prompt.captures.keys()
-        workers = [
-            each for each in serving if each.max_sequence_length >= length and captures <= each.capture_shapes.keys()
-        ]
-        if not (workers and self.fleet.serving["detokenizer"]):
+        sample, prompt = attempt.sample, attempt.sample.prompt
+        if not (workers := workers_for(sample, attempt.generation)):
             return False
+        version = attempt.generation.version
+        serving, detokenizers = version.serving["worker"], version.serving["detokenizer"]
+        sample.weights.version_id = version.id
         if self._backoff:
             now = time.monotonic()
             self._backoff = {pair: until for pair, until in self._backoff.items() if until > now}
-            workers = [worker for worker in workers if self._detokenizers_for(worker)] or workers
+            workers = [worker for worker in workers if self._reaching(worker, detokenizers)] or workers
         worker = self.balancer.choose(generating_workers(workers), prompt.ids, prompt.length, prompt.params.cache_salt)
         threshold = self.settings.disaggregation_threshold
         if prefill := choose_prefill_worker(worker, serving, sample, self.balancer.index, threshold):
             attempt.set_prefill_worker(prefill, threshold)
-        lane = self._lane_to(worker)
+        lane = self._lane_to(worker, self._reaching(worker, detokenizers) or detokenizers)
         lane.submit(attempt)
         route = lane.worker.id, lane.detokenizer.id
         logger.debug("Request %r, sample %r, goes to %s by way of %s", attempt.generation.request.id, sample.id, *route)
         return True
 
-    def _detokenizers_for(self, worker: Member) -> list[Member]:
-        return [each for each in self.fleet.serving["detokenizer"] if (each, worker) not in self._backoff]
+    def _reaching(self, worker: Member, detokenizers: list[Member]) -> list[Member]:
+        return [each for each in detokenizers if (each, worker) not in self._backoff]
 
-    def _lane_to(self, worker: Member) -> Lane:
-        detokenizers = self._detokenizers_for(worker) or self.fleet.serving["detokenizer"]
+    def _lane_to(self, worker: Member, detokenizers: list[Member]) -> Lane:
         lightest = min(detokenizers, key=lambda member: (member.samples, len(member.calls)))
         lane = self._latest_lanes.get(worker)
         if (

@@ -7,14 +7,17 @@ import asyncio
 import contextlib
 import hashlib
 import time
-from collections.abc import AsyncIterator, Callable
-from typing import NoReturn
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import NamedTuple, NoReturn
 
 import msgspec
 
 from trunkline.common.settings import Settings
 from trunkline.common.token_ids import ID_BYTES, pack_ids
 from trunkline.router.errors import RequestError
+from trunkline.router.fleet.model_pool import ModelPool
+from trunkline.router.fleet.pool_store import Prefixes
+from trunkline.router.fleet.version import ModelVersion, same_vocabulary
 from trunkline.router.log.sample import Sample
 from trunkline.router.records.store import FIELD_OVERHEAD_BYTES, STAMP, Budget, Record, RecordStore
 from trunkline.router.requests import limits
@@ -24,6 +27,7 @@ _FORMAT_VERSION = 1
 _VERSION = b"version"
 _OPTIONS = b"options"
 _LATEST = b"latest"
+_VOCABULARY = b"vocabulary"
 _LOCK_SECONDS = 9  # A streaming session is free again this long after its router dies.
 _SAVING_LOCK_SECONDS = 60  # Longer, so that a save whose reply is lost can be undone before another turn reads it.
 _LOCK_WAIT_SECONDS = 0.5  # A client's retry may arrive just before its failed turn has unlocked the session.
@@ -41,6 +45,12 @@ class _StoredTurn(msgspec.Struct):
     kept: int
     ids: bytes
     prompt_length: int
+
+
+class _Found(NamedTuple):
+    name: str
+    record: Record  # Empty if the session is not open. The name is then the one that it would get.
+    vocabulary: str
 
 
 class Turn:
@@ -167,31 +177,39 @@ def session_budget(settings: Settings) -> Budget:
 
 
 class Sessions:
-    def __init__(self, store: RecordStore, fingerprints: Callable[[], list[str]]) -> None:
-        """`fingerprints` gives the model's fingerprint, and then any under which earlier releases stored sessions."""
+    def __init__(self, store: RecordStore, prefixes: Callable[[ModelPool], Awaitable[Prefixes]]) -> None:
         self._store = store
-        self._fingerprints = fingerprints
+        self._prefixes = prefixes
 
-    async def open(self, session_id: str, streaming: bool, timeout: float) -> None:
+    async def open(self, pool: ModelPool, session_id: str, streaming: bool, timeout: float) -> None:
         fields = {_VERSION: b"%d" % _FORMAT_VERSION, _OPTIONS: msgspec.msgpack.encode(_Options(streaming, timeout))}
-        name, record = await self._find(session_id)
+        name, record, _ = await self._find(pool, session_id)
+        fields[_VOCABULARY] = pool.choose_version(session_id).vocabulary.encode()
         if record or not await self._store.write(name, new_id().encode(), fields, timeout, is_new=True):
             raise RequestError("session_id names a session that is already open")
 
-    async def close(self, session_id: str) -> None:
-        for name in self._names(session_id):
+    async def close(self, pool: ModelPool, session_id: str) -> None:
+        for name in await self._names(pool, session_id):
             await self._store.delete(name)
 
+    async def vocabulary(self, pool: ModelPool, session_id: str) -> str:
+        return (await self._find(pool, session_id)).vocabulary
+
     @contextlib.asynccontextmanager
-    async def turn(self, request: GenerationRequest) -> AsyncIterator[Turn | None]:
+    async def turn(
+        self, request: GenerationRequest, pool: ModelPool, version: ModelVersion
+    ) -> AsyncIterator[Turn | None]:
         if request.session is None:
             yield None
             return
-        name, record = await self._find(request.session.id)
+        name, record, vocabulary = await self._find(pool, request.session.id)
         if not record:
             raise RequestError("session_params.id names no open session; it may have been closed, or timed out")
         if record.get(_VERSION) != b"%d" % _FORMAT_VERSION:
             raise RequestError("session_params.id names a session in a newer format than this router reads", 409)
+        if not same_vocabulary(vocabulary, version.vocabulary):
+            message = "session_params.id names a session whose tokenizer the model no longer has; open a new session"
+            raise RequestError(message, 409)
         turn = Turn(self._store, name, record)
         keeping_alive = asyncio.create_task(turn.keep_alive())
         try:
@@ -202,17 +220,17 @@ class Sessions:
             keeping_alive.cancel()
             await turn.unlock()
 
-    async def _find(self, session_id: str) -> tuple[str, Record]:
-        """The session's name and record. If it is not open, the name that it would get."""
-        names = self._names(session_id)
-        for name in names:
+    async def _find(self, pool: ModelPool, session_id: str) -> _Found:
+        names = await self._names(pool, session_id)
+        for name, vocabulary in names.items():
             if record := await self._store.read(name):
-                return name, record
-        return names[0], {}
+                return _Found(name, record, record[_VOCABULARY].decode() if _VOCABULARY in record else vocabulary)
+        return _Found(next(iter(names)), {}, "")
 
-    def _names(self, session_id: str) -> list[str]:
+    async def _names(self, pool: ModelPool, session_id: str) -> dict[str, str]:
+        """Each name that the session may have, with the vocabulary of its prefix."""
         digest = hashlib.sha256(session_id.encode()).hexdigest()
-        return [f"{fingerprint}:{digest}" for fingerprint in self._fingerprints()]
+        return {f"{prefix}:{digest}": vocabulary for prefix, vocabulary in (await self._prefixes(pool)).items()}
 
 
 def _latest(record: Record) -> str | None:

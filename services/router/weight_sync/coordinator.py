@@ -1,30 +1,28 @@
-"""Pauses the fleet, changes its weights, and brings late workers up to date."""
+"""Pauses a model's workers, and changes their weights."""
 
 import asyncio
 import contextlib
 import itertools
-import logging
 from collections.abc import AsyncIterator, Callable, Mapping
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from trunkline.common.rpc import rollouts_pb2 as pb
 from trunkline.common.rpc.rollouts_pb2_grpc import RolloutsStub
 from trunkline.router.errors import RequestError, UnavailableError
-from trunkline.router.fleet.members import Member, await_reply
+from trunkline.router.fleet.members import Member, gather_replies
 from trunkline.router.fleet.model_pool import ModelPool
+from trunkline.router.fleet.pools import Fleet
+from trunkline.router.fleet.version import ModelVersion
 from trunkline.router.requests.types import new_id
-from trunkline.router.weight_sync.state import has_weights, is_paused, is_up_to_date, next_serial
+from trunkline.router.weight_sync.state import has_weights, is_paused, next_serial
 
 _REFRESH_SECONDS = 3
-_POLL_SECONDS = 0.25
-_CATCH_UP_RETRY_SECONDS = 2
-
-logger = logging.getLogger(__name__)
 
 
 class UpdateOptions(NamedTuple):
     version: str  # Empty keeps the current version label.
     abort: bool
+    version_id: str  # Of the version to change. Needed only if the model has several.
     keeps_running_kv: bool = False
 
 
@@ -37,8 +35,9 @@ class Updated(NamedTuple):
 class WeightSyncCoordinator:
     """Its gRPC calls need no deadline: workers time out on a trainer, and calls to a lost worker are cancelled."""
 
-    def __init__(self, fleet: ModelPool) -> None:
+    def __init__(self, fleet: Fleet, pool: ModelPool) -> None:
         self._fleet = fleet
+        self._pool = pool
         self._hold_lock, self._weights_lock = asyncio.Lock(), asyncio.Lock()
 
     async def pause(self, mode: str) -> None:
@@ -67,8 +66,8 @@ class WeightSyncCoordinator:
     async def update(self, source: list[pb.StageInput], options: UpdateOptions) -> Updated:
         """A two-phase commit: no weights change unless every worker has staged them."""
         async with self._weights_lock:
-            workers, update_id = await self._workers(), new_id()
-            if "weights" in self._fleet.rollout.hold.released:
+            (version, workers), update_id = await self._target(options.version_id), new_id()
+            if "weights" in self._pool.hold.released:
                 raise RequestError("the weights' memory is released; call /resume_memory_occupation first")
             if source[0].HasField("broadcast"):
                 workers = _members_of(source[0].broadcast.group_name, workers)
@@ -76,27 +75,28 @@ class WeightSyncCoordinator:
                 message.id = update_id
             try:
                 staged = await self._call_all(workers, lambda stub, _: stub.Stage(iter(source)))
-                parent = self._fleet.rollout.weights  # Read after staging, since another router may have committed.
-                current = [worker for worker in staged if has_weights(worker.lease, self._fleet.rollout)]
+                parent = version.rollout.weights  # Read after staging, since another router may have committed.
+                current = [worker for worker in staged if has_weights(worker.lease, version.rollout)]
                 revision = _next_revision(parent, options.version, source[0], current, staged)
             except RequestError:
                 with contextlib.suppress(RequestError):
                     await self._call_all(workers, lambda stub, _: stub.Discard(pb.DiscardRequest(id=update_id)))
                 raise
-            return await self._commit(list(staged), revision, parent, options)
+            return await self._commit(version, list(staged), revision, parent, options)
 
     async def set_version(self, options: UpdateOptions) -> None:
         async with self._weights_lock:
-            workers = await self._workers()
-            parent, revision = self._fleet.rollout.weights, pb.Revision()
+            version, workers = await self._target(options.version_id)
+            parent, revision = version.rollout.weights, pb.Revision()
             revision.CopyFrom(parent)
             revision.serial, revision.version = next_serial(parent.serial), options.version
-            await self._commit(workers, revision, parent, options)
+            await self._commit(version, workers, revision, parent, options)
 
-    async def join_group(self, request: pb.JoinGroupRequest) -> None:
+    async def join_group(self, request: pb.JoinGroupRequest, version_id: str) -> None:
         """`request.first_rank` is the whole fleet's first rank. Each worker gets the next range of ranks."""
         async with self._weights_lock:
-            workers = [worker for worker in await self._workers() if not worker.lease.draining]
+            _, workers = await self._target(version_id)
+            workers = [worker for worker in workers if not worker.lease.draining]
             *firsts, end = itertools.accumulate(map(_ranks, workers), initial=request.first_rank)
             request.fleet_ranks = end - request.first_rank
             if end > request.world_size:
@@ -114,50 +114,30 @@ class WeightSyncCoordinator:
                 await self._workers(), lambda stub, _: stub.LeaveGroup(pb.LeaveGroupRequest(group_name=name))
             )
 
-    async def keep_workers_up_to_date(self) -> NoReturn:
-        jobs: dict[Member, asyncio.Task[None]] = {}
-        while True:
-            self._fleet.sync_with_other_routers()
-            jobs = {worker: job for worker, job in jobs.items() if not job.done()}
-            for worker in self._fleet.workers():
-                if worker not in jobs and self._fleet.is_stale(worker.lease):
-                    jobs[worker] = asyncio.create_task(self._catch_up(worker))
-            await asyncio.sleep(_POLL_SECONDS)
-
-    async def _catch_up(self, worker: Member) -> None:
-        """Brings a stale worker up to date. Retries until that succeeds or the fleet's state changes."""
-        state, problems = self._fleet.rollout, set()
-        while worker.is_reachable and state == self._fleet.rollout and not is_up_to_date(worker.lease, state):
-            try:
-                await await_reply(worker, RolloutsStub(worker.channel).CatchUp(state))
-                await worker.fetch_lease(_REFRESH_SECONDS)
-            except RequestError as error:
-                if error.message not in problems:
-                    logger.warning("%s cannot take on the fleet's weights: %r", worker.id, error.message)
-                problems.add(error.message)
-            for _ in range(round(_CATCH_UP_RETRY_SECONDS / _POLL_SECONDS)):
-                if state == self._fleet.rollout:
-                    await asyncio.sleep(_POLL_SECONDS)
-
     @contextlib.asynccontextmanager
     async def _changing_hold(self, abort: bool = False) -> AsyncIterator[tuple[pb.Hold, list[Member]]]:
         """Yields the fleet's pause state for the caller to change, and then sends it to the workers."""
         async with self._hold_lock:
             workers = await self._workers()
-            request = pb.SetHoldRequest(hold=self._fleet.rollout.hold, abort=abort)
+            request = pb.SetHoldRequest(hold=self._pool.hold, abort=abort)
             yield request.hold, workers
             request.hold.serial = next_serial(request.hold.serial)
             await self._call_all(workers, lambda stub, _: stub.SetHold(request))
 
     async def _commit(
-        self, workers: list[Member], revision: pb.Revision, parent: pb.Revision, options: UpdateOptions
+        self,
+        version: ModelVersion,
+        workers: list[Member],
+        revision: pb.Revision,
+        parent: pb.Revision,
+        options: UpdateOptions,
     ) -> Updated:
         """A worker whose commit fails becomes stale, like one that missed the update."""
         request = pb.CommitRequest(
             weights=revision, parent_id=parent.id, abort=options.abort, keep_state=options.keeps_running_kv
         )
         replies = await self._call_all(workers, lambda stub, _: stub.Commit(request), needs_all=False)
-        state, workers = self._fleet.rollout, self._fleet.workers()
+        state, workers = version.rollout, version.workers()
         if state.weights.serial > revision.serial:
             raise RequestError("an update through another router has overtaken this one")
         if state.weights.serial < revision.serial:
@@ -166,11 +146,27 @@ class WeightSyncCoordinator:
         return Updated(sum(reply.sequences for reply in replies.values()), stale, _awaited_tensor(workers))
 
     async def _workers(self) -> list[Member]:
-        await self._fleet.registry.refresh(_REFRESH_SECONDS)
+        await self._refresh_leases()
         self._fleet.sync_with_other_routers()
-        if not (workers := sorted(self._fleet.workers(), key=lambda worker: worker.id)):
-            raise self._fleet.unavailable("worker")
+        if not (workers := sorted(self._pool.workers(), key=lambda worker: worker.id)):
+            raise self._pool.main_version().unavailable("worker")
         return workers
+
+    async def _target(self, version_id: str) -> tuple[ModelVersion, list[Member]]:
+        """The version whose weights are to change, and its workers. Tensors meant for one may ruin another."""
+        workers = await self._workers()
+        versions = [each for each in self._pool.present if each.workers()]
+        staying = [each for each in versions if not all(worker.lease.draining for worker in each.workers())]
+        version, *others = [self._pool.find_version(version_id)] if version_id else staying or versions
+        if others:
+            ids = ", ".join(each.id for each in (version, *others))
+            raise RequestError(f"version_id must be given, since the workers have several versions: {ids}")
+        if not (workers := [worker for worker in workers if worker in version.members]):
+            raise version.unavailable("worker")
+        return version, workers
+
+    async def _refresh_leases(self) -> None:
+        await asyncio.gather(*(worker.fetch_lease(_REFRESH_SECONDS) for worker in self._pool.workers()))
 
     async def _call_all(
         self, workers: list[Member], start: Callable[[RolloutsStub, Member], Any], needs_all: bool = True
@@ -179,9 +175,11 @@ class WeightSyncCoordinator:
         present = (worker for worker in workers if worker.id in self._fleet.registry.members)
         calls = {worker: start(RolloutsStub(worker.channel), worker) for worker in present}
         try:
-            return await self._fleet.gather_replies(calls, needs_all)
+            if replies := await gather_replies(calls, needs_all):
+                return replies
+            raise self._pool.main_version().unavailable("worker")
         finally:
-            await self._fleet.registry.refresh(_REFRESH_SECONDS)
+            await self._refresh_leases()
 
 
 def _next_revision(

@@ -4,17 +4,17 @@ import time
 from collections.abc import Iterable
 
 from trunkline.common.rpc.member_pb2 import Lease
-from trunkline.common.rpc.rollouts_pb2 import Hold, RolloutState
+from trunkline.common.rpc.rollouts_pb2 import Hold, Revision, RolloutState
 
 
-def latest_state(known: RolloutState, leases: Iterable[Lease]) -> RolloutState:
-    states = [known]
-    for lease in leases:
-        states += (lease.router.rollout, lease.worker.rollout.state, RolloutState(weights=lease.worker.rollout.heard))
-    return RolloutState(
-        weights=max((state.weights for state in states), key=lambda weights: weights.serial),
-        hold=max((state.hold for state in states), key=lambda hold: hold.serial),
-    )
+def latest_weights(known: Iterable[Revision], workers: Iterable[Lease]) -> Revision:
+    rollouts = [lease.worker.rollout for lease in workers]
+    reported = [weights for each in rollouts for weights in (each.state.weights, each.heard)]
+    return max([*known, *reported], key=lambda weights: weights.serial)
+
+
+def latest_hold(known: Iterable[Hold], workers: Iterable[Lease]) -> Hold:
+    return max([*known, *(lease.worker.rollout.state.hold for lease in workers)], key=lambda hold: hold.serial)
 
 
 def has_weights(worker: Lease, state: RolloutState) -> bool:

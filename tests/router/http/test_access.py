@@ -18,7 +18,7 @@ from trunkline.common.settings import Settings
 from trunkline.common.settings.parsing import resolve
 
 OPEN = {"/health", "/health_generate", "/ready", "/ping", "/metrics"}
-ADMIN = {"/flush_cache", "/abort_request", "/start_profile", "/stop_profile", "/update_weight_version"}
+ADMIN = {"/flush_cache", "/abort_request", "/start_profile", "/stop_profile", "/update_weight_version", "/set_traffic"}
 ADMIN |= {f"/{verb}_generation" for verb in ("pause", "continue")} | {"/begin_weight_update", "/end_weight_update"}
 ADMIN |= {f"/update_weights_from_{source}" for source in ("disk", "tensor", "distributed")}
 ADMIN |= {f"/{verb}_weights_update_group" for verb in ("init", "destroy")}

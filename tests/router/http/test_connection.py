@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import socket
 from types import SimpleNamespace
-from unittest.mock import AsyncMock
+from unittest.mock import AsyncMock, MagicMock
 
 import pytest
 import uvloop
@@ -74,7 +74,7 @@ def test_a_request_is_released_if_its_client_stops_reading_rows(stream, field, r
     dialect = SimpleNamespace(read=AsyncMock(return_value=parsed), checks_content_type=False)
 
     @contextlib.asynccontextmanager
-    async def run(request):
+    async def run(*_):
         try:
             yield SimpleNamespace(samples=[sample], unreported=0)
         finally:
@@ -82,8 +82,9 @@ def test_a_request_is_released_if_its_client_stops_reading_rows(stream, field, r
 
     async def scenario():
         settings, dispatcher = Settings(stalled_client_timeout=0.5), SimpleNamespace(run=run, fail=lambda *_: None)
+        dispatcher.choose_version = AsyncMock(return_value=MagicMock())
         server = _http_server(
-            GenerationEndpoint(dialect, SimpleNamespace(model=dict), dispatcher, settings), Recorder(settings), settings
+            GenerationEndpoint(dialect, MagicMock(), dispatcher, settings), Recorder(settings), settings
         )
         with socket.create_server(("127.0.0.1", 0)) as listener:
             serving = asyncio.create_task(server.serve([listener]))

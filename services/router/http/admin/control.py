@@ -10,12 +10,16 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
 from trunkline.common.rpc.worker_pb2 import FlushCacheRequest, Sampling
+from trunkline.common.rpc.worker_pb2_grpc import WorkerStub
 from trunkline.common.token_ids import pack_ids
 from trunkline.router.errors import RequestError, UnavailableError
+from trunkline.router.fleet.members import gather_replies
 from trunkline.router.fleet.model_pool import ModelPool
+from trunkline.router.fleet.pools import Fleet
+from trunkline.router.http.admin.selection import ModelFields, model_name, pools_of
 from trunkline.router.http.body import read_json
-from trunkline.router.http.declarations import Fields
 from trunkline.router.http.fields import Field
+from trunkline.router.http.generate import media_type
 from trunkline.router.requests import limits
 from trunkline.router.requests.manager import RequestManager
 from trunkline.router.requests.types import DecodeParams, GenerationRequest, Prompt, TokenBudget
@@ -33,28 +37,31 @@ _HEALTH_PROMPT = Prompt(
 )
 
 
-class AbortFields(Fields, kw_only=True):
+class AbortFields(ModelFields, kw_only=True):
     rid: Annotated[str, Meta(max_length=limits.LABEL_CHARACTERS + len(f"_{limits.SAMPLES}"))] = ""
     abort_all: bool = False
 
 
 class ControlRoutes:
-    def __init__(self, fleet: ModelPool, manager: RequestManager) -> None:
+    def __init__(self, fleet: Fleet, manager: RequestManager) -> None:
         self._fleet = fleet
         self._manager = manager
 
     async def ready(self, request: Request) -> Response:
-        self._manager.check_running()
-        self._fleet.check_ready()
+        self._ready_pool(request)
         return Response()
 
     async def health(self, request: Request) -> Response:
-        """Succeeds on any request's token or any engine step, so a full queue is healthy. A paused fleet is too."""
-        await self.ready(request)
-        began, steps = time.monotonic(), self._steps()
-        async with self._manager.run(GenerationRequest(prompts=[_HEALTH_PROMPT], is_health_check=True)) as check:
-            while self._manager.metrics.last_token_at < began and not is_paused(self._fleet.rollout.hold):
-                if any(count > steps.get(worker, count) for worker, count in self._steps().items()):
+        """Succeeds on any request's token or any engine step, so a full queue is healthy. A paused model is too."""
+        pool, is_named = self._ready_pool(request), bool(model_name(request))
+        watched = [pool] if is_named else self._fleet.listed()
+        began, steps = time.monotonic(), _steps(watched)
+        probe = GenerationRequest(prompts=[_HEALTH_PROMPT], is_health_check=True)
+        async with self._manager.run(probe, pool, pool.main_version()) as check:
+            while not (check.samples[0].output_ids or is_paused(pool.hold)):
+                if not is_named and self._manager.metrics.last_token_at >= began:
+                    break
+                if any(count > steps.get(worker, count) for worker, count in _steps(watched).items()):
                     break
                 if error := check.samples[0].error:
                     raise UnavailableError(error.message)
@@ -65,25 +72,40 @@ class ControlRoutes:
                     check.pop_updated()
         return Response()
 
-    def _steps(self) -> dict[str, int]:
-        return {each.id: sum(engine.steps for engine in each.lease.worker.engines) for each in self._fleet.workers()}
+    def _ready_pool(self, request: Request) -> ModelPool:
+        """Unless the request names a model, any will do. Otherwise a load balancer would cut off all for one."""
+        self._manager.check_running()
+        pools = pools_of(self._fleet, request)
+        for pool in filter(ModelPool.is_ready, pools):
+            return pool
+        raise pools[0].unavailable() if pools else self._fleet.unavailable()
 
     async def flush_cache(self, request: Request) -> Response:
         timeout = Field(request.query_params.get("timeout"), "timeout")
         with contextlib.suppress(TypeError, ValueError):
             timeout.value = float(timeout.value)
         flush = FlushCacheRequest(timeout_seconds=(seconds := timeout.number(0.0, 0, _LONGEST_FLUSH_WAIT)))
-        replies = await self._fleet.call_workers(lambda worker: worker.FlushCache(flush, timeout=seconds + 60))
-        if all(reply.flushed for reply in replies):
+        has_json = media_type(request.headers.get("content-type", "")) == "application/json"
+        pools = pools_of(self._fleet, request, await read_json(request, may_be_empty=True) if has_json else None)
+        workers = [worker for pool in pools for worker in pool.workers()]
+        calls = {each: WorkerStub(each.channel).FlushCache(flush, timeout=seconds + 60) for each in workers}
+        if not (replies := await gather_replies(calls)):
+            raise pools[0].unavailable() if pools else self._fleet.unavailable()
+        if all(reply.flushed for reply in replies.values()):
             return PlainTextResponse("Cache flushed.\n")
         return PlainTextResponse("The cache was not flushed: requests are running. Wait with ?timeout=SECONDS.\n", 400)
 
     async def abort_request(self, request: Request) -> Response:
         fields = AbortFields.read(await read_json(request))
         if fields.abort_all:
-            await self._manager.abort_all()
+            await self._manager.abort_all(pools_of(self._fleet, request, fields.given))
         elif fields.rid:
             await self._manager.abort(fields.rid)
         else:
             raise RequestError("rid or abort_all must be given")
         return Response()
+
+
+def _steps(pools: list[ModelPool]) -> dict[str, int]:
+    workers = (worker for pool in pools for worker in pool.workers())
+    return {each.id: sum(engine.steps for engine in each.lease.worker.engines) for each in workers}

@@ -1,4 +1,4 @@
-"""The routes that describe the server and its model."""
+"""The routes that describe the server and its models."""
 
 import dataclasses
 import json
@@ -12,9 +12,10 @@ from trunkline import __version__
 from trunkline.common.rpc.worker_pb2 import DescribeWorkerRequest, EngineState, WorkerDescription
 from trunkline.common.rpc.worker_pb2_grpc import WorkerStub
 from trunkline.common.settings import Settings
-from trunkline.router.errors import RequestError
 from trunkline.router.fleet.model_pool import ModelPool
-from trunkline.router.http.fields import show
+from trunkline.router.fleet.pools import Fleet
+from trunkline.router.fleet.version import ModelVersion
+from trunkline.router.http.admin.selection import pool_of
 from trunkline.router.http.generate import json_response
 from trunkline.router.log.speculation import Acceptance
 
@@ -30,23 +31,24 @@ _ENGINE_KEYS = (
 
 
 class InfoRoutes:
-    def __init__(self, fleet: ModelPool, settings: Settings) -> None:
+    def __init__(self, fleet: Fleet, settings: Settings) -> None:
         self._fleet = fleet
         self._settings = settings
         self._started = int(time.time())
 
     async def models(self, request: Request) -> Response:
-        return json_response({"object": "list", "data": [self._model_card()]})
+        if not (pools := self._fleet.listed()):
+            raise self._fleet.unavailable()
+        return json_response(
+            {"object": "list", "data": [*map(self._model_card, sorted(pools, key=lambda pool: pool.name))]}
+        )
 
     async def model(self, request: Request) -> Response:
-        card, name = self._model_card(), request.path_params["name"]
-        if name != card["id"]:
-            raise RequestError(f"the model {show(name)} is not served here", 404)
-        return json_response(card)
+        return json_response(self._model_card(self._fleet.resolve(request.path_params["name"], is_strict=True)))
 
     async def model_info(self, request: Request) -> Response:
-        worker, *_ = await self._fleet.call_workers(_describe)
-        flags = self._flags(worker)
+        (version, worker), *_ = await self._describe_workers(pool_of(self._fleet, request))
+        flags = self._flags(version, worker)
         return json_response(
             {
                 **{key: flags.get(key) for key in _MODEL_FLAGS},
@@ -59,16 +61,17 @@ class InfoRoutes:
         )
 
     async def server_info(self, request: Request) -> Response:
-        workers = await self._fleet.call_workers(_describe)
-        leases = [worker.lease for worker in self._fleet.workers()]
+        described = await self._describe_workers(pool_of(self._fleet, request))
+        main, workers = described[0][0], [worker for _, worker in described]
+        leases = [worker.lease for worker in main.workers()]
         states = [
-            self._flags(worker) | _engine_state(engine) | {"worker_id": worker.worker_id}
-            for worker in workers
+            self._flags(version, worker) | _engine_state(engine) | {"worker_id": worker.worker_id}
+            for version, worker in described
             for engine in worker.engines
         ]
         return json_response(
             {
-                **self._flags(workers[0]),
+                **self._flags(main, workers[0]),
                 "version": __version__,
                 "device_name": workers[0].device_name,
                 "max_total_num_tokens": sum(engine.token_capacity for worker in workers for engine in worker.engines),
@@ -78,8 +81,17 @@ class InfoRoutes:
             }
         )
 
-    def _model_card(self) -> dict[str, Any]:
-        model = self._fleet.model()
+    async def _describe_workers(self, pool: ModelPool) -> list[tuple[ModelVersion, WorkerDescription]]:
+        """Those of the version with the most traffic come first."""
+        versions = {worker: version for version in pool.present for worker in version.members}
+        replies, main = await pool.call_workers(_describe), pool.main_version()
+        described = [(versions[worker], reply) for worker, reply in replies.items() if versions[worker].has_served]
+        if not described:
+            raise pool.unavailable()
+        return sorted(described, key=lambda pair: pair[0] is not main)
+
+    def _model_card(self, pool: ModelPool) -> dict[str, Any]:
+        model = pool.model()
         return {
             "id": model.name,
             "object": "model",
@@ -90,17 +102,16 @@ class InfoRoutes:
             "max_model_len": model.max_sequence_length,
         }
 
-    def _flags(self, worker: WorkerDescription) -> dict[str, Any]:
+    def _flags(self, version: ModelVersion, worker: WorkerDescription) -> dict[str, Any]:
         """Every setting, with the value that the service which reads it has resolved."""
         own = dataclasses.asdict(self._settings)
         flags = own | json.loads(worker.settings_json or "{}")
         flags |= {name: own[name] for name in ("host", "port", "log_level", "advertise_host", "drain_timeout")}
-        flags |= {name: getattr(self._fleet.model(), name) or None for name in ("reasoning_parser", "tool_call_parser")}
-        flags["served_model_name"] = self._fleet.model_name
+        flags |= {name: getattr(version.model(), name) or None for name in ("reasoning_parser", "tool_call_parser")}
+        flags["served_model_name"] = version.model().name
         flags["tokenizer_path"] = flags["tokenizer_path"] or flags["model_path"]
-        weights = self._fleet.rollout.weights
-        flags["model_path"] = weights.base.model_path or flags["model_path"]
-        flags["weight_version"] = weights.version or worker.model.weight_version
+        flags["model_path"] = version.rollout.weights.base.model_path or flags["model_path"]
+        flags["weight_version"] = version.weight_version
         for field in dataclasses.fields(Settings):
             if field.metadata["option"].secret and flags[field.name]:
                 flags[field.name] = "<redacted>"

@@ -11,6 +11,9 @@ from starlette.responses import Response
 
 from trunkline.common.rpc import rollouts_pb2 as pb
 from trunkline.router.errors import RequestError
+from trunkline.router.fleet.model_pool import ModelPool
+from trunkline.router.fleet.pools import Fleet
+from trunkline.router.http.admin.selection import ModelFields, pool_of
 from trunkline.router.http.admin.tensor_body import read_tensor_body
 from trunkline.router.http.body import read_json
 from trunkline.router.http.declarations import Fields, JsonList, JsonText, Label, TextOrList
@@ -32,15 +35,19 @@ _DTYPES = (
 )
 
 
-class PauseFields(Fields, kw_only=True):
+class PauseFields(ModelFields, kw_only=True):
     mode: Literal["abort", "retract", "in_place"] = "abort"
 
 
-class BeginUpdateFields(Fields, kw_only=True):
+class BeginUpdateFields(ModelFields, kw_only=True):
     selector: Literal["all", "target", "draft"] = "all"  # Unused: the tensors' names tell which model they are for.
 
 
-class UpdateFields(Fields, kw_only=True):
+class TargetFields(ModelFields, kw_only=True):
+    version_id: Label = ""
+
+
+class UpdateFields(TargetFields, kw_only=True):
     weight_version: Label | int = ""  # Trainers often name a version by the number of their step.
     load_format: JsonText
     flush_cache: bool = True
@@ -48,7 +55,7 @@ class UpdateFields(Fields, kw_only=True):
 
     def options(self, *load_formats: str) -> UpdateOptions:
         self.load_format.supported("auto", "auto", *load_formats)
-        return UpdateOptions(str(self.weight_version), self.abort_all_requests, not self.flush_cache)
+        return UpdateOptions(str(self.weight_version), self.abort_all_requests, self.version_id, not self.flush_cache)
 
 
 class DiskUpdateFields(UpdateFields, kw_only=True):
@@ -66,11 +73,12 @@ class BroadcastUpdateFields(UpdateFields, kw_only=True):
     group_name: Name = _DEFAULT_GROUP
 
 
-class GroupFields(Fields, kw_only=True):
+class GroupFields(ModelFields, kw_only=True):
     group_name: Name = _DEFAULT_GROUP
 
 
-class JoinGroupFields(GroupFields, kw_only=True):
+class JoinGroupFields(TargetFields, kw_only=True):
+    group_name: Name = _DEFAULT_GROUP
     master_address: Name
     master_port: Annotated[int, Meta(ge=1, le=65535)]
     world_size: Annotated[int, Meta(ge=2, le=limits.GROUP_RANKS)]
@@ -78,68 +86,89 @@ class JoinGroupFields(GroupFields, kw_only=True):
     backend: Literal["nccl", "gloo"] = "nccl"
 
 
-class VersionFields(Fields, kw_only=True):
+class VersionFields(TargetFields, kw_only=True):
     new_version: Name | int
     abort_all_requests: bool = True
 
 
-class MemoryFields(Fields, kw_only=True):
+class MemoryFields(ModelFields, kw_only=True):
     tags: JsonList
 
 
-class RolloutRoutes:
+def rollout_routes(fleet: Fleet) -> list[Route]:
+    @functools.cache
+    def actions_of(pool: ModelPool) -> _Actions:
+        return _Actions(WeightSyncCoordinator(fleet, pool))
+
+    def route(
+        path: str, group: type[Group], action: Callable[[_Actions, Group], Awaitable[Any]], summary: str
+    ) -> Route:
+        async def handle(request: Request) -> Response:
+            try:
+                is_large = group is TensorUpdateFields
+                body = await (read_tensor_body(request) if is_large else read_json(request, may_be_empty=True))
+                fields = group.read(body)
+                return json_response(await action(actions_of(pool_of(fleet, request, body, is_strict=True)), fields))
+            except RequestError as error:  # SGLang uses either shape, depending on the route, so send both.
+                refusal = {"success": False, "message": error.message, "error": {"message": error.message}}
+                return json_response(refusal, error.status)
+
+        return path, handle, summary, (group,)
+
+    return [
+        route("/pause_generation", PauseFields, _Actions.pause, "Pause generation"),
+        route("/continue_generation", ModelFields, _Actions.resume, "Resume generation"),
+        route("/begin_weight_update", BeginUpdateFields, _Actions.begin, "Pause for a series of updates"),
+        route("/end_weight_update", ModelFields, _Actions.end, "End a series of updates"),
+        route("/update_weights_from_disk", DiskUpdateFields, _Actions.from_disk, "Load a checkpoint"),
+        route("/update_weights_from_tensor", TensorUpdateFields, _Actions.from_tensor, "Load safetensors in base64"),
+        route("/update_weights_from_distributed", BroadcastUpdateFields, _Actions.from_group, "Load a broadcast"),
+        route("/init_weights_update_group", JoinGroupFields, _Actions.join, "Join a trainer's group"),
+        route("/destroy_weights_update_group", GroupFields, _Actions.leave, "Leave a trainer's group"),
+        route("/update_weight_version", VersionFields, _Actions.rename, "Set the weight version"),
+        route("/release_memory_occupation", MemoryFields, _Actions.release, "Release GPU memory"),
+        route("/resume_memory_occupation", MemoryFields, _Actions.allocate, "Allocate released GPU memory again"),
+    ]
+
+
+class _Actions:
+    """The routes, for one model."""
+
     def __init__(self, rollouts: WeightSyncCoordinator) -> None:
         self._rollouts = rollouts
 
-    def table(self) -> list[Route]:
-        release, resume = (functools.partial(self._set_released, each) for each in (True, False))
-        return [
-            _route("/pause_generation", PauseFields, self._pause, "Pause generation"),
-            _route("/continue_generation", Fields, self._continue, "Resume generation"),
-            _route("/begin_weight_update", BeginUpdateFields, self._begin, "Pause for a series of updates"),
-            _route("/end_weight_update", Fields, self._end, "End a series of updates"),
-            _route("/update_weights_from_disk", DiskUpdateFields, self._from_disk, "Load a checkpoint"),
-            _route("/update_weights_from_tensor", TensorUpdateFields, self._from_tensor, "Load safetensors in base64"),
-            _route("/update_weights_from_distributed", BroadcastUpdateFields, self._from_group, "Load a broadcast"),
-            _route("/init_weights_update_group", JoinGroupFields, self._join, "Join a trainer's group"),
-            _route("/destroy_weights_update_group", GroupFields, self._leave, "Leave a trainer's group"),
-            _route("/update_weight_version", VersionFields, self._rename, "Set the weight version"),
-            _route("/release_memory_occupation", MemoryFields, release, "Release GPU memory"),
-            _route("/resume_memory_occupation", MemoryFields, resume, "Allocate released GPU memory again"),
-        ]
-
-    async def _pause(self, fields: PauseFields) -> dict[str, Any]:
+    async def pause(self, fields: PauseFields) -> dict[str, Any]:
         await self._rollouts.pause(fields.mode)
         return {"message": "Generation is paused.", "status": "ok"}
 
-    async def _continue(self, fields: Fields) -> dict[str, Any]:
+    async def resume(self, fields: ModelFields) -> dict[str, Any]:
         await self._rollouts.resume()
         return {"message": "Generation goes on.", "status": "ok"}
 
-    async def _begin(self, fields: BeginUpdateFields) -> dict[str, Any]:
+    async def begin(self, fields: BeginUpdateFields) -> dict[str, Any]:
         await self._rollouts.set_updating(True)
         return _success("Generation waits for /end_weight_update.")
 
-    async def _end(self, fields: Fields) -> dict[str, Any]:
+    async def end(self, fields: ModelFields) -> dict[str, Any]:
         await self._rollouts.set_updating(False)
         return _success("The update has ended.")
 
-    async def _from_disk(self, fields: DiskUpdateFields) -> dict[str, Any]:
+    async def from_disk(self, fields: DiskUpdateFields) -> dict[str, Any]:
         updated = await self._rollouts.update(
             [pb.StageInput(model_path=fields.model_path)], fields.options("safetensors")
         )
         return _report(updated) | {"num_paused_requests": updated.sequences}
 
-    async def _from_tensor(self, fields: TensorUpdateFields) -> dict[str, Any]:
+    async def from_tensor(self, fields: TensorUpdateFields) -> dict[str, Any]:
         return _report(
             await self._rollouts.update(fields.serialized_named_tensors.value, fields.options("safetensors"))
         )
 
-    async def _from_group(self, fields: BroadcastUpdateFields) -> dict[str, Any]:
+    async def from_group(self, fields: BroadcastUpdateFields) -> dict[str, Any]:
         broadcast = pb.Broadcast(group_name=fields.group_name, tensors=_headers(fields))
         return _report(await self._rollouts.update([pb.StageInput(broadcast=broadcast)], fields.options()))
 
-    async def _join(self, fields: JoinGroupFields) -> dict[str, Any]:
+    async def join(self, fields: JoinGroupFields) -> dict[str, Any]:
         request = pb.JoinGroupRequest(
             group_name=fields.group_name,
             master_address=fields.master_address.strip("[]"),
@@ -148,32 +177,27 @@ class RolloutRoutes:
             world_size=fields.world_size,
             first_rank=fields.rank_offset,
         )
-        await self._rollouts.join_group(request)
+        await self._rollouts.join_group(request, fields.version_id)
         return _success(f"{request.fleet_ranks} ranks have joined the group.")
 
-    async def _leave(self, fields: GroupFields) -> dict[str, Any]:
+    async def leave(self, fields: GroupFields) -> dict[str, Any]:
         await self._rollouts.leave_group(fields.group_name)
         return _success("No worker is in the group.")
 
-    async def _rename(self, fields: VersionFields) -> dict[str, Any]:
-        await self._rollouts.set_version(UpdateOptions(version := str(fields.new_version), fields.abort_all_requests))
+    async def rename(self, fields: VersionFields) -> dict[str, Any]:
+        version = str(fields.new_version)
+        await self._rollouts.set_version(UpdateOptions(version, fields.abort_all_requests, fields.version_id))
         return _success("The version is renamed.") | {"new_version": version}
+
+    async def release(self, fields: MemoryFields) -> None:
+        await self._set_released(True, fields)
+
+    async def allocate(self, fields: MemoryFields) -> None:
+        await self._set_released(False, fields)
 
     async def _set_released(self, is_released: bool, fields: MemoryFields) -> None:
         tags = {item.supported("", *_MEMORY_TAGS) for item in fields.tags.items(16)}
         await self._rollouts.set_released(tags or set(_MEMORY_TAGS), is_released)
-
-
-def _route(path: str, group: type[Group], action: Callable[[Group], Awaitable[Any]], summary: str) -> Route:
-    async def handle(request: Request) -> Response:
-        try:
-            read = read_tensor_body(request) if group is TensorUpdateFields else read_json(request, may_be_empty=True)
-            return json_response(await action(group.read(await read)))
-        except RequestError as error:  # SGLang uses either shape, depending on the route, so send both.
-            refusal = {"success": False, "message": error.message, "error": {"message": error.message}}
-            return json_response(refusal, error.status)
-
-    return path, handle, summary, (group,)
 
 
 def _success(message: str) -> dict[str, Any]:

@@ -9,7 +9,9 @@ from starlette.responses import Response, StreamingResponse
 from trunkline.common.rpc.tokenizer_pb2 import Conversation, EncodeRequest, Texts
 from trunkline.common.token_ids import ID_BYTES
 from trunkline.router.errors import RequestError
-from trunkline.router.fleet.model_pool import ModelPool
+from trunkline.router.fleet.pools import Fleet
+from trunkline.router.fleet.tokenizers import TokenizerClient
+from trunkline.router.http.admin.selection import ModelFields, pool_of
 from trunkline.router.http.api import options, unsupported
 from trunkline.router.http.api.anthropic import messages
 from trunkline.router.http.api.anthropic import request as messages_request
@@ -19,7 +21,7 @@ from trunkline.router.http.api.openai.responses.request import InputFields
 from trunkline.router.http.api.openai.responses.store import ResponseStore, StoredItems
 from trunkline.router.http.api.openai.responses.tools import ResponseTools
 from trunkline.router.http.body import read_json
-from trunkline.router.http.declarations import Fields, JsonList, TextOrList
+from trunkline.router.http.declarations import JsonList, TextOrList
 from trunkline.router.http.fields import Field
 from trunkline.router.http.generate import json_response
 from trunkline.router.http.sliced_json import SAMPLE_VALUES, json_pieces, sliced_list
@@ -29,32 +31,31 @@ from trunkline.router.requests.types import Model, text_bytes
 _STREAMED_IDS = 2**18  # A longer reply is encoded in a thread, slice by slice.
 
 
-class TokenizeFields(Fields, kw_only=True):
+class TokenizeFields(ModelFields, kw_only=True):
     UNSUPPORTED: ClassVar = unsupported.TOKENIZE
 
     prompt: TextOrList
     add_special_tokens: bool | None = None
 
 
-class DetokenizeFields(Fields, kw_only=True):
+class DetokenizeFields(ModelFields, kw_only=True):
     tokens: JsonList
     skip_special_tokens: bool = True
 
 
 TOKENIZE_FIELDS = (TokenizeFields, chat.MessageFields, TemplateFields)
-COUNT_TOKENS_FIELDS = (messages_request.PromptFields, TemplateFields)
-INPUT_TOKENS_FIELDS = (InputFields, TemplateFields)
+COUNT_TOKENS_FIELDS = (ModelFields, messages_request.PromptFields, TemplateFields)
+INPUT_TOKENS_FIELDS = (ModelFields, InputFields, TemplateFields)
 
 
 class TokenRoutes:
-    def __init__(self, fleet: ModelPool, responses: ResponseStore) -> None:
+    def __init__(self, fleet: Fleet, responses: ResponseStore) -> None:
         self._responses = responses
         self._fleet = fleet
-        self._tokenizers = fleet.tokenizers
 
     async def tokenize(self, request: Request) -> Response:
-        body, model = await read_json(request), self._model()
-        encoded = await self._tokenizers.encode(await asyncio.to_thread(_read_prompts, body))
+        body, model, tokenizers = await self._read(request)
+        encoded = await tokenizers.encode(await asyncio.to_thread(_read_prompts, body))
         counts = [each.length for each in encoded]
         tokens = (sliced_list(memoryview(each.ids).cast("i"), each.length) for each in encoded)
         reply: dict[str, Any] = {"max_model_len": model.max_sequence_length}
@@ -67,34 +68,35 @@ class TokenRoutes:
         return Response(b"".join(json_pieces(reply)), media_type="application/json")
 
     async def detokenize(self, request: Request) -> Response:
-        fields, model = DetokenizeFields.read(await read_json(request)), self._model()
+        body, model, tokenizers = await self._read(request)
+        fields = DetokenizeFields.read(body)
         if not fields.tokens.is_set:
             fields.tokens.wrong_type("a list")
         sources = await asyncio.to_thread(options.read_id_lists, fields.tokens, model)
         ids = [source.value for source in sources]
         if sum(map(len, ids)) > limits.DECODED_TOKENS * ID_BYTES:
             fields.tokens.refuse(f"has more than the limit of {limits.DECODED_TOKENS} ids")
-        texts = list(await self._tokenizers.decode(ids, fields.skip_special_tokens))
+        texts = list(await tokenizers.decode(ids, fields.skip_special_tokens))
         return json_response({"text": texts if options.is_id_batch(fields.tokens) else texts[0]})
 
     async def count_tokens(self, request: Request) -> Response:
         try:
-            body, _ = await read_json(request), self._model()
+            body, _, tokenizers = await self._read(request)
             rpc_request = await asyncio.to_thread(lambda: _checked(messages_request.read_chat(body).conversation(body)))
-            return json_response({"input_tokens": (await self._tokenizers.encode(rpc_request))[0].length})
+            return json_response({"input_tokens": (await tokenizers.encode(rpc_request))[0].length})
         except RequestError as error:
             return messages.AnthropicDialect.refusal(error)
 
     async def input_tokens(self, request: Request) -> Response:
-        body, _ = await read_json(request), self._model()
+        body, _, tokenizers = await self._read(request)
         stored = await self._responses.load(body)
-        (prompt,) = await self._tokenizers.encode(await asyncio.to_thread(_read_input, body, stored))
+        (prompt,) = await tokenizers.encode(await asyncio.to_thread(_read_input, body, stored))
         return json_response({"object": "response.input_tokens", "input_tokens": prompt.length})
 
-    def _model(self) -> Model:
-        model = self._fleet.model()
-        model.require_tokenizer("this route")
-        return model
+    async def _read(self, request: Request) -> tuple[Field, Model, TokenizerClient]:
+        version = pool_of(self._fleet, request, body := await read_json(request)).main_version()
+        version.model().require_tokenizer("this route")
+        return body, version.model(), version.tokenizers
 
 
 def _read_prompts(body: Field) -> EncodeRequest:

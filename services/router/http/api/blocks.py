@@ -19,6 +19,7 @@ class BlockReply(Reply):
         (self.sample,) = generation.samples
         self.request_id = generation.request.id
         self.model_name = generation.request.model_name
+        self._weight_version = generation.weight_version
         self._reports_cache = reports_cache
         self._tokens_sent = 0
         self._index = 0
@@ -27,6 +28,10 @@ class BlockReply(Reply):
     @property
     def cached_tokens(self) -> int:
         return self.sample.cached_tokens if self._reports_cache else 0
+
+    def weight_fields(self) -> dict[str, Any]:
+        spans = self.sample.weights.fields(len(self.sample.output_ids))
+        return {"weight_version": self._weight_version(self.sample), **spans}
 
     @abstractmethod
     def block_start(self, index: int, first: OutputPart) -> bytes: ...

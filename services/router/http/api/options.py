@@ -1,6 +1,5 @@
 """The request fields that the APIs share."""
 
-import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -27,7 +26,6 @@ Labels = Label | Annotated[list[Label | None], PER_PROMPT]
 DpRank = Annotated[int, Meta(ge=0, le=2**31)]
 
 _GREEDY_BELOW = 1e-6
-_VERSION_TAG = re.compile(r"latest|\d+|[\d.x]+[bm]\b.*", re.IGNORECASE)  # Ollama's qwen3:30b-a3b, Bedrock's -v1:0.
 
 
 class SamplerFields(Fields, kw_only=True):
@@ -139,7 +137,6 @@ class RequestFields(Fields, kw_only=True):
 
     def request(self, model: Model, prompts: list[dict[str, Any]], n: int, is_batch: bool) -> GenerationRequest:
         """Each item of `prompts` holds the route-specific keyword arguments of a `Prompt`."""
-        self._refuse_adapter(model)
         captures = self._captures(model)
         request_id, ids = self._ids(len(prompts), is_batch)
         salts, keys = (self.per_prompt(name, len(prompts)) for name in ("cache_salt", "extra_key"))
@@ -163,12 +160,6 @@ class RequestFields(Fields, kw_only=True):
             stream=self.stream,
             session=SessionFields.read(self.session_params).turn() if self.session_params.mapping() else None,
         )
-
-    def _refuse_adapter(self, model: Model) -> None:
-        """SGLang reads `base:adapter` as a LoRA adapter, whatever the base. The served name may hold a colon."""
-        adapter = (self.model or "").removeprefix(model.name).partition(":")[2]
-        if adapter and not _VERSION_TAG.fullmatch(adapter):
-            self.field("model").refuse(f"names the adapter {show(adapter)}: this server does not offer LoRA adapters")
 
     def _kept_tokens(self, model: Model, budgets: list[TokenBudget]) -> int:
         """As in vLLM, -1 keeps as much of the prompt as leaves room for the output."""

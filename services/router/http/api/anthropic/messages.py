@@ -82,7 +82,8 @@ class AnthropicReply(BlockReply):
         return data + named_event("content_block_stop", index=index)
 
     def closing(self) -> bytes:
-        return named_event("message_delta", delta=self._ending(), usage=self._usage()) + named_event("message_stop")
+        ending = named_event("message_delta", delta=self._ending(), usage=self._usage(), **self.weight_fields())
+        return ending + named_event("message_stop")
 
     def failure(self, error: RequestError) -> bytes:
         return named_event("error", error=_error(error))
@@ -97,6 +98,7 @@ class AnthropicReply(BlockReply):
             "stop_reason": None,
             "stop_sequence": None,
             "usage": self._usage(),
+            **self.weight_fields(),
         }
 
     def _block(self, part: OutputPart, text: str) -> dict[str, Any]:

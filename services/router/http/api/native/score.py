@@ -62,6 +62,7 @@ class ScoreReply(Reply):
         self._temperature = fields.temperature if fields.apply_softmax else None
         self._with_logprobs = fields.return_token_logprobs
         self._samples, self._model_name = generation.samples, generation.request.model_name
+        self._weight_version = generation.weight_version
 
     def whole(self) -> Any:
         samples = self._samples
@@ -72,6 +73,7 @@ class ScoreReply(Reply):
         return {
             "object": "scoring",
             "model": self._model_name,
+            "metadata": {"weight_version": self._weight_version(samples[0])},
             "scores": sliced_list(map(self._scores, samples), len(samples), width),
             "token_logprobs": logprobs,
             "usage": {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens},

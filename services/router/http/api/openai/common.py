@@ -86,6 +86,7 @@ class OpenAIReply(Reply):
         self._with_prompt_ids = fields.return_token_ids or fields.return_prompt_token_ids
         self._model = generation.model
         self._samples = generation.samples
+        self._weight_version = generation.weight_version
         self._cursors = [Cursor(sample) for sample in generation.samples]
         self._reports_cache = settings.enable_cache_report
         self._head = {
@@ -105,9 +106,7 @@ class OpenAIReply(Reply):
     def whole(self) -> Any:
         choices = sliced_list(map(self._whole_choice, self._samples), len(self._samples), SAMPLE_VALUES)
         reply = {**self._head, "choices": choices, "usage": self._total_usage()}
-        first = self._samples[0]
-        reply["metadata"] = {"weight_version": first.weights.latest(len(first.output_ids), self._model.weight_version)}
-        return reply | self._extensions()
+        return reply | self._metadata(self._samples[0]) | self._extensions()
 
     def events(self, sample: Sample) -> Events:
         if sample.end is not None and (error := sample.error):
@@ -124,6 +123,8 @@ class OpenAIReply(Reply):
         if sample.end is not None:
             choices[-1] |= self._ending(sample)
         chunks = [self._chunk(sample, choice) for choice in choices]
+        if sample.end is not None:
+            chunks[-1] |= self._metadata(sample)
         if sample.logprobs is None:
             return b"".join(map(event, chunks))
         return itertools.chain.from_iterable(map(event_pieces, chunks))
@@ -138,6 +139,10 @@ class OpenAIReply(Reply):
     def _whole_choice(self, sample: Sample) -> Choice:
         ids, text = self._cursors[sample.index].advance()
         choice = self._choice(sample, self._content(sample, ids, text)) | self._ending(sample)
+        if (name := self._weight_version(sample)) != self._weight_version(
+            self._samples[0]
+        ):  # `metadata` has the latter.
+            choice.setdefault("weight_versions", [{"version": name, "start": 0, "end": len(ids)}])
         if self._with_output_ids:
             choice["token_ids"] = ids
         if self._with_prompt_ids:
@@ -150,6 +155,9 @@ class OpenAIReply(Reply):
 
     def _choice(self, sample: Sample, part: Choice) -> Choice:
         return {"index": sample.index, "logprobs": None, **part, "finish_reason": None, "matched_stop": None}
+
+    def _metadata(self, sample: Sample) -> dict[str, Any]:
+        return {"metadata": {"weight_version": self._weight_version(sample)}}
 
     def _ending(self, sample: Sample) -> Choice:
         spans = sample.weights.fields(len(sample.output_ids))

@@ -73,6 +73,7 @@ class ResponsesReply(BlockReply):
     def whole(self) -> dict[str, Any]:
         sample = self.sample
         response = self._head | {
+            **self.weight_fields(),
             "status": "completed",
             "output": [self._item(index, part, is_done=True) for index, part in enumerate(sample.parts())],
             "usage": {

@@ -1,0 +1,84 @@
+"""What routers keep in Redis for each model: its held shares of traffic, and what its sessions' keys start with."""
+
+import contextlib
+from typing import Any
+
+import msgspec
+from redis.asyncio import Redis
+from xxhash import xxh3_64_hexdigest
+
+from trunkline.common.fleet.store import SESSION_PREFIXES_KEY, STORE_ERRORS, TRAFFIC_KEY
+from trunkline.router.errors import UnavailableError
+from trunkline.router.fleet.model_pool import ModelPool
+from trunkline.router.fleet.pools import Fleet
+from trunkline.router.fleet.traffic import HeldShares
+from trunkline.router.fleet.version import ModelVersion
+from trunkline.router.weight_sync.state import next_serial
+
+Prefixes = dict[str, str]  # Each with the vocabulary of those sessions under it that do not record their own.
+
+
+class PoolStore:
+    def __init__(self, fleet: Fleet, redis: Redis | None) -> None:
+        self._fleet = fleet
+        self._redis = redis
+        self._prefixes: dict[str, Prefixes] = {}
+
+    async def sync(self) -> None:
+        """Reads both records, and first writes those that Redis lacks, as after a restart that lost them."""
+        assert self._redis is not None
+        async with self._redis.pipeline() as batch:
+            for name, held in self._fleet.held_shares.items():
+                batch.hsetnx(TRAFFIC_KEY, name, msgspec.json.encode(held))
+            for name, pool in self._fleet.pools.items():
+                if pool.has_served:
+                    prefixes = self._prefixes.get(name) or _first_prefixes(pool)
+                    batch.hsetnx(SESSION_PREFIXES_KEY, name, msgspec.json.encode(list(prefixes.items())))
+            batch.hgetall(TRAFFIC_KEY)
+            batch.hgetall(SESSION_PREFIXES_KEY)
+            *_, traffic, stored = await batch.execute()
+        for name, held in _decoded(traffic, HeldShares).items():
+            self._fleet.hold_shares(name, held)
+        self._prefixes |= {name: dict(pairs) for name, pairs in _decoded(stored, list[tuple[str, str]]).items()}
+
+    async def hold_shares(self, pool: ModelPool, shares: dict[str, float]) -> None:
+        held = HeldShares(next_serial(pool.held_shares.serial), shares)
+        if self._redis:
+            try:
+                await self._redis.hset(TRAFFIC_KEY, pool.name, msgspec.json.encode(held))
+            except STORE_ERRORS as error:
+                raise UnavailableError("Redis does not answer, so the shares may not be set; try again") from error
+        self._fleet.hold_shares(pool.name, held)
+
+    async def session_prefixes(self, pool: ModelPool) -> Prefixes:
+        """New sessions go under the first. It never changes, so sessions outlive the weights that they began with."""
+        pool.model()
+        if self._redis and pool.name not in self._prefixes:
+            try:
+                await self.sync()
+            except STORE_ERRORS as error:
+                raise UnavailableError("Redis does not answer, so sessions cannot be used") from error
+        prefixes = dict(self._prefixes.get(pool.name) or _first_prefixes(pool))
+        for version in pool.present:
+            prefixes |= _fingerprints(version)
+        return prefixes
+
+
+def _first_prefixes(pool: ModelPool) -> Prefixes:
+    """A model that its workers name is known by that name. Any other is known by its first weights, at any path."""
+    version = next(each for each in pool.versions.values() if each.has_served)
+    by_name = {xxh3_64_hexdigest(pool.name.encode()): version.vocabulary} if version.lease.served_model_name else {}
+    return by_name | _fingerprints(version)
+
+
+def _fingerprints(version: ModelVersion) -> Prefixes:
+    both = (version.lease.model_fingerprint, version.lease.legacy_model_fingerprint)
+    return dict.fromkeys(filter(None, both), version.vocabulary)
+
+
+def _decoded(fields: dict[bytes, bytes], kind: Any) -> dict[str, Any]:
+    records = {}
+    for name, value in fields.items():
+        with contextlib.suppress(ValueError):  # One damaged record must not stop the router.
+            records[name.decode()] = msgspec.json.decode(value, type=kind)
+    return records

@@ -1,0 +1,138 @@
+"""Sorts the fleet's members into a pool for each model, and finds the pool that a request names."""
+
+import logging
+import re
+import reprlib
+from collections import defaultdict
+from typing import NamedTuple
+
+from trunkline.common.rpc.member_pb2 import Lease
+from trunkline.common.settings import Settings
+from trunkline.router.errors import RequestError, UnavailableError
+from trunkline.router.fleet.members import Member, MemberRegistry
+from trunkline.router.fleet.model_pool import SERVICE_ROLES, ModelPool
+from trunkline.router.fleet.traffic import HeldShares
+from trunkline.router.fleet.version import ModelVersion
+
+_VERSION_TAG = re.compile(r"latest|\d+|[\d.x]+[bm]\b.*", re.IGNORECASE)  # Ollama's qwen3:30b-a3b, Bedrock's -v1:0.
+
+logger = logging.getLogger(__name__)
+
+
+class Placement(NamedTuple):
+    pool: ModelPool
+    version: ModelVersion
+
+
+class Fleet:
+    def __init__(self, settings: Settings) -> None:
+        self.registry = MemberRegistry(settings, self.refresh)
+        # A pool outlives its workers, so that no other model ever answers to its name.
+        self.pools: dict[str, ModelPool] = {}
+        self.placements: dict[Member, Placement] = {}  # Of the workers.
+        self.held_shares: dict[str, HeldShares] = {}  # By model name. They are known before the pool's first worker.
+        self.settings = settings
+        self._by_name: dict[str, ModelPool] = {}  # Also by the other paths to a model that is named by its path.
+        self._by_fingerprint: dict[str, ModelPool] = {}  # For workers that give no name.
+
+    def listed(self) -> list[ModelPool]:
+        """The models that are served. If none has workers now, those that were."""
+        pools = self.pools.values()
+        return [pool for pool in pools if pool.is_listed] or [pool for pool in pools if pool.has_served]
+
+    def resolve(self, name: str | None, *, is_strict: bool = False) -> ModelPool:
+        """The pool for a request's `model`. Unless `is_strict`, a single model answers to any name."""
+        if name and (pool := self._by_name.get(name)):
+            return pool
+        if not (pools := self.listed()):
+            raise self.unavailable()
+        if name:
+            _refuse_adapter(name, pools)
+        if len(pools) == 1 and not (name and is_strict):
+            return pools[0]
+        served = ", ".join(sorted(repr(pool.name) for pool in pools))
+        if name:
+            message = f"the model {reprlib.repr(name)} is not served here; these are: {served}"
+            raise RequestError(message, 404, "model_not_found")
+        if default := self.pools.get(self.settings.served_model_name or ""):
+            return default
+        raise RequestError(f"model must be given, since several are served: {served}")
+
+    def unavailable(self) -> UnavailableError:
+        """The error while no model can serve."""
+        if pools := self.listed() or list(self.pools.values()):
+            return pools[-1].unavailable()
+        if any(member.lease.role == "worker" for member in self.registry.members.values()):
+            return UnavailableError("no worker has this router's --model; see /fleet")
+        return UnavailableError("no worker is serving; one may be starting or stopping")
+
+    def workers(self) -> list[Member]:
+        """Every pool's workers that answer."""
+        return [worker for worker in self.placements if worker.is_reachable]
+
+    def pools_of(self, member: Member) -> list[ModelPool]:
+        """A worker has at most one. A tokenizer or a detokenizer may serve several."""
+        if (role := member.lease.role) == "worker":
+            return [self.placements[member].pool] if member in self.placements else []
+        return [pool for pool in self.pools.values() if any(member in each.serving[role] for each in pool.present)]
+
+    def hold_shares(self, name: str, held: HeldShares) -> None:
+        if held.serial > self.held_shares.get(name, HeldShares()).serial:
+            logger.info("The held shares of traffic for %r are now %s", name, held.shares or "none")
+            self.held_shares[name] = held
+            self.refresh()
+
+    def sync_with_other_routers(self) -> None:
+        if any(pool.is_behind_other_routers() for pool in self.pools.values()):
+            self.refresh()
+
+    def refresh(self) -> None:
+        members = self.registry.members.values()
+        self._place([member for member in members if member.lease.role == "worker"])
+        workers = defaultdict(list)
+        for worker, placement in self.placements.items():
+            workers[placement.version].append(worker)
+        services = [
+            each
+            for each in members
+            if each.lease.role in SERVICE_ROLES and each.is_reachable and not each.lease.draining
+        ]
+        all_paths = {path for pool in self.pools.values() for path in pool.paths}
+        for pool in self.pools.values():
+            pool.held_shares = self.held_shares.get(pool.name, pool.held_shares)
+            pool.refresh(workers, services, all_paths)
+
+    def _place(self, workers: list[Member]) -> None:
+        self.placements = {worker: self.placements[worker] for worker in workers if worker in self.placements}
+        # The oldest comes first, so that all routers name a model by the same path.
+        new = sorted(
+            (worker for worker in workers if worker not in self.placements),
+            key=lambda worker: (worker.lease.model_path != self.settings.model_path, worker.lease.started_at),
+        )
+        for worker in new:
+            if pool := self._pool_for(worker.lease):
+                self.placements[worker] = Placement(pool, pool.add(worker.lease))
+
+    def _pool_for(self, worker: Lease) -> ModelPool | None:
+        """None for a worker that this router's --model rules out."""
+        own_path, own_name, given = self.settings.model_path, self.settings.served_model_name, worker.served_model_name
+        pool = self.pools.get(given) if given else self._by_fingerprint.get(worker.model_fingerprint)
+        if pool is None:
+            if own_path not in ("", worker.model_path, given) and given != own_name:
+                return None
+            if (name := given or own_name or worker.model_path) not in self.pools:
+                self.pools[name] = self._by_name[name] = ModelPool(name, self.registry, self.settings)
+            pool = self.pools[name]
+        if not given:
+            self._by_fingerprint[worker.model_fingerprint] = pool
+            if not own_name:
+                self._by_name.setdefault(worker.model_path, pool)
+        return pool
+
+
+def _refuse_adapter(name: str, pools: list[ModelPool]) -> None:
+    """SGLang reads `base:adapter` as a LoRA adapter, and with one model whatever the base. A name may hold a colon."""
+    base = max((pool.name for pool in pools if name.startswith(f"{pool.name}:")), key=len, default="")
+    adapter = name.removeprefix(base).partition(":")[2]
+    if adapter and (base or len(pools) == 1) and not _VERSION_TAG.fullmatch(adapter):
+        raise RequestError(f"model names the adapter {reprlib.repr(adapter)}: this server does not offer LoRA adapters")
