@@ -26,6 +26,7 @@ from trunkline.common.rpc.member_pb2_grpc import MemberServicer, add_MemberServi
 from trunkline.common.settings import Settings
 
 _NOTICE_SECONDS = 1.5  # For a lease to be renewed, and then read by every router.
+_UNSEEN_SECONDS = 10  # After this long with no word from a router, a member says so.
 
 logger = logging.getLogger(__name__)
 
@@ -101,6 +102,9 @@ class Membership(LeaseHolder, MemberServicer):
         if len(set(reasons)) > 1:
             leases = await redis.mget([store.lease_key(router_id) for router_id in told])
             reasons = [reason for reason, lease in zip(reasons, leases, strict=True) if lease]
+        if not told and time.time() - self._identity.started_at > _UNSEEN_SECONDS:
+            advice = "check that one runs, and --advertise-host, --grpc-secret and TLS"
+            reasons = [f"no router has reached it at {self._identity.address}; {advice}"]
         if not reasons:
             return
         if (reason := min(reasons)) and reason != self._reason:

@@ -19,7 +19,7 @@ _VERSION_TAG = re.compile(r"latest|\d+|[\d.x]+[bm]\b.*", re.IGNORECASE)  # Ollam
 logger = logging.getLogger(__name__)
 
 
-class Placement(NamedTuple):
+class PoolAndVersion(NamedTuple):
     pool: ModelPool
     version: ModelVersion
 
@@ -29,7 +29,7 @@ class Fleet:
         self.registry = MemberRegistry(settings, self.refresh)
         # A pool outlives its workers, so that no other model ever answers to its name.
         self.pools: dict[str, ModelPool] = {}
-        self.placements: dict[Member, Placement] = {}  # Of the workers.
+        self.placements: dict[Member, PoolAndVersion] = {}  # Of the workers.
         self.held_shares: dict[str, HeldShares] = {}  # By model name. They are known before the pool's first worker.
         self.settings = settings
         self._by_name: dict[str, ModelPool] = {}  # Also by the other paths to a model that is named by its path.
@@ -111,7 +111,7 @@ class Fleet:
         )
         for worker in new:
             if pool := self._pool_for(worker.lease):
-                self.placements[worker] = Placement(pool, pool.add(worker.lease))
+                self.placements[worker] = PoolAndVersion(pool, pool.add(worker.lease))
 
     def _pool_for(self, worker: Lease) -> ModelPool | None:
         """None for a worker that this router's --model rules out."""

@@ -75,7 +75,10 @@ class ControlRoutes:
     def _ready_pool(self, request: Request) -> ModelPool:
         """Unless the request names a model, any will do. Otherwise a load balancer would cut off all for one."""
         self._manager.check_running()
-        pools = pools_of(self._fleet, request)
+        try:
+            pools = pools_of(self._fleet, request)
+        except RequestError as error:  # These routes need no key, so they do not list the models.
+            raise UnavailableError("that model is not served; its workers may be starting") from error
         for pool in filter(ModelPool.is_ready, pools):
             return pool
         raise pools[0].unavailable() if pools else self._fleet.unavailable()
