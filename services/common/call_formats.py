@@ -54,6 +54,8 @@ class CallFormat:
     has_python_literals: bool = False  # Some templates write None, True and False.
     other_openers: tuple[str, ...] = ()  # Parsers accept these too.
     leading_space: str = ""  # Grammars allow this before the first opener.
+    # With $name. The model reads the ids of earlier calls, and expects each to be this and then the call's number.
+    call_id_prefix: str = ""
     markers: tuple[str, ...] = ()  # A chat template that contains all of these has this format.
 
     @property
@@ -123,6 +125,7 @@ _HERMES = CallFormat(
 )
 # A grammar forces this on a model that has no format of its own.
 JSON_CALLS = "json"
+MISTRAL, MISTRAL_V13 = "mistral", "mistral_v13"  # The second is from version 13 of Mistral's tokenizers on.
 
 # Detection takes the first format whose markers a template has, so the more specific ones come first.
 CALL_FORMATS = {
@@ -173,6 +176,28 @@ CALL_FORMATS = {
         closer="</tool_call>",
         parameter="<arg_key>$key</arg_key><arg_value>$value</arg_value>",
         markers=("</arg_key>",),
+    ),
+    "kimi_k2": CallFormat(
+        opener="<|tool_calls_section_begin|>",
+        call="<|tool_call_begin|>functions.$name:$id<|tool_call_argument_begin|>$arguments<|tool_call_end|>",
+        closer="<|tool_calls_section_end|>",
+        grouping=Grouping.SHARED,
+        call_id_prefix="functions.$name:",
+        markers=("<|tool_calls_section_begin|>",),
+    ),
+    "minimax_m2": CallFormat(
+        opener="<minimax:tool_call>\n",
+        call='<invoke name="$name">\n$arguments</invoke>\n',
+        closer="</minimax:tool_call>",
+        grouping=Grouping.SHARED,
+        parameter='<parameter name="$key">$value</parameter>\n',
+        markers=("<minimax:tool_call>",),
+    ),
+    MISTRAL_V13: CallFormat(
+        call="[TOOL_CALLS]$name[ARGS]$arguments", grouping=Grouping.SHARED, markers=("[TOOL_CALLS]", "[ARGS]")
+    ),
+    MISTRAL: CallFormat(
+        opener="[TOOL_CALLS]", call=_JSON_CALL, separator=", ", grouping=Grouping.LIST, markers=("[TOOL_CALLS]",)
     ),
     "granite": CallFormat(
         opener=markup.GRANITE_CALLS,

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from trunkline.common.tiktoken_files import read_tiktoken
+
 _LIMITS = LLParserLimits(verbose_errors=False)  # Verbose errors quote the output and the whole grammar.
 _LONGEST_WORD = 80
 _LONGEST_REASON = 400
@@ -18,10 +20,10 @@ class GrammarError(Exception):
 def load_vocabulary(directory: Path, size: int | None = None, eos_token_ids: Iterable[int] = ()) -> LLTokenizer:
     """`size` is the model's vocabulary size, which may be padded. A finished grammar allows only EOS tokens."""
     try:
-        text = (directory / "tokenizer.json").read_text(encoding="utf-8")
+        definition = read_tiktoken(directory) or json.loads((directory / "tokenizer.json").read_bytes())
     except OSError:
         raise GrammarError("structured output needs a tokenizer.json, and this model has none") from None
-    definition = json.loads(text) | {"padding": None, "truncation": None}
+    definition |= {"padding": None, "truncation": None}
     ends = sorted({*eos_token_ids, *_tokenizer_eos(directory, definition["added_tokens"])})
     try:
         return LLTokenizer(json.dumps(definition), n_vocab=size, eos_token=ends or None)

@@ -20,5 +20,8 @@ class Opening(enum.IntEnum):
 
 
 # All but Harmony put reasoning between THINK and END_THINK.
-REASONING_PARSERS = ("qwen3", "qwen3-thinking", "deepseek-r1", "deepseek-v3", "deepseek-v4", "deepseek-v41", HARMONY)
+REASONING_PARSERS = (
+    *("qwen3", "qwen3-thinking", "deepseek-r1", "deepseek-v3", "deepseek-v4", "deepseek-v41"),
+    *("glm45", "kimi_k2", "minimax", HARMONY),
+)
 ALWAYS_REASONING = ("qwen3-thinking", "deepseek-r1")  # Output starts in reasoning, even if the prompt does not show it.

@@ -11,7 +11,9 @@ from trunkline.common import logs
 from trunkline.common.errors import StartupError
 
 DEEPSEEK_V32_ENCODER = "encoding/encoding_dsv32.py"
-_METADATA = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*token*.py", DEEPSEEK_V32_ENCODER]
+KIMI_TOOL_ENCODER = "tool_declaration_ts.py"
+_METADATA = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*token*.py"]
+_METADATA += [DEEPSEEK_V32_ENCODER, KIMI_TOOL_ENCODER]
 _SINGLE_FILE, _INDEX, _ANY_WEIGHTS = "model.safetensors", "model.safetensors.index.json", "*.safetensors"
 # Repos keep other copies of the weights in subfolders (onnx/, original/) and as consolidated files.
 # Subfolders are ignored by kind of file, since "*/*" would hide DeepSeek's encoder.

@@ -1,13 +1,15 @@
 """Finds and loads the model's tokenizer."""
 
+import json
 import os
 import sys
 from pathlib import Path
 from typing import Any
 
 from trunkline.common.errors import StartupError
-from trunkline.common.model_files import locate
+from trunkline.common.model_files import locate, read_json_object
 from trunkline.common.settings import Settings
+from trunkline.common.tiktoken_files import read_tiktoken
 
 _REMEDY = "name another with --tokenizer-path, or serve token ids with --skip-tokenizer-init"
 
@@ -27,10 +29,24 @@ def load_with_transformers(directory: Path, trust_remote_code: bool) -> Any:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     from transformers import AutoTokenizer
 
+    definition = read_tiktoken(directory)
     try:
+        if definition:
+            return _with_definition(directory, definition)
         return AutoTokenizer.from_pretrained(directory, trust_remote_code=trust_remote_code)
     except Exception as error:  # transformers and tokenizers raise anything, a bare Exception included.
         raise unusable_tokenizer(directory, error) from error
+
+
+def _with_definition(directory: Path, definition: dict[str, Any]) -> Any:
+    from tokenizers import Tokenizer
+    from transformers import PreTrainedTokenizerFast
+
+    config = read_json_object(directory / "tokenizer_config.json")
+    settings = {key: config.get(key) for key in ("bos_token", "eos_token", "unk_token", "pad_token", "chat_template")}
+    if (template := directory / "chat_template.jinja").is_file():
+        settings["chat_template"] = template.read_text(encoding="utf-8")
+    return PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(json.dumps(definition)), **settings)
 
 
 def unusable_tokenizer(directory: Path, cause: object) -> StartupError:

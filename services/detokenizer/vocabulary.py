@@ -2,25 +2,18 @@
 
 import codecs
 import functools
+import json
 import re
 from collections.abc import Set
 
 from tokenizers import Tokenizer
 
 from trunkline.common.settings import Settings
+from trunkline.common.tiktoken_files import byte_level_alphabet, read_tiktoken
 from trunkline.common.tokenizer_files import load_with_transformers, locate_tokenizer, unusable_tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE writes printable Latin-1 bytes as themselves, and numbers the others from U+0100."""
-    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
-    others = [byte for byte in range(256) if byte not in printable]
-    return {chr(byte): byte for byte in printable} | {chr(256 + rank): byte for rank, byte in enumerate(others)}
-
-
-_BYTE_OF_CHAR = _byte_level_alphabet()
+_BYTE_OF_CHAR = byte_level_alphabet()
 
 
 class Vocabulary:
@@ -37,14 +30,14 @@ class Vocabulary:
     @classmethod
     def load(cls, settings: Settings) -> "Vocabulary":
         directory = locate_tokenizer(settings)
-        file = directory / "tokenizer.json"
-        if not file.exists():
+        file, definition = directory / "tokenizer.json", read_tiktoken(directory)
+        if not (definition or file.exists()):
             converted = load_with_transformers(directory, settings.trust_remote_code)
             if not hasattr(converted, "backend_tokenizer"):
                 raise unusable_tokenizer(directory, "it has no tokenizer.json, and cannot be converted to one")
             return cls(converted.backend_tokenizer)
         try:
-            return cls(Tokenizer.from_file(str(file)))
+            return cls(Tokenizer.from_str(json.dumps(definition)) if definition else Tokenizer.from_file(str(file)))
         except Exception as error:  # tokenizers raises a bare Exception.
             raise unusable_tokenizer(directory, error) from error
 

@@ -9,6 +9,7 @@ from trunkline.common.rpc import tokenizer_pb2 as pb
 from trunkline.common.settings import Settings
 from trunkline.common.token_ids import ID_BYTES, unpack_ids
 from trunkline.common.tokenizer_files import load_with_transformers, locate_tokenizer
+from trunkline.tokenizer.chat import kimi
 from trunkline.tokenizer.chat.limits import render_budget
 from trunkline.tokenizer.chat.renderer import Renderer
 from trunkline.tokenizer.chat.template import GENERIC_CALL_FORMAT, ChatTemplate, template_source
@@ -89,6 +90,8 @@ def _choose_renderer(tokenizer: Any, directory: Path, settings: Settings) -> tup
 
         common = tokenizer, json.loads(settings.default_chat_template_kwargs)
         return V4Renderer(*common) if kind == "deepseek_v4" else V32Renderer(*common, directory), formats
+    if kimi.TOOLS_VARIABLE in source:
+        return kimi.KimiTemplate(tokenizer, source, settings, formats.calls, directory), formats
     template = ChatTemplate(tokenizer, source, settings, formats.calls)
     if not (formats.calls or template.shows_tools) and settings.tool_call_parser == "auto":
         formats = replace(formats, calls=GENERIC_CALL_FORMAT)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trunkline.common import markup
-from trunkline.common.call_formats import detect_call_format
+from trunkline.common.call_formats import MISTRAL, MISTRAL_V13, detect_call_format
 from trunkline.common.markup import END_THINK, THINK, Opening
 from trunkline.common.models.families import FAMILIES
 
@@ -27,6 +27,8 @@ class Formats:
             next((name for marker, name in _REASONING_MARKERS.items() if marker in template), ""),
             detect_call_format(template),
         )
+        if (calls_flag, found[1]) == (MISTRAL, MISTRAL_V13):  # Other servers have one name for both.
+            calls_flag = MISTRAL_V13
         flags = (reasoning_flag, calls_flag)
         return cls(*({"auto": own, "none": ""}.get(flag, flag) for flag, own in zip(flags, found, strict=True)))
 

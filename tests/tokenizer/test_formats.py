@@ -19,6 +19,10 @@ from trunkline.tokenizer.formats import Formats
         ("llama", "<|start_header_id|>", ("", "")),
         ("glm4_moe", "</think><tool_call></arg_key>\n<arg_value>", ("qwen3", "glm45")),
         ("glm4_moe", "</think><tool_call></arg_key><arg_value>", ("qwen3", "glm47")),
+        ("kimi_k25", "<think></think><|tool_calls_section_begin|>", ("qwen3", "kimi_k2")),
+        ("minimax_m2", '</think><minimax:tool_call><parameter name="k">', ("qwen3", "minimax_m2")),
+        ("mistral", "[TOOL_CALLS][", ("", "mistral")),
+        ("mistral", "[TOOL_CALLS] [ARGS]", ("", "mistral_v13")),
         ("deepseek_v32", "", ("deepseek-v3", "deepseekv32")),
         ("deepseek_v4", "", ("deepseek-v4", "deepseekv4")),
         ("gpt_oss", "", ("gpt-oss", "gpt-oss")),
@@ -29,6 +33,10 @@ def test_parsers_are_chosen_from_the_model_unless_a_flag_says_otherwise(tmp_path
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
     assert Formats.choose("auto", "auto", tmp_path, template) == Formats(*expected)
     assert Formats.choose("none", "hermes", tmp_path, template) == Formats("", "hermes")
+
+
+def test_the_flag_mistral_stands_for_both_of_its_formats(tmp_path):
+    assert Formats.choose("auto", "mistral", tmp_path, "[TOOL_CALLS] [ARGS]").calls == "mistral_v13"
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ class Capabilities:
 
     system: bool = True
     several_systems: bool = True  # At the start.
+    system_before_reply: bool = True  # Some show it only in a last message that is the user's.
     late_system: bool = True  # After the first turn, and not moved to the start.
     no_user: bool = True  # A conversation without any user message.
     assistant_first: bool = True
@@ -68,6 +69,7 @@ def detect(render: Render, *, with_tools: bool) -> Capabilities:
     return Capabilities(
         system=shows(system(), user()),
         several_systems=shows(system(), system(), user()),
+        system_before_reply=shows(system(), user(), assistant()),
         late_system=all(tester.keeps_order(each) and tester.keeps_order([system(), *each]) for each in late_systems),
         no_user=shows(system()) and shows(system(), assistant()),
         assistant_first=shows(assistant(), user()) and (not calls or shows(*tester.tool_round(), user())),

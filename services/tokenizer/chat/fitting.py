@@ -7,10 +7,11 @@ The inputs are never modified.
 import itertools
 import json
 import zlib
+from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from trunkline.common.call_formats import CallFormat
+from trunkline.common.call_formats import NAME, CallFormat, fill_slots
 from trunkline.tokenizer.chat.capabilities import Capabilities, Message, Tool
 from trunkline.tokenizer.escaping import Escaper
 
@@ -39,6 +40,8 @@ class Fitter:
         self._escaper = escaper
 
     def fit(self, messages: list[Message], tools: list[Tool] | None) -> tuple[list[Message], list[Tool] | None]:
+        if self._call_format.call_id_prefix:
+            messages = list(_with_call_ids(messages, self._call_format.call_id_prefix))
         start = next((index for index, message in enumerate(messages) if message["role"] != "system"), len(messages))
         systems, turns = messages[:start], messages[start:]
         if tools and not self._supports.tools:
@@ -49,10 +52,17 @@ class Fitter:
             systems, turns = [], [_merge(systems) | {"role": "user"}, *turns]
         if self._pairs_results:
             turns = list(_join_calls_to_results(turns))
+        if self._supports.calls and not self._supports.repeated_roles:  # Joining may put text beside a call.
+            turns = list(_merge_repeated_roles(turns))
         turns = list(self._fit_calls(turns))
         if not self._supports.late_system:
             turns = self._fit_late_systems(turns)
-        return systems + self._fit_order(turns), tools
+        turns = self._fit_order(turns)
+        users = [index for index, turn in enumerate(turns) if turn["role"] == "user"]
+        if systems and users and turns[-1]["role"] != "user" and not self._supports.system_before_reply:
+            # Where the template itself put it in the previous prompt.
+            systems, turns[users[-1]] = [], _merge([*systems, turns[users[-1]]]) | {"role": "user"}
+        return systems + turns, tools
 
     def _describe(self, tools: list[Tool]) -> Message:
         definitions = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
@@ -93,6 +103,8 @@ class Fitter:
             else:
                 if loses_text:
                     yield {"role": "assistant", "content": message["content"]}
+                    if not supports.repeated_roles:  # The two would be joined again.
+                        yield {"role": "user", "content": ""}
                     message = message | {"content": ""}
                 elif message["content"] and not supports.text_with_reasoning:
                     message = _reasoning_as_text(message)
@@ -160,6 +172,25 @@ def shorten_call_ids(messages: list[Message]) -> list[Message]:
         else shorten(message, "tool_call_id")
         for message in messages
     ]
+
+
+def _with_call_ids(messages: list[Message], prefix: str) -> Iterator[Message]:
+    """Gives the calls and their results the ids that the model wrote, which count through the conversation."""
+    numbers, unanswered = itertools.count(), dict[str, deque[str]]()
+    for message in messages:
+        if message["role"] == "assistant" and message.get("tool_calls"):
+            calls = []
+            for call, number in zip(message["tool_calls"], numbers, strict=False):
+                given, name = str(call.get("id") or ""), call["function"]["name"]
+                stem = fill_slots(prefix, {NAME: name})
+                own = given if given.startswith(stem) and given[len(stem) :].isdecimal() else f"{stem}{number}"
+                unanswered.setdefault(given, deque()).append(own)
+                calls.append(call | {"id": own})
+            yield message | {"tool_calls": calls}
+        elif message["role"] == "tool" and (waiting := unanswered.get(str(message.get("tool_call_id") or ""))):
+            yield message | {"tool_call_id": waiting.popleft()}
+        else:
+            yield message
 
 
 def _string_defaults(value: Any) -> Any:

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from trunkline.common import markup
-from trunkline.common.call_formats import CALL_FORMATS, CallFormat, Grouping
+from trunkline.common.call_formats import CALL_FORMATS, Grouping
 from trunkline.common.markup import Opening
 from trunkline.detokenizer.parsing.output import Channel
 from trunkline.detokenizer.parsing.parser import Parser
@@ -59,31 +59,13 @@ OUTPUTS = {
     "<|start|>assistant<|channel|>commentary<|message|>On it.<|end|>"
     f"<|start|>assistant<|channel|>commentary to=functions.f <|constrain|>json<|message|>{F_JSON}<|call|>"
     "<|start|>assistant to=functions.g<|channel|>commentary<|constrain|>json<|message|>{}",
-}
-# Formats that are not served yet, each with the same two calls. They show that a declaration is all that it takes.
-UPCOMING_FORMATS = {
-    "kimi_k2": (
-        CallFormat(
-            opener="<|tool_calls_section_begin|>",
-            call="<|tool_call_begin|>functions.$name:$id<|tool_call_argument_begin|>$arguments<|tool_call_end|>",
-            closer="<|tool_calls_section_end|>",
-            grouping=Grouping.SHARED,
-        ),
-        "<|tool_calls_section_begin|>"
-        f"<|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{F_JSON}<|tool_call_end|>"
-        "<|tool_call_begin|>functions.g:1<|tool_call_argument_begin|>{}<|tool_call_end|><|tool_calls_section_end|>",
-    ),
-    "minimax_m2": (
-        CallFormat(
-            opener="<minimax:tool_call>\n",
-            call='<invoke name="$name">\n$arguments</invoke>\n',
-            closer="</minimax:tool_call>",
-            grouping=Grouping.SHARED,
-            parameter='<parameter name="$key">$value</parameter>\n',
-        ),
-        '<minimax:tool_call>\n<invoke name="f">\n<parameter name="k">1</parameter>\n'
-        '<parameter name="s">a "日" <b>\n</parameter>\n</invoke>\n<invoke name="g">\n</invoke>\n</minimax:tool_call>',
-    ),
+    ("kimi_k2", "kimi_k2"): THOUGHT + "<|tool_calls_section_begin|>"
+    f"<|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{F_JSON}<|tool_call_end|>"
+    "<|tool_call_begin|>functions.g:1<|tool_call_argument_begin|>{}<|tool_call_end|><|tool_calls_section_end|>",
+    ("minimax", "minimax_m2"): THOUGHT + '<minimax:tool_call>\n<invoke name="f">\n<parameter name="k">1</parameter>\n'
+    '<parameter name="s">a "日" <b>\n</parameter>\n</invoke>\n<invoke name="g">\n</invoke>\n</minimax:tool_call>',
+    ("qwen3", "mistral"): THOUGHT + "[TOOL_CALLS] " + JSON_LIST.replace("}}", '}, "id": "a1b2c3d4e"}'),
+    ("qwen3", "mistral_v13"): THOUGHT + f"[TOOL_CALLS]f[ARGS]{F_JSON}[TOOL_CALLS]g[ARGS]{{}}",
 }
 each_format = pytest.mark.parametrize("formats", OUTPUTS, ids="+".join)
 
@@ -224,14 +206,6 @@ def test_the_prompt_decides_where_reasoning_starts(opening, text, expected):
     assert parse(("qwen3", "qwen"), text, opening) == expected
 
 
-@pytest.mark.parametrize("name", UPCOMING_FORMATS)
-def test_a_new_declaration_gives_a_parser(name, monkeypatch):
-    format, text = UPCOMING_FORMATS[name]
-    monkeypatch.setitem(CALL_FORMATS, name, format)
-    assert parse(("qwen3", name), list(THOUGHT + text)) == ("Hm, 1 < 2.", "On it.", [F, G])
-    assert format.write([F, G]) == text
-
-
 @pytest.mark.parametrize("name", sorted(CALL_FORMATS))
 @pytest.mark.parametrize("before", ["", "Checking.\n\n"])
 def test_a_complete_call_without_its_opener_is_a_call(name, before):
@@ -283,7 +257,7 @@ def test_calls_that_reasoning_mentions_or_drafts_do_not_end_it(name, separates):
         assert parse(("qwen3", name), list(thought), Opening.REASONING, was_cut=True) == (thought, "", [])
 
 
-@pytest.mark.parametrize("name", ["qwen", "qwen3_coder", "deepseekv4", "glm47", "llama3"])
+@pytest.mark.parametrize("name", ["qwen", "qwen3_coder", "deepseekv4", "glm47", "llama3", "kimi_k2", "mistral_v13"])
 def test_parsing_is_linear_however_markup_repeats(name, no_collections):
     """Counts function calls, for each piece of a call repeated in content, in reasoning and in a value."""
     call = CALL_FORMATS[name].write([("f", {"s": "VALUE"})])

@@ -78,7 +78,10 @@ def written(template, calls):
     """The assistant's turn without its header and its end token, as a model would generate it."""
     for encode in (dict, lambda arguments: json.dumps(arguments, ensure_ascii=False)):
         functions = [{"name": name, "arguments": encode(arguments)} for name, arguments in calls]
-        reply = {"content": "", "tool_calls": [{"type": "function", "function": each} for each in functions]}
+        reply = {
+            "content": "",
+            "tool_calls": [{"id": "a1b2c3d4e", "type": "function", "function": each} for each in functions],
+        }
         try:
             text = render(template, reply)
             break

@@ -17,8 +17,8 @@ from trunkline.router.http.api.openai.responses.tools import ResponseTools
 from trunkline.router.http.fields import Field
 from trunkline.tokenizer.codec import Codec
 
-SPECIAL = re.compile(r"<\|\w+\|>|<\w+_of_turn>")
-ADDED = re.compile(r"<｜[\w▁]+｜>|</?(?:think|tool_call|tool_response)>")
+SPECIAL = re.compile(r"<\|\w+\|>|<\w+_of_turn>|\[/?[A-Z_]{4,}\]|\]~!?b[\[\]]|\[e~\[")
+ADDED = re.compile(r"<｜[\w▁]+｜>|</?(?:think|tool_call|minimax:tool_call|tool_response)>")
 DEEPSEEK_TOKENS = [
     *("<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜User｜>", "<｜Assistant｜>", "<think>", "</think>"),
     *("｜DSML｜", "<｜latest_reminder｜>", "<｜domain｜>"),

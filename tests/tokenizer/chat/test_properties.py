@@ -117,13 +117,16 @@ def test_an_ordinary_conversation_has_the_ids_of_transformers(model, reference, 
         *[said("assistant", "Well,")] * continues,
     ]
     options = {"continue_final_message": continues}
+    if "Be brief." not in reference.apply_chat_template(messages, tokenize=False):
+        pytest.skip("the template drops the system message, and we keep it")
     expected = reference.apply_chat_template(messages, add_generation_prompt=not continues, **options)["input_ids"]
     assert model.ids(messages=messages, **options) == expected
 
 
 def test_a_tool_round_that_the_template_can_show_has_the_ids_of_transformers(model, reference):
-    calls = [{"id": "c", "type": "function", "function": {"name": "f", "arguments": {"a": "Oslo"}}}]
-    messages = [said("user", "Hi"), said("assistant", "", tool_calls=calls), said("tool", "Wet.", tool_call_id="c")]
+    own = "functions.f:0" if model.codec.describe().tool_call_parser == "kimi_k2" else "a1b2c3d4e"
+    calls = [{"id": own, "type": "function", "function": {"name": "f", "arguments": {"a": "Oslo"}}}]
+    messages = [said("user", "Hi"), said("assistant", "", tool_calls=calls), said("tool", "Wet.", tool_call_id=own)]
     if "tool_calls" not in (source := reference.chat_template or "") or "tools" not in source:
         pytest.skip("the template has no form for tools or calls")
     expected = reference.apply_chat_template(messages, tools=TOOLS, add_generation_prompt=True)["input_ids"]

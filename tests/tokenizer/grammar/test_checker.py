@@ -1,6 +1,5 @@
 """Walks at random through each grammar, and gives the result to the parser and to independent validators."""
 
-import copy
 import json
 import random
 import re
@@ -12,7 +11,6 @@ import psutil
 import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
-from tests.detokenizer.parsing.test_parser import UPCOMING_FORMATS
 from trunkline.common import markup
 from trunkline.common.call_formats import CALL_FORMATS
 from trunkline.common.grammars import GrammarError, compile_grammar, load_vocabulary
@@ -20,7 +18,6 @@ from trunkline.common.markup import Opening
 from trunkline.detokenizer.parsing.output import Channel
 from trunkline.detokenizer.parsing.parser import Parser
 from trunkline.tokenizer.grammar import checker
-from trunkline.tokenizer.grammar.builder import build_grammar
 from trunkline.tokenizer.grammar.checker import GrammarChecker
 from trunkline.tokenizer.grammar.parameter_types import parameter_types
 from trunkline.tokenizer.grammar.spec import Function, GrammarSpec
@@ -115,20 +112,6 @@ def test_forced_calls_always_parse_and_fit_their_schemas(model, call_format, sin
     assert {name for names in seen for name in names} == {"get", "get_time"}
     assert min(map(len, seen)) == 1
     assert (max(map(len, seen)) == 1) == (single_call or call_format == markup.HARMONY)
-
-
-@pytest.mark.parametrize("name", UPCOMING_FORMATS)
-def test_a_new_declaration_gives_a_grammar(model, name, monkeypatch):
-    monkeypatch.setitem(CALL_FORMATS, name, UPCOMING_FORMATS[name][0])
-    special_ids = {token.content: index for index, token in model.tokenizer.get_added_tokens_decoder().items()}
-    grammar = build_grammar(GrammarSpec(functions=copy.deepcopy(FUNCTIONS), call_format=name), special_ids)
-    monkeypatch.setattr(model, "matcher", lambda: compile_grammar(model.vocabulary, grammar))
-    rng = random.Random(0)
-    for _ in range(20):
-        _, content, calls = parse(model.walk(rng), "", name, Opening.ANSWER)
-        assert calls and not content
-        for function, arguments in calls:
-            jsonschema.validate(arguments, WEATHER if function == "get" else {"const": {}})
 
 
 def forced(model, call_format, schema, strict=False):
