@@ -39,6 +39,7 @@ def qwen2(config: Config) -> ModelSpec:
         replace(read_gqa(config), qkv_bias=True, output_bias=False),
         MlpSpec(config.size("intermediate_size")),
     )
+    config = config.with_defaults(sliding_window=4096)
     slides = config.get(bool, "use_sliding_window", default=False) and "sliding_window" in config
     first = config.size("max_window_layers", default=28, least=0)
     usual = [_SLIDING if slides and index >= first else _FULL for index in layer_indices(config)]

@@ -15,6 +15,7 @@ from trunkline.common.models.families import changed_keys, read_spec
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
 LLAMA3 = {**YARN, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 MODELS = ["Qwen3-8B", "Qwen3-30B-A3B", "Qwen3.5-35B-A3B", "gpt-oss-20b", "DeepSeek-V3.2", "DeepSeek-V4-Flash"]
+MODELS += ["GLM-5.3-FP8", "Kimi-K2.5", "MiniMax-M2.7", "Qwen3.5-27B"]
 
 
 @pytest.fixture(params=[*MODELS, "llama", "granitemoe"])
@@ -82,6 +83,8 @@ def test_a_value_out_of_range_is_refused(overrides, message):
         ("gpt-oss-20b", {"layer_types": ["full_attention"] * 24}),
         ("DeepSeek-V3", {"n_group": 4}),
         ("DeepSeek-V3.2", {"index_topk": 1024}),
+        ("GLM-5.3-FP8", {"indexer_types": ["full"] * 78}),
+        ("MiniMax-M2.7", {"rotary_dim": 128}),
         ("DeepSeek-V4-Flash", {"compress_rope_theta": 1e4, "hc_sinkhorn_iters": 3}),
     ],
 )
@@ -92,7 +95,7 @@ def test_a_key_that_is_added_dropped_or_changed_is_named(model, change):
 
 
 @pytest.mark.parametrize(
-    "model", ["Qwen3-30B-A3B", "Qwen3-Coder-Next", "Qwen3.5-35B-A3B", "gpt-oss-20b", "DeepSeek-V3"]
+    "model", ["Qwen3-30B-A3B", "Qwen3-Coder-Next", "Qwen3.5-35B-A3B", "gpt-oss-20b", "DeepSeek-V3", *MODELS[-4:]]
 )
 def test_a_config_that_transformers_saved_again_is_the_same_model(model, tmp_path):
     AutoConfig.from_pretrained(CONFIGS / model, trust_remote_code=False).save_pretrained(tmp_path)
@@ -100,3 +103,58 @@ def test_a_config_that_transformers_saved_again_is_the_same_model(model, tmp_pat
         (CONFIGS / model / "config.json").read_text()
     )
     assert changed_keys(read_config(CONFIGS / model, {}), read_config(tmp_path, {})) == []
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{}, {"index_topk_freq": 3}, {"index_topk_freq": 4, "index_skip_topk_offset": 3}, {"index_topk_pattern": "FSSFSF"}],
+)
+def test_glm_layers_share_indexers_as_in_transformers(keys):
+    unset = dict.fromkeys(("indexer_types", "index_topk_freq", "index_skip_topk_offset"))
+    spec = read_spec(read_config(CONFIGS / "GLM-5.3-FP8", unset | keys | {"num_hidden_layers": 6}))
+    kinds = AutoConfig.for_model("glm_moe_dsa", num_hidden_layers=6, **keys).indexer_types
+    assert [attention.indexer.shared for attention, _ in spec.layers] == [kind == "shared" for kind in kinds]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "keys"),
+    [
+        ("mistral", {}),
+        ("mistral", {"sliding_window": None}),
+        ("mixtral", {}),
+        ("qwen2", {"sliding_window": 9, "max_window_layers": 1}),
+        ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}),
+        ("qwen2", {"use_sliding_window": True, "max_window_layers": 1, "sliding_window": None}),
+    ],
+)
+def test_windows_and_theta_default_as_in_transformers(model_type, keys):
+    values = {"model_type": model_type, "hidden_size": 64, "intermediate_size": 8, "num_attention_heads": 8, **keys}
+    values |= {"num_hidden_layers": 2, "vocab_size": 8, "max_position_embeddings": 8, "rms_norm_eps": 1e-6}
+    theirs = AutoConfig.for_model(**values)
+    kinds = getattr(theirs, "layer_types", ["sliding_attention"] * 2)
+    spec = read_spec(Config(values | {"num_local_experts": 2, "num_experts_per_tok": 1}))
+    assert [(attention.window, attention.rope.theta) for attention, _ in spec.layers] == [
+        (theirs.sliding_window if kind == "sliding_attention" else None, theirs.rope_parameters["rope_theta"])
+        for kind in kinds
+    ]
+
+
+@pytest.mark.parametrize(
+    ("model", "overrides", "message"),
+    [
+        ("GLM-5.3-FP8", {"indexer_types": ["shared"] * 78}, "indexer_types .* first layer"),
+        (
+            "GLM-5.3-FP8",
+            {"indexer_types": None, "index_topk_pattern": "FX" * 39},
+            "index_topk_pattern .* full or shared",
+        ),
+        ("GLM-5.3-FP8", {"mlp_layer_types": ["dense"]}, "mlp_layer_types .* all 78"),
+        ("GLM-5.3-FP8", {"indexer_rope_interleave": False}, "indexer_rope_interleave=False"),
+        ("MiniMax-M2.7", {"qk_norm_type": "per_head"}, "qk_norm_type='per_head'"),
+        ("MiniMax-M2.7", {"rotary_dim": 130}, "rotary_dim .* at most 128"),
+        ("Qwen3.5-27B", {"output_gate_type": "sigmoid"}, "output_gate_type='sigmoid'"),
+    ],
+)
+def test_a_variant_that_is_not_served_is_refused_by_name(model, overrides, message):
+    with pytest.raises(StartupError, match=message):
+        read_spec(read_config(CONFIGS / model, overrides))
