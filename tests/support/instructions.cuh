@@ -46,7 +46,10 @@ static void __syncwarp() { meet(barriers[threadIdx.x / 32], 32); }
 static int min(int a, int b) { return std::min(a, b); }
 static float2 make_float2(float x, float y) { return {x, y}; }
 static float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
-static float half_of(u32 pair, int half) { return __uint_as_float(pair >> 16 * half << 16); }
+template <bool HALF> float widened(u16 bits) {
+    return HALF ? float(__builtin_bit_cast(_Float16, bits)) : __uint_as_float(bits << 16);
+}
+template <bool HALF> float half_of(u32 pair, int half) { return widened<HALF>(pair >> 16 * half); }
 
 static u8* shared_memory() { return shared.data(); }
 static void pdl_trigger() {}
@@ -65,22 +68,29 @@ template <int PENDING> void await_copies() {
 template <int FIRST> u32 spread(u32 bytes) {
     return u16((signed char)(bytes >> 8 * FIRST)) | u32((signed char)(bytes >> 8 * FIRST + 8)) << 16;
 }
-static u32 rounded(float low, float high) {
+static u32 masked_or(u32 bits, u32 mask, u32 added) { return bits & mask | added; }
+template <bool HALF> u32 rounded(float low, float high) {
+    if (HALF) return __builtin_bit_cast(u16, _Float16(low)) | u32(__builtin_bit_cast(u16, _Float16(high))) << 16;
     auto narrow = [](u32 bits) { return bits + 0x7FFF + (bits >> 16 & 1) >> 16; };
     return narrow(__builtin_bit_cast(u32, low)) | narrow(__builtin_bit_cast(u32, high)) << 16;
 }
-static u32 times(u32 a, u32 b) { return rounded(half_of(a, 0) * half_of(b, 0), half_of(a, 1) * half_of(b, 1)); }
+template <bool HALF = false> u32 times(u32 a, u32 b) {
+    return rounded<HALF>(half_of<HALF>(a, 0) * half_of<HALF>(b, 0), half_of<HALF>(a, 1) * half_of<HALF>(b, 1));
+}
+template <bool HALF> u32 plus(u32 a, u32 b) {
+    return rounded<HALF>(half_of<HALF>(a, 0) + half_of<HALF>(b, 0), half_of<HALF>(a, 1) + half_of<HALF>(b, 1));
+}
 
 // The fragment layouts of mma.m16n8k16, from the PTX manual.
-static void multiply_add(float (&sums)[4], const u32* upper, const u32* lower, const u32* inputs) {
+template <bool HALF> void multiply_add(float (&sums)[4], const u32* upper, const u32* lower, const u32* inputs) {
     const u32 own[] = {upper[0], lower[0], upper[1], lower[1], inputs[0], inputs[1]};
     memcpy(threads[threadIdx.x].operands, own, sizeof own);
     __syncwarp();
     const Thread* warp = &threads[threadIdx.x / 32 * 32];
     for (int i = 0, lane = threadIdx.x % 32; i < 4; i++)
         for (int k = 0, column = lane % 4 * 2 + i % 2; k < 16; k++)
-            sums[i] += half_of(warp[lane / 4 * 4 + k % 8 / 2].operands[k / 8 * 2 + i / 2], k % 2) *
-                       half_of(warp[column * 4 + k % 8 / 2].operands[4 + k / 8], k % 2);
+            sums[i] += half_of<HALF>(warp[lane / 4 * 4 + k % 8 / 2].operands[k / 8 * 2 + i / 2], k % 2) *
+                       half_of<HALF>(warp[column * 4 + k % 8 / 2].operands[4 + k / 8], k % 2);
     __syncwarp();
 }
 

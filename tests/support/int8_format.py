@@ -32,5 +32,5 @@ class GroupedInt8(WeightFormat):
 
 def generate_with_int8(*arguments):
     """For `ranks.on_ranks`, whose processes have their own registry."""
-    registry.FORMATS.append(GroupedInt8)
+    registry.DETECTORS.append(GroupedInt8.detect)
     return ranks.generate(*arguments)

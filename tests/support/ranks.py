@@ -40,6 +40,10 @@ def generate(seat, folder, prompt, count, settings):
     return stepping.generate(executor, prompt, count, groups=layout.attn_dp)
 
 
+def generate_with_each(seat, folders, *arguments):
+    return [generate(seat, folder, *arguments) for folder in folders]
+
+
 def collective_inputs(seat, folder, settings):
     """For each all-reduce of a step: did the last kernel before it write the very memory that the peers have mapped?"""
     import torch

@@ -80,9 +80,10 @@ def changed_keys(served: Config, other: Config) -> list[str]:
 
 def read_quantization_config(folder: Path, config: Config) -> Config | None:
     """What the checkpoint says of its weight formats, wherever it says it. None if it is not quantised."""
+    stated = config.get(dict, "quantization_config", default={})
     if (modelopt := folder / "hf_quant_config.json").exists():
-        return Config(Config(read_json_object(modelopt)).get(dict, "quantization") | {"quant_method": "modelopt"})
-    if "quantization_config" not in config:
+        stated = {"quant_method": "modelopt"} | stated | Config(read_json_object(modelopt)).get(dict, "quantization")
+    if not stated:
         return None
     implied = {key: config.values.get(key, value) for key, value in (family_of(config).quantization or {}).items()}
-    return Config(implied | config.get(dict, "quantization_config"))
+    return Config(implied | stated)

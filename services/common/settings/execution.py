@@ -18,7 +18,11 @@ class ExecutionSettings:
     quantization: str | None = option(
         None,
         "By default, the checkpoint's format. `fp8` also quantises an unquantised checkpoint while loading it.",
-        choices=("fp8", "modelopt_fp4", "modelopt", "mxfp4"),
+        choices=(
+            *("fp8", "w8a8_fp8", "mxfp8", "mxfp4", "compressed-tensors"),
+            *("modelopt", "modelopt_fp4", "modelopt_fp8", "modelopt_mxfp8", "modelopt_mixed"),
+            *("awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16"),
+        ),
     )
     kv_cache_dtype: str = option(
         "auto",

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from trunkline.common.errors import StartupError
 from trunkline.common.stored_tensors import StoredTensor
-from trunkline.worker.checkpoints.files import mapped, stored_part
+from trunkline.worker.checkpoints.files import mapped
 from trunkline.worker.checkpoints.weights import Weights
 
 _WRITERS = 8
@@ -45,7 +45,7 @@ class Reloader:
         """Returns the names that the model uses, as `stage_tensors` does."""
         self._weights.check_checkpoint(stored)
         files = functools.cache(mapped)  # Mapped now, so that the commit writes what was checked.
-        located = (stored_part(loader.name, stored[loader.name], loader.selection) for loader in self._weights.loaders)
+        located = (loader.locate(stored[loader.name]) for loader in self._weights.loaders)
         parts: Parts = {number: functools.partial(part.view, files(part.path)) for number, part in enumerate(located)}
         return self._stage(parts, stored)
 
@@ -57,7 +57,7 @@ class Reloader:
             shapes[name] = tuple(tensor.shape)
             for number in self._numbers.get(name, ()):
                 loader = self._weights.loaders[number]
-                part = tensor[loader.selection] if tensor.shape == loader.shape else tensor
+                part = tensor.reshape(loader.shape)[loader.selection] if loader.fits(shapes[name]) else tensor
                 device_bytes += part.nbytes
                 device = part.device if device_bytes <= _DEVICE_BYTES else "cpu"
                 parts[number] = part.to(device, copy=part.shape != tensor.shape).detach
@@ -95,7 +95,9 @@ class Reloader:
         if (constant := self._weights.constants.get(loader.name)) is not None:
             if float(part) != constant:
                 raise StartupError(f"{loader.name} is {float(part)}, but it is fixed at {constant} until a restart")
-        elif part.dtype in _INDEX_DTYPES:  # Their values are checked too.
+        elif (
+            part.dtype in _INDEX_DTYPES and not loader.position
+        ):  # Ids, unlike packed codes, have their values checked.
             loader.load(part)
         elif (kind := (_EXPERT.sub("", loader.name), part.dtype)) not in self._tried:
             loader.load(part.to("meta"))

@@ -32,9 +32,20 @@ class ShardLoader(NamedTuple):
     copy: Callable[[Tensor], object]
     position: StackIndex | None = None  # If set, `copy` gets consecutive parts, stacked on a new first axis.
 
+    def fits(self, found: tuple[int, ...]) -> bool:
+        """Publishers differ in the axes of size 1 that they give scales."""
+        return found == self.shape or [size for size in found if size != 1] == [
+            size for size in self.shape if size != 1
+        ]
+
     def check_shape(self, found: tuple[int, ...]) -> None:
-        if found != self.shape and (self.shape or found != (1,)):
+        if not self.fits(found):
             raise StartupError(f"{self.name} has the shape {found}, but the config implies {self.shape}")
+
+    def locate(self, stored: StoredTensor) -> StoredPart:
+        """`stored` must have passed `check_shape`."""
+        shaped = stored if stored.shape == self.shape else stored._replace(shape=self.shape)
+        return stored_part(self.name, shaped, self.selection)
 
     def load(self, part: Tensor) -> None:
         self.load_stacked(part[None])
@@ -83,7 +94,7 @@ def _in_file_order(loaders: list[ShardLoader], stored: dict[str, StoredTensor]) 
     for loader in loaders:
         by_file.setdefault(stored[loader.name].path, []).append(loader)
     for path in sorted(by_file):
-        located = [(stored_part(each.name, stored[each.name], each.selection), each) for each in by_file[path]]
+        located = [(each.locate(stored[each.name]), each) for each in by_file[path]]
         yield from sorted(located, key=lambda each: each[0].start)
 
 

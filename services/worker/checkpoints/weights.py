@@ -38,6 +38,11 @@ class Shard(NamedTuple):
     def over(self, divisor: int) -> "Shard":
         return Shard(self.total // divisor, self.start // divisor, self.size // divisor)
 
+    def covering(self, block: int) -> "Shard":
+        """The blocks of that size which the shard touches. The axis's last block may be partial."""
+        first, end = self.start // block, -(-(self.start + self.size) // block)
+        return Shard(-(-self.total // block), first, end - first)
+
 
 @dataclass(frozen=True)
 class Dummy:
@@ -82,9 +87,12 @@ class Weights:
     def has(self, name: str) -> bool:
         return name in self._stored
 
-    def stored_dtype(self, name: str) -> str | None:
-        """As safetensors spells it."""
-        return self._stored[name].dtype if name in self._stored else None
+    def first_stored(self, *spellings: str) -> str:
+        """The first of these names that the checkpoint has, or else the first."""
+        return next(filter(self.has, spellings), spellings[0])
+
+    def header(self, name: str) -> StoredTensor | None:
+        return self._stored.get(name)
 
     def declare(self, *shape: int, dummy: Dummy, dtype: torch.dtype | None = None) -> Tensor:
         tensor = torch.empty(shape, dtype=dtype or self.dtype, device=self.device)

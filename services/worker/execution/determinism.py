@@ -25,7 +25,7 @@ _GPU_SIZES, _CPU_SIZES = (300, 32, 2**31), (24, 6, 14)
 def require_covered(model_type: str, quantization: Quantization) -> None:
     if model_type not in (covered := [name for name, family in FAMILIES.items() if family.deterministic]):
         raise StartupError(f"{_REFUSED} for models of type {model_type!r}; it can for {', '.join(covered)}")
-    if others := [format.kind for _, format in quantization.rules if format.kind != FP8]:
+    if others := [format.kind for format in quantization.formats if format.kind != FP8]:
         raise StartupError(f"{_REFUSED} for {others[0].upper()} weights; it can for unquantised ones and FP8")
 
 

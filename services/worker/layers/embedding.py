@@ -1,11 +1,15 @@
 """The embedding and the LM head, both sharded by vocabulary over an attention group."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from trunkline.worker.checkpoints.weights import Dummy, Shard
+from trunkline.worker.checkpoints.weights import Dummy
 from trunkline.worker.kernels.ops.dense import GemmOp
 from trunkline.worker.layers.builder import Builder
+from trunkline.worker.layers.linear import Linear
 from trunkline.worker.parallel.communicator import Partial
 from trunkline.worker.quantization.base import Matrix
 
@@ -15,19 +19,18 @@ class EmbeddingAndHead:
         weights, spec, hidden = builder.weights, builder.spec, builder.spec.hidden_size
         self.size = spec.vocab_size
         self._shard, self.rows = builder.sharding.vocabulary(self.size)
-
-        def table(name: str, std: float) -> Tensor:
-            tensor = weights.declare(self.rows, hidden, dummy=Dummy(std=std))
-            weights.read_into(tensor[: self._shard.size], f"{name}.weight", self._shard, Shard.whole(hidden))
-            return tensor
-
-        self._embedding = table(embedding_name, 1.0)
-        self._head = Matrix(self._embedding if spec.tied_embeddings else table(head_name, hidden**-0.5))
-        weights.ignore(f"{head_name}.weight")  # Some tied checkpoints store it again.
+        self._embedding = weights.declare(self.rows, hidden, dummy=Dummy(std=1.0))
+        weights.read_into(self._embedding[: self._shard.size], f"{embedding_name}.weight", self._shard, builder.hidden)
         self._logit_scale, self._communicator = spec.logit_scale, builder.communicator
-        self._gemm = builder.op(
-            GemmOp, inputs=hidden, outputs=self.rows, out_dtype=torch.float32, max_tokens=builder.limits.logit_rows
-        )
+        options: dict[str, Any] = {"out_dtype": torch.float32, "max_tokens": builder.limits.logit_rows}
+        self._head: Callable[[Tensor, Tensor], object]
+        if spec.tied_embeddings:
+            weights.ignore(f"{head_name}.weight")  # Some tied checkpoints store it again.
+            gemm, matrix = builder.op(GemmOp, inputs=hidden, outputs=self.rows, **options), Matrix(self._embedding)
+            self._head = lambda states, out: gemm(states, matrix, out)
+        else:
+            outputs, padding = [(head_name, self._shard)], self.rows - self._shard.size
+            self._head = Linear(builder, builder.hidden, outputs, quantizable=False, padding=padding, **options)
 
     def embed(self, token_ids: Tensor) -> Partial:
         output, (total, start, size) = self._communicator.output(len(token_ids)), self._shard
@@ -40,6 +43,6 @@ class EmbeddingAndHead:
         return output
 
     def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
-        self._gemm(hidden, self._head, self._communicator.logit_shard(out))
+        self._head(hidden, self._communicator.logit_shard(out))
         self._communicator.gather_logits(out)
         return out if self._logit_scale == 1 else out.mul_(self._logit_scale)

@@ -14,6 +14,8 @@ from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.parallel.communicator import Partial, Placement
 from trunkline.worker.quantization.base import Matrix, StoredMatrix, WeightFormat
+from trunkline.worker.quantization.fp8 import FP8
+from trunkline.worker.quantization.unquantized import PLAIN, Unquantized
 
 # Dummy sublayers add little to the residual. Each token's embedding then decides its experts, which spreads them.
 DUMMY_OUTPUT_SCALE = 0.05
@@ -22,22 +24,23 @@ MLP_MODULES = ("gate_proj", "up_proj", "down_proj")
 Outputs = list[tuple[str, Shard]]  # Weight prefixes in the checkpoint, each with this rank's output shard.
 
 
-def load_matrix(
+def _load_matrix(
     builder: Builder,
+    format: WeightFormat,
     inputs: Shard,
     outputs: Outputs,
     *,
     bias: bool = False,
-    quantizable: bool = True,
     dummy_scale: float = 1.0,
+    padding: int = 0,
 ) -> tuple[WeightFormat, Matrix]:
-    """Declares one matrix that fuses the modules, and the shard loaders that fill it."""
+    """Declares one matrix that fuses the modules, and the shard loaders that fill all but its `padding` rows."""
     weights, ends = builder.weights, [*itertools.accumulate(rows.size for _, rows in outputs)]
     shards = [shard for shard in (inputs, *(rows for _, rows in outputs)) if shard.size < shard.total]
     edges = [*ends[:-1], *(edge for shard in shards for edge in (shard.start, shard.size))]
-    format = builder.quantization.format_of(weights, dict(outputs), quantizable=quantizable).sharded(edges)
+    format = format.sharded(edges, [inputs])
     adds_bias = bias and inputs.start == 0  # Ranks that split the inputs have their results summed.
-    matrix = format.declare(weights, ends[-1], inputs.size, has_bias=adds_bias, dummy_scale=dummy_scale)
+    matrix = format.declare(weights, ends[-1] + padding, inputs.size, has_bias=adds_bias, dummy_scale=dummy_scale)
 
     def rows_of(start: int, end: int, field: str) -> Tensor:
         step = format.outputs_per_row(field)
@@ -53,10 +56,28 @@ def load_matrix(
     return format, matrix
 
 
-class Linear:
+def load_matrix(builder: Builder, inputs: Shard, outputs: Outputs) -> tuple[WeightFormat, Matrix]:
+    """A module's matrix for a batched GEMM, which takes FP8 or unquantised weights. Others are dequantised at load."""
+    weights, [(module, rows)] = builder.weights, outputs
+    first_loader = len(weights.loaders)
+    format, matrix = _load_matrix(builder, builder.quantization.format_of(weights, module), inputs, outputs)
+    if format.kind in (PLAIN, FP8):
+        return format, matrix
+    wide = Unquantized().declare(weights, rows.size, inputs.size)
+
+    def dequantize(loaded: Matrix) -> tuple[Matrix]:
+        wide.values.copy_(format.dequantize(loaded, builder.dtype))
+        return (wide,)
+
+    weights.packed(first_loader, dequantize, matrix)
+    return Unquantized(), wide
+
+
+class _Gemm:
     def __init__(
         self,
         builder: Builder,
+        format: WeightFormat,
         inputs: Shard,
         outputs: Outputs,
         *,
@@ -64,13 +85,12 @@ class Linear:
         max_tokens: int | None = None,
         **options: Any,
     ) -> None:
-        """The modules of `outputs` are fused into one GEMM. `options` are those of `load_matrix`."""
         first_loader = len(builder.weights.loaders)
-        format, matrix = load_matrix(builder, inputs, outputs, **options)
+        format, matrix = _load_matrix(builder, format, inputs, outputs, **options)
         self._op = builder.op(
             dense.GemmOp,
             inputs=inputs.size,
-            outputs=sum(rows.size for _, rows in outputs),
+            outputs=len(matrix.values),
             format=format,
             has_bias=matrix.bias is not None,
             out_dtype=out_dtype or builder.dtype,
@@ -85,11 +105,26 @@ class Linear:
         return out
 
 
+class Linear:
+    def __init__(
+        self, builder: Builder, inputs: Shard, outputs: Outputs, *, quantizable: bool = True, **options: Any
+    ) -> None:
+        """Neighbouring modules of one format are fused into a GEMM. `options` are those of `_Gemm`."""
+        format_of = functools.partial(builder.quantization.format_of, builder.weights, quantizable=quantizable)
+        runs = itertools.groupby(outputs, lambda output: format_of(output[0]))
+        self._gemms = [_Gemm(builder, format, inputs, list(run), **options) for format, run in runs]
+
+    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        if len(self._gemms) == 1:
+            return self._gemms[0](x, out)
+        return torch.cat([gemm(x) for gemm in self._gemms], dim=1, out=out)
+
+
 class RowParallelLinear(Linear):
     """A sublayer's last GEMM. Each rank has a shard of its inputs, and so a partial sum of its result."""
 
     def __init__(self, builder: Builder, module: str, inputs: Shard, *, bias: bool = False) -> None:
-        multiple = builder.quantization.format_of(builder.weights, [module]).input_multiple
+        multiple = builder.quantization.format_of(builder.weights, module).input_multiple
         builder.sharding.tp_shard(inputs.total, "channels", multiple=multiple)
         super().__init__(builder, inputs, [(module, builder.hidden)], bias=bias, dummy_scale=DUMMY_OUTPUT_SCALE)
         self._communicator = builder.communicator

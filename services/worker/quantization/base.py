@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from trunkline.common.models.config import Config
+from trunkline.common.stored_tensors import StoredTensor
 from trunkline.worker.checkpoints.shard_loaders import StackIndex, copy_stored
 from trunkline.worker.checkpoints.weights import Dummy, Shard, Weights
 
@@ -48,7 +48,12 @@ class StoredMatrix(NamedTuple):
 
     @property
     def weight_name(self) -> str:
-        return self.module if self.stack else f"{self.module}.weight"
+        return self.name(".weight")
+
+    def name(self, *suffixes: str) -> str:
+        """The tensor with one of these suffixes: the first that the checkpoint has, or else the first."""
+        names = (self.module + (suffix.removeprefix(".weight") if self.stack else suffix) for suffix in suffixes)
+        return self.weights.first_stored(*names)
 
     def read(self, field: str, name: str, *shards: Shard, copy: Callable[[Tensor, Tensor], Any] = copy_stored) -> None:
         """Declares that the tensor `name`, with a shard for each axis, fills a field.
@@ -68,21 +73,28 @@ class StoredMatrix(NamedTuple):
         copy(self.view(field, len(parts)), parts)
 
 
+def find_tensor(weights: Weights, module: str, *suffixes: str) -> StoredTensor | None:
+    """The header of the tensor that `StoredMatrix.name` gives, whether or not the module is a stack."""
+    names = (module + ending for suffix in suffixes for ending in (suffix, suffix.removeprefix(".weight")))
+    return weights.header(weights.first_stored(*names))
+
+
+def nibbles(values: Tensor) -> Tensor:
+    """The two codes of each byte along the last axis, the low one first."""
+    return torch.stack([values & 15, values >> 4], dim=-1).flatten(-2)
+
+
 @dataclass(frozen=True)
 class WeightFormat:
     """How a module is stored and held. A subclass that stores a known layout in another way keeps its `kind`."""
 
     kind: ClassVar[str]  # The layout in memory. Fast kernels list the kinds that they take.
     flags: ClassVar[tuple[str, ...]] = ()  # The values of --quantization that select it.
-    is_four_bit: ClassVar[bool] = False  # The values are E2M1 codes, two to a byte.
+    is_four_bit: ClassVar[bool] = False  # The values are codes of four bits, two to a byte.
+    has_row_scales: ClassVar[bool] = False  # Kernels multiply each output by `Matrix.row_scales`.
     activation_dtype: ClassVar[torch.dtype | None] = None  # What fast kernels may round their inputs to.
 
     block: int = 1  # Inputs for each scale.
-
-    @classmethod
-    def detect(cls, stated: Config) -> dict[str, Self]:
-        """From the checkpoint's quantization_config: the modules that may have this format, as glob patterns."""
-        return {}
 
     def is_stored(self, weights: Weights, module: str) -> bool:
         """Whether the checkpoint's tensors show that this module has the format."""
@@ -98,8 +110,11 @@ class WeightFormat:
         """Ranks may split a matrix's inputs only at multiples of this."""
         return self.block
 
-    def sharded(self, edges: Iterable[int]) -> Self:
-        """The format in memory. `edges` are where ranks split the matrix, and where its fused modules meet."""
+    def sharded(self, edges: Iterable[int], inputs: Iterable[Shard]) -> Self:
+        """The format in memory, of matrices with these shards of their inputs.
+
+        `edges` are where ranks split a matrix along either axis, and where its fused modules meet.
+        """
         return self
 
     def outputs_per_row(self, field: str) -> int:

@@ -2,15 +2,16 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from trunkline.common.models.config import Config
+from trunkline.worker.checkpoints.shard_loaders import copy_stored
 from trunkline.worker.checkpoints.weights import Dummy, Weights
-from trunkline.worker.quantization.base import Matrix, MatrixField, StoredMatrix, WeightFormat
-from trunkline.worker.quantization.fp8 import E4M3
+from trunkline.worker.quantization.base import Matrix, MatrixField, StoredMatrix, WeightFormat, find_tensor, nibbles
+from trunkline.worker.quantization.fp8 import E4M3, E8M0_BIAS, random_exponents
 
 NVFP4, MXFP4 = "nvfp4", "mxfp4"
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
@@ -21,21 +22,25 @@ _E2M1_RMS = 2.93  # Of uniformly random codes.
 class _Fp4(WeightFormat):
     is_four_bit = True
 
-    scale_suffix: str = ""
+    scale_dtypes: ClassVar[tuple[str, ...]]
+
+    scale_suffix: str = ".weight_scale"
+    values_suffix: str = ".weight"
 
     def is_stored(self, weights: Weights, module: str) -> bool:
-        """DeepSeek-V4 gives the scales of FP8 and of MXFP4 the same name."""
-        return weights.has(module + self.scale_suffix) and weights.stored_dtype(f"{module}.weight") != "F8_E4M3"
+        """The scales of several formats have the same name."""
+        values, scales = (find_tensor(weights, module, suffix) for suffix in (self.values_suffix, self.scale_suffix))
+        return bool(scales and scales.dtype in self.scale_dtypes and (not values or values.dtype in ("U8", "I8")))
 
     def read(self, stored: StoredMatrix) -> None:
-        stored.read("values", stored.weight_name, stored.rows, stored.inputs.over(2))
-        stored.read("scales", stored.module + self.scale_suffix, stored.rows, stored.inputs.over(self.block))
+        stored.read("values", stored.name(self.values_suffix), stored.rows, stored.inputs.over(2))
+        stored.read("scales", stored.name(self.scale_suffix), stored.rows, stored.inputs.over(self.block))
 
     def dequantize(self, matrix: Matrix, dtype: torch.dtype, *, alternating: bool = False) -> Tensor:
         assert matrix.scales is not None
-        values, scales = matrix.values, matrix.scales.float()
-        codes = torch.stack([values & 15, values >> 4], dim=-1).view(*scales.shape, -1)
-        factors = (scales - 127).exp2() if matrix.row_scales is None else scales * matrix.row_scales[:, None]
+        scales = matrix.scales.float()
+        codes = nibbles(matrix.values).view(*scales.shape, -1)
+        factors = (scales - E8M0_BIAS).exp2() if matrix.row_scales is None else scales * matrix.row_scales[:, None]
         return (factors.new_tensor(_E2M1)[codes.int()] * factors[..., None]).flatten(1).to(dtype)
 
     def _codes_and_scales(self, shape: tuple[int, ...], dtype: torch.dtype, dummy: float) -> dict[str, MatrixField]:
@@ -47,28 +52,28 @@ class _Fp4(WeightFormat):
 class Nvfp4(_Fp4):
     """ModelOpt's. The scales are E4M3. A module's global scale is repeated for each row, so that modules can fuse."""
 
-    kind, flags = NVFP4, ("modelopt", "modelopt_fp4")
+    kind, flags, scale_dtypes = NVFP4, ("modelopt_fp4",), ("F8_E4M3",)
+    has_row_scales = True
+    global_suffixes: ClassVar[tuple[str, str]] = ".weight_scale_2", ".input_scale"
 
     block: int = 16
-    scale_suffix: str = ".weight_scale"
-
-    @classmethod
-    def detect(cls, stated: Config) -> dict[str, Self]:
-        if stated.values.get("quant_method") not in cls.flags or stated.values.get("quant_algo") != "NVFP4":
-            return {}
-        stated.expect("group_size", cls.block)
-        return {"*": cls()}
+    has_input_scale: bool = True  # Weight-only checkpoints have none.
 
     def fields(self, shape: tuple[int, ...], dtype: torch.dtype, std: float) -> dict[str, MatrixField]:
-        return self._codes_and_scales(shape, E4M3, 1.0) | {
-            "row_scales": MatrixField(shape[:-1], torch.float32, Dummy(std / _E2M1_RMS)),
-            "input_scales": MatrixField(shape[:-1], torch.float32, Dummy(1.0)),
-        }
+        fields = self._codes_and_scales(shape, E4M3, 1.0)
+        fields["row_scales"] = MatrixField(shape[:-1], torch.float32, Dummy(std / _E2M1_RMS))
+        if self.has_input_scale:
+            fields["input_scales"] = MatrixField(shape[:-1], torch.float32, Dummy(1.0))
+        return fields
 
     def read(self, stored: StoredMatrix) -> None:
         super().read(stored)
-        stored.read("row_scales", f"{stored.module}.weight_scale_2")
-        stored.read("input_scales", f"{stored.module}.input_scale")
+        of_weights, of_inputs = self.global_suffixes
+        stored.read("row_scales", stored.name(of_weights), copy=self._copy_global)
+        if self.has_input_scale:
+            stored.read("input_scales", stored.name(of_inputs), copy=self._copy_global)
+        else:
+            stored.weights.ignore(of_inputs)
 
     def random_field(self, name: str, field: MatrixField, random: Any, dtype: torch.dtype, std: float) -> Tensor:
         if name == "values":
@@ -78,12 +83,28 @@ class Nvfp4(_Fp4):
             return (spread * 64).to(E4M3)
         return spread / 40 if name == "input_scales" else spread * std / (128 * _E2M1_RMS)
 
+    def _copy_global(self, out: Tensor, scales: Tensor) -> None:
+        copy_stored(out, scales)
+
+
+@dataclass(frozen=True)
+class CompressedNvfp4(Nvfp4):
+    """compressed-tensors' spelling, whose global scales divide."""
+
+    flags, global_suffixes = (), (".weight_global_scale", ".input_global_scale")
+
+    values_suffix: str = ".weight_packed"
+
+    def _copy_global(self, out: Tensor, scales: Tensor) -> None:
+        copy_stored(out, scales)
+        out.reciprocal_()
+
 
 @dataclass(frozen=True)
 class Mxfp4(_Fp4):
     """A scale is a byte that holds 127 plus an exponent of two."""
 
-    kind, flags = MXFP4, ("mxfp4",)
+    kind, flags, scale_dtypes = MXFP4, ("mxfp4",), ("U8", "I8", "F8_E8M0")
 
     block: int = 32
     scale_suffix: str = "_scales"
@@ -96,8 +117,7 @@ class Mxfp4(_Fp4):
         return {"*": format} if method == "mxfp4" else {}
 
     def fields(self, shape: tuple[int, ...], dtype: torch.dtype, std: float) -> dict[str, MatrixField]:
-        return self._codes_and_scales(shape, torch.uint8, 127 + round(math.log2(std / _E2M1_RMS)))
+        return self._codes_and_scales(shape, torch.uint8, E8M0_BIAS + round(math.log2(std / _E2M1_RMS)))
 
     def random_field(self, name: str, field: MatrixField, random: Any, dtype: torch.dtype, std: float) -> Tensor:
-        codes = random.bytes(*field.shape)
-        return codes if name == "values" else codes % 4 + (int(field.dummy.mean) - 2)
+        return random.bytes(*field.shape) if name == "values" else random_exponents(field, random)

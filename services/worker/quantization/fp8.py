@@ -1,4 +1,4 @@
-"""FP8 (E4M3) values, with a float32 scale for each square block."""
+"""FP8 (E4M3) values, with a scale for each square block, row or tensor, or for each 32 inputs of a row (MXFP8)."""
 
 import dataclasses
 import functools
@@ -12,40 +12,49 @@ from torch.nn import functional
 
 from trunkline.common.errors import StartupError
 from trunkline.common.models.config import Config
-from trunkline.worker.checkpoints.shard_loaders import WrongType
+from trunkline.common.stored_tensors import StoredTensor
+from trunkline.worker.checkpoints.shard_loaders import WrongType, copy_stored
 from trunkline.worker.checkpoints.weights import Dummy, Shard, Weights
-from trunkline.worker.quantization.base import Matrix, MatrixField, StoredMatrix, WeightFormat
+from trunkline.worker.quantization.base import Matrix, MatrixField, StoredMatrix, WeightFormat, find_tensor
 
-FP8, FP8_BLOCK = "fp8", 128
+FP8, MXFP8, FP8_BLOCK = "fp8", "mxfp8", 128
 E4M3, E4M3_MAX = torch.float8_e4m3fn, 448.0
+E8M0_BIAS = 127
+_SCALE_SUFFIXES = ".weight_scale_inv", ".weight_scale"  # Both multiply.
 
 
 @dataclasses.dataclass(frozen=True)
 class Fp8(WeightFormat):
-    kind, flags, activation_dtype = FP8, ("fp8",), E4M3
+    kind, flags, activation_dtype = FP8, ("fp8", "modelopt_fp8", "w8a8_fp8"), E4M3
 
     block: int = FP8_BLOCK  # Or a divisor of it, where ranks split the stored blocks.
     scale_suffix: str = ".weight_scale_inv"
 
     @classmethod
-    def detect(cls, stated: Config) -> dict[str, Self]:
+    def detect(cls, stated: Config) -> dict[str, "Fp8"]:
         if stated.values.get("quant_method") != "fp8":
             return {}
-        if (block := stated.get(list, "weight_block_size", default=[])) != [FP8_BLOCK, FP8_BLOCK]:
-            scales = f"blocks of {block}" if block else "one scale per tensor"
-            raise StartupError(f"The checkpoint is FP8 with {scales}, which is not supported; blocks of 128 are")
-        stated.expect("activation_scheme", "dynamic")
-        stated.expect("fmt", "e4m3")
+        if stated.values.get("fmt") != "float8_e4m3fn":
+            stated.expect("fmt", "e4m3")
+        if "weight_block_size" not in stated:
+            return {"*": RowFp8(per_tensor=True)}
+        cls.require_block(stated.get(list, "weight_block_size"))
         return {"*": cls(scale_suffix=stated.get(str, "scale_suffix", default=cls.scale_suffix))}
 
+    @staticmethod
+    def require_block(block: list[Any]) -> None:
+        if block != [FP8_BLOCK, FP8_BLOCK]:
+            raise StartupError(f"The checkpoint is FP8 with blocks of {block}, which is not supported; 128 is")
+
     def is_stored(self, weights: Weights, module: str) -> bool:
-        return weights.has(module + self.scale_suffix)
+        scales = _find_scales(weights, module, (self.scale_suffix, *_SCALE_SUFFIXES))
+        return scales is not None and scales.dtype != "U8"
 
     @property
     def input_multiple(self) -> int:
         return 1
 
-    def sharded(self, edges: Iterable[int]) -> Self:
+    def sharded(self, edges: Iterable[int], inputs: Iterable[Shard]) -> Self:
         return dataclasses.replace(self, block=math.gcd(FP8_BLOCK, *edges))
 
     def outputs_per_row(self, field: str) -> int:
@@ -58,8 +67,10 @@ class Fp8(WeightFormat):
 
     def read(self, stored: StoredMatrix) -> None:
         stored.read("values", stored.weight_name, stored.rows, stored.inputs)
-        blocks, copy = (_blocks(stored.rows), _blocks(stored.inputs)), functools.partial(self._copy_scales, stored)
-        stored.read("scales", stored.module + self.scale_suffix, *blocks, copy=copy)
+        blocks = stored.rows.covering(FP8_BLOCK), stored.inputs.covering(FP8_BLOCK)
+        name = stored.name(self.scale_suffix, *_SCALE_SUFFIXES)
+        stored.read("scales", name, *blocks, copy=functools.partial(self._copy_scales, stored))
+        _ignore_input_scales(stored.weights)
 
     def dequantize(self, matrix: Matrix, dtype: torch.dtype, *, alternating: bool = False) -> Tensor:
         values, scales = matrix.values, matrix.scales
@@ -80,6 +91,50 @@ class Fp8(WeightFormat):
                 first = shard.start % FP8_BLOCK // self.block
                 scales = scales.repeat_interleave(repeats, axis).narrow(axis, first, out.shape[axis])
         out.copy_(scales)
+
+
+@dataclasses.dataclass(frozen=True)
+class RowFp8(Fp8):
+    """A scale for each output or for the whole tensor. Its blocks' scales are 1, so it has the same kernels.
+
+    A tensor's scale is repeated for each row, so that modules fuse without being quantised again.
+    """
+
+    has_row_scales = True
+
+    scale_suffix: str = ".weight_scale"
+    per_tensor: bool = False
+
+    def is_stored(self, weights: Weights, module: str) -> bool:
+        scales, values = _find_scales(weights, module, _SCALE_SUFFIXES), find_tensor(weights, module, ".weight")
+        scaled_axes = 2 if self.per_tensor else 1
+        return bool(scales and values and math.prod(scales.shape) == math.prod(values.shape[:-scaled_axes]))
+
+    def sharded(self, edges: Iterable[int], inputs: Iterable[Shard]) -> Self:
+        return super().sharded((shard.size for shard in inputs), ())
+
+    def fields(self, shape: tuple[int, ...], dtype: torch.dtype, std: float) -> dict[str, MatrixField]:
+        fields = super().fields(shape, dtype, std)
+        row_scales = MatrixField(shape[:-1], torch.float32, fields["scales"].dummy)
+        return fields | {"scales": fields["scales"]._replace(dummy=Dummy(1.0)), "row_scales": row_scales}
+
+    def read(self, stored: StoredMatrix) -> None:
+        def copy(out: Tensor, scales: Tensor) -> None:
+            copy_stored(out, scales)
+            stored.view("scales", len(out)).fill_(1)
+
+        stored.read("values", stored.weight_name, stored.rows, stored.inputs)
+        shards = () if self.per_tensor else (stored.rows, Shard.whole(1))
+        stored.read("row_scales", stored.name(self.scale_suffix, *_SCALE_SUFFIXES), *shards, copy=copy)
+        _ignore_input_scales(stored.weights)
+
+    def dequantize(self, matrix: Matrix, dtype: torch.dtype, *, alternating: bool = False) -> Tensor:
+        assert matrix.row_scales is not None
+        return matrix.values.float().mul_(matrix.row_scales[:, None]).to(dtype)
+
+    def random_field(self, name: str, field: MatrixField, random: Any, dtype: torch.dtype, std: float) -> Tensor:
+        drawn = super().random_field(name, field, random, dtype, std)
+        return drawn.fill_(1) if name == "scales" else drawn
 
 
 class OnlineFp8(Fp8):
@@ -106,12 +161,60 @@ class OnlineFp8(Fp8):
         self._copy_scales(stored, stored.view("scales", len(outs)), torch.stack(all_scales))
 
 
-def _blocks(shard: Shard) -> Shard:
-    """The stored blocks that a shard touches."""
-    first, end = shard.start // FP8_BLOCK, -(-(shard.start + shard.size) // FP8_BLOCK)
-    return Shard(-(-shard.total // FP8_BLOCK), first, end - first)
+@dataclasses.dataclass(frozen=True)
+class Mxfp8(WeightFormat):
+    """A scale is a byte that holds 127 plus an exponent of two."""
+
+    kind, flags = MXFP8, ("mxfp8", "modelopt_mxfp8")
+
+    block: int = 32
+    scale_suffix: str = ".weight_scale_inv"
+
+    @classmethod
+    def detect(cls, stated: Config) -> dict[str, Self]:
+        return {"*": cls()} if stated.values.get("quant_method") == "mxfp8" else {}
+
+    def is_stored(self, weights: Weights, module: str) -> bool:
+        scales = _find_scales(weights, module, _SCALE_SUFFIXES)
+        return scales is not None and scales.dtype in ("U8", "F8_E8M0")
+
+    def fields(self, shape: tuple[int, ...], dtype: torch.dtype, std: float) -> dict[str, MatrixField]:
+        exponent = Dummy(E8M0_BIAS + round(math.log2(std / 64)))
+        scales = MatrixField((*shape[:-1], shape[-1] // self.block), torch.uint8, exponent)
+        return {"values": MatrixField(shape, E4M3, Dummy(std=64.0)), "scales": scales}
+
+    def read(self, stored: StoredMatrix) -> None:
+        stored.read("values", stored.weight_name, stored.rows, stored.inputs)
+        name = stored.name(self.scale_suffix, *_SCALE_SUFFIXES)
+        stored.read("scales", name, stored.rows, stored.inputs.over(self.block))
+
+    def dequantize(self, matrix: Matrix, dtype: torch.dtype, *, alternating: bool = False) -> Tensor:
+        assert matrix.scales is not None
+        factors = (matrix.scales.float() - E8M0_BIAS).exp2()
+        return matrix.values.float().unflatten(1, (-1, self.block)).mul_(factors[..., None]).flatten(1).to(dtype)
+
+    def random_field(self, name: str, field: MatrixField, random: Any, dtype: torch.dtype, std: float) -> Tensor:
+        if name == "values":
+            return random.normal(*field.shape, dtype=dtype, std=64.0).to(E4M3)
+        return random_exponents(field, random)
+
+
+def random_exponents(field: MatrixField, random: Any) -> Tensor:
+    return random.bytes(*field.shape) % 4 + (int(field.dummy.mean) - 2)
+
+
+def _find_scales(weights: Weights, module: str, suffixes: tuple[str, ...]) -> StoredTensor | None:
+    """The scales, unless they are those of four-bit codes."""
+    values = find_tensor(weights, module, ".weight")
+    return find_tensor(weights, module, *suffixes) if values and values.dtype not in ("U8", "I8") else None
+
+
+def _ignore_input_scales(weights: Weights) -> None:
+    """Kernels scale activations dynamically, which is more exact than a stored scale."""
+    weights.ignore(".input_scale")
+    weights.ignore("activation_scale")
 
 
 def _whole_blocks(shard: Shard) -> Shard:
-    _, start, size = _blocks(shard).times(FP8_BLOCK)
+    _, start, size = shard.covering(FP8_BLOCK).times(FP8_BLOCK)
     return Shard(shard.total, start, min(size, shard.total - start))

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support import ranks, stepping
+from tests.support import ranks, spellings, stepping
 from tests.support.checkpoints import CONFIGS, write_checkpoint
 from tests.support.meta_weights import meta_weights
 from tests.support.quantize import quantize_checkpoint
@@ -20,6 +20,10 @@ from trunkline.worker.quantization.fp4 import Mxfp4
 PROMPT = np.random.default_rng(0).integers(3, 259, 40).tolist()
 # Partial blocks at the edges, and halves that cut blocks in two.
 WIDTHS = {"hidden_size": 160, "head_dim": 96, "intermediate_size": 320, "moe_intermediate_size": 192, "num_experts": 8}
+
+
+def compressed(**weights):
+    return spellings.compressed([{"targets": ["Linear"], "weights": weights}])
 
 
 def assert_matches(twin, results):
@@ -77,11 +81,21 @@ def test_published_configs_expect_the_published_tensors(model, tensors, gigabyte
 @pytest.mark.parametrize(
     ("stated", "message"),
     [
-        ({"quant_method": "compressed-tensors"}, "compressed-tensors, which is not supported"),
-        ({"quant_method": "fp8"}, "one scale per tensor"),
+        ({"quant_method": "bitsandbytes"}, "bitsandbytes, which is not supported"),
         ({"quant_method": "fp8", "weight_block_size": [64, 64]}, r"blocks of \[64, 64\]"),
-        ({"quant_method": "fp8", "weight_block_size": [128, 128], "activation_scheme": "static"}, "'static'"),
-        ({"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}, "ModelOpt MIXED_PRECISION"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt='e5m2'"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "ModelOpt W4A8_AWQ"),
+        ({"quant_method": "awq", "version": "GEMV"}, "AWQ in the gemv layout"),
+        ({"quant_method": "gptq", "bits": 8}, "bits=8"),
+        ({"quant_method": "gptq", "dynamic": {"+:.*down_proj": {"bits": 3}}}, "bits=3"),
+        ({"quant_method": "gptq", "dynamic": {"+:(": {}}}, "bad regular expression"),
+        ({"quant_method": "gptq", "group_size": 32, "desc_act": True}, "desc_act"),
+        ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "marlin layout"),
+        (compressed(type="int", num_bits=8, strategy="channel"), "int8 by channel"),
+        (compressed(type="int", num_bits=4, strategy="group", actorder="group"), "activation order"),
+        (compressed(type="float", num_bits=8, strategy="block", block_structure=[1, 128]), r"blocks of \[1, 128\]"),
+        ({"quant_method": "compressed-tensors", "transform_config": {"config_groups": {}}}, "transform_config"),
+        ({"quant_method": "compressed-tensors", "sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 32}, "group_size=32"),
     ],
 )

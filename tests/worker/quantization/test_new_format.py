@@ -49,7 +49,7 @@ def folders(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def registered(monkeypatch):
-    monkeypatch.setattr(registry, "FORMATS", [*registry.FORMATS, GroupedInt8])
+    monkeypatch.setattr(registry, "DETECTORS", [*registry.DETECTORS, GroupedInt8.detect])
 
 
 def test_it_matches_transformers_at_one_rank_and_sharded(folders):

@@ -16,6 +16,7 @@ from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.linear import Linear, RowParallelLinear
 from trunkline.worker.layers.rope import rope_table
 from trunkline.worker.parallel.communicator import Partial, Placement
+from trunkline.worker.quantization.cache_scales import cache_scale_name
 from trunkline.worker.quantization.fp8 import E4M3
 from trunkline.worker.state import PagedState
 
@@ -50,7 +51,8 @@ class GroupedQueryAttention:
             shard_total=spec.kv_heads,
         )
         self._scales = CacheScales()
-        for field, stored in (("key", f"{name}.k_proj.k_scale"), ("value", f"{name}.v_proj.v_scale")):
+        for field in ("key", "value"):
+            stored = cache_scale_name(weights, name, field[0])
             if weights.has(stored) or (weights.is_dummy and builder.quantization.has_cache_scales):
                 weights.expect(stored)
                 if dtype == E4M3:

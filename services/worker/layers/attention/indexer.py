@@ -13,6 +13,7 @@ from trunkline.worker.kernels.ops.mla_inputs import NormRope
 from trunkline.worker.kernels.ops.packed_entries import EntryType, PackedEntryFormat
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
+from trunkline.worker.quantization.cache_scales import ignore_cache_scales
 from trunkline.worker.state import PagedState
 
 
@@ -27,6 +28,7 @@ class PagedCache:
     """Declares a tensor of the KV cache with one vector for each entry, and finds it in a batch."""
 
     def __init__(self, builder: Builder, name: str, dim: int, kind: EntryType, **fields: Any) -> None:
+        ignore_cache_scales(builder.weights)
         self._packing = kind if isinstance(kind, PackedEntryFormat) else None
         size, dtype = (sum(kind.sizes), torch.uint8) if isinstance(kind, PackedEntryFormat) else (dim, kind)
         self._name = builder.declare_state(PagedState, dtype, name=name, shape=(size,), **fields)

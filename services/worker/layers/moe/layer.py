@@ -9,7 +9,7 @@ from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.linear import DUMMY_OUTPUT_SCALE
 from trunkline.worker.layers.moe.routers import GroupedTopKRouter, SoftmaxRouter
 from trunkline.worker.layers.moe.shared_expert import SharedExpert
-from trunkline.worker.layers.moe.weights import ExpertStacks, ExpertStorage
+from trunkline.worker.layers.moe.weights import ExpertStacks, ExpertStorage, expert_format
 from trunkline.worker.layers.side_stream import side_by_side
 from trunkline.worker.parallel.communicator import Partial
 
@@ -28,10 +28,11 @@ class MixtureOfExperts:
         self.placement = builder.communicator.expert_placement
         self._router, self._shared, self._communicator = router, shared, builder.communicator
         weights, hidden, bias = builder.weights, builder.hidden, storage.has_bias
-        format = builder.quantization.format_of(weights, [storage.sample_module])
+        format = expert_format(builder, storage)
         local = builder.sharding.experts(spec.experts)
         dim = builder.sharding.expert_dim(spec.dim, multiple=format.input_multiple)
-        format, first_loader, self._first_expert = format.sharded([dim.size]), len(weights.loaders), local.start
+        format = format.sharded([dim.size], [hidden, dim])
+        first_loader, self._first_expert = len(weights.loaders), local.start
         gate_up = format.declare(weights, local.size, 2 * dim.size, hidden.size, has_bias=bias)
         down = format.declare(weights, local.size, hidden.size, dim.size, has_bias=bias, dummy_scale=DUMMY_OUTPUT_SCALE)
         storage.read(weights, ExpertStacks(format, local, dim, hidden, gate_up, down))

@@ -8,8 +8,9 @@ from torch import Tensor
 from trunkline.common.errors import StartupError
 from trunkline.worker.checkpoints.shard_loaders import copy_stored
 from trunkline.worker.checkpoints.weights import Shard, Weights
+from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.linear import MLP_MODULES
-from trunkline.worker.quantization.base import Matrix, StoredMatrix, Target, WeightFormat
+from trunkline.worker.quantization.base import Matrix, StoredMatrix, Target, WeightFormat, find_tensor
 from trunkline.worker.quantization.fp4 import MXFP4
 from trunkline.worker.quantization.unquantized import PLAIN
 
@@ -38,7 +39,7 @@ class SeparateExperts:
 
     def __init__(self, prefix: str, parts: tuple[str, str, str] = MLP_MODULES) -> None:
         self.prefix, self.parts = prefix, parts
-        self.sample_module = f"{prefix}.0.{parts[0]}"  # All of a layer's experts have this one's weight format.
+        self.sample_modules = [f"{prefix}.0.{part}" for part in parts]
 
     def read(self, weights: Weights, stacks: ExpertStacks) -> None:
         shapes = [(stacks.dim, stacks.hidden)] * 2 + [(stacks.hidden, stacks.dim)]
@@ -56,7 +57,7 @@ class StackedExperts:
 
     def __init__(self, gate_up: str, down: str) -> None:
         self.gate_up, self.down = gate_up, down
-        self.sample_module = gate_up
+        self.sample_modules = [gate_up, down]
 
     def read(self, weights: Weights, stacks: ExpertStacks) -> None:
         (total, start, size), targets = stacks.dim, stacks.targets()
@@ -75,7 +76,7 @@ class AlternatingExperts:
 
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix
-        self.sample_module = f"{prefix}.gate_up_proj"
+        self.sample_modules = [f"{prefix}.gate_up_proj"]
 
     def read(self, weights: Weights, stacks: ExpertStacks) -> None:
         experts, kind = stacks.experts, stacks.format.kind
@@ -108,8 +109,16 @@ def _copy_times(target: Tensor, factor: int, stored: Tensor) -> None:
 ExpertStorage = SeparateExperts | StackedExperts | AlternatingExperts
 
 
+def expert_format(builder: Builder, storage: ExpertStorage) -> WeightFormat:
+    """One kernel runs all of a layer's experts, so they have one format."""
+    first, *others = (builder.quantization.format_of(builder.weights, module) for module in storage.sample_modules)
+    if any(format != first for format in others):
+        raise StartupError(f"{', '.join(storage.sample_modules)} do not have one weight format, which is not supported")
+    return first
+
+
 def usual_experts(weights: Weights, prefix: str, *, stacked: bool = False) -> ExpertStorage:
     """Either of transformers' forms. `stacked` tells which one the family's publisher uses."""
-    if weights.has(f"{prefix}.gate_up_proj") or (stacked and weights.is_dummy):
+    if find_tensor(weights, f"{prefix}.gate_up_proj", "", "_packed") or (stacked and weights.is_dummy):
         return StackedExperts(f"{prefix}.gate_up_proj", f"{prefix}.down_proj")
     return SeparateExperts(prefix)

@@ -20,7 +20,8 @@ from trunkline.worker.kernels.ops.scored_route import SIGMOID, SQRT_SOFTPLUS, Gr
 from trunkline.worker.kernels.registry import GPU, OPS, kernel_paths
 from trunkline.worker.kernels.table import CrashGuard
 from trunkline.worker.quantization.fp4 import Mxfp4, Nvfp4
-from trunkline.worker.quantization.fp8 import Fp8
+from trunkline.worker.quantization.fp8 import Fp8, Mxfp8, RowFp8
+from trunkline.worker.quantization.int4 import Int4
 from trunkline.worker.quantization.unquantized import Unquantized
 
 triton = pytest.importorskip("triton")
@@ -41,7 +42,7 @@ def experts(experts, top_k, hidden, intermediate, **more):
     }
 
 
-FP8, NVFP4 = Fp8(128), Nvfp4()
+FP8, NVFP4, INT4, INT4_ZEROS = Fp8(128), Nvfp4(), Int4(32), Int4(has_zeros=True)
 GPT_OSS = {"format": Mxfp4(), "has_bias": True, "activation": Activation(7.0, 1.702, 1.0)}
 
 
@@ -76,6 +77,11 @@ SMALL = [
     (GemmOp, {"inputs": 96, "outputs": 37, "has_bias": True, "out_dtype": torch.float32}, [1, 3, 20]),
     (GemmOp, {"inputs": 256, "outputs": 72, "format": Fp8(64), "out_dtype": torch.float32}, [1, 3, 260]),
     (GemmOp, {"inputs": 256, "outputs": 20, "format": NVFP4, "has_bias": True, "out_dtype": torch.float32}, [1, 3]),
+    (GemmOp, {"inputs": 384, "outputs": 20, "format": INT4_ZEROS, "out_dtype": torch.float32}, [1, 3, 260]),
+    (GemmOp, {"inputs": 192, "outputs": 20, "format": Mxfp8(), "out_dtype": torch.float32}, [1, 3, 260]),
+    (GemmOp, {"inputs": 128, "outputs": 20, "format": RowFp8(), "out_dtype": torch.float32}, [1, 3]),
+    (Experts, experts(3, 1, 192, 64, format=Int4(64)), [1, 3]),
+    (GroupedLinear, grouped(2, 24, 128, range(8, 24), RowFp8(), transposed=True), [2]),
     (SwiGlu, {"dim": 1100}, [2]),
     (AddNorm, {"dim": 72, "eps": 1e-5}, [3]),
     (RopeStore, {**heads(6, 3, 48, 4), "norm_eps": 1e-6}, [5]),
@@ -165,6 +171,8 @@ REAL = [
     (Experts, experts(32, 8, 2048, 192, format=Fp8(64)), 1000),
     (Experts, experts(128, 8, 2048, 768, format=NVFP4), 8448),
     (Experts, experts(32, 4, 2880, 2880, **GPT_OSS), 8448),
+    *((Experts, experts(32, 8, 2048, 768, format=format), 2048) for format in (INT4, INT4_ZEROS, Mxfp8(), RowFp8())),
+    (GroupedLinear, grouped(16, 256, 512, range(128), RowFp8(), transposed=True), 300),
     (DeltaDecode, delta(16, 32, 128, 128), 64),
     (DeltaDecode, delta(4, 8, 128, 128, 4, torch.bfloat16), 64),
     (DeltaDrafts, delta(16, 32, 128, 128) | {"steps": 4}, 8),

@@ -5,11 +5,12 @@ import importlib
 import pytest
 import torch
 
-from tests.worker.kernels.fast.test_fast_kernels import FP8, FP8_CACHE, exact_fp8  # noqa: F401
+from tests.worker.kernels.fast.test_fast_kernels import FP8, FP8_CACHE, exact_fp8, experts  # noqa: F401
 from trunkline.worker.kernels.check import disagreement
 from trunkline.worker.kernels.ops.attention import DecodeAttention, PrefillAttention
 from trunkline.worker.kernels.ops.dense import GemmOp
 from trunkline.worker.kernels.ops.moe import Experts
+from trunkline.worker.quantization.fp8 import RowFp8
 
 triton = pytest.importorskip("triton")
 pytestmark = [
@@ -50,6 +51,8 @@ def test_prefill(heads, kv_heads, tokens, variant):
     ("kind", "shapes", "tokens"),
     [
         (GemmOp, {"inputs": 384, "outputs": 512, "out_dtype": torch.float32}, 330),
+        (GemmOp, {"inputs": 128, "outputs": 512, "out_dtype": torch.float32, "format": RowFp8()}, 20),
+        (Experts, experts(2, 1, 256, 256, format=RowFp8()), 20),
         (Experts, {"experts": 4, "local_experts": 3, "top_k": 2, "hidden": 256, "intermediate": 256}, 200),
     ],
 )
@@ -60,5 +63,5 @@ def test_large_fp8_tiles(monkeypatch, kind, shapes, tokens):
     monkeypatch.setattr(hopper_gemm, "gluon_fp8", interpreted("gemm.gluon_fp8"))
     monkeypatch.setattr(fast, "has_large_tiles", lambda *_: True)
     monkeypatch.setattr(fast, "config" if kind is GemmOp else "configs", lambda *_: None)
-    shapes = shapes | {"dtype": torch.float32, "device": torch.device("cpu"), "format": FP8}
+    shapes = {"dtype": torch.float32, "device": torch.device("cpu"), "format": FP8} | shapes
     assert disagreement(fast(**shapes), kind(**shapes), [tokens]) is None

@@ -10,7 +10,8 @@ import torch
 
 from trunkline.worker.kernels.check import trial_sizes
 from trunkline.worker.quantization.fp4 import Mxfp4, Nvfp4
-from trunkline.worker.quantization.fp8 import Fp8
+from trunkline.worker.quantization.fp8 import Fp8, Mxfp8
+from trunkline.worker.quantization.int4 import Int4
 from trunkline.worker.quantization.unquantized import Unquantized
 
 pytest.importorskip("triton")
@@ -19,7 +20,7 @@ from tests.support.hopper import META, SHARED_BYTES, ShapesOnly
 from trunkline.worker.kernels.fast.gemm import hopper, skinny
 from trunkline.worker.kernels.fast.runtime import nvrtc
 
-FORMATS = [Unquantized(), Fp8(128), Nvfp4(), Mxfp4()]
+FORMATS = [Unquantized(), Fp8(128), Nvfp4(), Mxfp4(), Mxfp8(), Int4(32), Int4(has_zeros=True)]
 SHAPES = [(2048, 5120), (4096, 2048), (7168, 2112), (16384, 7168), (18432, 7168), (28672, 8192), (65536, 4096)]
 
 

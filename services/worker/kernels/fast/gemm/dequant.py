@@ -8,9 +8,13 @@ from torch import Tensor
 from trunkline.worker.kernels.fast.runtime.launch import pdl_args, pdl_sync, unsupported_by_tensor_cores
 from trunkline.worker.kernels.ops.dense import WeightedOp
 from trunkline.worker.quantization.base import Matrix, WeightFormat
-from trunkline.worker.quantization.fp4 import NVFP4
-from trunkline.worker.quantization.fp8 import E4M3, E4M3_MAX, FP8
+from trunkline.worker.quantization.fp4 import MXFP4, NVFP4
+from trunkline.worker.quantization.fp8 import E4M3, E4M3_MAX, FP8, MXFP8
+from trunkline.worker.quantization.int4 import INT4
+from trunkline.worker.quantization.unquantized import PLAIN
 
+WEIGHT_ONLY = (NVFP4, MXFP4, INT4, MXFP8)  # Dequantised in registers, and multiplied in 16 bits.
+ALL_KINDS = (PLAIN, FP8, *WEIGHT_ONLY)
 _E4M3_MAX = tl.constexpr(E4M3_MAX)
 _GROUPS_PER_PROGRAM = 16
 _REGROUPED_BYTES = 64 << 20  # Per slice. Repacking needs several times this, and an update has little memory.
@@ -18,10 +22,11 @@ _REGROUPED_BYTES = 64 << 20  # Per slice. Repacking needs several times this, an
 
 def unsupported_weights(op: WeightedOp, *inputs: int) -> str | None:
     format = op.format
-    if format.kind == FP8 and op.device.type == "cuda" and torch.cuda.get_device_capability(op.device) < (8, 9):
+    is_fp8 = format.kind in (FP8, MXFP8)
+    if is_fp8 and op.device.type == "cuda" and torch.cuda.get_device_capability(op.device) < (8, 9):
         return "FP8 needs an Ada or Hopper GPU, or later"
-    if format.kind == FP8 and (format.block < 32 or any(size % format.block for size in inputs)):
-        return f"it needs whole FP8 blocks of 32 or more, not {inputs} in blocks of {format.block}"
+    if (is_fp8 or format.kind == INT4) and (format.block < 32 or any(size % format.block for size in inputs)):
+        return f"it needs whole {format.kind.upper()} blocks of 32 or more, not {inputs} in blocks of {format.block}"
     if format.is_four_bit and any(size % 32 for size in inputs):
         return f"it needs dimensions that are multiples of 32, not {inputs}"
     return op.unsupported_format() or unsupported_by_tensor_cores(op, *inputs)
@@ -67,6 +72,21 @@ _DEQUANTIZE_NVFP4 = tl.constexpr(_REGISTERS + _E4M3_SCALES + _CODES)
 _DEQUANTIZE_MXFP4 = tl.constexpr(_REGISTERS + "shl.b32 low, $5, 7; mov.b32 high, low;" + _CODES)
 
 
+def _int4_assembly(pair: str, one: int, base: int) -> str:
+    """A code in the low bits of `base` (128 in bfloat16, 1024 in float16) reads as their sum. Only scaling rounds."""
+    constants = {"one": one, "minus_one": one | 0x8000, "minus_offset": base + 8 | 0x8000, "base": base, "zero": 0x8000}
+    lines = [f".reg .b32 {name}; mov.b32 {name}, {bits * 0x10001:#x};" for name, bits in constants.items()]
+    lines.append(f".reg .b32 v, shift; fma.rn.{pair} shift, $6, minus_one, minus_offset;")
+    for n in range(4):
+        lines.append(f"shr.u32 v, $4, {4 * n}; lop3.b32 v, v, 0x000F000F, base, 0xEA;")
+        lines.append(f"fma.rn.{pair} v, v, one, shift; fma.rn.{pair} ${n}, v, $5, zero;")
+    return "{" + "\n".join(lines) + "}"
+
+
+_INT4_TO_BFLOAT16 = tl.constexpr(_int4_assembly("bf16x2", 0x3F80, 0x4300))
+_INT4_TO_FLOAT16 = tl.constexpr(_int4_assembly("f16x2", 0x3C00, 0x6400))
+
+
 @triton.jit
 def _scaled(codes, scales, dtype: tl.constexpr):
     bits = ((codes & 7) << 9 | (codes & 8) << 12).to(tl.uint16)
@@ -74,8 +94,7 @@ def _scaled(codes, scales, dtype: tl.constexpr):
 
 
 @triton.jit
-def dequantize_fp4(words, scales, dtype: tl.constexpr, KIND: tl.constexpr):
-    """The scaled values of the four nibbles. `scales` has each word's stored scales."""
+def _dequantize_fp4(words, scales, dtype: tl.constexpr, KIND: tl.constexpr):
     scales = scales.to(tl.uint16)
     if dtype == tl.bfloat16:
         nibbles = tl.inline_asm_elementwise(
@@ -87,7 +106,7 @@ def dequantize_fp4(words, scales, dtype: tl.constexpr, KIND: tl.constexpr):
             low = ((scales & 127) << 7).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
             high = ((scales >> 8 & 127) << 7).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
         else:
-            low = (scales.to(tl.uint32) << 23).to(tl.float32, bitcast=True)
+            low = powers_of_two(scales)
             high = low
         nibbles = (
             _scaled(words, low, dtype),
@@ -96,6 +115,62 @@ def dequantize_fp4(words, scales, dtype: tl.constexpr, KIND: tl.constexpr):
             _scaled(words >> 12, high, dtype),
         )
     return nibbles
+
+
+@triton.jit
+def _dequantize_int4(words, scales, zeros, dtype: tl.constexpr):
+    if dtype == tl.float32:
+        nibbles = ()
+        for n in tl.static_range(4):
+            nibbles = nibbles + (((words >> 4 * n & 15).to(dtype) - 8 - zeros) * scales,)  # noqa: RUF005
+    elif dtype == tl.bfloat16:
+        nibbles = tl.inline_asm_elementwise(
+            _INT4_TO_BFLOAT16, "=r,=r,=r,=r,r,r,r", [words, scales, zeros],
+            (tl.bfloat16, tl.bfloat16, tl.bfloat16, tl.bfloat16), True, 2,
+        )  # fmt: skip
+    else:
+        nibbles = tl.inline_asm_elementwise(
+            _INT4_TO_FLOAT16, "=r,=r,=r,=r,r,r,r", [words, scales, zeros],
+            (tl.float16, tl.float16, tl.float16, tl.float16), True, 2,
+        )  # fmt: skip
+    return nibbles
+
+
+@triton.jit
+def low_bits(words, dtype: tl.constexpr):
+    BITS: tl.constexpr = dtype.primitive_bitwidth
+    return words.to(tl.uint8 if BITS == 8 else tl.uint16 if BITS == 16 else tl.uint32).to(dtype, bitcast=True)
+
+
+@triton.jit
+def load_scales(scales, places, inside, KIND: tl.constexpr):
+    """Scales along a row, and their zero points. A format without any gets its scales again."""
+    if KIND == "int4_zeros":
+        BITS: tl.constexpr = scales.dtype.element_ty.primitive_bitwidth
+        pairs = tl.load(scales.to(tl.pointer_type(tl.uint32 if BITS == 16 else tl.uint64)) + places, inside, 0)
+        factors, zeros = low_bits(pairs, scales.dtype.element_ty), low_bits(pairs >> BITS, scales.dtype.element_ty)
+    else:
+        factors = tl.load(scales + places, inside, 0)
+        zeros = factors
+    return factors, zeros
+
+
+@triton.jit
+def dequantize_codes(words, scales, zeros, dtype: tl.constexpr, KIND: tl.constexpr):
+    """The values of the four nibbles. Each word has what `load_scales` gave for it."""
+    if KIND == "int4_zeros":
+        nibbles = _dequantize_int4(words, scales, zeros, dtype)
+    elif KIND == "int4":
+        nibbles = _dequantize_int4(words, scales, tl.zeros_like(scales), dtype)
+    else:
+        nibbles = _dequantize_fp4(words, scales, dtype, KIND)
+    return nibbles
+
+
+@triton.jit
+def powers_of_two(exponents):
+    """From E8M0 to float32."""
+    return (exponents.to(tl.uint32) << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit

@@ -15,7 +15,7 @@ from trunkline.worker.kernels.fast.gemm.triton import TritonLinear
 from trunkline.worker.kernels.fast.runtime.launch import sm_major
 from trunkline.worker.kernels.ops.moe import Activation, Experts
 from trunkline.worker.quantization.base import Matrix
-from trunkline.worker.quantization.fp4 import NVFP4
+from trunkline.worker.quantization.fp4 import NVFP4, Nvfp4
 from trunkline.worker.quantization.fp8 import E4M3, FP8, FP8_BLOCK, Fp8
 
 _WHOLE_BLOCKS = Fp8()
@@ -64,7 +64,7 @@ class TrtllmLinear(TritonLinear):
 
     def __call__(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         fits = self.format.layout == _WHOLE_BLOCKS.layout and self.inputs % 256 == 0 and self.outputs % 128 == 0
-        if not fits or self.has_bias or out.dtype != torch.bfloat16:
+        if not fits or self.has_bias or self.format.has_row_scales or out.dtype != torch.bfloat16:
             super().__call__(x, matrix, out)
             return
         assert matrix.scales is not None
@@ -86,6 +86,10 @@ class _FlashInferExperts(Experts):
         multiple = 64 if self.format.kind == NVFP4 else FP8_BLOCK
         if self.unsupported_format() or self.has_bias or self.activation != Activation():
             need = "NVFP4 or FP8 experts, with plain SwiGLU and no bias"
+        elif self.format.kind == FP8 and self.format.has_row_scales:
+            need = "FP8 scales by block"
+        elif isinstance(self.format, Nvfp4) and not self.format.has_input_scale:
+            need = "the activation scales that a weight-only checkpoint lacks"
         elif self.dtype != torch.bfloat16:
             need = "bfloat16"
         elif self.hidden % 256 or self.intermediate % multiple:

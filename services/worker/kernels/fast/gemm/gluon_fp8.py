@@ -125,7 +125,7 @@ def _add_scaled(acc, partial, scales):
 
 @gluon.jit
 def _consume(
-    out, out_scales, members, tiles, jobs, tokens, shared,
+    channel_scales, out, out_scales, members, tiles, jobs, tokens, shared,
     HALF: gl.constexpr, N: gl.constexpr, K: gl.constexpr,
     LIMIT: gl.constexpr, ALPHA: gl.constexpr, UP_OFFSET: gl.constexpr,
 ):  # fmt: skip
@@ -133,9 +133,9 @@ def _consume(
     inputs_ring, weights_ring, scales_ring, full, empty = shared
     STEPS: gl.constexpr = K // _BLOCK
     count = 0
-    _, start, end, output = _read_job(gl.program_id(0), jobs, tiles, tokens, N)
+    matrix, start, end, output = _read_job(gl.program_id(0), jobs, tiles, tokens, N)
     for job in range(gl.program_id(0), jobs, gl.num_programs(0)):
-        _, next_start, next_end, next_output = _read_job(job + gl.num_programs(0), jobs, tiles, tokens, N)
+        next_matrix, next_start, next_end, next_output = _read_job(job + gl.num_programs(0), jobs, tiles, tokens, N)
         first = start + HALF * _HALF
         if first < end:
             left = gl.zeros([_HALF, _BLOCK], gl.float32, _ACC_LAYOUT)
@@ -155,6 +155,10 @@ def _consume(
                 partial = _block_mma(inputs, weights_ring.index(2 * slot + 1), partial, tokens < 0)
                 mbarrier.arrive(empty.index(slot))
                 right = _add_scaled(right, partial, right_scales)
+            if channel_scales is not None:
+                own, sides = channel_scales + matrix * N + output, gl.arange(0, _BLOCK, gl.SliceLayout(0, _ACC_LAYOUT))
+                left *= gl.load(own + (sides if out_scales is None else 2 * sides))[None, :]
+                right *= gl.load(own + (sides + _BLOCK if out_scales is None else 2 * sides + 1))[None, :]
             columns = gl.arange(0, _BLOCK, gl.SliceLayout(0, _STORED))[None, :]
             if out_scales is not None:  # The tile makes one group of channels, so it can quantise them too.
                 values = activate(left, right, LIMIT, ALPHA, UP_OFFSET)
@@ -170,12 +174,12 @@ def _consume(
         else:
             for step in range(STEPS):
                 mbarrier.arrive(empty.index(await_slot(full, count + step)))
-        count, start, end, output = count + STEPS, next_start, next_end, next_output
+        count, matrix, start, end, output = count + STEPS, next_matrix, next_start, next_end, next_output
 
 
 @gluon.jit(do_not_specialize=["tokens"])
 def _fp8_gemm(
-    x, x_scales, weights, scales, out, out_scales, members, tiles, tile_count, tokens,
+    x, x_scales, weights, scales, channel_scales, out, out_scales, members, tiles, tile_count, tokens,
     N: gl.constexpr, K: gl.constexpr, TOP_K: gl.constexpr,
     LIMIT: gl.constexpr, ALPHA: gl.constexpr, UP_OFFSET: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
@@ -191,9 +195,9 @@ def _fp8_gemm(
     jobs = (gl.cdiv(tokens, _BLOCK) if tiles is None else gl.load(tile_count)) * (N // (2 * _BLOCK))
     gl.warp_specialize(
         [
-            (_consume, (out, out_scales, members, tiles, jobs, tokens, shared, gl.constexpr(0), N, K,
+            (_consume, (channel_scales, out, out_scales, members, tiles, jobs, tokens, shared, gl.constexpr(0), N, K,
                          LIMIT, ALPHA, UP_OFFSET)),
-            (_consume, (out, out_scales, members, tiles, jobs, tokens, shared, gl.constexpr(1), N, K,
+            (_consume, (channel_scales, out, out_scales, members, tiles, jobs, tokens, shared, gl.constexpr(1), N, K,
                          LIMIT, ALPHA, UP_OFFSET)),
             (_produce, (x, x_scales, weights, scales, members, tiles, jobs, tokens, shared, N, K, TOP_K)),
         ],
@@ -215,7 +219,7 @@ def multiply(x: Tensor, x_scales: Tensor, matrix: Matrix, out: Tensor, groups: G
     """With `groups`, the input rows are sorted by expert, and the output rows are in pair order."""
     outputs, inputs = matrix.values.shape[-2:]
     _fp8_gemm[(num_sms(x.device),)](
-        _blocks(x, inputs), x_scales, _blocks(matrix.values, inputs), matrix.scales, out, None,
+        _blocks(x, inputs), x_scales, _blocks(matrix.values, inputs), *matrix[1:3], out, None,
         *(groups or [None] * 3), len(x), outputs, inputs, None, None, None, None, **pdl_args(x.device),
     )  # fmt: skip
 
@@ -227,7 +231,7 @@ def gate_and_up(
     pairs, (outputs, inputs) = len(groups.members), matrix.values.shape[-2:]
     out, scales = x.new_empty(pairs, outputs // 2), x.new_empty(pairs, outputs // TILE_OUTPUTS, dtype=torch.float32)
     _fp8_gemm[(num_sms(x.device),)](
-        x, x_scales, _blocks(matrix.values, 2 * inputs), matrix.scales, out, scales, *groups, len(x), outputs, inputs,
+        x, x_scales, _blocks(matrix.values, 2 * inputs), *matrix[1:3], out, scales, *groups, len(x), outputs, inputs,
         pairs // len(x), *activation, **pdl_args(x.device),
     )  # fmt: skip
     return out, scales

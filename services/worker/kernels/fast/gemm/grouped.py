@@ -18,7 +18,7 @@ from trunkline.worker.quantization.unquantized import PLAIN
 
 @triton.jit(do_not_specialize=["tokens"])
 def _group_gemm(
-    x, token_stride, group_stride, values, scales, out, tokens,
+    x, token_stride, group_stride, values, scales, row_scales, out, tokens,
     GROUPS: tl.constexpr, ROWS: tl.constexpr, FIRST_ROW: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
     TRANSPOSED: tl.constexpr, BLOCK: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     TMA: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
@@ -50,6 +50,8 @@ def _group_gemm(
             tile = tl.load(values + rows[:, None] * COLUMNS + columns, inside, 0.0)
         if scales is not None:
             factors = tl.load(scales + rows // BLOCK * ((COLUMNS + BLOCK - 1) // BLOCK) + column // BLOCK, used, 0.0)
+            if row_scales is not None:
+                factors *= tl.load(row_scales + rows, used, 0.0)
             tile = (tile.to(tl.float16).to(tl.float32) * factors[:, None]).to(x.dtype.element_ty)
         present = (members < tokens) & ((inputs < K) | (K % BLOCK_K == 0))
         part = tl.load(x + members * token_stride + group * group_stride + inputs, present, 0)
@@ -116,7 +118,7 @@ class TritonGroupedLinear(GroupedLinear):
         if tma := sm_major(self.device) >= 9 and self.columns % 16 == 0:
             values = TensorDescriptor.from_tensor(values, [depth, across] if self.transposed else [across, depth])
         _group_gemm[(*grid, self.groups * splits)](
-            x, *x.stride()[:2], values, matrix.scales, terms, tokens, self.groups, self.rows, self.used.start,
+            x, *x.stride()[:2], values, *matrix[1:3], terms, tokens, self.groups, self.rows, self.used.start,
             outputs, inputs, self.transposed, self.format.block, tile.tokens, across, depth, tma, splits,
             num_warps=tile.warps, num_stages=stages, **launch,
         )  # fmt: skip

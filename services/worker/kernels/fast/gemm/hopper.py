@@ -4,7 +4,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from trunkline.worker.kernels.fast.gemm import gluon_fp8, skinny
-from trunkline.worker.kernels.fast.gemm.dequant import quantize_fp8
+from trunkline.worker.kernels.fast.gemm.dequant import WEIGHT_ONLY, quantize_fp8
 from trunkline.worker.kernels.fast.gemm.gluon_fp8 import TILE_OUTPUTS, TILE_ROWS
 from trunkline.worker.kernels.fast.gemm.skinny import DOWN, GATE_UP, LINE_INPUTS, LINEAR, Tiling
 from trunkline.worker.kernels.fast.gemm.triton import TritonLinear
@@ -39,7 +39,7 @@ class HopperLinear(TritonLinear):
         weights = self.inputs * self.outputs
         if weights <= 2 << 20:
             return 144
-        return 32 if self.format.is_four_bit or (self.format.kind == FP8 and weights <= 24 << 20) else 16
+        return 32 if self.format.kind in WEIGHT_ONLY or (self.format.kind == FP8 and weights <= 24 << 20) else 16
 
     def has_large_tiles(self, tokens: int) -> bool:
         """With fewer tiles, the last wave would leave too much of the GPU idle."""
@@ -64,7 +64,7 @@ class HopperExperts(TritonExperts):
         pairs = tokens * self.top_k
         if self.format.kind == FP8 and tokens > 1 and pairs <= 128:
             return Tiling(1, 2, 4, 1, 2) if pairs > 48 else Tiling(1, 2, 1, 4, 2), Tiling(1, 1, 4, 1, 2)
-        if not self.format.is_four_bit or pairs > 10 * self.experts:
+        if self.format.kind not in WEIGHT_ONLY or pairs > 10 * self.experts:
             return None
         if pairs <= 16:
             return Tiling(1, 1, 2, 2, 4), Tiling(1, 2, 1, 4, 2)

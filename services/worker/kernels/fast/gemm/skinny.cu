@@ -1,4 +1,4 @@
-// A GEMM for a few rows of bfloat16, at the speed of reading the weights. skinny.py declares the constants.
+// A GEMM for a few rows of 16-bit floats, at the speed of reading the weights. skinny.py declares the constants.
 //
 // Each warp streams its own weight rows through a ring buffer in shared memory, dequantises them in registers, and
 // gives them the MMA's M side. A dot product does not depend on the order of its inputs, so a thread takes 16
@@ -6,16 +6,16 @@
 
 #include "instructions.cuh"
 
-constexpr bool FOUR_BIT = KIND == NVFP4 || KIND == MXFP4;
+constexpr bool FOUR_BIT = KIND == NVFP4 || KIND == MXFP4 || KIND == INT4, EIGHT_BIT = KIND == FP8 || KIND == MXFP8;
 constexpr int LINE = 128;  // A step of the loop takes this many bytes of each weight row.
-constexpr int CHUNK_INPUTS = FOUR_BIT ? 32 : KIND == FP8 ? 16 : 8;
+constexpr int CHUNK_INPUTS = FOUR_BIT ? 32 : EIGHT_BIT ? 16 : 8;
 constexpr int ROW_CHUNKS = K / CHUNK_INPUTS, ROW_BYTES = 16 * ROW_CHUNKS;
 constexpr int STEPS = (ROW_BYTES + LINE * SPLITS - 1) / (LINE * SPLITS);
 constexpr bool RAGGED = STEPS * SPLITS * LINE != ROW_BYTES;
 constexpr int WARP_OUTPUTS = 16 * OUTPUT_TILES, OUTPUTS = GROUPS * WARP_OUTPUTS, ROWS = 8 * ROW_TILES;
 constexpr int THREADS = 32 * GROUPS * SPLITS;
 constexpr int STAGE_BYTES = WARP_OUTPUTS * LINE;
-constexpr int SCALE_BYTES = KIND == NVFP4 ? K / 16 : KIND == MXFP4 ? K / 32 : 0;
+constexpr int BLOCK_BYTES = SCALE_BYTES * BLOCK / K;  // Of one scale, and its zero point if it has one.
 constexpr int SCALE_PITCH = SCALE_BYTES % 32 ? SCALE_BYTES : SCALE_BYTES + 16;  // Avoids bank conflicts.
 // The steps whose inputs are loaded together.
 constexpr int AHEAD = DEPTH == STEPS && STEPS * ROW_TILES * CHUNK_INPUTS <= 64 ? STEPS : 1;
@@ -24,8 +24,10 @@ constexpr int LEAST_BLOCKS = 512 / THREADS;
 constexpr int SUM_PITCH = WARP_OUTPUTS + 4;
 static_assert(DEPTH * STAGE_BYTES <= RING_BYTES && ROWS * SUM_PITCH * 4 <= RING_BYTES);
 
-// Four-bit weights enter the MMA this much too small, so that one multiplication both converts and scales them.
-constexpr float FOUR_BIT_GAIN = 4294967296.0f;
+// These weights enter the MMA 2^32 times too small, so that one multiplication both converts and scales them.
+constexpr float GAIN = KIND == NVFP4 || KIND == MXFP4 || KIND == MXFP8 ? 4294967296.0f : 1.0f;
+// An INT4 code in the low bits of this (1024 or 128) reads as their sum.
+constexpr u32 INT4_BASE = FLOAT16 ? 0x64006400 : 0x43004300;
 constexpr u32 TWO_TO_120 = 0x7B807B80, TWO_TO_94 = 0x6E806E80;
 
 struct alignas(16) Chunk {
@@ -34,8 +36,14 @@ struct alignas(16) Chunk {
 
 // A float's magnitude bits, placed across the lower border of bfloat16's exponent, read as its value times a power of
 // two: 2^-120 for e4m3 and 2^-126 for e2m1. Four-bit codes are in the order that `regroup_codes` leaves.
-__device__ inline void widen(const Chunk chunk, const u8* scale, u32 (&pairs)[CHUNK_INPUTS / 2]) {
-    u32 factors[2];
+__device__ inline void widen(const Chunk chunk, const u8* scale, bool exists, u32 (&pairs)[CHUNK_INPUTS / 2]) {
+    u32 factors[2] = {TWO_TO_120}, offset = INT4_BASE + 0x00080008;
+    if constexpr (KIND == MXFP8) factors[0] = (min(*scale, 166) + 88) * 0x00800080;
+    if constexpr (KIND == INT4) {
+        const u32 both = BLOCK_BYTES == 4 ? *(const u32*)scale : *(const u16*)scale;
+        factors[0] = exists ? (both & 0xFFFF) * 0x00010001 : 0;  // A cleared code is not a weight of zero.
+        if (BLOCK_BYTES == 4) offset = plus<FLOAT16>(offset, (both >> 16) * 0x00010001);
+    }
     if constexpr (KIND == MXFP4) factors[0] = factors[1] = (min(*scale, 160) + 94) * 0x00800080;
     if constexpr (KIND == NVFP4) {
         u32 both = *(const u16*)scale;
@@ -46,11 +54,17 @@ __device__ inline void widen(const Chunk chunk, const u8* scale, u32 (&pairs)[CH
     for (int i = 0; i < 4; i++) {
         u32 word = chunk.words[i];
         if constexpr (KIND == PLAIN) pairs[i] = word;
-        if constexpr (KIND == FP8) {
-            pairs[2 * i] = times(spread<0>(word) << 4 & 0x87F087F0, TWO_TO_120);
-            pairs[2 * i + 1] = times(spread<2>(word) << 4 & 0x87F087F0, TWO_TO_120);
+        if constexpr (EIGHT_BIT) {
+            pairs[2 * i] = times(spread<0>(word) << 4 & 0x87F087F0, factors[0]);
+            pairs[2 * i + 1] = times(spread<2>(word) << 4 & 0x87F087F0, factors[0]);
         }
-        if constexpr (FOUR_BIT) {
+        if constexpr (KIND == INT4) {
+#pragma unroll
+            for (int n = 0; n < 4; n++) {
+                const u32 codes = masked_or(word >> 4 * n, 0x000F000F, INT4_BASE);
+                pairs[4 * n + i] = times<FLOAT16>(plus<FLOAT16>(codes, offset | 0x80008000), factors[0]);
+            }
+        } else if constexpr (FOUR_BIT) {
 #pragma unroll
             for (int n = 0; n < 4; n++) {
                 u32 codes = word >> n / 2 * 8 & 0x000F000F << n % 2 * 4;
@@ -91,7 +105,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS) skinny_gemm(
     }
     const int count = min(end - start, ROWS);
 
-    if constexpr (FOUR_BIT) {
+    if constexpr (SCALE_BYTES > 0) {
         const u8* source = scales + ((long long)matrix * N + first_output) * SCALE_BYTES;
 #pragma unroll 1
         for (int at = threadIdx.x * 16; at < OUTPUTS * SCALE_BYTES; at += THREADS * 16) {
@@ -170,16 +184,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS) skinny_gemm(
 #pragma unroll
             for (int o = 0; o < OUTPUT_TILES; o++) {
                 const u8* scale = kept_scales + (group * WARP_OUTPUTS + 16 * o + quad) * SCALE_PITCH +
-                                  chunk_at(2 * step + half) * (SCALE_BYTES / ROW_CHUNKS);
+                                  u32(chunk_at(2 * step + half)) * CHUNK_INPUTS / BLOCK * BLOCK_BYTES;
+                const bool exists = !RAGGED || first_step * 8 + (2 * step + half) * 4 + lane % 4 < ROW_CHUNKS;
                 u32 upper[CHUNK_INPUTS / 2], lower[CHUNK_INPUTS / 2];
-                widen(loaded[half][2 * o], scale, upper);
-                widen(loaded[half][2 * o + 1], scale + 8 * SCALE_PITCH, lower);
+                widen(loaded[half][2 * o], scale, exists, upper);
+                widen(loaded[half][2 * o + 1], scale + 8 * SCALE_PITCH, exists, lower);
 #pragma unroll
                 for (int i = 0; i < CHUNK_INPUTS / 2; i += 2)
 #pragma unroll
                     for (int tile = 0; tile < ROW_TILES; tile++) {
                         const u32* pairs = own[step % AHEAD * 2 + half][tile][i / 4].words + i % 4;
-                        multiply_add((KIND == FP8 ? unscaled : totals)[o][tile], upper + i, lower + i, pairs);
+                        multiply_add<FLOAT16>((KIND == FP8 ? unscaled : totals)[o][tile], upper + i, lower + i, pairs);
                     }
             }
         }
@@ -218,13 +233,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS) skinny_gemm(
         for (int i = 0; i < 2; i++) {
 #pragma unroll
             for (int split = 0; split < SPLITS; split++) both[i] += sums[split * RING_BYTES / 4 + i];
-            if (FOUR_BIT) both[i] *= FOUR_BIT_GAIN;
-            if (KIND == NVFP4) both[i] *= row_scales[matrix * N + output + i];
-            if (HAS_BIAS) both[i] += __uint_as_float(bias[matrix * N + output + i] << 16);
+            both[i] *= GAIN;
+            if (HAS_ROW_SCALES) both[i] *= row_scales[matrix * N + output + i];
+            if (HAS_BIAS) both[i] += widened<FLOAT16>(bias[matrix * N + output + i]);
         }
         const long long place = (target * N + output) / 2;
-        if (ROLE == GATE_UP) ((u16*)out)[place] = rounded(activate(both[0], both[1]), 0);
+        if (ROLE == GATE_UP) ((u16*)out)[place] = rounded<FLOAT16>(activate(both[0], both[1]), 0);
         else if (WIDE_OUT) ((float2*)out)[place] = make_float2(both[0], both[1]);
-        else ((u32*)out)[place] = rounded(both[0], both[1]);
+        else ((u32*)out)[place] = rounded<FLOAT16>(both[0], both[1]);
     }
 }

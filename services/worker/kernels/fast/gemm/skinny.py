@@ -15,13 +15,21 @@ from trunkline.worker.kernels.ops.dense import WeightedOp
 from trunkline.worker.kernels.ops.moe import Activation
 from trunkline.worker.quantization.base import Matrix, WeightFormat
 from trunkline.worker.quantization.fp4 import MXFP4, NVFP4
-from trunkline.worker.quantization.fp8 import FP8
+from trunkline.worker.quantization.fp8 import FP8, MXFP8
+from trunkline.worker.quantization.int4 import INT4, INT4_ZEROS
 from trunkline.worker.quantization.unquantized import PLAIN
 
 LINEAR, GATE_UP, DOWN = range(3)
 _ROLES = {"LINEAR": LINEAR, "GATE_UP": GATE_UP, "DOWN": DOWN}
-_KINDS = {PLAIN: 0, FP8: 1, NVFP4: 2, MXFP4: 3}
-LINE_INPUTS = {PLAIN: 64, FP8: 128, NVFP4: 256, MXFP4: 256}  # A warp takes 128 bytes of each weight row at a time.
+_KINDS = {PLAIN: 0, FP8: 1, NVFP4: 2, MXFP4: 3, MXFP8: 4, INT4: 5}
+_SCALE_BYTES = {NVFP4: 1, MXFP4: 1, MXFP8: 1, INT4: 2, INT4_ZEROS: 4}  # For each block of a row, by layout.
+# A warp takes 128 bytes of each weight row at a time.
+LINE_INPUTS = {PLAIN: 64, FP8: 128, MXFP8: 128, NVFP4: 256, MXFP4: 256, INT4: 256}
+
+
+def _scale_bytes(format: WeightFormat, inputs: int) -> int:
+    """Of a row's scales, which the kernel keeps in shared memory."""
+    return inputs // format.block * _SCALE_BYTES.get(format.layout[0], 0)
 
 
 class Tiling(NamedTuple):
@@ -48,7 +56,7 @@ class Tiling(NamedTuple):
         return max(self.depth * warp_outputs * 128, self.rows * (warp_outputs + 4) * 4)
 
     def shared_bytes(self, format: WeightFormat, inputs: int) -> int:
-        scale_bytes = self.outputs * (inputs // format.block + 16) if format.is_four_bit else 0
+        scale_bytes = self.outputs * (row_bytes + 16) if (row_bytes := _scale_bytes(format, inputs)) else 0
         return self.groups * self.splits * self.ring_bytes + scale_bytes
 
     def fitted(self, format: WeightFormat, inputs: int, device: torch.device) -> "Tiling":
@@ -69,18 +77,22 @@ def _kernel(op: WeightedOp, role: int, outputs: int, inputs: int, config: Tiling
     constants |= {"ROLE": role, "KIND": _KINDS[kind], "N": outputs, "K": inputs, "TOP_K": getattr(op, "top_k", 1)}
     constants |= {"HAS_BIAS": op.has_bias, "WIDE_OUT": getattr(op, "out_dtype", None) == torch.float32}
     constants |= {"LIMIT": min(limit, torch.finfo().max), "ALPHA": alpha, "UP_OFFSET": up_offset}
-    constants["RING_BYTES"] = config.ring_bytes
+    constants |= {"RING_BYTES": config.ring_bytes, "FLOAT16": op.dtype == torch.float16}
+    constants |= {"BLOCK": op.format.block, "SCALE_BYTES": _scale_bytes(op.format, inputs)}
+    constants["HAS_ROW_SCALES"] = op.format.has_row_scales
     source = nvrtc.with_constants(Path(__file__).with_suffix(".cu"), constants)
     threads, shared_bytes = 32 * config.groups * config.splits, config.shared_bytes(op.format, inputs)
     return nvrtc.CudaKernel(source, "skinny_gemm", threads, shared_bytes, op.device), config
 
 
 def unsupported_reason(op: WeightedOp, outputs: int) -> str | None:
-    if sm_major(op.device) < 9 or op.dtype != torch.bfloat16:
-        return "it needs bfloat16, and a Hopper GPU or later"
+    if sm_major(op.device) < 9:
+        return "it needs a Hopper GPU or later"
+    if op.dtype != torch.bfloat16 and not (op.dtype == torch.float16 and op.format.kind in (PLAIN, INT4)):
+        return "it needs bfloat16, or float16 with INT4 or unquantised weights"
     if op.format.kind == FP8 and op.format.block != 128:
         return f"it needs FP8 blocks of 128, not {op.format.block}"
-    if outputs % (multiple := 16 if op.format.is_four_bit else 2):
+    if outputs % (multiple := 16 if op.format.kind in _SCALE_BYTES else 2):
         return f"it needs a multiple of {multiple} outputs, not {outputs}"
     return None
 

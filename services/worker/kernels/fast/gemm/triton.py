@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trunkline.worker.kernels.fast.gemm.dequant import gemm_inputs, regroup_codes, unsupported_weights
+from trunkline.worker.kernels.fast.gemm.dequant import ALL_KINDS, gemm_inputs, regroup_codes, unsupported_weights
 from trunkline.worker.kernels.fast.gemm.gemv import epilogue, load_rows, row_terms
 from trunkline.worker.kernels.fast.gemm.tiles import Tile, tile_gemm
 from trunkline.worker.kernels.fast.runtime.launch import (
@@ -18,7 +18,6 @@ from trunkline.worker.kernels.fast.runtime.launch import (
 )
 from trunkline.worker.kernels.ops.dense import GemmOp
 from trunkline.worker.quantization.base import Matrix
-from trunkline.worker.quantization.fp4 import MXFP4, NVFP4
 from trunkline.worker.quantization.fp8 import FP8
 from trunkline.worker.quantization.unquantized import PLAIN
 
@@ -78,7 +77,7 @@ def _sum_splits(splits, row_scales, bias, out, tokens, N: tl.constexpr, SPLITS: 
 class TritonLinear(GemmOp):
     """For unquantised weights it takes only small batches, where prefetching matters most. cuBLAS takes the rest."""
 
-    formats = (PLAIN, FP8, NVFP4, MXFP4)
+    formats = ALL_KINDS
 
     def unsupported_reason(self) -> str | None:
         return unsupported_weights(self, self.inputs)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trunkline.worker.kernels.fast.gemm.dequant import gemm_inputs, regroup_codes, unsupported_weights
+from trunkline.worker.kernels.fast.gemm.dequant import ALL_KINDS, gemm_inputs, regroup_codes, unsupported_weights
 from trunkline.worker.kernels.fast.gemm.gemv import epilogue, load_rows, row_terms
 from trunkline.worker.kernels.fast.gemm.tiles import Tile, tile_gemm
 from trunkline.worker.kernels.fast.moe.sort import groups_and_inputs, local_expert
@@ -20,7 +20,6 @@ from trunkline.worker.kernels.fast.runtime.launch import (
 )
 from trunkline.worker.kernels.ops.moe import Experts
 from trunkline.worker.quantization.base import Matrix
-from trunkline.worker.quantization.fp4 import MXFP4, NVFP4
 from trunkline.worker.quantization.fp8 import FP8
 from trunkline.worker.quantization.unquantized import PLAIN
 
@@ -163,7 +162,7 @@ _TILES = {
         (math.inf, Tile(64, 128, 128, 4, 3, True), Tile(64, 128, 128, 4, 3, True)),
     ],
 }
-_FOUR_BIT_TILES = [
+_WEIGHT_ONLY_TILES = [
     (10.0, Tile(16, 64, 256, 4, 3, swap=True), Tile(16, 64, 128, 4, 3, swap=True)),
     (56.0, Tile(64, 128, 128, 4, 3, swap=True), Tile(64, 128, 128, 4, 3, swap=True)),
     (math.inf, Tile(128, 256, 64, 8, 3, swap=True), Tile(128, 256, 64, 8, 3, swap=True)),
@@ -171,7 +170,7 @@ _FOUR_BIT_TILES = [
 
 
 class TritonExperts(Experts):
-    formats = (PLAIN, FP8, NVFP4, MXFP4)
+    formats = ALL_KINDS
     graph_safe = True
 
     def unsupported_reason(self) -> str | None:
@@ -187,7 +186,7 @@ class TritonExperts(Experts):
         return (2, 8, 2, 4) if self.format.kind == PLAIN else (1 if self.format.kind == FP8 else 2, 4, 2, 4)
 
     def tiles(self, tokens: int) -> tuple[Tile, Tile]:
-        table, rows = _TILES.get(self.format.kind, _FOUR_BIT_TILES), tokens * self.top_k / self.experts
+        table, rows = _TILES.get(self.format.kind, _WEIGHT_ONLY_TILES), tokens * self.top_k / self.experts
         return next((up, down) for limit, up, down in table if rows <= limit)
 
     @property
@@ -217,7 +216,7 @@ class TritonExperts(Experts):
         early_bytes = 8 << 20 if format.kind == FP8 else 16 << 20
         for source, matrix, target, tile in ((x, gate_up, inner, up_tile), (inner, down, partials, down_tile)):
             outputs, inputs, gated = matrix.values.shape[1], source.shape[1], target is inner
-            if not format.is_four_bit:  # For FP4, narrow tiles cost more than a last one that is partly empty.
+            if not format.is_four_bit:  # For these, narrow tiles cost more than a last one that is partly empty.
                 tile = tile._replace(columns=dividing_block(outputs, tile.columns))
             tile = tile.fitted(format, inputs, self.device, alternating=gated)
             source, source_scales = token_rows if gated else gemm_inputs(format, source)

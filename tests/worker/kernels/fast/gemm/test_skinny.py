@@ -13,7 +13,8 @@ from trunkline.worker.kernels.check import disagreement
 from trunkline.worker.kernels.ops.dense import GemmOp
 from trunkline.worker.kernels.ops.moe import NO_EXPERT, Activation, Experts
 from trunkline.worker.quantization.fp4 import Mxfp4, Nvfp4
-from trunkline.worker.quantization.fp8 import Fp8
+from trunkline.worker.quantization.fp8 import Fp8, Mxfp8, RowFp8
+from trunkline.worker.quantization.int4 import Int4
 from trunkline.worker.quantization.unquantized import Unquantized
 
 triton = pytest.importorskip("triton")
@@ -60,6 +61,9 @@ def on_the_cpu(monkeypatch, tmp_path):
         pytest.param(Unquantized(), 336, 22, Tiling(2, 1, 1, 2, 2), marks=pytest.mark.slow),
         (FP8, 384, 136, Tiling(2, 2, 2, 2, 4)),
         pytest.param(NVFP4, 512, 48, Tiling(1, 2, 1, 1, 1), marks=pytest.mark.slow),
+        (Int4(64), 320, 48, Tiling(1, 2, 1, 2, 1)),
+        pytest.param(Mxfp8(), 160, 16, Tiling(1, 1, 1, 1, 1), marks=pytest.mark.slow),
+        pytest.param(RowFp8(), 128, 18, Tiling(1, 1, 1, 1, 1), marks=pytest.mark.slow),
     ],
 )
 def test_a_linear_layer(monkeypatch, format, inputs, outputs, config):
@@ -73,6 +77,9 @@ def test_a_linear_layer(monkeypatch, format, inputs, outputs, config):
     ("format", "hidden", "intermediate", "more"),
     [
         (MXFP4, 288, 32, {"has_bias": True, "activation": Activation(7.0, 1.702, 1.0)}),
+        pytest.param(
+            Int4(has_zeros=True), 384, 128, {"dtype": torch.float16, "has_bias": True}, marks=pytest.mark.slow
+        ),
         pytest.param(FP8, 128, 256, {}, marks=pytest.mark.slow),
         pytest.param(NVFP4, 64, 32, {}, marks=pytest.mark.slow),
     ],
@@ -83,6 +90,7 @@ def test_experts(monkeypatch, format, hidden, intermediate, more):
         out.copy_((products.unflatten(0, ids.shape) * weights[..., None]).where(local_experts[..., None], 0).sum(1))
 
     fields = {
+        **ON_CPU,
         "experts": 4,
         "local_experts": 2,
         "top_k": 3,
@@ -93,5 +101,5 @@ def test_experts(monkeypatch, format, hidden, intermediate, more):
     }
     monkeypatch.setattr(HopperExperts, "configs", lambda *_: (Tiling(1, 2, 1, 2, 1), Tiling(1, 1, 4, 1, 2)))
     monkeypatch.setattr(HopperExperts, "combine", combine)
-    monkeypatch.setattr(Experts, "rounds_to", torch.bfloat16)
-    assert disagreement(HopperExperts(**ON_CPU, **fields), Experts(**ON_CPU, **fields), [12]) is None
+    monkeypatch.setattr(Experts, "rounds_to", fields["dtype"])
+    assert disagreement(HopperExperts(**fields), Experts(**fields), [12]) is None
