@@ -20,7 +20,8 @@ pytest.importorskip("compressed_tensors")
 pytestmark = pytest.mark.slow
 
 from compressed_tensors import quantization as library  # noqa: E402
-from compressed_tensors.compressors import BaseCompressor, ModelCompressor, infer_module_format  # noqa: E402
+from compressed_tensors.compressors import BaseCompressor, ModelCompressor  # noqa: E402
+from compressed_tensors.compressors.format import infer_module_format  # noqa: E402
 from compressed_tensors.quantization.utils import calculate_qparams  # noqa: E402
 
 SMOLLM, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
