@@ -10,13 +10,18 @@ as_root() { if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi; }
 
 # usage: provide PROGRAM HOMEBREW_FORMULA
 provide() {
-  echo "Installing $1 for the tests."
   for conda in micromamba mamba conda; do
     if has $conda && $conda create --yes --quiet --prefix "$venv/$1" --override-channels -c conda-forge "$1"; then
+      echo "Installed $1 for the tests."
       ln -sf "../$1/bin/$1" "$venv/bin/$1"
       return
     fi
   done
+  provide_from_system "$@"
+}
+
+provide_from_system() {
+  echo "Installing $1 for the tests."
   if has apt-get; then
     as_root apt-get update -qq
     as_root apt-get install -qq --yes --no-install-recommends "$1"
@@ -32,3 +37,4 @@ provide() {
 
 has redis-server || provide redis-server redis
 has docker-compose || docker compose version >/dev/null 2>&1 || provide docker-compose docker-compose
+has chromium || provide_from_system chromium chromium  # conda-forge has none.

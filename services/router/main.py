@@ -25,6 +25,7 @@ from trunkline.router.http.api.openai.responses.store import ResponseStore, resp
 from trunkline.router.http.app import build_app
 from trunkline.router.http.connection import Connection
 from trunkline.router.http.origins import OriginPolicy
+from trunkline.router.http.status.routes import StatusRoutes
 from trunkline.router.records.redis_store import RedisRecordStore
 from trunkline.router.records.store import Budget, MemoryRecordStore, RecordStore
 from trunkline.router.requests.aborts import AbortChannel
@@ -33,6 +34,7 @@ from trunkline.router.requests.seeds import take_rng_stream
 from trunkline.router.routing.balancer import Balancer
 from trunkline.router.routing.prefix_index import PrefixIndex
 from trunkline.router.sessions.sessions import Sessions, session_budget
+from trunkline.router.telemetry.load_history import LoadHistory
 from trunkline.router.telemetry.recorder import Recorder
 from trunkline.router.weight_sync.catch_up import keep_workers_up_to_date
 
@@ -73,13 +75,16 @@ async def _serve(settings: Settings, members: Iterable[str], listener: socket.so
     manager = RequestManager(fleet, Balancer(settings.load_balance_method, index), sessions, aborts, settings)
     recorder = Recorder(settings)
     identity = Lease(id=router_id, role="router", address=join_address(settings.host, settings.port))
-    holder = LeaseHolder(identity, settings, lambda: _describe(fleet, manager, recorder))
+    holder = LeaseHolder(identity, settings, lambda: _describe(fleet, recorder))
     monitoring = MonitoringRoutes(fleet, index, holder.lease)
+    history = LoadHistory(fleet, monitoring.routers, recorder.events)
+    status = StatusRoutes(fleet, monitoring, history, recorder.events)
     responses = ResponseStore(records(response_budget(settings)), settings)
-    server = _http_server(build_app(fleet, manager, monitoring, pool_store, responses, settings), recorder, settings)
+    app = build_app(fleet, manager, monitoring, status, pool_store, responses, settings)
+    server = _http_server(app, recorder, settings)
 
     jobs: list[Awaitable[None]] = [fleet.registry.follow_address(address) for address in members]
-    jobs.append(keep_workers_up_to_date(fleet))
+    jobs += [keep_workers_up_to_date(fleet), history.keep_sampling()]
     if redis:
         jobs += [fleet.registry.follow_leases(redis, router_id, pool_store.sync), report_standings(fleet, router_id)]
         jobs += [index.follow(redis, fleet.workers), aborts.listen(manager.handle_notice)]
@@ -105,8 +110,8 @@ async def _serve(settings: Settings, members: Iterable[str], listener: socket.so
             await serving
 
 
-def _describe(fleet: Fleet, manager: RequestManager, recorder: Recorder) -> Lease:
-    lease = Lease(router=manager.metrics.state())
+def _describe(fleet: Fleet, recorder: Recorder) -> Lease:
+    lease = Lease()
     lease.router.replies.extend(recorder.reply_counts())
     lease.router.pools.extend(pool.state() for pool in fleet.pools.values())
     if len(pools := fleet.listed()) == 1:

@@ -1,11 +1,10 @@
-"""Running totals of one router's requests."""
+"""Running totals of one router's requests for one model."""
 
 import time
-from bisect import bisect_left
-from collections import Counter
+from bisect import bisect_left, bisect_right
 
-from trunkline.common.rpc.member_pb2 import Histogram, RouterState
-from trunkline.common.rpc.worker_pb2 import FINISH_KIND_ABORT
+from trunkline.common.rpc.member_pb2 import Histogram, ModelPoolState
+from trunkline.common.rpc.worker_pb2 import FINISH_KIND_ABORT, EngineState
 from trunkline.router.log.sample import Sample
 
 COUNTERS = {
@@ -14,6 +13,7 @@ COUNTERS = {
     "sglang:prompt_tokens_total": "Prompt tokens of the samples that have ended.",
     "sglang:cached_tokens_total": "Prompt tokens that came from a cache.",
     "sglang:generation_tokens_total": "Output tokens of the samples that have ended.",
+    "trunkline:output_tokens_total": "Output tokens, as they arrive.",
     "trunkline:failovers_total": "Times that a sample was moved from a lost or draining member.",
     "trunkline:overloads_total": "Requests that were refused because the queue was full.",
 }
@@ -24,20 +24,44 @@ HISTOGRAMS = {
     "sglang:queue_time_seconds": "The wait in a worker's queue.",
 }
 
-_BOUNDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6.5)]
+BOUNDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6.5)]
+
+
+def token_usage(engine: EngineState) -> float:
+    return max((pool.in_use / pool.total for pool in engine.pools if pool.total), default=0.0)
+
+
+def used_tokens(engine: EngineState) -> int:
+    return sum(pool.in_use * pool.page_tokens for pool in engine.pools[:1])
 
 
 class RouterMetrics:
     def __init__(self) -> None:
         self.last_token_at = 0.0
         self._counters = dict.fromkeys(COUNTERS, 0)
-        self._histograms = {name: Histogram(bounds=_BOUNDS, counts=[0] * (len(_BOUNDS) + 1)) for name in HISTOGRAMS}
+        self._counts = {name: [0] * (len(BOUNDS) + 1) for name in HISTOGRAMS}
+        self._sums = dict.fromkeys(HISTOGRAMS, 0.0)
+
+    @property
+    def cache_hit_rate(self) -> float:
+        return self._counters["sglang:cached_tokens_total"] / (self._counters["sglang:prompt_tokens_total"] or 1)
 
     def count_step(self, now: float, previous_tokens_at: list[float]) -> None:
         """Counts one batch of tokens. The list has the arrival time of each sample's previous token, if it had one."""
         self.last_token_at = now
-        for moment, tokens in Counter(previous_tokens_at).items():
-            self._observe("sglang:inter_token_latency_seconds", now - moment, tokens)
+        self._counters["trunkline:output_tokens_total"] += len(previous_tokens_at)
+        previous_tokens_at.sort()  # They are nearly all equal, so this and the search are quicker than hashing each.
+        start = 0
+        while start < len(previous_tokens_at):
+            end = bisect_right(previous_tokens_at, moment := previous_tokens_at[start], start)
+            self._observe("sglang:inter_token_latency_seconds", now - moment, end - start)
+            start = end
+
+    def count_first_token(self, sample: Sample, now: float) -> None:
+        """The first since it was submitted, which after a failover is not its very first."""
+        self._counters["trunkline:output_tokens_total"] += 1
+        if not sample.output_ids:
+            self._observe("sglang:time_to_first_token_seconds", now - sample.prompt.arrived_at)
 
     def count_sample(self, sample: Sample) -> None:
         counters, arrived_at = self._counters, sample.prompt.arrived_at
@@ -49,8 +73,6 @@ class RouterMetrics:
             counters["sglang:prompt_tokens_total"] += sample.prompt.length
             counters["sglang:cached_tokens_total"] += sample.cached_tokens
             self._observe("sglang:queue_time_seconds", sample.queue_seconds)
-        if sample.first_token_at:
-            self._observe("sglang:time_to_first_token_seconds", sample.first_token_at - arrived_at)
 
     def count_failover(self) -> None:
         self._counters["trunkline:failovers_total"] += 1
@@ -58,9 +80,12 @@ class RouterMetrics:
     def count_overload(self) -> None:
         self._counters["trunkline:overloads_total"] += 1
 
-    def state(self) -> RouterState:
-        return RouterState(counters=self._counters, histograms=self._histograms)
+    def state(self) -> ModelPoolState:
+        histograms = {
+            name: Histogram(bounds=BOUNDS, counts=self._counts[name], sum=self._sums[name]) for name in HISTOGRAMS
+        }
+        return ModelPoolState(counters=self._counters, histograms=histograms)
 
     def _observe(self, name: str, value: float, times: int = 1) -> None:
-        self._histograms[name].counts[bisect_left(_BOUNDS, value)] += times
-        self._histograms[name].sum += value * times
+        self._counts[name][bisect_left(BOUNDS, value)] += times
+        self._sums[name] += value * times

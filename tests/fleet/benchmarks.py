@@ -6,7 +6,10 @@ import contextlib
 import io
 import os
 import random
+import re
+import signal
 import socket
+import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -37,10 +40,11 @@ def add_stand_in(fleet, step_seconds=0):
 
 
 @contextlib.contextmanager
-def front(step_seconds=0):
+def front(step_seconds=0, router_program=None):
     """A real router, tokenizer and detokenizer, and a stand-in worker."""
     with running_fleet(TOKENIZER) as fleet:
-        services = {role: fleet.start(role) for role in ("router", "tokenizer", "detokenizer")}
+        services = {"router": fleet.start("router", program=router_program)}
+        services |= {role: fleet.start(role) for role in ("tokenizer", "detokenizer")}
         services["worker"] = add_stand_in(fleet, step_seconds)
         services["router"].wait_for(*services.values())
         yield fleet, services
@@ -91,6 +95,36 @@ def cpu(streams=1024):
                 assert counter(router, "sglang:generation_tokens_total") - made == streams * tokens
                 shown = ", ".join(f"{role} {cost:.1f} us" for role, cost in zip(MEASURED, costs, strict=True))
                 print(f"{path}, steps of {step_seconds} s: {shown}; {streams * tokens / events:.1f} tokens an event")
+
+
+def telemetry(seconds=4):
+    """The share of the router's CPU that logs and metrics take, with each case run for this many CPU seconds."""
+
+    def take_samples():
+        reports = router.log.count("SAMPLES")
+        router.process.send_signal(signal.SIGUSR1)
+        return map(int, eventually(lambda: re.findall(r"SAMPLES (\d+) (\d+)\n", router.log)[reports:])[0])
+
+    program = [sys.executable, "-P", Path(__file__).with_name("sampled_router.py"), "router"]
+    with front(0.002, program) as (_, services):
+        router = services["router"]
+        for streams, tokens, is_streamed in (
+            (1, 256, True),
+            (32, 256, True),
+            (256, 256, True),
+            (256, 256, False),
+            (32, 8, True),
+        ):
+            body = bodies(tokens)[path := "/v1/chat/completions"] | {"stream": is_streamed}
+            take_samples()
+            began, requests = cpu_seconds(services)[0], 0
+            while (spent := cpu_seconds(services)[0] - began) < seconds:
+                uvloop.run(send_all(router, [(path, body)] * (count := streams * max(1, 256 // tokens)), streams))
+                requests += count
+            own, total = take_samples()
+            case = f"{streams} {'streams' if is_streamed else 'whole replies'} of {tokens} tokens"
+            share = f"{own / total:.1%} +- {own**0.5 / total:.1%}"
+            print(f"{case}: {share} of {spent * 1e6 / (requests * tokens):.1f} us a token", flush=True)
 
 
 def latency(rounds=300):
@@ -232,7 +266,7 @@ def joining(rounds=10):
 
 
 def main():
-    benchmarks = {each.__name__: each for each in (cpu, latency, memory, bursts, routing, prefixes, joining)}
+    benchmarks = {each.__name__: each for each in (cpu, telemetry, latency, memory, bursts, routing, prefixes, joining)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=benchmarks)
     for name in parser.parse_args().names:

@@ -1,6 +1,7 @@
 """The files that deploy a fleet. No container runs here."""
 
 import asyncio
+import json
 import os
 import re
 import shlex
@@ -205,3 +206,13 @@ def test_a_light_image_installs_what_its_service_imports(service, group, monkeyp
         each for each in imported - sys.stdlib_module_names if installed.isdisjoint(map(normalized, providers[each]))
     ]
     assert not missing and "torch" not in installed
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="needs Prometheus's promtool")
+def test_the_alerts_fire_only_when_something_is_wrong_and_the_dashboards_queries_parse(tmp_path):
+    panels = json.loads((ROOT / "deploy" / "grafana-dashboard.json").read_text())["panels"]
+    queries = [target["expr"].replace("$__rate_interval", "1m") for panel in panels for target in panel["targets"]]
+    rules = [{"record": f"query_{index}", "expr": query} for index, query in enumerate(queries)]
+    (tmp_path / "rules").write_text(json.dumps({"groups": [{"name": "dashboard", "rules": rules}]}))
+    subprocess.run(["promtool", "check", "rules", tmp_path / "rules"], check=True)
+    subprocess.run(["promtool", "test", "rules", ROOT / "tests" / "fleet" / "samples" / "alerts.yaml"], check=True)

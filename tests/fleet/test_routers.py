@@ -2,8 +2,10 @@
 
 import json
 import re
+import socket
 import subprocess
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -144,7 +146,27 @@ def test_any_router_reports_the_whole_fleets_metrics(routers):
     before = totals(routers[1])
     routers[0].generate(input_ids=[5] * 5, sampling_params=SHORT)
     eventually(lambda: {name: value - before[name] for name, value in totals(routers[1]).items()} == expected, 10)
-    assert {sample.labels["model_name"] for sample in metrics(routers[1])} == {MODEL_NAME}
+    assert {sample.labels["model_name"] for sample in metrics(routers[1]) if sample.name in expected} == {MODEL_NAME}
+
+
+def test_every_reply_is_counted_by_route_and_status(routers):
+    def counts():
+        replies = (each for each in metrics(routers[1]) if each.name == "sglang:http_responses_total")
+        return sum(
+            (Counter({(each.labels["endpoint"], each.labels["status_code"]): each.value}) for each in replies),
+            Counter(),
+        )
+
+    before = counts()
+    routers[0].http.post("/v1/completions", json={"prompt": [5], "max_tokens": -1})
+    routers[0].http.get("/v1/responses/absent")
+    routers[0].http.get("/absent")
+    routers[0].http.get("/version")
+    with socket.create_connection(("127.0.0.1", routers[0].port)) as client:
+        client.sendall(b"not HTTP\r\n\r\n")
+        assert b" 400 " in client.recv(100)
+    expected = [("/v1/completions", "400"), ("/v1/responses/{name}", "404"), ("/version", "200")]
+    eventually(lambda: counts() - before >= Counter([*expected, ("other", "404"), ("other", "400")]), 10)
 
 
 def test_the_time_between_tokens_is_each_samples_own(routers):
@@ -156,7 +178,7 @@ def test_the_time_between_tokens_is_each_samples_own(routers):
     assert count == 4 * 79 and seconds / count > 0.0075
 
 
-@pytest.mark.parametrize("file", ["grafana-dashboard.json", "prometheus-adapter.yaml"])
+@pytest.mark.parametrize("file", ["grafana-dashboard.json", "prometheus-adapter.yaml", "prometheus-alerts.yaml"])
 def test_what_is_deployed_asks_only_for_metrics_that_exist(routers, file):
     asked = set(re.findall(r"(?:sglang|trunkline):\w+", (DEPLOY / file).read_text()))
     assert asked and asked <= {sample.name for sample in metrics(routers[0])}

@@ -121,7 +121,7 @@ class RouterState(_message.Message):
     def __init__(self, shares: _Optional[_Mapping[str, Share]] = ..., counters: _Optional[_Mapping[str, int]] = ..., histograms: _Optional[_Mapping[str, Histogram]] = ..., rollout: _Optional[_Union[_rollouts_pb2.RolloutState, _Mapping]] = ..., replies: _Optional[_Iterable[_Union[ReplyCount, _Mapping]]] = ..., pools: _Optional[_Iterable[_Union[ModelPoolState, _Mapping]]] = ...) -> None: ...
 
 class ModelPoolState(_message.Message):
-    __slots__ = ("keys", "hold", "weights", "requests_by_size")
+    __slots__ = ("keys", "hold", "weights", "requests_by_size", "counters", "histograms")
     class WeightsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -136,15 +136,33 @@ class ModelPoolState(_message.Message):
         key: int
         value: int
         def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    class CountersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class HistogramsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Histogram
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Histogram, _Mapping]] = ...) -> None: ...
     KEYS_FIELD_NUMBER: _ClassVar[int]
     HOLD_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_BY_SIZE_FIELD_NUMBER: _ClassVar[int]
+    COUNTERS_FIELD_NUMBER: _ClassVar[int]
+    HISTOGRAMS_FIELD_NUMBER: _ClassVar[int]
     keys: _containers.RepeatedScalarFieldContainer[str]
     hold: _rollouts_pb2.Hold
     weights: _containers.MessageMap[str, _rollouts_pb2.Revision]
     requests_by_size: _containers.ScalarMap[int, int]
-    def __init__(self, keys: _Optional[_Iterable[str]] = ..., hold: _Optional[_Union[_rollouts_pb2.Hold, _Mapping]] = ..., weights: _Optional[_Mapping[str, _rollouts_pb2.Revision]] = ..., requests_by_size: _Optional[_Mapping[int, int]] = ...) -> None: ...
+    counters: _containers.ScalarMap[str, int]
+    histograms: _containers.MessageMap[str, Histogram]
+    def __init__(self, keys: _Optional[_Iterable[str]] = ..., hold: _Optional[_Union[_rollouts_pb2.Hold, _Mapping]] = ..., weights: _Optional[_Mapping[str, _rollouts_pb2.Revision]] = ..., requests_by_size: _Optional[_Mapping[int, int]] = ..., counters: _Optional[_Mapping[str, int]] = ..., histograms: _Optional[_Mapping[str, Histogram]] = ...) -> None: ...
 
 class ReplyCount(_message.Message):
     __slots__ = ("method", "route", "status", "count")

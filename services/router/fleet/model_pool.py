@@ -18,6 +18,7 @@ from trunkline.router.errors import RequestError, UnavailableError
 from trunkline.router.fleet.members import Member, MemberRegistry, gather_replies
 from trunkline.router.fleet.traffic import HeldShares, split
 from trunkline.router.fleet.version import ModelVersion, same_vocabulary, version_id
+from trunkline.router.metrics import RouterMetrics
 from trunkline.router.requests.queue import RequestQueue
 from trunkline.router.requests.types import Model
 from trunkline.router.routing.prefill_pairing import generating_workers
@@ -41,6 +42,7 @@ class ModelPool:
         self.hold = Hold()
         self.held_shares = HeldShares()
         self.queue = RequestQueue()
+        self.metrics = RouterMetrics()
         self.capacity = _QUEUED_PER_WORKER  # The samples that may run or wait.
         self.registry = registry
         self._settings = settings
@@ -141,9 +143,11 @@ class ModelPool:
     def state(self) -> ModelPoolState:
         """Its part of this router's lease."""
         weights = {key: each.rollout.weights for key, each in self.versions.items() if each.rollout.weights.serial}
-        return ModelPoolState(
+        state = ModelPoolState(
             keys=self.keys, hold=self.hold, weights=weights, requests_by_size=self.queue.requests_by_size
         )
+        state.MergeFrom(self.metrics.state())
+        return state
 
     def describe(self) -> dict[str, Any]:
         shares = self.shares()

@@ -14,6 +14,7 @@ from trunkline.router.http.origins import OriginPolicy
 
 
 class Access(enum.Enum):
+    STATIC = "none, since it holds no data"
     OPEN = "none"
     CLIENT = "the API key, if there is one"
     OPERATOR = "the admin key if there is one, or else the API key if there is one"
@@ -25,7 +26,7 @@ class Guard:
 
     def __init__(self, app: ASGIApp, access: Access, settings: Settings) -> None:
         client, admin = settings.api_key, settings.admin_api_key
-        key = {Access.OPEN: None, Access.CLIENT: client, Access.OPERATOR: admin or client, Access.ADMIN: admin}[access]
+        key = {Access.CLIENT: client, Access.OPERATOR: admin or client, Access.ADMIN: admin}.get(access)
         self._app = app
         self._access = access
         self._origins = OriginPolicy(settings)
@@ -35,6 +36,8 @@ class Guard:
         await (self._refusal(scope["method"], Headers(scope=scope)) or self._app)(scope, receive, send)
 
     def _refusal(self, method: str, headers: Headers) -> Response | None:
+        if self._access is Access.STATIC:
+            return None
         if self._digest:
             scheme, _, bearer = headers.get("authorization", "").partition(" ")
             keys = (bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))

@@ -17,6 +17,7 @@ from trunkline.router.http import openapi
 from trunkline.router.http.access import Access, Guard
 from trunkline.router.http.admin.control import AbortFields, ControlRoutes
 from trunkline.router.http.admin.info import InfoRoutes
+from trunkline.router.http.admin.loads import LoadRoutes
 from trunkline.router.http.admin.monitoring import MonitoringRoutes
 from trunkline.router.http.admin.profiles import ProfileFields, ProfileRoutes
 from trunkline.router.http.admin.rollouts import rollout_routes
@@ -40,6 +41,7 @@ from trunkline.router.http.api.openai.responses.store import ResponseStore
 from trunkline.router.http.declarations import Fields
 from trunkline.router.http.fields import show
 from trunkline.router.http.generate import Dialect, GenerationEndpoint, json_response, openai_refusal
+from trunkline.router.http.status.routes import StatusRoutes
 from trunkline.router.requests.manager import RequestManager
 from trunkline.router.telemetry.record import current_record
 
@@ -51,11 +53,12 @@ def build_app(
     fleet: Fleet,
     manager: RequestManager,
     monitoring: MonitoringRoutes,
+    status: StatusRoutes,
     pool_store: PoolStore,
     stored_responses: ResponseStore,
     settings: Settings,
 ) -> ASGIApp:
-    control, info = ControlRoutes(fleet, manager), InfoRoutes(fleet, settings)
+    control, info, loads = ControlRoutes(fleet, manager), InfoRoutes(fleet, settings), LoadRoutes(fleet)
     responses = ResponsesDialect(settings, stored_responses)
     tokens, profiles = TokenRoutes(fleet, stored_responses), ProfileRoutes(fleet)
     sessions, traffic = SessionRoutes(fleet, manager.sessions, settings), TrafficRoutes(fleet, pool_store)
@@ -100,6 +103,11 @@ def build_app(
     get("/model_info /get_model_info", info.model_info, "The model and its parsers")
     get("/server_info /get_server_info", info.server_info, "The resolved flags and the state of each engine")
     get("/fleet", monitoring.fleet, "The members of the fleet")
+    get("/v1/loads", loads.loads, "The load of each scheduler")
+    get("/get_load", loads.get_load, "The same, in SGLang's older shape")
+    get("/status/data", status.data, "What the status page shows")
+    get("/status/experts", status.experts, "The tokens by layer and expert of ?worker=")
+    get("/status /status/{name}", status.file, "The status page and its files", access=Access.STATIC)
     get("/version", _version, "The version of trunkline")
     get("/openapi.json", describe, "This document")
     get("/ready /ping", control.ready, "Whether the server accepts requests", access=Access.OPEN)

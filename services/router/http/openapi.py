@@ -34,7 +34,7 @@ def _describe(operation: Operation, path: str, method: str) -> Schema:
     described: Schema = {
         "summary": operation.summary,
         "description": f"Key: {operation.access.value}.",
-        "security": [] if operation.access is Access.OPEN else [{"bearer": []}, {"header": []}, {}],
+        "security": [] if operation.access in (Access.STATIC, Access.OPEN) else [{"bearer": []}, {"header": []}, {}],
         "responses": {"200": {"description": "Done."}, "default": {"description": "Refused; the body says why."}},
     }
     if "{name}" in path:

@@ -15,7 +15,6 @@ from trunkline.router.fleet.pools import Fleet
 from trunkline.router.fleet.version import ModelVersion
 from trunkline.router.log import captures
 from trunkline.router.log.sample import Sample
-from trunkline.router.metrics import RouterMetrics
 from trunkline.router.requests import limits
 from trunkline.router.requests.aborts import AbortChannel, Notice, NoticeKind, RequestIds
 from trunkline.router.requests.preprocess import Preprocessor
@@ -33,14 +32,13 @@ class RequestManager:
     def __init__(
         self, fleet: Fleet, balancer: Balancer, sessions: Sessions, aborts: AbortChannel, settings: Settings
     ) -> None:
-        self.metrics = RouterMetrics()
         self.sessions = sessions
         self.is_draining = False
         self._fleet = fleet
         self._aborts = aborts
         self._settings = settings
         self.seeds = seed_generator(settings)
-        self._failover = Failover(balancer, self.metrics, settings, self._on_sample_end)
+        self._failover = Failover(balancer, settings, self._on_sample_end)
         self._throttle = StreamThrottle()
         self._capture_budget = captures.CaptureBudget(settings.max_indexer_topk_mib)
         self._generations: dict[RequestStream, Turn | None] = {}
@@ -145,7 +143,7 @@ class RequestManager:
         samples = 0 if request.is_health_check else len(request.prompts) * request.n
         limits.check_total("samples (prompts times n)", samples, limits.SAMPLES)
         if samples and not pool.has_room(samples):
-            self.metrics.count_overload()
+            pool.metrics.count_overload()
             raise UnavailableError("the queue is full; try again soon")
         return samples
 
@@ -204,7 +202,7 @@ class RequestManager:
 
     def _count(self, sample: Sample, generation: RequestStream) -> None:
         if not generation.request.is_health_check:
-            self.metrics.count_sample(sample)
+            generation.pool.metrics.count_sample(sample)
 
 
 def _names(generation: RequestStream) -> dict[str, list[Sample]]:

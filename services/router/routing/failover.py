@@ -39,7 +39,6 @@ class Failover:
     """Calls `on_end` once for each sample that was started and not dropped."""
 
     balancer: Balancer
-    metrics: RouterMetrics
     settings: Settings
     on_end: Callable[[Sample, RequestStream, SampleEnd], None]
 
@@ -93,7 +92,9 @@ class Failover:
         threshold = self.settings.disaggregation_threshold
         if prefill := choose_prefill_worker(worker, serving, sample, self.balancer.index, threshold):
             attempt.set_prefill_worker(prefill, threshold)
-        lane = self._lane_to(worker, self._reaching(worker, detokenizers) or detokenizers)
+        lane = self._lane_to(
+            worker, self._reaching(worker, detokenizers) or detokenizers, attempt.generation.pool.metrics
+        )
         lane.submit(attempt)
         route = lane.worker.id, lane.detokenizer.id
         logger.debug("Request %r, sample %r, goes to %s by way of %s", attempt.generation.request.id, sample.id, *route)
@@ -102,7 +103,7 @@ class Failover:
     def _reaching(self, worker: Member, detokenizers: list[Member]) -> list[Member]:
         return [each for each in detokenizers if (each, worker) not in self._backoff]
 
-    def _lane_to(self, worker: Member, detokenizers: list[Member]) -> Lane:
+    def _lane_to(self, worker: Member, detokenizers: list[Member], metrics: RouterMetrics) -> Lane:
         lightest = min(detokenizers, key=lambda member: (member.samples, len(member.calls)))
         lane = self._latest_lanes.get(worker)
         if (
@@ -112,7 +113,7 @@ class Failover:
         ):
             return lane
         if (lightest, worker) not in self._lanes:
-            self._lanes[lightest, worker] = Lane(lightest, worker, self.metrics, self._on_sample_end, self._on_break)
+            self._lanes[lightest, worker] = Lane(lightest, worker, metrics, self._on_sample_end, self._on_break)
         lane = self._latest_lanes[worker] = self._lanes[lightest, worker]
         return lane
 
@@ -140,7 +141,7 @@ class Failover:
                 attempt.unassigned_since = None
                 logger.info("Request %r lost %s after %d tokens", name, failed.id, len(sample.output_ids))
                 attempt.generation.record.note_failover(name, failed.id)
-                self.metrics.count_failover()
+                attempt.generation.pool.metrics.count_failover()
                 self._queue_for_reassignment(attempt, cause)
             else:
                 logger.warning("Request %r lost %s, and is not tried again", name, failed.id)

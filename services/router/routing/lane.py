@@ -187,6 +187,8 @@ class Lane:
                 if len(sample.output_ids) == attempt.length_at_submit:
                     sample.first_token_at = sample.first_token_at or now
                     attempt.clear_prefill_worker()
+                    if not attempt.generation.request.is_health_check:
+                        self.metrics.count_first_token(sample, now)
                 else:
                     previous_tokens_at.append(attempt.last_token_at)
                 attempt.last_token_at = now

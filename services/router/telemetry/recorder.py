@@ -24,7 +24,7 @@ CLIENT_LEFT = 499  # nginx's status for it. It is never sent.
 
 _ID = re.compile(rf"[!-~]([ -~]{{0,{limits.LABEL_CHARACTERS - 2}}}[!-~])?")  # What a header can hold unchanged.
 _READS = ("GET", "HEAD", "OPTIONS")
-_PROBES = ("/ready", "/health", "/health_generate", "/ping")
+_PROBES = ("/ready", "/health", "/health_generate", "/ping", "/status/experts")
 
 logger = logging.getLogger(__name__)
 

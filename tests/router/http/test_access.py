@@ -17,7 +17,7 @@ from trunkline.common.rpc.worker_pb2_grpc import WorkerStub
 from trunkline.common.settings import Settings
 from trunkline.common.settings.parsing import resolve
 
-OPEN = {"/health", "/health_generate", "/ready", "/ping", "/metrics"}
+OPEN = {"/health", "/health_generate", "/ready", "/ping", "/metrics", "/status", "/status/{name}"}
 ADMIN = {"/flush_cache", "/abort_request", "/start_profile", "/stop_profile", "/update_weight_version", "/set_traffic"}
 ADMIN |= {f"/{verb}_generation" for verb in ("pause", "continue")} | {"/begin_weight_update", "/end_weight_update"}
 ADMIN |= {f"/update_weights_from_{source}" for source in ("disk", "tensor", "distributed")}

@@ -59,7 +59,7 @@ class ControlRoutes:
         probe = GenerationRequest(prompts=[_HEALTH_PROMPT], is_health_check=True)
         async with self._manager.run(probe, pool, pool.main_version()) as check:
             while not (check.samples[0].output_ids or is_paused(pool.hold)):
-                if not is_named and self._manager.metrics.last_token_at >= began:
+                if any(each.metrics.last_token_at >= began for each in watched):
                     break
                 if any(count > steps.get(worker, count) for worker, count in _steps(watched).items()):
                     break

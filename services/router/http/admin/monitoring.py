@@ -19,6 +19,7 @@ from trunkline.router.fleet.version import version_id
 from trunkline.router.http.admin import prometheus
 from trunkline.router.http.generate import json_response
 from trunkline.router.log.weight_versions import weights_name
+from trunkline.router.metrics import token_usage
 from trunkline.router.routing.prefix_index import PrefixIndex
 from trunkline.router.weight_sync.state import is_paused
 
@@ -33,9 +34,7 @@ class MonitoringRoutes(Collector):
 
     async def fleet(self, request: Request) -> Response:
         await self._fleet.registry.refresh(_REFRESH_SECONDS)
-        members = [*map(self._router_entry, self._routers()), *starmap(self._entry, standings(self._fleet).items())]
-        members.sort(key=lambda entry: (entry["role"], entry["started_at"]))
-        return json_response({"members": members, "models": [pool.describe() for pool in self._fleet.listed()]})
+        return json_response({"members": self.members(), "models": [pool.describe() for pool in self._fleet.listed()]})
 
     async def metrics(self, request: Request) -> Response:
         await self._fleet.registry.refresh(_REFRESH_SECONDS)
@@ -43,16 +42,22 @@ class MonitoringRoutes(Collector):
 
     def collect(self) -> Iterable[Metric]:
         families: dict[str, Metric] = {}
+        all_routers = self.routers()
         for pool in self._fleet.listed():
-            routers = [lease for lease in self._routers() if pool.state_in(lease)]
-            counts = {"router": sum(not lease.draining for lease in routers)}
+            routers = {lease.id: state for lease in all_routers if (state := pool.state_in(lease))}
+            counts = {"router": sum(lease.id in routers and not lease.draining for lease in all_routers)}
             counts |= {role: len(pool.serving(role)) for role in ROLES}
             for family in prometheus.metrics(pool.name, counts, routers, pool.workers()):
                 if families.setdefault(family.name, family) is not family:
                     families[family.name].samples += family.samples
-        return families.values()
+        states = [(member.lease.role, standing.state) for member, standing in standings(self._fleet).items()]
+        return [*families.values(), *prometheus.fleet_metrics(all_routers, states)]
 
-    def _routers(self) -> list[Lease]:
+    def members(self) -> list[dict[str, Any]]:
+        members = [*map(self._router_entry, self.routers()), *starmap(self._entry, standings(self._fleet).items())]
+        return sorted(members, key=lambda entry: (entry["role"], entry["started_at"]))
+
+    def routers(self) -> list[Lease]:
         return [self._own_lease(), *self._fleet.registry.other_routers]
 
     def _router_entry(self, lease: Lease) -> dict[str, Any]:
@@ -77,7 +82,7 @@ class MonitoringRoutes(Collector):
             entry["weight_version"] = weights_name(entry["version_id"], update_id, label)
             entry["paused"] = is_paused(member.lease.worker.rollout.state.hold)
             entry["disaggregation_mode"] = member.disaggregation_mode or "null"
-            entry["token_usage"] = max(map(prometheus.token_usage, engines), default=0.0)
+            entry["token_usage"] = max(map(token_usage, engines), default=0.0)
             entry["indexed_pages"] = len(cache.hashes) if cache else 0
         return entry
 

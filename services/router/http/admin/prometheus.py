@@ -1,16 +1,17 @@
 """The fleet's Prometheus metrics, made from its members' leases."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from trunkline.common.rpc.member_pb2 import Histogram, Lease, TransferState
+from trunkline.common.rpc.member_pb2 import Histogram, Lease, ModelPoolState, TransferState
 from trunkline.common.rpc.worker_pb2 import EngineState
 from trunkline.router.fleet.members import Member
 from trunkline.router.log.speculation import Acceptance
-from trunkline.router.metrics import COUNTERS, HISTOGRAMS
+from trunkline.router.metrics import COUNTERS, HISTOGRAMS, token_usage, used_tokens
 
 _ROUTER_LABELS = ("model_name", "router_id")
 _WORKER_LABELS = ("model_name", "worker_id")
@@ -19,18 +20,10 @@ _ENGINE_LABELS = (*_WORKER_LABELS, "engine_type", "tp_rank", "pp_rank", "moe_ep_
 Labels = tuple[str, ...]
 
 
-def token_usage(engine: EngineState) -> float:
-    return max((pool.in_use / pool.total for pool in engine.pools if pool.total), default=0.0)
-
-
-def _used_tokens(engine: EngineState) -> int:
-    return sum(pool.in_use * pool.page_tokens for pool in engine.pools[:1])
-
-
 _ENGINE_SERIES: dict[str, tuple[str, Callable[[EngineState], float]]] = {
     "num_running_reqs": ("Sequences that are running.", lambda engine: engine.running),
     "num_queue_reqs": ("Sequences that are waiting.", lambda engine: engine.waiting),
-    "num_used_tokens": ("Tokens that running sequences hold.", _used_tokens),
+    "num_used_tokens": ("Tokens that running sequences hold.", used_tokens),
     "max_total_num_tokens": ("Tokens that the cache can hold.", lambda engine: engine.token_capacity),
     "token_usage": ("The share of the fullest pool that is in use.", token_usage),
     "gen_throughput": ("Output tokens per second.", lambda engine: engine.running and engine.generation_throughput),
@@ -54,7 +47,21 @@ _TRANSFER_HISTOGRAMS = {
 }
 
 
-def metrics(model_name: str, counts: dict[str, int], routers: list[Lease], workers: list[Member]) -> Iterator[Metric]:
+def fleet_metrics(routers: list[Lease], states: list[tuple[str, str]]) -> Iterator[Metric]:
+    """The series that belong to no one model. `states` has each member's role and state."""
+    replies = {
+        (lease.id, each.method, each.route, str(each.status)): each.count
+        for lease in routers
+        for each in lease.router.replies
+    }
+    labels = ("router_id", "method", "endpoint", "status_code")
+    yield _series("sglang:http_responses_total", "Replies. A stream counts by what ended it.", labels, replies)
+    yield _series("trunkline:member_states", "Members by their state in /fleet.", ("role", "state"), Counter(states))
+
+
+def metrics(
+    model_name: str, counts: dict[str, int], routers: dict[str, ModelPoolState], workers: list[Member]
+) -> Iterator[Metric]:
     """`counts` has the number of serving members of each role."""
     members = {(model_name, role): count for role, count in counts.items()}
     yield _series("trunkline:members", "Members that take work.", ("model_name", "role"), members)
@@ -70,8 +77,8 @@ def metrics(model_name: str, counts: dict[str, int], routers: list[Lease], worke
         yield from _transfer_metrics(model_name, leases)
 
 
-def _request_metrics(model_name: str, routers: list[Lease]) -> Iterator[Metric]:
-    states, totals = {(model_name, lease.id): lease.router for lease in routers}, {}
+def _request_metrics(model_name: str, routers: dict[str, ModelPoolState]) -> Iterator[Metric]:
+    states, totals = {(model_name, router_id): state for router_id, state in routers.items()}, {}
     for name, meaning in COUNTERS.items():
         values = {key: state.counters.get(name, 0) for key, state in states.items()}
         totals[name] = sum(values.values())
