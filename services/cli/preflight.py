@@ -79,7 +79,7 @@ def _check_deterministic_flags(settings: Settings) -> None:
 
 def _check_disaggregation(settings: Settings) -> None:
     mode, backend = settings.disaggregation_mode, settings.disaggregation_transfer_backend
-    if not settings.is_disaggregated:
+    if not settings.transfers_kv:
         if backend != "grpc" or settings.disaggregation_ib_device or settings.disaggregation_bootstrap_port:
             logger.warning("The --disaggregation flags do nothing without --disaggregation-mode")
         return

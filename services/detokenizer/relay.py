@@ -82,6 +82,7 @@ class Relay:
                         handle=update.handle, cached_tokens=update.cached_tokens, queue_seconds=update.queue_seconds
                     )
                 )
+                updates[-1].loaded_tokens.update(update.loaded_tokens)
                 if update.HasField("dp_rank"):
                     updates[-1].dp_rank = update.dp_rank
             if update.HasField("weights"):

@@ -41,7 +41,7 @@ async def _serve(settings: Settings, address: str) -> None:
 
 
 async def _serve_requests(node: Supervisor, address: str, fingerprints: Lease) -> None:
-    service = WorkerService(EngineClient(node))
+    service = WorkerService(EngineClient(node), fingerprints.model_fingerprint)
     membership = Membership(
         service.worker_id, "worker", node.settings, address, service.lease, service.prefixes, fingerprints
     )

@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import contextlib
 import io
+import itertools
 import os
 import random
 import re
@@ -25,10 +26,12 @@ from tests.router.routing.simulated import SimulatedFleet, pages_of
 from tests.support.fleets import STAND_IN_WORKER, RedisServer, running_fleet
 from tests.support.servers import eventually
 from trunkline.common.fleet import store
+from trunkline.common.fleet.prefix_feed import HOST
 from trunkline.common.grpc_support import open_channel
 from trunkline.common.rpc import worker_pb2
 from trunkline.common.rpc.worker_pb2_grpc import WorkerStub
 from trunkline.common.token_ids import pack_ids
+from trunkline.router.routing.peer_choice import choose_peer
 
 TOKENIZER, VOCAB_SIZE = "HuggingFaceTB/SmolLM2-135M-Instruct", 49152
 MEASURED = ("router", "detokenizer")
@@ -185,31 +188,39 @@ def bursts(requests=8000, rounds=3):
 
 
 def routing(workers=500, choices=1000):
-    """Every worker holds one shared prefix of 1,024 tokens, and a continuation of its own up to 32,768."""
+    """Every worker holds one shared prefix of 1,024 tokens, and its own up to 32,768, the last half on the host."""
 
     def prompt(worker, length):
         return shared + np.random.default_rng(worker).integers(VOCAB_SIZE, size=length - len(shared)).tolist()
 
-    async def measure(url, pools, stride):
+    async def measure(url, pools, stride, models):
         async with store.connect(url) as redis:
-            fleet = SimulatedFleet(redis, workers, "auto", pools)
+            fleet = SimulatedFleet(redis, workers, "auto", pools, models)
             for index, feed in enumerate(fleet.feeds.values()):
-                feed.note(pages_of(prompt(index, 32768))[stride - 1 :: stride], [])
+                pages = pages_of(prompt(index, 32768))[stride - 1 :: stride]
+                feed.note(pages[: len(pages) // 2], [])
+                feed.note(pages[len(pages) // 2 :], [], HOST)
                 await feed.publish(redis)
-                await fleet.index.read(redis)
-            for length in (2048, 8192, 32768):
+            await fleet.index.read(redis)
+            for length, is_cached in itertools.product((2048, 32768), (True, False)):
                 seconds = []
                 for index in range(choices):
-                    ids, began = pack_ids(prompt(index % workers, length)), time.thread_time()
-                    chosen = fleet.balancer.choose(fleet.workers, ids, length, "")
+                    ids, candidates = pack_ids(prompt(index % workers, length)), fleet.workers[index % models :: models]
+                    salt, began = "" if is_cached else str(index), time.thread_time()
+                    chosen = fleet.balancer.choose(candidates, ids, length, salt)
+                    choose_peer(chosen, fleet.index, ids, salt)
                     seconds.append(time.thread_time() - began)
-                    assert chosen is fleet.workers[index % workers]
-                print(f"{length} tokens, a hash each {stride} pages: {percentiles(seconds)}")
+                    assert chosen is fleet.workers[index % workers] or not is_cached
+                case = (
+                    f"{models} models, a hash each {stride} pages, {length} {'cached' if is_cached else 'new'} tokens"
+                )
+                print(f"{case}: {percentiles(seconds)}")
 
     shared, server = list(range(1024)), RedisServer()
     try:
-        uvloop.run(measure(server.url, pools=1, stride=1))
-        uvloop.run(measure(server.url, pools=2, stride=64))  # As with recurrent state.
+        for models in (1, 10):
+            uvloop.run(measure(server.url, pools=1, stride=1, models=models))
+            uvloop.run(measure(server.url, pools=2, stride=64, models=models))  # As with recurrent state.
     finally:
         server.stop()
 

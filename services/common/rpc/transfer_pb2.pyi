@@ -26,7 +26,7 @@ class PullOutput(_message.Message):
     def __init__(self, layout: _Optional[_Union[StateLayout, _Mapping]] = ..., computed: _Optional[_Union[Computed, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ...) -> None: ...
 
 class Prefix(_message.Message):
-    __slots__ = ("worker_id", "weights", "request_id", "token_ids", "cache_salt", "priority", "takes_nixl", "request_key")
+    __slots__ = ("worker_id", "weights", "request_id", "token_ids", "cache_salt", "priority", "takes_nixl", "request_key", "peer_cache_key")
     WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
@@ -35,6 +35,7 @@ class Prefix(_message.Message):
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     TAKES_NIXL_FIELD_NUMBER: _ClassVar[int]
     REQUEST_KEY_FIELD_NUMBER: _ClassVar[int]
+    PEER_CACHE_KEY_FIELD_NUMBER: _ClassVar[int]
     worker_id: str
     weights: _rollouts_pb2.WeightsTag
     request_id: str
@@ -43,7 +44,8 @@ class Prefix(_message.Message):
     priority: int
     takes_nixl: bool
     request_key: int
-    def __init__(self, worker_id: _Optional[str] = ..., weights: _Optional[_Union[_rollouts_pb2.WeightsTag, _Mapping]] = ..., request_id: _Optional[str] = ..., token_ids: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., takes_nixl: _Optional[bool] = ..., request_key: _Optional[int] = ...) -> None: ...
+    peer_cache_key: str
+    def __init__(self, worker_id: _Optional[str] = ..., weights: _Optional[_Union[_rollouts_pb2.WeightsTag, _Mapping]] = ..., request_id: _Optional[str] = ..., token_ids: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., takes_nixl: _Optional[bool] = ..., request_key: _Optional[int] = ..., peer_cache_key: _Optional[str] = ...) -> None: ...
 
 class StateLayout(_message.Message):
     __slots__ = ("entries", "ranks", "sends_nixl")

@@ -33,7 +33,19 @@ class Settings(
     FrontSettings,
     ModelSettings,
 ):
-    pass
+    @property
+    def shares_cache(self) -> bool:
+        """Whether this worker and its peers may pull each other's prefixes. A peer's may not have the same bits."""
+        is_able = self.nnodes == 1 and not (self.disable_radix_cache or self.enable_deterministic_inference)
+        return bool(self.redis_url) and self.peer_cache != "off" and is_able
+
+    @property
+    def transfers_kv(self) -> bool:
+        return self.is_disaggregated or self.shares_cache
+
+    @property
+    def uses_nixl(self) -> bool:
+        return self.transfers_kv and self.disaggregation_transfer_backend == "nixl"
 
 
 # The sections of `--help` and of docs/flags.md.
@@ -49,7 +61,7 @@ GROUPS: dict[str, type] = {
     "Speculative decoding": SpeculationSettings,
     "Parallelism": ParallelSettings,
     "Collectives": CollectiveSettings,
-    "Prefill-decode disaggregation": DisaggregationSettings,
+    "Disaggregation and KV transfers": DisaggregationSettings,
     "Reinforcement learning": RolloutSettings,
 }
 

@@ -1,4 +1,4 @@
-"""Settings of prefill-decode disaggregation."""
+"""Settings of KV transfers: prefill-decode disaggregation, and pulls from peers."""
 
 import json
 from dataclasses import dataclass
@@ -20,6 +20,12 @@ class DisaggregationSettings:
         is_size=True,
         minimum=0,
         services=("router",),
+    )
+    peer_cache: str = option(
+        "auto",
+        "In a fleet, when a worker pulls a prefix that another has cached: `auto` if that is quicker than computing "
+        "it. With `off` it neither pulls nor serves any.",
+        choices=("auto", "always", "off"),
     )
     disaggregation_transfer_backend: str = option(
         "grpc",
@@ -44,10 +50,6 @@ class DisaggregationSettings:
     @property
     def is_disaggregated(self) -> bool:
         return self.disaggregation_mode != "null"
-
-    @property
-    def uses_nixl(self) -> bool:
-        return self.is_disaggregated and self.disaggregation_transfer_backend == "nixl"
 
 
 def network_devices(settings: DisaggregationSettings, gpu: int) -> list[str]:

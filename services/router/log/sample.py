@@ -184,6 +184,7 @@ class Sample:
         self._calls: dict[int, list[OutputPart]] = {}
         self.call_count = self.reasoning_tokens = 0
         self.cached_tokens = 0
+        self.cached_by_tier: dict[str, int] = {}  # Of "device", "host", "storage" and "peer", those that had some.
         self.queue_seconds: float | None = None  # None until it has run.
         self.worker_id: str | None = None  # Of the latest attempt.
         self.dp_rank: int | None = None
@@ -251,6 +252,8 @@ class Sample:
     def record(self, update: SampleUpdate) -> None:
         if update.HasField("cached_tokens") and self.queue_seconds is None:  # Keeps the first attempt's.
             self.cached_tokens, self.queue_seconds = update.cached_tokens, update.queue_seconds
+            by_tier = {"device": update.cached_tokens - sum(update.loaded_tokens.values()), **update.loaded_tokens}
+            self.cached_by_tier = {tier: tokens for tier, tokens in by_tier.items() if tokens}
         if update.HasField("dp_rank"):
             self.dp_rank = update.dp_rank
         if update.HasField("weights"):

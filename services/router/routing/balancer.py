@@ -28,31 +28,35 @@ class Balancer:
                 return self._cheapest(workers, [worker.samples for worker in workers])
             case "total_tokens":
                 return self._cheapest(workers, [worker.prompt_tokens for worker in workers])
-        hashes = self.index.hashes(packed_ids, cache_salt)
-        worker = self._cheapest(workers, self._costs(workers, self.index.hits(hashes), length))
-        self.index.insert_optimistic(worker, hashes)
+        model = self.index.of(workers[0])
+        match = model.match(packed_ids, cache_salt)
+        worker = self._cheapest(workers, _costs(workers, model.credits(match), model.usage, length))
+        model.insert_optimistic(worker, match)
         return worker
-
-    def _costs(self, workers: list[Member], hits: dict[Member, int], length: int) -> list[float]:
-        cached = [hits.get(worker, 0) for worker in workers]
-        # The cap grows with the lightest load, so a hot prefix spills to another worker at about twice that load.
-        misses = miss_costs(cached, extra_cap=min([worker.samples for worker in workers]))
-        # Tokens that no worker has cached prefer the emptiest KV cache, where they evict least.
-        eviction_cost = min((length - max(cached)) / PREFILL_TOKENS_PER_COST, _MAX_EVICTION_COST)
-        cache_usage, costs = self.index.cache_usage, []
-        for worker, miss_cost in zip(workers, misses, strict=True):
-            # Load dips when a batch ends. Use the recent peak, or prefixes would spill in and evict each other.
-            load, ceiling = worker.recent_samples, worker.samples + miss_cost
-            if load > ceiling:  # Cheaper than a call of min() for each of hundreds of workers.
-                load = ceiling
-            costs.append(load + miss_cost + eviction_cost * cache_usage(worker))
-        return costs
 
     def _cheapest(self, workers: list[Member], costs: Sequence[float]) -> Member:
         """Ties are broken round-robin."""
         least = min(costs)
+        if costs.count(least) == 1:
+            return workers[costs.index(least)]
         equals = [worker for worker, cost in zip(workers, costs, strict=True) if cost == least]
-        worker = min(equals, key=lambda each: self._last_turns.get(each, 0))
-        if len(equals) > 1:
-            self._last_turns[worker] = next(self._turns)
+        turns = list(map(self._last_turns.get, equals, itertools.repeat(0)))
+        self._last_turns[worker := equals[turns.index(min(turns))]] = next(self._turns)
         return worker
+
+
+def _costs(workers: list[Member], credits: dict[Member, float], usage: dict[Member, float], length: int) -> list[float]:
+    cached = list(map(credits.get, workers, itertools.repeat(0.0)))
+    loads = [worker.samples for worker in workers]
+    # The cap grows with the lightest load, so a hot prefix spills to another worker at about twice that load.
+    misses = miss_costs(cached, extra_cap=min(loads))
+    # Tokens that no worker has cached prefer the emptiest KV cache, where they evict least.
+    eviction_cost = min((length - max(cached)) / PREFILL_TOKENS_PER_COST, _MAX_EVICTION_COST)
+    costs = []
+    for worker, load, miss_cost in zip(workers, loads, misses, strict=True):
+        # Load dips when a batch ends. Use the recent peak, or prefixes would spill in and evict each other.
+        peak, ceiling = worker.recent_samples, load + miss_cost
+        if peak > ceiling:  # Cheaper than a call of min() for each of hundreds of workers.
+            peak = ceiling
+        costs.append(peak + miss_cost + eviction_cost * usage.get(worker, 0.0))
+    return costs

@@ -16,6 +16,7 @@ from trunkline.router.metrics import RouterMetrics
 from trunkline.router.requests.stream import RequestStream
 from trunkline.router.routing.balancer import Balancer
 from trunkline.router.routing.lane import Attempt, Lane
+from trunkline.router.routing.peer_choice import choose_peer
 from trunkline.router.routing.prefill_pairing import choose_prefill_worker, generating_workers
 from trunkline.router.routing.version_choice import workers_for
 
@@ -92,6 +93,8 @@ class Failover:
         threshold = self.settings.disaggregation_threshold
         if prefill := choose_prefill_worker(worker, serving, sample, self.balancer.index, threshold):
             attempt.set_prefill_worker(prefill, threshold)
+        else:
+            attempt.peer = choose_peer(worker, self.balancer.index, prompt.ids, prompt.params.cache_salt)
         lane = self._lane_to(
             worker, self._reaching(worker, detokenizers) or detokenizers, attempt.generation.pool.metrics
         )

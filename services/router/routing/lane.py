@@ -12,7 +12,7 @@ import grpc
 
 from trunkline.common.rpc.detokenizer_pb2 import DetokenizerInput, DetokenizerOutput, SampleEnd, SampleUpdate
 from trunkline.common.rpc.detokenizer_pb2_grpc import DetokenizerStub
-from trunkline.common.rpc.worker_pb2 import PrefillPartner
+from trunkline.common.rpc.worker_pb2 import PeerPrefix, PrefillPartner
 from trunkline.common.tracing import Span
 from trunkline.router.fleet.members import Member
 from trunkline.router.log.sample import Sample
@@ -40,6 +40,7 @@ class Attempt:
     unassigned_since: float | None = None
     prefill_worker: Member | None = None  # Until the first token arrives.
     prefill_partner: PrefillPartner | None = None
+    peer: PeerPrefix | None = None
     span: Span | None = None  # Of its time on the current lane.
 
     def set_prefill_worker(self, worker: Member, threshold: int) -> None:
@@ -103,7 +104,7 @@ class Lane:
         if attempt.span:
             attempt.span.end(error=error)
         del self._attempts[attempt.handle]
-        attempt.lane = None
+        attempt.lane = attempt.peer = None
         attempt.clear_prefill_worker()
         for member in (self.detokenizer, self.worker):
             member.add_load(-1, -attempt.sample.prompt.length)
@@ -158,6 +159,8 @@ class Lane:
                         submission.sequence.traceparent = attempt.span.traceparent
                     if attempt.prefill_partner:
                         submission.sequence.prefill.CopyFrom(attempt.prefill_partner)
+                    if attempt.peer:
+                        submission.sequence.peer.CopyFrom(attempt.peer)
                     message.submit.append(submission)
                     size += submission.ByteSize()
             if not self._unsent:  # An abort must not overtake its submission.

@@ -20,8 +20,8 @@ def choose_prefill_worker(
     length = prompt.length + len(sample.output_ids)
     if decoder.disaggregation_mode != "decode" or length <= threshold:
         return None
-    able = [worker for worker in workers if _can_prefill(worker, decoder, length)]
-    hits = index.hits(index.hashes(prompt.ids, prompt.params.cache_salt)) if len(able) > 1 else {}
+    able, model = [worker for worker in workers if _can_prefill(worker, decoder, length)], index.of(decoder)
+    hits = model.credits(model.match(prompt.ids, prompt.params.cache_salt)) if len(able) > 1 else {}
     random.shuffle(able)
     return min(able, key=lambda worker: worker.prompt_tokens - hits.get(worker, 0), default=None)
 
@@ -30,8 +30,13 @@ def _can_prefill(worker: Member, decoder: Member, length: int) -> bool:
     return (
         worker.disaggregation_mode == "prefill"
         and worker.max_sequence_length >= length
-        and _weights(worker) == _weights(decoder)
+        and has_same_weights(worker, decoder)
     )
+
+
+def has_same_weights(one: Member, other: Member) -> bool:
+    """For two workers that were started with the same model."""
+    return _weights(one) == _weights(other)
 
 
 def _weights(worker: Member) -> tuple[str, str]:

@@ -11,6 +11,7 @@ from trunkline.worker.engine.disaggregation import DisaggregationConnector
 from trunkline.worker.engine.dp_group import DpGroup
 from trunkline.worker.engine.messages import Command, Event, ProfileEnded, Ready, Report
 from trunkline.worker.engine.pause import PauseController
+from trunkline.worker.engine.peers import PeerConnector
 from trunkline.worker.grammar.manager import GrammarManager, MaskRequest
 from trunkline.worker.scheduling.kv_cache.sizing import CacheLayout
 from trunkline.worker.scheduling.messages import SequenceRequest
@@ -39,9 +40,11 @@ class EngineCore:
         self.wait_seconds = math.inf  # How long the next `step` can wait, unless there is a command before then.
         self._events: list[Event] = []
         self._is_report_due = False
-        connectors = [DisaggregationConnector(self._events.append)] if settings.disaggregation_mode == "decode" else []
-        groups, captures = range(settings.attn_dp_size), metadata.captures.values()
         self.timer = StepTimer(settings)
+        self._peers = PeerConnector(self._events.append, layout, settings, self.timer.cost_model)
+        connectors = [DisaggregationConnector(self._events.append)] if settings.disaggregation_mode == "decode" else []
+        connectors += [self._peers] if settings.shares_cache else []
+        groups, captures = range(settings.attn_dp_size), metadata.captures.values()
         self.schedulers = [Scheduler(layout, settings, captures, connectors, self.timer) for _ in groups]
         self._grammars = GrammarManager.load(settings, metadata.vocab_size, metadata.eos_token_ids)
         self._groups = [DpGroup(scheduler, self._grammars, metadata.vocab_size) for scheduler in self.schedulers]
@@ -64,7 +67,7 @@ class EngineCore:
     def add(self, request: SequenceRequest) -> None:
         """The request must have passed `checked_request`."""
         self._groups[request.group].submit(request)
-        self._is_report_due |= self._pause.forbids_steps  # No step will report the longer queue.
+        self._is_report_due |= self._pause.forbids_steps or request.pins_cached  # No step may follow to report it.
 
     def abort(self, sequence_id: int) -> None:
         for scheduler in self.schedulers:
@@ -82,7 +85,8 @@ class EngineCore:
                 self._pause.handle(command)
             case messages.KVAvailable(group, load_id):
                 self.schedulers[group].kv_is_available(load_id)
-            case messages.EndKVLoad(group, load_id, weights_id, cached_tokens):
+            case messages.EndKVLoad(group, load_id, weights_id, cached_tokens, bytes_per_second):
+                self._peers.note_speed(bytes_per_second)
                 self.schedulers[group].end_kv_load(load_id, weights_id, cached_tokens)
                 self._is_report_due = True
             case messages.StartProfile():

@@ -4,12 +4,14 @@ from collections.abc import Callable
 
 from trunkline.worker.engine.messages import CancelKVLoad, Event, PrepareKVLoad, StartKVLoad
 from trunkline.worker.scheduling.kv_cache.manager import KVCacheManager
-from trunkline.worker.scheduling.kv_connector import KVLoad
+from trunkline.worker.scheduling.kv_connector import KVConnector, KVLoad
 from trunkline.worker.scheduling.messages import PinnedPages
 from trunkline.worker.scheduling.sequence import Sequence
 
 
-class DisaggregationConnector:
+class DisaggregationConnector(KVConnector):
+    tier = "peer"
+
     def __init__(self, emit: Callable[[Event], None]) -> None:
         self._emit = emit
 

@@ -17,7 +17,7 @@ class Start(msgspec.Struct, tag=True):
     leader_address: tuple[str, int] | None = None  # Where rank 0 listens, if there are other ranks.
     listener_fd: int | None = None  # For rank 0: that socket, inherited.
     crashed: tuple[str, ...] = ()  # The kernels whose checks killed earlier ranks.
-    kv_transfer_fd: int | None = None  # With a --disaggregation-mode: a second socket to the frontend, for KV copies.
+    kv_transfer_fd: int | None = None  # If KV cache may be transferred: a second socket to the frontend, for KV copies.
 
 
 class Work(msgspec.Struct, tag=True):
@@ -81,6 +81,7 @@ class EndKVLoad(msgspec.Struct, tag=True):
     load_id: int
     weights_id: str | None = None
     cached_tokens: int = 0
+    bytes_per_second: float = 0  # Of a pull from a peer.
 
 
 class StartProfile(msgspec.Struct, tag=True):

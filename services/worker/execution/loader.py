@@ -73,7 +73,7 @@ class LoadedModel:
         else:
             self._kernels = KernelTable(requested_kernels(settings), guard or CrashGuard())
         self._communicator = Communicator(rank_info, device, settings.dist_timeout)
-        self._kv_copier = KVCopier(settings, device) if settings.is_disaggregated else None
+        self._kv_copier = KVCopier(settings, device) if settings.transfers_kv else None
         stored, dtype = None if dummy else list_tensors(folder), getattr(torch, settings.dtype)
 
         def build(weight_device: torch.device) -> tuple[Builder, Decoder, SampleOp]:

@@ -19,6 +19,8 @@ class KVConnector(Protocol):
     Each load that it was asked to prepare must end with one call of `Scheduler.end_kv_load`, even if it is cancelled.
     """
 
+    tier: str  # The name under which its hits are counted.
+
     def match(self, sequence: Sequence, cache: KVCacheManager) -> int:
         """The length of the prefix worth loading, or 0. It is aligned, and at most `sequence.reuse_limit`.
 

@@ -17,6 +17,15 @@ class PrefillWorker(msgspec.Struct, array_like=True):
     request_id: str  # For logs.
 
 
+class Peer(msgspec.Struct, array_like=True):
+    """As `PeerPrefix` in worker.proto."""
+
+    worker_id: str
+    address: str
+    tokens: int
+    request_id: str  # For logs.
+
+
 class SequenceRequest(msgspec.Struct, kw_only=True):
     """A sequence to run. It has been checked, and fits in the cache."""
 
@@ -39,6 +48,8 @@ class SequenceRequest(msgspec.Struct, kw_only=True):
     group: int = 0  # The attention group of its replica that runs it.
     prefill: PrefillWorker | None = None  # On a decode worker: who may compute its prompt.
     pins_kv: bool = False  # On a prefill worker: it keeps its pages once they are computed, until it is aborted.
+    peer: Peer | None = None  # Who has cached more of its prompt.
+    pins_cached: bool = False  # It never runs. It pins the cached prefix before its last token, or ends at once.
 
 
 class LogprobRange(msgspec.Struct, array_like=True):
@@ -80,6 +91,7 @@ class Update(msgspec.Struct, array_like=True):
     drafts: DraftOutcome | None = None
     weights: WeightsTag | None = None  # The frontend fills it in.
     pinned: PinnedPages | None = None
+    loaded_tokens: dict[str, int] = {}  # Of `cached_tokens`, those that were not on the device, by tier.
 
 
 class PrefixChanges(msgspec.Struct, array_like=True):
@@ -87,6 +99,8 @@ class PrefixChanges(msgspec.Struct, array_like=True):
 
     added: list[bytes]
     removed: list[bytes]
+    host_added: list[bytes] = []  # These two are the host tier's, and the others the device's.
+    host_removed: list[bytes] = []
 
 
 class StepOutput(msgspec.Struct, array_like=True):

@@ -78,6 +78,7 @@ class OutputProcessor:
             sequence.reported_cached_tokens = True
             update = self.output.update(sequence.id)
             update.cached_tokens = min(start, sequence.request.prompt_length - 1, sequence.max_cached_tokens)
+            update.loaded_tokens = sequence.loaded_tokens(update.cached_tokens) if sequence.loads else {}
             update.queue_seconds = sequence.admitted_at - sequence.arrived_at
         if logprobs := result.prompt_logprobs.get(sequence.slot):
             self._report_logprobs(sequence, sequence.next_logprob, logprobs)

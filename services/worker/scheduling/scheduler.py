@@ -50,6 +50,7 @@ class Scheduler:
         self._timer.running.append(self._running.values())
         self._prefilling: list[Sequence] = []  # The running ones with known tokens still to plan.
         self._ending: list[Sequence] = []  # No longer running, but part of a step in flight.
+        self._unreported_pins: list[tuple[int, Sequence]] = []  # Each with the last step that may write its pages.
         self._loads = KVLoads(connectors, self._cache)
         self.host_pages = {name: rows.pages for name, rows in self._captures.cached.items()}
         self._free_slots = list(reversed(range(layout.max_running)))
@@ -86,7 +87,7 @@ class Scheduler:
         self._finish(sequence, Finish("abort", message=message, status_code=status_code))
         if load := self._loads.leave(sequence_id):
             self._queue_for_pages(load)
-        if sequence.slot >= 0:
+        if sequence.slot >= 0 or sequence.request.pins_cached:
             self._release_ended()
 
     def wait_for_mask(self, sequence: Sequence, drops_token: bool) -> None:
@@ -123,6 +124,7 @@ class Scheduler:
                 self._cache.cache_loaded(owner, load.end)
                 if load.sequences:  # For the other samples, the first one has brought the prefix into the cache.
                     load.first.max_cached_tokens = max(owner.num_scheduled, cached_tokens)
+                    load.first.loads.append((load.connector.tier, owner.num_scheduled, load.end))
             self._release(owner)
         for sequence in load.sequences.values():
             if not self._skipped.pop(sequence.id, None):
@@ -189,6 +191,8 @@ class Scheduler:
             self._output_processor.take_plain(step, result)
         if step.chunks and not self._should_preempt():
             self._blocked = None  # Sliding windows have freed pages, and there are new prefixes to hit.
+        if self._unreported_pins:
+            self._report_pins()
         if self._ending:
             self._release_ended()
         if self._loads.unstarted:
@@ -197,6 +201,9 @@ class Scheduler:
     def _enqueue(self, sequence: Sequence, is_loaded: bool = False) -> None:
         if sequence.awaits_mask:
             self._set_aside(sequence, SequenceStatus.WAITING_FOR_GRAMMAR)
+        elif sequence.request.pins_cached:
+            if not self._wait_for_kv(sequence):
+                self._pin_cached(sequence)
         else:
             sequence.status = SequenceStatus.WAITING
             self._waiting.push(sequence, is_loaded)
@@ -410,6 +417,22 @@ class Scheduler:
         self._num_pinned += 1
         self._output_processor.output.update(sequence.id).pinned = sequence.pinned_pages(self.weights_id)
 
+    def _pin_cached(self, sequence: Sequence) -> None:
+        """It takes no slot and skips the queue, since a peer asks most often when this worker is full."""
+        sequence.slot = -1  # It had one if its prefix was loaded first.
+        if not self._cache.share(sequence, len(sequence.tokens) - 1):
+            self._finish(sequence, Finish("abort", message="it no longer has that prefix"))
+            return
+        self._set_aside(sequence, SequenceStatus.PINNED)
+        self._num_pinned += 1
+        self._unreported_pins.append((self._steps_planned, sequence))  # Pages are cached before they are written.
+        self._report_pins()
+
+    def _report_pins(self) -> None:
+        while self._unreported_pins and self._unreported_pins[0][0] <= self._steps_planned - len(self._in_flight):
+            if not (sequence := self._unreported_pins.pop(0)[1]).finished:
+                self._output_processor.output.update(sequence.id).pinned = sequence.pinned_pages(self.weights_id)
+
     def _stop_running(self, sequence: Sequence) -> None:
         del self._running[sequence.id]
         self._waiting.stop(sequence)
@@ -430,5 +453,6 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self._cache.release(sequence)
-        self._free_slots.append(sequence.slot)
+        if sequence.slot >= 0:
+            self._free_slots.append(sequence.slot)
         self._blocked = None

@@ -3,6 +3,7 @@
 import enum
 import time
 from array import array
+from collections import Counter
 from dataclasses import dataclass, field
 
 from trunkline.common.captures import CAPTURES
@@ -52,6 +53,8 @@ class Sequence:
         self.awaits_mask = False  # A background thread computes it. If running, the sequence skips steps until then.
         self.has_tried_kv_load = False  # Since it last joined the queue.
         self.max_cached_tokens = len(self.tokens)  # Less if a prefill worker computed its prefix just for it.
+        self.loads: list[tuple[str, int, int]] = []  # A tier, and the start and end of what was loaded from it.
+        self.storage_tokens = 0  # Of those loaded from the host tier, how many it first got from the disk.
         self.arrived_at = self.admitted_at = self.prefilled_at = time.monotonic()
 
         # What has been reported, so that nothing is reported again after a preemption.
@@ -85,6 +88,16 @@ class Sequence:
 
     def skip_prefix_cache(self) -> None:
         self.skips_prefix_cache, self.hashes = True, []
+
+    def loaded_tokens(self, cached_tokens: int) -> dict[str, int]:
+        """How many of its first tokens came from each tier other than the device."""
+        counts, limit = Counter[str](), cached_tokens
+        for tier, start, end in reversed(self.loads):
+            counts[tier] += max(0, min(end, limit) - start)
+            limit = min(limit, start)
+        counts["storage"] = min(self.storage_tokens, counts["host"])
+        counts["host"] -= counts["storage"]
+        return dict(+counts)
 
     def pinned_pages(self, weights_id: str) -> PinnedPages:
         tables = [(table.first, list(table.pages)) for table in self.tables]

@@ -32,7 +32,7 @@ class StepTimer:
         self._is_default = settings.max_step_ms is None
         self._limit = _DEFAULT_SECONDS if settings.max_step_ms is None else settings.max_step_ms / 1000 or math.inf
         self._efficient_chunk = _EFFICIENT_CPU_CHUNK if settings.device == "cpu" else _EFFICIENT_GPU_CHUNK
-        self.cost_model = CostModel(self._limit)
+        self.cost_model = CostModel(self._limit if self._limit < math.inf else _DEFAULT_SECONDS)
         self.running: list[Collection[Sequence]] = []  # By attention group.
         self.planned: StepSize | None = None  # The most of any group, in a step with chunks that is not launched yet.
         self._in_flight: deque[tuple[StepSize | None, float]] = deque()
@@ -52,7 +52,7 @@ class StepTimer:
     def retired(self) -> None:
         size, launched_at = self._in_flight.popleft()
         start, self._last_end = max(launched_at, self._last_end), time.perf_counter()
-        if size and self._last_end > start and self._limit < math.inf:
+        if size and self._last_end > start:
             self.cost_model.add(size, self._last_end - start)
 
 

@@ -131,6 +131,7 @@ class WorkerLane:
         for handle, update in updates:
             if update.cached_tokens is not None:
                 entry(handle).cached_tokens = update.cached_tokens
+                entry(handle).loaded_tokens.update(update.loaded_tokens)
                 entry(handle).queue_seconds = update.queue_seconds
                 if update.dp_rank is not None:
                     entry(handle).dp_rank = update.dp_rank

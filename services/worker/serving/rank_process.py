@@ -62,7 +62,7 @@ class RankProcess:
 async def rank_process(name: str, start: Start) -> AsyncIterator[RankProcess]:
     (ours, theirs), (our_kv, their_kv) = socket.socketpair(), socket.socketpair()
     with theirs, their_kv:
-        start = replace(start, kv_transfer_fd=their_kv.fileno() if start.settings.is_disaggregated else None)
+        start = replace(start, kv_transfer_fd=their_kv.fileno() if start.settings.transfers_kv else None)
         # OpenMP threads that spin for long make a step a hundred times slower when the cores are shared. Spinning for
         # about as long as a wake-up takes still bridges the gaps between small ops.
         environment = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "3000", **os.environ}

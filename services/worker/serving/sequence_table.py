@@ -108,7 +108,7 @@ class SequenceTable:
             lane.post([], [], refusals)
 
     def submit_prefill(self, request: SequenceRequest, on_update: Callable[[Update], None]) -> int:
-        """Runs a prompt for a decode worker. Returns its replica."""
+        """Runs or pins a prompt for another worker. Returns its replica."""
         replica, self._prefills[request.id] = self._place(request, None), on_update
         self._client.send(replica, Work([request]))
         return replica

@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 
 from trunkline.common.captures import OWN_FIELDS
 from trunkline.common.fleet.lease import new_member_id
-from trunkline.common.fleet.prefix_feed import PrefixFeed
+from trunkline.common.fleet.prefix_feed import HOST, PrefixFeed
 from trunkline.common.grpc_support import Context
 from trunkline.common.rpc import rollouts_pb2_grpc, transfer_pb2_grpc, worker_pb2, worker_pb2_grpc
 from trunkline.common.rpc.member_pb2 import Lease
@@ -33,7 +33,7 @@ from trunkline.worker.serving.weight_sync.service import RolloutService
 
 
 class WorkerService(ProfileService):
-    def __init__(self, client: EngineClient) -> None:
+    def __init__(self, client: EngineClient, model_fingerprint: str = "") -> None:
         super().__init__(client)
         self.worker_id = new_member_id("worker")
         self.prefixes = PrefixFeed(self.worker_id)
@@ -41,7 +41,8 @@ class WorkerService(ProfileService):
         self._pins = PinTable(client)
         self._experts = ExpertTotals(client)
         self._rollouts = RolloutService(client, self.sequences, self._pins)
-        Receiver(client, self._pins, self.transfer_metrics)  # It lives on in its subscriptions.
+        self._peer_cache_key = self._pins.kv_layout.peer_cache_key(model_fingerprint, client.info.settings)
+        Receiver(client, self._pins, self.transfer_metrics, self._peer_cache_key)  # It lives on in its subscriptions.
         groups = client.settings.attn_dp_size
         self._reports = [
             [GroupReport(StepOutput(), engine.load, StepCounters())] * groups for engine in client.supervisor.engines
@@ -51,8 +52,10 @@ class WorkerService(ProfileService):
     def register(self, server: grpc.aio.Server) -> None:
         worker_pb2_grpc.add_WorkerServicer_to_server(self, server)
         rollouts_pb2_grpc.add_RolloutsServicer_to_server(self._rollouts, server)
-        if self._client.settings.disaggregation_mode == "prefill":
-            sender = Sender(self.worker_id, self._client, self.sequences, self._pins, self.transfer_metrics)
+        if self._client.settings.transfers_kv:
+            sender = Sender(
+                self.worker_id, self._client, self.sequences, self._pins, self.transfer_metrics, self._peer_cache_key
+            )
             transfer_pb2_grpc.add_TransferServicer_to_server(sender, server)
 
     async def run(self) -> NoReturn:
@@ -67,6 +70,7 @@ class WorkerService(ProfileService):
         for group in report.groups if self._client.settings.redis_url else ():
             if changes := group.output.prefixes:
                 self.prefixes.note(changes.added, changes.removed)
+                self.prefixes.note(changes.host_added, changes.host_removed, HOST)
 
     async def Lane(self, inputs: AsyncIterator[worker_pb2.WorkerInput], context: Context) -> None:
         lane = self.sequences.open_lane()
@@ -104,7 +108,7 @@ class WorkerService(ProfileService):
         return self._experts.describe()
 
     def lease(self) -> Lease:
-        transfers = self.transfer_metrics.state if self._client.settings.is_disaggregated else None
+        transfers = self.transfer_metrics.state if self._client.settings.transfers_kv else None
         return Lease(worker=self.summary(), transfers=transfers)
 
     def summary(self) -> worker_pb2.WorkerDescription:
@@ -134,6 +138,7 @@ class WorkerService(ProfileService):
             ],
             max_queued=engine.settings.max_queued_requests,
             rollout=self._rollouts.describe(),
+            peer_cache_key=self._peer_cache_key,
             disaggregation_mode=engine.settings.disaggregation_mode if engine.settings.is_disaggregated else "",
         )
 

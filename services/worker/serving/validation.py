@@ -10,7 +10,7 @@ from trunkline.common.captures import CAPTURES, ROUTED_EXPERTS, requested_starts
 from trunkline.common.rpc import worker_pb2
 from trunkline.common.token_ids import ID_BYTES
 from trunkline.worker.engine.messages import Ready
-from trunkline.worker.scheduling.messages import PrefillWorker, SequenceRequest
+from trunkline.worker.scheduling.messages import Peer, PrefillWorker, SequenceRequest
 from trunkline.worker.step import LogprobSettings, RowRange, SamplingParams
 
 MAX_LOGPROBS = 1024  # Per position, for `top_count` and for `probe_ids`.
@@ -49,6 +49,8 @@ def checked_request(sequence_id: int, sequence: worker_pb2.Sequence, engine: Rea
     if sequence.HasField("prefill"):
         prefill = sequence.prefill
         request.prefill = PrefillWorker(prefill.worker_id, prefill.address, prefill.threshold, sequence.request_id)
+    elif sequence.HasField("peer"):
+        request.peer = Peer(sequence.peer.worker_id, sequence.peer.address, sequence.peer.tokens, sequence.request_id)
     if sequence.HasField("logprobs"):
         request.logprobs = _logprobs(sequence.logprobs, vocab_size)
         if sequence.logprobs.HasField("prompt_start"):

@@ -8,18 +8,22 @@ import pytest
 
 from tests.router.routing.simulated import PAGE_SIZE, SimulatedFleet, pages_of
 from trunkline.common.fleet import store
+from trunkline.common.fleet.prefix_feed import HOST
 from trunkline.common.rpc.member_pb2 import Lease
+from trunkline.common.token_ids import pack_ids
 
 
 @pytest.fixture
 def run(redis_server):
     """Runs `scenario(fleet)`."""
 
-    async def with_fleet(scenario, workers, method, pools):
+    async def with_fleet(scenario, workers, method, pools, models):
         async with store.connect(redis_server.url) as redis:
-            await scenario(SimulatedFleet(redis, workers, method, pools))
+            await scenario(SimulatedFleet(redis, workers, method, pools, models))
 
-    return lambda scenario, workers=3, method="auto", pools=1: asyncio.run(with_fleet(scenario, workers, method, pools))
+    return lambda scenario, workers=3, method="auto", pools=1, models=1: asyncio.run(
+        with_fleet(scenario, workers, method, pools, models)
+    )
 
 
 def prompt(seed, pages=32):
@@ -67,14 +71,57 @@ def test_the_longest_prefix_wins_within_its_salt_until_its_worker_goes(run):
 def test_each_workers_hit_is_exact_to_the_page(run, pools):
     async def scenario(fleet):
         chance, ids = random.Random(0), prompt(0, 300)
-        held = dict(zip(fleet.workers, [0, 1, 299, 300, 300, *chance.choices(range(300), k=15)], strict=True))
+        held = dict(zip(fleet.workers, [0, 1, 299, *[300] * 22, *chance.choices(range(300), k=35)], strict=True))
         for worker, count in held.items():
             pages = pages_of(ids)[:count]
             fleet.feeds[worker].note(pages if pools == 1 else pages[::-97], [])
         await fleet.settle()
         assert fleet.hits(ids) == {worker: count * PAGE_SIZE for worker, count in held.items() if count}
 
-    run(scenario, workers=20, pools=pools)
+    run(scenario, workers=60, pools=pools)
+
+
+@pytest.mark.parametrize("pools", [1, 2])
+def test_a_prefix_in_host_memory_counts_for_less_than_one_on_the_device(run, pools):
+    async def scenario(fleet):
+        split, on_device, _ = fleet.workers
+        pages = pages_of(prompt(0))
+        fleet.feeds[split].note(pages[:8], [])
+        fleet.feeds[split].note(pages[8:], [], HOST)
+        fleet.feeds[on_device].note(pages[:30], [])
+        await fleet.settle()
+        assert fleet.hits(prompt(0)) == {split: 32 * PAGE_SIZE, on_device: 30 * PAGE_SIZE}
+        assert fleet.choose(prompt(0)) is on_device
+        fleet.feeds[split].note([], pages[20:], HOST)
+        fleet.workers.remove(on_device)
+        await fleet.settle()
+        assert fleet.hits(prompt(0)) == {split: 20 * PAGE_SIZE}
+        assert fleet.choose(prompt(0)) is split
+
+    run(scenario, pools=pools)
+
+
+def test_a_peer_is_named_only_if_it_has_much_more_under_the_same_model_weights_key_and_salt(run):
+    async def scenario(fleet):
+        worker, other_model, holder, _, updated, _, other_type, _, lost, _ = fleet.workers
+        ids, pages = prompt(0, 64), pages_of(prompt(0, 64))
+        updated.lease.worker.rollout.state.weights.id = "new"
+        other_type.lease.worker.peer_cache_key, lost.is_reachable = "other", False
+        for each in (other_model, updated, other_type, lost):
+            fleet.feeds[each].note(pages, [])
+        fleet.balancer.choose([holder, lost], pack_ids(prompt(1)), 512, "")
+        await fleet.settle()
+        assert not fleet.peer(worker, ids) and not fleet.peer(worker, prompt(1))
+        fleet.feeds[holder].note([pages[31], pages[63]], [], HOST)
+        await fleet.settle()
+        assert fleet.peer(worker, [*ids, 5]) == (holder.id, 64 * PAGE_SIZE)
+        assert fleet.peer(worker, ids) == (holder.id, 32 * PAGE_SIZE), "the last token must run"
+        assert not fleet.peer(worker, ids, "another tenant")
+        fleet.feeds[worker].note([pages[60]], [])
+        await fleet.settle()
+        assert not fleet.peer(worker, [*ids, 5])
+
+    run(scenario, workers=10, pools=2, models=2)
 
 
 def test_a_hot_prefix_stays_together_at_first_and_then_spills(run):

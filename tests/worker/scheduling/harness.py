@@ -17,6 +17,7 @@ class Log:
     request: SequenceRequest
     tokens: list
     cached_tokens: int | None = None
+    loaded_tokens: dict | None = None
     logprobs: list = field(default_factory=list)  # (position, logprob)
     rows: bytes = b""
     accepted_drafts: int = 0
@@ -108,7 +109,7 @@ class Harness:
             assert log.finish is None
             if update.cached_tokens is not None:
                 assert log.cached_tokens is None
-                log.cached_tokens = update.cached_tokens
+                log.cached_tokens, log.loaded_tokens = update.cached_tokens, update.loaded_tokens
             for run in update.logprobs:
                 log.logprobs += enumerate(np.frombuffer(run.chosen, np.float32).tolist(), run.start)
             if rows := update.captures.get("routed_experts"):

@@ -6,11 +6,13 @@ import pytest
 
 from tests.support.simulated_executor import MODELS, POISON, fingerprints, routes, undisturbed
 from tests.worker.scheduling.harness import Harness
-from trunkline.worker.scheduling.sequence import SequenceStatus
+from trunkline.worker.scheduling.sequence import Sequence, SequenceStatus
 
 
 class Peer:
     """A `KVConnector` whose source is another scheduler. The test says when each load takes its next stage."""
+
+    tier = "peer"
 
     def __init__(self, model="full", **flags):
         self.sender, self.receiver = Harness(model, **flags), Harness(model, connectors=[self], **flags)
@@ -75,6 +77,55 @@ def test_a_loaded_prefix_is_hit_and_then_extended(model):
         assert log.cached_tokens == start and log.tokens == undisturbed(prompt[:length], length + 1)
         assert log.rows == b"".join(map(routes, fingerprints(prompt[:length])[1:]))
     peer.sender.drain()
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_full_worker_serves_a_cached_prefix_with_no_step_once_it_is_written(model):
+    peer, prompt = Peer(model, max_running_requests=1), prompt_of(97)
+    sender, end = peer.sender, 96
+    peer.prepare = lambda load: True
+    running = sender.submit(prompt, 100)
+    while sender.scheduler._cache.longest_hit(Sequence(running.request)) < end:
+        sender.advance()
+    source = peer.sources[0] = sender.submit(prompt, 0, pins_cached=True)
+    assert sender.in_flight and not sender.scheduler.take_output().updates
+    while not source.pinned:
+        sender.advance()
+    assert not running.finish and sum(len(plan.admissions) for plan in sender.plans) == 1
+    for seed in range(1, 30):  # The pinned pages outlast their writer, and the eviction of everything else.
+        sender.submit(prompt_of(200, seed), 1)
+    while not sender.logs[-1].finish:
+        sender.advance()
+
+    log = peer.receiver.submit(prompt, 5, captures={"routed_experts": 0})
+    peer.receiver.advance()
+    peer.end(0)
+    peer.receiver.drain()
+    sender.drain()
+
+    assert log.cached_tokens == end and log.loaded_tokens == {"peer": end}
+    assert log.tokens == undisturbed(prompt, 102) and log.rows == b"".join(map(routes, fingerprints(log.tokens)[1:-1]))
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_prefix_that_is_not_all_cached_under_that_salt_is_not_computed_for_a_peer(model):
+    sender = Harness(model)
+    sender.run(prompt_of(97), 1)
+    steps = len(sender.plans)
+
+    logs = [
+        sender.run(prompt_of(97), 0, pins_cached=True, cache_salt="b"),
+        sender.run(prompt_of(145), 0, pins_cached=True),
+    ]
+
+    assert all(log.finish.kind == "abort" and not log.pinned for log in logs) and len(sender.plans) == steps
+
+
+def test_hits_are_counted_under_the_tier_that_brought_them():
+    sequence = Sequence(Harness().submit(prompt_of(200), 1).request)
+    sequence.loads, sequence.storage_tokens = [("host", 16, 96), ("peer", 80, 160)], 24
+    assert sequence.loaded_tokens(160) == {"host": 40, "storage": 24, "peer": 80}
+    assert sequence.loaded_tokens(32) == {"storage": 16}
 
 
 @pytest.mark.parametrize(("weights_id", "flushes"), [(None, False), ("others", False), ("", True)])

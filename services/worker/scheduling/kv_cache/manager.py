@@ -67,6 +67,14 @@ class KVCacheManager:
         sequence.num_scheduled = self.longest_hit(sequence, end)
         return self._take_pages(sequence, end, running)
 
+    def share(self, sequence: Sequence, end: int) -> bool:
+        """Gives the sequence the cached pages of its prefix up to `end`, if all are there. It must not run on them."""
+        if not 0 < end == self.longest_hit(sequence, end):
+            return False
+        sequence.num_scheduled, sequence.num_computed = end, 0
+        sequence.tables = [manager.share(sequence.hashes, end) for manager in self._managers]
+        return True
+
     def _take_pages(self, sequence: Sequence, end: int, running: int) -> bool:
         """Shares the pages of its hit, and allocates those from there to `end`. With none to allocate, it succeeds."""
         sequence.tables = []

@@ -62,6 +62,12 @@ class PoolManager(ABC):
     def on_computed(self, sequence: Sequence) -> None:
         """Called when the positions before `sequence.num_computed` are computed."""
 
+    def share(self, hashes: list[bytes], hit: int) -> PageTable:
+        """Takes a reference to each cached page that a hit needs."""
+        table = self.reserve(hashes, hit, hit, 0)
+        assert table
+        return table
+
     def release(self, sequence: Sequence) -> None:
         self.pages.release(sequence.tables[self.index].pages)
 
@@ -191,6 +197,10 @@ class RecurrentStateManager(PoolManager):
     def reserve(self, hashes: list[bytes], hit: int, end: int, spare: int) -> PageTable | None:
         count = int(hit < end)
         return PageTable(self.pages.allocate(count)) if count + spare <= self.pages.available else None
+
+    def share(self, hashes: list[bytes], hit: int) -> PageTable:
+        self.pages.acquire(pages := [self.pages.by_key[self._key(hashes, hit)]])
+        return PageTable(pages)
 
     def cache_pages(self, sequence: Sequence, position: int) -> None:
         self.pages.cache_pages([self._key(sequence.hashes, position)], sequence.tables[self.index].pages)

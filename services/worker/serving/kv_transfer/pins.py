@@ -67,9 +67,11 @@ class PinTable:
         self.kv_layout = KVLayout(client.info.layout.pools, client.settings.tp_size // client.settings.attn_dp_size)
         self._replicas = client.supervisor.replicas
         self._open: set[Pin] = set()
+        self.is_revoking = False  # From `revoke` until the worker resumes. A peer can ask for pages during a pause.
 
     def open(self, replica: int, group: int, pages: PinnedPages) -> Pin:
         self._open.add(pin := Pin(pages, group, self._replicas[replica], self.kv_layout))
+        pin.is_revoked = self.is_revoking
         return pin
 
     def close(self, pin: Pin | None, unpin: Callable[[], None]) -> None:
@@ -82,6 +84,7 @@ class PinTable:
 
     async def revoke(self) -> None:
         """Once it returns, no rank touches the pages that are pinned now."""
+        self.is_revoking = True
         for pin in self._open:
             pin.is_revoked = True
         await asyncio.shield(asyncio.gather(*(pin.copies for pin in self._open)))

@@ -9,7 +9,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from xxhash import xxh3_128_hexdigest
+
 from trunkline.common.rpc.transfer_pb2 import EntryLayout, Span, StateLayout
+from trunkline.common.settings import Settings
 from trunkline.worker.execution.kv_transfer.messages import NIXL_BUFFER_BYTES, padded
 from trunkline.worker.state import PagedState, Pool, RecurrentState
 
@@ -18,7 +21,7 @@ PIECES_IN_FLIGHT = 2
 
 
 class TransferError(Exception):
-    """A transfer has failed. The decode worker then computes the prompt itself."""
+    """A transfer has failed. The receiver then computes the prompt itself."""
 
 
 @dataclass
@@ -39,6 +42,16 @@ class KVLayout:
         self.page_tokens = [self.entries[pool.entries[0].name].page_tokens for pool in pools]  # 0 if recurrent.
         self.alignment = math.lcm(*(pool.page_tokens for pool in pools))
         self._drafts = {entry.name for pool in pools for entry in pool.entries if entry.is_draft}
+
+    def peer_cache_key(self, model_fingerprint: str, settings: Settings) -> str:
+        """Equal for workers that compute the same KV cache from the same weights, whatever their parallel layouts."""
+        entries = [entry.SerializeToString() for name, entry in self.entries.items() if name not in self._drafts]
+        numerics = settings.dtype, settings.quantization, settings.load_format == "dummy", settings.page_size
+        return (
+            xxh3_128_hexdigest(repr((model_fingerprint, settings.served_model_name, numerics, entries)).encode())
+            if settings.shares_cache
+            else ""
+        )
 
     def check_sender(self, sender: StateLayout) -> None:
         theirs = {entry.name: entry for entry in sender.entries}

@@ -1,8 +1,9 @@
-"""A decode worker's side of a KV transfer. It does the work that the engine's `DisaggregationConnector` asks for."""
+"""The destination of a KV transfer. It does the work that `DisaggregationConnector` and `PeerConnector` ask for."""
 
 import asyncio
 import logging
 import time
+from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,13 +16,15 @@ from trunkline.common.rpc.transfer_pb2_grpc import TransferStub
 from trunkline.common.token_ids import ID_BYTES
 from trunkline.worker.engine.messages import CancelKVLoad, EndKVLoad, KVAvailable, PrepareKVLoad, StartKVLoad
 from trunkline.worker.execution.kv_transfer.messages import NixlBuffer
-from trunkline.worker.scheduling.messages import PrefillWorker
+from trunkline.worker.scheduling.messages import Peer, PrefillWorker
 from trunkline.worker.serving.engine_client import EngineClient
 from trunkline.worker.serving.kv_transfer.metrics import TransferMetrics
 from trunkline.worker.serving.kv_transfer.pins import Pin, PinTable
 from trunkline.worker.serving.kv_transfer.plan import PIECES_IN_FLIGHT, TransferError, TransferPiece
 
 logger = logging.getLogger(__name__)
+
+_PEER_SECONDS = 2  # A peer only has to read its cache, so one that is silent for this long is given up.
 
 
 @dataclass
@@ -35,7 +38,8 @@ class _Pull:
 
 
 class Receiver:
-    def __init__(self, client: EngineClient, pins: PinTable, metrics: TransferMetrics) -> None:
+    def __init__(self, client: EngineClient, pins: PinTable, metrics: TransferMetrics, peer_cache_key: str) -> None:
+        self._peer_cache_key = peer_cache_key
         self._client, self._pins, self._metrics = client, pins, metrics
         self._pulls: dict[int, _Pull] = {}  # By load id. The engine may still name one that has ended here.
         client.subscribe(PrepareKVLoad, self._on_prepare)
@@ -43,9 +47,10 @@ class Receiver:
         client.subscribe(CancelKVLoad, self._on_cancel)
 
     def _on_prepare(self, replica: int, load: PrepareKVLoad) -> None:
-        assert load.request.prefill
+        source = load.request.prefill or load.request.peer
+        assert source
         pull = self._pulls[load.load_id] = _Pull(replica, load, EndKVLoad(load.request.group, load.load_id))
-        pull.task = asyncio.create_task(self._run(pull, load.request.prefill))
+        pull.task = asyncio.create_task(self._run(pull, source))
         pull.task.add_done_callback(lambda _: self._end(pull))
 
     def _on_start(self, replica: int, event: StartKVLoad) -> None:
@@ -61,14 +66,18 @@ class Receiver:
         del self._pulls[pull.load.load_id]
         self._pins.close(pull.pin, lambda: self._client.send(pull.replica, pull.result))
 
-    async def _run(self, pull: _Pull, prefill: PrefillWorker) -> None:
+    async def _run(self, pull: _Pull, source: PrefillWorker | Peer) -> None:
         settings, problem = self._client.settings, ""
+        if is_peer := isinstance(source, Peer):
+            await pull.has_pages.wait()
+            if pull.pin and pull.pin.pages.start == pull.load.end:  # Another sequence has computed it meanwhile.
+                return
         try:
             async with (
-                open_channel(prefill.address, settings) as channel,
+                open_channel(source.address, settings) as channel,
                 asyncio.timeout(settings.disaggregation_timeout),
             ):
-                await self._pull(TransferStub(channel).Pull(), pull, prefill)
+                await self._pull(_Call(TransferStub(channel).Pull(), _PEER_SECONDS if is_peer else None), pull, source)
         except TimeoutError:
             problem = "the --disaggregation-timeout has passed"
         except grpc.aio.AioRpcError as error:
@@ -79,31 +88,39 @@ class Receiver:
             logger.exception("A KV transfer failed unexpectedly")
             problem = type(error).__name__
         if problem:
+            how = "pulled from" if is_peer else "by"
             logger.warning(
-                "Request %r is prefilled here, not by %r: %s", prefill.request_id, prefill.worker_id, problem
+                "Request %r is prefilled here, not %s %r: %s", source.request_id, how, source.worker_id, problem
             )
             self._metrics.state.failed += 1
 
-    async def _pull(self, call: Any, pull: _Pull, prefill: PrefillWorker) -> None:
-        client, metrics, kv_layout = self._client, self._metrics, self._pins.kv_layout
+    async def _pull(self, call: "_Call", pull: _Pull, source: PrefillWorker | Peer) -> None:
+        client, metrics, kv_layout, is_peer = (
+            self._client,
+            self._metrics,
+            self._pins.kv_layout,
+            isinstance(source, Peer),
+        )
         request, end, weights = pull.load.request, pull.load.end, client.weights[pull.replica]
         prefix = Prefix(
-            worker_id=prefill.worker_id,
+            worker_id=source.worker_id,
             weights=WeightsTag(id=weights.id, version=weights.version),
-            request_id=prefill.request_id,
-            token_ids=request.packed_ids[: end * ID_BYTES],
+            request_id=source.request_id,
+            token_ids=request.packed_ids[: (end + is_peer) * ID_BYTES],
             cache_salt=request.cache_salt,
             priority=request.priority,
             request_key=request.request_key,
             takes_nixl=client.settings.uses_nixl,
+            peer_cache_key=self._peer_cache_key if is_peer else "",
         )
         with metrics.during("computing"):
-            await _write(call, PullInput(prefix=prefix))
-            kv_layout.check_sender(sender := await _read(call, "layout"))
-            computed = await _read(call, "computed")
-        with metrics.during("awaiting_room"):
-            client.send(pull.replica, KVAvailable(request.group, pull.load.load_id))
-            await pull.has_pages.wait()
+            await call.write(PullInput(prefix=prefix))
+            kv_layout.check_sender(sender := await call.read("layout"))
+            computed = await call.read("computed")
+        if not is_peer:
+            with metrics.during("awaiting_room"):
+                client.send(pull.replica, KVAvailable(request.group, pull.load.load_id))
+                await pull.has_pages.wait()
         assert pull.pin
         if (pages := pull.pin.pages).start < end:
             began = time.monotonic()
@@ -111,26 +128,57 @@ class Receiver:
                 size = await _fill(call, pull.pin, kv_layout.pieces(sender, pull.pin.empty_pages()))
             if not computed.weights_id == pages.weights_id == client.weights[pull.replica].id:
                 raise TransferError("the weights changed meanwhile")
-            metrics.count_arrival(end - pages.start, size, time.monotonic() - began)
-        pull.result.weights_id, pull.result.cached_tokens = computed.weights_id, computed.cached_tokens
+            metrics.count_arrival(end - pages.start, size, seconds := time.monotonic() - began)
+            pull.result.bytes_per_second = size / seconds
+        pull.result.weights_id = computed.weights_id
+        pull.result.cached_tokens = end if is_peer else computed.cached_tokens
 
 
-async def _fill(call: Any, pin: Pin, pieces: list[TransferPiece]) -> int:
+class _Call:
+    """A call of `Pull`, in which each wait for the other side may have a time limit."""
+
+    def __init__(self, call: Any, seconds: float | None) -> None:
+        self._call, self._seconds = call, seconds
+
+    async def write(self, message: PullInput) -> None:
+        try:
+            await self._wait(self._call.write(message))
+        except asyncio.InvalidStateError:
+            raise TransferError(f"{(await self._call.code()).name}: {await self._call.details()}") from None
+
+    async def read(self, kind: str) -> Any:
+        message = await self._wait(self._call.read())
+        if message is grpc.aio.EOF or not message.HasField(kind):
+            raise TransferError(f"it sent no {kind}")
+        return getattr(message, kind)
+
+    async def end(self) -> None:
+        await self._wait(self._call.done_writing())
+        if await self._wait(self._call.read()) is not grpc.aio.EOF:
+            raise TransferError("it sent more than was asked for")
+
+    async def _wait(self, operation: Awaitable[Any]) -> Any:
+        try:
+            async with asyncio.timeout(self._seconds):
+                return await operation
+        except TimeoutError:
+            raise TransferError(f"it was silent for {self._seconds} s") from None
+
+
+async def _fill(call: _Call, pin: Pin, pieces: list[TransferPiece]) -> int:
     """Returns the number of bytes received."""
 
     async def ask(pieces: list[TransferPiece]) -> None:
         for piece in pieces:
-            await _write(call, PullInput(piece=PieceRequest(rank=piece.source, spans=piece.spans)))
+            await call.write(PullInput(piece=PieceRequest(rank=piece.source, spans=piece.spans)))
 
     sent = [piece for piece in pieces if piece.source is not None]
     await ask(sent[:PIECES_IN_FLIGHT])
     for later, piece in enumerate(sent, PIECES_IN_FLIGHT):
-        await pin.unpack(piece.targets, piece.spans, _buffer(await _read(call, "piece")))
+        await pin.unpack(piece.targets, piece.spans, _buffer(await call.read("piece")))
         await ask(sent[later : later + 1])
-    await call.done_writing()
     # Only a call that ends without an error proves that the sender kept its NIXL buffers reserved to the end.
-    if await call.read() is not grpc.aio.EOF:
-        raise TransferError("it sent more than was asked for")
+    await call.end()
     for piece in pieces:
         if piece.source is None:
             await pin.unpack(piece.targets, piece.spans, None)
@@ -142,17 +190,3 @@ def _buffer(piece: Piece) -> bytes | NixlBuffer:
         return piece.values
     place = piece.place
     return NixlBuffer(place.agent_metadata, place.address, place.gpu if place.HasField("gpu") else None)
-
-
-async def _write(call: Any, message: PullInput) -> None:
-    try:
-        await call.write(message)
-    except asyncio.InvalidStateError:
-        raise TransferError(f"{(await call.code()).name}: {await call.details()}") from None
-
-
-async def _read(call: Any, kind: str) -> Any:
-    message = await call.read()
-    if message is grpc.aio.EOF or not message.HasField(kind):
-        raise TransferError(f"it sent no {kind}")
-    return getattr(message, kind)

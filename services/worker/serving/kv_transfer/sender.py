@@ -1,4 +1,4 @@
-"""A prefill worker's side of a KV transfer: computes a prefix, and serves its KV cache while the call lasts."""
+"""The source of a KV transfer: computes a prefix or finds it cached, and serves its KV cache while the call lasts."""
 
 import asyncio
 import logging
@@ -26,10 +26,17 @@ logger = logging.getLogger(__name__)
 
 class Sender(transfer_pb2_grpc.TransferServicer):
     def __init__(
-        self, worker_id: str, client: EngineClient, sequences: SequenceTable, pins: PinTable, metrics: TransferMetrics
+        self,
+        worker_id: str,
+        client: EngineClient,
+        sequences: SequenceTable,
+        pins: PinTable,
+        metrics: TransferMetrics,
+        peer_cache_key: str,
     ) -> None:
         self._worker_id, self._client, self._sequences = worker_id, client, sequences
         self._pins, self._kv_layout, self._metrics = pins, pins.kv_layout, metrics
+        self._peer_cache_key = peer_cache_key
         self._free_buffers: asyncio.Queue[list[int]] = asyncio.Queue()
         for first in range(0, NIXL_BUFFERS, PIECES_IN_FLIGHT):
             self._free_buffers.put_nowait([*range(first, first + PIECES_IN_FLIGHT)])
@@ -49,7 +56,7 @@ class Sender(transfer_pb2_grpc.TransferServicer):
         sends_nixl = prefix.takes_nixl and self._client.settings.uses_nixl
         layout = pb.StateLayout(entries=kv_layout.entries.values(), ranks=kv_layout.ranks, sends_nixl=sends_nixl)
         await context.write(pb.PullOutput(layout=layout))
-        logger.debug("Request %r has %d tokens to prefill", prefix.request_id, request.prompt_length)
+        logger.debug("Request %r has %d tokens to send", prefix.request_id, request.prompt_length)
         pin, cached_tokens, error, is_computed = None, 0, "", asyncio.Event()
 
         def on_update(update: Update) -> None:
@@ -63,15 +70,16 @@ class Sender(transfer_pb2_grpc.TransferServicer):
                 is_computed.set()
 
         replica = self._sequences.submit_prefill(request, on_update)
+        metrics = TransferMetrics() if request.pins_cached else self._metrics  # Its gauges are a prefill worker's.
         try:
-            with self._metrics.during("computing"):
+            with metrics.during("computing"):
                 await is_computed.wait()
             if pin is None or pin.pages.weights_id is None:
                 raise TransferError(error or "its weights changed halfway through the prompt")
             await context.write(
                 pb.PullOutput(computed=pb.Computed(cached_tokens=cached_tokens, weights_id=pin.pages.weights_id))
             )
-            with self._metrics.during("moving"):
+            with metrics.during("moving"):
                 await self._send_pieces(pin, inputs, context, sends_nixl)
         finally:
             is_computed.set()
@@ -96,7 +104,12 @@ class Sender(transfer_pb2_grpc.TransferServicer):
             raise TransferError("another worker has that address now")
         if any(own != WeightsTag(prefix.weights.id, prefix.weights.version) for own in self._client.weights):
             raise TransferError("it has other weights")
-        if (length := checked_prompt_length(prefix.token_ids, 0, self._client.info)) % self._kv_layout.alignment:
+        if (is_for_peer := bool(prefix.peer_cache_key)) and prefix.peer_cache_key != self._peer_cache_key:
+            raise TransferError("it shares no cache with this model and cache type")
+        if not is_for_peer and self._client.settings.disaggregation_mode != "prefill":
+            raise TransferError("it is not a prefill worker")
+        length = checked_prompt_length(prefix.token_ids, 0, self._client.info)
+        if (length - is_for_peer) % self._kv_layout.alignment:
             raise TransferError(f"its pages end at multiples of {self._kv_layout.alignment} tokens: match --page-size")
         return SequenceRequest(
             id=next(self._sequences.ids),
@@ -106,7 +119,8 @@ class Sender(transfer_pb2_grpc.TransferServicer):
             cache_salt=prefix.cache_salt,
             priority=prefix.priority,
             request_key=prefix.request_key,
-            pins_kv=True,
+            pins_kv=not is_for_peer,
+            pins_cached=is_for_peer,
         )
 
     async def _piece(self, pin: Pin, request: pb.PieceRequest, staging: int | None) -> pb.Piece:

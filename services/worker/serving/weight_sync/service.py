@@ -104,6 +104,7 @@ class RolloutService(RolloutsServicer):
             await self._pins.revoke()
             await self._call(control_ops.SetReleased(list(hold.released)))
         if not is_paused:
+            self._pins.is_revoking = False
             await self._call(Pause(False))
         self._hold, self.is_paused = hold, is_paused
 

@@ -45,15 +45,14 @@ class NativeView:
     def take(self) -> dict[str, Any]:
         sample, is_first = self._sample, not self._cursor.has_started
         ids, text = self._cursor.advance()
-        cached = sample.cached_tokens
         meta: dict[str, Any] = {
             "id": sample.id,
             "finish_reason": None,
             "prompt_tokens": self._prompt_length,
             "completion_tokens": self._cursor.tokens,
             "reasoning_tokens": sample.reasoning_tokens,
-            "cached_tokens": cached,
-            "cached_tokens_details": cached_tokens_details(cached),
+            "cached_tokens": sample.cached_tokens,
+            "cached_tokens_details": cached_tokens_details(sample),
             "weight_version": sample.weights.latest(self._cursor.tokens, self._model.weight_version),
             "worker_id": sample.worker_id,
             "num_retractions": 0,
@@ -132,8 +131,14 @@ class NativeView:
         return columns
 
 
-def cached_tokens_details(cached_tokens: int) -> dict[str, int] | None:
-    return {"device": cached_tokens, "host": 0} if cached_tokens else None
+def cached_tokens_details(sample: Sample) -> dict[str, int | str] | None:
+    """In SGLang's shape, where all that comes from outside the worker's memory is `storage`."""
+    if not (tiers := sample.cached_by_tier):
+        return None
+    details: dict[str, int | str] = {tier: tiers.get(tier, 0) for tier in ("device", "host")}
+    if backends := {name: tiers[tier] for tier, name in (("storage", "file"), ("peer", "peer")) if tier in tiers}:
+        details |= {"storage": sum(backends.values()), "storage_backend": "+".join(backends)}
+    return details
 
 
 def captured_fields(sample: Sample, model: Model) -> dict[str, Any]:

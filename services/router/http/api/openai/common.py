@@ -185,5 +185,5 @@ class OpenAIReply(Reply):
         first = self._samples[0]
         fields = {} if self._with_meta_info else captured_fields(first, self._model)
         if self._with_cache_details:
-            fields["cached_tokens_details"] = cached_tokens_details(first.cached_tokens)
+            fields["cached_tokens_details"] = cached_tokens_details(first)
         return {"sglext": fields} if fields else {}
