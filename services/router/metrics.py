@@ -17,6 +17,8 @@ COUNTERS = {
     "trunkline:failovers_total": "Times that a sample was moved from a lost or draining member.",
     "trunkline:overloads_total": "Requests that were refused because the queue was full.",
 }
+CACHED_BY_TIER = "trunkline:cached_tokens_by_tier_total"
+TIER_COUNTERS = {tier: f"{CACHED_BY_TIER} {tier}" for tier in ("device", "host", "storage", "peer")}
 HISTOGRAMS = {
     "sglang:time_to_first_token_seconds": "From a request's arrival to its first token.",
     "sglang:inter_token_latency_seconds": "Between a sample's tokens.",
@@ -38,7 +40,7 @@ def used_tokens(engine: EngineState) -> int:
 class RouterMetrics:
     def __init__(self) -> None:
         self.last_token_at = 0.0
-        self._counters = dict.fromkeys(COUNTERS, 0)
+        self._counters = dict.fromkeys([*COUNTERS, *TIER_COUNTERS.values()], 0)
         self._counts = {name: [0] * (len(BOUNDS) + 1) for name in HISTOGRAMS}
         self._sums = dict.fromkeys(HISTOGRAMS, 0.0)
 
@@ -72,6 +74,8 @@ class RouterMetrics:
         if sample.queue_seconds is not None:
             counters["sglang:prompt_tokens_total"] += sample.prompt.length
             counters["sglang:cached_tokens_total"] += sample.cached_tokens
+            for tier, name in TIER_COUNTERS.items():
+                counters[name] += sample.cached_by_tier.get(tier, 0)
             self._observe("sglang:queue_time_seconds", sample.queue_seconds)
 
     def count_failover(self) -> None:

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import json
+import re
 import signal
 import time
 
@@ -75,6 +76,10 @@ def test_a_conversation_that_alternates_between_one_rank_and_two(tmp_path, famil
         turns = [peers.cache(prompt_of(length)) for length in (257, 513, 769, 780)]
 
         assert [details for _, details in turns] == [None, from_peer(256), from_peer(256, 256), from_peer(256, 512)]
+        metrics = peers.router.http.get("/metrics").text
+        by_tier = dict(re.findall(r'cached_tokens_by_tier_total{.*tier="(\w+)"} (\d+)', metrics))
+        assert by_tier == {"device": "768", "host": "0", "storage": "0", "peer": "768"}
+        assert sum(map(int, re.findall(r"\ntrunkline:transfers_total{.*} (\d+)", metrics))) == 3
         assert turns[0][0] is turns[2][0] is not turns[1][0]
         peers.assert_no_leak()
 

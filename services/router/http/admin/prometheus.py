@@ -11,7 +11,7 @@ from trunkline.common.rpc.member_pb2 import Histogram, Lease, ModelPoolState, Tr
 from trunkline.common.rpc.worker_pb2 import EngineState
 from trunkline.router.fleet.members import Member
 from trunkline.router.log.speculation import Acceptance
-from trunkline.router.metrics import COUNTERS, HISTOGRAMS, token_usage, used_tokens
+from trunkline.router.metrics import CACHED_BY_TIER, COUNTERS, HISTOGRAMS, TIER_COUNTERS, token_usage, used_tokens
 
 _ROUTER_LABELS = ("model_name", "router_id")
 _WORKER_LABELS = ("model_name", "worker_id")
@@ -31,9 +31,9 @@ _ENGINE_SERIES: dict[str, tuple[str, Callable[[EngineState], float]]] = {
     "spec_accept_rate": ("The share of drafts accepted so far.", lambda engine: Acceptance.of(engine).rate),
     "num_retracted_requests_total": ("Preemptions.", lambda engine: engine.preemptions),
 }
-# The mode of the workers that have each series, its meaning, and the fields of `TransferState` that it adds up.
+# The side of a transfer that has each series, its meaning, and the fields of `TransferState` that it adds up.
 _TRANSFER_SERIES = {
-    "trunkline:transfers_total": ("decode", "Prompts whose KV cache came from a prefill worker.", ["completed"]),
+    "trunkline:transfers_total": ("decode", "Prompts whose KV cache came from another worker.", ["completed"]),
     "trunkline:failed_transfers_total": ("decode", "Prompts that fell back to local prefill.", ["failed"]),
     "trunkline:transferred_tokens_total": ("decode", "Tokens whose KV cache was received.", ["tokens"]),
     "trunkline:transferred_bytes_total": ("decode", "Bytes of KV cache received.", ["bytes"]),
@@ -83,6 +83,12 @@ def _request_metrics(model_name: str, routers: dict[str, ModelPoolState]) -> Ite
         values = {key: state.counters.get(name, 0) for key, state in states.items()}
         totals[name] = sum(values.values())
         yield _series(name, meaning, _ROUTER_LABELS, values)
+    by_tier = {
+        (*key, tier): state.counters.get(name, 0)
+        for key, state in states.items()
+        for tier, name in TIER_COUNTERS.items()
+    }
+    yield _series(CACHED_BY_TIER, "Cached prompt tokens, by where they were.", (*_ROUTER_LABELS, "tier"), by_tier)
     for name, meaning in HISTOGRAMS.items():
         known = {key: state.histograms[name] for key, state in states.items() if name in state.histograms}
         yield _histograms(name, meaning, _ROUTER_LABELS, known)
@@ -94,7 +100,9 @@ def _request_metrics(model_name: str, routers: dict[str, ModelPoolState]) -> Ite
 
 def _transfer_metrics(model_name: str, leases: list[Lease]) -> Iterator[Metric]:
     def states(mode: str) -> list[tuple[Labels, TransferState]]:
-        return [((model_name, each.id), each.transfers) for each in leases if each.worker.disaggregation_mode == mode]
+        # A worker with no mode pulls from its peers as a decode worker does.
+        sides = (each for each in leases if (each.worker.disaggregation_mode or "decode") == mode)
+        return [((model_name, each.id), each.transfers) for each in sides]
 
     for name, (mode, meaning, fields) in _TRANSFER_SERIES.items():
         values = {key: sum(getattr(state, field) for field in fields) for key, state in states(mode)}
