@@ -1,6 +1,5 @@
 # `docker compose up` serves a model on a CPU, at 127.0.0.1:30000. docs/fleet.md lists the variables.
 x-environment: &environment
-  TRUNKLINE_MODEL_PATH: ${MODEL:-ibm-granite/granite-3.1-1b-a400m-instruct}
   TRUNKLINE_REDIS_URL: redis://redis:6379/0
   TRUNKLINE_GRPC_SECRET:
   TRUNKLINE_LOG_LEVEL:
@@ -18,8 +17,11 @@ x-member: &member
   volumes: ["${MODEL_CACHE:-models}:/models"]
   environment:
     <<: *environment
+    TRUNKLINE_MODEL_PATH: ${MODEL:-ibm-granite/granite-3.1-1b-a400m-instruct} # A router with it would serve no other.
     HF_TOKEN:
     HF_HUB_OFFLINE:
+  healthcheck:
+    test: [CMD, trunkline, health, --ready]
 
 services:
   redis:

@@ -11,6 +11,9 @@ images:
 configMapGenerator:
   - name: trunkline # Every service gets these. Any flag can be added as its TRUNKLINE_* variable.
     literals:
-      - TRUNKLINE_MODEL_PATH=ibm-granite/granite-3.1-1b-a400m-instruct
       - TRUNKLINE_REDIS_URL=redis://redis:6379/0
       - TRUNKLINE_ENABLE_METRICS=true
+  - name: model # The routers do not get these, so new weights restart none. To upgrade, change the path and keep the name.
+    literals:
+      - TRUNKLINE_MODEL_PATH=ibm-granite/granite-3.1-1b-a400m-instruct
+      - TRUNKLINE_SERVED_MODEL_NAME=ibm-granite/granite-3.1-1b-a400m-instruct

@@ -6,6 +6,8 @@ spec:
   replicas: 2
   selector:
     matchLabels: { app: tokenizer }
+  strategy:
+    rollingUpdate: { maxSurge: 25%, maxUnavailable: 0 }
   template:
     metadata:
       labels: { app: tokenizer }
@@ -18,6 +20,7 @@ spec:
           image: trunkline-tokenizer
           envFrom:
             - configMapRef: { name: trunkline }
+            - configMapRef: { name: model }
             - secretRef: { name: trunkline, optional: true }
           resources:
             requests: { cpu: "1", memory: 4Gi } # For two requests at the limit on text.
@@ -28,6 +31,9 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 10
             failureThreshold: 1000000
+          readinessProbe: # A rollout stops an old pod only when a new one gets traffic.
+            exec: { command: [trunkline, health, --ready] }
+            timeoutSeconds: 10
           livenessProbe: # It also fails while the service drains, so it must not act sooner than that ends.
             exec: { command: [trunkline, health] }
             timeoutSeconds: 10

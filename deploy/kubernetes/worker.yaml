@@ -5,6 +5,8 @@ metadata:
 spec:
   selector:
     matchLabels: { app: worker }
+  strategy:
+    rollingUpdate: { maxSurge: 25%, maxUnavailable: 0 }
   template:
     metadata:
       labels: { app: worker }
@@ -17,6 +19,7 @@ spec:
           image: trunkline-worker-cuda
           envFrom:
             - configMapRef: { name: trunkline }
+            - configMapRef: { name: model }
             - secretRef: { name: trunkline, optional: true }
           resources:
             requests: { cpu: "4", memory: 16Gi }
@@ -29,6 +32,9 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 10
             failureThreshold: 1000000
+          readinessProbe: # A rollout stops an old pod only when a new one gets traffic.
+            exec: { command: [trunkline, health, --ready] }
+            timeoutSeconds: 10
           livenessProbe: # It also fails while the service drains, so it must not act sooner than that ends.
             exec: { command: [trunkline, health] }
             timeoutSeconds: 10

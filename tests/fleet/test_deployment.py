@@ -31,6 +31,9 @@ TARGETS = re.findall(r"^FROM \S+ AS (\S+)", (ROOT / "Dockerfile").read_text(), r
 VARIABLES = {variable for flag in flags_of(Settings) for variable in flag.variables}
 KUBERNETES = ROOT / "deploy/kubernetes"
 KUSTOMIZATION = yaml.safe_load((KUBERNETES / "kustomization.yaml").read_text())
+CONFIG_MAPS = {
+    each["name"]: {line.partition("=")[0] for line in each["literals"]} for each in KUSTOMIZATION["configMapGenerator"]
+}
 RESOURCES = [
     each for name in KUSTOMIZATION["resources"] for each in yaml.safe_load_all((KUBERNETES / name).read_text())
 ]
@@ -175,7 +178,21 @@ def test_the_deployed_redis_keeps_sessions_when_it_is_killed(deployed, tmp_path)
 
 
 def test_the_manifests_set_real_variables():
-    assert {each.partition("=")[0] for each in KUSTOMIZATION["configMapGenerator"][0]["literals"]} <= VARIABLES
+    assert set().union(*CONFIG_MAPS.values()) <= VARIABLES
+
+
+def test_new_weights_restart_no_router_and_replace_a_member_only_once_they_get_traffic():
+    compose = compose_services("compose.yaml")
+    for name in SERVICES:
+        [container], is_member = pod(name)["containers"], name != "router"
+        maps = [CONFIG_MAPS[each["configMapRef"]["name"]] for each in container["envFrom"] if "configMapRef" in each]
+        for variables in (set().union(*maps), compose[name]["environment"]):
+            assert ("TRUNKLINE_MODEL_PATH" in variables) == is_member
+        if is_member:
+            ready, alive = (container[probe]["exec"]["command"] for probe in ("readinessProbe", "livenessProbe"))
+            assert [build_parser().parse_args(command[1:]).ready for command in (ready, alive)] == [True, False]
+            assert compose[name]["healthcheck"]["test"][1:] == ready
+            assert manifests("Deployment")[name]["strategy"]["rollingUpdate"]["maxUnavailable"] == 0
 
 
 def requirements(group):

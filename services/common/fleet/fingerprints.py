@@ -16,8 +16,6 @@ from trunkline.common.settings import Settings
 from trunkline.common.stored_tensors import StoredTensor, list_tensors
 from trunkline.common.tokenizer_files import locate_tokenizer
 
-LOCAL = "local"  # Stands for every fingerprint under `trunkline serve`.
-
 _CONFIG_FILES = ("config.json", "generation_config.json")
 _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt", "merges.txt"),

@@ -19,6 +19,8 @@ from trunkline.common.fleet.prefix_feed import PrefixFeed
 from trunkline.common.rpc.member_pb2 import Lease
 from trunkline.common.settings import Settings
 
+LOCAL = "local"  # Stands for every fingerprint under `trunkline serve`.
+
 _RENEW_SECONDS = 0.5
 _POLL_SECONDS = 0.05
 

@@ -12,13 +12,12 @@ from redis.asyncio import Redis
 from trunkline.common import grpc_support
 from trunkline.common.fleet import store
 from trunkline.common.fleet.fingerprints import (
-    LOCAL,
     legacy_model_fingerprint,
     model_fingerprint,
     tokenizer_fingerprint,
     vocabulary_fingerprint,
 )
-from trunkline.common.fleet.lease import LeaseHolder
+from trunkline.common.fleet.lease import LOCAL, LeaseHolder
 from trunkline.common.fleet.lease import new_member_id as new_member_id
 from trunkline.common.fleet.prefix_feed import PrefixFeed
 from trunkline.common.rpc.member_pb2 import GetLeaseRequest, Lease, SetStandingReply, SetStandingRequest

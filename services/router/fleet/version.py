@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 
 from xxhash import xxh3_64_hexdigest
 
-from trunkline.common.fleet.fingerprints import LOCAL
+from trunkline.common.fleet.lease import LOCAL
 from trunkline.common.rpc.member_pb2 import Lease
 from trunkline.common.rpc.rollouts_pb2 import RolloutState
 from trunkline.common.rpc.tokenizer_pb2 import TokenizerDescription
