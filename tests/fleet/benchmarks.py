@@ -201,6 +201,8 @@ def routing(workers=500, choices=1000):
                 feed.note(pages[: len(pages) // 2], [])
                 feed.note(pages[len(pages) // 2 :], [], HOST)
                 await feed.publish(redis)
+                if index % 20 == 0:  # Before the feeds expire.
+                    await fleet.index.read(redis)
             await fleet.index.read(redis)
             for length, is_cached in itertools.product((2048, 32768), (True, False)):
                 seconds = []
@@ -235,7 +237,7 @@ def prefixes(count=24, length=1024, suffix=32, requests=480):
     print(f"best possible: {(requests - count) * length / (requests * (length + suffix)):.3f}")
     with tempfile.TemporaryDirectory() as folder:
         checkpoint = write_checkpoint(Path(folder), "qwen3_moe")
-        with running_fleet(checkpoint, "--max-total-tokens", 12 * length) as fleet:
+        with running_fleet(checkpoint, "--max-total-tokens", 12 * length, "--peer-cache", "off") as fleet:
             members = [fleet.start(role) for role in ("tokenizer", "detokenizer", "worker", "worker", "worker")]
             for method in ("cache_aware", "round_robin"):
                 router = fleet.start("router", "--load-balance-method", method)

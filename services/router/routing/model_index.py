@@ -112,7 +112,9 @@ class ModelIndex:
     def credits(self, match: PrefixMatch) -> dict[Member, float]:
         """How many tokens' worth of prefill each worker would save, counting the prompts just routed to it."""
         credits: dict[Member, float] = dict(match.on_device)
-        for worker, tokens in match.tokens.items() - match.on_device.items():
+        for worker, tokens in (
+            match.tokens.items() - match.on_device.items() if match.tokens is not match.on_device else ()
+        ):
             credits[worker] = tokens - (1 - _HOST_CREDIT) * (tokens - credits.get(worker, 0))
         if (age := time.monotonic() - self._rotated_at) > _OPTIMISTIC_SECONDS:
             self._old_optimistic, self._optimistic = self._optimistic if age < 2 * _OPTIMISTIC_SECONDS else {}, {}
