@@ -31,15 +31,19 @@ def version_id(worker: Lease) -> str:
 
 
 def same_vocabulary(one: str, other: str) -> bool:
-    """Under --skip-tokenizer-init the vocabulary is unknown, and is the client's concern."""
-    return one == other or not (one and other)
+    """Each is a list of fingerprints, of which one in common is enough.
+
+    Under --skip-tokenizer-init there are none, and what the ids mean is the client's concern.
+    """
+    return not (one and other) or not set(one.split()).isdisjoint(other.split())
 
 
 class ModelVersion:
     def __init__(self, model_name: str, first_worker: Lease, settings: Settings) -> None:
         self.id = version_id(first_worker)
         self.lease = first_worker
-        self.vocabulary = first_worker.vocabulary_fingerprint or first_worker.tokenizer_fingerprint
+        # The first release's workers give only the latter, and their sessions must go on.
+        self.vocabulary = f"{first_worker.vocabulary_fingerprint} {first_worker.tokenizer_fingerprint}".strip()
         self.members: list[Member] = []  # Its workers, in any state.
         self.serving: dict[str, list[Member]] = {role: [] for role in ROLES}  # Those that take new work.
         self.rollout = RolloutState()  # Its own live updates, and its pool's pause.

@@ -4,6 +4,7 @@ from tests.router.fleet.simulated import SimulatedRouter
 from trunkline.common.rpc.member_pb2 import Lease
 from trunkline.common.rpc.rollouts_pb2 import Revision
 from trunkline.router.errors import RequestError
+from trunkline.router.fleet.version import same_vocabulary
 
 
 def started(**flags):
@@ -119,6 +120,14 @@ def test_a_session_keeps_its_version_and_its_vocabulary():
     assert len(set(first)) == 2 and first == [*map(pool.choose_version, sessions)]
     router.hold("chat", {old: 0})
     assert {pool.choose_version(each, "v") for each in sessions} == {router.version(old)}
+
+
+def test_the_first_releases_workers_have_the_vocabulary_of_any_with_their_tokenizer():
+    router = started(served_model_name="chat")
+    released, new = router.add_worker("old", vocabulary=""), router.add_worker("new")
+    other = router.add_worker("other", tokenizer="other", vocabulary="other")
+    stored = router.version(released).vocabulary
+    assert [same_vocabulary(stored, router.version(each).vocabulary) for each in (new, other)] == [True, False]
 
 
 def test_prefill_workers_wait_for_a_decode_worker_of_their_version():
