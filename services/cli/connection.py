@@ -31,6 +31,12 @@ class ServerReply(msgspec.Struct, kw_only=True):
             raise CommandError(f"the server ended a request with an error: {reply.error}")
         return reply
 
+    @classmethod
+    async def post(cls, session: "aiohttp.ClientSession", route: str, body: dict[str, Any]) -> Self:
+        async with session.post(route, json=body) as response:
+            await check_status(response)
+            return cls.decode(await response.read(), f"a /{route} reply")
+
 
 def add_connection_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument

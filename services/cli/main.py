@@ -9,6 +9,7 @@ from typing import NoReturn
 from trunkline import __version__
 from trunkline.cli import chat
 from trunkline.cli.bench.arguments import add_benchmarks
+from trunkline.cli.check.arguments import add_check_flags
 from trunkline.cli.errors import CommandError
 from trunkline.common.errors import StartupError
 from trunkline.common.settings import Settings
@@ -46,6 +47,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     for name, purpose, run in (
         ("serve", "Serve a model over HTTP.", _serve),
+        ("check", "Say whether and how a model can be served, without downloading its weights.", _check),
         ("router", "Run one of a fleet's routers, which serve HTTP.", _service),
         ("tokenizer", "Run one of a fleet's tokenizers.", _service),
         ("detokenizer", "Run one of a fleet's detokenizers.", _service),
@@ -61,6 +63,8 @@ def build_parser() -> argparse.ArgumentParser:
             epilog="Each flag is also a variable: --page-size is TRUNKLINE_PAGE_SIZE. vLLM's flags work too.",
         )
         command.add_argument("model", nargs="?", metavar="MODEL", help="The same as --model-path.")
+        if run is _check:
+            add_check_flags(command)
         add_flags(command, name if run is _service else None)
         command.set_defaults(run=run, command=name)
     commands.choices["health"].add_argument("--ready", action="store_true", help="Also fail if it can get no traffic.")
@@ -90,6 +94,14 @@ def _serve(arguments: argparse.Namespace) -> None:
     serve(_resolve(arguments))
 
 
+def _check(arguments: argparse.Namespace) -> None:
+    from trunkline.cli.check.run import run
+
+    resolution = _resolve(arguments)
+    resolution.log_passed_over()
+    run(resolution.settings, arguments)
+
+
 def _service(arguments: argparse.Namespace) -> None:
     from trunkline.cli.service import run_service
 
@@ -103,9 +115,9 @@ def _health(arguments: argparse.Namespace) -> None:
 
 
 def _bench(arguments: argparse.Namespace) -> None:
-    from trunkline.cli.bench import allreduce, gsm8k, run
+    from trunkline.cli.bench import allreduce, gsm8k, mmlu, run
 
-    {"gsm8k": gsm8k, "allreduce": allreduce}.get(arguments.benchmark, run).run(arguments)
+    {"gsm8k": gsm8k, "mmlu": mmlu, "allreduce": allreduce}.get(arguments.benchmark, run).run(arguments)
 
 
 def _fail(message: str, status: int) -> NoReturn:

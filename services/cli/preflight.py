@@ -1,6 +1,7 @@
 """Checks and downloads that run before a service starts, so that a mistake shows at once."""
 
 import ctypes
+import functools
 import importlib.util
 import json
 import logging
@@ -10,6 +11,7 @@ import subprocess
 import sysconfig
 from pathlib import Path
 
+from trunkline.cli.check.findings import require_servable
 from trunkline.common import model_files
 from trunkline.common.errors import StartupError
 from trunkline.common.settings import Settings
@@ -26,9 +28,17 @@ def reachable_host(settings: Settings) -> str:
 
 def check_worker_flags(settings: Settings) -> None:
     """Refuses flags that cannot work together or on this machine, and warns of those that have no effect."""
+    check_worker_settings(settings)
+    check_machine(settings)
+
+
+def check_worker_settings(settings: Settings) -> None:
     resolve_parallel(settings)
     _check_deterministic_flags(settings)
     _check_disaggregation(settings)
+
+
+def check_machine(settings: Settings) -> None:
     if settings.device == "cpu" or not importlib.util.find_spec("triton"):
         return
     if (problem := _triton_toolchain_problem()) and (settings.device == "cuda" or _has_gpu()):
@@ -101,16 +111,34 @@ def _check_disaggregation(settings: Settings) -> None:
 
 def fetch_files(settings: Settings, *, weights: bool) -> Path | None:
     """Completes the downloads, which others may share. Returns the tokenizer's folder, if one is to be loaded."""
+    check = functools.partial(_check_before_download, settings)
     needs_weights = weights and settings.load_format != "dummy"
-    folder = model_files.fetch(settings.model_path, settings.revision, weights=needs_weights)
-    if weights and not (folder / "config.json").is_file():
-        raise StartupError(f"the model {settings.model_path!r} has no config.json")
+    folder = model_files.fetch(settings.model_path, settings.revision, weights=needs_weights, before_weights=check)
+    if weights:
+        _require_config(settings, folder)
     _check_json(folder)
     if settings.skip_tokenizer_init:
         return None
     if settings.tokenizer_path:
         _check_json(folder := model_files.fetch(settings.tokenizer_path, None, weights=False))
     return folder
+
+
+def fetch_config(settings: Settings) -> Path:
+    """The model's folder, with all but its weights."""
+    _require_config(settings, folder := model_files.fetch(settings.model_path, settings.revision, weights=False))
+    return folder
+
+
+def _check_before_download(settings: Settings, folder: Path) -> None:
+    """Where the weights are at hand, the worker makes these checks as its first step, and this one is skipped."""
+    _require_config(settings, folder)
+    require_servable(settings, folder)
+
+
+def _require_config(settings: Settings, folder: Path) -> None:
+    if not (folder / "config.json").is_file():
+        raise StartupError(f"the model {settings.model_path!r} has no config.json")
 
 
 def _check_json(folder: Path) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import glob
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +28,17 @@ def locate(path_or_repo: str, revision: str | None, *, weights: bool) -> Path:
     return _cached(path_or_repo, revision, weights) or fetch(path_or_repo, revision, weights=weights)
 
 
-def fetch(path_or_repo: str, revision: str | None, *, weights: bool) -> Path:
-    """Like `locate`, but first brings the cache up to date with the hub, if the hub answers."""
+def fetch(
+    path_or_repo: str, revision: str | None, *, weights: bool, before_weights: Callable[[Path], None] | None = None
+) -> Path:
+    """Like `locate`, but first brings the cache up to date with the hub, if the hub answers.
+
+    If weights must be downloaded, `before_weights` first gets the folder with the other files.
+    """
     if directory := _local_directory(path_or_repo):
         return directory
     try:
-        snapshot = _download(path_or_repo, revision, weights)
+        snapshot = _download(path_or_repo, revision, weights, before_weights)
     except StartupError:
         raise
     except Exception as error:  # The hub, its HTTP client and its storage backend share no base class.
@@ -66,6 +72,20 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(indexed_files(folder).values()))] or [entry]
 
 
+def weights_on_hub(path_or_repo: str, folder: Path) -> list[str] | None:
+    """The names of the files that `fetch` would download into `folder`. None if they are at hand."""
+    if _local_directory(path_or_repo) or _has_weights(folder):
+        return None
+    from huggingface_hub import list_repo_files
+    from huggingface_hub.utils import filter_repo_objects
+
+    names = list_repo_files(path_or_repo, revision=folder.name)
+    if (single := _named_in_config(folder) or _SINGLE_FILE) in names and not single.endswith(".json"):
+        return [single]
+    others = filter_repo_objects(names, allow_patterns=_ANY_WEIGHTS, ignore_patterns=_DUPLICATES)
+    return sorted(set(indexed_files(folder).values()) or others)
+
+
 def indexed_files(folder: Path) -> dict[str, str]:
     """The file of each tensor, if the checkpoint is read through an index."""
     if (index := _entry_file(folder)) is None or index.suffix != ".json":
@@ -88,7 +108,7 @@ def _named_in_config(folder: Path) -> str:
     return str(read_json_object(config).get("transformers_weights") or "") if config.is_file() else ""
 
 
-def _download(repo: str, revision: str | None, weights: bool) -> Path:
+def _download(repo: str, revision: str | None, weights: bool, before_weights: Callable[[Path], None] | None) -> Path:
     from huggingface_hub import snapshot_download
 
     snapshot = Path(snapshot_download(repo, revision=revision, allow_patterns=_METADATA, ignore_patterns=_DUPLICATES))
@@ -100,6 +120,8 @@ def _download(repo: str, revision: str | None, weights: bool) -> Path:
         ):
             snapshot_download(repo, revision=snapshot.name, allow_patterns=patterns, ignore_patterns=ignored)
 
+    if weights and before_weights and not _has_weights(snapshot):
+        before_weights(snapshot)
     if weights:
         add([glob.escape(_named_in_config(snapshot) or _SINGLE_FILE)])
         if _entry_file(snapshot) is None:

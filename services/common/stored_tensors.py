@@ -1,16 +1,19 @@
 """Reads the headers of a checkpoint's safetensors files, without torch."""
 
 import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
 from trunkline.common.errors import StartupError
-from trunkline.common.model_files import indexed_files, weight_files
+from trunkline.common.model_files import indexed_files, weight_files, weights_on_hub
 
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+_HUB_CONNECTIONS = 16
 
 
 class StoredTensor(NamedTuple):
@@ -34,10 +37,38 @@ class _Entry(msgspec.Struct, gc=False):
 def list_tensors(folder: Path) -> dict[str, StoredTensor]:
     if not (files := weight_files(folder)):
         raise StartupError(f"{folder} has no safetensors weights; --load-format dummy runs without them")
+    return _merged(folder, ((path, read_header(path)) for path in files))
+
+
+def list_tensors_anywhere(path_or_repo: str, folder: Path) -> dict[str, StoredTensor]:
+    """`folder` has the model's other files. Of weights that are still on the hub, only the headers are fetched."""
+    try:
+        if (names := weights_on_hub(path_or_repo, folder)) is None:
+            return list_tensors(folder)
+        if not names:
+            raise StartupError(f"the model {path_or_repo!r} has no safetensors weights; other formats are not read")
+        with ThreadPoolExecutor(_HUB_CONNECTIONS) as pool:
+            headers = list(pool.map(lambda name: _read_hub_header(path_or_repo, folder, name), names))
+    except StartupError:
+        raise
+    except Exception as error:  # The hub and its HTTP client share no base class.
+        cause = " ".join(str(error).split()) or type(error).__name__
+        raise StartupError(f"cannot read the headers of {path_or_repo!r} on the hub: {cause}") from error
+    return _merged(folder, zip((folder / name for name in names), headers, strict=True))
+
+
+def _read_hub_header(repo: str, snapshot: Path, name: str) -> dict[str, StoredTensor]:
+    """The offsets leave out the header's own length, which only a load needs."""
+    from huggingface_hub import parse_safetensors_file_metadata
+
+    path, tensors = snapshot / name, parse_safetensors_file_metadata(repo, name, revision=snapshot.name).tensors
+    return {key: StoredTensor(path, *each.data_offsets, each.dtype, tuple(each.shape)) for key, each in tensors.items()}
+
+
+def _merged(folder: Path, headers: Iterable[tuple[Path, dict[str, StoredTensor]]]) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     indexed = None
-    for path in files:
-        header = read_header(path)
+    for path, header in headers:
         for name in sorted(header.keys() & tensors.keys()):
             indexed = indexed or indexed_files(folder)
             if name not in indexed:

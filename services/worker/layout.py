@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from trunkline.common.settings import Settings
+
 
 @dataclass(frozen=True)
 class ParallelLayout:
@@ -11,6 +13,11 @@ class ParallelLayout:
     ep: int = 1
     attn_dp: int = 1
     all_to_all: bool = False  # Tokens travel only to the ranks that hold their experts.
+
+    @classmethod
+    def of(cls, settings: Settings) -> "ParallelLayout":
+        """`settings` have passed `resolve_parallel`."""
+        return cls(settings.tp_size, settings.ep_size, settings.attn_dp_size, settings.moe_a2a_backend == "all_to_all")
 
     @property
     def attn_tp(self) -> int:

@@ -1,13 +1,9 @@
 """The flags of `trunkline bench`."""
 
 import argparse
-import contextlib
-import json
-import math
-from collections.abc import Callable
-from typing import Any
 
 from trunkline.cli.connection import add_connection_flags
+from trunkline.cli.flag_types import count_or_zero, json_object, positive_count, positive_rate
 
 
 def add_benchmarks(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +29,7 @@ def add_benchmarks(parser: argparse.ArgumentParser) -> None:
     _add_count(groups, "--groups", [8], "Distinct prompts; each number is a row.")
     _add_count(groups, "--samples", 16, "Requests for each prompt.")
     add = groups.add_argument
-    add("--root-len", type=_count_or_zero, default=0, metavar="N", help="Tokens that all prompts share. Default: 0.")
+    add("--root-len", type=count_or_zero, default=0, metavar="N", help="Tokens that all prompts share. Default: 0.")
     _add_shared(groups, input_len=8192, output_len=192)
 
     stall = benchmarks.add_parser("stall", help="Send a long prompt while others decode: their longest gap.")
@@ -44,20 +40,28 @@ def add_benchmarks(parser: argparse.ArgumentParser) -> None:
     gsm8k = benchmarks.add_parser("gsm8k", help="Score a server on GSM8K, few-shot.")
     add = gsm8k.add_argument
     add("--data", required=True, metavar="DIR", help="A folder with test.jsonl, and shots.jsonl or train.jsonl.")
-    add("--num-shots", type=_count_or_zero, default=5, metavar="N", help="Solved examples in each prompt. Default: 5.")
+    add("--num-shots", type=count_or_zero, default=5, metavar="N", help="Solved examples in each prompt. Default: 5.")
     _add_count(gsm8k, "--num-questions", 200, "Questions to ask.")
     _add_count(gsm8k, "--max-new-tokens", 512, "The longest answer.")
     _add_count(gsm8k, "--max-concurrency", 128, "Requests in flight.")
 
+    mmlu = benchmarks.add_parser("mmlu", help="Score a server on MMLU, few-shot.")
+    add = mmlu.add_argument
+    add("--data", required=True, metavar="DIR", help="A folder with test/SUBJECT_test.csv and dev/SUBJECT_dev.csv.")
+    add("--subjects", nargs="+", metavar="NAME", help="Default: all.")
+    add("--num-shots", type=count_or_zero, default=5, metavar="N", help="Solved examples in each prompt. Default: 5.")
+    add("--num-questions", type=positive_count, metavar="N", help="Questions, spread over the subjects. Default: all.")
+    _add_count(mmlu, "--max-concurrency", 128, "Requests in flight.")
+
     allreduce = benchmarks.add_parser("allreduce", help="Time each all-reduce on this machine. It needs no server.")
     add = allreduce.add_argument
-    add("--tp-size", "--tp", type=_count, default=2, metavar="N", help="Ranks, each with a GPU. Default: 2.")
+    add("--tp-size", "--tp", type=positive_count, default=2, metavar="N", help="Ranks, each with a GPU. Default: 2.")
     _add_count(allreduce, "--hidden-size", 4096, "Values in each token.")
     _add_count(allreduce, "--max-tokens", 8192, "The largest message.")
     add("--enable-symm-mem", action="store_true", help="Give NCCL symmetric memory.")
-    add("--gpu-id-step", type=_count_or_zero, default=1, metavar="N", help="As in `trunkline serve`. Default: 1.")
+    add("--gpu-id-step", type=count_or_zero, default=1, metavar="N", help="As in `trunkline serve`. Default: 1.")
 
-    for benchmark in (batch, serving, agent, groups, stall, gsm8k):
+    for benchmark in (batch, serving, agent, groups, stall, gsm8k, mmlu):
         add_connection_flags(benchmark)
     for benchmark in benchmarks.choices.values():
         benchmark.add_argument("--output-file", metavar="FILE", help="Write the JSON here instead of printing it.")
@@ -70,16 +74,36 @@ def _add_shared(parser: argparse.ArgumentParser, input_len: int, output_len: int
     add = parser.add_argument
     add(
         "--warmup-output-len",
-        type=_count_or_zero,
+        type=count_or_zero,
         metavar="N",
         help="Warm up with one round of outputs this long; 0 skips it. By default, each row is first run in full.",
     )
-    add("--extra-request-body", type=_object, default={}, metavar="JSON", help="More fields for each request.")
+    add("--extra-request-body", type=json_object, default={}, metavar="JSON", help="More fields for each request.")
     add("--model", metavar="MODEL", help="A folder with config.json, or a repo: gives the vocabulary and the experts.")
-    add("--json-model-override-args", type=_object, metavar="JSON", help="Keys of --model's config, as the server has.")
-    add("--bandwidth", type=_rate, metavar="TB/S", help="The device's memory bandwidth. With --model, shows floors.")
-    add("--tflops", type=_rate, metavar="TFLOP/S", help="The device's GEMM rate. Adds the floors that need prefill.")
-    add("--vocab-size", type=_count, metavar="N", help="Prompt ids lie below this. By default the model's, or 1000.")
+    add(
+        "--json-model-override-args",
+        type=json_object,
+        metavar="JSON",
+        help="Keys of --model's config, as the server has.",
+    )
+    add(
+        "--bandwidth",
+        type=positive_rate,
+        metavar="TB/S",
+        help="The device's memory bandwidth. With --model, shows floors.",
+    )
+    add(
+        "--tflops",
+        type=positive_rate,
+        metavar="TFLOP/S",
+        help="The device's GEMM rate. Adds the floors that need prefill.",
+    )
+    add(
+        "--vocab-size",
+        type=positive_count,
+        metavar="N",
+        help="Prompt ids lie below this. By default the model's, or 1000.",
+    )
     add("--commit", metavar="ID", help="The server's commit, for the JSON. By default, that of this checkout.")
 
 
@@ -88,25 +112,9 @@ def _add_count(parser: argparse.ArgumentParser, flag: str, default: int | list[i
     shown = " ".join(map(str, default)) if isinstance(default, list) else default
     parser.add_argument(
         flag,
-        type=_count,
+        type=positive_count,
         nargs="+" if several else None,
         default=default,
         metavar="N",
         help=f"{help} Default: {shown}.",
     )
-
-
-def _flag_type(parse: Callable[[str], Any], is_valid: Callable[[Any], bool], expected: str) -> Callable[[str], Any]:
-    def checked(text: str) -> Any:
-        with contextlib.suppress(ValueError):
-            if is_valid(value := parse(text)):
-                return value
-        raise argparse.ArgumentTypeError(f"must be {expected}, not {text!r}")
-
-    return checked
-
-
-_count_or_zero = _flag_type(int, lambda count: count >= 0, "a whole number")
-_count = _flag_type(int, lambda count: count >= 1, "at least 1 and a whole number")
-_rate = _flag_type(float, lambda rate: 0 < rate < math.inf, "a number above 0")
-_object = _flag_type(json.loads, lambda value: isinstance(value, dict), "a JSON object")

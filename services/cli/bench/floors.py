@@ -55,10 +55,12 @@ class ModelShape:
         if (method := stated.values.get("quant_method")) not in _FORMAT_BYTES:
             raise CommandError(f"floors are known for 16-bit, FP8, NVFP4 and MXFP4 weights, not for {method}")
         expert_method = "mxfp4" if method == "fp8" and stated.values.get("expert_dtype") == "fp4" else method
+        return cls.of(spec, (_FORMAT_BYTES[method][0], _FORMAT_BYTES[expert_method][1]))
+
+    @classmethod
+    def of(cls, spec: specs.ModelSpec, bytes_per_weight: tuple[float, float] = (2.0, 2.0)) -> "ModelShape":
         hidden = spec.hidden_size
-        shape = cls(
-            spec.vocab_size, hidden * spec.vocab_size, (_FORMAT_BYTES[method][0], _FORMAT_BYTES[expert_method][1])
-        )
+        shape = cls(spec.vocab_size, hidden * spec.vocab_size, bytes_per_weight)
         for attention, mlp in spec.layers:
             shape._add_attention(hidden, attention)
             shape._add_mlp(hidden, mlp)
@@ -71,21 +73,31 @@ class ModelShape:
         """The experts of a layer that so many tokens reach, if each token picks at random."""
         return self.experts * (1 - (1 - self.experts_per_token / self.experts) ** tokens) if self.experts else 0
 
+    @property
+    def shared_weights(self) -> int:
+        """Those of the layers that every token passes through."""
+        return self.dense_weights + self.bf16_weights + self.float32_weights
+
+    def cache_bytes(self, context: float) -> float:
+        """What a token reads of a bfloat16 KV cache."""
+        return _BF16_BYTES * sum(read.entries(context) * read.entry_dim for read in self.cache_reads)
+
+    def attention_multiplications(self, context: float) -> float:
+        return sum(read.entries(context) * read.multiplications for read in self.cache_reads)
+
     def step_bytes(self, sequences: int, tokens: int, context: float) -> float:
         dense_bytes, expert_bytes = self.bytes_per_weight
-        cached = sum(read.entries(context) * read.entry_dim for read in self.cache_reads)
         return (
             self.dense_weights * dense_bytes
             + self.uniform_distinct_experts(tokens) * self.expert_weights * expert_bytes
             + (self.bf16_weights + self.head_weights) * _BF16_BYTES
             + self.float32_weights * _FLOAT32_BYTES
-            + sequences * (cached * _BF16_BYTES + 2 * self.state_bytes)
+            + sequences * (self.cache_bytes(context) + 2 * self.state_bytes)
         )
 
     def step_flops(self, sequences: int, tokens: int, mean_context: float) -> float:
-        weights = self.dense_weights + self.bf16_weights + self.float32_weights
-        weights += self.experts_per_token * self.expert_weights
-        attention = sum(read.entries(mean_context) * read.multiplications for read in self.cache_reads)
+        weights = self.shared_weights + self.experts_per_token * self.expert_weights
+        attention = self.attention_multiplications(mean_context)
         return 2 * (tokens * (weights + attention) + sequences * self.head_weights)
 
     def _add_mlp(self, hidden: int, spec: specs.MlpSpec | specs.MoeSpec) -> None:

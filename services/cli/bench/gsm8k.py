@@ -12,7 +12,7 @@ import msgspec
 import uvloop
 
 from trunkline.cli.bench.report import write_json
-from trunkline.cli.connection import ServerReply, check_status, open_session
+from trunkline.cli.connection import ServerReply, open_session
 from trunkline.cli.errors import CommandError
 from trunkline.common.tasks import gather_or_cancel
 
@@ -111,9 +111,8 @@ async def _ask(arguments: argparse.Namespace, prompts: list[str]) -> list[_Outpu
     slots = asyncio.Semaphore(arguments.max_concurrency)
 
     async def generate(session: aiohttp.ClientSession, text: str) -> _Output:
-        async with slots, session.post("generate", json={"text": text, "sampling_params": sampling}) as response:
-            await check_status(response)
-            return _Output.decode(await response.read(), "a /generate reply")
+        async with slots:
+            return await _Output.post(session, "generate", {"text": text, "sampling_params": sampling})
 
     async with open_session(arguments.base_url, arguments.api_key) as session:
         first = await generate(session, prompts[0])  # Alone, so that the others find the examples in the cache.

@@ -28,7 +28,14 @@ from trunkline.worker.execution.kv_transfer.copier import KVCopier
 from trunkline.worker.execution.kv_transfer.messages import CopyResult, Pack, Unpack
 from trunkline.worker.execution.memory_saver import CACHE, WEIGHTS, MemorySaver
 from trunkline.worker.execution.model_runner import ModelRunner
-from trunkline.worker.execution.resolve import pick_device, ranks_on_node, requested_kernels, resolve
+from trunkline.worker.execution.resolve import (
+    pick_device,
+    ranks_sharing_memory,
+    requested_kernels,
+    require_draft_head,
+    resolve,
+    traits_of,
+)
 from trunkline.worker.execution.results import PendingStep
 from trunkline.worker.execution.sampling.sampler import Sampler
 from trunkline.worker.execution.speculative.runner import DraftingRunner
@@ -61,8 +68,8 @@ class LoadedModel:
         config = read_config(folder, json.loads(settings.json_model_override_args))
         spec, quantization = read_spec(config), read_quantization(folder, config, settings.quantization)
         self._device = device = pick_device(settings, rank_info)
-        self._ranks_sharing_memory = ranks_on_node(settings) if device.type == "cpu" or settings.gpu_id_step == 0 else 1
-        settings, limits = resolve(settings, config, spec.max_context, device, rank_info.layout)
+        self._ranks_sharing_memory = ranks_sharing_memory(settings, device)
+        settings, limits = resolve(settings, config, spec.max_context, traits_of(device), rank_info.layout)
         self.settings, self._limits = settings, limits
         resolved = f"--device {settings.device}, --dtype {settings.dtype}, chunks of {settings.chunked_prefill_size}"
         if not same_on_all_ranks(f"{resolved} {limits}"):
@@ -80,11 +87,7 @@ class LoadedModel:
             weights, sharding = Weights(stored, dtype, weight_device), Sharding(rank_info)
             parts = weights, quantization, self._kernels, sharding, self._communicator
             model = build_model(builder := Builder(spec, *parts, limits, dtype, device))
-            if limits.needs_draft_head and not model.draft_head:
-                raise StartupError(
-                    f"--speculative-algorithm {settings.speculative_algorithm}: this checkpoint has no MTP head; "
-                    "NGRAM works with any model"
-                )
+            require_draft_head(settings, limits, model.draft_head)
             sharding.verify()
             return builder, model, builder.op(SampleOp, vocab_size=model.embed_head.size, max_tokens=limits.sequences)
 

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import logging
 import os
+from typing import NamedTuple
 
 import torch
 
@@ -23,12 +24,31 @@ _LARGEST_CHUNK, _CPU_CHUNK = 16384, 512
 _MIN_LOGIT_ROWS = 128
 
 
-def ranks_on_node(settings: Settings) -> int:
+class DeviceTraits(NamedTuple):
+    """What defaults depend on. `trunkline check` can describe a GPU that is not there."""
+
+    type: str
+    memory_bytes: int = 0
+    capability: tuple[int, int] | None = None
+
+
+def traits_of(device: torch.device) -> DeviceTraits:
+    if device.type != "cuda":
+        return DeviceTraits(device.type)
+    properties = torch.cuda.get_device_properties(device)
+    return DeviceTraits(device.type, properties.total_memory, (properties.major, properties.minor))
+
+
+def ranks_sharing_memory(settings: Settings, device: torch.device) -> int:
+    return _ranks_on_node(settings) if device.type == "cpu" or settings.gpu_id_step == 0 else 1
+
+
+def _ranks_on_node(settings: Settings) -> int:
     return settings.tp_size * settings.dp_size // settings.nnodes
 
 
 def pick_device(settings: Settings, rank_info: RankInfo) -> torch.device:
-    ranks = ranks_on_node(settings)
+    ranks = _ranks_on_node(settings)
     if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
         torch.set_num_threads(max(torch.get_num_threads() // ranks, 1))
         return torch.device("cpu")
@@ -59,7 +79,7 @@ def pick_device(settings: Settings, rank_info: RankInfo) -> torch.device:
 
 
 def resolve(
-    settings: Settings, config: Config, longest: int, device: torch.device, layout: ParallelLayout
+    settings: Settings, config: Config, longest: int, device: DeviceTraits, layout: ParallelLayout
 ) -> tuple[Settings, Limits]:
     """`longest` is the model's context. The resolved request and chunk limits are those of one attention group."""
     groups = layout.attn_dp
@@ -90,12 +110,21 @@ def resolve(
         expert_tokens=-(-tokens // layout.attn_tp) * layout.tp,
         logit_rows=max(decodes, _MIN_LOGIT_ROWS),
         kv_cache_dtype=settings.kv_cache_dtype,
+        converts_fp8=(device.capability or (0, 0)) >= (8, 9),
         mamba_ssm_dtype=settings.mamba_ssm_dtype,
         drafts=settings.drafts,
         drafting_sequences=drafting,
         needs_draft_head=resolved.speculative_algorithm not in (None, NGRAM),
         deterministic=settings.enable_deterministic_inference,
     )
+
+
+def require_draft_head(settings: Settings, limits: Limits, draft_head: object) -> None:
+    if limits.needs_draft_head and not draft_head:
+        raise StartupError(
+            f"--speculative-algorithm {settings.speculative_algorithm}: this checkpoint has no MTP head; "
+            "NGRAM works with any model"
+        )
 
 
 def requested_kernels(settings: Settings) -> dict[str, object]:
@@ -116,7 +145,7 @@ def requested_kernels(settings: Settings) -> dict[str, object]:
     return requested
 
 
-def _chunk_tokens(settings: Settings, device: torch.device) -> int:
+def _chunk_tokens(settings: Settings, device: DeviceTraits) -> int:
     if settings.chunked_prefill_size == 0:
         raise StartupError("--chunked-prefill-size must be -1 or at least 1")
     if settings.chunked_prefill_size == -1:
@@ -125,15 +154,15 @@ def _chunk_tokens(settings: Settings, device: torch.device) -> int:
         return settings.chunked_prefill_size
     if device.type == "cpu":
         return _CPU_CHUNK
-    gib = torch.cuda.get_device_properties(device).total_memory / 2**30
+    gib = device.memory_bytes / 2**30
     return next((chunk for bound, chunk in _CHUNK_BELOW_GIB.items() if gib < bound), _LARGEST_CHUNK)
 
 
-def _dtype(settings: Settings, config: Config, device: torch.device) -> str:
+def _dtype(settings: Settings, config: Config, device: DeviceTraits) -> str:
     if settings.dtype != "auto":
         return _DTYPE_ALIASES.get(settings.dtype, settings.dtype)
-    if device.type == "cpu":
+    if device.capability is None:
         # Without these instructions bfloat16 GEMMs are emulated, and several times slower than float32.
         return "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
     stored = config.get(str, "dtype", "torch_dtype", default="bfloat16")
-    return "float16" if stored == "float16" or torch.cuda.get_device_capability(device)[0] < 8 else "bfloat16"
+    return "float16" if stored == "float16" or device.capability[0] < 8 else "bfloat16"

@@ -29,6 +29,7 @@ class Limits:
     expert_tokens: int  # Experts may see the tokens of every attention group.
     logit_rows: int  # The most tokens whose logits exist at once.
     kv_cache_dtype: str = "auto"
+    converts_fp8: bool = False  # The device has instructions for it.
     mamba_ssm_dtype: str | None = None
     drafts: int = 0  # For each sequence in a step.
     drafting_sequences: int = 0
@@ -57,7 +58,8 @@ class Builder:
     device: torch.device
     states: list[PagedState | RecurrentState] = field(default_factory=list)
     captures: list[tuple[str, int]] = field(default_factory=list)  # Each declaration's name and width.
-    _shared: dict[Hashable, Tensor] = field(default_factory=dict)
+    expert_bytes: list[int] = field(default_factory=list)  # Of this rank's routed experts, for each MoE layer.
+    buffers: dict[Hashable, Tensor] = field(default_factory=dict)  # What `shared` has made.
 
     def op(self, kind: type[OpT], *, max_tokens: int | None = None, **shapes: Any) -> OpT:
         reference = kind(dtype=self.dtype, device=self.device, **shapes)
@@ -72,8 +74,7 @@ class Builder:
         """The dtype of the KV cache."""
         if (flag := self.limits.kv_cache_dtype) != "auto":
             return E4M3 if flag == "fp8_e4m3" else torch.bfloat16
-        converts_fp8 = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= (8, 9)
-        return E4M3 if self.quantization.has_cache_scales and converts_fp8 else self.dtype
+        return E4M3 if self.quantization.has_cache_scales and self.limits.converts_fp8 else self.dtype
 
     def declare_state(self, kind: type[PagedState | RecurrentState], dtype: torch.dtype, **fields: Any) -> str:
         """Declares a tensor of the KV cache, and returns its name."""
@@ -88,9 +89,9 @@ class Builder:
 
     def shared(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
         """One tensor for all the layers that ask with this key."""
-        if key not in self._shared:
-            self._shared[key] = make().to(self.device)
-        return self._shared[key]
+        if key not in self.buffers:
+            self.buffers[key] = make().to(self.device)
+        return self.buffers[key]
 
     def buffer(self, name: str, *row_shape: int) -> Tensor:
         """A static buffer with a row for each token, for values that pass into or out of a CUDA graph."""

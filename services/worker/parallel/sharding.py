@@ -44,6 +44,12 @@ class Sharding:
         self._rules[what] = lambda layout: dim % (layout.expert_tp * multiple) == 0
         return _even(dim, self._rank, self._layout.expert_tp, multiple)
 
+    def allows(self, layout: ParallelLayout) -> bool:
+        """Whether a layout divides every size that has been recorded."""
+        if layout.tp % layout.ep or layout.tp % layout.attn_dp:
+            return False
+        return all(is_met(layout) for is_met in self._rules.values())
+
     def verify(self) -> None:
         layout = self._layout
         unmet = [what for what, is_met in self._rules.items() if not is_met(layout)]
@@ -61,11 +67,7 @@ class Sharding:
 
     def _fits(self, field: str, size: int) -> bool:
         layout = dataclasses.replace(self._layout, **{field: size})  # type: ignore[arg-type]
-        if layout.all_to_all:
-            layout = dataclasses.replace(layout, ep=layout.tp)
-        if layout.tp % layout.ep or layout.tp % layout.attn_dp:
-            return False
-        return all(is_met(layout) for is_met in self._rules.values())
+        return self.allows(dataclasses.replace(layout, ep=layout.tp) if layout.all_to_all else layout)
 
 
 def _in_groups(multiple: int) -> str:

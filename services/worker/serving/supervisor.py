@@ -61,9 +61,7 @@ class Supervisor:
 
 
 def node_ranks(settings: Settings, replica: int, node: int) -> list[RankInfo]:
-    layout = ParallelLayout(
-        settings.tp_size, settings.ep_size, settings.attn_dp_size, settings.moe_a2a_backend == "all_to_all"
-    )
+    layout = ParallelLayout.of(settings)
     count = settings.tp_size // settings.nnodes
     return [RankInfo(layout, node * count + i, (replica * count + i) * settings.gpu_id_step) for i in range(count)]
 

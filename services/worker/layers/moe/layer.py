@@ -48,6 +48,7 @@ class MixtureOfExperts:
             has_bias=bias,
             max_tokens=builder.limits.expert_tokens,
         )
+        builder.expert_bytes.append(sum(each.nbytes for each in (*gate_up, *down) if each is not None))
         self._packing = weights.packed(first_loader, self._experts.repack, gate_up, down)
 
     def __call__(self, x: Tensor, batch: Batch) -> Partial:

@@ -1,0 +1,1 @@
+"""`trunkline check`: whether a model can be served, in how much memory, and how fast."""

@@ -1,0 +1,119 @@
+"""Makes the checks of a worker's start that need neither the weights' values nor a GPU."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from trunkline.common.errors import StartupError
+from trunkline.common.models.config import read_config
+from trunkline.common.models.families import read_spec
+from trunkline.common.models.report import Devices, ModelReport, RankSize
+from trunkline.common.settings import Settings
+from trunkline.common.stored_tensors import StoredTensor
+from trunkline.worker.execution import memory
+from trunkline.worker.execution.captures import enabled_captures
+from trunkline.worker.execution.determinism import require_covered
+from trunkline.worker.execution.graphs import gc_paused
+from trunkline.worker.execution.resolve import (
+    DeviceTraits,
+    pick_device,
+    ranks_sharing_memory,
+    require_draft_head,
+    traits_of,
+)
+from trunkline.worker.inspection.sizes import MetaBuild, Sizer
+from trunkline.worker.inspection.tensors import misfits
+from trunkline.worker.layout import ParallelLayout, RankInfo
+from trunkline.worker.quantization.registry import read_quantization
+
+_CONTEXT_BYTES = 600 << 20  # An allowance for CUDA's context on a GPU that is not at hand.
+_MOST_GPUS = 64
+
+
+@gc_paused()  # A build makes millions of objects, and collections would take most of its time.
+def inspect_model(
+    settings: Settings, folder: Path, stored: dict[str, StoredTensor] | None, planned: Devices | None, search: bool
+) -> ModelReport:
+    """Raises StartupError if the model cannot be built at all.
+
+    `settings` have passed `resolve_parallel`. `planned` stands in for this machine's devices. With `search`, the
+    report has the other layouts too.
+    """
+    config = read_config(folder, json.loads(settings.json_model_override_args))
+    spec, quantization = read_spec(config), read_quantization(folder, config, settings.quantization)
+    problems: list[str] = []
+    devices, traits, room = _planned(settings, planned, problems) if planned else _present(settings, problems)
+    sizer, layout = Sizer(settings, config, spec, quantization, stored, traits, room), ParallelLayout.of(settings)
+    build = sizer.build(layout)
+    _, builder, model = build
+    if settings.enable_deterministic_inference:
+        with _noting(problems):
+            require_covered(spec.model_type, quantization)
+    with _noting(problems):
+        require_draft_head(settings, builder.limits, model.draft_head)
+    with _noting(problems):
+        enabled_captures(settings, builder, model)
+    given = None
+    with _noting(problems):
+        builder.sharding.verify()
+        given = sizer.size(layout)
+        memory.require_room_for_weights(room, given.weight_bytes, settings)
+    if stored is not None:
+        problems += misfits(builder.weights, stored)
+    gpus, layouts = _search(sizer, build, devices.count) if search and room.is_gpu else (devices.count, [])
+    return ModelReport(
+        spec=spec,
+        dtype=str(builder.dtype).removeprefix("torch."),
+        weight_formats=list(dict.fromkeys(format.kind for _, format in quantization.rules)),
+        devices=devices,
+        problems=problems,
+        tensors=None if stored is None else len(stored),
+        given=given,
+        layouts=layouts,
+        layout_gpus=gpus,
+    )
+
+
+def _search(sizer: Sizer, build: MetaBuild, gpus: int) -> tuple[int, list[RankSize]]:
+    """If nothing fits, it tries the powers of two above."""
+    rules = build.builder.sharding
+    whole_bytes = sum(build.builder.expert_bytes) * (build.layout.tp if rules.allows(build.layout) else 1)
+    for count in (gpus, *(2**power for power in range(gpus.bit_length(), _MOST_GPUS.bit_length()))):
+        if layouts := list(sizer.fitting(count, rules, whole_bytes)):
+            return count, layouts
+    return gpus, []
+
+
+def _planned(
+    settings: Settings, devices: Devices, problems: list[str]
+) -> tuple[Devices, DeviceTraits, memory.DeviceMemory]:
+    if (ranks := settings.tp_size * settings.dp_size) > devices.count:
+        problems.append(f"Too few GPUs: the flags ask for {ranks} ranks, and --gpus gives {devices.count}")
+    total = devices.memory_bytes
+    return (
+        devices,
+        DeviceTraits("cuda", total, devices.capability),
+        memory.DeviceMemory(total - _CONTEXT_BYTES, total, True),
+    )
+
+
+def _present(settings: Settings, problems: list[str]) -> tuple[Devices, DeviceTraits, memory.DeviceMemory]:
+    device = torch.device("cuda:0" if settings.device != "cpu" and torch.cuda.is_available() else "cpu")
+    with _noting(problems):
+        device = pick_device(settings, RankInfo())
+    traits, room = traits_of(device), memory.device_memory(device, ranks_sharing_memory(settings, device))
+    if not room.is_gpu:
+        return Devices("CPU", 1, room.total, None), traits, room
+    count = torch.cuda.device_count() * settings.nnodes
+    return Devices(torch.cuda.get_device_name(device), count, room.total, traits.capability), traits, room
+
+
+@contextlib.contextmanager
+def _noting(problems: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except StartupError as error:
+        problems.append(str(error))

@@ -1,0 +1,145 @@
+"""The bytes of one rank, for any layout."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from msgspec.structs import replace
+
+from trunkline.common.errors import StartupError
+from trunkline.common.models.config import Config
+from trunkline.common.models.report import RankSize
+from trunkline.common.models.rope import RopeSpec
+from trunkline.common.models.specs import ModelSpec, MoeSpec
+from trunkline.common.settings import Settings
+from trunkline.common.stored_tensors import StoredTensor
+from trunkline.worker.checkpoints.weights import Weights
+from trunkline.worker.execution import memory
+from trunkline.worker.execution.resolve import DeviceTraits, requested_kernels, resolve
+from trunkline.worker.kernels.table import CrashGuard, KernelTable
+from trunkline.worker.layers.builder import Builder, Limits
+from trunkline.worker.layout import ParallelLayout, RankInfo
+from trunkline.worker.models.decoder import Decoder, build_model
+from trunkline.worker.parallel.communicator import Communicator
+from trunkline.worker.parallel.sharding import Sharding
+from trunkline.worker.quantization.registry import Quantization
+from trunkline.worker.scheduling.kv_cache.sizing import size_cache
+from trunkline.worker.state import PagedState, RecurrentState, StateEntry
+
+_META = torch.device("meta")
+_COMMUNICATOR_BYTES = 1 << 30  # An allowance for NCCL's buffers.
+# A worker measures a step's activations. Without a GPU, these allowances stand in: copies of the residual and logits.
+_RESIDUAL_COPIES, _LOGIT_COPIES = 8, 4
+
+
+class MetaBuild(NamedTuple):
+    layout: ParallelLayout
+    builder: Builder
+    model: Decoder
+
+
+@dataclasses.dataclass
+class Sizer:
+    settings: Settings
+    config: Config
+    spec: ModelSpec
+    quantization: Quantization
+    stored: dict[str, StoredTensor] | None
+    traits: DeviceTraits
+    room: memory.DeviceMemory  # Before any weight is loaded.
+    # By the ranks of an attention group. All else that a layout changes is the share of the experts, which is even.
+    _builds: dict[int, MetaBuild] = dataclasses.field(default_factory=dict)
+
+    def resolve(self, layout: ParallelLayout) -> tuple[Settings, Limits]:
+        return resolve(self.settings, self.config, self.spec.max_context, self.traits, layout)
+
+    def build(self, layout: ParallelLayout) -> MetaBuild:
+        """The first rank's shard. The build succeeds even if the layout does not divide the model."""
+        settings, limits = self.resolve(layout)
+        dtype, kernels = getattr(torch, settings.dtype), KernelTable(requested_kernels(settings), CrashGuard())
+        parts = Weights(self.stored, dtype, _META), self.quantization, kernels, Sharding(RankInfo(layout))
+        builder = Builder(self.spec, *parts, Communicator(RankInfo(), _META, 1), limits, dtype, _META)
+        for earlier in self._builds.values():  # RoPE's tables are computed on the CPU, which takes a while.
+            builder.buffers |= {key: each for key, each in earlier.builder.buffers.items() if isinstance(key, RopeSpec)}
+        build = MetaBuild(layout, builder, build_model(builder))
+        if builder.sharding.allows(layout):
+            self._builds[layout.attn_tp] = build
+        return build
+
+    def size(self, layout: ParallelLayout) -> RankSize:
+        built_for, builder, model = self._builds.get(layout.attn_tp) or self.build(layout)
+        settings, limits = self.resolve(layout)
+        others = builder.weights.bytes - sum(builder.expert_bytes)
+        experts = [size * built_for.tp // layout.tp for size in builder.expert_bytes]
+        weight_bytes = others + sum(experts)
+        embedding = model.embed_head.rows * self.spec.hidden_size * builder.dtype.itemsize
+        step_bytes = _step_bytes(self.spec, limits, layout, builder.dtype.itemsize)
+        held = sum(each.nbytes for each in builder.buffers.values())
+        held += _COMMUNICATOR_BYTES if self.room.is_gpu and layout.tp > 1 else 0
+        states = [state for state in builder.states if not state.is_draft]
+        size = RankSize(
+            tp=layout.tp,
+            ep=layout.ep,
+            attn_dp=layout.attn_dp,
+            weight_bytes=weight_bytes,
+            expert_bytes=sum(experts[: len(model.expert_layers)]),  # The rest are the draft head's.
+            dense_bytes=others - (0 if self.spec.tied_embeddings else embedding),
+            cache_scale=_cache_scale([state for state in states if isinstance(state, PagedState)], layout),
+            state_bytes=sum(state.bytes for state in states if isinstance(state, RecurrentState)),
+            working_bytes=held + memory.working_bytes(self.room, step_bytes),
+            chunk_tokens=settings.chunked_prefill_size or 0,
+        )
+        left = self.room._replace(free=self.room.free - (weight_bytes + held) * self.room.ranks)
+        try:
+            memory.require_room_for_weights(self.room, weight_bytes, settings)
+            cache = size_cache(builder.states, memory.cache_budget(left, weight_bytes, step_bytes, settings), settings)
+        except StartupError as error:
+            return replace(size, shortage=str(error))
+        return replace(
+            size,
+            cache_bytes=cache.device_bytes,
+            cache_tokens=cache.token_capacity,
+            max_sequence_length=cache.max_sequence_length,
+            max_running=cache.max_running,
+        )
+
+    def fitting(self, gpus: int, rules: Sharding, whole_bytes: int) -> Iterator[RankSize]:
+        """`whole_bytes` is at most the model's weights. It spares the builds of layouts that cannot hold them."""
+        has_experts = any(isinstance(mlp, MoeSpec) for _, mlp in self.spec.layers)
+        for tp in [1] if self.settings.enable_deterministic_inference else _divisors(gpus):
+            splits = _divisors(tp) if has_experts else [1]
+            for layout in (ParallelLayout(tp, ep, attn_dp) for attn_dp in splits for ep in splits):
+                is_possible = whole_bytes < tp * self.room.free and rules.allows(layout)
+                if is_possible and not (size := self.size(layout)).shortage:
+                    yield size
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+
+
+def _step_bytes(spec: ModelSpec, limits: Limits, layout: ParallelLayout, value_bytes: int) -> int:
+    streams = spec.hyper_connection.streams if spec.hyper_connection else 1
+    mlp = max(
+        limits.expert_tokens * mlp.top_k * (spec.hidden_size + mlp.dim // layout.expert_tp)
+        if isinstance(mlp, MoeSpec)
+        else limits.step_tokens * 3 * mlp.dim // layout.attn_tp
+        for _, mlp in spec.layers
+    )
+    residuals = limits.step_tokens * (_RESIDUAL_COPIES + streams) * spec.hidden_size
+    return (mlp + residuals) * value_bytes + _LOGIT_COPIES * limits.logit_rows * spec.vocab_size * 4
+
+
+def _cache_scale(states: list[PagedState], layout: ParallelLayout) -> float:
+    """Windows count only where there is nothing else: they may hold state that attention does not read."""
+    states = [state for state in states if state.window is None] or states
+    whole = sum(math.prod(each.shape) * _shards(each, layout) / each.compress_ratio for each in states)
+    return sum(each.bytes / each.compress_ratio for each in states) / (2 * whole) if states else 0
+
+
+def _shards(state: StateEntry, layout: ParallelLayout) -> float:
+    if state.shard_axis is None:
+        return 1
+    return state.shard_total / state.shape[state.shard_axis] if state.shard_total else layout.attn_tp
