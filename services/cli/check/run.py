@@ -42,7 +42,7 @@ def run(settings: Settings, arguments: argparse.Namespace) -> None:
         print(_json(findings, problems, load, given, layouts))
     else:
         sections = [_summary(findings, given), _layouts(findings, given, layouts, load)]
-        sections += [_assumptions(gpu)] if gpu and layouts else []
+        sections += [_assumptions(gpu)] if gpu and any(each.speed for each in layouts) else []
         print(*("\n".join(lines) for lines in (*sections, _verdict(settings, problems)) if lines), sep="\n\n")
     if problems:
         sys.exit(1)
@@ -85,6 +85,10 @@ def _layouts(findings: Findings, given: Deployment | None, layouts: list[Deploym
     if any(each.speed for each in layouts):
         title += f", with {load.concurrency} requests of {load.input_len:,} + {load.output_len:,} tokens in flight"
         heads += ["Alone ms", "Running", "Step ms", "Prefill tok/s", "Output tok/s"]
+    elif (length := load.input_len + load.output_len) > max(each.rank.max_sequence_length for each in layouts):
+        title += f", none of which holds a request of {length:,} tokens"
+    else:
+        title += ", by their KV cache; --gpu-spec gives the figures for estimates"
     table = [heads]
     unlisted = [given] if given and given not in layouts and not given.rank.shortage else []
     for each in (*layouts, *unlisted):

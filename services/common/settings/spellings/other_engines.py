@@ -91,7 +91,7 @@ TRANSLATED: dict[str, Rule] = {
     **rows("generation-config=", one_of("sampling_defaults", {"auto": "model", "vllm": "openai"})),
     **rows("structured-outputs-config=", _structured_outputs_config),
     **rows("enable-prompt-tokens-details", sets("enable_cache_report")),
-    **rows("enable-log-requests", clears("disable_log_requests")),
+    **rows("enable-log-requests log-requests", clears("disable_log_requests")),
     **rows("shutdown-timeout=", sets("drain_timeout")),
     **rows("max-num-seqs=", lambda text: {"max_running_requests": _size(text)}, is_per_group=True),
     **rows("max-num-batched-tokens=", lambda text: {"chunked_prefill_size": _size(text)}, is_per_group=True),
@@ -223,7 +223,7 @@ _PASSED_OVER: dict[str, Rule] = {
         "prefill-attention-backend= decode-attention-backend= fp4-gemm-backend= disable-shared-experts-fusion "
         "enable-nccl-nvls enable-p2p-check enable-two-batch-overlap schedule-conservativeness= "
         "num-continuous-decode-steps= scheduler-recv-interval= mamba-scheduler-strategy= mamba-full-memory-ratio= "
-        "tokenizer-worker-num= skip-server-warmup decode-log-interval= log-level-http=",
+        "tokenizer-worker-num= skip-server-warmup decode-log-interval= log-level-http= log-requests-level=",
         passed_over,
     ),
 }
@@ -274,7 +274,6 @@ OTHER_VALUES: dict[str, Callable[[str], str | None]] = {
     "kv_cache_dtype": _renamed(fp8="fp8_e4m3", fp8_ds_mla="fp8_e4m3"),
     "kv_cache_memory_bytes": _size,
     "load_format": _renamed(hf=None, fastsafetensors=None, instanttensor=None, runai_streamer=None),
-    "quantization": _renamed(awq_marlin=None, gptq_marlin=None, moe_wna16=None),  # Kernels for what the config says.
     "attention_backend": lambda text: None if text.isupper() else text,  # vLLM's kernels have names in capitals.
     "allowed_origins": _origins,
 }

@@ -97,6 +97,9 @@ def test_at_most_three_launch_lines_are_refused():
             "--tool-call-parser deepseek_v32 --reasoning-parser deepseek_v3",
             "--tool-call-parser deepseekv32 --reasoning-parser deepseek-v3",
         ),
+        ("--disable-log-requests --log-requests --log-requests-level 2", ""),
+        ("--tool-call-parser minimax-m2", "--tool-call-parser minimax_m2"),
+        ("--reasoning-parser minimax_m2", "--reasoning-parser minimax"),
         ("--tool-call-parser qwen3_xml", "--tool-call-parser qwen3_coder"),
         ("""--allowed-origins '["https://a", "https://b"]'""", "--allowed-origins https://a,https://b"),
         (
