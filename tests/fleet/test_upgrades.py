@@ -139,8 +139,11 @@ def test_a_held_share_is_every_routers_and_outlives_them_and_redis(deployed):
     reply = router.post("/set_traffic", model=CHAT, shares={new: 0.2})
     assert {each["weight_version"]: each["share"] for each in reply["versions"]} == {old: 0.8, new: 0.2}
 
-    deployed.fleet.redis.client.flushall()
-    eventually(lambda: deployed.fleet.redis.client.exists("trunkline:1:traffic"))
+    redis, key = deployed.fleet.redis.client, "trunkline:1:traffic"
+    stored = redis.hget(key, CHAT)
+    for lose in (redis.flushall, lambda: redis.hset(key, CHAT, '{"serial": 1, "shares": {}}')):
+        lose()
+        eventually(lambda: redis.hget(key, CHAT) == stored)
     router.kill()
     router, second = deployed.router, _ = deployed.start_router(), deployed.start_router()
     for each in (router, second):

@@ -25,11 +25,9 @@ class PoolStore:
         self._prefixes: dict[str, Prefixes] = {}
 
     async def sync(self) -> None:
-        """Reads both records, and first writes those that Redis lacks, as after a restart that lost them."""
+        """Reads both records, and writes back those that Redis has lost, or that an older write has replaced."""
         assert self._redis is not None
         async with self._redis.pipeline() as batch:
-            for name, held in self._fleet.held_shares.items():
-                batch.hsetnx(TRAFFIC_KEY, name, msgspec.json.encode(held))
             for name, pool in self._fleet.pools.items():
                 if pool.has_served:
                     prefixes = self._prefixes.get(name) or _first_prefixes(pool)
@@ -37,8 +35,12 @@ class PoolStore:
             batch.hgetall(TRAFFIC_KEY)
             batch.hgetall(SESSION_PREFIXES_KEY)
             *_, traffic, stored = await batch.execute()
-        for name, held in _decoded(traffic, HeldShares).items():
+        shares = _decoded(traffic, HeldShares)
+        for name, held in shares.items():
             self._fleet.hold_shares(name, held)
+        for name, held in list(self._fleet.held_shares.items()):
+            if held != shares.get(name):
+                await self._redis.hset(TRAFFIC_KEY, name, msgspec.json.encode(held))
         self._prefixes |= {name: dict(pairs) for name, pairs in _decoded(stored, list[tuple[str, str]]).items()}
 
     async def hold_shares(self, pool: ModelPool, shares: dict[str, float]) -> None:
@@ -58,22 +60,23 @@ class PoolStore:
                 await self.sync()
             except STORE_ERRORS as error:
                 raise UnavailableError("Redis does not answer, so sessions cannot be used") from error
-        prefixes = dict(self._prefixes.get(pool.name) or _first_prefixes(pool))
-        for version in pool.present:
-            prefixes |= _fingerprints(version)
-        return prefixes
+        return (self._prefixes.get(pool.name) or _first_prefixes(pool)) | _fingerprints(pool.present)
 
 
 def _first_prefixes(pool: ModelPool) -> Prefixes:
     """A model that its workers name is known by that name. Any other is known by its first weights, at any path."""
     version = next(each for each in pool.versions.values() if each.has_served)
     by_name = {xxh3_64_hexdigest(pool.name.encode()): version.vocabulary} if version.lease.served_model_name else {}
-    return by_name | _fingerprints(version)
+    return by_name | _fingerprints([version, *pool.present])
 
 
-def _fingerprints(version: ModelVersion) -> Prefixes:
-    both = (version.lease.model_fingerprint, version.lease.legacy_model_fingerprint)
-    return dict.fromkeys(filter(None, both), version.vocabulary)
+def _fingerprints(versions: list[ModelVersion]) -> Prefixes:
+    return {
+        fingerprint: version.vocabulary
+        for version in versions
+        for fingerprint in (version.lease.model_fingerprint, version.lease.legacy_model_fingerprint)
+        if fingerprint
+    }
 
 
 def _decoded(fields: dict[bytes, bytes], kind: Any) -> dict[str, Any]:
