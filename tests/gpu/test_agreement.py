@@ -49,6 +49,8 @@ def test_qwen3_moe_at_real_widths(tmp_path, eager):
         mixed = prompts_of(1, 15, 16, 17, 300, 8500, 1100)
         check(mixed, 20, logprob_start_len=0)
         assert check(mixed, 20)[-1]["cached_tokens"] > 1000
+        (stem,) = prompts_of(3000)  # Long enough, and shared widely enough, to be read once.
+        check([stem + own for own in prompts_of(*range(1, 17))], 8)
         assert sum(meta["num_retractions"] for meta in check(prompts_of(*[60] * 100), 100)) > 0
 
 

@@ -21,7 +21,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 _PATIENCE_SECONDS = 20
 _THREADS = 128
 _PACKAGE = "trunkline.worker.kernels.fast"
-_SHARED_MODULES = ("runtime.gluon_rings", "attention.gluon_common")
+_SHARED_MODULES = ["runtime.gluon_rings"]
+_SHARED_MODULES += [f"attention.gluon_{name}" for name in ("common", "pipeline", "prefixes", "gathered")]
 
 
 def _tensor(data, dtype):
@@ -90,6 +91,9 @@ class _Machine:
     def _load_block(self, descriptor, corner, barrier, target):
         self._begin(target, descriptor.load(corner))
         barrier.cells[0].bytes_due -= np.prod([*map(int, target.shape)]) * target.dtype.primitive_bitwidth // 8
+        if barrier.cells[0].needed == 1 and not barrier.cells[0].bytes_due:  # No thread's copies are awaited too.
+            self.mbarrier_arrive(barrier, increment_count=True)
+            self.arrive(barrier)
 
     def _begin(self, target, block):
         target.cells[0].block = tl.full(target.shape, np.nan, tl.float32).to(target.dtype)
@@ -97,7 +101,7 @@ class _Machine:
 
     def expect(self, barrier, count):
         barrier.cells[0].bytes_due += int(count)
-        self.arrive(barrier)
+        self.arrive(barrier, int(barrier.cells[0].needed > 1))
 
     def commit_group(self):
         self._groups.append(self._begun)

@@ -14,7 +14,9 @@ from trunkline.worker.execution.kv_cache import KVCache
 from trunkline.worker.execution.results import PendingStep
 from trunkline.worker.execution.sampling.logprobs import LogitRows, PendingLogprobs
 from trunkline.worker.execution.sampling.sampler import Sampler
+from trunkline.worker.execution.shared_prefixes import StepPrefixes
 from trunkline.worker.kernels.host_copy import download, upload
+from trunkline.worker.kernels.ops.shared_prefixes import PrefixJobs
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Limits
 from trunkline.worker.models.decoder import Decoder
@@ -81,17 +83,24 @@ class ModelRunner:
         self._logits = torch.empty(limits.logit_rows, model.embed_head.size, device=device)
         self._tokens = torch.zeros(limits.decode_tokens, dtype=torch.int32, device=device)
         self._logprobs: dict[int, LogprobSettings] = {}
-        self._decode_graphs: dict[int, _DecodeGraphs] = {}
+        self._prefixes = StepPrefixes(model.builder, cache)
+        self._shared: PrefixJobs | None = None  # The prefixes that the step's decodes share.
+        # Steps that share prefixes have graphs of their own, so the others launch nothing more.
+        self._decode_graphs: dict[tuple[int, PrefixJobs | None], _DecodeGraphs] = {}
         self._mixed_graphs: dict[int, _MixedGraph] = {}
         self._decode_sizes: list[int] = []
         self._mixed_sizes: list[int] = []
 
     def forward(self, plans: list[StepPlan]) -> None:
+        self._prepare(plans[self._group])
+        self._shared = self._prefixes.follow(plans)
+        self._forward(plans)
+
+    def _forward(self, plans: list[StepPlan]) -> None:
         plan, tokens = plans[self._group], max(map(token_count, plans))
-        self._prepare(plan)
         if not any(other.chunks for other in plans) and (size := bucket_of(self._decode_sizes, tokens)):
             self._write(plans, size)
-            graphs = self._decode_graphs[size]
+            graphs = self._decode_graphs[size, self._shared]
             graphs.forward.replay(graphs.batch)
             self._step = _Unsampled(plan, graphs.batch, graphs, [])
         else:
@@ -126,17 +135,23 @@ class ModelRunner:
                     hidden = results[:size].copy_(self._model(dataclasses.replace(batch, graph_break=graph.cut)))
                 self._mixed_graphs[size] = _MixedGraph(graph, batch, hidden)
             for size in reversed(decode_sizes):
-                plan = StepPlan(decode_slots=[self._padding_slot] * size)
-                self._sampler.next_input[self._padding_slot] = 0
-                self.forward([plan] * groups)
-                self.sample(None)
-                with (forward := Graph(pool)):
-                    batch = self._batch(plan, size)
-                    logits = self._model.embed_head.logits(self._model(batch), self._logits[:size])
-                with (sample := Graph(pool)):
-                    self._sampler(logits, batch.slots, batch.positions, self._tokens[:size])
-                self._decode_graphs[size] = _DecodeGraphs(forward, sample, batch)
+                for shared in [self._prefixes.jobs, None] if self._prefixes.jobs and size > 1 else [None]:
+                    self._shared = shared
+                    self._decode_graphs[size, shared] = self._capture_decode(pool, size)
         self._decode_sizes, self._mixed_sizes = decode_sizes, mixed_sizes
+
+    def _capture_decode(self, pool: GraphPool, size: int) -> _DecodeGraphs:
+        plan = StepPlan(decode_slots=[self._padding_slot] * size)
+        self._sampler.next_input[self._padding_slot] = 0
+        self._forward([plan] * self._groups)
+        self.sample(None)
+        with (forward := Graph(pool)):
+            batch = self._batch(plan, size)
+            logits = self._model.embed_head.logits(self._model(batch), self._logits[:size])
+        with (sample := Graph(pool)):
+            self._sampler(logits, batch.slots, batch.positions, self._tokens[:size])
+        # A copy has no memo, so the next graph can reuse the memory of attention's partial outputs.
+        return _DecodeGraphs(forward, sample, dataclasses.replace(batch))
 
     def _prepare(self, plan: StepPlan) -> None:
         for admission in plan.admissions:
@@ -182,7 +197,8 @@ class ModelRunner:
     def _batch(self, plan: StepPlan, size: int) -> Batch:
         columns = (*self._inputs.read(size), *self._routes.read(size))
         captures = {name: buffer.read(size) for name, buffer in self._captures.items()}
-        return Batch(*columns, len(plan.decode_slots), spans_of(plan), self._cache.state, captures=captures)
+        decodes, state = len(plan.decode_slots), self._cache.state
+        return Batch(*columns, decodes, spans_of(plan), state, captures=captures, prefixes=self._shared)
 
     def _run_model(self, plans: list[StepPlan], tokens: int) -> tuple[Batch, Tensor]:
         plan, size = plans[self._group], bucket_of(self._mixed_sizes, tokens)
@@ -191,7 +207,9 @@ class ModelRunner:
             batch = self._batch(plan, tokens)
             return batch, self._model(batch)
         graph, captured, hidden = self._mixed_graphs[size]
-        batch = dataclasses.replace(captured, decodes=len(plan.decode_slots), spans=spans_of(plan))
+        batch = dataclasses.replace(
+            captured, decodes=len(plan.decode_slots), spans=spans_of(plan), prefixes=self._shared
+        )
         graph.replay(batch)
         return batch, hidden
 

@@ -73,6 +73,10 @@ class KernelTable:
             self._drop_failures_of_any_rank(all_ranks_agree)
         log.info("Kernels: %s", ", ".join(f"{op}={name}" for op, name in self.choices.items()))
 
+    def chosen(self, kind: type[OpT]) -> list[OpT]:
+        """The kernels for that op, one for each shape."""
+        return [kernel for _, kernel in self._chosen.values() if isinstance(kernel, kind)]
+
     @property
     def choices(self) -> dict[str, str]:
         names: dict[str, set[str]] = {}

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from trunkline.worker.kernels.ops.attention import Span
+from trunkline.worker.kernels.ops.shared_prefixes import PrefixJobs
 
 
 class PagedTensor(NamedTuple):
@@ -51,6 +52,7 @@ class Batch:
     commits: list[Callable[[Tensor], None]] = field(default_factory=list)
     selection: Selection | None = None  # The latest indexer's, for the layers that have none.
     reuses_selection: bool = False  # `selection` comes from an earlier step, and no indexer runs.
+    prefixes: PrefixJobs | None = None  # Set if the decodes share prefixes that are worth reading once.
     _memo: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
     def once(self, key: Hashable, compute: Callable[[], Any]) -> Any:

@@ -66,6 +66,7 @@ class DraftingRunner(ModelRunner):
             super().forward(plans)
             return
         self._prepare(plan)
+        self._prefixes.follow(plans)
         size = bucket_of(sorted(self._drafting_graphs), sequences) or sequences
         self._write_wanted(plan, size)
         offsets = range(1 + self._limits.drafts)

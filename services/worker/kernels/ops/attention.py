@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from trunkline.worker.kernels.host_copy import upload
 from trunkline.worker.kernels.ops.base import Op, RandomInputs
 from trunkline.worker.kernels.ops.dense import rms_norm
+from trunkline.worker.kernels.ops.shared_prefixes import PrefixJobs, PrefixTiling, SharedPrefix
 from trunkline.worker.quantization.fp8 import E4M3, E4M3_MAX
 
 _TRIAL_POSITIONS = 1500
@@ -202,12 +204,39 @@ class DecodeAttention(PagedAttention):
         spans = [Span(slot, start, 1) for slot, start in zip(slots.tolist(), positions.tolist(), strict=True)]
         return self._page_lists(page_table, spans)
 
+    def prefix_tiling(self) -> PrefixTiling | None:
+        """Set by a kernel that can read a shared prefix once."""
+        return None
+
+    def plan_shared(self, page_table: Tensor, slots: Tensor, positions: Tensor, prefixes: PrefixJobs | None) -> Any:
+        """Like `plan`, for decodes that share these prefixes. The output is the same, up to rounding."""
+        return self.plan(page_table, slots, positions)
+
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
         cache, page_table = self._random_cache(random, _TRIAL_SEQUENCES, _TRIAL_POSITIONS)
         positions = random.integers(_TRIAL_POSITIONS, tokens)
         positions[1::2] %= 40
         plan = self.plan(page_table, random.integers(_TRIAL_SEQUENCES, tokens), positions)
-        return self._attend_randomly(random, tokens, cache, plan)
+        outputs = self._attend_randomly(random, tokens, cache, plan)
+        if self.window:
+            return outputs
+        return outputs + self._attend_randomly(random, tokens, cache, self._shared_trial(tokens, random, page_table))
+
+    def _shared_trial(self, tokens: int, random: RandomInputs, page_table: Tensor) -> Any:
+        """A tree of two levels: two in three decodes share a root, and half of those share more."""
+        page_table, size = page_table.clone(), self.page_tokens
+        root, branch = (_TRIAL_POSITIONS // part // size for part in (5, 2))
+        page_table[2, :root], page_table[3, :branch] = page_table[1, :root], page_table[1, :branch]
+        slots = upload([(1, 2, 0, 3, 2, 4)[row % 6] for row in range(tokens)], torch.int32, self.device)
+        positions = branch * size + random.integers(_TRIAL_POSITIONS - branch * size, tokens)
+        prefixes = [
+            SharedPrefix([row for row in range(tokens) if row % 3 != 2], 2, 0, root * size),
+            SharedPrefix([*range(0, tokens, 3)], 3, root * size, branch * size),
+        ]
+        jobs = PrefixJobs(tiling, tokens, self.device) if (tiling := self.prefix_tiling()) else None
+        if jobs:
+            jobs.write([prefix for prefix in prefixes if prefix.start < prefix.end])
+        return self.plan_shared(page_table, slots, positions, jobs)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -219,9 +248,13 @@ class PrefillAttention(PagedAttention):
     def plan(self, page_table: Tensor, spans: list[Span]) -> Any:
         return self._page_lists(page_table, spans)
 
-    def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
+    @staticmethod
+    def _trial_spans(tokens: int) -> list[Span]:
         third = tokens // 3
-        spans = [Span(2, 0, third), Span(0, 333, tokens - 2 * third), Span(1, 16, third)]
+        return [
+            span for span in (Span(2, 0, third), Span(0, 333, tokens - 2 * third), Span(1, 16, third)) if span.count
+        ]
+
+    def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
         cache, page_table = self._random_cache(random, 3, 333 + tokens)
-        plan = self.plan(page_table, [span for span in spans if span.count])
-        return self._attend_randomly(random, tokens, cache, plan)
+        return self._attend_randomly(random, tokens, cache, self.plan(page_table, self._trial_spans(tokens)))

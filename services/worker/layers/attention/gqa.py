@@ -83,13 +83,16 @@ class GroupedQueryAttention:
             self._gate(attended, qkv)
         return self._output.partial(attended.flatten(1))
 
+    def _plan_decodes(self, batch: Batch) -> Any:
+        decodes = batch.state[self._cache].page_table, batch.slots[: batch.decodes], batch.positions[: batch.decodes]
+        if batch.prefixes and batch.prefixes.tiling == self._decode.prefix_tiling():
+            return self._decode.plan_shared(*decodes, batch.prefixes)
+        return self._decode.plan(*decodes)
+
     def _attend(self, batch: Batch) -> None:
         cache, decodes = batch.state[self._cache], slice(batch.decodes)
         if batch.decodes:
-            plan = batch.once(
-                (self._decode, cache.pool),
-                lambda: self._decode.plan(cache.page_table, batch.slots[decodes], batch.positions[decodes]),
-            )
+            plan = batch.once((self._decode, cache.pool), lambda: self._plan_decodes(batch))
             self._decode(self._query[decodes], cache.pages, self._scales, self._sinks, plan, self._attended[decodes])
         if batch.spans:
             plan = batch.once((self._prefill, cache.pool), lambda: self._prefill.plan(cache.page_table, batch.spans))

@@ -91,7 +91,7 @@ def test_the_calls_compute_the_op(modules, monkeypatch, name, kind, shapes, allo
     """The error is bfloat16's, or FP8's where activations are rounded to it."""
     monkeypatch.setattr(WeightFormat, "random_matrix", as_published)
     reference = kind(dtype=torch.bfloat16, device=CPU, **shapes)
-    [got], [wanted] = (op.trial(14, RandomInputs(CPU, 0)) for op in (fast_kernel(reference, name), reference))
+    got, wanted = (torch.cat(op.trial(14, RandomInputs(CPU, 0))) for op in (fast_kernel(reference, name), reference))
     assert worst_row_error(got, wanted) <= allowed
 
 

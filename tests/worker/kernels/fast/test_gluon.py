@@ -7,7 +7,7 @@ import torch
 
 from tests.worker.kernels.fast.test_fast_kernels import FP8, FP8_CACHE, exact_fp8, experts  # noqa: F401
 from trunkline.worker.kernels.check import disagreement
-from trunkline.worker.kernels.ops.attention import DecodeAttention, PrefillAttention
+from trunkline.worker.kernels.ops.attention import DecodeAttention, PrefillAttention, Span
 from trunkline.worker.kernels.ops.dense import GemmOp
 from trunkline.worker.kernels.ops.moe import Experts
 from trunkline.worker.quantization.fp8 import RowFp8
@@ -43,7 +43,8 @@ def test_decode(monkeypatch, merges, variant):
 def test_prefill(heads, kv_heads, tokens, variant):
     kernels = interpreted("attention.gluon_prefill")
     shapes = SHAPES | VARIANTS[variant] | {"heads": heads, "kv_heads": kv_heads}
-    assert disagreement(kernels.GluonPrefillAttention(**shapes), PrefillAttention(**shapes), [1, tokens]) is None
+    sizes = [1, tokens, tokens - 41]  # Odd ones run the kernel that gathers.
+    assert disagreement(kernels.GluonPrefillAttention(**shapes), PrefillAttention(**shapes), sizes) is None
 
 
 @pytest.mark.usefixtures("exact_fp8")
@@ -65,3 +66,24 @@ def test_large_fp8_tiles(monkeypatch, kind, shapes, tokens):
     monkeypatch.setattr(fast, "config" if kind is GemmOp else "configs", lambda *_: None)
     shapes = {"dtype": torch.float32, "device": torch.device("cpu"), "format": FP8} | shapes
     assert disagreement(fast(**shapes), kind(**shapes), [tokens]) is None
+
+
+@pytest.mark.parametrize(
+    ("shapes", "spans", "gathers"),
+    [
+        ({}, [(0, 24576, 7424)], True),
+        ({}, [(0, 28000, 1536), (1, 0, 20)], True),
+        ({}, [(0, 28000, 1024)], False),  # Its larger tiles would leave most of the GPU idle in their second turn.
+        ({}, [(slot, 0, 1024) for slot in range(8)], False),
+        ({}, [(0, 200_000, 8192)], False),  # More than the workspace holds.
+        ({"window": 128}, [(0, 24576, 7424)], False),
+        (FP8_CACHE, [(0, 28000, 2048)], True),
+    ],
+)
+def test_prefill_gathers_only_where_that_is_faster(monkeypatch, shapes, spans, gathers):
+    kernels = interpreted("attention.gluon_prefill")
+    for namespace in (vars(kernels), kernels.GatheredPrefillAttention.schedule.__globals__):
+        monkeypatch.setitem(namespace, "num_sms", lambda _: 132)
+    op = kernels.GluonPrefillAttention(**SHAPES | shapes | {"heads": 32, "kv_heads": 4, "head_dim": 128})
+    kernel, _ = op.plan(torch.zeros(8, 1, dtype=torch.int32), [Span(*span) for span in spans])
+    assert isinstance(kernel, kernels.GatheredPrefillAttention) == gathers

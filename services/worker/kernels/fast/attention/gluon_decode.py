@@ -15,10 +15,13 @@ from trunkline.worker.kernels.fast.attention.gluon_common import (
     swizzled,
     unsupported_on_hopper,
 )
+from trunkline.worker.kernels.fast.attention.gluon_pipeline import TILE_ROWS, block_size
+from trunkline.worker.kernels.fast.attention.gluon_prefixes import attend_prefixes
 from trunkline.worker.kernels.fast.attention.triton import _LOG2_E, LOG2_E, DecodePlan, TritonDecodeAttention
 from trunkline.worker.kernels.fast.runtime.gluon_rings import copy
 from trunkline.worker.kernels.fast.runtime.launch import pdl_args, pdl_trigger, pdl_wait
 from trunkline.worker.kernels.ops.attention import CacheScales
+from trunkline.worker.kernels.ops.shared_prefixes import PrefixTiling
 
 # Triton has renamed this since 3.6.
 _reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
@@ -184,15 +187,23 @@ class GluonDecodeAttention(TritonDecodeAttention):
         """A small batch has so many splits for each sequence that a separate kernel merges them faster."""
         return sequences * self.kv_heads >= (64 if self.cache_dtype else 32)
 
+    def prefix_tiling(self) -> PrefixTiling | None:
+        return self._prefix_tiling(TILE_ROWS.value, block_size(self.head_dim), programs_per_sm=1)
+
     def __call__(
         self, query: Tensor, cache: Tensor, scales: CacheScales, sinks: Tensor | None, plan: DecodePlan, out: Tensor
     ) -> None:
-        (block, _, stages, _), merges = self.tile(len(query)), self.merges_itself(len(query))
+        (block, _, stages, _), scale = self.tile(len(query)), self.scale * scales.key * LOG2_E
+        if prefixes := plan.prefixes:
+            attend_prefixes[(self.kv_heads, prefixes.tiling.programs)](
+                *self._prefix_arguments(query, cache, plan, prefixes), scale, scales.value, self.heads, self.kv_heads,
+                self.head_dim, self.page_tokens, prefixes.tiling.block, **pdl_args(self.device),
+            )  # fmt: skip
+        merges = not prefixes and self.merges_itself(len(query))
         _decode_split[(self.kv_heads, len(plan.splits))](
             query, cache, plan.page_table, plan.page_table.stride(0), plan.splits, plan.ranges, plan.outputs,
-            plan.lses, plan.arrivals if merges else None, sinks, out, self.scale * scales.key * LOG2_E,
-            scales.value, self.window, self.drafts, self.heads, self.kv_heads, self.head_dim, self.page_tokens, block,
-            stages, **pdl_args(self.device),
+            plan.lses, plan.arrivals if merges else None, sinks, out, scale, scales.value, self.window, self.drafts,
+            self.heads, self.kv_heads, self.head_dim, self.page_tokens, block, stages, **pdl_args(self.device),
         )  # fmt: skip
         if not merges:
             self._merge(plan, CacheScales(), None, out)  # The splits already include the scales and the sinks.

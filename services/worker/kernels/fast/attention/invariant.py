@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trunkline.worker.kernels.fast.attention.gluon_common import unsupported_on_hopper
-from trunkline.worker.kernels.fast.attention.gluon_prefill import GluonPrefillAttention
+from trunkline.worker.kernels.fast.attention.gluon_prefill import PagedPrefillAttention
 from trunkline.worker.kernels.fast.attention.triton import _LOG2_E, _attend, query_tiles
 from trunkline.worker.kernels.fast.runtime.launch import (
     pdl_args,
@@ -64,8 +64,8 @@ class _InvariantAttention(PagedAttention):
         return unsupported_by_tensor_cores(self, self.head_dim)
 
     @functools.cached_property
-    def _on_hopper(self) -> GluonPrefillAttention | None:
-        return None if self.cache_dtype or unsupported_on_hopper(self) else self.as_kernel(GluonPrefillAttention)
+    def _on_hopper(self) -> PagedPrefillAttention | None:
+        return None if self.cache_dtype or unsupported_on_hopper(self) else self.as_kernel(PagedPrefillAttention)
 
     def __call__(
         self, query: Tensor, cache: Tensor, scales: CacheScales, sinks: Tensor | None, plan: Any, out: Tensor
@@ -88,7 +88,11 @@ class _InvariantAttention(PagedAttention):
 class InvariantDecodeAttention(_InvariantAttention, DecodeAttention):
     def plan(self, page_table: Tensor, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         positions, rows = positions.sort(descending=True)  # The longest sequences start first.
-        return page_table, torch.stack([rows.int(), slots[rows], positions, positions + 1], dim=1)
+        tiles = torch.stack([rows.int(), slots[rows], positions, positions + 1], dim=1)
+        if not self._on_hopper:
+            return page_table, tiles
+        kv_heads = torch.arange(self.kv_heads, dtype=torch.int32, device=self.device).repeat(len(tiles))
+        return page_table, torch.column_stack([kv_heads, tiles.repeat_interleave(self.kv_heads, 0)])
 
 
 class InvariantPrefillAttention(_InvariantAttention, PrefillAttention):

@@ -17,9 +17,11 @@ from trunkline.worker.kernels.fast.runtime.launch import (
 )
 from trunkline.worker.kernels.host_copy import upload
 from trunkline.worker.kernels.ops.attention import CacheScales, DecodeAttention, PrefillAttention, Span
+from trunkline.worker.kernels.ops.shared_prefixes import PrefixJobs, PrefixTiling
 
 LOG2_E = math.log2(math.e)
 _LOG2_E = tl.constexpr(LOG2_E)
+_PREFIX_ROWS = 64
 
 
 @triton.jit
@@ -81,14 +83,19 @@ def _visible_count(position, WINDOW: tl.constexpr):
 
 @triton.jit(do_not_specialize=["sequences", "capacity", "wanted"])
 def _plan_splits(
-    slots, positions, splits, ranges, sequences, capacity, wanted,
+    slots, positions, tails, splits, ranges, sequences, capacity, wanted,
     WINDOW: tl.constexpr, STEP: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Split-KV: cuts the batch into about `wanted` equal splits, so that a long sequence cannot delay a step."""
+    """Split-KV: cuts the batch into about `wanted` equal splits, so that a long sequence cannot delay a step.
+
+    With `tails`, the splits leave out the shared prefixes.
+    """
     tokens = 0
     for base in range(0, sequences, BLOCK):
         rows = base + tl.arange(0, BLOCK)
         tokens += tl.sum(_visible_count(tl.load(positions + rows, rows < sequences, -1), WINDOW))
+        if tails is not None:
+            tokens -= tl.sum(tl.load(tails + rows * 3, rows < sequences, 0))
     target_size = tl.cdiv(tokens, wanted)
     used = 0
     for base in range(0, sequences, BLOCK):
@@ -96,6 +103,8 @@ def _plan_splits(
         slot = tl.load(slots + rows, rows < sequences)
         position = tl.load(positions + rows, rows < sequences, 0)
         length = _visible_count(position, WINDOW)
+        if tails is not None:
+            length -= tl.load(tails + rows * 3, rows < sequences, 0)
         # Biased to round down: a long split speeds up as others end, but an extra one needs a second wave.
         num_splits = tl.maximum((length + target_size // 16) // target_size, 1)
         size = tl.cdiv(tl.cdiv(length, num_splits), STEP) * STEP
@@ -151,9 +160,36 @@ def _attend_split(
         tl.store(lses + split * HEADS + heads, lse, members < HEADS // KV_HEADS)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["table_stride", "first_partial"])
+def _attend_prefixes(
+    query, cache, page_table, table_stride, bounds, jobs, members, outputs, lses, first_partial, scale,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """The grid is KV heads by programs. See `PrefixJobs`."""
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    kv_head, rows, channels = tl.program_id(0), tl.arange(0, ROWS), tl.arange(0, triton.next_power_of_2(DIM))
+    pdl_sync(PDL)
+    for job in range(tl.load(bounds + tl.program_id(1)), tl.load(bounds + tl.program_id(1) + 1)):
+        slot, start, end = tl.load(jobs + job * 5), tl.load(jobs + job * 5 + 1), tl.load(jobs + job * 5 + 2)
+        own = members + (tl.load(jobs + job * 5 + 3) + rows // GROUP) * 2
+        heads, present = kv_head * GROUP + rows % GROUP, rows < tl.load(jobs + job * 5 + 4) * GROUP
+        inside = present[:, None] & (channels < DIM)
+        queries = tl.load(query + (tl.load(own, present) * HEADS + heads)[:, None] * DIM + channels, inside, 0.0)
+        output, lse = _attend(
+            queries, end - 1, cache + kv_head * 2 * DIM, page_table + slot * table_stride, start, end,
+            scale * _LOG2_E, None, None, None, KV_HEADS, DIM, PAGE, BLOCK,
+        )  # fmt: skip
+        places = (first_partial + tl.load(own + 1, present)) * HEADS + heads
+        tl.store(outputs + places[:, None] * DIM + channels, output, inside)
+        tl.store(lses + places, lse, present)
+
+
+@triton.jit(do_not_specialize=["first_partial"])
 def _merge_splits(
     ranges,
+    tails,
+    first_partial,
     outputs,
     lses,
     sinks,
@@ -170,13 +206,19 @@ def _merge_splits(
     channels = tl.program_id(2) * BLOCK_DIM + tl.arange(0, BLOCK_DIM)
     first = tl.load(ranges + row * 2)
     end = first + tl.load(ranges + row * 2 + 1)
+    if tails is not None:  # The partial outputs of the shared prefixes count as further splits.
+        own_end, gap = end, first_partial + tl.load(tails + row * 3 + 1) - end
+        end += tl.load(tails + row * 3 + 2)
     row_max, row_sum = _empty_softmax(sinks, head, [])
     acc = tl.zeros(channels.shape, tl.float32)
     pdl_sync(PDL)
     for base in range(first, end, BLOCK):
         splits = base + tl.arange(0, BLOCK)
-        lse = tl.load(lses + splits * HEADS + head, splits < end, float("-inf"))
-        inside = (splits[:, None] < end) & (channels < DIM)
+        present = splits < end
+        if tails is not None:
+            splits += tl.where(splits < own_end, 0, gap)
+        lse = tl.load(lses + splits * HEADS + head, present, float("-inf"))
+        inside = present[:, None] & (channels < DIM)
         output = tl.load(outputs + (splits[:, None] * HEADS + head) * DIM + channels, inside, 0.0)
         new_max = tl.maximum(row_max, tl.max(lse))
         rescale, weights = tl.exp2(row_max - new_max), tl.exp2(lse - new_max)
@@ -190,9 +232,10 @@ class DecodePlan(NamedTuple):
     page_table: Tensor
     splits: Tensor  # [capacity, 4]: query row, slot, start, end. Spare ones end at 0.
     ranges: Tensor  # [sequences, 2]: first split, number of splits.
-    outputs: Tensor
+    outputs: Tensor  # One for each split, and then the partial outputs of the shared prefixes.
     lses: Tensor
     arrivals: Tensor  # [sequences, KV heads]: counts the splits that have finished, over all layers.
+    prefixes: PrefixJobs | None
 
 
 class TritonDecodeAttention(DecodeAttention):
@@ -212,22 +255,51 @@ class TritonDecodeAttention(DecodeAttention):
             return 128, 4, 5, 1  # Whole sequences, with deep pipelines, fill the GPU once.
         return 64, 4, 3, 4 if sequences <= 2 else 3 if key_bytes < 256 else 2
 
+    def prefix_tiling(self) -> PrefixTiling | None:
+        return self._prefix_tiling(_PREFIX_ROWS, 64 if self.head_dim <= 128 else 32, programs_per_sm=2)
+
+    def _prefix_tiling(self, rows: int, block: int, programs_per_sm: int) -> PrefixTiling | None:
+        tile_rows = rows // (self.heads // self.kv_heads)
+        if self.window or tile_rows < 2:
+            return None
+        return PrefixTiling(
+            tile_rows=tile_rows,
+            block=block,
+            programs=max(programs_per_sm * num_sms(self.device) // self.kv_heads, 1),
+            token_bytes=2 * self.kv_heads * self.head_dim * 2,
+            reread_cost=0.41 if self.cache_dtype == torch.float8_e4m3fn else 0.58,
+        )
+
     def plan(self, page_table: Tensor, slots: Tensor, positions: Tensor) -> DecodePlan:
+        return self.plan_shared(page_table, slots, positions, None)
+
+    def plan_shared(
+        self, page_table: Tensor, slots: Tensor, positions: Tensor, prefixes: PrefixJobs | None
+    ) -> DecodePlan:
         block, _, _, waves = self.tile(len(slots))
         wanted = triton.cdiv(waves * num_sms(self.device), self.kv_heads)
         capacity = len(slots) + wanted
         splits, ranges = slots.new_empty(capacity, 4), slots.new_empty(len(slots), 2)
-        _plan_splits[(1,)](slots, positions, splits, ranges, len(slots), capacity, wanted, self.window, block, 256)
-        outputs = slots.new_empty(capacity, self.heads, self.head_dim, dtype=torch.float32)
-        lses = outputs.new_empty(capacity, self.heads)
+        tails, partials = (prefixes.tails, prefixes.tiling.max_partials(len(slots))) if prefixes else (None, 0)
+        _plan_splits[(1,)](
+            slots, positions, tails, splits, ranges, len(slots), capacity, wanted, self.window, block, 256
+        )
+        outputs = slots.new_empty(capacity + partials, self.heads, self.head_dim, dtype=torch.float32)
+        lses = outputs.new_empty(outputs.shape[:2])
         # This fill is launched without PDL, so it starts only when the plan is written. Later kernels may therefore
         # read the plan before `pdl_wait`, as they do weights.
         arrivals = slots.new_zeros(len(slots), self.kv_heads)
-        return DecodePlan(page_table, splits, ranges, outputs, lses, arrivals)
+        return DecodePlan(page_table, splits, ranges, outputs, lses, arrivals, prefixes)
 
     def __call__(
         self, query: Tensor, cache: Tensor, scales: CacheScales, sinks: Tensor | None, plan: DecodePlan, out: Tensor
     ) -> None:
+        if prefixes := plan.prefixes:
+            _attend_prefixes[(self.kv_heads, prefixes.tiling.programs)](
+                *self._prefix_arguments(query, cache, plan, prefixes), self.scale * scales.key, self.heads,
+                self.kv_heads, self.head_dim, self.page_tokens, _PREFIX_ROWS, prefixes.tiling.block, num_warps=4,
+                num_stages=3 if self.head_dim <= 128 else 2, **pdl_args(self.device),
+            )  # fmt: skip
         block, warps, stages, _ = self.tile(len(query))
         _attend_split[(self.kv_heads, len(plan.splits))](
             query, cache, plan.page_table, plan.page_table.stride(0), plan.splits, plan.outputs, plan.lses,
@@ -237,12 +309,21 @@ class TritonDecodeAttention(DecodeAttention):
         )  # fmt: skip
         self._merge(plan, scales, sinks, out)
 
+    @staticmethod
+    def _prefix_arguments(query: Tensor, cache: Tensor, plan: DecodePlan, prefixes: PrefixJobs) -> tuple[Any, ...]:
+        table, jobs = plan.page_table, (prefixes.bounds, prefixes.jobs, prefixes.members)
+        return query, cache, table, table.stride(0), *jobs, plan.outputs, plan.lses, len(plan.splits)
+
     def _merge(self, plan: DecodePlan, scales: CacheScales, sinks: Tensor | None, out: Tensor) -> None:
         # The fewer the sequences, the more splits each has.
         splits, dim = (32, 32) if len(out) <= 2 else (16, 64) if len(out) <= 16 else (4, 128)
+        tails = plan.prefixes.tails if plan.prefixes else None
+        if plan.prefixes and len(out) > 16:
+            splits = 8
         _merge_splits[(len(out), self.heads, triton.cdiv(self.head_dim, dim))](
-            plan.ranges, plan.outputs, plan.lses, sinks, out, scales.value, self.heads, self.head_dim,
-            splits, min(dim, triton.next_power_of_2(self.head_dim)), num_warps=1, **pdl_args(self.device),
+            plan.ranges, tails, len(plan.splits), plan.outputs, plan.lses, sinks, out, scales.value, self.heads,
+            self.head_dim, splits, min(dim, triton.next_power_of_2(self.head_dim)), num_warps=1,
+            **pdl_args(self.device),
         )  # fmt: skip
 
 
