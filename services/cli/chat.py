@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("message", nargs="?", metavar="MESSAGE", help="Send this, print the reply and leave.")
     add_connection_flags(parser)
+    add("--model", metavar="NAME", help="Which model, if the server has several.")
     add("--system", metavar="TEXT", help="The system message.")
     add("--temperature", type=float, metavar="T", help="By default the server's.")
     add("--max-tokens", type=int, metavar="N", help="The longest reply. By default it may fill the context.")
@@ -105,9 +106,10 @@ class _Chat:
     async def _choices(self, messages: list[dict[str, str]]) -> AsyncIterator[_Choice]:
         arguments = self._arguments
         options = {"temperature": arguments.temperature, "max_tokens": arguments.max_tokens, "stream": True}
+        body = {"model": arguments.model, "messages": messages, **options}
         async with (
             open_session(arguments.base_url, arguments.api_key) as session,
-            session.post("v1/chat/completions", json={"messages": messages, **options}) as response,
+            session.post("v1/chat/completions", json=body) as response,
         ):
             await check_status(response)
             async for line in response.content:

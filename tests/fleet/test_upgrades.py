@@ -95,6 +95,16 @@ def test_model_chooses_the_pool(deployed):
     assert [probe.status_code for probe in probes] == [200, 200, 200, 503] and CHAT not in probes[-1].text
 
 
+def test_the_commands_choose_a_model(deployed):
+    def run(*arguments):
+        return subprocess.run([*TRUNKLINE, *arguments, "--url", deployed.router.url], capture_output=True, text=True)
+
+    assert "'absent' is not served" in run("chat", "Hi", "--model", "absent").stderr
+    sizes = "--batch-size 1 --input-len 2 --output-len 2 --vocab-size 10 --warmup-output-len 0"
+    outcome = run("bench", "batch", *sizes.split(), "--extra-request-body", json.dumps({"model": CODE}))
+    assert outcome.returncode == 0, outcome.stderr
+
+
 def test_sessions_and_aborts_are_each_models_own(deployed):
     router = deployed.router
     for model in (CHAT, CODE):

@@ -55,6 +55,9 @@ class StandInWorker(WorkerServicer):
         queued = self._settings.max_queued_requests
         return pb.WorkerDescription(worker_id=self.id, model=model, engines=[engine], max_queued=queued)
 
+    async def Describe(self, request, context):
+        return self.description()
+
     async def Lane(self, inputs, context):
         sequences = {}  # By handle: [length, final length, whether it moves].
         arrivals, aborts, has_work = [], [], asyncio.Event()

@@ -121,7 +121,8 @@ class Client:
         return await self._server_info(ServerDescription)
 
     async def _server_info(self, part: type[T]) -> T:
-        async with self._session.get("server_info") as response:
+        query = {"model": str(name)} if (name := self._extra_fields.get("model")) else {}
+        async with self._session.get("server_info", params=query) as response:
             body = await response.read()
         try:
             return msgspec.json.decode(body, type=part)
