@@ -6,7 +6,7 @@ from pathlib import Path
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from trunkline.common.tiktoken_files import read_tiktoken
+from trunkline.common.tokenizer_files import read_tiktoken
 
 _LIMITS = LLParserLimits(verbose_errors=False)  # Verbose errors quote the output and the whole grammar.
 _LONGEST_WORD = 80

@@ -9,8 +9,13 @@ from collections.abc import Set
 from tokenizers import Tokenizer
 
 from trunkline.common.settings import Settings
-from trunkline.common.tiktoken_files import byte_level_alphabet, read_tiktoken
-from trunkline.common.tokenizer_files import load_with_transformers, locate_tokenizer, unusable_tokenizer
+from trunkline.common.tokenizer_files import (
+    byte_level_alphabet,
+    load_with_transformers,
+    locate_tokenizer,
+    read_tiktoken,
+    unusable_tokenizer,
+)
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _BYTE_OF_CHAR = byte_level_alphabet()

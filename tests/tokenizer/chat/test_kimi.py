@@ -13,8 +13,8 @@ from trunkline.common.errors import StartupError
 from trunkline.common.grammars import compile_grammar, load_vocabulary
 from trunkline.common.rpc.tokenizer_pb2 import Demands, EncodeRequest
 from trunkline.common.settings import Settings
-from trunkline.common.tiktoken_files import byte_level_alphabet
 from trunkline.common.token_ids import unpack_ids
+from trunkline.common.tokenizer_files import byte_level_alphabet
 from trunkline.detokenizer.vocabulary import TextDecoder, Vocabulary
 from trunkline.tokenizer.errors import UnusableInputError
 
