@@ -42,7 +42,7 @@ def _produce(
         pages, blocks = page_table + slot * table_stride, gl.cdiv(end - start, BLOCK)
         last = start + (blocks - 1) * BLOCK
         ids = load_last_keys(rings, count, head_cache, pages, last, None, end, ROW, PAGE)
-        for half in gl.static_range(2):
+        for half in range(2):
             heads, present = _member_heads(members + member * 2, decodes, half, HEADS, HEADS // KV_HEADS, BY_ROWS)
             pdl_wait(PDL)  # Earlier steps wrote the keys, but not the queries.
             channels = gl.arange(0, DIM, gl.SliceLayout(0, BY_ROWS))[None, :]
