@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from tests.gpu.test_agreement import POOL_TOKENS, assert_fast_kernels_run, generate
+from tests.gpu.test_formats import WRITERS
 from tests.support.agreement import Judge
 from tests.support.checkpoints import write_real_widths
-from tests.support.quantize import quantize_checkpoint
 from tests.support.servers import serving
 from tests.support.trainer import Trainer
 from tests.support.updates import ADMIN_KEY, PREFIX, as_admin, rewritten, upside_down
@@ -31,9 +31,9 @@ def finds_cache(server):
     return generate(server, [PREFIX * 9], 1)[0]["meta_info"]["cached_tokens"] > 0
 
 
-@pytest.mark.parametrize("kind", [None, "fp8", "nvfp4"])
+@pytest.mark.parametrize("kind", [None, "fp8", "nvfp4", "mixed"])
 def test_an_update_from_disk_agrees(folders, kind):
-    twins = [quantize_checkpoint(folder, kind, device="cuda") if kind else folder for folder in folders]
+    twins = [WRITERS[kind](folder) if kind else folder for folder in folders]
     with serving(folders[0], *FLAGS, "--kv-cache-dtype", "bf16") as server:
         assert_fast_kernels_run(as_admin(server))
         assert [finds_cache(server) for _ in range(2)] == [False, True]

@@ -182,3 +182,9 @@ def usual_modules(encode):
 def by_name(encoders):
     """For `write_quantized`: the encoder of the first key that the module's name contains."""
     return lambda module: next((encode for part, encode in encoders.items() if part in module), None)
+
+
+def of_schemes(schemes):
+    """For `write_quantized`: the config and the encoders, from names of `SCHEMES` by a part of a module's name."""
+    groups = [SCHEMES[name].group(f"re:.*{part}", part) for part, name in schemes.items()]
+    return compressed(groups), by_name({part: SCHEMES[name].encode for part, name in schemes.items()})

@@ -4,16 +4,15 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from trunkline.cli.bench.weight_bytes import bytes_per_weight
 from trunkline.cli.errors import CommandError
 from trunkline.common import model_files
 from trunkline.common.errors import StartupError
 from trunkline.common.models import specs
-from trunkline.common.models.config import Config, read_config
+from trunkline.common.models.config import read_config
 from trunkline.common.models.families import read_quantization_config, read_spec
 
 _BF16_BYTES, _FLOAT32_BYTES = 2, 4
-# For each dense weight and each expert weight, four-bit scales included.
-_FORMAT_BYTES = {None: (2.0, 2.0), "fp8": (1.0, 1.0), "modelopt": (9 / 16, 9 / 16), "mxfp4": (2.0, 17 / 32)}
 
 
 class _CacheRead(NamedTuple):
@@ -49,13 +48,10 @@ class ModelShape:
         folder = model_files.locate(path_or_repo, None, weights=False)
         try:
             config = read_config(folder, overrides or {})
-            spec, stated = read_spec(config), read_quantization_config(folder, config) or Config({})
+            spec, sizes = read_spec(config), bytes_per_weight(read_quantization_config(folder, config))
         except StartupError as error:
             raise CommandError(f"cannot use {folder / 'config.json'}: {error}") from error
-        if (method := stated.values.get("quant_method")) not in _FORMAT_BYTES:
-            raise CommandError(f"floors are known for 16-bit, FP8, NVFP4 and MXFP4 weights, not for {method}")
-        expert_method = "mxfp4" if method == "fp8" and stated.values.get("expert_dtype") == "fp4" else method
-        return cls.of(spec, (_FORMAT_BYTES[method][0], _FORMAT_BYTES[expert_method][1]))
+        return cls.of(spec, sizes)
 
     @classmethod
     def of(cls, spec: specs.ModelSpec, bytes_per_weight: tuple[float, float] = (2.0, 2.0)) -> "ModelShape":

@@ -12,10 +12,11 @@ from trunkline.worker.quantization.int4 import Int4
 
 METHOD = "compressed-tensors"
 _SCALE, _PACKED = ".weight_scale", ".weight_packed"
+_INT4_PACKINGS = "pack-quantized", "mixed-precision", None
 
 
 def detect(stated: Config) -> dict[str, WeightFormat]:
-    if stated.values.get("quant_method") != METHOD:
+    if stated.values.get("quant_method") != METHOD or "quant_algo" in stated:  # ModelOpt writes such groups too.
         return {}
     for key in ("sparsity_config", "transform_config"):
         if (part := stated.get(dict, key, default={})) and part.get("format") != "dense":
@@ -23,14 +24,14 @@ def detect(stated: Config) -> dict[str, WeightFormat]:
     groups, rules = Config(stated.get(dict, "config_groups", default={})), {}
     for group in (Config(groups.get(dict, name)) for name in groups.values):
         if "weights" in group:
-            rules |= dict.fromkeys(map(str, group.get(list, "targets")), _format(group))
+            rules |= dict.fromkeys(map(str, group.get(list, "targets")), _format(group, stated))
     # A class name covers whatever no name and no pattern does.
     if every := rules.pop("Linear", None):
         rules["*"] = every
     return rules
 
 
-def _format(group: Config) -> WeightFormat:
+def _format(group: Config, stated: Config) -> WeightFormat:
     weights = Config(group.get(dict, "weights"))
     kind, bits = weights.get(str, "type", default="int"), weights.size("num_bits", default=8)
     strategy, size = weights.get(str, "strategy", default="tensor"), weights.values.get("group_size")
@@ -39,6 +40,8 @@ def _format(group: Config) -> WeightFormat:
         raise StartupError("The checkpoint has groups in activation order (actorder: group), which is not supported")
     match kind, bits, strategy, size, is_symmetric:
         case "int", 4, "group" | "channel", _, _:
+            if (packing := group.values.get("format") or stated.values.get("format")) not in _INT4_PACKINGS:
+                raise StartupError(f"The checkpoint is INT4 in the {packing} layout; only pack-quantized is supported")
             return Int4.in_groups(weights, has_zeros=not is_symmetric)
         case "float", 8, "tensor" | "channel", _, True:
             return RowFp8(per_tensor=strategy == "tensor")

@@ -109,7 +109,7 @@ def test_the_uniform_figure_matches_random_routing():
     ("config", "complaint"),
     [
         ({"model_type": "mamba"}, "'mamba' are not supported"),
-        ({"quantization_config": {"quant_method": "awq"}}, "not for awq"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "no floor is known for bitsandbytes"),
         ({"hidden_size": None}, "has no hidden_size"),
     ],
 )

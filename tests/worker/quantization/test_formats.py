@@ -93,6 +93,7 @@ def test_published_configs_expect_the_published_tensors(model, tensors, gigabyte
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "marlin layout"),
         (compressed(type="int", num_bits=8, strategy="channel"), "int8 by channel"),
         (compressed(type="int", num_bits=4, strategy="group", actorder="group"), "activation order"),
+        (compressed(type="int", num_bits=4, strategy="channel") | {"format": "marlin-24"}, "marlin-24 layout"),
         (compressed(type="float", num_bits=8, strategy="block", block_structure=[1, 128]), r"blocks of \[1, 128\]"),
         ({"quant_method": "compressed-tensors", "transform_config": {"config_groups": {}}}, "transform_config"),
         ({"quant_method": "compressed-tensors", "sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),

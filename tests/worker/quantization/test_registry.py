@@ -8,11 +8,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support import ranks, spellings, stepping
+from tests.support import families, ranks, spellings, stepping
 from tests.support.checkpoints import CONFIGS, write_checkpoint
 from tests.support.deepseek import write_deepseek
 from tests.support.meta_weights import meta_weights
-from tests.support.spellings import SCHEMES, bind, by_name, compressed, usual_modules, write_quantized
+from tests.support.spellings import bind, by_name, compressed, of_schemes, usual_modules, write_quantized
 from tests.worker.quantization.test_formats import PROMPT, assert_matches
 from trunkline.common.errors import StartupError
 from trunkline.common.stored_tensors import list_tensors
@@ -23,11 +23,6 @@ from trunkline.worker.layout import ParallelLayout
 WIDTHS = {"hidden_size": 128, "head_dim": 32, "intermediate_size": 384, "moe_intermediate_size": 128, "num_experts": 4}
 WIDTHS["num_experts_per_tok"] = 2
 ROUTED = {"enable_return_routed_experts": True}
-
-
-def of_schemes(schemes):
-    groups = [SCHEMES[name].group(f"re:.*{part}", part) for part, name in schemes.items()]
-    return compressed(groups), by_name({part: SCHEMES[name].encode for part, name in schemes.items()})
 
 
 def mixed_precision(algorithms):
@@ -106,6 +101,56 @@ def test_the_tensors_decide_where_the_config_has_other_names(written, tmp_path):
     folder = shutil.copytree(written["modelopt"][0], tmp_path / "model")
     (folder / "config.json").write_text((folder / "config.json").read_text().replace("model.layers", "text.layers"))
     assert_matches(written["modelopt"][1], [stepping.generate(stepping.start(folder, **ROUTED), PROMPT, 4)])
+
+
+SIZES = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "max_position_embeddings": 4096}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 4}
+HYBRID = {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+HYBRID |= {"linear_num_value_heads": 8, "linear_key_head_dim": 16, "linear_value_head_dim": 32}
+MLA = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "q_lora_rank": 64}
+MLA |= {"kv_lora_rank": 64, "qk_nope_head_dim": 24, "qk_rope_head_dim": 16, "v_head_dim": 48}
+
+
+def test_other_families_sharded_equal_their_dequantised_weights(tmp_path):
+    """Delta nets read several ranges of a module's rows, some within one of AWQ's words. Kimi has other names."""
+    awq = CHECKPOINTS["awq"][0], by_name({"_proj": bind(spellings.awq, group=128)})
+    cases = [
+        (families.QWEN3_5, HYBRID, awq),
+        (families.QWEN3_5, HYBRID, ({"quant_method": "fp8"}, by_name({"_proj": TENSOR_FP8}))),
+        (families.KIMI_K25, MLA, of_schemes({"experts": "int4", "self_attn": "int4_zeros", "lm_head": "fp8_channel"})),
+    ]
+    folders = [
+        release.write(tmp_path / str(index), SIZES | sizes)[0] for index, (release, sizes, _) in enumerate(cases)
+    ]
+    twins = [write_quantized(folder, *case[2]) for folder, case in zip(folders, cases, strict=True)]
+    results, _ = ranks.on_ranks(ParallelLayout(tp=2), ranks.generate_with_each, folders, PROMPT, 3, {})
+    for twin, (_, logprobs, _) in zip(twins, results, strict=True):
+        expected = stepping.generate(stepping.start(twin, max_running_requests=2), PROMPT, 3)[1]
+        np.testing.assert_allclose(logprobs, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("model", "quantized", "wide"),
+    [
+        (
+            "Kimi-K2.5",
+            ["language_model.model.layers.1.mlp.experts.383.down_proj.weight_packed"],
+            ["language_model.model.layers.0.mlp.up_proj", "language_model.model.layers.1.mlp.shared_experts.up_proj"],
+        ),
+        (
+            "Qwen3.6-27B-NVFP4",
+            ["lm_head.weight_scale_2", "model.language_model.layers.0.linear_attn.in_proj_z.weight_scale"],
+            ["model.language_model.layers.0.linear_attn.in_proj_b"],
+        ),
+    ],
+)
+def test_published_configs_choose_each_modules_format(tmp_path, model, quantized, wide):
+    folder = shutil.copytree(CONFIGS / model, tmp_path / model)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 2}))
+    names = meta_weights(folder).expected_names.keys()
+    assert {*quantized, *(f"{module}.weight" for module in wide)} < names
+    assert not names & {f"{module}.weight_scale" for module in wide}
 
 
 def test_a_layer_with_experts_in_two_formats_is_refused(tmp_path):
