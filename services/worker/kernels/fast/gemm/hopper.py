@@ -33,9 +33,7 @@ class HopperLinear(TritonLinear):
         return config._replace(depth=2)
 
     def _prefers_gemv(self) -> bool:
-        if self.format.kind == PLAIN:
-            return self.inputs <= 8192  # The GEMV holds whole rows in registers.
-        return self.format.kind == FP8 and self.inputs * self.outputs <= 8 << 20
+        return self.format.kind == PLAIN or (self.format.kind == FP8 and self.inputs * self.outputs <= 8 << 20)
 
     def _max_tokens(self) -> int:
         weights = self.inputs * self.outputs
