@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import families, ranks, spellings, stepping
 from tests.support.checkpoints import CONFIGS, write_checkpoint
+from tests.support.conformance import cold_then_cached
 from tests.support.deepseek import write_deepseek
 from tests.support.meta_weights import meta_weights
 from tests.support.spellings import bind, by_name, compressed, of_schemes, usual_modules, write_quantized
@@ -17,7 +18,7 @@ from tests.worker.quantization.test_formats import PROMPT, assert_matches
 from trunkline.common.errors import StartupError
 from trunkline.common.stored_tensors import list_tensors
 from trunkline.worker.checkpoints.reloader import Reloader
-from trunkline.worker.layout import ParallelLayout
+from trunkline.worker.layout import ParallelLayout, RankInfo
 
 # Two ranks cut through groups of 128.
 WIDTHS = {"hidden_size": 128, "head_dim": 32, "intermediate_size": 384, "moe_intermediate_size": 128, "num_experts": 4}
@@ -111,6 +112,7 @@ MLA = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size":
 MLA |= {"kv_lora_rank": 64, "qk_nope_head_dim": 24, "qk_rope_head_dim": 16, "v_head_dim": 48}
 
 
+@pytest.mark.slow
 def test_other_families_sharded_equal_their_dequantised_weights(tmp_path):
     """Delta nets read several ranges of a module's rows, some within one of AWQ's words. Kimi has other names."""
     awq = CHECKPOINTS["awq"][0], by_name({"_proj": bind(spellings.awq, group=128)})
@@ -123,10 +125,12 @@ def test_other_families_sharded_equal_their_dequantised_weights(tmp_path):
         release.write(tmp_path / str(index), SIZES | sizes)[0] for index, (release, sizes, _) in enumerate(cases)
     ]
     twins = [write_quantized(folder, *case[2]) for folder, case in zip(folders, cases, strict=True)]
-    results, _ = ranks.on_ranks(ParallelLayout(tp=2), ranks.generate_with_each, folders, PROMPT, 3, {})
-    for twin, (_, logprobs, _) in zip(twins, results, strict=True):
-        expected = stepping.generate(stepping.start(twin, max_running_requests=2), PROMPT, 3)[1]
-        np.testing.assert_allclose(logprobs, expected, atol=1e-4)
+    flags = {"enable_return_indexer_topk": False, "enable_return_routed_experts": False}
+    sharded, _ = ranks.on_ranks(ParallelLayout(tp=2), cold_then_cached, [(folder, flags) for folder in folders])
+    whole = cold_then_cached(RankInfo(), [(twin, flags) for twin in twins])
+    for ours, wide in zip(sharded, whole, strict=True):
+        logprobs = (np.concatenate([answer.logprobs for answer in cold + cached]) for cold, cached in (ours, wide))
+        np.testing.assert_allclose(*logprobs, atol=1e-4)
 
 
 @pytest.mark.parametrize(
