@@ -1,14 +1,29 @@
 """Every family, with a small config. One that is listed in `SMALL` runs through the conformance suite."""
 
+import json
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from tests.support import gpt_oss, qwen3_next
-from tests.support.checkpoints import write_checkpoint
+from tests.support import gpt_oss, qwen3_next, spellings
+from tests.support.checkpoints import CONFIGS, write_checkpoint
 from tests.support.deepseek import write_deepseek
 from tests.support.from_config import QWEN_HEAD, V3_HEAD, Release
+from tests.support.quantize import quantize_checkpoint
 
+
+def _with_int4_experts(folder, device):
+    """Under Kimi's own quantization_config, which is nested in that of its language model."""
+    encoders = spellings.by_name({".experts.": spellings.SCHEMES["int4"].encode})
+    config = json.loads((folder / "config.json").read_text())
+    twin = spellings.write_quantized(folder, None, encoders, device=device)
+    published = json.loads((CONFIGS / "Kimi-K2.5" / "config.json").read_text())
+    config["text_config"]["quantization_config"] = published["text_config"]["quantization_config"]
+    (folder / "config.json").write_text(json.dumps(config))
+    return twin
+
+
+_FP8 = partial(quantize_checkpoint, kind="fp8", skip=("gate", "eh_proj", "weights_proj"))
 _MIXTRAL_NAMES = (r"\.mlp\.", ".block_sparse_moe."), ("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2")
 _GQA_7B = {"hidden_size": 4096, "intermediate_size": 14_336, "num_attention_heads": 32, "num_key_value_heads": 8}
 _GQA_7B |= {"num_hidden_layers": 32, "vocab_size": 32_000, "max_position_embeddings": 32_768, "rms_norm_eps": 1e-5}
@@ -44,16 +59,17 @@ GLM4 = Release(
     | {"max_position_embeddings": 202_752, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "partial_rotary_factor": 0.5},
     head=V3_HEAD,
 )
-GLM5 = Release("GLM-5.3-FP8", head=V3_HEAD, fp8=True)
+GLM5 = Release("GLM-5.3-FP8", head=V3_HEAD, quantize=_FP8)
 KIMI_K25 = Release(
     "Kimi-K2.5",
     ((r"^model\.language_model", "language_model.model"), ("^lm_head", "language_model.lm_head")),
     ("vision_tower.unused", "mm_projector.unused"),
+    quantize=_with_int4_experts,
 )
 KIMI_K2 = Release(
-    KIMI_K25.read_config()["text_config"], unused=("model.layers.0.self_attn.rotary_emb.inv_freq",), fp8=True
+    KIMI_K25.read_config()["text_config"], unused=("model.layers.0.self_attn.rotary_emb.inv_freq",), quantize=_FP8
 )
-MINIMAX_M2 = Release("MiniMax-M2.7", _MIXTRAL_NAMES, fp8=True)
+MINIMAX_M2 = Release("MiniMax-M2.7", _MIXTRAL_NAMES, quantize=_FP8)
 
 # No two widths are alike. The epsilon is large, so that it shows which norms use it.
 _SIZES = {"hidden_size": 160, "intermediate_size": 96, "num_hidden_layers": 3, "num_attention_heads": 4}

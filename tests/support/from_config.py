@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +12,6 @@ from safetensors.torch import save_file
 from transformers import AutoConfig
 
 from tests.support.checkpoints import CONFIGS, EOS_TOKEN_ID, VOCAB_SIZE, _write_tokenizer
-from tests.support.quantize import quantize_checkpoint
 from tests.support.reference import auto_class
 
 TINY_VOCABULARY = {"vocab_size": VOCAB_SIZE, "bos_token_id": 0, "pad_token_id": 0, "eos_token_id": EOS_TOKEN_ID}
@@ -45,7 +45,7 @@ class Release(NamedTuple):
     renames: tuple[tuple[str, str], ...] = ()  # From transformers' in-memory names, with each expert on its own.
     unused: tuple[str, ...] = ()  # Tensors that are stored, and not served.
     head: Head | None = None
-    fp8: bool = False
+    quantize: Callable | None = None  # Quantises a folder in place, and returns its unquantised twin.
     zero_centered_norms: bool = False
 
     def read_config(self, **sizes):
@@ -76,9 +76,9 @@ class Release(NamedTuple):
         save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
         (folder / "config.json").write_text(json.dumps(config))
         _write_tokenizer(folder)
-        if not self.fp8:
+        if not self.quantize:
             return folder, folder
-        twin = quantize_checkpoint(folder, "fp8", skip=("gate", "eh_proj", "weights_proj"), device=device)
+        twin = self.quantize(folder, device=device)
         (twin / "config.json").write_text(json.dumps(_for_transformers(config)))
         return folder, twin
 

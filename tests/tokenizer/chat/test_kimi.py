@@ -3,11 +3,14 @@
 import base64
 import json
 import random
+import shutil
 
 import pytest
 import tiktoken
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
+from tests.support.families import SMALL
+from tests.support.servers import serving
 from tests.tokenizer.chat.support import Prompter, call, said, tool
 from trunkline.common.errors import StartupError
 from trunkline.common.grammars import compile_grammar, load_vocabulary
@@ -160,3 +163,25 @@ def test_the_checkpoints_code_declares_tools_only_if_it_is_trusted(folder, encod
     assert "--trust-remote-code" in caplog.text
     with pytest.raises(StartupError, match=r"tool_declaration_ts\.py.*it ran"):
         Prompter(folder, trust_remote_code=True)
+
+
+@pytest.mark.slow
+def test_a_server_forces_a_call_and_takes_its_result(folder, encoding, tmp_path_factory):
+    write = SMALL["kimi_k25"].write
+    sizes = write.keywords["sizes"] | {"vocab_size": 2048, "eos_token_id": encoding.encode_single_token("<|im_end|>")}
+    model, _ = write(tmp_path_factory.mktemp("model"), sizes=sizes)
+    (model / "tokenizer.json").unlink()
+    shutil.copytree(folder, model, ignore=shutil.ignore_patterns("config.json"), dirs_exist_ok=True)
+    schema = {"type": "object", "properties": {"unit": {"enum": ["c", "f"]}}, "required": ["unit"]}
+    body = {"tools": [tool(description="Finds.", parameters=schema)], "reasoning_effort": "none", "seed": 0}
+    messages = [said("user", "Go.")]
+    with serving(model, "--device", "cpu", "--trust-remote-code") as server:
+        reply = server.post("/v1/chat/completions", messages=messages, tool_choice=tool(), max_tokens=200, **body)
+        [made] = (message := reply["choices"][0]["message"])["tool_calls"]
+        assert json.loads(made["function"]["arguments"])["unit"] in ("c", "f")
+        messages += [message, said("tool", "Found.", tool_call_id=made["id"])]
+        reply = server.post(
+            "/v1/chat/completions", messages=messages, max_tokens=1, return_prompt_token_ids=True, **body
+        )
+    prompt = encoding.decode(reply["choices"][0]["prompt_token_ids"])
+    assert prompt.startswith("// Finds.\ntype f") and "[functions.f:0]Found." in prompt
