@@ -7,17 +7,31 @@ from trunkline.common.settings import Settings
 
 @dataclass(frozen=True)
 class ParallelLayout:
-    """One replica. Its ranks form `attn_dp` attention groups and `ep` expert groups, each of consecutive ranks."""
+    """One replica: `pp` pipeline stages of `tp` ranks each.
+
+    A stage's ranks form `attn_dp` attention groups and `ep` expert groups, each of consecutive ranks.
+    """
 
     tp: int = 1
     ep: int = 1
     attn_dp: int = 1
     all_to_all: bool = False  # Tokens travel only to the ranks that hold their experts.
+    pp: int = 1
 
     @classmethod
     def of(cls, settings: Settings) -> "ParallelLayout":
         """`settings` have passed `resolve_parallel`."""
-        return cls(settings.tp_size, settings.ep_size, settings.attn_dp_size, settings.moe_a2a_backend == "all_to_all")
+        return cls(
+            tp=settings.tp_size,
+            ep=settings.ep_size,
+            attn_dp=settings.attn_dp_size,
+            all_to_all=settings.moe_a2a_backend == "all_to_all",
+            pp=settings.pp_size,
+        )
+
+    @property
+    def ranks(self) -> int:
+        return self.pp * self.tp
 
     @property
     def attn_tp(self) -> int:
@@ -33,8 +47,18 @@ class RankInfo:
     """Which rank a process is, and on which GPU."""
 
     layout: ParallelLayout = ParallelLayout()
-    rank: int = 0  # In its replica, and in torch.distributed's default group.
+    rank: int = 0  # In its pipeline stage.
     gpu: int = 0  # Counted from --base-gpu-id, on its node.
+    stage: int = 0
+
+    @classmethod
+    def at(cls, layout: ParallelLayout, world_rank: int, gpu: int = 0) -> "RankInfo":
+        return cls(layout, world_rank % layout.tp, gpu, world_rank // layout.tp)
+
+    @property
+    def world_rank(self) -> int:
+        """In its replica, and in torch.distributed's default group."""
+        return self.stage * self.layout.tp + self.rank
 
     @property
     def attention_group(self) -> int:

@@ -66,6 +66,15 @@ class ParallelSettings:
     enable_eplb: bool = option(False, "Refused: experts are not rebalanced.")
     ep_num_redundant_experts: int = option(0, "Only 0: experts are not rebalanced.", minimum=0)
 
+    @property
+    def replica_ranks(self) -> int:
+        return self.pp_size * self.tp_size
+
+    @property
+    def node_ranks(self) -> int:
+        """Those of one replica that each node runs."""
+        return self.replica_ranks // self.nnodes
+
 
 _UNSUPPORTED = {
     "pp_size": "pipeline parallelism",

@@ -70,7 +70,7 @@ def rendezvous(start: Start, on_loss: Callable[[str], None]) -> tuple[list[Link]
 def join_process_group(start: Start, store: TorchStore) -> None:
     from torch import distributed
 
-    rank, size = start.rank_info.rank, start.rank_info.layout.tp
+    rank, size = start.rank_info.world_rank, start.rank_info.layout.ranks
     timeout = timedelta(seconds=start.settings.dist_timeout)
     tcp_store = distributed.TCPStore(
         store.host, store.port, size, rank == 0, timeout, master_listen_fd=store.listener_fd
@@ -83,7 +83,7 @@ def _accept_followers(settings: Settings, listener: socket.socket) -> dict[int, 
     deadline = time.monotonic() + settings.dist_timeout
     if settings.nnodes > 1:
         logger.info("Waiting for the other nodes at %s", settings.dist_init_addr)
-    while missing := [rank for rank in range(1, settings.tp_size) if rank not in links]:
+    while missing := [rank for rank in range(1, settings.replica_ranks) if rank not in links]:
         listener.settimeout(max(0.001, deadline - time.monotonic()))
         try:
             link = _link(listener.accept()[0])
@@ -112,7 +112,7 @@ def _connect_to_leader(start: Start, host: str, port: int) -> tuple[Link, TorchS
             with contextlib.ExitStack() as unless_welcome:
                 connection = unless_welcome.enter_context(socket.create_connection((host, port), _HELLO_SECONDS))
                 link = _link(connection)
-                link.send(Hello(start.rank_info.rank, __version__, _shared_settings(settings)))
+                link.send(Hello(start.rank_info.world_rank, __version__, _shared_settings(settings)))
                 welcome = link.receive(Welcome, settings.dist_timeout)
                 unless_welcome.pop_all()
         except (OSError, UnicodeError, msgspec.DecodeError) as error:
@@ -162,4 +162,4 @@ def _report_loss(links: dict[int, Link], settings: Settings, on_loss: Callable[[
 
 
 def _name(rank: int, settings: Settings) -> str:
-    return f"Rank {rank} on node {rank * settings.nnodes // settings.tp_size}"
+    return f"Rank {rank} on node {rank // settings.node_ranks}"

@@ -38,8 +38,8 @@ def main(load: ModelLoader) -> None:
     frontend = Link(socket.socket(fileno=socket_fd))
     with contextlib.suppress(ConnectionError):
         start: Start = frontend.receive(Start)
-        is_first = start.rank_info.rank == start.rank_info.gpu == 0
-        name = "worker" if is_first else f"rank {start.rank_info.rank}"
+        is_first = start.rank_info.world_rank == start.rank_info.gpu == 0
+        name = "worker" if is_first else f"rank {start.rank_info.world_rank}"
         logs.configure(name, start.settings.log_level, start.settings.log_format)
         try:
             peers, store = rendezvous(start, on_loss=lambda message: frontend.send(Failed(message)))
@@ -56,7 +56,7 @@ def main(load: ModelLoader) -> None:
             while True:  # Until it is killed. If it exited, the other ranks would report that in place of the cause.
                 frontend.receive(Command)
         except Exception:
-            if start.rank_info.layout.tp > 1:
+            if start.rank_info.layout.ranks > 1:
                 time.sleep(_CRASH_DELAY_SECONDS)  # If another rank's death is the cause, the frontend reports that one.
             raise
 

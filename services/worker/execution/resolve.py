@@ -44,7 +44,7 @@ def ranks_sharing_memory(settings: Settings, device: torch.device) -> int:
 
 
 def _ranks_on_node(settings: Settings) -> int:
-    return settings.tp_size * settings.dp_size // settings.nnodes
+    return settings.node_ranks * settings.dp_size
 
 
 def pick_device(settings: Settings, rank_info: RankInfo) -> torch.device:
@@ -66,7 +66,7 @@ def pick_device(settings: Settings, rank_info: RankInfo) -> torch.device:
     if step == 0 and ranks > 1:
         # NCCL accepts ranks on one GPU if it believes that they are on separate hosts.
         os.environ.update(
-            NCCL_HOSTID=f"trunkline-{rank_info.rank}",
+            NCCL_HOSTID=f"trunkline-{rank_info.world_rank}",
             NCCL_SOCKET_IFNAME="lo",
             TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES="1",
         )

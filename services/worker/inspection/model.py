@@ -90,7 +90,7 @@ def _search(sizer: Sizer, build: MetaBuild, gpus: int) -> tuple[int, list[RankSi
 def _planned(
     settings: Settings, devices: Devices, problems: list[str]
 ) -> tuple[Devices, DeviceTraits, memory.DeviceMemory]:
-    if (ranks := settings.tp_size * settings.dp_size) > devices.count:
+    if (ranks := settings.replica_ranks * settings.dp_size) > devices.count:
         problems.append(f"Too few GPUs: the flags ask for {ranks} ranks, and --gpus gives {devices.count}")
     total = devices.memory_bytes
     return (

@@ -39,7 +39,7 @@ def _available(baseline: Reducer, settings: Settings, requested: str | None) -> 
         return {"gloo": baseline}
     found = {"nccl": baseline}
     fusion = not settings.enforce_disable_flashinfer_allreduce_fusion
-    on_one_node = (settings.tp_size // settings.nnodes) % baseline.group.size == 0
+    on_one_node = settings.node_ranks % baseline.group.size == 0
     if on_one_node and not settings.disable_custom_all_reduce and (fusion or settings.enable_symm_mem):
         found |= symmetric_reducers(baseline, min(settings.watchdog_timeout, _MAX_WAIT_SECONDS), fused=fusion)
         # FlashInfer's needs the same peer access as ours.

@@ -1,5 +1,6 @@
 """A set of ranks, and torch.distributed's collectives over it."""
 
+import itertools
 import zlib
 from collections.abc import Iterable
 from datetime import timedelta
@@ -15,19 +16,24 @@ _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_t
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
+def new_group(world_ranks: list[int], device: torch.device, timeout: float) -> dist.ProcessGroup:
+    """Every rank of the replica must call it, member or not."""
+    return dist.new_group(world_ranks, timedelta(seconds=timeout), "nccl" if device.type == "cuda" else "gloo")
+
+
 class CommGroup:
     def __init__(self, rank_info: RankInfo, partition: Iterable[range], device: torch.device, timeout: float) -> None:
-        """All ranks must pass the same partition. This object stands for the part that has this rank."""
+        """All ranks must pass the same partition of a stage's ranks. This object is the part that has this rank."""
         self.rank, self.size = 0, 1
         self.handle: dist.ProcessGroup | None = None
-        for ranks in partition:
+        layout = rank_info.layout
+        for first, part in itertools.product(range(0, layout.ranks, layout.tp), partition):
+            ranks = [first + rank for rank in part]
             if len(ranks) == 1:
                 return
-            handle = dist.new_group(
-                list(ranks), timedelta(seconds=timeout), "nccl" if device.type == "cuda" else "gloo"
-            )
-            if rank_info.rank in ranks:
-                self.rank, self.size, self.handle = ranks.index(rank_info.rank), len(ranks), handle
+            handle = new_group(ranks, device, timeout)
+            if rank_info.world_rank in ranks:
+                self.rank, self.size, self.handle = ranks.index(rank_info.world_rank), len(ranks), handle
         self.all_reduce(torch.zeros(1, device=device))  # NCCL connects on first use.
 
     def own_rows(self, rows: Tensor) -> Tensor:

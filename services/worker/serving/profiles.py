@@ -41,9 +41,11 @@ class ProfileService(WorkerServicer):
             await context.abort(_REFUSED, f"cannot write to output_dir: {error}")
         stem = folder / f"{request.prefix or 'trunkline'}-{datetime.now():%Y%m%d-%H%M%S-%f}"
         options = {name: getattr(request, name) for name in ("cpu", "gpu", "with_stack", "record_shapes")}
-        all_files = []
+        settings, all_files = self._client.settings, []
+        stages = [f"-PP-{stage}" for stage in range(settings.pp_size)] if settings.pp_size > 1 else [""]
+        ranks = range(settings.tp_size)
         for replica in self._replicas:
-            files = [f"{stem}-DP-{replica}-TP-{rank}.trace.json.gz" for rank in range(self._client.settings.tp_size)]
+            files = [f"{stem}-DP-{replica}{stage}-TP-{rank}.trace.json.gz" for stage in stages for rank in ranks]
             self._client.send(replica, StartProfile(files, request.skip_steps, request.num_steps, options))
             all_files += files
         self._endings = [asyncio.get_running_loop().create_future() for _ in self._replicas]

@@ -62,8 +62,8 @@ class Supervisor:
 
 def node_ranks(settings: Settings, replica: int, node: int) -> list[RankInfo]:
     layout = ParallelLayout.of(settings)
-    count = settings.tp_size // settings.nnodes
-    return [RankInfo(layout, node * count + i, (replica * count + i) * settings.gpu_id_step) for i in range(count)]
+    count = settings.node_ranks
+    return [RankInfo.at(layout, node * count + i, (replica * count + i) * settings.gpu_id_step) for i in range(count)]
 
 
 @contextlib.asynccontextmanager
@@ -95,14 +95,14 @@ async def _spawn(
     address = rendezvous_address(settings) if settings.nnodes > 1 else None
     ranks, listener_fd = [], None
     with contextlib.ExitStack() as until_inherited:
-        if settings.tp_size > 1 and settings.node_rank == 0:
+        if settings.replica_ranks > 1 and settings.node_rank == 0:
             host, port = address or ("127.0.0.1", 0)
             listener = until_inherited.enter_context(_listen(host, port))
             address, listener_fd = (host, listener.getsockname()[1]), listener.fileno()
         for rank_info in node_ranks(settings, replica, settings.node_rank):
-            name = "The engine" if settings.tp_size == 1 else f"Rank {rank_info.rank}"
+            name = "The engine" if settings.replica_ranks == 1 else f"Rank {rank_info.world_rank}"
             name += f" of replica {replica}" if settings.dp_size > 1 else ""
-            start = Start(settings, rank_info, address, None if rank_info.rank else listener_fd, crashed)
+            start = Start(settings, rank_info, address, None if rank_info.world_rank else listener_fd, crashed)
             ranks.append(await stack.enter_async_context(rank_process(name, start)))
     return ranks
 

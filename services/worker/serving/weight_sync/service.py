@@ -42,7 +42,7 @@ class RolloutService(RolloutsServicer):
     def __init__(self, client: EngineClient, sequences: SequenceTable, pins: PinTable) -> None:
         self.is_paused = False
         self._client, self._sequences, self._pins, self._settings = client, sequences, pins, client.info.settings
-        self._ranks = self._settings.dp_size * self._settings.tp_size
+        self._ranks = self._settings.dp_size * self._settings.replica_ranks
         self._weight_version = WeightVersion()
         self._hold = pb.Hold()  # Whether the fleet is paused, and which memory it has released.
         self._staged: _Staged | None = None
@@ -175,7 +175,7 @@ class RolloutService(RolloutsServicer):
 
     async def _join(self, request: pb.JoinGroupRequest) -> None:
         name, master = request.group_name, (request.master_address, request.master_port)
-        first_ranks = range(request.first_rank, request.first_rank + self._ranks, self._settings.tp_size)
+        first_ranks = range(request.first_rank, request.first_rank + self._ranks, self._settings.replica_ranks)
         ops = (control_ops.JoinGroup(name, master, request.backend, request.world_size, first) for first in first_ranks)
         if error := (await self._client.call(*ops)).error:
             await self._leave(name)
