@@ -101,7 +101,7 @@ def test_a_misshapen_tensor_is_refused_before_any_is_read(tmp_path, monkeypatch)
     ("overrides", "message"),
     [
         ({"model_type": "gpt2"}, "'gpt2' are not supported"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantised with bitsandbytes"),
         ({"rope_scaling": {"type": "longrope"}}, "'longrope' is not supported"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ({"rope_theta": float("nan")}, "rope_theta .* finite"),
@@ -128,4 +128,5 @@ def test_dummy_weights_spread_tokens_over_the_experts():
     results = [stepping.run(executor, StepPlan(decode_slots=list(range(32)))) for _ in range(4)]
     assert all(token >= 0 for result in results for token in result.tokens)
     uniform = 128 * (1 - (1 - 8 / 128) ** 32)
-    assert np.mean([result.distinct_experts for result in results]) == pytest.approx(uniform, rel=0.05)
+    distinct = [np.count_nonzero(result.expert_tokens, axis=1) for result in results]
+    assert np.mean(distinct) == pytest.approx(uniform, rel=0.05)
