@@ -42,3 +42,12 @@ class Pool(msgspec.Struct, frozen=True):
     entries: tuple[PagedState | RecurrentState, ...]
     pages: int  # Page 0 included.
     page_tokens: int
+
+    @property
+    def page_bytes(self) -> int:
+        """On the device."""
+        return sum(
+            entry.bytes * (self.page_tokens // entry.compress_ratio if isinstance(entry, PagedState) else 1)
+            for entry in self.entries
+            if not (isinstance(entry, PagedState) and entry.on_host)
+        )

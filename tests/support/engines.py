@@ -38,7 +38,22 @@ class Engine:
 
     def generate(self, prompts, count, *, score_prompts=False, preempt_every=None, indexer_starts=(), samplings=()):
         """`indexer_starts` and `samplings` give the first requests their start of `indexer_topk` and `sampling`."""
-        answers = [Answer(list(prompt)) for prompt in prompts]
+        answers = self._submit(prompts, count, score_prompts, indexer_starts, samplings)
+        for step in range(1, 10_000):
+            if preempt_every and step % preempt_every == 0 and self.scheduler.stats().running > 1:
+                self.scheduler._preempt(self.scheduler._victim())
+            plan = self.scheduler.plan(self._executor.settings.drafts)
+            if not any(plans := self._of_all_groups(plan)):
+                self.scheduler._cache.check_idle()
+                return answers
+            self._executor.forward([plan or StepPlan() for plan in plans])
+            result = self._executor.sample().result()
+            if plan:
+                self.scheduler.retire(result)
+                self._collect(answers, self.scheduler.take_output())
+        raise AssertionError("the engine makes no progress")
+
+    def _submit(self, prompts, count, score_prompts, indexer_starts, samplings):
         for number, prompt in enumerate(prompts):
             starts = {ROUTED_EXPERTS: 0 if self._executor.settings.enable_return_routed_experts else None}
             starts[INDEXER_TOPK] = indexer_starts[number] if number < len(indexer_starts) else None
@@ -53,19 +68,7 @@ class Engine:
                 captures={name: start for name, start in starts.items() if start is not None},
             )
             self.scheduler.submit(request)
-        for step in range(1, 10_000):
-            if preempt_every and step % preempt_every == 0 and self.scheduler.stats().running > 1:
-                self.scheduler._preempt(self.scheduler._victim())
-            plan = self.scheduler.plan(self._executor.settings.drafts)
-            if not any(plans := self._of_all_groups(plan)):
-                self.scheduler._cache.check_idle()
-                return answers
-            self._executor.forward([plan or StepPlan() for plan in plans])
-            result = self._executor.sample().result()
-            if plan:
-                self.scheduler.retire(result)
-                self._collect(answers)
-        raise AssertionError("the engine makes no progress")
+        return [Answer(list(prompt)) for prompt in prompts]
 
     def _of_all_groups(self, plan):
         plans = [plan] * self._seat.layout.tp
@@ -73,8 +76,7 @@ class Engine:
             dist.all_gather_object(plans, plan)
         return plans[:: self._seat.layout.attn_tp]
 
-    def _collect(self, answers):
-        output = self.scheduler.take_output()
+    def _collect(self, answers, output):
         for number, token in zip(output.ids, output.tokens, strict=True):
             answers[number].tokens.append(token)
         for number, update in output.updates.items():

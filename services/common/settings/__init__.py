@@ -15,6 +15,7 @@ from trunkline.common.settings.scheduling import SchedulingSettings
 from trunkline.common.settings.security import SecuritySettings
 from trunkline.common.settings.speculation import SpeculationSettings
 from trunkline.common.settings.telemetry import TelemetrySettings
+from trunkline.common.settings.tiers import TierSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +26,7 @@ class Settings(
     CollectiveSettings,
     ParallelSettings,
     ExecutionSettings,
+    TierSettings,
     SchedulingSettings,
     RoutingSettings,
     TelemetrySettings,
@@ -57,6 +59,7 @@ GROUPS: dict[str, type] = {
     "Routing, sessions and metrics": RoutingSettings,
     "Logs and traces": TelemetrySettings,
     "Scheduling": SchedulingSettings,
+    "Host and disk cache": TierSettings,
     "Device and kernels": ExecutionSettings,
     "Speculative decoding": SpeculationSettings,
     "Parallelism": ParallelSettings,

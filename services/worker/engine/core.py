@@ -12,6 +12,7 @@ from trunkline.worker.engine.dp_group import DpGroup
 from trunkline.worker.engine.messages import Command, Event, ProfileEnded, Ready, Report
 from trunkline.worker.engine.pause import PauseController
 from trunkline.worker.engine.peers import PeerConnector
+from trunkline.worker.engine.tiers import TierController
 from trunkline.worker.grammar.manager import GrammarManager, MaskRequest
 from trunkline.worker.scheduling.kv_cache.sizing import CacheLayout
 from trunkline.worker.scheduling.messages import SequenceRequest
@@ -23,7 +24,7 @@ from trunkline.worker.step import STEPS_IN_FLIGHT, StepPlan
 
 logger = logging.getLogger(__name__)
 
-_GRAMMAR_POLL_SECONDS = 0.001
+_BACKGROUND_POLL_SECONDS = 0.001
 _CONTROL_POLL_SECONDS = 0.005
 
 
@@ -46,6 +47,7 @@ class EngineCore:
         connectors += [self._peers] if settings.shares_cache else []
         groups, captures = range(settings.attn_dp_size), metadata.captures.values()
         self.schedulers = [Scheduler(layout, settings, captures, connectors, self.timer) for _ in groups]
+        self._tiers = TierController.open(executor, self.schedulers, layout)
         self._grammars = GrammarManager.load(settings, metadata.vocab_size, metadata.eos_token_ids)
         self._groups = [DpGroup(scheduler, self._grammars, metadata.vocab_size) for scheduler in self.schedulers]
         self._pause = PauseController(executor, self.schedulers, self._drain, self._events.append)
@@ -57,8 +59,9 @@ class EngineCore:
 
     @property
     def is_idle(self) -> bool:
-        """Every sequence has finished, and `step` has returned its output."""
-        return not (self._events or self._is_report_due) and all(scheduler.idle for scheduler in self.schedulers)
+        """Every sequence has finished, `step` has returned its output, and no page is moving between tiers."""
+        is_busy = self._events or self._is_report_due or (self._tiers and self._tiers.is_busy)
+        return not is_busy and all(scheduler.idle for scheduler in self.schedulers)
 
     def describe(self) -> Ready:
         model = self.executor.rank.model
@@ -102,12 +105,17 @@ class EngineCore:
         if self._grammars.ready:
             self._grammars.deliver()
             self._is_report_due = True
-        if self._may_plan() and any(plans := [each.plan(self._speculation.drafts) for each in self.schedulers]):
+        if self._tiers:
+            self._is_report_due |= self._tiers.advance() and not self._in_flight
+        plans = [each.plan(self._speculation.drafts) for each in self.schedulers] if self._may_plan() else []
+        if self._tiers and plans:
+            self._tiers.store_evicted()
+        if any(plans):
             self._launch(plans)
         elif self._in_flight:
             self._retire()
-        elif self._grammars.is_busy:
-            self.wait_seconds = _GRAMMAR_POLL_SECONDS
+        elif self._grammars.is_busy or (self._tiers and self._tiers.is_busy):
+            self.wait_seconds = _BACKGROUND_POLL_SECONDS
         else:
             self.wait_seconds = _CONTROL_POLL_SECONDS if self._pause.is_busy else math.inf
         return self.take_events()

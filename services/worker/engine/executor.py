@@ -14,6 +14,7 @@ from trunkline.common.settings import Settings
 from trunkline.worker.execution.control_ops import ControlResult, RankOp
 from trunkline.worker.execution.kv_transfer.messages import CopyResult, Pack, Unpack
 from trunkline.worker.layout import RankInfo
+from trunkline.worker.page_moves import MoveProgress, PageMoves
 from trunkline.worker.state import PagedState, Pool, RecurrentState
 from trunkline.worker.step import Drafts, ModelMetadata, StepPlan, StepResult, TokenMasks
 
@@ -23,6 +24,12 @@ T = TypeVar("T")
 class StepFuture(Protocol):
     def is_done(self) -> bool: ...
     def result(self) -> StepResult: ...
+
+
+class PageMover(Protocol):
+    def start(self, moves: PageMoves) -> None: ...
+    def progress(self) -> MoveProgress: ...
+    def has_file(self, weights_id: str, pool: int, key: bytes) -> bool: ...
 
 
 class RankModel(Protocol):
@@ -44,6 +51,9 @@ class RankModel(Protocol):
     def bind_kv_copier(
         self, host_pages: Sequence[Mapping[str, np.ndarray]]
     ) -> Callable[[Pack | Unpack], CopyResult]: ...
+    def open_tiers(
+        self, pools: list[Pool], slab_pages: list[int], host_pages: Mapping[str, np.ndarray] | None = None
+    ) -> PageMover: ...
 
 
 class Rank:
@@ -57,6 +67,7 @@ class Rank:
         self.control_op: Future[ControlResult] = Future()
         self.stop_profiler: Callable[[], None] | None = None
         self.profiler_error = ""
+        self.page_mover: PageMover  # Only with a host tier.
 
 
 class Responders(enum.Enum):
@@ -135,6 +146,28 @@ class Ping(RankCall[None]):
 
     def run(self, rank: Rank) -> None:
         pass
+
+
+class OpenTiers(RankCall[None]):
+    pools: list[Pool]
+    slab_pages: list[int]
+
+    def run(self, rank: Rank) -> None:
+        rank.page_mover = rank.model.open_tiers(self.pools, self.slab_pages)
+
+
+class MovePages(RankCall[None]):
+    moves: PageMoves
+
+    def run(self, rank: Rank) -> None:
+        rank.page_mover.start(self.moves)
+
+
+class PollMoves(RankCall[MoveProgress]):
+    responders = Responders.ALL
+
+    def run(self, rank: Rank) -> MoveProgress:
+        return rank.page_mover.progress()
 
 
 class BeginControlOp(RankCall[None]):

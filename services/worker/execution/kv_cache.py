@@ -1,5 +1,8 @@
 """The KV cache's tensors on the device, and each slot's page tables."""
 
+import math
+from collections import defaultdict
+
 import torch
 from torch import Tensor
 
@@ -9,6 +12,7 @@ from trunkline.worker.state import PagedState, Pool, RecurrentState, StateEntry
 from trunkline.worker.step import PageCopy, PageWrite
 
 _ALIGNMENT = 64
+_ENTRY_ALIGNMENT = 512  # As that of a tensor of its own.
 
 
 class KVCache:
@@ -17,10 +21,13 @@ class KVCache:
         self._page_tables = torch.zeros(len(pools), slots, widest, dtype=torch.int32, device=device)
         self._recurrent_pages: list[Tensor] = []  # For each pool, [pages, bytes of all its recurrent entries].
         self.state: dict[str, PagedTensor] = {}
+        self.stacks: list[list[Tensor]] = []  # For each pool, all of its memory as tensors of [entries, pages, bytes].
         for index, pool in enumerate(pools):
             states, tensors = _recurrent(pool, device)
             self._recurrent_pages.append(states)
-            for name, pages in (tensors | _paged(pool, device)).items():
+            stacks, paged = _paged(pool, device)
+            self.stacks.append([*stacks, states[None]] if tensors else stacks)
+            for name, pages in (tensors | paged).items():
                 self.state[name] = PagedTensor(pages, index, self._page_tables[index], pool.page_tokens)
         self._pages = [*self._recurrent_pages, *(entry.pages for entry in self.state.values())]
         storages = {pages.untyped_storage().data_ptr(): pages.untyped_storage() for pages in self._pages}
@@ -49,19 +56,26 @@ class KVCache:
                 states[copy.target].copy_(states[copy.source])
 
 
-def _paged(pool: Pool, device: torch.device) -> dict[str, Tensor]:
-    return {
-        entry.name: _pages(pool, (pool.page_tokens // entry.compress_ratio, *entry.shape), _dtype(entry), device)
-        for entry in pool.entries
-        if isinstance(entry, PagedState) and not entry.on_host
-    }
+def _paged(pool: Pool, device: torch.device) -> tuple[list[Tensor], dict[str, Tensor]]:
+    """Entries with pages of one size are views of one stack, so that one kernel gathers a page of all layers."""
+    by_size: defaultdict[int, list[PagedState]] = defaultdict(list)
+    for entry in pool.entries:
+        if isinstance(entry, PagedState) and not entry.on_host:
+            by_size[entry.bytes * (pool.page_tokens // entry.compress_ratio)].append(entry)
+    stacks, tensors = [], {}
+    for size, entries in by_size.items():
+        pages = pool.pages + -pool.pages % (_ENTRY_ALIGNMENT // math.gcd(_ENTRY_ALIGNMENT, size))
+        stacks.append(torch.empty(len(entries), pages, size, dtype=torch.uint8, device=device))
+        for entry, part in zip(entries, stacks[-1], strict=True):
+            tensors[entry.name] = _zeroed(part[: pool.pages]).view(_dtype(entry)).unflatten(1, (-1, *entry.shape))
+    return stacks, tensors
 
 
 def _recurrent(pool: Pool, device: torch.device) -> tuple[Tensor, dict[str, Tensor]]:
     """A sequence's states of all layers lie side by side, so that a snapshot is one copy. Entries are views."""
     entries = [entry for entry in pool.entries if isinstance(entry, RecurrentState)]
     sizes = [-(-entry.bytes // _ALIGNMENT) * _ALIGNMENT for entry in entries]
-    states = _pages(pool, (sum(sizes),), torch.uint8, device)
+    states = _zeroed(torch.empty(pool.pages, sum(sizes), dtype=torch.uint8, device=device))
     return states, {
         entry.name: part[:, : entry.bytes].view(_dtype(entry)).unflatten(1, entry.shape)
         for entry, part in zip(entries, states.split(sizes, dim=1), strict=True)
@@ -70,10 +84,6 @@ def _recurrent(pool: Pool, device: torch.device) -> tuple[Tensor, dict[str, Tens
 
 def _dtype(entry: StateEntry) -> torch.dtype:
     return getattr(torch, entry.dtype)
-
-
-def _pages(pool: Pool, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return _zeroed(torch.empty(pool.pages, *shape, dtype=dtype, device=device))
 
 
 def _zeroed(pages: Tensor) -> Tensor:

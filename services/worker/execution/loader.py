@@ -39,6 +39,8 @@ from trunkline.worker.execution.resolve import (
 from trunkline.worker.execution.results import PendingStep
 from trunkline.worker.execution.sampling.sampler import Sampler
 from trunkline.worker.execution.speculative.runner import DraftingRunner
+from trunkline.worker.execution.tiers.files import PageFiles
+from trunkline.worker.execution.tiers.mover import TierMover
 from trunkline.worker.execution.warmup import warmup_step
 from trunkline.worker.execution.weight_updater import WeightUpdater
 from trunkline.worker.kernels.check import trial_sizes
@@ -187,6 +189,19 @@ class LoadedModel:
         assert self._kv_copier
         self._kv_copier.bind(self.states, self.cache.state, host_pages)
         return self._kv_copier.run
+
+    def open_tiers(
+        self, pools: list[Pool], slab_pages: list[int], host_pages: Mapping[str, np.ndarray] | None = None
+    ) -> TierMover:
+        """Moves this rank's pages between tiers. With `host_pages`, it moves those entries on the host instead."""
+        if host_pages is None:
+            stacks, shard = self.cache.stacks, f"{self.rank_info.rank % self.rank_info.layout.attn_tp}"
+        else:
+            arrays = ([host_pages[each.name] for each in pool.entries if each.name in host_pages] for pool in pools)
+            stacks = [[torch.from_numpy(a).view(torch.uint8).view(1, len(a), -1) for a in own] for own in arrays]
+            shard = "host"
+        files = PageFiles.of(self.settings, pools, self.rank_info.layout, shard)
+        return TierMover(pools, stacks, slab_pages, files)
 
     @functools.cached_property
     def _weight_updater(self) -> WeightUpdater:

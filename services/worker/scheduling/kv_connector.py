@@ -20,6 +20,12 @@ class KVConnector(Protocol):
     """
 
     tier: str  # The name under which its hits are counted.
+    is_local = False  # A tier of this worker. After its load, the connectors are asked again.
+
+    @property
+    def is_busy(self) -> bool:
+        """While it is, its next load waits at the head of the queue."""
+        return False
 
     def match(self, sequence: Sequence, cache: KVCacheManager) -> int:
         """The length of the prefix worth loading, or 0. It is aligned, and at most `sequence.reuse_limit`.
@@ -30,11 +36,18 @@ class KVConnector(Protocol):
     def prepare(self, load: "KVLoad") -> bool:
         """Whether the data is available now. If not, call `Scheduler.kv_is_available` once it is."""
 
+    def take_pages(self, load: "KVLoad", cache: KVCacheManager, running: int) -> bool:
+        """Takes the pages to fill, if there is room beside `running` sequences."""
+        return cache.reserve(load.first, load.end, running)
+
     def start(self, load: "KVLoad", pages: PinnedPages) -> None:
         """Fills the pages from `pages.start` on. No step touches them until the load has ended."""
 
     def cancel(self, load: "KVLoad") -> None:
         """No sequence waits for the load any more."""
+
+    def reset(self, weights_id: str) -> None:
+        """The prefix cache was emptied. These are the weights from now on."""
 
 
 @dataclass(eq=False)
@@ -49,6 +62,7 @@ class KVLoad:
     is_available: bool = False
     owner: Sequence | None = None  # The sequence that has its slot and pages. It keeps them even if it is aborted.
     last_step: int = 0  # The last that may touch those pages.
+    last_store: int = 0  # The last copy to the host tier that may read those pages.
     is_stale: bool = False  # The prefix cache was reset after the pages were reserved.
 
     @property
@@ -90,9 +104,22 @@ class KVLoads:
                 load.connector.cancel(load)
         return load
 
+    def reserve(self, load: KVLoad, running: int, last_step: int) -> bool:
+        if fits := load.connector.take_pages(load, self._cache, running):
+            load.owner, load.last_step, load.last_store = load.first, last_step, self._cache.stores.needed
+            self.unstarted.append(load)
+        return fits
+
+    def reset(self, weights_id: str) -> None:
+        for load in self.by_id.values():
+            load.is_stale = load.owner is not None
+        for connector in self.connectors:
+            connector.reset(weights_id)
+
     def start_safe_loads(self, retired_steps: float, weights_id: str) -> None:
         """Copies run outside the order of steps, so they start only once no step in flight can touch their pages."""
-        for load in [load for load in self.unstarted if load.last_step <= retired_steps]:
+        stored = self._cache.stores.ended
+        for load in [each for each in self.unstarted if each.last_step <= retired_steps and each.last_store <= stored]:
             self.unstarted.remove(load)
             if load.owner and load.sequences:
                 load.connector.start(load, load.owner.pinned_pages(weights_id))
@@ -104,5 +131,6 @@ class KVLoads:
             del self._by_prefix[load.prefix_hash]
         for sequence in load.sequences.values():
             del self.by_sequence[sequence.id]
-            sequence.has_tried_kv_load = True
+            sequence.has_tried_kv_load = not load.connector.is_local
+            sequence.local_loads += load.connector.is_local
         return load

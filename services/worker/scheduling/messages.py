@@ -131,3 +131,4 @@ class SchedulerStats(msgspec.Struct, array_like=True):
     running: int
     waiting: int
     preemptions: int
+    host_pools: list[PoolCounts] = []

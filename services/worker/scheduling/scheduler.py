@@ -68,6 +68,14 @@ class Scheduler:
     def idle(self) -> bool:
         return not (self._running or self._waiting or self._skipped or self._in_flight)
 
+    @property
+    def cache(self) -> KVCacheManager:
+        return self._cache
+
+    def add_tier(self, connector: KVConnector) -> None:
+        """It is asked before the connectors that are there already."""
+        self._loads.connectors.insert(0, connector)
+
     def submit(self, request: SequenceRequest, matcher: Matcher | None = None, awaits_mask: bool = False) -> Sequence:
         sequence = Sequence(request, matcher)
         sequence.awaits_mask = awaits_mask
@@ -140,8 +148,7 @@ class Scheduler:
         """If the weights changed, running sequences stop adding to the prefix cache. No step may be in flight."""
         is_changed, self.weights_id, self._blocked = weights_id != self.weights_id, weights_id, None
         self._cache.flush()
-        for load in self._loads.by_id.values():
-            load.is_stale = load.owner is not None
+        self._loads.reset(weights_id)
         for sequence in [*self._running.values(), *self._waiting, *self._skipped.values()] if is_changed else ():
             if sequence.replayed or sequence.status in (SequenceStatus.RUNNING, SequenceStatus.PINNED):
                 sequence.skip_prefix_cache()
@@ -153,7 +160,8 @@ class Scheduler:
 
     def stats(self) -> SchedulerStats:
         waiting = len(self._waiting) + len(self._skipped) - self._num_pinned
-        return SchedulerStats(self._cache.counts(), len(self._running), waiting, self._preemptions)
+        pools, host_pools = self._cache.counts(), self._cache.host_counts()
+        return SchedulerStats(pools, len(self._running), waiting, self._preemptions, host_pools)
 
     def plan(self, drafts: int = 0) -> StepPlan | None:
         """The next step, with up to that many drafts for each sequence.
@@ -231,11 +239,12 @@ class Scheduler:
             if not (load := self._loads.by_sequence.get(first.id)):
                 if not self._wait_for_kv(first):
                     return first
-            elif self._free_slots and self._cache.reserve(first, load.end, len(self._running)):
+            elif load.connector.is_busy:
+                break
+            # The next step may be half planned already.
+            elif self._free_slots and self._loads.reserve(load, len(self._running), self._steps_planned + 1):
                 self._waiting.remove(first.id)
-                self._skipped[first.id], load.owner, first.slot = first, first, self._free_slots.pop()
-                load.last_step = self._steps_planned + 1  # That step may be half planned already.
-                self._loads.unstarted.append(load)
+                self._skipped[first.id], first.slot = first, self._free_slots.pop()
             else:
                 self._blocked = first
         return None
@@ -363,7 +372,7 @@ class Scheduler:
         if fits and sequence.replayed:
             agreed = self._captures.replay_consistent_hit(sequence, [*self._running.values(), *self._ending])
             if agreed < sequence.num_computed:
-                self._cache.release(sequence)
+                self._cache.release(sequence, has_run=False)
                 return self._cache.admit(sequence, len(self._running), hit_limit=agreed)
         return fits
 

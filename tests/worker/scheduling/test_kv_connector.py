@@ -6,10 +6,11 @@ import pytest
 
 from tests.support.simulated_executor import MODELS, POISON, fingerprints, routes, undisturbed
 from tests.worker.scheduling.harness import Harness
+from trunkline.worker.scheduling.kv_connector import KVConnector
 from trunkline.worker.scheduling.sequence import Sequence, SequenceStatus
 
 
-class Peer:
+class Peer(KVConnector):
     """A `KVConnector` whose source is another scheduler. The test says when each load takes its next stage."""
 
     tier = "peer"

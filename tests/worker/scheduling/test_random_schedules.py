@@ -13,8 +13,8 @@ from trunkline.worker.step import LogprobSettings, SamplingParams
 SEEDS = range(40)
 
 
-def random_harness(model, rng, **flags):
-    return Harness(
+def random_harness(model, rng, make=Harness, **flags):
+    return make(
         model,
         # The small budget leaves room for one sequence's recurrent state and windows.
         budget=rng.choice([20_000, 1 << 30]),

@@ -64,7 +64,7 @@ class Simulation:
             monkeypatch.setattr(time, clock, lambda: self.now)
         sizes = {"context_length": 40_000, "max_total_tokens": 400_000, "max_running_requests": 256, "page_size": 16}
         flags["device"] = "cuda" if device.overlaps else "cpu"
-        settings = settings_for(**sizes, chunked_prefill_size=device.chunk, **flags)
+        settings = settings_for(disable_hierarchical_cache=True, **sizes, chunked_prefill_size=device.chunk, **flags)
         self.rank = calls.Rank(SimulatedExecutor(MODELS["full"][:1], settings))
         self.core = EngineCore(self, allocate_cache(self.rank.model))
         self.random, self.lengths = random.Random(0), {}

@@ -1,9 +1,11 @@
 """The KV cache manager: prefix hits, allocation and release, across all of a model's pools."""
 
 import math
+from collections.abc import Callable
 
 from trunkline.common.page_hashes import page_hashes, root_hash
-from trunkline.worker.scheduling.kv_cache.pool_managers import make_pool_manager
+from trunkline.worker.scheduling.kv_cache.page_pool import PagePool, StoreQueue
+from trunkline.worker.scheduling.kv_cache.pool_managers import HasKey, make_pool_manager
 from trunkline.worker.scheduling.kv_cache.sizing import CacheLayout
 from trunkline.worker.scheduling.messages import PoolCounts, PrefixChanges
 from trunkline.worker.scheduling.sequence import Sequence
@@ -19,6 +21,9 @@ class KVCacheManager:
         self._chunk_tokens = layout.chunk_tokens
         self._reuse_prefixes = reuse_prefixes
         self._managers = [make_pool_manager(index, pool, layout.page_sizes) for index, pool in enumerate(layout.pools)]
+        self.pools = [manager.pages for manager in self._managers]
+        self.stores = StoreQueue()
+        self.on_release: Callable[[Sequence], None] | None = None  # Called once a sequence's steps have all retired.
         self._cuts_chunks = reuse_prefixes and any(manager.cuts_chunks for manager in self._managers)
         self._snapshot_interval = math.ceil(_SNAPSHOT_INTERVAL / self.page_sizes.alignment) * self.page_sizes.alignment
         # The pool that keeps the fewest positions decides which prefixes are reported as cached.
@@ -26,18 +31,27 @@ class KVCacheManager:
         if reports_prefixes:
             self._coarsest_pool.changed_keys = set()
 
-    def longest_hit(self, sequence: Sequence, limit: int | None = None) -> int:
+    def longest_hit(self, sequence: Sequence, limit: int | None = None, with_host: bool = False) -> int:
         """The longest prefix, up to `limit`, for which every pool has what the sequence needs."""
         if not self._reuse_prefixes or sequence.skips_prefix_cache:
             return 0
         self._hash(sequence)
-        position = self.page_sizes.align(sequence.reuse_limit if limit is None else limit)
+        tests = [in_memory(pool) if with_host else pool.by_key.__contains__ for pool in self.pools]
+        return self.longest_prefix(sequence.hashes, sequence.reuse_limit if limit is None else limit, tests)
+
+    def longest_prefix(self, hashes: list[bytes], limit: int, tests: list[HasKey]) -> int:
+        """As `longest_hit`, with a test for each pool's keys. Any thread may call it."""
+        position = self.page_sizes.align(limit)
         while True:
             agreed = position
-            for manager in self._managers:
-                position = manager.longest_hit(sequence.hashes, position)
+            for manager, has in zip(self._managers, tests, strict=True):
+                position = manager.longest_hit(hashes, position, has)
             if position in (0, agreed):
                 return position
+
+    def keys_at(self, hashes: list[bytes], position: int) -> list[list[bytes]]:
+        """For each pool, the keys of the pages that a hit at `position` needs."""
+        return [manager.keys_at(hashes, position)[1] for manager in self._managers]
 
     def admit(self, sequence: Sequence, running: int, hit_limit: int | None = None) -> bool:
         """Starts the sequence at its longest hit, if there is room for it beside `running` others.
@@ -49,11 +63,13 @@ class KVCacheManager:
         self._take_pages(sequence, hit, 0)
         end = min(len(sequence.tokens), hit + self._chunk_tokens)
         if any(s.pages_needed(sequence, end) + running * s.headroom > s.pages.available for s in self._managers):
-            self.release(sequence)
+            self.release(sequence, has_run=False)
             return False
+        sequence.local_loads = 0
         # The first pool caches the most prefixes. Where its match ends, this sequence branches off an earlier one.
         last = self.page_sizes.align(len(sequence.tokens) - 1)
-        branch = self._managers[0].longest_hit(sequence.hashes, last) if sequence.hashes else 0
+        has = in_memory(self.pools[0])
+        branch = self._managers[0].longest_hit(sequence.hashes, last, has) if sequence.hashes else 0
         sequence.resume_points = sorted({branch, self.page_sizes.align(sequence.request.prompt_length - 1), last})
         return True
 
@@ -74,6 +90,35 @@ class KVCacheManager:
         sequence.num_scheduled, sequence.num_computed = end, 0
         sequence.tables = [manager.share(sequence.hashes, end) for manager in self._managers]
         return True
+
+    def share_found(self, sequence: Sequence, end: int, running: int) -> list[list[bytes]] | None:
+        """Like `reserve`, but page by page: it shares each one that the device has, and returns the others' keys.
+
+        None if the rest of the prompt would not fit too. Otherwise `allocate_missing` must follow.
+        """
+        sequence.num_computed, sequence.num_scheduled = 0, self.longest_hit(sequence, end)
+        sequence.tables = [manager.share(sequence.hashes, end) for manager in self._managers]
+        missing = [
+            [key for key, page in zip(keys, table.pages, strict=True) if not page]
+            for keys, table in zip(self.keys_at(sequence.hashes, end), sequence.tables, strict=True)
+        ]
+        if all(
+            len(keys) + manager.pages_needed(sequence, end) + running * manager.headroom <= manager.pages.available
+            for manager, keys in zip(self._managers, missing, strict=True)
+        ):
+            return missing
+        for pool, table in zip(self.pools, sequence.tables, strict=True):
+            pool.release(list(filter(None, table.pages)))
+        sequence.tables = []
+        return None
+
+    def allocate_missing(self, sequence: Sequence) -> list[list[int]]:
+        allocated = []
+        for pool, table in zip(self.pools, sequence.tables, strict=True):
+            allocated.append(pool.allocate(table.pages.count(0)))
+            fresh = iter(allocated[-1])
+            table.pages = [page or next(fresh) for page in table.pages]
+        return allocated
 
     def _take_pages(self, sequence: Sequence, end: int, running: int) -> bool:
         """Shares the pages of its hit, and allocates those from there to `end`. With none to allocate, it succeeds."""
@@ -127,9 +172,11 @@ class KVCacheManager:
         for manager in self._managers:
             manager.on_computed(sequence)
 
-    def release(self, sequence: Sequence) -> None:
+    def release(self, sequence: Sequence, has_run: bool = True) -> None:
         for manager in self._managers:
             manager.release(sequence)
+        if self.on_release and has_run:
+            self.on_release(sequence)
         sequence.tables = []
 
     def flush(self) -> None:
@@ -137,14 +184,16 @@ class KVCacheManager:
             manager.pages.flush()
 
     def take_prefix_changes(self) -> PrefixChanges | None:
-        if not (changed := self._coarsest_pool.changed_keys):
+        if (pool := self._coarsest_pool).changed_keys is None:
             return None
-        self._coarsest_pool.changed_keys = set()
-        added = (changed & self._coarsest_pool.by_key.keys()) - self._coarsest_pool.unreported
-        return PrefixChanges(list(added), list(changed - added))
+        changes = *pool.take_changes(), *(pool.lower_tier.take_changes() if pool.lower_tier else ())
+        return PrefixChanges(*changes) if any(changes) else None
 
     def counts(self) -> list[PoolCounts]:
         return [manager.pages.counts() for manager in self._managers]
+
+    def host_counts(self) -> list[PoolCounts]:
+        return [pool.lower_tier.counts() for pool in self.pools if pool.lower_tier]
 
     def check_idle(self) -> None:
         for pool in self.counts():
@@ -158,3 +207,9 @@ class KVCacheManager:
         if self._reuse_prefixes and not sequence.skips_prefix_cache and start + size <= len(sequence.tokens):
             previous = hashes[-1] if hashes else root_hash(sequence.request.cache_salt)
             hashes += page_hashes(previous, sequence.tokens[start:].tobytes(), size)
+
+
+def in_memory(pool: PagePool) -> HasKey:
+    """Tests whether a key is on the device or in the host tier."""
+    device, host = pool.by_key, pool.lower_tier.by_key if pool.lower_tier else {}
+    return lambda key: key in device or key in host

@@ -1,10 +1,39 @@
 """One pool's page allocator: reference counts, the prefix cache's hash table, and LRU eviction."""
 
+import itertools
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Protocol
 
+from trunkline.worker.page_moves import HostStore
 from trunkline.worker.scheduling.messages import PoolCounts
 from trunkline.worker.state import Pool
+
+
+@dataclass
+class StoreQueue:
+    """The copies of pages to the host tier, by number."""
+
+    unsent: list[HostStore] = field(default_factory=list)
+    planned: int = 0
+    needed: int = 0  # The last that reads a page which has left the prefix cache, and so may be overwritten.
+    ended: int = 0
+
+
+class LowerTier(Protocol):
+    """Where a pool's evicted pages go."""
+
+    by_key: dict[bytes, int]
+
+    def store(self, keys: list[bytes]) -> None:
+        """These are about to be evicted."""
+
+    def on_hit(self, key: bytes) -> None: ...
+    def on_cached(self, key: bytes) -> None: ...
+    def on_uncached(self, key: bytes) -> None: ...
+    def take_changes(self) -> tuple[list[bytes], list[bytes]]: ...
+    def counts(self) -> PoolCounts: ...
 
 
 class PagePool:
@@ -12,7 +41,10 @@ class PagePool:
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._total = pool.pages - 1
+        self.total = pool.pages - 1
+        self.lower_tier: LowerTier | None = None
+        self.turnover = 0  # Pages allocated and released so far.
+        self.unwritten: set[int] = set()  # Cached pages that only the step being planned will fill.
         self._in_use = 0
         self._free: list[int] = []
         self._cached: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
@@ -25,12 +57,28 @@ class PagePool:
 
     @property
     def available(self) -> int:
-        return self._total - self._in_use
+        return self.total - self._in_use
+
+    @property
+    def free(self) -> int:
+        return len(self._free) + self._never_used
+
+    def eviction_order(self) -> Iterator[bytes]:
+        return map(self._key_of.__getitem__, self._cached)
+
+    def is_in_use(self, key: bytes) -> bool:
+        return bool(self._ref_counts[self.by_key.get(key, 0)])
+
+    def is_storable(self, key: bytes) -> bool:
+        return key not in self.unreported and self.by_key[key] not in self.unwritten
 
     def allocate(self, count: int) -> list[int]:
         """Takes `count` of the available pages, evicting cached ones only when none is free."""
         pages = [self._free.pop() for _ in range(min(count, len(self._free)))]
-        for _ in range(count - len(pages) - self._never_used):
+        evictions = count - len(pages) - self._never_used
+        if evictions > 0 and self.lower_tier:
+            self.lower_tier.store(list(itertools.islice(self.eviction_order(), evictions)))
+        for _ in range(evictions):
             page, _ = self._cached.popitem(last=False)
             self._uncache(page)
             pages.append(page)
@@ -41,6 +89,7 @@ class PagePool:
         self._ref_counts += [1] * fresh
         self._key_of += [b""] * fresh
         self._in_use += count
+        self.turnover += count
         return pages
 
     def acquire(self, pages: Iterable[int]) -> None:
@@ -49,9 +98,12 @@ class PagePool:
             if not self._ref_counts[page]:
                 del self._cached[page]
                 self._in_use += 1
+                if self.lower_tier:
+                    self.lower_tier.on_hit(self._key_of[page])
             self._ref_counts[page] += 1
 
     def release(self, pages: list[int]) -> None:
+        self.turnover += len(pages)
         # Backwards, so that a prefix is evicted from its end.
         for page in reversed(pages):
             self._ref_counts[page] -= 1
@@ -71,6 +123,8 @@ class PagePool:
             self.by_key[key] = page
             self._key_of[page] = key
             self._note_change(key)
+            if self.lower_tier:
+                self.lower_tier.on_cached(key)
 
     def set_reported(self, key: bytes, is_reported: bool) -> None:
         if key in self.by_key and is_reported == (key in self.unreported):
@@ -94,15 +148,25 @@ class PagePool:
         self._free = sorted([*self._free, *self._cached], reverse=True)
         self._cached.clear()
 
+    def take_changes(self) -> tuple[list[bytes], list[bytes]]:
+        """The keys that were added and those that were removed, since the last call."""
+        if not (changed := self.changed_keys):
+            return [], []
+        self.changed_keys = set()
+        added = (changed & self.by_key.keys()) - self.unreported
+        return list(added), list(changed - added)
+
     def counts(self) -> PoolCounts:
-        pool, free = self._pool, len(self._free) + self._never_used
-        return PoolCounts(pool.name, pool.page_tokens, self._total, free, len(self._cached), self._in_use)
+        pool = self._pool
+        return PoolCounts(pool.name, pool.page_tokens, self.total, self.free, len(self._cached), self._in_use)
 
     @property
     def _never_used(self) -> int:
-        return self._pool.pages - len(self._ref_counts)
+        return self.total + 1 - len(self._ref_counts)
 
     def _uncache(self, page: int) -> None:
+        if self.lower_tier:
+            self.lower_tier.on_uncached(self._key_of[page])
         self.set_reported(self._key_of[page], True)
         del self.by_key[self._key_of[page]]
         self._note_change(self._key_of[page])

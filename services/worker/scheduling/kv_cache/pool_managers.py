@@ -1,6 +1,7 @@
 """A manager for each kind of pool: full attention, sliding window and recurrent state."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from trunkline.worker.scheduling.kv_cache.page_pool import PagePool
@@ -12,6 +13,8 @@ from trunkline.worker.step import PageCopy, PageWrite, StepPlan
 HEADROOM_TOKENS = 16
 # The cost of copying state grows with the batch. Beyond this batch size, snapshots are taken less often.
 _BUSY_SEQUENCES, _BUSY_SNAPSHOT_TOKENS = 16, 128
+
+HasKey = Callable[[bytes], bool]
 
 
 def pages_for(tokens: int, page_tokens: int) -> int:
@@ -39,8 +42,12 @@ class PoolManager(ABC):
         self.page_sizes = page_sizes
 
     @abstractmethod
-    def longest_hit(self, hashes: list[bytes], limit: int) -> int:
-        """The longest aligned prefix, up to the aligned `limit`, for which this pool has what a sequence needs."""
+    def longest_hit(self, hashes: list[bytes], limit: int, has: HasKey) -> int:
+        """The longest aligned prefix, up to the aligned `limit`, for which `has` finds what a sequence needs."""
+
+    @abstractmethod
+    def keys_at(self, hashes: list[bytes], position: int) -> tuple[int, list[bytes]]:
+        """The pages that a hit at `position` needs: the index of the first, and their keys."""
 
     @abstractmethod
     def reserve(self, hashes: list[bytes], hit: int, end: int, spare: int) -> PageTable | None:
@@ -63,10 +70,11 @@ class PoolManager(ABC):
         """Called when the positions before `sequence.num_computed` are computed."""
 
     def share(self, hashes: list[bytes], hit: int) -> PageTable:
-        """Takes a reference to each cached page that a hit needs."""
-        table = self.reserve(hashes, hit, hit, 0)
-        assert table
-        return table
+        """Takes a reference to each cached page that a hit needs. The table has 0 for the others."""
+        first, keys = self.keys_at(hashes, hit)
+        pages = [self.pages.by_key.get(key, 0) for key in keys]
+        self.pages.acquire(filter(None, pages))
+        return PageTable(pages, first=first, written=first, num_cached=first)
 
     def release(self, sequence: Sequence) -> None:
         self.pages.release(sequence.tables[self.index].pages)
@@ -83,6 +91,9 @@ class PagedManager(PoolManager):
     @abstractmethod
     def first_page(self, position: int) -> int:
         """The index of the first page that the token at `position` reads."""
+
+    def keys_at(self, hashes: list[bytes], position: int) -> tuple[int, list[bytes]]:
+        return (first := self.first_page(position)), self._keys(hashes, first, position // self.page_tokens)
 
     def reserve(self, hashes: list[bytes], hit: int, end: int, spare: int) -> PageTable | None:
         first = self.first_page(end)
@@ -123,10 +134,10 @@ class FullAttentionManager(PagedManager):
     def first_page(self, position: int) -> int:
         return 0
 
-    def longest_hit(self, hashes: list[bytes], limit: int) -> int:
+    def longest_hit(self, hashes: list[bytes], limit: int, has: HasKey) -> int:
         position = 0
         for key in self._keys(hashes, 0, limit // self.page_tokens):
-            if key not in self.pages.by_key:
+            if not has(key):
                 break
             position += self.page_tokens
         return self.page_sizes.align(position)
@@ -155,12 +166,12 @@ class SlidingWindowManager(PagedManager):
     def first_page(self, position: int) -> int:
         return max(0, position - self._window + 1) // self.page_tokens
 
-    def longest_hit(self, hashes: list[bytes], limit: int) -> int:
+    def longest_hit(self, hashes: list[bytes], limit: int, has: HasKey) -> int:
         keys = self._keys(hashes, 0, limit // self.page_tokens)
         position, index = limit, len(keys)
         while index > self.first_page(position):
             index -= 1
-            if keys[index] not in self.pages.by_key:
+            if not has(keys[index]):
                 position = self.page_sizes.align(index * self.page_tokens)
                 index = position // self.page_tokens
         return position
@@ -190,17 +201,16 @@ class RecurrentStateManager(PoolManager):
     cuts_chunks = True
     cache_granularity = 2
 
-    def longest_hit(self, hashes: list[bytes], limit: int) -> int:
+    def longest_hit(self, hashes: list[bytes], limit: int, has: HasKey) -> int:
         positions = range(limit, 0, -self.page_sizes.alignment)
-        return next((position for position in positions if self._key(hashes, position) in self.pages.by_key), 0)
+        return next((position for position in positions if has(self._key(hashes, position))), 0)
+
+    def keys_at(self, hashes: list[bytes], position: int) -> tuple[int, list[bytes]]:
+        return 0, [self._key(hashes, position)] if position else []
 
     def reserve(self, hashes: list[bytes], hit: int, end: int, spare: int) -> PageTable | None:
         count = int(hit < end)
         return PageTable(self.pages.allocate(count)) if count + spare <= self.pages.available else None
-
-    def share(self, hashes: list[bytes], hit: int) -> PageTable:
-        self.pages.acquire(pages := [self.pages.by_key[self._key(hashes, hit)]])
-        return PageTable(pages)
 
     def cache_pages(self, sequence: Sequence, position: int) -> None:
         self.pages.cache_pages([self._key(sequence.hashes, position)], sequence.tables[self.index].pages)
@@ -250,6 +260,8 @@ class RecurrentStateManager(PoolManager):
         snapshot = self.pages.allocate(1)
         plan.page_copies.append(PageCopy(self.index, table.pages[0], snapshot[0]))
         self.pages.cache_pages([key], snapshot)
+        if self.pages.lower_tier:
+            self.pages.unwritten.add(snapshot[0])
         self.pages.set_reported(key, not table.latest_snapshot)
         self.pages.release(snapshot)
 

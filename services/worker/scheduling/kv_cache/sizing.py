@@ -35,7 +35,7 @@ class CacheLayout:
 
     @property
     def device_bytes(self) -> int:
-        return sum(pool.pages * _page_bytes(pool) for pool in self.pools)
+        return sum(pool.pages * pool.page_bytes for pool in self.pools)
 
 
 def size_cache(states: list[LayerState], budget: int, settings: Settings) -> CacheLayout:
@@ -82,7 +82,7 @@ def _layout(groups: dict[str, list[LayerState]], page_sizes: PageSizes, scale: i
     def cached_states(copy_bytes: int) -> int:
         if settings.disable_radix_cache:
             return 0
-        prefix_bytes = sum(pool.pages * _page_bytes(pool) for pool in pools if pool.name == "full")
+        prefix_bytes = sum(pool.pages * pool.page_bytes for pool in pools if pool.name == "full")
         return max(sequences * CACHED_STATES, int(CACHED_STATES_FRACTION * prefix_bytes / copy_bytes))
 
     for name, entries in groups.items():
@@ -90,22 +90,14 @@ def _layout(groups: dict[str, list[LayerState]], page_sizes: PageSizes, scale: i
         pool = Pool(name, tuple(entries), 0, math.lcm(page_sizes.hash_size, *rows))
         pages = tokens // pool.page_tokens
         if isinstance(entries[0], RecurrentState):
-            pages = min(sequences + cached_states(_page_bytes(pool)), settings.max_mamba_cache_size or MAX_TOKENS)
+            pages = min(sequences + cached_states(pool.page_bytes), settings.max_mamba_cache_size or MAX_TOKENS)
             max_running = min(max_running, pages)
         elif entries[0].window is not None:
             # Old pages are freed at aligned positions, one step late. Both steps in flight may also hold a chunk.
             held = pages_for(entries[0].window + page_sizes.alignment, pool.page_tokens) + 1
             chunks = 2 * pages_for(settings.chunked_prefill_size, pool.page_tokens)
             kept = pages_for(entries[0].window, pool.page_tokens)
-            pages = min(sequences * held + chunks + cached_states(kept * _page_bytes(pool)) * kept, pages)
+            pages = min(sequences * held + chunks + cached_states(kept * pool.page_bytes) * kept, pages)
         pools.append(replace(pool, pages=pages + 1))
     longest = min(settings.context_length, tokens)
     return CacheLayout(pools, page_sizes, tokens, longest, max_running, settings.chunked_prefill_size)
-
-
-def _page_bytes(pool: Pool) -> int:
-    return sum(
-        entry.bytes * (pool.page_tokens // entry.compress_ratio if isinstance(entry, PagedState) else 1)
-        for entry in pool.entries
-        if not (isinstance(entry, PagedState) and entry.on_host)
-    )

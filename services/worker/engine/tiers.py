@@ -1,0 +1,83 @@
+"""Carries out the moves that each attention group's host and disk tiers plan, and tells them of the ranks' progress."""
+
+import logging
+import time
+
+from trunkline.worker.engine.executor import Executor, MovePages, OpenTiers, PollMoves
+from trunkline.worker.execution.tiers.host_memory import host_tier_bytes
+from trunkline.worker.page_moves import PageMoves
+from trunkline.worker.scheduling.kv_cache.sizing import CacheLayout
+from trunkline.worker.scheduling.scheduler import Scheduler
+from trunkline.worker.scheduling.tiers.disk_tier import DiskTier
+from trunkline.worker.scheduling.tiers.host_tier import HostTier, slab_pages
+
+logger = logging.getLogger(__name__)
+
+_NOTHING = PageMoves()
+_GROWTH_POLL_SECONDS = 0.02  # A poll waits for every rank, and growth is not urgent.
+
+
+class TierController:
+    def __init__(self, executor: Executor, schedulers: list[Scheduler], layout: CacheLayout, budget: int) -> None:
+        self._executor, model = executor, executor.rank.model
+        executor.call(OpenTiers(layout.pools, pages := slab_pages(layout.pools, budget)))
+        # Entries on the host are in this process for every group. They move like one more rank's.
+        self._row_movers = [model.open_tiers(layout.pools, pages, s.host_pages) for s in schedulers if s.host_pages]
+        self._hosts = [HostTier(scheduler, layout, budget) for scheduler in schedulers]
+        self._disks: list[DiskTier] = []
+        self._next_growth_poll = 0.0
+        for scheduler, host in zip(schedulers, self._hosts, strict=True):
+            scheduler.add_tier(host)
+            if model.settings.hicache_storage_backend:
+                self._disks.append(DiskTier(scheduler, host, executor.rank.page_mover.has_file))
+                scheduler.add_tier(self._disks[-1])
+
+    @classmethod
+    def open(cls, executor: Executor, schedulers: list[Scheduler], layout: CacheLayout) -> "TierController | None":
+        model = executor.rank.model
+        if not (budget := host_tier_bytes(model.settings, layout.device_bytes, model.metadata.weight_bytes)):
+            return None
+        logger.info("Evicted KV cache is kept in up to %.2f GiB of host memory for each rank", budget / 2**30)
+        return cls(executor, schedulers, layout, budget)
+
+    @property
+    def is_busy(self) -> bool:
+        return self._is_moving or any(host.is_growing for host in self._hosts)
+
+    def advance(self) -> bool:
+        """Called between steps. Returns whether the tiers have just come to rest."""
+        was_busy = self.is_busy
+        if was_busy and (self._is_moving or time.monotonic() >= self._next_growth_poll):
+            self._poll()
+        jobs = [disk.take_jobs() for disk in self._disks]
+        moves = [host.take_moves() for host in self._hosts]
+        for each, own in zip(moves, jobs, strict=False):
+            each.file_jobs = own
+        self._start(moves)
+        return was_busy and not self.is_busy
+
+    def store_evicted(self) -> None:
+        """Called once a step is planned, and before it is launched."""
+        self._start([host.take_evictions() for host in self._hosts])
+
+    @property
+    def _is_moving(self) -> bool:
+        return any(host.is_moving for host in self._hosts) or any(disk.is_moving for disk in self._disks)
+
+    def _start(self, moves: list[PageMoves]) -> None:
+        if any(each != _NOTHING for each in moves):
+            self._executor.call(*map(MovePages, moves))
+            for mover, own in zip(self._row_movers, moves, strict=False):
+                mover.start(own)
+            if any(each.slabs for each in moves) and self._executor.rank.model.settings.device == "cpu":
+                self._poll()  # There, slabs are ready at once.
+
+    def _poll(self) -> None:
+        self._next_growth_poll = time.monotonic() + _GROWTH_POLL_SECONDS
+        ranks = self._executor.call(PollMoves())
+        size = len(ranks) // len(self._hosts)
+        for group, host in enumerate(self._hosts):
+            own = ranks[group * size :][:size] + [mover.progress() for mover in self._row_movers[group : group + 1]]
+            host.on_progress(own)
+            if self._disks:
+                self._disks[group].on_progress(own)

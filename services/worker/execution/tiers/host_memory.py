@@ -1,0 +1,75 @@
+"""How much host memory the host tier may take. No torch here."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+import psutil
+
+from trunkline.common.errors import StartupError
+from trunkline.common.settings import Settings
+
+_SHARE_FRACTION = 0.5  # Of a GPU's share of the memory.
+_CPU_RATIO = 2
+_SPARE_FRACTION = 0.2  # The tier never grows into this last part of the memory, whoever has taken the rest.
+# For cgroups v2 and v1: the mount, the files of the limit and the usage, and the page cache's line in memory.stat.
+_CGROUP_FILES = {
+    "": ("sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
+    "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
+
+
+class MemoryLimit(NamedTuple):
+    total: int
+    available: int
+
+
+def host_tier_bytes(settings: Settings, device_bytes: int, weight_bytes: int, root: Path = Path("/")) -> int:
+    """For each rank. 0 if there is no host tier."""
+    if bool(settings.hicache_storage_backend) != bool(settings.hicache_storage_dir):
+        raise StartupError("The disk tier needs both --hicache-storage-backend file and --hicache-storage-dir")
+    stated = int(settings.hicache_size * 1e9 or (settings.hicache_ratio or 0) * device_bytes)
+    is_asked_for = settings.enable_hierarchical_cache or stated or settings.hicache_storage_backend
+    if settings.disable_hierarchical_cache or settings.disable_radix_cache:
+        if is_asked_for:
+            flag = "--disable-radix-cache" if settings.disable_radix_cache else "--disable-hierarchical-cache"
+            raise StartupError(f"{flag} rules out --enable-hierarchical-cache and the --hicache flags")
+        return 0
+    if stated or settings.device != "cuda":
+        return stated or (_CPU_RATIO * device_bytes if is_asked_for else 0)
+    # Each GPU of the machine may get a worker, and so may each one that the container can open.
+    in_cgroup = max(len([*root.glob("dev/nvidia[0-9]*")]), settings.tp_size * settings.dp_size // settings.nnodes)
+    share = psutil.virtual_memory().total // max(_gpus_on_machine(root), in_cgroup)
+    share = min([share, *(limit.total // in_cgroup for limit in _cgroup_limits(root))])
+    # Released weights are kept in host memory too.
+    return max(0, int(share * _SHARE_FRACTION) - weight_bytes * settings.enable_memory_saver)
+
+
+def has_room(size: int, root: Path = Path("/")) -> bool:
+    machine = psutil.virtual_memory()
+    limits = [MemoryLimit(machine.total, machine.available), *_cgroup_limits(root)]
+    return all(limit.available - size >= _SPARE_FRACTION * min(limit.total, machine.total) for limit in limits)
+
+
+def _gpus_on_machine(root: Path) -> int:
+    """NVIDIA's display controllers on the PCI bus, which a container sees even if it cannot use them."""
+    return sum(
+        (device / "vendor").read_text().startswith("0x10de") and (device / "class").read_text().startswith("0x03")
+        for device in root.glob("sys/bus/pci/devices/*")
+    )
+
+
+def _cgroup_limits(root: Path) -> Iterator[MemoryLimit]:
+    """Those of this process's cgroup and of its ancestors. A container sees its own cgroup as the root."""
+    listing = root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controllers, name = line.split(":", 2)
+        for controller in _CGROUP_FILES.keys() & controllers.split(","):
+            mount, limit_file, usage_file, cache_line = _CGROUP_FILES[controller]
+            own = PurePosixPath(name.lstrip("/"))
+            for folder in (root / mount / each for each in (own, *own.parents)):
+                with contextlib.suppress(OSError, ValueError):  # It is not mounted, or has no limit.
+                    limit, usage = (int((folder / file).read_text()) for file in (limit_file, usage_file))
+                    stat = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                    yield MemoryLimit(limit, limit - usage + int(stat.get(cache_line, 0)))

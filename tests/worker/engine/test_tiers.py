@@ -1,0 +1,48 @@
+"""Answers from each tier of the prefix cache, against transformers."""
+
+import functools
+
+import pytest
+
+from tests.support import tiered
+from tests.support.conformance import assert_answers_agree
+from tests.support.families import SMALL
+from tests.support.marks import slow
+from tests.support.ranks import on_ranks
+from tests.support.reference import Reference
+from trunkline.worker.layout import ParallelLayout, RankInfo
+
+FAMILIES = ["qwen3_moe", "qwen3_next", "gpt_oss", "deepseek_v4"]
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    @functools.cache
+    def write(family):
+        published, wide = SMALL[family].write(tmp_path_factory.mktemp(family))
+        return published, Reference(wide)
+
+    return write
+
+
+def check(reference, answers):
+    hits = {tier: [answer.cached_tokens for answer in own] for tier, own in answers.items()}
+    assert hits["nowhere"] == [0, 0] and hits["device"] == hits["host"] == hits["disk"] and min(hits["disk"]) >= 128
+    assert_answers_agree(reference, answers["host"] + answers["disk"])
+
+
+@pytest.mark.parametrize(
+    ("family", "flags"),
+    [*((family, {}) for family in FAMILIES), slow("qwen3_next", {"speculative_algorithm": "NEXTN"})],
+)
+def test_on_one_rank(written, tmp_path, family, flags):
+    folder, reference = written(family)
+    check(reference, *tiered.on_rank(RankInfo(), [(folder, flags)], str(tmp_path)))
+
+
+@pytest.mark.slow
+def test_on_two_ranks(written, tmp_path):
+    models = [written(family) for family in FAMILIES]
+    results, _ = on_ranks(ParallelLayout(tp=2), tiered.on_rank, [(folder, {}) for folder, _ in models], str(tmp_path))
+    for (_, reference), answers in zip(models, results, strict=True):
+        check(reference, answers)
