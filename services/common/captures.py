@@ -19,9 +19,9 @@ class CaptureSpec(msgspec.Struct, frozen=True):
     source: str  # What a model must have, for errors.
     dtype: Literal["uint8", "uint16", "int32", "float32"]  # A reply widens the first two to int32.
     flag: str = ""  # The server flag that turns it on. Empty: it is always on.
-    # Kept for every token beside the KV cache, so that prefix hits and KV transfers have it too. Otherwise it is taken
-    # to be large: only the rows that are asked for leave the device, and no prefix hit goes past the first of them.
-    cached: bool = False
+    # Only the rows that are asked for leave the device, and the host tier caches those. Output of it is budgeted.
+    # Otherwise every token's row is kept beside its KV cache.
+    large: bool = True
     replayed: bool = False  # A token that is computed again is given the row that was reported for it.
     shape: tuple[int, ...] = ()  # [layers, values per layer]. The worker fills it in for its model.
 
@@ -30,15 +30,19 @@ class CaptureSpec(msgspec.Struct, frozen=True):
         return {"uint8": 1, "uint16": 2}.get(self.dtype, 4)
 
     @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape) * self.value_bytes
+
+    @property
     def rows_per_step(self) -> int:
-        """If it is not cached, a step is asked for at most this many, and one more for each sequence or draft."""
-        return _STEP_BYTES // (math.prod(self.shape) * self.value_bytes)
+        """If it is large, a step is asked for at most this many, and one more for each sequence or draft."""
+        return _STEP_BYTES // self.row_bytes
 
 
 CAPTURES = {
     spec.name: spec
     for spec in (
-        CaptureSpec(ROUTED_EXPERTS, "experts", "uint16", "--enable-return-routed-experts", cached=True, replayed=True),
+        CaptureSpec(ROUTED_EXPERTS, "experts", "uint16", "--enable-return-routed-experts", large=False, replayed=True),
         CaptureSpec(INDEXER_TOPK, "indexers", "int32", "--enable-return-indexer-topk"),
     )
 }

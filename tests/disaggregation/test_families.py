@@ -38,7 +38,7 @@ def check_pair(pair, transport, victim, **fields):
     router, gate = pair.router, pair.gate
     answers = run_workload(router, **fields)
     assert {answer["meta_info"]["worker_id"] for answer in answers} == {router.entry(pair.decode)["id"]}
-    assert pair.counts().tolist() == [4 if fields else 5, 0]
+    assert pair.counts().tolist() == [5, 0]
     assert [answer["meta_info"]["cached_tokens"] for answer in answers] == [0, 0, 0, 0, 256, 0]
     assert {kind for kind, _ in gate.pieces} == {"place" if transport == "nixl" else "values"}
     steps = pair.decode_worker_steps()

@@ -21,7 +21,7 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def deepseek(checkpoint):
-    with serving(checkpoint, *FLAGS, "--max-indexer-topk-mib", 300) as server:
+    with serving(checkpoint, *FLAGS, "--max-indexer-topk-mib", 300, "--hicache-size", 0.4) as server:
         yield server
 
 
@@ -30,17 +30,30 @@ def request(prompt_tokens, new_tokens, **sampling):
     return {"input_ids": [5] * prompt_tokens, "sampling_params": sampling, "return_indexer_topk": True}
 
 
-def assert_every_position_is_chosen(fields, tokens):
-    assert fields["indexer_topk_shape"] == [tokens - 1, LAYERS, TOP_K]
+def assert_every_position_is_chosen(fields, tokens, start=0):
+    assert fields["indexer_topk_shape"] == [tokens - 1 - start, LAYERS, TOP_K]
     rows = rows_of(fields, "indexer_topk")
     places = np.arange(TOP_K, dtype=np.int32)
-    expected = np.where(places <= np.arange(tokens - 1)[:, None, None], places, -1)
-    assert len(rows) == tokens - 1 and (rows == expected).all()
+    expected = np.where(places <= np.arange(start, tokens - 1)[:, None, None], places, -1)
+    assert len(rows) == tokens - 1 - start and (rows == expected).all()
 
 
 @pytest.mark.parametrize(("prompt", "new"), [(1, 0), (1, 1), (7, 0), (1200, 3)])
 def test_generate(deepseek, prompt, new):
     assert_every_position_is_chosen(deepseek.generate(**request(prompt, new))["meta_info"], prompt + new)
+
+
+def test_a_later_turn_hits_the_cache_for_all_rows_or_from_a_start(deepseek):
+    """The host tier has room for the rows of 624 tokens, and the router for those of 1,474."""
+
+    def turn(tokens, start=0):
+        meta = deepseek.generate(**request(tokens, 2), cache_salt="turns", indexer_topk_start_len=start)["meta_info"]
+        assert_every_position_is_chosen(meta, tokens + 2, start % tokens)
+        return meta["cached_tokens"]
+
+    assert [turn(500), turn(700), turn(800), turn(1600, 800), turn(1600, -1)] == [0, 496, 624, 800, 1584]
+    refused = deepseek.http.post("/generate", json=request(5, 1) | {"indexer_topk_start_len": 6})
+    assert refused.status_code == 400 and "indexer_topk_start_len must be at most" in refused.text
 
 
 def test_each_sample_of_a_stream_ends_with_its_own(deepseek):

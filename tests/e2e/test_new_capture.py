@@ -22,7 +22,7 @@ EDITS = [
         "common/captures.py",
         "        CaptureSpec(INDEXER_TOPK",
         '        CaptureSpec("router_logits", "experts", "float32"),\n'
-        '        CaptureSpec("cached_router_logits", "experts", "float32", cached=True),\n',
+        '        CaptureSpec("cached_router_logits", "experts", "float32", large=False),\n',
     ),
     (
         "worker/layers/moe/routers.py",

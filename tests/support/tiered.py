@@ -127,6 +127,10 @@ def on_rank(seat, models, disk):
         engine = TieredEngine(folder, seat, hicache_storage_backend="file", hicache_storage_dir=disk, **sizes | flags)
         if seat.rank == 0:
             results.append(from_each_tier(engine, prompts))
+            if flags.get("enable_return_indexer_topk"):
+                results[-1]["no rows"] = engine.generate(prompts, 4, indexer_starts=[0, 0])
+                engine.evict_all()
+                results[-1]["rows"] = engine.generate(prompts, 4, indexer_starts=[0, 5])
             engine.ranks.call(Stop())
         while seat.rank and engine.ranks.call() != [Stop]:
             pass

@@ -16,17 +16,26 @@ class PullInput(_message.Message):
     def __init__(self, prefix: _Optional[_Union[Prefix, _Mapping]] = ..., piece: _Optional[_Union[PieceRequest, _Mapping]] = ...) -> None: ...
 
 class PullOutput(_message.Message):
-    __slots__ = ("layout", "computed", "piece")
+    __slots__ = ("layout", "computed", "piece", "rows")
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     COMPUTED_FIELD_NUMBER: _ClassVar[int]
     PIECE_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
     layout: StateLayout
     computed: Computed
     piece: Piece
-    def __init__(self, layout: _Optional[_Union[StateLayout, _Mapping]] = ..., computed: _Optional[_Union[Computed, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ...) -> None: ...
+    rows: CapturedRows
+    def __init__(self, layout: _Optional[_Union[StateLayout, _Mapping]] = ..., computed: _Optional[_Union[Computed, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ..., rows: _Optional[_Union[CapturedRows, _Mapping]] = ...) -> None: ...
 
 class Prefix(_message.Message):
-    __slots__ = ("worker_id", "weights", "request_id", "token_ids", "cache_salt", "priority", "takes_nixl", "request_key", "peer_cache_key")
+    __slots__ = ("worker_id", "weights", "request_id", "token_ids", "cache_salt", "priority", "takes_nixl", "request_key", "captures", "peer_cache_key")
+    class CapturesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
@@ -35,6 +44,7 @@ class Prefix(_message.Message):
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     TAKES_NIXL_FIELD_NUMBER: _ClassVar[int]
     REQUEST_KEY_FIELD_NUMBER: _ClassVar[int]
+    CAPTURES_FIELD_NUMBER: _ClassVar[int]
     PEER_CACHE_KEY_FIELD_NUMBER: _ClassVar[int]
     worker_id: str
     weights: _rollouts_pb2.WeightsTag
@@ -44,8 +54,9 @@ class Prefix(_message.Message):
     priority: int
     takes_nixl: bool
     request_key: int
+    captures: _containers.ScalarMap[str, int]
     peer_cache_key: str
-    def __init__(self, worker_id: _Optional[str] = ..., weights: _Optional[_Union[_rollouts_pb2.WeightsTag, _Mapping]] = ..., request_id: _Optional[str] = ..., token_ids: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., takes_nixl: _Optional[bool] = ..., request_key: _Optional[int] = ..., peer_cache_key: _Optional[str] = ...) -> None: ...
+    def __init__(self, worker_id: _Optional[str] = ..., weights: _Optional[_Union[_rollouts_pb2.WeightsTag, _Mapping]] = ..., request_id: _Optional[str] = ..., token_ids: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., takes_nixl: _Optional[bool] = ..., request_key: _Optional[int] = ..., captures: _Optional[_Mapping[str, int]] = ..., peer_cache_key: _Optional[str] = ...) -> None: ...
 
 class StateLayout(_message.Message):
     __slots__ = ("entries", "ranks", "sends_nixl")
@@ -78,6 +89,18 @@ class EntryLayout(_message.Message):
     window: int
     on_host: bool
     def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., value_bytes: _Optional[int] = ..., shares: _Optional[int] = ..., share_axis: _Optional[int] = ..., page_tokens: _Optional[int] = ..., window: _Optional[int] = ..., on_host: _Optional[bool] = ...) -> None: ...
+
+class CapturedRows(_message.Message):
+    __slots__ = ("name", "start", "count", "values")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    start: int
+    count: int
+    values: bytes
+    def __init__(self, name: _Optional[str] = ..., start: _Optional[int] = ..., count: _Optional[int] = ..., values: _Optional[bytes] = ...) -> None: ...
 
 class Computed(_message.Message):
     __slots__ = ("cached_tokens", "weights_id")

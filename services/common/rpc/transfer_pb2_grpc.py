@@ -45,7 +45,8 @@ class TransferServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Pull(self, request_iterator, context):
-        """A Prefix is answered with the layout at once, and with Computed later. Then each PieceRequest gets its Piece.
+        """A Prefix is answered with the layout at once, then with any CapturedRows, and with Computed.
+        Then each PieceRequest gets its Piece.
         The state is held until the call ends. The pieces count only if the caller ends its stream and gets OK.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -1,4 +1,4 @@
-"""Captured rows can take gigabytes, so memory is reserved for the uncached ones before a request runs."""
+"""Captured rows can take gigabytes, so memory is reserved for the large ones before a request runs."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -18,7 +18,10 @@ class CaptureBudget:
     @contextmanager
     def reserved(self, samples: list[Sample], shapes: Mapping[str, tuple[int, ...]]) -> Iterator[None]:
         wanted = [(sample.prompt, name) for sample in samples for name in sample.reserved_captures]
-        values = sum((prompt.length + prompt.max_new_tokens - 1) * math.prod(shapes[name]) for prompt, name in wanted)
+        values = sum(
+            max(0, prompt.length + prompt.max_new_tokens - 1 - prompt.captures[name]) * math.prod(shapes[name])
+            for prompt, name in wanted
+        )
         size = values * _VALUE_BYTES * 4 // 3
         if size > self._mib * 2**20:
             raise RequestError(

@@ -192,8 +192,8 @@ class Sample:
         self.acceptance = Acceptance()
         wanted = prompt.params.logprobs
         self.logprobs = LogprobLog(wanted.top_count, wanted.probe_ids, prompt.spellings) if wanted else None
-        self.captures = {name: RowLog(joins=CAPTURES[name].cached) for name in prompt.captures}
-        self.reserved_captures = [name for name in prompt.captures if not CAPTURES[name].cached]  # See `CaptureBudget`.
+        self.captures = {name: RowLog(joins=not CAPTURES[name].large) for name in prompt.captures}
+        self.reserved_captures = [name for name in prompt.captures if CAPTURES[name].large]  # See `CaptureBudget`.
         self.end: SampleEnd | None = None
         self.first_token_at = self.ended_at = 0.0
 

@@ -86,6 +86,9 @@ class EngineCore:
                     self.abort(sequence_id)
             case messages.ControlCall():
                 self._pause.handle(command)
+            case messages.LoadedRows(group, load_id, name, rows):
+                self.schedulers[group].report_rows(self.schedulers[group].waiting_for(load_id), name, rows)
+                self._is_report_due = True
             case messages.KVAvailable(group, load_id):
                 self.schedulers[group].kv_is_available(load_id)
             case messages.EndKVLoad(group, load_id, weights_id, cached_tokens, bytes_per_second):
@@ -106,7 +109,7 @@ class EngineCore:
             self._grammars.deliver()
             self._is_report_due = True
         if self._tiers:
-            self._is_report_due |= self._tiers.advance() and not self._in_flight
+            self._is_report_due |= self._tiers.advance()
         plans = [each.plan(self._speculation.drafts) for each in self.schedulers] if self._may_plan() else []
         if self._tiers and plans:
             self._tiers.store_evicted()

@@ -19,11 +19,12 @@ class DisaggregationConnector(KVConnector):
         """The whole prompt, if the router has named a prefill worker and enough tokens miss the local cache."""
         if not (prefill := sequence.request.prefill) or sequence.preemptions:
             return 0
-        hit, end = cache.longest_hit(sequence), cache.page_sizes.align(sequence.reuse_limit)
-        return end if hit < end and sequence.reuse_limit + 1 - hit > prefill.threshold else 0
+        hit, end = cache.longest_hit(sequence), cache.page_sizes.align(sequence.logits_limit)
+        return end if hit < end and sequence.logits_limit + 1 - hit > prefill.threshold else 0
 
     def prepare(self, load: KVLoad) -> bool:
-        self._emit(PrepareKVLoad(load.id, load.first.request, load.end))
+        captures = {name: start for name, start in load.first.large_captures.items() if start < load.end}
+        self._emit(PrepareKVLoad(load.id, load.first.request, load.end, captures))
         return False
 
     def start(self, load: KVLoad, pages: PinnedPages) -> None:

@@ -8,7 +8,7 @@ from trunkline.worker.execution.control_ops import ControlResult, RankOp
 from trunkline.worker.layout import RankInfo
 from trunkline.worker.scheduling.kv_cache.sizing import CacheLayout
 from trunkline.worker.scheduling.messages import PinnedPages, SchedulerStats, SequenceRequest, StepOutput
-from trunkline.worker.step import ModelMetadata, WeightsTag
+from trunkline.worker.step import ModelMetadata, RowRange, WeightsTag
 
 
 class Start(msgspec.Struct, tag=True):
@@ -55,11 +55,19 @@ class ControlReply(msgspec.Struct, tag=True):
 
 
 class PrepareKVLoad(msgspec.Struct, tag=True):
-    """This and the next four carry the calls between a scheduler and its `KVConnector` to the frontend and back."""
+    """This and the next five carry the calls between a scheduler and its `KVConnector` to the frontend and back."""
 
     load_id: int
     request: SequenceRequest
     end: int
+    captures: dict[str, int] = {}  # The large ones whose rows must come too, each with its first position.
+
+
+class LoadedRows(msgspec.Struct, tag=True):
+    group: int
+    load_id: int
+    name: str
+    rows: RowRange
 
 
 class KVAvailable(msgspec.Struct, tag=True):
@@ -154,7 +162,7 @@ class Failed(msgspec.Struct, tag=True):
     message: str
 
 
-Command = Work | ControlCall | KVAvailable | EndKVLoad | StartProfile | StopProfile
+Command = Work | ControlCall | LoadedRows | KVAvailable | EndKVLoad | StartProfile | StopProfile
 _KVLoadEvent = PrepareKVLoad | StartKVLoad | CancelKVLoad
 Event = CheckingKernel | Ready | Failed | Report | Heartbeat | ControlReply | _KVLoadEvent | ProfileEnded
 

@@ -4,31 +4,42 @@ import logging
 import time
 
 from trunkline.worker.engine.executor import Executor, MovePages, OpenTiers, PollMoves
-from trunkline.worker.execution.tiers.host_memory import host_tier_bytes
+from trunkline.worker.execution.tiers.host_memory import has_room, host_tier_bytes
 from trunkline.worker.page_moves import PageMoves
 from trunkline.worker.scheduling.kv_cache.sizing import CacheLayout
 from trunkline.worker.scheduling.scheduler import Scheduler
 from trunkline.worker.scheduling.tiers.disk_tier import DiskTier
 from trunkline.worker.scheduling.tiers.host_tier import HostTier, slab_pages
+from trunkline.worker.scheduling.tiers.row_tier import RowTier
 
 logger = logging.getLogger(__name__)
 
 _NOTHING = PageMoves()
+_ROWS_FRACTION = 1 / 4  # Of the budget, for large captures if the server has any.
 _GROWTH_POLL_SECONDS = 0.02  # A poll waits for every rank, and growth is not urgent.
 
 
 class TierController:
     def __init__(self, executor: Executor, schedulers: list[Scheduler], layout: CacheLayout, budget: int) -> None:
         self._executor, model = executor, executor.rank.model
+        settings, large = model.settings, [spec for spec in model.metadata.captures.values() if spec.large]
+        for_rows = int(budget * _ROWS_FRACTION) if large else 0
+        budget -= for_rows
+        # This process keeps them for all ranks, in the memory that the ranks of its machine give up.
+        for_rows = for_rows * max(1, settings.tp_size // settings.nnodes) // len(schedulers)
         executor.call(OpenTiers(layout.pools, pages := slab_pages(layout.pools, budget)))
         # Entries on the host are in this process for every group. They move like one more rank's.
         self._row_movers = [model.open_tiers(layout.pools, pages, s.host_pages) for s in schedulers if s.host_pages]
         self._hosts = [HostTier(scheduler, layout, budget) for scheduler in schedulers]
         self._disks: list[DiskTier] = []
+        self._rows: list[RowTier] = []
         self._next_growth_poll = 0.0
         for scheduler, host in zip(schedulers, self._hosts, strict=True):
             scheduler.add_tier(host)
-            if model.settings.hicache_storage_backend:
+            if large:
+                self._rows.append(RowTier(scheduler, large, for_rows, has_room))
+                scheduler.add_tier(self._rows[-1])
+            if settings.hicache_storage_backend:
                 self._disks.append(DiskTier(scheduler, host, executor.rank.page_mover.has_file))
                 scheduler.add_tier(self._disks[-1])
 
@@ -45,16 +56,17 @@ class TierController:
         return self._is_moving or any(host.is_growing for host in self._hosts)
 
     def advance(self) -> bool:
-        """Called between steps. Returns whether the tiers have just come to rest."""
+        """Called between steps. Returns whether a report is due: rows were sent, or the tiers have come to rest."""
         was_busy = self.is_busy
         if was_busy and (self._is_moving or time.monotonic() >= self._next_growth_poll):
             self._poll()
+        has_sent_rows = sum(rows.send_rows() for rows in self._rows) > 0
         jobs = [disk.take_jobs() for disk in self._disks]
         moves = [host.take_moves() for host in self._hosts]
         for each, own in zip(moves, jobs, strict=False):
             each.file_jobs = own
         self._start(moves)
-        return was_busy and not self.is_busy
+        return has_sent_rows or (was_busy and not self.is_busy)
 
     def store_evicted(self) -> None:
         """Called once a step is planned, and before it is launched."""
@@ -62,7 +74,7 @@ class TierController:
 
     @property
     def _is_moving(self) -> bool:
-        return any(host.is_moving for host in self._hosts) or any(disk.is_moving for disk in self._disks)
+        return any(tier.is_moving for tier in (*self._hosts, *self._rows, *self._disks))
 
     def _start(self, moves: list[PageMoves]) -> None:
         if any(each != _NOTHING for each in moves):

@@ -32,13 +32,13 @@ def enabled_captures(settings: Settings, builder: Builder, model: Decoder) -> di
 
 
 class CaptureBuffer:
-    """Layers gather the wanted tokens' rows into it. A cached capture wants every token."""
+    """Layers gather the wanted tokens' rows into it. Unless the capture is large, every token is wanted."""
 
     def __init__(self, spec: CaptureSpec, limits: Limits, device: torch.device) -> None:
-        rows = limits.step_tokens if spec.cached else min(spec.rows_per_step + limits.decode_tokens, limits.step_tokens)
-        self._tokens = torch.arange(rows, device=device) * spec.cached
+        rows = min(spec.rows_per_step + limits.decode_tokens, limits.step_tokens) if spec.large else limits.step_tokens
+        self._tokens = torch.arange(rows, device=device) * (not spec.large)
         self._rows = torch.empty(spec.shape[0], rows, spec.shape[1], dtype=getattr(torch, spec.dtype), device=device)
-        self._is_cached = spec.cached
+        self._is_large = spec.large
         self._asking: list[int] = []
 
     def write(self, tokens: list[int]) -> None:
@@ -52,7 +52,7 @@ class CaptureBuffer:
         return self._tokens[:size], self._rows[:, :size]
 
     def download(self, tokens: int) -> Tensor | None:
-        count = tokens if self._is_cached else len(self._asking)
+        count = len(self._asking) if self._is_large else tokens
         return download(self._rows[:, :count].transpose(0, 1).contiguous()) if count else None
 
 

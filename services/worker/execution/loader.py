@@ -120,7 +120,7 @@ class LoadedModel:
         self.states = builder.states + [
             PagedState(name=name, shape=each.shape, dtype=each.dtype, value_bytes=each.value_bytes, on_host=True)
             for name, each in captures.items()
-            if each.cached
+            if not each.large
         ]
         self.kernel_choices = self._kernels.choices | self._communicator.choices
         generation = read_generation_config(folder)

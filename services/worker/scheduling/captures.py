@@ -1,6 +1,6 @@
-"""Asks steps for capture rows, stores cached ones beside the KV cache, and reports each row to its sequence once."""
+"""Asks steps for capture rows, stores small ones beside the KV cache, and reports each row to its sequence once."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -15,7 +15,7 @@ _RUNNING = SequenceStatus.RUNNING
 
 
 class HostRows:
-    """A cached capture's rows in host memory. They share the page numbers of the KV cache."""
+    """A small capture's rows in host memory. They share the page numbers of the KV cache."""
 
     def __init__(self, pool_index: int, pool: Pool, entry: PagedState) -> None:
         self._pool_index, self._page_tokens = pool_index, pool.page_tokens
@@ -35,14 +35,15 @@ class HostRows:
 
 class Captures:
     def __init__(self, specs: Iterable[CaptureSpec], pools: list[Pool]) -> None:
-        self._rows_per_step = {spec.name: spec.rows_per_step for spec in specs if not spec.cached}
+        self._rows_per_step = {spec.name: spec.rows_per_step for spec in specs if spec.large}
         self.cached = {
             entry.name: HostRows(index, pool, entry)
             for index, pool in enumerate(pools)
             for entry in pool.entries
             if isinstance(entry, PagedState) and entry.on_host
         }
-        self._fresh: dict[tuple[str, int], np.ndarray] = {}  # The uncached rows of one step, by name and sequence id.
+        self._fresh: dict[tuple[str, int], np.ndarray] = {}  # The large rows of one step, by name and sequence id.
+        self.on_large_rows: Callable[[Sequence, str, RowRange], None] | None = None  # Called as they are reported.
         self.is_enabled = bool(self.cached or self._rows_per_step)
 
     def chunk_budget(self, sequence: Sequence, planned: list[TokenRange], budget: int) -> int:
@@ -76,9 +77,9 @@ class Captures:
         return [each for each in decodes + [span[0] for span in ranges] if each.captures and each.status is _RUNNING]
 
     def report(self, sequences: list[Sequence], output: StepOutput) -> None:
-        """Called once the step's tokens are appended. A sequence's last token never has a row."""
+        """Called once the step's tokens are appended. The last has no row, unless its KV cache is to be sent."""
         for sequence in sequences:
-            end = min(sequence.num_computed, len(sequence.tokens) - 1)
+            end = min(sequence.num_computed, len(sequence.tokens) - (not sequence.request.pins_kv))
             for name, start in sequence.captures.items():
                 if start >= end:
                     continue
@@ -88,15 +89,28 @@ class Captures:
                     ]
                 else:
                     rows = self._fresh[name, sequence.id][: end - start]
-                values, ranges, sequence.captures[name] = rows.tobytes(), output.update(sequence.id).captures, end
-                if name in sequence.replayed:
-                    sequence.replayed[name][1].extend(values)
-                elif CAPTURES[name].replayed:
-                    sequence.replayed[name] = start, bytearray(values)
-                if earlier := ranges.get(name):
-                    start, values = earlier.start, earlier.values + values
-                ranges[name] = RowRange(start, end - start, values)
+                self.report_rows(sequence, name, RowRange(start, end - start, rows.tobytes()), output)
         self._fresh.clear()
+
+    def report_rows(self, sequence: Sequence, name: str, rows: RowRange, output: StepOutput) -> None:
+        """Reports those of the rows that the sequence wants next, if any."""
+        start, end = sequence.captures.get(name, -1), rows.start + rows.count
+        if not rows.start <= start < end:
+            return
+        values, ranges = (
+            rows.values[(start - rows.start) * len(rows.values) // rows.count :],
+            output.update(sequence.id).captures,
+        )
+        sequence.captures[name] = end
+        if name in sequence.replayed:
+            sequence.replayed[name][1].extend(values)
+        elif CAPTURES[name].replayed:
+            sequence.replayed[name] = start, bytearray(values)
+        if self.on_large_rows and name in self._rows_per_step:
+            self.on_large_rows(sequence, name, RowRange(start, end - start, values))
+        if earlier := ranges.get(name):
+            start, values = earlier.start, earlier.values + values
+        ranges[name] = RowRange(start, end - start, values)
 
     def replay_consistent_hit(self, sequence: Sequence, others: list[Sequence]) -> int:
         """How much of a prefix hit matches the rows that the sequence reported before it was preempted or moved.

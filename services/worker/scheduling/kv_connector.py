@@ -28,7 +28,9 @@ class KVConnector(Protocol):
         return False
 
     def match(self, sequence: Sequence, cache: KVCacheManager) -> int:
-        """The length of the prefix worth loading, or 0. It is aligned, and at most `sequence.reuse_limit`.
+        """The length of the prefix worth loading, or 0. It is aligned.
+
+        It is at most `sequence.reuse_limit`, or `sequence.logits_limit` if the load brings large captures' rows too.
 
         Asked when a sequence arrives, and again when it is first in the queue.
         """
@@ -83,10 +85,11 @@ class KVLoads:
 
     def join(self, sequence: Sequence) -> KVLoad | None:
         """The load that the sequence is now part of, if a connector has its prefix."""
-        if sequence.skips_prefix_cache or sequence.has_tried_kv_load:
+        if sequence.skips_prefix_cache:
             return None
         for connector in self.connectors:
-            if end := connector.match(sequence, self._cache):
+            may_try = connector.is_local or not sequence.has_tried_kv_load
+            if may_try and (end := connector.match(sequence, self._cache)):
                 prefix_hash = self._cache.prefix_hash(sequence, end)
                 if (load := self._by_prefix.get(prefix_hash)) is None:
                     load = KVLoad(sequence.id, connector, end, prefix_hash, {sequence.id: sequence})
@@ -131,6 +134,6 @@ class KVLoads:
             del self._by_prefix[load.prefix_hash]
         for sequence in load.sequences.values():
             del self.by_sequence[sequence.id]
-            sequence.has_tried_kv_load = not load.connector.is_local
+            sequence.has_tried_kv_load |= not load.connector.is_local
             sequence.local_loads += load.connector.is_local
         return load

@@ -21,7 +21,7 @@ from trunkline.worker.scheduling.output_processor import OutputProcessor, Step
 from trunkline.worker.scheduling.queue import WaitingQueue
 from trunkline.worker.scheduling.sequence import Sequence, SequenceStatus
 from trunkline.worker.scheduling.step_budget import SHORT_FRACTION, StepBudget, StepTimer
-from trunkline.worker.step import NewSequence, StepPlan, StepResult
+from trunkline.worker.step import NewSequence, RowRange, StepPlan, StepResult
 
 # Admission hashes and copies a sequence's tokens, even those that hit the cache. This bounds that work in one step.
 _ADMITTED_TOKENS_PER_STEP = 1 << 19
@@ -71,6 +71,10 @@ class Scheduler:
     @property
     def cache(self) -> KVCacheManager:
         return self._cache
+
+    @property
+    def captures(self) -> Captures:
+        return self._captures
 
     def add_tier(self, connector: KVConnector) -> None:
         """It is asked before the connectors that are there already."""
@@ -138,6 +142,14 @@ class Scheduler:
             if not self._skipped.pop(sequence.id, None):
                 self._waiting.remove(sequence.id)
             self._enqueue(sequence, is_loaded and sequence is load.first)
+
+    def report_rows(self, sequences: Iterable[Sequence], name: str, rows: RowRange) -> None:
+        """For sequences that wait for a KV load: a large capture's rows, which they then need not compute."""
+        for sequence in sequences:
+            self._captures.report_rows(sequence, name, rows, self._output_processor.output)
+
+    def waiting_for(self, load_id: int) -> Iterable[Sequence]:
+        return self._loads.by_id[load_id].sequences.values()
 
     def retract(self) -> None:
         """Preempts every running sequence. No step may be in flight."""

@@ -63,6 +63,7 @@ class Sequence:
         # The next position whose logprob is due.
         self.next_logprob = request.prompt_length if request.logprobs_start is None else request.logprobs_start + 1
         self.captures = dict(request.captures)  # The next position whose row is due, by name.
+        self.row_tails: dict[str, tuple[int, bytearray]] = {}  # For the host tier: the rows of its last, partial page.
         # The reported rows of replayed captures, with the position of the first.
         self.replayed = {name: (span.start, bytearray(span.values)) for name, span in request.replayed.items()}
 
@@ -81,11 +82,18 @@ class Sequence:
         return self.status is SequenceStatus.FINISHED
 
     @property
+    def logits_limit(self) -> int:
+        """The first position whose logits are needed."""
+        return (self.next_logprob if self.next_logprob < self.request.prompt_length else len(self.tokens)) - 1
+
+    @property
+    def large_captures(self) -> dict[str, int]:
+        return {name: start for name, start in self.captures.items() if CAPTURES[name].large}
+
+    @property
     def reuse_limit(self) -> int:
-        """The first position that must run, since its logits or an uncached capture are needed."""
-        needs_logprobs = self.next_logprob < self.request.prompt_length
-        limit = (self.next_logprob if needs_logprobs else len(self.tokens)) - 1
-        return min([limit, *(start for name, start in self.captures.items() if not CAPTURES[name].cached)])
+        """The first position that must run, since its logits or a large capture's row are still needed."""
+        return min([self.logits_limit, *self.large_captures.values()])
 
     def skip_prefix_cache(self) -> None:
         self.skips_prefix_cache, self.hashes = True, []

@@ -1,7 +1,6 @@
 """A lane, which is one router's gRPC stream: its open sequences, and the output that waits to be sent on it."""
 
 import asyncio
-import math
 from collections import deque
 from collections.abc import Iterator
 
@@ -165,7 +164,7 @@ class WorkerLane:
 
 def _is_large(update: Update) -> bool:
     for name in update.captures:
-        if not CAPTURES[name].cached:
+        if CAPTURES[name].large:
             return True
     return bool(update.logprobs) and _logprob_bytes(update) > _LARGE_LOGPROB_BYTES
 
@@ -196,7 +195,7 @@ def _logprob_pieces(span: LogprobRange) -> Iterator[tuple[str, worker_pb2.Logpro
 
 
 def _row_pieces(spec: CaptureSpec, span: RowRange) -> Iterator[tuple[str, worker_pb2.Rows, int]]:
-    row_bytes = math.prod(spec.shape) * spec.value_bytes
+    row_bytes = spec.row_bytes
     for first, stop in _spans(span.count, row_bytes):
         piece = worker_pb2.Rows(
             start=span.start + first, count=stop - first, row_shape=spec.shape, value_bytes=spec.value_bytes

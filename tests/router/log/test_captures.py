@@ -18,7 +18,10 @@ MIB_ROW = {"indexer_topk": (3, 2**16)}  # As base64.
 
 
 def sample(index=0, rows=0):
-    logs, prompt = {"indexer_topk": RowLog(joins=False)}, SimpleNamespace(length=1, max_new_tokens=rows)
+    logs, prompt = (
+        {"indexer_topk": RowLog(joins=False)},
+        SimpleNamespace(length=1, max_new_tokens=rows, captures={"indexer_topk": 0}),
+    )
     return SimpleNamespace(index=index, captures=logs, reserved_captures=list(logs), prompt=prompt)
 
 

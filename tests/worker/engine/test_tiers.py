@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from tests.support import tiered
-from tests.support.conformance import assert_answers_agree
+from tests.support.conformance import assert_answers_agree, assert_indexers_agree
 from tests.support.families import SMALL
 from tests.support.marks import slow
 from tests.support.ranks import on_ranks
@@ -29,6 +29,14 @@ def check(reference, answers):
     hits = {tier: [answer.cached_tokens for answer in own] for tier, own in answers.items()}
     assert hits["nowhere"] == [0, 0] and hits["device"] == hits["host"] == hits["disk"] and min(hits["disk"]) >= 128
     assert_answers_agree(reference, answers["host"] + answers["disk"])
+    if reference.has_indexer:
+        assert hits["no rows"] == [0, 0] and hits["rows"] == hits["device"]
+        for answer, start in zip(answers["rows"], [0, 5], strict=True):
+            assert_indexers_agree(reference, answer.tokens, answer.indexer_topk, start)
+
+
+def indexing(reference):
+    return {"enable_return_indexer_topk": reference.has_indexer}
 
 
 @pytest.mark.parametrize(
@@ -37,12 +45,13 @@ def check(reference, answers):
 )
 def test_on_one_rank(written, tmp_path, family, flags):
     folder, reference = written(family)
-    check(reference, *tiered.on_rank(RankInfo(), [(folder, flags)], str(tmp_path)))
+    check(reference, *tiered.on_rank(RankInfo(), [(folder, flags | indexing(reference))], str(tmp_path)))
 
 
 @pytest.mark.slow
 def test_on_two_ranks(written, tmp_path):
     models = [written(family) for family in FAMILIES]
-    results, _ = on_ranks(ParallelLayout(tp=2), tiered.on_rank, [(folder, {}) for folder, _ in models], str(tmp_path))
+    flagged = [(folder, indexing(reference)) for folder, reference in models]
+    results, _ = on_ranks(ParallelLayout(tp=2), tiered.on_rank, flagged, str(tmp_path))
     for (_, reference), answers in zip(models, results, strict=True):
         check(reference, answers)

@@ -130,6 +130,7 @@ class RequestFields(Fields, kw_only=True):
     return_routed_experts: bool = False
     routed_experts_start_len: Annotated[int, Meta(ge=-1, le=INT64_MAX)] = 0
     return_indexer_topk: bool = False
+    indexer_topk_start_len: Annotated[int, Meta(ge=-1, le=INT64_MAX)] = 0
     return_captures: list[Label] | None = None
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1, le=INT64_MAX)] | None = None

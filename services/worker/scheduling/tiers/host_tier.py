@@ -1,7 +1,6 @@
 """The host tier of one attention group: a `KVConnector` that loads evicted pages back, and the tier's growth."""
 
 import math
-import sys
 import time
 from collections import deque
 from dataclasses import dataclass
@@ -24,7 +23,7 @@ _GROWTH_RETRY_SECONDS = 10
 _CHUNKS_AHEAD, _SNAPSHOTS_AHEAD = 4, 8
 # One load is copied while the next waits. More would only take pages early, and make steps wait for their stores.
 _LOADS_AT_ONCE = 2
-_LOADS_PER_ADMISSION = 4  # Loaded pages can be evicted again while their sequence waits for room.
+_LOADS_PER_ADMISSION = 5  # Loaded pages can be evicted again while their sequence waits for room.
 
 
 def slab_pages(pools: list[Pool], budget: int) -> list[int]:
@@ -143,7 +142,8 @@ class HostTier(KVConnector):
     def _end(self, copy: _Copy) -> None:
         self._copies.remove(copy)
         weights_id = self._scheduler.weights_id if copy.number else None
-        self._scheduler.end_kv_load(copy.load.id, weights_id, cached_tokens=sys.maxsize)
+        cached_tokens = copy.load.first.max_cached_tokens if copy.load.sequences else 0
+        self._scheduler.end_kv_load(copy.load.id, weights_id, cached_tokens)
         for each in copy.pages:
             self.pools[each.pool].unpin(each.host)
 

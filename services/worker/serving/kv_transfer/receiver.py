@@ -14,13 +14,21 @@ from trunkline.common.rpc.rollouts_pb2 import WeightsTag
 from trunkline.common.rpc.transfer_pb2 import Piece, PieceRequest, Prefix, PullInput
 from trunkline.common.rpc.transfer_pb2_grpc import TransferStub
 from trunkline.common.token_ids import ID_BYTES
-from trunkline.worker.engine.messages import CancelKVLoad, EndKVLoad, KVAvailable, PrepareKVLoad, StartKVLoad
+from trunkline.worker.engine.messages import (
+    CancelKVLoad,
+    EndKVLoad,
+    KVAvailable,
+    LoadedRows,
+    PrepareKVLoad,
+    StartKVLoad,
+)
 from trunkline.worker.execution.kv_transfer.messages import NixlBuffer
 from trunkline.worker.scheduling.messages import Peer, PrefillWorker
 from trunkline.worker.serving.engine_client import EngineClient
 from trunkline.worker.serving.kv_transfer.metrics import TransferMetrics
 from trunkline.worker.serving.kv_transfer.pins import Pin, PinTable
 from trunkline.worker.serving.kv_transfer.plan import PIECES_IN_FLIGHT, TransferError, TransferPiece
+from trunkline.worker.step import RowRange
 
 logger = logging.getLogger(__name__)
 
@@ -107,6 +115,7 @@ class Receiver:
             weights=WeightsTag(id=weights.id, version=weights.version),
             request_id=source.request_id,
             token_ids=request.packed_ids[: (end + is_peer) * ID_BYTES],
+            captures=pull.load.captures,
             cache_salt=request.cache_salt,
             priority=request.priority,
             request_key=request.request_key,
@@ -116,6 +125,7 @@ class Receiver:
         with metrics.during("computing"):
             await call.write(PullInput(prefix=prefix))
             kv_layout.check_sender(sender := await call.read("layout"))
+            await self._take_rows(call, pull)
             computed = await call.read("computed")
         if not is_peer:
             with metrics.during("awaiting_room"):
@@ -132,6 +142,19 @@ class Receiver:
             pull.result.bytes_per_second = size / seconds
         pull.result.weights_id = computed.weights_id
         pull.result.cached_tokens = end if is_peer else computed.cached_tokens
+
+    async def _take_rows(self, call: "_Call", pull: _Pull) -> None:
+        """Passes large captures' rows on to the load's sequences, while the prefill worker computes the next."""
+        load, starts = pull.load, dict(pull.load.captures)
+        while any(start < load.end for start in starts.values()):
+            rows = await call.read("rows")
+            if rows.start != starts.get(rows.name) or not 0 < rows.count <= load.end - rows.start:
+                raise TransferError("it sent rows that were not asked for")
+            if len(rows.values) != rows.count * self._client.info.metadata.captures[rows.name].row_bytes:
+                raise TransferError(f"its {rows.name} has another shape")
+            starts[rows.name] += rows.count
+            span = RowRange(rows.start, rows.count, rows.values)
+            self._client.send(pull.replica, LoadedRows(load.request.group, load.load_id, rows.name, span))
 
 
 class _Call:

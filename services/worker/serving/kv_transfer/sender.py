@@ -16,10 +16,10 @@ from trunkline.worker.scheduling.messages import SequenceRequest, Update
 from trunkline.worker.serving.engine_client import EngineClient
 from trunkline.worker.serving.kv_transfer.metrics import TransferMetrics
 from trunkline.worker.serving.kv_transfer.pins import Pin, PinTable
-from trunkline.worker.serving.kv_transfer.plan import PIECES_IN_FLIGHT, TransferError, share_bytes
+from trunkline.worker.serving.kv_transfer.plan import MESSAGE_BYTES, PIECES_IN_FLIGHT, TransferError, share_bytes
 from trunkline.worker.serving.sequence_table import SequenceTable
 from trunkline.worker.serving.validation import BadSequence, checked_prompt_length
-from trunkline.worker.step import WeightsTag
+from trunkline.worker.step import RowRange, WeightsTag
 
 logger = logging.getLogger(__name__)
 
@@ -57,23 +57,27 @@ class Sender(transfer_pb2_grpc.TransferServicer):
         layout = pb.StateLayout(entries=kv_layout.entries.values(), ranks=kv_layout.ranks, sends_nixl=sends_nixl)
         await context.write(pb.PullOutput(layout=layout))
         logger.debug("Request %r has %d tokens to send", prefix.request_id, request.prompt_length)
-        pin, cached_tokens, error, is_computed = None, 0, "", asyncio.Event()
+        pin, cached_tokens, error, has_ended = None, 0, "", False
+        rows: asyncio.Queue[tuple[str, RowRange] | None] = asyncio.Queue()  # None ends them.
 
         def on_update(update: Update) -> None:
             nonlocal pin, cached_tokens, error
             cached_tokens = update.cached_tokens or cached_tokens
+            for each in update.captures.items():
+                rows.put_nowait(each)
+            if update.finish or update.pinned:
+                rows.put_nowait(None)
             if update.finish:
                 error = update.finish.message
-                is_computed.set()
-            elif update.pinned and not is_computed.is_set():
+            elif update.pinned and not has_ended:
                 pin = self._pins.open(replica, request.group, update.pinned)
-                is_computed.set()
 
         replica = self._sequences.submit_prefill(request, on_update)
         metrics = TransferMetrics() if request.pins_cached else self._metrics  # Its gauges are a prefill worker's.
         try:
             with metrics.during("computing"):
-                await is_computed.wait()
+                while captured := await rows.get():
+                    await _send_rows(*captured, context)
             if pin is None or pin.pages.weights_id is None:
                 raise TransferError(error or "its weights changed halfway through the prompt")
             await context.write(
@@ -82,7 +86,7 @@ class Sender(transfer_pb2_grpc.TransferServicer):
             with metrics.during("moving"):
                 await self._send_pieces(pin, inputs, context, sends_nixl)
         finally:
-            is_computed.set()
+            has_ended = True
             self._pins.close(pin, lambda: self._client.send(replica, Work(abort=[request.id])))
 
     async def _send_pieces(
@@ -111,11 +115,16 @@ class Sender(transfer_pb2_grpc.TransferServicer):
         length = checked_prompt_length(prefix.token_ids, 0, self._client.info)
         if (length - is_for_peer) % self._kv_layout.alignment:
             raise TransferError(f"its pages end at multiples of {self._kv_layout.alignment} tokens: match --page-size")
+        specs = self._client.info.metadata.captures
+        for name, start in prefix.captures.items():
+            if is_for_peer or name not in specs or start > length:
+                raise TransferError(f"it cannot give {name!r} from position {start}")
         return SequenceRequest(
             id=next(self._sequences.ids),
             packed_ids=prefix.token_ids,
             prompt_length=length,
             max_new_tokens=0,
+            captures=dict(prefix.captures),
             cache_salt=prefix.cache_salt,
             priority=prefix.priority,
             request_key=prefix.request_key,
@@ -134,3 +143,11 @@ class Sender(transfer_pb2_grpc.TransferServicer):
         if isinstance(buffer, NixlBuffer):
             return pb.Piece(place=pb.NixlPlace(**asdict(buffer)))
         return pb.Piece(values=buffer)
+
+
+async def _send_rows(name: str, rows: RowRange, context: Context) -> None:
+    row_bytes = len(rows.values) // rows.count
+    for first in range(0, rows.count, most := max(1, MESSAGE_BYTES // row_bytes)):
+        values = rows.values[first * row_bytes : (first + most) * row_bytes]
+        piece = pb.CapturedRows(name=name, start=rows.start + first, count=len(values) // row_bytes, values=values)
+        await context.write(pb.PullOutput(rows=piece))

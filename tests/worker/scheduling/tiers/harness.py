@@ -1,12 +1,17 @@
 """The real tiers over simulated ranks, whose steps, copies and file jobs run in any order that they are allowed to."""
 
-from collections import deque
+from collections import defaultdict, deque
 from concurrent.futures import Future
 
+import numpy as np
+from msgspec.structs import replace
+
 from tests.worker.scheduling.harness import Harness
+from trunkline.common.captures import CAPTURES, INDEXER_TOPK
 from trunkline.worker.engine.executor import LocalExecutor
 from trunkline.worker.engine.tiers import TierController
 from trunkline.worker.page_moves import MoveProgress
+from trunkline.worker.scheduling.scheduler import Scheduler
 from trunkline.worker.state import RecurrentState
 
 
@@ -115,12 +120,16 @@ class AtOnce:
 
 
 class TieredHarness(Harness):
-    def __init__(self, model, rng, host_ratio=2, files=None, fault_rate=0, **flags):
-        """`files` is the disk, if there is one."""
+    def __init__(self, model, rng, host_ratio=2, files=None, fault_rate=0, indexes=False, **flags):
+        """`files` is the disk, if there is one. If it `indexes`, a position's row is its prefix's fingerprint."""
         flags |= {"hicache_storage_backend": None if files is None else "file", "disable_radix_cache": False}
         super().__init__(model, **flags)
         self.rng, self.files, self.fault_rate = rng, files, fault_rate
         self.steps, self.results, self.movers, self.loaded_pages = Stream(), deque(), [], 0
+        self.indexer_rows, self.indexes = defaultdict(list), indexes
+        if indexes:
+            spec = self.executor.metadata.captures[INDEXER_TOPK] = replace(CAPTURES[INDEXER_TOPK], shape=(1, 2))
+            self.scheduler = Scheduler(self.layout, self.settings, [spec])
         self.executor.open_tiers = self._open_tiers
         budget = int(host_ratio * self.layout.device_bytes)
         self.tiers = TierController(LocalExecutor(self.executor), [self.scheduler], self.layout, budget)
@@ -142,12 +151,28 @@ class TieredHarness(Harness):
             self.executor.forward([plan])
             self.in_flight.append(step := self.executor.sample(None))
             mover = self.movers[0]
-            self.steps.add(lambda: self.results.append(step.result()), (mover.stores, mover.after_store))
+            self.steps.add(lambda: self._run(step), (mover.stores, mover.after_store))
             if self.rng.random() < 0.3:
                 self.steps.run(self.steps.started)
         elif self.in_flight:
             self.retire()
         self._collect()
+
+    def _run(self, step):
+        plan, slots = step.plan, self.executor.slots
+        self.results.append(result := step.result())
+        if self.indexes:
+            prints = [slots[slot].prints[slots[slot].length] for slot in plan.decode_slots]
+            for chunk in plan.chunks:
+                prints += slots[chunk.slot].prints[chunk.start + 1 :][: len(chunk.token_ids)]
+            rows = np.array(prints, np.int64)[plan.captured_tokens[INDEXER_TOPK]]
+            result.captured[INDEXER_TOPK] = rows.view(np.int32).reshape(-1, 1, 2)
+
+    def _collect(self):
+        for number, update in self.scheduler._output_processor.output.updates.items():
+            if rows := update.captures.get(INDEXER_TOPK):
+                self.indexer_rows[number] += enumerate(np.frombuffer(rows.values, np.int64).tolist(), rows.start)
+        super()._collect()
 
     def retire(self):
         self.steps.run(self.steps.started - len(self.in_flight) + 1)
