@@ -31,7 +31,7 @@ def test_hits_survive_eviction_and_a_restart_but_not_damage_an_update_or_a_flush
     first, second = (write_checkpoint(tmp_path / str(seed), "qwen3_moe", seed=seed) for seed in (0, 1))
     old, new, disk = Reference(first), Reference(second), tmp_path / "disk"
     flags = [first, *FLAGS.split(), "--hicache-storage-backend", "file", "--hicache-storage-dir", disk]
-    flags += ["--tp-size", 2, "--dp-size", 2, "--enable-dp-attention"]
+    flags += ["--tp-size", 2, "--dp-size", 2, "--enable-dp-attention", "--admin-api-key", "admin"]
 
     def files():
         return list(disk.glob("*/*/*/*.0"))
@@ -45,6 +45,7 @@ def test_hits_survive_eviction_and_a_restart_but_not_damage_an_update_or_a_flush
         for path in files():
             path.write_bytes(path.read_bytes()[:-1] + b"?")
         assert tiers_hit(server, old, PROMPTS[2]) == set()
+        server.http.headers["Authorization"] = "Bearer admin"
         server.post("/update_weights_from_disk", model_path=str(second))
         assert [tiers_hit(server, new, prompt) for prompt in PROMPTS] == [set()] * 3
         server.flush()

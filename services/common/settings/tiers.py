@@ -8,7 +8,8 @@ from trunkline.common.settings.option import option
 @dataclass(frozen=True, kw_only=True)
 class TierSettings:
     enable_hierarchical_cache: bool = option(
-        False, "Keep evicted KV cache in host memory on a CPU too. On a GPU that is the default."
+        False,
+        "Keep evicted KV cache in host memory. On a GPU that is the default, unless `--enable-memory-saver` is set.",
     )
     disable_hierarchical_cache: bool = option(False, "Keep no KV cache in host memory or on disk.")
     hicache_ratio: float | None = option(

@@ -46,7 +46,7 @@ class TierController:
     @classmethod
     def open(cls, executor: Executor, schedulers: list[Scheduler], layout: CacheLayout) -> "TierController | None":
         model = executor.rank.model
-        if not (budget := host_tier_bytes(model.settings, layout.device_bytes, model.metadata.weight_bytes)):
+        if not (budget := host_tier_bytes(model.settings, layout.device_bytes)):
             return None
         logger.info("Evicted KV cache is kept in up to %.2f GiB of host memory for each rank", budget / 2**30)
         return cls(executor, schedulers, layout, budget)

@@ -4,6 +4,7 @@ import functools
 import json
 import logging
 import math
+import platform
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -200,6 +201,9 @@ class LoadedModel:
             arrays = ([host_pages[each.name] for each in pool.entries if each.name in host_pages] for pool in pools)
             stacks = [[torch.from_numpy(a).view(torch.uint8).view(1, len(a), -1) for a in own] for own in arrays]
             shard = "host"
+        if self._limits.deterministic:  # Another machine may compute other bits.
+            gpu = torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else ""
+            shard += f" {platform.node()} {gpu} {torch.__version__}"
         files = PageFiles.of(self.settings, pools, self.rank_info.layout, shard)
         return TierMover(pools, stacks, slab_pages, files)
 

@@ -25,7 +25,7 @@ class MemoryLimit(NamedTuple):
     available: int
 
 
-def host_tier_bytes(settings: Settings, device_bytes: int, weight_bytes: int, root: Path = Path("/")) -> int:
+def host_tier_bytes(settings: Settings, device_bytes: int, root: Path = Path("/")) -> int:
     """For each rank. 0 if there is no host tier."""
     if bool(settings.hicache_storage_backend) != bool(settings.hicache_storage_dir):
         raise StartupError("The disk tier needs both --hicache-storage-backend file and --hicache-storage-dir")
@@ -38,12 +38,13 @@ def host_tier_bytes(settings: Settings, device_bytes: int, weight_bytes: int, ro
         return 0
     if stated or settings.device != "cuda":
         return stated or (_CPU_RATIO * device_bytes if is_asked_for else 0)
+    if settings.enable_memory_saver and not is_asked_for:  # A trainer shares the machine, and offloads to its memory.
+        return 0
     # Each GPU of the machine may get a worker, and so may each one that the container can open.
     in_cgroup = max(len([*root.glob("dev/nvidia[0-9]*")]), settings.tp_size * settings.dp_size // settings.nnodes)
     share = psutil.virtual_memory().total // max(_gpus_on_machine(root), in_cgroup)
     share = min([share, *(limit.total // in_cgroup for limit in _cgroup_limits(root))])
-    # Released weights are kept in host memory too.
-    return max(0, int(share * _SHARE_FRACTION) - weight_bytes * settings.enable_memory_saver)
+    return int(share * _SHARE_FRACTION)
 
 
 def has_room(size: int, root: Path = Path("/")) -> bool:

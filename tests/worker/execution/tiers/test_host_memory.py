@@ -52,7 +52,7 @@ def cgroup(folder, limit, usage, names=("max", "current"), cache="inactive_file"
 )
 def test_the_default_is_half_of_a_gpus_share_and_growth_leaves_a_fifth(machine, gpus, files, tier, room):
     root = machine(gpus, files)
-    assert host_tier_bytes(Settings(device="cuda"), GB, GB, root) == tier * GB
+    assert host_tier_bytes(Settings(device="cuda"), GB, root) == tier * GB
     assert has_room(room * GB, root) and not has_room((room + 1) * GB, root)
 
 
@@ -63,13 +63,14 @@ def test_the_default_is_half_of_a_gpus_share_and_growth_leaves_a_fifth(machine, 
         ({"device": "cpu", "enable_hierarchical_cache": True}, 20),
         ({"hicache_ratio": 3}, 30),
         ({"hicache_ratio": 3, "hicache_size": 7}, 7),
-        ({"enable_memory_saver": True}, 70),
+        ({"enable_memory_saver": True}, 0),
+        ({"enable_memory_saver": True, "enable_hierarchical_cache": True}, 100),
         ({"disable_hierarchical_cache": True}, 0),
         ({"disable_radix_cache": True}, 0),
     ],
 )
 def test_flags(machine, flags, size):
-    assert host_tier_bytes(Settings(**{"device": "cuda"} | flags), 10 * GB, 30 * GB, machine(8, {})) == size * GB
+    assert host_tier_bytes(Settings(**{"device": "cuda"} | flags), 10 * GB, machine(8, {})) == size * GB
 
 
 @pytest.mark.parametrize(
@@ -77,4 +78,4 @@ def test_flags(machine, flags, size):
 )
 def test_flags_that_do_not_go_together(flags):
     with pytest.raises(StartupError, match="--hicache"):
-        host_tier_bytes(Settings(**flags), GB, GB)
+        host_tier_bytes(Settings(**flags), GB)
