@@ -1,39 +1,86 @@
 """One log format for every process: text, or a JSON object on each line."""
 
+import asyncio
 import contextlib
 import functools
 import json
 import logging
+import os
 import re
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from datetime import UTC, datetime
 
+Fields = Mapping[str, object]  # In text they follow the message as `key=value`, and in JSON they are keys.
+
 PROGRESS_SECONDS = 10.0
 
+_BATCH_SECONDS = 0.25
+_BATCH_LINES = 256
+_LINES_PER_WRITE = 8  # A pipe keeps a write of under 4 KiB apart from those of other processes.
 _PLAIN_WORD = re.compile(r"[\w./:@+{}-]+", re.ASCII)
 
 logger = logging.getLogger(__name__)
 
 
+class _Formatter(logging.Formatter):
+    service, is_json = "", False
+
+    def format(self, record: logging.LogRecord) -> str:
+        fields = getattr(record, "fields", {})
+        trace = self.formatException(record.exc_info) if record.exc_info else ""
+        if trace and self.is_json:
+            fields, trace = {**fields, "exception": trace}, ""
+        return self.line(record.created, record.levelname, record.getMessage(), fields) + (trace and f"\n{trace}")
+
+    def line(self, created: float, level: str, message: str, fields: Fields) -> str:
+        if self.is_json:
+            moment = datetime.fromtimestamp(created, UTC).isoformat(timespec="milliseconds")
+            return json.dumps({"time": moment, "level": level, "service": self.service, "message": message, **fields})
+        pairs = [f" {key}={_as_word(value) if type(value) is str else value}" for key, value in fields.items()]
+        return f"{_local_time(int(created))} {level} {self.service}: {message}{''.join(pairs)}"
+
+
+_formatter = _Formatter()
+
+
 def configure(service_name: str, level: str, log_format: str = "text") -> None:
     """Logs to stderr: trunkline's own lines from `level` up, and other libraries' only from warnings up."""
     threshold, handler = logging.getLevelNamesMapping()[level.upper()], logging.StreamHandler()
-    handler.setFormatter((_JsonFormatter if log_format == "json" else _TextFormatter)(service_name))
+    _formatter.service, _formatter.is_json = service_name, log_format == "json"
+    handler.setFormatter(_formatter)
     logging.basicConfig(handlers=[handler], level=max(threshold, logging.WARNING), force=True)
-    logging.captureWarnings(log_format == "json")
-    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False  # No format shows them.
+    logging.captureWarnings(_formatter.is_json)
+    if _formatter.is_json:
+        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # They go to stderr too.
     for name in ("trunkline", "__main__"):
         logging.getLogger(name).setLevel(threshold)
 
 
-def log_fields(target: logging.Logger, level: int, message: str, fields: Mapping[str, object]) -> None:
-    """Logs a message with `key=value` pairs, which in JSON are keys of the line's object."""
-    if target.isEnabledFor(level):
-        record = logging.LogRecord(target.name, level, "", 0, message, None, None)  # Skips the search for the caller.
-        record.fields = fields
-        target.handle(record)
+class BatchedLines:
+    """Frequent lines from an event loop. Written together a moment later, they cost a fraction of `logging`'s."""
+
+    def __init__(self, level: int, message: str) -> None:
+        self._level_name, self._message = logging.getLevelName(level), message
+        self._is_on = logger.isEnabledFor(level)
+        self._pending: list[tuple[float, Fields]] = []
+
+    def add(self, fields: Fields) -> None:
+        if self._is_on:
+            self._pending.append((time.time(), fields))
+            if len(self._pending) == 1:
+                asyncio.get_running_loop().call_later(_BATCH_SECONDS, self.flush)
+            elif len(self._pending) >= _BATCH_LINES:
+                self.flush()
+
+    def flush(self) -> None:
+        lines = [_formatter.line(created, self._level_name, self._message, fields) for created, fields in self._pending]
+        self._pending.clear()
+        with contextlib.suppress(OSError):  # As with `logging`, a full disk or a closed pipe fails no request.
+            for start in range(0, len(lines), _LINES_PER_WRITE):
+                sys.stderr.write("\n".join(lines[start : start + _LINES_PER_WRITE]) + "\n")
 
 
 @contextlib.contextmanager
@@ -43,9 +90,8 @@ def progress(activity: str, done_so_far: Callable[[], str] = str) -> Iterator[No
 
     def report() -> None:
         while not ended.wait(PROGRESS_SECONDS):
-            logger.info(
-                "%s: %s", activity, ", ".join(filter(None, [done_so_far(), f"{time.monotonic() - began:.0f} s"]))
-            )
+            parts = done_so_far(), f"{time.monotonic() - began:.0f} s"
+            logger.info("%s: %s", activity, ", ".join(filter(None, parts)))
 
     threading.Thread(target=report, name="progress", daemon=True).start()
     try:
@@ -54,34 +100,10 @@ def progress(activity: str, done_so_far: Callable[[], str] = str) -> Iterator[No
         ended.set()
 
 
-class _Formatter(logging.Formatter):
-    def __init__(self, service_name: str) -> None:
-        super().__init__()
-        self._service = service_name
-
-
-class _TextFormatter(_Formatter):
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        words = [f"{_local_time(int(record.created))} {record.levelname} {self._service}: {record.message}"]
-        for key, value in getattr(record, "fields", {}).items():
-            # Quoting keeps a client's text from passing for another field or another line.
-            is_plain = not isinstance(value, str) or _PLAIN_WORD.fullmatch(value)
-            words.append(f"{key}={value}" if is_plain else f"{key}={value!r}")
-        return " ".join(words)
-
-
-class _JsonFormatter(_Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        line = {
-            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
-            "level": record.levelname,
-            "service": self._service,
-            "message": record.getMessage(),
-            **getattr(record, "fields", {}),
-        }
-        if record.exc_info:
-            line["exception"] = self.formatException(record.exc_info)
-        return json.dumps(line)
+@functools.lru_cache(256)
+def _as_word(text: str) -> str:
+    """Quoting keeps a client's text from passing for another field or another line."""
+    return text if _PLAIN_WORD.fullmatch(text) else repr(text)
 
 
 @functools.lru_cache(1)

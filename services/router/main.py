@@ -108,6 +108,7 @@ async def _serve(settings: Settings, members: Iterable[str], listener: socket.so
             manager.stop()
             server.should_exit = True
             await serving
+            recorder.lines.flush()
 
 
 def _describe(fleet: Fleet, recorder: Recorder) -> Lease:

@@ -27,6 +27,7 @@ HISTOGRAMS = {
 }
 
 BOUNDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6.5)]
+_STEPS_AT_ONCE = 64  # Counting steps together keeps that code in the CPU's caches.
 
 
 def token_usage(engine: EngineState) -> float:
@@ -42,6 +43,7 @@ class RouterMetrics:
         self.last_token_at = 0.0
         self._counters = dict.fromkeys([*COUNTERS, *TIER_COUNTERS.values()], 0)
         self._counts = {name: [0] * (len(BOUNDS) + 1) for name in HISTOGRAMS}
+        self._steps: list[tuple[float, list[float]]] = []  # Not counted yet.
         self._sums = dict.fromkeys(HISTOGRAMS, 0.0)
 
     @property
@@ -51,13 +53,9 @@ class RouterMetrics:
     def count_step(self, now: float, previous_tokens_at: list[float]) -> None:
         """Counts one batch of tokens. The list has the arrival time of each sample's previous token, if it had one."""
         self.last_token_at = now
-        self._counters["trunkline:output_tokens_total"] += len(previous_tokens_at)
-        previous_tokens_at.sort()  # They are nearly all equal, so this and the search are quicker than hashing each.
-        start = 0
-        while start < len(previous_tokens_at):
-            end = bisect_right(previous_tokens_at, moment := previous_tokens_at[start], start)
-            self._observe("sglang:inter_token_latency_seconds", now - moment, end - start)
-            start = end
+        self._steps.append((now, previous_tokens_at))
+        if len(self._steps) >= _STEPS_AT_ONCE:
+            self._count_steps()
 
     def count_first_token(self, sample: Sample, now: float) -> None:
         """The first since it was submitted, which after a failover is not its very first."""
@@ -85,10 +83,22 @@ class RouterMetrics:
         self._counters["trunkline:overloads_total"] += 1
 
     def state(self) -> ModelPoolState:
+        self._count_steps()
         histograms = {
             name: Histogram(bounds=BOUNDS, counts=self._counts[name], sum=self._sums[name]) for name in HISTOGRAMS
         }
         return ModelPoolState(counters=self._counters, histograms=histograms)
+
+    def _count_steps(self) -> None:
+        for now, moments in self._steps:
+            self._counters["trunkline:output_tokens_total"] += len(moments)
+            moments.sort()  # They are nearly all equal, so this and the search are quicker than hashing each.
+            start = 0
+            while start < len(moments):
+                end = bisect_right(moments, moment := moments[start], start)
+                self._observe("sglang:inter_token_latency_seconds", now - moment, end - start)
+                start = end
+        self._steps.clear()
 
     def _observe(self, name: str, value: float, times: int = 1) -> None:
         self._counts[name][bisect_left(BOUNDS, value)] += times

@@ -8,12 +8,16 @@ from trunkline.common import logs
 
 HOSTILE = "a b=1\n2027-01-01 ERROR \x1b[31m\u2028日本"
 PROGRAM = f"""
-import logging, sys, warnings
+import asyncio, logging, sys, warnings
 from trunkline.common import logs
 logs.configure("router", "info", sys.argv[1])
 logger = logging.getLogger("trunkline.any")
-logs.log_fields(logger, logging.INFO, "100% done", {{"id": {HOSTILE!r}, "route": "/v1/x", "status": 200, "empty": ""}})
-logs.log_fields(logger, logging.DEBUG, "hidden", {{}})
+async def add_lines():
+    for level in (logging.INFO, logging.DEBUG):
+        lines = logs.BatchedLines(level, "100% done")
+        lines.add({{"id": {HOSTILE!r}, "route": "/v1/x", "status": 200, "empty": ""}})
+        lines.flush()
+asyncio.run(add_lines())
 if sys.argv[1] == "json":
     warnings.warn("a library's warning")
     logger.error("failed", exc_info=ValueError("two\\nlines"))

@@ -5,6 +5,7 @@ import asyncio
 import contextlib
 import io
 import itertools
+import json
 import os
 import random
 import re
@@ -13,6 +14,7 @@ import socket
 import sys
 import tempfile
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -100,34 +102,28 @@ def cpu(streams=1024):
                 print(f"{path}, steps of {step_seconds} s: {shown}; {streams * tokens / events:.1f} tokens an event")
 
 
-def telemetry(seconds=4):
+def telemetry(seconds=2):
     """The share of the router's CPU that logs and metrics take, with each case run for this many CPU seconds."""
 
-    def take_samples():
-        reports = router.log.count("SAMPLES")
+    def take_times():
+        reports = router.log.count("SECONDS")
         router.process.send_signal(signal.SIGUSR1)
-        return map(int, eventually(lambda: re.findall(r"SAMPLES (\d+) (\d+)\n", router.log)[reports:])[0])
+        return Counter(json.loads(eventually(lambda: re.findall("SECONDS (.*)\n", router.log)[reports:])[0]))
 
-    program = [sys.executable, "-P", Path(__file__).with_name("sampled_router.py"), "router"]
-    with front(0.002, program) as (_, services):
-        router = services["router"]
-        for streams, tokens, is_streamed in (
-            (1, 256, True),
-            (32, 256, True),
-            (256, 256, True),
-            (256, 256, False),
-            (32, 8, True),
-        ):
-            body = bodies(tokens)[path := "/v1/chat/completions"] | {"stream": is_streamed}
-            take_samples()
-            began, requests = cpu_seconds(services)[0], 0
+    cases = (1, 256, True), (32, 256, True), (256, 256, True), (256, 256, False), (32, 8, True)
+    with front(0.002, [sys.executable, "-P", Path(__file__).with_name("timed_router.py"), "router"]) as (_, services):
+        router, path = services["router"], "/v1/chat/completions"
+        for streams, tokens, is_streamed in cases:
+            requests = [(path, bodies(tokens)[path] | {"stream": is_streamed})] * (streams * 256 // tokens)
+            take_times()
+            began, made = cpu_seconds(services)[0], 0
             while (spent := cpu_seconds(services)[0] - began) < seconds:
-                uvloop.run(send_all(router, [(path, body)] * (count := streams * max(1, 256 // tokens)), streams))
-                requests += count
-            own, total = take_samples()
+                uvloop.run(send_all(router, requests, streams))
+                made += len(requests) * tokens
             case = f"{streams} {'streams' if is_streamed else 'whole replies'} of {tokens} tokens"
-            share = f"{own / total:.1%} +- {own**0.5 / total:.1%}"
-            print(f"{case}: {share} of {spent * 1e6 / (requests * tokens):.1f} us a token", flush=True)
+            times = take_times()
+            most = ", ".join(f"{name} {each / spent:.1%}" for name, each in times.most_common(4))
+            print(f"{case}: {times.total() / spent:.1%} of {spent * 1e6 / made:.1f} us a token ({most})", flush=True)
 
 
 def latency(rounds=300):

@@ -78,6 +78,7 @@ def test_a_request_that_fails_over_has_one_connected_trace(fleet, router, receiv
     }
     assert {key: root.attributes[key] for key in expected} == expected
     assert SECRET not in repr(spans)
+    eventually(lambda: trace_id in router.log)
     [line] = (each for each in map(json.loads, router.log.splitlines()) if each.get("id") == "from-the-gateway")
     assert (line["trace_id"], line["status"], line["failovers"], line["output_tokens"]) == (trace_id, 200, 1, 400)
     assert all(json.loads(line)["message"] for line in lost.log.splitlines())

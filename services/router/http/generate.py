@@ -247,6 +247,7 @@ class RequestHandler:
     async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
         self._has_started = True
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        self._send = current_record().send_body or self._send
 
     async def _write(self, data: bytes, *, more_body: bool) -> None:
         if not self._has_started:

@@ -9,7 +9,6 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from trunkline.common.logs import log_fields
 from trunkline.common.rpc.member_pb2 import Lease, ModelPoolState
 from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.fleet.pools import Fleet
@@ -117,4 +116,4 @@ def _log_load(pool: ModelPool, point: Point) -> None:
     fields = {key: value for key, value in point.items() if not key.startswith(("time", *_LATENCIES))}
     fields["in_flight"] = pool.queue.requests_by_size.total()
     if fields["in_flight"] or fields["requests_per_s"] or fields["refused"]:
-        log_fields(logger, logging.INFO, "Load", {"model": pool.name, "workers": len(pool.serving("worker")), **fields})
+        logger.info("Load", extra={"fields": {"model": pool.name, "workers": len(pool.serving("worker")), **fields}})

@@ -4,6 +4,8 @@ import time
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+from starlette.types import Send
+
 from trunkline.common import tracing
 from trunkline.router.errors import RequestError
 from trunkline.router.log.sample import Sample
@@ -18,6 +20,7 @@ _TRACED_SAMPLES = 16  # Of one request. The spans of thousands would overflow th
 @dataclass(eq=False, slots=True)
 class RequestRecord:
     events: RecentEvents
+    send_body: Send | None = None  # The server's own. The wrappers around it act only on a reply's headers.
     given_id: str = ""  # The client's x-request-id. Unlike a rid it need not be unique, since gateways retry with it.
     span: tracing.Span | None = None
     arrived_at: float = field(default_factory=time.monotonic)

@@ -1,7 +1,6 @@
 """Gives every HTTP request an id, and when it ends, a log line, a count and a span."""
 
 import logging
-import re
 import time
 from collections import Counter
 from collections.abc import Awaitable
@@ -11,7 +10,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from trunkline.common import tracing
-from trunkline.common.logs import log_fields
+from trunkline.common.logs import BatchedLines
 from trunkline.common.rpc.member_pb2 import ReplyCount
 from trunkline.common.settings import Settings
 from trunkline.router.requests import limits
@@ -22,7 +21,6 @@ from trunkline.router.telemetry.summary import genai_attributes, generation_fiel
 
 CLIENT_LEFT = 499  # nginx's status for it. It is never sent.
 
-_ID = re.compile(rf"[!-~]([ -~]{{0,{limits.LABEL_CHARACTERS - 2}}}[!-~])?")  # What a header can hold unchanged.
 _READS = ("GET", "HEAD", "OPTIONS")
 _PROBES = ("/ready", "/health", "/health_generate", "/ping", "/status/experts")
 
@@ -31,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 class Recorder:
     def __init__(self, settings: Settings) -> None:
-        self._level = logging.DEBUG if settings.disable_log_requests else logging.INFO
+        self.lines = BatchedLines(logging.DEBUG if settings.disable_log_requests else logging.INFO, "Request")
         self.events = RecentEvents()
         self._replies: Counter[tuple[str, str, int]] = Counter()
 
@@ -47,9 +45,9 @@ class Recorder:
 
     def around(self, app: ASGIApp) -> ASGIApp:
         async def recorded_app(scope: Scope, receive: Receive, send: Send) -> None:
-            record = self._begin(scope)
+            record = self._begin(scope, send)
 
-            def send_with_id(message: Message) -> Awaitable[None]:  # Not a coroutine: it runs for every token.
+            def send_with_id(message: Message) -> Awaitable[None]:
                 if message["type"] == "http.response.start":
                     record.status = record.status or message["status"]
                     message["headers"] = [*message.get("headers", ()), (b"x-request-id", _id_of(record).encode())]
@@ -62,13 +60,15 @@ class Recorder:
                 raise
             finally:
                 self._end(scope, record)
+                # Tasks and timers that the request started keep its context, and would keep these alive with it.
+                record.request, record.samples, record.send_body = None, [], None
 
         return recorded_app
 
-    def _begin(self, scope: Scope) -> RequestRecord:
-        CURRENT_RECORD.set(record := RequestRecord(self.events))
+    def _begin(self, scope: Scope, send: Send) -> RequestRecord:
+        CURRENT_RECORD.set(record := RequestRecord(self.events, send))
         for name, value in scope["headers"]:
-            if name == b"x-request-id" and _ID.fullmatch(text := value.decode("latin-1").strip()):
+            if name == b"x-request-id" and _fits_in_a_header(text := value.decode("latin-1").strip()):
                 record.given_id = text
         if tracing.is_on() and scope["method"] not in _READS:
             headers = Headers(scope=scope)
@@ -91,20 +91,24 @@ class Recorder:
             fields["trace_id"] = record.span.trace_id
             _end_span(record.span, record, fields)
         is_routine = route in _PROBES or (method in _READS and (status < 400 or status == CLIENT_LEFT))
-        level = logging.DEBUG if is_routine else logging.WARNING if status >= 500 else self._level
-        log_fields(logger, level, "Request", fields)
+        if is_routine or status >= 500:
+            logger.log(logging.DEBUG if is_routine else logging.WARNING, "Request", extra={"fields": fields})
+        else:
+            self.lines.add(fields)
         if status >= 400 and status != CLIENT_LEFT and not is_routine:
             message = f"{status} on {method} {route}" + (record.error and f": {record.error}")
             self.events.add("error" if status >= 500 else "refusal", message, record.id)
-        # Tasks and timers that the request started keep its context, and would keep these alive with it.
-        record.request, record.samples = None, []
+
+
+def _fits_in_a_header(text: str) -> bool:
+    return 0 < len(text) <= limits.LABEL_CHARACTERS and text.isascii() and text.isprintable() and text == text.strip()
 
 
 def _id_of(record: RequestRecord) -> str:
     """The client's id, or else the one in the reply's body."""
     if not record.id:
         own = record.request.id if record.request else ""
-        record.id = record.given_id or (own if _ID.fullmatch(own) else new_id())
+        record.id = record.given_id or (own if _fits_in_a_header(own) else new_id())
     return record.id
 
 

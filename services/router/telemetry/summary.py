@@ -17,11 +17,15 @@ def finish_reason(sample: Sample) -> str:
 def generation_fields(record: RequestRecord, now: float) -> dict[str, Any]:
     """With several samples, a phase lasts until the last of them has left it. Each prompt is counted once."""
     prompt_tokens = cached_tokens = output_tokens = 0
+    by_tier: dict[str, int] = {}
     left_queue = left_prefill = ended = record.admitted_at
     for sample in record.samples:
         if sample.sample_index == 0:
             prompt_tokens += sample.prompt.length
             cached_tokens += sample.cached_tokens
+            for tier, tokens in sample.cached_by_tier.items():
+                if tier != "device":
+                    by_tier[f"cached_{tier}"] = by_tier.get(f"cached_{tier}", 0) + tokens
         output_tokens += len(sample.output_ids)
         own_end = sample.ended_at or now
         own_start = own_end if sample.queue_seconds is None else record.admitted_at + sample.queue_seconds
@@ -33,6 +37,7 @@ def generation_fields(record: RequestRecord, now: float) -> dict[str, Any]:
         "finish": finish_reason(record.samples[0]),
         "prompt_tokens": prompt_tokens,
         "cached_tokens": cached_tokens,
+        **by_tier,
         "output_tokens": output_tokens,
         "queue_ms": round((left_queue - record.admitted_at) * 1e3),
         "prefill_ms": round((left_prefill - left_queue) * 1e3),

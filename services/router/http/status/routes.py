@@ -17,6 +17,7 @@ from trunkline.router.fleet.pools import Fleet
 from trunkline.router.http.admin.monitoring import MonitoringRoutes
 from trunkline.router.http.fields import show
 from trunkline.router.http.generate import json_response
+from trunkline.router.metrics import TIER_COUNTERS
 from trunkline.router.telemetry.events import RecentEvents
 from trunkline.router.telemetry.load_history import LoadHistory
 
@@ -72,13 +73,13 @@ class StatusRoutes:
         counters: Counter[str] = Counter()
         for state in (pool.state(), *pool.other_routers()):
             counters.update(dict(state.counters))
-        cached = counters["sglang:cached_tokens_total"]
+        hits = {tier: counters[name] for tier, name in TIER_COUNTERS.items() if counters[name] or tier == "device"}
         engines = [engine for worker in pool.workers() for engine in worker.lease.worker.engines]
         return pool.describe() | {
             "workers": [worker.id for worker in pool.workers()],
             "history": list(self._history.models[pool.name].points),
             "cache": {"device": _cache_use([each for engine in engines for each in engine.pools[:1]])},
-            "prompt_sources": {"device": cached, "computed": counters["sglang:prompt_tokens_total"] - cached},
+            "prompt_sources": hits | {"computed": counters["sglang:prompt_tokens_total"] - sum(hits.values())},
         }
 
 

@@ -23,7 +23,9 @@ expect.set_options(timeout=30_000)
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
     checkpoint = write_checkpoint(tmp_path_factory.mktemp("model"), "qwen3_moe")
-    with running_fleet(checkpoint, "--weight-version", VERSION, "--context-length", 256) as fleet:
+    with running_fleet(
+        checkpoint, "--weight-version", VERSION, "--max-total-tokens", 4096, "--context-length", 256
+    ) as fleet:
         router = fleet.start("router", "--api-key", KEY, "--served-model-name", MODEL)
         router.http.headers.update({"authorization": f"Bearer {KEY}", "x-request-id": REQUEST_ID})
         fleet.join(router, "tokenizer", "detokenizer", "worker", "worker")
@@ -91,7 +93,7 @@ def test_the_page_follows_the_fleet_while_workers_are_killed(fleet, pages, tmp_p
                 expect(page.locator("#members")).not_to_contain_text(lost_id)
                 expect(page.locator("#members tr", has_text=other_id)).to_contain_text("serving")
                 expect(page.locator("#models button")).to_have_text(MODEL)
-                expect(tile(page, "Output tokens/s")).to_have_text(re.compile("^[1-9]"))
+                expect(tile(page, "Output tok/s")).to_have_text(re.compile("^[1-9]"))
                 expect(tile(page, "Cache hits")).to_have_text(re.compile("^[1-9]"))
                 expect(page.locator("#experts .note")).to_contain_text("The busiest is layer")
                 assert page.locator("#experts canvas").evaluate(HEAT_MAP_COLORS) > 8

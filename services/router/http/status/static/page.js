@@ -46,7 +46,7 @@ function tiles(history = [], sources = {}) {
   const now = history.at(-1) ?? {};
   const prompts = Object.values(sources).reduce((sum, each) => sum + each, 0);
   return Object.entries({
-    "Output tokens/s": count(now.output_tokens_per_s),
+    "Output tok/s": count(now.output_tokens_per_s),
     "Requests/s": count(now.requests_per_s),
     Running: count(now.running),
     Waiting: count(now.waiting),
