@@ -10,8 +10,9 @@ from pathlib import Path
 
 import msgspec
 
-from trunkline.common import logs, tracing
+from trunkline.common import logs
 from trunkline.common.errors import StartupError
+from trunkline.common.fleet import tracing
 from trunkline.common.processes import child_command, die_with_parent, exit_reason
 from trunkline.common.settings import Settings
 

@@ -9,8 +9,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from trunkline.cli.errors import CommandError
 from trunkline.cli.preflight import check_worker_flags, fetch_files, reachable_host
-from trunkline.common import logs, tracing
-from trunkline.common.fleet import store
+from trunkline.common import logs
+from trunkline.common.fleet import store, tracing
 from trunkline.common.grpc_security import load_tls
 from trunkline.common.grpc_support import READINESS, join_address, open_channel, open_port
 from trunkline.common.settings import READERS, Settings

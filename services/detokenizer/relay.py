@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterator
 from weakref import WeakValueDictionary
 
-from trunkline.common import tracing
+from trunkline.common.fleet import tracing
 from trunkline.common.rpc.detokenizer_pb2 import (
     DetokenizerInput,
     DetokenizerOutput,
@@ -31,7 +31,7 @@ class Relay:
         self._send_to_worker = send_to_worker
         self._sequences: dict[int, SequenceDetokenizer] = {}
         self._pattern_budgets: WeakValueDictionary[int, PatternBudget] = WeakValueDictionary()
-        self._spans: dict[int, tracing.Span] = {}  # By handle.
+        self._spans: dict[int, tracing.TraceSpan] = {}  # By handle.
 
     @property
     def is_busy(self) -> bool:

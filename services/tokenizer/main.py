@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import grpc
 from google.protobuf.message import Message
 
-from trunkline.common import tracing
+from trunkline.common.fleet import tracing
 from trunkline.common.fleet.membership import Membership, new_member_id
 from trunkline.common.grpc_support import MAX_MESSAGE_BYTES
 from trunkline.common.heap import keep_freed_memory, release_freed_memory

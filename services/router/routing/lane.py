@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 import grpc
 
+from trunkline.common.fleet.tracing import TraceSpan
 from trunkline.common.rpc.detokenizer_pb2 import DetokenizerInput, DetokenizerOutput, SampleEnd, SampleUpdate
 from trunkline.common.rpc.detokenizer_pb2_grpc import DetokenizerStub
 from trunkline.common.rpc.worker_pb2 import PeerPrefix, PrefillPartner
-from trunkline.common.tracing import Span
 from trunkline.router.fleet.members import Member
 from trunkline.router.log.sample import Sample
 from trunkline.router.metrics import RouterMetrics
@@ -41,7 +41,7 @@ class Attempt:
     prefill_worker: Member | None = None  # Until the first token arrives.
     prefill_partner: PrefillPartner | None = None
     peer: PeerPrefix | None = None
-    span: Span | None = None  # Of its time on the current lane.
+    span: TraceSpan | None = None  # Of its time on the current lane.
 
     def set_prefill_worker(self, worker: Member, threshold: int) -> None:
         self.prefill_worker = worker

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from starlette.types import Send
 
-from trunkline.common import tracing
+from trunkline.common.fleet import tracing
 from trunkline.router.errors import RequestError
 from trunkline.router.log.sample import Sample
 from trunkline.router.requests.types import GenerationRequest
@@ -22,7 +22,7 @@ class RequestRecord:
     events: RecentEvents
     send_body: Send | None = None  # The server's own. The wrappers around it act only on a reply's headers.
     given_id: str = ""  # The client's x-request-id. Unlike a rid it need not be unique, since gateways retry with it.
-    span: tracing.Span | None = None
+    span: tracing.TraceSpan | None = None
     arrived_at: float = field(default_factory=time.monotonic)
     route: str = NO_ROUTE
     id: str = ""  # What the reply's x-request-id holds, once the reply has begun.
@@ -52,7 +52,7 @@ class RequestRecord:
         self.failovers += 1
         self.events.add("failover", f"Moved from {member_id}", request_id)
 
-    def attempt_span(self, sample: Sample, worker_id: str, detokenizer_id: str) -> tracing.Span | None:
+    def attempt_span(self, sample: Sample, worker_id: str, detokenizer_id: str) -> tracing.TraceSpan | None:
         """The parent of the worker's and the detokenizer's spans. It is exported even if they die."""
         if not self.span or sample.index >= _TRACED_SAMPLES:
             return None

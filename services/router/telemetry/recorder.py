@@ -9,7 +9,7 @@ from typing import Any
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from trunkline.common import tracing
+from trunkline.common.fleet import tracing
 from trunkline.common.logs import BatchedLines
 from trunkline.common.rpc.member_pb2 import ReplyCount
 from trunkline.common.settings import Settings
@@ -73,7 +73,7 @@ class Recorder:
         if tracing.is_on() and scope["method"] not in _READS:
             headers = Headers(scope=scope)
             parent = {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
-            record.span = tracing.Span(scope["method"], parent, "SERVER")
+            record.span = tracing.TraceSpan(scope["method"], parent, "SERVER")
         return record
 
     def _end(self, scope: Scope, record: RequestRecord) -> None:
@@ -124,7 +124,7 @@ def _final_status(record: RequestRecord) -> int:
     return record.status or CLIENT_LEFT
 
 
-def _end_span(span: tracing.Span, record: RequestRecord, fields: dict[str, Any]) -> None:
+def _end_span(span: tracing.TraceSpan, record: RequestRecord, fields: dict[str, Any]) -> None:
     method, route, status = fields["method"], fields["route"], fields["status"]
     attributes = {
         "http.request.method": method,

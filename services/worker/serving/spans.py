@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from trunkline.common import tracing
+from trunkline.common.fleet import tracing
 from trunkline.worker.scheduling.messages import StepOutput
 
 
@@ -46,5 +46,5 @@ class SequenceSpans:
 
 def _end_phase(traced: _Traced, at: float, attributes: tracing.Attributes, error: str = "") -> None:
     parent = {"traceparent": traced.traceparent}
-    tracing.Span(traced.phase, parent, "INTERNAL", began=traced.phase_began).end(attributes, error, at)
+    tracing.TraceSpan(traced.phase, parent, "INTERNAL", began=traced.phase_began).end(attributes, error, at)
     traced.phase_began = at

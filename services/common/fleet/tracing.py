@@ -44,12 +44,12 @@ def is_on() -> bool:
     return _tracer is not None
 
 
-def child_span(name: str, traceparent: str, attributes: Attributes | None = None) -> "Span | None":
+def child_span(name: str, traceparent: str, attributes: Attributes | None = None) -> "TraceSpan | None":
     """A span for a service's part in a request, if this process traces and the request is traced."""
-    return Span(name, {"traceparent": traceparent}, "INTERNAL", attributes) if traceparent and _tracer else None
+    return TraceSpan(name, {"traceparent": traceparent}, "INTERNAL", attributes) if traceparent and _tracer else None
 
 
-class Span:
+class TraceSpan:
     """Times are those of `time.monotonic`, and default to now."""
 
     def __init__(
