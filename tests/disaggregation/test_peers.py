@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from tests.disaggregation.pairs import SECRET, WITH_SECRET, prompt_of, request
-from tests.support.conformance import assert_agrees
+from tests.support.conformance import assert_agrees, assert_indexers_agree
 from tests.support.families import SMALL
 from tests.support.fleets import running_fleet
 from tests.support.reference import Reference
@@ -45,6 +45,9 @@ class Peers:
         logprobs = [logprob for logprob, *_ in meta["output_token_logprobs"]]
         routes = np.frombuffer(base64.b64decode(meta["routed_experts"]), "<i4")
         assert_agrees(self.reference, prompt + answer["output_ids"], logprobs, routes)
+        if fields.get("return_indexer_topk"):
+            rows, start = base64.b64decode(meta["indexer_topk"]), fields.get("indexer_topk_start_len", 0)
+            assert_indexers_agree(self.reference, prompt + answer["output_ids"], rows, start)
         ids = {self.router.entry(worker).get("id"): worker for worker in self.workers}
         return ids[meta["worker_id"]], meta["cached_tokens_details"]
 
@@ -72,7 +75,8 @@ def from_peer(tokens, device=0):
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_next", "gpt_oss", "deepseek_v4"])
 def test_a_conversation_that_alternates_between_one_rank_and_two(tmp_path, family):
-    with running_peers(tmp_path, family, "--tp-size 1", "--tp-size 2") as peers:
+    indexer = " --enable-return-indexer-topk" * (family == "deepseek_v4")
+    with running_peers(tmp_path, family, f"--tp-size 1{indexer}", f"--tp-size 2{indexer}") as peers:
         turns = [peers.cache(prompt_of(length)) for length in (257, 513, 769, 780)]
 
         assert [details for _, details in turns] == [None, from_peer(256), from_peer(256, 256), from_peer(256, 512)]
@@ -81,6 +85,11 @@ def test_a_conversation_that_alternates_between_one_rank_and_two(tmp_path, famil
         assert by_tier == {"device": "768", "host": "0", "storage": "0", "peer": "768"}
         assert sum(map(int, re.findall(r"\ntrunkline:transfers_total{.*} (\d+)", metrics))) == 3
         assert turns[0][0] is turns[2][0] is not turns[1][0]
+        for seed, start, expected in [(1, 256, from_peer(256)), (2, 0, None)] if indexer else []:  # Rows stay behind.
+            peers.cache(prompt_of(257, seed))
+            assert (
+                peers.ask(prompt_of(300, seed), return_indexer_topk=True, indexer_topk_start_len=start)[1] == expected
+            )
         peers.assert_no_leak()
 
 

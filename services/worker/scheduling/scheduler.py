@@ -3,16 +3,16 @@
 `plan` may run one step ahead of `retire`. A sequence keeps its slot and pages until its last step has retired.
 """
 
-import itertools
 import math
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from trunkline.common.captures import CaptureSpec
 from trunkline.common.settings import Settings
 from trunkline.worker.grammar.matcher import Matcher
 from trunkline.worker.scheduling.captures import Captures
+from trunkline.worker.scheduling.chunk_planner import ChunkPlanner
 from trunkline.worker.scheduling.kv_cache.manager import KVCacheManager
 from trunkline.worker.scheduling.kv_cache.sizing import CacheLayout
 from trunkline.worker.scheduling.kv_connector import KVConnector, KVLoad, KVLoads
@@ -20,12 +20,8 @@ from trunkline.worker.scheduling.messages import Finish, SchedulerStats, Sequenc
 from trunkline.worker.scheduling.output_processor import OutputProcessor, Step
 from trunkline.worker.scheduling.queue import WaitingQueue
 from trunkline.worker.scheduling.sequence import Sequence, SequenceStatus
-from trunkline.worker.scheduling.step_budget import SHORT_FRACTION, StepBudget, StepTimer
+from trunkline.worker.scheduling.step_budget import StepTimer
 from trunkline.worker.step import NewSequence, RowRange, StepPlan, StepResult
-
-# Admission hashes and copies a sequence's tokens, even those that hit the cache. This bounds that work in one step.
-_ADMITTED_TOKENS_PER_STEP = 1 << 19
-_OVERTAKING_CANDIDATES = 32  # How far into the queue to look for short prompts.
 
 
 class Scheduler:
@@ -37,7 +33,6 @@ class Scheduler:
         connectors: Iterable[KVConnector] = (),
         timer: StepTimer | None = None,
     ) -> None:
-        self._chunk_tokens = layout.chunk_tokens
         self._max_drafting_batch = settings.speculative_max_batch_size if settings.drafts else 0
         self._page_size = layout.page_sizes.hash_size
         is_balanced_by_prefix = bool(settings.redis_url) or settings.dp_size * settings.attn_dp_size > 1
@@ -46,9 +41,9 @@ class Scheduler:
         self._waiting = WaitingQueue(settings.schedule_policy, self._cache, layout.max_running)
         self._skipped: dict[int, Sequence] = {}  # Neither running nor queued. Each one's status says why.
         self._running: dict[int, Sequence] = {}  # In order of admission.
-        self._timer = timer or StepTimer(settings)
-        self._timer.running.append(self._running.values())
-        self._prefilling: list[Sequence] = []  # The running ones with known tokens still to plan.
+        timer = timer or StepTimer(settings)
+        timer.running.append(self._running.values())
+        self._chunks = ChunkPlanner(self, self._waiting, self._cache, self._captures, timer, layout.chunk_tokens)
         self._ending: list[Sequence] = []  # No longer running, but part of a step in flight.
         self._unreported_pins: list[tuple[int, Sequence]] = []  # Each with the last step that may write its pages.
         self._loads = KVLoads(connectors, self._cache)
@@ -58,7 +53,6 @@ class Scheduler:
         self._steps_planned = 0
         self._preemptions = 0
         self._num_pinned = 0
-        self._admitted_tokens = 0  # In the step that is being planned.
         # The first waiting sequence, if it did not fit. It is not tried again before room has been made.
         self._blocked: Sequence | None = None
         self._output_processor = OutputProcessor(self._cache, self._captures, self._page_size, self._finish, self._pin)
@@ -182,7 +176,7 @@ class Scheduler:
         """
         while self._running or self._waiting:
             if self._loads.connectors:
-                self._first_waiting()  # Loads start even if other prompts use the whole token budget.
+                self.first_waiting()  # Loads start even if other prompts use the whole token budget.
             if not (should_preempt := self._should_preempt()) and (step := self._try_plan(drafts)):
                 self._steps_planned = step.number
                 self._in_flight.append(step)
@@ -222,6 +216,7 @@ class Scheduler:
         if sequence.awaits_mask:
             self._set_aside(sequence, SequenceStatus.WAITING_FOR_GRAMMAR)
         elif sequence.request.pins_cached:
+            sequence.slot = -1  # It had one if it has queued for a load.
             if not self._wait_for_kv(sequence):
                 self._pin_cached(sequence)
         else:
@@ -243,9 +238,11 @@ class Scheduler:
     def _queue_for_pages(self, load: KVLoad) -> None:
         """Once the data is available, the load's first sequence waits in the queue for a slot and pages."""
         if load.is_available and load.sequences and not load.owner and load.first.id in self._skipped:
-            self._waiting.push(self._skipped.pop(load.first.id))
+            skips_queue = load.first.request.pins_cached and not load.connector.is_busy
+            if not (skips_queue and self._loads.reserve(load, len(self._running), self._steps_planned)):
+                self._waiting.push(self._skipped.pop(load.first.id))
 
-    def _first_waiting(self) -> Sequence | None:
+    def first_waiting(self) -> Sequence | None:
         """The next sequence to admit, unless it is blocked. Loads that are ahead of it get their pages."""
         while (first := self._waiting.first()) and first is not self._blocked:
             if not (load := self._loads.by_sequence.get(first.id)):
@@ -266,6 +263,10 @@ class Scheduler:
 
     # Planning
 
+    @property
+    def _has_prompts(self) -> bool:
+        return bool(self._chunks.prefilling) or self._waiting.first() not in (None, self._blocked)
+
     def _try_plan(self, drafts: int) -> Step | None:
         decodes = [sequence for sequence in self._running.values() if sequence.num_scheduled < sequence.decode_until]
         if self._max_drafting_batch:
@@ -281,14 +282,13 @@ class Scheduler:
         for sequence in decodes:
             sequence.num_scheduled += 1
             sequence.last_step = step.number
-        if self._prefilling or self._waiting:
-            self._plan_chunks(step)
+        if self._has_prompts:
+            self._chunks.plan(step)
         return step if decodes or step.chunks else None
 
     def _try_drafting(self, decodes: list[Sequence], drafts: int) -> Step | None:
         """A speculative step. Prompts come first, and no sequence is preempted to make room for drafts."""
-        has_prompts = self._prefilling or self._waiting.first() not in (None, self._blocked)
-        if has_prompts or len(decodes) > self._max_drafting_batch:
+        if self._has_prompts or len(decodes) > self._max_drafting_batch:
             return None
         counts = [min(drafts, self._cache.draft_end(sequence) - sequence.num_scheduled - 1) for sequence in decodes]
         work = [(sequence, sequence.num_scheduled + 1 + count) for sequence, count in zip(decodes, counts, strict=True)]
@@ -302,76 +302,15 @@ class Scheduler:
             sequence.num_drafts_in_flight += count
         return step
 
-    def _plan_chunks(self, step: Step) -> None:
-        if not self._prefilling and self._waiting.first() is self._blocked:
-            return
-        budget, self._admitted_tokens = StepBudget(self._timer, self._chunk_tokens), 0
-        prefilling = sorted(self._prefilling, key=lambda sequence: -sequence.priority)
-        if prefilling and 1 < budget.tokens_for(long := prefilling[0]) < len(long.tokens) - long.num_scheduled:
-            budget.share = 0.5  # The long prompt keeps the other half, so that it cannot starve.
-            for sequence in self._short_prompts(long, prefilling[1:], step.plan):
-                budget.limit_time()
-                if not self._plan_chunk(sequence, step, budget):
-                    break
-            budget.share = 1
-        for sequence in self._prompts_by_priority(prefilling, step.plan):
-            if sequence.last_step != step.number and not self._plan_chunk(sequence, step, budget):
-                break
-
-    def _plan_chunk(self, sequence: Sequence, step: Step, budget: StepBudget) -> bool:
-        """Returns whether another prompt may follow it in the step."""
-        start, allowed = sequence.num_scheduled, budget.tokens_for(sequence)
-        end = self._cache.chunk_end(sequence, self._captures.chunk_budget(sequence, step.chunks, allowed))
-        if not self._cache.has_room([(sequence, end)]):
-            return False
-        self._cache.grow(sequence, end, step.plan)
-        step.plan.chunks.append(chunk := sequence.take_chunk(end))
-        step.chunks.append((sequence, start, end))
-        sequence.last_step = step.number
-        if end == len(sequence.tokens):
-            self._prefilling.remove(sequence)
-        has_room = budget.take(sequence, start, end - start, len(chunk.logprob_ids))
-        return has_room and not end == start + allowed < len(sequence.tokens)
-
-    def _short_prompts(self, long: Sequence, others: list[Sequence], plan: StepPlan) -> Iterator[Sequence]:
-        """Those that need not wait for the long one. They never take the room that a waiting sequence is blocked on."""
-        short = SHORT_FRACTION * (len(long.tokens) - long.num_scheduled)
-        if (first := self._first_waiting()) and first.priority > long.priority:
-            return
-        for sequence in others:
-            if sequence.priority == long.priority and len(sequence.tokens) - sequence.num_scheduled <= short:
-                yield sequence
-        for sequence in list(itertools.islice(self._waiting, _OVERTAKING_CANDIDATES)) if first else ():
-            is_eligible = sequence.priority == long.priority and sequence.id not in self._loads.by_sequence
-            if is_eligible and len(sequence.tokens) - self._cache.longest_hit(sequence) <= short:
-                if self._admitted_tokens >= _ADMITTED_TOKENS_PER_STEP or not self._admit(sequence, plan):
-                    return
-                yield sequence
-
-    def _prompts_by_priority(self, prefilling: list[Sequence], plan: StepPlan) -> Iterator[Sequence]:
-        """Admits lazily, so a waiting sequence takes a slot only when the step has tokens left for it."""
-        for sequence in prefilling:
-            yield from self._admit_above(sequence.priority, plan)
-            yield sequence
-        yield from self._admit_above(-math.inf, plan)
-
-    def _admit_above(self, priority: float, plan: StepPlan) -> Iterator[Sequence]:
-        while (sequence := self._first_waiting()) and sequence.priority > priority:
-            if self._admitted_tokens >= _ADMITTED_TOKENS_PER_STEP:
-                return
-            if not self._admit(sequence, plan):
-                self._blocked = sequence
-                return
-            yield sequence
-
-    def _admit(self, sequence: Sequence, plan: StepPlan) -> bool:
+    def admit(self, sequence: Sequence, plan: StepPlan) -> bool:
+        """Starts a waiting sequence if it fits. Its first chunk must be planned next."""
         if not (self._free_slots and self._find_room(sequence)):
+            if sequence is self._waiting.first():
+                self._blocked = sequence
             return False
         self._waiting.start(sequence)
-        self._admitted_tokens += len(sequence.tokens)
         sequence.status = SequenceStatus.RUNNING
         self._running[sequence.id] = sequence
-        self._prefilling.append(sequence)
         sequence.slot = self._free_slots.pop()
         sequence.admitted_at = time.monotonic()
         request, known = sequence.request, sequence.tokens.tolist()
@@ -440,7 +379,6 @@ class Scheduler:
 
     def _pin_cached(self, sequence: Sequence) -> None:
         """It takes no slot and skips the queue, since a peer asks most often when this worker is full."""
-        sequence.slot = -1  # It had one if its prefix was loaded first.
         if not self._cache.share(sequence, len(sequence.tokens) - 1):
             self._finish(sequence, Finish("abort", message="it no longer has that prefix"))
             return
@@ -458,8 +396,8 @@ class Scheduler:
         del self._running[sequence.id]
         self._waiting.stop(sequence)
         sequence.decode_until = 0
-        if sequence in self._prefilling:
-            self._prefilling.remove(sequence)
+        if sequence in self._chunks.prefilling:
+            self._chunks.prefilling.remove(sequence)
 
     def _release_ended(self) -> None:
         retired = self._steps_planned - len(self._in_flight)

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from tests.support.marks import slow
-from tests.support.simulated_executor import MODELS
-from tests.worker.scheduling.test_kv_connector import prompt_of
+from tests.support.simulated_executor import MODELS, undisturbed
+from tests.worker.scheduling.test_kv_connector import Peer, prompt_of
 from tests.worker.scheduling.test_random_schedules import check, random_harness, submit_random
 from tests.worker.scheduling.tiers.harness import TieredHarness
 from trunkline.worker.scheduling.kv_cache import manager
@@ -71,6 +71,29 @@ def test_a_snapshot_from_the_host_joins_pages_on_the_device():
     harness = TieredHarness("hybrid", random.Random(0), max_mamba_cache_size=3)
     assert hits_in_turn(harness, [prompt_of(41, seed) for seed in range(8)]) == [40] * 8
     assert harness.loaded_pages == 8
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_peer_gets_a_prefix_from_the_host_of_a_worker_that_has_no_free_slot(model):
+    harness = TieredHarness(model, random.Random(0), host_ratio=8, max_total_tokens=384, max_running_requests=1)
+    for seed in range(6):
+        harness.run(prompt_of(97, seed), 1)
+    running, _ = harness.submit([1], 150), harness.submit([2], 1)
+    harness.advance()
+    source = harness.submit(prompt_of(97), 0, pins_cached=True)
+    while not source.pinned:
+        assert not (running.finish or source.finish)
+        harness.advance()
+    assert harness.loaded_pages
+
+    peer = Peer(model)
+    peer.sender, peer.sources[0], peer.prepare = harness, source, lambda load: True
+    log = peer.receiver.submit(prompt_of(97), 5)
+    peer.receiver.advance()
+    peer.end(0)
+    peer.receiver.drain()
+    harness.drain()
+    assert log.cached_tokens == 96 and log.tokens == undisturbed(prompt_of(97), 102)
 
 
 def test_others_decode_during_a_load_and_its_samples_share_it():

@@ -1,0 +1,109 @@
+"""Chunked prefill: which prompts a step takes, in which order, and how much of each."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Protocol
+
+from trunkline.worker.scheduling.captures import Captures
+from trunkline.worker.scheduling.kv_cache.manager import KVCacheManager
+from trunkline.worker.scheduling.output_processor import Step
+from trunkline.worker.scheduling.queue import WaitingQueue
+from trunkline.worker.scheduling.sequence import Sequence, SequenceStatus
+from trunkline.worker.scheduling.step_budget import SHORT_FRACTION, StepBudget, StepTimer
+from trunkline.worker.step import StepPlan
+
+# Admission hashes and copies a sequence's tokens, even those that hit the cache. This bounds that work in one step.
+_ADMITTED_TOKENS_PER_STEP = 1 << 19
+_OVERTAKING_CANDIDATES = 32  # How far into the queue to look for short prompts.
+
+
+class Admission(Protocol):
+    """`Scheduler` implements it, and documents the methods."""
+
+    def first_waiting(self) -> Sequence | None: ...
+    def admit(self, sequence: Sequence, plan: StepPlan) -> bool: ...
+
+
+class ChunkPlanner:
+    def __init__(
+        self,
+        admission: Admission,
+        waiting: WaitingQueue,
+        cache: KVCacheManager,
+        captures: Captures,
+        timer: StepTimer,
+        chunk_tokens: int,
+    ) -> None:
+        self.prefilling: list[Sequence] = []  # The running sequences with known tokens still to plan.
+        self._admission, self._waiting, self._cache, self._captures = admission, waiting, cache, captures
+        self._timer, self._chunk_tokens = timer, chunk_tokens
+        self._admitted_tokens = 0  # In the step that is being planned.
+
+    def plan(self, step: Step) -> None:
+        budget, self._admitted_tokens = StepBudget(self._timer, self._chunk_tokens), 0
+        prefilling = sorted(self.prefilling, key=lambda sequence: -sequence.priority)
+        if prefilling and 1 < budget.tokens_for(long := prefilling[0]) < len(long.tokens) - long.num_scheduled:
+            budget.share = 0.5  # The long prompt keeps the other half, so that it cannot starve.
+            for sequence in self._short_prompts(long, prefilling[1:], step.plan):
+                budget.limit_time()
+                if not self._plan_chunk(sequence, step, budget):
+                    break
+            budget.share = 1
+        for sequence in self._prompts_by_priority(prefilling, step.plan):
+            if sequence.last_step != step.number and not self._plan_chunk(sequence, step, budget):
+                break
+
+    def _plan_chunk(self, sequence: Sequence, step: Step, budget: StepBudget) -> bool:
+        """Returns whether another prompt may follow it in the step."""
+        start, allowed = sequence.num_scheduled, budget.tokens_for(sequence)
+        end = self._cache.chunk_end(sequence, self._captures.chunk_budget(sequence, step.chunks, allowed))
+        if not self._cache.has_room([(sequence, end)]):
+            return False
+        self._cache.grow(sequence, end, step.plan)
+        step.plan.chunks.append(chunk := sequence.take_chunk(end))
+        step.chunks.append((sequence, start, end))
+        sequence.last_step = step.number
+        if end == len(sequence.tokens):
+            self.prefilling.remove(sequence)
+        has_room = budget.take(sequence, start, end - start, len(chunk.logprob_ids))
+        return has_room and not end == start + allowed < len(sequence.tokens)
+
+    def _short_prompts(self, long: Sequence, others: list[Sequence], plan: StepPlan) -> Iterator[Sequence]:
+        """Those that need not wait for the long one. They never take the room that a waiting sequence is blocked on."""
+        short = SHORT_FRACTION * (len(long.tokens) - long.num_scheduled)
+        if (first := self._admission.first_waiting()) and first.priority > long.priority:
+            return
+        for sequence in others:
+            if sequence.priority == long.priority and len(sequence.tokens) - sequence.num_scheduled <= short:
+                yield sequence
+        for sequence in list(itertools.islice(self._waiting, _OVERTAKING_CANDIDATES)) if first else ():
+            is_new = sequence.status is SequenceStatus.WAITING and not sequence.preemptions
+            if (
+                is_new
+                and sequence.priority == long.priority
+                and len(sequence.tokens) - self._cache.longest_hit(sequence) <= short
+            ):
+                if not self._admit(sequence, plan):
+                    return
+                yield sequence
+
+    def _prompts_by_priority(self, prefilling: list[Sequence], plan: StepPlan) -> Iterator[Sequence]:
+        """Admits lazily, so a waiting sequence takes a slot only when the step has tokens left for it."""
+        for sequence in prefilling:
+            yield from self._admit_above(sequence.priority, plan)
+            yield sequence
+        yield from self._admit_above(-math.inf, plan)
+
+    def _admit_above(self, priority: float, plan: StepPlan) -> Iterator[Sequence]:
+        while (sequence := self._admission.first_waiting()) and sequence.priority > priority:
+            if not self._admit(sequence, plan):
+                return
+            yield sequence
+
+    def _admit(self, sequence: Sequence, plan: StepPlan) -> bool:
+        if self._admitted_tokens >= _ADMITTED_TOKENS_PER_STEP or not self._admission.admit(sequence, plan):
+            return False
+        self._admitted_tokens += len(sequence.tokens)
+        self.prefilling.append(sequence)
+        return True
