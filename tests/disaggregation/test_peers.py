@@ -85,7 +85,7 @@ def test_a_conversation_that_alternates_between_one_rank_and_two(tmp_path, famil
         assert by_tier == {"device": "768", "host": "0", "storage": "0", "peer": "768"}
         assert sum(map(int, re.findall(r"\ntrunkline:transfers_total{.*} (\d+)", metrics))) == 3
         assert turns[0][0] is turns[2][0] is not turns[1][0]
-        for seed, start, expected in [(1, 256, from_peer(256)), (2, 0, None)] if indexer else []:  # Rows stay behind.
+        for seed, start, expected in [(3, 256, from_peer(256)), (4, 0, None)] if indexer else []:  # Rows stay behind.
             peers.cache(prompt_of(257, seed))
             assert (
                 peers.ask(prompt_of(300, seed), return_indexer_topk=True, indexer_topk_start_len=start)[1] == expected
