@@ -74,7 +74,8 @@ class TierController:
 
     @property
     def _is_moving(self) -> bool:
-        return any(tier.is_moving for tier in (*self._hosts, *self._rows, *self._disks))
+        tiers: list[HostTier | RowTier | DiskTier] = [*self._hosts, *self._rows, *self._disks]
+        return any(tier.is_moving for tier in tiers)
 
     def _start(self, moves: list[PageMoves]) -> None:
         if any(each != _NOTHING for each in moves):

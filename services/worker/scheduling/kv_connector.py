@@ -20,7 +20,7 @@ class KVConnector(Protocol):
     """
 
     tier: str  # The name under which its hits are counted.
-    is_local = False  # A tier of this worker. After its load, the connectors are asked again.
+    is_local: bool = False  # A tier of this worker. After its load, the connectors are asked again.
 
     @property
     def is_busy(self) -> bool:
@@ -50,6 +50,7 @@ class KVConnector(Protocol):
 
     def reset(self, weights_id: str) -> None:
         """The prefix cache was emptied. These are the weights from now on."""
+        return
 
 
 @dataclass(eq=False)

@@ -151,6 +151,7 @@ class WorkerService(ProfileService):
 def _engine_state(engine: Ready, report: GroupReport) -> worker_pb2.EngineState:
     return worker_pb2.EngineState(
         pools=[worker_pb2.PoolState(**asdict(pool)) for pool in report.load.pools],
+        host_pools=[worker_pb2.PoolState(**asdict(pool)) for pool in report.load.host_pools],
         running=report.load.running,
         waiting=report.load.waiting,
         max_running=engine.layout.max_running,

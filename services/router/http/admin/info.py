@@ -133,5 +133,6 @@ def _engine_state(engine: EngineState) -> dict[str, Any]:
             "token_capacity": engine.token_capacity,
         },
         "pools": [{key: getattr(pool, key) for key in pool_keys} for pool in engine.pools],
+        "host_pools": [{key: getattr(pool, key) for key in pool_keys} for pool in engine.host_pools],
         **{key: getattr(engine, key) for key in _ENGINE_KEYS},
     } | ({"avg_spec_accept_length": Acceptance.of(engine).length} if engine.verifications else {})

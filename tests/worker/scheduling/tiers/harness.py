@@ -45,6 +45,7 @@ class SimulatedMover:
         self.is_recurrent = [isinstance(pool.entries[0], RecurrentState) for pool in pools]
         self.stores, self.loads, self.jobs = Stream(), Stream(), Stream()
         self.host, self.replies, self.after_store = {}, {}, 0
+        self.delays_stores = not rows and harness.rng.random() < 0.5  # Until something waits for them.
         self.slabs = self.asked = [0] * len(pools)
 
     def start(self, moves):
@@ -60,13 +61,13 @@ class SimulatedMover:
             self.loads.add(lambda pages=load.pages: self._load(pages), (steps, after), (self.stores, load.after_store))
         for job in moves.file_jobs:
             self.jobs.add(lambda job=job: self._run(job), (self.stores, self.stores.started))
-        for stream in (self.stores, self.loads):
+        for stream in (self.stores, self.loads)[self.delays_stores :]:
             if self.rows or self.harness.rng.random() < 0.2:
                 stream.run(stream.started)
 
     def progress(self):
         rng = self.harness.rng
-        for stream in (self.stores, self.loads, self.jobs):
+        for stream in (self.stores, self.loads, self.jobs)[self.delays_stores and not self.harness.scheduler.idle :]:
             if rng.random() < 0.3:
                 stream.run(rng.randint(stream.ended, stream.started))
         self.slabs = self.asked if rng.random() < 0.5 else self.slabs

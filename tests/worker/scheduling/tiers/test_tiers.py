@@ -61,6 +61,7 @@ def hits_in_turn(harness, prompts):
 def test_the_capacities_add_up():
     """The device holds 10 prompts and the host 10. Taken in turn, they all miss once the last one does not fit."""
     harness = TieredHarness("full", random.Random(0), host_ratio=1, max_total_tokens=1280, chunked_prefill_size=16)
+    harness.movers[0].delays_stores = True
     prompts = [prompt_of(125, seed) for seed in range(17)]
     for _ in range(2):
         assert hits_in_turn(harness, prompts) == [124] * 17
@@ -94,6 +95,22 @@ def test_a_peer_gets_a_prefix_from_the_host_of_a_worker_that_has_no_free_slot(mo
     peer.receiver.drain()
     harness.drain()
     assert log.cached_tokens == 96 and log.tokens == undisturbed(prompt_of(97), 102)
+
+
+def test_a_snapshot_that_is_evicted_before_its_step_has_taken_it_is_not_stored():
+    harness = TieredHarness("hybrid", random.Random(0), host_ratio=8, max_mamba_cache_size=2)
+    harness.run(prompt_of(9, seed=2), 1)
+    harness.submit(prompt_of(41), 1)
+    harness.advance()  # Up to the snapshot's position.
+    harness.submit(prompt_of(3, seed=1), 1)
+    harness.drain()
+    assert harness.run(prompt_of(41), 1).cached_tokens == 0
+
+
+def test_a_load_waits_for_the_store_of_the_pages_that_it_overwrites():
+    harness = TieredHarness("full", random.Random(0), host_ratio=4, max_total_tokens=128)
+    harness.movers[0].delays_stores = True
+    assert hits_in_turn(harness, [prompt_of(125, seed) for seed in range(2)]) == [124] * 2
 
 
 def test_others_decode_during_a_load_and_its_samples_share_it():
