@@ -80,6 +80,7 @@ class HostSlabs:
         memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         array = np.frombuffer(memory, np.uint8)
         if self._device.type == "cuda":
+            memory.madvise(mmap.MADV_DONTFORK)  # Linux would copy all pinned pages for a child.
             if _HAS_HUGE_PAGES:
                 memory.madvise(mmap.MADV_HUGEPAGE)
             array[:: mmap.PAGESIZE] = 0
