@@ -75,10 +75,13 @@ class StatusRoutes:
             counters.update(dict(state.counters))
         hits = {tier: counters[name] for tier, name in TIER_COUNTERS.items() if counters[name] or tier == "device"}
         engines = [engine for worker in pool.workers() for engine in worker.lease.worker.engines]
+        cache = {"device": _cache_use([each for engine in engines for each in engine.pools[:1]])}
+        if on_host := [each for engine in engines for each in engine.host_pools[:1]]:
+            cache["host"] = _cache_use(on_host)
         return pool.describe() | {
             "workers": [worker.id for worker in pool.workers()],
             "history": list(self._history.models[pool.name].points),
-            "cache": {"device": _cache_use([each for engine in engines for each in engine.pools[:1]])},
+            "cache": cache,
             "prompt_sources": hits | {"computed": counters["sglang:prompt_tokens_total"] - sum(hits.values())},
         }
 

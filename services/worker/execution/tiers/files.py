@@ -75,6 +75,8 @@ class PageFiles:
         path, header = self._path(weights_id, page.pool, page.key), bytearray(_HEADER_BYTES)
         try:
             with open(path, "rb", buffering=0) as file:
+                if os.fstat(file.fileno()).st_uid != os.geteuid():
+                    raise PermissionError(f"{path} belongs to another user")
                 size = os.readv(file.fileno(), [header, *buffers])
             if size == _HEADER_BYTES + sum(map(len, buffers)) and header == self._header(path, buffers):
                 return self.touch(weights_id, page)

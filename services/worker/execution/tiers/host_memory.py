@@ -41,7 +41,7 @@ def host_tier_bytes(settings: Settings, device_bytes: int, root: Path = Path("/"
     if settings.enable_memory_saver and not is_asked_for:  # A trainer shares the machine, and offloads to its memory.
         return 0
     # Each GPU of the machine may get a worker, and so may each one that the container can open.
-    in_cgroup = max(len([*root.glob("dev/nvidia[0-9]*")]), settings.node_ranks)
+    in_cgroup = max(len([*root.glob("dev/nvidia[0-9]*")]), settings.node_ranks * settings.dp_size)
     share = psutil.virtual_memory().total // max(_gpus_on_machine(root), in_cgroup)
     share = min([share, *(limit.total // in_cgroup for limit in _cgroup_limits(root))])
     return int(share * _SHARE_FRACTION)

@@ -82,7 +82,9 @@ def test_a_folder_that_cannot_be_used_is_named_at_the_start(tmp_path, monkeypatc
     (tmp_path / "file").touch()
     with pytest.raises(StartupError, match="--hicache-storage-dir cannot be used"):
         PageFiles(tmp_path / "file", "model", 1 << 20)
+    (files := PageFiles(tmp_path, "model", 1 << 20)).write("", page(1), CONTENT)
     monkeypatch.setattr(module.os, "geteuid", lambda: os.getuid() + 1)
+    assert read(files, 1) is None
     with pytest.raises(StartupError, match="belongs to another user"):
         PageFiles(tmp_path, "model", 1 << 20)
 
