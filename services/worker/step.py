@@ -142,6 +142,13 @@ class DraftOutcome(NamedTuple):
     accepted: int
 
 
+class Rebalanced(NamedTuple):
+    """What expert rebalancing reports at the end of each period."""
+
+    balance: dict[int, float]  # By layer: the mean load of an expert group over the busiest one's.
+    moved_experts: int
+
+
 @dataclass
 class StepResult:
     tokens: list[int]  # One per sample; -1 where the logits were not finite, which ends that sequence alone.
@@ -151,6 +158,7 @@ class StepResult:
     expert_tokens: np.ndarray | None = None  # In a step that only decodes: [expert layers, experts].
     # In a speculative step: one for each decode. An accepted draft is then one more token and sample of its decode.
     drafts: list[DraftOutcome] = field(default_factory=list)
+    rebalanced: Rebalanced | None = None
 
 
 class WeightsTag(msgspec.Struct, array_like=True, frozen=True):

@@ -1,9 +1,12 @@
 """What it means for an engine's answers to match transformers in float32."""
 
+from unittest import mock
+
 import numpy as np
 
 from tests.support.engines import Engine
 from tests.support.speculation import FLAGS
+from trunkline.worker.execution.rebalancing import rebalancer
 
 # Windows slide and indexers discard. The long prompt's decodes complete a second group of 128. Chunks end inside
 # groups and pages.
@@ -21,6 +24,19 @@ def cold_then_cached(seat, models):
         engine, indexed = Engine(folder, seat, **FLAGS | flags), [0] * 3 * flags["enable_return_indexer_topk"]
         cold = engine.generate(prompts, 5, score_prompts=True, indexer_starts=indexed)
         results.append((cold, engine.generate(prompts, 9, preempt_every=4)))
+    return results
+
+
+def while_rebalancing(seat, models):
+    """As `cold_then_cached`, for each with the number of times that a layer's experts moved."""
+    flags = {"enable_eplb": True, "ep_num_redundant_experts": seat.layout.ep, "eplb_rebalance_num_iterations": 2}
+    kind, results = rebalancer.Rebalancer, []
+    for folder, own_flags in models:
+        with (
+            mock.patch.object(kind, "_copy_experts", autospec=True, side_effect=kind._copy_experts) as copy,
+            mock.patch.object(rebalancer, "_BUFFER_BYTES", 20_000),  # Less than an expert.
+        ):
+            results.append((*cold_then_cached(seat, [(folder, own_flags | flags)]), copy.call_count))
     return results
 
 

@@ -244,7 +244,7 @@ class DescribeWorkerRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class WorkerDescription(_message.Message):
-    __slots__ = ("worker_id", "model", "settings_json", "kernels", "engines", "max_queued", "rollout", "disaggregation_mode", "peer_cache_key", "device_name")
+    __slots__ = ("worker_id", "model", "settings_json", "kernels", "engines", "max_queued", "rollout", "disaggregation_mode", "peer_cache_key", "device_name", "expert_balance", "moved_experts")
     class KernelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -252,6 +252,13 @@ class WorkerDescription(_message.Message):
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class ExpertBalanceEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: float
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
     WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_JSON_FIELD_NUMBER: _ClassVar[int]
@@ -262,6 +269,8 @@ class WorkerDescription(_message.Message):
     DISAGGREGATION_MODE_FIELD_NUMBER: _ClassVar[int]
     PEER_CACHE_KEY_FIELD_NUMBER: _ClassVar[int]
     DEVICE_NAME_FIELD_NUMBER: _ClassVar[int]
+    EXPERT_BALANCE_FIELD_NUMBER: _ClassVar[int]
+    MOVED_EXPERTS_FIELD_NUMBER: _ClassVar[int]
     worker_id: str
     model: ModelDescription
     settings_json: str
@@ -272,7 +281,9 @@ class WorkerDescription(_message.Message):
     disaggregation_mode: str
     peer_cache_key: str
     device_name: str
-    def __init__(self, worker_id: _Optional[str] = ..., model: _Optional[_Union[ModelDescription, _Mapping]] = ..., settings_json: _Optional[str] = ..., kernels: _Optional[_Mapping[str, str]] = ..., engines: _Optional[_Iterable[_Union[EngineState, _Mapping]]] = ..., max_queued: _Optional[int] = ..., rollout: _Optional[_Union[_rollouts_pb2.WorkerRollout, _Mapping]] = ..., disaggregation_mode: _Optional[str] = ..., peer_cache_key: _Optional[str] = ..., device_name: _Optional[str] = ...) -> None: ...
+    expert_balance: _containers.ScalarMap[int, float]
+    moved_experts: int
+    def __init__(self, worker_id: _Optional[str] = ..., model: _Optional[_Union[ModelDescription, _Mapping]] = ..., settings_json: _Optional[str] = ..., kernels: _Optional[_Mapping[str, str]] = ..., engines: _Optional[_Iterable[_Union[EngineState, _Mapping]]] = ..., max_queued: _Optional[int] = ..., rollout: _Optional[_Union[_rollouts_pb2.WorkerRollout, _Mapping]] = ..., disaggregation_mode: _Optional[str] = ..., peer_cache_key: _Optional[str] = ..., device_name: _Optional[str] = ..., expert_balance: _Optional[_Mapping[int, float]] = ..., moved_experts: _Optional[int] = ...) -> None: ...
 
 class ModelDescription(_message.Message):
     __slots__ = ("model_type", "architectures", "vocab_size", "max_sequence_length", "eos_token_ids", "sampling_defaults", "routed_experts_row_shape", "weight_version", "page_size", "indexer_topk_row_shape", "captures")

@@ -63,8 +63,14 @@ class ParallelSettings:
         1, "Only 1: experts are not replicated.", aliases=("--moe-data-parallel-size",), minimum=1
     )
     deepep_mode: str = option("auto", "Only `auto`: there is no DeepEP.")
-    enable_eplb: bool = option(False, "Refused: experts are not rebalanced.")
-    ep_num_redundant_experts: int = option(0, "Only 0: experts are not rebalanced.", minimum=0)
+    enable_eplb: bool = option(False, "Move experts between ranks while serving, to even out their load.")
+    ep_num_redundant_experts: int = option(
+        0,
+        "With `--enable-eplb`: slots in each layer for copies of busy experts. A multiple of `--ep-size`.",
+        minimum=0,
+        maximum=4096,
+    )
+    eplb_rebalance_num_iterations: int = option(1000, "With `--enable-eplb`: steps between rebalances.", minimum=1)
 
     @property
     def replica_ranks(self) -> int:
@@ -81,8 +87,6 @@ _UNSUPPORTED = {
     "attn_cp_size": "context parallelism",
     "moe_dp_size": "data parallelism of experts",
     "deepep_mode": "DeepEP",
-    "enable_eplb": "expert rebalancing",
-    "ep_num_redundant_experts": "expert rebalancing",
 }
 
 SettingsT = TypeVar("SettingsT", bound=ParallelSettings)
@@ -103,6 +107,7 @@ def resolve_parallel(settings: SettingsT) -> SettingsT:
         if tp % size:
             divisors = ", ".join(str(divisor) for divisor in range(1, min(tp, 1024) + 1) if tp % divisor == 0)
             raise StartupError(f"{flag} {size} does not divide --tp-size {tp}. Sizes that do: {divisors}")
+    _check_rebalancing(settings, ep)
     if settings.node_rank >= settings.nnodes:
         raise StartupError(f"--node-rank {settings.node_rank} must be less than --nnodes {settings.nnodes}")
     if settings.nnodes > 1:
@@ -112,6 +117,15 @@ def resolve_parallel(settings: SettingsT) -> SettingsT:
     return dataclasses.replace(
         settings, dp_size=replicas, attn_dp_size=groups, ep_size=ep, enable_dp_attention=groups > 1
     )
+
+
+def _check_rebalancing(settings: ParallelSettings, ep: int) -> None:
+    if settings.enable_eplb and ep == 1:
+        raise StartupError("--enable-eplb moves experts between expert groups, so it needs an --ep-size of 2 or more")
+    if (redundant := settings.ep_num_redundant_experts) and not settings.enable_eplb:
+        raise StartupError("--ep-num-redundant-experts needs --enable-eplb")
+    if redundant % ep:
+        raise StartupError(f"--ep-num-redundant-experts {redundant} must be a multiple of --ep-size {ep}")
 
 
 def rendezvous_address(settings: ParallelSettings) -> tuple[str, int]:

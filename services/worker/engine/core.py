@@ -20,7 +20,7 @@ from trunkline.worker.scheduling.scheduler import Scheduler
 from trunkline.worker.scheduling.sequence import Sequence
 from trunkline.worker.scheduling.speculation_policy import SpeculationPolicy
 from trunkline.worker.scheduling.step_budget import StepTimer
-from trunkline.worker.step import STEPS_IN_FLIGHT, StepPlan
+from trunkline.worker.step import STEPS_IN_FLIGHT, Rebalanced, StepPlan
 
 logger = logging.getLogger(__name__)
 
@@ -191,8 +191,8 @@ class EngineCore:
         for group, plan, result in zip(self._groups, plans, results, strict=True):
             if plan:
                 group.retire(plan, result)
-        self._report()
+        self._report(results[0].rebalanced)
 
-    def _report(self) -> None:
+    def _report(self, rebalanced: Rebalanced | None = None) -> None:
         self._is_report_due = False
-        self._events.append(Report([group.report() for group in self._groups]))
+        self._events.append(Report([group.report() for group in self._groups], rebalanced))

@@ -8,7 +8,7 @@ from trunkline.worker.execution.control_ops import ControlResult, RankOp
 from trunkline.worker.layout import RankInfo
 from trunkline.worker.scheduling.kv_cache.sizing import CacheLayout
 from trunkline.worker.scheduling.messages import PinnedPages, SchedulerStats, SequenceRequest, StepOutput
-from trunkline.worker.step import ModelMetadata, RowRange, WeightsTag
+from trunkline.worker.step import ModelMetadata, Rebalanced, RowRange, WeightsTag
 
 
 class Start(msgspec.Struct, tag=True):
@@ -129,6 +129,7 @@ class Report(msgspec.Struct, tag=True):
     """Follows every step, even one with no output, so the frontend can tell a busy rank from a hung one."""
 
     groups: list[GroupReport]
+    rebalanced: Rebalanced | None = None
 
 
 class Heartbeat(msgspec.Struct, tag=True):

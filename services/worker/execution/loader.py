@@ -21,7 +21,7 @@ from trunkline.common.stored_tensors import list_tensors
 from trunkline.worker.checkpoints.weights import Weights
 from trunkline.worker.execution import memory, profiler
 from trunkline.worker.execution.captures import enabled_captures
-from trunkline.worker.execution.control_ops import ControlResult, RankOp, SetReleased
+from trunkline.worker.execution.control_ops import Commit, ControlResult, RankOp, SetReleased
 from trunkline.worker.execution.determinism import DeterminismCheck, require_covered
 from trunkline.worker.execution.graphs import decode_sizes, gc_paused, mixed_sizes
 from trunkline.worker.execution.kv_cache import KVCache
@@ -29,6 +29,7 @@ from trunkline.worker.execution.kv_transfer.copier import KVCopier
 from trunkline.worker.execution.kv_transfer.messages import CopyResult, Pack, Unpack
 from trunkline.worker.execution.memory_saver import CACHE, WEIGHTS, MemorySaver
 from trunkline.worker.execution.model_runner import ModelRunner
+from trunkline.worker.execution.rebalancing.rebalancer import make_rebalancer
 from trunkline.worker.execution.resolve import (
     pick_device,
     ranks_sharing_memory,
@@ -115,6 +116,7 @@ class LoadedModel:
         graph_tokens = max([limits.decode_tokens, *self._mixed_sizes])
         logits = limits.logit_rows, self._model.embed_head.rows
         self._communicator.open(settings, self._model.add_norm, limits.step_tokens, graph_tokens, logits)
+        self._rebalancer = make_rebalancer(self._model, settings)
 
         self._sampler = Sampler(sample, limits.sequences + 1)
         captures = enabled_captures(settings, builder, self._model)
@@ -160,10 +162,14 @@ class LoadedModel:
         if limits.deterministic:
             DeterminismCheck(self._run_step, limits, pools[0], self.metadata.vocab_size, self._device).verify()
             self.cache.clear()
+        if self._rebalancer:
+            self._rebalancer.start()
         log.info("Warmed up in %.1f s", time.monotonic() - started)
 
     def forward(self, plans: list[StepPlan]) -> None:
         """Queues a step up to its logits. It takes a plan for each attention group, and at least one has tokens."""
+        if self._rebalancer:
+            self._rebalancer.before_step()
         self._runner.forward(plans)
 
     def drafts(self) -> Drafts:
@@ -172,11 +178,16 @@ class LoadedModel:
 
     def sample(self, masks: TokenMasks | None = None) -> PendingStep:
         """Queues the rest of the step, for this rank's attention group."""
-        return self._runner.sample(masks)
+        step = self._runner.sample(masks)
+        if self._rebalancer:
+            step.rebalanced = self._rebalancer.take_report()
+        return step
 
     def run_control_op(self, op: RankOp) -> ControlResult:
         """For the control thread. Raises only if the rank is left in a state that must not serve."""
         updater = self._weight_updater  # Making it sets this thread's device.
+        if isinstance(op, Commit) and self._rebalancer and WEIGHTS not in self.memory_saver.released:
+            self._rebalancer.before_weight_update()
         if not isinstance(op, SetReleased):
             return updater.run(op)
         self.memory_saver.set_released(set(op.tags), self.cache)

@@ -116,6 +116,8 @@ def resolve(
         drafting_sequences=drafting,
         needs_draft_head=resolved.speculative_algorithm not in (None, NGRAM),
         deterministic=settings.enable_deterministic_inference,
+        rebalances=settings.enable_eplb,
+        redundant_experts=settings.ep_num_redundant_experts,
     )
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trunkline.common.captures import CaptureSpec
 from trunkline.worker.execution.sampling.logprobs import PendingLogprobs, by_slot
-from trunkline.worker.step import DraftOutcome, StepResult
+from trunkline.worker.step import DraftOutcome, Rebalanced, StepResult
 
 
 @dataclass
@@ -26,6 +26,7 @@ class PendingStep:
     ended: torch.cuda.Event | None
     # For a speculative step: [2, 1 + drafts, sequences], whether a row ran and whether it was accepted.
     draft_outcomes: Tensor | None
+    rebalanced: Rebalanced | None = None
 
     def is_done(self) -> bool:
         return self.ended is None or self.ended.query()
@@ -36,6 +37,7 @@ class PendingStep:
         if self.lost_peer is not None and self.lost_peer.item():
             raise RuntimeError("A rank did not come to an all-reduce in time")
         result = StepResult(self.tokens.tolist(), by_slot(self.sample_logprobs), by_slot(self.prompt_logprobs))
+        result.rebalanced = self.rebalanced
         result.captured = {name: rows.numpy() for name, rows in self.captured.items() if rows is not None}
         ran, accepted = (slice(None), slice(None)) if self.draft_outcomes is None else self._drop_rejected(result)
         if self.routes is not None:

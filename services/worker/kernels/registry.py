@@ -52,6 +52,7 @@ KERNELS = [
     ("delta_prefill", "triton", "gated_delta_net.prefill.TritonDeltaPrefill", GPU),
     ("gated_add", "triton", "norm_activation.TritonGatedAdd", GPU),
     ("route", "triton", "moe.topk_softmax.TritonRoute", GPU | DETERMINISTIC_GPU),
+    ("map_experts", "triton", "moe.expert_map.TritonMapExperts", GPU),
     ("experts", "hopper", "gemm.hopper.HopperExperts", GPU),
     ("experts", "triton", "moe.experts.TritonExperts", GPU),
     ("experts", "flashinfer_trtllm", "gemm.flashinfer.TrtllmExperts", ON_REQUEST),

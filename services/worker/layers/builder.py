@@ -35,6 +35,8 @@ class Limits:
     drafting_sequences: int = 0
     needs_draft_head: bool = False
     deterministic: bool = False
+    rebalances: bool = False
+    redundant_experts: int = 0  # Slots for copies, in each MoE layer, over all ranks.
 
     @property
     def decode_tokens(self) -> int:

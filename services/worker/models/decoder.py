@@ -53,7 +53,7 @@ class Decoder:
 
     @property
     def expert_layers(self) -> list[MixtureOfExperts]:
-        return [sublayer for sublayer in self._stack.sublayers if isinstance(sublayer, MixtureOfExperts)]
+        return self._stack.expert_layers
 
     def make_stack(self, layers: dict[str, LayerSpec], final_prefix: str) -> Stack:
         sublayers: list[Sublayer] = []

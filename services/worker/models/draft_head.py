@@ -21,6 +21,7 @@ class DraftHead:
     def __init__(self, builder: Builder, embed_head: EmbeddingAndHead, make: Callable[[], "MtpLayers"]) -> None:
         states, captures = len(builder.states), len(builder.captures)
         self._input, self._stack = make()
+        self.expert_layers = self._stack.expert_layers
         builder.states[states:] = [replace(entry, is_draft=True) for entry in builder.states[states:]]
         # How many entries the head's indexer selects, if later drafts reuse the first's selection.
         self.reused_top_k = dict(builder.captures[captures:])[INDEXER_TOPK] if builder.spec.mtp_reuses_selection else 0

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.join import HyperJoin, Join
+from trunkline.worker.layers.moe.layer import MixtureOfExperts
 from trunkline.worker.parallel.communicator import Partial, Placement
 
 
@@ -26,6 +27,10 @@ class Stack:
         self.sublayers = sublayers
         placements = [*(sublayer.placement for sublayer in sublayers), Placement.OWN]
         self.first_join, *self._joins = map(make_join, range(len(placements)), placements)
+
+    @property
+    def expert_layers(self) -> list[MixtureOfExperts]:
+        return [sublayer for sublayer in self.sublayers if isinstance(sublayer, MixtureOfExperts)]
 
     def __call__(self, entering: Partial, residual: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         """Returns the hidden states after the final norm, and those that an MTP head reads."""

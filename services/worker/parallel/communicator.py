@@ -40,7 +40,7 @@ class Communicator:
         """`timeout` is how many seconds a collective waits for the slowest rank, which may still be loading."""
         self.rank_info, layout = rank_info, rank_info.layout
         tp, attn_tp = layout.tp, layout.attn_tp
-        self._device = device
+        self._device, self._timeout = device, timeout
         self._attention = CommGroup(
             rank_info, (range(first, first + attn_tp) for first in range(0, tp, attn_tp)), device, timeout
         )
@@ -70,6 +70,14 @@ class Communicator:
             log.info("Collectives: %s", "; ".join(f"{key}={value}" for key, value in self.choices.items()))
             if settings.enable_symm_mem and memory.kind == "none":
                 log.warning("--enable-symm-mem: this machine has no symmetric memory, so plain memory is used")
+
+    def all_ranks(self) -> CommGroup:
+        """A group of all the ranks that share the experts. Every rank must call this, since it may make the group."""
+        everyone = [range(self.rank_info.layout.tp)]
+        existing = (group for group in (self._attention, self._dp_peers) if group.size == len(everyone[0]))
+        return (
+            self._all_to_all or next(existing, None) or CommGroup(self.rank_info, everyone, self._device, self._timeout)
+        )
 
     @property
     def failure(self) -> Tensor | None:

@@ -139,6 +139,8 @@ class WorkerService(ProfileService):
             max_queued=engine.settings.max_queued_requests,
             rollout=self._rollouts.describe(),
             peer_cache_key=self._peer_cache_key,
+            expert_balance=self._experts.balance(),
+            moved_experts=self._experts.moved_experts,
             disaggregation_mode=engine.settings.disaggregation_mode if engine.settings.is_disaggregated else "",
         )
 

@@ -44,7 +44,9 @@ def test_each_spelling_gives_its_layout(flags, replicas_tp_ep_groups):
         ("--attn-cp-size 2", "context parallelism"),
         ("--moe-a2a-backend deepep", "--moe-a2a-backend must be one of none, all_to_all, not 'deepep'"),
         ("--deepep-mode normal", "DeepEP"),
-        ("--enable-eplb", "expert rebalancing"),
+        ("--tp 2 --enable-eplb", "needs an --ep-size of 2 or more"),
+        ("--tp 2 --ep 2 --ep-num-redundant-experts 2", "needs --enable-eplb"),
+        ("--tp 4 --ep 4 --enable-eplb --ep-num-redundant-experts 6", "6 must be a multiple of --ep-size 4"),
     ],
 )
 def test_what_cannot_work_is_refused_by_name(flags, words):

@@ -20,6 +20,7 @@ from tests.support.conformance import (
     assert_cold_and_cached_agree,
     assert_drafts_change_nothing,
     cold_then_cached,
+    while_rebalancing,
 )
 from tests.support.draft_reference import DraftReference
 from tests.support.engines import Engine
@@ -96,6 +97,26 @@ def test_on_several_ranks(written, layout, names):
     for group in ranks[:: layout.attn_tp]:
         for model, answers in zip(models, group, strict=True):
             print(model.published)  # Names the family that fails.
+            assert_cold_and_cached_agree(model.reference, *answers)
+
+
+@pytest.mark.parametrize(
+    ("layout", "names"),
+    [
+        (EP2, ["gpt_oss", "kimi_k25"]),
+        slow(EP2, list(SMALL)),
+        slow(ParallelLayout(tp=4, ep=2, attn_dp=2), ["qwen3_moe", "deepseek_v32"]),
+        slow(ParallelLayout(tp=4, ep=4, attn_dp=2, all_to_all=True), ["qwen3_next", "deepseek_v4"]),
+    ],
+    ids=lambda value: str(value) if isinstance(value, ParallelLayout) else f"{len(value)} families",
+)
+def test_while_experts_are_rebalanced(written, layout, names):
+    models = [model for model in map(written, names) if model.reference.has_experts]
+    ranks = on_ranks(layout, while_rebalancing, [(model.published, model.flags) for model in models])
+    for group in ranks[:: layout.attn_tp]:
+        for model, (answers, moves) in zip(models, group, strict=True):
+            print(model.published, moves)
+            assert moves > 1
             assert_cold_and_cached_agree(model.reference, *answers)
 
 

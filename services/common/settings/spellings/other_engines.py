@@ -30,6 +30,7 @@ _SPECULATIVE_FIELDS = {
     "num_speculative_tokens": "speculative_num_steps",
     "disable_by_batch_size": "speculative_max_batch_size",
 }
+_EPLB_FIELDS = {"num_redundant_experts": "ep_num_redundant_experts", "step_interval": "eplb_rebalance_num_iterations"}
 _NO_IMAGES = "images and other media are not supported"
 
 
@@ -83,6 +84,12 @@ def _all2all_backend(text: str) -> Texts:
     return {"moe_a2a_backend": "deepep"} if text.startswith("deepep") else {}
 
 
+def _eplb_config(text: str) -> Texts:
+    """The other keys only tune how vLLM measures and moves."""
+    config = json_object(text)
+    return {field: str(config[key]) for key, field in _EPLB_FIELDS.items() if key in config}
+
+
 TRANSLATED: dict[str, Rule] = {
     **rows("tokenizer=", sets("tokenizer_path")),
     **rows("max-model-len=", _max_model_len),
@@ -108,6 +115,7 @@ TRANSLATED: dict[str, Rule] = {
     **rows("spec-tokens=", sets("speculative_num_steps")),
     **rows("enable-expert-parallel", sets(EXPERT_PARALLEL)),
     **rows("all2all-backend=", _all2all_backend),
+    **rows("eplb-config=", _eplb_config),
     **rows("master-addr=", sets(MASTER_ADDR)),
     **rows("master-port=", sets(MASTER_PORT)),
     **rows("distributed-timeout-seconds=", sets("dist_timeout")),
@@ -119,7 +127,6 @@ _REFUSED: dict[str, Rule] = {
         "prefill-context-parallel-size= decode-context-parallel-size=",
         refused("context parallelism is not supported", unless=("1",)),
     ),
-    **rows("eplb-config= eplb-rebalance-num-iterations=", refused("expert rebalancing is not supported")),
     **rows(
         "enable-lora lora-modules+ lora-paths+ max-loras= max-lora-rank= max-cpu-loras= max-loras-per-batch= "
         "lora-dtype= lora-target-modules+ lora-backend= fully-sharded-loras",

@@ -73,6 +73,8 @@ def metrics(
     }
     for name, (meaning, read) in _ENGINE_SERIES.items():
         yield _series(f"sglang:{name}", meaning, _ENGINE_LABELS, {key: read(each) for key, each in engines.items()})
+    if leases := [worker.lease for worker in workers if worker.lease.worker.expert_balance]:
+        yield from _expert_metrics(model_name, leases)
     if leases := [worker.lease for worker in workers if worker.lease.HasField("transfers")]:
         yield from _transfer_metrics(model_name, leases)
 
@@ -96,6 +98,18 @@ def _request_metrics(model_name: str, routers: dict[str, ModelPoolState]) -> Ite
     yield _series(
         "sglang:cache_hit_rate", "Cached over all prompt tokens so far.", ("model_name",), {(model_name,): rate}
     )
+
+
+def _expert_metrics(model_name: str, leases: list[Lease]) -> Iterator[Metric]:
+    balances = {
+        (model_name, each.id, str(layer)): balance
+        for each in leases
+        for layer, balance in sorted(each.worker.expert_balance.items())
+    }
+    meaning = "The mean load of an expert group over the busiest one's."
+    yield _series("trunkline:expert_balance", meaning, (*_WORKER_LABELS, "layer"), balances)
+    moved = {(model_name, each.id): each.worker.moved_experts for each in leases}
+    yield _series("trunkline:moved_experts_total", "Experts that rebalancing has copied.", _WORKER_LABELS, moved)
 
 
 def _transfer_metrics(model_name: str, leases: list[Lease]) -> Iterator[Metric]:

@@ -1,9 +1,10 @@
-"""MoE ops: softmax top-k routing, and the experts."""
+"""MoE ops: softmax top-k routing, the map from experts to their slots, and the experts."""
 
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,6 +37,40 @@ class TopKOp(Op):
         ids = random.normal(tokens, self.experts).topk(self.top_k).indices.to(EXPERT_ID_DTYPE)
         modes = (random.integers(9, tokens) - 6).clamp(min=RUN_TOP_K).to(torch.int8)
         return self(random.normal(tokens, self.experts), modes, ids), ids
+
+
+@dataclass(frozen=True, kw_only=True)
+class MapExperts(Op):
+    """For expert rebalancing. An expert's row of the table has the number of its copies, then their slots."""
+
+    name = "map_experts"
+
+    experts: int
+    top_k: int
+    max_copies: int
+
+    def table(self, placement: np.ndarray) -> np.ndarray:
+        """`placement` has the expert in each slot, or a negative number."""
+        table = np.zeros((self.experts, 1 + self.max_copies), np.int16)
+        for slot in np.flatnonzero(placement >= 0):
+            row = table[placement[slot]]
+            row[0] += 1
+            row[row[0]] = slot
+        return table
+
+    def __call__(self, ids: Tensor, table: Tensor, offset: int, counts: Tensor) -> Tensor:
+        """Adds each expert's tokens to `counts`, and returns their slots. Tokens take its copies in turn."""
+        experts, is_routed = ids.long().clamp(min=0), ids >= 0
+        counts.index_add_(0, experts.flatten(), is_routed.flatten().long())
+        turns = torch.arange(offset, offset + len(ids), device=ids.device)[:, None]
+        return torch.where(is_routed, table[experts, 1 + turns % table[experts, 0]], NO_EXPERT)
+
+    def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
+        ids = (random.integers(self.experts + 1, tokens, self.top_k) - 1).to(EXPERT_ID_DTYPE)
+        table = random.integers(2 * self.experts, self.experts, 1 + self.max_copies).to(EXPERT_ID_DTYPE)
+        table[:, 0] = 1 + random.integers(self.max_copies, self.experts)
+        counts = random.integers(1000, self.experts).long()
+        return self(ids, table, 3, counts), counts
 
 
 class Activation(NamedTuple):

@@ -7,6 +7,7 @@ from trunkline.worker.kernels.ops.moe import Activation, Experts
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.linear import DUMMY_OUTPUT_SCALE
+from trunkline.worker.layers.moe.expert_map import ExpertMap
 from trunkline.worker.layers.moe.routers import GroupedTopKRouter, SoftmaxRouter
 from trunkline.worker.layers.moe.shared_expert import SharedExpert
 from trunkline.worker.layers.moe.weights import ExpertStacks, ExpertStorage, expert_format
@@ -32,14 +33,16 @@ class MixtureOfExperts:
         local = builder.sharding.experts(spec.experts)
         dim = builder.sharding.expert_dim(spec.dim, multiple=format.input_multiple)
         format = format.sharded([dim.size], [hidden, dim])
-        first_loader, self._first_expert = len(weights.loaders), local.start
-        gate_up = format.declare(weights, local.size, 2 * dim.size, hidden.size, has_bias=bias)
-        down = format.declare(weights, local.size, hidden.size, dim.size, has_bias=bias, dummy_scale=DUMMY_OUTPUT_SCALE)
-        storage.read(weights, ExpertStacks(format, local, dim, hidden, gate_up, down))
+        self._slots = slots = builder.sharding.experts(spec.experts + builder.limits.redundant_experts)
+        first_loader = len(weights.loaders)
+        gate_up = format.declare(weights, slots.size, 2 * dim.size, hidden.size, has_bias=bias)
+        down = format.declare(weights, slots.size, hidden.size, dim.size, has_bias=bias, dummy_scale=DUMMY_OUTPUT_SCALE)
+        loaded = (matrix.map(lambda tensor: tensor[: local.size]) for matrix in (gate_up, down))
+        storage.read(weights, ExpertStacks(format, local, dim, hidden, *loaded))
         self._experts = builder.op(
             Experts,
-            experts=spec.experts,
-            local_experts=local.size,
+            experts=slots.total,
+            local_experts=slots.size,
             top_k=spec.top_k,
             hidden=hidden.size,
             intermediate=dim.size,
@@ -50,6 +53,9 @@ class MixtureOfExperts:
         )
         builder.expert_bytes.append(sum(each.nbytes for each in (*gate_up, *down) if each is not None))
         self._packing = weights.packed(first_loader, self._experts.repack, gate_up, down)
+        self.expert_map = None
+        if builder.limits.rebalances:
+            self.expert_map = ExpertMap(builder, spec, slots.size, self._packing)
 
     def __call__(self, x: Tensor, batch: Batch) -> Partial:
         if not (shared := self._shared):
@@ -61,8 +67,10 @@ class MixtureOfExperts:
 
     def _routed(self, x: Tensor, batch: Batch) -> Partial:
         ids = batch.routes[self.layer]
-        return self._communicator.run_experts(self.spec.experts, self._run, x, ids, self._router(x, batch, ids))
+        weights = self._router(x, batch, ids)
+        slots = self.expert_map(ids) if self.expert_map else ids  # `ids` are what requests see, so they stay.
+        return self._communicator.run_experts(self._slots.total, self._run, x, slots, weights)
 
     def _run(self, x: Tensor, ids: Tensor, weights: Tensor, out: Tensor) -> None:
         gate_up, down = self._packing.packed
-        self._experts(x, ids, weights, self._first_expert, gate_up, down, out)
+        self._experts(x, ids, weights, self._slots.start, gate_up, down, out)

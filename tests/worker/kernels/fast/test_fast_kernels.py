@@ -13,7 +13,7 @@ from trunkline.worker.kernels.ops.gated_delta_net import DeltaDecode, DeltaDraft
 from trunkline.worker.kernels.ops.hyper_connection import HyperConnect
 from trunkline.worker.kernels.ops.mla import IndexerTopKOp, MlaOp
 from trunkline.worker.kernels.ops.mla_inputs import Compress, GroupedLinear, IndexRope, NormRope
-from trunkline.worker.kernels.ops.moe import Activation, Experts, TopKOp
+from trunkline.worker.kernels.ops.moe import Activation, Experts, MapExperts, TopKOp
 from trunkline.worker.kernels.ops.packed_entries import PackedEntryFormat
 from trunkline.worker.kernels.ops.sampling import SampleOp
 from trunkline.worker.kernels.ops.scored_route import SIGMOID, SQRT_SOFTPLUS, GroupedTopKOp
@@ -95,6 +95,7 @@ SMALL = [
     (DecodeAttention, {**heads(2, 1, 64), "scale": 0.1, **WINDOWED, **FP8_CACHE}, [2, 17]),
     (PrefillAttention, {**heads(2, 1, 16), "scale": 0.2, **WINDOWED, **FP8_CACHE}, [100]),
     (TopKOp, {"experts": 12, "top_k": 3, "renormalize": True}, [20]),
+    (MapExperts, {"experts": 12, "top_k": 3, "max_copies": 4}, [1, 100]),
     (TopKOp, {"experts": 8, "top_k": 8, "renormalize": False}, [3]),
     (Experts, experts(6, 3, 32, 16), [1, 12, 40, 120]),
     (Experts, experts(8, 2, 64, 64, local_experts=4, format=Fp8(32)), [1, 5, 90]),
@@ -164,6 +165,7 @@ REAL = [
     (PrefillAttention, {**heads(64, 8, 64, 8), "scale": 0.125, **WINDOWED, **FP8_CACHE}, 2048),
     (DecodeAttention, {**heads(10, 2, 128, 8), "scale": 0.09, "window": 701, "has_sinks": True}, 256),
     (PrefillAttention, {**heads(10, 2, 128, 8), "scale": 0.09, "window": 701, "has_sinks": True}, 2048),
+    (MapExperts, {"experts": 256, "top_k": 8, "max_copies": 8}, 8448),
     (TopKOp, {"experts": 128, "top_k": 8, "renormalize": True}, 8448),
     (Experts, experts(128, 8, 2048, 768), 8448),
     (Experts, experts(32, 8, 1024, 512, local_experts=16), 8448),

@@ -1,0 +1,1 @@
+"""Expert rebalancing (EPLB): experts move between ranks, and busy ones are copied, while the model serves."""
