@@ -74,6 +74,7 @@ def _check_deterministic_flags(settings: Settings) -> None:
     backends = ("attention_backend", "moe_runner_backend", "fp8_gemm_backend")
     obstacles = {
         "more than one rank in a replica (--tp-size), whose sums have no fixed order": settings.tp_size > 1,
+        "--pp-size: the check at start runs on one rank": settings.pp_size > 1,
         "--speculative-algorithm": settings.drafts,
         "--disaggregation-mode": settings.is_disaggregated,
         "--kernels: it has kernels of its own": json.loads(settings.kernels),

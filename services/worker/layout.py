@@ -63,3 +63,7 @@ class RankInfo:
     @property
     def attention_group(self) -> int:
         return self.rank // self.layout.attn_tp
+
+    @property
+    def leads_group(self) -> bool:
+        return self.rank % self.layout.attn_tp == 0

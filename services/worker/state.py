@@ -13,6 +13,7 @@ class StateEntry(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     shard_axis: int | None = None  # The axis of `shape` that is sharded over ranks. None: it is replicated.
     shard_total: int | None = None  # That axis's full length, if shards may be replicated, as KV heads are.
     is_draft: bool = False  # The draft model's state. It affects the acceptance rate, never the output.
+    stage: int = 0  # The pipeline stage that holds it.
 
     @property
     def bytes(self) -> int:
@@ -45,7 +46,14 @@ class Pool(msgspec.Struct, frozen=True):
 
     @property
     def page_bytes(self) -> int:
-        """On the device."""
+        """On the device. In a pipeline, all stages have as many pages, and this is the most that one takes."""
+        return max(self.of_stage(stage)._page_bytes for stage in {entry.stage for entry in self.entries})
+
+    def of_stage(self, stage: int) -> "Pool":
+        return msgspec.structs.replace(self, entries=tuple(entry for entry in self.entries if entry.stage == stage))
+
+    @property
+    def _page_bytes(self) -> int:
         return sum(
             entry.bytes * (self.page_tokens // entry.compress_ratio if isinstance(entry, PagedState) else 1)
             for entry in self.entries

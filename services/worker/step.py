@@ -14,7 +14,7 @@ from msgspec import Meta
 
 from trunkline.common.captures import CaptureSpec
 
-STEPS_IN_FLIGHT = 2
+STEPS_IN_FLIGHT = 2  # On one device. A pipeline has more.
 
 _MAX_FLOAT32 = float(np.finfo(np.float32).max)
 
@@ -102,6 +102,15 @@ class PageCopy(msgspec.Struct):
     target: int
 
 
+class DecodeInput(msgspec.Struct, array_like=True):
+    """What a pipeline's stages are told of a decode, since only the last one has sampled its token."""
+
+    token: int
+    position: int
+    drafts: list[int]
+    pages_end: int  # The sequence has pages for the positions before this one.
+
+
 class StepPlan(msgspec.Struct):
     """Carried out in the order of its fields."""
 
@@ -109,6 +118,7 @@ class StepPlan(msgspec.Struct):
     page_writes: list[PageWrite] = []
     page_copies: list[PageCopy] = []
     decode_slots: list[int] = []
+    decode_inputs: list[DecodeInput] = []  # Only in a pipeline.
     # How many drafts each decode may try. Pages are ready for them. Only a step with no chunks has any.
     drafts: list[int] = []
     chunks: list[Chunk] = []
@@ -154,6 +164,7 @@ class StepResult:
     tokens: list[int]  # One per sample; -1 where the logits were not finite, which ends that sequence alone.
     sample_logprobs: dict[int, LogprobArrays] = field(default_factory=dict)  # By slot.
     prompt_logprobs: dict[int, LogprobArrays] = field(default_factory=dict)  # By slot, for `Chunk.logprob_ids`.
+    next_drafts: list[list[int]] = field(default_factory=list)  # From a pipeline's speculative step, for each decode.
     captured: dict[str, np.ndarray] = field(default_factory=dict)  # [step tokens or `captured_tokens`, *shape]
     expert_tokens: np.ndarray | None = None  # In a step that only decodes: [expert layers, experts].
     # In a speculative step: one for each decode. An accepted draft is then one more token and sample of its decode.

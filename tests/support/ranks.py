@@ -18,15 +18,15 @@ def on_ranks(layout, function, *arguments):
     """What `function(seat, *arguments)` returned on each rank. It must be importable from tests/support."""
     with (
         tempfile.TemporaryDirectory() as folder,
-        ProcessPoolExecutor(layout.tp, _CONTEXT, max_tasks_per_child=1) as pool,
+        ProcessPoolExecutor(layout.ranks, _CONTEXT, max_tasks_per_child=1) as pool,
     ):
-        seats = [RankInfo(layout, rank) for rank in range(layout.tp)]
+        seats = [RankInfo.at(layout, rank) for rank in range(layout.ranks)]
         return [run.result() for run in [pool.submit(_rank, seat, folder, function, *arguments) for seat in seats]]
 
 
 def _rank(seat, folder, function, *arguments):
     timeout = timedelta(seconds=500)
-    dist.init_process_group("gloo", f"file://{folder}/store", timeout, seat.layout.tp, seat.rank)
+    dist.init_process_group("gloo", f"file://{folder}/store", timeout, seat.layout.ranks, seat.world_rank)
     try:
         return function(seat, *arguments)
     finally:

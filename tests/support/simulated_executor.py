@@ -135,6 +135,8 @@ class SimulatedExecutor:
         if plan == StepPlan():
             return StepResult([])
         self._prepare(plan)
+        for slot, given in zip(map(self.slots.get, plan.decode_slots), plan.decode_inputs, strict=False):
+            assert (given.token, given.position) == (slot.tokens[-1], slot.length)
         if plan.drafts:
             return self._run_drafts(plan, masks)
         spans = [(slot, self.slots[slot].length, self.slots[slot].length + 1) for slot in plan.decode_slots]

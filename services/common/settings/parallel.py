@@ -42,7 +42,7 @@ class ParallelSettings:
         "with its experts, and sets `--ep-size` to `--tp-size`.",
         choices=("none", "all_to_all"),
     )
-    nnodes: int = option(1, "The number of machines. It must divide `--tp-size`.", minimum=1)
+    nnodes: int = option(1, "The number of machines. Each runs whole stages, or an equal part of one.", minimum=1)
     node_rank: int = option(0, "This machine's number. Node 0 takes the requests.", minimum=0)
     dist_init_addr: str | None = option(
         None, "The `host:port` on node 0 for the nodes' rendezvous.", aliases=("--nccl-init-addr",)
@@ -54,7 +54,10 @@ class ParallelSettings:
         1, "The distance between the GPUs of consecutive ranks. 0, for tests only, puts all on one GPU.", minimum=0
     )
     pp_size: int = option(
-        1, "Only 1: there is no pipeline parallelism.", aliases=("--pipeline-parallel-size",), minimum=1
+        1,
+        "Pipeline parallelism: stages that each hold some of the layers, on `--tp-size` GPUs of their own.",
+        aliases=("--pipeline-parallel-size",),
+        minimum=1,
     )
     attn_cp_size: int = option(
         1, "Only 1: there is no context parallelism.", aliases=("--attention-context-parallel-size",), minimum=1
@@ -83,7 +86,6 @@ class ParallelSettings:
 
 
 _UNSUPPORTED = {
-    "pp_size": "pipeline parallelism",
     "attn_cp_size": "context parallelism",
     "moe_dp_size": "data parallelism of experts",
     "deepep_mode": "DeepEP",
@@ -103,11 +105,12 @@ def resolve_parallel(settings: SettingsT) -> SettingsT:
     if replicas > 1 and groups > 1:
         raise StartupError(f"--dp-size {replicas} cannot be combined with --attn-dp-size {groups}")
     ep = tp if settings.moe_a2a_backend == "all_to_all" else settings.ep_size
-    for flag, size in ((groups_flag, groups), ("--ep-size", ep), ("--nnodes", settings.nnodes)):
+    for flag, size in ((groups_flag, groups), ("--ep-size", ep)):
         if tp % size:
-            divisors = ", ".join(str(divisor) for divisor in range(1, min(tp, 1024) + 1) if tp % divisor == 0)
+            divisors = ", ".join(map(str, _divisors(tp)))
             raise StartupError(f"{flag} {size} does not divide --tp-size {tp}. Sizes that do: {divisors}")
     _check_rebalancing(settings, ep)
+    _check_nodes(settings)
     if settings.node_rank >= settings.nnodes:
         raise StartupError(f"--node-rank {settings.node_rank} must be less than --nnodes {settings.nnodes}")
     if settings.nnodes > 1:
@@ -126,6 +129,18 @@ def _check_rebalancing(settings: ParallelSettings, ep: int) -> None:
         raise StartupError("--ep-num-redundant-experts needs --enable-eplb")
     if redundant % ep:
         raise StartupError(f"--ep-num-redundant-experts {redundant} must be a multiple of --ep-size {ep}")
+
+
+def _check_nodes(settings: ParallelSettings) -> None:
+    pp, tp = settings.pp_size, settings.tp_size
+    if pp % (nodes := settings.nnodes) and (nodes % pp or tp % (nodes // pp)):
+        sizes = sorted({*_divisors(pp), *(pp * divisor for divisor in _divisors(tp))})
+        what = f"--tp-size {tp}" if pp == 1 else f"--pp-size {pp} stages of --tp-size {tp} evenly"
+        raise StartupError(f"--nnodes {nodes} does not divide {what}. Sizes that do: {', '.join(map(str, sizes))}")
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, min(number, 1024) + 1) if number % divisor == 0]
 
 
 def rendezvous_address(settings: ParallelSettings) -> tuple[str, int]:

@@ -138,6 +138,10 @@ class Weights:
         """The checkpoint must have this tensor, though perhaps only another rank reads it."""
         self.expected_names[name] = None
 
+    def expect_like(self, whole: "Weights") -> None:
+        """For a pipeline stage: a checkpoint or an update is checked against the whole model's names."""
+        self.expected_names, self._ignored = whole.expected_names, whole._ignored
+
     def ignore(self, fragment: str) -> None:
         """Allows unused tensors whose names contain this."""
         self._ignored.add(fragment)

@@ -16,11 +16,12 @@ from trunkline.worker.engine.tiers import TierController
 from trunkline.worker.grammar.manager import GrammarManager, MaskRequest
 from trunkline.worker.scheduling.kv_cache.sizing import CacheLayout
 from trunkline.worker.scheduling.messages import SequenceRequest
+from trunkline.worker.scheduling.microbatches import steps_in_flight
 from trunkline.worker.scheduling.scheduler import Scheduler
 from trunkline.worker.scheduling.sequence import Sequence
 from trunkline.worker.scheduling.speculation_policy import SpeculationPolicy
 from trunkline.worker.scheduling.step_budget import StepTimer
-from trunkline.worker.step import STEPS_IN_FLIGHT, Rebalanced, StepPlan
+from trunkline.worker.step import Rebalanced, StepPlan
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +53,8 @@ class EngineCore:
         self._groups = [DpGroup(scheduler, self._grammars, metadata.vocab_size) for scheduler in self.schedulers]
         self._pause = PauseController(executor, self.schedulers, self._drain, self._events.append)
         self._speculation = SpeculationPolicy(settings)
-        self._max_in_flight = 1 if settings.disable_overlap_schedule else STEPS_IN_FLIGHT
+        self._max_in_flight = steps_in_flight(settings)
+        self._is_pipeline = settings.pp_size > 1
         self._in_flight: deque[list[StepPlan | None]] = deque()
         self._profile: messages.StartProfile | None = None
         self._profile_steps = 0  # Launched since the profile was asked for.
@@ -155,7 +157,8 @@ class EngineCore:
 
     def _sample_with_masks(self, constrained: list[list[Sequence]], has_drafts: bool) -> None:
         """The masks depend on the previous step's tokens. They are computed while the device runs the forward pass."""
-        self._retire_all()
+        if not self._is_pipeline:  # There, a sequence's previous step has retired already.
+            self._retire_all()
         drafts = self.executor.call(calls.GetDrafts()) if has_drafts else [{}] * len(constrained)
         requests = {
             sequence.id: MaskRequest(sequence.matcher, proposed.get(sequence.slot, ()))

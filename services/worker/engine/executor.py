@@ -47,6 +47,7 @@ class RankModel(Protocol):
     def drafts(self) -> Drafts: ...
     def sample(self, masks: TokenMasks | None) -> StepFuture: ...
     def run_control_op(self, op: RankOp) -> ControlResult: ...
+    def enter_thread(self) -> None: ...
     def start_profiler(self, path: Path, **options: bool) -> Callable[[], None]: ...
     def bind_kv_copier(
         self, host_pages: Sequence[Mapping[str, np.ndarray]]
@@ -191,7 +192,7 @@ class StartProfiler(RankCall[None]):
     options: dict[str, bool]
 
     def run(self, rank: Rank) -> None:
-        number = rank.model.rank_info.rank
+        number = rank.model.rank_info.world_rank
         path, rank.profiler_error = Path(self.files[number]), ""
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -211,5 +212,5 @@ class StopProfiler(RankCall[str]):
             if stop:
                 stop()
         except Exception as error:
-            return f"rank {rank.model.rank_info.rank} cannot write its trace: {error}"
+            return f"rank {rank.model.rank_info.world_rank} cannot write its trace: {error}"
         return rank.profiler_error

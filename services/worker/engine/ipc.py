@@ -28,6 +28,10 @@ def _decoder(kind: Any) -> msgspec.msgpack.Decoder[Any]:
     return msgspec.msgpack.Decoder(kind, dec_hook=lambda _, array: np.frombuffer(array[2], array[0]).reshape(array[1]))
 
 
+def decode(kind: Any, body: msgspec.Raw) -> Any:
+    return _decoder(kind).decode(body)
+
+
 class Link:
     """A rank's end of a socket. Raises `ConnectionError` once the other end is gone. Any thread may send."""
 

@@ -4,16 +4,17 @@ import functools
 import operator
 import time
 import typing
-from typing import NoReturn
+from collections.abc import Iterator
+from typing import Any, NoReturn
 
 from trunkline.worker.engine.executor import Ping, Rank, RankCall, RankModel, Responders, T
 from trunkline.worker.engine.ipc import Link, frame
 from trunkline.worker.engine.messages import Heartbeat, heartbeat_seconds
 
-_RESULT_TYPES: dict[type, object] = {
+RESULT_TYPES: dict[type, object] = {
     kind: typing.get_type_hints(kind.run)["return"] for kind in RankCall.__subclasses__()
 }
-_ANY_CALL = functools.reduce(operator.or_, _RESULT_TYPES)
+_ANY_CALL = functools.reduce(operator.or_, RESULT_TYPES)
 
 
 class RankGroup:
@@ -33,19 +34,25 @@ class RankGroup:
         frames, own = [frame(call) for call in calls], calls[0]
         for rank, follower in enumerate(self._followers, 1):
             follower.send_frame(frames[rank // self._group_size % len(frames)])
-        kind = _RESULT_TYPES[type(own)]
+        kind = RESULT_TYPES[type(own)]
         return [own.run(self.rank), *(follower.receive(kind) for follower in self._responders[own.responders])]
 
 
 def follow(model: RankModel, leader: Link, frontend: Link) -> NoReturn:
     """The loop of a rank other than 0."""
-    rank, interval, next_heartbeat = Rank(model), heartbeat_seconds(model.settings), 0.0
-    leads_group = model.rank_info.rank % model.rank_info.layout.attn_tp == 0
-    while True:
-        call = leader.receive(_ANY_CALL)
+    rank, leads_group = Rank(model), model.rank_info.leads_group
+    for call in incoming_calls(model, leader, frontend):
         result = call.run(rank)
         if call.responders is Responders.ALL or (call.responders is Responders.GROUP_LEADERS and leads_group):
             leader.send(result)
+    raise AssertionError
+
+
+def incoming_calls(model: RankModel, leader: Link, frontend: Link) -> Iterator[RankCall[Any]]:
+    """It sends a heartbeat when a call has run, and never ends."""
+    interval, next_heartbeat = heartbeat_seconds(model.settings), 0.0
+    while True:
+        yield (call := leader.receive(_ANY_CALL))
         if (now := time.monotonic()) >= next_heartbeat or isinstance(call, Ping):
             frontend.send(Heartbeat())
             next_heartbeat = now + interval

@@ -18,6 +18,7 @@ from trunkline.worker.engine.executor import LocalExecutor, RankModel
 from trunkline.worker.engine.ipc import Link
 from trunkline.worker.engine.loop import serve
 from trunkline.worker.engine.messages import CheckingKernel, Command, Failed, Start
+from trunkline.worker.engine.pipeline import PipelineGroup, follow_in_pipeline
 from trunkline.worker.engine.rank_group import RankGroup, follow
 from trunkline.worker.engine.rendezvous import TorchStore, join_process_group, rendezvous
 from trunkline.worker.execution.kv_transfer.messages import CopyResult, Pack, Unpack
@@ -81,15 +82,16 @@ def allocate_cache(model: RankModel) -> CacheLayout:
 def run_rank(
     model: RankModel, layout: CacheLayout, frontend: Link, peers: list[Link], kv_link: Link | None
 ) -> NoReturn:
-    core = (
-        None if model.rank_info.rank else EngineCore(RankGroup(model, peers) if peers else LocalExecutor(model), layout)
-    )
+    is_pipeline, core = model.rank_info.layout.pp > 1, None
+    if model.rank_info.world_rank == 0:
+        executor = (PipelineGroup if is_pipeline else RankGroup)(model, peers) if peers else LocalExecutor(model)
+        core = EngineCore(executor, layout)
     if kv_link:
         copy = model.bind_kv_copier([scheduler.host_pages for scheduler in core.schedulers] if core else [])
         threading.Thread(target=_serve_kv_copies, args=(copy, kv_link), name="kv-transfer", daemon=True).start()
     if core:
         serve(core, frontend)
-    follow(model, peers[0], frontend)
+    (follow_in_pipeline if is_pipeline else follow)(model, peers[0], frontend)
 
 
 def _serve_kv_copies(copy: Callable[[Pack | Unpack], CopyResult], frontend: Link) -> None:

@@ -26,7 +26,7 @@ class TierController:
         for_rows = int(budget * _ROWS_FRACTION) if large else 0
         budget -= for_rows
         # This process keeps them for all ranks, in the memory that the ranks of its machine give up.
-        for_rows = for_rows * min(settings.tp_size, settings.node_ranks) // len(schedulers)
+        for_rows = for_rows * settings.node_ranks // len(schedulers)
         executor.call(OpenTiers(layout.pools, pages := slab_pages(layout.pools, budget)))
         # Entries on the host are in this process for every group. They move like one more rank's.
         self._row_movers = [model.open_tiers(layout.pools, pages, s.host_pages) for s in schedulers if s.host_pages]

@@ -1,5 +1,7 @@
 """A step's captures on the device, in buffers that graphs can hold."""
 
+from collections import Counter
+
 import numpy as np
 import torch
 from msgspec.structs import replace
@@ -29,6 +31,13 @@ def enabled_captures(settings: Settings, builder: Builder, model: Decoder) -> di
         elif spec.flag and name not in specs:
             raise StartupError(f"{spec.flag}: this model has no {spec.source}")
     return specs
+
+
+def stage_captures(specs: dict[str, CaptureSpec], builder: Builder) -> dict[str, CaptureSpec]:
+    """The same for the layers that `builder` has built. Routes keep their shape, since a replay gives every layer's."""
+    counts = Counter(name for name, _ in builder.captures)
+    own = {name: replace(spec, shape=(counts[name], spec.shape[1])) for name, spec in specs.items() if counts[name]}
+    return own | {name: spec for name, spec in specs.items() if name == ROUTED_EXPERTS}
 
 
 class CaptureBuffer:
@@ -62,8 +71,9 @@ class Routes:
     def __init__(self, model: Decoder, spec: CaptureSpec | None, groups: range, own: int, max_tokens: int) -> None:
         """`groups` are the attention groups whose tokens this rank routes. With a `spec`, requests see routes."""
         self.spec, self._groups, self._own = spec, groups, groups.index(own)
-        self.layers = [moe.layer for moe in model.expert_layers]
-        top_k, device = max((moe.spec.top_k for moe in model.expert_layers), default=0), model.add_norm.device
+        own_layers, top_k, device = model.builder.layers, model.top_k, model.add_norm.device
+        self._stage = slice(own_layers.start, own_layers.stop)
+        self.layers = [moe.layer - own_layers.start for moe in model.expert_layers]  # Among those that it downloads.
         rows = -(-len(groups) * max_tokens // 8) * 8  # Keeps every layer's part aligned alike.
         self._ids = torch.zeros(model.layer_count, rows, top_k, dtype=EXPERT_ID_DTYPE, device=device)
         self._modes = torch.zeros(rows, dtype=torch.int8, device=device)
@@ -93,5 +103,5 @@ class Routes:
         return self._modes[:rows], self._ids[:, :rows]
 
     def download(self, size: int, tokens: int) -> Tensor:
-        """[tokens, layers, top_k]: the host would take milliseconds to put a prompt's in that order."""
-        return download(self._ids.narrow(1, self._own * size, tokens).transpose(0, 1).contiguous())
+        """[tokens, this stage's layers, top_k]: the host would take milliseconds to put a prompt's in that order."""
+        return download(self._ids[self._stage].narrow(1, self._own * size, tokens).transpose(0, 1).contiguous())

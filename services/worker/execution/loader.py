@@ -20,7 +20,7 @@ from trunkline.common.settings import Settings
 from trunkline.common.stored_tensors import list_tensors
 from trunkline.worker.checkpoints.weights import Weights
 from trunkline.worker.execution import memory, profiler
-from trunkline.worker.execution.captures import enabled_captures
+from trunkline.worker.execution.captures import enabled_captures, stage_captures
 from trunkline.worker.execution.control_ops import Commit, ControlResult, RankOp, SetReleased
 from trunkline.worker.execution.determinism import DeterminismCheck, require_covered
 from trunkline.worker.execution.graphs import decode_sizes, gc_paused, mixed_sizes
@@ -29,6 +29,8 @@ from trunkline.worker.execution.kv_transfer.copier import KVCopier
 from trunkline.worker.execution.kv_transfer.messages import CopyResult, Pack, Unpack
 from trunkline.worker.execution.memory_saver import CACHE, WEIGHTS, MemorySaver
 from trunkline.worker.execution.model_runner import ModelRunner
+from trunkline.worker.execution.pipeline.runners import NoSampler, stage_runner
+from trunkline.worker.execution.pipeline.split import split_layers, stage_bytes_by_layer, staged_states
 from trunkline.worker.execution.rebalancing.rebalancer import make_rebalancer
 from trunkline.worker.execution.resolve import (
     pick_device,
@@ -55,6 +57,7 @@ from trunkline.worker.models.decoder import Decoder, build_model
 from trunkline.worker.parallel.communicator import Communicator
 from trunkline.worker.parallel.group import all_ranks_agree, min_over_ranks, same_on_all_ranks
 from trunkline.worker.parallel.sharding import Sharding
+from trunkline.worker.parallel.stage_link import StageLink
 from trunkline.worker.quantization.registry import read_quantization
 from trunkline.worker.state import PagedState, Pool
 from trunkline.worker.step import Drafts, ModelMetadata, StepPlan, StepResult, TokenMasks
@@ -87,12 +90,28 @@ class LoadedModel:
         self._kv_copier = KVCopier(settings, device) if settings.transfers_kv else None
         stored, dtype = None if dummy else list_tensors(folder), getattr(torch, settings.dtype)
 
-        def build(weight_device: torch.device) -> tuple[Builder, Decoder, SampleOp]:
-            weights, sharding = Weights(stored, dtype, weight_device), Sharding(rank_info)
-            parts = weights, quantization, self._kernels, sharding, self._communicator
-            model = build_model(builder := Builder(spec, *parts, limits, dtype, device))
-            require_draft_head(settings, limits, model.draft_head)
-            sharding.verify()
+        def build_layers(on: torch.device, kernels: KernelTable, rank: RankInfo, layers: range | None) -> Decoder:
+            parts = Weights(stored, dtype, on), quantization, kernels, Sharding(rank), self._communicator
+            model = build_model(builder := Builder(spec, *parts, limits, dtype, device, stage_layers=layers))
+            if builder.is_last_stage:
+                require_draft_head(settings, limits, model.draft_head)
+            builder.sharding.verify()
+            return model
+
+        whole, stages, layout = None, [range(len(spec.layers))], rank_info.layout
+        if layout.pp > 1:
+            with gc_paused():  # Every rank sizes the same shard, so that all divide the layers alike.
+                whole = build_layers(torch.device("meta"), KernelTable({}, CrashGuard()), RankInfo(layout), None)
+            stages = split_layers(stage_bytes_by_layer(whole, layout.pp), layout.pp)
+            own = stages[rank_info.stage]
+            log.info("Stage %d has layers %d to %d", rank_info.stage, own.start, own.stop - 1)
+
+        def build(weight_device: torch.device) -> tuple[Builder, Decoder, SampleOp | None]:
+            model = build_layers(weight_device, self._kernels, rank_info, stages[rank_info.stage])
+            if whole:
+                model.builder.weights.expect_like(whole.builder.weights)
+            if not (builder := model.builder).is_last_stage:
+                return builder, model, None
             return builder, model, builder.op(SampleOp, vocab_size=model.embed_head.size, max_tokens=limits.sequences)
 
         # A first build on the meta device shows what is needed, so that kernels are checked while the device is empty.
@@ -100,7 +119,7 @@ class LoadedModel:
             meta = build(torch.device("meta"))[0].weights
             meta.verify()
         memory.require_room_for_weights(memory.device_memory(device, self._ranks_sharing_memory), meta.bytes, settings)
-        self._kernels.select(all_ranks_agree if rank_info.layout.tp > 1 else None)
+        self._kernels.select(all_ranks_agree if layout.ranks > 1 else None)
         checked = time.monotonic()
         self.memory_saver = MemorySaver(settings.enable_memory_saver, device)
         with self.memory_saver.region(WEIGHTS), gc_paused():
@@ -118,9 +137,14 @@ class LoadedModel:
         self._communicator.open(settings, self._model.add_norm, limits.step_tokens, graph_tokens, logits)
         self._rebalancer = make_rebalancer(self._model, settings)
 
-        self._sampler = Sampler(sample, limits.sequences + 1)
-        captures = enabled_captures(settings, builder, self._model)
-        self.states = builder.states + [
+        self._link = StageLink(rank_info, device, settings.dist_timeout) if whole else None
+        if self._link and self._model.leaving:
+            self._link.reserve(self._model.leaving.bytes)
+
+        self._sampler = Sampler(sample, limits.sequences + 1) if sample else NoSampler(limits.sequences + 1, device)
+        whole = whole or self._model
+        captures = enabled_captures(settings, whole.builder, whole)
+        self.states = staged_states(whole, stages) + [
             PagedState(name=name, shape=each.shape, dtype=each.dtype, value_bytes=each.value_bytes, on_host=True)
             for name, each in captures.items()
             if not each.large
@@ -134,8 +158,8 @@ class LoadedModel:
             eos_token_ids=tuple(sorted({*config.token_ids("eos_token_id"), *generation.token_ids("eos_token_id")})),
             sampling_defaults=sampling_defaults(generation),
             weight_bytes=meta.bytes,
-            experts=max((moe.spec.experts for moe in self._model.expert_layers), default=0),
-            expert_layers=tuple(moe.layer for moe in self._model.expert_layers),
+            experts=max((moe.spec.experts for moe in whole.expert_layers), default=0),
+            expert_layers=tuple(moe.layer for moe in whole.expert_layers),
             captures=captures,
             device_name=torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
         )
@@ -193,6 +217,11 @@ class LoadedModel:
         self.memory_saver.set_released(set(op.tags), self.cache)
         return ControlResult()
 
+    def enter_thread(self) -> None:
+        """For another thread that waits for steps. Otherwise CUDA would open a context on the first GPU for it."""
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+
     def start_profiler(self, path: Path, **options: bool) -> Callable[[], None]:
         return profiler.start_profiler(path, **options)
 
@@ -207,7 +236,13 @@ class LoadedModel:
     ) -> TierMover:
         """Moves this rank's pages between tiers. With `host_pages`, it moves those entries on the host instead."""
         if host_pages is None:
-            stacks, shard = self.cache.stacks, f"{self.rank_info.rank % self.rank_info.layout.attn_tp}"
+            stacks, info = self.cache.stacks, self.rank_info
+            shard = f"{info.rank % info.layout.attn_tp + info.stage * info.layout.attn_tp}"
+            if info.world_rank == 0:  # Its files tell what the disk has, so it needs some for later stages' pools too.
+                stacks = [
+                    own or ([self._marks(pool)] if pool.page_bytes else [])
+                    for own, pool in zip(stacks, pools, strict=True)
+                ]
         else:
             arrays = ([host_pages[each.name] for each in pool.entries if each.name in host_pages] for pool in pools)
             stacks = [[torch.from_numpy(a).view(torch.uint8).view(1, len(a), -1) for a in own] for own in arrays]
@@ -221,14 +256,22 @@ class LoadedModel:
     @functools.cached_property
     def _weight_updater(self) -> WeightUpdater:
         model = self.config, self.quantization, self.weights, self.meta_weights
-        return WeightUpdater(self.settings, *model, self.memory_saver, self.rank_info.rank)
+        return WeightUpdater(self.settings, *model, self.memory_saver, self.rank_info.world_rank)
+
+    def _marks(self, pool: Pool) -> torch.Tensor:
+        return torch.zeros(1, pool.pages, 8, dtype=torch.uint8, device=self._device)
 
     def _make_cache(self, pools: list[Pool]) -> KVCache:
-        return KVCache(pools, self._limits.sequences + 1, self._limits.context_length, self._device)
+        own = [pool.of_stage(self.rank_info.stage) for pool in pools]
+        return KVCache(own, self._limits.sequences + 1, self._limits.context_length, self._device)
 
     def _make_runner(self, cache: KVCache) -> ModelRunner:
-        runner = DraftingRunner if self._limits.drafts else ModelRunner
-        return runner(self._model, self._sampler, self.metadata.captures, cache, self._limits, self._communicator)
+        model, limits = self._model, self._limits
+        captures = stage_captures(self.metadata.captures, model.builder)
+        parts = model, self._sampler, captures, cache, limits, self._communicator
+        if self._link:
+            return stage_runner(model.builder.is_last_stage, bool(limits.drafts))(self._link, *parts)
+        return (DraftingRunner if limits.drafts else ModelRunner)(*parts)
 
     def _run_step(self, plan: StepPlan) -> StepResult:
         self.forward([plan] * self.rank_info.layout.attn_dp)

@@ -58,10 +58,10 @@ def pick_device(settings: Settings, rank_info: RankInfo) -> torch.device:
     if first >= gpus:
         raise StartupError(f"--base-gpu-id {first}: the last GPU is {gpus - 1}")
     if first + (ranks - 1) * step >= gpus:
-        room = len(range(first, gpus, step))
+        room, stages = len(range(first, gpus, step)), "--pp-size times " if settings.pp_size > 1 else ""
         raise StartupError(
             f"Too few GPUs: this machine would run {ranks} ranks, and has GPUs for {room}. "
-            f"--tp-size times --dp-size can be at most {room * settings.nnodes}"
+            f"--tp-size times {stages}--dp-size can be at most {room * settings.nnodes}"
         )
     if step == 0 and ranks > 1:
         # NCCL accepts ranks on one GPU if it believes that they are on separate hosts.

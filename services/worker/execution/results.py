@@ -27,6 +27,7 @@ class PendingStep:
     # For a speculative step: [2, 1 + drafts, sequences], whether a row ran and whether it was accepted.
     draft_outcomes: Tensor | None
     rebalanced: Rebalanced | None = None
+    next_drafts: Tensor | None = None  # [decodes, drafts], padded with negative values.
 
     def is_done(self) -> bool:
         return self.ended is None or self.ended.query()
@@ -47,6 +48,8 @@ class PendingStep:
             if self.counted_layers:
                 by_layer = routes[ran].transpose(1, 0, 2)[self.counted_layers]
                 result.expert_tokens = _tokens_by_expert(by_layer, self.experts)
+        if self.next_drafts is not None:
+            result.next_drafts = [[token for token in row if token >= 0] for row in self.next_drafts.tolist()]
         return result
 
     def _drop_rejected(self, result: StepResult) -> tuple[np.ndarray, np.ndarray]:

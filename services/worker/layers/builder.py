@@ -1,8 +1,8 @@
 """What a layer needs while it is being built."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from trunkline.common.models.specs import ModelSpec
 from trunkline.worker.checkpoints.weights import Shard, Weights
 from trunkline.worker.kernels.ops.base import OpT
 from trunkline.worker.kernels.table import KernelTable
+from trunkline.worker.layers.batch import PagedTensor
 from trunkline.worker.parallel.communicator import Communicator
 from trunkline.worker.parallel.sharding import Sharding
 from trunkline.worker.quantization.fp8 import E4M3
@@ -47,6 +48,13 @@ def max_decode_tokens(sequences: int, drafting_sequences: int, drafts: int) -> i
     return max(sequences, drafting_sequences * (1 + drafts))
 
 
+class RecurrentDrafts(NamedTuple):
+    """How to update recurrent state after a speculative step, for a runner that cannot use `Batch.commits` in time."""
+
+    updates: Sequence[Tensor]  # [layers, the step's sequences, ...]. The next speculative step overwrites them.
+    commit: Callable[[Mapping[str, PagedTensor], Tensor, Tensor], None]  # Takes the cache, slots and accepted counts.
+
+
 @dataclass
 class Builder:
     spec: ModelSpec
@@ -62,6 +70,16 @@ class Builder:
     captures: list[tuple[str, int]] = field(default_factory=list)  # Each declaration's name and width.
     expert_bytes: list[int] = field(default_factory=list)  # Of this rank's routed experts, for each MoE layer.
     buffers: dict[Hashable, Tensor] = field(default_factory=dict)  # What `shared` has made.
+    stage_layers: range | None = None  # Those of one pipeline stage. By default the whole model is built.
+    recurrent_drafts: RecurrentDrafts | None = None
+
+    @property
+    def layers(self) -> range:
+        return self.stage_layers or range(len(self.spec.layers))
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.layers.stop == len(self.spec.layers)
 
     def op(self, kind: type[OpT], *, max_tokens: int | None = None, **shapes: Any) -> OpT:
         reference = kind(dtype=self.dtype, device=self.device, **shapes)

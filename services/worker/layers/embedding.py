@@ -16,15 +16,21 @@ from trunkline.worker.quantization.base import Matrix
 
 class EmbeddingAndHead:
     def __init__(self, builder: Builder, embedding_name: str, head_name: str) -> None:
+        """A pipeline stage has only what it uses."""
         weights, spec, hidden = builder.weights, builder.spec, builder.spec.hidden_size
         self.size = spec.vocab_size
         self._shard, self.rows = builder.sharding.vocabulary(self.size)
-        self._embedding = weights.declare(self.rows, hidden, dummy=Dummy(std=1.0))
-        weights.read_into(self._embedding[: self._shard.size], f"{embedding_name}.weight", self._shard, builder.hidden)
+        self.embedding_bytes = self.rows * hidden * weights.dtype.itemsize
+        is_needed_last = spec.tied_embeddings or builder.limits.needs_draft_head
+        if builder.layers.start == 0 or (builder.is_last_stage and is_needed_last):
+            self._embedding, name = weights.declare(self.rows, hidden, dummy=Dummy(std=1.0)), f"{embedding_name}.weight"
+            weights.read_into(self._embedding[: self._shard.size], name, self._shard, builder.hidden)
         self._logit_scale, self._communicator = spec.logit_scale, builder.communicator
         options: dict[str, Any] = {"out_dtype": torch.float32, "max_tokens": builder.limits.logit_rows}
-        self._head: Callable[[Tensor, Tensor], object]
-        if spec.tied_embeddings:
+        self._head: Callable[[Tensor, Tensor], object] | None
+        if not builder.is_last_stage:
+            self._head = None
+        elif spec.tied_embeddings:
             weights.ignore(f"{head_name}.weight")  # Some tied checkpoints store it again.
             gemm, matrix = builder.op(GemmOp, inputs=hidden, outputs=self.rows, **options), Matrix(self._embedding)
             self._head = lambda states, out: gemm(states, matrix, out)
@@ -43,6 +49,9 @@ class EmbeddingAndHead:
         return output
 
     def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
+        """A stage before a pipeline's last leaves `out` as it is."""
+        if self._head is None:
+            return out
         self._head(hidden, self._communicator.logit_shard(out))
         self._communicator.gather_logits(out)
         return out if self._logit_scale == 1 else out.mul_(self._logit_scale)

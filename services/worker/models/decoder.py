@@ -1,6 +1,7 @@
 """The pre-norm decoder that the families share."""
 
 import pkgutil
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -18,12 +19,18 @@ from trunkline.worker.layers.moe.layer import MixtureOfExperts
 from trunkline.worker.layers.moe.routers import GroupedTopKRouter, SoftmaxRouter
 from trunkline.worker.layers.moe.shared_expert import SharedExpert
 from trunkline.worker.layers.moe.weights import usual_experts
+from trunkline.worker.models.activations import ActivationBuffer
 from trunkline.worker.models.draft_head import DraftHead, MtpLayers
 from trunkline.worker.models.stack import MakeJoin, Stack, Sublayer
 
 
 def build_model(builder: Builder) -> "Decoder":
     return pkgutil.resolve_name(f"trunkline.worker.models.{FAMILIES[builder.spec.model_type].builder}")(builder)
+
+
+class LayerSize(NamedTuple):
+    weight_bytes: int
+    states: int  # How many entries of the KV cache it declares.
 
 
 class Decoder:
@@ -38,32 +45,54 @@ class Decoder:
         self.embed_head = EmbeddingAndHead(builder, prefix + self.embedding_name, self.head_name)
         self.add_norm = builder.op(AddNorm, dim=spec.hidden_size, eps=spec.norm_eps, norm_offset=spec.norm_offset)
         layers = {f"{prefix}layers.{index}": layer for index, layer in enumerate(spec.layers)}
-        self._stack = self.make_stack(layers, prefix)
+        self.layer_sizes: list[LayerSize] = []
+        self._stack = stack = self.make_stack(layers, prefix, own := builder.layers)
+        # In a pipeline: what comes from the stage before, and what goes to the next.
+        self.entering = ActivationBuffer(builder, stack, own.start) if own.start else None
+        self.leaving = None if builder.is_last_stage else ActivationBuffer(builder, stack, own.stop)
         self.draft_head = None
-        if has_mtp and builder.limits.needs_draft_head:
+        if has_mtp and builder.limits.needs_draft_head and builder.is_last_stage:
             self.draft_head = DraftHead(builder, self.embed_head, self.make_mtp)
 
     def __call__(self, batch: Batch) -> Tensor:
-        """Returns each token's hidden state after the final norm."""
-        embedded = self.embed_head.embed(batch.token_ids)
-        hidden, states = self._stack(embedded, self._stack.first_join.empty_residual(embedded.values), batch)
+        """Returns each token's hidden state after the final norm, or the next stage's input."""
+        if self.entering:
+            x, residual = self.entering.read(batch)
+            hidden, states = self._stack.resume(x, residual, batch)
+        else:
+            embedded = self.embed_head.embed(batch.token_ids)
+            residual = self._stack.first_join.empty_residual(embedded.values)
+            hidden, states = self._stack(embedded, residual, batch)
+        if self.leaving:
+            self.leaving.write(hidden, residual, batch)
         if self.draft_head:
             self.draft_head.target_states[: len(hidden)] = states
         return hidden
 
     @property
+    def top_k(self) -> int:
+        """The experts that a token is routed to in a layer, even if this stage has no such layer."""
+        return max((mlp.top_k for _, mlp in self.builder.spec.layers if isinstance(mlp, MoeSpec)), default=0)
+
+    @property
     def expert_layers(self) -> list[MixtureOfExperts]:
         return self._stack.expert_layers
 
-    def make_stack(self, layers: dict[str, LayerSpec], final_prefix: str) -> Stack:
+    def make_stack(self, layers: dict[str, LayerSpec], final_prefix: str, own: range | None = None) -> Stack:
+        """`own` are the indices of the main layers to build. It is None for a draft head."""
+        builder, names = self.builder, [*layers]
         sublayers: list[Sublayer] = []
-        for index, (name, (attention, mlp)) in enumerate(layers.items()):
+        for index in own or range(len(layers)):
+            attention, mlp = layers[name := names[index]]
+            weight_bytes, states = builder.weights.bytes, len(builder.states)
             sublayers.append(self.make_attention(attention, name))
             if isinstance(mlp, MlpSpec):
                 sublayers.append(Mlp(self.builder, mlp, f"{name}.mlp"))
             else:
                 sublayers.append(self.make_moe(mlp, index, name))
-        return Stack(sublayers, self.make_joins([*layers], final_prefix))
+            if own:
+                self.layer_sizes.append(LayerSize(builder.weights.bytes - weight_bytes, len(builder.states) - states))
+        return Stack(sublayers, self.make_joins(names, final_prefix), 2 * own.start if own else 0)
 
     def make_attention(self, spec: AttentionSpec, layer: str) -> Sublayer:
         if isinstance(spec, MlaSpec):

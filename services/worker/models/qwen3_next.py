@@ -13,7 +13,7 @@ class Qwen3Next(Decoder):
 
     def __init__(self, builder: Builder, prefix: str = "model.") -> None:
         builder.weights.ignore("mtp.")
-        indices = (index for index, (spec, _) in enumerate(builder.spec.layers) if isinstance(spec, DeltaNetSpec))
+        indices = (index for index in builder.layers if isinstance(builder.spec.layers[index][0], DeltaNetSpec))
         self._peers = [f"{prefix}layers.{index}.linear_attn" for index in indices]
         super().__init__(builder, prefix, has_mtp=builder.weights.is_dummy or builder.weights.has("mtp.fc.weight"))
 

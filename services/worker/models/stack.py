@@ -23,10 +23,14 @@ MakeJoin = Callable[[int, Placement], Join | HyperJoin]  # Makes the join before
 class Stack:
     """Only the joins know what the residual is."""
 
-    def __init__(self, sublayers: list[Sublayer], make_join: MakeJoin) -> None:
+    def __init__(self, sublayers: list[Sublayer], make_join: MakeJoin, first: int = 0) -> None:
+        """`first` counts the sublayers of earlier pipeline stages. A stage ends with the join before the next one."""
         self.sublayers = sublayers
-        placements = [*(sublayer.placement for sublayer in sublayers), Placement.OWN]
-        self.first_join, *self._joins = map(make_join, range(len(placements)), placements)
+        if not first:
+            self.first_join = make_join(0, sublayers[0].placement)
+        placements = [*(sublayer.placement for sublayer in sublayers[1:]), Placement.OWN]
+        self._joins = [make_join(index, placement) for index, placement in enumerate(placements, first + 1)]
+        self.last_join = self._joins[-1]
 
     @property
     def expert_layers(self) -> list[MixtureOfExperts]:
@@ -34,7 +38,10 @@ class Stack:
 
     def __call__(self, entering: Partial, residual: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         """Returns the hidden states after the final norm, and those that an MTP head reads."""
-        x = self.first_join(entering, residual)
+        return self.resume(self.first_join(entering, residual), residual, batch)
+
+    def resume(self, x: Tensor, residual: Any, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The same, from the first sublayer's input."""
         for sublayer, join in zip(self.sublayers, self._joins, strict=True):
             x = join(sublayer(x, batch), residual)
-        return x, self.first_join.draft_state(residual, x)
+        return x, self.last_join.draft_state(residual, x)

@@ -40,8 +40,8 @@ class ChunkPlanner:
         self._timer, self._chunk_tokens = timer, chunk_tokens
         self._admitted_tokens = 0  # In the step that is being planned.
 
-    def plan(self, step: Step) -> None:
-        budget, self._admitted_tokens = StepBudget(self._timer, self._chunk_tokens), 0
+    def plan(self, step: Step, max_tokens: int | None = None) -> None:
+        budget, self._admitted_tokens = StepBudget(self._timer, max_tokens or self._chunk_tokens), 0
         prefilling = sorted(self.prefilling, key=lambda sequence: -sequence.priority)
         if prefilling and 1 < budget.tokens_for(long := prefilling[0]) < len(long.tokens) - long.num_scheduled:
             budget.share = 0.5  # The long prompt keeps the other half, so that it cannot starve.

@@ -1,8 +1,10 @@
 """Continuous batching. Each step decodes every sequence that can, and fills a token budget with prompt chunks.
 
-`plan` may run one step ahead of `retire`. A sequence keeps its slot and pages until its last step has retired.
+`plan` may run ahead of `retire`: by one step, or in a pipeline by one for each stage. A sequence keeps its slot and
+pages until its last step has retired.
 """
 
+import itertools
 import math
 import time
 from collections import deque
@@ -17,6 +19,7 @@ from trunkline.worker.scheduling.kv_cache.manager import KVCacheManager
 from trunkline.worker.scheduling.kv_cache.sizing import CacheLayout
 from trunkline.worker.scheduling.kv_connector import KVConnector, KVLoad, KVLoads
 from trunkline.worker.scheduling.messages import Finish, SchedulerStats, SequenceRequest, StepOutput
+from trunkline.worker.scheduling.microbatches import Microbatches
 from trunkline.worker.scheduling.output_processor import OutputProcessor, Step
 from trunkline.worker.scheduling.queue import WaitingQueue
 from trunkline.worker.scheduling.sequence import Sequence, SequenceStatus
@@ -34,6 +37,7 @@ class Scheduler:
         timer: StepTimer | None = None,
     ) -> None:
         self._max_drafting_batch = settings.speculative_max_batch_size if settings.drafts else 0
+        self._microbatches = Microbatches(settings, layout.chunk_tokens) if settings.pp_size > 1 else None
         self._page_size = layout.page_sizes.hash_size
         is_balanced_by_prefix = bool(settings.redis_url) or settings.dp_size * settings.attn_dp_size > 1
         self._cache = KVCacheManager(layout, not settings.disable_radix_cache, reports_prefixes=is_balanced_by_prefix)
@@ -181,6 +185,8 @@ class Scheduler:
                 self._steps_planned = step.number
                 self._in_flight.append(step)
                 self._captures.ask(step.decodes, step.chunks, step.plan)
+                if self._microbatches:
+                    self._microbatches.add_inputs(step)
                 return step.plan
             # Retiring may make room. If not, every sequence's tokens are then known, so any can be preempted.
             if self._in_flight or (not should_preempt and all(each.awaits_mask for each in self._running.values())):
@@ -201,6 +207,8 @@ class Scheduler:
         step = self._in_flight.popleft()
         if step.plan.drafts:
             self._output_processor.take_drafts(step, result)
+            if self._microbatches:
+                self._microbatches.take_drafts(step, result)
         else:
             self._output_processor.take_plain(step, result)
         if step.chunks and not self._should_preempt():
@@ -269,6 +277,9 @@ class Scheduler:
 
     def _try_plan(self, drafts: int) -> Step | None:
         decodes = [sequence for sequence in self._running.values() if sequence.num_scheduled < sequence.decode_until]
+        if self._microbatches:
+            retired = self._steps_planned - len(self._in_flight)
+            decodes = self._microbatches.decodes(decodes, self._running.values(), retired)
         if self._max_drafting_batch:
             decodes = [sequence for sequence in decodes if not self._cache.awaits_verification(sequence)]
             if drafts and (step := self._try_drafting(decodes, drafts)):
@@ -283,8 +294,12 @@ class Scheduler:
             sequence.num_scheduled += 1
             sequence.last_step = step.number
         if self._has_prompts:
-            self._chunks.plan(step)
+            self._chunks.plan(step, self._prompt_tokens(self._microbatches, step) if self._microbatches else None)
         return step if decodes or step.chunks else None
+
+    def _prompt_tokens(self, microbatches: Microbatches, step: Step) -> int:
+        room = 0 if self._waiting.first() is self._blocked else len(self._free_slots)
+        return microbatches.prompt_tokens(step, self._chunks.prefilling, itertools.islice(self._waiting, room))
 
     def _try_drafting(self, decodes: list[Sequence], drafts: int) -> Step | None:
         """A speculative step. Prompts come first, and no sequence is preempted to make room for drafts."""
@@ -292,13 +307,15 @@ class Scheduler:
             return None
         counts = [min(drafts, self._cache.draft_end(sequence) - sequence.num_scheduled - 1) for sequence in decodes]
         work = [(sequence, sequence.num_scheduled + 1 + count) for sequence, count in zip(decodes, counts, strict=True)]
+        if self._microbatches:
+            work = [(sequence, self._microbatches.pages_end(sequence, end)) for sequence, end in work]
         if not (any(counts) and self._cache.has_room(work)):
             return None
         plan = StepPlan(decode_slots=[sequence.slot for sequence in decodes], drafts=counts)
         step = Step(self._steps_planned + 1, plan, decodes)
         for (sequence, end), count in zip(work, counts, strict=True):
             self._cache.grow(sequence, end, plan)
-            sequence.num_scheduled, sequence.last_step = end, step.number
+            sequence.num_scheduled, sequence.last_step = sequence.num_scheduled + 1 + count, step.number
             sequence.num_drafts_in_flight += count
         return step
 

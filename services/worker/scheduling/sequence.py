@@ -76,6 +76,7 @@ class Sequence:
         self.num_computed = 0  # The positions before this one are computed.
         self.decode_until = 0  # Decodes run the positions before this one. 0 until its last chunk is planned.
         self.last_step = 0
+        self.next_drafts: list[int] = []  # In a pipeline: what the last stage has proposed to follow its tokens.
 
     @property
     def finished(self) -> bool:

@@ -35,7 +35,8 @@ class StepTimer:
         self.cost_model = CostModel(self._limit if self._limit < math.inf else _DEFAULT_SECONDS)
         self.running: list[Collection[Sequence]] = []  # By attention group.
         self.planned: StepSize | None = None  # The most of any group, in a step with chunks that is not launched yet.
-        self._in_flight: deque[tuple[StepSize | None, float]] = deque()
+        self._in_flight: deque[tuple[StepSize | None, float, int]] = deque()  # With the steps in flight then.
+        self._stages = settings.pp_size
         self._last_end = -math.inf
 
     def max_seconds(self, decodes: StepSize) -> float:
@@ -46,14 +47,17 @@ class StepTimer:
         return max(limit, 2 * cost(decodes), cost(decodes.with_chunk(0, self._efficient_chunk)))
 
     def launched(self) -> None:
-        self._in_flight.append((self.planned, time.perf_counter()))
+        self._in_flight.append((self.planned, time.perf_counter(), len(self._in_flight) + 1))
         self.planned = None
 
     def retired(self) -> None:
-        size, launched_at = self._in_flight.popleft()
+        size, launched_at, depth = self._in_flight.popleft()
         start, self._last_end = max(launched_at, self._last_end), time.perf_counter()
-        if size and self._last_end > start:
-            self.cost_model.add(size, self._last_end - start)
+        seconds = self._last_end - start
+        if self._stages > 1:  # Its time in all stages. With more steps in flight than stages, it has also waited.
+            seconds = (self._last_end - launched_at) * min(1, self._stages / depth)
+        if size and seconds > 0:
+            self.cost_model.add(size, seconds)
 
 
 class StepBudget:

@@ -33,7 +33,8 @@ class ExpertTotals:
 
     def _on_report(self, replica: int, report: Report) -> None:
         if report.rebalanced:
-            self._measured[replica] = report.rebalanced.balance
+            # A pipeline's stages may report their layers in different steps.
+            self._measured[replica] = self._measured.get(replica, {}) | report.rebalanced.balance
             self.moved_experts += report.rebalanced.moved_experts
         for group in report.groups:
             if group.expert_tokens is not None:

@@ -176,6 +176,7 @@ def _ranks(settings: Settings) -> list[dict[str, int]]:
         {
             "replica": replica,
             "rank": rank_info.rank,
+            "stage": rank_info.stage,
             "node": node,
             "attention_group": rank_info.attention_group,
             "expert_group": rank_info.rank // rank_info.layout.expert_tp,

@@ -40,7 +40,7 @@ def test_each_spelling_gives_its_layout(flags, replicas_tp_ep_groups):
         ("--tp 2 --nnodes 2", "needs --dist-init-addr"),
         ("--tp 2 --nnodes 2 --dist-init-addr host", "must be host:port"),
         ("--node-rank 1", "must be less than --nnodes"),
-        ("--pp-size 2", "--pp-size: pipeline parallelism is not supported"),
+        ("--pp-size 3 --tp 2 --nnodes 2", "--nnodes 2 does not divide --pp-size 3 stages .* do: 1, 3, 6"),
         ("--attn-cp-size 2", "context parallelism"),
         ("--moe-a2a-backend deepep", "--moe-a2a-backend must be one of none, all_to_all, not 'deepep'"),
         ("--deepep-mode normal", "DeepEP"),

@@ -14,7 +14,7 @@ import pytest
 import torch
 from transformers import AutoModelForImageTextToText
 
-from tests.support import families
+from tests.support import families, pipelines
 from tests.support.conformance import (
     assert_answers_agree,
     assert_cold_and_cached_agree,
@@ -118,6 +118,46 @@ def test_while_experts_are_rebalanced(written, layout, names):
             print(model.published, moves)
             assert moves > 1
             assert_cold_and_cached_agree(model.reference, *answers)
+
+
+@pytest.mark.parametrize(
+    ("layout", "names"),
+    [
+        # Granite's embeddings are tied. One of GLM-5's stages starts with a layer that has no indexer of its own.
+        (ParallelLayout(pp=3), ["granitemoe", "glm_moe_dsa", "deepseek_v4", "qwen3_next"]),
+        slow(ParallelLayout(pp=2), list(SMALL)),
+        slow(ParallelLayout(tp=2, ep=2, attn_dp=2, pp=2), ["deepseek_v32", "deepseek_v4"]),
+    ],
+    ids=lambda value: str(value) if isinstance(value, ParallelLayout) else f"{len(value)} families",
+)
+def test_in_a_pipeline(written, layout, names):
+    models = [*map(written, names)]
+    results, *_ = on_ranks(layout, pipelines.cold_then_cached, [(model.published, model.flags) for model in models])
+    for model, answers in zip(models, results, strict=True):
+        print(model.published)  # Names the family that fails.
+        assert_cold_and_cached_agree(model.reference, *answers)
+
+
+@pytest.mark.parametrize(
+    ("layout", "algorithm", "names"),
+    [
+        (ParallelLayout(pp=2), "NEXTN", ["qwen3_next"]),
+        slow(ParallelLayout(pp=3), "NGRAM", ["qwen3_next", "gpt_oss"]),
+        slow(ParallelLayout(tp=2, ep=2, attn_dp=2, pp=2), "NEXTN", ["glm_moe_dsa", "deepseek_v4"]),
+    ],
+    ids=lambda value: "+".join(value) if isinstance(value, list) else str(value),
+)
+def test_drafts_change_nothing_in_a_pipeline(written, layout, algorithm, names, tmp_path):
+    models = [*map(written, names)]
+    runs = [(model.published, model.flags, pipelines.undrafted(model.published, model.flags)) for model in models]
+    first, *_, last = on_ranks(layout, pipelines.drafted, algorithm, runs)
+    for name, model, (*_, plain), drafted, proposed in zip(names, models, runs, first, last, strict=True):
+        assert_drafts_change_nothing(model.reference, plain, drafted)
+        if algorithm == "NEXTN":
+            (tmp_path / name).mkdir()
+            reference, prefixes = DraftReference(model.wide, tmp_path / name), sorted(proposed, key=len)
+            for tokens in (prefixes[0], prefixes[-1]):
+                assert proposed[tokens] == reference.logits([*tokens], 3).argmax(1).tolist()
 
 
 @pytest.mark.parametrize("family", every(WITH_HEAD, "qwen3_5", "glm_moe_dsa", "deepseek_v4"))

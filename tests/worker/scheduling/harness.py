@@ -57,7 +57,8 @@ class Harness:
 
     def advance(self, overlap=True, drafts=True):
         """Plans a step or retires one."""
-        if len(self.in_flight) < 1 + overlap and (plan := self.scheduler.plan(drafts * self.settings.drafts)):
+        most = self.settings.pp_size + overlap
+        if len(self.in_flight) < most and (plan := self.scheduler.plan(drafts * self.settings.drafts)):
             self.plans.append(plan)
             self.executor.forward([plan])
             self.in_flight.append(self.executor.sample(None))

@@ -11,6 +11,7 @@ from trunkline.worker.scheduling.kv_cache import manager
 from trunkline.worker.step import LogprobSettings, SamplingParams
 
 SEEDS = range(40)
+DRAFTING = {"speculative_algorithm": "NGRAM"}
 
 
 def random_harness(model, rng, make=Harness, **flags):
@@ -106,7 +107,7 @@ def run_schedule(model, seed, **flags):
 
 
 @pytest.mark.parametrize("model", [name if name in ("full", "everything") else slow(name) for name in MODELS])
-@pytest.mark.parametrize("flags", [{}, {"speculative_algorithm": "NGRAM"}], ids=["plain", "drafting"])
+@pytest.mark.parametrize("flags", [{}, DRAFTING, DRAFTING | {"pp_size": 3}], ids=["plain", "drafting", "pipeline"])
 def test_every_sequence_equals_an_undisturbed_run(model, flags, monkeypatch):
     monkeypatch.setattr(manager, "_SNAPSHOT_INTERVAL", 20)
     logs = [log for seed in SEEDS for log in run_schedule(model, seed, **flags)]

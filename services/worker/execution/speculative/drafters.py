@@ -84,7 +84,7 @@ class MtpDrafter:
         assert model.draft_head
         self._model, self._head, self._communicator, self._cache = model, model.draft_head, communicator, cache
         self._padding_slot, states = limits.sequences, model.draft_head.target_states
-        self._top_k = max((moe.spec.top_k for moe in model.expert_layers), default=0)
+        self._top_k = model.top_k
         # The head's outputs at each slot's latest position.
         self._hidden = states.new_zeros(limits.sequences + 1, states.shape[-1])
         self._states = states.new_zeros(limits.sequences + 1, *states.shape[1:])

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -17,8 +18,8 @@ from trunkline.worker.kernels.ops.gated_delta_net import (
     DeltaWeights,
     DraftUpdates,
 )
-from trunkline.worker.layers.batch import Batch
-from trunkline.worker.layers.builder import Builder
+from trunkline.worker.layers.batch import Batch, PagedTensor
+from trunkline.worker.layers.builder import Builder, RecurrentDrafts
 from trunkline.worker.layers.linear import Linear, Outputs, RowParallelLinear
 from trunkline.worker.parallel.communicator import Partial, Placement
 from trunkline.worker.state import RecurrentState
@@ -28,7 +29,7 @@ class GatedDeltaNet:
     placement = Placement.OWN
 
     def __init__(self, builder: Builder, spec: DeltaNetSpec, name: str, peers: list[str], *, grouped: bool) -> None:
-        """`peers` names all the model's delta nets, in order.
+        """`peers` names all the delta nets that this rank builds, in order.
 
         `grouped`: the checkpoint has two input projections, ordered by key head, instead of four flat ones.
         """
@@ -65,6 +66,7 @@ class GatedDeltaNet:
                 builder.shared("draft inputs", lambda: torch.zeros(inputs, dtype=builder.dtype, device=builder.device)),
                 builder.shared("draft updates", lambda: torch.zeros(updates, device=builder.device)),
             )
+            builder.recurrent_drafts = RecurrentDrafts(self._pending, self._commit_slots)
         self._qkvz = builder.buffer("qkvz", groups.size * (q + k + v + z))
         self._ba, self._attended = builder.buffer("ba", 2 * decode.heads), builder.buffer("read", groups.size * v)
 
@@ -84,16 +86,19 @@ class GatedDeltaNet:
                 index = self._peers.index(self._name)
                 self._drafts(*inputs, page_ids, self._attended, DraftUpdates(*(each[index] for each in self._pending)))
                 if not index:
-                    batch.commits.append(functools.partial(self._commit_all, batch, page_ids))
+                    batch.commits.append(functools.partial(self._commit_all, batch.state, page_ids))
             else:
                 self._decode(*inputs, page_ids, self._attended)
         if batch.spans:
             plan = batch.once(DeltaPrefill, lambda: self._prefill.plan(page_table, batch.spans, decodes))
             self._prefill(*inputs, plan, self._attended)
 
-    def _commit_all(self, batch: Batch, page_ids: Tensor, counts: Tensor) -> None:
+    def _commit_slots(self, state: Mapping[str, PagedTensor], slots: Tensor, counts: Tensor) -> None:
+        self._commit_all(state, self._decode.plan(state[_entries(self._name)[0]].page_table, slots), counts)
+
+    def _commit_all(self, state: Mapping[str, PagedTensor], page_ids: Tensor, counts: Tensor) -> None:
         kinds = zip(*map(_entries, self._peers), strict=True)
-        layers = DeltaStates(*(_stacked_view([batch.state[entry].pages for entry in kind]) for kind in kinds))
+        layers = DeltaStates(*(_stacked_view([state[entry].pages for entry in kind]) for kind in kinds))
         self._drafts.commit(layers, page_ids, self._pending, counts)
 
 

@@ -93,9 +93,9 @@ def _layout(groups: dict[str, list[LayerState]], page_sizes: PageSizes, scale: i
             pages = min(sequences + cached_states(pool.page_bytes), settings.max_mamba_cache_size or MAX_TOKENS)
             max_running = min(max_running, pages)
         elif entries[0].window is not None:
-            # Old pages are freed at aligned positions, one step late. Both steps in flight may also hold a chunk.
+            # Old pages are freed at aligned positions, one step late. Each step in flight may also hold a chunk.
             held = pages_for(entries[0].window + page_sizes.alignment, pool.page_tokens) + 1
-            chunks = 2 * pages_for(settings.chunked_prefill_size, pool.page_tokens)
+            chunks = (settings.pp_size + 1) * pages_for(settings.chunked_prefill_size, pool.page_tokens)
             kept = pages_for(entries[0].window, pool.page_tokens)
             pages = min(sequences * held + chunks + cached_states(kept * pool.page_bytes) * kept, pages)
         pools.append(replace(pool, pages=pages + 1))

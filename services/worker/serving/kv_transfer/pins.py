@@ -12,12 +12,12 @@ from trunkline.worker.serving.rank_process import RankProcess
 
 
 class Pin:
-    def __init__(self, pages: PinnedPages, group: int, ranks: list[RankProcess], kv_layout: KVLayout) -> None:
-        """`ranks` are all those of its replica."""
+    def __init__(self, pages: PinnedPages, group: int, stages: list[list[RankProcess]], kv_layout: KVLayout) -> None:
+        """`stages` have all the ranks of its replica."""
         self.pages = pages
         self.is_revoked = False
         self.copies: asyncio.Future[list[CopyResult]] = asyncio.gather()  # The latest.
-        self._group, self._ranks, self._kv_layout = group, ranks, kv_layout
+        self._group, self._stages, self._kv_layout = group, stages, kv_layout
 
     def empty_pages(self) -> list[range]:
         """For each pool, the indices of the pages to fill."""
@@ -53,8 +53,11 @@ class Pin:
             raise TransferError("the cache's memory was released")
         copies = []
         for rank, job in jobs.items():
-            on_host = self._kv_layout.entries[job.parts[0].entry].on_host
-            copies.append(self._ranks[0 if on_host else self._group * self._kv_layout.ranks + rank].copy_kv(job))
+            name, stages = job.parts[0].entry, self._kv_layout.stages
+            if any(stages[part.entry] != stages[name] for part in job.parts):
+                raise TransferError("a piece's spans must be of one pipeline stage")
+            ranks, on_host = self._stages[stages[name]], self._kv_layout.entries[name].on_host
+            copies.append(ranks[0 if on_host else self._group * self._kv_layout.ranks + rank].copy_kv(job))
         self.copies = asyncio.gather(*copies)
         results = await asyncio.shield(self.copies)
         if error := next((result.error for result in results if result.error), ""):
@@ -65,7 +68,8 @@ class Pin:
 class PinTable:
     def __init__(self, client: EngineClient) -> None:
         self.kv_layout = KVLayout(client.info.layout.pools, client.settings.tp_size // client.settings.attn_dp_size)
-        self._replicas = client.supervisor.replicas
+        tp = client.settings.tp_size
+        self._replicas = [[own[i : i + tp] for i in range(0, len(own), tp)] for own in client.supervisor.replicas]
         self._open: set[Pin] = set()
         self.is_revoking = False  # From `revoke` until the worker resumes. A peer can ask for pages during a pause.
 

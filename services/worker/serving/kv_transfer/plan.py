@@ -6,7 +6,7 @@ As in transfer.proto, an entry is one layer's cache tensor, and a share is its s
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 from xxhash import xxh3_128_hexdigest
@@ -36,7 +36,8 @@ class TransferPiece:
 
 class KVLayout:
     def __init__(self, pools: list[Pool], ranks: int) -> None:
-        self.ranks = ranks  # Of an attention group.
+        self.ranks = ranks  # Of an attention group, in one pipeline stage.
+        self.stages = {entry.name: entry.stage for pool in pools for entry in pool.entries}
         self.entries = {entry.name: _layout(entry, pool, ranks) for pool in pools for entry in pool.entries}
         self.pools = {entry.name: index for index, pool in enumerate(pools) for entry in pool.entries}
         self.page_tokens = [self.entries[pool.entries[0].name].page_tokens for pool in pools]  # 0 if recurrent.
@@ -66,11 +67,13 @@ class KVLayout:
         """The pieces that transfer these pages of each pool."""
         theirs = {entry.name: entry for entry in sender.entries}
         limit = NIXL_BUFFER_BYTES if sender.sends_nixl else MESSAGE_BYTES
-        pieces: defaultdict[tuple[int | None, tuple[int, ...], bool], list[TransferPiece]] = defaultdict(list)
+        their_stages = dict(zip(theirs, sender.stages, strict=False))
+        pieces: defaultdict[Hashable, list[TransferPiece]] = defaultdict(list)
         for turn, (name, entry) in enumerate(self.entries.items()):
             for shares, sources, targets in _overlaps(entry, sender.ranks, self.ranks):
                 source = sources[turn % len(sources)] if theirs.get(name) == entry else None  # Replicas take turns.
-                alike, left = pieces[source, targets, entry.on_host], pages[self.pools[name]]
+                stages = their_stages.get(name, 0), self.stages[name]
+                alike, left = pieces[source, targets, stages, entry.on_host], pages[self.pools[name]]
                 page_bytes = share_bytes(entry) * len(shares)
                 while left:
                     if not alike or alike[-1].bytes + page_bytes > limit:

@@ -55,6 +55,8 @@ class Sender(transfer_pb2_grpc.TransferServicer):
         request = self._checked(prefix)
         sends_nixl = prefix.takes_nixl and self._client.settings.uses_nixl
         layout = pb.StateLayout(entries=kv_layout.entries.values(), ranks=kv_layout.ranks, sends_nixl=sends_nixl)
+        if self._client.settings.pp_size > 1:
+            layout.stages.extend(kv_layout.stages.values())
         await context.write(pb.PullOutput(layout=layout))
         logger.debug("Request %r has %d tokens to send", prefix.request_id, request.prompt_length)
         pin, cached_tokens, error, has_ended = None, 0, "", False

@@ -167,7 +167,6 @@ def test_flags_for_other_engines_internals_are_passed_over_in_one_line(caplog):
         ("--logprobs-mode processed_logprobs", "--logprobs-mode is refused"),
         ("--tokenizer-mode mistral", "--tokenizer-mode is refused"),
         ("--structured-outputs-config.disable_any_whitespace true", "disable_any_whitespace has no equivalent"),
-        ("-pp 2", "pipeline parallelism"),
         ("-dcp 2", "context parallelism"),
         ("--all2all-backend deepep_low_latency", "--all2all-backend sets --moe-a2a-backend.*deepep"),
         ("--lora-modules a=b c=d", "LoRA"),

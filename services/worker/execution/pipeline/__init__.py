@@ -1,0 +1,1 @@
+"""Pipeline parallelism on a rank: which layers its stage has, and how the stage runs a step."""
