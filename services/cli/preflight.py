@@ -36,6 +36,7 @@ def check_worker_settings(settings: Settings) -> None:
     resolve_parallel(settings)
     _check_deterministic_flags(settings)
     _check_disaggregation(settings)
+    _check_tiers(settings)
 
 
 def check_machine(settings: Settings) -> None:
@@ -86,6 +87,14 @@ def _check_deterministic_flags(settings: Settings) -> None:
     for obstacle, is_present in obstacles.items():
         if is_present:
             raise StartupError(f"--enable-deterministic-inference cannot be promised with {obstacle}")
+
+
+def _check_tiers(settings: Settings) -> None:
+    if bool(settings.hicache_storage_backend) != bool(settings.hicache_storage_dir):
+        raise StartupError("The disk tier needs both --hicache-storage-backend file and --hicache-storage-dir")
+    if settings.asks_for_tiers and (settings.disable_hierarchical_cache or settings.disable_radix_cache):
+        flag = "--disable-radix-cache" if settings.disable_radix_cache else "--disable-hierarchical-cache"
+        raise StartupError(f"{flag} rules out --enable-hierarchical-cache and the --hicache flags")
 
 
 def _check_disaggregation(settings: Settings) -> None:

@@ -28,3 +28,8 @@ class TierSettings:
     hicache_storage_size: float = option(
         100.0, "The limit on the disk tier's size in GB, for all workers that share its folder.", minimum=0.001
     )
+
+    @property
+    def asks_for_tiers(self) -> bool:
+        flags = self.enable_hierarchical_cache, self.hicache_ratio, self.hicache_size, self.hicache_storage_backend
+        return any(flags)

@@ -226,6 +226,9 @@ _PASSED_OVER: dict[str, Rule] = {
     ),
     # SGLang's internals.
     **rows(
+        "hicache-write-policy= hicache-io-backend= hicache-mem-layout= hicache-storage-prefetch-policy=", passed_over
+    ),
+    **rows(
         "enable-torch-compile torch-compile-max-bs= cuda-graph-bs+ disable-cuda-graph-padding sampling-backend= "
         "prefill-attention-backend= decode-attention-backend= fp4-gemm-backend= disable-shared-experts-fusion "
         "enable-nccl-nvls enable-p2p-check enable-two-batch-overlap schedule-conservativeness= "

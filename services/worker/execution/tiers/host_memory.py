@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import psutil
 
-from trunkline.common.errors import StartupError
 from trunkline.common.settings import Settings
 
 _SHARE_FRACTION = 0.5  # Of a GPU's share of the memory.
@@ -27,19 +26,13 @@ class MemoryLimit(NamedTuple):
 
 def host_tier_bytes(settings: Settings, device_bytes: int, root: Path = Path("/")) -> int:
     """For each rank. 0 if there is no host tier."""
-    if bool(settings.hicache_storage_backend) != bool(settings.hicache_storage_dir):
-        raise StartupError("The disk tier needs both --hicache-storage-backend file and --hicache-storage-dir")
-    stated = int(settings.hicache_size * 1e9 or (settings.hicache_ratio or 0) * device_bytes)
-    is_asked_for = settings.enable_hierarchical_cache or stated or settings.hicache_storage_backend
     if settings.disable_hierarchical_cache or settings.disable_radix_cache:
-        if is_asked_for:
-            flag = "--disable-radix-cache" if settings.disable_radix_cache else "--disable-hierarchical-cache"
-            raise StartupError(f"{flag} rules out --enable-hierarchical-cache and the --hicache flags")
         return 0
+    stated = int(settings.hicache_size * 1e9 or (settings.hicache_ratio or 0) * device_bytes)
     if stated or settings.device != "cuda":
-        return stated or (_CPU_RATIO * device_bytes if is_asked_for else 0)
-    if settings.enable_memory_saver and not is_asked_for:  # A trainer shares the machine, and offloads to its memory.
-        return 0
+        return stated or (_CPU_RATIO * device_bytes if settings.asks_for_tiers else 0)
+    if settings.enable_memory_saver and not settings.asks_for_tiers:
+        return 0  # A trainer shares the machine, and offloads to its memory.
     # Each GPU of the machine may get a worker, and so may each one that the container can open.
     in_cgroup = max(len([*root.glob("dev/nvidia[0-9]*")]), settings.node_ranks * settings.dp_size)
     share = psutil.virtual_memory().total // max(_gpus_on_machine(root), in_cgroup)

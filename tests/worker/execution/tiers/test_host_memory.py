@@ -2,6 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from trunkline.cli.preflight import check_worker_settings
 from trunkline.common.errors import StartupError
 from trunkline.common.settings import Settings
 from trunkline.worker.execution.tiers import host_memory
@@ -78,4 +79,4 @@ def test_flags(machine, flags, size):
 )
 def test_flags_that_do_not_go_together(flags):
     with pytest.raises(StartupError, match="--hicache"):
-        host_tier_bytes(Settings(**flags), GB)
+        check_worker_settings(Settings(**flags))
