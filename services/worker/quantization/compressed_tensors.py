@@ -21,7 +21,8 @@ def detect(stated: Config) -> dict[str, WeightFormat]:
     for key in ("sparsity_config", "transform_config"):
         if (part := stated.get(dict, key, default={})) and part.get("format") != "dense":
             raise StartupError(f"The checkpoint has a {key}, which is not supported")
-    groups, rules = Config(stated.get(dict, "config_groups", default={})), {}
+    groups = Config(stated.get(dict, "config_groups", default={}))
+    rules: dict[str, WeightFormat] = {}
     for group in (Config(groups.get(dict, name)) for name in groups.values):
         if "weights" in group:
             rules |= dict.fromkeys(map(str, group.get(list, "targets")), _format(group, stated))

@@ -91,7 +91,7 @@ class Nvfp4(_Fp4):
 class CompressedNvfp4(Nvfp4):
     """compressed-tensors' spelling, whose global scales divide."""
 
-    flags, global_suffixes = (), (".weight_global_scale", ".input_global_scale")
+    global_suffixes = ".weight_global_scale", ".input_global_scale"
 
     values_suffix: str = ".weight_packed"
 

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -28,7 +28,8 @@ _CODE_RMS = 4.64  # Of uniformly random codes.
 class Int4(WeightFormat):
     """compressed-tensors' spelling."""
 
-    kind, flags, is_four_bit = INT4, ("moe_wna16",), True
+    kind, is_four_bit = INT4, True
+    flags: ClassVar[tuple[str, ...]] = ("moe_wna16",)
 
     block: int = _MAX_BLOCK  # A power of two that divides `group`. Each stored scale is repeated for its blocks.
     group: int = _MAX_BLOCK  # Inputs for each stored scale, or 0 for a whole row.
