@@ -1,4 +1,4 @@
-"""Compiles a published DeepSeek model's kernels for an H200, without one, and prints what each needs.
+"""Compiles a published model's kernels for an H200, without one, and prints what each needs.
 
     python -m tests.support.hopper DeepSeek-V4-Flash [--tp 8] [--ops linear experts]
 
@@ -12,6 +12,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -40,16 +41,40 @@ class _NotedOps(dict):
         return self.setdefault(op, op)
 
 
+def _races(listing):
+    """Counts the instructions in loops that write a register which a running wgmma still has to read."""
+    code = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(.*?);", listing)]
+    jumps = ((at, re.search(r"BRA.*0x(\w+)", text)) for at, text in code)
+    count = 0
+    for start, end in ((int(jump[1], 16), at) for at, jump in jumps if jump):
+        running, uncommitted = [], set()
+        for text in [text for at, text in code if start <= at <= end] * 2:
+            if "GMMA" in text:
+                if first := re.match(r"\S+ R\d+, R(\d+)", text):
+                    uncommitted |= set(range(int(first[1]), int(first[1]) + 4))
+                if "gsb0" in text:
+                    running, uncommitted = [*running, uncommitted], set()
+            elif wait := re.match(r"WARPGROUP.DEPBAR.LE gsb0, 0x(\w+)", text):
+                running = running[max(len(running) - int(wait[1], 16), 0) :]
+            elif written := re.match(r"\S+ R(\d+)", text):
+                count += any(int(written[1]) in registers for registers in running)
+    return count
+
+
 def _needs(kernel):
+    tools = triton.knobs.nvidia
     with tempfile.NamedTemporaryFile() as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+        options = ["-res-usage", *["-sass"] * ("wgmma" in kernel.asm["ptx"])]
+        environment = {"PATH": str(Path(tools.nvdisasm.path).parent)}
+        usage = subprocess.check_output([tools.cuobjdump.path, *options, cubin.name], text=True, env=environment)
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     return {
         "shared": kernel.metadata.shared,
         "registers": registers,
         "spilled": stack,
+        "races": _races(usage),
         "wgmma": sorted(set(re.findall(r"wgmma\.mma_async\.sync\.aligned\.(m\d+n\d+k\d+)", kernel.asm["ptx"]))),
     }
 

@@ -62,7 +62,8 @@ class Int4(WeightFormat):
         scales = (*rows, inputs // self.block, 2) if self.has_zeros else (*rows, inputs // self.block)
         return {
             "values": MatrixField((*rows, inputs // 2), torch.uint8, Dummy(std=1.0)),
-            "scales": MatrixField(scales, dtype, Dummy(std / _CODE_RMS)),
+            # Random codes have a mean of -0.5. With scales of one sign, all tokens would drift to the same experts.
+            "scales": MatrixField(scales, dtype, Dummy(std=std / _CODE_RMS)),
         }
 
     def read(self, stored: StoredMatrix) -> None:

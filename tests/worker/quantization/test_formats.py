@@ -13,9 +13,12 @@ from tests.support.meta_weights import meta_weights
 from tests.support.quantize import quantize_checkpoint
 from tests.support.reference import Reference
 from trunkline.common.errors import StartupError
+from trunkline.worker.checkpoints.weights import Weights
 from trunkline.worker.layout import ParallelLayout, RankInfo
 from trunkline.worker.quantization.base import Matrix
 from trunkline.worker.quantization.fp4 import Mxfp4
+from trunkline.worker.quantization.fp8 import Mxfp8, RowFp8
+from trunkline.worker.quantization.int4 import Int4
 
 PROMPT = np.random.default_rng(0).integers(3, 259, 40).tolist()
 # Partial blocks at the edges, and halves that cut blocks in two.
@@ -118,6 +121,15 @@ def test_fp8_values_are_never_read_without_their_scales(tmp_path):
     save_file(tensors, folder / "model.safetensors")
     with pytest.raises(StartupError, match=r"down_proj\.weight is stored as torch\.float8_e4m3fn"):
         stepping.start(folder)
+
+
+@pytest.mark.parametrize("format", [Int4(), Int4(has_zeros=True), Mxfp4(), Mxfp8(), RowFp8()])
+def test_dummy_weights_have_no_mean_that_would_send_all_tokens_to_the_same_experts(format):
+    weights = Weights(None, torch.float32, torch.device("cpu"))
+    matrix = format.declare(weights, 256, 2048)
+    weights.load()
+    values = format.dequantize(matrix, torch.float32) * 2048**0.5
+    assert 0.7 < values.std() < 1.4 and values.mean().abs() < 0.01
 
 
 @pytest.mark.parametrize("model", ["Qwen3-30B-A3B-FP8", "Qwen3-30B-A3B-NVFP4"])

@@ -42,7 +42,7 @@ def experts(experts, top_k, hidden, intermediate, **more):
     }
 
 
-FP8, NVFP4, INT4, INT4_ZEROS = Fp8(128), Nvfp4(), Int4(32), Int4(has_zeros=True)
+FP8, NVFP4, INT4_ZEROS = Fp8(128), Nvfp4(), Int4(has_zeros=True)
 GPT_OSS = {"format": Mxfp4(), "has_bias": True, "activation": Activation(7.0, 1.702, 1.0)}
 
 
@@ -173,7 +173,8 @@ REAL = [
     (Experts, experts(32, 8, 2048, 192, format=Fp8(64)), 1000),
     (Experts, experts(128, 8, 2048, 768, format=NVFP4), 8448),
     (Experts, experts(32, 4, 2880, 2880, **GPT_OSS), 8448),
-    *((Experts, experts(32, 8, 2048, 768, format=format), 2048) for format in (INT4, INT4_ZEROS, Mxfp8(), RowFp8())),
+    *((Experts, experts(32, 8, 2048, 768, format=format), 2048) for format in (INT4_ZEROS, Mxfp8(), RowFp8())),
+    (Experts, experts(128, 8, 2048, 768, format=Int4()), 2048),
     (GroupedLinear, grouped(16, 256, 512, range(128), RowFp8(), transposed=True), 300),
     (DeltaDecode, delta(16, 32, 128, 128), 64),
     (DeltaDecode, delta(4, 8, 128, 128, 4, torch.bfloat16), 64),

@@ -174,6 +174,18 @@ def powers_of_two(exponents):
 
 
 @triton.jit
+def awaited(acc, dtype: tl.constexpr):
+    """Ends a step of a loop whose dots take dequantised weights of that dtype from registers.
+
+    Triton would leave the last wgmma running while the next step overwrites those registers, which now and then
+    gives wrong sums (triton-lang/triton#9433). Using the result makes it wait. This compiles to no instruction.
+    """
+    if dtype != tl.float32:  # Only Triton's interpreter runs in float32.
+        acc = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [acc], tl.float32, True, 1)
+    return acc
+
+
+@triton.jit
 def block_row(matrix, rows, N: tl.constexpr, BLOCK: tl.constexpr, ALTERNATING: tl.constexpr):
     """The row of FP8 scales that covers these rows of a matrix in a stack."""
     return matrix * ((N + BLOCK - 1) // BLOCK) + (rows // (2 * BLOCK) * 2 + rows % 2 if ALTERNATING else rows // BLOCK)

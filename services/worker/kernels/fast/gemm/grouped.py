@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from trunkline.worker.kernels.fast.gemm.dequant import unsupported_weights
+from trunkline.worker.kernels.fast.gemm.dequant import awaited, unsupported_weights
 from trunkline.worker.kernels.fast.runtime.launch import num_sms, pdl_args, pdl_sync, sm_major
 from trunkline.worker.kernels.ops.mla_inputs import GroupedLinear
 from trunkline.worker.quantization.base import Matrix
@@ -56,6 +56,8 @@ def _group_gemm(
         present = (members < tokens) & ((inputs < K) | (K % BLOCK_K == 0))
         part = tl.load(x + members * token_stride + group * group_stride + inputs, present, 0)
         acc = tl.dot(tile.T if TRANSPOSED else tile, part.T, acc)
+        if scales is not None:
+            acc = awaited(acc, x.dtype.element_ty)
     places = ((split * tokens + members) * GROUPS + group) * N + outputs
     tl.store(out + places, acc.T, (members < tokens) & (outputs < N))
 

@@ -10,6 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from trunkline.worker.kernels.fast.gemm.dequant import (
     WEIGHT_ONLY,
+    awaited,
     block_row,
     dequantize_codes,
     load_scales,
@@ -98,7 +99,7 @@ def _four_bit_step(
     channels = first * 32 + tl.max_contiguous(tl.multiple_of(k // 8 * 32 + k % 8, [1, 8]), [1, 8])
     for n in tl.static_range(4):
         acc = _dot(tl.load(x_rows + channels + 8 * n, present & inside, 0.0), nibbles[n], acc, SWAP)
-    return acc
+    return awaited(acc, x_rows.dtype.element_ty)
 
 
 @triton.jit
@@ -138,11 +139,12 @@ def tile_gemm(
                     up_factors = row_scales * tl.load(block + K // BLOCK)
                     factors = tl.where(is_up[:, None] if SWAP else is_up[None, :], up_factors, factors)
                 acc += _dot(inputs, weights, zeros, SWAP) * factors
+            elif KIND == "mxfp8":
+                group = tl.multiple_of(first // BLOCK, BLOCK_K // BLOCK)
+                exponents, _ = _step_scales(scales, weight_rows, group, N, K // BLOCK, BLOCK_K // BLOCK, KIND)
+                powers = powers_of_two(_repeated(exponents, BLOCK_K))
+                weights = (weights.to(tl.float16).to(tl.float32) * powers).to(inputs.dtype)
+                acc = awaited(_dot(inputs, weights, acc, SWAP), inputs.dtype)
             else:
-                if KIND == "mxfp8":
-                    group = tl.multiple_of(first // BLOCK, BLOCK_K // BLOCK)
-                    exponents, _ = _step_scales(scales, weight_rows, group, N, K // BLOCK, BLOCK_K // BLOCK, KIND)
-                    powers = powers_of_two(_repeated(exponents, BLOCK_K))
-                    weights = (weights.to(tl.float16).to(tl.float32) * powers).to(inputs.dtype)
                 acc = _dot(inputs, weights, acc, SWAP)
     return acc.T if SWAP else acc

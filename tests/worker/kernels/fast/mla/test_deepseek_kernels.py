@@ -205,6 +205,6 @@ def test_they_compile_for_hopper_and_spill_little(model, cache):
     if "V4" in model and cache == "auto":
         checked["latent_attention"] = {"m64n32k16"}
     for kernel in kernels:
-        assert kernel["shared"] <= 227 * 1024 and kernel["spilled"] <= 128, kernel
+        assert kernel["shared"] <= 227 * 1024 and kernel["spilled"] <= 128 and not kernel["races"], kernel
         narrow = {shape for shape in kernel["wgmma"] if any(dim in shape for dim in ("n8k", "n16k", "n32k"))}
         assert narrow <= checked.get(kernel["op"], set()), kernel
