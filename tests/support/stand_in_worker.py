@@ -58,6 +58,9 @@ class StandInWorker(WorkerServicer):
     async def Describe(self, request, context):
         return self.description()
 
+    async def GetExpertLoad(self, request, context):
+        return pb.ExpertLoad()
+
     async def Lane(self, inputs, context):
         sequences = {}  # By handle: [length, final length, whether it moves].
         arrivals, aborts, has_work = [], [], asyncio.Event()

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from tests.support.browser import DESKTOP, PHONE, PUBLIC_NAME, chromium
 from tests.support.checkpoints import write_checkpoint
-from tests.support.fleets import running_fleet
+from tests.support.fleets import STAND_IN_WORKER, running_fleet
 from tests.support.servers import eventually
 
 KEY = "key-51ac"
@@ -28,7 +28,8 @@ def fleet(tmp_path_factory):
     ) as fleet:
         router = fleet.start("router", "--api-key", KEY, "--served-model-name", MODEL)
         router.http.headers.update({"authorization": f"Bearer {KEY}", "x-request-id": REQUEST_ID})
-        fleet.join(router, "tokenizer", "detokenizer", "worker", "worker")
+        members = [fleet.start(role) for role in ("tokenizer", "detokenizer", "worker", "worker")]
+        router.wait_for(*members, fleet.start("worker", "--served-model-name", "second", program=STAND_IN_WORKER))
         yield fleet
 
 
@@ -71,8 +72,25 @@ def test_the_chat_shows_the_models_reply_as_text(pages):
     expect(page.locator("#chat .failure")).to_contain_text("prompt is too long")
 
 
+def test_each_model_has_its_own_view(fleet, pages):
+    router, page = fleet.services[0], pages["desktop"]
+    first_id, _, second_id = (router.entry(worker)["id"] for worker in fleet.alive("worker"))
+    router.generate(model="second", input_ids=[5], sampling_params={"max_new_tokens": 2})
+    for model, shown, hidden in (("second", second_id, first_id), (MODEL, first_id, second_id)):
+        page.get_by_role("button", name=model).click()
+        expect(page.locator("#members")).to_contain_text(shown)
+        expect(page.locator("#members")).not_to_contain_text(hidden)
+        expect(page.locator("#experts .note")).to_contain_text(
+            "no experts" if model == "second" else "decode", ignore_case=True
+        )
+    counted = re.findall(
+        r'^sglang:generation_tokens_total{model_name="second".* (.*)', router.http.get("/metrics").text, re.M
+    )
+    assert counted == ["2.0"]
+
+
 def test_the_page_follows_the_fleet_while_workers_are_killed(fleet, pages, tmp_path):
-    router, (lost, other), enough = fleet.services[0], fleet.alive("worker"), threading.Event()
+    router, (lost, other), enough = fleet.services[0], fleet.alive("worker")[:2], threading.Event()
     lost_id, other_id = (router.entry(worker)["id"] for worker in (lost, other))
 
     def keep_generating(index):
@@ -92,7 +110,7 @@ def test_the_page_follows_the_fleet_while_workers_are_killed(fleet, pages, tmp_p
                 expect(page.locator("#events")).to_contain_text(f"{lost_id} has left")
                 expect(page.locator("#members")).not_to_contain_text(lost_id)
                 expect(page.locator("#members tr", has_text=other_id)).to_contain_text("serving")
-                expect(page.locator("#models button")).to_have_text(MODEL)
+                expect(page.locator("#models button")).to_have_text([MODEL, "second"])
                 expect(tile(page, "Output tok/s")).to_have_text(re.compile("^[1-9]"))
                 expect(tile(page, "Cache hits")).to_have_text(re.compile("^[1-9]"))
                 expect(page.locator("#experts .note")).to_contain_text("The busiest is layer")
