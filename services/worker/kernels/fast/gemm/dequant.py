@@ -177,7 +177,7 @@ def powers_of_two(exponents):
 def awaited(acc, dtype: tl.constexpr):
     """Ends a step of a loop whose dots take dequantised weights of that dtype from registers.
 
-    Triton would leave the last wgmma running while the next step overwrites those registers, which now and then
+    Triton 3.6 would leave the last wgmma running while the next step overwrites those registers, which now and then
     gives wrong sums (triton-lang/triton#9433). Using the result makes it wait. This compiles to no instruction.
     """
     if dtype != tl.float32:  # Only Triton's interpreter runs in float32.

@@ -1,4 +1,4 @@
-"""The weight-only GEMMs, compiled for Hopper."""
+"""The weight-only GEMMs, compiled for Hopper. Triton 3.6 makes a race of them unless they wait; 3.9 does not."""
 
 import json
 import os
