@@ -108,7 +108,8 @@ def report_decode(stepper, batch, length):
         pass
     _, results, ends = zip(*stepper.run(TIMED_STEPS), strict=True)
     seconds = (ends[-1] - ends[3]) / (TIMED_STEPS - 4)  # The first steps fill the queue.
-    experts = statistics.fmean(result.distinct_experts for result in results)
+    counts = [result.expert_tokens for result in results if result.expert_tokens is not None]
+    experts = statistics.fmean([(each > 0).sum() / len(each) for each in counts] or [0])
     print(f"Decode, batch {batch}, {length:,} tokens: {seconds * 1e6:,.0f} µs a step, {experts:.1f} distinct experts")
     list_kernels(stepper, PROFILED_STEPS)
 
