@@ -15,6 +15,9 @@ DRAFTS = "--speculative-algorithm NEXTN --speculative-disable-backoff"
 FEW = {"num_hidden_layers": 2, "max_position_embeddings": 4096}
 EXPERTS = {"n_routed_experts": 8, "num_experts_per_tok": 3, "first_k_dense_replace": 1}
 SHARED_INDEXER = {"indexer_types": ["full", "shared"], "mlp_layer_types": ["dense", "sparse"]}
+# As many heads as one rank of four has, since transformers takes 0.3 GB for each.
+KDA_THEN_MLA = {"linear_attn_config": {"num_heads": 16, "head_dim": 128}, "mlp_layer_types": ["dense", "sparse"]}
+KDA_THEN_MLA |= {"layer_types": ["linear_attention", "deepseek_sparse_attention"]}
 
 
 def case(name, release, sizes, gib):
@@ -25,6 +28,7 @@ def case(name, release, sizes, gib):
     ("release", "sizes"),
     [
         case("glm_moe_dsa", families.GLM5, EXPERTS | SHARED_INDEXER, 12),
+        case("glm5_next", families.GLM5_NEXT, EXPERTS | KDA_THEN_MLA, 14),
         case("glm4_moe", families.GLM4, EXPERTS, 9),
         case("kimi_k25", families.KIMI_K25, EXPERTS, 12),
         case("minimax_m2", families.MINIMAX_M2, {"num_local_experts": 8, "num_experts_per_tok": 3}, 6),

@@ -54,11 +54,7 @@ def assert_answers_agree(reference, answers):
 
 
 def assert_indexers_agree(reference, tokens, values, start=0):
-    """Ours rise, and end in -1."""
-    expected, top_k = reference.forward(tokens[:-1]).indexer_topk, reference.model.config.index_topk
-    rows = [[sorted(set(layer[at].tolist()) - {-1}) for layer in expected] for at in range(start, len(tokens) - 1)]
-    padded = [value for row in rows for chosen in row for value in chosen + [-1] * (top_k - len(chosen))]
-    np.testing.assert_array_equal(np.frombuffer(values, "<i4"), padded)
+    np.testing.assert_array_equal(np.frombuffer(values, "<i4"), reference.selections(tokens[:-1])[start:].flatten())
 
 
 def assert_cold_and_cached_agree(reference, cold, cached):

@@ -8,6 +8,17 @@ from safetensors.torch import load_file, save_file
 from tests.support.reference import Reference
 
 
+class _PlainResidual(torch.nn.Module):
+    """In place of a hyper-connection, over one stream."""
+
+    def forward(self, streams):
+        return torch.ones(streams.shape[:3]), torch.ones(*streams.shape[:3], 1), streams[:, :, 0]
+
+
+def _body(model):
+    return getattr(model.model, "language_model", model.model)
+
+
 class DraftReference:
     def __init__(self, folder, scratch):
         """`folder` holds unquantised weights."""
@@ -15,12 +26,11 @@ class DraftReference:
         config = published.get("text_config", published)
         self._weights = weights = load_file(folder / "model.safetensors")
         self._kind, self._eps = config["model_type"], config["rms_norm_eps"]
+        body = "model." if config is published else "model.language_model."
         self._reuses_selection = config.get("index_share_for_mtp_iteration")
-        self._v3_layer = f"model.layers.{config['num_hidden_layers']}."
+        self._v3_layer = f"{body}layers.{config['num_hidden_layers']}."
         if self._kind.startswith("qwen3"):
-            body = "model." if config is published else "model.language_model."
             renames = {"mtp.layers.0.": f"{body}layers.0.", "mtp.norm.": f"{body}norm."}
-            renames |= {f"{body}embed_tokens.": f"{body}embed_tokens."}
             config |= {"layer_types": ["full_attention"]}
         elif self._kind == "deepseek_v4":
             renames = {f"mtp.0.{part}": part for part in ("hc_head", "norm.")}
@@ -28,10 +38,11 @@ class DraftReference:
             config |= {"compress_ratios": [0, 0], "num_hash_layers": 0}
         else:
             parts = ("self_attn", "mlp", "input_layernorm", "post_attention_layernorm")
-            renames = {self._v3_layer + part: f"model.layers.0.{part}" for part in parts}
-            renames |= {f"{self._v3_layer}shared_head.norm.": "model.norm."}
+            renames = {self._v3_layer + part: f"{body}layers.0.{part}" for part in parts}
+            renames |= {f"{self._v3_layer}shared_head.norm.": f"{body}norm."}
             config |= {"first_k_dense_replace": 0, "mlp_layer_types": ["sparse"], "indexer_types": ["full"]}
-        renames |= {table: table for table in ("model.embed_tokens.", "lm_head.", "embed.", "head.")}
+            config |= {"layer_types": ["full_attention"]} if self._kind == "glm5_next_text" else {}
+        renames |= {table: table for table in (f"{body}embed_tokens.", "lm_head.", "embed.", "head.")}
         moved = {
             new + name.removeprefix(old): tensor
             for name, tensor in weights.items()
@@ -42,6 +53,9 @@ class DraftReference:
         config |= {"num_hidden_layers": 1}
         (scratch / "config.json").write_text(json.dumps(published))
         self._main, self._head = Reference(folder).model, Reference(scratch).model
+        if self._kind == "glm5_next_text":
+            layer = _body(self._head).layers[0]
+            layer.attn_hc = layer.ffn_hc = _PlainResidual()
 
     @torch.inference_mode()
     def logits(self, tokens, count):
@@ -54,7 +68,7 @@ class DraftReference:
             rows[0, first + 1 :] = rows[0, first]
 
         if self._reuses_selection:
-            hooks.append(self._head.model.layers[0].self_attn.indexer.register_forward_hook(reuse_selection))
+            hooks.append(_body(self._head).layers[0].self_attn.indexer.register_forward_hook(reuse_selection))
         for _ in range(count):
             embedded = self._main.get_input_embeddings()(torch.tensor(following))
             logits, own = self._run(self._head, following, self._inlet(embedded, states))
@@ -67,7 +81,7 @@ class DraftReference:
 
     def _run(self, model, tokens, first_residual=None):
         """The logits, and the states that a head reads."""
-        states, body = [], model.model
+        states, body = [], _body(model)
         if self._kind == "deepseek_v4":
             hooks = [body.hc_head.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0][0]))]
         else:
@@ -93,4 +107,5 @@ class DraftReference:
             of_embedding = norm(embedded, "mtp.0.enorm") @ weight("mtp.0.e_proj").T
             return norm(states, "mtp.0.hnorm") @ weight("mtp.0.h_proj").T + of_embedding[:, None]
         both = [norm(embedded, f"{self._v3_layer}enorm"), norm(states, f"{self._v3_layer}hnorm")]
-        return torch.cat(both, -1) @ weight(f"{self._v3_layer}eh_proj").T
+        inlet = torch.cat(both, -1) @ weight(f"{self._v3_layer}eh_proj").T
+        return inlet[:, None] if self._kind == "glm5_next_text" else inlet

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tests.support import gpt_oss, qwen3_next, spellings
 from tests.support.checkpoints import CONFIGS, write_checkpoint
 from tests.support.deepseek import write_deepseek
-from tests.support.from_config import QWEN_HEAD, V3_HEAD, Release
+from tests.support.from_config import QWEN_HEAD, V3_HEAD, Head, Release
 from tests.support.quantize import quantize_checkpoint
 
 
@@ -23,7 +23,34 @@ def _with_int4_experts(folder, device):
     return twin
 
 
+def _nested(names):
+    return tuple(name.replace("model.", "model.language_model.") for name in names)
+
+
+def _as_glm5_next(tensors, config):
+    """KDA has three convolutions, and the MTP layer has no hyper-connections."""
+    for name in [*tensors]:
+        if name.endswith(".conv1d.weight"):
+            parts = zip("qkv", tensors.pop(name).chunk(3), strict=True)
+            tensors |= {name.replace("conv1d", f"{kind}_conv1d"): part.clone() for kind, part in parts}
+        elif f"layers.{config['num_hidden_layers']}.hc_" in name:
+            del tensors[name]
+
+
 _FP8 = partial(quantize_checkpoint, kind="fp8", skip=("gate", "eh_proj", "weights_proj"))
+_GLM5_NEXT_WIDE = (
+    "gate",
+    "eh_proj",
+    "weights_proj",
+    "wq_b",
+    "wk",
+    "kv_b_proj",
+    "q_proj",
+    "k_proj",
+    "v_proj",
+    ".b_proj",
+)
+_GLM5_NEXT_WIDE += ("f_a_proj", "f_b_proj", "g_a_proj", "g_b_proj")
 _MIXTRAL_NAMES = (r"\.mlp\.", ".block_sparse_moe."), ("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2")
 _GQA_7B = {"hidden_size": 4096, "intermediate_size": 14_336, "num_attention_heads": 32, "num_key_value_heads": 8}
 _GQA_7B |= {"num_hidden_layers": 32, "vocab_size": 32_000, "max_position_embeddings": 32_768, "rms_norm_eps": 1e-5}
@@ -60,6 +87,13 @@ GLM4 = Release(
     head=V3_HEAD,
 )
 GLM5 = Release("GLM-5.3-FP8", head=V3_HEAD, quantize=_FP8)
+GLM5_NEXT = Release(
+    "GLM-5.3-Flash",
+    ((r"forget_gate\.", ""), (r"(attn|ffn)_hc\.", r"hc_\1_")),
+    head=Head(V3_HEAD.layer, *_nested([V3_HEAD.projection]), _nested(V3_HEAD.norms)),
+    quantize=partial(_FP8, skip=_GLM5_NEXT_WIDE),
+    publish=_as_glm5_next,
+)
 KIMI_K25 = Release(
     "Kimi-K2.5",
     ((r"^model\.language_model", "language_model.model"), ("^lm_head", "language_model.lm_head")),
@@ -110,6 +144,21 @@ SMALL = {
     ),
     "glm4_moe": small(GLM4, _GQA | _EXPERTS | {"head_dim": 32}),
     "glm_moe_dsa": small(GLM5, _MLA | _INDEXERS),
+    "glm5_next": small(
+        GLM5_NEXT,
+        _MLA
+        | _INDEXERS
+        | {"indexer_types": ["full"] * 4, "layer_types": ["linear_attention", "deepseek_sparse_attention"] * 2}
+        | {
+            "linear_attn_config": {
+                "num_heads": 6,
+                "head_dim": 16,
+                "gate_lower_bound": -4.0,
+                "short_conv_kernel_size": 3,
+            }
+        }
+        | {"qk_rope_head_dim": 0, "index_topk": 24, "swiglu_limit": 1.5},
+    ),
     "kimi_k2": small(KIMI_K2, _MLA),
     "kimi_k25": small(KIMI_K25, _MLA),
     # Two ranks share its one KV head.

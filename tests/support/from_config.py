@@ -47,6 +47,7 @@ class Release(NamedTuple):
     head: Head | None = None
     quantize: Callable | None = None  # Quantises a folder in place, and returns its unquantised twin.
     zero_centered_norms: bool = False
+    publish: Callable | None = None  # Takes the tensors and the language model's config, and does what renames cannot.
 
     def read_config(self, **sizes):
         """The config, unquantised, with `sizes` in place of its language model's own."""
@@ -73,6 +74,8 @@ class Release(NamedTuple):
             name: self._values(name, torch.randn(shape, generator=generator, device=device)).cpu()
             for name, shape in self._shapes(config)
         }
+        if self.publish:
+            self.publish(tensors, config.get("text_config", config))
         save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
         (folder / "config.json").write_text(json.dumps(config))
         _write_tokenizer(folder)
@@ -102,6 +105,8 @@ class Release(NamedTuple):
         yield from ((name, (2,)) for name in self.unused)
 
     def _values(self, name, noise):
+        if re.search("self_attn.(A_log|dt_bias)|hc_.*_(base|scale)", name):
+            return noise - 3 * name.endswith("dt_bias")  # With KDA's bounded decay, this makes slow and fast channels.
         if name.endswith(("A_log", "dt_bias")):
             return 1.5 * noise - 1.5  # Some heads forget at once, and some remember for hundreds of tokens.
         if name.endswith("e_score_correction_bias"):

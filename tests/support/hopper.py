@@ -22,6 +22,7 @@ from triton.backends.compiler import GPUTarget
 from tests.support.checkpoints import CONFIGS
 from tests.support.kernels import fast_kernel
 from tests.support.meta_weights import meta_weights
+from trunkline.common.models.config import read_config
 from trunkline.worker.kernels.fast.runtime import launch
 from trunkline.worker.kernels.ops.base import RandomInputs
 from trunkline.worker.kernels.registry import OPS
@@ -106,7 +107,7 @@ def compile_for_hopper(model, tp, names, sizes, cache):
         print(json.dumps({"op": op.name, "kernel": kernel.name, "tokens": tokens, **_needs(kernel)}), flush=True)
 
     pretend_to_have_a_gpu(report)
-    ops, context = _NotedOps(), json.loads((CONFIGS / model / "config.json").read_text())["max_position_embeddings"]
+    ops, context = _NotedOps(), read_config(CONFIGS / model, {}).size("max_position_embeddings")
     meta_weights(
         CONFIGS / model, RankInfo(ParallelLayout(tp=tp)), kernels=ops, context_length=context, kv_cache_dtype=cache
     )

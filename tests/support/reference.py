@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+_ONLY_MULTIMODAL = ("kimi_k25", "glm5_next")
+
 
 class Forward(NamedTuple):
     logprobs: torch.Tensor  # [positions, vocabulary]: row i scores the token at position i + 1.
@@ -28,7 +30,7 @@ def _merits(router, inputs, scores, ids):
 
 
 def auto_class(config):
-    return AutoModelForImageTextToText if config.model_type == "kimi_k25" else AutoModelForCausalLM
+    return AutoModelForImageTextToText if config.model_type in _ONLY_MULTIMODAL else AutoModelForCausalLM
 
 
 class Reference:
@@ -43,6 +45,19 @@ class Reference:
         }
         self.has_experts = bool(self._routers)
         self.has_indexer = any(name.endswith(".indexer") for name, _ in self.model.named_modules())
+
+    def selections(self, token_ids):
+        """As `indexer_topk`: [positions, indexers, top_k], rising and ending in -1. Groups are given by number."""
+        config, layers = self.model.config.get_text_config(), []
+        group = getattr(config, "index_kpool", 1)
+        top_k = config.index_topk // group
+        for rows in self.forward(token_ids).indexer_topk:
+            if group > 1:  # transformers lists the groups' tokens, and those of the unfinished group.
+                complete = torch.arange(1, len(rows) + 1)[:, None] // group
+                rows = (rows // group).masked_fill(rows // group >= complete, -1)
+            chosen = [sorted(set(row) - {-1}) for row in rows.tolist()]
+            layers.append([row + [-1] * (top_k - len(row)) for row in chosen])
+        return torch.tensor(layers).transpose(0, 1)
 
     @torch.inference_mode()
     def greedy(self, prompt_ids, count):

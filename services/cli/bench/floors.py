@@ -112,6 +112,9 @@ class ModelShape:
                 queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
                 self.dense_weights += hidden * ((2 + spec.gated) * queries + 2 * keys)
                 self.cache_reads.append(_CacheRead(2 * keys, 2 * queries, spec.window or math.inf))
+            case specs.DeltaNetSpec(key_dim=dim, value_heads=heads) if spec.decay_bound:
+                self.bf16_weights += hidden * (4 * heads * dim + 2 * dim + heads) + 2 * heads * dim * dim
+                self.state_bytes += heads * dim * dim * _FLOAT32_BYTES
             case specs.DeltaNetSpec():
                 keys, values = spec.key_heads * spec.key_dim, spec.value_heads * spec.value_dim
                 self.dense_weights += hidden * (2 * keys + 3 * values + 2 * spec.value_heads)
@@ -121,12 +124,10 @@ class ModelShape:
                 self.dense_weights += hidden * (spec.q_rank + entry + heads * value)
                 self.dense_weights += heads * (spec.q_rank * query + spec.kv_rank * (spec.nope_dim + value))
                 # The arithmetic is that of expanded keys and values, which is less than that of absorbed ones.
-                self.cache_reads.append(
-                    _CacheRead(entry, heads * (query + value), indexer.top_k if indexer else math.inf)
-                )
+                self.cache_reads.append(_CacheRead(entry, heads * (query + value), _selected_tokens(indexer)))
                 if indexer and not indexer.shared:
-                    self.dense_weights += hidden * indexer.head_dim
-                    self._add_indexer(hidden, indexer, spec.q_rank, 1)
+                    self.dense_weights += hidden * indexer.head_dim * (2 if indexer.group > 1 else 1)
+                    self._add_indexer(hidden, indexer, spec.q_rank, indexer.group)
             case specs.CompressedSpec(head_dim=dim, indexer=indexer):
                 queries, rank = spec.heads * dim, spec.output_rank
                 self.dense_weights += hidden * (spec.q_rank + dim + spec.output_groups * rank)
@@ -145,6 +146,10 @@ class ModelShape:
         self.dense_weights += q_rank * spec.heads * spec.head_dim
         self.bf16_weights += hidden * spec.heads
         self.cache_reads.append(_CacheRead(spec.head_dim, spec.heads * spec.head_dim, math.inf, tokens_per_entry))
+
+
+def _selected_tokens(indexer: specs.IndexerSpec | None) -> float:
+    return indexer.top_k * indexer.group if indexer else math.inf
 
 
 @dataclass(frozen=True)

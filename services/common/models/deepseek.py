@@ -1,5 +1,8 @@
 """The configs of DeepSeek-V3, R1, V3.2 and V4. Kimi K2's is V3's."""
 
+import functools
+import math
+
 from msgspec.structs import replace
 
 from trunkline.common.errors import StartupError
@@ -30,15 +33,16 @@ def read_mla(config: Config, indexer: specs.IndexerSpec | None = None) -> specs.
     return specs.MlaSpec(heads, *ranks, nope_dim, config.size("v_head_dim"), rope, scale, indexer)
 
 
-def with_v3_experts(config: Config, attention: specs.AttentionSpec) -> specs.ModelSpec:
+def with_v3_experts(config: Config, attention: specs.AttentionSpec, swiglu_limit: float = math.inf) -> specs.ModelSpec:
     """V3's dense layers, MoE layers and MTP head, around any attention."""
     config.expect("moe_layer_freq", 1)
     moe = _moe(config, "sigmoid")
-    moe = replace(moe, shared=specs.MlpSpec(config.size("n_shared_experts") * moe.dim))
+    mlp = functools.partial(specs.MlpSpec, swiglu_limit=swiglu_limit)
+    moe = replace(moe, swiglu_limit=swiglu_limit, shared=mlp(config.size("n_shared_experts") * moe.dim))
     dense = config.size("first_k_dense_replace", least=0)
     usual = ["dense" if index < dense else "sparse" for index in specs.layer_indices(config)]
     kinds = specs.layer_types(config, usual, "dense", "sparse", key="mlp_layer_types")
-    blocks = [specs.MlpSpec(config.size("intermediate_size")) if kind == "dense" else moe for kind in kinds]
+    blocks = [mlp(config.size("intermediate_size")) if kind == "dense" else moe for kind in kinds]
     spec = specs.decoder_spec(config, [(attention, block) for block in blocks])
     mtp_count = config.size("num_nextn_predict_layers", "num_mtp_layers", default=1, least=0, most=100)
     return replace(spec, mtp_layers=((attention, moe),) * mtp_count)
@@ -53,10 +57,13 @@ def deepseek_v4(config: Config) -> specs.ModelSpec:
     moe = replace(moe, swiglu_limit=limit, shared=specs.MlpSpec(moe.dim, swiglu_limit=limit))
     blocks = [replace(moe, hashed=index < config.size("num_hash_layers", least=0)) for index in range(count)]
     spec = specs.decoder_spec(config, [(_compressed(config, ratios[i]), block) for i, block in enumerate(blocks)])
-    hyper = specs.HyperConnectionSpec(
-        config.size("hc_mult"), config.size("hc_sinkhorn_iters"), config.positive("hc_eps")
-    )
-    return replace(spec, mtp_layers=((_compressed(config, _WINDOW_ONLY), moe),), hyper_connection=hyper)
+    mtp_layer = _compressed(config, _WINDOW_ONLY), moe
+    return replace(spec, mtp_layers=(mtp_layer,), hyper_connection=read_hyper_connection(config))
+
+
+def read_hyper_connection(config: Config) -> specs.HyperConnectionSpec:
+    streams, rounds = config.size("hc_mult"), config.size("hc_sinkhorn_iters")
+    return specs.HyperConnectionSpec(streams, rounds, config.positive("hc_eps"))
 
 
 def _compressed(config: Config, ratio: int) -> specs.CompressedSpec:

@@ -47,14 +47,21 @@ FAMILIES = {
     ),
     "glm4_moe": Family(glm.glm4_moe, "deepseek_v3.DeepseekV3"),
     "glm_moe_dsa": Family(glm.glm_moe_dsa, "deepseek_v3.DeepseekV3"),
+    "glm5_next": Family(glm.glm5_next, "glm5_next.Glm5Next"),
     "kimi_k2": Family(deepseek.deepseek_v3, "deepseek_v3.DeepseekV3"),
     "kimi_k25": Family(deepseek.deepseek_v3, "kimi_k25.KimiK25"),
     "minimax_m2": Family(gqa_families.minimax_m2, "mixtral.Mixtral"),
 }
+# transformers has no reference to check these against. Each resembles a family above, whose code would be wrong for it.
+_REFUSED = {"deepseek_v41": "DeepSeek-V4.1", "kimi_k3": "Kimi K3"}
 
 
 def family_of(config: Config) -> Family:
-    if (model_type := config.get(str, "model_type")) not in FAMILIES:
+    if name := _REFUSED.get((model_type := config.get(str, "model_type")).removesuffix("_text")):
+        raise StartupError(
+            f"{name} ({model_type}) is not supported yet: it has no independent reference to test against"
+        )
+    if model_type not in FAMILIES:
         raise StartupError(f"Models of type {model_type!r} are not supported; these are: {', '.join(FAMILIES)}")
     return FAMILIES[model_type]
 

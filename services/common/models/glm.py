@@ -1,14 +1,22 @@
-"""The configs of GLM-4.5 to 4.7 and GLM-5 to 5.3. Both have DeepSeek-V3's experts and MTP head."""
+"""The configs of GLM-4.5 to 4.7, GLM-5 to 5.3 and GLM-5.3-Flash. All have DeepSeek-V3's experts and MTP head."""
 
 from msgspec.structs import replace
 
 from trunkline.common.errors import StartupError
 from trunkline.common.models.config import Config
-from trunkline.common.models.deepseek import read_indexer, read_mla, with_v3_experts
-from trunkline.common.models.gqa_families import read_gqa
-from trunkline.common.models.specs import ModelSpec, layer_indices, layer_types
+from trunkline.common.models.deepseek import read_hyper_connection, read_indexer, read_mla, with_v3_experts
+from trunkline.common.models.gqa_families import read_gqa, read_ssm_dtype
+from trunkline.common.models.rope import NO_ROPE
+from trunkline.common.models.specs import DeltaNetSpec, MlaSpec, ModelSpec, in_groups, layer_indices, layer_types
 
 _FULL, _SHARED = "full", "shared"
+_LINEAR, _SPARSE = "linear_attention", ("deepseek_sparse_attention", "indexed_attention", "full_attention")
+_KDA_KEYS = {
+    "num_heads": "linear_num_heads",
+    "head_dim": "linear_head_dim",
+    "short_conv_kernel_size": "linear_conv_kernel_dim",
+    "gate_lower_bound": "linear_lower_bound",
+}
 
 
 def glm4_moe(config: Config) -> ModelSpec:
@@ -28,6 +36,40 @@ def glm_moe_dsa(config: Config) -> ModelSpec:
         layers=tuple((attention[kind], mlp) for kind, (_, mlp) in zip(kinds, spec.layers, strict=True)),
         mtp_reuses_selection=config.get(bool, "index_share_for_mtp_iteration", default=False),
     )
+
+
+def glm5_next(config: Config) -> ModelSpec:
+    """Three layers of Kimi Delta Attention (KDA) to each of sparse MLA, no RoPE, and DeepSeek-V4's residual streams."""
+    config = config.with_defaults(first_k_dense_replace=3, linear_lower_bound=-5.0)
+    for key in ("mhc", "mla_use_nope", "index_kpool_compress", "index_kpool_always_select_tail"):
+        config.expect(key, True)
+    config.expect("qk_rope_head_dim", 0)
+    config.expect("attention_bias", False)
+    if _SHARED in _indexer_types(config):
+        raise StartupError("The model's config has shared indexers, which are not supported with groups of keys")
+    indexer = in_groups(read_indexer(config), config.size("index_kpool", least=2))
+    sizes = map(config.size, ("num_attention_heads", "q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim"))
+    heads, q_rank, kv_rank, dim, value_dim = sizes
+    mla = MlaSpec(heads, q_rank, kv_rank, dim, value_dim, NO_ROPE, dim**-0.5, indexer, config.positive("rms_norm_eps"))
+    spec, kda = with_v3_experts(config, mla, config.positive("swiglu_limit")), _kda(config)
+    usual = [_SPARSE[0] if index % 4 == 3 else _LINEAR for index in layer_indices(config)]
+    layers = zip(layer_types(config, usual, _LINEAR, *_SPARSE), spec.layers, strict=True)
+    return replace(
+        spec,
+        layers=tuple((kda if kind == _LINEAR else mla, mlp) for kind, (_, mlp) in layers),
+        hyper_connection=read_hyper_connection(config),
+        mtp_reuses_selection=config.get(bool, "index_share_for_mtp_iteration", default=False),
+    )
+
+
+def _kda(config: Config) -> DeltaNetSpec:
+    """The publisher nests these keys. transformers saves flat ones too, and prefers the nested."""
+    nested = Config(config.get(dict, "linear_attn_config", default={})).values
+    own = config.replace({flat: nested[key] for key, flat in _KDA_KEYS.items() if key in nested})
+    heads, dim, taps = map(own.size, ("linear_num_heads", "linear_head_dim", "linear_conv_kernel_dim"))
+    if (bound := own.get(float, "linear_lower_bound")) >= 0:
+        raise StartupError(f"gate_lower_bound in the model's config should be negative, not {bound}")
+    return DeltaNetSpec(heads, heads, dim, dim, taps, read_ssm_dtype(config), sigmoid_gate=True, decay_bound=bound)
 
 
 def _indexer_types(config: Config) -> list[str]:

@@ -116,6 +116,12 @@ def read_gqa(config: Config) -> GqaSpec:
     return GqaSpec(heads, kv_heads, dim, rope, scale=dim**-0.5, qkv_bias=bias, output_bias=bias)
 
 
+def read_ssm_dtype(config: Config) -> str:
+    if (dtype := config.get(str, "mamba_ssm_dtype", default="float32")) not in ("float32", "bfloat16", "float16"):
+        raise StartupError(f"The model's config has mamba_ssm_dtype={dtype!r}; float32, bfloat16 or float16 is needed")
+    return dtype
+
+
 def _with_windows(config: Config, attention: GqaSpec, usual: list[str]) -> list[GqaSpec]:
     """Each layer's attention. `usual` are the layers' types if the config lists none."""
     types = layer_types(config, usual, _SLIDING, _FULL)
@@ -153,7 +159,6 @@ def _delta_net(config: Config) -> DeltaNetSpec:
     key_heads, heads = config.size("linear_num_key_heads"), config.size("linear_num_value_heads")
     if heads % key_heads:
         raise StartupError(f"The model's {heads} linear value heads do not fit {key_heads} key heads")
-    if (dtype := config.get(str, "mamba_ssm_dtype", default="float32")) not in ("float32", "bfloat16", "float16"):
-        raise StartupError(f"The model's config has mamba_ssm_dtype={dtype!r}; float32, bfloat16 or float16 is needed")
     key_dim, value_dim = config.size("linear_key_head_dim"), config.size("linear_value_head_dim")
-    return DeltaNetSpec(key_heads, heads, key_dim, value_dim, config.size("linear_conv_kernel_dim"), dtype)
+    taps = config.size("linear_conv_kernel_dim")
+    return DeltaNetSpec(key_heads, heads, key_dim, value_dim, taps, read_ssm_dtype(config))

@@ -20,6 +20,9 @@ class RopeSpec(msgspec.Struct, frozen=True):
     attention_factor: float = 1.0
 
 
+NO_ROPE = RopeSpec(0, 1.0)
+
+
 def read_rope(config: Config, dim: int, *head_dims: int, key: str = "qk_rope_head_dim") -> RopeSpec:
     """`dim`, which comes from `key`, must fit in each of the heads that are rotated."""
     if dim % 2 or not 0 < dim <= min(head_dims, default=dim):

@@ -9,6 +9,15 @@ from trunkline.common.models.config import Config
 from trunkline.common.models.rope import RopeSpec, max_context
 
 
+class IndexerSpec(msgspec.Struct, frozen=True):
+    heads: int
+    head_dim: int
+    top_k: int
+    interleaved: bool = False  # In MLA: RoPE rotates adjacent channels, not a channel of each half.
+    shared: bool = False  # In MLA: the layer has no indexer of its own, and takes the previous layer's selection.
+    group: int = 1  # It selects groups of this many tokens, and `top_k` counts those.
+
+
 class GqaSpec(msgspec.Struct, frozen=True):
     heads: int
     kv_heads: int
@@ -24,14 +33,6 @@ class GqaSpec(msgspec.Struct, frozen=True):
     cross_head_norm: bool = False  # One RMSNorm over all query heads together, and one over all key heads.
 
 
-class IndexerSpec(msgspec.Struct, frozen=True):
-    heads: int
-    head_dim: int
-    top_k: int
-    interleaved: bool = False  # In MLA: RoPE rotates adjacent channels, not a channel of each half.
-    shared: bool = False  # In MLA: the layer has no indexer of its own, and takes the previous layer's selection.
-
-
 class MlaSpec(msgspec.Struct, frozen=True):
     heads: int
     q_rank: int
@@ -41,6 +42,7 @@ class MlaSpec(msgspec.Struct, frozen=True):
     rope: RopeSpec
     scale: float
     indexer: IndexerSpec | None
+    norm_eps: float = 1e-6  # Of the latents. In most families, as in transformers, rms_norm_eps does not apply.
 
 
 class CompressedSpec(msgspec.Struct, frozen=True):
@@ -62,6 +64,8 @@ class DeltaNetSpec(msgspec.Struct, frozen=True):
     value_dim: int
     conv_kernel: int
     ssm_dtype: str
+    sigmoid_gate: bool = False  # Otherwise the output gate is a SiLU.
+    decay_bound: float | None = None  # For a decay by key channel (KDA): the lowest log decay of one token.
 
 
 class MlpSpec(msgspec.Struct, frozen=True):
@@ -121,6 +125,13 @@ class ModelSpec(msgspec.Struct, frozen=True):
     embedding_scale: float = 1.0
     sublayer_scale: float = 1.0
     logit_scale: float = 1.0
+
+
+def in_groups(indexer: IndexerSpec, group: int) -> IndexerSpec:
+    """From an indexer whose `top_k` counts tokens."""
+    if indexer.top_k % group:
+        raise StartupError(f"The model's indexer cannot select {indexer.top_k} tokens in groups of {group}")
+    return msgspec.structs.replace(indexer, top_k=indexer.top_k // group, group=group)
 
 
 def layer_indices(config: Config) -> range:

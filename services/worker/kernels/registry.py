@@ -69,6 +69,7 @@ KERNELS = [
     ("index_rope", "triton", "mla.inputs.TritonIndexRope", GPU),
     ("grouped_linear", "triton", "gemm.grouped.TritonGroupedLinear", GPU),
     ("compress", "triton", "mla.inputs.TritonCompress", GPU),
+    ("pool_keys", "triton", "mla.inputs.TritonPoolKeys", GPU),
     ("hyper_connect", "triton", "hyper_connection.TritonHyperConnect", GPU),
     ("scored_route", "triton", "moe.topk_grouped.TritonGroupedTopK", GPU),
 ]

@@ -1,6 +1,7 @@
 """A join lies between two sublayers: the all-reduce, the residual add and the next RMSNorm."""
 
 import functools
+import math
 
 import torch
 from torch import Tensor
@@ -36,7 +37,8 @@ class Join:
 class HyperJoin:
     """A `Join` that mixes several residual streams by a hyper-connection, in place of the residual add."""
 
-    def __init__(self, builder: Builder, name: str, norm_name: str, placement: Placement, *, is_last: bool) -> None:
+    def __init__(self, builder: Builder, prefix: str, norm_name: str, placement: Placement, *, is_last: bool) -> None:
+        """`prefix` comes before "fn", "base" and "scale"."""
         model, spec = builder.spec, builder.spec.hyper_connection
         assert spec
         self._connect = op = builder.op(
@@ -48,14 +50,8 @@ class HyperJoin:
             norm_eps=model.norm_eps,
             is_last=is_last,
         )
-        weights, mixes, inputs = builder.weights, sum(op.mixes), op.streams * op.dim
-        projection = weights.declare(mixes, inputs, dummy=Dummy(std=inputs**-0.5), dtype=torch.float32)
-        self._weights = HyperWeights(
-            weights.read_into(projection, f"{name}_fn"),
-            weights.parameter(f"{name}_base", mixes),
-            weights.parameter(f"{name}_scale", len(op.mixes), dummy=1.0),
-        )
-        self._norm_weight = weights.parameter(f"{norm_name}.weight", op.dim, dummy=1.0)
+        self._weights = self._make_weights(builder, prefix)
+        self._norm_weight = builder.weights.parameter(f"{norm_name}.weight", op.dim, dummy=1.0)
         self._placement, self._communicator = placement, builder.communicator
 
     def empty_residual(self, embedded: Tensor) -> Streams:
@@ -77,3 +73,30 @@ class HyperJoin:
 
     def _mix(self, residual: Streams, total: Tensor, out: Tensor) -> None:
         self._connect(total, residual, self._weights, self._norm_weight, out)
+
+    def _make_weights(self, builder: Builder, prefix: str) -> HyperWeights:
+        weights, op = builder.weights, self._connect
+        mixes, inputs = sum(op.mixes), op.streams * op.dim
+        projection = weights.declare(mixes, inputs, dummy=Dummy(std=inputs**-0.5), dtype=torch.float32)
+        return HyperWeights(
+            weights.read_into(projection, f"{prefix}fn"),
+            weights.parameter(f"{prefix}base", mixes),
+            weights.parameter(f"{prefix}scale", len(op.mixes), dummy=1.0),
+        )
+
+
+class MeanJoin(HyperJoin):
+    """A last hyper-connection without weights. It takes the streams' mean, and an MTP head reads the norm of that."""
+
+    def __init__(self, builder: Builder, norm_name: str, placement: Placement) -> None:
+        super().__init__(builder, "", norm_name, placement, is_last=True)
+
+    def draft_state(self, residual: Streams, normed: Tensor) -> Tensor:
+        return normed
+
+    def _make_weights(self, builder: Builder, prefix: str) -> HyperWeights:
+        op = self._connect
+        share = 1 / op.streams - op.eps  # The op adds eps to the sigmoid of the base.
+        zeros = builder.shared("mean projection", lambda: torch.zeros(op.streams, op.streams * op.dim))
+        base = builder.shared("mean base", lambda: torch.full((op.streams,), math.log(share / (1 - share))))
+        return HyperWeights(zeros, base, zeros[0, :1])

@@ -6,14 +6,15 @@ from trunkline.worker.models.draft_head import ConcatMtpInput, MtpLayers
 
 
 class DeepseekV3(Decoder):
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: Builder, prefix: str = "model.") -> None:
         count, mtp_layers, weights = len(builder.spec.layers), builder.spec.mtp_layers, builder.weights
         for extra in range(len(mtp_layers)):
-            weights.ignore(f"model.layers.{count + extra}.")
-        is_stored = weights.is_dummy or weights.has(f"model.layers.{count}.eh_proj.weight")
-        super().__init__(builder, has_mtp=bool(mtp_layers) and is_stored)
+            weights.ignore(f"{prefix}layers.{count + extra}.")
+        is_stored = weights.is_dummy or weights.has(f"{prefix}layers.{count}.eh_proj.weight")
+        self._mtp_name = f"{prefix}layers.{count}"
+        super().__init__(builder, prefix, has_mtp=bool(mtp_layers) and is_stored)
 
     def make_mtp(self) -> MtpLayers:
-        name = f"model.layers.{self.layer_count}"
+        name = self._mtp_name
         mtp_input = ConcatMtpInput(self.builder, self.add_norm, f"{name}.enorm", f"{name}.hnorm", f"{name}.eh_proj")
         return mtp_input, self.make_stack({name: self.builder.spec.mtp_layers[0]}, f"{name}.shared_head.")

@@ -39,8 +39,8 @@ class DeepseekV4(Decoder):
         return MixtureOfExperts(self.builder, spec, index, router, storage, shared)
 
     def make_joins(self, layers: list[str], final_prefix: str) -> MakeJoin:
-        names = [(f"{layer}.hc_{kind}", f"{layer}.{kind}_norm") for layer in layers for kind in ("attn", "ffn")]
-        names.append((f"{final_prefix}hc_head", f"{final_prefix}norm"))
+        names = [(f"{layer}.hc_{kind}_", f"{layer}.{kind}_norm") for layer in layers for kind in ("attn", "ffn")]
+        names.append((f"{final_prefix}hc_head_", f"{final_prefix}norm"))
         last = len(names) - 1
         return lambda index, placement: HyperJoin(self.builder, *names[index], placement, is_last=index == last)
 

@@ -1,7 +1,7 @@
 """Qwen3-Next and Qwen3-Coder-Next. The text models of Qwen3.5 to 3.8 store the same layers differently."""
 
 from trunkline.common.models.specs import AttentionSpec, DeltaNetSpec
-from trunkline.worker.layers.attention.gated_delta_net import GatedDeltaNet
+from trunkline.worker.layers.attention.gated_delta_net import GatedDeltaNet, delta_nets
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.models.decoder import Decoder
 from trunkline.worker.models.draft_head import ConcatMtpInput, MtpLayers
@@ -13,8 +13,7 @@ class Qwen3Next(Decoder):
 
     def __init__(self, builder: Builder, prefix: str = "model.") -> None:
         builder.weights.ignore("mtp.")
-        indices = (index for index in builder.layers if isinstance(builder.spec.layers[index][0], DeltaNetSpec))
-        self._peers = [f"{prefix}layers.{index}.linear_attn" for index in indices]
+        self._peers = delta_nets(builder, prefix, "linear_attn")
         super().__init__(builder, prefix, has_mtp=builder.weights.is_dummy or builder.weights.has("mtp.fc.weight"))
 
     def make_attention(self, spec: AttentionSpec, layer: str) -> Sublayer:

@@ -18,7 +18,8 @@ class Unquantized(WeightFormat):
         return {"values": MatrixField(shape, dtype, Dummy(std=std))}
 
     def read(self, stored: StoredMatrix) -> None:
-        stored.read("values", stored.weight_name, stored.rows, stored.inputs)
+        # A few matrices are bare parameters, not a module's weight.
+        stored.read("values", stored.name(".weight", ""), stored.rows, stored.inputs)
 
     def dequantize(self, matrix: Matrix, dtype: torch.dtype, *, alternating: bool = False) -> Tensor:
         return matrix.values

@@ -246,6 +246,7 @@ def test_dummy_weights_run_in_bfloat16(written, family):
         (families.MIXTRAL, 46_702_792_704),
         slow(families.GLM4, 352_797_814_784),
         slow(families.GLM5, 743_377_000_704),
+        slow(families.GLM5_NEXT, 313_890_426_878),
         slow(families.KIMI_K25, 1_026_879_353_328),
         slow(families.MINIMAX_M2, 228_689_748_992),
     ],

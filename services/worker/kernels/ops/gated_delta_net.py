@@ -3,6 +3,9 @@
 A row of `qkvz` holds all queries, all keys, all values and all output gates. A row of `ba` holds each head's beta, then
 each head's time step. A head here is a value head, and neighbouring heads share a query and a key.
 
+The decay may be by key channel, as in Kimi Delta Attention (KDA). Its output gates are low-rank, like its time steps,
+so they are not in `qkvz`: a row of `ba` then holds each key channel's time step, the output gates, and the betas.
+
 A sequence has one page of each state. A token's update of the SSM state S is a key k, a value u and a log decay g,
 which make it S e^g + k u^T. To save memory traffic, a kernel may buffer updates in a journal, and write `ssm_state`
 only when that is full. Page 0 is for padding tokens: it may hold anything, but its journal stays empty.
@@ -20,14 +23,15 @@ from trunkline.worker.kernels.ops.base import Op, RandomInputs
 from trunkline.worker.kernels.ops.dense import rms_norm
 
 CHUNK = 64
+_CHUNK_BY_CHANNEL = 16  # The reference then takes a chunk's keys one at a time.
 UNIT_EPS = 1e-6  # Of the L2 norm of queries and keys.
 JOURNAL = 8  # The journal's capacity in updates. It is flushed when it fills.
-UPDATE_TAIL = 8  # The log decay, and padding to 32 bytes.
+UPDATE_TAIL = 8  # A head's log decay, and padding to 32 bytes.
 
 
 class DeltaWeights(NamedTuple):
     convolution: Tensor  # [taps, queries + keys + values], oldest input first.
-    rates: Tensor  # [2, heads] in float32: the log of the decay rate, and the time step's bias.
+    rates: Tensor  # [2, heads * decays] in float32: the log of the decay rate, and the time step's bias.
     norm_weight: Tensor  # [value_dim] in float32.
 
 
@@ -36,7 +40,7 @@ class DeltaStates(NamedTuple):
     # query's and key's, so that heads never write what another reads.
     conv_state: Tensor
     ssm_state: Tensor  # [pages, heads, key_dim, value_dim]: S, before the journal's updates.
-    # [pages, heads, JOURNAL, key + value + tail] in float32, oldest first. A log decay of 0 marks an empty entry.
+    # [pages, heads, JOURNAL, key + value + tail] in float32, oldest first. An empty entry's tail starts with 0.
     journal: Tensor
 
 
@@ -58,6 +62,24 @@ class DeltaNet(Op):
     taps: int
     eps: float
     ssm_dtype: torch.dtype
+    sigmoid_gate: bool = False  # Otherwise the output gate is a SiLU.
+    decay_bound: float | None = None  # If set, the decay is by key channel, and its log is this times a sigmoid.
+
+    @property
+    def decays(self) -> int:
+        """For each head."""
+        return self.key_dim if self.decay_bound else 1
+
+    @property
+    def tail(self) -> int:
+        """The part of an update that has its log decays."""
+        return self.key_dim if self.decay_bound else UPDATE_TAIL
+
+    @property
+    def input_dims(self) -> tuple[int, int]:
+        """The widths of `qkvz` and `ba`."""
+        gates, steps = self.heads * self.value_dim, self.heads * (self.decays + 1)
+        return (self.convolved, steps + gates) if self.decay_bound else (self.convolved + gates, steps)
 
     @property
     def rounds_to(self) -> torch.dtype:
@@ -77,18 +99,20 @@ class DeltaNet(Op):
 
     @property
     def journal_shape(self) -> tuple[int, ...]:
-        return self.heads, JOURNAL, self.key_dim + self.value_dim + UPDATE_TAIL
+        return self.heads, JOURNAL, self.key_dim + self.value_dim + self.tail
 
     def _updated(self, state: Tensor, update: Tensor) -> Tensor:
-        k, u, tail = update[..., None, :].split([self.key_dim, self.value_dim, UPDATE_TAIL], dim=-1)
-        return torch.addcmul(state * tail[..., :1].exp(), k.mT, u)
+        k, u, tail = update[..., None, :].split([self.key_dim, self.value_dim, self.tail], dim=-1)
+        return torch.addcmul(state * tail[..., : self.decays].mT.exp(), k.mT, u)
 
     def _ssm_state(self, states: DeltaStates, pages: Tensor | slice) -> Tensor:
         """S, with the journal's updates."""
-        k, u, tail = states.journal[pages].split([self.key_dim, self.value_dim, UPDATE_TAIL], dim=-1)
-        kept = functional.pad(tail[..., :1].flip(-2).cumsum(-2).flip(-2), (0, 0, 0, 1)).exp()
-        queued = k.mT @ (u * kept[..., 1:, :] * (tail[..., :1] != 0))
-        return queued.addcmul_(states.ssm_state[pages], kept[..., :1, :])
+        k, u, tail = states.journal[pages].split([self.key_dim, self.value_dim, self.tail], dim=-1)
+        is_queued = tail[..., :1] != 0
+        log_decays = tail[..., : self.decays] * is_queued
+        kept = functional.pad(log_decays.flip(-2).cumsum(-2).flip(-2), (0, 0, 0, 1)).exp()
+        queued = (k * kept[..., 1:, :]).mT @ (u * is_queued)
+        return queued.addcmul_(states.ssm_state[pages], kept[..., :1, :].mT)
 
     def _write(self, states: DeltaStates, pages: Tensor, conv_state: Tensor, state: Tensor) -> None:
         states.conv_state[pages], states.ssm_state[pages] = conv_state, state.to(self.ssm_dtype)
@@ -112,30 +136,39 @@ class DeltaNet(Op):
         return q * self.key_dim**-0.5, k, v
 
     def _gates(self, ba: Tensor, weights: DeltaWeights) -> tuple[Tensor, Tensor]:
-        """Beta and the log of the decay, as [tokens, heads]."""
-        (b, a), (log_rate, bias) = ba.float().chunk(2, dim=-1), weights.rates
-        return b.sigmoid(), -log_rate.exp() * functional.softplus(a + bias)
+        """Beta as [tokens, heads, 1], and the log of the decay as [tokens, heads, decays]."""
+        ba, (log_rate, bias) = ba.float(), weights.rates
+        if self.decay_bound:
+            b, a = ba[:, -self.heads :], ba[:, : len(bias)]
+            log_decay = self.decay_bound * (log_rate.exp() * (a + bias)).sigmoid()
+        else:
+            b, a = ba.chunk(2, dim=-1)
+            log_decay = -log_rate.exp() * functional.softplus(a + bias)
+        return b.sigmoid()[..., None], log_decay.unflatten(1, (self.heads, -1))
 
-    def _gated_norm(self, read: Tensor, qkvz: Tensor, weights: DeltaWeights) -> Tensor:
-        gate = functional.silu(qkvz[:, self.convolved :].float())
+    def _gated_norm(self, read: Tensor, qkvz: Tensor, ba: Tensor, weights: DeltaWeights) -> Tensor:
+        z = ba[:, self.heads * self.decays : -self.heads] if self.decay_bound else qkvz[:, self.convolved :]
+        gate = z.float().sigmoid() if self.sigmoid_gate else functional.silu(z.float())
         return rms_norm(read, weights.norm_weight, self.eps).flatten(1) * gate
 
     def _random_inputs(self, random: RandomInputs, rows: int) -> tuple[Tensor, Tensor, DeltaWeights]:
         # With slow decays, an early chunk's error shows in a late one, and outputs stay well above their rounding.
-        rates = random.normal(2, self.heads, std=0.4) - 1.5
+        rates = random.normal(2, self.heads * self.decays, std=0.4) - 1.5
+        if self.decay_bound:  # Most channels are slow, and a few stay at the bound.
+            rates[0].add_(1.5)
+            rates[1].mul_(12).add_(13)
         convolution = random.normal(self.taps, self.convolved, dtype=self.dtype, std=0.5)
-        return (
-            random.normal(rows, self.convolved + self.heads * self.value_dim, dtype=self.dtype),
-            random.normal(rows, 2 * self.heads, dtype=self.dtype),
-            DeltaWeights(convolution, rates, random.normal(self.value_dim)),
-        )
+        qkvz, ba = (random.normal(rows, dim, dtype=self.dtype) for dim in self.input_dims)
+        return qkvz, ba, DeltaWeights(convolution, rates, random.normal(self.value_dim))
 
     def _random_states(self, random: RandomInputs, pages: int) -> DeltaStates:
         """Journals of every length, and the longest in the last head."""
         journal = random.normal(pages, *self.journal_shape, std=0.2)
         lengths = random.integers(JOURNAL, pages, self.heads, 1)
         lengths[:, -1], lengths[0] = JOURNAL - 1, 0
-        journal[..., -UPDATE_TAIL].abs_().add_(0.01).neg_().mul_(torch.arange(JOURNAL, device=self.device) < lengths)
+        journal[..., -self.tail :].abs_().add_(0.01).neg_()[..., 0].mul_(
+            torch.arange(JOURNAL, device=self.device) < lengths
+        )
         inputs = self._by_head(random.normal(pages * (self.taps - 1), self.convolved, dtype=self.dtype))
         conv_state = inputs.unflatten(1, (pages, -1)).transpose(0, 1).contiguous()
         return DeltaStates(conv_state, random.normal(pages, *self.ssm_shape, dtype=self.ssm_dtype, std=0.1), journal)
@@ -161,11 +194,11 @@ class DeltaDecode(DeltaNet):
         rows = slice(len(plan))
         inputs = torch.cat([states.conv_state[plan], self._by_head(qkvz[rows]).transpose(0, 1)[:, :, None]], dim=2)
         q, k, v = self._convolve(inputs, weights)
-        beta, log_decay = (gate[..., None, None] for gate in self._gates(ba[rows], weights))
+        beta, log_decay = (gate[..., None] for gate in self._gates(ba[rows], weights))
         state = self._ssm_state(states, plan).mul_(log_decay.exp())
         state.addcmul_(k.mT, beta * (v - k @ state))
         self._write(states, plan, inputs[:, :, 1:], state)
-        out[rows] = self._gated_norm((q @ state)[:, :, 0], qkvz[rows], weights)
+        out[rows] = self._gated_norm((q @ state)[:, :, 0], qkvz[rows], ba[rows], weights)
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
         plan = self.plan(1 + random.permutation(tokens + 1)[:, None], random.permutation(tokens + 1)[:tokens])
@@ -197,11 +230,11 @@ class DeltaDrafts(DeltaNet):
         for number in range(self.steps):
             rows, update = slice(number * count, (number + 1) * count), drafts.updates[:count, :, number]
             q, k, v = (each[:, :, number, None] for each in convolved)
-            beta, log_decay = (gate[..., None, None] for gate in self._gates(ba[rows], weights))
-            written = beta * (v - log_decay.exp() * (k @ state))
-            update[:] = torch.cat([k, written, log_decay.expand(-1, -1, -1, UPDATE_TAIL)], dim=-1)[:, :, 0]
+            beta, log_decay = (gate[..., None] for gate in self._gates(ba[rows], weights))
+            written = beta * (v - k * log_decay.mT.exp() @ state)
+            update[:] = torch.cat([k, written, log_decay.mT.expand(-1, -1, -1, self.tail)], dim=-1)[:, :, 0]
             state = self._updated(state, update)
-            out[rows] = self._gated_norm((q @ state)[:, :, 0], qkvz[rows], weights)
+            out[rows] = self._gated_norm((q @ state)[:, :, 0], qkvz[rows], ba[rows], weights)
 
     def commit(self, layers: DeltaStates, plan: Tensor, pending: DraftUpdates, counts: Tensor) -> None:
         """Advances each sequence by its accepted count. The states and the updates have a first axis of layers."""
@@ -249,12 +282,12 @@ class DeltaPrefill(DeltaNet):
     ) -> None:
         for rows, page in plan:
             inputs = torch.cat([states.conv_state[page][0], self._by_head(qkvz[rows])], dim=1)
-            beta, log_decay = (gate.T[..., None] for gate in self._gates(ba[rows], weights))
+            beta, log_decay = (gate.transpose(0, 1) for gate in self._gates(ba[rows], weights))
             read, state = _by_chunks(
                 self._ssm_state(states, page)[0], *self._convolve(inputs, weights), beta, log_decay
             )
             self._write(states, page, inputs[:, rows.stop - rows.start :], state)
-            out[rows] = self._gated_norm(read.transpose(0, 1), qkvz[rows], weights)
+            out[rows] = self._gated_norm(read.transpose(0, 1), qkvz[rows], ba[rows], weights)
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
         short, third = min(tokens // 3, 2), tokens // 3
@@ -273,19 +306,28 @@ def _by_chunks(state: Tensor, *per_token: Tensor) -> tuple[Tensor, Tensor]:
     `own - erase @ S` for the S at the chunk's start, so only S has to go from chunk to chunk.
     """
     tokens = per_token[0].shape[1]
-    size = min(tokens, CHUNK)
+    size = min(tokens, CHUNK if per_token[-1].shape[-1] == 1 else _CHUNK_BY_CHANNEL)
     q, k, v, beta, log_decay = (
         functional.pad(x, (0, 0, 0, -tokens % size)).unflatten(1, (-1, size)).transpose(0, 1) for x in per_token
     )
     log_kept = log_decay.cumsum(-2)
-    decay, kept = (log_kept - log_kept.mT).tril().exp().tril(), log_kept.exp()
+    (overlaps, scores), kept = _decayed_products(torch.stack([k, q]), k, log_kept), log_kept.exp()
     own, erase = torch.linalg.solve_triangular(
-        beta * decay * (k @ k.mT), beta * torch.cat([v, kept * k], dim=-1), upper=False, unitriangular=True
+        beta * overlaps, beta * torch.cat([v, kept * k], dim=-1), upper=False, unitriangular=True
     ).split([v.shape[-1], k.shape[-1]], dim=-1)
-    scores, q, k = decay * (q @ k.mT), kept * q, decay[..., -1, :, None] * k
+    q, k = kept * q, (log_kept[..., -1:, :] - log_kept).exp() * k
     read = []
     for chunk in range(len(q)):
         written = torch.baddbmm(own[chunk], erase[chunk], state, alpha=-1)
         read.append(torch.baddbmm(q[chunk] @ state, scores[chunk], written))
-        state = torch.baddbmm(kept[chunk, :, -1:] * state, k[chunk].mT, written)
+        state = torch.baddbmm(kept[chunk, :, -1:].mT * state, k[chunk].mT, written)
     return torch.cat(read, dim=1)[:, :tokens], state
+
+
+def _decayed_products(readers: Tensor, k: Tensor, log_kept: Tensor) -> Tensor:
+    """The dot product of each reader with each key up to its own, after the decay between the two."""
+    if log_kept.shape[-1] == 1:
+        return (log_kept - log_kept.mT).tril().exp().tril() * (readers @ k.mT)
+    pairs = zip(k.split(1, dim=-2), log_kept.split(1, dim=-2), strict=True)
+    columns = [(readers * (key * (log_kept - own).clamp(max=0).exp())).sum(-1) for key, own in pairs]
+    return torch.stack(columns, dim=-1).tril()

@@ -52,6 +52,32 @@ def rotate_last_pairs(x: Tensor, cos_sin: Tensor, *, backwards: bool = False) ->
     return torch.cat([rest, torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=-1).flatten(-2)], dim=-1)
 
 
+def rotate_first_halves(x: Tensor, cos_sin: Tensor) -> Tensor:
+    """NeoX-style RoPE on the first channels."""
+    cos, sin = cos_sin.chunk(2, dim=-1)
+    low, high, rest = x.split([cos.shape[-1], cos.shape[-1], x.shape[-1] - cos_sin.shape[-1]], dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
+
+
+def tokens_of_groups(chosen: Tensor, positions: Tensor, group: int, *, with_tail: bool = True) -> Tensor:
+    """The visible tokens of chosen groups, and then those of the query's unfinished group. NO_ENTRY fills the gaps.
+
+    `positions` has a last axis of size 1. Without `with_tail`, the unfinished group is among the chosen ones.
+    """
+    if with_tail:
+        chosen = torch.cat([chosen, ((positions + 1) // group).expand(*chosen.shape[:-1], 1)], dim=-1)
+    tokens = (chosen[..., None] * group + torch.arange(group, device=chosen.device)).flatten(-2)
+    return tokens.masked_fill_((tokens < 0) | (tokens > positions), NO_ENTRY)
+
+
+def random_choice(random: RandomInputs, visible: Tensor, top_k: int) -> Tensor:
+    """As an indexer leaves them: no gaps before the last, and each row its own choice. `visible` is [rows, 1]."""
+    offsets = torch.arange(top_k, dtype=torch.int32, device=random.device)
+    spare = (visible - top_k).clamp(min=0)
+    chosen = offsets + (random.integers(1 << 30, len(visible), top_k) % (spare + 1)).sort(dim=1).values
+    return chosen.masked_fill_(chosen >= visible, NO_ENTRY)
+
+
 def random_cache(random: RandomInputs, entries: int, dim: int, kind: EntryType, *, whole: bool = False) -> PagedEntries:
     pages = entries // _TRIAL_PAGE + 1
     table = random.permutation(_TRIAL_SLOTS * pages).view(_TRIAL_SLOTS, pages)
@@ -88,7 +114,7 @@ class _Queries(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _CacheReader(Op):
+class CacheReader(Op):
     graph_safe = False
     largest_trial = 2048
 
@@ -114,7 +140,7 @@ class _CacheReader(Op):
 
 
 @dataclass(frozen=True, kw_only=True)
-class IndexerTopKOp(_CacheReader):
+class IndexerTopKOp(CacheReader):
     """The sparse indexer's top-k. An entry's score is the sum over heads of weight * relu(query . key)."""
 
     name = "select_rows"
@@ -152,7 +178,7 @@ class IndexerTopKOp(_CacheReader):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MlaOp(_CacheReader):
+class MlaOp(CacheReader):
     """One softmax over a sliding window (`swa`), the main cache or the indexer's top-k of it (`kv`), and a sink."""
 
     name = "latent_attention"
@@ -162,6 +188,7 @@ class MlaOp(_CacheReader):
     window: int | None = None  # A sliding window. Earlier pages may have been reused, and are never read.
     has_full_cache: bool = True
     top_k: int | None = None  # Set if only the entries that the indexer chose are read.
+    group: int = 1  # It chose groups of this many entries. The unfinished group is read too.
     has_sinks: bool = False
     # If set, each query gets RoPE on this many last channels, and an RMSNorm. The values are the keys, so they have
     # RoPE too, and the output gets the inverse rotation. That leaves only relative positions.
@@ -210,7 +237,10 @@ class MlaOp(_CacheReader):
         if kv and chosen is None:
             yield from (tile[1:] for tile in self._visible(kv, queries))
         elif kv and chosen is not None and (most := (queries.last + 1) // self.compress_ratio):
-            for entries in chosen[queries.tokens, :most].split(_TILE_ENTRIES, dim=1):
+            chosen = chosen[queries.tokens, : most // self.group]
+            if self.group > 1:
+                chosen = tokens_of_groups(chosen, queries.positions, self.group)
+            for entries in chosen.split(_TILE_ENTRIES, dim=1):
                 unused = entries == NO_ENTRY  # Entry 0 may be unwritten, and NaN times 0 is NaN.
                 yield kv.read(queries.slot, entries.clamp(min=0)).masked_fill_(unused[..., None], 0), ~unused
 
@@ -222,12 +252,7 @@ class MlaOp(_CacheReader):
         )
         chosen = None
         if self.top_k:
-            visible = (positions[:, None] + 1) // self.compress_ratio
-            # As an indexer leaves them: no gaps before the last, and each token its own choice.
-            offsets = torch.arange(self.top_k, dtype=torch.int32, device=self.device)
-            spare = (visible - self.top_k).clamp(min=0)
-            chosen = offsets + (random.integers(1 << 30, tokens, self.top_k) % (spare + 1)).sort(dim=1).values
-            chosen.masked_fill_(chosen >= visible, NO_ENTRY)
+            chosen = random_choice(random, (positions[:, None] + 1) // (self.compress_ratio * self.group), self.top_k)
         # Scores of about one standard deviation: sharper ones would measure rounding, not the kernel.
         std = 3 if self.rope_dim else self.dim**-0.5 / self.scale
         query = random.normal(tokens, self.heads + 1, self.dim, dtype=self.dtype, std=std)[:, 1:]

@@ -8,7 +8,13 @@ from torch.nn import functional
 
 from trunkline.worker.kernels.ops.base import Op, RandomInputs
 from trunkline.worker.kernels.ops.dense import WeightedOp, rms_norm
-from trunkline.worker.kernels.ops.mla import PagedEntries, random_cache, random_step, rotate_last_pairs
+from trunkline.worker.kernels.ops.mla import (
+    PagedEntries,
+    random_cache,
+    random_step,
+    rotate_first_halves,
+    rotate_last_pairs,
+)
 from trunkline.worker.kernels.ops.packed_entries import EntryType, PackedEntryFormat
 from trunkline.worker.quantization.base import Matrix
 from trunkline.worker.quantization.fp8 import E4M3
@@ -39,6 +45,7 @@ class NormRope(_CacheWriter):
     eps: float = 0.0
     has_weight: bool = False
     rope_dim: int = 0
+    neox: bool = False  # RoPE is NeoX-style instead, on the first channels.
 
     def __call__(self, x: Tensor, weight: Tensor | None, cos_sin: Tensor, positions: Tensor) -> Tensor:
         """`x` is [tokens, heads * dim], and may be some columns of a wider tensor. The result has its shape."""
@@ -47,7 +54,7 @@ class NormRope(_CacheWriter):
             first = heads[..., : self.normed]
             first.copy_(rms_norm(first, first.new_ones(()) if weight is None else weight, self.eps))
         if self.rope_dim:
-            heads = rotate_last_pairs(heads, cos_sin[positions, None])
+            heads = (rotate_first_halves if self.neox else rotate_last_pairs)(heads, cos_sin[positions, None])
         return heads.flatten(1).to(self.dtype)
 
     def store(
@@ -121,11 +128,7 @@ class IndexRope(_CacheWriter):
         key = functional.layer_norm(key.float(), (self.dim,), norm[0], norm[1], self.eps)
         both = torch.cat([query.float(), key], dim=1).unflatten(1, (-1, self.dim))
         rotated, angles = both[..., : self.rope_dim], cos_sin[positions, None]
-        if self.interleaved:
-            rotated = rotate_last_pairs(rotated, angles)
-        else:
-            (cos, sin), (low, high) = angles.chunk(2, dim=-1), rotated.chunk(2, dim=-1)
-            rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+        rotated = (rotate_last_pairs if self.interleaved else rotate_first_halves)(rotated, angles)
         both = torch.cat([rotated, both[..., self.rope_dim :]], dim=-1).to(self.dtype)
         keys.write(slots, positions, both[:, -1])
         return both[:, :-1].contiguous()
@@ -196,4 +199,59 @@ class Compress(_CacheWriter):
         out = self._random_cache(random, bound // self.ratio, self.dim)
         weights = random.normal(self.ratio, channels), random.normal(self.dim), random.normal(bound, self.rope_dim)
         self(random.normal(tokens, 2 * channels + 16)[:, 16:], inputs, *weights, slots, positions, out)
+        return out.values(out.pages), inputs.pages
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolKeys(_CacheWriter):
+    """Makes one indexer key of each group of tokens.
+
+    If `gated`, a token's input is its key and then its gates. Each key gets a LayerNorm, and the gates' softmax weighs
+    each channel. Otherwise the keys' mean gets an RMSNorm, and NeoX-style RoPE at the group's first position.
+    """
+
+    name = "pool_keys"
+    graph_safe = False
+    largest_trial = 256
+
+    dim: int
+    group: int
+    gated: bool
+    eps: float
+    rope_dim: int = 0
+
+    @property
+    def input_dim(self) -> int:
+        return (1 + self.gated) * self.dim
+
+    def __call__(
+        self,
+        x: Tensor,
+        inputs: PagedEntries,
+        weights: Tensor,
+        cos_sin: Tensor,
+        slots: Tensor,
+        positions: Tensor,
+        out: PagedEntries,
+    ) -> None:
+        """As `Compress`. The rows of `weights` are the norm's weight and, if gated, its bias and the gates' biases."""
+        inputs.write(slots, positions, x)
+        completes = (positions + 1) % self.group == 0
+        slots, first = slots[completes], positions[completes] + 1 - self.group
+        members = inputs.read(slots[:, None], first[:, None] + torch.arange(self.group, device=x.device))
+        if self.gated:
+            keys, gates = members.chunk(2, dim=-1)
+            keys = functional.layer_norm(keys, (self.dim,), weights[0], weights[1], self.eps)
+            pooled = (keys * (gates + weights[2:]).softmax(1)).sum(1)
+        else:
+            pooled = rotate_first_halves(rms_norm(members.mean(1), weights[0], self.eps), cos_sin[first])
+        out.write(slots, first // self.group, pooled)
+
+    def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
+        slots, positions, bound = random_step(random, tokens)
+        inputs = random_cache(random, bound, self.input_dim, torch.float32)
+        out = self._random_cache(random, bound // self.group, self.dim)
+        x = random.normal(tokens, self.input_dim + 16, dtype=torch.float32 if self.gated else self.dtype)[:, 16:]
+        weights = random.normal(2 + self.group if self.gated else 1, self.dim)
+        self(x, inputs, weights, random.normal(bound, self.rope_dim), slots, positions, out)
         return out.values(out.pages), inputs.pages

@@ -25,33 +25,20 @@ from trunkline.worker.parallel.communicator import Partial, Placement
 from trunkline.worker.state import RecurrentState
 
 
-class GatedDeltaNet:
+class DeltaRule:
+    """The states and the kernels. A subclass projects into `_qkvz` and `_ba`, and out of `_attended`."""
+
     placement = Placement.OWN
 
-    def __init__(self, builder: Builder, spec: DeltaNetSpec, name: str, peers: list[str], *, grouped: bool) -> None:
-        """`peers` names all the delta nets that this rank builds, in order.
-
-        `grouped`: the checkpoint has two input projections, ordered by key head, instead of four flat ones.
-        """
-        key_heads, heads, key_dim, value_dim = spec.key_heads, spec.value_heads, spec.key_dim, spec.value_dim
-        taps, ssm_dtype = spec.conv_kernel, getattr(torch, builder.limits.mamba_ssm_dtype or spec.ssm_dtype)
-        groups, members = builder.sharding.tp_shard(key_heads, "linear key heads"), heads // key_heads
-        q = k = key_dim
-        v = z = members * value_dim
-        qkv = _flat(groups, q, k, v)
-        if grouped:
-            qkvz = _by_group(f"{name}.in_proj_qkvz", groups, q, k, v, z)
-            ba = _by_group(f"{name}.in_proj_ba", groups, members, members)
-        else:
-            qkvz = [*((f"{name}.in_proj_qkv", shard) for shard in qkv), (f"{name}.in_proj_z", groups.times(z))]
-            ba = [(f"{name}.in_proj_{gate}", groups.times(members)) for gate in "ba"]
-        self._project_ba = Linear(builder, builder.hidden, ba, quantizable=False)
-        self._project_qkvz = Linear(builder, builder.hidden, qkvz)
-        self._output = RowParallelLinear(builder, f"{name}.out_proj", groups.times(v))
-        self._weights = _read_weights(builder, name, qkv, taps, groups.times(members), value_dim)
-
-        shapes: dict[str, Any] = {"key_heads": groups.size, "heads": groups.size * members, "taps": taps}
-        shapes |= {"key_dim": key_dim, "value_dim": value_dim, "ssm_dtype": ssm_dtype, "eps": builder.spec.norm_eps}
+    def __init__(
+        self, builder: Builder, spec: DeltaNetSpec, name: str, peers: list[str], groups: Shard, weights: DeltaWeights
+    ) -> None:
+        """`peers` is from `delta_nets`, and `groups` are this rank's key heads."""
+        self._weights, members = weights, spec.value_heads // spec.key_heads
+        shapes: dict[str, Any] = {"key_heads": groups.size, "heads": groups.size * members, "taps": spec.conv_kernel}
+        shapes |= {"key_dim": spec.key_dim, "value_dim": spec.value_dim, "eps": builder.spec.norm_eps}
+        shapes |= {"sigmoid_gate": spec.sigmoid_gate, "decay_bound": spec.decay_bound}
+        shapes |= {"ssm_dtype": getattr(torch, builder.limits.mamba_ssm_dtype or spec.ssm_dtype)}
         self._decode = decode = builder.op(DeltaDecode, max_tokens=builder.limits.sequences, **shapes)
         self._prefill = builder.op(DeltaPrefill, **shapes)
         self._name, self._peers = name, peers
@@ -67,14 +54,8 @@ class GatedDeltaNet:
                 builder.shared("draft updates", lambda: torch.zeros(updates, device=builder.device)),
             )
             builder.recurrent_drafts = RecurrentDrafts(self._pending, self._commit_slots)
-        self._qkvz = builder.buffer("qkvz", groups.size * (q + k + v + z))
-        self._ba, self._attended = builder.buffer("ba", 2 * decode.heads), builder.buffer("read", groups.size * v)
-
-    def __call__(self, x: Tensor, batch: Batch) -> Partial:
-        self._project_ba(x, self._ba[: len(x)])  # First, so that the large weight is prefetched meanwhile.
-        self._project_qkvz(x, self._qkvz[: len(x)])
-        batch.run_eagerly(self._attend)
-        return self._output.partial(self._attended[: len(x)])
+        self._qkvz, self._ba = map(builder.buffer, ("qkvz", "ba"), decode.input_dims)
+        self._attended = builder.buffer("read", decode.heads * spec.value_dim)
 
     def _attend(self, batch: Batch) -> None:
         entries, decodes = [batch.state[entry] for entry in _entries(self._name)], batch.decodes
@@ -102,6 +83,39 @@ class GatedDeltaNet:
         self._drafts.commit(layers, page_ids, self._pending, counts)
 
 
+class GatedDeltaNet(DeltaRule):
+    def __init__(self, builder: Builder, spec: DeltaNetSpec, name: str, peers: list[str], *, grouped: bool) -> None:
+        """`grouped`: the checkpoint has two input projections, ordered by key head, instead of four flat ones."""
+        key_heads, heads, key_dim, value_dim = spec.key_heads, spec.value_heads, spec.key_dim, spec.value_dim
+        groups, members = builder.sharding.tp_shard(key_heads, "linear key heads"), heads // key_heads
+        q = k = key_dim
+        v = z = members * value_dim
+        qkv = flat_parts(groups, q, k, v)
+        if grouped:
+            qkvz = _by_group(f"{name}.in_proj_qkvz", groups, q, k, v, z)
+            ba = _by_group(f"{name}.in_proj_ba", groups, members, members)
+        else:
+            qkvz = [*((f"{name}.in_proj_qkv", shard) for shard in qkv), (f"{name}.in_proj_z", groups.times(z))]
+            ba = [(f"{name}.in_proj_{gate}", groups.times(members)) for gate in "ba"]
+        self._project_ba = Linear(builder, builder.hidden, ba, quantizable=False)
+        self._project_qkvz = Linear(builder, builder.hidden, qkvz)
+        self._output = RowParallelLinear(builder, f"{name}.out_proj", groups.times(v))
+        weights = _read_weights(builder, name, qkv, spec.conv_kernel, groups.times(members), value_dim)
+        super().__init__(builder, spec, name, peers, groups, weights)
+
+    def __call__(self, x: Tensor, batch: Batch) -> Partial:
+        self._project_ba(x, self._ba[: len(x)])  # First, so that the large weight is prefetched meanwhile.
+        self._project_qkvz(x, self._qkvz[: len(x)])
+        batch.run_eagerly(self._attend)
+        return self._output.partial(self._attended[: len(x)])
+
+
+def delta_nets(builder: Builder, prefix: str, module: str) -> list[str]:
+    """The names of those that this rank builds, in order."""
+    indices = (index for index in builder.layers if isinstance(builder.spec.layers[index][0], DeltaNetSpec))
+    return [f"{prefix}layers.{index}.{module}" for index in indices]
+
+
 def _entries(name: str) -> tuple[str, str, str]:
     return f"{name}.history", f"{name}.S", f"{name}.journal"  # KV transfers use these names; "history" is conv state.
 
@@ -115,7 +129,7 @@ def _stacked_view(layers: list[Tensor]) -> Tensor:
     return stacked
 
 
-def _flat(groups: Shard, *dims: int) -> list[Shard]:
+def flat_parts(groups: Shard, *dims: int) -> list[Shard]:
     """A rank's rows of a matrix that holds one part for all key heads, then the next. `dims` are per key head."""
     starts, total = itertools.accumulate(dims, initial=0), groups.total * sum(dims)
     return [
@@ -134,13 +148,19 @@ def _by_group(module: str, groups: Shard, *dims: int) -> Outputs:
     ]
 
 
+def read_convolution(builder: Builder, parts: Outputs, taps: int) -> Tensor:
+    """[taps, channels], from depthwise convolutions."""
+    sizes = [shard.size for _, shard in parts]
+    convolution = builder.weights.declare(taps, sum(sizes), dummy=Dummy(std=taps**-0.5))
+    for target, (module, shard) in zip(convolution.T.split(sizes), parts, strict=True):
+        builder.weights.read_into(target, f"{module}.weight", shard, Shard.whole(1), Shard.whole(taps))
+    return convolution
+
+
 def _read_weights(
     builder: Builder, name: str, qkv: list[Shard], taps: int, heads: Shard, value_dim: int
 ) -> DeltaWeights:
-    weights, sizes = builder.weights, [shard.size for shard in qkv]
-    convolution = weights.declare(taps, sum(sizes), dummy=Dummy(std=taps**-0.5))
-    for part, shard in zip(convolution.T.split(sizes), qkv, strict=True):
-        weights.read_into(part, f"{name}.conv1d.weight", shard, Shard.whole(1), Shard.whole(taps))
+    weights, convolution = builder.weights, read_convolution(builder, [(f"{name}.conv1d", each) for each in qkv], taps)
     rates = weights.declare(2, heads.size, dummy=Dummy(-1.0, 1.0), dtype=torch.float32)
     weights.read_into(rates[0], f"{name}.A_log", heads)
     weights.read_into(rates[1], f"{name}.dt_bias", heads)

@@ -9,9 +9,9 @@ from trunkline.common.captures import INDEXER_TOPK
 from trunkline.common.models.specs import IndexerSpec
 from trunkline.worker.checkpoints.weights import Shard
 from trunkline.worker.kernels.ops.mla import IndexerTopKOp, MlaOp, PagedEntries
-from trunkline.worker.kernels.ops.mla_inputs import NormRope
+from trunkline.worker.kernels.ops.mla_inputs import NormRope, PoolKeys
 from trunkline.worker.kernels.ops.packed_entries import EntryType, PackedEntryFormat
-from trunkline.worker.layers.batch import Batch
+from trunkline.worker.layers.batch import Batch, Selection
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.quantization.cache_scales import ignore_cache_scales
 from trunkline.worker.state import PagedState
@@ -80,3 +80,26 @@ class Indexer:
         chosen = self._select(query, head_weights, keys, attention_metadata(self._select, batch))
         batch.capture(INDEXER_TOPK, self._number, chosen)
         return chosen
+
+
+class PooledKeyIndexer(Indexer):
+    """Selects groups of tokens, each of which has one key. A subclass has the projections.
+
+    The keys' inputs are kept in a window, so a group may span steps, and a prefix hit needs nothing special.
+    """
+
+    def __init__(
+        self, builder: Builder, spec: IndexerSpec, name: str, weights: Tensor, cos_sin: Tensor, **pooling: Any
+    ) -> None:
+        """`weights` and `pooling` are those of `PoolKeys`."""
+        super().__init__(builder, spec, name, compress_ratio=spec.group)
+        self._pool = builder.op(PoolKeys, dim=self.dim, group=spec.group, entry_type=self.key_type, **pooling)
+        self._pool_weights = weights, cos_sin
+        self._inputs = PagedCache(builder, f"{name}.inputs", self._pool.input_dim, torch.float32, window=spec.group)
+        self._keys = PagedCache(builder, f"{name}.keys", self.dim, self.key_type, compress_ratio=spec.group)
+
+    def select_groups(self, query: Tensor, head_weights: Tensor, key_inputs: Tensor, batch: Batch) -> Selection:
+        keys, query = self._keys(batch), query.unflatten(1, (self.heads, self.dim))
+        self._pool(key_inputs, self._inputs(batch), *self._pool_weights, batch.slots, batch.positions, keys)
+        batch.selection = Selection(self.select(query, head_weights, keys, batch), batch.positions)
+        return batch.selection

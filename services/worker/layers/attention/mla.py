@@ -11,14 +11,14 @@ from trunkline.common.models.specs import MlaSpec
 from trunkline.worker.checkpoints.weights import Dummy, Shard
 from trunkline.worker.kernels.ops.mla import MlaOp
 from trunkline.worker.kernels.ops.mla_inputs import GroupedLinear, IndexRope
-from trunkline.worker.layers.attention.indexer import Indexer, NormAndRope, PagedCache, entry_type
+from trunkline.worker.layers.attention.indexer import Indexer, NormAndRope, PagedCache, PooledKeyIndexer, entry_type
 from trunkline.worker.layers.batch import Batch, Selection
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.linear import Linear, RowParallelLinear, load_matrix
 from trunkline.worker.layers.rope import rope_table
 from trunkline.worker.parallel.communicator import Partial, Placement
 
-_NORM_EPS = 1e-6  # Of the latents and of the indexer's keys. As in transformers, rms_norm_eps does not apply to them.
+_NORM_EPS = 1e-6  # Of the indexer's keys. As in transformers, rms_norm_eps does not apply to them.
 
 
 class MultiHeadLatentAttention:
@@ -27,22 +27,25 @@ class MultiHeadLatentAttention:
     def __init__(self, builder: Builder, spec: MlaSpec, name: str) -> None:
         q_rank, rank, nope, rope, value = spec.q_rank, spec.kv_rank, spec.nope_dim, spec.rope.dim, spec.value_dim
         heads, dim = builder.sharding.tp_shard(spec.heads, "attention heads"), rank + rope
-        cos_sin, eps = rope_table(builder, spec.rope), _NORM_EPS
+        cos_sin, eps = rope_table(builder, spec.rope), spec.norm_eps
 
         self._latent_dims, self._query_dims = [q_rank, dim], [nope, rope]
         latents = [(f"{name}.q_a_proj", Shard.whole(q_rank)), (f"{name}.kv_a_proj_with_mqa", Shard.whole(dim))]
         self._latents = Linear(builder, builder.hidden, latents)
         self._query_norm = NormAndRope(builder, cos_sin, f"{name}.q_a_layernorm", dim=q_rank, normed=q_rank, eps=eps)
         self._query = Linear(builder, Shard.whole(q_rank), [(f"{name}.q_b_proj", heads.times(nope + rope))])
-        self._query_rope = NormAndRope(builder, cos_sin, heads=heads.size, dim=nope + rope, rope_dim=rope)
+        self._query_rope = (
+            NormAndRope(builder, cos_sin, heads=heads.size, dim=nope + rope, rope_dim=rope) if rope else None
+        )
         kind = entry_type(builder, dim, rope)
         self._kv_norm = NormAndRope(
             builder, cos_sin, f"{name}.kv_a_layernorm", entry_type=kind, dim=dim, normed=rank, eps=eps, rope_dim=rope
         )
         self._cache = PagedCache(builder, f"{name}.latent", dim, kind)
-        self._indexer: _TokenIndexer | _SharedIndexer | None = None
+        self._indexer: _TokenIndexer | _GatedPoolIndexer | _SharedIndexer | None = None
         if spec.indexer:
-            self._indexer = (_SharedIndexer if spec.indexer.shared else _TokenIndexer)(builder, spec, f"{name}.indexer")
+            own = _GatedPoolIndexer if spec.indexer.group > 1 else _TokenIndexer
+            self._indexer = (_SharedIndexer if spec.indexer.shared else own)(builder, spec, f"{name}.indexer")
 
         up_projections = [(f"{name}.kv_b_proj", heads.times(nope + value))]
         format, self._kv_up = load_matrix(builder, Shard.whole(rank), up_projections)
@@ -60,6 +63,7 @@ class MultiHeadLatentAttention:
             entry_type=kind,
             scale=spec.scale,
             top_k=spec.indexer.top_k if spec.indexer else None,
+            group=spec.indexer.group if spec.indexer else 1,
         )
         self._output = RowParallelLinear(builder, f"{name}.o_proj", heads.times(value))
 
@@ -67,9 +71,12 @@ class MultiHeadLatentAttention:
         latent, kv = self._latents(x).split(self._latent_dims, dim=1)
         latent, cache = self._query_norm(latent, batch), self._cache(batch)
         self._kv_norm.store(kv, batch, cache)
-        heads = self._query_rope(self._query(latent), batch).unflatten(1, (self._attend.heads, -1))
-        q_nope, q_pe = heads.split(self._query_dims, dim=2)
-        query = torch.cat([self._to_latent(q_nope, self._kv_up), q_pe], dim=2)
+        heads, by_head = self._query(latent), (self._attend.heads, -1)
+        if self._query_rope:
+            q_nope, q_pe = self._query_rope(heads, batch).unflatten(1, by_head).split(self._query_dims, dim=2)
+            query = torch.cat([self._to_latent(q_nope, self._kv_up), q_pe], dim=2)
+        else:
+            query = self._to_latent(heads.unflatten(1, by_head), self._kv_up)
         chosen, positions = self._indexer(x, latent, batch) if self._indexer else (None, batch.positions)
         plan = batch.once(self._attend, lambda: self._attend.plan(batch.slots, positions))
         attended = self._attend(query, None, cache, chosen, None, plan)
@@ -110,6 +117,29 @@ class _TokenIndexer(Indexer):
         query = self._rope(self._query(latent), self._key(x), self._norm, self._cos_sin, *places, keys)
         batch.selection = Selection(self.select(query, self._head_weights(x), keys, batch), batch.positions)
         return batch.selection
+
+
+class _GatedPoolIndexer(PooledKeyIndexer):
+    """GLM-5.3-Flash's indexer, in which learned gates weigh the keys of a group."""
+
+    def __init__(self, builder: Builder, spec: MlaSpec, name: str) -> None:
+        assert spec.indexer
+        dim, group, read = Shard.whole(spec.indexer.head_dim), spec.indexer.group, builder.weights.read_into
+        weights = builder.weights.declare(2 + group, dim.size, dummy=Dummy(std=1.0), dtype=torch.float32)
+        read(weights[0], f"{name}.k_norm.weight")
+        read(weights[1], f"{name}.k_norm.bias")
+        read(weights[2:], f"{name}.index_kpool_compress_ape")
+        cos_sin = rope_table(builder, spec.rope)
+        super().__init__(builder, spec.indexer, name, weights, cos_sin, gated=True, eps=_NORM_EPS)
+        self._query = Linear(builder, Shard.whole(spec.q_rank), [self.query_rows])
+        parts = [(f"{name}.wk", dim), (f"{name}.index_kpool_compress_gate", dim), self.head_weight_rows]
+        self._projection = Linear(builder, builder.hidden, parts, quantizable=False, out_dtype=torch.float32)
+
+    def __call__(self, x: Tensor, latent: Tensor, batch: Batch) -> Selection:
+        if batch.selection and batch.reuses_selection:
+            return batch.selection
+        key_inputs, head_weights = self._projection(x).split([2 * self.dim, self.heads], dim=1)
+        return self.select_groups(self._query(latent), head_weights, key_inputs, batch)
 
 
 class _SharedIndexer:

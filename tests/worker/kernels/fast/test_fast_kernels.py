@@ -12,7 +12,7 @@ from trunkline.worker.kernels.ops.dense import AddNorm, GatedAdd, GemmOp, SwiGlu
 from trunkline.worker.kernels.ops.gated_delta_net import DeltaDecode, DeltaDrafts, DeltaPrefill
 from trunkline.worker.kernels.ops.hyper_connection import HyperConnect
 from trunkline.worker.kernels.ops.mla import IndexerTopKOp, MlaOp
-from trunkline.worker.kernels.ops.mla_inputs import Compress, GroupedLinear, IndexRope, NormRope
+from trunkline.worker.kernels.ops.mla_inputs import Compress, GroupedLinear, IndexRope, NormRope, PoolKeys
 from trunkline.worker.kernels.ops.moe import Activation, Experts, MapExperts, TopKOp
 from trunkline.worker.kernels.ops.packed_entries import PackedEntryFormat
 from trunkline.worker.kernels.ops.sampling import SampleOp
@@ -73,6 +73,7 @@ V4_ATTENTION = rows(512, BF16, value_dim=512, scale=512**-0.5, window=128, has_s
 SMALL_ATTENTION = rows(48, heads=3, value_dim=48, scale=0.2, window=70, has_sinks=True, rope_dim=16, eps=1e-6)
 WINDOWED, FP8_CACHE = {"window": 128, "has_sinks": True}, {"cache_dtype": torch.float8_e4m3fn}
 GATED = {"norm_eps": 1e-6, "norm_offset": 1.0, "gated": True}
+KDA = {"decay_bound": -5.0, "sigmoid_gate": True}
 SMALL = [
     (GemmOp, {"inputs": 96, "outputs": 37, "has_bias": True, "out_dtype": torch.float32}, [1, 3, 20]),
     (GemmOp, {"inputs": 256, "outputs": 72, "format": Fp8(64), "out_dtype": torch.float32}, [1, 3, 260]),
@@ -106,6 +107,15 @@ SMALL = [
     (DeltaDrafts, delta(1, 1, 16, 32) | {"steps": 3}, [3]),
     (DeltaPrefill, delta(2, 4, 32, 16), [4]),
     (DeltaPrefill, delta(1, 1, 16, 128, 3), [200]),
+    (DeltaDecode, delta(2, 2, 32, 16) | KDA, [3]),
+    (DeltaDrafts, delta(1, 1, 16, 32) | KDA | {"steps": 3}, [3]),
+    (DeltaPrefill, delta(2, 2, 16, 16) | KDA, [4, 150]),
+    (DeltaPrefill, delta(1, 1, 128, 16) | KDA, [30]),
+    (DeltaPrefill, delta(1, 2, 16, 16) | {"sigmoid_gate": True}, [4]),
+    (MlaOp, rows(64, heads=2, value_dim=64, scale=0.2, top_k=20, group=4), [1, 10]),
+    (PoolKeys, rows(32, group=4, gated=True, eps=0.1), [19]),
+    (PoolKeys, rows(32, PackedEntryFormat(32, 0), group=4, gated=False, rope_dim=12, eps=0.1), [19]),
+    (NormRope, {"heads": 3, "dim": 48, "normed": 48, "eps": 0.1, "rope_dim": 12, "neox": True}, [3]),
     (GatedAdd, {"dim": 72}, [3]),
     (SampleOp, {"vocab_size": 5300}, [11]),
     (SwiGlu, {"dim": 40, "limit": 2.0}, [2]),
@@ -180,6 +190,8 @@ REAL = [
     (DeltaDecode, delta(4, 8, 128, 128, 4, torch.bfloat16), 64),
     (DeltaDrafts, delta(16, 32, 128, 128) | {"steps": 4}, 8),
     (DeltaPrefill, delta(16, 32, 128, 128), 2048),
+    (DeltaPrefill, delta(16, 16, 128, 128) | KDA, 2048),
+    (PoolKeys, rows(128, BF16, group=4, gated=True, eps=1e-6), 256),
     (GatedAdd, {"dim": 2048}, 8448),
     (SampleOp, {"vocab_size": 151936}, 256),
     (SwiGlu, {"dim": 2048, "limit": 10.0}, 8448),

@@ -1,4 +1,7 @@
-"""What the gated delta net's Triton kernels share."""
+"""What the gated delta net's Triton kernels share.
+
+BOUND is the op's `decay_bound`, and TAIL its `tail`. With a decay by channel, BOUND is not None, and TAIL equals K.
+"""
 
 import triton
 import triton.language as tl
@@ -6,7 +9,6 @@ import triton.language as tl
 from trunkline.worker.kernels.ops import gated_delta_net
 
 JOURNAL = tl.constexpr(gated_delta_net.JOURNAL)
-UPDATE_TAIL = tl.constexpr(gated_delta_net.UPDATE_TAIL)
 UNIT_EPS = tl.constexpr(gated_delta_net.UNIT_EPS)
 
 
@@ -40,8 +42,23 @@ def gates(ba, inside, log_rate, bias, HEADS: tl.constexpr):
 
 
 @triton.jit
-def gated_norm(read, z, norm_weight, eps):
-    return read * tl.rsqrt(tl.sum(read * read, -1, keep_dims=True) / read.shape[-1] + eps) * norm_weight * _silu(z)
+def channel_columns(ba, row, head, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr):
+    """With a decay by channel: where a head's time steps, output gates and beta start in a row of `ba`."""
+    ba += row.to(tl.int64) * (HEADS * (K + V + 1))
+    return ba + head * K, ba + HEADS * K + head * V, ba + HEADS * (K + V) + head
+
+
+@triton.jit
+def channel_decays(steps, inside, log_rate, bias, BOUND: tl.constexpr):
+    """The logs of the decays, which are 0 where masked."""
+    a = tl.load(steps, inside, 0.0).to(tl.float32) + bias
+    return tl.where(inside, BOUND * tl.sigmoid(tl.exp(log_rate) * a), 0.0)
+
+
+@triton.jit
+def gated_norm(read, z, norm_weight, eps, SIGMOID: tl.constexpr):
+    normed = read * tl.rsqrt(tl.sum(read * read, -1, keep_dims=True) / read.shape[-1] + eps) * norm_weight
+    return normed * (tl.sigmoid(z) if SIGMOID else _silu(z))
 
 
 @triton.jit
@@ -64,13 +81,13 @@ def shift_conv(conv_state, inputs, count, channels, ROW: tl.constexpr, CONV_DIM:
 
 
 @triton.jit
-def head_states(states, strides, page, head, K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr):
+def head_states(states, strides, page, head, K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr, TAIL: tl.constexpr):
     """Where a head's conv state, SSM state and journal start."""
     page = page.to(tl.int64)
     return (
         states[0] + page * strides[0] + head * ((TAPS - 1) * (2 * K + V)),
         states[1] + page * strides[1] + head * (K * V),
-        states[2] + page * strides[2] + head * (JOURNAL * (K + V + UPDATE_TAIL)),
+        states[2] + page * strides[2] + head * (JOURNAL * (K + V + TAIL)),
     )
 
 
@@ -80,34 +97,37 @@ def with_strides(states: gated_delta_net.DeltaStates) -> tuple[tuple, tuple[int,
 
 
 @triton.jit
-def log_decays_at(journal, places, K: tl.constexpr, V: tl.constexpr):
-    return journal + places * (K + V + UPDATE_TAIL) + K + V
+def log_decays_at(journal, places, K: tl.constexpr, V: tl.constexpr, TAIL: tl.constexpr):
+    return journal + places * (K + V + TAIL) + K + V
 
 
 @triton.jit
-def journal_length(journal, K: tl.constexpr, V: tl.constexpr):
-    return tl.sum((tl.load(log_decays_at(journal, tl.arange(0, JOURNAL), K, V)) != 0).to(tl.int32))
+def journal_length(journal, K: tl.constexpr, V: tl.constexpr, TAIL: tl.constexpr):
+    return tl.sum((tl.load(log_decays_at(journal, tl.arange(0, JOURNAL), K, V, TAIL)) != 0).to(tl.int32))
 
 
 @triton.jit
-def updated(state, keys, updates, count, K: tl.constexpr, V: tl.constexpr):
+def updated(state, keys, updates, count, K: tl.constexpr, V: tl.constexpr, TAIL: tl.constexpr):
     """The given rows of S, after the given number of journal updates."""
     for place in range(count):
-        update = updates + place * (K + V + UPDATE_TAIL)
+        update = updates + place * (K + V + TAIL)
         k, u = tl.load(update + keys), tl.load(update + K + tl.arange(0, V))
-        state = state * tl.exp(tl.load(update + K + V)) + k[:, None] * u
+        log_decay = tl.load(update + K + V + keys)[:, None] if TAIL == K else tl.load(update + K + V)
+        state = state * tl.exp(log_decay) + k[:, None] * u
     return state
 
 
 @triton.jit
-def flush_journal(ssm_state, journal, queued, updates, count, K: tl.constexpr, V: tl.constexpr, ROWS: tl.constexpr):
+def flush_journal(
+    ssm_state, journal, queued, updates, count, K: tl.constexpr, V: tl.constexpr, TAIL: tl.constexpr, ROWS: tl.constexpr
+):
     """Applies the journal's updates to the SSM state, then `count` more from `updates`, and empties the journal."""
     for first in range(0, K, ROWS):
         keys = first + tl.arange(0, ROWS)
         places = ssm_state + keys[:, None] * V + tl.arange(0, V)
-        state = updated(tl.load(places).to(tl.float32), keys, journal, queued, K, V)
+        state = updated(tl.load(places).to(tl.float32), keys, journal, queued, K, V, TAIL)
         if updates is not None:
-            state = updated(state, keys, updates, count, K, V)
+            state = updated(state, keys, updates, count, K, V, TAIL)
         tl.store(places, state, eviction_policy="evict_first")
     tl.debug_barrier()
-    tl.store(log_decays_at(journal, tl.arange(0, JOURNAL), K, V), 0.0)
+    tl.store(log_decays_at(journal, tl.arange(0, JOURNAL), K, V, TAIL), 0.0)

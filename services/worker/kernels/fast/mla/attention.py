@@ -16,6 +16,8 @@ from trunkline.worker.kernels.fast.mla.paged import (
     cache_arguments,
     entry_ptrs,
     fp8_channels,
+    grouped_length,
+    grouped_tokens,
     load_nope,
     load_pe,
     paging,
@@ -53,8 +55,8 @@ def _attend_split(
     swa, swa_table, swa_stride, swa_page, SWA_ROW: tl.constexpr,
     kv, kv_table, kv_stride, kv_page, KV_ROW: tl.constexpr, FP8_DIM: tl.constexpr,
     HEADS: tl.constexpr, DIM: tl.constexpr, VALUES: tl.constexpr, ROPE: tl.constexpr, WINDOW: tl.constexpr,
-    RATIO: tl.constexpr, TOP_K: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK: tl.constexpr, PE: tl.constexpr,
-    STAGES: tl.constexpr, PDL: tl.constexpr,
+    RATIO: tl.constexpr, TOP_K: tl.constexpr, GROUP: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK: tl.constexpr,
+    PE: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """`out` is [tokens, splits, heads, values]. A token reads the SWA cache, and then the main KV cache."""
     HEAD_BLOCKS: tl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
@@ -73,7 +75,9 @@ def _attend_split(
     slot, length = tl.load(slots + token), tl.load(positions + token) + 1
     swa_len = tl.minimum(length, WINDOW) if swa is not None else 0
     kv_len = length // RATIO if kv is not None else 0
-    if chosen is not None:
+    if GROUP > 1:
+        kv_len = grouped_length(length, TOP_K, GROUP)
+    elif chosen is not None:
         kv_len = tl.minimum(kv_len, TOP_K)
     size = tl.maximum(tl.cdiv(swa_len + kv_len, splits * BLOCK), min_blocks) * BLOCK
     start = split * size
@@ -101,7 +105,9 @@ def _attend_split(
                 addresses = entry_ptrs(swa, table, rows, in_swa, swa_page, SWA_ROW).to(tl.int64)
             if kv is not None:
                 table, rows = kv_table + slot * kv_stride, offs - swa_len
-                if chosen is not None:
+                if GROUP > 1:
+                    rows = grouped_tokens(chosen + token * TOP_K, rows, kv_len, length, GROUP)
+                elif chosen is not None:
                     rows = tl.load(chosen + token * TOP_K + rows, ~in_swa, 0)
                 kv_addresses = entry_ptrs(kv, table, rows, ~in_swa, kv_page, KV_ROW).to(tl.int64)
                 addresses = kv_addresses if swa is None else tl.where(in_swa, addresses, kv_addresses)
@@ -152,6 +158,15 @@ def _merge_splits(
     tl.store(out + (token * HEADS + head) * VALUES + channels, merged, channels < VALUES)
 
 
+def merge_splits(outputs: Tensor, lses: Tensor, out: Tensor) -> None:
+    """From [tokens, splits, heads, values], with each split's log-sum-exp in base 2."""
+    tokens, splits, heads, values = outputs.shape
+    capacity, block, warps = (8, 512, 2) if splits <= 8 else (_MAX_SPLITS, 64, 4)
+    _merge_splits[(tokens, heads, triton.cdiv(values, block))](
+        outputs, lses, out, splits, heads, values, capacity, block, num_warps=warps, **pdl_args(out.device)
+    )
+
+
 class _Tile(NamedTuple):
     heads: int
     rows: int
@@ -187,7 +202,7 @@ class TritonMla(MlaOp):
         if self.has_full_cache and not self.top_k and self.compress_ratio == 1:
             # Several waves, so that one long sequence does not delay a step. Short sequences leave their splits empty.
             return max(1, min(4 * sms // programs, _MAX_SPLITS)), triton.cdiv(8 * programs, sms)
-        kv_len = self.top_k or self.has_full_cache * _MAX_SPLITS * rows
+        kv_len = (self.top_k + 1) * self.group - 1 if self.top_k else self.has_full_cache * _MAX_SPLITS * rows
         blocks = triton.cdiv((self.window or 0) + kv_len, rows)
         return max(1, min(sms // programs, blocks, _MAX_SPLITS)), 1
 
@@ -217,12 +232,9 @@ class TritonMla(MlaOp):
         _attend_split[(programs, splits)](
             query, query.stride(0), cos_sin, *plan, chosen, sinks, outputs, lses, self.scale, self.eps,
             min_blocks, *cache_arguments(swa), *cache_arguments(kv), fp8_dim, self.heads, self.dim,
-            self.value_dim, self.rope_dim, self.window, self.compress_ratio, self.top_k, tile.heads, tile.rows, pe,
-            tile.stages, num_warps=tile.warps, **launch,
+            self.value_dim, self.rope_dim, self.window, self.compress_ratio, self.top_k, self.group, tile.heads,
+            tile.rows, pe, tile.stages, num_warps=tile.warps, **launch,
         )  # fmt: skip
-        if splits > 1:
-            capacity, block, warps = (8, 512, 2) if splits <= 8 else (_MAX_SPLITS, 64, 4)
-            _merge_splits[(tokens, self.heads, triton.cdiv(self.value_dim, block))](
-                outputs, lses, out, splits, self.heads, self.value_dim, capacity, block, num_warps=warps, **launch
-            )
+        if lses is not None:
+            merge_splits(outputs, lses, out)
         return out

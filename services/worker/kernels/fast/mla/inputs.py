@@ -7,7 +7,7 @@ from torch import Tensor
 from trunkline.worker.kernels.fast.mla.paged import cache_arguments, entry_ptrs, fp8_channels, paging, store_entry
 from trunkline.worker.kernels.fast.runtime.launch import pdl_args, pdl_sync
 from trunkline.worker.kernels.ops.mla import PagedEntries
-from trunkline.worker.kernels.ops.mla_inputs import Compress, IndexRope, NormRope
+from trunkline.worker.kernels.ops.mla_inputs import Compress, IndexRope, NormRope, PoolKeys
 
 _VALUES_PER_PROGRAM = 2048
 
@@ -36,11 +36,20 @@ def rotate_last_pairs(x, angles, DIM: tl.constexpr, ROPE: tl.constexpr, BACKWARD
     return tl.join(even * cos - odd * sin, odd * cos + even * sin).reshape(x.shape)
 
 
+@triton.jit
+def _rotate_first_halves(x, angles, ROPE: tl.constexpr):
+    channels = tl.arange(0, x.shape[1])[None, :]
+    rope, is_low, pairs = channels < ROPE, channels < ROPE // 2, channels % (ROPE // 2)
+    cos, sin = tl.load(angles + pairs, rope, 1.0), tl.load(angles + ROPE // 2 + pairs, rope, 0.0)
+    partners = tl.gather(x, tl.where(is_low, channels + ROPE // 2, pairs).broadcast_to(x.shape), 1)
+    return x * cos + partners * tl.where(is_low, -sin, sin)
+
+
 @triton.jit(do_not_specialize=paging("cache_"))
 def _norm_rope(
     x, x_stride, weight, cos_sin, slots, positions, eps, out, cache_table, cache_stride, cache_page,
     ENTRY: tl.constexpr, FP8_DIM: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, NORMED: tl.constexpr,
-    ROPE: tl.constexpr, BLOCK_HEADS: tl.constexpr, PDL: tl.constexpr,
+    ROPE: tl.constexpr, NEOX: tl.constexpr, BLOCK_HEADS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """With a `cache_table`, `out` is the pages of a cache, and there is one head."""
     token = tl.program_id(0).to(tl.int64)
@@ -53,7 +62,9 @@ def _norm_rope(
     values = tl.load(x + token * x_stride + places, inside, 0.0).to(tl.float32)
     if NORMED:
         values = _norm(values, factors, eps, NORMED)
-    if ROPE:
+    if NEOX:
+        values = _rotate_first_halves(values, cos_sin + position * ROPE, ROPE)
+    elif ROPE:
         values = rotate_last_pairs(values, cos_sin + position * ROPE, DIM, ROPE)
     if cache_table is None:
         tl.store(out + token * HEADS * DIM + places, values, inside)
@@ -86,8 +97,13 @@ class TritonNormRope(NormRope):
         block = _heads_per_program(self.heads, self.dim)
         _norm_rope[(len(x), triton.cdiv(self.heads, block))](
             x, x.stride(0), weight, cos_sin, slots, positions, self.eps, *target, fp8_channels(self.entry_type),
-            self.heads, self.dim, self.normed, self.rope_dim, block, **pdl_args(self.device),
+            self.heads, self.dim, self.normed, self.rope_dim, self.neox, block, **pdl_args(self.device),
         )  # fmt: skip
+
+
+def append_entries(x: Tensor, cos_sin: Tensor, slots: Tensor, positions: Tensor, cache: PagedEntries) -> None:
+    """Stores rows as they are. It is a launch of its own, since a token may read the others of its step."""
+    TritonNormRope(dtype=x.dtype, device=x.device, dim=x.shape[1]).store(x, None, cos_sin, slots, positions, cache)
 
 
 @triton.jit(do_not_specialize=paging("cache_"))
@@ -197,12 +213,62 @@ class TritonCompress(Compress):
         positions: Tensor,
         out: PagedEntries,
     ) -> None:
-        # Two launches, since a group's other tokens may be in this step.
-        copy = TritonNormRope(dtype=x.dtype, device=self.device, dim=x.shape[1])
-        copy.store(x, None, cos_sin, slots, positions, inputs)
+        append_entries(x, cos_sin, slots, positions, inputs)
         _pool[(len(x),)](
             gate_bias, weight, cos_sin, slots, positions, self.eps, *cache_arguments(inputs), *cache_arguments(out),
             fp8_channels(self.entry_type), self.dim, self.ratio, 1 + self.overlaps, self.rope_dim,
             min(triton.next_power_of_2(self.reach), 16),
             num_warps=4 if self.reach <= 8 else 8, **pdl_args(self.device),
+        )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=[*paging("input_"), *paging("out_")])
+def _pool_keys(
+    weights, cos_sin, slots, positions, eps,
+    inputs, input_table, input_stride, input_page, INPUT_ENTRY: tl.constexpr,
+    out, out_table, out_stride, out_page, OUT_ENTRY: tl.constexpr, FP8_DIM: tl.constexpr,
+    DIM: tl.constexpr, GROUP: tl.constexpr, GATED: tl.constexpr, ROPE: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    members, channels = tl.arange(0, GROUP)[:, None], tl.arange(0, DIM)[None, :]
+    factors = tl.load(weights + channels)
+    pdl_sync(PDL)
+    slot, first = tl.load(slots + tl.program_id(0)), tl.load(positions + tl.program_id(0)) + 1 - GROUP
+    if (first >= 0) & (first % GROUP == 0):
+        starts = entry_ptrs(inputs, input_table + slot * input_stride, first + members, True, input_page, INPUT_ENTRY)
+        keys = tl.load(starts + channels)
+        if GATED:
+            keys = _norm(keys - tl.sum(keys, 1, keep_dims=True) / DIM, factors, eps, DIM)
+            gates = tl.load(starts + DIM + channels) + tl.load(weights + (2 + members) * DIM + channels)
+            shares = tl.exp(gates - tl.max(gates, 0, keep_dims=True))
+            pooled = tl.sum(keys * shares, 0, keep_dims=True) / tl.sum(shares, 0, keep_dims=True)
+            pooled += tl.load(weights + DIM + channels)
+        else:
+            pooled = _norm(tl.sum(keys, 0, keep_dims=True) / GROUP, factors, eps, DIM)
+            pooled = _rotate_first_halves(pooled, cos_sin + first * ROPE, ROPE)
+        entry = entry_ptrs(out, out_table + slot * out_stride, first // GROUP, True, out_page, OUT_ENTRY)
+        store_entry(entry, pooled.reshape(DIM), DIM, FP8_DIM)
+
+
+class TritonPoolKeys(PoolKeys):
+    graph_safe = True
+
+    def unsupported_reason(self) -> str | None:
+        if (self.dim * self.group).bit_count() != 1:
+            return f"it needs powers of two, not groups of {self.group} keys of {self.dim} channels"
+        return None
+
+    def __call__(
+        self,
+        x: Tensor,
+        inputs: PagedEntries,
+        weights: Tensor,
+        cos_sin: Tensor,
+        slots: Tensor,
+        positions: Tensor,
+        out: PagedEntries,
+    ) -> None:
+        append_entries(x, cos_sin, slots, positions, inputs)
+        _pool_keys[(len(x),)](
+            weights, cos_sin, slots, positions, self.eps, *cache_arguments(inputs), *cache_arguments(out),
+            fp8_channels(self.entry_type), self.dim, self.group, self.gated, self.rope_dim, **pdl_args(self.device),
         )  # fmt: skip

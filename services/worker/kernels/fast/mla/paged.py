@@ -37,6 +37,19 @@ def entry_ptrs(pages, slot_table, entries, wanted, page_size, ENTRY: tl.constexp
 
 
 @triton.jit
+def grouped_length(length, most_groups, GROUP: tl.constexpr):
+    """How many tokens a query reads: those of its chosen groups, and those of its unfinished one."""
+    return tl.minimum(length // GROUP, most_groups) * GROUP + length % GROUP
+
+
+@triton.jit
+def grouped_tokens(chosen, places, count, length, GROUP: tl.constexpr):
+    """The positions of the tokens at these places among the `count` that a query reads."""
+    is_chosen = places < count // GROUP * GROUP
+    return tl.load(chosen + places // GROUP, is_chosen, length // GROUP) * GROUP + places % GROUP
+
+
+@triton.jit
 def load_nope(starts, COUNT: tl.constexpr, SIZE: tl.constexpr, DIM: tl.constexpr, FP8_DIM: tl.constexpr):
     """[entries, SIZE] with the first COUNT channels, which in a packed entry must be the FP8 ones."""
     channels = tl.arange(0, SIZE)[None, :]
