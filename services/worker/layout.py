@@ -25,7 +25,7 @@ class ParallelLayout:
             tp=settings.tp_size,
             ep=settings.ep_size,
             attn_dp=settings.attn_dp_size,
-            all_to_all=settings.moe_a2a_backend == "all_to_all",
+            all_to_all=settings.moe_a2a_backend != "none",
             pp=settings.pp_size,
         )
 

@@ -35,7 +35,8 @@ def forced(name):
         ("--enable-symm-mem", ""),
         ("--ep 2 --attn-dp-size 2 --enable-symm-mem", None),
         (
-            "--attn-dp-size 2 --moe-a2a-backend all_to_all --chunked-prefill-size 3000 --disable-prefill-cuda-graph",
+            "--attn-dp-size 2 --moe-a2a-backend all_to_all --chunked-prefill-size 3000 --disable-prefill-cuda-graph "
+            '--kernels {"all_to_all":"nccl"}',
             None,
         ),
     ],

@@ -20,7 +20,7 @@ def samples(server, name):
     "layout",
     [
         slow("--tp 2 --ep 2 --ep-num-redundant-experts 4"),
-        slow("--tp 2 --attn-dp-size 2 --moe-a2a-backend all_to_all --speculative-algorithm NGRAM"),
+        slow("--pp-size 2 --tp 2 --attn-dp-size 2 --moe-a2a-backend all_to_all"),
     ],
 )
 def test_answers_stay_the_same_while_experts_move(old, new, layout):
@@ -31,10 +31,11 @@ def test_answers_stay_the_same_while_experts_move(old, new, layout):
         before = moved()
         eventually(lambda: assert_same(probe(server), expected, version) or moved() > before)
 
+    layers = [str(layer) for layer, routes in enumerate(new.reference.forward([3, 4]).routes[0]) if routes.any()]
     with serving(new.folder, *FLAGS, *layout.split(), "--weight-version", "first") as server:
         check_until_experts_have_moved(new.answers, "first")
         balances = {each.labels["layer"]: each.value for each in samples(server, "expert_balance")}
-        assert len(balances) > 1 and all(0.5 <= value <= 1 for value in balances.values())
+        assert sorted(balances) == layers and all(0.5 <= value <= 1 for value in balances.values())
 
         as_admin(server).post("/update_weights_from_disk", model_path=str(old.folder), weight_version="old")
         answers = probe(server)

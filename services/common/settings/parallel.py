@@ -39,8 +39,8 @@ class ParallelSettings:
     moe_a2a_backend: str = option(
         "none",
         "How tokens reach their experts. `none` gathers them on every rank. `all_to_all` sends each only to the ranks "
-        "with its experts, and sets `--ep-size` to `--tp-size`.",
-        choices=("none", "all_to_all"),
+        "with its experts, and `deepep` also tries the DeepEP library for that. Both set `--ep-size` to `--tp-size`.",
+        choices=("none", "all_to_all", "deepep"),
     )
     nnodes: int = option(1, "The number of machines. Each runs whole stages, or an equal part of one.", minimum=1)
     node_rank: int = option(0, "This machine's number. Node 0 takes the requests.", minimum=0)
@@ -65,7 +65,9 @@ class ParallelSettings:
     moe_dp_size: int = option(
         1, "Only 1: experts are not replicated.", aliases=("--moe-data-parallel-size",), minimum=1
     )
-    deepep_mode: str = option("auto", "Only `auto`: there is no DeepEP.")
+    deepep_mode: str = option(
+        "auto", "No effect: DeepEP 2 has the same kernels for all sizes.", choices=("auto", "normal", "low_latency")
+    )
     enable_eplb: bool = option(False, "Move experts between ranks while serving, to even out their load.")
     ep_num_redundant_experts: int = option(
         0,
@@ -88,7 +90,6 @@ class ParallelSettings:
 _UNSUPPORTED = {
     "attn_cp_size": "context parallelism",
     "moe_dp_size": "data parallelism of experts",
-    "deepep_mode": "DeepEP",
 }
 
 SettingsT = TypeVar("SettingsT", bound=ParallelSettings)
@@ -104,7 +105,7 @@ def resolve_parallel(settings: SettingsT) -> SettingsT:
         replicas, groups, groups_flag = 1, replicas, "with --enable-dp-attention, --dp-size"
     if replicas > 1 and groups > 1:
         raise StartupError(f"--dp-size {replicas} cannot be combined with --attn-dp-size {groups}")
-    ep = tp if settings.moe_a2a_backend == "all_to_all" else settings.ep_size
+    ep = settings.ep_size if settings.moe_a2a_backend == "none" else tp
     for flag, size in ((groups_flag, groups), ("--ep-size", ep)):
         if tp % size:
             divisors = ", ".join(map(str, _divisors(tp)))

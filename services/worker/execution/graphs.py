@@ -19,7 +19,7 @@ _MIXED_SIZES = (
     *range(2304, 4352, 512),
     *range(4352, 8448 + 1, 1024),
 )
-_LARGEST_ALL_TO_ALL = 1280  # In a graph, the all-to-all is padded to its worst case.
+_LARGEST_ALL_TO_ALL = 1280  # In a graph, the experts get rows for the all-to-all's worst case.
 
 
 def decode_sizes(largest: int) -> list[int]:

@@ -54,6 +54,7 @@ from trunkline.worker.kernels.table import CrashGuard, KernelTable
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layout import RankInfo
 from trunkline.worker.models.decoder import Decoder, build_model
+from trunkline.worker.parallel.all_to_all.deepep import require_deepep
 from trunkline.worker.parallel.communicator import Communicator
 from trunkline.worker.parallel.group import all_ranks_agree, min_over_ranks, same_on_all_ranks
 from trunkline.worker.parallel.sharding import Sharding
@@ -81,6 +82,8 @@ class LoadedModel:
         resolved = f"--device {settings.device}, --dtype {settings.dtype}, chunks of {settings.chunked_prefill_size}"
         if not same_on_all_ranks(f"{resolved} {limits}"):
             raise StartupError(f"The nodes' machines lead to different defaults; here: {resolved}. Give those flags")
+        if settings.moe_a2a_backend == "deepep" and rank_info.layout.tp > 1:
+            require_deepep(device.type, settings.dtype, spec.hidden_size)
         if limits.deterministic:
             require_covered(spec.model_type, quantization)
             self._kernels: KernelTable = InvariantTable(guard or CrashGuard())

@@ -143,7 +143,8 @@ def requested_kernels(settings: Settings) -> dict[str, object]:
         if backend != "auto":
             requested[op] = REFERENCE if backend == "torch_native" else backend
     requested |= json.loads(settings.kernels)
-    requested.pop("all_reduce", None)  # The communicator's choice.
+    for collective in ("all_reduce", "all_to_all"):  # The communicator's choices.
+        requested.pop(collective, None)
     return requested
 
 

@@ -36,7 +36,7 @@ class PendingStep:
         if self.ended is not None:
             self.ended.synchronize()
         if self.lost_peer is not None and self.lost_peer.item():
-            raise RuntimeError("A rank did not come to an all-reduce in time")
+            raise RuntimeError("A rank did not come to a collective in time")
         result = StepResult(self.tokens.tolist(), by_slot(self.sample_logprobs), by_slot(self.prompt_logprobs))
         result.rebalanced = self.rebalanced
         result.captured = {name: rows.numpy() for name, rows in self.captured.items() if rows is not None}

@@ -78,6 +78,8 @@ class Sizer:
         step_bytes = _step_bytes(self.spec, limits, layout, builder.dtype.itemsize)
         held = sum(each.nbytes for each in builder.buffers.values())
         held += _COMMUNICATOR_BYTES if self.room.is_gpu and layout.tp > 1 else 0
+        if self.room.is_gpu and layout.all_to_all and layout.tp > 1:  # A row for each token, and one for its result.
+            held += 2 * limits.expert_tokens * self.spec.hidden_size * builder.dtype.itemsize
         states = [state for state in builder.states if not state.is_draft]
         size = RankSize(
             tp=layout.tp,

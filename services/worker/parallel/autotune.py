@@ -4,7 +4,7 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import torch
@@ -21,8 +21,9 @@ from trunkline.worker.parallel.symmetric import on_all_ranks
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-Timings = dict[int, dict[str, float]]  # Seconds, by tokens and reducer.
+Timings = dict[int, dict[str, float]]  # Seconds, by tokens and candidate.
 
+_KIND = "all-reduce"
 _SIZES = (1, 8, 64, 512, 2048)
 _ROUNDS, _REPEATS = 3, 8
 _MAX_WAIT_SECONDS = 60.0
@@ -41,22 +42,34 @@ def _available(baseline: Reducer, settings: Settings, requested: str | None) -> 
     fusion = not settings.enforce_disable_flashinfer_allreduce_fusion
     on_one_node = settings.node_ranks % baseline.group.size == 0
     if on_one_node and not settings.disable_custom_all_reduce and (fusion or settings.enable_symm_mem):
-        found |= symmetric_reducers(baseline, min(settings.watchdog_timeout, _MAX_WAIT_SECONDS), fused=fusion)
+        found |= symmetric_reducers(baseline, wait_seconds(settings), fused=fusion)
         # FlashInfer's needs the same peer access as ours.
         if fusion and len(found) > 1 and requested not in found:
             found |= flashinfer_reducers(baseline, may_compile=requested == "flashinfer")
     return found
 
 
+def wait_seconds(settings: Settings) -> float:
+    """How long a kernel waits for a peer."""
+    return min(settings.watchdog_timeout, _MAX_WAIT_SECONDS)
+
+
 def time_reducers(reducers: dict[str, Reducer]) -> Timings:
-    """The first reducer is the baseline. Any other that raises on some rank is left out on all, at every size."""
-    baseline = next(iter(reducers))
-    timings: Timings = {tokens: {} for tokens in _sizes(len(reducers[baseline].buffer))}
-    for name, reducer in reducers.items():
+    sizes = tuned_sizes(len(next(iter(reducers.values())).buffer))
+    timers = {name: functools.partial(_seconds, reducer) for name, reducer in reducers.items()}
+    fitting = {name: [size for size in sizes if size <= len(reducer.buffer)] for name, reducer in reducers.items()}
+    return time_candidates(_KIND, timers, fitting)
+
+
+def time_candidates(kind: str, timers: Mapping[str, Callable[[int], float]], sizes: dict[str, list[int]]) -> Timings:
+    """The first is the baseline. Any other that raises on some rank is left out on all, at every size."""
+    baseline = next(iter(timers))
+    timings: Timings = {tokens: {} for tokens in sizes[baseline]}
+    for name, timer in timers.items():
         measured = {}
-        for tokens in (size for size in timings if size <= len(reducer.buffer)):
-            measure = functools.partial(_seconds, reducer, tokens)
-            seconds = measure() if name == baseline else _attempt(name, measure)
+        for tokens in sizes[name]:
+            measure = functools.partial(timer, tokens)
+            seconds = measure() if name == baseline else attempt(kind, name, measure)
             if seconds is None:
                 break
             measured[tokens] = -min_over_ranks(-seconds)  # That of the slowest rank.
@@ -75,16 +88,21 @@ def choose(reducers: dict[str, Reducer], requested: str | None) -> dict[int, str
     if requested or len(reducers) == 1:
         name = requested or baseline
         return {len(reducers[name].buffer): name} | ({most: baseline} if len(reducers[name].buffer) < most else {})
-    best = {tokens: min(seconds, key=seconds.__getitem__) for tokens, seconds in time_reducers(reducers).items()}
+    return fastest(time_reducers(reducers))
+
+
+def fastest(timings: Timings) -> dict[int, str]:
+    """The fastest candidates, by the largest size that each is for."""
+    best = {tokens: min(seconds, key=seconds.__getitem__) for tokens, seconds in timings.items()}
     names = [*best.values()]
     return {tokens: name for (tokens, name), after in zip(best.items(), [*names[1:], ""], strict=True) if name != after}
 
 
-def _attempt(name: str, work: Callable[[], T]) -> T | None:
-    return on_all_ranks(f"the {name} all-reduce", work, logging.WARNING)
+def attempt(kind: str, name: str, work: Callable[[], T]) -> T | None:
+    return on_all_ranks(f"the {name} {kind}", work, logging.WARNING)
 
 
-def _sizes(most: int) -> list[int]:
+def tuned_sizes(most: int) -> list[int]:
     return [*(size for size in _SIZES if size < most), most]
 
 
@@ -103,9 +121,9 @@ def _agrees(name: str, reducer: Reducer, baseline: Reducer) -> bool:
         candidate(0.5, residual, weight, out)
         return torch.cat([residual, out])
 
-    for tokens in _sizes(len(reducer.buffer)):
+    for tokens in tuned_sizes(len(reducer.buffer)):
         # The ranks agree first: the baseline's collective would hang if one of them had raised.
-        if (result := _attempt(name, functools.partial(run, reducer, tokens))) is None:
+        if (result := attempt(_KIND, name, functools.partial(run, reducer, tokens))) is None:
             return False
         error = worst_row_error(result, run(baseline, tokens))
         lost_peer = reducer.failure is not None and bool(reducer.failure)
@@ -116,26 +134,30 @@ def _agrees(name: str, reducer: Reducer, baseline: Reducer) -> bool:
 
 
 def _seconds(reducer: Reducer, tokens: int) -> float:
-    """This rank's best time. On a GPU the calls replay from a graph, as they do in a step."""
-    arguments = _inputs(reducer, tokens)
+    return seconds_per_call(functools.partial(reducer, 1.0, *_inputs(reducer, tokens)), reducer.norm.device)
+
+
+def seconds_per_call(collective: Callable[[], None], device: torch.device, *, in_graph: bool = True) -> float:
+    """This rank's best time. On a GPU the calls replay from a graph, if they do in a step."""
 
     def repeat() -> None:
         for _ in range(_REPEATS):
-            reducer(1.0, *arguments)
+            collective()
 
-    reducer(1.0, *arguments)
-    if reducer.norm.device.type != "cuda":
+    collective()
+    if device.type != "cuda":
         started = time.perf_counter()
         repeat()
         return (time.perf_counter() - started) / _REPEATS
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
-        repeat()
+    if in_graph:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+            repeat()
     best = math.inf
     for _ in range(_ROUNDS):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        reducer(1.0, *arguments)  # Synchronises the ranks, so that no timing includes waiting for a late one.
+        collective()  # Synchronises the ranks, so that no timing includes waiting for a late one.
         start.record()
-        graph.replay()
+        (graph.replay if in_graph else repeat)()
         end.record()
         end.synchronize()
         best = min(best, start.elapsed_time(end) / 1000)

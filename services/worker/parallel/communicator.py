@@ -1,6 +1,7 @@
 """All collectives between a replica's ranks. Layers write into its buffers, and a join reduces and gathers them."""
 
 import enum
+import functools
 import json
 import logging
 from collections.abc import Callable
@@ -13,7 +14,8 @@ from trunkline.common.settings import Settings
 from trunkline.worker.kernels.ops.dense import AddNorm
 from trunkline.worker.layout import RankInfo
 from trunkline.worker.parallel import autotune
-from trunkline.worker.parallel.all_to_all import RunExperts, dispatch_and_combine
+from trunkline.worker.parallel.all_to_all import selection
+from trunkline.worker.parallel.all_to_all.base import AllToAll, Routing, RunExperts
 from trunkline.worker.parallel.group import CommGroup
 from trunkline.worker.parallel.reducers import Reducer
 from trunkline.worker.parallel.symmetric import Allocator
@@ -47,12 +49,19 @@ class Communicator:
         self._dp_peers = CommGroup(rank_info, (range(first, tp, attn_tp) for first in range(attn_tp)), device, timeout)
         self._all_to_all = CommGroup(rank_info, [range(tp)], device, timeout) if layout.all_to_all and tp > 1 else None
         self._reducers: dict[int, Reducer] = {}  # By the most tokens that each is for.
+        self._all_to_alls: dict[int, AllToAll] = {}  # The same, of the tokens that one rank sends.
+        self._routings: set[Routing] = set()
         self.expert_placement = Placement.ALL if layout.attn_dp > 1 and not self._all_to_all else Placement.OWN
         self.choices: dict[str, str] = {}
 
+    def declare_routing(self, routing: Routing) -> Routing:
+        """Every MoE layer calls this, so that `open` can size and check the all-to-all."""
+        self._routings.add(routing)
+        return routing
+
     def open(self, settings: Settings, norm: AddNorm, tokens: int, graph_tokens: int, logits: tuple[int, int]) -> None:
-        """Allocates buffers for a group's `tokens` and a rank's `logits`, and chooses the all-reduce kernels."""
-        self._norm, self._graph_tokens = norm, graph_tokens
+        """Allocates buffers for a group's `tokens` and a rank's `logits`, and chooses the collectives' kernels."""
+        self._norm = norm
         attention, peers = self._attention, self._dp_peers
         memory = Allocator(self._device, settings.enable_symm_mem)
         if attention.size > 1:
@@ -61,10 +70,16 @@ class Communicator:
             reducers = autotune.candidates(baseline, settings, requested)
             chosen = autotune.choose(reducers, requested)
             self._reducers = {most: reducers[name] for most, name in chosen.items()}
-            self.choices["all_reduce"] = ", ".join(f"{name} up to {most} tokens" for most, name in chosen.items())
+            self.choices["all_reduce"] = _by_size(chosen)
             self._logits = memory.zeros([attention], attention.size * logits[0], logits[1], dtype=torch.float32)
         if self.expert_placement is Placement.ALL:
             self._gathered, self._to_scatter = memory.zeros([peers], 2, peers.size * tokens, norm.dim, dtype=norm.dtype)
+        if self._all_to_all:
+            capacities = self._capacity(tokens), self._capacity(min(graph_tokens, tokens))
+            library = AllToAll(self._all_to_all, norm.dim, norm.dtype, self._device, *capacities)
+            selected = selection.select(library, sorted(self._routings), settings)
+            self._all_to_alls = {most: each for most, (_, each) in selected.items()}
+            self.choices["all_to_all"] = _by_size({most: name for most, (name, _) in selected.items()})
         if attention.size * peers.size > 1:
             self.choices["symmetric_memory"] = memory.kind
             log.info("Collectives: %s", "; ".join(f"{key}={value}" for key, value in self.choices.items()))
@@ -81,7 +96,12 @@ class Communicator:
 
     @property
     def failure(self) -> Tensor | None:
-        return next((reducer.failure for reducer in self._reducers.values() if reducer.failure is not None), None)
+        """Set once a kernel has given up waiting for a peer."""
+        reducing = next((each.failure for each in self._reducers.values() if each.failure is not None), None)
+        sending = next((each.failure for each in self._all_to_alls.values() if each.failure is not None), None)
+        if reducing is not None and sending is not None:
+            return reducing | sending
+        return sending if reducing is None else reducing
 
     def output(self, rows: int, placement: Placement = Placement.OWN) -> Partial:
         """Where a sublayer must write its result."""
@@ -121,19 +141,31 @@ class Communicator:
             return own
         return self._gather(own.repeat(self._dp_peers.size), Placement.ALL)
 
-    def run_experts(self, experts: int, run: RunExperts, x: Tensor, ids: Tensor, weights: Tensor) -> Partial:
-        """`run` applies those of the `experts` that this rank holds. `x` is at `expert_placement`."""
-        out = self.output(len(x), self.expert_placement)
+    @property
+    def dispatches(self) -> bool:
+        return self._all_to_all is not None
+
+    def dispatch(self, routing: Routing, x: Tensor, ids: Tensor, weights: Tensor) -> Callable[[RunExperts], Partial]:
+        """Starts the tokens at `expert_placement` on their way to their experts, and returns the combine.
+
+        That takes the function which applies this rank's experts. Other work may run between the two calls.
+        """
         if self._all_to_all is None:
-            run(x, ids, weights, out.values)
-            return out
+            return functools.partial(self._run_in_place, x, ids, weights)
         # The ranks of an attention group have the same tokens, so each sends a part.
-        count = -(-len(x) // self._attention.size)
-        part = slice(self._attention.rank * count, (self._attention.rank + 1) * count)
-        capacity = count if len(x) <= self._graph_tokens else None
-        total = dispatch_and_combine(self._all_to_all, experts, run, x[part], ids[part], weights[part], capacity)
-        out.values.zero_()[part] = total
-        return out
+        capacity = self._capacity(len(x))
+        part = slice(self._attention.rank * capacity, (self._attention.rank + 1) * capacity)
+        all_to_all = next(each for most, each in self._all_to_alls.items() if capacity <= most)
+        combine_part = all_to_all.dispatch(routing, x[part], ids[part], weights[part], capacity)
+
+        def combine(run: RunExperts) -> Partial:
+            out = self.output(len(x))
+            if self._attention.size > 1:
+                out.values.zero_()
+            combine_part(run, out.values[part])
+            return out
+
+        return combine
 
     def logit_shard(self, out: Tensor) -> Tensor:
         """Where this rank writes its columns of the logits `out`."""
@@ -146,6 +178,14 @@ class Communicator:
             self._attention.all_gather(shards)
             for columns, shard in zip(out.split(shards.shape[1], dim=1), shards.split(len(out)), strict=False):
                 columns.copy_(shard[:, : columns.shape[1]])
+
+    def _run_in_place(self, x: Tensor, ids: Tensor, weights: Tensor, run: RunExperts) -> Partial:
+        out = self.output(len(x), self.expert_placement)
+        run(x, ids, weights, out.values)
+        return out
+
+    def _capacity(self, tokens: int) -> int:
+        return -(-tokens // self._attention.size)
 
     def _start_join(self, output: Partial, placement: Placement) -> tuple[Tensor, Reducer | None, Tensor]:
         """This rank's partial sum for its group's tokens, the reducer for it, and a buffer for the result."""
@@ -165,6 +205,10 @@ class Communicator:
 
     def _reducer(self, tokens: int) -> Reducer:
         return next(reducer for most, reducer in self._reducers.items() if tokens <= most)
+
+
+def _by_size(names: dict[int, str]) -> str:
+    return ", ".join(f"{name} up to {most} tokens" for most, name in names.items())
 
 
 def _requested_reducer(settings: Settings) -> str | None:

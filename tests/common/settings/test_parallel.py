@@ -21,6 +21,7 @@ def resolved(flags):
         ("--tp 4 --attn-dp-size 2", (1, 4, 1, 2)),
         ("--tp 4 --enable-dp-attention", (1, 4, 1, 1)),
         ("--tp 4 --moe-a2a-backend all_to_all", (1, 4, 4, 1)),
+        ("--tp 4 --moe-a2a-backend deepep --deepep-mode low_latency", (1, 4, 4, 1)),
         ("--tp 4 --nnodes 2 --node-rank 1 --dist-init-addr [::1]:5000", (1, 4, 1, 1)),
     ],
 )
@@ -42,8 +43,7 @@ def test_each_spelling_gives_its_layout(flags, replicas_tp_ep_groups):
         ("--node-rank 1", "must be less than --nnodes"),
         ("--pp-size 3 --tp 2 --nnodes 2", "--nnodes 2 does not divide --pp-size 3 stages .* do: 1, 3, 6"),
         ("--attn-cp-size 2", "context parallelism"),
-        ("--moe-a2a-backend deepep", "--moe-a2a-backend must be one of none, all_to_all, not 'deepep'"),
-        ("--deepep-mode normal", "DeepEP"),
+        ("--moe-a2a-backend mooncake", "--moe-a2a-backend must be one of none, all_to_all, deepep, not 'mooncake'"),
         ("--tp 2 --enable-eplb", "needs an --ep-size of 2 or more"),
         ("--tp 2 --ep 2 --ep-num-redundant-experts 2", "needs --enable-eplb"),
         ("--tp 4 --ep 4 --enable-eplb --ep-num-redundant-experts 6", "6 must be a multiple of --ep-size 4"),

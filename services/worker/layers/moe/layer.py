@@ -1,5 +1,7 @@
 """A mixture-of-experts (MoE) layer."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from trunkline.common.models.specs import MoeSpec
@@ -12,7 +14,9 @@ from trunkline.worker.layers.moe.routers import GroupedTopKRouter, SoftmaxRouter
 from trunkline.worker.layers.moe.shared_expert import SharedExpert
 from trunkline.worker.layers.moe.weights import ExpertStacks, ExpertStorage, expert_format
 from trunkline.worker.layers.side_stream import side_by_side
+from trunkline.worker.parallel.all_to_all.base import Routing, RunExperts
 from trunkline.worker.parallel.communicator import Partial
+from trunkline.worker.quantization.fp8 import E4M3
 
 
 class MixtureOfExperts:
@@ -53,23 +57,32 @@ class MixtureOfExperts:
         )
         builder.expert_bytes.append(sum(each.nbytes for each in (*gate_up, *down) if each is not None))
         self._packing = weights.packed(first_loader, self._experts.repack, gate_up, down)
+        takes_fp8 = format.activation_dtype == E4M3 and builder.limits.converts_fp8 and hidden.size % format.block == 0
+        self._routing = self._communicator.declare_routing(Routing(slots.total, spec.top_k, format.block * takes_fp8))
         self.expert_map = None
         if builder.limits.rebalances:
             self.expert_map = ExpertMap(builder, spec, slots.size, self._packing)
 
     def __call__(self, x: Tensor, batch: Batch) -> Partial:
         if not (shared := self._shared):
-            return self._routed(x, batch)
+            return self._dispatch(x, batch)(self._run)
         own = self._communicator.own_rows(x, self.placement)
-        output, shared_output = side_by_side(x, lambda: self._routed(x, batch), lambda: shared.forward(own))
+        if self._communicator.dispatches:
+            combine = self._dispatch(x, batch)
+            shared_output = shared.forward(own)  # While the tokens travel.
+            output = combine(self._run)
+        else:
+            output, shared_output = side_by_side(
+                x, lambda: self._dispatch(x, batch)(self._run), lambda: shared.forward(own)
+            )
         shared.add(own, shared_output, self._communicator.own_rows(output.values, self.placement))
         return output
 
-    def _routed(self, x: Tensor, batch: Batch) -> Partial:
+    def _dispatch(self, x: Tensor, batch: Batch) -> Callable[[RunExperts], Partial]:
         ids = batch.routes[self.layer]
         weights = self._router(x, batch, ids)
         slots = self.expert_map(ids) if self.expert_map else ids  # `ids` are what requests see, so they stay.
-        return self._communicator.run_experts(self._slots.total, self._run, x, slots, weights)
+        return self._communicator.dispatch(self._routing, x, slots, weights)
 
     def _run(self, x: Tensor, ids: Tensor, weights: Tensor, out: Tensor) -> None:
         gate_up, down = self._packing.packed

@@ -110,6 +110,7 @@ def test_at_most_three_launch_lines_are_refused():
             "-tp 2 -ep --enable-eplb --eplb-config.num_redundant_experts 4 --eplb-config.step_interval 9",
             "--tp 2 --ep 2 --enable-eplb --ep-num-redundant-experts 4 --eplb-rebalance-num-iterations 9",
         ),
+        ("--all2all-backend deepep_low_latency", "--moe-a2a-backend deepep"),
         (
             "--speculative_config.method ngram --speculative-config.num_speculative_tokens=4",
             "--speculative-algorithm NGRAM --speculative-num-steps 4",
@@ -168,7 +169,6 @@ def test_flags_for_other_engines_internals_are_passed_over_in_one_line(caplog):
         ("--tokenizer-mode mistral", "--tokenizer-mode is refused"),
         ("--structured-outputs-config.disable_any_whitespace true", "disable_any_whitespace has no equivalent"),
         ("-dcp 2", "context parallelism"),
-        ("--all2all-backend deepep_low_latency", "--all2all-backend sets --moe-a2a-backend.*deepep"),
         ("--lora-modules a=b c=d", "LoRA"),
         ("--limit-mm-per-prompt.image 2", "images"),
     ],

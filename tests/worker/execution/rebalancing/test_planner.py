@@ -19,7 +19,7 @@ def replayed_excess(placements, loads):
     for placement, load in zip(placements, loads, strict=True):
         ids = torch.from_numpy(np.random.default_rng(0).permutation(np.repeat(np.arange(32), load)))[:, None]
         slots = op(ids, torch.from_numpy(op.table(placement.ravel())), 0, torch.zeros(32, dtype=torch.int64)).numpy()
-        assert placement.ravel()[slots].tolist() == ids.tolist()
+        assert np.array_equal(placement.ravel()[slots], ids.numpy())
         busiest.append(np.bincount(slots.flatten() // placement.shape[1]).max() / (len(ids) / GROUPS))
     return np.mean(busiest) - 1
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.kernels import fast_kernel
+from tests.support.kernels import exact_rounding, fast_kernel
 from trunkline.worker.kernels.check import disagreement, trial_sizes
 from trunkline.worker.kernels.invariance import InvariantTable
 from trunkline.worker.kernels.ops.attention import DecodeAttention, GateHeads, PrefillAttention, RopeStore
@@ -235,22 +235,9 @@ def name_of(value):
 
 
 @pytest.fixture
-def exact_fp8(monkeypatch):
-    """The interpreter's own conversion drops the carry when it rounds up to a power of two, and cuts bfloat16."""
-    from triton.runtime import interpreter
-
-    own = interpreter._convert_float
-
-    def convert(data, source, target, rounding):
-        if target.is_bf16() and source.is_fp32():
-            return torch.tensor(data).view(torch.float32).bfloat16().view(torch.uint16).numpy()
-        if not (source.is_fp8e4nv() or target.is_fp8e4nv()):
-            return own(data, source, target, rounding)
-        kinds = {8: torch.float8_e4m3fn, 16: torch.float16, 32: torch.float32}
-        values = torch.tensor(data).view(kinds[source.primitive_bitwidth]).to(kinds[target.primitive_bitwidth])
-        return (values.view(torch.uint8) if target.is_fp8e4nv() else values).numpy()
-
-    monkeypatch.setattr(interpreter, "_convert_float", convert)
+def exact_fp8():
+    with exact_rounding():
+        yield
 
 
 def test_every_fast_kernel_is_tested():
