@@ -1,6 +1,7 @@
 """A model's KV cache and recurrent state, as its layers declare them. The cache code knows only these declarations."""
 
 import math
+from collections import Counter
 
 import msgspec
 
@@ -47,15 +48,13 @@ class Pool(msgspec.Struct, frozen=True):
     @property
     def page_bytes(self) -> int:
         """On the device. In a pipeline, all stages have as many pages, and this is the most that one takes."""
-        return max(self.of_stage(stage)._page_bytes for stage in {entry.stage for entry in self.entries})
+        by_stage = Counter[int]()
+        for entry in self.entries:
+            if not isinstance(entry, PagedState):
+                by_stage[entry.stage] += entry.bytes
+            elif not entry.on_host:
+                by_stage[entry.stage] += entry.bytes * (self.page_tokens // entry.compress_ratio)
+        return max(by_stage.values(), default=0)
 
     def of_stage(self, stage: int) -> "Pool":
         return msgspec.structs.replace(self, entries=tuple(entry for entry in self.entries if entry.stage == stage))
-
-    @property
-    def _page_bytes(self) -> int:
-        return sum(
-            entry.bytes * (self.page_tokens // entry.compress_ratio if isinstance(entry, PagedState) else 1)
-            for entry in self.entries
-            if not (isinstance(entry, PagedState) and entry.on_host)
-        )

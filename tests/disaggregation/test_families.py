@@ -89,6 +89,12 @@ def test_copied_heads_replicas_and_attention_groups(tmp_path, prefill, decode):
         check_pair(pair, "grpc", "prefill")
 
 
+def test_pipelines_that_divide_the_layers_differently(tmp_path):
+    decode = "--pp-size 2 --speculative-algorithm NEXTN --speculative-disable-backoff"
+    with running_pair(WRITERS["qwen3_next"](tmp_path), "--pp-size 3", decode) as pair:
+        check_pair(pair, "grpc", "prefill")
+
+
 @pytest.mark.parametrize("family", ["qwen3_next", "v4"])
 @pytest.mark.parametrize("decode", ["", "--speculative-algorithm NEXTN --speculative-disable-backoff"])
 def test_a_prefill_worker_that_speculates(tmp_path, family, decode):

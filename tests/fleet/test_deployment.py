@@ -18,10 +18,11 @@ import pytest
 import yaml
 
 from tests.support.fleets import RedisServer
-from trunkline.cli.main import build_parser
+from trunkline.cli.main import build_parser, serve_settings
 from trunkline.common.fleet.store import connect
 from trunkline.common.settings import SERVICES, Settings
 from trunkline.common.settings.flags import flags_of
+from trunkline.common.settings.parallel import resolve_parallel
 from trunkline.router.records.redis_store import RedisRecordStore
 from trunkline.router.sessions.sessions import session_budget
 
@@ -117,6 +118,23 @@ def test_a_manifest_fits_its_schema(resource):
         arguments = build_parser().parse_args(container.get("args", [container["name"]]))
         grace = resource["spec"]["template"]["spec"]["terminationGracePeriodSeconds"]
         assert grace > float(arguments.drain_timeout or Settings().drain_timeout)
+
+
+def test_the_multi_node_worker_gives_each_pod_its_rank_and_gpus(monkeypatch):
+    service, workers = resources = [*yaml.safe_load_all((KUBERNETES / "multi-node-worker.yaml").read_text())]
+    for resource in resources:
+        kubernetes_validate.validate(resource, kubernetes_validate.latest_version(), strict=True)
+    spec, template = workers["spec"], workers["spec"]["template"]
+    [container] = template["spec"]["containers"]
+    assert container["image"] in [image["name"] for image in KUSTOMIZATION["images"]]
+    assert service["spec"]["selector"] == template["metadata"]["labels"]
+    [variable] = (each["name"] for each in container["env"] if "pod-index" in str(each))
+    monkeypatch.setenv(variable, "1")
+    settings = resolve_parallel(serve_settings(build_parser().parse_args([*container["args"], "--model", "M"])))
+    assert (settings.node_rank, settings.nnodes) == (1, spec["replicas"])
+    assert settings.node_ranks == container["resources"]["limits"]["nvidia.com/gpu"]
+    assert settings.dist_init_addr.startswith(f"{workers['metadata']['name']}-0.{service['metadata']['name']}.")
+    assert spec["serviceName"] == service["metadata"]["name"]
 
 
 def manifests(kind):

@@ -24,6 +24,7 @@ WIDER = [
     "--tp-size 2 --dp-size 2 --enable-dp-attention",
     "--tp-size 2 --ep-size 2 --dp-size 2 --enable-dp-attention --moe-a2a-backend all_to_all",
     "--speculative-algorithm NGRAM",
+    "--pp-size 2",
 ]
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+import time
 import uuid
 from functools import partial
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from trunkline.common.settings import Settings
 from trunkline.worker.engine.core import EngineCore
 from trunkline.worker.engine.ipc import Link
 from trunkline.worker.engine.pipeline import PipelineGroup, follow_in_pipeline
+from trunkline.worker.engine.startup import allocate_cache
 from trunkline.worker.execution.loader import LoadedModel
 from trunkline.worker.layout import RankInfo
 from trunkline.worker.scheduling.kv_cache.sizing import size_cache
@@ -61,6 +63,7 @@ class PipelinedEngine(Engine):
             for report in core.step():
                 for group in report.groups:
                     self._collect(answers, group.output)
+            time.sleep(min(core.wait_seconds, 0.005))
         raise AssertionError("the engine makes no progress")
 
     def _add(self, request):
@@ -85,6 +88,12 @@ def _connect(seat):
         return links
 
 
+def sizes(seat, settings):
+    """A stage's bytes of weights and of KV cache, and its cache's tokens."""
+    tokens = allocate_cache(model := LoadedModel(settings, rank_info=seat)).token_capacity
+    return model.metadata.weight_bytes, sum(entry.pages.nbytes for entry in model.cache.state.values()), tokens
+
+
 def cold_then_cached(seat, models):
     """As `conformance.cold_then_cached`."""
     random, results = np.random.default_rng(0), []
@@ -98,6 +107,26 @@ def cold_then_cached(seat, models):
 
         results.append(engine.run(work))
     return results
+
+
+def from_lower_tiers(seat, folder, disk):
+    """The answers to prompts that were evicted to host memory, and then to those that only the disk has."""
+    flags = {
+        "max_total_tokens": 768,
+        "hicache_ratio": 8,
+        "hicache_storage_backend": "file",
+        "hicache_storage_dir": disk,
+    }
+    engine, random = PipelinedEngine(folder, seat, **FLAGS | flags), np.random.default_rng(0)
+    wanted = [random.integers(3, 259, length).tolist() for length in (253, 139)]
+
+    def after_others():
+        engine.generate(random.integers(3, 259, (4, 250)).tolist(), 2)
+        answers = engine.generate(wanted, 4)
+        assert not engine.core.schedulers[0].stats().pools[0].in_use
+        return answers
+
+    return engine.run(lambda: engine.generate(wanted, 4) and after_others()), engine.run(after_others)
 
 
 def _answers(engine, flags, **options):

@@ -19,6 +19,7 @@ MEMORY_SHARE = 0.87
 WEIGHT_SHARES = {16: (MEMORY_SHARE, 0.48), 8: (MEMORY_SHARE, 0.68), 4: (0.6, 0.27)}
 ATTENTION_SHARE = 0.4
 LINK_SHARE = 0.7
+STAGE_BUSY_SHARE = 0.95  # As in the scheduler's simulated pipeline.
 LINK_SECONDS, NETWORK_SECONDS = 10e-6, 30e-6  # The latency of one collective.
 _ACTIVATION_BYTES = 2
 
@@ -41,13 +42,20 @@ class Speed(NamedTuple):
 
 @dataclass(frozen=True)
 class Estimator:
-    """One replica. With several pipeline `stages`, `rank` is a rank of one stage, and all stages are alike."""
+    """One replica. In a pipeline, all stages are taken to be alike."""
 
     spec: ModelSpec
     shape: ModelShape
     rank: RankSize
     gpu: Gpu
-    stages: int = 1
+
+    @property
+    def stages(self) -> int:
+        return self.rank.pp
+
+    @property
+    def _busy_share(self) -> float:
+        return STAGE_BUSY_SHARE if self.stages > 1 else 1
 
     def speed(self, load: Load, replicas: int) -> Speed | None:
         """None if not even one request fits in the KV cache."""
@@ -68,13 +76,14 @@ class Estimator:
         part = -(-batch // self.stages)
         groups = min(self.rank.attn_dp, part)
         sequences = -(-part // groups)
-        return self.stages * self._stage_seconds(sequences, sequences, part, context)
+        return self.stages * self._stage_seconds(sequences, sequences, part, context) / self._busy_share
 
     def prefill_tokens_per_second(self, prompts: int, length: int) -> float:
         groups = min(self.rank.attn_dp, prompts)
         tokens = min(self.rank.chunk_tokens, -(-prompts // groups) * length)
+        tokens = min(tokens, -(-prompts * length // (groups * self.stages))) if self.stages > 1 else tokens
         sequences = -(-tokens // length)
-        return groups * tokens / self._stage_seconds(sequences, tokens, groups * tokens, length / 2)
+        return groups * tokens * self._busy_share / self._stage_seconds(sequences, tokens, groups * tokens, length / 2)
 
     def _stage_seconds(self, sequences: int, tokens: int, all_tokens: int, context: float) -> float:
         """`sequences` and `tokens` are the busiest attention group's, and `all_tokens` those of all groups."""
@@ -121,8 +130,16 @@ class Estimator:
         own = self._all_reduce_seconds(size, rank.tp // rank.attn_dp)
         gathered = self._all_reduce_seconds(size * rank.attn_dp, rank.tp, collectives=1 if rank.attn_dp == 1 else 2)
         layers = sum(own + (gathered if isinstance(mlp, MoeSpec) else own) for _, mlp in self.spec.layers)
-        handover = NETWORK_SECONDS + size / (LINK_SHARE * self.gpu.network_gigabytes_per_second * 1e9)
-        return layers / self.stages + (handover if self.stages > 1 else 0)
+        return layers / self.stages + self._activation_seconds(tokens)
+
+    def _activation_seconds(self, tokens: int) -> float:
+        """To send a step on to the next stage, over the slowest link that the pipeline has."""
+        if self.stages == 1:
+            return 0
+        gpu, size = self.gpu, tokens * self.spec.stage_values * _ACTIVATION_BYTES
+        if self.stages * self.rank.tp <= gpu.per_node:
+            return LINK_SECONDS + size / (LINK_SHARE * gpu.link_gigabytes_per_second * 1e9)
+        return NETWORK_SECONDS + size / (LINK_SHARE * gpu.network_gigabytes_per_second * 1e9)
 
     def _all_reduce_seconds(self, size: int, ranks: int, collectives: int = 1) -> float:
         """A ring within each node, and then one across the nodes for each GPU's share."""

@@ -24,7 +24,7 @@ def run(settings: Settings, arguments: argparse.Namespace) -> None:
     """Exits with status 1 if the model cannot be served with these flags."""
     check_worker_settings(settings)
     settings = resolve_parallel(settings)
-    ranks, planned = settings.tp_size * settings.dp_size, None
+    ranks, planned = settings.replica_ranks * settings.dp_size, None
     if arguments.gpus is None:
         check_machine(settings)
     else:
@@ -112,7 +112,8 @@ def _assumptions(gpu: Gpu) -> list[str]:
         f"  {estimates.LINK_SHARE:.0%} of {gpu.link_gigabytes_per_second:g} GB/s among a node's {gpu.per_node} GPUs "
         f"and of {gpu.network_gigabytes_per_second:g} GB/s between nodes, after {estimates.LINK_SECONDS * 1e6:.0f} "
         f"and {estimates.NETWORK_SECONDS * 1e6:.0f} us for each collective;",
-        "  uniform routing, an even load, no drafts and no prefix hits.",
+        f"  uniform routing, an even load, pipeline stages that are busy {estimates.STAGE_BUSY_SHARE:.0%} of the "
+        "time, no drafts and no prefix hits.",
     ]
 
 

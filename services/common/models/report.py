@@ -15,11 +15,15 @@ class Devices(msgspec.Struct, frozen=True):
 
 
 class RankSize(msgspec.Struct, frozen=True, kw_only=True):
-    """A layout of one replica, and the memory of each of its ranks. Tokens and sequences are one attention group's."""
+    """A layout of one replica, and the memory of each of its ranks. Tokens and sequences are one attention group's.
+
+    In a pipeline, `weight_bytes` are the largest stage's. The bytes that a step reads are the stages' mean.
+    """
 
     tp: int
     ep: int
     attn_dp: int
+    pp: int = 1
     weight_bytes: int
     expert_bytes: int  # Of those, the routed experts.
     dense_bytes: int  # Of those, what every step reads.

@@ -126,6 +126,11 @@ class ModelSpec(msgspec.Struct, frozen=True):
     sublayer_scale: float = 1.0
     logit_scale: float = 1.0
 
+    @property
+    def stage_values(self) -> int:
+        """About how many values of a token pass between pipeline stages: a layer's input, and the residual."""
+        return self.hidden_size * (1 + (self.hyper_connection.streams if self.hyper_connection else 1))
+
 
 def in_groups(indexer: IndexerSpec, group: int) -> IndexerSpec:
     """From an indexer whose `top_k` counts tokens."""

@@ -134,10 +134,14 @@ def _check_rebalancing(settings: ParallelSettings, ep: int) -> None:
 
 def _check_nodes(settings: ParallelSettings) -> None:
     pp, tp = settings.pp_size, settings.tp_size
-    if pp % (nodes := settings.nnodes) and (nodes % pp or tp % (nodes // pp)):
-        sizes = sorted({*_divisors(pp), *(pp * divisor for divisor in _divisors(tp))})
+    if (nodes := settings.nnodes) not in (sizes := node_counts(pp, tp)):
         what = f"--tp-size {tp}" if pp == 1 else f"--pp-size {pp} stages of --tp-size {tp} evenly"
         raise StartupError(f"--nnodes {nodes} does not divide {what}. Sizes that do: {', '.join(map(str, sizes))}")
+
+
+def node_counts(pp: int, tp: int) -> list[int]:
+    """How many nodes a replica can span. Each runs whole stages, or an equal part of one."""
+    return sorted({*_divisors(pp), *(pp * divisor for divisor in _divisors(tp))})
 
 
 def _divisors(number: int) -> list[int]:

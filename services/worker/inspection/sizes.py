@@ -1,6 +1,7 @@
 """The bytes of one rank, for any layout."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from trunkline.common.settings import Settings
 from trunkline.common.stored_tensors import StoredTensor
 from trunkline.worker.checkpoints.weights import Weights
 from trunkline.worker.execution import memory
+from trunkline.worker.execution.pipeline.split import split_layers, stage_bytes_by_layer, staged_states
 from trunkline.worker.execution.resolve import DeviceTraits, requested_kernels, resolve
 from trunkline.worker.kernels.table import CrashGuard, KernelTable
 from trunkline.worker.layers.builder import Builder, Limits
@@ -24,6 +26,7 @@ from trunkline.worker.layout import ParallelLayout, RankInfo
 from trunkline.worker.models.decoder import Decoder, build_model
 from trunkline.worker.parallel.communicator import Communicator
 from trunkline.worker.parallel.sharding import Sharding
+from trunkline.worker.parallel.stage_link import SEND_BUFFERS
 from trunkline.worker.quantization.registry import Quantization
 from trunkline.worker.scheduling.kv_cache.sizing import size_cache
 from trunkline.worker.state import PagedState, RecurrentState, StateEntry
@@ -53,7 +56,8 @@ class Sizer:
     _builds: dict[int, MetaBuild] = dataclasses.field(default_factory=dict)
 
     def resolve(self, layout: ParallelLayout) -> tuple[Settings, Limits]:
-        return resolve(self.settings, self.config, self.spec.max_context, self.traits, layout)
+        settings = dataclasses.replace(self.settings, pp_size=layout.pp)
+        return resolve(settings, self.config, self.spec.max_context, self.traits, layout)
 
     def build(self, layout: ParallelLayout) -> MetaBuild:
         """The first rank's shard. The build succeeds even if the layout does not divide the model."""
@@ -73,11 +77,12 @@ class Sizer:
         settings, limits = self.resolve(layout)
         others = builder.weights.bytes - sum(builder.expert_bytes)
         experts = [size * built_for.tp // layout.tp for size in builder.expert_bytes]
-        weight_bytes = others + sum(experts)
-        embedding = model.embed_head.rows * self.spec.hidden_size * builder.dtype.itemsize
+        stages, weight_bytes = _split(model, layout.pp, experts)
         step_bytes = _step_bytes(self.spec, limits, layout, builder.dtype.itemsize)
         held = sum(each.nbytes for each in builder.buffers.values())
-        held += _COMMUNICATOR_BYTES if self.room.is_gpu and layout.tp > 1 else 0
+        held += _COMMUNICATOR_BYTES if self.room.is_gpu and layout.ranks > 1 else 0
+        if layout.pp > 1:  # The activations that enter and leave, and the copies that are being sent.
+            held += (2 + SEND_BUFFERS) * limits.step_tokens * self.spec.stage_values * builder.dtype.itemsize
         if self.room.is_gpu and layout.all_to_all and layout.tp > 1:  # A row for each token, and one for its result.
             held += 2 * limits.expert_tokens * self.spec.hidden_size * builder.dtype.itemsize
         states = [state for state in builder.states if not state.is_draft]
@@ -85,18 +90,20 @@ class Sizer:
             tp=layout.tp,
             ep=layout.ep,
             attn_dp=layout.attn_dp,
+            pp=layout.pp,
             weight_bytes=weight_bytes,
-            expert_bytes=sum(experts[: len(model.expert_layers)]),  # The rest are the draft head's.
-            dense_bytes=others - (0 if self.spec.tied_embeddings else embedding),
+            expert_bytes=sum(experts[: len(model.expert_layers)]) // layout.pp,  # The rest are the draft head's.
+            dense_bytes=(others - (0 if self.spec.tied_embeddings else model.embed_head.embedding_bytes)) // layout.pp,
             cache_scale=_cache_scale([state for state in states if isinstance(state, PagedState)], layout),
-            state_bytes=sum(state.bytes for state in states if isinstance(state, RecurrentState)),
+            state_bytes=sum(state.bytes for state in states if isinstance(state, RecurrentState)) // layout.pp,
             working_bytes=held + memory.working_bytes(self.room, step_bytes),
             chunk_tokens=settings.chunked_prefill_size or 0,
         )
         left = self.room._replace(free=self.room.free - (weight_bytes + held) * self.room.ranks)
         try:
             memory.require_room_for_weights(self.room, weight_bytes, settings)
-            cache = size_cache(builder.states, memory.cache_budget(left, weight_bytes, step_bytes, settings), settings)
+            budget = memory.cache_budget(left, weight_bytes, step_bytes, settings)
+            cache = size_cache(staged_states(model, stages), budget, settings)
         except StartupError as error:
             return replace(size, shortage=str(error))
         return replace(
@@ -110,12 +117,23 @@ class Sizer:
     def fitting(self, gpus: int, rules: Sharding, whole_bytes: int) -> Iterator[RankSize]:
         """`whole_bytes` is at most the model's weights. It spares the builds of layouts that cannot hold them."""
         has_experts = any(isinstance(mlp, MoeSpec) for _, mlp in self.spec.layers)
-        for tp in [1] if self.settings.enable_deterministic_inference else _divisors(gpus):
+        shapes = [(tp, pp) for tp in _divisors(gpus) for pp in _divisors(gpus // tp) if pp <= len(self.spec.layers)]
+        for tp, pp in [(1, 1)] if self.settings.enable_deterministic_inference else shapes:
             splits = _divisors(tp) if has_experts else [1]
-            for layout in (ParallelLayout(tp, ep, attn_dp) for attn_dp in splits for ep in splits):
-                is_possible = whole_bytes < tp * self.room.free and rules.allows(layout)
+            for layout in (ParallelLayout(tp, ep, attn_dp, pp=pp) for attn_dp in splits for ep in splits):
+                is_possible = whole_bytes < layout.ranks * self.room.free and rules.allows(layout)
                 if is_possible and not (size := self.size(layout)).shortage:
                     yield size
+
+
+def _split(model: Decoder, stages: int, expert_bytes: list[int]) -> tuple[list[range], int]:
+    """The stages' layers and the largest one's bytes, with those bytes of experts in place of the ones built."""
+    sizes = stage_bytes_by_layer(model, stages)
+    layers = itertools.chain((moe.layer for moe in model.expert_layers), itertools.repeat(-1))  # Then the draft head's.
+    for layer, built, wanted in zip(layers, model.builder.expert_bytes, expert_bytes, strict=False):
+        sizes[layer] += wanted - built
+    split = split_layers(sizes, stages)
+    return split, max(sum(sizes[layer] for layer in own) for own in split)
 
 
 def _divisors(number: int) -> list[int]:

@@ -12,7 +12,9 @@ from trunkline.cli.check.estimates import Estimator, Load
 from trunkline.cli.check.gpus import GPUS, find_gpu, planned_devices
 from trunkline.cli.check.ranking import ranked
 from trunkline.cli.errors import CommandError
+from trunkline.cli.main import build_parser, serve_settings
 from trunkline.common.settings import Settings
+from trunkline.common.settings.parallel import resolve_parallel
 from trunkline.worker.inspection.model import inspect_model
 
 H200 = GPUS["H200"]
@@ -23,8 +25,8 @@ def report(name, gpus):
     return inspect_model(Settings(), CONFIGS / name, None, planned_devices(gpus, {}, 1), True)
 
 
-def estimator(model, layout, gpu=H200):
-    [rank] = (rank for rank in model.layouts if (rank.tp, rank.ep, rank.attn_dp) == layout)
+def estimator(model, layout, gpu=H200, pp=1):
+    [rank] = (rank for rank in model.layouts if (rank.tp, rank.ep, rank.attn_dp, rank.pp) == (*layout, pp))
     return Estimator(model.spec, ModelShape.of(model.spec), rank, gpu)
 
 
@@ -41,8 +43,8 @@ def test_no_layout_beats_the_floor_of_its_gpus():
     floors = Floors(ModelShape.of(model.spec), H200.terabytes_per_second, H200.teraflops)
     for rank in model.layouts:
         for batch in (1, 64, 1024):
-            seconds = estimator(model, (rank.tp, rank.ep, rank.attn_dp)).decode_seconds(batch, 2048)
-            assert seconds > floors.decode_step_seconds(batch, 2048) / rank.tp
+            seconds = estimator(model, (rank.tp, rank.ep, rank.attn_dp), pp=rank.pp).decode_seconds(batch, 2048)
+            assert seconds > floors.decode_step_seconds(batch, 2048) / rank.tp / rank.pp
 
 
 def test_slower_links_cost_what_a_ring_sends():
@@ -69,15 +71,24 @@ def test_the_busiest_expert_group_is_near_that_of_random_routing(tokens):
 
 
 def test_stages_raise_throughput_but_not_a_lone_requests_speed():
-    whole = estimator(report("Qwen3-30B-A3B", "16xH200"), (1, 1, 1))
-    rank = replace(whole.rank, dense_bytes=whole.rank.dense_bytes // 4, expert_bytes=whole.rank.expert_bytes // 4)
-    piped = Estimator(whole.spec, whole.shape, rank, H200, stages=4)
-    assert 1 < piped.decode_seconds(256, 2048) / whole.decode_seconds(64, 2048) < 1.05
+    whole, piped = (estimator(report("Qwen3-30B-A3B", "16xH200"), (1, 1, 1), pp=pp) for pp in (1, 4))
+    assert 1 < piped.decode_seconds(256, 2048) * estimates.STAGE_BUSY_SHARE / whole.decode_seconds(64, 2048) < 1.05
     assert 1 < piped.decode_seconds(1, 2048) / whole.decode_seconds(1, 2048) < 1.1
 
 
+def test_a_model_that_needs_two_nodes_is_offered_as_a_pipeline_that_serve_accepts():
+    layouts = ranked(report("DeepSeek-V3", "16xH100"), GPUS["H100"], Load(512, 2048, 256))
+    assert any(each.flags.startswith("--tp 8 --pp-size 2 ") for each in layouts)
+    for each in layouts:
+        arguments = build_parser().parse_args(["serve", "M", *each.flags.split(), "--dist-init-addr", "node:1"])
+        settings = resolve_parallel(serve_settings(arguments))
+        assert (settings.replica_ranks, settings.node_ranks) == (16, 8)
+
+
 def test_long_prompts_for_latent_attention_rank_dp_attention_first():
-    best, *_, worst = ranked(report("DeepSeek-V3", "8xH200"), H200, Load(128, 30_000, 1000))
+    model = report("DeepSeek-V3", "8xH200")
+    unstaged = replace(model, layouts=[rank for rank in model.layouts if rank.pp == 1])
+    best, *_, worst = ranked(unstaged, H200, Load(128, 30_000, 1000))
     assert (best.rank.attn_dp, worst.rank.attn_dp) == (8, 1)
     assert worst.speed.running == worst.cache_tokens // 31_000 < best.speed.running
 

@@ -1,10 +1,13 @@
+import dataclasses
 import json
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.support import pipelines
 from tests.support.checkpoints import CONFIGS, write_checkpoint
+from tests.support.ranks import on_ranks
 from trunkline.cli.check.gpus import planned_devices
 from trunkline.common.errors import StartupError
 from trunkline.common.settings import Settings
@@ -12,6 +15,7 @@ from trunkline.common.stored_tensors import list_tensors
 from trunkline.worker.engine.startup import allocate_cache
 from trunkline.worker.execution.loader import LoadedModel
 from trunkline.worker.inspection.model import inspect_model
+from trunkline.worker.layout import ParallelLayout
 
 
 def planned(name, gpus, search=False, overrides=None, **flags):
@@ -26,6 +30,17 @@ def test_the_sizes_are_those_of_a_real_start(tmp_path):
     cache = allocate_cache(model := LoadedModel(settings))
     assert report.problems == [] and report.given.weight_bytes == model.metadata.weight_bytes
     assert (report.given.cache_tokens, report.given.cache_bytes) == (cache.token_capacity, cache.device_bytes)
+
+
+def test_a_pipelines_sizes_are_those_of_its_largest_stage(tmp_path):
+    folder = write_checkpoint(tmp_path, "qwen3_moe", num_hidden_layers=3)
+    flags = {"device": "cpu", "dtype": "float32", "kv_cache_memory_bytes": 3_000_000, "pp_size": 2}
+    settings = Settings(model_path=str(folder), **flags)
+    given = inspect_model(settings, folder, list_tensors(folder), None, False).given
+    weights, caches, tokens = zip(*on_ranks(ParallelLayout(pp=2), pipelines.sizes, settings), strict=True)
+    assert sum(weights) == LoadedModel(dataclasses.replace(settings, pp_size=1)).metadata.weight_bytes
+    assert given.weight_bytes == pytest.approx(max(weights), rel=0.01)  # It counts all norms in the last stage.
+    assert {given.cache_tokens} == set(tokens) and given.cache_bytes == max(caches) == 2 * min(caches)
 
 
 def test_every_tensor_that_does_not_fit_is_named(tmp_path):
@@ -49,7 +64,8 @@ def test_every_tensor_that_does_not_fit_is_named(tmp_path):
 def test_deepseek_v3_needs_more_than_four_h200s():
     report = planned("DeepSeek-V3", "4xH200", search=True, tp_size=4)
     assert "the weights need 169." in report.problems[0] and report.layout_gpus == 8
-    by_layout = {(rank.tp, rank.ep, rank.attn_dp): rank for rank in report.layouts}
+    by_layout = {(rank.tp, rank.ep, rank.attn_dp): rank for rank in report.layouts if rank.pp == 1}
+    assert {rank.tp * rank.pp for rank in report.layouts} == {8}
     assert {tp for tp, _, _ in by_layout} == {8}
     rank = by_layout[8, 8, 1]  # Every rank holds the whole latent cache: 61 layers of 576 values.
     assert rank.cache_bytes == (rank.cache_tokens + 16) * 61 * 576 * 2 and rank.cache_scale == 1
@@ -60,12 +76,11 @@ def test_a_layout_that_is_sized_from_another_equals_its_own_build():
     small = {"num_hidden_layers": 2}
     layouts = planned("Qwen3-30B-A3B", "8xH100", search=True, overrides=small).layouts
     for rank in layouts[::5]:
-        own = planned(
-            "Qwen3-30B-A3B", "H100", overrides=small, tp_size=rank.tp, ep_size=rank.ep, attn_dp_size=rank.attn_dp
-        )
+        sizes = {"tp_size": rank.tp, "ep_size": rank.ep, "attn_dp_size": rank.attn_dp, "pp_size": rank.pp}
+        own = planned("Qwen3-30B-A3B", "H100", overrides=small, **sizes)
         assert rank.weight_bytes == own.given.weight_bytes
         assert rank.cache_scale == 1 / min(rank.tp // rank.attn_dp, 4)  # It has four KV heads.
-    assert len(layouts) == 30
+    assert len(layouts) == 30 + 14  # Without and with two stages.
 
 
 def test_the_planned_gpu_decides_the_defaults():
@@ -80,7 +95,7 @@ def test_flags_that_do_not_fit_the_model_are_all_named():
     report = planned("Qwen3-0.6B", "2xH100", search=True, **flags)
     words = ["Too few GPUs", "no MTP head", "--enable-return-routed-experts", "cannot be divided"]
     assert all(word in problem for word, problem in zip(words, report.problems, strict=True))
-    assert report.given is None and [rank.tp for rank in report.layouts] == [1, 2]
+    assert report.given is None and [(rank.tp, rank.pp) for rank in report.layouts] == [(1, 1), (1, 2), (2, 1)]
 
 
 def test_an_unknown_family_is_refused():

@@ -177,6 +177,8 @@ class EarlyDraftingRunner(EarlyRunner, StageDraftingRunner):
         updates = self._recurrent.updates if self._recurrent else ()
         self._kept = [(each, each.new_zeros(len(each), slots, *each.shape[2:])) for each in updates]  # By slot.
         self._uncommitted: dict[int, int] = {}  # By slot: the position at which its speculative step began.
+        if self._recurrent:  # This loads the kernel, which no graph has.
+            self._commit(*(upload([value], torch.int64, self._device) for value in (self._padding_slot, 0)))
 
     def _prepare(self, plan: StepPlan) -> None:
         """The commits come first, since the plan's page copies may snapshot the states."""
