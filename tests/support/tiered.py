@@ -131,6 +131,8 @@ def on_rank(seat, models, disk):
                 results[-1]["no rows"] = engine.generate(prompts, 4, indexer_starts=[0, 0])
                 engine.evict_all()
                 results[-1]["rows"] = engine.generate(prompts, 4, indexer_starts=[0, 5])
+                engine.restart()
+                results[-1]["rows after a disk hit"] = engine.generate(prompts, 4, indexer_starts=[130, 5])
             engine.ranks.call(Stop())
         while seat.rank and engine.ranks.call() != [Stop]:
             pass

@@ -89,7 +89,7 @@ class EngineCore:
             case messages.ControlCall():
                 self._pause.handle(command)
             case messages.LoadedRows(group, load_id, name, rows):
-                self.schedulers[group].report_rows(self.schedulers[group].waiting_for(load_id), name, rows)
+                self.schedulers[group].take_loaded_rows(load_id, name, rows)
                 self._is_report_due = True
             case messages.KVAvailable(group, load_id):
                 self.schedulers[group].kv_is_available(load_id)

@@ -43,6 +43,7 @@ from trunkline.worker.execution.resolve import (
 from trunkline.worker.execution.results import PendingStep
 from trunkline.worker.execution.sampling.sampler import Sampler
 from trunkline.worker.execution.speculative.runner import DraftingRunner
+from trunkline.worker.execution.tiers.checkpoint_digest import CheckpointDigest
 from trunkline.worker.execution.tiers.files import PageFiles
 from trunkline.worker.execution.tiers.mover import TierMover
 from trunkline.worker.execution.warmup import warmup_step
@@ -92,6 +93,7 @@ class LoadedModel:
         self._communicator = Communicator(rank_info, device, settings.dist_timeout)
         self._kv_copier = KVCopier(settings, device) if settings.transfers_kv else None
         stored, dtype = None if dummy else list_tensors(folder), getattr(torch, settings.dtype)
+        self._checkpoint = CheckpointDigest(folder, stored or {}) if settings.hicache_storage_dir else None
 
         def build_layers(on: torch.device, kernels: KernelTable, rank: RankInfo, layers: range | None) -> Decoder:
             parts = Weights(stored, dtype, on), quantization, kernels, Sharding(rank), self._communicator
@@ -253,7 +255,7 @@ class LoadedModel:
         if self._limits.deterministic:  # Another machine may compute other bits.
             gpu = torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else ""
             shard += f" {platform.node()} {gpu} {torch.__version__}"
-        files = PageFiles.of(self.settings, pools, self.rank_info.layout, shard)
+        files = self._checkpoint and PageFiles.of(self.settings, self._checkpoint, pools, self.rank_info.layout, shard)
         return TierMover(pools, stacks, slab_pages, files)
 
     @functools.cached_property

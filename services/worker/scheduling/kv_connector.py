@@ -67,6 +67,7 @@ class KVLoad:
     last_step: int = 0  # The last that may touch those pages.
     last_store: int = 0  # The last copy to the host tier that may read those pages.
     is_stale: bool = False  # The prefix cache was reset after the pages were reserved.
+    predates_reset: bool = False  # It was reset after the load began, so captured rows may be from other weights.
 
     @property
     def first(self) -> Sequence:
@@ -116,7 +117,7 @@ class KVLoads:
 
     def reset(self, weights_id: str) -> None:
         for load in self.by_id.values():
-            load.is_stale = load.owner is not None
+            load.is_stale, load.predates_reset = load.owner is not None, True
         for connector in self.connectors:
             connector.reset(weights_id)
 

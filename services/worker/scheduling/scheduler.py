@@ -146,8 +146,10 @@ class Scheduler:
         for sequence in sequences:
             self._captures.report_rows(sequence, name, rows, self._output_processor.output)
 
-    def waiting_for(self, load_id: int) -> Iterable[Sequence]:
-        return self._loads.by_id[load_id].sequences.values()
+    def take_loaded_rows(self, load_id: int, name: str, rows: RowRange) -> None:
+        """Rows that another worker has computed for a load's sequences."""
+        if not (load := self._loads.by_id[load_id]).predates_reset:
+            self.report_rows(load.sequences.values(), name, rows)
 
     def retract(self) -> None:
         """Preempts every running sequence. No step may be in flight."""

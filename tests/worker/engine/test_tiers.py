@@ -31,7 +31,8 @@ def check(reference, answers):
     assert_answers_agree(reference, answers["host"] + answers["disk"])
     if reference.has_indexer:
         assert hits["no rows"] == [0, 0] and hits["rows"] == hits["device"]
-        for answer, start in zip(answers["rows"], [0, 5], strict=True):
+        assert hits["rows after a disk hit"] == [128, 0]  # The disk has no rows, so a hit ends where they start.
+        for answer, start in zip(answers["rows"] + answers["rows after a disk hit"], [0, 5, 130, 5], strict=True):
             assert_indexers_agree(reference, answer.tokens, answer.indexer_topk, start)
 
 

@@ -1,6 +1,7 @@
 """The disk tier's files: one for each page of each rank's shard. Whatever goes wrong with one is a cache miss.
 
     DIR/trunkline-kv/usage                          the bytes in use, which a writer locks and raises first
+    DIR/trunkline-kv/digests/STAMP                  the digest of a checkpoint's file
     DIR/trunkline-kv/NAMESPACE/KEY[:2]/KEY.POOL     the format's name and version, a checksum, and the page
 
 The namespace is a hash of all that decides a page's bytes, other than its tokens and salt, which the key covers.
@@ -21,6 +22,7 @@ from trunkline import __version__
 from trunkline.common.errors import StartupError
 from trunkline.common.fleet.fingerprints import model_fingerprint
 from trunkline.common.settings import Settings
+from trunkline.worker.execution.tiers.checkpoint_digest import CheckpointDigest
 from trunkline.worker.layout import ParallelLayout
 from trunkline.worker.page_moves import FilePage
 from trunkline.worker.state import Pool
@@ -31,6 +33,7 @@ _FORMAT = b"TLKV\x01\x00\x00\x00"
 _HEADER_BYTES = len(_FORMAT) + 16
 _BLOCK_BYTES = 4096
 _TRIMMED_FRACTION = 0.9  # Trimming lists every file, so it makes room for many.
+_SPARE_BYTES = 1 << 30  # The tier leaves this much of the disk free, whatever its limit.
 _DECIDING_FLAGS = (
     *("device", "dtype", "quantization", "kv_cache_dtype", "mamba_ssm_dtype", "load_format"),
     *("enable_deterministic_inference", "page_size"),
@@ -40,26 +43,20 @@ _DECIDING_FLAGS = (
 class PageFiles:
     """Any thread may call its methods, and any number of processes may share the folder."""
 
-    def __init__(self, folder: Path, identity: str, limit: int) -> None:
-        self._root, self._identity, self._limit = folder / "trunkline-kv", identity, limit
+    def __init__(self, settings: Settings, identity: str) -> None:
+        self._root, self.identity = _open_root(settings), identity
+        self._limit = int(settings.hicache_storage_size * 1e9)
         self._has_warned = False
-        try:
-            self._root.mkdir(0o700, parents=True, exist_ok=True)
-            if self._root.lstat().st_uid != os.geteuid():
-                raise PermissionError(f"{self._root} belongs to another user")
-            self._root.chmod(0o700)
-        except OSError as error:
-            raise StartupError(f"--hicache-storage-dir cannot be used: {error}") from None
 
     @classmethod
-    def of(cls, settings: Settings, pools: list[Pool], layout: ParallelLayout, shard: str) -> "PageFiles | None":
-        if not settings.hicache_storage_dir:
-            return None
+    def of(
+        cls, settings: Settings, checkpoint: CheckpointDigest, pools: list[Pool], layout: ParallelLayout, shard: str
+    ) -> "PageFiles":
+        model = model_fingerprint(settings), checkpoint.compute(_open_root(settings) / "digests")
         flags = [getattr(settings, name) for name in _DECIDING_FLAGS]
         entries = [(pool.entries, pool.page_tokens) for pool in pools]
-        identity = repr((__version__, model_fingerprint(settings), flags, entries, layout, shard))
-        folder, limit = Path(settings.hicache_storage_dir).expanduser(), int(settings.hicache_storage_size * 1e9)
-        return cls(folder, hashlib.sha256(identity.encode()).hexdigest(), limit)
+        identity = repr((__version__, model, flags, entries, layout, shard))
+        return cls(settings, hashlib.sha256(identity.encode()).hexdigest())
 
     def exists(self, weights_id: str, pool: int, key: bytes) -> bool:
         return os.access(self._path(weights_id, pool, key), os.R_OK)
@@ -93,9 +90,8 @@ class PageFiles:
         path, temporary = self._path(weights_id, page.pool, page.key), None
         try:
             for folder in (self._root, (parent := Path(path).parent).parent, parent):
-                folder.mkdir(0o700, exist_ok=True)
-            if not self._reserve(_HEADER_BYTES + sum(map(len, buffers))):
-                return False
+                folder.mkdir(0o700, parents=True, exist_ok=True)
+            self._reserve(_HEADER_BYTES + sum(map(len, buffers)))
             descriptor, temporary = tempfile.mkstemp(dir=parent)
             with open(descriptor, "wb") as file:
                 file.writelines([self._header(path, buffers), *buffers])
@@ -112,7 +108,7 @@ class PageFiles:
         shutil.rmtree(self._namespace(weights_id), ignore_errors=True)
 
     def _namespace(self, weights_id: str) -> str:
-        name = hashlib.sha256(f"{self._identity} {weights_id}".encode(errors="surrogatepass"))
+        name = hashlib.sha256(f"{self.identity} {weights_id}".encode(errors="surrogatepass"))
         return f"{self._root}/{name.hexdigest()[:32]}"
 
     def _path(self, weights_id: str, pool: int, key: bytes) -> str:
@@ -125,36 +121,53 @@ class PageFiles:
             checksum.update(buffer)
         return _FORMAT + checksum.digest()
 
-    def _reserve(self, size: int) -> bool:
+    def _reserve(self, size: int) -> None:
         """Deleted files stay in the count until the next trim, which counts again."""
         if (size := _in_blocks(size)) > self._limit:
-            return False
+            raise OSError(f"a page of {size} bytes is larger than --hicache-storage-size")
         with open(os.open(self._root / "usage", os.O_RDWR | os.O_CREAT, 0o600), "r+b", buffering=0) as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             used = int(text) if (text := file.read().strip()).isdigit() else None
-            if used is None or used + size > self._limit:
-                used = self._trim(int(self._limit * _TRIMMED_FRACTION) - size)
+            room = shutil.disk_usage(self._root).free - _SPARE_BYTES
+            if used is None or size > min(self._limit - used, room):
+                used, limit = self._trim(size, room)
+                if size > limit:
+                    raise OSError(f"the disk of {self._root} is full")
             os.pwrite(file.fileno(), b"%20d" % (used + size), 0)
-        return True
 
-    def _trim(self, target: int) -> int:
-        """Deletes the least recently used files. Returns the bytes that remain."""
+    def _trim(self, size: int, room: int) -> tuple[int, int]:
+        """Deletes the least recently used files. Returns the bytes that remain, and the most that there may be."""
         files = []
         for path in self._root.glob("*/*/*"):
             with contextlib.suppress(FileNotFoundError):
                 stat = path.stat()
                 files.append((stat.st_mtime_ns, _in_blocks(stat.st_size), path))
-        used = sum(size for _, size, _ in files)
-        for _, size, path in sorted(files):
-            if used <= target:
+        used = sum(file_size for _, file_size, _ in files)
+        limit = min(self._limit, used + room)
+        for _, file_size, path in sorted(files):
+            if used + size <= limit * _TRIMMED_FRACTION:
                 break
-            path.unlink(missing_ok=True)
-            used -= size
-        return used
+            with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+                path.unlink()
+            used -= file_size
+        return used, limit
 
     def _warn(self, problem: str) -> None:
         level, self._has_warned = logging.DEBUG if self._has_warned else logging.WARNING, True
         log.log(level, "The disk tier has lost a page, which will be computed again: %s", problem)
+
+
+def _open_root(settings: Settings) -> Path:
+    assert settings.hicache_storage_dir
+    root = Path(settings.hicache_storage_dir).expanduser() / "trunkline-kv"
+    try:
+        root.mkdir(0o700, parents=True, exist_ok=True)
+        if root.lstat().st_uid != os.geteuid():
+            raise PermissionError(f"{root} belongs to another user")
+        root.chmod(0o700)
+    except OSError as error:
+        raise StartupError(f"--hicache-storage-dir cannot be used: {error}") from None
+    return root
 
 
 def _in_blocks(size: int) -> int:

@@ -97,7 +97,7 @@ class TierMover:
         return self._files is not None and self._files.exists(weights_id, pool, key)
 
     def _copy(self, pairs: PagePairs, queue: _CopyQueue) -> None:
-        if not (stacks := self._stacks[pairs.pool]):
+        if not (pairs.host and (stacks := self._stacks[pairs.pool])):
             return
         host, device = zip(*sorted(zip(pairs.host, pairs.device, strict=True)), strict=True)
         size = self._slab_pages[pairs.pool]

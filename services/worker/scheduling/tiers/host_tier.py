@@ -100,6 +100,8 @@ class HostTier(KVConnector):
         for pool in self.pools:
             pool.flush()
             pool.for_disk.clear()
+        for store in self._stores.unsent:  # The cache's memory may be released next. Loads still wait for the numbers.
+            store.pages = PagePairs(store.pages.pool, [], [])
 
     def take_evictions(self) -> PageMoves:
         """What must precede the step that was just planned."""

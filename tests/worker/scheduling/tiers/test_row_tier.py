@@ -5,10 +5,11 @@ import random
 import pytest
 
 from tests.support.simulated_executor import fingerprints
-from tests.worker.scheduling.test_kv_connector import prompt_of
+from tests.worker.scheduling.test_kv_connector import Peer, prompt_of
 from tests.worker.scheduling.tiers.harness import TieredHarness
 from trunkline.common import captures
 from trunkline.common.captures import INDEXER_TOPK
+from trunkline.worker.step import RowRange
 
 ALL_ROWS = {"captures": {INDEXER_TOPK: 0}}
 
@@ -49,6 +50,19 @@ def test_an_outputs_rows_are_kept_until_the_weights_change():
     harness.update_weights("new")
     harness.run(history, 1)
     assert harness.run(history, 1, **ALL_ROWS).cached_tokens == 0
+    check_rows(harness)
+
+
+def test_rows_from_a_prefill_worker_are_dropped_if_the_weights_have_changed_meanwhile():
+    harness, prefill = TieredHarness("full", random.Random(0), indexes=True), Peer()
+    prefill.match = lambda sequence, cache: 32 * (sequence.id == 0)
+    harness.scheduler._loads.connectors.append(prefill)
+    harness.submit(prompt_of(33), 1, **ALL_ROWS)
+    harness.update_weights("new")
+    harness.scheduler.take_loaded_rows(0, INDEXER_TOPK, RowRange(0, 32, b"old rows" * 32))
+    harness.scheduler.end_kv_load(0)
+    harness.drain()
+    assert harness.run(prompt_of(33), 1, **ALL_ROWS).cached_tokens == 32
     check_rows(harness)
 
 

@@ -97,6 +97,17 @@ def test_a_peer_gets_a_prefix_from_the_host_of_a_worker_that_has_no_free_slot(mo
     assert log.cached_tokens == 96 and log.tokens == undisturbed(prompt_of(97), 102)
 
 
+def test_a_load_that_was_planned_before_the_memory_is_released_copies_nothing():
+    harness = TieredHarness("full", random.Random(0), host_ratio=8, max_total_tokens=128)
+    for seed in range(2):
+        harness.run(prompt_of(125, seed), 1)
+    source = harness.submit(prompt_of(125), 0, pins_cached=True)  # It takes pages at once, even during a pause.
+    harness.scheduler.reset_prefix_cache("")
+    harness.cells = lambda pool, page: pytest.fail("a store has read released memory")
+    harness.drain()
+    assert source.finish.kind == "abort" and not harness.loaded_pages
+
+
 def test_a_snapshot_that_is_evicted_before_its_step_has_taken_it_is_not_stored():
     harness = TieredHarness("hybrid", random.Random(0), host_ratio=8, max_mamba_cache_size=2)
     harness.run(prompt_of(9, seed=2), 1)
