@@ -37,6 +37,13 @@ class FilePage(msgspec.Struct, array_like=True):
     host: int = 0
 
 
+class DiskEntries(msgspec.Struct, array_like=True):
+    """The files that tell which prefixes a worker's disk tier has: rank 0's, of one pool."""
+
+    identity: str
+    pool: int
+
+
 class FileJob(msgspec.Struct, array_like=True):
     """Jobs run in order, each after the stores before it. `touch` only marks files as used."""
 

@@ -16,6 +16,9 @@ from tests.support.conformance import assert_agrees, assert_indexers_agree
 from tests.support.families import SMALL
 from tests.support.fleets import running_fleet
 from tests.support.reference import Reference
+from tests.support.servers import eventually
+from trunkline.common.fleet.store import prefixes_key
+from trunkline.common.page_hashes import page_hashes, root_hash
 from trunkline.common.rpc.transfer_pb2 import Prefix, PullInput
 from trunkline.common.rpc.transfer_pb2_grpc import TransferStub
 from trunkline.common.rpc.worker_pb2 import DescribeWorkerRequest
@@ -33,7 +36,7 @@ class Peers:
     """Two workers that take requests in turn."""
 
     def __init__(self, fleet, reference, flags):
-        self.reference = reference
+        self.fleet, self.reference = fleet, reference
         self.workers = [fleet.start("worker", *_COMMON, *each.split()) for each in flags]
         self.router = fleet.start("router", *_COMMON, "--load-balance-method", "round_robin")
         self.router.wait_for(*self.workers, fleet.start("detokenizer", *_COMMON))
@@ -120,6 +123,27 @@ def test_salts_guards_a_silent_peer_and_a_draining_one(tmp_path):
             peers.router.wait_for(holder, state="draining")
             other, details = peers.ask(prompt)
         assert other is not holder and details == from_peer(304)
+
+
+def test_a_pull_from_a_peers_host_tier_and_routing_to_a_disk_that_an_earlier_worker_wrote(tmp_path):
+    small = "--max-total-tokens 512 --hicache-ratio 8"
+    with_disk = f"{small} --hicache-storage-backend file --hicache-storage-dir {tmp_path / 'disk'}"
+    with running_peers(tmp_path, "qwen3_next", with_disk, f"{small} --tp-size 2") as peers:
+        prompts = [prompt_of(305, seed) for seed in range(5)]
+        holders = [peers.cache(prompt)[0] for prompt in prompts]
+        assert peers.ask(prompts[0]) == (holders[1], from_peer(304)) and holders[0] is not holders[1]
+        assert peers.ask(prompts[1]) == (holders[0], from_peer(304))
+
+        (old := peers.workers[0]).process.terminate()
+        old.process.wait()
+        peers.workers[0] = new = peers.fleet.start("worker", *_COMMON, *with_disk.split())
+        peers.router = peers.fleet.start("router", *_COMMON)
+        peers.router.wait_for(*peers.workers)
+        prompt, feed = prompts[2 + holders[2:].index(old)], prefixes_key(peers.router.entry(new)["id"])
+        last_page = page_hashes(root_hash(""), pack_ids(prompt), 16)[-1][:8]
+        eventually(lambda: any(last_page in each[b"disk_added"] for _, each in peers.fleet.redis.client.xrange(feed)))
+        time.sleep(_PUBLISH_SECONDS)
+        assert peers.ask(prompt) == (new, {"device": 0, "host": 0, "storage": 304, "storage_backend": "file"})
 
 
 def assert_guards(worker, prompt):

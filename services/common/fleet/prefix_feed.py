@@ -1,7 +1,7 @@
 """The page hashes that a worker has cached, as a Redis stream that routers follow.
 
-Each entry has the fields `added` and `removed` for the device, and `host_added` and `host_removed` for host memory, of
-packed 64-bit hashes. An entry with the field `whole` is a snapshot of the worker's cache, and replaces all earlier
+Each entry has the fields `added` and `removed`, of packed 64-bit hashes, for the device. Those of the other tiers start
+with `host_` and `disk_`. An entry with the field `whole` is a snapshot of the worker's cache, and replaces all earlier
 entries. So a new reader needs only what is in the stream.
 """
 
@@ -15,9 +15,9 @@ from redis.asyncio import Redis
 
 from trunkline.common.fleet.store import LEASE_SECONDS, Outages, prefixes_key
 
-DEVICE, HOST = 0, 1  # The tiers.
+TIERS = DEVICE, HOST, DISK = range(3)
 
-_FIELDS = (b"added", b"removed"), (b"host_added", b"host_removed")
+_FIELDS = (b"added", b"removed"), (b"host_added", b"host_removed"), (b"disk_added", b"disk_removed")
 _PUBLISH_SECONDS = 0.25
 _ENTRY_WEIGHT = 16  # An entry's overhead, counted in hashes.
 _SHORTEST_HISTORY = 4096

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from trunkline.common.fleet.prefix_feed import DEVICE, HOST, short_hashes
+from trunkline.common.fleet.prefix_feed import DEVICE, DISK, HOST, TIERS, short_hashes
 from trunkline.common.page_hashes import page_hashes, root_hash
 from trunkline.router.fleet.members import Member
 
@@ -15,6 +15,7 @@ _OPTIMISTIC_SECONDS = 2  # An optimistic entry lasts up to twice this, until the
 # Optimistic entries are kept only at these page counts, at most 12.5% apart, so a long prompt needs few of them.
 _OPTIMISTIC_PAGES = sorted({count << shift for count in range(1, 16) for shift in range(24)})
 _HOST_CREDIT = 0.8  # Loading a token from host memory takes about a fifth of the time of computing it.
+_DISK_CREDIT = 0.4
 _MAX_BISECTIONS = 16  # If the holders change more often than this along a prompt, a scan is quicker.
 _FEW_HOLDERS = 16
 _DIGIT_VALUES = bytes.maketrans(b"01", b"\0\1")
@@ -25,11 +26,11 @@ PromptHashes = dict[int, list[int]]  # A prompt's 64-bit page hashes, by page si
 @dataclass(slots=True)
 class WorkerCache:
     member: Member
-    number: int  # Sets of holders are bit masks, in which its tiers have the bits from 2 * number on.
+    number: int  # Sets of holders are bit masks, in which its device has bit 2 * number, and its host the next.
     page_size: int
     capacity: int  # In pages on the device.
     has_gaps: bool  # It publishes a prefix without the shorter ones, as with sliding windows or SSM state.
-    tiers: tuple[set[int], set[int]] = field(default_factory=lambda: (set(), set()))
+    tiers: list[set[int]] = field(default_factory=lambda: [set() for _ in TIERS])
     cursor: bytes = b"0-0"
 
     @property
@@ -41,8 +42,9 @@ class PrefixMatch(NamedTuple):
     """What the workers have published of one prompt. A worker with nothing is left out."""
 
     hashes: PromptHashes
-    tokens: dict[Member, int]  # The longest prefix in any tier, longest first.
+    tokens: dict[Member, int]  # The longest prefix on the device or in host memory, longest first.
     on_device: dict[Member, int]
+    on_disk: dict[Member, int]
 
 
 class ModelIndex:
@@ -54,6 +56,7 @@ class ModelIndex:
         self._page_sizes: set[int] = set()
         self._has_gaps = False
         self._holders: dict[int, int] = {}
+        self._disk_holders: dict[int, int] = {}  # Apart, since a disk publishes only a sample. With the devices' bits.
         self._optimistic: dict[int, Member] = {}
         self._old_optimistic: dict[int, Member] = {}
         self._rotated_at = 0.0
@@ -75,14 +78,14 @@ class ModelIndex:
 
     def remove(self, worker: Member) -> None:
         cache = self.caches.pop(worker)
-        for tier in (DEVICE, HOST):
+        for tier in TIERS:
             self.change(cache, tier, set(), set(cache.tiers[tier]))
         self._members[cache.number] = None
         del self.usage[worker]
         self._on_new_members()
 
     def change(self, cache: WorkerCache, tier: int, added: set[int], removed: set[int]) -> None:
-        holders, bit = self._holders, 1 << 2 * cache.number + tier
+        holders, bit = self._disk_holders if tier == DISK else self._holders, 1 << 2 * cache.number + (tier == HOST)
         for page_hash in added:
             holders[page_hash] = holders[page_hash] | bit if page_hash in holders else bit
         for page_hash in removed:
@@ -104,10 +107,10 @@ class ModelIndex:
         runs.sort(reverse=True)
         bits = self._device_bits
         on_device = self._longest((tokens, holders & bits) for tokens, holders in runs)
-        if not any(holders >> HOST & bits for _, holders in runs):
-            return PrefixMatch(prompt, on_device, on_device)
-        in_any_tier = self._longest((tokens, (holders | holders >> HOST) & bits) for tokens, holders in runs)
-        return PrefixMatch(prompt, in_any_tier, on_device)
+        in_memory = on_device
+        if any(holders >> HOST & bits for _, holders in runs):
+            in_memory = self._longest((tokens, (holders | holders >> HOST) & bits) for tokens, holders in runs)
+        return PrefixMatch(prompt, in_memory, on_device, self._on_disk(prompt) if self._disk_holders else {})
 
     def credits(self, match: PrefixMatch) -> dict[Member, float]:
         """How many tokens' worth of prefill each worker would save, counting the prompts just routed to it."""
@@ -116,6 +119,8 @@ class ModelIndex:
             match.tokens.items() - match.on_device.items() if match.tokens is not match.on_device else ()
         ):
             credits[worker] = tokens - (1 - _HOST_CREDIT) * (tokens - credits.get(worker, 0))
+        for worker, tokens in match.on_disk.items():
+            credits[worker] = credits.get(worker, 0) + _DISK_CREDIT * max(0, tokens - match.tokens.get(worker, 0))
         if (age := time.monotonic() - self._rotated_at) > _OPTIMISTIC_SECONDS:
             self._old_optimistic, self._optimistic = self._optimistic if age < 2 * _OPTIMISTIC_SECONDS else {}, {}
             self._rotated_at = time.monotonic()
@@ -145,8 +150,15 @@ class ModelIndex:
                 return
             pages = bisect_left(hashes, True, pages + 1, key=lambda page_hash: holders_of(page_hash) != holders)
             yield holders, pages
-        scanned = dict(zip(map(holders_of, hashes[pages:]), itertools.count(pages + 1)))
-        yield from ((holders, pages) for holders, pages in scanned.items() if holders)
+        yield from _scan(self._holders, hashes, pages)
+
+    def _on_disk(self, prompt: PromptHashes) -> dict[Member, int]:
+        runs = [
+            (pages * size, holders)
+            for size, hashes in prompt.items()
+            for holders, pages in _scan(self._disk_holders, hashes)
+        ]
+        return self._longest(sorted(runs, reverse=True))
 
     def _longest(self, runs: Iterable[tuple[int, int]]) -> dict[Member, int]:
         """Takes lengths, longest first, each with its holders as device bits."""
@@ -163,6 +175,12 @@ class ModelIndex:
                 if member := members[bit // 2]:
                     longest[member] = tokens
         return longest
+
+
+def _scan(holders_by_hash: dict[int, int], hashes: list[int], start: int = 0) -> Iterator[tuple[int, int]]:
+    """Each set of holders after the first `start` pages, with the number of its last page."""
+    last_pages = dict(zip(map(holders_by_hash.get, hashes[start:]), itertools.count(start + 1)))
+    return ((holders, pages) for holders, pages in last_pages.items() if holders)
 
 
 def _optimistic_points(hashes: list[int]) -> list[tuple[int, int]]:

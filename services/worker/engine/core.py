@@ -66,8 +66,9 @@ class EngineCore:
         return not is_busy and all(scheduler.idle for scheduler in self.schedulers)
 
     def describe(self) -> Ready:
-        model = self.executor.rank.model
-        return Ready(model.settings, model.metadata, model.kernel_choices, self._layout, self.schedulers[0].stats())
+        model, load = self.executor.rank.model, self.schedulers[0].stats()
+        disk_entries = self._tiers.disk_entries if self._tiers else None
+        return Ready(model.settings, model.metadata, model.kernel_choices, self._layout, load, disk_entries)
 
     def add(self, request: SequenceRequest) -> None:
         """The request must have passed `checked_request`."""

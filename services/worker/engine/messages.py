@@ -6,6 +6,7 @@ import numpy as np
 from trunkline.common.settings import Settings
 from trunkline.worker.execution.control_ops import ControlResult, RankOp
 from trunkline.worker.layout import RankInfo
+from trunkline.worker.page_moves import DiskEntries
 from trunkline.worker.scheduling.kv_cache.sizing import CacheLayout
 from trunkline.worker.scheduling.messages import PinnedPages, SchedulerStats, SequenceRequest, StepOutput
 from trunkline.worker.step import ModelMetadata, Rebalanced, RowRange, WeightsTag
@@ -149,6 +150,7 @@ class Ready(msgspec.Struct, tag=True):
     kernels: dict[str, str]
     layout: CacheLayout
     load: SchedulerStats
+    disk_entries: DiskEntries | None = None
 
 
 class CheckingKernel(msgspec.Struct, tag=True):

@@ -5,7 +5,7 @@ import time
 
 from trunkline.worker.engine.executor import Executor, MovePages, OpenTiers, PollMoves
 from trunkline.worker.execution.tiers.host_memory import has_room, host_tier_bytes
-from trunkline.worker.page_moves import PageMoves
+from trunkline.worker.page_moves import DiskEntries, PageMoves
 from trunkline.worker.scheduling.kv_cache.sizing import CacheLayout
 from trunkline.worker.scheduling.scheduler import Scheduler
 from trunkline.worker.scheduling.tiers.disk_tier import DiskTier
@@ -34,6 +34,8 @@ class TierController:
         self._disks: list[DiskTier] = []
         self._rows: list[RowTier] = []
         self._next_growth_poll = 0.0
+        identity = executor.rank.page_mover.disk_identity
+        self.disk_entries = DiskEntries(identity, schedulers[0].cache.reported_pool) if identity else None
         for scheduler, host in zip(schedulers, self._hosts, strict=True):
             scheduler.add_tier(host)
             if large:

@@ -18,6 +18,7 @@ from trunkline.common.rpc.member_pb2 import Lease
 from trunkline.common.settings import READERS, Settings
 from trunkline.worker.engine.messages import Flush, GroupReport, Ready, Report, StepCounters
 from trunkline.worker.scheduling.messages import StepOutput
+from trunkline.worker.serving.disk_prefixes import publish_disk_prefixes
 from trunkline.worker.serving.engine_client import EngineClient
 from trunkline.worker.serving.expert_load import ExpertTotals
 from trunkline.worker.serving.kv_transfer.metrics import TransferMetrics
@@ -59,11 +60,17 @@ class WorkerService(ProfileService):
             transfer_pb2_grpc.add_TransferServicer_to_server(sender, server)
 
     async def run(self) -> NoReturn:
+        listing = None
+        if self._client.settings.redis_url and (entries := self._client.info.disk_entries):
+            listing = asyncio.create_task(publish_disk_prefixes(self._client, entries, self.prefixes))
         try:
             await self._client.run()
         except RankLost as error:
             self.sequences.fail_lanes(str(error))
             raise
+        finally:
+            if listing:
+                listing.cancel()
 
     def _on_report(self, replica: int, report: Report) -> None:
         self._reports[replica] = report.groups

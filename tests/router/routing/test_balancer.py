@@ -8,7 +8,7 @@ import pytest
 
 from tests.router.routing.simulated import PAGE_SIZE, SimulatedFleet, pages_of
 from trunkline.common.fleet import store
-from trunkline.common.fleet.prefix_feed import HOST
+from trunkline.common.fleet.prefix_feed import DISK, HOST
 from trunkline.common.rpc.member_pb2 import Lease
 from trunkline.common.token_ids import pack_ids
 
@@ -99,6 +99,27 @@ def test_a_prefix_in_host_memory_counts_for_less_than_one_on_the_device(run, poo
         assert fleet.choose(prompt(0)) is split
 
     run(scenario, pools=pools)
+
+
+def test_a_sample_of_the_prefixes_on_disk_counts_for_less_than_host_memory(run):
+    async def scenario(fleet):
+        in_memory, on_disk, other = fleet.workers
+        pages = pages_of(prompt(0))
+        fleet.feeds[on_disk].note(pages[3::7], [], DISK)
+        fleet.feeds[other].note(pages[3:20:7], [], DISK)
+        fleet.feeds[in_memory].note(pages[:24], [], HOST)
+        await fleet.settle()
+        match = fleet.index.of(other).match(pack_ids(prompt(0)), "")
+        assert match.on_disk == {on_disk: 32 * PAGE_SIZE, other: 18 * PAGE_SIZE}
+        assert fleet.choose(prompt(0)) is in_memory
+        fleet.workers.remove(in_memory)
+        await fleet.settle()
+        assert fleet.choose(prompt(0)) is on_disk and not fleet.peer(other, prompt(0))
+        fleet.feeds[on_disk].note([], pages[3::7], DISK)
+        await fleet.settle()
+        assert fleet.index.of(other).match(pack_ids(prompt(0)), "").on_disk == {other: 18 * PAGE_SIZE}
+
+    run(scenario)
 
 
 def test_a_peer_is_named_only_if_it_has_much_more_under_the_same_model_weights_key_and_salt(run):

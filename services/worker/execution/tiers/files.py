@@ -12,6 +12,7 @@ import fcntl
 import hashlib
 import logging
 import os
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -60,6 +61,18 @@ class PageFiles:
 
     def exists(self, weights_id: str, pool: int, key: bytes) -> bool:
         return os.access(self._path(weights_id, pool, key), os.R_OK)
+
+    def sample_keys(self, weights_id: str, pool: int, most: int) -> set[bytes]:
+        """The pool's keys, or about `most` of them. Keys are hashes, so the first subfolders are a random sample."""
+        keys, namespace = set[bytes](), self._namespace(weights_id)
+        pattern = re.compile(rf"([0-9a-f]{{32}})\.{pool}")
+        for first_byte in range(256):
+            with contextlib.suppress(OSError):
+                names = map(pattern.fullmatch, os.listdir(f"{namespace}/{first_byte:02x}"))
+                keys.update(bytes.fromhex(name[1]) for name in names if name)
+            if len(keys) >= most:
+                break
+        return keys
 
     def touch(self, weights_id: str, page: FilePage) -> bool:
         try:

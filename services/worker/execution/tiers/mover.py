@@ -59,6 +59,7 @@ class TierMover:
     ) -> None:
         """`stacks` are each pool's memory, as bytes of [entries, pages, bytes]."""
         self._stacks, self._slab_pages, self._files = stacks, slab_pages, files
+        self.disk_identity = files.identity if files else ""
         self._device = device = next(stack.device for own in stacks for stack in own)
         # Other pools' cached pages are never touched by a step in flight. A snapshot is cached when it is planned.
         self._follows_steps = [isinstance(pool.entries[0], RecurrentState) for pool in pools]

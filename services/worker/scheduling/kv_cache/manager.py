@@ -27,9 +27,9 @@ class KVCacheManager:
         self._cuts_chunks = reuse_prefixes and any(manager.cuts_chunks for manager in self._managers)
         self._snapshot_interval = math.ceil(_SNAPSHOT_INTERVAL / self.page_sizes.alignment) * self.page_sizes.alignment
         # The pool that keeps the fewest positions decides which prefixes are reported as cached.
-        self._coarsest_pool = max(self._managers, key=lambda manager: manager.cache_granularity).pages
+        self.reported_pool = max(self._managers, key=lambda manager: manager.cache_granularity).index
         if reports_prefixes:
-            self._coarsest_pool.changed_keys = set()
+            self.pools[self.reported_pool].changed_keys = set()
 
     def longest_hit(self, sequence: Sequence, limit: int | None = None, with_host: bool = False) -> int:
         """The longest prefix, up to `limit`, for which every pool has what the sequence needs."""
@@ -184,7 +184,7 @@ class KVCacheManager:
             manager.pages.flush()
 
     def take_prefix_changes(self) -> PrefixChanges | None:
-        if (pool := self._coarsest_pool).changed_keys is None:
+        if (pool := self.pools[self.reported_pool]).changed_keys is None:
             return None
         changes = *pool.take_changes(), *(pool.lower_tier.take_changes() if pool.lower_tier else ())
         return PrefixChanges(*changes) if any(changes) else None

@@ -74,6 +74,14 @@ def test_a_damaged_file_is_a_miss_and_is_deleted(tmp_path, damage):
     assert read(files, 1) is None and stored(tmp_path) == [second]
 
 
+def test_a_listing_has_one_pools_keys_up_to_a_limit(tmp_path):
+    files = open_files(tmp_path)
+    assert all(files.write("", each, CONTENT) for each in [*map(page, range(5)), FilePage(1, bytes(range(16)), 1)])
+    (stored(tmp_path)[0].parent / "notes.0").touch()
+    assert files.sample_keys("", 0, 99) == {page(n).key for n in range(5)} and len(files.sample_keys("", 0, 2)) == 2
+    assert not files.sample_keys("new", 0, 99)
+
+
 def test_a_full_disk_leaves_nothing_behind(tmp_path, monkeypatch):
     def fail(*_):
         raise OSError(errno.ENOSPC, "No space left on device")

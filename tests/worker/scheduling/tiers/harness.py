@@ -39,6 +39,8 @@ class Stream:
 
 
 class SimulatedMover:
+    disk_identity = ""
+
     def __init__(self, harness, pools, rows):
         """With `rows`, it moves those arrays, and at once."""
         self.harness, self.rows = harness, rows
