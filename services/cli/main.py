@@ -116,8 +116,10 @@ def _health(arguments: argparse.Namespace) -> None:
 
 def _bench(arguments: argparse.Namespace) -> None:
     from trunkline.cli.bench import allreduce, gsm8k, mmlu, run
+    from trunkline.cli.bench.matrix import run as matrix
 
-    {"gsm8k": gsm8k, "mmlu": mmlu, "allreduce": allreduce}.get(arguments.benchmark, run).run(arguments)
+    own = {"gsm8k": gsm8k, "mmlu": mmlu, "allreduce": allreduce, "matrix": matrix}
+    own.get(arguments.benchmark, run).run(arguments)
 
 
 def _fail(message: str, status: int) -> NoReturn:

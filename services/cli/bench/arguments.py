@@ -1,7 +1,9 @@
 """The flags of `trunkline bench`."""
 
 import argparse
+import os
 
+from trunkline.cli.bench.matrix.models import CACHE_TYPES, FAMILY_WIDTHS, FORMATS
 from trunkline.cli.connection import add_connection_flags
 from trunkline.cli.flag_types import count_or_zero, json_object, positive_count, positive_rate
 
@@ -61,10 +63,34 @@ def add_benchmarks(parser: argparse.ArgumentParser) -> None:
     add("--enable-symm-mem", action="store_true", help="Give NCCL symmetric memory.")
     add("--gpu-id-step", type=count_or_zero, default=1, metavar="N", help="As in `trunkline serve`. Default: 1.")
 
+    _add_matrix(
+        benchmarks.add_parser("matrix", help="Time each family and format against its floor. It needs no server.")
+    )
+
     for benchmark in (batch, serving, agent, groups, stall, gsm8k, mmlu):
         add_connection_flags(benchmark)
     for benchmark in benchmarks.choices.values():
         benchmark.add_argument("--output-file", metavar="FILE", help="Write the JSON here instead of printing it.")
+
+
+def _add_matrix(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    for flag, names in ("--families", FAMILY_WIDTHS), ("--formats", FORMATS), ("--cache-types", CACHE_TYPES):
+        add(flag, nargs="+", choices=[*names], default=[], metavar="NAME", help=f"Only these, of: {', '.join(names)}.")
+    add("--all-combinations", action="store_true", help="Each family in every format and cache type.")
+    phases = ["decode", "prefill"]
+    add("--phases", nargs="+", choices=phases, default=phases, metavar="NAME", help="Only decode, or only prefill.")
+    _add_count(parser, "--batch-size", [1, 8, 64, 256], "Sequences in a decode step.")
+    _add_count(parser, "--context-len", [1024, 32768], "Tokens that each of them has cached.")
+    _add_count(parser, "--input-len", [256, 2048, 32768], "Tokens in a prompt.")
+    add("--bandwidth", type=positive_rate, metavar="TB/S", help="The memory bandwidth. By default it is measured.")
+    add("--tflops", type=positive_rate, metavar="TFLOP/S", help="The 16-bit GEMM rate. By default it is measured.")
+    add("--device", choices=("auto", "cuda", "cpu"), default="auto", help="As in `trunkline serve`.")
+    add("--kernels", type=json_object, default={}, metavar="JSON", help="As in `trunkline serve`.")
+    add("--json-model-override-args", type=json_object, default={}, metavar="JSON", help="Keys for every config.")
+    add("--jobs", type=positive_count, default=os.cpu_count(), metavar="N", help="The most models that start at once.")
+    add("--timeout", type=positive_rate, default=600, metavar="SECONDS", help="For a start or a cell. Default: 600.")
+    add("--commit", metavar="ID", help="For the JSON. By default, that of this checkout.")
 
 
 def _add_shared(parser: argparse.ArgumentParser, input_len: int, output_len: int = 256) -> None:

@@ -33,7 +33,7 @@ class ModelShape:
 
     vocab_size: int
     head_weights: int
-    bytes_per_weight: tuple[float, float]  # Dense and expert. The LM head and the KV cache are bfloat16.
+    bytes_per_weight: tuple[float, float]  # Dense and expert. The LM head is bfloat16.
     experts: int = 0
     experts_per_token: int = 0
     dense_weights: int = 0  # Attention projections, dense MLPs and shared experts.
@@ -42,6 +42,7 @@ class ModelShape:
     float32_weights: int = 0
     cache_reads: list[_CacheRead] = field(default_factory=list)
     state_bytes: int = 0  # What a step both reads and writes for a sequence.
+    cache_value_bytes: int = _BF16_BYTES
 
     @classmethod
     def load(cls, path_or_repo: str, overrides: dict[str, Any] | None = None) -> "ModelShape":
@@ -74,21 +75,29 @@ class ModelShape:
         """Those of the layers that every token passes through."""
         return self.dense_weights + self.bf16_weights + self.float32_weights
 
+    @property
+    def weight_bytes(self) -> float:
+        """Without the embedding."""
+        return self._weight_bytes(self.experts)
+
     def cache_bytes(self, context: float) -> float:
-        """What a token reads of a bfloat16 KV cache."""
-        return _BF16_BYTES * sum(read.entries(context) * read.entry_dim for read in self.cache_reads)
+        """What a token reads of the KV cache."""
+        return self.cache_value_bytes * sum(read.entries(context) * read.entry_dim for read in self.cache_reads)
 
     def attention_multiplications(self, context: float) -> float:
         return sum(read.entries(context) * read.multiplications for read in self.cache_reads)
 
     def step_bytes(self, sequences: int, tokens: int, context: float) -> float:
+        weights = self._weight_bytes(self.uniform_distinct_experts(tokens))
+        return weights + sequences * (self.cache_bytes(context) + 2 * self.state_bytes)
+
+    def _weight_bytes(self, experts: float) -> float:
         dense_bytes, expert_bytes = self.bytes_per_weight
         return (
             self.dense_weights * dense_bytes
-            + self.uniform_distinct_experts(tokens) * self.expert_weights * expert_bytes
+            + experts * self.expert_weights * expert_bytes
             + (self.bf16_weights + self.head_weights) * _BF16_BYTES
             + self.float32_weights * _FLOAT32_BYTES
-            + sequences * (self.cache_bytes(context) + 2 * self.state_bytes)
         )
 
     def step_flops(self, sequences: int, tokens: int, mean_context: float) -> float:
@@ -157,18 +166,21 @@ class Floors:
     model: ModelShape
     terabytes_per_second: float
     teraflops: float | None
+    attention_teraflops: float | None = None  # If it differs from the GEMMs' rate, as with FP8 weights.
 
     def decode_step_seconds(self, batch: int, context: float) -> float:
-        return self._seconds(self.model.step_bytes(batch, batch, context), self.model.step_flops(batch, batch, context))
+        return self._seconds(batch, batch, context, context)
 
     def prefill_seconds(self, batch: int, prompt: int) -> float | None:
         """None without the device's FLOP/s, since a prefill is compute-bound."""
         if self.teraflops is None:
             return None
-        tokens = batch * prompt
-        return self._seconds(
-            self.model.step_bytes(batch, tokens, prompt), self.model.step_flops(batch, tokens, prompt / 2)
-        )
+        return self._seconds(batch, batch * prompt, prompt, prompt / 2)
 
-    def _seconds(self, bytes_moved: float, flops: float) -> float:
-        return max(bytes_moved / self.terabytes_per_second, flops / self.teraflops if self.teraflops else 0) / 1e12
+    def _seconds(self, sequences: int, tokens: int, context: float, mean_context: float) -> float:
+        moving, computing = self.model.step_bytes(sequences, tokens, context) / self.terabytes_per_second, 0.0
+        if self.teraflops:
+            attention = 2 * tokens * self.model.attention_multiplications(mean_context)
+            gemms = self.model.step_flops(sequences, tokens, mean_context) - attention
+            computing = gemms / self.teraflops + attention / (self.attention_teraflops or self.teraflops)
+        return max(moving, computing) / 1e12
