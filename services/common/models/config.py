@@ -9,6 +9,7 @@ from trunkline.common.model_files import read_json_object
 T = TypeVar("T", int, float, bool, str, list, dict)
 
 _FLOAT32_TINY, _FLOAT32_MAX = 1.2e-38, 3.4e38
+_ROPE_PARTS, _ROPE_GEOMETRY = ("rope_parameters", "rope_scaling"), ("rope_theta", "partial_rotary_factor")
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -69,8 +70,8 @@ class Config:
 
     @property
     def rope(self) -> "Config":
-        outer = {key: self.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
-        parts = (outer, *(self.get(dict, key, default={}) for key in ("rope_parameters", "rope_scaling")))
+        outer = {key: self.values.get(key) for key in _ROPE_GEOMETRY}
+        parts = (outer, *(self.get(dict, key, default={}) for key in _ROPE_PARTS))
         values = {key: value for part in parts for key, value in part.items() if value is not None}
         # An override may use the old key "type", beside a saved "rope_type": "default".
         return Config(values | ({"rope_type": values["type"]} if "type" in values else {}))
@@ -78,11 +79,25 @@ class Config:
 
 def read_config(folder: Path, overrides: dict[str, Any]) -> Config:
     """An override replaces its key's whole value. Under `text_config` it is merged into it, as in vLLM."""
-    stored, nested = _flattened(read_json_object(folder / "config.json")), Config(overrides)
-    for key, value in (text := dict(nested.get(dict, "text_config", default={}))).items():
-        if isinstance(value, dict) and isinstance(stored.get(key), dict):
-            text[key] = stored[key] | value
-    return Config(stored | _flattened(overrides | ({"text_config": text} if text else {})))
+    values = _flattened(read_json_object(folder / "config.json"))
+    text = Config(overrides).get(dict, "text_config", default={})
+    for given, merges in ((text, True), (overrides, False)):
+        for key, value in given.items():
+            _override(values, key, value, merges)
+    return Config(values)
+
+
+def _override(values: dict[str, Any], key: str, value: Any, merges: bool) -> None:
+    """RoPE's keys have an old and a new spelling, and an override in either must beat what is stored in the other."""
+    for part in (name for name in _ROPE_PARTS if isinstance(values.get(name), dict)):
+        if key in _ROPE_GEOMETRY and key in values[part]:
+            values[part] = values[part] | {key: value}
+        elif key == "rope_parameters" or (key == "rope_scaling" and not value):
+            values |= {name: values[part][name] for name in _ROPE_GEOMETRY if name in values[part]}
+            key = part
+    if merges and isinstance(value, dict) and isinstance(values.get(key), dict):
+        value = values[key] | value
+    values[key] = value
 
 
 def _flattened(values: dict[str, Any]) -> dict[str, Any]:

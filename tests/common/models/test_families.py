@@ -94,6 +94,27 @@ def test_a_key_that_is_added_dropped_or_changed_is_named(model, change):
     assert sorted(changed_keys(first, second)) == sorted(changed_keys(second, first)) == sorted(change)
 
 
+@pytest.mark.parametrize("is_resaved", [False, True], ids=["rope_scaling", "rope_parameters"])
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ({"rope_theta": 5e5}, (5e5, "yarn", 40)),
+        ({"rope_scaling": YARN}, (7e4, "yarn", 4)),
+        ({"rope_scaling": None}, (7e4, "default", 1)),
+        ({"rope_parameters": YARN}, (7e4, "yarn", 4)),
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}, (5e5, "default", 1)),
+        ({"text_config": {"rope_parameters": {"factor": 8}}}, (7e4, "yarn", 8)),
+    ],
+)
+def test_a_rope_override_takes_effect_however_the_config_spells_it(tmp_path, is_resaved, overrides, expected):
+    stored = read_config(CONFIGS / "DeepSeek-V3", {}).values | {"rope_theta": 7e4}
+    if is_resaved:
+        stored["rope_parameters"] = stored.pop("rope_scaling") | {"rope_theta": stored.pop("rope_theta")}
+    (tmp_path / "config.json").write_text(json.dumps(stored))
+    rope = read_spec(read_config(tmp_path, overrides)).layers[0][0].rope
+    assert (rope.theta, rope.scaling, rope.factor) == expected
+
+
 @pytest.mark.parametrize(
     "model", ["Qwen3-30B-A3B", "Qwen3-Coder-Next", "Qwen3.5-35B-A3B", "gpt-oss-20b", "DeepSeek-V3", *MODELS[-4:]]
 )
