@@ -30,6 +30,7 @@ def case(name, release, sizes, gib):
         case("glm_moe_dsa", families.GLM5, EXPERTS | SHARED_INDEXER, 12),
         case("glm5_next", families.GLM5_NEXT, EXPERTS | KDA_THEN_MLA, 14),
         case("glm4_moe", families.GLM4, EXPERTS, 9),
+        case("glm4_moe_lite", families.GLM4_LITE, EXPERTS, 6),
         case("kimi_k25", families.KIMI_K25, EXPERTS, 12),
         case("minimax_m2", families.MINIMAX_M2, {"num_local_experts": 8, "num_experts_per_tok": 3}, 6),
         case("qwen3_5", families.QWEN3_5, {"layer_types": ["linear_attention", "full_attention"]}, 10),

@@ -86,6 +86,14 @@ GLM4 = Release(
     | {"max_position_embeddings": 202_752, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "partial_rotary_factor": 0.5},
     head=V3_HEAD,
 )
+GLM4_LITE = Release(
+    {"model_type": "glm4_moe_lite", "hidden_size": 2048, "intermediate_size": 10_240, "num_hidden_layers": 47}
+    | {"num_attention_heads": 20, "num_key_value_heads": 20, "q_lora_rank": 768, "kv_lora_rank": 512}
+    | {"qk_nope_head_dim": 192, "qk_rope_head_dim": 64, "v_head_dim": 256, "vocab_size": 154_880}
+    | {"n_routed_experts": 64, "n_shared_experts": 1, "num_experts_per_tok": 4, "moe_intermediate_size": 1536}
+    | {"routed_scaling_factor": 1.8, "max_position_embeddings": 202_752, "rms_norm_eps": 1e-5, "rope_theta": 1e6},
+    head=V3_HEAD,
+)
 GLM5 = Release("GLM-5.3-FP8", head=V3_HEAD, quantize=_FP8)
 GLM5_NEXT = Release(
     "GLM-5.3-Flash",
@@ -143,7 +151,8 @@ SMALL = {
         QWEN3_5, _GQA | _DELTA_NET | {"linear_value_head_dim": 32, "head_dim": 48, "num_hidden_layers": 4}
     ),
     "glm4_moe": small(GLM4, _GQA | _EXPERTS | {"head_dim": 32}),
-    "glm_moe_dsa": small(GLM5, _MLA | _INDEXERS),
+    "glm4_moe_lite": small(GLM4_LITE, _MLA),
+    "glm_moe_dsa": small(GLM5, _MLA | _INDEXERS | {"rms_norm_eps": 2e-2}),  # At 1e-2, two keys tie in an indexer.
     "glm5_next": small(
         GLM5_NEXT,
         _MLA

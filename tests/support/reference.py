@@ -8,6 +8,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 _ONLY_MULTIMODAL = ("kimi_k25", "glm5_next")
 
+# transformers leaves these norms at 1e-6. The engines that the publisher supports use the config's epsilon.
+_CONFIG_EPSILON_IN_LATENTS = ("glm_moe_dsa", "glm4_moe_lite")
+
 
 class Forward(NamedTuple):
     logprobs: torch.Tensor  # [positions, vocabulary]: row i scores the token at position i + 1.
@@ -38,6 +41,10 @@ class Reference:
         auto = auto_class(AutoConfig.from_pretrained(model))
         self.model = auto.from_pretrained(model, dtype=dtype).to(device).eval()
         torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a plan for each new length.
+        if self.model.config.model_type in _CONFIG_EPSILON_IN_LATENTS:
+            for name, module in self.model.named_modules():
+                if name.endswith((".q_a_layernorm", ".kv_a_layernorm")):
+                    module.variance_epsilon = self.model.config.rms_norm_eps
         self._routers = {
             int(name.partition("layers.")[2].split(".")[0]): module
             for name, module in self.model.named_modules()

@@ -46,6 +46,7 @@ FAMILIES = {
         quantization={"scale_suffix": ".scale", "expert_dtype": "fp4"},
     ),
     "glm4_moe": Family(glm.glm4_moe, "deepseek_v3.DeepseekV3"),
+    "glm4_moe_lite": Family(glm.glm4_moe_lite, "deepseek_v3.DeepseekV3"),
     "glm_moe_dsa": Family(glm.glm_moe_dsa, "deepseek_v3.DeepseekV3"),
     "glm5_next": Family(glm.glm5_next, "glm5_next.Glm5Next"),
     "kimi_k2": Family(deepseek.deepseek_v3, "deepseek_v3.DeepseekV3"),

@@ -7,7 +7,15 @@ from trunkline.common.models.config import Config
 from trunkline.common.models.deepseek import read_hyper_connection, read_indexer, read_mla, with_v3_experts
 from trunkline.common.models.gqa_families import read_gqa, read_ssm_dtype
 from trunkline.common.models.rope import NO_ROPE
-from trunkline.common.models.specs import DeltaNetSpec, MlaSpec, ModelSpec, in_groups, layer_indices, layer_types
+from trunkline.common.models.specs import (
+    DeltaNetSpec,
+    IndexerSpec,
+    MlaSpec,
+    ModelSpec,
+    in_groups,
+    layer_indices,
+    layer_types,
+)
 
 _FULL, _SHARED = "full", "shared"
 _LINEAR, _SPARSE = "linear_attention", ("deepseek_sparse_attention", "indexed_attention", "full_attention")
@@ -25,11 +33,16 @@ def glm4_moe(config: Config) -> ModelSpec:
     return with_v3_experts(config, replace(attention, output_bias=False, qk_norm=qk_norm))
 
 
+def glm4_moe_lite(config: Config) -> ModelSpec:
+    """GLM-4.7-Flash, which has DeepSeek-V3's attention."""
+    return with_v3_experts(config.with_defaults(first_k_dense_replace=1), _mla(config))
+
+
 def glm_moe_dsa(config: Config) -> ModelSpec:
     """DeepSeek-V3.2's sparse attention. From GLM-5.2 on, most layers share the selection of an earlier one."""
     config.expect("indexer_rope_interleave", True)
     indexer = replace(read_indexer(config), interleaved=True)
-    attention = {kind: read_mla(config, replace(indexer, shared=kind == _SHARED)) for kind in (_FULL, _SHARED)}
+    attention = {kind: _mla(config, replace(indexer, shared=kind == _SHARED)) for kind in (_FULL, _SHARED)}
     spec, kinds = with_v3_experts(config, attention[_FULL]), _indexer_types(config)
     return replace(
         spec,
@@ -60,6 +73,11 @@ def glm5_next(config: Config) -> ModelSpec:
         hyper_connection=read_hyper_connection(config),
         mtp_reuses_selection=config.get(bool, "index_share_for_mtp_iteration", default=False),
     )
+
+
+def _mla(config: Config, indexer: IndexerSpec | None = None) -> MlaSpec:
+    """The latents' norms have the config's epsilon, as in SGLang and vLLM. transformers gives them DeepSeek's."""
+    return replace(read_mla(config, indexer), norm_eps=config.positive("rms_norm_eps"))
 
 
 def _kda(config: Config) -> DeltaNetSpec:

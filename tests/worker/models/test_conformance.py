@@ -245,6 +245,7 @@ def test_dummy_weights_run_in_bfloat16(written, family):
         (families.MISTRAL, 7_241_732_096),
         (families.MIXTRAL, 46_702_792_704),
         slow(families.GLM4, 352_797_814_784),
+        slow(families.GLM4_LITE, 29_943_390_976),
         slow(families.GLM5, 743_377_000_704),
         slow(families.GLM5_NEXT, 313_890_426_878),
         slow(families.KIMI_K25, 1_026_879_353_328),
