@@ -35,7 +35,8 @@ proto: $(INSTALLED_DEV)
 
 docs: $(INSTALLED_DEV)
 	$(BIN)/python scripts/generate_flag_tables.py docs/flags.md
-	$(BIN)/python scripts/draw_decode_chart.py
+	$(BIN)/python -m scripts.generate_result_tables
+	$(BIN)/python -m scripts.draw_decode_chart
 
 $(INSTALLED): pyproject.toml
 	scripts/install.sh $(PYTHON) $(VENV)

@@ -54,7 +54,9 @@ def table(results: list[Result]) -> str:
             label, references = "uniform", [result.median["uniform_distinct_experts"] for result in results]
         else:
             label, references = "floor", [result.floor.get(name) for result in results]
-        cells = [_cell(result.median[name], reference) for result, reference in zip(results, references, strict=True)]
+        cells = [
+            format_figure(result.median[name], reference) for result, reference in zip(results, references, strict=True)
+        ]
         columns.append([f"{heading} ({label})" if any(references) else heading, *cells])
     return markdown(columns)
 
@@ -94,7 +96,7 @@ def one_line(workload: Workload, figures: Figures) -> str:
     return "{} {}: {}".format(*workload.label, ", ".join(shown))
 
 
-def _cell(value: float | None, reference: float | None) -> str:
+def format_figure(value: float | None, reference: float | None = None) -> str:
     return _number(value) if reference is None else f"{_number(value)} ({_number(reference)})"
 
 

@@ -4,7 +4,8 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from scripts.estimate_error import MEASURED, errors
+from scripts.estimate_error import Measured, errors
+from scripts.results import COMPARED_MODELS
 from tests.support.checkpoints import CONFIGS
 from trunkline.cli.bench.floors import Floors, ModelShape
 from trunkline.cli.check import estimates
@@ -30,11 +31,9 @@ def estimator(model, layout, gpu=H200, pp=1):
     return Estimator(model.spec, ModelShape.of(model.spec), rank, gpu)
 
 
-@pytest.mark.parametrize(
-    "measured", [each for each in MEASURED if each.requests_per_second], ids=lambda each: each.model
-)
-def test_decode_and_serving_are_near_what_an_h200_gave(measured):
-    decode, _, serving = errors(measured)
+@pytest.mark.parametrize("model", COMPARED_MODELS)
+def test_decode_and_serving_are_near_what_an_h200_gave(model):
+    decode, _, serving = errors(Measured(model))
     assert max(map(abs, decode + serving)) < 0.12
 
 
