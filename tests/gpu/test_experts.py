@@ -1,6 +1,7 @@
 """The all-to-all kernels with streams for ranks, and two ranks on one GPU that dispatch and rebalance in graphs."""
 
 import random
+import re
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from tests.gpu.test_agreement import generate
 from tests.gpu.test_ranks import SHARED_GPU, UNFUSED
 from tests.support.agreement import Judge
 from tests.support.checkpoints import VOCAB_SIZE, write_checkpoint
-from tests.support.servers import serving
+from tests.support.servers import eventually, serving
 from tests.support.token_exchange import LOCAL, TOP_K, Ranks, assert_only_routed_rows_move
 
 pytestmark = pytest.mark.gpu(gib=3, seconds=50, queues=32)
@@ -108,5 +109,6 @@ def test_two_ranks_agree_with_transformers_while_experts_move(tmp_path, flags):
         for lengths in ([30], [1, 150, 17, 70], [5, 40]):
             prompts = [rng.choices(range(VOCAB_SIZE), k=length) for length in lengths]
             judge.check(prompts, generate(server, prompts, 10, return_routed_experts=True, logprob_start_len=0))
-        series = [line.split() for line in server.http.get("/metrics").text.splitlines()]
-        assert any(line[0].startswith("trunkline:moved_experts_total") and float(line[-1]) for line in series)
+        eventually(
+            lambda: re.search(r"(?m)^trunkline:moved_experts_total.* [1-9]\S*$", server.http.get("/metrics").text)
+        )

@@ -14,7 +14,7 @@ class ExpertTotals:
         self._layers = metadata.expert_layers
         self._tokens = np.zeros((len(self._layers), metadata.experts), np.int64)
         self._groups = client.info.settings.ep_size
-        self._measured: dict[int, dict[int, float]] = {}  # With rebalancing: by replica, its latest balance by layer.
+        self._measured: dict[int, dict[int, float]] = {}  # With rebalancing: the latest balance, by layer and replica.
         self.moved_experts = 0
         client.subscribe(Report, self._on_report)
 
@@ -23,8 +23,8 @@ class ExpertTotals:
 
     def balance(self) -> dict[int, float]:
         """By layer. Until a rebalancer reports, no expert has moved, and the totals tell."""
-        if replicas := [*self._measured.values()]:
-            return {layer: sum(each[layer] for each in replicas) / len(replicas) for layer in replicas[0]}
+        if self._measured:
+            return {layer: sum(replicas.values()) / len(replicas) for layer, replicas in self._measured.items()}
         if self._groups == 1 or not self._layers:
             return {}
         experts = self._tokens.shape[1]
@@ -34,7 +34,8 @@ class ExpertTotals:
     def _on_report(self, replica: int, report: Report) -> None:
         if report.rebalanced:
             # A pipeline's stages may report their layers in different steps.
-            self._measured[replica] = self._measured.get(replica, {}) | report.rebalanced.balance
+            for layer, value in report.rebalanced.balance.items():
+                self._measured.setdefault(layer, {})[replica] = value
             self.moved_experts += report.rebalanced.moved_experts
         for group in report.groups:
             if group.expert_tokens is not None:

@@ -188,6 +188,14 @@ def test_drafts_change_nothing_on_several_ranks(written, family, layout):
         assert_drafts_change_nothing(model.reference, *answers)
 
 
+@pytest.mark.slow
+def test_drafts_change_nothing_while_the_heads_experts_are_rebalanced_too(written):
+    model = written("qwen3_next")
+    flags = {"enable_eplb": True, "ep_num_redundant_experts": 2, "eplb_rebalance_num_iterations": 2}
+    for answers in on_ranks(EP2, plain_and_drafted, model.published, "EAGLE", model.flags | flags):
+        assert_drafts_change_nothing(model.reference, *answers)
+
+
 @pytest.mark.parametrize("family", every(WITH_HEAD, "qwen3_next", "glm4_moe", "glm_moe_dsa", "deepseek_v4"))
 def test_draft_logits(written, family, tmp_path, monkeypatch):
     """After a prompt in several chunks, and after steps in which some drafts were accepted."""

@@ -229,6 +229,11 @@ _PASSED_OVER: dict[str, Rule] = {
         "hicache-write-policy= hicache-io-backend= hicache-mem-layout= hicache-storage-prefetch-policy=", passed_over
     ),
     **rows(
+        "eplb-algorithm= eplb-rebalance-layers-per-chunk= eplb-min-rebalancing-utilization-threshold= deepep-config= "
+        "ep-dispatch-algorithm= expert-distribution-recorder-mode= expert-distribution-recorder-buffer-size=",
+        passed_over,
+    ),
+    **rows(
         "enable-torch-compile torch-compile-max-bs= cuda-graph-bs+ disable-cuda-graph-padding sampling-backend= "
         "prefill-attention-backend= decode-attention-backend= fp4-gemm-backend= disable-shared-experts-fusion "
         "enable-nccl-nvls enable-p2p-check enable-two-batch-overlap schedule-conservativeness= "

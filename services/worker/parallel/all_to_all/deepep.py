@@ -40,7 +40,7 @@ class DeepEpAllToAll(AllToAll):
 
         def combine(run: RunExperts, out: Tensor) -> None:
             event.current_stream_wait(release_handle=True)
-            rows = _from_fp8(*arrived, self.dtype) if routing.fp8_block else arrived
+            rows = _from_fp8(arrived[0], arrived[1], self.dtype) if routing.fp8_block else arrived
             results = torch.empty_like(rows)
             if len(rows):
                 # It numbers a rank's experts from 0, and leaves the rows beyond those that arrived unwritten.
