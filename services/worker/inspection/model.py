@@ -81,8 +81,9 @@ def _search(sizer: Sizer, build: MetaBuild, gpus: int) -> tuple[int, list[RankSi
     """If nothing fits, it tries the powers of two above."""
     rules = build.builder.sharding
     whole_bytes = sum(build.builder.expert_bytes) * (build.layout.tp if rules.allows(build.layout) else 1)
+    min_ep = 2 if sizer.settings.enable_eplb and build.builder.expert_bytes else 1
     for count in (gpus, *(2**power for power in range(gpus.bit_length(), _MOST_GPUS.bit_length()))):
-        if layouts := list(sizer.fitting(count, rules, whole_bytes)):
+        if layouts := [size for size in sizer.fitting(count, rules, whole_bytes) if size.ep >= min_ep]:
             return count, layouts
     return gpus, []
 

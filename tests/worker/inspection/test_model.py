@@ -32,6 +32,14 @@ def test_the_sizes_are_those_of_a_real_start(tmp_path):
     assert (report.given.cache_tokens, report.given.cache_bytes) == (cache.token_capacity, cache.device_bytes)
 
 
+def test_redundant_experts_take_memory_and_leave_only_layouts_that_can_rebalance():
+    flags = {"tp_size": 4, "ep_size": 4, "overrides": {"num_hidden_layers": 2}}
+    plain = planned("Qwen3-30B-A3B-FP8", "4xH200", **flags)
+    report = planned("Qwen3-30B-A3B-FP8", "4xH200", True, enable_eplb=True, ep_num_redundant_experts=32, **flags)
+    assert report.given.weight_bytes - plain.given.weight_bytes == plain.given.expert_bytes * 32 / 128
+    assert {size.ep for size in report.layouts} == {2, 4}
+
+
 def test_a_pipelines_sizes_are_those_of_its_largest_stage(tmp_path):
     folder = write_checkpoint(tmp_path, "qwen3_moe", num_hidden_layers=3)
     flags = {"device": "cpu", "dtype": "float32", "kv_cache_memory_bytes": 3_000_000, "pp_size": 2}
