@@ -47,14 +47,11 @@ class TokenizerService(TokenizerServicer):
 
     async def Encode(self, request: pb.EncodeRequest, context: Any) -> pb.EncodeReply:
         logger.debug("Request %r has %d bytes to encode", request.request_id, request.ByteSize())
-        span = tracing.child_span("tokenize", request.traceparent)
-        try:
-            return await self._run(_encode_unless_amplified, request, context)
-        except _AmplificationError:
-            return await self._run(Codec.encode, request, context, self._amplified_pool)
-        finally:
-            if span:
-                span.end()
+        with tracing.in_child_span("tokenize", request.traceparent):
+            try:
+                return await self._run(_encode_unless_amplified, request, context)
+            except _AmplificationError:
+                return await self._run(Codec.encode, request, context, self._amplified_pool)
 
     async def Decode(self, request: pb.DecodeRequest, context: Any) -> pb.DecodeReply:
         return await self._run(Codec.decode, request, context)

@@ -84,6 +84,24 @@ def test_a_request_that_fails_over_has_one_connected_trace(fleet, router, receiv
     assert all(json.loads(line)["message"] for line in lost.log.splitlines())
 
 
+@pytest.mark.slow
+def test_a_prefill_workers_spans_are_in_the_trace(checkpoint, receiver, monkeypatch):
+    monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "50")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    flags, trace_id = ("--otlp-traces-endpoint", receiver.grpc_endpoint, "--skip-tokenizer-init"), secrets.token_hex(16)
+    with running_fleet(checkpoint, "--max-total-tokens", 1024) as fleet:
+        router = fleet.start("router", *flags, "--disaggregation-threshold", 16)
+        workers = [fleet.start("worker", *flags, "--disaggregation-mode", mode) for mode in ("prefill", "decode")]
+        router.wait_for(*workers, fleet.start("detokenizer", *flags))
+        router.http.headers["traceparent"] = f"00-{trace_id}-{'1' * 16}-01"
+        router.generate(input_ids=[5] * 200, sampling_params={"max_new_tokens": 2})
+        eventually(lambda: len(receiver.trace(trace_id)) == 8, 10)
+        spans = {span.name: span for span in receiver.trace(trace_id)}
+        for span in (spans["remote_prefill"], spans["kv_transfer"]):
+            assert (span.parent, span.error) == (spans["attempt"].id, "")
+            assert span.attributes["trunkline.worker.id"] == router.entry(workers[0])["id"]
+
+
 def test_a_trace_that_the_client_did_not_sample_is_left_out(router, receiver):
     unsampled, known = secrets.token_hex(16), len(receiver.spans)
     for parent in (f"00-{unsampled}-{'1' * 16}-00", "not a traceparent"):

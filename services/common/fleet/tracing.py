@@ -4,9 +4,10 @@ A span's parent is named by a W3C `traceparent`, which travels inside the gRPC m
 requests, so its metadata cannot.
 """
 
+import contextlib
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 from trunkline import __version__
@@ -47,6 +48,20 @@ def is_on() -> bool:
 def child_span(name: str, traceparent: str, attributes: Attributes | None = None) -> "TraceSpan | None":
     """A span for a service's part in a request, if this process traces and the request is traced."""
     return TraceSpan(name, {"traceparent": traceparent}, "INTERNAL", attributes) if traceparent and _tracer else None
+
+
+@contextlib.contextmanager
+def in_child_span(name: str, traceparent: str, attributes: Attributes | None = None) -> Iterator[None]:
+    """Only the type of an error is recorded, since its message may quote the request."""
+    span, error = child_span(name, traceparent, attributes), ""
+    try:
+        yield
+    except BaseException as cause:
+        error = type(cause).__name__
+        raise
+    finally:
+        if span:
+            span.end(error=error)
 
 
 class TraceSpan:

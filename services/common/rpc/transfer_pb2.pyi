@@ -28,7 +28,7 @@ class PullOutput(_message.Message):
     def __init__(self, layout: _Optional[_Union[StateLayout, _Mapping]] = ..., computed: _Optional[_Union[Computed, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ..., rows: _Optional[_Union[CapturedRows, _Mapping]] = ...) -> None: ...
 
 class Prefix(_message.Message):
-    __slots__ = ("worker_id", "weights", "request_id", "token_ids", "cache_salt", "priority", "takes_nixl", "request_key", "captures", "peer_cache_key")
+    __slots__ = ("worker_id", "weights", "request_id", "token_ids", "cache_salt", "priority", "takes_nixl", "request_key", "captures", "peer_cache_key", "traceparent")
     class CapturesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -46,6 +46,7 @@ class Prefix(_message.Message):
     REQUEST_KEY_FIELD_NUMBER: _ClassVar[int]
     CAPTURES_FIELD_NUMBER: _ClassVar[int]
     PEER_CACHE_KEY_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     worker_id: str
     weights: _rollouts_pb2.WeightsTag
     request_id: str
@@ -56,7 +57,8 @@ class Prefix(_message.Message):
     request_key: int
     captures: _containers.ScalarMap[str, int]
     peer_cache_key: str
-    def __init__(self, worker_id: _Optional[str] = ..., weights: _Optional[_Union[_rollouts_pb2.WeightsTag, _Mapping]] = ..., request_id: _Optional[str] = ..., token_ids: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., takes_nixl: _Optional[bool] = ..., request_key: _Optional[int] = ..., captures: _Optional[_Mapping[str, int]] = ..., peer_cache_key: _Optional[str] = ...) -> None: ...
+    traceparent: str
+    def __init__(self, worker_id: _Optional[str] = ..., weights: _Optional[_Union[_rollouts_pb2.WeightsTag, _Mapping]] = ..., request_id: _Optional[str] = ..., token_ids: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., takes_nixl: _Optional[bool] = ..., request_key: _Optional[int] = ..., captures: _Optional[_Mapping[str, int]] = ..., peer_cache_key: _Optional[str] = ..., traceparent: _Optional[str] = ...) -> None: ...
 
 class StateLayout(_message.Message):
     __slots__ = ("entries", "ranks", "sends_nixl", "stages")

@@ -15,6 +15,7 @@ class PrefillWorker(msgspec.Struct, array_like=True):
     address: str
     threshold: int
     request_id: str  # For logs.
+    traceparent: str = ""
 
 
 class Peer(msgspec.Struct, array_like=True):
@@ -24,6 +25,7 @@ class Peer(msgspec.Struct, array_like=True):
     address: str
     tokens: int
     request_id: str  # For logs.
+    traceparent: str = ""
 
 
 class SequenceRequest(msgspec.Struct, kw_only=True):

@@ -46,11 +46,12 @@ def checked_request(sequence_id: int, sequence: worker_pb2.Sequence, engine: Rea
     )
     schedulers = engine.settings.dp_size * engine.settings.attn_dp_size
     _require(sequence.dp_rank < schedulers, f"routed_dp_rank must be less than {schedulers}")
+    labels = sequence.request_id, sequence.traceparent
     if sequence.HasField("prefill"):
         prefill = sequence.prefill
-        request.prefill = PrefillWorker(prefill.worker_id, prefill.address, prefill.threshold, sequence.request_id)
+        request.prefill = PrefillWorker(prefill.worker_id, prefill.address, prefill.threshold, *labels)
     elif sequence.HasField("peer"):
-        request.peer = Peer(sequence.peer.worker_id, sequence.peer.address, sequence.peer.tokens, sequence.request_id)
+        request.peer = Peer(sequence.peer.worker_id, sequence.peer.address, sequence.peer.tokens, *labels)
     if sequence.HasField("logprobs"):
         request.logprobs = _logprobs(sequence.logprobs, vocab_size)
         if sequence.logprobs.HasField("prompt_start"):

@@ -114,6 +114,7 @@ class Receiver:
             worker_id=source.worker_id,
             weights=WeightsTag(id=weights.id, version=weights.version),
             request_id=source.request_id,
+            traceparent=source.traceparent,
             token_ids=request.packed_ids[: (end + is_peer) * ID_BYTES],
             captures=pull.load.captures,
             cache_salt=request.cache_salt,

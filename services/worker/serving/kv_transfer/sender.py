@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 import grpc
 from msgspec.structs import asdict
 
+from trunkline.common.fleet import tracing
 from trunkline.common.grpc_support import MAX_MESSAGE_BYTES, Context
 from trunkline.common.rpc import transfer_pb2 as pb
 from trunkline.common.rpc import transfer_pb2_grpc
@@ -76,16 +77,18 @@ class Sender(transfer_pb2_grpc.TransferServicer):
 
         replica = self._sequences.submit_prefill(request, on_update)
         metrics = TransferMetrics() if request.pins_cached else self._metrics  # Its gauges are a prefill worker's.
+        attributes = {"trunkline.worker.id": self._worker_id, "trunkline.prompt_tokens": request.prompt_length}
+        first_phase = "peer_lookup" if request.pins_cached else "remote_prefill"
         try:
-            with metrics.during("computing"):
+            with metrics.during("computing"), tracing.in_child_span(first_phase, prefix.traceparent, attributes):
                 while captured := await rows.get():
                     await _send_rows(*captured, context)
-            if pin is None or pin.pages.weights_id is None:
-                raise TransferError(error or "its weights changed halfway through the prompt")
+                if pin is None or pin.pages.weights_id is None:
+                    raise TransferError(error or "its weights changed halfway through the prompt")
             await context.write(
                 pb.PullOutput(computed=pb.Computed(cached_tokens=cached_tokens, weights_id=pin.pages.weights_id))
             )
-            with metrics.during("moving"):
+            with metrics.during("moving"), tracing.in_child_span("kv_transfer", prefix.traceparent, attributes):
                 await self._send_pieces(pin, inputs, context, sends_nixl)
         finally:
             has_ended = True
