@@ -35,6 +35,18 @@ provide_from_system() {
   fi
 }
 
+# Debian 13 has a package of its own for it. Before that it came with Prometheus, whose installation starts a server.
+unpack_promtool() (
+  echo "Unpacking promtool for the tests."
+  as_root apt-get update -qq
+  cd "$(mktemp -d)"
+  apt-get download -qq promtool 2>/dev/null || apt-get download -qq prometheus
+  dpkg-deb --extract ./*.deb .
+  mv usr/bin/promtool "$venv/bin/"
+  rm -r "$PWD"
+)
+
 has redis-server || provide redis-server redis
 has docker-compose || docker compose version >/dev/null 2>&1 || provide docker-compose docker-compose
 has chromium || provide_from_system chromium chromium  # conda-forge has none.
+has promtool || if has apt-get; then unpack_promtool; else provide_from_system promtool prometheus; fi  # Nor this.

@@ -243,7 +243,7 @@ def test_a_light_image_installs_what_its_service_imports(service, group, monkeyp
     assert not missing and "torch" not in installed
 
 
-@pytest.mark.skipif(not shutil.which("promtool"), reason="needs Prometheus's promtool")
+@pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool, which `make test` installs")
 def test_the_alerts_fire_only_when_something_is_wrong_and_the_dashboards_queries_parse(tmp_path):
     panels = json.loads((ROOT / "deploy" / "grafana-dashboard.json").read_text())["panels"]
     queries = [target["expr"].replace("$__rate_interval", "1m") for panel in panels for target in panel["targets"]]
