@@ -18,6 +18,7 @@ _PREFIX = "trunkline:1:"  # With the format version of every key and value.
 MEMBERS_KEY = _PREFIX + "members"  # A set of ids. Routers remove those whose leases have expired.
 ABORTS_CHANNEL = _PREFIX + "aborts"
 TRAFFIC_KEY = _PREFIX + "traffic"  # A hash, by model name: the shares of traffic that an operator has set.
+MODEL_NAMES_KEY = _PREFIX + "model-names"  # A sorted set, by when each was last served beside another model.
 SESSION_PREFIXES_KEY = _PREFIX + "session-prefixes"  # A hash, by model name: what its sessions' keys start with.
 LEASE_SECONDS = 5
 TIMEOUT_SECONDS = 2

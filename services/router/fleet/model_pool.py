@@ -56,6 +56,11 @@ class ModelPool:
         return self._listed_until > -math.inf
 
     @property
+    def has_unnamed_workers(self) -> bool:
+        """Whether any that it has had came without a --served-model-name."""
+        return self.keys != {self.name}
+
+    @property
     def is_listed(self) -> bool:
         """True from when it first serves until --failover-timeout after its last worker has gone."""
         return time.monotonic() < self._listed_until

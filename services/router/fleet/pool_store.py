@@ -1,13 +1,14 @@
-"""What routers keep in Redis for each model: its held shares of traffic, and what its sessions' keys start with."""
+"""What routers keep in Redis for each model: its held shares of traffic, its sessions' key prefixes, and its name."""
 
 import contextlib
+import time
 from typing import Any
 
 import msgspec
 from redis.asyncio import Redis
 from xxhash import xxh3_64_hexdigest
 
-from trunkline.common.fleet.store import SESSION_PREFIXES_KEY, STORE_ERRORS, TRAFFIC_KEY
+from trunkline.common.fleet.store import MODEL_NAMES_KEY, SESSION_PREFIXES_KEY, STORE_ERRORS, TRAFFIC_KEY
 from trunkline.router.errors import UnavailableError
 from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.fleet.pools import Fleet
@@ -17,6 +18,8 @@ from trunkline.router.weight_sync.state import next_serial
 
 Prefixes = dict[str, str]  # Each with the vocabulary of those sessions under it that do not record their own.
 
+_NAME_SECONDS = 3600  # Enough for a model's workers to come back, after the routers have restarted too.
+
 
 class PoolStore:
     def __init__(self, fleet: Fleet, redis: Redis | None) -> None:
@@ -25,16 +28,23 @@ class PoolStore:
         self._prefixes: dict[str, Prefixes] = {}
 
     async def sync(self) -> None:
-        """Reads both records, and writes back those that Redis has lost, or that an older write has replaced."""
+        """Reads the records, and writes back those that Redis has lost, or that an older write has replaced."""
         assert self._redis is not None
         async with self._redis.pipeline() as batch:
             for name, pool in self._fleet.pools.items():
                 if pool.has_served:
-                    prefixes = self._prefixes.get(name) or _first_prefixes(pool)
+                    prefixes = self._own_prefixes(pool)
                     batch.hsetnx(SESSION_PREFIXES_KEY, name, msgspec.json.encode(list(prefixes.items())))
+            # A model that is named by its path is left out: its next checkpoint may be at another.
+            listed, now = self._fleet.listed(), time.time()
+            if len(listed) > 1 and (named := {pool.name: now for pool in listed if pool.name not in pool.paths}):
+                batch.zadd(MODEL_NAMES_KEY, named)
+            batch.zremrangebyscore(MODEL_NAMES_KEY, 0, now - _NAME_SECONDS)
+            batch.zrange(MODEL_NAMES_KEY, 0, -1)
             batch.hgetall(TRAFFIC_KEY)
             batch.hgetall(SESSION_PREFIXES_KEY)
-            *_, traffic, stored = await batch.execute()
+            *_, names, traffic, stored = await batch.execute()
+        self._fleet.recent_names = {name.decode(errors="replace") for name in names}
         shares = _decoded(traffic, HeldShares)
         for name, held in shares.items():
             self._fleet.hold_shares(name, held)
@@ -60,7 +70,14 @@ class PoolStore:
                 await self.sync()
             except STORE_ERRORS as error:
                 raise UnavailableError("Redis does not answer, so sessions cannot be used") from error
-        return (self._prefixes.get(pool.name) or _first_prefixes(pool)) | _fingerprints(pool.present)
+        prefixes = self._own_prefixes(pool) | _fingerprints(pool.present)
+        # Sessions under a fingerprint belong to the model that is known by it, though another has the same weights.
+        others = (each for each in self._fleet.listed() if each is not pool and each.has_unnamed_workers)
+        taken = {prefix for each in others for prefix in self._own_prefixes(each)} - {next(iter(prefixes))}
+        return {prefix: vocabulary for prefix, vocabulary in prefixes.items() if prefix not in taken}
+
+    def _own_prefixes(self, pool: ModelPool) -> Prefixes:
+        return self._prefixes.get(pool.name) or _first_prefixes(pool)
 
 
 def _first_prefixes(pool: ModelPool) -> Prefixes:

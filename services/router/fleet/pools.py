@@ -31,6 +31,7 @@ class Fleet:
         self.pools: dict[str, ModelPool] = {}
         self.placements: dict[Member, PoolAndVersion] = {}  # Of the workers.
         self.held_shares: dict[str, HeldShares] = {}  # By model name. They are known before the pool's first worker.
+        self.recent_names: set[str] = set()  # Of models that any router has lately served beside another.
         self.settings = settings
         self._by_name: dict[str, ModelPool] = {}  # Also by the other paths to a model that is named by its path.
         self._by_fingerprint: dict[str, ModelPool] = {}  # For workers that give no name.
@@ -42,8 +43,11 @@ class Fleet:
 
     def resolve(self, name: str | None, *, is_strict: bool = False) -> ModelPool:
         """The pool for a request's `model`. Unless `is_strict`, a single model answers to any name."""
-        if name and (pool := self._by_name.get(name)):
+        wanted = name or self.settings.served_model_name or ""
+        if pool := self._by_name.get(wanted):
             return pool
+        if wanted in self.recent_names and not self.settings.model_path:
+            raise UnavailableError(f"no worker of {wanted!r} is serving; one may be starting or stopping")
         if not (pools := self.listed()):
             raise self.unavailable()
         if name:
@@ -54,8 +58,6 @@ class Fleet:
         if name:
             message = f"the model {reprlib.repr(name)} is not served here; these are: {served}"
             raise RequestError(message, 404, "model_not_found")
-        if default := self.pools.get(self.settings.served_model_name or ""):
-            return default
         raise RequestError(f"model must be given, since several are served: {served}")
 
     def unavailable(self) -> UnavailableError:

@@ -1,4 +1,4 @@
-"""Whether each member can get traffic, and if not, why. The router logs the reason, and tells the member."""
+"""Each member's standing: whether it can get traffic, and if not, why. The router logs it, and tells the member."""
 
 import asyncio
 import logging

@@ -60,10 +60,8 @@ class ModelVersion:
     @property
     def weight_version(self) -> str:
         """What replies call its weights."""
-        weights, lease = (
-            self.rollout.weights,
-            (self.serving["worker"][0].lease if self.serving["worker"] else self.lease),
-        )
+        weights, workers = self.rollout.weights, self.serving["worker"]
+        lease = workers[0].lease if workers else self.lease
         return weights_name(self.id, weights.id, weights.version or lease.worker.model.weight_version)
 
     @property

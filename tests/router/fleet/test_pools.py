@@ -50,6 +50,13 @@ def test_the_routers_name_goes_to_workers_without_one_and_to_requests_without_a_
     assert names(router) == ["chat", "code"] and router.choices(None).keys() == {"a", "b"}
 
 
+def test_requests_without_a_model_stay_with_the_routers_own_when_its_workers_have_gone():
+    router = started(served_model_name="chat", failover_timeout=0)
+    gone, _ = router.add_worker("a"), router.add_worker("b", name="code")
+    router.remove(gone)
+    assert router.resolve(None).name == router.resolve(None, is_strict=True).name == "chat"
+
+
 def test_the_same_weights_at_two_paths_are_one_model_and_under_two_names_are_two():
     router = started()
     router.add_worker("a", "/first"), router.add_worker("a", "/second"), router.add_worker("a", name="copy")

@@ -70,10 +70,12 @@ class ScoreReply(Reply):
             raise RequestError("the request was aborted")
         tokens, width = sum(sample.prompt.length for sample in samples), len(_label_logprobs(samples[0]))
         logprobs = sliced_list(map(_label_logprobs, samples), len(samples), width) if self._with_logprobs else None
+        names = list(map(self._weight_version, samples))
+        by_item = {"item_weight_versions": names} if len(set(names)) > 1 else {}
         return {
             "object": "scoring",
             "model": self._model_name,
-            "metadata": {"weight_version": self._weight_version(samples[0])},
+            "metadata": {"weight_version": names[0], **by_item},
             "scores": sliced_list(map(self._scores, samples), len(samples), width),
             "token_logprobs": logprobs,
             "usage": {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens},

@@ -139,9 +139,8 @@ class OpenAIReply(Reply):
     def _whole_choice(self, sample: Sample) -> Choice:
         ids, text = self._cursors[sample.index].advance()
         choice = self._choice(sample, self._content(sample, ids, text)) | self._ending(sample)
-        if (name := self._weight_version(sample)) != self._weight_version(
-            self._samples[0]
-        ):  # `metadata` has the latter.
+        name, name_in_metadata = self._weight_version(sample), self._weight_version(self._samples[0])
+        if name != name_in_metadata:
             choice.setdefault("weight_versions", [{"version": name, "start": 0, "end": len(ids)}])
         if self._with_output_ids:
             choice["token_ids"] = ids

@@ -3,6 +3,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.router.in_process import admit
+from trunkline.common.rpc.detokenizer_pb2 import SampleUpdate
+from trunkline.common.rpc.worker_pb2 import Logprobs
+from trunkline.router.http.api.native.score import ScoreDialect
+
 LABELS = [70, 5, 200]
 
 
@@ -61,3 +66,12 @@ def test_ids_with_the_item_first_labels_of_their_own_and_a_softmax(server, next_
 def test_a_bad_request_names_its_fault(server, change, cause):
     response = server.http.post("/v1/score", json={"query": "a", "items": "b", "label_token_ids": LABELS} | change)
     assert response.status_code == 400 and cause in response.json()["message"]
+
+
+def test_scores_from_several_weights_name_each_items():
+    samples, reply = admit(b'{"query": [5], "items": [[6], [7]], "label_token_ids": [8]}', ScoreDialect)
+    for sample, name in zip(samples, ("old", "new"), strict=True):
+        logprobs = Logprobs(start=2, chosen=[-1.0], probed=[-1.0])
+        sample.record(SampleUpdate(weights={"version": name}, logprobs=[logprobs]))
+        sample.output_ids.append(9)
+    assert reply.whole()["metadata"] == {"weight_version": "old", "item_weight_versions": ["old", "new"]}
