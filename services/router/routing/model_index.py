@@ -115,10 +115,10 @@ class ModelIndex:
     def credits(self, match: PrefixMatch) -> dict[Member, float]:
         """How many tokens' worth of prefill each worker would save, counting the prompts just routed to it."""
         credits: dict[Member, float] = dict(match.on_device)
-        for worker, tokens in (
-            match.tokens.items() - match.on_device.items() if match.tokens is not match.on_device else ()
-        ):
-            credits[worker] = tokens - (1 - _HOST_CREDIT) * (tokens - credits.get(worker, 0))
+        if match.tokens is not match.on_device:
+            for worker, tokens in match.tokens.items():
+                if tokens != (on_device := credits.get(worker, 0)):
+                    credits[worker] = on_device + _HOST_CREDIT * (tokens - on_device)
         for worker, tokens in match.on_disk.items():
             credits[worker] = credits.get(worker, 0) + _DISK_CREDIT * max(0, tokens - match.tokens.get(worker, 0))
         if (age := time.monotonic() - self._rotated_at) > _OPTIMISTIC_SECONDS:
@@ -179,8 +179,9 @@ class ModelIndex:
 
 def _scan(holders_by_hash: dict[int, int], hashes: list[int], start: int = 0) -> Iterator[tuple[int, int]]:
     """Each set of holders after the first `start` pages, with the number of its last page."""
-    last_pages = dict(zip(map(holders_by_hash.get, hashes[start:]), itertools.count(start + 1)))
-    return ((holders, pages) for holders, pages in last_pages.items() if holders)
+    found = list(map(holders_by_hash.get, hashes[start:]))
+    pages = itertools.compress(range(start + 1, len(hashes) + 1), found)
+    yield from dict(zip(filter(None, found), pages, strict=True)).items()
 
 
 def _optimistic_points(hashes: list[int]) -> list[tuple[int, int]]:

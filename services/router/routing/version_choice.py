@@ -34,7 +34,8 @@ def _able(sample: Sample, version: ModelVersion, workers: list[Member]) -> list[
     if not version.serving["detokenizer"]:
         return []
     length, captures = sample.required_length, sample.prompt.captures.keys()
-    return [each for each in workers if each.max_sequence_length >= length and captures <= each.capture_shapes.keys()]
+    workers = [each for each in workers if each.max_sequence_length >= length]
+    return [each for each in workers if captures <= each.capture_shapes.keys()] if captures else workers
 
 
 def _can_take_over(other: ModelVersion, generation: RequestStream, sample: Sample) -> bool:
