@@ -1,25 +1,21 @@
 """One log format for every process: text, or a JSON object on each line."""
 
-import asyncio
 import contextlib
 import functools
 import json
 import logging
 import os
 import re
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from datetime import UTC, datetime
+from typing import Any
 
 Fields = Mapping[str, object]  # In text they follow the message as `key=value`, and in JSON they are keys.
 
 PROGRESS_SECONDS = 10.0
 
-_BATCH_SECONDS = 0.25
-_BATCH_LINES = 256
-_LINES_PER_WRITE = 8  # A pipe keeps a write of under 4 KiB apart from those of other processes.
 _PLAIN_WORD = re.compile(r"[\w./:@+{}-]+", re.ASCII)
 
 logger = logging.getLogger(__name__)
@@ -43,44 +39,27 @@ class _Formatter(logging.Formatter):
         return f"{_local_time(int(created))} {level} {self.service}: {message}{''.join(pairs)}"
 
 
-_formatter = _Formatter()
+formatter = _Formatter()
 
 
 def configure(service_name: str, level: str, log_format: str = "text") -> None:
     """Logs to stderr: trunkline's own lines from `level` up, and other libraries' only from warnings up."""
     threshold, handler = logging.getLevelNamesMapping()[level.upper()], logging.StreamHandler()
-    _formatter.service, _formatter.is_json = service_name, log_format == "json"
-    handler.setFormatter(_formatter)
+    formatter.service, formatter.is_json = service_name, log_format == "json"
+    handler.setFormatter(formatter)
     logging.basicConfig(handlers=[handler], level=max(threshold, logging.WARNING), force=True)
-    logging.captureWarnings(_formatter.is_json)
-    if _formatter.is_json:
+    logging.captureWarnings(formatter.is_json)
+    if formatter.is_json:
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # They go to stderr too.
     for name in ("trunkline", "__main__"):
         logging.getLogger(name).setLevel(threshold)
 
 
-class BatchedLines:
-    """Frequent lines from an event loop. Written together a moment later, they cost a fraction of `logging`'s."""
-
-    def __init__(self, level: int, message: str) -> None:
-        self._level_name, self._message = logging.getLevelName(level), message
-        self._is_on = logger.isEnabledFor(level)
-        self._pending: list[tuple[float, Fields]] = []
-
-    def add(self, fields: Fields) -> None:
-        if self._is_on:
-            self._pending.append((time.time(), fields))
-            if len(self._pending) == 1:
-                asyncio.get_running_loop().call_later(_BATCH_SECONDS, self.flush)
-            elif len(self._pending) >= _BATCH_LINES:
-                self.flush()
-
-    def flush(self) -> None:
-        lines = [_formatter.line(created, self._level_name, self._message, fields) for created, fields in self._pending]
-        self._pending.clear()
-        with contextlib.suppress(OSError):  # As with `logging`, a full disk or a closed pipe fails no request.
-            for start in range(0, len(lines), _LINES_PER_WRITE):
-                sys.stderr.write("\n".join(lines[start : start + _LINES_PER_WRITE]) + "\n")
+def write_to(stream: Any) -> None:
+    """Replaces stderr as the stream of the handler that `configure` made."""
+    for handler in logging.getLogger().handlers:
+        if isinstance(handler, logging.StreamHandler):
+            handler.setStream(stream)
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ import uvicorn
 import uvloop
 from starlette.types import ASGIApp
 
+from trunkline.common import logs
 from trunkline.common.fleet import store
 from trunkline.common.fleet.lease import LeaseHolder, new_member_id
 from trunkline.common.grpc_support import join_address, open_port
@@ -74,6 +75,7 @@ async def _serve(settings: Settings, members: Iterable[str], listener: socket.so
     aborts = AbortChannel(redis, router_id)
     manager = RequestManager(fleet, Balancer(settings.load_balance_method, index), sessions, aborts, settings)
     recorder = Recorder(settings)
+    logs.write_to(recorder.stderr)
     identity = Lease(id=router_id, role="router", address=join_address(settings.host, settings.port))
     holder = LeaseHolder(identity, settings, lambda: _describe(fleet, recorder))
     monitoring = MonitoringRoutes(fleet, index, holder.lease)
@@ -84,7 +86,7 @@ async def _serve(settings: Settings, members: Iterable[str], listener: socket.so
     server = _http_server(app, recorder, settings)
 
     jobs: list[Awaitable[None]] = [fleet.registry.follow_address(address) for address in members]
-    jobs += [keep_workers_up_to_date(fleet), history.keep_sampling()]
+    jobs += [keep_workers_up_to_date(fleet), history.keep_sampling(), recorder.keep_flushing()]
     if redis:
         jobs += [fleet.registry.follow_leases(redis, router_id, pool_store.sync), report_standings(fleet, router_id)]
         jobs += [index.follow(redis, fleet.workers), aborts.listen(manager.handle_notice)]
@@ -108,7 +110,8 @@ async def _serve(settings: Settings, members: Iterable[str], listener: socket.so
             manager.stop()
             server.should_exit = True
             await serving
-            recorder.lines.flush()
+            recorder.flush()
+            recorder.stderr.close()
 
 
 def _describe(fleet: Fleet, recorder: Recorder) -> Lease:

@@ -5,6 +5,7 @@ from bisect import bisect_left, bisect_right
 
 from trunkline.common.rpc.member_pb2 import Histogram, ModelPoolState
 from trunkline.common.rpc.worker_pb2 import FINISH_KIND_ABORT, EngineState
+from trunkline.router.log.outcome import Outcome, outcome_of
 from trunkline.router.log.sample import Sample
 
 COUNTERS = {
@@ -27,7 +28,7 @@ HISTOGRAMS = {
 }
 
 BOUNDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6.5)]
-_STEPS_AT_ONCE = 64  # Counting steps together keeps that code in the CPU's caches.
+_BATCH = 64  # Steps and samples are counted this many at a time, which keeps that code in the CPU's caches.
 
 
 def token_usage(engine: EngineState) -> float:
@@ -43,38 +44,32 @@ class RouterMetrics:
         self.last_token_at = 0.0
         self._counters = dict.fromkeys([*COUNTERS, *TIER_COUNTERS.values()], 0)
         self._counts = {name: [0] * (len(BOUNDS) + 1) for name in HISTOGRAMS}
-        self._steps: list[tuple[float, list[float]]] = []  # Not counted yet.
         self._sums = dict.fromkeys(HISTOGRAMS, 0.0)
+        # These are not counted yet.
+        self._steps: list[tuple[float, list[float]]] = []
+        self._first_tokens: list[float | None] = []  # The time to each, or None if its sample was resumed.
+        self._outcomes: list[Outcome] = []
 
     @property
     def cache_hit_rate(self) -> float:
+        self._count_samples()
         return self._counters["sglang:cached_tokens_total"] / (self._counters["sglang:prompt_tokens_total"] or 1)
 
     def count_step(self, now: float, previous_tokens_at: list[float]) -> None:
         """Counts one batch of tokens. The list has the arrival time of each sample's previous token, if it had one."""
         self.last_token_at = now
         self._steps.append((now, previous_tokens_at))
-        if len(self._steps) >= _STEPS_AT_ONCE:
+        if len(self._steps) >= _BATCH:
             self._count_steps()
 
     def count_first_token(self, sample: Sample, now: float) -> None:
         """The first since it was submitted, which after a failover is not its very first."""
-        self._counters["trunkline:output_tokens_total"] += 1
-        if not sample.output_ids:
-            self._observe("sglang:time_to_first_token_seconds", now - sample.prompt.arrived_at)
+        self._first_tokens.append(None if sample.output_ids else now - sample.prompt.arrived_at)
 
     def count_sample(self, sample: Sample) -> None:
-        counters, arrived_at = self._counters, sample.prompt.arrived_at
-        counters["sglang:num_requests_total"] += 1
-        counters["sglang:num_aborted_requests_total"] += not sample.end or sample.end.finish.kind == FINISH_KIND_ABORT
-        counters["sglang:generation_tokens_total"] += len(sample.output_ids)
-        self._observe("sglang:e2e_request_latency_seconds", time.monotonic() - arrived_at)
-        if sample.queue_seconds is not None:
-            counters["sglang:prompt_tokens_total"] += sample.prompt.length
-            counters["sglang:cached_tokens_total"] += sample.cached_tokens
-            for tier, name in TIER_COUNTERS.items():
-                counters[name] += sample.cached_by_tier.get(tier, 0)
-            self._observe("sglang:queue_time_seconds", sample.queue_seconds)
+        self._outcomes.append(outcome_of(sample, time.monotonic()))
+        if len(self._outcomes) >= _BATCH:
+            self._count_samples()
 
     def count_failover(self) -> None:
         self._counters["trunkline:failovers_total"] += 1
@@ -84,6 +79,7 @@ class RouterMetrics:
 
     def state(self) -> ModelPoolState:
         self._count_steps()
+        self._count_samples()
         histograms = {
             name: Histogram(bounds=BOUNDS, counts=self._counts[name], sum=self._sums[name]) for name in HISTOGRAMS
         }
@@ -99,6 +95,27 @@ class RouterMetrics:
                 self._observe("sglang:inter_token_latency_seconds", now - moment, end - start)
                 start = end
         self._steps.clear()
+
+    def _count_samples(self) -> None:
+        counters = self._counters
+        counters["trunkline:output_tokens_total"] += len(self._first_tokens)
+        for seconds in self._first_tokens:
+            if seconds is not None:
+                self._observe("sglang:time_to_first_token_seconds", seconds)
+        counters["sglang:num_requests_total"] += len(self._outcomes)
+        for each in self._outcomes:
+            counters["sglang:num_aborted_requests_total"] += each.finish_kind == FINISH_KIND_ABORT
+            counters["sglang:generation_tokens_total"] += each.output_tokens
+            self._observe("sglang:e2e_request_latency_seconds", each.ended_at - each.arrived_at)
+            if each.queue_seconds is not None:
+                counters["sglang:prompt_tokens_total"] += each.prompt_tokens
+                counters["sglang:cached_tokens_total"] += each.cached_tokens
+                for tier, tokens in each.cached_by_tier.items():
+                    if tier in TIER_COUNTERS:  # A newer worker may have others.
+                        counters[TIER_COUNTERS[tier]] += tokens
+                self._observe("sglang:queue_time_seconds", each.queue_seconds)
+        self._first_tokens.clear()
+        self._outcomes.clear()
 
     def _observe(self, name: str, value: float, times: int = 1) -> None:
         self._counts[name][bisect_left(BOUNDS, value)] += times

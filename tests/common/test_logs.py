@@ -8,16 +8,13 @@ from trunkline.common import logs
 
 HOSTILE = "a b=1\n2027-01-01 ERROR \x1b[31m\u2028日本"
 PROGRAM = f"""
-import asyncio, logging, sys, warnings
+import logging, sys, warnings
 from trunkline.common import logs
 logs.configure("router", "info", sys.argv[1])
 logger = logging.getLogger("trunkline.any")
-async def add_lines():
-    for level in (logging.INFO, logging.DEBUG):
-        lines = logs.BatchedLines(level, "100% done")
-        lines.add({{"id": {HOSTILE!r}, "route": "/v1/x", "status": 200, "empty": ""}})
-        lines.flush()
-asyncio.run(add_lines())
+fields = {{"id": {HOSTILE!r}, "route": "/v1/x", "status": 200, "empty": ""}}
+for level in (logging.INFO, logging.DEBUG):
+    logger.log(level, "100% done", extra={{"fields": fields}})
 if sys.argv[1] == "json":
     warnings.warn("a library's warning")
     logger.error("failed", exc_info=ValueError("two\\nlines"))

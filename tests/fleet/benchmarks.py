@@ -106,6 +106,7 @@ def telemetry(seconds=2):
     """The share of the router's CPU that logs and metrics take, with each case run for this many CPU seconds."""
 
     def take_times():
+        time.sleep(0.3)  # The last batch of lines is written.
         reports = router.log.count("SECONDS")
         router.process.send_signal(signal.SIGUSR1)
         return Counter(json.loads(eventually(lambda: re.findall("SECONDS (.*)\n", router.log)[reports:])[0]))
@@ -122,7 +123,8 @@ def telemetry(seconds=2):
                 made += len(requests) * tokens
             case = f"{streams} {'streams' if is_streamed else 'whole replies'} of {tokens} tokens"
             times = take_times()
-            most = ", ".join(f"{name} {each / spent:.1%}" for name, each in times.most_common(4))
+            times["Lane._record"], spent = times.pop("token") * made, spent - times.pop("timing")
+            most = ", ".join(f"{name} {each / spent:.2%}" for name, each in times.most_common(8))
             print(f"{case}: {times.total() / spent:.1%} of {spent * 1e6 / made:.1f} us a token ({most})", flush=True)
 
 

@@ -189,6 +189,8 @@ def test_with_its_last_worker_lost_a_stream_and_all_sessions_go_on_under_other_w
     assert (before["version"], after["version"]) == (old, chunks[-1]["metadata"]["weight_version"])
     assert after["version"] == deployed.name_of(successor) != old
     ids, moved_at = [token for chunk in chunks if chunk for token in chunk["choices"][0]["token_ids"]], after["start"]
+    [event] = (each for each in router.http.get("/status/data").json()["events"] if each["kind"] == "failover")
+    assert event["id"] == chunks[0]["id"][:12], "with the whole id, any client could read a stored response"
     assert ids == expected_ids(OLD, moved_at) + expected_ids(NEW, 100 - moved_at, 1 + moved_at)
 
     # This router has never seen the old weights. Its Redis has no lease of that worker.

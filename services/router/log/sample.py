@@ -195,6 +195,7 @@ class Sample:
         self.captures = {name: RowLog(joins=not CAPTURES[name].large) for name in prompt.captures}
         self.reserved_captures = [name for name in prompt.captures if CAPTURES[name].large]  # See `CaptureBudget`.
         self.end: SampleEnd | None = None
+        self.finish_kind: int = FINISH_KIND_ABORT  # That of `end`, since a protobuf's fields are slow to read.
         self.first_token_at = self.ended_at = 0.0
 
     @property
@@ -300,13 +301,13 @@ class Sample:
     def close(self, end: SampleEnd) -> None:
         self.add_parsed_delta(end.aside)
         self.texts.append(end.text)
-        self.end = end
+        self.end, self.finish_kind = end, end.finish.kind
         self.ended_at = time.monotonic()
 
     @property
     def error(self) -> RequestError | None:
         """Why the sample failed. An abort by the client is not a failure."""
-        if self.end and self.end.finish.kind == FINISH_KIND_ABORT and self.end.finish.status_code:
+        if self.finish_kind == FINISH_KIND_ABORT and self.end and self.end.finish.status_code:
             return RequestError(self.end.finish.message, self.end.finish.status_code)
         return None
 

@@ -143,7 +143,7 @@ class Failover:
             elif failed.lease.draining or self._may_retry(attempt):
                 attempt.unassigned_since = None
                 logger.info("Request %r lost %s after %d tokens", name, failed.id, len(sample.output_ids))
-                attempt.generation.record.note_failover(name, failed.id)
+                attempt.generation.record.note_failover(failed.id)
                 attempt.generation.pool.metrics.count_failover()
                 self._queue_for_reassignment(attempt, cause)
             else:

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from typing import Any, Literal
 
 EventKind = Literal["failover", "error", "refusal", "member"]
+_Entries = OrderedDict[tuple[EventKind, str], dict[str, Any]]
 
 _KEPT = 50
 _KEPT_REFUSALS = 10
@@ -14,10 +15,8 @@ class RecentEvents:
     """Repeats of an event are counted in one entry, so that a burst does not push out the rest."""
 
     def __init__(self) -> None:
-        self._entries: OrderedDict[tuple[EventKind, str], dict[str, Any]] = OrderedDict()
-        self._refusals: OrderedDict[tuple[EventKind, str], dict[str, Any]] = (
-            OrderedDict()
-        )  # Any client can cause these.
+        self._entries: _Entries = OrderedDict()
+        self._refusals: _Entries = OrderedDict()  # Kept apart, since any client can cause many.
 
     def add(self, kind: EventKind, message: str, request_id: str = "") -> None:
         entries, limit = (self._refusals, _KEPT_REFUSALS) if kind == "refusal" else (self._entries, _KEPT)

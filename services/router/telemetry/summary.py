@@ -1,54 +1,55 @@
-"""A finished generation request, as the fields of its log line and as the attributes of its span."""
+"""A finished request, as the fields of its log line and as the attributes of its span."""
 
 from typing import Any
 
 from trunkline.common.rpc.worker_pb2 import FINISH_KIND_LENGTH, FINISH_KIND_STOP
-from trunkline.router.log.sample import Sample
 from trunkline.router.requests.types import GenerationRequest
 from trunkline.router.telemetry.record import RequestRecord
 
 _FINISH_REASONS = {FINISH_KIND_STOP: "stop", FINISH_KIND_LENGTH: "length"}
 
 
-def finish_reason(sample: Sample) -> str:
-    return _FINISH_REASONS.get(sample.end.finish.kind, "abort") if sample.end else "abort"
+def log_fields(record: RequestRecord) -> dict[str, Any]:
+    fields = {"id": record.id, "method": record.method, "route": record.route, "status": record.status}
+    if record.outcomes:
+        _add_generation_fields(record, fields)
+    fields["total_ms"] = round((record.ended_at - record.arrived_at) * 1e3)
+    if record.error:
+        fields["error"] = record.error
+    if record.span:
+        fields["trace_id"] = record.span.trace_id
+    return fields
 
 
-def generation_fields(record: RequestRecord, now: float) -> dict[str, Any]:
+def _add_generation_fields(record: RequestRecord, fields: dict[str, Any]) -> None:
     """With several samples, a phase lasts until the last of them has left it. Each prompt is counted once."""
-    prompt_tokens = cached_tokens = output_tokens = 0
-    by_tier: dict[str, int] = {}
-    left_queue = left_prefill = ended = record.admitted_at
-    for sample in record.samples:
-        if sample.sample_index == 0:
-            prompt_tokens += sample.prompt.length
-            cached_tokens += sample.cached_tokens
-            for tier, tokens in sample.cached_by_tier.items():
+    outcomes, admitted_at = record.outcomes, record.admitted_at
+    fields["model"] = record.model_name
+    fields["finish"] = _FINISH_REASONS.get(outcomes[0].finish_kind, "abort")
+    fields["prompt_tokens"] = fields["cached_tokens"] = output_tokens = 0
+    left_queue = left_prefill = ended = admitted_at
+    for each in outcomes:
+        if each.sample_index == 0:
+            fields["prompt_tokens"] += each.prompt_tokens
+            fields["cached_tokens"] += each.cached_tokens
+            for tier, tokens in each.cached_by_tier.items():
                 if tier != "device":
-                    by_tier[f"cached_{tier}"] = by_tier.get(f"cached_{tier}", 0) + tokens
-        output_tokens += len(sample.output_ids)
-        own_end = sample.ended_at or now
-        own_start = own_end if sample.queue_seconds is None else record.admitted_at + sample.queue_seconds
-        left_queue = max(left_queue, own_start)
-        left_prefill = max(left_prefill, left_queue, sample.first_token_at or own_end)
-        ended = max(ended, left_prefill, own_end)
-    fields = {
-        "model": record.model_name,
-        "finish": finish_reason(record.samples[0]),
-        "prompt_tokens": prompt_tokens,
-        "cached_tokens": cached_tokens,
-        **by_tier,
-        "output_tokens": output_tokens,
-        "queue_ms": round((left_queue - record.admitted_at) * 1e3),
-        "prefill_ms": round((left_prefill - left_queue) * 1e3),
-        "decode_ms": round((ended - left_prefill) * 1e3),
-        "worker": record.samples[0].worker_id or "",
-    }
-    if len(record.samples) > 1:
-        fields["samples"] = len(record.samples)
+                    fields[f"cached_{tier}"] = fields.get(f"cached_{tier}", 0) + tokens
+        output_tokens += each.output_tokens
+        left_queue = max(left_queue, each.ended_at if each.queue_seconds is None else admitted_at + each.queue_seconds)
+        left_prefill = max(left_prefill, left_queue, each.first_token_at or each.ended_at)
+        ended = max(ended, left_prefill, each.ended_at)
+    fields["output_tokens"] = output_tokens
+    fields["queue_ms"] = round((left_queue - admitted_at) * 1e3)
+    fields["prefill_ms"] = round((left_prefill - left_queue) * 1e3)
+    fields["decode_ms"] = round((ended - left_prefill) * 1e3)
+    fields["worker"] = outcomes[0].worker_id or ""
+    if len(outcomes) > 1:
+        fields["samples"] = len(outcomes)
     if record.failovers:
         fields["failovers"] = record.failovers
-    return fields
+    if record.rid != record.id:
+        fields["rid"] = record.rid
 
 
 def genai_attributes(record: RequestRecord, request: GenerationRequest, fields: dict[str, Any]) -> dict[str, Any]:
@@ -65,7 +66,7 @@ def genai_attributes(record: RequestRecord, request: GenerationRequest, fields: 
         "gen_ai.request.choice.count": request.n,
         "gen_ai.response.id": request.id,
         "gen_ai.response.model": record.model_name,
-        "gen_ai.response.finish_reasons": [finish_reason(sample) for sample in record.samples],
+        "gen_ai.response.finish_reasons": [_FINISH_REASONS.get(each.finish_kind, "abort") for each in record.outcomes],
         "gen_ai.usage.input_tokens": fields["prompt_tokens"],
         "gen_ai.usage.cache_read.input_tokens": fields["cached_tokens"],
         "gen_ai.usage.output_tokens": fields["output_tokens"],
