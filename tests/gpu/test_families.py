@@ -18,6 +18,8 @@ SHARED_INDEXER = {"indexer_types": ["full", "shared"], "mlp_layer_types": ["dens
 # As many heads as one rank of four has, since transformers takes 0.3 GB for each.
 KDA_THEN_MLA = {"linear_attn_config": {"num_heads": 16, "head_dim": 128}, "mlp_layer_types": ["dense", "sparse"]}
 KDA_THEN_MLA |= {"layer_types": ["linear_attention", "deepseek_sparse_attention"]}
+SMALL_TABLE = {"ngram_vocab_size_base": 10_000, "ple_layer_ids": [1]}
+SMALL_TABLE |= {"layer_types": ["linear_attention", "full_attention"]}
 
 
 def case(name, release, sizes, gib):
@@ -34,6 +36,7 @@ def case(name, release, sizes, gib):
         case("kimi_k25", families.KIMI_K25, EXPERTS, 12),
         case("minimax_m2", families.MINIMAX_M2, {"num_local_experts": 8, "num_experts_per_tok": 3}, 6),
         case("qwen3_5", families.QWEN3_5, {"layer_types": ["linear_attention", "full_attention"]}, 10),
+        case("qwen4_exp", families.QWEN4_EXP, SMALL_TABLE | {"num_experts": 16}, 8),
         case("qwen2", families.QWEN2, {}, 6),
         case("mistral", families.MISTRAL, {"sliding_window": 700}, 6),
         case("mixtral", families.MIXTRAL, {"num_local_experts": 4, "num_hidden_layers": 1}, 9),

@@ -27,11 +27,11 @@ class DraftReference:
         self._weights = weights = load_file(folder / "model.safetensors")
         self._kind, self._eps = config["model_type"], config["rms_norm_eps"]
         body = "model." if config is published else "model.language_model."
-        self._reuses_selection = config.get("index_share_for_mtp_iteration")
+        self._reuses_selection = config.get("index_share_for_mtp_iteration", self._kind == "qwen4_exp_text")
         self._v3_layer = f"{body}layers.{config['num_hidden_layers']}."
-        if self._kind.startswith("qwen3"):
-            renames = {"mtp.layers.0.": f"{body}layers.0.", "mtp.norm.": f"{body}norm."}
-            config |= {"layer_types": ["full_attention"]}
+        if self._kind.startswith("qwen"):
+            renames = {f"mtp.{part}": body + part for part in ("layers.0.", "norm.", "hyper_connection_mixer.")}
+            config |= {"layer_types": ["full_attention"], "ple_layer_ids": []}
         elif self._kind == "deepseek_v4":
             renames = {f"mtp.0.{part}": part for part in ("hc_head", "norm.")}
             renames |= {f"mtp.0.{part}": f"layers.0.{part}" for part in ("attn", "ffn", "hc_attn", "hc_ffn")}
@@ -82,8 +82,8 @@ class DraftReference:
     def _run(self, model, tokens, first_residual=None):
         """The logits, and the states that a head reads."""
         states, body = [], _body(model)
-        if self._kind == "deepseek_v4":
-            hooks = [body.hc_head.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0][0]))]
+        if mixer := getattr(body, "hc_head" if self._kind == "deepseek_v4" else "hyper_connection_mixer", None):
+            hooks = [mixer.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0][0]))]
         else:
             hooks = [body.norm.register_forward_hook(lambda _, __, normed: states.append(normed[0]))]
         if first_residual is not None:
@@ -103,6 +103,10 @@ class DraftReference:
         if self._kind.startswith("qwen3"):
             both = [norm(embedded, "mtp.pre_fc_norm_embedding", 1.0), norm(states, "mtp.pre_fc_norm_hidden", 1.0)]
             return torch.cat(both, -1) @ weight("mtp.fc").T
+        if self._kind == "qwen4_exp_text":
+            of_embedding = norm(embedded, "mtp.pre_fc_norm_embedding", 1.0) @ weight("mtp.fc_embedding").T
+            streams = norm(states, "mtp.pre_fc_norm_hidden", 1.0).unflatten(1, (-1, embedded.shape[1]))
+            return (streams @ weight("mtp.fc_hidden").T + of_embedding[:, None]).flatten(1)
         if self._kind == "deepseek_v4":
             of_embedding = norm(embedded, "mtp.0.enorm") @ weight("mtp.0.e_proj").T
             return norm(states, "mtp.0.hnorm") @ weight("mtp.0.h_proj").T + of_embedding[:, None]

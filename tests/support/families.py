@@ -1,5 +1,6 @@
 """Every family, with a small config. One that is listed in `SMALL` runs through the conformance suite."""
 
+import copy
 import json
 from collections.abc import Callable
 from functools import partial
@@ -37,6 +38,22 @@ def _as_glm5_next(tensors, config):
             del tensors[name]
 
 
+def _as_qwen4_exp(tensors, config):
+    """The table is in parts, and its hashing is transformers' own. The MTP head reads several streams."""
+    from transformers.models.qwen4_exp.modeling_qwen4_exp import Qwen4ExpTextConfig, Qwen4ExpTextNGramEmbedding
+
+    for name in [name for name in tensors if name.endswith("ngram_embedding.weight")]:
+        parts = enumerate((3 * tensors.pop(name)).chunk(config["split_ngram_parts"]))
+        tensors |= {name.replace(".weight", f".shard_{index}.weight"): part.clone() for index, part in parts}
+        theirs = Qwen4ExpTextNGramEmbedding(Qwen4ExpTextConfig(**copy.deepcopy(config)), config["ple_embed_dim"], 0)
+        tensors |= {name.replace("ngram_embedding.weight", key): value for key, value in theirs.named_buffers()}
+    halves = zip(("embedding", "hidden"), tensors.pop("mtp.fc.weight").chunk(2, dim=1), strict=True)
+    tensors |= {f"mtp.fc_{name}.weight": half.contiguous() for name, half in halves}
+    for name in [name for name in tensors if ".hyper_connection_mixer." in name]:
+        tensors[name.replace("model.language_model.", "mtp.")] = tensors[name].roll(1, 0)
+    tensors["mtp.pre_fc_norm_hidden.weight"] = tensors["mtp.hyper_connection_mixer.hc_norm.weight"].roll(1)
+
+
 _FP8 = partial(quantize_checkpoint, kind="fp8", skip=("gate", "eh_proj", "weights_proj"))
 _GLM5_NEXT_WIDE = (
     "gate",
@@ -71,6 +88,11 @@ QWEN3_5 = Release(
     ("model.visual.merger.unused",),
     QWEN_HEAD,
     zero_centered_norms=True,
+)
+QWEN4_EXP = QWEN3_5._replace(
+    config="Qwen3.8-Flash-Next",
+    head=QWEN_HEAD._replace(norms=("mtp.pre_fc_norm_embedding",)),
+    publish=_as_qwen4_exp,
 )
 GLM4 = Release(
     {"model_type": "glm4_moe", "hidden_size": 5120, "intermediate_size": 12_288, "num_hidden_layers": 92}
@@ -149,6 +171,20 @@ SMALL = {
     "qwen2": small(QWEN2, _GQA | {"tie_word_embeddings": True}),
     "qwen3_5": small(
         QWEN3_5, _GQA | _DELTA_NET | {"linear_value_head_dim": 32, "head_dim": 48, "num_hidden_layers": 4}
+    ),
+    "qwen4_exp": small(
+        QWEN4_EXP,
+        _GQA
+        | _DELTA_NET
+        | {"linear_value_head_dim": 32, "head_dim": 48, "layer_types": ["full_attention", *["linear_attention"] * 2]}
+        | {
+            "num_experts": 8,
+            "num_experts_per_tok": 3,
+            "moe_intermediate_size": 64,
+            "shared_expert_intermediate_size": 80,
+        }
+        | {"indexer_n_heads": 24, "indexer_head_dim": 32, "indexer_budget": 24, "hc_lowrank": 48}
+        | {"ngram_vocab_size_base": 100, "heads_per_ngram": 3, "ple_embed_dim": 72, "split_ngram_parts": 11},
     ),
     "glm4_moe": small(GLM4, _GQA | _EXPERTS | {"head_dim": 32}),
     "glm4_moe_lite": small(GLM4_LITE, _MLA),

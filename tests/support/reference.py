@@ -56,8 +56,8 @@ class Reference:
     def selections(self, token_ids):
         """As `indexer_topk`: [positions, indexers, top_k], rising and ending in -1. Groups are given by number."""
         config, layers = self.model.config.get_text_config(), []
-        group = getattr(config, "index_kpool", 1)
-        top_k = config.index_topk // group
+        group = getattr(config, "index_kpool", getattr(config, "indexer_compress_ratio", 1))
+        top_k = (getattr(config, "indexer_budget", None) or config.index_topk) // group
         for rows in self.forward(token_ids).indexer_topk:
             if group > 1:  # transformers lists the groups' tokens, and those of the unfinished group.
                 complete = torch.arange(1, len(rows) + 1)[:, None] // group

@@ -61,9 +61,14 @@ class ModelShape:
         for attention, mlp in spec.layers:
             shape._add_attention(hidden, attention)
             shape._add_mlp(hidden, mlp)
-        if spec.hyper_connection:
-            streams = spec.hyper_connection.streams
-            shape.float32_weights = streams * hidden * (2 * len(spec.layers) * (2 + streams) * streams + streams)
+        joins = 2 * len(spec.layers)
+        match spec.hyper_connection:
+            case specs.HyperConnectionSpec(streams=streams):
+                shape.float32_weights = streams * hidden * (joins * (2 + streams) * streams + streams)
+            case specs.GatedStreamsSpec(streams=streams, rank=rank):
+                shape.bf16_weights += streams * hidden * ((joins + 1) * 2 * rank + joins * streams)
+                for ngrams in spec.ngram_embeddings:  # The table's rows are few, and are not on the device.
+                    shape.bf16_weights += len(ngrams.head_rows) * ngrams.dim * (streams + 1) * hidden
         return shape
 
     def uniform_distinct_experts(self, tokens: float) -> float:
@@ -120,7 +125,13 @@ class ModelShape:
             case specs.GqaSpec():
                 queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
                 self.dense_weights += hidden * ((2 + spec.gated) * queries + 2 * keys)
-                self.cache_reads.append(_CacheRead(2 * keys, 2 * queries, spec.window or math.inf))
+                self.cache_reads.append(
+                    _CacheRead(2 * keys, 2 * queries, spec.window or _selected_tokens(spec.indexer))
+                )
+                if indexer := spec.indexer:
+                    dim = indexer.head_dim
+                    self.bf16_weights += hidden * (indexer.heads + 1) * dim
+                    self.cache_reads.append(_CacheRead(dim, indexer.heads * dim, math.inf, indexer.group))
             case specs.DeltaNetSpec(key_dim=dim, value_heads=heads) if spec.decay_bound:
                 self.bf16_weights += hidden * (4 * heads * dim + 2 * dim + heads) + 2 * heads * dim * dim
                 self.state_bytes += heads * dim * dim * _FLOAT32_BYTES

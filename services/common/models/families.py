@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from trunkline.common.errors import StartupError
 from trunkline.common.markup import HARMONY
 from trunkline.common.model_files import read_json_object
-from trunkline.common.models import deepseek, glm, gqa_families
+from trunkline.common.models import deepseek, glm, gqa_families, qwen4
 from trunkline.common.models.config import Config
 from trunkline.common.models.specs import ModelSpec
 
@@ -22,6 +22,7 @@ class Family(NamedTuple):
 
 _QWEN3_5 = Family(gqa_families.qwen3_5, "qwen3_next.Qwen35")
 _QWEN3_5_MOE = Family(gqa_families.qwen3_next, "qwen3_next.Qwen35")
+_QWEN4_EXP = Family(qwen4.qwen4_exp, "qwen4_exp.Qwen4Exp")
 FAMILIES = {
     "llama": Family(gqa_families.llama, deterministic=True),
     "mistral": Family(gqa_families.mistral),
@@ -35,6 +36,8 @@ FAMILIES = {
     "qwen3_5_text": _QWEN3_5,
     "qwen3_5_moe": _QWEN3_5_MOE,
     "qwen3_5_moe_text": _QWEN3_5_MOE,
+    "qwen4_exp": _QWEN4_EXP,
+    "qwen4_exp_text": _QWEN4_EXP,
     "granitemoe": Family(gqa_families.granite_moe, "granite_moe.GraniteMoe", deterministic=True),
     "gpt_oss": Family(gqa_families.gpt_oss, "gpt_oss.GptOss", (HARMONY, HARMONY)),
     "deepseek_v3": Family(deepseek.deepseek_v3, "deepseek_v3.DeepseekV3"),

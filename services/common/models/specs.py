@@ -31,6 +31,11 @@ class GqaSpec(msgspec.Struct, frozen=True):
     window: int | None = None
     sinks: bool = False
     cross_head_norm: bool = False  # One RMSNorm over all query heads together, and one over all key heads.
+    indexer: IndexerSpec | None = None
+
+    def __post_init__(self) -> None:
+        if self.indexer and self.indexer.head_dim < self.rope.dim:
+            raise StartupError(f"The model's indexer heads cannot hold its {self.rope.dim} rotated channels")
 
 
 class MlaSpec(msgspec.Struct, frozen=True):
@@ -106,6 +111,21 @@ class HyperConnectionSpec(msgspec.Struct, frozen=True):
     eps: float
 
 
+class GatedStreamsSpec(msgspec.Struct, frozen=True):
+    streams: int
+    rank: int  # Of the projection that gives the gates.
+
+
+class NgramSpec(msgspec.Struct, frozen=True):
+    layer: int  # The embedding is added to this layer's input.
+    longest: int  # N-grams have 2 to this many tokens.
+    head_rows: tuple[int, ...]  # Each head hashes into its own range of the table.
+    rows: int  # Of the whole table, with padding.
+    dim: int
+    conv_kernel: int
+    eos: int
+
+
 AttentionSpec = GqaSpec | MlaSpec | CompressedSpec | DeltaNetSpec
 LayerSpec = tuple[AttentionSpec, MlpSpec | MoeSpec]
 
@@ -120,7 +140,8 @@ class ModelSpec(msgspec.Struct, frozen=True):
     layers: tuple[LayerSpec, ...]
     mtp_layers: tuple[LayerSpec, ...] = ()  # Those that a checkpoint may have. Only the first is used.
     mtp_reuses_selection: bool = False  # Later drafts attend to what the head's indexer selected for the first.
-    hyper_connection: HyperConnectionSpec | None = None
+    hyper_connection: HyperConnectionSpec | GatedStreamsSpec | None = None
+    ngram_embeddings: tuple[NgramSpec, ...] = ()
     norm_offset: float = 0.0  # Norms multiply by this plus their weight.
     embedding_scale: float = 1.0
     sublayer_scale: float = 1.0

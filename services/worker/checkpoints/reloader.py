@@ -44,6 +44,7 @@ class Reloader:
     def stage_checkpoint(self, stored: Mapping[str, StoredTensor]) -> list[str]:
         """Returns the names that the model uses, as `stage_tensors` does."""
         self._weights.check_checkpoint(stored)
+        _refuse_changed(table.changed_part(stored) for table in self._weights.host_tables)
         files = functools.cache(mapped)  # Mapped now, so that the commit writes what was checked.
         located = (loader.locate(stored[loader.name]) for loader in self._weights.loaders)
         parts: Parts = {number: functools.partial(part.view, files(part.path)) for number, part in enumerate(located)}
@@ -52,9 +53,10 @@ class Reloader:
     def stage_tensors(self, tensors: Iterable[tuple[str, Tensor]]) -> list[str]:
         """Receives every tensor before refusing any, as a sender may be waiting. Only this rank's shards are kept."""
         parts: Parts = {}
-        shapes, device_bytes = {}, 0
+        shapes, changed, device_bytes = {}, [], 0
         for name, tensor in tensors:
             shapes[name] = tuple(tensor.shape)
+            changed += [name for table in self._weights.host_tables if table.differs(name, tensor)]
             for number in self._numbers.get(name, ()):
                 loader = self._weights.loaders[number]
                 part = tensor.reshape(loader.shape)[loader.selection] if loader.fits(shapes[name]) else tensor
@@ -62,6 +64,7 @@ class Reloader:
                 device = part.device if device_bytes <= _DEVICE_BYTES else "cpu"
                 parts[number] = part.to(device, copy=part.shape != tensor.shape).detach
         self._weights.check_names(shapes.keys(), ())
+        _refuse_changed(changed)
         for loader in map(self._weights.loaders.__getitem__, parts):
             loader.check_shape(shapes[loader.name])
         return self._stage(parts, shapes)
@@ -105,3 +108,8 @@ class Reloader:
 
     def _write(self, number: int, fetch: Callable[[], Tensor]) -> None:
         self._weights.loaders[number].load(fetch().to(self._weights.device))
+
+
+def _refuse_changed(names: Iterable[str | None]) -> None:
+    for name in filter(None, names):
+        raise StartupError(f"{name} has new values, but a table in host memory is fixed until a restart")

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from trunkline.common.errors import StartupError
 from trunkline.common.stored_tensors import StoredTensor
+from trunkline.worker.checkpoints.host_table import HostTable
 from trunkline.worker.checkpoints.packing import Fields, Packing
 from trunkline.worker.checkpoints.shard_loaders import ShardLoader, StackIndex, copy_stored, load_from_files
 
@@ -75,6 +76,7 @@ class Weights:
         self._declared: list[tuple[Tensor, Dummy]] = []
         self.loaders: list[ShardLoader] = []  # Kept, so that updates can load into the same memory.
         self.packings: list[Packing[Any]] = []
+        self.host_tables: list[HostTable] = []
         self.constants: dict[str, float] = {}
         self._ignored: set[str] = set()
         self.expected_names: dict[str, None] = {}  # An ordered set.
@@ -129,6 +131,14 @@ class Weights:
         self.constants[name] = default
         self.read(name, (), note)
 
+    def host_table(self, shape: tuple[int, int], names: list[str]) -> HostTable:
+        """Declares a table in host memory, whose rows are stored in these tensors. `bytes` does not count it."""
+        for name in names:
+            self.expect(name)
+        parts = {name: self._stored[name] for name in names if self.has(name)}  # `verify` reports a missing one.
+        self.host_tables.append(table := HostTable(shape, parts, self.dtype))
+        return table
+
     def packed(self, first_loader: int, repack: Callable[..., tuple[Fields, ...]], *loaded: Fields) -> Packing[Fields]:
         """Passes `loaded`, which the loaders from that index on fill, through a kernel's `repack` after each load."""
         self.packings.append(packing := Packing(range(first_loader, len(self.loaders)), repack, loaded))
@@ -176,3 +186,5 @@ class Weights:
                 pool.submit(load_from_files, self.loaders, self._stored, self.device).result()
         for packing in reversed(self.packings):
             packing.pack()
+        for table in self.host_tables:
+            table.load(self.device)

@@ -71,6 +71,11 @@ KERNELS = [
     ("compress", "triton", "mla.inputs.TritonCompress", GPU),
     ("pool_keys", "triton", "mla.inputs.TritonPoolKeys", GPU),
     ("hyper_connect", "triton", "hyper_connection.TritonHyperConnect", GPU),
+    ("sparse_attention", "triton", "attention.sparse.TritonSparseAttention", GPU),
+    ("inject_norm", "triton", "gated_streams.TritonInjectNorm", GPU),
+    ("mix_streams", "triton", "gated_streams.TritonMixStreams", GPU),
+    ("ngram_lookup", "triton", "ngram_embedding.TritonNgramLookup", GPU),
+    ("ngram_inject", "triton", "ngram_embedding.TritonNgramInject", GPU),
     ("scored_route", "triton", "moe.topk_grouped.TritonGroupedTopK", GPU),
 ]
 OPS = list(dict.fromkeys(op for op, *_ in KERNELS))

@@ -1,5 +1,6 @@
 """What a layer needs while it is being built."""
 
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -8,7 +9,8 @@ import torch
 from torch import Tensor
 
 from trunkline.common.models.specs import ModelSpec
-from trunkline.worker.checkpoints.weights import Shard, Weights
+from trunkline.worker.checkpoints.shard_loaders import copy_stored
+from trunkline.worker.checkpoints.weights import Dummy, Shard, Weights
 from trunkline.worker.kernels.ops.base import OpT
 from trunkline.worker.kernels.table import KernelTable
 from trunkline.worker.layers.batch import PagedTensor
@@ -95,6 +97,18 @@ class Builder:
         if (flag := self.limits.kv_cache_dtype) != "auto":
             return E4M3 if flag == "fp8_e4m3" else torch.bfloat16
         return E4M3 if self.quantization.has_cache_scales and self.limits.converts_fp8 else self.dtype
+
+    def norm_weights(self, modules: Sequence[str], dim: int) -> Tensor:
+        """A float32 row for each RMSNorm: what it multiplies by, with the model's `norm_offset` added at load."""
+
+        def load(row: Tensor, stored: Tensor) -> None:
+            copy_stored(row, stored)
+            row += self.spec.norm_offset
+
+        rows = self.weights.declare(len(modules), dim, dummy=Dummy(1.0), dtype=torch.float32)
+        for module, row in zip(modules, rows, strict=True):
+            self.weights.read(f"{module}.weight", (Shard.whole(dim),), functools.partial(load, row))
+        return rows
 
     def declare_state(self, kind: type[PagedState | RecurrentState], dtype: torch.dtype, **fields: Any) -> str:
         """Declares a tensor of the KV cache, and returns its name."""

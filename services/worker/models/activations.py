@@ -1,15 +1,18 @@
 """What one pipeline stage hands to the next: a layer's input, the residual, and perhaps an indexer's selection."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from trunkline.common.models.specs import MlaSpec
-from trunkline.worker.kernels.ops.hyper_connection import Streams
 from trunkline.worker.layers.batch import Batch, Selection
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.models.stack import Stack
 
 _ALIGNMENT = 512  # As that of a tensor of its own, since Triton compiles again for other alignments.
+
+Residual = Tensor | tuple[Tensor, ...]  # Several streams are a named tuple.
 
 
 class ActivationBuffer:
@@ -18,7 +21,9 @@ class ActivationBuffer:
     def __init__(self, builder: Builder, stack: Stack, layer: int) -> None:
         """It holds what enters that layer."""
         x = torch.empty(1, builder.spec.hidden_size, dtype=builder.dtype, device="meta")
-        self._rows = [x, *_tensors(stack.last_join.empty_residual(x))]  # One token's part of each tensor.
+        residual = stack.last_join.empty_residual(x)
+        self._residual_type: Callable[..., Residual] = type(residual)
+        self._rows = [x, *_tensors(residual)]  # One token's part of each tensor.
         attention, _ = builder.spec.layers[layer]
         indexer = attention.indexer if isinstance(attention, MlaSpec) else None
         self._has_selection = bool(indexer and indexer.shared)
@@ -31,16 +36,16 @@ class ActivationBuffer:
     def message(self, tokens: int) -> Tensor:
         return self.bytes[: sum(self._sizes(tokens))]
 
-    def write(self, x: Tensor, residual: Tensor | Streams, batch: Batch) -> None:
+    def write(self, x: Tensor, residual: Residual, batch: Batch) -> None:
         selection = [batch.selection.entries] if self._has_selection and batch.selection else []
         for view, values in zip(self._views(len(x)), [x, *_tensors(residual), *selection], strict=True):
             view.copy_(values)
 
-    def read(self, batch: Batch) -> tuple[Tensor, Tensor | Streams]:
+    def read(self, batch: Batch) -> tuple[Tensor, Residual]:
         x, *residual = self._views(len(batch.token_ids))
         if self._has_selection:
             batch.selection = Selection(residual.pop(), batch.positions)
-        return x, residual[0] if len(residual) == 1 else Streams(*residual)
+        return x, residual[0] if len(residual) == 1 else self._residual_type(*residual)
 
     def _sizes(self, tokens: int) -> list[int]:
         return [-(-tokens * row.nbytes // _ALIGNMENT) * _ALIGNMENT for row in self._rows]
@@ -50,5 +55,5 @@ class ActivationBuffer:
         return [part[: tokens * row.nbytes].view(row.dtype).view(tokens, *row.shape[1:]) for part, row in parts]
 
 
-def _tensors(residual: Tensor | Streams) -> list[Tensor]:
+def _tensors(residual: Residual) -> list[Tensor]:
     return [residual] if isinstance(residual, Tensor) else [*residual]

@@ -10,6 +10,7 @@ from trunkline.common.models.specs import AttentionSpec, GqaSpec, LayerSpec, Mla
 from trunkline.worker.kernels.ops.dense import AddNorm
 from trunkline.worker.layers.attention.gqa import GroupedQueryAttention
 from trunkline.worker.layers.attention.mla import MultiHeadLatentAttention
+from trunkline.worker.layers.attention.sparse_gqa import SparseGqa
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.embedding import EmbeddingAndHead
@@ -98,7 +99,7 @@ class Decoder:
         if isinstance(spec, MlaSpec):
             return MultiHeadLatentAttention(self.builder, spec, f"{layer}.self_attn")
         assert isinstance(spec, GqaSpec)
-        return GroupedQueryAttention(self.builder, spec, f"{layer}.self_attn")
+        return (SparseGqa if spec.indexer else GroupedQueryAttention)(self.builder, spec, f"{layer}.self_attn")
 
     def make_moe(self, spec: MoeSpec, index: int, layer: str) -> MixtureOfExperts:
         builder, name = self.builder, f"{layer}.mlp"

@@ -45,5 +45,6 @@ class DeepseekV4(Decoder):
         return lambda index, placement: HyperJoin(self.builder, *names[index], placement, is_last=index == last)
 
     def make_mtp(self) -> MtpLayers:
-        mtp_input = StreamsMtpInput(self.builder, self.add_norm, "mtp.0")
+        names = (f"mtp.0.{module}" for module in ("enorm", "hnorm", "e_proj", "h_proj"))
+        mtp_input = StreamsMtpInput(self.builder, self.add_norm, self.add_norm, *names)
         return mtp_input, self.make_stack({"mtp.0": self.builder.spec.mtp_layers[0]}, "mtp.0.")

@@ -45,9 +45,10 @@ class _Norm:
         self._weight = builder.weights.parameter(f"{name}.weight", op.dim, dummy=1.0 - op.norm_offset, dtype=op.dtype)
 
     def __call__(self, x: Tensor) -> Tensor:
-        out = torch.empty_like(x)
-        self._op(x, 1.0, torch.zeros_like(x), self._weight, out)
-        return out
+        rows = x.reshape(-1, self._op.dim)
+        out = torch.empty_like(rows)
+        self._op(rows, 1.0, torch.zeros_like(rows), self._weight, out)
+        return out.view_as(x)
 
 
 class ConcatMtpInput:
@@ -65,17 +66,22 @@ class ConcatMtpInput:
 class StreamsMtpInput:
     """Projects each residual stream, and adds a projection of the embedding."""
 
-    def __init__(self, builder: Builder, op: AddNorm, name: str) -> None:
+    def __init__(self, builder: Builder, op: AddNorm, state_op: AddNorm, *names: str) -> None:
+        """`state_op` norms one stream, or all together. `names` are the two norms and then the two projections."""
+        embedding_norm, state_norm, of_embedding, of_state = names
         assert builder.spec.hyper_connection
         streams = builder.spec.hyper_connection.streams
         self.state_shape: tuple[int, ...] = (streams, op.dim)
-        self._embedding_norm, self._state_norm = (_Norm(builder, op, f"{name}.{part}norm") for part in "eh")
+        self._embedding_norm, self._state_norm = (
+            _Norm(builder, op, embedding_norm),
+            _Norm(builder, state_op, state_norm),
+        )
         hidden, tokens = builder.hidden, builder.limits.step_tokens
-        self._of_embedding = Linear(builder, hidden, [(f"{name}.e_proj", hidden)])
-        self._of_state = Linear(builder, hidden, [(f"{name}.h_proj", hidden)], max_tokens=streams * tokens)
+        self._of_embedding = Linear(builder, hidden, [(of_embedding, hidden)])
+        self._of_state = Linear(builder, hidden, [(of_state, hidden)], max_tokens=streams * tokens)
 
     def __call__(self, embedded: Tensor, state: Tensor) -> Tensor:
-        streams = self._of_state(self._state_norm(state.flatten(0, 1))).view_as(state)
+        streams = self._of_state(self._state_norm(state).flatten(0, 1)).view_as(state)
         return streams + self._of_embedding(self._embedding_norm(embedded))[:, None]
 
 

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from trunkline.worker.layers.batch import Batch
-from trunkline.worker.layers.join import HyperJoin, Join
+from trunkline.worker.layers.join import GatedJoin, HyperJoin, Join
 from trunkline.worker.layers.moe.layer import MixtureOfExperts
 from trunkline.worker.parallel.communicator import Partial, Placement
 
@@ -17,7 +17,7 @@ class Sublayer(Protocol):
     def __call__(self, x: Tensor, batch: Batch) -> Partial: ...
 
 
-MakeJoin = Callable[[int, Placement], Join | HyperJoin]  # Makes the join before that sublayer.
+MakeJoin = Callable[[int, Placement], Join | HyperJoin | GatedJoin]  # Makes the join before that sublayer.
 
 
 class Stack:
@@ -38,10 +38,10 @@ class Stack:
 
     def __call__(self, entering: Partial, residual: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         """Returns the hidden states after the final norm, and those that an MTP head reads."""
-        return self.resume(self.first_join(entering, residual), residual, batch)
+        return self.resume(self.first_join(entering, residual, batch), residual, batch)
 
     def resume(self, x: Tensor, residual: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         """The same, from the first sublayer's input."""
         for sublayer, join in zip(self.sublayers, self._joins, strict=True):
-            x = join(sublayer(x, batch), residual)
+            x = join(sublayer(x, batch), residual, batch)
         return x, self.last_join.draft_state(residual, x)

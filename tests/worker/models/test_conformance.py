@@ -6,6 +6,7 @@ Without `-m slow`, each test runs the families that differ most in what it exerc
 import functools
 import json
 import math
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -256,17 +257,19 @@ def test_dummy_weights_run_in_bfloat16(written, family):
         slow(families.GLM4_LITE, 29_943_390_976),
         slow(families.GLM5, 743_377_000_704),
         slow(families.GLM5_NEXT, 313_890_426_878),
+        slow(families.QWEN4_EXP, 176_943_899_520),
         slow(families.KIMI_K25, 1_026_879_353_328),
         slow(families.MINIMAX_M2, 228_689_748_992),
     ],
     ids=lambda value: value.read_config()["model_type"] if isinstance(value, Release) else "",
 )
 def test_a_real_config_has_the_published_parameters(release, parameters, tmp_path):
-    """The count has the vision tower, which we skip. It lacks the MTP head and the routers' correction biases."""
+    """The count has the vision tower, which we skip. It lacks the MTP head and buffers, such as correction biases."""
     config = release.read_config()
     (tmp_path / "config.json").write_text(json.dumps(config))
-    shapes = {loader.name: loader.shape for loader in meta_weights(tmp_path).loaders}
-    served = sum(math.prod(shape) for name, shape in shapes.items() if "e_score_correction_bias" not in name)
+    weights, buffers = meta_weights(tmp_path), re.compile("e_score_correction_bias|layer_multipliers|ngram_heads")
+    shapes = {loader.name: loader.shape for loader in weights.loaders if not buffers.search(loader.name)}
+    served = sum(map(math.prod, [*shapes.values(), *(table.shape for table in weights.host_tables)]))
     theirs = dict(
         meta_model(config, AutoModelForImageTextToText if "vision_config" in config else None).named_parameters()
     )

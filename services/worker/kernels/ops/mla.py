@@ -19,7 +19,7 @@ from trunkline.worker.kernels.ops.packed_entries import EntryType, PackedEntryFo
 NO_ENTRY = -1
 # The references hold the scores of one tile at a time, however long the sequence is.
 _TILE_QUERIES, _TILE_ENTRIES = 64, 1024
-_TRIAL_SLOTS, _TRIAL_START, _TRIAL_PAGE = 5, 2559, 16
+TRIAL_SLOTS, _TRIAL_START, _TRIAL_PAGE = 5, 2559, 16
 
 
 class PagedEntries(NamedTuple):
@@ -80,7 +80,7 @@ def random_choice(random: RandomInputs, visible: Tensor, top_k: int) -> Tensor:
 
 def random_cache(random: RandomInputs, entries: int, dim: int, kind: EntryType, *, whole: bool = False) -> PagedEntries:
     pages = entries // _TRIAL_PAGE + 1
-    table = random.permutation(_TRIAL_SLOTS * pages).view(_TRIAL_SLOTS, pages)
+    table = random.permutation(TRIAL_SLOTS * pages).view(TRIAL_SLOTS, pages)
     values = random.normal(
         table.numel(), _TRIAL_PAGE, dim, dtype=torch.bfloat16 if isinstance(kind, PackedEntryFormat) else kind
     )
@@ -94,7 +94,7 @@ def random_cache(random: RandomInputs, entries: int, dim: int, kind: EntryType, 
 def random_step(random: RandomInputs, tokens: int, far: int = _TRIAL_START) -> tuple[Tensor, Tensor, int]:
     """Slots and positions of a few spans, at and `far` from their sequences' starts, and a bound on the positions."""
     index = torch.arange(tokens, dtype=torch.int32, device=random.device)
-    length = -(-tokens // _TRIAL_SLOTS)
+    length = -(-tokens // TRIAL_SLOTS)
     slots, starts = index // length, index.new_tensor([far, 0, 127, 3, 1023])
     return slots, starts[slots] + index % length, far + length
 

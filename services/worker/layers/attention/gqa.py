@@ -68,9 +68,7 @@ class GroupedQueryAttention:
         self._rope_store = builder.op(
             RopeStore, norm_eps=eps, norm_offset=offset, unrotated=dim - spec.rope.dim, gated=spec.gated, **shapes
         )
-        shapes |= {"scale": spec.scale, "window": spec.window, "has_sinks": spec.sinks}
-        self._decode = builder.op(DecodeAttention, max_tokens=limits.decode_tokens, drafts=limits.drafts, **shapes)
-        self._prefill = builder.op(PrefillAttention, **shapes)
+        self._make_attention(builder, spec, name, shapes | {"scale": spec.scale})
 
     def __call__(self, x: Tensor, batch: Batch) -> Partial:
         cache, query, attended = batch.state[self._cache], self._query[: len(x)], self._attended[: len(x)]
@@ -78,10 +76,19 @@ class GroupedQueryAttention:
         if self._cross_head_norm:
             self._cross_head_norm(qkv)
         self._rope_store(qkv, self._norms, self._cos_sin, batch.positions, rows, cache.pages, self._scales, query)
-        batch.run_eagerly(self._attend)
+        self._run_attention(x, batch)
         if self._gate:
             self._gate(attended, qkv)
         return self._output.partial(attended.flatten(1))
+
+    def _make_attention(self, builder: Builder, spec: GqaSpec, name: str, shapes: dict[str, Any]) -> None:
+        limits, shapes = builder.limits, shapes | {"window": spec.window, "has_sinks": spec.sinks}
+        self._decode = builder.op(DecodeAttention, max_tokens=limits.decode_tokens, drafts=limits.drafts, **shapes)
+        self._prefill = builder.op(PrefillAttention, **shapes)
+
+    def _run_attention(self, x: Tensor, batch: Batch) -> None:
+        """From `_query` and the KV cache to `_attended`."""
+        batch.run_eagerly(self._attend)
 
     def _plan_decodes(self, batch: Batch) -> Any:
         decodes = batch.state[self._cache].page_table, batch.slots[: batch.decodes], batch.positions[: batch.decodes]

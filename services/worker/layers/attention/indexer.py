@@ -46,7 +46,7 @@ class NormAndRope:
 
     def __init__(self, builder: Builder, cos_sin: Tensor, norm: str | None = None, **shapes: Any) -> None:
         self._op, self._cos_sin = builder.op(NormRope, has_weight=bool(norm), **shapes), cos_sin
-        self._norm_weight = builder.weights.parameter(f"{norm}.weight", self._op.normed, dummy=1.0) if norm else None
+        self._norm_weight = builder.norm_weights([norm], self._op.normed)[0] if norm else None
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         return self._op(x, self._norm_weight, self._cos_sin, batch.positions)

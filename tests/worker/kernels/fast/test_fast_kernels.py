@@ -10,13 +10,16 @@ from trunkline.worker.kernels.ops.attention import DecodeAttention, GateHeads, P
 from trunkline.worker.kernels.ops.cross_head_norm import CrossHeadNormOp
 from trunkline.worker.kernels.ops.dense import AddNorm, GatedAdd, GemmOp, SwiGlu
 from trunkline.worker.kernels.ops.gated_delta_net import DeltaDecode, DeltaDrafts, DeltaPrefill
+from trunkline.worker.kernels.ops.gated_streams import InjectNorm, MixStreams
 from trunkline.worker.kernels.ops.hyper_connection import HyperConnect
 from trunkline.worker.kernels.ops.mla import IndexerTopKOp, MlaOp
 from trunkline.worker.kernels.ops.mla_inputs import Compress, GroupedLinear, IndexRope, NormRope, PoolKeys
 from trunkline.worker.kernels.ops.moe import Activation, Experts, MapExperts, TopKOp
+from trunkline.worker.kernels.ops.ngram_embedding import NgramInject, NgramLookup
 from trunkline.worker.kernels.ops.packed_entries import PackedEntryFormat
 from trunkline.worker.kernels.ops.sampling import SampleOp
 from trunkline.worker.kernels.ops.scored_route import SIGMOID, SQRT_SOFTPLUS, GroupedTopKOp
+from trunkline.worker.kernels.ops.sparse_attention import SparseAttention
 from trunkline.worker.kernels.registry import GPU, OPS, kernel_paths
 from trunkline.worker.kernels.table import CrashGuard
 from trunkline.worker.quantization.fp4 import Mxfp4, Nvfp4
@@ -116,6 +119,12 @@ SMALL = [
     (PoolKeys, rows(32, group=4, gated=True, eps=0.1), [19]),
     (PoolKeys, rows(32, PackedEntryFormat(32, 0), group=4, gated=False, rope_dim=12, eps=0.1), [19]),
     (NormRope, {"heads": 3, "dim": 48, "normed": 48, "eps": 0.1, "rope_dim": 12, "neox": True}, [3]),
+    (SparseAttention, {**heads(6, 2, 64, 5), "scale": 0.1, "group": 4, "top_k": 140}, [1, 5]),
+    (SparseAttention, {**heads(4, 2, 64), "scale": 0.1, "group": 8, "top_k": 3, "by_head": True, **FP8_CACHE}, [10]),
+    (InjectNorm, {"dim": 72, "streams": 3, "eps": 0.1}, [2]),
+    (MixStreams, {"dim": 48, "streams": 4, "rank": 48}, [3, 130]),
+    (NgramLookup, {"longest": 3, "heads_per_length": 2, "dim": 12, "eos": 7, "table_dtype": torch.float8_e4m3fn}, [15]),
+    (NgramInject, {"dim": 40, "streams": 2, "taps": 3, "dilation": 2, "eps": 0.1}, [15]),
     (GatedAdd, {"dim": 72}, [3]),
     (SampleOp, {"vocab_size": 5300}, [11]),
     (SwiGlu, {"dim": 40, "limit": 2.0}, [2]),
@@ -192,6 +201,11 @@ REAL = [
     (DeltaPrefill, delta(16, 32, 128, 128), 2048),
     (DeltaPrefill, delta(16, 16, 128, 128) | KDA, 2048),
     (PoolKeys, rows(128, BF16, group=4, gated=True, eps=1e-6), 256),
+    (SparseAttention, {**heads(24, 2, 256), "scale": 1 / 16, "group": 4, "top_k": 512, **FP8_CACHE}, 256),
+    (InjectNorm, {"dim": 2560, "streams": 4, "eps": 1e-6}, 64),
+    (MixStreams, {"dim": 2560, "streams": 4, "rank": 320}, 512),
+    (NgramLookup, {"longest": 3, "heads_per_length": 8, "dim": 160, "eos": 248_044, "table_dtype": BF16}, 64),
+    (NgramInject, {"dim": 2560, "streams": 4, "taps": 4, "dilation": 3, "eps": 1e-6}, 64),
     (GatedAdd, {"dim": 2048}, 8448),
     (SampleOp, {"vocab_size": 151936}, 256),
     (SwiGlu, {"dim": 2048, "limit": 10.0}, 8448),
