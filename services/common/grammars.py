@@ -6,7 +6,7 @@ from pathlib import Path
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from trunkline.common.tokenizer_files import read_tiktoken
+from trunkline.common.tokenizer_files import converted_definition
 
 _LIMITS = LLParserLimits(verbose_errors=False)  # Verbose errors quote the output and the whole grammar.
 _LONGEST_WORD = 80
@@ -20,7 +20,7 @@ class GrammarError(Exception):
 def load_vocabulary(directory: Path, size: int | None = None, eos_token_ids: Iterable[int] = ()) -> LLTokenizer:
     """`size` is the model's vocabulary size, which may be padded. A finished grammar allows only EOS tokens."""
     try:
-        definition = read_tiktoken(directory) or json.loads((directory / "tokenizer.json").read_bytes())
+        definition = converted_definition(directory) or json.loads((directory / "tokenizer.json").read_bytes())
     except OSError:
         raise GrammarError("structured output needs a tokenizer.json, and this model has none") from None
     definition |= {"padding": None, "truncation": None}

@@ -19,9 +19,15 @@ class Opening(enum.IntEnum):
     REASONING = 2
 
 
-# All but Harmony put reasoning between THINK and END_THINK.
+MISTRAL_REASONING = "mistral"
+INLINE_REASONING = "minimax-append-think"  # Reasoning stays in the content, which starts with the prompt's THINK.
 REASONING_PARSERS = (
     *("qwen3", "qwen3-thinking", "deepseek-r1", "deepseek-v3", "deepseek-v4", "deepseek-v41"),
-    *("glm45", "kimi_k2", "minimax", HARMONY),
+    *("glm45", "kimi_k2", "minimax", INLINE_REASONING, MISTRAL_REASONING, HARMONY),
 )
 ALWAYS_REASONING = ("qwen3-thinking", "deepseek-r1")  # Output starts in reasoning, even if the prompt does not show it.
+
+
+def reasoning_tags(parser: str) -> tuple[str, str]:
+    """What opens and closes reasoning, in any format but Harmony."""
+    return ("[THINK]", "[/THINK]") if parser == MISTRAL_REASONING else (THINK, END_THINK)

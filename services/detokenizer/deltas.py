@@ -4,7 +4,7 @@ import functools
 
 import msgspec
 
-from trunkline.common.markup import Opening
+from trunkline.common.markup import INLINE_REASONING, THINK, Opening
 from trunkline.common.rpc.detokenizer_pb2 import Aside, Markup
 from trunkline.detokenizer.parsing.output import Channel, Piece
 from trunkline.detokenizer.parsing.parser import Parser
@@ -21,11 +21,13 @@ def _decode_tools(parameter_types_json: bytes) -> Tools:
 class DeltaParser:
     def __init__(self, markup: Markup, vocabulary: Vocabulary) -> None:
         reasoning, opening = markup.reasoning_parser, Opening(markup.opening)
-        separated = reasoning if markup.separates_reasoning else ""
+        is_inline = markup.separates_reasoning and reasoning == INLINE_REASONING
+        separated = reasoning if markup.separates_reasoning and not is_inline else ""
+        self._opener = THINK if is_inline and opening == Opening.REASONING else ""
         self._parser = None
         if separated or markup.tool_call_parser:
             calls, tools = markup.tool_call_parser, _decode_tools(markup.parameter_types_json)
-            self._parser = Parser(reasoning, calls, opening, tools, markup.single_call, markup.separates_reasoning)
+            self._parser = Parser(reasoning, calls, opening, tools, markup.single_call, bool(separated))
         # Reasoning that stays in the text is still counted. After a raw prompt, the model may open it itself.
         self._counter = None
         if reasoning and not separated:
@@ -41,6 +43,8 @@ class DeltaParser:
     def push(self, token_id: int, text: str) -> tuple[str, Aside | None]:
         """The content that is final after this token, and a delta with any new reasoning and calls."""
         count = 0
+        if self._opener:
+            text, self._opener = self._opener + text, ""
         if counter := self._counter:
             pieces = counter.push(self._spell(token_id).decode(errors="replace"))
             count = counter.reasoning_tokens

@@ -11,9 +11,9 @@ from tokenizers import Tokenizer
 from trunkline.common.settings import Settings
 from trunkline.common.tokenizer_files import (
     byte_level_alphabet,
+    converted_definition,
     load_with_transformers,
     locate_tokenizer,
-    read_tiktoken,
     unusable_tokenizer,
 )
 
@@ -35,7 +35,7 @@ class Vocabulary:
     @classmethod
     def load(cls, settings: Settings) -> "Vocabulary":
         directory = locate_tokenizer(settings)
-        file, definition = directory / "tokenizer.json", read_tiktoken(directory)
+        file, definition = directory / "tokenizer.json", converted_definition(directory)
         if not (definition or file.exists()):
             converted = load_with_transformers(directory, settings.trust_remote_code)
             if not hasattr(converted, "backend_tokenizer"):

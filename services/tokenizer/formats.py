@@ -6,11 +6,12 @@ from pathlib import Path
 
 from trunkline.common import markup
 from trunkline.common.call_formats import MISTRAL, MISTRAL_V13, detect_call_format
-from trunkline.common.markup import END_THINK, THINK, Opening
+from trunkline.common.markup import END_THINK, Opening
 from trunkline.common.models.families import FAMILIES
 
 # The first of these texts that a template contains decides.
 _REASONING_MARKERS = {markup.CHANNEL: markup.HARMONY, "<｜Assistant｜>": "deepseek-v3", END_THINK: "qwen3"}
+_REASONING_MARKERS["[/THINK]"] = markup.MISTRAL_REASONING
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,10 @@ class Formats:
             return (
                 Opening.UNDECIDED if starts_turn or prompt_end.endswith(f"{markup.START}assistant") else Opening.ANSWER
             )
-        if not self.reasoning or prompt_end.endswith(END_THINK):
+        think, end_think = markup.reasoning_tags(self.reasoning)
+        if not self.reasoning or prompt_end.endswith(end_think):
             return Opening.ANSWER
-        if prompt_end.endswith(THINK) or continued_text.rfind(THINK) > continued_text.rfind(END_THINK):
+        if prompt_end.endswith(think) or continued_text.rfind(think) > continued_text.rfind(end_think):
             return Opening.REASONING
         if not starts_turn:
             return Opening.ANSWER

@@ -26,11 +26,11 @@ def vocabulary_of(tokens):
     return vocabulary
 
 
-def start(vocabulary, formats, sent_ids=(), **text):
+def start(vocabulary, formats, sent_ids=(), opening=Opening.UNDECIDED, **text):
     markup = Markup(
         reasoning_parser=formats[0],
         tool_call_parser=formats[1],
-        opening=Opening.UNDECIDED,
+        opening=opening,
         separates_reasoning=True,
         parameter_types_json=json.dumps(TOOLS).encode(),
     )
@@ -69,6 +69,17 @@ def test_any_cut_into_tokens_and_attempts_gives_the_parse_of_the_whole(formats):
         resumed = start(vocabulary, formats, sent_ids, stop_strings=["STOP"])
         outputs += step(resumed, range(len(sent_ids), len(tokens)), is_last=True)
         assert joined(outputs) == parse(formats, data.decode(errors="replace").partition("STOP")[0]), data
+
+
+@pytest.mark.parametrize("calls", ["", "minimax_m2"])
+@pytest.mark.parametrize("sent", [0, 1, 3])
+def test_minimax_append_think_keeps_reasoning_in_the_content_and_counts_it(calls, sent):
+    vocabulary, formats = vocabulary_of([b"Hm.", b"</think>", b"Yes", b"."]), ("minimax-append-think", calls)
+    outputs = step(start(vocabulary, formats, opening=Opening.REASONING), range(sent))
+    sent_ids = [token for output in outputs for token in output.token_ids]
+    outputs += step(start(vocabulary, formats, sent_ids, Opening.REASONING), range(len(sent_ids), 4), is_last=True)
+    assert joined(outputs) == ("", "<think>Hm.</think>Yes.", [])
+    assert max(aside.reasoning_tokens for output in outputs for aside in output.asides) == 2
 
 
 def test_markers_that_are_special_tokens_reach_the_parser():

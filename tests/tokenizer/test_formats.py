@@ -23,6 +23,7 @@ from trunkline.tokenizer.formats import Formats
         ("minimax_m2", '</think><minimax:tool_call><parameter name="k">', ("qwen3", "minimax_m2")),
         ("mistral", "[TOOL_CALLS][", ("", "mistral")),
         ("mistral", "[TOOL_CALLS] [ARGS]", ("", "mistral_v13")),
+        ("mistral", "[TOOL_CALLS] [ARGS] [THINK][/THINK]", ("mistral", "mistral_v13")),
         ("deepseek_v32", "", ("deepseek-v3", "deepseekv32")),
         ("deepseek_v4", "", ("deepseek-v4", "deepseekv4")),
         ("gpt_oss", "", ("gpt-oss", "gpt-oss")),
@@ -52,6 +53,8 @@ def test_the_flag_mistral_stands_for_both_of_its_formats(tmp_path):
         ("qwen3", "so far", False, "<think>a</think>so far", Opening.ANSWER),
         ("gpt-oss", "<|start|>assistant", False, "", Opening.UNDECIDED),
         ("gpt-oss", "<|message|>so far", False, "so far", Opening.ANSWER),
+        ("mistral", "so far", False, "[THINK]so far", Opening.REASONING),
+        ("mistral", "<think>", True, "", Opening.UNDECIDED),
         ("", "<think>", True, "", Opening.ANSWER),
     ],
 )

@@ -14,13 +14,13 @@ from trunkline.common.errors import StartupError
 from trunkline.common.model_files import DEEPSEEK_V32_ENCODER, KIMI_TOOL_ENCODER, locate, weight_files
 from trunkline.common.settings import Settings
 from trunkline.common.stored_tensors import StoredTensor, list_tensors
-from trunkline.common.tokenizer_files import locate_tokenizer
+from trunkline.common.tokenizer_files import TEKKEN_FILE, locate_tokenizer
 
 _CONFIG_FILES = ("config.json", "generation_config.json")
 _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt", "merges.txt"),
     *("added_tokens.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json"),
-    *(DEEPSEEK_V32_ENCODER, KIMI_TOOL_ENCODER, "tiktoken.model"),
+    *(DEEPSEEK_V32_ENCODER, KIMI_TOOL_ENCODER, "tiktoken.model", TEKKEN_FILE),
 )
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "added_tokens.json")
 _NUMBERS = re.compile(r"\d+")

@@ -5,7 +5,7 @@ which was not offered, becomes content, exactly as the model wrote it.
 """
 
 from trunkline.common.call_formats import CALL_FORMATS
-from trunkline.common.markup import END_THINK, HARMONY, THINK, Opening
+from trunkline.common.markup import HARMONY, Opening, reasoning_tags
 from trunkline.detokenizer.parsing import harmony
 from trunkline.detokenizer.parsing.calls import NEW_LINE, CallReader
 from trunkline.detokenizer.parsing.output import Output, Piece
@@ -25,6 +25,7 @@ class Parser:
     ) -> None:
         """An empty format leaves that markup in the content."""
         self._reader = Reader()
+        self._think, self._end_think = tags = reasoning_tags(reasoning_format)
         self._output = Output(tools, single_call, separates_reasoning and bool(reasoning_format))
         self._tokens = 0
         self.reasoning_tokens = 0  # The tokens up to the end of the reasoning, its markers included.
@@ -34,7 +35,7 @@ class Parser:
             self._steps = harmony.read_harmony(self._reader, self._output, opening)
         else:
             calls = CallReader(CALL_FORMATS[call_format], self._reader, tools) if call_format else None
-            self.markers += (THINK, END_THINK) if reasoning_format else ()
+            self.markers += tags if reasoning_format else ()
             self.markers += calls.markers if calls else ()
             self._steps = self._read(calls, opening if reasoning_format else Opening.ANSWER)
 
@@ -92,22 +93,22 @@ class Parser:
         if opening == Opening.REASONING:
             output.begin_reasoning()
         space = yield from reader.space()
-        if (yield from reader.accept(THINK)):
-            output.begin_reasoning(space + THINK)
+        if (yield from reader.accept(self._think)):
+            output.begin_reasoning(space + self._think)
         elif opening == Opening.REASONING:
             write(space)
         else:
             output.content(space)
             return
         openers = calls.openers if calls else ()
-        while (yield from reader.copy_until((END_THINK, *openers), write)) in openers:
+        while (yield from reader.copy_until((self._end_think, *openers), write)) in openers:
             assert calls
             if not (yield from reader.look_ahead(calls.read_start())):
                 write((yield from reader.expect(*openers)))
             elif (yield from self._read_calls_in_reasoning(calls, write)):
                 return
             reader.drop_marks()
-        output.end_reasoning((yield from reader.accept(END_THINK)) or "")
+        output.end_reasoning((yield from reader.accept(self._end_think)) or "")
 
     def _read_calls_in_reasoning(self, calls: CallReader, write: Sink) -> Reading[bool]:
         """Models draft calls while they reason, and sometimes make one without closing their reasoning first.
@@ -117,7 +118,7 @@ class Parser:
         reader, output = self._reader, self._output
         start = reader.mark()
         output.end_reasoning()  # Stops the count of reasoning tokens.
-        if (yield from reader.copy_until((END_THINK,), lambda text: None)) or reader.was_cut:
+        if (yield from reader.copy_until((self._end_think,), lambda text: None)) or reader.was_cut:
             write(reader.since(start))
             return False
         reader.seek(start)

@@ -39,15 +39,16 @@ def build_grammar(spec: GrammarSpec, special_ids: Mapping[str, int]) -> str:
         endings.append(f"{lark.markup(header)} {_answer(lark, spec.kind, spec.constraint)}")
     if spec.functions:
         endings.append(forced_calls(lark, CALL_FORMATS[spec.call_format], spec))
-    return lark.finish(f"{_analysis(lark) if has_channels else _reasoning(lark, spec.opening)} {one_of(endings)}")
+    return lark.finish(f"{_analysis(lark) if has_channels else _reasoning(lark, spec)} {one_of(endings)}")
 
 
-def _reasoning(lark: Lark, opening: Opening) -> str:
-    if opening == Opening.ANSWER:
+def _reasoning(lark: Lark, spec: GrammarSpec) -> str:
+    if spec.opening == Opening.ANSWER:
         return ""
-    rest = lark.text_then(markup.END_THINK, without=[markup.END_THINK]) + r' "\n"? "\n"?'
-    opener = lark.markup(markup.THINK)
-    if opening == Opening.UNDECIDED:
+    think, end_think = markup.reasoning_tags(spec.reasoning_format)
+    rest = lark.text_then(end_think, without=[end_think]) + r' "\n"? "\n"?'
+    opener = lark.markup(think)
+    if spec.opening == Opening.UNDECIDED:
         return f"({opener} {rest})?"
     return rest if opener.startswith('"') else f"({opener})? {rest}"  # Free text matches it, unless it is special.
 

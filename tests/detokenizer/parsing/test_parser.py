@@ -65,7 +65,8 @@ OUTPUTS = {
     ("minimax", "minimax_m2"): THOUGHT + '<minimax:tool_call>\n<invoke name="f">\n<parameter name="k">1</parameter>\n'
     '<parameter name="s">a "日" <b>\n</parameter>\n</invoke>\n<invoke name="g">\n</invoke>\n</minimax:tool_call>',
     ("qwen3", "mistral"): THOUGHT + "[TOOL_CALLS] " + JSON_LIST.replace("}}", '}, "id": "a1b2c3d4e"}'),
-    ("qwen3", "mistral_v13"): THOUGHT + f"[TOOL_CALLS]f[ARGS]{F_JSON}[TOOL_CALLS]g[ARGS]{{}}",
+    ("mistral", "mistral_v13"): THOUGHT.replace("<think>", "[THINK]").replace("</think>", "[/THINK]")
+    + f"[TOOL_CALLS]f[ARGS]{F_JSON}[TOOL_CALLS]g[ARGS]{{}}",
 }
 each_format = pytest.mark.parametrize("formats", OUTPUTS, ids="+".join)
 

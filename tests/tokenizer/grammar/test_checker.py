@@ -34,6 +34,7 @@ MARKER_TOKENS = [
         "<｜tool▁calls▁end｜>",
     ),
     *("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "<|tool_call_argument_begin|>"),
+    *("[THINK]", "[/THINK]"),
 ]
 WEATHER = {
     "type": "object",
@@ -200,6 +201,7 @@ def test_an_answer_is_constrained_after_free_reasoning(model, kind, constraint, 
         ("qwen3", Opening.REASONING, "Any text!</think>"),
         ("deepseek-r1", Opening.REASONING, "<think>Any text!</think>"),
         ("qwen3", Opening.UNDECIDED, "<think>\nAny text!\n</think>\n\n"),
+        ("mistral", Opening.UNDECIDED, "[THINK]Any text![/THINK]"),
         ("gpt-oss", Opening.UNDECIDED, "<|channel|>analysis<|message|>Any text!<|end|>"),
     ]:
         for _ in range(5):

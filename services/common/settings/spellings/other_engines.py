@@ -165,7 +165,7 @@ _REFUSED: dict[str, Rule] = {
     **rows(
         "tokenizer-mode= config-format=",
         refused(
-            "the tokenizer and the config are read in Hugging Face's format",
+            "drop it, to use Hugging Face's config and a Jinja chat template",
             unless=("auto", "hf", "slow", "deepseek_v32", "deepseek_v4"),
         ),
     ),
@@ -285,7 +285,9 @@ OTHER_VALUES: dict[str, Callable[[str], str | None]] = {
     "tool_call_parser": _renamed(
         openai="gpt-oss", llama3_json="llama3", qwen3_xml="qwen3_coder", qwen3_json="hermes", glm="glm45"
     ),
-    "reasoning_parser": _renamed(openai_gptoss="gpt-oss", glm47="glm45", minimax_m2="minimax"),
+    "reasoning_parser": _renamed(
+        openai_gptoss="gpt-oss", glm47="glm45", minimax_m2="minimax", minimax_m2_append_think="minimax-append-think"
+    ),
     "kv_cache_dtype": _renamed(fp8="fp8_e4m3", fp8_ds_mla="fp8_e4m3"),
     "kv_cache_memory_bytes": _size,
     "load_format": _renamed(hf=None, fastsafetensors=None, instanttensor=None, runai_streamer=None),

@@ -100,6 +100,7 @@ def test_at_most_three_launch_lines_are_refused():
         ("--disable-log-requests --log-requests --log-requests-level 2", ""),
         ("--tool-call-parser minimax-m2", "--tool-call-parser minimax_m2"),
         ("--reasoning-parser minimax_m2", "--reasoning-parser minimax"),
+        ("--reasoning-parser minimax_m2_append_think", "--reasoning-parser minimax-append-think"),
         ("--tool-call-parser qwen3_xml", "--tool-call-parser qwen3_coder"),
         ("""--allowed-origins '["https://a", "https://b"]'""", "--allowed-origins https://a,https://b"),
         (
