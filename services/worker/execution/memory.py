@@ -13,6 +13,8 @@ from trunkline.common.settings import Settings
 _CPU_CACHE_BYTES = 4 << 30
 # Half is for CUDA graphs, library workspaces and the allocator's fragments, and half for reading new weights.
 _GPU_SLACK_BYTES = 2 << 30
+# In vLLM, data parallelism alone divides the experts.
+_WHOLE_REPLICAS = ". Each of the --dp-size replicas holds the whole model; --enable-expert-parallel divides its experts"
 
 
 class DeviceMemory(NamedTuple):
@@ -47,6 +49,7 @@ def require_room_for_weights(memory: DeviceMemory, weight_bytes: int, settings: 
     if weight_bytes > room:
         raise StartupError(
             f"Too little memory: the weights need {weight_bytes / 1e9:.1f} GB, and {room / 1e9:.1f} GB {source}"
+            + (_WHOLE_REPLICAS if settings.dp_size > 1 else "")
         )
 
 

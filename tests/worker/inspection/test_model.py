@@ -106,6 +106,11 @@ def test_flags_that_do_not_fit_the_model_are_all_named():
     assert report.given is None and [(rank.tp, rank.pp) for rank in report.layouts] == [(1, 1), (1, 2), (2, 1)]
 
 
+def test_replicas_that_do_not_fit_point_to_expert_parallelism():
+    report = planned("DeepSeek-V3", "8xH100", overrides={"num_hidden_layers": 11}, dp_size=8)
+    assert "--enable-expert-parallel divides its experts" in report.problems[0]
+
+
 def test_an_unknown_family_is_refused():
     with pytest.raises(StartupError, match="'mamba' are not supported"):
         planned("Qwen3-0.6B", "H100", overrides={"model_type": "mamba"})

@@ -157,6 +157,7 @@ _REFUSED: dict[str, Rule] = {
         refused("for several nodes, give --nnodes, --node-rank and --dist-init-addr, or run a fleet"),
     ),
     **rows("kv-transfer-config=", refused("use --disaggregation-mode in a fleet")),
+    **rows("kv-offloading-size= kv-offloading-backend=", refused("use --hicache-size, which is for each rank")),
     **rows("download-dir=", refused("set HF_HUB_CACHE")),
     **rows("hf-token=", refused("set HF_TOKEN")),
     **rows("device-ids=", refused("set CUDA_VISIBLE_DEVICES")),
@@ -204,7 +205,7 @@ _PASSED_OVER: dict[str, Rule] = {
         "max-seq-len-to-capture= kernel-config= moe-backend= linear-backend= mamba-backend= gdn-prefill-backend= "
         "sparse-indexer-topk-backend= enable-flashinfer-autotune disable-cascade-attn model-impl= "
         "guided-decoding-backend= mm-encoder-tp-mode= mm-processor-cache-gb= mm-processor-cache-type= "
-        "skip-mm-profiling",
+        "mm-encoder-attn-backend= skip-mm-profiling",
         passed_over,
     ),
     # Its scheduler and cache.

@@ -165,6 +165,7 @@ def test_flags_for_other_engines_internals_are_passed_over_in_one_line(caplog):
         ("-sc.model some/drafter", "DRAFT_MODEL"),
         ("-tp 4 -ep --ep-size 2", "--enable-expert-parallel means --ep-size 4, not 2"),
         ("--hf-token s3cret", "^--hf-token is refused: set HF_TOKEN$"),
+        ("--kv-offloading-size 8", "use --hicache-size"),
         ("--ssl-certfile c.pem", "--ssl-certfile is refused"),
         ("--logprobs-mode processed_logprobs", "--logprobs-mode is refused"),
         ("--tokenizer-mode mistral", "--tokenizer-mode is refused"),
