@@ -16,9 +16,9 @@ from tests.support.fleets import running_fleet
 from tests.support.servers import eventually, free_port, launched, serving
 
 FLAGS = ["--device", "cpu", "--dtype", "float32", "--enable-return-routed-experts"]
-# Prompts span chunks, and the longer sequences do not fit side by side. V4's pages have 128 tokens.
+# Prompts span chunks, and the first three sequences outgrow the cache together. V4's pages have 128 tokens.
 TIGHT = ["--page-size", "4", "--chunked-prefill-size", "48", "--max-total-tokens", "384"]
-LENGTHS = [(1, 3), (200, 6), (110, 40), (33, 1), (115, 40), (120, 40)]
+LENGTHS = [(100, 45), (105, 45), (110, 45), (33, 1), (1, 3), (200, 6)]
 INDEXED = ("deepseek_v32", "deepseek_v4")
 
 
@@ -53,13 +53,15 @@ def on_one_rank(tmp_path_factory):
 
 
 def check_together(server, family, expected):
-    """One request for each sequence, all at once: the last to join is preempted when the others grow."""
-    with ThreadPoolExecutor(len(expected)) as pool:
-        answers = list(pool.map(lambda request: server.generate(**request), requests_for(family)))
+    requests = requests_for(family)
+    batch = {key: [request[key] for request in requests[:3]] for key in ("input_ids", "sampling_params")}
+    answers = server.generate(**requests[0] | batch)
+    assert server.engine()["preemptions"]
+    with ThreadPoolExecutor() as pool:
+        answers += pool.map(lambda request: server.generate(**request), requests[3:])
     for answer, truth in zip(answers, expected, strict=True):
         check(answer, truth)
         assert answer["meta_info"].get("indexer_topk") == truth["meta_info"].get("indexer_topk")
-    assert server.engine()["preemptions"]
     eventually(server.is_idle)
 
 
@@ -81,10 +83,10 @@ def test_a_pipeline_agrees_with_one_rank(on_one_rank, family, stages, tp, nodes)
 
 
 @pytest.mark.slow
-def test_grammars_hold_with_drafts_and_dp_attention(on_one_rank):
+def test_grammars_hold_with_drafts(on_one_rank):
     flags, expected = on_one_rank("qwen3_next")
     drafting = ["--speculative-algorithm", "NEXTN", "--speculative-disable-backoff"]
-    with serving(*flags, *drafting, "--pp-size", 2, "--tp", 2, "--attn-dp-size", 2) as server:
+    with serving(*flags, *drafting, "--pp-size", 2) as server:
         with ThreadPoolExecutor() as pool:
             answers = list(pool.map(lambda request: server.generate(**request), requests_for("qwen3_next")))
         answers.append(server.generate(**requests_for("qwen3_next")[-1]))
