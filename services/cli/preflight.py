@@ -107,6 +107,8 @@ def _check_disaggregation(settings: Settings) -> None:
         raise StartupError(f"--disaggregation-mode {mode} is for a fleet: run `trunkline worker` with --redis-url")
     if settings.nnodes > 1:
         raise StartupError(f"--disaggregation-mode {mode} needs all of a worker's ranks on one node")
+    if mode == "prefill" and settings.dcp_size > 1:
+        raise StartupError("--dcp-size is for decode workers: with it, no rank has a whole page to send")
     if mode == "decode" and settings.disable_radix_cache:
         raise StartupError("--disaggregation-mode decode receives into the prefix cache: drop --disable-radix-cache")
     if backend.startswith("mooncake"):

@@ -9,7 +9,8 @@ from trunkline.common.settings import Settings
 class ParallelLayout:
     """One replica: `pp` pipeline stages of `tp` ranks each.
 
-    A stage's ranks form `attn_dp` attention groups and `ep` expert groups, each of consecutive ranks.
+    A stage's ranks form `attn_dp` attention groups and `ep` expert groups, each of consecutive ranks. In an attention
+    group, `attn_cp` sets of `attn_tp` consecutive ranks each take a shard of the tokens.
     """
 
     tp: int = 1
@@ -17,6 +18,8 @@ class ParallelLayout:
     attn_dp: int = 1
     all_to_all: bool = False  # Tokens travel only to the ranks that hold their experts.
     pp: int = 1
+    attn_cp: int = 1
+    dcp: int = 1  # This many consecutive ranks of an attention group divide the KV cache entries that heads share.
 
     @classmethod
     def of(cls, settings: Settings) -> "ParallelLayout":
@@ -27,6 +30,8 @@ class ParallelLayout:
             attn_dp=settings.attn_dp_size,
             all_to_all=settings.moe_a2a_backend != "none",
             pp=settings.pp_size,
+            attn_cp=settings.attn_cp_size,
+            dcp=settings.dcp_size,
         )
 
     @property
@@ -34,8 +39,13 @@ class ParallelLayout:
         return self.pp * self.tp
 
     @property
-    def attn_tp(self) -> int:
+    def group_ranks(self) -> int:
+        """Those of an attention group."""
         return self.tp // self.attn_dp
+
+    @property
+    def attn_tp(self) -> int:
+        return self.group_ranks // self.attn_cp
 
     @property
     def expert_tp(self) -> int:
@@ -62,8 +72,8 @@ class RankInfo:
 
     @property
     def attention_group(self) -> int:
-        return self.rank // self.layout.attn_tp
+        return self.rank // self.layout.group_ranks
 
     @property
     def leads_group(self) -> bool:
-        return self.rank % self.layout.attn_tp == 0
+        return self.rank % self.layout.group_ranks == 0

@@ -27,6 +27,12 @@ class PagedState(StateEntry, frozen=True, kw_only=True):
     compress_ratio: int = 1
     window: int | None = None  # A token reads only this many latest positions, its own included.
     on_host: bool = False  # The forward pass emits these rows (`StepResult.captured`) and never reads them.
+    row_shards: int = 1  # A rank holds one in this many rows: row j is on the rank whose number is j modulo this.
+
+    @property
+    def row_tokens(self) -> int:
+        """The positions for each row that a rank holds."""
+        return self.compress_ratio * self.row_shards
 
 
 class RecurrentState(StateEntry, frozen=True, kw_only=True):
@@ -53,7 +59,7 @@ class Pool(msgspec.Struct, frozen=True):
             if not isinstance(entry, PagedState):
                 by_stage[entry.stage] += entry.bytes
             elif not entry.on_host:
-                by_stage[entry.stage] += entry.bytes * (self.page_tokens // entry.compress_ratio)
+                by_stage[entry.stage] += entry.bytes * (self.page_tokens // entry.row_tokens)
         return max(by_stage.values(), default=0)
 
     def of_stage(self, stage: int) -> "Pool":

@@ -74,7 +74,7 @@ class Engine:
         plans = [plan] * self._seat.layout.tp
         if len(plans) > 1:
             dist.all_gather_object(plans, plan)
-        return plans[:: self._seat.layout.attn_tp]
+        return plans[:: self._seat.layout.group_ranks]
 
     def _collect(self, answers, output):
         for number, token in zip(output.ids, output.tokens, strict=True):

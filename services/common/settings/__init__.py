@@ -38,7 +38,9 @@ class Settings(
     @property
     def shares_cache(self) -> bool:
         """Whether this worker and its peers may pull each other's prefixes. A peer's may not have the same bits."""
-        is_able = self.nnodes == 1 and not (self.disable_radix_cache or self.enable_deterministic_inference)
+        is_able = self.nnodes == self.dcp_size == 1 and not (
+            self.disable_radix_cache or self.enable_deterministic_inference
+        )
         return bool(self.redis_url) and self.peer_cache != "off" and is_able
 
     @property

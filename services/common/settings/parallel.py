@@ -60,7 +60,16 @@ class ParallelSettings:
         minimum=1,
     )
     attn_cp_size: int = option(
-        1, "Only 1: there is no context parallelism.", aliases=("--attention-context-parallel-size",), minimum=1
+        1,
+        "Context parallelism: sets of ranks in an attention group, each of which runs a shard of a step's tokens.",
+        aliases=("--attention-context-parallel-size",),
+        minimum=1,
+    )
+    dcp_size: int = option(
+        1,
+        "Decode context parallelism: ranks that divide the KV cache of MLA or sparse attention by position.",
+        aliases=("--decode-context-parallel-size",),
+        minimum=1,
     )
     moe_dp_size: int = option(
         1, "Only 1: experts are not replicated.", aliases=("--moe-data-parallel-size",), minimum=1
@@ -88,7 +97,6 @@ class ParallelSettings:
 
 
 _UNSUPPORTED = {
-    "attn_cp_size": "context parallelism",
     "moe_dp_size": "data parallelism of experts",
 }
 
@@ -110,6 +118,7 @@ def resolve_parallel(settings: SettingsT) -> SettingsT:
         if tp % size:
             divisors = ", ".join(map(str, _divisors(tp)))
             raise StartupError(f"{flag} {size} does not divide --tp-size {tp}. Sizes that do: {divisors}")
+    _check_context(settings, groups)
     _check_rebalancing(settings, ep)
     _check_nodes(settings)
     if settings.node_rank >= settings.nnodes:
@@ -121,6 +130,19 @@ def resolve_parallel(settings: SettingsT) -> SettingsT:
     return dataclasses.replace(
         settings, dp_size=replicas, attn_dp_size=groups, ep_size=ep, enable_dp_attention=groups > 1
     )
+
+
+def _check_context(settings: ParallelSettings, groups: int) -> None:
+    ranks, cp = settings.tp_size // groups, settings.attn_cp_size
+    what = f"--tp-size {ranks}" if groups == 1 else f"an attention group's {ranks} ranks"
+    if ranks % cp:
+        sizes = ", ".join(map(str, _divisors(ranks)))
+        raise StartupError(f"--attn-cp-size {cp} does not divide {what}. Sizes that do: {sizes}")
+    if settings.dcp_size not in (allowed := sorted({*_divisors(ranks // cp), ranks})):
+        raise StartupError(
+            f"--dcp-size {settings.dcp_size} does not fit {what}{f' in {cp} token shards' if cp > 1 else ''}. "
+            f"Sizes that do: {', '.join(map(str, allowed))}"
+        )
 
 
 def _check_rebalancing(settings: ParallelSettings, ep: int) -> None:

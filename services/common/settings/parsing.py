@@ -15,12 +15,20 @@ from trunkline.common.settings.option import Option
 from trunkline.common.settings.parallel import resolve_parallel
 from trunkline.common.settings.spellings.command_line import CARRIER
 from trunkline.common.settings.spellings.names import OWN_FLAGS, find_rule
-from trunkline.common.settings.spellings.other_engines import EXPERT_PARALLEL, MASTER_ADDR, MASTER_PORT
+from trunkline.common.settings.spellings.other_engines import (
+    ALL_RANKS_CP,
+    EXPERT_PARALLEL,
+    MASTER_ADDR,
+    MASTER_PORT,
+    PREFILL_CP,
+)
 
 logger = logging.getLogger(__name__)
 
 _VLLM_LAYOUT = (
     Flag(EXPERT_PARALLEL, bool, False, Option("")),
+    Flag(PREFILL_CP, int, 1, Option("", minimum=1)),
+    Flag(ALL_RANKS_CP, bool, False, Option("")),
     Flag(MASTER_ADDR, str, None, Option("")),
     Flag(MASTER_PORT, int, 29501, Option("", minimum=1, maximum=65535)),
 )
@@ -92,7 +100,8 @@ def resolve_flags(flags: Sequence[Given], config: str | None, environment: Mappi
     fields = {flag.field: flag for flag in (*OWN_FLAGS.values(), *_VLLM_LAYOUT)}
     values = {field: _value(fields[field], origin, text) for field, (origin, text, _) in texts.items()}
     layout = {flag.field: values.pop(flag.field, flag.default) for flag in _VLLM_LAYOUT}
-    settings = _with_vllm_layout(Settings(**values), **layout)
+    settings = _with_token_shards(Settings(**values), layout.pop(PREFILL_CP), layout.pop(ALL_RANKS_CP))
+    settings = _with_vllm_layout(settings, **layout)
     if per_group := [field for field, each in texts.items() if each.is_per_group and values[field] > 0]:
         groups = resolve_parallel(settings).attn_dp_size
         settings = replace(settings, **{field: values[field] * groups for field in per_group})
@@ -146,6 +155,17 @@ def _json_or_text(text: str) -> Any:
         return json.loads(text.lower() if text in ("True", "False") else text)
     except (ValueError, RecursionError):
         return text
+
+
+def _with_token_shards(settings: Settings, added: int, is_enabled: bool) -> Settings:
+    """vLLM's size adds ranks. SGLang's switch, without a size, makes each rank of an attention group a shard."""
+    if added > 1:
+        if settings.attn_cp_size > 1:
+            raise StartupError("Give --attn-cp-size or --prefill-context-parallel-size, not both")
+        return replace(settings, tp_size=settings.tp_size * added, attn_cp_size=added)
+    if is_enabled and settings.attn_cp_size == 1:
+        return replace(settings, attn_cp_size=settings.tp_size // resolve_parallel(settings).attn_dp_size)
+    return settings
 
 
 def _with_vllm_layout(

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from trunkline.common.settings import Settings
 from trunkline.worker.engine.disaggregation import DisaggregationConnector
 from trunkline.worker.engine.messages import Event
+from trunkline.worker.layout import ParallelLayout
 from trunkline.worker.scheduling.cost_model import CostModel, StepSize
 from trunkline.worker.scheduling.kv_cache.manager import KVCacheManager
 from trunkline.worker.scheduling.kv_cache.sizing import CacheLayout
@@ -51,7 +52,7 @@ class PeerConnector(DisaggregationConnector):
         return self._costs.seconds(size) or token_seconds * (end - start)
 
     def _pull_seconds(self, start: int, end: int) -> float:
-        ranks, size = self._settings.tp_size // self._settings.attn_dp_size, 0
+        ranks, size = ParallelLayout.of(self._settings).attn_tp, 0
         for entry in (entry for pool in self._layout.pools for entry in pool.entries):
             rows = min(end - start, entry.window or end) // entry.compress_ratio if isinstance(entry, PagedState) else 1
             size += rows * entry.bytes * (1 if entry.shard_axis is None else ranks)

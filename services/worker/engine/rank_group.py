@@ -23,7 +23,7 @@ class RankGroup:
     def __init__(self, model: RankModel, followers: list[Link]) -> None:
         self.rank = Rank(model)
         self._followers = followers
-        self._group_size = size = model.rank_info.layout.attn_tp
+        self._group_size = size = model.rank_info.layout.group_ranks
         self._responders = {
             Responders.NONE: [],
             Responders.GROUP_LEADERS: followers[size - 1 :: size],

@@ -61,7 +61,7 @@ def _paged(pool: Pool, device: torch.device) -> tuple[list[Tensor], dict[str, Te
     by_size: defaultdict[int, list[PagedState]] = defaultdict(list)
     for entry in pool.entries:
         if isinstance(entry, PagedState) and not entry.on_host:
-            by_size[entry.bytes * (pool.page_tokens // entry.compress_ratio)].append(entry)
+            by_size[entry.bytes * (pool.page_tokens // entry.row_tokens)].append(entry)
     stacks, tensors = [], {}
     for size, entries in by_size.items():
         pages = pool.pages + -pool.pages % (_ENTRY_ALIGNMENT // math.gcd(_ENTRY_ALIGNMENT, size))

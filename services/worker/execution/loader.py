@@ -36,6 +36,7 @@ from trunkline.worker.execution.resolve import (
     pick_device,
     ranks_sharing_memory,
     requested_kernels,
+    require_divisible_context,
     require_draft_head,
     resolve,
     traits_of,
@@ -76,6 +77,7 @@ class LoadedModel:
         folder = locate(settings.model_path, settings.revision, weights=not dummy)
         config = read_config(folder, json.loads(settings.json_model_override_args))
         spec, quantization = read_spec(config), read_quantization(folder, config, settings.quantization)
+        require_divisible_context(spec, rank_info.layout)
         self._device = device = pick_device(settings, rank_info)
         self._ranks_sharing_memory = ranks_sharing_memory(settings, device)
         settings, limits = resolve(settings, config, spec.max_context, traits_of(device), rank_info.layout)
@@ -233,7 +235,7 @@ class LoadedModel:
     def bind_kv_copier(self, host_pages: Sequence[Mapping[str, np.ndarray]]) -> Callable[[Pack | Unpack], CopyResult]:
         """Returns the function that copies pages to and from transfer buffers. It may run in a thread of its own."""
         assert self._kv_copier
-        self._kv_copier.bind(self.states, self.cache.state, host_pages)
+        self._kv_copier.bind(self.states, self.cache.state, host_pages, self.rank_info.rank)
         return self._kv_copier.run
 
     def open_tiers(
@@ -242,7 +244,7 @@ class LoadedModel:
         """Moves this rank's pages between tiers. With `host_pages`, it moves those entries on the host instead."""
         if host_pages is None:
             stacks, info = self.cache.stacks, self.rank_info
-            shard = f"{info.rank % info.layout.attn_tp + info.stage * info.layout.attn_tp}"
+            shard = f"{info.rank % info.layout.group_ranks + info.stage * info.layout.group_ranks}"
             if info.world_rank == 0:  # Its files tell what the disk has, so it needs some for later stages' pools too.
                 stacks = [
                     own or ([self._marks(pool)] if pool.page_bytes else [])
@@ -284,7 +286,7 @@ class LoadedModel:
 
     def _largest_step_bytes(self) -> int:
         torch.cuda.reset_peak_memory_stats()
-        rows = (entry.compress_ratio for entry in self.states if isinstance(entry, PagedState))
+        rows = (entry.row_tokens for entry in self.states if isinstance(entry, PagedState))
         padding = Pool("padding", tuple(self.states), 1, math.lcm(self._limits.page_tokens, *rows))
         self._runner = self._make_runner(self._make_cache([padding]))
         self._run_step(warmup_step(self._limits, self._limits.step_tokens))

@@ -20,7 +20,7 @@ from trunkline.worker.kernels.ops.shared_prefixes import PrefixJobs
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Limits
 from trunkline.worker.models.decoder import Decoder
-from trunkline.worker.parallel.communicator import Communicator, Placement
+from trunkline.worker.parallel.communicator import Communicator
 from trunkline.worker.step import Chunk, LogprobSettings, StepPlan, TokenMasks
 
 
@@ -72,8 +72,7 @@ class ModelRunner:
         self._model, self._sampler, self._cache, self._limits = model, sampler, cache, limits
         self._communicator, self._padding_slot = communicator, limits.sequences
         self._group, self._groups = communicator.rank_info.attention_group, communicator.rank_info.layout.attn_dp
-        gathers = communicator.expert_placement is Placement.ALL
-        routed_groups = range(self._groups) if gathers else range(self._group, self._group + 1)
+        routed_groups = range(self._groups) if communicator.routes_all_groups else range(self._group, self._group + 1)
         self._routes = Routes(model, captures.get(ROUTED_EXPERTS), routed_groups, self._group, limits.step_tokens)
         self._experts = max((moe.spec.experts for moe in model.expert_layers), default=0)
         self._captures = {

@@ -10,6 +10,7 @@ import torch
 
 from trunkline.common.errors import StartupError
 from trunkline.common.models.config import Config
+from trunkline.common.models.specs import AttentionSpec, CompressedSpec, GqaSpec, MlaSpec, ModelSpec
 from trunkline.common.settings import Settings
 from trunkline.common.settings.speculation import NGRAM, resolve_speculation
 from trunkline.worker.kernels.table import REFERENCE
@@ -107,7 +108,7 @@ def resolve(
         page_tokens=settings.page_size,
         sequences=sequences,
         step_tokens=tokens,
-        expert_tokens=-(-tokens // layout.attn_tp) * layout.tp,
+        expert_tokens=-(-tokens // layout.group_ranks) * layout.tp,
         logit_rows=max(decodes, _MIN_LOGIT_ROWS),
         kv_cache_dtype=settings.kv_cache_dtype,
         converts_fp8=(device.capability or (0, 0)) >= (8, 9),
@@ -127,6 +128,23 @@ def require_draft_head(settings: Settings, limits: Limits, draft_head: object) -
             f"--speculative-algorithm {settings.speculative_algorithm}: this checkpoint has no MTP head; "
             "NGRAM works with any model"
         )
+
+
+def require_divisible_context(spec: ModelSpec, layout: ParallelLayout) -> None:
+    attentions = [attention for attention, _ in spec.layers]
+    if layout.attn_cp > 1 and not all(isinstance(each, GqaSpec | MlaSpec | CompressedSpec) for each in attentions):
+        raise StartupError(
+            f"--attn-cp-size: {spec.model_type} has linear attention, whose recurrent state takes a prompt's tokens in "
+            "order. Use --tp-size or --pp-size"
+        )
+    if layout.dcp > 1 and not any(isinstance(each, MlaSpec) or _is_sparse(each) for each in attentions):
+        raise StartupError(
+            f"--dcp-size: {spec.model_type} has neither MLA nor sparse attention; --tp-size divides its KV heads"
+        )
+
+
+def _is_sparse(attention: AttentionSpec) -> bool:
+    return isinstance(attention, MlaSpec | CompressedSpec) and attention.indexer is not None
 
 
 def requested_kernels(settings: Settings) -> dict[str, object]:

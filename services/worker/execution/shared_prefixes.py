@@ -76,7 +76,8 @@ class StepPrefixes:
         rank_info = builder.communicator.rank_info
         self._group, self._finders, self._written = rank_info.attention_group, [], list[SharedPrefix]()
         self.jobs = None
-        if tiling := next(filter(None, (op.prefix_tiling() for op in builder.kernels.chosen(DecodeAttention))), None):
+        tiling = next(filter(None, (op.prefix_tiling() for op in builder.kernels.chosen(DecodeAttention))), None)
+        if tiling and rank_info.layout.attn_cp == 1:  # The jobs name rows of the whole step.
             full = next(cache.state[each.name] for each in builder.states if _is_read_whole(each))
             self._finders = [PrefixFinder(tiling, full.pool, full.page_tokens) for _ in range(rank_info.layout.attn_dp)]
             self.jobs = PrefixJobs(tiling, builder.limits.sequences, builder.device)

@@ -21,6 +21,7 @@ from trunkline.worker.execution.resolve import (
     DeviceTraits,
     pick_device,
     ranks_sharing_memory,
+    require_divisible_context,
     require_draft_head,
     traits_of,
 )
@@ -52,6 +53,8 @@ def inspect_model(
     if settings.enable_deterministic_inference:
         with _noting(problems):
             require_covered(spec.model_type, quantization)
+    with _noting(problems):
+        require_divisible_context(spec, layout)
     with _noting(problems):
         require_draft_head(settings, builder.limits, model.draft_head)
     with _noting(problems):

@@ -52,8 +52,8 @@ class Sizer:
     stored: dict[str, StoredTensor] | None
     traits: DeviceTraits
     room: memory.DeviceMemory  # Before any weight is loaded.
-    # By the ranks of an attention group. All else that a layout changes is the share of the experts, which is even.
-    _builds: dict[int, MetaBuild] = dataclasses.field(default_factory=dict)
+    # By the shards of heads and of entries. All else that a layout changes is the share of the experts, which is even.
+    _builds: dict[tuple[int, int], MetaBuild] = dataclasses.field(default_factory=dict)
 
     def resolve(self, layout: ParallelLayout) -> tuple[Settings, Limits]:
         settings = dataclasses.replace(self.settings, pp_size=layout.pp)
@@ -69,11 +69,11 @@ class Sizer:
             builder.buffers |= {key: each for key, each in earlier.builder.buffers.items() if isinstance(key, RopeSpec)}
         build = MetaBuild(layout, builder, build_model(builder))
         if builder.sharding.allows(layout):
-            self._builds[layout.attn_tp] = build
+            self._builds[layout.attn_tp, layout.dcp] = build
         return build
 
     def size(self, layout: ParallelLayout) -> RankSize:
-        built_for, builder, model = self._builds.get(layout.attn_tp) or self.build(layout)
+        built_for, builder, model = self._builds.get((layout.attn_tp, layout.dcp)) or self.build(layout)
         settings, limits = self.resolve(layout)
         others = builder.weights.bytes - sum(builder.expert_bytes)
         experts = [size * built_for.tp // layout.tp for size in builder.expert_bytes]
@@ -156,7 +156,7 @@ def _cache_scale(states: list[PagedState], layout: ParallelLayout) -> float:
     """Windows count only where there is nothing else: they may hold state that attention does not read."""
     states = [state for state in states if state.window is None] or states
     whole = sum(math.prod(each.shape) * _shards(each, layout) / each.compress_ratio for each in states)
-    return sum(each.bytes / each.compress_ratio for each in states) / (2 * whole) if states else 0
+    return sum(each.bytes / each.row_tokens for each in states) / (2 * whole) if states else 0
 
 
 def _shards(state: StateEntry, layout: ParallelLayout) -> float:

@@ -30,6 +30,13 @@ class Selection(NamedTuple):
 Work = Callable[["Batch"], None]
 
 
+class ContextTokens(NamedTuple):
+    """Under context parallelism: the tokens of all shards, one shard after another."""
+
+    batch: "Batch"  # Only its slots, positions and state are of use.
+    gather: Callable[[Tensor], Tensor]
+
+
 @dataclass
 class Batch:
     """A step's tokens: its decodes, then its prefill spans, then any padding."""
@@ -53,7 +60,17 @@ class Batch:
     selection: Selection | None = None  # The latest indexer's, for the layers that have none.
     reuses_selection: bool = False  # `selection` comes from an earlier step, and no indexer runs.
     prefixes: PrefixJobs | None = None  # Set if the decodes share prefixes that are worth reading once.
+    context: ContextTokens | None = None  # Set if these tokens are one rank's shard of a step.
     _memo: dict[Hashable, Any] = field(default_factory=dict, init=False)
+
+    @property
+    def gathered(self) -> "Batch":
+        """The tokens whose KV cache entries this rank must write: under context parallelism, those of all shards."""
+        return self.context.batch if self.context else self
+
+    def gather(self, rows: Tensor) -> Tensor:
+        """From a row for each of this batch's tokens to a row for each of `gathered`."""
+        return self.context.gather(rows) if self.context else rows
 
     def once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
         """Computes a value for the first layer that asks, and shares it with the rest."""

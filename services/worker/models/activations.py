@@ -29,12 +29,14 @@ class ActivationBuffer:
         self._has_selection = bool(indexer and indexer.shared)
         if indexer and indexer.shared:
             self._rows.append(x.new_empty(1, indexer.top_k, dtype=torch.int32))
+        self._token_shards = builder.sharding.token_shards
         size = sum(self._sizes(builder.limits.step_tokens))
         key = "activations", layer
         self.bytes = builder.shared(key, lambda: torch.zeros(size, dtype=torch.uint8, device=builder.device))
 
     def message(self, tokens: int) -> Tensor:
-        return self.bytes[: sum(self._sizes(tokens))]
+        """For a step of that many tokens, of which this rank may have a shard."""
+        return self.bytes[: sum(self._sizes(-(-tokens // self._token_shards)))]
 
     def write(self, x: Tensor, residual: Residual, batch: Batch) -> None:
         selection = [batch.selection.entries] if self._has_selection and batch.selection else []
@@ -51,7 +53,7 @@ class ActivationBuffer:
         return [-(-tokens * row.nbytes // _ALIGNMENT) * _ALIGNMENT for row in self._rows]
 
     def _views(self, tokens: int) -> list[Tensor]:
-        parts = zip(self.message(tokens).split(self._sizes(tokens)), self._rows, strict=True)
+        parts = zip(self.bytes[: sum(sizes := self._sizes(tokens))].split(sizes), self._rows, strict=True)
         return [part[: tokens * row.nbytes].view(row.dtype).view(tokens, *row.shape[1:]) for part, row in parts]
 
 

@@ -20,6 +20,7 @@ from trunkline.worker.layers.moe.layer import MixtureOfExperts
 from trunkline.worker.layers.moe.routers import GroupedTopKRouter, SoftmaxRouter
 from trunkline.worker.layers.moe.shared_expert import SharedExpert
 from trunkline.worker.layers.moe.weights import usual_experts
+from trunkline.worker.layers.token_shard import token_sharder
 from trunkline.worker.models.activations import ActivationBuffer
 from trunkline.worker.models.draft_head import DraftHead, MtpLayers
 from trunkline.worker.models.stack import MakeJoin, Stack, Sublayer
@@ -51,12 +52,14 @@ class Decoder:
         # In a pipeline: what comes from the stage before, and what goes to the next.
         self.entering = ActivationBuffer(builder, stack, own.start) if own.start else None
         self.leaving = None if builder.is_last_stage else ActivationBuffer(builder, stack, own.stop)
+        self._shard_tokens = token_sharder(builder)
         self.draft_head = None
         if has_mtp and builder.limits.needs_draft_head and builder.is_last_stage:
             self.draft_head = DraftHead(builder, self.embed_head, self.make_mtp)
 
-    def __call__(self, batch: Batch) -> Tensor:
+    def __call__(self, step: Batch) -> Tensor:
         """Returns each token's hidden state after the final norm, or the next stage's input."""
+        batch = (tokens := self._shard_tokens(step)).batch
         if self.entering:
             x, residual = self.entering.read(batch)
             hidden, states = self._stack.resume(x, residual, batch)
@@ -67,8 +70,9 @@ class Decoder:
         if self.leaving:
             self.leaving.write(hidden, residual, batch)
         if self.draft_head:
-            self.draft_head.target_states[: len(hidden)] = states
-        return hidden
+            self.draft_head.target_states[: len(step.token_ids)] = tokens.whole(states)
+        tokens.finish()
+        return tokens.whole(hidden)
 
     @property
     def top_k(self) -> int:

@@ -9,10 +9,11 @@ from torch import Tensor
 from trunkline.common.captures import INDEXER_TOPK
 from trunkline.worker.checkpoints.weights import Shard
 from trunkline.worker.kernels.ops.dense import AddNorm
-from trunkline.worker.layers.batch import Batch
+from trunkline.worker.layers.batch import Batch, Selection
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.embedding import EmbeddingAndHead
 from trunkline.worker.layers.linear import Linear
+from trunkline.worker.layers.token_shard import token_sharder
 from trunkline.worker.models.stack import Stack
 from trunkline.worker.parallel.communicator import Placement
 
@@ -27,16 +28,22 @@ class DraftHead:
         self.reused_top_k = dict(builder.captures[captures:])[INDEXER_TOPK] if builder.spec.mtp_reuses_selection else 0
         del builder.captures[captures:]  # The head's layers are not captured.
         self._embed_head, self._communicator = embed_head, builder.communicator
+        self._shard_tokens = token_sharder(builder)
         self.target_states = builder.buffer("model states", *self._input.state_shape)  # Of the latest step's tokens.
 
-    def __call__(self, states: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        """`batch.token_ids` are those that follow its positions. Returns the logits' input, and the new states."""
+    def __call__(self, states: Tensor, step: Batch) -> tuple[Tensor, Tensor]:
+        """`step.token_ids` are those that follow its positions. Returns the logits' input, and the new states."""
+        tokens = self._shard_tokens(step)
+        batch, states = tokens.batch, tokens.own(states)
         embedded = self._embed_head.embed(batch.token_ids)
         summed = self._communicator.join_by(lambda total, out: out.copy_(total), embedded, Placement.OWN)
         residual = self._stack.first_join.residual_from(self._input(summed, states))
         nothing = self._communicator.output(len(states))
         nothing.values.zero_()
-        return self._stack(nothing, residual, batch)
+        hidden, states = self._stack(nothing, residual, batch)
+        if self.reused_top_k and batch.selection and not step.reuses_selection:
+            step.selection = Selection(tokens.whole(batch.selection.entries), step.positions)
+        return tokens.whole(hidden), tokens.whole(states)
 
 
 class _Norm:

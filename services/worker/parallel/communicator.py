@@ -24,7 +24,10 @@ log = logging.getLogger(__name__)
 
 
 class Placement(enum.Enum):
-    """Whose tokens a tensor's rows are. In a step, every attention group is padded to the same number."""
+    """Whose tokens a tensor's rows are. In a step, every attention group is padded to the same number.
+
+    Under context parallelism, each token shard of an attention group counts as a group of its own.
+    """
 
     OWN = enum.auto()  # This attention group's.
     ALL = enum.auto()  # Every group's, one after another.
@@ -48,10 +51,13 @@ class Communicator:
         )
         self._dp_peers = CommGroup(rank_info, (range(first, tp, attn_tp) for first in range(attn_tp)), device, timeout)
         self._all_to_all = CommGroup(rank_info, [range(tp)], device, timeout) if layout.all_to_all and tp > 1 else None
+        self.context, self.entry_holders = self._context_groups(timeout)
         self._reducers: dict[int, Reducer] = {}  # By the most tokens that each is for.
         self._all_to_alls: dict[int, AllToAll] = {}  # The same, of the tokens that one rank sends.
         self._routings: set[Routing] = set()
-        self.expert_placement = Placement.ALL if layout.attn_dp > 1 and not self._all_to_all else Placement.OWN
+        self.expert_placement = Placement.ALL if attn_tp < tp and not self._all_to_all else Placement.OWN
+        # Whether a step comes with the routes of all attention groups. A token shard gathers them itself.
+        self.routes_all_groups = self.expert_placement is Placement.ALL and layout.attn_cp == 1
         self.choices: dict[str, str] = {}
 
     def declare_routing(self, routing: Routing) -> Routing:
@@ -61,6 +67,7 @@ class Communicator:
 
     def open(self, settings: Settings, norm: AddNorm, tokens: int, graph_tokens: int, logits: tuple[int, int]) -> None:
         """Allocates buffers for a group's `tokens` and a rank's `logits`, and chooses the collectives' kernels."""
+        tokens, graph_tokens = (-(-count // self.context.size) for count in (tokens, graph_tokens))
         self._norm = norm
         attention, peers = self._attention, self._dp_peers
         memory = Allocator(self._device, settings.enable_symm_mem)
@@ -137,9 +144,7 @@ class Communicator:
 
     def for_experts(self, own: Tensor) -> Tensor:
         """Gathers a value for each of this group's tokens to `expert_placement`."""
-        if self.expert_placement is Placement.OWN:
-            return own
-        return self._gather(own.repeat(self._dp_peers.size), Placement.ALL)
+        return own if self.expert_placement is Placement.OWN else self._dp_peers.gather(own)
 
     @property
     def dispatches(self) -> bool:
@@ -186,6 +191,19 @@ class Communicator:
 
     def _capacity(self, tokens: int) -> int:
         return -(-tokens // self._attention.size)
+
+    def _context_groups(self, timeout: float) -> tuple[CommGroup, CommGroup]:
+        """The ranks with the same heads for other token shards, and those with the other KV cache entries."""
+        layout, device = self.rank_info.layout, self._device
+        ranks, context, holders = range(layout.tp), self._dp_peers, self._attention
+        if layout.attn_dp > 1:
+            groups = (ranks[first : first + layout.group_ranks] for first in ranks[:: layout.group_ranks])
+            parts = (group[first :: layout.attn_tp] for group in groups for first in range(layout.attn_tp))
+            context = CommGroup(self.rank_info, parts, device, timeout)
+        if layout.dcp != layout.attn_tp:
+            parts = (ranks[first : first + layout.dcp] for first in ranks[:: layout.dcp])
+            holders = context if layout.dcp > layout.attn_tp == 1 else CommGroup(self.rank_info, parts, device, timeout)
+        return context, holders
 
     def _start_join(self, output: Partial, placement: Placement) -> tuple[Tensor, Reducer | None, Tensor]:
         """This rank's partial sum for its group's tokens, the reducer for it, and a buffer for the result."""

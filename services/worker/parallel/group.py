@@ -47,6 +47,14 @@ class CommGroup:
         """Fills in the other ranks' rows."""
         _all_gather(rows, self.own_rows(rows), group=self.handle)
 
+    def gather(self, own: Tensor) -> Tensor:
+        """Every rank's rows, one rank after another, in a new tensor. They travel as bytes, so any dtype will do."""
+        rows = own.new_empty(self.size * len(own), *own.shape[1:])
+        self.own_rows(rows).copy_(own)
+        if rows.numel():
+            self.all_gather(rows.view(-1).view(torch.uint8))
+        return rows
+
     def reduce_scatter(self, rows: Tensor, out: Tensor) -> None:
         _reduce_scatter(out, rows, group=self.handle)
 

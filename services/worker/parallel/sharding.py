@@ -28,6 +28,15 @@ class Sharding:
         copies = max(self._layout.attn_tp // count, 1)
         return _even(count, self._rank // copies, self._layout.attn_tp // copies)
 
+    @property
+    def token_shards(self) -> int:
+        return self._layout.attn_cp
+
+    @property
+    def entry_shard(self) -> tuple[int, int]:
+        """Of the KV cache entries that all heads share: this rank's shard, and the number of shards."""
+        return self._rank % self._layout.dcp, self._layout.dcp
+
     def vocabulary(self, count: int) -> tuple[Shard, int]:
         """Any size works, since the last ranks may hold fewer rows. Also returns the most that a rank holds."""
         ranks = self._layout.attn_tp
@@ -46,7 +55,9 @@ class Sharding:
 
     def allows(self, layout: ParallelLayout) -> bool:
         """Whether a layout divides every size that has been recorded."""
-        if layout.tp % layout.ep or layout.tp % layout.attn_dp:
+        if layout.tp % layout.ep or layout.tp % (layout.attn_dp * layout.attn_cp):
+            return False
+        if layout.attn_tp % layout.dcp and layout.dcp != layout.group_ranks:
             return False
         return all(is_met(layout) for is_met in self._rules.values())
 

@@ -38,6 +38,9 @@ from trunkline.worker.layout import ParallelLayout, RankInfo
 PROMPT = np.random.default_rng(0).integers(3, 259, 90).tolist()
 WITH_HEAD = [name for name, family in SMALL.items() if family.has_head]
 TP2, EP2, DP2 = ParallelLayout(tp=2), ParallelLayout(tp=2, ep=2), ParallelLayout(tp=2, ep=2, attn_dp=2)
+CP2, DCP2 = ParallelLayout(tp=2, attn_cp=2), ParallelLayout(tp=2, dcp=2)
+WITH_CP = [name for name in SMALL if not name.startswith(("qwen3_next", "qwen3_5", "qwen4", "glm5_next"))]
+WITH_DCP = ["deepseek_v3", "deepseek_v32", "deepseek_v4"]
 
 
 class Written(NamedTuple):
@@ -88,6 +91,13 @@ def test_cold_cached_chunked_and_preempted(written, family):
         *(slow(layout, list(SMALL)) for layout in (TP2, EP2, DP2)),
         slow(ParallelLayout(tp=2, ep=2, attn_dp=2, all_to_all=True), ["deepseek_v3", "deepseek_v32", "deepseek_v4"]),
         slow(ParallelLayout(tp=4, ep=2, attn_dp=2), ["deepseek_v32", "deepseek_v4", "minimax_m2"]),
+        (CP2, ["gpt_oss", "glm_moe_dsa"]),
+        (ParallelLayout(tp=2, ep=2, attn_cp=2, dcp=2), WITH_DCP),
+        slow(CP2, WITH_CP),
+        slow(DCP2, [*WITH_DCP, "glm5_next"]),
+        slow(ParallelLayout(tp=4, ep=4, attn_cp=2, dcp=4), WITH_DCP),
+        slow(ParallelLayout(tp=4, ep=4, attn_dp=2, attn_cp=2), ["qwen3_moe", "deepseek_v4"]),
+        slow(ParallelLayout(tp=4, ep=4, attn_cp=2, dcp=2, all_to_all=True), ["deepseek_v32"]),
     ],
     ids=lambda value: str(value) if isinstance(value, ParallelLayout) else f"{len(value)} families",
 )
@@ -95,7 +105,7 @@ def test_on_several_ranks(written, layout, names):
     """One set of processes serves the families in turn, since starting them takes longest."""
     models = [model for model in map(written, names) if layout.ep == 1 or model.reference.has_experts or layout == DP2]
     ranks = on_ranks(layout, cold_then_cached, [(model.published, model.flags) for model in models])
-    for group in ranks[:: layout.attn_tp]:
+    for group in ranks[:: layout.group_ranks]:
         for model, answers in zip(models, group, strict=True):
             print(model.published)  # Names the family that fails.
             assert_cold_and_cached_agree(model.reference, *answers)
@@ -114,7 +124,7 @@ def test_on_several_ranks(written, layout, names):
 def test_while_experts_are_rebalanced(written, layout, names):
     models = [model for model in map(written, names) if model.reference.has_experts]
     ranks = on_ranks(layout, while_rebalancing, [(model.published, model.flags) for model in models])
-    for group in ranks[:: layout.attn_tp]:
+    for group in ranks[:: layout.group_ranks]:
         for model, (answers, moves) in zip(models, group, strict=True):
             print(model.published, moves)
             assert moves > 1
@@ -128,6 +138,7 @@ def test_while_experts_are_rebalanced(written, layout, names):
         (ParallelLayout(pp=3), ["granitemoe", "glm_moe_dsa", "deepseek_v4", "qwen3_next"]),
         slow(ParallelLayout(pp=2), list(SMALL)),
         slow(ParallelLayout(tp=2, ep=2, attn_dp=2, pp=2), ["deepseek_v32", "deepseek_v4"]),
+        slow(ParallelLayout(tp=2, attn_cp=2, dcp=2, pp=2), ["glm_moe_dsa", "deepseek_v4"]),
     ],
     ids=lambda value: str(value) if isinstance(value, ParallelLayout) else f"{len(value)} families",
 )
@@ -179,6 +190,8 @@ def test_ngram_drafts_change_nothing_whether_none_some_or_all_are_right(written,
         ("qwen3_next", DP2),
         *(slow(family, TP2) for family in ("qwen3_next", "qwen3_5", "deepseek_v4")),
         *(slow(family, DP2) for family in ("deepseek_v4", "glm_moe_dsa")),
+        *(slow(family, ParallelLayout(tp=2, attn_cp=2, dcp=2)) for family in ("deepseek_v4", "glm_moe_dsa")),
+        slow("glm4_moe", CP2),
         slow("deepseek_v32", ParallelLayout(tp=4, ep=4, attn_dp=2, all_to_all=True)),
     ],
     ids=str,

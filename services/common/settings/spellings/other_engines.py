@@ -22,6 +22,7 @@ from trunkline.common.settings.spellings.rules import (
 
 # These are not settings. They become settings once all flags are known.
 EXPERT_PARALLEL, MASTER_ADDR, MASTER_PORT = "enable_expert_parallel", "master_addr", "master_port"
+PREFILL_CP, ALL_RANKS_CP = "prefill_context_parallel_size", "enable_prefill_cp"
 
 _SIZE_SUFFIXES = {"m": "M", "g": "G", "t": "T", "K": "Ki", "M": "Mi", "G": "Gi", "T": "Ti"}
 _SPECULATIVE_FIELDS = {
@@ -114,6 +115,8 @@ TRANSLATED: dict[str, Rule] = {
     **rows("spec-model=", sets("speculative_draft_model_path")),
     **rows("spec-tokens=", sets("speculative_num_steps")),
     **rows("enable-expert-parallel", sets(EXPERT_PARALLEL)),
+    **rows("prefill-context-parallel-size=", sets(PREFILL_CP)),
+    **rows("enable-prefill-cp enable-prefill-context-parallel enable-nsa-prefill-context-parallel", sets(ALL_RANKS_CP)),
     **rows("all2all-backend=", _all2all_backend),
     **rows("eplb-config=", _eplb_config),
     **rows("master-addr=", sets(MASTER_ADDR)),
@@ -123,10 +126,6 @@ TRANSLATED: dict[str, Rule] = {
 
 _REFUSED: dict[str, Rule] = {
     # Features that trunkline lacks, a row for each.
-    **rows(
-        "prefill-context-parallel-size= decode-context-parallel-size=",
-        refused("context parallelism is not supported", unless=("1",)),
-    ),
     **rows(
         "enable-lora lora-modules+ lora-paths+ max-loras= max-lora-rank= max-cpu-loras= max-loras-per-batch= "
         "lora-dtype= lora-target-modules+ lora-backend= fully-sharded-loras",
@@ -235,6 +234,7 @@ _PASSED_OVER: dict[str, Rule] = {
         passed_over,
     ),
     **rows(
+        "cp-strategy= dcp-comm-backend= cp-kv-cache-interleave-size= dcp-kv-cache-interleave-size= "
         "enable-torch-compile torch-compile-max-bs= cuda-graph-bs+ disable-cuda-graph-padding sampling-backend= "
         "prefill-attention-backend= decode-attention-backend= fp4-gemm-backend= disable-shared-experts-fusion "
         "enable-nccl-nvls enable-p2p-check enable-two-batch-overlap schedule-conservativeness= "

@@ -13,7 +13,7 @@ from trunkline.common.settings import Settings
 from trunkline.worker.execution.kv_transfer.messages import CopyResult, NixlBuffer, Pack, PageSlice, Unpack, padded
 from trunkline.worker.execution.kv_transfer.nixl import NixlAgent
 from trunkline.worker.layers.batch import PagedTensor
-from trunkline.worker.state import StateEntry
+from trunkline.worker.state import PagedState, StateEntry
 
 # Values move as integers, for which torch has every indexing kernel.
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -26,9 +26,11 @@ class _PlacedSlice(NamedTuple):
     numbers: Tensor
     start: int
     stop: int
+    rows: slice  # A buffer has whole pages, and these of their rows are this rank's.
 
     def within(self, buffer: Tensor) -> Tensor:
-        return buffer[self.start : self.stop].view(self.pages.dtype).view(-1, *self.pages.shape[1:])
+        values = buffer[self.start : self.stop].view(self.pages.dtype)
+        return values.view(len(self.numbers), -1, *self.pages.shape[2:])[:, self.rows]
 
 
 class KVCopier:
@@ -40,6 +42,7 @@ class KVCopier:
         self._nixl = NixlAgent(settings, device) if settings.uses_nixl else None
         self._pages: dict[str, Tensor] = {}
         self._share_axes: dict[str, int] = {}
+        self._row_shards: dict[str, slice] = {}
         self._host_pages: Sequence[Mapping[str, np.ndarray]] = []
 
     def bind(
@@ -47,10 +50,13 @@ class KVCopier:
         entries: Sequence[StateEntry],
         state: Mapping[str, PagedTensor],
         host_pages: Sequence[Mapping[str, np.ndarray]],
+        rank: int = 0,
     ) -> None:
         """`host_pages` are by attention group. Only rank 0 has them."""
         self._pages = {name: tensor.pages for name, tensor in state.items()}
         self._share_axes = {e.name: e.shard_axis - len(e.shape) for e in entries if e.shard_axis is not None}
+        shards = {entry.name: entry.row_shards for entry in entries if isinstance(entry, PagedState)}
+        self._row_shards = {name: slice(rank % count, None, count) for name, count in shards.items() if count > 1}
         self._host_pages = host_pages
 
     def run(self, job: Pack | Unpack) -> CopyResult:
@@ -63,6 +69,8 @@ class KVCopier:
             return CopyResult(error=f"{type(error).__name__}: {error}")
 
     def pack(self, job: Pack) -> bytes | NixlBuffer:
+        if self._row_shards:
+            raise ValueError("with --dcp-size, no rank has a whole page to send")
         with self._on_copy_stream():
             slices = self._place(job.group, job.parts)
             size = padded(slices[-1].stop)
@@ -99,8 +107,9 @@ class KVCopier:
             pages = pages.view(_BITS[pages.itemsize])
             if name in self._share_axes:
                 pages = pages.narrow(self._share_axes[name], part.first_share, part.shares)
-            stop = start + len(numbers) * math.prod(pages.shape[1:]) * pages.itemsize
-            slices.append(_PlacedSlice(pages, torch.tensor(numbers, device=pages.device), start, stop))
+            rows = self._row_shards.get(name, slice(0, None, 1))
+            stop = start + len(numbers) * rows.step * math.prod(pages.shape[1:]) * pages.itemsize
+            slices.append(_PlacedSlice(pages, torch.tensor(numbers, device=pages.device), start, stop, rows))
             start = padded(stop)
         return slices
 

@@ -44,7 +44,8 @@ class Drafter(Protocol):
 
 
 def route_modes(slots: Tensor, padding_slot: int, communicator: Communicator) -> Tensor:
-    return communicator.for_experts(torch.where(slots == padding_slot, PADDING, RUN_TOP_K).to(torch.int8))
+    modes = torch.where(slots == padding_slot, PADDING, RUN_TOP_K).to(torch.int8)
+    return communicator.for_experts(modes) if communicator.routes_all_groups else modes
 
 
 class NgramDrafter:

@@ -28,11 +28,17 @@ class PagedEntries(NamedTuple):
     pages: Tensor  # [pages, entries per page, dim], or bytes if they are packed.
     page_table: Tensor
     packing: PackedEntryFormat | None = None
+    # A rank may hold only the entries j with j % shards == shard, each at j // shards. `read` takes that index.
+    shard: int = 0
+    shards: int = 1
 
     def read(self, slots: Tensor | int, entries: Tensor) -> Tensor:
         return self.values(self.pages[self._places(slots, entries)]).float()
 
     def write(self, slots: Tensor, entries: Tensor, values: Tensor) -> None:
+        if self.shards > 1:
+            is_own = entries % self.shards == self.shard
+            slots, entries, values = slots[is_own], entries[is_own] // self.shards, values[is_own]
         self.pages[self._places(slots, entries)] = (
             self.packing.pack(values) if self.packing else values.to(self.pages.dtype)
         )
@@ -43,6 +49,13 @@ class PagedEntries(NamedTuple):
     def _places(self, slots: Tensor | int, entries: Tensor) -> tuple[Tensor, Tensor]:
         size = self.pages.shape[1]
         return self.page_table[slots, entries // size], entries % size
+
+
+class PartialSoftmax(NamedTuple):
+    """For attention over a part of the entries, whose result is merged with those of the other parts."""
+
+    counts: Tensor  # Each token reads this many first entries of the main cache, or of its choices. It may be none.
+    lses: Tensor  # An output of [tokens, heads]: the scores' log-sum-exp. Without scores, it is finite but very low.
 
 
 def rotate_last_pairs(x: Tensor, cos_sin: Tensor, *, backwards: bool = False) -> Tensor:
@@ -194,6 +207,7 @@ class MlaOp(CacheReader):
     # RoPE too, and the output gets the inverse rotation. That leaves only relative positions.
     rope_dim: int = 0
     eps: float = 0.0
+    is_partial: bool = False  # Calls come with a `PartialSoftmax`.
 
     def __call__(
         self,
@@ -204,6 +218,7 @@ class MlaOp(CacheReader):
         sinks: Tensor | None,
         plan: Any,
         cos_sin: Tensor | None = None,
+        partial: PartialSoftmax | None = None,
     ) -> Tensor:
         """`query` is [tokens, heads, dim], and may be some columns of a wider tensor."""
         out = query.new_empty(len(query), self.heads, self.value_dim)
@@ -216,25 +231,36 @@ class MlaOp(CacheReader):
             # Online softmax. A sink is a first score without a value.
             row_max = heads.new_full((1, 1), torch.finfo(heads.dtype).min) if sinks is None else sinks[:, None]
             row_sum, attended = heads.new_full((), float(sinks is not None)), heads.new_zeros(())
-            for values, visible in self._tiles(queries, swa, kv, chosen):
+            for values, visible in self._tiles(queries, swa, kv, chosen, partial.counts if partial else None):
                 scores = (heads @ values.mT).masked_fill_(~visible[:, None], -torch.inf)
                 earlier, row_max = row_max, torch.maximum(row_max, scores.amax(-1, keepdim=True))
                 rescale, probs = (earlier - row_max).exp(), scores.sub_(row_max).exp_()
                 row_sum = row_sum * rescale + probs.sum(-1, keepdim=True)
                 attended = attended * rescale + probs @ values[..., : self.value_dim]
-            attended = attended / row_sum
+            if partial:
+                row_sum = row_sum.clamp(min=1)  # Any score adds at least that.
+                partial.lses[queries.tokens] = (row_max + row_sum.log())[..., 0]
+            attended = (attended / row_sum).expand_as(out[queries.tokens])
             out[queries.tokens] = attended if angles is None else rotate_last_pairs(attended, angles, backwards=True)
         return out
 
     def _tiles(
-        self, queries: _Queries, swa: PagedEntries | None, kv: PagedEntries | None, chosen: Tensor | None
+        self,
+        queries: _Queries,
+        swa: PagedEntries | None,
+        kv: PagedEntries | None,
+        chosen: Tensor | None,
+        counts: Tensor | None,
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """Entries, shared by all queries or for each, and their mask."""
         if swa and self.window:
             for entries in queries.entries(max(queries.first + 1 - self.window, 0), queries.last + 1):
                 age = queries.positions - entries
                 yield swa.read(queries.slot, entries), (age >= 0) & (age < self.window)
-        if kv and chosen is None:
+        if kv and chosen is None and counts is not None:
+            for entries in queries.entries(0, int(counts[queries.tokens].max())):
+                yield kv.read(queries.slot, entries), entries < counts[queries.tokens, None]
+        elif kv and chosen is None:
             yield from (tile[1:] for tile in self._visible(kv, queries))
         elif kv and chosen is not None and (most := (queries.last + 1) // self.compress_ratio):
             chosen = chosen[queries.tokens, : most // self.group]
@@ -250,13 +276,19 @@ class MlaOp(CacheReader):
             random_cache(random, entries, self.dim, self.entry_type)
             for entries in (bound, bound // self.compress_ratio)
         )
-        chosen = None
+        chosen, visible = None, (positions[:, None] + 1) // self.compress_ratio
+        if self.is_partial:  # Some tokens then see nothing.
+            visible = visible // 2
         if self.top_k:
-            chosen = random_choice(random, (positions[:, None] + 1) // (self.compress_ratio * self.group), self.top_k)
+            chosen = random_choice(random, visible // self.group, self.top_k)
         # Scores of about one standard deviation: sharper ones would measure rounding, not the kernel.
         std = 3 if self.rope_dim else self.dim**-0.5 / self.scale
         query = random.normal(tokens, self.heads + 1, self.dim, dtype=self.dtype, std=std)[:, 1:]
         cos_sin = random.normal(bound, self.rope_dim, std=0.7) if self.rope_dim else None
         sinks = random.normal(self.heads, std=2) + 3 if self.has_sinks else None
         caches = swa if self.window else None, kv if self.has_full_cache else None
-        return (self(query, *caches, chosen, sinks, self.plan(slots, positions), cos_sin),)
+        inputs = query, *caches, chosen, sinks, self.plan(slots, positions), cos_sin
+        if not self.is_partial:
+            return (self(*inputs),)
+        lses = random.poisoned(tokens, self.heads, dtype=torch.float32)
+        return self(*inputs, PartialSoftmax(visible[:, 0].clamp(max=self.top_k or bound), lses)), lses.exp()

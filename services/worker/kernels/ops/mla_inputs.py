@@ -23,13 +23,15 @@ from trunkline.worker.quantization.fp8 import E4M3
 @dataclass(frozen=True, kw_only=True)
 class _CacheWriter(Op):
     entry_type: EntryType | None = None  # None if the result does not go to a cache.
+    shard: tuple[int, int] = (0, 1)  # The cache's `shard` and `shards`.
 
     @property
     def rounds_to(self) -> torch.dtype:
         return E4M3 if isinstance(self.entry_type, PackedEntryFormat) else self.dtype
 
     def _random_cache(self, random: RandomInputs, rows: int, dim: int) -> PagedEntries:
-        return random_cache(random, rows, dim, self.entry_type or self.dtype)
+        cache = random_cache(random, rows, dim, self.entry_type or self.dtype)
+        return cache._replace(shard=self.shard[0], shards=self.shard[1])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,11 +5,11 @@ from torch import Tensor
 
 from trunkline.common.models.specs import CompressedSpec
 from trunkline.worker.checkpoints.weights import Shard
-from trunkline.worker.kernels.ops.mla import MlaOp
 from trunkline.worker.kernels.ops.mla_inputs import Compress, GroupedLinear
 from trunkline.worker.kernels.ops.packed_entries import EntryType
-from trunkline.worker.layers.attention.indexer import Indexer, NormAndRope, PagedCache, attention_metadata, entry_type
-from trunkline.worker.layers.batch import Batch
+from trunkline.worker.layers.attention.entry_shards import entry_attention
+from trunkline.worker.layers.attention.indexer import Indexer, NormAndRope, PagedCache, entry_type
+from trunkline.worker.layers.batch import Batch, Selection
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.linear import Linear, RowParallelLinear, load_matrix
 from trunkline.worker.layers.rope import rope_table
@@ -34,8 +34,9 @@ class CompressedAttention:
         self._kv_norm = NormAndRope(
             builder, cos_sin, f"{name}.kv_norm", entry_type=kind, dim=dim, normed=dim, eps=eps, rope_dim=rope_dim
         )
+        is_sparse = spec.indexer is not None  # The other layers' entries are too few to be worth dividing.
         self._window = PagedCache(builder, f"{name}.recent", dim, kind, window=spec.window)
-        self._compressor = _Compressor(builder, spec, name, dim, kind) if spec.ratio else None
+        self._compressor = _Compressor(builder, spec, name, dim, kind, is_sparse) if spec.ratio else None
         self._indexer = _GroupIndexer(builder, spec, f"{name}.indexer") if spec.indexer else None
         self._compressors = [self._compressor] if self._compressor else []
         queries, head_weights = [(f"{name}.wq_b", heads.times(dim))], []
@@ -48,10 +49,11 @@ class CompressedAttention:
             parts = [part for compressor in self._compressors for part in compressor.input_rows] + head_weights
             self._compressor_inputs = Linear(builder, builder.hidden, parts, quantizable=False, out_dtype=torch.float32)
 
-        self._sinks = builder.weights.parameter(f"{name}.attn_sink", heads)
-        self._attend = builder.op(
-            MlaOp,
-            heads=heads.size,
+        self._query_shape = heads.size, dim
+        self._attend = entry_attention(
+            builder,
+            heads,
+            is_sharded=bool(self._compressor and self._compressor.cache.is_sharded),
             dim=dim,
             value_dim=dim,
             entry_type=kind,
@@ -64,6 +66,7 @@ class CompressedAttention:
             rope_dim=rope_dim,
             eps=eps,
         )
+        self._sinks = builder.weights.parameter(f"{name}.attn_sink", self._attend.heads)
         columns, outputs = spec.heads // spec.output_groups * dim, groups.times(group_rank)
         format, self._group_matrix = load_matrix(builder, Shard.whole(columns), [(f"{name}.wo_a", outputs)])
         self._output_down = builder.op(
@@ -72,17 +75,19 @@ class CompressedAttention:
         self._output = RowParallelLinear(builder, f"{name}.wo_b", outputs)
 
     def __call__(self, x: Tensor, batch: Batch) -> Partial:
-        kv_cache = chosen = None
+        kv_cache = selection = None
         if self._compressor:
-            queries, head_weights = side_by_side(x, lambda: self._project(x, batch), lambda: self._compress(x, batch))
+            project, compress = (lambda: self._project(x, batch)), (lambda: self._compress(x, batch))
+            # Under context parallelism both communicate, which a side stream may not.
+            queries, head_weights = (project(), compress()) if batch.context else side_by_side(x, project, compress)
             kv_cache = self._compressor.cache(batch)
         else:
             queries = self._project(x, batch)
-        heads, dim = self._attend.heads, self._attend.dim
+        heads, dim = self._query_shape
         if self._indexer:
-            chosen = self._indexer(queries[:, heads * dim :], head_weights, batch)
-        query, plan = queries[:, : heads * dim].unflatten(1, (heads, dim)), attention_metadata(self._attend, batch)
-        attended = self._attend(query, self._window(batch), kv_cache, chosen, self._sinks, plan, self._cos_sin)
+            selection = Selection(self._indexer(queries[:, heads * dim :], head_weights, batch), batch.positions)
+        query = queries[:, : heads * dim].unflatten(1, (heads, dim))
+        attended = self._attend(query, batch, kv_cache, selection, self._window(batch), self._sinks, self._cos_sin)
         grouped = attended.view(len(x), self._output_down.groups, -1)
         return self._output.partial(self._output_down(grouped, self._group_matrix).flatten(1))
 
@@ -94,17 +99,20 @@ class CompressedAttention:
 
     def _compress(self, x: Tensor, batch: Batch) -> Tensor:
         """Returns the columns that no compressor takes, which are the indexer's head weights."""
-        rest = self._compressor_inputs(x)
+        own = self._compressor_inputs(x)
+        inputs, used = batch.gather(own), 0
         for compressor in self._compressors:
-            compressor(rest[:, : compressor.input_dim], batch)
-            rest = rest[:, compressor.input_dim :]
-        return rest
+            compressor(inputs[:, used : used + compressor.input_dim], batch.gathered)
+            used += compressor.input_dim
+        return own[:, used:]
 
 
 class _Compressor:
     """Its inputs are kept in a window, so a group may span steps, and a prefix hit needs nothing special."""
 
-    def __init__(self, builder: Builder, spec: CompressedSpec, owner: str, dim: int, kind: EntryType) -> None:
+    def __init__(
+        self, builder: Builder, spec: CompressedSpec, owner: str, dim: int, kind: EntryType, divisible: bool = False
+    ) -> None:
         ratio, overlaps, cos_sin = spec.ratio, spec.indexer is not None, rope_table(builder, spec.rope)
         name, channels, weights = f"{owner}.compressor", (1 + overlaps) * dim, builder.weights
         self.input_rows = [(f"{name}.{part}", Shard.whole(channels)) for part in ("wkv", "wgate")]
@@ -119,9 +127,10 @@ class _Compressor:
             rope_dim=spec.rope.dim,
             eps=builder.spec.norm_eps,
             entry_type=kind,
+            shard=builder.sharding.entry_shard if divisible else (0, 1),
         )
         self._inputs = PagedCache(builder, f"{name}.inputs", 2 * channels, torch.float32, window=self._compress.reach)
-        self.cache = PagedCache(builder, f"{name}.rows", dim, kind, compress_ratio=ratio)
+        self.cache = PagedCache(builder, f"{name}.rows", dim, kind, divisible=divisible, compress_ratio=ratio)
 
     def __call__(self, inputs: Tensor, batch: Batch) -> None:
         weights = self._gate_bias, self._norm_weight, self._cos_sin

@@ -4,6 +4,7 @@ import functools
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from trunkline.common.errors import StartupError
@@ -76,6 +77,9 @@ class GroupedQueryAttention:
         if self._cross_head_norm:
             self._cross_head_norm(qkv)
         self._rope_store(qkv, self._norms, self._cos_sin, batch.positions, rows, cache.pages, self._scales, query)
+        if batch.context:
+            entries = cache.pages.flatten(0, 1).view(torch.int32)
+            entries[batch.gathered.rows(cache)] = batch.gather(entries[rows])
         self._run_attention(x, batch)
         if self._gate:
             self._gate(attended, qkv)

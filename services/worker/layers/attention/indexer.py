@@ -8,7 +8,7 @@ from torch import Tensor
 from trunkline.common.captures import INDEXER_TOPK
 from trunkline.common.models.specs import IndexerSpec
 from trunkline.worker.checkpoints.weights import Shard
-from trunkline.worker.kernels.ops.mla import IndexerTopKOp, MlaOp, PagedEntries
+from trunkline.worker.kernels.ops.mla import IndexerTopKOp, PagedEntries
 from trunkline.worker.kernels.ops.mla_inputs import NormRope, PoolKeys
 from trunkline.worker.kernels.ops.packed_entries import EntryType, PackedEntryFormat
 from trunkline.worker.layers.batch import Batch, Selection
@@ -27,18 +27,22 @@ def entry_type(builder: Builder, dim: int, rope_dim: int = 0) -> EntryType:
 class PagedCache:
     """Declares a tensor of the KV cache with one vector for each entry, and finds it in a batch."""
 
-    def __init__(self, builder: Builder, name: str, dim: int, kind: EntryType, **fields: Any) -> None:
+    def __init__(
+        self, builder: Builder, name: str, dim: int, kind: EntryType, *, divisible: bool = False, **fields: Any
+    ) -> None:
+        """`--dcp-size` divides the entries among ranks if they are `divisible`."""
         ignore_cache_scales(builder.weights)
+        self.shard = builder.sharding.entry_shard if divisible else (0, 1)
+        self.is_sharded = self.shard[1] > 1
         self._packing = kind if isinstance(kind, PackedEntryFormat) else None
         size, dtype = (sum(kind.sizes), torch.uint8) if isinstance(kind, PackedEntryFormat) else (dim, kind)
-        self._name = builder.declare_state(PagedState, dtype, name=name, shape=(size,), **fields)
+        self._name = builder.declare_state(
+            PagedState, dtype, name=name, shape=(size,), row_shards=self.shard[1], **fields
+        )
 
     def __call__(self, batch: Batch) -> PagedEntries:
-        return PagedEntries(batch.state[self._name].pages, batch.state[self._name].page_table, self._packing)
-
-
-def attention_metadata(op: MlaOp | IndexerTopKOp, batch: Batch) -> Any:
-    return batch.once(op, lambda: op.plan(batch.slots, batch.positions))
+        state = batch.state[self._name]
+        return PagedEntries(state.pages, state.page_table, self._packing, *self.shard)
 
 
 class NormAndRope:
@@ -52,7 +56,8 @@ class NormAndRope:
         return self._op(x, self._norm_weight, self._cos_sin, batch.positions)
 
     def store(self, x: Tensor, batch: Batch, cache: PagedEntries) -> None:
-        self._op.store(x, self._norm_weight, self._cos_sin, batch.slots, batch.positions, cache)
+        places = batch.gathered.slots, batch.gathered.positions
+        self._op.store(batch.gather(x), self._norm_weight, self._cos_sin, *places, cache)
 
 
 class Indexer:
@@ -77,7 +82,8 @@ class Indexer:
         )
 
     def select(self, query: Tensor, head_weights: Tensor, keys: PagedEntries, batch: Batch) -> Tensor:
-        chosen = self._select(query, head_weights, keys, attention_metadata(self._select, batch))
+        plan = batch.once(self._select, lambda: self._select.plan(batch.slots, batch.positions))
+        chosen = self._select(query, head_weights, keys, plan)
         batch.capture(INDEXER_TOPK, self._number, chosen)
         return chosen
 
@@ -100,6 +106,7 @@ class PooledKeyIndexer(Indexer):
 
     def select_groups(self, query: Tensor, head_weights: Tensor, key_inputs: Tensor, batch: Batch) -> Selection:
         keys, query = self._keys(batch), query.unflatten(1, (self.heads, self.dim))
-        self._pool(key_inputs, self._inputs(batch), *self._pool_weights, batch.slots, batch.positions, keys)
+        places = batch.gathered.slots, batch.gathered.positions
+        self._pool(batch.gather(key_inputs), self._inputs(batch), *self._pool_weights, *places, keys)
         batch.selection = Selection(self.select(query, head_weights, keys, batch), batch.positions)
         return batch.selection

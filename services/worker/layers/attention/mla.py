@@ -1,7 +1,10 @@
-"""Multi-head latent attention (MLA). The KV cache has one latent and one RoPE key for each token, on every rank.
+"""Multi-head latent attention (MLA). The KV cache has one latent and one RoPE key for each token, for all heads.
 
 The up-projections are absorbed: each head's key matrix is applied to its query, and its value matrix to its output.
 """
+
+import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,8 +12,8 @@ from torch import Tensor
 from trunkline.common.captures import INDEXER_TOPK
 from trunkline.common.models.specs import MlaSpec
 from trunkline.worker.checkpoints.weights import Dummy, Shard
-from trunkline.worker.kernels.ops.mla import MlaOp
 from trunkline.worker.kernels.ops.mla_inputs import GroupedLinear, IndexRope
+from trunkline.worker.layers.attention.entry_shards import entry_attention
 from trunkline.worker.layers.attention.indexer import Indexer, NormAndRope, PagedCache, PooledKeyIndexer, entry_type
 from trunkline.worker.layers.batch import Batch, Selection
 from trunkline.worker.layers.builder import Builder
@@ -38,10 +41,11 @@ class MultiHeadLatentAttention:
             NormAndRope(builder, cos_sin, heads=heads.size, dim=nope + rope, rope_dim=rope) if rope else None
         )
         kind = entry_type(builder, dim, rope)
+        self._cache = PagedCache(builder, f"{name}.latent", dim, kind, divisible=True)
+        stored: dict[str, Any] = {"entry_type": kind, "shard": self._cache.shard}
         self._kv_norm = NormAndRope(
-            builder, cos_sin, f"{name}.kv_a_layernorm", entry_type=kind, dim=dim, normed=rank, eps=eps, rope_dim=rope
+            builder, cos_sin, f"{name}.kv_a_layernorm", dim=dim, normed=rank, eps=eps, rope_dim=rope, **stored
         )
-        self._cache = PagedCache(builder, f"{name}.latent", dim, kind)
         self._indexer: _TokenIndexer | _GatedPoolIndexer | _SharedIndexer | None = None
         if spec.indexer:
             own = _GatedPoolIndexer if spec.indexer.group > 1 else _TokenIndexer
@@ -55,9 +59,10 @@ class MultiHeadLatentAttention:
             )
             for used, options in ((range(nope), {"transposed": True}), (range(nope, nope + value), {}))
         )
-        self._attend = builder.op(
-            MlaOp,
-            heads=heads.size,
+        self._attend = entry_attention(
+            builder,
+            heads,
+            is_sharded=self._cache.is_sharded,
             dim=dim,
             value_dim=rank,
             entry_type=kind,
@@ -71,15 +76,13 @@ class MultiHeadLatentAttention:
         latent, kv = self._latents(x).split(self._latent_dims, dim=1)
         latent, cache = self._query_norm(latent, batch), self._cache(batch)
         self._kv_norm.store(kv, batch, cache)
-        heads, by_head = self._query(latent), (self._attend.heads, -1)
+        heads, by_head = self._query(latent), (self._to_latent.groups, -1)
         if self._query_rope:
             q_nope, q_pe = self._query_rope(heads, batch).unflatten(1, by_head).split(self._query_dims, dim=2)
             query = torch.cat([self._to_latent(q_nope, self._kv_up), q_pe], dim=2)
         else:
             query = self._to_latent(heads.unflatten(1, by_head), self._kv_up)
-        chosen, positions = self._indexer(x, latent, batch) if self._indexer else (None, batch.positions)
-        plan = batch.once(self._attend, lambda: self._attend.plan(batch.slots, positions))
-        attended = self._attend(query, None, cache, chosen, None, plan)
+        attended = self._attend(query, batch, cache, self._indexer(x, latent, batch) if self._indexer else None)
         return self._output.partial(self._to_value(attended, self._kv_up).flatten(1))
 
 
@@ -99,22 +102,28 @@ class _TokenIndexer(Indexer):
         builder.weights.read_into(self._norm[0], f"{name}.k_norm.weight")
         builder.weights.read_into(self._norm[1], f"{name}.k_norm.bias")
         rope, self._cos_sin = spec.rope.dim, rope_table(builder, spec.rope)
-        self._rope = builder.op(
+        index_rope = functools.partial(
+            builder.op,
             IndexRope,
-            heads=self.heads,
             dim=self.dim,
             rope_dim=rope,
             eps=_NORM_EPS,
             entry_type=self.key_type,
             interleaved=spec.indexer.interleaved,
         )
+        self._rope = index_rope(heads=self.heads)
+        self._store_keys = index_rope(heads=1) if builder.sharding.token_shards > 1 else None
         self._keys = PagedCache(builder, f"{name}.keys", self.dim, self.key_type)
 
     def __call__(self, x: Tensor, latent: Tensor, batch: Batch) -> Selection:
         if batch.selection and batch.reuses_selection:
             return batch.selection
         keys, places = self._keys(batch), (batch.slots, batch.positions)
-        query = self._rope(self._query(latent), self._key(x), self._norm, self._cos_sin, *places, keys)
+        query, key = self._query(latent), self._key(x)
+        query = self._rope(query, key, self._norm, self._cos_sin, *places, keys)
+        if self._store_keys:  # The op also takes a query, for which the keys stand in.
+            key, places = batch.gather(key), (batch.gathered.slots, batch.gathered.positions)
+            self._store_keys(key, key, self._norm, self._cos_sin, *places, keys)
         batch.selection = Selection(self.select(query, self._head_weights(x), keys, batch), batch.positions)
         return batch.selection
 

@@ -40,7 +40,7 @@ class CacheLayout:
 
 def size_cache(states: list[LayerState], budget: int, settings: Settings) -> CacheLayout:
     """The largest layout within `budget` bytes. `settings` have their defaults filled in."""
-    rows = (entry.compress_ratio for entry in states if isinstance(entry, PagedState))
+    rows = (entry.row_tokens for entry in states if isinstance(entry, PagedState))
     page_sizes = PageSizes(settings.page_size, unit := math.lcm(settings.page_size, *rows))
     if settings.max_total_tokens is not None and settings.max_total_tokens < unit:
         raise StartupError(f"--max-total-tokens {settings.max_total_tokens} is less than a page of {unit}.")
@@ -86,7 +86,7 @@ def _layout(groups: dict[str, list[LayerState]], page_sizes: PageSizes, scale: i
         return max(sequences * CACHED_STATES, int(CACHED_STATES_FRACTION * prefix_bytes / copy_bytes))
 
     for name, entries in groups.items():
-        rows = (entry.compress_ratio for entry in entries if isinstance(entry, PagedState))
+        rows = (entry.row_tokens for entry in entries if isinstance(entry, PagedState))
         pool = Pool(name, tuple(entries), 0, math.lcm(page_sizes.hash_size, *rows))
         pages = tokens // pool.page_tokens
         if isinstance(entries[0], RecurrentState):

@@ -36,7 +36,7 @@ class TransferPiece:
 
 class KVLayout:
     def __init__(self, pools: list[Pool], ranks: int) -> None:
-        self.ranks = ranks  # Of an attention group, in one pipeline stage.
+        self.ranks = ranks  # Of an attention group, in one pipeline stage and one token shard.
         self.stages = {entry.name: entry.stage for pool in pools for entry in pool.entries}
         self.entries = {entry.name: _layout(entry, pool, ranks) for pool in pools for entry in pool.entries}
         self.pools = {entry.name: index for index, pool in enumerate(pools) for entry in pool.entries}

@@ -124,6 +124,9 @@ def test_at_most_three_launch_lines_are_refused():
             "--default-chat-template-kwargs.enable_thinking false",
             """--default-chat-template-kwargs '{"enable_thinking": false}'""",
         ),
+        ("-tp 2 -pcp 2 -dcp 4 -ep", "--tp 4 --attn-cp-size 2 --dcp-size 4 --ep 4"),
+        ("--tp 8 --attn-dp-size 2 --enable-prefill-cp", "--tp 8 --attn-dp-size 2 --attn-cp-size 4"),
+        ("--tp 8 --attn-cp-size 2 --enable-prefill-cp --cp-strategy zigzag", "--tp 8 --attn-cp-size 2"),
         ("""-dcp 1 --no-enable-lora --cpu-offload-gb 0 --limit-mm-per-prompt '{"image": 0}'""", ""),
     ],
 )
@@ -170,7 +173,7 @@ def test_flags_for_other_engines_internals_are_passed_over_in_one_line(caplog):
         ("--logprobs-mode processed_logprobs", "--logprobs-mode is refused"),
         ("--tokenizer-mode mistral", "--tokenizer-mode is refused"),
         ("--structured-outputs-config.disable_any_whitespace true", "disable_any_whitespace has no equivalent"),
-        ("-dcp 2", "context parallelism"),
+        ("-pcp 2 --attn-cp-size 2", "not both"),
         ("--lora-modules a=b c=d", "LoRA"),
         ("--limit-mm-per-prompt.image 2", "images"),
     ],

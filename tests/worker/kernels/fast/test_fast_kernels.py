@@ -73,6 +73,7 @@ BF16, ROPE = torch.bfloat16, {"rope_dim": 64, "eps": 1e-6}
 V4_EXPERTS = {"format": Mxfp4(), "activation": Activation(limit=10.0)}
 MLA = rows(576, BF16, value_dim=512, scale=0.135)
 V4_ATTENTION = rows(512, BF16, value_dim=512, scale=512**-0.5, window=128, has_sinks=True, **ROPE)
+LATER_SHARD = {"is_partial": True, "window": None, "has_sinks": False}
 SMALL_ATTENTION = rows(48, heads=3, value_dim=48, scale=0.2, window=70, has_sinks=True, rope_dim=16, eps=1e-6)
 WINDOWED, FP8_CACHE = {"window": 128, "has_sinks": True}, {"cache_dtype": torch.float8_e4m3fn}
 GATED = {"norm_eps": 1e-6, "norm_offset": 1.0, "gated": True}
@@ -135,6 +136,12 @@ SMALL = [
     (MlaOp, SMALL_ATTENTION | {"compress_ratio": 128}, [5]),
     (MlaOp, SMALL_ATTENTION | {"compress_ratio": 4, "top_k": 70}, [1, 5]),
     (IndexerTopKOp, rows(48, heads=3, compress_ratio=4, top_k=11, max_entries=300), [7]),
+    (MlaOp, rows(64, heads=2, value_dim=48, scale=0.2, is_partial=True), [2]),
+    (MlaOp, SMALL_ATTENTION | {"compress_ratio": 4, "top_k": 70, "is_partial": True}, [5]),
+    (MlaOp, SMALL_ATTENTION | {"compress_ratio": 4, "top_k": 70} | LATER_SHARD, [5]),
+    (Compress, rows(48, ratio=4, overlaps=True, rope_dim=16, eps=1e-6, shard=(0, 2)), [19]),
+    (Compress, rows(48, ratio=4, overlaps=True, rope_dim=16, eps=1e-6, shard=(1, 2)), [19]),
+    (NormRope, rows(40, normed=24, eps=1e-6, has_weight=True, rope_dim=16, shard=(1, 4)), [11]),
     (Compress, rows(48, ratio=4, overlaps=True, rope_dim=16, eps=1e-6), [19]),
     (Compress, rows(16, ratio=128, overlaps=False, rope_dim=4, eps=1e-6), [5]),
     (NormRope, {"heads": 3, "dim": 48, "normed": 48, "eps": 1e-6, "rope_dim": 16}, [3]),
@@ -218,6 +225,9 @@ REAL = [
     (MlaOp, V4_ATTENTION | {"heads": 128, "compress_ratio": 4, "top_k": 1024}, 2048),
     (IndexerTopKOp, rows(128, BF16, heads=64, top_k=2048, max_entries=163_840), 2048),
     (IndexerTopKOp, rows(128, BF16, heads=64, compress_ratio=4, top_k=512, max_entries=262_144), 2048),
+    (MlaOp, MLA | {"heads": 128, "top_k": 2048, "is_partial": True}, 2048),
+    (MlaOp, V4_ATTENTION | {"heads": 64, "compress_ratio": 4, "top_k": 1024} | LATER_SHARD, 2048),
+    (NormRope, rows(576, BF16, normed=512, has_weight=True, shard=(1, 2), **ROPE), 256),
     (Compress, rows(512, BF16, ratio=4, overlaps=True, **ROPE), 2048),
     (Compress, rows(512, BF16, ratio=128, overlaps=False, **ROPE), 2048),
     (NormRope, {"heads": 64, "dim": 512, "normed": 512, **ROPE}, 8448),

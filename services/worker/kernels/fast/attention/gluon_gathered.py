@@ -169,10 +169,15 @@ class _Plan(NamedTuple):
     jobs: Tensor
 
 
+def _ends(spans: list[Span]) -> dict[int, int]:
+    """By slot. Under context parallelism a slot has two spans, in order, and the blocks of the last serve both."""
+    return {slot: start + count for slot, start, count in spans}
+
+
 class GatheredPrefillAttention(PrefillAttention):
     def takes(self, spans: list[Span]) -> bool:
         """A head of 256 leaves no registers for a third consumer, and a window's few blocks are not worth a copy."""
-        tokens = sum(triton.cdiv(span.start + span.count, _BLOCK.value) for span in spans) * _BLOCK.value
+        tokens = sum(triton.cdiv(end, _BLOCK.value) for end in _ends(spans).values()) * _BLOCK.value
         fits = tokens * self.kv_heads * 2 * self.head_dim * 2 <= _WORKSPACE_BYTES
         return fits and self.head_dim <= 128 and not self.window
 
@@ -182,9 +187,9 @@ class GatheredPrefillAttention(PrefillAttention):
 
     def plan(self, page_table: Tensor, spans: list[Span]) -> _Plan:
         blocks, first_blocks = list[tuple[int, int, int]](), np.zeros(len(page_table), dtype=np.int32)
-        for slot, start, count in spans:
+        for slot, end in _ends(spans).items():
             first_blocks[slot] = len(blocks)
-            blocks += [(slot, first, start + count) for first in range(0, start + count, _BLOCK.value)]
+            blocks += [(slot, first, end) for first in range(0, end, _BLOCK.value)]
         tables = blocks, first_blocks, self.schedule(spans).jobs
         return _Plan(page_table, *(upload(table, torch.int32, self.device) for table in tables))
 

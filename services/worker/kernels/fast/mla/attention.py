@@ -3,6 +3,7 @@
 So nothing depends on how a step's tokens divide into sequences, and the grid follows from their number alone.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +30,7 @@ from trunkline.worker.kernels.fast.runtime.launch import (
     sm_major,
     unsupported_by_tensor_cores,
 )
-from trunkline.worker.kernels.ops.mla import MlaOp, PagedEntries
+from trunkline.worker.kernels.ops.mla import MlaOp, PagedEntries, PartialSoftmax
 
 _MAX_SPLITS = 128
 _INDEX_TILE = tl.constexpr(1024)
@@ -51,7 +52,7 @@ def _squares(tile):
 
 @triton.jit(do_not_specialize=["min_blocks", *paging("swa_"), *paging("kv_")])
 def _attend_split(
-    query, query_stride, cos_sin, slots, positions, chosen, sinks, out, lses, scale, eps, min_blocks,
+    query, query_stride, cos_sin, slots, positions, chosen, counts, sinks, out, lses, scale, eps, min_blocks,
     swa, swa_table, swa_stride, swa_page, SWA_ROW: tl.constexpr,
     kv, kv_table, kv_stride, kv_page, KV_ROW: tl.constexpr, FP8_DIM: tl.constexpr,
     HEADS: tl.constexpr, DIM: tl.constexpr, VALUES: tl.constexpr, ROPE: tl.constexpr, WINDOW: tl.constexpr,
@@ -79,6 +80,8 @@ def _attend_split(
         kv_len = grouped_length(length, TOP_K, GROUP)
     elif chosen is not None:
         kv_len = tl.minimum(kv_len, TOP_K)
+    if counts is not None:
+        kv_len = tl.load(counts + token)
     size = tl.maximum(tl.cdiv(swa_len + kv_len, splits * BLOCK), min_blocks) * BLOCK
     start = split * size
     end = tl.minimum(start + size, swa_len + kv_len)
@@ -128,6 +131,8 @@ def _attend_split(
                 if VALUES > NOPE:
                     pe_acc = tl.dot(weights.to(values.dtype), k_pe, pe_acc * rescale[:, None])
                 row_max = new_max
+        if counts is not None:
+            row_sum = tl.where(row_sum == 0, 1.0, row_sum)
         inverse_sum = (1 / row_sum)[:, None]
         tl.store(targets + channels, acc * inverse_sum, inside)
         if VALUES > NOPE:
@@ -143,7 +148,7 @@ def _attend_split(
 
 @triton.jit(do_not_specialize=["splits"])
 def _merge_splits(
-    outputs, lses, out, splits,
+    outputs, lses, out, out_lses, splits,
     HEADS: tl.constexpr, VALUES: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     token, head = tl.program_id(0), tl.program_id(1)
@@ -156,14 +161,16 @@ def _merge_splits(
     weights = tl.exp2(lse - tl.max(lse))
     merged = tl.sum(output * weights[:, None], 0) / tl.sum(weights)
     tl.store(out + (token * HEADS + head) * VALUES + channels, merged, channels < VALUES)
+    if out_lses is not None:
+        tl.store(out_lses + token * HEADS + head, tl.max(lse) + tl.log2(tl.sum(weights)), tl.program_id(2) == 0)
 
 
-def merge_splits(outputs: Tensor, lses: Tensor, out: Tensor) -> None:
+def merge_splits(outputs: Tensor, lses: Tensor, out: Tensor, out_lses: Tensor | None = None) -> None:
     """From [tokens, splits, heads, values], with each split's log-sum-exp in base 2."""
     tokens, splits, heads, values = outputs.shape
     capacity, block, warps = (8, 512, 2) if splits <= 8 else (_MAX_SPLITS, 64, 4)
     _merge_splits[(tokens, heads, triton.cdiv(values, block))](
-        outputs, lses, out, splits, heads, values, capacity, block, num_warps=warps, **pdl_args(out.device)
+        outputs, lses, out, out_lses, splits, heads, values, capacity, block, num_warps=warps, **pdl_args(out.device)
     )
 
 
@@ -218,6 +225,7 @@ class TritonMla(MlaOp):
         sinks: Tensor | None,
         plan: Any,
         cos_sin: Tensor | None = None,
+        partial: PartialSoftmax | None = None,
     ) -> Tensor:
         tokens, tile, launch = len(query), self.tile(len(query)), pdl_args(self.device)
         programs = tokens * triton.cdiv(self.heads, tile.heads)
@@ -225,16 +233,19 @@ class TritonMla(MlaOp):
         fp8_dim = fp8_channels(self.entry_type)
         pe = triton.next_power_of_2(max(self.dim - (fp8_dim or self.value_dim), 16))
         out = outputs = query.new_empty(tokens, self.heads, self.value_dim)
-        lses = None
+        counts, out_lses = partial or (None, None)
+        lses = out_lses
         if splits > 1:
             outputs = query.new_empty(tokens, splits, self.heads, self.value_dim)
             lses = outputs.new_empty(tokens, splits, self.heads, dtype=torch.float32)
         _attend_split[(programs, splits)](
-            query, query.stride(0), cos_sin, *plan, chosen, sinks, outputs, lses, self.scale, self.eps,
+            query, query.stride(0), cos_sin, *plan, chosen, counts, sinks, outputs, lses, self.scale, self.eps,
             min_blocks, *cache_arguments(swa), *cache_arguments(kv), fp8_dim, self.heads, self.dim,
             self.value_dim, self.rope_dim, self.window, self.compress_ratio, self.top_k, self.group, tile.heads,
             tile.rows, pe, tile.stages, num_warps=tile.warps, **launch,
         )  # fmt: skip
-        if lses is not None:
-            merge_splits(outputs, lses, out)
+        if splits > 1 and lses is not None:
+            merge_splits(outputs, lses, out, out_lses)
+        if out_lses is not None:
+            out_lses.mul_(math.log(2))  # The kernels count in powers of two.
         return out

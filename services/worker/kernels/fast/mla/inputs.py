@@ -49,7 +49,8 @@ def _rotate_first_halves(x, angles, ROPE: tl.constexpr):
 def _norm_rope(
     x, x_stride, weight, cos_sin, slots, positions, eps, out, cache_table, cache_stride, cache_page,
     ENTRY: tl.constexpr, FP8_DIM: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, NORMED: tl.constexpr,
-    ROPE: tl.constexpr, NEOX: tl.constexpr, BLOCK_HEADS: tl.constexpr, PDL: tl.constexpr,
+    ROPE: tl.constexpr, NEOX: tl.constexpr, BLOCK_HEADS: tl.constexpr, SHARD: tl.constexpr, SHARDS: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """With a `cache_table`, `out` is the pages of a cache, and there is one head."""
     token = tl.program_id(0).to(tl.int64)
@@ -68,8 +69,9 @@ def _norm_rope(
         values = rotate_last_pairs(values, cos_sin + position * ROPE, DIM, ROPE)
     if cache_table is None:
         tl.store(out + token * HEADS * DIM + places, values, inside)
-    else:
-        entry = entry_ptrs(out, cache_table + tl.load(slots + token) * cache_stride, position, True, cache_page, ENTRY)
+    elif SHARDS == 1 or position % SHARDS == SHARD:
+        table = cache_table + tl.load(slots + token) * cache_stride
+        entry = entry_ptrs(out, table, position // SHARDS, True, cache_page, ENTRY)
         store_entry(entry, values.reshape(values.shape[1]), DIM, FP8_DIM)
 
 
@@ -97,7 +99,7 @@ class TritonNormRope(NormRope):
         block = _heads_per_program(self.heads, self.dim)
         _norm_rope[(len(x), triton.cdiv(self.heads, block))](
             x, x.stride(0), weight, cos_sin, slots, positions, self.eps, *target, fp8_channels(self.entry_type),
-            self.heads, self.dim, self.normed, self.rope_dim, self.neox, block, **pdl_args(self.device),
+            self.heads, self.dim, self.normed, self.rope_dim, self.neox, block, *self.shard, **pdl_args(self.device),
         )  # fmt: skip
 
 
@@ -168,13 +170,13 @@ def _pool(
     inputs, input_table, input_stride, input_page, INPUT_ENTRY: tl.constexpr,
     out, out_table, out_stride, out_page, OUT_ENTRY: tl.constexpr, FP8_DIM: tl.constexpr,
     DIM: tl.constexpr, RATIO: tl.constexpr, GROUPS: tl.constexpr, ROPE: tl.constexpr, BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
+    SHARD: tl.constexpr, SHARDS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """An entry pools GROUPS groups. It starts at the latest token, so every channel's maximum is finite at once."""
     channels = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
     pdl_sync(PDL)
     slot, last = tl.load(slots + tl.program_id(0)), tl.load(positions + tl.program_id(0))
-    if (last + 1) % RATIO == 0:
+    if (last + 1) % (RATIO * SHARDS) == RATIO * (SHARD + 1) % (RATIO * SHARDS):
         row_max = tl.full(channels.shape, float("-inf"), tl.float32)
         row_sum, acc = tl.zeros(channels.shape, tl.float32), tl.zeros(channels.shape, tl.float32)
         for first in range(0, GROUPS * RATIO, BLOCK):
@@ -192,7 +194,7 @@ def _pool(
             row_max = new_max
         pooled = _norm(acc / row_sum, _load_norm_weight(weight, channels, DIM), eps, DIM)
         pooled = rotate_last_pairs(pooled, cos_sin + (last + 1 - RATIO) * ROPE, DIM, ROPE)
-        entry = entry_ptrs(out, out_table + slot * out_stride, last // RATIO, True, out_page, OUT_ENTRY)
+        entry = entry_ptrs(out, out_table + slot * out_stride, last // (RATIO * SHARDS), True, out_page, OUT_ENTRY)
         store_entry(entry, pooled.reshape(pooled.shape[1]), DIM, FP8_DIM)
 
 
@@ -217,7 +219,7 @@ class TritonCompress(Compress):
         _pool[(len(x),)](
             gate_bias, weight, cos_sin, slots, positions, self.eps, *cache_arguments(inputs), *cache_arguments(out),
             fp8_channels(self.entry_type), self.dim, self.ratio, 1 + self.overlaps, self.rope_dim,
-            min(triton.next_power_of_2(self.reach), 16),
+            min(triton.next_power_of_2(self.reach), 16), *self.shard,
             num_warps=4 if self.reach <= 8 else 8, **pdl_args(self.device),
         )  # fmt: skip
 
