@@ -10,7 +10,7 @@ class DeepseekV3(Decoder):
         count, mtp_layers, weights = len(builder.spec.layers), builder.spec.mtp_layers, builder.weights
         for extra in range(len(mtp_layers)):
             weights.ignore(f"{prefix}layers.{count + extra}.")
-        is_stored = weights.is_dummy or weights.has(f"{prefix}layers.{count}.eh_proj.weight")
+        is_stored = weights.is_dummy or weights.has(f"{prefix}layers.{count}.hnorm.weight")
         self._mtp_name = f"{prefix}layers.{count}"
         super().__init__(builder, prefix, has_mtp=bool(mtp_layers) and is_stored)
 

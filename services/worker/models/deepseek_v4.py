@@ -25,7 +25,7 @@ class DeepseekV4(Decoder):
     def __init__(self, builder: Builder) -> None:
         builder.weights.ignore("mtp.")
         # Some releases keep another kind of drafter under the same prefix.
-        super().__init__(builder, "", has_mtp=builder.weights.is_dummy or builder.weights.has("mtp.0.e_proj.weight"))
+        super().__init__(builder, "", has_mtp=builder.weights.is_dummy or builder.weights.has("mtp.0.hnorm.weight"))
 
     def make_attention(self, spec: AttentionSpec, layer: str) -> CompressedAttention:
         assert isinstance(spec, CompressedSpec)

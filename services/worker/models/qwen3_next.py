@@ -10,12 +10,11 @@ from trunkline.worker.models.stack import Sublayer
 
 class Qwen3Next(Decoder):
     grouped_projections = True
-    mtp_projection = "mtp.fc"
 
     def __init__(self, builder: Builder, prefix: str = "model.") -> None:
         builder.weights.ignore("mtp.")
         self._peers = delta_nets(builder, prefix, "linear_attn")
-        has_mtp = builder.weights.is_dummy or builder.weights.has(f"{self.mtp_projection}.weight")
+        has_mtp = builder.weights.is_dummy or builder.weights.has("mtp.pre_fc_norm_hidden.weight")
         super().__init__(builder, prefix, has_mtp=has_mtp)
 
     def make_attention(self, spec: AttentionSpec, layer: str) -> Sublayer:
@@ -25,7 +24,7 @@ class Qwen3Next(Decoder):
 
     def make_mtp(self) -> MtpLayers:
         norms = "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden"
-        mtp_input = ConcatMtpInput(self.builder, self.add_norm, *norms, self.mtp_projection)
+        mtp_input = ConcatMtpInput(self.builder, self.add_norm, *norms, "mtp.fc")
         return mtp_input, self.make_stack({"mtp.layers.0": self.builder.spec.mtp_layers[0]}, "mtp.")
 
 

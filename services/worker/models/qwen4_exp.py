@@ -14,8 +14,6 @@ from trunkline.worker.models.stack import MakeJoin, Sublayer
 
 
 class Qwen4Exp(Qwen35):
-    mtp_projection = "mtp.fc_hidden"
-
     def __init__(self, builder: Builder) -> None:
         self._embeddings: dict[str, NgramEmbedding] = {}  # By the join that adds it.
         super().__init__(builder)
@@ -41,7 +39,7 @@ class Qwen4Exp(Qwen35):
         assert spec.hyper_connection
         width = spec.hyper_connection.streams * spec.hidden_size  # One norm spans all streams.
         state_norm = self.builder.op(AddNorm, dim=width, eps=spec.norm_eps, norm_offset=spec.norm_offset)
-        names = "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc_embedding", self.mtp_projection
+        names = "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc_embedding", "mtp.fc_hidden"
         mtp_input = StreamsMtpInput(self.builder, self.add_norm, state_norm, *names)
         return mtp_input, self.make_stack({"mtp.layers.0": spec.mtp_layers[0]}, "mtp.")
 

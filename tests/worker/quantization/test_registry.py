@@ -12,7 +12,9 @@ from tests.support import families, ranks, spellings, stepping
 from tests.support.checkpoints import CONFIGS, write_checkpoint
 from tests.support.conformance import cold_then_cached
 from tests.support.deepseek import write_deepseek
+from tests.support.engines import Engine
 from tests.support.meta_weights import meta_weights
+from tests.support.speculation import FLAGS
 from tests.support.spellings import bind, by_name, compressed, of_schemes, usual_modules, write_quantized
 from tests.worker.quantization.test_formats import PROMPT, assert_matches
 from trunkline.common.errors import StartupError
@@ -24,6 +26,7 @@ from trunkline.worker.layout import ParallelLayout, RankInfo
 WIDTHS = {"hidden_size": 128, "head_dim": 32, "intermediate_size": 384, "moe_intermediate_size": 128, "num_experts": 4}
 WIDTHS["num_experts_per_tok"] = 2
 ROUTED = {"enable_return_routed_experts": True}
+UNCAPTURED = {"enable_return_indexer_topk": False, "enable_return_routed_experts": False}
 
 
 def mixed_precision(algorithms):
@@ -125,12 +128,22 @@ def test_other_families_sharded_equal_their_dequantised_weights(tmp_path):
         release.write(tmp_path / str(index), SIZES | sizes)[0] for index, (release, sizes, _) in enumerate(cases)
     ]
     twins = [write_quantized(folder, *case[2]) for folder, case in zip(folders, cases, strict=True)]
-    flags = {"enable_return_indexer_topk": False, "enable_return_routed_experts": False}
-    sharded, _ = ranks.on_ranks(ParallelLayout(tp=2), cold_then_cached, [(folder, flags) for folder in folders])
-    whole = cold_then_cached(RankInfo(), [(twin, flags) for twin in twins])
+    sharded, _ = ranks.on_ranks(ParallelLayout(tp=2), cold_then_cached, [(folder, UNCAPTURED) for folder in folders])
+    whole = cold_then_cached(RankInfo(), [(twin, UNCAPTURED) for twin in twins])
     for ours, wide in zip(sharded, whole, strict=True):
         logprobs = (np.concatenate([answer.logprobs for answer in cold + cached]) for cold, cached in (ours, wide))
         np.testing.assert_allclose(*logprobs, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("release", "sizes"), [(families.QWEN3_5, HYBRID), (families.GLM4_LITE, MLA)], ids=["qwen", "glm"]
+)
+def test_an_mtp_head_is_found_if_its_projection_is_packed(tmp_path, release, sizes):
+    folder, _ = release.write(tmp_path, SIZES | sizes)
+    twin = write_quantized(folder, *of_schemes({"eh_proj": "int4", "mtp.fc": "int4"}))
+    engines = (Engine(each, speculative_algorithm="NEXTN", **FLAGS | UNCAPTURED) for each in (folder, twin))
+    packed, wide = (engine.generate([PROMPT], 6)[0] for engine in engines)
+    assert packed.drafts and (packed.tokens, packed.drafts) == (wide.tokens, wide.drafts)
 
 
 @pytest.mark.parametrize(
