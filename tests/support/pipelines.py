@@ -91,6 +91,7 @@ def _connect(seat):
 def sizes(seat, settings):
     """A stage's bytes of weights and of KV cache, and its cache's tokens."""
     tokens = allocate_cache(model := LoadedModel(settings, rank_info=seat)).token_capacity
+    dist.barrier()  # A stage must not exit before the next has received its warm-up steps.
     return model.metadata.weight_bytes, sum(entry.pages.nbytes for entry in model.cache.state.values()), tokens
 
 
