@@ -35,8 +35,8 @@ class _Formatter(logging.Formatter):
         if self.is_json:
             moment = datetime.fromtimestamp(created, UTC).isoformat(timespec="milliseconds")
             return json.dumps({"time": moment, "level": level, "service": self.service, "message": message, **fields})
-        pairs = [f" {key}={_as_word(value) if type(value) is str else value}" for key, value in fields.items()]
-        return f"{_local_time(int(created))} {level} {self.service}: {message}{''.join(pairs)}"
+        values = [_as_word(value) if type(value) is str else value for value in fields.values()]
+        return _template(*fields) % (_local_time(int(created)), level, self.service, message, *values)
 
 
 formatter = _Formatter()
@@ -83,6 +83,11 @@ def progress(activity: str, done_so_far: Callable[[], str] = str) -> Iterator[No
 def _as_word(text: str) -> str:
     """Quoting keeps a client's text from passing for another field or another line."""
     return text if _PLAIN_WORD.fullmatch(text) else repr(text)
+
+
+@functools.lru_cache(256)
+def _template(*keys: str) -> str:
+    return "%s %s %s: %s" + "".join(f" {key}=%s" for key in keys)
 
 
 @functools.lru_cache(1)

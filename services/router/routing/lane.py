@@ -83,7 +83,8 @@ class Lane:
     def submit(self, attempt: Attempt) -> None:
         attempt.lane, attempt.handle = self, next(self._new_handles)
         attempt.length_at_submit, attempt.sample.worker_id = len(attempt.sample.output_ids), self.worker.id
-        attempt.span = attempt.generation.record.attempt_span(attempt.sample, self.worker.id, self.detokenizer.id)
+        if (record := attempt.generation.record).span:
+            attempt.span = record.attempt_span(attempt.sample, self.worker.id, self.detokenizer.id)
         self._attempts[attempt.handle] = attempt
         self._unsent.append(attempt.handle)
         self._has_input.set()

@@ -66,7 +66,7 @@ class RequestRecord(msgspec.Struct, eq=False):
 
     def attempt_span(self, sample: Sample, worker_id: str, detokenizer_id: str) -> tracing.TraceSpan | None:
         """The parent of the worker's and the detokenizer's spans. It is exported even if they die."""
-        if not self.span or sample.index >= _TRACED_SAMPLES:
+        if sample.index >= _TRACED_SAMPLES:
             return None
         attributes = {
             "trunkline.sample.index": sample.index,

@@ -27,6 +27,7 @@ CLIENT_LEFT = 499  # nginx's status for it. It is never sent.
 
 _READS = ("GET", "HEAD", "OPTIONS")
 _PROBES = ("/ready", "/health", "/health_generate", "/ping", "/status/experts")
+_LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING)
 _BATCH_SECONDS = 0.25
 _BATCH_REQUESTS = 256
 
@@ -50,12 +51,13 @@ class Recorder:
 
     def flush(self) -> None:
         lines, unix_offset = [], time.time() - time.monotonic()
+        shown = {level: logging.getLevelName(level) for level in _LEVELS if logger.isEnabledFor(level)}
         for record in self._ended:
             self._replies[record.method, record.route, record.status] += 1
             level = logging.DEBUG if _is_routine(record) else logging.WARNING if record.status >= 500 else self._level
-            if logger.isEnabledFor(level):
-                moment, level_name = record.ended_at + unix_offset, logging.getLevelName(level)
-                lines.append(logs.formatter.line(moment, level_name, "Request", log_fields(record)))
+            if level in shown:
+                moment = record.ended_at + unix_offset
+                lines.append(logs.formatter.line(moment, shown[level], "Request", log_fields(record)))
         self._ended.clear()
         if lines:
             self.stderr.write("\n".join(lines) + "\n")
