@@ -1,4 +1,4 @@
-"""The figures of docs/fleet.md: `python -m tests.fleet.benchmarks NAME...`."""
+"""The fleet's figures in docs/performance.md: `python -m tests.fleet.benchmarks NAME...`."""
 
 import argparse
 import asyncio
@@ -124,7 +124,7 @@ def telemetry(seconds=2):
             case = f"{streams} {'streams' if is_streamed else 'whole replies'} of {tokens} tokens"
             times = take_times()
             times["Lane._record"], spent = times.pop("token") * made, spent - times.pop("timing")
-            most = ", ".join(f"{name} {each / spent:.2%}" for name, each in times.most_common(8))
+            most = ", ".join(f"{name} {each / spent:.2%}" for name, each in times.most_common(4))
             print(f"{case}: {times.total() / spent:.1%} of {spent * 1e6 / made:.1f} us a token ({most})", flush=True)
 
 

@@ -1,6 +1,7 @@
 """Several models and rolling upgrades, with real workers and tiny checkpoints."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -92,10 +93,19 @@ def test_the_same_beside_a_second_model(fleet, weights, code):
 
 def test_every_api_names_the_weights(fleet, code):
     router, name = fleet.router, name_of(fleet, code)
-    asking = {"model": "code", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
-    assert router.post("/v1/chat/completions", **asking)["metadata"]["weight_version"] == name
-    assert [*router.stream("/v1/chat/completions", **asking)][-1]["metadata"]["weight_version"] == name
-    assert router.post("/v1/messages", **asking)["weight_version"] == name
+    messages, limit = [{"role": "user", "content": "Hi"}], {"max_tokens": 2}
+    bodies = {
+        "/generate": GREEDY,
+        "/v1/completions": {"prompt": "Hi", **limit},
+        "/v1/chat/completions": {"messages": messages, **limit},
+        "/v1/messages": {"messages": messages, **limit},
+        "/v1/responses": {"input": "Hi", "max_output_tokens": 2},
+        "/v1/score": {"query": "H", "items": ["i"], "label_token_ids": [5]},
+    }
+    for path, body in bodies.items():
+        for stream in (False,) if path == "/v1/score" else (False, True):
+            reply = router.http.post(path, json={"model": "code", "stream": stream, **body}).raise_for_status()
+            assert set(re.findall(r'"weight_version":"(.*?)"', reply.text)) == {name}, (path, stream)
     assert router.http.get("/model_info", params={"model": "code"}).json()["weight_version"] == name
     stored = router.post("/v1/responses", model="code", input="Hi", max_output_tokens=2)
     assert router.http.get(f"/v1/responses/{stored['id']}").json()["weight_version"] == name
