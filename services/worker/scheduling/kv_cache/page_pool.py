@@ -29,9 +29,15 @@ class LowerTier(Protocol):
     def store(self, keys: list[bytes]) -> None:
         """These are about to be evicted."""
 
-    def on_hit(self, key: bytes) -> None: ...
-    def on_cached(self, key: bytes) -> None: ...
-    def on_uncached(self, key: bytes) -> None: ...
+    def on_hit(self, key: bytes) -> None:
+        """The pool's page is in use again, so the lower tier's copy is the first to go."""
+
+    def on_cached(self, key: bytes) -> None:
+        """The pool has a new page with this key."""
+
+    def on_uncached(self, key: bytes) -> None:
+        """The pool is about to drop this key, and may then overwrite its page."""
+
     def take_changes(self) -> tuple[list[bytes], list[bytes]]: ...
     def counts(self) -> PoolCounts: ...
 

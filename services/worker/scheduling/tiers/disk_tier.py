@@ -5,6 +5,7 @@ so there is no index in memory: a thread looks for each new prefix.
 """
 
 import itertools
+import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,19 +21,25 @@ from trunkline.worker.scheduling.scheduler import Scheduler
 from trunkline.worker.scheduling.sequence import Sequence
 from trunkline.worker.scheduling.tiers.host_tier import HostTier
 
-_PATIENCE_SECONDS = 10  # A sequence that has waited this long for the disk is computed instead.
+logger = logging.getLogger(__name__)
+
+_TIMEOUT_SECONDS = 10  # A sequence that has waited this long for the disk is computed instead.
+_BACKOFF_SECONDS = 60  # After a timeout, sequences do not ask the disk for this long.
 _WRITES_AT_ONCE = 2  # Of a slab each. Reads wait behind them.
 _MAX_JOBS = 1024  # If the disk falls this far behind, sequences are not saved.
 
 
 @dataclass(eq=False)
 class _Fetch:
+    """A search for one prefix, and then the read of its missing pages into the host tier."""
+
     load: KVLoad
     hashes: list[bytes]
     deadline: float
     found: Future[int]  # The longest prefix in any tier.
     limit: int
     is_reading: bool = False
+    is_stale: bool = False
 
 
 @dataclass
@@ -57,6 +64,7 @@ class DiskTier(KVConnector):
         self._jobs: dict[int, _Job] = {}
         self._unsent: list[FileJob] = []
         self._numbers = itertools.count()
+        self._backoff_end = 0.0
         self._cache.on_release = self._save
 
     @property
@@ -65,12 +73,14 @@ class DiskTier(KVConnector):
 
     def match(self, sequence: Sequence, cache: KVCacheManager) -> int:
         """All that memory lacks, since only the search can tell."""
+        if sequence.local_loads or time.monotonic() < self._backoff_end:
+            return 0
         end = cache.page_sizes.align(sequence.reuse_limit)
-        return end if not sequence.local_loads and cache.longest_hit(sequence, with_host=True) < end else 0
+        return end if cache.longest_hit(sequence, with_host=True) < end else 0
 
     def prepare(self, load: KVLoad) -> bool:
         hashes = list(load.first.hashes)
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
         self._fetches.append(_Fetch(load, hashes, deadline, self._search(hashes, load.end), load.end))
         return False
 
@@ -84,7 +94,7 @@ class DiskTier(KVConnector):
         for job in self._jobs.values():
             job.is_stale = True
         for fetch in self._fetches:
-            fetch.deadline = 0
+            fetch.is_stale = True
         for pages in self._unwritten:
             pages.clear()
         self._submit("clear", [])
@@ -94,7 +104,12 @@ class DiskTier(KVConnector):
         """Called between steps, before the host tier's moves are taken."""
         self._host.demand = [0] * len(self._host.pools)
         for fetch in list(self._fetches):
-            if not fetch.load.sequences or time.monotonic() > fetch.deadline:
+            if fetch.is_stale or not fetch.load.sequences:
+                self._end(fetch)
+            elif (now := time.monotonic()) > fetch.deadline:
+                if now > self._backoff_end:
+                    logger.warning("The disk tier is too slow, so it is not read for %d s", _BACKOFF_SECONDS)
+                    self._backoff_end = now + _BACKOFF_SECONDS
                 self._end(fetch)
             elif not fetch.is_reading and fetch.found.done() and not any(self._host.demand):
                 self._read(fetch)
@@ -172,7 +187,7 @@ class DiskTier(KVConnector):
             ]
             self._submit("read", pages, fetch)
         elif any(count > pool.total for count, pool in zip(counts, pools, strict=True)):
-            fetch.limit = end * 3 // 4
+            fetch.limit = end * 3 // 4  # It can never fit in the host tier, so try a shorter prefix.
             fetch.found = self._search(fetch.hashes, fetch.limit)
         else:
             self._host.demand = counts  # Until other copies have ended.
@@ -204,7 +219,7 @@ class DiskTier(KVConnector):
             self._submit("touch", pages)
 
     def _write(self, index: int) -> bool:
-        """Returns whether it made progress."""
+        """Writes up to a slab of pages, and leaves half of the host pool for loads. False if it must wait."""
         pool, unwritten = self._host.pools[index], self._unwritten[index]
         count = min(self._host.slab_pages[index], pool.available - pool.total // 2)
         if count <= 0 and (pool.total or self._host.is_growing):
@@ -212,6 +227,7 @@ class DiskTier(KVConnector):
         taken = [unwritten.pop(key) for key in list(itertools.islice(unwritten, max(count, 1)))]
         pages = [page for page in taken if page.key in pool.for_disk]
         pool.for_disk.difference_update(page.key for page in pages)
+        # Pinned, so that storing the device's pages does not evict those that are on the host already.
         held = pool.pin(page.key for page in pages if page.key in pool.by_key)
         pool.store([page.key for page in pages if page.key in pool.device.by_key])
         pages = [page for page in pages if page.key in pool.by_key]

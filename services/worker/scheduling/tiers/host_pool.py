@@ -47,6 +47,7 @@ class HostPool(PagePool):
     def store_ahead(self) -> None:
         """Stores the pages that the device will evict next."""
         ahead = min(self._most_ahead, self.total // 8)
+        # The scan is repeated only when enough pages were allocated or released since the last.
         if self.device.turnover - self._turnover_at_scan > ahead // 8 and ahead > self.device.free:
             self._turnover_at_scan = self.device.turnover
             self.store(list(itertools.islice(self.device.eviction_order(), ahead - self.device.free)))

@@ -89,7 +89,7 @@ class RowTier(KVConnector):
         return bool(pages)
 
     def _add(self, sequence: Sequence, name: str, rows: RowRange) -> None:
-        """Takes the rows that a sequence is told, in order. It keeps those of its last page until that is full."""
+        """Caches the rows that are reported to a sequence. Those of its last page wait in it until that is full."""
         if sequence.skips_prefix_cache:
             return
         size, row_bytes = self._page_tokens, len(rows.values) // rows.count

@@ -159,16 +159,19 @@ def test_a_prefix_larger_than_the_host_tier_is_read_in_part():
     assert 64 < small.run(prompt_of(201), 1).cached_tokens <= 128
 
 
-def test_a_disk_that_hangs_is_a_miss(monkeypatch):
+def test_a_disk_that_hangs_is_a_miss_and_later_requests_do_not_wait_for_it(monkeypatch):
     files = {}
     TieredHarness("full", random.Random(0), files=files).run(prompt_of(50), 1)
-    monkeypatch.setattr(disk_tier, "_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(disk_tier, "_TIMEOUT_SECONDS", 0.05)
     harness = TieredHarness("full", random.Random(0), files=files)
     harness.movers[0].jobs.run = lambda until: None
     log = harness.submit(prompt_of(50), 3)
     while not log.finish:
         harness.advance()
     check(log)
+    harness.submit(prompt_of(50, seed=1), 1)
+    harness.advance()
+    assert harness.scheduler.stats().running == 1
     del harness.movers[0].jobs.run
     harness.drain()
     assert log.cached_tokens == 0
