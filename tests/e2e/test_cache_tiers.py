@@ -40,8 +40,9 @@ def test_hits_survive_eviction_and_a_restart_but_not_damage_an_update_or_a_flush
         assert [tiers_hit(server, old, prompt) for prompt in PROMPTS] == [set()] * 3
         assert tiers_hit(server, old, PROMPTS[0]) == {"host"}
         assert server.http.get("/server_info").json()["internal_states"][1]["host_pools"][0]["cached"] >= 24
+        eventually(lambda: server.http.get("/status/data").json()["model"]["cache"]["host"]["tokens"])  # A heartbeat.
         shown = server.http.get("/status/data").json()["model"]
-        assert shown["prompt_sources"]["host"] and shown["cache"]["host"]["tokens"]
+        assert shown["prompt_sources"]["host"]
         eventually(lambda: f"cached_host={shown['prompt_sources']['host']} " in server.log)
         eventually(lambda: len(files()) == 3 * 12 * 2)  # For each page, the KV cache and the routed experts.
     with serving(*flags) as server:

@@ -247,7 +247,7 @@ class LoadedModel:
             shard = f"{info.rank % info.layout.group_ranks + info.stage * info.layout.group_ranks}"
             if info.world_rank == 0:  # Its files tell what the disk has, so it needs some for later stages' pools too.
                 stacks = [
-                    own or ([self._marks(pool)] if pool.page_bytes else [])
+                    own or ([self._placeholder_pages(pool)] if pool.page_bytes else [])
                     for own, pool in zip(stacks, pools, strict=True)
                 ]
         else:
@@ -257,7 +257,8 @@ class LoadedModel:
         if self._limits.deterministic:  # Another machine may compute other bits.
             gpu = torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else ""
             shard += f" {platform.node()} {gpu} {torch.__version__}"
-        files = self._checkpoint and PageFiles.of(self.settings, self._checkpoint, pools, self.rank_info.layout, shard)
+        checkpoint = self._checkpoint
+        files = PageFiles.of(self.settings, checkpoint, pools, self.rank_info.layout, shard) if checkpoint else None
         return TierMover(pools, stacks, slab_pages, files)
 
     @functools.cached_property
@@ -265,7 +266,7 @@ class LoadedModel:
         model = self.config, self.quantization, self.weights, self.meta_weights
         return WeightUpdater(self.settings, *model, self.memory_saver, self.rank_info.world_rank)
 
-    def _marks(self, pool: Pool) -> torch.Tensor:
+    def _placeholder_pages(self, pool: Pool) -> torch.Tensor:
         return torch.zeros(1, pool.pages, 8, dtype=torch.uint8, device=self._device)
 
     def _make_cache(self, pools: list[Pool]) -> KVCache:

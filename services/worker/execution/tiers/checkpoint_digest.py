@@ -45,7 +45,7 @@ class CheckpointDigest:
             fcntl.flock(memo, fcntl.LOCK_EX)
             if len(digest := memo.read(_DIGEST_CHARACTERS)) < _DIGEST_CHARACTERS:
                 with path.open("rb") as file:
-                    digest = hashlib.file_digest(file, xxh3_128).hexdigest().encode()  # type: ignore[arg-type]
+                    digest = hashlib.file_digest(file, xxh3_128).hexdigest().encode()
                 if _stamp(path) != self._stamps[path]:
                     raise OSError(f"{path} has changed since it was loaded")
                 with contextlib.suppress(OSError):  # The disk is full.

@@ -46,6 +46,7 @@ def run_schedule(model, seed, **flags):
 @pytest.mark.parametrize("flags", [{}, slow({"speculative_algorithm": "NGRAM"})], ids=["plain", "drafting"])
 def test_every_sequence_equals_an_undisturbed_run(model, flags, monkeypatch):
     monkeypatch.setattr(manager, "_SNAPSHOT_INTERVAL", 20)
+    monkeypatch.setattr("trunkline.worker.engine.tiers._GROWTH_POLL_SECONDS", 0)  # So that only the seed decides.
     runs = [run_schedule(model, seed, **flags) for seed in range(30)]
     assert sum(run.loaded_pages for run in runs) > 300, "the schedules hardly load"
     assert sum(run.updates_during_copies for run in runs) > 5
