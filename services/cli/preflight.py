@@ -125,6 +125,8 @@ def fetch_files(settings: Settings, *, weights: bool) -> Path | None:
     """Completes the downloads, which others may share. Returns the tokenizer's folder, if one is to be loaded."""
     check = functools.partial(_check_before_download, settings)
     needs_weights = weights and settings.load_format != "dummy"
+    if weights and settings.separate_draft_model:
+        model_files.fetch(settings.separate_draft_model, None, weights=needs_weights)
     folder = model_files.fetch(settings.model_path, settings.revision, weights=needs_weights, before_weights=check)
     if weights:
         _require_config(settings, folder)

@@ -10,32 +10,35 @@ from trunkline.common.settings.option import option
 
 log = logging.getLogger(__name__)
 
-NGRAM = "NGRAM"
-_MTP_ALGORITHMS = ("NEXTN", "EAGLE")
-_DEFAULT_DRAFTS, _MAX_DRAFTS = 3, 15
+NGRAM, EAGLE3, DFLASH = "NGRAM", "EAGLE3", "DFLASH"
+MTP_ALGORITHMS = ("NEXTN", "EAGLE")
+_DEFAULT_DRAFTS, MAX_DRAFTS = 3, 15
 
 
 @dataclass(frozen=True, kw_only=True)
 class SpeculationSettings:
     speculative_algorithm: str | None = option(
         None,
-        "`NEXTN` or `EAGLE`: draft with the checkpoint's MTP head. `NGRAM`: draft by n-gram lookup in the sequence.",
+        "`NEXTN` or `EAGLE`: draft with the checkpoint's MTP head. `EAGLE3` or `DFLASH`: draft with a separate model. "
+        "`NGRAM`: draft by n-gram lookup in the sequence.",
     )
     speculative_num_steps: int | None = option(
         None,
-        f"Draft tokens for each sequence in a step. By default {_DEFAULT_DRAFTS}.",
+        f"Draft tokens for each sequence in a step. By default {_DEFAULT_DRAFTS}, or a DFlash model's block.",
         minimum=1,
-        maximum=_MAX_DRAFTS,
+        maximum=MAX_DRAFTS,
     )
     speculative_num_draft_tokens: int | None = option(
         None,
         "Tokens verified in a step: one more than `--speculative-num-steps`, which wins if both are given.",
         minimum=2,
-        maximum=_MAX_DRAFTS + 1,
+        maximum=MAX_DRAFTS + 1,
     )
     speculative_eagle_topk: int = option(1, "Ignored: drafts form a chain, not a tree.", minimum=1)
     speculative_draft_model_path: str | None = option(
-        None, "Only the model's own path: there are no separate draft models.", aliases=("--speculative-draft-model",)
+        None,
+        "For `EAGLE3` and `DFLASH`: a directory or a Hugging Face repo id.",
+        aliases=("--speculative-draft-model",),
     )
     speculative_max_batch_size: int = option(32, "Steps with more sequences than this do not draft.", minimum=1)
     speculative_disable_backoff: bool = option(False, "Always draft, even when plain decoding is faster.")
@@ -46,6 +49,11 @@ class SpeculationSettings:
             return 0
         return self.speculative_num_steps or (self.speculative_num_draft_tokens or _DEFAULT_DRAFTS + 1) - 1
 
+    @property
+    def separate_draft_model(self) -> str | None:
+        is_needed = (self.speculative_algorithm or "").upper() in (EAGLE3, DFLASH)
+        return self.speculative_draft_model_path if is_needed else None
+
 
 SettingsT = TypeVar("SettingsT", bound=SpeculationSettings)
 
@@ -54,12 +62,14 @@ def resolve_speculation(settings: SettingsT, model_path: str) -> SettingsT:
     if not settings.speculative_algorithm:
         return settings
     algorithm, drafts = settings.speculative_algorithm.upper(), settings.drafts
-    if algorithm not in (*_MTP_ALGORITHMS, NGRAM):
+    if algorithm not in (known := (*MTP_ALGORITHMS, EAGLE3, DFLASH, NGRAM)):
         raise StartupError(
-            f"--speculative-algorithm {settings.speculative_algorithm!r} is not supported; NEXTN, EAGLE and NGRAM are"
+            f"--speculative-algorithm {settings.speculative_algorithm!r} is not supported; {', '.join(known)} are"
         )
-    if settings.speculative_draft_model_path not in (None, model_path):
-        raise StartupError("--speculative-draft-model-path: only the MTP head in the model's own checkpoint can draft")
+    if algorithm in (EAGLE3, DFLASH) and not settings.speculative_draft_model_path:
+        raise StartupError(f"--speculative-algorithm {algorithm} needs --speculative-draft-model-path")
+    if not settings.separate_draft_model and settings.speculative_draft_model_path not in (None, model_path):
+        raise StartupError(f"--speculative-draft-model-path is for {EAGLE3} and {DFLASH}, not for {algorithm}")
     if settings.speculative_eagle_topk > 1 or settings.speculative_num_draft_tokens not in (None, drafts + 1):
         log.warning("One chain of %d drafts is used in place of the tree that the --speculative flags describe", drafts)
     return dataclasses.replace(

@@ -81,10 +81,11 @@ class Weights:
         self._ignored: set[str] = set()
         self.expected_names: dict[str, None] = {}  # An ordered set.
         self.is_dummy = stored is None
+        self.companions: list[Weights] = []  # Of other checkpoints. They load with these, and no update touches them.
 
     @property
     def bytes(self) -> int:
-        return sum(tensor.nbytes for tensor, _ in self._declared)
+        return sum(tensor.nbytes for tensor, _ in self._declared) + sum(each.bytes for each in self.companions)
 
     def has(self, name: str) -> bool:
         return name in self._stored
@@ -177,6 +178,8 @@ class Weights:
 
     def load(self) -> None:
         """The checkpoint must have passed `verify`, perhaps on another build of the model."""
+        for companion in self.companions:
+            companion.load()
         if self.is_dummy:
             generator = torch.Generator(self.device).manual_seed(_DUMMY_SEED)
             for tensor, dummy in self._declared:

@@ -43,6 +43,7 @@ from trunkline.worker.execution.resolve import (
 )
 from trunkline.worker.execution.results import PendingStep
 from trunkline.worker.execution.sampling.sampler import Sampler
+from trunkline.worker.execution.speculative.checkpoint import read_draft_checkpoint
 from trunkline.worker.execution.speculative.runner import DraftingRunner
 from trunkline.worker.execution.tiers.checkpoint_digest import CheckpointDigest
 from trunkline.worker.execution.tiers.files import PageFiles
@@ -78,6 +79,7 @@ class LoadedModel:
         config = read_config(folder, json.loads(settings.json_model_override_args))
         spec, quantization = read_spec(config), read_quantization(folder, config, settings.quantization)
         require_divisible_context(spec, rank_info.layout)
+        settings, draft = read_draft_checkpoint(settings, spec, download=True)
         self._device = device = pick_device(settings, rank_info)
         self._ranks_sharing_memory = ranks_sharing_memory(settings, device)
         settings, limits = resolve(settings, config, spec.max_context, traits_of(device), rank_info.layout)
@@ -102,6 +104,8 @@ class LoadedModel:
             model = build_model(builder := Builder(spec, *parts, limits, dtype, device, stage_layers=layers))
             if builder.is_last_stage:
                 require_draft_head(settings, limits, model.draft_head)
+            if draft:
+                draft.attach(model)
             builder.sharding.verify()
             return model
 

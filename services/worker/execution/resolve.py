@@ -12,7 +12,7 @@ from trunkline.common.errors import StartupError
 from trunkline.common.models.config import Config
 from trunkline.common.models.specs import AttentionSpec, CompressedSpec, GqaSpec, MlaSpec, ModelSpec
 from trunkline.common.settings import Settings
-from trunkline.common.settings.speculation import NGRAM, resolve_speculation
+from trunkline.common.settings.speculation import MTP_ALGORITHMS, resolve_speculation
 from trunkline.worker.kernels.table import REFERENCE
 from trunkline.worker.layers.builder import Limits, max_decode_tokens
 from trunkline.worker.layout import ParallelLayout, RankInfo
@@ -115,7 +115,7 @@ def resolve(
         mamba_ssm_dtype=settings.mamba_ssm_dtype,
         drafts=settings.drafts,
         drafting_sequences=drafting,
-        needs_draft_head=resolved.speculative_algorithm not in (None, NGRAM),
+        needs_draft_head=resolved.speculative_algorithm in MTP_ALGORITHMS,
         deterministic=settings.enable_deterministic_inference,
         rebalances=settings.enable_eplb,
         redundant_experts=settings.ep_num_redundant_experts,

@@ -25,6 +25,7 @@ from trunkline.worker.execution.resolve import (
     require_draft_head,
     traits_of,
 )
+from trunkline.worker.execution.speculative.checkpoint import read_draft_checkpoint
 from trunkline.worker.inspection.sizes import MetaBuild, Sizer
 from trunkline.worker.inspection.tensors import misfits
 from trunkline.worker.layout import ParallelLayout, RankInfo
@@ -45,10 +46,11 @@ def inspect_model(
     """
     config = read_config(folder, json.loads(settings.json_model_override_args))
     spec, quantization = read_spec(config), read_quantization(folder, config, settings.quantization)
+    settings, draft = read_draft_checkpoint(settings, spec, download=False)
     problems: list[str] = []
     devices, traits, room = _planned(settings, planned, problems) if planned else _present(settings, problems)
-    sizer, layout = Sizer(settings, config, spec, quantization, stored, traits, room), ParallelLayout.of(settings)
-    build = sizer.build(layout)
+    sizer = Sizer(settings, config, spec, quantization, stored, traits, room, draft)
+    build = sizer.build(layout := ParallelLayout.of(settings))
     _, builder, model = build
     if settings.enable_deterministic_inference:
         with _noting(problems):

@@ -20,6 +20,7 @@ from trunkline.worker.checkpoints.weights import Weights
 from trunkline.worker.execution import memory
 from trunkline.worker.execution.pipeline.split import split_layers, stage_bytes_by_layer, staged_states
 from trunkline.worker.execution.resolve import DeviceTraits, requested_kernels, resolve
+from trunkline.worker.execution.speculative.checkpoint import DraftCheckpoint
 from trunkline.worker.kernels.table import CrashGuard, KernelTable
 from trunkline.worker.layers.builder import Builder, Limits
 from trunkline.worker.layout import ParallelLayout, RankInfo
@@ -52,6 +53,7 @@ class Sizer:
     stored: dict[str, StoredTensor] | None
     traits: DeviceTraits
     room: memory.DeviceMemory  # Before any weight is loaded.
+    draft: DraftCheckpoint | None = None
     # By the shards of heads and of entries. All else that a layout changes is the share of the experts, which is even.
     _builds: dict[tuple[int, int], MetaBuild] = dataclasses.field(default_factory=dict)
 
@@ -68,6 +70,8 @@ class Sizer:
         for earlier in self._builds.values():  # RoPE's tables are computed on the CPU, which takes a while.
             builder.buffers |= {key: each for key, each in earlier.builder.buffers.items() if isinstance(key, RopeSpec)}
         build = MetaBuild(layout, builder, build_model(builder))
+        if self.draft:
+            self.draft.attach(build.model)
         if builder.sharding.allows(layout):
             self._builds[layout.attn_tp, layout.dcp] = build
         return build
@@ -118,6 +122,7 @@ class Sizer:
         """`whole_bytes` is at most the model's weights. It spares the builds of layouts that cannot hold them."""
         has_experts = any(isinstance(mlp, MoeSpec) for _, mlp in self.spec.layers)
         shapes = [(tp, pp) for tp in _divisors(gpus) for pp in _divisors(gpus // tp) if pp <= len(self.spec.layers)]
+        shapes = [(tp, pp) for tp, pp in shapes if pp == 1 or not self.draft]
         for tp, pp in [(1, 1)] if self.settings.enable_deterministic_inference else shapes:
             splits = _divisors(tp) if has_experts else [1]
             for layout in (ParallelLayout(tp, ep, attn_dp, pp=pp) for attn_dp in splits for ep in splits):

@@ -15,7 +15,7 @@ from trunkline.worker.quantization.base import Matrix
 
 
 class EmbeddingAndHead:
-    def __init__(self, builder: Builder, embedding_name: str, head_name: str) -> None:
+    def __init__(self, builder: Builder, embedding_name: str, head_name: str | None) -> None:
         """A pipeline stage has only what it uses."""
         weights, spec, hidden = builder.weights, builder.spec, builder.spec.hidden_size
         self.size = spec.vocab_size
@@ -28,7 +28,7 @@ class EmbeddingAndHead:
         self._logit_scale, self._communicator = spec.logit_scale, builder.communicator
         options: dict[str, Any] = {"out_dtype": torch.float32, "max_tokens": builder.limits.logit_rows}
         self._head: Callable[[Tensor, Tensor], object] | None
-        if not builder.is_last_stage:
+        if not (builder.is_last_stage and head_name):
             self._head = None
         elif spec.tied_embeddings:
             weights.ignore(f"{head_name}.weight")  # Some tied checkpoints store it again.

@@ -23,6 +23,7 @@ from trunkline.worker.layers.moe.weights import usual_experts
 from trunkline.worker.layers.token_shard import token_sharder
 from trunkline.worker.models.activations import ActivationBuffer
 from trunkline.worker.models.draft_head import DraftHead, MtpLayers
+from trunkline.worker.models.draft_models.base import DraftModel
 from trunkline.worker.models.stack import MakeJoin, Stack, Sublayer
 
 
@@ -53,6 +54,7 @@ class Decoder:
         self.entering = ActivationBuffer(builder, stack, own.start) if own.start else None
         self.leaving = None if builder.is_last_stage else ActivationBuffer(builder, stack, own.stop)
         self._shard_tokens = token_sharder(builder)
+        self.draft_model: DraftModel | None = None
         self.draft_head = None
         if has_mtp and builder.limits.needs_draft_head and builder.is_last_stage:
             self.draft_head = DraftHead(builder, self.embed_head, self.make_mtp)
@@ -73,6 +75,12 @@ class Decoder:
             self.draft_head.target_states[: len(step.token_ids)] = tokens.whole(states)
         tokens.finish()
         return tokens.whole(hidden)
+
+    def attach(self, model: DraftModel) -> None:
+        """From now on, each step leaves the residuals that this separate draft model reads."""
+        self.draft_model = model
+        for index, layers in enumerate(model.spec.target_layers):
+            self._stack.taps.setdefault(2 * layers, []).append(model.target_states[:, index])
 
     @property
     def top_k(self) -> int:

@@ -31,6 +31,7 @@ class Stack:
         placements = [*(sublayer.placement for sublayer in sublayers[1:]), Placement.OWN]
         self._joins = [make_join(index, placement) for index, placement in enumerate(placements, first + 1)]
         self.last_join = self._joins[-1]
+        self.taps: dict[int, list[Tensor]] = {}  # After that many sublayers, the residual is copied to those buffers.
 
     @property
     def expert_layers(self) -> list[MixtureOfExperts]:
@@ -42,6 +43,8 @@ class Stack:
 
     def resume(self, x: Tensor, residual: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         """The same, from the first sublayer's input."""
-        for sublayer, join in zip(self.sublayers, self._joins, strict=True):
+        for count, (sublayer, join) in enumerate(zip(self.sublayers, self._joins, strict=True), 1):
             x = join(sublayer(x, batch), residual, batch)
+            for buffer in self.taps.get(count, ()):
+                buffer[: len(residual)] = residual
         return x, self.last_join.draft_state(residual, x)

@@ -37,7 +37,8 @@ def test_ngram_drafts_copy_what_followed_the_longest_match(monkeypatch):
     ("flags", "words"),
     [
         ({"speculative_algorithm": "NEXTN"}, "has no MTP head; NGRAM"),
-        ({"speculative_algorithm": "EAGLE3"}, "'EAGLE3' is not supported"),
+        ({"speculative_algorithm": "DSPARK"}, "'DSPARK' is not supported"),
+        ({"speculative_algorithm": "EAGLE3"}, "EAGLE3 needs --speculative-draft-model-path"),
         ({"speculative_algorithm": "NGRAM", "speculative_draft_model_path": "other"}, "draft-model-path"),
     ],
 )

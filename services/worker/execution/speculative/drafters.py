@@ -12,6 +12,8 @@ from trunkline.worker.kernels.ops.moe import EXPERT_ID_DTYPE, PADDING, RUN_TOP_K
 from trunkline.worker.layers.batch import Batch, Selection
 from trunkline.worker.layers.builder import Limits
 from trunkline.worker.models.decoder import Decoder
+from trunkline.worker.models.draft_models.dflash import DFlash
+from trunkline.worker.models.draft_models.eagle3 import Eagle3
 from trunkline.worker.parallel.communicator import Communicator
 from trunkline.worker.step import NewSequence
 
@@ -41,6 +43,16 @@ class Drafter(Protocol):
 
         `sampled` are the rows that sampled a token, and `latest` the last of those for each sequence.
         """
+
+
+def make_drafter(model: Decoder, cache: KVCache) -> Drafter:
+    if isinstance(model.draft_model, DFlash):
+        return BlockDrafter(model.draft_model, cache, model.builder.limits)
+    if isinstance(model.draft_model, Eagle3):
+        return Eagle3Drafter(model.draft_model, cache, model.builder.limits)
+    if model.draft_head:
+        return MtpDrafter(model, model.builder.communicator, cache, model.builder.limits)
+    return NgramDrafter(model.builder.limits, model.builder.device)
 
 
 def route_modes(slots: Tensor, padding_slot: int, communicator: Communicator) -> Tensor:
@@ -125,3 +137,59 @@ class MtpDrafter:
         modes = route_modes(slots, self._padding_slot, self._communicator)
         routes = slots.new_zeros(1, len(modes), self._top_k, dtype=EXPERT_ID_DTYPE)  # For the head's one layer. Unused.
         return Batch(token_ids, positions, slots, modes, routes, len(slots), [], self._cache.state)
+
+
+class Eagle3Drafter:
+    """Runs the draft model over every step's tokens, to fill its cache, and then on its own drafts."""
+
+    def __init__(self, model: Eagle3, cache: KVCache, limits: Limits) -> None:
+        self._model, self._cache = model, cache
+        # Its two outputs at each slot's latest position.
+        self._latest = model.target_states.new_zeros(2, limits.sequences + 1, model.spec.model.hidden_size)
+
+    def admit(self, admissions: list[NewSequence]) -> None:
+        pass
+
+    def propose(self, inputs: DraftPositions) -> Tensor:
+        hidden, states = (each[inputs.slots[0]] for each in self._latest)
+        drafts = [self._model.best(hidden)]
+        for slots, positions in zip(inputs.slots[:-2], inputs.positions[:-2], strict=True):
+            hidden, states = self._model(
+                states, _dense_batch(drafts[-1], positions.clone(), slots.clone(), self._cache)
+            )
+            drafts.append(self._model.best(hidden))
+        return torch.stack(drafts)
+
+    def observe(self, batch: Batch, following: Tensor, sampled: Tensor, latest: Tensor) -> None:
+        own = _dense_batch(following, batch.positions, batch.slots, self._cache)
+        own.decodes, own.spans = batch.decodes, batch.spans
+        outputs = self._model(self._model.first_states(len(following)), own)
+        for by_slot, by_token in zip(self._latest, outputs, strict=True):
+            by_slot[batch.slots[latest]] = by_token[latest]
+
+
+class BlockDrafter:
+    """Drafts all tokens in one pass. A sequence that may try fewer has a shorter block."""
+
+    def __init__(self, model: DFlash, cache: KVCache, limits: Limits) -> None:
+        self._model, self._cache = model, cache
+        self._last_tokens = model.target_states.new_zeros(limits.sequences + 1, dtype=torch.int32)
+
+    def admit(self, admissions: list[NewSequence]) -> None:
+        pass
+
+    def propose(self, inputs: DraftPositions) -> Tensor:
+        tokens, sequences = torch.full_like(inputs.slots, self._model.spec.mask_token_id), inputs.slots.shape[1]
+        tokens[0] = self._last_tokens[inputs.slots[0]]
+        batch = _dense_batch(tokens.flatten(), inputs.positions.flatten(), inputs.slots.flatten(), self._cache)
+        batch.drafts = len(tokens) - 1
+        return self._model.best(self._model(batch)[sequences:]).view(-1, sequences)
+
+    def observe(self, batch: Batch, following: Tensor, sampled: Tensor, latest: Tensor) -> None:
+        self._model.store_context(_dense_batch(following, batch.positions, batch.slots, self._cache))
+        self._last_tokens[batch.slots[latest]] = following[latest]
+
+
+def _dense_batch(token_ids: Tensor, positions: Tensor, slots: Tensor, cache: KVCache) -> Batch:
+    no_routes = slots[:0]
+    return Batch(token_ids, positions, slots, no_routes, no_routes, len(slots), [], cache.state)

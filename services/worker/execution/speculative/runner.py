@@ -44,11 +44,8 @@ class _Unverified(NamedTuple):
 class DraftingRunner(ModelRunner):
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
-        model, limits = self._model, self._limits
-        if model.draft_head:
-            self._drafter: drafters.Drafter = drafters.MtpDrafter(model, self._communicator, self._cache, limits)
-        else:
-            self._drafter = drafters.NgramDrafter(limits, self._device)
+        limits = self._limits
+        self._drafter = drafters.make_drafter(self._model, self._cache)
         self._draft_offsets = torch.arange(1 + limits.drafts, dtype=torch.int32, device=self._device)[:, None]
         self._wanted = self._tokens.new_zeros(limits.drafting_sequences, 2)  # Each sequence's slot and draft count.
         self._wanted_written: list[tuple[int, int]] = []

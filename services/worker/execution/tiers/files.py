@@ -37,7 +37,7 @@ _TRIMMED_FRACTION = 0.9  # Trimming lists every file, so it makes room for many.
 _SPARE_BYTES = 1 << 30  # The tier leaves this much of the disk free, whatever its limit.
 _DECIDING_FLAGS = (
     *("device", "dtype", "quantization", "kv_cache_dtype", "mamba_ssm_dtype", "load_format"),
-    *("enable_deterministic_inference", "page_size"),
+    *("enable_deterministic_inference", "page_size", "separate_draft_model"),
 )
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trunkline.common.errors import StartupError
 from trunkline.common.models.specs import GqaSpec
-from trunkline.worker.checkpoints.weights import Dummy
+from trunkline.worker.checkpoints.weights import Dummy, Shard
 from trunkline.worker.kernels.ops.attention import CacheScales, DecodeAttention, GateHeads, PrefillAttention, RopeStore
 from trunkline.worker.layers.attention.cross_head_norm import CrossHeadNorm
 from trunkline.worker.layers.batch import Batch
@@ -25,13 +25,13 @@ from trunkline.worker.state import PagedState
 class GroupedQueryAttention:
     placement = Placement.OWN
 
-    def __init__(self, builder: Builder, spec: GqaSpec, name: str) -> None:
+    def __init__(self, builder: Builder, spec: GqaSpec, name: str, inputs: Shard | None = None) -> None:
         weights, limits, dim, offset = builder.weights, builder.limits, spec.head_dim, builder.spec.norm_offset
         heads = builder.sharding.tp_shard(spec.heads, "attention heads")
         kv_heads = builder.sharding.kv_heads(spec.kv_heads)
         queries, keys = heads.times((1 + spec.gated) * dim), kv_heads.times(dim)
         modules = [(f"{name}.q_proj", queries), (f"{name}.k_proj", keys), (f"{name}.v_proj", keys)]
-        self._qkv = Linear(builder, builder.hidden, modules, bias=spec.qkv_bias)
+        self._qkv = Linear(builder, inputs or builder.hidden, modules, bias=spec.qkv_bias)
         self._output = RowParallelLinear(builder, f"{name}.o_proj", heads.times(dim), bias=spec.output_bias)
         self._norms = None
         if spec.qk_norm:
