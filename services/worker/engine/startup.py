@@ -46,7 +46,7 @@ def main(load: ModelLoader) -> None:
             peers, store = rendezvous(start, on_loss=lambda message: frontend.send(Failed(message)))
             with _explaining_out_of_memory():
                 model = load(start, store, lambda kernel: frontend.send(CheckingKernel(kernel)))
-                layout = allocate_cache(model)
+                layout = allocate_cache(model, start.settings.context_length)
             # The shard loaders kept for weight updates are millions of objects. A full collection would take seconds.
             gc.collect()
             gc.freeze()
@@ -72,9 +72,9 @@ def load_model(start: Start, store: TorchStore | None, on_kernel_check: Callable
     return LoadedModel(start.settings, CrashGuard(start.crashed, on_kernel_check), start.rank_info)
 
 
-def allocate_cache(model: RankModel) -> CacheLayout:
+def allocate_cache(model: RankModel, asked_length: int | None = None) -> CacheLayout:
     with logs.progress("Compiling kernels, warming up and capturing graphs"):
-        layout = size_cache(model.states, model.cache_budget(), model.settings)
+        layout = size_cache(model.states, model.cache_budget(), model.settings, asked_length)
         model.allocate(layout.pools)
     return layout
 

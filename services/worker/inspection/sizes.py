@@ -107,7 +107,7 @@ class Sizer:
         try:
             memory.require_room_for_weights(self.room, weight_bytes, settings)
             budget = memory.cache_budget(left, weight_bytes, step_bytes, settings)
-            cache = size_cache(staged_states(model, stages), budget, settings)
+            cache = size_cache(staged_states(model, stages), budget, settings, self.settings.context_length)
         except StartupError as error:
             return replace(size, shortage=str(error))
         return replace(

@@ -38,6 +38,19 @@ def test_qwen3_next_has_room_for_its_batch_and_for_snapshots(running, least_bloc
     assert layout.token_capacity > max(running * 1280, 131072)
 
 
+@pytest.mark.parametrize(("gigabytes", "is_changed"), [(15, False), (21, True), (46, True), (120, False)])
+def test_a_context_length_that_was_asked_for_comes_before_states(gigabytes, is_changed):
+    """Qwen3.5-27B needs 17.2 GB for its whole context, and 0.15 GB for each state."""
+    states = [
+        PagedState(name="kv", shape=(16, 4, 2, 256), dtype="bfloat16", value_bytes=2),
+        RecurrentState(name="delta", shape=(48, 48, 128, 128), dtype="float32", value_bytes=4),
+    ]
+    settings = settings_for(page_size=16, context_length=2**18, max_total_tokens=None, max_running_requests=256)
+    default, asked = (size_cache(states, gigabytes * 10**9, settings, length) for length in (None, 2**18))
+    assert (asked != default) == is_changed and (asked.max_sequence_length == 2**18) == (gigabytes > 15)
+    assert 0.95e9 * gigabytes < asked.device_bytes <= 1e9 * gigabytes
+
+
 def test_gpt_oss_spends_little_on_windows_yet_keeps_thousands():
     half = {"shape": (12, 2, 8, 64), "dtype": "bfloat16", "value_bytes": 2}
     layout = h200_layout([PagedState(name="kv", **half), PagedState(name="near", window=128, **half)], 110, 256)

@@ -38,18 +38,27 @@ class CacheLayout:
         return sum(pool.pages * pool.page_bytes for pool in self.pools)
 
 
-def size_cache(states: list[LayerState], budget: int, settings: Settings) -> CacheLayout:
-    """The largest layout within `budget` bytes. `settings` have their defaults filled in."""
+def size_cache(
+    states: list[LayerState], budget: int, settings: Settings, asked_length: int | None = None
+) -> CacheLayout:
+    """The largest layout within `budget` bytes. `settings` have their defaults filled in.
+
+    `asked_length` is a --context-length that the user gave. If it can fit, it takes memory from windows and states.
+    """
     rows = (entry.row_tokens for entry in states if isinstance(entry, PagedState))
     page_sizes = PageSizes(settings.page_size, unit := math.lcm(settings.page_size, *rows))
     if settings.max_total_tokens is not None and settings.max_total_tokens < unit:
         raise StartupError(f"--max-total-tokens {settings.max_total_tokens} is less than a page of {unit}.")
     groups = _group_by_lifetime(states)
 
-    def bytes_at(scale: int) -> int:
-        return _layout(groups, page_sizes, scale, settings).device_bytes
-
     least = pages_for(min(MIN_TOKENS, settings.context_length or MIN_TOKENS), unit) * unit
+    reserved = pages_for(asked_length or 0, unit) * unit
+    if _layout(groups, page_sizes, least, reserved, settings).device_bytes > budget:
+        reserved = 0
+
+    def bytes_at(scale: int) -> int:
+        return _layout(groups, page_sizes, scale, reserved, settings).device_bytes
+
     scales = range(least, MAX_TOKENS, unit)
     fitting = bisect_right(scales, budget, key=bytes_at)
     if not fitting:
@@ -57,7 +66,7 @@ def size_cache(states: list[LayerState], budget: int, settings: Settings) -> Cac
             f"Too little memory for the cache: {max(budget, 0) / 2**20:,.1f} MiB is left after the weights, and the "
             f"smallest cache takes {bytes_at(least) / 2**20:,.1f} MiB. Raise --mem-fraction-static, or free memory."
         )
-    return _layout(groups, page_sizes, scales[fitting - 1], settings)
+    return _layout(groups, page_sizes, scales[fitting - 1], reserved, settings)
 
 
 def _group_by_lifetime(states: list[LayerState]) -> dict[str, list[LayerState]]:
@@ -71,10 +80,15 @@ def _group_by_lifetime(states: list[LayerState]) -> dict[str, list[LayerState]]:
     return {name: entries for name, entries in groups.items() if entries}
 
 
-def _layout(groups: dict[str, list[LayerState]], page_sizes: PageSizes, scale: int, settings: Settings) -> CacheLayout:
-    """The pools for `scale` tokens and their share of sequences, each within its flag's cap."""
+def _layout(
+    groups: dict[str, list[LayerState]], page_sizes: PageSizes, scale: int, reserved: int, settings: Settings
+) -> CacheLayout:
+    """The pools for `scale` tokens and their share of sequences, each within its flag's cap.
+
+    There are at least `reserved` tokens, which add no sequences.
+    """
     assert settings.context_length and settings.max_running_requests and settings.chunked_prefill_size
-    tokens = page_sizes.align(min(scale, settings.max_total_tokens or scale))
+    tokens = page_sizes.align(min(max(scale, reserved), settings.max_total_tokens or MAX_TOKENS))
     sequences = min(pages_for(scale, _TYPICAL_SEQUENCE_TOKENS), settings.max_running_requests)
     pools: list[Pool] = []
     max_running = settings.max_running_requests
