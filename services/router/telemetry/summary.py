@@ -6,7 +6,7 @@ from trunkline.common.rpc.worker_pb2 import FINISH_KIND_LENGTH, FINISH_KIND_STOP
 from trunkline.router.requests.types import GenerationRequest
 from trunkline.router.telemetry.record import RequestRecord
 
-_FINISH_REASONS = {FINISH_KIND_STOP: "stop", FINISH_KIND_LENGTH: "length"}
+_FINISH_REASONS: dict[int, str] = {FINISH_KIND_STOP: "stop", FINISH_KIND_LENGTH: "length"}
 
 
 def log_fields(record: RequestRecord) -> dict[str, Any]:
