@@ -18,6 +18,8 @@ NAME, ID, ARGUMENTS, KEY, VALUE = SLOTS = "$name", "$id", "$arguments", "$key", 
 # In `Markup.parameter_types_json`: the key for parameters that a schema does not list, and the prefix of a string that
 # a schema lists as a value.
 OTHER_KEYS, STRING_CONSTANT = "", "="
+# For nested elements: the key of an array's items, and the prefix of what comes before the keys of a value's members.
+ITEM, MEMBERS = "item", "@"
 JSON_TYPES = {
     bool: "boolean",
     int: "integer",
@@ -51,6 +53,8 @@ class CallFormat:
     # With $key and $value: $arguments is a list of these, whose strings have no quotes. Empty: it is a JSON object.
     parameter: str = ""
     json_parameter: str = ""  # For values other than strings, if the markup tells them apart.
+    # If set, objects and arrays are nested parameters, which are elements named by their key. It precedes every tag.
+    element_marker: str = ""
     has_python_literals: bool = False  # Some templates write None, True and False.
     other_openers: tuple[str, ...] = ()  # Parsers accept these too.
     leading_space: str = ""  # Grammars allow this before the first opener.
@@ -79,6 +83,8 @@ class CallFormat:
     def _write_arguments(self, arguments: Mapping[str, Any]) -> str:
         if not self.parameter:
             return json.dumps(arguments, ensure_ascii=False)
+        if self.element_marker:
+            return self._write_elements(arguments)
         return "".join(
             fill_slots(self.parameter, {KEY: key, VALUE: value})
             if isinstance(value, str)
@@ -86,6 +92,14 @@ class CallFormat:
                 self.json_parameter or self.parameter, {KEY: key, VALUE: json.dumps(value, ensure_ascii=False)}
             )
             for key, value in arguments.items()
+        )
+
+    def _write_elements(self, value: Any) -> str:
+        if not isinstance(value, Mapping | list):
+            return value if isinstance(value, str) else json.dumps(value)
+        members = value.items() if isinstance(value, Mapping) else ((ITEM, item) for item in value)
+        return "".join(
+            fill_slots(self.parameter, {KEY: key, VALUE: self._write_elements(each)}) for key, each in members
         )
 
 
@@ -119,6 +133,7 @@ def _dsml(calls: str, invoke: str = "invoke", parameter: str = "parameter") -> C
     )
 
 
+_MINIMAX = "]<]minimax[>["
 _JSON_CALL = '{"name": "$name", "arguments": $arguments}'
 _HERMES = CallFormat(
     opener="<tool_call>\n", call=_JSON_CALL, closer="\n</tool_call>", separator="\n", markers=("<tool_call>",)
@@ -192,6 +207,15 @@ CALL_FORMATS = {
         grouping=Grouping.SHARED,
         parameter='<parameter name="$key">$value</parameter>\n',
         markers=("<minimax:tool_call>",),
+    ),
+    markup.MINIMAX_M3: CallFormat(
+        opener=f"{_MINIMAX}<tool_call>\n",
+        call=f'{_MINIMAX}<invoke name="$name">$arguments{_MINIMAX}</invoke>\n',
+        closer=f"{_MINIMAX}</tool_call>",
+        grouping=Grouping.SHARED,
+        parameter=f"{_MINIMAX}<$key>$value{_MINIMAX}</$key>",
+        element_marker=_MINIMAX,
+        markers=(_MINIMAX,),
     ),
     MISTRAL_V13: CallFormat(
         call="[TOOL_CALLS]$name[ARGS]$arguments", grouping=Grouping.SHARED, markers=("[TOOL_CALLS]", "[ARGS]")

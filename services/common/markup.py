@@ -3,6 +3,7 @@
 import enum
 
 THINK, END_THINK = "<think>", "</think>"
+MINIMAX_M3, MM_THINK, END_MM_THINK = "minimax_m3", "<mm:think>", "</mm:think>"
 GRANITE_CALLS = "<|tool_call|>"
 REMINDER = "latest_reminder"  # A role that DeepSeek-V4 has.
 
@@ -23,11 +24,18 @@ MISTRAL_REASONING = "mistral"
 INLINE_REASONING = "minimax-append-think"  # Reasoning stays in the content, which starts with the prompt's THINK.
 REASONING_PARSERS = (
     *("qwen3", "qwen3-thinking", "deepseek-r1", "deepseek-v3", "deepseek-v4", "deepseek-v41"),
-    *("glm45", "kimi_k2", "minimax", INLINE_REASONING, MISTRAL_REASONING, HARMONY),
+    *("glm45", "kimi_k2", "minimax", INLINE_REASONING, MISTRAL_REASONING, MINIMAX_M3, HARMONY),
 )
 ALWAYS_REASONING = ("qwen3-thinking", "deepseek-r1")  # Output starts in reasoning, even if the prompt does not show it.
 
 
 def reasoning_tags(parser: str) -> tuple[str, str]:
     """What opens and closes reasoning, in any format but Harmony."""
+    if parser == MINIMAX_M3:
+        return MM_THINK, END_MM_THINK
     return ("[THINK]", "[/THINK]") if parser == MISTRAL_REASONING else (THINK, END_THINK)
+
+
+def may_close_unopened(parser: str) -> bool:
+    """Whether an answer without reasoning may start with the closing tag."""
+    return parser == MINIMAX_M3

@@ -10,7 +10,8 @@ from trunkline.common.markup import END_THINK, Opening
 from trunkline.common.models.families import FAMILIES
 
 # The first of these texts that a template contains decides.
-_REASONING_MARKERS = {markup.CHANNEL: markup.HARMONY, "<｜Assistant｜>": "deepseek-v3", END_THINK: "qwen3"}
+_REASONING_MARKERS = {markup.END_MM_THINK: markup.MINIMAX_M3}
+_REASONING_MARKERS |= {markup.CHANNEL: markup.HARMONY, "<｜Assistant｜>": "deepseek-v3", END_THINK: "qwen3"}
 _REASONING_MARKERS["[/THINK]"] = markup.MISTRAL_REASONING
 
 

@@ -20,6 +20,9 @@ KDA_THEN_MLA = {"linear_attn_config": {"num_heads": 16, "head_dim": 128}, "mlp_l
 KDA_THEN_MLA |= {"layer_types": ["linear_attention", "deepseek_sparse_attention"]}
 SMALL_TABLE = {"ngram_vocab_size_base": 10_000, "ple_layer_ids": [1]}
 SMALL_TABLE |= {"layer_types": ["linear_attention", "full_attention"]}
+BLOCKS = {"sparse_attention_freq": [0, 1], "sparse_num_index_heads": 4, "sparse_index_dim": 128}
+BLOCKS |= {"sparse_topk_blocks": 16, "sparse_block_size": 128, "sparse_local_block": 1}
+DENSE_THEN_SPARSE = {"moe_layer_freq": [0, 1], "sparse_attention_config": BLOCKS}
 
 
 def case(name, release, sizes, gib):
@@ -35,6 +38,12 @@ def case(name, release, sizes, gib):
         case("glm4_moe_lite", families.GLM4_LITE, EXPERTS, 6),
         case("kimi_k25", families.KIMI_K25, EXPERTS, 12),
         case("minimax_m2", families.MINIMAX_M2, {"num_local_experts": 8, "num_experts_per_tok": 3}, 6),
+        case(
+            "minimax_m3",
+            families.MINIMAX_M3,
+            DENSE_THEN_SPARSE | {"num_local_experts": 4, "num_experts_per_tok": 2},
+            12,
+        ),
         case("qwen3_5", families.QWEN3_5, {"layer_types": ["linear_attention", "full_attention"]}, 10),
         case("qwen4_exp", families.QWEN4_EXP, SMALL_TABLE | {"num_experts": 16}, 8),
         case("qwen2", families.QWEN2, {}, 6),

@@ -54,6 +54,26 @@ def _as_qwen4_exp(tensors, config):
     tensors["mtp.pre_fc_norm_hidden.weight"] = tensors["mtp.hyper_connection_mixer.hc_norm.weight"].roll(1)
 
 
+def _as_minimax_m3(tensors, config):
+    for name in [name for name in tensors if ".gate_up_proj." in name]:
+        parts = zip(("gate", "up"), tensors.pop(name).chunk(2), strict=True)
+        tensors |= {name.replace("gate_up", kind): part.clone() for kind, part in parts}
+
+
+def _with_nvfp4_experts(folder, device):
+    """As NVIDIA exports MiniMax-M3: the other projections are MXFP8, and the config names each module."""
+    algorithms = {}
+
+    def encoder_of(module):
+        if module.endswith(("embed_tokens", "lm_head", ".gate")):
+            return None
+        algorithms[module] = {"quant_algo": "NVFP4" if ".experts." in module else "MXFP8"}
+        return spellings.nvfp4 if ".experts." in module else spellings.mxfp8
+
+    stated = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": algorithms}
+    return spellings.write_quantized(folder, stated, encoder_of, device=device)
+
+
 _FP8 = partial(quantize_checkpoint, kind="fp8", skip=("gate", "eh_proj", "weights_proj"))
 _GLM5_NEXT_WIDE = (
     "gate",
@@ -134,6 +154,21 @@ KIMI_K2 = Release(
     KIMI_K25.read_config()["text_config"], unused=("model.layers.0.self_attn.rotary_emb.inv_freq",), quantize=_FP8
 )
 MINIMAX_M2 = Release("MiniMax-M2.7", _MIXTRAL_NAMES, quantize=_FP8)
+MINIMAX_M3 = Release(
+    "MiniMax-M3",
+    (
+        (r"^model\.language_model", "language_model.model"),
+        ("^lm_head", "language_model.lm_head"),
+        (r"indexer\.", "index_"),
+        (r"mlp\.gate\.e_score", "block_sparse_moe.e_score"),
+        (r"mlp\.(gate|experts|shared_experts)\.", r"block_sparse_moe.\1."),
+        *((rf"(\.experts\.\d+\.){theirs}", rf"\1{published}") for theirs, published in _MIXTRAL_NAMES[1:]),
+    ),
+    ("vision_tower.unused", "patch_merge_mlp.unused"),
+    quantize=_with_nvfp4_experts,
+    zero_centered_norms=True,
+    publish=_as_minimax_m3,
+)
 
 # No two widths are alike. The epsilon is large, so that it shows which norms use it.
 _SIZES = {"hidden_size": 160, "intermediate_size": 96, "num_hidden_layers": 3, "num_attention_heads": 4}
@@ -145,6 +180,8 @@ _MLA |= {"qk_nope_head_dim": 24, "qk_rope_head_dim": 16, "v_head_dim": 48}
 _DELTA_NET = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 16}
 _INDEXERS = {"index_n_heads": 24, "index_head_dim": 32, "index_topk": 12, "num_hidden_layers": 4}
 _INDEXERS |= {"indexer_types": ["full", "shared", "full", "shared"], "mlp_layer_types": ["dense", *["sparse"] * 3]}
+_BLOCKS = {"sparse_attention_freq": [0, 1, 1], "sparse_num_index_heads": 2, "sparse_index_dim": 48}
+_BLOCKS |= {"sparse_block_size": 8, "sparse_topk_blocks": 5, "sparse_local_block": 2}
 
 
 class Small(NamedTuple):
@@ -217,6 +254,13 @@ SMALL = {
             "num_local_experts": 8,
             "num_experts_per_tok": 3,
         },
+    ),
+    "minimax_m3_vl": small(
+        MINIMAX_M3,
+        _GQA
+        | {"head_dim": 32, "rotary_dim": 16, "num_local_experts": 8, "num_experts_per_tok": 3, "swiglu_limit": 1.5}
+        | {"dense_intermediate_size": 192, "shared_intermediate_size": 64, "intermediate_size": 128}
+        | {"moe_layer_freq": [0, 1, 1], "sparse_attention_config": _BLOCKS},
     ),
     # These have writers of their own, which other tests use with other sizes and formats.
     **{name: Small(_same_for_both(write_checkpoint, name)) for name in ("llama", "qwen3", "qwen3_moe", "granitemoe")},

@@ -128,7 +128,7 @@ def meta_model(config, auto=None):
 
 
 def is_vision(name):
-    return bool(re.search("visual|vision_tower|mm_projector", name))
+    return bool(re.search("visual|vision_tower|mm_projector|multi_modal_projector", name))
 
 
 def language_tensors(model):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-_ONLY_MULTIMODAL = ("kimi_k25", "glm5_next")
+_ONLY_MULTIMODAL = ("kimi_k25", "glm5_next", "minimax_m3_vl")
 
 # transformers leaves these norms at 1e-6. The engines that the publisher supports use the config's epsilon.
 _CONFIG_EPSILON_IN_LATENTS = ("glm_moe_dsa", "glm4_moe_lite")
@@ -56,6 +56,10 @@ class Reference:
     def selections(self, token_ids):
         """As `indexer_topk`: [positions, indexers, top_k], rising and ending in -1. Groups are given by number."""
         config, layers = self.model.config.get_text_config(), []
+        if top_k := getattr(config, "index_topk_blocks", 0):  # Each head's blocks, side by side.
+            by_head = torch.stack([rows.flatten(0, -3) for rows in self.forward(token_ids).indexer_topk])
+            padded = [sorted(set(row) - {-1}) + [-1] * top_k for row in by_head.flatten(0, 2).tolist()]
+            return torch.tensor([row[:top_k] for row in padded]).unflatten(0, by_head.shape[:3]).permute(2, 0, 1, 3)
         group = getattr(config, "index_kpool", getattr(config, "indexer_compress_ratio", 1))
         top_k = (getattr(config, "indexer_budget", None) or config.index_topk) // group
         for rows in self.forward(token_ids).indexer_topk:
@@ -116,5 +120,5 @@ class Reference:
             layers = range(self.model.config.get_text_config().num_hidden_layers)
             routes = torch.stack([chosen.get(layer, dense) for layer in layers], 1)
         # transformers 5.17 fills a short row with later positions, which its attention then masks.
-        indexed = [rows.masked_fill(rows > torch.arange(len(rows))[:, None], -1) for rows in indexed]
+        indexed = [rows.masked_fill(rows > torch.arange(rows.shape[-2])[:, None], -1) for rows in indexed]
         return Forward(output.logits[0].float().log_softmax(-1), routes, logits, indexed)

@@ -129,9 +129,9 @@ class ModelShape:
                     _CacheRead(2 * keys, 2 * queries, spec.window or _selected_tokens(spec.indexer))
                 )
                 if indexer := spec.indexer:
-                    dim = indexer.head_dim
+                    dim, tokens_per_key = indexer.head_dim, 1 if indexer.local_groups else indexer.group
                     self.bf16_weights += hidden * (indexer.heads + 1) * dim
-                    self.cache_reads.append(_CacheRead(dim, indexer.heads * dim, math.inf, indexer.group))
+                    self.cache_reads.append(_CacheRead(dim, indexer.heads * dim, math.inf, tokens_per_key))
             case specs.DeltaNetSpec(key_dim=dim, value_heads=heads) if spec.decay_bound:
                 self.bf16_weights += hidden * (4 * heads * dim + 2 * dim + heads) + 2 * heads * dim * dim
                 self.state_bytes += heads * dim * dim * _FLOAT32_BYTES

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from trunkline.common.errors import StartupError
 from trunkline.common.markup import HARMONY
 from trunkline.common.model_files import read_json_object
-from trunkline.common.models import deepseek, glm, gqa_families, qwen4
+from trunkline.common.models import deepseek, glm, gqa_families, minimax_m3, qwen4
 from trunkline.common.models.config import Config
 from trunkline.common.models.specs import ModelSpec
 
@@ -23,6 +23,7 @@ class Family(NamedTuple):
 _QWEN3_5 = Family(gqa_families.qwen3_5, "qwen3_next.Qwen35")
 _QWEN3_5_MOE = Family(gqa_families.qwen3_next, "qwen3_next.Qwen35")
 _QWEN4_EXP = Family(qwen4.qwen4_exp, "qwen4_exp.Qwen4Exp")
+_MINIMAX_M3 = Family(minimax_m3.minimax_m3, "minimax_m3.MiniMaxM3")
 FAMILIES = {
     "llama": Family(gqa_families.llama, deterministic=True),
     "mistral": Family(gqa_families.mistral),
@@ -55,6 +56,8 @@ FAMILIES = {
     "kimi_k2": Family(deepseek.deepseek_v3, "deepseek_v3.DeepseekV3"),
     "kimi_k25": Family(deepseek.deepseek_v3, "kimi_k25.KimiK25"),
     "minimax_m2": Family(gqa_families.minimax_m2, "mixtral.Mixtral"),
+    "minimax_m3_vl": _MINIMAX_M3,
+    "minimax_m3_vl_text": _MINIMAX_M3,
 }
 # transformers has no reference to check these against. Each resembles a family above, whose code would be wrong for it.
 _REFUSED = {"deepseek_v41": "DeepSeek-V4.1", "kimi_k3": "Kimi K3"}

@@ -18,8 +18,8 @@ def qwen4_exp(config: Config) -> specs.ModelSpec:
     config.expect("mtp_use_dedicated_embeddings", False)
     sigmoid_gate = config.values.get("output_gate_type") == "sigmoid"
     spec = qwen3_next(_as_qwen3_5(config.replace({"output_gate_type": None}) if sigmoid_gate else config))
-    indexer = specs.IndexerSpec(*map(config.size, ("indexer_n_heads", "indexer_head_dim", "indexer_budget")))
-    indexer = specs.in_groups(indexer, config.size("indexer_compress_ratio"))
+    heads, dim, budget = map(config.size, ("indexer_n_heads", "indexer_head_dim", "indexer_budget"))
+    indexer = specs.in_groups(specs.IndexerSpec(heads, dim, budget), config.size("indexer_compress_ratio"))
 
     def changed(attention: specs.AttentionSpec, mlp: specs.MlpSpec | specs.MoeSpec) -> specs.LayerSpec:
         if isinstance(attention, specs.GqaSpec):

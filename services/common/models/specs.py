@@ -16,6 +16,8 @@ class IndexerSpec(msgspec.Struct, frozen=True):
     interleaved: bool = False  # In MLA: RoPE rotates adjacent channels, not a channel of each half.
     shared: bool = False  # In MLA: the layer has no indexer of its own, and takes the previous layer's selection.
     group: int = 1  # It selects groups of this many tokens, and `top_k` counts those.
+    # In GQA. If set, every token has a key, and each KV head selects its own groups, this many latest among them.
+    local_groups: int = 0
 
 
 class GqaSpec(msgspec.Struct, frozen=True):
@@ -77,6 +79,8 @@ class MlpSpec(msgspec.Struct, frozen=True):
     dim: int
     bias: bool = False
     swiglu_limit: float = math.inf
+    swiglu_alpha: float = 1.0
+    up_offset: float = 0.0
 
 
 class MoeSpec(msgspec.Struct, frozen=True):

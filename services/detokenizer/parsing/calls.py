@@ -5,6 +5,7 @@ from collections.abc import Set
 
 from trunkline.common.call_formats import ARGUMENTS, NAME, CallFormat, Grouping, split_slots, tags_of
 from trunkline.detokenizer.parsing import values
+from trunkline.detokenizer.parsing.elements import ElementReader
 from trunkline.detokenizer.parsing.reader import MarkupError, Reader, Reading
 from trunkline.detokenizer.parsing.values import Call, ParameterTypes, Tools
 
@@ -129,6 +130,8 @@ class CallReader:
         yield from reader.space()
         if not format.parameter or (yield from reader.peek("{")):
             return values.checked_arguments((yield from reader.bracketed()))
+        if format.element_marker:
+            return (yield from ElementReader(reader, format.element_marker, types).read_arguments())
         arguments: dict[str, str] = {}
         while found := (yield from reader.attempt(self._read_key())):
             key, template = found

@@ -5,7 +5,7 @@ which was not offered, becomes content, exactly as the model wrote it.
 """
 
 from trunkline.common.call_formats import CALL_FORMATS
-from trunkline.common.markup import HARMONY, Opening, reasoning_tags
+from trunkline.common.markup import HARMONY, Opening, may_close_unopened, reasoning_tags
 from trunkline.detokenizer.parsing import harmony
 from trunkline.detokenizer.parsing.calls import NEW_LINE, CallReader
 from trunkline.detokenizer.parsing.output import Output, Piece
@@ -26,6 +26,7 @@ class Parser:
         """An empty format leaves that markup in the content."""
         self._reader = Reader()
         self._think, self._end_think = tags = reasoning_tags(reasoning_format)
+        self._may_close_unopened = may_close_unopened(reasoning_format)
         self._output = Output(tools, single_call, separates_reasoning and bool(reasoning_format))
         self._tokens = 0
         self.reasoning_tokens = 0  # The tokens up to the end of the reasoning, its markers included.
@@ -97,6 +98,9 @@ class Parser:
             output.begin_reasoning(space + self._think)
         elif opening == Opening.REASONING:
             write(space)
+        elif self._may_close_unopened and (yield from reader.accept(self._end_think)):
+            output.end_reasoning(space + self._end_think)
+            return
         else:
             output.content(space)
             return

@@ -33,7 +33,10 @@ from trunkline.tokenizer.escaping import MARKER, Escaper
 GENERIC_CALL_FORMAT = "hermes"  # For a model that has none of its own. It is a widely used format.
 _TAG_FROM_DATA = re.compile(r"""</?(['"]\s*[~+]|\{\{)""")
 
-_INLINE_REASONING = re.compile(rf"(\s*{markup.THINK})?(.*?)((?(1)|\n){markup.END_THINK}|\Z)(.*)", re.DOTALL)
+_INLINE_REASONING = re.compile(
+    rf"(\s*(?:{markup.THINK}|{markup.MM_THINK}))?(.*?)((?(1)|\n){markup.END_THINK}|{markup.END_MM_THINK}|\Z)(.*)",
+    re.DOTALL,
+)
 
 
 class _TemplateRefusalError(UnusableInputError):
@@ -54,7 +57,7 @@ class ChatTemplate:
         self._replacement = source if settings.chat_template else None
         self._call_format = CALL_FORMATS[call_format or GENERIC_CALL_FORMAT]
         self._builds_tags = bool(_TAG_FROM_DATA.search(source))
-        self._default_arguments = json.loads(settings.default_chat_template_kwargs)
+        self._default_arguments = self._read_arguments(settings.default_chat_template_kwargs)
         # Template variables share a namespace with the renderer's own parameters, one of which is the template.
         parameters = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved = (parameters.keys() | {"messages", "conversations"}) - {"documents"}
@@ -136,8 +139,15 @@ class ChatTemplate:
             yield replace(self._without_tools, tools=False), messages, tools
         yield MINIMAL, messages, tools
 
+    def _read_arguments(self, text: str | bytes) -> dict[str, Any]:
+        """MiniMax-M3's template has another variable for what requests set as `enable_thinking`."""
+        arguments: dict[str, Any] = json.loads(text)
+        if markup.MM_THINK in self._source and isinstance(thinks := arguments.get("enable_thinking"), bool):
+            arguments.setdefault("thinking_mode", "enabled" if thinks else "disabled")
+        return arguments
+
     def _options(self, conversation: Conversation) -> dict[str, Any]:
-        arguments = self._default_arguments | json.loads(conversation.template_arguments_json or b"{}")
+        arguments = self._default_arguments | self._read_arguments(conversation.template_arguments_json or b"{}")
         if clashes := self._reserved & arguments.keys():
             raise UnusableInputError(f"chat_template_kwargs cannot set {min(clashes)!r}")
         if "documents" in arguments:

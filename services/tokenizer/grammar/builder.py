@@ -49,7 +49,8 @@ def _reasoning(lark: Lark, spec: GrammarSpec) -> str:
     rest = lark.text_then(end_think, without=[end_think]) + r' "\n"? "\n"?'
     opener = lark.markup(think)
     if spec.opening == Opening.UNDECIDED:
-        return f"({opener} {rest})?"
+        unopened = f" | {lark.markup(end_think)}" if markup.may_close_unopened(spec.reasoning_format) else ""
+        return f"({opener} {rest}{unopened})?"
     return rest if opener.startswith('"') else f"({opener})? {rest}"  # Free text matches it, unless it is special.
 
 

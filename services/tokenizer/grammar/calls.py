@@ -4,7 +4,18 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
-from trunkline.common.call_formats import ARGUMENTS, ID, KEY, NAME, VALUE, CallFormat, Grouping, split_slots, tags_of
+from trunkline.common.call_formats import (
+    ARGUMENTS,
+    ID,
+    ITEM,
+    KEY,
+    NAME,
+    VALUE,
+    CallFormat,
+    Grouping,
+    split_slots,
+    tags_of,
+)
 from trunkline.tokenizer.grammar import schemas
 from trunkline.tokenizer.grammar.lark import Lark, literal, one_of
 from trunkline.tokenizer.grammar.parameter_types import ANY, TypeResolver, own_types
@@ -15,11 +26,16 @@ _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 _ANY_KEY = r"/[\w.\-]+/"
 _ANY_ID = "/[0-9]{1,6}/"
 _NON_STRING_KEYWORDS = {"properties", "required", "items", "prefixItems", "minimum", "maximum"}
+# Nested elements can enforce these keywords, down to this depth.
+_MAX_NESTING = 4
+_ELEMENT_KEYWORDS = {"type", "properties", "required", "additionalProperties", "items", "minItems", "maxItems"}
+_ELEMENT_KEYWORDS |= {"allOf", "anyOf", "oneOf", "$ref", "$defs", "title", "description", "default", "examples"}
 _PYTHON_LITERALS = {"null": ("None",), "boolean": ("True", "False")}
 
 
 def forced_calls(lark: Lark, format: CallFormat, spec: GrammarSpec) -> str:
-    call = lark.rule(one_of(_FunctionGrammar(lark, format, each, spec.enforcement).call() for each in spec.functions))
+    kind = _NestedGrammar if format.element_marker else _FunctionGrammar
+    call = lark.rule(one_of(kind(lark, format, each, spec.enforcement).call() for each in spec.functions))
     brackets = ("[", "]") if format.grouping == Grouping.LIST else ("", "")
     opener, closer = lark.markup(format.opener + brackets[0]), lark.markup(brackets[1] + format.closer)
     if format.grouping == Grouping.EACH:
@@ -99,6 +115,63 @@ class _FunctionGrammar:
             return self._lark.markup(template.partition(VALUE)[0], {KEY: key})
         head, _, middle, *_ = split_slots(template)
         return f"{self._lark.markup(head)} {self._lark.text_then(middle, matching=[_ANY_KEY])}"
+
+
+class _NestedGrammar(_FunctionGrammar):
+    """An object or array is nested elements, as the model writes them, or JSON where those cannot enforce its schema.
+
+    A closing tag repeats its key, which a grammar can enforce only for keys that are listed.
+    """
+
+    _depth = 0
+
+    def _arguments(self) -> str:
+        options = schemas.alternatives(self._root, self._root)
+        if any(not _has_properties(parts) and any(map(_is_open, parts)) for parts in options):
+            return self._json(self._root | {"type": "object"})
+        return one_of(map(self._parameters, options))
+
+    def _parameter(self, key: str | None, nodes: list[Any]) -> str:
+        if key is None:
+            return ""
+        lark, marker = self._lark, self._format.element_marker
+        options = schemas.alternatives({"allOf": nodes}, self._root)
+        opening, closing = (lark.markup(f"{marker}<{slash}{KEY}>", {KEY: key}) for slash in ("", "/"))
+        texts = [lark.text_then(marker, [marker], _text_conditions(each)) for each in options if _is_text(each)]
+        forms = [f"{text} {literal(f'</{key}>')}" for text in texts]
+        kinds = _types(options) - {"string"}
+        for kind in sorted(kinds & {"object", "array"}) if self._depth < _MAX_NESTING else ():
+            self._depth += 1
+            nested = [self._elements(kind, parts) for parts in options if kind in _types([parts])]
+            self._depth -= 1
+            if all(nested):
+                kinds.remove(kind)
+                forms.append(f"{one_of(nested)} {closing}")
+        if kinds:
+            value = self._json(schemas.standalone({"allOf": [*nodes, {"type": sorted(kinds)}]}, self._root))
+            forms.append(f"{value} {closing}")
+        return lark.rule(f"{opening} {one_of(forms)}") if forms else ""
+
+    def _elements(self, kind: str, parts: list[Schema]) -> str:
+        """An empty string if the value has to be JSON."""
+        if any(part.keys() - _ELEMENT_KEYWORDS or isinstance(part.get("items"), list) for part in parts):
+            return ""
+        if kind == "object":
+            return self._parameters(parts) if _has_properties(parts) and not any(map(_is_open, parts)) else ""
+        items = [part["items"] for part in parts if "items" in part]
+        if not items or not (item := self._parameter(ITEM, items)):
+            return ""
+        least = max(int(part.get("minItems", 0)) for part in parts)
+        most = min((int(part["maxItems"]) for part in parts if "maxItems" in part), default="")
+        return '""' if most == 0 else f"{item}{{{least},{most}}}"
+
+
+def _has_properties(parts: list[Schema]) -> bool:
+    return any(part.get("properties") for part in parts)
+
+
+def _is_open(part: Schema) -> bool:
+    return bool(part.get("additionalProperties"))
 
 
 def _types_only(schema: Schema) -> Schema:

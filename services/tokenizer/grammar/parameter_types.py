@@ -3,10 +3,11 @@
 This runs in the tokenizer's own process for every request with tools, so it is linear in the size of the schema.
 """
 
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from trunkline.common.call_formats import CALL_FORMATS, JSON_TYPES, OTHER_KEYS, STRING_CONSTANT
+from trunkline.common.call_formats import CALL_FORMATS, ITEM, JSON_TYPES, MEMBERS, OTHER_KEYS, STRING_CONSTANT
 from trunkline.tokenizer.grammar.schemas import Schema, as_dict, as_list, referenced
 
 ANY = frozenset(JSON_TYPES.values())
@@ -17,13 +18,15 @@ _TYPE_NAMES = {
 }
 _MAX_DEPTH = 100
 _MAX_CONSTANTS = 16  # For each parameter. Many parameters may refer to one long enum.
+_MAX_VISITS = 20_000  # Of schemas, for nested members. Any that are left out take no type from the schema.
 
 
 def parameter_types(schema: Schema, call_format: str) -> dict[str, list[str]]:
     """One function's entry in `Markup.parameter_types_json`."""
-    if not CALL_FORMATS[call_format].parameter:
+    if not (format := CALL_FORMATS[call_format]).parameter:
         return {}
-    types = TypeResolver(schema).of_parameters()
+    resolver = TypeResolver(schema)
+    types = resolver.of_nested_parameters() if format.element_marker else resolver.of_parameters()
     return {key: [] if kinds == ANY else sorted(kinds) for key, kinds in types.items()}
 
 
@@ -33,15 +36,43 @@ class TypeResolver:
     def __init__(self, root: Schema) -> None:
         self._root = root
         self._known: dict[int, frozenset[str]] = {}
+        self._visits = 0
 
     def of_parameters(self) -> dict[str, frozenset[str]]:
+        return self._of_members(self._members([self._root]))
+
+    def of_nested_parameters(self) -> dict[str, frozenset[str]]:
+        """Also the members of objects and arrays, each in a table that its parent names, since a schema may recur."""
+        types: dict[str, frozenset[str]] = {}
+        tables: dict[tuple[int, ...], str] = {}
+        pending = deque([("", [self._root])])
+        while pending and self._visits < _MAX_VISITS:
+            table, parents = pending.popleft()
+            for key, kinds in self._of_members(declared := self._members(parents)).items():
+                types[table + key] = kinds
+                if key in declared and kinds & {"object", "array"}:
+                    if (identity := tuple(map(id, declared[key]))) not in tables:
+                        tables[identity] = f"{len(tables)}\n"  # No element's name has a line break.
+                        pending.append((tables[identity], declared[key]))
+                    types[table + key] |= {MEMBERS + tables[identity]}
+        return types
+
+    def _members(self, parents: list[Any]) -> dict[str, list[Any]]:
+        """The schemas of a value's properties and items, by key."""
         declared: dict[str, list[Any]] = {}
-        for node in self._object_schemas():
+        for node in self._object_schemas(parents):
+            for schema in (node.get("items"), *as_list(node.get("items")), *as_list(node.get("prefixItems"))):
+                if isinstance(schema, dict):
+                    declared.setdefault(ITEM, []).append(schema)
             for key, schema in as_dict(node.get("properties")).items():
                 declared.setdefault(key, []).append(schema)
             for schema in (node.get("additionalProperties"), *as_dict(node.get("patternProperties")).values()):
                 if schema is True or isinstance(schema, dict):
                     declared.setdefault(OTHER_KEYS, []).append(schema)
+        self._visits += sum(map(len, declared.values()))
+        return declared
+
+    def _of_members(self, declared: dict[str, list[Any]]) -> dict[str, frozenset[str]]:
         # A second declaration that names no type only adds a description or a constraint to the first.
         types = {key: [kinds for kinds in map(self.of, nodes) if kinds != ANY] for key, nodes in declared.items()}
         return {key: _union(sets) if sets else ANY for key, sets in types.items()} or {OTHER_KEYS: ANY}
@@ -60,11 +91,12 @@ class TypeResolver:
             self._known[id(node)] = kinds | (_union(sets) - ANY)
         return self._known[id(node)]
 
-    def _object_schemas(self) -> Iterator[Schema]:
-        """The root, and every schema that it applies to the same object."""
-        pending: list[Any] = [self._root]
+    def _object_schemas(self, roots: list[Any]) -> Iterator[Schema]:
+        """These, and every schema that they apply to the same value."""
+        pending = [*roots]
         seen = set()
         while pending:
+            self._visits += 1
             if isinstance(node := pending.pop(), dict) and id(node) not in seen:
                 seen.add(id(node))
                 yield node

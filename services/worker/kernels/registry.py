@@ -72,6 +72,7 @@ KERNELS = [
     ("pool_keys", "triton", "mla.inputs.TritonPoolKeys", GPU),
     ("hyper_connect", "triton", "hyper_connection.TritonHyperConnect", GPU),
     ("sparse_attention", "triton", "attention.sparse.TritonSparseAttention", GPU),
+    ("select_blocks", "triton", "attention.block_topk.TritonBlockTopK", GPU),
     ("inject_norm", "triton", "gated_streams.TritonInjectNorm", GPU),
     ("mix_streams", "triton", "gated_streams.TritonMixStreams", GPU),
     ("ngram_lookup", "triton", "ngram_embedding.TritonNgramLookup", GPU),

@@ -141,8 +141,14 @@ class Mlp:
     def __init__(self, builder: Builder, spec: MlpSpec, name: str, modules: tuple[str, str, str] = MLP_MODULES) -> None:
         shard = builder.sharding.tp_shard(spec.dim, "feed-forward channels")
         gate, up, down = (f"{name}.{module}" for module in modules)
-        self._gate_up = Linear(builder, builder.hidden, [(gate, shard), (up, shard)], bias=spec.bias)
-        self._activation = builder.op(dense.SwiGlu, dim=shard.size, limit=spec.swiglu_limit)
+        parts = [(gate, shard), (up, shard)]
+        if builder.weights.has(f"{name}.gate_up_proj.weight"):  # transformers fuses the two for some families.
+            halves = (Shard(2 * shard.total, first + shard.start, shard.size) for first in (0, shard.total))
+            parts = [(f"{name}.gate_up_proj", half) for half in halves]
+        self._gate_up = Linear(builder, builder.hidden, parts, bias=spec.bias)
+        self._activation = builder.op(
+            dense.SwiGlu, dim=shard.size, limit=spec.swiglu_limit, alpha=spec.swiglu_alpha, up_offset=spec.up_offset
+        )
         self._down = RowParallelLinear(builder, down, shard, bias=spec.bias)
 
     def __call__(self, x: Tensor, batch: Batch) -> Partial:

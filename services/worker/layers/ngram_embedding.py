@@ -5,6 +5,7 @@ The latest token ids and the convolution's inputs are kept in a window, so draft
 
 import functools
 import itertools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,7 +43,7 @@ class NgramEmbedding:
         outputs = [(f"{name}.key_proj", width), (f"{name}.value_proj", hidden)]
         self._project = Linear(builder, Shard.whole(len(spec.head_rows) * spec.dim), outputs, quantizable=False)
 
-        shapes = {"dim": hidden.size, "streams": streams, "eps": builder.spec.norm_eps}
+        shapes: dict[str, Any] = {"dim": hidden.size, "streams": streams, "eps": builder.spec.norm_eps}
         self._norm = builder.op(InjectNorm, **shapes)
         self._inject = builder.op(NgramInject, taps=spec.conv_kernel, dilation=spec.longest, **shapes)
         norms = [f"{name}.norm_{role}" for role in ("key", "conv", "query")]

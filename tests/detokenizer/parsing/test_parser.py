@@ -258,7 +258,9 @@ def test_calls_that_reasoning_mentions_or_drafts_do_not_end_it(name, separates):
         assert parse(("qwen3", name), list(thought), Opening.REASONING, was_cut=True) == (thought, "", [])
 
 
-@pytest.mark.parametrize("name", ["qwen", "qwen3_coder", "deepseekv4", "glm47", "llama3", "kimi_k2", "mistral_v13"])
+@pytest.mark.parametrize(
+    "name", ["qwen", "qwen3_coder", "deepseekv4", "glm47", "llama3", "kimi_k2", "mistral_v13", "minimax_m3"]
+)
 def test_parsing_is_linear_however_markup_repeats(name, no_collections):
     """Counts function calls, for each piece of a call repeated in content, in reasoning and in a value."""
     call = CALL_FORMATS[name].write([("f", {"s": "VALUE"})])

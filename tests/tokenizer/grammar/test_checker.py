@@ -34,6 +34,7 @@ MARKER_TOKENS = [
         "<｜tool▁calls▁end｜>",
     ),
     *("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "<|tool_call_argument_begin|>"),
+    "]<]minimax[>[",
     *("[THINK]", "[/THINK]"),
 ]
 WEATHER = {
@@ -122,7 +123,7 @@ def forced(model, call_format, schema, strict=False):
     return [dict(parse(text, "", call_format, Opening.ANSWER, functions)[2])["a.b"] for text in texts]
 
 
-each_style = pytest.mark.parametrize("call_format", ["qwen", "qwen3_coder", "deepseekv4"])
+each_style = pytest.mark.parametrize("call_format", ["qwen", "qwen3_coder", "deepseekv4", "minimax_m3"])
 SMALL = {"type": "integer", "minimum": 1, "maximum": 3}
 
 
@@ -176,6 +177,18 @@ def test_a_forced_call_may_fill_an_open_object(model, call_format):
     spec = {"functions": [Function("f", {"additionalProperties": SMALL})], "call_format": call_format}
     assert model.accepts(CALL_FORMATS[call_format].write([("f", {"x": 1, "y": 2})]), **spec)
     assert not model.accepts(CALL_FORMATS[call_format].write([("f", {"x": 4})]), **spec)
+
+
+def test_forced_elements_nest_as_the_model_writes_them(model):
+    node = {"type": "object", "properties": {"n": SMALL}, "required": ["n"]}
+    node["properties"]["next"] = {"type": "array", "items": {"$ref": "#/$defs/Node"}, "minItems": 1, "maxItems": 2}
+    schema = {"properties": {"v": {"$ref": "#/$defs/Node"}}, "required": ["v"], "$defs": {"Node": node}}
+    spec, write = {"functions": [Function("f", schema)], "call_format": "minimax_m3"}, CALL_FORMATS["minimax_m3"].write
+    assert model.accepts(write([("f", {"v": {"n": 1, "next": [{"n": 2}, {"n": 3}]}})]), **spec)
+    for wrong in ({"n": 4}, {"n": 1, "next": []}, {"n": 1, "next": [{"n": 1}] * 3}, {"n": 1, "next": [{}]}):
+        assert not model.accepts(write([("f", {"v": wrong})]), **spec)
+    for arguments in forced(model, "minimax_m3", schema, strict=True):
+        jsonschema.validate(arguments, schema)
 
 
 def test_a_forced_call_may_have_markup_in_a_value_and_python_literals(model):

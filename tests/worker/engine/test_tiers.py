@@ -31,7 +31,9 @@ def check(reference, answers):
     assert_answers_agree(reference, answers["host"] + answers["disk"])
     if reference.has_indexer:
         assert hits["no rows"] == [0, 0] and hits["rows"] == hits["device"]
-        assert hits["rows after a disk hit"] == [128, 0]  # The disk has no rows, so a hit ends where they start.
+        # The disk has no rows, so a hit ends where they start. A hybrid model has no snapshot there.
+        is_hybrid = "linear_attention" in reference.model.config.layer_types
+        assert hits["rows after a disk hit"] == [0 if is_hybrid else 128, 0]
         for answer, start in zip(answers["rows"] + answers["rows after a disk hit"], [0, 5, 130, 5], strict=True):
             assert_indexers_agree(reference, answer.tokens, answer.indexer_topk, start)
 
@@ -42,7 +44,10 @@ def indexing(reference):
 
 @pytest.mark.parametrize(
     ("family", "flags"),
-    [*((family, {}) for family in FAMILIES), slow("qwen3_next", {"speculative_algorithm": "NEXTN"})],
+    [
+        *((family, {}) for family in FAMILIES),
+        *(slow(family, {"speculative_algorithm": "NEXTN"}) for family in ("qwen3_next", "qwen4_exp")),
+    ],
 )
 def test_on_one_rank(written, tmp_path, family, flags):
     folder, reference = written(family)

@@ -271,6 +271,7 @@ def test_dummy_weights_run_in_bfloat16(written, family):
         slow(families.GLM5, 743_377_000_704),
         slow(families.GLM5_NEXT, 313_890_426_878),
         slow(families.QWEN4_EXP, 176_943_899_520),
+        slow(families.MINIMAX_M3, 427_040_132_864),
         slow(families.KIMI_K25, 1_026_879_353_328),
         slow(families.MINIMAX_M2, 228_689_748_992),
     ],

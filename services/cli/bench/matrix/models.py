@@ -76,6 +76,19 @@ _V4 = _attention(4096, 64, 1, 512) | _routed(256, 6, 2048) | _indexer(64, 512)
 _V4 |= {"q_lora_rank": 1024, "qk_rope_head_dim": 64, "o_groups": 8, "o_lora_rank": 1024, "sliding_window": 128}
 _V4 |= {"compress_ratios": [4, 128], "compress_rope_theta": 160_000, "num_hash_layers": 0, "swiglu_limit": 10.0}
 _V4 |= {"hc_mult": 4, "hc_sinkhorn_iters": 20, "hc_eps": 1e-6, "expert_dtype": "fp4"}
+_GLM5_NEXT = _mla(4096, 64, 1536, 256, 256) | _routed(288, 8, 2048) | _indexer(32, 2048) | {"index_kpool": 4}
+_GLM5_NEXT |= {"qk_rope_head_dim": 0, "linear_num_heads": 64, "linear_head_dim": 128, "linear_conv_kernel_dim": 4}
+_GLM5_NEXT |= {key: _V4[key] for key in ("hc_mult", "hc_sinkhorn_iters", "hc_eps", "swiglu_limit")}
+_QWEN4 = _attention(2560, 24, 2, 256) | _experts(512, 10, 640) | _delta_net(48) | {"output_gate_type": "sigmoid"}
+_QWEN4 |= {"indexer_n_heads": 4, "indexer_head_dim": 128, "indexer_budget": 2048, "indexer_compress_ratio": 4}
+_QWEN4 |= {"shared_expert_intermediate_size": 640, "hc_count": 4, "hc_lowrank": 320}
+# The n-gram table has a twentieth of the published rows.
+_QWEN4 |= {"ple_layer_ids": [2], "ple_conv_kernel_size": 4, "ngram_size": 3, "heads_per_ngram": 8, "eos_token_id": 0}
+_QWEN4 |= {"ngram_vocab_size_base": 1_000_000, "make_ngram_vocab_size_divisible_by": 128}
+_M3 = _attention(6144, 64, 4, 128) | _experts(128, 4, 3072, "num_local_experts") | {"rotary_dim": 64}
+_M3 |= {"dense_intermediate_size": 12_288, "shared_intermediate_size": 3072, "routed_scaling_factor": 2.0}
+_M3 |= {"swiglu_limit": 7.0, "swiglu_alpha": 1.702, "layer_types": ["indexed_attention"], "index_n_heads": 4}
+_M3 |= {"index_head_dim": 128, "index_topk_blocks": 16, "index_block_size": 128, "index_local_blocks": 1}
 
 # By `model_type`. A family that differs from one of these only in its tensors' names or its sizes is left out.
 FAMILY_WIDTHS = {
@@ -89,6 +102,9 @@ FAMILY_WIDTHS = {
     "glm_moe_dsa": Widths(2, 78, 154_880, _GLM5, ("fp8",)),
     "glm4_moe": Widths(1, 92, 151_552, _GLM4, ("fp8",)),
     "minimax_m2": Widths(1, 62, 200_064, _MINIMAX, ("fp8",)),
+    "glm5_next": Widths(4, 45, 154_880, _GLM5_NEXT, ("fp8",)),
+    "qwen4_exp": Widths(4, 48, 248_320, _QWEN4, ("fp8",)),
+    "minimax_m3_vl": Widths(1, 60, 200_064, _M3, ("nvfp4",)),
     "qwen3_5": Widths(4, 64, 248_320, _QWEN3_5, ("bf16", "nvfp4")),
     "mixtral": Widths(1, 32, 32_000, _attention(4096, 32, 8, 128) | _experts(8, 2, 14_336), ("bf16",)),
     "llama": Widths(2, 32, 128_256, _attention(4096, 32, 8, 128) | {"intermediate_size": 14_336}, ("bf16",)),

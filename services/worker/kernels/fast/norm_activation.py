@@ -11,7 +11,10 @@ from trunkline.worker.kernels.ops.dense import AddNorm, GatedAdd, SwiGlu
 
 
 @triton.jit
-def _swiglu(gate_up, out, DIM: tl.constexpr, LIMIT: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
+def _swiglu(
+    gate_up, out, DIM: tl.constexpr, LIMIT: tl.constexpr, ALPHA: tl.constexpr, UP_OFFSET: tl.constexpr,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     pdl_sync(PDL)
@@ -19,13 +22,17 @@ def _swiglu(gate_up, out, DIM: tl.constexpr, LIMIT: tl.constexpr, BLOCK: tl.cons
     up = tl.load(gate_up + token * 2 * DIM + DIM + columns, columns < DIM)
     if LIMIT is not None:
         gate, up = tl.minimum(gate, LIMIT), tl.minimum(tl.maximum(up.to(tl.float32), -LIMIT), LIMIT)
-    tl.store(out + token * DIM + columns, gate * tl.sigmoid(gate) * up, columns < DIM)
+    if UP_OFFSET != 0:
+        up = up.to(tl.float32) + UP_OFFSET
+    tl.store(out + token * DIM + columns, gate * tl.sigmoid(gate if ALPHA == 1 else gate * ALPHA) * up, columns < DIM)
 
 
 class TritonSwiGlu(SwiGlu):
     def __call__(self, gate_up: Tensor) -> Tensor:
         out, limit = gate_up.new_empty(len(gate_up), self.dim), self.limit if self.limit < math.inf else None
-        _swiglu[(len(out), triton.cdiv(self.dim, 1024))](gate_up, out, self.dim, limit, 1024, **pdl_args(self.device))
+        _swiglu[(len(out), triton.cdiv(self.dim, 1024))](
+            gate_up, out, self.dim, limit, self.alpha, self.up_offset, 1024, **pdl_args(self.device)
+        )
         return out
 
 

@@ -67,11 +67,15 @@ class SwiGlu(Op):
 
     dim: int
     limit: float = math.inf
+    alpha: float = 1.0  # Scales the gate inside its sigmoid.
+    up_offset: float = 0.0
 
     def __call__(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
         if self.limit < math.inf:
             gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
+        if (self.alpha, self.up_offset) != (1, 0):
+            return gate * torch.sigmoid(self.alpha * gate) * (up + self.up_offset)
         return functional.silu(gate) * up
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:

@@ -110,7 +110,7 @@ class NgramInject(Op):
         slots, positions, bound = random_step(random, tokens, 1024)
         width = self.streams * self.dim
         inputs, streams = random_cache(random, bound, width, self.dtype), random.normal(tokens, width, dtype=self.dtype)
-        projected = [random.normal(tokens, size, dtype=self.dtype) for size in (width + self.dim, width)]
+        projected, queries = (random.normal(tokens, size, dtype=self.dtype) for size in (width + self.dim, width))
         weights = random.normal(2, self.streams, self.dim), random.normal(self.taps, width, dtype=self.dtype, std=0.5)
-        self(*projected, *weights, inputs, slots, positions, streams.view(tokens, self.streams, self.dim))
+        self(projected, queries, *weights, inputs, slots, positions, streams.view(tokens, self.streams, self.dim))
         return streams, inputs.read(slots, positions)

@@ -1,18 +1,30 @@
-"""Grouped-query attention (GQA) over the groups of tokens that an indexer chose.
+"""Grouped-query attention (GQA) over the groups of tokens that an indexer chose, and an indexer of blocks.
 
-Like MLA's ops, it takes a slot and a position for every token, and so treats decode and prefill alike.
+Like MLA's ops, they take a slot and a position for every token, and so treat decode and prefill alike.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from trunkline.worker.kernels.ops.attention import CacheScales, HeadShapes
 from trunkline.worker.kernels.ops.base import RandomInputs
-from trunkline.worker.kernels.ops.mla import NO_ENTRY, TRIAL_SLOTS, random_choice, random_step, tokens_of_groups
+from trunkline.worker.kernels.ops.mla import (
+    NO_ENTRY,
+    TRIAL_SLOTS,
+    CacheReader,
+    PagedEntries,
+    random_cache,
+    random_choice,
+    random_step,
+    tokens_of_groups,
+)
 
 _TILE_QUERIES = 16  # The reference gathers the keys and values of this many at once.
+_TILE_BLOCKS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,3 +78,45 @@ class SparseAttention(HeadShapes):
         query = random.normal(*out.shape, dtype=self.dtype, std=self.head_dim**-0.5 / self.scale)
         self(query, cache, page_table, self._trial_scales, chosen, slots, positions, out)
         return (out,)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockTopK(CacheReader):
+    """Each head picks blocks of `group` keys. A block's score is its largest query . key."""
+
+    name = "select_blocks"
+    largest_trial = 512
+
+    group: int
+    top_k: int
+    local: int  # Of those, this many are always the latest, ending with the query's own.
+    max_entries: int  # The most keys that a token can see.
+
+    def __call__(self, query: Tensor, keys: PagedEntries, plan: Any) -> Tensor:
+        """[tokens, heads, top_k] in ascending order, padded with NO_ENTRY. Ties go to the earlier block."""
+        out = torch.empty(len(query), self.heads, self.top_k, dtype=torch.int32, device=query.device)
+        picks, unfilled = self.top_k - self.local, torch.iinfo(out.dtype).max
+        for queries in plan:
+            heads, earlier = query[queries.tokens].float(), queries.positions[..., None] // self.group + 1 - self.local
+            blocks = torch.arange(max(queries.last // self.group + 1 - self.local, 0), device=query.device)
+            scores = [heads.new_empty(*heads.shape[:2], 0)]
+            for tile in blocks.split(_TILE_BLOCKS) if len(blocks) else ():
+                entries = (tile[:, None] * self.group + torch.arange(self.group, device=query.device)).flatten()
+                scores.append((heads @ keys.read(queries.slot, entries).T).unflatten(2, (-1, self.group)).amax(3))
+            ranked = torch.cat(scores, dim=2).masked_fill_(blocks >= earlier, -torch.inf)
+            best = ranked.argsort(dim=2, descending=True, stable=True)[..., :picks]
+            latest = (earlier + torch.arange(self.local, device=query.device)).expand(-1, self.heads, -1)
+            parts = best.masked_fill(best >= earlier, unfilled), latest.masked_fill(latest < 0, unfilled)
+            chosen = torch.cat(parts, dim=2).sort(dim=2).values
+            out[queries.tokens] = functional.pad(chosen, (0, self.top_k - chosen.shape[2]), value=unfilled)
+        return out.masked_fill_(out == unfilled, NO_ENTRY)
+
+    def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
+        # Small whole numbers, whose scores are exact in any order of summing.
+        slots, positions, _ = random_step(random, tokens)
+        last = self.max_entries - 1
+        for token, position in zip(range(tokens), (last, last // 13), strict=False):
+            positions[token] = position
+        keys = random_cache(random, self.max_entries, self.dim, self.entry_type, whole=True)
+        query = random.normal(tokens, self.heads, self.dim, dtype=self.dtype).round_()
+        return (self(query, keys, self.plan(slots, positions.clamp_(max=last))),)

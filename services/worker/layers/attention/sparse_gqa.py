@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trunkline.common.captures import INDEXER_TOPK
 from trunkline.common.models.specs import GqaSpec
 from trunkline.worker.checkpoints.weights import Shard
-from trunkline.worker.kernels.ops.sparse_attention import SparseAttention
+from trunkline.worker.kernels.ops.sparse_attention import BlockTopK, SparseAttention
 from trunkline.worker.layers.attention.gqa import GroupedQueryAttention
-from trunkline.worker.layers.attention.indexer import NormAndRope, PooledKeyIndexer
+from trunkline.worker.layers.attention.indexer import NormAndRope, PagedCache, PooledKeyIndexer, entry_type
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.linear import Linear
@@ -19,8 +20,11 @@ from trunkline.worker.layers.rope import rope_table
 class SparseGqa(GroupedQueryAttention):
     def _make_attention(self, builder: Builder, spec: GqaSpec, name: str, shapes: dict[str, Any]) -> None:
         assert spec.indexer
-        self._indexer = _MeanPoolIndexer(builder, spec, f"{name}.indexer")
-        self._sparse = builder.op(SparseAttention, group=spec.indexer.group, top_k=spec.indexer.top_k, **shapes)
+        group, top_k, by_head = spec.indexer.group, spec.indexer.top_k, bool(spec.indexer.local_groups)
+        self._indexer = (
+            _BlockIndexer(builder, spec, name) if by_head else _MeanPoolIndexer(builder, spec, f"{name}.indexer")
+        )
+        self._sparse = builder.op(SparseAttention, group=group, top_k=top_k, by_head=by_head, **shapes)
 
     def _run_attention(self, x: Tensor, batch: Batch) -> None:
         (chosen, positions), cache = self._indexer(x, batch), batch.state[self._cache]
@@ -54,3 +58,40 @@ class _MeanPoolIndexer(PooledKeyIndexer):
             query, key = self._projection(x).split([self.heads * self.dim, self.dim], dim=1)
             selection = self.select_groups(self._query_norm(query, batch), self._ones[: len(x)], key, batch)
         return selection.entries[:, None], selection.positions
+
+
+class _BlockIndexer:
+    """MiniMax-M3's. It is replicated: its heads share their keys, and reading those is most of its cost."""
+
+    def __init__(self, builder: Builder, spec: GqaSpec, attention: str) -> None:
+        assert spec.indexer
+        indexer, limits, kind = spec.indexer, builder.limits, entry_type(builder, spec.indexer.head_dim)
+        # The published names, or those that transformers has in memory.
+        norm = builder.weights.first_stored(f"{attention}.index_q_norm.weight", f"{attention}.indexer.q_norm.weight")
+        prefix, dim = norm.removesuffix("q_norm.weight"), Shard.whole(indexer.head_dim)
+        outputs = [(f"{prefix}q_proj", dim.times(indexer.heads)), (f"{prefix}k_proj", dim)]
+        self._projection, self._dims = Linear(builder, builder.hidden, outputs), [rows.size for _, rows in outputs]
+        self._query_norm = _norm_and_rope(builder, spec, f"{prefix}q_norm", heads=indexer.heads)
+        self._key_norm = _norm_and_rope(builder, spec, f"{prefix}k_norm", entry_type=kind)
+        self._keys = PagedCache(builder, f"{attention}.indexer.keys", dim.size, kind)
+        self._select = builder.op(
+            BlockTopK,
+            heads=indexer.heads,
+            dim=dim.size,
+            entry_type=kind,
+            group=indexer.group,
+            top_k=indexer.top_k,
+            local=indexer.local_groups,
+            max_entries=limits.context_length + limits.drafts,
+        )
+        self._number = builder.declare_capture(INDEXER_TOPK, indexer.heads * indexer.top_k)
+        self._own_heads = builder.sharding.kv_heads(spec.kv_heads).span
+
+    def __call__(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """A choice for each of this rank's KV heads, and the positions that it is for."""
+        (query, key), keys = self._projection(x).split(self._dims, dim=1), self._keys(batch)
+        self._key_norm.store(key, batch, keys)
+        plan = batch.once(self._select, lambda: self._select.plan(batch.slots, batch.positions))
+        chosen = self._select(self._query_norm(query, batch).unflatten(1, (self._select.heads, -1)), keys, plan)
+        batch.capture(INDEXER_TOPK, self._number, chosen.flatten(1))
+        return chosen[:, self._own_heads], batch.positions

@@ -19,7 +19,7 @@ from trunkline.worker.kernels.ops.ngram_embedding import NgramInject, NgramLooku
 from trunkline.worker.kernels.ops.packed_entries import PackedEntryFormat
 from trunkline.worker.kernels.ops.sampling import SampleOp
 from trunkline.worker.kernels.ops.scored_route import SIGMOID, SQRT_SOFTPLUS, GroupedTopKOp
-from trunkline.worker.kernels.ops.sparse_attention import SparseAttention
+from trunkline.worker.kernels.ops.sparse_attention import BlockTopK, SparseAttention
 from trunkline.worker.kernels.registry import GPU, OPS, kernel_paths
 from trunkline.worker.kernels.table import CrashGuard
 from trunkline.worker.quantization.fp4 import Mxfp4, Nvfp4
@@ -122,6 +122,8 @@ SMALL = [
     (NormRope, {"heads": 3, "dim": 48, "normed": 48, "eps": 0.1, "rope_dim": 12, "neox": True}, [3]),
     (SparseAttention, {**heads(6, 2, 64, 5), "scale": 0.1, "group": 4, "top_k": 140}, [1, 5]),
     (SparseAttention, {**heads(4, 2, 64), "scale": 0.1, "group": 8, "top_k": 3, "by_head": True, **FP8_CACHE}, [10]),
+    (BlockTopK, rows(64, heads=4, group=64, top_k=5, local=2, max_entries=2700), [1, 18]),
+    (SwiGlu, {"dim": 40, "limit": 2.0, "alpha": 1.7, "up_offset": 1.0}, [2]),
     (InjectNorm, {"dim": 72, "streams": 3, "eps": 0.1}, [2]),
     (MixStreams, {"dim": 48, "streams": 4, "rank": 48}, [3, 130]),
     (NgramLookup, {"longest": 3, "heads_per_length": 2, "dim": 12, "eos": 7, "table_dtype": torch.float8_e4m3fn}, [15]),
@@ -209,6 +211,7 @@ REAL = [
     (DeltaPrefill, delta(16, 16, 128, 128) | KDA, 2048),
     (PoolKeys, rows(128, BF16, group=4, gated=True, eps=1e-6), 256),
     (SparseAttention, {**heads(24, 2, 256), "scale": 1 / 16, "group": 4, "top_k": 512, **FP8_CACHE}, 256),
+    (BlockTopK, rows(128, BF16, heads=4, group=128, top_k=16, local=1, max_entries=262_144), 256),
     (InjectNorm, {"dim": 2560, "streams": 4, "eps": 1e-6}, 64),
     (MixStreams, {"dim": 2560, "streams": 4, "rank": 320}, 512),
     (NgramLookup, {"longest": 3, "heads_per_length": 8, "dim": 160, "eos": 248_044, "table_dtype": BF16}, 64),

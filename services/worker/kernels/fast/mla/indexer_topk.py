@@ -18,11 +18,11 @@ from trunkline.worker.kernels.ops.mla import NO_ENTRY, IndexerTopKOp, PagedEntri
 _NO_ENTRY, _ABSENT = tl.constexpr(NO_ENTRY), tl.constexpr(-(2**31))
 _GUESSES = tl.constexpr(16)
 _SCORED_ENTRIES = 64
-_SCORE_BUFFER_BYTES = 256 << 20
+SCORE_BUFFER_BYTES = 256 << 20
 
 
 @triton.jit
-def _to_sortable(score):
+def to_sortable(score):
     """An integer with the order of its score, so that even NaNs leave a valid choice."""
     bits = score.to(tl.int32, bitcast=True)
     return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
@@ -53,11 +53,11 @@ def _score(
             starts = entry_ptrs(keys, slot_table, tl.minimum(entries, count - 1), True, PAGE, ENTRY)
             tile = load_nope(starts, DIM, BLOCK_DIM, DIM, FP8_DIM).to(queries.dtype)
             scores = tl.sum(tl.maximum(tl.dot(tile, queries.T), 0.0) * head_weights[None, :], 1)
-            tl.store(values + tl.program_id(0) * STRIDE + entries, _to_sortable(scores), entries < count)
+            tl.store(values + tl.program_id(0) * STRIDE + entries, to_sortable(scores), entries < count)
 
 
 @triton.jit
-def _chunk_topk(values, entries, first, count, best_values, best_entries, TOP_K: tl.constexpr, SIZE: tl.constexpr):
+def chunk_topk(values, entries, first, count, best_values, best_entries, TOP_K: tl.constexpr, SIZE: tl.constexpr):
     """The top-k of `count` candidates from `first` on. Without `entries`, a candidate's index is its entry."""
     places = first + tl.arange(0, SIZE)
     inside, kept = places < first + count, tl.minimum(count, TOP_K)
@@ -68,7 +68,7 @@ def _chunk_topk(values, entries, first, count, best_values, best_entries, TOP_K:
     while low < high:
         # Interpolating the scores takes about half as many tries as bisection, but only bisection is sure to end.
         share = tl.minimum(tl.maximum((reaching_low - kept) / (reaching_low - above_high), 0.25), 0.75)
-        guess = _to_sortable(_from_sortable(low) * (1 - share) + _from_sortable(high) * share)
+        guess = to_sortable(_from_sortable(low) * (1 - share) + _from_sortable(high) * share)
         middle = tl.where(tries < _GUESSES, guess, (low >> 1) + (high >> 1) + ((low | high) & 1))
         middle = tl.minimum(tl.maximum(middle, low + 1), high)
         reaching = tl.sum((value >= middle).to(tl.int32))
@@ -105,7 +105,7 @@ def _run_round(
         if next_entries is not None:
             for chunk in range(lane, tl.cdiv(count, CHUNK), tl.num_programs(1)):
                 target, size = member * NEXT_STRIDE + chunk * TOP_K, tl.minimum(count - chunk * CHUNK, CHUNK)
-                _chunk_topk(
+                chunk_topk(
                     values, entries, chunk * CHUNK, size, next_values + target, next_entries + target, TOP_K, CHUNK
                 )
     elif (lane == 0) & (count >= 0):
@@ -113,11 +113,11 @@ def _run_round(
             ranks = tl.arange(0, triton.next_power_of_2(TOP_K))
             tl.store(out + ranks, tl.where(ranks < count, ranks, _NO_ENTRY), ranks < TOP_K)
         elif count <= CHUNK // 4:
-            _chunk_topk(values, entries, 0, count, None, out, TOP_K, CHUNK // 4)
+            chunk_topk(values, entries, 0, count, None, out, TOP_K, CHUNK // 4)
         elif count <= CHUNK // 2:
-            _chunk_topk(values, entries, 0, count, None, out, TOP_K, CHUNK // 2)
+            chunk_topk(values, entries, 0, count, None, out, TOP_K, CHUNK // 2)
         else:
-            _chunk_topk(values, entries, 0, count, None, out, TOP_K, CHUNK)
+            chunk_topk(values, entries, 0, count, None, out, TOP_K, CHUNK)
 
 
 class TritonIndexerTopK(IndexerTopKOp):
@@ -146,7 +146,7 @@ class TritonIndexerTopK(IndexerTopKOp):
     def __call__(self, query: Tensor, weights: Tensor, keys: PagedEntries, plan: Any) -> Tensor:
         (slots, positions), counts, launch = plan, self.candidates(), pdl_args(self.device)
         out = query.new_empty(len(query), self.top_k, dtype=torch.int32)
-        batch = min(len(query), max(_SCORE_BUFFER_BYTES // (4 * counts[0]), 1))
+        batch = min(len(query), max(SCORE_BUFFER_BYTES // (4 * counts[0]), 1))
         values = [*(out.new_empty(batch, count) for count in counts), None]
         entries = [None, *(out.new_empty(batch, count) for count in counts[1:]), None]
         # Triton 3.6 miscompiles dots with narrower operands on Hopper.
