@@ -16,6 +16,7 @@ from trunkline.common import model_files
 from trunkline.common.errors import StartupError
 from trunkline.common.settings import Settings
 from trunkline.common.settings.parallel import resolve_parallel
+from trunkline.common.settings.tiers import hisparse_config
 
 _LOOPBACK_OF_WILDCARD = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -37,6 +38,7 @@ def check_worker_settings(settings: Settings) -> None:
     _check_deterministic_flags(settings)
     _check_disaggregation(settings)
     _check_tiers(settings)
+    _check_hisparse(settings)
 
 
 def check_machine(settings: Settings) -> None:
@@ -95,6 +97,14 @@ def _check_tiers(settings: Settings) -> None:
     if settings.asks_for_tiers and (settings.disable_hierarchical_cache or settings.disable_radix_cache):
         flag = "--disable-radix-cache" if settings.disable_radix_cache else "--disable-hierarchical-cache"
         raise StartupError(f"{flag} rules out --enable-hierarchical-cache and the --hicache flags")
+
+
+def _check_hisparse(settings: Settings) -> None:
+    hisparse_config(settings)
+    if settings.enable_hisparse and settings.asks_for_tiers:
+        raise StartupError("--enable-hisparse takes the host tier's memory, so it rules out the host and disk tiers")
+    if settings.enable_hisparse and settings.enable_memory_saver:
+        raise StartupError("--enable-hisparse rules out --enable-memory-saver: its host memory cannot be released")
 
 
 def _check_disaggregation(settings: Settings) -> None:

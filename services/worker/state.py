@@ -5,6 +5,8 @@ from collections import Counter
 
 import msgspec
 
+_TICKET_BYTES, _SOURCE_BYTES = 8, 4  # An `EntryBuffer` has these for each row of the cache, and for each of its own.
+
 
 class StateEntry(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     name: str
@@ -28,6 +30,13 @@ class PagedState(StateEntry, frozen=True, kw_only=True):
     window: int | None = None  # A token reads only this many latest positions, its own included.
     on_host: bool = False  # The forward pass emits these rows (`StepResult.captured`) and never reads them.
     row_shards: int = 1  # A rank holds one in this many rows: row j is on the rank whose number is j modulo this.
+    # If set, the rows are in host memory that the device reads, and its buffer has room for this fraction of them.
+    buffered: float = 0.0
+
+    @property
+    def device_bytes(self) -> int:
+        """Of one row."""
+        return math.ceil((self.bytes + _SOURCE_BYTES) * self.buffered) + _TICKET_BYTES if self.buffered else self.bytes
 
     @property
     def row_tokens(self) -> int:
@@ -59,7 +68,7 @@ class Pool(msgspec.Struct, frozen=True):
             if not isinstance(entry, PagedState):
                 by_stage[entry.stage] += entry.bytes
             elif not entry.on_host:
-                by_stage[entry.stage] += entry.bytes * (self.page_tokens // entry.row_tokens)
+                by_stage[entry.stage] += entry.device_bytes * (self.page_tokens // entry.row_tokens)
         return max(by_stage.values(), default=0)
 
     def of_stage(self, stage: int) -> "Pool":

@@ -169,6 +169,7 @@ class StepResult:
     expert_tokens: np.ndarray | None = None  # In a step that only decodes: [expert layers, experts].
     # In a speculative step: one for each decode. An accepted draft is then one more token and sample of its decode.
     drafts: list[DraftOutcome] = field(default_factory=list)
+    buffer_counts: list[int] | None = None  # With HiSparse, the entries that were selected and missed, since the start.
     rebalanced: Rebalanced | None = None
 
 

@@ -95,6 +95,18 @@ def test_pipelines_that_divide_the_layers_differently(tmp_path):
         check_pair(pair, "grpc", "prefill")
 
 
+@pytest.mark.parametrize(
+    ("family", "prefill", "decode"),
+    [
+        ("qwen3_moe", "--tp-size 2", "--tp-size 2 --attn-cp-size 2"),
+        ("v4", "--tp-size 2 --attn-cp-size 2", "--tp-size 2 --dcp-size 2 --enable-hisparse"),
+    ],
+)
+def test_token_shards_and_a_divided_cache_on_the_host(tmp_path, family, prefill, decode):
+    with running_pair(WRITERS[family](tmp_path), prefill, decode) as pair:
+        check_pair(pair, "grpc", "prefill")
+
+
 @pytest.mark.parametrize("family", ["qwen3_next", "v4"])
 @pytest.mark.parametrize("decode", ["", "--speculative-algorithm NEXTN --speculative-disable-backoff"])
 def test_a_prefill_worker_that_speculates(tmp_path, family, decode):

@@ -45,6 +45,8 @@ class DecodeCounts(msgspec.Struct):
     decode_distinct_experts: float = 0
     proposed_drafts: float = 0
     accepted_drafts: float = 0
+    decode_selected_entries: float = 0
+    decode_missed_entries: float = 0
 
 
 class _Schedulers(msgspec.Struct):

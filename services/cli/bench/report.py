@@ -28,6 +28,7 @@ _HEADINGS = {
     "p99_gap_ms": "ITL p99",
     "ms_per_step": "ms per step",
     "distinct_experts": "Distinct experts",
+    "buffer_hit_percent": "Buffer hits %",
 }
 
 

@@ -114,6 +114,10 @@ async def _measure(client: Client, workload: Workload, model: ModelShape | None)
     rejected = proposed - (after.accepted_drafts - before.accepted_drafts)
     batch = (tokens + rejected) / steps if steps else None
     figures = workload.figures(traces)
+    if selected := after.decode_selected_entries - before.decode_selected_entries:
+        figures["buffer_hit_percent"] = (
+            100 - 100 * (after.decode_missed_entries - before.decode_missed_entries) / selected
+        )
     rate = figures.get("decode_tokens_per_second")
     return figures | {
         "ms_per_step": 1000 * tokens / steps / rate if proposed and rate else None,

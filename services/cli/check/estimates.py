@@ -88,7 +88,9 @@ class Estimator:
     def _stage_seconds(self, sequences: int, tokens: int, all_tokens: int, context: float) -> float:
         """`sequences` and `tokens` are the busiest attention group's, and `all_tokens` those of all groups."""
         shape, rank = self.shape, self.rank
-        attn_tp = rank.tp // rank.attn_dp
+        attn_tp = rank.tp // rank.attn_dp // rank.attn_cp
+        tokens = -(-tokens // rank.attn_cp)
+        sequences = min(sequences, tokens)
         share = attn_tp * self.stages
         dense = self._gemm_seconds(
             rank.dense_bytes,
@@ -127,8 +129,9 @@ class Estimator:
     def _link_seconds(self, tokens: int) -> float:
         """With DP attention, every group is padded to `tokens`, and the experts' ranks gather and scatter them all."""
         rank, size = self.rank, tokens * self.spec.hidden_size * _ACTIVATION_BYTES
-        own = self._all_reduce_seconds(size, rank.tp // rank.attn_dp)
-        gathered = self._all_reduce_seconds(size * rank.attn_dp, rank.tp, collectives=1 if rank.attn_dp == 1 else 2)
+        groups = rank.attn_dp * rank.attn_cp
+        own = self._all_reduce_seconds(size, rank.tp // groups)
+        gathered = self._all_reduce_seconds(size * groups, rank.tp, collectives=1 if groups == 1 else 2)
         layers = sum(own + (gathered if isinstance(mlp, MoeSpec) else own) for _, mlp in self.spec.layers)
         return layers / self.stages + self._activation_seconds(tokens)
 

@@ -24,7 +24,8 @@ def deployment(model: ModelReport, rank: RankSize, replicas: int, gpu: Gpu | Non
     dp = max(count for count in range(1, most + 1) if replicas % count == 0)
     enough = (count for count in node_counts(rank.pp, rank.tp) if ranks // count <= per_node)
     nodes = 1 if model.devices.capability is None else next(enough)
-    sizes = {"pp-size": rank.pp, "ep": rank.ep, "attn-dp-size": rank.attn_dp, "dp": dp, "nnodes": nodes}
+    sizes = {"pp-size": rank.pp, "ep": rank.ep, "attn-dp-size": rank.attn_dp, "attn-cp-size": rank.attn_cp}
+    sizes |= {"dcp-size": rank.dcp, "dp": dp, "nnodes": nodes}
     flags = " ".join([f"--tp {rank.tp}", *(f"--{name} {size}" for name, size in sizes.items() if size > 1)])
     speed = Estimator(model.spec, ModelShape.of(model.spec), rank, gpu).speed(load, replicas) if gpu else None
     return Deployment(flags, replicas // dp, rank, rank.cache_tokens * rank.attn_dp * replicas, speed)

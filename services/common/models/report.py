@@ -24,6 +24,8 @@ class RankSize(msgspec.Struct, frozen=True, kw_only=True):
     ep: int
     attn_dp: int
     pp: int = 1
+    attn_cp: int = 1
+    dcp: int = 1
     weight_bytes: int
     expert_bytes: int  # Of those, the routed experts.
     dense_bytes: int  # Of those, what every step reads.

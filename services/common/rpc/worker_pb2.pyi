@@ -319,7 +319,7 @@ class ModelDescription(_message.Message):
     def __init__(self, model_type: _Optional[str] = ..., architectures: _Optional[_Iterable[str]] = ..., vocab_size: _Optional[int] = ..., max_sequence_length: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ..., routed_experts_row_shape: _Optional[_Iterable[int]] = ..., weight_version: _Optional[str] = ..., page_size: _Optional[int] = ..., indexer_topk_row_shape: _Optional[_Iterable[int]] = ..., captures: _Optional[_Iterable[_Union[Rows, _Mapping]]] = ...) -> None: ...
 
 class EngineState(_message.Message):
-    __slots__ = ("pools", "running", "waiting", "max_running", "token_capacity", "weight_bytes", "cache_bytes", "generation_throughput", "preemptions", "decode_steps", "decode_tokens", "decode_distinct_experts", "steps", "verifications", "proposed_drafts", "accepted_drafts", "host_pools")
+    __slots__ = ("pools", "running", "waiting", "max_running", "token_capacity", "weight_bytes", "cache_bytes", "generation_throughput", "preemptions", "decode_steps", "decode_tokens", "decode_distinct_experts", "steps", "verifications", "proposed_drafts", "accepted_drafts", "host_pools", "decode_selected_entries", "decode_missed_entries")
     POOLS_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
@@ -337,6 +337,8 @@ class EngineState(_message.Message):
     PROPOSED_DRAFTS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_DRAFTS_FIELD_NUMBER: _ClassVar[int]
     HOST_POOLS_FIELD_NUMBER: _ClassVar[int]
+    DECODE_SELECTED_ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    DECODE_MISSED_ENTRIES_FIELD_NUMBER: _ClassVar[int]
     pools: _containers.RepeatedCompositeFieldContainer[PoolState]
     running: int
     waiting: int
@@ -354,7 +356,9 @@ class EngineState(_message.Message):
     proposed_drafts: int
     accepted_drafts: int
     host_pools: _containers.RepeatedCompositeFieldContainer[PoolState]
-    def __init__(self, pools: _Optional[_Iterable[_Union[PoolState, _Mapping]]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., max_running: _Optional[int] = ..., token_capacity: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., generation_throughput: _Optional[float] = ..., preemptions: _Optional[int] = ..., decode_steps: _Optional[int] = ..., decode_tokens: _Optional[int] = ..., decode_distinct_experts: _Optional[float] = ..., steps: _Optional[int] = ..., verifications: _Optional[int] = ..., proposed_drafts: _Optional[int] = ..., accepted_drafts: _Optional[int] = ..., host_pools: _Optional[_Iterable[_Union[PoolState, _Mapping]]] = ...) -> None: ...
+    decode_selected_entries: int
+    decode_missed_entries: int
+    def __init__(self, pools: _Optional[_Iterable[_Union[PoolState, _Mapping]]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., max_running: _Optional[int] = ..., token_capacity: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., generation_throughput: _Optional[float] = ..., preemptions: _Optional[int] = ..., decode_steps: _Optional[int] = ..., decode_tokens: _Optional[int] = ..., decode_distinct_experts: _Optional[float] = ..., steps: _Optional[int] = ..., verifications: _Optional[int] = ..., proposed_drafts: _Optional[int] = ..., accepted_drafts: _Optional[int] = ..., host_pools: _Optional[_Iterable[_Union[PoolState, _Mapping]]] = ..., decode_selected_entries: _Optional[int] = ..., decode_missed_entries: _Optional[int] = ...) -> None: ...
 
 class PoolState(_message.Message):
     __slots__ = ("name", "page_tokens", "total", "free", "cached", "in_use")

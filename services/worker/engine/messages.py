@@ -117,6 +117,8 @@ class StepCounters(msgspec.Struct, array_like=True):
     verifications: int = 0
     proposed_drafts: int = 0
     accepted_drafts: int = 0
+    decode_selected_entries: int = 0
+    decode_missed_entries: int = 0
 
 
 class GroupReport(msgspec.Struct, array_like=True):

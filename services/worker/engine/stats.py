@@ -20,6 +20,7 @@ class StepStats:
         self._tokens = 0
         self._expert_tokens: np.ndarray | None = None  # Since they were last taken.
         self._experts_due_at = 0.0
+        self._buffer_counts = [0, 0]  # A group's first step has a chunk, so the warm-up's entries are not counted.
 
     def resume(self) -> None:
         self._last_tick = time.monotonic()
@@ -35,6 +36,12 @@ class StepStats:
             if self._expert_tokens is None:
                 self._expert_tokens = np.zeros(counts.shape, np.uint32)
             self._expert_tokens += counts
+        if result.buffer_counts:
+            selected, missed = np.subtract(result.buffer_counts, self._buffer_counts)
+            self._buffer_counts = result.buffer_counts
+            if not plan.chunks:
+                totals.decode_selected_entries += int(selected)
+                totals.decode_missed_entries += int(missed)
         for proposed, accepted in result.drafts:
             totals.verifications += bool(proposed)
             totals.proposed_drafts += proposed

@@ -38,6 +38,7 @@ from trunkline.worker.execution.resolve import (
     requested_kernels,
     require_divisible_context,
     require_draft_head,
+    require_sparse_attention,
     resolve,
     traits_of,
 )
@@ -79,6 +80,7 @@ class LoadedModel:
         config = read_config(folder, json.loads(settings.json_model_override_args))
         spec, quantization = read_spec(config), read_quantization(folder, config, settings.quantization)
         require_divisible_context(spec, rank_info.layout)
+        require_sparse_attention(spec, settings)
         settings, draft = read_draft_checkpoint(settings, spec, download=True)
         self._device = device = pick_device(settings, rank_info)
         self._ranks_sharing_memory = ranks_sharing_memory(settings, device)
@@ -160,6 +162,8 @@ class LoadedModel:
             for name, each in captures.items()
             if not each.large
         ]
+        if settings.enable_hisparse:
+            self.settings = memory.within_host_memory(settings, self.states)
         self.kernel_choices = self._kernels.choices | self._communicator.choices
         generation = read_generation_config(folder)
         self.metadata = ModelMetadata(

@@ -1,6 +1,9 @@
 """How much memory the weights and the KV cache may take."""
 
 import contextlib
+import dataclasses
+import logging
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +12,12 @@ import torch
 
 from trunkline.common.errors import StartupError
 from trunkline.common.settings import Settings
+from trunkline.common.settings.tiers import hisparse_config
+from trunkline.worker.execution.tiers.host_memory import host_share
+from trunkline.worker.parallel.group import min_over_ranks
+from trunkline.worker.state import PagedState, RecurrentState
+
+log = logging.getLogger(__name__)
 
 _CPU_CACHE_BYTES = 4 << 30
 # Half is for CUDA graphs, library workspaces and the allocator's fragments, and half for reading new weights.
@@ -56,6 +65,19 @@ def require_room_for_weights(memory: DeviceMemory, weight_bytes: int, settings: 
 def working_bytes(memory: DeviceMemory, step_bytes: int) -> int:
     """`step_bytes` is the peak of a step's activations. Graphs keep a pool of their own, so it counts twice."""
     return 2 * step_bytes + _GPU_SLACK_BYTES if memory.is_gpu else 0
+
+
+def within_host_memory(settings: Settings, states: list[PagedState | RecurrentState]) -> Settings:
+    """With HiSparse, host memory limits the KV cache too. Every rank must call this."""
+    stage_bytes = Counter[int]()  # For each token.
+    for entry in states:
+        if isinstance(entry, PagedState) and entry.buffered:
+            stage_bytes[entry.stage] += -(-entry.bytes // entry.row_tokens)
+    stated = hisparse_config(settings).host_pool_gib
+    budget = min_over_ranks(stated * 2**30 if stated else host_share(settings))
+    tokens = int(budget / max(stage_bytes.values()))
+    log.info("HiSparse may pin %.2f GiB of host memory for each rank, which hold %d tokens", budget / 2**30, tokens)
+    return dataclasses.replace(settings, max_total_tokens=min(tokens, settings.max_total_tokens or tokens))
 
 
 def cache_budget(memory: DeviceMemory, weight_bytes: int, step_bytes: int, settings: Settings) -> int:

@@ -16,6 +16,7 @@ from trunkline.worker.execution.sampling.logprobs import LogitRows, PendingLogpr
 from trunkline.worker.execution.sampling.sampler import Sampler
 from trunkline.worker.execution.shared_prefixes import StepPrefixes
 from trunkline.worker.kernels.host_copy import download, upload
+from trunkline.worker.kernels.ops.entry_buffer import SELECTED
 from trunkline.worker.kernels.ops.shared_prefixes import PrefixJobs
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Limits
@@ -183,6 +184,7 @@ class ModelRunner:
             captured_tokens=plan.captured_tokens,
             draft_outcomes=None if draft_outcomes is None else download(draft_outcomes),
             lost_peer=None if failure is None else download(failure),
+            buffer_counts=download(buffer.counters[SELECTED:]) if (buffer := self._cache.buffer) else None,
             ended=torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None,
         )
 

@@ -13,6 +13,7 @@ from trunkline.common.models.config import Config
 from trunkline.common.models.specs import AttentionSpec, CompressedSpec, GqaSpec, MlaSpec, ModelSpec
 from trunkline.common.settings import Settings
 from trunkline.common.settings.speculation import MTP_ALGORITHMS, resolve_speculation
+from trunkline.common.settings.tiers import hisparse_config
 from trunkline.worker.kernels.table import REFERENCE
 from trunkline.worker.layers.builder import Limits, max_decode_tokens
 from trunkline.worker.layout import ParallelLayout, RankInfo
@@ -117,6 +118,7 @@ def resolve(
         drafting_sequences=drafting,
         needs_draft_head=resolved.speculative_algorithm in MTP_ALGORITHMS,
         deterministic=settings.enable_deterministic_inference,
+        buffered=1 / hisparse_config(settings).host_to_device_ratio if settings.enable_hisparse else 0.0,
         rebalances=settings.enable_eplb,
         redundant_experts=settings.ep_num_redundant_experts,
     )
@@ -138,8 +140,15 @@ def require_divisible_context(spec: ModelSpec, layout: ParallelLayout) -> None:
             "order. Use --tp-size or --pp-size"
         )
     if layout.dcp > 1 and not any(isinstance(each, MlaSpec) or _is_sparse(each) for each in attentions):
+        raise StartupError(f"--dcp-size is not for {spec.model_type}, whose KV cache has heads that --tp-size divides")
+
+
+def require_sparse_attention(spec: ModelSpec, settings: Settings) -> None:
+    indexers = [each.indexer for each, _ in spec.layers if isinstance(each, MlaSpec | CompressedSpec)]
+    if settings.enable_hisparse and not any(indexer and indexer.group == 1 for indexer in indexers):
         raise StartupError(
-            f"--dcp-size: {spec.model_type} has neither MLA nor sparse attention; --tp-size divides its KV heads"
+            f"--enable-hisparse is not for {spec.model_type}. It needs MLA or compressed attention with an indexer "
+            "that selects single entries, as in DeepSeek-V3.2, DeepSeek-V4 and GLM-5"
         )
 
 

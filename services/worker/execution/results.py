@@ -28,6 +28,7 @@ class PendingStep:
     draft_outcomes: Tensor | None
     rebalanced: Rebalanced | None = None
     next_drafts: Tensor | None = None  # [decodes, drafts], padded with negative values.
+    buffer_counts: Tensor | None = None
 
     def is_done(self) -> bool:
         return self.ended is None or self.ended.query()
@@ -39,6 +40,8 @@ class PendingStep:
             raise RuntimeError("A rank did not come to a collective in time")
         result = StepResult(self.tokens.tolist(), by_slot(self.sample_logprobs), by_slot(self.prompt_logprobs))
         result.rebalanced = self.rebalanced
+        if self.buffer_counts is not None:
+            result.buffer_counts = self.buffer_counts.tolist()
         result.captured = {name: rows.numpy() for name, rows in self.captured.items() if rows is not None}
         ran, accepted = (slice(None), slice(None)) if self.draft_outcomes is None else self._drop_rejected(result)
         if self.routes is not None:

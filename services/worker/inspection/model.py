@@ -23,6 +23,7 @@ from trunkline.worker.execution.resolve import (
     ranks_sharing_memory,
     require_divisible_context,
     require_draft_head,
+    require_sparse_attention,
     traits_of,
 )
 from trunkline.worker.execution.speculative.checkpoint import read_draft_checkpoint
@@ -57,6 +58,7 @@ def inspect_model(
             require_covered(spec.model_type, quantization)
     with _noting(problems):
         require_divisible_context(spec, layout)
+        require_sparse_attention(spec, settings)
     with _noting(problems):
         require_draft_head(settings, builder.limits, model.draft_head)
     with _noting(problems):

@@ -94,6 +94,8 @@ class Sizer:
             tp=layout.tp,
             ep=layout.ep,
             attn_dp=layout.attn_dp,
+            attn_cp=layout.attn_cp,
+            dcp=layout.dcp,
             pp=layout.pp,
             weight_bytes=weight_bytes,
             expert_bytes=sum(experts[: len(model.expert_layers)]) // layout.pp,  # The rest are the draft head's.

@@ -1,9 +1,16 @@
-"""Asynchronous copies between the host and the device."""
+"""Pinned host memory, and asynchronous copies between the host and the device."""
 
+import mmap
+import weakref
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+
+_HAS_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage").exists()
 
 
 def staged(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -19,3 +26,30 @@ def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
 def download(tensor: Tensor) -> Tensor:
     """A host copy, which is valid once the work queued so far has ended."""
     return tensor.to("cpu", non_blocking=True, copy=True)
+
+
+def pinned_bytes(size: int, device: torch.device) -> Tensor:
+    """torch's pinned allocator would round the size up to a power of two, and zero it under the driver's lock."""
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    array = np.frombuffer(memory, np.uint8)
+    if device.type == "cuda":
+        memory.madvise(mmap.MADV_DONTFORK)  # Linux would copy all pinned pages for a child.
+        if _HAS_HUGE_PAGES:
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        array[:: mmap.PAGESIZE] = 0
+        torch.cuda.set_device(device)  # The current device is set per thread.
+        runtime, address = torch.cuda.cudart(), array.ctypes.data
+        torch.cuda.check_error(int(runtime.cudaHostRegister(address, size, 0)))
+        weakref.finalize(array, runtime.cudaHostUnregister, address).atexit = False
+    return torch.from_numpy(array)
+
+
+def mapped_bytes(size: int, device: torch.device) -> Tensor:
+    """Zeros in host memory, as a tensor of the device. Its kernels read and write them over PCIe."""
+    host = pinned_bytes(size, device)
+    if device.type != "cuda":
+        return host
+    interface = {"shape": (size,), "typestr": "|u1", "data": (host.data_ptr(), False), "version": 2}
+    mapped = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface, owner=host), device=device)
+    assert mapped.data_ptr() == host.data_ptr(), "torch made a copy"
+    return mapped

@@ -65,6 +65,7 @@ KERNELS = [
     ("sample", "c", "cpu.decode.CpuSample", CPU),
     ("latent_attention", "triton", "mla.attention.TritonMla", GPU),
     ("select_rows", "triton", "mla.indexer_topk.TritonIndexerTopK", GPU),
+    ("fetch_entries", "triton", "mla.entry_buffer.TritonFetchEntries", GPU),
     ("norm_rope", "triton", "mla.inputs.TritonNormRope", GPU),
     ("index_rope", "triton", "mla.inputs.TritonIndexRope", GPU),
     ("grouped_linear", "triton", "gemm.grouped.TritonGroupedLinear", GPU),

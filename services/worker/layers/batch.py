@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from trunkline.worker.kernels.ops.attention import Span
+from trunkline.worker.kernels.ops.mla import EntryBuffer
 from trunkline.worker.kernels.ops.shared_prefixes import PrefixJobs
 
 
@@ -18,6 +19,7 @@ class PagedTensor(NamedTuple):
     pool: int
     page_table: Tensor  # [slots, pages per sequence]
     page_tokens: int
+    buffer: EntryBuffer | None = None  # Set if the pages are in host memory.
 
 
 class Selection(NamedTuple):

@@ -38,6 +38,7 @@ class Limits:
     drafting_sequences: int = 0
     needs_draft_head: bool = False
     deterministic: bool = False
+    buffered: float = 0.0  # With HiSparse: the fraction of the sparse layers' entries that the device has room for.
     rebalances: bool = False
     redundant_experts: int = 0  # Slots for copies, in each MoE layer, over all ranks.
 

@@ -17,6 +17,7 @@ from transformers import AutoModelForImageTextToText
 
 from tests.support import families, pipelines
 from tests.support.conformance import (
+    as_in_piecewise_graphs,
     assert_answers_agree,
     assert_cold_and_cached_agree,
     assert_drafts_change_nothing,
@@ -91,7 +92,6 @@ def test_cold_cached_chunked_and_preempted(written, family):
         *(slow(layout, list(SMALL)) for layout in (TP2, EP2, DP2)),
         slow(ParallelLayout(tp=2, ep=2, attn_dp=2, all_to_all=True), ["deepseek_v3", "deepseek_v32", "deepseek_v4"]),
         slow(ParallelLayout(tp=4, ep=2, attn_dp=2), ["deepseek_v32", "deepseek_v4", "minimax_m2"]),
-        (CP2, ["gpt_oss", "glm_moe_dsa"]),
         (ParallelLayout(tp=2, ep=2, attn_cp=2, dcp=2), WITH_DCP),
         slow(CP2, WITH_CP),
         slow(DCP2, [*WITH_DCP, "glm5_next"]),
@@ -170,6 +170,46 @@ def test_drafts_change_nothing_in_a_pipeline(written, layout, algorithm, names, 
             reference, prefixes = DraftReference(model.wide, tmp_path / name), sorted(proposed, key=len)
             for tokens in (prefixes[0], prefixes[-1]):
                 assert proposed[tokens] == reference.logits([*tokens], 3).argmax(1).tolist()
+
+
+def test_token_shards_in_piecewise_graphs(written):
+    models = [*map(written, ["gpt_oss", "glm_moe_dsa"])]
+    results, _ = on_ranks(CP2, as_in_piecewise_graphs, [(model.published, model.flags) for model in models])
+    for model, answers in zip(models, results, strict=True):
+        assert_cold_and_cached_agree(model.reference, *answers)
+
+
+def hisparse(model, ratio):
+    return model.flags | {"enable_hisparse": True, "hisparse_config": json.dumps({"host_to_device_ratio": ratio})}
+
+
+@pytest.mark.parametrize(
+    ("family", "ratio", "layout"),
+    [
+        slow("deepseek_v32", 10, None),
+        ("deepseek_v4", 50, None),
+        slow("glm_moe_dsa", 10, ParallelLayout(tp=2, attn_cp=2, dcp=2)),
+    ],
+    ids=str,
+)
+def test_hisparse(written, family, ratio, layout):
+    models = [(written(family).published, hisparse(written(family), ratio) | {"max_total_tokens": 640})]
+    [answers] = on_ranks(layout, cold_then_cached, models)[0] if layout else cold_then_cached(RankInfo(), models)
+    assert_cold_and_cached_agree(written(family).reference, *answers)
+
+
+def test_hisparse_forgets_the_entries_of_a_page_that_is_used_again(written):
+    model = written("deepseek_v32")
+    engine = Engine(model.published, **FLAGS | hisparse(model, 1) | {"max_total_tokens": 128})
+    for prompt in PROMPT, PROMPT[::-1]:
+        assert_answers_agree(model.reference, engine.generate([prompt], 3))
+
+
+@pytest.mark.parametrize("family", ["glm_moe_dsa", slow("deepseek_v4")])
+def test_drafts_change_nothing_with_hisparse(written, family):
+    model = written(family)
+    answers = plain_and_drafted(RankInfo(), model.published, "NEXTN", hisparse(model, 1))
+    assert_drafts_change_nothing(model.reference, *answers)
 
 
 @pytest.mark.parametrize("family", every(WITH_HEAD, "qwen3_5", "glm_moe_dsa", "deepseek_v4"))

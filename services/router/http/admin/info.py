@@ -26,7 +26,7 @@ _MODEL_FLAGS = (
 )
 _ENGINE_KEYS = (
     *("running", "waiting", "preemptions", "decode_steps", "decode_tokens", "decode_distinct_experts"),
-    *("proposed_drafts", "accepted_drafts"),
+    *("proposed_drafts", "accepted_drafts", "decode_selected_entries", "decode_missed_entries"),
 )
 
 

@@ -73,6 +73,10 @@ def metrics(
     }
     for name, (meaning, read) in _ENGINE_SERIES.items():
         yield _series(f"sglang:{name}", meaning, _ENGINE_LABELS, {key: read(each) for key, each in engines.items()})
+    if sparse := {key: engine for key, engine in engines.items() if engine.decode_selected_entries}:
+        for kind, meaning in ("selected", "that decodes selected"), ("missed", "that decodes read from the host"):
+            values = {key: getattr(engine, f"decode_{kind}_entries") for key, engine in sparse.items()}
+            yield _series(f"trunkline:hisparse_{kind}_total", f"KV cache entries {meaning}.", _ENGINE_LABELS, values)
     if leases := [worker.lease for worker in workers if worker.lease.worker.expert_balance]:
         yield from _expert_metrics(model_name, leases)
     if leases := [worker.lease for worker in workers if worker.lease.HasField("transfers")]:

@@ -26,13 +26,18 @@ class MemoryLimit(NamedTuple):
 
 def host_tier_bytes(settings: Settings, device_bytes: int, root: Path = Path("/")) -> int:
     """For each rank. 0 if there is no host tier."""
-    if settings.disable_hierarchical_cache or settings.disable_radix_cache:
+    if settings.disable_hierarchical_cache or settings.disable_radix_cache or settings.enable_hisparse:
         return 0
     stated = int(settings.hicache_size * 1e9 or (settings.hicache_ratio or 0) * device_bytes)
     if stated or settings.device != "cuda":
         return stated or (_CPU_RATIO * device_bytes if settings.asks_for_tiers else 0)
     if settings.enable_memory_saver and not settings.asks_for_tiers:
         return 0  # A trainer shares the machine, and offloads to its memory.
+    return host_share(settings, root)
+
+
+def host_share(settings: Settings, root: Path = Path("/")) -> int:
+    """What one rank may pin by default."""
     # Each GPU of the machine may get a worker, and so may each one that the container can open.
     in_cgroup = max(len([*root.glob("dev/nvidia[0-9]*")]), settings.node_ranks * settings.dp_size)
     share = psutil.virtual_memory().total // max(_gpus_on_machine(root), in_cgroup)

@@ -2,22 +2,18 @@
 
 import itertools
 import logging
-import mmap
-import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from trunkline.worker.execution.tiers.host_memory import has_room
+from trunkline.worker.kernels.host_copy import pinned_bytes
 
 log = logging.getLogger(__name__)
 
 _GROWTH_THREADS = 3  # One thread faults in fewer bytes a second than prefill evicts.
-_HAS_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage").exists()
 
 
 class HostSlabs:
@@ -67,25 +63,10 @@ class HostSlabs:
         try:
             if not has_room(size := pages * sum(widths)):
                 raise MemoryError("less than a fifth of the memory would be left")
-            parts = self._allocate(size).split([pages * width for width in widths]) if size else ()
+            parts = pinned_bytes(size, self._device).split([pages * width for width in widths]) if size else ()
         except (MemoryError, OSError, RuntimeError) as error:
             if not self._has_warned:
                 log.warning("The host tier stays below its limit for now: %s", error)
             self._has_warned = True
         else:
             self._slabs[pool].append([part.view(pages, -1) for part in parts])
-
-    def _allocate(self, size: int) -> Tensor:
-        """torch's pinned allocator would round the size up to a power of two, and zero it under the driver's lock."""
-        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        array = np.frombuffer(memory, np.uint8)
-        if self._device.type == "cuda":
-            memory.madvise(mmap.MADV_DONTFORK)  # Linux would copy all pinned pages for a child.
-            if _HAS_HUGE_PAGES:
-                memory.madvise(mmap.MADV_HUGEPAGE)
-            array[:: mmap.PAGESIZE] = 0
-            torch.cuda.set_device(self._device)  # The current device is set per thread.
-            runtime, address = torch.cuda.cudart(), array.ctypes.data
-            torch.cuda.check_error(int(runtime.cudaHostRegister(address, size, 0)))
-            weakref.finalize(array, runtime.cudaHostUnregister, address).atexit = False
-        return torch.from_numpy(array)

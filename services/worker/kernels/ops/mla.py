@@ -17,9 +17,24 @@ from trunkline.worker.kernels.ops.dense import rms_norm
 from trunkline.worker.kernels.ops.packed_entries import EntryType, PackedEntryFormat
 
 NO_ENTRY = -1
+FIRST_BUFFERED = -2  # Among chosen entries, this and the numbers below it name the rows of an `EntryBuffer`.
 # The references hold the scores of one tile at a time, however long the sequence is.
 _TILE_QUERIES, _TILE_ENTRIES = 64, 1024
 TRIAL_SLOTS, _TRIAL_START, _TRIAL_PAGE = 5, 2559, 16
+
+
+def buffered(numbers: Tensor) -> Tensor:
+    """From rows of a buffer to the numbers that name them, and back."""
+    return FIRST_BUFFERED - numbers
+
+
+class EntryBuffer(NamedTuple):
+    """The device's copies of entries that are in host memory. `FetchEntries` keeps it."""
+
+    rows: Tensor  # [size, the elements of an entry]
+    sources: Tensor  # Scratch: for each row, the entry to copy there.
+    tickets: Tensor  # [pages, entries per page]
+    counters: Tensor
 
 
 class PagedEntries(NamedTuple):
@@ -31,22 +46,31 @@ class PagedEntries(NamedTuple):
     # A rank may hold only the entries j with j % shards == shard, each at j // shards. `read` takes that index.
     shard: int = 0
     shards: int = 1
+    buffer: EntryBuffer | None = None
 
     def read(self, slots: Tensor | int, entries: Tensor) -> Tensor:
-        return self.values(self.pages[self._places(slots, entries)]).float()
+        return self.values(self.pages[self.places(slots, entries)]).float()
+
+    def read_chosen(self, slots: Tensor | int, chosen: Tensor) -> Tensor:
+        """NO_ENTRY gives zeros: entry 0 may be unwritten, and NaN times 0 is NaN."""
+        values = self.read(slots, chosen.clamp(min=0)).masked_fill_(chosen[..., None] < 0, 0)
+        if self.buffer:
+            is_buffered = chosen <= FIRST_BUFFERED
+            values[is_buffered] = self.values(self.buffer.rows[buffered(chosen[is_buffered])]).float()
+        return values
 
     def write(self, slots: Tensor, entries: Tensor, values: Tensor) -> None:
         if self.shards > 1:
             is_own = entries % self.shards == self.shard
             slots, entries, values = slots[is_own], entries[is_own] // self.shards, values[is_own]
-        self.pages[self._places(slots, entries)] = (
+        self.pages[self.places(slots, entries)] = (
             self.packing.pack(values) if self.packing else values.to(self.pages.dtype)
         )
 
     def values(self, stored: Tensor) -> Tensor:
         return self.packing.unpack(stored) if self.packing else stored
 
-    def _places(self, slots: Tensor | int, entries: Tensor) -> tuple[Tensor, Tensor]:
+    def places(self, slots: Tensor | int, entries: Tensor) -> tuple[Tensor, Tensor]:
         size = self.pages.shape[1]
         return self.page_table[slots, entries // size], entries % size
 
@@ -208,6 +232,7 @@ class MlaOp(CacheReader):
     rope_dim: int = 0
     eps: float = 0.0
     is_partial: bool = False  # Calls come with a `PartialSoftmax`.
+    is_buffered: bool = False  # `kv` has a buffer.
 
     def __call__(
         self,
@@ -267,8 +292,7 @@ class MlaOp(CacheReader):
             if self.group > 1:
                 chosen = tokens_of_groups(chosen, queries.positions, self.group)
             for entries in chosen.split(_TILE_ENTRIES, dim=1):
-                unused = entries == NO_ENTRY  # Entry 0 may be unwritten, and NaN times 0 is NaN.
-                yield kv.read(queries.slot, entries.clamp(min=0)).masked_fill_(unused[..., None], 0), ~unused
+                yield kv.read_chosen(queries.slot, entries), entries != NO_ENTRY
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
         slots, positions, bound = random_step(random, tokens, _TRIAL_START * (1 + self.compress_ratio // 16))
@@ -281,6 +305,9 @@ class MlaOp(CacheReader):
             visible = visible // 2
         if self.top_k:
             chosen = random_choice(random, visible // self.group, self.top_k)
+            if self.is_buffered:
+                kv = kv._replace(buffer=EntryBuffer(*[kv.pages.flatten(0, 1).flip(0)] * 4))
+                chosen = torch.where((chosen > 0) & (chosen % 3 > 0), buffered(chosen), chosen)
         # Scores of about one standard deviation: sharper ones would measure rounding, not the kernel.
         std = 3 if self.rope_dim else self.dim**-0.5 / self.scale
         query = random.normal(tokens, self.heads + 1, self.dim, dtype=self.dtype, std=std)[:, 1:]

@@ -53,7 +53,7 @@ class CompressedAttention:
         self._attend = entry_attention(
             builder,
             heads,
-            is_sharded=bool(self._compressor and self._compressor.cache.is_sharded),
+            self._compressor.cache if self._compressor else None,
             dim=dim,
             value_dim=dim,
             entry_type=kind,
@@ -111,7 +111,7 @@ class _Compressor:
     """Its inputs are kept in a window, so a group may span steps, and a prefix hit needs nothing special."""
 
     def __init__(
-        self, builder: Builder, spec: CompressedSpec, owner: str, dim: int, kind: EntryType, divisible: bool = False
+        self, builder: Builder, spec: CompressedSpec, owner: str, dim: int, kind: EntryType, sparse: bool = False
     ) -> None:
         ratio, overlaps, cos_sin = spec.ratio, spec.indexer is not None, rope_table(builder, spec.rope)
         name, channels, weights = f"{owner}.compressor", (1 + overlaps) * dim, builder.weights
@@ -127,10 +127,12 @@ class _Compressor:
             rope_dim=spec.rope.dim,
             eps=builder.spec.norm_eps,
             entry_type=kind,
-            shard=builder.sharding.entry_shard if divisible else (0, 1),
+            shard=builder.sharding.entry_shard if sparse else (0, 1),
         )
         self._inputs = PagedCache(builder, f"{name}.inputs", 2 * channels, torch.float32, window=self._compress.reach)
-        self.cache = PagedCache(builder, f"{name}.rows", dim, kind, divisible=divisible, compress_ratio=ratio)
+        self.cache = PagedCache(
+            builder, f"{name}.rows", dim, kind, divisible=sparse, sparse=sparse, compress_ratio=ratio
+        )
 
     def __call__(self, inputs: Tensor, batch: Batch) -> None:
         weights = self._gate_bias, self._norm_weight, self._cos_sin

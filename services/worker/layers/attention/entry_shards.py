@@ -10,17 +10,29 @@ import torch
 from torch import Tensor
 
 from trunkline.worker.checkpoints.weights import Shard
+from trunkline.worker.kernels.ops.entry_buffer import FetchEntries
 from trunkline.worker.kernels.ops.mla import NO_ENTRY, MlaOp, PagedEntries, PartialSoftmax, tokens_of_groups
+from trunkline.worker.layers.attention.indexer import PagedCache
 from trunkline.worker.layers.batch import Batch, Selection
 from trunkline.worker.layers.builder import Builder
 
 
 class EntryAttention:
-    """An `MlaOp` over entries that this rank holds whole."""
+    """An `MlaOp` over all of a sequence's entries. With HiSparse it first fetches the chosen ones."""
 
-    def __init__(self, builder: Builder, heads: Shard, **shapes: Any) -> None:
+    def __init__(self, builder: Builder, heads: Shard, cache: PagedCache | None, **shapes: Any) -> None:
         self.heads = heads  # Those that it attends for, and needs the sinks of.
-        self._op = builder.op(MlaOp, heads=heads.size, **shapes)
+        self._op = op = builder.op(MlaOp, heads=heads.size, is_buffered=bool(cache and cache.is_buffered), **shapes)
+        self._fetch = None
+        if cache and cache.is_buffered:
+            self._fetch = builder.op(
+                FetchEntries,
+                dim=op.dim,
+                entry_type=op.entry_type,
+                top_k=op.top_k,
+                row_tokens=op.compress_ratio * cache.shard[1],
+                drafts=builder.limits.drafts,
+            )
 
     def __call__(
         self,
@@ -34,11 +46,16 @@ class EntryAttention:
     ) -> Tensor:
         chosen, positions = selection or (None, batch.positions)
         plan = batch.once(self._op, lambda: self._op.plan(batch.slots, positions))
-        return self._op(query, swa, kv, chosen, sinks, plan, cos_sin)
+        return self._op(query, swa, kv, self._fetched(chosen, batch, kv), sinks, plan, cos_sin)
+
+    def _fetched(self, chosen: Tensor | None, batch: Batch, kv: PagedEntries | None) -> Tensor | None:
+        if self._fetch and kv and chosen is not None:
+            return self._fetch(chosen, batch.slots, batch.positions, kv)
+        return chosen
 
 
 class ShardedEntryAttention(EntryAttention):
-    def __init__(self, builder: Builder, heads: Shard, **shapes: Any) -> None:
+    def __init__(self, builder: Builder, heads: Shard, cache: PagedCache | None, **shapes: Any) -> None:
         self._shard, self._shards = builder.sharding.entry_shard
         # The ranks differ in their heads, and if there are more of them than shards of heads, in their tokens too.
         self._head_ranks = min(self._shards, heads.total // heads.size)
@@ -48,7 +65,9 @@ class ShardedEntryAttention(EntryAttention):
             shapes["top_k"] = (shapes["top_k"] + 1) * self._group
         if self._shard:  # The sliding window and the sinks are on every rank, and must count once.
             shapes |= {"window": None, "has_sinks": False}
-        super().__init__(builder, Shard(heads.total, heads.start // size * size, size), is_partial=True, **shapes)
+        super().__init__(
+            builder, Shard(heads.total, heads.start // size * size, size), cache, is_partial=True, **shapes
+        )
         self._holders = builder.communicator.entry_holders
 
     def __call__(
@@ -76,7 +95,8 @@ class ShardedEntryAttention(EntryAttention):
         partial = PartialSoftmax(counts, query.new_empty(query.shape[:2], dtype=torch.float32))
         plan = batch.once(op, lambda: op.plan(batch.slots, batch.positions))
         swa, sinks = (None, None) if self._shard else (swa, sinks)
-        return self._merge(op(query, swa, kv, chosen, sinks, plan, cos_sin, partial), partial.lses, tokens)
+        attended = op(query, swa, kv, self._fetched(chosen, batch, kv), sinks, plan, cos_sin, partial)
+        return self._merge(attended, partial.lses, tokens)
 
     def _own_choices(self, chosen: Tensor) -> tuple[Tensor, Tensor]:
         """This rank's entries among the chosen, moved to the front and numbered as it stores them, and their count."""
@@ -99,5 +119,6 @@ class ShardedEntryAttention(EntryAttention):
         return (received[..., :size] * weights).sum(0).to(attended.dtype)
 
 
-def entry_attention(builder: Builder, heads: Shard, *, is_sharded: bool, **shapes: Any) -> EntryAttention:
-    return (ShardedEntryAttention if is_sharded else EntryAttention)(builder, heads, **shapes)
+def entry_attention(builder: Builder, heads: Shard, cache: PagedCache | None, **shapes: Any) -> EntryAttention:
+    """`cache` is the main one, if the layer has more than a sliding window."""
+    return (ShardedEntryAttention if cache and cache.is_sharded else EntryAttention)(builder, heads, cache, **shapes)

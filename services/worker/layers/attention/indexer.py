@@ -28,21 +28,32 @@ class PagedCache:
     """Declares a tensor of the KV cache with one vector for each entry, and finds it in a batch."""
 
     def __init__(
-        self, builder: Builder, name: str, dim: int, kind: EntryType, *, divisible: bool = False, **fields: Any
+        self,
+        builder: Builder,
+        name: str,
+        dim: int,
+        kind: EntryType,
+        *,
+        divisible: bool = False,
+        sparse: bool = False,
+        **fields: Any,
     ) -> None:
-        """`--dcp-size` divides the entries among ranks if they are `divisible`."""
+        """`--dcp-size` divides the entries among ranks if they are `divisible`.
+
+        HiSparse keeps them in host memory if they are `sparse`: attention reads only those that an indexer selects.
+        """
         ignore_cache_scales(builder.weights)
         self.shard = builder.sharding.entry_shard if divisible else (0, 1)
         self.is_sharded = self.shard[1] > 1
+        self.is_buffered = sparse and builder.limits.buffered > 0
+        fields |= {"row_shards": self.shard[1], "buffered": builder.limits.buffered * sparse}
         self._packing = kind if isinstance(kind, PackedEntryFormat) else None
         size, dtype = (sum(kind.sizes), torch.uint8) if isinstance(kind, PackedEntryFormat) else (dim, kind)
-        self._name = builder.declare_state(
-            PagedState, dtype, name=name, shape=(size,), row_shards=self.shard[1], **fields
-        )
+        self._name = builder.declare_state(PagedState, dtype, name=name, shape=(size,), **fields)
 
     def __call__(self, batch: Batch) -> PagedEntries:
         state = batch.state[self._name]
-        return PagedEntries(state.pages, state.page_table, self._packing, *self.shard)
+        return PagedEntries(state.pages, state.page_table, self._packing, *self.shard, state.buffer)
 
 
 class NormAndRope:

@@ -41,7 +41,7 @@ class MultiHeadLatentAttention:
             NormAndRope(builder, cos_sin, heads=heads.size, dim=nope + rope, rope_dim=rope) if rope else None
         )
         kind = entry_type(builder, dim, rope)
-        self._cache = PagedCache(builder, f"{name}.latent", dim, kind, divisible=True)
+        self._cache = PagedCache(builder, f"{name}.latent", dim, kind, divisible=True, sparse=bool(spec.indexer))
         stored: dict[str, Any] = {"entry_type": kind, "shard": self._cache.shard}
         self._kv_norm = NormAndRope(
             builder, cos_sin, f"{name}.kv_a_layernorm", dim=dim, normed=rank, eps=eps, rope_dim=rope, **stored
@@ -62,7 +62,7 @@ class MultiHeadLatentAttention:
         self._attend = entry_attention(
             builder,
             heads,
-            is_sharded=self._cache.is_sharded,
+            self._cache,
             dim=dim,
             value_dim=rank,
             entry_type=kind,

@@ -9,6 +9,7 @@ from trunkline.worker.kernels.invariance import InvariantTable
 from trunkline.worker.kernels.ops.attention import DecodeAttention, GateHeads, PrefillAttention, RopeStore
 from trunkline.worker.kernels.ops.cross_head_norm import CrossHeadNormOp
 from trunkline.worker.kernels.ops.dense import AddNorm, GatedAdd, GemmOp, SwiGlu
+from trunkline.worker.kernels.ops.entry_buffer import FetchEntries
 from trunkline.worker.kernels.ops.gated_delta_net import DeltaDecode, DeltaDrafts, DeltaPrefill
 from trunkline.worker.kernels.ops.gated_streams import InjectNorm, MixStreams
 from trunkline.worker.kernels.ops.hyper_connection import HyperConnect
@@ -141,6 +142,9 @@ SMALL = [
     (MlaOp, rows(64, heads=2, value_dim=48, scale=0.2, is_partial=True), [2]),
     (MlaOp, SMALL_ATTENTION | {"compress_ratio": 4, "top_k": 70, "is_partial": True}, [5]),
     (MlaOp, SMALL_ATTENTION | {"compress_ratio": 4, "top_k": 70} | LATER_SHARD, [5]),
+    (MlaOp, SMALL_ATTENTION | {"compress_ratio": 4, "top_k": 70, "is_buffered": True}, [2]),
+    (FetchEntries, rows(48, top_k=20), [1, 8]),
+    (FetchEntries, rows(48, PackedEntryFormat(32, 16), top_k=600, row_tokens=4, drafts=3), [1]),
     (Compress, rows(48, ratio=4, overlaps=True, rope_dim=16, eps=1e-6, shard=(0, 2)), [19]),
     (Compress, rows(48, ratio=4, overlaps=True, rope_dim=16, eps=1e-6, shard=(1, 2)), [19]),
     (NormRope, rows(40, normed=24, eps=1e-6, has_weight=True, rope_dim=16, shard=(1, 4)), [11]),
@@ -228,7 +232,8 @@ REAL = [
     (MlaOp, V4_ATTENTION | {"heads": 128, "compress_ratio": 4, "top_k": 1024}, 2048),
     (IndexerTopKOp, rows(128, BF16, heads=64, top_k=2048, max_entries=163_840), 2048),
     (IndexerTopKOp, rows(128, BF16, heads=64, compress_ratio=4, top_k=512, max_entries=262_144), 2048),
-    (MlaOp, MLA | {"heads": 128, "top_k": 2048, "is_partial": True}, 2048),
+    (MlaOp, MLA | {"heads": 128, "top_k": 2048, "is_partial": True, "is_buffered": True}, 2048),
+    (FetchEntries, rows(576, BF16, top_k=2048), 8),
     (MlaOp, V4_ATTENTION | {"heads": 64, "compress_ratio": 4, "top_k": 1024} | LATER_SHARD, 2048),
     (NormRope, rows(576, BF16, normed=512, has_weight=True, shard=(1, 2), **ROPE), 256),
     (Compress, rows(512, BF16, ratio=4, overlaps=True, **ROPE), 2048),

@@ -30,10 +30,10 @@ from trunkline.worker.kernels.fast.runtime.launch import (
     sm_major,
     unsupported_by_tensor_cores,
 )
-from trunkline.worker.kernels.ops.mla import MlaOp, PagedEntries, PartialSoftmax
+from trunkline.worker.kernels.ops.mla import FIRST_BUFFERED, MlaOp, PagedEntries, PartialSoftmax
 
 _MAX_SPLITS = 128
-_INDEX_TILE = tl.constexpr(1024)
+_INDEX_TILE, _FIRST_BUFFERED = tl.constexpr(1024), tl.constexpr(FIRST_BUFFERED)
 
 
 @triton.jit
@@ -54,7 +54,7 @@ def _squares(tile):
 def _attend_split(
     query, query_stride, cos_sin, slots, positions, chosen, counts, sinks, out, lses, scale, eps, min_blocks,
     swa, swa_table, swa_stride, swa_page, SWA_ROW: tl.constexpr,
-    kv, kv_table, kv_stride, kv_page, KV_ROW: tl.constexpr, FP8_DIM: tl.constexpr,
+    kv, kv_table, kv_stride, kv_page, KV_ROW: tl.constexpr, buffer, FP8_DIM: tl.constexpr,
     HEADS: tl.constexpr, DIM: tl.constexpr, VALUES: tl.constexpr, ROPE: tl.constexpr, WINDOW: tl.constexpr,
     RATIO: tl.constexpr, TOP_K: tl.constexpr, GROUP: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK: tl.constexpr,
     PE: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
@@ -112,7 +112,12 @@ def _attend_split(
                     rows = grouped_tokens(chosen + token * TOP_K, rows, kv_len, length, GROUP)
                 elif chosen is not None:
                     rows = tl.load(chosen + token * TOP_K + rows, ~in_swa, 0)
-                kv_addresses = entry_ptrs(kv, table, rows, ~in_swa, kv_page, KV_ROW).to(tl.int64)
+                if buffer is None:
+                    kv_addresses = entry_ptrs(kv, table, rows, ~in_swa, kv_page, KV_ROW).to(tl.int64)
+                else:
+                    on_host = entry_ptrs(kv, table, rows, ~in_swa & (rows >= 0), kv_page, KV_ROW).to(tl.int64)
+                    in_buffer = (buffer + (-rows + _FIRST_BUFFERED).to(tl.int64) * KV_ROW).to(tl.int64)
+                    kv_addresses = tl.where(rows >= 0, on_host, in_buffer)
                 addresses = kv_addresses if swa is None else tl.where(in_swa, addresses, kv_addresses)
             for first in tl.range(0, tl.minimum(end - base, _INDEX_TILE), BLOCK, num_stages=STAGES):
                 block = first + tl.arange(0, BLOCK)
@@ -233,6 +238,7 @@ class TritonMla(MlaOp):
         fp8_dim = fp8_channels(self.entry_type)
         pe = triton.next_power_of_2(max(self.dim - (fp8_dim or self.value_dim), 16))
         out = outputs = query.new_empty(tokens, self.heads, self.value_dim)
+        buffer = kv.buffer.rows if kv and kv.buffer else None
         counts, out_lses = partial or (None, None)
         lses = out_lses
         if splits > 1:
@@ -240,7 +246,7 @@ class TritonMla(MlaOp):
             lses = outputs.new_empty(tokens, splits, self.heads, dtype=torch.float32)
         _attend_split[(programs, splits)](
             query, query.stride(0), cos_sin, *plan, chosen, counts, sinks, outputs, lses, self.scale, self.eps,
-            min_blocks, *cache_arguments(swa), *cache_arguments(kv), fp8_dim, self.heads, self.dim,
+            min_blocks, *cache_arguments(swa), *cache_arguments(kv), buffer, fp8_dim, self.heads, self.dim,
             self.value_dim, self.rope_dim, self.window, self.compress_ratio, self.top_k, self.group, tile.heads,
             tile.rows, pe, tile.stages, num_warps=tile.warps, **launch,
         )  # fmt: skip
