@@ -73,7 +73,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def weights_on_hub(path_or_repo: str, folder: Path) -> list[str] | None:
-    """The names of the files that `fetch` would download into `folder`. None if they are at hand."""
+    """The names of the files that `fetch` would download into `folder`. None if they are already on disk."""
     if _local_directory(path_or_repo) or _has_weights(folder):
         return None
     from huggingface_hub import list_repo_files

@@ -47,7 +47,7 @@ class RouterMetrics:
         self._sums = dict.fromkeys(HISTOGRAMS, 0.0)
         # These are not counted yet.
         self._steps: list[tuple[float, list[float]]] = []
-        self._first_tokens: list[float | None] = []  # The time to each, or None if its sample was resumed.
+        self._first_tokens: list[float | None] = []  # Each TTFT, or None for a sample that was resumed.
         self._outcomes: list[Outcome] = []
 
     @property
@@ -63,7 +63,7 @@ class RouterMetrics:
             self._count_steps()
 
     def count_first_token(self, sample: Sample, now: float) -> None:
-        """The first since it was submitted, which after a failover is not its very first."""
+        """Counts the first token of an attempt. After a failover that is not the sample's first, and has no TTFT."""
         self._first_tokens.append(None if sample.output_ids else now - sample.prompt.arrived_at)
 
     def count_sample(self, sample: Sample) -> None:
@@ -88,7 +88,7 @@ class RouterMetrics:
     def _count_steps(self) -> None:
         for now, moments in self._steps:
             self._counters["trunkline:output_tokens_total"] += len(moments)
-            moments.sort()  # They are nearly all equal, so this and the search are quicker than hashing each.
+            moments.sort()  # Most of the times are equal, so sorting and bisecting is quicker than hashing each.
             start = 0
             while start < len(moments):
                 end = bisect_right(moments, moment := moments[start], start)
@@ -111,7 +111,7 @@ class RouterMetrics:
                 counters["sglang:prompt_tokens_total"] += each.prompt_tokens
                 counters["sglang:cached_tokens_total"] += each.cached_tokens
                 for tier, tokens in each.cached_by_tier.items():
-                    if tier in TIER_COUNTERS:  # A newer worker may have others.
+                    if tier in TIER_COUNTERS:  # A newer worker may report tiers that this router does not know.
                         counters[TIER_COUNTERS[tier]] += tokens
                 self._observe("sglang:queue_time_seconds", each.queue_seconds)
         self._first_tokens.clear()

@@ -32,7 +32,7 @@ _HEAD_START_CYCLES = 30_000_000  # About 15 ms.
 
 
 def timed(work: Callable[[], T], device: torch.device) -> tuple[float, T]:
-    """The device's time. A GPU first idles while the host queues the work, since few layers do not hide the host."""
+    """The device's time. The GPU sleeps while the host queues the work, so that launch overhead is left out."""
     if device.type != "cuda":
         started, result = time.perf_counter(), work()
         return time.perf_counter() - started, result

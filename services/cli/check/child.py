@@ -26,7 +26,7 @@ def call_in_child(function: str, *arguments: object) -> Any:
 def _answer() -> None:
     die_with_parent(int(sys.argv[1]))
     function, arguments = pickle.load(sys.stdin.buffer)
-    logging.disable(logging.WARNING)  # The services give their warnings when they start.
+    logging.disable(logging.WARNING)  # The services log the same warnings when they start.
     with open(os.dup(1), "wb") as pipe:
         os.dup2(2, 1)  # What a library prints must not mix with the result.
         try:

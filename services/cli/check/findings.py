@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 class Findings(NamedTuple):
     model: ModelReport
     parsers: tuple[str, str] | None
-    header_problem: str | None  # With one, the model's sizes are guessed from its config.
+    header_problem: str | None  # If the headers cannot be read, the sizes are estimated from the config.
     tokenizer_problem: str | None
 
 

@@ -25,7 +25,7 @@ from trunkline.common.rpc.member_pb2_grpc import MemberServicer, add_MemberServi
 from trunkline.common.settings import Settings
 
 _NOTICE_SECONDS = 1.5  # For a lease to be renewed, and then read by every router.
-_UNSEEN_SECONDS = 10  # After this long with no word from a router, a member says so.
+_UNSEEN_SECONDS = 10  # A member logs it if no router has contacted it for this long.
 
 logger = logging.getLogger(__name__)
 

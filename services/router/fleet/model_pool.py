@@ -57,7 +57,7 @@ class ModelPool:
 
     @property
     def has_unnamed_workers(self) -> bool:
-        """Whether any that it has had came without a --served-model-name."""
+        """Whether any of its workers, past or present, was started without --served-model-name."""
         return self.keys != {self.name}
 
     @property
@@ -85,7 +85,7 @@ class ModelPool:
         return self._shares([each for each in self.present if each.is_complete or each.is_recovering])
 
     def main_version(self) -> ModelVersion:
-        """The one with the most traffic. If none can serve, the one that last could, or else the latest to join."""
+        """The version with the most traffic. If none can serve, the last that could, or else the newest."""
         if len(self.versions) == 1:
             return next(iter(self.versions.values()))
         if shares := self.shares():
@@ -96,7 +96,7 @@ class ModelPool:
         return self.main_version().model()
 
     def choose_version(self, session_id: str = "", vocabulary: str = "") -> ModelVersion:
-        """A session's turns all choose the same while the shares stay the same, and so find their KV cache."""
+        """A session's turns get the same version while the shares are unchanged, so they hit its prefix cache."""
         if len(self.present) > 1:
             able = [each for each in self.shares() if same_vocabulary(each.vocabulary, vocabulary)]
             if version := self.draw(able, session_id):
@@ -216,9 +216,9 @@ class ModelPool:
         return {version: shares.get(version.id, 0.0) for version in versions}
 
     def _sort_services(self, services: list[Member], all_paths: Collection[str]) -> tuple[_Services, _Services]:
-        """Those that it may use: its own, and those that were started for another model.
+        """The tokenizers and detokenizers that this pool may use: its own, and those started for another model.
 
-        The latter come second, since two models may share the tokenizer's files but not the flags, such as a template.
+        The latter are a fallback, since two models may share the tokenizer's files but not flags such as a template.
         """
         own: _Services = defaultdict(list)
         borrowed: _Services = defaultdict(list)

@@ -16,7 +16,8 @@ from trunkline.router.fleet.traffic import HeldShares
 from trunkline.router.fleet.version import ModelVersion
 from trunkline.router.weight_sync.state import next_serial
 
-Prefixes = dict[str, str]  # Each with the vocabulary of those sessions under it that do not record their own.
+# Maps each prefix of session keys to the vocabulary of the sessions under it that do not record their own.
+Prefixes = dict[str, str]
 
 _NAME_SECONDS = 3600  # Enough for a model's workers to come back, after the routers have restarted too.
 
@@ -63,7 +64,7 @@ class PoolStore:
         self._fleet.hold_shares(pool.name, held)
 
     async def session_prefixes(self, pool: ModelPool) -> Prefixes:
-        """New sessions go under the first. It never changes, so sessions outlive the weights that they began with."""
+        """The model's prefixes of session keys. New sessions use the first, which upgrades never change."""
         pool.model()
         if self._redis and pool.name not in self._prefixes:
             try:
@@ -71,7 +72,7 @@ class PoolStore:
             except STORE_ERRORS as error:
                 raise UnavailableError("Redis does not answer, so sessions cannot be used") from error
         prefixes = self._own_prefixes(pool) | _fingerprints(pool.present)
-        # Sessions under a fingerprint belong to the model that is known by it, though another has the same weights.
+        # If two models have the same weights, the sessions under that fingerprint belong to the unnamed one.
         others = (each for each in self._fleet.listed() if each is not pool and each.has_unnamed_workers)
         taken = {prefix for each in others for prefix in self._own_prefixes(each)} - {next(iter(prefixes))}
         return {prefix: vocabulary for prefix, vocabulary in prefixes.items() if prefix not in taken}
@@ -81,7 +82,7 @@ class PoolStore:
 
 
 def _first_prefixes(pool: ModelPool) -> Prefixes:
-    """A model that its workers name is known by that name. Any other is known by its first weights, at any path."""
+    """The first prefix is a hash of --served-model-name, or without one the fingerprint of the first weights."""
     version = next(each for each in pool.versions.values() if each.has_served)
     by_name = {xxh3_64_hexdigest(pool.name.encode()): version.vocabulary} if version.lease.served_model_name else {}
     return by_name | _fingerprints([version, *pool.present])

@@ -27,13 +27,13 @@ class PoolAndVersion(NamedTuple):
 class Fleet:
     def __init__(self, settings: Settings) -> None:
         self.registry = MemberRegistry(settings, self.refresh)
-        # A pool outlives its workers, so that no other model ever answers to its name.
+        # A pool is kept after its workers have gone, so that its requests never go to another model.
         self.pools: dict[str, ModelPool] = {}
         self.placements: dict[Member, PoolAndVersion] = {}  # Of the workers.
         self.held_shares: dict[str, HeldShares] = {}  # By model name. They are known before the pool's first worker.
         self.recent_names: set[str] = set()  # Of models that any router has lately served beside another.
         self.settings = settings
-        self._by_name: dict[str, ModelPool] = {}  # Also by the other paths to a model that is named by its path.
+        self._by_name: dict[str, ModelPool] = {}  # A model that is named by its path is listed under each of its paths.
         self._by_fingerprint: dict[str, ModelPool] = {}  # For workers that give no name.
 
     def listed(self) -> list[ModelPool]:
@@ -73,7 +73,7 @@ class Fleet:
         return [worker for worker in self.placements if worker.is_reachable]
 
     def pools_of(self, member: Member) -> list[ModelPool]:
-        """A worker has at most one. A tokenizer or a detokenizer may serve several."""
+        """A worker is in at most one pool. A tokenizer or a detokenizer may serve several."""
         if (role := member.lease.role) == "worker":
             return [self.placements[member].pool] if member in self.placements else []
         return [pool for pool in self.pools.values() if any(member in each.serving[role] for each in pool.present)]

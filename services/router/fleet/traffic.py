@@ -8,7 +8,7 @@ TOLERANCE = 1e-9  # Shares such as 0.7, 0.2 and 0.1 do not add up to exactly 1.
 
 
 class HeldShares(msgspec.Struct, frozen=True):
-    """The shares of traffic that an operator has set, by version id. The record with the highest serial holds."""
+    """The shares of traffic that an operator has set, by version id. The record with the highest serial wins."""
 
     serial: int = 0
     shares: dict[str, float] = {}

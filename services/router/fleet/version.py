@@ -31,9 +31,9 @@ def version_id(worker: Lease) -> str:
 
 
 def same_vocabulary(one: str, other: str) -> bool:
-    """Each is a list of fingerprints, of which one in common is enough.
+    """Each argument is a space-separated list of fingerprints. They match if they have one in common.
 
-    Under --skip-tokenizer-init there are none, and what the ids mean is the client's concern.
+    Under --skip-tokenizer-init the list is empty and matches any, since only the client knows what the ids mean.
     """
     return not (one and other) or not set(one.split()).isdisjoint(other.split())
 
@@ -42,7 +42,7 @@ class ModelVersion:
     def __init__(self, model_name: str, first_worker: Lease, settings: Settings) -> None:
         self.id = version_id(first_worker)
         self.lease = first_worker
-        # The first release's workers give only the latter, and their sessions must go on.
+        # The first release's workers report only a tokenizer fingerprint, and their sessions must continue.
         self.vocabulary = f"{first_worker.vocabulary_fingerprint} {first_worker.tokenizer_fingerprint}".strip()
         self.members: list[Member] = []  # Its workers, in any state.
         self.serving: dict[str, list[Member]] = {role: [] for role in ROLES}  # Those that take new work.
@@ -74,7 +74,7 @@ class ModelVersion:
 
     @property
     def is_recovering(self) -> bool:
-        """Whether it became unable to serve only a moment ago, and may be back in another."""
+        """Whether it stopped being able to serve within `_RECOVERY_SECONDS`, and may soon serve again."""
         is_recent = 0 <= time.monotonic() - self.complete_until < _RECOVERY_SECONDS
         return is_recent and not all(worker.lease.draining for worker in self.members)
 

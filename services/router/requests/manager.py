@@ -80,7 +80,8 @@ class RequestManager:
                 if turn:
                     await turn.check_room(samples)
                 for role in ("worker", "detokenizer"):
-                    await version.wait_for(role, unless=pool.is_ready)  # Then another version takes it.
+                    # If the pool is ready, another version takes the request.
+                    await version.wait_for(role, unless=pool.is_ready)
                 generation = RequestStream(
                     key, request, model, samples, self._throttle, self._settings.stream_interval, pool, version
                 )
@@ -107,7 +108,7 @@ class RequestManager:
     def handle_notice(self, notice: Notice) -> bool:
         """Acts on a notice, and says whether this router has its request or has finished it."""
         pools = [pool for pool in self._fleet.pools.values() if not pool.keys.isdisjoint(notice.pool_keys)]
-        if notice.pool_keys and not pools:  # Its sender serves only other models.
+        if notice.pool_keys and not pools:  # The router that sent it serves none of this router's models.
             return False
         if notice.kind == "found":
             self._ids.forget_abort(notice.request_id)

@@ -56,7 +56,8 @@ class ModelIndex:
         self._page_sizes: set[int] = set()
         self._has_gaps = False
         self._holders: dict[int, int] = {}
-        self._disk_holders: dict[int, int] = {}  # Apart, since a disk publishes only a sample. With the devices' bits.
+        # Kept separately, since a disk tier publishes only a sample of its pages. It uses the workers' device bits.
+        self._disk_holders: dict[int, int] = {}
         self._optimistic: dict[int, Member] = {}
         self._old_optimistic: dict[int, Member] = {}
         self._rotated_at = 0.0
@@ -144,7 +145,7 @@ class ModelIndex:
     def _runs(self, hashes: list[int]) -> Iterator[tuple[int, int]]:
         """Each set of holders along a prompt, with the number of its last page."""
         pages, holders_of = 0, self._holders.get
-        # Bisection needs every worker to publish every page, so that a set of holders does not come back.
+        # Bisection needs each set of holders to cover one contiguous range, so every worker must publish every page.
         for _ in range(0 if self._has_gaps else _MAX_BISECTIONS):
             if not (pages < len(hashes) and (holders := holders_of(hashes[pages]))):
                 return
@@ -161,7 +162,7 @@ class ModelIndex:
         return self._longest(sorted(runs, reverse=True))
 
     def _longest(self, runs: Iterable[tuple[int, int]]) -> dict[Member, int]:
-        """Takes lengths, longest first, each with its holders as device bits."""
+        """Each worker's longest prefix. `runs` are lengths in descending order, with their holders' device bits."""
         longest, seen, members = {}, 0, self._members
         for tokens, holders in runs:
             new = (holders | seen) ^ seen

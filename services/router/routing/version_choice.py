@@ -39,7 +39,7 @@ def _able(sample: Sample, version: ModelVersion, workers: list[Member]) -> list[
 
 
 def _can_take_over(other: ModelVersion, generation: RequestStream, sample: Sample) -> bool:
-    """Whether the tokens and the captured rows so far mean the same to it."""
+    """Whether `other` gives the same meaning to the sample's token ids and captured rows."""
     ours, theirs = generation.model, other.model()
     return (
         same_vocabulary(other.vocabulary, generation.version.vocabulary)

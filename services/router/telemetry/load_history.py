@@ -48,7 +48,7 @@ class ModelHistory:
         self._window: deque[tuple[float, Totals]] = deque(maxlen=_WINDOW_TICKS)  # Each tick's seconds and increase.
 
     def add(self, pool: ModelPool, routers: list[Lease], seconds: float) -> Point:
-        """The first router is this one. What another had counted before it was first seen is no increase."""
+        """`routers[0]` is this router. Another router's counters count only from when it was first seen."""
         totals = {lease.id: _totals_of(state) for lease in routers if (state := pool.state_in(lease))}
         self._totals.setdefault(routers[0].id, Counter())
         increases = (each - self._totals[key] for key, each in totals.items() if key in self._totals)
@@ -85,7 +85,7 @@ class LoadHistory:
         fleet, settings, last_at, ticks = self._fleet, self._fleet.settings, time.monotonic(), 0
         while True:
             await asyncio.sleep(_TICK_SECONDS)
-            if not settings.redis_url:  # Then only health checks renew the leases, and less often than this.
+            if not settings.redis_url:  # Without Redis, only the less frequent health checks renew the leases.
                 await fleet.registry.refresh(_TICK_SECONDS / 4)
             now, routers, ticks = time.monotonic(), self._routers(), ticks + 1
             for pool in fleet.listed():
@@ -97,7 +97,7 @@ class LoadHistory:
 
     def _note_changed_members(self) -> None:
         before, self._states = self._states, {each.id: state for each, (state, _) in standings(self._fleet).items()}
-        if not self.models or set(before.values()) <= {"waiting"}:  # A start is no news.
+        if not self.models or set(before.values()) <= {"waiting"}:  # Members that join at start are not reported.
             return
         for member_id in before.keys() - self._states.keys():
             self._events.add("member", f"{member_id} has left")

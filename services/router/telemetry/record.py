@@ -24,7 +24,7 @@ class RequestRecord(msgspec.Struct, eq=False):
     events: RecentEvents
     method: str = ""
     arrived_at: float = 0.0
-    send_body: Send | None = None  # The server's own. The wrappers around it act only on a reply's headers.
+    send_body: Send | None = None  # The ASGI server's `send`. The wrappers around it act only on a reply's headers.
     given_id: str = ""  # The client's x-request-id. Unlike a rid it need not be unique, since gateways retry with it.
     span: tracing.TraceSpan | None = None
     route: str = NO_ROUTE
@@ -38,7 +38,7 @@ class RequestRecord(msgspec.Struct, eq=False):
     samples: Sequence[Sample] = ()
     model_name: str = ""
     admitted_at: float = 0.0
-    # These are set at the end, when `request` and `samples` are let go.
+    # These are set at the end, when `request` and `samples` are cleared.
     ended_at: float = 0.0
     outcomes: Sequence[Outcome] = ()
 

@@ -91,7 +91,7 @@ class Recorder:
                 raise
             finally:
                 self._end(record)
-                # The record lives on, in the batch and in the context of any task or timer that the request started.
+                # Frees the request, since the batch and any task or timer that it started still refer to the record.
                 record.request, record.samples, record.send_body = None, (), None
 
         return recorded_app

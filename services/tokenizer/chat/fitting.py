@@ -60,7 +60,7 @@ class Fitter:
         turns = self._fit_order(turns)
         users = [index for index, turn in enumerate(turns) if turn["role"] == "user"]
         if systems and users and turns[-1]["role"] != "user" and not self._supports.system_before_reply:
-            # Where the template itself put it in the previous prompt.
+            # The template put it there in the previous turn's prompt, so the cached prefix stays valid.
             systems, turns[users[-1]] = [], _merge([*systems, turns[users[-1]]]) | {"role": "user"}
         return systems + turns, tools
 
@@ -103,7 +103,7 @@ class Fitter:
             else:
                 if loses_text:
                     yield {"role": "assistant", "content": message["content"]}
-                    if not supports.repeated_roles:  # The two would be joined again.
+                    if not supports.repeated_roles:  # Otherwise the two assistant messages would be merged again.
                         yield {"role": "user", "content": ""}
                     message = message | {"content": ""}
                 elif message["content"] and not supports.text_with_reasoning:

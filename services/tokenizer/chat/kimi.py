@@ -26,16 +26,17 @@ class KimiTemplate(ChatTemplate):
             path = directory / KIMI_TOOL_ENCODER
             try:
                 self._declare = runpy.run_path(str(path))["encode_tools_to_typescript_style"]
-            except Exception as error:  # It is the checkpoint's code.
+            except Exception as error:  # The checkpoint's code may raise anything.
                 raise StartupError(f"cannot load {path}, which writes this model's tools: {error!r}") from error
         super().__init__(tokenizer, source, settings, call_format)
-        self._reserved |= {TOOLS_VARIABLE}  # It would not be escaped.
+        self._reserved |= {TOOLS_VARIABLE}  # A request may not set it, since its text would not be escaped.
 
     def _apply(self, messages: list[Message], tools: list[Tool] | None, options: dict[str, Any]) -> str:
         tools = json.loads(json.dumps(tools, sort_keys=True))  # As the model's own tokenizer orders them.
         if tools and self._declare:
             try:
                 options = options | {TOOLS_VARIABLE: self._declare(tools)}
-            except Exception as error:  # It knows only part of JSON Schema. The model's own tokenizer does the same.
+            # That code supports only part of JSON Schema. The model's own tokenizer also falls back to JSON.
+            except Exception as error:
                 log.debug("Tools are shown as JSON, since TypeScript cannot declare them: %r", error)
         return super()._apply(messages, tools, options)

@@ -158,7 +158,7 @@ class EngineCore:
 
     def _sample_with_masks(self, constrained: list[list[Sequence]], has_drafts: bool) -> None:
         """The masks depend on the previous step's tokens. They are computed while the device runs the forward pass."""
-        if not self._is_pipeline:  # There, a sequence's previous step has retired already.
+        if not self._is_pipeline:  # In a pipeline, a sequence's previous step has retired already.
             self._retire_all()
         drafts = self.executor.call(calls.GetDrafts()) if has_drafts else [{}] * len(constrained)
         requests = {

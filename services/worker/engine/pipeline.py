@@ -30,7 +30,7 @@ class _Message(msgspec.Struct, array_like=True):
     """From a follower: a step's result, or else its reply to the oldest call that it has not answered."""
 
     is_step: bool
-    body: msgspec.Raw  # The sender passes the value itself.
+    body: msgspec.Raw  # The sender passes an ordinary value, which the receiver decodes later.
 
 
 class _Follower:
@@ -71,7 +71,7 @@ class _MovePolls:
         self._followers = followers
         self._latest: list[MoveProgress] = []
         self.growths = 0  # How often the tiers were told to grow.
-        self._asked_at: int | None = None  # `growths` then, for a poll that is unanswered.
+        self._asked_at: int | None = None  # The value of `growths` when the pending poll was sent.
         self._answered_at = 0
 
     def latest(self, may_wait: bool) -> list[MoveProgress]:

@@ -49,7 +49,7 @@ def follow(model: RankModel, leader: Link, frontend: Link) -> NoReturn:
 
 
 def incoming_calls(model: RankModel, leader: Link, frontend: Link) -> Iterator[RankCall[Any]]:
-    """It sends a heartbeat when a call has run, and never ends."""
+    """Yields the leader's calls forever, and sends the frontend heartbeats between them."""
     interval, next_heartbeat = heartbeat_seconds(model.settings), 0.0
     while True:
         yield (call := leader.receive(_ANY_CALL))

@@ -25,10 +25,10 @@ class TierController:
         settings, large = model.settings, [spec for spec in model.metadata.captures.values() if spec.large]
         for_rows = int(budget * _ROWS_FRACTION) if large else 0
         budget -= for_rows
-        # This process keeps them for all ranks, in the memory that the ranks of its machine give up.
+        # This process holds the rows for all ranks, so it gets the share of every rank on its machine.
         for_rows = for_rows * settings.node_ranks // len(schedulers)
         executor.call(OpenTiers(layout.pools, pages := slab_pages(layout.pools, budget)))
-        # Entries on the host are in this process for every group. They move like one more rank's.
+        # This process holds every group's host-side entries, such as routed experts. They move like a rank's shard.
         self._row_movers = [model.open_tiers(layout.pools, pages, s.host_pages) for s in schedulers if s.host_pages]
         self._hosts = [HostTier(scheduler, layout, budget) for scheduler in schedulers]
         self._disks: list[DiskTier] = []
@@ -58,7 +58,7 @@ class TierController:
         return self._is_moving or any(host.is_growing for host in self._hosts)
 
     def advance(self) -> bool:
-        """Called between steps. Returns whether a report is due: rows were sent, or the tiers have come to rest."""
+        """Called between steps. Returns whether a report is due: rows were sent, or the tiers have become idle."""
         was_busy = self.is_busy
         if was_busy and (self._is_moving or time.monotonic() >= self._next_growth_poll):
             self._poll()
@@ -85,7 +85,7 @@ class TierController:
             for mover, own in zip(self._row_movers, moves, strict=False):
                 mover.start(own)
             if any(each.slabs for each in moves) and self._executor.rank.model.settings.device == "cpu":
-                self._poll()  # There, slabs are ready at once.
+                self._poll()  # On a CPU, new slabs are ready at once.
 
     def _poll(self) -> None:
         self._next_growth_poll = time.monotonic() + _GROWTH_POLL_SECONDS

@@ -18,7 +18,7 @@ _MIN_TOKENS = 128  # Decodes that differ within these first tokens are not compa
 
 
 class PrefixFinder:
-    """Follows one attention group's steps, and must be shown them all."""
+    """Mirrors one attention group's page tables, so it must be given every step's plan."""
 
     def __init__(self, tiling: PrefixTiling, pool: int, page_tokens: int) -> None:
         self._tiling, self._pool, self._page_tokens = tiling, pool, page_tokens
@@ -54,7 +54,7 @@ class PrefixFinder:
     def _walk_tree(self, rows: list[int], common: list[int]) -> list[SharedPrefix]:
         """`rows` are sorted by their pages, and `common` counts the tokens that each shares with the next.
 
-        A node that is too short to pay is left to its children, whose prefixes then start where it starts.
+        A node of the prefix tree that is too short to be worth sharing becomes part of its children's prefixes.
         """
         prefixes, nodes = [], [(0, len(rows), 0, 0)]
         while nodes:
@@ -99,7 +99,7 @@ def _is_read_whole(state: StateEntry) -> bool:
 
 
 def _common_pages(one: bytearray, other: bytearray) -> int:
-    """The last page never counts: a decode writes there, and needs a tail."""
+    """The last page never counts: a decode writes there, and the kernel needs at least one unshared position."""
     count = min(len(one), len(other)) // _PAGE_BYTES
     differs = np.frombuffer(one, np.int32, count) != np.frombuffer(other, np.int32, count)
     differs[-1] = True

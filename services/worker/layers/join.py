@@ -109,7 +109,7 @@ class MeanJoin(HyperJoin):
 
 
 class GatedJoin:
-    """A `Join` of several residual streams, which a sublayer reads through gates, and writes by a share each."""
+    """A `Join` of several residual streams. A sublayer reads their gated mean, and adds its weighted output to each."""
 
     def __init__(
         self, builder: Builder, name: str, placement: Placement, embedding: NgramEmbedding | None, *, is_last: bool

@@ -30,7 +30,7 @@ class Share(NamedTuple):
 
 
 def divide(decodes: int, spans: list[Span], ranks: int) -> list[Share]:
-    """Decodes are dealt in turn, and so are the counts of a span's tokens, so no rank has two more than another.
+    """Divides a step's tokens round-robin, so that the ranks' counts differ by at most one.
 
     A span is cut in zigzag order: the rank with its first piece also has its last. That balances the causal work.
     """
@@ -78,7 +78,7 @@ class TokenShard(WholeStep):
         if step.spans or step.graph_break:
             step.run_eagerly(self._write_indices)
             self._order, self._places = self._indices
-        else:  # As `divide` deals decodes, but on the device, so that a graph can hold it.
+        else:  # Round-robin, as in `divide`, but on the device, so that a CUDA graph can capture it.
             rows = torch.arange(ranks * count, device=indices.device)
             self._order, self._places = rows.view(count, ranks).T.flatten(), rows.view(ranks, count).T.flatten()
         self._places = self._places[:size]
@@ -127,7 +127,7 @@ class TokenShard(WholeStep):
         return self._padded(rows, padding)[self._order]
 
     def _routes(self) -> Tensor:
-        """They may hold experts to replay. Every layer's part is aligned alike."""
+        """This rank's routes, which may hold experts to replay. Padding gives every layer's part the same alignment."""
         routes = self._communicator.for_experts(self.own(self._step.routes.transpose(0, 1))).transpose(0, 1)
         layers, tokens, top_k = routes.shape
         return routes.new_empty(layers, -(-tokens // 8) * 8, top_k)[:, :tokens].copy_(routes)

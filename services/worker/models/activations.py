@@ -10,7 +10,7 @@ from trunkline.worker.layers.batch import Batch, Selection
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.models.stack import Stack
 
-_ALIGNMENT = 512  # As that of a tensor of its own, since Triton compiles again for other alignments.
+_ALIGNMENT = 512  # That of a separately allocated tensor, since Triton compiles again for other alignments.
 
 Residual = Tensor | tuple[Tensor, ...]  # Several streams are a named tuple.
 

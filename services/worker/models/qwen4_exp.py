@@ -19,7 +19,7 @@ class Qwen4Exp(Qwen35):
         super().__init__(builder)
 
     def make_attention(self, spec: AttentionSpec, layer: str) -> Sublayer:
-        """An embedding is built with the layer before its own, whose pipeline stage has the join between the two."""
+        """Also builds the next layer's n-gram embedding, since the join that adds it is in this layer's stage."""
         prefix = layer.rpartition(".")[0]
         for ngrams in () if layer.startswith("mtp.") else self.builder.spec.ngram_embeddings:
             if layer == f"{prefix}.{max(ngrams.layer - 1, 0)}":

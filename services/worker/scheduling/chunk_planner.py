@@ -70,7 +70,7 @@ class ChunkPlanner:
         return has_room and not end == start + allowed < len(sequence.tokens)
 
     def _short_prompts(self, long: Sequence, others: list[Sequence], plan: StepPlan) -> Iterator[Sequence]:
-        """Those that need not wait for the long one. They never take the room that a waiting sequence is blocked on."""
+        """The prompts that may overtake the long one. They never take pages that a blocked sequence is waiting for."""
         short = SHORT_FRACTION * (len(long.tokens) - long.num_scheduled)
         if (first := self._admission.first_waiting()) and first.priority > long.priority:
             return

@@ -11,7 +11,7 @@ class StepSize(NamedTuple):
 
     steps: float = 1  # The fixed cost: launching kernels and reading the weights.
     tokens: float = 0
-    attention_pairs: float = 0  # Of a chunk's token and an earlier position.
+    attention_pairs: float = 0  # Query-key pairs of the chunks.
     context_tokens: float = 0  # Read from the KV cache.
     prompt_logprobs: float = 0
 
@@ -30,8 +30,8 @@ _RATIOS = np.eye(len(_PRIOR)) - np.eye(len(_PRIOR))[1]
 _PENALTY = _RATIOS.T @ np.diag(_PRIOR_WEIGHT) @ _RATIOS
 
 _SAMPLES_PER_SIZE = 3
-_DECAY, _MIN_RECENCY = 0.9, 0.02  # Recent steps count most, but old ones still tell of sizes that are rare.
-_TOLERANCE = 0.05  # A sample's pull stops growing at this relative error, so a delayed step does not mislead the fit.
+_DECAY, _MIN_RECENCY = 0.9, 0.02  # Recent steps weigh most, but old ones are kept for rare sizes.
+_TOLERANCE = 0.05  # Huber's threshold on the relative error, so that a delayed step does not distort the fit.
 _MAX_ITERATIONS = 12
 
 
@@ -53,7 +53,7 @@ class CostModel:
         key = int(size.tokens).bit_length(), int(size.attention_pairs).bit_length() // 2
         samples = self._samples.setdefault(key, [])
         if len(samples) == _SAMPLES_PER_SIZE and max(seconds, self.seconds(size)) < self._target / 8:
-            return  # It would hardly change the fit, which takes too long beside such a short step.
+            return  # The sample would hardly change the fit, and refitting is slow relative to so short a step.
         self._count += 1
         samples[:] = [*samples[1 - _SAMPLES_PER_SIZE :], (self._count, seconds, *size)]
         if self._count == 1:

@@ -24,7 +24,7 @@ class KVConnector(Protocol):
 
     @property
     def is_busy(self) -> bool:
-        """While it is, its next load waits at the head of the queue."""
+        """While the connector is busy, its next load waits at the head of the queue."""
         return False
 
     def match(self, sequence: Sequence, cache: KVCacheManager) -> int:

@@ -12,7 +12,7 @@ from trunkline.worker.scheduling.sequence import Sequence
 from trunkline.worker.step import STEPS_IN_FLIGHT, DecodeInput, StepResult
 
 _MIN_CHUNK = 256  # A smaller chunk costs nearly as much, since it reads as many weights.
-_SPREAD = 2  # Beside decodes, prompts take this many rounds of the pipeline, so that steps differ less in length.
+_SPREAD = 2  # With decodes running, prompts are spread over this many rounds, to even out the steps.
 
 
 def steps_in_flight(settings: Settings) -> int:
@@ -24,7 +24,7 @@ class Microbatches:
     def __init__(self, settings: Settings, chunk_tokens: int) -> None:
         self._stages, self._max_in_flight = settings.pp_size, steps_in_flight(settings)
         self._chunk_tokens, self._drafts = chunk_tokens, settings.drafts
-        self._prompt_tokens = 0  # For each step, until the prompts that are known have all been planned.
+        self._prompt_tokens = 0  # Each step's prompt tokens, until all known prompts have been planned.
 
     def decodes(self, decoding: list[Sequence], running: Collection[Sequence], retired: int) -> list[Sequence]:
         """One stage's share of the sequences. The first stage needs their tokens, so their last steps have retired."""
@@ -32,7 +32,7 @@ class Microbatches:
         return ready[: -(-sum(bool(each.decode_until) for each in running) // self._stages)]
 
     def prompt_tokens(self, step: Step, prefilling: list[Sequence], admissible: Iterable[Sequence]) -> int:
-        """The most for the next step. A prompt fills the pipeline with its chunks, even if one step could take it."""
+        """The next step's prompt tokens. A prompt is split to fill the pipeline, even if it fits in one step."""
         steps = self._max_in_flight * (_SPREAD if step.decodes else 1)
         left = sum(len(each.tokens) - each.num_scheduled for each in prefilling)
         for sequence in admissible:

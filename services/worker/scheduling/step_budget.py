@@ -34,8 +34,10 @@ class StepTimer:
         self._efficient_chunk = _EFFICIENT_CPU_CHUNK if settings.device == "cpu" else _EFFICIENT_GPU_CHUNK
         self.cost_model = CostModel(self._limit if self._limit < math.inf else _DEFAULT_SECONDS)
         self.running: list[Collection[Sequence]] = []  # By attention group.
-        self.planned: StepSize | None = None  # The most of any group, in a step with chunks that is not launched yet.
-        self._in_flight: deque[tuple[StepSize | None, float, int]] = deque()  # With the steps in flight then.
+        # The largest group's size in the step being planned. None if that step has no chunks.
+        self.planned: StepSize | None = None
+        # Each step's size, its launch time, and the number of steps in flight at its launch.
+        self._in_flight: deque[tuple[StepSize | None, float, int]] = deque()
         self._stages = settings.pp_size
         self._last_end = -math.inf
 
@@ -124,7 +126,11 @@ class StepBudget:
         return self._cost(size.at_least(self._other_groups))
 
     def _interrupts_decodes(self, prompt: Sequence) -> bool:
-        """Prompts of like length that queued together are a batch, which ends soonest if its steps are not cut."""
+        """Whether the time limit applies to this prompt's chunks.
+
+        Prompts of similar length that queued together are exempt from each other: such a batch ends soonest in full
+        steps.
+        """
         short = SHORT_FRACTION * len(prompt.tokens)
         return any(
             each.prefilled_at <= prompt.arrived_at or each.request.prompt_length <= short for each in self._decodes

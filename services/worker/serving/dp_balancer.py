@@ -17,7 +17,8 @@ class DpBalancer:
         self._keeps_prefixes = self.count > 1 and (self._weighs_prefixes or settings.shares_cache)
         self._weighs_load = settings.load_balance_method != "round_robin"
         self._open = [0] * self.count
-        self._prefixes: list[Counter[bytes]] = [Counter() for _ in range(self.count)]  # How many tiers have each.
+        # For each scheduler, the number of tiers that hold each page.
+        self._prefixes: list[Counter[bytes]] = [Counter() for _ in range(self.count)]
         self._turn = 0
 
     def place(self, request: SequenceRequest, dp_rank: int | None) -> int:

@@ -22,7 +22,7 @@ class ExpertTotals:
         return ExpertLoad(layers=self._layers, experts=self._tokens.shape[1], tokens=self._tokens.ravel().tolist())
 
     def balance(self) -> dict[int, float]:
-        """By layer. Until a rebalancer reports, no expert has moved, and the totals tell."""
+        """By layer. Until a rebalancer reports, no expert has moved, so the balance follows from the totals."""
         if self._measured:
             return {layer: sum(replicas.values()) / len(replicas) for layer, replicas in self._measured.items()}
         if self._groups == 1 or not self._layers:

@@ -43,7 +43,8 @@ class WorkerService(ProfileService):
         self._experts = ExpertTotals(client)
         self._rollouts = RolloutService(client, self.sequences, self._pins)
         self._peer_cache_key = self._pins.kv_layout.peer_cache_key(model_fingerprint, client.info.settings)
-        Receiver(client, self._pins, self.transfer_metrics, self._peer_cache_key)  # It lives on in its subscriptions.
+        # Its subscriptions to the client keep it alive.
+        Receiver(client, self._pins, self.transfer_metrics, self._peer_cache_key)
         groups = client.settings.attn_dp_size
         self._reports = [
             [GroupReport(StepOutput(), engine.load, StepCounters())] * groups for engine in client.supervisor.engines

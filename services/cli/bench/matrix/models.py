@@ -26,7 +26,7 @@ CACHE_TYPES = {"bf16": "auto", "fp8": "fp8_e4m3"}  # As --kv-cache-dtype.
 
 
 class Widths(NamedTuple):
-    """A published model. Its few layers have each kind that most of the model is made of."""
+    """A published model, cut to a few layers that include each of its main kinds of layer."""
 
     layers: int
     published_layers: int
@@ -117,7 +117,7 @@ class Variant(NamedTuple):
     cache: str
 
     def config(self, context_length: int) -> dict[str, Any]:
-        """The vocabulary is cut as the layers are, so that the LM head keeps its share of a step."""
+        """The vocabulary shrinks by the same factor as the layers, so the LM head keeps its share of a step."""
         widths = FAMILY_WIDTHS[self.family]
         return widths.keys | {
             "model_type": self.family,

@@ -134,7 +134,7 @@ async def _time_cells(job: _Job, child: "_Child") -> None:
 
 
 class _Child:
-    """A model's process. It answers its start, and then each question, with a line of JSON."""
+    """A model's process. It prints a line of JSON when it has started, and one for each request."""
 
     def __init__(self, settings: dict[str, Any], timeout: float) -> None:
         self._command, self._timeout = child_command(_MODULE, json.dumps(settings)), timeout

@@ -16,7 +16,7 @@ SWITCH, VALUE, VALUES = "", "=", "+"
 class Rule(NamedTuple):
     takes: str
     translate: Translate
-    is_per_group: bool = False  # Its number is for one DP attention group, and the setting's is for all of them.
+    is_per_group: bool = False  # The flag's value is for one DP attention group, and the setting's for all.
 
 
 def rows(names: str, translate: Translate, *, is_per_group: bool = False) -> dict[str, Rule]:

@@ -73,7 +73,7 @@ class ControlRoutes:
         return Response()
 
     def _ready_pool(self, request: Request) -> ModelPool:
-        """Unless the request names a model, any will do. Otherwise a load balancer would cut off all for one."""
+        """Without `model`, any ready model passes, so that one failed model does not take the router out of service."""
         self._manager.check_running()
         try:
             pools = pools_of(self._fleet, request)

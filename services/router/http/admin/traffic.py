@@ -36,7 +36,7 @@ class TrafficRoutes:
             shares[version.id] = given[name].number(0.0, 0, 1)
         if (rest := 1 - sum(shares.values())) < -TOLERANCE:
             raise RequestError("shares must add up to at most 1")
-        # The rest goes to today's other versions, so that one that comes after them does not get it all at once.
+        # The rest is assigned to the other current versions, so that a later version does not get it all at once.
         others = [each.id for each in pool.present if each.id not in shares]
         if shares and rest > TOLERANCE:
             shares |= {other: rest / len(others) for other in others}

@@ -31,7 +31,7 @@ def stage_runner(is_last: bool, drafts: bool) -> type["StageRunner"]:
 
 
 class NoSampler(Sampler):
-    """For a stage before the last. It has no tables but that of the decodes' inputs."""
+    """For a stage before the last. Of the sampler's tables, it keeps only each decode's next input."""
 
     def __init__(self, slots: int, device: torch.device) -> None:
         self._next_input = torch.zeros(slots, 2, dtype=torch.int32, device=device)
@@ -144,7 +144,7 @@ class StageDraftingRunner(StageRunner, DraftingRunner):
 
 
 class LastDraftingRunner(StageDraftingRunner):
-    """It ends a speculative step by drafting for the next, since the first stage needs the drafts first."""
+    """Drafts for the next step at the end of a speculative step, since the first stage needs them as input."""
 
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
@@ -169,7 +169,7 @@ class LastDraftingRunner(StageDraftingRunner):
 
 
 class EarlyDraftingRunner(EarlyRunner, StageDraftingRunner):
-    """It learns how many drafts were accepted from a sequence's next decode, and updates recurrent state only then."""
+    """Updates recurrent state at a sequence's next decode, which tells this stage how many drafts were accepted."""
 
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
@@ -177,7 +177,7 @@ class EarlyDraftingRunner(EarlyRunner, StageDraftingRunner):
         updates = self._recurrent.updates if self._recurrent else ()
         self._kept = [(each, each.new_zeros(len(each), slots, *each.shape[2:])) for each in updates]  # By slot.
         self._uncommitted: dict[int, int] = {}  # By slot: the position at which its speculative step began.
-        if self._recurrent:  # This loads the kernel, which no graph has.
+        if self._recurrent:  # Warms up the commit kernel, which is in no CUDA graph.
             self._commit(*(upload([value], torch.int64, self._device) for value in (self._padding_slot, 0)))
 
     def _prepare(self, plan: StepPlan) -> None:

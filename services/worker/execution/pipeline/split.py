@@ -12,7 +12,7 @@ from trunkline.worker.state import PagedState, RecurrentState
 
 
 def stage_bytes_by_layer(model: Decoder, stages: int) -> list[int]:
-    """Each layer's weights, of a whole model. The first and the last count what else their stages hold."""
+    """The bytes of each layer's weights. The first includes the embedding, and the last the LM and MTP heads."""
     sizes = [each.weight_bytes for each in model.layer_sizes]
     embedding, rest = model.embed_head.embedding_bytes, model.builder.weights.bytes - sum(sizes)
     is_copied = stages > 1 and (model.builder.spec.tied_embeddings or model.draft_head)
@@ -27,7 +27,7 @@ def split_layers(sizes: Sequence[int], stages: int) -> list[range]:
     ends = list(itertools.accumulate(sizes, initial=0))
 
     def cuts(limit: int) -> list[int]:
-        """Each stage takes what fits in `limit`, but no more layers than its share if the later ones can spare it."""
+        """Each stage takes at most `limit` bytes, and at most an even share of layers if the rest still fit."""
         starts = [len(sizes)]  # The earliest layer at which each later stage could start.
         for _ in range(stages):
             starts.insert(0, bisect_left(ends, ends[starts[0]] - limit))

@@ -7,11 +7,11 @@ copies of an expert share its load evenly.
 import numpy as np
 
 UNUSED = -1
-_MIN_GAIN = 0.01  # Of the mean load. A smaller one is noise, and not worth moving weights for.
+_MIN_GAIN = 0.01  # A smaller gain in balance is noise, and not worth moving weights for.
 
 
 def initial_placement(experts: int, groups: int, slots: int) -> np.ndarray:
-    """Where a checkpoint is loaded: each group's first slots hold a range of the experts."""
+    """The placement in which a checkpoint is loaded: each group's first slots hold a range of the experts."""
     ranges = np.arange(experts).reshape(groups, -1)
     return np.pad(ranges, ((0, 0), (0, slots - ranges.shape[1])), constant_values=UNUSED)
 

@@ -22,7 +22,7 @@ from trunkline.worker.step import Rebalanced
 
 log = logging.getLogger(__name__)
 
-_KEPT_LOAD = 0.5  # The weight of all earlier periods in a plan, beside 1 for the latest.
+_KEPT_LOAD = 0.5  # The load of earlier periods decays by this factor in each period.
 _BUFFER_BYTES = 128 << 20  # For the rows that a rank sends at once, and as much for those that it receives.
 
 
@@ -58,7 +58,7 @@ class Rebalancer:
         ranks.all_to_all(torch.zeros(ranks.size, device=self._device), [1] * ranks.size, [1] * ranks.size)
 
     def start(self) -> None:
-        """After the warm-up, whose tokens say nothing about the load."""
+        """Called after the warm-up. It discards the warm-up's counts, which say nothing about the load."""
         self._reset_counts()
         self._is_serving = True
 
@@ -101,7 +101,7 @@ class Rebalancer:
             self._counted.record()
 
     def _read_counts(self, counts: Tensor) -> None:
-        """A step after they were asked for, so that the device need not be waited for."""
+        """Called one step after the copy of the counts began, so that the host need not wait for the device."""
         if self._counted:
             self._counted.synchronize()
         balances = []

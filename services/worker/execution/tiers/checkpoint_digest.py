@@ -23,7 +23,7 @@ _DIGEST_CHARACTERS = 32
 
 
 class CheckpointDigest:
-    """Make it before the files are loaded, so that it can tell whether they have been replaced since."""
+    """A hash of a checkpoint's bytes. Create it before the load, so that it can detect files replaced since."""
 
     def __init__(self, folder: Path, tensors: Mapping[str, StoredTensor]) -> None:
         paths = {folder / "config.json", *(tensor.path for tensor in tensors.values())}

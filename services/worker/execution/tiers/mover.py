@@ -61,7 +61,8 @@ class TierMover:
         self._stacks, self._slab_pages, self._files = stacks, slab_pages, files
         self.disk_identity = files.identity if files else ""
         self._device = device = next(stack.device for own in stacks for stack in own)
-        # Other pools' cached pages are never touched by a step in flight. A snapshot is cached when it is planned.
+        # A snapshot is cached when its step is planned, so its copy must wait for that step. No step in flight touches
+        # other pools' cached pages.
         self._follows_steps = [isinstance(pool.entries[0], RecurrentState) for pool in pools]
         widths = [[len(stack) * stack.shape[2] for stack in own] for own in stacks]
         self._slabs = HostSlabs(widths, slab_pages, device)

@@ -17,7 +17,7 @@ class StoreQueue:
 
     unsent: list[HostStore] = field(default_factory=list)
     planned: int = 0
-    needed: int = 0  # The last that reads a page which has left the prefix cache, and so may be overwritten.
+    needed: int = 0  # The last copy whose source page has left the prefix cache, and so may be overwritten.
     ended: int = 0
 
 
@@ -30,7 +30,7 @@ class LowerTier(Protocol):
         """These are about to be evicted."""
 
     def on_hit(self, key: bytes) -> None:
-        """The pool's page is in use again, so the lower tier's copy is the first to go."""
+        """The pool's page is in use again, so the lower tier should evict its copy first."""
 
     def on_cached(self, key: bytes) -> None:
         """The pool has a new page with this key."""

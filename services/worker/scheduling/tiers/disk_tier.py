@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 _TIMEOUT_SECONDS = 10  # A sequence that has waited this long for the disk is computed instead.
 _BACKOFF_SECONDS = 60  # After a timeout, sequences do not ask the disk for this long.
-_WRITES_AT_ONCE = 2  # Of a slab each. Reads wait behind them.
+_WRITES_AT_ONCE = 2  # Each writes up to a slab. Reads wait behind them.
 _MAX_JOBS = 1024  # If the disk falls this far behind, sequences are not saved.
 
 
@@ -72,7 +72,7 @@ class DiskTier(KVConnector):
         return bool(self._fetches or self._jobs)
 
     def match(self, sequence: Sequence, cache: KVCacheManager) -> int:
-        """All that memory lacks, since only the search can tell."""
+        """Claims the whole prefix if memory lacks part of it, since only the search can tell what the disk has."""
         if sequence.local_loads or time.monotonic() < self._backoff_end:
             return 0
         end = cache.page_sizes.align(sequence.reuse_limit)
@@ -88,7 +88,7 @@ class DiskTier(KVConnector):
         raise AssertionError("it fills the host tier, and never asks for device pages")
 
     def cancel(self, load: KVLoad) -> None:
-        """`take_jobs` ends it."""
+        """Nothing to do: `take_jobs` ends a cancelled load."""
 
     def reset(self, weights_id: str) -> None:
         for job in self._jobs.values():

@@ -73,7 +73,8 @@ class HostPool(PagePool):
             self._cached.move_to_end(self.by_key[key], last=False)
 
     def on_cached(self, key: bytes) -> None:
-        # A page that is loaded is pinned, and stays. One that was computed again may have other bits.
+        # A recomputed page may differ by rounding, so its old host copy is dropped. A loaded page's is pinned, and
+        # stays.
         self.evict(key)
         self.for_disk.discard(key)
 

@@ -17,7 +17,7 @@ from trunkline.worker.state import Pool, RecurrentState
 
 # Pinning a slab holds up the CUDA driver, so slabs are small.
 _SLAB_BYTES, _MIN_SLABS = 128 << 20, 32
-_RESERVED_FRACTION = 1 / 8  # Of the budget, for each pool. The rest goes to the pools that need it first.
+_RESERVED_FRACTION = 1 / 8  # Each pool's guaranteed share of the budget. The rest goes to the pools that need it first.
 _GROWTH_RETRY_SECONDS = 10
 # Stores run this far ahead of evictions, and at most an eighth of a pool.
 _CHUNKS_AHEAD, _SNAPSHOTS_AHEAD = 4, 8
@@ -52,7 +52,7 @@ class HostTier(KVConnector):
         self.demand = [0] * len(self.pools)  # Host pages that reads from disk wait for.
         self.is_growing = False
         self._slab_bytes = [max(pool.page_bytes, 1) * n for pool, n in zip(layout.pools, self.slab_pages, strict=True)]
-        self._slabs = [0] * len(self.pools)  # Asked for.
+        self._slabs = [0] * len(self.pools)  # The slabs requested from the ranks so far, by pool.
         self._next_growth = 0.0
         self._copies: deque[_Copy] = deque()
         self._cancelled: list[KVLoad] = []
@@ -100,7 +100,9 @@ class HostTier(KVConnector):
         for pool in self.pools:
             pool.flush()
             pool.for_disk.clear()
-        for store in self._stores.unsent:  # The cache's memory may be released next. Loads still wait for the numbers.
+        # The cache's memory may be released next, so unsent stores copy nothing. They are kept, since loads wait for
+        # their numbers.
+        for store in self._stores.unsent:
             store.pages = PagePairs(store.pages.pool, [], [])
 
     def take_evictions(self) -> PageMoves:

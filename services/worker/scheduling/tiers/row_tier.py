@@ -37,7 +37,7 @@ class RowTier(KVConnector):
         return bool(self._loads)
 
     def match(self, sequence: Sequence, cache: KVCacheManager) -> int:
-        """As far as both the rows and the KV cache reach. Rows that are computed again are reported afresh."""
+        """The longest prefix whose rows and KV cache are both cached. Recomputed tokens report new rows."""
         if not (self._pages and (starts := sequence.large_captures)):
             return 0
         end = cache.longest_hit(sequence, sequence.logits_limit, with_host=True)
@@ -57,7 +57,7 @@ class RowTier(KVConnector):
         raise AssertionError("it never asks for device pages")
 
     def cancel(self, load: KVLoad) -> None:
-        """`send_rows` ends it."""
+        """Nothing to do: `send_rows` ends a cancelled load."""
 
     def reset(self, weights_id: str) -> None:
         self._pages.clear()
@@ -89,7 +89,7 @@ class RowTier(KVConnector):
         return bool(pages)
 
     def _add(self, sequence: Sequence, name: str, rows: RowRange) -> None:
-        """Caches the rows that are reported to a sequence. Those of its last page wait in it until that is full."""
+        """Caches the rows that are reported to a sequence. A partial page's stay in `row_tails` until it is full."""
         if sequence.skips_prefix_cache:
             return
         size, row_bytes = self._page_tokens, len(rows.values) // rows.count

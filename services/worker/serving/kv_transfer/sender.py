@@ -61,7 +61,7 @@ class Sender(transfer_pb2_grpc.TransferServicer):
         await context.write(pb.PullOutput(layout=layout))
         logger.debug("Request %r has %d tokens to send", prefix.request_id, request.prompt_length)
         pin, cached_tokens, error, has_ended = None, 0, "", False
-        rows: asyncio.Queue[tuple[str, RowRange] | None] = asyncio.Queue()  # None ends them.
+        rows: asyncio.Queue[tuple[str, RowRange] | None] = asyncio.Queue()  # None marks the end.
 
         def on_update(update: Update) -> None:
             nonlocal pin, cached_tokens, error
@@ -76,7 +76,8 @@ class Sender(transfer_pb2_grpc.TransferServicer):
                 pin = self._pins.open(replica, request.group, update.pinned)
 
         replica = self._sequences.submit_prefill(request, on_update)
-        metrics = TransferMetrics() if request.pins_cached else self._metrics  # Its gauges are a prefill worker's.
+        # Pulls by peers are left out of the gauges, which describe a prefill worker.
+        metrics = TransferMetrics() if request.pins_cached else self._metrics
         attributes = {"trunkline.worker.id": self._worker_id, "trunkline.prompt_tokens": request.prompt_length}
         first_phase = "peer_lookup" if request.pins_cached else "remote_prefill"
         try:
