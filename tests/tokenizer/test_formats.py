@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from tests.tokenizer.chat.support import Prompter, said, write_tokenizer
 from trunkline.common.markup import Opening
 from trunkline.tokenizer.formats import Formats
 
@@ -21,6 +22,7 @@ from trunkline.tokenizer.formats import Formats
         ("glm4_moe", "</think><tool_call></arg_key><arg_value>", ("qwen3", "glm47")),
         ("kimi_k25", "<think></think><|tool_calls_section_begin|>", ("qwen3", "kimi_k2")),
         ("minimax_m2", '</think><minimax:tool_call><parameter name="k">', ("qwen3", "minimax_m2")),
+        ("minimax_m3_vl", "]<]minimax[>[ <tool_call> </mm:think>", ("minimax_m3", "minimax_m3")),
         ("mistral", "[TOOL_CALLS][", ("", "mistral")),
         ("mistral", "[TOOL_CALLS] [ARGS]", ("", "mistral_v13")),
         ("mistral", "[TOOL_CALLS] [ARGS] [THINK][/THINK]", ("mistral", "mistral_v13")),
@@ -62,3 +64,17 @@ def test_where_a_prompt_leaves_the_model(reasoning, prompt_end, starts_turn, con
     assert (
         Formats(reasoning, "").opening(prompt_end, starts_turn=starts_turn, continued_text=continued_text) == expected
     )
+
+
+def test_a_request_sets_minimax_m3s_thinking_mode(tmp_path):
+    template = "{{ messages[-1].content }}"
+    template += "{{ {'enabled': '<mm:think>', 'disabled': '</mm:think>'}.get(thinking_mode, '') }}"
+    prompter = Prompter(write_tokenizer(tmp_path, template))
+    for fields, opening in (
+        ({}, Opening.UNDECIDED),
+        ({"reasoning_effort": "none"}, Opening.ANSWER),
+        ({"thinking": {"type": "enabled"}}, Opening.REASONING),
+        ({"reasoning_effort": "high", "chat_template_kwargs": {"thinking_mode": "adaptive"}}, Opening.UNDECIDED),
+    ):
+        prompt = prompter.text(messages=[said("user", "Hi")], **fields)
+        assert Formats("minimax_m3", "").opening(prompt, starts_turn=True) == opening

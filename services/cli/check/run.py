@@ -60,6 +60,8 @@ def _summary(findings: Findings, given: Deployment | None) -> list[str]:
     }
     if devices.capability is None:
         rows["Devices"] += "; --gpus plans for GPUs"
+    if model.host_table_bytes:
+        rows["Host"] = f"{_gigabytes(model.host_table_bytes)} GB of pinned memory for a table, once for each machine"
     if findings.parsers:
         rows["Parsers"] = "reasoning {}, tool calls {}".format(*(name or "none" for name in findings.parsers))
     if given:

@@ -44,6 +44,7 @@ class ModelReport(msgspec.Struct, frozen=True, kw_only=True):
     spec: ModelSpec
     dtype: str
     weight_formats: list[str]
+    host_table_bytes: int = 0  # Weights that stay in host memory, once for each machine.
     devices: Devices
     problems: list[str]  # Each of these stops `serve` for certain.
     tensors: int | None  # How many were checked. None if their headers could not be read, or were not needed.

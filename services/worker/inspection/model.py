@@ -75,6 +75,7 @@ def inspect_model(
         spec=spec,
         dtype=str(builder.dtype).removeprefix("torch."),
         weight_formats=list(dict.fromkeys(format.kind for _, format in quantization.rules)),
+        host_table_bytes=sum(table.rows.nbytes for table in builder.weights.host_tables),
         devices=devices,
         problems=problems,
         tensors=None if stored is None else len(stored),

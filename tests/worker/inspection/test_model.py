@@ -114,3 +114,8 @@ def test_replicas_that_do_not_fit_point_to_expert_parallelism():
 def test_an_unknown_family_is_refused():
     with pytest.raises(StartupError, match="'mamba' are not supported"):
         planned("Qwen3-0.6B", "H100", overrides={"model_type": "mamba"})
+
+
+def test_a_table_in_host_memory_is_counted_apart():
+    report = planned("Qwen3.8-Flash-Next", "1xH200", overrides={"num_hidden_layers": 2})
+    assert report.host_table_bytes == 320_001_536 * 160 * 2 and report.given.weight_bytes < 15e9
