@@ -155,7 +155,7 @@ def fetch_config(settings: Settings) -> Path:
 
 
 def _check_before_download(settings: Settings, folder: Path) -> None:
-    """Where the weights are at hand, the worker makes these checks as its first step, and this one is skipped."""
+    """Skipped if the weights are on disk already, since the worker then makes these checks as its first step."""
     _require_config(settings, folder)
     require_servable(settings, folder)
 

@@ -120,7 +120,8 @@ class Estimator:
     def _gemm_seconds(self, weight_bytes: float, multiplications: float, bytes_per_weight: float) -> float:
         bits = min(WEIGHT_SHARES, key=lambda bits: abs(math.log(bits / 8 / bytes_per_weight)))
         memory_share, flops_share = WEIGHT_SHARES[bits]
-        if bits == 8 and self.gpu.capability < (8, 9):  # Without FP8 tensor cores, weights are widened as 4 bits are.
+        # Without FP8 tensor cores, weights are dequantised in registers, as 4-bit ones are.
+        if bits == 8 and self.gpu.capability < (8, 9):
             flops_share = WEIGHT_SHARES[4][1]
         reading = weight_bytes / (memory_share * self.gpu.terabytes_per_second)
         # Reading and arithmetic overlap only in part, so a GEMM is slower than either where the two are close.

@@ -49,5 +49,5 @@ class ModelReport(msgspec.Struct, frozen=True, kw_only=True):
     problems: list[str]  # Each of these stops `serve` for certain.
     tensors: int | None  # How many were checked. None if their headers could not be read, or were not needed.
     given: RankSize | None  # None if the flags' layout does not divide the model.
-    layouts: list[RankSize]  # Those that fit on `layout_gpus` GPUs, with replicas on what one leaves unused.
-    layout_gpus: int  # More than there are, if no layout fits on those.
+    layouts: list[RankSize]  # Those that fit on `layout_gpus` GPUs. More replicas fill any GPUs that are left.
+    layout_gpus: int  # More than the GPUs given, if no layout fits on those.

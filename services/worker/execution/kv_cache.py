@@ -15,7 +15,7 @@ from trunkline.worker.state import PagedState, Pool, RecurrentState, StateEntry
 from trunkline.worker.step import PageCopy, PageWrite
 
 _ALIGNMENT = 64
-_ENTRY_ALIGNMENT = 512  # As that of a tensor of its own.
+_ENTRY_ALIGNMENT = 512  # That of a separately allocated tensor.
 
 
 class KVCache:

@@ -253,7 +253,8 @@ class LoadedModel:
         if host_pages is None:
             stacks, info = self.cache.stacks, self.rank_info
             shard = f"{info.rank % info.layout.group_ranks + info.stage * info.layout.group_ranks}"
-            if info.world_rank == 0:  # Its files tell what the disk has, so it needs some for later stages' pools too.
+            # Rank 0's files are the index of the disk tier, so it writes placeholders for later stages' pools.
+            if info.world_rank == 0:
                 stacks = [
                     own or ([self._placeholder_pages(pool)] if pool.page_bytes else [])
                     for own, pool in zip(stacks, pools, strict=True)
@@ -262,7 +263,7 @@ class LoadedModel:
             arrays = ([host_pages[each.name] for each in pool.entries if each.name in host_pages] for pool in pools)
             stacks = [[torch.from_numpy(a).view(torch.uint8).view(1, len(a), -1) for a in own] for own in arrays]
             shard = "host"
-        if self._limits.deterministic:  # Another machine may compute other bits.
+        if self._limits.deterministic:  # Another machine's KV cache may differ by rounding.
             gpu = torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else ""
             shard += f" {platform.node()} {gpu} {torch.__version__}"
         checkpoint = self._checkpoint

@@ -32,7 +32,7 @@ from trunkline.worker.inspection.tensors import misfits
 from trunkline.worker.layout import ParallelLayout, RankInfo
 from trunkline.worker.quantization.registry import read_quantization
 
-_CONTEXT_BYTES = 600 << 20  # An allowance for CUDA's context on a GPU that is not at hand.
+_CONTEXT_BYTES = 600 << 20  # An allowance for CUDA's context on a GPU that this machine does not have.
 _MOST_GPUS = 64
 
 
@@ -86,7 +86,7 @@ def inspect_model(
 
 
 def _search(sizer: Sizer, build: MetaBuild, gpus: int) -> tuple[int, list[RankSize]]:
-    """If nothing fits, it tries the powers of two above."""
+    """The layouts that fit. If none does, the number of GPUs rises by powers of two until one does."""
     rules = build.builder.sharding
     whole_bytes = sum(build.builder.expert_bytes) * (build.layout.tp if rules.allows(build.layout) else 1)
     min_ep = 2 if sizer.settings.enable_eplb and build.builder.expert_bytes else 1

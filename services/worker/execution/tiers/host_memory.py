@@ -11,7 +11,7 @@ from trunkline.common.settings import Settings
 
 _SHARE_FRACTION = 0.5  # Of a GPU's share of the memory.
 _CPU_RATIO = 2
-_SPARE_FRACTION = 0.2  # The tier never grows into this last part of the memory, whoever has taken the rest.
+_SPARE_FRACTION = 0.2  # The tier stops growing when only this fraction of the memory is free.
 # For cgroups v2 and v1: the mount, the files of the limit and the usage, and the page cache's line in memory.stat.
 _CGROUP_FILES = {
     "": ("sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
