@@ -47,12 +47,15 @@ def join_address(host: str, port: int) -> str:
 
 
 def open_port(settings: Settings) -> socket.socket:
-    host, port = settings.host, settings.port
+    return listen(settings.host, settings.port, "--port or --host")
+
+
+def listen(host: str, port: int, flags: str) -> socket.socket:
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, TypeError) as error:  # A host that is no valid name gives a TypeError.
         cause = os.strerror(code) if (code := getattr(error, "errno", 0) or 0) > 0 else "the host name is unknown"
-        raise StartupError(f"cannot listen on {host} port {port}: {cause}; choose another --port or --host") from error
+        raise StartupError(f"cannot listen on {host} port {port}: {cause}; choose another {flags}") from error
 
 
 def open_channel(address: str, settings: Settings = _DEFAULTS) -> grpc.aio.Channel:

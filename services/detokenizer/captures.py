@@ -75,6 +75,7 @@ def _slice(span: Logprobs, first: int, last: int) -> Logprobs:
         top_ids=span.top_ids[first * top : last * top],
         top=span.top[first * top : last * top],
         probed=span.probed[first * probed : last * probed],
+        support=span.support[first:last],
     )
 
 

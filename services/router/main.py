@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import logging
 import socket
 from collections.abc import Awaitable, Iterable, Iterator, Mapping
 
@@ -13,7 +14,7 @@ from starlette.types import ASGIApp
 from trunkline.common import logs
 from trunkline.common.fleet import store
 from trunkline.common.fleet.lease import LeaseHolder, new_member_id
-from trunkline.common.grpc_support import join_address, open_port
+from trunkline.common.grpc_support import join_address, listen, open_port
 from trunkline.common.heap import keep_freed_memory
 from trunkline.common.processes import raise_open_file_limit, run_until_stopped
 from trunkline.common.rpc.member_pb2 import Lease
@@ -23,9 +24,8 @@ from trunkline.router.fleet.pools import Fleet
 from trunkline.router.fleet.standing import report_standings
 from trunkline.router.http.admin.monitoring import MonitoringRoutes
 from trunkline.router.http.api.openai.responses.store import ResponseStore, response_budget
-from trunkline.router.http.app import build_app
+from trunkline.router.http.app import build_apps
 from trunkline.router.http.connection import Connection
-from trunkline.router.http.origins import OriginPolicy
 from trunkline.router.http.status.routes import StatusRoutes
 from trunkline.router.records.redis_store import RedisRecordStore
 from trunkline.router.records.store import Budget, MemoryRecordStore, RecordStore
@@ -44,6 +44,8 @@ _BACKLOG = 8192
 _KEEP_ALIVE_SECONDS = 620
 _STOP_GRACE_SECONDS = 2
 
+logger = logging.getLogger(__name__)
+
 
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
@@ -59,11 +61,19 @@ def run(settings: Settings, addresses: Mapping[str, str]) -> None:
     raise_open_file_limit()
     members = dict(addresses)
     path = members.pop("router", None)
-    with socket.create_server(path, family=socket.AF_UNIX) if path else open_port(settings) as listener:
-        uvloop.run(_serve(settings, members.values(), listener))
+    with contextlib.ExitStack() as stack:
+        main = socket.create_server(path, family=socket.AF_UNIX) if path else open_port(settings)
+        listeners = [stack.enter_context(main)]
+        if port := settings.trainer_port:
+            listeners.append(
+                stack.enter_context(listen(settings.trainer_host, port, "--trainer-port or --trainer-host"))
+            )
+            logger.warning("Whoever reaches %s can change the weights", join_address(settings.trainer_host, port))
+        uvloop.run(_serve(settings, members.values(), listeners))
 
 
-async def _serve(settings: Settings, members: Iterable[str], listener: socket.socket) -> None:
+async def _serve(settings: Settings, members: Iterable[str], listeners: list[socket.socket]) -> None:
+    """The second listener, if there is one, is the trainer port."""
     router_id, fleet, index = new_member_id("router"), Fleet(settings), PrefixIndex()
     redis = store.connect(settings.redis_url) if settings.redis_url else None
 
@@ -82,8 +92,8 @@ async def _serve(settings: Settings, members: Iterable[str], listener: socket.so
     history = LoadHistory(fleet, monitoring.routers, recorder.events)
     status = StatusRoutes(fleet, monitoring, history, recorder.events)
     responses = ResponseStore(records(response_budget(settings)), settings)
-    app = build_app(fleet, manager, monitoring, status, pool_store, responses, settings)
-    server = _http_server(app, recorder, settings)
+    apps = build_apps(fleet, manager, monitoring, status, pool_store, responses, settings)
+    servers = {_http_server(app, recorder, settings): each for app, each in zip(apps, listeners, strict=True)}
 
     jobs: list[Awaitable[None]] = [fleet.registry.follow_address(address) for address in members]
     jobs += [keep_workers_up_to_date(fleet), history.keep_sampling(), recorder.keep_flushing()]
@@ -103,12 +113,13 @@ async def _serve(settings: Settings, members: Iterable[str], listener: socket.so
     keep_freed_memory()
     gc.freeze()  # Full collections then skip the modules, and pause the streams for less time.
     async with holder.held():
-        serving = asyncio.create_task(server.serve([listener]))
+        serving = asyncio.gather(*(server.serve([listener]) for server, listener in servers.items()))
         try:
             await run_until_stopped(run_jobs(), drain)
         finally:
             manager.stop()
-            server.should_exit = True
+            for server in servers:
+                server.should_exit = True
             await serving
             recorder.flush()
             recorder.stderr.close()
@@ -136,7 +147,7 @@ def _http_server(app: ASGIApp, recorder: Recorder, settings: Settings) -> _Serve
         count_reply = recorder.count_unparsed
 
     config = uvicorn.Config(
-        recorder.around(OriginPolicy(settings).with_cors(app)),
+        recorder.around(app),
         interface="asgi3",
         http=TimedConnection,
         ws="none",

@@ -46,10 +46,14 @@ class LogprobSettings(msgspec.Struct, frozen=True):
     top_count: int = 0
     probe_ids: tuple[int, ...] = ()  # Tokens whose logprobs are wanted at every position.
     as_sampled: bool = False  # Output logprobs come from the processed logits. Prompt logprobs stay raw.
+    with_support: bool = False  # With `as_sampled`: also report which tokens could have been sampled.
 
     @property
     def values_per_token(self) -> int:
         return 1 + 2 * self.top_count + len(self.probe_ids)
+
+    def for_prompt(self) -> "LogprobSettings":
+        return msgspec.structs.replace(self, with_support=False)
 
 
 class NewSequence(msgspec.Struct):
@@ -142,6 +146,8 @@ class LogprobArrays:
     top_ids: np.ndarray  # [positions, top_count]
     top: np.ndarray  # [positions, top_count]
     probed: np.ndarray  # [positions, len(probe_ids)]
+    # [positions, bytes], if wanted: a bit for each token that could have been sampled, the lowest bit first.
+    support: np.ndarray = field(default_factory=lambda: np.empty((0, 0), np.uint8))
 
     def at(self, index: int) -> "LogprobArrays":
         return LogprobArrays(*(values[index : index + 1] for values in vars(self).values()))

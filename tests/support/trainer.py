@@ -58,11 +58,11 @@ class Trainer:
     def send(self, folder, names=None, **fields):
         """The router's response."""
         headers = headers_of(folder, names)
-        self.broadcast(folder, headers["names"])
+        self.broadcast(folder, headers["names"], fields.get("load_format") == "flattened_bucket")
         return self._router.http.post("/update_weights_from_distributed", json=headers | fields)
 
-    def broadcast(self, folder, names):
-        self._order(file=str(Path(folder) / "model.safetensors"), names=names)
+    def broadcast(self, folder, names, is_flattened=False):
+        self._order(file=str(Path(folder) / "model.safetensors"), names=names, is_flattened=is_flattened)
 
     def _order(self, **order):
         print(json.dumps(order), file=self._process.stdin, flush=True)
@@ -82,8 +82,11 @@ def _train(backend):
     for order in map(json.loads, sys.stdin):
         if "size" not in order:
             tensors = load_file(order["file"])
-            for name in order["names"]:
-                dist.broadcast(tensors[name].to(device), 0, group=group)
+            sent = [tensors[name] for name in order["names"]]
+            if order["is_flattened"]:
+                sent = [torch.cat([tensor.flatten().view(torch.uint8) for tensor in sent])]
+            for tensor in sent:
+                dist.broadcast(tensor.to(device), 0, group=group)
             continue
         if group:
             dist.destroy_process_group(group)

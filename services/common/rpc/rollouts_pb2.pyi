@@ -106,12 +106,14 @@ class StageInput(_message.Message):
     def __init__(self, id: _Optional[str] = ..., model_path: _Optional[str] = ..., broadcast: _Optional[_Union[Broadcast, _Mapping]] = ..., piece: _Optional[_Union[FilePiece, _Mapping]] = ...) -> None: ...
 
 class Broadcast(_message.Message):
-    __slots__ = ("group_name", "tensors")
+    __slots__ = ("group_name", "tensors", "is_flattened")
     GROUP_NAME_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
+    IS_FLATTENED_FIELD_NUMBER: _ClassVar[int]
     group_name: str
     tensors: _containers.RepeatedCompositeFieldContainer[TensorHeader]
-    def __init__(self, group_name: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[TensorHeader, _Mapping]]] = ...) -> None: ...
+    is_flattened: bool
+    def __init__(self, group_name: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[TensorHeader, _Mapping]]] = ..., is_flattened: _Optional[bool] = ...) -> None: ...
 
 class TensorHeader(_message.Message):
     __slots__ = ("name", "dtype", "shape")
@@ -186,3 +188,9 @@ class LeaveGroupRequest(_message.Message):
     GROUP_NAME_FIELD_NUMBER: _ClassVar[int]
     group_name: str
     def __init__(self, group_name: _Optional[str] = ...) -> None: ...
+
+class CheckWeightsRequest(_message.Message):
+    __slots__ = ("action",)
+    ACTION_FIELD_NUMBER: _ClassVar[int]
+    action: str
+    def __init__(self, action: _Optional[str] = ...) -> None: ...

@@ -69,6 +69,11 @@ class RolloutsStub:
                 request_serializer=trunkline_dot_common_dot_rpc_dot_rollouts__pb2.LeaveGroupRequest.SerializeToString,
                 response_deserializer=trunkline_dot_common_dot_rpc_dot_rollouts__pb2.RolloutReply.FromString,
                 _registered_method=True)
+        self.CheckWeights = channel.unary_unary(
+                '/trunkline.v1.Rollouts/CheckWeights',
+                request_serializer=trunkline_dot_common_dot_rpc_dot_rollouts__pb2.CheckWeightsRequest.SerializeToString,
+                response_deserializer=trunkline_dot_common_dot_rpc_dot_rollouts__pb2.RolloutReply.FromString,
+                _registered_method=True)
 
 
 class RolloutsServicer:
@@ -120,6 +125,12 @@ class RolloutsServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CheckWeights(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RolloutsServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -156,6 +167,11 @@ def add_RolloutsServicer_to_server(servicer, server):
             'LeaveGroup': grpc.unary_unary_rpc_method_handler(
                     servicer.LeaveGroup,
                     request_deserializer=trunkline_dot_common_dot_rpc_dot_rollouts__pb2.LeaveGroupRequest.FromString,
+                    response_serializer=trunkline_dot_common_dot_rpc_dot_rollouts__pb2.RolloutReply.SerializeToString,
+            ),
+            'CheckWeights': grpc.unary_unary_rpc_method_handler(
+                    servicer.CheckWeights,
+                    request_deserializer=trunkline_dot_common_dot_rpc_dot_rollouts__pb2.CheckWeightsRequest.FromString,
                     response_serializer=trunkline_dot_common_dot_rpc_dot_rollouts__pb2.RolloutReply.SerializeToString,
             ),
     }
@@ -347,6 +363,33 @@ class Rollouts:
             target,
             '/trunkline.v1.Rollouts/LeaveGroup',
             trunkline_dot_common_dot_rpc_dot_rollouts__pb2.LeaveGroupRequest.SerializeToString,
+            trunkline_dot_common_dot_rpc_dot_rollouts__pb2.RolloutReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CheckWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trunkline.v1.Rollouts/CheckWeights',
+            trunkline_dot_common_dot_rpc_dot_rollouts__pb2.CheckWeightsRequest.SerializeToString,
             trunkline_dot_common_dot_rpc_dot_rollouts__pb2.RolloutReply.FromString,
             options,
             channel_credentials,

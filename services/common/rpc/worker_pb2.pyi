@@ -131,16 +131,18 @@ class Sampling(_message.Message):
     def __init__(self, max_new_tokens: _Optional[int] = ..., min_new_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., seed: _Optional[int] = ..., sample_index: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., ignore_eos: _Optional[bool] = ...) -> None: ...
 
 class LogprobOptions(_message.Message):
-    __slots__ = ("prompt_start", "top_count", "probe_ids", "as_sampled")
+    __slots__ = ("prompt_start", "top_count", "probe_ids", "as_sampled", "with_support")
     PROMPT_START_FIELD_NUMBER: _ClassVar[int]
     TOP_COUNT_FIELD_NUMBER: _ClassVar[int]
     PROBE_IDS_FIELD_NUMBER: _ClassVar[int]
     AS_SAMPLED_FIELD_NUMBER: _ClassVar[int]
+    WITH_SUPPORT_FIELD_NUMBER: _ClassVar[int]
     prompt_start: int
     top_count: int
     probe_ids: _containers.RepeatedScalarFieldContainer[int]
     as_sampled: bool
-    def __init__(self, prompt_start: _Optional[int] = ..., top_count: _Optional[int] = ..., probe_ids: _Optional[_Iterable[int]] = ..., as_sampled: _Optional[bool] = ...) -> None: ...
+    with_support: bool
+    def __init__(self, prompt_start: _Optional[int] = ..., top_count: _Optional[int] = ..., probe_ids: _Optional[_Iterable[int]] = ..., as_sampled: _Optional[bool] = ..., with_support: _Optional[bool] = ...) -> None: ...
 
 class WorkerOutput(_message.Message):
     __slots__ = ("handles", "token_ids", "updates")
@@ -196,18 +198,20 @@ class DraftOutcome(_message.Message):
     def __init__(self, proposed: _Optional[int] = ..., accepted: _Optional[int] = ...) -> None: ...
 
 class Logprobs(_message.Message):
-    __slots__ = ("start", "chosen", "top_ids", "top", "probed")
+    __slots__ = ("start", "chosen", "top_ids", "top", "probed", "support")
     START_FIELD_NUMBER: _ClassVar[int]
     CHOSEN_FIELD_NUMBER: _ClassVar[int]
     TOP_IDS_FIELD_NUMBER: _ClassVar[int]
     TOP_FIELD_NUMBER: _ClassVar[int]
     PROBED_FIELD_NUMBER: _ClassVar[int]
+    SUPPORT_FIELD_NUMBER: _ClassVar[int]
     start: int
     chosen: _containers.RepeatedScalarFieldContainer[float]
     top_ids: _containers.RepeatedScalarFieldContainer[int]
     top: _containers.RepeatedScalarFieldContainer[float]
     probed: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, start: _Optional[int] = ..., chosen: _Optional[_Iterable[float]] = ..., top_ids: _Optional[_Iterable[int]] = ..., top: _Optional[_Iterable[float]] = ..., probed: _Optional[_Iterable[float]] = ...) -> None: ...
+    support: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, start: _Optional[int] = ..., chosen: _Optional[_Iterable[float]] = ..., top_ids: _Optional[_Iterable[int]] = ..., top: _Optional[_Iterable[float]] = ..., probed: _Optional[_Iterable[float]] = ..., support: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Rows(_message.Message):
     __slots__ = ("start", "count", "row_shape", "value_bytes", "values", "name")

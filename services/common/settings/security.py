@@ -18,6 +18,17 @@ class SecuritySettings:
         other_variables=("SGLANG_ADMIN_API_KEY",),
         services=("router",),
     )
+    trainer_port: int | None = option(
+        None,
+        "A second HTTP port, for trainers that send no key, such as slime. On it every route is open, weight updates "
+        "included.",
+        minimum=1,
+        maximum=65535,
+        services=("router",),
+    )
+    trainer_host: str = option(
+        "127.0.0.1", "The address of `--trainer-port`. It does not follow `--host`.", services=("router",)
+    )
     allowed_origins: str | None = option(
         None,
         "The web pages that may call the API, with CORS: origins such as `https://chat.example.com` with commas "

@@ -1,6 +1,7 @@
 """The table of routes."""
 
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from functools import partial
 
 from starlette.requests import ClientDisconnect, Request
@@ -31,9 +32,11 @@ from trunkline.router.http.admin.tokens import (
     TokenRoutes,
 )
 from trunkline.router.http.admin.traffic import TrafficFields, TrafficRoutes
+from trunkline.router.http.admin.trainer_port import TrainerRoutes, WorkerFields
 from trunkline.router.http.api.anthropic.messages import AnthropicDialect
 from trunkline.router.http.api.native.generate import NativeDialect
 from trunkline.router.http.api.native.score import ScoreDialect
+from trunkline.router.http.api.native.trainer import TrainerDialect
 from trunkline.router.http.api.openai.chat import ChatDialect
 from trunkline.router.http.api.openai.completions import CompletionsDialect
 from trunkline.router.http.api.openai.responses.routes import ResponsesDialect
@@ -41,6 +44,7 @@ from trunkline.router.http.api.openai.responses.store import ResponseStore
 from trunkline.router.http.declarations import Fields
 from trunkline.router.http.fields import show
 from trunkline.router.http.generate import Dialect, GenerationEndpoint, json_response, openai_refusal
+from trunkline.router.http.origins import OriginPolicy
 from trunkline.router.http.status.routes import StatusRoutes
 from trunkline.router.requests.manager import RequestManager
 from trunkline.router.telemetry.record import current_record
@@ -49,7 +53,7 @@ Handler = Callable[[Request], Awaitable[Response]]
 Groups = tuple[type[Fields], ...]
 
 
-def build_app(
+def build_apps(
     fleet: Fleet,
     manager: RequestManager,
     monitoring: MonitoringRoutes,
@@ -57,7 +61,8 @@ def build_app(
     pool_store: PoolStore,
     stored_responses: ResponseStore,
     settings: Settings,
-) -> ASGIApp:
+) -> list[ASGIApp]:
+    """The app of the main port, and that of the trainer port if there is one."""
     control, info, loads = ControlRoutes(fleet, manager), InfoRoutes(fleet, settings), LoadRoutes(fleet)
     responses = ResponsesDialect(settings, stored_responses)
     tokens, profiles = TokenRoutes(fleet, stored_responses), ProfileRoutes(fleet)
@@ -102,6 +107,7 @@ def build_app(
     get("/v1/models/{name:path}", info.model, "A model, by its name")
     get("/model_info /get_model_info", info.model_info, "The model and its parsers")
     get("/server_info /get_server_info", info.server_info, "The resolved flags and the state of each engine")
+    get("/get_weight_version /weight_version", info.weight_version, "The version of the weights")
     get("/fleet", monitoring.fleet, "The members of the fleet")
     get("/v1/loads", loads.loads, "The load of each scheduler")
     get("/get_load", loads.get_load, "The same, in SGLang's older shape")
@@ -115,6 +121,26 @@ def build_app(
     metrics = monitoring.metrics if settings.enable_metrics else _no_metrics
     get("/metrics", metrics, "Prometheus metrics", access=Access.OPEN)
 
+    main = OriginPolicy(settings).with_cors(_routed(apps, settings))
+    if not settings.trainer_port:
+        return [main]
+
+    # The trainer port has these routes first, and then the main port's. No web page may call it.
+    trainer, shared = TrainerRoutes(fleet, info, loads), len(apps)
+    generate("/generate", TrainerDialect(settings), "SGLang's native route, as slime expects it", "POST PUT")
+    get("/server_info /get_server_info", trainer.server_info, "The fleet as one engine")
+    get("/v1/loads", trainer.loads, "The load of each scheduler, read just now")
+    get("/workers", trainer.workers, "The fleet as the one worker of an SGLang router")
+    post("/workers", trainer.register, "Accept the fleet as that worker", (WorkerFields,))
+    keyless = [
+        (each._replace(access=Access.OPERATOR) if each.access is Access.ADMIN else each, app) for each, app in apps
+    ]
+    del apps[shared:]  # /openapi.json describes the main port.
+    unkeyed = replace(settings, api_key=None, admin_api_key=None, allowed_origins=None, host=settings.trainer_host)
+    return [main, _routed(keyless[shared:] + keyless[:shared], unkeyed)]
+
+
+def _routed(apps: list[tuple[openapi.Operation, ASGIApp]], settings: Settings) -> ASGIApp:
     routes = [
         _RecordedRoute(path, Guard(app, operation.access, settings), methods=operation.methods.split())
         for operation, app in apps

@@ -69,6 +69,7 @@ class LogprobLog:
         self.top_count = top_count
         self.spellings = spellings
         self.skipped_ids: set[int] = set()
+        self.support: list[bytes] = []  # Packed ids for each output token, if the request asks for them.
         self._probe_ids = probe_ids
         self._chosen = array("f")
         self._spans: list[Logprobs | _JoinedRanges] = []
@@ -80,6 +81,7 @@ class LogprobLog:
 
     def extend(self, span: Logprobs) -> None:
         self._chosen.extend(span.chosen)
+        self.support += span.support
         if len(span.top) + len(span.probed) > _LARGE_RUN_VALUES:
             self._spans.append(copy.deepcopy(span))  # The original would keep other requests' outputs alive.
             self._run_starts.append(span.start)
@@ -235,6 +237,7 @@ class Sample:
                     top_count=wanted.top_count,
                     probe_ids=wanted.probe_ids,
                     as_sampled=wanted.as_sampled,
+                    with_support=wanted.with_support,
                 )
             )
         for name, rows in self.captures.items():

@@ -60,6 +60,7 @@ class LogprobRequest:
     probe_ids: tuple[int, ...] = ()
     with_text: bool = False
     as_sampled: bool = False
+    with_support: bool = False  # The tokens that each output token was drawn from. It needs `as_sampled`.
 
     @property
     def width(self) -> int:

@@ -50,9 +50,17 @@ class WeightSyncCoordinator:
 
     async def set_updating(self, is_updating: bool) -> None:
         async with self._changing_hold() as (hold, workers):
-            if not is_updating and (name := _awaited_tensor(workers)):
-                raise RequestError(f"{name} has not been sent, and its kernel takes a layer's tensors only together")
+            if not is_updating:
+                _require_repacked(workers)
             hold.is_updating = is_updating
+
+    async def require_repacked(self) -> None:
+        _require_repacked(await self._workers())
+
+    async def check_weights(self, action: str, version_id: str) -> None:
+        async with self._weights_lock:
+            _, workers = await self._target(version_id)
+            await self._call_all(workers, lambda stub, _: stub.CheckWeights(pb.CheckWeightsRequest(action=action)))
 
     async def set_released(self, tags: set[str], is_released: bool) -> None:
         async with self._changing_hold() as (hold, workers):
@@ -208,6 +216,11 @@ def _members_of(group_name: str, workers: list[Member]) -> list[Member]:
 
 def _ranks(worker: Member) -> int:
     return worker.lease.worker.rollout.ranks
+
+
+def _require_repacked(workers: list[Member]) -> None:
+    if name := _awaited_tensor(workers):
+        raise RequestError(f"{name} has not been sent, and its kernel takes a layer's tensors only together")
 
 
 def _awaited_tensor(workers: list[Member]) -> str:

@@ -22,7 +22,7 @@ class PauseController:
         self._is_paused = False
         self._executor, self._schedulers, self._drain, self._emit = executor, schedulers, drain, emit
         # No step runs during these ops. That includes those that use NCCL: two communicators at once can deadlock.
-        self._exclusive: tuple[type, ...] = (control_ops.Commit, control_ops.SetReleased)
+        self._exclusive: tuple[type, ...] = (control_ops.Commit, control_ops.SetReleased, control_ops.CheckWeights)
         if executor.rank.model.settings.device == "cuda":
             self._exclusive += (control_ops.StageBroadcast, control_ops.JoinGroup, control_ops.LeaveGroup)
         self._ops: deque[tuple[int, RankOp]] = deque()  # With their call ids. The first is running.

@@ -25,6 +25,7 @@ class StageFiles(msgspec.Struct, tag=True):
 class StageBroadcast(msgspec.Struct, tag=True):
     group_name: str
     tensors: list[tuple[str, str, tuple[int, ...]]]  # Name, dtype and shape.
+    is_flattened: bool = False
 
 
 class Commit(msgspec.Struct, tag=True):
@@ -54,7 +55,12 @@ class SetReleased(msgspec.Struct, tag=True):
     tags: list[str]
 
 
-RankOp = StageDisk | AddPiece | StageFiles | StageBroadcast | Commit | Discard | JoinGroup | LeaveGroup | SetReleased
+class CheckWeights(msgspec.Struct, tag=True):
+    action: str
+
+
+Stage = StageDisk | StageFiles | StageBroadcast
+RankOp = Stage | AddPiece | Commit | Discard | JoinGroup | LeaveGroup | SetReleased | CheckWeights
 
 
 class ControlResult(msgspec.Struct):

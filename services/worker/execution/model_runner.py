@@ -240,7 +240,7 @@ class ModelRunner:
                 targets = upload(chunk.logprob_ids[done : done + len(self._logits)], torch.int64, self._device)
                 rows = hidden[first + chunk.logprob_offset + done :][: len(targets)]
                 logits = self._model.embed_head.logits(rows, self._logits[: len(targets)])
-                span = LogitRows(chunk.slot, len(rows), self._logprobs[chunk.slot])
+                span = LogitRows(chunk.slot, len(rows), self._logprobs[chunk.slot].for_prompt())
                 logprobs.append(PendingLogprobs(logits, targets, [span], self._limits.deterministic))
             first += len(chunk.token_ids)
         return logprobs

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from trunkline.common.models.config import Config, read_config
 from trunkline.common.models.families import changed_keys
 from trunkline.common.settings import Settings
 from trunkline.common.stored_tensors import list_tensors
+from trunkline.worker.checkpoints.checker import WeightChecker
 from trunkline.worker.checkpoints.reloader import Reloader
 from trunkline.worker.checkpoints.weights import Weights
 from trunkline.worker.execution import control_ops
@@ -22,6 +24,8 @@ from trunkline.worker.execution.control_ops import ControlResult, RankOp
 from trunkline.worker.execution.memory_saver import WEIGHTS, MemorySaver
 from trunkline.worker.parallel.trainer_group import TrainerGroup
 from trunkline.worker.quantization.registry import Quantization, read_quantization
+
+_RELEASED = "The weights' memory is released; resume it first"
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +48,8 @@ class WeightUpdater:
         self._settings, self._config, self._quantization = settings, config, quantization
         self._weights, self._memory_saver, self._rank = weights, memory_saver, rank
         self._reloader = Reloader(weights, meta_weights)
+        self._checker = WeightChecker(weights)
+        self._staged_names: list[str] = []
         self._files: list[list[bytes]] = []
         self._groups: dict[str, TrainerGroup] = {}
         self._device = weights.device
@@ -55,7 +61,10 @@ class WeightUpdater:
         if isinstance(op, control_ops.Commit):
             return self._commit()
         try:
-            return ControlResult(staged_names=self._prepare(op), total_tensors=len(self._weights.expected_names))
+            names = self._prepare(op)
+            if isinstance(op, control_ops.Stage):
+                self._staged_names = names
+            return ControlResult(staged_names=names, total_tensors=len(self._weights.expected_names))
         except StartupError as error:
             return ControlResult(str(error), lost_group=isinstance(error, _GroupLost))
         except Exception as error:
@@ -66,14 +75,15 @@ class WeightUpdater:
         if not self._reloader.is_staged:
             return ControlResult("No update is staged")
         if WEIGHTS in self._memory_saver.released:
-            return ControlResult("The weights' memory is released; resume it first")
+            return ControlResult(_RELEASED)
+        self._checker.note_written(self._staged_names)
         try:
             return ControlResult(awaited_tensor=self._reloader.commit())
         except Exception as error:
             raise StartupError(f"A weight update failed halfway: {_first_line(error)}") from error
 
     def _prepare(self, op: RankOp) -> list[str]:
-        if not isinstance(op, control_ops.JoinGroup | control_ops.LeaveGroup):
+        if not isinstance(op, control_ops.JoinGroup | control_ops.LeaveGroup | control_ops.CheckWeights):
             self._reloader.discard()
         match op:
             case control_ops.StageDisk(model_path):
@@ -93,6 +103,10 @@ class WeightUpdater:
                 self._join(op)
             case control_ops.LeaveGroup(name):
                 self._leave(name)
+            case control_ops.CheckWeights(action):
+                if WEIGHTS in self._memory_saver.released:
+                    raise StartupError(_RELEASED)
+                self._checker.run(action)
         return []
 
     def _require_same_model(self, folder: Path) -> None:
@@ -123,12 +137,20 @@ class WeightUpdater:
             group.close()
 
     def _received(self, op: control_ops.StageBroadcast) -> Iterator[tuple[str, Tensor]]:
-        for name, dtype, shape in op.tensors:
+        def receive(name: str, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
             try:
-                tensor = self._groups[op.group_name].receive(getattr(torch, dtype), shape)
+                return self._groups[op.group_name].receive(dtype, shape)
             except Exception as error:
                 raise _GroupLost(f"{name} did not arrive, and the group is ended: {_first_line(error)}") from None
-            yield name, tensor
+
+        headers = [(name, getattr(torch, dtype), shape) for name, dtype, shape in op.tensors]
+        if not op.is_flattened:
+            yield from ((header[0], receive(*header)) for header in headers)
+            return
+        sizes = [math.prod(shape) * dtype.itemsize for _, dtype, shape in headers]
+        pieces = receive("The bucket", torch.uint8, (sum(sizes),)).split(sizes)
+        for (name, dtype, shape), piece in zip(headers, pieces, strict=True):
+            yield name, piece.clone().view(dtype).view(shape)  # The copy is aligned for its dtype.
 
 
 def _tensors_of(files: list[list[bytes]]) -> Iterator[tuple[str, Tensor]]:

@@ -62,11 +62,20 @@ class LogprobRange(msgspec.Struct, array_like=True):
     top_ids: bytes
     top: bytes
     probed: bytes
+    support: list[bytes] = []  # Token ids, for each position.
 
     @classmethod
     def of(cls, start: int, arrays: LogprobArrays) -> "LogprobRange":
         chosen, top, probed = (np.asarray(x, np.float32).tobytes() for x in (arrays.chosen, arrays.top, arrays.probed))
-        return cls(start, chosen, np.asarray(arrays.top_ids, np.int32).tobytes(), top, probed)
+        support = [*map(_set_bits, arrays.support)] if len(arrays.support) else []
+        return cls(start, chosen, np.asarray(arrays.top_ids, np.int32).tobytes(), top, probed, support)
+
+
+def _set_bits(mask: np.ndarray) -> bytes:
+    """Unpacks only the bytes that have a bit set, which are few under top-p."""
+    places = np.flatnonzero(mask != 0)
+    rows, bits = np.nonzero(np.unpackbits(mask[places, None], axis=1, bitorder="little"))
+    return (8 * places[rows] + bits).astype("<i4").tobytes()
 
 
 class Finish(msgspec.Struct, array_like=True):

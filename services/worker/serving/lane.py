@@ -170,7 +170,11 @@ def _is_large(update: Update) -> bool:
 
 
 def _logprob_bytes(update: Update) -> int:
-    return sum(len(span.chosen) + len(span.top_ids) + len(span.top) + len(span.probed) for span in update.logprobs)
+    return sum(map(_span_bytes, update.logprobs))
+
+
+def _span_bytes(span: LogprobRange) -> int:
+    return len(span.chosen) + len(span.top_ids) + len(span.top) + len(span.probed) + sum(map(len, span.support))
 
 
 def _size(update: Update) -> int:
@@ -182,7 +186,7 @@ def _logprob_pieces(span: LogprobRange) -> Iterator[tuple[str, worker_pb2.Logpro
     count = len(chosen)
     top_ids = np.frombuffer(span.top_ids, np.int32).reshape(count, -1)
     top, probed = (np.frombuffer(values, np.float32).reshape(count, -1) for values in (span.top, span.probed))
-    position_bytes = (chosen.nbytes + top_ids.nbytes + top.nbytes + probed.nbytes) // count
+    position_bytes = _span_bytes(span) // count
     for first, stop in _spans(count, position_bytes):
         piece = worker_pb2.Logprobs(
             start=span.start + first,
@@ -190,6 +194,7 @@ def _logprob_pieces(span: LogprobRange) -> Iterator[tuple[str, worker_pb2.Logpro
             top_ids=top_ids[first:stop].ravel().tolist(),
             top=top[first:stop].ravel().tolist(),
             probed=probed[first:stop].ravel().tolist(),
+            support=span.support[first:stop],
         )
         yield "logprobs", piece, (stop - first) * position_bytes
 

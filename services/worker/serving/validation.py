@@ -107,7 +107,7 @@ def _logprobs(options: worker_pb2.LogprobOptions, vocab_size: int) -> LogprobSet
     _require(options.top_count <= most, f"top_count is above {most}")
     _require(len(options.probe_ids) <= MAX_LOGPROBS, f"probe_ids has more than {MAX_LOGPROBS} ids")
     _check_ids("probe_ids", options.probe_ids, vocab_size)
-    return LogprobSettings(options.top_count, tuple(options.probe_ids), options.as_sampled)
+    return LogprobSettings(options.top_count, tuple(options.probe_ids), options.as_sampled, options.with_support)
 
 
 def _count_ids(field: str, packed: bytes, vocab_size: int) -> int:

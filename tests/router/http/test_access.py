@@ -23,6 +23,7 @@ ADMIN |= {f"/{verb}_generation" for verb in ("pause", "continue")} | {"/begin_we
 ADMIN |= {f"/update_weights_from_{source}" for source in ("disk", "tensor", "distributed")}
 ADMIN |= {f"/{verb}_weights_update_group" for verb in ("init", "destroy")}
 ADMIN |= {f"/{verb}_memory_occupation" for verb in ("release", "resume")}
+ADMIN |= {"/weights_checker", "/post_process_weights"}
 
 
 def test_every_route_takes_its_own_key_alone(scripted):

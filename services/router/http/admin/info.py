@@ -60,7 +60,14 @@ class InfoRoutes:
             }
         )
 
+    async def weight_version(self, request: Request) -> Response:
+        (version, _), *_ = await self._describe_workers(pool_of(self._fleet, request))
+        return json_response({"weight_version": version.weight_version})
+
     async def server_info(self, request: Request) -> Response:
+        return json_response(await self.describe_server(request))
+
+    async def describe_server(self, request: Request) -> dict[str, Any]:
         described = await self._describe_workers(pool_of(self._fleet, request))
         main, workers = described[0][0], [worker for _, worker in described]
         leases = [worker.lease for worker in main.workers()]
@@ -69,17 +76,15 @@ class InfoRoutes:
             for version, worker in described
             for engine in worker.engines
         ]
-        return json_response(
-            {
-                **self._flags(main, workers[0]),
-                "version": __version__,
-                "device_name": workers[0].device_name,
-                "max_total_num_tokens": sum(engine.token_capacity for worker in workers for engine in worker.engines),
-                "weight_update_ranks": sum(lease.worker.rollout.ranks for lease in leases if not lease.draining),
-                "kernels": dict(sorted(workers[0].kernels.items())),
-                "internal_states": states,
-            }
-        )
+        return {
+            **self._flags(main, workers[0]),
+            "version": __version__,
+            "device_name": workers[0].device_name,
+            "max_total_num_tokens": sum(engine.token_capacity for worker in workers for engine in worker.engines),
+            "weight_update_ranks": sum(lease.worker.rollout.ranks for lease in leases if not lease.draining),
+            "kernels": dict(sorted(workers[0].kernels.items())),
+            "internal_states": states,
+        }
 
     async def _describe_workers(self, pool: ModelPool) -> list[tuple[ModelVersion, WorkerDescription]]:
         """Those of the version with the most traffic come first."""

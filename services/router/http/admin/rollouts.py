@@ -28,6 +28,7 @@ Route = tuple[str, Handler, str, tuple[type[Fields]]]
 Name = Annotated[str, Meta(pattern=r"^[^\x00]+$", max_length=limits.LABEL_CHARACTERS)]
 
 _DEFAULT_GROUP = "weight_update_group"
+_FLATTENED = "flattened_bucket"
 _MEMORY_TAGS = ("weights", "kv_cache", "cuda_graph")
 _DTYPES = (
     *("bfloat16", "float16", "float32", "float64", "float8_e4m3fn", "float8_e8m0fnu"),
@@ -91,6 +92,15 @@ class VersionFields(TargetFields, kw_only=True):
     abort_all_requests: bool = True
 
 
+class CheckFields(TargetFields, kw_only=True):
+    action: Literal["snapshot", "reset_tensors", "compare"]
+
+
+class PostProcessFields(ModelFields, kw_only=True):
+    restore_weights_before_load: bool = False  # Unused: every update takes the checkpoint's format.
+    post_process_quantization: bool = False
+
+
 class MemoryFields(ModelFields, kw_only=True):
     tags: JsonList
 
@@ -126,6 +136,8 @@ def rollout_routes(fleet: Fleet) -> list[Route]:
         route("/init_weights_update_group", JoinGroupFields, _Actions.join, "Join a trainer's group"),
         route("/destroy_weights_update_group", GroupFields, _Actions.leave, "Leave a trainer's group"),
         route("/update_weight_version", VersionFields, _Actions.rename, "Set the weight version"),
+        route("/weights_checker", CheckFields, _Actions.check, "Check that an update writes the same weights again"),
+        route("/post_process_weights", PostProcessFields, _Actions.post_process, "Check that all weights are repacked"),
         route("/release_memory_occupation", MemoryFields, _Actions.release, "Release GPU memory"),
         route("/resume_memory_occupation", MemoryFields, _Actions.allocate, "Allocate released GPU memory again"),
     ]
@@ -165,8 +177,9 @@ class _Actions:
         )
 
     async def from_group(self, fields: BroadcastUpdateFields) -> dict[str, Any]:
-        broadcast = pb.Broadcast(group_name=fields.group_name, tensors=_headers(fields))
-        return _report(await self._rollouts.update([pb.StageInput(broadcast=broadcast)], fields.options()))
+        options, is_flattened = fields.options(_FLATTENED), fields.load_format.value == _FLATTENED
+        broadcast = pb.Broadcast(group_name=fields.group_name, tensors=_headers(fields), is_flattened=is_flattened)
+        return _report(await self._rollouts.update([pb.StageInput(broadcast=broadcast)], options))
 
     async def join(self, fields: JoinGroupFields) -> dict[str, Any]:
         request = pb.JoinGroupRequest(
@@ -188,6 +201,15 @@ class _Actions:
         version = str(fields.new_version)
         await self._rollouts.set_version(UpdateOptions(version, fields.abort_all_requests, fields.version_id))
         return _success("The version is renamed.") | {"new_version": version}
+
+    async def check(self, fields: CheckFields) -> dict[str, Any]:
+        await self._rollouts.check_weights(fields.action, fields.version_id)
+        return _success(f"Every rank has passed {fields.action}.")
+
+    async def post_process(self, fields: PostProcessFields) -> dict[str, Any]:
+        if fields.post_process_quantization:
+            await self._rollouts.require_repacked()
+        return _success("Weights are repacked as they arrive.")
 
     async def release(self, fields: MemoryFields) -> None:
         await self._set_released(True, fields)

@@ -1,10 +1,12 @@
 """Logprobs, for the positions that ask for them."""
 
+import dataclasses
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from trunkline.worker.execution.sampling import deterministic as deterministic_sampling
 from trunkline.worker.kernels.host_copy import download, upload
@@ -27,6 +29,7 @@ class PendingLogprobs:
     def __init__(self, logits: Tensor, targets: Tensor, spans: list[LogitRows], deterministic: bool) -> None:
         self._spans = spans
         logprobs = deterministic_sampling.log_softmax(logits) if deterministic else logits.log_softmax(-1)
+        self._support = download(_finite_bits(logits)) if any(span.settings.with_support for span in spans) else None
         if any(span.settings.as_sampled for span in spans):
             logprobs.masked_fill_(logprobs.isneginf(), _IMPOSSIBLE)
         vocab_size = logprobs.shape[1]
@@ -47,9 +50,18 @@ class PendingLogprobs:
         for slot, count, settings in self._spans:
             rows, best, width = slice(row, row + count), slice(settings.top_count), len(settings.probe_ids)
             probes = probed[place : place + count * width].reshape(count, width)
-            arrays.append((slot, LogprobArrays(chosen[rows], top_ids[rows, best], top[rows, best], probes)))
+            part = LogprobArrays(chosen[rows], top_ids[rows, best], top[rows, best], probes)
+            if self._support is not None and settings.with_support:
+                part = dataclasses.replace(part, support=self._support.numpy()[rows])
+            arrays.append((slot, part))
             row, place = row + count, place + count * width
         return arrays
+
+
+def _finite_bits(logits: Tensor) -> Tensor:
+    """A bitmask has a fixed size. A list of ids would make the host wait for the device."""
+    bits = functional.pad(logits.isfinite().to(torch.uint8), (0, -logits.shape[1] % 8)).unflatten(1, (-1, 8))
+    return (bits << torch.arange(8, dtype=torch.uint8, device=logits.device)).sum(2, dtype=torch.uint8)
 
 
 def by_slot(pending: list[PendingLogprobs]) -> dict[int, LogprobArrays]:

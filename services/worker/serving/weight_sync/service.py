@@ -92,6 +92,10 @@ class RolloutService(RolloutsServicer):
         await _serve(self._weights_lock, self._leave(request.group_name), context)
         return pb.RolloutReply()
 
+    async def CheckWeights(self, request: pb.CheckWeightsRequest, context: Context) -> pb.RolloutReply:
+        await _serve(self._weights_lock, self._call(control_ops.CheckWeights(request.action)), context)
+        return pb.RolloutReply()
+
     async def _set_hold(self, hold: pb.Hold, abort: bool) -> None:
         if abort:
             self._sequences.abort_all()
@@ -217,8 +221,9 @@ def _staging_op(inputs: list[pb.StageInput]) -> ControlOp:
         case "model_path":
             return control_ops.StageDisk(inputs[0].model_path)
         case "broadcast":
-            headers = [(each.name, each.dtype, tuple(each.shape)) for each in inputs[0].broadcast.tensors]
-            return control_ops.StageBroadcast(inputs[0].broadcast.group_name, headers)
+            broadcast = inputs[0].broadcast
+            headers = [(each.name, each.dtype, tuple(each.shape)) for each in broadcast.tensors]
+            return control_ops.StageBroadcast(broadcast.group_name, headers, broadcast.is_flattened)
         case "piece":
             return control_ops.StageFiles()
     raise _Refused("The update names no source")

@@ -68,39 +68,6 @@ class UnknownSamplingKeyError(RequestError):
     pass
 
 
-class NativeDialect(Dialect):
-    fields = (GenerateFields,)
-    checks_content_type = False
-
-    def parse(self, body: Field, model: Model) -> Parsed:
-        fields = GenerateFields.read(body)
-        if fields.text.is_set == fields.input_ids.is_set:
-            raise RequestError("exactly one of text and input_ids must be given")
-        sources = (
-            options.read_texts(fields.text) if fields.text.is_set else options.read_id_lists(fields.input_ids, model)
-        )
-        decodings, n = _read_decodings(fields.sampling_params, model, len(sources))
-        prompts = [
-            {"source": source.value, "field": source.name, "decoding": decoding, "logprobs": logprobs}
-            for source, decoding, logprobs in zip(
-                sources, decodings, _read_logprobs(fields, model, len(sources)), strict=True
-            )
-        ]
-        is_cumulative = fields.stream and not self._settings.incremental_streaming_output
-        request = fields.request(model, prompts, n, fields.is_batch)
-        return request, lambda generation: NativeReply(fields, generation, is_cumulative)
-
-    def refusal(self, error: RequestError, body: Field | None) -> Response:
-        if error.status >= 500 or isinstance(error, MalformedError):
-            return super().refusal(error, body)
-        if isinstance(error, UnknownSamplingKeyError):
-            return json_response({"error": error.message}, error.status)
-        if body and body["stream"].value is True:  # SGLang's clients look for this error in the stream.
-            return Response(_failure(error), media_type="text/event-stream")
-        code = {"code": error.code} if error.code else {}
-        return json_response({"error": {"message": error.message, **code}}, error.status)
-
-
 class NativeReply(Reply):
     def __init__(self, fields: GenerateFields, generation: RequestStream, is_cumulative: bool) -> None:
         self._samples = generation.samples
@@ -130,6 +97,40 @@ class NativeReply(Reply):
         if self._with_prompt_ids and sample.end is not None:
             output["prompt_token_ids"] = unpack_ids(sample.prompt.ids)
         return output
+
+
+class NativeDialect(Dialect):
+    fields = (GenerateFields,)
+    checks_content_type = False
+    reply_type = NativeReply
+
+    def parse(self, body: Field, model: Model) -> Parsed:
+        fields = GenerateFields.read(body)
+        if fields.text.is_set == fields.input_ids.is_set:
+            raise RequestError("exactly one of text and input_ids must be given")
+        sources = (
+            options.read_texts(fields.text) if fields.text.is_set else options.read_id_lists(fields.input_ids, model)
+        )
+        decodings, n = _read_decodings(fields.sampling_params, model, len(sources))
+        prompts = [
+            {"source": source.value, "field": source.name, "decoding": decoding, "logprobs": logprobs}
+            for source, decoding, logprobs in zip(
+                sources, decodings, _read_logprobs(fields, model, len(sources)), strict=True
+            )
+        ]
+        is_cumulative = fields.stream and not self._settings.incremental_streaming_output
+        request = fields.request(model, prompts, n, fields.is_batch)
+        return request, lambda generation: self.reply_type(fields, generation, is_cumulative)
+
+    def refusal(self, error: RequestError, body: Field | None) -> Response:
+        if error.status >= 500 or isinstance(error, MalformedError):
+            return super().refusal(error, body)
+        if isinstance(error, UnknownSamplingKeyError):
+            return json_response({"error": error.message}, error.status)
+        if body and body["stream"].value is True:  # SGLang's clients look for this error in the stream.
+            return Response(_failure(error), media_type="text/event-stream")
+        code = {"code": error.code} if error.code else {}
+        return json_response({"error": {"message": error.message, **code}}, error.status)
 
 
 def _failure(error: RequestError) -> bytes:

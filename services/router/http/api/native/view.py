@@ -1,5 +1,7 @@
 """Renders a sample as a `/generate` output."""
 
+import base64
+import itertools
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -7,6 +9,7 @@ from typing import Any
 import msgspec
 
 from trunkline.common.rpc.worker_pb2 import FINISH_KIND_LENGTH, FINISH_KIND_STOP
+from trunkline.common.token_ids import ID_BYTES, pack_ids
 from trunkline.router.http.sliced_json import sliced_list
 from trunkline.router.log.sample import Cursor, LogprobLog, Sample
 from trunkline.router.requests.types import Model
@@ -92,6 +95,8 @@ class NativeView:
         outputs = range(prompt.length, prompt.length + count)
         fields = self._scores("input", log, self._listed, input_ids, without_logprob=self._listed.start)
         fields |= self._scores("output", log, outputs, new_ids, without_logprob=-1)
+        if prompt.params.logprobs and prompt.params.logprobs.with_support:
+            fields |= _top_p_fields(log.support[count - len(new_ids) if self._history is None else 0 : count])
         return fields | {"output_token_logprobs_length": count}
 
     def _scores(
@@ -129,6 +134,12 @@ class NativeView:
                 span = new if self._history is None else positions
                 columns[name] = sliced_list(rows(read, span), len(span), width)
         return columns
+
+
+def _top_p_fields(support: list[bytes]) -> dict[str, str]:
+    offsets = itertools.accumulate((len(ids) // ID_BYTES for ids in support), initial=0)
+    columns = {"top_p_token_ids": b"".join(support), "top_p_token_offsets": pack_ids(list(offsets))}
+    return {name: base64.b64encode(packed).decode() for name, packed in columns.items()}
 
 
 def cached_tokens_details(sample: Sample) -> dict[str, int | str] | None:
