@@ -84,6 +84,23 @@ def test_deepseek_has_its_published_sizes(model, parameters, cached_bytes_per_to
     assert shape.step_bytes(1, 1, 1128) - shape.step_bytes(1, 1, 1000) == pytest.approx(128 * cached_bytes_per_token)
 
 
+@pytest.mark.parametrize(
+    ("model", "parameters", "bytes_for_each_far_token"),
+    [
+        ("GLM-5.3-Flash", 313_326_799_870, 11 * 256 / 4),
+        ("Qwen3.8-Flash-Next", 176_943_899_520 - 320_001_536 * 160, 12 * 256 / 4),
+        ("MiniMax-M3", 426_174_565_632, 57 * 256 + 3 * 2048),
+    ],
+)
+def test_a_sparse_layer_reads_only_index_keys_of_a_long_history(model, parameters, bytes_for_each_far_token):
+    """The parameters are those of the language model on the device. Norms and convolutions are not counted."""
+    shape = ModelShape.load(str(CONFIGS / model))
+    weights = shape.shared_weights + shape.experts * shape.expert_weights + 2 * shape.head_weights
+    assert weights == pytest.approx(parameters, rel=3e-5)
+    growth = shape.step_bytes(1, 1, 65_536) - shape.step_bytes(1, 1, 4096)
+    assert growth == pytest.approx(61_440 * bytes_for_each_far_token)
+
+
 def test_v4_reads_four_bit_experts_and_of_a_long_history_only_index_keys_and_heavy_rows():
     shape = ModelShape.load(str(CONFIGS / "DeepSeek-V4-Flash"), {"num_hidden_layers": 24})
     assert shape.step_bytes(0, 1, 0) - shape.step_bytes(0, 0, 0) == pytest.approx(24 * 6 * 3 * 4096 * 2048 * 17 / 32)
