@@ -57,6 +57,7 @@ def load_together(seat, folder):
     return mapped_file(table), table.rows.tolist()
 
 
+@pytest.mark.slow
 def test_processes_share_one_copy(tmp_path):
     save_file({"rows": (rows := torch.randn(4, 3))}, tmp_path / "model.safetensors")
     first, second = on_ranks(ParallelLayout(tp=2), load_together, tmp_path)
