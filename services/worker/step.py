@@ -123,7 +123,7 @@ class StepPlan(msgspec.Struct):
     page_copies: list[PageCopy] = []
     decode_slots: list[int] = []
     decode_inputs: list[DecodeInput] = []  # Only in a pipeline.
-    # How many drafts each decode may try. Pages are ready for them. Only a step with no chunks has any.
+    # How many drafts each decode may try. Pages are ready for them.
     drafts: list[int] = []
     chunks: list[Chunk] = []
     captured_tokens: dict[str, list[int]] = {}  # For captures that are not paged: the step's tokens that want a row.

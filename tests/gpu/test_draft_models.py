@@ -18,8 +18,9 @@ DRAFT_SIZES = {"intermediate_size": 6144, "num_attention_heads": 32, "num_key_va
 FLAGS = "--enable-return-routed-experts --max-total-tokens 4096 --max-running-requests 8 --chunked-prefill-size 256"
 
 
-@pytest.mark.parametrize("name", ["eagle3", "dflash"])
-def test_the_output_is_the_models_own(tmp_path, name):
+@pytest.mark.parametrize(("name", "flags"), [("eagle3", []), ("dflash", ["--speculative-disable-backoff"])])
+def test_the_output_is_the_models_own(tmp_path, name, flags):
+    """The short prompts draft beside the long one's chunks. With back-off, every number of drafts is tried."""
     folder, rng = write_real_widths(tmp_path / "model", "Qwen3-30B-A3B", layers=4, **SIZES), random.Random(0)
     layout = LAYOUTS[name]._replace(keys=LAYOUTS[name].keys | {"draft_vocab_size": 96})
     algorithm, path = write_draft_model(tmp_path / "draft", layout, folder, **DRAFT_SIZES).values()
@@ -29,7 +30,7 @@ def test_the_output_is_the_models_own(tmp_path, name):
     prompts = [rng.choices(range(SIZES["vocab_size"]), k=length) for length in (1, 17, 120, 900, 64)]
     sampling = {"logit_bias": {"7": 30, "8": 30}, "ignore_eos": True, "sampling_seed": 1, "max_new_tokens": 60}
     drafting = "--speculative-algorithm", algorithm, "--speculative-draft-model-path", path
-    with serving(folder, *FLAGS.split(), *drafting, "--speculative-disable-backoff") as server:
+    with serving(folder, *FLAGS.split(), *drafting, *flags) as server:
         answers = server.generate(input_ids=prompts, sampling_params=sampling, return_routed_experts=True, **SCORED)
         assert "without CUDA graphs" not in server.log
     Judge(folder).check(prompts, answers)

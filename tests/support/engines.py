@@ -32,6 +32,7 @@ class Engine:
         self._seat = seat = seat or RankInfo()
         fixed = {"device": "cpu", "dtype": "float32", "enable_return_routed_experts": True, "tp_size": seat.layout.tp}
         self._executor = executor = LoadedModel(Settings(model_path=str(folder), **fixed | flags), rank_info=seat)
+        self.draft_counts = [executor.settings.drafts]  # Steps take them in turn.
         layout = size_cache(executor.states, 1 << 30, executor.settings)
         executor.allocate(layout.pools)
         self.scheduler = Scheduler(layout, executor.settings, executor.metadata.captures.values())
@@ -42,7 +43,7 @@ class Engine:
         for step in range(1, 10_000):
             if preempt_every and step % preempt_every == 0 and self.scheduler.stats().running > 1:
                 self.scheduler._preempt(self.scheduler._victim())
-            plan = self.scheduler.plan(self._executor.settings.drafts)
+            plan = self.scheduler.plan(self.draft_counts[step % len(self.draft_counts)])
             if not any(plans := self._of_all_groups(plan)):
                 self.scheduler._cache.check_idle()
                 return answers

@@ -167,7 +167,7 @@ class SimulatedExecutor:
 
     def _run_drafts(self, plan, masks):
         """Any number of a sequence's drafts are right, and the others leave wrong rows behind."""
-        assert not plan.chunks and len(plan.drafts) == len(plan.decode_slots)
+        assert not (plan.chunks and plan.decode_inputs) and len(plan.drafts) == len(plan.decode_slots)
         total, rows = StepResult([]), []
         for index, allowed in zip(plan.decode_slots, plan.drafts, strict=True):
             slot = self.slots[index]
@@ -183,6 +183,12 @@ class SimulatedExecutor:
                 total.sample_logprobs[index] = _scores(
                     slot, slot.prints[-2 - accepted : -1], slot.tokens[-1 - accepted :]
                 )
+        if plan.chunks:
+            prompts = self.run(StepPlan(chunks=plan.chunks), masks)
+            total.tokens += prompts.tokens
+            total.sample_logprobs |= prompts.sample_logprobs
+            total.prompt_logprobs = prompts.prompt_logprobs
+            rows.append(prompts.captured[ROUTED_EXPERTS])
         total.captured[ROUTED_EXPERTS] = np.concatenate(rows)
         return total
 

@@ -57,5 +57,6 @@ def plain_and_drafted(seat, folder, algorithm, flags):
     cheat = Cheat(engine, [answer.tokens for answer in plain])
     for name, is_wrong in {"none": lambda _: 1, "all": lambda _: 0, "some": lambda at: at % 7 in (0, 3)}.items():
         cheat.is_wrong = is_wrong
+        engine.draft_counts = [3, 1, 3, 2, 3] if name == "some" else [3]
         drafted[name] = answers(engine, preempt_every=4 if name == "some" else None)
     return plain, drafted

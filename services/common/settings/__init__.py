@@ -44,6 +44,13 @@ class Settings(
         return bool(self.redis_url) and self.peer_cache != "off" and is_able
 
     @property
+    def draft_counts(self) -> tuple[int, ...]:
+        """The numbers of drafts that a step may try. Each has its CUDA graphs. A pipeline drafts a step ahead."""
+        is_fixed = self.speculative_disable_backoff or self.pp_size > 1
+        fewer = () if is_fixed else (count for count in (1, 2, 3, 7) if count < self.drafts)
+        return (*fewer, self.drafts) if self.drafts else ()
+
+    @property
     def transfers_kv(self) -> bool:
         return self.is_disaggregated or self.shares_cache
 

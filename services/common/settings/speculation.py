@@ -24,7 +24,7 @@ class SpeculationSettings:
     )
     speculative_num_steps: int | None = option(
         None,
-        f"Draft tokens for each sequence in a step. By default {_DEFAULT_DRAFTS}, or a DFlash model's block.",
+        f"The most draft tokens for each sequence in a step. By default {_DEFAULT_DRAFTS}, or a DFlash model's block.",
         minimum=1,
         maximum=MAX_DRAFTS,
     )
@@ -41,7 +41,7 @@ class SpeculationSettings:
         aliases=("--speculative-draft-model",),
     )
     speculative_max_batch_size: int = option(32, "Steps with more sequences than this do not draft.", minimum=1)
-    speculative_disable_backoff: bool = option(False, "Always draft, even when plain decoding is faster.")
+    speculative_disable_backoff: bool = option(False, "Always try all drafts, even when fewer or none are faster.")
 
     @property
     def drafts(self) -> int:

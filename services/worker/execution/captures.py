@@ -97,6 +97,11 @@ class Routes:
             self._modes[: modes.size].copy_(staged(modes.ravel(), torch.int8, self._ids.device), non_blocking=True)
             self._modes_written = written
 
+    def skip(self, is_padding: Tensor) -> None:
+        """Marks more of the tokens that were written as padding."""
+        self._modes[: len(is_padding)].masked_fill_(is_padding, PADDING)
+        self._modes_written = b""
+
     def read(self, size: int) -> tuple[Tensor, Tensor]:
         """Each token's mode, and [layers, tokens, top_k] ids."""
         rows = len(self._groups) * size

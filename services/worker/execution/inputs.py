@@ -47,6 +47,14 @@ class StepInputs:
         slots[row:] = self._padding_slot
         self._columns(size).copy_(staged(columns, torch.int32, self._buffer.device), non_blocking=True)
 
+    def overwrite(self, size: int, slots: Tensor, token_ids: Tensor, positions: Tensor) -> None:
+        """Replaces the first tokens that were written with some that only the device knows."""
+        self._columns(size)[:, : len(slots)] = torch.stack([slots, token_ids, positions])
+        self._decodes_written = None
+
+    def slots(self, size: int) -> Tensor:
+        return self._columns(size)[0]
+
     def read(self, size: int) -> tuple[Tensor, Tensor, Tensor]:
         """Token ids, positions and slots."""
         columns = self._columns(size)

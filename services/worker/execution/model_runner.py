@@ -39,7 +39,7 @@ class _MixedGraph(NamedTuple):
     hidden: Tensor
 
 
-class _Unsampled(NamedTuple):
+class Unsampled(NamedTuple):
     """A step whose forward pass is queued, and which has not sampled yet."""
 
     plan: StepPlan
@@ -81,7 +81,7 @@ class ModelRunner:
         }
         self._inputs = StepInputs(limits.step_tokens, self._padding_slot, sampler.next_input)
         self._logits = torch.empty(limits.logit_rows, model.embed_head.size, device=device)
-        self._tokens = torch.zeros(limits.decode_tokens, dtype=torch.int32, device=device)
+        self._tokens = torch.zeros(limits.logit_rows, dtype=torch.int32, device=device)
         self._logprobs: dict[int, LogprobSettings] = {}
         self._prefixes = StepPrefixes(model.builder, cache)
         self._shared: PrefixJobs | None = None  # The prefixes that the step's decodes share.
@@ -102,11 +102,11 @@ class ModelRunner:
             self._write(plans, size)
             graphs = self._decode_graphs[size, self._shared]
             graphs.forward.replay(graphs.batch)
-            self._step = _Unsampled(plan, graphs.batch, graphs, [])
+            self._step = Unsampled(plan, graphs.batch, graphs, [])
         else:
             batch, hidden = self._run_model(plans, tokens)
             prompt_logprobs = self._prompt_logprobs(plan, hidden)
-            self._step = _Unsampled(plan, batch, self._sampled_logits(plan, batch, hidden), prompt_logprobs)
+            self._step = Unsampled(plan, batch, self._sampled_logits(plan, batch, hidden), prompt_logprobs)
 
     def sample(self, masks: TokenMasks | None) -> PendingStep:
         plan, batch, sampling, prompt_logprobs = self._step
@@ -201,15 +201,16 @@ class ModelRunner:
         decodes, state = len(plan.decode_slots), self._cache.state
         return Batch(*columns, decodes, spans_of(plan), state, captures=captures, prefixes=self._shared)
 
-    def _run_model(self, plans: list[StepPlan], tokens: int) -> tuple[Batch, Tensor]:
+    def _run_model(self, plans: list[StepPlan], tokens: int, drafts: int = 0) -> tuple[Batch, Tensor]:
         plan, size = plans[self._group], bucket_of(self._mixed_sizes, tokens)
         self._write(plans, size or tokens)
         if size is None:
             batch = self._batch(plan, tokens)
+            batch.drafts = drafts
             return batch, self._model(batch)
         graph, captured, hidden = self._mixed_graphs[size]
         batch = dataclasses.replace(
-            captured, decodes=len(plan.decode_slots), spans=spans_of(plan), prefixes=self._shared
+            captured, decodes=len(plan.decode_slots), spans=spans_of(plan), drafts=drafts, prefixes=self._shared
         )
         graph.replay(batch)
         return batch, hidden

@@ -15,7 +15,7 @@ from trunkline.common.settings import Settings
 from trunkline.common.settings.speculation import MTP_ALGORITHMS, resolve_speculation
 from trunkline.common.settings.tiers import hisparse_config
 from trunkline.worker.kernels.table import REFERENCE
-from trunkline.worker.layers.builder import Limits, max_decode_tokens
+from trunkline.worker.layers.builder import Limits
 from trunkline.worker.layout import ParallelLayout, RankInfo
 
 log = logging.getLogger(__name__)
@@ -102,19 +102,20 @@ def resolve(
         chunked_prefill_size=chunk,
     )
     drafting = min(sequences, settings.speculative_max_batch_size) if settings.drafts else 0
-    decodes = max_decode_tokens(sequences, drafting, settings.drafts)
-    tokens = max(chunk + sequences, decodes)
+    verified = drafting * (1 + settings.drafts)
+    tokens = chunk + max(sequences, verified)
     return resolved, Limits(
         context_length=context,
         page_tokens=settings.page_size,
         sequences=sequences,
         step_tokens=tokens,
         expert_tokens=-(-tokens // layout.group_ranks) * layout.tp,
-        logit_rows=max(decodes, _MIN_LOGIT_ROWS),
+        logit_rows=max(sequences + verified, _MIN_LOGIT_ROWS),
         kv_cache_dtype=settings.kv_cache_dtype,
         converts_fp8=(device.capability or (0, 0)) >= (8, 9),
         mamba_ssm_dtype=settings.mamba_ssm_dtype,
         drafts=settings.drafts,
+        draft_counts=settings.draft_counts,
         drafting_sequences=drafting,
         needs_draft_head=resolved.speculative_algorithm in MTP_ALGORITHMS,
         deterministic=settings.enable_deterministic_inference,

@@ -43,11 +43,11 @@ class PendingStep:
         if self.buffer_counts is not None:
             result.buffer_counts = self.buffer_counts.tolist()
         result.captured = {name: rows.numpy() for name, rows in self.captured.items() if rows is not None}
-        ran, accepted = (slice(None), slice(None)) if self.draft_outcomes is None else self._drop_rejected(result)
+        ran, accepted, verified = (slice(None), None, 0) if self.draft_outcomes is None else self._drop_rejected(result)
         if self.routes is not None:
             routes = self.routes.numpy()
             if spec := self.routes_spec:
-                result.captured[spec.name] = routes[accepted].astype(spec.dtype)
+                result.captured[spec.name] = _kept(routes, accepted, verified).astype(spec.dtype)
             if self.counted_layers:
                 by_layer = routes[ran].transpose(1, 0, 2)[self.counted_layers]
                 result.expert_tokens = _tokens_by_expert(by_layer, self.experts)
@@ -55,18 +55,26 @@ class PendingStep:
             result.next_drafts = [[token for token in row if token >= 0] for row in self.next_drafts.tolist()]
         return result
 
-    def _drop_rejected(self, result: StepResult) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the rows that ran and those that were accepted, by sequence."""
+    def _drop_rejected(self, result: StepResult) -> tuple[np.ndarray, np.ndarray, int]:
+        """Returns the rows that ran and those that were accepted, by sequence, and where the chunks' rows start."""
         assert self.draft_outcomes is not None
         ran, is_accepted = self.draft_outcomes.numpy().transpose(0, 2, 1)
         rows = np.arange(ran.size).reshape(ran.T.shape).T
-        result.tokens = [result.tokens[row] for row in rows[is_accepted]]
+        result.tokens = [result.tokens[row] for row in rows[is_accepted]] + result.tokens[ran.size :]
         counts = zip(ran.sum(1).tolist(), is_accepted.sum(1).tolist(), strict=True)
         result.drafts = [DraftOutcome(tried - 1, kept - 1) for tried, kept in counts if tried]
         for name, values in result.captured.items():
-            asking = self.captured_tokens.get(name)
-            result.captured[name] = values[rows[is_accepted] if asking is None else is_accepted[asking].ravel()]
-        return rows[ran], rows[is_accepted]
+            if (asking := self.captured_tokens.get(name)) is None:
+                result.captured[name] = _kept(values, rows[is_accepted], ran.size)
+            else:
+                is_kept = is_accepted[[row for row in asking if row < len(result.drafts)]]
+                result.captured[name] = _kept(values, np.flatnonzero(is_kept), is_kept.size)
+        return rows[ran], rows[is_accepted], ran.size
+
+
+def _kept(values: np.ndarray, accepted: np.ndarray | None, verified: int) -> np.ndarray:
+    """The accepted ones of the first `verified` rows, and all that follow them."""
+    return values if accepted is None else np.concatenate([values[accepted], values[verified:]])
 
 
 def _tokens_by_expert(routes: np.ndarray, experts: int) -> np.ndarray:

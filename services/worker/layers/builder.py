@@ -34,7 +34,8 @@ class Limits:
     kv_cache_dtype: str = "auto"
     converts_fp8: bool = False  # The device has instructions for it.
     mamba_ssm_dtype: str | None = None
-    drafts: int = 0  # For each sequence in a step.
+    drafts: int = 0  # The most for each sequence in a step.
+    draft_counts: tuple[int, ...] = ()  # A step's drafts are padded to the next of these.
     drafting_sequences: int = 0
     needs_draft_head: bool = False
     deterministic: bool = False
@@ -44,11 +45,7 @@ class Limits:
 
     @property
     def decode_tokens(self) -> int:
-        return max_decode_tokens(self.sequences, self.drafting_sequences, self.drafts)
-
-
-def max_decode_tokens(sequences: int, drafting_sequences: int, drafts: int) -> int:
-    return max(sequences, drafting_sequences * (1 + drafts))
+        return max(self.sequences, self.drafting_sequences * (1 + self.drafts))
 
 
 class RecurrentDrafts(NamedTuple):

@@ -1,7 +1,7 @@
 """Appends a step's tokens to its sequences, checks their stop conditions, and collects the output to report."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from trunkline.worker.scheduling.captures import Captures, TokenRange
@@ -36,13 +36,13 @@ class OutputProcessor:
         self.output = StepOutput()
 
     def take_drafts(self, step: Step, result: StepResult) -> None:
-        # A planned speculative step runs as a plain one if another attention group prefills in it.
+        # A planned speculative step runs as a plain one if another attention group cannot draft in it.
         outcomes = result.drafts or [DraftOutcome(0, 0)] * len(step.decodes)
         ranges = [
             (s, s.num_computed, s.num_computed + 1 + each.accepted)
             for s, each in zip(step.decodes, outcomes, strict=True)
         ]
-        asking = self._captures.take([], ranges, result) if self._captures.is_enabled else []
+        asking = self._captures.take([], ranges + step.chunks, result) if self._captures.is_enabled else []
         tokens = iter(result.tokens)
         for (sequence, start, end), allowed, outcome in zip(ranges, step.plan.drafts, outcomes, strict=True):
             sequence.num_drafts_in_flight -= allowed
@@ -54,6 +54,7 @@ class OutputProcessor:
                 if sequence.status is _RUNNING:
                     self._accept(sequence, token, result, index)
             self._cache.on_computed(sequence)
+        self._take_chunks(step, tokens, result)
         self._captures.report(asking, self.output)
 
     def take_plain(self, step: Step, result: StepResult) -> None:
@@ -65,13 +66,16 @@ class OutputProcessor:
                 self._cache.on_computed(sequence)
             if sequence.status is _RUNNING:
                 self._accept(sequence, token, result)
+        self._take_chunks(step, tokens, result)
+        self._captures.report(asking, self.output)
+
+    def _take_chunks(self, step: Step, tokens: Iterator[int], result: StepResult) -> None:
         for (sequence, start, end), chunk in zip(step.chunks, step.plan.chunks, strict=True):
             sample = next(tokens) if chunk.samples else None
             sequence.num_computed = end
             self._cache.on_computed(sequence)
             if sequence.status is _RUNNING:
                 self._accept_chunk(sequence, start, sample, result)
-        self._captures.report(asking, self.output)
 
     def _accept_chunk(self, sequence: Sequence, start: int, sample: int | None, result: StepResult) -> None:
         if not sequence.reported_cached_tokens:

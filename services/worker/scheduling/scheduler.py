@@ -284,8 +284,13 @@ class Scheduler:
             decodes = self._microbatches.decodes(decodes, self._running.values(), retired)
         if self._max_drafting_batch:
             decodes = [sequence for sequence in decodes if not self._cache.awaits_verification(sequence)]
-            if drafts and (step := self._try_drafting(decodes, drafts)):
-                return step
+        if not (step := (drafts and self._try_drafting(decodes, drafts)) or self._try_decoding(decodes)):
+            return None
+        if self._has_prompts:
+            self._chunks.plan(step, self._prompt_tokens(self._microbatches, step) if self._microbatches else None)
+        return step if decodes or step.chunks else None
+
+    def _try_decoding(self, decodes: list[Sequence]) -> Step | None:
         growing = [(each, each.num_scheduled + 1) for each in decodes if each.num_scheduled % self._page_size == 0]
         if growing and not self._cache.has_room(growing):
             return None
@@ -295,17 +300,15 @@ class Scheduler:
         for sequence in decodes:
             sequence.num_scheduled += 1
             sequence.last_step = step.number
-        if self._has_prompts:
-            self._chunks.plan(step, self._prompt_tokens(self._microbatches, step) if self._microbatches else None)
-        return step if decodes or step.chunks else None
+        return step
 
     def _prompt_tokens(self, microbatches: Microbatches, step: Step) -> int:
         room = 0 if self._waiting.first() is self._blocked else len(self._free_slots)
         return microbatches.prompt_tokens(step, self._chunks.prefilling, itertools.islice(self._waiting, room))
 
     def _try_drafting(self, decodes: list[Sequence], drafts: int) -> Step | None:
-        """A speculative step. Prompts come first, and no sequence is preempted to make room for drafts."""
-        if self._has_prompts or len(decodes) > self._max_drafting_batch:
+        """A speculative step. No sequence is preempted to make room for drafts. In a pipeline, prompts come first."""
+        if (self._microbatches and self._has_prompts) or len(decodes) > self._max_drafting_batch:
             return None
         counts = [min(drafts, self._cache.draft_end(sequence) - sequence.num_scheduled - 1) for sequence in decodes]
         work = [(sequence, sequence.num_scheduled + 1 + count) for sequence, count in zip(decodes, counts, strict=True)]

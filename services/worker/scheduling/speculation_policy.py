@@ -1,51 +1,74 @@
-"""Turns speculative decoding on and off, by timing steps with and without it. This never changes the output."""
+"""Chooses how many drafts a step tries, from the measured acceptance and step times. This never changes the output."""
 
+import itertools
+import operator
 import statistics
 from collections import defaultdict, deque
 
 from trunkline.common.settings import Settings
-from trunkline.worker.step import StepPlan, StepResult
+from trunkline.worker.step import DraftOutcome, StepPlan, StepResult
 
 _TIMINGS = 5  # Their median ignores a step that was delayed.
 _MIN_TIMINGS = 3
-_ACCEPT_LENGTH_WEIGHT = 0.25
-# How many steps pass before the slower kind is tried again. Acceptance rates change faster than step times.
-_RETRY_DRAFTING_AFTER, _RETRY_PLAIN_AFTER = 16, 128
+_DRAFT_WEIGHT, _STEP_WEIGHT = 1 / 16, 1 / 4  # How far one draft, and one step at most, move an acceptance rate.
+# How many steps pass before more or fewer drafts are tried. Acceptance rates change faster than step times.
+_TRY_MORE_AFTER, _TRY_FEWER_AFTER = 32, 127
 
 
 class SpeculationPolicy:
     def __init__(self, settings: Settings) -> None:
-        self._max_drafts, self._max_batch = settings.drafts, settings.speculative_max_batch_size
+        self._counts, self._max_batch = (0, *settings.draft_counts), settings.speculative_max_batch_size
         self._backs_off = bool(settings.drafts) and not settings.speculative_disable_backoff
-        # By whether the step drafted, and its batch to a power of two.
-        self._seconds: dict[tuple[bool, int], deque[float]] = defaultdict(lambda: deque(maxlen=_TIMINGS))
-        self._accept_length = 1.0 + settings.drafts  # Tokens per sequence in a speculative step.
-        self._last_end = 0.0
-        self._steps_since_retry = 0
+        # By the step's drafts, and its batch to a power of two.
+        self._seconds: dict[tuple[int, int], deque[float]] = defaultdict(lambda: deque(maxlen=_TIMINGS))
+        self._rates = [1.0] * settings.drafts  # For each draft: how often it is accepted, if those before it were.
+        self._last_end, self._steps = 0.0, 0
+        # In a pipeline, a sequence's first speculative step only drafts for its next.
+        self._trial_steps = 1 if settings.pp_size == 1 else 2 * settings.pp_size
         self.drafts = settings.drafts  # For each sequence in the next step.
 
     def count(self, plans: list[StepPlan], results: list[StepResult], now: float) -> None:
         """Takes a step that has just ended, with the plans and results of its attention groups."""
         seconds, self._last_end = now - self._last_end, now
-        if not self._backs_off or any(plan.chunks for plan in plans):
+        if not self._backs_off or (batch := max(len(plan.decode_slots) for plan in plans)) > self._max_batch:
             return
-        batch = max(len(plan.decode_slots) for plan in plans)
-        if batch > self._max_batch:
-            return
-        outcomes, size = [outcome for result in results for outcome in result.drafts], batch.bit_length()
-        self._seconds[bool(outcomes), size].append(seconds)
-        if outcomes:
-            gained = 1 + statistics.fmean(outcome.accepted for outcome in outcomes)
-            self._accept_length += _ACCEPT_LENGTH_WEIGHT * (gained - self._accept_length)
-        self.drafts = self._max_drafts if self._should_draft(size) else 0
+        outcomes = [outcome for result in results for outcome in result.drafts]
+        most = max((count for plan in plans for count in plan.drafts), default=0) if outcomes else 0
+        tried, size = next(count for count in self._counts if count >= most), batch.bit_length()
+        self._update_rates(outcomes, tried)
+        if not any(plan.chunks for plan in plans):
+            self._seconds[tried, size].append(seconds)
+        if batch:
+            accepted = sum(outcome.accepted for outcome in outcomes)
+            self.drafts = self._choose(size, tried, beats_estimate=accepted > len(outcomes) * self._accepted(tried))
 
-    def _should_draft(self, size: int) -> bool:
-        drafting, plain = self._seconds[True, size], self._seconds[False, size]
-        if min(len(drafting), len(plain)) < _MIN_TIMINGS:
-            return len(drafting) < _MIN_TIMINGS
-        is_faster = statistics.median(drafting) / self._accept_length < statistics.median(plain)
-        self._steps_since_retry += 1
-        if self._steps_since_retry < (_RETRY_PLAIN_AFTER if is_faster else _RETRY_DRAFTING_AFTER):
-            return is_faster
-        self._steps_since_retry = 0
-        return not is_faster
+    def _update_rates(self, outcomes: list[DraftOutcome], tried: int) -> None:
+        """A sequence for which the drafter had no proposal counts as a first draft that was rejected."""
+        for number in range(tried):
+            reached = [
+                each.accepted > number
+                for each in outcomes
+                if not number or number <= min(each.accepted, each.proposed - 1)
+            ]
+            if reached:
+                weight = min(_DRAFT_WEIGHT * len(reached), _STEP_WEIGHT)
+                self._rates[number] += weight * (statistics.fmean(reached) - self._rates[number])
+
+    def _accepted(self, drafts: int) -> float:
+        """How many of that many drafts are expected to be accepted."""
+        return sum(itertools.accumulate(self._rates[:drafts], operator.mul))
+
+    def _choose(self, size: int, tried: int, *, beats_estimate: bool) -> int:
+        counts, seconds = self._counts, self._seconds
+        if untimed := [count for count in counts if len(seconds[count, size]) < _MIN_TIMINGS]:
+            return untimed[-1]
+        costs = [statistics.median(seconds[count, size]) / (1 + self._accepted(count)) for count in counts]
+        best = costs.index(min(costs))
+        self._steps += 1
+        if tried > counts[best] and beats_estimate:  # The trial goes on for as long as it raises the rates.
+            return tried
+        if self._steps % _TRY_FEWER_AFTER < self._trial_steps:
+            return counts[max(best - 1, 0)]
+        if self._steps % _TRY_MORE_AFTER < self._trial_steps:
+            return counts[min(best + 1, len(counts) - 1)]
+        return counts[best]

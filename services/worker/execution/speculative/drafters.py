@@ -83,7 +83,7 @@ class NgramDrafter:
         agrees = (ngrams == by_age[:, None, :_LONGEST_MATCH]) & (ngrams != NO_DRAFT)
         length, nearest = agrees.cumprod(-1, dtype=torch.int8).sum(-1, dtype=torch.int8).max(1, keepdim=True)
         # A match that ends close by continues into its own drafts.
-        drafts = by_age.gather(1, nearest - self._ahead % (nearest + 1))
+        drafts = by_age.gather(1, nearest - self._ahead[: len(inputs.slots) - 1] % (nearest + 1))
         return drafts.masked_fill_(length < _SHORTEST_MATCH, NO_DRAFT).T
 
     def observe(self, batch: Batch, following: Tensor, sampled: Tensor, latest: Tensor) -> None:

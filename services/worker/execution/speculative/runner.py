@@ -3,6 +3,8 @@
 A speculative step decodes 1 + drafts positions at once: each sequence's last token, then its drafts. They are then
 sampled in turn, and a draft is accepted only if it equals the token sampled before it. So the output is that of plain
 steps. KV cache entries of rejected drafts lie past the sequence's end, and are overwritten before anything reads them.
+
+A step with prompt chunks drafts too. It runs as any mixed step does, with every draft position as one more decode.
 """
 
 import dataclasses
@@ -10,18 +12,21 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from trunkline.worker.execution.graphs import Graph, GraphPool, bucket_of
-from trunkline.worker.execution.model_runner import ModelRunner, sampled_rows
+from trunkline.worker.execution.inputs import token_count
+from trunkline.worker.execution.model_runner import ModelRunner, Unsampled, sampled_rows
 from trunkline.worker.execution.results import PendingStep
 from trunkline.worker.execution.sampling.logprobs import PendingLogprobs
 from trunkline.worker.execution.speculative import drafters
 from trunkline.worker.execution.speculative.drafters import NO_DRAFT, DraftPositions, route_modes
 from trunkline.worker.kernels.host_copy import staged, upload
+from trunkline.worker.kernels.ops.moe import PADDING
 from trunkline.worker.layers.batch import Batch, Work
 from trunkline.worker.step import Drafts, StepPlan, TokenMasks
 
@@ -39,6 +44,15 @@ class _Unverified(NamedTuple):
     plan: StepPlan
     batch: Batch
     graphs: _Graphs | None
+    is_mixed: bool = False  # If so, `ModelRunner._step` has the plan with a decode for each draft position.
+
+
+class _Proposal(NamedTuple):
+    """A speculative step's decodes: each sequence's last token, then each one's first draft, and so on."""
+
+    slots: Tensor
+    token_ids: Tensor
+    positions: Tensor
 
 
 class DraftingRunner(ModelRunner):
@@ -49,7 +63,10 @@ class DraftingRunner(ModelRunner):
         self._draft_offsets = torch.arange(1 + limits.drafts, dtype=torch.int32, device=self._device)[:, None]
         self._wanted = self._tokens.new_zeros(limits.drafting_sequences, 2)  # Each sequence's slot and draft count.
         self._wanted_written: list[tuple[int, int]] = []
-        self._drafting_graphs: dict[int, _Graphs] = {}
+        self._drafting_graphs: dict[tuple[int, int], _Graphs] = {}  # By sequences and drafts.
+        self._drafting_sizes: list[int] = []
+        self._drafts_beside_chunks = self._communicator.rank_info.layout.pp == 1
+        self._proposal: _Proposal | None = None  # For the mixed step that is being written.
         self._drafting: _Unverified | None = None
         self._masks: TokenMasks | None = None
         self._pending_logprobs: list[PendingLogprobs] = []
@@ -57,27 +74,33 @@ class DraftingRunner(ModelRunner):
     def forward(self, plans: list[StepPlan]) -> None:
         plan, sequences = plans[self._group], max(len(each.decode_slots) for each in plans)
         self._drafter.admit(plan.admissions)
-        fits = sequences <= self._limits.drafting_sequences and not any(each.chunks for each in plans)
+        is_mixed = any(each.chunks for each in plans)
+        fits = sequences <= self._limits.drafting_sequences and (self._drafts_beside_chunks or not is_mixed)
         if not (fits and any(each.drafts for each in plans)):
             self._drafting = None
             super().forward(plans)
             return
         self._prepare(plan)
         self._prefixes.follow(plans)
-        size = bucket_of(sorted(self._drafting_graphs), sequences) or sequences
+        size = bucket_of(self._drafting_sizes, sequences) or sequences
+        most = max(count for each in plans for count in each.drafts)
+        count = next(count for count in self._limits.draft_counts if count >= most)
         self._write_wanted(plan, size)
-        offsets = range(1 + self._limits.drafts)
+        if is_mixed:
+            self._drafting = _Unverified(plan, self._verify_beside_chunks(plans, size, count), None, is_mixed=True)
+            return
+        captured = _captured_rows(plan, size, self._width(count))
         for name, buffer in self._captures.items():
-            buffer.write([offset * size + row for row in plan.captured_tokens.get(name, ()) for offset in offsets])
-        if graphs := self._drafting_graphs.get(size):
+            buffer.write(captured.get(name, []))
+        if graphs := self._drafting_graphs.get((size, count)):
             graphs.verify.replay(graphs.batch)
-        self._drafting = _Unverified(plan, graphs.batch if graphs else self._verify(size), graphs)
+        self._drafting = _Unverified(plan, graphs.batch if graphs else self._verify(size, count), graphs)
 
     def drafts(self) -> Drafts:
         if not self._drafting:
             return {}
         batch, drafts = self._drafting.batch, defaultdict(list)
-        rows = torch.stack([batch.slots, batch.token_ids], dim=1)[batch.decodes // (1 + batch.drafts) :]
+        rows = torch.stack([batch.slots, batch.token_ids], dim=1)[batch.decodes // (1 + batch.drafts) : batch.decodes]
         for slot, token in rows.tolist():
             drafts[slot].append(token)
         return {slot: tokens for slot, tokens in drafts.items() if slot != self._padding_slot}
@@ -85,29 +108,33 @@ class DraftingRunner(ModelRunner):
     def sample(self, masks: TokenMasks | None) -> PendingStep:
         if not self._drafting:
             pending = super().sample(masks)
-            self._observe_plain_step()
+            self._observe(self._step.plan, self._step.batch)
             return pending
-        plan, batch, graphs = self._drafting
+        plan, batch, graphs, is_mixed = self._drafting
         if masks:
             self._sampler.write_masks(masks)
         self._masks, self._pending_logprobs = masks, []
+        samples = batch.decodes + (self._sample_chunks() if is_mixed else 0)
         if graphs:
             graphs.accept.replay(batch)
         outcomes = graphs.outcomes if graphs else self._accept(batch, lambda work: work(batch))
-        return self._download(plan, batch, batch.decodes, batch.decodes, (self._pending_logprobs, []), outcomes)
+        tokens = token_count(self._step.plan) if is_mixed else batch.decodes
+        logprobs = self._pending_logprobs, self._step.prompt_logprobs if is_mixed else []
+        return self._download(plan, batch, tokens, samples, logprobs, outcomes)
 
     def capture_drafting(self, sizes: list[int]) -> None:
         pool, graphs = GraphPool(), {}
         with pool.capturing():
-            for size in reversed(sizes):
-                self.forward([StepPlan(decode_slots=[self._padding_slot] * size, drafts=[0] * size)] * self._groups)
+            for size, count in itertools.product(reversed(sizes), reversed(self._limits.draft_counts)):
+                self.forward([StepPlan(decode_slots=[self._padding_slot] * size, drafts=[count] * size)] * self._groups)
                 self.sample(None)
                 with (verify := Graph(pool)):
-                    batch = self._verify(size)
+                    batch = self._verify(size, count)
                 with (accept := Graph(pool)):
                     outcomes = self._accept(batch, accept.cut)
-                graphs[size] = _Graphs(verify, accept, batch, outcomes)
-        self._drafting_graphs = graphs
+                # A copy has no memo, so the next graph can reuse the memory of attention's partial outputs.
+                graphs[size, count] = _Graphs(verify, accept, dataclasses.replace(batch), outcomes)
+        self._drafting_graphs, self._drafting_sizes = graphs, sizes
 
     def _write_wanted(self, plan: StepPlan, size: int) -> None:
         wanted = [*itertools.zip_longest(plan.decode_slots, plan.drafts, fillvalue=0)]
@@ -116,32 +143,73 @@ class DraftingRunner(ModelRunner):
             self._wanted[:size].copy_(staged(wanted, torch.int32, self._device), non_blocking=True)
             self._wanted_written = wanted
 
-    def _verify(self, size: int) -> Batch:
-        """Proposes drafts, and computes the logits of every draft position."""
-        padding, numbers = self._padding_slot, self._draft_offsets
+    def _width(self, count: int) -> int:
+        """The draft positions of a step. A recurrent layer's kernel takes a fixed number, so the rest are padding."""
+        return self._limits.drafts if self._model.builder.recurrent_drafts else count
+
+    def _propose(self, size: int, count: int) -> _Proposal:
+        padding, numbers = self._padding_slot, self._draft_offsets[: 1 + self._width(count)]
         slots, counts = self._wanted[:size].T
         last_tokens, positions = self._sampler.next_input[slots].T
         inputs = DraftPositions(slots.repeat(len(numbers), 1), positions + numbers)
         inputs = inputs.only((numbers <= counts) & (slots != padding), padding)
-        tokens = torch.cat([last_tokens[None], self._drafter.propose(inputs)])
+        drafts = self._drafter.propose(DraftPositions(*(each[: 1 + count] for each in inputs)))
+        tokens = torch.cat([last_tokens[None], drafts, *[last_tokens[None]] * (len(numbers) - 1 - count)])
         slots, positions = (each.flatten() for each in inputs.only(tokens != NO_DRAFT, padding))
-        modes, routes = route_modes(slots, padding, self._communicator), self._routes.read(len(slots))[1]
-        batch = Batch(tokens.flatten().clamp(min=0), positions, slots, modes, routes, len(slots), [], self._cache.state)
-        batch.drafts = self._limits.drafts
+        return _Proposal(slots, tokens.flatten().clamp(min=0), positions)
+
+    def _verify(self, size: int, count: int) -> Batch:
+        """Proposes drafts, and computes the logits of every draft position."""
+        slots, token_ids, positions = self._propose(size, count)
+        modes, routes = route_modes(slots, self._padding_slot, self._communicator), self._routes.read(len(slots))[1]
+        batch = Batch(token_ids, positions, slots, modes, routes, len(slots), [], self._cache.state)
+        batch.drafts = self._width(count)
         batch.captures = {name: buffer.read(len(slots)) for name, buffer in self._captures.items()}
         self._model.embed_head.logits(self._model(batch), self._logits[: len(slots)])
         return batch
 
+    def _verify_beside_chunks(self, plans: list[StepPlan], size: int, count: int) -> Batch:
+        """The same, and the logits of the chunks that sample."""
+        self._proposal, self._shared, width = self._propose(size, count), None, self._width(count)
+        decodes = [self._padding_slot] * len(self._proposal.slots)
+        plans = [
+            replace(each, decode_slots=decodes, captured_tokens=_captured_rows(each, size, width)) for each in plans
+        ]
+        plan = plans[self._group]
+        batch, hidden = self._run_model(plans, max(map(token_count, plans)), width)
+        prompt_logprobs = self._prompt_logprobs(plan, hidden)
+        self._step = Unsampled(plan, batch, self._sampled_logits(plan, batch, hidden), prompt_logprobs)
+        return batch
+
+    def _write(self, plans: list[StepPlan], size: int) -> None:
+        super()._write(plans, size)
+        proposal, self._proposal = self._proposal, None
+        if proposal:
+            self._inputs.overwrite(size, *proposal)
+            self._routes.skip(route_modes(self._inputs.slots(size), self._padding_slot, self._communicator) == PADDING)
+
+    def _sample_chunks(self) -> int:
+        """Returns how many sample. Their logits follow those of the draft positions."""
+        plan, batch, sampling, _ = self._step
+        if slots := [chunk.slot for chunk in plan.chunks if chunk.samples]:
+            rows = slice(batch.decodes, batch.decodes + len(slots))
+            # Copies, since Triton compiles again for a pointer that is aligned differently.
+            places = (each[rows].clone() for each in cast(tuple[Tensor, Tensor], sampling))
+            self._sampler(self._logits[rows], *places, self._tokens[rows])
+            self._pending_logprobs += self._sample_logprobs(slots, rows.start)
+        return len(slots)
+
     def _accept(self, batch: Batch, on_host: Callable[[Work], None]) -> Tensor:
         """Returns, by draft position and sequence, whether a token ran and whether it was accepted."""
         padding, size = self._padding_slot, batch.decodes // (1 + batch.drafts)
-        tried = DraftPositions(batch.slots.view(-1, size), batch.positions.view(-1, size))
+        slots, positions, drafted = (
+            each[: batch.decodes].view(-1, size) for each in (batch.slots, batch.positions, batch.token_ids)
+        )
+        tried = DraftPositions(slots, positions)
         sampled, accepted = self._tokens[: batch.decodes].view(-1, size), tried.slots != padding
         for number, logits in enumerate(self._logits[: batch.decodes].split(size)):
             if number:
-                accepted[number] &= accepted[number - 1] & (
-                    sampled[number - 1] == batch.token_ids.view(-1, size)[number]
-                )
+                accepted[number] &= accepted[number - 1] & (sampled[number - 1] == drafted[number])
             slots = tried.slots[number].masked_fill(~accepted[number], padding)
             self._sampler(logits, slots, tried.positions[number], sampled[number])
             on_host(functools.partial(self._end_position, number, size))
@@ -151,7 +219,12 @@ class DraftingRunner(ModelRunner):
         rows = torch.arange(batch.decodes, device=self._device)
         latest = (counts - 1).clamp(min=0) * size + rows[:size]
         known = dataclasses.replace(batch, slots=kept.slots.flatten(), positions=kept.positions.flatten())
-        self._drafter.observe(known, sampled.flatten().clamp(min=0), rows, latest)
+        if self._drafting and self._drafting.is_mixed:
+            known.slots = torch.cat([known.slots, batch.slots[batch.decodes :]])
+            known.positions = torch.cat([known.positions, batch.positions[batch.decodes :]])
+            self._observe(self._step.plan, known, latest)
+        else:
+            self._drafter.observe(known, sampled.flatten().clamp(min=0), rows, latest)
         return torch.stack([tried.slots != padding, accepted])
 
     def _end_position(self, number: int, size: int, batch: Batch) -> None:
@@ -168,8 +241,8 @@ class DraftingRunner(ModelRunner):
         rows = [(number + 1) * size + index for index, slot in enumerate(slots) if slot in refused]
         batch.token_ids.index_fill_(0, upload(rows, torch.int64, self._device), _REJECTED)
 
-    def _observe_plain_step(self) -> None:
-        plan, batch = self._step.plan, self._step.batch
+    def _observe(self, plan: StepPlan, batch: Batch, latest: Tensor | None = None) -> None:
+        """Shows the drafter a step that ran from a plan. If it drafted, `latest` is each decode's last accepted row."""
         following = batch.token_ids.roll(-1)
         if plan.chunks:
             ends = [*itertools.accumulate((len(c.token_ids) for c in plan.chunks), initial=len(plan.decode_slots) - 1)]
@@ -177,4 +250,18 @@ class DraftingRunner(ModelRunner):
             following[places] = tokens
         rows = upload(sampled_rows(plan), torch.int64, self._device)
         following[rows] = self._tokens[: len(rows)].clamp(min=0)
-        self._drafter.observe(batch, following, rows, rows)
+        latest = rows if latest is None else torch.cat([latest, rows[batch.decodes :]])
+        self._drafter.observe(batch, following, rows, latest)
+
+
+def _captured_rows(plan: StepPlan, size: int, width: int) -> dict[str, list[int]]:
+    """`plan.captured_tokens`, once its decodes are padded to `size` and have `width` draft positions."""
+    decodes, verified = len(plan.decode_slots), size * (1 + width)
+    return {
+        name: [
+            row
+            for token in tokens
+            for row in (range(token, verified, size) if token < decodes else [token - decodes + verified])
+        ]
+        for name, tokens in plan.captured_tokens.items()
+    }
