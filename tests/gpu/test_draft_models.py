@@ -3,12 +3,10 @@
 import random
 
 import pytest
-import torch
-from safetensors.torch import load_file, save_file
 
 from tests.support.agreement import SCORED, Judge
 from tests.support.checkpoints import write_real_widths
-from tests.support.draft_models import LAYOUTS, write_draft_model
+from tests.support.draft_models import LAYOUTS, draft_only, write_draft_model
 from tests.support.servers import serving
 
 pytestmark = pytest.mark.gpu(gib=7, seconds=90)
@@ -24,9 +22,7 @@ def test_the_output_is_the_models_own(tmp_path, name, flags):
     folder, rng = write_real_widths(tmp_path / "model", "Qwen3-30B-A3B", layers=4, **SIZES), random.Random(0)
     layout = LAYOUTS[name]._replace(keys=LAYOUTS[name].keys | {"draft_vocab_size": 96})
     algorithm, path = write_draft_model(tmp_path / "draft", layout, folder, **DRAFT_SIZES).values()
-    # Every draft becomes one of the two tokens that are sampled, so about half are right.
-    file, ids = tmp_path / "draft" / "model.safetensors", torch.arange(96)
-    save_file({key: each.clone() for key, each in load_file(file).items()} | {"d2t": 7 + ids % 2 - ids}, file)
+    draft_only(tmp_path / "draft", 7, 8)
     prompts = [rng.choices(range(SIZES["vocab_size"]), k=length) for length in (1, 17, 120, 900, 64)]
     sampling = {"logit_bias": {"7": 30, "8": 30}, "ignore_eos": True, "sampling_seed": 1, "max_new_tokens": 60}
     drafting = "--speculative-algorithm", algorithm, "--speculative-draft-model-path", path

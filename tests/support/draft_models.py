@@ -78,6 +78,12 @@ def write_draft_model(folder, layout, target, **sizes):
     return {"speculative_algorithm": layout.algorithm, "speculative_draft_model_path": str(folder)}
 
 
+def draft_only(folder, *tokens):
+    """Maps all of its 96 drafts to these tokens. A request that favours them then accepts some."""
+    tensors = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
+    save_file(tensors | {"d2t": torch.tensor(tokens * 96)[:96] - torch.arange(96)}, folder / "model.safetensors")
+
+
 def _shapes(layout, config):
     hidden, count, is_eagle = config["hidden_size"], len(layout.inputs_of), layout.algorithm == "EAGLE3"
     norms = ["norm", f"{layout.first_layer}.hidden_norm" if is_eagle else "hidden_norm"]

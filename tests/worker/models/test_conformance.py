@@ -255,7 +255,8 @@ def test_draft_logits(written, family, tmp_path, monkeypatch):
     """After a prompt in several chunks, and after steps in which some drafts were accepted."""
     model, chains = written(family), {}
     [truth] = Engine(model.published, **FLAGS | model.flags).generate([PROMPT], 12)
-    engine = Engine(model.published, speculative_algorithm="NEXTN", **FLAGS | model.flags)
+    always = {"speculative_algorithm": "NEXTN", "speculative_disable_backoff": True}
+    engine = Engine(model.published, **FLAGS | model.flags | always)
     drafter, vocabulary = engine._executor._runner._drafter, engine._executor._model.embed_head
     propose, logits = drafter.propose, vocabulary.logits
 
