@@ -23,6 +23,10 @@ SMALL_TABLE |= {"layer_types": ["linear_attention", "full_attention"]}
 BLOCKS = {"sparse_attention_freq": [0, 1], "sparse_num_index_heads": 4, "sparse_index_dim": 128}
 BLOCKS |= {"sparse_topk_blocks": 16, "sparse_block_size": 128, "sparse_local_block": 1}
 DENSE_THEN_SPARSE = {"moe_layer_freq": [0, 1], "sparse_attention_config": BLOCKS}
+WINDOW_THEN_FULL = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 700}
+# As many heads as one rank of four has.
+SMALL_MUSE = {"num_attention_heads": 32, "num_key_value_heads": 4, "num_local_experts": 4, "num_experts_per_tok": 2}
+SMALL_MUSE |= {"layer_rope_theta": [5e5, 0], "audio_config": {"hidden_sizes": [8] * 4}}
 
 
 def case(name, release, sizes, gib):
@@ -46,12 +50,16 @@ def case(name, release, sizes, gib):
         ),
         case("qwen3_5", families.QWEN3_5, {"layer_types": ["linear_attention", "full_attention"]}, 10),
         case("qwen4_exp", families.QWEN4_EXP, SMALL_TABLE | {"num_experts": 16}, 8),
+        case("muse_spark", families.MUSE_SPARK, WINDOW_THEN_FULL | SMALL_MUSE, 14),
+        case("gemma4", families.GEMMA4, WINDOW_THEN_FULL | {"num_experts": 16}, 6),
         case("qwen2", families.QWEN2, {}, 6),
         case("mistral", families.MISTRAL, {"sliding_window": 700}, 6),
         case("mixtral", families.MIXTRAL, {"num_local_experts": 4, "num_hidden_layers": 1}, 9),
     ],
 )
 def test_at_real_widths(tmp_path, release, sizes):
+    if release is families.MUSE_SPARK:
+        pytest.importorskip("transformers.models.muse_spark")
     folder, twin = release.write(tmp_path, sizes, device="cuda")
     judge, rng = Judge(twin), random.Random(0)
     has_experts = judge.exact.has_experts

@@ -169,6 +169,9 @@ MINIMAX_M3 = Release(
     zero_centered_norms=True,
     publish=_as_minimax_m3,
 )
+MUSE_SPARK = Release("Muse-Spark-Open", zero_centered_norms=True, stacks_experts=True)
+GEMMA4 = Release("gemma-4-26B-A4B", stacks_experts=True)
+GEMMA4_DENSE = Release(GEMMA4.read_config(enable_moe_block=False)["text_config"])
 
 # No two widths are alike. The epsilon is large, so that it shows which norms use it.
 _SIZES = {"hidden_size": 160, "intermediate_size": 96, "num_hidden_layers": 3, "num_attention_heads": 4}
@@ -182,12 +185,19 @@ _INDEXERS = {"index_n_heads": 24, "index_head_dim": 32, "index_topk": 12, "num_h
 _INDEXERS |= {"indexer_types": ["full", "shared", "full", "shared"], "mlp_layer_types": ["dense", *["sparse"] * 3]}
 _BLOCKS = {"sparse_attention_freq": [0, 1, 1], "sparse_num_index_heads": 2, "sparse_index_dim": 48}
 _BLOCKS |= {"sparse_block_size": 8, "sparse_topk_blocks": 5, "sparse_local_block": 2}
+_WINDOWS = {"head_dim": 32, "sliding_window": 21, "layer_types": [*["sliding_attention"] * 2, "full_attention"]}
+_GEMMA4 = _GQA | _WINDOWS | {"global_head_dim": 48, "num_global_key_value_heads": 1, "final_logit_softcapping": 6.0}
+_MUSE = {"num_local_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 64, "moe_hidden_size": 128}
+_MUSE |= {"layer_rope_theta": [5e5, 5e5, 0], "mlp_layer_types": ["sparse", "dense", "sparse"], "post_norm_eps": 3e-2}
+_MUSE |= {"final_logit_softcapping": 2.0, "out_hidden_size": 16, "projector_hidden_size": 16}
+_MUSE |= {"audio_config": {"hidden_sizes": [8] * 4, "out_hidden_size": 160}}
 
 
 class Small(NamedTuple):
     write: Callable  # From a folder, to the published form and one that transformers reads.
     has_head: bool = False
     loads_resaved: bool = True
+    splits_experts: bool = True  # Whether ranks may each hold a part of an expert.
 
 
 def small(release, sizes):
@@ -262,6 +272,9 @@ SMALL = {
         | {"dense_intermediate_size": 192, "shared_intermediate_size": 64, "intermediate_size": 128}
         | {"moe_layer_freq": [0, 1, 1], "sparse_attention_config": _BLOCKS},
     ),
+    "muse_spark": small(MUSE_SPARK, _GQA | _WINDOWS | _MUSE)._replace(splits_experts=False),
+    "gemma4": small(GEMMA4, _GEMMA4 | {"num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 64}),
+    "gemma4_text": small(GEMMA4_DENSE, _GEMMA4),
     # These have writers of their own, which other tests use with other sizes and formats.
     **{name: Small(_same_for_both(write_checkpoint, name)) for name in ("llama", "qwen3", "qwen3_moe", "granitemoe")},
     "gpt_oss": Small(partial(gpt_oss.write_gpt_oss, layers=3, **gpt_oss.TINY)),

@@ -48,6 +48,7 @@ class Release(NamedTuple):
     quantize: Callable | None = None  # Quantises a folder in place, and returns its unquantised twin.
     zero_centered_norms: bool = False
     publish: Callable | None = None  # Takes the tensors and the language model's config, and does what renames cannot.
+    stacks_experts: bool = False
 
     def read_config(self, **sizes):
         """The config, unquantised, with `sizes` in place of its language model's own."""
@@ -94,7 +95,8 @@ class Release(NamedTuple):
             text["num_hidden_layers"] += 1
             yield f"{self.head.projection.format(count)}.weight", (hidden, 2 * hidden)
             yield from ((f"{norm.format(count)}.weight", (hidden,)) for norm in self.head.norms)
-        for name, shape in _separate_experts(language_tensors(meta_model(config))):
+        tensors = language_tensors(meta_model(config))
+        for name, shape in tensors if self.stacks_experts else _separate_experts(tensors):
             if name == "lm_head.weight" and text.get("tie_word_embeddings"):
                 continue
             if self.head:
@@ -113,7 +115,9 @@ class Release(NamedTuple):
             return 0.1 * noise
         if name.endswith("bias"):
             return (0.3 * noise).bfloat16()
-        if "norm" in name:
+        if name.endswith("residual_gate.gate"):
+            return noise  # Some channels reach the least share that the residual keeps.
+        if "norm" in name or name.endswith(("layer_scalar", "router.scale", "per_expert_scale")):
             is_centered = self.zero_centered_norms and not name.endswith("linear_attn.norm.weight")
             return (0.3 * noise + (not is_centered)).bfloat16()
         return (noise * noise.shape[-1] ** -0.5 * (2 if "embed" in name or "lm_head" in name else 1)).bfloat16()
@@ -128,7 +132,7 @@ def meta_model(config, auto=None):
 
 
 def is_vision(name):
-    return bool(re.search("visual|vision_tower|mm_projector|multi_modal_projector", name))
+    return bool(re.search("visual|vision_|embed_vision|audio_tower|mm_projector|multi_modal_projector", name))
 
 
 def language_tensors(model):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-_ONLY_MULTIMODAL = ("kimi_k25", "glm5_next", "minimax_m3_vl")
+_ONLY_MULTIMODAL = ("kimi_k25", "glm5_next", "minimax_m3_vl", "muse_spark")
 
 # transformers leaves these norms at 1e-6. The engines that the publisher supports use the config's epsilon.
 _CONFIG_EPSILON_IN_LATENTS = ("glm_moe_dsa", "glm4_moe_lite")
@@ -87,6 +87,8 @@ class Reference:
 
         def watch(layer):
             def hook(router, inputs, output):
+                if hasattr(router, "per_expert_scale"):  # Gemma's router returns probabilities.
+                    output = (output[0].log(), *output[1:])
                 scores = _own_scores(router, output[0].float())
                 logits[layer] = (
                     (output[0] if scores is None else _merits(router, inputs, scores, output[2])).float().cpu()
@@ -100,6 +102,8 @@ class Reference:
                 weights = (output[0].float().softmax(-1) if scores is None else scores).gather(1, ids)
                 if getattr(router, "norm_topk_prob", True):
                     weights = weights / weights.sum(-1, keepdim=True)
+                if hasattr(router, "per_expert_scale"):
+                    weights = weights * router.per_expert_scale[ids]
                 weights = (weights * getattr(router, "routed_scaling_factor", 1)).to(inputs[0].dtype)
                 return (output[0], weights, ids) if ids_at == 2 else (output[0], ids, weights)
 

@@ -111,11 +111,13 @@ class ModelShape:
         return 2 * (tokens * (weights + attention) + sequences * self.head_weights)
 
     def _add_mlp(self, hidden: int, spec: specs.MlpSpec | specs.MoeSpec) -> None:
+        matrices = 2 if spec.activation == specs.RELU2 else 3
         if isinstance(spec, specs.MlpSpec):
-            self.dense_weights += 3 * hidden * spec.dim
+            self.dense_weights += matrices * hidden * spec.dim
             return
         self.experts, self.experts_per_token = spec.experts, spec.top_k
-        self.expert_weights += 3 * hidden * spec.dim
+        self.expert_weights += matrices * (spec.latent_dim or hidden) * spec.dim
+        self.dense_weights += 2 * hidden * (spec.latent_dim or 0)
         self.bf16_weights += hidden * spec.experts
         if spec.shared:
             self._add_mlp(hidden, spec.shared)
@@ -124,7 +126,7 @@ class ModelShape:
         match spec:
             case specs.GqaSpec():
                 queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-                self.dense_weights += hidden * ((2 + spec.gated) * queries + 2 * keys)
+                self.dense_weights += hidden * ((2 + spec.gated + spec.output_norm) * queries + 2 * keys)
                 self.cache_reads.append(
                     _CacheRead(2 * keys, 2 * queries, spec.window or _selected_tokens(spec.indexer))
                 )

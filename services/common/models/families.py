@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from trunkline.common.errors import StartupError
 from trunkline.common.markup import HARMONY
 from trunkline.common.model_files import read_json_object
-from trunkline.common.models import deepseek, glm, gqa_families, minimax_m3, qwen4
+from trunkline.common.models import deepseek, glm, gqa_families, minimax_m3, qwen4, sandwich_families
 from trunkline.common.models.config import Config
 from trunkline.common.models.specs import ModelSpec
 
@@ -24,6 +24,7 @@ _QWEN3_5 = Family(gqa_families.qwen3_5, "qwen3_next.Qwen35")
 _QWEN3_5_MOE = Family(gqa_families.qwen3_next, "qwen3_next.Qwen35")
 _QWEN4_EXP = Family(qwen4.qwen4_exp, "qwen4_exp.Qwen4Exp")
 _MINIMAX_M3 = Family(minimax_m3.minimax_m3, "minimax_m3.MiniMaxM3")
+_GEMMA4 = Family(sandwich_families.gemma4, "gemma4.Gemma4")
 FAMILIES = {
     "llama": Family(gqa_families.llama, deterministic=True),
     "mistral": Family(gqa_families.mistral),
@@ -58,6 +59,9 @@ FAMILIES = {
     "minimax_m2": Family(gqa_families.minimax_m2, "mixtral.Mixtral"),
     "minimax_m3_vl": _MINIMAX_M3,
     "minimax_m3_vl_text": _MINIMAX_M3,
+    "muse_spark": Family(sandwich_families.muse_spark, "muse_spark.MuseSpark"),
+    "gemma4": _GEMMA4,
+    "gemma4_text": _GEMMA4,
 }
 # transformers has no reference to check these against. Each resembles a family above, whose code would be wrong for it.
 _REFUSED = {"deepseek_v41": "DeepSeek-V4.1", "kimi_k3": "Kimi K3"}

@@ -8,6 +8,9 @@ from trunkline.common.errors import StartupError
 from trunkline.common.models.config import Config
 from trunkline.common.models.rope import RopeSpec, max_context
 
+# The activations of MLPs and experts. The GELU is the tanh approximation, and the squared ReLU has no gate.
+SILU, GELU, RELU2 = "silu", "gelu_pytorch_tanh", "relu2"
+
 
 class IndexerSpec(msgspec.Struct, frozen=True):
     heads: int
@@ -34,6 +37,10 @@ class GqaSpec(msgspec.Struct, frozen=True):
     sinks: bool = False
     cross_head_norm: bool = False  # One RMSNorm over all query heads together, and one over all key heads.
     indexer: IndexerSpec | None = None
+    qk_norm_weights: bool = True
+    value_norm: bool = False  # An RMSNorm without weights on each value head.
+    keys_as_values: bool = False  # There is no v_proj: values come from k_proj too.
+    output_norm: bool = False  # Each head's output gets an RMSNorm without weights, and then a gate from gate_proj.
 
     def __post_init__(self) -> None:
         if self.indexer and self.indexer.head_dim < self.rope.dim:
@@ -81,6 +88,7 @@ class MlpSpec(msgspec.Struct, frozen=True):
     swiglu_limit: float = math.inf
     swiglu_alpha: float = 1.0
     up_offset: float = 0.0
+    activation: str = SILU
 
 
 class MoeSpec(msgspec.Struct, frozen=True):
@@ -98,6 +106,10 @@ class MoeSpec(msgspec.Struct, frozen=True):
     up_offset: float = 0.0
     shared: MlpSpec | None = None
     shared_gate: bool = False
+    activation: str = SILU
+    logit_scale: float = 1.0  # Of the router.
+    latent_dim: int | None = None  # The routed experts' inputs and outputs have this width, between two projections.
+    output_eps: float | None = None  # If set, each expert's output gets an RMSNorm before its routing weight.
 
     def __post_init__(self) -> None:
         if self.top_k > self.experts:
@@ -150,6 +162,9 @@ class ModelSpec(msgspec.Struct, frozen=True):
     embedding_scale: float = 1.0
     sublayer_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_cap: float | None = None  # Scaled logits are squeezed within this by a tanh.
+    post_norm_eps: float | None = None  # Of the norms of sublayers' outputs, in the families that have them.
+    residual_gate_temperature: float | None = None
 
     @property
     def stage_values(self) -> int:

@@ -78,6 +78,11 @@ KERNELS = [
     ("mix_streams", "triton", "gated_streams.TritonMixStreams", GPU),
     ("ngram_lookup", "triton", "ngram_embedding.TritonNgramLookup", GPU),
     ("ngram_inject", "triton", "ngram_embedding.TritonNgramInject", GPU),
+    ("activate", "triton", "moe.activation.TritonActivate", GPU),
+    ("sandwich_norm", "triton", "norms.TritonSandwichNorm", GPU),
+    ("head_norm", "triton", "norms.TritonHeadNorm", GPU),
+    ("normed_sum", "triton", "norms.TritonNormedSum", GPU),
+    ("cap_logits", "triton", "norms.TritonCapLogits", GPU),
     ("scored_route", "triton", "moe.topk_grouped.TritonGroupedTopK", GPU),
 ]
 OPS = list(dict.fromkeys(op for op, *_ in KERNELS))

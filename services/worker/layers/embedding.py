@@ -8,6 +8,7 @@ from torch import Tensor
 
 from trunkline.worker.checkpoints.weights import Dummy
 from trunkline.worker.kernels.ops.dense import GemmOp
+from trunkline.worker.kernels.ops.norms import CapLogits
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.linear import Linear
 from trunkline.worker.parallel.communicator import Partial
@@ -26,6 +27,9 @@ class EmbeddingAndHead:
             self._embedding, name = weights.declare(self.rows, hidden, dummy=Dummy(std=1.0)), f"{embedding_name}.weight"
             weights.read_into(self._embedding[: self._shard.size], name, self._shard, builder.hidden)
         self._logit_scale, self._communicator = spec.logit_scale, builder.communicator
+        self._cap = None
+        if spec.logit_cap:
+            self._cap = builder.op(CapLogits, vocabulary=self.size, scale=spec.logit_scale, cap=spec.logit_cap)
         options: dict[str, Any] = {"out_dtype": torch.float32, "max_tokens": builder.limits.logit_rows}
         self._head: Callable[[Tensor, Tensor], object] | None
         if not (builder.is_last_stage and head_name):
@@ -54,4 +58,6 @@ class EmbeddingAndHead:
             return out
         self._head(hidden, self._communicator.logit_shard(out))
         self._communicator.gather_logits(out)
+        if self._cap:
+            return self._cap(out)
         return out if self._logit_scale == 1 else out.mul_(self._logit_scale)

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trunkline.common.models.specs import MlpSpec
+from trunkline.common.models.specs import SILU, MlpSpec
 from trunkline.worker.checkpoints.weights import Shard
 from trunkline.worker.kernels.ops import dense
+from trunkline.worker.kernels.ops.moe import Activate, Activation
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.parallel.communicator import Partial, Placement
@@ -145,10 +146,15 @@ class Mlp:
         if builder.weights.has(f"{name}.gate_up_proj.weight"):  # transformers fuses the two for some families.
             halves = (Shard(2 * shard.total, first + shard.start, shard.size) for first in (0, shard.total))
             parts = [(f"{name}.gate_up_proj", half) for half in halves]
-        self._gate_up = Linear(builder, builder.hidden, parts, bias=spec.bias)
-        self._activation = builder.op(
-            dense.SwiGlu, dim=shard.size, limit=spec.swiglu_limit, alpha=spec.swiglu_alpha, up_offset=spec.up_offset
-        )
+        activation = Activation(function=spec.activation)
+        self._gate_up = Linear(builder, builder.hidden, parts[-activation.parts :], bias=spec.bias)
+        self._activation: dense.SwiGlu | Activate
+        if spec.activation == SILU:
+            self._activation = builder.op(
+                dense.SwiGlu, dim=shard.size, limit=spec.swiglu_limit, alpha=spec.swiglu_alpha, up_offset=spec.up_offset
+            )
+        else:
+            self._activation = builder.op(Activate, dim=shard.size, activation=activation)
         self._down = RowParallelLinear(builder, down, shard, bias=spec.bias)
 
     def __call__(self, x: Tensor, batch: Batch) -> Partial:

@@ -24,6 +24,7 @@ def _cos_sin(rope: RopeSpec, positions: int) -> Tensor:
         turns = rope.original_length * frequencies / (2 * math.pi)
         ramp = (many - turns) / (many - few) if rope.scaling == "llama3" else _yarn_ramp(rope)
         frequencies = torch.lerp(frequencies, frequencies / rope.factor, ramp.clamp(0, 1))
+    frequencies[len(frequencies) - rope.still_pairs :] = 0
     angles = torch.arange(positions, dtype=torch.float32)[:, None] * frequencies
     return torch.cat([angles.cos(), angles.sin()], dim=-1) * rope.attention_factor
 

@@ -83,7 +83,8 @@ class Communicator:
             self._gathered, self._to_scatter = memory.zeros([peers], 2, peers.size * tokens, norm.dim, dtype=norm.dtype)
         if self._all_to_all:
             capacities = self._capacity(tokens), self._capacity(min(graph_tokens, tokens))
-            library = AllToAll(self._all_to_all, norm.dim, norm.dtype, self._device, *capacities)
+            dim = max((each.latent_dim for each in self._routings), default=0) or norm.dim
+            library = AllToAll(self._all_to_all, dim, norm.dtype, self._device, *capacities)
             selected = selection.select(library, sorted(self._routings), settings)
             self._all_to_alls = {most: each for most, (_, each) in selected.items()}
             self.choices["all_to_all"] = _by_size({most: name for most, (name, _) in selected.items()})
@@ -156,7 +157,7 @@ class Communicator:
         That takes the function which applies this rank's experts. Other work may run between the two calls.
         """
         if self._all_to_all is None:
-            return functools.partial(self._run_in_place, x, ids, weights)
+            return functools.partial(self._run_in_place, routing, x, ids, weights)
         # The ranks of an attention group have the same tokens, so each sends a part.
         capacity = self._capacity(len(x))
         part = slice(self._attention.rank * capacity, (self._attention.rank + 1) * capacity)
@@ -164,7 +165,7 @@ class Communicator:
         combine_part = all_to_all.dispatch(routing, x[part], ids[part], weights[part], capacity)
 
         def combine(run: RunExperts) -> Partial:
-            out = self.output(len(x))
+            out = self._expert_output(routing, x)
             if self._attention.size > 1:
                 out.values.zero_()
             combine_part(run, out.values[part])
@@ -184,10 +185,16 @@ class Communicator:
             for columns, shard in zip(out.split(shards.shape[1], dim=1), shards.split(len(out)), strict=False):
                 columns.copy_(shard[:, : columns.shape[1]])
 
-    def _run_in_place(self, x: Tensor, ids: Tensor, weights: Tensor, run: RunExperts) -> Partial:
-        out = self.output(len(x), self.expert_placement)
+    def _run_in_place(self, routing: Routing, x: Tensor, ids: Tensor, weights: Tensor, run: RunExperts) -> Partial:
+        out = self._expert_output(routing, x)
         run(x, ids, weights, out.values)
         return out
+
+    def _expert_output(self, routing: Routing, x: Tensor) -> Partial:
+        """A latent sum has yet to be projected into the sublayer's `output`."""
+        if routing.latent_dim:
+            return Partial(torch.empty_like(x), self.expert_placement)
+        return self.output(len(x), self.expert_placement)
 
     def _capacity(self, tokens: int) -> int:
         return -(-tokens // self._attention.size)

@@ -53,6 +53,9 @@ class Sharding:
         self._rules[what] = lambda layout: dim % (layout.expert_tp * multiple) == 0
         return _even(dim, self._rank, self._layout.expert_tp, multiple)
 
+    def require_whole_experts(self) -> None:
+        self._rules["experts, which each have a norm on their output,"] = lambda layout: layout.expert_tp == 1
+
     def allows(self, layout: ParallelLayout) -> bool:
         """Whether a layout divides every size that has been recorded."""
         if layout.tp % layout.ep or layout.tp % (layout.attn_dp * layout.attn_cp):

@@ -33,6 +33,7 @@ from tests.support.meta_weights import meta_weights
 from tests.support.ranks import on_ranks
 from tests.support.reference import Reference
 from tests.support.speculation import FLAGS, plain_and_drafted
+from trunkline.common.errors import StartupError
 from trunkline.common.models.families import FAMILIES
 from trunkline.worker.layout import ParallelLayout, RankInfo
 
@@ -74,7 +75,7 @@ def every(names, *quick):
 
 
 def test_every_family_takes_part():
-    assert {name.removesuffix("_text") for name in FAMILIES} == SMALL.keys()
+    assert {name.removesuffix("_text") for name in FAMILIES} == {name.removesuffix("_text") for name in SMALL}
 
 
 @pytest.mark.parametrize("family", SMALL)
@@ -90,7 +91,10 @@ def test_cold_cached_chunked_and_preempted(written, family):
         (TP2, ["minimax_m2", "glm_moe_dsa", "gpt_oss"]),
         (DP2, ["deepseek_v32", "deepseek_v4"]),
         *(slow(layout, list(SMALL)) for layout in (TP2, EP2, DP2)),
-        slow(ParallelLayout(tp=2, ep=2, attn_dp=2, all_to_all=True), ["deepseek_v3", "deepseek_v32", "deepseek_v4"]),
+        slow(
+            ParallelLayout(tp=2, ep=2, attn_dp=2, all_to_all=True),
+            ["deepseek_v3", "deepseek_v32", "deepseek_v4", "muse_spark"],
+        ),
         slow(ParallelLayout(tp=4, ep=2, attn_dp=2), ["deepseek_v32", "deepseek_v4", "minimax_m2"]),
         (ParallelLayout(tp=2, ep=2, attn_cp=2, dcp=2), WITH_DCP),
         slow(CP2, WITH_CP),
@@ -103,6 +107,7 @@ def test_cold_cached_chunked_and_preempted(written, family):
 )
 def test_on_several_ranks(written, layout, names):
     """One set of processes serves the families in turn, since starting them takes longest."""
+    names = [name for name in names if SMALL[name].splits_experts or layout.expert_tp == 1]
     models = [model for model in map(written, names) if layout.ep == 1 or model.reference.has_experts or layout == DP2]
     ranks = on_ranks(layout, cold_then_cached, [(model.published, model.flags) for model in models])
     for group in ranks[:: layout.group_ranks]:
@@ -314,6 +319,8 @@ def test_dummy_weights_run_in_bfloat16(written, family):
         slow(families.QWEN4_EXP, 176_943_899_520),
         slow(families.MINIMAX_M3, 427_040_132_864),
         slow(families.KIMI_K25, 1_026_879_353_328),
+        slow(families.GEMMA4, 25_805_933_872),
+        slow(families.MUSE_SPARK, 822_036_513_792),
         slow(families.MINIMAX_M2, 228_689_748_992),
     ],
     ids=lambda value: value.read_config()["model_type"] if isinstance(value, Release) else "",
@@ -322,7 +329,10 @@ def test_a_real_config_has_the_published_parameters(release, parameters, tmp_pat
     """The count has the vision tower, which we skip. It lacks the MTP head and buffers, such as correction biases."""
     config = release.read_config()
     (tmp_path / "config.json").write_text(json.dumps(config))
-    weights, buffers = meta_weights(tmp_path), re.compile("e_score_correction_bias|layer_multipliers|ngram_heads")
+    weights, buffers = (
+        meta_weights(tmp_path),
+        re.compile("e_score_correction_bias|layer_multipliers|ngram_heads|layer_scalar"),
+    )
     shapes = {loader.name: loader.shape for loader in weights.loaders if not buffers.search(loader.name)}
     served = sum(map(math.prod, [*shapes.values(), *(table.shape for table in weights.host_tables)]))
     theirs = dict(
@@ -330,3 +340,8 @@ def test_a_real_config_has_the_published_parameters(release, parameters, tmp_pat
     )
     vision = sum(tensor.numel() for name, tensor in theirs.items() if is_vision(name))
     assert served + vision == sum(tensor.numel() for tensor in theirs.values()) == parameters
+
+
+def test_experts_with_a_norm_on_their_output_are_not_split(written):
+    with pytest.raises(StartupError, match=r"each have a norm on their output.*--ep-size 2"):
+        meta_weights(written("muse_spark").published, RankInfo(TP2))

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trunkline.common.models.specs import GELU, RELU2, SILU
 from trunkline.worker.kernels.ops.base import Op, RandomInputs
 from trunkline.worker.kernels.ops.dense import WeightedOp
 from trunkline.worker.quantization.base import Matrix
@@ -74,13 +75,23 @@ class MapExperts(Op):
 
 
 class Activation(NamedTuple):
-    """SwiGLU, and the variants of it that clamp."""
+    """SwiGLU and the variants of it that clamp, or another `function`."""
 
     limit: float = math.inf
     alpha: float = 1.0
     up_offset: float = 0.0
+    function: str = SILU
+
+    @property
+    def parts(self) -> int:
+        """The projections that feed it: gate and up, or only up."""
+        return 1 if self.function == RELU2 else 2
 
     def __call__(self, gate: Tensor, up: Tensor) -> Tensor:
+        if self.function == RELU2:
+            return up.relu().square()
+        if self.function == GELU:
+            return torch.nn.functional.gelu(gate, approximate="tanh") * up
         if self == Activation():
             return torch.nn.functional.silu(gate) * up
         gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
@@ -88,8 +99,27 @@ class Activation(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Activate(Op):
+    """A dense MLP's activation, other than SwiGLU."""
+
+    name = "activate"
+
+    dim: int
+    activation: Activation
+
+    def __call__(self, gate_up: Tensor) -> Tensor:
+        return self.activation(gate_up[:, : self.dim], gate_up[:, -self.dim :])
+
+    def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
+        return (self(random.normal(tokens, self.activation.parts * self.dim, dtype=self.dtype, std=2)),)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Experts(WeightedOp):
-    """Each local expert has `gate_up`, [2 * intermediate, hidden] with interleaved rows, and `down`."""
+    """Each local expert has `gate_up`, [2 * intermediate, hidden] with interleaved rows, and `down`.
+
+    If the activation has no gate, `gate_up` has only the rows of up.
+    """
 
     name = "experts"
     graph_safe = False
@@ -101,6 +131,10 @@ class Experts(WeightedOp):
     intermediate: int
     activation: Activation = Activation()  # noqa: RUF009  (immutable)
 
+    def needs_swiglu(self) -> str | None:
+        """The `unsupported_reason` of a kernel that has no other activation."""
+        return None if self.activation.function == SILU else f"it has no {self.activation.function}"
+
     def repack(self, gate_up: Matrix, down: Matrix) -> tuple[Matrix, Matrix]:
         """Converts the loaded weights to this kernel's layout."""
         return gate_up, down
@@ -111,11 +145,11 @@ class Experts(WeightedOp):
         """Writes the weighted sum of each token's local experts, whose ids start at `first`, to `out`."""
         sorted_ids, pairs = (ids.flatten() - first).sort(stable=True)
         used, counts = sorted_ids.unique_consecutive(return_counts=True)
-        rows = x[pairs // self.top_k]
+        rows, parts = x[pairs // self.top_k], self.activation.parts
         for expert, group in zip(used.tolist(), rows.split(counts.tolist()), strict=True):
             if 0 <= expert < self.local_experts:
-                both = self._gemm(group, gate_up, expert, alternating=True)
-                group.copy_(self._gemm(self.activation(both[:, 0::2], both[:, 1::2]), down, expert))
+                both = self._gemm(group, gate_up, expert, alternating=parts == 2)
+                group.copy_(self._gemm(self.activation(both[:, ::parts], both[:, parts - 1 :: parts]), down, expert))
             else:
                 group.zero_()
         by_token = rows[pairs.argsort()].view(-1, self.top_k, self.hidden)
@@ -136,7 +170,7 @@ class Experts(WeightedOp):
         ids[3::11] = NO_EXPERT
         gate_up, down = (
             self.format.random_matrix(random, self.local_experts, *shape, dtype=self.dtype, has_bias=self.has_bias)
-            for shape in ((2 * self.intermediate, self.hidden), (self.hidden, self.intermediate))
+            for shape in ((self.activation.parts * self.intermediate, self.hidden), (self.hidden, self.intermediate))
         )
         x = random.normal(tokens, self.hidden, dtype=self.dtype, std=1 if self.activation.limit == math.inf else 3)
         out = random.poisoned(tokens, self.hidden, dtype=self.dtype)

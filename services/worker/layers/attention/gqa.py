@@ -11,6 +11,7 @@ from trunkline.common.errors import StartupError
 from trunkline.common.models.specs import GqaSpec
 from trunkline.worker.checkpoints.weights import Dummy, Shard
 from trunkline.worker.kernels.ops.attention import CacheScales, DecodeAttention, GateHeads, PrefillAttention, RopeStore
+from trunkline.worker.kernels.ops.norms import HeadNorm
 from trunkline.worker.layers.attention.cross_head_norm import CrossHeadNorm
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
@@ -30,16 +31,26 @@ class GroupedQueryAttention:
         heads = builder.sharding.tp_shard(spec.heads, "attention heads")
         kv_heads = builder.sharding.kv_heads(spec.kv_heads)
         queries, keys = heads.times((1 + spec.gated) * dim), kv_heads.times(dim)
-        modules = [(f"{name}.q_proj", queries), (f"{name}.k_proj", keys), (f"{name}.v_proj", keys)]
+        values = "k_proj" if spec.keys_as_values else "v_proj"
+        modules = [(f"{name}.q_proj", queries), (f"{name}.k_proj", keys), (f"{name}.{values}", keys)]
         self._qkv = Linear(builder, inputs or builder.hidden, modules, bias=spec.qkv_bias)
         self._output = RowParallelLinear(builder, f"{name}.o_proj", heads.times(dim), bias=spec.output_bias)
         self._norms = None
-        if spec.qk_norm:
+        if spec.qk_norm and not spec.qk_norm_weights:
+            self._norms = builder.shared(
+                ("unit norms", dim), lambda: torch.full((2, dim), 1.0 - offset).to(builder.dtype)
+            )
+        elif spec.qk_norm:
             self._norms = weights.declare(2, dim, dummy=Dummy(1.0 - offset))
             weights.read_into(self._norms[0], f"{name}.q_norm.weight")
             weights.read_into(self._norms[1], f"{name}.k_norm.weight")
         self._sinks = weights.parameter(f"{name}.sinks", heads) if spec.sinks else None
         self._cross_head_norm = CrossHeadNorm(builder, name, queries, keys) if spec.cross_head_norm else None
+        head_norm = functools.partial(builder.op, HeadNorm, head_dim=dim, eps=builder.spec.norm_eps)
+        self._value_norm = head_norm(heads=kv_heads.size) if spec.value_norm else None
+        self._output_norm = head_norm(heads=heads.size, gated=True) if spec.output_norm else None
+        if spec.output_norm:
+            self._output_gates = Linear(builder, builder.hidden, [(f"{name}.gate_proj", queries)])
 
         dtype, shape = builder.cache_dtype, (kv_heads.size, 2, dim)
         self._cache = builder.declare_state(
@@ -76,6 +87,8 @@ class GroupedQueryAttention:
         rows, qkv = batch.rows(cache), self._qkv(x)
         if self._cross_head_norm:
             self._cross_head_norm(qkv)
+        if self._value_norm:
+            self._value_norm(qkv, None)
         self._rope_store(qkv, self._norms, self._cos_sin, batch.positions, rows, cache.pages, self._scales, query)
         if batch.context:
             entries = cache.pages.flatten(0, 1).view(torch.int32)
@@ -83,6 +96,8 @@ class GroupedQueryAttention:
         self._run_attention(x, batch)
         if self._gate:
             self._gate(attended, qkv)
+        if self._output_norm:
+            self._output_norm(attended.flatten(1), self._output_gates(x))
         return self._output.partial(attended.flatten(1))
 
     def _make_attention(self, builder: Builder, spec: GqaSpec, name: str, shapes: dict[str, Any]) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from trunkline.common.models.specs import MoeSpec
+from trunkline.worker.checkpoints.weights import Shard
 from trunkline.worker.kernels.ops.moe import Activation, Experts
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
@@ -32,33 +33,40 @@ class MixtureOfExperts:
         self.spec, self.layer = spec, layer
         self.placement = builder.communicator.expert_placement
         self._router, self._shared, self._communicator = router, shared, builder.communicator
-        weights, hidden, bias = builder.weights, builder.hidden, storage.has_bias
+        weights, hidden, bias = (
+            builder.weights,
+            Shard.whole(spec.latent_dim or builder.spec.hidden_size),
+            storage.has_bias,
+        )
+        activation = Activation(spec.swiglu_limit, spec.swiglu_alpha, spec.up_offset, spec.activation)
         format = expert_format(builder, storage)
         local = builder.sharding.experts(spec.experts)
         dim = builder.sharding.expert_dim(spec.dim, multiple=format.input_multiple)
         format = format.sharded([dim.size], [hidden, dim])
         self._slots = slots = builder.sharding.experts(spec.experts + builder.limits.redundant_experts)
         first_loader = len(weights.loaders)
-        gate_up = format.declare(weights, slots.size, 2 * dim.size, hidden.size, has_bias=bias)
+        gate_up = format.declare(weights, slots.size, activation.parts * dim.size, hidden.size, has_bias=bias)
         down = format.declare(weights, slots.size, hidden.size, dim.size, has_bias=bias, dummy_scale=DUMMY_OUTPUT_SCALE)
-        loaded = (matrix.map(lambda tensor: tensor[: local.size]) for matrix in (gate_up, down))
-        storage.read(weights, ExpertStacks(format, local, dim, hidden, *loaded))
+        own_up, own_down = (matrix.map(lambda tensor: tensor[: local.size]) for matrix in (gate_up, down))
+        storage.read(weights, ExpertStacks(format, local, dim, hidden, own_up, own_down, activation.parts == 2))
+        top_k = 1 if spec.output_eps else spec.top_k  # With a norm on each output, the kernel must not sum them.
         self._experts = builder.op(
             Experts,
             experts=slots.total,
             local_experts=slots.size,
-            top_k=spec.top_k,
+            top_k=top_k,
             hidden=hidden.size,
             intermediate=dim.size,
-            activation=Activation(spec.swiglu_limit, spec.swiglu_alpha, spec.up_offset),
+            activation=activation,
             format=format,
             has_bias=bias,
-            max_tokens=builder.limits.expert_tokens,
+            max_tokens=builder.limits.expert_tokens * (spec.top_k // top_k),
         )
         builder.expert_bytes.append(sum(each.nbytes for each in (*gate_up, *down) if each is not None))
         self._packing = weights.packed(first_loader, self._experts.repack, gate_up, down)
         takes_fp8 = format.activation_dtype == E4M3 and builder.limits.converts_fp8 and hidden.size % format.block == 0
-        self._routing = self._communicator.declare_routing(Routing(slots.total, spec.top_k, format.block * takes_fp8))
+        routing = Routing(slots.total, spec.top_k, format.block * takes_fp8, spec.latent_dim or 0)
+        self._routing = self._communicator.declare_routing(routing)
         self.expert_map = None
         if builder.limits.rebalances:
             self.expert_map = ExpertMap(builder, spec, slots.size, self._packing)
@@ -80,7 +88,9 @@ class MixtureOfExperts:
 
     def _dispatch(self, x: Tensor, batch: Batch) -> Callable[[RunExperts], Partial]:
         ids = batch.routes[self.layer]
-        weights = self._router(x, batch, ids)
+        return self._send(x, ids, self._router(x, batch, ids))
+
+    def _send(self, x: Tensor, ids: Tensor, weights: Tensor) -> Callable[[RunExperts], Partial]:
         slots = self.expert_map(ids) if self.expert_map else ids  # `ids` are what requests see, so they stay.
         return self._communicator.dispatch(self._routing, x, slots, weights)
 

@@ -40,6 +40,7 @@ class GroupedTopKRouter:
     def __init__(self, builder: Builder, spec: MoeSpec, name: str, tensor: str | None = None) -> None:
         """`tensor` is the whole name of the bias or, with hash routing, of the table of experts by token id."""
         self._logits, self._communicator = _gate(builder, spec, name), builder.communicator
+        self._logit_scale = spec.logit_scale
         self._route = builder.op(
             GroupedTopKOp,
             experts=spec.experts,
@@ -64,7 +65,8 @@ class GroupedTopKRouter:
         token_ids = None
         if self._route.hashed:
             token_ids = batch.once("routed token ids", lambda: self._communicator.for_experts(batch.token_ids))
-        return self._route(self._logits(x), self._bias_or_table, token_ids, batch.route_modes, ids)
+        logits = self._logits(x) if self._logit_scale == 1 else self._logits(x).mul_(self._logit_scale)
+        return self._route(logits, self._bias_or_table, token_ids, batch.route_modes, ids)
 
     def _load_table(self, name: str, table: Tensor) -> None:
         if table.is_floating_point():

@@ -22,9 +22,12 @@ class ExpertStacks(NamedTuple):
     hidden: Shard
     gate_up: Matrix
     down: Matrix
+    gated: bool = True
 
-    def targets(self) -> tuple[Target, Target, Target]:
-        """Where the gate, up and down matrices go."""
+    def targets(self) -> tuple[Target, ...]:
+        """Where the gate (if there is one), up and down matrices go."""
+        if not self.gated:
+            return functools.partial(getattr, self.gate_up), functools.partial(getattr, self.down)
         return (
             lambda field: getattr(self.gate_up, field)[:, 0::2],
             lambda field: getattr(self.gate_up, field)[:, 1::2],
@@ -37,12 +40,12 @@ class SeparateExperts:
 
     has_bias = False
 
-    def __init__(self, prefix: str, parts: tuple[str, str, str] = MLP_MODULES) -> None:
+    def __init__(self, prefix: str, parts: tuple[str, ...] = MLP_MODULES) -> None:
         self.prefix, self.parts = prefix, parts
         self.sample_modules = [f"{prefix}.0.{part}" for part in parts]
 
     def read(self, weights: Weights, stacks: ExpertStacks) -> None:
-        shapes = [(stacks.dim, stacks.hidden)] * 2 + [(stacks.hidden, stacks.dim)]
+        shapes = [(stacks.dim, stacks.hidden)] * (1 + stacks.gated) + [(stacks.hidden, stacks.dim)]
         local, targets = range(stacks.experts.total)[stacks.experts.span], stacks.targets()
         for expert in range(stacks.experts.total):
             for name, (rows, inputs), target in zip(self.parts, shapes, targets, strict=True):
@@ -61,7 +64,8 @@ class StackedExperts:
 
     def read(self, weights: Weights, stacks: ExpertStacks) -> None:
         (total, start, size), targets = stacks.dim, stacks.targets()
-        parts = [(self.gate_up, Shard(2 * total, first + start, size), stacks.hidden) for first in (0, total)]
+        rows = (1 + stacks.gated) * total
+        parts = [(self.gate_up, Shard(rows, first + start, size), stacks.hidden) for first in range(0, rows, total)]
         parts.append((self.down, stacks.hidden, stacks.dim))
         for local, expert in enumerate(range(stacks.experts.total)[stacks.experts.span]):
             position = (Shard(stacks.experts.total, expert, 1),)
@@ -117,8 +121,9 @@ def expert_format(builder: Builder, storage: ExpertStorage) -> WeightFormat:
     return first
 
 
-def usual_experts(weights: Weights, prefix: str, *, stacked: bool = False) -> ExpertStorage:
+def usual_experts(weights: Weights, prefix: str, *, stacked: bool = False, gated: bool = True) -> ExpertStorage:
     """Either of transformers' forms. `stacked` tells which one the family's publisher uses."""
-    if find_tensor(weights, f"{prefix}.gate_up_proj", "", "_packed") or (stacked and weights.is_dummy):
-        return StackedExperts(f"{prefix}.gate_up_proj", f"{prefix}.down_proj")
-    return SeparateExperts(prefix)
+    first = f"{prefix}.gate_up_proj" if gated else f"{prefix}.up_proj"
+    if find_tensor(weights, first, "", "_packed") or (stacked and weights.is_dummy):
+        return StackedExperts(first, f"{prefix}.down_proj")
+    return SeparateExperts(prefix, MLP_MODULES[not gated :])

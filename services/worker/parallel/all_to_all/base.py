@@ -21,6 +21,7 @@ class Routing(NamedTuple):
     experts: int  # Each rank holds an equal range of them.
     top_k: int
     fp8_block: int = 0  # If the experts round their inputs to FP8: the values for each scale.
+    latent_dim: int = 0  # The width of the experts' inputs and outputs, if it is not the model's.
 
 
 @dataclass

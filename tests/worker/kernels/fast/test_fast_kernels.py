@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.support.kernels import exact_rounding, fast_kernel
+from trunkline.common.models import specs
 from trunkline.worker.kernels.check import disagreement, trial_sizes
 from trunkline.worker.kernels.invariance import InvariantTable
 from trunkline.worker.kernels.ops.attention import DecodeAttention, GateHeads, PrefillAttention, RopeStore
@@ -15,8 +16,9 @@ from trunkline.worker.kernels.ops.gated_streams import InjectNorm, MixStreams
 from trunkline.worker.kernels.ops.hyper_connection import HyperConnect
 from trunkline.worker.kernels.ops.mla import IndexerTopKOp, MlaOp
 from trunkline.worker.kernels.ops.mla_inputs import Compress, GroupedLinear, IndexRope, NormRope, PoolKeys
-from trunkline.worker.kernels.ops.moe import Activation, Experts, MapExperts, TopKOp
+from trunkline.worker.kernels.ops.moe import Activate, Activation, Experts, MapExperts, TopKOp
 from trunkline.worker.kernels.ops.ngram_embedding import NgramInject, NgramLookup
+from trunkline.worker.kernels.ops.norms import CapLogits, HeadNorm, NormedSum, SandwichNorm
 from trunkline.worker.kernels.ops.packed_entries import PackedEntryFormat
 from trunkline.worker.kernels.ops.sampling import SampleOp
 from trunkline.worker.kernels.ops.scored_route import SIGMOID, SQRT_SOFTPLUS, GroupedTopKOp
@@ -79,7 +81,21 @@ SMALL_ATTENTION = rows(48, heads=3, value_dim=48, scale=0.2, window=70, has_sink
 WINDOWED, FP8_CACHE = {"window": 128, "has_sinks": True}, {"cache_dtype": torch.float8_e4m3fn}
 GATED = {"norm_eps": 1e-6, "norm_offset": 1.0, "gated": True}
 KDA = {"decay_bound": -5.0, "sigmoid_gate": True}
+GELU, RELU2 = ({"activation": Activation(function=function)} for function in (specs.GELU, specs.RELU2))
 SMALL = [
+    (Activate, {"dim": 40, **GELU}, [3]),
+    (Activate, {"dim": 40, **RELU2}, [3]),
+    (Experts, experts(4, 2, 64, 32, **GELU), [1, 5]),
+    (Experts, experts(4, 2, 64, 48, **RELU2), [1, 5]),
+    (Experts, experts(3, 2, 128, 128, format=Fp8(64), **RELU2), [1, 5]),
+    (Experts, experts(3, 2, 64, 64, format=NVFP4, **RELU2), [1, 5]),
+    (SandwichNorm, {"dim": 40, "post_eps": 0.1, "eps": 0.3}, [3]),
+    (SandwichNorm, {"dim": 40, "post_eps": 0.1, "eps": 0.3, "has_branch": True}, [3]),
+    (HeadNorm, {"heads": 3, "head_dim": 24, "eps": 0.1}, [3]),
+    (HeadNorm, {"heads": 3, "head_dim": 400, "eps": 0.1, "gated": True}, [3]),
+    (NormedSum, {"dim": 40, "top_k": 3, "eps": 0.1}, [3]),
+    (CapLogits, {"vocabulary": 2100, "scale": 0.2, "cap": 20.0}, [3]),
+    (RopeStore, {**heads(4, 2, 32), "norm_eps": 1e-6, "unrotated": 32}, [3]),
     (GemmOp, {"inputs": 96, "outputs": 37, "has_bias": True, "out_dtype": torch.float32}, [1, 3, 20]),
     (GemmOp, {"inputs": 256, "outputs": 72, "format": Fp8(64), "out_dtype": torch.float32}, [1, 3, 260]),
     (GemmOp, {"inputs": 256, "outputs": 20, "format": NVFP4, "has_bias": True, "out_dtype": torch.float32}, [1, 3]),
@@ -171,6 +187,11 @@ SMALL = [
     (GroupedTopKOp, scored(12, 3, SQRT_SOFTPLUS, hashed=True, renormalize=False), [12]),
 ]
 REAL = [
+    (Activate, {"dim": 2112, **GELU}, 8448),
+    (SandwichNorm, {"dim": 2816, "post_eps": 1e-6, "eps": 1e-6, "has_branch": True}, 8448),
+    (HeadNorm, {"heads": 16, "head_dim": 64, "eps": 1e-5, "gated": True}, 8448),
+    (NormedSum, {"dim": 4096, "top_k": 8, "eps": 1e-8}, 1024),
+    (CapLogits, {"vocabulary": 202_048, "scale": 0.18, "cap": 20.0}, 64),
     (GemmOp, {"inputs": 2048, "outputs": 5120, "has_bias": False, "out_dtype": torch.bfloat16}, 8448),
     (GemmOp, {"inputs": 576, "outputs": 49155, "has_bias": True, "out_dtype": torch.float32}, 256),
     (GemmOp, {"inputs": 4096, "outputs": 2048, "format": FP8, "out_dtype": torch.bfloat16}, 8448),

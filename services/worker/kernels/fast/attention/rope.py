@@ -23,7 +23,7 @@ def _rotate(
     NORM_OFFSET: tl.constexpr, HALF: tl.constexpr, REST: tl.constexpr,
 ):  # fmt: skip
     """`source` and `target` point at the start of each head: two halves that get RoPE, then REST that do not."""
-    channels = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
+    channels = tl.arange(0, triton.next_power_of_2(HALF if HALF else 1))[None, :]
     inside = present & (channels < HALF)
     low = tl.load(source + channels, inside, 0.0).to(tl.float32)
     high = tl.load(source + HALF + channels, inside, 0.0).to(tl.float32)

@@ -22,6 +22,7 @@ from trunkline.worker.kernels.ops.shared_prefixes import PrefixJobs, PrefixTilin
 LOG2_E = math.log2(math.e)
 _LOG2_E = tl.constexpr(LOG2_E)
 _PREFIX_ROWS = 64
+_WIDE_HEAD = 256  # Beyond this, the usual tiles do not fit in shared memory.
 
 
 @triton.jit
@@ -248,6 +249,8 @@ class TritonDecodeAttention(DecodeAttention):
 
     def tile(self, sequences: int) -> tuple[int, int, int, int]:
         """Positions per block, warps, stages, and programs per multiprocessor."""
+        if self.head_dim > _WIDE_HEAD:
+            return (32, 8, 3, 1) if sm_major(self.device) == 9 else (16, 8, 2, 1)
         fill = sequences * self.kv_heads / num_sms(self.device)
         key_bytes = self.head_dim * (self.cache_dtype or self.dtype).itemsize
         tuned = sm_major(self.device) == 9 and (self.kv_heads, self.head_dim, key_bytes) == (4, 128, 256)
@@ -260,7 +263,7 @@ class TritonDecodeAttention(DecodeAttention):
 
     def _prefix_tiling(self, rows: int, block: int, programs_per_sm: int) -> PrefixTiling | None:
         tile_rows = rows // (self.heads // self.kv_heads)
-        if self.window or tile_rows < 2:
+        if self.window or tile_rows < 2 or self.head_dim > _WIDE_HEAD:
             return None
         return PrefixTiling(
             tile_rows=tile_rows,
@@ -376,6 +379,8 @@ class TritonPrefillAttention(PrefillAttention):
 
     def tile(self) -> tuple[int, int, int, int]:
         """Query rows, positions per block, warps and stages."""
+        if self.head_dim > _WIDE_HEAD:
+            return (32, 32, 8, 2) if sm_major(self.device) == 9 else (16, 16, 8, 2)
         return (64, 64, 4, 5) if sm_major(self.device) == 9 and self.head_dim <= 128 else (64, 32, 4, 2)
 
     def plan(self, page_table: Tensor, spans: list[Span]) -> tuple[Tensor, Tensor]:

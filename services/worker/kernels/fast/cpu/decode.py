@@ -87,7 +87,8 @@ class CpuExperts(Experts):
     def unsupported_reason(self) -> str | None:
         if self.has_bias:
             return "it takes no biases"
-        return _unsupported(self, (2 * self.intermediate, self.hidden), (self.hidden, self.intermediate))
+        shapes = (2 * self.intermediate, self.hidden), (self.hidden, self.intermediate)
+        return self.needs_swiglu() or _unsupported(self, *shapes)
 
     def __call__(
         self, x: Tensor, ids: Tensor, weights: Tensor, first: int, gate_up: Matrix, down: Matrix, out: Tensor
@@ -100,7 +101,9 @@ class CpuExperts(Experts):
         scratch = rows, results, torch.empty(pairs, dtype=torch.int64)
         total = torch.empty(len(x), self.hidden)
         sizes = [len(x), self.top_k, first, self.local_experts, self.hidden, self.intermediate, torch.get_num_threads()]
-        _call("experts", self.dtype, [*inputs, gate_up.values, down.values, *scratch, total], sizes, *self.activation)
+        _call(
+            "experts", self.dtype, [*inputs, gate_up.values, down.values, *scratch, total], sizes, *self.activation[:3]
+        )
         out.copy_(total)
 
 

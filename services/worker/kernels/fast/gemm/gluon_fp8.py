@@ -14,7 +14,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from trunkline.worker.kernels.fast.moe.experts import activate
+from trunkline.worker.kernels.fast.moe.activation import activate
 from trunkline.worker.kernels.fast.moe.sort import Groups
 from trunkline.worker.kernels.fast.runtime.gluon_rings import (
     COPIERS,

@@ -57,7 +57,7 @@ class HopperLinear(TritonLinear):
 
 class HopperExperts(TritonExperts):
     def unsupported_reason(self) -> str | None:
-        return skinny.unsupported_reason(self, self.hidden) or super().unsupported_reason()
+        return self.needs_swiglu() or skinny.unsupported_reason(self, self.hidden) or super().unsupported_reason()
 
     def configs(self, tokens: int) -> tuple[Tiling, Tiling] | None:
         """The skinny GEMM's configs for gate-up and for down."""

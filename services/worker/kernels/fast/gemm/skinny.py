@@ -71,7 +71,7 @@ class Tiling(NamedTuple):
 @functools.cache
 def _kernel(op: WeightedOp, role: int, outputs: int, inputs: int, config: Tiling) -> tuple[nvrtc.CudaKernel, Tiling]:
     kind, config = op.format.kind, config.fitted(op.format, inputs, op.device)
-    limit, alpha, up_offset = getattr(op, "activation", Activation())
+    limit, alpha, up_offset, _ = getattr(op, "activation", Activation())
     constants: dict[str, float] = _ROLES | {name.upper(): number for name, number in _KINDS.items()}
     constants |= {name.upper(): value for name, value in config._asdict().items()}
     constants |= {"ROLE": role, "KIND": _KINDS[kind], "N": outputs, "K": inputs, "TOP_K": getattr(op, "top_k", 1)}

@@ -10,6 +10,7 @@ from torch import Tensor
 from trunkline.worker.kernels.fast.gemm.dequant import ALL_KINDS, gemm_inputs, regroup_codes, unsupported_weights
 from trunkline.worker.kernels.fast.gemm.gemv import epilogue, load_rows, row_terms
 from trunkline.worker.kernels.fast.gemm.tiles import Tile, tile_gemm
+from trunkline.worker.kernels.fast.moe.activation import GELU, RELU2, activate, gated_gelu, squared_relu
 from trunkline.worker.kernels.fast.moe.sort import groups_and_inputs, local_expert
 from trunkline.worker.kernels.fast.runtime.launch import (
     dividing_block,
@@ -25,18 +26,16 @@ from trunkline.worker.quantization.unquantized import PLAIN
 
 
 @triton.jit
-def activate(gate, up, LIMIT: tl.constexpr, ALPHA: tl.constexpr, UP_OFFSET: tl.constexpr):
-    if LIMIT is not None:
-        gate, up = tl.minimum(gate, LIMIT), tl.minimum(tl.maximum(up, -LIMIT), LIMIT) + UP_OFFSET
-    return gate * tl.sigmoid(ALPHA * gate) * up
+def _gated(gate, up, LIMIT: tl.constexpr, ALPHA: tl.constexpr, UP_OFFSET: tl.constexpr, FUNCTION: tl.constexpr):
+    return gated_gelu(gate, up) if FUNCTION == GELU else activate(gate, up, LIMIT, ALPHA, UP_OFFSET)
 
 
 @triton.jit(do_not_specialize=["first"])
 def _gate_up_gemv(
     x, ids, first, values, scales, row_scales, bias, inner,
     LOCAL: tl.constexpr, HIDDEN: tl.constexpr, INTERMEDIATE: tl.constexpr, TOP_K: tl.constexpr, KIND: tl.constexpr,
-    BLOCK: tl.constexpr, LIMIT: tl.constexpr, ALPHA: tl.constexpr, UP_OFFSET: tl.constexpr, ROWS: tl.constexpr,
-    PDL: tl.constexpr,
+    BLOCK: tl.constexpr, LIMIT: tl.constexpr, ALPHA: tl.constexpr, UP_OFFSET: tl.constexpr, FUNCTION: tl.constexpr,
+    ROWS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pair = tl.program_id(1)
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
@@ -46,12 +45,19 @@ def _gate_up_gemv(
     pdl_trigger(PDL)
     expert = local_expert(tl.load(ids + pair), first, LOCAL)
     if expert >= 0:
-        gate_rows = load_rows(values, scales, expert, 2 * rows, 2 * INTERMEDIATE, HIDDEN, KIND, BLOCK, True)
-        up_rows = load_rows(values, scales, expert, 2 * rows + 1, 2 * INTERMEDIATE, HIDDEN, KIND, BLOCK, True)
-        places = (expert * INTERMEDIATE + rows) * 2
-        gate = epilogue(tl.sum(row_terms(gate_rows, x, HIDDEN, KIND), 1), row_scales, bias, places)
-        up = epilogue(tl.sum(row_terms(up_rows, x, HIDDEN, KIND), 1), row_scales, bias, places + 1)
-        tl.store(inner + pair * INTERMEDIATE + rows, activate(gate, up, LIMIT, ALPHA, UP_OFFSET))
+        if FUNCTION == RELU2:
+            up_rows = load_rows(values, scales, expert, rows, INTERMEDIATE, HIDDEN, KIND, BLOCK, False)
+            up = epilogue(
+                tl.sum(row_terms(up_rows, x, HIDDEN, KIND), 1), row_scales, bias, expert * INTERMEDIATE + rows
+            )
+            tl.store(inner + pair * INTERMEDIATE + rows, squared_relu(up))
+        else:
+            gate_rows = load_rows(values, scales, expert, 2 * rows, 2 * INTERMEDIATE, HIDDEN, KIND, BLOCK, True)
+            up_rows = load_rows(values, scales, expert, 2 * rows + 1, 2 * INTERMEDIATE, HIDDEN, KIND, BLOCK, True)
+            places = (expert * INTERMEDIATE + rows) * 2
+            gate = epilogue(tl.sum(row_terms(gate_rows, x, HIDDEN, KIND), 1), row_scales, bias, places)
+            up = epilogue(tl.sum(row_terms(up_rows, x, HIDDEN, KIND), 1), row_scales, bias, places + 1)
+            tl.store(inner + pair * INTERMEDIATE + rows, _gated(gate, up, LIMIT, ALPHA, UP_OFFSET, FUNCTION))
     else:
         tl.store(inner + pair * INTERMEDIATE + rows, 0.0)
 
@@ -87,7 +93,7 @@ def _down_gemv(
 def _grouped_gemm(
     x, x_scales, values, scales, row_scales, bias, out, members, tiles, tile_count, fetched, early,
     N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr, KIND: tl.constexpr, BLOCK: tl.constexpr, GATED: tl.constexpr,
-    LIMIT: tl.constexpr, ALPHA: tl.constexpr, UP_OFFSET: tl.constexpr,
+    LIMIT: tl.constexpr, ALPHA: tl.constexpr, UP_OFFSET: tl.constexpr, FUNCTION: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, TMA: tl.constexpr, SWAP: tl.constexpr,
     ROW_BYTES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -96,6 +102,7 @@ def _grouped_gemm(
     The first `early` programs prefetch weights while the previous kernels finish.
     """
     ACROSS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    PAIRED: tl.constexpr = GATED and FUNCTION != RELU2  # The rows of gate and up alternate.
     tile, column = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS * BLOCK_N
     if not GATED:
         pdl_trigger(PDL)
@@ -113,15 +120,19 @@ def _grouped_gemm(
         pairs = tl.load(members + rows, rows < end, 0)
         acc = tile_gemm(
             x, x_scales, None if GATED else start, pairs // TOP_K if GATED else rows, rows < end,
-            values, scales, expert, column, 0, N, K, K, KIND, BLOCK, GATED, BLOCK_N, BLOCK_K, TMA, SWAP,
+            values, scales, expert, column, 0, N, K, K, KIND, BLOCK, PAIRED, BLOCK_N, BLOCK_K, TMA, SWAP,
         )  # fmt: skip
         columns = column + tl.arange(0, BLOCK_N)[None, :]
         acc = epilogue(acc, row_scales, bias, expert * N + tl.minimum(columns, N - 1))
-        if GATED:
+        if PAIRED:
             gate, up = acc.reshape(BLOCK_M, BLOCK_N // 2, 2).split()
             channels = column // 2 + tl.arange(0, BLOCK_N // 2)
             inside = (rows[:, None] < end) & ((channels < N // 2) | (N % BLOCK_N == 0))
-            tl.store(out + rows[:, None] * (N // 2) + channels, activate(gate, up, LIMIT, ALPHA, UP_OFFSET), inside)
+            targets = out + rows[:, None] * (N // 2) + channels
+            tl.store(targets, _gated(gate, up, LIMIT, ALPHA, UP_OFFSET, FUNCTION), inside)
+        elif GATED:
+            inside = (rows[:, None] < end) & ((columns < N) | (N % BLOCK_N == 0))
+            tl.store(out + rows[:, None].to(tl.int64) * N + columns, squared_relu(acc), inside)
         else:
             inside = (rows[:, None] < end) & ((columns < N) | (N % BLOCK_N == 0))
             tl.store(out + pairs[:, None].to(tl.int64) * N + columns, acc, inside)
@@ -191,14 +202,17 @@ class TritonExperts(Experts):
 
     @property
     def activation_constants(self) -> tuple[float | None, float, float]:
-        limit, alpha, up_offset = self.activation
+        limit, alpha, up_offset, _ = self.activation
         return None if limit == math.inf else limit, alpha, up_offset
 
     def __call__(
         self, x: Tensor, ids: Tensor, weights: Tensor, first: int, gate_up: Matrix, down: Matrix, out: Tensor
     ) -> None:
         tokens, pairs, launch, format = len(x), ids.numel(), pdl_args(self.device), self.format
-        inner, activation = x.new_empty(pairs, self.intermediate), self.activation_constants
+        inner, activation = (
+            x.new_empty(pairs, self.intermediate),
+            (*self.activation_constants, self.activation.function),
+        )
         if gemv := self.gemv_tiles(tokens):
             up_rows, up_warps, down_rows, down_warps = gemv
             shape = (self.local_experts, self.hidden, self.intermediate, self.top_k, *format.layout)
@@ -218,7 +232,7 @@ class TritonExperts(Experts):
             outputs, inputs, gated = matrix.values.shape[1], source.shape[1], target is inner
             if not format.is_four_bit:  # For these, narrow tiles cost more than a last one that is partly empty.
                 tile = tile._replace(columns=dividing_block(outputs, tile.columns))
-            tile = tile.fitted(format, inputs, self.device, alternating=gated)
+            tile = tile.fitted(format, inputs, self.device, alternating=gated and self.activation.parts == 2)
             source, source_scales = token_rows if gated else gemm_inputs(format, source)
             fetches = launch["PDL"] and tile.rows <= 32 and (format.kind == FP8 or not gated)
             fetched = matrix.values.view(torch.uint8) if fetches else None
