@@ -55,6 +55,7 @@ class CallFormat:
     json_parameter: str = ""  # For values other than strings, if the markup tells them apart.
     # If set, objects and arrays are nested parameters, which are elements named by their key. It precedes every tag.
     element_marker: str = ""
+    quote: str = ""  # If set, $arguments is like JSON, but keys are bare, and strings stand unescaped between these.
     has_python_literals: bool = False  # Some templates write None, True and False.
     other_openers: tuple[str, ...] = ()  # Parsers accept these too.
     leading_space: str = ""  # Grammars allow this before the first opener.
@@ -80,7 +81,16 @@ class CallFormat:
         joined = self.separator.join(texts)
         return self.opener + (f"[{joined}]" if self.grouping == Grouping.LIST else joined) + self.closer
 
+    def _write_quoted(self, value: Any) -> str:
+        if isinstance(value, Mapping):
+            return "{" + ",".join(f"{key}:{self._write_quoted(each)}" for key, each in value.items()) + "}"
+        if isinstance(value, list):
+            return f"[{','.join(map(self._write_quoted, value))}]"
+        return self.quote + value + self.quote if isinstance(value, str) else json.dumps(value)
+
     def _write_arguments(self, arguments: Mapping[str, Any]) -> str:
+        if self.quote:
+            return self._write_quoted(arguments)
         if not self.parameter:
             return json.dumps(arguments, ensure_ascii=False)
         if self.element_marker:
@@ -149,6 +159,21 @@ CALL_FORMATS = {
         call="<|channel|>commentary to=functions.$name <|constrain|>json<|message|>$arguments",
         grouping=Grouping.SINGLE,
         markers=(markup.CHANNEL,),
+    ),
+    markup.MUSE: CallFormat(
+        opener="<atem:function_calls>\n",
+        call='<atem:invoke name="$name">\n$arguments</atem:invoke>\n',
+        closer="</atem:function_calls>",
+        grouping=Grouping.SHARED,
+        parameter='<atem:parameter name="$key">$value</atem:parameter>\n',
+        markers=("<atem:invoke",),
+    ),
+    markup.GEMMA4: CallFormat(
+        opener="<|tool_call>",
+        call="call:$name$arguments",
+        closer="<tool_call|>",
+        quote='<|"|>',
+        markers=("<|tool_call>",),
     ),
     "deepseekv32": _dsml("function_calls"),
     "deepseekv4": _dsml("tool_calls"),

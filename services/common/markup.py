@@ -10,6 +10,10 @@ REMINDER = "latest_reminder"  # A role that DeepSeek-V4 has.
 START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 HARMONY_ENDS = END, _, _ = "<|end|>", "<|call|>", "<|return|>"
 HARMONY = "gpt-oss"
+MUSE, GEMMA4 = "muse", "gemma4"
+MUSE_ENDS = EOM, _ = "<|eom|>", "<|eot|>"  # Of a message, and of the turn.
+MUSE_REASONING = "self"  # The recipient of reasoning.
+MESSAGE_FORMATS = {HARMONY, MUSE}  # In these, a turn is a series of messages with headers.
 
 
 class Opening(enum.IntEnum):
@@ -25,14 +29,17 @@ INLINE_REASONING = "minimax-append-think"  # Reasoning stays in the content, whi
 REASONING_PARSERS = (
     *("qwen3", "qwen3-thinking", "deepseek-r1", "deepseek-v3", "deepseek-v4", "deepseek-v41"),
     *("glm45", "kimi_k2", "minimax", INLINE_REASONING, MISTRAL_REASONING, MINIMAX_M3, HARMONY),
+    *(MUSE, GEMMA4, "nemotron_3"),
 )
 ALWAYS_REASONING = ("qwen3-thinking", "deepseek-r1")  # Output starts in reasoning, even if the prompt does not show it.
 
 
 def reasoning_tags(parser: str) -> tuple[str, str]:
-    """What opens and closes reasoning, in any format but Harmony."""
+    """What opens and closes reasoning, in any but the `MESSAGE_FORMATS`."""
     if parser == MINIMAX_M3:
         return MM_THINK, END_MM_THINK
+    if parser == GEMMA4:
+        return "<|channel>thought", "<channel|>"
     return ("[THINK]", "[/THINK]") if parser == MISTRAL_REASONING else (THINK, END_THINK)
 
 

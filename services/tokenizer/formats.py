@@ -10,7 +10,7 @@ from trunkline.common.markup import END_THINK, Opening
 from trunkline.common.models.families import FAMILIES
 
 # The first of these texts that a template contains decides.
-_REASONING_MARKERS = {markup.END_MM_THINK: markup.MINIMAX_M3}
+_REASONING_MARKERS = {markup.END_MM_THINK: markup.MINIMAX_M3, "<channel|>": markup.GEMMA4, "<atem:": markup.MUSE}
 _REASONING_MARKERS |= {markup.CHANNEL: markup.HARMONY, "<｜Assistant｜>": "deepseek-v3", END_THINK: "qwen3"}
 _REASONING_MARKERS["[/THINK]"] = markup.MISTRAL_REASONING
 
@@ -37,7 +37,7 @@ class Formats:
     def opening(self, prompt_end: str, *, starts_turn: bool, continued_text: str = "") -> Opening:
         """`starts_turn` is false for a raw prompt, and for a message that continues `continued_text`."""
         prompt_end = prompt_end.rstrip()
-        if markup.HARMONY in (self.reasoning, self.calls):
+        if markup.MESSAGE_FORMATS & {self.reasoning, self.calls}:
             return (
                 Opening.UNDECIDED if starts_turn or prompt_end.endswith(f"{markup.START}assistant") else Opening.ANSWER
             )

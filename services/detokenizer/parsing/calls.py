@@ -6,6 +6,7 @@ from collections.abc import Set
 from trunkline.common.call_formats import ARGUMENTS, NAME, CallFormat, Grouping, split_slots, tags_of
 from trunkline.detokenizer.parsing import values
 from trunkline.detokenizer.parsing.elements import ElementReader
+from trunkline.detokenizer.parsing.quoted import QuotedReader
 from trunkline.detokenizer.parsing.reader import MarkupError, Reader, Reading
 from trunkline.detokenizer.parsing.values import Call, ParameterTypes, Tools
 
@@ -24,7 +25,8 @@ class _End(enum.Enum):
 class CallReader:
     """Its methods raise MarkupError for markup that is malformed or cut off."""
 
-    def __init__(self, format: CallFormat, reader: Reader, tools: Tools) -> None:
+    def __init__(self, format: CallFormat, reader: Reader, tools: Tools, ends: tuple[str, ...] = ()) -> None:
+        """`ends` are what may end the message that holds the calls."""
         self._format = format
         self._reader = reader
         self._tools = tools
@@ -32,10 +34,11 @@ class CallReader:
         self._head = ("{",) if format.is_json else tags_of(self._pieces[0])[:1]
         self.openers = (*tags_of(format.opener)[:1], *format.other_openers)
         self.markers = (format.opener, format.call, format.closer, format.parameter, *format.other_openers)
+        self.markers += (format.quote,)
         heads = (_JSON_START,) if format.is_json else self._head
         if format.grouping == Grouping.LIST:
             heads += (f"[{_JSON_START}",)
-        self.triggers = (*self.openers, *heads)  # A block may begin wherever one of these stands.
+        self.triggers = (*self.openers, *heads, *ends)  # A block, or the next message, may begin at one of these.
         self.bare_starts: tuple[str, ...] = ()  # At the start of an answer, one may begin with these too.
         if format.is_json and not format.closer:
             self.bare_starts = ("[",) if format.grouping == Grouping.LIST else ("{",)
@@ -123,11 +126,14 @@ class CallReader:
 
     def _read_name(self, following: str) -> Reading[str]:
         yield from self._reader.space()
-        return (yield from self._reader.text_before(*_NOT_IN_NAMES, *tags_of(following)[:1])).strip()
+        ends = ("{",) if self._format.quote else tags_of(following)[:1]
+        return (yield from self._reader.text_before(*_NOT_IN_NAMES, *ends)).strip()
 
     def _read_arguments(self, types: ParameterTypes) -> Reading[str]:
         reader, format = self._reader, self._format
         yield from reader.space()
+        if format.quote:
+            return values.checked_arguments((yield from QuotedReader(reader, format.quote).read_value()))
         if not format.parameter or (yield from reader.peek("{")):
             return values.checked_arguments((yield from reader.bracketed()))
         if format.element_marker:

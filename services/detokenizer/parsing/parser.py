@@ -5,8 +5,8 @@ which was not offered, becomes content, exactly as the model wrote it.
 """
 
 from trunkline.common.call_formats import CALL_FORMATS
-from trunkline.common.markup import HARMONY, Opening, may_close_unopened, reasoning_tags
-from trunkline.detokenizer.parsing import harmony
+from trunkline.common.markup import HARMONY, MUSE, Opening, may_close_unopened, reasoning_tags
+from trunkline.detokenizer.parsing import harmony, muse
 from trunkline.detokenizer.parsing.calls import NEW_LINE, CallReader
 from trunkline.detokenizer.parsing.output import Output, Piece
 from trunkline.detokenizer.parsing.reader import MarkupError, Reader, Reading, Sink
@@ -34,6 +34,11 @@ class Parser:
         if HARMONY in (reasoning_format, call_format):
             self.markers = harmony.MARKERS
             self._steps = harmony.read_harmony(self._reader, self._output, opening)
+        elif reasoning_format == MUSE or (call_format == MUSE and not reasoning_format):
+            ends = muse.BODY_ENDS
+            calls = CallReader(CALL_FORMATS[call_format], self._reader, tools, ends) if call_format else None
+            self.markers = muse.MARKERS + (calls.markers if calls else ())
+            self._steps = muse.read_muse(self._reader, self._output, opening, lambda: self._read_answer(calls, ends))
         else:
             calls = CallReader(CALL_FORMATS[call_format], self._reader, tools) if call_format else None
             self.markers += tags if reasoning_format else ()
@@ -68,11 +73,14 @@ class Parser:
         return pieces
 
     def _read(self, calls: CallReader | None, opening: Opening) -> Reading[None]:
-        reader, output = self._reader, self._output
         if opening != Opening.ANSWER:
             yield from self._read_reasoning(calls, opening)
+        yield from self._read_answer(calls, ())
+
+    def _read_answer(self, calls: CallReader | None, ends: tuple[str, ...]) -> Reading[None]:
+        reader, output = self._reader, self._output
         if calls is None:
-            yield from reader.copy_until((), output.content)
+            yield from reader.copy_until(ends, output.content)
             return
         is_at_start = True  # Of the answer, or of what follows a call.
         while True:
@@ -81,7 +89,7 @@ class Parser:
                 output.content((yield from reader.space()))
                 is_at_start = bool((yield from reader.peek(*calls.bare_starts)))
             if not is_at_start:
-                if (trigger := (yield from reader.copy_until(calls.triggers, output.content))) is None:
+                if (trigger := (yield from reader.copy_until(calls.triggers, output.content))) in (None, *ends):
                     return
                 if is_at_start := trigger == NEW_LINE:
                     continue

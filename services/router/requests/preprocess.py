@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from trunkline.common.markup import HARMONY
+from trunkline.common.markup import MESSAGE_FORMATS
 from trunkline.common.rpc.detokenizer_pb2 import Markup
 from trunkline.common.rpc.tokenizer_pb2 import (
     OPENING_ANSWER,
@@ -108,7 +108,7 @@ class Preprocessor:
         ]
 
     async def _openings(self, packed: list[bytes]) -> list[Opening]:
-        if not (self.model.reasoning_parser or self.model.tool_call_parser == HARMONY):
+        if not (self.model.reasoning_parser or self.model.tool_call_parser in MESSAGE_FORMATS):
             return [OPENING_ANSWER] * len(packed)
         ends = PromptEnds(ids=[ids[-_END_BYTES:] for ids in packed], start_turns=self.request.prompts[0].is_chat)
         return [each.opening for each in await self.tokenizers.encode(EncodeRequest(prompt_ends=ends))]

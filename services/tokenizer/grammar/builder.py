@@ -9,7 +9,7 @@ from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from trunkline.common import markup
-from trunkline.common.call_formats import CALL_FORMATS
+from trunkline.common.call_formats import CALL_FORMATS, NAME
 from trunkline.common.grammars import GrammarError
 from trunkline.common.markup import Opening
 from trunkline.tokenizer.grammar import schemas
@@ -32,6 +32,8 @@ class _StructuralTag(msgspec.Struct):
 def build_grammar(spec: GrammarSpec, special_ids: Mapping[str, int]) -> str:
     """Runs in the sandbox, because a bad constraint can take any time and raise any error."""
     lark = Lark(special_ids)
+    if spec.opening != Opening.ANSWER and (spec.reasoning_format or spec.call_format) == markup.MUSE:
+        return lark.finish(_muse_turn(lark, spec))
     has_channels = markup.HARMONY in (spec.reasoning_format, spec.call_format) and spec.opening != Opening.ANSWER
     endings = []
     if spec.kind:
@@ -58,6 +60,26 @@ def _analysis(lark: Lark) -> str:
     header = lark.markup(f"{markup.CHANNEL}analysis{markup.MESSAGE}")
     body = lark.text_then(f"{markup.END}{markup.START}assistant", (*markup.HARMONY_ENDS, markup.START, markup.CHANNEL))
     return f"({header} {body})?"
+
+
+def _muse_turn(lark: Lark, spec: GrammarSpec) -> str:
+    """Each call is a message of its own, addressed to its function."""
+
+    def header(recipient: str) -> str:
+        return lark.markup(f" to={NAME}{markup.MESSAGE}", {NAME: recipient})
+
+    between, endings = f"{markup.EOM}{markup.START}assistant", []
+    if spec.kind:
+        endings.append(f"{header('user')} {_answer(lark, spec.kind, spec.constraint)}")
+    if spec.functions:
+        alone = (msgspec.structs.replace(spec, functions=[each], single_call=True) for each in spec.functions)
+        format = CALL_FORMATS[spec.call_format]
+        call = lark.rule(
+            one_of(f"{header(each.functions[0].name)} {forced_calls(lark, format, each)}" for each in alone)
+        )
+        endings.append(call if spec.single_call else f"{call} ({lark.markup(between)} {call})*")
+    reasoning = lark.text_then(between, (*markup.MUSE_ENDS, markup.START))
+    return f"({header(markup.MUSE_REASONING)} {reasoning})? {one_of(endings)}"
 
 
 def _answer(lark: Lark, kind: str, constraint: str) -> str:

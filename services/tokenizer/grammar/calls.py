@@ -34,7 +34,7 @@ _PYTHON_LITERALS = {"null": ("None",), "boolean": ("True", "False")}
 
 
 def forced_calls(lark: Lark, format: CallFormat, spec: GrammarSpec) -> str:
-    kind = _NestedGrammar if format.element_marker else _FunctionGrammar
+    kind = _NestedGrammar if format.element_marker else _QuotedGrammar if format.quote else _FunctionGrammar
     call = lark.rule(one_of(kind(lark, format, each, spec.enforcement).call() for each in spec.functions))
     brackets = ("[", "]") if format.grouping == Grouping.LIST else ("", "")
     opener, closer = lark.markup(format.opener + brackets[0]), lark.markup(brackets[1] + format.closer)
@@ -172,6 +172,35 @@ def _has_properties(parts: list[Schema]) -> bool:
 
 def _is_open(part: Schema) -> bool:
     return bool(part.get("additionalProperties"))
+
+
+class _QuotedGrammar(_FunctionGrammar):
+    """For a format with a `quote`. A parameter that is not a string is forced as JSON, which the parser takes too."""
+
+    def _arguments(self) -> str:
+        if not self._root.get("properties"):
+            return super()._arguments()
+        return f'"{{" {one_of(map(self._members, schemas.alternatives(self._root, self._root)))} "}}"'
+
+    def _members(self, parts: list[Schema]) -> str:
+        """Sorted by key, as the chat template writes them."""
+        declared = [as_dict(part.get("properties")) for part in parts]
+        required = {key for part in parts for key in as_list(part.get("required")) if isinstance(key, str)}
+        first = later = '""'  # The members from some key on: without one before them, and with one.
+        for key in sorted({key for each in declared for key in each}, key=lambda key: (key.lower(), key), reverse=True):
+            if member := self._parameter(key, [each[key] for each in declared if key in each]):
+                first = self._lark.rule(f"{member} {later}" + ("" if key in required else f" | {first}"))
+                later = self._lark.rule(f'("," {member}){"" if key in required else "?"} {later}')
+        return first
+
+    def _parameter(self, key: str | None, nodes: list[Any]) -> str:
+        lark, quote = self._lark, self._format.quote
+        options = schemas.alternatives({"allOf": nodes}, self._root)
+        texts = (lark.text_then(quote, [quote], _text_conditions(each)) for each in options if _is_text(each))
+        forms = [f"{lark.markup(quote)} {text}" for text in texts]
+        if kinds := sorted(_types(options) - {"string"}):
+            forms.append(self._json(schemas.standalone({"allOf": [*nodes, {"type": kinds}]}, self._root)))
+        return lark.rule(f"{literal(f'{key}:')} {one_of(forms)}") if forms else ""
 
 
 def _types_only(schema: Schema) -> Schema:

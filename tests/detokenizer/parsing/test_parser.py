@@ -241,6 +241,7 @@ def test_markup_inside_a_value_does_not_end_it(name):
     example = format.write([("f", {"k": 2, "s": "inner"})])
     # A line that opens one of the function's own parameters means that the model forgot a closing tag.
     for inner in [*re.findall(r"<[^<>]*>", example.replace("=k>", "=other>")), example, "</think>"]:
+        inner = inner.replace(format.quote, "")  # A quote token has no escape.
         for value in (inner, f"Use {inner} here.", f"Like this:\n{inner}\nThat is all."):
             for arguments in ({"s": value}, {"s": value, "k": 1}, {"k": 1, "s": value}):
                 calls = [("f", arguments), G][: 1 if format.grouping == Grouping.SINGLE else 2]

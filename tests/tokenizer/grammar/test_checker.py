@@ -35,7 +35,7 @@ MARKER_TOKENS = [
     ),
     *("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "<|tool_call_argument_begin|>"),
     "]<]minimax[>[",
-    *("[THINK]", "[/THINK]"),
+    *("[THINK]", "[/THINK]", "<|eom|>", "<|tool_call>", "<tool_call|>", '<|"|>'),
 ]
 WEATHER = {
     "type": "object",
@@ -102,6 +102,10 @@ def test_forced_calls_always_parse_and_fit_their_schemas(model, call_format, sin
     if call_format == markup.HARMONY:
         reasoning_format, opening = call_format, Opening.UNDECIDED
         start = "<|channel|>analysis<|message|>a < b<|end|>"
+    elif call_format == markup.MUSE:
+        reasoning_format, opening, start = call_format, Opening.UNDECIDED, " to=self<|message|>a < b<|eom|>"
+    elif call_format == markup.GEMMA4:
+        reasoning_format, opening, start = call_format, Opening.UNDECIDED, "<|channel>thought\na < b<channel|>"
     rng, seen = random.Random(0), []
     formats = {"reasoning_format": reasoning_format, "call_format": call_format, "opening": opening}
     for _ in range(20):
@@ -123,7 +127,7 @@ def forced(model, call_format, schema, strict=False):
     return [dict(parse(text, "", call_format, Opening.ANSWER, functions)[2])["a.b"] for text in texts]
 
 
-each_style = pytest.mark.parametrize("call_format", ["qwen", "qwen3_coder", "deepseekv4", "minimax_m3"])
+each_style = pytest.mark.parametrize("call_format", ["qwen", "qwen3_coder", "deepseekv4", "minimax_m3", "gemma4"])
 SMALL = {"type": "integer", "minimum": 1, "maximum": 3}
 
 

@@ -287,7 +287,11 @@ OTHER_VALUES: dict[str, Callable[[str], str | None]] = {
         openai="gpt-oss", llama3_json="llama3", qwen3_xml="qwen3_coder", qwen3_json="hermes", glm="glm45"
     ),
     "reasoning_parser": _renamed(
-        openai_gptoss="gpt-oss", glm47="glm45", minimax_m2="minimax", minimax_m2_append_think="minimax-append-think"
+        openai_gptoss="gpt-oss",
+        glm47="glm45",
+        minimax_m2="minimax",
+        minimax_m2_append_think="minimax-append-think",
+        nemotron_v3="nemotron_3",
     ),
     "kv_cache_dtype": _renamed(fp8="fp8_e4m3", fp8_ds_mla="fp8_e4m3"),
     "kv_cache_memory_bytes": _size,
