@@ -27,6 +27,8 @@ WINDOW_THEN_FULL = {"layer_types": ["sliding_attention", "full_attention"], "sli
 # As many heads as one rank of four has.
 SMALL_MUSE = {"num_attention_heads": 32, "num_key_value_heads": 4, "num_local_experts": 4, "num_experts_per_tok": 2}
 SMALL_MUSE |= {"layer_rope_theta": [5e5, 0], "audio_config": {"hidden_sizes": [8] * 4}}
+SMALL_NEMOTRON = {"hybrid_override_pattern": "M*E", "num_hidden_layers": 3, "n_routed_experts": 32}
+SMALL_NEMOTRON |= {"mamba_num_heads": 32, "n_groups": 2}
 
 
 def case(name, release, sizes, gib):
@@ -52,6 +54,7 @@ def case(name, release, sizes, gib):
         case("qwen4_exp", families.QWEN4_EXP, SMALL_TABLE | {"num_experts": 16}, 8),
         case("muse_spark", families.MUSE_SPARK, WINDOW_THEN_FULL | SMALL_MUSE, 14),
         case("gemma4", families.GEMMA4, WINDOW_THEN_FULL | {"num_experts": 16}, 6),
+        case("nemotron_h", families.NEMOTRON, SMALL_NEMOTRON, 10),
         case("qwen2", families.QWEN2, {}, 6),
         case("mistral", families.MISTRAL, {"sliding_window": 700}, 6),
         case("mixtral", families.MIXTRAL, {"num_local_experts": 4, "num_hidden_layers": 1}, 9),
@@ -62,8 +65,8 @@ def test_at_real_widths(tmp_path, release, sizes):
         pytest.importorskip("transformers.models.muse_spark")
     folder, twin = release.write(tmp_path, sizes, device="cuda")
     judge, rng = Judge(twin), random.Random(0)
-    has_experts = judge.exact.has_experts
-    flags = FLAGS.split() + DRAFTS.split() * bool(release.head) + ["--enable-return-routed-experts"] * has_experts
+    has_experts, has_head = judge.exact.has_experts, bool(release.head) or release is families.NEMOTRON
+    flags = FLAGS.split() + DRAFTS.split() * has_head + ["--enable-return-routed-experts"] * has_experts
     # The longest takes two chunks. Past 2,048 tokens an indexer discards.
     lengths = 1, 17, 130, 2200 if judge.exact.has_indexer else 1600
     prompts = [rng.choices(range(VOCAB_SIZE), k=length) for length in lengths]
@@ -74,5 +77,5 @@ def test_at_real_widths(tmp_path, release, sizes):
         assert "without CUDA graphs" not in server.log
         cold, cached = server.generate(**request, logprob_start_len=0), server.generate(**request)
     assert cached[-1]["meta_info"]["cached_tokens"] >= 1536
-    assert not release.head or all(answer["meta_info"]["spec_num_proposed_drafts"] for answer in cached)
+    assert not has_head or all(answer["meta_info"]["spec_num_proposed_drafts"] for answer in cached)
     judge.check(prompts * 2, cold + cached)

@@ -25,13 +25,19 @@ class DraftReference:
         published = json.loads((folder / "config.json").read_text())
         config = published.get("text_config", published)
         self._weights = weights = load_file(folder / "model.safetensors")
-        self._kind, self._eps = config["model_type"], config["rms_norm_eps"]
+        self._kind, self._eps = config["model_type"], config.get("rms_norm_eps") or config["layer_norm_epsilon"]
         body = "model." if config is published else "model.language_model."
         self._reuses_selection = config.get("index_share_for_mtp_iteration", self._kind == "qwen4_exp_text")
         self._v3_layer = f"{body}layers.{config['num_hidden_layers']}."
         if self._kind.startswith("qwen"):
             renames = {f"mtp.{part}": body + part for part in ("layers.0.", "norm.", "hyper_connection_mixer.")}
             config |= {"layer_types": ["full_attention"], "ple_layer_ids": []}
+        elif self._kind == "nemotron_h":
+            self._v3_layer = "mtp.layers.0."
+            parts = ("0.norm", "0.mixer", "1.norm", "1.mixer")
+            renames = {f"mtp.layers.{part}": f"backbone.layers.{part}" for part in parts}
+            renames |= {"mtp.layers.1.final_layernorm": "backbone.norm_f", "backbone.embed": "backbone.embed"}
+            config |= {"hybrid_override_pattern": "*E"}
         elif self._kind == "deepseek_v4":
             renames = {f"mtp.0.{part}": part for part in ("hc_head", "norm.")}
             renames |= {f"mtp.0.{part}": f"layers.0.{part}" for part in ("attn", "ffn", "hc_attn", "hc_ffn")}
@@ -85,7 +91,8 @@ class DraftReference:
         if mixer := getattr(body, "hc_head" if self._kind == "deepseek_v4" else "hyper_connection_mixer", None):
             hooks = [mixer.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0][0]))]
         else:
-            hooks = [body.norm.register_forward_hook(lambda _, __, normed: states.append(normed[0]))]
+            norm = body.norm_f if self._kind == "nemotron_h" else body.norm
+            hooks = [norm.register_forward_hook(lambda _, __, normed: states.append(normed[0]))]
         if first_residual is not None:
             hooks.append(body.layers[0].register_forward_pre_hook(lambda _, rest: (first_residual[None], *rest[1:])))
         logits = model(torch.tensor([tokens]), use_cache=False).logits[0]

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import torch
+
 from tests.support import gpt_oss, qwen3_next, spellings
 from tests.support.checkpoints import CONFIGS, write_checkpoint
 from tests.support.deepseek import write_deepseek
@@ -72,6 +74,19 @@ def _with_nvfp4_experts(folder, device):
 
     stated = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": algorithms}
     return spellings.write_quantized(folder, stated, encoder_of, device=device)
+
+
+def _with_nemotrons_head(tensors, config):
+    """Its two layers have the shapes of the first attention and the first MoE."""
+    for number, letter in enumerate("*E"):
+        source = f"backbone.layers.{config['hybrid_override_pattern'].index(letter)}."
+        own = {name: each for name, each in tensors.items() if name.startswith(source)}
+        tensors |= {name.replace(source, f"mtp.layers.{number}."): each.roll(1, 0) for name, each in own.items()}
+    for shift, norm in enumerate(("0.enorm", "0.hnorm", "1.final_layernorm"), 1):
+        tensors[f"mtp.layers.{norm}.weight"] = tensors["backbone.norm_f.weight"].roll(shift)
+    size = config["hidden_size"]
+    noise = torch.randn(size, 2 * size, generator=torch.Generator().manual_seed(0))
+    tensors["mtp.layers.0.eh_proj.weight"] = (noise * (2 * size) ** -0.5).bfloat16()
 
 
 _FP8 = partial(quantize_checkpoint, kind="fp8", skip=("gate", "eh_proj", "weights_proj"))
@@ -172,6 +187,7 @@ MINIMAX_M3 = Release(
 MUSE_SPARK = Release("Muse-Spark-Open", zero_centered_norms=True, stacks_experts=True)
 GEMMA4 = Release("gemma-4-26B-A4B", stacks_experts=True)
 GEMMA4_DENSE = Release(GEMMA4.read_config(enable_moe_block=False)["text_config"])
+NEMOTRON = Release("Nemotron-3-Super-120B-A12B-FP8", ((r"^model\.", "backbone."),), publish=_with_nemotrons_head)
 
 # No two widths are alike. The epsilon is large, so that it shows which norms use it.
 _SIZES = {"hidden_size": 160, "intermediate_size": 96, "num_hidden_layers": 3, "num_attention_heads": 4}
@@ -191,6 +207,9 @@ _MUSE = {"num_local_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_siz
 _MUSE |= {"layer_rope_theta": [5e5, 5e5, 0], "mlp_layer_types": ["sparse", "dense", "sparse"], "post_norm_eps": 3e-2}
 _MUSE |= {"final_logit_softcapping": 2.0, "out_hidden_size": 16, "projector_hidden_size": 16}
 _MUSE |= {"audio_config": {"hidden_sizes": [8] * 4, "out_hidden_size": 160}}
+_MAMBA = {"mamba_num_heads": 6, "n_groups": 2, "mamba_head_dim": 32, "ssm_state_size": 16, "layer_norm_epsilon": 1e-2}
+_NEMOTRON = _GQA | _EXPERTS | _MAMBA | {"hybrid_override_pattern": "ME*M-E", "num_hidden_layers": 6, "head_dim": 48}
+_NEMOTRON |= {"moe_latent_size": 128, "moe_shared_expert_intermediate_size": 80}
 
 
 class Small(NamedTuple):
@@ -275,6 +294,7 @@ SMALL = {
     "muse_spark": small(MUSE_SPARK, _GQA | _WINDOWS | _MUSE)._replace(splits_experts=False),
     "gemma4": small(GEMMA4, _GEMMA4 | {"num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 64}),
     "gemma4_text": small(GEMMA4_DENSE, _GEMMA4),
+    "nemotron_h": small(NEMOTRON, _NEMOTRON)._replace(has_head=True),
     # These have writers of their own, which other tests use with other sizes and formats.
     **{name: Small(_same_for_both(write_checkpoint, name)) for name in ("llama", "qwen3", "qwen3_moe", "granitemoe")},
     "gpt_oss": Small(partial(gpt_oss.write_gpt_oss, layers=3, **gpt_oss.TINY)),

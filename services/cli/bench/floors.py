@@ -59,8 +59,10 @@ class ModelShape:
         hidden = spec.hidden_size
         shape = cls(spec.vocab_size, hidden * spec.vocab_size, bytes_per_weight)
         for attention, mlp in spec.layers:
-            shape._add_attention(hidden, attention)
-            shape._add_mlp(hidden, mlp)
+            if attention:
+                shape._add_attention(hidden, attention)
+            if mlp:
+                shape._add_mlp(hidden, mlp)
         joins = 2 * len(spec.layers)
         match spec.hyper_connection:
             case specs.HyperConnectionSpec(streams=streams):
@@ -139,7 +141,7 @@ class ModelShape:
                 self.state_bytes += heads * dim * dim * _FLOAT32_BYTES
             case specs.DeltaNetSpec():
                 keys, values = spec.key_heads * spec.key_dim, spec.value_heads * spec.value_dim
-                self.dense_weights += hidden * (2 * keys + 3 * values + 2 * spec.value_heads)
+                self.dense_weights += hidden * (2 * keys + 3 * values + (2 - spec.mamba) * spec.value_heads)
                 self.state_bytes += spec.key_dim * values * _FLOAT32_BYTES
             case specs.MlaSpec(heads=heads, indexer=indexer):
                 entry, query, value = spec.kv_rank + spec.rope.dim, spec.nope_dim + spec.rope.dim, spec.value_dim

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from trunkline.common.errors import StartupError
 from trunkline.common.markup import HARMONY
 from trunkline.common.model_files import read_json_object
-from trunkline.common.models import deepseek, glm, gqa_families, minimax_m3, qwen4, sandwich_families
+from trunkline.common.models import deepseek, glm, gqa_families, minimax_m3, nemotron, qwen4, sandwich_families
 from trunkline.common.models.config import Config
 from trunkline.common.models.specs import ModelSpec
 
@@ -60,6 +60,7 @@ FAMILIES = {
     "minimax_m3_vl": _MINIMAX_M3,
     "minimax_m3_vl_text": _MINIMAX_M3,
     "muse_spark": Family(sandwich_families.muse_spark, "muse_spark.MuseSpark"),
+    "nemotron_h": Family(nemotron.nemotron_h, "nemotron_h.NemotronH"),
     "gemma4": _GEMMA4,
     "gemma4_text": _GEMMA4,
 }

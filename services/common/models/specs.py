@@ -1,6 +1,7 @@
 """Everything in a config that decides what a model computes. Layers are built from these, and read no config keys."""
 
 import math
+from collections.abc import Iterable
 
 import msgspec
 
@@ -80,6 +81,7 @@ class DeltaNetSpec(msgspec.Struct, frozen=True):
     ssm_dtype: str
     sigmoid_gate: bool = False  # Otherwise the output gate is a SiLU.
     decay_bound: float | None = None  # For a decay by key channel (KDA): the lowest log decay of one token.
+    mamba: bool = False  # Mamba-2, whose groups are the key heads, and whose state size is `key_dim`.
 
 
 class MlpSpec(msgspec.Struct, frozen=True):
@@ -143,7 +145,7 @@ class NgramSpec(msgspec.Struct, frozen=True):
 
 
 AttentionSpec = GqaSpec | MlaSpec | CompressedSpec | DeltaNetSpec
-LayerSpec = tuple[AttentionSpec, MlpSpec | MoeSpec]
+LayerSpec = tuple[AttentionSpec | None, MlpSpec | MoeSpec | None]  # In Nemotron, a layer has only one of the two.
 
 
 class ModelSpec(msgspec.Struct, frozen=True):
@@ -177,6 +179,10 @@ def in_groups(indexer: IndexerSpec, group: int) -> IndexerSpec:
     if indexer.top_k % group:
         raise StartupError(f"The model's indexer cannot select {indexer.top_k} tokens in groups of {group}")
     return msgspec.structs.replace(indexer, top_k=indexer.top_k // group, group=group)
+
+
+def sublayer_count(layers: Iterable[LayerSpec]) -> int:
+    return sum(part is not None for layer in layers for part in layer)
 
 
 def layer_indices(config: Config) -> range:

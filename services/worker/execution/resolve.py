@@ -134,7 +134,7 @@ def require_draft_head(settings: Settings, limits: Limits, draft_head: object) -
 
 
 def require_divisible_context(spec: ModelSpec, layout: ParallelLayout) -> None:
-    attentions = [attention for attention, _ in spec.layers]
+    attentions = [attention for attention, _ in spec.layers if attention]
     if layout.attn_cp > 1 and not all(isinstance(each, GqaSpec | MlaSpec | CompressedSpec) for each in attentions):
         raise StartupError(
             f"--attn-cp-size: {spec.model_type} has linear attention, whose recurrent state takes a prompt's tokens in "

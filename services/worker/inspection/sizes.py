@@ -150,10 +150,13 @@ def _divisors(number: int) -> list[int]:
 def _step_bytes(spec: ModelSpec, limits: Limits, layout: ParallelLayout, value_bytes: int) -> int:
     streams = spec.hyper_connection.streams if spec.hyper_connection else 1
     mlp = max(
-        limits.expert_tokens * mlp.top_k * (spec.hidden_size + mlp.dim // layout.expert_tp)
+        limits.expert_tokens
+        * mlp.top_k
+        * ((mlp.latent_dim or spec.hidden_size) * (3 if mlp.output_eps else 1) + mlp.dim // layout.expert_tp)
         if isinstance(mlp, MoeSpec)
         else limits.step_tokens * 3 * mlp.dim // layout.attn_tp
         for _, mlp in spec.layers
+        if mlp
     )
     residuals = limits.step_tokens * (_RESIDUAL_COPIES + streams) * spec.hidden_size
     return (mlp + residuals) * value_bytes + _LOGIT_COPIES * limits.logit_rows * spec.vocab_size * 4

@@ -81,6 +81,7 @@ KERNELS = [
     ("activate", "triton", "moe.activation.TritonActivate", GPU),
     ("sandwich_norm", "triton", "norms.TritonSandwichNorm", GPU),
     ("head_norm", "triton", "norms.TritonHeadNorm", GPU),
+    ("gated_group_norm", "triton", "norms.TritonGatedGroupNorm", GPU),
     ("normed_sum", "triton", "norms.TritonNormedSum", GPU),
     ("cap_logits", "triton", "norms.TritonCapLogits", GPU),
     ("scored_route", "triton", "moe.topk_grouped.TritonGroupedTopK", GPU),

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from trunkline.common.models.families import FAMILIES
-from trunkline.common.models.specs import AttentionSpec, GqaSpec, LayerSpec, MlaSpec, MlpSpec, MoeSpec
+from trunkline.common.models.specs import AttentionSpec, GqaSpec, LayerSpec, MlaSpec, MlpSpec, MoeSpec, sublayer_count
 from trunkline.worker.kernels.ops.dense import AddNorm
 from trunkline.worker.layers.attention.gqa import GroupedQueryAttention
 from trunkline.worker.layers.attention.mla import MultiHeadLatentAttention
@@ -40,6 +40,7 @@ class Decoder:
     """It reads transformers' usual tensor names. A family with others, or with an MTP head, overrides those parts."""
 
     embedding_name, head_name = "embed_tokens", "lm_head"
+    mlp_name = "mlp"
 
     def __init__(self, builder: Builder, prefix: str = "model.", *, has_mtp: bool = False) -> None:
         """`prefix` comes before the names of the embedding, the layers and the final norm."""
@@ -80,7 +81,9 @@ class Decoder:
         """From now on, each step leaves the residuals that this separate draft model reads."""
         self.draft_model = model
         for index, layers in enumerate(model.spec.target_layers):
-            self._stack.taps.setdefault(2 * layers, []).append(model.target_states[:, index])
+            self._stack.taps.setdefault(sublayer_count(self.builder.spec.layers[:layers]), []).append(
+                model.target_states[:, index]
+            )
 
     @property
     def top_k(self) -> int:
@@ -98,14 +101,16 @@ class Decoder:
         for index in own or range(len(layers)):
             attention, mlp = layers[name := names[index]]
             weight_bytes, states = builder.weights.bytes, len(builder.states)
-            sublayers.append(self.make_attention(attention, name))
+            if attention:
+                sublayers.append(self.make_attention(attention, name))
             if isinstance(mlp, MlpSpec):
-                sublayers.append(Mlp(self.builder, mlp, f"{name}.mlp"))
-            else:
+                sublayers.append(Mlp(self.builder, mlp, f"{name}.{self.mlp_name}"))
+            elif mlp:
                 sublayers.append(self.make_moe(mlp, index, name))
             if own:
                 self.layer_sizes.append(LayerSize(builder.weights.bytes - weight_bytes, len(builder.states) - states))
-        return Stack(sublayers, self.make_joins(names, final_prefix), 2 * own.start if own else 0)
+        first = sublayer_count(builder.spec.layers[: own.start]) if own else 0
+        return Stack(sublayers, self.make_joins(names, final_prefix), first)
 
     def make_attention(self, spec: AttentionSpec, layer: str) -> Sublayer:
         if isinstance(spec, MlaSpec):

@@ -41,7 +41,7 @@ PROMPT = np.random.default_rng(0).integers(3, 259, 90).tolist()
 WITH_HEAD = [name for name, family in SMALL.items() if family.has_head]
 TP2, EP2, DP2 = ParallelLayout(tp=2), ParallelLayout(tp=2, ep=2), ParallelLayout(tp=2, ep=2, attn_dp=2)
 CP2, DCP2 = ParallelLayout(tp=2, attn_cp=2), ParallelLayout(tp=2, dcp=2)
-WITH_CP = [name for name in SMALL if not name.startswith(("qwen3_next", "qwen3_5", "qwen4", "glm5_next"))]
+WITH_CP = [name for name in SMALL if not name.startswith(("qwen3_next", "qwen3_5", "qwen4", "nemotron", "glm5_next"))]
 WITH_DCP = ["deepseek_v3", "deepseek_v32", "deepseek_v4"]
 
 
@@ -321,6 +321,7 @@ def test_dummy_weights_run_in_bfloat16(written, family):
         slow(families.KIMI_K25, 1_026_879_353_328),
         slow(families.GEMMA4, 25_805_933_872),
         slow(families.MUSE_SPARK, 822_036_513_792),
+        slow(families.NEMOTRON, 120_668_687_360),
         slow(families.MINIMAX_M2, 228_689_748_992),
     ],
     ids=lambda value: value.read_config()["model_type"] if isinstance(value, Release) else "",

@@ -6,7 +6,14 @@ from torch import Tensor
 
 from trunkline.worker.kernels.fast.norm_activation import norm_warps
 from trunkline.worker.kernels.fast.runtime.launch import pdl_args, pdl_sync
-from trunkline.worker.kernels.ops.norms import CapLogits, HeadNorm, NormedSum, SandwichNorm, SandwichWeights
+from trunkline.worker.kernels.ops.norms import (
+    CapLogits,
+    GatedGroupNorm,
+    HeadNorm,
+    NormedSum,
+    SandwichNorm,
+    SandwichWeights,
+)
 
 
 @triton.jit
@@ -69,6 +76,29 @@ class TritonHeadNorm(HeadNorm):
         _head_norm[(len(rows), triton.cdiv(self.heads, block))](
             rows, gates, self.eps, rows.shape[1], self.heads, self.head_dim, block, **pdl_args(self.device)
         )
+
+
+@triton.jit
+def _gated_group_norm(
+    x, gate_rows, weight, out, eps, STRIDE: tl.constexpr, SIZE: tl.constexpr, DIM: tl.constexpr, PDL: tl.constexpr
+):
+    token, channels = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(DIM))
+    columns, inside = tl.program_id(1) * DIM + channels, channels < DIM
+    norm_weight = tl.load(weight + columns, inside, 0.0)
+    pdl_sync(PDL)
+    gates = tl.load(gate_rows + (token + 1) * STRIDE - SIZE + columns, inside, 0.0).to(tl.float32)
+    gated = tl.load(x + token * SIZE + columns, inside, 0.0) * gates * tl.sigmoid(gates)
+    tl.store(out + token * SIZE + columns, _unit(gated, eps, DIM) * norm_weight, inside)
+
+
+class TritonGatedGroupNorm(GatedGroupNorm):
+    def __call__(self, x: Tensor, gate_rows: Tensor, weight: Tensor) -> Tensor:
+        out = x.new_empty(x.shape)
+        _gated_group_norm[(len(x), self.groups)](
+            x, gate_rows, weight, out, self.eps, gate_rows.shape[1], x.shape[1], self.dim,
+            num_warps=norm_warps(self.dim), **pdl_args(self.device),
+        )  # fmt: skip
+        return out
 
 
 @triton.jit

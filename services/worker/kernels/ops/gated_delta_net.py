@@ -6,6 +6,10 @@ each head's time step. A head here is a value head, and neighbouring heads share
 The decay may be by key channel, as in Kimi Delta Attention (KDA). Its output gates are low-rank, like its time steps,
 so they are not in `qkvz`: a row of `ba` then holds each key channel's time step, the output gates, and the betas.
 
+Mamba-2 is the rule without its delta: a token writes its value times its time step, whatever S recalls for its key.
+Queries and keys are not normed, `ba` has only the time steps, and the output is what the query reads plus a share of
+the value. The layer gates and norms that.
+
 A sequence has one page of each state. A token's update of the SSM state S is a key k, a value u and a log decay g,
 which make it S e^g + k u^T. To save memory traffic, a kernel may buffer updates in a journal, and write `ssm_state`
 only when that is full. Page 0 is for padding tokens: it may hold anything, but its journal stays empty.
@@ -30,8 +34,9 @@ UPDATE_TAIL = 8  # A head's log decay, and padding to 32 bytes.
 
 
 class DeltaWeights(NamedTuple):
-    convolution: Tensor  # [taps, queries + keys + values], oldest input first.
-    rates: Tensor  # [2, heads * decays] in float32: the log of the decay rate, and the time step's bias.
+    convolution: Tensor  # [taps, queries + keys + values], oldest input first. In Mamba-2, then the bias.
+    # [2, heads * decays] in float32: the log of the decay rate, and the time step's bias. In Mamba-2, then D.
+    rates: Tensor
     norm_weight: Tensor  # [value_dim] in float32.
 
 
@@ -64,6 +69,7 @@ class DeltaNet(Op):
     ssm_dtype: torch.dtype
     sigmoid_gate: bool = False  # Otherwise the output gate is a SiLU.
     decay_bound: float | None = None  # If set, the decay is by key channel, and its log is this times a sigmoid.
+    mamba: bool = False
 
     @property
     def decays(self) -> int:
@@ -78,7 +84,7 @@ class DeltaNet(Op):
     @property
     def input_dims(self) -> tuple[int, int]:
         """The widths of `qkvz` and `ba`."""
-        gates, steps = self.heads * self.value_dim, self.heads * (self.decays + 1)
+        gates, steps = self.heads * self.value_dim, self.heads * (self.decays + (not self.mamba))
         return (self.convolved, steps + gates) if self.decay_bound else (self.convolved + gates, steps)
 
     @property
@@ -131,13 +137,20 @@ class DeltaNet(Op):
         mixed = inputs[..., :tokens, :] * taps[:, :1]
         for tap in range(1, self.taps):
             mixed.addcmul_(inputs[..., tap : tap + tokens, :], taps[:, tap, None])
+        if self.mamba:
+            mixed += taps[:, -1:]
         q, k, v = functional.silu(mixed, inplace=True).split([self.key_dim, self.key_dim, self.value_dim], dim=-1)
+        if self.mamba:
+            return q, k, v
         q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + UNIT_EPS) for x in (q, k))
         return q * self.key_dim**-0.5, k, v
 
     def _gates(self, ba: Tensor, weights: DeltaWeights) -> tuple[Tensor, Tensor]:
         """Beta as [tokens, heads, 1], and the log of the decay as [tokens, heads, decays]."""
-        ba, (log_rate, bias) = ba.float(), weights.rates
+        ba, (log_rate, bias) = ba.float(), weights.rates[:2]
+        if self.mamba:
+            step = functional.softplus(ba + bias)
+            return step[..., None], (-log_rate.exp() * step)[..., None]
         if self.decay_bound:
             b, a = ba[:, -self.heads :], ba[:, : len(bias)]
             log_decay = self.decay_bound * (log_rate.exp() * (a + bias)).sigmoid()
@@ -146,18 +159,24 @@ class DeltaNet(Op):
             log_decay = -log_rate.exp() * functional.softplus(a + bias)
         return b.sigmoid()[..., None], log_decay.unflatten(1, (self.heads, -1))
 
-    def _gated_norm(self, read: Tensor, qkvz: Tensor, ba: Tensor, weights: DeltaWeights) -> Tensor:
+    def _written(self, beta: Tensor, v: Tensor, recalled: Tensor) -> Tensor:
+        return beta * (v if self.mamba else v - recalled)
+
+    def _output(self, read: Tensor, v: Tensor, qkvz: Tensor, ba: Tensor, weights: DeltaWeights) -> Tensor:
+        """`read` and `v` are [tokens, heads, value_dim]."""
+        if self.mamba:
+            return (read + weights.rates[2, :, None] * v).flatten(1)
         z = ba[:, self.heads * self.decays : -self.heads] if self.decay_bound else qkvz[:, self.convolved :]
         gate = z.float().sigmoid() if self.sigmoid_gate else functional.silu(z.float())
         return rms_norm(read, weights.norm_weight, self.eps).flatten(1) * gate
 
     def _random_inputs(self, random: RandomInputs, rows: int) -> tuple[Tensor, Tensor, DeltaWeights]:
         # With slow decays, an early chunk's error shows in a late one, and outputs stay well above their rounding.
-        rates = random.normal(2, self.heads * self.decays, std=0.4) - 1.5
+        rates = random.normal(2 + self.mamba, self.heads * self.decays, std=0.4) - 1.5
         if self.decay_bound:  # Most channels are slow, and a few stay at the bound.
             rates[0].add_(1.5)
             rates[1].mul_(12).add_(13)
-        convolution = random.normal(self.taps, self.convolved, dtype=self.dtype, std=0.5)
+        convolution = random.normal(self.taps + self.mamba, self.convolved, dtype=self.dtype, std=0.5)
         qkvz, ba = (random.normal(rows, dim, dtype=self.dtype) for dim in self.input_dims)
         return qkvz, ba, DeltaWeights(convolution, rates, random.normal(self.value_dim))
 
@@ -196,9 +215,9 @@ class DeltaDecode(DeltaNet):
         q, k, v = self._convolve(inputs, weights)
         beta, log_decay = (gate[..., None] for gate in self._gates(ba[rows], weights))
         state = self._ssm_state(states, plan).mul_(log_decay.exp())
-        state.addcmul_(k.mT, beta * (v - k @ state))
+        state.addcmul_(k.mT, self._written(beta, v, k @ state))
         self._write(states, plan, inputs[:, :, 1:], state)
-        out[rows] = self._gated_norm((q @ state)[:, :, 0], qkvz[rows], ba[rows], weights)
+        out[rows] = self._output((q @ state)[:, :, 0], v[:, :, 0], qkvz[rows], ba[rows], weights)
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
         plan = self.plan(1 + random.permutation(tokens + 1)[:, None], random.permutation(tokens + 1)[:tokens])
@@ -231,10 +250,10 @@ class DeltaDrafts(DeltaNet):
             rows, update = slice(number * count, (number + 1) * count), drafts.updates[:count, :, number]
             q, k, v = (each[:, :, number, None] for each in convolved)
             beta, log_decay = (gate[..., None] for gate in self._gates(ba[rows], weights))
-            written = beta * (v - k * log_decay.mT.exp() @ state)
+            written = self._written(beta, v, k * log_decay.mT.exp() @ state)
             update[:] = torch.cat([k, written, log_decay.mT.expand(-1, -1, -1, self.tail)], dim=-1)[:, :, 0]
             state = self._updated(state, update)
-            out[rows] = self._gated_norm((q @ state)[:, :, 0], qkvz[rows], ba[rows], weights)
+            out[rows] = self._output((q @ state)[:, :, 0], v[:, :, 0], qkvz[rows], ba[rows], weights)
 
     def commit(self, layers: DeltaStates, plan: Tensor, pending: DraftUpdates, counts: Tensor) -> None:
         """Advances each sequence by its accepted count. The states and the updates have a first axis of layers."""
@@ -283,11 +302,10 @@ class DeltaPrefill(DeltaNet):
         for rows, page in plan:
             inputs = torch.cat([states.conv_state[page][0], self._by_head(qkvz[rows])], dim=1)
             beta, log_decay = (gate.transpose(0, 1) for gate in self._gates(ba[rows], weights))
-            read, state = _by_chunks(
-                self._ssm_state(states, page)[0], *self._convolve(inputs, weights), beta, log_decay
-            )
+            q, k, v = self._convolve(inputs, weights)
+            read, state = _by_chunks(self._ssm_state(states, page)[0], q, k, v, beta, log_decay, erases=not self.mamba)
             self._write(states, page, inputs[:, rows.stop - rows.start :], state)
-            out[rows] = self._gated_norm(read.transpose(0, 1), qkvz[rows], ba[rows], weights)
+            out[rows] = self._output(read.transpose(0, 1), v.transpose(0, 1), qkvz[rows], ba[rows], weights)
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
         short, third = min(tokens // 3, 2), tokens // 3
@@ -299,7 +317,7 @@ class DeltaPrefill(DeltaNet):
         return out[1:], *self._comparable(states)
 
 
-def _by_chunks(state: Tensor, *per_token: Tensor) -> tuple[Tensor, Tensor]:
+def _by_chunks(state: Tensor, *per_token: Tensor, erases: bool = True) -> tuple[Tensor, Tensor]:
     """The delta rule over [heads, tokens, channels]. Returns what each query reads, and the last state.
 
     What a token writes depends on the writes before it in its chunk, which makes a triangular system. Its solution is
@@ -313,7 +331,7 @@ def _by_chunks(state: Tensor, *per_token: Tensor) -> tuple[Tensor, Tensor]:
     log_kept = log_decay.cumsum(-2)
     (overlaps, scores), kept = _decayed_products(torch.stack([k, q]), k, log_kept), log_kept.exp()
     own, erase = torch.linalg.solve_triangular(
-        beta * overlaps, beta * torch.cat([v, kept * k], dim=-1), upper=False, unitriangular=True
+        erases * beta * overlaps, beta * torch.cat([v, erases * kept * k], dim=-1), upper=False, unitriangular=True
     ).split([v.shape[-1], k.shape[-1]], dim=-1)
     q, k = kept * q, (log_kept[..., -1:, :] - log_kept).exp() * k
     read = []

@@ -78,6 +78,27 @@ class HeadNorm(Op):
 
 
 @dataclass(frozen=True, kw_only=True)
+class GatedGroupNorm(Op):
+    """Mamba-2's: a SiLU gate, and then an RMSNorm on each group of `dim` channels."""
+
+    name = "gated_group_norm"
+
+    groups: int
+    dim: int
+    eps: float
+
+    def __call__(self, x: Tensor, gate_rows: Tensor, weight: Tensor) -> Tensor:
+        """The gates are the last columns of their rows."""
+        gated = x * functional.silu(gate_rows[:, -x.shape[1] :].float())
+        return (_unit(gated.unflatten(1, (self.groups, -1)), self.eps).flatten(1) * weight).to(self.dtype)
+
+    def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
+        size = self.groups * self.dim
+        x, gate_rows = (random.normal(tokens, width, dtype=self.dtype) for width in (size, 2 * size))
+        return (self(x, gate_rows, random.normal(size)),)
+
+
+@dataclass(frozen=True, kw_only=True)
 class NormedSum(Op):
     """The weighted sum of each token's experts, whose outputs are first scaled by channel and then normed."""
 

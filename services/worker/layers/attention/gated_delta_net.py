@@ -37,7 +37,7 @@ class DeltaRule:
         self._weights, members = weights, spec.value_heads // spec.key_heads
         shapes: dict[str, Any] = {"key_heads": groups.size, "heads": groups.size * members, "taps": spec.conv_kernel}
         shapes |= {"key_dim": spec.key_dim, "value_dim": spec.value_dim, "eps": builder.spec.norm_eps}
-        shapes |= {"sigmoid_gate": spec.sigmoid_gate, "decay_bound": spec.decay_bound}
+        shapes |= {"sigmoid_gate": spec.sigmoid_gate, "decay_bound": spec.decay_bound, "mamba": spec.mamba}
         shapes |= {"ssm_dtype": getattr(torch, builder.limits.mamba_ssm_dtype or spec.ssm_dtype)}
         self._decode = decode = builder.op(DeltaDecode, max_tokens=builder.limits.sequences, **shapes)
         self._prefill = builder.op(DeltaPrefill, **shapes)

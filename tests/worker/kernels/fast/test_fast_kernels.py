@@ -18,7 +18,7 @@ from trunkline.worker.kernels.ops.mla import IndexerTopKOp, MlaOp
 from trunkline.worker.kernels.ops.mla_inputs import Compress, GroupedLinear, IndexRope, NormRope, PoolKeys
 from trunkline.worker.kernels.ops.moe import Activate, Activation, Experts, MapExperts, TopKOp
 from trunkline.worker.kernels.ops.ngram_embedding import NgramInject, NgramLookup
-from trunkline.worker.kernels.ops.norms import CapLogits, HeadNorm, NormedSum, SandwichNorm
+from trunkline.worker.kernels.ops.norms import CapLogits, GatedGroupNorm, HeadNorm, NormedSum, SandwichNorm
 from trunkline.worker.kernels.ops.packed_entries import PackedEntryFormat
 from trunkline.worker.kernels.ops.sampling import SampleOp
 from trunkline.worker.kernels.ops.scored_route import SIGMOID, SQRT_SOFTPLUS, GroupedTopKOp
@@ -93,6 +93,10 @@ SMALL = [
     (SandwichNorm, {"dim": 40, "post_eps": 0.1, "eps": 0.3, "has_branch": True}, [3]),
     (HeadNorm, {"heads": 3, "head_dim": 24, "eps": 0.1}, [3]),
     (HeadNorm, {"heads": 3, "head_dim": 400, "eps": 0.1, "gated": True}, [3]),
+    (GatedGroupNorm, {"groups": 3, "dim": 24, "eps": 0.1}, [3]),
+    (DeltaDecode, delta(1, 2, 32, 16) | {"mamba": True}, [3]),
+    (DeltaDrafts, delta(1, 1, 16, 32) | {"mamba": True, "steps": 3}, [3]),
+    (DeltaPrefill, delta(1, 2, 32, 16) | {"mamba": True}, [4, 130]),
     (NormedSum, {"dim": 40, "top_k": 3, "eps": 0.1}, [3]),
     (CapLogits, {"vocabulary": 2100, "scale": 0.2, "cap": 20.0}, [3]),
     (RopeStore, {**heads(4, 2, 32), "norm_eps": 1e-6, "unrotated": 32}, [3]),
@@ -190,6 +194,7 @@ REAL = [
     (Activate, {"dim": 2112, **GELU}, 8448),
     (SandwichNorm, {"dim": 2816, "post_eps": 1e-6, "eps": 1e-6, "has_branch": True}, 8448),
     (HeadNorm, {"heads": 16, "head_dim": 64, "eps": 1e-5, "gated": True}, 8448),
+    (GatedGroupNorm, {"groups": 8, "dim": 1024, "eps": 1e-5}, 8448),
     (NormedSum, {"dim": 4096, "top_k": 8, "eps": 1e-8}, 1024),
     (CapLogits, {"vocabulary": 202_048, "scale": 0.18, "cap": 20.0}, 64),
     (GemmOp, {"inputs": 2048, "outputs": 5120, "has_bias": False, "out_dtype": torch.bfloat16}, 8448),

@@ -1,6 +1,7 @@
 """What the gated delta net's Triton kernels share.
 
 BOUND is the op's `decay_bound`, and TAIL its `tail`. With a decay by channel, BOUND is not None, and TAIL equals K.
+MAMBA is its `mamba`.
 """
 
 import triton
@@ -23,8 +24,10 @@ def head_columns(head, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.const
 def mix(inputs, taps):
     """The convolution and its activation. Callers load every tap first, so that the loads overlap."""
     total = inputs[0].to(tl.float32) * taps[0].to(tl.float32)
-    for tap in tl.static_range(1, len(taps)):
+    for tap in tl.static_range(1, len(inputs)):
         total += inputs[tap].to(tl.float32) * taps[tap].to(tl.float32)
+    if len(taps) > len(inputs):  # The bias.
+        total += taps[len(inputs)].to(tl.float32)
     return _silu(total)
 
 
@@ -34,10 +37,22 @@ def _silu(x):
 
 
 @triton.jit
+def _softplus(x):
+    return tl.maximum(x, 0.0) + tl.log(1 + tl.exp(-tl.abs(x)))
+
+
+@triton.jit
+def mamba_gates(steps, inside, log_rate, bias):
+    """As `gates`. Beta is the time step."""
+    step = tl.where(inside, _softplus(tl.load(steps, inside, 0.0).to(tl.float32) + bias), 0.0)
+    return step, -tl.exp(log_rate) * step
+
+
+@triton.jit
 def gates(ba, inside, log_rate, bias, HEADS: tl.constexpr):
     """Beta and the log of the decay. Both are 0 where masked, which leaves the state as it is."""
     b, a = tl.load(ba, inside, 0.0).to(tl.float32), tl.load(ba + HEADS, inside, 0.0).to(tl.float32) + bias
-    step = tl.maximum(a, 0.0) + tl.log(1 + tl.exp(-tl.abs(a)))
+    step = _softplus(a)
     return tl.where(inside, tl.sigmoid(b), 0.0), tl.where(inside, -tl.exp(log_rate) * step, 0.0)
 
 

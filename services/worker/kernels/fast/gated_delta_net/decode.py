@@ -18,6 +18,7 @@ from trunkline.worker.kernels.fast.gated_delta_net.common import (
     head_states,
     journal_length,
     log_decays_at,
+    mamba_gates,
     mix,
     shift_conv,
     updated,
@@ -67,27 +68,32 @@ def _prefetch_states(
 def _head_weights(
     weights, head, columns, inside,
     CONVOLVED: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr,
-    BOUND: tl.constexpr,
+    BOUND: tl.constexpr, MAMBA: tl.constexpr,
 ):  # fmt: skip
+    """The last is what the output needs: the norm's weight, or Mamba's D."""
     convolution, rates, norm_weight = weights
     taps = ()  # type: tuple
-    for tap in tl.static_range(TAPS):
+    for tap in tl.static_range(TAPS + MAMBA):
         taps += (tl.load(convolution + tap * CONVOLVED + columns, inside, 0.0),)
     if BOUND is None:
         log_rate, bias = tl.load(rates + head), tl.load(rates + HEADS + head)
     else:
         rates += head * K + tl.arange(0, K)
         log_rate, bias = tl.load(rates), tl.load(rates + HEADS * K)
-    return taps, log_rate, bias, tl.load(norm_weight + tl.arange(0, V))
+    return taps, log_rate, bias, tl.load(rates + 2 * HEADS + head if MAMBA else norm_weight + tl.arange(0, V))
 
 
 @triton.jit
 def _token_gates(
     qkvz, ba, row, head, values, log_rate, bias,
     CONVOLVED: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, BOUND: tl.constexpr,
+    MAMBA: tl.constexpr,
 ):  # fmt: skip
     """A head's output gates, beta and log decays. `qkvz` is at the token's row."""
-    if BOUND is None:
+    if MAMBA:
+        z = 0.0
+        beta, log_decay = mamba_gates(ba + row * HEADS + head, True, log_rate, bias)
+    elif BOUND is None:
         z = tl.load(qkvz + CONVOLVED + head * V + values).to(tl.float32)
         beta, log_decay = gates(ba + row * 2 * HEADS + head, True, log_rate, bias, HEADS)
     else:
@@ -134,7 +140,7 @@ def _total(folded):
 def _decode(
     qkvz, ba, weights, states, strides, pages, page_count, out, eps,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr,
-    TAIL: tl.constexpr, BOUND: tl.constexpr, SIGMOID: tl.constexpr,
+    TAIL: tl.constexpr, BOUND: tl.constexpr, SIGMOID: tl.constexpr, MAMBA: tl.constexpr,
     ROWS: tl.constexpr, FETCH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """The current S is never formed. The key and the query read the stored state and the journal separately."""
@@ -148,7 +154,7 @@ def _decode(
     qkvz += row.to(tl.int64) * (CONVOLVED + (HEADS * V if BOUND is None else 0))
     pdl_trigger(PDL)
     taps, log_rate, bias, norm_weights = _head_weights(
-        weights, head, columns, inside, CONVOLVED, HEADS, K, V, TAPS, BOUND
+        weights, head, columns, inside, CONVOLVED, HEADS, K, V, TAPS, BOUND, MAMBA
     )
     if PDL and FETCH:
         _prefetch_states(states, strides, pages + row, page_count, head, K, V, TAPS, TAIL, FETCH > 1)
@@ -158,7 +164,7 @@ def _decode(
     inputs = ()  # type: tuple
     for tap in tl.static_range(TAPS):
         inputs += (tl.load(conv_state + tap * CONV_DIM + channels if tap < TAPS - 1 else qkvz + columns, inside, 0.0),)
-    z, beta, log_decay = _token_gates(qkvz, ba, row, head, values, log_rate, bias, CONVOLVED, HEADS, K, V, BOUND)
+    z, beta, log_decay = _token_gates(qkvz, ba, row, head, values, log_rate, bias, CONVOLVED, HEADS, K, V, BOUND, MAMBA)
     queued, log_kept, log_later = 0, log_decay, tl.zeros([JOURNAL, 1], tl.float32) + log_decay
     for place in tl.static_range(JOURNAL - 1):
         own = tl.load(log_decays_at(journal, place, K, V, TAIL))
@@ -189,11 +195,15 @@ def _decode(
             tile = tl.load(ssm_tile + (first + ROWS) * V, eviction_policy="evict_first")
         by_query += _folded(state * tl.gather(decayed, rows, 0)[:, None])
         by_key += _folded(state * tl.gather(decayed, K + rows, 0)[:, None])
-    read, recalled = _total(by_query), _total(by_key)
-    q_scale, k_scale, qk = _scales(q, k)
-    written = beta * (v - recalled * k_scale)
-    out += (row * HEADS + head) * V
-    tl.store(out + values, gated_norm(read * q_scale + qk * written, z, norm_weights, eps, SIGMOID))
+    if MAMBA:
+        k_scale, written = 1.0, beta * v
+        tl.store(out + (row * HEADS + head) * V + values, _total(by_query) + tl.sum(q * k) * written + norm_weights * v)
+    else:
+        read, recalled = _total(by_query), _total(by_key)
+        q_scale, k_scale, qk = _scales(q, k)
+        written = beta * (v - recalled * k_scale)
+        out += (row * HEADS + head) * V
+        tl.store(out + values, gated_norm(read * q_scale + qk * written, z, norm_weights, eps, SIGMOID))
 
     tl.debug_barrier()
     for tap in tl.static_range(1, TAPS):
@@ -210,7 +220,8 @@ def _decode(
 def _try_drafts(
     qkvz, ba, weights, states, strides, pages, page_count, out, drafts, eps,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr,
-    TAIL: tl.constexpr, BOUND: tl.constexpr, SIGMOID: tl.constexpr, STEPS: tl.constexpr, PDL: tl.constexpr,
+    TAIL: tl.constexpr, BOUND: tl.constexpr, SIGMOID: tl.constexpr, MAMBA: tl.constexpr, STEPS: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """A program keeps one head's S in registers. Each token reads it and the earlier tokens' updates separately."""
     CONVOLVED: tl.constexpr = 2 * KEY_HEADS * K + HEADS * V
@@ -221,7 +232,7 @@ def _try_drafts(
     inside = channels < CONV_DIM
     pdl_trigger(PDL)
     taps, log_rate, bias, norm_weights = _head_weights(
-        weights, head, columns, inside, CONVOLVED, HEADS, K, V, TAPS, BOUND
+        weights, head, columns, inside, CONVOLVED, HEADS, K, V, TAPS, BOUND, MAMBA
     )
     if PDL:
         _prefetch_states(states, strides, pages + sequence, page_count, head, K, V, TAPS, TAIL, True)
@@ -234,7 +245,9 @@ def _try_drafts(
         row = number * tl.num_programs(1) + sequence
         own = qkvz + row * (CONVOLVED + (HEADS * V if BOUND is None else 0))
         inputs += (tl.load(own + columns, inside, 0.0),)
-        steps += ((row, _token_gates(own, ba, row, head, values, log_rate, bias, CONVOLVED, HEADS, K, V, BOUND)),)
+        steps += (
+            (row, _token_gates(own, ba, row, head, values, log_rate, bias, CONVOLVED, HEADS, K, V, BOUND, MAMBA)),
+        )
     state = tl.load(ssm_state + keys[:, None] * V + values).to(tl.float32)
     state = updated(state, keys, journal, journal_length(journal, K, V, TAIL), K, V, TAIL)
     places = tl.arange(0, max(JOURNAL, triton.next_power_of_2(STEPS)))[:, None]
@@ -245,7 +258,7 @@ def _try_drafts(
         z, beta, log_decay = own_gates
         mixed = mix(inputs[number : number + TAPS], taps)
         q, k, v = tl.gather(mixed, keys, 0), tl.gather(mixed, K + keys, 0), tl.gather(mixed, 2 * K + values, 0)
-        q_scale, k_scale, qk = _scales(q, k)
+        q_scale, k_scale, qk = (1.0, 1.0, tl.sum(q * k)) if MAMBA else _scales(q, k)
         if BOUND is None:
             kept, queued_v = kept * tl.exp(log_decay), queued_v * tl.exp(log_decay)
             by_query, by_key = _folded(state * q[:, None]) * kept, _folded(state * k[:, None]) * kept
@@ -255,11 +268,12 @@ def _try_drafts(
         if number:
             by_query += _folded(tl.sum(queued_k * q, 1, keep_dims=True) * queued_v)
             by_key += _folded(tl.sum(queued_k * k, 1, keep_dims=True) * queued_v)
-        written = beta * (v - _total(by_key) * k_scale)
+        written = beta * (v if MAMBA else v - _total(by_key) * k_scale)
         read = _total(by_query) * q_scale + qk * written
         queued_k = tl.where(places == number, k * k_scale, queued_k)
         queued_v = tl.where(places == number, written, queued_v)
-        tl.store(out + (row * HEADS + head) * V + values, gated_norm(read, z, norm_weights, eps, SIGMOID))
+        target = out + (row * HEADS + head) * V + values
+        tl.store(target, read + norm_weights * v if MAMBA else gated_norm(read, z, norm_weights, eps, SIGMOID))
         place = (sequence * HEADS + head) * STEPS + number
         tl.store(drafts[0] + place * CONV_DIM + channels, inputs[TAPS - 1 + number], inside)
         _store_update(drafts[1] + place * (K + V + TAIL), k * k_scale, written, log_decay, K, V, TAIL)
@@ -315,7 +329,7 @@ class TritonDeltaDecode(_TritonDeltaNet, DeltaDecode):
         _decode[(self.heads, len(plan))](
             qkvz, ba, tuple(weights), *with_strides(states), plan, len(states.ssm_state), out, self.eps,
             self.key_heads, self.heads, self.key_dim, self.value_dim, self.taps, self.tail, self.decay_bound,
-            self.sigmoid_gate, min(tile.rows, self.key_dim), tile.fetch,
+            self.sigmoid_gate, self.mamba, min(tile.rows, self.key_dim), tile.fetch,
             num_warps=tile.warps, maxnreg=tile.registers, **pdl_args(self.device),
         )  # fmt: skip
 
@@ -331,7 +345,7 @@ class TritonDeltaDrafts(_TritonDeltaNet, DeltaDrafts):
         _try_drafts[(self.heads, len(plan))](
             qkvz, ba, tuple(weights), *with_strides(states), plan, len(states.ssm_state), out, tuple(drafts), self.eps,
             self.key_heads, self.heads, self.key_dim, self.value_dim, self.taps, self.tail, self.decay_bound,
-            self.sigmoid_gate, self.steps, num_warps=self.warps, **pdl_args(self.device),
+            self.sigmoid_gate, self.mamba, self.steps, num_warps=self.warps, **pdl_args(self.device),
         )  # fmt: skip
 
     def commit(self, layers: DeltaStates, plan: Tensor, pending: DraftUpdates, counts: Tensor) -> None:

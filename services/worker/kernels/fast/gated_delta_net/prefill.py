@@ -18,6 +18,7 @@ from trunkline.worker.kernels.fast.gated_delta_net.common import (
     head_columns,
     head_states,
     journal_length,
+    mamba_gates,
     mix,
     shift_conv,
     with_strides,
@@ -45,6 +46,7 @@ def _read_chunk(chunks, number):
 def _convolved(
     inputs, conv_state, convolution, done, tokens, inside,
     DIM: tl.constexpr, ROW: tl.constexpr, CONV_DIM: tl.constexpr, CONVOLVED: tl.constexpr, TAPS: tl.constexpr,
+    MAMBA: tl.constexpr,
 ):  # fmt: skip
     """`inputs` is at the chunk's first row, after `done` rows of its span. Before those comes the conv state."""
     channels = tl.arange(0, DIM)
@@ -54,6 +56,8 @@ def _convolved(
         rows = tl.where(done + source < 0, conv_state + (source + TAPS - 1) * CONV_DIM, inputs + source * ROW)
         shifted += (tl.load(tl.multiple_of(rows, [16, 16]) + channels, inside, 0.0),)
         taps += (tl.load(convolution + tap * CONVOLVED + channels + 0 * tokens),)  # In the inputs' layout.
+    if MAMBA:
+        taps += (tl.load(convolution + TAPS * CONVOLVED + channels + 0 * tokens),)
     return mix(shifted, taps)
 
 
@@ -61,7 +65,7 @@ def _convolved(
 def _convolve(
     qkvz, convolution, states, strides, page_table, chunks, mixed,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr,
-    TAIL: tl.constexpr, ROWS: tl.constexpr,
+    TAIL: tl.constexpr, MAMBA: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     """A program takes some of a chunk's rows of one query, key or value."""
     CONVOLVED: tl.constexpr = 2 * KEY_HEADS * K + HEADS * V
@@ -75,17 +79,19 @@ def _convolve(
         column, head = part * K, part % KEY_HEADS * (HEADS // KEY_HEADS)
         conv_state = head_states(states, strides, page, head, K, V, TAPS, TAIL)[0] + part // KEY_HEADS * K
         x = _convolved(
-            qkvz + column, conv_state, convolution + column, done, tokens, inside, K, ROW, CONV_DIM, CONVOLVED, TAPS
-        )
+            qkvz + column, conv_state, convolution + column, done, tokens, inside, K, ROW, CONV_DIM, CONVOLVED, TAPS,
+            MAMBA,
+        )  # fmt: skip
         scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) + UNIT_EPS) * tl.where(part < KEY_HEADS, K**-0.5, 1.0)
-        tl.store(mixed + column + tl.arange(0, K), x * scale, inside)
+        tl.store(mixed + column + tl.arange(0, K), x if MAMBA else x * scale, inside)
     else:
         head = part - 2 * KEY_HEADS
         column = 2 * KEY_HEADS * K + head * V
         conv_state = head_states(states, strides, page, head, K, V, TAPS, TAIL)[0] + 2 * K
         v = _convolved(
-            qkvz + column, conv_state, convolution + column, done, tokens, inside, V, ROW, CONV_DIM, CONVOLVED, TAPS
-        )
+            qkvz + column, conv_state, convolution + column, done, tokens, inside, V, ROW, CONV_DIM, CONVOLVED, TAPS,
+            MAMBA,
+        )  # fmt: skip
         tl.store(mixed + column + tl.arange(0, V), v, inside)
 
 
@@ -140,7 +146,7 @@ def _products_by_channel(
 def _solve_chunk(
     qkvz, ba, rates, states, strides, page_table, chunks, mixed, squares, decays, late_keys,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr,
-    TAIL: tl.constexpr, BOUND: tl.constexpr,
+    TAIL: tl.constexpr, BOUND: tl.constexpr, MAMBA: tl.constexpr,
 ):  # fmt: skip
     """A chunk's terms that need no S. A span's first chunk also advances the conv state and flushes the journal.
 
@@ -159,7 +165,10 @@ def _solve_chunk(
         mixed += (row + tokens[:, None]) * CONVOLVED + tl.arange(0, K)
         q, k = tl.load(mixed + q_at, inside, 0.0), tl.load(mixed + k_at, inside, 0.0)
         log_rate, bias = tl.load(rates + head), tl.load(rates + HEADS + head)
-        beta, log_decay = gates(ba + (row + tokens) * 2 * HEADS + head, tokens < left, log_rate, bias, HEADS)
+        if MAMBA:
+            beta, log_decay = mamba_gates(ba + (row + tokens) * HEADS + head, tokens < left, log_rate, bias)
+        else:
+            beta, log_decay = gates(ba + (row + tokens) * 2 * HEADS + head, tokens < left, log_rate, bias, HEADS)
         log_kept = tl.cumsum(log_decay, 0)
         decays += (row * HEADS + head * tl.minimum(left, _CHUNK)) * 2 + tokens
         tl.store(decays, tl.exp(log_kept), tokens < left)
@@ -179,8 +188,10 @@ def _solve_chunk(
         squares += (rows * HEADS + head) * (2 * _CHUNK) + tokens
         tl.store(squares + _CHUNK, tl.where(tokens[:, None] >= tokens, scores, 0.0), inside)
         lower = tl.where(tokens[:, None] > tokens, overlaps * beta[:, None], 0.0)
-    # No entry exceeds 1, so float16 has the range, and it has three more bits than bfloat16.
-    tl.store(squares, _invert(lower, tl.float16 if dtype == tl.bfloat16 else dtype) * beta, inside)
+    if MAMBA:  # A token's write does not depend on earlier ones.
+        tl.store(squares, tl.where(tokens[:, None] == tokens, beta, 0.0), inside)
+    else:  # No entry exceeds 1, so float16 has the range, and it has three more bits than bfloat16.
+        tl.store(squares, _invert(lower, tl.float16 if dtype == tl.bfloat16 else dtype) * beta, inside)
     if done == 0:
         page = tl.load(page_table + place)
         conv_state, ssm_state, journal = head_states(states, strides, page, head, K, V, TAPS, TAIL)
@@ -193,11 +204,14 @@ def _solve_chunk(
 
 @triton.jit
 def _scan_span(
-    states, strides, page_table, chunks, mixed, squares, decays, late_keys, out,
+    states, strides, page_table, chunks, mixed, squares, decays, late_keys, skips, out,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr,
     TAIL: tl.constexpr, BLOCK_V: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """Scans some columns of S through a span. Transposed, S is each dot's left operand, and can stay in registers."""
+    """Scans some columns of S through a span. Transposed, S is each dot's left operand, and can stay in registers.
+
+    `skips` is Mamba's D, or None.
+    """
     CONVOLVED: tl.constexpr = 2 * KEY_HEADS * K + HEADS * V
     dtype: tl.constexpr = mixed.dtype.element_ty
     part, head = tl.program_id(0), tl.program_id(1)
@@ -226,8 +240,12 @@ def _scan_span(
             kept, left, decay = 1.0, 1.0, tl.load(decays + (first * HEADS + head) * K + keys)
             late = tl.load(late_keys + (first * HEADS + by_head) * K + keys, inside, 0.0)
         rounded = state.to(dtype)
-        errors = tl.dot(v.T, identity, tl.dot(rounded, k.T) * -kept)
-        read = tl.dot(rounded, q.T) * kept
+        if skips is None:
+            errors = tl.dot(v.T, identity, tl.dot(rounded, k.T) * -kept)
+            read = tl.dot(rounded, q.T) * kept
+        else:
+            errors = tl.dot(v.T, identity)
+            read = tl.dot(rounded, q.T) * kept + errors * tl.load(skips + head)
         written = tl.dot(errors.to(dtype), shares.T)
         read = tl.dot(written.to(dtype), scores.T, read)
         state = tl.dot((written * left).to(dtype), late, state * decay)
@@ -263,7 +281,7 @@ class TritonDeltaPrefill(DeltaPrefill):
 
     def unsupported_reason(self) -> str | None:
         # On Hopper, Triton 3.6 miscompiles chains of narrower dots into stray reads (triton-lang/triton#11366).
-        if (self.key_dim, self.value_dim) != (128, 128):
+        if (self.key_dim, self.value_dim) not in ((128, 128), (128, 64 if self.mamba else 128)):
             return f"it needs heads of 128 channels, not {self.key_dim} and {self.value_dim}"
         if self.decay_bound and (self.key_heads < self.heads or self.decay_bound < _LOWEST_BOUND):
             return f"a decay by channel needs a key for each head, and a bound of {_LOWEST_BOUND:g} or more"
@@ -274,7 +292,8 @@ class TritonDeltaPrefill(DeltaPrefill):
         if sm_major(self.device) not in (9, 10):
             return min(self.value_dim, 64), 4, 1
         stages = 2 if self.decay_bound else 3  # The late keys take more shared memory.
-        return (64, 4, stages) if 2 * spans * self.heads <= num_sms(self.device) else (128, 8, stages)
+        is_narrow = self.value_dim == 64 or 2 * spans * self.heads <= num_sms(self.device)
+        return (64, 4, stages) if is_narrow else (128, 8, stages)
 
     def plan(self, page_table: Tensor, spans: list[Span], first_row: int) -> _PrefillPlan:
         chunks, row = [], first_row
@@ -300,15 +319,17 @@ class TritonDeltaPrefill(DeltaPrefill):
             gate_rows, gates_at = qkvz, self.convolved
         shared, solved = (*with_strides(states), page_table, chunks, mixed), (squares, decays, late_keys)
         _convolve[(2 * self.key_heads + self.heads, CHUNK // self.convolve_rows, len(chunks))](
-            qkvz, weights.convolution, *shared, *shapes, self.convolve_rows, num_warps=self.convolve_warps
+            qkvz, weights.convolution, *shared, *shapes, self.mamba, self.convolve_rows, num_warps=self.convolve_warps
         )
         _solve_chunk[(self.heads, len(chunks))](
-            qkvz, ba, weights.rates, *shared, *solved, *shapes, self.decay_bound, maxnreg=registers
+            qkvz, ba, weights.rates, *shared, *solved, *shapes, self.decay_bound, self.mamba, maxnreg=registers
         )
         columns, warps, stages = self.scan_tile(spans)
         _scan_span[(self.value_dim // columns, self.heads, spans)](
-            *shared, *solved, out, *shapes, columns, stages, num_warps=warps
+            *shared, *solved, weights.rates[2] if self.mamba else None, out, *shapes, columns, stages, num_warps=warps
         )
+        if self.mamba:
+            return
         _norm_rows[(self.heads, triton.cdiv(len(rows), _NORM_ROWS))](
             gate_rows, weights.norm_weight, out, rows.start, rows.stop, self.eps, gate_rows.shape[1], gates_at,
             self.heads, self.value_dim, self.sigmoid_gate, _NORM_ROWS,

@@ -192,7 +192,7 @@ class TritonExperts(Experts):
 
     def gemv_tiles(self, tokens: int) -> tuple[int, int, int, int] | None:
         """Rows and warps for gate-up, then for down."""
-        if tokens > 1:
+        if tokens > 1 or self.top_k > 16:  # Down's GEMV holds rows of all of a token's experts in registers.
             return None
         return (2, 8, 2, 4) if self.format.kind == PLAIN else (1 if self.format.kind == FP8 else 2, 4, 2, 4)
 
