@@ -2,11 +2,13 @@
 
 import copy
 import json
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import torch
+from safetensors.torch import load_file, save_file
 
 from tests.support import gpt_oss, qwen3_next, spellings
 from tests.support.checkpoints import CONFIGS, write_checkpoint
@@ -62,15 +64,15 @@ def _as_minimax_m3(tensors, config):
         tensors |= {name.replace("gate_up", kind): part.clone() for kind, part in parts}
 
 
-def _with_nvfp4_experts(folder, device):
-    """As NVIDIA exports MiniMax-M3: the other projections are MXFP8, and the config names each module."""
+def _with_nvfp4_experts(folder, device, others=("MXFP8", spellings.mxfp8)):
+    """As NVIDIA exports: the other projections have a format too, and the config names each module."""
     algorithms = {}
 
     def encoder_of(module):
-        if module.endswith(("embed_tokens", "lm_head", ".gate")):
+        if module.endswith(("embed_tokens", "embeddings", "lm_head", ".gate", "router.proj", "eh_proj")):
             return None
-        algorithms[module] = {"quant_algo": "NVFP4" if ".experts." in module else "MXFP8"}
-        return spellings.nvfp4 if ".experts." in module else spellings.mxfp8
+        algorithms[module] = {"quant_algo": "NVFP4" if ".experts." in module else others[0]}
+        return spellings.nvfp4 if ".experts." in module else others[1]
 
     stated = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": algorithms}
     return spellings.write_quantized(folder, stated, encoder_of, device=device)
@@ -89,6 +91,23 @@ def _with_nemotrons_head(tensors, config):
     tensors["mtp.layers.0.eh_proj.weight"] = (noise * (2 * size) ** -0.5).bfloat16()
 
 
+def _with_separate_nvfp4_experts(folder, device):
+    """For a family whose experts transformers reads only as two stacks."""
+    twin = _with_nvfp4_experts(folder, device, _TENSOR_FP8)
+    tensors = load_file(twin / "model.safetensors")
+    for block in {name.partition(".experts.0.")[0] for name in tensors if ".experts.0." in name}:
+        count = sum(bool(re.match(rf"{block}\.experts\.\d+\.up_proj", name)) for name in tensors)
+        gate, up, down = (
+            torch.stack([tensors.pop(f"{block}.experts.{expert}.{part}_proj.weight") for expert in range(count)])
+            for part in ("gate", "up", "down")
+        )
+        tensors |= {f"{block}.experts.gate_up_proj": torch.cat([gate, up], 1), f"{block}.experts.down_proj": down}
+    save_file(tensors, twin / "stacked", metadata={"format": "pt"})
+    (twin / "stacked").replace(twin / "model.safetensors")
+    return twin
+
+
+_TENSOR_FP8 = "FP8", partial(spellings.row_fp8, shape=(), inputs="input_scale")
 _FP8 = partial(quantize_checkpoint, kind="fp8", skip=("gate", "eh_proj", "weights_proj"))
 _GLM5_NEXT_WIDE = (
     "gate",
@@ -187,7 +206,12 @@ MINIMAX_M3 = Release(
 MUSE_SPARK = Release("Muse-Spark-Open", zero_centered_norms=True, stacks_experts=True)
 GEMMA4 = Release("gemma-4-26B-A4B", stacks_experts=True)
 GEMMA4_DENSE = Release(GEMMA4.read_config(enable_moe_block=False)["text_config"])
-NEMOTRON = Release("Nemotron-3-Super-120B-A12B-FP8", ((r"^model\.", "backbone."),), publish=_with_nemotrons_head)
+NEMOTRON = Release(
+    "Nemotron-3-Super-120B-A12B-FP8",
+    ((r"^model\.", "backbone."),),
+    quantize=partial(_with_nvfp4_experts, others=_TENSOR_FP8),
+    publish=_with_nemotrons_head,
+)
 
 # No two widths are alike. The epsilon is large, so that it shows which norms use it.
 _SIZES = {"hidden_size": 160, "intermediate_size": 96, "num_hidden_layers": 3, "num_attention_heads": 4}
@@ -203,7 +227,9 @@ _BLOCKS = {"sparse_attention_freq": [0, 1, 1], "sparse_num_index_heads": 2, "spa
 _BLOCKS |= {"sparse_block_size": 8, "sparse_topk_blocks": 5, "sparse_local_block": 2}
 _WINDOWS = {"head_dim": 32, "sliding_window": 21, "layer_types": [*["sliding_attention"] * 2, "full_attention"]}
 _GEMMA4 = _GQA | _WINDOWS | {"global_head_dim": 48, "num_global_key_value_heads": 1, "final_logit_softcapping": 6.0}
-_MUSE = {"num_local_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 64, "moe_hidden_size": 128}
+_GEMMA4 |= {"num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 64}
+_MUSE = _GQA | _WINDOWS
+_MUSE |= {"num_local_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 64, "moe_hidden_size": 128}
 _MUSE |= {"layer_rope_theta": [5e5, 5e5, 0], "mlp_layer_types": ["sparse", "dense", "sparse"], "post_norm_eps": 3e-2}
 _MUSE |= {"final_logit_softcapping": 2.0, "out_hidden_size": 16, "projector_hidden_size": 16}
 _MUSE |= {"audio_config": {"hidden_sizes": [8] * 4, "out_hidden_size": 160}}
@@ -291,8 +317,8 @@ SMALL = {
         | {"dense_intermediate_size": 192, "shared_intermediate_size": 64, "intermediate_size": 128}
         | {"moe_layer_freq": [0, 1, 1], "sparse_attention_config": _BLOCKS},
     ),
-    "muse_spark": small(MUSE_SPARK, _GQA | _WINDOWS | _MUSE)._replace(splits_experts=False),
-    "gemma4": small(GEMMA4, _GEMMA4 | {"num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 64}),
+    "muse_spark": small(MUSE_SPARK, _MUSE)._replace(splits_experts=False),
+    "gemma4": small(GEMMA4, _GEMMA4),
     "gemma4_text": small(GEMMA4_DENSE, _GEMMA4),
     "nemotron_h": small(NEMOTRON, _NEMOTRON)._replace(has_head=True),
     # These have writers of their own, which other tests use with other sizes and formats.
@@ -303,4 +329,12 @@ SMALL = {
     "deepseek_v3": Small(partial(write_deepseek, model="v3", drafter=True), has_head=True),
     "deepseek_v32": Small(partial(write_deepseek, model="v32", drafter=True), has_head=True),
     "deepseek_v4": Small(partial(write_deepseek, model="v4", drafter=True), has_head=True, loads_resaved=False),
+}
+
+# Other ways in which a family is published. They differ only in how they load.
+_EXPORTED = {"stacks_experts": False, "quantize": _with_separate_nvfp4_experts}
+VARIANTS = {
+    "muse_spark in NVFP4": small(MUSE_SPARK._replace(**_EXPORTED), _MUSE),
+    "gemma4 in NVFP4": small(GEMMA4._replace(**_EXPORTED), _GEMMA4),
+    "nemotron_h without latents": small(NEMOTRON._replace(quantize=None), _NEMOTRON | {"moe_latent_size": None}),
 }

@@ -22,7 +22,9 @@ def muse_spark(config: Config) -> specs.ModelSpec:
     scale = gqa.scale * config.positive("qk_scale_factor")
     gqa = replace(gqa, scale=scale, qk_norm=True, qk_norm_weights=False, output_norm=True)
     moe = specs.MoeSpec(
-        *map(config.size, ("num_local_experts", "num_experts_per_tok", "moe_intermediate_size")),
+        experts=config.size("num_local_experts"),
+        top_k=config.size("num_experts_per_tok"),
+        dim=config.size("moe_intermediate_size"),
         scoring="sigmoid",
         routed_scale=config.positive("routed_scaling_factor", default=1.0),
         logit_scale=multiplier,
@@ -57,8 +59,8 @@ def gemma4(config: Config) -> specs.ModelSpec:
     mlp = specs.MlpSpec(config.size("intermediate_size"), activation=specs.GELU)
     block: specs.MlpSpec | specs.MoeSpec = mlp
     if config.get(bool, "enable_moe_block", default=False):
-        sizes = map(config.size, ("num_experts", "top_k_experts", "moe_intermediate_size"))
-        block = replace(specs.MoeSpec(*sizes), shared=mlp, activation=specs.GELU)
+        experts, top_k, dim = map(config.size, ("num_experts", "top_k_experts", "moe_intermediate_size"))
+        block = specs.MoeSpec(experts, top_k, dim, shared=mlp, activation=specs.GELU)
     usual = [_SLIDING if (index + 1) % 6 else _FULL for index in specs.layer_indices(config)]
     kinds = [*specs.layer_types(config, usual, _SLIDING, _FULL)[:-1], _FULL]  # transformers forces the last one.
     spec = specs.decoder_spec(config, [(_gemma_attention(config, *each), block) for each in enumerate(kinds)])

@@ -34,7 +34,8 @@ from tests.support.ranks import on_ranks
 from tests.support.reference import Reference
 from tests.support.speculation import FLAGS, plain_and_drafted
 from trunkline.common.errors import StartupError
-from trunkline.common.models.families import FAMILIES
+from trunkline.common.models.config import Config
+from trunkline.common.models.families import FAMILIES, read_spec
 from trunkline.worker.layout import ParallelLayout, RankInfo
 
 PROMPT = np.random.default_rng(0).integers(3, 259, 90).tolist()
@@ -93,7 +94,7 @@ def test_cold_cached_chunked_and_preempted(written, family):
         *(slow(layout, list(SMALL)) for layout in (TP2, EP2, DP2)),
         slow(
             ParallelLayout(tp=2, ep=2, attn_dp=2, all_to_all=True),
-            ["deepseek_v3", "deepseek_v32", "deepseek_v4", "muse_spark"],
+            ["deepseek_v3", "deepseek_v32", "deepseek_v4", "muse_spark", "nemotron_h"],
         ),
         slow(ParallelLayout(tp=4, ep=2, attn_dp=2), ["deepseek_v32", "deepseek_v4", "minimax_m2"]),
         (ParallelLayout(tp=2, ep=2, attn_cp=2, dcp=2), WITH_DCP),
@@ -346,3 +347,18 @@ def test_a_real_config_has_the_published_parameters(release, parameters, tmp_pat
 def test_experts_with_a_norm_on_their_output_are_not_split(written):
     with pytest.raises(StartupError, match=r"each have a norm on their output.*--ep-size 2"):
         meta_weights(written("muse_spark").published, RankInfo(TP2))
+
+
+@pytest.mark.parametrize("variant", families.VARIANTS)
+def test_as_otherwise_published(variant, tmp_path):
+    published, wide = families.VARIANTS[variant].write(tmp_path)
+    answers = Engine(published, **FLAGS | {"enable_return_routed_experts": True}).generate(
+        [PROMPT], 3, score_prompts=True
+    )
+    assert_answers_agree(Reference(wide), answers)
+
+
+@pytest.mark.parametrize("key", ["hidden_size_per_layer_input", "num_kv_shared_layers"])
+def test_the_small_gemmas_are_refused(key):
+    with pytest.raises(StartupError, match=key):
+        read_spec(Config(families.GEMMA4_DENSE.read_config(**{key: 16})))

@@ -89,6 +89,17 @@ _M3 = _attention(6144, 64, 4, 128) | _experts(128, 4, 3072, "num_local_experts")
 _M3 |= {"dense_intermediate_size": 12_288, "shared_intermediate_size": 3072, "routed_scaling_factor": 2.0}
 _M3 |= {"swiglu_limit": 7.0, "swiglu_alpha": 1.702, "layer_types": ["indexed_attention"], "index_n_heads": 4}
 _M3 |= {"index_head_dim": 128, "index_topk_blocks": 16, "index_block_size": 128, "index_local_blocks": 1}
+_MUSE = _attention(8192, 128, 16, 64) | _experts(256, 8, 4096, "num_local_experts") | {"moe_hidden_size": 4096}
+_MUSE |= {"output_multiplier": 0.1768, "qk_scale_factor": 5.473, "final_logit_softcapping": 20.0, "post_norm_eps": 1e-8}
+_MUSE |= {"residual_gate_temperature": 0.3, "sliding_window": 2048, "layer_types": ["sliding_attention"]}
+_GEMMA4 = _attention(2816, 16, 8, 256) | {"num_global_key_value_heads": 2, "attention_k_eq_v": True}
+_GEMMA4 |= {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
+_GEMMA4 |= {"intermediate_size": 2112, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 30.0}
+_GEMMA4 |= {"sliding_window": 1024, "rope_parameters": {"sliding_attention": {}, "full_attention": {}}}
+_NEMOTRON = _attention(4096, 32, 2, 128) | _experts(512, 22, 2688, "n_routed_experts") | {"moe_latent_size": 1024}
+_NEMOTRON |= {"moe_shared_expert_intermediate_size": 5376, "hybrid_override_pattern": "MEM*E", "conv_kernel": 4}
+_NEMOTRON |= {"mamba_num_heads": 128, "mamba_head_dim": 64, "ssm_state_size": 128, "n_groups": 8}
+_NEMOTRON |= {"layer_norm_epsilon": 1e-5}
 
 # By `model_type`. A family that differs from one of these only in its tensors' names or its sizes is left out.
 FAMILY_WIDTHS = {
@@ -105,6 +116,9 @@ FAMILY_WIDTHS = {
     "glm5_next": Widths(4, 45, 154_880, _GLM5_NEXT, ("fp8",)),
     "qwen4_exp": Widths(4, 48, 248_320, _QWEN4, ("fp8",)),
     "minimax_m3_vl": Widths(1, 60, 200_064, _M3, ("nvfp4",)),
+    "muse_spark": Widths(1, 62, 202_048, _MUSE, ("nvfp4",)),
+    "gemma4": Widths(6, 30, 262_144, _GEMMA4, ("bf16",)),
+    "nemotron_h": Widths(5, 88, 131_072, _NEMOTRON, ("fp8",)),
     "qwen3_5": Widths(4, 64, 248_320, _QWEN3_5, ("bf16", "nvfp4")),
     "mixtral": Widths(1, 32, 32_000, _attention(4096, 32, 8, 128) | _experts(8, 2, 14_336), ("bf16",)),
     "llama": Widths(2, 32, 128_256, _attention(4096, 32, 8, 128) | {"intermediate_size": 14_336}, ("bf16",)),
