@@ -36,6 +36,7 @@ from tests.support.speculation import FLAGS, plain_and_drafted
 from trunkline.common.errors import StartupError
 from trunkline.common.models.config import Config
 from trunkline.common.models.families import FAMILIES, read_spec
+from trunkline.worker.layers.moe import latent
 from trunkline.worker.layout import ParallelLayout, RankInfo
 
 PROMPT = np.random.default_rng(0).integers(3, 259, 90).tolist()
@@ -350,7 +351,8 @@ def test_experts_with_a_norm_on_their_output_are_not_split(written):
 
 
 @pytest.mark.parametrize("variant", families.VARIANTS)
-def test_as_otherwise_published(variant, tmp_path):
+def test_as_otherwise_published(variant, tmp_path, monkeypatch):
+    monkeypatch.setattr(latent, "UNSUMMED_TOKENS", 11)  # So that Muse's experts take a chunk in several calls.
     published, wide = families.VARIANTS[variant].write(tmp_path)
     answers = Engine(published, **FLAGS | {"enable_return_routed_experts": True}).generate(
         [PROMPT], 3, score_prompts=True

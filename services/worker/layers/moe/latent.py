@@ -10,7 +10,7 @@ from trunkline.worker.checkpoints.weights import Shard
 from trunkline.worker.kernels.ops.norms import HeadNorm, NormedSum
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.linear import Linear
-from trunkline.worker.layers.moe.layer import MixtureOfExperts
+from trunkline.worker.layers.moe.layer import UNSUMMED_TOKENS, MixtureOfExperts
 from trunkline.worker.layers.moe.routers import GroupedTopKRouter
 from trunkline.worker.layers.moe.shared_expert import SharedExpert
 from trunkline.worker.layers.moe.weights import ExpertStorage
@@ -73,7 +73,9 @@ class NormedLatentMoe(LatentMoe):
 
     def _run(self, x: Tensor, ids: Tensor, weights: Tensor, out: Tensor) -> None:
         """To the experts' kernel, each pair of a token and an expert is a token, so that no output is summed yet."""
-        pairs = x[:, None].expand(-1, self.spec.top_k, -1).flatten(0, 1)
-        outputs = torch.empty_like(pairs)
-        super()._run(pairs, ids.reshape(-1, 1), weights.new_ones(len(pairs), 1), outputs)
-        self._sum(outputs, self._output_factors, weights, out)
+        for start in range(0, len(x), UNSUMMED_TOKENS):
+            part = slice(start, start + UNSUMMED_TOKENS)
+            pairs = x[part, None].expand(-1, self.spec.top_k, -1).flatten(0, 1).contiguous()
+            outputs = torch.empty_like(pairs)
+            super()._run(pairs, ids[part].reshape(-1, 1), weights.new_ones(len(pairs), 1), outputs)
+            self._sum(outputs, self._output_factors, weights[part], out[part])

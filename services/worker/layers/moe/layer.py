@@ -19,6 +19,9 @@ from trunkline.worker.parallel.all_to_all.base import Routing, RunExperts
 from trunkline.worker.parallel.communicator import Partial
 from trunkline.worker.quantization.fp8 import E4M3
 
+# The most tokens in a call that has a row for each of their experts, since the kernels' offsets have 32 bits.
+UNSUMMED_TOKENS = 16_384
+
 
 class MixtureOfExperts:
     def __init__(
@@ -49,7 +52,9 @@ class MixtureOfExperts:
         down = format.declare(weights, slots.size, hidden.size, dim.size, has_bias=bias, dummy_scale=DUMMY_OUTPUT_SCALE)
         own_up, own_down = (matrix.map(lambda tensor: tensor[: local.size]) for matrix in (gate_up, down))
         storage.read(weights, ExpertStacks(format, local, dim, hidden, own_up, own_down, activation.parts == 2))
-        top_k = 1 if spec.output_eps else spec.top_k  # With a norm on each output, the kernel must not sum them.
+        top_k, tokens = spec.top_k, builder.limits.expert_tokens
+        if spec.output_eps:  # With a norm on each output, the kernel must not sum them.
+            top_k, tokens = 1, top_k * min(tokens, UNSUMMED_TOKENS)
         self._experts = builder.op(
             Experts,
             experts=slots.total,
@@ -60,7 +65,7 @@ class MixtureOfExperts:
             activation=activation,
             format=format,
             has_bias=bias,
-            max_tokens=builder.limits.expert_tokens * (spec.top_k // top_k),
+            max_tokens=tokens,
         )
         builder.expert_bytes.append(sum(each.nbytes for each in (*gate_up, *down) if each is not None))
         self._packing = weights.packed(first_loader, self._experts.repack, gate_up, down)
