@@ -10,6 +10,7 @@ from tests.support.updates import (
     ADMIN_KEY,
     as_admin,
     assert_same,
+    in_memory,
     probe,
     rewritten,
     serialized,
@@ -42,7 +43,7 @@ def test_every_source_reaches_every_rank(old, new, layout):
         assert_same(probe(server), new.answers, "group")
         server.post("/release_memory_occupation")
         server.post("/resume_memory_occupation")
-        server.post("/update_weights_from_tensor", serialized_named_tensors=[serialized(tensors_of(old.folder))])
+        server.post("/update_weights_from_tensor", serialized_named_tensors=[serialized(in_memory(old.folder))])
         assert_same(probe(server), before, "group")
         server.post("/update_weights_from_disk", model_path=str(new.folder), weight_version="last")
         assert_same(probe(server), new.answers, "last")

@@ -70,3 +70,11 @@ def assert_same(answers, expected, version):
         assert ours["meta_info"]["routed_experts"] == theirs["meta_info"]["routed_experts"]
         np.testing.assert_allclose(logprobs_of(ours), logprobs_of(theirs), atol=1e-4)
         assert ours["meta_info"]["weight_version"] == version and "weight_versions" not in ours["meta_info"]
+
+
+def in_memory(folder):
+    """The tensors as transformers holds them: with its own names, and with each layer's experts fused."""
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    return {name: tensor.clone() for name, tensor in model.state_dict().items()}

@@ -25,7 +25,7 @@ class WeightChecker:
         if action == "snapshot":
             self._digests, self._unwritten = [*map(_digest, self._weights.in_memory())], set()
         elif action == "reset_tensors":
-            self._unwritten = set(self._weights.expected_names)
+            self._unwritten = set(self._weights.units(self._weights.expected_names))
         else:
             self._compare()
 

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +11,9 @@ from torch import Tensor
 
 from trunkline.common.errors import StartupError
 from trunkline.common.stored_tensors import StoredTensor
+from trunkline.worker.checkpoints.conversions import Converter
 from trunkline.worker.checkpoints.files import mapped
+from trunkline.worker.checkpoints.shard_loaders import ShardLoader
 from trunkline.worker.checkpoints.weights import Weights
 
 _WRITERS = 8
@@ -32,6 +34,7 @@ class Reloader:
         self._packings = [packing for packing in weights.packings if packing.is_repacked]
         self._tried: set[tuple[str, torch.dtype]] = set()
         self._staged: Parts | None = None
+        self._is_borrowed = False
         self._waiting: Parts = {}  # Committed, but waiting for the other tensors that are repacked with them.
 
     @property
@@ -42,32 +45,48 @@ class Reloader:
         self._staged = None
 
     def stage_checkpoint(self, stored: Mapping[str, StoredTensor]) -> list[str]:
-        """Returns the names that the model uses, as `stage_tensors` does."""
+        """Returns the `Weights.units` that it has staged, as `stage_tensors` does."""
         self._weights.check_checkpoint(stored)
         _refuse_changed(table.changed_part(stored) for table in self._weights.host_tables)
         files = functools.cache(mapped)  # Mapped now, so that the commit writes what was checked.
         located = (loader.locate(stored[loader.name]) for loader in self._weights.loaders)
         parts: Parts = {number: functools.partial(part.view, files(part.path)) for number, part in enumerate(located)}
-        return self._stage(parts, stored)
+        self._stage(parts)
+        return self._weights.units(stored)
 
-    def stage_tensors(self, tensors: Iterable[tuple[str, Tensor]]) -> list[str]:
-        """Receives every tensor before refusing any, as a sender may be waiting. Only this rank's shards are kept."""
-        parts: Parts = {}
-        shapes, changed, device_bytes = {}, [], 0
-        for name, tensor in tensors:
-            shapes[name] = tuple(tensor.shape)
-            changed += [name for table in self._weights.host_tables if table.differs(name, tensor)]
+    def stage_tensors(self, tensors: Iterable[tuple[str, Tensor]], *, is_borrowed: bool = False) -> list[str]:
+        """Receives every tensor before refusing any, as a sender may be waiting. Only this rank's shards are kept.
+
+        Tensors that are borrowed stay valid until the commit, so they are not copied.
+        """
+        weights, parts = self._weights, Parts()
+        converter = Converter(weights.conversions, weights.expected_names, self._numbers.keys())
+        shapes: list[tuple[str, tuple[int, ...]]] = []
+        units, changed, device_bytes = list[str](), [], 0
+        for name, tensor, expert in (piece for each in tensors for piece in converter.convert(*each)):
+            shape = tuple(tensor.shape)
+            shapes.append((name, shape if expert is None else (weights.conversions.expert_stacks[name], *shape[1:])))
+            units += weights.conversions.units(name, expert) if name in weights.expected_names else ()
+            changed += [name for table in weights.host_tables if table.differs(name, tensor)]
             for number in self._numbers.get(name, ()):
-                loader = self._weights.loaders[number]
-                part = tensor.reshape(loader.shape)[loader.selection] if loader.fits(shapes[name]) else tensor
-                device_bytes += part.nbytes
-                device = part.device if device_bytes <= _DEVICE_BYTES else "cpu"
-                parts[number] = part.to(device, copy=part.shape != tensor.shape).detach
-        self._weights.check_names(shapes.keys(), ())
+                if (part := _part_of(tensor, expert, weights.loaders[number], shapes[-1][1])) is None:
+                    continue
+                if not is_borrowed:
+                    device_bytes += part.nbytes
+                    device = part.device if device_bytes <= _DEVICE_BYTES else "cpu"
+                    part = part.to(device, copy=part.nbytes < part.untyped_storage().nbytes())
+                parts[number] = part.detach
+        converter.finish()
+        weights.check_names([name for name, _ in shapes], ())
         _refuse_changed(changed)
-        for loader in map(self._weights.loaders.__getitem__, parts):
-            loader.check_shape(shapes[loader.name])
-        return self._stage(parts, shapes)
+        for name, shape in dict.fromkeys(shapes):
+            for number in self._numbers.get(name, ()):
+                weights.loaders[number].check_shape(shape)
+        for unit, count in Counter(units).most_common(1):
+            if count > 1:
+                raise StartupError(f"{unit} is given twice, in different forms")
+        self._stage(parts, is_borrowed)
+        return units
 
     def commit(self) -> str:
         """Returns the name of a tensor that is still needed before some staged ones can be repacked, if any."""
@@ -80,18 +99,17 @@ class Reloader:
                     with packing.reloading():
                         list(pool.map(self._write, own, own.values()))
                 elif own:
-                    self._waiting |= own
+                    self._waiting |= {i: own[i]().clone().detach for i in own} if self._is_borrowed else own
                     awaited = next(self._weights.loaders[i].name for i in packing.loaders if i not in own)
             list(pool.map(self._write, parts, parts.values()))
         if self._weights.device.type == "cuda":
             torch.cuda.synchronize(self._weights.device)
         return awaited
 
-    def _stage(self, parts: Parts, names: Iterable[str]) -> list[str]:
+    def _stage(self, parts: Parts, is_borrowed: bool = False) -> None:
         for number, fetch in parts.items():
             self._dry_run(number, fetch())
-        self._staged = parts
-        return [name for name in names if name in self._weights.expected_names]
+        self._staged, self._is_borrowed = parts, is_borrowed
 
     def _dry_run(self, number: int, part: Tensor) -> None:
         loader = self._meta_weights.loaders[number]
@@ -108,6 +126,15 @@ class Reloader:
 
     def _write(self, number: int, fetch: Callable[[], Tensor]) -> None:
         self._weights.loaders[number].load(fetch().to(self._weights.device))
+
+
+def _part_of(tensor: Tensor, expert: int | None, loader: ShardLoader, shape: tuple[int, ...]) -> Tensor | None:
+    """What the loader reads of a stored tensor of that shape, or of one expert's entry in it."""
+    if (expert is not None and loader.selection[0].start != expert) or not loader.fits(shape):
+        return None
+    if expert is None:
+        return tensor.reshape(loader.shape)[loader.selection]
+    return tensor.reshape(1, *loader.shape[1:])[:, *loader.selection[1:]]
 
 
 def _refuse_changed(names: Iterable[str | None]) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from trunkline.common.errors import StartupError
 from trunkline.common.stored_tensors import StoredTensor
+from trunkline.worker.checkpoints.conversions import Conversions
 from trunkline.worker.checkpoints.host_table import HostTable
 from trunkline.worker.checkpoints.packing import Fields, Packing
 from trunkline.worker.checkpoints.shard_loaders import ShardLoader, StackIndex, copy_stored, load_from_files
@@ -80,6 +81,7 @@ class Weights:
         self.constants: dict[str, float] = {}
         self._ignored: set[str] = set()
         self.expected_names: dict[str, None] = {}  # An ordered set.
+        self.conversions = Conversions()
         self.is_dummy = stored is None
         self.companions: list[Weights] = []  # Of other checkpoints. They load with these, and no update touches them.
 
@@ -158,6 +160,11 @@ class Weights:
     def expect_like(self, whole: "Weights") -> None:
         """For a pipeline stage: a checkpoint or an update is checked against the whole model's names."""
         self.expected_names, self._ignored = whole.expected_names, whole._ignored
+        self.conversions = whole.conversions
+
+    def units(self, names: Iterable[str]) -> list[str]:
+        """The `Conversions.units` of those names that the model uses."""
+        return [unit for name in names if name in self.expected_names for unit in self.conversions.units(name)]
 
     def ignore(self, fragment: str) -> None:
         """Allows unused tensors whose names contain this."""

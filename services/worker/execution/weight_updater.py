@@ -49,6 +49,7 @@ class WeightUpdater:
         self._weights, self._memory_saver, self._rank = weights, memory_saver, rank
         self._reloader = Reloader(weights, meta_weights)
         self._checker = WeightChecker(weights)
+        self._total_tensors = len(weights.units(weights.expected_names))
         self._staged_names: list[str] = []
         self._files: list[list[bytes]] = []
         self._groups: dict[str, TrainerGroup] = {}
@@ -64,7 +65,7 @@ class WeightUpdater:
             names = self._prepare(op)
             if isinstance(op, control_ops.Stage):
                 self._staged_names = names
-            return ControlResult(staged_names=names, total_tensors=len(self._weights.expected_names))
+            return ControlResult(staged_names=names, total_tensors=self._total_tensors)
         except StartupError as error:
             return ControlResult(str(error), lost_group=isinstance(error, _GroupLost))
         except Exception as error:

@@ -16,4 +16,7 @@ class GraniteMoe(Decoder):
         router = weights.first_stored(f"{block}.router.layer.weight", f"{block}.router.weight").removesuffix(".weight")
         is_published = weights.is_dummy or find_tensor(weights, stacks[0], "", "_packed")
         storage = StackedExperts(*stacks) if is_published else usual_experts(weights, f"{block}.experts")
+        in_memory = ".router.weight", ".experts.gate_up_proj", ".experts.down_proj"
+        published = ".router.layer.weight", ".input_linear.weight", ".output_linear.weight"
+        weights.conversions.renames.update(zip(in_memory, published, strict=True))
         return MixtureOfExperts(builder, spec, index, SoftmaxRouter(builder, spec, router), storage)

@@ -15,6 +15,7 @@ class Mixtral(Decoder):
         else:
             block = f"{layer}.block_sparse_moe"
             storage = SeparateExperts(f"{block}.experts", ("w1", "w3", "w2"))
+            builder.weights.conversions.renames[".mlp."] = ".block_sparse_moe."
         if spec.scoring == "softmax":
             return MixtureOfExperts(builder, spec, index, SoftmaxRouter(builder, spec, f"{block}.gate"), storage)
         router = GroupedTopKRouter(builder, spec, f"{block}.gate", f"{block}.e_score_correction_bias")

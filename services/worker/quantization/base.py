@@ -60,6 +60,8 @@ class StoredMatrix(NamedTuple):
 
         At load, `copy` gets the field and the stored values. Both have a first axis over neighbouring matrices.
         """
+        if self.stack:
+            self.weights.conversions.expert_stacks[name] = self.stack[0].total
         if self.rows.size:
             take = functools.partial(StoredMatrix._fill, self, field, copy)
             self.weights.read(name, (*self.stack, *shards), take, StackIndex((self.target, field), self.number))

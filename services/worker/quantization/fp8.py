@@ -13,6 +13,7 @@ from torch.nn import functional
 from trunkline.common.errors import StartupError
 from trunkline.common.models.config import Config
 from trunkline.common.stored_tensors import StoredTensor
+from trunkline.worker.checkpoints.conversions import Quantizer
 from trunkline.worker.checkpoints.shard_loaders import WrongType, copy_stored
 from trunkline.worker.checkpoints.weights import Dummy, Shard, Weights
 from trunkline.worker.quantization.base import Matrix, MatrixField, StoredMatrix, WeightFormat, find_tensor
@@ -70,6 +71,7 @@ class Fp8(WeightFormat):
         blocks = stored.rows.covering(FP8_BLOCK), stored.inputs.covering(FP8_BLOCK)
         name = stored.name(self.scale_suffix, *_SCALE_SUFFIXES)
         stored.read("scales", name, *blocks, copy=functools.partial(self._copy_scales, stored))
+        stored.weights.conversions.quantizers[stored.weight_name] = Quantizer(name, _quantize_blocks)
         _ignore_input_scales(stored.weights)
 
     def dequantize(self, matrix: Matrix, dtype: torch.dtype, *, alternating: bool = False) -> Tensor:
@@ -125,7 +127,9 @@ class RowFp8(Fp8):
 
         stored.read("values", stored.weight_name, stored.rows, stored.inputs)
         shards = () if self.per_tensor else (stored.rows, Shard.whole(1))
-        stored.read("row_scales", stored.name(self.scale_suffix, *_SCALE_SUFFIXES), *shards, copy=copy)
+        stored.read("row_scales", name := stored.name(self.scale_suffix, *_SCALE_SUFFIXES), *shards, copy=copy)
+        quantize = functools.partial(_quantize_over, (0, 1) if self.per_tensor else (1,))
+        stored.weights.conversions.quantizers[stored.weight_name] = Quantizer(name, quantize)
         _ignore_input_scales(stored.weights)
 
     def dequantize(self, matrix: Matrix, dtype: torch.dtype, *, alternating: bool = False) -> Tensor:
@@ -149,15 +153,11 @@ class OnlineFp8(Fp8):
             raise WrongType(weights.dtype)
         all_scales = []
         for out, weight in zip(outs, weights.flatten(0, -3), strict=True):
-            outputs, inputs = weight.shape
-            blocks = functional.pad(weight.float(), (0, -inputs % FP8_BLOCK, 0, -outputs % FP8_BLOCK))
-            blocks = blocks.view(len(blocks) // FP8_BLOCK, FP8_BLOCK, -1, FP8_BLOCK)
-            scales = (blocks.abs().amax((1, 3), keepdim=True) / E4M3_MAX).clamp(min=torch.finfo(torch.float32).tiny)
-            values = (blocks / scales).flatten(2).flatten(0, 1)
+            values, scales = _quantize_blocks(weight)
             for axis, shard in enumerate((stored.rows, stored.inputs)):
                 values = values.narrow(axis, shard.start % FP8_BLOCK, shard.size)
-            out.copy_(values.to(E4M3))
-            all_scales.append(scales[:, 0, :, 0])
+            out.copy_(values)
+            all_scales.append(scales)
         self._copy_scales(stored, stored.view("scales", len(outs)), torch.stack(all_scales))
 
 
@@ -201,6 +201,20 @@ class Mxfp8(WeightFormat):
 
 def random_exponents(field: MatrixField, random: Any) -> Tensor:
     return random.bytes(*field.shape) % 4 + (int(field.dummy.mean) - 2)
+
+
+def _quantize_over(axes: tuple[int, ...], weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Values that differ only along these axes share a scale."""
+    wide = weight.float()
+    scales = (wide.abs().amax(axes, keepdim=True) / E4M3_MAX).clamp(min=torch.finfo(torch.float32).tiny)
+    return (wide / scales).to(E4M3), scales
+
+
+def _quantize_blocks(weight: Tensor) -> tuple[Tensor, Tensor]:
+    outputs, inputs = weight.shape
+    padded = functional.pad(weight.float(), (0, -inputs % FP8_BLOCK, 0, -outputs % FP8_BLOCK))
+    values, scales = _quantize_over((1, 3), padded.reshape(len(padded) // FP8_BLOCK, FP8_BLOCK, -1, FP8_BLOCK))
+    return values.reshape(padded.shape)[:outputs, :inputs], scales[:, 0, :, 0]
 
 
 def _find_scales(weights: Weights, module: str, suffixes: tuple[str, ...]) -> StoredTensor | None:

@@ -1,0 +1,121 @@
+"""Converts tensors from the forms that trainers hold to those of the checkpoint that is served."""
+
+import re
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from trunkline.common.errors import StartupError
+
+_FUSED = re.compile(r"(.+\.experts)\.(gate_up|down)_proj")
+_SEPARATE = re.compile(r"(.+\.experts)\.(0|[1-9]\d{0,8})\.(\w+)\.weight")
+_GATE_UP_DOWN = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
+
+
+class Quantizer(NamedTuple):
+    scales_name: str
+    quantize: Callable[[Tensor], tuple[Tensor, Tensor]]  # One matrix to its values and scales.
+
+
+@dataclass
+class Conversions:
+    """Layers fill this in as they declare their weights."""
+
+    renames: dict[str, str] = field(default_factory=dict)  # A part of transformers' name to the checkpoint's.
+    expert_stacks: dict[str, int] = field(default_factory=dict)  # How many experts each stacked tensor has.
+    quantizers: dict[str, Quantizer] = field(default_factory=dict)  # By the name of the values.
+
+    def units(self, name: str, expert: int | None = None) -> list[str]:
+        """The smallest pieces in which a stored tensor can be sent. They show when a worker has had all of them."""
+        if name not in self.expert_stacks:
+            return [name]
+        return [f"{name}[{each}]" for each in (range(self.expert_stacks[name]) if expert is None else [expert])]
+
+
+class Piece(NamedTuple):
+    name: str  # In the checkpoint.
+    tensor: Tensor
+    expert: int | None = None  # If set, the tensor is only this entry of a stack, with a first axis of 1.
+
+
+class Converter:
+    """For the tensors of one call. It raises only in `finish`, since the sender may have more to send."""
+
+    def __init__(self, conversions: Conversions, expected: Collection[str], read: Collection[str]) -> None:
+        """`expected` are the names in the checkpoint, of which this rank uses `read`."""
+        self._conversions, self._expected, self._read = conversions, expected, read
+        self._halves: dict[tuple[str, int], tuple[str, int, Tensor]] = {}  # A gate or up matrix that awaits the other.
+        self._problems: list[str] = []
+
+    def convert(self, name: str, tensor: Tensor) -> Iterator[Piece]:
+        """A tensor that has no other form comes out as it is, for the caller to accept or refuse."""
+        for piece in self._rearranged(name, tensor):
+            yield from self._quantized(piece)
+
+    def finish(self) -> None:
+        lone = [f"{name} needs its gate or up matrix in the same call" for name, _, _ in self._halves.values()]
+        for problem in self._problems + lone:
+            raise StartupError(problem)
+
+    def _stored_name(self, name: str) -> str:
+        spellings = (name, *(name.replace(*pair) for pair in self._conversions.renames.items()))
+        return next((each for each in spellings if each in self._expected), "")
+
+    def _rearranged(self, name: str, tensor: Tensor) -> list[Piece]:
+        if stored := self._stored_name(name):
+            return [Piece(stored, tensor)]
+        pieces = None
+        if _is_unquantized(tensor) and tensor.ndim == 3 and (fused := _FUSED.fullmatch(name)):
+            pieces = self._split(name, fused[1], fused[2] == "down", tensor)
+        elif _is_unquantized(tensor) and tensor.ndim == 2 and (separate := _SEPARATE.fullmatch(name)):
+            pieces = self._stack_entry(name, separate[1], int(separate[2]), separate[3], tensor)
+        return [Piece(name, tensor)] if pieces is None else pieces
+
+    def _split(self, name: str, prefix: str, is_down: bool, stack: Tensor) -> list[Piece] | None:
+        for gate, up, down in _GATE_UP_DOWN:
+            modules = [down] if is_down else [gate, up]
+            names = [[self._stored_name(f"{prefix}.{i}.{m}.weight") for m in modules] for i in range(len(stack) + 1)]
+            if not names[0][0]:
+                continue
+            if not all(map(all, names[:-1])) or any(names[-1]):
+                self._problems.append(f"{name} has {len(stack)} experts, which is not the number in the config")
+                return []
+            pairs = (zip(own, stack[i].tensor_split(len(own)), strict=True) for i, own in enumerate(names[:-1]))
+            return [Piece(*pair) for expert in pairs for pair in expert]
+        return None
+
+    def _stack_entry(self, name: str, prefix: str, expert: int, module: str, matrix: Tensor) -> list[Piece] | None:
+        role = next((modules.index(module) for modules in _GATE_UP_DOWN if module in modules), None)
+        stored = self._stored_name(f"{prefix}.{'down' if role == 2 else 'gate_up'}_proj")
+        if role is None or expert >= self._conversions.expert_stacks.get(stored, 0):
+            return None
+        if role == 2:
+            return [Piece(stored, matrix[None], expert)]
+        if (stored, expert) not in self._halves:
+            self._halves[stored, expert] = name, role, matrix
+            return []
+        other_name, other_role, other = self._halves.pop((stored, expert))
+        if other_role == role or other.shape != matrix.shape:
+            self._problems.append(f"{name} and {other_name} are not a gate and an up matrix of one shape")
+            return []
+        return [Piece(stored, torch.cat([other, matrix] if role else [matrix, other])[None], expert)]
+
+    def _quantized(self, piece: Piece) -> list[Piece]:
+        name, tensor, expert = piece
+        quantizer = self._conversions.quantizers.get(name)
+        if not (quantizer and _is_unquantized(tensor) and tensor.ndim in (2, 3) and tensor.numel()):
+            return [piece]
+        if name not in self._read:  # Another rank's: only the names matter.
+            values = scales = tensor
+        elif tensor.ndim == 2:
+            values, scales = quantizer.quantize(tensor)
+        else:  # One matrix at a time, which bounds the temporary memory.
+            values, scales = map(torch.stack, zip(*map(quantizer.quantize, tensor), strict=True))
+        return [Piece(name, values, expert), Piece(quantizer.scales_name, scales, expert)]
+
+
+def _is_unquantized(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.element_size() > 1
