@@ -23,6 +23,8 @@ from trunkline.tokenizer.formats import Formats
         ("kimi_k25", "<think></think><|tool_calls_section_begin|>", ("qwen3", "kimi_k2")),
         ("minimax_m2", '</think><minimax:tool_call><parameter name="k">', ("qwen3", "minimax_m2")),
         ("minimax_m3_vl", "]<]minimax[>[ <tool_call> </mm:think>", ("minimax_m3", "minimax_m3")),
+        ("muse_spark", '<|start|>assistant to=self<|message|><atem:invoke name="', ("muse", "muse")),
+        ("gemma4", "<|channel>thought<channel|><|tool_call>call:<tool_call|>", ("gemma4", "gemma4")),
         ("mistral", "[TOOL_CALLS][", ("", "mistral")),
         ("mistral", "[TOOL_CALLS] [ARGS]", ("", "mistral_v13")),
         ("mistral", "[TOOL_CALLS] [ARGS] [THINK][/THINK]", ("mistral", "mistral_v13")),
@@ -56,6 +58,9 @@ def test_the_flag_mistral_stands_for_both_of_its_formats(tmp_path):
         ("gpt-oss", "<|start|>assistant", False, "", Opening.UNDECIDED),
         ("gpt-oss", "<|message|>so far", False, "so far", Opening.ANSWER),
         ("mistral", "so far", False, "[THINK]so far", Opening.REASONING),
+        ("muse", "<|eot|><|start|>assistant", False, "", Opening.UNDECIDED),
+        ("gemma4", "<|turn>model\n<|channel>thought\n<channel|>", True, "", Opening.ANSWER),
+        ("gemma4", "<|turn>model\n<|channel>thought\n", True, "", Opening.REASONING),
         ("mistral", "<think>", True, "", Opening.UNDECIDED),
         ("", "<think>", True, "", Opening.ANSWER),
     ],
@@ -78,3 +83,15 @@ def test_a_request_sets_minimax_m3s_thinking_mode(tmp_path):
     ):
         prompt = prompter.text(messages=[said("user", "Hi")], **fields)
         assert Formats("minimax_m3", "").opening(prompt, starts_turn=True) == opening
+
+
+def test_a_request_turns_muses_reasoning_off(tmp_path):
+    prompter = Prompter(
+        write_tokenizer(tmp_path, "{{ messages[-1].content }}{{ '' if disable_reasoning else ' self' }}")
+    )
+    for fields, prompt in (
+        ({}, "Hi self"),
+        ({"reasoning_effort": "low"}, "Hi self"),
+        ({"reasoning_effort": "none"}, "Hi"),
+    ):
+        assert prompter.text(messages=[said("user", "Hi")], **fields) == prompt

@@ -140,10 +140,13 @@ class ChatTemplate:
         yield MINIMAL, messages, tools
 
     def _read_arguments(self, text: str | bytes) -> dict[str, Any]:
-        """MiniMax-M3's template has another variable for what requests set as `enable_thinking`."""
+        """MiniMax-M3's and Muse's templates have other variables for what requests set as `enable_thinking`."""
         arguments: dict[str, Any] = json.loads(text)
-        if markup.MM_THINK in self._source and isinstance(thinks := arguments.get("enable_thinking"), bool):
-            arguments.setdefault("thinking_mode", "enabled" if thinks else "disabled")
+        if isinstance(thinks := arguments.get("enable_thinking"), bool):
+            if markup.MM_THINK in self._source:
+                arguments.setdefault("thinking_mode", "enabled" if thinks else "disabled")
+            if "disable_reasoning" in self._source:
+                arguments.setdefault("disable_reasoning", not thinks)
         return arguments
 
     def _options(self, conversation: Conversation) -> dict[str, Any]:
