@@ -194,8 +194,8 @@ class DraftingRunner(ModelRunner):
         if slots := [chunk.slot for chunk in plan.chunks if chunk.samples]:
             rows = slice(batch.decodes, batch.decodes + len(slots))
             # Copies, since Triton compiles again for a pointer that is aligned differently.
-            places = (each[rows].clone() for each in cast(tuple[Tensor, Tensor], sampling))
-            self._sampler(self._logits[rows], *places, self._tokens[rows])
+            own_slots, positions = (each[rows].clone() for each in cast(tuple[Tensor, Tensor], sampling))
+            self._sampler(self._logits[rows], own_slots, positions, self._tokens[rows])
             self._pending_logprobs += self._sample_logprobs(slots, rows.start)
         return len(slots)
 
