@@ -18,7 +18,7 @@ class RopeSpec(msgspec.Struct, frozen=True):
     turns: tuple[float, float] = (0.0, 0.0)
     truncate: bool = True
     attention_factor: float = 1.0
-    still_pairs: int = 0  # Proportional RoPE: this many of the slowest pairs do not turn at all.
+    still_pairs: int = 0  # Proportional RoPE: this many of the lowest-frequency pairs are not rotated.
 
 
 NO_ROPE = RopeSpec(0, 1.0)

@@ -164,7 +164,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
     embedding_scale: float = 1.0
     sublayer_scale: float = 1.0
     logit_scale: float = 1.0
-    logit_cap: float | None = None  # Scaled logits are squeezed within this by a tanh.
+    logit_cap: float | None = None  # Scaled logits are soft-capped at this by a tanh.
     post_norm_eps: float | None = None  # Of the norms of sublayers' outputs, in the families that have them.
     residual_gate_temperature: float | None = None
 

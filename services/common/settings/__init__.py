@@ -37,7 +37,7 @@ class Settings(
 ):
     @property
     def shares_cache(self) -> bool:
-        """Whether this worker and its peers may pull each other's prefixes. A peer's may not have the same bits."""
+        """Whether this worker and its peers may pull each other's prefixes, which can differ by rounding."""
         is_able = self.nnodes == self.dcp_size == 1 and not (
             self.disable_radix_cache or self.enable_deterministic_inference
         )

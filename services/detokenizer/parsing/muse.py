@@ -31,7 +31,7 @@ def read_muse(
 
 
 def _read_header(reader: Reader, output: Output) -> Reading[list[str]]:
-    """Its words. One that is malformed or cut off becomes content."""
+    """The header's words. A header that is malformed or cut off becomes content."""
     if not (yield from reader.peek(*_HEADER_STARTS)):
         return []
     start = reader.mark()

@@ -197,7 +197,7 @@ class Sample:
         self.captures = {name: RowLog(joins=not CAPTURES[name].large) for name in prompt.captures}
         self.reserved_captures = [name for name in prompt.captures if CAPTURES[name].large]  # See `CaptureBudget`.
         self.end: SampleEnd | None = None
-        self.finish_kind: int = FINISH_KIND_ABORT  # That of `end`, since a protobuf's fields are slow to read.
+        self.finish_kind: int = FINISH_KIND_ABORT  # A copy from `end`, since a protobuf's fields are slow to read.
         self.first_token_at = self.ended_at = 0.0
 
     @property

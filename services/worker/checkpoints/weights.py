@@ -90,7 +90,7 @@ class Weights:
         return sum(tensor.nbytes for tensor, _ in self._declared) + sum(each.bytes for each in self.companions)
 
     def in_memory(self) -> list[Tensor]:
-        """What the kernels read. A weight that was repacked has given up its storage."""
+        """The tensors that kernels read. The original of a repacked weight has no storage left."""
         packed = (tensor for packing in self.packings for fields in packing.packed for tensor in fields)
         tensors = {id(each): each for each in (*(tensor for tensor, _ in self._declared), *packed) if each is not None}
         return [tensor for tensor in tensors.values() if tensor.untyped_storage().nbytes()]

@@ -226,7 +226,7 @@ class Scheduler:
         if sequence.awaits_mask:
             self._set_aside(sequence, SequenceStatus.WAITING_FOR_GRAMMAR)
         elif sequence.request.pins_cached:
-            sequence.slot = -1  # It had one if it has queued for a load.
+            sequence.slot = -1  # It has had a slot if it queued for a load.
             if not self._wait_for_kv(sequence):
                 self._pin_cached(sequence)
         else:

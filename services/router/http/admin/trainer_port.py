@@ -27,7 +27,7 @@ class TrainerRoutes:
         return json_response(info | {"num_gpus": info["weight_update_ranks"], "disaggregation_mode": "null"})
 
     async def loads(self, request: Request) -> Response:
-        """slime sleeps for seconds if it sees a request after its abort, as it would in an earlier heartbeat."""
+        """Asks the workers: a heartbeat may still show aborted requests, for which slime would wait seconds."""
         await self._fleet.registry.refresh(_REFRESH_SECONDS)
         return await self._loads.loads(request)
 
