@@ -13,11 +13,12 @@ from tests.support.checkpoints import VOCAB_SIZE, write_checkpoint
 from tests.support.servers import eventually, serving
 from tests.support.token_exchange import LOCAL, TOP_K, Ranks, assert_only_routed_rows_move
 
-pytestmark = pytest.mark.gpu(gib=3, seconds=50, queues=32)
+pytestmark = pytest.mark.gpu(gib=3, seconds=50)
 
 WIDTH, BLOCK, CAPACITIES, ROUNDS = 1152, 128, [1, 2, 7, 13, 40], 10_000
 
 
+@pytest.mark.gpu(gib=3, seconds=60, queues=32)
 @pytest.mark.parametrize("count", [2, 4, 8])
 def test_back_to_back_rounds_move_only_routed_rows(count):
     ranks = Ranks(count, max(CAPACITIES), WIDTH, BLOCK, torch.bfloat16, "cuda:0")

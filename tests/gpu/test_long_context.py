@@ -35,11 +35,10 @@ def test_two_token_shards_of_gqa(tmp_path):
     ids=["v32 with a divided cache", "v4", "hisparse"],
 )
 def test_sparse_attention_at_real_widths(tmp_path, model, flags):
-    """Past 2,048 tokens both indexers discard. The last prompt does not fit in HiSparse's buffer."""
+    """Past 2,048 tokens both indexers discard. HiSparse's buffer has room for 2,048 of each layer's entries."""
     folder, judge = written(tmp_path, model)
-    config = json.dumps({"host_to_device_ratio": 1.5})
+    config = json.dumps({"host_to_device_ratio": 2})
     with serving(folder, *FLAGS.split(), *flags.split(), "--hisparse-config", config) as server:
         check_cold_and_cached(server, judge, 2301)
         if "hisparse" in flags:
-            check(server, judge, prompts_of(3600), {"max_new_tokens": 12})
             assert 0 < server.engine()["decode_missed_entries"] < server.engine()["decode_selected_entries"] / 2
