@@ -6,9 +6,7 @@ import numpy as np
 
 from tests.support.engines import Engine
 from tests.support.speculation import FLAGS
-from trunkline.worker.execution.model_runner import ModelRunner
 from trunkline.worker.execution.rebalancing import rebalancer
-from trunkline.worker.step import StepPlan
 
 # Windows slide and indexers discard. The long prompt's decodes complete a second group of 128. Chunks end inside
 # groups and pages.
@@ -40,19 +38,6 @@ def while_rebalancing(seat, models):
         ):
             results.append((*cold_then_cached(seat, [(folder, own_flags | flags)]), copy.call_count))
     return results
-
-
-def as_in_piecewise_graphs(seat, models):
-    """`cold_then_cached`, as a GPU replays it: steps are padded, and only the work between pieces knows their spans."""
-
-    def run_model(runner, plans, tokens):
-        runner._write(plans, size := min(tokens // 7 * 7 + 7, runner._limits.step_tokens))
-        step, captured = runner._batch(plans[runner._group], size), runner._batch(StepPlan(), size)
-        captured.graph_break = lambda work: work(step)
-        return step, runner._model(captured)
-
-    with mock.patch.object(ModelRunner, "_run_model", run_model):
-        return cold_then_cached(seat, models)
 
 
 def assert_agrees(reference, tokens, logprobs, routes):

@@ -21,6 +21,7 @@ from trunkline.worker.engine.startup import allocate_cache
 from trunkline.worker.execution.loader import LoadedModel
 from trunkline.worker.layout import RankInfo
 from trunkline.worker.scheduling.kv_cache.sizing import size_cache
+from trunkline.worker.step import SamplingParams
 
 WRONG = {"none": lambda _: 1, "all": lambda _: 0, "some": lambda at: at % 7 in (0, 3)}
 
@@ -139,6 +140,14 @@ def _answers(engine, flags, **options):
 
 def undrafted(folder, flags):
     return _answers(Engine(folder, **FLAGS | flags), flags)
+
+
+def with_own_drafts(seat, algorithm, folder):
+    """Two tokens are far likelier than the others, so n-gram drafts are often right without help."""
+    sampling = SamplingParams(temperature=1.0, seed=1, logit_bias={7: 30, 8: 30})
+    drafting = {"speculative_algorithm": algorithm, "speculative_disable_backoff": True}
+    engine, prompts = PipelinedEngine(folder, seat, **FLAGS | drafting), speculation.prompts_of(RankInfo())
+    return engine.run(partial(engine.generate, prompts, speculation.COUNT, samplings=[sampling] * len(prompts)))
 
 
 class Watcher(speculation.Cheat):

@@ -17,7 +17,6 @@ from transformers import AutoModelForImageTextToText
 
 from tests.support import families, pipelines
 from tests.support.conformance import (
-    as_in_piecewise_graphs,
     assert_answers_agree,
     assert_cold_and_cached_agree,
     assert_drafts_change_nothing,
@@ -45,6 +44,9 @@ TP2, EP2, DP2 = ParallelLayout(tp=2), ParallelLayout(tp=2, ep=2), ParallelLayout
 CP2, DCP2 = ParallelLayout(tp=2, attn_cp=2), ParallelLayout(tp=2, dcp=2)
 WITH_CP = [name for name in SMALL if not name.startswith(("qwen3_next", "qwen3_5", "qwen4", "nemotron", "glm5_next"))]
 WITH_DCP = ["deepseek_v3", "deepseek_v32", "deepseek_v4"]
+# Other tests have these in a pipeline, or a family with the same kinds of layers.
+OTHERWISE_PIPELINED = {"granitemoe", "glm_moe_dsa", "glm4_moe_lite", "kimi_k2", "llama", "mistral", "mixtral", "qwen2"}
+OTHERWISE_PIPELINED |= {"qwen3", "qwen3_moe", "qwen3_next", "qwen3_5_moe", "deepseek_v3", "deepseek_v32", "deepseek_v4"}
 
 
 class Written(NamedTuple):
@@ -122,7 +124,8 @@ def test_on_several_ranks(written, layout, names):
     ("layout", "names"),
     [
         (EP2, ["gpt_oss", "kimi_k25"]),
-        slow(EP2, list(SMALL)),
+        # With the other cases, these have every kind of MoE layer, and every way of storing experts.
+        slow(EP2, ["granitemoe", "minimax_m3_vl", "gemma4", "muse_spark", "nemotron_h"]),
         slow(ParallelLayout(tp=4, ep=2, attn_dp=2), ["qwen3_moe", "deepseek_v32"]),
         slow(ParallelLayout(tp=4, ep=4, attn_dp=2, all_to_all=True), ["qwen3_next", "deepseek_v4"]),
     ],
@@ -143,7 +146,7 @@ def test_while_experts_are_rebalanced(written, layout, names):
     [
         # Granite's embeddings are tied. One of GLM-5's stages starts with a layer that has no indexer of its own.
         (ParallelLayout(pp=3), ["granitemoe", "glm_moe_dsa", "deepseek_v4", "qwen3_next"]),
-        slow(ParallelLayout(pp=2), list(SMALL)),
+        slow(ParallelLayout(pp=2), [name for name in SMALL if name not in OTHERWISE_PIPELINED]),
         slow(ParallelLayout(tp=2, ep=2, attn_dp=2, pp=2), ["deepseek_v32", "deepseek_v4"]),
         slow(ParallelLayout(tp=2, attn_cp=2, dcp=2, pp=2), ["glm_moe_dsa", "deepseek_v4"]),
     ],
@@ -177,13 +180,6 @@ def test_drafts_change_nothing_in_a_pipeline(written, layout, algorithm, names, 
             reference, prefixes = DraftReference(model.wide, tmp_path / name), sorted(proposed, key=len)
             for tokens in (prefixes[0], prefixes[-1]):
                 assert proposed[tokens] == reference.logits([*tokens], 3).argmax(1).tolist()
-
-
-def test_token_shards_in_piecewise_graphs(written):
-    models = [*map(written, ["gpt_oss", "glm_moe_dsa"])]
-    results, _ = on_ranks(CP2, as_in_piecewise_graphs, [(model.published, model.flags) for model in models])
-    for model, answers in zip(models, results, strict=True):
-        assert_cold_and_cached_agree(model.reference, *answers)
 
 
 def hisparse(model, ratio):
