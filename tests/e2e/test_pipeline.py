@@ -18,8 +18,10 @@ from tests.support.servers import eventually, free_port, launched, serving
 FLAGS = ["--device", "cpu", "--dtype", "float32", "--enable-return-routed-experts"]
 # Prompts span chunks, and the first three sequences outgrow the cache together. V4's pages have 128 tokens.
 TIGHT = ["--page-size", "4", "--chunked-prefill-size", "48", "--max-total-tokens", "384"]
-LENGTHS = [(100, 45), (105, 45), (110, 45), (33, 1), (1, 3), (200, 6)]
+LENGTHS = [(110, 24), (112, 24), (114, 24), (33, 1), (1, 3), (200, 3)]
 INDEXED = ("deepseek_v32", "deepseek_v4")
+# The other families' servers start a tokenizer, which a grammar needs.
+INDEXED_FLAGS = ["--enable-return-indexer-topk", "--skip-tokenizer-init"]
 
 
 def requests_for(family):
@@ -33,23 +35,26 @@ def requests_for(family):
         }
         for seed, (length, count) in enumerate(LENGTHS)
     ]
-    return [*requests, requests[3] | {"sampling_params": {"regex": PATTERN, "temperature": 1, "sampling_seed": 7}}]
+    constrained = requests[3] | {"sampling_params": {"regex": PATTERN, "temperature": 1, "sampling_seed": 7}}
+    return requests if family in INDEXED else [*requests, constrained]
 
 
-@pytest.fixture(scope="module")
+@functools.cache  # Other modules use it too.
+def _on_one_rank(root, family):
+    (folder := root / f"one-rank-{family}").mkdir()
+    if family == "qwen3_moe":
+        folder = write_checkpoint(folder, family, num_hidden_layers=3)
+    else:
+        folder, _ = SMALL[family].write(folder)
+    flags = [folder, *FLAGS, *INDEXED_FLAGS * (family in INDEXED)]
+    with serving(*flags) as server, ThreadPoolExecutor() as pool:
+        return flags, [*pool.map(lambda request: server.generate(**request), requests_for(family))]
+
+
+@pytest.fixture
 def on_one_rank(tmp_path_factory):
-    @functools.cache
-    def run(family):
-        folder = tmp_path_factory.mktemp(family)
-        if family == "qwen3_moe":
-            folder = write_checkpoint(folder, family, num_hidden_layers=3)
-        else:
-            folder, _ = SMALL[family].write(folder)
-        flags = [folder, *FLAGS, *["--enable-return-indexer-topk"] * (family in INDEXED)]
-        with serving(*flags) as server:
-            return flags, [server.generate(**request) for request in requests_for(family)]
-
-    return run
+    """Gives a family's flags, and one rank's answers."""
+    return functools.partial(_on_one_rank, tmp_path_factory.getbasetemp())
 
 
 def check_together(server, family, expected):

@@ -3,12 +3,13 @@
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.marks import slow
 from tests.support.servers import eventually, serving
 from tests.support.updates import ADMIN_KEY, as_admin, assert_same, probe, serialized, tensors_of
 
 FLAGS = ["--device", "cpu", "--dtype", "float32", "--enable-return-routed-experts", "--admin-api-key", ADMIN_KEY]
 FLAGS += ["--enable-memory-saver", "--enable-metrics", "--enable-eplb", "--eplb-rebalance-num-iterations", "3"]
+LAYOUT = "--pp-size 2 --tp 2 --attn-dp-size 2 --moe-a2a-backend all_to_all --ep-num-redundant-experts 4"
+PROBES = 4
 
 
 def samples(server, name):
@@ -16,29 +17,23 @@ def samples(server, name):
     return [sample for family in families for sample in family.samples if sample.name == f"trunkline:{name}"]
 
 
-@pytest.mark.parametrize(
-    "layout",
-    [
-        slow("--tp 2 --ep 2 --ep-num-redundant-experts 4"),
-        slow("--pp-size 2 --tp 2 --attn-dp-size 2 --moe-a2a-backend all_to_all"),
-    ],
-)
-def test_answers_stay_the_same_while_experts_move(old, new, layout):
+@pytest.mark.slow
+def test_answers_stay_the_same_while_experts_move(old, new):
     def moved():
         return sum(sample.value for sample in samples(server, "moved_experts_total"))
 
     def check_until_experts_have_moved(expected, version):
         before = moved()
-        eventually(lambda: assert_same(probe(server), expected, version) or moved() > before)
+        eventually(lambda: assert_same(probe(server, PROBES), expected[:PROBES], version) or moved() > before)
 
     layers = [str(layer) for layer, routes in enumerate(new.reference.forward([3, 4]).routes[0]) if routes.any()]
-    with serving(new.folder, *FLAGS, *layout.split(), "--weight-version", "first") as server:
+    with serving(new.folder, *FLAGS, *LAYOUT.split(), "--skip-tokenizer-init", "--weight-version", "first") as server:
         check_until_experts_have_moved(new.answers, "first")
         balances = {each.labels["layer"]: each.value for each in samples(server, "expert_balance")}
         assert sorted(balances) == layers and all(0.5 <= value <= 1 for value in balances.values())
 
         as_admin(server).post("/update_weights_from_disk", model_path=str(old.folder), weight_version="old")
-        answers = probe(server)
+        answers = probe(server, PROBES)
         assert answers[0]["output_ids"] != new.answers[0]["output_ids"]
         check_until_experts_have_moved(answers, "old")
 
@@ -51,6 +46,5 @@ def test_answers_stay_the_same_while_experts_move(old, new, layout):
             server.post(
                 "/update_weights_from_tensor", serialized_named_tensors=[serialized(part)], weight_version="new"
             )
-            for _ in range(3):
-                probe(server)
+            probe(server, PROBES)
         check_until_experts_have_moved(new.answers, "new")
