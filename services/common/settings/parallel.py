@@ -96,18 +96,13 @@ class ParallelSettings:
         return self.replica_ranks // self.nnodes
 
 
-_UNSUPPORTED = {
-    "moe_dp_size": "data parallelism of experts",
-}
-
 SettingsT = TypeVar("SettingsT", bound=ParallelSettings)
 
 
 def resolve_parallel(settings: SettingsT) -> SettingsT:
     """Checks and normalizes the sizes: `dp_size` then counts replicas, and `attn_dp_size` DP attention groups."""
-    for name, feature in _UNSUPPORTED.items():
-        if getattr(settings, name) != getattr(ParallelSettings(), name):
-            raise StartupError(f"--{name.replace('_', '-')}: {feature} is not supported")
+    if settings.moe_dp_size > 1:
+        raise StartupError("--moe-dp-size: data parallelism of experts is not supported")
     tp, replicas, groups, groups_flag = settings.tp_size, settings.dp_size, settings.attn_dp_size, "--attn-dp-size"
     if settings.enable_dp_attention and replicas > 1 and groups in (1, replicas):
         replicas, groups, groups_flag = 1, replicas, "with --enable-dp-attention, --dp-size"
