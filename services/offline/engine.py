@@ -40,6 +40,7 @@ class Engine:
             self._runtime = Runtime(_settings({"model_path": model_path, **flags}))
         except StartupError as error:
             raise EngineError(str(error)) from None
+        self._is_partly_updated = False
         self._shutdown = weakref.finalize(self, self._runtime.close)
 
     def __enter__(self) -> Self:
@@ -94,6 +95,33 @@ class Engine:
         }
         files = [pybase64.b64encode_as_string(save(copies))]
         return self.post("/update_weights_from_tensor", serialized_named_tensors=files, **fields)
+
+    def update_weights_from_shared_memory(
+        self, named_tensors: Mapping[str, Any] | Iterable[tuple[str, Any]], *, bucket_bytes: int = 2**30, **fields: Any
+    ) -> None:
+        """Takes any number of torch tensors, which stay on their device. Nothing is generated meanwhile.
+
+        If it fails after some have been written, generation stays paused until a later update has ended.
+        """
+        from trunkline.offline.bucket import Bucket  # Here, since it imports torch.
+
+        def send() -> None:
+            self.post("/update_weights_from_shared_memory", **bucket.take(), **fields)
+            self._is_partly_updated = True
+
+        bucket = Bucket(bucket_bytes)
+        self.post("/begin_weight_update")
+        try:
+            for name, tensor in named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors:
+                if not bucket.fits(name, tensor):
+                    send()
+                bucket.add(name, tensor)
+            if bucket:
+                send()
+            self._is_partly_updated = False
+        finally:
+            if not self._is_partly_updated:
+                self.post("/end_weight_update")
 
     def flush_cache(self, timeout: float = 0) -> None:
         self.post("/flush_cache?" + urlencode({"timeout": timeout}))

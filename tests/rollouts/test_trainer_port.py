@@ -1,7 +1,9 @@
 """The calls that slime makes in its external-engine mode, with no key, in the shapes that its source has."""
 
 import base64
+import runpy
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -142,3 +144,12 @@ def test_a_pickled_bucket_is_refused(slime):
         body = {"serialized_named_tensors": files, "load_format": load_format}
         response = slime.http.post("/update_weights_from_tensor", json=body)
         assert response.status_code == 400 and cause in response.text
+
+
+def test_the_grpo_example_keeps_the_server_in_step(slime, old):
+    example = runpy.run_path(Path(__file__).parents[2] / "examples/grpo.py")
+    before = logprobs_of(slime.generate(**request(temperature=0)))
+    results = list(example["train"](slime.http, old.folder, rounds=3, learning_rate=1e-2))
+    assert max(result["logprob_gap"] for result in results) < 1e-3
+    assert slime.http.get("/get_weight_version").json() == {"weight_version": "3"}
+    assert not np.allclose(logprobs_of(slime.generate(**request(temperature=0))), before, atol=0.01)

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#trunkline/common/rpc/rollouts.proto\x12\x0ctrunkline.v1\"Y\n\x0cRolloutState\x12\'\n\x07weights\x18\x01 \x01(\x0b\x32\x16.trunkline.v1.Revision\x12 \n\x04hold\x18\x02 \x01(\x0b\x32\x12.trunkline.v1.Hold\"t\n\x08Revision\x12\x0e\n\x06serial\x18\x01 \x01(\x04\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\t\x12&\n\x04\x62\x61se\x18\x04 \x01(\x0b\x32\x18.trunkline.v1.DiskUpdate\x12\x13\n\x0bsent_digest\x18\x05 \x01(\t\"A\n\nDiskUpdate\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nmodel_path\x18\x02 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\"L\n\x04Hold\x12\x0e\n\x06serial\x18\x01 \x01(\x04\x12\r\n\x05pause\x18\x02 \x01(\t\x12\x13\n\x0bis_updating\x18\x03 \x01(\x08\x12\x10\n\x08released\x18\x04 \x03(\t\"\x85\x02\n\rWorkerRollout\x12)\n\x05state\x18\x01 \x01(\x0b\x32\x1a.trunkline.v1.RolloutState\x12\r\n\x05ranks\x18\x02 \x01(\r\x12\x37\n\x06groups\x18\x03 \x03(\x0b\x32\'.trunkline.v1.WorkerRollout.GroupsEntry\x12\x13\n\x0b\x63\x61n_release\x18\x04 \x01(\x08\x12\x16\n\x0e\x61waited_tensor\x18\x05 \x01(\t\x12%\n\x05heard\x18\x06 \x01(\x0b\x32\x16.trunkline.v1.Revision\x1a-\n\x0bGroupsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\")\n\nWeightsTag\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\"\x0e\n\x0cRolloutReply\"A\n\x0eSetHoldRequest\x12 \n\x04hold\x18\x01 \x01(\x0b\x32\x12.trunkline.v1.Hold\x12\r\n\x05\x61\x62ort\x18\x02 \x01(\x08\"\x90\x01\n\nStageInput\x12\n\n\x02id\x18\x01 \x01(\t\x12\x14\n\nmodel_path\x18\x02 \x01(\tH\x00\x12,\n\tbroadcast\x18\x03 \x01(\x0b\x32\x17.trunkline.v1.BroadcastH\x00\x12(\n\x05piece\x18\x04 \x01(\x0b\x32\x17.trunkline.v1.FilePieceH\x00\x42\x08\n\x06source\"b\n\tBroadcast\x12\x12\n\ngroup_name\x18\x01 \x01(\t\x12+\n\x07tensors\x18\x02 \x03(\x0b\x32\x1a.trunkline.v1.TensorHeader\x12\x14\n\x0cis_flattened\x18\x03 \x01(\x08\":\n\x0cTensorHeader\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\"1\n\tFilePiece\x12\x13\n\x0bstarts_file\x18\x01 \x01(\x08\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\x0c\"6\n\nStageReply\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\x13\n\x0bsent_digest\x18\x02 \x01(\t\"n\n\rCommitRequest\x12\'\n\x07weights\x18\x01 \x01(\x0b\x32\x16.trunkline.v1.Revision\x12\x11\n\tparent_id\x18\x02 \x01(\t\x12\r\n\x05\x61\x62ort\x18\x03 \x01(\x08\x12\x12\n\nkeep_state\x18\x04 \x01(\x08\" \n\x0b\x43ommitReply\x12\x11\n\tsequences\x18\x01 \x01(\r\"\x1c\n\x0e\x44iscardRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\xa1\x01\n\x10JoinGroupRequest\x12\x12\n\ngroup_name\x18\x01 \x01(\t\x12\x16\n\x0emaster_address\x18\x02 \x01(\t\x12\x13\n\x0bmaster_port\x18\x03 \x01(\r\x12\x0f\n\x07\x62\x61\x63kend\x18\x04 \x01(\t\x12\x12\n\nworld_size\x18\x05 \x01(\r\x12\x12\n\nfirst_rank\x18\x06 \x01(\r\x12\x13\n\x0b\x66leet_ranks\x18\x07 \x01(\r\"\'\n\x11LeaveGroupRequest\x12\x12\n\ngroup_name\x18\x01 \x01(\t\"%\n\x13\x43heckWeightsRequest\x12\x0e\n\x06\x61\x63tion\x18\x01 \x01(\t2\xbb\x04\n\x08Rollouts\x12\x43\n\x07SetHold\x12\x1c.trunkline.v1.SetHoldRequest\x1a\x1a.trunkline.v1.RolloutReply\x12=\n\x05Stage\x12\x18.trunkline.v1.StageInput\x1a\x18.trunkline.v1.StageReply(\x01\x12@\n\x06\x43ommit\x12\x1b.trunkline.v1.CommitRequest\x1a\x19.trunkline.v1.CommitReply\x12\x43\n\x07\x44iscard\x12\x1c.trunkline.v1.DiscardRequest\x1a\x1a.trunkline.v1.RolloutReply\x12\x41\n\x07\x43\x61tchUp\x12\x1a.trunkline.v1.RolloutState\x1a\x1a.trunkline.v1.RolloutReply\x12G\n\tJoinGroup\x12\x1e.trunkline.v1.JoinGroupRequest\x1a\x1a.trunkline.v1.RolloutReply\x12I\n\nLeaveGroup\x12\x1f.trunkline.v1.LeaveGroupRequest\x1a\x1a.trunkline.v1.RolloutReply\x12M\n\x0c\x43heckWeights\x12!.trunkline.v1.CheckWeightsRequest\x1a\x1a.trunkline.v1.RolloutReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#trunkline/common/rpc/rollouts.proto\x12\x0ctrunkline.v1\"Y\n\x0cRolloutState\x12\'\n\x07weights\x18\x01 \x01(\x0b\x32\x16.trunkline.v1.Revision\x12 \n\x04hold\x18\x02 \x01(\x0b\x32\x12.trunkline.v1.Hold\"t\n\x08Revision\x12\x0e\n\x06serial\x18\x01 \x01(\x04\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\t\x12&\n\x04\x62\x61se\x18\x04 \x01(\x0b\x32\x18.trunkline.v1.DiskUpdate\x12\x13\n\x0bsent_digest\x18\x05 \x01(\t\"A\n\nDiskUpdate\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nmodel_path\x18\x02 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\"L\n\x04Hold\x12\x0e\n\x06serial\x18\x01 \x01(\x04\x12\r\n\x05pause\x18\x02 \x01(\t\x12\x13\n\x0bis_updating\x18\x03 \x01(\x08\x12\x10\n\x08released\x18\x04 \x03(\t\"\x85\x02\n\rWorkerRollout\x12)\n\x05state\x18\x01 \x01(\x0b\x32\x1a.trunkline.v1.RolloutState\x12\r\n\x05ranks\x18\x02 \x01(\r\x12\x37\n\x06groups\x18\x03 \x03(\x0b\x32\'.trunkline.v1.WorkerRollout.GroupsEntry\x12\x13\n\x0b\x63\x61n_release\x18\x04 \x01(\x08\x12\x16\n\x0e\x61waited_tensor\x18\x05 \x01(\t\x12%\n\x05heard\x18\x06 \x01(\x0b\x32\x16.trunkline.v1.Revision\x1a-\n\x0bGroupsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\")\n\nWeightsTag\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\"\x0e\n\x0cRolloutReply\"A\n\x0eSetHoldRequest\x12 \n\x04hold\x18\x01 \x01(\x0b\x32\x12.trunkline.v1.Hold\x12\r\n\x05\x61\x62ort\x18\x02 \x01(\x08\"\xbf\x01\n\nStageInput\x12\n\n\x02id\x18\x01 \x01(\t\x12\x14\n\nmodel_path\x18\x02 \x01(\tH\x00\x12,\n\tbroadcast\x18\x03 \x01(\x0b\x32\x17.trunkline.v1.BroadcastH\x00\x12(\n\x05piece\x18\x04 \x01(\x0b\x32\x17.trunkline.v1.FilePieceH\x00\x12-\n\x06shared\x18\x05 \x01(\x0b\x32\x1b.trunkline.v1.SharedTensorsH\x00\x42\x08\n\x06source\"b\n\tBroadcast\x12\x12\n\ngroup_name\x18\x01 \x01(\t\x12+\n\x07tensors\x18\x02 \x03(\x0b\x32\x1a.trunkline.v1.TensorHeader\x12\x14\n\x0cis_flattened\x18\x03 \x01(\x08\"\xb5\x01\n\rSharedTensors\x12+\n\x07tensors\x18\x01 \x03(\x0b\x32\x1a.trunkline.v1.TensorHeader\x12\x0f\n\x07offsets\x18\x02 \x03(\x04\x12\x0c\n\x04size\x18\x03 \x01(\x04\x12\x13\n\x0b\x63uda_handle\x18\x04 \x01(\x0c\x12\x13\n\x0b\x63uda_offset\x18\x05 \x01(\x04\x12\x0b\n\x03pid\x18\x06 \x01(\r\x12\x12\n\ndescriptor\x18\x07 \x01(\r\x12\r\n\x05token\x18\x08 \x01(\t\":\n\x0cTensorHeader\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\"1\n\tFilePiece\x12\x13\n\x0bstarts_file\x18\x01 \x01(\x08\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\x0c\"6\n\nStageReply\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\x13\n\x0bsent_digest\x18\x02 \x01(\t\"n\n\rCommitRequest\x12\'\n\x07weights\x18\x01 \x01(\x0b\x32\x16.trunkline.v1.Revision\x12\x11\n\tparent_id\x18\x02 \x01(\t\x12\r\n\x05\x61\x62ort\x18\x03 \x01(\x08\x12\x12\n\nkeep_state\x18\x04 \x01(\x08\" \n\x0b\x43ommitReply\x12\x11\n\tsequences\x18\x01 \x01(\r\"\x1c\n\x0e\x44iscardRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\xa1\x01\n\x10JoinGroupRequest\x12\x12\n\ngroup_name\x18\x01 \x01(\t\x12\x16\n\x0emaster_address\x18\x02 \x01(\t\x12\x13\n\x0bmaster_port\x18\x03 \x01(\r\x12\x0f\n\x07\x62\x61\x63kend\x18\x04 \x01(\t\x12\x12\n\nworld_size\x18\x05 \x01(\r\x12\x12\n\nfirst_rank\x18\x06 \x01(\r\x12\x13\n\x0b\x66leet_ranks\x18\x07 \x01(\r\"\'\n\x11LeaveGroupRequest\x12\x12\n\ngroup_name\x18\x01 \x01(\t\"%\n\x13\x43heckWeightsRequest\x12\x0e\n\x06\x61\x63tion\x18\x01 \x01(\t2\xbb\x04\n\x08Rollouts\x12\x43\n\x07SetHold\x12\x1c.trunkline.v1.SetHoldRequest\x1a\x1a.trunkline.v1.RolloutReply\x12=\n\x05Stage\x12\x18.trunkline.v1.StageInput\x1a\x18.trunkline.v1.StageReply(\x01\x12@\n\x06\x43ommit\x12\x1b.trunkline.v1.CommitRequest\x1a\x19.trunkline.v1.CommitReply\x12\x43\n\x07\x44iscard\x12\x1c.trunkline.v1.DiscardRequest\x1a\x1a.trunkline.v1.RolloutReply\x12\x41\n\x07\x43\x61tchUp\x12\x1a.trunkline.v1.RolloutState\x1a\x1a.trunkline.v1.RolloutReply\x12G\n\tJoinGroup\x12\x1e.trunkline.v1.JoinGroupRequest\x1a\x1a.trunkline.v1.RolloutReply\x12I\n\nLeaveGroup\x12\x1f.trunkline.v1.LeaveGroupRequest\x1a\x1a.trunkline.v1.RolloutReply\x12M\n\x0c\x43heckWeights\x12!.trunkline.v1.CheckWeightsRequest\x1a\x1a.trunkline.v1.RolloutReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -52,27 +52,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SETHOLDREQUEST']._serialized_start=730
   _globals['_SETHOLDREQUEST']._serialized_end=795
   _globals['_STAGEINPUT']._serialized_start=798
-  _globals['_STAGEINPUT']._serialized_end=942
-  _globals['_BROADCAST']._serialized_start=944
-  _globals['_BROADCAST']._serialized_end=1042
-  _globals['_TENSORHEADER']._serialized_start=1044
-  _globals['_TENSORHEADER']._serialized_end=1102
-  _globals['_FILEPIECE']._serialized_start=1104
-  _globals['_FILEPIECE']._serialized_end=1153
-  _globals['_STAGEREPLY']._serialized_start=1155
-  _globals['_STAGEREPLY']._serialized_end=1209
-  _globals['_COMMITREQUEST']._serialized_start=1211
-  _globals['_COMMITREQUEST']._serialized_end=1321
-  _globals['_COMMITREPLY']._serialized_start=1323
-  _globals['_COMMITREPLY']._serialized_end=1355
-  _globals['_DISCARDREQUEST']._serialized_start=1357
-  _globals['_DISCARDREQUEST']._serialized_end=1385
-  _globals['_JOINGROUPREQUEST']._serialized_start=1388
-  _globals['_JOINGROUPREQUEST']._serialized_end=1549
-  _globals['_LEAVEGROUPREQUEST']._serialized_start=1551
-  _globals['_LEAVEGROUPREQUEST']._serialized_end=1590
-  _globals['_CHECKWEIGHTSREQUEST']._serialized_start=1592
-  _globals['_CHECKWEIGHTSREQUEST']._serialized_end=1629
-  _globals['_ROLLOUTS']._serialized_start=1632
-  _globals['_ROLLOUTS']._serialized_end=2203
+  _globals['_STAGEINPUT']._serialized_end=989
+  _globals['_BROADCAST']._serialized_start=991
+  _globals['_BROADCAST']._serialized_end=1089
+  _globals['_SHAREDTENSORS']._serialized_start=1092
+  _globals['_SHAREDTENSORS']._serialized_end=1273
+  _globals['_TENSORHEADER']._serialized_start=1275
+  _globals['_TENSORHEADER']._serialized_end=1333
+  _globals['_FILEPIECE']._serialized_start=1335
+  _globals['_FILEPIECE']._serialized_end=1384
+  _globals['_STAGEREPLY']._serialized_start=1386
+  _globals['_STAGEREPLY']._serialized_end=1440
+  _globals['_COMMITREQUEST']._serialized_start=1442
+  _globals['_COMMITREQUEST']._serialized_end=1552
+  _globals['_COMMITREPLY']._serialized_start=1554
+  _globals['_COMMITREPLY']._serialized_end=1586
+  _globals['_DISCARDREQUEST']._serialized_start=1588
+  _globals['_DISCARDREQUEST']._serialized_end=1616
+  _globals['_JOINGROUPREQUEST']._serialized_start=1619
+  _globals['_JOINGROUPREQUEST']._serialized_end=1780
+  _globals['_LEAVEGROUPREQUEST']._serialized_start=1782
+  _globals['_LEAVEGROUPREQUEST']._serialized_end=1821
+  _globals['_CHECKWEIGHTSREQUEST']._serialized_start=1823
+  _globals['_CHECKWEIGHTSREQUEST']._serialized_end=1860
+  _globals['_ROLLOUTS']._serialized_start=1863
+  _globals['_ROLLOUTS']._serialized_end=2434
 # @@protoc_insertion_point(module_scope)

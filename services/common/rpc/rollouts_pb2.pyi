@@ -94,16 +94,18 @@ class SetHoldRequest(_message.Message):
     def __init__(self, hold: _Optional[_Union[Hold, _Mapping]] = ..., abort: _Optional[bool] = ...) -> None: ...
 
 class StageInput(_message.Message):
-    __slots__ = ("id", "model_path", "broadcast", "piece")
+    __slots__ = ("id", "model_path", "broadcast", "piece", "shared")
     ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_PATH_FIELD_NUMBER: _ClassVar[int]
     BROADCAST_FIELD_NUMBER: _ClassVar[int]
     PIECE_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
     id: str
     model_path: str
     broadcast: Broadcast
     piece: FilePiece
-    def __init__(self, id: _Optional[str] = ..., model_path: _Optional[str] = ..., broadcast: _Optional[_Union[Broadcast, _Mapping]] = ..., piece: _Optional[_Union[FilePiece, _Mapping]] = ...) -> None: ...
+    shared: SharedTensors
+    def __init__(self, id: _Optional[str] = ..., model_path: _Optional[str] = ..., broadcast: _Optional[_Union[Broadcast, _Mapping]] = ..., piece: _Optional[_Union[FilePiece, _Mapping]] = ..., shared: _Optional[_Union[SharedTensors, _Mapping]] = ...) -> None: ...
 
 class Broadcast(_message.Message):
     __slots__ = ("group_name", "tensors", "is_flattened")
@@ -114,6 +116,26 @@ class Broadcast(_message.Message):
     tensors: _containers.RepeatedCompositeFieldContainer[TensorHeader]
     is_flattened: bool
     def __init__(self, group_name: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[TensorHeader, _Mapping]]] = ..., is_flattened: _Optional[bool] = ...) -> None: ...
+
+class SharedTensors(_message.Message):
+    __slots__ = ("tensors", "offsets", "size", "cuda_handle", "cuda_offset", "pid", "descriptor", "token")
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    CUDA_HANDLE_FIELD_NUMBER: _ClassVar[int]
+    CUDA_OFFSET_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTOR_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    tensors: _containers.RepeatedCompositeFieldContainer[TensorHeader]
+    offsets: _containers.RepeatedScalarFieldContainer[int]
+    size: int
+    cuda_handle: bytes
+    cuda_offset: int
+    pid: int
+    descriptor: int
+    token: str
+    def __init__(self, tensors: _Optional[_Iterable[_Union[TensorHeader, _Mapping]]] = ..., offsets: _Optional[_Iterable[int]] = ..., size: _Optional[int] = ..., cuda_handle: _Optional[bytes] = ..., cuda_offset: _Optional[int] = ..., pid: _Optional[int] = ..., descriptor: _Optional[int] = ..., token: _Optional[str] = ...) -> None: ...
 
 class TensorHeader(_message.Message):
     __slots__ = ("name", "dtype", "shape")

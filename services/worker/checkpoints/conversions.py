@@ -35,7 +35,7 @@ class Conversions:
         return [f"{name}[{each}]" for each in (range(self.expert_stacks[name]) if expert is None else [expert])]
 
 
-class Piece(NamedTuple):
+class ConvertedTensor(NamedTuple):
     name: str  # In the checkpoint.
     tensor: Tensor
     expert: int | None = None  # If set, the tensor is only this entry of a stack, with a first axis of 1.
@@ -50,7 +50,7 @@ class Converter:
         self._halves: dict[tuple[str, int], tuple[str, int, Tensor]] = {}  # A gate or up matrix that awaits the other.
         self._problems: list[str] = []
 
-    def convert(self, name: str, tensor: Tensor) -> Iterator[Piece]:
+    def convert(self, name: str, tensor: Tensor) -> Iterator[ConvertedTensor]:
         """A tensor that has no other form comes out as it is, for the caller to accept or refuse."""
         for piece in self._rearranged(name, tensor):
             yield from self._quantized(piece)
@@ -64,17 +64,17 @@ class Converter:
         spellings = (name, *(name.replace(*pair) for pair in self._conversions.renames.items()))
         return next((each for each in spellings if each in self._expected), "")
 
-    def _rearranged(self, name: str, tensor: Tensor) -> list[Piece]:
+    def _rearranged(self, name: str, tensor: Tensor) -> list[ConvertedTensor]:
         if stored := self._stored_name(name):
-            return [Piece(stored, tensor)]
+            return [ConvertedTensor(stored, tensor)]
         pieces = None
         if _is_unquantized(tensor) and tensor.ndim == 3 and (fused := _FUSED.fullmatch(name)):
             pieces = self._split(name, fused[1], fused[2] == "down", tensor)
         elif _is_unquantized(tensor) and tensor.ndim == 2 and (separate := _SEPARATE.fullmatch(name)):
             pieces = self._stack_entry(name, separate[1], int(separate[2]), separate[3], tensor)
-        return [Piece(name, tensor)] if pieces is None else pieces
+        return [ConvertedTensor(name, tensor)] if pieces is None else pieces
 
-    def _split(self, name: str, prefix: str, is_down: bool, stack: Tensor) -> list[Piece] | None:
+    def _split(self, name: str, prefix: str, is_down: bool, stack: Tensor) -> list[ConvertedTensor] | None:
         for gate, up, down in _GATE_UP_DOWN:
             modules = [down] if is_down else [gate, up]
             names = [[self._stored_name(f"{prefix}.{i}.{m}.weight") for m in modules] for i in range(len(stack) + 1)]
@@ -84,16 +84,18 @@ class Converter:
                 self._problems.append(f"{name} has {len(stack)} experts, which is not the number in the config")
                 return []
             pairs = (zip(own, stack[i].tensor_split(len(own)), strict=True) for i, own in enumerate(names[:-1]))
-            return [Piece(*pair) for expert in pairs for pair in expert]
+            return [ConvertedTensor(*pair) for expert in pairs for pair in expert]
         return None
 
-    def _stack_entry(self, name: str, prefix: str, expert: int, module: str, matrix: Tensor) -> list[Piece] | None:
+    def _stack_entry(
+        self, name: str, prefix: str, expert: int, module: str, matrix: Tensor
+    ) -> list[ConvertedTensor] | None:
         role = next((modules.index(module) for modules in _GATE_UP_DOWN if module in modules), None)
         stored = self._stored_name(f"{prefix}.{'down' if role == 2 else 'gate_up'}_proj")
         if role is None or expert >= self._conversions.expert_stacks.get(stored, 0):
             return None
         if role == 2:
-            return [Piece(stored, matrix[None], expert)]
+            return [ConvertedTensor(stored, matrix[None], expert)]
         if (stored, expert) not in self._halves:
             self._halves[stored, expert] = name, role, matrix
             return []
@@ -101,9 +103,9 @@ class Converter:
         if other_role == role or other.shape != matrix.shape:
             self._problems.append(f"{name} and {other_name} are not a gate and an up matrix of one shape")
             return []
-        return [Piece(stored, torch.cat([other, matrix] if role else [matrix, other])[None], expert)]
+        return [ConvertedTensor(stored, torch.cat([other, matrix] if role else [matrix, other])[None], expert)]
 
-    def _quantized(self, piece: Piece) -> list[Piece]:
+    def _quantized(self, piece: ConvertedTensor) -> list[ConvertedTensor]:
         name, tensor, expert = piece
         quantizer = self._conversions.quantizers.get(name)
         if not (quantizer and _is_unquantized(tensor) and tensor.ndim in (2, 3) and tensor.numel()):
@@ -114,7 +116,7 @@ class Converter:
             values, scales = quantizer.quantize(tensor)
         else:  # One matrix at a time, which bounds the temporary memory.
             values, scales = map(torch.stack, zip(*map(quantizer.quantize, tensor), strict=True))
-        return [Piece(name, values, expert), Piece(quantizer.scales_name, scales, expert)]
+        return [ConvertedTensor(name, values, expert), ConvertedTensor(quantizer.scales_name, scales, expert)]
 
 
 def _is_unquantized(tensor: Tensor) -> bool:

@@ -25,6 +25,8 @@ class PauseController:
         self._exclusive: tuple[type, ...] = (control_ops.Commit, control_ops.SetReleased, control_ops.CheckWeights)
         if executor.rank.model.settings.device == "cuda":
             self._exclusive += (control_ops.StageBroadcast, control_ops.JoinGroup, control_ops.LeaveGroup)
+            # Mapping a trainer's GPU memory, and closing it, synchronise the device.
+            self._exclusive += (control_ops.StageShared,)
         self._ops: deque[tuple[int, RankOp]] = deque()  # With their call ids. The first is running.
 
     @property

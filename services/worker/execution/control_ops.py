@@ -28,6 +28,14 @@ class StageBroadcast(msgspec.Struct, tag=True):
     is_flattened: bool = False
 
 
+class StageShared(msgspec.Struct, tag=True):
+    tensors: list[tuple[str, str, tuple[int, ...]]]
+    offsets: list[int]
+    size: int
+    on_gpu: tuple[bytes, int] | None  # The handle and the offset.
+    on_host: tuple[int, int, str]  # The pid, the descriptor and the token.
+
+
 class Commit(msgspec.Struct, tag=True):
     weights: WeightsTag
     keeps_running_kv: bool
@@ -59,7 +67,7 @@ class CheckWeights(msgspec.Struct, tag=True):
     action: str
 
 
-Stage = StageDisk | StageFiles | StageBroadcast
+Stage = StageDisk | StageFiles | StageBroadcast | StageShared
 RankOp = Stage | AddPiece | Commit | Discard | JoinGroup | LeaveGroup | SetReleased | CheckWeights
 
 

@@ -18,6 +18,7 @@ from trunkline.common.settings import Settings
 from trunkline.common.stored_tensors import list_tensors
 from trunkline.worker.checkpoints.checker import WeightChecker
 from trunkline.worker.checkpoints.reloader import Reloader
+from trunkline.worker.checkpoints.shared_memory import map_gpu_memory, map_host_memory, tensors_in
 from trunkline.worker.checkpoints.weights import Weights
 from trunkline.worker.execution import control_ops
 from trunkline.worker.execution.control_ops import ControlResult, RankOp
@@ -100,6 +101,9 @@ class WeightUpdater:
                 return self._reloader.stage_tensors(_tensors_of(files))
             case control_ops.StageBroadcast():
                 return self._reloader.stage_tensors(self._received(op))
+            case control_ops.StageShared(headers, offsets, size, on_gpu, on_host):
+                memory = map_gpu_memory(*on_gpu, size, self._device) if on_gpu else map_host_memory(*on_host, size)
+                return self._reloader.stage_tensors(tensors_in(memory, headers, offsets), is_borrowed=True)
             case control_ops.JoinGroup():
                 self._join(op)
             case control_ops.LeaveGroup(name):

@@ -20,7 +20,7 @@ from trunkline.common.settings.parsing import resolve
 OPEN = {"/health", "/health_generate", "/ready", "/ping", "/metrics", "/status", "/status/{name}"}
 ADMIN = {"/flush_cache", "/abort_request", "/start_profile", "/stop_profile", "/update_weight_version", "/set_traffic"}
 ADMIN |= {f"/{verb}_generation" for verb in ("pause", "continue")} | {"/begin_weight_update", "/end_weight_update"}
-ADMIN |= {f"/update_weights_from_{source}" for source in ("disk", "tensor", "distributed")}
+ADMIN |= {f"/update_weights_from_{source}" for source in ("disk", "tensor", "distributed", "shared_memory")}
 ADMIN |= {f"/{verb}_weights_update_group" for verb in ("init", "destroy")}
 ADMIN |= {f"/{verb}_memory_occupation" for verb in ("release", "resume")}
 ADMIN |= {"/weights_checker", "/post_process_weights"}

@@ -16,7 +16,7 @@ from trunkline.router.fleet.pools import Fleet
 from trunkline.router.http.admin.selection import ModelFields, pool_of
 from trunkline.router.http.admin.tensor_body import read_tensor_body
 from trunkline.router.http.body import read_json
-from trunkline.router.http.declarations import Fields, JsonList, JsonText, Label, TextOrList
+from trunkline.router.http.declarations import Fields, JsonList, JsonText, Label, TextOrList, object_of
 from trunkline.router.http.fields import Field, show
 from trunkline.router.http.generate import json_response
 from trunkline.router.requests import limits
@@ -29,6 +29,7 @@ Name = Annotated[str, Meta(pattern=r"^[^\x00]+$", max_length=limits.LABEL_CHARAC
 
 _DEFAULT_GROUP = "weight_update_group"
 _FLATTENED = "flattened_bucket"
+_SHARED_BYTES = 2**40
 _MEMORY_TAGS = ("weights", "kv_cache", "cuda_graph")
 _DTYPES = (
     *("bfloat16", "float16", "float32", "float64", "float8_e4m3fn", "float8_e8m0fnu"),
@@ -67,11 +68,28 @@ class TensorUpdateFields(UpdateFields, kw_only=True):
     serialized_named_tensors: TextOrList
 
 
-class BroadcastUpdateFields(UpdateFields, kw_only=True):
+class ListedUpdateFields(UpdateFields, kw_only=True):
     names: JsonList
     dtypes: JsonList
     shapes: JsonList
+
+
+class BroadcastUpdateFields(ListedUpdateFields, kw_only=True):
     group_name: Name = _DEFAULT_GROUP
+
+
+class SharedMemoryFields(Fields, kw_only=True):
+    size: Annotated[int, Meta(ge=1, le=_SHARED_BYTES)]
+    cuda_handle: Annotated[str, Meta(pattern=r"^([0-9a-f]{2})*$", max_length=2**16)] = ""
+    offset: Annotated[int, Meta(ge=0, le=_SHARED_BYTES)] = 0
+    pid: Annotated[int, Meta(ge=0, le=2**31)] = 0
+    descriptor: Annotated[int, Meta(ge=0, le=2**31)] = 0
+    token: Label = ""
+
+
+class SharedUpdateFields(ListedUpdateFields, kw_only=True):
+    offsets: JsonList
+    memory: Annotated[Field, object_of(SharedMemoryFields)]
 
 
 class GroupFields(ModelFields, kw_only=True):
@@ -133,6 +151,7 @@ def rollout_routes(fleet: Fleet) -> list[Route]:
         route("/update_weights_from_disk", DiskUpdateFields, _Actions.from_disk, "Load a checkpoint"),
         route("/update_weights_from_tensor", TensorUpdateFields, _Actions.from_tensor, "Load safetensors in base64"),
         route("/update_weights_from_distributed", BroadcastUpdateFields, _Actions.from_group, "Load a broadcast"),
+        route("/update_weights_from_shared_memory", SharedUpdateFields, _Actions.from_memory, "Load mapped tensors"),
         route("/init_weights_update_group", JoinGroupFields, _Actions.join, "Join a trainer's group"),
         route("/destroy_weights_update_group", GroupFields, _Actions.leave, "Leave a trainer's group"),
         route("/update_weight_version", VersionFields, _Actions.rename, "Set the weight version"),
@@ -180,6 +199,22 @@ class _Actions:
         options, is_flattened = fields.options(_FLATTENED), fields.load_format.value == _FLATTENED
         broadcast = pb.Broadcast(group_name=fields.group_name, tensors=_headers(fields), is_flattened=is_flattened)
         return _report(await self._rollouts.update([pb.StageInput(broadcast=broadcast)], options))
+
+    async def from_memory(self, fields: SharedUpdateFields) -> dict[str, Any]:
+        memory = SharedMemoryFields.read(fields.memory)
+        shared = pb.SharedTensors(
+            tensors=_headers(fields),
+            offsets=[each.integer(0, 0, _SHARED_BYTES) for each in fields.offsets.items(limits.TENSORS)],
+            size=memory.size,
+            cuda_handle=bytes.fromhex(memory.cuda_handle),
+            cuda_offset=memory.offset,
+            pid=memory.pid,
+            descriptor=memory.descriptor,
+            token=memory.token,
+        )
+        if len(shared.offsets) != len(shared.tensors):
+            fields.offsets.refuse("must be as long as names")
+        return _report(await self._rollouts.update([pb.StageInput(shared=shared)], fields.options()))
 
     async def join(self, fields: JoinGroupFields) -> dict[str, Any]:
         request = pb.JoinGroupRequest(
@@ -235,7 +270,7 @@ def _report(updated: Updated) -> dict[str, Any]:
     return _success(" ".join(notes))
 
 
-def _headers(fields: BroadcastUpdateFields) -> list[pb.TensorHeader]:
+def _headers(fields: ListedUpdateFields) -> list[pb.TensorHeader]:
     names, dtypes, shapes = (each.items(limits.TENSORS) for each in (fields.names, fields.dtypes, fields.shapes))
     if not len(names) == len(dtypes) == len(shapes) > 0:
         raise RequestError("names, dtypes and shapes must be lists of one length, and not empty")

@@ -222,8 +222,16 @@ def _staging_op(inputs: list[pb.StageInput]) -> ControlOp:
             return control_ops.StageDisk(inputs[0].model_path)
         case "broadcast":
             broadcast = inputs[0].broadcast
-            headers = [(each.name, each.dtype, tuple(each.shape)) for each in broadcast.tensors]
-            return control_ops.StageBroadcast(broadcast.group_name, headers, broadcast.is_flattened)
+            return control_ops.StageBroadcast(broadcast.group_name, _headers(broadcast), broadcast.is_flattened)
+        case "shared":
+            shared = inputs[0].shared
+            on_gpu = (shared.cuda_handle, shared.cuda_offset) if shared.cuda_handle else None
+            on_host = shared.pid, shared.descriptor, shared.token
+            return control_ops.StageShared(_headers(shared), list(shared.offsets), shared.size, on_gpu, on_host)
         case "piece":
             return control_ops.StageFiles()
     raise _Refused("The update names no source")
+
+
+def _headers(source: pb.Broadcast | pb.SharedTensors) -> list[tuple[str, str, tuple[int, ...]]]:
+    return [(each.name, each.dtype, tuple(each.shape)) for each in source.tensors]
