@@ -31,6 +31,7 @@ def test_answers_stay_the_same_while_experts_move(old, new):
         check_until_experts_have_moved(new.answers, "first")
         balances = {each.labels["layer"]: each.value for each in samples(server, "expert_balance")}
         assert sorted(balances) == layers and all(0.5 <= value <= 1 for value in balances.values())
+        as_admin(server).post("/weights_checker", action="snapshot")
 
         as_admin(server).post("/update_weights_from_disk", model_path=str(old.folder), weight_version="old")
         answers = probe(server, PROBES)
@@ -48,3 +49,4 @@ def test_answers_stay_the_same_while_experts_move(old, new):
             )
             probe(server, PROBES)
         check_until_experts_have_moved(new.answers, "new")
+        as_admin(server).post("/weights_checker", action="compare")

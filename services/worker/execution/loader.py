@@ -21,7 +21,7 @@ from trunkline.common.stored_tensors import list_tensors
 from trunkline.worker.checkpoints.weights import Weights
 from trunkline.worker.execution import memory, profiler
 from trunkline.worker.execution.captures import enabled_captures, stage_captures
-from trunkline.worker.execution.control_ops import Commit, ControlResult, RankOp, SetReleased
+from trunkline.worker.execution.control_ops import CheckWeights, Commit, ControlResult, RankOp, SetReleased
 from trunkline.worker.execution.determinism import DeterminismCheck, require_covered
 from trunkline.worker.execution.graphs import decode_sizes, gc_paused, mixed_sizes
 from trunkline.worker.execution.kv_cache import KVCache
@@ -225,8 +225,8 @@ class LoadedModel:
     def run_control_op(self, op: RankOp) -> ControlResult:
         """For the control thread. Raises only if the rank is left in a state that must not serve."""
         updater = self._weight_updater  # Making it sets this thread's device.
-        if isinstance(op, Commit) and self._rebalancer and WEIGHTS not in self.memory_saver.released:
-            self._rebalancer.before_weight_update()
+        if isinstance(op, Commit | CheckWeights) and self._rebalancer and WEIGHTS not in self.memory_saver.released:
+            self._rebalancer.use_checkpoint_order()
         if not isinstance(op, SetReleased):
             return updater.run(op)
         self.memory_saver.set_released(set(op.tags), self.cache)

@@ -30,7 +30,7 @@ class _Layer:
     def __init__(self, expert_map: ExpertMap, groups: int) -> None:
         self.map, experts = expert_map, len(expert_map.counts)
         self.initial = planner.initial_placement(experts, groups, expert_map.local_slots)
-        self.placement = self.planned = self.initial  # The two differ only after a weight update.
+        self.placement = self.planned = self.initial  # The two differ only after `use_checkpoint_order`.
         self.load = np.zeros(experts)
         tensors = expert_map.weights()
         if not all(tensor.shape[:1] == (expert_map.local_slots,) and tensor.is_contiguous() for tensor in tensors):
@@ -78,10 +78,12 @@ class Rebalancer:
             layer = self._to_restore.popleft()
             self._move(layer, layer.planned)
 
-    def before_weight_update(self) -> None:
-        """Shard loaders write where a checkpoint is loaded, so the experts go back there until steps run again."""
+    def use_checkpoint_order(self) -> None:
+        """Moves the experts back until steps run again, so that the weights can be updated or compared."""
         for layer in self._layers:
             self._move(layer, layer.initial)
+            for rows in layer.rows:
+                rows[len(layer.load) // len(layer.initial) :].zero_()  # The redundant slots.
         self._to_restore = deque(self._layers)
 
     def take_report(self) -> Rebalanced | None:
