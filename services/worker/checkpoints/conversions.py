@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trunkline.common.errors import StartupError
 
-_FUSED = re.compile(r"(.+\.experts)\.(gate_up|down)_proj")
+_FUSED = re.compile(r"(.+\.experts)\.(gate_up|up|down)_proj")
 _SEPARATE = re.compile(r"(.+\.experts)\.(0|[1-9]\d{0,8})\.(\w+)\.weight")
 _GATE_UP_DOWN = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 
@@ -61,7 +61,7 @@ class Converter:
             raise StartupError(problem)
 
     def _stored_name(self, name: str) -> str:
-        spellings = (name, *(name.replace(*pair) for pair in self._conversions.renames.items()))
+        spellings = (name, *(name.replace(*pair, 1) for pair in self._conversions.renames.items()))
         return next((each for each in spellings if each in self._expected), "")
 
     def _rearranged(self, name: str, tensor: Tensor) -> list[ConvertedTensor]:
@@ -69,14 +69,14 @@ class Converter:
             return [ConvertedTensor(stored, tensor)]
         pieces = None
         if _is_unquantized(tensor) and tensor.ndim == 3 and (fused := _FUSED.fullmatch(name)):
-            pieces = self._split(name, fused[1], fused[2] == "down", tensor)
+            pieces = self._split(name, fused[1], fused[2], tensor)
         elif _is_unquantized(tensor) and tensor.ndim == 2 and (separate := _SEPARATE.fullmatch(name)):
             pieces = self._stack_entry(name, separate[1], int(separate[2]), separate[3], tensor)
         return [ConvertedTensor(name, tensor)] if pieces is None else pieces
 
-    def _split(self, name: str, prefix: str, is_down: bool, stack: Tensor) -> list[ConvertedTensor] | None:
+    def _split(self, name: str, prefix: str, kind: str, stack: Tensor) -> list[ConvertedTensor] | None:
         for gate, up, down in _GATE_UP_DOWN:
-            modules = [down] if is_down else [gate, up]
+            modules = {"gate_up": [gate, up], "up": [up], "down": [down]}[kind]
             names = [[self._stored_name(f"{prefix}.{i}.{m}.weight") for m in modules] for i in range(len(stack) + 1)]
             if not names[0][0]:
                 continue

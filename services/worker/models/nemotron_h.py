@@ -25,6 +25,7 @@ class NemotronH(Decoder):
         weights = builder.weights
         weights.ignore("mtp.")
         prefix = "model." if weights.has("model.norm_f.weight") else "backbone."  # The first is transformers' own.
+        weights.conversions.renames["model."] = prefix
         self._peers = delta_nets(builder, prefix, "mixer")
         is_stored = weights.is_dummy or weights.has(f"{_MTP_ATTENTION}.eh_proj.weight")
         super().__init__(builder, prefix, has_mtp=bool(builder.spec.mtp_layers) and is_stored)

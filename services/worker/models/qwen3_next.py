@@ -15,6 +15,7 @@ class Qwen3Next(Decoder):
         builder.weights.ignore("mtp.")
         self._peers = delta_nets(builder, prefix, "linear_attn")
         has_mtp = builder.weights.is_dummy or builder.weights.has("mtp.pre_fc_norm_hidden.weight")
+        builder.weights.conversions.renames["model."] = prefix  # A trainer may hold only the language model.
         super().__init__(builder, prefix, has_mtp=has_mtp)
 
     def make_attention(self, spec: AttentionSpec, layer: str) -> Sublayer:

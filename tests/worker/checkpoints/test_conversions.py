@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import spellings
+from tests.support import spellings, stepping
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import Engine
+from tests.support.families import SMALL
 from tests.support.quantize import quantize_checkpoint
+from tests.support.reference import Reference
 from tests.support.updates import PREFIX, in_memory, rewritten, tensors_of
 from trunkline.common.errors import StartupError
 from trunkline.worker.checkpoints.reloader import Reloader
@@ -49,6 +51,20 @@ def test_transformers_state_dict_is_taken(tmp_path, family):
     old, new = (write(tmp_path, seed, family) for seed in (0, 1))
     assert in_memory(new).keys() != tensors_of(new).keys()
     assert_becomes(old, in_memory(new), new)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_5_moe", "nemotron_h"])
+def test_names_that_transformers_changes_in_memory_reach_the_same_weights(tmp_path, family):
+    """The twin has the published weights, unquantised."""
+    _, twin = SMALL[family].write(tmp_path)
+    model = stepping.start(twin, max_running_requests=1)
+    weights, reloader = model.weights, Reloader(model.weights, model.meta_weights)
+    before, tensors = [each.clone() for each in weights.in_memory()], Reference(twin).model.state_dict()
+    assert tensors.keys() != weights.expected_names.keys()
+    assert sorted(reloader.stage_tensors(tensors.items())) == sorted(weights.units(weights.expected_names))
+    reloader.commit()
+    assert all(map(torch.equal, before, weights.in_memory()))
 
 
 @pytest.mark.parametrize("flags", [{}, {"quantization": "fp8"}])
