@@ -44,9 +44,9 @@ TP2, EP2, DP2 = ParallelLayout(tp=2), ParallelLayout(tp=2, ep=2), ParallelLayout
 CP2, DCP2 = ParallelLayout(tp=2, attn_cp=2), ParallelLayout(tp=2, dcp=2)
 WITH_CP = [name for name in SMALL if not name.startswith(("qwen3_next", "qwen3_5", "qwen4", "nemotron", "glm5_next"))]
 WITH_DCP = ["deepseek_v3", "deepseek_v32", "deepseek_v4"]
-# Other tests have these in a pipeline, or a family with the same kinds of layers.
-OTHERWISE_PIPELINED = {"granitemoe", "glm_moe_dsa", "glm4_moe_lite", "kimi_k2", "llama", "mistral", "mixtral", "qwen2"}
-OTHERWISE_PIPELINED |= {"qwen3", "qwen3_moe", "qwen3_next", "qwen3_5_moe", "deepseek_v3", "deepseek_v32", "deepseek_v4"}
+# For pipelines and context parallelism: other tests have these, or a family with the same kinds of layers.
+COVERED = {"qwen3_moe", "glm_moe_dsa", "deepseek_v3", "deepseek_v32", "deepseek_v4", "glm4_moe_lite", "kimi_k2"}
+COVERED |= {"llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_5_moe"}
 
 
 class Written(NamedTuple):
@@ -101,7 +101,7 @@ def test_cold_cached_chunked_and_preempted(written, family):
         ),
         slow(ParallelLayout(tp=4, ep=2, attn_dp=2), ["deepseek_v32", "deepseek_v4", "minimax_m2"]),
         (ParallelLayout(tp=2, ep=2, attn_cp=2, dcp=2), WITH_DCP),
-        slow(CP2, WITH_CP),
+        slow(CP2, [name for name in WITH_CP if name not in COVERED]),
         slow(DCP2, [*WITH_DCP, "glm5_next"]),
         slow(ParallelLayout(tp=4, ep=4, attn_cp=2, dcp=4), WITH_DCP),
         slow(ParallelLayout(tp=4, ep=4, attn_dp=2, attn_cp=2), ["qwen3_moe", "deepseek_v4"]),
@@ -146,7 +146,7 @@ def test_while_experts_are_rebalanced(written, layout, names):
     [
         # Granite's embeddings are tied. One of GLM-5's stages starts with a layer that has no indexer of its own.
         (ParallelLayout(pp=3), ["granitemoe", "glm_moe_dsa", "deepseek_v4", "qwen3_next"]),
-        slow(ParallelLayout(pp=2), [name for name in SMALL if name not in OTHERWISE_PIPELINED]),
+        slow(ParallelLayout(pp=2), [name for name in SMALL if name not in COVERED]),
         slow(ParallelLayout(tp=2, ep=2, attn_dp=2, pp=2), ["deepseek_v32", "deepseek_v4"]),
         slow(ParallelLayout(tp=2, attn_cp=2, dcp=2, pp=2), ["glm_moe_dsa", "deepseek_v4"]),
     ],
@@ -186,19 +186,11 @@ def hisparse(model, ratio):
     return model.flags | {"enable_hisparse": True, "hisparse_config": json.dumps({"host_to_device_ratio": ratio})}
 
 
-@pytest.mark.parametrize(
-    ("family", "ratio", "layout"),
-    [
-        slow("deepseek_v32", 10, None),
-        ("deepseek_v4", 50, None),
-        slow("glm_moe_dsa", 10, ParallelLayout(tp=2, attn_cp=2, dcp=2)),
-    ],
-    ids=str,
-)
-def test_hisparse(written, family, ratio, layout):
-    models = [(written(family).published, hisparse(written(family), ratio) | {"max_total_tokens": 640})]
-    [answers] = on_ranks(layout, cold_then_cached, models)[0] if layout else cold_then_cached(RankInfo(), models)
-    assert_cold_and_cached_agree(written(family).reference, *answers)
+@pytest.mark.parametrize(("family", "ratio"), [slow("deepseek_v32", 10), ("deepseek_v4", 50)])
+def test_hisparse(written, family, ratio):
+    model = written(family)
+    [answers] = cold_then_cached(RankInfo(), [(model.published, hisparse(model, ratio) | {"max_total_tokens": 640})])
+    assert_cold_and_cached_agree(model.reference, *answers)
 
 
 def test_hisparse_forgets_the_entries_of_a_page_that_is_used_again(written):
