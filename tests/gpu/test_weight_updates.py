@@ -42,6 +42,7 @@ def test_an_update_from_disk_agrees(folders, kind):
         check(server, twins[1])
 
 
+@pytest.mark.gpu(gib=7, seconds=150)  # Among the longest, so it must not start last.
 def test_an_update_over_nccl_agrees_and_the_trainers_death_is_survived(folders, monkeypatch):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     with Trainer("nccl") as trainer, serving(folders[0], *FLAGS, "--weight-update-timeout", "20") as server:
