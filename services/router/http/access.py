@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from trunkline.common.settings import Settings
 from trunkline.router.http.generate import json_response, media_type
-from trunkline.router.http.origins import OriginPolicy
+from trunkline.router.http.origins import OriginPolicy, hides_its_site
 
 
 class Access(enum.Enum):
@@ -54,7 +54,9 @@ class Guard:
         only_reads = method in ("GET", "HEAD") and self._access in (Access.OPEN, Access.CLIENT)
         # A page can send JSON across sites only after a CORS preflight has passed.
         is_json = media_type(headers.get("content-type", "")) == "application/json"
-        if not (only_reads or is_json) and self._origins.is_cross_site(headers):
+        if only_reads or is_json:
+            return None
+        if self._origins.is_cross_site(headers) or (not self._digest and hides_its_site(method, headers)):
             return json_response({"error": "Forbidden: a cross-site request needs Content-Type: application/json"}, 403)
         return None
 

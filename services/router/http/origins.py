@@ -50,10 +50,7 @@ class OriginPolicy:
         """
         host = _host_name(headers.get("host", ""))
         if (origin := headers.get("origin")) is None:
-            # Browsers omit Origin only from GET and HEAD, and always send Accept-Language. So do Node.js and Deno, but
-            # with Sec-Fetch-* or an offer of Brotli. A page cannot set those, and gets them only on HTTPS or localhost.
-            is_plain_http = "sec-fetch-mode" not in headers and "br" not in headers.get("accept-encoding", "")
-            is_page = method in ("GET", "HEAD") and "accept-language" in headers and is_plain_http
+            is_page = hides_its_site(method, headers)
         else:
             scheme, _, authority = origin.partition("://")
             is_page = origin == "null" or (scheme == "http" and _host_name(authority) == host)
@@ -61,6 +58,14 @@ class OriginPolicy:
 
     def _allows(self, origin: str | None) -> bool:
         return "*" in self._origins or origin in self._origins
+
+
+def hides_its_site(method: str, headers: Headers) -> bool:
+    """Whether it is a browser's GET over plain HTTP, which does not say what page it comes from."""
+    # Browsers omit Origin only from GET and HEAD, and always send Accept-Language. So do Node.js and Deno, but with
+    # Sec-Fetch-* or an offer of Brotli. A page cannot set those, and gets them only on HTTPS or localhost.
+    is_plain_http = "sec-fetch-mode" not in headers and "br" not in headers.get("accept-encoding", "")
+    return method in ("GET", "HEAD") and "origin" not in headers and "accept-language" in headers and is_plain_http
 
 
 def _parse_origins(text: str) -> list[str]:

@@ -9,18 +9,17 @@ from starlette.responses import Response
 from trunkline.common.errors import StartupError
 from trunkline.common.settings import Settings
 from trunkline.router.http.access import Access, Guard
-from trunkline.router.main import _http_server
-from trunkline.router.telemetry.recorder import Recorder
+from trunkline.router.http.origins import OriginPolicy
 
 JSON = {"content-type": "application/json"}
 BROWSER = {"accept-language": "en", "user-agent": "Mozilla/5.0", "accept-encoding": "gzip, deflate"}
 REBOUND = JSON | BROWSER | {"origin": "http://evil.example:30000"}
 
 
-def reply(method, host, headers, **flags):
+def reply(method, host, headers, access=Access.CLIENT, **flags):
     async def send():
         settings = Settings(**flags)
-        app = _http_server(Guard(Response(), Access.CLIENT, settings), Recorder(settings), settings).config.app
+        app = OriginPolicy(settings).with_cors(Guard(Response(), access, settings))
         async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
             return await client.request(method, "http://127.0.0.1/", headers=headers | {"host": host})
 
@@ -98,3 +97,11 @@ def test_an_allowed_origin_gets_cors(flag):
 def test_what_is_no_origin_stops_the_start(flag):
     with pytest.raises(StartupError, match="--allowed-origins takes"):
         reply("GET", "localhost", {}, allowed_origins=flag)
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0:30001", "10.0.0.5:30001", "trainer-node:30001"])
+def test_an_image_on_a_page_cannot_act(host):
+    """Browsers send neither Origin nor Sec-Fetch-Site with a GET to these, and /start_profile takes a GET."""
+    assert reply("GET", host, BROWSER, Access.OPERATOR).status_code == 403
+    assert reply("GET", host, {}, Access.OPERATOR).status_code == 200
+    assert reply("GET", host, BROWSER | {"x-api-key": "k"}, Access.OPERATOR, api_key="k").status_code == 200
