@@ -11,16 +11,23 @@ from trunkline.common.errors import StartupError
 
 # torch counts its readers in the named shared memory, and skips that if there is none. The sender waits for our reply.
 _NO_COUNTER = b"/trunkline-no-counter"
+_NOT_THERE = "The shared memory is not there: its process must run on every rank's machine, as this user"
 
 
 def map_host_memory(pid: int, descriptor: int, token: str, size: int) -> Tensor:
     """Only a memfd that was made for an update is read, so that a caller cannot name any other file."""
-    path = f"/proc/{pid}/fd/{descriptor}"
-    if not os.path.islink(path) or os.readlink(path) != f"/memfd:trunkline-update-{token} (deleted)":
-        raise StartupError("The shared memory is not there: its process must run on every rank's machine, as this user")
-    if os.path.getsize(path) < size:
-        raise StartupError(f"The shared memory has fewer than {size} bytes")
-    return torch.from_file(path, shared=False, size=size, dtype=torch.uint8)
+    try:  # O_PATH holds the file without opening it, so that what is checked is what is mapped.
+        held = os.open(f"/proc/{pid}/fd/{descriptor}", os.O_PATH)
+    except OSError:
+        raise StartupError(_NOT_THERE) from None
+    try:
+        if os.readlink(path := f"/proc/self/fd/{held}") != f"/memfd:trunkline-update-{token} (deleted)":
+            raise StartupError(_NOT_THERE)
+        if os.path.getsize(path) < size:
+            raise StartupError(f"The shared memory has fewer than {size} bytes")
+        return torch.from_file(path, shared=False, size=size, dtype=torch.uint8)
+    finally:
+        os.close(held)
 
 
 def map_gpu_memory(handle: bytes, offset: int, size: int, device: torch.device) -> Tensor:
