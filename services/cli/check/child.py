@@ -1,5 +1,6 @@
 """Calls a function of a service in a process of its own, so that the caller imports neither torch nor transformers."""
 
+import gc
 import logging
 import os
 import pickle
@@ -25,6 +26,7 @@ def call_in_child(function: str, *arguments: object) -> Any:
 
 def _answer() -> None:
     die_with_parent(int(sys.argv[1]))
+    gc.disable()  # A model's build makes millions of objects, and collections would take most of its time.
     function, arguments = pickle.load(sys.stdin.buffer)
     logging.disable(logging.WARNING)  # The services log the same warnings when they start.
     with open(os.dup(1), "wb") as pipe:

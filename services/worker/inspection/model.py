@@ -16,7 +16,6 @@ from trunkline.common.stored_tensors import StoredTensor
 from trunkline.worker.execution import memory
 from trunkline.worker.execution.captures import enabled_captures
 from trunkline.worker.execution.determinism import require_covered
-from trunkline.worker.execution.graphs import gc_paused
 from trunkline.worker.execution.resolve import (
     DeviceTraits,
     pick_device,
@@ -36,7 +35,6 @@ _CONTEXT_BYTES = 600 << 20  # An allowance for CUDA's context on a GPU that this
 _MOST_GPUS = 64
 
 
-@gc_paused()  # A build makes millions of objects, and collections would take most of its time.
 def inspect_model(
     settings: Settings, folder: Path, stored: dict[str, StoredTensor] | None, planned: Devices | None, search: bool
 ) -> ModelReport:
@@ -51,7 +49,7 @@ def inspect_model(
     problems: list[str] = []
     devices, traits, room = _planned(settings, planned, problems) if planned else _present(settings, problems)
     sizer = Sizer(settings, config, spec, quantization, stored, traits, room, draft)
-    build = sizer.build(layout := ParallelLayout.of(settings))
+    build = sizer.build(layout := ParallelLayout.of(settings), with_loaders=stored is not None)
     _, builder, model = build
     if settings.enable_deterministic_inference:
         with _noting(problems):

@@ -1,13 +1,15 @@
 """The bytes of one rank, for any layout."""
 
 import dataclasses
+import functools
 import itertools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple, cast
 
 import torch
 from msgspec.structs import replace
+from torch import Tensor
 
 from trunkline.common.errors import StartupError
 from trunkline.common.models.config import Config
@@ -28,6 +30,7 @@ from trunkline.worker.models.decoder import Decoder, build_model
 from trunkline.worker.parallel.communicator import Communicator
 from trunkline.worker.parallel.sharding import Sharding
 from trunkline.worker.parallel.stage_link import SEND_BUFFERS
+from trunkline.worker.quantization.base import WeightFormat
 from trunkline.worker.quantization.registry import Quantization
 from trunkline.worker.scheduling.kv_cache.sizing import size_cache
 from trunkline.worker.state import PagedState, RecurrentState, StateEntry
@@ -44,6 +47,27 @@ class MetaBuild(NamedTuple):
     model: Decoder
 
 
+class _MetaBuilder(Builder):
+    def shared(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
+        """RoPE's table would be computed on the CPU, which for a long context takes a second and a gigabyte."""
+        if isinstance(key, RopeSpec):
+            make = functools.partial(torch.empty, self.limits.context_length, key.dim, device=_META)
+        return super().shared(key, make)
+
+
+class _WithoutLoaders(Quantization):
+    """Its formats declare their memory but no shard loaders, of which a large model's experts have 100,000."""
+
+    def format_of(self, weights: Weights, module: str, *, quantizable: bool = True) -> WeightFormat:
+        format = super().format_of(weights, module, quantizable=quantizable)
+        return _without_read(cast(type, type(format)))(**vars(format))
+
+
+@functools.cache
+def _without_read(kind: type) -> type[WeightFormat]:
+    return type(kind.__name__, (kind,), {"read": lambda self, stored: None})
+
+
 @dataclasses.dataclass
 class Sizer:
     settings: Settings
@@ -57,18 +81,21 @@ class Sizer:
     # By the shards of heads and of entries. All else that a layout changes is the share of the experts, which is even.
     _builds: dict[tuple[int, int], MetaBuild] = dataclasses.field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        own = self.quantization
+        self._without_loaders = _WithoutLoaders(own.rules, own.skipped, own.has_cache_scales)
+
     def resolve(self, layout: ParallelLayout) -> tuple[Settings, Limits]:
         settings = dataclasses.replace(self.settings, pp_size=layout.pp)
         return resolve(settings, self.config, self.spec.max_context, self.traits, layout)
 
-    def build(self, layout: ParallelLayout) -> MetaBuild:
+    def build(self, layout: ParallelLayout, *, with_loaders: bool = False) -> MetaBuild:
         """The first rank's shard. The build succeeds even if the layout does not divide the model."""
         settings, limits = self.resolve(layout)
         dtype, kernels = getattr(torch, settings.dtype), KernelTable(requested_kernels(settings), CrashGuard())
-        parts = Weights(self.stored, dtype, _META), self.quantization, kernels, Sharding(RankInfo(layout))
-        builder = Builder(self.spec, *parts, Communicator(RankInfo(), _META, 1), limits, dtype, _META)
-        for earlier in self._builds.values():  # RoPE's tables are computed on the CPU, which takes a while.
-            builder.buffers |= {key: each for key, each in earlier.builder.buffers.items() if isinstance(key, RopeSpec)}
+        quantization = self.quantization if with_loaders else self._without_loaders
+        parts = Weights(self.stored, dtype, _META), quantization, kernels, Sharding(RankInfo(layout))
+        builder = _MetaBuilder(self.spec, *parts, Communicator(RankInfo(), _META, 1), limits, dtype, _META)
         build = MetaBuild(layout, builder, build_model(builder))
         if self.draft:
             self.draft.attach(build.model)

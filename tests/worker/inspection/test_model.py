@@ -16,6 +16,7 @@ from trunkline.worker.engine.startup import allocate_cache
 from trunkline.worker.execution.loader import LoadedModel
 from trunkline.worker.inspection.model import inspect_model
 from trunkline.worker.layout import ParallelLayout
+from trunkline.worker.quantization.base import StoredMatrix
 
 
 def planned(name, gpus, search=False, overrides=None, **flags):
@@ -119,3 +120,13 @@ def test_an_unknown_family_is_refused():
 def test_a_table_in_host_memory_is_counted_apart():
     report = planned("Qwen3.8-Flash-Next", "1xH200", overrides={"num_hidden_layers": 2})
     assert report.host_table_bytes == 320_001_536 * 160 * 2 and report.given.weight_bytes < 15e9
+
+
+def test_only_the_build_that_checks_the_tensors_lists_them(tmp_path, monkeypatch):
+    """A large model has 100,000 matrices, and listing them is most of a build."""
+    folder, listing = write_checkpoint(tmp_path, "qwen3_moe"), set()
+    read = StoredMatrix.read
+    monkeypatch.setattr(StoredMatrix, "read", lambda own, *rest: listing.add(own.weights) or read(own, *rest))
+    for stored, builds in ((None, 0), (list_tensors(folder), 1)):
+        report = inspect_model(Settings(), folder, stored, planned_devices("2xH200", {}, 1), True)
+        assert report.problems == [] and {rank.tp for rank in report.layouts} == {1, 2} and len(listing) == builds
