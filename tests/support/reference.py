@@ -32,6 +32,14 @@ def _merits(router, inputs, scores, ids):
     return scores + (router.e_score_correction_bias if len(inputs) == 1 else inputs[1])
 
 
+def _selected_positions(rows):
+    """In transformers 5.17, Qwen3.8-Flash-Next's indexer returns an attention mask: boolean, or 0 where it attends."""
+    if rows.dtype != torch.bool and not rows.is_floating_point():
+        return rows
+    [attends] = rows if rows.dtype == torch.bool else rows == 0
+    return torch.where(attends, torch.arange(attends.shape[-1]), -1)
+
+
 def auto_class(config):
     return AutoModelForImageTextToText if config.model_type in _ONLY_MULTIMODAL else AutoModelForCausalLM
 
@@ -123,6 +131,7 @@ class Reference:
             dense = torch.zeros_like(next(iter(chosen.values())))
             layers = range(self.model.config.get_text_config().num_hidden_layers)
             routes = torch.stack([chosen.get(layer, dense) for layer in layers], 1)
+        indexed = map(_selected_positions, indexed)
         # transformers 5.17 fills a short row with later positions, which its attention then masks.
         indexed = [rows.masked_fill(rows > torch.arange(rows.shape[-2])[:, None], -1) for rows in indexed]
         return Forward(output.logits[0].float().log_softmax(-1), routes, logits, indexed)
