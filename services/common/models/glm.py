@@ -82,8 +82,10 @@ def _mla(config: Config, indexer: IndexerSpec | None = None) -> MlaSpec:
 
 def _kda(config: Config) -> DeltaNetSpec:
     """The publisher nests these keys. transformers saves flat ones too, and prefers the nested."""
-    nested = Config(config.get(dict, "linear_attn_config", default={})).values
-    own = config.replace({flat: nested[key] for key, flat in _KDA_KEYS.items() if key in nested})
+    nested = Config(config.get(dict, "linear_attn_config", default={}))
+    if "gate_lower_bound" not in nested:
+        nested.expect("safe_gate", True)  # Without it, the decay has no bound and another formula.
+    own = config.replace({flat: nested.values[key] for key, flat in _KDA_KEYS.items() if key in nested})
     heads, dim, taps = map(own.size, ("linear_num_heads", "linear_head_dim", "linear_conv_kernel_dim"))
     if (bound := own.get(float, "linear_lower_bound")) >= 0:
         raise StartupError(f"gate_lower_bound in the model's config should be negative, not {bound}")

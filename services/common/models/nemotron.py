@@ -45,10 +45,11 @@ def _pattern(config: Config, prefix: str, default: str | None = None) -> str:
 
 def _mamba(config: Config) -> specs.DeltaNetSpec:
     config.expect("mamba_hidden_act", "silu")
-    config.expect("use_conv_bias", True)
+    config.expect("mamba_conv_bias" if "mamba_conv_bias" in config else "use_conv_bias", True)
     config.expect("use_bias", False)
-    if config.values.get("time_step_limit") not in _UNLIMITED:
-        config.expect("time_step_limit", _UNLIMITED[0])
+    limit = "mamba_dt_limit" if "mamba_dt_limit" in config else "time_step_limit"
+    if config.values.get(limit) not in _UNLIMITED:
+        config.expect(limit, _UNLIMITED[0])
     groups, heads = config.size("mamba_n_groups", "n_groups"), config.size("mamba_num_heads")
     if heads % groups:
         raise StartupError(f"The model's {heads} Mamba heads do not fit {groups} groups")

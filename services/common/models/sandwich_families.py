@@ -56,6 +56,8 @@ def gemma4(config: Config) -> specs.ModelSpec:
     config.expect("num_kv_shared_layers", 0)
     config.expect("hidden_activation", specs.GELU)
     config.expect("use_bidirectional_attention", "vision")
+    if config.rope.get(str, "rope_type", default="default") != "default":  # It would lengthen the context, unscaled.
+        raise StartupError("rope_type in the model's config should be given for each type of layer, in rope_parameters")
     mlp = specs.MlpSpec(config.size("intermediate_size"), activation=specs.GELU)
     block: specs.MlpSpec | specs.MoeSpec = mlp
     if config.get(bool, "enable_moe_block", default=False):

@@ -16,6 +16,8 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 LLAMA3 = {**YARN, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 MODELS = ["Qwen3-8B", "Qwen3-30B-A3B", "Qwen3.5-35B-A3B", "gpt-oss-20b", "DeepSeek-V3.2", "DeepSeek-V4-Flash"]
 MODELS += ["GLM-5.3-FP8", "Kimi-K2.5", "MiniMax-M2.7", "Qwen3.5-27B"]
+NEMOTRON = "Nemotron-3-Super-120B-A12B-FP8"
+NEWEST = ["GLM-5.3-Flash", "Qwen3.8-Flash-Next", "MiniMax-M3", "gemma-4-26B-A4B", NEMOTRON]
 
 
 @pytest.fixture(params=[*MODELS, "llama", "granitemoe"])
@@ -116,7 +118,8 @@ def test_a_rope_override_takes_effect_however_the_config_spells_it(tmp_path, is_
 
 
 @pytest.mark.parametrize(
-    "model", ["Qwen3-30B-A3B", "Qwen3-Coder-Next", "Qwen3.5-35B-A3B", "gpt-oss-20b", "DeepSeek-V3", *MODELS[-4:]]
+    "model",
+    ["Qwen3-30B-A3B", "Qwen3-Coder-Next", "Qwen3.5-35B-A3B", "gpt-oss-20b", "DeepSeek-V3", *MODELS[-4:], *NEWEST],
 )
 def test_a_config_that_transformers_saved_again_is_the_same_model(model, tmp_path):
     AutoConfig.from_pretrained(CONFIGS / model, trust_remote_code=False).save_pretrained(tmp_path)
@@ -174,6 +177,16 @@ def test_windows_and_theta_default_as_in_transformers(model_type, keys):
         ("GLM-5.3-Flash", {"indexer_types": ["full", "shared"] * 23}, "shared indexers"),
         ("GLM-5.3-Flash", {"index_topk": 2047}, "2047 tokens in groups of 4"),
         ("GLM-5.3-Flash", {"text_config": {"linear_attn_config": {"gate_lower_bound": 5.0}}}, "should be negative"),
+        (
+            "GLM-5.3-Flash",
+            {"text_config": {"linear_attn_config": {"gate_lower_bound": None, "safe_gate": False}}},
+            "safe_gate=False",
+        ),
+        (NEMOTRON, {"mamba_dt_limit": [0.0, 0.5]}, "mamba_dt_limit="),
+        (NEMOTRON, {"time_step_limit": [0.001, math.inf]}, "time_step_limit="),
+        (NEMOTRON, {"mamba_conv_bias": False}, "mamba_conv_bias=False"),
+        ("gemma-4-26B-A4B", {"text_config": {"rope_parameters": YARN}}, "rope_type .* for each type of layer"),
+        ("gemma-4-26B-A4B", {"rope_scaling": YARN}, "rope_type .* for each type of layer"),
         ("DeepSeek-V4-Flash", {"model_type": "deepseek_v41"}, "DeepSeek-V4.1 .* not supported yet"),
         ("Kimi-K2.5", {"model_type": "kimi_k3"}, "Kimi K3 .* not supported yet"),
         ("Qwen3.8-Flash-Next", {"ple_layer_ids": [0]}, "ple_layer_ids .* count from 1"),
