@@ -24,6 +24,7 @@ from torch import Tensor
 from trunkline.common import logs
 from trunkline.common.errors import StartupError
 from trunkline.common.stored_tensors import StoredTensor
+from trunkline.worker import memory_limits
 from trunkline.worker.checkpoints.files import TOO_SHORT, mapped, opened, stored_part
 
 _NAME = "trunkline-table"
@@ -152,9 +153,11 @@ def _reopened(holder: str, name: str) -> int | None:
 
 
 def _made(name: str, size: int, fill: Callable[[memoryview], None]) -> int:
-    if size > (free := psutil.virtual_memory().available):
+    # A cgroup's usage is left out, since the checkpoint's pages in it can be reclaimed.
+    room = min([psutil.virtual_memory().available, *(limit.total for limit in memory_limits.cgroup_limits())])
+    if size > room:
         raise StartupError(
-            f"Too little host memory: a table needs {size / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free"
+            f"Too little host memory: a table needs {size / 1e9:.1f} GB, and this process can get {room / 1e9:.1f} GB"
         )
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(os.close, descriptor := os.memfd_create(name))

@@ -19,6 +19,7 @@ from tests.support.reference import Reference
 from tests.support.speculation import FLAGS
 from trunkline.common.errors import StartupError
 from trunkline.common.stored_tensors import list_tensors
+from trunkline.worker import memory_limits
 from trunkline.worker.checkpoints.host_table import HostTable
 from trunkline.worker.checkpoints.reloader import Reloader
 from trunkline.worker.layout import ParallelLayout
@@ -116,3 +117,10 @@ def test_an_update_may_repeat_the_table_but_not_change_it(folder, tmp_path):
 def test_a_damaged_table_is_refused_by_name(folder, tmp_path, change, message):
     with pytest.raises(StartupError, match=message):
         Engine(changed(folder, tmp_path / "damaged", change), **FLAGS)
+
+
+def test_a_table_larger_than_the_containers_memory_is_refused(monkeypatch):
+    """Otherwise the kernel would kill the worker while it fills the table."""
+    monkeypatch.setattr(memory_limits, "cgroup_limits", lambda: [memory_limits.MemoryLimit(1000, 1000)])
+    with pytest.raises(StartupError, match="Too little host memory"):
+        HostTable((100, 7), {}, torch.float32).load(torch.device("cpu"))

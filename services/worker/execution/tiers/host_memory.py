@@ -1,27 +1,15 @@
 """How much host memory the host tier may take. No torch here."""
 
-import contextlib
-from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from pathlib import Path
 
 import psutil
 
 from trunkline.common.settings import Settings
+from trunkline.worker.memory_limits import MemoryLimit, cgroup_limits
 
 _SHARE_FRACTION = 0.5  # Of a GPU's share of the memory.
 _CPU_RATIO = 2
 _SPARE_FRACTION = 0.2  # The tier stops growing when only this fraction of the memory is free.
-# For cgroups v2 and v1: the mount, the files of the limit and the usage, and the page cache's line in memory.stat.
-_CGROUP_FILES = {
-    "": ("sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
-    "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-}
-
-
-class MemoryLimit(NamedTuple):
-    total: int
-    available: int
 
 
 def host_tier_bytes(settings: Settings, device_bytes: int, root: Path = Path("/")) -> int:
@@ -41,13 +29,13 @@ def host_share(settings: Settings, root: Path = Path("/")) -> int:
     # Each GPU of the machine may get a worker, and so may each one that the container can open.
     in_cgroup = max(len([*root.glob("dev/nvidia[0-9]*")]), settings.node_ranks * settings.dp_size)
     share = psutil.virtual_memory().total // max(_gpus_on_machine(root), in_cgroup)
-    share = min([share, *(limit.total // in_cgroup for limit in _cgroup_limits(root))])
+    share = min([share, *(limit.total // in_cgroup for limit in cgroup_limits(root))])
     return int(share * _SHARE_FRACTION)
 
 
 def has_room(size: int, root: Path = Path("/")) -> bool:
     machine = psutil.virtual_memory()
-    limits = [MemoryLimit(machine.total, machine.available), *_cgroup_limits(root)]
+    limits = [MemoryLimit(machine.total, machine.available), *cgroup_limits(root)]
     return all(limit.available - size >= _SPARE_FRACTION * min(limit.total, machine.total) for limit in limits)
 
 
@@ -57,18 +45,3 @@ def _gpus_on_machine(root: Path) -> int:
         (device / "vendor").read_text().startswith("0x10de") and (device / "class").read_text().startswith("0x03")
         for device in root.glob("sys/bus/pci/devices/*")
     )
-
-
-def _cgroup_limits(root: Path) -> Iterator[MemoryLimit]:
-    """Those of this process's cgroup and of its ancestors. A container sees its own cgroup as the root."""
-    listing = root / "proc/self/cgroup"
-    for line in listing.read_text().splitlines() if listing.exists() else ():
-        _, controllers, name = line.split(":", 2)
-        for controller in _CGROUP_FILES.keys() & controllers.split(","):
-            mount, limit_file, usage_file, cache_line = _CGROUP_FILES[controller]
-            own = PurePosixPath(name.lstrip("/"))
-            for folder in (root / mount / each for each in (own, *own.parents)):
-                with contextlib.suppress(OSError, ValueError):  # It is not mounted, or has no limit.
-                    limit, usage = (int((folder / file).read_text()) for file in (limit_file, usage_file))
-                    stat = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                    yield MemoryLimit(limit, limit - usage + int(stat.get(cache_line, 0)))
