@@ -33,13 +33,15 @@ class Engine:
         fixed = {"device": "cpu", "dtype": "float32", "enable_return_routed_experts": True, "tp_size": seat.layout.tp}
         self._executor = executor = LoadedModel(Settings(model_path=str(folder), **fixed | flags), rank_info=seat)
         self.draft_counts = [executor.settings.drafts]  # Steps take them in turn.
-        layout = size_cache(executor.states, 1 << 30, executor.settings)
+        self.layout = layout = size_cache(executor.states, 1 << 30, executor.settings)
         executor.allocate(layout.pools)
         self.scheduler = Scheduler(layout, executor.settings, executor.metadata.captures.values())
 
     def generate(self, prompts, count, *, score_prompts=False, preempt_every=None, indexer_starts=(), samplings=()):
         """`indexer_starts` and `samplings` give the first requests their start of `indexer_topk` and `sampling`."""
-        answers = self._submit(prompts, count, score_prompts, indexer_starts, samplings)
+        return self._run(self._submit(prompts, count, score_prompts, indexer_starts, samplings), preempt_every)
+
+    def _run(self, answers, preempt_every=None):
         for step in range(1, 10_000):
             if preempt_every and step % preempt_every == 0 and self.scheduler.stats().running > 1:
                 self.scheduler._preempt(self.scheduler._victim())

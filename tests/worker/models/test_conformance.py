@@ -15,7 +15,7 @@ import pytest
 import torch
 from transformers import AutoModelForImageTextToText
 
-from tests.support import families, pipelines
+from tests.support import families, pipelines, tiered, transfers
 from tests.support.conformance import (
     assert_answers_agree,
     assert_cold_and_cached_agree,
@@ -39,6 +39,7 @@ from trunkline.worker.layers.moe import latent
 from trunkline.worker.layout import ParallelLayout, RankInfo
 
 PROMPT = np.random.default_rng(0).integers(3, 259, 90).tolist()
+LONG_PROMPT = np.random.default_rng(1).integers(3, 259, 139).tolist()  # V4's prefix hits end at multiples of 128.
 WITH_HEAD = [name for name, family in SMALL.items() if family.has_head]
 TP2, EP2, DP2 = ParallelLayout(tp=2), ParallelLayout(tp=2, ep=2), ParallelLayout(tp=2, ep=2, attn_dp=2)
 CP2, DCP2 = ParallelLayout(tp=2, attn_cp=2), ParallelLayout(tp=2, dcp=2)
@@ -180,6 +181,33 @@ def test_drafts_change_nothing_in_a_pipeline(written, layout, algorithm, names, 
             reference, prefixes = DraftReference(model.wide, tmp_path / name), sorted(proposed, key=len)
             for tokens in (prefixes[0], prefixes[-1]):
                 assert proposed[tokens] == reference.logits([*tokens], 3).argmax(1).tolist()
+
+
+@pytest.mark.parametrize("family", every(SMALL, "glm5_next"))
+def test_from_the_host_and_the_disk(written, family, tmp_path):
+    model, disk = written(family), {"hicache_storage_backend": "file", "hicache_storage_dir": str(tmp_path)}
+    answers = tiered.from_each_tier(tiered.TieredEngine(model.published, **FLAGS | model.flags | disk), [LONG_PROMPT])
+    assert answers["device"] == answers["host"] == answers["disk"] and answers["disk"][0].cached_tokens >= 128
+    assert_answers_agree(model.reference, answers["disk"])
+
+
+@pytest.mark.parametrize(
+    ("layout", "names"),
+    [(ParallelLayout(), ["qwen4_exp"]), slow(EP2, list(SMALL))],
+    ids=lambda value: str(value) if isinstance(value, ParallelLayout) else f"{len(value)} families",
+)
+def test_one_rank_decodes_what_a_prefill_worker_sends(written, layout, names):
+    models = [*map(written, names)]
+    runs = [(model.published, model.flags) for model in models]
+    if layout.tp == 1:
+        ranks = [transfers.prefilled(RankInfo(), runs, LONG_PROMPT)]
+    else:
+        ranks = on_ranks(layout, transfers.prefilled, runs, LONG_PROMPT)
+    for model, run, *senders in zip(models, runs, *ranks, strict=True):
+        print(model.published)  # Names the family that fails.
+        answer = transfers.decoded(*run, LONG_PROMPT, senders)
+        assert answer.cached_tokens >= 128
+        assert_answers_agree(model.reference, [answer])
 
 
 def hisparse(model, ratio):
