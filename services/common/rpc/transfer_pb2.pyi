@@ -1,3 +1,4 @@
+from trunkline.common.rpc import images_pb2 as _images_pb2
 from trunkline.common.rpc import rollouts_pb2 as _rollouts_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
@@ -28,7 +29,7 @@ class PullOutput(_message.Message):
     def __init__(self, layout: _Optional[_Union[StateLayout, _Mapping]] = ..., computed: _Optional[_Union[Computed, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ..., rows: _Optional[_Union[CapturedRows, _Mapping]] = ...) -> None: ...
 
 class Prefix(_message.Message):
-    __slots__ = ("worker_id", "weights", "request_id", "token_ids", "cache_salt", "priority", "takes_nixl", "request_key", "captures", "peer_cache_key", "traceparent")
+    __slots__ = ("worker_id", "weights", "request_id", "token_ids", "cache_salt", "priority", "takes_nixl", "request_key", "captures", "peer_cache_key", "traceparent", "images", "image_source")
     class CapturesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -47,6 +48,8 @@ class Prefix(_message.Message):
     CAPTURES_FIELD_NUMBER: _ClassVar[int]
     PEER_CACHE_KEY_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_SOURCE_FIELD_NUMBER: _ClassVar[int]
     worker_id: str
     weights: _rollouts_pb2.WeightsTag
     request_id: str
@@ -58,7 +61,9 @@ class Prefix(_message.Message):
     captures: _containers.ScalarMap[str, int]
     peer_cache_key: str
     traceparent: str
-    def __init__(self, worker_id: _Optional[str] = ..., weights: _Optional[_Union[_rollouts_pb2.WeightsTag, _Mapping]] = ..., request_id: _Optional[str] = ..., token_ids: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., takes_nixl: _Optional[bool] = ..., request_key: _Optional[int] = ..., captures: _Optional[_Mapping[str, int]] = ..., peer_cache_key: _Optional[str] = ..., traceparent: _Optional[str] = ...) -> None: ...
+    images: _containers.RepeatedCompositeFieldContainer[_images_pb2.Image]
+    image_source: str
+    def __init__(self, worker_id: _Optional[str] = ..., weights: _Optional[_Union[_rollouts_pb2.WeightsTag, _Mapping]] = ..., request_id: _Optional[str] = ..., token_ids: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., takes_nixl: _Optional[bool] = ..., request_key: _Optional[int] = ..., captures: _Optional[_Mapping[str, int]] = ..., peer_cache_key: _Optional[str] = ..., traceparent: _Optional[str] = ..., images: _Optional[_Iterable[_Union[_images_pb2.Image, _Mapping]]] = ..., image_source: _Optional[str] = ...) -> None: ...
 
 class StateLayout(_message.Message):
     __slots__ = ("entries", "ranks", "sends_nixl", "stages")

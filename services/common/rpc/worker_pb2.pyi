@@ -1,3 +1,4 @@
+from trunkline.common.rpc import images_pb2 as _images_pb2
 from trunkline.common.rpc import rollouts_pb2 as _rollouts_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
@@ -28,7 +29,7 @@ class WorkerInput(_message.Message):
     def __init__(self, submit: _Optional[_Iterable[_Union[Sequence, _Mapping]]] = ..., abort: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Sequence(_message.Message):
-    __slots__ = ("handle", "request_id", "prompt_ids", "output_ids", "sampling", "logprobs", "routed_experts_start", "cache_salt", "priority", "grammar", "dp_rank", "reported_routed_experts", "indexer_topk_start", "routes_weights_id", "prefill", "peer", "request_key", "request_size", "captures", "traceparent")
+    __slots__ = ("handle", "request_id", "prompt_ids", "output_ids", "sampling", "logprobs", "routed_experts_start", "cache_salt", "priority", "grammar", "dp_rank", "reported_routed_experts", "indexer_topk_start", "routes_weights_id", "prefill", "peer", "request_key", "request_size", "captures", "traceparent", "images", "image_source")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -49,6 +50,8 @@ class Sequence(_message.Message):
     REQUEST_SIZE_FIELD_NUMBER: _ClassVar[int]
     CAPTURES_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_SOURCE_FIELD_NUMBER: _ClassVar[int]
     handle: int
     request_id: str
     prompt_ids: bytes
@@ -69,7 +72,9 @@ class Sequence(_message.Message):
     request_size: int
     captures: _containers.RepeatedCompositeFieldContainer[Rows]
     traceparent: str
-    def __init__(self, handle: _Optional[int] = ..., request_id: _Optional[str] = ..., prompt_ids: _Optional[bytes] = ..., output_ids: _Optional[bytes] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., logprobs: _Optional[_Union[LogprobOptions, _Mapping]] = ..., routed_experts_start: _Optional[int] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., grammar: _Optional[str] = ..., dp_rank: _Optional[int] = ..., reported_routed_experts: _Optional[bytes] = ..., indexer_topk_start: _Optional[int] = ..., routes_weights_id: _Optional[str] = ..., prefill: _Optional[_Union[PrefillPartner, _Mapping]] = ..., peer: _Optional[_Union[PeerPrefix, _Mapping]] = ..., request_key: _Optional[int] = ..., request_size: _Optional[int] = ..., captures: _Optional[_Iterable[_Union[Rows, _Mapping]]] = ..., traceparent: _Optional[str] = ...) -> None: ...
+    images: _containers.RepeatedCompositeFieldContainer[_images_pb2.Image]
+    image_source: str
+    def __init__(self, handle: _Optional[int] = ..., request_id: _Optional[str] = ..., prompt_ids: _Optional[bytes] = ..., output_ids: _Optional[bytes] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., logprobs: _Optional[_Union[LogprobOptions, _Mapping]] = ..., routed_experts_start: _Optional[int] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., grammar: _Optional[str] = ..., dp_rank: _Optional[int] = ..., reported_routed_experts: _Optional[bytes] = ..., indexer_topk_start: _Optional[int] = ..., routes_weights_id: _Optional[str] = ..., prefill: _Optional[_Union[PrefillPartner, _Mapping]] = ..., peer: _Optional[_Union[PeerPrefix, _Mapping]] = ..., request_key: _Optional[int] = ..., request_size: _Optional[int] = ..., captures: _Optional[_Iterable[_Union[Rows, _Mapping]]] = ..., traceparent: _Optional[str] = ..., images: _Optional[_Iterable[_Union[_images_pb2.Image, _Mapping]]] = ..., image_source: _Optional[str] = ...) -> None: ...
 
 class PeerPrefix(_message.Message):
     __slots__ = ("worker_id", "address", "tokens")
@@ -290,7 +295,7 @@ class WorkerDescription(_message.Message):
     def __init__(self, worker_id: _Optional[str] = ..., model: _Optional[_Union[ModelDescription, _Mapping]] = ..., settings_json: _Optional[str] = ..., kernels: _Optional[_Mapping[str, str]] = ..., engines: _Optional[_Iterable[_Union[EngineState, _Mapping]]] = ..., max_queued: _Optional[int] = ..., rollout: _Optional[_Union[_rollouts_pb2.WorkerRollout, _Mapping]] = ..., disaggregation_mode: _Optional[str] = ..., peer_cache_key: _Optional[str] = ..., device_name: _Optional[str] = ..., expert_balance: _Optional[_Mapping[int, float]] = ..., moved_experts: _Optional[int] = ...) -> None: ...
 
 class ModelDescription(_message.Message):
-    __slots__ = ("model_type", "architectures", "vocab_size", "max_sequence_length", "eos_token_ids", "sampling_defaults", "routed_experts_row_shape", "weight_version", "page_size", "indexer_topk_row_shape", "captures")
+    __slots__ = ("model_type", "architectures", "vocab_size", "max_sequence_length", "eos_token_ids", "sampling_defaults", "routed_experts_row_shape", "weight_version", "page_size", "indexer_topk_row_shape", "captures", "image_input")
     class SamplingDefaultsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -309,6 +314,7 @@ class ModelDescription(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
     INDEXER_TOPK_ROW_SHAPE_FIELD_NUMBER: _ClassVar[int]
     CAPTURES_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_INPUT_FIELD_NUMBER: _ClassVar[int]
     model_type: str
     architectures: _containers.RepeatedScalarFieldContainer[str]
     vocab_size: int
@@ -320,7 +326,8 @@ class ModelDescription(_message.Message):
     page_size: int
     indexer_topk_row_shape: _containers.RepeatedScalarFieldContainer[int]
     captures: _containers.RepeatedCompositeFieldContainer[Rows]
-    def __init__(self, model_type: _Optional[str] = ..., architectures: _Optional[_Iterable[str]] = ..., vocab_size: _Optional[int] = ..., max_sequence_length: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ..., routed_experts_row_shape: _Optional[_Iterable[int]] = ..., weight_version: _Optional[str] = ..., page_size: _Optional[int] = ..., indexer_topk_row_shape: _Optional[_Iterable[int]] = ..., captures: _Optional[_Iterable[_Union[Rows, _Mapping]]] = ...) -> None: ...
+    image_input: _images_pb2.ImageInput
+    def __init__(self, model_type: _Optional[str] = ..., architectures: _Optional[_Iterable[str]] = ..., vocab_size: _Optional[int] = ..., max_sequence_length: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ..., routed_experts_row_shape: _Optional[_Iterable[int]] = ..., weight_version: _Optional[str] = ..., page_size: _Optional[int] = ..., indexer_topk_row_shape: _Optional[_Iterable[int]] = ..., captures: _Optional[_Iterable[_Union[Rows, _Mapping]]] = ..., image_input: _Optional[_Union[_images_pb2.ImageInput, _Mapping]] = ...) -> None: ...
 
 class EngineState(_message.Message):
     __slots__ = ("pools", "running", "waiting", "max_running", "token_capacity", "weight_bytes", "cache_bytes", "generation_throughput", "preemptions", "decode_steps", "decode_tokens", "decode_distinct_experts", "steps", "verifications", "proposed_drafts", "accepted_drafts", "host_pools", "decode_selected_entries", "decode_missed_entries")

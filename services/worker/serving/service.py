@@ -13,7 +13,7 @@ from trunkline.common.captures import OWN_FIELDS
 from trunkline.common.fleet.lease import new_member_id
 from trunkline.common.fleet.prefix_feed import HOST, PrefixFeed
 from trunkline.common.grpc_support import Context
-from trunkline.common.rpc import rollouts_pb2_grpc, transfer_pb2_grpc, worker_pb2, worker_pb2_grpc
+from trunkline.common.rpc import images_pb2_grpc, rollouts_pb2_grpc, transfer_pb2_grpc, worker_pb2, worker_pb2_grpc
 from trunkline.common.rpc.member_pb2 import Lease
 from trunkline.common.settings import READERS, Settings
 from trunkline.worker.engine.messages import Flush, GroupReport, Ready, Report, StepCounters
@@ -26,6 +26,7 @@ from trunkline.worker.serving.kv_transfer.pins import PinTable
 from trunkline.worker.serving.kv_transfer.receiver import Receiver
 from trunkline.worker.serving.kv_transfer.sender import Sender
 from trunkline.worker.serving.lane import WorkerLane
+from trunkline.worker.serving.pixels import PixelService
 from trunkline.worker.serving.profiles import ProfileService
 from trunkline.worker.serving.rank_process import RankLost
 from trunkline.worker.serving.sequence_table import SequenceTable
@@ -38,6 +39,7 @@ class WorkerService(ProfileService):
         super().__init__(client)
         self.worker_id = new_member_id("worker")
         self.prefixes = PrefixFeed(self.worker_id)
+        self.pixels = PixelService()
         self.sequences, self.transfer_metrics = SequenceTable(client), TransferMetrics()
         self._pins = PinTable(client)
         self._experts = ExpertTotals(client)
@@ -53,6 +55,7 @@ class WorkerService(ProfileService):
 
     def register(self, server: grpc.aio.Server) -> None:
         worker_pb2_grpc.add_WorkerServicer_to_server(self, server)
+        images_pb2_grpc.add_PixelsServicer_to_server(self.pixels, server)
         rollouts_pb2_grpc.add_RolloutsServicer_to_server(self._rollouts, server)
         if self._client.settings.transfers_kv:
             sender = Sender(

@@ -1,0 +1,32 @@
+"""An image's place in a prompt."""
+
+from collections.abc import Iterable
+
+import msgspec
+
+from trunkline.common.rpc import images_pb2
+
+
+class PromptImage(msgspec.Struct, frozen=True, array_like=True):
+    """As `Image` in images.proto."""
+
+    start: int
+    rows: int
+    columns: int
+    digest: bytes
+
+    @property
+    def length(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
+
+def read_images(messages: Iterable[images_pb2.Image]) -> tuple[PromptImage, ...]:
+    return tuple(PromptImage(each.start, each.rows, each.columns, each.digest) for each in messages)
+
+
+def image_messages(images: Iterable[PromptImage]) -> list[images_pb2.Image]:
+    return [images_pb2.Image(**msgspec.structs.asdict(image)) for image in images]
