@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-_ONLY_MULTIMODAL = ("kimi_k25", "glm5_next", "minimax_m3_vl", "muse_spark")
+_ONLY_MULTIMODAL = ("kimi_k25", "glm5_next", "minimax_m3_vl", "muse_spark", "qwen3_vl_moe")
 
 # transformers leaves these norms at 1e-6. The engines that the publisher supports use the config's epsilon.
 _CONFIG_EPSILON_IN_LATENTS = ("glm_moe_dsa", "glm4_moe_lite")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from trunkline.common.errors import StartupError
 from trunkline.common.markup import HARMONY
 from trunkline.common.model_files import read_json_object
-from trunkline.common.models import deepseek, glm, gqa_families, minimax_m3, nemotron, qwen4, sandwich_families
+from trunkline.common.models import deepseek, glm, gqa_families, minimax_m3, nemotron, qwen4, sandwich_families, vision
 from trunkline.common.models.config import Config
 from trunkline.common.models.specs import ModelSpec
 
@@ -18,10 +18,11 @@ class Family(NamedTuple):
     parsers: tuple[str, str] | None = None  # For reasoning and for tool calls. By default the chat template decides.
     deterministic: bool = False  # Whether --enable-deterministic-inference covers it.
     quantization: dict[str, Any] | None = None  # What its publisher leaves out of `quantization_config`.
+    read_vision: Callable[[Config], vision.VisionSpec] | None = None  # Set if its vision tower is served.
 
 
-_QWEN3_5 = Family(gqa_families.qwen3_5, "qwen3_next.Qwen35")
-_QWEN3_5_MOE = Family(gqa_families.qwen3_next, "qwen3_next.Qwen35")
+_QWEN3_5 = Family(gqa_families.qwen3_5, "qwen3_next.Qwen35", read_vision=vision.qwen3_5)
+_QWEN3_5_MOE = Family(gqa_families.qwen3_next, "qwen3_next.Qwen35", read_vision=vision.qwen3_5)
 _QWEN4_EXP = Family(qwen4.qwen4_exp, "qwen4_exp.Qwen4Exp")
 _MINIMAX_M3 = Family(minimax_m3.minimax_m3, "minimax_m3.MiniMaxM3")
 _GEMMA4 = Family(sandwich_families.gemma4, "gemma4.Gemma4")
@@ -80,6 +81,12 @@ def family_of(config: Config) -> Family:
 
 def read_spec(config: Config) -> ModelSpec:
     return family_of(config).read_spec(config)
+
+
+def read_vision(config: Config) -> vision.VisionSpec | None:
+    """None for a model that is served as text only."""
+    read = family_of(config).read_vision
+    return read(config) if read and "vision_config" in config else None
 
 
 def changed_keys(served: Config, other: Config) -> list[str]:

@@ -11,4 +11,5 @@ class ModelSettings:
     revision: str | None = option(None, "The repo's branch, tag or commit.")
     tokenizer_path: str | None = option(None, "Where the tokenizer is, if not with the model.")
     skip_tokenizer_init: bool = option(False, "Load no tokenizer: token ids in, token ids out.")
+    language_model_only: bool = option(False, "Leave the vision tower out, and refuse images.")
     trust_remote_code: bool = option(False, "Let the checkpoint's own tokenizer code run.")

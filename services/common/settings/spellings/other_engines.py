@@ -193,7 +193,7 @@ _REFUSED: dict[str, Rule] = {
 _PASSED_OVER: dict[str, Rule] = {
     # What trunkline always does.
     **rows(
-        "enable-auto-tool-choice enable-chunked-prefill enable-reasoning language-model-only headless max-logprobs= "
+        "enable-auto-tool-choice enable-chunked-prefill enable-reasoning headless max-logprobs= "
         "chat-template-content-format= enable-request-id-headers enable-tokenizer-info-endpoint",
         passed_over,
     ),
