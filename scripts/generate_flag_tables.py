@@ -19,7 +19,7 @@ def row(flag: Flag) -> str:
         value += f", from {flag.option.minimum}"
     if flag.option.maximum is not None:
         value += f" up to {flag.option.maximum}"
-    default = "off" if flag.default is False else "" if flag.default in (None, "") else f"`{flag.default}`"
+    default = "off" if flag.default is False else "" if flag.default in (None, "", ()) else f"`{flag.default}`"
     return "| " + " | ".join(cell.replace("|", "\\|") for cell in (names, value, default, flag.option.help)) + " |"
 
 

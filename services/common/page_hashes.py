@@ -11,6 +11,11 @@ from trunkline.common.images import PromptImage
 from trunkline.common.token_ids import ID_BYTES
 
 
+def lora_salt(lora_id: str, cache_salt: str = "") -> str:
+    """Gives an adapter its own prefixes. A client's salt cannot match, as the router starts it with a digit."""
+    return f"lora:{lora_id}:{cache_salt}" if lora_id else cache_salt
+
+
 def root_hash(cache_salt: str) -> bytes:
     """The start of the chain. The hash is cryptographic, since salts are free text."""
     return hashlib.blake2b(cache_salt.encode(errors="surrogatepass"), digest_size=16).digest()

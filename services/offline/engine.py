@@ -149,7 +149,8 @@ def _settings(keywords: dict[str, Any]) -> Settings:
         if value is not None:
             if (field := OWN_FLAGS[name].field if name in OWN_FLAGS else name) in given:
                 raise TypeError(f"{field} is given twice, the second time as {keyword}")
-            given[field] = Given(name, json.dumps(value) if isinstance(value, dict | list) else str(value), f"--{name}")
+            text = json.dumps(value, default=str) if isinstance(value, dict | list | tuple) else str(value)
+            given[field] = Given(name, text, f"--{name}")
     # Request and load logs are off by default: a script gets its results directly, and has a progress bar.
     quiet = [Given(name, "true", name) for name in ("disable-log-requests", "disable-log-stats")]
     resolution = resolve_flags([*quiet, *given.values()], config and str(config), os.environ)

@@ -22,12 +22,13 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from trunkline.common.rpc import lora_pb2 as trunkline_dot_common_dot_rpc_dot_lora__pb2
 from trunkline.common.rpc import rollouts_pb2 as trunkline_dot_common_dot_rpc_dot_rollouts__pb2
 from trunkline.common.rpc import tokenizer_pb2 as trunkline_dot_common_dot_rpc_dot_tokenizer__pb2
 from trunkline.common.rpc import worker_pb2 as trunkline_dot_common_dot_rpc_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!trunkline/common/rpc/member.proto\x12\x0ctrunkline.v1\x1a#trunkline/common/rpc/rollouts.proto\x1a$trunkline/common/rpc/tokenizer.proto\x1a!trunkline/common/rpc/worker.proto\"\x11\n\x0fGetLeaseRequest\"7\n\x12SetStandingRequest\x12\x11\n\trouter_id\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\x12\n\x10SetStandingReply\"\xd6\x03\n\x05Lease\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x12\n\nstarted_at\x18\x04 \x01(\x01\x12\x0e\n\x06serial\x18\x05 \x01(\x04\x12\x10\n\x08\x64raining\x18\x06 \x01(\x08\x12\x12\n\nmodel_path\x18\x07 \x01(\t\x12\x19\n\x11served_model_name\x18\x14 \x01(\t\x12\x19\n\x11model_fingerprint\x18\x08 \x01(\t\x12 \n\x18legacy_model_fingerprint\x18\x0e \x01(\t\x12\x1d\n\x15tokenizer_fingerprint\x18\t \x01(\t\x12\x1e\n\x16vocabulary_fingerprint\x18\x15 \x01(\t\x12/\n\x06worker\x18\n \x01(\x0b\x32\x1f.trunkline.v1.WorkerDescription\x12\x35\n\ttokenizer\x18\x0b \x01(\x0b\x32\".trunkline.v1.TokenizerDescription\x12)\n\x06router\x18\x0c \x01(\x0b\x32\x19.trunkline.v1.RouterState\x12.\n\ttransfers\x18\r \x01(\x0b\x32\x1b.trunkline.v1.TransferState\"\xf1\x01\n\rTransferState\x12\x11\n\tcomputing\x18\x01 \x01(\r\x12\x15\n\rawaiting_room\x18\x02 \x01(\r\x12\x0e\n\x06moving\x18\x03 \x01(\r\x12\x11\n\tcompleted\x18\x04 \x01(\x04\x12\x0e\n\x06\x66\x61iled\x18\x05 \x01(\x04\x12\x0e\n\x06tokens\x18\x06 \x01(\x04\x12\r\n\x05\x62ytes\x18\x07 \x01(\x04\x12-\n\x0cmilliseconds\x18\x08 \x01(\x0b\x32\x17.trunkline.v1.Histogram\x12\x35\n\x14gigabytes_per_second\x18\t \x01(\x0b\x32\x17.trunkline.v1.Histogram\"\x8a\x04\n\x0bRouterState\x12\x35\n\x06shares\x18\x01 \x03(\x0b\x32%.trunkline.v1.RouterState.SharesEntry\x12\x39\n\x08\x63ounters\x18\x02 \x03(\x0b\x32\'.trunkline.v1.RouterState.CountersEntry\x12=\n\nhistograms\x18\x03 \x03(\x0b\x32).trunkline.v1.RouterState.HistogramsEntry\x12+\n\x07rollout\x18\x04 \x01(\x0b\x32\x1a.trunkline.v1.RolloutState\x12)\n\x07replies\x18\x06 \x03(\x0b\x32\x18.trunkline.v1.ReplyCount\x12+\n\x05pools\x18\n \x03(\x0b\x32\x1c.trunkline.v1.ModelPoolState\x1a\x42\n\x0bSharesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.trunkline.v1.Share:\x02\x38\x01\x1a/\n\rCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1aJ\n\x0fHistogramsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.trunkline.v1.Histogram:\x02\x38\x01J\x04\x08\x05\x10\x06\"\xc4\x04\n\x0eModelPoolState\x12\x0c\n\x04keys\x18\x01 \x03(\t\x12 \n\x04hold\x18\x02 \x01(\x0b\x32\x12.trunkline.v1.Hold\x12:\n\x07weights\x18\x03 \x03(\x0b\x32).trunkline.v1.ModelPoolState.WeightsEntry\x12J\n\x10requests_by_size\x18\x04 \x03(\x0b\x32\x30.trunkline.v1.ModelPoolState.RequestsBySizeEntry\x12<\n\x08\x63ounters\x18\n \x03(\x0b\x32*.trunkline.v1.ModelPoolState.CountersEntry\x12@\n\nhistograms\x18\x0b \x03(\x0b\x32,.trunkline.v1.ModelPoolState.HistogramsEntry\x1a\x46\n\x0cWeightsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.trunkline.v1.Revision:\x02\x38\x01\x1a\x35\n\x13RequestsBySizeEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a/\n\rCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1aJ\n\x0fHistogramsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.trunkline.v1.Histogram:\x02\x38\x01\"J\n\nReplyCount\x12\x0e\n\x06method\x18\x01 \x01(\t\x12\r\n\x05route\x18\x02 \x01(\t\x12\x0e\n\x06status\x18\x03 \x01(\r\x12\r\n\x05\x63ount\x18\x04 \x01(\x04\"/\n\x05Share\x12\x0f\n\x07samples\x18\x01 \x01(\r\x12\x15\n\rprompt_tokens\x18\x02 \x01(\x04\"8\n\tHistogram\x12\x0e\n\x06\x62ounds\x18\x01 \x03(\x01\x12\x0e\n\x06\x63ounts\x18\x02 \x03(\x04\x12\x0b\n\x03sum\x18\x03 \x01(\x01\x32\x99\x01\n\x06Member\x12>\n\x08GetLease\x12\x1d.trunkline.v1.GetLeaseRequest\x1a\x13.trunkline.v1.Lease\x12O\n\x0bSetStanding\x12 .trunkline.v1.SetStandingRequest\x1a\x1e.trunkline.v1.SetStandingReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!trunkline/common/rpc/member.proto\x12\x0ctrunkline.v1\x1a\x1ftrunkline/common/rpc/lora.proto\x1a#trunkline/common/rpc/rollouts.proto\x1a$trunkline/common/rpc/tokenizer.proto\x1a!trunkline/common/rpc/worker.proto\"\x11\n\x0fGetLeaseRequest\"7\n\x12SetStandingRequest\x12\x11\n\trouter_id\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\x12\n\x10SetStandingReply\"\xd6\x03\n\x05Lease\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x12\n\nstarted_at\x18\x04 \x01(\x01\x12\x0e\n\x06serial\x18\x05 \x01(\x04\x12\x10\n\x08\x64raining\x18\x06 \x01(\x08\x12\x12\n\nmodel_path\x18\x07 \x01(\t\x12\x19\n\x11served_model_name\x18\x14 \x01(\t\x12\x19\n\x11model_fingerprint\x18\x08 \x01(\t\x12 \n\x18legacy_model_fingerprint\x18\x0e \x01(\t\x12\x1d\n\x15tokenizer_fingerprint\x18\t \x01(\t\x12\x1e\n\x16vocabulary_fingerprint\x18\x15 \x01(\t\x12/\n\x06worker\x18\n \x01(\x0b\x32\x1f.trunkline.v1.WorkerDescription\x12\x35\n\ttokenizer\x18\x0b \x01(\x0b\x32\".trunkline.v1.TokenizerDescription\x12)\n\x06router\x18\x0c \x01(\x0b\x32\x19.trunkline.v1.RouterState\x12.\n\ttransfers\x18\r \x01(\x0b\x32\x1b.trunkline.v1.TransferState\"\xf1\x01\n\rTransferState\x12\x11\n\tcomputing\x18\x01 \x01(\r\x12\x15\n\rawaiting_room\x18\x02 \x01(\r\x12\x0e\n\x06moving\x18\x03 \x01(\r\x12\x11\n\tcompleted\x18\x04 \x01(\x04\x12\x0e\n\x06\x66\x61iled\x18\x05 \x01(\x04\x12\x0e\n\x06tokens\x18\x06 \x01(\x04\x12\r\n\x05\x62ytes\x18\x07 \x01(\x04\x12-\n\x0cmilliseconds\x18\x08 \x01(\x0b\x32\x17.trunkline.v1.Histogram\x12\x35\n\x14gigabytes_per_second\x18\t \x01(\x0b\x32\x17.trunkline.v1.Histogram\"\x8a\x04\n\x0bRouterState\x12\x35\n\x06shares\x18\x01 \x03(\x0b\x32%.trunkline.v1.RouterState.SharesEntry\x12\x39\n\x08\x63ounters\x18\x02 \x03(\x0b\x32\'.trunkline.v1.RouterState.CountersEntry\x12=\n\nhistograms\x18\x03 \x03(\x0b\x32).trunkline.v1.RouterState.HistogramsEntry\x12+\n\x07rollout\x18\x04 \x01(\x0b\x32\x1a.trunkline.v1.RolloutState\x12)\n\x07replies\x18\x06 \x03(\x0b\x32\x18.trunkline.v1.ReplyCount\x12+\n\x05pools\x18\n \x03(\x0b\x32\x1c.trunkline.v1.ModelPoolState\x1a\x42\n\x0bSharesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.trunkline.v1.Share:\x02\x38\x01\x1a/\n\rCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1aJ\n\x0fHistogramsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.trunkline.v1.Histogram:\x02\x38\x01J\x04\x08\x05\x10\x06\"\xee\x04\n\x0eModelPoolState\x12\x0c\n\x04keys\x18\x01 \x03(\t\x12 \n\x04hold\x18\x02 \x01(\x0b\x32\x12.trunkline.v1.Hold\x12:\n\x07weights\x18\x03 \x03(\x0b\x32).trunkline.v1.ModelPoolState.WeightsEntry\x12J\n\x10requests_by_size\x18\x04 \x03(\x0b\x32\x30.trunkline.v1.ModelPoolState.RequestsBySizeEntry\x12<\n\x08\x63ounters\x18\n \x03(\x0b\x32*.trunkline.v1.ModelPoolState.CountersEntry\x12@\n\nhistograms\x18\x0b \x03(\x0b\x32,.trunkline.v1.ModelPoolState.HistogramsEntry\x12(\n\x05loras\x18\x0c \x01(\x0b\x32\x19.trunkline.v1.RouterLoras\x1a\x46\n\x0cWeightsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.trunkline.v1.Revision:\x02\x38\x01\x1a\x35\n\x13RequestsBySizeEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a/\n\rCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1aJ\n\x0fHistogramsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.trunkline.v1.Histogram:\x02\x38\x01\"J\n\nReplyCount\x12\x0e\n\x06method\x18\x01 \x01(\t\x12\r\n\x05route\x18\x02 \x01(\t\x12\x0e\n\x06status\x18\x03 \x01(\r\x12\r\n\x05\x63ount\x18\x04 \x01(\x04\"/\n\x05Share\x12\x0f\n\x07samples\x18\x01 \x01(\r\x12\x15\n\rprompt_tokens\x18\x02 \x01(\x04\"8\n\tHistogram\x12\x0e\n\x06\x62ounds\x18\x01 \x03(\x01\x12\x0e\n\x06\x63ounts\x18\x02 \x03(\x04\x12\x0b\n\x03sum\x18\x03 \x01(\x01\x32\x99\x01\n\x06Member\x12>\n\x08GetLease\x12\x1d.trunkline.v1.GetLeaseRequest\x1a\x13.trunkline.v1.Lease\x12O\n\x0bSetStanding\x12 .trunkline.v1.SetStandingRequest\x1a\x1e.trunkline.v1.SetStandingReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -48,40 +49,40 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MODELPOOLSTATE_COUNTERSENTRY']._serialized_options = b'8\001'
   _globals['_MODELPOOLSTATE_HISTOGRAMSENTRY']._loaded_options = None
   _globals['_MODELPOOLSTATE_HISTOGRAMSENTRY']._serialized_options = b'8\001'
-  _globals['_GETLEASEREQUEST']._serialized_start=161
-  _globals['_GETLEASEREQUEST']._serialized_end=178
-  _globals['_SETSTANDINGREQUEST']._serialized_start=180
-  _globals['_SETSTANDINGREQUEST']._serialized_end=235
-  _globals['_SETSTANDINGREPLY']._serialized_start=237
-  _globals['_SETSTANDINGREPLY']._serialized_end=255
-  _globals['_LEASE']._serialized_start=258
-  _globals['_LEASE']._serialized_end=728
-  _globals['_TRANSFERSTATE']._serialized_start=731
-  _globals['_TRANSFERSTATE']._serialized_end=972
-  _globals['_ROUTERSTATE']._serialized_start=975
-  _globals['_ROUTERSTATE']._serialized_end=1497
-  _globals['_ROUTERSTATE_SHARESENTRY']._serialized_start=1300
-  _globals['_ROUTERSTATE_SHARESENTRY']._serialized_end=1366
-  _globals['_ROUTERSTATE_COUNTERSENTRY']._serialized_start=1368
-  _globals['_ROUTERSTATE_COUNTERSENTRY']._serialized_end=1415
-  _globals['_ROUTERSTATE_HISTOGRAMSENTRY']._serialized_start=1417
-  _globals['_ROUTERSTATE_HISTOGRAMSENTRY']._serialized_end=1491
-  _globals['_MODELPOOLSTATE']._serialized_start=1500
-  _globals['_MODELPOOLSTATE']._serialized_end=2080
-  _globals['_MODELPOOLSTATE_WEIGHTSENTRY']._serialized_start=1830
-  _globals['_MODELPOOLSTATE_WEIGHTSENTRY']._serialized_end=1900
-  _globals['_MODELPOOLSTATE_REQUESTSBYSIZEENTRY']._serialized_start=1902
-  _globals['_MODELPOOLSTATE_REQUESTSBYSIZEENTRY']._serialized_end=1955
-  _globals['_MODELPOOLSTATE_COUNTERSENTRY']._serialized_start=1368
-  _globals['_MODELPOOLSTATE_COUNTERSENTRY']._serialized_end=1415
-  _globals['_MODELPOOLSTATE_HISTOGRAMSENTRY']._serialized_start=1417
-  _globals['_MODELPOOLSTATE_HISTOGRAMSENTRY']._serialized_end=1491
-  _globals['_REPLYCOUNT']._serialized_start=2082
-  _globals['_REPLYCOUNT']._serialized_end=2156
-  _globals['_SHARE']._serialized_start=2158
-  _globals['_SHARE']._serialized_end=2205
-  _globals['_HISTOGRAM']._serialized_start=2207
-  _globals['_HISTOGRAM']._serialized_end=2263
-  _globals['_MEMBER']._serialized_start=2266
-  _globals['_MEMBER']._serialized_end=2419
+  _globals['_GETLEASEREQUEST']._serialized_start=194
+  _globals['_GETLEASEREQUEST']._serialized_end=211
+  _globals['_SETSTANDINGREQUEST']._serialized_start=213
+  _globals['_SETSTANDINGREQUEST']._serialized_end=268
+  _globals['_SETSTANDINGREPLY']._serialized_start=270
+  _globals['_SETSTANDINGREPLY']._serialized_end=288
+  _globals['_LEASE']._serialized_start=291
+  _globals['_LEASE']._serialized_end=761
+  _globals['_TRANSFERSTATE']._serialized_start=764
+  _globals['_TRANSFERSTATE']._serialized_end=1005
+  _globals['_ROUTERSTATE']._serialized_start=1008
+  _globals['_ROUTERSTATE']._serialized_end=1530
+  _globals['_ROUTERSTATE_SHARESENTRY']._serialized_start=1333
+  _globals['_ROUTERSTATE_SHARESENTRY']._serialized_end=1399
+  _globals['_ROUTERSTATE_COUNTERSENTRY']._serialized_start=1401
+  _globals['_ROUTERSTATE_COUNTERSENTRY']._serialized_end=1448
+  _globals['_ROUTERSTATE_HISTOGRAMSENTRY']._serialized_start=1450
+  _globals['_ROUTERSTATE_HISTOGRAMSENTRY']._serialized_end=1524
+  _globals['_MODELPOOLSTATE']._serialized_start=1533
+  _globals['_MODELPOOLSTATE']._serialized_end=2155
+  _globals['_MODELPOOLSTATE_WEIGHTSENTRY']._serialized_start=1905
+  _globals['_MODELPOOLSTATE_WEIGHTSENTRY']._serialized_end=1975
+  _globals['_MODELPOOLSTATE_REQUESTSBYSIZEENTRY']._serialized_start=1977
+  _globals['_MODELPOOLSTATE_REQUESTSBYSIZEENTRY']._serialized_end=2030
+  _globals['_MODELPOOLSTATE_COUNTERSENTRY']._serialized_start=1401
+  _globals['_MODELPOOLSTATE_COUNTERSENTRY']._serialized_end=1448
+  _globals['_MODELPOOLSTATE_HISTOGRAMSENTRY']._serialized_start=1450
+  _globals['_MODELPOOLSTATE_HISTOGRAMSENTRY']._serialized_end=1524
+  _globals['_REPLYCOUNT']._serialized_start=2157
+  _globals['_REPLYCOUNT']._serialized_end=2231
+  _globals['_SHARE']._serialized_start=2233
+  _globals['_SHARE']._serialized_end=2280
+  _globals['_HISTOGRAM']._serialized_start=2282
+  _globals['_HISTOGRAM']._serialized_end=2338
+  _globals['_MEMBER']._serialized_start=2341
+  _globals['_MEMBER']._serialized_end=2494
 # @@protoc_insertion_point(module_scope)

@@ -1,3 +1,4 @@
+from trunkline.common.rpc import lora_pb2 as _lora_pb2
 from trunkline.common.rpc import rollouts_pb2 as _rollouts_pb2
 from trunkline.common.rpc import tokenizer_pb2 as _tokenizer_pb2
 from trunkline.common.rpc import worker_pb2 as _worker_pb2
@@ -121,7 +122,7 @@ class RouterState(_message.Message):
     def __init__(self, shares: _Optional[_Mapping[str, Share]] = ..., counters: _Optional[_Mapping[str, int]] = ..., histograms: _Optional[_Mapping[str, Histogram]] = ..., rollout: _Optional[_Union[_rollouts_pb2.RolloutState, _Mapping]] = ..., replies: _Optional[_Iterable[_Union[ReplyCount, _Mapping]]] = ..., pools: _Optional[_Iterable[_Union[ModelPoolState, _Mapping]]] = ...) -> None: ...
 
 class ModelPoolState(_message.Message):
-    __slots__ = ("keys", "hold", "weights", "requests_by_size", "counters", "histograms")
+    __slots__ = ("keys", "hold", "weights", "requests_by_size", "counters", "histograms", "loras")
     class WeightsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -156,13 +157,15 @@ class ModelPoolState(_message.Message):
     REQUESTS_BY_SIZE_FIELD_NUMBER: _ClassVar[int]
     COUNTERS_FIELD_NUMBER: _ClassVar[int]
     HISTOGRAMS_FIELD_NUMBER: _ClassVar[int]
+    LORAS_FIELD_NUMBER: _ClassVar[int]
     keys: _containers.RepeatedScalarFieldContainer[str]
     hold: _rollouts_pb2.Hold
     weights: _containers.MessageMap[str, _rollouts_pb2.Revision]
     requests_by_size: _containers.ScalarMap[int, int]
     counters: _containers.ScalarMap[str, int]
     histograms: _containers.MessageMap[str, Histogram]
-    def __init__(self, keys: _Optional[_Iterable[str]] = ..., hold: _Optional[_Union[_rollouts_pb2.Hold, _Mapping]] = ..., weights: _Optional[_Mapping[str, _rollouts_pb2.Revision]] = ..., requests_by_size: _Optional[_Mapping[int, int]] = ..., counters: _Optional[_Mapping[str, int]] = ..., histograms: _Optional[_Mapping[str, Histogram]] = ...) -> None: ...
+    loras: _lora_pb2.RouterLoras
+    def __init__(self, keys: _Optional[_Iterable[str]] = ..., hold: _Optional[_Union[_rollouts_pb2.Hold, _Mapping]] = ..., weights: _Optional[_Mapping[str, _rollouts_pb2.Revision]] = ..., requests_by_size: _Optional[_Mapping[int, int]] = ..., counters: _Optional[_Mapping[str, int]] = ..., histograms: _Optional[_Mapping[str, Histogram]] = ..., loras: _Optional[_Union[_lora_pb2.RouterLoras, _Mapping]] = ...) -> None: ...
 
 class ReplyCount(_message.Message):
     __slots__ = ("method", "route", "status", "count")

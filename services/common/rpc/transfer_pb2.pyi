@@ -29,7 +29,7 @@ class PullOutput(_message.Message):
     def __init__(self, layout: _Optional[_Union[StateLayout, _Mapping]] = ..., computed: _Optional[_Union[Computed, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ..., rows: _Optional[_Union[CapturedRows, _Mapping]] = ...) -> None: ...
 
 class Prefix(_message.Message):
-    __slots__ = ("worker_id", "weights", "request_id", "token_ids", "cache_salt", "priority", "takes_nixl", "request_key", "captures", "peer_cache_key", "traceparent", "images", "image_source")
+    __slots__ = ("worker_id", "weights", "request_id", "token_ids", "cache_salt", "lora_id", "priority", "takes_nixl", "request_key", "captures", "peer_cache_key", "traceparent", "images", "image_source")
     class CapturesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -42,6 +42,7 @@ class Prefix(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    LORA_ID_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     TAKES_NIXL_FIELD_NUMBER: _ClassVar[int]
     REQUEST_KEY_FIELD_NUMBER: _ClassVar[int]
@@ -55,6 +56,7 @@ class Prefix(_message.Message):
     request_id: str
     token_ids: bytes
     cache_salt: str
+    lora_id: str
     priority: int
     takes_nixl: bool
     request_key: int
@@ -63,7 +65,7 @@ class Prefix(_message.Message):
     traceparent: str
     images: _containers.RepeatedCompositeFieldContainer[_images_pb2.Image]
     image_source: str
-    def __init__(self, worker_id: _Optional[str] = ..., weights: _Optional[_Union[_rollouts_pb2.WeightsTag, _Mapping]] = ..., request_id: _Optional[str] = ..., token_ids: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., takes_nixl: _Optional[bool] = ..., request_key: _Optional[int] = ..., captures: _Optional[_Mapping[str, int]] = ..., peer_cache_key: _Optional[str] = ..., traceparent: _Optional[str] = ..., images: _Optional[_Iterable[_Union[_images_pb2.Image, _Mapping]]] = ..., image_source: _Optional[str] = ...) -> None: ...
+    def __init__(self, worker_id: _Optional[str] = ..., weights: _Optional[_Union[_rollouts_pb2.WeightsTag, _Mapping]] = ..., request_id: _Optional[str] = ..., token_ids: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., lora_id: _Optional[str] = ..., priority: _Optional[int] = ..., takes_nixl: _Optional[bool] = ..., request_key: _Optional[int] = ..., captures: _Optional[_Mapping[str, int]] = ..., peer_cache_key: _Optional[str] = ..., traceparent: _Optional[str] = ..., images: _Optional[_Iterable[_Union[_images_pb2.Image, _Mapping]]] = ..., image_source: _Optional[str] = ...) -> None: ...
 
 class StateLayout(_message.Message):
     __slots__ = ("entries", "ranks", "sends_nixl", "stages")

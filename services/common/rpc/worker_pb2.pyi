@@ -1,4 +1,5 @@
 from trunkline.common.rpc import images_pb2 as _images_pb2
+from trunkline.common.rpc import lora_pb2 as _lora_pb2
 from trunkline.common.rpc import rollouts_pb2 as _rollouts_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
@@ -29,7 +30,7 @@ class WorkerInput(_message.Message):
     def __init__(self, submit: _Optional[_Iterable[_Union[Sequence, _Mapping]]] = ..., abort: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Sequence(_message.Message):
-    __slots__ = ("handle", "request_id", "prompt_ids", "output_ids", "sampling", "logprobs", "routed_experts_start", "cache_salt", "priority", "grammar", "dp_rank", "reported_routed_experts", "indexer_topk_start", "routes_weights_id", "prefill", "peer", "request_key", "request_size", "captures", "traceparent", "images", "image_source")
+    __slots__ = ("handle", "request_id", "prompt_ids", "output_ids", "sampling", "logprobs", "routed_experts_start", "cache_salt", "lora_id", "priority", "grammar", "dp_rank", "reported_routed_experts", "indexer_topk_start", "routes_weights_id", "prefill", "peer", "request_key", "request_size", "captures", "traceparent", "images", "image_source")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -38,6 +39,7 @@ class Sequence(_message.Message):
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     ROUTED_EXPERTS_START_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    LORA_ID_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     DP_RANK_FIELD_NUMBER: _ClassVar[int]
@@ -60,6 +62,7 @@ class Sequence(_message.Message):
     logprobs: LogprobOptions
     routed_experts_start: int
     cache_salt: str
+    lora_id: str
     priority: int
     grammar: str
     dp_rank: int
@@ -74,7 +77,7 @@ class Sequence(_message.Message):
     traceparent: str
     images: _containers.RepeatedCompositeFieldContainer[_images_pb2.Image]
     image_source: str
-    def __init__(self, handle: _Optional[int] = ..., request_id: _Optional[str] = ..., prompt_ids: _Optional[bytes] = ..., output_ids: _Optional[bytes] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., logprobs: _Optional[_Union[LogprobOptions, _Mapping]] = ..., routed_experts_start: _Optional[int] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., grammar: _Optional[str] = ..., dp_rank: _Optional[int] = ..., reported_routed_experts: _Optional[bytes] = ..., indexer_topk_start: _Optional[int] = ..., routes_weights_id: _Optional[str] = ..., prefill: _Optional[_Union[PrefillPartner, _Mapping]] = ..., peer: _Optional[_Union[PeerPrefix, _Mapping]] = ..., request_key: _Optional[int] = ..., request_size: _Optional[int] = ..., captures: _Optional[_Iterable[_Union[Rows, _Mapping]]] = ..., traceparent: _Optional[str] = ..., images: _Optional[_Iterable[_Union[_images_pb2.Image, _Mapping]]] = ..., image_source: _Optional[str] = ...) -> None: ...
+    def __init__(self, handle: _Optional[int] = ..., request_id: _Optional[str] = ..., prompt_ids: _Optional[bytes] = ..., output_ids: _Optional[bytes] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., logprobs: _Optional[_Union[LogprobOptions, _Mapping]] = ..., routed_experts_start: _Optional[int] = ..., cache_salt: _Optional[str] = ..., lora_id: _Optional[str] = ..., priority: _Optional[int] = ..., grammar: _Optional[str] = ..., dp_rank: _Optional[int] = ..., reported_routed_experts: _Optional[bytes] = ..., indexer_topk_start: _Optional[int] = ..., routes_weights_id: _Optional[str] = ..., prefill: _Optional[_Union[PrefillPartner, _Mapping]] = ..., peer: _Optional[_Union[PeerPrefix, _Mapping]] = ..., request_key: _Optional[int] = ..., request_size: _Optional[int] = ..., captures: _Optional[_Iterable[_Union[Rows, _Mapping]]] = ..., traceparent: _Optional[str] = ..., images: _Optional[_Iterable[_Union[_images_pb2.Image, _Mapping]]] = ..., image_source: _Optional[str] = ...) -> None: ...
 
 class PeerPrefix(_message.Message):
     __slots__ = ("worker_id", "address", "tokens")
@@ -253,7 +256,7 @@ class DescribeWorkerRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class WorkerDescription(_message.Message):
-    __slots__ = ("worker_id", "model", "settings_json", "kernels", "engines", "max_queued", "rollout", "disaggregation_mode", "peer_cache_key", "device_name", "expert_balance", "moved_experts")
+    __slots__ = ("worker_id", "model", "settings_json", "kernels", "engines", "max_queued", "rollout", "disaggregation_mode", "peer_cache_key", "device_name", "expert_balance", "moved_experts", "loras")
     class KernelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -280,6 +283,7 @@ class WorkerDescription(_message.Message):
     DEVICE_NAME_FIELD_NUMBER: _ClassVar[int]
     EXPERT_BALANCE_FIELD_NUMBER: _ClassVar[int]
     MOVED_EXPERTS_FIELD_NUMBER: _ClassVar[int]
+    LORAS_FIELD_NUMBER: _ClassVar[int]
     worker_id: str
     model: ModelDescription
     settings_json: str
@@ -292,7 +296,8 @@ class WorkerDescription(_message.Message):
     device_name: str
     expert_balance: _containers.ScalarMap[int, float]
     moved_experts: int
-    def __init__(self, worker_id: _Optional[str] = ..., model: _Optional[_Union[ModelDescription, _Mapping]] = ..., settings_json: _Optional[str] = ..., kernels: _Optional[_Mapping[str, str]] = ..., engines: _Optional[_Iterable[_Union[EngineState, _Mapping]]] = ..., max_queued: _Optional[int] = ..., rollout: _Optional[_Union[_rollouts_pb2.WorkerRollout, _Mapping]] = ..., disaggregation_mode: _Optional[str] = ..., peer_cache_key: _Optional[str] = ..., device_name: _Optional[str] = ..., expert_balance: _Optional[_Mapping[int, float]] = ..., moved_experts: _Optional[int] = ...) -> None: ...
+    loras: _lora_pb2.WorkerLoras
+    def __init__(self, worker_id: _Optional[str] = ..., model: _Optional[_Union[ModelDescription, _Mapping]] = ..., settings_json: _Optional[str] = ..., kernels: _Optional[_Mapping[str, str]] = ..., engines: _Optional[_Iterable[_Union[EngineState, _Mapping]]] = ..., max_queued: _Optional[int] = ..., rollout: _Optional[_Union[_rollouts_pb2.WorkerRollout, _Mapping]] = ..., disaggregation_mode: _Optional[str] = ..., peer_cache_key: _Optional[str] = ..., device_name: _Optional[str] = ..., expert_balance: _Optional[_Mapping[int, float]] = ..., moved_experts: _Optional[int] = ..., loras: _Optional[_Union[_lora_pb2.WorkerLoras, _Mapping]] = ...) -> None: ...
 
 class ModelDescription(_message.Message):
     __slots__ = ("model_type", "architectures", "vocab_size", "max_sequence_length", "eos_token_ids", "sampling_defaults", "routed_experts_row_shape", "weight_version", "page_size", "indexer_topk_row_shape", "captures", "image_input")

@@ -7,6 +7,7 @@ from trunkline.common.settings.disaggregation import DisaggregationSettings
 from trunkline.common.settings.execution import ExecutionSettings
 from trunkline.common.settings.fleet import FleetSettings, RoutingSettings
 from trunkline.common.settings.front import FrontSettings
+from trunkline.common.settings.lora import LoraSettings
 from trunkline.common.settings.model import ModelSettings
 from trunkline.common.settings.option import SERVICES
 from trunkline.common.settings.parallel import ParallelSettings
@@ -20,6 +21,7 @@ from trunkline.common.settings.tiers import TierSettings
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(
+    LoraSettings,
     SpeculationSettings,
     DisaggregationSettings,
     RolloutSettings,
@@ -71,6 +73,7 @@ GROUPS: dict[str, type] = {
     "Host and disk cache": TierSettings,
     "Device and kernels": ExecutionSettings,
     "Speculative decoding": SpeculationSettings,
+    "LoRA adapters": LoraSettings,
     "Parallelism": ParallelSettings,
     "Collectives": CollectiveSettings,
     "Disaggregation and KV transfers": DisaggregationSettings,

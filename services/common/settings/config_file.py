@@ -62,7 +62,7 @@ def _key(node: yaml.Node) -> str:
 def _text(node: yaml.Node, key: str, origin: str) -> str:
     if isinstance(node, yaml.ScalarNode):
         return node.value
-    if key in OWN_FLAGS and not OWN_FLAGS[key].option.is_json_object:
+    if key in OWN_FLAGS and not (OWN_FLAGS[key].option.is_json_object or OWN_FLAGS[key].option.is_list):
         raise StartupError(f"{origin} takes a single value")
     try:
         return json.dumps(yaml.safe_load(yaml.serialize(node)))

@@ -47,12 +47,16 @@ class Flag:
             return "SIZE"
         if self.option.is_json_object:
             return "JSON"
+        if self.option.is_list:
+            return "LIST"
         return {bool: "", int: "INT", float: "FLOAT", str: "TEXT"}[self.kind]
 
     def parse(self, text: str) -> Any:
         """The value, or a ValueError that says what was expected and does not repeat the text."""
         if self.kind is bool:
             return parse_boolean(text)
+        if self.option.is_list:
+            return tuple(map(self._checked_text, _items(text)))
         if self.kind is str:
             return self._checked_text(text)
         if self.kind is float:
@@ -116,6 +120,19 @@ def _finite(text: str) -> float:
     if not math.isfinite(number):
         raise ValueError("must be a number")
     return number
+
+
+def _items(text: str) -> list[str]:
+    """A list is a JSON array, an object that stands for KEY=VALUE items, or words with spaces between them."""
+    if not text.lstrip().startswith(("[", "{")):
+        return text.split()
+    try:
+        items = json.loads(text)
+    except (ValueError, RecursionError):
+        raise ValueError("must be a JSON array, or values with spaces between them") from None
+    if isinstance(items, dict):
+        return [f"{key}={value}" for key, value in items.items()]
+    return [item if isinstance(item, str) else json.dumps(item) for item in items]
 
 
 def _is_json_object(text: str) -> bool:

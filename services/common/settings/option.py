@@ -15,6 +15,7 @@ class Option:
     maximum: float | None = None
     is_size: bool = False  # Takes the suffixes k, M, G, T and Ki, Mi, Gi, Ti.
     is_json_object: bool = False  # Kept as JSON text.
+    is_list: bool = False  # Takes several values, and is a tuple of strings.
     secret: bool = False
     is_key: bool = False  # It is sent in a header, so it must be printable ASCII.
     other_variables: tuple[str, ...] = ()  # Read when no TRUNKLINE_* variable is set.

@@ -60,6 +60,8 @@ class _Record(argparse.Action):
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option: str | None = None) -> None:
         name, text = str(option)[2:], "true" if self.nargs == 0 else values
+        if self.nargs == "+":
+            text = json.dumps(values, ensure_ascii=False)
         if option == CARRIER:
             name, _, text = text.partition("=")
             if not find_rule(name):
@@ -78,6 +80,8 @@ def add_flags(parser: argparse.ArgumentParser, service: str | None = None) -> No
         section = parser.add_argument_group(title)
         for flag in flags_of(group):
             form: dict[str, Any] = {"nargs": 0} if flag.kind is bool else {"metavar": flag.placeholder}
+            if flag.option.is_list:
+                form = {"nargs": "+", "metavar": "TEXT"}
             is_listed = service is None or service in READERS[flag.field]
             (common if flag.field in _COMMON else section).add_argument(
                 *flag.spellings, action=_Record, help=_help(flag) if is_listed else argparse.SUPPRESS, **form
@@ -196,6 +200,6 @@ def _help(flag: Flag) -> str:
     text = flag.option.help
     if flag.option.choices:
         text += f" One of {', '.join(flag.option.choices)}."
-    if flag.kind is not bool and flag.default not in (None, ""):
+    if flag.kind is not bool and flag.default not in (None, "", ()):
         text += f" Default: {flag.default}."
     return text.replace("%", "%%")

@@ -145,7 +145,8 @@ def test_every_setting_has_a_flag_and_survives_the_trip_to_a_child():
         number = flag.option.maximum or max(flag.option.minimum or 0, 7)
         text = '{"a": 1}' if flag.option.is_json_object else (flag.option.choices or (str(number),))[-1]
         settings = parse(flag.spellings[0], *([] if flag.kind is bool else [text]))
-        assert getattr(settings, flag.field) == (True if flag.kind is bool else flag.kind(text))
+        value = True if flag.kind is bool else flag.kind(text)
+        assert getattr(settings, flag.field) == ((value,) if flag.option.is_list else value)
         assert msgspec.json.decode(msgspec.json.encode(settings), type=Settings) == settings
 
 

@@ -109,6 +109,7 @@ TRANSLATED: dict[str, Rule] = {
     **rows("enforce-eager", sets("disable_cuda_graph")),
     **rows("max-cudagraph-capture-size=", sets("cuda_graph_max_bs_decode")),
     **rows("mamba-ssm-cache-dtype=", lambda text: {"mamba_ssm_dtype": None if text == "auto" else text}),
+    **rows("max-loras=", sets("max_loras_per_batch")),
     **rows("enable-sleep-mode", sets("enable_memory_saver")),
     **rows("speculative-config=", _speculative_config),
     **rows("spec-method=", lambda text: {"speculative_algorithm": _speculative_method(text)}),
@@ -126,11 +127,8 @@ TRANSLATED: dict[str, Rule] = {
 
 _REFUSED: dict[str, Rule] = {
     # Features that trunkline lacks, a row for each.
-    **rows(
-        "enable-lora lora-modules+ lora-paths+ max-loras= max-lora-rank= max-cpu-loras= max-loras-per-batch= "
-        "lora-dtype= lora-target-modules+ lora-backend= fully-sharded-loras",
-        refused("LoRA adapters are not supported"),
-    ),
+    **rows("lora-dtype=", refused("adapters take the model's --dtype", unless=("auto",))),
+    **rows("default-mm-loras= enable-tower-connector-lora", refused("adapters apply only to the language model")),
     **rows(
         "enable-multimodal mm-processor-kwargs= media-io-kwargs= allowed-local-media-path= allowed-media-domains+ "
         "enable-mm-embeds mm-encoder-only",
@@ -222,6 +220,12 @@ _PASSED_OVER: dict[str, Rule] = {
         "safetensors-load-strategy= model-loader-extra-config= max-parallel-loading-workers= ignore-patterns+ "
         "use-tqdm-on-load max-log-len= uvicorn-log-level= "
         "disable-uvicorn-access-log disable-fastapi-docs enable-server-load-tracking enable-mfu-metrics",
+        passed_over,
+    ),
+    # How either engine stores and applies LoRA adapters.
+    **rows(
+        "max-cpu-loras= fully-sharded-loras specialize-active-lora lora-backend= lora-eviction-policy= "
+        "max-lora-chunk-size= enable-lora-overlap-loading",
         passed_over,
     ),
     # SGLang's internals.

@@ -174,7 +174,7 @@ def test_flags_for_other_engines_internals_are_passed_over_in_one_line(caplog):
         ("--tokenizer-mode mistral", "--tokenizer-mode is refused"),
         ("--structured-outputs-config.disable_any_whitespace true", "disable_any_whitespace has no equivalent"),
         ("-pcp 2 --attn-cp-size 2", "not both"),
-        ("--lora-modules a=b c=d", "LoRA"),
+        ("--lora-dtype float16", "--dtype"),
         ("--limit-mm-per-prompt.image 2", "images"),
     ],
 )
