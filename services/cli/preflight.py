@@ -39,6 +39,7 @@ def check_worker_settings(settings: Settings) -> None:
     _check_disaggregation(settings)
     _check_tiers(settings)
     _check_hisparse(settings)
+    _check_loras(settings)
 
 
 def check_machine(settings: Settings) -> None:
@@ -107,6 +108,11 @@ def _check_hisparse(settings: Settings) -> None:
         raise StartupError("--enable-hisparse rules out --enable-memory-saver: its host memory cannot be released")
 
 
+def _check_loras(settings: Settings) -> None:
+    if (name := settings.served_model_name or settings.model_path) in settings.initial_loras:
+        raise StartupError(f"--lora-paths gives an adapter the model's own name, {name!r}")
+
+
 def _check_disaggregation(settings: Settings) -> None:
     mode, backend = settings.disaggregation_mode, settings.disaggregation_transfer_backend
     if not settings.transfers_kv:
@@ -137,6 +143,8 @@ def fetch_files(settings: Settings, *, weights: bool) -> Path | None:
     needs_weights = weights and settings.load_format != "dummy"
     if weights and settings.separate_draft_model:
         model_files.fetch(settings.separate_draft_model, None, weights=needs_weights)
+    for path in settings.initial_loras.values() if weights else ():
+        model_files.locate_lora(path)
     folder = model_files.fetch(settings.model_path, settings.revision, weights=needs_weights, before_weights=check)
     if weights:
         _require_config(settings, folder)

@@ -13,6 +13,7 @@ from trunkline.common.errors import StartupError
 
 DEEPSEEK_V32_ENCODER = "encoding/encoding_dsv32.py"
 KIMI_TOOL_ENCODER = "tool_declaration_ts.py"
+LORA_FILES = ("adapter_config.json", "adapter_model.safetensors")
 _METADATA = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*token*.py"]
 _METADATA += [DEEPSEEK_V32_ENCODER, KIMI_TOOL_ENCODER]
 _SINGLE_FILE, _INDEX, _ANY_WEIGHTS = "model.safetensors", "model.safetensors.index.json", "*.safetensors"
@@ -51,6 +52,20 @@ def fetch(
             "other formats are not read"
         )
     return snapshot
+
+
+def locate_lora(path_or_repo: str) -> Path:
+    """The directory of a PEFT adapter. A repo is brought up to date with the hub, if the hub answers."""
+    if not (folder := _local_directory(path_or_repo, "adapter", LORA_FILES[0])):
+        from huggingface_hub import snapshot_download
+
+        try:
+            folder = Path(snapshot_download(path_or_repo, allow_patterns=list(LORA_FILES)))
+        except Exception as error:  # As in `fetch`.
+            raise StartupError(f"cannot get the adapter {path_or_repo!r}: {_explain(error, None)}") from error
+    if not (folder / LORA_FILES[0]).is_file():
+        raise StartupError(f"the adapter {path_or_repo!r} has no {LORA_FILES[0]}")
+    return folder.absolute()
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
@@ -139,16 +154,16 @@ def _bytes_on_disk(folder: Path) -> int:
     return total
 
 
-def _local_directory(path_or_repo: str) -> Path | None:
+def _local_directory(path_or_repo: str, kind: str = "model", config: str = "config.json") -> Path | None:
     path = Path(os.path.expanduser(path_or_repo))  # Path's own raises for an unknown user.
     if not path_or_repo:
         raise StartupError("no model was given: name a directory or a Hugging Face repo with --model")
     if path.is_dir():
         return path
     if path.exists():
-        raise StartupError(f"the model {path_or_repo!r} is a file: name the directory that holds config.json")
+        raise StartupError(f"the {kind} {path_or_repo!r} is a file: name the directory that holds {config}")
     if path_or_repo.startswith(("/", ".", "~")) or path_or_repo.count("/") > 1:
-        raise StartupError(f"the model directory {path_or_repo!r} does not exist")
+        raise StartupError(f"the {kind} directory {path_or_repo!r} does not exist")
     return None
 
 
