@@ -64,6 +64,8 @@ class NewSequence(msgspec.Struct):
     logprobs: LogprobSettings | None  # When set, each of its new tokens gets logprobs.
     token_ids: list[int]  # Prompt and output so far, for the penalties.
     prompt_length: int
+    lora_id: str = ""
+    lora_slot: int = -1  # Ranks copy the adapter into that slot of theirs, unless it is there.
 
 
 class RowRange(msgspec.Struct, array_like=True):

@@ -15,6 +15,7 @@ from trunkline.worker.engine.peers import PeerConnector
 from trunkline.worker.engine.tiers import TierController
 from trunkline.worker.grammar.manager import GrammarManager, MaskRequest
 from trunkline.worker.scheduling.kv_cache.sizing import CacheLayout
+from trunkline.worker.scheduling.lora_slots import LoraSlots
 from trunkline.worker.scheduling.messages import SequenceRequest
 from trunkline.worker.scheduling.microbatches import steps_in_flight
 from trunkline.worker.scheduling.scheduler import Scheduler
@@ -47,7 +48,8 @@ class EngineCore:
         connectors = [DisaggregationConnector(self._events.append)] if settings.disaggregation_mode == "decode" else []
         connectors += [self._peers] if settings.shares_cache else []
         groups, captures = range(settings.attn_dp_size), metadata.captures.values()
-        self.schedulers = [Scheduler(layout, settings, captures, connectors, self.timer) for _ in groups]
+        loras = LoraSlots(settings.max_loras_per_batch, layout.max_running)
+        self.schedulers = [Scheduler(layout, settings, captures, connectors, self.timer, loras) for _ in groups]
         self._tiers = TierController.open(executor, self.schedulers, layout)
         self._grammars = GrammarManager.load(settings, metadata.vocab_size, metadata.eos_token_ids)
         self._groups = [DpGroup(scheduler, self._grammars, metadata.vocab_size) for scheduler in self.schedulers]
@@ -73,6 +75,9 @@ class EngineCore:
     def add(self, request: SequenceRequest) -> None:
         """The request must have passed `checked_request`."""
         self._groups[request.group].submit(request)
+        if request.lora_id and request.lora_id not in self._pause.loras and not request.pins_cached:
+            self.schedulers[request.group].abort(request.id, "Its LoRA adapter is not loaded", 404)
+            self._is_report_due = True
         self._is_report_due |= self._pause.forbids_steps or request.pins_cached  # No step may follow to report it.
 
     def abort(self, sequence_id: int) -> None:

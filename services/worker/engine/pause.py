@@ -27,7 +27,8 @@ class PauseController:
             self._exclusive += (control_ops.StageBroadcast, control_ops.JoinGroup, control_ops.LeaveGroup)
             # Mapping a trainer's GPU memory, and closing it, synchronise the device.
             self._exclusive += (control_ops.StageShared,)
-        self._ops: deque[tuple[int, RankOp]] = deque()  # With their call ids. The first is running.
+        self._ops: deque[tuple[int | None, RankOp]] = deque()  # With their call ids, if any. The first is running.
+        self.loras: set[str] = set()  # The ids of the adapters that every rank holds.
 
     @property
     def is_busy(self) -> bool:
@@ -63,14 +64,19 @@ class PauseController:
         if None in results:
             return False
         call_id, op = self._ops.popleft()
-        reply = ControlReply(call_id, worst_of(filter(None, results)))
+        reply = ControlReply(call_id or 0, worst_of(filter(None, results)))
         if isinstance(op, control_ops.Commit) and not reply.result.error:
             reply.weights = op.weights
             if not op.keeps_running_kv:
                 self._retract()
             for scheduler in self._schedulers:
                 scheduler.reset_prefix_cache(op.weights.id)
-        self._reply(reply)
+        elif isinstance(op, control_ops.LoadLora) and reply.result.error:
+            self._ops.appendleft((None, control_ops.UnloadLora(op.id)))  # Other ranks may have accepted their shards.
+        elif isinstance(op, control_ops.LoadLora):
+            self.loras.add(op.id)
+        if call_id is not None:
+            self._reply(reply)
         if self._ops:
             self._begin()
         return True
@@ -91,7 +97,16 @@ class PauseController:
             self._retract()
             for scheduler in self._schedulers:
                 scheduler.reset_prefix_cache(scheduler.weights_id)
+        if isinstance(op, control_ops.UnloadLora):
+            self._forget_lora(op.id)
         self._executor.call(BeginControlOp(op))
+
+    def _forget_lora(self, lora_id: str) -> None:
+        self.loras.discard(lora_id)
+        for scheduler in self._schedulers:
+            for sequence in scheduler.sequences():
+                if sequence.request.lora_id == lora_id:
+                    scheduler.abort(sequence.id, "Its LoRA adapter was unloaded", 404)
 
     def _retract(self) -> None:
         for scheduler in self._schedulers:

@@ -1,4 +1,4 @@
-"""The steps of a weight update that every rank runs. rollouts.proto explains the fields. No torch here."""
+"""What every rank runs to update weights or load adapters. rollouts.proto explains the fields. No torch here."""
 
 from collections.abc import Iterable
 
@@ -67,8 +67,22 @@ class CheckWeights(msgspec.Struct, tag=True):
     action: str
 
 
+class LoadLora(msgspec.Struct, tag=True):
+    """Reads a PEFT adapter into host memory, unless that id is loaded. If any rank refuses it, none keeps it."""
+
+    id: str
+    folder: str
+
+
+class UnloadLora(msgspec.Struct, tag=True):
+    """Sequences that still use the adapter are aborted."""
+
+    id: str
+
+
 Stage = StageDisk | StageFiles | StageBroadcast | StageShared
-RankOp = Stage | AddPiece | Commit | Discard | JoinGroup | LeaveGroup | SetReleased | CheckWeights
+LoraChange = LoadLora | UnloadLora
+RankOp = Stage | AddPiece | Commit | Discard | JoinGroup | LeaveGroup | SetReleased | CheckWeights | LoraChange
 
 
 class ControlResult(msgspec.Struct):

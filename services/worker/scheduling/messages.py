@@ -43,6 +43,7 @@ class SequenceRequest(msgspec.Struct, kw_only=True):
     replayed: dict[str, RowRange] = {}  # What an earlier attempt reported, up to that position.
     replayed_weights_id: str = ""
     cache_salt: str = ""
+    lora_id: str = ""  # If set, `cache_salt` is a `lora_salt` of it.
     priority: int = 0
     request_key: int = 0
     request_size: int = 0

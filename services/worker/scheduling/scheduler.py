@@ -15,9 +15,11 @@ from trunkline.common.settings import Settings
 from trunkline.worker.grammar.matcher import Matcher
 from trunkline.worker.scheduling.captures import Captures
 from trunkline.worker.scheduling.chunk_planner import ChunkPlanner
+from trunkline.worker.scheduling.decode_planner import plan_decodes, plan_drafts
 from trunkline.worker.scheduling.kv_cache.manager import KVCacheManager
 from trunkline.worker.scheduling.kv_cache.sizing import CacheLayout
 from trunkline.worker.scheduling.kv_connector import KVConnector, KVLoad, KVLoads
+from trunkline.worker.scheduling.lora_slots import LoraSlots
 from trunkline.worker.scheduling.messages import Finish, SchedulerStats, SequenceRequest, StepOutput
 from trunkline.worker.scheduling.microbatches import Microbatches
 from trunkline.worker.scheduling.output_processor import OutputProcessor, Step
@@ -35,10 +37,11 @@ class Scheduler:
         captures: Iterable[CaptureSpec] = (),
         connectors: Iterable[KVConnector] = (),
         timer: StepTimer | None = None,
+        loras: LoraSlots | None = None,
     ) -> None:
+        self._loras = loras or LoraSlots(settings.max_loras_per_batch, layout.max_running)
         self._max_drafting_batch = settings.speculative_max_batch_size if settings.drafts else 0
         self._microbatches = Microbatches(settings, layout.chunk_tokens) if settings.pp_size > 1 else None
-        self._page_size = layout.page_sizes.hash_size
         is_balanced_by_prefix = bool(settings.redis_url) or settings.dp_size * settings.attn_dp_size > 1
         self._cache = KVCacheManager(layout, not settings.disable_radix_cache, reports_prefixes=is_balanced_by_prefix)
         self._captures = Captures(captures, layout.pools)
@@ -59,7 +62,8 @@ class Scheduler:
         self._num_pinned = 0
         # The first waiting sequence, if it did not fit. It is not tried again before room has been made.
         self._blocked: Sequence | None = None
-        self._output_processor = OutputProcessor(self._cache, self._captures, self._page_size, self._finish, self._pin)
+        page_size = layout.page_sizes.hash_size
+        self._output_processor = OutputProcessor(self._cache, self._captures, page_size, self._finish, self._pin)
         self.weights_id = ""
 
     @property
@@ -73,6 +77,9 @@ class Scheduler:
     @property
     def captures(self) -> Captures:
         return self._captures
+
+    def sequences(self) -> list[Sequence]:
+        return [*self._running.values(), *self._waiting, *self._skipped.values()]
 
     def add_tier(self, connector: KVConnector) -> None:
         """It is asked before the connectors that are there already."""
@@ -161,7 +168,7 @@ class Scheduler:
         is_changed, self.weights_id, self._blocked = weights_id != self.weights_id, weights_id, None
         self._cache.flush()
         self._loads.reset(weights_id)
-        for sequence in [*self._running.values(), *self._waiting, *self._skipped.values()] if is_changed else ():
+        for sequence in self.sequences() if is_changed else ():
             if sequence.replayed or sequence.status in (SequenceStatus.RUNNING, SequenceStatus.PINNED):
                 sequence.skip_prefix_cache()
 
@@ -236,6 +243,13 @@ class Scheduler:
     def _set_aside(self, sequence: Sequence, status: SequenceStatus) -> None:
         sequence.status, self._skipped[sequence.id] = status, sequence
 
+    def _wait_for_lora(self, sequence: Sequence) -> bool:
+        if waits := not self._loras.may_run(sequence):
+            self._waiting.remove(sequence.id)
+            self._set_aside(sequence, SequenceStatus.WAITING_FOR_LORA)
+            self._loras.wait(sequence, lambda woken: self._enqueue(self._skipped.pop(woken.id)))
+        return waits
+
     # KV loads
 
     def _wait_for_kv(self, sequence: Sequence) -> bool:
@@ -256,7 +270,7 @@ class Scheduler:
         """The next sequence to admit, unless it is blocked. Loads that are ahead of it get their pages."""
         while (first := self._waiting.first()) and first is not self._blocked:
             if not (load := self._loads.by_sequence.get(first.id)):
-                if not self._wait_for_kv(first):
+                if not (self._wait_for_kv(first) or self._wait_for_lora(first)):
                     return first
             elif load.connector.is_busy:
                 break
@@ -284,23 +298,12 @@ class Scheduler:
             decodes = self._microbatches.decodes(decodes, self._running.values(), retired)
         if self._max_drafting_batch:
             decodes = [sequence for sequence in decodes if not self._cache.awaits_verification(sequence)]
-        if not (step := (drafts and self._try_drafting(decodes, drafts)) or self._try_decoding(decodes)):
+        step = self._try_drafting(decodes, drafts) if drafts else None
+        if not (step := step or plan_decodes(self._steps_planned + 1, decodes, self._cache)):
             return None
         if self._has_prompts:
             self._chunks.plan(step, self._prompt_tokens(self._microbatches, step) if self._microbatches else None)
         return step if decodes or step.chunks else None
-
-    def _try_decoding(self, decodes: list[Sequence]) -> Step | None:
-        growing = [(each, each.num_scheduled + 1) for each in decodes if each.num_scheduled % self._page_size == 0]
-        if growing and not self._cache.has_room(growing):
-            return None
-        step = Step(self._steps_planned + 1, StepPlan(decode_slots=[sequence.slot for sequence in decodes]), decodes)
-        for sequence, end in growing:
-            self._cache.grow(sequence, end, step.plan)
-        for sequence in decodes:
-            sequence.num_scheduled += 1
-            sequence.last_step = step.number
-        return step
 
     def _prompt_tokens(self, microbatches: Microbatches, step: Step) -> int:
         room = 0 if self._waiting.first() is self._blocked else len(self._free_slots)
@@ -310,23 +313,11 @@ class Scheduler:
         """A speculative step. No sequence is preempted to make room for drafts. In a pipeline, prompts come first."""
         if (self._microbatches and self._has_prompts) or len(decodes) > self._max_drafting_batch:
             return None
-        counts = [min(drafts, self._cache.draft_end(sequence) - sequence.num_scheduled - 1) for sequence in decodes]
-        work = [(sequence, sequence.num_scheduled + 1 + count) for sequence, count in zip(decodes, counts, strict=True)]
-        if self._microbatches:
-            work = [(sequence, self._microbatches.pages_end(sequence, end)) for sequence, end in work]
-        if not (any(counts) and self._cache.has_room(work)):
-            return None
-        plan = StepPlan(decode_slots=[sequence.slot for sequence in decodes], drafts=counts)
-        step = Step(self._steps_planned + 1, plan, decodes)
-        for (sequence, end), count in zip(work, counts, strict=True):
-            self._cache.grow(sequence, end, plan)
-            sequence.num_scheduled, sequence.last_step = sequence.num_scheduled + 1 + count, step.number
-            sequence.num_drafts_in_flight += count
-        return step
+        return plan_drafts(self._steps_planned + 1, decodes, drafts, self._cache, self._microbatches)
 
     def admit(self, sequence: Sequence, plan: StepPlan) -> bool:
         """Starts a waiting sequence if it fits. Its first chunk must be planned next."""
-        if not (self._free_slots and self._find_room(sequence)):
+        if not (self._free_slots and self._loras.may_run(sequence) and self._find_room(sequence)):
             if sequence is self._waiting.first():
                 self._blocked = sequence
             return False
@@ -337,6 +328,7 @@ class Scheduler:
         sequence.admitted_at = time.monotonic()
         request, known = sequence.request, sequence.tokens.tolist()
         admission = NewSequence(sequence.slot, request.sampling, request.logprobs, known, request.prompt_length)
+        admission.lora_id, admission.lora_slot = request.lora_id, self._loras.take(sequence)
         plan.admissions.append(admission)
         return True
 
@@ -387,6 +379,7 @@ class Scheduler:
         finish.preemptions = sequence.preemptions
         self._output_processor.output.update(sequence.id).finish = finish
         sequence.status = SequenceStatus.FINISHED
+        self._loras.release(sequence)
         if sequence.matcher:
             sequence.matcher.close()
         if sequence.id in self._running:
@@ -417,6 +410,7 @@ class Scheduler:
     def _stop_running(self, sequence: Sequence) -> None:
         del self._running[sequence.id]
         self._waiting.stop(sequence)
+        self._loras.release(sequence)
         sequence.decode_until = 0
         if sequence in self._chunks.prefilling:
             self._chunks.prefilling.remove(sequence)
