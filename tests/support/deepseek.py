@@ -3,12 +3,14 @@
 import json
 import math
 from pathlib import Path
+from unittest import mock
 
 import torch
 from safetensors.torch import save_file
 
 from tests.support.checkpoints import CONFIGS, EOS_TOKEN_ID, VOCAB_SIZE, _write_tokenizer
 from tests.support.quantize import E2M1, E4M3
+from trunkline.worker.kernels.ops.mla_prefill import LatentPrefill
 
 # Matrices span several FP8 blocks and end in partial ones, and two ranks cut through blocks.
 _SMALL = {
@@ -226,3 +228,14 @@ def _v4(tensors, config, drafter):
         _swiglu(tensors.fp8, f"{ffn}.shared_experts", parts, hidden, width)
         for expert in range(experts):
             _swiglu(tensors.mxfp4, f"{ffn}.experts.{expert}", parts, hidden, width)
+
+
+def with_long_spans(seat, function, *arguments):
+    """For `on_ranks`: `function`, while spans of 20 tokens or more run `latent_prefill`, even as its reference."""
+    with (
+        mock.patch.object(LatentPrefill, "min_span", 20),
+        mock.patch.object(LatentPrefill, "plan", autospec=True, side_effect=LatentPrefill.plan) as plan,
+    ):
+        result = function(seat, *arguments)
+    assert any(call.args[1] for call in plan.call_args_list)
+    return result

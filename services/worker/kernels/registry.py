@@ -64,6 +64,7 @@ KERNELS = [
     ("sample", "triton", "sampling.TritonSample", GPU | DETERMINISTIC_GPU),
     ("sample", "c", "cpu.decode.CpuSample", CPU),
     ("latent_attention", "triton", "mla.attention.TritonMla", GPU),
+    ("latent_prefill", "triton", "mla.prefill.TritonLatentPrefill", GPU),
     ("select_rows", "triton", "mla.indexer_topk.TritonIndexerTopK", GPU),
     ("fetch_entries", "triton", "mla.entry_buffer.TritonFetchEntries", GPU),
     ("norm_rope", "triton", "mla.inputs.TritonNormRope", GPU),

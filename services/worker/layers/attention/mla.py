@@ -1,9 +1,11 @@
 """Multi-head latent attention (MLA). The KV cache has one latent and one RoPE key for each token, for all heads.
 
 The up-projections are absorbed: each head's key matrix is applied to its query, and its value matrix to its output.
+Only long spans of dense attention up-project the KV cache instead.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from trunkline.worker.checkpoints.weights import Dummy, Shard
 from trunkline.worker.kernels.ops.mla_inputs import GroupedLinear, IndexRope
 from trunkline.worker.layers.attention.entry_shards import entry_attention
 from trunkline.worker.layers.attention.indexer import Indexer, NormAndRope, PagedCache, PooledKeyIndexer, entry_type
+from trunkline.worker.layers.attention.mla_prefill import DenseMlaPrefill
 from trunkline.worker.layers.batch import Batch, Selection
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.linear import Linear, RowParallelLinear, load_matrix
@@ -70,20 +73,42 @@ class MultiHeadLatentAttention:
             top_k=spec.indexer.top_k if spec.indexer else None,
             group=spec.indexer.group if spec.indexer else 1,
         )
+        self._prefill = None
+        # The two forms round differently, so in deterministic mode a token's bits would depend on its chunk.
+        if rope and not (spec.indexer or self._cache.is_sharded or builder.limits.deterministic):
+            shapes = {"heads": heads.size, "rank": rank, "nope_dim": nope, "rope_dim": rope, "value_dim": value}
+            self._prefill = DenseMlaPrefill(
+                builder,
+                self._cache,
+                self._kv_up,
+                self._absorbed,
+                format=format,
+                entry_type=kind,
+                scale=spec.scale,
+                **shapes,
+            )
         self._output = RowParallelLinear(builder, f"{name}.o_proj", heads.times(value))
 
     def __call__(self, x: Tensor, batch: Batch) -> Partial:
         latent, kv = self._latents(x).split(self._latent_dims, dim=1)
-        latent, cache = self._query_norm(latent, batch), self._cache(batch)
-        self._kv_norm.store(kv, batch, cache)
-        heads, by_head = self._query(latent), (self._to_latent.groups, -1)
-        if self._query_rope:
-            q_nope, q_pe = self._query_rope(heads, batch).unflatten(1, by_head).split(self._query_dims, dim=2)
-            query = torch.cat([self._to_latent(q_nope, self._kv_up), q_pe], dim=2)
+        latent = self._query_norm(latent, batch)
+        self._kv_norm.store(kv, batch, self._cache(batch))
+        query = self._query(latent)
+        query = (self._query_rope(query, batch) if self._query_rope else query).unflatten(
+            1, (self._to_latent.groups, -1)
+        )
+        if self._prefill and self._prefill.takes(batch):
+            attended = self._prefill(query, batch)
         else:
-            query = self._to_latent(heads.unflatten(1, by_head), self._kv_up)
-        attended = self._attend(query, batch, cache, self._indexer(x, latent, batch) if self._indexer else None)
-        return self._output.partial(self._to_value(attended, self._kv_up).flatten(1))
+            attended = self._absorbed(query, batch, lambda: self._indexer(x, latent, batch) if self._indexer else None)
+        return self._output.partial(attended.flatten(1))
+
+    def _absorbed(self, query: Tensor, batch: Batch, select: Callable[[], Selection | None] = lambda: None) -> Tensor:
+        q_nope, q_pe = query.split(self._query_dims, dim=2)
+        query = self._to_latent(q_nope, self._kv_up)
+        if self._query_rope:
+            query = torch.cat([query, q_pe], dim=2)
+        return self._to_value(self._attend(query, batch, self._cache(batch), select()), self._kv_up)
 
 
 class _TokenIndexer(Indexer):

@@ -16,6 +16,7 @@ from trunkline.worker.kernels.ops.gated_streams import InjectNorm, MixStreams
 from trunkline.worker.kernels.ops.hyper_connection import HyperConnect
 from trunkline.worker.kernels.ops.mla import IndexerTopKOp, MlaOp
 from trunkline.worker.kernels.ops.mla_inputs import Compress, GroupedLinear, IndexRope, NormRope, PoolKeys
+from trunkline.worker.kernels.ops.mla_prefill import LatentPrefill
 from trunkline.worker.kernels.ops.moe import Activate, Activation, Experts, MapExperts, TopKOp
 from trunkline.worker.kernels.ops.ngram_embedding import NgramInject, NgramLookup
 from trunkline.worker.kernels.ops.norms import CapLogits, GatedGroupNorm, HeadNorm, NormedSum, SandwichNorm
@@ -70,6 +71,10 @@ def scored(experts, top_k, scoring, **more):
 
 def grouped(groups, rows, columns, used, format=FP8, transposed=False):
     return locals()
+
+
+def latents(heads, rank, nope_dim, rope_dim, value_dim, entry_type, format):
+    return {**locals(), "scale": 0.135}
 
 
 BF16, ROPE = torch.bfloat16, {"rope_dim": 64, "eps": 1e-6}
@@ -163,6 +168,8 @@ SMALL = [
     (MlaOp, SMALL_ATTENTION | {"compress_ratio": 4, "top_k": 70, "is_partial": True}, [5]),
     (MlaOp, SMALL_ATTENTION | {"compress_ratio": 4, "top_k": 70} | LATER_SHARD, [5]),
     (MlaOp, SMALL_ATTENTION | {"compress_ratio": 4, "top_k": 70, "is_buffered": True}, [2]),
+    (LatentPrefill, latents(2, 32, 48, 16, 48, torch.float32, Unquantized()), [72]),
+    (LatentPrefill, latents(1, 64, 32, 16, 32, PackedEntryFormat(64, 16), Fp8(64)), [2]),
     (FetchEntries, rows(48, top_k=20), [1, 8]),
     (FetchEntries, rows(48, PackedEntryFormat(32, 16), top_k=600, row_tokens=4, drafts=3), [1]),
     (Compress, rows(48, ratio=4, overlaps=True, rope_dim=16, eps=1e-6, shard=(0, 2)), [19]),
@@ -250,6 +257,8 @@ REAL = [
     (SampleOp, {"vocab_size": 151936}, 256),
     (SwiGlu, {"dim": 2048, "limit": 10.0}, 8448),
     (Experts, experts(32, 6, 4096, 2048, **V4_EXPERTS), 2048),
+    (LatentPrefill, latents(128, 512, 128, 64, 128, BF16, FP8), 1024),
+    (LatentPrefill, latents(20, 512, 192, 64, 256, PackedEntryFormat(512, 64), Unquantized()), 1024),
     (MlaOp, MLA | {"heads": 16}, 2048),
     (MlaOp, MLA | {"heads": 128}, 2048),
     (MlaOp, MLA | {"heads": 128, "top_k": 2048}, 2048),

@@ -36,7 +36,7 @@ ON_CPU = {"dtype": torch.float32, "device": CPU}
 ROWS = {**ON_CPU, "heads": 2, "dim": 16, "entry_type": torch.float32}
 ROUTE = {**ON_CPU, "experts": 8, "top_k": 2, "renormalize": True, "scale": 2.5}
 OPS = "latent_attention select_rows compress norm_rope index_rope grouped_linear hyper_connect scored_route swiglu"
-OPS = OPS.split()
+OPS = [*OPS.split(), "latent_prefill"]
 
 
 def integers(*values):
@@ -145,7 +145,7 @@ def prompts_of(*lengths):
 
 FLAGS = {"page_size": 4, "chunked_prefill_size": 75, "max_total_tokens": 1024, "max_running_requests": 4}
 FEW_LAYERS = {
-    "v3": {"num_hidden_layers": 2},
+    "v3": {"num_hidden_layers": 2, "qk_nope_head_dim": 32},
     "v32": {"num_hidden_layers": 2},
     "v4": {"num_hidden_layers": 2, "compress_ratios": [128, 4, 0], "num_hash_layers": 1},
 }
@@ -153,7 +153,7 @@ FEW_LAYERS = {
 
 @interpreted
 @pytest.mark.slow
-@pytest.mark.parametrize(("model", "length"), [("v3", 20), ("v32", 77), ("v4", 126)])
+@pytest.mark.parametrize(("model", "length"), [("v3", 80), ("v32", 77), ("v4", 126)])
 def test_a_whole_model_matches_transformers(tmp_path, on_kernels, model, length):
     published, wide = write_deepseek(tmp_path, model, **FEW_LAYERS[model])
     reference, indexes = Reference(wide), model != "v3"
