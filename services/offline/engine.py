@@ -79,9 +79,14 @@ class Engine:
         return self._runtime.run(_generation(_CHAT, body, batch, use_tqdm))
 
     def update_weights_from_disk(self, model_path: str | os.PathLike[str], **fields: Any) -> Any:
-        # The worker keeps the directory that it was started in, which this program may have left.
-        path = os.path.abspath(model_path) if os.path.exists(model_path) else os.fspath(model_path)
-        return self.post("/update_weights_from_disk", model_path=path, **fields)
+        return self.post("/update_weights_from_disk", model_path=_for_worker(model_path), **fields)
+
+    def load_lora_adapter(self, lora_name: str, lora_path: str | os.PathLike[str], **fields: Any) -> Any:
+        """Needs `enable_lora=True`. A request then names the adapter with `lora_path=lora_name`."""
+        return self.post("/load_lora_adapter", lora_name=lora_name, lora_path=_for_worker(lora_path), **fields)
+
+    def unload_lora_adapter(self, lora_name: str) -> Any:
+        return self.post("/unload_lora_adapter", lora_name=lora_name)
 
     def update_weights_from_tensor(
         self, named_tensors: Mapping[str, Any] | Iterable[tuple[str, Any]], **fields: Any
@@ -161,6 +166,11 @@ def _settings(keywords: dict[str, Any]) -> Settings:
     if settings.max_queued_requests is None:  # There is no other client to protect from a large batch.
         return replace(settings, max_queued_requests=_UNLIMITED_QUEUE)
     return settings
+
+
+def _for_worker(path: str | os.PathLike[str]) -> str:
+    """The worker keeps the directory that it was started in, which this program may have left."""
+    return os.path.abspath(path) if os.path.exists(path) else os.fspath(path)
 
 
 def _generate_body(prompt: Any, sampling_params: Any, fields: Body) -> Body:

@@ -27,6 +27,9 @@ from trunkline.router.http.api.openai.responses.store import ResponseStore, resp
 from trunkline.router.http.app import build_apps
 from trunkline.router.http.connection import Connection
 from trunkline.router.http.status.routes import StatusRoutes
+from trunkline.router.lora.catch_up import keep_loras_loaded
+from trunkline.router.lora.coordinator import LoraCoordinator
+from trunkline.router.lora.table_store import LoraTableStore
 from trunkline.router.records.redis_store import RedisRecordStore
 from trunkline.router.records.store import Budget, MemoryRecordStore, RecordStore
 from trunkline.router.requests.aborts import AbortChannel
@@ -80,7 +83,11 @@ async def _serve(settings: Settings, members: Iterable[str], listeners: list[soc
     def records(budget: Budget) -> RecordStore:
         return RedisRecordStore(redis, budget) if redis else MemoryRecordStore(budget)
 
-    pool_store = PoolStore(fleet, redis)
+    async def sync_stores() -> None:
+        await pool_store.sync()
+        await lora_store.sync()
+
+    pool_store, lora_store = PoolStore(fleet, redis), LoraTableStore(fleet, redis)
     sessions = Sessions(records(session_budget(settings)), pool_store.session_prefixes)
     aborts = AbortChannel(redis, router_id)
     manager = RequestManager(fleet, Balancer(settings.load_balance_method, index), sessions, aborts, settings)
@@ -92,13 +99,15 @@ async def _serve(settings: Settings, members: Iterable[str], listeners: list[soc
     history = LoadHistory(fleet, monitoring.routers, recorder.events)
     status = StatusRoutes(fleet, monitoring, history, recorder.events)
     responses = ResponseStore(records(response_budget(settings)), settings)
-    apps = build_apps(fleet, manager, monitoring, status, pool_store, responses, settings)
+    loras = LoraCoordinator(fleet, lora_store)
+    apps = build_apps(fleet, manager, monitoring, status, pool_store, loras, responses, settings)
     servers = {_http_server(app, recorder, settings): each for app, each in zip(apps, listeners, strict=True)}
 
     jobs: list[Awaitable[None]] = [fleet.registry.follow_address(address) for address in members]
     jobs += [keep_workers_up_to_date(fleet), history.keep_sampling(), recorder.keep_flushing()]
+    jobs.append(keep_loras_loaded(fleet, lora_store))
     if redis:
-        jobs += [fleet.registry.follow_leases(redis, router_id, pool_store.sync), report_standings(fleet, router_id)]
+        jobs += [fleet.registry.follow_leases(redis, router_id, sync_stores), report_standings(fleet, router_id)]
         jobs += [index.follow(redis, fleet.workers), aborts.listen(manager.handle_notice)]
         if settings.random_seed is not None:
             jobs.append(take_rng_stream(manager.seeds, settings.random_seed, redis))

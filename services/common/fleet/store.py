@@ -20,6 +20,7 @@ ABORTS_CHANNEL = _PREFIX + "aborts"
 TRAFFIC_KEY = _PREFIX + "traffic"  # A hash, by model name: the shares of traffic that an operator has set.
 MODEL_NAMES_KEY = _PREFIX + "model-names"  # A sorted set, by when each was last served beside another model.
 SESSION_PREFIXES_KEY = _PREFIX + "session-prefixes"  # A hash, by model name: what its sessions' keys start with.
+LORAS_KEY = _PREFIX + "loras"  # A hash, by model name: the adapters that were loaded and unloaded through the routes.
 LEASE_SECONDS = 5
 TIMEOUT_SECONDS = 2
 STORE_ERRORS = (RedisError, OSError)

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ftrunkline/common/rpc/lora.proto\x12\x0ctrunkline.v1\"\'\n\x0bLoraAdapter\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\"+\n\x0fLoadLoraRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\"!\n\x12UnloadLorasRequest\x12\x0b\n\x03ids\x18\x01 \x03(\t\"\x12\n\x10UnloadLorasReply\"\xb2\x01\n\x0bWorkerLoras\x12\x0b\n\x03ids\x18\x01 \x03(\t\x12\x37\n\x07initial\x18\x02 \x03(\x0b\x32&.trunkline.v1.WorkerLoras.InitialEntry\x12\x12\n\nmax_loaded\x18\x03 \x01(\r\x1aI\n\x0cInitialEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12(\n\x05value\x18\x02 \x01(\x0b\x32\x19.trunkline.v1.LoraAdapter:\x02\x38\x01\"2\n\x0bRouterLoras\x12\x0e\n\x06serial\x18\x01 \x01(\x04\x12\x13\n\x0bunnamed_ids\x18\x02 \x03(\t2\x9e\x01\n\x05Loras\x12\x44\n\x08LoadLora\x12\x1d.trunkline.v1.LoadLoraRequest\x1a\x19.trunkline.v1.LoraAdapter\x12O\n\x0bUnloadLoras\x12 .trunkline.v1.UnloadLorasRequest\x1a\x1e.trunkline.v1.UnloadLorasReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ftrunkline/common/rpc/lora.proto\x12\x0ctrunkline.v1\"\'\n\x0bLoraAdapter\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\"+\n\x0fLoadLoraRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\"!\n\x12UnloadLorasRequest\x12\x0b\n\x03ids\x18\x01 \x03(\t\"\x12\n\x10UnloadLorasReply\"\xb2\x01\n\x0bWorkerLoras\x12\x0b\n\x03ids\x18\x01 \x03(\t\x12\x37\n\x07initial\x18\x02 \x03(\x0b\x32&.trunkline.v1.WorkerLoras.InitialEntry\x12\x12\n\nmax_loaded\x18\x03 \x01(\r\x1aI\n\x0cInitialEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12(\n\x05value\x18\x02 \x01(\x0b\x32\x19.trunkline.v1.LoraAdapter:\x02\x38\x01\"\x94\x02\n\x0bRouterLoras\x12\x0e\n\x06serial\x18\x01 \x01(\x04\x12\x13\n\x0bunnamed_ids\x18\x02 \x03(\t\x12\x37\n\x07samples\x18\x03 \x03(\x0b\x32&.trunkline.v1.RouterLoras.SamplesEntry\x12\x42\n\routput_tokens\x18\x04 \x03(\x0b\x32+.trunkline.v1.RouterLoras.OutputTokensEntry\x1a.\n\x0cSamplesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x33\n\x11OutputTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x32\x9e\x01\n\x05Loras\x12\x44\n\x08LoadLora\x12\x1d.trunkline.v1.LoadLoraRequest\x1a\x19.trunkline.v1.LoraAdapter\x12O\n\x0bUnloadLoras\x12 .trunkline.v1.UnloadLorasRequest\x1a\x1e.trunkline.v1.UnloadLorasReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,6 +33,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_WORKERLORAS_INITIALENTRY']._loaded_options = None
   _globals['_WORKERLORAS_INITIALENTRY']._serialized_options = b'8\001'
+  _globals['_ROUTERLORAS_SAMPLESENTRY']._loaded_options = None
+  _globals['_ROUTERLORAS_SAMPLESENTRY']._serialized_options = b'8\001'
+  _globals['_ROUTERLORAS_OUTPUTTOKENSENTRY']._loaded_options = None
+  _globals['_ROUTERLORAS_OUTPUTTOKENSENTRY']._serialized_options = b'8\001'
   _globals['_LORAADAPTER']._serialized_start=49
   _globals['_LORAADAPTER']._serialized_end=88
   _globals['_LOADLORAREQUEST']._serialized_start=90
@@ -45,8 +49,12 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WORKERLORAS']._serialized_end=369
   _globals['_WORKERLORAS_INITIALENTRY']._serialized_start=296
   _globals['_WORKERLORAS_INITIALENTRY']._serialized_end=369
-  _globals['_ROUTERLORAS']._serialized_start=371
-  _globals['_ROUTERLORAS']._serialized_end=421
-  _globals['_LORAS']._serialized_start=424
-  _globals['_LORAS']._serialized_end=582
+  _globals['_ROUTERLORAS']._serialized_start=372
+  _globals['_ROUTERLORAS']._serialized_end=648
+  _globals['_ROUTERLORAS_SAMPLESENTRY']._serialized_start=549
+  _globals['_ROUTERLORAS_SAMPLESENTRY']._serialized_end=595
+  _globals['_ROUTERLORAS_OUTPUTTOKENSENTRY']._serialized_start=597
+  _globals['_ROUTERLORAS_OUTPUTTOKENSENTRY']._serialized_end=648
+  _globals['_LORAS']._serialized_start=651
+  _globals['_LORAS']._serialized_end=809
 # @@protoc_insertion_point(module_scope)

@@ -50,9 +50,27 @@ class WorkerLoras(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[str]] = ..., initial: _Optional[_Mapping[str, LoraAdapter]] = ..., max_loaded: _Optional[int] = ...) -> None: ...
 
 class RouterLoras(_message.Message):
-    __slots__ = ("serial", "unnamed_ids")
+    __slots__ = ("serial", "unnamed_ids", "samples", "output_tokens")
+    class SamplesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class OutputTokensEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     SERIAL_FIELD_NUMBER: _ClassVar[int]
     UNNAMED_IDS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     serial: int
     unnamed_ids: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, serial: _Optional[int] = ..., unnamed_ids: _Optional[_Iterable[str]] = ...) -> None: ...
+    samples: _containers.ScalarMap[str, int]
+    output_tokens: _containers.ScalarMap[str, int]
+    def __init__(self, serial: _Optional[int] = ..., unnamed_ids: _Optional[_Iterable[str]] = ..., samples: _Optional[_Mapping[str, int]] = ..., output_tokens: _Optional[_Mapping[str, int]] = ...) -> None: ...

@@ -55,6 +55,8 @@ class Member:
         shapes |= {rows.name: rows.row_shape for rows in lease.worker.model.captures}
         self.capture_shapes = {name: tuple(shape) for name, shape in shapes.items() if shape}
         self.disaggregation_mode = lease.worker.disaggregation_mode
+        self.lora_ids = frozenset(lease.worker.loras.ids)
+        self.has_tried_loras = False  # It has been asked once for each adapter that it lacked when it joined.
         self._on_change = on_change
         self._stub = MemberStub(self.channel)
         self._seen_at = time.monotonic()
@@ -73,6 +75,8 @@ class Member:
     def renew(self, lease: Lease) -> None:
         if lease.serial > self.lease.serial:
             old, self.lease, self._seen_at = self.lease, lease, time.monotonic()
+            if lease.worker.loras.ids != old.worker.loras.ids:
+                self.lora_ids = frozenset(lease.worker.loras.ids)
             if lease.draining != old.draining or lease.worker.rollout != old.worker.rollout:
                 self._on_change()
 

@@ -2,9 +2,11 @@
 
 import math
 import random
+import reprlib
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import asdict
 from typing import Any
 
 from xxhash import xxh3_64_intdigest
@@ -18,6 +20,7 @@ from trunkline.router.errors import RequestError, UnavailableError
 from trunkline.router.fleet.members import Member, MemberRegistry, gather_replies
 from trunkline.router.fleet.traffic import HeldShares, split
 from trunkline.router.fleet.version import ModelVersion, same_vocabulary, version_id
+from trunkline.router.lora.catalog import LoraCatalog, LoraTable
 from trunkline.router.metrics import RouterMetrics
 from trunkline.router.requests.queue import RequestQueue
 from trunkline.router.requests.types import Model
@@ -41,6 +44,8 @@ class ModelPool:
         self.present: list[ModelVersion] = []  # Those that have workers.
         self.hold = Hold()
         self.held_shares = HeldShares()
+        self.loras = LoraCatalog()
+        self.loading: set[Member] = set()  # New workers that get no traffic until they have loaded the adapters.
         self.queue = RequestQueue()
         self.metrics = RouterMetrics()
         self.capacity = _QUEUED_PER_WORKER  # The samples that may run or wait.
@@ -127,6 +132,12 @@ class ModelPool:
         version = self.main_version()
         return version.unavailable(version.missing_role() or "worker")
 
+    def unknown_lora(self, name: str, field: str = "lora_name") -> RequestError:
+        problem = f"{field} names the adapter {reprlib.repr(name)}"
+        if not (self.loras.is_enabled or self.loras.knows(name)):
+            return RequestError(f"{problem}, but the server was started without --enable-lora")
+        return RequestError(f"{problem}, which is not loaded; see /v1/models", 404, "model_not_found")
+
     def has_room(self, samples: int) -> bool:
         others = (state.requests_by_size for state in self.other_routers())
         return self.queue.ahead_of(samples, others) < self.capacity
@@ -152,6 +163,8 @@ class ModelPool:
             keys=self.keys, hold=self.hold, weights=weights, requests_by_size=self.queue.requests_by_size
         )
         state.MergeFrom(self.metrics.state())
+        if self.loras.is_enabled:
+            state.loras.CopyFrom(self.loras.state())
         return state
 
     def describe(self) -> dict[str, Any]:
@@ -166,7 +179,15 @@ class ModelPool:
             }
             for version in self.present
         ]
-        return {"name": self.name, "versions": versions, "held_shares": self.held_shares.shares}
+        described = {"name": self.name, "versions": versions, "held_shares": self.held_shares.shares}
+        return described | ({"loras": self.describe_loras()} if self.loras.is_enabled else {})
+
+    def describe_loras(self) -> list[dict[str, Any]]:
+        workers = self.serving("worker")
+        return [
+            asdict(lora) | {"workers": sum(lora.id in worker.lora_ids for worker in workers)}
+            for lora in self.loras.named.values()
+        ]
 
     def is_behind_other_routers(self) -> bool:
         return any(
@@ -180,12 +201,18 @@ class ModelPool:
         )
 
     def refresh(
-        self, workers: Mapping[ModelVersion, list[Member]], services: list[Member], all_paths: Collection[str]
+        self,
+        workers: Mapping[ModelVersion, list[Member]],
+        services: list[Member],
+        all_paths: Collection[str],
+        loras: LoraTable,
     ) -> None:
         """`services` has the fleet's tokenizers and detokenizers that take work, and `all_paths` every pool's paths."""
         for version in self.versions.values():
             version.members = workers.get(version, [])
         self.present = [version for version in self.versions.values() if version.members]
+        self.loras.refresh([worker for version in self.present for worker in version.members], loras)
+        self.loading = self._loading_workers() if self.loras.named else set()
         routers = self.other_routers()
         holds = [self.hold, *(state.hold for state in routers)]
         self.hold = latest_hold(holds, (worker.lease for version in self.present for worker in version.members))
@@ -196,7 +223,8 @@ class ModelPool:
             weights = latest_weights([version.rollout.weights, *heard], (worker.lease for worker in version.members))
             version.rollout = RolloutState(weights=weights, hold=self.hold)
             keys = {role: (role, version.lease.tokenizer_fingerprint) for role in SERVICE_ROLES}
-            version.refresh({role: own[key] or borrowed[key] for role, key in keys.items()}, present_roles)
+            usable = {role: own[key] or borrowed[key] for role, key in keys.items()}
+            version.refresh(usable, present_roles, self.loading)
         self._generating = {
             version: sum(each.disaggregation_mode != "prefill" for each in version.serving["worker"])
             for version in self.present
@@ -208,6 +236,12 @@ class ModelPool:
             worker for version, share in self.shares().items() if share for worker in version.serving["worker"]
         ]:
             self.capacity = sum(self._capacity_of(worker.lease.worker) for worker in generating_workers(serving))
+
+    def _loading_workers(self) -> set[Member]:
+        """Holding them back makes a rolling upgrade wait. If there are no others, they serve what they can at once."""
+        staying = {worker for worker in self.workers() if not worker.lease.draining}
+        loading = {worker for worker in staying if not worker.has_tried_loras and self.loras.is_lacking(worker)}
+        return loading if loading != staying else set()
 
     def _shares(self, versions: list[ModelVersion]) -> dict[ModelVersion, float]:
         """Prefill workers run whole requests only if no version has others."""

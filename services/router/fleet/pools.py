@@ -13,6 +13,7 @@ from trunkline.router.fleet.members import Member, MemberRegistry
 from trunkline.router.fleet.model_pool import SERVICE_ROLES, ModelPool
 from trunkline.router.fleet.traffic import HeldShares
 from trunkline.router.fleet.version import ModelVersion
+from trunkline.router.lora.catalog import LoraTable
 
 _VERSION_TAG = re.compile(r"latest|\d+|[\d.x]+[bm]\b.*", re.IGNORECASE)  # Ollama's qwen3:30b-a3b, Bedrock's -v1:0.
 
@@ -31,6 +32,7 @@ class Fleet:
         self.pools: dict[str, ModelPool] = {}
         self.placements: dict[Member, PoolAndVersion] = {}  # Of the workers.
         self.held_shares: dict[str, HeldShares] = {}  # By model name. They are known before the pool's first worker.
+        self.lora_tables: dict[str, LoraTable] = {}  # The same.
         self.recent_names: set[str] = set()  # Of models that any router has lately served beside another.
         self.settings = settings
         self._by_name: dict[str, ModelPool] = {}  # A model that is named by its path is listed under each of its paths.
@@ -42,23 +44,40 @@ class Fleet:
         return [pool for pool in pools if pool.is_listed] or [pool for pool in pools if pool.has_served]
 
     def resolve(self, name: str | None, *, is_strict: bool = False) -> ModelPool:
-        """The pool for a request's `model`. Unless `is_strict`, a single model answers to any name."""
+        """The pool for a request's `model`. If `is_strict`, only the model's own name will do, and no adapter's."""
+        pool, lora_name = self.select(name, is_strict=is_strict)
+        if lora_name and is_strict:
+            raise RequestError(f"model must name a base model, such as {pool.name!r}, and not an adapter")
+        return pool
+
+    def select(
+        self, name: str | None, *, is_strict: bool = False, has_lora_path: bool = False
+    ) -> tuple[ModelPool, str]:
+        """The pool for a request's `model`, and the name of the adapter in it, if any.
+
+        Unless `is_strict`, a single model answers to any name. With --enable-lora it does not, since the name may be
+        that of an adapter which is not loaded, except if `lora_path` names each prompt's.
+        """
         wanted = name or self.settings.served_model_name or ""
         if pool := self._by_name.get(wanted):
-            return pool
+            return pool, ""
         if wanted in self.recent_names and not self.settings.model_path:
             raise UnavailableError(f"no worker of {wanted!r} is serving; one may be starting or stopping")
         if not (pools := self.listed()):
             raise self.unavailable()
-        if name:
-            _refuse_adapter(name, pools)
-        if len(pools) == 1 and not (name and is_strict):
-            return pools[0]
+        if name and (found := self._find_lora(name, pools)):
+            return found
+        offers_loras = any(pool.loras.is_enabled for pool in pools)
+        if len(pools) == 1 and not (name and (is_strict or (offers_loras and not has_lora_path))):
+            return pools[0], ""
         served = ", ".join(sorted(repr(pool.name) for pool in pools))
         if name:
             message = f"the model {reprlib.repr(name)} is not served here; these are: {served}"
-            raise RequestError(message, 404, "model_not_found")
+            raise RequestError(message + ", and the adapters in /v1/models" * offers_loras, 404, "model_not_found")
         raise RequestError(f"model must be given, since several are served: {served}")
+
+    def is_model_name(self, name: str) -> bool:
+        return name in self._by_name or name in self.recent_names
 
     def unavailable(self) -> UnavailableError:
         """The error while no model can serve."""
@@ -84,6 +103,11 @@ class Fleet:
             self.held_shares[name] = held
             self.refresh()
 
+    def set_loras(self, name: str, table: LoraTable) -> None:
+        if table.serial > self.lora_tables.get(name, LoraTable()).serial:
+            self.lora_tables[name] = table
+            self.refresh()
+
     def sync_with_other_routers(self) -> None:
         if any(pool.is_behind_other_routers() for pool in self.pools.values()):
             self.refresh()
@@ -102,7 +126,29 @@ class Fleet:
         all_paths = {path for pool in self.pools.values() for path in pool.paths}
         for pool in self.pools.values():
             pool.held_shares = self.held_shares.get(pool.name, pool.held_shares)
-            pool.refresh(workers, services, all_paths)
+            pool.refresh(workers, services, all_paths, self.lora_tables.get(pool.name, pool.loras.table))
+
+    def _find_lora(self, name: str, pools: list[ModelPool]) -> tuple[ModelPool, str] | None:
+        """Reads NAME or BASE:NAME, either of which may hold a colon. As in SGLang, a single model is any BASE."""
+        bases = [base for base in self._by_name if name.startswith(f"{base}:")]
+        choices = [(self._by_name[base], name[len(base) + 1 :]) for base in sorted(bases, key=len, reverse=True)]
+        if not choices and len(pools) == 1 and ":" in name:
+            choices = [(pools[0], name.partition(":")[2])]
+        owners = [pool for pool in pools if name in pool.loras.named]
+        if len(owners) > 1:
+            raise RequestError(f"several models have an adapter {name!r}, so give model as BASE:NAME")
+        if owners:
+            return owners[0], name
+        for pool, lora_name in choices:
+            if lora_name in pool.loras.named:
+                return pool, lora_name
+        for pool, lora_name in choices[:1]:
+            if lora_name and (pool.loras.is_enabled or not _VERSION_TAG.fullmatch(lora_name)):
+                raise pool.unknown_lora(lora_name, "model")
+        for pool in pools:
+            if pool.loras.knows(name):
+                raise pool.unknown_lora(name, "model")
+        return None
 
     def _place(self, workers: list[Member]) -> None:
         self.placements = {worker: self.placements[worker] for worker in workers if worker in self.placements}
@@ -130,11 +176,3 @@ class Fleet:
             if not own_name:
                 self._by_name.setdefault(worker.model_path, pool)
         return pool
-
-
-def _refuse_adapter(name: str, pools: list[ModelPool]) -> None:
-    """SGLang reads `base:adapter` as a LoRA adapter, and with one model whatever the base. A name may hold a colon."""
-    base = max((pool.name for pool in pools if name.startswith(f"{pool.name}:")), key=len, default="")
-    adapter = name.removeprefix(base).partition(":")[2]
-    if adapter and (base or len(pools) == 1) and not _VERSION_TAG.fullmatch(adapter):
-        raise RequestError(f"model names the adapter {reprlib.repr(adapter)}: this server does not offer LoRA adapters")

@@ -34,6 +34,8 @@ def standings(fleet: Fleet) -> dict[Member, Standing]:
         pool, version = fleet.placements[worker]
         if version.is_stale(worker):
             return Standing("stale", "it lacks the fleet's latest weight update or pause")
+        if worker in pool.loading:
+            return Standing("waiting", "it is loading the fleet's LoRA adapters")
         if (role := version.missing_role()) and version.has_only_unmatched(role):
             return Standing("mismatched", f"no {role} has its tokenizer's files and serves {pool.name!r}")
         if role:

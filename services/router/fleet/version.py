@@ -116,10 +116,15 @@ class ModelVersion:
                     await self._changed.wait()
         return self.serving[role]
 
-    def refresh(self, services: Mapping[str, list[Member]], present_roles: set[str]) -> None:
-        """`services` has its tokenizers and detokenizers. `present_roles` are those that the fleet has at all."""
+    def refresh(self, services: Mapping[str, list[Member]], present_roles: set[str], loading: set[Member]) -> None:
+        """`services` has its tokenizers and detokenizers. `present_roles` are those that the fleet has at all.
+
+        The workers in `loading` get no traffic yet.
+        """
         now = time.monotonic()
-        workers = [each for each in self.workers() if not (each.lease.draining or self.is_stale(each))]
+        workers = [
+            each for each in self.workers() if not (each.lease.draining or each in loading or self.is_stale(each))
+        ]
         self.serving = {"worker": workers, **services}
         self._unmatched_roles = {role for role in present_roles if not services[role]}
         for role in ROLES:

@@ -19,6 +19,7 @@ from trunkline.router.http.access import Access, Guard
 from trunkline.router.http.admin.control import AbortFields, ControlRoutes
 from trunkline.router.http.admin.info import InfoRoutes
 from trunkline.router.http.admin.loads import LoadRoutes
+from trunkline.router.http.admin.loras import LoadLoraFields, LoraRoutes, UnloadLoraFields
 from trunkline.router.http.admin.monitoring import MonitoringRoutes
 from trunkline.router.http.admin.profiles import ProfileFields, ProfileRoutes
 from trunkline.router.http.admin.rollouts import rollout_routes
@@ -46,6 +47,7 @@ from trunkline.router.http.fields import show
 from trunkline.router.http.generate import Dialect, GenerationEndpoint, json_response, openai_refusal
 from trunkline.router.http.origins import OriginPolicy
 from trunkline.router.http.status.routes import StatusRoutes
+from trunkline.router.lora.coordinator import LoraCoordinator
 from trunkline.router.requests.manager import RequestManager
 from trunkline.router.telemetry.record import current_record
 
@@ -59,6 +61,7 @@ def build_apps(
     monitoring: MonitoringRoutes,
     status: StatusRoutes,
     pool_store: PoolStore,
+    lora_coordinator: LoraCoordinator,
     stored_responses: ResponseStore,
     settings: Settings,
 ) -> list[ASGIApp]:
@@ -67,6 +70,7 @@ def build_apps(
     responses = ResponsesDialect(settings, stored_responses)
     tokens, profiles = TokenRoutes(fleet, stored_responses), ProfileRoutes(fleet)
     sessions, traffic = SessionRoutes(fleet, manager.sessions, settings), TrafficRoutes(fleet, pool_store)
+    loras = LoraRoutes(fleet, lora_coordinator)
     apps: list[tuple[openapi.Operation, ASGIApp]] = []
 
     def generate(path: str, dialect: Dialect, summary: str, methods: str = "POST") -> None:
@@ -103,6 +107,8 @@ def build_apps(
     for route in rollout_routes(fleet):
         post(*route, Access.ADMIN)
     post("/set_traffic", traffic.set, "Hold versions at shares of the requests", (TrafficFields,), Access.ADMIN)
+    post("/load_lora_adapter /v1/load_lora_adapter", loras.load, "Load an adapter", (LoadLoraFields,), Access.ADMIN)
+    post("/unload_lora_adapter /v1/unload_lora_adapter", loras.unload, "Unload one", (UnloadLoraFields,), Access.ADMIN)
     get("/v1/models", info.models, "List the models")
     get("/v1/models/{name:path}", info.model, "A model, by its name")
     get("/model_info /get_model_info", info.model_info, "The model and its parsers")

@@ -22,6 +22,7 @@ from trunkline.router.http.declarations import Fields
 from trunkline.router.http.fields import Field, show
 from trunkline.router.http.sliced_json import json_pieces
 from trunkline.router.log.sample import Sample
+from trunkline.router.lora.choice import with_loras
 from trunkline.router.requests import limits
 from trunkline.router.requests.manager import RequestManager
 from trunkline.router.requests.stream import RequestStream
@@ -198,10 +199,13 @@ class RequestHandler:
         self._body = await asyncio.to_thread(parse_body, raw_body, kind) if is_slow else parse_body(raw_body, kind)
         if self._dialect.checks_content_type and media_type(kind) not in ("", "application/json"):
             raise MalformedError(f"Content-Type must be application/json, not {show(media_type(kind))}")
-        pool = fleet.resolve(self._body["model"].text(None, limits.LABEL_CHARACTERS))
+        name, lora_path = self._body["model"].text(None, limits.LABEL_CHARACTERS), self._body["lora_path"]
+        has_lora_path = bool(lora_path.value) and (not lora_path.is_list or all(lora_path.value))
+        pool, model_lora = fleet.select(name, has_lora_path=has_lora_path)
         session_id = self._body["session_params"]["id"].text("") if len(pool.present) > 1 else ""
         version = await self._manager.choose_version(pool, session_id)
-        return pool, version, await self._dialect.read(self._body, version.model(), is_slow)
+        request, make_reply = await self._dialect.read(self._body, version.model(), is_slow)
+        return pool, version, (with_loras(request, pool, model_lora), make_reply)
 
     async def _stream(self, generation: RequestStream, reply: Reply) -> None:
         self._streamed = generation

@@ -218,6 +218,7 @@ class Sample:
             output_ids=pack_ids(self.output_ids),
             sampling=params.decoding.sampling,
             cache_salt=params.cache_salt,
+            lora_id=params.lora.id if params.lora else "",
             priority=params.priority,
             grammar=prompt.grammar,
             dp_rank=params.dp_rank,

@@ -15,6 +15,7 @@ from trunkline.router.fleet.pools import Fleet
 from trunkline.router.fleet.version import ModelVersion
 from trunkline.router.log import captures
 from trunkline.router.log.sample import Sample
+from trunkline.router.lora.catalog import counted
 from trunkline.router.requests import limits
 from trunkline.router.requests.aborts import AbortChannel, Notice, NoticeKind, RequestIds
 from trunkline.router.requests.preprocess import Preprocessor
@@ -70,7 +71,11 @@ class RequestManager:
         self.check_running()
         model, key = version.model(), secrets.randbits(64) or 1
         ids = {request.id, *(prompt.id for prompt in request.prompts if prompt.id)}
-        with self._ids.opened(ids) as early_aborts, pool.queue.entered(key, self._admit(request, pool)):
+        with (
+            self._ids.opened(ids) as early_aborts,
+            pool.queue.entered(key, self._admit(request, pool)),
+            counted(pool.loras.in_use, (prompt.lora for prompt in request.prompts if prompt.lora)),
+        ):
             if early_aborts:
                 notices = [self._aborts.broadcast(self._notice("found", each)) for each in early_aborts]
                 await asyncio.gather(*notices, return_exceptions=True)
@@ -204,6 +209,8 @@ class RequestManager:
     def _count(self, sample: Sample, generation: RequestStream) -> None:
         if not generation.request.is_health_check:
             generation.pool.metrics.count_sample(sample)
+        if lora := sample.prompt.params.lora:
+            generation.pool.loras.count_sample(lora, len(sample.output_ids))
 
 
 def _names(generation: RequestStream) -> dict[str, list[Sample]]:

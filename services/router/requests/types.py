@@ -68,6 +68,13 @@ class LogprobRequest:
         return self.top_count + len(self.probe_ids)
 
 
+@dataclass(frozen=True)
+class Lora:
+    name: str
+    id: str  # A hash of its files, by which workers know it.
+    path: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Prompt:
     source: str | bytes | Conversation  # A text, packed ids or messages.
@@ -77,6 +84,8 @@ class Prompt:
     logprobs: LogprobRequest | None = None
     captures: Mapping[str, int] = dataclasses.field(default_factory=dict)  # First positions; -1 is the prompt's last.
     cache_salt: str = ""
+    lora_path: str = ""  # An adapter's name, as the client gave it.
+    lora: Lora | None = None
     priority: int = 0
     dp_rank: int | None = None
     echo: bool = False  # The reply needs the prompt as text.

@@ -56,7 +56,9 @@ class Failover:
         self._attempts |= {sample: Attempt(sample, generation) for sample in samples}
         async for sample in time_sliced(samples):
             if (attempt := self._attempts.get(sample)) and not self._assign(attempt):
-                self._queue_for_reassignment(attempt, "no worker that can run this request is serving")
+                lora = sample.prompt.params.lora
+                need = f"has the adapter {lora.name!r}" if lora else "can run this request"
+                self._queue_for_reassignment(attempt, f"no worker that {need} is serving")
 
     def abort(self, sample: Sample) -> None:
         if attempt := self._attempts.get(sample):

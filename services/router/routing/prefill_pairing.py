@@ -20,6 +20,8 @@ def choose_prefill_worker(
     length = prompt.length + len(sample.output_ids)
     if decoder.disaggregation_mode != "decode" or length <= threshold:
         return None
+    if lora := prompt.params.lora:
+        workers = [worker for worker in workers if lora.id in worker.lora_ids]
     able, model = [worker for worker in workers if _can_prefill(worker, decoder, length)], index.of(decoder)
     hits = model.credits(model.match(prompt.ids, prompt.params.cache_salt)) if len(able) > 1 else {}
     random.shuffle(able)

@@ -35,6 +35,8 @@ def _able(sample: Sample, version: ModelVersion, workers: list[Member]) -> list[
         return []
     length, captures = sample.required_length, sample.prompt.captures.keys()
     workers = [each for each in workers if each.max_sequence_length >= length]
+    if lora := sample.prompt.params.lora:
+        workers = [each for each in workers if lora.id in each.lora_ids]
     return [each for each in workers if captures <= each.capture_shapes.keys()] if captures else workers
 
 

@@ -37,6 +37,7 @@ class RequestRecord(msgspec.Struct, eq=False):
     rid: str = ""
     samples: Sequence[Sample] = ()
     model_name: str = ""
+    loras: str = ""  # The names of its adapters.
     admitted_at: float = 0.0
     # These are set at the end, when `request` and `samples` are cleared.
     ended_at: float = 0.0
@@ -54,6 +55,7 @@ class RequestRecord(msgspec.Struct, eq=False):
     def note_admission(self, request: GenerationRequest, model_name: str, samples: list[Sample]) -> None:
         if not request.is_health_check:
             self.request, self.rid, self.model_name, self.samples = request, request.id, model_name, samples
+            self.loras = ",".join({each.lora.name: None for each in request.prompts if each.lora})
             self.admitted_at = time.monotonic()
 
     def note_error(self, error: RequestError) -> None:

@@ -25,6 +25,8 @@ def _add_generation_fields(record: RequestRecord, fields: dict[str, Any]) -> Non
     """With several samples, a phase lasts until the last of them has left it. Each prompt is counted once."""
     outcomes, admitted_at = record.outcomes, record.admitted_at
     fields["model"] = record.model_name
+    if record.loras:
+        fields["lora"] = record.loras
     fields["finish"] = _FINISH_REASONS.get(outcomes[0].finish_kind, "abort")
     fields["prompt_tokens"] = fields["cached_tokens"] = output_tokens = 0
     left_queue = left_prefill = ended = admitted_at
@@ -76,6 +78,8 @@ def genai_attributes(record: RequestRecord, request: GenerationRequest, fields: 
         "gen_ai.latency.e2e": fields["total_ms"] / 1e3,
         "trunkline.failovers": record.failovers,
     }
+    if record.loras:
+        attributes["trunkline.lora"] = record.loras
     if first_token_at:
         attributes["gen_ai.latency.time_to_first_token"] = first_token_at - record.arrived_at
     return attributes

@@ -39,12 +39,13 @@ class InfoRoutes:
     async def models(self, request: Request) -> Response:
         if not (pools := self._fleet.listed()):
             raise self._fleet.unavailable()
-        return json_response(
-            {"object": "list", "data": [*map(self._model_card, sorted(pools, key=lambda pool: pool.name))]}
-        )
+        pools.sort(key=lambda pool: pool.name)  # The base models come first, since many clients take the first.
+        loras = [self._lora_card(pool, name) for pool in pools for name in sorted(pool.loras.named)]
+        return json_response({"object": "list", "data": [*map(self._model_card, pools), *loras]})
 
     async def model(self, request: Request) -> Response:
-        return json_response(self._model_card(self._fleet.resolve(request.path_params["name"], is_strict=True)))
+        pool, lora_name = self._fleet.select(request.path_params["name"], is_strict=True)
+        return json_response(self._lora_card(pool, lora_name) if lora_name else self._model_card(pool))
 
     async def model_info(self, request: Request) -> Response:
         (version, worker), *_ = await self._describe_workers(pool_of(self._fleet, request))
@@ -106,6 +107,12 @@ class InfoRoutes:
             "parent": None,
             "max_model_len": model.max_sequence_length,
         }
+
+    def _lora_card(self, pool: ModelPool, name: str) -> dict[str, Any]:
+        """Its id is its name, unless that alone would choose something else."""
+        is_shared = any(name in other.loras.named for other in self._fleet.listed() if other is not pool)
+        card_id = f"{pool.name}:{name}" if is_shared or self._fleet.is_model_name(name) else name
+        return self._model_card(pool) | {"id": card_id, "root": pool.loras.named[name].path, "parent": pool.name}
 
     def _flags(self, version: ModelVersion, worker: WorkerDescription) -> dict[str, Any]:
         """Every setting, with the value that the service which reads it has resolved."""

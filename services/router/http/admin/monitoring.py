@@ -47,7 +47,8 @@ class MonitoringRoutes(Collector):
             routers = {lease.id: state for lease in all_routers if (state := pool.state_in(lease))}
             counts = {"router": sum(lease.id in routers and not lease.draining for lease in all_routers)}
             counts |= {role: len(pool.serving(role)) for role in ROLES}
-            for family in prometheus.metrics(pool.name, counts, routers, pool.workers()):
+            loras = prometheus.lora_metrics(pool.name, pool.describe_loras(), routers) if pool.loras.is_enabled else ()
+            for family in (*prometheus.metrics(pool.name, counts, routers, pool.workers()), *loras):
                 if families.setdefault(family.name, family) is not family:
                     families[family.name].samples += family.samples
         states = [(member.lease.role, standing.state) for member, standing in standings(self._fleet).items()]
@@ -83,6 +84,8 @@ class MonitoringRoutes(Collector):
             entry["paused"] = is_paused(member.lease.worker.rollout.state.hold)
             entry["disaggregation_mode"] = member.disaggregation_mode or "null"
             entry["token_usage"] = max(map(token_usage, engines), default=0.0)
+            if member.lease.worker.HasField("loras"):
+                entry["lora_ids"] = sorted(member.lora_ids)
             entry["indexed_pages"] = len(cache.hashes) if cache else 0
         return entry
 

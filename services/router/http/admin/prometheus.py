@@ -83,6 +83,18 @@ def metrics(
         yield from _transfer_metrics(model_name, leases)
 
 
+def lora_metrics(model_name: str, loras: list[dict[str, Any]], routers: dict[str, ModelPoolState]) -> Iterator[Metric]:
+    holders = {(model_name, lora["name"]): lora["workers"] for lora in loras}
+    yield _series("trunkline:lora_workers", "Serving workers that hold an adapter.", ("model_name", "lora"), holders)
+    for field, meaning in ("samples", "An adapter's samples that have ended."), ("output_tokens", "Their output."):
+        values = {
+            (model_name, router_id, name): count
+            for router_id, state in routers.items()
+            for name, count in getattr(state.loras, field).items()
+        }
+        yield _series(f"trunkline:lora_{field}_total", meaning, (*_ROUTER_LABELS, "lora"), values)
+
+
 def _request_metrics(model_name: str, routers: dict[str, ModelPoolState]) -> Iterator[Metric]:
     states, totals = {(model_name, router_id): state for router_id, state in routers.items()}, {}
     for name, meaning in COUNTERS.items():

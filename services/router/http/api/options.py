@@ -125,6 +125,7 @@ class RequestFields(Fields, kw_only=True):
     priority: Annotated[int, Meta(ge=-INT64_MAX, le=INT64_MAX)] = 0
     cache_salt: Labels = ""
     extra_key: Labels = ""
+    lora_path: Labels = ""  # An adapter's name.
     routed_dp_rank: DpRank | None = None
     data_parallel_rank: DpRank | None = None  # SGLang's older name for routed_dp_rank.
     return_routed_experts: bool = False
@@ -140,7 +141,7 @@ class RequestFields(Fields, kw_only=True):
         """Each item of `prompts` holds the route-specific keyword arguments of a `Prompt`."""
         captures = self._captures(model)
         request_id, ids = self._ids(len(prompts), is_batch)
-        salts, keys = (self.per_prompt(name, len(prompts)) for name in ("cache_salt", "extra_key"))
+        salts, keys, loras = (self.per_prompt(name, len(prompts)) for name in ("cache_salt", "extra_key", "lora_path"))
         return GenerationRequest(
             id=request_id,
             prompts=[
@@ -148,11 +149,12 @@ class RequestFields(Fields, kw_only=True):
                     id=prompt_id,
                     captures=captures,
                     cache_salt=f"{len(salt)}:{salt}{key}" if salt or key else "",  # The length makes it unambiguous.
+                    lora_path=lora,
                     priority=self.priority,
                     dp_rank=self.data_parallel_rank if self.routed_dp_rank is None else self.routed_dp_rank,
                     **prompt,
                 )
-                for prompt, prompt_id, salt, key in zip(prompts, ids, salts, keys, strict=True)
+                for prompt, prompt_id, salt, key, lora in zip(prompts, ids, salts, keys, loras, strict=True)
             ],
             n=n,
             model_name=self.model or model.name,

@@ -20,7 +20,7 @@ GENERATION: Features = {
     "video_data": "video",
     "audio_data": "audio",
     **dict.fromkeys(("input_embeds", "prompt_embeds", "positional_embed_overrides"), "embeddings as input"),
-    **dict.fromkeys(("lora_path", "lora_id"), "LoRA adapters"),
+    **dict.fromkeys(("lora_id", "lora_name", "lora_request"), "this way to choose an adapter; use model or lora_path"),
     **dict.fromkeys(("custom_logit_processor", "logits_processors", "vllm_xargs"), _PROCESSORS),
     "use_beam_search": "beam search",
     "watermarking": "watermarks",
