@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import grpc
 
+from trunkline.common.page_hashes import lora_salt
 from trunkline.common.rpc import worker_pb2
 from trunkline.worker.engine.messages import ControlReply, Report, Work
 from trunkline.worker.scheduling.messages import Finish, SequenceRequest, Update
@@ -37,11 +38,13 @@ class SequenceTable:
 
     def __init__(self, client: EngineClient) -> None:
         self.ids = itertools.count()
+        self.lora_ids: set[str] = set()  # The adapters that new sequences may use.
         self._client, self._groups = client, client.settings.attn_dp_size
         self._balancer = DpBalancer(client.settings)
         self._lanes: set[WorkerLane] = set()
         self._owners: dict[int, _Owner] = {}  # By sequence id.
         self._prefills: dict[int, Callable[[Update], None]] = {}  # By id: the sequences that are on no lane.
+        self._loras: dict[int, str] = {}  # By id: the adapter of each sequence that has one.
         self._emptied = asyncio.Event()
         self._spans = SequenceSpans()
         client.subscribe(Report, self._on_report)
@@ -53,6 +56,9 @@ class SequenceTable:
 
     def is_busy(self) -> bool:
         return bool(self._owners or self._prefills) or any(lane.has_backlog for lane in self._lanes)
+
+    def uses_lora(self, lora_id: str) -> bool:
+        return lora_id in self._loras.values()
 
     async def wait_until_empty(self, seconds: float) -> None:
         if self._owners or self._prefills:
@@ -94,6 +100,7 @@ class SequenceTable:
                 break
             try:
                 request = checked_request(next(self.ids), sequence, self._client.info)
+                self._take_lora(request)
             except BadSequence as error:
                 logger.debug("Refused request %r: %s", sequence.request_id, error)
                 refusals.append((sequence.handle, Update(finish=Finish("abort", message=str(error), status_code=400))))
@@ -109,12 +116,23 @@ class SequenceTable:
 
     def submit_prefill(self, request: SequenceRequest, on_update: Callable[[Update], None]) -> int:
         """Runs or pins a prompt for another worker. Returns its replica."""
+        self._take_lora(request)
         replica, self._prefills[request.id] = self._place(request, None), on_update
         self._client.send(replica, Work([request]))
         return replica
 
     def abort_all(self) -> None:
         self._send(abort=self._owners)
+
+    def _take_lora(self, request: SequenceRequest) -> None:
+        """Keeps the sequence's adapter loaded until it ends."""
+        if not (lora_id := request.lora_id):
+            return
+        if lora_id not in self.lora_ids:
+            raise BadSequence("the worker does not hold the adapter")
+        if not request.cache_salt.startswith(lora_salt(lora_id)):
+            raise BadSequence("cache_salt does not keep the adapter's prefixes apart")
+        self._loras[request.id] = lora_id
 
     def _place(self, request: SequenceRequest, dp_rank: int | None) -> int:
         replica, request.group = divmod(self._balancer.place(request, dp_rank), self._groups)
@@ -148,6 +166,7 @@ class SequenceTable:
             for sequence_id, update in output.updates.items():
                 if update.finish:
                     self._balancer.note_end(scheduler)
+                    self._loras.pop(sequence_id, None)
                 if sequence_id in self._prefills:
                     (self._prefills.pop(sequence_id) if update.finish else self._prefills[sequence_id])(update)
                     continue

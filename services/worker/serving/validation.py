@@ -39,6 +39,7 @@ def checked_request(sequence_id: int, sequence: worker_pb2.Sequence, engine: Rea
         captures=requested_starts(sequence),
         replayed_weights_id=sequence.routes_weights_id,
         cache_salt=sequence.cache_salt,
+        lora_id=sequence.lora_id,
         priority=sequence.priority,
         request_key=sequence.request_key,
         request_size=sequence.request_size,

@@ -118,6 +118,7 @@ class Receiver:
             token_ids=request.packed_ids[: (end + is_peer) * ID_BYTES],
             captures=pull.load.captures,
             cache_salt=request.cache_salt,
+            lora_id="" if is_peer else request.lora_id,  # A peer computes nothing, and the salt finds the pages.
             priority=request.priority,
             request_key=request.request_key,
             takes_nixl=client.settings.uses_nixl,

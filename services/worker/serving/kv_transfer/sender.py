@@ -132,6 +132,7 @@ class Sender(transfer_pb2_grpc.TransferServicer):
             max_new_tokens=0,
             captures=dict(prefix.captures),
             cache_salt=prefix.cache_salt,
+            lora_id=prefix.lora_id,
             priority=prefix.priority,
             request_key=prefix.request_key,
             pins_kv=not is_for_peer,
