@@ -10,6 +10,8 @@ import sys
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from trunkline.common.tasks import first_of
+
 _PR_SET_PDEATHSIG = 1
 
 
@@ -22,22 +24,11 @@ async def run_until_stopped(work: Awaitable[Any], drain: Callable[[], Awaitable[
 
     async def stopped() -> None:
         if await signals.get() == signal.SIGTERM:
-            await _first_of(drain(), signals.get())
+            await first_of(drain(), signals.get())
 
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, signals.put_nowait, number)
-    await _first_of(work, stopped())
-
-
-async def _first_of(*awaitables: Awaitable[Any]) -> None:
-    tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
-    try:
-        ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        for task in ended:
-            task.result()
-    finally:
-        for task in tasks:
-            task.cancel()
+    await first_of(work, stopped())
 
 
 def raise_open_file_limit() -> None:

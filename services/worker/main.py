@@ -12,6 +12,7 @@ from trunkline.common.heap import keep_freed_memory
 from trunkline.common.rpc.member_pb2 import Lease
 from trunkline.common.settings import Settings
 from trunkline.common.settings.parallel import resolve_parallel
+from trunkline.common.tasks import first_of
 from trunkline.worker.serving.engine_client import EngineClient
 from trunkline.worker.serving.rank_process import RankLost
 from trunkline.worker.serving.service import WorkerService
@@ -45,7 +46,12 @@ async def _serve_requests(node: Supervisor, address: str, fingerprints: Lease) -
     membership = Membership(
         service.worker_id, "worker", node.settings, address, service.lease, service.prefixes, fingerprints
     )
-    await membership.serve(service.register, service.sequences.is_busy, service.run())
+    running = asyncio.create_task(service.run())
+    try:
+        await first_of(service.loras.load_initial(), asyncio.shield(running))
+        await membership.serve(service.register, service.sequences.is_busy, running)
+    finally:
+        running.cancel()
 
 
 async def _serve_health(node: Supervisor, address: str) -> None:

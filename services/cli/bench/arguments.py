@@ -10,15 +10,18 @@ from trunkline.cli.flag_types import count_or_zero, json_object, positive_count,
 
 def add_benchmarks(parser: argparse.ArgumentParser) -> None:
     benchmarks = parser.add_subparsers(title="benchmarks", dest="benchmark", required=True)
+    parser.set_defaults(lora_name=[], dummy_loras=0, dummy_lora_rank=0, dummy_lora_modules=[])
 
     batch = benchmarks.add_parser("batch", help="Send whole batches at once: prefill and decode throughput.")
     _add_count(batch, "--batch-size", [1, 8, 32, 128], "Requests at once; each size is a row.")
     _add_shared(batch, input_len=1024)
+    _add_loras(batch)
 
     serving = benchmarks.add_parser("serving", help="Keep a number of requests in flight: request rate and latency.")
     _add_count(serving, "--num-prompts", 128, "Requests in all.")
     _add_count(serving, "--max-concurrency", [32], "Requests in flight; each number is a row.")
     _add_shared(serving, input_len=2048)
+    _add_loras(serving)
 
     agent = benchmarks.add_parser("agent", help="Let long conversations take turns: request rate and cache hits.")
     _add_count(agent, "--conversations", [24, 48], "Conversations in all; each number is a row.")
@@ -131,6 +134,27 @@ def _add_shared(parser: argparse.ArgumentParser, input_len: int, output_len: int
         help="Prompt ids lie below this. By default the model's, or 1000.",
     )
     add("--commit", metavar="ID", help="The server's commit, for the JSON. By default, that of this checkout.")
+
+
+def _add_loras(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--lora-name", nargs="+", default=[], metavar="NAME", help="Loaded adapters, which the requests use in turn.")
+    add(
+        "--dummy-loras",
+        type=count_or_zero,
+        default=0,
+        metavar="N",
+        help="Load this many random adapters for the run, on a local server with --load-format dummy. "
+        "--api-key must be its admin key.",
+    )
+    _add_count(parser, "--dummy-lora-rank", 16, "Their rank.")
+    parser.add_argument(
+        "--dummy-lora-modules",
+        nargs="+",
+        default=["q_proj", "k_proj", "v_proj", "o_proj"],
+        metavar="NAME",
+        help="The modules that they change, where `experts` is the routed experts. Default: attention's four.",
+    )
 
 
 def _add_count(parser: argparse.ArgumentParser, flag: str, default: int | list[int], help: str) -> None:

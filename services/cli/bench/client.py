@@ -1,8 +1,9 @@
 """Streams `/generate` requests and notes when their tokens arrive."""
 
+import itertools
 import random
 import time
-from collections.abc import AsyncIterable, Callable
+from collections.abc import AsyncIterable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -91,7 +92,10 @@ class PreparedRequest:
 
 
 class Client:
-    def __init__(self, session: aiohttp.ClientSession, vocab_size: int, extra_fields: dict[str, Any]) -> None:
+    def __init__(
+        self, session: aiohttp.ClientSession, vocab_size: int, extra_fields: dict[str, Any], loras: Sequence[str] = ()
+    ) -> None:
+        self._loras = itertools.cycle(loras)
         self._session, self._extra_fields = session, extra_fields
         self._vocabulary = range(vocab_size)
 
@@ -102,6 +106,8 @@ class Client:
     def prepare(self, prompt: list[int], output_len: int) -> PreparedRequest:
         sampling = {"max_new_tokens": output_len, "temperature": 1.0, "ignore_eos": True}
         body = {"input_ids": prompt, "sampling_params": {}, "stream": True} | self._extra_fields
+        if lora := next(self._loras, None):
+            body["lora_path"] = lora
         if isinstance(given := body["sampling_params"], dict):  # The server refuses anything else.
             body["sampling_params"] = sampling | given
         return PreparedRequest(msgspec.json.encode(body), output_len)

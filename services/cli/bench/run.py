@@ -6,7 +6,7 @@ import sys
 
 import uvloop
 
-from trunkline.cli.bench import report, workloads
+from trunkline.cli.bench import dummy_loras, report, workloads
 from trunkline.cli.bench.client import Client, DecodeCounts, ServerDescription, Trace
 from trunkline.cli.bench.floors import Floors, ModelShape
 from trunkline.cli.bench.workloads import Figures, Workload
@@ -31,6 +31,9 @@ def run(arguments: argparse.Namespace) -> None:
 
     names = ("benchmark", "base_url", "model", "json_model_override_args", "bandwidth", "tflops")
     inputs = {name: getattr(arguments, name) for name in names}
+    if arguments.lora_name or arguments.dummy_loras:
+        lora_flags = ("lora_name",) if arguments.lora_name else ("dummy_loras", "dummy_lora_rank", "dummy_lora_modules")
+        inputs |= {name: getattr(arguments, name) for name in lora_flags}
     commit = arguments.commit or report.checkout_commit()
     report.write_json({**inputs, "commit": commit, "server": server, "results": results}, arguments.output_file)
 
@@ -65,8 +68,12 @@ async def _results(
     floors = Floors(model, arguments.bandwidth, arguments.tflops) if model and arguments.bandwidth else None
     vocab_size = arguments.vocab_size or (model.vocab_size if model else _FALLBACK_VOCAB_SIZE)
     results = []
-    async with open_session(arguments.base_url, arguments.api_key) as session:
-        client = Client(session, vocab_size, arguments.extra_request_body)
+    extra, shape = arguments.extra_request_body, (arguments.dummy_lora_rank, arguments.dummy_lora_modules)
+    async with (
+        open_session(arguments.base_url, arguments.api_key) as session,
+        dummy_loras.loaded(session, arguments.dummy_loras, *shape, extra.get("model")) as dummies,
+    ):
+        client = Client(session, vocab_size, extra, arguments.lora_name or dummies)
         for workload in _workloads(arguments):
             if warmup := _warmup(workload, arguments.warmup_output_len):
                 await _measure(client, warmup, model)

@@ -13,7 +13,14 @@ from trunkline.common.captures import OWN_FIELDS
 from trunkline.common.fleet.lease import new_member_id
 from trunkline.common.fleet.prefix_feed import HOST, PrefixFeed
 from trunkline.common.grpc_support import Context
-from trunkline.common.rpc import images_pb2_grpc, rollouts_pb2_grpc, transfer_pb2_grpc, worker_pb2, worker_pb2_grpc
+from trunkline.common.rpc import (
+    images_pb2_grpc,
+    lora_pb2_grpc,
+    rollouts_pb2_grpc,
+    transfer_pb2_grpc,
+    worker_pb2,
+    worker_pb2_grpc,
+)
 from trunkline.common.rpc.member_pb2 import Lease
 from trunkline.common.settings import READERS, Settings
 from trunkline.worker.engine.messages import Flush, GroupReport, Ready, Report, StepCounters
@@ -26,6 +33,7 @@ from trunkline.worker.serving.kv_transfer.pins import PinTable
 from trunkline.worker.serving.kv_transfer.receiver import Receiver
 from trunkline.worker.serving.kv_transfer.sender import Sender
 from trunkline.worker.serving.lane import WorkerLane
+from trunkline.worker.serving.loras import LoraService
 from trunkline.worker.serving.pixels import PixelService
 from trunkline.worker.serving.profiles import ProfileService
 from trunkline.worker.serving.rank_process import RankLost
@@ -41,6 +49,7 @@ class WorkerService(ProfileService):
         self.prefixes = PrefixFeed(self.worker_id)
         self.pixels = PixelService()
         self.sequences, self.transfer_metrics = SequenceTable(client), TransferMetrics()
+        self.loras = LoraService(client, self.sequences)
         self._pins = PinTable(client)
         self._experts = ExpertTotals(client)
         self._rollouts = RolloutService(client, self.sequences, self._pins)
@@ -57,6 +66,8 @@ class WorkerService(ProfileService):
         worker_pb2_grpc.add_WorkerServicer_to_server(self, server)
         images_pb2_grpc.add_PixelsServicer_to_server(self.pixels, server)
         rollouts_pb2_grpc.add_RolloutsServicer_to_server(self._rollouts, server)
+        if self._client.settings.serves_lora:
+            lora_pb2_grpc.add_LorasServicer_to_server(self.loras, server)
         if self._client.settings.transfers_kv:
             sender = Sender(
                 self.worker_id, self._client, self.sequences, self._pins, self.transfer_metrics, self._peer_cache_key
@@ -149,6 +160,7 @@ class WorkerService(ProfileService):
             ],
             max_queued=engine.settings.max_queued_requests,
             rollout=self._rollouts.describe(),
+            loras=self.loras.describe(),
             peer_cache_key=self._peer_cache_key,
             expert_balance=self._experts.balance(),
             moved_experts=self._experts.moved_experts,
