@@ -32,6 +32,7 @@ class SimulatedRouter(Fleet):
     def add_worker(self, weights, path=None, mode="", vocabulary="v", label="default", context=100, **options):
         model = {"vocab_size": 10, "max_sequence_length": context, "weight_version": label}
         worker = {"model": model, "disaggregation_mode": mode, "max_queued": 1, "engines": [{"max_running": 2}]}
+        worker["loras"] = options.pop("loras", None)
         fingerprints = {"model_fingerprint": weights, "vocabulary_fingerprint": vocabulary}
         return self.add("worker", path or f"/{weights}", worker=worker, **fingerprints, **options)
 
