@@ -24,6 +24,7 @@ class StoredTensor(NamedTuple):
     end: int
     dtype: str  # As safetensors spells it.
     shape: tuple[int, ...]
+    is_transposed: bool = False  # The file has the last two axes of `shape` the other way round.
 
 
 class _Entry(msgspec.Struct, gc=False):

@@ -15,6 +15,7 @@ from msgspec import Meta
 from trunkline.common.captures import CaptureSpec
 
 STEPS_IN_FLIGHT = 2  # On one device. A pipeline has more.
+IMAGE_PAGE_TOKENS = 64  # The encoder cache is allocated in pages of this many image tokens.
 
 _MAX_FLOAT32 = float(np.finfo(np.float32).max)
 
@@ -76,6 +77,29 @@ class RowRange(msgspec.Struct, array_like=True):
     values: bytes
 
 
+class CachedImage(msgspec.Struct, array_like=True):
+    """An image of rows x columns tokens from position `start` on, and its pages of the encoder cache."""
+
+    start: int
+    rows: int
+    columns: int
+    pages: list[int]
+
+
+def position_change(rows: int, columns: int) -> int:
+    """What an image adds to the M-RoPE positions of later tokens: it takes as many as its longer side has tokens."""
+    return max(rows, columns) - rows * columns
+
+
+class TowerPiece(msgspec.Struct):
+    """Part of the vision tower's work on an image. `start` and `stop` count its tokens, block after block."""
+
+    image: CachedImage
+    start: int
+    stop: int
+    pixels: bytes  # Only in the first piece.
+
+
 class Chunk(msgspec.Struct):
     """A prefill chunk: known tokens to run at positions start, start + 1, ..."""
 
@@ -89,6 +113,8 @@ class Chunk(msgspec.Struct):
     # Routing replay, by capture: reported rows to force, so that recomputing cannot flip a near-tie.
     replayed: dict[str, RowRange] = {}
     next_token: int = 0  # The known token after these, which a draft head reads.
+    images: list[CachedImage] = []  # Those with tokens in it.
+    position_offset: int = 0  # The `position_change` of the images that end before it.
 
 
 class PageWrite(msgspec.Struct):
@@ -120,6 +146,7 @@ class DecodeInput(msgspec.Struct, array_like=True):
 class StepPlan(msgspec.Struct):
     """Carried out in the order of its fields."""
 
+    tower_pieces: list[TowerPiece] = []
     admissions: list[NewSequence] = []
     page_writes: list[PageWrite] = []
     page_copies: list[PageCopy] = []
@@ -186,6 +213,22 @@ class WeightsTag(msgspec.Struct, array_like=True, frozen=True):
     version: str
 
 
+class ImageLimits(msgspec.Struct, frozen=True):
+    """What the scheduler and the frontend need to know of a vision tower."""
+
+    token_id: int
+    token_side: int  # In pixels.
+    max_tokens: int  # Of one image.
+    cache_pages: int
+    blocks: int
+    # A block's work for one token, and for each token that it attends to.
+    token_flops: int
+    pair_flops: int
+
+    def pixel_bytes(self, tokens: int) -> int:
+        return 3 * tokens * self.token_side**2
+
+
 @dataclass(frozen=True)
 class ModelMetadata:
     model_type: str
@@ -198,3 +241,4 @@ class ModelMetadata:
     expert_layers: tuple[int, ...] = ()
     captures: dict[str, CaptureSpec] = field(default_factory=dict)  # Those that requests may ask for.
     device_name: str = "CPU"
+    images: ImageLimits | None = None  # Set if it takes images.

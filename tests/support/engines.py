@@ -35,7 +35,10 @@ class Engine:
         self.draft_counts = [executor.settings.drafts]  # Steps take them in turn.
         self.layout = layout = size_cache(executor.states, 1 << 30, executor.settings)
         executor.allocate(layout.pools)
-        self.scheduler = Scheduler(layout, executor.settings, executor.metadata.captures.values())
+        captures, images = executor.metadata.captures.values(), executor.metadata.images
+        self.scheduler = Scheduler(layout, executor.settings, captures, images=images)
+        self._pixels = {}
+        self.fetched = []  # The digests of the images whose pixels the scheduler has asked for.
 
     def generate(self, prompts, count, *, score_prompts=False, preempt_every=None, indexer_starts=(), samplings=()):
         """`indexer_starts` and `samplings` give the first requests their start of `indexer_topk` and `sampling`."""
@@ -46,6 +49,8 @@ class Engine:
             if preempt_every and step % preempt_every == 0 and self.scheduler.stats().running > 1:
                 self.scheduler._preempt(self.scheduler._victim())
             plan = self.scheduler.plan(self.draft_counts[step % len(self.draft_counts)])
+            if self._supply_pixels() and not plan:
+                plan = self.scheduler.plan()
             if not any(plans := self._of_all_groups(plan)):
                 self.scheduler._cache.check_idle()
                 return answers
@@ -56,14 +61,23 @@ class Engine:
                 self._collect(answers, self.scheduler.take_output())
         raise AssertionError("the engine makes no progress")
 
+    def _supply_pixels(self):
+        requests = self.scheduler.images.take_requests() if self.scheduler.images else []
+        for request in requests:
+            self.fetched.append(request.key.digest)
+            self.scheduler.images.take_pixels(request.key, self._pixels[request.key.digest])
+        return requests
+
     def _submit(self, prompts, count, score_prompts, indexer_starts, samplings):
         for number, prompt in enumerate(prompts):
             starts = {ROUTED_EXPERTS: 0 if self._executor.settings.enable_return_routed_experts else None}
             starts[INDEXER_TOPK] = indexer_starts[number] if number < len(indexer_starts) else None
+            self._pixels |= getattr(prompt, "pixels", {})  # A `Prompt` has images.
             request = SequenceRequest(
                 id=number,
                 packed_ids=array("i", prompt).tobytes(),
                 prompt_length=len(prompt),
+                images=getattr(prompt, "images", ()),
                 max_new_tokens=count,
                 sampling=samplings[number] if number < len(samplings) else SamplingParams(temperature=1.0, seed=number),
                 logprobs=LogprobSettings(),

@@ -64,6 +64,10 @@ def _as_minimax_m3(tensors, config):
         tensors |= {name.replace("gate_up", kind): part.clone() for kind, part in parts}
 
 
+def _transposed_experts(tensors, config):
+    tensors |= {name: each.mT.contiguous() for name, each in tensors.items() if ".mlp.experts." in name}
+
+
 def _with_nvfp4_experts(folder, device, others=("MXFP8", spellings.mxfp8)):
     """As NVIDIA exports: the other projections have a format too, and the config names each module."""
     algorithms = {}
@@ -143,6 +147,7 @@ QWEN3_5 = Release(
     QWEN_HEAD,
     zero_centered_norms=True,
 )
+QWEN3_VL_MOE = Release("Qwen3-VL-30B-A3B-Instruct", publish=_transposed_experts, stacks_experts=True)
 QWEN4_EXP = QWEN3_5._replace(
     config="Qwen3.8-Flash-Next",
     head=QWEN_HEAD._replace(norms=("mtp.pre_fc_norm_embedding",)),
@@ -263,6 +268,9 @@ SMALL = {
     "qwen2": small(QWEN2, _GQA | {"tie_word_embeddings": True}),
     "qwen3_5": small(
         QWEN3_5, _GQA | _DELTA_NET | {"linear_value_head_dim": 32, "head_dim": 48, "num_hidden_layers": 4}
+    ),
+    "qwen3_vl_moe": small(
+        QWEN3_VL_MOE, _GQA | {"head_dim": 32, "num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
     ),
     "qwen4_exp": small(
         QWEN4_EXP,

@@ -8,17 +8,17 @@ The tokenizer is the usual one of a token per byte, followed by `VISION_TOKENS`.
 import json
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
-from transformers import AutoModelForImageTextToText
+from transformers import AutoModelForImageTextToText, Qwen2VLImageProcessorPil
 
 from tests.support import families, qwen3_next
 from tests.support.checkpoints import VOCAB_SIZE
-from tests.support.from_config import Release, meta_model
+from tests.support.from_config import meta_model
+from tests.support.image_prompts import IMAGE_TOKEN, VIDEO_TOKEN, VISION_END, VISION_START, VISION_TOKENS
 
-VISION_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
-VISION_START, VISION_END, IMAGE_TOKEN, VIDEO_TOKEN = range(VOCAB_SIZE, VOCAB_SIZE + 4)
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n"
     "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
@@ -49,11 +49,34 @@ _VL |= {"rope_theta": 100.0, "rope_scaling": _ROPE | {"mrope_section": [7, 5, 4]
 SIZES = {"qwen3_5": _DENSE | _HYBRID, "qwen3_5_moe": qwen3_next.TINY | _HYBRID, "qwen3_vl_moe": _VL}
 
 
-def _transposed_experts(tensors, config):
-    tensors |= {name: each.mT.contiguous() for name, each in tensors.items() if ".mlp.experts." in name}
+class VisionReference:
+    """transformers' processor and model, in float32."""
 
+    def __init__(self, folder, device="cpu"):
+        self.model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32).to(device).eval()
+        self._processor = Qwen2VLImageProcessorPil.from_pretrained(folder)
 
-QWEN3_VL_MOE = Release("Qwen3-VL-30B-A3B-Instruct", publish=_transposed_experts, stacks_experts=True)
+    def image_inputs(self, prompt):
+        options = {"do_resize": False, "input_data_format": "channels_last", "return_tensors": "pt"}
+        return dict(self._processor(prompt.arrays(), **options).to(self.model.device)) if prompt.images else {}
+
+    @torch.inference_mode()
+    def logprobs(self, prompt, tokens):
+        """Of each of `tokens` but the first. They start with the prompt."""
+        ids = torch.tensor([tokens], device=self.model.device)
+        inputs, kinds = ids.clone(), torch.zeros_like(ids)
+        for image in prompt.images:
+            kinds[0, image.start : image.end] = 1
+        # transformers would look for an image at a sampled image token, so it gets a stand-in with that embedding.
+        table, strays = self.model.get_input_embeddings(), (ids == IMAGE_TOKEN) & (kinds == 0)
+        inputs[strays], embedded = 0, table(ids)
+        with table.register_forward_hook(lambda *_: embedded):
+            output = self.model(inputs, mm_token_type_ids=kinds, use_cache=False, **self.image_inputs(prompt))
+        return output.logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0].cpu().numpy()
+
+    def assert_agrees(self, prompt, tokens, logprobs):
+        assert len(logprobs) and tokens[: len(prompt)] == prompt
+        np.testing.assert_allclose(logprobs, self.logprobs(prompt, tokens)[-len(logprobs) :], atol=1e-3, rtol=0)
 
 
 def write_vision_model(folder, family="qwen3_5_moe", *, tower=TOWER, seed=0, **sizes):
@@ -62,7 +85,7 @@ def write_vision_model(folder, family="qwen3_5_moe", *, tower=TOWER, seed=0, **s
     if family == "qwen3_5_moe":
         folder = qwen3_next.write_hybrid(Path(folder) / "published", qwen3_next.QWEN3_5, sizes)
     else:
-        folder, _ = (families.QWEN3_5 if family == "qwen3_5" else QWEN3_VL_MOE).write(folder, sizes)
+        folder, _ = (families.QWEN3_5 if family == "qwen3_5" else families.QWEN3_VL_MOE).write(folder, sizes)
     config = json.loads((folder / "config.json").read_text())
     config["vision_config"].pop("num_hidden_layers", None)  # transformers would take it for the depth.
     deepstack = {"deepstack_visual_indexes": [0, 1] if family == "qwen3_vl_moe" else []}

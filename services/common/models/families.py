@@ -34,6 +34,7 @@ FAMILIES = {
     "qwen2": Family(gqa_families.qwen2),
     "qwen3": Family(gqa_families.qwen3, deterministic=True),
     "qwen3_moe": Family(gqa_families.qwen3_moe, deterministic=True),
+    "qwen3_vl_moe": Family(gqa_families.qwen3_vl_moe, "qwen3_vl.Qwen3VlMoe", read_vision=vision.qwen3_vl),
     "qwen3_next": Family(gqa_families.qwen3_next, "qwen3_next.Qwen3Next"),
     "qwen3_5": _QWEN3_5,
     "qwen3_5_text": _QWEN3_5,

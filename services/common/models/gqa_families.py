@@ -61,6 +61,11 @@ def qwen3_moe(config: Config) -> ModelSpec:
     return decoder_spec(config, [(_qwen3_attention(config), block) for block in blocks])
 
 
+def qwen3_vl_moe(config: Config) -> ModelSpec:
+    """transformers always renormalises its routing weights."""
+    return qwen3_moe(config.with_defaults(rope_theta=5e5).replace({"norm_topk_prob": True}))
+
+
 def qwen3_next(config: Config) -> ModelSpec:
     """Qwen3-Next and Qwen3.5-MoE, which have a gated shared expert."""
     config.expect("mlp_only_layers", [])

@@ -18,6 +18,7 @@ class VisionSpec(msgspec.Struct, frozen=True):
     dim: int
     heads: int
     mlp_dim: int
+    out_dim: int
     position_side: int  # The learned position embeddings are a square grid with this side.
     rope_theta: float
     deepstack: tuple[int, ...]  # The output of the i-th of these blocks is added after language layer i.
@@ -27,6 +28,16 @@ class VisionSpec(msgspec.Struct, frozen=True):
     def token_side(self) -> int:
         """The side of the square of pixels that becomes one token."""
         return self.patch * self.merge
+
+
+class ServedVision(msgspec.Struct, frozen=True):
+    """A tower that a worker serves, with what its processor and the flags say."""
+
+    spec: VisionSpec
+    pixel_scale: tuple[float, ...]  # By channel: a uint8 value is multiplied by this, and the shift is added.
+    pixel_shift: tuple[float, ...]
+    max_tokens: int  # Of one image.
+    cache_tokens: int
 
 
 def qwen3_vl(config: Config) -> VisionSpec:
@@ -64,6 +75,7 @@ def _tower(config: Config, usual_section: list[int]) -> VisionSpec:
         dim=dim,
         heads=heads,
         mlp_dim=tower.size("intermediate_size"),
+        out_dim=config.size("hidden_size"),
         position_side=math.isqrt(tower.size("num_position_embeddings")),
         rope_theta=tower.rope.positive("rope_theta", default=1e4, above=1),
         deepstack=(),

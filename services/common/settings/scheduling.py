@@ -8,6 +8,12 @@ from trunkline.common.settings.option import option
 @dataclass(frozen=True, kw_only=True)
 class SchedulingSettings:
     max_total_tokens: int | None = option(None, "The most tokens that the KV cache holds.", is_size=True, minimum=1)
+    image_cache_tokens: int = option(
+        32768,
+        "Image tokens in the vision tower's output cache; the largest image always fits.",
+        is_size=True,
+        minimum=1,
+    )
     max_mamba_cache_size: int | None = option(
         None, "The most SSM states that a hybrid model keeps, for running sequences and for prefix caching.", minimum=1
     )

@@ -1,7 +1,7 @@
 """Converts tensors from the forms that trainers hold to those of the checkpoint that is served."""
 
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from trunkline.common.errors import StartupError
+from trunkline.common.stored_tensors import StoredTensor
 
 _FUSED = re.compile(r"(.+\.experts)\.(gate_up|up|down)_proj")
 _SEPARATE = re.compile(r"(.+\.experts)\.(0|[1-9]\d{0,8})\.(\w+)\.weight")
@@ -27,6 +28,18 @@ class Conversions:
     renames: dict[str, str] = field(default_factory=dict)  # A part of transformers' name to the checkpoint's.
     expert_stacks: dict[str, int] = field(default_factory=dict)  # How many experts each stacked tensor has.
     quantizers: dict[str, Quantizer] = field(default_factory=dict)  # By the name of the values.
+    # Stacks that may come with their last two axes swapped: a layer's names, each with the shape of its matrices.
+    transposable: list[dict[str, tuple[int, int]]] = field(default_factory=list)
+
+    def oriented(self, stored: Mapping[str, StoredTensor], layers: slice = slice(None)) -> dict[str, StoredTensor]:
+        """Views of a checkpoint's transposed stacks and their scales. A square stack follows its layer's others."""
+        views = {}
+        for shapes in self.transposable[layers]:
+            if any(name in stored and _is_swapped(stored[name].shape, shape) for name, shape in shapes.items()):
+                for name in (stack + suffix for stack in shapes for suffix in ("", "_scale", "_scale_inv")):
+                    if (tensor := stored.get(name)) and len(size := tensor.shape) == 3:
+                        views[name] = tensor._replace(shape=(size[0], size[2], size[1]), is_transposed=True)
+        return views
 
     def units(self, name: str, expert: int | None = None) -> list[str]:
         """The smallest pieces in which a stored tensor can be sent. They show when a worker has had all of them."""
@@ -66,7 +79,9 @@ class Converter:
 
     def _rearranged(self, name: str, tensor: Tensor) -> list[ConvertedTensor]:
         if stored := self._stored_name(name):
-            return [ConvertedTensor(stored, tensor)]
+            shapes = (layer[stored] for layer in self._conversions.transposable if stored in layer)
+            is_swapped = _is_unquantized(tensor) and any(_is_swapped(tensor.shape, shape) for shape in shapes)
+            return [ConvertedTensor(stored, tensor.mT if is_swapped else tensor)]
         pieces = None
         if _is_unquantized(tensor) and tensor.ndim == 3 and (fused := _FUSED.fullmatch(name)):
             pieces = self._split(name, fused[1], fused[2], tensor)
@@ -117,6 +132,10 @@ class Converter:
         else:  # One matrix at a time, which bounds the temporary memory.
             values, scales = map(torch.stack, zip(*map(quantizer.quantize, tensor), strict=True))
         return [ConvertedTensor(name, values, expert), ConvertedTensor(quantizer.scales_name, scales, expert)]
+
+
+def _is_swapped(stack: tuple[int, ...], matrix: tuple[int, int]) -> bool:
+    return matrix != tuple(stack[1:]) == matrix[::-1]
 
 
 def _is_unquantized(tensor: Tensor) -> bool:

@@ -51,14 +51,17 @@ def stored_part(name: str, tensor: StoredTensor, selection: tuple[slice, ...]) -
     start, size = tensor.start, dtype.itemsize
     if tensor.end - start != math.prod(tensor.shape) * size:
         raise StartupError(f"Cannot read {tensor.path}: the size of {name} does not fit its shape")
-    first, last, shape, strides = _locate(tensor.shape, tuple((span.start, span.stop) for span in selection))
+    spans = tuple((span.start, span.stop) for span in selection)
+    first, last, shape, strides = _locate(tensor.shape, spans, tensor.is_transposed)
     return StoredPart(tensor.path, start + first * size, start + (last + 1) * size, dtype, shape, strides)
 
 
 @functools.cache  # Thousands of experts have one shape.
-def _locate(whole: Sizes, spans: tuple[tuple[int, int], ...]) -> tuple[int, int, Sizes, Sizes]:
+def _locate(whole: Sizes, spans: tuple[tuple[int, int], ...], is_transposed: bool) -> tuple[int, int, Sizes, Sizes]:
     """A selection's first and last element, its shape and its strides."""
     strides = tuple(math.prod(whole[axis + 1 :]) for axis in range(len(whole)))
+    if is_transposed:
+        strides = (*strides[:-2], 1, whole[-2])
     spans = spans or tuple((0, size) for size in whole)
     first = sum(start * stride for (start, _), stride in zip(spans, strides, strict=True))
     last = sum((stop - 1) * stride for (_, stop), stride in zip(spans, strides, strict=True))

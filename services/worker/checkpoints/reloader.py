@@ -46,6 +46,7 @@ class Reloader:
 
     def stage_checkpoint(self, stored: Mapping[str, StoredTensor]) -> list[str]:
         """Returns the `Weights.units` that it has staged, as `stage_tensors` does."""
+        stored = {**stored, **self._weights.conversions.oriented(stored)}
         self._weights.check_checkpoint(stored)
         _refuse_changed(table.changed_part(stored) for table in self._weights.host_tables)
         files = functools.cache(mapped)  # Mapped now, so that the commit writes what was checked.

@@ -166,6 +166,11 @@ class Weights:
         """The `Conversions.units` of those names that the model uses."""
         return [unit for name in names if name in self.expected_names for unit in self.conversions.units(name)]
 
+    def allow_transposed(self, shapes: dict[str, tuple[int, int]]) -> None:
+        """A layer's stacks of matrices of these shapes may be stored transposed. Shard loaders see no difference."""
+        self.conversions.transposable.append(shapes)
+        self._stored |= self.conversions.oriented(self._stored, slice(-1, None))
+
     def ignore(self, fragment: str) -> None:
         """Allows unused tensors whose names contain this."""
         self._ignored.add(fragment)

@@ -49,7 +49,8 @@ class EngineCore:
         connectors += [self._peers] if settings.shares_cache else []
         groups, captures = range(settings.attn_dp_size), metadata.captures.values()
         loras = LoraSlots(settings.max_loras_per_batch, layout.max_running)
-        self.schedulers = [Scheduler(layout, settings, captures, connectors, self.timer, loras) for _ in groups]
+        shared = captures, connectors, self.timer, loras, metadata.images
+        self.schedulers = [Scheduler(layout, settings, *shared) for _ in groups]
         self._tiers = TierController.open(executor, self.schedulers, layout)
         self._grammars = GrammarManager.load(settings, metadata.vocab_size, metadata.eos_token_ids)
         self._groups = [DpGroup(scheduler, self._grammars, metadata.vocab_size) for scheduler in self.schedulers]
@@ -103,6 +104,8 @@ class EngineCore:
                 self._peers.note_speed(bytes_per_second)
                 self.schedulers[group].end_kv_load(load_id, weights_id, cached_tokens)
                 self._is_report_due = True
+            case messages.FetchedPixels():
+                self._take_pixels(command)
             case messages.StartProfile():
                 self._profile, self._profile_steps = command, 0
             case messages.StopProfile():
@@ -121,6 +124,9 @@ class EngineCore:
         plans = [each.plan(self._speculation.drafts) for each in self.schedulers] if self._may_plan() else []
         if self._tiers and plans:
             self._tiers.store_evicted()
+        for group, scheduler in enumerate(self.schedulers):
+            if scheduler.images:
+                self._events += (messages.FetchPixels(group, each) for each in scheduler.images.take_requests())
         if any(plans):
             self._launch(plans)
         elif self._in_flight:
@@ -138,6 +144,14 @@ class EngineCore:
         events = self._events.copy()
         self._events.clear()
         return events
+
+    def _take_pixels(self, fetched: messages.FetchedPixels) -> None:
+        scheduler = self.schedulers[fetched.group]
+        assert scheduler.images
+        scheduler.images.take_pixels(fetched.request.key, fetched.pixels)
+        if fetched.error:
+            scheduler.abort(fetched.request.sequence_id, fetched.error, 503)
+            self._is_report_due = True
 
     def _may_plan(self) -> bool:
         if self._pause.forbids_steps:

@@ -15,6 +15,8 @@ import numpy as np
 
 _LENGTH = struct.Struct("<Q")
 _READ_BYTES = 1 << 16
+# How long the sender of a large message gets to refill the socket. Otherwise one socket buffer would pass in each step.
+_REFILL_SECONDS = 0.002
 _encoder = msgspec.msgpack.Encoder(enc_hook=lambda array: (array.dtype.str, array.shape, array.tobytes()))
 
 
@@ -61,7 +63,8 @@ class Link:
     def poll(self, seconds: float | None) -> bool:
         """Waits for a whole message. False if no more of it comes for that long."""
         while (missing := self._frame_size() - len(self._received)) > 0:
-            if seconds is not None and not self._readable.poll(seconds * 1000):
+            least = _REFILL_SECONDS if missing > _READ_BYTES else 0
+            if seconds is not None and not self._readable.poll(max(seconds, least) * 1000):
                 return False
             # A large message is read in one call where possible, since each call takes the GIL from other threads.
             size, flags = (

@@ -8,7 +8,7 @@ from trunkline.worker.execution.control_ops import ControlResult, RankOp
 from trunkline.worker.layout import RankInfo
 from trunkline.worker.page_moves import DiskEntries
 from trunkline.worker.scheduling.kv_cache.sizing import CacheLayout
-from trunkline.worker.scheduling.messages import PinnedPages, SchedulerStats, SequenceRequest, StepOutput
+from trunkline.worker.scheduling.messages import PinnedPages, PixelRequest, SchedulerStats, SequenceRequest, StepOutput
 from trunkline.worker.step import ModelMetadata, Rebalanced, RowRange, WeightsTag
 
 
@@ -93,6 +93,18 @@ class EndKVLoad(msgspec.Struct, tag=True):
     bytes_per_second: float = 0  # Of a pull from a peer.
 
 
+class FetchPixels(msgspec.Struct, tag=True):
+    group: int
+    request: PixelRequest
+
+
+class FetchedPixels(msgspec.Struct, tag=True):
+    group: int
+    request: PixelRequest
+    pixels: bytes = b""
+    error: str = ""
+
+
 class StartProfile(msgspec.Struct, tag=True):
     """As `StartProfileRequest` in worker.proto."""
 
@@ -167,9 +179,9 @@ class Failed(msgspec.Struct, tag=True):
     message: str
 
 
-Command = Work | ControlCall | LoadedRows | KVAvailable | EndKVLoad | StartProfile | StopProfile
+Command = Work | ControlCall | LoadedRows | KVAvailable | EndKVLoad | FetchedPixels | StartProfile | StopProfile
 _KVLoadEvent = PrepareKVLoad | StartKVLoad | CancelKVLoad
-Event = CheckingKernel | Ready | Failed | Report | Heartbeat | ControlReply | _KVLoadEvent | ProfileEnded
+Event = CheckingKernel | Ready | Failed | Report | Heartbeat | ControlReply | _KVLoadEvent | FetchPixels | ProfileEnded
 
 
 def heartbeat_seconds(settings: Settings) -> float:

@@ -28,7 +28,7 @@ class StepStats:
     def count(self, plan: StepPlan, result: StepResult) -> None:
         totals, now = self.totals, time.monotonic()
         totals.steps += 1
-        if not plan.chunks:
+        if plan.decode_slots and not plan.chunks:
             totals.decode_steps += 1
             totals.decode_tokens += len(result.tokens)
         if (counts := result.expert_tokens) is not None:

@@ -24,6 +24,7 @@ from trunkline.worker.execution.captures import enabled_captures, stage_captures
 from trunkline.worker.execution.control_ops import CheckWeights, Commit, ControlResult, RankOp, SetReleased
 from trunkline.worker.execution.determinism import DeterminismCheck, require_covered
 from trunkline.worker.execution.graphs import decode_sizes, gc_paused, mixed_sizes
+from trunkline.worker.execution.images import ImageRunner, image_limits
 from trunkline.worker.execution.kv_cache import KVCache
 from trunkline.worker.execution.kv_transfer.copier import KVCopier
 from trunkline.worker.execution.kv_transfer.messages import CopyResult, Pack, Unpack
@@ -58,6 +59,7 @@ from trunkline.worker.kernels.table import CrashGuard, KernelTable
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layout import RankInfo
 from trunkline.worker.models.decoder import Decoder, build_model
+from trunkline.worker.models.vision.checkpoint import served_vision
 from trunkline.worker.parallel.all_to_all.deepep import require_deepep
 from trunkline.worker.parallel.communicator import Communicator
 from trunkline.worker.parallel.group import all_ranks_agree, min_over_ranks, same_on_all_ranks
@@ -100,10 +102,12 @@ class LoadedModel:
         self._kv_copier = KVCopier(settings, device) if settings.transfers_kv else None
         stored, dtype = None if dummy else list_tensors(folder), getattr(torch, settings.dtype)
         self._checkpoint = CheckpointDigest(folder, stored or {}) if settings.hicache_storage_dir else None
+        vision = served_vision(settings, config, folder, stored)
 
         def build_layers(on: torch.device, kernels: KernelTable, rank: RankInfo, layers: range | None) -> Decoder:
             parts = Weights(stored, dtype, on), quantization, kernels, Sharding(rank), self._communicator
-            model = build_model(builder := Builder(spec, *parts, limits, dtype, device, stage_layers=layers))
+            builder = Builder(spec, *parts, limits, dtype, device, stage_layers=layers, vision=vision)
+            model = build_model(builder)
             if builder.is_last_stage:
                 require_draft_head(settings, limits, model.draft_head)
             if draft:
@@ -115,7 +119,7 @@ class LoadedModel:
         if layout.pp > 1:
             with gc_paused():  # Every rank sizes the same shard, so that all divide the layers alike.
                 whole = build_layers(torch.device("meta"), KernelTable({}, CrashGuard()), RankInfo(layout), None)
-            stages = split_layers(stage_bytes_by_layer(whole, layout.pp), layout.pp)
+            stages = split_layers(stage_bytes_by_layer(whole, layout.pp), layout.pp, whole.deepstack_layers)
             own = stages[rank_info.stage]
             log.info("Stage %d has layers %d to %d", rank_info.stage, own.start, own.stop - 1)
 
@@ -149,6 +153,7 @@ class LoadedModel:
         logits = limits.logit_rows, self._model.embed_head.rows
         self._communicator.open(settings, self._model.add_norm, limits.step_tokens, graph_tokens, logits)
         self._rebalancer = make_rebalancer(self._model, settings)
+        self._images = ImageRunner(self._model, builder.images) if builder.images else None
 
         self._link = StageLink(rank_info, device, settings.dist_timeout) if whole else None
         if self._link and self._model.leaving:
@@ -176,6 +181,7 @@ class LoadedModel:
             experts=max((moe.spec.experts for moe in whole.expert_layers), default=0),
             expert_layers=tuple(moe.layer for moe in whole.expert_layers),
             captures=captures,
+            images=image_limits(vision) if vision else None,
             device_name=torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
         )
 
@@ -192,6 +198,8 @@ class LoadedModel:
         with self.memory_saver.region(CACHE):
             self.cache = self._make_cache(pools)
         self._runner = self._make_runner(self.cache)
+        if self._images:
+            self._images.warm_up()
         # Largest first, so that the smaller steps reuse its memory.
         for tokens in reversed(trial_sizes(limits.step_tokens)) if self._device.type == "cuda" else [1]:
             self._run_step(plan := warmup_step(limits, tokens))
@@ -206,9 +214,11 @@ class LoadedModel:
         log.info("Warmed up in %.1f s", time.monotonic() - started)
 
     def forward(self, plans: list[StepPlan]) -> None:
-        """Queues a step up to its logits. It takes a plan for each attention group, and at least one has tokens."""
+        """Queues a step up to its logits. It takes a plan for each attention group, and at least one has work."""
         if self._rebalancer:
             self._rebalancer.before_step()
+        if self._images:
+            self._images.prepare(plans[self.rank_info.attention_group])
         self._runner.forward(plans)
 
     def drafts(self) -> Drafts:

@@ -97,7 +97,8 @@ class ModelRunner:
         self._forward(plans)
 
     def _forward(self, plans: list[StepPlan]) -> None:
-        plan, tokens = plans[self._group], max(map(token_count, plans))
+        # A step in which only the vision tower has work runs one token of padding.
+        plan, tokens = plans[self._group], max(1, *map(token_count, plans))
         if not any(other.chunks for other in plans) and (size := bucket_of(self._decode_sizes, tokens)):
             self._write(plans, size)
             graphs = self._decode_graphs[size, self._shared]

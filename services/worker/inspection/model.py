@@ -29,6 +29,7 @@ from trunkline.worker.execution.speculative.checkpoint import read_draft_checkpo
 from trunkline.worker.inspection.sizes import MetaBuild, Sizer
 from trunkline.worker.inspection.tensors import misfits
 from trunkline.worker.layout import ParallelLayout, RankInfo
+from trunkline.worker.models.vision.checkpoint import served_vision
 from trunkline.worker.quantization.registry import read_quantization
 
 _CONTEXT_BYTES = 600 << 20  # An allowance for CUDA's context on a GPU that this machine does not have.
@@ -48,7 +49,8 @@ def inspect_model(
     settings, draft = read_draft_checkpoint(settings, spec, download=False)
     problems: list[str] = []
     devices, traits, room = _planned(settings, planned, problems) if planned else _present(settings, problems)
-    sizer = Sizer(settings, config, spec, quantization, stored, traits, room, draft)
+    vision = served_vision(settings, config, folder, stored)
+    sizer = Sizer(settings, config, spec, quantization, stored, traits, room, draft, vision)
     build = sizer.build(layout := ParallelLayout.of(settings), with_loaders=stored is not None)
     _, builder, model = build
     if settings.enable_deterministic_inference:

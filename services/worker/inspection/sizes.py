@@ -16,6 +16,7 @@ from trunkline.common.models.config import Config
 from trunkline.common.models.report import RankSize
 from trunkline.common.models.rope import RopeSpec
 from trunkline.common.models.specs import ModelSpec, MoeSpec
+from trunkline.common.models.vision import ServedVision
 from trunkline.common.settings import Settings
 from trunkline.common.stored_tensors import StoredTensor
 from trunkline.worker.checkpoints.weights import Weights
@@ -78,6 +79,7 @@ class Sizer:
     traits: DeviceTraits
     room: memory.DeviceMemory  # Before any weight is loaded.
     draft: DraftCheckpoint | None = None
+    vision: ServedVision | None = None
     # By the shards of heads and of entries. All else that a layout changes is the share of the experts, which is even.
     _builds: dict[tuple[int, int], MetaBuild] = dataclasses.field(default_factory=dict)
 
@@ -95,7 +97,9 @@ class Sizer:
         dtype, kernels = getattr(torch, settings.dtype), KernelTable(requested_kernels(settings), CrashGuard())
         quantization = self.quantization if with_loaders else self._without_loaders
         parts = Weights(self.stored, dtype, _META), quantization, kernels, Sharding(RankInfo(layout))
-        builder = _MetaBuilder(self.spec, *parts, Communicator(RankInfo(), _META, 1), limits, dtype, _META)
+        builder = _MetaBuilder(
+            self.spec, *parts, Communicator(RankInfo(), _META, 1), limits, dtype, _META, vision=self.vision
+        )
         build = MetaBuild(layout, builder, build_model(builder))
         if self.draft:
             self.draft.attach(build.model)
@@ -106,7 +110,7 @@ class Sizer:
     def size(self, layout: ParallelLayout) -> RankSize:
         built_for, builder, model = self._builds.get((layout.attn_tp, layout.dcp)) or self.build(layout)
         settings, limits = self.resolve(layout)
-        others = builder.weights.bytes - sum(builder.expert_bytes)
+        others = builder.weights.bytes - sum(builder.expert_bytes) - (model.tower.weight_bytes if model.tower else 0)
         experts = [size * built_for.tp // layout.tp for size in builder.expert_bytes]
         stages, weight_bytes = _split(model, layout.pp, experts)
         step_bytes = _step_bytes(self.spec, limits, layout, builder.dtype.itemsize)
@@ -166,7 +170,7 @@ def _split(model: Decoder, stages: int, expert_bytes: list[int]) -> tuple[list[r
     layers = itertools.chain((moe.layer for moe in model.expert_layers), itertools.repeat(-1))  # Then the draft head's.
     for layer, built, wanted in zip(layers, model.builder.expert_bytes, expert_bytes, strict=False):
         sizes[layer] += wanted - built
-    split = split_layers(sizes, stages)
+    split = split_layers(sizes, stages, model.deepstack_layers)
     return split, max(sum(sizes[layer] for layer in own) for own in split)
 
 

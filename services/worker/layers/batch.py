@@ -70,6 +70,11 @@ class Batch:
         """The tokens whose KV cache entries this rank must write: under context parallelism, those of all shards."""
         return self.context.batch if self.context else self
 
+    @property
+    def may_have_chunks(self) -> bool:
+        """A graph for mixed steps is captured without spans."""
+        return bool(self.spans or self.graph_break)
+
     def gather(self, rows: Tensor) -> Tensor:
         """From a row for each of this batch's tokens to a row for each of `gathered`."""
         return self.context.gather(rows) if self.context else rows

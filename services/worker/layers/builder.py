@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from trunkline.common.models.specs import ModelSpec
+from trunkline.common.models.vision import ServedVision
 from trunkline.worker.checkpoints.shard_loaders import copy_stored
 from trunkline.worker.checkpoints.weights import Dummy, Shard, Weights
 from trunkline.worker.kernels.ops.base import OpT
 from trunkline.worker.kernels.table import KernelTable
 from trunkline.worker.layers.batch import PagedTensor
+from trunkline.worker.layers.images import ImageTokens
 from trunkline.worker.parallel.communicator import Communicator
 from trunkline.worker.parallel.sharding import Sharding
 from trunkline.worker.quantization.fp8 import E4M3
@@ -72,6 +74,8 @@ class Builder:
     buffers: dict[Hashable, Tensor] = field(default_factory=dict)  # What `shared` has made.
     stage_layers: range | None = None  # Those of one pipeline stage. By default the whole model is built.
     recurrent_drafts: RecurrentDrafts | None = None
+    vision: ServedVision | None = None
+    images: ImageTokens | None = field(default=None, init=False)  # A draft model's copy of the builder has none.
 
     @property
     def layers(self) -> range:
@@ -124,6 +128,11 @@ class Builder:
         if key not in self.buffers:
             self.buffers[key] = make().to(self.device)
         return self.buffers[key]
+
+    def scratch(self, name: str, *shape: int) -> Tensor:
+        """A large static buffer, uninitialised. It has no memory in a build whose weights have none."""
+        self.buffers[name] = torch.empty(shape, dtype=self.dtype, device=self.weights.device)
+        return self.buffers[name]
 
     def buffer(self, name: str, *row_shape: int) -> Tensor:
         """A static buffer with a row for each token, for values that pass into or out of a CUDA graph."""

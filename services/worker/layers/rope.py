@@ -9,10 +9,10 @@ from trunkline.common.models.rope import RopeSpec
 from trunkline.worker.layers.builder import Builder
 
 
-def rope_table(builder: Builder, rope: RopeSpec) -> Tensor:
+def rope_table(builder: Builder, rope: RopeSpec, spare_rows: int = 0) -> Tensor:
     """[positions, rope.dim] in float32: cosines, then sines. Layers with the same spec share one table."""
     builder.weights.ignore("rotary_emb.inv_freq")  # Some checkpoints store it.
-    return builder.shared(rope, lambda: _cos_sin(rope, builder.limits.context_length))
+    return builder.shared(rope, lambda: _cos_sin(rope, builder.limits.context_length + spare_rows))
 
 
 def _cos_sin(rope: RopeSpec, positions: int) -> Tensor:

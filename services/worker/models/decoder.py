@@ -1,5 +1,6 @@
 """The pre-norm decoder that the families share."""
 
+import functools
 import pkgutil
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from trunkline.common.models.families import FAMILIES
 from trunkline.common.models.specs import AttentionSpec, GqaSpec, LayerSpec, MlaSpec, MlpSpec, MoeSpec, sublayer_count
+from trunkline.common.models.vision import ServedVision
 from trunkline.worker.kernels.ops.dense import AddNorm
 from trunkline.worker.layers.attention.gqa import GroupedQueryAttention
 from trunkline.worker.layers.attention.mla import MultiHeadLatentAttention
@@ -14,17 +16,20 @@ from trunkline.worker.layers.attention.sparse_gqa import SparseGqa
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.embedding import EmbeddingAndHead
+from trunkline.worker.layers.images import ImageTokens
 from trunkline.worker.layers.join import Join
 from trunkline.worker.layers.linear import Mlp
 from trunkline.worker.layers.moe.layer import MixtureOfExperts
 from trunkline.worker.layers.moe.routers import GroupedTopKRouter, SoftmaxRouter
 from trunkline.worker.layers.moe.shared_expert import SharedExpert
 from trunkline.worker.layers.moe.weights import usual_experts
+from trunkline.worker.layers.rope import rope_table
 from trunkline.worker.layers.token_shard import token_sharder
 from trunkline.worker.models.activations import ActivationBuffer
 from trunkline.worker.models.draft_head import DraftHead, MtpLayers
 from trunkline.worker.models.draft_models.base import DraftModel
 from trunkline.worker.models.stack import MakeJoin, Stack, Sublayer
+from trunkline.worker.models.vision.tower import VisionTower
 
 
 def build_model(builder: Builder) -> "Decoder":
@@ -48,9 +53,15 @@ class Decoder:
         self.layer_count = len(spec.layers)
         self.embed_head = EmbeddingAndHead(builder, prefix + self.embedding_name, self.head_name)
         self.add_norm = builder.op(AddNorm, dim=spec.hidden_size, eps=spec.norm_eps, norm_offset=spec.norm_offset)
+        self.tower = VisionTower(builder, builder.vision) if builder.vision and not builder.layers.start else None
+        if builder.vision:
+            builder.images = self._make_image_tokens(builder.vision)
         layers = {f"{prefix}layers.{index}": layer for index, layer in enumerate(spec.layers)}
         self.layer_sizes: list[LayerSize] = []
         self._stack = stack = self.make_stack(layers, prefix, own := builder.layers)
+        if self.tower and (images := builder.images):
+            for count in range(1, 1 + self.deepstack_layers):
+                stack.additions[sublayer_count(spec.layers[:count])] = functools.partial(images.add_features, count)
         # In a pipeline: what comes from the stage before, and what goes to the next.
         self.entering = ActivationBuffer(builder, stack, own.start) if own.start else None
         self.leaving = None if builder.is_last_stage else ActivationBuffer(builder, stack, own.stop)
@@ -69,6 +80,8 @@ class Decoder:
         else:
             embedded = self.embed_head.embed(batch.token_ids)
             residual = self._stack.first_join.empty_residual(embedded.values)
+            if self.builder.images:
+                self.builder.images.embed(embedded.values, residual, batch)
             hidden, states = self._stack(embedded, residual, batch)
         if self.leaving:
             self.leaving.write(hidden, residual, batch)
@@ -84,6 +97,11 @@ class Decoder:
             self._stack.taps.setdefault(sublayer_count(self.builder.spec.layers[:layers]), []).append(
                 model.target_states[:, index]
             )
+
+    @property
+    def deepstack_layers(self) -> int:
+        """Image features are added after this many first layers, so those belong to the tower's pipeline stage."""
+        return len(self.builder.vision.spec.deepstack) if self.builder.vision else 0
 
     @property
     def top_k(self) -> int:
@@ -138,3 +156,12 @@ class Decoder:
 
     def make_mtp(self) -> MtpLayers:
         raise NotImplementedError
+
+    def _make_image_tokens(self, vision: ServedVision) -> ImageTokens:
+        """Only the stage with the tower has an encoder cache."""
+        builder, limits = self.builder, self.builder.limits
+        [rope] = {each.rope for each, _ in builder.spec.layers + builder.spec.mtp_layers if isinstance(each, GqaSpec)}
+        cos_sin = rope_table(builder, rope, spare_rows=1 + limits.step_tokens)
+        rows = 1 + vision.cache_tokens if self.tower else 0
+        features = builder.scratch("encoder cache", rows, 1 + self.deepstack_layers, builder.spec.hidden_size)
+        return ImageTokens(cos_sin, limits.context_length, vision.spec.mrope_section, limits.sequences + 1, features)

@@ -32,6 +32,7 @@ class Stack:
         self._joins = [make_join(index, placement) for index, placement in enumerate(placements, first + 1)]
         self.last_join = self._joins[-1]
         self.taps: dict[int, list[Tensor]] = {}  # After that many sublayers, the residual is copied to those buffers.
+        self.additions: dict[int, Callable[[Tensor, Batch], None]] = {}  # There, each adds to the residual.
 
     @property
     def expert_layers(self) -> list[MixtureOfExperts]:
@@ -44,6 +45,8 @@ class Stack:
     def resume(self, x: Tensor, residual: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         """The same, from the first sublayer's input."""
         for count, (sublayer, join) in enumerate(zip(self.sublayers, self._joins, strict=True), 1):
+            if count in self.additions:
+                self.additions[count](residual, batch)
             x = join(sublayer(x, batch), residual, batch)
             for buffer in self.taps.get(count, ()):
                 buffer[: len(residual)] = residual

@@ -14,9 +14,10 @@ class StepSize(NamedTuple):
     attention_pairs: float = 0  # Query-key pairs of the chunks.
     context_tokens: float = 0  # Read from the KV cache.
     prompt_logprobs: float = 0
+    tower_work: float = 0  # The vision tower's FLOPs, in units that cost about as much as a token.
 
     def with_chunk(self, start: int, tokens: int, has_logprobs: bool = False) -> "StepSize":
-        chunk = 0, tokens, tokens * (start + tokens / 2), start, tokens * has_logprobs
+        chunk = 0, tokens, tokens * (start + tokens / 2), start, tokens * has_logprobs, 0
         return StepSize(*map(operator.add, self, chunk))
 
     def at_least(self, other: "StepSize") -> "StepSize":
@@ -24,8 +25,8 @@ class StepSize(NamedTuple):
 
 
 # Until steps of varied sizes have been measured, the costs relative to a token's are taken to be these.
-_PRIOR = np.log(StepSize(64, 1, 1 / 4096, 1 / 256, 1 / 4))
-_PRIOR_WEIGHT = 0.001 * np.array(StepSize(0.3, 0, 1, 2, 1))
+_PRIOR = np.log(StepSize(64, 1, 1 / 4096, 1 / 256, 1 / 4, 1))
+_PRIOR_WEIGHT = 0.001 * np.array(StepSize(0.3, 0, 1, 2, 1, 0.3))
 _RATIOS = np.eye(len(_PRIOR)) - np.eye(len(_PRIOR))[1]
 _PENALTY = _RATIOS.T @ np.diag(_PRIOR_WEIGHT) @ _RATIOS
 
@@ -41,7 +42,7 @@ class CostModel:
     def __init__(self, target_seconds: float) -> None:
         """The fit is most accurate for steps that take about `target_seconds` or more."""
         self._target = target_seconds
-        self._samples: dict[tuple[int, int], list[tuple[float, ...]]] = {}  # By order of size: number, time and size.
+        self._samples: dict[tuple[int, ...], list[tuple[float, ...]]] = {}  # By order of size: number, time and size.
         self._count = 0
         self._costs: list[float] = [0.0] * len(_PRIOR)
 
@@ -50,7 +51,7 @@ class CostModel:
         return sum(map(operator.mul, self._costs, size))
 
     def add(self, size: StepSize, seconds: float) -> None:
-        key = int(size.tokens).bit_length(), int(size.attention_pairs).bit_length() // 2
+        key = int(size.tokens).bit_length(), int(size.attention_pairs).bit_length() // 2, size.tower_work > size.tokens
         samples = self._samples.setdefault(key, [])
         if len(samples) == _SAMPLES_PER_SIZE and max(seconds, self.seconds(size)) < self._target / 8:
             return  # The sample would hardly change the fit, and refitting is slow relative to so short a step.

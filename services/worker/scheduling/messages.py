@@ -1,10 +1,11 @@
 """What goes into a scheduler and what comes out. The messages of worker.proto explain the fields."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 import numpy as np
 
+from trunkline.common.images import PromptImage
 from trunkline.worker.step import DraftOutcome, LogprobArrays, LogprobSettings, RowRange, SamplingParams, WeightsTag
 
 
@@ -34,6 +35,8 @@ class SequenceRequest(msgspec.Struct, kw_only=True):
     id: int
     packed_ids: bytes  # The prompt, then the output of earlier attempts.
     prompt_length: int
+    images: tuple[PromptImage, ...] = ()
+    image_source: str = ""
     max_new_tokens: int
     sampling: SamplingParams = SamplingParams()
     ignore_eos: bool = False
@@ -53,6 +56,25 @@ class SequenceRequest(msgspec.Struct, kw_only=True):
     pins_kv: bool = False  # On a prefill worker: it keeps its pages once they are computed, until it is aborted.
     peer: Peer | None = None  # Who has cached more of its prompt.
     pins_cached: bool = False  # It never runs. It pins the cached prefix before its last token, or ends at once.
+
+
+class ImageKey(NamedTuple):
+    """Names an image in the encoder cache. The salt keeps tenants from learning of each other's images by timing."""
+
+    cache_salt: str
+    digest: bytes
+    rows: int
+    columns: int
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.columns
+
+
+class PixelRequest(msgspec.Struct, array_like=True):
+    key: ImageKey
+    sequence_id: int  # One that needs them. It ends if its source cannot give them.
+    source: str
 
 
 class LogprobRange(msgspec.Struct, array_like=True):

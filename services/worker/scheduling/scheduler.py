@@ -26,7 +26,7 @@ from trunkline.worker.scheduling.output_processor import OutputProcessor, Step
 from trunkline.worker.scheduling.queue import WaitingQueue
 from trunkline.worker.scheduling.sequence import Sequence, SequenceStatus
 from trunkline.worker.scheduling.step_budget import StepTimer
-from trunkline.worker.step import NewSequence, RowRange, StepPlan, StepResult
+from trunkline.worker.step import ImageLimits, NewSequence, RowRange, StepPlan, StepResult
 
 
 class Scheduler:
@@ -38,6 +38,7 @@ class Scheduler:
         connectors: Iterable[KVConnector] = (),
         timer: StepTimer | None = None,
         loras: LoraSlots | None = None,
+        images: ImageLimits | None = None,
     ) -> None:
         self._loras = loras or LoraSlots(settings.max_loras_per_batch, layout.max_running)
         self._max_drafting_batch = settings.speculative_max_batch_size if settings.drafts else 0
@@ -50,7 +51,8 @@ class Scheduler:
         self._running: dict[int, Sequence] = {}  # In order of admission.
         timer = timer or StepTimer(settings)
         timer.running.append(self._running.values())
-        self._chunks = ChunkPlanner(self, self._waiting, self._cache, self._captures, timer, layout.chunk_tokens)
+        self._chunks = ChunkPlanner(self, self._waiting, self._cache, self._captures, timer, layout, images)
+        self.images = self._chunks.images
         self._ending: list[Sequence] = []  # No longer running, but part of a step in flight.
         self._unreported_pins: list[tuple[int, Sequence]] = []  # Each with the last step that may write its pages.
         self._loads = KVLoads(connectors, self._cache)
@@ -123,7 +125,11 @@ class Scheduler:
         if sequence.status is SequenceStatus.RUNNING:
             sequence.decode_until = sequence.max_length - 1
         elif sequence.status is SequenceStatus.WAITING_FOR_GRAMMAR:
-            self._enqueue(self._skipped.pop(sequence.id))
+            self.resume(sequence)
+
+    def resume(self, sequence: Sequence) -> None:
+        """Puts a sequence that was set aside back in the queue."""
+        self._enqueue(self._skipped.pop(sequence.id))
 
     def kv_is_available(self, load_id: int) -> None:
         self._loads.by_id[load_id].is_available = True
@@ -168,6 +174,8 @@ class Scheduler:
         is_changed, self.weights_id, self._blocked = weights_id != self.weights_id, weights_id, None
         self._cache.flush()
         self._loads.reset(weights_id)
+        if self.images:
+            self.images.clear()
         for sequence in self.sequences() if is_changed else ():
             if sequence.replayed or sequence.status in (SequenceStatus.RUNNING, SequenceStatus.PINNED):
                 sequence.skip_prefix_cache()
@@ -187,7 +195,7 @@ class Scheduler:
 
         None if nothing can run until a step retires, a mask is ready or a KV load ends.
         """
-        while self._running or self._waiting:
+        while self._running or self._waiting or self._chunks.has_work:
             if self._loads.connectors:
                 self.first_waiting()  # Loads start even if other prompts use the whole token budget.
             if not (should_preempt := self._should_preempt()) and (step := self._try_plan(drafts)):
@@ -198,7 +206,7 @@ class Scheduler:
                     self._microbatches.add_inputs(step)
                 return step.plan
             # Retiring may make room. If not, every sequence's tokens are then known, so any can be preempted.
-            if self._in_flight or (not should_preempt and all(each.awaits_mask for each in self._running.values())):
+            if self._in_flight or (not should_preempt and all(map(self._chunks.is_held_up, self._running.values()))):
                 break
             self._preempt(self._victim())
         if self._loads.unstarted:
@@ -247,7 +255,7 @@ class Scheduler:
         if waits := not self._loras.may_run(sequence):
             self._waiting.remove(sequence.id)
             self._set_aside(sequence, SequenceStatus.WAITING_FOR_LORA)
-            self._loras.wait(sequence, lambda woken: self._enqueue(self._skipped.pop(woken.id)))
+            self._loras.wait(sequence, self.resume)
         return waits
 
     # KV loads
@@ -289,7 +297,7 @@ class Scheduler:
 
     @property
     def _has_prompts(self) -> bool:
-        return bool(self._chunks.prefilling) or self._waiting.first() not in (None, self._blocked)
+        return self._chunks.has_work or self._waiting.first() not in (None, self._blocked)
 
     def _try_plan(self, drafts: int) -> Step | None:
         decodes = [sequence for sequence in self._running.values() if sequence.num_scheduled < sequence.decode_until]
@@ -303,7 +311,7 @@ class Scheduler:
             return None
         if self._has_prompts:
             self._chunks.plan(step, self._prompt_tokens(self._microbatches, step) if self._microbatches else None)
-        return step if decodes or step.chunks else None
+        return step if decodes or step.chunks or step.plan.tower_pieces else None
 
     def _prompt_tokens(self, microbatches: Microbatches, step: Step) -> int:
         room = 0 if self._waiting.first() is self._blocked else len(self._free_slots)
@@ -320,6 +328,11 @@ class Scheduler:
         if not (self._free_slots and self._loras.may_run(sequence) and self._find_room(sequence)):
             if sequence is self._waiting.first():
                 self._blocked = sequence
+            return False
+        if self.images and self.images.must_wait(sequence):
+            self._cache.release(sequence, has_run=False)
+            self._waiting.remove(sequence.id)
+            self._set_aside(sequence, SequenceStatus.WAITING_FOR_IMAGES)
             return False
         self._waiting.start(sequence)
         sequence.status = SequenceStatus.RUNNING

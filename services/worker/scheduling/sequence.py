@@ -32,6 +32,7 @@ class SequenceStatus(enum.Enum):
     WAITING_FOR_GRAMMAR = enum.auto()  # It joins the queue when its next mask is ready.
     WAITING_FOR_KV = enum.auto()  # A `KVConnector` is loading its prefix.
     WAITING_FOR_LORA = enum.auto()  # It joins the queue again when its adapter has a slot.
+    WAITING_FOR_IMAGES = enum.auto()  # It rejoins the queue once the vision tower has encoded its next images.
     RUNNING = enum.auto()
     PREEMPTING = enum.auto()  # Its step in flight sampled without a mask. That token is dropped, and it waits again.
     PINNED = enum.auto()  # Its prompt is computed, and it keeps its slot and pages for a decode worker to read.

@@ -19,6 +19,7 @@ _PLANNED_FRACTION = 0.92  # Of the time limit. The rest is for errors of predict
 _EFFICIENT_CPU_CHUNK, _EFFICIENT_GPU_CHUNK = 128, 2048
 _MIN_CHUNK = 16
 _ROUND_CHUNK = 512  # Multiples of this fill a GPU's last wave of attention tiles, and the size of a CUDA graph.
+_TOWER_FLOPS_PER_TOKEN = 6e9  # A first guess, from a model with 3B active parameters. The cost model corrects it.
 SHORT_FRACTION = 1 / 4  # A prompt is short beside another if it has at most this fraction of its tokens to compute.
 
 
@@ -109,6 +110,26 @@ class StepBudget:
             return False
         has_time = self._seconds(self._size.with_chunk(0, _MIN_CHUNK)) <= self._allowed_seconds
         return has_time or not (self._is_timed or self._interrupts_decodes(sequence))
+
+    def take_tower_tokens(self, most: int, token_flops: int) -> int:
+        """Counts up to that many tokens of the vision tower's blocks, and returns how many. It is at least 1."""
+        work = token_flops / _TOWER_FLOPS_PER_TOKEN
+        tokens = min(most, max(_MIN_CHUNK, int(self._tower_work_left / work)))
+        self._size = self._size._replace(tower_work=self._size.tower_work + tokens * work)
+        self._timer.planned = self._size.at_least(self._other_groups)
+        return tokens
+
+    @property
+    def has_tower_time(self) -> bool:
+        return self._tower_work_left > 0
+
+    @property
+    def _tower_work_left(self) -> float:
+        """The tower may do as much as a full chunk, and beside decodes it keeps to the time limit."""
+        left = self._max_tokens * self.share - self._size.tower_work
+        if self._decodes and (cost := self._cost(StepSize(steps=0, tower_work=1))):
+            return min(left, (self._allowed_seconds - self._cost(self._size)) / cost)
+        return left
 
     @property
     def _tokens_left(self) -> int:

@@ -49,7 +49,8 @@ class DpBalancer:
     def _hits(self, request: SequenceRequest, id_bytes: int | None = None) -> list[int]:
         if not any(self._prefixes):
             return [0] * self.count
-        hashes = page_hashes(root_hash(request.cache_salt), request.packed_ids[:id_bytes], self._page_size)
+        root, packed_ids = root_hash(request.cache_salt), request.packed_ids[:id_bytes]
+        hashes = page_hashes(root, packed_ids, self._page_size, request.images)
         pages = {key: count for count, key in enumerate(hashes, 1)}
         return [
             self._page_size * max(map(pages.__getitem__, held.keys() & pages.keys()), default=0)

@@ -34,6 +34,7 @@ from trunkline.worker.serving.kv_transfer.receiver import Receiver
 from trunkline.worker.serving.kv_transfer.sender import Sender
 from trunkline.worker.serving.lane import WorkerLane
 from trunkline.worker.serving.loras import LoraService
+from trunkline.worker.serving.pixel_relay import PixelRelay
 from trunkline.worker.serving.pixels import PixelService
 from trunkline.worker.serving.profiles import ProfileService
 from trunkline.worker.serving.rank_process import RankLost
@@ -54,7 +55,8 @@ class WorkerService(ProfileService):
         self._experts = ExpertTotals(client)
         self._rollouts = RolloutService(client, self.sequences, self._pins)
         self._peer_cache_key = self._pins.kv_layout.peer_cache_key(model_fingerprint, client.info.settings)
-        # Its subscriptions to the client keep it alive.
+        # Their subscriptions to the client keep them alive.
+        PixelRelay(client, self.pixels)
         Receiver(client, self._pins, self.transfer_metrics, self._peer_cache_key)
         groups = client.settings.attn_dp_size
         self._reports = [
@@ -147,6 +149,8 @@ class WorkerService(ProfileService):
             weight_version=self._rollouts.version,
             page_size=engine.settings.page_size,
         )
+        if images := metadata.images:
+            model.image_input.token_id, model.image_input.token_side = images.token_id, images.token_side
         for name, spec in metadata.captures.items():
             shape = (
                 getattr(model, f"{name}_row_shape") if name in OWN_FIELDS else model.captures.add(name=name).row_shape

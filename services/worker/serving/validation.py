@@ -1,13 +1,14 @@
 """Turns a gRPC sequence into a request. It repeats the router's checks, since nothing unchecked may reach a kernel."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import msgspec
 import numpy as np
 
 from trunkline.common.captures import CAPTURES, ROUTED_EXPERTS, requested_starts
-from trunkline.common.rpc import worker_pb2
+from trunkline.common.images import PromptImage, read_images
+from trunkline.common.rpc import images_pb2, worker_pb2
 from trunkline.common.token_ids import ID_BYTES
 from trunkline.worker.engine.messages import Ready
 from trunkline.worker.scheduling.messages import Peer, PrefillWorker, SequenceRequest
@@ -15,6 +16,7 @@ from trunkline.worker.step import LogprobSettings, RowRange, SamplingParams
 
 MAX_LOGPROBS = 1024  # Per position, for `top_count` and for `probe_ids`.
 _GREEDY_BELOW = 1e-6
+_DIGEST_BYTES = 32
 _SAMPLING_FIELDS = [name for name in SamplingParams.__struct_fields__ if hasattr(worker_pb2.Sampling(), name)]
 
 
@@ -33,6 +35,8 @@ def checked_request(sequence_id: int, sequence: worker_pb2.Sequence, engine: Rea
         id=sequence_id,
         packed_ids=prompt_ids + output_ids,
         prompt_length=prompt_length,
+        images=checked_images(sequence.images, prompt_ids, engine),
+        image_source=sequence.image_source,
         max_new_tokens=max_new_tokens,
         sampling=_sampling(sequence.sampling, vocab_size),
         ignore_eos=sequence.sampling.ignore_eos,
@@ -76,6 +80,25 @@ def checked_prompt_length(prompt_ids: bytes, max_new_tokens: int, engine: Ready)
             f"the prompt's {length} tokens and max_new_tokens of {max_new_tokens} exceed the limit of {limit} tokens"
         )
     return length
+
+
+def checked_images(
+    messages: Sequence[images_pb2.Image], prompt_ids: bytes, engine: Ready, *, is_prefix: bool = False
+) -> tuple[PromptImage, ...]:
+    """The last image of a prefix may reach past its end."""
+    if not messages:
+        return ()
+    if not (limits := engine.metadata.images):
+        raise BadSequence(f"this worker serves {engine.metadata.model_type} without images")
+    images, ids, end = read_images(messages), np.frombuffer(prompt_ids, "<i4"), 0
+    for image in images:
+        _require(len(image.digest) == _DIGEST_BYTES, "an image's digest is not a SHA-256")
+        _require(0 < image.length <= limits.max_tokens, f"an image must have 1 to {limits.max_tokens} tokens")
+        is_inside = image.start < len(ids) if is_prefix else image.end <= len(ids)
+        _require(end <= image.start and is_inside, "the images overlap, or are not in order inside the prompt")
+        end = image.end
+        _require(bool((ids[image.start : end] == limits.token_id).all()), "an image covers other tokens than its own")
+    return images
 
 
 def _reported_rows(sequence: worker_pb2.Sequence, engine: Ready) -> RowRange:

@@ -12,8 +12,9 @@ from trunkline.worker.state import PagedState, RecurrentState
 
 
 def stage_bytes_by_layer(model: Decoder, stages: int) -> list[int]:
-    """The bytes of each layer's weights. The first includes the embedding, and the last the LM and MTP heads."""
+    """The bytes of each layer's weights. The first has the embedding and the tower too, and the last the heads."""
     sizes = [each.weight_bytes for each in model.layer_sizes]
+    sizes[0] += model.tower.weight_bytes if model.tower else 0
     embedding, rest = model.embed_head.embedding_bytes, model.builder.weights.bytes - sum(sizes)
     is_copied = stages > 1 and (model.builder.spec.tied_embeddings or model.draft_head)
     sizes[0] += embedding
@@ -21,7 +22,13 @@ def stage_bytes_by_layer(model: Decoder, stages: int) -> list[int]:
     return sizes
 
 
-def split_layers(sizes: Sequence[int], stages: int) -> list[range]:
+def split_layers(sizes: Sequence[int], stages: int, together: int = 0) -> list[range]:
+    """The first `together` layers stay in one stage."""
+    if (extra := together - 1) > 0:
+        if stages > len(sizes) - extra:
+            raise StartupError(f"--pp-size can be at most {len(sizes) - extra} here, without --language-model-only")
+        split = split_layers([sum(sizes[:together]), *sizes[together:]], stages)
+        return [range(own.start and own.start + extra, own.stop + extra) for own in split]
     if stages > len(sizes):
         raise StartupError(f"--pp-size {stages} is more than the model's {len(sizes)} layers")
     ends = list(itertools.accumulate(sizes, initial=0))

@@ -69,7 +69,7 @@ class GroupedQueryAttention:
                 weights.expect(stored)
                 if dtype == E4M3:
                     weights.read_constant(stored, 1.0, functools.partial(_take_scale, self._scales, field, stored))
-        self._cos_sin = rope_table(builder, spec.rope)
+        self._cos_sin, self._images = rope_table(builder, spec.rope), builder.images
         self._query, self._attended = (builder.buffer(role, heads.size, dim) for role in ("query", "attended"))
 
         shapes: dict[str, Any] = {"heads": heads.size, "head_dim": dim}
@@ -89,7 +89,8 @@ class GroupedQueryAttention:
             self._cross_head_norm(qkv)
         if self._value_norm:
             self._value_norm(qkv, None)
-        self._rope_store(qkv, self._norms, self._cos_sin, batch.positions, rows, cache.pages, self._scales, query)
+        rope_rows = self._images.rope_rows(batch) if self._images else batch.positions
+        self._rope_store(qkv, self._norms, self._cos_sin, rope_rows, rows, cache.pages, self._scales, query)
         if batch.context:
             entries = cache.pages.flatten(0, 1).view(torch.int32)
             entries[batch.gathered.rows(cache)] = batch.gather(entries[rows])

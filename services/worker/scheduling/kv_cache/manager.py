@@ -206,7 +206,7 @@ class KVCacheManager:
         start = len(hashes) * size
         if self._reuse_prefixes and not sequence.skips_prefix_cache and start + size <= len(sequence.tokens):
             previous = hashes[-1] if hashes else root_hash(sequence.request.cache_salt)
-            hashes += page_hashes(previous, sequence.tokens[start:].tobytes(), size)
+            hashes += page_hashes(previous, sequence.tokens[start:].tobytes(), size, sequence.request.images, start)
 
 
 def in_memory(pool: PagePool) -> HasKey:

@@ -10,6 +10,7 @@ from typing import Any
 import grpc
 
 from trunkline.common.grpc_support import open_channel
+from trunkline.common.images import image_messages
 from trunkline.common.rpc.rollouts_pb2 import WeightsTag
 from trunkline.common.rpc.transfer_pb2 import Piece, PieceRequest, Prefix, PullInput
 from trunkline.common.rpc.transfer_pb2_grpc import TransferStub
@@ -116,6 +117,8 @@ class Receiver:
             request_id=source.request_id,
             traceparent=source.traceparent,
             token_ids=request.packed_ids[: (end + is_peer) * ID_BYTES],
+            images=image_messages(image for image in request.images if image.start < end),
+            image_source=request.image_source,
             captures=pull.load.captures,
             cache_salt=request.cache_salt,
             lora_id="" if is_peer else request.lora_id,  # A peer computes nothing, and the salt finds the pages.

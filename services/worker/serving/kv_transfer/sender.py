@@ -19,7 +19,7 @@ from trunkline.worker.serving.kv_transfer.metrics import TransferMetrics
 from trunkline.worker.serving.kv_transfer.pins import Pin, PinTable
 from trunkline.worker.serving.kv_transfer.plan import MESSAGE_BYTES, PIECES_IN_FLIGHT, TransferError, share_bytes
 from trunkline.worker.serving.sequence_table import SequenceTable
-from trunkline.worker.serving.validation import BadSequence, checked_prompt_length
+from trunkline.worker.serving.validation import BadSequence, checked_images, checked_prompt_length
 from trunkline.worker.step import RowRange, WeightsTag
 
 logger = logging.getLogger(__name__)
@@ -129,6 +129,8 @@ class Sender(transfer_pb2_grpc.TransferServicer):
             id=next(self._sequences.ids),
             packed_ids=prefix.token_ids,
             prompt_length=length,
+            images=checked_images(prefix.images, prefix.token_ids, self._client.info, is_prefix=True),
+            image_source=prefix.image_source,
             max_new_tokens=0,
             captures=dict(prefix.captures),
             cache_salt=prefix.cache_salt,

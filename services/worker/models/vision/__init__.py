@@ -1,0 +1,1 @@
+"""The vision tower, which turns an image's pixels into the features of its tokens."""
