@@ -23,6 +23,9 @@ class PromptImage(msgspec.Struct, frozen=True, array_like=True):
     def end(self) -> int:
         return self.start + self.length
 
+    def moved(self, offset: int) -> "PromptImage":
+        return msgspec.structs.replace(self, start=self.start + offset)
+
 
 def read_images(messages: Iterable[images_pb2.Image]) -> tuple[PromptImage, ...]:
     return tuple(PromptImage(each.start, each.rows, each.columns, each.digest) for each in messages)

@@ -1,6 +1,7 @@
 """Calls a router over its unix socket."""
 
 import asyncio
+import io
 import json
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -8,6 +9,8 @@ from typing import Any
 
 import aiohttp
 import msgspec
+import pybase64
+from PIL import Image, ImageOps
 
 from trunkline.cli.connection import read_lines
 from trunkline.common.tasks import gather_or_cancel
@@ -15,6 +18,7 @@ from trunkline.offline.batches import Body
 from trunkline.offline.errors import EngineError, error_message
 
 _READY_POLL_SECONDS = 0.05
+_PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
 
 
 class RouterClient:
@@ -82,7 +86,7 @@ class RouterClient:
     @asynccontextmanager
     async def _request(self, route: str, body: Body | None) -> AsyncIterator[aiohttp.ClientResponse]:
         # msgspec would send NaN as null, which means the default, where the server should refuse it.
-        data = None if body is None else json.dumps(body, default=_array_to_list)
+        data = None if body is None else json.dumps(body, default=_to_json)
         try:
             async with self._session.request("GET" if body is None else "POST", route, data=data) as response:
                 if response.status != 200:
@@ -98,7 +102,15 @@ async def _read(response: aiohttp.ClientResponse) -> Any:
     return msgspec.json.decode(content) if response.content_type == "application/json" else content.decode().strip()
 
 
-def _array_to_list(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
+    """An array becomes a list. A PIL image, or an image file's bytes, becomes base64."""
+    if isinstance(value, Image.Image):
+        upright = ImageOps.exif_transpose(value)
+        upright = upright if upright.mode in _PNG_MODES else upright.convert("RGB")
+        upright.save(file := io.BytesIO(), "PNG", compress_level=1)
+        value = file.getvalue()
+    if isinstance(value, bytes):
+        return pybase64.b64encode_as_string(value)
     if not hasattr(value, "tolist"):
         raise TypeError(f"a request cannot hold a {type(value).__name__}")
     return value.tolist()

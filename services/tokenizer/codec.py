@@ -1,6 +1,7 @@
 """Texts and conversations to token ids, and back."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from trunkline.tokenizer.chat.limits import render_budget
 from trunkline.tokenizer.chat.renderer import Renderer
 from trunkline.tokenizer.chat.template import GENERIC_CALL_FORMAT, ChatTemplate, template_source
 from trunkline.tokenizer.encoder import TextEncoder
+from trunkline.tokenizer.errors import UnusableInputError
 from trunkline.tokenizer.formats import Formats, model_type
 from trunkline.tokenizer.planner import Planner
 
@@ -42,12 +44,17 @@ class Codec:
     def encode(self, request: pb.EncodeRequest, fraction_of_limits: float = 1) -> pb.EncodeReply:
         conversation, kept = request.conversation, request.keep_last_tokens
         starts_turn, continued_text = request.prompt_ends.start_turns, ""
+        image_order: Sequence[int] = ()
         needed_tokens = 0 if kept else request.max_tokens
         if request.HasField("conversation"):
             with render_budget(fraction_of_limits):
                 rendered = self._renderer.render(conversation)
             texts, prompts = [rendered.ending], [self._encoder.encode_escaped(rendered.text, needed_tokens)]
-            adds_special_tokens = conversation.add_special_tokens
+            adds_special_tokens, image_order = conversation.add_special_tokens, rendered.image_order
+            if conversation.image_marker and unpack_ids(prompts[0]).count(conversation.image_token_id) != len(
+                image_order
+            ):
+                raise UnusableInputError("the chat template does not write one image token for each image in messages")
             starts_turn = not (conversation.continue_final_message or conversation.omit_generation_prompt)
             if conversation.continue_final_message:
                 continued_text = json.loads(conversation.messages_json)[-1]["content"]
@@ -67,7 +74,7 @@ class Codec:
                 text[-_END_CHARACTERS:], starts_turn=starts_turn, continued_text=continued_text
             )
             returned = ids[: request.max_tokens * ID_BYTES or None]
-            reply.prompts.add(ids=returned, length=len(ids) // ID_BYTES, opening=opening)
+            reply.prompts.add(ids=returned, length=len(ids) // ID_BYTES, opening=opening, image_order=image_order)
         return reply
 
     def plan(self, demands: pb.Demands) -> pb.OutputPlan:

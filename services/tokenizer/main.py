@@ -1,8 +1,9 @@
 """The tokenizer's gRPC server."""
 
 import asyncio
+import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -20,6 +21,7 @@ from trunkline.common.settings import Settings
 from trunkline.tokenizer.chat import limits
 from trunkline.tokenizer.codec import Codec
 from trunkline.tokenizer.errors import UnusableInputError
+from trunkline.tokenizer.images.service import ImageService
 
 _LONG_REQUEST_BYTES = 64 * 1024
 _HUGE_REQUEST_BYTES = 2**20  # Memory is returned to the system after these. Smaller ones run faster by reusing it.
@@ -37,8 +39,9 @@ class _AmplificationError(Exception):
 
 
 class TokenizerService(TokenizerServicer):
-    def __init__(self, codec: Codec | None) -> None:
+    def __init__(self, codec: Codec | None, images: ImageService | None = None) -> None:
         self._codec = codec
+        self._images = images
         # Separate pools, so that a short prompt never waits behind long ones or behind grammars.
         self._short_pool = ThreadPoolExecutor(2)
         self._long_pool = ThreadPoolExecutor(2)
@@ -56,6 +59,15 @@ class TokenizerService(TokenizerServicer):
     async def Decode(self, request: pb.DecodeRequest, context: Any) -> pb.DecodeReply:
         return await self._run(Codec.decode, request, context)
 
+    async def FetchImage(self, request: pb.FetchImageRequest, context: Any) -> pb.FetchedImage:
+        async with self._image_service(context) as images:
+            return await images.fetch(request)
+
+    async def DecodeImage(self, request: pb.DecodeImageRequest, context: Any) -> AsyncIterator[pb.DecodedImage]:
+        async with self._image_service(context) as images:
+            async for message in images.decode(request):
+                yield message
+
     async def PlanOutput(self, request: pb.Demands, context: Any) -> pb.OutputPlan:
         has_grammar = request.kind or request.requires_call
         return await self._run(Codec.plan, request, context, self._grammar_pool if has_grammar else None)
@@ -65,6 +77,15 @@ class TokenizerService(TokenizerServicer):
 
     def description(self) -> pb.TokenizerDescription:
         return self._codec.describe() if self._codec else pb.TokenizerDescription()
+
+    @contextlib.asynccontextmanager
+    async def _image_service(self, context: Any) -> AsyncIterator[ImageService]:
+        try:
+            if self._images is None:
+                raise UnusableInputError("cannot be used: the tokenizer's --model has no vision tower")
+            yield self._images
+        except UnusableInputError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
 
     async def _run(
         self,
@@ -102,7 +123,8 @@ def _encode_unless_amplified(codec: Codec, request: pb.EncodeRequest) -> pb.Enco
 
 def run(settings: Settings, address: str) -> None:
     keep_freed_memory(_KEPT_BYTES)
-    service = TokenizerService(None if settings.skip_tokenizer_init else Codec(settings))
+    codec = None if settings.skip_tokenizer_init else Codec(settings)
+    service = TokenizerService(codec, codec and ImageService.for_model(settings))
     membership = Membership(
         new_member_id("tokenizer"), "tokenizer", settings, address, lambda: Lease(tokenizer=service.description())
     )

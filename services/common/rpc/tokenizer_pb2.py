@@ -24,15 +24,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$trunkline/common/rpc/tokenizer.proto\x12\x0ctrunkline.v1\"\x97\x02\n\rEncodeRequest\x12$\n\x05texts\x18\x01 \x01(\x0b\x32\x13.trunkline.v1.TextsH\x00\x12\x32\n\x0c\x63onversation\x18\x02 \x01(\x0b\x32\x1a.trunkline.v1.ConversationH\x00\x12/\n\x0bprompt_ends\x18\x05 \x01(\x0b\x32\x18.trunkline.v1.PromptEndsH\x00\x12\x12\n\nmax_tokens\x18\x03 \x01(\r\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\x1b\n\x13omit_special_tokens\x18\x06 \x01(\x08\x12\x18\n\x10keep_last_tokens\x18\x07 \x01(\r\x12\x13\n\x0btraceparent\x18\x0f \x01(\tB\x07\n\x05input\"\x16\n\x05Texts\x12\r\n\x05texts\x18\x01 \x03(\t\".\n\nPromptEnds\x12\x0b\n\x03ids\x18\x01 \x03(\x0c\x12\x13\n\x0bstart_turns\x18\x02 \x01(\x08\"\xfd\x01\n\x0c\x43onversation\x12\x15\n\rmessages_json\x18\x01 \x01(\x0c\x12\x1f\n\x17template_arguments_json\x18\x02 \x01(\x0c\x12\x1e\n\x16\x63ontinue_final_message\x18\x03 \x01(\x08\x12\x12\n\ntools_json\x18\x04 \x01(\x0c\x12\x1e\n\x16omit_generation_prompt\x18\x08 \x01(\x08\x12\x1a\n\x12\x61\x64\x64_special_tokens\x18\t \x01(\x08\x12\x0c\n\x04task\x18\x05 \x01(\t\x12\x19\n\x11wants_json_object\x18\x06 \x01(\x08\x12\x1c\n\x14response_schema_json\x18\x07 \x01(\x0c\";\n\x0b\x45ncodeReply\x12,\n\x07prompts\x18\x01 \x03(\x0b\x32\x1b.trunkline.v1.EncodedPrompt\"T\n\rEncodedPrompt\x12\x0b\n\x03ids\x18\x01 \x01(\x0c\x12\x0e\n\x06length\x18\x02 \x01(\r\x12&\n\x07opening\x18\x03 \x01(\x0e\x32\x15.trunkline.v1.Opening\"9\n\rDecodeRequest\x12\x0b\n\x03ids\x18\x01 \x03(\x0c\x12\x1b\n\x13skip_special_tokens\x18\x02 \x01(\x08\"\x1c\n\x0b\x44\x65\x63odeReply\x12\r\n\x05texts\x18\x01 \x03(\t\"\xbd\x01\n\x07\x44\x65mands\x12\r\n\x05\x66ield\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x12\n\nconstraint\x18\x03 \x01(\t\x12\x12\n\ntools_json\x18\x04 \x01(\x0c\x12\x15\n\rrequires_call\x18\x05 \x01(\x08\x12\x19\n\x11required_function\x18\x06 \x01(\t\x12\x13\n\x0bsingle_call\x18\x07 \x01(\x08\x12&\n\x07opening\x18\x08 \x01(\x0e\x32\x15.trunkline.v1.Opening\"U\n\nOutputPlan\x12\x0f\n\x07grammar\x18\x01 \x01(\t\x12\x18\n\x10tool_call_parser\x18\x02 \x01(\t\x12\x1c\n\x14parameter_types_json\x18\x03 \x01(\x0c\"\x1a\n\x18\x44\x65scribeTokenizerRequest\"\x8d\x01\n\x14TokenizerDescription\x12\x15\n\reos_token_ids\x18\x01 \x03(\r\x12\x19\n\x0c\x62os_token_id\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x18\n\x10reasoning_parser\x18\x03 \x01(\t\x12\x18\n\x10tool_call_parser\x18\x04 \x01(\tB\x0f\n\r_bos_token_id*K\n\x07Opening\x12\x12\n\x0eOPENING_ANSWER\x10\x00\x12\x15\n\x11OPENING_UNDECIDED\x10\x01\x12\x15\n\x11OPENING_REASONING\x10\x02\x32\xa6\x02\n\tTokenizer\x12@\n\x06\x45ncode\x12\x1b.trunkline.v1.EncodeRequest\x1a\x19.trunkline.v1.EncodeReply\x12@\n\x06\x44\x65\x63ode\x12\x1b.trunkline.v1.DecodeRequest\x1a\x19.trunkline.v1.DecodeReply\x12=\n\nPlanOutput\x12\x15.trunkline.v1.Demands\x1a\x18.trunkline.v1.OutputPlan\x12V\n\x08\x44\x65scribe\x12&.trunkline.v1.DescribeTokenizerRequest\x1a\".trunkline.v1.TokenizerDescriptionb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$trunkline/common/rpc/tokenizer.proto\x12\x0ctrunkline.v1\"\x97\x02\n\rEncodeRequest\x12$\n\x05texts\x18\x01 \x01(\x0b\x32\x13.trunkline.v1.TextsH\x00\x12\x32\n\x0c\x63onversation\x18\x02 \x01(\x0b\x32\x1a.trunkline.v1.ConversationH\x00\x12/\n\x0bprompt_ends\x18\x05 \x01(\x0b\x32\x18.trunkline.v1.PromptEndsH\x00\x12\x12\n\nmax_tokens\x18\x03 \x01(\r\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\x1b\n\x13omit_special_tokens\x18\x06 \x01(\x08\x12\x18\n\x10keep_last_tokens\x18\x07 \x01(\r\x12\x13\n\x0btraceparent\x18\x0f \x01(\tB\x07\n\x05input\"\x16\n\x05Texts\x12\r\n\x05texts\x18\x01 \x03(\t\".\n\nPromptEnds\x12\x0b\n\x03ids\x18\x01 \x03(\x0c\x12\x13\n\x0bstart_turns\x18\x02 \x01(\x08\"\xab\x02\n\x0c\x43onversation\x12\x15\n\rmessages_json\x18\x01 \x01(\x0c\x12\x1f\n\x17template_arguments_json\x18\x02 \x01(\x0c\x12\x1e\n\x16\x63ontinue_final_message\x18\x03 \x01(\x08\x12\x12\n\ntools_json\x18\x04 \x01(\x0c\x12\x1e\n\x16omit_generation_prompt\x18\x08 \x01(\x08\x12\x1a\n\x12\x61\x64\x64_special_tokens\x18\t \x01(\x08\x12\x14\n\x0cimage_marker\x18\n \x01(\t\x12\x16\n\x0eimage_token_id\x18\x0b \x01(\r\x12\x0c\n\x04task\x18\x05 \x01(\t\x12\x19\n\x11wants_json_object\x18\x06 \x01(\x08\x12\x1c\n\x14response_schema_json\x18\x07 \x01(\x0c\";\n\x0b\x45ncodeReply\x12,\n\x07prompts\x18\x01 \x03(\x0b\x32\x1b.trunkline.v1.EncodedPrompt\"i\n\rEncodedPrompt\x12\x0b\n\x03ids\x18\x01 \x01(\x0c\x12\x0e\n\x06length\x18\x02 \x01(\r\x12&\n\x07opening\x18\x03 \x01(\x0e\x32\x15.trunkline.v1.Opening\x12\x13\n\x0bimage_order\x18\x04 \x03(\r\" \n\x11\x46\x65tchImageRequest\x12\x0b\n\x03url\x18\x01 \x01(\t\"\x1e\n\x0c\x46\x65tchedImage\x12\x0e\n\x06\x62\x61se64\x18\x01 \x01(\x0c\"W\n\x12\x44\x65\x63odeImageRequest\x12\x0e\n\x06\x62\x61se64\x18\x01 \x01(\x0c\x12\x12\n\ntoken_side\x18\x02 \x01(\r\x12\x0c\n\x04rows\x18\x03 \x01(\r\x12\x0f\n\x07\x63olumns\x18\x04 \x01(\r\"M\n\x0c\x44\x65\x63odedImage\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\x0f\n\x07\x63olumns\x18\x02 \x01(\r\x12\x0e\n\x06\x64igest\x18\x03 \x01(\x0c\x12\x0e\n\x06pixels\x18\x04 \x01(\x0c\"9\n\rDecodeRequest\x12\x0b\n\x03ids\x18\x01 \x03(\x0c\x12\x1b\n\x13skip_special_tokens\x18\x02 \x01(\x08\"\x1c\n\x0b\x44\x65\x63odeReply\x12\r\n\x05texts\x18\x01 \x03(\t\"\xbd\x01\n\x07\x44\x65mands\x12\r\n\x05\x66ield\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x12\n\nconstraint\x18\x03 \x01(\t\x12\x12\n\ntools_json\x18\x04 \x01(\x0c\x12\x15\n\rrequires_call\x18\x05 \x01(\x08\x12\x19\n\x11required_function\x18\x06 \x01(\t\x12\x13\n\x0bsingle_call\x18\x07 \x01(\x08\x12&\n\x07opening\x18\x08 \x01(\x0e\x32\x15.trunkline.v1.Opening\"U\n\nOutputPlan\x12\x0f\n\x07grammar\x18\x01 \x01(\t\x12\x18\n\x10tool_call_parser\x18\x02 \x01(\t\x12\x1c\n\x14parameter_types_json\x18\x03 \x01(\x0c\"\x1a\n\x18\x44\x65scribeTokenizerRequest\"\x8d\x01\n\x14TokenizerDescription\x12\x15\n\reos_token_ids\x18\x01 \x03(\r\x12\x19\n\x0c\x62os_token_id\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x18\n\x10reasoning_parser\x18\x03 \x01(\t\x12\x18\n\x10tool_call_parser\x18\x04 \x01(\tB\x0f\n\r_bos_token_id*K\n\x07Opening\x12\x12\n\x0eOPENING_ANSWER\x10\x00\x12\x15\n\x11OPENING_UNDECIDED\x10\x01\x12\x15\n\x11OPENING_REASONING\x10\x02\x32\xc0\x03\n\tTokenizer\x12@\n\x06\x45ncode\x12\x1b.trunkline.v1.EncodeRequest\x1a\x19.trunkline.v1.EncodeReply\x12@\n\x06\x44\x65\x63ode\x12\x1b.trunkline.v1.DecodeRequest\x1a\x19.trunkline.v1.DecodeReply\x12I\n\nFetchImage\x12\x1f.trunkline.v1.FetchImageRequest\x1a\x1a.trunkline.v1.FetchedImage\x12M\n\x0b\x44\x65\x63odeImage\x12 .trunkline.v1.DecodeImageRequest\x1a\x1a.trunkline.v1.DecodedImage0\x01\x12=\n\nPlanOutput\x12\x15.trunkline.v1.Demands\x1a\x18.trunkline.v1.OutputPlan\x12V\n\x08\x44\x65scribe\x12&.trunkline.v1.DescribeTokenizerRequest\x1a\".trunkline.v1.TokenizerDescriptionb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'trunkline.common.rpc.tokenizer_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_OPENING']._serialized_start=1351
-  _globals['_OPENING']._serialized_end=1426
+  _globals['_OPENING']._serialized_start=1652
+  _globals['_OPENING']._serialized_end=1727
   _globals['_ENCODEREQUEST']._serialized_start=55
   _globals['_ENCODEREQUEST']._serialized_end=334
   _globals['_TEXTS']._serialized_start=336
@@ -40,23 +40,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PROMPTENDS']._serialized_start=360
   _globals['_PROMPTENDS']._serialized_end=406
   _globals['_CONVERSATION']._serialized_start=409
-  _globals['_CONVERSATION']._serialized_end=662
-  _globals['_ENCODEREPLY']._serialized_start=664
-  _globals['_ENCODEREPLY']._serialized_end=723
-  _globals['_ENCODEDPROMPT']._serialized_start=725
-  _globals['_ENCODEDPROMPT']._serialized_end=809
-  _globals['_DECODEREQUEST']._serialized_start=811
-  _globals['_DECODEREQUEST']._serialized_end=868
-  _globals['_DECODEREPLY']._serialized_start=870
-  _globals['_DECODEREPLY']._serialized_end=898
-  _globals['_DEMANDS']._serialized_start=901
-  _globals['_DEMANDS']._serialized_end=1090
-  _globals['_OUTPUTPLAN']._serialized_start=1092
-  _globals['_OUTPUTPLAN']._serialized_end=1177
-  _globals['_DESCRIBETOKENIZERREQUEST']._serialized_start=1179
-  _globals['_DESCRIBETOKENIZERREQUEST']._serialized_end=1205
-  _globals['_TOKENIZERDESCRIPTION']._serialized_start=1208
-  _globals['_TOKENIZERDESCRIPTION']._serialized_end=1349
-  _globals['_TOKENIZER']._serialized_start=1429
-  _globals['_TOKENIZER']._serialized_end=1723
+  _globals['_CONVERSATION']._serialized_end=708
+  _globals['_ENCODEREPLY']._serialized_start=710
+  _globals['_ENCODEREPLY']._serialized_end=769
+  _globals['_ENCODEDPROMPT']._serialized_start=771
+  _globals['_ENCODEDPROMPT']._serialized_end=876
+  _globals['_FETCHIMAGEREQUEST']._serialized_start=878
+  _globals['_FETCHIMAGEREQUEST']._serialized_end=910
+  _globals['_FETCHEDIMAGE']._serialized_start=912
+  _globals['_FETCHEDIMAGE']._serialized_end=942
+  _globals['_DECODEIMAGEREQUEST']._serialized_start=944
+  _globals['_DECODEIMAGEREQUEST']._serialized_end=1031
+  _globals['_DECODEDIMAGE']._serialized_start=1033
+  _globals['_DECODEDIMAGE']._serialized_end=1110
+  _globals['_DECODEREQUEST']._serialized_start=1112
+  _globals['_DECODEREQUEST']._serialized_end=1169
+  _globals['_DECODEREPLY']._serialized_start=1171
+  _globals['_DECODEREPLY']._serialized_end=1199
+  _globals['_DEMANDS']._serialized_start=1202
+  _globals['_DEMANDS']._serialized_end=1391
+  _globals['_OUTPUTPLAN']._serialized_start=1393
+  _globals['_OUTPUTPLAN']._serialized_end=1478
+  _globals['_DESCRIBETOKENIZERREQUEST']._serialized_start=1480
+  _globals['_DESCRIBETOKENIZERREQUEST']._serialized_end=1506
+  _globals['_TOKENIZERDESCRIPTION']._serialized_start=1509
+  _globals['_TOKENIZERDESCRIPTION']._serialized_end=1650
+  _globals['_TOKENIZER']._serialized_start=1730
+  _globals['_TOKENIZER']._serialized_end=2178
 # @@protoc_insertion_point(module_scope)

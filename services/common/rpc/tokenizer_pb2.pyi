@@ -51,13 +51,15 @@ class PromptEnds(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[bytes]] = ..., start_turns: _Optional[bool] = ...) -> None: ...
 
 class Conversation(_message.Message):
-    __slots__ = ("messages_json", "template_arguments_json", "continue_final_message", "tools_json", "omit_generation_prompt", "add_special_tokens", "task", "wants_json_object", "response_schema_json")
+    __slots__ = ("messages_json", "template_arguments_json", "continue_final_message", "tools_json", "omit_generation_prompt", "add_special_tokens", "image_marker", "image_token_id", "task", "wants_json_object", "response_schema_json")
     MESSAGES_JSON_FIELD_NUMBER: _ClassVar[int]
     TEMPLATE_ARGUMENTS_JSON_FIELD_NUMBER: _ClassVar[int]
     CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _ClassVar[int]
     TOOLS_JSON_FIELD_NUMBER: _ClassVar[int]
     OMIT_GENERATION_PROMPT_FIELD_NUMBER: _ClassVar[int]
     ADD_SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_MARKER_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
     WANTS_JSON_OBJECT_FIELD_NUMBER: _ClassVar[int]
     RESPONSE_SCHEMA_JSON_FIELD_NUMBER: _ClassVar[int]
@@ -67,10 +69,12 @@ class Conversation(_message.Message):
     tools_json: bytes
     omit_generation_prompt: bool
     add_special_tokens: bool
+    image_marker: str
+    image_token_id: int
     task: str
     wants_json_object: bool
     response_schema_json: bytes
-    def __init__(self, messages_json: _Optional[bytes] = ..., template_arguments_json: _Optional[bytes] = ..., continue_final_message: _Optional[bool] = ..., tools_json: _Optional[bytes] = ..., omit_generation_prompt: _Optional[bool] = ..., add_special_tokens: _Optional[bool] = ..., task: _Optional[str] = ..., wants_json_object: _Optional[bool] = ..., response_schema_json: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, messages_json: _Optional[bytes] = ..., template_arguments_json: _Optional[bytes] = ..., continue_final_message: _Optional[bool] = ..., tools_json: _Optional[bytes] = ..., omit_generation_prompt: _Optional[bool] = ..., add_special_tokens: _Optional[bool] = ..., image_marker: _Optional[str] = ..., image_token_id: _Optional[int] = ..., task: _Optional[str] = ..., wants_json_object: _Optional[bool] = ..., response_schema_json: _Optional[bytes] = ...) -> None: ...
 
 class EncodeReply(_message.Message):
     __slots__ = ("prompts",)
@@ -79,14 +83,52 @@ class EncodeReply(_message.Message):
     def __init__(self, prompts: _Optional[_Iterable[_Union[EncodedPrompt, _Mapping]]] = ...) -> None: ...
 
 class EncodedPrompt(_message.Message):
-    __slots__ = ("ids", "length", "opening")
+    __slots__ = ("ids", "length", "opening", "image_order")
     IDS_FIELD_NUMBER: _ClassVar[int]
     LENGTH_FIELD_NUMBER: _ClassVar[int]
     OPENING_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_ORDER_FIELD_NUMBER: _ClassVar[int]
     ids: bytes
     length: int
     opening: Opening
-    def __init__(self, ids: _Optional[bytes] = ..., length: _Optional[int] = ..., opening: _Optional[_Union[Opening, str]] = ...) -> None: ...
+    image_order: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, ids: _Optional[bytes] = ..., length: _Optional[int] = ..., opening: _Optional[_Union[Opening, str]] = ..., image_order: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class FetchImageRequest(_message.Message):
+    __slots__ = ("url",)
+    URL_FIELD_NUMBER: _ClassVar[int]
+    url: str
+    def __init__(self, url: _Optional[str] = ...) -> None: ...
+
+class FetchedImage(_message.Message):
+    __slots__ = ("base64",)
+    BASE64_FIELD_NUMBER: _ClassVar[int]
+    base64: bytes
+    def __init__(self, base64: _Optional[bytes] = ...) -> None: ...
+
+class DecodeImageRequest(_message.Message):
+    __slots__ = ("base64", "token_side", "rows", "columns")
+    BASE64_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_SIDE_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    base64: bytes
+    token_side: int
+    rows: int
+    columns: int
+    def __init__(self, base64: _Optional[bytes] = ..., token_side: _Optional[int] = ..., rows: _Optional[int] = ..., columns: _Optional[int] = ...) -> None: ...
+
+class DecodedImage(_message.Message):
+    __slots__ = ("rows", "columns", "digest", "pixels")
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    PIXELS_FIELD_NUMBER: _ClassVar[int]
+    rows: int
+    columns: int
+    digest: bytes
+    pixels: bytes
+    def __init__(self, rows: _Optional[int] = ..., columns: _Optional[int] = ..., digest: _Optional[bytes] = ..., pixels: _Optional[bytes] = ...) -> None: ...
 
 class DecodeRequest(_message.Message):
     __slots__ = ("ids", "skip_special_tokens")

@@ -44,6 +44,16 @@ class TokenizerStub:
                 request_serializer=trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.DecodeRequest.SerializeToString,
                 response_deserializer=trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.DecodeReply.FromString,
                 _registered_method=True)
+        self.FetchImage = channel.unary_unary(
+                '/trunkline.v1.Tokenizer/FetchImage',
+                request_serializer=trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.FetchImageRequest.SerializeToString,
+                response_deserializer=trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.FetchedImage.FromString,
+                _registered_method=True)
+        self.DecodeImage = channel.unary_stream(
+                '/trunkline.v1.Tokenizer/DecodeImage',
+                request_serializer=trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.DecodeImageRequest.SerializeToString,
+                response_deserializer=trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.DecodedImage.FromString,
+                _registered_method=True)
         self.PlanOutput = channel.unary_unary(
                 '/trunkline.v1.Tokenizer/PlanOutput',
                 request_serializer=trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.Demands.SerializeToString,
@@ -66,6 +76,19 @@ class TokenizerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Decode(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FetchImage(self, request, context):
+        """The refusals of these two are the rest of a sentence that starts with the image's name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DecodeImage(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -96,6 +119,16 @@ def add_TokenizerServicer_to_server(servicer, server):
                     servicer.Decode,
                     request_deserializer=trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.DecodeRequest.FromString,
                     response_serializer=trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.DecodeReply.SerializeToString,
+            ),
+            'FetchImage': grpc.unary_unary_rpc_method_handler(
+                    servicer.FetchImage,
+                    request_deserializer=trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.FetchImageRequest.FromString,
+                    response_serializer=trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.FetchedImage.SerializeToString,
+            ),
+            'DecodeImage': grpc.unary_stream_rpc_method_handler(
+                    servicer.DecodeImage,
+                    request_deserializer=trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.DecodeImageRequest.FromString,
+                    response_serializer=trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.DecodedImage.SerializeToString,
             ),
             'PlanOutput': grpc.unary_unary_rpc_method_handler(
                     servicer.PlanOutput,
@@ -162,6 +195,60 @@ class Tokenizer:
             '/trunkline.v1.Tokenizer/Decode',
             trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.DecodeRequest.SerializeToString,
             trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.DecodeReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FetchImage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trunkline.v1.Tokenizer/FetchImage',
+            trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.FetchImageRequest.SerializeToString,
+            trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.FetchedImage.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DecodeImage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/trunkline.v1.Tokenizer/DecodeImage',
+            trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.DecodeImageRequest.SerializeToString,
+            trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.DecodedImage.FromString,
             options,
             channel_credentials,
             insecure,

@@ -7,6 +7,7 @@ from trunkline.common.settings.disaggregation import DisaggregationSettings
 from trunkline.common.settings.execution import ExecutionSettings
 from trunkline.common.settings.fleet import FleetSettings, RoutingSettings
 from trunkline.common.settings.front import FrontSettings
+from trunkline.common.settings.images import ImageSettings
 from trunkline.common.settings.lora import LoraSettings
 from trunkline.common.settings.model import ModelSettings
 from trunkline.common.settings.option import SERVICES
@@ -34,6 +35,7 @@ class Settings(
     TelemetrySettings,
     FleetSettings,
     SecuritySettings,
+    ImageSettings,
     FrontSettings,
     ModelSettings,
 ):
@@ -65,6 +67,7 @@ class Settings(
 GROUPS: dict[str, type] = {
     "Model": ModelSettings,
     "HTTP and text": FrontSettings,
+    "Images": ImageSettings,
     "Keys and TLS": SecuritySettings,
     "Fleet": FleetSettings,
     "Routing, sessions and metrics": RoutingSettings,
@@ -86,6 +89,7 @@ _SERVICES_OF_GROUP: dict[type, tuple[str, ...]] = {
     FleetSettings: SERVICES,
     TelemetrySettings: SERVICES,
     FrontSettings: ("router",),
+    ImageSettings: ("tokenizer",),
     RoutingSettings: ("router",),
 }
 # The services that read each setting.

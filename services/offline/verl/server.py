@@ -50,7 +50,7 @@ class RolloutServer:
     async def sample(
         self, prompt_ids: Sequence[int], sampling_params: dict[str, Any], request_id: str, **others: Any
     ) -> dict[str, Any]:
-        """The fields of verl's `TokenOutput`. `others` are images and the like, which the engine refuses by name."""
+        """The fields of verl's `TokenOutput`. `others` are fields of `/generate`, such as `image_data`."""
         config, sampling = self._config, dict(sampling_params)
         wants_logprobs = bool(sampling.pop("logprobs", False))
         usual = min(config.response_length, config.prompt_length + config.response_length - len(prompt_ids))

@@ -54,6 +54,7 @@ class Member:
         shapes = {name: getattr(lease.worker.model, f"{name}_row_shape") for name in OWN_FIELDS}
         shapes |= {rows.name: rows.row_shape for rows in lease.worker.model.captures}
         self.capture_shapes = {name: tuple(shape) for name, shape in shapes.items() if shape}
+        self.image_input = lease.worker.model.image_input if lease.worker.model.HasField("image_input") else None
         self.disaggregation_mode = lease.worker.disaggregation_mode
         self.lora_ids = frozenset(lease.worker.loras.ids)
         self.has_tried_loras = False  # It has been asked once for each adapter that it lacked when it joined.

@@ -52,6 +52,13 @@ class TokenizerClient:
     async def decode(self, ids: list[bytes], skip_special_tokens: bool) -> Sequence[str]:
         return (await self._call("Decode", pb.DecodeRequest(ids=ids, skip_special_tokens=skip_special_tokens))).texts
 
+    async def fetch_image(self, url: str) -> bytes:
+        return (await self._call("FetchImage", pb.FetchImageRequest(url=url))).base64
+
+    async def decode_image(self, request: pb.DecodeImageRequest) -> tuple[pb.DecodedImage, list[bytes]]:
+        """The first message, and the pieces of the pixels."""
+        return await self._call("DecodeImage", request)
+
     async def plan_output(self, constraints: pb.Demands) -> pb.OutputPlan:
         return await self._call("PlanOutput", constraints)
 
@@ -76,7 +83,10 @@ class TokenizerClient:
         if tokenizer.channel.get_state() == grpc.ChannelConnectivity.READY:  # Otherwise it died before this call.
             peers.append(call)
         try:
-            return await await_reply(tokenizer, getattr(TokenizerStub(tokenizer.channel), method)(request))
+            reply = getattr(TokenizerStub(tokenizer.channel), method)(request)
+            if method == "DecodeImage":  # A stream. Cancelling the task cancels it.
+                reply = asyncio.create_task(_read_image(reply))
+            return await await_reply(tokenizer, reply)
         except MemberLostError:
             if not tokenizer.lease.draining:
                 _blame(peers)
@@ -84,6 +94,14 @@ class TokenizerClient:
         finally:
             if call in peers:
                 peers.remove(call)
+
+
+async def _read_image(call: Any) -> tuple[pb.DecodedImage, list[bytes]]:
+    first = await call.read()
+    pieces = []
+    while (message := await call.read()) is not grpc.aio.EOF:  # type: ignore[attr-defined]
+        pieces.append(message.pixels)
+    return first, pieces
 
 
 def _blame(calls: list[_Call]) -> None:

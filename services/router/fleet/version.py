@@ -153,4 +153,6 @@ class ModelVersion:
             has_tokenizer=bool(self.lease.tokenizer_fingerprint),
             reasoning_parser=self._tokenizer.reasoning_parser,
             tool_call_parser=self._tokenizer.tool_call_parser,
+            model_type=model.model_type,
+            image_input=next((worker.image_input for worker in workers if worker.image_input), None),
         )

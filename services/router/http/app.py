@@ -68,7 +68,7 @@ def build_apps(
     """The app of the main port, and that of the trainer port if there is one."""
     control, info, loads = ControlRoutes(fleet, manager), InfoRoutes(fleet, settings), LoadRoutes(fleet)
     responses = ResponsesDialect(settings, stored_responses)
-    tokens, profiles = TokenRoutes(fleet, stored_responses), ProfileRoutes(fleet)
+    tokens, profiles = TokenRoutes(fleet, stored_responses, manager.images), ProfileRoutes(fleet)
     sessions, traffic = SessionRoutes(fleet, manager.sessions, settings), TrafficRoutes(fleet, pool_store)
     loras = LoraRoutes(fleet, lora_coordinator)
     apps: list[tuple[openapi.Operation, ASGIApp]] = []

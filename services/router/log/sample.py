@@ -7,12 +7,13 @@ import itertools
 import time
 from array import array
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import xxhash
 
 from trunkline.common.captures import CAPTURES, OWN_FIELDS, ROUTED_EXPERTS, rows_in
+from trunkline.common.images import PromptImage, image_messages
 from trunkline.common.rpc.detokenizer_pb2 import Aside, EncodedRows, Markup, SampleEnd, SampleUpdate, Submission
 from trunkline.common.rpc.worker_pb2 import FINISH_KIND_ABORT, LogprobOptions, Logprobs, Sequence
 from trunkline.common.token_ids import ID_BYTES, pack_ids
@@ -40,6 +41,8 @@ class AdmittedPrompt:
     spellings: dict[int, bytes]  # The bytes of each token in the request's logprobs. All its prompts share one.
     grammar: str = ""
     markup: Markup | None = None
+    images: tuple[PromptImage, ...] = ()
+    image_files: dict[bytes, bytes] = field(default_factory=dict, repr=False)  # In base64, by the images' digests.
 
     @property
     def length(self) -> int:
@@ -215,6 +218,7 @@ class Sample:
             request_key=request_key,
             request_id=self.id,
             prompt_ids=prompt.ids,
+            images=image_messages(prompt.images),
             output_ids=pack_ids(self.output_ids),
             sampling=params.decoding.sampling,
             cache_salt=params.cache_salt,

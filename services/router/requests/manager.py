@@ -13,6 +13,9 @@ from trunkline.router.errors import RequestError, UnavailableError
 from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.fleet.pools import Fleet
 from trunkline.router.fleet.version import ModelVersion
+from trunkline.router.images.library import ImageLibrary
+from trunkline.router.images.supplier import PixelSupplier
+from trunkline.router.images.types import Tokens
 from trunkline.router.log import captures
 from trunkline.router.log.sample import Sample
 from trunkline.router.lora.catalog import counted
@@ -39,7 +42,9 @@ class RequestManager:
         self._aborts = aborts
         self._settings = settings
         self.seeds = seed_generator(settings)
-        self._failover = Failover(balancer, settings, self._on_sample_end)
+        self.images = ImageLibrary(settings)
+        self._pixels = PixelSupplier(self.images)
+        self._failover = Failover(balancer, self._pixels, settings, self._on_sample_end)
         self._throttle = StreamThrottle()
         self._capture_budget = captures.CaptureBudget(settings.max_indexer_topk_mib)
         self._generations: dict[RequestStream, Turn | None] = {}
@@ -80,8 +85,8 @@ class RequestManager:
                 notices = [self._aborts.broadcast(self._notice("found", each)) for each in early_aborts]
                 await asyncio.gather(*notices, return_exceptions=True)
             async with self.sessions.turn(request, pool, version) as turn:
-                preprocessor = Preprocessor(version.tokenizers, request, model, self.seeds, self._settings)
-                samples = await preprocessor.admit(turn.history if turn else b"")
+                preprocessor = Preprocessor(version, self.images, request, model, self.seeds, self._settings)
+                samples = await preprocessor.admit(turn.history if turn else Tokens())
                 if turn:
                     await turn.check_room(samples)
                 for role in ("worker", "detokenizer"):
@@ -92,6 +97,7 @@ class RequestManager:
                 )
                 with (
                     self._capture_budget.reserved(samples, model.capture_shapes),
+                    self._pixels.offering(generation),
                     self._in_flight(generation, turn) as wanted,
                 ):
                     await self._failover.start(wanted, generation)

@@ -1,9 +1,11 @@
 """Turns a request into samples: tokenizes its prompts, and runs the checks that depend on their lengths."""
 
 import asyncio
+import itertools
 import random
 import reprlib
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -25,27 +27,32 @@ from trunkline.common.stop_patterns import MAX_EXPANDED_SIZE, compile_stop_patte
 from trunkline.common.tasks import time_sliced
 from trunkline.common.token_ids import ID_BYTES, pack_ids
 from trunkline.router.errors import ContextOverflowError, RequestError
-from trunkline.router.fleet.tokenizers import TokenizerClient
+from trunkline.router.fleet.version import ModelVersion
+from trunkline.router.images.library import ImageLibrary
+from trunkline.router.images.types import Tokens
 from trunkline.router.log.sample import AdmittedPrompt, Sample
 from trunkline.router.requests import limits
 from trunkline.router.requests.types import GenerationRequest, Model, Prompt, TokenBudget, new_id, text_bytes
 from trunkline.router.telemetry.record import current_record
 
+_PROMPTS_AT_ONCE = 4  # Of a batch, while their images are decoded.
 _END_BYTES = 24 * ID_BYTES  # Enough of a prompt's end to tell whether the output starts inside reasoning.
 
 
 class _Encoded(NamedTuple):
-    ids: bytes  # Packed, and possibly truncated at the context length.
+    tokens: Tokens  # Possibly truncated at the context length.
     length: int  # Before that truncation.
     opening: Opening
     is_truncated: bool = False  # Whether truncate_prompt_tokens may have cut it.
+    image_order: Sequence[int] = ()
 
 
 @dataclass
 class Preprocessor:
     """Serves one request."""
 
-    tokenizers: TokenizerClient
+    version: ModelVersion
+    images: ImageLibrary
     request: GenerationRequest
     model: Model
     seeds: random.Random
@@ -56,16 +63,19 @@ class Preprocessor:
         self._spellings: dict[int, bytes] = {}
         self._plans: dict[tuple[str, str, Opening], tuple[str, OutputPlan]] = {}  # A batch has no tools.
         self._grammar_bytes = 0
+        self._has_images = any(prompt.images for prompt in self.request.prompts)
 
-    async def admit(self, history: bytes) -> list[Sample]:
-        """`history` is the packed ids that each prompt continues."""
+    async def admit(self, history: Tokens) -> list[Sample]:
+        """Each prompt continues `history`."""
         request, model = self.request, self.model
         await _check_size_before_encoding(request)
         if any(prompt.decoding.text.stop_patterns for prompt in request.prompts):
             await asyncio.to_thread(_check_stop_patterns, request.prompts)
         encoded = await self._encode()
-        if history:
-            limits.check_total("prompt tokens times n", len(encoded) * len(history) // ID_BYTES, limits.PROMPT_TOKENS)
+        if self._has_images:
+            encoded = await self._place_images(encoded)
+        if history.ids:
+            limits.check_total("prompt tokens times n", len(encoded) * history.length, limits.PROMPT_TOKENS)
             encoded = [_prepend_history(history, each, model) for each in encoded]
         prompts = [
             await self._resolve(prompt, each)
@@ -81,17 +91,20 @@ class Preprocessor:
     async def _encode(self) -> list[_Encoded]:
         generation, prompts, model = self.request, self.request.prompts, self.model
         sources = [prompt.source for prompt in prompts]
+        kept = 0 if self._has_images else generation.keep_last_tokens  # With images, it applies once they are placed.
         if packed := [source for source in sources if isinstance(source, bytes)]:  # A batch is all of one kind.
-            packed = [ids[-generation.keep_last_tokens * ID_BYTES :] for ids in packed]
+            packed = [ids[-kept * ID_BYTES :] for ids in packed]
             openings = await self._openings(packed)
-            return [_Encoded(ids, len(ids) // ID_BYTES, each) for ids, each in zip(packed, openings, strict=True)]
+            return [
+                _Encoded(Tokens(ids), len(ids) // ID_BYTES, each) for ids, each in zip(packed, openings, strict=True)
+            ]
         model.require_tokenizer(prompts[0].field, "; send token ids")
         record = current_record()
         request = EncodeRequest(
-            max_tokens=model.max_sequence_length,
+            max_tokens=0 if self._has_images else model.max_sequence_length,
             request_id=record.given_id or generation.id,
             traceparent=record.traceparent,
-            keep_last_tokens=generation.keep_last_tokens,
+            keep_last_tokens=kept,
             omit_special_tokens=generation.add_special_tokens is False,
         )
         if isinstance(sources[0], Conversation):
@@ -99,30 +112,59 @@ class Preprocessor:
             request.conversation.add_special_tokens = bool(generation.add_special_tokens)
         else:
             request.texts.CopyFrom(Texts(texts=[source for source in sources if isinstance(source, str)]))
-        encoded = await self.tokenizers.encode(request)
+        encoded = await self.version.tokenizers.encode(request)
         async for prompt, result in time_sliced(zip(prompts, encoded, strict=True)):
             _check_vocabulary(prompt, result, model)
         return [
-            _Encoded(result.ids, result.length, result.opening, result.length == generation.keep_last_tokens)
+            _Encoded(Tokens(result.ids), result.length, result.opening, result.length == kept, result.image_order)
             for result in encoded
         ]
+
+    async def _place_images(self, encoded: list[_Encoded]) -> list[_Encoded]:
+        kept = self.request.keep_last_tokens
+        context = sys.maxsize if kept or self.settings.allow_auto_truncate else self.model.max_sequence_length
+
+        async def place(prompt: Prompt, each: _Encoded) -> _Encoded:
+            tokens = each.tokens
+            if files := [prompt.images[index] for index in each.image_order] or prompt.images:
+                tokens = await self.images.place(
+                    self.version, tokens.ids, files, prompt.field, prompt.cache_salt, context
+                )
+            if is_truncated := 0 < kept < tokens.length:
+                tokens = tokens.cut(tokens.length - kept, tokens.length)
+            return _Encoded(tokens, tokens.length, each.opening, is_truncated)
+
+        placed: list[_Encoded] = []
+        file_bytes: dict[int, int] = {}  # By identity, since the prompts of a batch may share a file.
+        length, unplaced = 0, map(place, self.request.prompts, encoded)
+        while batch := await asyncio.gather(*itertools.islice(unplaced, _PROMPTS_AT_ONCE)):
+            placed += batch
+            file_bytes |= {id(file): len(file) for each in batch for file in each.tokens.files.values()}
+            limits.check_total("bytes of images", sum(file_bytes.values()), limits.IMAGE_BYTES)
+            length += sum(each.length for each in batch)
+            limits.check_total("prompt tokens times n", length, limits.PROMPT_TOKENS)
+        return placed
 
     async def _openings(self, packed: list[bytes]) -> list[Opening]:
         if not (self.model.reasoning_parser or self.model.tool_call_parser in MESSAGE_FORMATS):
             return [OPENING_ANSWER] * len(packed)
         ends = PromptEnds(ids=[ids[-_END_BYTES:] for ids in packed], start_turns=self.request.prompts[0].is_chat)
-        return [each.opening for each in await self.tokenizers.encode(EncodeRequest(prompt_ends=ends))]
+        return [each.opening for each in await self.version.tokenizers.encode(EncodeRequest(prompt_ends=ends))]
 
     async def _resolve(self, prompt: Prompt, encoded: _Encoded) -> AdmittedPrompt:
-        ids, length, opening, is_truncated = encoded
+        tokens, length, opening, is_truncated, _ = encoded
         decoding, context = prompt.decoding, self.model.max_sequence_length
-        if length == 0:
-            raise RequestError(f"{prompt.field} is empty")
         longest = context if decoding.budget.max_tokens == 0 else context - 1
         if length > longest:
             if not self.settings.allow_auto_truncate:
                 raise ContextOverflowError.of_prompt(context, prompt.field, length, longest)
-            ids, length, is_truncated = ids[: longest * ID_BYTES], longest, True
+            tokens = tokens.cut(0, longest)
+            length, is_truncated = tokens.length, True
+        if length == 0:  # After truncation, since that leaves out an image that it would divide.
+            raise RequestError(f"{prompt.field} is empty")
+        if tokens.images:  # Those of a session's history count too.
+            self.model.require_images("a session with images")
+            self.images.check_count(len(tokens.images))
         if prompt.logprobs and (prompt.logprobs.prompt_start or 0) > length:
             raise RequestError(f"logprob_start_len must be at most the prompt's length, {length}")
         for name, start in prompt.captures.items():
@@ -134,11 +176,13 @@ class Preprocessor:
         grammar, markup = await self._grammar_and_markup(prompt, opening)
         return AdmittedPrompt(
             params=prompt,
-            ids=ids,
+            ids=tokens.ids,
+            images=tokens.images,
+            image_files=tokens.files,
             max_new_tokens=max_new_tokens,
             seed=self.seeds.getrandbits(64) if decoding.seed is None else decoding.seed % 2**64,
             captures={name: length - 1 if start == -1 else start for name, start in prompt.captures.items()},
-            echo=await self._echo(prompt, ids, is_truncated) if prompt.echo and self.model.has_tokenizer else "",
+            echo=await self._echo(prompt, tokens.ids, is_truncated) if prompt.echo and self.model.has_tokenizer else "",
             arrived_at=self.request.arrived_at,
             spellings=self._spellings,
             grammar=grammar,
@@ -166,7 +210,7 @@ class Preprocessor:
             limits.check_total("different grammars", len(self._plans) + 1, limits.GRAMMARS)
             self.model.require_tokenizer(constraints.field)
             constraints.opening = opening
-            plan = await self.tokenizers.plan_output(constraints)
+            plan = await self.version.tokenizers.plan_output(constraints)
             self._plans[key] = plan.grammar, plan
         return self._plans[key]
 
@@ -183,7 +227,7 @@ class Preprocessor:
     async def _echo(self, prompt: Prompt, ids: bytes, is_truncated: bool) -> str:
         if isinstance(prompt.source, str) and not is_truncated:
             return prompt.source
-        return (await self.tokenizers.decode([ids], prompt.decoding.text.skip_special_tokens))[0]
+        return (await self.version.tokenizers.decode([ids], prompt.decoding.text.skip_special_tokens))[0]
 
 
 def _longest_output_for_logprobs(request: GenerationRequest) -> int:
@@ -192,11 +236,11 @@ def _longest_output_for_logprobs(request: GenerationRequest) -> int:
     return max(1, limits.OUTPUT_LOGPROBS // width) if width else sys.maxsize
 
 
-def _prepend_history(history: bytes, encoded: _Encoded, model: Model) -> _Encoded:
-    ids, length = encoded.ids, encoded.length
-    if model.bos_token_id is not None and ids.startswith(pack_ids([model.bos_token_id])):
-        ids, length = ids[ID_BYTES:], length - 1
-    return encoded._replace(ids=history + ids, length=len(history) // ID_BYTES + length)
+def _prepend_history(history: Tokens, encoded: _Encoded, model: Model) -> _Encoded:
+    tokens, length = encoded.tokens, encoded.length
+    if model.bos_token_id is not None and tokens.ids.startswith(pack_ids([model.bos_token_id])):
+        tokens, length = tokens.cut(1, tokens.length), length - 1
+    return encoded._replace(tokens=history + tokens, length=history.length + length)
 
 
 def _check_vocabulary(prompt: Prompt, encoded: EncodedPrompt, model: Model) -> None:

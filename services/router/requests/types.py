@@ -3,13 +3,15 @@
 import dataclasses
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from trunkline.common.rpc.detokenizer_pb2 import TextOptions
+from trunkline.common.rpc.images_pb2 import ImageInput
 from trunkline.common.rpc.tokenizer_pb2 import Conversation, Demands
 from trunkline.common.rpc.worker_pb2 import Sampling
 from trunkline.router.errors import RequestError
+from trunkline.router.images.types import ImageFile
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +27,19 @@ class Model:
     has_tokenizer: bool
     reasoning_parser: str  # This and the next are empty if the model has none.
     tool_call_parser: str
+    model_type: str = ""
+    image_input: ImageInput | None = None
+
+    @property
+    def takes_images(self) -> bool:
+        return self.has_tokenizer and self.image_input is not None
+
+    def require_images(self, field: str) -> ImageInput:
+        if self.image_input is None:
+            family = f" ({self.model_type})" if self.model_type else ""
+            raise RequestError(f"{field} is not supported: the model {self.name!r}{family} is served without images")
+        self.require_tokenizer(field)
+        return self.image_input
 
     def require_tokenizer(self, field: str, advice: str = "") -> None:
         if not self.has_tokenizer:
@@ -89,6 +104,7 @@ class Prompt:
     priority: int = 0
     dp_rank: int | None = None
     echo: bool = False  # The reply needs the prompt as text.
+    images: Sequence[ImageFile] = ()
     is_chat: bool = False
     separates_reasoning: bool = False
 

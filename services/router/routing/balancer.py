@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
+from trunkline.common.images import PromptImage
 from trunkline.common.prefix_cost import PREFILL_TOKENS_PER_COST, miss_costs
 from trunkline.router.fleet.members import Member
 from trunkline.router.routing.prefix_index import PrefixIndex
@@ -18,7 +19,14 @@ class Balancer:
         self._turns = itertools.count(1)
         self._last_turns: WeakKeyDictionary[Member, int] = WeakKeyDictionary()
 
-    def choose(self, workers: list[Member], packed_ids: bytes, length: int, cache_salt: str) -> Member:
+    def choose(
+        self,
+        workers: list[Member],
+        packed_ids: bytes,
+        length: int,
+        cache_salt: str,
+        images: tuple[PromptImage, ...] = (),
+    ) -> Member:
         if len(workers) == 1:
             return workers[0]
         match self._method:
@@ -29,7 +37,7 @@ class Balancer:
             case "total_tokens":
                 return self._cheapest(workers, [worker.prompt_tokens for worker in workers])
         model = self.index.of(workers[0])
-        match = model.match(packed_ids, cache_salt)
+        match = model.match(packed_ids, cache_salt, images)
         worker = self._cheapest(workers, _costs(workers, model.credits(match), model.usage, length))
         model.insert_optimistic(worker, match)
         return worker

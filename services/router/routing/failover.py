@@ -11,6 +11,7 @@ from trunkline.common.rpc.worker_pb2 import FINISH_KIND_ABORT, Finish
 from trunkline.common.settings import Settings
 from trunkline.common.tasks import time_sliced
 from trunkline.router.fleet.members import Member
+from trunkline.router.images.supplier import PixelSupplier
 from trunkline.router.log.sample import Sample
 from trunkline.router.metrics import RouterMetrics
 from trunkline.router.requests.stream import RequestStream
@@ -40,6 +41,7 @@ class Failover:
     """Calls `on_end` once for each sample that was started and not dropped."""
 
     balancer: Balancer
+    pixels: PixelSupplier
     settings: Settings
     on_end: Callable[[Sample, RequestStream, SampleEnd], None]
 
@@ -91,12 +93,18 @@ class Failover:
             now = time.monotonic()
             self._backoff = {pair: until for pair, until in self._backoff.items() if until > now}
             workers = [worker for worker in workers if self._reaching(worker, detokenizers)] or workers
-        worker = self.balancer.choose(generating_workers(workers), prompt.ids, prompt.length, prompt.params.cache_salt)
+        worker = self.balancer.choose(
+            generating_workers(workers), prompt.ids, prompt.length, prompt.params.cache_salt, prompt.images
+        )
         threshold = self.settings.disaggregation_threshold
         if prefill := choose_prefill_worker(worker, serving, sample, self.balancer.index, threshold):
             attempt.set_prefill_worker(prefill, threshold)
         else:
-            attempt.peer = choose_peer(worker, self.balancer.index, prompt.ids, prompt.params.cache_salt)
+            attempt.peer = choose_peer(worker, self.balancer.index, prompt.ids, prompt.params.cache_salt, prompt.images)
+        if prompt.images:
+            attempt.image_source = self.pixels.source
+            for each in filter(None, (worker, prefill)):
+                self.pixels.connect(each)
         lane = self._lane_to(
             worker, self._reaching(worker, detokenizers) or detokenizers, attempt.generation.pool.metrics
         )

@@ -41,6 +41,7 @@ class Attempt:
     prefill_worker: Member | None = None  # Until the first token arrives.
     prefill_partner: PrefillPartner | None = None
     peer: PeerPrefix | None = None
+    image_source: str = ""
     span: TraceSpan | None = None  # Of its time on the current lane.
 
     def set_prefill_worker(self, worker: Member, threshold: int) -> None:
@@ -160,6 +161,8 @@ class Lane:
                         submission.sequence.traceparent = attempt.span.traceparent
                     if attempt.prefill_partner:
                         submission.sequence.prefill.CopyFrom(attempt.prefill_partner)
+                    if attempt.image_source:
+                        submission.sequence.image_source = attempt.image_source
                     if attempt.peer:
                         submission.sequence.peer.CopyFrom(attempt.peer)
                     message.submit.append(submission)

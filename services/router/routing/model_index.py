@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from trunkline.common.fleet.prefix_feed import DEVICE, DISK, HOST, TIERS, short_hashes
+from trunkline.common.images import PromptImage
 from trunkline.common.page_hashes import page_hashes, root_hash
 from trunkline.router.fleet.members import Member
 
@@ -62,7 +63,7 @@ class ModelIndex:
         self._old_optimistic: dict[int, Member] = {}
         self._rotated_at = 0.0
         # A prompt is looked up for each of its samples, and for each choice about it.
-        self._last: tuple[bytes, str, PrefixMatch] | None = None
+        self._last: tuple[tuple[bytes, str, tuple[PromptImage, ...]], PrefixMatch] | None = None
 
     def add(self, worker: Member) -> WorkerCache:
         description = worker.lease.worker
@@ -96,12 +97,12 @@ class ModelIndex:
         cache.tiers[tier].difference_update(removed)
         self.usage[cache.member], self._last = len(cache.hashes) / cache.capacity, None
 
-    def match(self, packed_ids: bytes, cache_salt: str) -> PrefixMatch:
-        if not (self._last and self._last[:2] == (packed_ids, cache_salt)):
+    def match(self, packed_ids: bytes, cache_salt: str, images: tuple[PromptImage, ...] = ()) -> PrefixMatch:
+        if not (self._last and self._last[0] == (packed_ids, cache_salt, images)):
             root = root_hash(cache_salt)
-            hashes = {size: short_hashes(page_hashes(root, packed_ids, size)) for size in self._page_sizes}
-            self._last = packed_ids, cache_salt, self.match_hashes(hashes)
-        return self._last[2]
+            hashes = {size: short_hashes(page_hashes(root, packed_ids, size, images)) for size in self._page_sizes}
+            self._last = (packed_ids, cache_salt, images), self.match_hashes(hashes)
+        return self._last[1]
 
     def match_hashes(self, prompt: PromptHashes) -> PrefixMatch:
         runs = [(pages * size, holders) for size, hashes in prompt.items() for holders, pages in self._runs(hashes)]

@@ -2,6 +2,7 @@
 
 import itertools
 
+from trunkline.common.images import PromptImage
 from trunkline.common.rpc.worker_pb2 import PeerPrefix
 from trunkline.common.token_ids import ID_BYTES
 from trunkline.router.fleet.members import Member
@@ -12,12 +13,14 @@ _MIN_TOKENS = 256
 _CANDIDATES = 4
 
 
-def choose_peer(worker: Member, index: PrefixIndex, packed_ids: bytes, cache_salt: str) -> PeerPrefix | None:
+def choose_peer(
+    worker: Member, index: PrefixIndex, packed_ids: bytes, cache_salt: str, images: tuple[PromptImage, ...] = ()
+) -> PeerPrefix | None:
     """The peer may be draining."""
     length, key, model = len(packed_ids) // ID_BYTES, worker.lease.worker.peer_cache_key, index.of(worker)
     if length <= _MIN_TOKENS or not key or len(model.caches) < 2:
         return None
-    match = model.match(packed_ids, cache_salt)
+    match = model.match(packed_ids, cache_salt, images)
     longest = next(iter(match.tokens.values()), 0)
     if (least := match.tokens.get(worker, 0) + _MIN_TOKENS) > longest:
         return None

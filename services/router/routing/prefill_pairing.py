@@ -22,8 +22,9 @@ def choose_prefill_worker(
         return None
     if lora := prompt.params.lora:
         workers = [worker for worker in workers if lora.id in worker.lora_ids]
+    workers = [worker for worker in workers if worker.image_input or not prompt.images]
     able, model = [worker for worker in workers if _can_prefill(worker, decoder, length)], index.of(decoder)
-    hits = model.credits(model.match(prompt.ids, prompt.params.cache_salt)) if len(able) > 1 else {}
+    hits = model.credits(model.match(prompt.ids, prompt.params.cache_salt, prompt.images)) if len(able) > 1 else {}
     random.shuffle(able)
     return min(able, key=lambda worker: worker.prompt_tokens - hits.get(worker, 0), default=None)
 

@@ -37,6 +37,8 @@ def _able(sample: Sample, version: ModelVersion, workers: list[Member]) -> list[
     workers = [each for each in workers if each.max_sequence_length >= length]
     if lora := sample.prompt.params.lora:
         workers = [each for each in workers if lora.id in each.lora_ids]
+    if sample.prompt.images:
+        workers = [each for each in workers if each.image_input]
     return [each for each in workers if captures <= each.capture_shapes.keys()] if captures else workers
 
 
@@ -46,5 +48,6 @@ def _can_take_over(other: ModelVersion, generation: RequestStream, sample: Sampl
     return (
         same_vocabulary(other.vocabulary, generation.version.vocabulary)
         and theirs.vocab_size >= ours.vocab_size
+        and (not sample.prompt.images or theirs.image_input == ours.image_input)
         and all(theirs.capture_shapes.get(name) == ours.capture_shapes[name] for name in sample.prompt.captures)
     )

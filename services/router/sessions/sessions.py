@@ -1,9 +1,10 @@
-"""A session stores token ids, in the format that docs/fleet.md describes.
+"""A session stores token ids and image files, in the format that docs/fleet.md describes.
 
 Workers know nothing of sessions: a turn finds its history in the prefix cache, or prefills it again.
 """
 
 import asyncio
+import bisect
 import contextlib
 import hashlib
 import time
@@ -12,18 +13,22 @@ from typing import NamedTuple, NoReturn
 
 import msgspec
 
+from trunkline.common.images import PromptImage
 from trunkline.common.settings import Settings
 from trunkline.common.token_ids import ID_BYTES, pack_ids
 from trunkline.router.errors import RequestError
 from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.fleet.pool_store import Prefixes
 from trunkline.router.fleet.version import ModelVersion, same_vocabulary
+from trunkline.router.images.types import Tokens
 from trunkline.router.log.sample import Sample
 from trunkline.router.records.store import FIELD_OVERHEAD_BYTES, STAMP, Budget, Record, RecordStore
 from trunkline.router.requests import limits
 from trunkline.router.requests.types import GenerationRequest, SessionTurn, new_id
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = b"1"
+_VERSION_WITH_IMAGES = b"2"  # A router that knows no images must not take their tokens for text.
+_IMAGE = b"image:"
 _VERSION = b"version"
 _OPTIONS = b"options"
 _LATEST = b"latest"
@@ -38,13 +43,14 @@ class _Options(msgspec.Struct):
     timeout: float
 
 
-class _StoredTurn(msgspec.Struct):
+class _StoredTurn(msgspec.Struct, omit_defaults=True):
     """The first `kept` tokens of the parent's prompt and output, and then `ids`."""
 
     parent: str | None
     kept: int
     ids: bytes
     prompt_length: int
+    images: list[PromptImage] = []  # Those in `ids`, at their positions in the whole prompt.
 
 
 class _Found(NamedTuple):
@@ -57,13 +63,14 @@ class Turn:
     """A request in a session. In a streaming session it holds a lock, which is a record of its own."""
 
     def __init__(self, store: RecordStore, name: str, record: Record) -> None:
-        self.history = b""
+        self.history = Tokens()
         self._store = store
         self._name = name
         self._stamp = record.get(STAMP, b"")
         self._options = msgspec.msgpack.decode(record[_OPTIONS], type=_Options)
         self._parent: str | None = None
         self._session_bytes = 0
+        self._image_bytes: dict[bytes, int] = {}  # By the field of each stored file.
         self._lock_name = f"{name}:busy:{self._stamp.decode()}"
         self._lock_stamp = new_id().encode()
         self._lock_seconds = 0  # Nonzero while the lock is held.
@@ -81,6 +88,7 @@ class Turn:
             self._parent = _latest(record)
         turns = [stored for field, stored in record.items() if field.startswith(_field(""))]
         self._session_bytes = sum(map(len, turns))
+        self._image_bytes = {field: len(stored) for field, stored in record.items() if field.startswith(_IMAGE)}
         if len(turns) >= limits.SESSION_TURNS:
             raise RequestError(f"session_params.id names a session with the limit of {limits.SESSION_TURNS} turns")
         if any(prompt.id and _field(prompt.id) in record for prompt in request.prompts):
@@ -89,9 +97,12 @@ class Turn:
 
     async def check_room(self, samples: list[Sample]) -> None:
         """Refuses a turn before it runs if even its prompts would not fit."""
-        size = sum(max(0, len(each.prompt.ids) - len(self.history)) for each in samples if each.sample_index == 0)
+        size = sum(max(0, len(each.prompt.ids) - len(self.history.ids)) for each in samples if each.sample_index == 0)
         self._check_session_size(size)
-        spare_bytes = size + FIELD_OVERHEAD_BYTES * len(samples)
+        files = self._new_files(samples)
+        spare_bytes = (
+            size + sum(map(len, [*files, *files.values()])) + FIELD_OVERHEAD_BYTES * (len(samples) + len(files))
+        )
         await self._store.write(self._name, self._stamp, {}, self._options.timeout, spare_bytes=spare_bytes)
 
     async def save(self, sample: Sample) -> None:
@@ -140,6 +151,9 @@ class Turn:
             fields |= self._fields_of(sample)
         self._check_session_size(size := sum(map(len, fields.values())))
         self._session_bytes += size
+        if files := self._new_files(samples):
+            fields |= files | {_VERSION: _VERSION_WITH_IMAGES}
+            self._image_bytes |= {field: len(file) for field, file in files.items()}
         if self._options.streaming:
             if not self._lock_seconds:  # The client has gone, and another turn may have begun.
                 return
@@ -154,17 +168,28 @@ class Turn:
     def _fields_of(self, sample: Sample) -> Record:
         """A prompt with several samples is stored once, as a turn with no output that is the parent of each."""
         prompt, fields = sample.prompt, {}
-        parent, kept = self._parent, min(len(self.history), len(prompt.ids))
+        parent, kept = self._parent, min(len(self.history.ids), len(prompt.ids))
+        images = [image for image in prompt.images if image.start * ID_BYTES >= kept]
         if self._shares_prompts:
             if (first := sample.index - sample.sample_index) not in self._shared_prompts:
                 self._shared_prompts[first] = new_id()
                 fields[self._shared_prompts[first]] = _StoredTurn(
-                    parent, kept // ID_BYTES, prompt.ids[kept:], prompt.length
+                    parent, kept // ID_BYTES, prompt.ids[kept:], prompt.length, images
                 )
-            parent, kept = self._shared_prompts[first], len(prompt.ids)
+            parent, kept, images = self._shared_prompts[first], len(prompt.ids), []
         ids = prompt.ids[kept:] + pack_ids(sample.output_ids)
-        fields[sample.id] = _StoredTurn(parent, kept // ID_BYTES, ids, prompt.length)
+        fields[sample.id] = _StoredTurn(parent, kept // ID_BYTES, ids, prompt.length, images)
         return {_field(turn_id): msgspec.msgpack.encode(turn) for turn_id, turn in fields.items()}
+
+    def _new_files(self, samples: list[Sample]) -> Record:
+        """The fields for the samples' images that the session does not have yet."""
+        files = {_IMAGE + key.hex().encode(): file for each in samples for key, file in each.prompt.image_files.items()}
+        new = {field: file for field, file in files.items() if field not in self._image_bytes}
+        if sum(self._image_bytes.values()) + sum(map(len, new.values())) > limits.IMAGE_BYTES:
+            raise RequestError(
+                f"this turn would take its session past the limit of {limits.IMAGE_BYTES} bytes of images"
+            )
+        return new
 
     def _check_session_size(self, more_bytes: int) -> None:
         if self._session_bytes + more_bytes > limits.SESSION_TOKENS * ID_BYTES:
@@ -182,7 +207,7 @@ class Sessions:
         self._prefixes = prefixes
 
     async def open(self, pool: ModelPool, session_id: str, streaming: bool, timeout: float) -> None:
-        fields = {_VERSION: b"%d" % _FORMAT_VERSION, _OPTIONS: msgspec.msgpack.encode(_Options(streaming, timeout))}
+        fields = {_VERSION: _FORMAT_VERSION, _OPTIONS: msgspec.msgpack.encode(_Options(streaming, timeout))}
         name, record, _ = await self._find(pool, session_id)
         fields[_VOCABULARY] = pool.choose_version(session_id).vocabulary.encode()
         if record or not await self._store.write(name, new_id().encode(), fields, timeout, is_new=True):
@@ -205,7 +230,7 @@ class Sessions:
         name, record, vocabulary = await self._find(pool, request.session.id)
         if not record:
             raise RequestError("session_params.id names no open session; it may have been closed, or timed out")
-        if record.get(_VERSION) != b"%d" % _FORMAT_VERSION:
+        if record.get(_VERSION) not in (_FORMAT_VERSION, _VERSION_WITH_IMAGES):
             raise RequestError("session_params.id names a session in a newer format than this router reads", 409)
         if not same_vocabulary(vocabulary, version.vocabulary):
             message = "session_params.id names a session whose tokenizer the model no longer has; open a new session"
@@ -250,16 +275,22 @@ def _check_streaming(request: GenerationRequest, asked: SessionTurn) -> None:
         raise RequestError("a streaming session takes one prompt at a time, with n of 1")
 
 
-def _history(record: Record, parent: str | None, asked: SessionTurn) -> bytes:
+def _history(record: Record, parent: str | None, asked: SessionTurn) -> Tokens:
     turns = []
     while parent is not None:
         if (stored := record.pop(_field(parent), None)) is None:
             raise RequestError("session_params.rid names no finished turn of this session")
         turns.append(msgspec.msgpack.decode(stored, type=_StoredTurn))
         parent = turns[-1].parent
-    history = bytearray()
+    history, images = bytearray(), list[PromptImage]()
     for turn in reversed(turns):
         history[turn.kept * ID_BYTES :] = turn.ids
+        images[bisect.bisect_left(images, turn.kept, key=lambda image: image.start) :] = turn.images
     if turns and asked.drops_output:
         del history[turns[0].prompt_length * ID_BYTES :]
-    return bytes(history[: asked.offset * ID_BYTES or None])
+    files = {image.digest: record[_IMAGE + image.digest.hex().encode()] for image in images}
+    whole = Tokens(bytes(history), tuple(images), files)
+    kept = whole.cut(0, end := slice(asked.offset or None).indices(whole.length)[1])
+    if kept.length < end:
+        raise RequestError("session_params.offset would cut the history inside an image")
+    return kept

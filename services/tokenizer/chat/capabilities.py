@@ -109,7 +109,9 @@ def probe_roles_with_parts(render: Render) -> set[str]:
 
 def with_parts(messages: list[Message], roles: set[str]) -> list[Message]:
     return [
-        each | {"content": [{"type": "text", "text": each["content"]}]} if each["role"] in roles else each
+        each | {"content": [{"type": "text", "text": each["content"]}]}
+        if each["role"] in roles and isinstance(each["content"], str)
+        else each
         for each in messages
     ]
 

@@ -1,5 +1,6 @@
 """What chat templates and DeepSeek's encodings have in common."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from trunkline.common import markup
@@ -12,6 +13,7 @@ from trunkline.tokenizer.escaping import Escaper
 class RenderedPrompt(NamedTuple):
     text: str  # Spellings of special tokens that came from the client are escaped.
     ending: str  # A text whose end shows whether the model starts in reasoning. Usually the same.
+    image_order: Sequence[int] = ()
 
 
 class Renderer(Protocol):

@@ -26,6 +26,7 @@ from trunkline.tokenizer.chat.capabilities import (
     with_parts,
 )
 from trunkline.tokenizer.chat.fitting import Fitter, complete_tools, shorten_call_ids
+from trunkline.tokenizer.chat.images import with_image_parts
 from trunkline.tokenizer.chat.renderer import RenderedPrompt, refuse_reminders
 from trunkline.tokenizer.errors import UnusableInputError
 from trunkline.tokenizer.escaping import MARKER, Escaper
@@ -89,13 +90,18 @@ class ChatTemplate:
         if markup.REMINDER not in self._source:
             refuse_reminders(messages)
         messages = list(self._escape(messages, (tools, options.get("documents"))))
+        if conversation.image_marker:  # Even in the assistant's messages, only an image may become the image token.
+            token = self._tokenizer.convert_ids_to_tokens(conversation.image_token_id) or MARKER
+            messages = [self._escape_reply(each) if token in str(each) else each for each in messages]
         limits.check_prompt_size(sum(len(message["content"]) for message in messages))  # Escaping adds to them.
         first_refusal = ""
         for capabilities, tried_messages, tried_tools in self._attempts(messages, tools):
             fitter = Fitter(capabilities, self._call_format, self.escaper)
             try:
-                text = self._apply(*fitter.fit(tried_messages, tried_tools), options)
-                return RenderedPrompt(text, text)
+                fitted, fitted_tools = fitter.fit(tried_messages, tried_tools)
+                fitted, image_order = with_image_parts(fitted, conversation.image_marker)
+                text = self._apply(fitted, fitted_tools, options)
+                return RenderedPrompt(text, text, image_order)
             except _TemplateRefusalError as refusal:
                 first_refusal = first_refusal or str(refusal)
         raise UnusableInputError(first_refusal)

@@ -14,8 +14,8 @@ from trunkline.router.routing.prefix_index import PrefixIndex
 PAGE_SIZE = 16
 
 
-def pages_of(ids):
-    return page_hashes(root_hash(""), pack_ids(ids), PAGE_SIZE)
+def pages_of(ids, images=()):
+    return page_hashes(root_hash(""), pack_ids(ids), PAGE_SIZE, images)
 
 
 class SimulatedFleet:
@@ -58,5 +58,5 @@ class SimulatedFleet:
         peer = choose_peer(worker, self.index, pack_ids(ids), salt)
         return peer and (peer.worker_id, peer.tokens)
 
-    def choose(self, ids):
-        return self.balancer.choose(self.workers, pack_ids(ids), len(ids), "")
+    def choose(self, ids, images=()):
+        return self.balancer.choose(self.workers, pack_ids(ids), len(ids), "", images)

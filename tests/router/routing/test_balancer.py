@@ -9,6 +9,7 @@ import pytest
 from tests.router.routing.simulated import PAGE_SIZE, SimulatedFleet, pages_of
 from trunkline.common.fleet import store
 from trunkline.common.fleet.prefix_feed import DISK, HOST
+from trunkline.common.images import PromptImage
 from trunkline.common.rpc.member_pb2 import Lease
 from trunkline.common.token_ids import pack_ids
 
@@ -48,6 +49,18 @@ def test_the_index_mirrors_the_caches_through_evictions_and_empty_restarts_of_re
                 for seed in range(6):
                     expected = {worker: 100 * PAGE_SIZE for worker in fleet.workers if seed in held[worker]}
                     assert fleet.hits(prompt(seed, 100)) == expected
+
+    run(scenario)
+
+
+def test_a_prompt_goes_to_the_worker_that_has_seen_its_image(run):
+    async def scenario(fleet):
+        images = {worker: (PromptImage(15, 20, 20, worker.id.encode()),) for worker in fleet.workers}
+        for worker, seen in images.items():
+            fleet.feeds[worker].note(pages_of(prompt(0), seen), [])
+        await fleet.settle()
+        assert fleet.hits(prompt(0)) == {}
+        assert [fleet.choose(prompt(0), images[worker]) for worker in fleet.workers[::-1]] == fleet.workers[::-1]
 
     run(scenario)
 

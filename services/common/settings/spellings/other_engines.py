@@ -32,7 +32,11 @@ _SPECULATIVE_FIELDS = {
     "disable_by_batch_size": "speculative_max_batch_size",
 }
 _EPLB_FIELDS = {"num_redundant_experts": "ep_num_redundant_experts", "step_interval": "eplb_rebalance_num_iterations"}
-_NO_IMAGES = "images and other media are not supported"
+_AREA_FIELDS = {
+    **dict.fromkeys(("shortest_edge", "min_pixels"), "image_min_area"),
+    **dict.fromkeys(("longest_edge", "max_pixels"), "image_max_area"),
+}
+_VIDEO_KEYS = {"video", "videos_kwargs", "audio", "fps", "do_sample_frames"}
 
 
 def _size(text: str) -> str:
@@ -76,8 +80,26 @@ def _attention_config(text: str) -> Texts:
 
 
 def _limit_mm_per_prompt(text: str) -> Texts:
-    if any(json_object(text).values()):
-        raise ValueError(f"is refused: {_NO_IMAGES}")
+    """A limit is a count, or an object with a count and hints for profiling."""
+    limits = json_object(text)
+    counts = {kind: limit.get("count") if isinstance(limit, dict) else limit for kind, limit in limits.items()}
+    if any(count for kind, count in counts.items() if kind != "image"):
+        raise ValueError("is refused: video and audio are not supported")
+    return {} if counts.get("image") is None else {"max_images": str(counts["image"])}
+
+
+def _mm_processor_kwargs(text: str) -> Texts:
+    config = json_object(text)
+    for nested in ("image", "images_kwargs", "size"):
+        config |= json_object(json.dumps(config.pop(nested, {})))
+    if others := config.keys() - _AREA_FIELDS.keys() - _VIDEO_KEYS:
+        raise ValueError(f"is refused: {min(others)} has no equivalent")
+    return {field: str(config[key]) for key, field in _AREA_FIELDS.items() if key in config}
+
+
+def _media_io_kwargs(text: str) -> Texts:
+    if json_object(text).get("image"):
+        raise ValueError("is refused: its options for images have no equivalent")
     return {}
 
 
@@ -98,6 +120,9 @@ TRANSLATED: dict[str, Rule] = {
     **rows("seed=", sets("random_seed")),
     **rows("generation-config=", one_of("sampling_defaults", {"auto": "model", "vllm": "openai"})),
     **rows("structured-outputs-config=", _structured_outputs_config),
+    **rows("limit-mm-per-prompt= limit-mm-data-per-request=", _limit_mm_per_prompt),
+    **rows("mm-processor-kwargs= mm-process-config=", _mm_processor_kwargs),
+    **rows("media-io-kwargs=", _media_io_kwargs),
     **rows("enable-prompt-tokens-details", sets("enable_cache_report")),
     **rows("enable-log-requests log-requests", clears("disable_log_requests")),
     **rows("shutdown-timeout=", sets("drain_timeout")),
@@ -129,12 +154,8 @@ _REFUSED: dict[str, Rule] = {
     # Features that trunkline lacks, a row for each.
     **rows("lora-dtype=", refused("adapters take the model's --dtype", unless=("auto",))),
     **rows("default-mm-loras= enable-tower-connector-lora", refused("adapters apply only to the language model")),
-    **rows(
-        "enable-multimodal mm-processor-kwargs= media-io-kwargs= allowed-local-media-path= allowed-media-domains+ "
-        "enable-mm-embeds mm-encoder-only",
-        refused(_NO_IMAGES),
-    ),
-    **rows("limit-mm-per-prompt=", _limit_mm_per_prompt),
+    **rows("allowed-local-media-path=", refused("the server never reads a local path", unless=("",))),
+    **rows("enable-mm-embeds mm-encoder-only encoder-only", refused("the vision tower runs only inside a worker")),
     **rows("cpu-offload-gb= offload-group-size=", refused("weights are not offloaded to the host", unless=("0",))),
     **rows("runner= task= convert=", refused("only text generation is served", unless=("auto", "generate", "none"))),
     **rows("is-embedding pooler-config= enable-prompt-embeds", refused("embeddings are not supported")),
@@ -202,7 +223,7 @@ _PASSED_OVER: dict[str, Rule] = {
         "max-seq-len-to-capture= kernel-config= moe-backend= linear-backend= mamba-backend= gdn-prefill-backend= "
         "sparse-indexer-topk-backend= enable-flashinfer-autotune disable-cascade-attn model-impl= "
         "guided-decoding-backend= mm-encoder-tp-mode= mm-processor-cache-gb= mm-processor-cache-type= "
-        "mm-encoder-attn-backend= skip-mm-profiling",
+        "mm-encoder-attn-backend= skip-mm-profiling disable-mm-preprocessor-cache mm-shm-cache-max-object-size-mb=",
         passed_over,
     ),
     # Its scheduler and cache.
@@ -231,6 +252,11 @@ _PASSED_OVER: dict[str, Rule] = {
     # SGLang's internals.
     **rows(
         "hicache-write-policy= hicache-io-backend= hicache-mem-layout= hicache-storage-prefetch-policy=", passed_over
+    ),
+    **rows(
+        "enable-multimodal mm-attention-backend= mm-enable-dp-encoder keep-mm-feature-on-device "
+        "disable-fast-image-processor mm-max-concurrent-calls= mm-per-request-timeout=",
+        passed_over,
     ),
     **rows(
         "eplb-algorithm= eplb-rebalance-layers-per-chunk= eplb-min-rebalancing-utilization-threshold= deepep-config= "

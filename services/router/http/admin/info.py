@@ -56,7 +56,7 @@ class InfoRoutes:
                 "is_generation": True,
                 "model_type": worker.model.model_type,
                 "architectures": list(worker.model.architectures),
-                "has_image_understanding": False,
+                "has_image_understanding": version.model().takes_images,
                 "has_audio_understanding": False,
             }
         )

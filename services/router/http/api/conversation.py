@@ -1,6 +1,7 @@
 """Chat Completions, Responses and Messages each translate their body into a `Chat`, which builds the request."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -8,6 +9,7 @@ from trunkline.common.rpc.tokenizer_pb2 import Conversation
 from trunkline.common.settings import Settings
 from trunkline.router.http.api import options, unsupported
 from trunkline.router.http.api.constraints import Constraint, OpenAIGrammarFields, read_constraints
+from trunkline.router.http.api.images import Attachments, MixedContent, Part, is_image
 from trunkline.router.http.api.tools import Tools
 from trunkline.router.http.declarations import Fields, JsonList, JsonObject, Label
 from trunkline.router.http.fields import Field
@@ -16,10 +18,7 @@ from trunkline.router.requests.types import GenerationRequest, LogprobRequest, M
 
 Message = dict[str, Any]  # In the form that chat templates take.
 
-_MEDIA = {
-    **dict.fromkeys(("image", "image_url", "input_image"), "An image"),
-    **dict.fromkeys(("document", "file", "input_file"), "A file"),
-}
+_FILES = ("document", "file", "input_file")
 
 # The template variables of Qwen, GLM and Nemotron.
 _KEEP_REASONING = {"preserve_thinking": True, "clear_thinking": False, "truncate_history_thinking": False}
@@ -60,7 +59,8 @@ class Chat:
     def _continues_last_message(self) -> bool:
         return self.continues and bool(self.messages) and self.messages[-1]["role"] == "assistant"
 
-    def conversation(self, body: Field) -> Conversation:
+    def conversation(self, body: Field, images: Attachments | None = None) -> Conversation:
+        """Adds the messages' images to `images`. Without it, the model reads only text."""
         if not self.messages:
             body[self.field_name].refuse("is missing or empty")
         fields = TemplateFields.read(body)
@@ -68,7 +68,8 @@ class Chat:
         if documents := fields.documents.items(limits.MESSAGES):
             arguments["documents"] = [document.mapping() for document in documents]
         format = self.format if self.format and self.format.kind == "json_schema" else None
-        messages, continues = self.messages, self._continues_last_message
+        images = images or Attachments(None)
+        messages, continues = self._with_marks(images), self._continues_last_message
         if self.tools.note:
             end = len(messages) - continues
             messages = [*messages[:end], {"role": "system", "content": self.tools.note}, *messages[end:]]
@@ -84,6 +85,8 @@ class Chat:
             continue_final_message=continues,
             omit_generation_prompt=not fields.add_generation_prompt,
             tools_json=tools_json,
+            image_marker=images.marker if images.files else "",
+            image_token_id=images.token_id,
             task=fields.task,
             wants_json_object=bool(format and format.is_any_object),
             response_schema_json=format.text.encode() if format and not format.is_any_object else b"",
@@ -106,8 +109,14 @@ class Chat:
         constraints = read_constraints(OpenAIGrammarFields.read(body), self.format, None if has_task else self.tools)
         decoding, ids = params.decoding(model, budget, params.seed, defaults, constraints), fields.input_ids
         decoding.text.starts_reply = not self._continues_last_message
+        images = Attachments(model)
+        if ids.is_set and model.takes_images:  # The ids stand for the messages' text, and have places for their images.
+            self._with_marks(images)
         prompt = {
-            "source": ids.packed_ids(model.vocab_size, limits.PROMPT_TOKENS) if ids.is_set else self.conversation(body),
+            "source": ids.packed_ids(model.vocab_size, limits.PROMPT_TOKENS)
+            if ids.is_set
+            else self.conversation(body, images),
+            "images": images.files,
             "field": ids.name if ids.is_set else self.field_name,
             "decoding": decoding,
             "logprobs": logprobs,
@@ -115,6 +124,14 @@ class Chat:
             "separates_reasoning": fields.separate_reasoning,
         }
         return fields.request(model, [prompt], n, is_batch=False)
+
+    def _with_marks(self, images: Attachments) -> list[Message]:
+        return [
+            each | content_fields(images.texts(each["content"], each["role"]))
+            if isinstance(each["content"], MixedContent)
+            else each
+            for each in self.messages
+        ]
 
     def _thinking_variables(self, thinking: Field) -> dict[str, Any]:
         """The template variables that turn thinking on or off. Qwen and DeepSeek name them differently."""
@@ -133,17 +150,27 @@ def read_role(role: Field, *roles: str) -> str:
     return "system" if name == "developer" else name
 
 
-def content_fields(parts: list[str]) -> Message:
+def content_fields(parts: Sequence[Part]) -> Message:
     """Joins the parts and records where they end, since some models put a separator between them."""
-    ends = [*itertools.accumulate(map(len, parts[:-1]))]
-    return {"content": "".join(parts)} | ({"part_ends": ends} if ends else {})
+    if len(texts := [part for part in parts if isinstance(part, str)]) < len(parts):
+        return {"content": MixedContent(list(parts))}
+    ends = [*itertools.accumulate(map(len, texts[:-1]))]
+    return {"content": "".join(texts)} | ({"part_ends": ends} if ends else {})
 
 
-def read_parts(content: Field, *, is_tool_result: bool = False) -> list[str]:
+def read_parts(content: Field) -> list[str]:
     """Reads a string, or a list of text parts."""
+    return list(map(read_part, content.items(limits.MESSAGES))) if content.is_list else [content.required_text()]
+
+
+def read_content(content: Field, role: str) -> Sequence[Part]:
+    """As `read_parts`, for a message that may have images."""
     if not content.is_list:
-        return [content.required_text()]
-    return [(is_tool_result and omitted_note(part)) or read_part(part) for part in content.items(limits.MESSAGES)]
+        return read_parts(content)
+    return [
+        part if is_image(part) else (role == "tool" and omitted_note(part)) or read_part(part)
+        for part in content.items(limits.MESSAGES)
+    ]
 
 
 def read_part(part: Field) -> str:
@@ -154,12 +181,12 @@ def read_part(part: Field) -> str:
 
 
 def omitted_note(part: Field) -> str:
-    """The text that replaces an image or a binary file in a tool's result, or "" for any other part.
+    """The text that replaces a binary file in a tool's result, or "" for any other part.
 
     The agent cannot take such a result out of its history, so refusing it would end the run.
     """
-    if not isinstance(part.value, dict) or (kind := part["type"].text("text")) not in _MEDIA:
+    if not isinstance(part.value, dict) or (kind := part["type"].text("text")) not in _FILES:
         return ""
     if kind == "document" and part["source"]["type"].value in ("text", "content"):
         return ""
-    return f"[{_MEDIA[kind]} was left out here, because you can read only text.]"
+    return "[A file was left out here, because you can read only text.]"

@@ -16,7 +16,8 @@ SAMPLING: Features = {
 }
 GENERATION: Features = {
     **SAMPLING,
-    "image_data": "images",
+    "image_data": "image_data here; put images in messages, or use /generate",
+    "mm_processor_kwargs": "image sizes in a request; start it with --image-max-area",
     "video_data": "video",
     "audio_data": "audio",
     **dict.fromkeys(("input_embeds", "prompt_embeds", "positional_embed_overrides"), "embeddings as input"),

@@ -127,7 +127,12 @@ def test_at_most_three_launch_lines_are_refused():
         ("-tp 2 -pcp 2 -dcp 4 -ep", "--tp 4 --attn-cp-size 2 --dcp-size 4 --ep 4"),
         ("--tp 8 --attn-dp-size 2 --enable-prefill-cp", "--tp 8 --attn-dp-size 2 --attn-cp-size 4"),
         ("--tp 8 --attn-cp-size 2 --enable-prefill-cp --cp-strategy zigzag", "--tp 8 --attn-cp-size 2"),
-        ("""-dcp 1 --no-enable-lora --cpu-offload-gb 0 --limit-mm-per-prompt '{"image": 0}'""", ""),
+        ("""-dcp 1 --no-enable-lora --cpu-offload-gb 0 --enable-multimodal""", ""),
+        ("""--limit-mm-per-prompt '{"image": {"count": 2, "width": 512}, "video": 0}'""", "--max-images 2"),
+        ("""--limit-mm-data-per-request '{"image": 0}' --media-io-kwargs.video.num_frames 8""", "--max-images 0"),
+        ("""--mm-processor-kwargs '{"size": {"shortest_edge": 1024}, "fps": 2}'""", "--image-min-area 1Ki"),
+        ("""--mm-process-config '{"image": {"max_pixels": 1048576}}'""", "--image-max-area 1Mi"),
+        ("--allowed-media-domains a.test b.test:81", "--image-url-hosts a.test b.test:81"),
     ],
 )
 def test_a_spelling_has_its_engines_meaning(theirs, ours):
@@ -175,7 +180,9 @@ def test_flags_for_other_engines_internals_are_passed_over_in_one_line(caplog):
         ("--structured-outputs-config.disable_any_whitespace true", "disable_any_whitespace has no equivalent"),
         ("-pcp 2 --attn-cp-size 2", "not both"),
         ("--lora-dtype float16", "--dtype"),
-        ("--limit-mm-per-prompt.image 2", "images"),
+        ("--limit-mm-per-prompt.video 2", "video"),
+        ("--allowed-local-media-path /", "never reads a local path"),
+        ("--mm-processor-kwargs.do_resize false", "do_resize"),
     ],
 )
 def test_a_mistake_or_a_missing_feature_is_named(line, complaint):

@@ -15,6 +15,7 @@ from trunkline.router.http.api.conversation import (
     read_parts,
     read_role,
 )
+from trunkline.router.http.api.images import Part, is_image
 from trunkline.router.http.api.tools import Tool, ToolCatalog, read_tool
 from trunkline.router.http.declarations import Fields, JsonList, JsonObject, TextOrList
 from trunkline.router.http.fields import Field
@@ -125,7 +126,8 @@ def _read_turn(role: str, content: Field, catalog: ToolCatalog) -> Iterator[Mess
     if not content.is_list:
         yield {"role": role, "content": content.required_text()}
         return
-    texts, thoughts, calls = [], [], []
+    texts: list[Part] = []
+    thoughts, calls = [], []
     for block in content.items(limits.MESSAGES):
         match block["type"].text("text"):
             case "tool_result":
@@ -136,22 +138,23 @@ def _read_turn(role: str, content: Field, catalog: ToolCatalog) -> Iterator[Mess
             case "thinking" | "redacted_thinking":
                 thoughts.append(block["thinking"].text("") or decode_reasoning(block["signature"]))
             case _:
-                texts.append(_read_text_block(block, catalog))
+                texts.append(_read_block(block, catalog))
     extras = {"reasoning_content": "".join(thoughts), "tool_calls": calls}
     if texts or thoughts or calls:
         parts = [text for text in texts if text or role != "user"]  # DeepSeek's encoder skips a user's empty blocks.
         yield {"role": role, **content_fields(parts), **{key: value for key, value in extras.items() if value}}
 
 
-def _read_result(result: Field, catalog: ToolCatalog) -> list[str]:
+def _read_result(result: Field, catalog: ToolCatalog) -> list[Part]:
     blocks = result["content"].one_or_more(limits.MESSAGES)
-    parts = [omitted_note(block) or _read_text_block(block, catalog) for block in blocks]
+    parts = [omitted_note(block) or _read_block(block, catalog) for block in blocks]
     if result["is_error"].boolean():
-        parts[:1] = ["[The tool failed] " + "".join(parts[:1])]
+        first = parts.pop(0) if parts and isinstance(parts[0], str) else ""
+        parts.insert(0, f"[The tool failed] {first}")
     return parts
 
 
-def _read_text_block(block: Field, catalog: ToolCatalog) -> str:
+def _read_block(block: Field, catalog: ToolCatalog) -> Part:
     match block["type"].value if isinstance(block.value, dict) else "text":
         case "tool_reference":
             return catalog.load(block["tool_name"].required_text())
@@ -161,7 +164,7 @@ def _read_text_block(block: Field, catalog: ToolCatalog) -> str:
             return _document(block, read_parts(source["data" if is_plain else "content"]), "title", "context")
         case "search_result":
             return _document(block, read_parts(block["content"]), "title", "source")
-    return read_part(block)
+    return block if is_image(block) else read_part(block)
 
 
 def _document(block: Field, parts: list[str], *labels: str) -> str:

@@ -9,8 +9,9 @@ from trunkline.common.token_ids import unpack_ids
 from trunkline.router.errors import MalformedError, RequestError
 from trunkline.router.http.api import options, unsupported
 from trunkline.router.http.api.constraints import GrammarFields, read_constraints
+from trunkline.router.http.api.images import read_image_data
 from trunkline.router.http.api.native.view import NativeView
-from trunkline.router.http.declarations import PER_PROMPT, JsonList, TextOrList, schema
+from trunkline.router.http.declarations import PER_PROMPT, JsonList, TextOrList, json_types, schema
 from trunkline.router.http.fields import INT64_MAX, Field, show
 from trunkline.router.http.generate import (
     DONE,
@@ -48,7 +49,12 @@ _Start = Annotated[int, Meta(ge=-1, le=INT64_MAX)]
 
 
 class GenerateFields(options.RequestFields, kw_only=True):
+    UNSUPPORTED: ClassVar = {
+        key: each for key, each in options.RequestFields.UNSUPPORTED.items() if key != "image_data"
+    }
+
     text: TextOrList
+    image_data: Annotated[Field, json_types("string", "object", "array")]
     input_ids: JsonList
     sampling_params: Annotated[Field, _SAMPLING_PARAMS]
     return_logprob: bool | Annotated[list[bool | None], PER_PROMPT] = False
@@ -112,10 +118,11 @@ class NativeDialect(Dialect):
             options.read_texts(fields.text) if fields.text.is_set else options.read_id_lists(fields.input_ids, model)
         )
         decodings, n = _read_decodings(fields.sampling_params, model, len(sources))
+        images = read_image_data(fields.image_data, model, len(sources), fields.is_batch)
         prompts = [
-            {"source": source.value, "field": source.name, "decoding": decoding, "logprobs": logprobs}
-            for source, decoding, logprobs in zip(
-                sources, decodings, _read_logprobs(fields, model, len(sources)), strict=True
+            {"source": source.value, "field": source.name, "decoding": decoding, "logprobs": logprobs, "images": files}
+            for source, decoding, logprobs, files in zip(
+                sources, decodings, _read_logprobs(fields, model, len(sources)), images, strict=True
             )
         ]
         is_cumulative = fields.stream and not self._settings.incremental_streaming_output

@@ -12,7 +12,7 @@ from trunkline.router.http.api.conversation import (
     Chat,
     Message,
     content_fields,
-    read_parts,
+    read_content,
     read_role,
 )
 from trunkline.router.http.api.native.view import NativeView
@@ -170,7 +170,7 @@ def _read_message(message: Field) -> Message:
     if role == "assistant" and not content.value and message["refusal"].value:
         content = message["refusal"]
     has_content = content.is_set or role in ("system", "user", REMINDER)
-    parts = read_parts(content, is_tool_result=role == "tool") if has_content else []
+    parts = read_content(content, role) if has_content else []
     calls = [
         read_call(call["id"], call["function"]["name"], call["function"]["arguments"])
         for call in message["tool_calls"].items(limits.MESSAGES)

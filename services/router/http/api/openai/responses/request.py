@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from trunkline.router.http.api.blocks import decode_reasoning
 from trunkline.router.http.api.constraints import read_format
-from trunkline.router.http.api.conversation import Chat, Message, content_fields, read_parts, read_role
+from trunkline.router.http.api.conversation import Chat, Message, content_fields, read_content, read_parts, read_role
 from trunkline.router.http.api.openai.responses.tools import ResponseTools, read_call_item
 from trunkline.router.http.api.options import TokenCount
 from trunkline.router.http.api.tools import ToolFields
@@ -111,7 +111,7 @@ def _read_items(items: list[Field], tools: ResponseTools) -> list[Message]:
         kind = item["type"].supported("message", "message", "reasoning", *_CALLS, *_RESULTS, "additional_tools")
         if kind in _RESULTS:
             output = Field(tools.add(item["tools"]) or "No tools.", "") if kind == _SEARCH_RESULT else item["output"]
-            parts = read_parts(output, is_tool_result=True)
+            parts = read_content(output, "tool")
             messages.append({"role": "tool", "tool_call_id": item["call_id"].text(""), **content_fields(parts)})
         elif kind in _CALLS:
             _assistant_turn(messages).setdefault("tool_calls", []).append(read_call_item(item))
@@ -124,7 +124,7 @@ def _read_items(items: list[Field], tools: ResponseTools) -> list[Message]:
         elif (role := read_role(item["role"], "user", "assistant")) == "assistant":
             _assistant_turn(messages, "content").update(content_fields(read_parts(item["content"])))
         else:
-            messages.append({"role": role, **content_fields(read_parts(item["content"]))})
+            messages.append({"role": role, **content_fields(read_content(item["content"], role))})
     return messages
 
 

@@ -1,0 +1,1 @@
+"""Images: fetching, decoding and resizing them, and their places in a conversation."""

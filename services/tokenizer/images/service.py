@@ -1,0 +1,78 @@
+"""The tokenizer's calls for images. They have threads of their own, so no text waits behind an image."""
+
+import asyncio
+import contextlib
+import hashlib
+import os
+import struct
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Self
+
+import pybase64
+from PIL import Image
+
+from trunkline.common.errors import StartupError
+from trunkline.common.heap import release_freed_memory
+from trunkline.common.model_files import locate, read_json_object
+from trunkline.common.models.families import FAMILIES
+from trunkline.common.rpc import tokenizer_pb2 as pb
+from trunkline.common.settings import Settings
+from trunkline.common.tokenizer_files import locate_tokenizer
+from trunkline.tokenizer.images.decoding import FileDecoder, to_rgb
+from trunkline.tokenizer.images.fetching import Fetcher
+from trunkline.tokenizer.images.resizing import Resizer, resize
+
+_PIECE_BYTES = 2**20
+_LARGE_PIXELS = 2**24  # Larger images are decoded one at a time, which bounds the memory.
+_THREADS = min(4, os.cpu_count() or 1)
+
+
+class ImageService:
+    def __init__(self, directory: Path, settings: Settings) -> None:
+        max_bytes = settings.max_image_mib << 20
+        self._resizer = Resizer(directory, settings)
+        self._decoder = FileDecoder(max_bytes, settings.max_image_pixels)
+        self._fetcher = Fetcher(settings.image_url_hosts, max_bytes)
+        # Headers have a pool too, so that an image over the limits is refused at once.
+        self._header_pool, self._usual_pool, self._large_pool = map(ThreadPoolExecutor, (2, _THREADS, 1))
+
+    @classmethod
+    def for_model(cls, settings: Settings) -> Self | None:
+        directory = locate_tokenizer(settings)
+        if not (directory / "config.json").is_file():
+            with contextlib.suppress(StartupError):  # With --tokenizer-path, this machine need not have the model.
+                directory = locate(settings.model_path, settings.revision, weights=False)
+        config = read_json_object(path) if (path := directory / "config.json").is_file() else {}
+        family = FAMILIES.get(str(config.get("model_type")))
+        return cls(directory, settings) if family and family.read_vision else None
+
+    async def fetch(self, request: pb.FetchImageRequest) -> pb.FetchedImage:
+        return pb.FetchedImage(base64=pybase64.b64encode(await self._fetcher.fetch(request.url)))
+
+    async def decode(self, request: pb.DecodeImageRequest) -> AsyncIterator[pb.DecodedImage]:
+        image = await asyncio.wrap_future(self._header_pool.submit(self._decoder.open, request.base64))
+        width, height = self._resizer.size(image, request.token_side)
+        is_large = max(image.width * image.height, width * height) > _LARGE_PIXELS
+        pool = self._large_pool if is_large else self._usual_pool
+        try:
+            first, pixels = await asyncio.wrap_future(pool.submit(self._pixels, image, request))
+        finally:
+            if is_large:
+                pool.submit(release_freed_memory)
+        yield first
+        for start in range(0, len(pixels), _PIECE_BYTES):
+            yield pb.DecodedImage(pixels=pixels[start : start + _PIECE_BYTES])
+
+    def _pixels(self, opened: Image.Image, request: pb.DecodeImageRequest) -> tuple[pb.DecodedImage, bytes]:
+        side = request.token_side
+        try:
+            image = to_rgb(opened)
+            size = (request.columns * side, request.rows * side) if request.rows else self._resizer.size(image, side)
+            pixels = resize(image, size).tobytes()
+        finally:
+            opened.close()
+        digest = hashlib.sha256(struct.pack("<2I", *size))
+        digest.update(pixels)
+        return pb.DecodedImage(rows=size[1] // side, columns=size[0] // side, digest=digest.digest()), pixels
