@@ -41,7 +41,7 @@ def model_fingerprint(settings: Settings) -> str:
     kinds = [_NUMBERS.sub("", name) for name in tensors]
     budgets = {kind: max(_BYTES_PER_KIND // count, _MIN_SAMPLE_BYTES) for kind, count in Counter(kinds).items()}
     samples: defaultdict[Path, list[tuple[int, int, int]]] = defaultdict(list)
-    for (name, (path, start, end, dtype, shape)), kind in zip(tensors.items(), kinds, strict=True):
+    for (name, (path, start, end, dtype, shape, _)), kind in zip(tensors.items(), kinds, strict=True):
         seed, size, budget = xxh3_64_intdigest(f"{name} {dtype} {shape}".encode()), end - start, budgets[kind]
         if size <= budget or _ROUTER.search(name):
             samples[path].append((start, size, seed))
