@@ -34,8 +34,7 @@ def check_worker_flags(settings: Settings) -> None:
 
 
 def check_worker_settings(settings: Settings) -> None:
-    resolve_parallel(settings)
-    _check_deterministic_flags(settings)
+    _check_deterministic_flags(resolve_parallel(settings))
     _check_disaggregation(settings)
     _check_tiers(settings)
     _check_hisparse(settings)
@@ -77,9 +76,10 @@ def _check_deterministic_flags(settings: Settings) -> None:
         return
     backends = ("attention_backend", "moe_runner_backend", "fp8_gemm_backend")
     obstacles = {
-        "more than one rank in a replica (--tp-size), whose sums have no fixed order": settings.tp_size > 1,
-        "--pp-size: the check at start runs on one rank": settings.pp_size > 1,
-        "--speculative-algorithm": settings.drafts,
+        "--enable-eplb: moving an expert to another rank changes the order of a sum": settings.enable_eplb,
+        "--attn-cp-size": settings.attn_cp_size > 1,
+        "--dcp-size": settings.dcp_size > 1,
+        "--moe-a2a-backend deepep: use all_to_all": settings.moe_a2a_backend == "deepep",
         "--disaggregation-mode": settings.is_disaggregated,
         "--kernels: it has kernels of its own": json.loads(settings.kernels),
         **{

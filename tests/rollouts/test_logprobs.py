@@ -81,8 +81,8 @@ def test_the_example_in_the_docs_replays_a_rollout(server, new):
     assert (names["replay"]() - names["served"]).abs().max() > 0.01
 
 
-def test_deterministic_inference_is_refused_by_name_on_several_ranks(new):
+def test_deterministic_inference_refuses_a_flag_by_name(new):
     command = [*TRUNKLINE, "serve", new.folder, "--port", str(free_port()), "--enable-deterministic-inference"]
-    result = subprocess.run([*command, "--tp-size", "2"], capture_output=True, text=True, timeout=120)
+    result = subprocess.run([*command, "--kernels", '{"linear": "torch"}'], capture_output=True, text=True, timeout=120)
     [line] = result.stderr.splitlines()
     assert result.returncode and "--enable-deterministic-inference cannot be promised" in line

@@ -16,7 +16,6 @@ class Family(NamedTuple):
     read_spec: Callable[[Config], ModelSpec]
     builder: str = "decoder.Decoder"  # A class in worker/models, by name, since only the worker may import torch.
     parsers: tuple[str, str] | None = None  # For reasoning and for tool calls. By default the chat template decides.
-    deterministic: bool = False  # Whether --enable-deterministic-inference covers it.
     quantization: dict[str, Any] | None = None  # What its publisher leaves out of `quantization_config`.
     read_vision: Callable[[Config], vision.VisionSpec] | None = None  # Set if its vision tower is served.
 
@@ -27,13 +26,13 @@ _QWEN4_EXP = Family(qwen4.qwen4_exp, "qwen4_exp.Qwen4Exp")
 _MINIMAX_M3 = Family(minimax_m3.minimax_m3, "minimax_m3.MiniMaxM3")
 _GEMMA4 = Family(sandwich_families.gemma4, "gemma4.Gemma4")
 FAMILIES = {
-    "llama": Family(gqa_families.llama, deterministic=True),
+    "llama": Family(gqa_families.llama),
     "mistral": Family(gqa_families.mistral),
     "ministral": Family(gqa_families.mistral),  # transformers' name for a Mistral config that has `layer_types`.
     "mixtral": Family(gqa_families.mixtral, "mixtral.Mixtral"),
     "qwen2": Family(gqa_families.qwen2),
-    "qwen3": Family(gqa_families.qwen3, deterministic=True),
-    "qwen3_moe": Family(gqa_families.qwen3_moe, deterministic=True),
+    "qwen3": Family(gqa_families.qwen3),
+    "qwen3_moe": Family(gqa_families.qwen3_moe),
     "qwen3_vl_moe": Family(gqa_families.qwen3_vl_moe, "qwen3_vl.Qwen3VlMoe", read_vision=vision.qwen3_vl),
     "qwen3_next": Family(gqa_families.qwen3_next, "qwen3_next.Qwen3Next"),
     "qwen3_5": _QWEN3_5,
@@ -42,7 +41,7 @@ FAMILIES = {
     "qwen3_5_moe_text": _QWEN3_5_MOE,
     "qwen4_exp": _QWEN4_EXP,
     "qwen4_exp_text": _QWEN4_EXP,
-    "granitemoe": Family(gqa_families.granite_moe, "granite_moe.GraniteMoe", deterministic=True),
+    "granitemoe": Family(gqa_families.granite_moe, "granite_moe.GraniteMoe"),
     "gpt_oss": Family(gqa_families.gpt_oss, "gpt_oss.GptOss", (HARMONY, HARMONY)),
     "deepseek_v3": Family(deepseek.deepseek_v3, "deepseek_v3.DeepseekV3"),
     "deepseek_v32": Family(deepseek.deepseek_v32, "deepseek_v3.DeepseekV3", ("deepseek-v3", "deepseekv32")),

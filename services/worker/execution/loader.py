@@ -22,7 +22,7 @@ from trunkline.worker.checkpoints.weights import Weights
 from trunkline.worker.execution import memory, profiler
 from trunkline.worker.execution.captures import enabled_captures, stage_captures
 from trunkline.worker.execution.control_ops import CheckWeights, Commit, ControlResult, RankOp, SetReleased
-from trunkline.worker.execution.determinism import DeterminismCheck, require_covered
+from trunkline.worker.execution.determinism import DeterminismCheck
 from trunkline.worker.execution.graphs import decode_sizes, gc_paused, mixed_sizes
 from trunkline.worker.execution.images import ImageRunner, image_limits
 from trunkline.worker.execution.kv_cache import KVCache
@@ -94,11 +94,10 @@ class LoadedModel:
         if settings.moe_a2a_backend == "deepep" and rank_info.layout.tp > 1:
             require_deepep(device.type, settings.dtype, spec.hidden_size)
         if limits.deterministic:
-            require_covered(spec.model_type, quantization)
             self._kernels: KernelTable = InvariantTable(guard or CrashGuard())
         else:
             self._kernels = KernelTable(requested_kernels(settings), guard or CrashGuard())
-        self._communicator = Communicator(rank_info, device, settings.dist_timeout)
+        self._communicator = Communicator(rank_info, device, settings.dist_timeout, ordered=limits.deterministic)
         self._kv_copier = KVCopier(settings, device) if settings.transfers_kv else None
         stored, dtype = None if dummy else list_tensors(folder), getattr(torch, settings.dtype)
         self._checkpoint = CheckpointDigest(folder, stored or {}) if settings.hicache_storage_dir else None
@@ -207,7 +206,7 @@ class LoadedModel:
         if self._device.type == "cuda":
             self._capture_graphs()
         if limits.deterministic:
-            DeterminismCheck(self._run_step, limits, pools[0], self.metadata.vocab_size, self._device).verify()
+            DeterminismCheck(self, limits, pools, self.metadata.vocab_size, self._device).verify()
             self.cache.clear()
         if self._rebalancer:
             self._rebalancer.start()

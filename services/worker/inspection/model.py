@@ -15,7 +15,6 @@ from trunkline.common.settings import Settings
 from trunkline.common.stored_tensors import StoredTensor
 from trunkline.worker.execution import memory
 from trunkline.worker.execution.captures import enabled_captures
-from trunkline.worker.execution.determinism import require_covered
 from trunkline.worker.execution.resolve import (
     DeviceTraits,
     pick_device,
@@ -53,9 +52,6 @@ def inspect_model(
     sizer = Sizer(settings, config, spec, quantization, stored, traits, room, draft, vision)
     build = sizer.build(layout := ParallelLayout.of(settings), with_loaders=stored is not None)
     _, builder, model = build
-    if settings.enable_deterministic_inference:
-        with _noting(problems):
-            require_covered(spec.model_type, quantization)
     with _noting(problems):
         require_divisible_context(spec, layout)
         require_sparse_attention(spec, settings)

@@ -156,7 +156,7 @@ class Sizer:
         has_experts = any(isinstance(mlp, MoeSpec) for _, mlp in self.spec.layers)
         shapes = [(tp, pp) for tp in _divisors(gpus) for pp in _divisors(gpus // tp) if pp <= len(self.spec.layers)]
         shapes = [(tp, pp) for tp, pp in shapes if pp == 1 or not self.draft]
-        for tp, pp in [(1, 1)] if self.settings.enable_deterministic_inference else shapes:
+        for tp, pp in shapes:
             splits = _divisors(tp) if has_experts else [1]
             for layout in (ParallelLayout(tp, ep, attn_dp, pp=pp) for attn_dp in splits for ep in splits):
                 is_possible = whole_bytes < layout.ranks * self.room.free and rules.allows(layout)

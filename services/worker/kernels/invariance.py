@@ -11,7 +11,13 @@ from trunkline.worker.kernels.ops.moe import EXPERT_ID_DTYPE, Experts
 from trunkline.worker.kernels.registry import DETERMINISTIC_CPU, DETERMINISTIC_GPU, kernel_paths, load_kernel
 from trunkline.worker.kernels.table import CrashGuard, KernelTable, is_gpu
 
-_INVARIANT_CPU_REFERENCES = {"decode_attention", "rope_store", "route", "sample"}
+REFUSED = "--enable-deterministic-inference cannot be promised"
+SPLIT_POSITIONS = 1024  # On a GPU, GQA is split at multiples of this.
+# These treat each row alike already.
+_INVARIANT_CPU_REFERENCES = {
+    *("decode_attention", "rope_store", "route", "sample", "cross_head_norm", "norm_rope", "index_rope"),
+    *("fetch_entries", "inject_norm", "ngram_lookup", "sandwich_norm", "cap_logits"),
+}
 # Rounding to 16 bits hides all but a few in 100,000 of the differences between two sums, so many must be compared.
 _MIN_COMPARED_ROWS = 256
 
@@ -33,7 +39,7 @@ class InvariantTable(KernelTable):
         cause = (
             f"the {name} kernel for {op.name} is needed, but {reason}" if reason else f"{op.name} has no kernel for it"
         )
-        return f"--enable-deterministic-inference cannot be promised: {cause}"
+        return f"{REFUSED}: {cause}"
 
     def _fault(self, kernel: Op, op: Op, sizes: list[int]) -> str | None:
         baseline = load_kernel(op, [*self._candidates(op).values()][-1])
@@ -58,7 +64,7 @@ def invariance_fault(kernel: Op, baseline: Op, sizes: list[int], min_rows: int) 
 
 def _linear_rows(op: GemmOp, total: int, random: RandomInputs) -> _RunRows:
     matrix = op.format.random_matrix(random, op.outputs, op.inputs, dtype=op.dtype, has_bias=op.has_bias)
-    x = random.normal(total, op.inputs, dtype=op.dtype)
+    matrix, x = op.repack(matrix), random.normal(total, op.inputs, dtype=op.dtype)
 
     def run(kernel: Op, rows: slice) -> Tensor:
         assert isinstance(kernel, GemmOp)
@@ -72,8 +78,9 @@ def _linear_rows(op: GemmOp, total: int, random: RandomInputs) -> _RunRows:
 def _expert_rows(op: Experts, total: int, random: RandomInputs) -> _RunRows:
     gate_up, down = (
         op.format.random_matrix(random, op.local_experts, *shape, dtype=op.dtype, has_bias=op.has_bias)
-        for shape in ((2 * op.intermediate, op.hidden), (op.hidden, op.intermediate))
+        for shape in ((op.activation.parts * op.intermediate, op.hidden), (op.hidden, op.intermediate))
     )
+    gate_up, down = op.repack(gate_up, down)
     x, weights = random.normal(total, op.hidden, dtype=op.dtype), random.normal(total, op.top_k).softmax(-1)
     ids = (random.normal(total, op.experts) + random.normal(op.experts)).topk(op.top_k).indices.to(EXPERT_ID_DTYPE)
 

@@ -32,7 +32,9 @@ _MAX_WAIT_SECONDS = 60.0
 def candidates(baseline: Reducer, settings: Settings, requested: str | None = None) -> dict[str, Reducer]:
     """The reducers that the settings allow, that this machine has, and that give the right sums."""
     found = _available(baseline, settings, requested)
-    return {name: reducer for name, reducer in found.items() if reducer is baseline or _agrees(name, reducer, baseline)}
+    # In deterministic mode all must give the same bits, so that it does not matter which is fastest.
+    allowed = 0.0 if settings.enable_deterministic_inference else tolerance(baseline.norm.dtype)
+    return {name: each for name, each in found.items() if each is baseline or _agrees(name, each, baseline, allowed)}
 
 
 def _available(baseline: Reducer, settings: Settings, requested: str | None) -> dict[str, Reducer]:
@@ -42,6 +44,7 @@ def _available(baseline: Reducer, settings: Settings, requested: str | None) -> 
     fusion = not settings.enforce_disable_flashinfer_allreduce_fusion
     on_one_node = settings.node_ranks % baseline.group.size == 0
     if on_one_node and not settings.disable_custom_all_reduce and (fusion or settings.enable_symm_mem):
+        fusion &= not settings.enable_deterministic_inference  # A fused norm sums its squares in another order.
         found |= symmetric_reducers(baseline, wait_seconds(settings), fused=fusion)
         # FlashInfer's needs the same peer access as ours.
         if fusion and len(found) > 1 and requested not in found:
@@ -115,7 +118,7 @@ def _inputs(reducer: Reducer, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
     return residual, shared.normal(norm.dim, dtype=norm.dtype), shared.poisoned(tokens, norm.dim, dtype=norm.dtype)
 
 
-def _agrees(name: str, reducer: Reducer, baseline: Reducer) -> bool:
+def _agrees(name: str, reducer: Reducer, baseline: Reducer, allowed: float) -> bool:
     def run(candidate: Reducer, tokens: int) -> Tensor:
         residual, weight, out = _inputs(candidate, tokens)
         candidate(0.5, residual, weight, out)
@@ -127,7 +130,7 @@ def _agrees(name: str, reducer: Reducer, baseline: Reducer) -> bool:
             return False
         error = worst_row_error(result, run(baseline, tokens))
         lost_peer = reducer.failure is not None and bool(reducer.failure)
-        if not all_ranks_agree(error <= tolerance(reducer.norm.dtype) and not lost_peer):
+        if not all_ranks_agree(error <= allowed and not lost_peer):
             log.warning("Skipping the %s all-reduce: it differs from NCCL's at %d tokens", name, tokens)
             return False
     return True

@@ -16,7 +16,7 @@ from trunkline.worker.layout import RankInfo
 from trunkline.worker.parallel import autotune
 from trunkline.worker.parallel.all_to_all import selection
 from trunkline.worker.parallel.all_to_all.base import AllToAll, Routing, RunExperts
-from trunkline.worker.parallel.group import CommGroup
+from trunkline.worker.parallel.group import CommGroup, OrderedGroup
 from trunkline.worker.parallel.reducers import Reducer
 from trunkline.worker.parallel.symmetric import Allocator
 
@@ -41,16 +41,20 @@ class Partial(NamedTuple):
 
 
 class Communicator:
-    def __init__(self, rank_info: RankInfo, device: torch.device, timeout: float) -> None:
-        """`timeout` is how many seconds a collective waits for the slowest rank, which may still be loading."""
+    def __init__(self, rank_info: RankInfo, device: torch.device, timeout: float, *, ordered: bool = False) -> None:
+        """`timeout` is how many seconds a collective waits for the slowest rank, which may still be loading.
+
+        If `ordered`, the order of a sum depends neither on the token's place in the step nor on its attention group.
+        """
         self.rank_info, layout = rank_info, rank_info.layout
         tp, attn_tp = layout.tp, layout.attn_tp
-        self._device, self._timeout = device, timeout
-        self._attention = CommGroup(
+        self._device, self._timeout, self._is_ordered = device, timeout, ordered
+        group = OrderedGroup if ordered else CommGroup
+        self._attention = group(
             rank_info, (range(first, first + attn_tp) for first in range(0, tp, attn_tp)), device, timeout
         )
-        self._dp_peers = CommGroup(rank_info, (range(first, tp, attn_tp) for first in range(attn_tp)), device, timeout)
-        self._all_to_all = CommGroup(rank_info, [range(tp)], device, timeout) if layout.all_to_all and tp > 1 else None
+        self._dp_peers = group(rank_info, (range(first, tp, attn_tp) for first in range(attn_tp)), device, timeout)
+        self._all_to_all = group(rank_info, [range(tp)], device, timeout) if layout.all_to_all and tp > 1 else None
         self.context, self.entry_holders = self._context_groups(timeout)
         self._reducers: dict[int, Reducer] = {}  # By the most tokens that each is for.
         self._all_to_alls: dict[int, AllToAll] = {}  # The same, of the tokens that one rank sends.
@@ -173,6 +177,20 @@ class Communicator:
 
         return combine
 
+    def for_shared_expert(self, routed: Partial) -> Partial:
+        """The routed experts' partial sum, in a form to whose own rows a rank may add its part of a shared expert.
+
+        Which rank holds a token's terms depends on its attention group, or on which rank sent it. Ordered sums must
+        not, so the terms are first brought together.
+        """
+        if self._is_ordered and routed.placement is Placement.ALL:
+            return Partial(self._scatter(routed), Placement.OWN)
+        if self._is_ordered and self._all_to_all and self._attention.size > 1:
+            self._attention.all_reduce(routed.values)
+            if self._attention.rank:
+                routed.values.zero_()
+        return routed
+
     def logit_shard(self, out: Tensor) -> Tensor:
         """Where this rank writes its columns of the logits `out`."""
         group = self._attention
@@ -214,14 +232,19 @@ class Communicator:
 
     def _start_join(self, output: Partial, placement: Placement) -> tuple[Tensor, Reducer | None, Tensor]:
         """This rank's partial sum for its group's tokens, the reducer for it, and a buffer for the result."""
-        x, tokens = output.values, len(self.own_rows(*output))
-        if output.placement is Placement.ALL:
-            x = self.output(tokens).values if self._reducers else self._dp_peers.own_rows(x)
-            self._dp_peers.reduce_scatter(output.values, x)
+        x = self._scatter(output) if output.placement is Placement.ALL else output.values
+        tokens = len(x)
         reducer = self._reducer(tokens) if self._reducers else None
         assert not reducer or x.data_ptr() == reducer.buffer.data_ptr(), "a sublayer's result left its buffer"
         out = self._gathered[: self._dp_peers.size * tokens] if placement is Placement.ALL else torch.empty_like(x)
         return x, reducer, out
+
+    def _scatter(self, output: Partial) -> Tensor:
+        """Sums over the attention groups. Returns this rank's partial sum for its group's tokens."""
+        own = self._dp_peers.own_rows(output.values)
+        x = self.output(len(own)).values if self._reducers else own
+        self._dp_peers.reduce_scatter(output.values, x)
+        return x
 
     def _gather(self, rows: Tensor, placement: Placement) -> Tensor:
         if placement is Placement.ALL:

@@ -8,6 +8,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn import functional
 
 from trunkline.worker.layout import RankInfo
 
@@ -58,11 +59,42 @@ class CommGroup:
     def reduce_scatter(self, rows: Tensor, out: Tensor) -> None:
         _reduce_scatter(out, rows, group=self.handle)
 
+    def add_ranks(self, by_rank: Tensor, out: Tensor) -> None:
+        """Sums the terms that this rank has received, one from each."""
+        torch.sum(by_rank, 0, out=out)
+
     def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         """`sent` and `received` count the rows for, and from, each rank."""
         out = rows.new_empty(sum(received), *rows.shape[1:])
         dist.all_to_all_single(out, rows, received, sent, group=self.handle)
         return out
+
+
+class OrderedGroup(CommGroup):
+    """Its sums add the ranks in order, in float32, and round once. The libraries' order depends on a value's place.
+
+    With two ranks there is only one order, so the libraries are used.
+    """
+
+    def all_reduce(self, x: Tensor) -> None:
+        if self.size <= 2:
+            return super().all_reduce(x)
+        values = functional.pad(x.flatten(), (0, -x.numel() % self.size))
+        self.reduce_scatter(values, self.own_rows(values))
+        self.all_gather(values)
+        x.copy_(values[: x.numel()].view_as(x))
+
+    def reduce_scatter(self, rows: Tensor, out: Tensor) -> None:
+        if self.size <= 2:
+            return super().reduce_scatter(rows, out)
+        counts = [len(out)] * self.size
+        self.add_ranks(self.all_to_all(rows, counts, counts).unflatten(0, (self.size, -1)), out)
+
+    def add_ranks(self, by_rank: Tensor, out: Tensor) -> None:
+        total = by_rank[0].to(torch.float32, copy=True)
+        for term in by_rank[1:]:
+            total += term
+        out.copy_(total)
 
 
 def min_over_ranks(value: float) -> float:

@@ -1,7 +1,5 @@
 """What deterministic mode refuses, how its checks catch a kernel that varies, and its logprobs."""
 
-import json
-
 import pytest
 import torch
 
@@ -11,6 +9,7 @@ from trunkline.cli.preflight import check_worker_flags
 from trunkline.common.errors import StartupError
 from trunkline.common.settings import Settings
 from trunkline.worker.execution.sampling import deterministic as deterministic_sampling
+from trunkline.worker.execution.speculative.runner import DraftingRunner
 from trunkline.worker.kernels import registry
 from trunkline.worker.kernels.fast.cpu import invariant as invariant_cpu
 from trunkline.worker.kernels.ops.attention import DecodeAttention
@@ -42,8 +41,10 @@ def nudge_output(monkeypatch, kind, when):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("tp_size", 2),
-        ("speculative_algorithm", "NGRAM"),
+        ("enable_eplb", True),
+        ("attn_cp_size", 2),
+        ("dcp_size", 2),
+        ("moe_a2a_backend", "deepep"),
         ("disaggregation_mode", "decode"),
         ("kernels", '{"linear": "torch"}'),
         ("attention_backend", "triton"),
@@ -52,26 +53,16 @@ def nudge_output(monkeypatch, kind, when):
     ],
 )
 def test_flags_that_are_refused(name, value):
-    check_worker_flags(Settings(redis_url="redis://fleet", **{name: value}))
+    flags = {"redis_url": "redis://fleet", "tp_size": 2, "ep_size": 2, name: value}
+    check_worker_flags(Settings(**flags))
     with pytest.raises(StartupError, match=f"{REFUSED} with .*--{name.replace('_', '-')}"):
-        check_worker_flags(Settings(enable_deterministic_inference=True, **{name: value}))
+        check_worker_flags(Settings(enable_deterministic_inference=True, **flags))
 
 
-@pytest.mark.parametrize(
-    ("config", "cause"),
-    [
-        ({"model_type": "gpt_oss", "sliding_window": 8}, "type 'gpt_oss'"),
-        ({"quantization_config": {"quant_method": "mxfp4"}}, "MXFP4"),
-    ],
-)
-def test_models_that_are_refused(folder, config, cause):
-    with pytest.raises(StartupError, match=f"{REFUSED} for .*{cause}"):
-        start_with_the_flag(folder, json_model_override_args=json.dumps(config))
-
-
-def test_no_reference_stands_in_for_a_kernel_that_declines(folder):
-    with pytest.raises(StartupError, match=f"{REFUSED}: .* linear .* unquantised"):
-        start_with_the_flag(folder, quantization="fp8")
+def test_no_reference_stands_in_for_a_kernel_that_declines(folder, monkeypatch):
+    monkeypatch.setattr(invariant_cpu.CpuInvariantLinear, "unsupported_reason", lambda _: "it declines")
+    with pytest.raises(StartupError, match=f"{REFUSED}: .* linear .* it declines"):
+        start_with_the_flag(folder)
 
 
 @pytest.mark.parametrize("kind", [invariant_cpu.CpuInvariantLinear, invariant_cpu.CpuInvariantExperts])
@@ -99,6 +90,21 @@ def test_the_rehearsal_catches_attention_that_varies(folder, monkeypatch, kind, 
     nudge_output(monkeypatch, kind, when)
     with pytest.raises(StartupError, match=f"{REFUSED} on this device: .* other logprobs {way}"):
         start_with_the_flag(folder)
+
+
+@pytest.mark.parametrize("number", [0, 1, 3])
+def test_the_rehearsal_catches_a_draft_position_that_varies(folder, monkeypatch, number):
+    verify = DraftingRunner._verify
+
+    def nudged(runner, size, count):
+        batch = verify(runner, size, count)
+        runner._logits[number * size : (number + 1) * size].mul_(1.001)
+        return batch
+
+    start_with_the_flag(folder, speculative_algorithm="NGRAM")
+    monkeypatch.setattr(DraftingRunner, "_verify", nudged)
+    with pytest.raises(StartupError, match=f"{REFUSED} on this device: .* other logprobs with drafts"):
+        start_with_the_flag(folder, speculative_algorithm="NGRAM")
 
 
 @pytest.mark.parametrize(

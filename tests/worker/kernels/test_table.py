@@ -10,7 +10,8 @@ import torch
 from trunkline.common.errors import StartupError
 from trunkline.worker.kernels import registry, table
 from trunkline.worker.kernels.invariance import InvariantTable
-from trunkline.worker.kernels.ops.dense import GatedAdd, SwiGlu
+from trunkline.worker.kernels.ops.dense import SwiGlu
+from trunkline.worker.kernels.ops.moe import MapExperts
 from trunkline.worker.kernels.table import CrashGuard, KernelTable
 
 OP = SwiGlu(dtype=torch.float32, device=torch.device("cpu"), dim=8)
@@ -119,6 +120,6 @@ def test_a_gpu_kernel_that_is_requested_on_a_cpu_stops_the_start():
 
 def test_deterministic_mode_refuses_an_op_that_has_no_invariant_kernel():
     kernels = InvariantTable(CrashGuard())
-    kernels.choose(GatedAdd(dtype=OP.dtype, device=OP.device, dim=8), 1)
-    with pytest.raises(StartupError, match="gated_add has no kernel"):
+    kernels.choose(MapExperts(dtype=OP.dtype, device=OP.device, experts=4, top_k=2, max_copies=2), 1)
+    with pytest.raises(StartupError, match="map_experts has no kernel"):
         kernels.select()

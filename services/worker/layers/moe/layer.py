@@ -88,7 +88,8 @@ class MixtureOfExperts:
             output, shared_output = side_by_side(
                 x, lambda: self._dispatch(x, batch)(self._run), lambda: shared.forward(own)
             )
-        shared.add(own, shared_output, self._communicator.own_rows(output.values, self.placement))
+        output = self._communicator.for_shared_expert(output)
+        shared.add(own, shared_output, self._communicator.own_rows(*output))
         return output
 
     def _dispatch(self, x: Tensor, batch: Batch) -> Callable[[RunExperts], Partial]:

@@ -65,7 +65,7 @@ class AllToAll:
             else:
                 by_rank = x.new_zeros(group.size, *x.shape)
                 by_rank[targets, tokens] = returned
-            torch.sum(by_rank, 0, out=out)
+            group.add_ranks(by_rank, out)
 
         return combine
 

@@ -49,6 +49,8 @@ def _available(
     if baseline.device.type != "cuda":
         return {"gloo": baseline}
     found: dict[str, AllToAll | None] = {"nccl": baseline}
+    if settings.enable_deterministic_inference:  # The others may round what they send.
+        requested = "nccl"
     if settings.node_ranks % baseline.group.size == 0 and requested not in ("nccl", "deepep"):
         found["symmetric"] = symmetric_all_to_all(baseline, routings, autotune.wait_seconds(settings))
     if settings.moe_a2a_backend == "deepep" and requested not in ("nccl", "symmetric"):
