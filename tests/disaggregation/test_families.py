@@ -70,6 +70,7 @@ def test_a_pair_that_speculates_only_in_decode_equals_one_worker(
 ):
     indexer = " --enable-return-indexer-topk" if family == "v4" else ""
     prefill, decode = (f"--tp-size {size}{indexer}" for size in (prefill_tp, decode_tp))
+    prefill += " --speculative-algorithm NONE"
     decode += f" --speculative-disable-backoff --speculative-algorithm {'NGRAM' if family == 'qwen3_moe' else 'NEXTN'}"
     with running_pair(WRITERS[family](tmp_path), prefill, decode, transport) as pair:
         check_pair(pair, transport, victim, **({"return_indexer_topk": True} if indexer else {}))
@@ -108,7 +109,7 @@ def test_token_shards_and_a_divided_cache_on_the_host(tmp_path, family, prefill,
 
 
 @pytest.mark.parametrize("family", ["qwen3_next", "v4"])
-@pytest.mark.parametrize("decode", ["", "--speculative-algorithm NEXTN --speculative-disable-backoff"])
-def test_a_prefill_worker_that_speculates(tmp_path, family, decode):
-    with running_pair(WRITERS[family](tmp_path), "--speculative-algorithm NEXTN", decode) as pair:
+@pytest.mark.parametrize("decode", ["--speculative-algorithm NONE", "--speculative-disable-backoff"])
+def test_a_prefill_worker_that_speculates_by_default(tmp_path, family, decode):
+    with running_pair(WRITERS[family](tmp_path), "", decode) as pair:
         check_pair(pair, "grpc", "prefill")

@@ -56,7 +56,7 @@ def check_cold_and_cached(server, reference):
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
     folder = write_hybrid(tmp_path_factory.mktemp("model"), NEXT)
-    with serving(folder, *FLAGS) as server:
+    with serving(folder, *FLAGS, "--speculative-algorithm", "NONE") as server:  # Drafts make snapshots rarer.
         yield server, Reference(folder)
 
 
@@ -106,3 +106,4 @@ def test_a_layout_matches_transformers(tmp_path, model, fp8, flags):
         twin = quantize_checkpoint(folder, "fp8")
     with serving(folder, *FLAGS, *flags.split()) as server:
         assert any(check_cold_and_cached(server, Reference(twin)))
+        assert server.engine()["proposed_drafts"], "the checkpoint's MTP head drafts by default"

@@ -47,7 +47,7 @@ def _on_one_rank(root, family):
     else:
         folder, _ = SMALL[family].write(folder)
     flags = [folder, *FLAGS, *INDEXED_FLAGS * (family in INDEXED)]
-    with serving(*flags) as server, ThreadPoolExecutor() as pool:
+    with serving(*flags, "--speculative-algorithm", "NONE") as server, ThreadPoolExecutor() as pool:
         return flags, [*pool.map(lambda request: server.generate(**request), requests_for(family))]
 
 

@@ -20,7 +20,9 @@ def test_moved_state_agrees_with_transformers(tmp_path, is_hybrid, transport):
     else:
         folder, drafting = write_checkpoint(tmp_path, "qwen3_moe", hidden_size=256), ""
     prompts = [prompt_of(length, seed=length) for length in (128, 301, 515)]
-    with running_pair(folder, ON_THE_GPU, f"{ON_THE_GPU} {drafting}", transport) as pair:
+    with running_pair(
+        folder, f"{ON_THE_GPU} --speculative-algorithm NONE", f"{ON_THE_GPU} {drafting}", transport
+    ) as pair:
         answers = generate(pair.router, prompts, 20, return_routed_experts=True)
         assert pair.counts().tolist() == [len(prompts), 0]
         pair.assert_no_leak()

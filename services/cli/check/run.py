@@ -73,6 +73,9 @@ def _summary(findings: Findings, given: Deployment | None) -> list[str]:
         )
         if not rank.shortage:
             rows["KV cache"] = f"{given.cache_tokens:,} tokens; a sequence may have {rank.max_sequence_length:,}"
+        rows["Drafts"] = f"up to {rank.drafts} for each sequence in a step" if rank.drafts else "none"
+        if model.draft_obstacle:
+            rows["Drafts"] += f". The MTP head is not used: {model.draft_obstacle}"
     return [f"{name + ':':<11}{text}" for name, text in rows.items()]
 
 
@@ -131,7 +134,7 @@ def _json(
     findings: Findings, problems: list[str], load: Load, given: Deployment | None, layouts: list[Deployment]
 ) -> str:
     def fields(each: Deployment) -> dict[str, object]:
-        sizes = ("weight_bytes", "cache_bytes", "working_bytes", "max_sequence_length")
+        sizes = ("weight_bytes", "cache_bytes", "working_bytes", "max_sequence_length", "drafts")
         own = {"flags": each.flags, "workers": each.workers, "cache_tokens": each.cache_tokens}
         return own | {name: getattr(each.rank, name) for name in sizes} | {"speed": each.speed and each.speed._asdict()}
 
@@ -144,6 +147,7 @@ def _json(
         "tensors": model.tensors,
         "reasoning_parser": reasoning or None,
         "tool_call_parser": calls or None,
+        "draft_obstacle": model.draft_obstacle,
         "devices": model.devices,
         "load": load._asdict(),
         "given": given and fields(given),

@@ -33,6 +33,7 @@ class RankSize(msgspec.Struct, frozen=True, kw_only=True):
     state_bytes: int  # One sequence's recurrent state.
     working_bytes: int  # Activations, CUDA graphs and the driver. This one is an estimate.
     chunk_tokens: int
+    drafts: int = 0  # The most for each sequence in a step.
     cache_bytes: int = 0
     cache_tokens: int = 0
     max_sequence_length: int = 0
@@ -50,4 +51,5 @@ class ModelReport(msgspec.Struct, frozen=True, kw_only=True):
     tensors: int | None  # How many were checked. None if their headers could not be read, or were not needed.
     given: RankSize | None  # None if the flags' layout does not divide the model.
     layouts: list[RankSize]  # Those that fit on `layout_gpus` GPUs. More replicas fill any GPUs that are left.
+    draft_obstacle: str | None = None  # Why the checkpoint's MTP head does not draft by default in the given layout.
     layout_gpus: int  # More than the GPUs given, if no layout fits on those.

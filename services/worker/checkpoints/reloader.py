@@ -1,6 +1,7 @@
 """Updates a model's weights in place. Staging only checks the new ones, and `commit` writes them."""
 
 import functools
+import logging
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -16,6 +17,8 @@ from trunkline.worker.checkpoints.files import mapped
 from trunkline.worker.checkpoints.shard_loaders import ShardLoader
 from trunkline.worker.checkpoints.weights import Weights
 
+log = logging.getLogger(__name__)
+
 _WRITERS = 8
 _DEVICE_BYTES = 512 << 20  # Staged parts beyond this wait in host memory.
 _INDEX_DTYPES = (torch.int16, torch.int32, torch.int64)
@@ -25,9 +28,13 @@ Parts = dict[int, Callable[[], Tensor]]  # By the index of the shard loader.
 
 
 class Reloader:
-    def __init__(self, weights: Weights, meta_weights: Weights) -> None:
-        """`meta_weights` is the same model on the meta device, for a dry run of every shard loader."""
-        self._weights, self._meta_weights = weights, meta_weights
+    def __init__(self, weights: Weights, meta_weights: Weights, *, head_is_optional: bool = False) -> None:
+        """`meta_weights` is the same model on the meta device, for a dry run of every shard loader.
+
+        An update may lack the MTP head. With `head_is_optional`, a head that does not fit is left out too.
+        """
+        self._weights, self._meta_weights, self._head_is_optional = weights, meta_weights, head_is_optional
+        self._has_warned = False
         self._numbers: defaultdict[str, list[int]] = defaultdict(list)
         for number, loader in enumerate(weights.loaders):
             self._numbers[loader.name].append(number)
@@ -46,14 +53,21 @@ class Reloader:
 
     def stage_checkpoint(self, stored: Mapping[str, StoredTensor]) -> list[str]:
         """Returns the `Weights.units` that it has staged, as `stage_tensors` does."""
-        stored = {**stored, **self._weights.conversions.oriented(stored)}
-        self._weights.check_checkpoint(stored)
-        _refuse_changed(table.changed_part(stored) for table in self._weights.host_tables)
+        weights = self._weights
+        stored = {**stored, **weights.conversions.oriented(stored)}
         files = functools.cache(mapped)  # Mapped now, so that the commit writes what was checked.
-        located = (loader.locate(stored[loader.name]) for loader in self._weights.loaders)
-        parts: Parts = {number: functools.partial(part.view, files(part.path)) for number, part in enumerate(located)}
-        self._stage(parts)
-        return self._weights.units(stored)
+
+        def checked(of_head: bool) -> Parts:
+            if of_head and not any(map(weights.is_draft, stored)):
+                return {}
+            weights.check_checkpoint(stored, lambda name: weights.is_draft(name) == of_head)
+            _refuse_changed(table.changed_part(stored) for table in weights.host_tables if not of_head)
+            own = (each for each in enumerate(weights.loaders) if self._is_heads(each[0]) == of_head)
+            located = ((number, loader.locate(stored[loader.name])) for number, loader in own)
+            return {number: functools.partial(part.view, files(part.path)) for number, part in located}
+
+        self._stage(checked)
+        return weights.units(stored)
 
     def stage_tensors(self, tensors: Iterable[tuple[str, Tensor]], *, is_borrowed: bool = False) -> list[str]:
         """Receives every tensor before refusing any, as a sender may be waiting. Only this rank's shards are kept.
@@ -61,10 +75,11 @@ class Reloader:
         Tensors that are borrowed stay valid until the commit, so they are not copied.
         """
         weights, parts = self._weights, Parts()
-        converter = Converter(weights.conversions, weights.expected_names, self._numbers.keys())
+        converters = [Converter(weights.conversions, weights.expected_names, self._numbers.keys()) for _ in range(2)]
         shapes: list[tuple[str, tuple[int, ...]]] = []
         units, changed, device_bytes = list[str](), [], 0
-        for name, tensor, expert in (piece for each in tensors for piece in converter.convert(*each)):
+        pieces = (piece for each in tensors for piece in converters[weights.is_draft(each[0])].convert(*each))
+        for name, tensor, expert in pieces:
             shape = tuple(tensor.shape)
             shapes.append((name, shape if expert is None else (weights.conversions.expert_stacks[name], *shape[1:])))
             units += weights.conversions.units(name, expert) if name in weights.expected_names else ()
@@ -77,17 +92,22 @@ class Reloader:
                     device = part.device if device_bytes <= _DEVICE_BYTES else "cpu"
                     part = part.to(device, copy=part.nbytes < part.untyped_storage().nbytes())
                 parts[number] = part.detach
-        converter.finish()
-        weights.check_names([name for name, _ in shapes], ())
-        _refuse_changed(changed)
-        for name, shape in dict.fromkeys(shapes):
-            for number in self._numbers.get(name, ()):
-                weights.loaders[number].check_shape(shape)
-        for unit, count in Counter(units).most_common(1):
-            if count > 1:
-                raise StartupError(f"{unit} is given twice, in different forms")
-        self._stage(parts, is_borrowed)
-        return units
+
+        def checked(of_head: bool) -> Parts:
+            converters[of_head].finish()
+            own = [(name, shape) for name, shape in dict.fromkeys(shapes) if weights.is_draft(name) == of_head]
+            weights.check_names([name for name, _ in own], ())
+            _refuse_changed(changed)
+            for name, shape in own:
+                for number in self._numbers.get(name, ()):
+                    weights.loaders[number].check_shape(shape)
+            for unit, count in Counter(unit for unit in units if weights.is_draft(unit) == of_head).most_common(1):
+                if count > 1:
+                    raise StartupError(f"{unit} is given twice, in different forms")
+            return {number: part for number, part in parts.items() if self._is_heads(number) == of_head}
+
+        self._stage(checked, is_borrowed)
+        return [unit for unit in units if not weights.is_draft(unit)]
 
     def commit(self) -> str:
         """Returns the name of a tensor that is still needed before some staged ones can be repacked, if any."""
@@ -101,16 +121,33 @@ class Reloader:
                         list(pool.map(self._write, own, own.values()))
                 elif own:
                     self._waiting |= {i: own[i]().clone().detach for i in own} if self._is_borrowed else own
-                    awaited = next(self._weights.loaders[i].name for i in packing.loaders if i not in own)
+                    lacking = next(i for i in packing.loaders if i not in own)
+                    awaited = awaited if self._is_heads(lacking) else self._weights.loaders[lacking].name
             list(pool.map(self._write, parts, parts.values()))
         if self._weights.device.type == "cuda":
             torch.cuda.synchronize(self._weights.device)
         return awaited
 
-    def _stage(self, parts: Parts, is_borrowed: bool = False) -> None:
+    def _is_heads(self, number: int) -> bool:
+        return self._weights.is_draft(self._weights.loaders[number].name)
+
+    def _stage(self, checked: Callable[[bool], Parts], is_borrowed: bool = False) -> None:
+        """`checked` gives the parts of the MTP head, or those of the rest."""
+        parts = self._tried_out(checked(False))
+        try:
+            parts |= self._tried_out(checked(True))
+        except StartupError as error:
+            if not self._head_is_optional:
+                raise
+            if not self._has_warned:
+                log.warning("The MTP head keeps its weights, since those of the update do not fit: %s", error)
+            self._has_warned = True
+        self._staged, self._is_borrowed = parts, is_borrowed
+
+    def _tried_out(self, parts: Parts) -> Parts:
         for number, fetch in parts.items():
             self._dry_run(number, fetch())
-        self._staged, self._is_borrowed = parts, is_borrowed
+        return parts
 
     def _dry_run(self, number: int, part: Tensor) -> None:
         loader = self._meta_weights.loaders[number]

@@ -1,6 +1,8 @@
 """Layers declare their weights and where each part is stored. `load` then fills them all."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+import contextlib
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -84,16 +86,29 @@ class Weights:
         self.conversions = Conversions()
         self.is_dummy = stored is None
         self.companions: list[Weights] = []  # Of other checkpoints. They load with these, and no update touches them.
+        self._draft_prefix: str | None = None  # Of the names of an MTP head that is loaded.
+        self._before_draft = slice(None), slice(None)  # The declared tensors and the packings that are not the head's.
 
     @property
     def bytes(self) -> int:
         return sum(tensor.nbytes for tensor, _ in self._declared) + sum(each.bytes for each in self.companions)
 
     def in_memory(self) -> list[Tensor]:
-        """The tensors that kernels read. The original of a repacked weight has no storage left."""
-        packed = (tensor for packing in self.packings for fields in packing.packed for tensor in fields)
-        tensors = {id(each): each for each in (*(tensor for tensor, _ in self._declared), *packed) if each is not None}
+        """The tensors that kernels read, but for an MTP head's. The original of a repacked one has no storage left."""
+        declared, packings = self._declared[self._before_draft[0]], self.packings[self._before_draft[1]]
+        packed = (tensor for packing in packings for fields in packing.packed for tensor in fields)
+        tensors = {id(each): each for each in (*(tensor for tensor, _ in declared), *packed) if each is not None}
         return [tensor for tensor in tensors.values() if tensor.untyped_storage().nbytes()]
+
+    @contextlib.contextmanager
+    def declaring_draft_head(self) -> Iterator[None]:
+        """The block declares the last weights: an MTP head's. No output depends on them, so an update may lack them."""
+        known, self._before_draft = len(self.expected_names), (slice(len(self._declared)), slice(len(self.packings)))
+        yield
+        self._draft_prefix = os.path.commonprefix([*self.expected_names][known:])  # noqa: RUF071
+
+    def is_draft(self, name: str) -> bool:
+        return bool(self._draft_prefix and self._draft_prefix in name)
 
     def has(self, name: str) -> bool:
         return name in self._stored
@@ -160,11 +175,12 @@ class Weights:
     def expect_like(self, whole: "Weights") -> None:
         """For a pipeline stage: a checkpoint or an update is checked against the whole model's names."""
         self.expected_names, self._ignored = whole.expected_names, whole._ignored
-        self.conversions = whole.conversions
+        self.conversions, self._draft_prefix = whole.conversions, whole._draft_prefix
 
     def units(self, names: Iterable[str]) -> list[str]:
-        """The `Conversions.units` of those names that the model uses."""
-        return [unit for name in names if name in self.expected_names for unit in self.conversions.units(name)]
+        """The `Conversions.units` of those names that the output depends on. They are the same with drafts or none."""
+        used = (name for name in names if name in self.expected_names and not self.is_draft(name))
+        return [unit for name in used for unit in self.conversions.units(name)]
 
     def allow_transposed(self, shapes: dict[str, tuple[int, int]]) -> None:
         """A layer's stacks of matrices of these shapes may be stored transposed. Shard loaders see no difference."""
@@ -179,11 +195,12 @@ class Weights:
         if not self.is_dummy:
             self.check_checkpoint(self._stored)
 
-    def check_checkpoint(self, stored: Mapping[str, StoredTensor]) -> None:
+    def check_checkpoint(self, stored: Mapping[str, StoredTensor], only: Callable[[str], bool] | None = None) -> None:
         """Checks all names and shapes, so that a fault in the last file does not wait for the others to be read."""
-        self.check_names(stored.keys(), self.expected_names)
+        self.check_names(stored.keys(), filter(only, self.expected_names))
         for loader in self.loaders:
-            loader.check_shape(stored[loader.name].shape)
+            if not only or only(loader.name):
+                loader.check_shape(stored[loader.name].shape)
 
     def check_names(self, given: Collection[str], needed: Iterable[str]) -> None:
         missing = [name for name in needed if name not in given]

@@ -173,6 +173,10 @@ class CheckingKernel(msgspec.Struct, tag=True):
     kernel: str | None
 
 
+class TryingDrafts(msgspec.Struct, tag=True):
+    """A starting rank will load an MTP head that no flag asks for. If the start fails, that may be why."""
+
+
 class Failed(msgspec.Struct, tag=True):
     """A `StartupError`, or the loss of another rank. The sender waits to be killed."""
 
@@ -181,7 +185,8 @@ class Failed(msgspec.Struct, tag=True):
 
 Command = Work | ControlCall | LoadedRows | KVAvailable | EndKVLoad | FetchedPixels | StartProfile | StopProfile
 _KVLoadEvent = PrepareKVLoad | StartKVLoad | CancelKVLoad
-Event = CheckingKernel | Ready | Failed | Report | Heartbeat | ControlReply | _KVLoadEvent | FetchPixels | ProfileEnded
+_StartEvent = CheckingKernel | TryingDrafts | Ready
+Event = _StartEvent | Failed | Report | Heartbeat | ControlReply | _KVLoadEvent | FetchPixels | ProfileEnded
 
 
 def heartbeat_seconds(settings: Settings) -> float:

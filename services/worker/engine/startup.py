@@ -17,7 +17,7 @@ from trunkline.worker.engine.core import EngineCore
 from trunkline.worker.engine.executor import LocalExecutor, RankModel
 from trunkline.worker.engine.ipc import Link
 from trunkline.worker.engine.loop import serve
-from trunkline.worker.engine.messages import CheckingKernel, Command, Failed, Start
+from trunkline.worker.engine.messages import CheckingKernel, Command, Event, Failed, Start, TryingDrafts
 from trunkline.worker.engine.pipeline import PipelineGroup, follow_in_pipeline
 from trunkline.worker.engine.rank_group import RankGroup, follow
 from trunkline.worker.engine.rendezvous import TorchStore, join_process_group, rendezvous
@@ -28,7 +28,7 @@ from trunkline.worker.scheduling.kv_cache.sizing import CacheLayout, size_cache
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "Cannot allocate memory")
 _CRASH_DELAY_SECONDS = 1
 
-ModelLoader = Callable[[Start, TorchStore | None, Callable[[str | None], None]], RankModel]
+ModelLoader = Callable[[Start, TorchStore | None, Callable[[Event], None]], RankModel]
 
 
 def main(load: ModelLoader) -> None:
@@ -45,7 +45,7 @@ def main(load: ModelLoader) -> None:
         try:
             peers, store = rendezvous(start, on_loss=lambda message: frontend.send(Failed(message)))
             with _explaining_out_of_memory():
-                model = load(start, store, lambda kernel: frontend.send(CheckingKernel(kernel)))
+                model = load(start, store, frontend.send)
                 layout = allocate_cache(model, start.settings.context_length)
             # The shard loaders kept for weight updates are millions of objects. A full collection would take seconds.
             gc.collect()
@@ -62,14 +62,18 @@ def main(load: ModelLoader) -> None:
             raise
 
 
-def load_model(start: Start, store: TorchStore | None, on_kernel_check: Callable[[str | None], None]) -> RankModel:
+def load_model(start: Start, store: TorchStore | None, send: Callable[[Event], None]) -> RankModel:
     # Importing torch takes seconds, so it waits until this process is sure to die with the frontend.
     from trunkline.worker.execution.loader import LoadedModel
+    from trunkline.worker.inspection.default_drafts import with_default_drafts
     from trunkline.worker.kernels.table import CrashGuard
 
     if store:
         join_process_group(start, store)
-    return LoadedModel(start.settings, CrashGuard(start.crashed, on_kernel_check), start.rank_info)
+    if (settings := with_default_drafts(start.settings, start.rank_info)).drafts_are_optional:
+        send(TryingDrafts())
+    guard = CrashGuard(start.crashed, lambda kernel: send(CheckingKernel(kernel)))
+    return LoadedModel(settings, guard, start.rank_info)
 
 
 def allocate_cache(model: RankModel, asked_length: int | None = None) -> CacheLayout:

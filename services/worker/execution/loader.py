@@ -86,6 +86,8 @@ class LoadedModel:
         settings, draft = read_draft_checkpoint(settings, spec, download=True)
         self._device = device = pick_device(settings, rank_info)
         self._ranks_sharing_memory = ranks_sharing_memory(settings, device)
+        if device.type == "cpu":
+            torch.set_num_threads(max(torch.get_num_threads() // self._ranks_sharing_memory, 1))
         settings, limits = resolve(settings, config, spec.max_context, traits_of(device), rank_info.layout)
         self.settings, self._limits = settings, limits
         resolved = f"--device {settings.device}, --dtype {settings.dtype}, chunks of {settings.chunked_prefill_size}"
@@ -136,6 +138,8 @@ class LoadedModel:
             meta.verify()
         memory.require_room_for_weights(memory.device_memory(device, self._ranks_sharing_memory), meta.bytes, settings)
         self._kernels.select(all_ranks_agree if layout.ranks > 1 else None)
+        if limits.drafts and settings.drafts_are_optional and device.type == "cuda" and not self._kernels.graph_safe:
+            raise StartupError("A chosen kernel rules out CUDA graphs")  # Perhaps only one that drafts need.
         checked = time.monotonic()
         self.memory_saver = MemorySaver(settings.enable_memory_saver, device)
         with self.memory_saver.region(WEIGHTS), gc_paused():

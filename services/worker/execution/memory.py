@@ -12,6 +12,7 @@ import torch
 
 from trunkline.common.errors import StartupError
 from trunkline.common.settings import Settings
+from trunkline.common.settings.speculation import require_room_for_optional_drafts
 from trunkline.common.settings.tiers import hisparse_config
 from trunkline.worker.execution.tiers.host_memory import host_share
 from trunkline.worker.parallel.group import min_over_ranks
@@ -77,6 +78,8 @@ def within_host_memory(settings: Settings, states: list[PagedState | RecurrentSt
     budget = min_over_ranks(stated * 2**30 if stated else host_share(settings))
     tokens = int(budget / max(stage_bytes.values()))
     log.info("HiSparse may pin %.2f GiB of host memory for each rank, which hold %d tokens", budget / 2**30, tokens)
+    longest = settings.context_length or 0
+    require_room_for_optional_drafts(settings, tokens, min(longest, settings.max_total_tokens or longest))
     return dataclasses.replace(settings, max_total_tokens=min(tokens, settings.max_total_tokens or tokens))
 
 

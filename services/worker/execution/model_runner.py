@@ -47,6 +47,10 @@ class Unsampled(NamedTuple):
     sampling: _DecodeGraphs | tuple[Tensor, Tensor]  # Graphs, or the slots and positions of the rows of logits.
     prompt_logprobs: list[PendingLogprobs]
 
+    @property
+    def is_in_graphs(self) -> bool:
+        return isinstance(self.sampling, _DecodeGraphs)
+
 
 def sampled_rows(plan: StepPlan) -> list[int]:
     rows, end = list(range(len(plan.decode_slots))), len(plan.decode_slots)
@@ -150,9 +154,13 @@ class ModelRunner:
             batch = self._batch(plan, size)
             logits = self._model.embed_head.logits(self._model(batch), self._logits[:size])
         with (sample := Graph(pool)):
-            self._sampler(logits, batch.slots, batch.positions, self._tokens[:size])
+            self._sample_decodes(logits, batch)
         # A copy has no memo, so the next graph can reuse the memory of attention's partial outputs.
         return _DecodeGraphs(forward, sample, dataclasses.replace(batch))
+
+    def _sample_decodes(self, logits: Tensor, batch: Batch) -> None:
+        """The second graph of a step that only decodes."""
+        self._sampler(logits, batch.slots, batch.positions, self._tokens[: len(logits)])
 
     def _prepare(self, plan: StepPlan) -> None:
         for admission in plan.admissions:

@@ -52,7 +52,6 @@ def _ranks_on_node(settings: Settings) -> int:
 def pick_device(settings: Settings, rank_info: RankInfo) -> torch.device:
     ranks = _ranks_on_node(settings)
     if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
-        torch.set_num_threads(max(torch.get_num_threads() // ranks, 1))
         return torch.device("cpu")
     if not torch.cuda.is_available():
         raise StartupError(f"--device cuda: torch {torch.__version__} sees no GPU")

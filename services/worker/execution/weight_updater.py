@@ -48,7 +48,7 @@ class WeightUpdater:
     ) -> None:
         self._settings, self._config, self._quantization = settings, config, quantization
         self._weights, self._memory_saver, self._rank = weights, memory_saver, rank
-        self._reloader = Reloader(weights, meta_weights)
+        self._reloader = Reloader(weights, meta_weights, head_is_optional=settings.drafts_are_optional)
         self._checker = WeightChecker(weights)
         self._total_tensors = len(weights.units(weights.expected_names))
         self._staged_names: list[str] = []

@@ -1,15 +1,12 @@
 """Makes the checks of a worker's start that need neither the weights' values nor a GPU."""
 
 import contextlib
-import json
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
 from trunkline.common.errors import StartupError
-from trunkline.common.models.config import read_config
-from trunkline.common.models.families import read_spec
 from trunkline.common.models.report import Devices, ModelReport, RankSize
 from trunkline.common.settings import Settings
 from trunkline.common.stored_tensors import StoredTensor
@@ -24,12 +21,10 @@ from trunkline.worker.execution.resolve import (
     require_sparse_attention,
     traits_of,
 )
-from trunkline.worker.execution.speculative.checkpoint import read_draft_checkpoint
+from trunkline.worker.inspection.default_drafts import DefaultDrafts, default_drafts
 from trunkline.worker.inspection.sizes import MetaBuild, Sizer
 from trunkline.worker.inspection.tensors import misfits
 from trunkline.worker.layout import ParallelLayout, RankInfo
-from trunkline.worker.models.vision.checkpoint import served_vision
-from trunkline.worker.quantization.registry import read_quantization
 
 _CONTEXT_BYTES = 600 << 20  # An allowance for CUDA's context on a GPU that this machine does not have.
 _MOST_GPUS = 64
@@ -43,13 +38,10 @@ def inspect_model(
     `settings` have passed `resolve_parallel`. `planned` stands in for this machine's devices. With `search`, the
     report has the other layouts too.
     """
-    config = read_config(folder, json.loads(settings.json_model_override_args))
-    spec, quantization = read_spec(config), read_quantization(folder, config, settings.quantization)
-    settings, draft = read_draft_checkpoint(settings, spec, download=False)
     problems: list[str] = []
     devices, traits, room = _planned(settings, planned, problems) if planned else _present(settings, problems)
-    vision = served_vision(settings, config, folder, stored)
-    sizer = Sizer(settings, config, spec, quantization, stored, traits, room, draft, vision)
+    is_default, sizer = settings.drafts_are_optional, Sizer.of(settings, folder, stored, traits, room)
+    settings, spec, quantization = sizer.settings, sizer.spec, sizer.quantization
     build = sizer.build(layout := ParallelLayout.of(settings), with_loaders=stored is not None)
     _, builder, model = build
     with _noting(problems):
@@ -67,6 +59,7 @@ def inspect_model(
     if stored is not None:
         problems += misfits(builder.weights, stored)
     gpus, layouts = _search(sizer, build, devices.count) if search and room.is_gpu else (devices.count, [])
+    default = default_drafts(sizer, layout) if is_default else DefaultDrafts()
     return ModelReport(
         spec=spec,
         dtype=str(builder.dtype).removeprefix("torch."),
@@ -75,8 +68,9 @@ def inspect_model(
         devices=devices,
         problems=problems,
         tensors=None if stored is None else len(stored),
-        given=given,
-        layouts=layouts,
+        given=given and default.resized(given, layout.all_to_all),
+        layouts=[*map(default.resized, layouts)],
+        draft_obstacle=default.obstacle,
         layout_gpus=gpus,
     )
 

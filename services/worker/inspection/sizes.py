@@ -3,8 +3,10 @@
 import dataclasses
 import functools
 import itertools
+import json
 import math
 from collections.abc import Callable, Hashable, Iterator
+from pathlib import Path
 from typing import NamedTuple, cast
 
 import torch
@@ -12,27 +14,30 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from trunkline.common.errors import StartupError
-from trunkline.common.models.config import Config
+from trunkline.common.models.config import Config, read_config
+from trunkline.common.models.families import read_spec
 from trunkline.common.models.report import RankSize
 from trunkline.common.models.rope import RopeSpec
 from trunkline.common.models.specs import ModelSpec, MoeSpec
 from trunkline.common.models.vision import ServedVision
 from trunkline.common.settings import Settings
+from trunkline.common.settings.speculation import without_drafts
 from trunkline.common.stored_tensors import StoredTensor
 from trunkline.worker.checkpoints.weights import Weights
 from trunkline.worker.execution import memory
 from trunkline.worker.execution.pipeline.split import split_layers, stage_bytes_by_layer, staged_states
 from trunkline.worker.execution.resolve import DeviceTraits, requested_kernels, resolve
-from trunkline.worker.execution.speculative.checkpoint import DraftCheckpoint
+from trunkline.worker.execution.speculative.checkpoint import DraftCheckpoint, read_draft_checkpoint
 from trunkline.worker.kernels.table import CrashGuard, KernelTable
 from trunkline.worker.layers.builder import Builder, Limits
 from trunkline.worker.layout import ParallelLayout, RankInfo
 from trunkline.worker.models.decoder import Decoder, build_model
+from trunkline.worker.models.vision.checkpoint import served_vision
 from trunkline.worker.parallel.communicator import Communicator
 from trunkline.worker.parallel.sharding import Sharding
 from trunkline.worker.parallel.stage_link import SEND_BUFFERS
 from trunkline.worker.quantization.base import WeightFormat
-from trunkline.worker.quantization.registry import Quantization
+from trunkline.worker.quantization.registry import Quantization, read_quantization
 from trunkline.worker.scheduling.kv_cache.sizing import size_cache
 from trunkline.worker.state import PagedState, RecurrentState, StateEntry
 
@@ -81,7 +86,24 @@ class Sizer:
     draft: DraftCheckpoint | None = None
     vision: ServedVision | None = None
     # By the shards of heads and of entries. All else that a layout changes is the share of the experts, which is even.
-    _builds: dict[tuple[int, int], MetaBuild] = dataclasses.field(default_factory=dict)
+    _builds: dict[tuple[int, int], MetaBuild] = dataclasses.field(default_factory=dict, init=False)
+
+    @classmethod
+    def of(
+        cls,
+        settings: Settings,
+        folder: Path,
+        stored: dict[str, StoredTensor] | None,
+        traits: DeviceTraits,
+        room: memory.DeviceMemory,
+    ) -> "Sizer":
+        """It has drafts only if a flag asks for them."""
+        config = read_config(folder, json.loads(settings.json_model_override_args))
+        spec, quantization = read_spec(config), read_quantization(folder, config, settings.quantization)
+        settings = without_drafts(settings) if settings.drafts_are_optional else settings
+        settings, draft = read_draft_checkpoint(settings, spec, download=False)
+        vision = served_vision(settings, config, folder, stored)
+        return cls(settings, config, spec, quantization, stored, traits, room, draft, vision)
 
     def __post_init__(self) -> None:
         own = self.quantization
@@ -91,19 +113,20 @@ class Sizer:
         settings = dataclasses.replace(self.settings, pp_size=layout.pp)
         return resolve(settings, self.config, self.spec.max_context, self.traits, layout)
 
-    def build(self, layout: ParallelLayout, *, with_loaders: bool = False) -> MetaBuild:
+    def build(self, layout: ParallelLayout, *, with_loaders: bool = False, layers: range | None = None) -> MetaBuild:
         """The first rank's shard. The build succeeds even if the layout does not divide the model."""
         settings, limits = self.resolve(layout)
         dtype, kernels = getattr(torch, settings.dtype), KernelTable(requested_kernels(settings), CrashGuard())
         quantization = self.quantization if with_loaders else self._without_loaders
         parts = Weights(self.stored, dtype, _META), quantization, kernels, Sharding(RankInfo(layout))
+        communicator, vision = Communicator(RankInfo(), _META, 1), self.vision
         builder = _MetaBuilder(
-            self.spec, *parts, Communicator(RankInfo(), _META, 1), limits, dtype, _META, vision=self.vision
+            self.spec, *parts, communicator, limits, dtype, _META, stage_layers=layers, vision=vision
         )
         build = MetaBuild(layout, builder, build_model(builder))
         if self.draft:
             self.draft.attach(build.model)
-        if builder.sharding.allows(layout):
+        if builder.sharding.allows(layout) and not layers:
             self._builds[layout.attn_tp, layout.dcp] = build
         return build
 
@@ -135,6 +158,7 @@ class Sizer:
             state_bytes=sum(state.bytes for state in states if isinstance(state, RecurrentState)) // layout.pp,
             working_bytes=held + memory.working_bytes(self.room, step_bytes),
             chunk_tokens=settings.chunked_prefill_size or 0,
+            drafts=settings.drafts,
         )
         left = self.room._replace(free=self.room.free - (weight_bytes + held) * self.room.ranks)
         try:

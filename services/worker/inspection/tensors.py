@@ -16,12 +16,15 @@ from trunkline.worker.checkpoints.weights import Weights
 _NUMBERS = re.compile(r"\d+")
 
 
-def misfits(weights: Weights, stored: Mapping[str, StoredTensor]) -> list[str]:
+def misfits(
+    weights: Weights, stored: Mapping[str, StoredTensor], only: Callable[[str], bool] = lambda name: True
+) -> list[str]:
     """A sentence for each fault. Tensors whose names and faults differ only in numbers share one."""
     faults: dict[str, dict[str, str]] = {}
     for name, check in _checks(weights, stored):
         try:
-            check()
+            if only(name):
+                check()
         except StartupError as error:
             faults.setdefault(_NUMBERS.sub("", str(error)), {}).setdefault(name, str(error))
     return [

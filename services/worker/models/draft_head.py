@@ -21,7 +21,8 @@ from trunkline.worker.parallel.communicator import Placement
 class DraftHead:
     def __init__(self, builder: Builder, embed_head: EmbeddingAndHead, make: Callable[[], "MtpLayers"]) -> None:
         states, captures = len(builder.states), len(builder.captures)
-        self._input, self._stack = make()
+        with builder.weights.declaring_draft_head():
+            self._input, self._stack = make()
         self.expert_layers = self._stack.expert_layers
         builder.states[states:] = [replace(entry, is_draft=True) for entry in builder.states[states:]]
         # How many entries the head's indexer selects, if later drafts reuse the first's selection.

@@ -13,6 +13,7 @@ _MIN_TIMINGS = 3
 _DRAFT_WEIGHT, _STEP_WEIGHT = 1 / 16, 1 / 4  # How far one draft, and one step at most, move an acceptance rate.
 # How many steps pass before more or fewer drafts are tried. Acceptance rates change faster than step times.
 _TRY_MORE_AFTER, _TRY_FEWER_AFTER = 32, 127
+_TRIAL_SHARE = 0.01  # Of the time, the most that trials of more drafts may waste.
 
 
 class SpeculationPolicy:
@@ -22,7 +23,7 @@ class SpeculationPolicy:
         # By the step's drafts, and its batch to a power of two.
         self._seconds: dict[tuple[int, int], deque[float]] = defaultdict(lambda: deque(maxlen=_TIMINGS))
         self._rates = [1.0] * settings.drafts  # For each draft: how often it is accepted, if those before it were.
-        self._last_end, self._steps = 0.0, 0
+        self._last_end, self._steps, self._last_tried_more = 0.0, 0, 0
         # In a pipeline, a sequence's first speculative step only drafts for its next.
         self._trial_steps = 1 if settings.pp_size == 1 else 2 * settings.pp_size
         self.drafts = settings.drafts  # For each sequence in the next step.
@@ -62,13 +63,16 @@ class SpeculationPolicy:
         counts, seconds = self._counts, self._seconds
         if untimed := [count for count in counts if len(seconds[count, size]) < _MIN_TIMINGS]:
             return untimed[-1]
-        costs = [statistics.median(seconds[count, size]) / (1 + self._accepted(count)) for count in counts]
+        times = [statistics.median(seconds[count, size]) for count in counts]
+        costs = [time / (1 + self._accepted(count)) for time, count in zip(times, counts, strict=True)]
         best = costs.index(min(costs))
         self._steps += 1
         if tried > counts[best] and beats_estimate:  # The trial goes on for as long as it raises the rates.
             return tried
         if self._steps % _TRY_FEWER_AFTER < self._trial_steps:
             return counts[max(best - 1, 0)]
-        if self._steps % _TRY_MORE_AFTER < self._trial_steps:
-            return counts[min(best + 1, len(counts) - 1)]
-        return counts[best]
+        more = min(best + 1, len(counts) - 1)
+        wasted_steps = (times[more] / times[best] - 1) * self._trial_steps if times[best] else 0
+        if self._steps - self._last_tried_more >= max(_TRY_MORE_AFTER, wasted_steps / _TRIAL_SHARE):
+            self._last_tried_more = self._steps
+        return counts[more if self._steps - self._last_tried_more < self._trial_steps else best]

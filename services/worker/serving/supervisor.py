@@ -11,8 +11,17 @@ from typing import NoReturn
 from trunkline.common.errors import StartupError
 from trunkline.common.settings import Settings
 from trunkline.common.settings.parallel import rendezvous_address
+from trunkline.common.settings.speculation import without_drafts
 from trunkline.common.tasks import gather_or_cancel
-from trunkline.worker.engine.messages import CheckingKernel, Event, Failed, Ready, Start, heartbeat_seconds
+from trunkline.worker.engine.messages import (
+    CheckingKernel,
+    Event,
+    Failed,
+    Ready,
+    Start,
+    TryingDrafts,
+    heartbeat_seconds,
+)
 from trunkline.worker.layout import ParallelLayout, RankInfo
 from trunkline.worker.serving.rank_process import RankLost, RankProcess, rank_process
 
@@ -68,7 +77,21 @@ def node_ranks(settings: Settings, replica: int, node: int) -> list[RankInfo]:
 
 @contextlib.asynccontextmanager
 async def start_node(settings: Settings) -> AsyncIterator[Supervisor]:
-    """No rank outlives the block."""
+    """No rank outlives the block. If a start fails with an MTP head that no flag asks for, the next has none."""
+    trying_drafts: set[RankProcess] = set()
+    async with contextlib.AsyncExitStack() as stack:
+        try:
+            supervisor = await stack.enter_async_context(_started(settings, trying_drafts))
+        except StartupError as error:
+            if not trying_drafts:
+                raise
+            logger.warning("Starting again without the checkpoint's MTP head: %s", error)
+            supervisor = await stack.enter_async_context(_started(without_drafts(settings), set()))
+        yield supervisor
+
+
+@contextlib.asynccontextmanager
+async def _started(settings: Settings, trying_drafts: set[RankProcess]) -> AsyncIterator[Supervisor]:
     crashed: tuple[str, ...] = ()
     while True:
         async with contextlib.AsyncExitStack() as stack:
@@ -77,11 +100,14 @@ async def start_node(settings: Settings) -> AsyncIterator[Supervisor]:
             for rank in everyone:
                 stack.callback(rank.process.kill)  # All before any is waited for.
             try:
-                events = await gather_or_cancel(map(_wait_until_ready, everyone))
+                events = await gather_or_cancel(_wait_until_ready(rank, trying_drafts) for rank in everyone)
             except _KernelCrash as crash:
                 [kernel] = crash.args
             else:
-                yield Supervisor(settings, replicas, [event for event in events if isinstance(event, Ready)])
+                engines = [event for event in events if isinstance(event, Ready)]
+                if len({engine.settings.drafts for engine in engines}) > 1:  # They must have the same KV cache entries.
+                    raise StartupError("Only some of the replicas have room for it")
+                yield Supervisor(settings, replicas, engines)
                 return
         if kernel in crashed or settings.nnodes > 1:  # The other nodes would not know to leave it out.
             raise StartupError(f"The engine crashed in {kernel}, while starting. Choose another with --kernels.")
@@ -114,11 +140,14 @@ def _listen(host: str, port: int) -> socket.socket:
         raise StartupError(f"Node 0 cannot listen on its --dist-init-addr: {error}") from error
 
 
-async def _wait_until_ready(rank: RankProcess) -> Event:
+async def _wait_until_ready(rank: RankProcess, trying_drafts: set[RankProcess]) -> Event:
     kernel = None
     try:
-        while isinstance(event := await rank.receive(), CheckingKernel):
-            kernel = event.kernel
+        while isinstance(event := await rank.receive(), CheckingKernel | TryingDrafts):
+            if isinstance(event, TryingDrafts):
+                trying_drafts.add(rank)
+            else:
+                kernel = event.kernel
     except RankLost as error:
         crashed = kernel if rank.process.returncode != -signal.SIGKILL else None  # No kernel's fault sends SIGKILL.
         raise (_KernelCrash(crashed) if crashed else StartupError(f"{error}, while starting.")) from None

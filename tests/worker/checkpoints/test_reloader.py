@@ -117,3 +117,45 @@ def test_a_released_cache_holds_no_memory(tmp_path):
     assert not any(entry.pages.untyped_storage().nbytes() for entry in cache.state.values())
     saver.set_released(set(), cache)
     assert logprobs(engine) == before
+
+
+@pytest.mark.parametrize("source", ["disk", "tensors"])
+def test_an_update_may_lack_the_mtp_head_or_have_one_that_does_not_fit(tmp_path, source):
+    def update(engine, change, **options):
+        """Returns what was staged."""
+        folder = rewritten(second, tmp_path / "update", change)
+        weights = (executor := engine._executor).weights
+        reloader = Reloader(weights, executor.meta_weights, **options)
+        if source == "disk":
+            units = reloader.stage_checkpoint(list_tensors(folder))
+        else:
+            units = reloader.stage_tensors(tensors_of(folder).items())
+        assert reloader.commit() == "" and sorted(units) == sorted(weights.units(weights.expected_names))
+        assert logprobs(engine) == pytest.approx(wanted, abs=1e-4)
+        return sorted(units)
+
+    def drafts():
+        return drafting._executor._runner._drafter._hidden.clone()
+
+    def headless(tensors):
+        return {name: tensor for name, tensor in tensors.items() if not name.startswith("mtp.")}
+
+    def misshapen(tensors):
+        return tensors | {"mtp.fc.weight": tensors["mtp.fc.weight"][1:]}
+
+    first = write_hybrid(tmp_path / "first", NEXT)
+    second = rewritten(first, tmp_path / "second", upside_down)
+    flags = {"disable_radix_cache": True, "max_total_tokens": 256, "max_running_requests": 1}
+    plain, (drafting, fresh) = (
+        Engine(first, **flags),
+        (Engine(folder, speculative_algorithm="AUTO", **flags) for folder in (first, second)),
+    )
+    wanted, new_head = logprobs(fresh), fresh._executor._runner._drafter._hidden
+    assert update(drafting, headless) == update(plain, dict)
+    old_head = drafts()
+    with pytest.raises(StartupError, match=r"mtp\.fc\.weight has the shape"):
+        update(drafting, misshapen)
+    update(drafting, misshapen, head_is_optional=True)
+    assert torch.equal(drafts()[0], old_head[0]) and not torch.equal(old_head[0], new_head[0])
+    assert update(drafting, dict) == update(plain, headless)
+    assert torch.equal(drafts()[0], new_head[0])

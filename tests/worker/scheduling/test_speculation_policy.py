@@ -51,6 +51,11 @@ def test_drafting_follows_the_acceptance_rate_down_and_up_again():
     assert steps.run(CHEAP, (1, 1, 1), steps=400)[0].count(3) > 0.98 * 320
 
 
+@pytest.mark.parametrize("seconds", [CHEAP, (1, 2, 2, 2), (1, 4, 5, 6)])
+def test_trials_take_a_hundredth_of_the_time_where_no_draft_is_accepted(seconds):
+    assert Steps().run(seconds, (0, 0, 0), steps=5000)[1] > 0.989
+
+
 def test_each_batch_size_has_its_own_times():
     steps = Steps()
     assert steps.run((1, 2.5, 3.5, 4.5), (1, 1, 0), batch=16)[0].count(0) > 0.95 * 800

@@ -47,6 +47,11 @@ def test_an_idle_node_that_falls_silent_ends_the_other(lost):
         wait_until_gone(ranks[1 - lost])
 
 
+def test_all_nodes_start_again_if_one_fails_with_the_mtp_head():
+    with two_nodes(model_path="too-large-with-its-head") as (stub, *_):
+        assert len(gather(lane(stub, 4))[1].tokens) == 4
+
+
 def test_after_sigterm_another_node_stays_until_node_0_has_finished():
     with two_nodes() as (stub, fronts, ranks):
         fronts[1].terminate()

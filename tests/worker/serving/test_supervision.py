@@ -16,6 +16,7 @@ pytestmark = pytest.mark.timeout(120)
     ("model", "words"),
     [
         ("missing", "There is no such model"),
+        ("missing-even-with-its-head", "There is no such model"),
         ("too-large", "Out of memory"),
         ("no-room", "Too little memory"),
         ("killed", "lack of memory"),
@@ -26,6 +27,14 @@ def test_a_failed_start_is_one_error(model, words):
     with front(model_path=model, tp_size=2) as (process, _):
         log = process.communicate()[1]
     assert "Traceback" not in log and log.count("StartupError") == 1 and words in log.splitlines()[-1]
+
+
+def test_an_mtp_head_that_stops_the_start_costs_one_restart():
+    with front(model_path="too-large-with-its-head", tp_size=2) as (process, stub):
+        assert len(ranks_of(process, stub)) == 2
+        assert len(gather(lane(stub, 4))[1].tokens) == 4
+        process.terminate()
+        assert process.communicate()[1].count("without the checkpoint's MTP head: Out of memory") == 1
 
 
 def test_a_kernel_that_crashes_its_check_costs_one_restart():

@@ -108,7 +108,8 @@ class DraftingRunner(ModelRunner):
     def sample(self, masks: TokenMasks | None) -> PendingStep:
         if not self._drafting:
             pending = super().sample(masks)
-            self._observe(self._step.plan, self._step.batch)
+            if not self._step.is_in_graphs:
+                self._observe(self._step.plan, self._step.batch)
             return pending
         plan, batch, graphs, is_mixed = self._drafting
         if masks:
@@ -135,6 +136,12 @@ class DraftingRunner(ModelRunner):
                 # A copy has no memo, so the next graph can reuse the memory of attention's partial outputs.
                 graphs[size, count] = _Graphs(verify, accept, dataclasses.replace(batch), outcomes)
         self._drafting_graphs, self._drafting_sizes = graphs, sizes
+
+    def _sample_decodes(self, logits: Tensor, batch: Batch) -> None:
+        """The drafter sees the step within the graph, so that a step without drafts launches nothing eagerly."""
+        super()._sample_decodes(logits, batch)
+        rows = torch.arange(len(logits), device=self._device)
+        self._drafter.observe(batch, self._tokens[: len(logits)].clamp(min=0), rows, rows)
 
     def _write_wanted(self, plan: StepPlan, size: int) -> None:
         wanted = [*itertools.zip_longest(plan.decode_slots, plan.drafts, fillvalue=0)]

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from trunkline.common.errors import StartupError
 from trunkline.common.settings import Settings
+from trunkline.common.settings.speculation import require_room_for_optional_drafts
 from trunkline.worker.scheduling.kv_cache.pool_managers import PageSizes, pages_for
 from trunkline.worker.state import PagedState, Pool, RecurrentState
 
@@ -66,7 +67,10 @@ def size_cache(
             f"Too little memory for the cache: {max(budget, 0) / 2**20:,.1f} MiB is left after the weights, and the "
             f"smallest cache takes {bytes_at(least) / 2**20:,.1f} MiB. Raise --mem-fraction-static, or free memory."
         )
-    return _layout(groups, page_sizes, scales[fitting - 1], reserved, settings)
+    layout = _layout(groups, page_sizes, scales[fitting - 1], reserved, settings)
+    unlimited = _layout(groups, page_sizes, MAX_TOKENS, 0, settings)
+    require_room_for_optional_drafts(settings, layout.max_sequence_length, unlimited.max_sequence_length)
+    return layout
 
 
 def _group_by_lifetime(states: list[LayerState]) -> dict[str, list[LayerState]]:
