@@ -124,7 +124,7 @@ def _encode_unless_amplified(codec: Codec, request: pb.EncodeRequest) -> pb.Enco
 def run(settings: Settings, address: str) -> None:
     keep_freed_memory(_KEPT_BYTES)
     codec = None if settings.skip_tokenizer_init else Codec(settings)
-    service = TokenizerService(codec, codec and ImageService.for_model(settings))
+    service = TokenizerService(codec, ImageService.for_model(settings) if codec else None)
     membership = Membership(
         new_member_id("tokenizer"), "tokenizer", settings, address, lambda: Lease(tokenizer=service.description())
     )

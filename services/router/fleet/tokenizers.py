@@ -99,7 +99,7 @@ class TokenizerClient:
 async def _read_image(call: Any) -> tuple[pb.DecodedImage, list[bytes]]:
     first = await call.read()
     pieces = []
-    while (message := await call.read()) is not grpc.aio.EOF:  # type: ignore[attr-defined]
+    while (message := await call.read()) is not grpc.aio.EOF:
         pieces.append(message.pixels)
     return first, pieces
 
