@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 _ALIGNMENT = 256
+_MATRICES = 3  # Of an expert.
 _EXPERT = re.compile(r".*\.experts\.\d+\.")
 
 
@@ -20,21 +21,32 @@ class Bucket:
         self._capacity = capacity
         self._buffer = torch.empty(0, dtype=torch.uint8)
         self._handle: dict[str, Any] = {}
-        self._entries: list[tuple[str, str, list[int], int]] = []
-        self._end = 0
+        self._entries: list[tuple[Any, ...]] = []  # Each tensor's name, dtype, shape and offset.
+        self._views: dict[tuple[torch.dtype, torch.Size], tuple[Tensor, tuple[int, ...], str, list[int]]] = {}
+        self._size = self._end = 0
 
     def __bool__(self) -> bool:
         return bool(self._entries)
 
     def fits(self, name: str, tensor: Tensor) -> bool:
-        return not self._entries or self._end + self._room_for(name, tensor) <= len(self._buffer)
+        room, size = self._size - self._end, _padded(tensor)
+        return not self._entries or room >= _MATRICES * size or room >= self._room_for(name, tensor)
 
     def add(self, name: str, tensor: Tensor) -> None:
-        if not self._entries and (room := self._room_for(name, tensor)) > len(self._buffer):
+        """It copies at once, since a trainer may reuse a tensor's memory for the next."""
+        if not self._entries and (room := self._room_for(name, tensor)) > self._size:
             share = _shared_on_gpu if tensor.is_cuda else _shared_on_host
-            self._buffer, self._handle = share(max(room, self._capacity), tensor.device)
-        self._buffer[self._end : self._end + tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
-        self._entries.append((name, str(tensor.dtype), list(tensor.shape), self._end))
+            self._size = max(room, self._capacity)
+            self._buffer, self._handle = share(self._size, tensor.device)
+            self._views.clear()
+        dtype, shape = kind = tensor.dtype, tensor.shape
+        if kind not in self._views:
+            values = self._buffer[: self._size - self._size % dtype.itemsize].view(dtype)
+            self._views[kind] = values, values[: shape.numel()].view(shape).stride(), str(dtype), list(shape)
+        values, strides, *header = self._views[kind]
+        target = values.as_strided(shape, strides, self._end // dtype.itemsize)
+        target.copy_(tensor.detach() if tensor.requires_grad else tensor)
+        self._entries.append((name, *header, self._end))
         self._end += _padded(tensor)
 
     def take(self) -> dict[str, Any]:
@@ -51,7 +63,7 @@ class Bucket:
         """An expert's first matrix reserves room for all three, since a fused checkpoint takes them in one call."""
         expert = _EXPERT.match(name)
         is_first = expert and not (self._entries and self._entries[-1][0].startswith(expert[0]))
-        return _padded(tensor) * (3 if is_first else 1)
+        return _padded(tensor) * (_MATRICES if is_first else 1)
 
 
 def _padded(tensor: Tensor) -> int:

@@ -7,6 +7,8 @@ from tests.gpu.test_agreement import POOL_TOKENS
 from tests.support.checkpoints import write_real_widths
 from tests.support.updates import PREFIX, in_memory, rewritten, upside_down
 from trunkline import Engine
+from trunkline.offline.bucket import Bucket
+from trunkline.offline.errors import EngineError
 
 pytestmark = pytest.mark.gpu(gib=7, seconds=60)
 
@@ -26,3 +28,14 @@ def test_it_gives_the_same_model_as_the_checkpoint_and_frees_its_bucket(tmp_path
         assert torch.cuda.memory_allocated() == allocated
         engine.update_weights_from_disk(second)
         assert before != after == logprobs()
+        (bucket := Bucket(2**27)).add("model.norm.weight", torch.zeros_like(held["model.norm.weight"]))
+        fields = bucket.take()
+        for wrong, cause in [
+            ({"size": 2**36}, "few"),
+            ({"offset": 2**36}, "few"),
+            ({"cuda_handle": "00" * 64}, "opened"),
+        ]:
+            with pytest.raises(EngineError, match=cause):
+                engine.post("/update_weights_from_shared_memory", **fields | {"memory": fields["memory"] | wrong})
+        engine.update_weights_from_shared_memory(held)
+        assert logprobs() == after

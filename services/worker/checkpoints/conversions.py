@@ -1,7 +1,7 @@
 """Converts tensors from the forms that trainers hold to those of the checkpoint that is served."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,6 +11,9 @@ from torch import Tensor
 from trunkline.common.errors import StartupError
 from trunkline.common.stored_tensors import StoredTensor
 
+# Small matrices are stacked up to this size, since launching kernels for each takes longer than running them.
+STACKED_BYTES = 32 << 20
+
 _FUSED = re.compile(r"(.+\.experts)\.(gate_up|up|down)_proj")
 _SEPARATE = re.compile(r"(.+\.experts)\.(0|[1-9]\d{0,8})\.(\w+)\.weight")
 _GATE_UP_DOWN = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
@@ -18,7 +21,7 @@ _GATE_UP_DOWN = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 
 class Quantizer(NamedTuple):
     scales_name: str
-    quantize: Callable[[Tensor], tuple[Tensor, Tensor]]  # One matrix to its values and scales.
+    quantize: Callable[[Tensor], tuple[Tensor, Tensor]]  # A stack of matrices to their values and scales.
 
 
 @dataclass
@@ -61,12 +64,16 @@ class Converter:
         """`expected` are the names in the checkpoint, of which this rank uses `read`."""
         self._conversions, self._expected, self._read = conversions, expected, read
         self._halves: dict[tuple[str, int], tuple[str, int, Tensor]] = {}  # A gate or up matrix that awaits the other.
+        self._unquantized: dict[Hashable, list[ConvertedTensor]] = {}  # Matrices that will be quantised together.
         self._problems: list[str] = []
 
-    def convert(self, name: str, tensor: Tensor) -> Iterator[ConvertedTensor]:
+    def convert(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[ConvertedTensor]:
         """A tensor that has no other form comes out as it is, for the caller to accept or refuse."""
-        for piece in self._rearranged(name, tensor):
-            yield from self._quantized(piece)
+        for name, tensor in tensors:
+            for piece in self._rearranged(name, tensor):
+                yield from self._quantized(piece)
+        while self._unquantized:
+            yield from self._quantized_together(self._unquantized.popitem()[1])
 
     def finish(self) -> None:
         lone = [f"{name} needs its gate or up matrix in the same call" for name, _, _ in self._halves.values()]
@@ -74,7 +81,9 @@ class Converter:
             raise StartupError(problem)
 
     def _stored_name(self, name: str) -> str:
-        spellings = (name, *(name.replace(*pair, 1) for pair in self._conversions.renames.items()))
+        if name in self._expected:
+            return name
+        spellings = (name.replace(*pair, 1) for pair in self._conversions.renames.items())
         return next((each for each in spellings if each in self._expected), "")
 
     def _rearranged(self, name: str, tensor: Tensor) -> list[ConvertedTensor]:
@@ -98,8 +107,9 @@ class Converter:
             if not all(map(all, names[:-1])) or any(names[-1]):
                 self._problems.append(f"{name} has {len(stack)} experts, which is not the number in the config")
                 return []
-            pairs = (zip(own, stack[i].tensor_split(len(own)), strict=True) for i, own in enumerate(names[:-1]))
-            return [ConvertedTensor(*pair) for expert in pairs for pair in expert]
+            matrices = zip(*(part.unbind() for part in stack.tensor_split(len(modules), 1)), strict=True)
+            experts = zip(names[:-1], matrices, strict=True)
+            return [ConvertedTensor(*pair) for expert in experts for pair in zip(*expert, strict=True)]
         return None
 
     def _stack_entry(
@@ -121,17 +131,31 @@ class Converter:
         return [ConvertedTensor(stored, torch.cat([other, matrix] if role else [matrix, other])[None], expert)]
 
     def _quantized(self, piece: ConvertedTensor) -> list[ConvertedTensor]:
+        """The pieces that are ready, which may be earlier ones."""
         name, tensor, expert = piece
         quantizer = self._conversions.quantizers.get(name)
         if not (quantizer and _is_unquantized(tensor) and tensor.ndim in (2, 3) and tensor.numel()):
             return [piece]
         if name not in self._read:  # Another rank's: only the names matter.
-            values = scales = tensor
-        elif tensor.ndim == 2:
-            values, scales = quantizer.quantize(tensor)
-        else:  # One matrix at a time, which bounds the temporary memory.
-            values, scales = map(torch.stack, zip(*map(quantizer.quantize, tensor), strict=True))
-        return [ConvertedTensor(name, values, expert), ConvertedTensor(quantizer.scales_name, scales, expert)]
+            return self._with_scales(piece, tensor, tensor)
+        if tensor.ndim == 3 and expert is None:  # In parts, which bounds the temporary memory.
+            parts = tensor.split(max(1, STACKED_BYTES // tensor[0].nbytes))
+            return self._with_scales(piece, *map(torch.cat, zip(*map(quantizer.quantize, parts), strict=True)))
+        kind = quantizer.quantize, tensor.dtype, tensor.shape
+        (alike := self._unquantized.setdefault(kind, [])).append(piece)
+        is_full = (len(alike) + 1) * tensor.nbytes > STACKED_BYTES
+        return self._quantized_together(self._unquantized.pop(kind)) if is_full else []
+
+    def _quantized_together(self, pieces: list[ConvertedTensor]) -> list[ConvertedTensor]:
+        stack = torch.stack([piece.tensor for piece in pieces])
+        results = self._conversions.quantizers[pieces[0].name].quantize(stack.flatten(0, -3))
+        values, scales = (each.unflatten(0, stack.shape[:-2]).unbind() for each in results)
+        return [part for each in zip(pieces, values, scales, strict=True) for part in self._with_scales(*each)]
+
+    def _with_scales(self, piece: ConvertedTensor, values: Tensor, scales: Tensor) -> list[ConvertedTensor]:
+        name, _, expert = piece
+        scales_name = self._conversions.quantizers[name].scales_name
+        return [ConvertedTensor(name, values, expert), ConvertedTensor(scales_name, scales, expert)]
 
 
 def _is_swapped(stack: tuple[int, ...], matrix: tuple[int, int]) -> bool:
@@ -139,4 +163,4 @@ def _is_swapped(stack: tuple[int, ...], matrix: tuple[int, int]) -> bool:
 
 
 def _is_unquantized(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.element_size() > 1
+    return (dtype := tensor.dtype).is_floating_point and dtype.itemsize > 1

@@ -1,10 +1,11 @@
 """Updates a model's weights in place. Staging only checks the new ones, and `commit` writes them."""
 
 import functools
+import itertools
 import logging
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from trunkline.common.errors import StartupError
 from trunkline.common.stored_tensors import StoredTensor
-from trunkline.worker.checkpoints.conversions import Converter
+from trunkline.worker.checkpoints.conversions import STACKED_BYTES, Converter
 from trunkline.worker.checkpoints.files import mapped
 from trunkline.worker.checkpoints.shard_loaders import ShardLoader
 from trunkline.worker.checkpoints.weights import Weights
@@ -24,7 +25,7 @@ _DEVICE_BYTES = 512 << 20  # Staged parts beyond this wait in host memory.
 _INDEX_DTYPES = (torch.int16, torch.int32, torch.int64)
 _EXPERT = re.compile(r"(?<=\.experts)\.\d+")  # A layer's experts share a format, so a dry run of one covers all.
 
-Parts = dict[int, Callable[[], Tensor]]  # By the index of the shard loader.
+Parts = dict[int, Tensor]  # By the index of the shard loader.
 
 
 class Reloader:
@@ -36,12 +37,15 @@ class Reloader:
         self._weights, self._meta_weights, self._head_is_optional = weights, meta_weights, head_is_optional
         self._has_warned = False
         self._numbers: defaultdict[str, list[int]] = defaultdict(list)
+        self._expert_numbers: defaultdict[tuple[str, int], list[int]] = defaultdict(list)  # Within a stacked tensor.
         for number, loader in enumerate(weights.loaders):
             self._numbers[loader.name].append(number)
+            if loader.name in weights.conversions.expert_stacks:
+                self._expert_numbers[loader.name, loader.selection[0].start].append(number)
         self._packings = [packing for packing in weights.packings if packing.is_repacked]
         self._tried: set[tuple[str, torch.dtype]] = set()
         self._staged: Parts | None = None
-        self._is_borrowed = False
+        self._is_borrowed = self._is_on_disk = False
         self._waiting: Parts = {}  # Committed, but waiting for the other tensors that are repacked with them.
 
     @property
@@ -64,9 +68,9 @@ class Reloader:
             _refuse_changed(table.changed_part(stored) for table in weights.host_tables if not of_head)
             own = (each for each in enumerate(weights.loaders) if self._is_heads(each[0]) == of_head)
             located = ((number, loader.locate(stored[loader.name])) for number, loader in own)
-            return {number: functools.partial(part.view, files(part.path)) for number, part in located}
+            return {number: part.view(files(part.path)) for number, part in located}
 
-        self._stage(checked)
+        self._stage(checked, is_on_disk=True)
         return weights.units(stored)
 
     def stage_tensors(self, tensors: Iterable[tuple[str, Tensor]], *, is_borrowed: bool = False) -> list[str]:
@@ -76,38 +80,50 @@ class Reloader:
         """
         weights, parts = self._weights, Parts()
         converters = [Converter(weights.conversions, weights.expected_names, self._numbers.keys()) for _ in range(2)]
-        shapes: list[tuple[str, tuple[int, ...]]] = []
-        units, changed, device_bytes = list[str](), [], 0
-        pieces = (piece for each in tensors for piece in converters[weights.is_draft(each[0])].convert(*each))
-        for name, tensor, expert in pieces:
-            shape = tuple(tensor.shape)
-            shapes.append((name, shape if expert is None else (weights.conversions.expert_stacks[name], *shape[1:])))
-            units += weights.conversions.units(name, expert) if name in weights.expected_names else ()
-            changed += [name for table in weights.host_tables if table.differs(name, tensor)]
-            for number in self._numbers.get(name, ()):
-                if (part := _part_of(tensor, expert, weights.loaders[number], shapes[-1][1])) is None:
+        names, units, changed = list[str](), list[str](), list[str]()
+        misfits: list[tuple[ShardLoader, tuple[int, ...]]] = []
+        device_bytes = 0
+        runs = itertools.groupby(tensors, lambda each: weights.is_draft(each[0]))
+        for name, tensor, expert in itertools.chain.from_iterable(converters[head].convert(run) for head, run in runs):
+            names.append(name)
+            if name in weights.expected_names:
+                units += weights.conversions.units(name, expert)
+            for table in weights.host_tables:
+                changed += [name] * table.differs(name, tensor)
+            shape, numbers = tuple(tensor.shape), self._numbers.get(name, [])
+            if expert is not None:
+                shape = weights.conversions.expert_stacks[name], *shape[1:]
+                # Another rank's expert is checked too, so that all ranks refuse alike.
+                misfits += [(weights.loaders[i], shape) for i in numbers[:1] if not weights.loaders[i].fits(shape)]
+                numbers = self._expert_numbers.get((name, expert), [])
+            for number in numbers:
+                if not (loader := weights.loaders[number]).fits(shape):
+                    misfits.append((loader, shape))
                     continue
+                part = _part_of(tensor, expert, loader, shape)
                 if not is_borrowed:
                     device_bytes += part.nbytes
                     device = part.device if device_bytes <= _DEVICE_BYTES else "cpu"
                     part = part.to(device, copy=part.nbytes < part.untyped_storage().nbytes())
-                parts[number] = part.detach
+                parts[number] = part
+
+        head_names = set(filter(weights.is_draft, names))
+        head_units = set(filter(weights.is_draft, units)) if head_names else set()
 
         def checked(of_head: bool) -> Parts:
             converters[of_head].finish()
-            own = [(name, shape) for name, shape in dict.fromkeys(shapes) if weights.is_draft(name) == of_head]
-            weights.check_names([name for name, _ in own], ())
+            weights.check_names([name for name in names if (name in head_names) == of_head], ())
             _refuse_changed(changed)
-            for name, shape in own:
-                for number in self._numbers.get(name, ()):
-                    weights.loaders[number].check_shape(shape)
-            for unit, count in Counter(unit for unit in units if weights.is_draft(unit) == of_head).most_common(1):
+            for loader, shape in misfits:
+                if (loader.name in head_names) == of_head:
+                    loader.check_shape(shape)
+            for unit, count in Counter(unit for unit in units if (unit in head_units) == of_head).most_common(1):
                 if count > 1:
                     raise StartupError(f"{unit} is given twice, in different forms")
-            return {number: part for number, part in parts.items() if self._is_heads(number) == of_head}
+            return {i: part for i, part in parts.items() if (weights.loaders[i].name in head_names) == of_head}
 
-        self._stage(checked, is_borrowed)
-        return [unit for unit in units if not weights.is_draft(unit)]
+        self._stage(checked, is_borrowed=is_borrowed)
+        return [unit for unit in units if unit not in head_units]
 
     def commit(self) -> str:
         """Returns the name of a tensor that is still needed before some staged ones can be repacked, if any."""
@@ -118,12 +134,12 @@ class Reloader:
                 own = {number: parts.pop(number) for number in packing.loaders if number in parts}
                 if len(own) == len(packing.loaders):
                     with packing.reloading():
-                        list(pool.map(self._write, own, own.values()))
+                        self._write(own, pool)
                 elif own:
-                    self._waiting |= {i: own[i]().clone().detach for i in own} if self._is_borrowed else own
+                    self._waiting |= {i: own[i].clone() for i in own} if self._is_borrowed else own
                     lacking = next(i for i in packing.loaders if i not in own)
                     awaited = awaited if self._is_heads(lacking) else self._weights.loaders[lacking].name
-            list(pool.map(self._write, parts, parts.values()))
+            self._write(parts, pool)
         if self._weights.device.type == "cuda":
             torch.cuda.synchronize(self._weights.device)
         return awaited
@@ -131,7 +147,7 @@ class Reloader:
     def _is_heads(self, number: int) -> bool:
         return self._weights.is_draft(self._weights.loaders[number].name)
 
-    def _stage(self, checked: Callable[[bool], Parts], is_borrowed: bool = False) -> None:
+    def _stage(self, checked: Callable[[bool], Parts], *, is_borrowed: bool = False, is_on_disk: bool = False) -> None:
         """`checked` gives the parts of the MTP head, or those of the rest."""
         parts = self._tried_out(checked(False))
         try:
@@ -142,11 +158,11 @@ class Reloader:
             if not self._has_warned:
                 log.warning("The MTP head keeps its weights, since those of the update do not fit: %s", error)
             self._has_warned = True
-        self._staged, self._is_borrowed = parts, is_borrowed
+        self._staged, self._is_borrowed, self._is_on_disk = parts, is_borrowed, is_on_disk
 
     def _tried_out(self, parts: Parts) -> Parts:
-        for number, fetch in parts.items():
-            self._dry_run(number, fetch())
+        for number, part in parts.items():
+            self._dry_run(number, part)
         return parts
 
     def _dry_run(self, number: int, part: Tensor) -> None:
@@ -162,17 +178,42 @@ class Reloader:
             loader.load(part.to("meta"))
             self._tried.add(kind)
 
-    def _write(self, number: int, fetch: Callable[[], Tensor]) -> None:
-        self._weights.loaders[number].load(fetch().to(self._weights.device))
+    def _write(self, parts: Parts, pool: ThreadPoolExecutor) -> None:
+        """Threads fetch the parts that are elsewhere. For the others, they would only contend for the GIL."""
+        loaders, device = self._weights.loaders, self._weights.device
+        elsewhere = {number for number, part in parts.items() if self._is_on_disk or part.device != device}
+        fetching = pool.map(lambda number: loaders[number].load(parts[number].to(device)), sorted(elsewhere))
+        for first, stack in _stacks((loaders[number], parts[number]) for number in sorted(parts.keys() - elsewhere)):
+            first.load_stacked(torch.stack(stack) if len(stack) > 1 else stack[0][None])
+        list(fetching)
 
 
-def _part_of(tensor: Tensor, expert: int | None, loader: ShardLoader, shape: tuple[int, ...]) -> Tensor | None:
+def _stacks(parts: Iterable[tuple[ShardLoader, Tensor]]) -> list[tuple[ShardLoader, list[Tensor]]]:
+    """Groups the parts of consecutive experts, each group with its first loader."""
+    groups: list[tuple[ShardLoader, list[Tensor]]] = []
+    awaiting: dict[Hashable, list[Tensor]] = {}  # By the part that would continue the group.
+    for loader, part in parts:
+        stack, number = loader.position or (loader.name, 0)
+        kind = stack, part.dtype, part.shape
+        if (group := awaiting.pop((kind, number), None)) is None:
+            groups.append((loader, group := []))
+        group.append(part)
+        if (len(group) + 1) * part.nbytes <= STACKED_BYTES:
+            awaiting[kind, number + 1] = group
+    return groups
+
+
+def _part_of(tensor: Tensor, expert: int | None, loader: ShardLoader, shape: tuple[int, ...]) -> Tensor:
     """What the loader reads of a stored tensor of that shape, or of one expert's entry in it."""
-    if (expert is not None and loader.selection[0].start != expert) or not loader.fits(shape):
-        return None
-    if expert is None:
-        return tensor.reshape(loader.shape)[loader.selection]
-    return tensor.reshape(1, *loader.shape[1:])[:, *loader.selection[1:]]
+    if expert is not None:
+        return tensor.reshape(1, *loader.shape[1:])[:, *loader.selection[1:]]
+    shaped = tensor if shape == loader.shape else tensor.reshape(loader.shape)
+    return shaped if loader.selection == _all_of(loader.shape) else shaped[loader.selection]
+
+
+@functools.cache
+def _all_of(shape: tuple[int, ...]) -> tuple[slice, ...]:
+    return tuple(slice(0, size) for size in shape)
 
 
 def _refuse_changed(names: Iterable[str | None]) -> None:

@@ -128,7 +128,7 @@ class RowFp8(Fp8):
         stored.read("values", stored.weight_name, stored.rows, stored.inputs)
         shards = () if self.per_tensor else (stored.rows, Shard.whole(1))
         stored.read("row_scales", name := stored.name(self.scale_suffix, *_SCALE_SUFFIXES), *shards, copy=copy)
-        quantize = functools.partial(_quantize_over, (0, 1) if self.per_tensor else (1,))
+        quantize = _quantize_tensors if self.per_tensor else _quantize_rows
         stored.weights.conversions.quantizers[stored.weight_name] = Quantizer(name, quantize)
         _ignore_input_scales(stored.weights)
 
@@ -151,14 +151,11 @@ class OnlineFp8(Fp8):
     def _quantize(self, stored: StoredMatrix, outs: Tensor, weights: Tensor) -> None:
         if weights.dtype == E4M3 or not weights.is_floating_point():
             raise WrongType(weights.dtype)
-        all_scales = []
-        for out, weight in zip(outs, weights.flatten(0, -3), strict=True):
-            values, scales = _quantize_blocks(weight)
-            for axis, shard in enumerate((stored.rows, stored.inputs)):
-                values = values.narrow(axis, shard.start % FP8_BLOCK, shard.size)
-            out.copy_(values)
-            all_scales.append(scales)
-        self._copy_scales(stored, stored.view("scales", len(outs)), torch.stack(all_scales))
+        values, scales = _quantize_blocks(weights.flatten(0, -3))
+        for axis, shard in enumerate((stored.rows, stored.inputs), 1):
+            values = values.narrow(axis, shard.start % FP8_BLOCK, shard.size)
+        outs.copy_(values)
+        self._copy_scales(stored, stored.view("scales", len(outs)), scales)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -210,11 +207,14 @@ def _quantize_over(axes: tuple[int, ...], weight: Tensor) -> tuple[Tensor, Tenso
     return (wide / scales).to(E4M3), scales
 
 
-def _quantize_blocks(weight: Tensor) -> tuple[Tensor, Tensor]:
-    outputs, inputs = weight.shape
-    padded = functional.pad(weight.float(), (0, -inputs % FP8_BLOCK, 0, -outputs % FP8_BLOCK))
-    values, scales = _quantize_over((1, 3), padded.reshape(len(padded) // FP8_BLOCK, FP8_BLOCK, -1, FP8_BLOCK))
-    return values.reshape(padded.shape)[:outputs, :inputs], scales[:, 0, :, 0]
+_quantize_tensors, _quantize_rows = functools.partial(_quantize_over, (1, 2)), functools.partial(_quantize_over, (2,))
+
+
+def _quantize_blocks(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    count, outputs, inputs = matrices.shape
+    padded = functional.pad(matrices, (0, -inputs % FP8_BLOCK, 0, -outputs % FP8_BLOCK))
+    values, scales = _quantize_over((2, 4), padded.reshape(count, -(-outputs // FP8_BLOCK), FP8_BLOCK, -1, FP8_BLOCK))
+    return values.reshape(padded.shape)[:, :outputs, :inputs], scales[:, :, 0, :, 0]
 
 
 def _find_scales(weights: Weights, module: str, suffixes: tuple[str, ...]) -> StoredTensor | None:

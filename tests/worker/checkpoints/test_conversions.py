@@ -1,5 +1,7 @@
 """A model that is sent a trainer's tensors equals one that started from a checkpoint of the same weights."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -94,6 +96,23 @@ def test_fp8_with_scales_by_row_or_tensor_takes_bfloat16(tmp_path, strategy):
     old, tensors = write(tmp_path, 0), tensors_of(write(tmp_path, 1))
     spellings.write_quantized(old, *spellings.of_schemes({"experts": f"fp8_{strategy}"}))
     assert_becomes(old, tensors, rewritten(old, tmp_path / "expected", requantized))
+
+
+@pytest.mark.parametrize("held", [tensors_of, in_memory])
+def test_experts_that_come_in_any_order_and_fill_several_stacks_reach_their_places(tmp_path, monkeypatch, held):
+    for module in ("conversions", "reloader"):
+        monkeypatch.setattr(f"trunkline.worker.checkpoints.{module}.STACKED_BYTES", 3 * 160 * 192 * 2)
+    old, new = (write_checkpoint(tmp_path / str(i), "qwen3_moe", seed=i, **WIDTHS | {"num_experts": 8}) for i in (0, 1))
+    tensors = [*held(new).items()]
+    random.Random(0).shuffle(tensors)
+    for folder in (old, new):
+        quantize_checkpoint(folder, "fp8", tight=True)
+    (engine, reloader), wanted = start(old), start(new)[0]._executor.weights.in_memory()
+    for call in (tensors[:9], tensors[9:]):
+        reloader.stage_tensors(call, is_borrowed=True)
+        reloader.commit()
+    for got, expected in zip(engine._executor.weights.in_memory(), wanted, strict=True):
+        torch.testing.assert_close(got.float(), expected.float(), rtol=1e-6, atol=0)
 
 
 def test_what_cannot_be_converted_is_refused(tmp_path):

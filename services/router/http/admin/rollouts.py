@@ -275,16 +275,24 @@ def _headers(fields: ListedUpdateFields) -> list[pb.TensorHeader]:
     if not len(names) == len(dtypes) == len(shapes) > 0:
         raise RequestError("names, dtypes and shapes must be lists of one length, and not empty")
     headers: dict[str, pb.TensorHeader] = {}
+    kinds: dict[str, tuple[str, list[int]]] = {}  # Thousands of tensors share a few, so each is checked once.
     for name, dtype, shape in zip(names, dtypes, shapes, strict=True):
-        kind = Field(dtype.required_text().removeprefix("torch."), dtype.name).supported("", *_DTYPES)
-        sizes = [size.integer(0, 1, limits.TENSOR_VALUES) for size in shape.items(8)]
-        if 0 in sizes:
-            shape.refuse("holds a null")
-        if math.prod(sizes) > limits.TENSOR_VALUES:
-            shape.refuse(f"has more than the limit of {limits.TENSOR_VALUES} values")
+        if (key := repr((dtype.value, shape.value))) not in kinds:
+            kinds[key] = _dtype_and_shape(dtype, shape)
+        kind, sizes = kinds[key]
         if not name.required_text(limits.LABEL_CHARACTERS) or "\0" in name.value:
             name.refuse("is empty, or holds a NUL character")
         if name.value in headers:
             name.refuse(f"repeats {show(name.value)}")
         headers[name.value] = pb.TensorHeader(name=name.value, dtype=kind, shape=sizes)
     return list(headers.values())
+
+
+def _dtype_and_shape(dtype: Field, shape: Field) -> tuple[str, list[int]]:
+    kind = Field(dtype.required_text().removeprefix("torch."), dtype.name).supported("", *_DTYPES)
+    sizes = [size.integer(0, 1, limits.TENSOR_VALUES) for size in shape.items(8)]
+    if 0 in sizes:
+        shape.refuse("holds a null")
+    if math.prod(sizes) > limits.TENSOR_VALUES:
+        shape.refuse(f"has more than the limit of {limits.TENSOR_VALUES} values")
+    return kind, sizes
