@@ -1,8 +1,8 @@
-"""Runs every GPU test on one card, as many at once as fit: `python -m tests.gpu.run [PYTEST_ARGUMENT...]`.
+"""Runs the GPU tests on one card, as many at once as fit: `python -m tests.gpu.run [PYTEST_ARGUMENT...]`.
 
 Most of a test's time goes to starting a server and compiling kernels on one core, so the tests run side by side. Each
 has a process of its own, whose end frees all of its GPU memory. A test declares how much it holds, and about how long
-it takes, with `@pytest.mark.gpu(gib=..., seconds=...)`.
+it takes, with `@pytest.mark.gpu(gib=..., seconds=...)`. Those that are also `slow` run only with `-m "gpu and slow"`.
 """
 
 import multiprocessing
@@ -87,7 +87,7 @@ def run_all(cases, root):
 
 def main():
     began, collector, counts = time.monotonic(), Collector(), Counter()
-    if status := pytest.main(["--collect-only", "-qqq", "-m", "gpu", *sys.argv[1:]], [collector]):
+    if status := pytest.main(["--collect-only", "-qqq", "-m", "gpu and not slow", *sys.argv[1:]], [collector]):
         sys.exit(status)
     os.environ["OMP_NUM_THREADS"] = "2"
     with tempfile.TemporaryDirectory() as root:

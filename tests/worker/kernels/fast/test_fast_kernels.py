@@ -320,8 +320,8 @@ def test_in_the_interpreter(kind, shapes, sizes, exact_fp8):
 
 
 def with_duration(case):
-    """The attention kernels take longest to compile, FlashInfer's above all, so their cases must start first."""
-    seconds = {"prefill_attention": 210, "decode_attention": 100}.get(case[0].name, 30)
+    """The attention kernels take longest to compile, so their cases must start first."""
+    seconds = {"prefill_attention": 120, "decode_attention": 100}.get(case[0].name, 30)
     return pytest.param(*case, marks=pytest.mark.gpu(gib=5, seconds=seconds))
 
 
@@ -336,11 +336,19 @@ def test_on_the_gpu(kind, shapes, max_tokens):
         if name == "gluon" and not is_for_gluon(reference):
             assert kernel.unsupported_reason()
             continue
-        if name == "flashinfer" and shapes.keys() & (WINDOWED | FP8_CACHE).keys():
-            assert kernel.unsupported_reason()
+        if name == "flashinfer":
+            assert bool(kernel.unsupported_reason()) == bool(shapes.keys() & (WINDOWED | FP8_CACHE).keys())
             continue
         assert kernel.unsupported_reason() is None
         assert disagreement(kernel, reference, trial_sizes(max_tokens)) is None, name
+
+
+@pytest.mark.slow  # nvcc takes minutes and many cores for each head size. On Hopper, a default start does not use it.
+@pytest.mark.gpu(gib=5, seconds=400)
+@pytest.mark.parametrize("shapes", [heads(32, 4, 128), heads(16, 2, 256)], ids=["128", "256"])
+def test_flashinfers_prefill_on_the_gpu(shapes):
+    reference = PrefillAttention(dtype=BF16, device=torch.device("cuda", 0), scale=shapes["head_dim"] ** -0.5, **shapes)
+    assert disagreement(fast_kernel(reference, "flashinfer"), reference, trial_sizes(8448)) is None
 
 
 @pytest.mark.gpu(gib=3, seconds=35)
