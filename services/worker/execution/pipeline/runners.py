@@ -4,7 +4,6 @@ Only the last stage samples. The others learn each decode's token and drafts fro
 """
 
 import contextlib
-from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,7 +20,7 @@ from trunkline.worker.execution.speculative.runner import DraftingRunner
 from trunkline.worker.kernels.host_copy import download, staged, upload
 from trunkline.worker.layers.batch import Batch, Work
 from trunkline.worker.parallel.stage_link import StageLink
-from trunkline.worker.step import STEPS_IN_FLIGHT, NewSequence, StepPlan, TokenMasks
+from trunkline.worker.step import NewSequence, StepPlan, TokenMasks
 
 
 def stage_runner(is_last: bool, drafts: bool) -> type["StageRunner"]:
@@ -52,21 +51,11 @@ class StageRunner(ModelRunner):
         super().__init__(*parts)
         self._link: StageLink | None = link
         self._rows = 0  # Of the latest step, with its padding.
-        self._ends: deque[torch.cuda.Event] = deque()
 
     def forward(self, plans: list[StepPlan]) -> None:
-        # The pipeline has more steps in flight than kernels allow for on one device.
-        while len(self._ends) >= STEPS_IN_FLIGHT:
-            self._ends.popleft().synchronize()
         super().forward(plans)
         if self._link and self._model.leaving:
             self._link.send(self._model.leaving.message(self._rows))
-
-    def sample(self, masks: TokenMasks | None) -> PendingStep:
-        pending = super().sample(masks)
-        if pending.ended:
-            self._ends.append(pending.ended)
-        return pending
 
     def capture(self, decode_sizes: list[int], mixed_sizes: list[int]) -> None:
         with self._unlinked():

@@ -26,18 +26,18 @@ class FlashInferPrefillAttention(PrefillAttention):
         return unsupported_by_tensor_cores(self)
 
     @functools.cached_property
-    def _wrappers(self) -> Iterator[BatchPrefillWithPagedKVCacheWrapper]:
-        # A wrapper stages its schedule in one pinned buffer, which a queued step may not have copied yet.
+    def _wrappers(self) -> Iterator[tuple[BatchPrefillWithPagedKVCacheWrapper, torch.cuda.Event]]:
+        """A wrapper stages its schedule in one pinned buffer. Its event tells when the GPU has copied that."""
         workspace = torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=self.device)
         # "auto" would switch between two modules by query length, and compile the second while serving.
         backend = "fa3" if sm_major(self.device) == 9 else "fa2"
-        return itertools.cycle(
-            [BatchPrefillWithPagedKVCacheWrapper(workspace, "NHD", backend=backend) for _ in range(STEPS_IN_FLIGHT)]
-        )
+        wrap = functools.partial(BatchPrefillWithPagedKVCacheWrapper, workspace, "NHD", backend=backend)
+        return itertools.cycle([(wrap(), torch.cuda.Event()) for _ in range(STEPS_IN_FLIGHT)])
 
     def plan(self, page_table: Tensor, spans: list[Span]) -> BatchPrefillWithPagedKVCacheWrapper:
         pages = [pages for _, pages in self._page_lists(page_table, spans)]
-        wrapper = next(self._wrappers)
+        wrapper, copied = next(self._wrappers)
+        copied.synchronize()  # More plans may be queued than there are wrappers: a draft head makes its own, for one.
         wrapper.plan(
             staged([0, *itertools.accumulate(span.count for span in spans)], torch.int32, self.device),
             staged([0, *itertools.accumulate(map(len, pages))], torch.int32, self.device),
@@ -51,6 +51,7 @@ class FlashInferPrefillAttention(PrefillAttention):
             sm_scale=self.scale,
             q_data_type=self.dtype,
         )
+        copied.record()
         return wrapper
 
     def __call__(
