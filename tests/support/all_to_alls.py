@@ -41,6 +41,7 @@ class StandInBuffer:
         assert len(topk_idx) <= num_max_tokens_per_rank <= self._most and topk_idx.dtype == torch.int64
         assert {*self._gathered(num_max_tokens_per_rank)} == {num_max_tokens_per_rank}
         assert all(each.is_contiguous() for each in (*parts, topk_idx, topk_weights))
+        assert all(len({*row} - {-1}) == len(row) - row.count(-1) for row in topk_idx.tolist())
         sent = self._gathered([topk_idx, topk_weights, *(each.view(torch.uint8) for each in parts)])
         ids, *others = map(torch.cat, zip(*sent, strict=True))
         ids = torch.where(ids // local == self._group.rank(), ids % local, -1)
@@ -125,7 +126,8 @@ def timed_candidates(seat, folder):
     """Those that passed the check, and those that were chosen."""
     cpu, timed = torch.device("cpu"), set()
     baseline = AllToAll(CommGroup(seat, [range(seat.layout.tp)], cpu, 60), 48, torch.float32, cpu, 11, 3)
-    routings, seconds = [Routing(4 * seat.layout.tp, 2), Routing(2 * seat.layout.tp, 3, 16)], selection._seconds
+    routings = [Routing(4 * seat.layout.tp, 2, may_repeat=True), Routing(2 * seat.layout.tp, 3, 16)]
+    seconds = selection._seconds
 
     def wrong(found):
         return {name: Wrong(**vars(baseline), raises=name == "raising") for name in ("wrong", "raising")}

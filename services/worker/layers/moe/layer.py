@@ -70,7 +70,7 @@ class MixtureOfExperts:
         builder.expert_bytes.append(sum(each.nbytes for each in (*gate_up, *down) if each is not None))
         self._packing = weights.packed(first_loader, self._experts.repack, gate_up, down)
         takes_fp8 = format.activation_dtype == E4M3 and builder.limits.converts_fp8 and hidden.size % format.block == 0
-        routing = Routing(slots.total, spec.top_k, format.block * takes_fp8, spec.latent_dim or 0)
+        routing = Routing(slots.total, spec.top_k, format.block * takes_fp8, spec.latent_dim or 0, spec.hashed)
         self._routing = self._communicator.declare_routing(routing)
         self.expert_map = None
         if builder.limits.rebalances:

@@ -22,6 +22,7 @@ class Routing(NamedTuple):
     top_k: int
     fp8_block: int = 0  # If the experts round their inputs to FP8: the values for each scale.
     latent_dim: int = 0  # The width of the experts' inputs and outputs, if it is not the model's.
+    may_repeat: bool = False  # A token may name an expert twice, as the hash table of a pruned checkpoint can.
 
 
 @dataclass

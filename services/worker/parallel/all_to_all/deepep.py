@@ -27,6 +27,8 @@ class DeepEpAllToAll(AllToAll):
         # Without a wait for the GPU, it returns as many rows as could arrive. It compiles kernels for each such limit.
         may_wait, tokens = capacity > self.graph_capacity, len(x)
         limit = self.max_capacity if may_wait else min(1 << (capacity - 1).bit_length(), self.graph_capacity)
+        if routing.may_repeat:
+            ids, weights = _without_repeats(ids, weights)
         x, ids, weights = (padded(*each, capacity) for each in ((x, 0), (ids, NO_EXPERT), (weights, 0)))
         arrived, local_ids, arrived_weights, handle, event = self.buffer.dispatch(
             _to_fp8(x, routing.fp8_block) if routing.fp8_block else x,
@@ -91,6 +93,12 @@ def _load() -> Any:
     if not hasattr(library, "ElasticBuffer"):
         raise RuntimeError("this is its version 1, and version 2 is needed")
     return library
+
+
+def _without_repeats(ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """DeepEP's kernel asserts that a token's experts differ. So the first of equal ids takes all of their weight."""
+    is_same = ids[:, :, None] == ids[:, None, :]
+    return ids.masked_fill(is_same.tril(-1).any(2), NO_EXPERT), (is_same * weights[:, None, :]).sum(2)
 
 
 def _to_fp8(x: Tensor, block: int) -> tuple[Tensor, Tensor]:

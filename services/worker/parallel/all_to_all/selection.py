@@ -66,6 +66,8 @@ def _inputs(candidate: AllToAll, routing: Routing, tokens: int) -> tuple[Tensor,
     random = RandomInputs(candidate.device, seed=1 + candidate.group.rank)
     ids = random.normal(tokens, routing.experts).topk(routing.top_k).indices.to(EXPERT_ID_DTYPE)
     ids[5::11] = NO_EXPERT
+    if routing.may_repeat:
+        ids[::3, -1] = ids[::3, 0]
     x = random.normal(tokens, candidate.dim, dtype=candidate.dtype)
     return x, ids, random.normal(tokens, routing.top_k).softmax(-1)
 
