@@ -221,6 +221,7 @@ class ImageLimits(msgspec.Struct, frozen=True):
     max_tokens: int  # Of one image.
     cache_pages: int
     blocks: int
+    whole_blocks: bool  # For deterministic mode: a piece never ends inside a block, so no shape depends on the step.
     # A block's work for one token, and for each token that it attends to.
     token_flops: int
     pair_flops: int

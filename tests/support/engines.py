@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from trunkline.common.captures import INDEXER_TOPK, ROUTED_EXPERTS
 from trunkline.common.settings import Settings
+from trunkline.worker.engine.messages import FetchedPixels, FetchPixels
 from trunkline.worker.execution.loader import LoadedModel
 from trunkline.worker.layout import RankInfo
 from trunkline.worker.scheduling.kv_cache.sizing import size_cache
@@ -37,8 +38,6 @@ class Engine:
         executor.allocate(layout.pools)
         captures, images = executor.metadata.captures.values(), executor.metadata.images
         self.scheduler = Scheduler(layout, executor.settings, captures, images=images)
-        self._pixels = {}
-        self.fetched = []  # The digests of the images whose pixels the scheduler has asked for.
 
     def generate(self, prompts, count, *, score_prompts=False, preempt_every=None, indexer_starts=(), samplings=()):
         """`indexer_starts` and `samplings` give the first requests their start of `indexer_topk` and `sampling`."""
@@ -64,15 +63,23 @@ class Engine:
     def _supply_pixels(self):
         requests = self.scheduler.images.take_requests() if self.scheduler.images else []
         for request in requests:
-            self.fetched.append(request.key.digest)
             self.scheduler.images.take_pixels(request.key, self._pixels[request.key.digest])
         return requests
 
+    def _take_events(self, answers, events):
+        """For the subclasses that have an `EngineCore`."""
+        for event in events:
+            if isinstance(event, FetchPixels):
+                self.core.handle(FetchedPixels(event.group, event.request, self._pixels[event.request.key.digest]))
+            else:
+                for group in event.groups:
+                    self._collect(answers, group.output)
+
     def _submit(self, prompts, count, score_prompts, indexer_starts, samplings):
+        self._pixels = {key: each for prompt in prompts for key, each in getattr(prompt, "pixels", {}).items()}
         for number, prompt in enumerate(prompts):
             starts = {ROUTED_EXPERTS: 0 if self._executor.settings.enable_return_routed_experts else None}
             starts[INDEXER_TOPK] = indexer_starts[number] if number < len(indexer_starts) else None
-            self._pixels |= getattr(prompt, "pixels", {})  # A `Prompt` has images.
             request = SequenceRequest(
                 id=number,
                 packed_ids=array("i", prompt).tobytes(),

@@ -16,7 +16,6 @@ from tests.support.speculation import FLAGS
 from trunkline.common.settings import Settings
 from trunkline.worker.engine.core import EngineCore
 from trunkline.worker.engine.ipc import Link
-from trunkline.worker.engine.messages import FetchedPixels, FetchPixels
 from trunkline.worker.engine.pipeline import PipelineGroup, follow_in_pipeline
 from trunkline.worker.engine.startup import allocate_cache
 from trunkline.worker.execution.loader import LoadedModel
@@ -37,7 +36,7 @@ class PipelinedEngine(Engine):
         self._executor = model = LoadedModel(Settings(model_path=str(folder), **fixed | flags), rank_info=seat)
         self._layout = size_cache(model.states, 1 << 30, model.settings)
         model.allocate(self._layout.pools)
-        self.scheduler, self._pixels = SimpleNamespace(submit=self._add), {}
+        self.scheduler = SimpleNamespace(submit=self._add)
 
     def run(self, work):
         """Rank 0 calls `work` with a new `EngineCore`, while the others follow."""
@@ -62,12 +61,7 @@ class PipelinedEngine(Engine):
                 core._retire_all()
                 if busiest.stats().running > 1:
                     busiest._preempt(busiest._victim())
-            for report in core.step():
-                if isinstance(report, FetchPixels):
-                    core.handle(FetchedPixels(report.group, report.request, self._pixels[report.request.key.digest]))
-                    continue
-                for group in report.groups:
-                    self._collect(answers, group.output)
+            self._take_events(answers, core.step())
             time.sleep(min(core.wait_seconds, 0.005))
         raise AssertionError("the engine makes no progress")
 

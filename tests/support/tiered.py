@@ -75,8 +75,7 @@ class TieredEngine(Engine):
         answers, deadline = self._submit(prompts, count, False, indexer_starts, ()), time.monotonic() + 200
         while not self.core.is_idle:
             assert time.monotonic() < deadline, "the engine makes no progress"
-            for report in self.core.step():
-                self._collect(answers, report.groups[0].output)
+            self._take_events(answers, self.core.step())
             time.sleep(min(self.core.wait_seconds, 0.001))
         stats = self.scheduler.stats()
         assert not any(pool.in_use for pool in stats.pools + stats.host_pools)

@@ -42,6 +42,13 @@ def add_benchmarks(parser: argparse.ArgumentParser) -> None:
     _add_count(stall, "--long-len", [32000], "Tokens in the long prompt; each number is a row.")
     _add_shared(stall, input_len=1024)
 
+    screenshot = benchmarks.add_parser("screenshot", help="Send prompts with a new screenshot each: first token.")
+    _add_count(screenshot, "--num-prompts", 8, "Requests in all.")
+    _add_count(screenshot, "--max-concurrency", [1], "Requests in flight; each number is a row.")
+    _add_count(screenshot, "--width", 1920, "Of each image, in pixels.")
+    _add_count(screenshot, "--height", 1080, "Of each image, in pixels.")
+    _add_shared(screenshot, input_len=32, output_len=16)
+
     gsm8k = benchmarks.add_parser("gsm8k", help="Score a server on GSM8K, few-shot.")
     add = gsm8k.add_argument
     add("--data", required=True, metavar="DIR", help="A folder with test.jsonl, and shots.jsonl or train.jsonl.")
@@ -70,7 +77,7 @@ def add_benchmarks(parser: argparse.ArgumentParser) -> None:
         benchmarks.add_parser("matrix", help="Time each family and format against its floor. It needs no server.")
     )
 
-    for benchmark in (batch, serving, agent, groups, stall, gsm8k, mmlu):
+    for benchmark in (batch, serving, agent, groups, stall, screenshot, gsm8k, mmlu):
         add_connection_flags(benchmark)
     for benchmark in benchmarks.choices.values():
         benchmark.add_argument("--output-file", metavar="FILE", help="Write the JSON here instead of printing it.")

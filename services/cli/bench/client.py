@@ -104,8 +104,11 @@ class Client:
         return random.choices(self._vocabulary, k=count)
 
     def prepare(self, prompt: list[int], output_len: int) -> PreparedRequest:
+        return self.prepare_fields({"input_ids": prompt}, output_len)
+
+    def prepare_fields(self, prompt: dict[str, Any], output_len: int) -> PreparedRequest:
         sampling = {"max_new_tokens": output_len, "temperature": 1.0, "ignore_eos": True}
-        body = {"input_ids": prompt, "sampling_params": {}, "stream": True} | self._extra_fields
+        body = prompt | {"sampling_params": {}, "stream": True} | self._extra_fields
         if lora := next(self._loras, None):
             body["lora_path"] = lora
         if isinstance(given := body["sampling_params"], dict):  # The server refuses anything else.

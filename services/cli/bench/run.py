@@ -9,6 +9,7 @@ import uvloop
 from trunkline.cli.bench import dummy_loras, report, workloads
 from trunkline.cli.bench.client import Client, DecodeCounts, ServerDescription, Trace
 from trunkline.cli.bench.floors import Floors, ModelShape
+from trunkline.cli.bench.screenshots import ScreenshotWorkload
 from trunkline.cli.bench.workloads import Figures, Workload
 from trunkline.cli.connection import open_session
 from trunkline.cli.errors import CommandError
@@ -46,6 +47,9 @@ def _workloads(arguments: argparse.Namespace) -> list[Workload]:
         case "serving":
             total = arguments.num_prompts
             return [workloads.ServingWorkload(total, min(most, total), *lengths) for most in arguments.max_concurrency]
+        case "screenshot":
+            total, size = arguments.num_prompts, (arguments.width, arguments.height)
+            return [ScreenshotWorkload(total, min(most, total), *lengths, *size) for most in arguments.max_concurrency]
         case "agent":
             most, turns, opening = arguments.max_concurrency, arguments.turns, arguments.opening_len
             return [

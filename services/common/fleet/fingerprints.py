@@ -12,6 +12,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from trunkline.common.errors import StartupError
 from trunkline.common.model_files import DEEPSEEK_V32_ENCODER, KIMI_TOOL_ENCODER, locate, weight_files
+from trunkline.common.models.image_processor import PROCESSOR_FILES
 from trunkline.common.settings import Settings
 from trunkline.common.stored_tensors import StoredTensor, list_tensors
 from trunkline.common.tokenizer_files import TEKKEN_FILE, locate_tokenizer
@@ -36,7 +37,7 @@ def model_fingerprint(settings: Settings) -> str:
     Reading all values would take minutes. So tensors whose names differ only in their numbers form a group, and share
     a budget of bytes evenly. Routers and small groups, such as norms and biases, are read whole.
     """
-    folder, digest = _config_digest(settings, (*_CONFIG_FILES, "hf_quant_config.json"))
+    folder, digest = _config_digest(settings, (*_CONFIG_FILES, "hf_quant_config.json", *PROCESSOR_FILES))
     tensors = {} if settings.load_format == "dummy" else _tensors_or_files(folder)
     kinds = [_NUMBERS.sub("", name) for name in tensors]
     budgets = {kind: max(_BYTES_PER_KIND // count, _MIN_SAMPLE_BYTES) for kind, count in Counter(kinds).items()}

@@ -17,6 +17,7 @@ class ImageSettings:
         "Smaller images are enlarged to this many pixels. By default, the model's processor decides.",
         minimum=1,
         maximum=_MOST_RESIZED,
+        services=("tokenizer", "worker"),
         is_size=True,
     )
     image_max_area: int | None = option(
@@ -24,6 +25,7 @@ class ImageSettings:
         "Larger images are shrunk to this many pixels. By default, the model's processor decides.",
         minimum=1,
         maximum=_MOST_RESIZED,
+        services=("tokenizer", "worker"),
         is_size=True,
     )
     image_url_hosts: tuple[str, ...] = option(

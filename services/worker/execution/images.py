@@ -5,6 +5,7 @@ import torch
 
 from trunkline.common.models.vision import ServedVision
 from trunkline.worker.kernels.host_copy import upload
+from trunkline.worker.layers.builder import Limits
 from trunkline.worker.layers.images import ImageTokens, SlotRows
 from trunkline.worker.models.decoder import Decoder
 from trunkline.worker.step import (
@@ -18,7 +19,7 @@ from trunkline.worker.step import (
 )
 
 
-def image_limits(vision: ServedVision) -> ImageLimits:
+def image_limits(vision: ServedVision, limits: Limits) -> ImageLimits:
     spec, group = vision.spec, vision.spec.merge**2
     return ImageLimits(
         token_id=spec.image_token_id,
@@ -26,6 +27,7 @@ def image_limits(vision: ServedVision) -> ImageLimits:
         max_tokens=vision.max_tokens,
         cache_pages=vision.cache_tokens // IMAGE_PAGE_TOKENS,
         blocks=spec.depth,
+        whole_blocks=limits.deterministic,
         token_flops=4 * group * spec.dim * (2 * spec.dim + spec.mlp_dim),
         pair_flops=4 * group**2 * spec.dim,
     )
@@ -37,7 +39,7 @@ class ImageRunner:
     def __init__(self, model: Decoder, tokens: ImageTokens) -> None:
         assert model.builder.vision
         self._tokens, self._tower, self._device = tokens, model.tower, model.builder.device
-        self._limits = image_limits(model.builder.vision)
+        self._limits = image_limits(model.builder.vision, model.builder.limits)
 
     def prepare(self, plan: StepPlan) -> None:
         for piece in plan.tower_pieces:

@@ -184,7 +184,7 @@ class LoadedModel:
             experts=max((moe.spec.experts for moe in whole.expert_layers), default=0),
             expert_layers=tuple(moe.layer for moe in whole.expert_layers),
             captures=captures,
-            images=image_limits(vision) if vision else None,
+            images=image_limits(vision, limits) if vision else None,
             device_name=torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
         )
 

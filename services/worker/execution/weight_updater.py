@@ -13,7 +13,7 @@ from torch import Tensor
 from trunkline.common.errors import StartupError
 from trunkline.common.model_files import locate
 from trunkline.common.models.config import Config, read_config
-from trunkline.common.models.families import changed_keys
+from trunkline.common.models.families import changed_keys, read_vision
 from trunkline.common.settings import Settings
 from trunkline.common.stored_tensors import list_tensors
 from trunkline.worker.checkpoints.checker import WeightChecker
@@ -23,6 +23,7 @@ from trunkline.worker.checkpoints.weights import Weights
 from trunkline.worker.execution import control_ops
 from trunkline.worker.execution.control_ops import ControlResult, RankOp
 from trunkline.worker.execution.memory_saver import WEIGHTS, MemorySaver
+from trunkline.worker.models.vision import tower
 from trunkline.worker.parallel.trainer_group import TrainerGroup
 from trunkline.worker.quantization.registry import Quantization, read_quantization
 
@@ -119,6 +120,9 @@ class WeightUpdater:
         settings = self._settings
         config = read_config(folder, json.loads(settings.json_model_override_args))
         keys = changed_keys(self._config, config)
+        has_tower = any(name.startswith(tower.PREFIX) for name in self._weights.expected_names)
+        if not keys and has_tower and read_vision(config) != read_vision(self._config):
+            keys = ["vision_config or mrope_section"]
         if not keys and read_quantization(folder, config, settings.quantization) != self._quantization:
             keys = ["quantization_config"]
         if keys:

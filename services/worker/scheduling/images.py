@@ -27,6 +27,7 @@ from trunkline.worker.step import (
     position_change,
 )
 
+_LEAST_PIECE = 16  # In tokens of one block.
 _END = operator.attrgetter("end")
 
 
@@ -79,7 +80,8 @@ class ImageScheduler:
         while encoding := self._encoding or self._start_next(wanted):
             key, start = encoding.key, encoding.done
             flops = self._limits.token_flops + self._limits.pair_flops * key.tokens
-            encoding.done += budget.take_tower_tokens(blocks * key.tokens - start, flops)
+            unit = key.tokens if self._limits.whole_blocks else _LEAST_PIECE
+            encoding.done += budget.take_tower_tokens(blocks * key.tokens - start, unit, flops)
             image = CachedImage(0, key.rows, key.columns, encoding.pages)
             plan.tower_pieces.append(TowerPiece(image, start, encoding.done, self._pixels.pop(key, b"")))
             if encoding.done < blocks * key.tokens:

@@ -111,10 +111,10 @@ class StepBudget:
         has_time = self._seconds(self._size.with_chunk(0, _MIN_CHUNK)) <= self._allowed_seconds
         return has_time or not (self._is_timed or self._interrupts_decodes(sequence))
 
-    def take_tower_tokens(self, most: int, token_flops: int) -> int:
-        """Counts up to that many tokens of the vision tower's blocks, and returns how many. It is at least 1."""
+    def take_tower_tokens(self, most: int, unit: int, token_flops: int) -> int:
+        """Counts up to `most` tokens of the tower's blocks, and returns how many: at least one `unit`."""
         work = token_flops / _TOWER_FLOPS_PER_TOKEN
-        tokens = min(most, max(_MIN_CHUNK, int(self._tower_work_left / work)))
+        tokens = min(most, max(1, int(self._tower_work_left / work) // unit) * unit)
         self._size = self._size._replace(tower_work=self._size.tower_work + tokens * work)
         self._timer.planned = self._size.at_least(self._other_groups)
         return tokens

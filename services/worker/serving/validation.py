@@ -93,7 +93,11 @@ def checked_images(
     images, ids, end = read_images(messages), np.frombuffer(prompt_ids, "<i4"), 0
     for image in images:
         _require(len(image.digest) == _DIGEST_BYTES, "an image's digest is not a SHA-256")
-        _require(0 < image.length <= limits.max_tokens, f"an image must have 1 to {limits.max_tokens} tokens")
+        if not 0 < image.length <= limits.max_tokens:
+            raise BadSequence(
+                f"an image has {image.length} tokens, and the worker takes 1 to {limits.max_tokens}; "
+                "it needs the tokenizer's --image-max-area"
+            )
         is_inside = image.start < len(ids) if is_prefix else image.end <= len(ids)
         _require(end <= image.start and is_inside, "the images overlap, or are not in order inside the prompt")
         end = image.end

@@ -1,11 +1,14 @@
 """Against a stand-in for another server, which keeps no expert counts. tests/e2e has a real one."""
 
+import base64
+import io
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest.mock import AsyncMock
 
 import pytest
+from PIL import Image
 
 from tests.support.checkpoints import CONFIGS
 from trunkline.cli.bench.client import Client, DecodeCounts
@@ -125,3 +128,12 @@ def test_groups_are_cached_first_and_share_their_root(bench):
     prompts = [tuple(body["input_ids"]) for body in bodies]
     assert [prompts.count(prompt) for prompt in prompts[:2]] == [4, 4]
     assert len({prompt[:10] for prompt in prompts}) == 1
+
+
+def test_each_screenshot_is_a_new_png_of_the_given_size(bench):
+    printed, bodies = bench("screenshot --num-prompts 3 --width 320 --height 200 --input-len 7 --output-len 2")
+    images = [Image.open(io.BytesIO(base64.b64decode(body["image_data"]))) for body in bodies]
+    assert {(image.format, image.size) for image in images} == {("PNG", (320, 200))}
+    assert len({image.tobytes() for image in images}) == 2 * 3
+    assert {len(body["text"].partition("<|vision_end|>")[2]) for body in bodies} == {7}
+    assert "TTFT median" in printed

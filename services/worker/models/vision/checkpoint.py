@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from trunkline.common.errors import StartupError
-from trunkline.common.model_files import read_json_object
 from trunkline.common.models.config import Config
 from trunkline.common.models.families import read_vision
+from trunkline.common.models.image_processor import read_processor, resized_areas
 from trunkline.common.models.rope import max_context
 from trunkline.common.models.vision import ServedVision, VisionSpec
 from trunkline.common.settings import Settings
@@ -17,7 +17,7 @@ from trunkline.worker.step import IMAGE_PAGE_TOKENS
 
 log = logging.getLogger(__name__)
 
-_USUAL_MAX_PIXELS = 16_777_216
+_MOST_ASPECT_RATIO = 200
 _UNQUANTIZED = ("BF16", "F16", "F32")
 
 
@@ -33,7 +33,7 @@ def served_vision(
         if stored:
             _check_tensors(spec, stored)
         context = settings.context_length or max_context(config)
-        return _with_processor(spec, _read_processor(folder), context, settings.image_cache_tokens)
+        return _with_processor(spec, read_processor(folder), context, settings)
     except StartupError as error:
         log.warning("Serving text only, and refusing images. %s", error)
         return None
@@ -49,29 +49,24 @@ def _check_tensors(spec: VisionSpec, stored: Mapping[str, StoredTensor]) -> None
             raise StartupError(f"{PREFIX}{name} has the shape {tensor.shape}, but the config implies {shape}")
 
 
-def _read_processor(folder: Path) -> Config:
-    """transformers 5 nests the image processor's settings in the processor's, and reads them there first."""
-    nested, own = (folder / f"{name}_config.json" for name in ("processor", "preprocessor"))
-    values = Config(read_json_object(nested)).get(dict, "image_processor", default={}) if nested.exists() else {}
-    return Config(values or (read_json_object(own) if own.exists() else {}))
-
-
-def _with_processor(spec: VisionSpec, processor: Config, context: int, cache_tokens: int) -> ServedVision:
+def _with_processor(spec: VisionSpec, processor: Config, context: int, settings: Settings) -> ServedVision:
     unit = processor.positive("rescale_factor", default=1 / 255) if processor.values.get("do_rescale", True) else 1
     mean, std = [0.0] * 3, [1.0] * 3
     if processor.values.get("do_normalize", True):
         mean, std = _by_channel(processor, "image_mean"), _by_channel(processor, "image_std")
     if not all(std):
         raise StartupError("image_std in the processor's config has a zero")
-    size = Config(processor.get(dict, "size", default={}))
-    pixels = processor.size("max_pixels", default=size.size("longest_edge", "max_pixels", default=_USUAL_MAX_PIXELS))
-    max_tokens = min(max(1, pixels // spec.token_side**2), context)
+    areas = resized_areas(processor, settings.image_min_area, settings.image_max_area)
+    least, most = (area / spec.token_side**2 for area in areas)
+    # Enlarging rounds both sides up, and the sides add up to at most 15 times the root of the area.
+    max_tokens = min(int(max(most, least + 15 * least**0.5 + 1, _MOST_ASPECT_RATIO)), context)
+    pages = -(-max(settings.image_cache_tokens, max_tokens) // IMAGE_PAGE_TOKENS)
     return ServedVision(
         spec,
         pixel_scale=tuple(unit / each for each in std),
         pixel_shift=tuple(-each / deviation for each, deviation in zip(mean, std, strict=True)),
         max_tokens=max_tokens,
-        cache_tokens=-(-max(cache_tokens, max_tokens) // IMAGE_PAGE_TOKENS) * IMAGE_PAGE_TOKENS,
+        cache_tokens=pages * IMAGE_PAGE_TOKENS,
     )
 
 

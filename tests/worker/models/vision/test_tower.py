@@ -42,7 +42,7 @@ def test_images_in_graphs_with_drafts(model, family):
 @pytest.mark.parametrize(
     ("layout", "families"),
     [
-        pytest.param(ParallelLayout(2), (HYBRID, DEEPSTACK), id="tp"),
+        pytest.param(ParallelLayout(2), (HYBRID, DEEPSTACK), id="tp", marks=pytest.mark.slow),
         pytest.param(ParallelLayout(2, 2, 2), (HYBRID, DEEPSTACK), id="dp attention", marks=pytest.mark.slow),
         pytest.param(ParallelLayout(2, attn_cp=2), (DEEPSTACK,), id="context", marks=pytest.mark.slow),
         pytest.param(ParallelLayout(1, pp=2), (HYBRID, DEEPSTACK), id="pipeline", marks=pytest.mark.slow),
