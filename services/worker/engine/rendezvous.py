@@ -132,7 +132,8 @@ def _link(connection: socket.socket) -> Link:
 
 def _shared_settings(settings: Settings) -> dict[str, Any]:
     names = (name for name, readers in READERS.items() if readers == ("worker",))
-    return {name: getattr(settings, name) for name in names if name not in _PER_NODE_FLAGS}
+    shared = {name: getattr(settings, name) for name in names if name not in _PER_NODE_FLAGS}
+    return msgspec.msgpack.decode(msgspec.msgpack.encode(shared))  # As another rank gets them: a tuple becomes a list.
 
 
 def _disagreement(hello: Hello, settings: Settings, missing: list[int]) -> str | None:
