@@ -67,6 +67,7 @@ KERNELS = [
     ("experts", "one_tile", "gemm.invariant.OneTileExperts", DETERMINISTIC_GPU),
     ("experts", "invariant", "cpu.invariant.CpuInvariantExperts", DETERMINISTIC_CPU),
     ("sample", "triton", "sampling.TritonSample", GPU | DETERMINISTIC_GPU),
+    ("sample", "shortlist", "sampling.ShortlistSample", ON_REQUEST),
     ("sample", "c", "cpu.decode.CpuSample", CPU),
     ("latent_attention", "triton", "mla.attention.TritonMla", GPU),
     ("latent_attention", "invariant", "cpu.invariant.CpuInvariantMla", DETERMINISTIC_CPU),

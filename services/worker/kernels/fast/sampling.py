@@ -1,4 +1,6 @@
-"""Sampling in four Triton kernels, with no sort. ops/sampling.py gives the meaning and the tables' layout."""
+"""Sampling in Triton, with no sort of the vocabulary. ops/sampling.py gives the meaning and the tables' layout."""
+
+from typing import ClassVar
 
 import torch
 import triton
@@ -10,6 +12,8 @@ from trunkline.worker.kernels.ops import sampling
 from trunkline.worker.kernels.ops.sampling import FloatParams, IntParams, SampleOp, SamplingTables
 
 _BLOCK = 1024
+_SCANNED, _SORTED = tl.constexpr(4096), tl.constexpr(1024)  # A program's part of a row, and the longest list to sort.
+_NUCLEUS_BLOCKS = tl.constexpr(64)  # Without top-k, the list reaches down to the maxima of this many blocks.
 
 _FLOATS = tl.constexpr(len(FloatParams._fields))
 _TEMPERATURE, _TOP_P, _MIN_P, _FREQUENCY, _PRESENCE, _REPETITION = map(tl.constexpr, range(len(FloatParams._fields)))
@@ -24,7 +28,7 @@ _INFINITY = tl.constexpr(float("inf"))
 
 @triton.jit
 def _process_logits(
-    logits, slots, positions, floats, ints, flags, bias, masks, processed, maxima,
+    logits, slots, positions, floats, ints, flags, bias, masks, processed, maxima, lengths,
     VOCAB: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Applies bias, penalties and bans. Stores each block's max logit, or infinity if a logit is not finite."""
@@ -53,6 +57,8 @@ def _process_logits(
     tl.store(processed + row * VOCAB + tokens, logit, inside)
     block_max = tl.max(tl.where(inside, tl.where(finite, logit, _INFINITY), -_INFINITY))
     tl.store(maxima + row * tl.num_programs(1) + block, block_max)
+    if lengths is not None:
+        tl.store(lengths + row, 0, block == 0)
 
 
 @triton.jit
@@ -77,8 +83,49 @@ def _radix_select(target, values, count, best, temperature, BY_MASS: tl.constexp
 
 
 @triton.jit
+def _read_limits(slot, floats, ints, best):
+    """The temperature, top-p and top-k, and whether the last two truncate this row."""
+    temperature = tl.load(floats + slot * _FLOATS + _TEMPERATURE)
+    top_p, top_k = tl.load(floats + slot * _FLOATS + _TOP_P), tl.load(ints + slot * _INTS + _TOP_K)
+    return temperature, top_p, top_k, (temperature > 0) & (best < _INFINITY) & ((top_k > 0) | (top_p < 1))
+
+
+@triton.jit
+def _list_likely(
+    processed, maxima, slots, floats, ints, shortlists, lengths, masses,
+    VOCAB: tl.constexpr, BLOCKS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Lists, in any order, how far below the best the tokens lie that reach the k-th largest block maximum."""
+    row, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    blocks, tokens = tl.arange(0, triton.next_power_of_2(BLOCKS + 1)), part * _SCANNED + tl.arange(0, _SCANNED)
+    pdl_sync(PDL)
+    block_max = tl.load(maxima + row * BLOCKS + blocks, blocks < BLOCKS, -_INFINITY)
+    best = tl.max(block_max)
+    temperature, _, top_k, truncates = _read_limits(tl.load(slots + row), floats, ints, best)
+    if truncates:
+        deficit = best - tl.load(processed + row * VOCAB + tokens, tokens < VOCAB, -_INFINITY)
+        bound = tl.max(tl.where(blocks < tl.where(top_k > 0, top_k, _NUCLEUS_BLOCKS), tl.sort(best - block_max), 0.0))
+        kept = ((deficit <= bound) & (deficit < _INFINITY)).to(tl.int32)
+        first = tl.atomic_add(lengths + row, tl.sum(kept), sem="relaxed")
+        tl.store(shortlists + row * VOCAB + first + tl.cumsum(kept, 0) - 1, deficit, kept != 0)
+        tl.store(masses + row * tl.num_programs(1) + part, tl.sum(tl.exp(-deficit / temperature)))
+
+
+@triton.jit
+def _sorted_cutoff(shortlist, length, masses, temperature, top_p, top_k, PARTS: tl.constexpr):
+    """The cutoff, and whether the list decides it. Sorting first makes the sums the same on every rank."""
+    index, parts = tl.arange(0, _SORTED), tl.arange(0, triton.next_power_of_2(PARTS))
+    deficit = tl.sort(tl.load(shortlist + index, index < length, _INFINITY))
+    cutoff = tl.max(tl.where(index < tl.where(top_k > 0, top_k, _SORTED), deficit, 0.0))
+    weights = tl.where(deficit <= cutoff, tl.exp(-deficit / temperature), 0.0)
+    mass = tl.where(top_k > 0, tl.sum(weights), tl.sum(tl.load(masses + parts, parts < PARTS, 0.0)))
+    nucleus = tl.min(tl.where(tl.cumsum(weights, 0) >= tl.where(top_p < 1, top_p * mass, _INFINITY), deficit, _INFINITY))
+    return tl.minimum(cutoff, nucleus), (length <= _SORTED) & ((top_k > 0) | (nucleus < _INFINITY))
+
+
+@triton.jit
 def _truncate(
-    processed, maxima, slots, floats, ints, shortlists, bounds,
+    processed, maxima, slots, floats, ints, shortlists, lengths, masses, bounds,
     VOCAB: tl.constexpr, BLOCKS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Finds each row's max logit, and the cutoff below it that top-k, top-p and min-p set."""
@@ -88,10 +135,15 @@ def _truncate(
     pdl_sync(PDL)
     slot = tl.load(slots + row)
     best = tl.max(tl.load(maxima + blocks, blocks < BLOCKS, -_INFINITY))
-    temperature = tl.load(floats + slot * _FLOATS + _TEMPERATURE)
-    top_p, top_k = tl.load(floats + slot * _FLOATS + _TOP_P), tl.load(ints + slot * _INTS + _TOP_K)
+    temperature, top_p, top_k, searches = _read_limits(slot, floats, ints, best)
     cutoff = _INFINITY
-    if (temperature > 0) & (best < _INFINITY) & ((top_k > 0) | (top_p < 1)):
+    if lengths is not None:  # noqa: SIM102  (the outer test is decided at compile time)
+        if searches:
+            PARTS: tl.constexpr = (VOCAB + _SCANNED - 1) // _SCANNED
+            length, own_masses = tl.load(lengths + row), masses + row * PARTS
+            cutoff, is_decided = _sorted_cutoff(shortlist, length, own_masses, temperature, top_p, top_k, PARTS)
+            searches = is_decided == 0
+    if searches:
         # The search is slow, so first shortlist by a bound: the k-th largest block maximum, or a probability so small
         # that the whole vocabulary at it would not add up to 1 - top_p.
         if top_k > 0:
@@ -183,6 +235,7 @@ def _commit(
 
 class TritonSample(SampleOp):
     graph_safe = True
+    lists_in_parallel: ClassVar[bool] = False
 
     def __call__(self, logits: Tensor, slots: Tensor, positions: Tensor, tables: SamplingTables, out: Tensor) -> None:
         rows, blocks, launch = len(logits), triton.cdiv(self.vocab_size, _BLOCK), pdl_args(self.device)
@@ -190,13 +243,18 @@ class TritonSample(SampleOp):
         processed, shortlists = torch.empty_like(logits), torch.empty_like(logits)
         maxima, draws, bounds = (logits.new_empty(rows, dim) for dim in (blocks, blocks, 2))
         winners = slots.new_empty(rows, blocks)
-        _process_logits[(rows, blocks)](
-            logits, slots, positions, floats, ints, flags, bias, masks, processed, maxima, self.vocab_size, _BLOCK,
-            **launch,
-        )  # fmt: skip
-        _truncate[(rows,)](
-            processed, maxima, slots, floats, ints, shortlists, bounds, self.vocab_size, blocks, num_warps=16, **launch
+        parts = triton.cdiv(self.vocab_size, _SCANNED.value)
+        lengths, masses = (
+            (slots.new_empty(rows), logits.new_empty(rows, parts)) if self.lists_in_parallel else [None] * 2
         )
+        _process_logits[(rows, blocks)](
+            logits, slots, positions, floats, ints, flags, bias, masks, processed, maxima, lengths, self.vocab_size,
+            _BLOCK, **launch,
+        )  # fmt: skip
+        shared = processed, maxima, slots, floats, ints, shortlists, lengths, masses
+        if self.lists_in_parallel:
+            _list_likely[(rows, parts)](*shared, self.vocab_size, blocks, num_warps=8, **launch)
+        _truncate[(rows,)](*shared, bounds, self.vocab_size, blocks, num_warps=16, **launch)
         _draw_blocks[(rows, blocks)](
             processed, bounds, slots, positions, floats, ints, draws, winners, self.vocab_size, _BLOCK, **launch
         )
@@ -204,3 +262,9 @@ class TritonSample(SampleOp):
             draws, winners, bounds, slots, positions, ints, flags, next_input, out, self.vocab_size, blocks,
             num_warps=1, **launch,
         )  # fmt: skip
+
+
+class ShortlistSample(TritonSample):
+    """Many programs list a row's likely tokens, so that one program need scan the row only if that list fails."""
+
+    lists_in_parallel = True
