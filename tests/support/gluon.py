@@ -151,8 +151,8 @@ class _Machine:
         return multiply
 
     def warpgroup_mma_wait(self, _, deps):
-        product, *others = deps
-        return (product(), *others) if others else product()
+        results = [each() if callable(each) else each for each in deps]
+        return results if len(results) > 1 else results[0]
 
     def warp_specialize(self, partitions, *_):
         with ThreadPoolExecutor(len(partitions)) as pool:

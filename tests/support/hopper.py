@@ -102,7 +102,7 @@ def pretend_to_have_a_gpu(take, capability=90):
     triton.JITFunction.run = only_compile
 
 
-def compile_for_hopper(model, tp, names, sizes, cache):
+def compile_for_hopper(model, tp, names, sizes, cache, kernel_name):
     def report(kernel):
         print(json.dumps({"op": op.name, "kernel": kernel.name, "tokens": tokens, **_needs(kernel)}), flush=True)
 
@@ -112,7 +112,7 @@ def compile_for_hopper(model, tp, names, sizes, cache):
         CONFIGS / model, RankInfo(ParallelLayout(tp=tp)), kernels=ops, context_length=context, kv_cache_dtype=cache
     )
     for op in (op for op in ops if op.name in names):
-        kernel = fast_kernel(dataclasses.replace(op, device=META), "triton")
+        kernel = fast_kernel(dataclasses.replace(op, device=META), kernel_name)
         assert kernel.unsupported_reason() is None, (op, kernel.unsupported_reason())
         for tokens in sizes:
             kernel.trial(tokens, ShapesOnly())
@@ -125,5 +125,6 @@ if __name__ == "__main__":
     parser.add_argument("--ops", nargs="+", default=OPS)
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 32, 200, 8192])
     parser.add_argument("--kv-cache-dtype", default="auto")
+    parser.add_argument("--kernel", default="triton")
     given = parser.parse_args()
-    compile_for_hopper(given.model, given.tp, given.ops, given.tokens, given.kv_cache_dtype)
+    compile_for_hopper(given.model, given.tp, given.ops, given.tokens, given.kv_cache_dtype, given.kernel)

@@ -22,6 +22,7 @@ GPU, CPU, ON_REQUEST, DETERMINISTIC_GPU, DETERMINISTIC_CPU = Use
 KERNELS = [
     ("linear", "hopper", "gemm.hopper.HopperLinear", GPU),
     ("linear", "triton", "gemm.triton.TritonLinear", GPU),
+    ("linear", "dequantized", "gemm.four_bit.DequantizedLinear", ON_REQUEST),
     ("linear", "flashinfer_trtllm", "gemm.flashinfer.TrtllmLinear", ON_REQUEST),
     ("linear", "c", "cpu.decode.CpuLinear", CPU),
     ("linear", "invariant", "gemm.invariant.InvariantLinear", DETERMINISTIC_GPU),
@@ -60,6 +61,8 @@ KERNELS = [
     ("map_experts", "triton", "moe.expert_map.TritonMapExperts", GPU),
     ("experts", "hopper", "gemm.hopper.HopperExperts", GPU),
     ("experts", "triton", "moe.experts.TritonExperts", GPU),
+    ("experts", "gluon", "gemm.four_bit.GluonExperts", ON_REQUEST),
+    ("experts", "dequantized", "gemm.four_bit.DequantizedExperts", ON_REQUEST),
     ("experts", "flashinfer_trtllm", "gemm.flashinfer.TrtllmExperts", ON_REQUEST),
     ("experts", "flashinfer_cutlass", "gemm.flashinfer.CutlassExperts", ON_REQUEST),
     ("experts", "c", "cpu.decode.CpuExperts", CPU),

@@ -119,7 +119,9 @@ def _sorted_cutoff(shortlist, length, masses, temperature, top_p, top_k, PARTS: 
     cutoff = tl.max(tl.where(index < tl.where(top_k > 0, top_k, _SORTED), deficit, 0.0))
     weights = tl.where(deficit <= cutoff, tl.exp(-deficit / temperature), 0.0)
     mass = tl.where(top_k > 0, tl.sum(weights), tl.sum(tl.load(masses + parts, parts < PARTS, 0.0)))
-    nucleus = tl.min(tl.where(tl.cumsum(weights, 0) >= tl.where(top_p < 1, top_p * mass, _INFINITY), deficit, _INFINITY))
+    nucleus = tl.min(
+        tl.where(tl.cumsum(weights, 0) >= tl.where(top_p < 1, top_p * mass, _INFINITY), deficit, _INFINITY)
+    )
     return tl.minimum(cutoff, nucleus), (length <= _SORTED) & ((top_k > 0) | (nucleus < _INFINITY))
 
 

@@ -200,6 +200,10 @@ class TritonExperts(Experts):
         table, rows = _TILES.get(self.format.kind, _WEIGHT_ONLY_TILES), tokens * self.top_k / self.experts
         return next((up, down) for limit, up, down in table if rows <= limit)
 
+    def tile_columns(self, tile: Tile, outputs: int) -> int:
+        """In four bits, narrow tiles cost more than a last one that is partly empty."""
+        return tile.columns if self.format.is_four_bit else dividing_block(outputs, tile.columns)
+
     @property
     def activation_constants(self) -> tuple[float | None, float, float]:
         limit, alpha, up_offset, _ = self.activation
@@ -230,8 +234,7 @@ class TritonExperts(Experts):
         early_bytes = 8 << 20 if format.kind == FP8 else 16 << 20
         for source, matrix, target, tile in ((x, gate_up, inner, up_tile), (inner, down, partials, down_tile)):
             outputs, inputs, gated = matrix.values.shape[1], source.shape[1], target is inner
-            if not format.is_four_bit:  # For these, narrow tiles cost more than a last one that is partly empty.
-                tile = tile._replace(columns=dividing_block(outputs, tile.columns))
+            tile = tile._replace(columns=self.tile_columns(tile, outputs))
             tile = tile.fitted(format, inputs, self.device, alternating=gated and self.activation.parts == 2)
             source, source_scales = token_rows if gated else gemm_inputs(format, source)
             fetches = launch["PDL"] and tile.rows <= 32 and (format.kind == FP8 or not gated)
