@@ -37,6 +37,7 @@ docs: $(INSTALLED_DEV)
 	$(BIN)/python scripts/generate_flag_tables.py docs/flags.md
 	$(BIN)/python -m scripts.generate_result_tables
 	$(BIN)/python -m scripts.draw_decode_chart
+	$(BIN)/python -m scripts.draw_matrix_chart
 
 $(INSTALLED): pyproject.toml
 	scripts/install.sh $(PYTHON) $(VENV)

@@ -15,6 +15,11 @@ def box(x, y, width, height, colour):
     return f'<rect x="{x}" y="{y}" width="{width}" height="{height}" fill="{colour}"/>'
 
 
+def svg(width, height, shapes):
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" {FONT}>'
+    return "\n".join([head, box(0, 0, width, height, "white"), *shapes, "</svg>", ""])
+
+
 def panel(left, model):
     yield box(left + 20, BASE - HEIGHT, PANEL - 40, HEIGHT, "#f1f3f5")
     yield text(left + PANEL // 2, BASE + 38, model)
@@ -30,14 +35,12 @@ def panel(left, model):
 
 def chart():
     width, height = PANEL * len(COMPARED_MODELS), BASE + 52
-    shapes = [box(0, 0, width, height, "white")]
-    shapes.append(text(20, 28, "Decode speed on one H200, in % of what its memory bandwidth allows", "start"))
+    shapes = [text(20, 28, "Decode speed on one H200, in % of what its memory bandwidth allows", "start")]
     for x, (engine, colour) in zip((width - 190, width - 90), COLOURS.items(), strict=True):
         shapes += [box(x, 18, 12, 12, colour), text(x + 18, 28, engine, "start")]
     for place, model in enumerate(COMPARED_MODELS):
         shapes += panel(PANEL * place, model)
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" {FONT}>'
-    return "\n".join([head, *shapes, "</svg>", ""])
+    return svg(width, height, shapes)
 
 
 if __name__ == "__main__":

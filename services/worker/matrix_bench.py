@@ -80,6 +80,7 @@ class CellTimer:
         states = settings.max_running_requests + 1
         self._pools = [replace(pool, pages=states) if _is_recurrent(pool) else pool for pool in layout.pools]
         self._chunk_tokens = layout.chunk_tokens
+        self.sampling = SamplingParams(temperature=1.0)
         model.allocate(self._pools)
         self._fill_cache(layout.page_sizes.align(min(layout.chunk_tokens, layout.max_sequence_length - 1)))
 
@@ -126,7 +127,7 @@ class CellTimer:
 
     def _admit(self, batch: int, tokens: int, *, shuffled: bool = True) -> StepPlan:
         """If the sequences need more pages than a pool has, they reuse them, each time in another order."""
-        plan = StepPlan([NewSequence(n, SamplingParams(temperature=1.0, seed=n), None, [0], 1) for n in range(batch)])
+        plan = StepPlan([NewSequence(n, replace(self.sampling, seed=n), None, [0], 1) for n in range(batch)])
         for index, pool in enumerate(self._pools):
             count, usable, pages = _pages(pool, tokens), range(1, pool.pages), list[int]()
             while len(pages) < batch * count:
@@ -171,6 +172,7 @@ def _serve(settings: Settings, answer: Callable[[object], object]) -> None:
         torch.cuda.empty_cache()  # The other models of the matrix share the GPU.
     answer({"kernels": timer.model.kernel_choices})
     for cell in map(json.loads, sys.stdin):
+        timer.sampling = replace(timer.sampling, **cell["sampling"])
         try:
             answer(
                 timer.decode(cell["batch"], cell["tokens"])

@@ -96,7 +96,16 @@ def _add_matrix(parser: argparse.ArgumentParser) -> None:
     add("--bandwidth", type=positive_rate, metavar="TB/S", help="The memory bandwidth. By default it is measured.")
     add("--tflops", type=positive_rate, metavar="TFLOP/S", help="The 16-bit GEMM rate. By default it is measured.")
     add("--device", choices=("auto", "cuda", "cpu"), default="auto", help="As in `trunkline serve`.")
-    add("--kernels", type=json_object, default={}, metavar="JSON", help="As in `trunkline serve`.")
+    add(
+        "--kernels",
+        type=json_object,
+        nargs="+",
+        default=[{}],
+        metavar="JSON",
+        help="As in `serve`. Several are compared.",
+    )
+    add("--top-k", type=count_or_zero, default=0, metavar="N", help="For sampling. Default: 0, which is off.")
+    add("--top-p", type=positive_rate, default=1.0, metavar="P", help="For sampling. Default: 1, which is off.")
     add("--json-model-override-args", type=json_object, default={}, metavar="JSON", help="Keys for every config.")
     add("--jobs", type=positive_count, default=os.cpu_count(), metavar="N", help="The most models that start at once.")
     add("--timeout", type=positive_rate, default=600, metavar="SECONDS", help="For a start or a cell. Default: 600.")

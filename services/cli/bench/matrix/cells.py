@@ -1,5 +1,6 @@
 """The matrix's cells, and their table."""
 
+import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +27,10 @@ class Cell:
     def is_pending(self) -> bool:
         return self.seconds is None and self.error is None
 
+    @property
+    def name(self) -> str:
+        return f"decode {self.batch} x {self.tokens:,}" if self.phase == "decode" else f"prefill {self.tokens:,}"
+
     def record(self, answer: dict[str, Any], floors: Floors) -> None:
         if self.phase == "decode":
             self.floor_seconds = floors.decode_step_seconds(self.batch, self.tokens)
@@ -46,6 +51,7 @@ class ModelResult:
     cache: str
     layers: int
     cells: list[Cell]
+    requested_kernels: dict[str, str] = field(default_factory=dict)
     kernels: dict[str, str] = field(default_factory=dict)
     reference_ops: list[str] = field(default_factory=list)  # Those that run on torch at some shape.
     error: str | None = None  # Why the model did not start.
@@ -56,7 +62,7 @@ class ModelResult:
 
     @property
     def label(self) -> str:
-        return f"{self.family} {self.format}" + ", FP8 cache" * (self.cache == "fp8")
+        return self.variant.label + (f" with {_listed(self.requested_kernels)}" if self.requested_kernels else "")
 
     def note_kernels(self, kernels: dict[str, str]) -> None:
         self.kernels = kernels
@@ -69,19 +75,34 @@ def summary(results: list[ModelResult]) -> str:
     timed = sorted((pair for pair in cells if pair[1].seconds), key=lambda pair: pair[1].share_of_floor or 0)
     headings = "Model", "Cell", "µs", "Floor µs", "Share of floor", "Distinct experts (uniform)", "Ops on torch"
     parts = [report.markdown([list(column) for column in zip(headings, *(_row(*each) for each in timed), strict=True)])]
-    kernels = [
-        f"{result.label}: {', '.join(f'{op}={name}' for op, name in result.kernels.items())}"
-        for result in results
-        if result.kernels
-    ]
+    if len({result.variant for result in results}) < len(results):
+        parts.append(_comparison(results))
+    kernels = [f"{result.label}: {_listed(result.kernels)}" for result in results if result.kernels]
     failures = [f"{result.label}: {result.error}" for result in results if result.error]
-    failures += [f"{result.label}, {_name(cell)}: {cell.error}" for result, cell in cells if cell.error]
+    failures += [f"{result.label}, {cell.name}: {cell.error}" for result, cell in cells if cell.error]
     sections = ("Kernels", kernels), ("Failed", failures)
     return "\n\n".join(parts + ["\n- ".join([f"{title}:", *lines]) for title, lines in sections if lines])
 
 
-def _name(cell: Cell) -> str:
-    return f"decode {cell.batch} x {cell.tokens:,}" if cell.phase == "decode" else f"prefill {cell.tokens:,}"
+def _listed(kernels: dict[str, str]) -> str:
+    return ", ".join(f"{op}={name}" for op, name in kernels.items())
+
+
+def _comparison(results: list[ModelResult]) -> str:
+    """A column for each `--kernels`: microseconds, and the speed beside the first column's."""
+    models = [list(runs) for _, runs in itertools.groupby(results, lambda result: result.variant)]
+    rows = [["Model", "Cell", *(f"µs, {_listed(run.requested_kernels) or 'default'}" for run in models[0])]]
+    for runs in models:
+        for cells in zip(*(run.cells for run in runs), strict=True):
+            rows.append([runs[0].variant.label, cells[0].name, *(_beside(cell, cells[0]) for cell in cells)])
+    return report.markdown([list(column) for column in zip(*rows, strict=True)])
+
+
+def _beside(cell: Cell, first: Cell) -> str:
+    if not cell.seconds:
+        return "-"
+    ratio = f" ({first.seconds / cell.seconds:.2f}x)" if first.seconds and cell is not first else ""
+    return f"{cell.seconds * 1e6:,.0f}{ratio}"
 
 
 def _row(result: ModelResult, cell: Cell) -> list[str]:
@@ -89,7 +110,7 @@ def _row(result: ModelResult, cell: Cell) -> list[str]:
     times = (f"{(seconds or 0) * 1e6:,.0f}" for seconds in (cell.seconds, cell.floor_seconds))
     return [
         result.label,
-        _name(cell),
+        cell.name,
         *times,
         f"{cell.share_of_floor:.0%}",
         experts,

@@ -130,6 +130,10 @@ class Variant(NamedTuple):
     format: str
     cache: str
 
+    @property
+    def label(self) -> str:
+        return f"{self.family} {self.format}" + ", FP8 cache" * (self.cache == "fp8")
+
     def config(self, context_length: int) -> dict[str, Any]:
         """The vocabulary shrinks by the same factor as the layers, so the LM head keeps its share of a step."""
         widths = FAMILY_WIDTHS[self.family]

@@ -33,6 +33,7 @@ class _Job:
     result: ModelResult
     settings: dict[str, Any]
     floors: Floors
+    sampling: dict[str, float]
     starts_alone: bool = False
 
     @property
@@ -45,9 +46,15 @@ def run(arguments: argparse.Namespace) -> None:
     chosen = variants(arguments.families, arguments.formats, arguments.cache_types, arguments.all_combinations)
     if not chosen:
         raise CommandError("the default matrix has no such model; --all-combinations has every one")
+    if arguments.top_p > 1:
+        raise CommandError(f"--top-p must be at most 1, not {arguments.top_p:g}")
     device = call_in_child(f"{_MODULE}.describe_device", arguments.device, arguments.bandwidth, arguments.tflops)
-    results = [ModelResult(*variant, layers=0, cells=_cells(arguments)) for variant in chosen]
-    names = "benchmark", "json_model_override_args", "kernels"
+    results = [
+        ModelResult(*variant, layers=0, cells=_cells(arguments), requested_kernels=kernels)
+        for variant in chosen
+        for kernels in arguments.kernels
+    ]
+    names = "benchmark", "json_model_override_args", "top_k", "top_p"
     document = {name: getattr(arguments, name) for name in names} | device
     document |= {"commit": arguments.commit or report.checkout_commit(), "results": results}
     with tempfile.TemporaryDirectory() as folder:
@@ -87,13 +94,14 @@ def _job(result: ModelResult, arguments: argparse.Namespace, device: dict[str, A
         "model_path": str(folder),
         "device": arguments.device,
         "kv_cache_dtype": CACHE_TYPES[result.cache],
-        "kernels": json.dumps(arguments.kernels),
+        "kernels": json.dumps(result.requested_kernels),
         "context_length": context,
         "max_running_requests": max(cell.batch for cell in result.cells),
         "max_total_tokens": max(cell.batch * (cell.tokens + _SPARE_TOKENS) for cell in result.cells),
         "kv_cache_memory_bytes": _CACHE_BYTES,
     }
-    return _Job(result, settings, Floors(shape, device["bandwidth"], gemm_rate, device["tflops"]))
+    floors = Floors(shape, device["bandwidth"], gemm_rate, device["tflops"])
+    return _Job(result, settings, floors, {"top_k": arguments.top_k, "top_p": arguments.top_p})
 
 
 def _take_fitting(waiting: list[_Job], free_bytes: float, most: int) -> list[_Job]:
@@ -126,7 +134,8 @@ async def _time_cells(job: _Job, child: "_Child") -> None:
     print("Timing", job.result.label, file=sys.stderr)
     for cell in job.result.cells:
         if cell.is_pending:
-            answer = await child.ask({"phase": cell.phase, "batch": cell.batch, "tokens": cell.tokens})
+            sizes = {"phase": cell.phase, "batch": cell.batch, "tokens": cell.tokens}
+            answer = await child.ask(sizes | {"sampling": job.sampling})
             cell.record(answer, job.floors)
             if answer.get("is_fatal"):
                 break

@@ -1,9 +1,11 @@
 import json
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import pytest
 
+from scripts.draw_matrix_chart import chart
 from tests.support.servers import TRUNKLINE
 from trunkline.cli.bench.matrix import run as matrix
 from trunkline.cli.errors import CommandError
@@ -28,14 +30,32 @@ for cell in map(json.loads, sys.stdin):
     if (method, cell["batch"]) == ("fp8", 3):
         os.abort()
     time.sleep(60 * ((method, cell["batch"]) == ("mxfp8", 3)))
-    say(seconds=0.001 * cell["batch"])
+    say(seconds=0.001 * cell["batch"] * (1 + cell["sampling"]["top_k"] * (settings["kernels"] == "{}")))
 """
 
 
-def test_a_model_or_a_cell_that_fails_loses_nothing_else(tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def stand_ins(monkeypatch):
     device = {"device_name": "GPU", "free_bytes": 1e12, "has_fp8": True, "bandwidth": 4.0, "tflops": 600.0}
     monkeypatch.setattr(matrix, "call_in_child", lambda *_: device)
     monkeypatch.setattr(matrix, "child_command", lambda _, settings: [sys.executable, "-Sc", FAULTY, settings])
+
+
+def test_several_choices_of_kernels_are_compared_and_the_first_is_charted(tmp_path, stand_ins, capsys):
+    flags = ["--families", "qwen3_moe", "gpt_oss", "--formats", "int4", "mxfp4", "--cache-types", "bf16", *CELLS]
+    flags += ["--kernels", "{}", '{"sample": "shortlist"}', "--top-k", "3", "--output-file", str(tmp_path / "m")]
+    matrix.run(build_parser().parse_args(["bench", "matrix", *flags]))
+    headings, _, *rows = capsys.readouterr().out.split("\n\n")[1].replace(" ", "").splitlines()
+    assert headings == "|Model|Cell|µs,default|µs,sample=shortlist|"
+    assert len(rows) == 6 and rows[4] == "|gpt_ossmxfp4|decode3x700|12,000|3,000(4.00x)|"
+    document = json.loads((tmp_path / "m").read_text())
+    document["results"][0]["cells"][0]["share_of_floor"] = 0.874
+    document["results"][0]["cells"][1]["share_of_floor"] = None
+    words = [each.text for each in ElementTree.fromstring(chart(document)).findall("{*}text")]
+    assert words[-8] == "gpt_oss mxfp4" and words[-4:-1] == ["qwen3_moe int4", "87", "-"]
+
+
+def test_a_model_or_a_cell_that_fails_loses_nothing_else(tmp_path, stand_ins, capsys):
     flags = [
         "--families",
         "qwen3_moe",
@@ -68,7 +88,7 @@ def test_a_model_or_a_cell_that_fails_loses_nothing_else(tmp_path, monkeypatch, 
 @pytest.mark.slow
 def test_on_a_cpu_it_times_recurrent_and_windowed_models():
     flags = ["--families", "qwen3_next", "gpt_oss", "--formats", "bf16", "--cache-types", "fp8", "--all-combinations"]
-    flags += ["--device", "cpu", "--json-model-override-args", json.dumps(TINY), *CELLS]
+    flags += ["--device", "cpu", "--json-model-override-args", json.dumps(TINY), "--top-k", "5", *CELLS]
     output = subprocess.check_output([*TRUNKLINE, "bench", "matrix", *flags], text=True)
     results = json.loads(output.splitlines()[-1])["results"]
     assert [result["family"] for result in results] == ["qwen3_next", "gpt_oss"]
