@@ -1,12 +1,12 @@
 """The members that serve one model name, by version, and the choice of a version for each request."""
 
+import itertools
 import math
 import random
 import reprlib
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import asdict
 from typing import Any
 
 from xxhash import xxh3_64_intdigest
@@ -183,11 +183,8 @@ class ModelPool:
         return described | ({"loras": self.describe_loras()} if self.loras.is_enabled else {})
 
     def describe_loras(self) -> list[dict[str, Any]]:
-        workers = self.serving("worker")
-        return [
-            asdict(lora) | {"workers": sum(lora.id in worker.lora_ids for worker in workers)}
-            for lora in self.loras.named.values()
-        ]
+        holders = Counter(itertools.chain.from_iterable(worker.lora_ids for worker in self.serving("worker")))
+        return [vars(lora) | {"workers": holders[lora.id]} for lora in self.loras.named.values()]
 
     def is_behind_other_routers(self) -> bool:
         return any(

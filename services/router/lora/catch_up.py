@@ -41,11 +41,12 @@ class _WorkerLoras:
         self._stub = LorasStub(worker.channel)
         self._retries: dict[Lora, tuple[float, float]] = {}  # When to try each again, and the wait until then.
         self._unused_since: dict[str, float] = {}
+        self._equal_sets: tuple[object, object] = None, None
 
     async def run(self) -> NoReturn:
         worker = self._worker
         while True:
-            if worker.is_reachable and not worker.lease.draining:
+            if worker.is_reachable and not (worker.lease.draining or self._is_settled()):
                 with contextlib.suppress(MemberLostError):
                     while lora := self._next_missing():
                         await self._load(lora)
@@ -54,6 +55,15 @@ class _WorkerLoras:
                         self._fleet.refresh()
                     await self._free_unused()
             await asyncio.sleep(_POLL_SECONDS)
+
+    def _is_settled(self) -> bool:
+        """Comparing thousands of ids at each poll would slow the router. Either set is replaced when it changes."""
+        held, catalog = self._worker.lora_ids, self._pool.loras
+        if self._equal_sets[0] is not held or self._equal_sets[1] is not catalog.ids:
+            if held != catalog.ids:
+                return False
+            self._equal_sets, self._retries, self._unused_since = (held, catalog.ids), {}, {}
+        return self._worker.has_tried_loras and not catalog.unnamed_ids()
 
     def _next_missing(self) -> Lora | None:
         """Those that requests may be waiting for come first."""
