@@ -19,6 +19,7 @@ from trunkline.worker.parallel.communicator import Communicator
 from trunkline.worker.parallel.group import CommGroup
 
 _KERNEL_METHODS = ("__call__", "plan", "store", "commit", "all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+_KERNEL_METHODS += ("sort_pairs", "updated")
 _NEED_THE_HOST = ("_local_scalar_dense", "nonzero", "masked_select", "_unique2", "bincount", "equal")
 
 

@@ -21,13 +21,15 @@ from trunkline.common.stored_tensors import list_tensors
 from trunkline.worker.checkpoints.weights import Weights
 from trunkline.worker.execution import memory, profiler
 from trunkline.worker.execution.captures import enabled_captures, stage_captures
-from trunkline.worker.execution.control_ops import CheckWeights, Commit, ControlResult, RankOp, SetReleased
+from trunkline.worker.execution.control_ops import CheckWeights, Commit, ControlResult, LoraChange, RankOp, SetReleased
 from trunkline.worker.execution.determinism import DeterminismCheck
 from trunkline.worker.execution.graphs import decode_sizes, gc_paused, mixed_sizes
 from trunkline.worker.execution.images import ImageRunner, image_limits
 from trunkline.worker.execution.kv_cache import KVCache
 from trunkline.worker.execution.kv_transfer.copier import KVCopier
 from trunkline.worker.execution.kv_transfer.messages import CopyResult, Pack, Unpack
+from trunkline.worker.execution.lora.adapters import Adapters
+from trunkline.worker.execution.lora.settings import require_lora_targets
 from trunkline.worker.execution.memory_saver import CACHE, WEIGHTS, MemorySaver
 from trunkline.worker.execution.model_runner import ModelRunner
 from trunkline.worker.execution.pipeline.runners import NoSampler, stage_runner
@@ -114,6 +116,8 @@ class LoadedModel:
             if draft:
                 draft.attach(model)
             builder.sharding.verify()
+            if len(builder.layers) == len(spec.layers):
+                require_lora_targets(builder)
             return model
 
         whole, stages, layout = None, [range(len(spec.layers))], rank_info.layout
@@ -156,6 +160,7 @@ class LoadedModel:
         logits = limits.logit_rows, self._model.embed_head.rows
         self._communicator.open(settings, self._model.add_norm, limits.step_tokens, graph_tokens, logits)
         self._rebalancer = make_rebalancer(self._model, settings)
+        self._adapters = Adapters(builder) if limits.lora else None
         self._images = ImageRunner(self._model, builder.images) if builder.images else None
 
         self._link = StageLink(rank_info, device, settings.dist_timeout) if whole else None
@@ -205,8 +210,8 @@ class LoadedModel:
             self._images.warm_up()
         # Largest first, so that the smaller steps reuse its memory.
         for tokens in reversed(trial_sizes(limits.step_tokens)) if self._device.type == "cuda" else [1]:
-            self._run_step(plan := warmup_step(limits, tokens))
-            self._run_step(StepPlan(decode_slots=[chunk.slot for chunk in plan.chunks]))
+            self._warm_up(plan := warmup_step(limits, tokens))
+            self._warm_up(StepPlan(decode_slots=[chunk.slot for chunk in plan.chunks]))
         if self._device.type == "cuda":
             self._capture_graphs()
         if limits.deterministic:
@@ -220,6 +225,8 @@ class LoadedModel:
         """Queues a step up to its logits. It takes a plan for each attention group, and at least one has work."""
         if self._rebalancer:
             self._rebalancer.before_step()
+        if self._adapters:
+            self._adapters.before_step(plans)
         if self._images:
             self._images.prepare(plans[self.rank_info.attention_group])
         self._runner.forward(plans)
@@ -237,6 +244,9 @@ class LoadedModel:
 
     def run_control_op(self, op: RankOp) -> ControlResult:
         """For the control thread. Raises only if the rank is left in a state that must not serve."""
+        if isinstance(op, LoraChange):
+            self.enter_thread()
+            return self._adapters.change(op) if self._adapters else ControlResult("LoRA needs --enable-lora")
         updater = self._weight_updater  # Making it sets this thread's device.
         if isinstance(op, Commit | CheckWeights) and self._rebalancer and WEIGHTS not in self.memory_saver.released:
             self._rebalancer.use_checkpoint_order()
@@ -307,12 +317,17 @@ class LoadedModel:
         self.forward([plan] * self.rank_info.layout.attn_dp)
         return self.sample().result()
 
+    def _warm_up(self, plan: StepPlan) -> None:
+        """With LoRA, it runs the step with each set of kernels that adapters may need."""
+        for _ in self._adapters.each_scope() if self._adapters else [None]:
+            self._run_step(plan)
+
     def _largest_step_bytes(self) -> int:
         torch.cuda.reset_peak_memory_stats()
         rows = (entry.row_tokens for entry in self.states if isinstance(entry, PagedState))
         padding = Pool("padding", tuple(self.states), 1, math.lcm(self._limits.page_tokens, *rows))
         self._runner = self._make_runner(self._make_cache([padding]))
-        self._run_step(warmup_step(self._limits, self._limits.step_tokens))
+        self._warm_up(warmup_step(self._limits, self._limits.step_tokens))
         del self._runner
         return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
 

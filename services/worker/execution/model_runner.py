@@ -20,6 +20,7 @@ from trunkline.worker.kernels.ops.entry_buffer import SELECTED
 from trunkline.worker.kernels.ops.shared_prefixes import PrefixJobs
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Limits
+from trunkline.worker.layers.lora import LoraScope
 from trunkline.worker.models.decoder import Decoder
 from trunkline.worker.parallel.communicator import Communicator
 from trunkline.worker.step import Chunk, LogprobSettings, StepPlan, TokenMasks
@@ -90,8 +91,9 @@ class ModelRunner:
         self._prefixes = StepPrefixes(model.builder, cache)
         self._shared: PrefixJobs | None = None  # The prefixes that the step's decodes share.
         # Steps that share prefixes have graphs of their own, so the others launch nothing more.
-        self._decode_graphs: dict[tuple[int, PrefixJobs | None], _DecodeGraphs] = {}
-        self._mixed_graphs: dict[int, _MixedGraph] = {}
+        self._decode_graphs: dict[tuple[int, PrefixJobs | None, LoraScope], _DecodeGraphs] = {}
+        self._mixed_graphs: dict[tuple[int, LoraScope], _MixedGraph] = {}
+        self._lora = model.builder.lora
         self._decode_sizes: list[int] = []
         self._mixed_sizes: list[int] = []
 
@@ -105,7 +107,7 @@ class ModelRunner:
         plan, tokens = plans[self._group], max(1, *map(token_count, plans))
         if not any(other.chunks for other in plans) and (size := bucket_of(self._decode_sizes, tokens)):
             self._write(plans, size)
-            graphs = self._decode_graphs[size, self._shared]
+            graphs = self._decode_graphs[size, self._shared, self._lora.scope]
             graphs.forward.replay(graphs.batch)
             self._step = Unsampled(plan, graphs.batch, graphs, [])
         else:
@@ -131,18 +133,18 @@ class ModelRunner:
         norm = self._model.add_norm
         results = torch.empty(max(mixed_sizes, default=0), norm.dim, dtype=norm.dtype, device=self._device)
         with pool.capturing():
-            for size in reversed(mixed_sizes):
+            for size in self._lora.in_each_scope(reversed(mixed_sizes)):
                 self._run_model([StepPlan(chunks=[Chunk(self._padding_slot, 0, [0], samples=False)])] * groups, size)
                 torch.cuda.empty_cache()  # The pool may need what the eager run took.
                 with (graph := Graph(pool)):
                     batch = self._batch(StepPlan(), size)
                     # Copied, or each graph would keep an output tensor of its own.
                     hidden = results[:size].copy_(self._model(dataclasses.replace(batch, graph_break=graph.cut)))
-                self._mixed_graphs[size] = _MixedGraph(graph, batch, hidden)
-            for size in reversed(decode_sizes):
+                self._mixed_graphs[size, self._lora.scope] = _MixedGraph(graph, batch, hidden)
+            for size in self._lora.in_each_scope(reversed(decode_sizes)):
                 for shared in [self._prefixes.jobs, None] if self._prefixes.jobs and size > 1 else [None]:
                     self._shared = shared
-                    self._decode_graphs[size, shared] = self._capture_decode(pool, size)
+                    self._decode_graphs[size, shared, self._lora.scope] = self._capture_decode(pool, size)
         self._decode_sizes, self._mixed_sizes = decode_sizes, mixed_sizes
 
     def _capture_decode(self, pool: GraphPool, size: int) -> _DecodeGraphs:
@@ -217,7 +219,7 @@ class ModelRunner:
             batch = self._batch(plan, tokens)
             batch.drafts = drafts
             return batch, self._model(batch)
-        graph, captured, hidden = self._mixed_graphs[size]
+        graph, captured, hidden = self._mixed_graphs[size, self._lora.scope]
         batch = dataclasses.replace(
             captured, decodes=len(plan.decode_slots), spans=spans_of(plan), drafts=drafts, prefixes=self._shared
         )

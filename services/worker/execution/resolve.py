@@ -14,6 +14,7 @@ from trunkline.common.models.specs import AttentionSpec, CompressedSpec, GqaSpec
 from trunkline.common.settings import Settings
 from trunkline.common.settings.speculation import MTP_ALGORITHMS, resolve_speculation
 from trunkline.common.settings.tiers import hisparse_config
+from trunkline.worker.execution.lora.settings import resolve_lora
 from trunkline.worker.kernels.table import REFERENCE
 from trunkline.worker.layers.builder import Limits
 from trunkline.worker.layout import ParallelLayout, RankInfo
@@ -84,6 +85,7 @@ def resolve(
 ) -> tuple[Settings, Limits]:
     """`longest` is the model's context. The resolved request and chunk limits are those of one attention group."""
     groups = layout.attn_dp
+    settings, lora = resolve_lora(settings)
     context = settings.context_length or longest
     if context > longest:
         raise StartupError(f"--context-length {context} is more than the model's {longest}")
@@ -118,6 +120,7 @@ def resolve(
         drafting_sequences=drafting,
         needs_draft_head=resolved.speculative_algorithm in MTP_ALGORITHMS,
         deterministic=settings.enable_deterministic_inference,
+        lora=lora,
         buffered=1 / hisparse_config(settings).host_to_device_ratio if settings.enable_hisparse else 0.0,
         rebalances=settings.enable_eplb,
         redundant_experts=settings.ep_num_redundant_experts,

@@ -12,6 +12,7 @@ from trunkline.common.settings import Settings
 from trunkline.common.stored_tensors import StoredTensor
 from trunkline.worker.execution import memory
 from trunkline.worker.execution.captures import enabled_captures
+from trunkline.worker.execution.lora.settings import require_lora_targets, resolve_lora
 from trunkline.worker.execution.resolve import (
     DeviceTraits,
     pick_device,
@@ -38,6 +39,7 @@ def inspect_model(
     `settings` have passed `resolve_parallel`. `planned` stands in for this machine's devices. With `search`, the
     report has the other layouts too.
     """
+    settings, _ = resolve_lora(settings)  # Once, and not for each layout.
     problems: list[str] = []
     devices, traits, room = _planned(settings, planned, problems) if planned else _present(settings, problems)
     is_default, sizer = settings.drafts_are_optional, Sizer.of(settings, folder, stored, traits, room)
@@ -51,6 +53,8 @@ def inspect_model(
         require_draft_head(settings, builder.limits, model.draft_head)
     with _noting(problems):
         enabled_captures(settings, builder, model)
+    with _noting(problems):
+        require_lora_targets(builder)
     given = None
     with _noting(problems):
         builder.sharding.verify()

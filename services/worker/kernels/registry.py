@@ -69,6 +69,8 @@ KERNELS = [
     ("experts", "invariant", "gemm.invariant.InvariantExperts", DETERMINISTIC_GPU),
     ("experts", "one_tile", "gemm.invariant.OneTileExperts", DETERMINISTIC_GPU),
     ("experts", "invariant", "cpu.invariant.CpuInvariantExperts", DETERMINISTIC_CPU),
+    ("lora", "triton", "lora.TritonLora", GPU),
+    ("lora_experts", "triton", "lora.TritonLoraExperts", GPU),
     ("sample", "triton", "sampling.TritonSample", GPU | DETERMINISTIC_GPU),
     ("sample", "shortlist", "sampling.ShortlistSample", ON_REQUEST),
     ("sample", "c", "cpu.decode.CpuSample", CPU),

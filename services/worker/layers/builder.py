@@ -14,8 +14,9 @@ from trunkline.worker.checkpoints.shard_loaders import copy_stored
 from trunkline.worker.checkpoints.weights import Dummy, Shard, Weights
 from trunkline.worker.kernels.ops.base import OpT
 from trunkline.worker.kernels.table import KernelTable
-from trunkline.worker.layers.batch import PagedTensor
+from trunkline.worker.layers.batch import Batch, PagedTensor
 from trunkline.worker.layers.images import ImageTokens
+from trunkline.worker.layers.lora import LoraLimits, LoraState, ModulePath, module_path
 from trunkline.worker.parallel.communicator import Communicator
 from trunkline.worker.parallel.sharding import Sharding
 from trunkline.worker.quantization.fp8 import E4M3
@@ -41,6 +42,7 @@ class Limits:
     drafting_sequences: int = 0
     needs_draft_head: bool = False
     deterministic: bool = False
+    lora: LoraLimits | None = None
     buffered: float = 0.0  # With HiSparse: the fraction of the sparse layers' entries that the device has room for.
     rebalances: bool = False
     redundant_experts: int = 0  # Slots for copies, in each MoE layer, over all ranks.
@@ -72,6 +74,8 @@ class Builder:
     captures: list[tuple[str, int]] = field(default_factory=list)  # Each declaration's name and width.
     expert_bytes: list[int] = field(default_factory=list)  # Of this rank's routed experts, for each MoE layer.
     buffers: dict[Hashable, Tensor] = field(default_factory=dict)  # What `shared` has made.
+    lora: LoraState = field(default_factory=LoraState)
+    forward_pre_hooks: list[Callable[[Batch], None]] = field(default_factory=list)  # They get the layers' batch.
     stage_layers: range | None = None  # Those of one pipeline stage. By default the whole model is built.
     recurrent_drafts: RecurrentDrafts | None = None
     vision: ServedVision | None = None
@@ -84,6 +88,10 @@ class Builder:
     @property
     def is_last_stage(self) -> bool:
         return self.layers.stop == len(self.spec.layers)
+
+    def layer_path(self, module: str) -> ModulePath | None:
+        """None for a module outside the decoder's layers, such as one of an MTP head."""
+        return path if (path := module_path(module)) and path.layer < len(self.spec.layers) else None
 
     def op(self, kind: type[OpT], *, max_tokens: int | None = None, **shapes: Any) -> OpT:
         reference = kind(dtype=self.dtype, device=self.device, **shapes)

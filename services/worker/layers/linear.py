@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from trunkline.worker.kernels.ops import dense
 from trunkline.worker.kernels.ops.moe import Activate, Activation
 from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
+from trunkline.worker.layers.lora import Columns, LinearTarget, LoraScope, LoraSlotWeights
 from trunkline.worker.parallel.communicator import Partial, Placement
 from trunkline.worker.quantization.base import Matrix, StoredMatrix, WeightFormat
 from trunkline.worker.quantization.fp8 import FP8
@@ -106,6 +108,26 @@ class _Gemm:
         return out
 
 
+def _declare_lora(builder: Builder, inputs: Shard, outputs: Outputs, options: dict[str, Any]) -> LoraSlotWeights | None:
+    if not (limits := builder.limits.lora):
+        return None
+    columns, end = defaultdict(list), 0
+    for module, rows in outputs:
+        end += rows.size
+        if (path := builder.layer_path(module)) and builder.lora.is_targeted(limits, *path.name.split(".")):
+            columns[path].append(Columns(rows, slice(end - rows.size, end)))
+    if not columns:
+        return None
+    # In a decoder layer, only the GEMMs that see the experts' tokens have a limit of their own.
+    tokens, out_dtype = options.get("max_tokens"), options.get("out_dtype", builder.dtype)
+    gemm = builder.lora.declare(
+        builder.weights, builder.op, inputs, LoraScope.EXPERTS if tokens else LoraScope.DENSE, slots=limits.slots,
+        rank=len(columns) * limits.rank, outputs=end, out_dtype=out_dtype, max_tokens=tokens,
+    )  # fmt: skip
+    builder.lora.linears |= {path: LinearTarget(gemm, own) for path, own in columns.items()}
+    return gemm
+
+
 class Linear:
     def __init__(
         self, builder: Builder, inputs: Shard, outputs: Outputs, *, quantizable: bool = True, **options: Any
@@ -114,11 +136,16 @@ class Linear:
         format_of = functools.partial(builder.quantization.format_of, builder.weights, quantizable=quantizable)
         runs = itertools.groupby(outputs, lambda output: format_of(output[0]))
         self._gemms = [_Gemm(builder, format, inputs, list(run), **options) for format, run in runs]
+        self._lora, self._lora_weights = builder.lora, _declare_lora(builder, inputs, outputs, options)
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         if len(self._gemms) == 1:
-            return self._gemms[0](x, out)
-        return torch.cat([gemm(x) for gemm in self._gemms], dim=1, out=out)
+            out = self._gemms[0](x, out)
+        else:
+            out = torch.cat([gemm(x) for gemm in self._gemms], dim=1, out=out)
+        if self._lora_weights:
+            self._lora.add_update(self._lora_weights, x, out)
+        return out
 
 
 class RowParallelLinear(Linear):

@@ -74,6 +74,8 @@ class Decoder:
     def __call__(self, step: Batch) -> Tensor:
         """Returns each token's hidden state after the final norm, or the next stage's input."""
         batch = (tokens := self._shard_tokens(step)).batch
+        for hook in self.builder.forward_pre_hooks:
+            hook(batch)
         if self.entering:
             x, residual = self.entering.read(batch)
             hidden, states = self._stack.resume(x, residual, batch)

@@ -33,6 +33,7 @@ class DraftCheckpoint(NamedTuple):
         builder = dataclasses.replace(
             theirs, spec=spec.model, weights=weights, quantization=self.quantization, stage_layers=None
         )
+        builder.limits = dataclasses.replace(builder.limits, lora=None)  # Adapters change only the target.
         with _naming(self.path):
             if isinstance(spec, Eagle3Spec):
                 target.attach(Eagle3(builder, spec, target.embed_head))

@@ -28,6 +28,7 @@ from trunkline.worker.execution.speculative.drafters import NO_DRAFT, DraftPosit
 from trunkline.worker.kernels.host_copy import staged, upload
 from trunkline.worker.kernels.ops.moe import PADDING
 from trunkline.worker.layers.batch import Batch, Work
+from trunkline.worker.layers.lora import LoraScope
 from trunkline.worker.step import Drafts, StepPlan, TokenMasks
 
 _REJECTED = -2  # Replaces a draft that its grammar forbids. No sampled token equals it.
@@ -63,7 +64,7 @@ class DraftingRunner(ModelRunner):
         self._draft_offsets = torch.arange(1 + limits.drafts, dtype=torch.int32, device=self._device)[:, None]
         self._wanted = self._tokens.new_zeros(limits.drafting_sequences, 2)  # Each sequence's slot and draft count.
         self._wanted_written: list[tuple[int, int]] = []
-        self._drafting_graphs: dict[tuple[int, int], _Graphs] = {}  # By sequences and drafts.
+        self._drafting_graphs: dict[tuple[int, int, LoraScope], _Graphs] = {}  # The numbers: sequences and drafts.
         self._drafting_sizes: list[int] = []
         self._drafts_beside_chunks = self._communicator.rank_info.layout.pp == 1
         self._proposal: _Proposal | None = None  # For the mixed step that is being written.
@@ -92,7 +93,7 @@ class DraftingRunner(ModelRunner):
         captured = _captured_rows(plan, size, self._width(count))
         for name, buffer in self._captures.items():
             buffer.write(captured.get(name, []))
-        if graphs := self._drafting_graphs.get((size, count)):
+        if graphs := self._drafting_graphs.get((size, count, self._lora.scope)):
             graphs.verify.replay(graphs.batch)
         self._drafting = _Unverified(plan, graphs.batch if graphs else self._verify(size, count), graphs)
 
@@ -126,7 +127,8 @@ class DraftingRunner(ModelRunner):
     def capture_drafting(self, sizes: list[int]) -> None:
         pool, graphs = GraphPool(), {}
         with pool.capturing():
-            for size, count in itertools.product(reversed(sizes), reversed(self._limits.draft_counts)):
+            shapes = itertools.product(reversed(sizes), reversed(self._limits.draft_counts))
+            for size, count in self._lora.in_each_scope(shapes):
                 self.forward([StepPlan(decode_slots=[self._padding_slot] * size, drafts=[count] * size)] * self._groups)
                 self.sample(None)
                 with (verify := Graph(pool)):
@@ -134,7 +136,7 @@ class DraftingRunner(ModelRunner):
                 with (accept := Graph(pool)):
                     outcomes = self._accept(batch, accept.cut)
                 # A copy has no memo, so the next graph can reuse the memory of attention's partial outputs.
-                graphs[size, count] = _Graphs(verify, accept, dataclasses.replace(batch), outcomes)
+                graphs[size, count, self._lora.scope] = _Graphs(verify, accept, dataclasses.replace(batch), outcomes)
         self._drafting_graphs, self._drafting_sizes = graphs, sizes
 
     def _sample_decodes(self, logits: Tensor, batch: Batch) -> None:

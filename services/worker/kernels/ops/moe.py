@@ -1,8 +1,9 @@
 """MoE ops: softmax top-k routing, the map from experts to their slots, and the experts."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -114,6 +115,15 @@ class Activate(Op):
         return (self(random.normal(tokens, self.activation.parts * self.dim, dtype=self.dtype, std=2)),)
 
 
+class ExpertUpdates(NamedTuple):
+    """What LoRA adds to the experts' two GEMMs. Pairs are numbered token * top_k + k."""
+
+    keys: Tensor  # [pairs]. Negative for a pair that gets nothing.
+    gate_up: Tensor  # [pairs, outputs]. The rows of such pairs are unwritten.
+    # Takes the activations, the row of each pair in them, and down's results by pair, to which it adds.
+    add_down: Callable[[Tensor, Tensor, Tensor], None]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Experts(WeightedOp):
     """Each local expert has `gate_up`, [2 * intermediate, hidden] with interleaved rows, and `down`.
@@ -174,5 +184,9 @@ class Experts(WeightedOp):
         )
         x = random.normal(tokens, self.hidden, dtype=self.dtype, std=1 if self.activation.limit == math.inf else 3)
         out = random.poisoned(tokens, self.hidden, dtype=self.dtype)
-        self(x, ids, random.normal(tokens, self.top_k).softmax(-1), first, *self.repack(gate_up, down), out)
+        weights = random.normal(tokens, self.top_k).softmax(-1)
+        self._trial_call(random, x, ids, weights, first, *self.repack(gate_up, down), out)
         return (out,)
+
+    def _trial_call(self, random: RandomInputs, *inputs: Any) -> None:
+        self(*inputs)

@@ -11,6 +11,7 @@ from trunkline.worker.layers.batch import Batch
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.linear import DUMMY_OUTPUT_SCALE
 from trunkline.worker.layers.moe.expert_map import ExpertMap
+from trunkline.worker.layers.moe.lora import ExpertLora, has_expert_lora
 from trunkline.worker.layers.moe.routers import GroupedTopKRouter, SoftmaxRouter
 from trunkline.worker.layers.moe.shared_expert import SharedExpert
 from trunkline.worker.layers.moe.weights import ExpertStacks, ExpertStorage, expert_format
@@ -72,6 +73,9 @@ class MixtureOfExperts:
         takes_fp8 = format.activation_dtype == E4M3 and builder.limits.converts_fp8 and hidden.size % format.block == 0
         routing = Routing(slots.total, spec.top_k, format.block * takes_fp8, spec.latent_dim or 0, spec.hashed)
         self._routing = self._communicator.declare_routing(routing)
+        self._lora = None
+        if not spec.output_eps and has_expert_lora(builder, storage):
+            self._lora = ExpertLora(builder, self._experts, storage, local, dim, routing)
         self.expert_map = None
         if builder.limits.rebalances:
             self.expert_map = ExpertMap(builder, spec, slots.size, self._packing)
@@ -98,8 +102,14 @@ class MixtureOfExperts:
 
     def _send(self, x: Tensor, ids: Tensor, weights: Tensor) -> Callable[[RunExperts], Partial]:
         slots = self.expert_map(ids) if self.expert_map else ids  # `ids` are what requests see, so they stay.
-        return self._communicator.dispatch(self._routing, x, slots, weights)
+        routing = self._routing
+        if self._lora and self._lora.is_active:
+            routing, slots = self._lora.to_dispatch(routing, slots)
+        return self._communicator.dispatch(routing, x, slots, weights)
 
     def _run(self, x: Tensor, ids: Tensor, weights: Tensor, out: Tensor) -> None:
         gate_up, down = self._packing.packed
-        self._experts(x, ids, weights, self._slots.start, gate_up, down, out)
+        if self._lora and self._lora.is_active:
+            self._lora.run(x, ids, weights, gate_up, down, out)
+        else:
+            self._experts(x, ids, weights, self._slots.start, gate_up, down, out)

@@ -14,6 +14,8 @@ from trunkline.worker.kernels.ops.entry_buffer import FetchEntries
 from trunkline.worker.kernels.ops.gated_delta_net import DeltaDecode, DeltaDrafts, DeltaPrefill
 from trunkline.worker.kernels.ops.gated_streams import InjectNorm, MixStreams
 from trunkline.worker.kernels.ops.hyper_connection import HyperConnect
+from trunkline.worker.kernels.ops.lora.experts import LoraExperts
+from trunkline.worker.kernels.ops.lora.update import LoraOp
 from trunkline.worker.kernels.ops.mla import IndexerTopKOp, MlaOp
 from trunkline.worker.kernels.ops.mla_inputs import Compress, GroupedLinear, IndexRope, NormRope, PoolKeys
 from trunkline.worker.kernels.ops.mla_prefill import LatentPrefill
@@ -51,6 +53,10 @@ def experts(experts, top_k, hidden, intermediate, **more):
 
 FP8, NVFP4, INT4_ZEROS = Fp8(128), Nvfp4(), Int4(has_zeros=True)
 GPT_OSS = {"format": Mxfp4(), "has_bias": True, "activation": Activation(7.0, 1.702, 1.0)}
+
+
+def lora(slots, rank, inputs, outputs, out_dtype=torch.float32, **more):
+    return {"slots": slots, "rank": rank, "inputs": inputs, "outputs": outputs, "out_dtype": out_dtype, **more}
 
 
 def delta(key_heads, heads, key_dim, value_dim, taps=4, ssm_dtype=torch.float32):
@@ -129,6 +135,11 @@ SMALL = [
     (MapExperts, {"experts": 12, "top_k": 3, "max_copies": 4}, [1, 100]),
     (TopKOp, {"experts": 8, "top_k": 8, "renormalize": False}, [3]),
     (Experts, experts(6, 3, 32, 16), [1, 12, 40, 120]),
+    (LoraOp, lora(3, 5, 300, 520), [1, 70]),
+    (LoraOp, lora(3, 80, 32, 24, experts=2, top_k=2, overwrites=True), [1, 20]),
+    (LoraOp, lora(1, 16, 16, 32, experts=3, top_k=2, gathers=True), [1, 20]),
+    (LoraExperts, experts(4, 2, 32, 32, local_experts=2, **GPT_OSS), [1, 12]),
+    (LoraExperts, experts(3, 2, 64, 64, format=Fp8(32), **RELU2), [5]),
     (Experts, experts(8, 2, 64, 64, local_experts=4, format=Fp8(32)), [1, 5, 90]),
     (Experts, experts(4, 1, 64, 32, format=NVFP4), [1, 5]),
     (Experts, experts(4, 2, 32, 32, local_experts=2, **GPT_OSS), [1, 30]),
@@ -233,6 +244,8 @@ REAL = [
     (MapExperts, {"experts": 256, "top_k": 8, "max_copies": 8}, 8448),
     (TopKOp, {"experts": 128, "top_k": 8, "renormalize": True}, 8448),
     (Experts, experts(128, 8, 2048, 768), 8448),
+    (LoraOp, lora(8, 192, 2880, 5120, torch.bfloat16), 2500),
+    (LoraExperts, experts(32, 8, 2048, 768, format=FP8), 512),
     (Experts, experts(32, 8, 1024, 512, local_experts=16), 8448),
     (Experts, experts(128, 8, 2048, 768, format=FP8), 8448),
     (Experts, experts(32, 8, 2048, 192, format=Fp8(64)), 1000),

@@ -1,6 +1,7 @@
 """Fused MoE in Triton: GEMVs for one token, and grouped GEMMs for more."""
 
 import math
+from typing import cast
 
 import torch
 import triton
@@ -19,7 +20,7 @@ from trunkline.worker.kernels.fast.runtime.launch import (
     pdl_wait,
     prefetch,
 )
-from trunkline.worker.kernels.ops.moe import Experts
+from trunkline.worker.kernels.ops.moe import Experts, ExpertUpdates
 from trunkline.worker.quantization.base import Matrix
 from trunkline.worker.quantization.fp8 import FP8
 from trunkline.worker.quantization.unquantized import PLAIN
@@ -92,6 +93,7 @@ def _down_gemv(
 @triton.jit(do_not_specialize=["early"])
 def _grouped_gemm(
     x, x_scales, values, scales, row_scales, bias, out, members, tiles, tile_count, fetched, early,
+    update_keys, updates, pair_rows,
     N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr, KIND: tl.constexpr, BLOCK: tl.constexpr, GATED: tl.constexpr,
     LIMIT: tl.constexpr, ALPHA: tl.constexpr, UP_OFFSET: tl.constexpr, FUNCTION: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, TMA: tl.constexpr, SWAP: tl.constexpr,
@@ -99,7 +101,8 @@ def _grouped_gemm(
 ):  # fmt: skip
     """GATED runs gate, up and the activation, to rows sorted by expert. Otherwise it runs down, to rows in pair order.
 
-    The first `early` programs prefetch weights while the previous kernels finish.
+    The first `early` programs prefetch weights while the previous kernels finish. With LoRA, GATED adds `updates`,
+    and writes each pair's row to `pair_rows`.
     """
     ACROSS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     PAIRED: tl.constexpr = GATED and FUNCTION != RELU2  # The rows of gate and up alternate.
@@ -124,6 +127,10 @@ def _grouped_gemm(
         )  # fmt: skip
         columns = column + tl.arange(0, BLOCK_N)[None, :]
         acc = epilogue(acc, row_scales, bias, expert * N + tl.minimum(columns, N - 1))
+        if updates is not None:
+            is_updated = (tl.load(update_keys + pairs, rows < end, -1) >= 0)[:, None] & (columns < N)
+            acc += tl.load(updates + pairs[:, None].to(tl.int64) * N + columns, is_updated, 0.0)
+            tl.store(pair_rows + pairs, rows, rows < tl.where(column == 0, end, 0))
         if PAIRED:
             gate, up = acc.reshape(BLOCK_M, BLOCK_N // 2, 2).split()
             channels = column // 2 + tl.arange(0, BLOCK_N // 2)
@@ -212,23 +219,31 @@ class TritonExperts(Experts):
     def __call__(
         self, x: Tensor, ids: Tensor, weights: Tensor, first: int, gate_up: Matrix, down: Matrix, out: Tensor
     ) -> None:
-        tokens, pairs, launch, format = len(x), ids.numel(), pdl_args(self.device), self.format
+        if not (gemv := self.gemv_tiles(len(x))):
+            self.grouped_gemms(x, ids, weights, first, gate_up, down, out)
+            return
+        up_rows, up_warps, down_rows, down_warps = gemv
+        inner, launch = x.new_empty(ids.numel(), self.intermediate), pdl_args(self.device)
+        shape = (self.local_experts, self.hidden, self.intermediate, self.top_k, *self.format.layout)
+        _gate_up_gemv[(self.intermediate // up_rows, len(inner))](
+            x, ids, first, *gate_up[:3], gate_up.bias, inner, *shape, *self.activation_constants,
+            self.activation.function, up_rows, num_warps=up_warps, **launch,
+        )  # fmt: skip
+        _down_gemv[(self.hidden // down_rows, len(x))](
+            inner, ids, first, weights, *down[:3], down.bias, out, *shape, down_rows, num_warps=down_warps, **launch
+        )
+
+    def grouped_gemms(
+        self, x: Tensor, ids: Tensor, weights: Tensor, first: int, gate_up: Matrix, down: Matrix, out: Tensor,
+        updates: ExpertUpdates | None = None,
+    ) -> None:  # fmt: skip
+        pairs, launch, format = ids.numel(), pdl_args(self.device), self.format
         inner, activation = (
             x.new_empty(pairs, self.intermediate),
             (*self.activation_constants, self.activation.function),
         )
-        if gemv := self.gemv_tiles(tokens):
-            up_rows, up_warps, down_rows, down_warps = gemv
-            shape = (self.local_experts, self.hidden, self.intermediate, self.top_k, *format.layout)
-            _gate_up_gemv[(self.intermediate // up_rows, pairs)](
-                x, ids, first, *gate_up[:3], gate_up.bias, inner, *shape, *activation, up_rows,
-                num_warps=up_warps, **launch,
-            )  # fmt: skip
-            _down_gemv[(self.hidden // down_rows, tokens)](
-                inner, ids, first, weights, *down[:3], down.bias, out, *shape, down_rows, num_warps=down_warps, **launch
-            )
-            return
-        up_tile, down_tile = self.tiles(tokens)
+        pair_rows = torch.empty_like(updates.keys) if updates else None
+        up_tile, down_tile = self.tiles(len(x))
         groups, token_rows = groups_and_inputs(ids, first, self.local_experts, up_tile.rows, format, x)
         partials = x.new_empty(pairs, self.hidden)
         early_bytes = 8 << 20 if format.kind == FP8 else 16 << 20
@@ -242,12 +257,15 @@ class TritonExperts(Experts):
             across, row_bytes = triton.cdiv(outputs, tile.columns), matrix.values.stride(1) * matrix.values.itemsize
             is_sparse = gated and pairs < 2 * self.experts  # Many experts get no token.
             early = 0 if is_sparse else min(early_bytes // (tile.columns * row_bytes), self.local_experts * across)
+            lora = (updates.keys, updates.gate_up, pair_rows) if updates and gated else (None, None, None)
             _grouped_gemm[(len(groups.tiles) * across,)](
                 source if gated else tile.operand(source, tile.rows), source_scales,
                 tile.operand(matrix.values, tile.columns), matrix.scales, matrix.row_scales, matrix.bias, target,
-                *groups, fetched, early, outputs, inputs, self.top_k, *format.layout, gated, *activation, *tile[:3],
-                tile.tma, tile.swap, row_bytes, num_warps=tile.warps, num_stages=tile.stages, **launch,
+                *groups, fetched, early, *lora, outputs, inputs, self.top_k, *format.layout, gated, *activation,
+                *tile[:3], tile.tma, tile.swap, row_bytes, num_warps=tile.warps, num_stages=tile.stages, **launch,
             )  # fmt: skip
+        if updates:
+            updates.add_down(inner, cast(Tensor, pair_rows), partials)
         self.combine(partials, ids, first, weights, out)
 
     def combine(self, partials: Tensor, ids: Tensor, first: int, weights: Tensor, out: Tensor) -> None:

@@ -1,0 +1,134 @@
+"""Reads this rank's shard of an adapter into host memory, in the layout of the GPU's slots."""
+
+import functools
+import math
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from trunkline.common.errors import StartupError
+from trunkline.worker.checkpoints.peft import MatrixPair, PeftAdapter, PeftConfig, read_adapter
+from trunkline.worker.checkpoints.weights import Shard, Weights
+from trunkline.worker.execution.lora.placement import Placed, Placer
+from trunkline.worker.execution.memory import device_memory
+from trunkline.worker.layers.builder import Builder
+from trunkline.worker.layers.lora import EXPERTS, LoraSlotWeights
+
+_HOST = torch.device("cpu")
+_DUMMY_STD = 0.01  # Small, so that dummy adapters leave the routing as spread as it is.
+_TOWER_NAMES = {"visual", "vision_tower", "vision_model"}
+
+
+class HostMatrices(NamedTuple):
+    a: Tensor  # [experts, rank, inputs]
+    b: Tensor  # [experts, rank, outputs]
+
+
+HostAdapter = dict[LoraSlotWeights, HostMatrices]
+
+
+def read_host_adapter(folder: Path, builder: Builder) -> HostAdapter:
+    """Raises StartupError, with the cause, if the adapter does not fit."""
+    adapter = read_adapter(folder, may_be_dummy=builder.weights.is_dummy)
+    if adapter.stored is None:
+        return _dummy(adapter.config, builder)
+    weights, host = Weights(adapter.stored, builder.dtype, _HOST), {}
+    placed = _placed(adapter, builder, weights)
+    ranks = {gemm: _block_ranks(own) for gemm, own in placed.items()}
+    for gemm, matrices in _allocate({gemm: sum(own.values()) for gemm, own in ranks.items()}, builder).items():
+        host[gemm], sizes = matrices, list(ranks[gemm].values())
+        blocks = dict(zip(ranks[gemm], zip(*(each.split(sizes, 1) for each in matrices), strict=True), strict=True))
+        for each in placed[gemm]:
+            _read_pair(weights, each, *blocks[each.block])
+    weights.load()
+    for gemm, matrices in host.items():
+        if not all(math.isfinite(bound) for each in matrices for bound in each.aminmax()):
+            names = " or ".join({each.block: each.pair.module for each in placed[gemm]}.values())
+            raise StartupError(f"The adapter's {names} has values that are not finite in {builder.dtype}")
+    return host
+
+
+def _placed(adapter: PeftAdapter, builder: Builder, weights: Weights) -> dict[LoraSlotWeights, list[Placed]]:
+    placer, placed, seen = Placer(builder, adapter.config), defaultdict(list), dict[tuple[object, ...], str]()
+    for pair in adapter.pairs:
+        if _TOWER_NAMES.intersection(pair.module.split(".")):
+            weights.read(pair.b, tuple(map(Shard.whole, pair.b_shape)), functools.partial(_require_untrained, pair))
+        elif each := placer.place(pair):
+            if (other := seen.setdefault((each.gemm, each.block, each.first), pair.module)) != pair.module:
+                raise StartupError(f"The adapter's {other} and {pair.module} change the same weight")
+            placed[each.gemm].append(each)
+    return placed
+
+
+def _require_untrained(pair: MatrixPair, b: Tensor) -> None:
+    """Training on text leaves the vision tower's B at zero, though `target_modules` may have matched it."""
+    if b.any():
+        raise StartupError(f"The adapter changes {pair.module}, but LoRA cannot change the vision tower")
+
+
+def _block_ranks(placed: list[Placed]) -> dict[str, int]:
+    ranks: dict[str, int] = {}
+    for each in placed:
+        ranks[each.block] = max(each.rank, ranks.get(each.block, 0))
+    if sum(ranks.values()) > placed[0].gemm.op.rank:
+        raise StartupError(f"The adapter has both fused and separate matrices for {placed[0].pair.module}")
+    return ranks
+
+
+def _allocate(ranks: dict[LoraSlotWeights, int], builder: Builder) -> HostAdapter:
+    """For a GPU the memory is pinned, so that filling a slot does not stall the launch of steps."""
+    shapes = {gemm: [(gemm.op.experts, r, n) for n in (gemm.op.inputs, gemm.op.outputs)] for gemm, r in ranks.items()}
+    needed = sum(math.prod(shape) for pair in shapes.values() for shape in pair) * builder.dtype.itemsize
+    # Every rank may be on this machine, and torch rounds pinned memory up to a power of two.
+    if (needed := 2 * needed * builder.communicator.rank_info.layout.ranks) > (free := device_memory(_HOST, 1).free):
+        raise StartupError(
+            f"The adapter may need {needed / 1e9:.2f} GB of host memory, and {free / 1e9:.2f} GB is free"
+        )
+    zeros = functools.partial(torch.zeros, dtype=builder.dtype, pin_memory=builder.device.type == "cuda")
+    return {gemm: HostMatrices(*map(zeros, pair)) for gemm, pair in shapes.items()}
+
+
+def _read_pair(weights: Weights, placed: Placed, a: Tensor, b: Tensor) -> None:
+    """In PEFT's stacks, an expert has consecutive rows of lora_A, but every `stored.total`-th column of lora_B."""
+    stored, rank, pair = placed.stored, placed.rank, placed.pair
+    own = slice(placed.first, placed.first + stored.size), slice(rank)
+
+    def from_a(target: Tensor, shard: Shard, scale: float) -> None:
+        def copy(part: Tensor) -> None:
+            target.copy_(part.unflatten(0, (-1, rank)).float() * scale)
+
+        weights.read(pair.a, (stored.times(rank), shard), copy)
+
+    def from_b(target: Tensor, shard: Shard, scale: float) -> None:
+        def copy(part: Tensor) -> None:
+            target.copy_(part.unflatten(1, (rank, -1))[:, :, stored.span].permute(2, 1, 0).float() * scale)
+
+        weights.read(pair.b, (shard, Shard.whole(stored.total * rank)), copy)
+
+    if stored.size:
+        read_inputs, read_outputs = (from_b, from_a) if placed.is_swapped else (from_a, from_b)
+        read_inputs(a[own], placed.gemm.inputs, 1.0)
+        for shard, place in placed.columns:
+            read_outputs(b[own][:, :, place], shard, placed.scale)
+
+
+def _dummy(config: PeftConfig, builder: Builder) -> HostAdapter:
+    """Random matrices for the modules that the config lists, for benchmarks."""
+    ranks, modules = defaultdict[LoraSlotWeights, int](int), config.target_modules
+    for path, (gemm, _) in builder.lora.linears.items():
+        if isinstance(modules, str) or path.name.split(".")[-1] in modules:
+            ranks[gemm] += config.rank(path.name)
+    for target in builder.lora.experts.values():
+        for name, gemm in ((f"mlp.{EXPERTS}.gate_up_proj", target.gate_up), (f"mlp.{EXPERTS}.down_proj", target.down)):
+            if any(name.endswith(each) for each in config.target_parameters):
+                ranks[gemm] = config.rank(name)
+    if not ranks or any(rank > gemm.op.rank for gemm, rank in ranks.items()):
+        raise StartupError("The adapter's config does not fit --lora-target-modules and --max-lora-rank")
+    host, generator = _allocate(ranks, builder), torch.Generator().manual_seed(0)
+    for matrices in host.values():
+        for each in matrices:  # One expert's are drawn for all, since drawing is slow.
+            each.copy_(torch.randn(each.shape[1:], generator=generator) * _DUMMY_STD)
+    return host

@@ -1,0 +1,124 @@
+"""Matches an adapter's matrices to the model's GEMMs, and refuses those that do not fit."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from trunkline.common.errors import StartupError
+from trunkline.worker.checkpoints.peft import MatrixPair, PeftConfig
+from trunkline.worker.checkpoints.weights import Shard
+from trunkline.worker.layers.builder import Builder
+from trunkline.worker.layers.lora import Columns, ExpertTarget, LinearTarget, LoraSlotWeights, ModulePath, module_path
+
+# PEFT wraps the module once for each stack that it changes, so the name does not say which stack this is.
+_FUSED_EXPERTS = re.compile(r"(?:.+\.)?experts((?:\.base_layer)*)")
+_ONE_EXPERT = re.compile(r"(?:.+\.)?experts\.(0|[1-9]\d{0,5})\.(\w+)")
+_ROLES = {"gate_proj": "gate", "w1": "gate", "up_proj": "up", "w3": "up", "down_proj": "down", "w2": "down"}
+
+
+class Placed(NamedTuple):
+    """A pair of stored matrices, and this rank's part of them."""
+
+    pair: MatrixPair
+    gemm: LoraSlotWeights
+    block: str  # The pairs of one block share a range of the GEMM's ranks, each for its own expert.
+    rank: int
+    scale: float
+    columns: list[Columns]
+    stored: Shard = Shard.whole(1)  # Of the experts whose matrices the pair holds.
+    first: int = 0  # The first of those, among this rank's experts.
+    is_swapped: bool = False  # A has the outputs, and B the inputs.
+
+
+class Placer:
+    def __init__(self, builder: Builder, config: PeftConfig) -> None:
+        assert builder.limits.lora
+        self._builder, self._config, self._limits = builder, config, builder.limits.lora
+
+    def place(self, pair: MatrixPair) -> Placed | None:
+        """None if the module is another pipeline stage's."""
+        path, builder = module_path(pair.module), self._builder
+        if not path or path.layer >= len(builder.spec.layers):
+            raise StartupError(f"The adapter changes {pair.module}, which is in none of the model's decoder layers")
+        if path.layer not in builder.layers:
+            return None
+        fused, single = _FUSED_EXPERTS.fullmatch(path.name), _ONE_EXPERT.fullmatch(path.name)
+        if (fused or single) and self._limits.not_on_experts:
+            raise StartupError(f"The adapter changes experts, which does not work with {self._limits.not_on_experts}")
+        if target := builder.lora.experts.get(path.layer):
+            if fused:
+                return self._fused_experts(pair, target, is_inner=bool(fused[1]))
+            if single and (parts := _expert_parts(target).get(_ROLES.get(single[2], ""))):
+                return self._one_expert(pair, target.experts, int(single[1]), _ROLES[single[2]], parts)
+        if linear := next(filter(None, map(builder.lora.linears.get, self._spellings(path))), None):
+            return self._matrix(pair, path.name, linear)
+        raise StartupError(
+            f"The adapter changes {pair.module}, which LoRA cannot change in this model with --lora-target-modules "
+            + " ".join(self._limits.modules)
+        )
+
+    def _spellings(self, path: ModulePath) -> Iterator[ModulePath]:
+        """Adapters have transformers' names, which may not be the checkpoint's."""
+        yield path
+        for old, new in self._builder.weights.conversions.renames.items():
+            yield path._replace(name=f".{path.name}.weight".replace(old, new, 1)[1:].removesuffix(".weight"))
+
+    def _matrix(self, pair: MatrixPair, block: str, target: LinearTarget) -> Placed:
+        names = pair.module, f"{pair.module}.weight"  # The second, if it was one of `target_parameters`.
+        rank = self._rank(pair, names, self._limits.rank)
+        wanted = (rank, target.gemm.inputs.total), (target.columns[0].shard.total, rank)
+        if (pair.a_shape, pair.b_shape) != wanted:
+            raise _misfit(pair, f"rank {rank} in this model needs {wanted[0]} and {wanted[1]}")
+        return Placed(pair, target.gemm, block, rank, self._config.scale(*names), target.columns)
+
+    def _one_expert(self, pair: MatrixPair, experts: Shard, expert: int, role: str, target: LinearTarget) -> Placed:
+        if expert >= experts.total:
+            raise StartupError(f"The adapter changes {pair.module}, but the model has {experts.total} experts")
+        is_local = 0 <= (first := expert - experts.start) < experts.size
+        return self._matrix(pair, role, target)._replace(stored=Shard(1, 0, int(is_local)), first=first)
+
+    def _fused_experts(self, pair: MatrixPair, target: ExpertTarget, *, is_inner: bool) -> Placed:
+        """The shapes tell the stack. Where they cannot, PEFT's version and the nesting do."""
+        stacks, count = _expert_stacks(target), target.experts.total
+        is_old = self._config.swaps_expert_axes and not target.is_transposed
+        for is_swapped in (is_old, not is_old):
+            for name, (gemm, columns) in stacks.items() if is_inner else reversed(stacks.items()):
+                sizes = gemm.inputs.total, columns[0].shard.total
+                if (pair.a_shape[1], pair.b_shape[0]) != (sizes[::-1] if is_swapped else sizes):
+                    continue
+                names = (f"{pair.module.replace('.base_layer', '')}.{name}",)
+                rank = self._rank(pair, names, gemm.op.rank)
+                if (pair.a_shape[0], pair.b_shape[1]) != (count * rank, count * rank):
+                    raise _misfit(pair, f"{count} experts of rank {rank} need {count * rank} rows and columns")
+                scale = self._config.scale(*names)
+                return Placed(pair, gemm, name, rank, scale, columns, target.experts, is_swapped=is_swapped)
+        shapes = (f"{name} [{each.columns[0].shard.total}, {each.gemm.inputs.total}]" for name, each in stacks.items())
+        raise _misfit(pair, f"this model's experts have {' and '.join(shapes)}")
+
+    def _rank(self, pair: MatrixPair, names: tuple[str, ...], most: int) -> int:
+        if (rank := self._config.rank(*names)) > most:
+            raise StartupError(f"{pair.module} has rank {rank}, and --max-lora-rank {self._limits.rank} allows {most}")
+        return rank
+
+
+def _expert_parts(target: ExpertTarget) -> dict[str, LinearTarget]:
+    """By role, for experts that are stored one by one."""
+    dim, gate_up = target.down.inputs, target.gate_up
+    roles = ["gate", "up"] if gate_up.op.outputs > dim.size else ["up"]
+    parts = {role: LinearTarget(gate_up, [Columns(dim, slice(i, None, len(roles)))]) for i, role in enumerate(roles)}
+    return parts | {"down": LinearTarget(target.down, [Columns(gate_up.inputs, slice(None))])}
+
+
+def _expert_stacks(target: ExpertTarget) -> dict[str, LinearTarget]:
+    """By transformers' names for the stacks."""
+    parts, dim = _expert_parts(target), target.down.inputs
+    if "gate" not in parts:
+        return {"up_proj": parts["up"], "down_proj": parts["down"]}
+    columns = [Columns(Shard(2 * dim.total, i * dim.total + dim.start, dim.size), slice(i, None, 2)) for i in (0, 1)]
+    if target.is_transposed:
+        columns = [Columns(dim.times(2), slice(None))]
+    return {"gate_up_proj": LinearTarget(target.gate_up, columns), "down_proj": parts["down"]}
+
+
+def _misfit(pair: MatrixPair, needed: str) -> StartupError:
+    return StartupError(f"The lora_A and lora_B of {pair.module} are {pair.a_shape} and {pair.b_shape}, but {needed}")

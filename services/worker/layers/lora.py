@@ -1,0 +1,140 @@
+"""LoRA on linear layers and experts: the GPU's slots for adapters, and which slot each token of a pass uses.
+
+The modules of a fused GEMM share one pair of matrices. Their ranks lie one after another, and B is block-diagonal.
+"""
+
+import enum
+import functools
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from trunkline.worker.checkpoints.weights import Dummy, Shard, Weights
+from trunkline.worker.kernels.ops.lora.update import LoraOp, LoraPlan, LoraWeights
+from trunkline.worker.layers.batch import Batch
+
+T = TypeVar("T")
+
+ALL_MODULES, EXPERTS = "all", "experts"
+_FUSED_NAMES = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+# PEFT, transformers and publishers put different names before a decoder's layers.
+_IN_LAYER = re.compile(r"(?:(?:base_model|model|language_model|backbone)\.)*layers\.(\d{1,6})\.(.+)")
+
+
+class ModulePath(NamedTuple):
+    layer: int
+    name: str  # Within the layer.
+
+
+def module_path(module: str) -> ModulePath | None:
+    return ModulePath(int(found[1]), found[2]) if (found := _IN_LAYER.fullmatch(module)) else None
+
+
+@dataclass(frozen=True)
+class LoraLimits:
+    slots: int
+    rank: int  # Of one module.
+    modules: tuple[str, ...]
+    not_on_experts: str = ""  # The flag that rules out adapters on experts, if any.
+
+
+class LoraScope(enum.IntEnum):
+    """What a step's adapters change. Each scope has CUDA graphs of its own, so that no step launches idle kernels."""
+
+    NONE = 0
+    DENSE = 1
+    EXPERTS = 2  # Also the routers and other GEMMs that see the experts' tokens.
+
+
+@dataclass(eq=False)
+class LoraSlotWeights:
+    """Every slot's matrices for one GEMM."""
+
+    op: LoraOp
+    weights: LoraWeights
+    inputs: Shard
+    scope: LoraScope
+
+
+class Columns(NamedTuple):
+    """Where a shard of a module's outputs lies among those of the GEMM."""
+
+    shard: Shard
+    place: slice
+
+
+class LinearTarget(NamedTuple):
+    gemm: LoraSlotWeights
+    columns: list[Columns]
+
+
+class ExpertTarget(NamedTuple):
+    gate_up: LoraSlotWeights  # Its gate and up columns alternate.
+    down: LoraSlotWeights
+    experts: Shard
+    is_transposed: bool  # transformers holds them as [inputs, outputs], with gate and up alternating.
+
+
+@dataclass
+class LoraState:
+    """What adapters may change in this rank's layers, and the state of the pass that is being queued."""
+
+    linears: dict[ModulePath, LinearTarget] = field(default_factory=dict)
+    experts: dict[int, ExpertTarget] = field(default_factory=dict)  # By layer.
+    gemms: list[LoraSlotWeights] = field(default_factory=list)
+    matched: set[str] = field(default_factory=set)  # The names in --lora-target-modules that the layers have.
+    scope: LoraScope = LoraScope.NONE
+    plans: dict[LoraScope, LoraPlan] = field(default_factory=dict)  # For each scope's tokens. The keys are slots.
+
+    def in_each_scope(self, items: Iterable[T]) -> Iterator[T]:
+        """Yields each item while `scope` is each one that a step may have, the widest first."""
+        scopes = sorted({LoraScope.NONE, *(gemm.scope for gemm in self.gemms)}, reverse=True)
+        for item, scope in itertools.product(items, scopes):
+            self.scope = scope
+            yield item
+
+    def is_targeted(self, limits: LoraLimits, *names: str) -> bool:
+        """Whether --lora-target-modules has one of these names, or that of a fused GEMM which includes one."""
+        own = {ALL_MODULES, *names}
+        wanted = {each for each in limits.modules if own.intersection((each, *_FUSED_NAMES.get(each, ())))}
+        self.matched |= wanted
+        return bool(wanted)
+
+    def declare(
+        self, parent: Weights, make_op: Callable[..., LoraOp], inputs: Shard, scope: LoraScope, **shapes: Any
+    ) -> LoraSlotWeights:
+        """The slots count as weights in memory, but no weight update touches them."""
+        op = make_op(LoraOp, inputs=inputs.size, **shapes)
+        if not self.gemms:
+            parent.companions.append(memory := Weights(None, parent.dtype, parent.device))
+            self._declare = functools.partial(memory.declare, dummy=Dummy())
+        a, b = (self._declare(op.slots, op.experts, op.rank, width) for width in (op.inputs, op.outputs))
+        weights = LoraWeights(a, b, self._declare(op.slots, dtype=torch.int32))
+        self.gemms.append(gemm := LoraSlotWeights(op, weights, inputs, scope))
+        return gemm
+
+    def begin_pass(self, by_sequence: Tensor, for_experts: Callable[[Tensor], Tensor], batch: Batch) -> None:
+        """Sorts the tokens by adapter for all layers. It is done first, since layers may run on a side stream."""
+        self.plans = {}
+        if not self.scope:
+            return
+        own = self.plans[LoraScope.DENSE] = LoraPlan(by_sequence.index_select(0, batch.slots))
+        if self.scope is LoraScope.EXPERTS:
+            slots = for_experts(own.keys)
+            self.plans[LoraScope.EXPERTS] = own if slots is own.keys else LoraPlan(slots)
+        for (scope, _), op in self._linear_kernels.items():
+            if scope in self.plans:
+                op.groups(self.plans[scope])
+
+    def add_update(self, gemm: LoraSlotWeights, x: Tensor, out: Tensor) -> None:
+        if plan := self.plans.get(gemm.scope):
+            gemm.op(x, plan, gemm.weights, out)
+
+    @functools.cached_property
+    def _linear_kernels(self) -> dict[tuple[LoraScope, type], LoraOp]:
+        return {(gemm.scope, type(gemm.op)): gemm.op for gemm, _ in self.linears.values()}
