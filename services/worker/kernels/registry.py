@@ -76,6 +76,7 @@ KERNELS = [
     ("sample", "c", "cpu.decode.CpuSample", CPU),
     ("latent_attention", "triton", "mla.attention.TritonMla", GPU),
     ("latent_attention", "invariant", "cpu.invariant.CpuInvariantMla", DETERMINISTIC_CPU),
+    ("latent_attention", "wide", "mla.attention.WideMla", ON_REQUEST),
     ("latent_prefill", "triton", "mla.prefill.TritonLatentPrefill", GPU),
     ("select_rows", "triton", "mla.indexer_topk.TritonIndexerTopK", GPU),
     ("select_rows", "invariant", "cpu.invariant.CpuInvariantIndexerTopK", DETERMINISTIC_CPU),

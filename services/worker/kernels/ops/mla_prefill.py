@@ -70,6 +70,6 @@ class LatentPrefill(WeightedOp):
         kv_up = self.format.random_matrix(random, rows, self.rank, dtype=self.dtype, has_bias=False)
         query = random.normal(tokens + 2, self.heads, dim, dtype=self.dtype, std=dim**-0.5 / self.scale)
         out = random.poisoned(tokens + 2, self.heads, self.value_dim, dtype=self.dtype)
-        out[0] = out[-1] = 1  # The rows of other tokens.
+        out[0] = out[-1] = 0.1  # The rows of other tokens.
         self(query, kv, kv_up, self.plan(spans, _TRIAL_CHUNK), out)
         return (out,)

@@ -16,15 +16,14 @@ sampling = pytest.importorskip("trunkline.worker.kernels.fast.sampling")
 CPU, VOCAB = torch.device("cpu"), 8500
 SPREAD = RandomInputs(CPU, 0).normal(VOCAB, std=3.0)
 FEW_ALLOWED = SPREAD.masked_fill(torch.arange(VOCAB) % 1700 > 0, -torch.inf)
-pytestmark = [
-    pytest.mark.skipif(not triton.knobs.runtime.interpret, reason="the interpreter is for machines without a GPU"),
-    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # numpy remarks on the infinities in masked lanes.
-]
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy remarks on infinities in masked lanes.
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def quick_sort(monkeypatch):
     """The interpreter takes seconds for Triton's sorting network."""
+    if not triton.knobs.runtime.interpret:
+        pytest.skip("the interpreter is for machines without a GPU")
 
     def sort(values):
         handle = triton.runtime.interpreter.TensorHandle(np.sort(values.handle.data), values.dtype)
@@ -33,8 +32,14 @@ def quick_sort(monkeypatch):
     monkeypatch.setattr(triton.language, "sort", sort)
 
 
+@pytest.mark.gpu(gib=2, seconds=20)
+def test_on_the_gpu():
+    reference = SampleOp(dtype=torch.bfloat16, device=torch.device("cuda", 0), vocab_size=151_936)
+    assert disagreement(fast_kernel(reference, "shortlist"), reference, [1, 11, 256]) is None
+
+
 @pytest.mark.slow
-def test_it_passes_the_start_up_check():
+def test_it_passes_the_start_up_check(quick_sort):
     reference = SampleOp(dtype=torch.float32, device=CPU, vocab_size=5300)
     assert disagreement(fast_kernel(reference, "shortlist"), reference, [11]) is None
 
@@ -51,7 +56,7 @@ def test_it_passes_the_start_up_check():
         (SPREAD.sort().values, 4, 0.9, True),  # It is too long.
     ],
 )
-def test_the_cutoff_is_the_references(monkeypatch, logits, top_k, top_p, searches):
+def test_the_cutoff_is_the_references(monkeypatch, quick_sort, logits, top_k, top_p, searches):
     monkeypatch.setattr(sampling, "_NUCLEUS_BLOCKS", triton.language.constexpr(8))
     floats, zero = FloatParams(0.9, top_p), torch.zeros(1, dtype=torch.int32)
     allowed = torch.nn.functional.pad(logits.isfinite(), (0, -VOCAB % 32)).view(1, -1, 32)

@@ -57,7 +57,7 @@ def _attend_split(
     kv, kv_table, kv_stride, kv_page, KV_ROW: tl.constexpr, buffer, FP8_DIM: tl.constexpr,
     HEADS: tl.constexpr, DIM: tl.constexpr, VALUES: tl.constexpr, ROPE: tl.constexpr, WINDOW: tl.constexpr,
     RATIO: tl.constexpr, TOP_K: tl.constexpr, GROUP: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK: tl.constexpr,
-    PE: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
+    PE: tl.constexpr, STAGES: tl.constexpr, NO_HOISTING: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """`out` is [tokens, splits, heads, values]. A token reads the SWA cache, and then the main KV cache."""
     HEAD_BLOCKS: tl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
@@ -119,7 +119,9 @@ def _attend_split(
                     in_buffer = (buffer + (-rows + _FIRST_BUFFERED).to(tl.int64) * KV_ROW).to(tl.int64)
                     kv_addresses = tl.where(rows >= 0, on_host, in_buffer)
                 addresses = kv_addresses if swa is None else tl.where(in_swa, addresses, kv_addresses)
-            for first in tl.range(0, tl.minimum(end - base, _INDEX_TILE), BLOCK, num_stages=STAGES):
+            for first in tl.range(
+                0, tl.minimum(end - base, _INDEX_TILE), BLOCK, num_stages=STAGES, disable_licm=NO_HOISTING
+            ):
                 block = first + tl.arange(0, BLOCK)
                 starts = tl.gather(addresses, block % _INDEX_TILE, 0).to((kv if swa is None else swa).dtype)
                 starts = tl.multiple_of(starts, 16)
@@ -184,6 +186,7 @@ class _Tile(NamedTuple):
     rows: int
     warps: int
     stages: int
+    no_hoisting: bool = False  # Values that the inner loop does not change are computed again, and take no registers.
 
 
 class TritonMla(MlaOp):
@@ -203,10 +206,12 @@ class TritonMla(MlaOp):
             return _Tile(heads, 64, 8, 3)
         if heads == 16:
             return _Tile(16, 64, 4, 3)
-        # 64 heads leave no register to spare, and Triton 3.9 spills over twice as many as 3.6.
-        if self.heads % 64 == 0 and sm_major(self.device) == 9 and triton.__version__.startswith("3.6."):
-            return _Tile(64, 64, 8, 2)
-        return _Tile(32, 32, 4, 3)
+        has_wide_tile = self.heads % 64 == 0 and sm_major(self.device) == 9
+        return (has_wide_tile and self.wide_tile()) or _Tile(32, 32, 4, 3)
+
+    def wide_tile(self) -> _Tile | None:
+        """64 heads leave no register to spare, and Triton 3.9 spills inside the inner loop where 3.6 does not."""
+        return _Tile(64, 64, 8, 2) if triton.__version__.startswith("3.6.") else None
 
     def splits(self, programs: int, rows: int) -> tuple[int, int]:
         """The most KV splits of a token, and the fewest blocks of a split. `programs` is the grid with one split."""
@@ -248,10 +253,17 @@ class TritonMla(MlaOp):
             query, query.stride(0), cos_sin, *plan, chosen, counts, sinks, outputs, lses, self.scale, self.eps,
             min_blocks, *cache_arguments(swa), *cache_arguments(kv), buffer, fp8_dim, self.heads, self.dim,
             self.value_dim, self.rope_dim, self.window, self.compress_ratio, self.top_k, self.group, tile.heads,
-            tile.rows, pe, tile.stages, num_warps=tile.warps, **launch,
+            tile.rows, pe, tile.stages, tile.no_hoisting, num_warps=tile.warps, **launch,
         )  # fmt: skip
         if splits > 1 and lses is not None:
             merge_splits(outputs, lses, out, out_lses)
         if out_lses is not None:
             out_lses.mul_(math.log(2))  # The kernels count in powers of two.
         return out
+
+
+class WideMla(TritonMla):
+    """Has the tile of 64 heads on every Triton. Without hoisting, 3.9 spills nothing in the inner loop either."""
+
+    def wide_tile(self) -> _Tile:
+        return super().wide_tile() or _Tile(64, 64, 8, 2, no_hoisting=True)

@@ -208,3 +208,13 @@ def test_they_compile_for_hopper_and_spill_little(model, cache):
         assert kernel["shared"] <= 227 * 1024 and kernel["spilled"] <= 128 and not kernel["races"], kernel
         narrow = {shape for shape in kernel["wgmma"] if any(dim in shape for dim in ("n8k", "n16k", "n32k"))}
         assert narrow <= checked.get(kernel["op"], set()), kernel
+
+
+@pytest.mark.slow
+def test_the_tile_of_64_heads_spills_little_on_this_triton():
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    flags = ["DeepSeek-V4-Flash", "--ops", "latent_attention", "--kernel", "wide", "--tokens", "2048"]
+    output = subprocess.check_output([sys.executable, "-m", "tests.support.hopper", *flags], env=environment)
+    kernels = [*map(json.loads, output.splitlines())]
+    assert kernels and all("m64n256k16" in each["wgmma"] for each in kernels)
+    assert all(each["spilled"] <= 128 and not each["races"] for each in kernels), kernels
