@@ -111,8 +111,9 @@ def from_each_tier(engine, prompts, **options):
             engine.core._tiers._disks[0].match = lambda sequence, cache: 0
         answers[tier] = [engine.generate([prompt], 4, **options)[0] for prompt in prompts]
         after, cache = engine.cached_bytes(), engine.scheduler.cache
-        for answer in answers[tier]:
-            hashes = page_hashes(root_hash(""), pack_ids(answer.tokens), cache.page_sizes.hash_size)
+        for prompt, answer in zip(prompts, answers[tier], strict=True):
+            images = getattr(prompt, "images", ())
+            hashes = page_hashes(root_hash(""), pack_ids(answer.tokens), cache.page_sizes.hash_size, images)
             for index, keys in enumerate(cache.keys_at(hashes, answer.cached_tokens)):
                 assert all(torch.equal(after[index, key], before[index, key]) for key in keys), (tier, index)
     return answers

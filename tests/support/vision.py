@@ -50,15 +50,22 @@ SIZES = {"qwen3_5": _DENSE | _HYBRID, "qwen3_5_moe": qwen3_next.TINY | _HYBRID, 
 
 
 class VisionReference:
-    """transformers' processor and model, in float32."""
+    """transformers' processor and model."""
 
-    def __init__(self, folder, device="cpu"):
-        self.model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32).to(device).eval()
+    def __init__(self, folder, device="cpu", dtype=torch.float32):
+        self.model = AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype).to(device).eval()
         self._processor = Qwen2VLImageProcessorPil.from_pretrained(folder)
 
     def image_inputs(self, prompt):
         options = {"do_resize": False, "input_data_format": "channels_last", "return_tensors": "pt"}
         return dict(self._processor(prompt.arrays(), **options).to(self.model.device)) if prompt.images else {}
+
+    @torch.inference_mode()
+    def features(self, prompt):
+        """[image tokens, 1 + deepstack layers, hidden]"""
+        inputs = self.image_inputs(prompt)
+        output = self.model.model.visual(inputs["pixel_values"].to(self.model.dtype), inputs["image_grid_thw"])
+        return torch.stack([output.pooler_output, *output.deepstack_features], 1).float().cpu()
 
     @torch.inference_mode()
     def logprobs(self, prompt, tokens):
@@ -72,7 +79,7 @@ class VisionReference:
         inputs[strays], embedded = 0, table(ids)
         with table.register_forward_hook(lambda *_: embedded):
             output = self.model(inputs, mm_token_type_ids=kinds, use_cache=False, **self.image_inputs(prompt))
-        return output.logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0].cpu().numpy()
+        return output.logits[0, :-1].float().log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0].cpu().numpy()
 
     def assert_agrees(self, prompt, tokens, logprobs):
         assert len(logprobs) and tokens[: len(prompt)] == prompt

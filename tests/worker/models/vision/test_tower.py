@@ -1,14 +1,17 @@
 """Prompts with images, against transformers in float32."""
 
 import functools
+from unittest import mock
 
 import pytest
 
 from tests.support import image_runs
+from tests.support.engines import Engine
 from tests.support.ranks import on_ranks
 from tests.support.recorded_graphs import in_graphs
 from tests.support.vision import SIZES, VisionReference, write_vision_model
 from trunkline.worker.layout import ParallelLayout, RankInfo
+from trunkline.worker.scheduling import step_budget
 
 HYBRID, DEEPSTACK = "qwen3_5_moe", "qwen3_vl_moe"
 _ALWAYS = {"speculative_disable_backoff": True}
@@ -54,3 +57,15 @@ def test_images_on_two_ranks_with_drafts(model, layout, families):
     for results in by_rank[: layout.attn_dp]:
         for family, result in zip(families, results, strict=True):
             image_runs.assert_cold_and_cached_agree(model(family)[1], *result)
+
+
+def test_in_deterministic_mode_an_image_gives_the_same_bits_in_any_batch(model):
+    prompts = image_runs.prompts_of()
+
+    def logprobs(prompts, **flags):
+        engine = Engine(model(DEEPSTACK)[0], **image_runs.FLAGS | flags, enable_deterministic_inference=True)
+        return engine.generate(prompts, 3, score_prompts=True)[0].logprobs
+
+    alone = logprobs(prompts[1:2], chunked_prefill_size=200)
+    with mock.patch.object(step_budget, "_TOWER_FLOPS_PER_TOKEN", 1e5):
+        assert logprobs(prompts[1:] + prompts[:1]) == alone
