@@ -189,7 +189,8 @@ if __name__ == "__main__":
     with open(os.dup(1), "w") as pipe:
         os.dup2(2, 1)  # What a library prints must not mix with the answers.
         try:
-            given = Settings(**json.loads(sys.argv[1]), load_format="dummy", disable_radix_cache=True)
+            flags = json.loads(sys.argv[1])
+            given = Settings(**flags, load_format="dummy", disable_radix_cache=True, language_model_only=True)
             _serve(given, lambda line: print(json.dumps(line), file=pipe, flush=True))
         except Exception as error:
             print(json.dumps(_failure(error)), file=pipe, flush=True)

@@ -42,7 +42,7 @@ def check_tower(folder, references, image, device):
     [pixels] = prompt.arrays()
     tower = tower_of(folder, device)
     tokens, order = rows * columns, torch.arange(rows * columns, device=device)
-    features = torch.empty(tokens, 3, SIZES["hidden_size"], dtype=torch.bfloat16, device=device)
+    features = torch.empty(3, tokens, SIZES["hidden_size"], dtype=torch.bfloat16, device=device)
     tower.begin(torch.from_numpy(pixels).to(device), rows, columns)
     for start, stop in ((0, tokens + 5), (tokens + 5, TOWER["depth"] * tokens)):
         tower.run(start, stop, features, order)

@@ -62,10 +62,10 @@ class VisionReference:
 
     @torch.inference_mode()
     def features(self, prompt):
-        """[image tokens, 1 + deepstack layers, hidden]"""
+        """[1 + deepstack layers, image tokens, hidden]"""
         inputs = self.image_inputs(prompt)
         output = self.model.model.visual(inputs["pixel_values"].to(self.model.dtype), inputs["image_grid_thw"])
-        return torch.stack([output.pooler_output, *output.deepstack_features], 1).float().cpu()
+        return torch.stack([output.pooler_output, *output.deepstack_features]).float().cpu()
 
     @torch.inference_mode()
     def logprobs(self, prompt, tokens):

@@ -25,10 +25,10 @@ class SlotRows(NamedTuple):
 
 class ImageTokens:
     def __init__(self, cos_sin: Tensor, context: int, section: tuple[int, ...], slots: int, features: Tensor) -> None:
-        """`cos_sin` has spare rows past `context`. `features` is the encoder cache, whose row 0 is for text."""
+        """`cos_sin` has rows past `context`. `features` is the encoder cache: [1 + deepstack, rows, hidden]."""
         self.features, self.first_chunk_row = features, context + 1
         self._cos_sin, self._context, device = cos_sin, context, cos_sin.device
-        features[:1] = 0
+        features[:, :1] = 0  # Text reads this row.
         pairs = cos_sin.shape[1] // 2
         axes = [pair % 3 if pair < 3 * section[pair % 3] else 0 for pair in range(pairs)]
         self._axes = np.array(axes * 2)  # What each channel follows: time, the row or the column.
@@ -68,7 +68,7 @@ class ImageTokens:
 
     def add_features(self, number: int, residual: Tensor, batch: Batch) -> None:
         if batch.may_have_chunks:
-            residual += self.features[:, number].index_select(0, self._rows(batch))
+            residual += self.features[number].index_select(0, self._rows(batch))
 
     def _rows(self, batch: Batch) -> Tensor:
         def compute() -> Tensor:

@@ -165,5 +165,5 @@ class Decoder:
         [rope] = {each.rope for each, _ in builder.spec.layers + builder.spec.mtp_layers if isinstance(each, GqaSpec)}
         cos_sin = rope_table(builder, rope, spare_rows=1 + limits.step_tokens)
         rows = 1 + vision.cache_tokens if self.tower else 0
-        features = builder.scratch("encoder cache", rows, 1 + self.deepstack_layers, builder.spec.hidden_size)
+        features = builder.scratch("encoder cache", 1 + self.deepstack_layers, rows, builder.spec.hidden_size)
         return ImageTokens(cos_sin, limits.context_length, vision.spec.mrope_section, limits.sequences + 1, features)

@@ -86,7 +86,7 @@ class VisionTower:
     def run(self, start: int, stop: int, features: Tensor, rows: Tensor) -> None:
         """Does that part of the work, which counts tokens block after block. It must go on where the last call ended.
 
-        Token i gets the row `rows[i]` of `features`: its embedding, and then its deepstack features.
+        Token i gets `features[:, rows[i]]`: its embedding, and then its deepstack features.
         """
         tokens = self._tokens
         for block in range(start // tokens, -(-stop // tokens)):
@@ -97,7 +97,7 @@ class VisionTower:
                 self._run_block(f"blocks.{block}", part)
                 for number in self._outputs[block]:
                     own = rows[part.start // self._group : part.stop // self._group]
-                    features[own, number] = self._merge(_mergers(self._spec)[number], self._residual[part])
+                    features[number, own] = self._merge(_mergers(self._spec)[number], self._residual[part])
 
     def _slices(self, first: int, end: int) -> list[slice]:
         """The patches of those tokens."""
