@@ -1,10 +1,12 @@
-"""An image's place in a prompt."""
+"""An image's place in a prompt, and the pieces in which its bytes travel."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import msgspec
 
 from trunkline.common.rpc import images_pb2
+
+_PIECE_BYTES = 2**20
 
 
 class PromptImage(msgspec.Struct, frozen=True, array_like=True):
@@ -25,6 +27,11 @@ class PromptImage(msgspec.Struct, frozen=True, array_like=True):
 
     def moved(self, offset: int) -> "PromptImage":
         return msgspec.structs.replace(self, start=self.start + offset)
+
+
+def in_pieces(content: bytes) -> Iterator[bytes]:
+    """At least one."""
+    return (content[start : start + _PIECE_BYTES] for start in range(0, len(content) or 1, _PIECE_BYTES))
 
 
 def read_images(messages: Iterable[images_pb2.Image]) -> tuple[PromptImage, ...]:

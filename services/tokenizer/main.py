@@ -59,13 +59,16 @@ class TokenizerService(TokenizerServicer):
     async def Decode(self, request: pb.DecodeRequest, context: Any) -> pb.DecodeReply:
         return await self._run(Codec.decode, request, context)
 
-    async def FetchImage(self, request: pb.FetchImageRequest, context: Any) -> pb.FetchedImage:
+    async def FetchImage(self, request: pb.FetchImageRequest, context: Any) -> AsyncIterator[pb.FetchedImage]:
         async with self._image_service(context) as images:
-            return await images.fetch(request)
+            async for message in images.fetch(request):
+                yield message
 
-    async def DecodeImage(self, request: pb.DecodeImageRequest, context: Any) -> AsyncIterator[pb.DecodedImage]:
+    async def DecodeImage(
+        self, requests: AsyncIterator[pb.DecodeImageRequest], context: Any
+    ) -> AsyncIterator[pb.DecodedImage]:
         async with self._image_service(context) as images:
-            async for message in images.decode(request):
+            async for message in images.decode(requests):
                 yield message
 
     async def PlanOutput(self, request: pb.Demands, context: Any) -> pb.OutputPlan:

@@ -1,7 +1,7 @@
 """A worker with no model, for measuring and testing what stands in front of workers. It takes a worker's flags.
 
 Each step gives every sequence a token. Prompts that start with POISON kill it, and those that start with HOLD make no
-progress until they are aborted.
+progress until they are aborted. With --image-token-id, a sequence starts once the worker has its images' pixels.
 """
 
 import argparse
@@ -16,10 +16,12 @@ from trunkline.common import logs
 from trunkline.common.fleet.membership import Membership, new_member_id
 from trunkline.common.grpc_support import join_address
 from trunkline.common.rpc import worker_pb2 as pb
+from trunkline.common.rpc.images_pb2_grpc import add_PixelsServicer_to_server
 from trunkline.common.rpc.member_pb2 import Lease
 from trunkline.common.rpc.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
 from trunkline.common.settings.parsing import add_flags, resolve
 from trunkline.common.token_ids import ID_BYTES, pack_ids
+from trunkline.worker.serving.pixels import PixelService
 
 POISON, HOLD = 13, 14
 
@@ -38,6 +40,9 @@ class StandInWorker(WorkerServicer):
         self._weights = weights
         self._lanes = []
         self._steps = 0
+        self.image_input = None
+        self.pixels = PixelService()
+        self._seen = set()
 
     def running(self):
         return sum(map(len, self._lanes))
@@ -45,6 +50,7 @@ class StandInWorker(WorkerServicer):
     def description(self):
         longest = self._settings.context_length or 2**20
         model = pb.ModelDescription(vocab_size=self._vocab_size, max_sequence_length=longest, page_size=16)
+        model.MergeFrom(pb.ModelDescription(image_input=self.image_input))
         model.weight_version = self._settings.weight_version
         engine = pb.EngineState(
             running=self.running(),
@@ -64,6 +70,7 @@ class StandInWorker(WorkerServicer):
     async def Lane(self, inputs, context):
         sequences = {}  # By handle: [length, final length, whether it moves].
         arrivals, aborts, has_work = [], [], asyncio.Event()
+        fetches = set()
         self._lanes.append(sequences)
         # Each lane has its own. Two that alternate on one would each see the same rank for ever.
         turns = itertools.cycle(range(self._ranks))
@@ -77,6 +84,10 @@ class StandInWorker(WorkerServicer):
                     known = length + len(each.output_ids) // ID_BYTES
                     sequences[each.handle] = [known, length + each.sampling.max_new_tokens, moves]
                     arrivals.append(each.handle)
+                    if each.images:
+                        sequences[each.handle][2] = False
+                        fetches.add(fetch := asyncio.create_task(self._fetch_images(each, sequences[each.handle])))
+                        fetch.add_done_callback(fetches.discard)
                 aborts.extend(message.abort)
                 has_work.set()
 
@@ -95,6 +106,12 @@ class StandInWorker(WorkerServicer):
         finally:
             reading.cancel()
             sequences.clear()
+
+    async def _fetch_images(self, sequence, state):
+        for digest in {image.digest for image in sequence.images} - self._seen:
+            await self.pixels.fetch(sequence.image_source, digest)
+            self._seen.add(digest)
+        state[2] = True
 
     def _step(self, sequences, aborts, rank):
         self._steps += 1
@@ -121,13 +138,21 @@ def main():
     parser.add_argument("--step-seconds", type=float, default=0.01)
     parser.add_argument("--ranks", type=int, default=1, help="They share the sequences, and step in turn.")
     parser.add_argument("--weights", type=int, default=0, help="Each number gives other tokens.")
+    parser.add_argument("--image-token-id", type=int)
     arguments = parser.parse_args()
     settings = resolve(arguments, {})
     logs.configure("worker", settings.log_level)
     worker = StandInWorker(settings, arguments.vocab_size, arguments.step_seconds, arguments.ranks, arguments.weights)
+    if arguments.image_token_id is not None:
+        worker.image_input = {"token_id": arguments.image_token_id, "token_side": 32}
+
+    def register(server):
+        add_WorkerServicer_to_server(worker, server)
+        add_PixelsServicer_to_server(worker.pixels, server)
+
     address = join_address(settings.host, settings.port)
     membership = Membership(worker.id, "worker", settings, address, lambda: Lease(worker=worker.description()))
-    uvloop.run(membership.serve(lambda server: add_WorkerServicer_to_server(worker, server), worker.running))
+    uvloop.run(membership.serve(register, worker.running))
 
 
 if __name__ == "__main__":

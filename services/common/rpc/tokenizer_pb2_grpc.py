@@ -44,12 +44,12 @@ class TokenizerStub:
                 request_serializer=trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.DecodeRequest.SerializeToString,
                 response_deserializer=trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.DecodeReply.FromString,
                 _registered_method=True)
-        self.FetchImage = channel.unary_unary(
+        self.FetchImage = channel.unary_stream(
                 '/trunkline.v1.Tokenizer/FetchImage',
                 request_serializer=trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.FetchImageRequest.SerializeToString,
                 response_deserializer=trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.FetchedImage.FromString,
                 _registered_method=True)
-        self.DecodeImage = channel.unary_stream(
+        self.DecodeImage = channel.stream_stream(
                 '/trunkline.v1.Tokenizer/DecodeImage',
                 request_serializer=trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.DecodeImageRequest.SerializeToString,
                 response_deserializer=trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.DecodedImage.FromString,
@@ -82,13 +82,14 @@ class TokenizerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def FetchImage(self, request, context):
-        """The refusals of these two are the rest of a sentence that starts with the image's name.
+        """These two move files and pixels in pieces, since copying a large message would stall an event loop. Their
+        refusals are the rest of a sentence that starts with the image's name.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def DecodeImage(self, request, context):
+    def DecodeImage(self, request_iterator, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -120,12 +121,12 @@ def add_TokenizerServicer_to_server(servicer, server):
                     request_deserializer=trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.DecodeRequest.FromString,
                     response_serializer=trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.DecodeReply.SerializeToString,
             ),
-            'FetchImage': grpc.unary_unary_rpc_method_handler(
+            'FetchImage': grpc.unary_stream_rpc_method_handler(
                     servicer.FetchImage,
                     request_deserializer=trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.FetchImageRequest.FromString,
                     response_serializer=trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.FetchedImage.SerializeToString,
             ),
-            'DecodeImage': grpc.unary_stream_rpc_method_handler(
+            'DecodeImage': grpc.stream_stream_rpc_method_handler(
                     servicer.DecodeImage,
                     request_deserializer=trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.DecodeImageRequest.FromString,
                     response_serializer=trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.DecodedImage.SerializeToString,
@@ -216,7 +217,7 @@ class Tokenizer:
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_unary(
+        return grpc.experimental.unary_stream(
             request,
             target,
             '/trunkline.v1.Tokenizer/FetchImage',
@@ -233,7 +234,7 @@ class Tokenizer:
             _registered_method=True)
 
     @staticmethod
-    def DecodeImage(request,
+    def DecodeImage(request_iterator,
             target,
             options=(),
             channel_credentials=None,
@@ -243,8 +244,8 @@ class Tokenizer:
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_stream(
-            request,
+        return grpc.experimental.stream_stream(
+            request_iterator,
             target,
             '/trunkline.v1.Tokenizer/DecodeImage',
             trunkline_dot_common_dot_rpc_dot_tokenizer__pb2.DecodeImageRequest.SerializeToString,

@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 import grpc
 from google.protobuf.message import Message
 
+from trunkline.common.images import in_pieces
 from trunkline.common.rpc import tokenizer_pb2 as pb
 from trunkline.common.rpc.tokenizer_pb2_grpc import TokenizerStub
 from trunkline.router.errors import UnavailableError
@@ -20,6 +21,8 @@ from trunkline.router.fleet.members import Member, MemberLostError, await_reply
 _LARGE_BYTES = 4096
 # For each method, and for small and large requests separately. The rest wait here, so health checks are not delayed.
 _CALLS_IN_FLIGHT = 256
+
+_Start = Callable[[TokenizerStub], Any]  # Returns a call, or a task that reads one, which can be awaited or cancelled.
 
 logger = logging.getLogger(__name__)
 
@@ -52,24 +55,39 @@ class TokenizerClient:
     async def decode(self, ids: list[bytes], skip_special_tokens: bool) -> Sequence[str]:
         return (await self._call("Decode", pb.DecodeRequest(ids=ids, skip_special_tokens=skip_special_tokens))).texts
 
-    async def fetch_image(self, url: str) -> bytes:
-        return (await self._call("FetchImage", pb.FetchImageRequest(url=url))).base64
+    async def fetch_image(self, url: str) -> list[bytes]:
+        """The pieces of the file's base64."""
 
-    async def decode_image(self, request: pb.DecodeImageRequest) -> tuple[pb.DecodedImage, list[bytes]]:
-        """The first message, and the pieces of the pixels."""
-        return await self._call("DecodeImage", request)
+        async def fetch(stub: TokenizerStub) -> list[bytes]:
+            return [message.base64 async for message in stub.FetchImage(pb.FetchImageRequest(url=url))]
+
+        return await self._retried("FetchImage", 0, lambda stub: asyncio.create_task(fetch(stub)))
+
+    async def decode_image(self, base64: bytes, **fields: Any) -> tuple[pb.DecodedImage, list[bytes]]:
+        """The first message of the reply, and the pieces of the pixels."""
+
+        async def decode(stub: TokenizerStub) -> tuple[pb.DecodedImage, list[bytes]]:
+            replies = aiter(
+                stub.DecodeImage(pb.DecodeImageRequest(base64=each, **fields) for each in in_pieces(base64))
+            )
+            return await anext(replies), [message.pixels async for message in replies]
+
+        return await self._retried("DecodeImage", len(base64), lambda stub: asyncio.create_task(decode(stub)))
 
     async def plan_output(self, constraints: pb.Demands) -> pb.OutputPlan:
         return await self._call("PlanOutput", constraints)
 
     async def _call(self, method: str, request: Message) -> Any:
-        call, failovers_left = _Call(request.ByteSize()), self._max_failovers
+        return await self._retried(method, request.ByteSize(), lambda stub: getattr(stub, method)(request))
+
+    async def _retried(self, method: str, size: int, start: _Start) -> Any:
+        call, failovers_left = _Call(size), self._max_failovers
         async with self._slots[method, call.size >= _LARGE_BYTES]:
             while True:
                 tokenizers = await self._tokenizers()
                 tokenizer = min(random.sample(tokenizers, len(tokenizers)), key=lambda member: len(member.calls))
                 try:
-                    return await self._attempt(tokenizer, call, method, request)
+                    return await self._attempt(tokenizer, call, start)
                 except MemberLostError as error:
                     if call.is_suspect or call.losses > 1:
                         logger.warning("A request of %d bytes lost %s, and is not tried again", call.size, tokenizer.id)
@@ -78,15 +96,12 @@ class TokenizerClient:
                     if (failovers_left := failovers_left - 1) < 0:
                         raise
 
-    async def _attempt(self, tokenizer: Member, call: _Call, method: str, request: Message) -> Any:
+    async def _attempt(self, tokenizer: Member, call: _Call, start: _Start) -> Any:
         peers = self._in_flight.setdefault(tokenizer, [])
         if tokenizer.channel.get_state() == grpc.ChannelConnectivity.READY:  # Otherwise it died before this call.
             peers.append(call)
         try:
-            reply = getattr(TokenizerStub(tokenizer.channel), method)(request)
-            if method == "DecodeImage":  # A stream. Cancelling the task cancels it.
-                reply = asyncio.create_task(_read_image(reply))
-            return await await_reply(tokenizer, reply)
+            return await await_reply(tokenizer, start(TokenizerStub(tokenizer.channel)))
         except MemberLostError:
             if not tokenizer.lease.draining:
                 _blame(peers)
@@ -94,14 +109,6 @@ class TokenizerClient:
         finally:
             if call in peers:
                 peers.remove(call)
-
-
-async def _read_image(call: Any) -> tuple[pb.DecodedImage, list[bytes]]:
-    first = await call.read()
-    pieces = []
-    while (message := await call.read()) is not grpc.aio.EOF:
-        pieces.append(message.pixels)
-    return first, pieces
 
 
 def _blame(calls: list[_Call]) -> None:

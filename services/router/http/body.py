@@ -93,9 +93,11 @@ def _brackets_and_quotes(text: bytes) -> bytes:
     """Leaves out escaped quotes, and writes braces as square brackets."""
     pieces, open_escape = [], b""
     for start in range(0, len(text), _SLICE_BYTES):
-        piece = (open_escape + text[start : start + _SLICE_BYTES]).replace(b"\\\\", b"")
+        piece = open_escape + text[start : start + _SLICE_BYTES]
+        if b"\\" in piece:  # Far quicker than replacing nothing, as in an image's base64.
+            piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
         open_escape = b"\\" if piece.endswith(b"\\") else b""
-        pieces.append(piece.replace(b'\\"', b"").translate(_ONE_KIND_OF_BRACKET, _NOT_STRUCTURE))
+        pieces.append(piece.translate(_ONE_KIND_OF_BRACKET, _NOT_STRUCTURE))
     return b"".join(pieces)
 
 

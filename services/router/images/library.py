@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, TypeVar
 
 from cachetools import LRUCache
 
-from trunkline.common.rpc.tokenizer_pb2 import DecodeImageRequest
 from trunkline.common.settings import Settings
 from trunkline.router.errors import ContextOverflowError, RequestError
 from trunkline.router.fleet.version import ModelVersion
@@ -75,25 +74,24 @@ class ImageLibrary:
     async def pixels(self, image: LoadedImage, version: ModelVersion) -> Pixels:
         if pixels := self._pixels.get(image.digest):
             return pixels
-        request = DecodeImageRequest(base64=image.base64, rows=image.rows, columns=image.columns)
-        return (await self._once(image.digest, lambda: self._decode(request, version)))[1]
+        size = {"rows": image.rows, "columns": image.columns}
+        return (await self._once(image.digest, lambda: self._decode(image.base64, version, **size)))[1]
 
     async def _load(self, file: ImageFile, version: ModelVersion, cache_salt: str) -> LoadedImage:
-        with _naming(file.field):
+        with _naming(field := file.field):
             if file.url:
-                file = await asyncio.to_thread(ImageFile, file.field, await version.tokenizers.fetch_image(file.url))
+                pieces = await version.tokenizers.fetch_image(file.url)
+                file = await asyncio.to_thread(lambda: ImageFile(field, b"".join(pieces)))
             # With the salt in the key, a quick reply does not tell a client that another has sent the same image.
             key = version.id, cache_salt, file.key
             if (decoded := self._known.get(key)) is None:
-                decoded, _ = await self._once(
-                    key, lambda: self._decode(DecodeImageRequest(base64=file.base64), version)
-                )
+                decoded, _ = await self._once(key, lambda: self._decode(file.base64, version))
                 self._known[key] = decoded
         return LoadedImage(*decoded, file.base64)
 
-    async def _decode(self, request: DecodeImageRequest, version: ModelVersion) -> tuple[_Decoded, Pixels]:
-        request.token_side = version.model().require_images("the image").token_side
-        first, pixels = await version.tokenizers.decode_image(request)
+    async def _decode(self, base64: bytes, version: ModelVersion, **size: int) -> tuple[_Decoded, Pixels]:
+        token_side = version.model().require_images("the image").token_side
+        first, pixels = await version.tokenizers.decode_image(base64, token_side=token_side, **size)
         with contextlib.suppress(ValueError):  # It is larger than the whole cache.
             self._pixels[first.digest] = pixels
         return _Decoded(first.rows, first.columns, first.digest), pixels

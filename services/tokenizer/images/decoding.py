@@ -15,6 +15,7 @@ from trunkline.tokenizer.errors import UnusableInputError
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # Pillow has many more, and some of them run other programs.
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_STRIP_PIXELS = 2**16
 _JPEG_SCAN = b"\xff\xda"
 _MAX_JPEG_SCANS = 1000  # A scan takes a few bytes, and a pass over the whole image. Encoders write about ten.
 
@@ -60,10 +61,18 @@ def to_rgb(image: Image.Image) -> Image.Image:
                 return ImageCms.profileToProfile(image, io.BytesIO(profile), target, outputMode="RGB") or image
         if not image.has_transparency_data:
             return image if image.mode == "RGB" else image.convert("RGB")
-        image = image if image.mode == "RGBA" else image.convert("RGBA")
-        if image.getchannel("A").getextrema() == (255, 255):  # As in most screenshots.
-            return image.convert("RGB")
-        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+        return _on_white(image)
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    """Works in strips, which stay in the CPU's cache, and keep the copies small."""
+    result, rows = Image.new("RGB", image.size, None), max(1, _STRIP_PIXELS // image.width)
+    for top in range(0, image.height, rows):
+        strip = image.crop((0, top, image.width, min(top + rows, image.height))).convert("RGBA")
+        if strip.getchannel("A").getextrema() != (255, 255):  # Most screenshots are opaque.
+            strip = Image.alpha_composite(Image.new("RGBA", strip.size, "white"), strip)
+        result.paste(strip.convert("RGB"), (0, top))
+    return result
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:

@@ -15,6 +15,7 @@ from PIL import Image
 
 from trunkline.common.errors import StartupError
 from trunkline.common.heap import release_freed_memory
+from trunkline.common.images import in_pieces
 from trunkline.common.model_files import locate, read_json_object
 from trunkline.common.models.families import FAMILIES
 from trunkline.common.rpc import tokenizer_pb2 as pb
@@ -24,7 +25,6 @@ from trunkline.tokenizer.images.decoding import FileDecoder, to_rgb
 from trunkline.tokenizer.images.fetching import Fetcher
 from trunkline.tokenizer.images.resizing import Resizer, resize
 
-_PIECE_BYTES = 2**20
 _LARGE_PIXELS = 2**24  # Larger images are decoded one at a time, which bounds the memory.
 _THREADS = min(4, os.cpu_count() or 1)
 
@@ -48,11 +48,18 @@ class ImageService:
         family = FAMILIES.get(str(config.get("model_type")))
         return cls(directory, settings) if family and family.read_vision else None
 
-    async def fetch(self, request: pb.FetchImageRequest) -> pb.FetchedImage:
-        return pb.FetchedImage(base64=pybase64.b64encode(await self._fetcher.fetch(request.url)))
+    async def fetch(self, request: pb.FetchImageRequest) -> AsyncIterator[pb.FetchedImage]:
+        for piece in in_pieces(await asyncio.to_thread(pybase64.b64encode, await self._fetcher.fetch(request.url))):
+            yield pb.FetchedImage(base64=piece)
 
-    async def decode(self, request: pb.DecodeImageRequest) -> AsyncIterator[pb.DecodedImage]:
-        image = await asyncio.wrap_future(self._header_pool.submit(self._decoder.open, request.base64))
+    async def decode(self, requests: AsyncIterator[pb.DecodeImageRequest]) -> AsyncIterator[pb.DecodedImage]:
+        pieces = []
+        async for request in requests:
+            pieces.append(request.base64)
+        if not pieces:  # The caller has gone.
+            return
+        image = await asyncio.wrap_future(self._header_pool.submit(lambda: self._decoder.open(b"".join(pieces))))
+        pieces.clear()
         width, height = self._resizer.size(image, request.token_side)
         is_large = max(image.width * image.height, width * height) > _LARGE_PIXELS
         pool = self._large_pool if is_large else self._usual_pool
@@ -62,13 +69,14 @@ class ImageService:
             if is_large:
                 pool.submit(release_freed_memory)
         yield first
-        for start in range(0, len(pixels), _PIECE_BYTES):
-            yield pb.DecodedImage(pixels=pixels[start : start + _PIECE_BYTES])
+        for piece in in_pieces(pixels):
+            yield pb.DecodedImage(pixels=piece)
 
     def _pixels(self, opened: Image.Image, request: pb.DecodeImageRequest) -> tuple[pb.DecodedImage, bytes]:
         side = request.token_side
         try:
-            image = to_rgb(opened)
+            if (image := to_rgb(opened)) is not opened:
+                opened.close()  # Frees its pixels before the resized ones are made.
             size = (request.columns * side, request.rows * side) if request.rows else self._resizer.size(image, side)
             pixels = resize(image, size).tobytes()
         finally:

@@ -207,6 +207,14 @@ def test_a_bad_image_is_a_400_that_names_it(router, folder, host):
     assert message == "messages[0].content[0].source.data is not a PNG, JPEG, WebP or GIF image"
 
 
+def test_another_family_refuses_an_image_by_name(server):
+    messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": data_url(A)}}]}]
+    ending = "is not supported: the model 'tiny' (qwen3_moe) is served without images"
+    assert refusal(server, CHAT, messages=messages) == f"messages[0].content[0].type is 'image_url', which {ending}"
+    assert refusal(server, text="Hi", image_data=as_base64(A)) == f"image_data {ending}"
+    assert server.generate(text=["Hi"], image_data=[None], sampling_params={"max_new_tokens": 1})
+
+
 def test_oversized_images_are_refused_in_little_memory_while_a_stream_goes_on(fleet, router):
     bombs = [png(20_000, 20_000, itertools.repeat(bytes(2500), 20_000), depth=1), png(11_000, 11_000, [], 8, 6)]
     tokenizer = psutil.Process(fleet.services[1].process.pid)

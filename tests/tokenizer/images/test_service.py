@@ -12,6 +12,7 @@ from PIL import Image, PngImagePlugin
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from tests.support.pictures import as_base64, picture, png, saved
+from trunkline.common.images import in_pieces
 from trunkline.common.rpc.tokenizer_pb2 import DecodeImageRequest
 from trunkline.common.settings import Settings
 from trunkline.tokenizer.errors import UnusableInputError
@@ -38,10 +39,13 @@ def decode(folder, monkeypatch):
 
     def decode(file, size=(0, 0), **flags):
         text = file if isinstance(file, str) else as_base64(file)
-        request = DecodeImageRequest(base64=text.encode(), token_side=32, rows=size[0], columns=size[1])
+
+        async def requests():
+            for piece in in_pieces(text.encode()):
+                yield DecodeImageRequest(base64=piece, token_side=32, rows=size[0], columns=size[1])
 
         async def read():
-            return [message async for message in ImageService(folder, Settings(**flags)).decode(request)]
+            return [message async for message in ImageService(folder, Settings(**flags)).decode(requests())]
 
         first, *rest = asyncio.run(read())
         decode.digest = first.digest
@@ -52,10 +56,10 @@ def decode(folder, monkeypatch):
 
 @pytest.mark.parametrize("size", [(1, 1), (33, 17), (96, 64), (80, 48), (1920, 1080), (3, 600), (777, 333)])
 def test_the_pixels_are_those_of_transformers_processor(decode, size):
-    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), np.uint8))
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*size[::-1], 3 + size[1] % 2), np.uint8))
     processor = Qwen2VLImageProcessorPil(size=dict(AREAS), patch_size=16, do_rescale=False, do_normalize=False)
     ours, rows, columns = processor.patchify(decode(image).transpose(2, 0, 1), 16, 2, 2)
-    theirs = processor(image)
+    theirs = processor(Image.alpha_composite(Image.new("RGBA", size, "white"), image.convert("RGBA")))
     assert theirs["image_grid_thw"].tolist() == [[1, rows, columns]] and np.array_equal(theirs["pixel_values"], ours)
 
 
