@@ -16,7 +16,8 @@ FEW = {"num_hidden_layers": 2, "max_position_embeddings": 4096}
 EXPERTS = {"n_routed_experts": 8, "num_experts_per_tok": 3, "first_k_dense_replace": 1}
 SHARED_INDEXER = {"indexer_types": ["full", "shared"], "mlp_layer_types": ["dense", "sparse"]}
 # As many heads as one rank of four has, since transformers takes 0.3 GB for each.
-KDA_THEN_MLA = {"linear_attn_config": {"num_heads": 16, "head_dim": 128}, "mlp_layer_types": ["dense", "sparse"]}
+KDA = families.GLM5_NEXT.read_config()["text_config"]["linear_attn_config"] | {"num_heads": 16}
+KDA_THEN_MLA = {"linear_attn_config": KDA, "mlp_layer_types": ["dense", "sparse"]}
 KDA_THEN_MLA |= {"layer_types": ["linear_attention", "deepseek_sparse_attention"]}
 SMALL_TABLE = {"ngram_vocab_size_base": 10_000, "ple_layer_ids": [1]}
 SMALL_TABLE |= {"layer_types": ["linear_attention", "full_attention"]}

@@ -4,6 +4,7 @@ import contextlib
 from typing import NamedTuple
 
 import torch
+from torch.utils._pytree import tree_map_only
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 _ONLY_MULTIMODAL = ("kimi_k25", "glm5_next", "minimax_m3_vl", "muse_spark", "qwen3_vl_moe")
@@ -40,6 +41,14 @@ def _selected_positions(rows):
     return torch.where(attends, torch.arange(attends.shape[-1]), -1)
 
 
+def _keep_on_cpu(module, device):
+    def moved(values, target):
+        return tree_map_only(torch.Tensor, lambda tensor: tensor.to(target), values)
+
+    module.cpu().register_forward_pre_hook(lambda _, *inputs: moved(inputs, "cpu"), with_kwargs=True)
+    module.register_forward_hook(lambda _, __, output: moved(output, device))
+
+
 def auto_class(config):
     return AutoModelForImageTextToText if config.model_type in _ONLY_MULTIMODAL else AutoModelForCausalLM
 
@@ -53,6 +62,10 @@ class Reference:
             for name, module in self.model.named_modules():
                 if name.endswith((".q_a_layernorm", ".kv_a_layernorm")):
                     module.variance_epsilon = self.model.config.rms_norm_eps
+        for module in self.model.modules():
+            # In transformers 5.17 it waits for the device once for each token, which is slow on a GPU that tests share.
+            if type(module).__name__ == "Qwen4ExpTextQSAIndexer":
+                _keep_on_cpu(module, device)
         self._routers = {
             int(name.partition("layers.")[2].split(".")[0]): module
             for name, module in self.model.named_modules()
