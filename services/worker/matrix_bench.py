@@ -127,7 +127,7 @@ class CellTimer:
 
     def _admit(self, batch: int, tokens: int, *, shuffled: bool = True) -> StepPlan:
         """If the sequences need more pages than a pool has, they reuse them, each time in another order."""
-        plan = StepPlan([NewSequence(n, replace(self.sampling, seed=n), None, [0], 1) for n in range(batch)])
+        plan = StepPlan(admissions=[NewSequence(n, replace(self.sampling, seed=n), None, [0], 1) for n in range(batch)])
         for index, pool in enumerate(self._pools):
             count, usable, pages = _pages(pool, tokens), range(1, pool.pages), list[int]()
             while len(pages) < batch * count:

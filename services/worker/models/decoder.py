@@ -83,6 +83,7 @@ class Decoder:
             embedded = self.embed_head.embed(batch.token_ids)
             residual = self._stack.first_join.empty_residual(embedded.values)
             if self.builder.images:
+                assert isinstance(residual, Tensor)
                 self.builder.images.embed(embedded.values, residual, batch)
             hidden, states = self._stack(embedded, residual, batch)
         if self.leaving:

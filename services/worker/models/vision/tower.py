@@ -117,8 +117,8 @@ class VisionTower:
         weight, bias = (each[: self._spec.dim] for each in self._module(f"{block}.attn.qkv"))
         queries = functional.linear(self._norm(f"{block}.norm1", x), weight, bias).unflatten(1, (self._spec.heads, -1))
         self._rotate(queries, part)
-        by_head = (each.transpose(0, 1)[None] for each in (queries, *keys_values.unbind(1)))
-        attended = functional.scaled_dot_product_attention(*by_head)[0].transpose(0, 1)
+        query, key, value = (each.transpose(0, 1)[None] for each in (queries, *keys_values.unbind(1)))
+        attended = functional.scaled_dot_product_attention(query, key, value)[0].transpose(0, 1)
         x += self._linear(f"{block}.attn.proj", attended.flatten(1))
         x += self._mlp(f"{block}.mlp", self._norm(f"{block}.norm2", x), "tanh")
 
