@@ -36,7 +36,7 @@ def measure(*flags):
 
 
 if __name__ == "__main__":
-    plain, drafting = measure(*sys.argv[1:]), measure(*sys.argv[1:], "--speculative-algorithm", "NGRAM")
+    plain, drafting = (measure(*sys.argv[1:], "--speculative-algorithm", name) for name in ("NONE", "NGRAM"))
     for name in TASKS:
         same = "the same text" if plain[name][0] == drafting[name][0] else "ANOTHER TEXT"
         print(f"{name}: {plain[name][1]:.1f} tok/s, and {drafting[name][1]:.1f} with drafts; {same}")

@@ -5,8 +5,12 @@ from unittest import mock
 import numpy as np
 
 from tests.support.engines import Engine
-from tests.support.speculation import FLAGS
+from tests.support.speculation import FLAGS, SAMPLINGS
+from trunkline.common.captures import INDEXER_TOPK, ROUTED_EXPERTS
+from trunkline.common.token_ids import pack_ids
 from trunkline.worker.execution.rebalancing import rebalancer
+from trunkline.worker.scheduling.messages import SequenceRequest
+from trunkline.worker.step import LogprobSettings, RowRange
 
 # Windows slide and indexers discard. The long prompt's decodes complete a second group of 128. Chunks end inside
 # groups and pages.
@@ -25,6 +29,27 @@ def cold_then_cached(seat, models):
         cold = engine.generate(prompts, 5, score_prompts=True, indexer_starts=indexed)
         results.append((cold, engine.generate(prompts, 9, preempt_every=4)))
     return results
+
+
+def after_failover(folder, flags, prompt):
+    """An answer, and one whose first tokens another worker made. It is sent on as the router sends it, from its log."""
+    options = {"samplings": SAMPLINGS[1:], "indexer_starts": [0] * flags["enable_return_indexer_topk"]}
+    lost, taking_over = (Engine(folder, **FLAGS | flags) for _ in range(2))
+    [answer], [whole] = (lost.generate([prompt], count, **options) for count in (3, 8))
+    reported = len(answer.tokens) - 1
+    starts = {ROUTED_EXPERTS: answer.routes, INDEXER_TOPK: answer.indexer_topk}
+    request = SequenceRequest(
+        id=0,
+        packed_ids=pack_ids(answer.tokens),
+        prompt_length=len(prompt),
+        max_new_tokens=8,
+        sampling=SAMPLINGS[1],
+        logprobs=LogprobSettings(),
+        captures={name: reported for name, rows in starts.items() if rows},
+        replayed={ROUTED_EXPERTS: RowRange(0, reported, answer.routes)} if answer.routes else {},
+    )
+    taking_over.scheduler.submit(request)
+    return whole, *taking_over._run([answer])
 
 
 def while_rebalancing(seat, models):

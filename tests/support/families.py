@@ -211,6 +211,14 @@ MINIMAX_M3 = Release(
 MUSE_SPARK = Release("Muse-Spark-Open", zero_centered_norms=True, stacks_experts=True)
 GEMMA4 = Release("gemma-4-26B-A4B", stacks_experts=True)
 GEMMA4_DENSE = Release(GEMMA4.read_config(enable_moe_block=False)["text_config"])
+GEMMA4_UNIFIED = Release(
+    {
+        "model_type": "gemma4_unified",
+        "text_config": {key: value for key, value in GEMMA4_DENSE.config.items() if "per_layer" not in key}
+        | {"model_type": "gemma4_unified_text"},
+    },
+    unused=("model.vision_embedder.unused", "model.embed_audio.unused"),
+)
 NEMOTRON = Release(
     "Nemotron-3-Super-120B-A12B-FP8",
     ((r"^model\.", "backbone."),),
@@ -328,6 +336,7 @@ SMALL = {
     "muse_spark": small(MUSE_SPARK, _MUSE)._replace(splits_experts=False),
     "gemma4": small(GEMMA4, _GEMMA4),
     "gemma4_text": small(GEMMA4_DENSE, _GEMMA4),
+    "gemma4_unified": small(GEMMA4_UNIFIED, _GEMMA4),
     "nemotron_h": small(NEMOTRON, _NEMOTRON)._replace(has_head=True),
     # These have writers of their own, which other tests use with other sizes and formats.
     **{name: Small(_same_for_both(write_checkpoint, name)) for name in ("llama", "qwen3", "qwen3_moe", "granitemoe")},

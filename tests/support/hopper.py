@@ -37,7 +37,7 @@ class ShapesOnly(RandomInputs):
         self.device, self._generator = META, None
 
 
-class _NotedOps(dict):
+class NotedOps(dict):
     def choose(self, op, max_tokens):
         return self.setdefault(op, op)
 
@@ -107,7 +107,7 @@ def compile_for_hopper(model, tp, names, sizes, cache, kernel_name):
         print(json.dumps({"op": op.name, "kernel": kernel.name, "tokens": tokens, **_needs(kernel)}), flush=True)
 
     pretend_to_have_a_gpu(report)
-    ops, context = _NotedOps(), read_config(CONFIGS / model, {}).size("max_position_embeddings")
+    ops, context = NotedOps(), read_config(CONFIGS / model, {}).size("max_position_embeddings")
     meta_weights(
         CONFIGS / model, RankInfo(ParallelLayout(tp=tp)), kernels=ops, context_length=context, kv_cache_dtype=cache
     )

@@ -25,6 +25,7 @@ _QWEN3_5_MOE = Family(gqa_families.qwen3_next, "qwen3_next.Qwen35", read_vision=
 _QWEN4_EXP = Family(qwen4.qwen4_exp, "qwen4_exp.Qwen4Exp")
 _MINIMAX_M3 = Family(minimax_m3.minimax_m3, "minimax_m3.MiniMaxM3")
 _GEMMA4 = Family(sandwich_families.gemma4, "gemma4.Gemma4")
+_GEMMA4_UNIFIED = Family(sandwich_families.gemma4_unified, "gemma4.Gemma4")
 FAMILIES = {
     "llama": Family(gqa_families.llama),
     "mistral": Family(gqa_families.mistral),
@@ -64,6 +65,8 @@ FAMILIES = {
     "nemotron_h": Family(nemotron.nemotron_h, "nemotron_h.NemotronH"),
     "gemma4": _GEMMA4,
     "gemma4_text": _GEMMA4,
+    "gemma4_unified": _GEMMA4_UNIFIED,
+    "gemma4_unified_text": _GEMMA4_UNIFIED,
 }
 # transformers has no reference to check these against. Each resembles a family above, whose code would be wrong for it.
 _REFUSED = {"deepseek_v41": "DeepSeek-V4.1", "kimi_k3": "Kimi K3"}

@@ -70,6 +70,11 @@ def gemma4(config: Config) -> specs.ModelSpec:
     return replace(spec, embedding_scale=spec.hidden_size**0.5, logit_cap=cap, post_norm_eps=spec.norm_eps)
 
 
+def gemma4_unified(config: Config) -> specs.ModelSpec:
+    """The 12B model. Its language model is a dense Gemma 4, whose config need not deny the small models' features."""
+    return gemma4(config.replace({"hidden_size_per_layer_input": 0, "enable_moe_block": False}))
+
+
 def _gemma_attention(config: Config, index: int, kind: str) -> specs.GqaSpec:
     keys_as_values = kind == _FULL and config.get(bool, "attention_k_eq_v", default=False)
     own = {}

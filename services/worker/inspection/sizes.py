@@ -6,6 +6,7 @@ import itertools
 import json
 import math
 from collections.abc import Callable, Hashable, Iterator
+from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -85,7 +86,7 @@ class Sizer:
     room: memory.DeviceMemory  # Before any weight is loaded.
     draft: DraftCheckpoint | None = None
     vision: ServedVision | None = None
-    # By the shards of heads and of entries. All else that a layout changes is the share of the experts, which is even.
+    # By the shards of heads and of entries. All else that a layout changes is the share of the experts.
     _builds: dict[tuple[int, int], MetaBuild] = dataclasses.field(default_factory=dict, init=False)
 
     @classmethod
@@ -134,7 +135,8 @@ class Sizer:
         built_for, builder, model = self._builds.get((layout.attn_tp, layout.dcp)) or self.build(layout)
         settings, limits = self.resolve(layout)
         others = builder.weights.bytes - sum(builder.expert_bytes) - (model.tower.weight_bytes if model.tower else 0)
-        experts = [size * built_for.tp // layout.tp for size in builder.expert_bytes]
+        wanted, built = (self._expert_share(each) for each in (layout, built_for))
+        experts = [int(size * wanted / built) for size in builder.expert_bytes]
         stages, weight_bytes = _split(model, layout.pp, experts)
         step_bytes = _step_bytes(self.spec, limits, layout, builder.dtype.itemsize)
         held = sum(each.nbytes for each in builder.buffers.values())
@@ -174,6 +176,12 @@ class Sizer:
             max_sequence_length=cache.max_sequence_length,
             max_running=cache.max_running,
         )
+
+    def _expert_share(self, layout: ParallelLayout) -> Fraction:
+        """Of the routed experts, on the first rank, which has the most."""
+        dim = max((mlp.dim for _, mlp in self.spec.layers if isinstance(mlp, MoeSpec)), default=layout.expert_tp)
+        shard = Sharding(RankInfo(layout)).expert_dim(dim, is_even=self.settings.enable_eplb)
+        return Fraction(shard.size, dim * layout.ep)
 
     def fitting(self, gpus: int, rules: Sharding, whole_bytes: int) -> Iterator[RankSize]:
         """`whole_bytes` is at most the model's weights. It spares the builds of layouts that cannot hold them."""

@@ -167,7 +167,7 @@ class Mlp:
     placement = Placement.OWN
 
     def __init__(self, builder: Builder, spec: MlpSpec, name: str, modules: tuple[str, str, str] = MLP_MODULES) -> None:
-        shard = builder.sharding.tp_shard(spec.dim, "feed-forward channels")
+        shard = builder.sharding.mlp_dim(spec.dim)
         gate, up, down = (f"{name}.{module}" for module in modules)
         parts = [(gate, shard), (up, shard)]
         if builder.weights.has(f"{name}.gate_up_proj.weight"):  # transformers fuses the two for some families.

@@ -14,7 +14,7 @@ from trunkline.worker.parallel.communicator import Placement
 
 class Gemma4(Decoder):
     def __init__(self, builder: Builder) -> None:
-        for tower in ("vision_tower", "embed_vision", "audio_tower", "embed_audio"):
+        for tower in ("vision_tower", "vision_embedder", "embed_vision", "audio_tower", "embed_audio"):
             builder.weights.ignore(f"model.{tower}.")
         text_only = builder.weights.has("model.embed_tokens.weight")
         super().__init__(builder, "model." if text_only else "model.language_model.")

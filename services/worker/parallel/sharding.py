@@ -8,6 +8,7 @@ from trunkline.worker.checkpoints.weights import Shard
 from trunkline.worker.layout import ParallelLayout, RankInfo
 
 _MAX_RANKS = 64
+_KERNEL_CHANNELS = 32  # The GPU's GEMMs take every weight format in multiples of this.
 
 
 class Sharding:
@@ -21,6 +22,9 @@ class Sharding:
         """Shards over the attention group (TP), in multiples of `multiple`."""
         self._rules[f"{count} {what}" + _in_groups(multiple)] = lambda layout: count % (layout.attn_tp * multiple) == 0
         return _even(count, self._rank, self._layout.attn_tp, multiple)
+
+    def mlp_dim(self, dim: int) -> Shard:
+        return _for_kernels(self.tp_shard(dim, "feed-forward channels"))
 
     def kv_heads(self, count: int) -> Shard:
         """With more ranks than KV heads, the heads are replicated."""
@@ -48,10 +52,11 @@ class Sharding:
         self._rules[f"{count} experts"] = lambda layout: count % layout.ep == 0
         return _even(count, self._rank // self._layout.expert_tp, self._layout.ep)
 
-    def expert_dim(self, dim: int, *, multiple: int = 1) -> Shard:
+    def expert_dim(self, dim: int, *, multiple: int = 1, is_even: bool = False) -> Shard:
         what = f"{dim} channels of an expert" + _in_groups(multiple)
         self._rules[what] = lambda layout: dim % (layout.expert_tp * multiple) == 0
-        return _even(dim, self._rank, self._layout.expert_tp, multiple)
+        shard = _even(dim, self._rank, self._layout.expert_tp, multiple)
+        return shard if is_even else _for_kernels(shard)
 
     def require_whole_experts(self) -> None:
         self._rules["experts, which each have a norm on their output,"] = lambda layout: layout.expert_tp == 1
@@ -86,6 +91,15 @@ class Sharding:
 
 def _in_groups(multiple: int) -> str:
     return f", which share scales in groups of {multiple}," if multiple > 1 else ""
+
+
+def _for_kernels(even: Shard) -> Shard:
+    """If an even shard would leave a GEMM without a kernel, the first ranks take more channels and the last fewer."""
+    ranks, rank = even.total // even.size, even.start // even.size
+    units, more = divmod(even.total // _KERNEL_CHANNELS, ranks)
+    if even.total % _KERNEL_CHANNELS or not units:
+        return even
+    return Shard(units * ranks + more, rank * units + min(rank, more), units + (rank < more)).times(_KERNEL_CHANNELS)
 
 
 def _even(count: int, rank: int, ranks: int, multiple: int = 1) -> Shard:

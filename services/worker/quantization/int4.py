@@ -55,7 +55,8 @@ class Int4(WeightFormat):
         return math.gcd(self.group, 32)
 
     def sharded(self, edges: Iterable[int], inputs: Iterable[Shard]) -> Self:
-        return dataclasses.replace(self, block=math.gcd(self.block, *(shard.size for shard in inputs)))
+        ends = (end for shard in inputs for end in (shard.start, shard.size))
+        return dataclasses.replace(self, block=math.gcd(self.block, *ends))
 
     def fields(self, shape: tuple[int, ...], dtype: torch.dtype, std: float) -> dict[str, MatrixField]:
         *rows, inputs = shape

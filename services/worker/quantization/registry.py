@@ -54,7 +54,8 @@ class Quantization:
         named = [self._named[name] for name in _with_parents(module) if name in self._named]
         matched = [format for pattern, format in self._patterns if pattern.match(module)]
         if weights.is_dummy or any(isinstance(format, OnlineFp8) for format in matched):
-            is_skipped = not quantizable or (self.skipped and self._skip_pattern.match(module))
+            spellings = module, module.replace(".language_model.", ".")  # GLM-5.3-Flash's list has the second.
+            is_skipped = not quantizable or (self.skipped and any(map(self._skip_pattern.match, spellings)))
             candidates = named if is_skipped else named + matched
         else:
             candidates = [format for format in (*named, *matched, *self.formats) if format.is_stored(weights, module)]

@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.support.checkpoints import write_checkpoint
+from tests.support.qwen3_next import NEXT, write_hybrid
 from tests.support.servers import TRUNKLINE, free_port, serving
 
 COMMIT = "1" * 40
@@ -99,3 +100,17 @@ def test_serve_goes_on_without_headers_and_checks_nothing_once_it_has_the_weight
             assert "checked after the download" in first.log
         with serving("a/b", "--device", "cpu", env=server.env) as second:
             assert "Checking the model" not in second.log
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("", "up to 3 for each sequence in a step"),
+        ("--kv-cache-memory-bytes 300000", "none. The MTP head is not used: Too little memory"),
+    ],
+)
+def test_check_shows_whether_the_mtp_head_drafts(tmp_path, flags, words):
+    command = [*TRUNKLINE, "check", write_hybrid(tmp_path, NEXT), "--gpus", "H200", "--skip-tokenizer-init"]
+    result = subprocess.run([*command, *flags.split()], capture_output=True, text=True)
+    assert f"Drafts:    {words}" in result.stdout, result.stdout + result.stderr

@@ -17,9 +17,11 @@ from transformers import AutoModelForImageTextToText
 
 from tests.support import families, pipelines, tiered, transfers
 from tests.support.conformance import (
+    after_failover,
     assert_answers_agree,
     assert_cold_and_cached_agree,
     assert_drafts_change_nothing,
+    assert_indexers_agree,
     cold_then_cached,
     while_rebalancing,
 )
@@ -45,7 +47,7 @@ TP2, EP2, DP2 = ParallelLayout(tp=2), ParallelLayout(tp=2, ep=2), ParallelLayout
 CP2, DCP2 = ParallelLayout(tp=2, attn_cp=2), ParallelLayout(tp=2, dcp=2)
 WITH_CP = [name for name in SMALL if not name.startswith(("qwen3_next", "qwen3_5", "qwen4", "nemotron", "glm5_next"))]
 WITH_DCP = ["deepseek_v3", "deepseek_v32", "deepseek_v4"]
-# For pipelines and context parallelism: other tests have these, or a family with the same kinds of layers.
+# For context parallelism: other tests have these, or a family with the same kinds of layers.
 COVERED = {"qwen3_moe", "glm_moe_dsa", "deepseek_v3", "deepseek_v32", "deepseek_v4", "glm4_moe_lite", "kimi_k2"}
 COVERED |= {"llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_5_moe"}
 
@@ -93,8 +95,8 @@ def test_cold_cached_chunked_and_preempted(written, family):
 @pytest.mark.parametrize(
     ("layout", "names"),
     [
-        (TP2, ["minimax_m2", "glm_moe_dsa", "gpt_oss"]),
-        (DP2, ["deepseek_v32", "deepseek_v4"]),
+        (TP2, ["minimax_m2", "glm_moe_dsa", "gpt_oss", "nemotron_h", "minimax_m3_vl"]),
+        (DP2, ["deepseek_v32", "deepseek_v4", "muse_spark", "gemma4"]),
         *(slow(layout, list(SMALL)) for layout in (TP2, EP2, DP2)),
         slow(
             ParallelLayout(tp=2, ep=2, attn_dp=2, all_to_all=True),
@@ -146,8 +148,8 @@ def test_while_experts_are_rebalanced(written, layout, names):
     ("layout", "names"),
     [
         # Granite's embeddings are tied. One of GLM-5's stages starts with a layer that has no indexer of its own.
-        (ParallelLayout(pp=3), ["granitemoe", "glm_moe_dsa", "deepseek_v4", "qwen3_next"]),
-        slow(ParallelLayout(pp=2), [name for name in SMALL if name not in COVERED]),
+        (ParallelLayout(pp=3), ["granitemoe", "glm_moe_dsa", "deepseek_v4", "qwen4_exp"]),
+        slow(ParallelLayout(pp=2), list(SMALL)),
         slow(ParallelLayout(tp=2, ep=2, attn_dp=2, pp=2), ["deepseek_v32", "deepseek_v4"]),
         slow(ParallelLayout(tp=2, attn_cp=2, dcp=2, pp=2), ["glm_moe_dsa", "deepseek_v4"]),
     ],
@@ -208,6 +210,16 @@ def test_one_rank_decodes_what_a_prefill_worker_sends(written, layout, names):
         answer = transfers.decoded(*run, LONG_PROMPT, senders)
         assert answer.cached_tokens >= 128
         assert_answers_agree(model.reference, [answer])
+
+
+@pytest.mark.parametrize("family", every(SMALL, "glm5_next", "minimax_m3_vl"))
+def test_another_worker_takes_over_from_the_log(written, family):
+    model = written(family)
+    whole, resumed = after_failover(model.published, model.flags, LONG_PROMPT)
+    assert resumed.tokens == whole.tokens and len(resumed.logprobs) == 8
+    assert_answers_agree(model.reference, [resumed])
+    for answer in (whole, resumed) if model.reference.has_indexer else ():  # The first had a prefix hit.
+        assert_indexers_agree(model.reference, answer.tokens, answer.indexer_topk)
 
 
 def hisparse(model, ratio):

@@ -6,6 +6,7 @@ from tests.support.checkpoints import CONFIGS, write_checkpoint
 from tests.support.meta_weights import meta_weights
 from trunkline.common.errors import StartupError
 from trunkline.worker.layout import ParallelLayout, RankInfo
+from trunkline.worker.parallel.sharding import Sharding
 
 PROMPT = np.random.default_rng(0).integers(3, 259, 31).tolist()
 
@@ -29,6 +30,16 @@ def test_every_rank_agrees_with_a_single_one(tmp_path, family, overrides, layout
         assert result[0] == tokens
         np.testing.assert_allclose(result[1], logprobs, atol=1e-4)
         np.testing.assert_array_equal(result[2], routes)
+
+
+@pytest.mark.parametrize("dim", [96, 640, 704, 768, 2112, 2688, 40])
+@pytest.mark.parametrize("tp", [1, 2, 4, 8])
+def test_shards_of_channels_cover_them_in_multiples_that_kernels_take(dim, tp):
+    shards = [Sharding(RankInfo(ParallelLayout(tp=tp), rank=rank)).expert_dim(dim) for rank in range(tp)]
+    sizes = [shard.size for shard in shards]
+    assert [channel for shard in shards for channel in range(dim)[shard.span]] == [*range(dim)]
+    assert sizes[0] == max(sizes) <= min(sizes) + 32 and min(sizes) > 0
+    assert dim % 32 or dim < 32 * tp or not any(size % 32 for size in sizes)
 
 
 @pytest.mark.parametrize("layout", [ParallelLayout(tp=4), ParallelLayout(tp=4, ep=4)])

@@ -55,6 +55,15 @@ def test_a_format_matches_transformers_at_one_rank_tp2_and_ep2(tmp_path, kind, o
     assert_matches(twin, on_every_layout(folder))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["fp8", "nvfp4"])
+def test_uneven_shards_match_transformers(tmp_path, kind):
+    """The second rank has 128 channels, which start in the middle of a block."""
+    folder = write_checkpoint(tmp_path / "model", "qwen3_moe", **WIDTHS | {"moe_intermediate_size": 288})
+    twin, settings = quantize_checkpoint(folder, kind), {"enable_return_routed_experts": True}
+    assert_matches(twin, ranks.on_ranks(ParallelLayout(tp=2), ranks.generate, folder, PROMPT, 4, settings))
+
+
 def test_quantising_while_loading_gives_the_same_weights_on_every_layout(tmp_path):
     plain, copy = (write_checkpoint(tmp_path / name, "qwen3_moe", **WIDTHS) for name in ("plain", "copy"))
     assert_matches(quantize_checkpoint(copy, "fp8", tight=True), on_every_layout(plain, quantization="fp8"))

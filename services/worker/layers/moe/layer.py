@@ -45,8 +45,9 @@ class MixtureOfExperts:
         activation = Activation(spec.swiglu_limit, spec.swiglu_alpha, spec.up_offset, spec.activation)
         format = expert_format(builder, storage)
         local = builder.sharding.experts(spec.experts)
-        dim = builder.sharding.expert_dim(spec.dim, multiple=format.input_multiple)
-        format = format.sharded([dim.size], [hidden, dim])
+        # Ranks that rebalance make as many exchanges as their shards need, so those must be equal.
+        dim = builder.sharding.expert_dim(spec.dim, multiple=format.input_multiple, is_even=builder.limits.rebalances)
+        format = format.sharded([dim.start, dim.size], [hidden, dim])
         self._slots = slots = builder.sharding.experts(spec.experts + builder.limits.redundant_experts)
         first_loader = len(weights.loaders)
         gate_up = format.declare(weights, slots.size, activation.parts * dim.size, hidden.size, has_bias=bias)
