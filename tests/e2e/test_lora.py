@@ -62,7 +62,7 @@ def test_a_batch_mixes_adapters_and_each_has_its_own_prefixes(server, tuned):
     metrics = server.http.get("/metrics").text
     assert 'trunkline:lora_workers{lora="a",model_name="base"} 1' in metrics
     assert 'trunkline:lora_output_tokens_total{lora="a"' in metrics
-    eventually(lambda: 'lora="b,a"' in server.log)
+    eventually(lambda: "lora='b,a'" in server.log)
 
 
 @pytest.mark.parametrize("path", BODIES)

@@ -1,11 +1,14 @@
 """Names and routing, over members that are no more than a lease. tests/fleet/test_loras.py has real ones."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from tests.router.fleet.simulated import SimulatedRouter
 from trunkline.router.errors import RequestError
 from trunkline.router.lora.catalog import LoraTable
 from trunkline.router.requests.types import Lora
+from trunkline.router.routing.version_choice import workers_for
 
 
 def started():
@@ -85,3 +88,13 @@ def test_a_new_worker_gets_traffic_once_it_has_tried_the_adapters_or_is_the_only
     assert router.pools["base"].serving("worker") == [old, new]
     router.drain(old), router.drain(new)
     assert router.pools["base"].serving("worker") == [newest]
+
+
+def test_in_a_rolling_upgrade_a_request_goes_to_the_version_that_has_its_adapter():
+    router = started()
+    old, new = add_worker(router, sql="s"), router.add_worker("retrained", name="base")
+    pool = router.pools["base"]
+    for lora, expected in [(None, [new]), (pool.loras.named["sql"], [old]), (Lora("lost", "l", "/l"), [])]:
+        sample = Mock(required_length=5, prompt=Mock(captures={}, params=Mock(lora=lora), images=()))
+        generation = Mock(pool=pool, version=router.version(new), model=pool.model())
+        assert workers_for(sample, generation) == expected
