@@ -24,6 +24,7 @@ ADMIN |= {f"/update_weights_from_{source}" for source in ("disk", "tensor", "dis
 ADMIN |= {f"/{verb}_weights_update_group" for verb in ("init", "destroy")}
 ADMIN |= {f"/{verb}_memory_occupation" for verb in ("release", "resume")}
 ADMIN |= {"/weights_checker", "/post_process_weights"}
+ADMIN |= {f"{prefix}/{verb}_lora_adapter" for prefix in ("", "/v1") for verb in ("load", "unload")}
 
 
 def test_every_route_takes_its_own_key_alone(scripted):
