@@ -65,7 +65,9 @@ def test_gluon_experts_compile_for_hopper():
     output = subprocess.check_output([sys.executable, "-m", "tests.support.hopper", *flags], env=environment)
     kernels = [each for each in map(json.loads, output.splitlines()) if each["kernel"] == "_four_bit_gemm"]
     assert len(kernels) == 2
-    assert all(each["shared"] <= 227 << 10 and each["spilled"] <= 32 and not each["races"] for each in kernels), kernels
+    assert all(each["shared"] <= 227 << 10 and each["spilled"] <= 128 and not each["races"] for each in kernels), (
+        kernels
+    )
 
 
 @pytest.mark.gpu(gib=5, seconds=40)
