@@ -49,7 +49,7 @@ class Field:
         return self.value
 
     def items(self, maximum: int) -> list["Field"]:
-        return [Field(value, f"{self.name}[{index}]") for index, value in enumerate(self._list(maximum))]
+        return [Field(value, f"{self.name}[{index}]") for index, value in enumerate(self.values(maximum))]
 
     def one_or_more(self, maximum: int) -> list["Field"]:
         return self.items(maximum) if self.value is None or self.is_list else [self]
@@ -114,7 +114,7 @@ class Field:
         return unpack_ids(self.packed_ids(vocab_size, maximum))
 
     def packed_ids(self, vocab_size: int, maximum: int) -> bytes:
-        values, pieces = self._list(maximum), []
+        values, pieces = self.values(maximum), []
         for start in range(0, len(values), _IDS_AT_ONCE):
             ids = values[start : start + _IDS_AT_ONCE]
             try:
@@ -157,7 +157,7 @@ class Field:
     def wrong_type(self, expected: str) -> NoReturn:
         raise MalformedError(f"{self.name} must be {expected}, not {show(self.value)}")
 
-    def _list(self, maximum: int) -> list[Any]:
+    def values(self, maximum: int) -> list[Any]:
         if self.value is None:
             return []
         if not isinstance(self.value, list):

@@ -271,20 +271,23 @@ def _report(updated: Updated) -> dict[str, Any]:
 
 
 def _headers(fields: ListedUpdateFields) -> list[pb.TensorHeader]:
-    names, dtypes, shapes = (each.items(limits.TENSORS) for each in (fields.names, fields.dtypes, fields.shapes))
+    """Generation waits meanwhile, so a dtype and shape are checked once for the thousands of tensors that have them."""
+    names = fields.names.items(limits.TENSORS)
+    dtypes, shapes = (each.values(limits.TENSORS) for each in (fields.dtypes, fields.shapes))
     if not len(names) == len(dtypes) == len(shapes) > 0:
         raise RequestError("names, dtypes and shapes must be lists of one length, and not empty")
     headers: dict[str, pb.TensorHeader] = {}
-    kinds: dict[str, tuple[str, list[int]]] = {}  # Thousands of tensors share a few, so each is checked once.
-    for name, dtype, shape in zip(names, dtypes, shapes, strict=True):
-        if (key := repr((dtype.value, shape.value))) not in kinds:
-            kinds[key] = _dtype_and_shape(dtype, shape)
-        kind, sizes = kinds[key]
-        if not name.required_text(limits.LABEL_CHARACTERS) or "\0" in name.value:
+    kinds: dict[str, bytes] = {}
+    for at, (name, dtype, shape) in enumerate(zip(names, dtypes, shapes, strict=True)):
+        if (key := f"{dtype!r}{shape!r}") not in kinds:
+            kind, sizes = _dtype_and_shape(Field(dtype, f"dtypes[{at}]"), Field(shape, f"shapes[{at}]"))
+            kinds[key] = pb.TensorHeader(dtype=kind, shape=sizes).SerializeToString()
+        if not (text := name.required_text(limits.LABEL_CHARACTERS)) or "\0" in text:
             name.refuse("is empty, or holds a NUL character")
-        if name.value in headers:
-            name.refuse(f"repeats {show(name.value)}")
-        headers[name.value] = pb.TensorHeader(name=name.value, dtype=kind, shape=sizes)
+        if text in headers:
+            name.refuse(f"repeats {show(text)}")
+        headers[text] = header = pb.TensorHeader.FromString(kinds[key])
+        header.name = text
     return list(headers.values())
 
 
