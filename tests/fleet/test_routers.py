@@ -222,7 +222,7 @@ def test_sessions_that_were_stored_in_format_1_go_on(fleet, routers):
     assert turn(routers[0], "streaming", [9])["prompt_token_ids"] == [*first, 8, 244, 37, 69, 9]
 
     for key in records:
-        fleet.redis.client.hset(key, "version", 2)
+        fleet.redis.client.hset(key, "version", 3)
     refusal = routers[0].http.post("/generate", json={"input_ids": [9], "session_params": {"id": "streaming"}})
     assert refusal.status_code == 409 and "newer format" in refusal.text
     fleet.redis.client.delete(*records)

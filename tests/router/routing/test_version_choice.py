@@ -6,7 +6,8 @@ from tests.router.fleet.simulated import SimulatedRouter
 from trunkline.router.fleet import version
 from trunkline.router.routing.version_choice import workers_for
 
-SAMPLE = SimpleNamespace(required_length=50, prompt=SimpleNamespace(captures={}))
+PROMPT = SimpleNamespace(captures={}, images=(), params=SimpleNamespace(lora=None))
+SAMPLE = SimpleNamespace(required_length=50, prompt=PROMPT)
 
 
 @pytest.fixture
