@@ -80,7 +80,6 @@ def _check_deterministic_flags(settings: Settings) -> None:
         "--attn-cp-size": settings.attn_cp_size > 1,
         "--dcp-size": settings.dcp_size > 1,
         "--moe-a2a-backend deepep: use all_to_all": settings.moe_a2a_backend == "deepep",
-        "--disaggregation-mode": settings.is_disaggregated,
         "--kernels: it has kernels of its own": json.loads(settings.kernels),
         **{
             f"--{name.replace('_', '-')}: it has kernels of its own": getattr(settings, name) != "auto"

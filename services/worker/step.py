@@ -242,4 +242,5 @@ class ModelMetadata:
     expert_layers: tuple[int, ...] = ()
     captures: dict[str, CaptureSpec] = field(default_factory=dict)  # Those that requests may ask for.
     device_name: str = "CPU"
+    numerics: str = ""  # In deterministic mode: workers with the same weights and the same text give the same bits.
     images: ImageLimits | None = None  # Set if it takes images.

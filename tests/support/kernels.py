@@ -4,11 +4,11 @@ from unittest import mock
 
 import torch
 
-from trunkline.worker.kernels.registry import kernel_paths, load_kernel
+from trunkline.worker.kernels.registry import DETERMINISTIC_GPU, kernel_paths, load_kernel
 
 
 def fast_kernel(op, name):
-    return load_kernel(op, kernel_paths(op.name)[name])
+    return load_kernel(op, (kernel_paths(op.name, DETERMINISTIC_GPU) | kernel_paths(op.name))[name])
 
 
 def exact_rounding():

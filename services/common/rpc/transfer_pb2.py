@@ -26,7 +26,7 @@ from trunkline.common.rpc import images_pb2 as trunkline_dot_common_dot_rpc_dot_
 from trunkline.common.rpc import rollouts_pb2 as trunkline_dot_common_dot_rpc_dot_rollouts__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#trunkline/common/rpc/transfer.proto\x12\x0ctrunkline.v1\x1a!trunkline/common/rpc/images.proto\x1a#trunkline/common/rpc/rollouts.proto\"h\n\tPullInput\x12&\n\x06prefix\x18\x01 \x01(\x0b\x32\x14.trunkline.v1.PrefixH\x00\x12+\n\x05piece\x18\x02 \x01(\x0b\x32\x1a.trunkline.v1.PieceRequestH\x00\x42\x06\n\x04kind\"\xbf\x01\n\nPullOutput\x12+\n\x06layout\x18\x01 \x01(\x0b\x32\x19.trunkline.v1.StateLayoutH\x00\x12*\n\x08\x63omputed\x18\x02 \x01(\x0b\x32\x16.trunkline.v1.ComputedH\x00\x12$\n\x05piece\x18\x03 \x01(\x0b\x32\x13.trunkline.v1.PieceH\x00\x12*\n\x04rows\x18\x04 \x01(\x0b\x32\x1a.trunkline.v1.CapturedRowsH\x00\x42\x06\n\x04kind\"\x9c\x03\n\x06Prefix\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12)\n\x07weights\x18\x02 \x01(\x0b\x32\x18.trunkline.v1.WeightsTag\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x11\n\ttoken_ids\x18\x04 \x01(\x0c\x12\x12\n\ncache_salt\x18\x05 \x01(\t\x12\x0f\n\x07lora_id\x18\x32 \x01(\t\x12\x10\n\x08priority\x18\x06 \x01(\x03\x12\x12\n\ntakes_nixl\x18\x07 \x01(\x08\x12\x13\n\x0brequest_key\x18\x08 \x01(\x06\x12\x34\n\x08\x63\x61ptures\x18\t \x03(\x0b\x32\".trunkline.v1.Prefix.CapturesEntry\x12\x16\n\x0epeer_cache_key\x18\x0f \x01(\t\x12\x13\n\x0btraceparent\x18\x1e \x01(\t\x12#\n\x06images\x18( \x03(\x0b\x32\x13.trunkline.v1.Image\x12\x14\n\x0cimage_source\x18) \x01(\t\x1a/\n\rCapturesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"l\n\x0bStateLayout\x12*\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x19.trunkline.v1.EntryLayout\x12\r\n\x05ranks\x18\x02 \x01(\r\x12\x12\n\nsends_nixl\x18\x03 \x01(\x08\x12\x0e\n\x06stages\x18\x04 \x03(\r\"\xa8\x01\n\x0b\x45ntryLayout\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\r\x12\x13\n\x0bvalue_bytes\x18\x04 \x01(\r\x12\x0e\n\x06shares\x18\x05 \x01(\r\x12\x12\n\nshare_axis\x18\x06 \x01(\r\x12\x13\n\x0bpage_tokens\x18\x07 \x01(\r\x12\x0e\n\x06window\x18\x08 \x01(\r\x12\x0f\n\x07on_host\x18\t \x01(\x08\"J\n\x0c\x43\x61pturedRows\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\r\x12\r\n\x05\x63ount\x18\x03 \x01(\r\x12\x0e\n\x06values\x18\x04 \x01(\x0c\"5\n\x08\x43omputed\x12\x15\n\rcached_tokens\x18\x01 \x01(\r\x12\x12\n\nweights_id\x18\x02 \x01(\t\"?\n\x0cPieceRequest\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12!\n\x05spans\x18\x02 \x03(\x0b\x32\x12.trunkline.v1.Span\"]\n\x04Span\x12\r\n\x05\x65ntry\x18\x01 \x01(\t\x12\x12\n\nfirst_page\x18\x02 \x01(\r\x12\r\n\x05pages\x18\x03 \x01(\r\x12\x13\n\x0b\x66irst_share\x18\x04 \x01(\r\x12\x0e\n\x06shares\x18\x05 \x01(\r\"K\n\x05Piece\x12\x10\n\x06values\x18\x01 \x01(\x0cH\x00\x12(\n\x05place\x18\x02 \x01(\x0b\x32\x17.trunkline.v1.NixlPlaceH\x00\x42\x06\n\x04kind\"N\n\tNixlPlace\x12\x16\n\x0e\x61gent_metadata\x18\x01 \x01(\x0c\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\x04\x12\x10\n\x03gpu\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\x06\n\x04_gpu2I\n\x08Transfer\x12=\n\x04Pull\x12\x17.trunkline.v1.PullInput\x1a\x18.trunkline.v1.PullOutput(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#trunkline/common/rpc/transfer.proto\x12\x0ctrunkline.v1\x1a!trunkline/common/rpc/images.proto\x1a#trunkline/common/rpc/rollouts.proto\"h\n\tPullInput\x12&\n\x06prefix\x18\x01 \x01(\x0b\x32\x14.trunkline.v1.PrefixH\x00\x12+\n\x05piece\x18\x02 \x01(\x0b\x32\x1a.trunkline.v1.PieceRequestH\x00\x42\x06\n\x04kind\"\xbf\x01\n\nPullOutput\x12+\n\x06layout\x18\x01 \x01(\x0b\x32\x19.trunkline.v1.StateLayoutH\x00\x12*\n\x08\x63omputed\x18\x02 \x01(\x0b\x32\x16.trunkline.v1.ComputedH\x00\x12$\n\x05piece\x18\x03 \x01(\x0b\x32\x13.trunkline.v1.PieceH\x00\x12*\n\x04rows\x18\x04 \x01(\x0b\x32\x1a.trunkline.v1.CapturedRowsH\x00\x42\x06\n\x04kind\"\x9c\x03\n\x06Prefix\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12)\n\x07weights\x18\x02 \x01(\x0b\x32\x18.trunkline.v1.WeightsTag\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x11\n\ttoken_ids\x18\x04 \x01(\x0c\x12\x12\n\ncache_salt\x18\x05 \x01(\t\x12\x0f\n\x07lora_id\x18\x32 \x01(\t\x12\x10\n\x08priority\x18\x06 \x01(\x03\x12\x12\n\ntakes_nixl\x18\x07 \x01(\x08\x12\x13\n\x0brequest_key\x18\x08 \x01(\x06\x12\x34\n\x08\x63\x61ptures\x18\t \x03(\x0b\x32\".trunkline.v1.Prefix.CapturesEntry\x12\x16\n\x0epeer_cache_key\x18\x0f \x01(\t\x12\x13\n\x0btraceparent\x18\x1e \x01(\t\x12#\n\x06images\x18( \x03(\x0b\x32\x13.trunkline.v1.Image\x12\x14\n\x0cimage_source\x18) \x01(\t\x1a/\n\rCapturesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"~\n\x0bStateLayout\x12*\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x19.trunkline.v1.EntryLayout\x12\r\n\x05ranks\x18\x02 \x01(\r\x12\x12\n\nsends_nixl\x18\x03 \x01(\x08\x12\x0e\n\x06stages\x18\x04 \x03(\r\x12\x10\n\x08numerics\x18\x05 \x01(\t\"\xa8\x01\n\x0b\x45ntryLayout\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\r\x12\x13\n\x0bvalue_bytes\x18\x04 \x01(\r\x12\x0e\n\x06shares\x18\x05 \x01(\r\x12\x12\n\nshare_axis\x18\x06 \x01(\r\x12\x13\n\x0bpage_tokens\x18\x07 \x01(\r\x12\x0e\n\x06window\x18\x08 \x01(\r\x12\x0f\n\x07on_host\x18\t \x01(\x08\"J\n\x0c\x43\x61pturedRows\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\r\x12\r\n\x05\x63ount\x18\x03 \x01(\r\x12\x0e\n\x06values\x18\x04 \x01(\x0c\"5\n\x08\x43omputed\x12\x15\n\rcached_tokens\x18\x01 \x01(\r\x12\x12\n\nweights_id\x18\x02 \x01(\t\"?\n\x0cPieceRequest\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12!\n\x05spans\x18\x02 \x03(\x0b\x32\x12.trunkline.v1.Span\"]\n\x04Span\x12\r\n\x05\x65ntry\x18\x01 \x01(\t\x12\x12\n\nfirst_page\x18\x02 \x01(\r\x12\r\n\x05pages\x18\x03 \x01(\r\x12\x13\n\x0b\x66irst_share\x18\x04 \x01(\r\x12\x0e\n\x06shares\x18\x05 \x01(\r\"K\n\x05Piece\x12\x10\n\x06values\x18\x01 \x01(\x0cH\x00\x12(\n\x05place\x18\x02 \x01(\x0b\x32\x17.trunkline.v1.NixlPlaceH\x00\x42\x06\n\x04kind\"N\n\tNixlPlace\x12\x16\n\x0e\x61gent_metadata\x18\x01 \x01(\x0c\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\x04\x12\x10\n\x03gpu\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\x06\n\x04_gpu2I\n\x08Transfer\x12=\n\x04Pull\x12\x17.trunkline.v1.PullInput\x1a\x18.trunkline.v1.PullOutput(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -44,21 +44,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PREFIX_CAPTURESENTRY']._serialized_start=791
   _globals['_PREFIX_CAPTURESENTRY']._serialized_end=838
   _globals['_STATELAYOUT']._serialized_start=840
-  _globals['_STATELAYOUT']._serialized_end=948
-  _globals['_ENTRYLAYOUT']._serialized_start=951
-  _globals['_ENTRYLAYOUT']._serialized_end=1119
-  _globals['_CAPTUREDROWS']._serialized_start=1121
-  _globals['_CAPTUREDROWS']._serialized_end=1195
-  _globals['_COMPUTED']._serialized_start=1197
-  _globals['_COMPUTED']._serialized_end=1250
-  _globals['_PIECEREQUEST']._serialized_start=1252
-  _globals['_PIECEREQUEST']._serialized_end=1315
-  _globals['_SPAN']._serialized_start=1317
-  _globals['_SPAN']._serialized_end=1410
-  _globals['_PIECE']._serialized_start=1412
-  _globals['_PIECE']._serialized_end=1487
-  _globals['_NIXLPLACE']._serialized_start=1489
-  _globals['_NIXLPLACE']._serialized_end=1567
-  _globals['_TRANSFER']._serialized_start=1569
-  _globals['_TRANSFER']._serialized_end=1642
+  _globals['_STATELAYOUT']._serialized_end=966
+  _globals['_ENTRYLAYOUT']._serialized_start=969
+  _globals['_ENTRYLAYOUT']._serialized_end=1137
+  _globals['_CAPTUREDROWS']._serialized_start=1139
+  _globals['_CAPTUREDROWS']._serialized_end=1213
+  _globals['_COMPUTED']._serialized_start=1215
+  _globals['_COMPUTED']._serialized_end=1268
+  _globals['_PIECEREQUEST']._serialized_start=1270
+  _globals['_PIECEREQUEST']._serialized_end=1333
+  _globals['_SPAN']._serialized_start=1335
+  _globals['_SPAN']._serialized_end=1428
+  _globals['_PIECE']._serialized_start=1430
+  _globals['_PIECE']._serialized_end=1505
+  _globals['_NIXLPLACE']._serialized_start=1507
+  _globals['_NIXLPLACE']._serialized_end=1585
+  _globals['_TRANSFER']._serialized_start=1587
+  _globals['_TRANSFER']._serialized_end=1660
 # @@protoc_insertion_point(module_scope)

@@ -68,16 +68,18 @@ class Prefix(_message.Message):
     def __init__(self, worker_id: _Optional[str] = ..., weights: _Optional[_Union[_rollouts_pb2.WeightsTag, _Mapping]] = ..., request_id: _Optional[str] = ..., token_ids: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., lora_id: _Optional[str] = ..., priority: _Optional[int] = ..., takes_nixl: _Optional[bool] = ..., request_key: _Optional[int] = ..., captures: _Optional[_Mapping[str, int]] = ..., peer_cache_key: _Optional[str] = ..., traceparent: _Optional[str] = ..., images: _Optional[_Iterable[_Union[_images_pb2.Image, _Mapping]]] = ..., image_source: _Optional[str] = ...) -> None: ...
 
 class StateLayout(_message.Message):
-    __slots__ = ("entries", "ranks", "sends_nixl", "stages")
+    __slots__ = ("entries", "ranks", "sends_nixl", "stages", "numerics")
     ENTRIES_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
     SENDS_NIXL_FIELD_NUMBER: _ClassVar[int]
     STAGES_FIELD_NUMBER: _ClassVar[int]
+    NUMERICS_FIELD_NUMBER: _ClassVar[int]
     entries: _containers.RepeatedCompositeFieldContainer[EntryLayout]
     ranks: int
     sends_nixl: bool
     stages: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, entries: _Optional[_Iterable[_Union[EntryLayout, _Mapping]]] = ..., ranks: _Optional[int] = ..., sends_nixl: _Optional[bool] = ..., stages: _Optional[_Iterable[int]] = ...) -> None: ...
+    numerics: str
+    def __init__(self, entries: _Optional[_Iterable[_Union[EntryLayout, _Mapping]]] = ..., ranks: _Optional[int] = ..., sends_nixl: _Optional[bool] = ..., stages: _Optional[_Iterable[int]] = ..., numerics: _Optional[str] = ...) -> None: ...
 
 class EntryLayout(_message.Message):
     __slots__ = ("name", "dtype", "shape", "value_bytes", "shares", "share_axis", "page_tokens", "window", "on_host")

@@ -1,5 +1,6 @@
 """The start-up check of --enable-deterministic-inference: a test of batch invariance through the whole model."""
 
+import importlib
 import itertools
 import random
 import zlib
@@ -9,12 +10,14 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from trunkline import __version__
 from trunkline.common.errors import StartupError
+from trunkline.common.settings import Settings
 from trunkline.worker.execution.results import PendingStep
 from trunkline.worker.kernels.check import trial_sizes
 from trunkline.worker.kernels.invariance import REFUSED, SPLIT_POSITIONS
 from trunkline.worker.layers.builder import Limits
-from trunkline.worker.layout import RankInfo
+from trunkline.worker.layout import ParallelLayout, RankInfo
 from trunkline.worker.parallel.group import min_over_ranks, same_on_all_ranks
 from trunkline.worker.state import PagedState, Pool
 from trunkline.worker.step import (
@@ -34,6 +37,20 @@ from trunkline.worker.step import (
 # The canary's prompt and output, and the largest step. On a GPU its decodes cross from one split of keys into the next,
 # and it has more keys than the indexers keep.
 _GPU_SIZES, _CPU_SIZES = (3 * SPLIT_POSITIONS - 16, 32, 2**31), (24, 6, 14)
+
+
+def numerics(settings: Settings, layout: ParallelLayout, device: torch.device) -> str:
+    """What decides a model's bits, besides its weights and its KV cache's dtype. Pipeline stages change none."""
+    hardware = torch.backends.cpu.get_cpu_capability()
+    if device.type == "cuda":
+        hardware = f"{torch.cuda.get_device_name(device)}, Triton {importlib.import_module('triton').__version__}"
+    return ", ".join(
+        [
+            f"TP {layout.tp}, EP {layout.ep}, {layout.attn_dp} attention groups{', all-to-all' * layout.all_to_all}",
+            f"{settings.dtype}, quantization {settings.quantization}, {hardware}",
+            f"trunkline {__version__}, torch {torch.__version__}",
+        ]
+    )
 
 
 class SteppedModel(Protocol):

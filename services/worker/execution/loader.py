@@ -22,7 +22,7 @@ from trunkline.worker.checkpoints.weights import Weights
 from trunkline.worker.execution import memory, profiler
 from trunkline.worker.execution.captures import enabled_captures, stage_captures
 from trunkline.worker.execution.control_ops import CheckWeights, Commit, ControlResult, LoraChange, RankOp, SetReleased
-from trunkline.worker.execution.determinism import DeterminismCheck
+from trunkline.worker.execution.determinism import DeterminismCheck, numerics
 from trunkline.worker.execution.graphs import decode_sizes, gc_paused, mixed_sizes
 from trunkline.worker.execution.images import ImageRunner, image_limits
 from trunkline.worker.execution.kv_cache import KVCache
@@ -191,6 +191,7 @@ class LoadedModel:
             captures=captures,
             images=image_limits(vision, limits) if vision else None,
             device_name=torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
+            numerics=numerics(settings, layout, device) if limits.deterministic else "",
         )
 
     def cache_budget(self) -> int:

@@ -1,12 +1,14 @@
 """Chooses the batch-invariant kernels of --enable-deterministic-inference: a row's bits never depend on its batch."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from trunkline.worker.kernels.ops.base import Op, RandomInputs
 from trunkline.worker.kernels.ops.dense import GemmOp
+from trunkline.worker.kernels.ops.mla_inputs import GroupedLinear
 from trunkline.worker.kernels.ops.moe import EXPERT_ID_DTYPE, Experts
 from trunkline.worker.kernels.registry import DETERMINISTIC_CPU, DETERMINISTIC_GPU, kernel_paths, load_kernel
 from trunkline.worker.kernels.table import CrashGuard, KernelTable, is_gpu
@@ -49,10 +51,10 @@ class InvariantTable(KernelTable):
 
 def invariance_fault(kernel: Op, baseline: Op, sizes: list[int], min_rows: int) -> str | None:
     """Compares the bits of a GEMM's rows, in batches of each size, with those of `baseline` in one larger batch."""
-    if not isinstance(kernel, GemmOp | Experts):
+    if not (rows_of := _ROWS.get(kernel.name)):
         return None  # Other ops run the same code at every batch size. The whole model is compared later.
-    total, random = max(sizes) + min_rows + 3, RandomInputs(kernel.device, seed=0)
-    run = _linear_rows(kernel, total, random) if isinstance(kernel, GemmOp) else _expert_rows(kernel, total, random)
+    total = max(sizes) + min_rows + 3
+    run = rows_of(kernel, total, RandomInputs(kernel.device, seed=0))
     expected = run(baseline, slice(total))
     for tokens in sizes:
         # Starts at an odd row, so that each row has a different position in its tile.
@@ -92,3 +94,21 @@ def _expert_rows(op: Experts, total: int, random: RandomInputs) -> _RunRows:
         return out
 
     return run
+
+
+def _group_rows(op: GroupedLinear, total: int, random: RandomInputs) -> _RunRows:
+    matrix = op.format.random_matrix(random, op.groups * op.rows, op.columns, dtype=op.dtype, has_bias=False)
+    x = random.normal(total, op.groups, len(op.used) if op.transposed else op.columns, dtype=op.dtype)
+
+    def run(kernel: Op, rows: slice) -> Tensor:
+        assert isinstance(kernel, GroupedLinear)
+        return kernel(x[rows], matrix)
+
+    return run
+
+
+_ROWS: dict[str, Callable[[Any, int, RandomInputs], _RunRows]] = {
+    GemmOp.name: _linear_rows,
+    Experts.name: _expert_rows,
+    GroupedLinear.name: _group_rows,
+}

@@ -45,7 +45,6 @@ def nudge_output(monkeypatch, kind, when):
         ("attn_cp_size", 2),
         ("dcp_size", 2),
         ("moe_a2a_backend", "deepep"),
-        ("disaggregation_mode", "decode"),
         ("kernels", '{"linear": "torch"}'),
         ("attention_backend", "triton"),
         ("moe_runner_backend", "torch_native"),

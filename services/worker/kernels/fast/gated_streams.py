@@ -71,10 +71,20 @@ class TritonMixStreams(MixStreams):
             return f"it needs 2, 4 or 8 streams, not {self.streams}"
         return unsupported_by_tensor_cores(self, self.dim, self.rank)
 
+    def tile(self, tokens: int) -> tuple[int, int]:
+        """Rows and columns. A small step needs narrow tiles to spread the weights over the GPU."""
+        return (16, 16) if tokens <= 128 else (64, dividing_block(self.dim, 128 // self.streams))
+
     def __call__(self, normed: Tensor, low_rank: Tensor, up: Tensor, post: Tensor, out: Tensor) -> None:
-        # A small step needs narrow tiles to spread the weights over the GPU.
-        rows, columns = (16, 16) if len(out) <= 128 else (64, dividing_block(self.dim, 128 // self.streams))
+        rows, columns = self.tile(len(out))
         _mix_streams[(self.dim // columns, triton.cdiv(len(out), rows))](
             normed, low_rank, up, post, out, len(out), self.dim, self.streams, self.rank, self.low_rank_dim, rows,
             columns, dividing_block(self.rank, 64), **pdl_args(self.device),
         )  # fmt: skip
+
+
+class OneTileMixStreams(TritonMixStreams):
+    """Batch-invariant."""
+
+    def tile(self, tokens: int) -> tuple[int, int]:
+        return super().tile(1)

@@ -74,7 +74,7 @@ class Pin:
 class PinTable:
     def __init__(self, client: EngineClient) -> None:
         layout = ParallelLayout.of(client.settings)
-        self.kv_layout = KVLayout(client.info.layout.pools, layout.attn_tp)
+        self.kv_layout = KVLayout(client.info.layout.pools, layout.attn_tp, client.info.metadata.numerics)
         tp, self._token_shards = layout.tp, layout.attn_cp
         self._replicas = [[own[i : i + tp] for i in range(0, len(own), tp)] for own in client.supervisor.replicas]
         self._open: set[Pin] = set()

@@ -35,7 +35,8 @@ class TransferPiece:
 
 
 class KVLayout:
-    def __init__(self, pools: list[Pool], ranks: int) -> None:
+    def __init__(self, pools: list[Pool], ranks: int, numerics: str = "") -> None:
+        self.numerics = numerics  # As in `ModelMetadata`.
         self.ranks = ranks  # Of an attention group, in one pipeline stage and one token shard.
         self.stages = {entry.name: entry.stage for pool in pools for entry in pool.entries}
         self.entries = {entry.name: _layout(entry, pool, ranks) for pool in pools for entry in pool.entries}
@@ -55,6 +56,9 @@ class KVLayout:
         )
 
     def check_sender(self, sender: StateLayout) -> None:
+        if self.numerics not in ("", sender.numerics):
+            how = sender.numerics or "no --enable-deterministic-inference"
+            raise TransferError(f"its KV cache would have other bits: it has {how}, and this worker {self.numerics}")
         theirs = {entry.name: entry for entry in sender.entries}
         for name in (name for name in self.entries if name not in self._drafts):
             if name not in theirs:

@@ -56,6 +56,7 @@ class Sender(transfer_pb2_grpc.TransferServicer):
         request = self._checked(prefix)
         sends_nixl = prefix.takes_nixl and self._client.settings.uses_nixl
         layout = pb.StateLayout(entries=kv_layout.entries.values(), ranks=kv_layout.ranks, sends_nixl=sends_nixl)
+        layout.numerics = kv_layout.numerics
         if self._client.settings.pp_size > 1:
             layout.stages.extend(kv_layout.stages.values())
         await context.write(pb.PullOutput(layout=layout))

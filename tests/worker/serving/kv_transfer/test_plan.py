@@ -1,5 +1,6 @@
 """Whatever the ranks on either side, each receiver ends up with its slice of one whole tensor."""
 
+import functools
 import itertools
 
 import pytest
@@ -103,3 +104,13 @@ def test_a_sender_must_have_every_entry_that_decides_the_output():
     sender.entries[-1].shape[0] += 1
     with pytest.raises(TransferError, match="memory differs in shape"):
         kv_layout.check_sender(sender)
+
+
+def test_a_deterministic_worker_takes_only_the_bits_that_it_would_compute():
+    pools = Rank(0, 1, torch.device("cpu"), Settings(), False).pools
+    sender = functools.partial(StateLayout, entries=KVLayout(pools, 1).entries.values(), ranks=1)
+    KVLayout(pools, 1, "TP 1").check_sender(sender(numerics="TP 1"))
+    KVLayout(pools, 1).check_sender(sender(numerics="TP 2"))
+    for numerics, cause in (("TP 2", "it has TP 2, and this worker TP 1"), ("", "no --enable-deterministic-inference")):
+        with pytest.raises(TransferError, match=cause):
+            KVLayout(pools, 1, "TP 1").check_sender(sender(numerics=numerics))

@@ -112,7 +112,7 @@ class PagedPrefillAttention(PrefillAttention):
         self, query: Tensor, cache: Tensor, scales: CacheScales, sinks: Tensor | None, plan: Any, out: Tensor
     ) -> None:
         page_table, jobs = plan
-        # No FMA fusion, so that a block rounds the same in each copy of the loop. Deterministic mode relies on that.
+        # No FMA fusion, so that a block rounds the same in each copy of the loop.
         _prefill_tiles[(min(len(jobs), num_sms(self.device)),)](
             query, cache, page_table, page_table.stride(0), jobs, len(jobs), sinks, out,
             self.scale * scales.key * LOG2_E, scales.value, self.window, self.heads, self.kv_heads, self.head_dim,

@@ -1,102 +1,132 @@
 """Batch-invariant attention: one compiled kernel runs decode and prefill, so a token has the same bits in any chunk.
 
-A program takes all the query heads that share a KV head, for a few tokens or for one. It visits all blocks of
-positions, which start at multiples of their size. A block that lies beyond a token adds zeros to its sums, and rescales
-them by exactly 1. On Hopper, with a 16-bit KV cache, it is the Gluon prefill kernel.
+A program takes all the query heads that share a KV head, for a few tokens or for one. It visits blocks of positions
+that start at multiples of their size, within `fixed_splits`. A block that a token does not see adds zeros to its sums,
+and rescales them by exactly 1. On Hopper, with a 16-bit KV cache, the kernel is `gluon_invariant`'s.
 """
 
 import functools
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from trunkline.worker.kernels.fast.attention import fixed_splits
+from trunkline.worker.kernels.fast.attention.fixed_splits import SplitPlan, fold, positions_of, read_job, splits_of
 from trunkline.worker.kernels.fast.attention.gluon_common import unsupported_on_hopper
+from trunkline.worker.kernels.fast.attention.gluon_invariant import attend_on_hopper
 from trunkline.worker.kernels.fast.attention.gluon_prefill import PagedPrefillAttention
-from trunkline.worker.kernels.fast.attention.triton import _LOG2_E, _attend, query_tiles
+from trunkline.worker.kernels.fast.attention.triton import (
+    _LOG2_E,
+    _WIDE_HEAD,
+    TritonPrefillAttention,
+    _attend,
+    _empty_softmax,
+    query_tiles,
+)
 from trunkline.worker.kernels.fast.runtime.launch import (
+    num_sms,
     pdl_args,
     pdl_sync,
     shared_memory_limit,
-    sm_major,
     unsupported_by_tensor_cores,
 )
+from trunkline.worker.kernels.host_copy import upload
 from trunkline.worker.kernels.ops.attention import CacheScales, DecodeAttention, PagedAttention, PrefillAttention, Span
 
-_ROWS = 64
+_BLOCK = 64
 _MIN_HEAD_DIM = 64  # Triton 3.6 miscompiles narrower dots on Hopper.
 
 
 @triton.jit(do_not_specialize=["table_stride"])
 def _attend_tokens(
-    query, cache, page_table, table_stride, tiles, out, scale, value_scale,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, ROWS: tl.constexpr,
-    BLOCK: tl.constexpr, PDL: tl.constexpr,
+    query, cache, page_table, table_stride, jobs, total, sinks, out, partials, stats, scale, value_scale,
+    WINDOW: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """A tile is a query row, a slot, and the start and end of its tokens' positions."""
+    """`_attend` has divided a split's output already, so its sum counts as 1."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    kv_head, tile = tl.program_id(0) % KV_HEADS, tiles + tl.program_id(0) // KV_HEADS * 4
-    rows, channels = tl.arange(0, ROWS)[:, None], tl.arange(0, triton.next_power_of_2(DIM))
-    tokens, heads = rows // GROUP, kv_head * GROUP + rows % GROUP
+    rows, channels = tl.arange(0, ROWS), tl.arange(0, triton.next_power_of_2(DIM))
+    tokens = rows[:, None] // GROUP
     pdl_sync(PDL)
-    row, slot, start, end = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
-    inside = (start + tokens < end) & (channels < DIM)
-    offsets = ((row + tokens).to(tl.int64) * HEADS + heads) * DIM + channels
-    output, _ = _attend(
-        tl.load(query + offsets, inside, 0.0), start + tokens, cache + kv_head * 2 * DIM,
-        page_table + slot * table_stride, 0, end, scale * _LOG2_E, None, None, None, KV_HEADS, DIM, PAGE, BLOCK,
-    )  # fmt: skip
-    tl.store(out + offsets, output * value_scale, inside)
+    for job in range(tl.program_id(0), tl.load(total), tl.num_programs(0)):
+        kv_head, row, slot, start, end, split = read_job(jobs, job)
+        heads, inside = kv_head * GROUP + rows % GROUP, (start + tokens < end) & (channels < DIM)
+        offsets = ((row + tokens).to(tl.int64) * HEADS + heads[:, None]) * DIM + channels
+        queries = tl.load(query + offsets, inside, 0.0)
+        total_max, total_sum = _empty_softmax(sinks, heads, [ROWS])
+        acc, oldest = tl.zeros(queries.shape, tl.float32), tl.maximum(start + 1 - WINDOW, 0) if WINDOW else None
+        first, stop = splits_of(end, split, WINDOW)
+        for number in range(first, stop):
+            low, high = positions_of(number, end, WINDOW)
+            output, lse = _attend(
+                queries, start + tokens, cache + kv_head * 2 * DIM, page_table + slot * table_stride,
+                oldest // BLOCK * BLOCK if WINDOW else low, high, scale * _LOG2_E, None, None, WINDOW, KV_HEADS, DIM,
+                PAGE, BLOCK, oldest,
+            )  # fmt: skip
+            if split >= 0:
+                places = job * GROUP + rows
+                tl.store(partials + places[:, None] * DIM + channels, output, inside)
+                tl.store(stats + 2 * places, lse, rows < GROUP)
+                tl.store(stats + 2 * places + 1, 1.0, rows < GROUP)
+            kept, added, total_max, total_sum = fold(total_max, total_sum, lse, 1.0)
+            acc = acc * kept[:, None] + output * added[:, None]
+        if split < 0:
+            tl.store(out + offsets, acc * (value_scale / total_sum)[:, None], inside)
 
 
 class _InvariantAttention(PagedAttention):
     graph_safe = True
 
     def unsupported_reason(self) -> str | None:
-        if self.window or self.has_sinks:
-            return "it takes no windows or sinks"
         if self.head_dim < _MIN_HEAD_DIM:
             return f"it needs heads of {_MIN_HEAD_DIM} or more, not {self.head_dim}"
-        if self.heads > _ROWS * self.kv_heads:
-            return f"it takes at most {_ROWS} query heads for each KV head"
+        if self.heads > (rows := self._tile[0]) * self.kv_heads:
+            return f"it takes at most {rows} query heads for each KV head"
         return unsupported_by_tensor_cores(self, self.head_dim)
 
     @functools.cached_property
-    def _on_hopper(self) -> PagedPrefillAttention | None:
-        return None if self.cache_dtype or unsupported_on_hopper(self) else self.as_kernel(PagedPrefillAttention)
+    def _is_on_hopper(self) -> bool:
+        return not (self.cache_dtype or unsupported_on_hopper(self))
+
+    @functools.cached_property
+    def _tile(self) -> tuple[int, int, int, int]:
+        """Query rows, positions per block, warps and stages."""
+        rows, block, warps, stages = self.as_kernel(TritonPrefillAttention).tile()
+        if self.head_dim > _WIDE_HEAD:
+            return rows, block, warps, stages
+        block_bytes = 2 * _BLOCK * triton.next_power_of_2(self.head_dim) * (self.cache_dtype or self.dtype).itemsize
+        return rows, _BLOCK, warps, 1 if 2 * block_bytes > shared_memory_limit(self.device) else stages
 
     def __call__(
-        self, query: Tensor, cache: Tensor, scales: CacheScales, sinks: Tensor | None, plan: Any, out: Tensor
+        self, query: Tensor, cache: Tensor, scales: CacheScales, sinks: Tensor | None, plan: SplitPlan, out: Tensor
     ) -> None:
-        if self._on_hopper:
-            return self._on_hopper(query, cache, scales, sinks, plan, out)
-        page_table, tiles = plan
-        stages = 5 if sm_major(self.device) == 9 and self.head_dim <= 128 else 2
-        block_bytes = 2 * 64 * triton.next_power_of_2(self.head_dim) * cache.itemsize  # Keys and values.
-        if 2 * block_bytes > shared_memory_limit(self.device):
-            stages = 1
-        # No FMA fusion, so that a block rounds the same in the loop and in an iteration that the compiler peels off.
-        _attend_tokens[(len(tiles) * self.kv_heads,)](
-            query, cache, page_table, page_table.stride(0), tiles, out, self.scale * scales.key, scales.value,
-            self.heads, self.kv_heads, self.head_dim, self.page_tokens, _ROWS, 64,
-            num_warps=4, num_stages=stages, enable_fp_fusion=False, **pdl_args(self.device),
-        )  # fmt: skip
+        if self._is_on_hopper:
+            attend_on_hopper(self, query, cache, self.scale, sinks, plan, out)
+        else:
+            rows, block, warps, stages = self._tile
+            # No FMA fusion, so that a block rounds alike in the loop and in an iteration that the compiler peels off.
+            _attend_tokens[(min(len(plan.jobs), len(query) * self.kv_heads + 2 * num_sms(self.device)),)](
+                query, cache, plan.page_table, plan.page_table.stride(0), plan.jobs, plan.total, sinks, out,
+                plan.partials, plan.stats, self.scale * scales.key, scales.value, self.window, self.heads,
+                self.kv_heads, self.head_dim, self.page_tokens, rows, block,
+                num_warps=warps, num_stages=stages, enable_fp_fusion=False, **pdl_args(self.device),
+            )  # fmt: skip
+        fixed_splits.fold_spread(self, plan, sinks, scales.value, out)
 
 
 class InvariantDecodeAttention(_InvariantAttention, DecodeAttention):
-    def plan(self, page_table: Tensor, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        positions, rows = positions.sort(descending=True)  # The longest sequences start first.
-        tiles = torch.stack([rows.int(), slots[rows], positions, positions + 1], dim=1)
-        if not self._on_hopper:
-            return page_table, tiles
-        kv_heads = torch.arange(self.kv_heads, dtype=torch.int32, device=self.device).repeat(len(tiles))
-        return page_table, torch.column_stack([kv_heads, tiles.repeat_interleave(self.kv_heads, 0)])
+    def plan(self, page_table: Tensor, slots: Tensor, positions: Tensor) -> SplitPlan:
+        return fixed_splits.plan_decodes(self, page_table, slots, positions)
 
 
 class InvariantPrefillAttention(_InvariantAttention, PrefillAttention):
-    def plan(self, page_table: Tensor, spans: list[Span]) -> tuple[Tensor, Tensor]:
-        if self._on_hopper:
-            return self._on_hopper.plan(page_table, spans)
-        return page_table, query_tiles(spans, _ROWS // (self.heads // self.kv_heads), self.device)
+    def plan(self, page_table: Tensor, spans: list[Span]) -> SplitPlan:
+        spans = fixed_splits.cut_at_splits(spans)
+        if self._is_on_hopper:
+            jobs = upload(self.as_kernel(PagedPrefillAttention).schedule(spans).jobs, torch.int32, self.device)
+        else:
+            tiles = query_tiles(spans, self._tile[0] // (self.heads // self.kv_heads), self.device)
+            jobs = fixed_splits.for_each_head(self, tiles)
+        return fixed_splits.plan_tiles(page_table, jobs)

@@ -73,6 +73,10 @@ class TritonSparseAttention(SparseAttention):
             return "it needs heads of 64, 128 or 256 channels, and at most 32 for each KV head"
         return unsupported_by_tensor_cores(self)
 
+    def splits(self, programs: int, block: int) -> int:
+        """Two programs fit on an SM."""
+        return max(1, min(2 * num_sms(self.device) // programs, self.top_k * self.group // block, 64))
+
     def __call__(
         self,
         query: Tensor,
@@ -85,9 +89,7 @@ class TritonSparseAttention(SparseAttention):
         out: Tensor,
     ) -> None:
         programs, block = len(query) * self.kv_heads, min(_TILE_VALUES // self.head_dim, 64)
-        # Two programs fit on an SM.
-        splits = max(1, min(2 * num_sms(self.device) // programs, self.top_k * self.group // block, 64))
-        outputs, lses = out, None
+        splits, outputs, lses = self.splits(programs, block), out, None
         if splits > 1:
             outputs = out.new_empty(len(out), splits, *out.shape[1:])
             lses = out.new_empty(outputs.shape[:-1], dtype=torch.float32)

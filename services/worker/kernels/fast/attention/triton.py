@@ -50,8 +50,12 @@ def _attend(
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
     BLOCK: tl.constexpr,
+    oldest=None,
 ):
-    """Online softmax over positions start to end - 1. Returns the output, and the log2 of its denominator."""
+    """Online softmax over positions start to end - 1. Returns the output, and the log2 of its denominator.
+
+    Positions before `oldest` are not read.
+    """
     channels = tl.arange(0, queries.shape[1])
     row_max, row_sum = _empty_softmax(sinks, head, [queries.shape[0]])
     acc = tl.zeros(queries.shape, tl.float32)
@@ -62,6 +66,8 @@ def _attend(
         rows = tl.load(pages + positions // PAGE, positions < end, 0).to(tl.int64) * PAGE + positions % PAGE
         keys = head_cache + rows[:, None] * (KV_HEADS * 2 * DIM) + channels
         inside = (positions[:, None] < end) & (channels < DIM)
+        if oldest is not None:
+            inside &= positions[:, None] >= oldest
         scores = tl.dot(queries, tl.trans(tl.load(keys, inside, 0.0).to(queries.dtype))) * scale
         values = tl.load(keys + DIM, inside, 0.0).to(queries.dtype)
         visible = positions[None, :] <= last_visible

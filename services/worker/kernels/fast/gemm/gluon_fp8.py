@@ -127,7 +127,7 @@ def _add_scaled(acc, partial, scales):
 def _consume(
     channel_scales, out, out_scales, members, tiles, jobs, tokens, shared,
     HALF: gl.constexpr, N: gl.constexpr, K: gl.constexpr,
-    LIMIT: gl.constexpr, ALPHA: gl.constexpr, UP_OFFSET: gl.constexpr,
+    LIMIT: gl.constexpr, ALPHA: gl.constexpr, UP_OFFSET: gl.constexpr, ROUNDED: gl.constexpr,
 ):  # fmt: skip
     """Takes half of each tile's rows. While one consumer applies scales, the other uses the tensor cores."""
     inputs_ring, weights_ring, scales_ring, full, empty = shared
@@ -162,6 +162,8 @@ def _consume(
             columns = gl.arange(0, _BLOCK, gl.SliceLayout(0, _STORED))[None, :]
             if out_scales is not None:  # The tile makes one group of channels, so it can quantise them too.
                 values = activate(left, right, LIMIT, ALPHA, UP_OFFSET)
+                if ROUNDED is not None:
+                    values = values.to(gl.float16 if ROUNDED == "torch.float16" else gl.bfloat16).to(gl.float32)
                 scale = gl.maximum(gl.max(gl.abs(values), 1), 1e-30) / _E4M3_MAX
                 scaled = first + gl.arange(0, _HALF, gl.SliceLayout(1, _ACC_LAYOUT))
                 gl.store(out_scales + scaled * (N // (2 * _BLOCK)) + output // (2 * _BLOCK), scale, scaled < end)
@@ -181,7 +183,7 @@ def _consume(
 def _fp8_gemm(
     x, x_scales, weights, scales, channel_scales, out, out_scales, members, tiles, tile_count, tokens,
     N: gl.constexpr, K: gl.constexpr, TOP_K: gl.constexpr,
-    LIMIT: gl.constexpr, ALPHA: gl.constexpr, UP_OFFSET: gl.constexpr, PDL: gl.constexpr,
+    LIMIT: gl.constexpr, ALPHA: gl.constexpr, UP_OFFSET: gl.constexpr, ROUNDED: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
     shared = (
         gl.allocate_shared_memory(gl.float8e4nv, [_STAGES, _BLOCK, _BLOCK], _SWIZZLED),
@@ -196,9 +198,9 @@ def _fp8_gemm(
     gl.warp_specialize(
         [
             (_consume, (channel_scales, out, out_scales, members, tiles, jobs, tokens, shared, gl.constexpr(0), N, K,
-                         LIMIT, ALPHA, UP_OFFSET)),
+                         LIMIT, ALPHA, UP_OFFSET, ROUNDED)),
             (_consume, (channel_scales, out, out_scales, members, tiles, jobs, tokens, shared, gl.constexpr(1), N, K,
-                         LIMIT, ALPHA, UP_OFFSET)),
+                         LIMIT, ALPHA, UP_OFFSET, ROUNDED)),
             (_produce, (x, x_scales, weights, scales, members, tiles, jobs, tokens, shared, N, K, TOP_K)),
         ],
         [4, 4],
@@ -220,18 +222,22 @@ def multiply(x: Tensor, x_scales: Tensor, matrix: Matrix, out: Tensor, groups: G
     outputs, inputs = matrix.values.shape[-2:]
     _fp8_gemm[(num_sms(x.device),)](
         _blocks(x, inputs), x_scales, _blocks(matrix.values, inputs), *matrix[1:3], out, None,
-        *(groups or [None] * 3), len(x), outputs, inputs, None, None, None, None, **pdl_args(x.device),
+        *(groups or [None] * 3), len(x), outputs, inputs, *[None] * 5, **pdl_args(x.device),
     )  # fmt: skip
 
 
 def gate_and_up(
-    x: Tensor, x_scales: Tensor, matrix: Matrix, groups: Groups, activation: tuple[float | None, float, float]
-) -> tuple[Tensor, Tensor]:
-    """Gate, up and the activation. Returns rows sorted by expert, in FP8, and their scales."""
+    x: Tensor, x_scales: Tensor, matrix: Matrix, groups: Groups, activation: tuple[float | None, float, float],
+    rounded: torch.dtype | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Gate, up and the activation. Returns rows sorted by expert, in FP8, and their scales.
+
+    The rows may be `rounded` to 16 bits first, as Triton's kernels store them.
+    """
     pairs, (outputs, inputs) = len(groups.members), matrix.values.shape[-2:]
     out, scales = x.new_empty(pairs, outputs // 2), x.new_empty(pairs, outputs // TILE_OUTPUTS, dtype=torch.float32)
     _fp8_gemm[(num_sms(x.device),)](
         x, x_scales, _blocks(matrix.values, 2 * inputs), *matrix[1:3], out, scales, *groups, len(x), outputs, inputs,
-        pairs // len(x), *activation, **pdl_args(x.device),
+        pairs // len(x), *activation, rounded and str(rounded), **pdl_args(x.device),
     )  # fmt: skip
     return out, scales

@@ -56,6 +56,8 @@ class HopperLinear(TritonLinear):
 
 
 class HopperExperts(TritonExperts):
+    rounds_activation = False
+
     def unsupported_reason(self) -> str | None:
         return self.needs_swiglu() or skinny.unsupported_reason(self, self.hidden) or super().unsupported_reason()
 
@@ -88,7 +90,7 @@ class HopperExperts(TritonExperts):
             skinny.multiply(self, GATE_UP, configs[0], x, gate_up, inner, groups)
             skinny.multiply(self, DOWN, configs[1], inner, down, partials, groups)
         else:
-            quantized = quantize_fp8(x, self.format.block)
-            inner, scales = gluon_fp8.gate_and_up(*quantized, gate_up, groups, self.activation_constants)
+            quantized, rounded = quantize_fp8(x, self.format.block), self.dtype if self.rounds_activation else None
+            inner, scales = gluon_fp8.gate_and_up(*quantized, gate_up, groups, self.activation_constants, rounded)
             gluon_fp8.multiply(inner, scales, down, partials, groups)
         self.combine(partials, ids, first, weights, out)

@@ -2,12 +2,15 @@
 
 Every size runs on tensor cores, without split-K. Each tile has 64 or more on the MMA's M side, so that Hopper always
 uses wgmma. The tile's shape should then change no bit. If the start-up check finds that it does, the kernels with a
-single tile size are used.
+single tile size are used. On Hopper, large batches in FP8 may likewise take Gluon's tiles, which sum in the same order.
 """
 
 import triton
 
+from trunkline.worker.kernels.fast.gemm import gluon_fp8
 from trunkline.worker.kernels.fast.gemm.dequant import unsupported_weights
+from trunkline.worker.kernels.fast.gemm.grouped import TritonGroupedLinear, _Tile
+from trunkline.worker.kernels.fast.gemm.hopper import HopperExperts, HopperLinear
 from trunkline.worker.kernels.fast.gemm.tiles import Tile
 from trunkline.worker.kernels.fast.gemm.triton import TritonLinear
 from trunkline.worker.kernels.fast.moe.experts import TritonExperts
@@ -24,6 +27,13 @@ _LINEAR_TILES = {
     FP8: [*_FEW_ROWS, Tile(64, 64, 128, 4, 6, True), Tile(64, 128, 128, 4, 3, True)],
 }
 _ONE_TILE = {PLAIN: Tile(64, 128, 64, 4, 4, True), FP8: Tile(64, 128, 128, 4, 3, True)}
+# For weights that are dequantised in the kernel. The order of a four-bit step's terms depends on its depth.
+_WEIGHT_ONLY_TILES = [Tile(16, 64, 128, 4, 3, swap=True), Tile(64, 128, 128, 4, 3, swap=True)]
+_NOT_GLUON = "it needs a Hopper GPU, FP8 blocks of 128, no bias, and outputs in multiples of 256"
+
+
+def _one_tile(op: WeightedOp) -> Tile:
+    return _ONE_TILE.get(op.format.kind, _WEIGHT_ONLY_TILES[-1])
 
 
 def _unsupported(op: WeightedOp, *inputs: int) -> str | None:
@@ -35,8 +45,6 @@ def _unsupported(op: WeightedOp, *inputs: int) -> str | None:
 
 
 class InvariantLinear(TritonLinear):
-    formats = (PLAIN, FP8)
-
     def unsupported_reason(self) -> str | None:
         return _unsupported(self, self.inputs)
 
@@ -45,7 +53,7 @@ class InvariantLinear(TritonLinear):
 
     def tile(self, tokens: int) -> tuple[Tile, int]:
         """The largest tile that is over half full, and keeps more than half of the GPU busy."""
-        tiles = _LINEAR_TILES[self.format.kind]
+        tiles = _LINEAR_TILES.get(self.format.kind, _WEIGHT_ONLY_TILES)
         for tile in reversed(tiles):
             programs = triton.cdiv(tokens, tile.rows) * triton.cdiv(self.outputs, tile.columns)
             if 2 * tokens > tile.rows and 2 * programs > num_sms(self.device):
@@ -53,15 +61,21 @@ class InvariantLinear(TritonLinear):
         return tiles[0], 1
 
 
+class InvariantHopperLinear(InvariantLinear, HopperLinear):
+    def unsupported_reason(self) -> str | None:
+        return super().unsupported_reason() if gluon_fp8.takes(self, self.outputs) else _NOT_GLUON
+
+    def config(self, tokens: int) -> None:
+        return None
+
+
 class OneTileLinear(InvariantLinear):
     def tile(self, tokens: int) -> tuple[Tile, int]:
-        return _ONE_TILE[self.format.kind], 1
+        return _one_tile(self), 1
 
 
 class InvariantExperts(TritonExperts):
     """A token's experts are already summed in top-k order, wherever sorting has put their rows."""
-
-    formats = (PLAIN, FP8)
 
     def unsupported_reason(self) -> str | None:
         return _unsupported(self, self.hidden, self.intermediate)
@@ -70,10 +84,35 @@ class InvariantExperts(TritonExperts):
         return None
 
     def tiles(self, tokens: int) -> tuple[Tile, Tile]:
+        if self.format.kind not in _ONE_TILE:
+            return (tile := _WEIGHT_ONLY_TILES[tokens * self.top_k > 10 * self.experts]), tile
         up, down = (tile._replace(swap=tile.rows < _LONG_SIDE) for tile in super().tiles(tokens))
         return up, down
 
 
+class InvariantHopperExperts(InvariantExperts, HopperExperts):
+    rounds_activation = True
+
+    def unsupported_reason(self) -> str | None:
+        takes = gluon_fp8.takes(self, 2 * self.intermediate, self.hidden)
+        return (self.needs_swiglu() or super().unsupported_reason()) if takes else _NOT_GLUON
+
+    def configs(self, tokens: int) -> None:
+        return None
+
+
 class OneTileExperts(InvariantExperts):
     def tiles(self, tokens: int) -> tuple[Tile, Tile]:
-        return _ONE_TILE[self.format.kind], _ONE_TILE[self.format.kind]
+        return _one_tile(self), _one_tile(self)
+
+
+class InvariantGroupedLinear(TritonGroupedLinear):
+    """The weights are on the MMA's M side already."""
+
+    def tile(self, tokens: int) -> _Tile:
+        return super().tile(tokens)._replace(max_splits=1)
+
+
+class OneTileGroupedLinear(InvariantGroupedLinear):
+    def tile(self, tokens: int) -> _Tile:
+        return super().tile(64)
