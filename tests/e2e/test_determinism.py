@@ -2,12 +2,13 @@
 
 import pytest
 
+from tests.disaggregation.pairs import prompt_of, request, running_pair
 from tests.support.agreement import SCORED, Judge, routes_of
 from tests.support.checkpoints import VOCAB_SIZE, write_checkpoint
 from tests.support.fleets import running_fleet
 from tests.support.reference import Reference
 from tests.support.same_bits import FLAG, Probe
-from tests.support.servers import serving
+from tests.support.servers import eventually, serving
 
 FLAGS = "--device cpu --page-size 4 --max-running-requests 128 --max-total-tokens 2400"
 PROMPT, OUTPUT = 50, 24  # So short that, without the flag, neighbours change which product the prompt takes.
@@ -111,3 +112,22 @@ def test_without_the_flag_the_bits_differ(tmp_path):
         for check in (probe.check_rescored, lambda: probe.check_in_a_batch(33)):
             with pytest.raises(AssertionError):
                 check()
+
+
+@pytest.mark.slow
+def test_disaggregation_changes_no_bit(tmp_path):
+    """The KV cache of a prefill worker without the flag is not used."""
+    with running_pair(write_checkpoint(tmp_path, "qwen3_moe", num_hidden_layers=2), FLAG, FLAG) as pair:
+
+        def answer():
+            pair.router.flush()
+            meta = pair.router.generate(**request(prompt_of(120), temperature=0.9, sampling_seed=5))["meta_info"]
+            return meta["output_token_logprobs"], meta["routed_experts"]
+
+        transferred = answer()
+        assert pair.counts().tolist() == [1, 0]
+        other = pair.start("prefill")
+        pair.router.wait_for(other)
+        pair.prefill.kill()
+        eventually(lambda: answer() == transferred and "would have other bits" in pair.decode.log)
+        assert answer() == transferred and pair.counts()[0] <= 1

@@ -18,6 +18,13 @@ class Probe:
         server.flush()
         self.alone = self._ask([])
 
+    def check_in_every_way(self, sizes, neighbours, length):
+        for size in sizes:
+            self.check_in_a_batch(size)
+        self.check_cached()
+        self.check_preempted(neighbours, length)
+        self.check_rescored()
+
     def check_in_a_batch(self, size):
         self.server.flush()
         self.check(self._ask([self._tokens(self._random.randint(1, 6)) for _ in range(size - 1)]))

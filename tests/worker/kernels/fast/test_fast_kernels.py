@@ -370,15 +370,23 @@ def test_flashinfers_prefill_on_the_gpu(shapes):
     [
         (GemmOp, {"inputs": 2048, "outputs": 5120, "out_dtype": BF16}),
         (GemmOp, {"inputs": 4096, "outputs": 2048, "format": FP8, "out_dtype": BF16}),
+        (Experts, experts(16, 4, 512, 256, format=FP8)),
         (PrefillAttention, {**heads(32, 4, 128), "scale": 0.09}),
         (PrefillAttention, {**heads(16, 2, 256), "scale": 1 / 16, **FP8_CACHE}),
         (DecodeAttention, {**heads(32, 4, 128), "scale": 0.09, **FP8_CACHE}),
+        (DecodeAttention, {**heads(64, 8, 64), "scale": 0.125, "window": 128, "has_sinks": True}),
+        (
+            DeltaPrefill,
+            {"key_heads": 2, "heads": 4, "key_dim": 128, "value_dim": 128, "taps": 4, "eps": 1e-6}
+            | {"ssm_dtype": torch.float32},
+        ),
     ],
     ids=name_of,
 )
 def test_invariant_kernels_pass_the_start_up_check(monkeypatch, tmp_path, kind, shapes):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # Without earlier passes.
     table = InvariantTable(CrashGuard())
-    table.choose(kind(dtype=BF16, device=torch.device("cuda", 0), **shapes), 64 if kind is DecodeAttention else 2048)
+    table.choose(kind(dtype=BF16, device=torch.device("cuda", 0), **shapes), 64 if kind is DecodeAttention else 4096)
     table.select()
-    assert table.choices == {kind.name: "invariant"}
+    has_gluon_tiles = "format" in shapes and torch.cuda.get_device_capability()[0] == 9
+    assert table.choices == {kind.name: "invariant_hopper" if has_gluon_tiles else "invariant"}
