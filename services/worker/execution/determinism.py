@@ -1,5 +1,6 @@
 """The start-up check of --enable-deterministic-inference: a test of batch invariance through the whole model."""
 
+import dataclasses
 import importlib
 import itertools
 import random
@@ -126,7 +127,9 @@ class DeterminismCheck:
             if count < 1:
                 break
             results.append(result := self._run(self._decode_plan(batch, self._prompt + tokens, count), forced=True))
-            tokens += result.tokens[-len(result.sample_logprobs[0].chosen) :]
+            kept, logprobs = 1 + result.drafts[-1].accepted, result.sample_logprobs[0]
+            logprobs.chosen = logprobs.chosen[:kept]  # The rest are for padding.
+            tokens += result.tokens[-kept:]
         return tokens, _bits(results)
 
     def _decode_plan(self, batch: int, known: list[int], drafts: int) -> StepPlan:
@@ -167,7 +170,7 @@ class DeterminismCheck:
         result = self._model.sample(masks).result()
         if self._layout.pp > 1:
             results = [result] * self._layout.ranks
-            dist.all_gather_object(results, StepResult(result.tokens, result.sample_logprobs, result.prompt_logprobs))
+            dist.all_gather_object(results, dataclasses.replace(result, captured={}))
             result = results[self._model.rank_info.rank - self._layout.tp]
         if 0 in result.sample_logprobs and result.tokens[-1] < 0:
             raise StartupError(f"{REFUSED}: a trial sequence got logits that are not finite")

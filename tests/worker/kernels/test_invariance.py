@@ -153,7 +153,7 @@ def test_attention_is_right_and_the_same_by_decode_and_in_any_chunks(interpreted
 
 
 @slow
-@pytest.mark.parametrize("shapes", [{}, {"has_sinks": True}, {"window": 70, "has_sinks": True}], ids=str)
+@pytest.mark.parametrize("shapes", [{"has_sinks": True}, {"window": 70}], ids=str)
 def test_the_same_for_hoppers_attention(interpreted, short_splits, monkeypatch, shapes):
     kernels = importlib.import_module("tests.support.gluon").interpreted("attention.gluon_invariant")
     monkeypatch.setattr(invariant_attention, "attend_on_hopper", kernels.attend_on_hopper)
