@@ -75,6 +75,6 @@ def plain_and_drafted(seat, folder, algorithm, flags, length):
     engine = Engine(folder, seat, **FLAGS | flags)
     plain, neighbour = ask(engine, prompt, count=2 * COUNT), ask(engine, neighbours[0], count=2 * COUNT)
     engine = Engine(folder, seat, speculative_algorithm=algorithm, **FLAGS | flags)
-    speculation.Cheat(engine, [plain.tokens, neighbour.tokens]).is_wrong = lambda position: position % 7 == 0
+    speculation.Cheat(engine, [plain.tokens, neighbour.tokens]).is_wrong = lambda position: position % 5 == 0
     engine.draft_counts = [3, 1, 3, 2]
     return plain, ask(engine, prompt, neighbours, count=2 * COUNT)

@@ -89,7 +89,7 @@ def fold_spread(op: PagedAttention, plan: SplitPlan, sinks: Tensor | None, value
     if plan.spread is not None:
         _fold_spread[(len(plan.spread), op.heads)](
             plan.spread, plan.partials, plan.stats, sinks, out, value_scale, op.heads, op.head_dim,
-            num_warps=1, enable_fp_fusion=False, **pdl_args(op.device),
+            num_warps=max(triton.next_power_of_2(op.head_dim) // 128, 1), enable_fp_fusion=False, **pdl_args(op.device),
         )  # fmt: skip
 
 
