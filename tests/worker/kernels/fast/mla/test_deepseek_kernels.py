@@ -70,7 +70,7 @@ def test_the_indexer_picks_alike_over_several_rounds_and_slabs(monkeypatch):
     reference = IndexerTopKOp(**ROWS, top_k=24, max_entries=450)
     kernel = fast_kernel(reference, "triton")
     monkeypatch.setattr(type(kernel), "chunk", 128)
-    monkeypatch.setattr(sys.modules[kernel.__module__], "_SCORE_BUFFER_BYTES", 8000)
+    monkeypatch.setattr(sys.modules[kernel.__module__], "SCORE_BUFFER_BYTES", 8000)
     assert len(kernel.candidates()) == 2
     assert disagreement(kernel, reference, [6]) is None
     monkeypatch.setattr(type(kernel), "chunk", 64)
