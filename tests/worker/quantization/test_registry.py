@@ -125,7 +125,8 @@ def test_other_families_sharded_equal_their_dequantised_weights(tmp_path):
         (families.KIMI_K25, MLA, of_schemes({"experts": "int4", "self_attn": "int4_zeros", "lm_head": "fp8_channel"})),
     ]
     folders = [
-        release.write(tmp_path / str(index), SIZES | sizes)[0] for index, (release, sizes, _) in enumerate(cases)
+        release._replace(quantize=None).write(tmp_path / str(index), SIZES | sizes)[0]
+        for index, (release, sizes, _) in enumerate(cases)
     ]
     twins = [write_quantized(folder, *case[2]) for folder, case in zip(folders, cases, strict=True)]
     sharded, _ = ranks.on_ranks(ParallelLayout(tp=2), cold_then_cached, [(folder, UNCAPTURED) for folder in folders])
