@@ -108,7 +108,10 @@ class _Gemm:
         return out
 
 
-def _declare_lora(builder: Builder, inputs: Shard, outputs: Outputs, options: dict[str, Any]) -> LoraSlotWeights | None:
+def declare_lora(
+    builder: Builder, inputs: Shard, outputs: Outputs, scope: LoraScope, **options: Any
+) -> LoraSlotWeights | None:
+    """None if adapters may change none of the modules. `options` are those of `_Gemm`."""
     if not (limits := builder.limits.lora):
         return None
     columns, end = defaultdict(list), 0
@@ -118,13 +121,12 @@ def _declare_lora(builder: Builder, inputs: Shard, outputs: Outputs, options: di
             columns[path].append(Columns(rows, slice(end - rows.size, end)))
     if not columns:
         return None
-    # In a decoder layer, only the GEMMs that see the experts' tokens have a limit of their own.
-    tokens, out_dtype = options.get("max_tokens"), options.get("out_dtype", builder.dtype)
     gemm = builder.lora.declare(
-        builder.weights, builder.op, inputs, LoraScope.EXPERTS if tokens else LoraScope.DENSE, slots=limits.slots,
-        rank=len(columns) * limits.rank, outputs=end, out_dtype=out_dtype, max_tokens=tokens,
+        builder.weights, builder.op, inputs, scope, slots=limits.slots, rank=len(columns) * limits.rank, outputs=end,
+        out_dtype=options.get("out_dtype", builder.dtype), max_tokens=options.get("max_tokens"),
     )  # fmt: skip
-    builder.lora.linears |= {path: LinearTarget(gemm, own) for path, own in columns.items()}
+    for path, own in columns.items():
+        builder.lora.linears.setdefault(path, []).append(LinearTarget(gemm, own))
     return gemm
 
 
@@ -136,7 +138,9 @@ class Linear:
         format_of = functools.partial(builder.quantization.format_of, builder.weights, quantizable=quantizable)
         runs = itertools.groupby(outputs, lambda output: format_of(output[0]))
         self._gemms = [_Gemm(builder, format, inputs, list(run), **options) for format, run in runs]
-        self._lora, self._lora_weights = builder.lora, _declare_lora(builder, inputs, outputs, options)
+        # In a decoder layer, only the GEMMs that see the experts' tokens have a limit of their own.
+        scope = LoraScope.EXPERTS if options.get("max_tokens") else LoraScope.DENSE
+        self._lora, self._lora_weights = builder.lora, declare_lora(builder, inputs, outputs, scope, **options)
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         if len(self._gemms) == 1:

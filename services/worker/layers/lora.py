@@ -48,7 +48,7 @@ class LoraScope(enum.IntEnum):
 
     NONE = 0
     DENSE = 1
-    EXPERTS = 2  # Also the routers and other GEMMs that see the experts' tokens.
+    EXPERTS = 2  # Also routers, shared experts' gates, and the GEMMs that see the experts' tokens.
 
 
 @dataclass(eq=False)
@@ -84,7 +84,7 @@ class ExpertTarget(NamedTuple):
 class LoraState:
     """What adapters may change in this rank's layers, and the state of the pass that is being queued."""
 
-    linears: dict[ModulePath, LinearTarget] = field(default_factory=dict)
+    linears: dict[ModulePath, list[LinearTarget]] = field(default_factory=dict)  # GEMMs may divide a module's rows.
     experts: dict[int, ExpertTarget] = field(default_factory=dict)  # By layer.
     gemms: list[LoraSlotWeights] = field(default_factory=list)
     matched: set[str] = field(default_factory=set)  # The names in --lora-target-modules that the layers have.
@@ -137,4 +137,4 @@ class LoraState:
 
     @functools.cached_property
     def _linear_kernels(self) -> dict[tuple[LoraScope, type], LoraOp]:
-        return {(gemm.scope, type(gemm.op)): gemm.op for gemm, _ in self.linears.values()}
+        return {(gemm.scope, type(gemm.op)): gemm.op for own in self.linears.values() for gemm, _ in own}

@@ -56,7 +56,8 @@ def _placed(adapter: PeftAdapter, builder: Builder, weights: Weights) -> dict[Lo
     for pair in adapter.pairs:
         if _TOWER_NAMES.intersection(pair.module.split(".")):
             weights.read(pair.b, tuple(map(Shard.whole, pair.b_shape)), functools.partial(_require_untrained, pair))
-        elif each := placer.place(pair):
+            continue
+        for each in placer.place(pair):
             if (other := seen.setdefault((each.gemm, each.block, each.first), pair.module)) != pair.module:
                 raise StartupError(f"The adapter's {other} and {pair.module} change the same weight")
             placed[each.gemm].append(each)
@@ -118,9 +119,10 @@ def _read_pair(weights: Weights, placed: Placed, a: Tensor, b: Tensor) -> None:
 def _dummy(config: PeftConfig, builder: Builder) -> HostAdapter:
     """Random matrices for the modules that the config lists, for benchmarks."""
     ranks, modules = defaultdict[LoraSlotWeights, int](int), config.target_modules
-    for path, (gemm, _) in builder.lora.linears.items():
+    for path, targets in builder.lora.linears.items():
         if isinstance(modules, str) or path.name.split(".")[-1] in modules:
-            ranks[gemm] += config.rank(path.name)
+            for gemm, _ in targets:
+                ranks[gemm] += config.rank(path.name)
     for target in builder.lora.experts.values():
         for name, gemm in ((f"mlp.{EXPERTS}.gate_up_proj", target.gate_up), (f"mlp.{EXPERTS}.down_proj", target.down)):
             if any(name.endswith(each) for each in config.target_parameters):

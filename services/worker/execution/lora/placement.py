@@ -35,23 +35,23 @@ class Placer:
         assert builder.limits.lora
         self._builder, self._config, self._limits = builder, config, builder.limits.lora
 
-    def place(self, pair: MatrixPair) -> Placed | None:
-        """None if the module is another pipeline stage's."""
+    def place(self, pair: MatrixPair) -> list[Placed]:
+        """Empty if the module is another pipeline stage's."""
         path, builder = module_path(pair.module), self._builder
         if not path or path.layer >= len(builder.spec.layers):
             raise StartupError(f"The adapter changes {pair.module}, which is in none of the model's decoder layers")
         if path.layer not in builder.layers:
-            return None
+            return []
         fused, single = _FUSED_EXPERTS.fullmatch(path.name), _ONE_EXPERT.fullmatch(path.name)
         if (fused or single) and self._limits.not_on_experts:
             raise StartupError(f"The adapter changes experts, which does not work with {self._limits.not_on_experts}")
         if target := builder.lora.experts.get(path.layer):
             if fused:
-                return self._fused_experts(pair, target, is_inner=bool(fused[1]))
+                return [self._fused_experts(pair, target, is_inner=bool(fused[1]))]
             if single and (parts := _expert_parts(target).get(_ROLES.get(single[2], ""))):
-                return self._one_expert(pair, target.experts, int(single[1]), _ROLES[single[2]], parts)
-        if linear := next(filter(None, map(builder.lora.linears.get, self._spellings(path))), None):
-            return self._matrix(pair, path.name, linear)
+                return [self._one_expert(pair, target.experts, int(single[1]), _ROLES[single[2]], parts)]
+        if linears := next(filter(None, map(builder.lora.linears.get, self._spellings(path))), None):
+            return [self._matrix(pair, path.name, linear) for linear in linears]
         raise StartupError(
             f"The adapter changes {pair.module}, which LoRA cannot change in this model with --lora-target-modules "
             + " ".join(self._limits.modules)

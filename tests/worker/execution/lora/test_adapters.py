@@ -47,12 +47,13 @@ CONFIGS = {
     "gpt_oss": {"experts": EXPERTS | {"target_modules": ATTENTION}},
     "deepseek_v3": {"mla": {"target_modules": MLA}, "experts": EXPERTS},
     "kimi_k25": {"experts": EXPERTS | {"target_modules": MLA}},
-    "qwen3_next": {"mixers": {"target_modules": ["in_proj_qkvz", "in_proj_ba", "out_proj", *ATTENTION]}},
+    "qwen3_next": {"all": {"target_modules": "all-linear"}},
     "qwen3_5_moe": {
         "mixers": {"target_modules": ["in_proj_qkv", "in_proj_z", "in_proj_a", "out_proj", *ATTENTION]},
         "experts": EXPERTS | {"target_modules": SHARED},
     },
-    "nemotron_h": {"experts": EXPERTS | {"target_parameters": ["experts.up_proj", "experts.down_proj"]}},
+    "nemotron_h": {"experts": EXPERTS | {"target_parameters": ["experts.up_proj", "experts.down_proj"]}}
+    | {"mamba": {"target_modules": ["in_proj", "fc1_latent_proj", "fc2_latent_proj"]}},
     "gemma4": {"experts": EXPERTS | {"target_modules": r".*language_model.*\.(q|k|o)_proj"}},
 }
 
@@ -129,7 +130,7 @@ def test_in_graphs_with_fewer_slots_than_adapters(moe):
 @pytest.mark.parametrize(
     ("layout", "families"),
     [
-        (ParallelLayout(tp=2, attn_dp=2), ["qwen3_moe"]),
+        slow(ParallelLayout(tp=2, attn_dp=2), ["qwen3_moe"]),
         slow(ParallelLayout(tp=2), ["qwen3_moe", "gpt_oss", "qwen3_next"]),
         slow(ParallelLayout(tp=4, ep=2), ["qwen3_moe"]),
         slow(ParallelLayout(tp=2, ep=2, attn_dp=2, all_to_all=True), ["qwen3_moe"]),

@@ -18,6 +18,7 @@ EXPERTS = {"experts": 128, "top_k": 8}
 GEMMS = [
     {"rank": 48, "inputs": 2048, "outputs": 5120},
     {"rank": 16, "inputs": 4096, "outputs": 2048},
+    {"rank": 16, "inputs": 2048, "outputs": 1, "out_dtype": torch.float32},
     {"rank": 32, "inputs": 2048, "outputs": 1536, "overwrites": True, **EXPERTS},
     {"rank": 16, "inputs": 768, "outputs": 2048, "gathers": True, **EXPERTS},
 ]
@@ -38,6 +39,6 @@ if __name__ == "__main__":
     pretend_to_have_a_gpu(compiled.append)
     for tokens in (64, 4096):
         for shapes in GEMMS:
-            TritonLora(slots=8, out_dtype=torch.bfloat16, **shapes, **ON_DEVICE).trial(tokens, ShapesOnly())
+            TritonLora(slots=8, **{"out_dtype": torch.bfloat16} | shapes, **ON_DEVICE).trial(tokens, ShapesOnly())
         experts(Unquantized() if tokens > 64 else Fp8(128), tokens)
     print(json.dumps([{"name": kernel.name, **_needs(kernel)} for kernel in compiled]))
