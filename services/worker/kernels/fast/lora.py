@@ -108,8 +108,9 @@ class TritonLora(LoraOp):
         assert x.stride(1) == out.stride(1) == 1
         groups, pairs = self.groups(plan), len(plan.keys)
         block_m, block_r = self.tile_rows(pairs), min(max(triton.next_power_of_2(self.rank), _MIN_BLOCK), 64)
-        block_k = 256 if block_m + block_r <= 32 else 128  # Several programs then fit an SM.
-        block_n = min(block_k, max(triton.next_power_of_2(self.outputs), _MIN_BLOCK))
+        # Larger blocks would spill registers, or leave room for too few programs on an SM.
+        block_k = 256 if block_m + block_r <= 32 else 128 if block_m + block_r <= 80 else 64
+        block_n = min(block_k, 128, max(triton.next_power_of_2(self.outputs), _MIN_BLOCK))
         tiles, blocks = min(pairs, self.slots * self.experts + pairs // block_m), triton.cdiv(self.outputs, block_n)
         column_blocks = triton.cdiv(blocks, max(num_sms(self.device) // tiles, 1))  # The most programs in one wave.
         _shrink_expand[(tiles, triton.cdiv(blocks, column_blocks))](
