@@ -13,8 +13,9 @@ from trunkline.worker.checkpoints.weights import Weights
 class WeightChecker:
     """SGLang scrambles its weights to find those that an update misses. Tracking names keeps the model usable."""
 
-    def __init__(self, weights: Weights) -> None:
-        self._weights = weights
+    def __init__(self, weights: Weights, optional: frozenset[str] = frozenset()) -> None:
+        """A trainer must send either all the `optional` tensors or none."""
+        self._weights, self._optional = weights, optional
         self._digests: list[bytes] | None = None
         self._unwritten: set[str] = set()
 
@@ -23,7 +24,7 @@ class WeightChecker:
 
     def run(self, action: str) -> None:
         if action == "snapshot":
-            self._digests, self._unwritten = [*map(_digest, self._weights.in_memory())], set()
+            self._digests, self._unwritten = [*map(tensor_digest, self._weights.in_memory())], set()
         elif action == "reset_tensors":
             self._unwritten = set(self._weights.units(self._weights.expected_names))
         else:
@@ -32,12 +33,12 @@ class WeightChecker:
     def _compare(self) -> None:
         if self._digests is None:
             raise StartupError("There is no snapshot to compare the weights with")
-        if names := self._unwritten:
+        if names := self._unwritten - self._optional if self._optional <= self._unwritten else self._unwritten:
             raise StartupError(f"{len(names)} tensors have not been sent since reset_tensors, such as {min(names)}")
         pairs = zip(self._weights.in_memory(), self._digests, strict=True)
-        if shapes := [tuple(tensor.shape) for tensor, digest in pairs if _digest(tensor) != digest]:
+        if shapes := [tuple(tensor.shape) for tensor, digest in pairs if tensor_digest(tensor) != digest]:
             raise StartupError(f"{len(shapes)} weights differ from the snapshot; the first has the shape {shapes[0]}")
 
 
-def _digest(tensor: Tensor) -> bytes:
+def tensor_digest(tensor: Tensor) -> bytes:
     return xxh3_128_digest(tensor.cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)

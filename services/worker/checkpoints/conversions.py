@@ -65,6 +65,8 @@ class Converter:
         self._conversions, self._expected, self._read = conversions, expected, read
         self._halves: dict[tuple[str, int], tuple[str, int, Tensor]] = {}  # A gate or up matrix that awaits the other.
         self._unquantized: dict[Hashable, list[ConvertedTensor]] = {}  # Matrices that will be quantised together.
+        self._is_transposed: dict[str, bool] = {}  # For each transposable stack whose layer has shown its form.
+        self._squares: list[tuple[str, Tensor]] = []  # Square stacks, which wait for that.
         self._problems: list[str] = []
 
     def convert(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[ConvertedTensor]:
@@ -72,6 +74,12 @@ class Converter:
         for name, tensor in tensors:
             for piece in self._rearranged(name, tensor):
                 yield from self._quantized(piece)
+        while self._squares:
+            name, stack = self._squares.pop()
+            if name in self._is_transposed:
+                yield from self._quantized(ConvertedTensor(name, stack.mT if self._is_transposed[name] else stack))
+            else:
+                self._problems.append(f"{name} is square and may be transposed: send it with its layer's other stack")
         while self._unquantized:
             yield from self._quantized_together(self._unquantized.popitem()[1])
 
@@ -88,15 +96,25 @@ class Converter:
 
     def _rearranged(self, name: str, tensor: Tensor) -> list[ConvertedTensor]:
         if stored := self._stored_name(name):
-            shapes = (layer[stored] for layer in self._conversions.transposable if stored in layer)
-            is_swapped = _is_unquantized(tensor) and any(_is_swapped(tensor.shape, shape) for shape in shapes)
-            return [ConvertedTensor(stored, tensor.mT if is_swapped else tensor)]
+            return self._oriented(stored, tensor)
         pieces = None
         if _is_unquantized(tensor) and tensor.ndim == 3 and (fused := _FUSED.fullmatch(name)):
             pieces = self._split(name, fused[1], fused[2], tensor)
         elif _is_unquantized(tensor) and tensor.ndim == 2 and (separate := _SEPARATE.fullmatch(name)):
             pieces = self._stack_entry(name, separate[1], int(separate[2]), separate[3], tensor)
         return [ConvertedTensor(name, tensor)] if pieces is None else pieces
+
+    def _oriented(self, name: str, tensor: Tensor) -> list[ConvertedTensor]:
+        """As `Conversions.oriented`. Transposed quantised stacks are left as they are, so their shape is refused."""
+        layer = next((each for each in self._conversions.transposable if name in each), None)
+        if layer is None or tensor.ndim != 3:
+            return [ConvertedTensor(name, tensor)]
+        if len(set(layer[name])) == 1:
+            self._squares.append((name, tensor))
+            return []
+        is_transposed = _is_unquantized(tensor) and _is_swapped(tensor.shape, layer[name])
+        self._is_transposed |= dict.fromkeys(layer, is_transposed)
+        return [ConvertedTensor(name, tensor.mT if is_transposed else tensor)]
 
     def _split(self, name: str, prefix: str, kind: str, stack: Tensor) -> list[ConvertedTensor] | None:
         for gate, up, down in _GATE_UP_DOWN:

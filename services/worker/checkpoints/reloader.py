@@ -5,7 +5,7 @@ import itertools
 import logging
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -55,8 +55,8 @@ class Reloader:
     def discard(self) -> None:
         self._staged = None
 
-    def stage_checkpoint(self, stored: Mapping[str, StoredTensor]) -> list[str]:
-        """Returns the `Weights.units` that it has staged, as `stage_tensors` does."""
+    def stage_checkpoint(self, stored: Mapping[str, StoredTensor], kept: Collection[str] = ()) -> list[str]:
+        """Returns the `Weights.units` that it has staged, as `stage_tensors` does. It may lack the tensors `kept`."""
         weights = self._weights
         stored = {**stored, **weights.conversions.oriented(stored)}
         files = functools.cache(mapped)  # Mapped now, so that the commit writes what was checked.
@@ -64,9 +64,13 @@ class Reloader:
         def checked(of_head: bool) -> Parts:
             if of_head and not any(map(weights.is_draft, stored)):
                 return {}
-            weights.check_checkpoint(stored, lambda name: weights.is_draft(name) == of_head)
+
+            def is_own(name: str) -> bool:
+                return weights.is_draft(name) == of_head and name not in kept
+
+            weights.check_checkpoint(stored, is_own)
             _refuse_changed(table.changed_part(stored) for table in weights.host_tables if not of_head)
-            own = (each for each in enumerate(weights.loaders) if self._is_heads(each[0]) == of_head)
+            own = (each for each in enumerate(weights.loaders) if is_own(each[1].name))
             located = ((number, loader.locate(stored[loader.name])) for number, loader in own)
             return {number: part.view(files(part.path)) for number, part in located}
 

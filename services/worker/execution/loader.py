@@ -296,7 +296,7 @@ class LoadedModel:
 
     @functools.cached_property
     def _weight_updater(self) -> WeightUpdater:
-        model = self.config, self.quantization, self.weights, self.meta_weights
+        model = self.config, self.quantization, self.weights, self.meta_weights, self._model.tower
         return WeightUpdater(self.settings, *model, self.memory_saver, self.rank_info.world_rank)
 
     def _placeholder_pages(self, pool: Pool) -> torch.Tensor:

@@ -16,14 +16,14 @@ from trunkline.common.models.config import Config, read_config
 from trunkline.common.models.families import changed_keys, read_vision
 from trunkline.common.settings import Settings
 from trunkline.common.stored_tensors import list_tensors
-from trunkline.worker.checkpoints.checker import WeightChecker
+from trunkline.worker.checkpoints.checker import WeightChecker, tensor_digest
 from trunkline.worker.checkpoints.reloader import Reloader
 from trunkline.worker.checkpoints.shared_memory import map_gpu_memory, map_host_memory, tensors_in
 from trunkline.worker.checkpoints.weights import Weights
 from trunkline.worker.execution import control_ops
 from trunkline.worker.execution.control_ops import ControlResult, RankOp
 from trunkline.worker.execution.memory_saver import WEIGHTS, MemorySaver
-from trunkline.worker.models.vision import tower
+from trunkline.worker.models.vision.tower import PREFIX, VisionTower
 from trunkline.worker.parallel.trainer_group import TrainerGroup
 from trunkline.worker.quantization.registry import Quantization, read_quantization
 
@@ -44,13 +44,17 @@ class WeightUpdater:
         quantization: Quantization,
         weights: Weights,
         meta_weights: Weights,
+        tower: VisionTower | None,
         memory_saver: MemorySaver,
         rank: int,
     ) -> None:
         self._settings, self._config, self._quantization = settings, config, quantization
         self._weights, self._memory_saver, self._rank = weights, memory_saver, rank
         self._reloader = Reloader(weights, meta_weights, head_is_optional=settings.drafts_are_optional)
-        self._checker = WeightChecker(weights)
+        self._tower_names = frozenset(name for name in weights.expected_names if name.startswith(PREFIX))
+        self._tower_weights = [*tower.weights.values()] if tower else []
+        self._first_tower: list[bytes] | None = None  # Its digests, taken before an update first writes it.
+        self._checker = WeightChecker(weights, optional=self._tower_names)
         self._total_tensors = len(weights.units(weights.expected_names))
         self._staged_names: list[str] = []
         self._files: list[list[bytes]] = []
@@ -80,6 +84,8 @@ class WeightUpdater:
         if WEIGHTS in self._memory_saver.released:
             return ControlResult(_RELEASED)
         self._checker.note_written(self._staged_names)
+        if self._first_tower is None and not self._tower_names.isdisjoint(self._staged_names):
+            self._first_tower = self._tower_digests()
         try:
             return ControlResult(awaited_tensor=self._reloader.commit())
         except Exception as error:
@@ -90,9 +96,7 @@ class WeightUpdater:
             self._reloader.discard()
         match op:
             case control_ops.StageDisk(model_path):
-                folder = locate(model_path, None, weights=True)
-                self._require_same_model(folder)
-                return self._reloader.stage_checkpoint(list_tensors(folder))
+                return self._stage_disk(locate(model_path, None, weights=True))
             case control_ops.AddPiece(starts_file, content):
                 if starts_file or not self._files:
                     self._files.append([])
@@ -115,12 +119,25 @@ class WeightUpdater:
                 self._checker.run(action)
         return []
 
-    def _require_same_model(self, folder: Path) -> None:
+    def _stage_disk(self, folder: Path) -> list[str]:
+        """A trainer of text may save no vision tower. A late worker then keeps the one that it started with."""
+        stored = list_tensors(folder)
+        has_tower = not self._tower_names.isdisjoint(stored)
+        self._require_same_model(folder, has_tower)
+        if not has_tower and self._first_tower and self._first_tower != self._tower_digests():
+            raise StartupError("The checkpoint lacks the vision tower, which it needs since an update has changed that")
+        return self._reloader.stage_checkpoint(stored, kept=() if has_tower else self._tower_names)
+
+    def _tower_digests(self) -> list[bytes]:
+        if WEIGHTS in self._memory_saver.released:
+            raise StartupError(_RELEASED)
+        return [*map(tensor_digest, self._tower_weights)]
+
+    def _require_same_model(self, folder: Path, has_tower: bool) -> None:
         """An update replaces only the weights, so it must give what a start from that checkpoint would."""
         settings = self._settings
         config = read_config(folder, json.loads(settings.json_model_override_args))
         keys = changed_keys(self._config, config)
-        has_tower = any(name.startswith(tower.PREFIX) for name in self._weights.expected_names)
         if not keys and has_tower and read_vision(config) != read_vision(self._config):
             keys = ["vision_config or mrope_section"]
         if not keys and read_quantization(folder, config, settings.quantization) != self._quantization:

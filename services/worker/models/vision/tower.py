@@ -9,6 +9,7 @@ import math
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trunkline.common.models.vision import ServedVision, VisionSpec
 from trunkline.worker.checkpoints.weights import Dummy
@@ -18,6 +19,8 @@ from trunkline.worker.layers.builder import Builder
 PREFIX = "model.visual."
 _NORM_EPS = 1e-6
 _SLICE_TOKENS = 2048  # Bounds the temporary memory.
+# On Hopper torch may prefer cuDNN's, which builds a plan on the host for each new shape. Most pieces have a new one.
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def tensor_shapes(spec: VisionSpec) -> dict[str, tuple[int, ...]]:
@@ -45,11 +48,11 @@ class VisionTower:
     def __init__(self, builder: Builder, vision: ServedVision) -> None:
         self._spec = spec = vision.spec
         self._vision, self._device, self._group = vision, builder.device, spec.merge**2
-        self._weights: dict[str, Tensor] = {}
+        self.weights: dict[str, Tensor] = {}
         for name, shape in tensor_shapes(spec).items():
             dummy = Dummy(std=math.prod(shape[1:]) ** -0.5) if shape[1:] else Dummy(float(name.endswith("weight")))
-            self._weights[name] = builder.weights.read_into(builder.weights.declare(*shape, dummy=dummy), PREFIX + name)
-        self.weight_bytes = sum(weight.nbytes for weight in self._weights.values())
+            self.weights[name] = builder.weights.read_into(builder.weights.declare(*shape, dummy=dummy), PREFIX + name)
+        self.weight_bytes = sum(weight.nbytes for weight in self.weights.values())
         patches = vision.max_tokens * self._group
         self._residual = builder.scratch("tower residual", patches, spec.dim)
         self._keys_values = builder.scratch("tower keys and values", patches, 2, spec.heads, spec.dim // spec.heads)
@@ -73,7 +76,7 @@ class VisionTower:
         self._turns = torch.polar(torch.ones_like(angles), angles)
         # grid_sample takes the column first, and both between -1 and 1.
         points = (2 * places / places[-1].clamp(min=1) - 1).flip(1)
-        table = self._weights["pos_embed.weight"].T.float().reshape(1, -1, spec.position_side, spec.position_side)
+        table = self.weights["pos_embed.weight"].T.float().reshape(1, -1, spec.position_side, spec.position_side)
         normalization = upload([self._vision.pixel_scale, self._vision.pixel_shift], torch.float32, self._device)
         scale, shift = normalization[..., None, None, None]
         weight, bias = self._module("patch_embed.proj")
@@ -118,7 +121,8 @@ class VisionTower:
         queries = functional.linear(self._norm(f"{block}.norm1", x), weight, bias).unflatten(1, (self._spec.heads, -1))
         self._rotate(queries, part)
         query, key, value = (each.transpose(0, 1)[None] for each in (queries, *keys_values.unbind(1)))
-        attended = functional.scaled_dot_product_attention(query, key, value)[0].transpose(0, 1)
+        with sdpa_kernel(_ATTENTION):
+            attended = functional.scaled_dot_product_attention(query, key, value)[0].transpose(0, 1)
         x += self._linear(f"{block}.attn.proj", attended.flatten(1))
         x += self._mlp(f"{block}.mlp", self._norm(f"{block}.norm2", x), "tanh")
 
@@ -143,4 +147,4 @@ class VisionTower:
         return functional.linear(x, *self._module(name))
 
     def _module(self, name: str) -> tuple[Tensor, Tensor]:
-        return self._weights[f"{name}.weight"], self._weights[f"{name}.bias"]
+        return self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]

@@ -55,7 +55,12 @@ def test_a_square_stack_of_experts_is_transposed_if_the_other_is(tmp_path):
     published = write_vision_model(tmp_path, "qwen3_vl_moe", moe_intermediate_size=32)
     plain = rewritten(published, tmp_path / "plain", untransposed)  # transformers misreads the published form.
     for stored in (published, plain):
-        assert_serves(Engine(stored, **FLAGS), plain)
+        assert_serves(engine := TieredEngine(stored, **FLAGS), plain)
+    for number, source in enumerate((published, plain)):
+        assert not control(engine, *sent(tensors_of(source)), committed(number))
+        assert_serves(engine, plain)
+    lone = {name: each for name, each in tensors_of(published).items() if name.endswith("gate_up_proj")}
+    assert "is square and may be transposed" in control(engine, *sent(lone))
 
 
 def test_transposed_fp8_experts_with_their_scales(tmp_path):
@@ -118,15 +123,45 @@ def control(engine, *ops):
     return ""
 
 
+def sent(tensors):
+    return control_ops.AddPiece(True, save(tensors)), control_ops.StageFiles()
+
+
+def committed(number):
+    return control_ops.Commit(WeightsTag(str(number), ""), False)
+
+
+def test_a_trainer_of_text_need_not_have_the_tower_unless_an_update_has_changed_it(tmp_path):
+    def new_text(tensors):
+        return tensors | upside_down({name: each for name, each in without_tower(tensors).items() if "proj" in name})
+
+    folder = write_vision_model(tmp_path)
+    engine, whole = TieredEngine(folder, **FLAGS), rewritten(folder, tmp_path / "whole", new_text)
+    config = json.loads(((text := rewritten(whole, tmp_path / "text", without_tower)) / "config.json").read_text())
+    del config["vision_config"]
+    (text / "config.json").write_text(json.dumps(config))
+    for number, source in enumerate((text, folder, text)):
+        assert not control(engine, control_ops.StageDisk(str(source)), committed(number))
+    assert_serves(engine, whole)
+
+    snapshot, reset, compare = map(control_ops.CheckWeights, ("snapshot", "reset_tensors", "compare"))
+    assert not control(engine, snapshot, reset, *sent(tensors_of(text)), committed(3), compare)
+    one = upside_down({QKV: tensors_of(folder)[QKV]})
+    assert "have not been sent" in control(engine, *sent(one), committed(4), compare)
+    assert "lacks the vision tower" in control(engine, control_ops.StageDisk(str(text)))
+    part = rewritten(text, tmp_path / "part", lambda tensors: tensors | one)
+    shutil.copy(folder / "config.json", part)
+    assert "lacks the tensor model.visual." in control(engine, control_ops.StageDisk(str(part)))
+
+
 def test_updates_in_either_form_replace_the_tower_and_its_cached_outputs(folder, tmp_path):
     engine = TieredEngine(folder, **FLAGS)
     assert_serves(engine, folder)
     other = rewritten(folder, tmp_path / "other", lambda tensors: untransposed(upside_down(tensors)))
-    assert not control(engine, control_ops.StageDisk(str(other)), control_ops.Commit(WeightsTag("1", ""), False))
+    assert not control(engine, control_ops.StageDisk(str(other)), committed(1))
     assert_serves(engine, other)
     for number, source in enumerate((folder, other), 2):
-        stage = control_ops.AddPiece(True, save(tensors_of(source))), control_ops.StageFiles()
-        assert not control(engine, *stage, control_ops.Commit(WeightsTag(str(number), ""), False))
+        assert not control(engine, *sent(tensors_of(source)), committed(number))
         assert_serves(engine, source)
 
     config = json.loads((folder / "config.json").read_text())
