@@ -28,9 +28,9 @@ class FileDecoder:
         warnings.filterwarnings("ignore", module=r"PIL\.")  # The others are about odd metadata.
         PngImagePlugin.MAX_TEXT_CHUNK = 2**24  # Photoshop writes more metadata than the default allows.
 
-    def open(self, base64: bytes) -> Image.Image:
+    def open(self, file: bytes) -> Image.Image:
         """Reads only the header, and checks the limits."""
-        if len(file := _from_base64(base64)) > self._max_bytes:
+        if len(file) > self._max_bytes:
             raise UnusableInputError(f"has {len(file)} bytes, and --max-image-mib allows {self._max_bytes}")
         limit = f"--max-image-pixels allows {self._max_pixels}"
         with _refusing_damage():
@@ -84,7 +84,7 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
     return Image.fromarray(grey)
 
 
-def _from_base64(text: bytes) -> bytes:
+def from_base64(text: bytes) -> bytes:
     with contextlib.suppress(binascii.Error):
         return pybase64.b64decode(text, validate=True)
     # Tools wrap lines, use the URL-safe alphabet, escape for a URL, or leave the padding out.

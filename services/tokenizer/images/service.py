@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import hashlib
+import math
 import os
 import struct
 from collections.abc import AsyncIterator
@@ -11,7 +12,6 @@ from pathlib import Path
 from typing import Self
 
 import pybase64
-from PIL import Image
 
 from trunkline.common.errors import StartupError
 from trunkline.common.heap import release_freed_memory
@@ -21,7 +21,7 @@ from trunkline.common.models.families import FAMILIES
 from trunkline.common.rpc import tokenizer_pb2 as pb
 from trunkline.common.settings import Settings
 from trunkline.common.tokenizer_files import locate_tokenizer
-from trunkline.tokenizer.images.decoding import FileDecoder, to_rgb
+from trunkline.tokenizer.images.decoding import FileDecoder, from_base64, to_rgb
 from trunkline.tokenizer.images.fetching import Fetcher
 from trunkline.tokenizer.images.resizing import Resizer, resize
 
@@ -58,13 +58,11 @@ class ImageService:
             pieces.append(request.base64)
         if not pieces:  # The caller has gone.
             return
-        image = await asyncio.wrap_future(self._header_pool.submit(lambda: self._decoder.open(b"".join(pieces))))
+        file, is_large = await asyncio.wrap_future(self._header_pool.submit(self._check, pieces, request.token_side))
         pieces.clear()
-        width, height = self._resizer.size(image, request.token_side)
-        is_large = max(image.width * image.height, width * height) > _LARGE_PIXELS
         pool = self._large_pool if is_large else self._usual_pool
         try:
-            first, pixels = await asyncio.wrap_future(pool.submit(self._pixels, image, request))
+            first, pixels = await asyncio.wrap_future(pool.submit(self._pixels, file, request))
         finally:
             if is_large:
                 pool.submit(release_freed_memory)
@@ -72,8 +70,13 @@ class ImageService:
         for piece in in_pieces(pixels):
             yield pb.DecodedImage(pixels=piece)
 
-    def _pixels(self, opened: Image.Image, request: pb.DecodeImageRequest) -> tuple[pb.DecodedImage, bytes]:
-        side = request.token_side
+    def _check(self, pieces: list[bytes], token_side: int) -> tuple[bytes, bool]:
+        """The file, and whether it is large. It waits for a thread unopened, since an open animation holds a frame."""
+        image = self._decoder.open(file := from_base64(b"".join(pieces)))
+        return file, max(map(math.prod, (image.size, self._resizer.size(image, token_side)))) > _LARGE_PIXELS
+
+    def _pixels(self, file: bytes, request: pb.DecodeImageRequest) -> tuple[pb.DecodedImage, bytes]:
+        opened, side = self._decoder.open(file), request.token_side
         try:
             if (image := to_rgb(opened)) is not opened:
                 opened.close()  # Frees its pixels before the resized ones are made.

@@ -4,9 +4,11 @@ import itertools
 import json
 import random
 import struct
+import threading
 from urllib.parse import quote
 
 import numpy as np
+import psutil
 import pytest
 from PIL import Image, PngImagePlugin
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
@@ -181,6 +183,28 @@ def test_the_digest_names_the_pixels_and_not_the_file(decode):
 def test_a_bad_file_is_refused_with_its_cause(decode, file, flags, cause):
     with pytest.raises(UnusableInputError, match=cause):
         decode(file, **flags)
+
+
+def test_animations_that_wait_for_a_thread_hold_no_frame(folder, monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)
+    service, release = ImageService(folder, Settings()), threading.Event()
+    gif = b"GIF89a\0\x20\0\x20\0\0\0!\xf9\4\x08\0\0\0\0,\0\0\0\0\0\x20\0\x20\0\2\0;"  # Opened, it takes 64 MiB.
+
+    async def requests():
+        yield DecodeImageRequest(base64=base64.b64encode(gif), token_side=32)
+
+    async def growth():
+        before = psutil.Process().memory_info().rss
+        calls = [asyncio.ensure_future(anext(service.decode(requests()))) for _ in range(8)]
+        while service._large_pool._work_queue.qsize() < len(calls):
+            await asyncio.sleep(0.01)
+        return psutil.Process().memory_info().rss - before
+
+    service._large_pool.submit(release.wait)
+    try:
+        assert asyncio.run(growth()) < 2**27
+    finally:
+        release.set()
 
 
 def test_a_corrupted_file_is_decoded_or_refused(decode):
