@@ -16,6 +16,7 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
+from tests.support.clients import openai_client
 from tests.support.fleets import running_fleet
 from tests.support.pictures import as_base64, data_url, picture, png, saved
 from tests.support.servers import eventually
@@ -159,6 +160,38 @@ def test_the_three_apis_give_one_prompt_and_count_it(router, reference):
     resent = router.post("/v1/responses", input=items + first["output"] + more, max_output_tokens=6, **limit)
     assert stored["output"][0]["content"] == resent["output"][0]["content"]
     assert stored["usage"]["input_tokens"] == resent["usage"]["input_tokens"] > len(ids)
+
+
+def test_an_agents_stored_screenshots_are_kept_once_for_any_router(fleet, router):
+    """Together they are larger than a response may be, and a copy for each turn would not fit in the budget."""
+    small = fleet.start("router", "--max-stored-responses-mib", "1")
+    small.wait_for(*fleet.services[1:4])
+    history, options = (
+        [{"role": "user", "content": "Go."}],
+        {"model": "m", "max_output_tokens": 2, "extra_body": GREEDY},
+    )
+
+    def turn(number):
+        image = {"type": "input_image", "image_url": data_url(saved(picture(seed=number)) + bytes(60_000))}
+        call = {"type": "function_call", "call_id": f"c{number}", "name": "look", "arguments": "{}"}
+        return [call, {"type": "function_call_output", "call_id": f"c{number}", "output": [image]}]
+
+    with openai_client(small) as one, openai_client(router) as other:
+        previous = first = one.responses.create(input=history, **options)
+        for number in range(6):
+            history += [*previous.output, *turn(number)]
+            previous = one.responses.create(input=turn(number), previous_response_id=previous.id, store=True, **options)
+        assert one.responses.retrieve(first.id)
+        more = [{"role": "user", "content": "So?"}]
+        stored = other.responses.create(input=more, previous_response_id=previous.id, **options)
+        resent = other.responses.create(input=history + previous.output + more, store=False, **options)
+        assert (stored.output_text, stored.usage.input_tokens) == (resent.output_text, resent.usage.input_tokens)
+        assert resent.usage.input_tokens - resent.usage.input_tokens_details.cached_tokens <= 64
+    going_on = {"input": turn(6), "previous_response_id": previous.id, "max_output_tokens": 1, "store": True}
+    assert "the images of its input take" in refusal(small, "/v1/responses", **going_on)
+    fleet.redis.client.delete(*fleet.redis.client.keys("*:response:image:*"))
+    assert "was not found" in refusal(small, "/v1/responses", **going_on)
+    small.kill()
 
 
 def test_a_session_keeps_its_images_for_any_router(fleet, router, reference):

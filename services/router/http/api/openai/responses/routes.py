@@ -12,7 +12,7 @@ from trunkline.router.http.api import options
 from trunkline.router.http.api.conversation import CONVERSATION_FIELDS
 from trunkline.router.http.api.openai.responses.reply import ECHOED, ResponsesReply
 from trunkline.router.http.api.openai.responses.request import ResponseFields
-from trunkline.router.http.api.openai.responses.store import ResponseStore, StoredItems
+from trunkline.router.http.api.openai.responses.store import ResponseStore, StoredInput, StoredItems
 from trunkline.router.http.api.openai.responses.tools import ResponseTools
 from trunkline.router.http.fields import Field
 from trunkline.router.http.generate import Dialect, Parsed, json_response
@@ -38,8 +38,7 @@ class ResponsesDialect(Dialect):
         tools, save = ResponseTools(fields.tools), None
         chat = fields.chat(items, tools)
         if self._stores(fields):
-            input_json = Field([item.value for item in items], "input").as_json()
-            save = functools.partial(self._store.save, input_json=input_json)
+            save = functools.partial(self._store.save, input=StoredInput.of(items, body["cache_salt"]))
         budget = options.read_budget(fields.max_output_tokens, fields.min_tokens, None)
         request, reports_cache = chat.request(body, model, self._settings, budget), self._settings.enable_cache_report
         return request, lambda generation: ResponsesReply(fields, generation, tools.targets, save, reports_cache)

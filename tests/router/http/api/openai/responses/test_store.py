@@ -104,7 +104,7 @@ def test_a_newer_format_is_refused_and_left_alone(routers, fleet):
     response = create(routers[0], "Hi")
     key = KEYS.replace("*", response.id)
     assert fleet.redis.client.hget(key, "version") == b"1"
-    fleet.redis.client.hset(key, "version", 2)
+    fleet.redis.client.hset(key, "version", 3)
     with pytest.raises(openai.ConflictError, match="newer format"):
         routers[1].retrieve(response.id)
     assert fleet.redis.client.hget(key, "response")
@@ -162,6 +162,6 @@ def test_a_single_server_stores_in_memory(server):
 
 def test_a_conversation_cannot_outgrow_the_limits_of_a_body_turn_by_turn():
     item = b'{"role":"user","content":"Hi","extra":[%b[]]}' % (b"[]," * (limits.JSON_NODES // 2))
-    stored = StoredItems({b"input": b"[%b,%b]" % (item, item), b"response": b'{"output":[]}'}, {})
+    stored = StoredItems({b"input": b"[%b,%b]" % (item, item), b"response": b'{"output":[]}'}, {}, {})
     with pytest.raises(RequestError, match=f"previous_response_id has more than the limit of {limits.JSON_NODES}"):
         stored.resolve([])
