@@ -76,7 +76,7 @@ class ImageScheduler:
 
     def plan(self, plan: StepPlan, budget: StepBudget) -> None:
         """Adds the tower's pieces, which run before the step's chunks."""
-        wanted, blocks = self._wanted(), self._limits.blocks
+        wanted, blocks, has_finished = self._wanted(), self._limits.blocks, False
         while encoding := self._encoding or self._start_next(wanted):
             key, start = encoding.key, encoding.done
             flops = self._limits.token_flops + self._limits.pair_flops * key.tokens
@@ -86,10 +86,10 @@ class ImageScheduler:
             plan.tower_pieces.append(TowerPiece(image, start, encoding.done, self._pixels.pop(key, b"")))
             if encoding.done < blocks * key.tokens:
                 break
-            self._encoded[key], self._encoding = encoding.pages, None
+            self._encoded[key], self._encoding, has_finished = encoding.pages, None, True
             if not budget.has_tower_time:
                 break
-        for sequence in self._waiting.values():
+        for sequence in self._waiting.values() if has_finished else ():
             if sequence.status is SequenceStatus.WAITING_FOR_IMAGES and self._is_ready(sequence):
                 self._resume(sequence)
 
