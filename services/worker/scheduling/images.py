@@ -8,8 +8,8 @@ ones, as many as the cache holds. Any other may be evicted. Steps run in order, 
 import bisect
 import operator
 import sys
-from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from trunkline.common.images import PromptImage
@@ -28,6 +28,7 @@ from trunkline.worker.step import (
 )
 
 _LEAST_PIECE = 16  # In tokens of one block.
+_MOST_WAITING = 256  # Each costs time in every step. The others stay in the queue, which keeps their order fair.
 _END = operator.attrgetter("end")
 
 
@@ -53,9 +54,17 @@ class ImageScheduler:
     def has_waiting(self) -> bool:
         return bool(self._waiting)
 
-    def must_wait(self, sequence: Sequence) -> bool:
-        """For a sequence that would start at `num_scheduled`. If it must wait, `resume` is called for it later."""
-        if self._is_ready(sequence):
+    def is_ready(self, sequence: Sequence) -> bool:
+        """Whether it can start at `num_scheduled`."""
+        return all(key in self._encoded for key in self._next_images(sequence))
+
+    def wait(self, sequence: Sequence) -> bool:
+        """Has its images encoded, and then calls `resume`. False if too many wait already.
+
+        It never refuses while a resumed sequence is queued, since that may be behind this one, and holds cache pages.
+        """
+        statuses = (each.status for each in self._waiting.values())
+        if len(self._waiting) >= _MOST_WAITING and SequenceStatus.WAITING not in statuses:
             return False
         self._waiting[sequence.id] = sequence
         return True
@@ -90,7 +99,7 @@ class ImageScheduler:
             if not budget.has_tower_time:
                 break
         for sequence in self._waiting.values() if has_finished else ():
-            if sequence.status is SequenceStatus.WAITING_FOR_IMAGES and self._is_ready(sequence):
+            if sequence.status is SequenceStatus.WAITING_FOR_IMAGES and self.is_ready(sequence):
                 self._resume(sequence)
 
     def take_requests(self) -> list[PixelRequest]:
@@ -117,7 +126,7 @@ class ImageScheduler:
         next_in_line = SequenceStatus.WAITING_FOR_IMAGES, SequenceStatus.WAITING
         self._waiting = {number: each for number, each in self._waiting.items() if each.status in next_in_line}
         running = sorted(self._prefilling, key=lambda sequence: -sequence.priority)
-        waiting = sorted(self._waiting.values(), key=lambda sequence: (-sequence.priority, sequence.id))
+        waiting = _in_turns(self._waiting.values()) if self._waiting else []
         wanted: dict[ImageKey, Sequence] = {}
         room = self._limits.cache_pages
         for key, sequence in ((key, each) for each in running + waiting for key in self._next_images(each)):
@@ -138,15 +147,23 @@ class ImageScheduler:
                 return
             yield key
 
-    def _is_ready(self, sequence: Sequence) -> bool:
-        return all(key in self._encoded for key in self._next_images(sequence))
-
     def _start_next(self, wanted: dict[ImageKey, Sequence]) -> _Encoding | None:
         if key := next((key for key in wanted if key in self._pixels), None):
             while len(self._free_pages) < _pages(key):
                 self._free_pages += self._encoded.pop(next(old for old in self._encoded if old not in wanted))
             self._encoding = _Encoding(key, [self._free_pages.pop() for _ in range(_pages(key))])
         return self._encoding
+
+
+def _in_turns(sequences: Iterable[Sequence]) -> list[Sequence]:
+    """By priority, and then one of each request in turn, so that a large batch does not hold up a single prompt."""
+    counts: Counter[int] = Counter()
+
+    def place(sequence: Sequence) -> tuple[int, int, int]:
+        counts[request := sequence.request.request_key or -1 - sequence.id] += 1
+        return -sequence.priority, counts[request], sequence.id
+
+    return sorted(sequences, key=place)
 
 
 def _remaining(sequence: Sequence) -> tuple[PromptImage, ...]:

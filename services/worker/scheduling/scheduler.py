@@ -329,10 +329,11 @@ class Scheduler:
             if sequence is self._waiting.first():
                 self._blocked = sequence
             return False
-        if self.images and self.images.must_wait(sequence):
+        if self.images and not self.images.is_ready(sequence):
             self._cache.release(sequence, has_run=False)
-            self._waiting.remove(sequence.id)
-            self._set_aside(sequence, SequenceStatus.WAITING_FOR_IMAGES)
+            if self.images.wait(sequence):
+                self._waiting.remove(sequence.id)
+                self._set_aside(sequence, SequenceStatus.WAITING_FOR_IMAGES)
             return False
         self._waiting.start(sequence)
         sequence.status = SequenceStatus.RUNNING

@@ -8,10 +8,12 @@ import pytest
 
 from tests.support.simulated_executor import MODELS, settings_for
 from trunkline.common.images import PromptImage
+from trunkline.worker.scheduling import images as image_scheduling
 from trunkline.worker.scheduling.cost_model import StepSize
 from trunkline.worker.scheduling.kv_cache.sizing import size_cache
 from trunkline.worker.scheduling.messages import SequenceRequest
 from trunkline.worker.scheduling.scheduler import Scheduler
+from trunkline.worker.scheduling.sequence import SequenceStatus
 from trunkline.worker.scheduling.step_budget import StepTimer
 from trunkline.worker.step import ImageLimits, StepResult
 
@@ -147,6 +149,17 @@ def test_others_run_while_pixels_are_awaited_and_nobody_is_preempted():
     assert [ranks.finishes[number].preemptions for number in (long, waiting)] == [0, 0]
 
 
+def test_a_large_batch_mostly_stays_in_the_queue_and_holds_up_no_single_image():
+    ranks = Ranks()
+    for number in range(600):
+        ranks.submit((str(number), 100), [2], request_key=7, request_size=600)
+    ranks.advance()
+    assert sum(each.status is SequenceStatus.WAITING_FOR_IMAGES for each in ranks.scheduler.sequences()) == 256
+    single = ranks.submit(("single", 100), [2], request_key=8, request_size=1)
+    ranks.run()
+    assert len(ranks.finishes) == 601 and [*ranks.finishes].index(single) < 16
+
+
 def test_pixels_that_one_sequence_could_not_get_are_asked_of_the_next():
     ranks = Ranks()
     first, second = (ranks.submit(("a", 10), [2], image_source=source) for source in "xy")
@@ -174,8 +187,9 @@ def test_beside_decodes_the_tower_keeps_to_the_time_limit(whole_blocks, longest)
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_random_schedules_end_and_read_only_their_own_images(seed):
+def test_random_schedules_end_and_read_only_their_own_images(seed, monkeypatch):
     rng = random.Random(seed)
+    monkeypatch.setattr(image_scheduling, "_MOST_WAITING", [1, 2, 256][seed % 3])
     flags = {"max_total_tokens": rng.choice([1024, 4096]), "max_running_requests": rng.choice([1, 3, 8])}
     flags |= {"disable_radix_cache": rng.random() < 0.3, "chunked_prefill_size": rng.choice([17, 200])}
     ranks = Ranks(rng.choice([*MODELS]), rng.choice([2, 3, 8]), **flags)
@@ -184,7 +198,9 @@ def test_random_schedules_end_and_read_only_their_own_images(seed):
         action = rng.random()
         if action < 0.06:
             parts = [rng.choice([*images, [2] * 9, [3] * 40]) for _ in range(rng.randint(1, 6))]
-            ranks.submit(*parts, new_tokens=rng.randint(1, 30), priority=rng.choice([0, 0, 1]))
+            ranks.submit(
+                *parts, new_tokens=rng.randint(1, 30), priority=rng.choice([0, 0, 1]), request_key=rng.randrange(3)
+            )
         elif action < 0.08 and ranks.requests:
             ranks.scheduler.abort(rng.choice(ranks.requests).id)
         elif action < 0.09:
