@@ -72,7 +72,8 @@ class TokenizerClient:
             )
             return await anext(replies), [message.pixels async for message in replies]
 
-        return await self._retried("DecodeImage", len(base64), lambda stub: asyncio.create_task(decode(stub)))
+        size = 0 if fields.get("rows") else len(base64)  # A file that was decoded before is not blamed for a death.
+        return await self._retried("DecodeImage", size, lambda stub: asyncio.create_task(decode(stub)))
 
     async def plan_output(self, constraints: pb.Demands) -> pb.OutputPlan:
         return await self._call("PlanOutput", constraints)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from cachetools import LRUCache
 
 from trunkline.common.settings import Settings
+from trunkline.common.tasks import gather_or_cancel
 from trunkline.router.errors import ContextOverflowError, RequestError
 from trunkline.router.fleet.version import ModelVersion
 from trunkline.router.images.placement import place_images
@@ -62,12 +63,7 @@ class ImageLibrary:
                 if (tokens := tokens + image.length) > context_length:
                     raise ContextOverflowError.of_prompt(context_length, field, tokens, context_length - 1)
 
-        tasks = [asyncio.create_task(work()) for _ in files[:_AT_ONCE]]
-        try:
-            await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
+        await gather_or_cancel(work() for _ in files[:_AT_ONCE])
         token_id = version.model().require_images(field).token_id
         return await asyncio.to_thread(place_images, ids, [loaded[index] for index in sorted(loaded)], token_id, field)
 

@@ -24,7 +24,7 @@ from trunkline.common.rpc.tokenizer_pb2 import (
 )
 from trunkline.common.settings import Settings
 from trunkline.common.stop_patterns import MAX_EXPANDED_SIZE, compile_stop_pattern, expanded_size
-from trunkline.common.tasks import time_sliced
+from trunkline.common.tasks import gather_or_cancel, time_sliced
 from trunkline.common.token_ids import ID_BYTES, pack_ids
 from trunkline.router.errors import ContextOverflowError, RequestError
 from trunkline.router.fleet.version import ModelVersion
@@ -137,7 +137,7 @@ class Preprocessor:
         placed: list[_Encoded] = []
         file_bytes: dict[int, int] = {}  # By identity, since the prompts of a batch may share a file.
         length, unplaced = 0, map(place, self.request.prompts, encoded)
-        while batch := await asyncio.gather(*itertools.islice(unplaced, _PROMPTS_AT_ONCE)):
+        while batch := await gather_or_cancel(itertools.islice(unplaced, _PROMPTS_AT_ONCE)):
             placed += batch
             file_bytes |= {id(file): len(file) for each in batch for file in each.tokens.files.values()}
             limits.check_total("bytes of images", sum(file_bytes.values()), limits.IMAGE_BYTES)

@@ -5,6 +5,7 @@ import functools
 import http.server
 import io
 import itertools
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -281,6 +282,22 @@ def test_a_request_with_images_survives_its_worker_and_its_tokenizer(folder, ref
         busy.kill()
         reference.check_reply([*stream][-1], reference.ids(text, [A, C]), [A, C])
         assert "lost worker" in router.log
+
+
+@pytest.mark.slow
+def test_an_image_that_was_decoded_before_is_decoded_again_if_its_tokenizer_dies(folder, reference):
+    with running_fleet(folder) as fleet, ThreadPoolExecutor(1) as pool:
+        router = fleet.start("router", "--image-cache-mib", "0", "--failover-timeout", "60")
+        tokenizer, *_ = fleet.join(router, "tokenizer", "detokenizer", "worker")
+        body = scored([A], input_ids=(ids := reference.ids(SLOT, [A])))
+        router.generate(**body)
+        router.flush()
+        tokenizer.signal(signal.SIGSTOP)
+        reply = pool.submit(router.generate, **body)
+        eventually(lambda: router.entry(tokenizer)["in_flight"])
+        tokenizer.kill()
+        fleet.start("tokenizer")
+        reference.check_reply(reply.result(), ids, [A])
 
 
 @pytest.mark.slow
