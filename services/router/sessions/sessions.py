@@ -1,4 +1,4 @@
-"""A session stores token ids and image files, in the format that docs/fleet.md describes.
+"""A session stores token ids and image files, in the format that docs/redis.md describes.
 
 Workers know nothing of sessions: a turn finds its history in the prefix cache, or prefills it again.
 """

@@ -1,4 +1,4 @@
-"""Stored responses, which every router of a fleet can read. docs/fleet.md describes the records."""
+"""Stored responses, which every router of a fleet can read. docs/redis.md describes the records."""
 
 import asyncio
 import hashlib
