@@ -1,5 +1,7 @@
+import gc
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,12 @@ os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")  # Streams that wait 
 # Triton reads this when it is first imported, which transformers may do.
 if not shutil.which("nvidia-smi"):
     os.environ["TRITON_INTERPRET"] = "1"
+
+# By default, a collection starts after 700 new objects, and imports and models' builds make millions.
+gc.set_threshold(100_000)
+
+# Parallel workers take files in order, and would not end together if one of these came late.
+LONGEST_FIRST = ("worker/models/test_conformance.py", "worker/kernels/fast/test_fast_kernels.py")
 
 
 def pytest_addoption(parser):
@@ -21,6 +29,23 @@ def pytest_generate_tests(metafunc):
         files = sorted(metafunc.config.getoption("--templates").glob("*.jinja"))
         assert files, "--templates has no .jinja files"
         metafunc.parametrize("template_file", files, ids=lambda file: file.stem)
+
+
+def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):
+        items.sort(key=lambda item: not str(item.path).endswith(LONGEST_FIRST))
+
+
+def pytest_collection_finish():
+    if "triton.runtime.interpreter" in sys.modules and os.environ.get("TRITON_INTERPRET"):
+        from tests.support.interpreter import skip_needless_work
+
+        skip_needless_work()
+    gc.freeze()  # Collections then skip the modules and the tests.
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Or Triton reports its objects as leaked at exit.
 
 
 def pytest_runtest_setup(item):

@@ -68,9 +68,11 @@ class StandInBuffer:
 def _as_on_gpus(folder, more=lambda found: {}):
     import triton.language as tl
 
+    from tests.support.interpreter import skip_needless_work
     from trunkline.worker.kernels.fast import all_to_all
     from trunkline.worker.kernels.fast.runtime import peer_barrier
 
+    skip_needless_work()
     numbers = itertools.count()
 
     def mapped_files(group, shape, dtype, device):
