@@ -13,6 +13,7 @@ import msgspec
 from trunkline.common import logs
 from trunkline.common.errors import StartupError
 from trunkline.common.fleet import tracing
+from trunkline.common.heap import long_lived
 from trunkline.common.processes import child_command, die_with_parent, exit_reason
 from trunkline.common.settings import Settings
 
@@ -86,7 +87,9 @@ def _run_service() -> None:
     logs.configure(config.service, config.settings.log_level, config.settings.log_format)
     try:
         tracing.configure(config.service, config.settings)
-        importlib.import_module(f"trunkline.{config.service}.main").run(config.settings, config.addresses)
+        with long_lived():
+            main = importlib.import_module(f"trunkline.{config.service}.main")
+        main.run(config.settings, config.addresses)
     except StartupError as error:
         Path(config.failure_file).write_text(str(error), errors="replace")
         sys.exit(1)

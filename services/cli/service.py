@@ -13,6 +13,7 @@ from trunkline.common import logs
 from trunkline.common.fleet import store, tracing
 from trunkline.common.grpc_security import load_tls
 from trunkline.common.grpc_support import READINESS, join_address, open_channel, open_port
+from trunkline.common.heap import long_lived
 from trunkline.common.settings import READERS, Settings
 from trunkline.common.settings.parsing import Resolution
 
@@ -39,7 +40,9 @@ def run_service(service: str, resolution: Resolution) -> None:
     if service != "router":
         fetch_files(settings, weights=service == "worker")
     addresses = {} if service == "router" else join_address(settings.host, settings.port)
-    importlib.import_module(f"trunkline.{service}.main").run(settings, addresses)
+    with long_lived():
+        main = importlib.import_module(f"trunkline.{service}.main")
+    main.run(settings, addresses)
 
 
 def check_health(settings: Settings, needs_ready: bool) -> None:

@@ -13,7 +13,7 @@ from google.protobuf.message import Message
 from trunkline.common.fleet import tracing
 from trunkline.common.fleet.membership import Membership, new_member_id
 from trunkline.common.grpc_support import MAX_MESSAGE_BYTES
-from trunkline.common.heap import keep_freed_memory, release_freed_memory
+from trunkline.common.heap import keep_freed_memory, long_lived, release_freed_memory
 from trunkline.common.rpc import tokenizer_pb2 as pb
 from trunkline.common.rpc.member_pb2 import Lease
 from trunkline.common.rpc.tokenizer_pb2_grpc import TokenizerServicer, add_TokenizerServicer_to_server
@@ -126,7 +126,8 @@ def _encode_unless_amplified(codec: Codec, request: pb.EncodeRequest) -> pb.Enco
 
 def run(settings: Settings, address: str) -> None:
     keep_freed_memory(_KEPT_BYTES)
-    codec = None if settings.skip_tokenizer_init else Codec(settings)
+    with long_lived():  # It imports transformers.
+        codec = None if settings.skip_tokenizer_init else Codec(settings)
     service = TokenizerService(codec, ImageService.for_model(settings) if codec else None)
     membership = Membership(
         new_member_id("tokenizer"), "tokenizer", settings, address, lambda: Lease(tokenizer=service.description())

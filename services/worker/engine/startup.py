@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from trunkline.common import logs
 from trunkline.common.errors import StartupError
+from trunkline.common.heap import long_lived
 from trunkline.common.processes import die_with_parent
 from trunkline.worker.engine.core import EngineCore
 from trunkline.worker.engine.executor import LocalExecutor, RankModel
@@ -64,9 +65,10 @@ def main(load: ModelLoader) -> None:
 
 def load_model(start: Start, store: TorchStore | None, send: Callable[[Event], None]) -> RankModel:
     # Importing torch takes seconds, so it waits until this process is sure to die with the frontend.
-    from trunkline.worker.execution.loader import LoadedModel
-    from trunkline.worker.inspection.default_drafts import with_default_drafts
-    from trunkline.worker.kernels.table import CrashGuard
+    with long_lived():
+        from trunkline.worker.execution.loader import LoadedModel
+        from trunkline.worker.inspection.default_drafts import with_default_drafts
+        from trunkline.worker.kernels.table import CrashGuard
 
     if store:
         join_process_group(start, store)

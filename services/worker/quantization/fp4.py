@@ -39,9 +39,10 @@ class _Fp4(WeightFormat):
     def dequantize(self, matrix: Matrix, dtype: torch.dtype, *, alternating: bool = False) -> Tensor:
         assert matrix.scales is not None
         scales = matrix.scales.float()
-        codes = nibbles(matrix.values).view(*scales.shape, -1)
+        # On a CPU, this is several times as fast as indexing with brackets.
+        values = scales.new_tensor(_E2M1).index_select(0, nibbles(matrix.values).flatten().int())
         factors = (scales - E8M0_BIAS).exp2() if matrix.row_scales is None else scales * matrix.row_scales[:, None]
-        return (factors.new_tensor(_E2M1)[codes.int()] * factors[..., None]).flatten(1).to(dtype)
+        return (values.view(*scales.shape, -1) * factors[..., None]).flatten(1).to(dtype)
 
     def _codes_and_scales(self, shape: tuple[int, ...], dtype: torch.dtype, dummy: float) -> dict[str, MatrixField]:
         values = MatrixField((*shape[:-1], shape[-1] // 2), torch.uint8, Dummy(std=1.0))

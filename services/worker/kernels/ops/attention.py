@@ -213,10 +213,12 @@ class DecodeAttention(PagedAttention):
         return self.plan(page_table, slots, positions)
 
     def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
-        cache, page_table = self._random_cache(random, _TRIAL_SEQUENCES, _TRIAL_POSITIONS)
+        # A CPU takes seconds to draw the whole cache, of which a few tokens read little. The shared prefixes need five.
+        slots = min(tokens + 4, _TRIAL_SEQUENCES) if self.device.type == "cpu" else _TRIAL_SEQUENCES
+        cache, page_table = self._random_cache(random, slots, _TRIAL_POSITIONS)
         positions = random.integers(_TRIAL_POSITIONS, tokens)
         positions[1::2] %= 40
-        plan = self.plan(page_table, random.integers(_TRIAL_SEQUENCES, tokens), positions)
+        plan = self.plan(page_table, random.integers(slots, tokens), positions)
         outputs = self._attend_randomly(random, tokens, cache, plan)
         if self.window:
             return outputs
