@@ -98,7 +98,7 @@ class DeterminismCheck:
             tokens, drafted = self._generate_with_drafts()
             scored = self._generate(self._prompt + tokens, 0, batched=False)[1]
             self._compare(drafted, scored[:-1], "with drafts")
-        if not same_on_all_ranks(str(zlib.crc32(alone))):
+        if not same_on_all_ranks(str(zlib.crc32(alone.tobytes()))):
             raise StartupError(f"{REFUSED} on this device: a trial sequence got other logprobs on each rank")
 
     def _compare(self, got: np.ndarray, wanted: np.ndarray, way: str) -> None:

@@ -1,7 +1,9 @@
 """Batch-invariant kernels for a CPU, for the ops whose references round a row differently by its place in the batch."""
 
+import dataclasses
 import functools
 import math
+import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -76,7 +78,7 @@ class CpuInvariantExperts(CpuExperts):
         total, parts = torch.zeros(out.shape), self.activation.parts
         for expert in (each for each in (ids.unique() - first).tolist() if 0 <= each < self.local_experts):
             tokens, ranks = (ids == first + expert).nonzero().unbind(1)
-            own_up, own_down = (stack.map(lambda tensor, at=expert: tensor[at]) for stack in (gate_up, down))
+            own_up, own_down = (stack.map(operator.itemgetter(expert)) for stack in (gate_up, down))
             both = _products(x[tokens], _dequantized(self, own_up, alternating=parts == 2))
             inner = _activate(self.activation, both[:, ::parts], both[:, parts - 1 :: parts])
             total.index_add_(0, tokens, _products(inner, _dequantized(self, own_down)) * weights[tokens, ranks, None])
@@ -85,7 +87,7 @@ class CpuInvariantExperts(CpuExperts):
 
 class CpuInvariantGroupedLinear(GroupedLinear):
     def __call__(self, x: Tensor, matrix: Matrix) -> Tensor:
-        plain = GroupedLinear(**vars(self) | {"format": Unquantized()})
+        plain = dataclasses.replace(self.as_kernel(GroupedLinear), format=Unquantized())
         return by_token(plain.__call__, "x")(x, _dequantized(self, matrix))
 
 
