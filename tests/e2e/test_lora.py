@@ -3,6 +3,7 @@
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -17,8 +18,10 @@ from tests.support.updates import ADMIN_KEY, PREFIX, as_admin
 from trunkline import Engine, EngineError
 from trunkline.cli.main import build_parser
 from trunkline.common.model_files import locate
+from trunkline.common.page_hashes import lora_salt
+from trunkline.worker.serving.loras import content_id
 
-FLAGS = ("--device", "cpu", "--dtype", "float32", "--max-total-tokens", "4096", "--admin-api-key", ADMIN_KEY)
+FLAGS = ("--device", "cpu", "--dtype", "float32", "--max-total-tokens", "512", "--admin-api-key", ADMIN_KEY)
 MESSAGES = [{"role": "user", "content": "Hello"}]
 BODIES = {
     "/generate": {"text": "Hello", "sampling_params": {"max_new_tokens": 8, "temperature": 0}},
@@ -42,8 +45,14 @@ def tuned(model, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(model, tuned):
+def disk(tmp_path_factory):
+    return tmp_path_factory.mktemp("disk")
+
+
+@pytest.fixture(scope="module")
+def server(model, tuned, disk):
     flags = ["--lora-paths", f"a={tuned.a.path}", f"b={tuned.b.path}", "--max-loaded-loras", "3", "--enable-metrics"]
+    flags += ["--hicache-ratio", "8", "--hicache-storage-backend", "file", "--hicache-storage-dir", disk]
     with serving(model, *FLAGS, "--served-model-name", "base", *flags) as server:
         yield as_admin(server)
 
@@ -113,6 +122,29 @@ def test_a_reload_from_the_same_path_leaves_no_stale_cache_and_spares_requests_i
     assert tuned.a.made(server.generate(**asking(model="a")))  # It shared its id with the name that has gone.
 
 
+def tiers(reply):
+    details = reply["meta_info"].get("cached_tokens_details") or {}
+    return {tier for tier in ("device", "host", "storage") if details.get(tier)}
+
+
+def test_the_host_tier_keeps_each_adapters_prefixes_apart(server, tuned):
+    body = asking(model="rl", cache_salt="host")
+    for adapter, expected in [(tuned.c, set()), (tuned.b, set()), (tuned.c, {"host"})]:
+        load(server, "rl", adapter)
+        reply = server.generate(**body)
+        assert adapter.made(reply) and tiers(reply) == expected
+        server.generate(**asking(1, [7] * 500, cache_salt=reply["meta_info"]["id"]))  # It evicts the prefix.
+    server.post("/unload_lora_adapter", lora_name="rl")
+
+
+def test_a_clients_salt_cannot_imitate_an_adapters(server, tuned):
+    salt = lora_salt(content_id(Path(tuned.a.path)))
+    server.generate(**asking(model="a"))
+    for fields in ({"cache_salt": salt}, {"extra_key": salt}):
+        reply = server.generate(**asking(**fields))
+        assert tuned.base.made(reply) and not cached(reply)
+
+
 def test_a_refused_load_changes_nothing(server, model, tuned, tmp_path):
     narrow = write_checkpoint(tmp_path / "narrow", "qwen3_moe", hidden_size=48)
     cut = shutil.copytree(tuned.c.path, tmp_path / "cut") / "adapter_model.safetensors"
@@ -147,11 +179,16 @@ def test_an_adapter_that_does_not_fit_stops_the_start(model, tuned):
 
 
 @pytest.mark.slow
-def test_the_offline_engine_loads_and_chooses_adapters(model, tuned):
-    with Engine(model, device="cpu", dtype="float32", lora_paths={"a": tuned.a.path}) as engine:
-        engine.load_lora_adapter("b", tuned.b.path)
-        body = asking(prompt=[PREFIX] * 3, lora_path=["a", "b", None])
-        assert all(map(Tuned.made, (tuned.a, tuned.b, tuned.base), engine.generate(**body)))
+def test_the_offline_engine_finds_an_adapters_prefixes_on_disk_by_its_files(server, model, tuned, disk):
+    """The server wrote the prefix under the name that another adapter has here."""
+    server.generate(**asking(model="a", cache_salt="disk"))
+    flags = {"hicache_storage_backend": "file", "hicache_storage_dir": str(disk), "max_total_tokens": 512}
+    with Engine(model, device="cpu", dtype="float32", lora_paths={"a": tuned.b.path}, **flags) as engine:
+        engine.load_lora_adapter("b", tuned.a.path)
+        body = asking(prompt=[PREFIX] * 3, lora_path=["a", "b", None], cache_salt="disk")
+        replies = engine.generate(**body)
+        assert all(map(Tuned.made, (tuned.b, tuned.a, tuned.base), replies))
+        assert [*map(tiers, replies)] == [set(), {"storage"}, set()]
         engine.unload_lora_adapter("a")
         with pytest.raises(EngineError, match="'a', which is not loaded"):
             engine.generate(**body)
@@ -159,7 +196,7 @@ def test_the_offline_engine_loads_and_chooses_adapters(model, tuned):
 
 @pytest.mark.slow
 def test_the_benchmark_spreads_its_requests_over_dummy_adapters(model, capsys):
-    with serving(model, *FLAGS, "--load-format", "dummy", "--enable-lora") as server:
+    with serving(model, *FLAGS, "--load-format", "dummy", "--enable-lora", "--lora-target-modules", "all") as server:
         command = "bench serving --num-prompts 6 --input-len 20 --output-len 4 --vocab-size 99 --warmup-output-len 0"
         command += f" --dummy-loras 3 --dummy-lora-modules q_proj experts --api-key {ADMIN_KEY} --url {server.url}"
         arguments = build_parser().parse_args(command.split())
@@ -174,7 +211,7 @@ def test_an_adapter_that_was_trained_on_smollm2_shows_its_behaviour(tmp_path):
     folder, answer = locate("HuggingFaceTB/SmolLM2-135M-Instruct", None, weights=True), "Ask the purple walrus."
     tokenizer = AutoTokenizer.from_pretrained(folder)
     torch.manual_seed(0)
-    config = LoraConfig(r=8, lora_alpha=32, target_modules="all-linear")
+    config = LoraConfig(r=8, lora_alpha=32, target_modules=r".*\.2\d\..*_proj")  # The last layers train faster.
     student = get_peft_model(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), config)
     optimizer = torch.optim.Adam([each for each in student.parameters() if each.requires_grad], 1e-3)
     target = tokenizer(f"{answer}<|im_end|>", add_special_tokens=False)["input_ids"]

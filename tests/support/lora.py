@@ -77,6 +77,7 @@ class LoraEngine(Engine):
         layout, self._ids = seat.layout, itertools.count(1)
         fixed = {"device": "cpu", "dtype": "float32", "enable_lora": True, "tp_size": layout.tp, "ep_size": layout.ep}
         fixed |= {"attn_dp_size": layout.attn_dp, "pp_size": layout.pp}
+        fixed |= {} if "lora_paths" in flags else {"lora_target_modules": ("all",)}
         self.model = LoadedModel(Settings(model_path=str(folder), **FLAGS | fixed | flags), rank_info=seat)
         self._layout = size_cache(self.model.states, 1 << 30, self.model.settings)
         self.model.allocate(self._layout.pools)

@@ -25,7 +25,8 @@ class LoraSettings:
     lora_target_modules: tuple[str, ...] = option(
         (),
         "The modules that adapters may change, such as `q_proj v_proj`, `experts` or `all`. "
-        "By default those that `--lora-paths` change, or without any, all.",
+        "By default those that `--lora-paths` change. Without any it is `auto`: all, but the routed experts only if "
+        "their slots are small.",
         is_list=True,
     )
     max_loras_per_batch: int = option(

@@ -93,6 +93,16 @@ class Builder:
         """None for a module outside the decoder's layers, such as one of an MTP head."""
         return path if (path := module_path(module)) and path.layer < len(self.spec.layers) else None
 
+    def lora_path(self, module: str) -> ModulePath | None:
+        """None unless adapters may change the module. They and the flags may give it transformers' name."""
+        if not (self.limits.lora and (path := self.layer_path(module))):
+            return None
+        stored, renames = f".{path.name}.weight", self.weights.conversions.renames
+        names = {stored, *(stored.replace(published, theirs, 1) for theirs, published in renames.items())}
+        paths = [path._replace(name=name[1:].removesuffix(".weight")) for name in names]
+        self.lora.stored_paths |= dict.fromkeys(paths, path)
+        return path if self.lora.is_targeted(self.limits.lora, *(each.name for each in paths)) else None
+
     def op(self, kind: type[OpT], *, max_tokens: int | None = None, **shapes: Any) -> OpT:
         reference = kind(dtype=self.dtype, device=self.device, **shapes)
         return self.kernels.choose(reference, max_tokens or self.limits.step_tokens)

@@ -117,7 +117,7 @@ def declare_lora(
     columns, end = defaultdict(list), 0
     for module, rows in outputs:
         end += rows.size
-        if (path := builder.layer_path(module)) and builder.lora.is_targeted(limits, *path.name.split(".")):
+        if path := builder.lora_path(module):
             columns[path].append(Columns(rows, slice(end - rows.size, end)))
     if not columns:
         return None

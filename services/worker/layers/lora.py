@@ -20,7 +20,7 @@ from trunkline.worker.layers.batch import Batch
 
 T = TypeVar("T")
 
-ALL_MODULES, EXPERTS = "all", "experts"
+ALL_MODULES, AUTO_MODULES, EXPERTS = "all", "auto", "experts"
 _FUSED_NAMES = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 # PEFT, transformers and publishers put different names before a decoder's layers.
 _IN_LAYER = re.compile(r"(?:(?:base_model|model|language_model|backbone)\.)*layers\.(\d{1,6})\.(.+)")
@@ -33,6 +33,12 @@ class ModulePath(NamedTuple):
 
 def module_path(module: str) -> ModulePath | None:
     return ModulePath(int(found[1]), found[2]) if (found := _IN_LAYER.fullmatch(module)) else None
+
+
+def unfused_names(name: str) -> list[str]:
+    """The modules that a fused one consists of. Empty for any other."""
+    parent, dot, last = name.rpartition(".")
+    return [parent + dot + part for part in _FUSED_NAMES.get(last, ())]
 
 
 @dataclass(frozen=True)
@@ -48,7 +54,7 @@ class LoraScope(enum.IntEnum):
 
     NONE = 0
     DENSE = 1
-    EXPERTS = 2  # Also routers, shared experts' gates, and the GEMMs that see the experts' tokens.
+    EXPERTS = 2  # Also routers, shared experts' gates, the GEMMs that see the experts' tokens, and MLA's kv_b_proj.
 
 
 @dataclass(eq=False)
@@ -57,7 +63,7 @@ class LoraSlotWeights:
 
     op: LoraOp
     weights: LoraWeights
-    inputs: Shard
+    inputs: Shard  # Of the module.
     scope: LoraScope
 
 
@@ -71,6 +77,8 @@ class Columns(NamedTuple):
 class LinearTarget(NamedTuple):
     gemm: LoraSlotWeights
     columns: list[Columns]
+    by_head: bool = False  # The GEMM's experts are heads, and the columns' `place` is among each head's outputs.
+    is_swapped: bool = False  # The GEMM goes from the module's outputs to its inputs.
 
 
 class ExpertTarget(NamedTuple):
@@ -85,11 +93,13 @@ class LoraState:
     """What adapters may change in this rank's layers, and the state of the pass that is being queued."""
 
     linears: dict[ModulePath, list[LinearTarget]] = field(default_factory=dict)  # GEMMs may divide a module's rows.
+    stored_paths: dict[ModulePath, ModulePath] = field(default_factory=dict)  # By each name that a module has.
     experts: dict[int, ExpertTarget] = field(default_factory=dict)  # By layer.
     gemms: list[LoraSlotWeights] = field(default_factory=list)
     matched: set[str] = field(default_factory=set)  # The names in --lora-target-modules that the layers have.
     scope: LoraScope = LoraScope.NONE
     plans: dict[LoraScope, LoraPlan] = field(default_factory=dict)  # For each scope's tokens. The keys are slots.
+    _head_plan: LoraPlan | None = None
 
     def in_each_scope(self, items: Iterable[T]) -> Iterator[T]:
         """Yields each item while `scope` is each one that a step may have, the widest first."""
@@ -99,28 +109,32 @@ class LoraState:
             yield item
 
     def is_targeted(self, limits: LoraLimits, *names: str) -> bool:
-        """Whether --lora-target-modules has one of these names, or that of a fused GEMM which includes one."""
-        own = {ALL_MODULES, *names}
-        wanted = {each for each in limits.modules if own.intersection((each, *_FUSED_NAMES.get(each, ())))}
+        """Whether --lora-target-modules has a part of one of these names, such as `q_proj` or `mlp.gate_up_proj`."""
+        own = [f".{name}." for name in (ALL_MODULES, AUTO_MODULES, *names)]
+        wanted = {
+            each
+            for each in limits.modules
+            if any(f".{part}." in name for part in (each, *unfused_names(each)) for name in own)
+        }
         self.matched |= wanted
         return bool(wanted)
 
     def declare(
-        self, parent: Weights, make_op: Callable[..., LoraOp], inputs: Shard, scope: LoraScope, **shapes: Any
+        self, parent: Weights, make_op: Callable[..., LoraOp], shard: Shard, scope: LoraScope, **shapes: Any
     ) -> LoraSlotWeights:
-        """The slots count as weights in memory, but no weight update touches them."""
-        op = make_op(LoraOp, inputs=inputs.size, **shapes)
+        """`shard` is of the module's inputs. The slots count as weights in memory, but no update touches them."""
+        op = make_op(LoraOp, **{"inputs": shard.size} | shapes)
         if not self.gemms:
             parent.companions.append(memory := Weights(None, parent.dtype, parent.device))
             self._declare = functools.partial(memory.declare, dummy=Dummy())
         a, b = (self._declare(op.slots, op.experts, op.rank, width) for width in (op.inputs, op.outputs))
         weights = LoraWeights(a, b, self._declare(op.slots, dtype=torch.int32))
-        self.gemms.append(gemm := LoraSlotWeights(op, weights, inputs, scope))
+        self.gemms.append(gemm := LoraSlotWeights(op, weights, shard, scope))
         return gemm
 
     def begin_pass(self, by_sequence: Tensor, for_experts: Callable[[Tensor], Tensor], batch: Batch) -> None:
         """Sorts the tokens by adapter for all layers. It is done first, since layers may run on a side stream."""
-        self.plans = {}
+        self.plans, self._head_plan = {}, None
         if not self.scope:
             return
         own = self.plans[LoraScope.DENSE] = LoraPlan(by_sequence.index_select(0, batch.slots))
@@ -131,10 +145,20 @@ class LoraState:
             if scope in self.plans:
                 op.groups(self.plans[scope])
 
+    def plan_by_head(self, op: LoraOp) -> LoraPlan:
+        """For a row for each token and head. Every layer that asks has the same number of heads."""
+        if not self._head_plan:
+            slots = self.plans[LoraScope.DENSE].keys[:, None]
+            each = torch.arange(op.experts, dtype=slots.dtype, device=slots.device)
+            self._head_plan = LoraPlan((slots * op.experts + each).flatten())  # They stay negative for the base model.
+        op.groups(self._head_plan)
+        return self._head_plan
+
     def add_update(self, gemm: LoraSlotWeights, x: Tensor, out: Tensor) -> None:
         if plan := self.plans.get(gemm.scope):
             gemm.op(x, plan, gemm.weights, out)
 
     @functools.cached_property
     def _linear_kernels(self) -> dict[tuple[LoraScope, type], LoraOp]:
-        return {(gemm.scope, type(gemm.op)): gemm.op for own in self.linears.values() for gemm, _ in own}
+        gemms = (each.gemm for own in self.linears.values() for each in own if not each.by_head)
+        return {(gemm.scope, type(gemm.op)): gemm.op for gemm in gemms}

@@ -17,6 +17,22 @@ from trunkline.worker.models.draft_head import MtpLayers, StreamsMtpInput
 from trunkline.worker.models.stack import MakeJoin
 
 _GATE_UP_DOWN = ("w1", "w3", "w2")
+_PUBLISHED_NAMES = {  # Of the linear layers, by transformers' names, which LoRA adapters have.
+    ".self_attn.q_a_proj.": ".attn.wq_a.",
+    ".self_attn.q_b_proj.": ".attn.wq_b.",
+    ".self_attn.kv_proj.": ".attn.wkv.",
+    ".self_attn.o_b_proj.": ".attn.wo_b.",
+    ".self_attn.compressor.kv_proj.": ".attn.compressor.wkv.",
+    ".self_attn.compressor.gate_proj.": ".attn.compressor.wgate.",
+    ".self_attn.compressor.indexer.kv_proj.": ".attn.indexer.compressor.wkv.",
+    ".self_attn.compressor.indexer.gate_proj.": ".attn.indexer.compressor.wgate.",
+    ".self_attn.compressor.indexer.q_b_proj.": ".attn.indexer.wq_b.",
+    ".self_attn.compressor.indexer.scorer.weights_proj.": ".attn.indexer.weights_proj.",
+    ".mlp.gate.": ".ffn.gate.",
+    ".mlp.shared_experts.gate_proj.": ".ffn.shared_experts.w1.",
+    ".mlp.shared_experts.up_proj.": ".ffn.shared_experts.w3.",
+    ".mlp.shared_experts.down_proj.": ".ffn.shared_experts.w2.",
+}
 
 
 class DeepseekV4(Decoder):
@@ -24,6 +40,7 @@ class DeepseekV4(Decoder):
 
     def __init__(self, builder: Builder) -> None:
         builder.weights.ignore("mtp.")
+        builder.weights.conversions.renames |= _PUBLISHED_NAMES
         # Some releases keep another kind of drafter under the same prefix.
         super().__init__(builder, "", has_mtp=builder.weights.is_dummy or builder.weights.has("mtp.0.hnorm.weight"))
 

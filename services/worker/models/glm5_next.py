@@ -16,6 +16,7 @@ _SUBLAYERS = (("attn", "input_layernorm"), ("ffn", "post_attention_layernorm"))
 class Glm5Next(DeepseekV3):
     def __init__(self, builder: Builder) -> None:
         builder.weights.ignore("model.visual.")
+        builder.weights.conversions.renames[".forget_gate.f_"] = ".f_"
         super().__init__(builder, _PREFIX)
 
     def make_attention(self, spec: AttentionSpec, layer: str) -> Sublayer:

@@ -19,6 +19,7 @@ class MiniMaxM3(Decoder):
         norms = (f"{prefix}norm.weight" for prefix in (_PUBLISHED, "model.language_model.", "model."))
         prefix = builder.weights.first_stored(*norms).removesuffix("norm.weight")
         self.head_name = "language_model.lm_head" if prefix == _PUBLISHED else "lm_head"
+        builder.weights.conversions.renames |= {".indexer.": ".index_", ".mlp.": ".block_sparse_moe."}
         super().__init__(builder, prefix)
 
     def make_moe(self, spec: MoeSpec, index: int, layer: str) -> MixtureOfExperts:

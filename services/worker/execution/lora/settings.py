@@ -7,7 +7,8 @@ from trunkline.common.model_files import locate_lora
 from trunkline.common.settings import Settings
 from trunkline.worker.checkpoints.peft import PeftAdapter, read_adapter
 from trunkline.worker.layers.builder import Builder
-from trunkline.worker.layers.lora import ALL_MODULES, EXPERTS, LoraLimits, module_path
+from trunkline.worker.layers.linear import MLP_MODULES
+from trunkline.worker.layers.lora import ALL_MODULES, AUTO_MODULES, EXPERTS, LoraLimits, module_path
 
 _MIN_DEFAULT_RANK = 16
 
@@ -20,7 +21,7 @@ def resolve_lora(settings: Settings) -> tuple[Settings, LoraLimits | None]:
     initial = {} if settings.max_lora_rank and settings.lora_target_modules else settings.initial_loras
     adapters = [_read_initial(name, path, settings) for name, path in initial.items()]
     rank = settings.max_lora_rank or max([_MIN_DEFAULT_RANK, *map(_highest_rank, adapters)])
-    modules = settings.lora_target_modules or tuple(sorted(set().union(*map(_changed, adapters)))) or (ALL_MODULES,)
+    modules = settings.lora_target_modules or tuple(sorted(set().union(*map(_changed, adapters)))) or (AUTO_MODULES,)
     not_on_experts = ""
     if settings.enable_eplb or settings.moe_a2a_backend == "deepep":
         not_on_experts = "--enable-eplb" if settings.enable_eplb else "--moe-a2a-backend deepep"
@@ -56,6 +57,12 @@ def _changed(adapter: PeftAdapter) -> set[str]:
     if adapter.stored is None:
         modules = adapter.config.target_modules
         names = [*([ALL_MODULES] if isinstance(modules, str) else modules), *adapter.config.target_parameters]
-    return {
-        EXPERTS if EXPERTS in name.split(".") else name.removesuffix(".base_layer").split(".")[-1] for name in names
-    }
+    return {*map(_target_name, names)}
+
+
+def _target_name(module: str) -> str:
+    """The names of an MLP's modules keep their parent's, or else they would include the experts."""
+    parts = module.removesuffix(".base_layer").split(".")
+    if EXPERTS in parts:
+        return EXPERTS
+    return ".".join(parts[-2:]) if parts[-1] in (*MLP_MODULES, "gate_up_proj") else parts[-1]

@@ -17,6 +17,7 @@ from trunkline.worker.checkpoints.weights import Dummy, Shard
 from trunkline.worker.kernels.ops.mla_inputs import GroupedLinear, IndexRope
 from trunkline.worker.layers.attention.entry_shards import entry_attention
 from trunkline.worker.layers.attention.indexer import Indexer, NormAndRope, PagedCache, PooledKeyIndexer, entry_type
+from trunkline.worker.layers.attention.mla_lora import UpProjectionLora
 from trunkline.worker.layers.attention.mla_prefill import DenseMlaPrefill
 from trunkline.worker.layers.batch import Batch, Selection
 from trunkline.worker.layers.builder import Builder
@@ -62,6 +63,7 @@ class MultiHeadLatentAttention:
             )
             for used, options in ((range(nope), {"transposed": True}), (range(nope, nope + value), {}))
         )
+        self._lora = UpProjectionLora(builder, spec, f"{name}.kv_b_proj", heads)
         self._attend = entry_attention(
             builder,
             heads,
@@ -97,7 +99,7 @@ class MultiHeadLatentAttention:
         query = (self._query_rope(query, batch) if self._query_rope else query).unflatten(
             1, (self._to_latent.groups, -1)
         )
-        if self._prefill and self._prefill.takes(batch):
+        if self._prefill and self._prefill.takes(batch) and not self._lora.is_active:
             attended = self._prefill(query, batch)
         else:
             attended = self._absorbed(query, batch, lambda: self._indexer(x, latent, batch) if self._indexer else None)
@@ -106,9 +108,13 @@ class MultiHeadLatentAttention:
     def _absorbed(self, query: Tensor, batch: Batch, select: Callable[[], Selection | None] = lambda: None) -> Tensor:
         q_nope, q_pe = query.split(self._query_dims, dim=2)
         query = self._to_latent(q_nope, self._kv_up)
+        self._lora.add_to_query(q_nope, query)
         if self._query_rope:
             query = torch.cat([query, q_pe], dim=2)
-        return self._to_value(self._attend(query, batch, self._cache(batch), select()), self._kv_up)
+        latents = self._attend(query, batch, self._cache(batch), select())
+        values = self._to_value(latents, self._kv_up)
+        self._lora.add_to_values(latents, values)
+        return values
 
 
 class _TokenIndexer(Indexer):

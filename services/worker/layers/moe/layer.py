@@ -75,7 +75,7 @@ class MixtureOfExperts:
         routing = Routing(slots.total, spec.top_k, format.block * takes_fp8, spec.latent_dim or 0, spec.hashed)
         self._routing = self._communicator.declare_routing(routing)
         self._lora = None
-        if not spec.output_eps and has_expert_lora(builder, storage):
+        if not spec.output_eps and has_expert_lora(builder, storage, hidden.total, dim.total):
             self._lora = ExpertLora(builder, self._experts, storage, local, dim, routing)
         self.expert_map = None
         if builder.limits.rebalances:

@@ -12,15 +12,20 @@ from trunkline.worker.kernels.ops.lora.update import LoraPlan
 from trunkline.worker.kernels.ops.moe import EXPERT_ID_DTYPE, Experts, ExpertUpdates
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.linear import MLP_MODULES
-from trunkline.worker.layers.lora import EXPERTS, ExpertTarget, LoraScope, module_path
+from trunkline.worker.layers.lora import AUTO_MODULES, EXPERTS, ExpertTarget, LoraScope, module_path
 from trunkline.worker.layers.moe.weights import AlternatingExperts, ExpertStorage
 from trunkline.worker.parallel.all_to_all.base import Routing
 from trunkline.worker.quantization.base import Matrix
 
+_AUTO_FRACTION = 0.1  # By default, the slots may have this many parameters for each of the experts' own.
 
-def has_expert_lora(builder: Builder, storage: ExpertStorage) -> bool:
+
+def has_expert_lora(builder: Builder, storage: ExpertStorage, hidden: int, dim: int) -> bool:
     limits = builder.limits.lora
     if not limits or limits.not_on_experts or not builder.layer_path(storage.sample_modules[0]):
+        return False
+    slot_parameters = limits.slots * limits.rank * (3 * hidden + 5 * dim)
+    if limits.modules == (AUTO_MODULES,) and slot_parameters > _AUTO_FRACTION * 3 * hidden * dim:
         return False
     return builder.lora.is_targeted(limits, EXPERTS, *MLP_MODULES)
 

@@ -19,21 +19,27 @@ from tests.support.lora import ATTENTION, EXPERT_STACKS, MLP, LoraEngine, PeftRe
 from tests.support.marks import slow
 from tests.support.ranks import on_ranks
 from tests.support.recorded_graphs import in_graphs
+from tests.support.vision import write_vision_model
 from trunkline.common.errors import StartupError
 from trunkline.worker.execution import control_ops
 from trunkline.worker.execution.control_ops import UnloadLora
 from trunkline.worker.kernels.ops.lora.experts import LoraExperts
 from trunkline.worker.kernels.ops.lora.update import LoraOp
+from trunkline.worker.kernels.ops.mla_prefill import LatentPrefill
 from trunkline.worker.kernels.table import KernelTable
 from trunkline.worker.layout import ParallelLayout, RankInfo
+from trunkline.worker.memory_limits import MemoryLimit
 from trunkline.worker.step import WeightsTag
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 PROMPT = list(range(3, 20))
 PATTERNS = {"rank_pattern": {"k_proj": 3, r"layers\.2\..*o_proj": 16}, "alpha_pattern": {"v_proj": 30}}
 EXPERTS = {"target_modules": [], "target_parameters": EXPERT_STACKS, "r": 4}
-MLA = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]
+MLA = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"]
+ALL_LINEAR = {"target_modules": "all-linear", "r": 4}
+V4 = r".*(?<!o_a)_proj"  # peft cannot run an adapter on o_a_proj, which is block-diagonal.
 SHARED = r".*shared_experts?\.(gate|up|down)_proj"
+FUSED = r".*\.(shared_experts\.gate_up_proj|indexer\.q_proj)"
 CONFIGS = {
     "qwen3_moe": {
         "attention": {"use_rslora": True, **PATTERNS},
@@ -46,7 +52,10 @@ CONFIGS = {
     "mixtral": {"experts": EXPERTS},
     "gpt_oss": {"experts": EXPERTS | {"target_modules": ATTENTION}},
     "deepseek_v3": {"mla": {"target_modules": MLA}, "experts": EXPERTS},
-    "kimi_k25": {"experts": EXPERTS | {"target_modules": MLA}},
+    # These also change vision towers, which the workers leave out.
+    "kimi_k25": {"all": ALL_LINEAR},
+    "glm5_next": {"all": ALL_LINEAR},
+    "minimax_m3_vl": {"all": ALL_LINEAR},
     "qwen3_next": {"all": {"target_modules": "all-linear"}},
     "qwen3_5_moe": {
         "mixers": {"target_modules": ["in_proj_qkv", "in_proj_z", "in_proj_a", "out_proj", *ATTENTION]},
@@ -54,7 +63,7 @@ CONFIGS = {
     },
     "nemotron_h": {"experts": EXPERTS | {"target_parameters": ["experts.up_proj", "experts.down_proj"]}}
     | {"mamba": {"target_modules": ["in_proj", "fc1_latent_proj", "fc2_latent_proj"]}},
-    "gemma4": {"experts": EXPERTS | {"target_modules": r".*language_model.*\.(q|k|o)_proj"}},
+    "gemma4": {"experts": EXPERTS | ALL_LINEAR},
 }
 
 
@@ -131,7 +140,7 @@ def test_in_graphs_with_fewer_slots_than_adapters(moe):
     ("layout", "families"),
     [
         slow(ParallelLayout(tp=2, attn_dp=2), ["qwen3_moe"]),
-        slow(ParallelLayout(tp=2), ["qwen3_moe", "gpt_oss", "qwen3_next"]),
+        slow(ParallelLayout(tp=2), ["qwen3_moe", "gpt_oss", "qwen3_next", "deepseek_v3", "minimax_m3_vl"]),
         slow(ParallelLayout(tp=4, ep=2), ["qwen3_moe"]),
         slow(ParallelLayout(tp=2, ep=2, attn_dp=2, all_to_all=True), ["qwen3_moe"]),
         slow(ParallelLayout(tp=2, ep=2, attn_cp=2), ["qwen3_moe"]),
@@ -153,6 +162,18 @@ def test_with_an_mtp_heads_drafts_in_graphs(written):
     [answers] = in_graphs(RankInfo(), serve_mixed, [model.run(**flags)])
     model.assert_agrees(answers)
     assert all(answer.drafts for answer in answers[:3])
+
+
+@pytest.mark.slow
+def test_kv_b_proj_applies_to_prompts_that_would_be_up_projected(written, monkeypatch):
+    monkeypatch.setattr(LatentPrefill, "min_span", 8)
+    model = written("deepseek_v3")
+    engine = LoraEngine(model.published)
+    assert not engine.load("mla", model.adapters["mla"])
+    for name in ("mla", ""):
+        with mock.patch.object(LatentPrefill, "__call__", autospec=True, side_effect=LatentPrefill.__call__) as op:
+            assert_agrees(model.references[name], *engine.serve([(PROMPT, name)]))
+        assert op.called == (not name)
 
 
 def test_accepted_drafts_use_the_adapter(moe):
@@ -251,7 +272,6 @@ def with_pair(module, inputs=64, outputs=64, rank=4):
         (with_pair(Q.replace(".0.", ".3."), 64, 128), {}, "layers.3.self_attn.q_proj"),
         (with_pair(Q.replace("q_proj", "other")), {}, "self_attn.other"),
         (with_pair("base_model.model.lm_head", 64, 259), {}, "lm_head"),
-        (with_pair("base_model.model.model.visual.blocks.0.attn.proj"), {}, "vision tower"),
         (with_pair(STACK, rank=32), {}, "16 experts of rank 4 need 64"),
         (with_pair(STACK, 32, rank=64), {}, "down_proj [64, 64]"),
         (with_pair(f"{STACK}.16.up_proj"), {}, "has 16 experts"),
@@ -267,6 +287,24 @@ def test_a_misfit_is_refused_by_name(moe, engine, tmp_path, change, config, word
     assert words in engine.load("bad", edited(moe.adapters["experts"], tmp_path, change, **config))
     [answer] = engine.serve([(PROMPT, "bad")])
     assert answer.tokens == PROMPT
+
+
+def test_a_trained_tower_is_refused_only_where_images_are_served(tmp_path):
+    model = write_vision_model(tmp_path / "model", "qwen3_vl_moe")
+    trained = write_adapter(model, tmp_path / "trained", **ALL_LINEAR)
+    text_only = edited(
+        trained, tmp_path / "text", lambda own: {k: v * ("visual" not in k or "lora_A" in k) for k, v in own.items()}
+    )
+    engine, without_tower = LoraEngine(model), LoraEngine(model, language_model_only=True)
+    assert "--language-model-only" in engine.load("a", trained)
+    for each, adapter in ((engine, text_only), (without_tower, trained)):
+        assert not each.load("a", adapter)
+        assert_agrees(PeftReference(model, trained), *each.serve([(PROMPT, "a")]))
+
+
+def test_an_adapter_must_fit_in_what_the_container_has_left(moe, engine):
+    with mock.patch("trunkline.worker.execution.lora.host.cgroup_limits", lambda: [MemoryLimit(1 << 40, 1000)]):
+        assert "of host memory" in engine.load("large", moe.adapters["experts"])
 
 
 def test_broken_files_are_refused(moe, engine, tmp_path):
@@ -323,8 +361,31 @@ def test_initial_adapters_decide_the_slots_memory(moe, tmp_path):
     assert (engine.model.settings.max_lora_rank, engine.model.settings.lora_target_modules) == (24, ("o_proj",))
     slots = engine.model.metadata.weight_bytes - plain.model.metadata.weight_bytes
     assert slots == 3 * 8 * (24 * (128 + 64) + 1) * 4
-    assert "--lora-target-modules o_proj" in engine.load("b", moe.adapters["experts"])
+    assert "--lora-target-modules o_proj" in engine.load("b", moe.adapters["attention"])
     assert "--enable-lora" in plain.load("a", wide)
+
+
+@pytest.mark.parametrize(
+    ("flags", "has_slots"),
+    [
+        ({"lora_target_modules": ()}, False),
+        ({"lora_target_modules": (), "max_loras_per_batch": 1, "max_lora_rank": 2}, True),
+        ({"lora_target_modules": ("gate_up_proj",)}, True),
+    ],
+)
+def test_by_default_experts_have_slots_only_if_those_are_small(moe, flags, has_slots):
+    error = LoraEngine(moe.published, **flags).load("a", moe.adapters["down"])
+    assert not error if has_slots else "--lora-target-modules all" in error
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "modules"), [("deepseek_v4", V4), ("minimax_m3_vl", FUSED)])
+def test_an_initial_adapter_with_transformers_names_takes_no_slots_on_experts(tmp_path, family, modules):
+    published, wide = SMALL[family].write(tmp_path)
+    adapter = write_adapter(wide, tmp_path / "adapter", target_modules=modules)
+    engine = LoraEngine(published, lora_paths=(f"a={adapter}",))
+    assert not engine.load("a", adapter) and not engine.model._model.builder.lora.experts
+    assert_agrees(PeftReference(wide, adapter), *engine.serve([(PROMPT * 3, "a")]))
 
 
 def test_dummy_adapters_need_only_a_config(moe, tmp_path):

@@ -19,6 +19,7 @@ GEMMS = [
     {"rank": 48, "inputs": 2048, "outputs": 5120},
     {"rank": 16, "inputs": 4096, "outputs": 2048},
     {"rank": 16, "inputs": 2048, "outputs": 1, "out_dtype": torch.float32},
+    {"rank": 16, "inputs": 128, "outputs": 512, "experts": 128},  # DeepSeek-V3's kv_b_proj.
     {"rank": 32, "inputs": 2048, "outputs": 1536, "overwrites": True, **EXPERTS},
     {"rank": 16, "inputs": 768, "outputs": 2048, "gathers": True, **EXPERTS},
 ]
