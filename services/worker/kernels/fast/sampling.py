@@ -216,7 +216,7 @@ def _draw_blocks(
     tl.store(winners + row * tl.num_programs(1) + block, block * BLOCK + index)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["out"])  # With drafts, it may begin at any row.
 def _commit(
     draws, winners, bounds, slots, positions, ints, flags, next_input, out,
     VOCAB: tl.constexpr, BLOCKS: tl.constexpr, PDL: tl.constexpr,
