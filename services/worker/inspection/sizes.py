@@ -6,7 +6,6 @@ import itertools
 import json
 import math
 from collections.abc import Callable, Hashable, Iterator
-from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -135,7 +134,7 @@ class Sizer:
         built_for, builder, model = self._builds.get((layout.attn_tp, layout.dcp)) or self.build(layout)
         settings, limits = self.resolve(layout)
         others = builder.weights.bytes - sum(builder.expert_bytes) - (model.tower.weight_bytes if model.tower else 0)
-        wanted, built = (self._expert_share(each) for each in (layout, built_for))
+        wanted, built = map(builder.sharding.expert_share, (layout, built_for))
         experts = [int(size * wanted / built) for size in builder.expert_bytes]
         stages, weight_bytes = _split(model, layout.pp, experts)
         step_bytes = _step_bytes(self.spec, limits, layout, builder.dtype.itemsize)
@@ -176,12 +175,6 @@ class Sizer:
             max_sequence_length=cache.max_sequence_length,
             max_running=cache.max_running,
         )
-
-    def _expert_share(self, layout: ParallelLayout) -> Fraction:
-        """Of the routed experts, on the first rank, which has the most."""
-        dim = max((mlp.dim for _, mlp in self.spec.layers if isinstance(mlp, MoeSpec)), default=layout.expert_tp)
-        shard = Sharding(RankInfo(layout)).expert_dim(dim, is_even=self.settings.enable_eplb)
-        return Fraction(shard.size, dim * layout.ep)
 
     def fitting(self, gpus: int, rules: Sharding, whole_bytes: int) -> Iterator[RankSize]:
         """`whole_bytes` is at most the model's weights. It spares the builds of layouts that cannot hold them."""

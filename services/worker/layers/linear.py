@@ -171,8 +171,9 @@ class Mlp:
     placement = Placement.OWN
 
     def __init__(self, builder: Builder, spec: MlpSpec, name: str, modules: tuple[str, str, str] = MLP_MODULES) -> None:
-        shard = builder.sharding.mlp_dim(spec.dim)
         gate, up, down = (f"{name}.{module}" for module in modules)
+        is_quantized = builder.quantization.format_of(builder.weights, down).kind != PLAIN
+        shard = builder.sharding.mlp_dim(spec.dim, is_quantized=is_quantized)
         parts = [(gate, shard), (up, shard)]
         if builder.weights.has(f"{name}.gate_up_proj.weight"):  # transformers fuses the two for some families.
             halves = (Shard(2 * shard.total, first + shard.start, shard.size) for first in (0, shard.total))

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from fractions import Fraction
 
 from trunkline.common.errors import StartupError
 from trunkline.worker.checkpoints.weights import Shard
@@ -9,6 +10,7 @@ from trunkline.worker.layout import ParallelLayout, RankInfo
 
 _MAX_RANKS = 64
 _KERNEL_CHANNELS = 32  # The GPU's GEMMs take every weight format in multiples of this.
+_UNQUANTIZED_CHANNELS = 16
 
 
 class Sharding:
@@ -17,14 +19,15 @@ class Sharding:
     def __init__(self, rank_info: RankInfo) -> None:
         self._layout, self._rank = rank_info.layout, rank_info.rank
         self._rules: dict[str, Callable[[ParallelLayout], bool]] = {}
+        self._expert_dims: dict[int, tuple[bool, bool]] = {}  # With the options of `expert_dim`.
 
     def tp_shard(self, count: int, what: str, *, multiple: int = 1) -> Shard:
         """Shards over the attention group (TP), in multiples of `multiple`."""
         self._rules[f"{count} {what}" + _in_groups(multiple)] = lambda layout: count % (layout.attn_tp * multiple) == 0
         return _even(count, self._rank, self._layout.attn_tp, multiple)
 
-    def mlp_dim(self, dim: int) -> Shard:
-        return _for_kernels(self.tp_shard(dim, "feed-forward channels"))
+    def mlp_dim(self, dim: int, *, is_quantized: bool) -> Shard:
+        return _for_kernels(self.tp_shard(dim, "feed-forward channels"), is_quantized)
 
     def kv_heads(self, count: int) -> Shard:
         """With more ranks than KV heads, the heads are replicated."""
@@ -52,11 +55,18 @@ class Sharding:
         self._rules[f"{count} experts"] = lambda layout: count % layout.ep == 0
         return _even(count, self._rank // self._layout.expert_tp, self._layout.ep)
 
-    def expert_dim(self, dim: int, *, multiple: int = 1, is_even: bool = False) -> Shard:
+    def expert_dim(self, dim: int, *, is_quantized: bool, multiple: int = 1, is_even: bool = False) -> Shard:
         what = f"{dim} channels of an expert" + _in_groups(multiple)
         self._rules[what] = lambda layout: dim % (layout.expert_tp * multiple) == 0
         shard = _even(dim, self._rank, self._layout.expert_tp, multiple)
-        return shard if is_even else _for_kernels(shard)
+        self._expert_dims[dim] = is_quantized, is_even
+        return shard if is_even else _for_kernels(shard, is_quantized)
+
+    def expert_share(self, layout: ParallelLayout) -> Fraction:
+        """Of the widest routed experts: what the first rank, which has the most, would hold in that layout."""
+        dim, (is_quantized, is_even) = max(self._expert_dims.items(), default=(layout.expert_tp, (False, True)))
+        shard = Sharding(RankInfo(layout)).expert_dim(dim, is_quantized=is_quantized, is_even=is_even)
+        return Fraction(shard.size, dim * layout.ep)
 
     def require_whole_experts(self) -> None:
         self._rules["experts, which each have a norm on their output,"] = lambda layout: layout.expert_tp == 1
@@ -93,11 +103,12 @@ def _in_groups(multiple: int) -> str:
     return f", which share scales in groups of {multiple}," if multiple > 1 else ""
 
 
-def _for_kernels(even: Shard) -> Shard:
+def _for_kernels(even: Shard, is_quantized: bool) -> Shard:
     """If an even shard would leave a GEMM without a kernel, the first ranks take more channels and the last fewer."""
     ranks, rank = even.total // even.size, even.start // even.size
     units, more = divmod(even.total // _KERNEL_CHANNELS, ranks)
-    if even.total % _KERNEL_CHANNELS or not units:
+    has_kernel = even.size % (_KERNEL_CHANNELS if is_quantized else _UNQUANTIZED_CHANNELS) == 0
+    if has_kernel or even.total % _KERNEL_CHANNELS or not units:
         return even
     return Shard(units * ranks + more, rank * units + min(rank, more), units + (rank < more)).times(_KERNEL_CHANNELS)
 

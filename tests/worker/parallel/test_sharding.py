@@ -32,14 +32,18 @@ def test_every_rank_agrees_with_a_single_one(tmp_path, family, overrides, layout
         np.testing.assert_array_equal(result[2], routes)
 
 
-@pytest.mark.parametrize("dim", [96, 640, 704, 768, 2112, 2688, 40])
+@pytest.mark.parametrize(("is_quantized", "multiple"), [(True, 32), (False, 16)])
+@pytest.mark.parametrize("dim", [96, 640, 704, 768, 2112, 2688, 2880, 40])
 @pytest.mark.parametrize("tp", [1, 2, 4, 8])
-def test_shards_of_channels_cover_them_in_multiples_that_kernels_take(dim, tp):
-    shards = [Sharding(RankInfo(ParallelLayout(tp=tp), rank=rank)).expert_dim(dim) for rank in range(tp)]
+def test_shards_of_channels_are_uneven_only_to_get_multiples_that_kernels_take(dim, tp, is_quantized, multiple):
+    ranks = [Sharding(RankInfo(ParallelLayout(tp=tp), rank=rank)) for rank in range(tp)]
+    shards = [rank.expert_dim(dim, is_quantized=is_quantized) for rank in ranks]
     sizes = [shard.size for shard in shards]
+    assert shards == [rank.mlp_dim(dim, is_quantized=is_quantized) for rank in ranks]
     assert [channel for shard in shards for channel in range(dim)[shard.span]] == [*range(dim)]
     assert sizes[0] == max(sizes) <= min(sizes) + 32 and min(sizes) > 0
-    assert dim % 32 or dim < 32 * tp or not any(size % 32 for size in sizes)
+    assert dim % 32 or dim < 32 * tp or not any(size % multiple for size in sizes)
+    assert dim % (tp * multiple) or sizes == [dim // tp] * tp
 
 
 @pytest.mark.parametrize("layout", [ParallelLayout(tp=4), ParallelLayout(tp=4, ep=4)])

@@ -19,6 +19,7 @@ from trunkline.worker.layers.side_stream import side_by_side
 from trunkline.worker.parallel.all_to_all.base import Routing, RunExperts
 from trunkline.worker.parallel.communicator import Partial
 from trunkline.worker.quantization.fp8 import E4M3
+from trunkline.worker.quantization.unquantized import PLAIN
 
 # The most tokens in a call that has a row for each of their experts, since the kernels' offsets have 32 bits.
 UNSUMMED_TOKENS = 16_384
@@ -46,7 +47,12 @@ class MixtureOfExperts:
         format = expert_format(builder, storage)
         local = builder.sharding.experts(spec.experts)
         # Ranks that rebalance make as many exchanges as their shards need, so those must be equal.
-        dim = builder.sharding.expert_dim(spec.dim, multiple=format.input_multiple, is_even=builder.limits.rebalances)
+        dim = builder.sharding.expert_dim(
+            spec.dim,
+            is_quantized=format.kind != PLAIN,
+            multiple=format.input_multiple,
+            is_even=builder.limits.rebalances,
+        )
         format = format.sharded([dim.start, dim.size], [hidden, dim])
         self._slots = slots = builder.sharding.experts(spec.experts + builder.limits.redundant_experts)
         first_loader = len(weights.loaders)
