@@ -18,11 +18,12 @@ from trunkline.worker.quantization.registry import read_quantization
 _LEAST = Limits(context_length=16, page_tokens=16, sequences=1, step_tokens=1, expert_tokens=1, logit_rows=1)
 
 
-def meta_weights(folder, seat=None, quantization=None, *, kernels=None, **limits):
+def meta_weights(folder, seat=None, quantization=None, *, kernels=None, weights=None, **limits):
+    """It declares into `weights` instead, if they are given."""
     config, cpu, sharding = read_config(folder, {}), torch.device("cpu"), Sharding(seat or RankInfo())
     builder = Builder(
         read_spec(config),
-        Weights(None, torch.bfloat16, torch.device("meta")),
+        weights or Weights(None, torch.bfloat16, torch.device("meta")),
         read_quantization(folder, config, quantization),
         KernelTable({}, CrashGuard()) if kernels is None else kernels,
         sharding,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trunkline.common.errors import StartupError
+from trunkline.common.errors import TensorError
 from trunkline.common.stored_tensors import StoredTensor
 
 # Small matrices are stacked up to this size, since launching kernels for each takes longer than running them.
@@ -58,7 +58,7 @@ class ConvertedTensor(NamedTuple):
 
 
 class Converter:
-    """For the tensors of one call. It raises only in `finish`, since the sender may have more to send."""
+    """For the tensors of one call. It keeps its errors for `errors`, since the sender may have more to send."""
 
     def __init__(self, conversions: Conversions, expected: Collection[str], read: Collection[str]) -> None:
         """`expected` are the names in the checkpoint, of which this rank uses `read`."""
@@ -67,7 +67,7 @@ class Converter:
         self._unquantized: dict[Hashable, list[ConvertedTensor]] = {}  # Matrices that will be quantised together.
         self._is_transposed: dict[str, bool] = {}  # For each transposable stack whose layer has shown its form.
         self._squares: list[tuple[str, Tensor]] = []  # Square stacks, which wait for that.
-        self._problems: list[str] = []
+        self._errors: list[TensorError] = []
 
     def convert(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[ConvertedTensor]:
         """A tensor that has no other form comes out as it is, for the caller to accept or refuse."""
@@ -79,14 +79,19 @@ class Converter:
             if name in self._is_transposed:
                 yield from self._quantized(ConvertedTensor(name, stack.mT if self._is_transposed[name] else stack))
             else:
-                self._problems.append(f"{name} is square and may be transposed: send it with its layer's other stack")
+                self._refuse(name, f"{name} is square and may be transposed: send it with its layer's other stack")
         while self._unquantized:
             yield from self._quantized_together(self._unquantized.popitem()[1])
 
-    def finish(self) -> None:
-        lone = [f"{name} needs its gate or up matrix in the same call" for name, _, _ in self._halves.values()]
-        for problem in self._problems + lone:
-            raise StartupError(problem)
+    def errors(self) -> list[TensorError]:
+        """Once all tensors have been converted."""
+        return self._errors + [
+            TensorError(stored, f"{name} needs its gate or up matrix in the same call")
+            for (stored, _), (name, _, _) in self._halves.items()
+        ]
+
+    def _refuse(self, stored_name: str, message: str) -> None:
+        self._errors.append(TensorError(stored_name, message))
 
     def _stored_name(self, name: str) -> str:
         if name in self._expected:
@@ -123,7 +128,7 @@ class Converter:
             if not names[0][0]:
                 continue
             if not all(map(all, names[:-1])) or any(names[-1]):
-                self._problems.append(f"{name} has {len(stack)} experts, which is not the number in the config")
+                self._refuse(names[0][0], f"{name} has {len(stack)} experts, which is not the number in the config")
                 return []
             matrices = zip(*(part.unbind() for part in stack.tensor_split(len(modules), 1)), strict=True)
             experts = zip(names[:-1], matrices, strict=True)
@@ -144,7 +149,7 @@ class Converter:
             return []
         other_name, other_role, other = self._halves.pop((stored, expert))
         if other_role == role or other.shape != matrix.shape:
-            self._problems.append(f"{name} and {other_name} are not a gate and an up matrix of one shape")
+            self._refuse(stored, f"{name} and {other_name} are not a gate and an up matrix of one shape")
             return []
         return [ConvertedTensor(stored, torch.cat([other, matrix] if role else [matrix, other])[None], expert)]
 

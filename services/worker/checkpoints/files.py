@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trunkline.common.errors import StartupError
+from trunkline.common.errors import StartupError, TensorError
 from trunkline.common.stored_tensors import StoredTensor
 
 _DTYPES = {
@@ -47,10 +47,10 @@ class StoredPart(NamedTuple):
 def stored_part(name: str, tensor: StoredTensor, selection: tuple[slice, ...]) -> StoredPart:
     """`selection` has a range for each axis, or none for the whole tensor."""
     if not (dtype := _DTYPES.get(tensor.dtype)):
-        raise StartupError(f"{name} is stored as {tensor.dtype}, which is not supported")
+        raise TensorError(name, f"{name} is stored as {tensor.dtype}, which is not supported")
     start, size = tensor.start, dtype.itemsize
     if tensor.end - start != math.prod(tensor.shape) * size:
-        raise StartupError(f"Cannot read {tensor.path}: the size of {name} does not fit its shape")
+        raise TensorError(name, f"Cannot read {tensor.path}: the size of {name} does not fit its shape")
     spans = tuple((span.start, span.stop) for span in selection)
     first, last, shape, strides = _locate(tensor.shape, spans, tensor.is_transposed)
     return StoredPart(tensor.path, start + first * size, start + (last + 1) * size, dtype, shape, strides)

@@ -1,17 +1,18 @@
 """Updates a model's weights in place. Staging only checks the new ones, and `commit` writes them."""
 
 import functools
-import itertools
 import logging
+import mmap
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from trunkline.common.errors import StartupError
+from trunkline.common.errors import StartupError, TensorError
 from trunkline.common.stored_tensors import StoredTensor
 from trunkline.worker.checkpoints.conversions import STACKED_BYTES, Converter
 from trunkline.worker.checkpoints.files import mapped
@@ -60,21 +61,15 @@ class Reloader:
         weights = self._weights
         stored = {**stored, **weights.conversions.oriented(stored)}
         files = functools.cache(mapped)  # Mapped now, so that the commit writes what was checked.
-
-        def checked(of_head: bool) -> Parts:
-            if of_head and not any(map(weights.is_draft, stored)):
-                return {}
-
-            def is_own(name: str) -> bool:
-                return weights.is_draft(name) == of_head and name not in kept
-
-            weights.check_checkpoint(stored, is_own)
-            _refuse_changed(table.changed_part(stored) for table in weights.host_tables if not of_head)
-            own = (each for each in enumerate(weights.loaders) if is_own(each[1].name))
-            located = ((number, loader.locate(stored[loader.name])) for number, loader in own)
-            return {number: part.view(files(part.path)) for number, part in located}
-
-        self._stage(checked, is_on_disk=True)
+        left_out, head_errors = weights.draft_names.union(kept), list[StartupError]()
+        parts = self._located(stored, files, lambda name: name not in left_out)
+        _refuse_changed(table.changed_part(stored) for table in weights.host_tables)
+        if not weights.draft_names.isdisjoint(stored):
+            try:
+                parts |= self._located(stored, files, weights.draft_names.__contains__)
+            except StartupError as error:
+                head_errors.append(error)
+        self._stage(parts, head_errors, is_on_disk=True)
         return weights.units(stored)
 
     def stage_tensors(self, tensors: Iterable[tuple[str, Tensor]], *, is_borrowed: bool = False) -> list[str]:
@@ -83,26 +78,27 @@ class Reloader:
         Tensors that are borrowed stay valid until the commit, so they are not copied.
         """
         weights, parts = self._weights, Parts()
-        converters = [Converter(weights.conversions, weights.expected_names, self._numbers.keys()) for _ in range(2)]
-        names, units, changed = list[str](), list[str](), list[str]()
-        misfits: list[tuple[ShardLoader, tuple[int, ...]]] = []
-        device_bytes = 0
-        runs = itertools.groupby(tensors, lambda each: weights.is_draft(each[0]))
-        for name, tensor, expert in itertools.chain.from_iterable(converters[head].convert(run) for head, run in runs):
+        converter = Converter(weights.conversions, weights.expected_names, self._numbers.keys())
+        names, changed, errors, device_bytes = list[str](), list[str](), list[TensorError](), 0
+        units: dict[str, str] = {}  # Each with its tensor's name.
+        for name, tensor, expert in converter.convert(tensors):
             names.append(name)
-            if name in weights.expected_names:
-                units += weights.conversions.units(name, expert)
+            for unit in weights.conversions.units(name, expert) if name in weights.expected_names else ():
+                if unit in units:
+                    errors.append(TensorError(name, f"{unit} is given twice, in different forms"))
+                units[unit] = name
             for table in weights.host_tables:
                 changed += [name] * table.differs(name, tensor)
             shape, numbers = tuple(tensor.shape), self._numbers.get(name, [])
             if expert is not None:
                 shape = weights.conversions.expert_stacks[name], *shape[1:]
                 # Another rank's expert is checked too, so that all ranks refuse alike.
-                misfits += [(weights.loaders[i], shape) for i in numbers[:1] if not weights.loaders[i].fits(shape)]
+                if numbers and not (loader := weights.loaders[numbers[0]]).fits(shape):
+                    errors.append(loader.shape_error(shape))
                 numbers = self._expert_numbers.get((name, expert), [])
             for number in numbers:
                 if not (loader := weights.loaders[number]).fits(shape):
-                    misfits.append((loader, shape))
+                    errors.append(loader.shape_error(shape))
                     continue
                 part = _part_of(tensor, expert, loader, shape)
                 if not is_borrowed:
@@ -110,24 +106,10 @@ class Reloader:
                     device = part.device if device_bytes <= _DEVICE_BYTES else "cpu"
                     part = part.to(device, copy=part.nbytes < part.untyped_storage().nbytes())
                 parts[number] = part
-
-        head_names = set(filter(weights.is_draft, names))
-        head_units = set(filter(weights.is_draft, units)) if head_names else set()
-
-        def checked(of_head: bool) -> Parts:
-            converters[of_head].finish()
-            weights.check_names([name for name in names if (name in head_names) == of_head], ())
-            _refuse_changed(changed)
-            for loader, shape in misfits:
-                if (loader.name in head_names) == of_head:
-                    loader.check_shape(shape)
-            for unit, count in Counter(unit for unit in units if (unit in head_units) == of_head).most_common(1):
-                if count > 1:
-                    raise StartupError(f"{unit} is given twice, in different forms")
-            return {i: part for i, part in parts.items() if (weights.loaders[i].name in head_names) == of_head}
-
-        self._stage(checked, is_borrowed=is_borrowed)
-        return [unit for unit in units if unit not in head_units]
+        weights.check_names(names, ())
+        _refuse_changed(changed)
+        self._stage(parts, self._head_errors(converter.errors() + errors), is_borrowed=is_borrowed)
+        return [unit for unit, name in units.items() if name not in weights.draft_names]
 
     def commit(self) -> str:
         """Returns the name of a tensor that is still needed before some staged ones can be repacked, if any."""
@@ -141,33 +123,49 @@ class Reloader:
                         self._write(own, pool)
                 elif own:
                     self._waiting |= {i: own[i].clone() for i in own} if self._is_borrowed else own
-                    lacking = next(i for i in packing.loaders if i not in own)
-                    awaited = awaited if self._is_heads(lacking) else self._weights.loaders[lacking].name
+                    lacking = next(self._weights.loaders[i].name for i in packing.loaders if i not in own)
+                    awaited = awaited if lacking in self._weights.draft_names else lacking
             self._write(parts, pool)
         if self._weights.device.type == "cuda":
             torch.cuda.synchronize(self._weights.device)
         return awaited
 
-    def _is_heads(self, number: int) -> bool:
-        return self._weights.is_draft(self._weights.loaders[number].name)
+    def _located(
+        self, stored: Mapping[str, StoredTensor], files: Callable[[Path], mmap.mmap], is_wanted: Callable[[str], bool]
+    ) -> Parts:
+        """This rank's parts of those tensors, which the checkpoint must have."""
+        self._weights.check_checkpoint(stored, is_wanted)
+        wanted = ((number, loader) for number, loader in enumerate(self._weights.loaders) if is_wanted(loader.name))
+        located = ((number, loader.locate(stored[loader.name])) for number, loader in wanted)
+        return {number: part.view(files(part.path)) for number, part in located}
 
-    def _stage(self, checked: Callable[[bool], Parts], *, is_borrowed: bool = False, is_on_disk: bool = False) -> None:
-        """`checked` gives the parts of the MTP head, or those of the rest."""
-        parts = self._tried_out(checked(False))
-        try:
-            parts |= self._tried_out(checked(True))
-        except StartupError as error:
+    def _head_errors(self, errors: Iterable[TensorError]) -> list[StartupError]:
+        """Returns those of the MTP head, and raises any other."""
+        of_head = list[StartupError]()
+        for error in errors:
+            if error.name not in self._weights.draft_names:
+                raise error
+            of_head.append(error)
+        return of_head
+
+    def _stage(
+        self, parts: Parts, head_errors: list[StartupError], *, is_borrowed: bool = False, is_on_disk: bool = False
+    ) -> None:
+        if errors := head_errors + self._head_errors(self._dry_runs(parts)):
             if not self._head_is_optional:
-                raise
+                raise errors[0]
             if not self._has_warned:
-                log.warning("The MTP head keeps its weights, since those of the update do not fit: %s", error)
-            self._has_warned = True
+                log.warning("The MTP head keeps its weights, since those of the update do not fit: %s", errors[0])
+            self._has_warned, weights = True, self._weights
+            parts = {i: part for i, part in parts.items() if weights.loaders[i].name not in weights.draft_names}
         self._staged, self._is_borrowed, self._is_on_disk = parts, is_borrowed, is_on_disk
 
-    def _tried_out(self, parts: Parts) -> Parts:
+    def _dry_runs(self, parts: Parts) -> Iterator[TensorError]:
         for number, part in parts.items():
-            self._dry_run(number, part)
-        return parts
+            try:
+                self._dry_run(number, part)
+            except StartupError as error:
+                yield TensorError(self._weights.loaders[number].name, str(error))
 
     def _dry_run(self, number: int, part: Tensor) -> None:
         loader = self._meta_weights.loaders[number]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trunkline.common import logs
-from trunkline.common.errors import StartupError
+from trunkline.common.errors import TensorError
 from trunkline.common.stored_tensors import StoredTensor
 from trunkline.worker.checkpoints.files import StoredPart, stored_part
 from trunkline.worker.checkpoints.streaming import stream
@@ -38,9 +38,12 @@ class ShardLoader(NamedTuple):
             size for size in self.shape if size != 1
         ]
 
+    def shape_error(self, found: tuple[int, ...]) -> TensorError:
+        return TensorError(self.name, f"{self.name} has the shape {found}, but the config implies {self.shape}")
+
     def check_shape(self, found: tuple[int, ...]) -> None:
         if not self.fits(found):
-            raise StartupError(f"{self.name} has the shape {found}, but the config implies {self.shape}")
+            raise self.shape_error(found)
 
     def locate(self, stored: StoredTensor) -> StoredPart:
         """`stored` must have passed `check_shape`."""
@@ -54,7 +57,7 @@ class ShardLoader(NamedTuple):
         try:
             self.copy(parts if self.position else parts[0])
         except WrongType as error:
-            raise StartupError(f"{self.name} is stored as {error}, which is not supported there") from None
+            raise TensorError(self.name, f"{self.name} is stored as {error}, which is not supported there") from None
 
 
 Located = tuple[StoredPart, ShardLoader]

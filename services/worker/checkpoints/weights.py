@@ -1,7 +1,6 @@
 """Layers declare their weights and where each part is stored. `load` then fills them all."""
 
 import contextlib
-import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trunkline.common.errors import StartupError
+from trunkline.common.errors import FinalStartupError, StartupError, TensorError
 from trunkline.common.stored_tensors import StoredTensor
 from trunkline.worker.checkpoints.conversions import Conversions
 from trunkline.worker.checkpoints.host_table import HostTable
@@ -86,7 +85,7 @@ class Weights:
         self.conversions = Conversions()
         self.is_dummy = stored is None
         self.companions: list[Weights] = []  # Of other checkpoints. They load with these, and no update touches them.
-        self._draft_prefix: str | None = None  # Of the names of an MTP head that is loaded.
+        self.draft_names = frozenset[str]()  # The expected names that only an MTP head reads.
         self._before_draft = slice(None), slice(None)  # The declared tensors and the packings that are not the head's.
 
     @property
@@ -105,10 +104,7 @@ class Weights:
         """The block declares the last weights: an MTP head's. No output depends on them, so an update may lack them."""
         known, self._before_draft = len(self.expected_names), (slice(len(self._declared)), slice(len(self.packings)))
         yield
-        self._draft_prefix = os.path.commonprefix([*self.expected_names][known:])  # noqa: RUF071
-
-    def is_draft(self, name: str) -> bool:
-        return bool(self._draft_prefix and self._draft_prefix in name)
+        self.draft_names = frozenset([*self.expected_names][known:])
 
     def has(self, name: str) -> bool:
         return name in self._stored
@@ -175,11 +171,11 @@ class Weights:
     def expect_like(self, whole: "Weights") -> None:
         """For a pipeline stage: a checkpoint or an update is checked against the whole model's names."""
         self.expected_names, self._ignored = whole.expected_names, whole._ignored
-        self.conversions, self._draft_prefix = whole.conversions, whole._draft_prefix
+        self.conversions, self.draft_names = whole.conversions, whole.draft_names
 
     def units(self, names: Iterable[str]) -> list[str]:
         """The `Conversions.units` of those names that the output depends on. They are the same with drafts or none."""
-        used = (name for name in names if name in self.expected_names and not self.is_draft(name))
+        used = (name for name in names if name in self.expected_names and name not in self.draft_names)
         return [unit for name in used for unit in self.conversions.units(name)]
 
     def allow_transposed(self, shapes: dict[str, tuple[int, int]]) -> None:
@@ -220,8 +216,11 @@ class Weights:
             for tensor, dummy in self._declared:
                 dummy.fill(tensor, generator)
         else:
-            with ThreadPoolExecutor(1) as pool:  # The memory saver would keep this thread's temporary buffers.
-                pool.submit(load_from_files, self.loaders, self._stored, self.device).result()
+            try:
+                with ThreadPoolExecutor(1) as pool:  # The memory saver would keep this thread's temporary buffers.
+                    pool.submit(load_from_files, self.loaders, self._stored, self.device).result()
+            except TensorError as error:
+                raise (error if error.name in self.draft_names else FinalStartupError(str(error))) from None
         for packing in reversed(self.packings):
             packing.pack()
         for table in self.host_tables:

@@ -181,6 +181,7 @@ class Failed(msgspec.Struct, tag=True):
     """A `StartupError`, or the loss of another rank. The sender waits to be killed."""
 
     message: str
+    is_final: bool = False  # It is a `FinalStartupError`.
 
 
 Command = Work | ControlCall | LoadedRows | KVAvailable | EndKVLoad | FetchedPixels | StartProfile | StopProfile

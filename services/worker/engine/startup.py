@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from trunkline.common import logs
-from trunkline.common.errors import StartupError
+from trunkline.common.errors import FinalStartupError, StartupError
 from trunkline.common.heap import long_lived
 from trunkline.common.processes import die_with_parent
 from trunkline.worker.engine.core import EngineCore
@@ -54,7 +54,7 @@ def main(load: ModelLoader) -> None:
             kv_link = None if start.kv_transfer_fd is None else Link(socket.socket(fileno=start.kv_transfer_fd))
             run_rank(model, layout, frontend, peers, kv_link)
         except StartupError as error:
-            frontend.send(Failed(str(error)))
+            frontend.send(Failed(str(error), is_final=isinstance(error, FinalStartupError)))
             while True:  # Until it is killed. If it exited, the other ranks would report that in place of the cause.
                 frontend.receive(Command)
         except Exception:

@@ -51,7 +51,7 @@ def default_drafts(plain: Sizer, layout: ParallelLayout) -> DefaultDrafts:
         if sizer.settings.enable_deterministic_inference:
             raise StartupError("--enable-deterministic-inference drafts only if --speculative-algorithm asks for it")
         builder.sharding.verify()
-        for fault in misfits(builder.weights, plain.stored, only=builder.weights.is_draft):
+        for fault in misfits(builder.weights, plain.stored, only=builder.weights.draft_names.__contains__):
             raise StartupError(fault)
         return DefaultDrafts(sizer, sizer.size(layout).shortage)
     except StartupError as error:

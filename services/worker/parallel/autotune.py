@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from trunkline.common.errors import StartupError
+from trunkline.common.errors import FinalStartupError
 from trunkline.common.settings import Settings
 from trunkline.worker.kernels.check import tolerance, worst_row_error
 from trunkline.worker.kernels.ops.base import RandomInputs
@@ -85,7 +85,9 @@ def time_candidates(kind: str, timers: Mapping[str, Callable[[int], float]], siz
 def choose(reducers: dict[str, Reducer], requested: str | None) -> dict[int, str]:
     """Reducers by their largest token count, in rising order. A requested one gets every size that it supports."""
     if requested and requested not in reducers:
-        raise StartupError(f"The {requested} all-reduce was asked for, but here there is only: {', '.join(reducers)}")
+        raise FinalStartupError(
+            f"The {requested} all-reduce was asked for, but here there is only: {', '.join(reducers)}"
+        )
     baseline = next(iter(reducers))
     most = len(reducers[baseline].buffer)
     if requested or len(reducers) == 1:

@@ -8,7 +8,7 @@ import socket
 from collections.abc import AsyncIterator, Callable
 from typing import NoReturn
 
-from trunkline.common.errors import StartupError
+from trunkline.common.errors import FinalStartupError, StartupError
 from trunkline.common.settings import Settings
 from trunkline.common.settings.parallel import rendezvous_address
 from trunkline.common.settings.speculation import without_drafts
@@ -83,7 +83,8 @@ async def start_node(settings: Settings) -> AsyncIterator[Supervisor]:
         try:
             supervisor = await stack.enter_async_context(_started(settings, trying_drafts))
         except StartupError as error:
-            if not trying_drafts:
+            # The other nodes see only a lost rank, and would wait for this one.
+            if not trying_drafts or (isinstance(error, FinalStartupError) and settings.nnodes == 1):
                 raise
             logger.warning("Starting again without the checkpoint's MTP head: %s", error)
             supervisor = await stack.enter_async_context(_started(without_drafts(settings), set()))
@@ -152,5 +153,5 @@ async def _wait_until_ready(rank: RankProcess, trying_drafts: set[RankProcess]) 
         crashed = kernel if rank.process.returncode != -signal.SIGKILL else None  # No kernel's fault sends SIGKILL.
         raise (_KernelCrash(crashed) if crashed else StartupError(f"{error}, while starting.")) from None
     if isinstance(event, Failed):
-        raise StartupError(event.message)
+        raise (FinalStartupError if event.is_final else StartupError)(event.message)
     return event

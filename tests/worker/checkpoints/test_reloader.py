@@ -1,21 +1,27 @@
 """A model whose weights were written over equals one that started with them, and has not moved."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
-from tests.support import gpt_oss, stepping
+from tests.support import gpt_oss, spellings, stepping
 from tests.support.checkpoints import write_checkpoint
 from tests.support.deepseek import write_deepseek
 from tests.support.engines import Engine
+from tests.support.meta_weights import meta_weights
 from tests.support.quantize import quantize_checkpoint
 from tests.support.qwen3_next import NEXT, write_hybrid
 from tests.support.rounded_cache import store_scales
-from tests.support.updates import PREFIX, rewritten, tensors_of, upside_down
-from trunkline.common.errors import StartupError
+from tests.support.updates import PREFIX, in_memory, rewritten, tensors_of, upside_down
+from trunkline.common.errors import FinalStartupError, StartupError
 from trunkline.common.stored_tensors import list_tensors
 from trunkline.worker.checkpoints.reloader import Reloader
+from trunkline.worker.checkpoints.weights import Weights
 from trunkline.worker.kernels.ops.moe import Experts
+from trunkline.worker.layout import ParallelLayout, RankInfo
 
 WIDTHS = {"hidden_size": 160, "head_dim": 96, "moe_intermediate_size": 192, "num_experts": 4, "num_hidden_layers": 2}
 
@@ -159,3 +165,73 @@ def test_an_update_may_lack_the_mtp_head_or_have_one_that_does_not_fit(tmp_path,
     assert torch.equal(drafts()[0], old_head[0]) and not torch.equal(old_head[0], new_head[0])
     assert update(drafting, dict) == update(plain, headless)
     assert torch.equal(drafts()[0], new_head[0])
+
+
+def with_scattered_head(folder, device):
+    """The head's names have only their first letter in common, and the model's own name has it too."""
+    weights = Weights(list_tensors(folder), torch.float32, torch.device(device))
+    own = weights.parameter("model.norm", 2)
+    with weights.declaring_draft_head():
+        head = [weights.parameter(name, 2) for name in ("mtp.norm", "model.norm.mtp")]
+    return weights, [own, *head]
+
+
+def test_only_the_heads_own_tensors_are_optional(tmp_path):
+    ones = {name: torch.ones(2) for name in ("model.norm", "mtp.norm", "model.norm.mtp")}
+    save_file(ones, tmp_path / "model.safetensors")
+    (weights, tensors), (meta, _) = (with_scattered_head(tmp_path, device) for device in ("cpu", "meta"))
+    weights.load()
+    reloader = Reloader(weights, meta, head_is_optional=True)
+    update = {"model.norm": torch.zeros(2), "mtp.norm": torch.zeros(2), "model.norm.mtp": torch.zeros(3)}
+    assert reloader.stage_tensors(update.items()) == ["model.norm"]
+    reloader.commit()
+    assert [tensor.tolist() for tensor in tensors] == [[0, 0], [1, 1], [1, 1]]
+    for wrong in (torch.zeros(3), torch.zeros(2, dtype=torch.int8)):
+        with pytest.raises(StartupError, match=r"model\.norm (has the shape|is stored as)"):
+            reloader.stage_tensors([("model.norm", wrong)])
+
+
+@pytest.mark.parametrize(("damaged", "is_final"), [("model.norm", True), ("mtp.norm", False)])
+def test_a_failed_load_tells_whether_leaving_out_the_head_could_help(tmp_path, damaged, is_final):
+    ones = {name: torch.ones(2) for name in ("model.norm", "mtp.norm", "model.norm.mtp")}
+    save_file(ones | {damaged: torch.ones(2, dtype=torch.int8)}, tmp_path / "model.safetensors")
+    with pytest.raises(StartupError, match=f"^{damaged} is stored as") as caught:
+        with_scattered_head(tmp_path, "cpu")[0].load()
+    assert isinstance(caught.value, FinalStartupError) == is_final
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", ["plain", "online", "stacked", *spellings.SCHEMES])
+def test_stacks_of_sent_experts_give_each_rank_the_bytes_of_a_start(tmp_path, monkeypatch, scheme):
+    def written(seed):
+        sizes = {"num_hidden_layers": 1, "hidden_size": 128, "moe_intermediate_size": 320, "num_experts": 8}
+        folder = write_checkpoint(tmp_path / str(seed), "qwen3_moe", seed=seed, **sizes)
+        if scheme in spellings.SCHEMES:
+            spellings.write_quantized(folder, *spellings.of_schemes({"experts": scheme}))
+        return rewritten(folder, tmp_path / f"stacked{seed}", lambda _: in_memory(folder)) if is_stacked else folder
+
+    def built(folder, seat, device):
+        weights = Weights(list_tensors(folder), torch.bfloat16, torch.device(device))
+        return meta_weights(folder, seat, "fp8" if scheme == "online" else None, weights=weights)
+
+    def expert_bytes(weights):
+        matrices = (matrix for packing in weights.packings for matrix in packing.packed if matrix.values.ndim == 3)
+        return [each.flatten().view(torch.uint8) for matrix in matrices for each in matrix if each is not None]
+
+    monkeypatch.setattr("trunkline.worker.checkpoints.reloader.STACKED_BYTES", 40_000)
+    is_stacked = scheme == "stacked"
+    old, new = written(0), written(1)
+    tensors = [*tensors_of(new).items()]
+    random.Random(0).shuffle(tensors)
+    layouts = [ParallelLayout(tp=2), ParallelLayout(tp=4, ep=2), ParallelLayout(tp=4, ep=4)]
+    layouts += [ParallelLayout(tp=4)] * (scheme in ("plain", "online", "fp8_block", "nvfp4"))  # Of 80 channels each.
+    for seat in (RankInfo(layout, rank=rank) for layout in layouts for rank in (0, layout.tp - 1)):
+        weights, wanted = built(old, seat, "cpu"), built(new, seat, "cpu")
+        for each in (weights, wanted):
+            each.load()
+        assert not all(map(torch.equal, expert_bytes(weights), expert_bytes(wanted)))
+        reloader = Reloader(weights, built(old, seat, "meta"))
+        for call in (tensors[:7], tensors[7:]):
+            reloader.stage_tensors(call, is_borrowed=True)
+            reloader.commit()
+        assert all(map(torch.equal, expert_bytes(weights), expert_bytes(wanted))), seat

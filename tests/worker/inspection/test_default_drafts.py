@@ -51,7 +51,7 @@ def test_every_head_drafts(choose, family, tmp_path):
     assert (settings.drafts, warnings) == (3, [])
     weights = LoadedModel(settings).weights
     plain = LoadedModel(Settings(model_path=settings.model_path, **FLAGS)).weights
-    assert [*plain.expected_names] == [name for name in weights.expected_names if not weights.is_draft(name)]
+    assert [*plain.expected_names] == [name for name in weights.expected_names if name not in weights.draft_names]
     assert len(plain.in_memory()) == len(weights.in_memory()) and plain.bytes < weights.bytes
 
 

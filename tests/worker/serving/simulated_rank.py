@@ -4,7 +4,7 @@ import os
 import signal
 
 from tests.support.simulated_executor import MODELS, SimulatedExecutor
-from trunkline.common.errors import StartupError
+from trunkline.common.errors import FinalStartupError, StartupError
 from trunkline.worker.engine import startup
 from trunkline.worker.engine.messages import CheckingKernel, TryingDrafts
 
@@ -22,6 +22,8 @@ def load(start, store, send):
             raise MemoryError
         case "missing-even-with-its-head":
             raise StartupError("There is no such model")
+        case "damaged-even-with-its-head":
+            raise FinalStartupError("A tensor is damaged")
         case "killed":
             os.kill(os.getpid(), signal.SIGKILL)
         case "crashing-kernel" | "always-crashing":

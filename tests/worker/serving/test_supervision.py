@@ -17,6 +17,7 @@ pytestmark = pytest.mark.timeout(120)
     [
         ("missing", "There is no such model"),
         ("missing-even-with-its-head", "There is no such model"),
+        ("damaged-even-with-its-head", "A tensor is damaged"),
         ("too-large", "Out of memory"),
         ("no-room", "Too little memory"),
         ("killed", "lack of memory"),
@@ -27,6 +28,7 @@ def test_a_failed_start_is_one_error(model, words):
     with front(model_path=model, tp_size=2) as (process, _):
         log = process.communicate()[1]
     assert "Traceback" not in log and log.count("StartupError") == 1 and words in log.splitlines()[-1]
+    assert ("Starting again" in log) == (model == "missing-even-with-its-head")
 
 
 def test_an_mtp_head_that_stops_the_start_costs_one_restart():

@@ -20,7 +20,7 @@ from pathlib import Path
 from xxhash import xxh3_128
 
 from trunkline import __version__
-from trunkline.common.errors import StartupError
+from trunkline.common.errors import FinalStartupError
 from trunkline.common.fleet.fingerprints import model_fingerprint
 from trunkline.common.settings import Settings
 from trunkline.worker.execution.tiers.checkpoint_digest import CheckpointDigest
@@ -179,7 +179,7 @@ def _open_root(settings: Settings) -> Path:
             raise PermissionError(f"{root} belongs to another user")
         root.chmod(0o700)
     except OSError as error:
-        raise StartupError(f"--hicache-storage-dir cannot be used: {error}") from None
+        raise FinalStartupError(f"--hicache-storage-dir cannot be used: {error}") from None
     return root
 
 
