@@ -71,9 +71,10 @@ def test_an_adapter_that_one_worker_refuses_is_served_by_none(fleet, checkpoint,
 
 def test_a_peer_gives_only_the_same_adapters_prefix(fleet, tuned):
     load(fleet.one, "b", tuned.b)
-    for name, expected in [(None, tuned.base), ("b", tuned.b), ("flagged", tuned.a)]:
-        first = fleet.one.generate(**asking(prompt=LONG, model=name))
-        time.sleep(1.5)  # For the prefix index.
+    models = {None: tuned.base, "b": tuned.b, "flagged": tuned.a}  # An odd number, so each then gets the other worker.
+    firsts = [fleet.one.generate(**asking(prompt=LONG, model=name)) for name in models]
+    time.sleep(1.5)  # For the prefix index.
+    for first, (name, expected) in zip(firsts, models.items(), strict=True):
         second = fleet.one.generate(**asking(prompt=LONG, model=name))
         assert expected.made(first, LONG) and expected.made(second, LONG)
         assert cached(first) == 0 < second["meta_info"]["cached_tokens_details"]["storage"]

@@ -61,12 +61,15 @@ class PeftReference:
         with warnings.catch_warnings(action="ignore"):
             base = _base(model_folder)
             self.model = peft.PeftModel.from_pretrained(base, adapter).eval() if adapter else base
+        self._known = {}  # Seeded requests repeat their tokens in every layout.
 
     def logprobs(self, tokens):
         """Of every token but the first."""
-        with torch.no_grad():
-            logits = self.model(input_ids=torch.tensor([tokens[:-1]])).logits[0]
-        return logits.log_softmax(-1)[range(len(tokens) - 1), tokens[1:]].numpy()
+        if (key := tuple(tokens)) not in self._known:
+            with torch.no_grad():
+                logits = self.model(input_ids=torch.tensor([tokens[:-1]])).logits[0]
+            self._known[key] = logits.log_softmax(-1)[range(len(tokens) - 1), tokens[1:]].numpy()
+        return self._known[key]
 
 
 class LoraEngine(Engine):

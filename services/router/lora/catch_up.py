@@ -12,12 +12,11 @@ from trunkline.router.errors import RequestError
 from trunkline.router.fleet.members import Member, MemberLostError, await_reply
 from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.fleet.pools import Fleet
-from trunkline.router.lora.coordinator import other_serials
+from trunkline.router.lora.coordinator import REFRESH_SECONDS, other_serials
 from trunkline.router.lora.table_store import LoraTableStore
 from trunkline.router.requests.types import Lora
 
 _POLL_SECONDS = 0.25
-_REFRESH_SECONDS = 3
 _UNUSED_SECONDS = 3  # Longer than another router takes to publish that it uses an adapter.
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 2, 60
 
@@ -76,7 +75,7 @@ class _WorkerLoras:
         earlier = self._retries.get(lora)
         try:
             await await_reply(self._worker, self._stub.LoadLora(LoadLoraRequest(path=lora.path, id=lora.id)))
-            await self._worker.fetch_lease(_REFRESH_SECONDS)
+            await self._worker.fetch_lease(REFRESH_SECONDS)
         except MemberLostError:
             raise
         except RequestError as error:
@@ -96,4 +95,4 @@ class _WorkerLoras:
         if ids := [each for each, since in self._unused_since.items() if now - since > _UNUSED_SECONDS]:
             with contextlib.suppress(RequestError):  # The next poll tries again.
                 await await_reply(self._worker, self._stub.UnloadLoras(UnloadLorasRequest(ids=ids)))
-            await self._worker.fetch_lease(_REFRESH_SECONDS)
+            await self._worker.fetch_lease(REFRESH_SECONDS)

@@ -17,7 +17,7 @@ from trunkline.router.lora.table_store import LoraTableStore
 from trunkline.router.requests.types import Lora
 from trunkline.router.weight_sync.state import next_serial
 
-_REFRESH_SECONDS = 3
+REFRESH_SECONDS = 3
 _POLL_SECONDS = 0.05
 
 logger = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ class LoraCoordinator:
                 except RequestError as error:
                     return None if isinstance(error, MemberLostError) else error
                 staged.enter_context(counted(pool.loras.staged, [reply.id]))
-                await worker.fetch_lease(_REFRESH_SECONDS)
+                await worker.fetch_lease(REFRESH_SECONDS)
                 return str(reply.id)
 
             outcomes = await asyncio.gather(*map(load_on, workers))

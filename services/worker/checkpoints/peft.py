@@ -9,9 +9,10 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 
 from trunkline.common.errors import StartupError
+from trunkline.common.model_files import LORA_FILES
 from trunkline.common.stored_tensors import StoredTensor, read_header
 
-CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+CONFIG_FILE, WEIGHTS_FILE = LORA_FILES
 _MATRIX = re.compile(r"(.+)\.lora_([AB])(?:\.default)?\.weight")
 _FLOATS = ("F16", "BF16", "F32", "F64")
 # With any of these set, the adapter computes something other than the base model plus B A x.

@@ -146,7 +146,8 @@ def _dummy(config: PeftConfig, builder: Builder) -> HostAdapter:
         for name, gemm in ((f"mlp.{EXPERTS}.gate_up_proj", target.gate_up), (f"mlp.{EXPERTS}.down_proj", target.down)):
             if any(name.endswith(each) for each in config.target_parameters):
                 ranks[gemm] = config.rank(name)
-    if not ranks or any(rank > gemm.op.rank for gemm, rank in ranks.items()):
+    lacks_experts = config.target_parameters and builder.expert_bytes and not builder.lora.experts
+    if lacks_experts or not ranks or any(rank > gemm.op.rank for gemm, rank in ranks.items()):
         raise StartupError("The adapter's config does not fit --lora-target-modules and --max-lora-rank")
     host, generator = _allocate(ranks, builder), torch.Generator().manual_seed(0)
     for matrices in host.values():

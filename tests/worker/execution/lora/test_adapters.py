@@ -395,6 +395,8 @@ def test_dummy_adapters_need_only_a_config(moe, tmp_path):
     assert not engine.load("a", tmp_path)
     base, adapted = engine.serve([(PROMPT, ""), (PROMPT, "a")])
     assert base.logprobs[:9] != adapted.logprobs[:9]
+    dense = LoraEngine(moe.published, load_format="dummy", lora_target_modules=())
+    assert "--lora-target-modules" in dense.load("a", tmp_path)  # Or else a benchmark would leave out the experts.
 
 
 @pytest.mark.parametrize(
