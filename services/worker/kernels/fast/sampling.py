@@ -26,7 +26,7 @@ _MIX_FIRST, _MIX_SECOND = tl.constexpr(sampling.MIX_FIRST), tl.constexpr(samplin
 _INFINITY = tl.constexpr(float("inf"))
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["positions"])  # With drafts, they may begin at any row.
 def _process_logits(
     logits, slots, positions, floats, ints, flags, bias, masks, processed, maxima, lengths,
     VOCAB: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
