@@ -30,6 +30,10 @@ class RecordedGraph(TorchDispatchMode):
         super().__init__()
         self.calls = []
 
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # Nothing is compiled here, and each rank would take seconds to import Dynamo.
+
     def capture_begin(self, pool, error_mode):
         RecordedGraph.capturing = self.__enter__()
 

@@ -1,5 +1,6 @@
 """Walks at random through each grammar, and gives the result to the parser and to independent validators."""
 
+import functools
 import json
 import random
 import re
@@ -62,9 +63,10 @@ class Model:
         self.tokenizer = tokenizer
         self.vocabulary = load_vocabulary(folder, eos_token_ids=[EOS])
         self.checker = GrammarChecker(folder)
+        self._compiled = functools.lru_cache(1)(functools.partial(compile_grammar, self.vocabulary))
 
     def matcher(self, **spec):
-        return compile_grammar(self.vocabulary, self.checker.grammar_for(GrammarSpec(**spec)))
+        return self._compiled(self.checker.grammar_for(GrammarSpec(**spec))).deep_copy()
 
     def accepts(self, text, **spec):
         matcher = self.matcher(**spec)
@@ -113,7 +115,7 @@ def test_forced_calls_always_parse_and_fit_their_schemas(model, call_format, sin
         reasoning, content, calls = parse(text, **formats)
         assert (reasoning, content) == ("a < b", ""), text
         for name, arguments in calls:
-            jsonschema.validate(arguments, WEATHER if name == "get" else {"const": {}})
+            jsonschema.Draft202012Validator(WEATHER if name == "get" else {"const": {}}).validate(arguments)
         seen.append([name for name, _ in calls])
     assert {name for names in seen for name in names} == {"get", "get_time"}
     assert min(map(len, seen)) == 1
@@ -145,7 +147,7 @@ SMALL = {"type": "integer", "minimum": 1, "maximum": 3}
 def test_forced_values_follow_their_whole_schema(model, call_format, schema):
     schema = schema | {"required": ["v"], "$defs": {"a/b": SMALL}, "additionalProperties": "properties" not in schema}
     for arguments in forced(model, call_format, schema, strict=True):
-        jsonschema.validate(arguments, schema)
+        jsonschema.Draft202012Validator(schema).validate(arguments)
 
 
 @each_style
@@ -164,7 +166,7 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(model, call_f
     schema = {"properties": {"to": enforceable, "n": SMALL}, "required": ["to", "n"], "additionalProperties": False}
     asked = schema | {"properties": {"to": enforceable | unenforceable, "n": SMALL}}
     for arguments in forced(model, call_format, asked):
-        jsonschema.validate(arguments, schema)
+        jsonschema.Draft202012Validator(schema).validate(arguments)
     if call_format == "qwen" or "$ref" not in unenforceable:
         with pytest.raises(GrammarError):
             forced(model, call_format, asked, strict=True)
@@ -192,7 +194,7 @@ def test_forced_elements_nest_as_the_model_writes_them(model):
     for wrong in ({"n": 4}, {"n": 1, "next": []}, {"n": 1, "next": [{"n": 1}] * 3}, {"n": 1, "next": [{}]}):
         assert not model.accepts(write([("f", {"v": wrong})]), **spec)
     for arguments in forced(model, "minimax_m3", schema, strict=True):
-        jsonschema.validate(arguments, schema)
+        jsonschema.Draft202012Validator(schema).validate(arguments)
 
 
 def test_a_forced_call_may_have_markup_in_a_value_and_python_literals(model):
