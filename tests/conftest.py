@@ -11,9 +11,8 @@ os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")  # Streams that wait 
 # Triton reads this when it is first imported, which transformers may do.
 if not shutil.which("nvidia-smi"):
     os.environ["TRITON_INTERPRET"] = "1"
-
-# By default, a collection starts after 700 new objects, and imports and models' builds make millions.
-gc.set_threshold(100_000)
+    # The default is 700 new objects, and imports and models' builds make millions. On a GPU, garbage holds its memory.
+    gc.set_threshold(100_000)
 
 # Parallel workers take files in order, and would not end together if one of these came late.
 LONGEST_FIRST = ("worker/models/test_conformance.py", "worker/kernels/fast/test_fast_kernels.py")
@@ -54,3 +53,7 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs CUDA")
+
+
+def pytest_runtest_logfinish():
+    gc.collect(1)  # Frees the test's models. The oldest generation is left out, since examining it takes long.
