@@ -41,8 +41,9 @@ _GPU_SIZES, _CPU_SIZES = (3 * SPLIT_POSITIONS - 16, 32, 2**31), (24, 6, 14)
 
 
 def numerics(settings: Settings, layout: ParallelLayout, device: torch.device) -> str:
-    """What decides a model's bits, besides its weights and its KV cache's dtype. Pipeline stages change none."""
-    hardware = torch.backends.cpu.get_cpu_capability()
+    """What decides a model's bits, besides its weights and its KV cache's dtype."""
+    # torch divides some sums among its threads.
+    hardware = f"{torch.backends.cpu.get_cpu_capability()} on {torch.get_num_threads()} threads"
     if device.type == "cuda":
         hardware = f"{torch.cuda.get_device_name(device)}, Triton {importlib.import_module('triton').__version__}"
     return ", ".join(

@@ -288,8 +288,7 @@ class LoadedModel:
             stacks = [[torch.from_numpy(a).view(torch.uint8).view(1, len(a), -1) for a in own] for own in arrays]
             shard = "host"
         if self._limits.deterministic:  # Another machine's KV cache may differ by rounding.
-            gpu = torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else ""
-            shard += f" {platform.node()} {gpu} {torch.__version__}"
+            shard += f" {platform.node()} {self.metadata.numerics}"
         checkpoint = self._checkpoint
         files = PageFiles.of(self.settings, checkpoint, pools, self.rank_info.layout, shard) if checkpoint else None
         return TierMover(pools, stacks, slab_pages, files)

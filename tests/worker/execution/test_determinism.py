@@ -5,6 +5,7 @@ import torch
 
 from tests.support.checkpoints import write_checkpoint
 from tests.support.stepping import start
+from tests.support.tiered import TieredEngine
 from trunkline.cli.preflight import check_worker_flags
 from trunkline.common.errors import StartupError
 from trunkline.common.settings import Settings
@@ -85,14 +86,14 @@ def test_the_next_kernel_stands_in_for_one_with_other_bits(folder, monkeypatch):
         (DecodeAttention, lambda rows: True, "by prefill"),
     ],
 )
-def test_the_rehearsal_catches_attention_that_varies(folder, monkeypatch, kind, when, way):
+def test_the_start_up_check_catches_attention_that_varies(folder, monkeypatch, kind, when, way):
     nudge_output(monkeypatch, kind, when)
     with pytest.raises(StartupError, match=f"{REFUSED} on this device: .* other logprobs {way}"):
         start_with_the_flag(folder)
 
 
 @pytest.mark.parametrize("number", [0, 1, 3])
-def test_the_rehearsal_catches_a_draft_position_that_varies(folder, monkeypatch, number):
+def test_the_start_up_check_catches_a_draft_position_that_varies(folder, monkeypatch, number):
     verify = DraftingRunner._verify
 
     def nudged(runner, size, count):
@@ -109,8 +110,22 @@ def test_the_rehearsal_catches_a_draft_position_that_varies(folder, monkeypatch,
 @pytest.mark.parametrize(
     "limits", [{"max_running_requests": 1, "chunked_prefill_size": 1, "page_size": 1}, {"context_length": 2}]
 )
-def test_the_rehearsal_fits_the_smallest_limits(folder, limits):
+def test_the_start_up_check_fits_the_smallest_limits(folder, limits):
     assert start_with_the_flag(folder, **limits).kernel_choices["experts"] == "invariant"
+
+
+def test_a_worker_with_other_threads_shares_no_kv_cache(folder, tmp_path, monkeypatch):
+    """On a CPU, torch's attention has other bits with another number of threads."""
+
+    def identities(threads):
+        monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+        flags = {"hicache_storage_backend": "file", "hicache_storage_dir": str(tmp_path)}
+        rank = TieredEngine(folder, enable_deterministic_inference=True, max_total_tokens=256, **flags).ranks.rank
+        return {rank.model.metadata.numerics, rank.page_mover.disk_identity}
+
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    one = identities(1)
+    assert one == identities(1) and one.isdisjoint(identities(2))
 
 
 def test_logprobs_are_right_and_do_not_depend_on_the_order_of_their_sum():
