@@ -136,7 +136,7 @@ class WeightFormat:
 
     def random_field(self, name: str, field: MatrixField, random: Any, dtype: torch.dtype, std: float) -> Tensor:
         """Only to check fast kernels, from `RandomInputs`. Scales must vary, so that a misplaced one shows."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} has no random_field, so no kernel can be checked on it")
 
     def declare(self, weights: Weights, *shape: int, has_bias: bool = False, dummy_scale: float = 1.0) -> Matrix:
         fields = self.fields(shape, weights.dtype, dummy_scale * shape[-1] ** -0.5).items()

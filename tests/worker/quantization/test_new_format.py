@@ -13,12 +13,13 @@ from tests.support.checkpoints import write_checkpoint
 from tests.support.int8_format import GroupedInt8, generate_with_int8
 from tests.support.reference import Reference
 from tests.support.updates import rewritten, upside_down
+from trunkline.common.errors import StartupError
 from trunkline.common.stored_tensors import list_tensors
 from trunkline.worker.checkpoints.reloader import Reloader
 from trunkline.worker.kernels.ops.dense import GemmOp
 from trunkline.worker.kernels.ops.mla_inputs import GroupedLinear
 from trunkline.worker.kernels.ops.moe import Experts
-from trunkline.worker.kernels.registry import KERNELS, ON_REQUEST, load_kernel
+from trunkline.worker.kernels.registry import CPU, DETERMINISTIC_GPU, GPU, KERNELS, load_kernel
 from trunkline.worker.layout import ParallelLayout
 from trunkline.worker.quantization import registry
 
@@ -72,6 +73,18 @@ def test_it_stays_packed_and_takes_updates(folders, tmp_path):
     np.testing.assert_array_equal(*(stepping.generate(each, PROMPT, 2)[1] for each in (model, fresh)))
 
 
+def test_deterministic_mode_on_a_cpu_needs_only_its_random_inputs(folders, monkeypatch):
+    with pytest.raises(StartupError, match=r"cannot be promised: .* GroupedInt8 has no random_field"):
+        stepping.start(folders[0], enable_deterministic_inference=True)
+
+    def random_field(format, name, field, random, dtype, std):
+        return (random.normal(*field.shape).clamp(-3, 3) * field.dummy.std + field.dummy.mean).to(field.dtype)
+
+    monkeypatch.setattr(GroupedInt8, "random_field", random_field)
+    models = stepping.start(folders[0], enable_deterministic_inference=True), stepping.start(folders[1])
+    np.testing.assert_allclose(*(stepping.generate(each, PROMPT, 2)[1] for each in models), atol=1e-3)
+
+
 @pytest.mark.parametrize(
     ("kind", "shapes"),
     [
@@ -83,7 +96,7 @@ def test_it_stays_packed_and_takes_updates(folders, tmp_path):
 def test_no_fast_kernel_lists_it(kind, shapes):
     pytest.importorskip("triton")
     op = kind(dtype=torch.bfloat16, device=torch.device("cpu"), format=GroupedInt8(16), **shapes)
-    for path in (path for name, _, path, use in KERNELS if name == op.name and use != ON_REQUEST):
+    for path in (path for name, _, path, use in KERNELS if name == op.name and use & (GPU | CPU | DETERMINISTIC_GPU)):
         kernel = load_kernel(op, path)
         assert (
             kernel.formats and kernel.unsupported_format() == "it takes no INT8 weights" and kernel.unsupported_reason()
