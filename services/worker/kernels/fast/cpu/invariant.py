@@ -39,7 +39,7 @@ def _dequantized(op: WeightedOp, matrix: Matrix, **options: bool) -> Matrix:
     return Matrix(op.format.dequantize(matrix, op.dtype, **options), bias=matrix.bias)
 
 
-class CpuInvariantLinear(CpuLinear):
+class _InCOrByToken(WeightedOp):
     """The C kernel at every batch size, if it takes the weights. Otherwise torch's product, a row at a time."""
 
     max_rows = math.inf
@@ -51,6 +51,8 @@ class CpuInvariantLinear(CpuLinear):
     def unsupported_reason(self) -> None:
         return None
 
+
+class CpuInvariantLinear(_InCOrByToken, CpuLinear):
     def __call__(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         if self._runs_in_c:
             super().__call__(x, matrix, out)
@@ -58,18 +60,7 @@ class CpuInvariantLinear(CpuLinear):
             out.copy_(_products(x.float(), _dequantized(self, matrix).map(Tensor.float)))
 
 
-class CpuInvariantExperts(CpuExperts):
-    """As `CpuInvariantLinear`."""
-
-    max_rows = math.inf
-
-    @functools.cached_property
-    def _runs_in_c(self) -> bool:
-        return super().unsupported_reason() is None
-
-    def unsupported_reason(self) -> None:
-        return None
-
+class CpuInvariantExperts(_InCOrByToken, CpuExperts):
     def __call__(
         self, x: Tensor, ids: Tensor, weights: Tensor, first: int, gate_up: Matrix, down: Matrix, out: Tensor
     ) -> None:
