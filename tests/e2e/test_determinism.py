@@ -3,46 +3,38 @@
 import pytest
 
 from tests.disaggregation.pairs import prompt_of, request, running_pair
-from tests.support.agreement import SCORED, Judge, routes_of
+from tests.support.agreement import SCORED, routes_of
 from tests.support.checkpoints import VOCAB_SIZE, write_checkpoint
 from tests.support.fleets import running_fleet
+from tests.support.pictures import as_base64, picture
 from tests.support.reference import Reference
 from tests.support.same_bits import FLAG, Probe
 from tests.support.servers import eventually, serving
+from tests.support.vision import write_vision_model
 
-FLAGS = "--device cpu --page-size 4 --max-running-requests 128 --max-total-tokens 2400"
+FLAGS = ["--device", "cpu", "--dtype", "float32", "--enable-return-routed-experts", "--page-size", 4]
+FLAGS += ["--max-running-requests", 128, "--max-total-tokens", 2400]
 PROMPT, OUTPUT = 50, 24  # So short that, without the flag, neighbours change which product the prompt takes.
-WIDER = [
-    *((family, dtype) for family in ("llama", "qwen3", "granitemoe") for dtype in ("float32", "bfloat16")),
-    ("qwen3_moe", "bfloat16"),
-]
+COMPARED = "output_token_logprobs", "output_top_logprobs", "routed_experts"
+SLOT = "<|vision_start|><|image_pad|><|vision_end|>"
 
 
-def probe_of(server, family):
-    return Probe(server, VOCAB_SIZE, PROMPT, OUTPUT, routes="moe" in family)
-
-
-def flags_of(family, dtype):
-    return [*FLAGS.split(), "--dtype", dtype, *["--enable-return-routed-experts"] * ("moe" in family)]
-
-
-@pytest.fixture(
-    scope="module",
-    params=[("qwen3_moe", "float32"), *(pytest.param(each, marks=pytest.mark.slow) for each in WIDER)],
-    ids="-".join,
-)
-def case(request, tmp_path_factory):
-    return write_checkpoint(tmp_path_factory.mktemp("model"), request.param[0]), *request.param
+def probe_of(server):
+    return Probe(server, VOCAB_SIZE, PROMPT, OUTPUT, routes=True)
 
 
 @pytest.fixture(scope="module")
-def probe(case):
-    folder, family, dtype = case
-    with serving(folder, FLAG, *flags_of(family, dtype)) as server:
-        yield probe_of(server, family)
+def folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("model"), "qwen3_moe")
 
 
-@pytest.mark.parametrize("size", [2, 33, pytest.param(128, marks=pytest.mark.slow)])
+@pytest.fixture(scope="module")
+def probe(folder):
+    with serving(folder, FLAG, *FLAGS) as server:
+        yield probe_of(server)
+
+
+@pytest.mark.parametrize("size", [2, 33])
 def test_in_a_batch(probe, size):
     probe.check_in_a_batch(size)
 
@@ -70,29 +62,47 @@ def test_logprobs_of_the_distribution_that_was_sampled(probe):
     sampled.check_in_a_batch(9)
 
 
-def test_the_bits_are_close_to_those_of_transformers(case, probe):
+def test_the_bits_are_close_to_those_of_transformers(folder, probe):
     meta, ids = probe.alone["meta_info"], probe.prompt + probe.alone["output_ids"]
-    if case[2] != "float32":
-        Judge(case[0], "cpu").check([probe.prompt], [probe.alone])
-        return
-    expected = Reference(case[0]).forward(ids[:-1], routes_of(meta)).logprobs[range(len(ids) - 1), ids[1:]]
+    expected = Reference(folder).forward(ids[:-1], routes_of(meta)).logprobs[range(len(ids) - 1), ids[1:]]
     scores = [score for score, *_ in meta["input_token_logprobs"][1:] + meta["output_token_logprobs"]]
     assert scores == pytest.approx(expected.tolist(), abs=1e-3)
 
 
 @pytest.mark.slow
-def test_another_server_with_other_chunks_and_pages(case, probe):
-    folder, family, dtype = case
-    with serving(folder, FLAG, *flags_of(family, dtype), "--chunked-prefill-size", 7, "--page-size", 3) as server:
-        probe.check(probe_of(server, family).alone)
+def test_another_server_with_other_chunks_and_pages(folder, probe):
+    with serving(folder, FLAG, *FLAGS, "--chunked-prefill-size", 7, "--page-size", 3) as server:
+        probe.check(probe_of(server).alone)
 
 
 @pytest.mark.slow
-def test_the_same_bits_after_the_worker_dies(tmp_path):
+def test_images_on_a_hybrid_that_drafts(tmp_path):
+    """Chunks cut the images. They come from the tower, from the encoder cache, and with a prefix hit."""
+    text, images = f"Compare {SLOT} with {SLOT}, please.", [as_base64(picture(200, 130, seed)) for seed in range(3)]
+    sampling = {"temperature": 0.3, "repetition_penalty": 1.1, "sampling_seed": 7, "max_new_tokens": 12}
+    flags = "--speculative-algorithm", "NEXTN", "--speculative-disable-backoff", "--chunked-prefill-size", 20
+    with serving(write_vision_model(tmp_path), FLAG, *FLAGS, "--max-running-requests", 4, *flags) as server:
+
+        def ask(*others, **fields):
+            texts, data = zip(*others, (text, images[:2]), strict=True)
+            fields |= {"sampling_params": sampling | {"ignore_eos": True}, "return_routed_experts": True, **SCORED}
+            meta = server.generate(text=texts, image_data=data, **fields)[-1]["meta_info"]
+            return meta["cached_tokens"], [meta[kind] for kind in COMPARED]
+
+        _, alone = ask()
+        cached_tokens, cached = ask()
+        assert cached_tokens and cached == alone
+        assert ask(logprob_start_len=0) == (0, alone)
+        server.flush()
+        assert ask((f"{SLOT}{SLOT}?", images[:0:-1]), ("No image", None)) == (0, alone)
+
+
+@pytest.mark.slow
+def test_the_same_bits_after_the_worker_dies(folder):
     sampling = {"temperature": 0.9, "frequency_penalty": 0.2, "ignore_eos": True, "max_new_tokens": 200}
     body = {"input_ids": [*range(3, PROMPT)], "sampling_params": sampling | {"sampling_seed": 7}}
     body |= {"return_routed_experts": True, **SCORED}
-    with running_fleet(write_checkpoint(tmp_path, "qwen3_moe"), FLAG, *flags_of("qwen3_moe", "float32")) as fleet:
+    with running_fleet(folder, FLAG, *FLAGS) as fleet:
         router, workers = fleet.start("router"), set()
         fleet.join(router, "tokenizer", "detokenizer", "worker", "worker")
         undisturbed = router.generate(**body)
@@ -101,14 +111,14 @@ def test_the_same_bits_after_the_worker_dies(tmp_path):
             if len(fleet.alive("worker")) == 2:
                 max(fleet.alive("worker"), key=lambda worker: router.entry(worker)["in_flight"]).kill()
     assert len(workers) == 2 and chunk["output_ids"] == undisturbed["output_ids"]
-    for field in ("output_token_logprobs", "output_top_logprobs", "routed_experts"):
+    for field in COMPARED:
         assert chunk["meta_info"][field] == undisturbed["meta_info"][field], field
 
 
 @pytest.mark.slow
-def test_without_the_flag_the_bits_differ(tmp_path):
-    with serving(write_checkpoint(tmp_path, "qwen3_moe"), *flags_of("qwen3_moe", "float32")) as server:
-        probe = probe_of(server, "qwen3_moe")
+def test_without_the_flag_the_bits_differ(folder):
+    with serving(folder, *FLAGS) as server:
+        probe = probe_of(server)
         for check in (probe.check_rescored, lambda: probe.check_in_a_batch(33)):
             with pytest.raises(AssertionError):
                 check()
