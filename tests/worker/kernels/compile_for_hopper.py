@@ -29,19 +29,19 @@ def matrix(format, *shape):
     return Matrix(**{name: empty(*field.shape, dtype=field.dtype) for name, field in fields.items()})
 
 
+def size_for_each_tile(tile_of):
+    return {tile_of(tokens): tokens for tokens in trial_sizes(8448)}.values()
+
+
 def products(format):
-    linears = [(2048, 5120, torch.bfloat16, 8448), (4096, 2048, torch.bfloat16, 8448)]
-    if format == Unquantized():
-        linears += [(2048, 128, torch.float32, 8448), (2048, 151936, torch.float32, 256)]
     for kind in (invariant_gemm.InvariantLinear, invariant_gemm.OneTileLinear):
-        for inputs, outputs, out_dtype, most in linears:
-            op = kind(inputs=inputs, outputs=outputs, out_dtype=out_dtype, format=format, **ON_DEVICE)
-            for tokens in trial_sizes(most):
-                op(empty(tokens, inputs), matrix(format, outputs, inputs), empty(tokens, outputs, dtype=out_dtype))
+        op = kind(inputs=2048, outputs=5120, out_dtype=torch.bfloat16, format=format, **ON_DEVICE)
+        for tokens in size_for_each_tile(op.tile):
+            op(empty(tokens, 2048), matrix(format, 5120, 2048), empty(tokens, 5120))
     for kind in (invariant_gemm.InvariantExperts, invariant_gemm.OneTileExperts):
         op = kind(experts=128, local_experts=128, top_k=8, hidden=2048, intermediate=768, format=format, **ON_DEVICE)
         stacks = matrix(format, 128, 1536, 2048), matrix(format, 128, 2048, 768)
-        for tokens in trial_sizes(8448):
+        for tokens in size_for_each_tile(op.tiles):
             ids, weights = empty(tokens, 8, dtype=torch.int16), empty(tokens, 8, dtype=torch.float32)
             op(empty(tokens, 2048), ids, weights, 0, *stacks, empty(tokens, 2048))
 

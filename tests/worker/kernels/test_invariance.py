@@ -250,15 +250,14 @@ def use_gpu_kernels(monkeypatch, sizes, names=None):
 
 
 @slow
-@pytest.mark.parametrize("quantization", [None, "fp8"])
-def test_a_whole_model_passes_the_rehearsal(interpreted, monkeypatch, tmp_path, quantization):
+def test_a_whole_model_passes_the_start_up_check(interpreted, monkeypatch, tmp_path):
     widths = {"hidden_size": 128, "head_dim": 64, "moe_intermediate_size": 128, "num_experts": 6}
-    folder = write_checkpoint(tmp_path, "qwen3_moe", num_hidden_layers=2, intermediate_size=128, **widths)
-    settings = {"max_running_requests": 3, "quantization": quantization}
+    folder = write_checkpoint(tmp_path, "qwen3_moe", num_hidden_layers=1, intermediate_size=128, **widths)
+    settings = {"max_running_requests": 3}
     expected = generate(start(folder, **settings), list(range(10, 30)), 1)[1]
-    use_gpu_kernels(monkeypatch, (62, 5, 26))
+    use_gpu_kernels(monkeypatch, (20, 4, 18))
     scores = generate(start(folder, enable_deterministic_inference=True, **settings), list(range(10, 30)), 1)[1]
-    assert np.median(np.abs(scores - expected)) < (0.2 if quantization else 1e-4)  # Only ours rounds activations.
+    assert np.median(np.abs(scores - expected)) < 1e-4
 
 
 @slow

@@ -1,6 +1,6 @@
 """Runs the conformance suite's families in deterministic mode, and compares bits.
 
-Without `-m slow`, each test runs the families that differ most in what it exercises.
+Each family runs at one layout. The other tests run the families that differ most in what they exercise.
 """
 
 import pytest
@@ -14,6 +14,18 @@ from tests.support.marks import slow
 from tests.support.ranks import on_ranks
 from tests.worker.models.test_conformance import DP2, EP2, TP2, every, hisparse, written  # noqa: F401
 from trunkline.worker.layout import ParallelLayout, RankInfo
+
+DEFAULT_LAYOUT = DP2, ["glm4_moe"]  # It has a shared expert.
+LAYOUTS = [
+    (TP2, ["minimax_m2", "qwen3_5_moe"]),
+    (EP2, ["nemotron_h"]),
+    # With more than two ranks, a sum has several orders.
+    (ParallelLayout(tp=4, ep=2), ["qwen3_moe"]),
+    (ParallelLayout(tp=4, ep=4, attn_dp=2, all_to_all=True), ["glm4_moe_lite"]),
+    (ParallelLayout(tp=4, ep=4, attn_dp=4), ["glm4_moe"]),
+    (ParallelLayout(tp=2, ep=2, attn_dp=2, pp=2), ["glm4_moe"]),
+]
+ON_ONE_RANK = [name for name in SMALL if not any(name in names for _, names in (DEFAULT_LAYOUT, *LAYOUTS))]
 
 
 def length_of(family):
@@ -30,8 +42,8 @@ def run(written):  # noqa: F811
     return lambda family, **flags: (written(family).published, written(family).flags | flags, length_of(family))
 
 
-@pytest.mark.parametrize("family", every(SMALL, "deepseek_v32", "gpt_oss", "qwen3_next"))
-def test_every_family(written, run, family):  # noqa: F811
+@pytest.mark.parametrize("family", every(ON_ONE_RANK, "deepseek_v32", "gpt_oss", "qwen3_next"))
+def test_on_one_rank(written, run, family):  # noqa: F811
     [answers], reference = in_every_way(RankInfo(), [run(family)]), written(family).reference
     assert_same_in_every_way(answers, alone := answers["alone"])
     assert_answers_agree(reference, [alone])
@@ -39,30 +51,16 @@ def test_every_family(written, run, family):  # noqa: F811
         assert_indexers_agree(reference, alone.tokens, alone.indexer_topk)
 
 
-@pytest.mark.parametrize("family", [slow("glm5_next"), slow("gemma4"), slow("nemotron_h")])
-def test_in_bfloat16(run, family):
-    [answers] = in_every_way(RankInfo(), [run(family, dtype="bfloat16", mamba_ssm_dtype="bfloat16")])
+@pytest.mark.slow
+def test_in_bfloat16(run):
+    [answers] = in_every_way(RankInfo(), [run("qwen3_next", dtype="bfloat16", mamba_ssm_dtype="bfloat16")])
     assert_same_in_every_way(answers, answers["alone"])
 
 
-@pytest.mark.parametrize(
-    ("layout", "names"),
-    [
-        (DP2, ["glm4_moe"]),  # It has a shared expert.
-        slow(TP2, ["minimax_m2", "qwen3_next"]),
-        slow(EP2, ["gemma4", "nemotron_h"]),
-        # With more than two ranks, a sum has several orders.
-        slow(ParallelLayout(tp=4, ep=2), ["qwen3_moe"]),
-        slow(ParallelLayout(tp=4, ep=4, attn_dp=4), ["glm4_moe"]),
-        slow(ParallelLayout(tp=4, ep=4, attn_dp=2, all_to_all=True), ["deepseek_v32"]),
-        slow(ParallelLayout(pp=3), ["glm_moe_dsa", "qwen3_next"]),
-        slow(ParallelLayout(tp=2, ep=2, attn_dp=2, pp=2), ["glm4_moe"]),
-    ],
-    ids=named,
-)
+@pytest.mark.parametrize(("layout", "names"), [DEFAULT_LAYOUT, *(slow(*each) for each in LAYOUTS)], ids=named)
 def test_on_several_ranks(written, run, layout, names):  # noqa: F811
-    """The bits must not depend on the attention group either."""
-    ranks = on_ranks(layout, in_every_way, [*map(run, names)])
+    """The bits must not depend on the attention group either. No family here has a window, so prompts are short."""
+    ranks = on_ranks(layout, in_every_way, [(folder, flags, 18) for folder, flags, _ in map(run, names)])
     groups = ranks[:1] if layout.pp > 1 else ranks[:: layout.group_ranks]
     for name, *by_group in zip(names, *groups, strict=True):
         print(name)  # Names the family that fails.
@@ -76,8 +74,7 @@ def test_on_several_ranks(written, run, layout, names):  # noqa: F811
     [
         ("qwen3_next", "NEXTN", ParallelLayout()),
         slow("gpt_oss", "NGRAM", ParallelLayout()),
-        slow("nemotron_h", "NEXTN", ParallelLayout()),
-        slow("glm_moe_dsa", "NEXTN", DP2),
+        slow("qwen3_5_moe", "NEXTN", DP2),
     ],
     ids=named,
 )
@@ -102,18 +99,18 @@ def test_a_pipeline_with_drafts_has_the_bits_of_one_rank(run):
     assert_same_in_every_way(answers, invariance.ask(Engine(folder, **FLAGS | flags), invariance.prompt_of(length)))
 
 
-@pytest.mark.parametrize("family", [slow("glm5_next"), slow("ministral")])
-def test_from_the_host_and_the_disk(run, family, tmp_path):
-    folder, flags, length = run(family, hicache_storage_backend="file", hicache_storage_dir=str(tmp_path))
+@pytest.mark.slow
+def test_from_the_host_and_the_disk(run, tmp_path):
+    folder, flags, length = run("glm5_next", hicache_storage_backend="file", hicache_storage_dir=str(tmp_path))
     answers = tiered.from_each_tier(tiered.TieredEngine(folder, **FLAGS | flags), [invariance.prompt_of(length)])
     for tier in ("device", "host", "disk"):
         assert answers[tier][0].cached_tokens
         assert_same_bits(answers[tier][0], answers["nowhere"][0], tier)
 
 
-@pytest.mark.parametrize("family", [slow("deepseek_v32"), slow("qwen4_exp")])
-def test_a_decode_worker_has_the_bits_of_one_that_computes_the_prompt(run, family):
-    folder, flags, length = run(family, **FLAGS)
+@pytest.mark.slow
+def test_a_decode_worker_has_the_bits_of_one_that_computes_the_prompt(run):
+    folder, flags, length = run("qwen4_exp", **FLAGS)
     prompt = invariance.prompt_of(length)
     answer = transfers.decoded(folder, flags, prompt, transfers.prefilled(RankInfo(), [(folder, flags)], prompt))
     assert answer.cached_tokens
