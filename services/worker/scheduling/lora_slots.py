@@ -1,4 +1,4 @@
-"""Which LoRA adapters have the GPU's slots. The attention groups share them, since their tokens meet in the experts.
+"""Which LoRA adapters have the GPU's slots. The attention groups share them, since one step has all their tokens.
 
 A sequence whose adapter has no slot leaves the queue, so that it holds up nobody. For each adapter that waits, one slot
 is closed to new sequences, and goes to the adapter that has waited longest once its own sequences have ended. So no

@@ -70,7 +70,7 @@ def test_a_request_is_released_if_its_client_stops_reading_rows(stream, field, r
     sample = SimpleNamespace(index=0, output_ids=[], logprobs=None, captures={field: rows})
     sample.reserved_captures = [] if stream else [field]
     reply = SimpleNamespace(whole=lambda: rows, opening=bytes, closing=lambda: event_pieces(rows), save=AsyncMock())
-    parsed = SimpleNamespace(stream=stream), lambda _: reply
+    parsed = SimpleNamespace(stream=stream, prompts=[]), lambda _: reply
     dialect = SimpleNamespace(read=AsyncMock(return_value=parsed), checks_content_type=False)
 
     @contextlib.asynccontextmanager
@@ -83,9 +83,8 @@ def test_a_request_is_released_if_its_client_stops_reading_rows(stream, field, r
     async def scenario():
         settings, dispatcher = Settings(stalled_client_timeout=0.5), SimpleNamespace(run=run, fail=lambda *_: None)
         dispatcher.choose_version = AsyncMock(return_value=MagicMock())
-        server = _http_server(
-            GenerationEndpoint(dialect, MagicMock(), dispatcher, settings), Recorder(settings), settings
-        )
+        fleet = SimpleNamespace(select=lambda *_, **__: (MagicMock(), ""))
+        server = _http_server(GenerationEndpoint(dialect, fleet, dispatcher, settings), Recorder(settings), settings)
         with socket.create_server(("127.0.0.1", 0)) as listener:
             serving = asyncio.create_task(server.serve([listener]))
             reader, writer = await asyncio.open_connection(*listener.getsockname())
