@@ -1,5 +1,6 @@
 """The host and disk tiers through HTTP, with real processes."""
 
+import glob
 import random
 
 import numpy as np
@@ -34,7 +35,7 @@ def test_hits_survive_eviction_and_a_restart_but_not_damage_an_update_or_a_flush
     flags += ["--tp-size", 2, "--dp-size", 2, "--enable-dp-attention", "--admin-api-key", "admin"]
 
     def files():
-        return list(disk.glob("*/*/*/*.0"))
+        return [disk / name for name in glob.glob("*/*/*/*.0", root_dir=disk)]
 
     with serving(*flags) as server:
         assert [tiers_hit(server, old, prompt) for prompt in PROMPTS] == [set()] * 3

@@ -9,6 +9,7 @@ The namespace is a hash of all that decides a page's bytes, other than its token
 
 import contextlib
 import fcntl
+import glob
 import hashlib
 import logging
 import os
@@ -151,7 +152,8 @@ class PageFiles:
     def _trim(self, size: int, room: int) -> tuple[int, int]:
         """Deletes the least recently used files. Returns the bytes that remain, and the most that there may be."""
         files = []
-        for path in self._root.glob("*/*/*"):
+        # Path.glob would raise if another worker deleted a folder meanwhile.
+        for path in map(self._root.joinpath, glob.iglob("*/*/*", root_dir=self._root)):
             with contextlib.suppress(FileNotFoundError):
                 stat = path.stat()
                 files.append((stat.st_mtime_ns, _in_blocks(stat.st_size), path))

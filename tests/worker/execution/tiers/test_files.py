@@ -112,6 +112,21 @@ def test_writing_goes_on_after_the_folder_is_deleted_or_gets_a_stray_subfolder(t
     assert all(files.write("", page(n, n), CONTENT) for n in range(2, 30))
 
 
+def test_a_page_is_written_while_another_worker_flushes_its_own(tmp_path, monkeypatch):
+    own, other = open_files(tmp_path), open_files(tmp_path, "other")
+    assert other.write("", page(1), CONTENT)
+    doomed, scandir = stored(tmp_path)[0].parent, os.scandir
+
+    def flush_and_scan(path):
+        if str(path) == str(doomed):
+            other.clear("")
+        return scandir(path)
+
+    (tmp_path / "trunkline-kv" / "usage").unlink()  # So the next write lists every file.
+    monkeypatch.setattr(os, "scandir", flush_and_scan)
+    assert own.write("", page(2), CONTENT) and read(own, 2) == CONTENT and not doomed.exists()
+
+
 def test_writers_share_the_limit_and_the_least_recently_used_go_first(tmp_path):
     (tmp_path / "notes.txt").write_text("not ours")
     writers = [open_files(tmp_path, name, 20 * 4096) for name in "ab"]
