@@ -78,11 +78,11 @@ def check(tmp_path, device, image):
     folder = write_vision_model(tmp_path, "qwen3_vl_moe", tower=TOWER, **SIZES)
     references = [VisionReference(folder, device, dtype) for dtype in (torch.bfloat16, torch.float32)]
     check_tower(folder, references, image, device)
-    with serving(folder, "--device", device, "--dtype", "bfloat16", *FLAGS.split()) as server:
+    with serving(folder, "--device", torch.device(device).type, "--dtype", "bfloat16", *FLAGS.split()) as server:
         check_served(server, references, image)
         return server.http.get("/server_info").json()["kernels"], server.log
 
 
 def test_the_tower_and_a_served_screenshot(tmp_path):
-    kernels, log = check(tmp_path, "cuda", SCREENSHOT)
+    kernels, log = check(tmp_path, "cuda:0", SCREENSHOT)
     assert "torch" not in json.dumps(kernels) and "without CUDA graphs" not in log, kernels

@@ -29,8 +29,9 @@ class Ranks:
         self.memory = [torch.zeros(shape.bytes, dtype=torch.uint8, device=device) for _ in range(count)]
         self.signals = [torch.zeros(SIGNAL_WORDS, dtype=torch.int64, device=device) for _ in range(count)]
         self.all = [TokenExchange(shape, rank, self.memory, self.signals, timeout_seconds) for rank in range(count)]
+        # Here all ranks share one GPU. If programs waited on every SM, the kernel that they wait for might get none.
         for rank in self.all:
-            rank.max_programs = 4  # Here all ranks' programs must fit on one GPU together.
+            rank.max_programs = 4 if count <= 4 else 1
         experts = torch.arange(count * LOCAL + 1, device=device)  # The last stands for no expert.
         self._factors = [(1.0 + experts % 5) * (experts // LOCAL == rank) for rank in range(count)]
 

@@ -22,7 +22,7 @@ class Unquantized(WeightFormat):
         stored.read("values", stored.name(".weight", ""), stored.rows, stored.inputs)
 
     def dequantize(self, matrix: Matrix, dtype: torch.dtype, *, alternating: bool = False) -> Tensor:
-        return matrix.values
+        return matrix.values.to(dtype)
 
     def random_field(self, name: str, field: MatrixField, random: Any, dtype: torch.dtype, std: float) -> Tensor:
         return random.normal(*field.shape, dtype=dtype, std=std)

@@ -332,6 +332,14 @@ def test_in_the_interpreter(kind, shapes, sizes, exact_fp8):
     assert disagreement(fast_kernel(reference, "triton"), reference, sizes) is None
 
 
+@pytest.mark.parametrize(("kind", "shapes", "sizes"), SMALL, ids=name_of)
+def test_the_reference_runs_in_bfloat16(kind, shapes, sizes):
+    """As in a GPU's start-up check, where a reference that raises has its kernel turned down."""
+    shapes = {key: BF16 if key in ("entry_type", "out_dtype") else value for key, value in shapes.items()}
+    reference = kind(dtype=BF16, device=torch.device("cpu"), **shapes)
+    assert disagreement(reference, reference, sizes[:1]) is None
+
+
 def with_duration(case):
     """The attention kernels take longest to compile, so their cases must start first."""
     seconds = {"prefill_attention": 120, "decode_attention": 100}.get(case[0].name, 30)
