@@ -6,26 +6,22 @@ Usage: profile_step.py --model MODEL [--batch-size N...] [--input-len N] [any fl
 import argparse
 import collections
 import itertools
-import json
 import os
 import random
 import statistics
-import tempfile
 import time
 from array import array
-
-from torch.profiler import ProfilerActivity, profile
 
 from trunkline.common import logs
 from trunkline.common.settings.parsing import add_flags, resolve
 from trunkline.worker.execution.loader import LoadedModel
+from trunkline.worker.execution.profiler import trace_kernels
 from trunkline.worker.scheduling.kv_cache.sizing import size_cache
 from trunkline.worker.scheduling.messages import SequenceRequest
 from trunkline.worker.scheduling.scheduler import Scheduler
 from trunkline.worker.step import STEPS_IN_FLIGHT, SamplingParams
 
 TIMED_STEPS, PROFILED_STEPS, LISTED_KERNELS = 24, 6, 30
-IDLE = "(idle)"
 
 
 class Stepper:
@@ -72,33 +68,10 @@ class Stepper:
         return done
 
 
-def kernel_microseconds(stepper, steps):
-    """Kernels overlap, so each is charged the time from the end of the one before it to its own."""
-    with profile(activities=[ProfilerActivity.CUDA]) as trace:
-        stepper.run(steps)
-    with tempfile.NamedTemporaryFile(suffix=".json") as file:
-        trace.export_chrome_trace(file.name)
-        with open(file.name) as written:
-            events = [e for e in json.load(written)["traceEvents"] if e.get("cat", "").startswith(("kernel", "gpu_"))]
-    events.sort(key=lambda event: event["ts"] + event["dur"])
-    next_starts = [*itertools.accumulate((event["ts"] for event in reversed(events)), min)][::-1]
-    times, last = collections.defaultdict(list), next_starts[0]
-    for event, start in zip(events, next_starts, strict=True):
-        if start > last:
-            times[IDLE].append(start - last)
-            last = start
-        end = event["ts"] + event["dur"]
-        times[f"{event['name'][:60]} {event['args'].get('grid', '')}"].append(end - last)
-        last = end
-    return times
-
-
 def list_kernels(stepper, steps):
     if stepper.settings.device != "cuda":
         return
-    times = kernel_microseconds(stepper, steps)
-    for name in sorted(times, key=lambda name: -sum(times[name]))[:LISTED_KERNELS]:
-        spans = times[name]
+    for name, spans in itertools.islice(trace_kernels(lambda: stepper.run(steps)).items(), LISTED_KERNELS):
         print(f"{sum(spans) / steps:10,.1f} µs = {len(spans) / steps:5.1f} x {statistics.fmean(spans):7.1f}  {name}")
 
 

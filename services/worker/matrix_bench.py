@@ -17,6 +17,7 @@ from trunkline.common.processes import die_with_parent
 from trunkline.common.settings import Settings
 from trunkline.worker.execution import memory
 from trunkline.worker.execution.loader import LoadedModel
+from trunkline.worker.execution.profiler import trace_kernels
 from trunkline.worker.execution.resolve import pick_device, traits_of
 from trunkline.worker.execution.results import PendingStep
 from trunkline.worker.layout import RankInfo
@@ -29,6 +30,7 @@ T = TypeVar("T")
 
 _DECODE_STEPS, _ROUNDS, _ENOUGH_SECONDS = 12, 3, 0.1
 _HEAD_START_CYCLES = 30_000_000  # About 15 ms.
+_HEAD_START_KERNEL = "spin_kernel"
 
 
 def timed(work: Callable[[], T], device: torch.device) -> tuple[float, T]:
@@ -84,20 +86,27 @@ class CellTimer:
         model.allocate(self._pools)
         self._fill_cache(layout.page_sizes.align(min(layout.chunk_tokens, layout.max_sequence_length - 1)))
 
-    def decode(self, batch: int, tokens: int) -> dict[str, float | None]:
-        plan = self._admit(batch, tokens + (1 + _ROUNDS) * _DECODE_STEPS)
+    def decode(self, batch: int, tokens: int, profile: bool) -> dict[str, object]:
+        plan = self._admit(batch, tokens + (2 + _ROUNDS) * _DECODE_STEPS)
         plan.chunks = [Chunk(slot, tokens - 1, self._token_ids(1), True) for slot in range(batch)]
         self._launch([plan])[0].result()
-        seconds, steps = self._time([StepPlan(decode_slots=[*range(batch)])] * _DECODE_STEPS)
+        plans = [StepPlan(decode_slots=[*range(batch)])] * _DECODE_STEPS
+        seconds, steps = self._time(plans)
         counts = [each for step in steps if (each := step.result().expert_tokens) is not None]
         experts = statistics.fmean((each > 0).sum() / len(each) for each in counts) if counts else None
-        return {"seconds": seconds / _DECODE_STEPS, "distinct_experts": experts}
+        kernels = self._kernel_seconds(plans, _DECODE_STEPS) if profile else {}
+        return {"seconds": seconds / _DECODE_STEPS, "distinct_experts": experts, "kernel_seconds": kernels}
 
-    def prefill(self, tokens: int) -> dict[str, float | None]:
+    def prefill(self, tokens: int, profile: bool) -> dict[str, object]:
         plan = self._admit(1, tokens)
         plan.chunks = [Chunk(0, 0, [0], False)]
         self._launch([plan])
-        return {"seconds": self._time(self._prompt(tokens))[0]}
+        seconds, _ = self._time(plans := self._prompt(tokens))
+        return {"seconds": seconds, "kernel_seconds": self._kernel_seconds(plans, 1) if profile else {}}
+
+    def _kernel_seconds(self, plans: list[StepPlan], steps: int) -> dict[str, float]:
+        times = trace_kernels(lambda: timed(lambda: self._launch(plans), self._device))
+        return {name: sum(each) / steps / 1e6 for name, each in times.items() if _HEAD_START_KERNEL not in name}
 
     def _time(self, plans: list[StepPlan]) -> tuple[float, list[PendingStep]]:
         """The fastest of a few rounds, after one that loads the kernels."""
@@ -175,9 +184,9 @@ def _serve(settings: Settings, answer: Callable[[object], object]) -> None:
         timer.sampling = replace(timer.sampling, **cell["sampling"])
         try:
             answer(
-                timer.decode(cell["batch"], cell["tokens"])
+                timer.decode(cell["batch"], cell["tokens"], cell["profile"])
                 if cell["phase"] == "decode"
-                else timer.prefill(cell["tokens"])
+                else timer.prefill(cell["tokens"], cell["profile"])
             )
         except (ArithmeticError, torch.OutOfMemoryError) as error:
             answer(_failure(error) | {"is_fatal": False})

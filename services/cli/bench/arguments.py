@@ -104,6 +104,7 @@ def _add_matrix(parser: argparse.ArgumentParser) -> None:
         metavar="JSON",
         help="As in `serve`. Several are compared.",
     )
+    add("--profile", action="store_true", help="Also trace each cell, and list the GPU kernels that take its time.")
     add("--top-k", type=count_or_zero, default=0, metavar="N", help="For sampling. Default: 0, which is off.")
     add("--top-p", type=positive_rate, default=1.0, metavar="P", help="For sampling. Default: 1, which is off.")
     add("--json-model-override-args", type=json_object, default={}, metavar="JSON", help="Keys for every config.")

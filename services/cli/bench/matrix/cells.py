@@ -9,6 +9,7 @@ from trunkline.cli.bench.floors import Floors
 from trunkline.cli.bench.matrix.models import Variant
 
 _REFERENCE = "torch"
+_LISTED_KERNELS = 5
 
 
 @dataclass
@@ -21,6 +22,7 @@ class Cell:
     share_of_floor: float | None = None
     distinct_experts: float | None = None
     uniform_distinct_experts: float | None = None
+    kernel_seconds: dict[str, float] = field(default_factory=dict)  # With --profile, the costliest first.
     error: str | None = None
 
     @property
@@ -37,6 +39,7 @@ class Cell:
         else:
             self.floor_seconds = floors.prefill_seconds(self.batch, self.tokens)
         self.seconds, self.error = answer.get("seconds"), answer.get("error")
+        self.kernel_seconds = answer.get("kernel_seconds", {})
         if self.seconds and self.floor_seconds:
             self.share_of_floor = self.floor_seconds / self.seconds
         if experts := answer.get("distinct_experts"):
@@ -80,12 +83,18 @@ def summary(results: list[ModelResult]) -> str:
     kernels = [f"{result.label}: {_listed(result.kernels)}" for result in results if result.kernels]
     failures = [f"{result.label}: {result.error}" for result in results if result.error]
     failures += [f"{result.label}, {cell.name}: {cell.error}" for result, cell in cells if cell.error]
-    sections = ("Kernels", kernels), ("Failed", failures)
+    profiles = [f"{result.label}, {cell.name}: {_costliest(cell)}" for result, cell in timed if cell.kernel_seconds]
+    sections = ("Kernels", kernels), ("Costliest kernels, in µs", profiles), ("Failed", failures)
     return "\n\n".join(parts + ["\n- ".join([f"{title}:", *lines]) for title, lines in sections if lines])
 
 
 def _listed(kernels: dict[str, str]) -> str:
     return ", ".join(f"{op}={name}" for op, name in kernels.items())
+
+
+def _costliest(cell: Cell) -> str:
+    kernels = itertools.islice(cell.kernel_seconds.items(), _LISTED_KERNELS)
+    return "; ".join(f"{name} {seconds * 1e6:,.0f}" for name, seconds in kernels)
 
 
 def _comparison(results: list[ModelResult]) -> str:

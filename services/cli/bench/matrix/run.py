@@ -33,7 +33,7 @@ class _Job:
     result: ModelResult
     settings: dict[str, Any]
     floors: Floors
-    sampling: dict[str, float]
+    options: dict[str, Any]  # For every cell.
     starts_alone: bool = False
 
     @property
@@ -101,7 +101,8 @@ def _job(result: ModelResult, arguments: argparse.Namespace, device: dict[str, A
         "kv_cache_memory_bytes": _CACHE_BYTES,
     }
     floors = Floors(shape, device["bandwidth"], gemm_rate, device["tflops"])
-    return _Job(result, settings, floors, {"top_k": arguments.top_k, "top_p": arguments.top_p})
+    sampling = {"top_k": arguments.top_k, "top_p": arguments.top_p}
+    return _Job(result, settings, floors, {"sampling": sampling, "profile": arguments.profile})
 
 
 def _take_fitting(waiting: list[_Job], free_bytes: float, most: int) -> list[_Job]:
@@ -135,7 +136,7 @@ async def _time_cells(job: _Job, child: "_Child") -> None:
     for cell in job.result.cells:
         if cell.is_pending:
             sizes = {"phase": cell.phase, "batch": cell.batch, "tokens": cell.tokens}
-            answer = await child.ask(sizes | {"sampling": job.sampling})
+            answer = await child.ask(sizes | job.options)
             cell.record(answer, job.floors)
             if answer.get("is_fatal"):
                 break

@@ -30,7 +30,9 @@ for cell in map(json.loads, sys.stdin):
     if (method, cell["batch"]) == ("fp8", 3):
         os.abort()
     time.sleep(60 * ((method, cell["batch"]) == ("mxfp8", 3)))
-    say(seconds=0.001 * cell["batch"] * (1 + cell["sampling"]["top_k"] * (settings["kernels"] == "{}")))
+    kernels = {"gemm": 7e-4, "norm": 2e-5} if cell["profile"] else {}
+    seconds = 0.001 * cell["batch"] * (1 + cell["sampling"]["top_k"] * (settings["kernels"] == "{}"))
+    say(seconds=seconds, kernel_seconds=kernels)
 """
 
 
@@ -53,6 +55,11 @@ def test_several_choices_of_kernels_are_compared_and_the_first_is_charted(tmp_pa
     document["results"][0]["cells"][1]["share_of_floor"] = None
     words = [each.text for each in ElementTree.fromstring(chart(document)).findall("{*}text")]
     assert words[-8] == "gpt_oss mxfp4" and words[-4:-1] == ["qwen3_moe int4", "87", "-"]
+
+
+def test_a_profile_names_each_cells_kernels(stand_ins, capsys):
+    matrix.run(build_parser().parse_args(["bench", "matrix", "--families", "kimi_k2", "--profile", *CELLS]))
+    assert "- kimi_k2 int4_experts, decode 3 x 700: gemm 700; norm 20\n" in capsys.readouterr().out
 
 
 def test_a_model_or_a_cell_that_fails_loses_nothing_else(tmp_path, stand_ins, capsys):
