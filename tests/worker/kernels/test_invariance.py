@@ -92,6 +92,14 @@ def test_products_are_right_and_the_same_at_every_size(interpreted, kind, shapes
         assert invariance_fault(kernel, one_tile, sizes, min_rows=2) is None
 
 
+@pytest.mark.parametrize("tokens", [1, pytest.param(19, marks=slow)])
+def test_an_ordered_split_has_the_bits_of_one_tile(interpreted, tokens):
+    reference = GemmOp(**CPU, inputs=384, outputs=256, out_dtype=torch.float32, format=FP8)
+    kernel = invariant(reference, "invariant_hopper")
+    assert disagreement(kernel, reference, [tokens]) is None
+    assert invariance_fault(kernel, invariant(reference, "one_tile"), [tokens], min_rows=2) is None
+
+
 @slow
 @pytest.mark.parametrize(
     ("kind", "shapes"), [(GemmOp, {**LINEAR, "format": FP8}), (Experts, experts(4, 2, 128, 64))], ids=name_of
@@ -173,10 +181,14 @@ def test_a_plan_of_decodes_has_every_split_once(monkeypatch, seed):
     for row, length in enumerate(lengths):
         splits = range(-(-length // SPLIT_POSITIONS)) if row in spread else [fixed_splits.ALL_SPLITS]
         own = [[head, row, row, length - 1, length, split] for split in splits for head in range(4)]
-        assert [job for job in jobs if job[1] == row] == own
+        assert sorted(job[:6] for job in jobs if job[1] == row) == sorted(own)
         if row in spread:
             first, count = spread[row]
-            assert jobs[4 * first : 4 * (first + count)] == own and first + count <= len(plan.partials)
+            assert all(job[6] == first + job[5] for job in jobs if job[1] == row)
+            assert first + count <= len(plan.partials)
+    assert len({(job[0], job[6]) for job in jobs}) == len(jobs)
+    sizes = [end if split < 0 else min(end - split * SPLIT_POSITIONS, SPLIT_POSITIONS) for *_, end, split, _ in jobs]
+    assert sizes == sorted(sizes, reverse=True)
 
 
 @slow

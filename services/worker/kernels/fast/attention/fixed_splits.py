@@ -25,20 +25,25 @@ _LOADED_AT_ONCE = tl.constexpr(16)
 
 class SplitPlan(NamedTuple):
     page_table: Tensor
-    # [jobs, 6]: a KV head, a query row, a slot, the start and end of the tile's positions, and a split or ALL_SPLITS.
+    # [jobs, 7]: a KV head, a query row, a slot, the start and end of the tile's positions, a split or ALL_SPLITS, and
+    # that split's row of `partials`.
     jobs: Tensor
     total: Tensor  # How many of them to run.
-    partials: Tensor  # For a job of one split: its heads' outputs before the division. Those jobs come first.
+    partials: Tensor  # For a job of one split: its heads' outputs before the division.
     stats: Tensor  # And each head's maximum and sum.
-    spread: Tensor | None = (
-        None  # [decodes, 3]: a query row, its first split among all, and its splits. Those may be 0.
-    )
+    spread: Tensor | None = None  # [decodes, 3]: a query row, its first row of `partials`, and its splits, or 0.
 
 
 @triton.jit
 def read_job(jobs, job):
-    at = jobs + job * 6
+    at = jobs + job * 7
     return tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4), tl.load(at + 5)
+
+
+@triton.jit
+def first_partial(jobs, job, HEADS: tl.constexpr, GROUP: tl.constexpr):
+    """Where a job of one split leaves its first head's results."""
+    return tl.load(jobs + job * 7 + 6) * HEADS + tl.load(jobs + job * 7) * GROUP
 
 
 @triton.jit
@@ -104,15 +109,15 @@ def cut_at_splits(spans: list[Span]) -> list[Span]:
 
 
 def plan_tiles(page_table: Tensor, jobs: Tensor) -> SplitPlan:
-    """For jobs without their last column. None is spread."""
+    """For jobs without their last two columns. None is spread."""
     unused = jobs.new_empty(1, dtype=torch.float32)
-    whole = torch.nn.functional.pad(jobs, (0, 1), value=ALL_SPLITS)
+    whole = torch.nn.functional.pad(jobs, (0, 2), value=ALL_SPLITS)
     return SplitPlan(page_table, whole, jobs.new_full((1,), len(jobs)), unused, unused)
 
 
 def plan_decodes(op: PagedAttention, page_table: Tensor, slots: Tensor, positions: Tensor) -> SplitPlan:
     """Without waiting for the device. A decode is spread if it has more than half of an SM's share of the step."""
-    positions, rows = positions.sort(descending=True)  # The longest start first, and only they may be spread.
+    positions, rows = positions.sort(descending=True)  # Only the longest may be spread.
     tiles = torch.stack([rows.int(), slots[rows], positions, positions + 1], dim=1)
     most = 1 if op.window else triton.cdiv(page_table.shape[1] * op.page_tokens, SPLIT_POSITIONS)
     if most == 1:
@@ -126,7 +131,11 @@ def plan_decodes(op: PagedAttention, page_table: Tensor, slots: Tensor, position
     firsts, pieces = ends - counts, torch.arange(capacity + len(slots), device=op.device)
     owners = torch.searchsorted(ends, pieces, right=True).clamp_(max=len(slots) - 1)
     numbers = torch.where(is_spread[owners], pieces - firsts[owners], ALL_SPLITS)
-    jobs = for_each_head(op, torch.column_stack([tiles[owners], numbers.int()]))
+    # Longest first, so that programs which take jobs in turns end together. A decode's last split may be very short.
+    lengths = positions[owners] + 1
+    lengths = torch.where(numbers < 0, lengths, (lengths - numbers * SPLIT_POSITIONS).clamp_(max=SPLIT_POSITIONS))
+    order = lengths.masked_fill_(pieces >= ends[-1], 0).argsort(descending=True)
+    jobs = for_each_head(op, torch.column_stack([tiles[owners], numbers.int(), pieces.int()])[order])
     spread = torch.stack([rows, firsts, counts.long() * is_spread], dim=1)[:most_spread].int()
     partials, stats = (jobs.new_empty(capacity, op.heads, size, dtype=torch.float32) for size in (op.head_dim, 2))
     return SplitPlan(page_table, jobs, (ends[-1:] * op.kv_heads).int(), partials, stats, spread)

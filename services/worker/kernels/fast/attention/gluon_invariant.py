@@ -4,7 +4,14 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from trunkline.worker.kernels.fast.attention.fixed_splits import SplitPlan, fold, positions_of, read_job, splits_of
+from trunkline.worker.kernels.fast.attention.fixed_splits import (
+    SplitPlan,
+    first_partial,
+    fold,
+    positions_of,
+    read_job,
+    splits_of,
+)
 from trunkline.worker.kernels.fast.attention.gluon_pipeline import (
     BY_ROWS,
     CONSUMER_ROWS,
@@ -78,7 +85,7 @@ def _consume(
             done += 1
             is_used, channels = rows < (end - start) * GROUP, gl.arange(0, DIM, gl.SliceLayout(0, layout))[None, :]
             if split >= 0:
-                places = job_in_turn(turn) * GROUP + rows
+                places = first_partial(jobs, job_in_turn(turn), HEADS, GROUP) + rows
                 gl.store(partials + places[:, None] * DIM + channels, acc, is_used[:, None])
                 gl.store(stats + 2 * places, row_max, is_used)
                 gl.store(stats + 2 * places + 1, row_sum, is_used)

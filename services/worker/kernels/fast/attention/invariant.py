@@ -13,7 +13,14 @@ import triton.language as tl
 from torch import Tensor
 
 from trunkline.worker.kernels.fast.attention import fixed_splits
-from trunkline.worker.kernels.fast.attention.fixed_splits import SplitPlan, fold, positions_of, read_job, splits_of
+from trunkline.worker.kernels.fast.attention.fixed_splits import (
+    SplitPlan,
+    first_partial,
+    fold,
+    positions_of,
+    read_job,
+    splits_of,
+)
 from trunkline.worker.kernels.fast.attention.gluon_common import unsupported_on_hopper
 from trunkline.worker.kernels.fast.attention.gluon_invariant import attend_on_hopper
 from trunkline.worker.kernels.fast.attention.gluon_prefill import PagedPrefillAttention
@@ -66,7 +73,7 @@ def _attend_tokens(
                 PAGE, BLOCK, oldest,
             )  # fmt: skip
             if split >= 0:
-                places = job * GROUP + rows
+                places = first_partial(jobs, job, HEADS, GROUP) + rows
                 tl.store(partials + places[:, None] * DIM + channels, output, inside)
                 tl.store(stats + 2 * places, lse, rows < GROUP)
                 tl.store(stats + 2 * places + 1, 1.0, rows < GROUP)

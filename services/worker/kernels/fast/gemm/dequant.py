@@ -192,12 +192,19 @@ def block_row(matrix, rows, N: tl.constexpr, BLOCK: tl.constexpr, ALTERNATING: t
 
 
 @triton.jit
+def quantize_rows(x):
+    """In FP8, with a scale for each row."""
+    wide = x.to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(wide), 1, keep_dims=True), 1e-30) / _E4M3_MAX
+    return (wide * (1 / scale)).to(tl.float8e4nv), scale
+
+
+@triton.jit
 def quantize_groups(x, values, scales, group_count, part, BLOCK: tl.constexpr, GROUPS: tl.constexpr):
     groups = part * GROUPS + tl.arange(0, GROUPS)[:, None]
     places = groups.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    wide = tl.load(x + places, groups < group_count, 0.0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(wide), 1, keep_dims=True), 1e-30) / _E4M3_MAX
-    tl.store(values + places, (wide * (1 / scale)).to(tl.float8e4nv), groups < group_count)
+    codes, scale = quantize_rows(tl.load(x + places, groups < group_count, 0.0))
+    tl.store(values + places, codes, groups < group_count)
     tl.store(scales + groups, scale, groups < group_count)
 
 

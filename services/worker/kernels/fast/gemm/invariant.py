@@ -6,8 +6,9 @@ single tile size are used. On Hopper, large batches in FP8 may likewise take Glu
 """
 
 import triton
+from torch import Tensor
 
-from trunkline.worker.kernels.fast.gemm import gluon_fp8
+from trunkline.worker.kernels.fast.gemm import gluon_fp8, ordered_split
 from trunkline.worker.kernels.fast.gemm.dequant import unsupported_weights
 from trunkline.worker.kernels.fast.gemm.grouped import TritonGroupedLinear, _Tile
 from trunkline.worker.kernels.fast.gemm.hopper import HopperExperts, HopperLinear
@@ -16,11 +17,13 @@ from trunkline.worker.kernels.fast.gemm.triton import TritonLinear
 from trunkline.worker.kernels.fast.moe.experts import TritonExperts
 from trunkline.worker.kernels.fast.runtime.launch import num_sms
 from trunkline.worker.kernels.ops.dense import WeightedOp
+from trunkline.worker.quantization.base import Matrix
 from trunkline.worker.quantization.fp8 import FP8
 from trunkline.worker.quantization.unquantized import PLAIN
 
 _LONG_SIDE = 64
 _MIN_BLOCK_K = 64  # Triton 3.6 miscompiles narrower dots on Hopper.
+_MAX_SPLIT_TOKENS = 32
 _FEW_ROWS = [Tile(16, 64, 128, 4, 6, swap=True), Tile(32, 64, 128, 4, 6, swap=True)]
 _LINEAR_TILES = {
     PLAIN: [*_FEW_ROWS, Tile(64, 64, 128, 4, 4, True), Tile(128, 128, 64, 4, 3, True), Tile(128, 256, 64, 8, 3, True)],
@@ -67,6 +70,12 @@ class InvariantHopperLinear(InvariantLinear, HopperLinear):
 
     def config(self, tokens: int) -> None:
         return None
+
+    def __call__(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        if len(x) <= _MAX_SPLIT_TOKENS:
+            ordered_split.multiply(self, x, matrix, out)
+        else:
+            super().__call__(x, matrix, out)
 
 
 class OneTileLinear(InvariantLinear):
