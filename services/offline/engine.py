@@ -4,6 +4,7 @@ import json
 import os
 import weakref
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, Self
 from urllib.parse import urlencode
@@ -110,19 +111,24 @@ class Engine:
         """
         from trunkline.offline.bucket import Bucket  # Here, since it imports torch.
 
-        def send() -> None:
-            self.post("/update_weights_from_shared_memory", **bucket.take(), **fields)
+        def send(tensors: dict[str, Any]) -> None:
+            self.post("/update_weights_from_shared_memory", **tensors, **fields)
             self._is_partly_updated = True
 
-        bucket = Bucket(bucket_bytes)
+        bucket, other = Bucket(bucket_bytes), Bucket(bucket_bytes)  # One is filled while the ranks read the other.
         self.post("/begin_weight_update")
         try:
-            for name, tensor in named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors:
-                if not bucket.fits(name, tensor):
-                    send()
-                bucket.add(name, tensor)
+            with ThreadPoolExecutor(1) as sender:
+                sent = sender.submit(lambda: None)
+                for name, tensor in named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors:
+                    if not bucket.fits(name, tensor):
+                        tensors = bucket.take()
+                        sent.result()
+                        sent, bucket, other = sender.submit(send, tensors), other, bucket
+                    bucket.add(name, tensor)
+                sent.result()
             if bucket:
-                send()
+                send(bucket.take())
             self._is_partly_updated = False
         finally:
             if not self._is_partly_updated:

@@ -202,9 +202,10 @@ def random_exponents(field: MatrixField, random: Any) -> Tensor:
 
 def _quantize_over(axes: tuple[int, ...], weight: Tensor) -> tuple[Tensor, Tensor]:
     """Values that differ only along these axes share a scale."""
-    wide = weight.float()
-    scales = (wide.abs().amax(axes, keepdim=True) / E4M3_MAX).clamp(min=torch.finfo(torch.float32).tiny)
-    return (wide / scales).to(E4M3), scales
+    # The contiguous axis goes first, in one pass over the weight: a live update waits for this.
+    largest = torch.linalg.vector_norm(weight, math.inf, axes[-1], keepdim=True).float().amax(axes, keepdim=True)
+    scales = (largest / E4M3_MAX).clamp(min=torch.finfo(torch.float32).tiny)
+    return (weight / scales).to(E4M3), scales
 
 
 _quantize_tensors, _quantize_rows = functools.partial(_quantize_over, (1, 2)), functools.partial(_quantize_over, (2,))
@@ -212,7 +213,8 @@ _quantize_tensors, _quantize_rows = functools.partial(_quantize_over, (1, 2)), f
 
 def _quantize_blocks(matrices: Tensor) -> tuple[Tensor, Tensor]:
     count, outputs, inputs = matrices.shape
-    padded = functional.pad(matrices, (0, -inputs % FP8_BLOCK, 0, -outputs % FP8_BLOCK))
+    padding = 0, -inputs % FP8_BLOCK, 0, -outputs % FP8_BLOCK
+    padded = functional.pad(matrices, padding) if any(padding) else matrices
     values, scales = _quantize_over((2, 4), padded.reshape(count, -(-outputs // FP8_BLOCK), FP8_BLOCK, -1, FP8_BLOCK))
     return values.reshape(padded.shape)[:, :outputs, :inputs], scales[:, :, 0, :, 0]
 

@@ -73,4 +73,6 @@ if __name__ == "__main__":
         instructions = sorted(set(re.findall(r"\b(?:wgmma\.mma_async|mma)\.sync\S+", kernel.asm["ptx"])))
         fits = kernel.metadata.shared <= SHARED_BYTES[90]
         waits = {"waits": kernel.asm["ptx"].count("try_wait"), "limits": kernel.asm["ptx"].count("trap;")}
-        print(json.dumps({"name": kernel.name, "fits": fits, "instructions": instructions, **waits}))
+        arithmetic = sorted({*re.findall(r"\b(?:fma|mul|add|sub|div|ex2|cvt|wgmma)\.\S*f32\S*", kernel.asm["ptx"])})
+        found = {"name": kernel.name, "fits": fits, "instructions": instructions, "arithmetic": arithmetic}
+        print(json.dumps(found | waits))

@@ -301,13 +301,15 @@ def test_fixed_splits_of_chosen_entries_are_right_over_several_launches(interpre
 
 
 @slow
-def test_for_hopper_each_product_has_one_kind_of_instruction_and_attention_is_one_binary():
+def test_for_hopper_each_product_has_one_kind_of_instruction_and_decode_has_prefills_arithmetic():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.worker.kernels.compile_for_hopper"]
     kernels = [json.loads(line) for line in subprocess.check_output(command, env=environment).splitlines()]
     assert all(kernel["fits"] for kernel in kernels)
-    for name in ("_invariant_tiles", "_attend_tokens"):  # One for each type of cache.
-        assert sum(kernel["name"] == name for kernel in kernels) == 1
+    assert sum(kernel["name"] == "_attend_tokens" for kernel in kernels) == 1
+    decode, prefill = (kernel["arithmetic"] for kernel in kernels if kernel["name"] == "_invariant_tiles")
+    assert decode == prefill and "mul.rn.f32" in decode
+    assert not {"mul.f32", "add.f32"} & {*decode}  # Without a rounding mode, the assembler may fuse them.
     for kernel in kernels:
         if kernel["name"] == "_invariant_tiles":
             assert kernel["waits"] == 3 * kernel["limits"] > 0  # A limited wait tries in three places.

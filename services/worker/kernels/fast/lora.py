@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from trunkline.worker.kernels.fast import lora_few_tokens
 from trunkline.worker.kernels.fast.moe.experts import TritonExperts
 from trunkline.worker.kernels.fast.moe.sort import Groups, group_pairs, local_expert
 from trunkline.worker.kernels.fast.runtime.launch import (
@@ -106,6 +107,9 @@ class TritonLora(LoraOp):
 
     def __call__(self, x: Tensor, plan: LoraPlan, lora: LoraWeights, out: Tensor, rows: Tensor | None = None) -> None:
         assert x.stride(1) == out.stride(1) == 1
+        if rows is None and lora_few_tokens.takes(self, len(x)):
+            lora_few_tokens.add_update(self, x, plan.keys, lora, out)
+            return
         groups, pairs = self.groups(plan), len(plan.keys)
         block_m, block_r = self.tile_rows(pairs), min(max(triton.next_power_of_2(self.rank), _MIN_BLOCK), 64)
         # Larger blocks would spill registers, or leave room for too few programs on an SM.

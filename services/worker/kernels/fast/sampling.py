@@ -1,7 +1,5 @@
 """Sampling in Triton, with no sort of the vocabulary. ops/sampling.py gives the meaning and the tables' layout."""
 
-from typing import ClassVar
-
 import torch
 import triton
 import triton.language as tl
@@ -57,8 +55,7 @@ def _process_logits(
     tl.store(processed + row * VOCAB + tokens, logit, inside)
     block_max = tl.max(tl.where(inside, tl.where(finite, logit, _INFINITY), -_INFINITY))
     tl.store(maxima + row * tl.num_programs(1) + block, block_max)
-    if lengths is not None:
-        tl.store(lengths + row, 0, block == 0)
+    tl.store(lengths + row, 0, block == 0)
 
 
 @triton.jit
@@ -139,12 +136,11 @@ def _truncate(
     best = tl.max(tl.load(maxima + blocks, blocks < BLOCKS, -_INFINITY))
     temperature, top_p, top_k, searches = _read_limits(slot, floats, ints, best)
     cutoff = _INFINITY
-    if lengths is not None:  # noqa: SIM102  (the outer test is decided at compile time)
-        if searches:
-            PARTS: tl.constexpr = (VOCAB + _SCANNED - 1) // _SCANNED
-            length, own_masses = tl.load(lengths + row), masses + row * PARTS
-            cutoff, is_decided = _sorted_cutoff(shortlist, length, own_masses, temperature, top_p, top_k, PARTS)
-            searches = is_decided == 0
+    if searches:  # Many programs have listed the likely tokens, so this one scans the row only if that list fails.
+        PARTS: tl.constexpr = (VOCAB + _SCANNED - 1) // _SCANNED
+        length, own_masses = tl.load(lengths + row), masses + row * PARTS
+        cutoff, is_decided = _sorted_cutoff(shortlist, length, own_masses, temperature, top_p, top_k, PARTS)
+        searches = is_decided == 0
     if searches:
         # The search is slow, so first shortlist by a bound: the k-th largest block maximum, or a probability so small
         # that the whole vocabulary at it would not add up to 1 - top_p.
@@ -237,7 +233,6 @@ def _commit(
 
 class TritonSample(SampleOp):
     graph_safe = True
-    lists_in_parallel: ClassVar[bool] = False
 
     def __call__(self, logits: Tensor, slots: Tensor, positions: Tensor, tables: SamplingTables, out: Tensor) -> None:
         rows, blocks, launch = len(logits), triton.cdiv(self.vocab_size, _BLOCK), pdl_args(self.device)
@@ -246,16 +241,13 @@ class TritonSample(SampleOp):
         maxima, draws, bounds = (logits.new_empty(rows, dim) for dim in (blocks, blocks, 2))
         winners = slots.new_empty(rows, blocks)
         parts = triton.cdiv(self.vocab_size, _SCANNED.value)
-        lengths, masses = (
-            (slots.new_empty(rows), logits.new_empty(rows, parts)) if self.lists_in_parallel else [None] * 2
-        )
+        lengths, masses = slots.new_empty(rows), logits.new_empty(rows, parts)
         _process_logits[(rows, blocks)](
             logits, slots, positions, floats, ints, flags, bias, masks, processed, maxima, lengths, self.vocab_size,
             _BLOCK, **launch,
         )  # fmt: skip
         shared = processed, maxima, slots, floats, ints, shortlists, lengths, masses
-        if self.lists_in_parallel:
-            _list_likely[(rows, parts)](*shared, self.vocab_size, blocks, num_warps=8, **launch)
+        _list_likely[(rows, parts)](*shared, self.vocab_size, blocks, num_warps=8, **launch)
         _truncate[(rows,)](*shared, bounds, self.vocab_size, blocks, num_warps=16, **launch)
         _draw_blocks[(rows, blocks)](
             processed, bounds, slots, positions, floats, ints, draws, winners, self.vocab_size, _BLOCK, **launch
@@ -264,9 +256,3 @@ class TritonSample(SampleOp):
             draws, winners, bounds, slots, positions, ints, flags, next_input, out, self.vocab_size, blocks,
             num_warps=1, **launch,
         )  # fmt: skip
-
-
-class ShortlistSample(TritonSample):
-    """Many programs list a row's likely tokens, so that one program need scan the row only if that list fails."""
-
-    lists_in_parallel = True

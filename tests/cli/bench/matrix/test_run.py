@@ -45,10 +45,10 @@ def stand_ins(monkeypatch):
 
 def test_several_choices_of_kernels_are_compared_and_the_first_is_charted(tmp_path, stand_ins, capsys):
     flags = ["--families", "qwen3_moe", "gpt_oss", "--formats", "int4", "mxfp4", "--cache-types", "bf16", *CELLS]
-    flags += ["--kernels", "{}", '{"sample": "shortlist"}', "--top-k", "3", "--output-file", str(tmp_path / "m")]
+    flags += ["--kernels", "{}", '{"sample": "torch"}', "--top-k", "3", "--output-file", str(tmp_path / "m")]
     matrix.run(build_parser().parse_args(["bench", "matrix", *flags]))
     headings, _, *rows = capsys.readouterr().out.split("\n\n")[1].replace(" ", "").splitlines()
-    assert headings == "|Model|Cell|µs,default|µs,sample=shortlist|"
+    assert headings == "|Model|Cell|µs,default|µs,sample=torch|"
     assert len(rows) == 6 and rows[4] == "|gpt_ossmxfp4|decode3x700|12,000|3,000(4.00x)|"
     document = json.loads((tmp_path / "m").read_text())
     document["results"][0]["cells"][0]["share_of_floor"] = 0.874

@@ -35,13 +35,13 @@ def quick_sort(monkeypatch):
 @pytest.mark.gpu(gib=2, seconds=20)
 def test_on_the_gpu():
     reference = SampleOp(dtype=torch.bfloat16, device=torch.device("cuda", 0), vocab_size=151_936)
-    assert disagreement(fast_kernel(reference, "shortlist"), reference, [1, 11, 256]) is None
+    assert disagreement(fast_kernel(reference, "triton"), reference, [1, 11, 256]) is None
 
 
 @pytest.mark.slow
 def test_it_passes_the_start_up_check(quick_sort):
     reference = SampleOp(dtype=torch.float32, device=CPU, vocab_size=5300)
-    assert disagreement(fast_kernel(reference, "shortlist"), reference, [11]) is None
+    assert disagreement(fast_kernel(reference, "triton"), reference, [11]) is None
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_the_cutoff_is_the_references(monkeypatch, quick_sort, logits, top_k, to
     masks = (allowed << torch.arange(32)).sum(-1).int()
     ints = torch.tensor([IntParams(top_k, is_constrained=1)], dtype=torch.int32)
     tables = SamplingTables(torch.tensor([floats]), ints, zero, zero.float(), masks, zero.repeat(2))
-    kernel = fast_kernel(SampleOp(dtype=torch.float32, device=CPU, vocab_size=VOCAB), "shortlist")
+    kernel = fast_kernel(SampleOp(dtype=torch.float32, device=CPU, vocab_size=VOCAB), "triton")
     with (
         mock.patch.object(sampling, "_draw_blocks") as draw,
         mock.patch.object(sampling, "_commit"),

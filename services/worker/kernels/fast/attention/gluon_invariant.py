@@ -30,7 +30,7 @@ from trunkline.worker.kernels.fast.attention.gluon_pipeline import (
 )
 from trunkline.worker.kernels.fast.attention.triton import _LOG2_E, LOG2_E
 from trunkline.worker.kernels.fast.runtime.launch import num_sms, pdl_args, pdl_sync
-from trunkline.worker.kernels.ops.attention import PagedAttention
+from trunkline.worker.kernels.ops.attention import DecodeAttention, PagedAttention
 
 
 @gluon.jit
@@ -41,6 +41,7 @@ def _produce(
     BLOCK: gl.constexpr = rings[1][0].shape[1]
     DIM: gl.constexpr = rings[1][0].shape[2]
     ROW: gl.constexpr = KV_HEADS * 2 * DIM
+    CONSUMERS: gl.constexpr = rings[3].shape[0]
     staging, count, done = make_staging(cache, rings), 0, 0
     for turn in range(count_turns(gl.load(total))):
         kv_head, row, slot, start, end, split = read_job(jobs, job_in_turn(turn))
@@ -51,9 +52,9 @@ def _produce(
             low, high = positions_of(number, end, WINDOW)
             last, blocks = (high - 1) // BLOCK * BLOCK, count_blocks(start - low, high - low, WINDOW, BLOCK)
             ids = load_last_keys(rings, count, head_cache, pages, last, oldest, high, ROW, PAGE)
-            for half in range(2):
+            for half in range(CONSUMERS):
                 offsets, present = query_offsets(half, kv_head, end - start, HEADS, HEADS // KV_HEADS, DIM, BY_ROWS)
-                fill(rings[0], 2 * done + half, query + row.to(gl.int64) * HEADS * DIM + offsets, present)
+                fill(rings[0], CONSUMERS * done + half, query + row.to(gl.int64) * HEADS * DIM + offsets, present)
             count = load_blocks(rings, staging, count, head_cache, pages, ids, last, blocks, oldest, high, ROW, PAGE)
             done += 1
 
@@ -110,21 +111,32 @@ def _consume(
 def _invariant_tiles(
     query, cache, page_table, table_stride, jobs, total, sinks, outputs, scale, value_scale,
     WINDOW: gl.constexpr, HEADS: gl.constexpr, KV_HEADS: gl.constexpr, DIM: gl.constexpr, PAGE: gl.constexpr,
-    BLOCK: gl.constexpr, PDL: gl.constexpr,
+    BLOCK: gl.constexpr, CONSUMERS: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
-    rings = make_rings(query, cache, BLOCK, DIM)
+    rings = make_rings(query, cache, BLOCK, DIM, CONSUMERS)
     pdl_sync(PDL)
-    gl.warp_specialize(
-        [
-            (_consume, (outputs, sinks, jobs, total, scale, value_scale, rings, WINDOW, HEADS, KV_HEADS,
-                        gl.constexpr(0))),
-            (_consume, (outputs, sinks, jobs, total, scale, value_scale, rings, WINDOW, HEADS, KV_HEADS,
-                        gl.constexpr(1))),
-            (_produce, (query, cache, page_table, table_stride, jobs, total, rings, WINDOW, HEADS, KV_HEADS, PAGE)),
-        ],
-        [4, 4],
-        [224, 56],  # Registers for each thread of a consumer and of the producer.
-    )  # fmt: skip
+    if CONSUMERS == 1:
+        gl.warp_specialize(
+            [
+                (_consume, (outputs, sinks, jobs, total, scale, value_scale, rings, WINDOW, HEADS, KV_HEADS,
+                            gl.constexpr(0))),
+                (_produce, (query, cache, page_table, table_stride, jobs, total, rings, WINDOW, HEADS, KV_HEADS, PAGE)),
+            ],
+            [4],
+            [128],
+        )  # fmt: skip
+    else:
+        gl.warp_specialize(
+            [
+                (_consume, (outputs, sinks, jobs, total, scale, value_scale, rings, WINDOW, HEADS, KV_HEADS,
+                            gl.constexpr(0))),
+                (_consume, (outputs, sinks, jobs, total, scale, value_scale, rings, WINDOW, HEADS, KV_HEADS,
+                            gl.constexpr(1))),
+                (_produce, (query, cache, page_table, table_stride, jobs, total, rings, WINDOW, HEADS, KV_HEADS, PAGE)),
+            ],
+            [4, 4],
+            [224, 56],  # Registers for each thread of a consumer and of the producer.
+        )  # fmt: skip
 
 
 def attend_on_hopper(
@@ -136,5 +148,6 @@ def attend_on_hopper(
     _invariant_tiles[(programs,)](
         query, cache, plan.page_table, plan.page_table.stride(0), plan.jobs, plan.total, sinks,
         (out, scratch, plan.partials, plan.stats), scale * LOG2_E, 1.0, op.window, op.heads, op.kv_heads, op.head_dim,
-        op.page_tokens, block_size(op.head_dim), enable_fp_fusion=False, **pdl_args(op.device),
+        op.page_tokens, block_size(op.head_dim), 1 if isinstance(op, DecodeAttention) else 2,
+        enable_fp_fusion=False, **pdl_args(op.device),
     )  # fmt: skip

@@ -72,14 +72,17 @@ def _make_ring(dtype: gl.constexpr, SLOTS: gl.constexpr, ROWS: gl.constexpr, DIM
 
 
 @gluon.jit
-def make_rings(query, cache, BLOCK: gl.constexpr, DIM: gl.constexpr):
-    """Rings of queries, keys and values, and the barriers at which the consumers wait for their turns."""
+def make_rings(query, cache, BLOCK: gl.constexpr, DIM: gl.constexpr, CONSUMERS: gl.constexpr = 2):
+    """Rings of queries, keys and values, and the barriers at which the consumers wait for their turns.
+
+    One consumer is enough for decodes. Its queries take less room, which lets more values be in flight.
+    """
     dtype: gl.constexpr = gl.float16 if cache.dtype.element_ty.is_fp8e4nv() else query.dtype.element_ty
     return (
-        _make_ring(dtype, 4 if DIM <= 128 else 2, CONSUMER_ROWS, DIM, 1),
-        _make_ring(dtype, 2, BLOCK, DIM, 2),
-        _make_ring(dtype, 2, BLOCK, DIM, 2),
-        make_barriers(2, 1),
+        _make_ring(dtype, CONSUMERS * (2 if DIM <= 128 else 1), CONSUMER_ROWS, DIM, 1),
+        _make_ring(dtype, 2, BLOCK, DIM, CONSUMERS),
+        _make_ring(dtype, 4 - CONSUMERS, BLOCK, DIM, CONSUMERS),
+        make_barriers(CONSUMERS, 1),
     )
 
 
@@ -170,10 +173,17 @@ def load_blocks(
 @gluon.jit
 def _start_scores(queries, keys, count, turns, layout: gl.constexpr, HALF: gl.constexpr):
     block = await_full(keys, count).permute((1, 0))
-    await_slot(turns, 2 * count + HALF, 1 - HALF)  # The consumers take turns on the tensor cores (ping-pong).
+    if turns.shape[0] > 1:
+        await_slot(turns, 2 * count + HALF, 1 - HALF)  # The consumers take turns on the tensor cores (ping-pong).
     BLOCK: gl.constexpr = block.shape[1]
     unused = gl.zeros([CONSUMER_ROWS, BLOCK], gl.float32, layout)
     return hopper.warpgroup_mma(queries, block, unused, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _pass_turn(turns, HALF: gl.constexpr):
+    if turns.shape[0] > 1:
+        mbarrier.arrive(turns.index(1 - HALF))
 
 
 @gluon.jit
@@ -212,9 +222,10 @@ def attend_blocks(
     score_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK, 16])
     acc_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, DIM, 16])
     prob_layout: gl.constexpr = gl.DotOperandLayout(0, acc_layout, 2)
-    query = await_full(queries, 2 * turn + HALF)
+    own_query = turns.shape[0] * turn + HALF
+    query = await_full(queries, own_query)
     qk = _start_scores(query, keys, count, turns, score_layout, HALF)
-    mbarrier.arrive(turns.index(1 - HALF))
+    _pass_turn(turns, HALF)
     scores = hopper.warpgroup_mma_wait(0, deps=[qk])
     free(keys, count)
     last, blocks = (end - 1) // BLOCK * BLOCK, count_blocks(start, end, WINDOW, BLOCK)
@@ -235,7 +246,7 @@ def attend_blocks(
             rounded = round_probs(probs, values[0].dtype, prob_layout)
             qk = _start_scores(query, keys, count, turns, score_layout, HALF)
             pv = hopper.warpgroup_mma(rounded, await_full(values, count - 1), acc, is_async=True)
-            mbarrier.arrive(turns.index(1 - HALF))
+            _pass_turn(turns, HALF)
             scores = hopper.warpgroup_mma_wait(1, deps=[qk])
             free(keys, count)
             if not unmasked:
@@ -243,11 +254,11 @@ def attend_blocks(
             probs, rescale, row_max = softmax_step(scores, row_max, scale)
             row_sum = gl.fma(row_sum, rescale, gl.sum(probs, 1))
             # This wait ends at once. It is a loop, so the assembler cannot move the next wait above the softmax.
-            await_slot(queries[1], 2 * turn + HALF)
+            await_slot(queries[1], own_query)
             acc, rounded = hopper.warpgroup_mma_wait(0, deps=[pv, rounded])
             free(values, count - 1)
             acc *= gl.convert_layout(rescale, gl.SliceLayout(1, acc_layout), assert_trivial=True)[:, None]
-    free(queries, 2 * turn + HALF)
+    free(queries, own_query)
     rounded = round_probs(probs, values[0].dtype, prob_layout)
     pv = hopper.warpgroup_mma(rounded, await_full(values, count), acc, is_async=True)
     acc = hopper.warpgroup_mma_wait(0, deps=[pv])

@@ -1,4 +1,4 @@
-"""Batch-invariant attention: one compiled kernel runs decode and prefill, so a token has the same bits in any chunk.
+"""Batch-invariant attention: one kernel runs decode and prefill, so a token has the same bits in any chunk.
 
 A program takes all the query heads that share a KV head, for a few tokens or for one. It visits blocks of positions
 that start at multiples of their size, within `fixed_splits`. A block that a token does not see adds zeros to its sums,

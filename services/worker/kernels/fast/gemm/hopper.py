@@ -3,14 +3,14 @@
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from trunkline.worker.kernels.fast.gemm import gluon_fp8, skinny
+from trunkline.worker.kernels.fast.gemm import gluon_four_bit, gluon_fp8, skinny
 from trunkline.worker.kernels.fast.gemm.dequant import WEIGHT_ONLY, quantize_fp8
 from trunkline.worker.kernels.fast.gemm.gluon_fp8 import TILE_OUTPUTS, TILE_ROWS
 from trunkline.worker.kernels.fast.gemm.skinny import DOWN, GATE_UP, LINE_INPUTS, LINEAR, Tiling
 from trunkline.worker.kernels.fast.gemm.triton import TritonLinear
 from trunkline.worker.kernels.fast.moe.experts import TritonExperts
 from trunkline.worker.kernels.fast.moe.sort import group_pairs
-from trunkline.worker.kernels.fast.runtime.launch import num_sms
+from trunkline.worker.kernels.fast.runtime.launch import num_sms, sm_major
 from trunkline.worker.quantization.base import Matrix
 from trunkline.worker.quantization.fp8 import FP8
 from trunkline.worker.quantization.unquantized import PLAIN
@@ -73,6 +73,13 @@ class HopperExperts(TritonExperts):
         row_tiles = 1 if pairs <= 4 * self.experts else 2
         return Tiling(row_tiles, 2, 2, 2, 2), Tiling(row_tiles, 2, 4, 1, 2)
 
+    def four_bit_rows(self, tokens: int) -> int | None:
+        """Gluon's tile, for batches beyond the skinny GEMM's. Most experts then fit in one."""
+        if not self.format.is_four_bit or sm_major(self.device) != 9:
+            return None
+        mean_rows = tokens * self.top_k / self.experts
+        return 32 if mean_rows <= 26 else 64 if mean_rows <= 56 else 128
+
     def has_large_tiles(self, tokens: int) -> bool:
         is_half_full = 2 * tokens * self.top_k >= TILE_ROWS * self.experts
         return is_half_full and gluon_fp8.takes(self, 2 * self.intermediate, self.hidden)
@@ -80,15 +87,20 @@ class HopperExperts(TritonExperts):
     def __call__(
         self, x: Tensor, ids: Tensor, weights: Tensor, first: int, gate_up: Matrix, down: Matrix, out: Tensor
     ) -> None:
-        if not ((configs := self.configs(len(x))) or self.has_large_tiles(len(x))):
+        configs, four_bit_rows = self.configs(len(x)), self.four_bit_rows(len(x))
+        if not (configs or four_bit_rows or self.has_large_tiles(len(x))):
             super().__call__(x, ids, weights, first, gate_up, down, out)
             return
-        groups = group_pairs(ids, first, self.local_experts, configs[0].rows if configs else TILE_ROWS)
+        groups = group_pairs(ids, first, self.local_experts, configs[0].rows if configs else four_bit_rows or TILE_ROWS)
         partials = x.new_empty(ids.numel(), self.hidden)
         if configs:
             inner = x.new_empty(ids.numel(), self.intermediate)
             skinny.multiply(self, GATE_UP, configs[0], x, gate_up, inner, groups)
             skinny.multiply(self, DOWN, configs[1], inner, down, partials, groups)
+        elif four_bit_rows:
+            inner = x.new_empty(ids.numel(), self.intermediate)
+            gluon_four_bit.multiply(self.format, x, gate_up, inner, groups, four_bit_rows, self.activation_constants)
+            gluon_four_bit.multiply(self.format, inner, down, partials, groups, four_bit_rows)
         else:
             quantized, rounded = quantize_fp8(x, self.format.block), self.dtype if self.rounds_activation else None
             inner, scales = gluon_fp8.gate_and_up(*quantized, gate_up, groups, self.activation_constants, rounded)

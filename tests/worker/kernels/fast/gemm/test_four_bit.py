@@ -1,4 +1,4 @@
-"""The four-bit kernels that run on request: in the interpreter, compiled for Hopper, and on a GPU."""
+"""The four-bit kernels for large batches: in the interpreter, compiled for Hopper, and on a GPU."""
 
 import importlib
 import json
@@ -17,7 +17,7 @@ from trunkline.worker.kernels.ops.moe import Experts
 from trunkline.worker.quantization.int4 import Int4
 
 triton = pytest.importorskip("triton")
-four_bit = pytest.importorskip("trunkline.worker.kernels.fast.gemm.four_bit")
+hopper = pytest.importorskip("trunkline.worker.kernels.fast.gemm.hopper")
 interpreted = pytest.mark.skipif(not triton.knobs.runtime.interpret, reason="the interpreter is for CPUs")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy remarks on infinities in masked lanes.
 
@@ -36,12 +36,6 @@ def test_a_dequantized_linear_layer(format):
 
 
 @interpreted
-def test_dequantized_experts(monkeypatch):
-    monkeypatch.setattr(four_bit, "_MIN_DEQUANTIZED_ROWS", 1)
-    assert_agrees(Experts(**ON_CPU, **experts(4, 2, 96, 96, local_experts=2, **GPT_OSS)), "dequantized", [8])
-
-
-@interpreted
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("shapes", "tokens"),
@@ -54,14 +48,16 @@ def test_dequantized_experts(monkeypatch):
 )
 def test_gluon_experts(monkeypatch, shapes, tokens):
     kernels = importlib.import_module("tests.support.gluon").interpreted("gemm.gluon_four_bit")
-    monkeypatch.setattr(four_bit, "gluon_four_bit", kernels)
-    assert_agrees(Experts(**ON_CPU, **shapes), "gluon", [tokens])
+    monkeypatch.setattr(hopper, "gluon_four_bit", kernels)
+    monkeypatch.setattr(hopper, "sm_major", lambda _: 9)
+    monkeypatch.setattr(hopper.HopperExperts, "configs", lambda *_: None)
+    assert_agrees(Experts(**ON_CPU, **shapes), "hopper", [tokens])
 
 
 @pytest.mark.slow
 def test_gluon_experts_compile_for_hopper():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    flags = ["gpt-oss-20b", "--ops", "experts", "--kernel", "gluon", "--tokens", "8192"]
+    flags = ["gpt-oss-20b", "--ops", "experts", "--kernel", "hopper", "--tokens", "8192"]
     output = subprocess.check_output([sys.executable, "-m", "tests.support.hopper", *flags], env=environment)
     kernels = [each for each in map(json.loads, output.splitlines()) if each["kernel"] == "_four_bit_gemm"]
     assert len(kernels) == 2
@@ -75,14 +71,13 @@ def test_gluon_experts_compile_for_hopper():
     ("name", "kind", "shapes"),
     [
         ("dequantized", GemmOp, {"inputs": 2048, "outputs": 5120, "format": NVFP4, "out_dtype": torch.bfloat16}),
-        ("dequantized", Experts, experts(8, 4, 2880, 2880, **GPT_OSS)),
-        ("gluon", Experts, experts(8, 4, 2880, 2880, **GPT_OSS)),
-        ("gluon", Experts, experts(16, 8, 2048, 768, format=NVFP4)),
-        ("gluon", Experts, experts(16, 8, 2048, 768, format=INT4_ZEROS)),
+        ("hopper", Experts, experts(8, 4, 2880, 2880, **GPT_OSS)),
+        ("hopper", Experts, experts(16, 8, 2048, 768, format=NVFP4)),
+        ("hopper", Experts, experts(16, 8, 2048, 768, format=INT4_ZEROS)),
     ],
 )
 def test_on_the_gpu(name, kind, shapes):
-    if name == "gluon" and torch.cuda.get_device_capability()[0] != 9:
+    if name == "hopper" and torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("it needs a Hopper GPU")
     reference = kind(dtype=torch.bfloat16, device=torch.device("cuda", 0), **shapes)
-    assert_agrees(reference, name, [30, 90, 8448] if name == "gluon" else [700, 8448])
+    assert_agrees(reference, name, [30, 90, 8448] if name == "hopper" else [700, 8448])
