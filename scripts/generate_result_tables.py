@@ -1,5 +1,6 @@
 """Rewrites each table that follows a `<!-- results: NAME -->` line in the docs, from docs/results/."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator
 
@@ -40,6 +41,16 @@ TRAFFIC = [
     ("1 prompt of 32,000 tokens: decode tok/s", "batch-32k", {"requests": 1}, DECODE),
     ("8 prompts of 32,000 tokens: decode tok/s", "batch-32k", {"requests": 8}, DECODE),
     ("256 prompts of 512 tokens, 160 out: decode tok/s", "batch-256", {}, DECODE),
+]
+# A feature, a workload, the results' files with the feature and without, and the figure.
+SERVED, LONG = "`serving`, req/s", "1 x 32,000 tokens, decode tok/s"
+FEATURES = [
+    ("[Deterministic mode](determinism.md)", SERVED, "deterministic-serving", "serving", REQUESTS),
+    ("", LONG, "deterministic-32k", "batch-32k", DECODE),
+    ("", "1 x 32,000 tokens, prefill tok/s", "deterministic-32k", "batch-32k", PREFILL),
+    ("[LoRA](lora.md) on, with no adapter loaded", SERVED, "lora-none", "serving", REQUESTS),
+    ("Eight adapters of rank 16 on attention", SERVED, "lora-attention", "serving", REQUESTS),
+    ("On the experts too", SERVED, "lora-experts", "serving", REQUESTS),
 ]
 
 Table = Iterable[list[object]]  # The headings, and then the rows.
@@ -108,6 +119,30 @@ def sizes(model: str, files: str) -> Table:
         yield [each["requests"], each["input_len"], each["output_len"], with_floor(each, DECODE), each.get(PREFILL, "")]
 
 
+def feature_costs() -> Table:
+    yield ["Feature", "Workload", "With it", "Without", "Loss"]
+    for feature, workload, file, plain_file, figure in FEATURES:
+        own, plain = row(FP8, file)[figure], row(FP8, plain_file, requests=row(FP8, file)["requests"])[figure]
+        yield [feature, workload, own, plain, f"{1 - own / plain:.1%}"]
+
+
+def hisparse() -> Table:
+    yield ["Batch", "Decode tok/s", "Without HiSparse", "Buffer hits %", "Prefill tok/s", "Without HiSparse"]
+    for each in rows("DeepSeek-V3.2", "hisparse"):
+        [plain] = rows("DeepSeek-V3.2", "batch", requests=each["requests"]) or [dict.fromkeys(each, "")]
+        yield [each["requests"], each[DECODE], plain[DECODE], each["buffer_hit_percent"], each[PREFILL], plain[PREFILL]]
+
+
+def newest_families() -> Table:
+    contexts = 1024, 4096, 65536
+    yield ["Model", *(f"Batch 64 x {each:,}" for each in contexts), "Batch 1 x 4,096", "Its time at 65,536"]
+    for result in json.loads((DOCS / "results" / "matrix-newest.json").read_text())["results"]:
+        cells = {(cell["batch"], cell["tokens"]): cell for cell in result["cells"] if cell["phase"] == "decode"}
+        shares = (cells[size]["share_of_floor"] for size in (*((64, each) for each in contexts), (1, 4096)))
+        growth = cells[1, 65536]["seconds"] / cells[1, 4096]["seconds"]
+        yield [f"`{result['family']}` {result['format']}", *(f"{each:.0%}" for each in shares), f"{growth:.2f}x"]
+
+
 TABLES = {
     "beside-sglang": beside_sglang,
     "headline": headline,
@@ -118,6 +153,9 @@ TABLES = {
     "other-models": other_models,
     "deepseek-v4": lambda: sizes("DeepSeek-V4-Flash", "batch"),
     "fp8-cache": lambda: sizes(FP8, "fp8-cache*"),
+    "feature-costs": feature_costs,
+    "hisparse": hisparse,
+    "newest-families": newest_families,
     "planner": error_table,
 }
 
