@@ -112,8 +112,13 @@ class Engine:
         from trunkline.offline.bucket import Bucket  # Here, since it imports torch.
 
         def send(tensors: dict[str, Any]) -> None:
-            self.post("/update_weights_from_shared_memory", **tensors, **fields)
-            self._is_partly_updated = True
+            # Set first, since the ranks go on writing if a second Ctrl-C ends the wait for their reply.
+            was_partly_updated, self._is_partly_updated = self._is_partly_updated, True
+            try:
+                self.post("/update_weights_from_shared_memory", **tensors, **fields)
+            except EngineError:
+                self._is_partly_updated = was_partly_updated
+                raise
 
         bucket, other = Bucket(bucket_bytes), Bucket(bucket_bytes)  # One is filled while the ranks read the other.
         self.post("/begin_weight_update")
@@ -127,8 +132,8 @@ class Engine:
                         sent, bucket, other = sender.submit(send, tensors), other, bucket
                     bucket.add(name, tensor)
                 sent.result()
-            if bucket:
-                send(bucket.take())
+                if bucket:  # In the thread too, so that Ctrl-C does not free memory that the ranks are reading.
+                    sender.submit(send, bucket.take()).result()
             self._is_partly_updated = False
         finally:
             if not self._is_partly_updated:
