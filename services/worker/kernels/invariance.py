@@ -52,7 +52,7 @@ class InvariantTable(KernelTable):
 def invariance_fault(kernel: Op, baseline: Op, sizes: list[int], min_rows: int) -> str | None:
     """Compares the bits of a GEMM's rows, in batches of each size, with those of `baseline` in one larger batch."""
     if not (rows_of := _ROWS.get(kernel.name)):
-        return None  # Other ops run the same code at every batch size. The whole model is compared later.
+        return None  # Other ops have one order of sums by design. The whole model is compared later.
     total = max(sizes) + min_rows + 3
     run = rows_of(kernel, total, RandomInputs(kernel.device, seed=0))
     expected = run(baseline, slice(total))

@@ -23,7 +23,6 @@ from trunkline.worker.quantization.unquantized import PLAIN
 
 _LONG_SIDE = 64
 _MIN_BLOCK_K = 64  # Triton 3.6 miscompiles narrower dots on Hopper.
-_MAX_SPLIT_TOKENS = 32
 _FEW_ROWS = [Tile(16, 64, 128, 4, 6, swap=True), Tile(32, 64, 128, 4, 6, swap=True)]
 _LINEAR_TILES = {
     PLAIN: [*_FEW_ROWS, Tile(64, 64, 128, 4, 4, True), Tile(128, 128, 64, 4, 3, True), Tile(128, 256, 64, 8, 3, True)],
@@ -72,7 +71,7 @@ class InvariantHopperLinear(InvariantLinear, HopperLinear):
         return None
 
     def __call__(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        if len(x) <= _MAX_SPLIT_TOKENS:
+        if ordered_split.pays(self, len(x)):
             ordered_split.multiply(self, x, matrix, out)
         else:
             super().__call__(x, matrix, out)

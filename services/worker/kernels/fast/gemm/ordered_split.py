@@ -17,6 +17,7 @@ from trunkline.worker.quantization.base import Matrix
 
 _COLUMNS, _WARPS, _SUMMED_COLUMNS = 128, 4, 128
 _LOADED_AT_ONCE = 32
+_MAX_TOKENS, _MAX_PRODUCT_BYTES = 32, 12 << 20
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -56,6 +57,11 @@ def _sum_in_order(
         for at in tl.static_range(AT_ONCE):
             acc += loaded[at][0] * loaded[at][1]
     tl.store(out + token * N + columns, epilogue(acc, row_scales, bias, held), columns < N)
+
+
+def pays(op: GemmOp, tokens: int) -> bool:
+    """The products are written and read again, so they must stay in the L2 cache."""
+    return tokens <= _MAX_TOKENS and 4 * tokens * op.outputs * op.inputs // op.format.block <= _MAX_PRODUCT_BYTES
 
 
 def multiply(op: GemmOp, x: Tensor, matrix: Matrix, out: Tensor) -> None:
