@@ -16,6 +16,7 @@ from tests.support.checkpoints import VOCAB_SIZE, write_checkpoint
 from tests.support.servers import serving
 
 NAMES = ["router_logits", "cached_router_logits"]
+DRAFTS = ["--speculative-algorithm", "NGRAM", "--speculative-disable-backoff"]  # Back-off depends on timing.
 # A file, a text in it, and what goes in before that text.
 EDITS = [
     (
@@ -37,9 +38,7 @@ EDITS = [
 ]
 
 
-@pytest.mark.parametrize(
-    "flags", [[], pytest.param(["--speculative-algorithm", "NGRAM"], marks=pytest.mark.slow)], ids=["plain", "drafts"]
-)
+@pytest.mark.parametrize("flags", [[], pytest.param(DRAFTS, marks=pytest.mark.slow)], ids=["plain", "drafts"])
 def test_router_logits_come_back_through_chunks_preemption_and_prefix_hits(tmp_path, flags):
     source = shutil.copytree(Path(trunkline.__file__).parent, tmp_path / "source" / "trunkline")
     for name, anchor, added in EDITS:
