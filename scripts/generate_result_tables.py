@@ -42,11 +42,11 @@ TRAFFIC = [
     ("8 prompts of 32,000 tokens: decode tok/s", "batch-32k", {"requests": 8}, DECODE),
     ("256 prompts of 512 tokens, 160 out: decode tok/s", "batch-256", {}, DECODE),
 ]
+SERVED = "`serving`, req/s"
 # A feature, a workload, the results' files with the feature and without, and the figure.
-SERVED, LONG = "`serving`, req/s", "1 x 32,000 tokens, decode tok/s"
 FEATURES = [
     ("[Deterministic mode](determinism.md)", SERVED, "deterministic-serving", "serving", REQUESTS),
-    ("", LONG, "deterministic-32k", "batch-32k", DECODE),
+    ("", "1 x 32,000 tokens, decode tok/s", "deterministic-32k", "batch-32k", DECODE),
     ("", "1 x 32,000 tokens, prefill tok/s", "deterministic-32k", "batch-32k", PREFILL),
     ("[LoRA](lora.md) on, with no adapter loaded", SERVED, "lora-none", "serving", REQUESTS),
     ("Eight adapters of rank 16 on attention", SERVED, "lora-attention", "serving", REQUESTS),
@@ -122,8 +122,9 @@ def sizes(model: str, files: str) -> Table:
 def feature_costs() -> Table:
     yield ["Feature", "Workload", "With it", "Without", "Loss"]
     for feature, workload, file, plain_file, figure in FEATURES:
-        own, plain = row(FP8, file)[figure], row(FP8, plain_file, requests=row(FP8, file)["requests"])[figure]
-        yield [feature, workload, own, plain, f"{1 - own / plain:.1%}"]
+        own = row(FP8, file)
+        plain = row(FP8, plain_file, requests=own["requests"])
+        yield [feature, workload, own[figure], plain[figure], f"{1 - own[figure] / plain[figure]:.1%}"]
 
 
 def hisparse() -> Table:

@@ -138,14 +138,6 @@ def test_a_refused_stream_raises(engine):
         next(engine.generate("a", {"temperature": -1}, stream=True))
 
 
-@pytest.fixture
-def ctrl_c_raises():
-    """A shell starts background jobs with SIGINT ignored, and Python then raises no KeyboardInterrupt."""
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, previous)
-
-
 def test_dropping_a_stream_or_pressing_ctrl_c_aborts_the_requests(engine, ctrl_c_raises):
     def decoded():
         eventually(lambda: not running(engine))

@@ -71,15 +71,12 @@ def test_a_generators_error_waits_for_the_bucket_in_flight_and_stays_paused():
 
 
 @pytest.fixture
-def press_ctrl_c():
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-
+def press_ctrl_c(ctrl_c_raises):
     def press():
         time.sleep(0.2)  # So that the main thread is waiting.
         os.kill(os.getpid(), signal.SIGINT)
 
-    yield press
-    signal.signal(signal.SIGINT, previous)
+    return press
 
 
 def test_ctrl_c_keeps_the_last_buckets_memory_until_it_has_been_read(press_ctrl_c):

@@ -8,7 +8,7 @@ import json
 import torch
 
 from tests.support.hopper import META, ShapesOnly, _needs, pretend_to_have_a_gpu
-from trunkline.worker.kernels.fast.lora import TritonLora, TritonLoraExperts
+from trunkline.worker.kernels.fast.lora.triton import TritonLora, TritonLoraExperts
 from trunkline.worker.kernels.ops.moe import ExpertUpdates
 from trunkline.worker.quantization.fp8 import Fp8
 from trunkline.worker.quantization.unquantized import Unquantized

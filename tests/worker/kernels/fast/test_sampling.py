@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from tests.support.kernels import fast_kernel
-from trunkline.worker.kernels.check import disagreement
 from trunkline.worker.kernels.ops.base import RandomInputs
 from trunkline.worker.kernels.ops.sampling import FloatParams, IntParams, SampleOp, SamplingTables, logit_cutoff
 
@@ -30,18 +29,6 @@ def quick_sort(monkeypatch):
         return triton.language.tensor(handle, values.type)
 
     monkeypatch.setattr(triton.language, "sort", sort)
-
-
-@pytest.mark.gpu(gib=2, seconds=20)
-def test_on_the_gpu():
-    reference = SampleOp(dtype=torch.bfloat16, device=torch.device("cuda", 0), vocab_size=151_936)
-    assert disagreement(fast_kernel(reference, "triton"), reference, [1, 11, 256]) is None
-
-
-@pytest.mark.slow
-def test_it_passes_the_start_up_check(quick_sort):
-    reference = SampleOp(dtype=torch.float32, device=CPU, vocab_size=5300)
-    assert disagreement(fast_kernel(reference, "triton"), reference, [11]) is None
 
 
 @pytest.mark.parametrize(

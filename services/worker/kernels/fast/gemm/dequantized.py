@@ -10,12 +10,11 @@ from torch import Tensor
 from trunkline.worker.kernels.fast.gemm.dequant import dequantize_codes, load_scales
 from trunkline.worker.kernels.fast.gemm.hopper import HopperLinear
 from trunkline.worker.kernels.fast.runtime.launch import pdl_args, pdl_sync
-from trunkline.worker.kernels.ops.dense import GemmOp, WeightedOp
+from trunkline.worker.kernels.ops.dense import GemmOp
 from trunkline.worker.quantization.base import Matrix
 from trunkline.worker.quantization.unquantized import Unquantized
 
-# Writing a weight in 16 bits takes about as long as multiplying it by 200 rows, and cuBLAS then halves the GEMM's time.
-_MIN_TOKENS = 384
+_MIN_TOKENS = 384  # With few tokens, writing the 16-bit weights costs more than cuBLAS saves.
 _MAX_SCRATCH_BYTES = 2 << 30
 
 
@@ -39,16 +38,6 @@ def _dequantize(
     tl.store(out + index * 8 + within, weights, inside)
 
 
-def _dequantized(op: WeightedOp, matrix: Matrix) -> Matrix:
-    inputs = 4 * matrix.values.shape[-1]
-    out = matrix.values.new_empty(*matrix.values.shape[:-1], inputs, dtype=op.dtype)
-    octets = out.numel() // 8
-    _dequantize[(triton.cdiv(octets, 512),)](
-        *matrix[:3], out, octets, inputs, *op.format.layout, 512, **pdl_args(op.device)
-    )
-    return Matrix(out, bias=matrix.bias)
-
-
 class DequantizedLinear(HopperLinear):
     @functools.cached_property
     def _plain(self) -> GemmOp:
@@ -56,6 +45,14 @@ class DequantizedLinear(HopperLinear):
 
     def __call__(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         if len(x) >= _MIN_TOKENS and self.format.is_four_bit and 2 * self.inputs * self.outputs <= _MAX_SCRATCH_BYTES:
-            self._plain(x, _dequantized(self, matrix), out)
+            self._plain(x, self._dequantized(matrix), out)
         else:
             super().__call__(x, matrix, out)
+
+    def _dequantized(self, matrix: Matrix) -> Matrix:
+        out = matrix.values.new_empty(self.outputs, self.inputs, dtype=self.dtype)
+        octets = out.numel() // 8
+        _dequantize[(triton.cdiv(octets, 512),)](
+            *matrix[:3], out, octets, self.inputs, *self.format.layout, 512, **pdl_args(self.device)
+        )
+        return Matrix(out, bias=matrix.bias)

@@ -1,8 +1,8 @@
 """Batch-invariant GEMMs, which sum a row's terms in one order whatever the batch size.
 
-Every size runs on tensor cores, without split-K. Each tile has 64 or more on the MMA's M side, so that Hopper always
-uses wgmma. The tile's shape should then change no bit. If the start-up check finds that it does, the kernels with a
-single tile size are used. On Hopper, large batches in FP8 may likewise take Gluon's tiles, which sum in the same order.
+Every size runs on tensor cores. Each tile has 64 or more on the MMA's M side, so that Hopper always uses wgmma. The
+tile's shape should then change no bit. If the start-up check finds that it does, the kernels with a single tile size
+are used. In FP8 on Hopper, large batches may take Gluon's tiles and small ones `ordered_split`, in the same order.
 """
 
 import triton

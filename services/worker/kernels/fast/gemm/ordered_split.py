@@ -11,7 +11,7 @@ from torch import Tensor
 
 from trunkline.worker.kernels.fast.gemm.dequant import quantize_rows
 from trunkline.worker.kernels.fast.gemm.gemv import epilogue
-from trunkline.worker.kernels.fast.runtime.launch import pdl_args, pdl_trigger, pdl_wait
+from trunkline.worker.kernels.fast.runtime.launch import pdl_args, pdl_sync, pdl_trigger, pdl_wait
 from trunkline.worker.kernels.ops.dense import GemmOp
 from trunkline.worker.quantization.base import Matrix
 
@@ -46,8 +46,7 @@ def _sum_in_order(
 ):  # fmt: skip
     token, columns = tl.program_id(1), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     held = tl.minimum(columns, N - 1)
-    pdl_trigger(PDL)
-    pdl_wait(PDL)
+    pdl_sync(PDL)
     acc = tl.zeros([COLUMNS], tl.float32)
     for first in range(0, BLOCKS, AT_ONCE):
         loaded = ()  # type: tuple

@@ -1,7 +1,7 @@
 """A dense layer's LoRA update for a few tokens: a split-K shrink, and then an expand.
 
-A program has one slot, takes all tokens, and keeps the results of that slot's. So it needs no sorting, and loads its
-weights while the layer's own GEMM still runs.
+A program applies one adapter to a tile of tokens, and stores only the rows that use that adapter. So it needs no
+sorting, and loads its weights while the layer's own GEMM still runs.
 """
 
 import torch

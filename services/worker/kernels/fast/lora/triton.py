@@ -1,7 +1,7 @@
 """LoRA in Triton. Pairs are sorted by adapter and expert, and one launch then both shrinks and expands each tile.
 
-A step of few tokens has few tiles, so several programs share a tile's outputs. Each repeats the shrink, from L2, which
-takes less time than a second launch would.
+Where there are few tiles, several programs share a tile's outputs, and each repeats the shrink. A dense layer's small
+batches go to `few_tokens`, which is faster there.
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trunkline.worker.kernels.fast import lora_few_tokens
+from trunkline.worker.kernels.fast.lora import few_tokens
 from trunkline.worker.kernels.fast.moe.experts import TritonExperts
 from trunkline.worker.kernels.fast.moe.sort import Groups, group_pairs, local_expert
 from trunkline.worker.kernels.fast.runtime.launch import (
@@ -107,8 +107,8 @@ class TritonLora(LoraOp):
 
     def __call__(self, x: Tensor, plan: LoraPlan, lora: LoraWeights, out: Tensor, rows: Tensor | None = None) -> None:
         assert x.stride(1) == out.stride(1) == 1
-        if rows is None and lora_few_tokens.takes(self, len(x)):
-            lora_few_tokens.add_update(self, x, plan.keys, lora, out)
+        if rows is None and few_tokens.takes(self, len(x)):
+            few_tokens.add_update(self, x, plan.keys, lora, out)
             return
         groups, pairs = self.groups(plan), len(plan.keys)
         block_m, block_r = self.tile_rows(pairs), min(max(triton.next_power_of_2(self.rank), _MIN_BLOCK), 64)
