@@ -55,6 +55,7 @@ def case(name, release, sizes, gib):
         case("qwen4_exp", families.QWEN4_EXP, SMALL_TABLE | {"num_experts": 16}, 8),
         case("muse_spark", families.MUSE_SPARK, WINDOW_THEN_FULL | SMALL_MUSE, 14),
         case("gemma4", families.GEMMA4, WINDOW_THEN_FULL | {"num_experts": 16}, 6),
+        case("gemma4_dense", families.GEMMA4_DENSE, WINDOW_THEN_FULL, 6),
         case("nemotron_h", families.NEMOTRON, SMALL_NEMOTRON, 10),
         case("qwen2", families.QWEN2, {}, 6),
         case("mistral", families.MISTRAL, {"sliding_window": 700}, 6),
