@@ -31,7 +31,7 @@ def _tensor(data, dtype):
 
 class _Shared:
     def __init__(self, cells, shape, dtype):
-        self.cells, self.shape, self.dtype, self._is_transposed, self._rows = cells, shape, dtype, False, slice(None)
+        self.cells, self.shape, self.dtype, self._is_transposed, self._part = cells, shape, dtype, False, ...
 
     def index(self, index):
         return _Shared([self.cells[index]], self.shape[1:], self.dtype)
@@ -40,19 +40,25 @@ class _Shared:
         self._is_transposed = True
         return self
 
-    def slice(self, start, count):
-        self._rows = slice(int(start), int(start + count))
+    def slice(self, start, count, dim=0):
+        self._part = (*[slice(None)] * dim, slice(int(start), int(start + count)))
         return self
 
     def reinterpret(self, dtype, shape, _):
         return _Shared([SimpleNamespace(block=_tensor(self.load().handle.data.view(np.int16), dtype))], shape, dtype)
 
     def store(self, block):
+        if self._part is not ...:
+            before = getattr(self.cells[0], "block", None)
+            whole = np.full([*map(int, self.shape)], np.nan) if before is None else before.handle.data
+            whole = whole.astype(block.handle.data.dtype)
+            whole[self._part] = block.handle.data
+            block = _tensor(whole, block.dtype)
         self.cells[0].block = block
 
     def load(self, _=None):
         whole = self.cells[0].block
-        block = _tensor(whole.handle.data[self._rows], whole.dtype)
+        block = _tensor(whole.handle.data[self._part], whole.dtype)
         return tl.trans(block) if self._is_transposed else block
 
 
@@ -146,7 +152,8 @@ class _Machine:
 
     def warpgroup_mma(self, left, right, total, use_acc=True, is_async=False):
         def multiply():
-            return tl.dot(left.load() if isinstance(left, _Shared) else left, right.load(), total if use_acc else None)
+            before = total() if callable(total) else total if use_acc else None
+            return tl.dot(left.load() if isinstance(left, _Shared) else left, right.load(), before)
 
         return multiply
 
@@ -185,7 +192,12 @@ def interpreted(name):
         ),
     }
     tl.block_type.layout = None
-    for plain in ("attention.triton", "moe.experts"):  # Imported within the patch, they would be lost.
+    for plain in (
+        "attention.triton",
+        "moe.experts",
+        "mla.prefill",
+        "mla.attention",
+    ):  # Imported within the patch, they would be lost.
         importlib.import_module(f"{_PACKAGE}.{plain}")
     with mock.patch.dict(sys.modules, stand_ins):
         for spec in specs:

@@ -296,7 +296,8 @@ def test_so_does_a_hybrid_with_sparse_mla_and_drafts(interpreted, monkeypatch, t
 def test_fixed_splits_of_chosen_entries_are_right_over_several_launches(interpreted, monkeypatch, kind, shapes):
     monkeypatch.setattr("trunkline.worker.kernels.fast.mla.invariant._OUTPUT_BYTES", 1)
     reference = kind(**CPU, **shapes, scale=0.1)
-    assert invariant(reference).splits(1, 32) == invariant(reference).splits(1000, 32)
+    block = invariant(reference).tile(1) if kind is MlaOp else 32
+    assert invariant(reference).splits(1, block) == invariant(reference).splits(1000, block)
     assert disagreement(invariant(reference), reference, [17]) is None
 
 

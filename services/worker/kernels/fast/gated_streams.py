@@ -1,12 +1,25 @@
 """Gated residual streams in Triton."""
 
+import math
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from trunkline.worker.kernels.fast.norm_activation import norm_warps
-from trunkline.worker.kernels.fast.runtime.launch import dividing_block, pdl_args, pdl_sync, unsupported_by_tensor_cores
+from trunkline.worker.kernels.fast.runtime.launch import (
+    dividing_block,
+    pdl_args,
+    pdl_sync,
+    pdl_trigger,
+    pdl_wait,
+    sm_major,
+    unsupported_by_tensor_cores,
+)
 from trunkline.worker.kernels.ops.gated_streams import GatedStreams, InjectNorm, MixStreams
+
+_COLUMNS = 16
 
 
 @triton.jit
@@ -38,31 +51,66 @@ class TritonInjectNorm(InjectNorm):
         return out
 
 
+@triton.jit
+def _gate_weights(up, first_channel, DIM: tl.constexpr, STREAMS: tl.constexpr, RANK: tl.constexpr,
+                  COLUMNS: tl.constexpr, DEPTH: tl.constexpr):  # fmt: skip
+    """The outputs for the same channels of every stream, and their weights in parts of DEPTH inputs."""
+    cells, parts = tl.arange(0, STREAMS * COLUMNS), ()
+    outputs = cells // COLUMNS * DIM + first_channel + cells % COLUMNS
+    for first in tl.static_range(0, RANK, DEPTH):
+        parts = parts + (tl.load(up + outputs[:, None] * RANK + first + tl.arange(0, DEPTH)),)  # noqa: RUF005
+    return outputs, parts
+
+
+@triton.jit
+def _mix_tile(inputs, weights, outputs, normed, targets, present, STREAMS: tl.constexpr):
+    gates = tl.zeros([targets.shape[0], outputs.shape[0]], tl.float32)
+    values = tl.load(normed + outputs, present, 0.0)
+    for part in tl.static_range(len(inputs)):
+        gates = tl.dot(inputs[part], weights[part].T, gates)
+    gated = (tl.sigmoid(gates) * values).reshape(targets.shape[0], STREAMS, targets.shape[1])
+    tl.store(targets, tl.sum(gated, 1) / STREAMS, present)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _mix_streams(
     normed, low_rank, up, post, out, tokens,
     DIM: tl.constexpr, STREAMS: tl.constexpr, RANK: tl.constexpr, LOW_RANK_ROW: tl.constexpr, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
+    COLUMNS: tl.constexpr, TILES: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """The GEMM of the gates. A program takes the same channels of every stream, and so can average them."""
+    """The GEMM of the gates. A tile has the same channels of every stream, and so can average them.
+
+    A program activates its rows' inputs once for all its TILES. With only one, it loads the weights before it waits.
+    """
     rows = (tl.program_id(1) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-    present, first_channel, cells = rows < tokens, tl.program_id(0) * COLUMNS, tl.arange(0, STREAMS * COLUMNS)
-    outputs = cells // COLUMNS * DIM + first_channel + cells % COLUMNS
-    low_rank += rows * LOW_RANK_ROW
-    gates = tl.zeros([ROWS, STREAMS * COLUMNS], tl.float32)
-    pdl_sync(PDL)
+    present, first_channel = rows < tokens, tl.program_id(0) * (TILES * COLUMNS)
+    low_rank, normed = low_rank + rows * LOW_RANK_ROW, normed + rows * (STREAMS * DIM)
+    targets = out + rows * DIM + first_channel + tl.arange(0, COLUMNS)
+    pdl_trigger(PDL)
+    if TILES == 1:
+        outputs, weights = _gate_weights(up, first_channel, DIM, STREAMS, RANK, COLUMNS, DEPTH)
+    pdl_wait(PDL)
+    inputs = ()
     for first in tl.static_range(0, RANK, DEPTH):
-        inputs = first + tl.arange(0, DEPTH)[None, :]
-        x = tl.load(low_rank + inputs, present, 0.0).to(tl.float32) / STREAMS
-        weights = tl.load(up + outputs[:, None] * RANK + inputs)
-        gates = tl.dot((x * tl.sigmoid(x)).to(weights.dtype), weights.T, gates)
-    gated = tl.sigmoid(gates) * tl.load(normed + rows * (STREAMS * DIM) + outputs, present, 0.0)
-    mean = tl.sum(gated.reshape(ROWS, STREAMS, COLUMNS), 1) / STREAMS
-    tl.store(out + rows * DIM + first_channel + tl.arange(0, COLUMNS), mean, present)
+        x = tl.load(low_rank + first + tl.arange(0, DEPTH), present, 0.0).to(tl.float32) / STREAMS
+        inputs = inputs + ((x * tl.sigmoid(x)).to(up.dtype.element_ty),)  # noqa: RUF005
+    if TILES == 1:
+        _mix_tile(inputs, weights, outputs, normed, targets, present, STREAMS)
+    else:
+        for offset in range(0, TILES * COLUMNS, COLUMNS):
+            outputs, weights = _gate_weights(up, first_channel + offset, DIM, STREAMS, RANK, COLUMNS, DEPTH)
+            _mix_tile(inputs, weights, outputs, normed, targets + offset, present, STREAMS)
     if tl.program_id(0) == 0:
         streams = tl.arange(0, STREAMS)[None, :]
         logits = tl.load(low_rank + RANK + streams, present, 0.0).to(tl.float32) / STREAMS
         tl.store(post + rows * STREAMS + streams, 2 * tl.sigmoid(logits), present)
+
+
+class _Tile(NamedTuple):
+    rows: int
+    per_program: int = 1
+    warps: int = 4
+    stages: int = 1
 
 
 class TritonMixStreams(MixStreams):
@@ -71,20 +119,22 @@ class TritonMixStreams(MixStreams):
             return f"it needs 2, 4 or 8 streams, not {self.streams}"
         return unsupported_by_tensor_cores(self, self.dim, self.rank)
 
-    def tile(self, tokens: int) -> tuple[int, int]:
-        """Rows and columns. A small step needs narrow tiles to spread the weights over the GPU."""
-        return (16, 16) if tokens <= 128 else (64, dividing_block(self.dim, 128 // self.streams))
+    def tile(self, tokens: int) -> _Tile:
+        """Tuned on an H200. A small step needs a program for each tile, to spread the weights over the GPU."""
+        if tokens <= 1024 or sm_major(self.device) != 9:  # The large tile needs Hopper's shared memory.
+            return _Tile(16 if tokens <= 16 else 64)
+        return _Tile(128, math.gcd(self.dim // _COLUMNS, 10), warps=8, stages=3)
 
     def __call__(self, normed: Tensor, low_rank: Tensor, up: Tensor, post: Tensor, out: Tensor) -> None:
-        rows, columns = self.tile(len(out))
-        _mix_streams[(self.dim // columns, triton.cdiv(len(out), rows))](
+        rows, tiles, warps, stages = self.tile(len(out))
+        _mix_streams[(self.dim // (tiles * _COLUMNS), triton.cdiv(len(out), rows))](
             normed, low_rank, up, post, out, len(out), self.dim, self.streams, self.rank, self.low_rank_dim, rows,
-            columns, dividing_block(self.rank, 64), **pdl_args(self.device),
+            _COLUMNS, tiles, dividing_block(self.rank, 64), num_warps=warps, num_stages=stages, **pdl_args(self.device),
         )  # fmt: skip
 
 
 class OneTileMixStreams(TritonMixStreams):
     """Batch-invariant."""
 
-    def tile(self, tokens: int) -> tuple[int, int]:
+    def tile(self, tokens: int) -> _Tile:
         return super().tile(1)

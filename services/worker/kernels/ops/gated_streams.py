@@ -42,7 +42,7 @@ class InjectNorm(Op):
 @dataclass(frozen=True, kw_only=True)
 class MixStreams(Op):
     name = "mix_streams"
-    largest_trial = 512
+    largest_trial = 2048
 
     dim: int
     streams: int

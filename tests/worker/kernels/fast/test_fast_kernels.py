@@ -265,7 +265,7 @@ REAL = [
     (SparseAttention, {**heads(24, 2, 256), "scale": 1 / 16, "group": 4, "top_k": 512, **FP8_CACHE}, 256),
     (BlockTopK, rows(128, BF16, heads=4, group=128, top_k=16, local=1, max_entries=262_144), 256),
     (InjectNorm, {"dim": 2560, "streams": 4, "eps": 1e-6}, 64),
-    (MixStreams, {"dim": 2560, "streams": 4, "rank": 320}, 512),
+    (MixStreams, {"dim": 2560, "streams": 4, "rank": 320}, 2048),
     (NgramLookup, {"longest": 3, "heads_per_length": 8, "dim": 160, "eos": 248_044, "table_dtype": BF16}, 64),
     (NgramInject, {"dim": 2560, "streams": 4, "taps": 4, "dilation": 3, "eps": 1e-6}, 64),
     (GatedAdd, {"dim": 2048}, 8448),
@@ -275,6 +275,7 @@ REAL = [
     (LatentPrefill, latents(128, 512, 128, 64, 128, BF16, FP8), 1024),
     (LatentPrefill, latents(20, 512, 192, 64, 256, PackedEntryFormat(512, 64), Unquantized()), 1024),
     (MlaOp, MLA | {"heads": 16}, 2048),
+    (MlaOp, rows(512, BF16, heads=64, value_dim=512, scale=0.06, top_k=512, group=4), 256),
     (MlaOp, MLA | {"heads": 128}, 2048),
     (MlaOp, MLA | {"heads": 128, "top_k": 2048}, 2048),
     (MlaOp, V4_ATTENTION | {"heads": 64, "has_full_cache": False}, 2048),
@@ -309,7 +310,11 @@ REAL = [
 
 
 def is_for_gluon(op):
-    return torch.cuda.get_device_capability()[0] == 9 and op.page_tokens % 8 == 0
+    if torch.cuda.get_device_capability()[0] != 9:
+        return False
+    if isinstance(op, LatentPrefill):
+        return op.nope_dim == 128
+    return op.heads % 64 == 0 if isinstance(op, MlaOp) else op.page_tokens % 8 == 0
 
 
 def name_of(value):

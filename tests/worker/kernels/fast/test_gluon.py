@@ -5,12 +5,24 @@ import importlib
 import pytest
 import torch
 
-from tests.worker.kernels.fast.test_fast_kernels import FP8, FP8_CACHE, exact_fp8, experts  # noqa: F401
+from tests.worker.kernels.fast.test_fast_kernels import (  # noqa: F401
+    FP8,
+    FP8_CACHE,
+    MLA,
+    V4_ATTENTION,
+    exact_fp8,
+    experts,
+    latents,
+)
 from trunkline.worker.kernels.check import disagreement
 from trunkline.worker.kernels.ops.attention import DecodeAttention, PrefillAttention, Span
 from trunkline.worker.kernels.ops.dense import GemmOp
+from trunkline.worker.kernels.ops.mla import MlaOp
+from trunkline.worker.kernels.ops.mla_prefill import LatentPrefill
 from trunkline.worker.kernels.ops.moe import Experts
+from trunkline.worker.kernels.ops.packed_entries import PackedEntryFormat
 from trunkline.worker.quantization.fp8 import RowFp8
+from trunkline.worker.quantization.unquantized import Unquantized
 
 triton = pytest.importorskip("triton")
 pytestmark = [
@@ -45,6 +57,31 @@ def test_prefill(heads, kv_heads, tokens, variant):
     shapes = SHAPES | VARIANTS[variant] | {"heads": heads, "kv_heads": kv_heads}
     sizes = [1, tokens, tokens - 41]  # Odd ones run the kernel that gathers.
     assert disagreement(kernels.GluonPrefillAttention(**shapes), PrefillAttention(**shapes), sizes) is None
+
+
+@pytest.mark.usefixtures("exact_fp8")
+@pytest.mark.parametrize(
+    ("shapes", "tokens"),
+    [
+        (MLA | {"heads": 128, "is_partial": True}, 2),
+        (MLA | {"top_k": 150, "entry_type": PackedEntryFormat(512, 64), "is_buffered": True}, 5),
+        (V4_ATTENTION | {"compress_ratio": 4, "top_k": 70}, 5),
+        (V4_ATTENTION | {"has_full_cache": False, "entry_type": PackedEntryFormat(448, 64)}, 2),
+    ],
+)
+def test_latent_attention(monkeypatch, shapes, tokens):
+    kernels = interpreted("mla.gluon_attention")
+    monkeypatch.setattr(kernels.GluonMla, "tile", lambda *_: kernels._TILE)
+    shapes = {"heads": 64, "dtype": torch.float32, "device": torch.device("cpu")} | shapes
+    if shapes["entry_type"] == torch.bfloat16:
+        shapes["entry_type"] = torch.float32
+    assert disagreement(kernels.GluonMla(**shapes), MlaOp(**shapes), [tokens]) is None
+
+
+def test_latent_prefill():
+    kernels, shapes = interpreted("mla.gluon_prefill"), latents(2, 32, 128, 64, 128, torch.float16, Unquantized())
+    shapes |= {"dtype": torch.float16, "device": torch.device("cpu")}
+    assert disagreement(kernels.GluonLatentPrefill(**shapes), LatentPrefill(**shapes), [1, 300]) is None
 
 
 @pytest.mark.usefixtures("exact_fp8")

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trunkline.worker.kernels.fast.runtime.launch import pdl_args, pdl_sync
+from trunkline.worker.kernels.fast.runtime.launch import pdl_args, pdl_sync, prefetch_span
 from trunkline.worker.kernels.ops.attention import CacheScales, GateHeads, RopeStore
 
 
@@ -72,6 +72,9 @@ def _rope_store(
 ):
     token = tl.program_id(0).to(tl.int64)
     source = qkv + token * (HEADS * QUERY_STRIDE + 2 * KV_HEADS * DIM)
+    if PDL and query_norm is not None and DIM % 8 == 0:  # noqa: SIM102  (this test is decided at compile time)
+        if token == 0:
+            prefetch_span(tl.where(tl.program_id(1) == 0, query_norm, key_norm), DIM)
     pdl_sync(PDL)
     angles = cos_sin + tl.load(positions + token) * (DIM - REST)
     if tl.program_id(1) == 0:

@@ -24,7 +24,14 @@ from trunkline.worker.kernels.fast.gated_delta_net.common import (
     updated,
     with_strides,
 )
-from trunkline.worker.kernels.fast.runtime.launch import num_sms, pdl_args, pdl_sync, pdl_trigger, pdl_wait
+from trunkline.worker.kernels.fast.runtime.launch import (
+    num_sms,
+    pdl_args,
+    pdl_sync,
+    pdl_trigger,
+    pdl_wait,
+    prefetch_span,
+)
 from trunkline.worker.kernels.ops.gated_delta_net import (
     DeltaDecode,
     DeltaDrafts,
@@ -38,19 +45,6 @@ _MIN_DECAY = tl.constexpr(-1e-30)  # In the journal, 0 would mark an empty entry
 
 
 @triton.jit
-def _prefetch(start, COUNT: tl.constexpr):
-    tl.inline_asm_elementwise(
-        "{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0; "
-        "@first cp.async.bulk.prefetch.L2.global [$1], $2; }",
-        "=&r,l,r",
-        [start, COUNT * start.dtype.element_ty.primitive_bitwidth // 8],
-        dtype=tl.int32,
-        is_pure=False,
-        pack=1,
-    )
-
-
-@triton.jit
 def _prefetch_states(
     states, strides, page, page_count, head,
     K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr, TAIL: tl.constexpr, WITH_JOURNAL: tl.constexpr,
@@ -59,9 +53,9 @@ def _prefetch_states(
     guess = tl.minimum(tl.maximum(tl.load(page, volatile=True), 0), page_count - 1)
     conv_state, ssm_state, journal = head_states(states, strides, guess, head, K, V, TAPS, TAIL)
     if WITH_JOURNAL:
-        _prefetch(conv_state, (TAPS - 1) * (2 * K + V))
-        _prefetch(journal, JOURNAL * (K + V + TAIL))
-    _prefetch(ssm_state, K * V)
+        prefetch_span(conv_state, (TAPS - 1) * (2 * K + V))
+        prefetch_span(journal, JOURNAL * (K + V + TAIL))
+    prefetch_span(ssm_state, K * V)
 
 
 @triton.jit

@@ -56,20 +56,40 @@ _CODES = """
     and.b32 v0, $4, 0x000F000F;    mul.lo.u32 v0, v0, 0x1040; and.b32 v0, v0, 0x81C081C0;
     and.b32 v1, $4, 0x00F000F0;    mul.lo.u32 v1, v1, 0x0104; and.b32 v1, v1, 0x81C081C0;
     and.b32 v2, upper, 0x000F000F; mul.lo.u32 v2, v2, 0x1040; and.b32 v2, v2, 0x81C081C0;
-    and.b32 v3, upper, 0x00F000F0; mul.lo.u32 v3, v3, 0x0104; and.b32 v3, v3, 0x81C081C0;
+    and.b32 v3, upper, 0x00F000F0; mul.lo.u32 v3, v3, 0x0104; and.b32 v3, v3, 0x81C081C0;"""
+_TIMES_2_TO_126 = """
     mov.b32 power, 0x7E807E80;
-    fma.rn.bf16x2 v0, v0, power, zero; fma.rn.bf16x2 $0, v0, low, zero;
-    fma.rn.bf16x2 v1, v1, power, zero; fma.rn.bf16x2 $1, v1, low, zero;
-    fma.rn.bf16x2 v2, v2, power, zero; fma.rn.bf16x2 $2, v2, high, zero;
-    fma.rn.bf16x2 v3, v3, power, zero; fma.rn.bf16x2 $3, v3, high, zero;
+    fma.rn.bf16x2 v0, v0, power, zero; fma.rn.bf16x2 v1, v1, power, zero;
+    fma.rn.bf16x2 v2, v2, power, zero; fma.rn.bf16x2 v3, v3, power, zero;"""
+_TIMES_SCALES = """
+    fma.rn.bf16x2 $0, v0, low, zero;  fma.rn.bf16x2 $1, v1, low, zero;
+    fma.rn.bf16x2 $2, v2, high, zero; fma.rn.bf16x2 $3, v3, high, zero;
 }"""
 _REGISTERS = "{ .reg .b32 upper, v0, v1, v2, v3, low, high, power, zero; mov.b32 zero, 0x80008000;"
 _E4M3_SCALES = """
     mov.b32 power, 0x7B807B80;
     shl.b32 low, $5, 4;  and.b32 low, low, 0x07F007F0;   fma.rn.bf16x2 low, low, power, zero;
     shr.u32 high, $5, 4; and.b32 high, high, 0x07F007F0; fma.rn.bf16x2 high, high, power, zero;"""
-_DEQUANTIZE_NVFP4 = tl.constexpr(_REGISTERS + _E4M3_SCALES + _CODES)
-_DEQUANTIZE_MXFP4 = tl.constexpr(_REGISTERS + "shl.b32 low, $5, 7; mov.b32 high, low;" + _CODES)
+_VALUES = _CODES + _TIMES_2_TO_126 + _TIMES_SCALES
+_DEQUANTIZE_NVFP4 = tl.constexpr(_REGISTERS + _E4M3_SCALES + _VALUES)
+_DEQUANTIZE_MXFP4 = tl.constexpr(_REGISTERS + "shl.b32 low, $5, 7; mov.b32 high, low;" + _VALUES)
+_SCALE_FP4 = tl.constexpr(_REGISTERS + "mov.b32 low, $5; mov.b32 high, $6;" + _CODES + _TIMES_SCALES)
+# `scale_codes` gives FP4 weights this many times too small, so that one multiplication both converts and scales them.
+GAIN = tl.constexpr(2.0**32)
+# Each scale times 2^94.
+_NVFP4_FACTORS = tl.constexpr("""{ .reg .b32 both, power;
+    prmt.b32 both, $2, 0, 0x4140; shl.b32 both, both, 4; and.b32 both, both, 0x07F007F0;
+    mov.b32 power, 0x7B807B80; mul.rn.bf16x2 both, both, power;
+    mov.b32 power, 0x6E806E80; mul.rn.bf16x2 both, both, power;
+    mov.b32 {$0, $1}, both;
+}""")
+_SCALE_E4M3 = tl.constexpr("""{ .reg .b32 both, factors;
+    prmt.b32 both, $2, 0, 0x9180; shl.b32 both, both, 4; and.b32 both, both, 0x87F087F0;
+    mov.b32 factors, {$3, $3}; mul.rn.bf16x2 both, both, factors; mov.b32 {$0, $1}, both;
+}""")
+_MXFP4_FACTORS = tl.constexpr("""{ .reg .b32 both;
+    min.u32 both, $2, 160; mad.lo.u32 both, both, 0x00800080, 0x2F002F00; mov.b32 {$0, $1}, both;
+}""")
 
 
 def _int4_assembly(pair: str, one: int, base: int) -> str:
@@ -88,9 +108,25 @@ _INT4_TO_FLOAT16 = tl.constexpr(_int4_assembly("f16x2", 0x3C00, 0x6400))
 
 
 @triton.jit
-def _scaled(codes, scales, dtype: tl.constexpr):
-    bits = ((codes & 7) << 9 | (codes & 8) << 12).to(tl.uint16)
-    return (bits.to(tl.float16, bitcast=True).to(tl.float32) * 16384 * scales).to(dtype)
+def _fp4_scales(scales, KIND: tl.constexpr):
+    """In float32: the scales of a run's first and last 16 inputs."""
+    if KIND == "nvfp4":
+        low = ((scales & 127) << 7).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
+        high = ((scales >> 8 & 127) << 7).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
+    else:
+        low = powers_of_two(scales)
+        high = low
+    return low, high
+
+
+@triton.jit
+def _scaled_in_float32(words, low, high, dtype: tl.constexpr):
+    nibbles = ()
+    for n in tl.static_range(4):
+        bits = ((words >> 4 * n & 7) << 9 | (words >> 4 * n & 8) << 12).to(tl.uint16)
+        values = bits.to(tl.float16, bitcast=True).to(tl.float32) * 16384 * (low if n < 2 else high)
+        nibbles = nibbles + (values.to(dtype),)  # noqa: RUF005
+    return nibbles
 
 
 @triton.jit
@@ -102,18 +138,8 @@ def _dequantize_fp4(words, scales, dtype: tl.constexpr, KIND: tl.constexpr):
             (tl.bfloat16, tl.bfloat16, tl.bfloat16, tl.bfloat16), True, 2,
         )  # fmt: skip
     else:
-        if KIND == "nvfp4":
-            low = ((scales & 127) << 7).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
-            high = ((scales >> 8 & 127) << 7).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
-        else:
-            low = powers_of_two(scales)
-            high = low
-        nibbles = (
-            _scaled(words, low, dtype),
-            _scaled(words >> 4, low, dtype),
-            _scaled(words >> 8, high, dtype),
-            _scaled(words >> 12, high, dtype),
-        )
+        low, high = _fp4_scales(scales, KIND)
+        nibbles = _scaled_in_float32(words, low, high, dtype)
     return nibbles
 
 
@@ -165,6 +191,54 @@ def dequantize_codes(words, scales, zeros, dtype: tl.constexpr, KIND: tl.constex
     else:
         nibbles = _dequantize_fp4(words, scales, dtype, KIND)
     return nibbles
+
+
+@triton.jit
+def run_factors(scales, zeros, dtype: tl.constexpr, KIND: tl.constexpr):
+    """The part of `dequantize_codes` that a run's words share. `scale_codes` takes the two results."""
+    if KIND == "int4_zeros":
+        first, second = scales, zeros
+    elif KIND == "int4":
+        first, second = scales, scales - scales
+    elif KIND == "mxfp8":
+        first = powers_of_two(tl.minimum(scales, 166) + 88).to(dtype)
+        second = first
+    elif dtype == tl.bfloat16:
+        first, second = tl.inline_asm_elementwise(
+            _NVFP4_FACTORS if KIND == "nvfp4" else _MXFP4_FACTORS, "=h,=h,r", [scales.to(tl.uint32)],
+            (tl.bfloat16, tl.bfloat16), True, 1,
+        )  # fmt: skip
+    else:
+        first, second = _fp4_scales(tl.minimum(scales, 160) if KIND == "mxfp4" else scales, KIND)
+        first, second = (first * (2.0**126 / GAIN)).to(dtype), (second * (2.0**126 / GAIN)).to(dtype)
+    return first, second
+
+
+@triton.jit
+def scale_codes(words, first, second, KIND: tl.constexpr):
+    if KIND == "int4" or KIND == "int4_zeros":
+        nibbles = _dequantize_int4(words, first, second, first.dtype)
+    elif first.dtype == tl.bfloat16:
+        nibbles = tl.inline_asm_elementwise(
+            _SCALE_FP4, "=r,=r,=r,=r,r,r,r", [words, first, second],
+            (tl.bfloat16, tl.bfloat16, tl.bfloat16, tl.bfloat16), True, 2,
+        )  # fmt: skip
+    else:
+        nibbles = _scaled_in_float32(words, first * 2.0**-126, second * 2.0**-126, first.dtype)
+    return nibbles
+
+
+@triton.jit
+def scale_bytes(pairs, factors):
+    """As `scale_codes`, for words of two MXFP8 weights."""
+    if factors.dtype == tl.bfloat16:
+        low, high = tl.inline_asm_elementwise(
+            _SCALE_E4M3, "=h,=h,r,h", [pairs.to(tl.uint32), factors], (tl.bfloat16, tl.bfloat16), True, 1
+        )
+    else:
+        low = low_bits(pairs, tl.float8e4nv).to(tl.float16).to(tl.float32) * (factors * 2.0**-120)
+        high = low_bits(pairs >> 8, tl.float8e4nv).to(tl.float16).to(tl.float32) * (factors * 2.0**-120)
+    return low, high
 
 
 @triton.jit

@@ -66,5 +66,5 @@ def epilogue(acc, row_scales, bias, rows):
     if row_scales is not None:
         acc *= tl.load(row_scales + rows)
     if bias is not None:
-        acc += tl.load(bias + rows)
+        acc += tl.load(bias + rows).to(tl.float32)
     return acc

@@ -21,8 +21,9 @@ constexpr int SCALE_PITCH = SCALE_BYTES % 32 ? SCALE_BYTES : SCALE_BYTES + 16;  
 constexpr int AHEAD = DEPTH == STEPS && STEPS * ROW_TILES * CHUNK_INPUTS <= 64 ? STEPS : 1;
 // Allows 128 registers. With fewer, the compiler puts off each load until its use.
 constexpr int LEAST_BLOCKS = 512 / THREADS;
+constexpr bool HAS_FINALS = HAS_ROW_SCALES || HAS_BIAS;
 constexpr int SUM_PITCH = WARP_OUTPUTS + 4;
-static_assert(DEPTH * STAGE_BYTES <= RING_BYTES && ROWS * SUM_PITCH * 4 <= RING_BYTES);
+static_assert(OUTPUTS <= THREADS && DEPTH * STAGE_BYTES <= RING_BYTES && ROWS * SUM_PITCH * 4 <= RING_BYTES);
 
 // These weights enter the MMA 2^32 times too small, so that one multiplication both converts and scales them.
 constexpr float GAIN = KIND == NVFP4 || KIND == MXFP4 || KIND == MXFP8 ? 4294967296.0f : 1.0f;
@@ -80,13 +81,14 @@ __device__ inline float activate(float gate, float up) {
 }
 
 // LINEAR: blockIdx.y counts tiles of `tokens`. For experts it counts the `tiles` of sort.py: GATE_UP goes from
-// token rows to rows sorted by expert, and DOWN from those to rows in pair order.
+// token rows to rows sorted by expert, and DOWN from those to rows in pair order. Unless SORTED, each pair is a tile.
 extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS) skinny_gemm(
     const u16* x, const u8* values, const u8* scales, const float* row_scales, const u16* bias, void* out,
-    const int* members, const int4* tiles, const int* tile_count, int tokens
+    const int* members, const int4* tiles, const int* tile_count, const short* ids, int first, int tokens
 ) {
     u8* const rings = shared_memory();
-    u8* const kept_scales = rings + GROUPS * SPLITS * RING_BYTES;
+    float2* const finals = (float2*)(rings + GROUPS * SPLITS * RING_BYTES);  // Each output's factor and bias.
+    u8* const kept_scales = (u8*)(finals + OUTPUTS);
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, group = warp / SPLITS, quad = lane / 4;
     const int first_output = blockIdx.x * OUTPUTS, own_output = first_output + group * WARP_OUTPUTS;
     const int first_step = warp % SPLITS * STEPS;
@@ -96,14 +98,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS) skinny_gemm(
     pdl_trigger();
     int matrix = 0, start = blockIdx.y * ROWS, end = tokens;
     if (ROLE != LINEAR) {
-        const int4 tile = tiles[blockIdx.y];
-        if (blockIdx.y >= *tile_count) {
+        const int pair = blockIdx.y;
+        const int4 tile = SORTED ? tiles[pair] : int4{ids[pair] - first, pair, pair + 1};
+        if (SORTED ? pair >= *tile_count : u32(tile.x) >= LOCAL) {
             if (ROLE == DOWN && blockIdx.y == 0) pdl_wait();  // The next kernel's wait must cover the last one.
             return;
         }
         matrix = tile.x, start = tile.y, end = tile.z;
     }
-    const int count = min(end - start, ROWS);
+    const int count = ROLE == LINEAR || SORTED ? min(end - start, ROWS) : 1;
+    auto pair_in = [&](int row) { return SORTED ? members[row] : row; };
 
     if constexpr (SCALE_BYTES > 0) {
         const u8* source = scales + ((long long)matrix * N + first_output) * SCALE_BYTES;
@@ -142,18 +146,36 @@ extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS) skinny_gemm(
 #pragma unroll
     for (int tile = 0; tile < ROW_TILES; tile++) {
         const int row = start + min(8 * tile + quad, count - 1);
-        inputs[tile] = (const Chunk*)(x + (long long)(ROLE == GATE_UP ? members[row] / TOP_K : row) * K);
+        inputs[tile] = (const Chunk*)(x + (long long)(ROLE == GATE_UP ? pair_in(row) / TOP_K : row) * K);
     }
-    await_copies<DEPTH == STEPS ? 0 : DEPTH - 1>();
-    __syncthreads();
-    if (ROLE != GATE_UP) pdl_wait();
-
     // Past the end of a row the weights are zeros, so any finite inputs will do.
     auto chunk_at = [&](int half_step) {
         const int chunk = first_step * 8 + half_step * 4 + lane % 4;
         return RAGGED ? min(chunk, ROW_CHUNKS - 1) : chunk;
     };
     Chunk own[2 * AHEAD][ROW_TILES][CHUNK_INPUTS / 8];
+    auto load_inputs = [&](int step) {
+#pragma unroll
+        for (int half = 0; half < 2 * AHEAD; half++)
+#pragma unroll
+            for (int tile = 0; tile < ROW_TILES; tile++)
+#pragma unroll
+                for (int i = 0; i < CHUNK_INPUTS / 8; i++)
+                    own[half][tile][i] = inputs[tile][chunk_at(2 * step + half) * (CHUNK_INPUTS / 8) + i];
+    };
+    if (ROLE == GATE_UP) load_inputs(0);
+    // These come from memory too, so they load beside the weights and not after the sums.
+    if (HAS_FINALS && threadIdx.x < OUTPUTS) {
+        const int at = matrix * N + min(first_output + int(threadIdx.x), N - 1);
+        finals[threadIdx.x] = make_float2(HAS_ROW_SCALES ? row_scales[at] : 1, HAS_BIAS ? widened<FLOAT16>(bias[at]) : 0);
+    }
+    await_copies<DEPTH == STEPS ? 0 : DEPTH - 1>();
+    __syncthreads();
+    if (ROLE != GATE_UP) {
+        pdl_wait();
+        load_inputs(0);
+    }
+
     float totals[OUTPUT_TILES][ROW_TILES][4] = {};
 #pragma unroll(DEPTH == STEPS ? STEPS : 1)
     for (int step = 0; step < STEPS; step++) {
@@ -163,15 +185,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS) skinny_gemm(
         for (int half = 0; half < 2; half++)
 #pragma unroll
             for (int i = 0; i < 2 * OUTPUT_TILES; i++) loaded[half][i] = stage[i * 64 + (half ^ quad % 2) * 4];
-        if (step % AHEAD == 0) {
-#pragma unroll
-            for (int half = 0; half < 2 * AHEAD; half++)
-#pragma unroll
-                for (int tile = 0; tile < ROW_TILES; tile++)
-#pragma unroll
-                    for (int i = 0; i < CHUNK_INPUTS / 8; i++)
-                        own[half][tile][i] = inputs[tile][chunk_at(2 * step + half) * (CHUNK_INPUTS / 8) + i];
-        }
         const float factor = KIND == FP8 ? block_scales[min(first_step + step, K / 128 - 1)] : 0;
         if (DEPTH < STEPS) {
             __syncwarp();
@@ -203,6 +216,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS) skinny_gemm(
             for (int i = 0; i < OUTPUT_TILES * ROW_TILES * 4; i++)
                 (&totals[0][0][0])[i] += (&unscaled[0][0][0])[i] * factor;
         }
+        if (AHEAD == 1 && step + 1 < STEPS) load_inputs(step + 1);
         if (DEPTH < STEPS) {
             await_copies<DEPTH - 1>();
             __syncwarp();
@@ -225,7 +239,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS) skinny_gemm(
     for (int item = threadIdx.x; item < count * (OUTPUTS / 2); item += THREADS) {
         const int row = item / (OUTPUTS / 2), column = item % (OUTPUTS / 2) * 2, output = first_output + column;
         if (N % OUTPUTS && output >= N) continue;
-        const long long target = ROLE == DOWN ? members[start + row] : start + row;
+        const long long target = ROLE == DOWN ? pair_in(start + row) : start + row;
         const float* sums = (const float*)(rings + column / WARP_OUTPUTS * SPLITS * RING_BYTES);
         sums += row * SUM_PITCH + column % WARP_OUTPUTS;
         float both[2] = {};
@@ -234,8 +248,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS) skinny_gemm(
 #pragma unroll
             for (int split = 0; split < SPLITS; split++) both[i] += sums[split * RING_BYTES / 4 + i];
             both[i] *= GAIN;
-            if (HAS_ROW_SCALES) both[i] *= row_scales[matrix * N + output + i];
-            if (HAS_BIAS) both[i] += widened<FLOAT16>(bias[matrix * N + output + i]);
+            if (HAS_FINALS) both[i] = both[i] * finals[column + i].x + finals[column + i].y;
         }
         const long long place = (target * N + output) / 2;
         if (ROLE == GATE_UP) ((u16*)out)[place] = rounded<FLOAT16>(activate(both[0], both[1]), 0);

@@ -32,6 +32,13 @@ def _scale_bytes(format: WeightFormat, inputs: int) -> int:
     return inputs // format.block * _SCALE_BYTES.get(format.layout[0], 0)
 
 
+class Unsorted(NamedTuple):
+    """Routes so few that sorting them would cost more than reading a repeated expert again."""
+
+    ids: Tensor
+    first: int
+
+
 class Tiling(NamedTuple):
     """A block has groups x splits warps. Groups take different outputs, and splits different inputs."""
 
@@ -57,7 +64,7 @@ class Tiling(NamedTuple):
 
     def shared_bytes(self, format: WeightFormat, inputs: int) -> int:
         scale_bytes = self.outputs * (row_bytes + 16) if (row_bytes := _scale_bytes(format, inputs)) else 0
-        return self.groups * self.splits * self.ring_bytes + scale_bytes
+        return self.groups * self.splits * self.ring_bytes + 8 * self.outputs + scale_bytes
 
     def fitted(self, format: WeightFormat, inputs: int, device: torch.device) -> "Tiling":
         """Shrinks the pipeline, and then the block, until the config fits this GPU's shared memory."""
@@ -69,7 +76,9 @@ class Tiling(NamedTuple):
 
 
 @functools.cache
-def _kernel(op: WeightedOp, role: int, outputs: int, inputs: int, config: Tiling) -> tuple[nvrtc.CudaKernel, Tiling]:
+def _kernel(
+    op: WeightedOp, role: int, outputs: int, inputs: int, config: Tiling, is_sorted: bool
+) -> tuple[nvrtc.CudaKernel, Tiling]:
     kind, config = op.format.kind, config.fitted(op.format, inputs, op.device)
     limit, alpha, up_offset, _ = getattr(op, "activation", Activation())
     constants: dict[str, float] = _ROLES | {name.upper(): number for name, number in _KINDS.items()}
@@ -79,7 +88,8 @@ def _kernel(op: WeightedOp, role: int, outputs: int, inputs: int, config: Tiling
     constants |= {"LIMIT": min(limit, torch.finfo().max), "ALPHA": alpha, "UP_OFFSET": up_offset}
     constants |= {"RING_BYTES": config.ring_bytes, "FLOAT16": op.dtype == torch.float16}
     constants |= {"BLOCK": op.format.block, "SCALE_BYTES": _scale_bytes(op.format, inputs)}
-    constants["HAS_ROW_SCALES"] = op.format.has_row_scales
+    constants |= {"HAS_ROW_SCALES": op.format.has_row_scales, "SORTED": is_sorted}
+    constants["LOCAL"] = getattr(op, "local_experts", 1)
     source = nvrtc.with_constants(Path(__file__).with_suffix(".cu"), constants)
     threads, shared_bytes = 32 * config.groups * config.splits, config.shared_bytes(op.format, inputs)
     return nvrtc.CudaKernel(source, "skinny_gemm", threads, shared_bytes, op.device), config
@@ -98,9 +108,13 @@ def unsupported_reason(op: WeightedOp, outputs: int) -> str | None:
 
 
 def multiply(
-    op: WeightedOp, role: int, config: Tiling, x: Tensor, matrix: Matrix, out: Tensor, groups: Groups | None = None
-) -> None:
+    op: WeightedOp, role: int, config: Tiling, x: Tensor, matrix: Matrix, out: Tensor,
+    routes: Groups | Unsorted | None = None,
+) -> None:  # fmt: skip
     outputs = matrix.values.shape[-2]
-    kernel, config = _kernel(op, role, outputs, x.shape[1], config)
-    grid = cdiv(outputs, config.outputs), len(groups.tiles) if groups else cdiv(len(x), config.rows)
-    kernel(grid, x, *matrix[:3], matrix.bias, out, *(groups or [None] * 3), len(x))
+    kernel, config = _kernel(op, role, outputs, x.shape[1], config, isinstance(routes, Groups))
+    if isinstance(routes, Groups):
+        tiles, tables = len(routes.tiles), (*routes, None, 0)
+    else:
+        tiles, tables = len(out) if routes else cdiv(len(x), config.rows), (None, None, None, *(routes or (None, 0)))
+    kernel((cdiv(outputs, config.outputs), tiles), x, *matrix[:3], matrix.bias, out, *tables, len(x))

@@ -34,8 +34,9 @@ def _gemv(
     weight_rows = tl.minimum(rows, N - 1)
     pdl_trigger(PDL)
     loaded = load_rows(values, scales, 0, weight_rows, N, K, KIND, BLOCK, False)
+    factors, offsets = epilogue(1.0, row_scales, None, weight_rows), epilogue(0.0, None, bias, weight_rows)
     pdl_wait(PDL)
-    tl.store(out + rows, epilogue(tl.sum(row_terms(loaded, x, K, KIND), 1), row_scales, bias, weight_rows), rows < N)
+    tl.store(out + rows, tl.sum(row_terms(loaded, x, K, KIND), 1) * factors + offsets, rows < N)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -137,6 +138,9 @@ class TritonLinear(GemmOp):
             num_warps=tile.warps, num_stages=tile.stages, **launch,
         )  # fmt: skip
         if splits > 1:
-            _sum_splits[(triton.cdiv(self.outputs, 512), tokens)](
-                target, row_scales, bias, out, tokens, self.outputs, splits, **launch
-            )
+            self.sum_splits(target, matrix, out)
+
+    def sum_splits(self, splits: Tensor, matrix: Matrix, out: Tensor) -> None:
+        _sum_splits[(triton.cdiv(self.outputs, 512), len(out))](
+            splits, matrix.row_scales, matrix.bias, out, len(out), self.outputs, len(splits), **pdl_args(self.device)
+        )

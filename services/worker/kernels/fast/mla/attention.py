@@ -13,16 +13,8 @@ from torch import Tensor
 
 from trunkline.worker.kernels.fast.attention.triton import _LOG2_E
 from trunkline.worker.kernels.fast.mla.inputs import rotate_last_pairs
-from trunkline.worker.kernels.fast.mla.paged import (
-    cache_arguments,
-    entry_ptrs,
-    fp8_channels,
-    grouped_length,
-    grouped_tokens,
-    load_nope,
-    load_pe,
-    paging,
-)
+from trunkline.worker.kernels.fast.mla.paged import cache_arguments, fp8_channels, load_nope, load_pe, paging
+from trunkline.worker.kernels.fast.mla.visible import count_entries, entry_addresses, split_range
 from trunkline.worker.kernels.fast.runtime.launch import (
     num_sms,
     pdl_args,
@@ -30,10 +22,10 @@ from trunkline.worker.kernels.fast.runtime.launch import (
     sm_major,
     unsupported_by_tensor_cores,
 )
-from trunkline.worker.kernels.ops.mla import FIRST_BUFFERED, MlaOp, PagedEntries, PartialSoftmax
+from trunkline.worker.kernels.ops.mla import MlaOp, PagedEntries, PartialSoftmax
 
 _MAX_SPLITS = 128
-_INDEX_TILE, _FIRST_BUFFERED = tl.constexpr(1024), tl.constexpr(FIRST_BUFFERED)
+_INDEX_TILE = tl.constexpr(1024)
 
 
 @triton.jit
@@ -57,7 +49,7 @@ def _attend_split(
     kv, kv_table, kv_stride, kv_page, KV_ROW: tl.constexpr, buffer, FP8_DIM: tl.constexpr,
     HEADS: tl.constexpr, DIM: tl.constexpr, VALUES: tl.constexpr, ROPE: tl.constexpr, WINDOW: tl.constexpr,
     RATIO: tl.constexpr, TOP_K: tl.constexpr, GROUP: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK: tl.constexpr,
-    PE: tl.constexpr, STAGES: tl.constexpr, NO_HOISTING: tl.constexpr, PDL: tl.constexpr,
+    PE: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """`out` is [tokens, splits, heads, values]. A token reads the SWA cache, and then the main KV cache."""
     HEAD_BLOCKS: tl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
@@ -73,24 +65,14 @@ def _attend_split(
         row_max = tl.where(split == 0, tl.load(sinks + heads, heads < HEADS, 0.0) * _LOG2_E, row_max)
         row_sum = tl.where(split == 0, 1.0, row_sum)
     pdl_sync(PDL)
-    slot, length = tl.load(slots + token), tl.load(positions + token) + 1
-    swa_len = tl.minimum(length, WINDOW) if swa is not None else 0
-    kv_len = length // RATIO if kv is not None else 0
-    if GROUP > 1:
-        kv_len = grouped_length(length, TOP_K, GROUP)
-    elif chosen is not None:
-        kv_len = tl.minimum(kv_len, TOP_K)
-    if counts is not None:
-        kv_len = tl.load(counts + token)
-    size = tl.maximum(tl.cdiv(swa_len + kv_len, splits * BLOCK), min_blocks) * BLOCK
-    start = split * size
-    end = tl.minimum(start + size, swa_len + kv_len)
+    seen = count_entries(token, slots, positions, chosen, counts, swa, kv, WINDOW, RATIO, TOP_K, GROUP)
+    start, end = split_range(seen, min_blocks, BLOCK)
     if (start < end) | (split == 0):
         query_starts = query + token * query_stride + first_head * DIM + head_offs[:, None] * DIM
         targets = out + place * VALUES + head_offs[:, None] * VALUES
         nope_starts, pe_starts, scales = query_starts, query_starts, scale * _LOG2_E
         if ROPE:  # The program's own part of `out` is the scratch space for the rotated queries.
-            angles = cos_sin + (length - 1) * ROPE
+            angles = cos_sin + (seen.length - 1) * ROPE
             _copy_with_rope(query_starts, targets, is_head, angles, DIM, ROPE, BACKWARDS=False)
             tl.debug_barrier()
             nope_starts, pe_starts = tl.where(channels < DIM - ROPE, query_starts, targets), targets
@@ -101,27 +83,11 @@ def _attend_split(
         acc, pe_acc = tl.zeros(queries.shape, tl.float32), tl.zeros(q_pe.shape, tl.float32)
         # Addresses are computed a tile ahead. Otherwise every thread that loads an entry would look it up.
         for base in range(start, end, _INDEX_TILE):
-            offs = tl.minimum(base + tl.arange(0, _INDEX_TILE), end - 1)
-            in_swa = offs < swa_len
-            if swa is not None:
-                table, rows = swa_table + slot * swa_stride, length - swa_len + offs
-                addresses = entry_ptrs(swa, table, rows, in_swa, swa_page, SWA_ROW).to(tl.int64)
-            if kv is not None:
-                table, rows = kv_table + slot * kv_stride, offs - swa_len
-                if GROUP > 1:
-                    rows = grouped_tokens(chosen + token * TOP_K, rows, kv_len, length, GROUP)
-                elif chosen is not None:
-                    rows = tl.load(chosen + token * TOP_K + rows, ~in_swa, 0)
-                if buffer is None:
-                    kv_addresses = entry_ptrs(kv, table, rows, ~in_swa, kv_page, KV_ROW).to(tl.int64)
-                else:
-                    on_host = entry_ptrs(kv, table, rows, ~in_swa & (rows >= 0), kv_page, KV_ROW).to(tl.int64)
-                    in_buffer = (buffer + (-rows + _FIRST_BUFFERED).to(tl.int64) * KV_ROW).to(tl.int64)
-                    kv_addresses = tl.where(rows >= 0, on_host, in_buffer)
-                addresses = kv_addresses if swa is None else tl.where(in_swa, addresses, kv_addresses)
-            for first in tl.range(
-                0, tl.minimum(end - base, _INDEX_TILE), BLOCK, num_stages=STAGES, disable_licm=NO_HOISTING
-            ):
+            addresses = entry_addresses(
+                tl.minimum(base + tl.arange(0, _INDEX_TILE), end - 1), seen, chosen, swa, swa_table, swa_stride,
+                swa_page, SWA_ROW, kv, kv_table, kv_stride, kv_page, KV_ROW, buffer, TOP_K, GROUP,
+            )  # fmt: skip
+            for first in tl.range(0, tl.minimum(end - base, _INDEX_TILE), BLOCK, num_stages=STAGES):
                 block = first + tl.arange(0, BLOCK)
                 starts = tl.gather(addresses, block % _INDEX_TILE, 0).to((kv if swa is None else swa).dtype)
                 starts = tl.multiple_of(starts, 16)
@@ -186,7 +152,6 @@ class _Tile(NamedTuple):
     rows: int
     warps: int
     stages: int
-    no_hoisting: bool = False  # Values that the inner loop does not change are computed again, and take no registers.
 
 
 class TritonMla(MlaOp):
@@ -204,27 +169,30 @@ class TritonMla(MlaOp):
             return _Tile(heads, 32, 8, 3)
         if self.dim > self.value_dim:
             return _Tile(heads, 64, 8, 3)
-        if heads == 16:
-            return _Tile(16, 64, 4, 3)
-        has_wide_tile = self.heads % 64 == 0 and sm_major(self.device) == 9
-        return (has_wide_tile and self.wide_tile()) or _Tile(32, 32, 4, 3)
+        return _Tile(16, 64, 4, 3) if heads == 16 else _Tile(32, 32, 4, 3)
 
-    def wide_tile(self) -> _Tile | None:
-        """64 heads leave no register to spare, and Triton 3.9 spills inside the inner loop where 3.6 does not."""
-        return _Tile(64, 64, 8, 2) if triton.__version__.startswith("3.6.") else None
+    @property
+    def is_dense(self) -> bool:
+        return self.has_full_cache and not self.top_k and self.compress_ratio == 1
 
-    def splits(self, programs: int, rows: int) -> tuple[int, int]:
+    def splits(self, programs: int, tile: _Tile) -> tuple[int, int]:
         """The most KV splits of a token, and the fewest blocks of a split. `programs` is the grid with one split."""
         sms = num_sms(self.device)
-        if self.has_full_cache and not self.top_k and self.compress_ratio == 1:
+        if self.is_dense:
             # Several waves, so that one long sequence does not delay a step. Short sequences leave their splits empty.
             return max(1, min(4 * sms // programs, _MAX_SPLITS)), triton.cdiv(8 * programs, sms)
-        kv_len = (self.top_k + 1) * self.group - 1 if self.top_k else self.has_full_cache * _MAX_SPLITS * rows
-        blocks = triton.cdiv((self.window or 0) + kv_len, rows)
+        kv_len = (self.top_k + 1) * self.group - 1 if self.top_k else self.has_full_cache * _MAX_SPLITS * tile.rows
+        blocks = triton.cdiv((self.window or 0) + kv_len, tile.rows)
         return max(1, min(sms // programs, blocks, _MAX_SPLITS)), 1
 
     def plan(self, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         return slots, positions
+
+    def launch(self, grid: tuple[int, int], tile: _Tile, *arguments: Any) -> None:
+        pe = triton.next_power_of_2(max(self.dim - (fp8_channels(self.entry_type) or self.value_dim), 16))
+        _attend_split[grid](
+            *arguments, tile.heads, tile.rows, pe, tile.stages, num_warps=tile.warps, **pdl_args(self.device)
+        )
 
     def __call__(
         self,
@@ -237,11 +205,9 @@ class TritonMla(MlaOp):
         cos_sin: Tensor | None = None,
         partial: PartialSoftmax | None = None,
     ) -> Tensor:
-        tokens, tile, launch = len(query), self.tile(len(query)), pdl_args(self.device)
+        tokens, tile = len(query), self.tile(len(query))
         programs = tokens * triton.cdiv(self.heads, tile.heads)
-        splits, min_blocks = self.splits(programs, tile.rows)
-        fp8_dim = fp8_channels(self.entry_type)
-        pe = triton.next_power_of_2(max(self.dim - (fp8_dim or self.value_dim), 16))
+        splits, min_blocks = self.splits(programs, tile)
         out = outputs = query.new_empty(tokens, self.heads, self.value_dim)
         buffer = kv.buffer.rows if kv and kv.buffer else None
         counts, out_lses = partial or (None, None)
@@ -249,21 +215,14 @@ class TritonMla(MlaOp):
         if splits > 1:
             outputs = query.new_empty(tokens, splits, self.heads, self.value_dim)
             lses = outputs.new_empty(tokens, splits, self.heads, dtype=torch.float32)
-        _attend_split[(programs, splits)](
-            query, query.stride(0), cos_sin, *plan, chosen, counts, sinks, outputs, lses, self.scale, self.eps,
-            min_blocks, *cache_arguments(swa), *cache_arguments(kv), buffer, fp8_dim, self.heads, self.dim,
-            self.value_dim, self.rope_dim, self.window, self.compress_ratio, self.top_k, self.group, tile.heads,
-            tile.rows, pe, tile.stages, tile.no_hoisting, num_warps=tile.warps, **launch,
+        self.launch(
+            (programs, splits), tile, query, query.stride(0), cos_sin, *plan, chosen, counts, sinks, outputs, lses,
+            self.scale, self.eps, min_blocks, *cache_arguments(swa), *cache_arguments(kv), buffer,
+            fp8_channels(self.entry_type), self.heads, self.dim, self.value_dim, self.rope_dim, self.window,
+            self.compress_ratio, self.top_k, self.group,
         )  # fmt: skip
         if splits > 1 and lses is not None:
             merge_splits(outputs, lses, out, out_lses)
         if out_lses is not None:
             out_lses.mul_(math.log(2))  # The kernels count in powers of two.
         return out
-
-
-class WideMla(TritonMla):
-    """Has the tile of 64 heads on every Triton. Without hoisting, 3.9 spills nothing in the inner loop either."""
-
-    def wide_tile(self) -> _Tile:
-        return super().wide_tile() or _Tile(64, 64, 8, 2, no_hoisting=True)

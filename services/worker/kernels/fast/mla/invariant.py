@@ -34,13 +34,13 @@ class InvariantMla(TritonMla):
     def tile(self, tokens: int) -> _Tile:
         return super().tile(_MANY_TOKENS)
 
-    def splits(self, programs: int, rows: int) -> tuple[int, int]:
+    def splits(self, programs: int, tile: _Tile) -> tuple[int, int]:
         most = min(triton.cdiv(_PROGRAMS, triton.cdiv(self.heads, self.tile(1).heads)), _MOST_SPLITS)
         if self.top_k or not self.has_full_cache:
             most = min(most, triton.cdiv((self.window or 0) + (self.top_k or 0) * self.group, _MIN_SPLIT_ENTRIES))
         elif self.compress_ratio > 1:
             most = min(most, 8)
-        return most, _MIN_SPLIT_ENTRIES // rows
+        return most, _MIN_SPLIT_ENTRIES // tile.rows
 
     def __call__(  # type: ignore[override]
         self,
@@ -52,7 +52,7 @@ class InvariantMla(TritonMla):
         plan: Any,
         cos_sin: Tensor | None = None,
     ) -> Tensor:
-        outputs, splits = [], self.splits(1, 1)[0]
+        outputs, splits = [], self.splits(1, self.tile(1))[0]
         for rows in _launches(len(query), splits * self.heads * self.value_dim * query.itemsize):
             own = None if chosen is None else chosen[rows]
             outputs.append(super().__call__(query[rows], swa, kv, own, sinks, [each[rows] for each in plan], cos_sin))

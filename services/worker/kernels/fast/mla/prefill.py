@@ -139,16 +139,20 @@ class TritonLatentPrefill(LatentPrefill):
         return TritonGroupedLinear(dtype=self.dtype, device=self.device, format=self.format, **shapes)
 
     def tile(self) -> _Tile:
-        """Not timed. With two stages, Triton would start a block's loads only just before it needs them."""
+        """With two stages, Triton would start a block's loads only just before it needs them."""
         is_wide = max(self.nope_dim, self.value_dim) > 128
         if sm_major(self.device) == 9:
             return _Tile(128, 32 if is_wide else 64, 8, 4)
         return _Tile(64, 16 if is_wide else 32, 4, 2)
 
+    @property
+    def job_queries(self) -> int:
+        return self.tile().queries
+
     def plan(self, spans: dict[int, Span], chunk: int | None = None) -> list[tuple[Tensor, Tensor]]:
         """For each chunk: its blocks, each as a slot, a first position and an end, and its jobs, longest first."""
         position_bytes = (self.heads * (self.nope_dim + self.value_dim) + self.rank) * self.dtype.itemsize
-        room, size = (chunk or _CHUNK_BYTES // position_bytes) // _BLOCK, self.tile().queries
+        room, size = (chunk or _CHUNK_BYTES // position_bytes) // _BLOCK, self.job_queries
         chunks: list[tuple[list[tuple[int, int, int]], list[_Job]]] = []
         for row, (slot, start, count) in spans.items():
             first, end = 0, start + count
@@ -173,7 +177,9 @@ class TritonLatentPrefill(LatentPrefill):
     def __call__(self, query: Tensor, kv: PagedEntries, kv_up: Matrix, plan: Any, out: Tensor) -> None:
         lses = out.new_empty(out.shape[:2], dtype=torch.float32)
         for blocks, jobs in plan:
-            self._attend(query, self._gather(kv, blocks), kv_up, jobs, out, lses)
+            entries = self._gather(kv, blocks)
+            both = self._up_project(entries[:, None, : self.rank].expand(-1, self.heads, -1), kv_up).flatten(1)
+            self.attend(query, entries, both, jobs, out, lses)
 
     def _gather(self, kv: PagedEntries, blocks: Tensor) -> Tensor:
         entries = blocks.new_empty(len(blocks) * _BLOCK, self.rank + self.rope_dim, dtype=self.dtype)
@@ -183,8 +189,8 @@ class TritonLatentPrefill(LatentPrefill):
         )  # fmt: skip
         return entries
 
-    def _attend(self, query: Tensor, entries: Tensor, kv_up: Matrix, jobs: Tensor, out: Tensor, lses: Tensor) -> None:
-        both = self._up_project(entries[:, None, : self.rank].expand(-1, self.heads, -1), kv_up).flatten(1)
+    def attend(self, query: Tensor, entries: Tensor, both: Tensor, jobs: Tensor, out: Tensor, lses: Tensor) -> None:
+        """A row of `both` has each head's key and value. The keys' RoPE channels are in `entries`."""
         tile = self.tile()
         widths = dividing_block(self.nope_dim, 128), self.rope_dim, triton.next_power_of_2(self.value_dim)
         keys, pe_keys, values = (

@@ -44,6 +44,16 @@ def prefetch(starts, BYTES: tl.constexpr):
     )
 
 
+@triton.jit
+def prefetch_span(start, COUNT: tl.constexpr):
+    """As `prefetch`, for that many elements from one start. Only the first thread asks."""
+    tl.inline_asm_elementwise(
+        "{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0; "
+        "@first cp.async.bulk.prefetch.L2.global [$1], $2; }",
+        "=&r,l,r", [start, COUNT * start.dtype.element_ty.primitive_bitwidth // 8], tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
+
+
 @functools.cache
 def sm_major(device: torch.device) -> int:
     """The major compute capability: 9 for Hopper. Triton's interpreter, which runs on a CPU, counts as Ampere."""

@@ -32,7 +32,7 @@ ENTRY = """
 extern "C" void run(int columns, int rows, int shared_bytes, void** p) {
     launch(columns, rows, THREADS, shared_bytes, [=] {
         skinny_gemm((u16*)p[0], (u8*)p[1], (u8*)p[2], (float*)p[3], (u16*)p[4], p[5],
-                 (int*)p[6], (int4*)p[7], (int*)p[8], (long)p[9]);
+                 (int*)p[6], (int4*)p[7], (int*)p[8], (short*)p[9], (long)p[10], (long)p[11]);
     });
 }"""
 
@@ -102,4 +102,4 @@ def test_experts(monkeypatch, format, hidden, intermediate, more):
     monkeypatch.setattr(HopperExperts, "configs", lambda *_: (Tiling(1, 2, 1, 2, 1), Tiling(1, 1, 4, 1, 2)))
     monkeypatch.setattr(HopperExperts, "combine", combine)
     monkeypatch.setattr(Experts, "rounds_to", fields["dtype"])
-    assert disagreement(HopperExperts(**fields), Experts(**fields), [12]) is None
+    assert disagreement(HopperExperts(**fields), Experts(**fields), [2, 12]) is None

@@ -211,10 +211,14 @@ def test_they_compile_for_hopper_and_spill_little(model, cache):
 
 
 @pytest.mark.slow
-def test_the_tile_of_64_heads_spills_little_on_this_triton():
+@pytest.mark.parametrize("cache", ["auto", "fp8_e4m3"])
+@pytest.mark.parametrize("model", ["DeepSeek-V3", "DeepSeek-V4-Flash"])
+def test_gluons_spill_little_on_this_triton(model, cache):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    flags = ["DeepSeek-V4-Flash", "--ops", "latent_attention", "--kernel", "wide", "--tokens", "2048"]
-    output = subprocess.check_output([sys.executable, "-m", "tests.support.hopper", *flags], env=environment)
-    kernels = [*map(json.loads, output.splitlines())]
-    assert kernels and all("m64n256k16" in each["wgmma"] for each in kernels)
-    assert all(each["spilled"] <= 128 and not each["races"] for each in kernels), kernels
+    flags = [model, "--ops", "latent_attention", "latent_prefill", "--kernel", "gluon", "--tokens", "2048"]
+    command = [sys.executable, "-m", "tests.support.hopper", *flags, "--kv-cache-dtype", cache]
+    kernels = [*map(json.loads, subprocess.check_output(command, env=environment).splitlines())]
+    assert any("m64n256k16" in each["wgmma"] for each in kernels)
+    assert all(each["shared"] <= 227 << 10 and each["spilled"] <= 128 and not each["races"] for each in kernels), (
+        kernels
+    )
