@@ -96,6 +96,8 @@ _GEMMA4 = _attention(2816, 16, 8, 256) | {"num_global_key_value_heads": 2, "atte
 _GEMMA4 |= {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
 _GEMMA4 |= {"intermediate_size": 2112, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 30.0}
 _GEMMA4 |= {"sliding_window": 1024, "rope_parameters": {"sliding_attention": {}, "full_attention": {}}}
+_GEMMA4_DENSE = _GEMMA4 | _attention(5376, 32, 16, 256) | {"num_global_key_value_heads": 4}
+_GEMMA4_DENSE |= {"enable_moe_block": False, "intermediate_size": 21_504}
 _NEMOTRON = _attention(4096, 32, 2, 128) | _experts(512, 22, 2688, "n_routed_experts") | {"moe_latent_size": 1024}
 _NEMOTRON |= {"moe_shared_expert_intermediate_size": 5376, "hybrid_override_pattern": "MEM*E", "conv_kernel": 4}
 _NEMOTRON |= {"mamba_num_heads": 128, "mamba_head_dim": 64, "ssm_state_size": 128, "n_groups": 8}
@@ -118,6 +120,7 @@ FAMILY_WIDTHS = {
     "minimax_m3_vl": Widths(1, 60, 200_064, _M3, ("nvfp4",)),
     "muse_spark": Widths(1, 62, 202_048, _MUSE, ("nvfp4",)),
     "gemma4": Widths(6, 30, 262_144, _GEMMA4, ("bf16",)),
+    "gemma4_text": Widths(6, 60, 262_144, _GEMMA4_DENSE, ("bf16",)),
     "nemotron_h": Widths(5, 88, 131_072, _NEMOTRON, ("fp8",)),
     "qwen3_5": Widths(4, 64, 248_320, _QWEN3_5, ("bf16", "nvfp4")),
     "mixtral": Widths(1, 32, 32_000, _attention(4096, 32, 8, 128) | _experts(8, 2, 14_336), ("bf16",)),

@@ -74,18 +74,18 @@ _VALUES = _CODES + _TIMES_2_TO_126 + _TIMES_SCALES
 _DEQUANTIZE_NVFP4 = tl.constexpr(_REGISTERS + _E4M3_SCALES + _VALUES)
 _DEQUANTIZE_MXFP4 = tl.constexpr(_REGISTERS + "shl.b32 low, $5, 7; mov.b32 high, low;" + _VALUES)
 _SCALE_FP4 = tl.constexpr(_REGISTERS + "mov.b32 low, $5; mov.b32 high, $6;" + _CODES + _TIMES_SCALES)
-# `scale_codes` gives FP4 weights this many times too small, so that one multiplication both converts and scales them.
+# `scale_codes` gives floats this many times too small, so that one multiplication both converts and scales them.
 GAIN = tl.constexpr(2.0**32)
+_SCALE_E4M3 = tl.constexpr("""{ .reg .b32 both, factors;
+    prmt.b32 both, $2, 0, 0x9180; shl.b32 both, both, 4; and.b32 both, both, 0x87F087F0;
+    mov.b32 factors, {$3, $3}; mul.rn.bf16x2 both, both, factors; mov.b32 {$0, $1}, both;
+}""")
 # Each scale times 2^94.
 _NVFP4_FACTORS = tl.constexpr("""{ .reg .b32 both, power;
     prmt.b32 both, $2, 0, 0x4140; shl.b32 both, both, 4; and.b32 both, both, 0x07F007F0;
     mov.b32 power, 0x7B807B80; mul.rn.bf16x2 both, both, power;
     mov.b32 power, 0x6E806E80; mul.rn.bf16x2 both, both, power;
     mov.b32 {$0, $1}, both;
-}""")
-_SCALE_E4M3 = tl.constexpr("""{ .reg .b32 both, factors;
-    prmt.b32 both, $2, 0, 0x9180; shl.b32 both, both, 4; and.b32 both, both, 0x87F087F0;
-    mov.b32 factors, {$3, $3}; mul.rn.bf16x2 both, both, factors; mov.b32 {$0, $1}, both;
 }""")
 _MXFP4_FACTORS = tl.constexpr("""{ .reg .b32 both;
     min.u32 both, $2, 160; mad.lo.u32 both, both, 0x00800080, 0x2F002F00; mov.b32 {$0, $1}, both;

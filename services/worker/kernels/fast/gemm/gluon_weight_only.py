@@ -35,8 +35,6 @@ _SIDE, _HALF = gl.constexpr(128), gl.constexpr(64)
 # A step has 128 inputs, in 4 runs of 32. `regroup_codes` has the order within a run of four-bit codes.
 _DEPTH, _RUNS, _AHEAD = gl.constexpr(STEP_INPUTS), gl.constexpr(4), gl.constexpr(4)
 _BY_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-_QUAD_EACH = gl.constexpr(gl.BlockedLayout([1, 4], [8, 4], [4, 1], [1, 0]))
-_ROW_EACH = gl.constexpr(gl.BlockedLayout([1, 16], [32, 1], [4, 1], [1, 0]))
 _STORED = gl.constexpr(gl.BlockedLayout([8, 1], [8, 4], [1, 4], [0, 1]))
 
 
@@ -64,7 +62,9 @@ def _side_rows(matrix, output, offsets, SIDE: gl.constexpr, N: gl.constexpr, GAT
 @gluon.jit
 def _four_steps(scales):
     """Gives each thread the scales of one row, and cuts them into steps."""
-    even, odd = gl.convert_layout(scales, _ROW_EACH).reshape(_SIDE, 2, 2, _RUNS).permute(0, 3, 1, 2).split()
+    by_row: gl.constexpr = gl.BlockedLayout([1, scales.shape[1]], [32, 1], [4, 1], [1, 0])
+    steps = gl.convert_layout(scales, by_row).reshape(_SIDE, 2, 2, scales.shape[1] // _AHEAD)
+    even, odd = steps.permute(0, 3, 1, 2).split()
     first, third = even.split()
     second, fourth = odd.split()
     return first, second, third, fourth
@@ -89,7 +89,9 @@ def _produce(
     GATED: gl.constexpr = TOP_K is not None
     ROWS: gl.constexpr = inputs_ring.shape[1]
     WORDS: gl.constexpr = codes_ring.shape[2]
-    offsets, count = gl.arange(0, _SIDE, gl.SliceLayout(1, _QUAD_EACH)), 0
+    PER_STEP: gl.constexpr = 1 if SPAN % 4 == 0 else 4  # The scales of a row.
+    by_quad: gl.constexpr = gl.BlockedLayout([1, PER_STEP], [8, 4], [4, 1], [1, 0])
+    offsets, count = gl.arange(0, _SIDE, gl.SliceLayout(1, by_quad)), 0
     for job in range(gl.program_id(0), jobs, gl.num_programs(0)):
         matrix, start, end, output, split = _read_job(job, tiles, tokens, N, ROWS, SPLITS)
         rows = gl.minimum(start + gl.arange(0, ROWS, gl.SliceLayout(1, _BY_ROWS)), end - 1)
@@ -98,11 +100,12 @@ def _produce(
         for base in range(0, STEPS, _AHEAD):
             # Scales pass through registers to be converted. A quad loads a row's for four steps, since requests for
             # a few bytes of many rows would hold up the consumers' reads of shared memory.
-            first, loaded = split * STEPS + base, ()
-            runs = first * _RUNS + gl.arange(0, _AHEAD * _RUNS, gl.SliceLayout(0, _QUAD_EACH))[None, :]
+            first, loaded = split * STEPS + base, ()  # type: gl.tensor, tuple
+            runs = gl.arange(0, _AHEAD * PER_STEP, gl.SliceLayout(0, by_quad))[None, :] * (_RUNS // PER_STEP)
+            runs += first * _RUNS
             for side in gl.static_range(2):
                 places = _side_rows(matrix, output, offsets, side, N, GATED) * (K // 32 // SPAN) + runs // SPAN
-                loaded = loaded + (load_scales(scales, places, runs < K // 32, KIND),)  # noqa: RUF005
+                loaded += (load_scales(scales, places, runs < K // 32, KIND),)
             by_step = (_by_step(*loaded[0], KIND), _by_step(*loaded[1], KIND))
             for i in gl.static_range(_AHEAD):
                 if i < STEPS and (STEPS % _AHEAD == 0 or base + i < STEPS):
@@ -120,7 +123,8 @@ def _produce(
                     announce_copies(full.index(slot))
                     for side in gl.static_range(2):
                         low, high = run_factors(by_step[side][0][i], by_step[side][1][i], inputs_ring.dtype, KIND)
-                        factors_ring.index(2 * slot + side).store(gl.join(low, high).reshape(_SIDE, 2 * _RUNS))
+                        pairs = gl.join(low, high).broadcast_to(_SIDE, _RUNS, 2)
+                        factors_ring.index(2 * slot + side).store(pairs.reshape(_SIDE, 2 * _RUNS))
                     barrier()
                     mbarrier.arrive(full.index(slot))
         count += STEPS
@@ -182,11 +186,11 @@ def _consume(
         # These load while the tile is multiplied.
         rows = start + gl.arange(0, ROWS, gl.SliceLayout(0, stored))[None, :]
         targets = rows + split * end if members is None or GATED else gl.load(members + rows, rows < end, 0)
-        finals = ()
+        finals = ()  # type: tuple
         for side in gl.static_range(2):
             places = _side_rows(matrix, output, offsets, side, N, GATED)
             factors = 1.0 if row_scales is None else gl.load(row_scales + places)
-            finals = finals + (factors, 0.0 if bias is None else gl.load(bias + places))  # noqa: RUF005
+            finals += (factors, 0.0 if bias is None else gl.load(bias + places))
         left = gl.zeros([_HALF, ROWS], gl.float32, layout)
         right = left
         for step in range(STEPS):

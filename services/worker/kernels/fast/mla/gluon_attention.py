@@ -68,9 +68,9 @@ def _dequantize_block(starts, block, ring, DIM: gl.constexpr, FP8_DIM: gl.conste
     """From packed entries. All loads start before the wait for a slot."""
     entries, full, empty = ring
     dtype: gl.constexpr = entries[0].dtype
-    codes, chunks = starts + 2 * _SIZE, ()
+    codes, chunks = starts + 2 * _SIZE, ()  # type: gl.tensor, tuple
     for chunk in gl.static_range(FP8_DIM // _SIZE):
-        chunks = chunks + (gl.load(codes + (chunk * _SIZE + _channels())),)  # noqa: RUF005
+        chunks += (gl.load(codes + (chunk * _SIZE + _channels())),)
     exponents = gl.load((codes + FP8_DIM).to(gl.pointer_type(gl.uint64)))
     pe = gl.load(starts.to(gl.pointer_type(gl.bfloat16)) + _channels())
     slot = await_slot(empty, block, 1)
@@ -111,9 +111,9 @@ def _produce(
 @gluon.jit
 def _load_queries(query, angles, eps, queries, DIM: gl.constexpr):
     """Returns each head's RMSNorm factor, if there are `angles`."""
-    starts, chunks = query + _rows(BY_ROWS)[:, None] * DIM, ()
+    starts, chunks = query + _rows(BY_ROWS)[:, None] * DIM, ()  # type: gl.tensor, tuple
     for chunk in gl.static_range(DIM // _SIZE):
-        chunks = chunks + (gl.load(starts + (chunk * _SIZE + _channels())),)  # noqa: RUF005
+        chunks += (gl.load(starts + (chunk * _SIZE + _channels())),)
     squares = gl.zeros([_SIZE], gl.float32, gl.SliceLayout(1, BY_ROWS))
     for chunk in gl.static_range(DIM // _SIZE):
         values = chunks[chunk]
