@@ -32,8 +32,12 @@ class HopperLinear(TritonLinear):
         return skinny.unsupported_reason(self, self.outputs) or super().unsupported_reason()
 
     def config(self, tokens: int) -> Tiling | None:
-        if tokens > self._max_tokens() or (tokens == 1 and self.format.kind == PLAIN):
+        if tokens > self._max_tokens():
             return None
+        if tokens == 1 and self.format.kind == PLAIN:
+            # The GEMV is as fast, unless all of the weights can wait in shared memory for the previous kernel.
+            fits = _SMALL_WEIGHTS < self._weights <= 10 << 20 and self.inputs <= 4096
+            return Tiling(1, 1, 1, cdiv(self.inputs, 4 * LINE_INPUTS[PLAIN]), 4) if fits else None
         if self.format.kind in WEIGHT_ONLY and tokens <= 4 and self._weights > _SMALL_WEIGHTS:
             # Dequantising takes the time, so many small blocks beat one wave of large ones.
             return Tiling(1, 1, 1, 4 if self._weights > _LARGE_WEIGHTS else 8, 2)
@@ -111,6 +115,8 @@ class HopperExperts(TritonExperts):
     def configs(self, tokens: int) -> tuple[Tiling, Tiling] | None:
         """The skinny GEMM's configs for gate-up and for down."""
         pairs = tokens * self.top_k
+        if self.format.kind == PLAIN and tokens == 1 and self.hidden * self.intermediate <= _SMALL_WEIGHTS:
+            return Tiling(1, 1, 1, 8, 2), Tiling(1, 1, 1, 4, 3)
         if self.format.kind == FP8 and pairs <= _UNSORTED_PAIRS:
             return Tiling(1, 1, 1, 4, 4), Tiling(1, 1, 2, 2, 3)
         if self.format.kind == FP8 and pairs <= 128:

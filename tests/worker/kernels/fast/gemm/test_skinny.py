@@ -80,6 +80,7 @@ def test_a_linear_layer(monkeypatch, format, inputs, outputs, config):
         pytest.param(
             Int4(has_zeros=True), 384, 128, {"dtype": torch.float16, "has_bias": True}, marks=pytest.mark.slow
         ),
+        pytest.param(Unquantized(), 144, 48, {}, marks=pytest.mark.slow),
         pytest.param(FP8, 128, 256, {}, marks=pytest.mark.slow),
         pytest.param(NVFP4, 64, 32, {}, marks=pytest.mark.slow),
     ],
