@@ -115,8 +115,7 @@ class CellTimer:
         while len(times) < _ROUNDS and sum(times) < _ENOUGH_SECONDS:
             seconds, steps = timed(lambda: self._launch(plans), self._device)
             times.append(seconds)
-        if min(steps[-1].result().tokens) < 0:
-            raise ArithmeticError("the logits were not finite")
+        _require_finite(steps[-1], "the timed steps")
         return min(times), steps
 
     def _launch(self, plans: list[StepPlan]) -> list[PendingStep]:
@@ -151,13 +150,18 @@ class CellTimer:
                 stack[:, 1 : 1 + _pages(pool, tokens)].zero_()
         plan = self._admit(1, tokens, shuffled=False)
         plan.chunks = self._prompt(tokens)[0].chunks
-        self._launch([plan])[0].result()
+        _require_finite(self._launch([plan])[0], "the prompt that fills the KV cache")
         for pool, stacks in zip(self._pools, self.model.cache.stacks, strict=True):
             filled = _pages(pool, tokens)
             while (count := min(filled, pool.pages - 1 - filled)) > 0:
                 for stack in stacks:
                     stack[:, 1 + filled : 1 + filled + count] = stack[:, 1 : 1 + count]
                 filled += count
+
+
+def _require_finite(step: PendingStep, source: str) -> None:
+    if min(step.result().tokens) < 0:
+        raise ArithmeticError(f"the logits of {source} were not finite")
 
 
 def _is_recurrent(pool: Pool) -> bool:

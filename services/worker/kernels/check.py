@@ -22,6 +22,10 @@ def trial_sizes(max_tokens: int) -> list[int]:
     return sizes
 
 
+def sizes_to_check(kernel: Op, max_tokens: int) -> list[int]:
+    return sorted({*trial_sizes(max_tokens), *(each for each in kernel.extra_trials() if each <= max_tokens)})
+
+
 def tolerance(dtype: torch.dtype) -> float:
     units = _ROUNDING_UNITS if dtype.itemsize > 1 else _ONE_SIDED_UNITS
     eps = 0.5 if dtype == torch.float4_e2m1fn_x2 else torch.finfo(dtype).eps  # torch has no finfo for four bits.

@@ -12,7 +12,7 @@ import torch
 from trunkline.common import logs
 from trunkline.common.errors import StartupError
 from trunkline.worker.jit.cache import KernelCache, check_triton_cache
-from trunkline.worker.kernels.check import disagreement, trial_sizes
+from trunkline.worker.kernels.check import disagreement, sizes_to_check
 from trunkline.worker.kernels.ops.base import Op, OpT
 from trunkline.worker.kernels.registry import CPU, GPU, KERNELS, ON_REQUEST, OPS, kernel_paths, load_kernel
 
@@ -160,7 +160,7 @@ class KernelTable:
             if reason := kernel.unsupported_reason():
                 return _Unsupported(reason)
             # A kernel that has passed before still runs once: its compiler or its build may be gone.
-            sizes = trial_sizes(self._max_tokens[op]) if is_gpu(op.device) else _CPU_TRIAL_SIZES
+            sizes = sizes_to_check(kernel, self._max_tokens[op]) if is_gpu(op.device) else _CPU_TRIAL_SIZES
             if not (fault := self._fault(kernel, op, [1] if cache.has_passed(label) else sizes)):
                 cache.record_pass(label)
         except torch.OutOfMemoryError:

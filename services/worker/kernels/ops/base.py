@@ -50,6 +50,10 @@ class Op:
         """The lowest precision that a kernel may round its inputs to. It sets the check's tolerance."""
         return self.dtype
 
+    def extra_trials(self) -> list[int]:
+        """Token counts for the start-up check, of paths so narrow that its usual sizes could miss them."""
+        return []
+
     def unsupported_reason(self) -> str | None:
         """Why this kernel cannot run these shapes on this device, or None."""
         return None

@@ -5,7 +5,7 @@ import torch
 
 from tests.support.kernels import exact_rounding, fast_kernel
 from trunkline.common.models import specs
-from trunkline.worker.kernels.check import disagreement, trial_sizes
+from trunkline.worker.kernels.check import disagreement, sizes_to_check, trial_sizes
 from trunkline.worker.kernels.invariance import InvariantTable
 from trunkline.worker.kernels.ops.attention import DecodeAttention, GateHeads, PrefillAttention, RopeStore
 from trunkline.worker.kernels.ops.cross_head_norm import CrossHeadNormOp
@@ -368,7 +368,7 @@ def test_on_the_gpu(kind, shapes, max_tokens):
             assert bool(kernel.unsupported_reason()) == bool(shapes.keys() & (WINDOWED | FP8_CACHE).keys())
             continue
         assert kernel.unsupported_reason() is None
-        assert disagreement(kernel, reference, trial_sizes(max_tokens)) is None, name
+        assert disagreement(kernel, reference, sizes_to_check(kernel, max_tokens)) is None, name
 
 
 @pytest.mark.slow  # nvcc takes minutes and many cores for each head size. On Hopper, a default start does not use it.

@@ -124,3 +124,11 @@ def test_prefill_gathers_only_where_that_is_faster(monkeypatch, shapes, spans, g
     op = kernels.GluonPrefillAttention(**SHAPES | shapes | {"heads": 32, "kv_heads": 4, "head_dim": 128})
     kernel, _ = op.plan(torch.zeros(8, 1, dtype=torch.int32), [Span(*span) for span in spans])
     assert isinstance(kernel, kernels.GatheredPrefillAttention) == gathers
+
+
+def test_latent_attention_refuses_entries_that_it_would_have_to_convert(monkeypatch):
+    kernels = interpreted("mla.gluon_attention")
+    monkeypatch.setattr(kernels, "sm_major", lambda _: 9)
+    shapes = MLA | {"heads": 64, "device": torch.device("cpu")}
+    assert kernels.GluonMla(dtype=torch.bfloat16, **shapes).unsupported_reason() is None
+    assert "model's type" in kernels.GluonMla(dtype=torch.float16, **shapes).unsupported_reason()

@@ -64,6 +64,10 @@ class HopperLinear(TritonLinear):
         waves = cdiv(tokens, TILE_ROWS) * (self.outputs // TILE_OUTPUTS) / num_sms(self.device)
         return gluon_fp8.takes(self, self.outputs) and (waves >= 1.75 or 0.8 <= waves <= 1)
 
+    def extra_trials(self) -> list[int]:
+        one_wave = num_sms(self.device) // max(self.outputs // TILE_OUTPUTS, 1) * TILE_ROWS
+        return [one_wave] if self.has_large_tiles(one_wave) else []
+
     def dequantizes(self, tokens: int) -> bool:
         return tokens > (256 if self._weights > _LARGE_WEIGHTS else 128) and 2 * self._weights <= _MAX_SCRATCH_BYTES
 

@@ -262,6 +262,8 @@ class GluonMla(TritonMla):
         is_usual = self.value_dim == 512 and (self.dim, self.rope_dim) in ((576, 0), (512, 0), (512, 64))
         if self.heads % 64 or not is_usual or fp8_channels(self.entry_type) not in (0, self.dim - 64):
             return "it needs a multiple of 64 heads, values of 512 channels, and RoPE on 64"
+        if self.entry_type != self.dtype and not fp8_channels(self.entry_type):
+            return "it needs a KV cache of the model's type, or of FP8"
         return super().unsupported_reason()
 
     def tile(self, tokens: int) -> _Tile:
