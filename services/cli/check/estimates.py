@@ -16,7 +16,7 @@ from trunkline.common.models.specs import ModelSpec, MoeSpec
 LAYER_SECONDS = 21e-6  # Kernel launches and latencies, which do not shrink with the batch or with more ranks.
 MEMORY_SHARE = 0.87
 # By the bits of a weight: the share of the peak bandwidth at which weights are read, and of the bfloat16 peak FLOP/s.
-WEIGHT_SHARES = {16: (MEMORY_SHARE, 0.48), 8: (MEMORY_SHARE, 0.68), 4: (0.6, 0.27)}
+WEIGHT_SHARES = {16: (MEMORY_SHARE, 0.48), 8: (MEMORY_SHARE, 0.68), 4: (0.6, 0.38)}
 ATTENTION_SHARE = 0.4
 LINK_SHARE = 0.7
 STAGE_BUSY_SHARE = 0.95  # As in the scheduler's simulated pipeline.
