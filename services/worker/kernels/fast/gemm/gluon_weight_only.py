@@ -252,20 +252,20 @@ def _weight_only_gemm(
     )  # fmt: skip
 
 
-class Tiling(NamedTuple):
+class GluonTiling(NamedTuple):
     rows: int
     stages: int
     per_sm: int = 1  # Programs for each multiprocessor. With few rows, two keep it busier.
     overlaps: bool = False  # Whether a side is dequantised while the other is multiplied, which takes more registers.
 
 
-def tiling(format: WeightFormat, rows: int, *, is_grouped: bool) -> Tiling:
+def tiling(format: WeightFormat, rows: int, *, is_grouped: bool) -> GluonTiling:
     """Tuned on an H200."""
     if not format.is_four_bit:
-        return Tiling(rows, 3 if rows == 128 else 4)
+        return GluonTiling(rows, 3 if rows == 128 else 4)
     if rows <= 32 and is_grouped:
-        return Tiling(rows, 4 if rows == 16 else 3, per_sm=2)
-    return Tiling(rows, 5, overlaps=True) if rows <= 64 else Tiling(rows, 4)
+        return GluonTiling(rows, 4 if rows == 16 else 3, per_sm=2)
+    return GluonTiling(rows, 5, overlaps=True) if rows <= 64 else GluonTiling(rows, 4)
 
 
 def multiply(
@@ -273,7 +273,7 @@ def multiply(
     x: Tensor,
     matrix: Matrix,
     out: Tensor,
-    tiling: Tiling,
+    tiling: GluonTiling,
     groups: Groups | None = None,
     activation: tuple[float | None, float, float] | None = None,
 ) -> None:

@@ -11,7 +11,7 @@ from trunkline.worker.kernels.fast.gemm import gluon_fp8, gluon_weight_only, ski
 from trunkline.worker.kernels.fast.gemm.dequant import WEIGHT_ONLY, quantize_fp8
 from trunkline.worker.kernels.fast.gemm.dequantized import dequantized
 from trunkline.worker.kernels.fast.gemm.gluon_fp8 import TILE_OUTPUTS, TILE_ROWS
-from trunkline.worker.kernels.fast.gemm.gluon_weight_only import STEP_INPUTS
+from trunkline.worker.kernels.fast.gemm.gluon_weight_only import STEP_INPUTS, GluonTiling
 from trunkline.worker.kernels.fast.gemm.skinny import DOWN, GATE_UP, LINE_INPUTS, LINEAR, Tiling
 from trunkline.worker.kernels.fast.gemm.triton import TritonLinear
 from trunkline.worker.kernels.fast.moe.experts import TritonExperts
@@ -71,7 +71,7 @@ class HopperLinear(TritonLinear):
     def dequantizes(self, tokens: int) -> bool:
         return tokens > (256 if self._weights > _LARGE_WEIGHTS else 128) and 2 * self._weights <= _MAX_SCRATCH_BYTES
 
-    def weight_only_tiling(self, tokens: int) -> tuple[gluon_weight_only.Tiling, int]:
+    def weight_only_tiling(self, tokens: int) -> tuple[GluonTiling, int]:
         """Also the split-K factor with which the last program ends soonest."""
         rows = 32 if tokens <= 32 else 64 if tokens <= 64 or self._weights <= _LARGE_WEIGHTS else 128
         tiles, steps = cdiv(tokens, rows) * cdiv(self.outputs, TILE_OUTPUTS), cdiv(self.inputs, STEP_INPUTS)
@@ -132,7 +132,7 @@ class HopperExperts(TritonExperts):
         row_tiles = 1 if pairs <= 4 * self.experts else 2
         return Tiling(row_tiles, 2, 2, 2, 2), Tiling(row_tiles, 2, 4, 1, 2)
 
-    def weight_only_tiling(self, tokens: int) -> gluon_weight_only.Tiling | None:
+    def weight_only_tiling(self, tokens: int) -> GluonTiling | None:
         """Gluon's tile, for batches beyond the skinny GEMM's. Most experts then fit in one."""
         if self.format.kind not in WEIGHT_ONLY or sm_major(self.device) != 9:
             return None
