@@ -16,6 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from trunkline.worker.kernels.fast.attention.gluon_common import barrier
+from trunkline.worker.kernels.fast.attention.gluon_pipeline import BY_ROWS
 from trunkline.worker.kernels.fast.gemm.dequant import GAIN, load_scales, run_factors, scale_bytes, scale_codes
 from trunkline.worker.kernels.fast.moe.activation import activate
 from trunkline.worker.kernels.fast.moe.sort import Groups
@@ -34,7 +35,6 @@ TILE_OUTPUTS, STEP_INPUTS = 256, 128
 _SIDE, _HALF = gl.constexpr(128), gl.constexpr(64)
 # A step has 128 inputs, in 4 runs of 32. `regroup_codes` has the order within a run of four-bit codes.
 _DEPTH, _RUNS, _AHEAD = gl.constexpr(STEP_INPUTS), gl.constexpr(4), gl.constexpr(4)
-_BY_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 _STORED = gl.constexpr(gl.BlockedLayout([8, 1], [8, 4], [1, 4], [0, 1]))
 
 
@@ -43,9 +43,9 @@ def _read_job(job, tiles, tokens, N: gl.constexpr, ROWS: gl.constexpr, SPLITS: g
     """The matrix, the start and end of its rows, the first output, and the split of the inputs."""
     ACROSS: gl.constexpr = (N + 2 * _SIDE - 1) // (2 * _SIDE)
     if tiles is None:  # Jobs that read the same weights are neighbours.
-        down = gl.cdiv(tokens, ROWS)
-        matrix, start, end = job * 0, job % down * ROWS, tokens
-        column, split = job // down // SPLITS, job // down % SPLITS
+        row_tiles = gl.cdiv(tokens, ROWS)
+        matrix, start, end = job * 0, job % row_tiles * ROWS, tokens
+        column, split = job // row_tiles // SPLITS, job // row_tiles % SPLITS
     else:
         fields, column, split = tiles + job // ACROSS * 4, job - job // ACROSS * ACROSS, job * 0
         matrix, start, end = gl.load(fields), gl.load(fields + 1), gl.load(fields + 2)
@@ -94,7 +94,7 @@ def _produce(
     offsets, count = gl.arange(0, _SIDE, gl.SliceLayout(1, by_quad)), 0
     for job in range(gl.program_id(0), jobs, gl.num_programs(0)):
         matrix, start, end, output, split = _read_job(job, tiles, tokens, N, ROWS, SPLITS)
-        rows = gl.minimum(start + gl.arange(0, ROWS, gl.SliceLayout(1, _BY_ROWS)), end - 1)
+        rows = gl.minimum(start + gl.arange(0, ROWS, gl.SliceLayout(1, BY_ROWS)), end - 1)
         if GATED:
             rows = gl.load(members + rows) // TOP_K
         for base in range(0, STEPS, _AHEAD):
@@ -117,7 +117,7 @@ def _produce(
                         else:
                             row, column = matrix * N + output + side * _SIDE, step * WORDS
                         copy_block(codes, [row, column], full.index(slot), codes_ring.index(2 * slot + side))
-                    channels = step * _DEPTH + gl.arange(0, _DEPTH, gl.SliceLayout(0, _BY_ROWS))[None, :]
+                    channels = step * _DEPTH + gl.arange(0, _DEPTH, gl.SliceLayout(0, BY_ROWS))[None, :]
                     sources = x + (rows[:, None] * K + channels)
                     copy(inputs_ring.index(slot), sources, None if IS_WHOLE else channels < K)
                     announce_copies(full.index(slot))
@@ -183,14 +183,14 @@ def _consume(
     offsets, count = gl.arange(0, _HALF, gl.SliceLayout(1, layout)) + HALF * _HALF, 0
     for job in range(gl.program_id(0), jobs, gl.num_programs(0)):
         matrix, start, end, output, split = _read_job(job, tiles, tokens, N, ROWS, SPLITS)
-        # These load while the tile is multiplied.
+        # The epilogue's targets, scales and biases load while the tile is multiplied.
         rows = start + gl.arange(0, ROWS, gl.SliceLayout(0, stored))[None, :]
         targets = rows + split * end if members is None or GATED else gl.load(members + rows, rows < end, 0)
-        finals = ()  # type: tuple
+        output_scales, biases = (), ()  # type: tuple, tuple
         for side in gl.static_range(2):
             places = _side_rows(matrix, output, offsets, side, N, GATED)
-            factors = 1.0 if row_scales is None else gl.load(row_scales + places)
-            finals += (factors, 0.0 if bias is None else gl.load(bias + places))
+            output_scales += (1.0 if row_scales is None else gl.load(row_scales + places),)
+            biases += (0.0 if bias is None else gl.load(bias + places),)
         left = gl.zeros([_HALF, ROWS], gl.float32, layout)
         right = left
         for step in range(STEPS):
@@ -210,7 +210,7 @@ def _consume(
             mbarrier.arrive(empty.index(slot))
         count += STEPS
         gain: gl.constexpr = 1.0 if KIND == "int4" or KIND == "int4_zeros" else GAIN
-        left, right = left * (finals[0] * gain) + finals[1], right * (finals[2] * gain) + finals[3]
+        left, right = left * (output_scales[0] * gain) + biases[0], right * (output_scales[1] * gain) + biases[1]
         if GATED:
             values = activate(left, right, LIMIT, ALPHA, UP_OFFSET)
             _store(out, values, targets, rows < end, output // 2 + HALF * _HALF, N // 2, stored)

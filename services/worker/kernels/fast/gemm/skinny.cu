@@ -21,7 +21,7 @@ constexpr int SCALE_PITCH = SCALE_BYTES % 32 ? SCALE_BYTES : SCALE_BYTES + 16;  
 constexpr int AHEAD = DEPTH == STEPS && STEPS * ROW_TILES * CHUNK_INPUTS <= 64 ? STEPS : 1;
 // Allows 128 registers. With fewer, the compiler puts off each load until its use.
 constexpr int LEAST_BLOCKS = 512 / THREADS;
-constexpr bool HAS_FINALS = HAS_ROW_SCALES || HAS_BIAS;
+constexpr bool HAS_EPILOGUE = HAS_ROW_SCALES || HAS_BIAS;
 constexpr int SUM_PITCH = WARP_OUTPUTS + 4;
 static_assert(OUTPUTS <= THREADS && DEPTH * STAGE_BYTES <= RING_BYTES && ROWS * SUM_PITCH * 4 <= RING_BYTES);
 
@@ -87,8 +87,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS) skinny_gemm(
     const int* members, const int4* tiles, const int* tile_count, const short* ids, int first, int tokens
 ) {
     u8* const rings = shared_memory();
-    float2* const finals = (float2*)(rings + GROUPS * SPLITS * RING_BYTES);  // Each output's factor and bias.
-    u8* const kept_scales = (u8*)(finals + OUTPUTS);
+    float2* const epilogue = (float2*)(rings + GROUPS * SPLITS * RING_BYTES);  // Each output's scale and bias.
+    u8* const kept_scales = (u8*)(epilogue + OUTPUTS);
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, group = warp / SPLITS, quad = lane / 4;
     const int first_output = blockIdx.x * OUTPUTS, own_output = first_output + group * WARP_OUTPUTS;
     const int first_step = warp % SPLITS * STEPS;
@@ -165,9 +165,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS) skinny_gemm(
     };
     if (ROLE == GATE_UP) load_inputs(0);
     // These come from memory too, so they load beside the weights and not after the sums.
-    if (HAS_FINALS && threadIdx.x < OUTPUTS) {
+    if (HAS_EPILOGUE && threadIdx.x < OUTPUTS) {
         const int at = matrix * N + min(first_output + int(threadIdx.x), N - 1);
-        finals[threadIdx.x] = make_float2(HAS_ROW_SCALES ? row_scales[at] : 1, HAS_BIAS ? widened<FLOAT16>(bias[at]) : 0);
+        epilogue[threadIdx.x] =
+            make_float2(HAS_ROW_SCALES ? row_scales[at] : 1, HAS_BIAS ? widened<FLOAT16>(bias[at]) : 0);
     }
     await_copies<DEPTH == STEPS ? 0 : DEPTH - 1>();
     __syncthreads();
@@ -248,7 +249,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS) skinny_gemm(
 #pragma unroll
             for (int split = 0; split < SPLITS; split++) both[i] += sums[split * RING_BYTES / 4 + i];
             both[i] *= GAIN;
-            if (HAS_FINALS) both[i] = both[i] * finals[column + i].x + finals[column + i].y;
+            if (HAS_EPILOGUE) both[i] = both[i] * epilogue[column + i].x + epilogue[column + i].y;
         }
         const long long place = (target * N + output) / 2;
         if (ROLE == GATE_UP) ((u16*)out)[place] = rounded<FLOAT16>(activate(both[0], both[1]), 0);

@@ -115,6 +115,8 @@ def multiply(
     kernel, config = _kernel(op, role, outputs, x.shape[1], config, isinstance(routes, Groups))
     if isinstance(routes, Groups):
         tiles, tables = len(routes.tiles), (*routes, None, 0)
+    elif routes:
+        tiles, tables = len(out), (None, None, None, *routes)
     else:
-        tiles, tables = len(out) if routes else cdiv(len(x), config.rows), (None, None, None, *(routes or (None, 0)))
+        tiles, tables = cdiv(len(x), config.rows), (None, None, None, None, 0)
     kernel((cdiv(outputs, config.outputs), tiles), x, *matrix[:3], matrix.bias, out, *tables, len(x))

@@ -14,6 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from trunkline.worker.kernels.fast.attention.gluon_common import barrier, softmax_step
 from trunkline.worker.kernels.fast.attention.gluon_pipeline import BY_ROWS
 from trunkline.worker.kernels.fast.attention.triton import _LOG2_E
+from trunkline.worker.kernels.fast.gemm.dequant import powers_of_two
 from trunkline.worker.kernels.fast.mla.attention import TritonMla, _Tile
 from trunkline.worker.kernels.fast.mla.paged import fp8_channels, paging
 from trunkline.worker.kernels.fast.mla.visible import count_entries, entry_addresses, split_range
@@ -64,7 +65,7 @@ def _rotated(chunk, angles, SIGN: gl.constexpr):
 
 
 @gluon.jit
-def _dequantize_block(starts, block, ring, DIM: gl.constexpr, FP8_DIM: gl.constexpr):
+def _dequantize_block(starts, block, ring, FP8_DIM: gl.constexpr):
     """From packed entries. All loads start before the wait for a slot."""
     entries, full, empty = ring
     dtype: gl.constexpr = entries[0].dtype
@@ -75,7 +76,7 @@ def _dequantize_block(starts, block, ring, DIM: gl.constexpr, FP8_DIM: gl.conste
     pe = gl.load(starts.to(gl.pointer_type(gl.bfloat16)) + _channels())
     slot = await_slot(empty, block, 1)
     for chunk in gl.static_range(FP8_DIM // _SIZE):
-        scales = (((exponents >> 8 * chunk).to(gl.uint32) & 255) << 23).to(gl.float32, bitcast=True)
+        scales = powers_of_two((exponents >> 8 * chunk).to(gl.uint32) & 255)
         values = chunks[chunk].to(gl.float8e4nv, bitcast=True).to(gl.float16).to(gl.float32)
         _chunk(entries, slot, chunk).store((values * scales).to(dtype))
     _chunk(entries, slot, FP8_DIM // _SIZE).store(pe.to(dtype))
@@ -98,7 +99,7 @@ def _produce(
         )  # fmt: skip
         starts = gl.multiple_of(addresses.to((kv if swa is None else swa).dtype), [16])[:, None]
         if FP8_DIM:
-            _dequantize_block(starts, block, ring, DIM, FP8_DIM)
+            _dequantize_block(starts, block, ring, FP8_DIM)
         else:
             slot = await_slot(empty, block, 1)
             for half in gl.static_range(2):
@@ -128,23 +129,23 @@ def _load_queries(query, angles, eps, queries, DIM: gl.constexpr):
 
 
 @gluon.jit
-def _add_values(acc, turn, ring, shared, HALF: gl.constexpr):
+def _add_values(acc, block, ring, shared, HALF: gl.constexpr):
     """Rescales a half of the output, and adds a block's values by the shared probabilities."""
     entries, _, empty = ring
     probs, factors, _, taken = shared
     acc *= factors.load(gl.SliceLayout(1, _OUTPUTS))[:, None]
-    pv = hopper.warpgroup_mma(probs, entries[0].index(turn % 2 * 2 + HALF), acc, is_async=True)
+    pv = hopper.warpgroup_mma(probs, entries[0].index(block % 2 * 2 + HALF), acc, is_async=True)
     acc = hopper.warpgroup_mma_wait(0, deps=[pv])
     barrier()
-    mbarrier.arrive(empty.index(turn % 2))
+    mbarrier.arrive(empty.index(block % 2))
     if HALF:
         mbarrier.arrive(taken.index(0))
     return acc
 
 
 @gluon.jit
-def _share(shared, turn, factors, probs):
-    await_slot(shared[3], turn, 1)
+def _share(shared, block, factors, probs):
+    await_slot(shared[3], block, 1)
     shared[1].store(factors)
     if probs is not None:
         shared[0].store(probs.to(shared[0].dtype))
