@@ -5,10 +5,10 @@ import hashlib
 import socket
 import subprocess
 import threading
-from collections import OrderedDict
 from pathlib import Path
 
 import msgspec
+from cachetools import LRUCache, cached
 
 from trunkline.common.grammars import GrammarError
 from trunkline.common.processes import child_command
@@ -38,8 +38,9 @@ class GrammarChecker:
             (_QUICK_LIMITS, threading.Semaphore(_QUICK_COMPILES)),
             (_FULL_LIMITS, threading.Semaphore(_FULL_COMPILES)),
         ]
-        self._cache: OrderedDict[bytes, sandbox.CompileResult] = OrderedDict()  # The least recently used comes first.
-        self._cached_bytes = 0
+        self._cache: LRUCache[bytes, sandbox.CompileResult] = LRUCache(_CACHE_BYTES, _size)
+        remembering = cached(self._cache, key=lambda spec: hashlib.sha256(spec).digest(), lock=threading.Lock())
+        self._cached_compile = remembering(self._compile)
 
     def grammar_for(self, spec: GrammarSpec) -> str:
         for enforcement in Enforcement:
@@ -56,21 +57,6 @@ class GrammarChecker:
             outbox.close()
             process.wait()
             self._sandbox = None
-
-    def _cached_compile(self, spec: bytes) -> sandbox.CompileResult:
-        key = hashlib.sha256(spec).digest()
-        with self._lock:
-            if result := self._cache.get(key):
-                self._cache.move_to_end(key)
-                return result
-        result = self._compile(spec)
-        with self._lock:
-            if key not in self._cache:
-                self._cache[key] = result
-                self._cached_bytes += _size(result)
-            while self._cached_bytes > _CACHE_BYTES:
-                self._cached_bytes -= _size(self._cache.popitem(last=False)[1])
-        return result
 
     def _compile(self, spec: bytes) -> sandbox.CompileResult:
         """Raises OSError, which is not cached, if the sandbox died before it read the spec."""

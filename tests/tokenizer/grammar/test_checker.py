@@ -1,5 +1,6 @@
 """Walks at random through each grammar, and gives the result to the parser and to independent validators."""
 
+import contextlib
 import functools
 import json
 import random
@@ -312,10 +313,11 @@ def test_an_ordinary_grammar_does_not_wait_behind_expensive_ones(model):
         assert waiting.exception() is None or "too" in str(waiting.exception())
 
 
-def test_the_cache_of_grammars_has_a_byte_budget(model, monkeypatch):
+def test_the_cache_of_grammars_has_a_byte_budget(tmp_path, monkeypatch):
     monkeypatch.setattr(checker, "_CACHE_BYTES", 10_000)
-    grammars = [model.checker.grammar_for(GrammarSpec(kind="regex", constraint=letter * 3000)) for letter in "abcd"]
-    assert [result.grammar for result in model.checker._cache.values()] == grammars[2:]
+    with contextlib.closing(Model(tmp_path, []).checker) as small:
+        grammars = [small.grammar_for(GrammarSpec(kind="regex", constraint=letter * 3000)) for letter in "abcd"]
+    assert [result.grammar for result in small._cache.values()] == grammars[2:]
 
 
 def test_a_helper_that_died_is_replaced(model):
