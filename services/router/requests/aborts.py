@@ -2,12 +2,12 @@
 
 import asyncio
 import contextlib
-import time
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Literal, NoReturn
 
 import msgspec
+from cachetools import TTLCache
 from redis.asyncio import Redis
 
 from trunkline.common.fleet.store import ABORTS_CHANNEL, STORE_ERRORS, Outages
@@ -32,13 +32,12 @@ class RequestIds:
         self._aborted: set[str] = set()  # Among the open ones.
         self._finished: set[int] = set()  # Hashes, since an id may be long.
         self._finished_earlier: set[int] = set()
-        self._early_aborts: OrderedDict[str, float] = OrderedDict()  # With their deadlines.
+        self._early_aborts: TTLCache[str, bool] = TTLCache(_EARLY_ABORTS, _EARLY_ABORT_SECONDS)
 
     @contextlib.contextmanager
     def opened(self, ids: set[str]) -> Iterator[list[str]]:
         """Tracks a request's ids until it ends. Yields those that were aborted before it arrived."""
-        now = time.monotonic()
-        early = [each for each in ids if self._early_aborts.pop(each, 0) > now]
+        early = [each for each in ids if self._early_aborts.pop(each, False)]
         self.open.update(ids)
         self._aborted.update(early)
         try:
@@ -66,10 +65,7 @@ class RequestIds:
         return hash(request_id) in self._finished or hash(request_id) in self._finished_earlier
 
     def abort_on_arrival(self, request_id: str) -> None:
-        self._early_aborts[request_id] = time.monotonic() + _EARLY_ABORT_SECONDS
-        self._early_aborts.move_to_end(request_id)
-        if len(self._early_aborts) > _EARLY_ABORTS:
-            self._early_aborts.popitem(last=False)
+        self._early_aborts[request_id] = True
 
     def forget_abort(self, request_id: str) -> None:
         self._early_aborts.pop(request_id, None)
