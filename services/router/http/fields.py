@@ -4,7 +4,7 @@ import functools
 import json
 import math
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, NoReturn, TypeVar
 
 import msgspec
@@ -17,6 +17,7 @@ INT64_MAX = 2**63 - 1
 _IDS_AT_ONCE = 32_768  # Checking them holds the GIL, so long lists go in slices.
 
 Default = TypeVar("Default")
+Result = TypeVar("Result")
 # Unsupported keys. Each maps to the feature's name, or to a tuple of that name and the values that change nothing.
 Features = Mapping[str, str | tuple[Any, ...]]
 
@@ -57,6 +58,13 @@ class Field:
     def check_batch_size(self, count: int) -> None:
         if len(self.value) != count:
             self.refuse(f"must have one item for each of the {count} prompts, not {len(self.value)}")
+
+    def for_prompts(self, count: int, has_one_each: bool, read: Callable[["Field"], Result]) -> list[Result]:
+        """A value for each prompt: from its own item of this list, or else from this field, which is read once."""
+        if not has_one_each:
+            return [read(self)] * count
+        self.check_batch_size(count)
+        return list(map(read, self.items(count)))
 
     def boolean(self) -> bool:
         if self.value not in (None, True, False):  # 0 and 1 pass too.

@@ -145,21 +145,12 @@ def _failure(error: RequestError) -> bytes:
     return event({"error": cause | {"retryable": False}}) + DONE
 
 
-def _one_or_each(field: Field, is_per_prompt: bool, count: int) -> list[Field]:
-    if not is_per_prompt:
-        return [field]
-    field.check_batch_size(count)
-    return field.items(count)
-
-
 def _read_decodings(field: Field, model: Model, count: int) -> tuple[list[DecodeParams], int]:
     """Each prompt's sampling parameters, and the n that they must share."""
-    decodings, ns = zip(
-        *(_read_decoding(item, model) for item in _one_or_each(field, field.is_list, count)), strict=True
-    )
+    decodings, ns = zip(*field.for_prompts(count, field.is_list, lambda each: _read_decoding(each, model)), strict=True)
     if len(set(ns)) > 1:
         field.refuse("must have the same n for every prompt")
-    return list(decodings) * (count // len(decodings)), ns[0]
+    return list(decodings), ns[0]
 
 
 def _read_decoding(given: Field, model: Model) -> tuple[DecodeParams, int]:
@@ -175,10 +166,8 @@ def _read_decoding(given: Field, model: Model) -> tuple[DecodeParams, int]:
 
 def _read_logprobs(fields: GenerateFields, model: Model, count: int) -> list[LogprobRequest | None]:
     probes = fields.token_ids_logprob
-    is_per_prompt = probes.is_list and any(isinstance(item, list) for item in probes.value[: count + 1])
-    probe_ids = [
-        tuple(item.token_ids(model.vocab_size, limits.PROBE_IDS)) for item in _one_or_each(probes, is_per_prompt, count)
-    ]
+    is_nested = probes.is_list and any(isinstance(item, list) for item in probes.value[: count + 1])
+    ids = probes.for_prompts(count, is_nested, lambda each: tuple(each.token_ids(model.vocab_size, limits.PROBE_IDS)))
     columns = [fields.per_prompt(name, count) for name in ("return_logprob", "logprob_start_len", "top_logprobs_num")]
     return [
         LogprobRequest(
@@ -190,5 +179,5 @@ def _read_logprobs(fields: GenerateFields, model: Model, count: int) -> list[Log
         )
         if is_wanted
         else None
-        for is_wanted, start, top_count, probed in zip(*columns, probe_ids * (count // len(probe_ids)), strict=True)
+        for is_wanted, start, top_count, probed in zip(*columns, ids, strict=True)
     ]

@@ -48,10 +48,11 @@ class ScoreDialect(Dialect):
         fields = ScoreFields.read(body)
         if fields.temperature != 1 and not fields.apply_softmax:
             fields.field("temperature").refuse("needs apply_softmax")
-        sources = _read_sources(fields, model)
+        sources, ids = _read_sources(fields, model), fields.label_token_ids
+        all_labels = ids.for_prompts(len(sources), options.is_id_batch(ids), lambda each: _read_labels(each, model))
         prompts = [
             {"source": source, "field": "query with items", "decoding": _ONE_TOKEN, "logprobs": labels}
-            for source, labels in zip(sources, _read_labels(fields.label_token_ids, model, len(sources)), strict=True)
+            for source, labels in zip(sources, all_labels, strict=True)
         ]
         request = options.RequestFields.read(body).request(model, prompts, 1, True)
         return request, lambda generation: ScoreReply(fields, generation)
@@ -119,13 +120,8 @@ def _read_sources(fields: ScoreFields, model: Model) -> list[Any]:
     return [item + query if fields.item_first else query + item for item in items]
 
 
-def _read_labels(field: Field, model: Model, count: int) -> list[LogprobRequest]:
-    if is_per_item := options.is_id_batch(field):
-        field.check_batch_size(count)
-    requests = []
-    for each in field.items(count) if is_per_item else [field]:
-        ids = each.token_ids(model.vocab_size, limits.PROBE_IDS)
-        if not ids or len(set(ids)) < len(ids):
-            each.refuse("must hold at least one token id, and none twice")
-        requests.append(LogprobRequest(probe_ids=tuple(ids)))
-    return requests * (count // len(requests))
+def _read_labels(field: Field, model: Model) -> LogprobRequest:
+    ids = field.token_ids(model.vocab_size, limits.PROBE_IDS)
+    if not ids or len(set(ids)) < len(ids):
+        field.refuse("must hold at least one token id, and none twice")
+    return LogprobRequest(probe_ids=tuple(ids))
