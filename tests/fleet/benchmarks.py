@@ -207,7 +207,7 @@ def routing(workers=500, choices=1000):
                 for index in range(choices):
                     ids, candidates = pack_ids(prompt(index % workers, length)), fleet.workers[index % models :: models]
                     salt, began = "" if is_cached else str(index), time.thread_time()
-                    chosen = fleet.balancer.choose(candidates, ids, length, salt)
+                    chosen = fleet.balancer.choose(candidates, ids, salt)
                     choose_peer(chosen, fleet.index, ids, salt)
                     seconds.append(time.thread_time() - began)
                     assert chosen is fleet.workers[index % workers] or not is_cached

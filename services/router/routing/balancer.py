@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 
 from trunkline.common.images import PromptImage
 from trunkline.common.prefix_cost import PREFILL_TOKENS_PER_COST, miss_costs
+from trunkline.common.token_ids import ID_BYTES
 from trunkline.router.fleet.members import Member
 from trunkline.router.routing.prefix_index import PrefixIndex
 
@@ -20,12 +21,7 @@ class Balancer:
         self._last_turns: WeakKeyDictionary[Member, int] = WeakKeyDictionary()
 
     def choose(
-        self,
-        workers: list[Member],
-        packed_ids: bytes,
-        length: int,
-        cache_salt: str,
-        images: tuple[PromptImage, ...] = (),
+        self, workers: list[Member], packed_ids: bytes, cache_salt: str, images: tuple[PromptImage, ...] = ()
     ) -> Member:
         if len(workers) == 1:
             return workers[0]
@@ -37,6 +33,7 @@ class Balancer:
             case "total_tokens":
                 return self._cheapest(workers, [worker.prompt_tokens for worker in workers])
         model = self.index.of(workers[0])
+        length = len(packed_ids) // ID_BYTES
         match = model.match(packed_ids, cache_salt, images)
         worker = self._cheapest(workers, _costs(workers, model.credits(match), model.usage, length))
         model.insert_optimistic(worker, match)

@@ -93,9 +93,7 @@ class Failover:
             now = time.monotonic()
             self._backoff = {pair: until for pair, until in self._backoff.items() if until > now}
             workers = [worker for worker in workers if self._reaching(worker, detokenizers)] or workers
-        worker = self.balancer.choose(
-            generating_workers(workers), prompt.ids, prompt.length, prompt.params.cache_salt, prompt.images
-        )
+        worker = self.balancer.choose(generating_workers(workers), prompt.ids, prompt.params.cache_salt, prompt.images)
         threshold = self.settings.disaggregation_threshold
         if prefill := choose_prefill_worker(worker, serving, sample, self.balancer.index, threshold):
             attempt.set_prefill_worker(prefill, threshold)

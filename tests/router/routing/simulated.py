@@ -59,4 +59,4 @@ class SimulatedFleet:
         return peer and (peer.worker_id, peer.tokens)
 
     def choose(self, ids, images=()):
-        return self.balancer.choose(self.workers, pack_ids(ids), len(ids), "", images)
+        return self.balancer.choose(self.workers, pack_ids(ids), "", images)

@@ -143,7 +143,7 @@ def test_a_peer_is_named_only_if_it_has_much_more_under_the_same_model_weights_k
         other_type.lease.worker.peer_cache_key, lost.is_reachable = "other", False
         for each in (other_model, updated, other_type, lost):
             fleet.feeds[each].note(pages, [])
-        fleet.balancer.choose([holder, lost], pack_ids(prompt(1)), 512, "")
+        fleet.balancer.choose([holder, lost], pack_ids(prompt(1)), "")
         await fleet.settle()
         assert not fleet.peer(worker, ids) and not fleet.peer(worker, prompt(1))
         fleet.feeds[holder].note([pages[31], pages[63]], [], HOST)
