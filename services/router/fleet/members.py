@@ -14,7 +14,7 @@ from redis.asyncio import Redis
 from trunkline.common.captures import OWN_FIELDS
 from trunkline.common.fleet import store
 from trunkline.common.grpc_support import open_channel
-from trunkline.common.rpc.member_pb2 import GetLeaseRequest, Lease
+from trunkline.common.rpc.member_pb2 import GetLeaseRequest, Lease, Share
 from trunkline.common.rpc.member_pb2_grpc import MemberStub
 from trunkline.common.settings import Settings
 from trunkline.router.errors import RequestError, UnavailableError
@@ -70,7 +70,9 @@ class Member:
         self.own_prompt_tokens += prompt_tokens
         self.recent_samples = max(self.recent_samples, self.samples)
 
-    def decay_peak(self) -> None:
+    def recount_load(self, other_routers: list[Share]) -> None:
+        self.samples = self.own_samples + sum(share.samples for share in other_routers)
+        self.prompt_tokens = self.own_prompt_tokens + sum(share.prompt_tokens for share in other_routers)
         self.recent_samples = max(self.recent_samples * _PEAK_DECAY, self.samples)
 
     def renew(self, lease: Lease) -> None:
@@ -191,15 +193,9 @@ class MemberRegistry:
 
     def _update_load(self, routers: list[Lease]) -> None:
         self.other_routers = routers
+        tables = [lease.router.shares for lease in routers]
         for member in self.members.values():
-            member.samples, member.prompt_tokens = member.own_samples, member.own_prompt_tokens
-        for lease in routers:
-            for member_id, share in lease.router.shares.items():
-                if target := self.members.get(member_id):
-                    target.samples += share.samples
-                    target.prompt_tokens += share.prompt_tokens
-        for member in self.members.values():
-            member.decay_peak()
+            member.recount_load([shares[member.id] for shares in tables if member.id in shares])
 
 
 async def await_reply(member: Member, call: Any) -> Any:
