@@ -5,7 +5,7 @@ import itertools
 import logging
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import grpc
@@ -139,39 +139,37 @@ class Lane:
     async def _write(self) -> None:
         try:
             await self._call.write(DetokenizerInput(worker_address=self.worker.lease.address, worker_id=self.worker.id))
-            async for message in self._inputs():
-                await self._call.write(message)
+            while await self._has_input.wait():
+                await self._call.write(self._take_input())
         except (grpc.RpcError, asyncio.InvalidStateError):
             pass  # The call has ended, and `_run` gets the error.
         except Exception:
             logger.exception("cannot write to the lane")
             self._call.cancel()
 
-    async def _inputs(self) -> AsyncIterator[DetokenizerInput]:
-        while await self._has_input.wait():
-            message, size = DetokenizerInput(), 0
-            while self._unsent and size < MESSAGE_BYTES:
-                if attempt := self._attempts.get(self._unsent.popleft()):
-                    key = attempt.generation.key
-                    submission = attempt.sample.submission(attempt.handle, key, self.worker.max_sequence_length)
-                    submission.sequence.request_size = len(attempt.generation.samples)
-                    if given_id := attempt.generation.record.given_id:
-                        submission.sequence.request_id = given_id
-                    if attempt.span:
-                        submission.sequence.traceparent = attempt.span.traceparent
-                    if attempt.prefill_partner:
-                        submission.sequence.prefill.CopyFrom(attempt.prefill_partner)
-                    if attempt.image_source:
-                        submission.sequence.image_source = attempt.image_source
-                    if attempt.peer:
-                        submission.sequence.peer.CopyFrom(attempt.peer)
-                    message.submit.append(submission)
-                    size += submission.ByteSize()
-            if not self._unsent:  # An abort must not overtake its submission.
-                message.abort.extend(self._aborts)
-                self._aborts.clear()
-                self._has_input.clear()
-            yield message
+    def _take_input(self) -> DetokenizerInput:
+        message, size = DetokenizerInput(), 0
+        while self._unsent and size < MESSAGE_BYTES:
+            if attempt := self._attempts.get(self._unsent.popleft()):
+                key = attempt.generation.key
+                submission = attempt.sample.submission(attempt.handle, key, self.worker.max_sequence_length)
+                submission.sequence.request_size = len(attempt.generation.samples)
+                submission.sequence.image_source = attempt.image_source
+                if given_id := attempt.generation.record.given_id:
+                    submission.sequence.request_id = given_id
+                if attempt.span:
+                    submission.sequence.traceparent = attempt.span.traceparent
+                if attempt.prefill_partner:
+                    submission.sequence.prefill.CopyFrom(attempt.prefill_partner)
+                if attempt.peer:
+                    submission.sequence.peer.CopyFrom(attempt.peer)
+                message.submit.append(submission)
+                size += submission.ByteSize()
+        if not self._unsent:  # An abort must not overtake its submission.
+            message.abort.extend(self._aborts)
+            self._aborts.clear()
+            self._has_input.clear()
+        return message
 
     def _record(self, output: DetokenizerOutput) -> None:
         """Updates wait for the tokens that they describe, so that failover can resume from the log at any moment."""
