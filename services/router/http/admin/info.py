@@ -10,7 +10,6 @@ from starlette.responses import Response
 
 from trunkline import __version__
 from trunkline.common.rpc.worker_pb2 import DescribeWorkerRequest, EngineState, WorkerDescription
-from trunkline.common.rpc.worker_pb2_grpc import WorkerStub
 from trunkline.common.settings import Settings
 from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.fleet.pools import Fleet
@@ -90,10 +89,11 @@ class InfoRoutes:
     async def _describe_workers(self, pool: ModelPool) -> list[tuple[ModelVersion, WorkerDescription]]:
         """Those of the version with the most traffic come first."""
         versions = {worker: version for version in pool.present for worker in version.members}
-        replies, main = await pool.call_workers(_describe), pool.main_version()
+        replies = await pool.call_workers(lambda worker: worker.Describe(DescribeWorkerRequest(), timeout=60))
         described = [(versions[worker], reply) for worker, reply in replies.items() if versions[worker].has_served]
         if not described:
             raise pool.unavailable()
+        main = pool.main_version()
         return sorted(described, key=lambda pair: pair[0] is not main)
 
     def _model_card(self, pool: ModelPool) -> dict[str, Any]:
@@ -128,10 +128,6 @@ class InfoRoutes:
             if field.metadata["option"].secret and flags[field.name]:
                 flags[field.name] = "<redacted>"
         return flags
-
-
-def _describe(worker: WorkerStub) -> Any:
-    return worker.Describe(DescribeWorkerRequest(), timeout=60)
 
 
 def _engine_state(engine: EngineState) -> dict[str, Any]:
