@@ -3,6 +3,7 @@
 import base64
 import itertools
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -43,7 +44,7 @@ class NativeView:
         self._prompt_length = sample.prompt.length
         self._listed = range(0)  # The prompt positions that have logprobs.
         self._cached_values = _CACHED_VALUES // sample_count
-        self._history: dict[str, GrowingJson] | None = {} if cumulative else None
+        self._history = defaultdict[str, GrowingJson](GrowingJson) if cumulative else None
 
     def take(self) -> dict[str, Any]:
         sample, is_first = self._sample, not self._cursor.has_started
@@ -80,11 +81,7 @@ class NativeView:
         return output
 
     def _column(self, name: str, new: str | list[Any]) -> Any:
-        if self._history is None:
-            return new
-        if name not in self._history:
-            self._history[name] = GrowingJson()
-        return self._history[name].extend(new)
+        return new if self._history is None else self._history[name].extend(new)
 
     def _logprobs(self, log: LogprobLog, new_ids: list[int], is_first: bool) -> dict[str, Any]:
         prompt, count = self._sample.prompt, self._cursor.tokens
