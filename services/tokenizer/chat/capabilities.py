@@ -1,5 +1,6 @@
 """Finds out which forms of conversation a chat template supports, by rendering small test conversations."""
 
+import functools
 import json
 import re
 from collections.abc import Callable
@@ -47,7 +48,8 @@ MINIMAL = Capabilities(**{field.name: False for field in fields(Capabilities)})
 def detect(render: Render, *, with_tools: bool) -> Capabilities:
     """Some templates lay out a conversation differently when it has tools."""
     tester = _TemplateTester(render, with_tools)
-    shows, system, user, assistant = tester.shows, tester.system, tester.user, tester.assistant
+    shows = tester.shows
+    system, user, assistant = (functools.partial(tester.message, role) for role in ("system", "user", "assistant"))
     if not shows(user(), assistant(), user()):
         return Capabilities()  # It is not an ordinary template, so it gets conversations unchanged.
 
@@ -93,11 +95,11 @@ def probe_roles_with_parts(render: Render) -> set[str]:
     """The roles whose text a template shows only if it is a list of parts, as those of some vision models do."""
     roles: set[str] = set()
     tester = _TemplateTester(lambda messages, tools: render(with_parts(messages, roles), tools), with_tools=False)
-    user, assistant = tester.user(), tester.assistant()
+    system, user, assistant = map(tester.message, ("system", "user", "assistant"))
     for role, messages in {
         "user": [user],
         "assistant": [user, assistant, user],
-        "system": [tester.system(), user],
+        "system": [system, user],
         "tool": [user, assistant, tester.result()],
     }.items():
         if not tester.shows(*messages):
@@ -158,14 +160,8 @@ class _TemplateTester:
         prefix = self.prompt.partition(messages[-1]["content"])[0]
         return self.shows(*messages, addition) and self.prompt.startswith(prefix)
 
-    def system(self) -> Message:
-        return {"role": "system", "content": self._sentinel()}
-
-    def user(self) -> Message:
-        return {"role": "user", "content": self._sentinel()}
-
-    def assistant(self) -> Message:
-        return {"role": "assistant", "content": self._sentinel()}
+    def message(self, role: str) -> Message:
+        return {"role": role, "content": self._sentinel()}
 
     def result(self, index: int = 0) -> Message:
         return {"role": "tool", "content": self._sentinel(), "tool_call_id": _call_id(index)}
@@ -173,7 +169,7 @@ class _TemplateTester:
     def tool_round(self, *, count: int = 1, text: bool = False, reasons: bool = False) -> list[Message]:
         """An assistant message with calls, and their results."""
         if not self.writes_calls:
-            return [self.assistant(), self.result()]
+            return [self.message("assistant"), self.result()]
         message: Message = {"role": "assistant", "content": self._sentinel() if text else "", "tool_calls": []}
         if reasons:
             message["reasoning_content"] = "Let me see."
