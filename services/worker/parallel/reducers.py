@@ -1,6 +1,7 @@
 """All-reduce kernels, each followed by or fused with the residual add and the RMSNorm."""
 
 import functools
+import importlib
 import logging
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,7 @@ from trunkline.worker.kernels.ops.dense import AddNorm
 from trunkline.worker.parallel.group import CommGroup
 from trunkline.worker.parallel.symmetric import on_all_ranks, peer_buffers
 
+_OWN_KERNELS = "trunkline.worker.kernels.fast.all_reduce"
 _FLASHINFER_TOKENS = 2048
 
 
@@ -54,7 +56,7 @@ class SymmetricReducer(Reducer):
 
 def symmetric_reducers(baseline: Reducer, timeout_seconds: float, *, fused: bool) -> dict[str, Reducer]:
     group, norm = baseline.group, baseline.norm
-    module = on_all_ranks("our all-reduce", _load_own_kernels, logging.WARNING)
+    module = on_all_ranks("our all-reduce", lambda: importlib.import_module(_OWN_KERNELS), logging.WARNING)
     if not module or group.size > module.MAX_RANKS:
         return {}
     signals = peer_buffers(group, (module.SIGNAL_WORDS,), torch.int64, norm.device)
@@ -69,12 +71,6 @@ def symmetric_reducers(baseline: Reducer, timeout_seconds: float, *, fused: bool
         name if fused else f"{name}_unfused": reducer(two_shot, fused)
         for name, two_shot in (("one_shot", False), ("two_shot", True))
     }
-
-
-def _load_own_kernels() -> Any:
-    from trunkline.worker.kernels.fast import all_reduce
-
-    return all_reduce
 
 
 @dataclass
