@@ -147,11 +147,13 @@ def fetch_files(settings: Settings, *, weights: bool) -> Path | None:
     folder = model_files.fetch(settings.model_path, settings.revision, weights=needs_weights, before_weights=check)
     if weights:
         _require_config(settings, folder)
-    _check_json(folder)
+    # The tokenizer service reads config.json too, and would otherwise be the first to fail on it.
+    model_files.read_json_if_present(folder / "config.json")
     if settings.skip_tokenizer_init:
         return None
     if settings.tokenizer_path:
-        _check_json(folder := model_files.fetch(settings.tokenizer_path, None, weights=False))
+        folder = model_files.fetch(settings.tokenizer_path, None, weights=False)
+        model_files.read_json_if_present(folder / "config.json")
     return folder
 
 
@@ -170,9 +172,3 @@ def _check_before_download(settings: Settings, folder: Path) -> None:
 def _require_config(settings: Settings, folder: Path) -> None:
     if not (folder / "config.json").is_file():
         raise StartupError(f"the model {settings.model_path!r} has no config.json")
-
-
-def _check_json(folder: Path) -> None:
-    """The tokenizer service reads config.json too, and would otherwise be the first to fail on it."""
-    if (folder / "config.json").is_file():
-        model_files.read_json_object(folder / "config.json")

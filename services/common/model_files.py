@@ -80,6 +80,10 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return values
 
 
+def read_json_if_present(path: Path) -> dict[str, Any]:
+    return read_json_object(path) if path.is_file() else {}
+
+
 def weight_files(folder: Path) -> list[Path]:
     """The files that transformers would load. If it would find none, all safetensors files."""
     if (entry := _entry_file(folder)) is None:
@@ -119,8 +123,7 @@ def _entry_file(folder: Path) -> Path | None:
 
 
 def _named_in_config(folder: Path) -> str:
-    config = folder / "config.json"
-    return str(read_json_object(config).get("transformers_weights") or "") if config.is_file() else ""
+    return str(read_json_if_present(folder / "config.json").get("transformers_weights") or "")
 
 
 def _download(repo: str, revision: str | None, weights: bool, before_weights: Callable[[Path], None] | None) -> Path:

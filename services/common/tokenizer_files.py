@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trunkline.common.errors import StartupError
-from trunkline.common.model_files import locate, read_json_object
+from trunkline.common.model_files import locate, read_json_if_present, read_json_object
 from trunkline.common.settings import Settings
 
 _REMEDY = "name another with --tokenizer-path, or serve token ids with --skip-tokenizer-init"
@@ -90,8 +90,7 @@ def converted_definition(directory: Path) -> dict[str, Any] | None:
 
 
 def _read_config(directory: Path) -> dict[str, Any]:
-    path = directory / "tokenizer_config.json"
-    return read_json_object(path) if path.is_file() else {}
+    return read_json_if_present(directory / "tokenizer_config.json")
 
 
 def _kimi_definition(directory: Path) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from trunkline.common.errors import StartupError
-from trunkline.common.model_files import read_json_object
+from trunkline.common.model_files import read_json_if_present
 from trunkline.common.models.config import Config
 
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
@@ -13,8 +13,8 @@ _USUAL_AREAS = 2**16, 2**24  # As Qwen3-VL and Qwen3.5 are published.
 def read_processor(folder: Path) -> Config:
     """transformers 5 nests them in the first file, and looks there first."""
     nested, own = (folder / name for name in PROCESSOR_FILES)
-    values = Config(read_json_object(nested)).get(dict, "image_processor", default={}) if nested.is_file() else {}
-    return Config(values or (read_json_object(own) if own.is_file() else {}))
+    values = Config(read_json_if_present(nested)).get(dict, "image_processor", default={})
+    return Config(values or read_json_if_present(own))
 
 
 def resized_areas(processor: Config, least: int | None, most: int | None) -> tuple[int, int]:

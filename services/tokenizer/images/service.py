@@ -16,7 +16,7 @@ import pybase64
 from trunkline.common.errors import StartupError
 from trunkline.common.heap import release_freed_memory
 from trunkline.common.images import in_pieces
-from trunkline.common.model_files import locate, read_json_object
+from trunkline.common.model_files import locate, read_json_if_present
 from trunkline.common.models.families import FAMILIES
 from trunkline.common.rpc import tokenizer_pb2 as pb
 from trunkline.common.settings import Settings
@@ -44,7 +44,7 @@ class ImageService:
         if not (directory / "config.json").is_file():
             with contextlib.suppress(StartupError):  # With --tokenizer-path, this machine need not have the model.
                 directory = locate(settings.model_path, settings.revision, weights=False)
-        config = read_json_object(path) if (path := directory / "config.json").is_file() else {}
+        config = read_json_if_present(directory / "config.json")
         family = FAMILIES.get(str(config.get("model_type")))
         return cls(directory, settings) if family and family.read_vision else None
 
