@@ -2,9 +2,11 @@
 
 import argparse
 import asyncio
+import operator
 import sys
 
 import uvloop
+from msgspec.structs import astuple
 
 from trunkline.cli.bench import dummy_loras, report, workloads
 from trunkline.cli.bench.client import Client, DecodeCounts, ServerDescription, Trace
@@ -97,8 +99,8 @@ def _warmup(workload: Workload, output_len: int | None) -> Workload | None:
     return workload.warmup(output_len) if output_len else None
 
 
-async def _send(client: Client, workload: Workload) -> tuple[list[Trace], DecodeCounts, DecodeCounts]:
-    """Also returns the server's counts before and after. Counting starts once all of a batch's requests have begun."""
+async def _send(client: Client, workload: Workload) -> tuple[list[Trace], DecodeCounts]:
+    """Also returns what the server counted meanwhile. Counting starts once all of a batch's requests have begun."""
     before = await client.decode_counts()
     when_full: list[asyncio.Task[DecodeCounts]] = []
 
@@ -113,25 +115,21 @@ async def _send(client: Client, workload: Workload) -> tuple[list[Trace], Decode
         for task in when_full:
             task.cancel()
     after = await client.decode_counts()
-    return traces, full if full.decode_steps < after.decode_steps else before, after
+    start = full if full.decode_steps < after.decode_steps else before
+    return traces, DecodeCounts(*map(operator.sub, astuple(after), astuple(start)))
 
 
 async def _measure(client: Client, workload: Workload, model: ModelShape | None) -> Figures:
-    traces, before, after = await _send(client, workload)
-    steps = after.decode_steps - before.decode_steps
-    experts = after.decode_distinct_experts - before.decode_distinct_experts
-    proposed = after.proposed_drafts - before.proposed_drafts
-    tokens = after.decode_tokens - before.decode_tokens
-    rejected = proposed - (after.accepted_drafts - before.accepted_drafts)
+    traces, counts = await _send(client, workload)
+    steps, tokens, experts = counts.decode_steps, counts.decode_tokens, counts.decode_distinct_experts
+    rejected = counts.proposed_drafts - counts.accepted_drafts
     batch = (tokens + rejected) / steps if steps else None
     figures = workload.figures(traces)
-    if selected := after.decode_selected_entries - before.decode_selected_entries:
-        figures["buffer_hit_percent"] = (
-            100 - 100 * (after.decode_missed_entries - before.decode_missed_entries) / selected
-        )
+    if counts.decode_selected_entries:
+        figures["buffer_hit_percent"] = 100 - 100 * counts.decode_missed_entries / counts.decode_selected_entries
     rate = figures.get("decode_tokens_per_second")
     return figures | {
-        "ms_per_step": 1000 * tokens / steps / rate if proposed and rate else None,
+        "ms_per_step": 1000 * tokens / steps / rate if counts.proposed_drafts and rate else None,
         "mean_decode_batch": batch,
         "distinct_experts": experts / steps if steps and experts else None,
         "uniform_distinct_experts": model.uniform_distinct_experts(batch) if model and batch and experts else None,
