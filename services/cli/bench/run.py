@@ -81,8 +81,8 @@ async def _results(
     ):
         client = Client(session, vocab_size, extra, arguments.lora_name or dummies)
         for workload in _workloads(arguments):
-            if warmup := _warmup(workload, arguments.warmup_output_len):
-                await _measure(client, warmup, model)
+            if (length := arguments.warmup_output_len) != 0:
+                await _measure(client, workload if length is None else workload.warmup(length), model)
             runs = []
             for _ in range(arguments.repeats):
                 runs.append(await _measure(client, workload, model))
@@ -91,12 +91,6 @@ async def _results(
                 report.Result(workload, report.medians(runs), workload.floors(floors) if floors else {}, runs)
             )
         return await client.describe_server(), results
-
-
-def _warmup(workload: Workload, output_len: int | None) -> Workload | None:
-    if output_len is None:
-        return workload
-    return workload.warmup(output_len) if output_len else None
 
 
 async def _send(client: Client, workload: Workload) -> tuple[list[Trace], DecodeCounts]:
