@@ -85,14 +85,6 @@ class Batch:
             self._memo[key] = compute()
         return self._memo[key]
 
-    def rows(self, state: PagedTensor) -> Tensor:
-        """The slot mapping: each token's index in the flattened pages."""
-        size = state.page_tokens
-        return self.once(
-            ("rows", state.pool),
-            lambda: state.page_table[self.slots, self.positions // size] * size + self.positions % size,
-        )
-
     def capture(self, name: str, layer: int, values: Tensor) -> None:
         """`layer` is from `Builder.declare_capture`. `values` has a row for each token, in the capture's dtype."""
         if name in self.captures:

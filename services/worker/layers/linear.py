@@ -76,7 +76,7 @@ def load_matrix(builder: Builder, inputs: Shard, outputs: Outputs) -> tuple[Weig
     return Unquantized(), wide
 
 
-class _Gemm:
+class Gemm:
     def __init__(
         self,
         builder: Builder,
@@ -111,7 +111,7 @@ class _Gemm:
 def declare_lora(
     builder: Builder, inputs: Shard, outputs: Outputs, scope: LoraScope, **options: Any
 ) -> LoraSlotWeights | None:
-    """None if adapters may change none of the modules. `options` are those of `_Gemm`."""
+    """None if adapters may change none of the modules. `options` are those of `Gemm`."""
     if not (limits := builder.limits.lora):
         return None
     columns, end = defaultdict(list), 0
@@ -134,10 +134,10 @@ class Linear:
     def __init__(
         self, builder: Builder, inputs: Shard, outputs: Outputs, *, quantizable: bool = True, **options: Any
     ) -> None:
-        """Neighbouring modules of one format are fused into a GEMM. `options` are those of `_Gemm`."""
+        """Neighbouring modules of one format are fused into a GEMM. `options` are those of `Gemm`."""
         format_of = functools.partial(builder.quantization.format_of, builder.weights, quantizable=quantizable)
         runs = itertools.groupby(outputs, lambda output: format_of(output[0]))
-        self._gemms = [_Gemm(builder, format, inputs, list(run), **options) for format, run in runs]
+        self._gemms = [Gemm(builder, format, inputs, list(run), **options) for format, run in runs]
         # In a decoder layer, only the GEMMs that see the experts' tokens have a limit of their own.
         scope = LoraScope.EXPERTS if options.get("max_tokens") else LoraScope.DENSE
         self._lora, self._lora_weights = builder.lora, declare_lora(builder, inputs, outputs, scope, **options)

@@ -1,12 +1,12 @@
 """A checkpoint's multi-token prediction (MTP) head. From the state at position i and token i + 1, it predicts i + 2."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from trunkline.common.captures import INDEXER_TOPK
 from trunkline.worker.checkpoints.weights import Shard
 from trunkline.worker.kernels.ops.dense import AddNorm
 from trunkline.worker.layers.batch import Batch, Selection
@@ -15,7 +15,7 @@ from trunkline.worker.layers.embedding import EmbeddingAndHead
 from trunkline.worker.layers.linear import Linear
 from trunkline.worker.layers.token_shard import token_sharder
 from trunkline.worker.models.stack import Stack
-from trunkline.worker.parallel.communicator import Placement
+from trunkline.worker.parallel.communicator import Partial, Placement
 
 
 class DraftHead:
@@ -23,10 +23,10 @@ class DraftHead:
         states, captures = len(builder.states), len(builder.captures)
         with builder.weights.declaring_draft_head():
             self._input, self._stack = make()
+            embed_head.add_fp8_copy(builder)
         self.expert_layers = self._stack.expert_layers
         builder.states[states:] = [replace(entry, is_draft=True) for entry in builder.states[states:]]
-        # How many entries the head's indexer selects, if later drafts reuse the first's selection.
-        self.reused_top_k = dict(builder.captures[captures:])[INDEXER_TOPK] if builder.spec.mtp_reuses_selection else 0
+        self.reuses_selection = builder.spec.mtp_reuses_selection  # Later drafts attend to the first's entries.
         del builder.captures[captures:]  # The head's layers are not captured.
         self._embed_head, self._communicator = embed_head, builder.communicator
         self._shard_tokens = token_sharder(builder)
@@ -35,16 +35,25 @@ class DraftHead:
     def __call__(self, states: Tensor, step: Batch) -> tuple[Tensor, Tensor]:
         """`step.token_ids` are those that follow its positions. Returns the logits' input, and the new states."""
         tokens = self._shard_tokens(step)
-        batch, states = tokens.batch, tokens.own(states)
+        batch = tokens.batch
+        hidden, states = self._stack(*self._inputs(tokens.own(states), batch), batch)
+        if self.reuses_selection and batch.selection and not step.reuses_selection:
+            step.selection = Selection(tokens.whole(batch.selection.entries), step.positions)
+        return tokens.whole(hidden), tokens.whole(states)
+
+    def store(self, step: Batch) -> None:
+        """Only fills the head's KV cache, for the tokens of the model's latest step."""
+        tokens, states = self._shard_tokens(step), self.target_states[: len(step.token_ids)]
+        self._stack.store(*self._inputs(tokens.own(states), tokens.batch), tokens.batch)
+
+    def _inputs(self, states: Tensor, batch: Batch) -> tuple[Partial, Any]:
+        """What the first join adds, which is nothing, and the residual."""
         embedded = self._embed_head.embed(batch.token_ids)
         summed = self._communicator.join_by(lambda total, out: out.copy_(total), embedded, Placement.OWN)
         residual = self._stack.first_join.residual_from(self._input(summed, states))
         nothing = self._communicator.output(len(states))
         nothing.values.zero_()
-        hidden, states = self._stack(nothing, residual, batch)
-        if self.reused_top_k and batch.selection and not step.reuses_selection:
-            step.selection = Selection(tokens.whole(batch.selection.entries), step.positions)
-        return tokens.whole(hidden), tokens.whole(states)
+        return nothing, residual
 
 
 class _Norm:

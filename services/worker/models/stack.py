@@ -1,7 +1,7 @@
 """The forward pass: sublayers, with a join (all-reduce, residual add and norm) before each and after the last."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from torch import Tensor
 
@@ -15,6 +15,10 @@ class Sublayer(Protocol):
     placement: Placement  # Of its input.
 
     def __call__(self, x: Tensor, batch: Batch) -> Partial: ...
+
+
+class Attention(Sublayer, Protocol):
+    def store(self, x: Tensor, batch: Batch) -> None: ...
 
 
 MakeJoin = Callable[[int, Placement], Join | HyperJoin | GatedJoin]  # Makes the join before that sublayer.
@@ -41,6 +45,10 @@ class Stack:
     def __call__(self, entering: Partial, residual: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         """Returns the hidden states after the final norm, and those that an MTP head reads."""
         return self.resume(self.first_join(entering, residual, batch), residual, batch)
+
+    def store(self, entering: Partial, residual: Any, batch: Batch) -> None:
+        """Only writes the first sublayer's KV cache. That is all the state of a stack with one layer."""
+        cast(Attention, self.sublayers[0]).store(self.first_join(entering, residual, batch), batch)
 
     def resume(self, x: Tensor, residual: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         """The same, from the first sublayer's input."""

@@ -21,6 +21,7 @@ from trunkline.worker.quantization.base import Matrix, MatrixField, StoredMatrix
 FP8, MXFP8, FP8_BLOCK = "fp8", "mxfp8", 128
 E4M3, E4M3_MAX = torch.float8_e4m3fn, 448.0
 E8M0_BIAS = 127
+_QUANTIZED_ROWS = 4096
 _SCALE_SUFFIXES = ".weight_scale_inv", ".weight_scale"  # Both multiply.
 
 
@@ -156,6 +157,20 @@ class OnlineFp8(Fp8):
             values = values.narrow(axis, shard.start % FP8_BLOCK, shard.size)
         outs.copy_(values)
         self._copy_scales(stored, stored.view("scales", len(outs)), scales)
+
+
+class OnlineRowFp8(RowFp8):
+    """The same, with a scale for each row. It takes a few rows at a time, so a live update needs little memory."""
+
+    def read(self, stored: StoredMatrix) -> None:
+        def quantize(out: Tensor, weights: Tensor) -> None:
+            stored.view("scales", 1).fill_(1)
+            tensors = out, stored.view("row_scales", 1), weights.reshape(out.shape)
+            for values, scales, rows in zip(*(each.split(_QUANTIZED_ROWS, dim=1) for each in tensors), strict=True):
+                for target, result in zip((values, scales), _quantize_rows(rows), strict=True):
+                    copy_stored(target, result)
+
+        stored.read("values", stored.weight_name, stored.rows, stored.inputs, copy=quantize)
 
 
 @dataclasses.dataclass(frozen=True)

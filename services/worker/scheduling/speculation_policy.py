@@ -1,6 +1,7 @@
 """Chooses how many drafts a step tries, from the measured acceptance and step times. This never changes the output."""
 
 import itertools
+import math
 import operator
 import statistics
 from collections import defaultdict, deque
@@ -13,7 +14,8 @@ _MIN_TIMINGS = 3
 _DRAFT_WEIGHT, _STEP_WEIGHT = 1 / 16, 1 / 4  # How far one draft, and one step at most, move an acceptance rate.
 # How many steps pass before more or fewer drafts are tried. Acceptance rates change faster than step times.
 _TRY_MORE_AFTER, _TRY_FEWER_AFTER = 32, 127
-_TRIAL_SHARE = 0.01  # Of the time, the most that trials of more drafts may waste.
+_LEAST_GAIN = 1.05  # More drafts are timed at a new batch size only if they would give this many times the tokens.
+_TRIAL_SHARE = 0.005  # Of the time, the most that trials of more drafts may waste.
 
 
 class SpeculationPolicy:
@@ -61,10 +63,15 @@ class SpeculationPolicy:
 
     def _choose(self, size: int, tried: int, *, beats_estimate: bool) -> int:
         counts, seconds = self._counts, self._seconds
-        if untimed := [count for count in counts if len(seconds[count, size]) < _MIN_TIMINGS]:
+        tokens = [1 + self._accepted(count) for count in counts]
+        is_promising = [True, *(more > _LEAST_GAIN * fewer for fewer, more in itertools.pairwise(tokens))]
+        is_timed = [len(seconds[count, size]) >= _MIN_TIMINGS for count in counts]
+        if untimed := [count for at, count in enumerate(counts) if is_promising[at] and not is_timed[at]]:
             return untimed[-1]
-        times = [statistics.median(seconds[count, size]) for count in counts]
-        costs = [time / (1 + self._accepted(count)) for time, count in zip(times, counts, strict=True)]
+        times = [
+            statistics.median(seconds[count, size]) if is_timed[at] else math.inf for at, count in enumerate(counts)
+        ]
+        costs = [*map(operator.truediv, times, tokens)]
         best = costs.index(min(costs))
         self._steps += 1
         if tried > counts[best] and beats_estimate:  # The trial goes on for as long as it raises the rates.
@@ -72,7 +79,7 @@ class SpeculationPolicy:
         if self._steps % _TRY_FEWER_AFTER < self._trial_steps:
             return counts[max(best - 1, 0)]
         more = min(best + 1, len(counts) - 1)
-        wasted_steps = (times[more] / times[best] - 1) * self._trial_steps if times[best] else 0
+        wasted_steps = self._trial_steps * (times[more] / times[best] - 1 if is_timed[more] and times[best] else 1)
         if self._steps - self._last_tried_more >= max(_TRY_MORE_AFTER, wasted_steps / _TRIAL_SHARE):
             self._last_tried_more = self._steps
         return counts[more if self._steps - self._last_tried_more < self._trial_steps else best]

@@ -293,12 +293,12 @@ def test_draft_logits(written, family, tmp_path, monkeypatch):
     always = {"speculative_algorithm": "NEXTN", "speculative_disable_backoff": True}
     engine = Engine(model.published, **FLAGS | model.flags | always)
     drafter, vocabulary = engine._executor._runner._drafter, engine._executor._model.embed_head
-    propose, logits = drafter.propose, vocabulary.logits
+    propose, logits = drafter.propose, vocabulary.draft_logits
 
     def watched(inputs):
         position, seen = int(inputs.positions[0, 0]), []
         with monkeypatch.context() as patch:
-            patch.setattr(vocabulary, "logits", lambda *inputs: seen.append(logits(*inputs)) or seen[-1])
+            patch.setattr(vocabulary, "draft_logits", lambda *inputs: seen.append(logits(*inputs)) or seen[-1])
             drafts = propose(inputs)
         if inputs.positions[-1, 0]:
             chains[position] = torch.cat(seen)

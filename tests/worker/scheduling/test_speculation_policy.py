@@ -70,7 +70,7 @@ def test_steps_with_prompt_chunks_count_for_acceptance_but_not_for_time():
 
 
 def test_a_pipeline_tries_all_drafts_or_none():
-    assert set(Steps(pp_size=2).run(DEAR, (0.8, 0.1, 0.1))[0]) == {0, 3}
+    assert set(Steps(pp_size=2).run(DEAR, (0.8, 0.1, 0.1), steps=3000)[0]) == {0, 3}
 
 
 def test_backing_off_can_be_turned_off():

@@ -15,7 +15,7 @@ from trunkline.worker.execution.model_runner import ModelRunner
 from trunkline.worker.execution.results import PendingStep
 from trunkline.worker.execution.sampling.logprobs import PendingLogprobs
 from trunkline.worker.execution.sampling.sampler import Sampler
-from trunkline.worker.execution.speculative.drafters import NO_DRAFT, Drafter, DraftPositions
+from trunkline.worker.execution.speculative.drafters import NO_DRAFT, Drafter, DraftPositions, Rows
 from trunkline.worker.execution.speculative.runner import DraftingRunner
 from trunkline.worker.kernels.host_copy import download, staged, upload
 from trunkline.worker.layers.batch import Batch, Work
@@ -105,7 +105,7 @@ class GivenDrafts:
     def propose(self, inputs: DraftPositions) -> Tensor:
         return self._drafts[: inputs.slots.shape[1]].T
 
-    def observe(self, batch: Batch, following: Tensor, sampled: Tensor, latest: Tensor) -> None:
+    def observe(self, batch: Batch, following: Tensor, sampled: Rows, latest: Rows) -> None:
         if self.source:
             self.source.observe(batch, following, sampled, latest)
 
@@ -138,15 +138,16 @@ class LastDraftingRunner(StageDraftingRunner):
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
         self._next_drafts = self._given.new_zeros(len(self._given), self._limits.drafts)
+        self._draft_offsets = torch.arange(1 + self._limits.drafts, dtype=torch.int32, device=self._device)[:, None]
 
     def _accept(self, batch: Batch, on_host: Callable[[Work], None]) -> Tensor:
         outcomes = super()._accept(batch, on_host)
         size, offsets = outcomes.shape[-1], self._draft_offsets
-        slots = self._wanted[:size, 0]
+        slots = self._wanted[:size, 0, 0]
         inputs = DraftPositions(slots.repeat(len(offsets), 1), self._sampler.next_input[slots, 1] + offsets)
         has_page = inputs.positions < self._given[:size, 0]
         assert self._drafter.source
-        drafts = self._drafter.source.propose(inputs.only(has_page, self._padding_slot))
+        drafts = self._drafter.source.propose(inputs.only(has_page, self._padding))
         self._next_drafts[:size] = drafts.masked_fill(~has_page[1:], NO_DRAFT).T
         return outcomes
 

@@ -9,17 +9,18 @@ from torch import Tensor
 from trunkline.worker.execution.kv_cache import KVCache
 from trunkline.worker.kernels.host_copy import upload
 from trunkline.worker.kernels.ops.moe import EXPERT_ID_DTYPE, PADDING, RUN_TOP_K
-from trunkline.worker.layers.batch import Batch, Selection
-from trunkline.worker.layers.builder import Limits
+from trunkline.worker.layers.batch import Batch
+from trunkline.worker.layers.builder import Builder, Limits
 from trunkline.worker.models.decoder import Decoder
 from trunkline.worker.models.draft_models.dflash import DFlash
 from trunkline.worker.models.draft_models.eagle3 import Eagle3
-from trunkline.worker.parallel.communicator import Communicator
 from trunkline.worker.step import NewSequence
 
 NO_DRAFT = -1
 _NGRAM_WINDOW_TOKENS = 16384
 _SHORTEST_MATCH, _LONGEST_MATCH = 2, 8
+
+Rows = Tensor | slice  # Of a batch. A slice launches no kernel.
 
 
 class DraftPositions(NamedTuple):
@@ -28,8 +29,8 @@ class DraftPositions(NamedTuple):
     slots: Tensor
     positions: Tensor
 
-    def only(self, wanted: Tensor, padding_slot: int) -> "DraftPositions":
-        return DraftPositions(self.slots.masked_fill(~wanted, padding_slot), self.positions * wanted)
+    def only(self, wanted: Tensor, padding_slot: Tensor) -> "DraftPositions":
+        return DraftPositions(torch.where(wanted, self.slots, padding_slot), self.positions * wanted)
 
 
 class Drafter(Protocol):
@@ -38,26 +39,34 @@ class Drafter(Protocol):
     def propose(self, inputs: DraftPositions) -> Tensor:
         """[drafts, sequences] tokens that follow the first position. A sequence has them all, or all are NO_DRAFT."""
 
-    def observe(self, batch: Batch, following: Tensor, sampled: Tensor, latest: Tensor) -> None:
+    def observe(self, batch: Batch, following: Tensor, sampled: Rows, latest: Rows) -> None:
         """Called after every step. `following` is the token after each of the batch's.
 
         `sampled` are the rows that sampled a token, and `latest` the last of those for each sequence.
         """
 
 
-def make_drafter(model: Decoder, cache: KVCache) -> Drafter:
+def make_drafter(model: Decoder, cache: KVCache, last_tokens: Tensor) -> Drafter:
+    """The sampler keeps each slot's latest token in `last_tokens`."""
     if isinstance(model.draft_model, DFlash):
-        return BlockDrafter(model.draft_model, cache, model.builder.limits)
+        return BlockDrafter(model.draft_model, cache, last_tokens)
     if isinstance(model.draft_model, Eagle3):
         return Eagle3Drafter(model.draft_model, cache, model.builder.limits)
     if model.draft_head:
-        return MtpDrafter(model, model.builder.communicator, cache, model.builder.limits)
+        return MtpDrafter(model, cache, last_tokens)
     return NgramDrafter(model.builder.limits, model.builder.device)
 
 
-def route_modes(slots: Tensor, padding_slot: int, communicator: Communicator) -> Tensor:
-    modes = torch.where(slots == padding_slot, PADDING, RUN_TOP_K).to(torch.int8)
-    return communicator.for_experts(modes) if communicator.routes_all_groups else modes
+class RouteModes:
+    """Tells the routers which tokens are padding, where only the device knows their slots."""
+
+    def __init__(self, builder: Builder) -> None:
+        self._by_slot = upload([RUN_TOP_K] * builder.limits.sequences + [PADDING], torch.int8, builder.device)
+        self._communicator = builder.communicator
+
+    def __call__(self, slots: Tensor) -> Tensor:
+        modes = self._by_slot.index_select(0, slots)
+        return self._communicator.for_experts(modes) if self._communicator.routes_all_groups else modes
 
 
 class NgramDrafter:
@@ -86,57 +95,44 @@ class NgramDrafter:
         drafts = by_age.gather(1, nearest - self._ahead[: len(inputs.slots) - 1] % (nearest + 1))
         return drafts.masked_fill_(length < _SHORTEST_MATCH, NO_DRAFT).T
 
-    def observe(self, batch: Batch, following: Tensor, sampled: Tensor, latest: Tensor) -> None:
+    def observe(self, batch: Batch, following: Tensor, sampled: Rows, latest: Rows) -> None:
         self._rings[batch.slots[sampled], (batch.positions[sampled] + 1) % self._size] = following[sampled]
 
 
 class MtpDrafter:
-    """Runs the model's MTP head over every step's tokens, to fill its cache, and then on its own drafts."""
+    """After a step it only fills the head's KV cache, so that a step without drafts pays little for the head.
 
-    def __init__(self, model: Decoder, communicator: Communicator, cache: KVCache, limits: Limits) -> None:
+    The first draft thus starts with a whole pass at the position before the last token.
+    """
+
+    def __init__(self, model: Decoder, cache: KVCache, last_tokens: Tensor) -> None:
         assert model.draft_head
-        self._model, self._head, self._communicator, self._cache = model, model.draft_head, communicator, cache
-        self._padding_slot, states = limits.sequences, model.draft_head.target_states
+        self._head, self._embed_head, self._cache = model.draft_head, model.embed_head, cache
+        self._last_tokens, self._modes = last_tokens, RouteModes(model.builder)
+        states, limits = self._head.target_states, model.builder.limits
+        self._states = states.new_zeros(limits.sequences + 1, *states.shape[1:])  # At each slot's latest position.
         self._top_k = model.top_k
-        # The head's outputs at each slot's latest position.
-        self._hidden = states.new_zeros(limits.sequences + 1, states.shape[-1])
-        self._states = states.new_zeros(limits.sequences + 1, *states.shape[1:])
-        self._selected = states.new_zeros(limits.sequences + 1, self._head.reused_top_k, dtype=torch.int32)
 
     def admit(self, admissions: list[NewSequence]) -> None:
         pass
 
     def propose(self, inputs: DraftPositions) -> Tensor:
-        hidden, states = self._hidden[inputs.slots[0]], self._states[inputs.slots[0]]
-        drafts, selection = [self._best(hidden)], None
-        if self._head.reused_top_k:
-            selection = Selection(self._selected[inputs.slots[0]], (inputs.positions[0] - 1).clamp(min=0))
-        for slots, positions in zip(inputs.slots[:-2], inputs.positions[:-2], strict=True):
-            # Copies, since Triton compiles again for a pointer that is aligned differently.
-            batch = self._batch(drafts[-1], positions.clone(), slots.clone())
+        tokens, states = (each.index_select(0, inputs.slots[0]) for each in (self._last_tokens, self._states))
+        passes = _aligned(inputs.slots[:-1]), _aligned((inputs.positions[:-1] - 1).clamp(min=0))
+        drafts, selection = _aligned(passes[0]), None
+        for slots, positions, draft in zip(*passes, drafts, strict=True):
+            modes = self._modes(slots)
+            routes = slots.new_empty(1, len(modes), self._top_k, dtype=EXPERT_ID_DTYPE)  # For the head's one layer.
+            batch = Batch(tokens, positions, slots, modes, routes, len(slots), [], self._cache.state)
             batch.selection, batch.reuses_selection = selection, selection is not None
             hidden, states = self._head(states, batch)
-            drafts.append(self._best(hidden))
-        return torch.stack(drafts)
+            tokens = draft.copy_(self._embed_head.draft_logits(hidden).argmax(1))
+            selection = batch.selection if self._head.reuses_selection else None
+        return drafts
 
-    def observe(self, batch: Batch, following: Tensor, sampled: Tensor, latest: Tensor) -> None:
-        own = self._batch(following, batch.positions, batch.slots)
-        own = dataclasses.replace(own, decodes=batch.decodes, spans=batch.spans)
-        hidden, states = self._head(self._head.target_states[: len(following)], own)
-        slots = batch.slots[latest]
-        self._hidden[slots], self._states[slots] = hidden[latest], states[latest]
-        if self._head.reused_top_k and own.selection:
-            self._selected[slots] = own.selection.entries[latest]
-
-    def _best(self, hidden: Tensor) -> Tensor:
-        embed_head = self._model.embed_head
-        logits = hidden.new_empty(len(hidden), embed_head.size, dtype=torch.float32)
-        return embed_head.logits(hidden, logits).argmax(1).int()
-
-    def _batch(self, token_ids: Tensor, positions: Tensor, slots: Tensor) -> Batch:
-        modes = route_modes(slots, self._padding_slot, self._communicator)
-        routes = slots.new_zeros(1, len(modes), self._top_k, dtype=EXPERT_ID_DTYPE)  # For the head's one layer. Unused.
-        return Batch(token_ids, positions, slots, modes, routes, len(slots), [], self._cache.state)
+    def observe(self, batch: Batch, following: Tensor, sampled: Rows, latest: Rows) -> None:
+        self._head.store(dataclasses.replace(batch, token_ids=following, captures={}, selection=None))
+        self._states[batch.slots[latest]] = self._head.target_states[latest]
 
 
 class Eagle3Drafter:
@@ -153,14 +149,12 @@ class Eagle3Drafter:
     def propose(self, inputs: DraftPositions) -> Tensor:
         hidden, states = (each[inputs.slots[0]] for each in self._latest)
         drafts = [self._model.best(hidden)]
-        for slots, positions in zip(inputs.slots[:-2], inputs.positions[:-2], strict=True):
-            hidden, states = self._model(
-                states, _dense_batch(drafts[-1], positions.clone(), slots.clone(), self._cache)
-            )
+        for slots, positions in zip(*(_aligned(each[:-2]) for each in inputs), strict=True):
+            hidden, states = self._model(states, _dense_batch(drafts[-1], positions, slots, self._cache))
             drafts.append(self._model.best(hidden))
         return torch.stack(drafts)
 
-    def observe(self, batch: Batch, following: Tensor, sampled: Tensor, latest: Tensor) -> None:
+    def observe(self, batch: Batch, following: Tensor, sampled: Rows, latest: Rows) -> None:
         own = _dense_batch(following, batch.positions, batch.slots, self._cache)
         own.decodes, own.spans = batch.decodes, batch.spans
         outputs = self._model(self._model.first_states(len(following)), own)
@@ -171,9 +165,8 @@ class Eagle3Drafter:
 class BlockDrafter:
     """Drafts all tokens in one pass. A sequence that may try fewer has a shorter block."""
 
-    def __init__(self, model: DFlash, cache: KVCache, limits: Limits) -> None:
-        self._model, self._cache = model, cache
-        self._last_tokens = model.target_states.new_zeros(limits.sequences + 1, dtype=torch.int32)
+    def __init__(self, model: DFlash, cache: KVCache, last_tokens: Tensor) -> None:
+        self._model, self._cache, self._last_tokens = model, cache, last_tokens
 
     def admit(self, admissions: list[NewSequence]) -> None:
         pass
@@ -185,9 +178,14 @@ class BlockDrafter:
         batch.drafts = len(tokens) - 1
         return self._model.best(self._model(batch)[sequences:]).view(-1, sequences)
 
-    def observe(self, batch: Batch, following: Tensor, sampled: Tensor, latest: Tensor) -> None:
+    def observe(self, batch: Batch, following: Tensor, sampled: Rows, latest: Rows) -> None:
         self._model.store_context(_dense_batch(following, batch.positions, batch.slots, self._cache))
-        self._last_tokens[batch.slots[latest]] = following[latest]
+
+
+def _aligned(rows: Tensor) -> Tensor:
+    """A copy whose rows are aligned alike, since Triton compiles again for a pointer that is aligned differently."""
+    count, size = rows.shape
+    return rows.new_empty(count, -(-size // 16) * 16)[:, :size].copy_(rows)
 
 
 def _dense_batch(token_ids: Tensor, positions: Tensor, slots: Tensor, cache: KVCache) -> Batch:

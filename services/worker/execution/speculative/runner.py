@@ -14,6 +14,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 from msgspec.structs import replace
 from torch import Tensor
@@ -24,7 +25,7 @@ from trunkline.worker.execution.model_runner import ModelRunner, Unsampled, samp
 from trunkline.worker.execution.results import PendingStep
 from trunkline.worker.execution.sampling.logprobs import PendingLogprobs
 from trunkline.worker.execution.speculative import drafters
-from trunkline.worker.execution.speculative.drafters import NO_DRAFT, DraftPositions, route_modes
+from trunkline.worker.execution.speculative.drafters import NO_DRAFT, DraftPositions, RouteModes
 from trunkline.worker.kernels.host_copy import staged, upload
 from trunkline.worker.kernels.ops.moe import PADDING
 from trunkline.worker.layers.batch import Batch, Work
@@ -60,9 +61,11 @@ class DraftingRunner(ModelRunner):
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
         limits = self._limits
-        self._drafter = drafters.make_drafter(self._model, self._cache)
-        self._draft_offsets = torch.arange(1 + limits.drafts, dtype=torch.int32, device=self._device)[:, None]
-        self._wanted = self._tokens.new_zeros(limits.drafting_sequences, 2)  # Each sequence's slot and draft count.
+        self._drafter = drafters.make_drafter(self._model, self._cache, self._sampler.next_input[:, 0])
+        self._route_modes = RouteModes(self._model.builder)
+        # For each draft position of each sequence: its slot, whether it may run, and if so its offset.
+        self._wanted = self._tokens.new_zeros(limits.drafting_sequences, 1 + limits.drafts, 3)
+        self._padding = self._tokens.new_full((), self._padding_slot)
         self._wanted_written: list[tuple[int, int]] = []
         self._drafting_graphs: dict[tuple[int, int, LoraScope], _Graphs] = {}  # The numbers: sequences and drafts.
         self._drafting_sizes: list[int] = []
@@ -142,14 +145,17 @@ class DraftingRunner(ModelRunner):
     def _sample_decodes(self, logits: Tensor, batch: Batch) -> None:
         """The drafter sees the step within the graph, so that a step without drafts launches nothing eagerly."""
         super()._sample_decodes(logits, batch)
-        rows = torch.arange(len(logits), device=self._device)
-        self._drafter.observe(batch, self._tokens[: len(logits)].clamp(min=0), rows, rows)
+        rows = slice(len(logits))
+        self._drafter.observe(batch, self._tokens[rows].clamp(min=0), rows, rows)
 
     def _write_wanted(self, plan: StepPlan, size: int) -> None:
         wanted = [*itertools.zip_longest(plan.decode_slots, plan.drafts, fillvalue=0)]
         wanted += [(self._padding_slot, 0)] * (size - len(wanted))
         if wanted != self._wanted_written:
-            self._wanted[:size].copy_(staged(wanted, torch.int32, self._device), non_blocking=True)
+            (slots, counts), offsets = np.array(wanted).T[..., None], np.arange(1 + self._limits.drafts)
+            runs = (offsets <= counts) & (slots != self._padding_slot)
+            table = np.stack([np.where(runs, slots, self._padding_slot), runs, offsets * runs], axis=-1)
+            self._wanted[:size].copy_(staged(table, torch.int32, self._device), non_blocking=True)
             self._wanted_written = wanted
 
     def _width(self, count: int) -> int:
@@ -157,20 +163,20 @@ class DraftingRunner(ModelRunner):
         return self._limits.drafts if self._model.builder.recurrent_drafts else count
 
     def _propose(self, size: int, count: int) -> _Proposal:
-        padding, numbers = self._padding_slot, self._draft_offsets[: 1 + self._width(count)]
-        slots, counts = self._wanted[:size].T
-        last_tokens, positions = self._sampler.next_input[slots].T
-        inputs = DraftPositions(slots.repeat(len(numbers), 1), positions + numbers)
-        inputs = inputs.only((numbers <= counts) & (slots != padding), padding)
-        drafts = self._drafter.propose(DraftPositions(*(each[: 1 + count] for each in inputs)))
-        tokens = torch.cat([last_tokens[None], drafts, *[last_tokens[None]] * (len(numbers) - 1 - count)])
-        slots, positions = (each.flatten() for each in inputs.only(tokens != NO_DRAFT, padding))
+        slots, runs, offsets = self._wanted[:size, : 1 + self._width(count)].permute(2, 1, 0).contiguous()
+        last_tokens, last_positions = self._sampler.next_input.index_select(0, slots[0]).T
+        positions = torch.addcmul(offsets, last_positions, runs)
+        drafts = self._drafter.propose(DraftPositions(slots[: 1 + count], positions[: 1 + count]))
+        tokens = torch.cat([last_tokens[None], drafts, *[last_tokens[None]] * (len(slots) - 1 - count)])
+        slots, positions = (
+            each.flatten() for each in DraftPositions(slots, positions).only(tokens != NO_DRAFT, self._padding)
+        )
         return _Proposal(slots, tokens.flatten().clamp(min=0), positions)
 
     def _verify(self, size: int, count: int) -> Batch:
         """Proposes drafts, and computes the logits of every draft position."""
         slots, token_ids, positions = self._propose(size, count)
-        modes, routes = route_modes(slots, self._padding_slot, self._communicator), self._routes.read(len(slots))[1]
+        modes, routes = self._route_modes(slots), self._routes.read(len(slots))[1]
         batch = Batch(token_ids, positions, slots, modes, routes, len(slots), [], self._cache.state)
         batch.drafts = self._width(count)
         batch.captures = {name: buffer.read(len(slots)) for name, buffer in self._captures.items()}
@@ -195,7 +201,7 @@ class DraftingRunner(ModelRunner):
         proposal, self._proposal = self._proposal, None
         if proposal:
             self._inputs.overwrite(size, *proposal)
-            self._routes.skip(route_modes(self._inputs.slots(size), self._padding_slot, self._communicator) == PADDING)
+            self._routes.skip(self._route_modes(self._inputs.slots(size)) == PADDING)
 
     def _sample_chunks(self) -> int:
         """Returns how many sample. Their logits follow those of the draft positions."""
@@ -210,31 +216,33 @@ class DraftingRunner(ModelRunner):
 
     def _accept(self, batch: Batch, on_host: Callable[[Work], None]) -> Tensor:
         """Returns, by draft position and sequence, whether a token ran and whether it was accepted."""
-        padding, size = self._padding_slot, batch.decodes // (1 + batch.drafts)
-        slots, positions, drafted = (
-            each[: batch.decodes].view(-1, size) for each in (batch.slots, batch.positions, batch.token_ids)
+        size = batch.decodes // (1 + batch.drafts)
+        slots, positions, drafted, sampled = (
+            each[: batch.decodes].view(-1, size)
+            for each in (batch.slots, batch.positions, batch.token_ids, self._tokens)
         )
-        tried = DraftPositions(slots, positions)
-        sampled, accepted = self._tokens[: batch.decodes].view(-1, size), tried.slots != padding
+        outcomes = (slots != self._padding).repeat(2, 1, 1)
+        ran, accepted = outcomes
         for number, logits in enumerate(self._logits[: batch.decodes].split(size)):
+            own = slots[0]
             if number:
-                accepted[number] &= accepted[number - 1] & (sampled[number - 1] == drafted[number])
-            slots = tried.slots[number].masked_fill(~accepted[number], padding)
-            self._sampler(logits, slots, tried.positions[number], sampled[number])
+                torch.logical_and(accepted[number - 1], sampled[number - 1] == drafted[number], out=accepted[number])
+                own = torch.where(accepted[number], slots[number], self._padding)
+            self._sampler(logits, own, positions[number], sampled[number])
             on_host(functools.partial(self._end_position, number, size))
-        kept, counts = tried.only(accepted, padding), accepted.sum(0)
+        accepted &= ran
+        kept, counts = DraftPositions(slots, positions).only(accepted, self._padding), accepted.sum(0)
         while batch.commits:
             batch.commits.pop()(counts)
-        rows = torch.arange(batch.decodes, device=self._device)
-        latest = (counts - 1).clamp(min=0) * size + rows[:size]
+        latest = torch.arange(size, device=self._device).add_(accepted[1:].sum(0), alpha=size)
         known = dataclasses.replace(batch, slots=kept.slots.flatten(), positions=kept.positions.flatten())
         if self._drafting and self._drafting.is_mixed:
             known.slots = torch.cat([known.slots, batch.slots[batch.decodes :]])
             known.positions = torch.cat([known.positions, batch.positions[batch.decodes :]])
             self._observe(self._step.plan, known, latest)
         else:
-            self._drafter.observe(known, sampled.flatten().clamp(min=0), rows, latest)
-        return torch.stack([tried.slots != padding, accepted])
+            self._drafter.observe(known, sampled.flatten().clamp(min=0), slice(batch.decodes), latest)
+        return outcomes
 
     def _end_position(self, number: int, size: int, batch: Batch) -> None:
         """Computes a draft position's logprobs while its penalties and masks are in place, and sets the next masks."""

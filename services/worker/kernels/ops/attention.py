@@ -55,6 +55,18 @@ class HeadShapes(Op):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SlotMapping(Op):
+    name = "slot_mapping"
+
+    def __call__(self, page_table: Tensor, page_tokens: int, slots: Tensor, positions: Tensor) -> Tensor:
+        """Each token's index in the flattened pages."""
+        return page_table[slots, positions // page_tokens] * page_tokens + positions % page_tokens
+
+    def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
+        return (self(random.integers(1000, 7, 11), 5, random.integers(7, tokens), random.integers(55, tokens)),)
+
+
+@dataclass(frozen=True, kw_only=True)
 class RopeStore(HeadShapes):
     name = "rope_store"
 

@@ -91,6 +91,12 @@ class CompressedAttention:
         grouped = attended.view(len(x), self._output_down.groups, -1)
         return self._output.partial(self._output_down(grouped, self._group_matrix).flatten(1))
 
+    def store(self, x: Tensor, batch: Batch) -> None:
+        """Only writes the KV cache."""
+        self._project(x, batch)
+        if self._compressor:
+            self._compress(x, batch)
+
     def _project(self, x: Tensor, batch: Batch) -> Tensor:
         """Writes the tokens to the window's KV cache. Returns the attention's queries, followed by the indexer's."""
         latent, kv = self._latents(x).split(self._latent_dims, dim=1)

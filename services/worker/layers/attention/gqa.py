@@ -10,7 +10,14 @@ from torch import Tensor
 from trunkline.common.errors import StartupError
 from trunkline.common.models.specs import GqaSpec
 from trunkline.worker.checkpoints.weights import Dummy, Shard
-from trunkline.worker.kernels.ops.attention import CacheScales, DecodeAttention, GateHeads, PrefillAttention, RopeStore
+from trunkline.worker.kernels.ops.attention import (
+    CacheScales,
+    DecodeAttention,
+    GateHeads,
+    PrefillAttention,
+    RopeStore,
+    SlotMapping,
+)
 from trunkline.worker.kernels.ops.norms import HeadNorm
 from trunkline.worker.layers.attention.cross_head_norm import CrossHeadNorm
 from trunkline.worker.layers.batch import Batch
@@ -76,6 +83,7 @@ class GroupedQueryAttention:
         self._gate = builder.op(GateHeads, **shapes) if spec.gated else None
         shapes |= {"kv_heads": kv_heads.size, "page_tokens": limits.page_tokens}
         shapes |= {"cache_dtype": None if dtype == builder.dtype else dtype}
+        self._slot_mapping = builder.op(SlotMapping)
         eps = builder.spec.norm_eps if spec.qk_norm else None
         self._rope_store = builder.op(
             RopeStore, norm_eps=eps, norm_offset=offset, unrotated=dim - spec.rope.dim, gated=spec.gated, **shapes
@@ -83,8 +91,22 @@ class GroupedQueryAttention:
         self._make_attention(builder, spec, name, shapes | {"scale": spec.scale})
 
     def __call__(self, x: Tensor, batch: Batch) -> Partial:
-        cache, query, attended = batch.state[self._cache], self._query[: len(x)], self._attended[: len(x)]
-        rows, qkv = batch.rows(cache), self._qkv(x)
+        qkv, attended = self._project(x, batch), self._attended[: len(x)]
+        self._run_attention(x, batch)
+        if self._gate:
+            self._gate(attended, qkv)
+        if self._output_norm:
+            self._output_norm(attended.flatten(1), self._output_gates(x))
+        return self._output.partial(attended.flatten(1))
+
+    def store(self, x: Tensor, batch: Batch) -> None:
+        """Only writes the KV cache."""
+        self._project(x, batch)
+
+    def _project(self, x: Tensor, batch: Batch) -> Tensor:
+        """Writes the KV cache and `_query`. Returns the projections, which hold the output's gates."""
+        cache, query = batch.state[self._cache], self._query[: len(x)]
+        rows, qkv = self._cache_rows(batch), self._qkv(x)
         if self._cross_head_norm:
             self._cross_head_norm(qkv)
         if self._value_norm:
@@ -93,13 +115,14 @@ class GroupedQueryAttention:
         self._rope_store(qkv, self._norms, self._cos_sin, rope_rows, rows, cache.pages, self._scales, query)
         if batch.context:
             entries = cache.pages.flatten(0, 1).view(torch.int32)
-            entries[batch.gathered.rows(cache)] = batch.gather(entries[rows])
-        self._run_attention(x, batch)
-        if self._gate:
-            self._gate(attended, qkv)
-        if self._output_norm:
-            self._output_norm(attended.flatten(1), self._output_gates(x))
-        return self._output.partial(attended.flatten(1))
+            entries[self._cache_rows(batch.gathered)] = batch.gather(entries[rows])
+        return qkv
+
+    def _cache_rows(self, batch: Batch) -> Tensor:
+        cache, op = batch.state[self._cache], self._slot_mapping
+        return batch.once(
+            (op, cache.pool), lambda: op(cache.page_table, cache.page_tokens, batch.slots, batch.positions)
+        )
 
     def _make_attention(self, builder: Builder, spec: GqaSpec, name: str, shapes: dict[str, Any]) -> None:
         limits, shapes = builder.limits, shapes | {"window": spec.window, "has_sinks": spec.sinks}

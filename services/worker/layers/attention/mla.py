@@ -92,9 +92,7 @@ class MultiHeadLatentAttention:
         self._output = RowParallelLinear(builder, f"{name}.o_proj", heads.times(value))
 
     def __call__(self, x: Tensor, batch: Batch) -> Partial:
-        latent, kv = self._latents(x).split(self._latent_dims, dim=1)
-        latent = self._query_norm(latent, batch)
-        self._kv_norm.store(kv, batch, self._cache(batch))
+        latent = self._project(x, batch)
         query = self._query(latent)
         query = (self._query_rope(query, batch) if self._query_rope else query).unflatten(
             1, (self._to_latent.groups, -1)
@@ -104,6 +102,19 @@ class MultiHeadLatentAttention:
         else:
             attended = self._absorbed(query, batch, lambda: self._indexer(x, latent, batch) if self._indexer else None)
         return self._output.partial(attended.flatten(1))
+
+    def store(self, x: Tensor, batch: Batch) -> None:
+        """Only writes the KV cache, and the indexer's keys."""
+        latent = self._project(x, batch)
+        if self._indexer:
+            self._indexer(x, latent, batch)
+
+    def _project(self, x: Tensor, batch: Batch) -> Tensor:
+        """Writes the KV cache. Returns the queries' latent."""
+        latent, kv = self._latents(x).split(self._latent_dims, dim=1)
+        latent = self._query_norm(latent, batch)
+        self._kv_norm.store(kv, batch, self._cache(batch))
+        return latent
 
     def _absorbed(self, query: Tensor, batch: Batch, select: Callable[[], Selection | None] = lambda: None) -> Tensor:
         q_nope, q_pe = query.split(self._query_dims, dim=2)

@@ -26,6 +26,10 @@ class SparseGqa(GroupedQueryAttention):
         )
         self._sparse = builder.op(SparseAttention, group=group, top_k=top_k, by_head=by_head, **shapes)
 
+    def store(self, x: Tensor, batch: Batch) -> None:
+        super().store(x, batch)
+        self._indexer(x, batch)  # It stores its keys.
+
     def _run_attention(self, x: Tensor, batch: Batch) -> None:
         (chosen, positions), cache = self._indexer(x, batch), batch.state[self._cache]
         inputs = self._query[: len(x)], cache.pages, cache.page_table, self._scales

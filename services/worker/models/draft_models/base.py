@@ -79,9 +79,7 @@ class DraftModel:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Over the draft vocabulary."""
-        if self._head:
-            return self._head(hidden)
-        return self._target.logits(hidden, hidden.new_empty(len(hidden), self._target.size, dtype=torch.float32))
+        return self._head(hidden) if self._head else self._target.draft_logits(hidden)
 
     def best(self, hidden: Tensor) -> Tensor:
         """The target's ids of the likeliest tokens."""

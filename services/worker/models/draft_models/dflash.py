@@ -24,12 +24,6 @@ class _BlockAttention(GroupedQueryAttention):
         super().__init__(builder, replace(spec, window=window), name)
         self._is_causal, self._padding_slot = is_causal, builder.limits.sequences
 
-    def store(self, x: Tensor, batch: Batch) -> None:
-        """Only writes the KV cache."""
-        cache, unused = batch.state[self._cache], self._query[: len(x)]
-        rope = self._norms, self._cos_sin, batch.positions
-        self._rope_store(self._qkv(x), *rope, batch.rows(cache), cache.pages, self._scales, unused)
-
     def _plan_decodes(self, batch: Batch) -> Any:
         """A token sees all of its block by attending as if it were the last."""
         if self._is_causal:
@@ -50,7 +44,6 @@ class DFlash(DraftModel):
         """Fills every layer's KV cache for the tokens of the target's latest step."""
         context = self._context_norm(self._fc(self.target_states[: len(batch.slots)].flatten(1)))
         for attention in self._attentions:
-            assert isinstance(attention, _BlockAttention)
             attention.store(context, batch)
 
     def __call__(self, batch: Batch) -> Tensor:

@@ -7,7 +7,7 @@ from tests.support.kernels import exact_rounding, fast_kernel
 from trunkline.common.models import specs
 from trunkline.worker.kernels.check import disagreement, sizes_to_check, trial_sizes
 from trunkline.worker.kernels.invariance import InvariantTable
-from trunkline.worker.kernels.ops.attention import DecodeAttention, GateHeads, PrefillAttention, RopeStore
+from trunkline.worker.kernels.ops.attention import DecodeAttention, GateHeads, PrefillAttention, RopeStore, SlotMapping
 from trunkline.worker.kernels.ops.cross_head_norm import CrossHeadNormOp
 from trunkline.worker.kernels.ops.dense import AddNorm, GatedAdd, GemmOp, SwiGlu
 from trunkline.worker.kernels.ops.entry_buffer import FetchEntries
@@ -126,6 +126,7 @@ SMALL = [
     (RopeStore, {**heads(3, 1, 32), **GATED, "unrotated": 24}, [2]),
     (RopeStore, {**heads(2, 1, 32), "norm_eps": None, **FP8_CACHE}, [2]),
     (CrossHeadNormOp, {"queries": 1000, "keys": 48, "eps": 0.1}, [3]),
+    (SlotMapping, {}, [1, 200]),
     (GateHeads, {"heads": 3, "head_dim": 48}, [2]),
     (DecodeAttention, {**heads(6, 2, 48, 5), "scale": 0.1}, [1, 3]),
     (PrefillAttention, {**heads(2, 1, 32), "scale": 0.2}, [1, 200]),
@@ -224,6 +225,7 @@ REAL = [
     (AddNorm, {"dim": 2048, "eps": 1e-6}, 8448),
     (RopeStore, {**heads(32, 4, 128), "norm_eps": 1e-6}, 8448),
     (CrossHeadNormOp, {"queries": 6144, "keys": 1024, "eps": 1e-6}, 256),
+    (SlotMapping, {}, 8448),
     (GateHeads, {"heads": 16, "head_dim": 256}, 8448),
     (DecodeAttention, {**heads(32, 4, 128), "scale": 128**-0.5}, 256),
     (DecodeAttention, {**heads(9, 3, 64, 1), "scale": 0.125}, 600),

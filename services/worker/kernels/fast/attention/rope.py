@@ -1,11 +1,32 @@
-"""QK-norm, RoPE and the KV cache write in one Triton kernel, and attention's output gate."""
+"""QK-norm, RoPE and the KV cache write in one Triton kernel; the slot mapping, and attention's output gate."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from trunkline.worker.kernels.fast.runtime.launch import pdl_args, pdl_sync, prefetch_span
-from trunkline.worker.kernels.ops.attention import CacheScales, GateHeads, RopeStore
+from trunkline.worker.kernels.ops.attention import CacheScales, GateHeads, RopeStore, SlotMapping
+
+
+@triton.jit(do_not_specialize=["table_stride", "page_tokens", "tokens"], do_not_specialize_on_alignment=["page_table"])
+def _map_slots(
+    page_table, table_stride, page_tokens, slots, positions, rows, tokens, BLOCK: tl.constexpr, PDL: tl.constexpr
+):
+    token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    pdl_sync(PDL)
+    slot, position = tl.load(slots + token, token < tokens, 0), tl.load(positions + token, token < tokens, 0)
+    page = tl.load(page_table + slot.to(tl.int64) * table_stride + position // page_tokens)
+    tl.store(rows + token, page * page_tokens + position % page_tokens, token < tokens)
+
+
+class TritonSlotMapping(SlotMapping):
+    def __call__(self, page_table: Tensor, page_tokens: int, slots: Tensor, positions: Tensor) -> Tensor:
+        rows, block = page_table.new_empty(len(slots)), 128
+        _map_slots[(triton.cdiv(len(rows), block),)](
+            page_table, page_table.stride(0), page_tokens, slots, positions, rows, len(rows), block,
+            **pdl_args(self.device),
+        )  # fmt: skip
+        return rows
 
 
 @triton.jit

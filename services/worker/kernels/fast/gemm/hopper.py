@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from trunkline.worker.kernels.fast.gemm.dequant import WEIGHT_ONLY, quantize_fp8
 from trunkline.worker.kernels.fast.gemm.dequantized import dequantized
 from trunkline.worker.kernels.fast.gemm.gluon_fp8 import TILE_OUTPUTS, TILE_ROWS
 from trunkline.worker.kernels.fast.gemm.gluon_weight_only import STEP_INPUTS, GluonTiling
+from trunkline.worker.kernels.fast.gemm.grouped import TritonGroupedLinear
 from trunkline.worker.kernels.fast.gemm.skinny import DOWN, GATE_UP, LINE_INPUTS, LINEAR, Tiling
 from trunkline.worker.kernels.fast.gemm.triton import TritonLinear
 from trunkline.worker.kernels.fast.moe.experts import TritonExperts
@@ -108,6 +110,25 @@ class HopperLinear(TritonLinear):
         terms = out.new_empty(splits, *out.shape, dtype=torch.float32)
         gluon_weight_only.multiply(self.format, x, Matrix(matrix.values, matrix.scales), terms, tiling)
         self.sum_splits(terms, matrix, out)
+
+
+class HopperGroupedLinear(TritonGroupedLinear):
+    def unsupported_reason(self) -> str | None:
+        return skinny.unsupported_reason(self, self.rows) or super().unsupported_reason()
+
+    def config(self, tokens: int) -> Tiling | None:
+        """The skinny GEMM's, if all of the matrix is used and no tile spans two groups."""
+        if self.transposed or len(self.used) < self.rows or self.rows % 128 or self.columns % 128:
+            return None
+        shapes: dict[str, Any] = {"inputs": self.columns, "outputs": self.groups * self.rows, "format": self.format}
+        return HopperLinear(dtype=self.dtype, device=self.device, out_dtype=self.dtype, **shapes).config(tokens)
+
+    def __call__(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if not (config := self.config(len(x))):
+            return super().__call__(x, matrix)
+        out = x.new_empty(len(x), self.groups, self.rows)
+        skinny.multiply(self, LINEAR, config, x.contiguous(), matrix, out)
+        return out
 
 
 class HopperExperts(TritonExperts):

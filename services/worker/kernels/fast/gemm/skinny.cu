@@ -82,6 +82,7 @@ __device__ inline float activate(float gate, float up) {
 
 // LINEAR: blockIdx.y counts tiles of `tokens`. For experts it counts the `tiles` of sort.py: GATE_UP goes from
 // token rows to rows sorted by expert, and DOWN from those to rows in pair order. Unless SORTED, each pair is a tile.
+// In a batched GEMM, a token has BATCH rows of inputs: one for each equal part of the outputs.
 extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS) skinny_gemm(
     const u16* x, const u8* values, const u8* scales, const float* row_scales, const u16* bias, void* out,
     const int* members, const int4* tiles, const int* tile_count, const short* ids, int first, int tokens
@@ -146,7 +147,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS) skinny_gemm(
 #pragma unroll
     for (int tile = 0; tile < ROW_TILES; tile++) {
         const int row = start + min(8 * tile + quad, count - 1);
-        inputs[tile] = (const Chunk*)(x + (long long)(ROLE == GATE_UP ? pair_in(row) / TOP_K : row) * K);
+        const int source = ROLE == GATE_UP ? pair_in(row) / TOP_K : row;
+        const int part = BATCH > 1 ? first_output / (N / BATCH) : 0;
+        inputs[tile] = (const Chunk*)(x + (long long)(source * BATCH + part) * K);
     }
     // Past the end of a row the weights are zeros, so any finite inputs will do.
     auto chunk_at = [&](int half_step) {

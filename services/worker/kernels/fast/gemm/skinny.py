@@ -89,7 +89,7 @@ def _kernel(
     constants |= {"RING_BYTES": config.ring_bytes, "FLOAT16": op.dtype == torch.float16}
     constants |= {"BLOCK": op.format.block, "SCALE_BYTES": _scale_bytes(op.format, inputs)}
     constants |= {"HAS_ROW_SCALES": op.format.has_row_scales, "SORTED": is_sorted}
-    constants["LOCAL"] = 0 if is_sorted else getattr(op, "local_experts", 0)
+    constants |= {"LOCAL": 0 if is_sorted else getattr(op, "local_experts", 0), "BATCH": getattr(op, "groups", 1)}
     source = nvrtc.with_constants(Path(__file__).with_suffix(".cu"), constants)
     threads, shared_bytes = 32 * config.groups * config.splits, config.shared_bytes(op.format, inputs)
     return nvrtc.CudaKernel(source, "skinny_gemm", threads, shared_bytes, op.device), config
@@ -112,7 +112,7 @@ def multiply(
     routes: Groups | Unsorted | None = None,
 ) -> None:  # fmt: skip
     outputs = matrix.values.shape[-2]
-    kernel, config = _kernel(op, role, outputs, x.shape[1], config, isinstance(routes, Groups))
+    kernel, config = _kernel(op, role, outputs, x.shape[-1], config, isinstance(routes, Groups))
     if isinstance(routes, Groups):
         tiles, tables = len(routes.tiles), (*routes, None, 0)
     elif routes:
