@@ -62,7 +62,7 @@ class CaptureBuffer:
 
     def download(self, tokens: int) -> Tensor | None:
         count = len(self._asking) if self._is_large else tokens
-        return download(self._rows[:, :count].transpose(0, 1).contiguous()) if count else None
+        return download(self._rows[:, :count].transpose(0, 1)) if count else None
 
 
 class Routes:
@@ -109,4 +109,4 @@ class Routes:
 
     def download(self, size: int, tokens: int) -> Tensor:
         """[tokens, this stage's layers, top_k]: the host would take milliseconds to put a prompt's in that order."""
-        return download(self._ids[self._stage].narrow(1, self._own * size, tokens).transpose(0, 1).contiguous())
+        return download(self._ids[self._stage].narrow(1, self._own * size, tokens).transpose(0, 1))

@@ -16,8 +16,7 @@ _MIXED_SIZES = (
     *(32, 64, 128, 192),
     *range(256, 1280, 128),
     *range(1280, 2304, 256),
-    *range(2304, 4352, 512),
-    *range(4352, 8448 + 1, 1024),
+    *range(2304, 8448 + 1, 512),
 )
 _LARGEST_ALL_TO_ALL = 1280  # In a graph, the experts get rows for the all-to-all's worst case.
 

@@ -15,7 +15,7 @@ from trunkline.worker.execution.results import PendingStep
 from trunkline.worker.execution.sampling.logprobs import LogitRows, PendingLogprobs
 from trunkline.worker.execution.sampling.sampler import Sampler
 from trunkline.worker.execution.shared_prefixes import StepPrefixes
-from trunkline.worker.kernels.host_copy import download, upload
+from trunkline.worker.kernels.host_copy import download, record_downloads, upload
 from trunkline.worker.kernels.ops.entry_buffer import SELECTED
 from trunkline.worker.kernels.ops.shared_prefixes import PrefixJobs
 from trunkline.worker.layers.batch import Batch
@@ -196,7 +196,7 @@ class ModelRunner:
             draft_outcomes=None if draft_outcomes is None else download(draft_outcomes),
             lost_peer=None if failure is None else download(failure),
             buffer_counts=download(buffer.counters[SELECTED:]) if (buffer := self._cache.buffer) else None,
-            ended=torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None,
+            ended=record_downloads(self._device),
         )
 
     def _write(self, plans: list[StepPlan], size: int) -> None:

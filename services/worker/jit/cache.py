@@ -51,9 +51,10 @@ def read_intact(path: Path) -> bytes | None:
     return None
 
 
-def check_triton_cache() -> None:
-    """Has Triton verify what it takes from its own cache."""
+def configure_triton() -> None:
+    """Has Triton verify what it takes from its own cache, and keep fusing multiplies and adds, which 3.10 would not."""
     os.environ.setdefault("TRITON_CACHE_MANAGER", "trunkline.worker.jit.triton_cache:CheckedCacheManager")
+    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
 
 
 class KernelCache:

@@ -1,5 +1,6 @@
 """Pinned host memory, and asynchronous copies between the host and the device."""
 
+import functools
 import mmap
 import weakref
 from pathlib import Path
@@ -23,9 +24,29 @@ def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     return staged(values, dtype, device).to(device, non_blocking=True)
 
 
+@functools.cache
+def _download_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
 def download(tensor: Tensor) -> Tensor:
-    """A host copy, which is valid once the work queued so far has ended."""
-    return tensor.to("cpu", non_blocking=True, copy=True)
+    """A contiguous host copy, which is valid after the next `record_downloads` event.
+
+    A snapshot is copied on a stream of its own, since kernels would wait about 10 µs for each copy on theirs.
+    """
+    snapshot = tensor.clone(memory_format=torch.contiguous_format)
+    if not tensor.is_cuda:
+        return snapshot
+    stream = _download_stream(tensor.device)
+    stream.wait_stream(torch.cuda.current_stream())
+    snapshot.record_stream(stream)
+    with torch.cuda.stream(stream):
+        return snapshot.to("cpu", non_blocking=True)
+
+
+def record_downloads(device: torch.device) -> torch.cuda.Event | None:
+    """An event that follows every download so far, and the work that was queued before the last."""
+    return _download_stream(device).record_event() if device.type == "cuda" else None
 
 
 def pinned_bytes(size: int, device: torch.device) -> Tensor:

@@ -18,7 +18,7 @@ SPLIT_POSITIONS = 1024  # On a GPU, GQA is split at multiples of this.
 # These treat each row alike already.
 _INVARIANT_CPU_REFERENCES = {
     *("decode_attention", "rope_store", "route", "sample", "cross_head_norm", "norm_rope", "index_rope"),
-    *("fetch_entries", "inject_norm", "ngram_lookup", "sandwich_norm", "cap_logits", "slot_mapping"),
+    *("fetch_entries", "inject_norm", "ngram_lookup", "sandwich_norm", "cap_logits", "slot_mapping", "concat_norms"),
 }
 # Rounding to 16 bits hides all but a few in 100,000 of the differences between two sums, so many must be compared.
 _MIN_COMPARED_ROWS = 256

@@ -11,7 +11,7 @@ import torch
 
 from trunkline.common import logs
 from trunkline.common.errors import StartupError
-from trunkline.worker.jit.cache import KernelCache, check_triton_cache
+from trunkline.worker.jit.cache import KernelCache, configure_triton
 from trunkline.worker.kernels.check import disagreement, sizes_to_check
 from trunkline.worker.kernels.ops.base import Op, OpT
 from trunkline.worker.kernels.registry import CPU, GPU, KERNELS, ON_REQUEST, OPS, kernel_paths, load_kernel
@@ -45,7 +45,7 @@ class KernelTable:
                 raise StartupError(f"--kernels: there is no op {op!r}; the ops are {', '.join(OPS)}")
             if name not in (known := [*kernel_paths(op), REFERENCE]):
                 raise StartupError(f"--kernels: {op} has no kernel {name!r}; it has {', '.join(known)}")
-        check_triton_cache()
+        configure_triton()
         self._requested = {op: str(name) for op, name in requested.items()}
         self._guard = guard
         self._max_tokens: dict[Op, int] = {}

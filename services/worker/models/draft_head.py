@@ -9,6 +9,7 @@ from torch import Tensor
 
 from trunkline.worker.checkpoints.weights import Shard
 from trunkline.worker.kernels.ops.dense import AddNorm
+from trunkline.worker.kernels.ops.norms import ConcatNorms
 from trunkline.worker.layers.batch import Batch, Selection
 from trunkline.worker.layers.builder import Builder
 from trunkline.worker.layers.embedding import EmbeddingAndHead
@@ -50,10 +51,9 @@ class DraftHead:
         """What the first join adds, which is nothing, and the residual."""
         embedded = self._embed_head.embed(batch.token_ids)
         summed = self._communicator.join_by(lambda total, out: out.copy_(total), embedded, Placement.OWN)
-        residual = self._stack.first_join.residual_from(self._input(summed, states))
         nothing = self._communicator.output(len(states))
         nothing.values.zero_()
-        return nothing, residual
+        return nothing, self._stack.first_join.residual_from(self._input(summed, states))
 
 
 class _Norm:
@@ -73,11 +73,12 @@ class ConcatMtpInput:
 
     def __init__(self, builder: Builder, op: AddNorm, embedding_norm: str, state_norm: str, module: str) -> None:
         self.state_shape: tuple[int, ...] = (op.dim,)
-        self._embedding_norm, self._state_norm = _Norm(builder, op, embedding_norm), _Norm(builder, op, state_norm)
+        self._norms = builder.op(ConcatNorms, dim=op.dim, eps=op.eps)
+        self._norm_weights = builder.norm_weights([embedding_norm, state_norm], op.dim)
         self._projection = Linear(builder, Shard.whole(2 * op.dim), [(module, builder.hidden)], quantizable=False)
 
     def __call__(self, embedded: Tensor, state: Tensor) -> Tensor:
-        return self._projection(torch.cat([self._embedding_norm(embedded), self._state_norm(state)], dim=1))
+        return self._projection(self._norms(embedded, state, self._norm_weights))
 
 
 class StreamsMtpInput:

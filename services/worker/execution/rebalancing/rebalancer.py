@@ -14,7 +14,7 @@ from torch import Tensor
 from trunkline.common.errors import StartupError
 from trunkline.common.settings import Settings
 from trunkline.worker.execution.rebalancing import planner
-from trunkline.worker.kernels.host_copy import download, upload
+from trunkline.worker.kernels.host_copy import download, record_downloads, upload
 from trunkline.worker.layers.moe.expert_map import ExpertMap
 from trunkline.worker.models.decoder import Decoder
 from trunkline.worker.parallel.group import CommGroup
@@ -50,7 +50,7 @@ class Rebalancer:
         self._steps = self._moved = 0
         self._is_serving = False
         self._counts: Tensor | None = None  # On their way to the host.
-        self._counted = torch.cuda.Event() if self._device.type == "cuda" else None
+        self._counted: torch.cuda.Event | None = None
         self._to_plan: deque[_Layer] = deque()
         self._to_restore: deque[_Layer] = deque()
         self._report: Rebalanced | None = None
@@ -99,8 +99,7 @@ class Rebalancer:
         self._reset_counts()
         self._ranks.all_reduce(counts)  # Ranks that route the same tokens count them again, which changes no ratio.
         self._counts, self._steps = download(counts), 1
-        if self._counted:
-            self._counted.record()
+        self._counted = record_downloads(self._device)
 
     def _read_counts(self, counts: Tensor) -> None:
         """Called one step after the copy of the counts began, so that the host need not wait for the device."""

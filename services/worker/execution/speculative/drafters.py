@@ -132,7 +132,7 @@ class MtpDrafter:
 
     def observe(self, batch: Batch, following: Tensor, sampled: Rows, latest: Rows) -> None:
         self._head.store(dataclasses.replace(batch, token_ids=following, captures={}, selection=None))
-        self._states[batch.slots[latest]] = self._head.target_states[latest]
+        self._states.index_copy_(0, batch.slots[latest].long(), self._head.target_states[latest])
 
 
 class Eagle3Drafter:

@@ -30,6 +30,7 @@ from trunkline.worker.kernels.host_copy import staged, upload
 from trunkline.worker.kernels.ops.moe import PADDING
 from trunkline.worker.layers.batch import Batch, Work
 from trunkline.worker.layers.lora import LoraScope
+from trunkline.worker.layers.side_stream import side_by_side
 from trunkline.worker.step import Drafts, StepPlan, TokenMasks
 
 _REJECTED = -2  # Replaces a draft that its grammar forbids. No sampled token equals it.
@@ -231,18 +232,25 @@ class DraftingRunner(ModelRunner):
             self._sampler(logits, own, positions[number], sampled[number])
             on_host(functools.partial(self._end_position, number, size))
         accepted &= ran
-        kept, counts = DraftPositions(slots, positions).only(accepted, self._padding), accepted.sum(0)
-        while batch.commits:
-            batch.commits.pop()(counts)
+
+        def commit() -> None:
+            while batch.commits:
+                batch.commits.pop()(accepted.sum(0))
+
+        side_by_side(accepted.flatten(), lambda: self._observe_accepted(batch, accepted), commit)
+        return outcomes
+
+    def _observe_accepted(self, batch: Batch, accepted: Tensor) -> None:
+        size, verified = accepted.shape[1], slice(batch.decodes)
+        kept = DraftPositions(batch.slots[verified], batch.positions[verified]).only(accepted.flatten(), self._padding)
         latest = torch.arange(size, device=self._device).add_(accepted[1:].sum(0), alpha=size)
-        known = dataclasses.replace(batch, slots=kept.slots.flatten(), positions=kept.positions.flatten())
+        known = dataclasses.replace(batch, slots=kept.slots, positions=kept.positions)
         if self._drafting and self._drafting.is_mixed:
             known.slots = torch.cat([known.slots, batch.slots[batch.decodes :]])
             known.positions = torch.cat([known.positions, batch.positions[batch.decodes :]])
             self._observe(self._step.plan, known, latest)
         else:
-            self._drafter.observe(known, sampled.flatten().clamp(min=0), slice(batch.decodes), latest)
-        return outcomes
+            self._drafter.observe(known, self._tokens[verified].clamp(min=0), verified, latest)
 
     def _end_position(self, number: int, size: int, batch: Batch) -> None:
         """Computes a draft position's logprobs while its penalties and masks are in place, and sets the next masks."""

@@ -57,62 +57,6 @@ def _update_and_project(
 
 
 @triton.jit
-def _update_and_project_token(
-    x, values, post, comb, projection, sums,
-    DIM: tl.constexpr, STREAMS: tl.constexpr, MIXES: tl.constexpr, SUMS: tl.constexpr, BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
-):  # fmt: skip
-    """The same for one token in each program. Without a dot, it waits for memory only once."""
-    split, token, mixes = tl.program_id(0), tl.program_id(1), tl.arange(0, SUMS)[:, None]
-    inputs = tl.arange(0, STREAMS * BLOCK)[None, :]
-    streams, channels = inputs // BLOCK, split * BLOCK + inputs % BLOCK
-    exists = (channels < DIM) | (DIM % BLOCK == 0)
-    weights = tl.load(projection + (mixes * STREAMS + streams) * DIM + channels, (mixes < MIXES) & exists, 0.0)
-    places = values + token * (STREAMS * DIM) + channels
-    pdl_sync(PDL)
-    mixed = tl.load(post + token * STREAMS + streams) * tl.load(x + token * DIM + channels, exists, 0.0)
-    for source in tl.static_range(STREAMS):
-        share = tl.load(comb + (token * STREAMS + source) * STREAMS + streams)
-        mixed += share * tl.load(places + source * DIM, exists, 0.0)
-    stored = mixed.to(values.dtype.element_ty)
-    terms = tl.sum(tl.where(mixes == MIXES, mixed * mixed, weights * stored), 1, keep_dims=True)
-    tl.store(sums + (token * tl.num_programs(0) + split) * SUMS + mixes, terms)
-    tl.debug_barrier()
-    tl.store(places + streams * DIM, stored, exists)
-
-
-@triton.jit
-def _normalized(factors, others, cells, eps, STRIDE: tl.constexpr, OTHER_STRIDE: tl.constexpr):
-    """Half a round of Sinkhorn, on the factors of the rows or of the columns."""
-    updated = ()  # type: tuple
-    for index in tl.static_range(len(factors)):
-        total = cells[index * STRIDE] * others[0]
-        for other in tl.static_range(1, len(others)):
-            total += cells[index * STRIDE + other * OTHER_STRIDE] * others[other]
-        updated += (factors[index] / (factors[index] * total + eps),)
-    return updated
-
-
-@triton.jit
-def _sinkhorn(matrix, eps, ROUNDS: tl.constexpr):
-    """Normalises the columns, and then rows and columns in turn. In scalars, no round waits for another thread."""
-    SIZE: tl.constexpr = matrix.shape[0]
-    rows, columns = tl.arange(0, SIZE)[:, None], tl.arange(0, SIZE)[None, :]
-    cells, by_row = (), ()  # type: tuple, tuple
-    for row in tl.static_range(SIZE):
-        by_row += (tl.full([], 1.0, tl.float32),)
-        for column in tl.static_range(SIZE):
-            cells += (tl.sum(tl.where((rows == row) & (columns == column), matrix, 0.0)),)
-    by_column = _normalized(by_row, by_row, cells, eps, 1, SIZE)
-    for _ in range(ROUNDS - 1):
-        by_row = _normalized(by_row, by_column, cells, eps, SIZE, 1)
-        by_column = _normalized(by_column, by_row, cells, eps, 1, SIZE)
-    for index in tl.static_range(SIZE):
-        matrix *= tl.where(rows == index, by_row[index], 1.0) * tl.where(columns == index, by_column[index], 1.0)
-    return matrix
-
-
-@triton.jit
 def _load_terms(sums, columns, SPLITS: tl.constexpr, SUMS: tl.constexpr):
     splits = tl.arange(0, triton.next_power_of_2(SPLITS))[:, None]
     return tl.load(sums + splits * SUMS + columns, splits < SPLITS, 0.0)
@@ -156,13 +100,15 @@ def _apply_mixes(
         tl.store(post + token * STREAMS + streams, 2 * tl.sigmoid(tl.sum(posts, 0) * norm * post_scale + post_base))
         logits = (tl.sum(carries, 0) * norm * carry_scale + carry_base).reshape(STREAMS, STREAMS)
         kept = tl.exp(logits - tl.max(logits, 1, keep_dims=True))
-        kept = _sinkhorn(kept / tl.sum(kept, 1, keep_dims=True) + eps, eps, ROUNDS)
+        kept = kept / tl.sum(kept, 1, keep_dims=True) + eps
+        kept /= tl.sum(kept, 0, keep_dims=True) + eps
+        for _ in range(ROUNDS - 1):
+            kept /= tl.sum(kept, 1, keep_dims=True) + eps
+            kept /= tl.sum(kept, 0, keep_dims=True) + eps
         tl.store(comb + token * STREAMS * STREAMS + cells, kept.reshape(cells.shape))
 
 
 class TritonHyperConnect(HyperConnect):
-    few_tokens, token_warps = 4, 8
-
     def unsupported_reason(self) -> str | None:
         if self.streams.bit_count() != 1:
             return f"it needs a power of two of streams, not {self.streams}"
@@ -174,20 +120,10 @@ class TritonHyperConnect(HyperConnect):
         lanes = min(triton.cdiv(16 * num_sms(self.device), splits), triton.cdiv(tokens, _TOKENS))
         sums = x.new_empty(tokens, splits, max(triton.next_power_of_2(mixes + 1), 16), dtype=torch.float32)
         shape = (self.dim, self.streams, mixes, sums.shape[2])
-        tensors = x, *streams, weights.projection, sums
-        if tokens <= self.few_tokens:
-            _update_and_project_token[(splits, tokens)](
-                *tensors, *shape, _CHANNELS, num_warps=self.token_warps, **launch
-            )
-        else:
-            _update_and_project[(splits, lanes)](*tensors, tokens, *shape, _TOKENS, _CHANNELS, num_stages=1, **launch)
+        _update_and_project[(splits, lanes)](
+            x, *streams, weights.projection, sums, tokens, *shape, _TOKENS, _CHANNELS, num_stages=1, **launch
+        )
         _apply_mixes[(tokens, 1 if self.is_last else 2)](
             sums, weights.base, weights.scale, norm_weight, *streams, out, self.eps, self.norm_eps, *shape, splits,
             self.rounds, num_warps=norm_warps(self.dim // 2), **launch,
         )  # fmt: skip
-
-
-class OneTileHyperConnect(TritonHyperConnect):
-    """Batch-invariant."""
-
-    few_tokens = 0

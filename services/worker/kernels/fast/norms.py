@@ -8,6 +8,7 @@ from trunkline.worker.kernels.fast.norm_activation import norm_warps
 from trunkline.worker.kernels.fast.runtime.launch import pdl_args, pdl_sync
 from trunkline.worker.kernels.ops.norms import (
     CapLogits,
+    ConcatNorms,
     GatedGroupNorm,
     HeadNorm,
     NormedSum,
@@ -20,6 +21,26 @@ from trunkline.worker.kernels.ops.norms import (
 def _unit(x, eps, DIM: tl.constexpr):
     wide = x.to(tl.float32)
     return wide * tl.rsqrt(tl.sum(wide * wide, -1, keep_dims=True) / DIM + eps)
+
+
+@triton.jit
+def _concat_norms(first, second, weights, out, eps, DIM: tl.constexpr, PDL: tl.constexpr):
+    token, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    columns = tl.arange(0, triton.next_power_of_2(DIM))
+    weight = tl.load(weights + part * DIM + columns, columns < DIM)
+    source = first if part == 0 else second
+    pdl_sync(PDL)
+    normed = _unit(tl.load(source + token * DIM + columns, columns < DIM, 0.0), eps, DIM)
+    tl.store(out + (2 * token + part) * DIM + columns, normed * weight, columns < DIM)
+
+
+class TritonConcatNorms(ConcatNorms):
+    def __call__(self, first: Tensor, second: Tensor, weights: Tensor) -> Tensor:
+        out = first.new_empty(len(first), 2 * self.dim)
+        _concat_norms[(len(out), 2)](
+            first, second, weights, out, self.eps, self.dim, num_warps=norm_warps(self.dim), **pdl_args(self.device)
+        )
+        return out
 
 
 @triton.jit

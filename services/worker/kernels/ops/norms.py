@@ -54,6 +54,23 @@ class SandwichNorm(Op):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ConcatNorms(Op):
+    """An MTP head's input: the RMSNorms of an embedding and of a hidden state, side by side."""
+
+    name = "concat_norms"
+
+    dim: int
+    eps: float
+
+    def __call__(self, first: Tensor, second: Tensor, weights: Tensor) -> Tensor:
+        return (_unit(torch.stack([first, second], dim=1), self.eps) * weights).flatten(1).to(self.dtype)
+
+    def trial(self, tokens: int, random: RandomInputs) -> tuple[Tensor, ...]:
+        first, second = (random.normal(tokens, self.dim, dtype=self.dtype, std=std) for std in (0.5, 3))
+        return (self(first, second, random.normal(2, self.dim)),)
+
+
+@dataclass(frozen=True, kw_only=True)
 class HeadNorm(Op):
     """An RMSNorm without weights on each head, in place. With gates, the result is multiplied by their sigmoid."""
 

@@ -21,7 +21,7 @@ from trunkline.worker.kernels.ops.mla_inputs import Compress, GroupedLinear, Ind
 from trunkline.worker.kernels.ops.mla_prefill import LatentPrefill
 from trunkline.worker.kernels.ops.moe import Activate, Activation, Experts, MapExperts, TopKOp
 from trunkline.worker.kernels.ops.ngram_embedding import NgramInject, NgramLookup
-from trunkline.worker.kernels.ops.norms import CapLogits, GatedGroupNorm, HeadNorm, NormedSum, SandwichNorm
+from trunkline.worker.kernels.ops.norms import CapLogits, ConcatNorms, GatedGroupNorm, HeadNorm, NormedSum, SandwichNorm
 from trunkline.worker.kernels.ops.packed_entries import PackedEntryFormat
 from trunkline.worker.kernels.ops.sampling import SampleOp
 from trunkline.worker.kernels.ops.scored_route import SIGMOID, SQRT_SOFTPLUS, GroupedTopKOp
@@ -127,6 +127,7 @@ SMALL = [
     (RopeStore, {**heads(2, 1, 32), "norm_eps": None, **FP8_CACHE}, [2]),
     (CrossHeadNormOp, {"queries": 1000, "keys": 48, "eps": 0.1}, [3]),
     (SlotMapping, {}, [1, 200]),
+    (ConcatNorms, {"dim": 40, "eps": 0.1}, [3]),
     (GateHeads, {"heads": 3, "head_dim": 48}, [2]),
     (DecodeAttention, {**heads(6, 2, 48, 5), "scale": 0.1}, [1, 3]),
     (PrefillAttention, {**heads(2, 1, 32), "scale": 0.2}, [1, 200]),
@@ -226,6 +227,7 @@ REAL = [
     (RopeStore, {**heads(32, 4, 128), "norm_eps": 1e-6}, 8448),
     (CrossHeadNormOp, {"queries": 6144, "keys": 1024, "eps": 1e-6}, 256),
     (SlotMapping, {}, 8448),
+    (ConcatNorms, {"dim": 7168, "eps": 1e-6}, 8448),
     (GateHeads, {"heads": 16, "head_dim": 256}, 8448),
     (DecodeAttention, {**heads(32, 4, 128), "scale": 128**-0.5}, 256),
     (DecodeAttention, {**heads(9, 3, 64, 1), "scale": 0.125}, 600),

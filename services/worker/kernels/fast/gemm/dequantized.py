@@ -17,10 +17,14 @@ def _dequantize(
     """A thread takes eight consecutive inputs, so its stores coalesce. In four bits they are one nibble of a run."""
     index, within = tl.program_id(0) * OCTETS + tl.arange(0, OCTETS)[:, None], tl.arange(0, 8)[None, :]
     run, nibble, inside = index // 4, index % 4, index < octets
-    factors, zeros = load_scales(scales, run // ((BLOCK + 31) // 32), inside, KIND)
-    if KIND == "mxfp8":
-        weights = tl.load(values + index * 8 + within, inside, 0.0).to(tl.float16) * powers_of_two(factors)
+    if KIND == "fp8":
+        blocks = index // (K // 8) // BLOCK * (K // BLOCK) + index % (K // 8) * 8 // BLOCK
+        weights = tl.load(values + index * 8 + within, inside, 0.0).to(tl.float16) * tl.load(scales + blocks, inside)
+    elif KIND == "mxfp8":
+        factors = powers_of_two(load_scales(scales, run, inside, KIND)[0])
+        weights = tl.load(values + index * 8 + within, inside, 0.0).to(tl.float16) * factors
     else:
+        factors, zeros = load_scales(scales, run // ((BLOCK + 31) // 32), inside, KIND)
         words = (tl.load(values + run * 8 + within, inside, 0) >> 4 * nibble).to(tl.uint16)
         if KIND == "nvfp4":
             factors >>= nibble // 2 * 8

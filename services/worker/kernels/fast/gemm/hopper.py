@@ -27,6 +27,7 @@ from trunkline.worker.quantization.unquantized import PLAIN, Unquantized
 _SMALL_WEIGHTS, _LARGE_WEIGHTS = 2 << 20, 24 << 20
 _MAX_SCRATCH_BYTES = 512 << 20
 _UNSORTED_PAIRS = 16
+_BATCHED_GEMM_TOKENS = 1024  # From here on, cuBLAS makes up for dequantising a grouped matrix.
 
 
 class HopperLinear(TritonLinear):
@@ -37,9 +38,9 @@ class HopperLinear(TritonLinear):
         if tokens > self._max_tokens():
             return None
         if tokens == 1 and self.format.kind == PLAIN:
-            # The GEMV is as fast, unless all of the weights can wait in shared memory for the previous kernel.
-            fits = _SMALL_WEIGHTS < self._weights <= 10 << 20 and self.inputs <= 4096
-            return Tiling(1, 1, 1, cdiv(self.inputs, 4 * LINE_INPUTS[PLAIN]), 4) if fits else None
+            return self._plain_config()
+        if tokens == 1 and self.format.kind == FP8 and self.inputs <= 1024 and self._weights > _LARGE_WEIGHTS:
+            return Tiling(1, 1, 4, 1, 4)  # Such rows are too short to split.
         if self.format.kind in WEIGHT_ONLY and tokens <= 4 and self._weights > _SMALL_WEIGHTS:
             # Dequantising takes the time, so many small blocks beat one wave of large ones.
             return Tiling(1, 1, 1, 4 if self._weights > _LARGE_WEIGHTS else 8, 2)
@@ -51,6 +52,16 @@ class HopperLinear(TritonLinear):
             if cdiv(self.outputs, config.outputs) * cdiv(tokens, config.rows) <= num_sms(self.device):
                 return config
         return config._replace(depth=2)
+
+    def _plain_config(self) -> Tiling | None:
+        """For one token. The GEMV is as fast, but for two cases."""
+        lines = cdiv(self.inputs, LINE_INPUTS[PLAIN])
+        if self._weights <= _SMALL_WEIGHTS or self.inputs > 4096:
+            return None
+        if self._weights <= 10 << 20:  # All of the weights can wait in shared memory for the previous kernel.
+            return Tiling(1, 1, 1, cdiv(lines, 4), 4)
+        # The GEMV pads a row to a power of two.
+        return Tiling(1, 1, 1, cdiv(lines, 9), 3) if self._weights <= 16 << 20 and self.inputs.bit_count() > 1 else None
 
     @property
     def _weights(self) -> int:
@@ -116,18 +127,23 @@ class HopperGroupedLinear(TritonGroupedLinear):
     def unsupported_reason(self) -> str | None:
         return skinny.unsupported_reason(self, self.rows) or super().unsupported_reason()
 
-    def config(self, tokens: int) -> Tiling | None:
-        """The skinny GEMM's, if all of the matrix is used and no tile spans two groups."""
-        if self.transposed or len(self.used) < self.rows or self.rows % 128 or self.columns % 128:
-            return None
+    @functools.cached_property
+    def _whole(self) -> HopperLinear:
         shapes: dict[str, Any] = {"inputs": self.columns, "outputs": self.groups * self.rows, "format": self.format}
-        return HopperLinear(dtype=self.dtype, device=self.device, out_dtype=self.dtype, **shapes).config(tokens)
+        return HopperLinear(dtype=self.dtype, device=self.device, out_dtype=self.dtype, **shapes)
 
     def __call__(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if not (config := self.config(len(x))):
+        # Both of its own paths use all of the matrix, in tiles that must not span two groups.
+        is_whole = not self.transposed and len(self.used) == self.rows and self.rows % 128 == self.columns % 128 == 0
+        config = self._whole.config(len(x))
+        if not (is_whole and (config or len(x) >= _BATCHED_GEMM_TOKENS)):
             return super().__call__(x, matrix)
         out = x.new_empty(len(x), self.groups, self.rows)
-        skinny.multiply(self, LINEAR, config, x.contiguous(), matrix, out)
+        if config:
+            skinny.multiply(self, LINEAR, config, x.contiguous(), matrix, out)
+        else:
+            weights = (matrix if self.format.kind == PLAIN else dequantized(self._whole, matrix)).values
+            torch.bmm(x.transpose(0, 1), weights.view(self.groups, self.rows, -1).mT, out=out.transpose(0, 1))
         return out
 
 
