@@ -14,7 +14,7 @@ _MIN_TIMINGS = 3
 _DRAFT_WEIGHT, _STEP_WEIGHT = 1 / 16, 1 / 4  # How far one draft, and one step at most, move an acceptance rate.
 # How many steps pass before more or fewer drafts are tried. Acceptance rates change faster than step times.
 _TRY_MORE_AFTER, _TRY_FEWER_AFTER = 32, 127
-_LEAST_GAIN = 1.05  # More drafts are timed at a new batch size only if they would give this many times the tokens.
+_LEAST_GAIN = 1.1  # More drafts are timed at a new batch size only if they would give this many times the tokens.
 _TRIAL_SHARE = 0.005  # Of the time, the most that trials of more drafts may waste.
 
 
@@ -25,6 +25,7 @@ class SpeculationPolicy:
         # By the step's drafts, and its batch to a power of two.
         self._seconds: dict[tuple[int, int], deque[float]] = defaultdict(lambda: deque(maxlen=_TIMINGS))
         self._rates = [1.0] * settings.drafts  # For each draft: how often it is accepted, if those before it were.
+        self._seen = [1] * settings.drafts  # How many outcomes each rate has, with that first guess.
         self._last_end, self._steps, self._last_tried_more = 0.0, 0, 0
         # In a pipeline, a sequence's first speculative step only drafts for its next.
         self._trial_steps = 1 if settings.pp_size == 1 else 2 * settings.pp_size
@@ -54,7 +55,9 @@ class SpeculationPolicy:
                 if not number or number <= min(each.accepted, each.proposed - 1)
             ]
             if reached:
-                weight = min(_DRAFT_WEIGHT * len(reached), _STEP_WEIGHT)
+                self._seen[number] += len(reached)
+                # At first it is a plain mean, so that the guess that it starts from fades quickly.
+                weight = max(min(_DRAFT_WEIGHT * len(reached), _STEP_WEIGHT), len(reached) / self._seen[number])
                 self._rates[number] += weight * (statistics.fmean(reached) - self._rates[number])
 
     def _accepted(self, drafts: int) -> float:

@@ -52,8 +52,16 @@ def test_drafting_follows_the_acceptance_rate_down_and_up_again():
 
 
 @pytest.mark.parametrize("seconds", [CHEAP, (1, 2, 2, 2), (1, 4, 5, 6)])
-def test_trials_take_a_hundredth_of_the_time_where_no_draft_is_accepted(seconds):
-    assert Steps().run(seconds, (0, 0, 0), steps=5000)[1] > 0.989
+def test_trials_take_half_a_percent_of_the_time_where_no_draft_is_accepted(seconds):
+    assert Steps().run(seconds, (0, 0, 0), steps=10_000)[1] > 0.994
+
+
+def test_drafts_that_are_never_accepted_are_not_timed_again_at_a_new_batch_size():
+    steps = Steps()
+    steps.run(DEAR, (0, 0, 0), steps=200)
+    tried = [steps.run(DEAR, (0, 0, 0), batch=batch, steps=1)[0][0] for batch in (2, 4, 8, 16, 32) for _ in range(20)]
+    assert sum(tried) <= 1
+    assert steps.run(CHEAP, (1, 1, 1), batch=32, steps=2000)[0].count(3) > 0.98 * 1600
 
 
 def test_each_batch_size_has_its_own_times():
