@@ -184,7 +184,17 @@ class Reloader:
         """Threads fetch the parts that are elsewhere. For the others, they would only contend for the GIL."""
         loaders, device = self._weights.loaders, self._weights.device
         elsewhere = {number for number, part in parts.items() if self._is_on_disk or part.device != device}
-        fetching = pool.map(lambda number: loaders[number].load(parts[number].to(device)), sorted(elsewhere))
+        # Loaders of one part share an upload, since the LM head and its copy for drafts may not both fit.
+        sharing: dict[tuple[str, str], list[int]] = defaultdict(list)
+        for number in sorted(elsewhere):
+            sharing[loaders[number].name, repr(loaders[number].selection)].append(number)
+
+        def fetch(numbers: list[int]) -> None:
+            part = parts[numbers[0]].to(device)
+            for number in numbers:
+                loaders[number].load(part)
+
+        fetching = pool.map(fetch, sharing.values())
         for first, stack in _stacks((loaders[number], parts[number]) for number in sorted(parts.keys() - elsewhere)):
             first.load_stacked(torch.stack(stack) if len(stack) > 1 else stack[0][None])
         list(fetching)

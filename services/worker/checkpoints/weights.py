@@ -92,6 +92,10 @@ class Weights:
     def bytes(self) -> int:
         return sum(tensor.nbytes for tensor, _ in self._declared) + sum(each.bytes for each in self.companions)
 
+    @property
+    def draft_head_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor, _ in self._declared[len(self._declared[self._before_draft[0]]) :])
+
     def in_memory(self) -> list[Tensor]:
         """The tensors that kernels read, but for an MTP head's. The original of a repacked one has no storage left."""
         declared, packings = self._declared[self._before_draft[0]], self.packings[self._before_draft[1]]

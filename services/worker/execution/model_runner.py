@@ -48,10 +48,6 @@ class Unsampled(NamedTuple):
     sampling: _DecodeGraphs | tuple[Tensor, Tensor]  # Graphs, or the slots and positions of the rows of logits.
     prompt_logprobs: list[PendingLogprobs]
 
-    @property
-    def is_in_graphs(self) -> bool:
-        return isinstance(self.sampling, _DecodeGraphs)
-
 
 def sampled_rows(plan: StepPlan) -> list[int]:
     rows, end = list(range(len(plan.decode_slots))), len(plan.decode_slots)
@@ -122,8 +118,8 @@ class ModelRunner:
             self._sampler.write_masks(masks)
         if isinstance(sampling, _DecodeGraphs):
             sampling.sample.replay(sampling.batch)
-        elif sampled:
-            self._sampler(self._logits[: len(sampled)], *sampling, self._tokens[: len(sampled)])
+        else:
+            self._sample_eagerly(*sampling)
         logprobs = self._sample_logprobs(sampled), prompt_logprobs
         return self._download(plan, batch, token_count(plan), len(sampled), logprobs)
 
@@ -163,6 +159,10 @@ class ModelRunner:
     def _sample_decodes(self, logits: Tensor, batch: Batch) -> None:
         """The second graph of a step that only decodes."""
         self._sampler(logits, batch.slots, batch.positions, self._tokens[: len(logits)])
+
+    def _sample_eagerly(self, slots: Tensor, positions: Tensor) -> None:
+        if rows := len(slots):
+            self._sampler(self._logits[:rows], slots, positions, self._tokens[:rows])
 
     def _prepare(self, plan: StepPlan) -> None:
         for admission in plan.admissions:

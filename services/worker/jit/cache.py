@@ -52,7 +52,7 @@ def read_intact(path: Path) -> bytes | None:
 
 
 def configure_triton() -> None:
-    """Has Triton verify what it takes from its own cache, and keep fusing multiplies and adds, which 3.10 would not."""
+    """Has Triton verify what it takes from its own cache. Version 3.9 warns unless it is told whether to use FMAs."""
     os.environ.setdefault("TRITON_CACHE_MANAGER", "trunkline.worker.jit.triton_cache:CheckedCacheManager")
     os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
 

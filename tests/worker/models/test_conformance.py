@@ -92,6 +92,17 @@ def test_cold_cached_chunked_and_preempted(written, family):
     assert_cold_and_cached_agree(model.reference, *answers)
 
 
+@pytest.mark.parametrize("family", every(SMALL, "qwen4_exp"))
+def test_a_page_size_that_no_group_of_tokens_divides(written, family):
+    model = written(family)
+    [usual], [odd] = (
+        Engine(model.published, **FLAGS | model.flags | {"page_size": size}).generate([PROMPT], 4, score_prompts=True)
+        for size in (16, 3)
+    )
+    assert odd.tokens == usual.tokens
+    np.testing.assert_allclose(odd.logprobs, usual.logprobs, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize(
     ("layout", "names"),
     [

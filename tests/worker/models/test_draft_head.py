@@ -5,9 +5,11 @@ import pytest
 
 from tests.support.draft_head import fp8_draft_logits
 from tests.support.engines import Engine
+from tests.support.families import SMALL
 from tests.support.qwen3_next import BLOCKS, NEXT, write_hybrid
 from tests.support.ranks import on_ranks
 from tests.support.updates import rewritten, tensors_of, upside_down
+from trunkline.worker.layers.attention.indexer import Indexer
 from trunkline.worker.layers.moe.layer import MixtureOfExperts
 from trunkline.worker.layout import ParallelLayout
 
@@ -34,3 +36,35 @@ def test_a_step_without_drafts_runs_none_of_the_heads_experts(tmp_path, monkeypa
         engine.draft_counts = [drafts]
         engine.generate([[5, 6, 7]], 4)
         assert ran and (heads in ran) == bool(drafts)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v32", "glm5_next", "qwen4_exp"])
+def test_nor_does_its_indexer_select(tmp_path, monkeypatch, family):
+    folder, counts, select = SMALL[family].write(tmp_path)[0], [], Indexer.select
+    monkeypatch.setattr(Indexer, "select", lambda *inputs: calls.append(1) or select(*inputs))
+    for algorithm in ("NONE", "NEXTN"):
+        calls = []
+        engine = Engine(folder, speculative_algorithm=algorithm, max_total_tokens=256)
+        engine.draft_counts = [0]
+        engine.generate([[5, 6, 7]], 4)
+        counts.append(len(calls))
+    assert counts[0] == counts[1] > 0
+
+
+@pytest.mark.parametrize(("family", "length"), [("glm5_next", 41), ("deepseek_v4", 122)])
+def test_the_window_of_the_position_that_it_runs_again_is_kept(tmp_path, family, length):
+    flags = {"speculative_algorithm": "NEXTN", "page_size": 1, "max_total_tokens": 2048, "max_running_requests": 2}
+    engine, spare_pages = Engine(SMALL[family].write(tmp_path)[0], **flags), []
+    drafter = engine._executor._runner._drafter
+    propose = drafter.propose
+
+    def watched(inputs):
+        [sequence] = engine.scheduler._running.values()
+        for pool, table in zip(engine.layout.pools, sequence.tables, strict=True):
+            if windows := [each.window for each in pool.entries if each.is_draft and each.window]:
+                spare_pages.append(max(0, int(inputs.positions[0, 0]) - windows[0]) // pool.page_tokens - table.first)
+        return propose(inputs)
+
+    drafter.propose = watched
+    engine.generate([[*range(3, 3 + length)]], 14)
+    assert min(spare_pages) == 0

@@ -112,10 +112,7 @@ class DraftingRunner(ModelRunner):
 
     def sample(self, masks: TokenMasks | None) -> PendingStep:
         if not self._drafting:
-            pending = super().sample(masks)
-            if not self._step.is_in_graphs:
-                self._observe(self._step.plan, self._step.batch)
-            return pending
+            return super().sample(masks)
         plan, batch, graphs, is_mixed = self._drafting
         if masks:
             self._sampler.write_masks(masks)
@@ -148,6 +145,10 @@ class DraftingRunner(ModelRunner):
         super()._sample_decodes(logits, batch)
         rows = slice(len(logits))
         self._drafter.observe(batch, self._tokens[rows].clamp(min=0), rows, rows)
+
+    def _sample_eagerly(self, slots: Tensor, positions: Tensor) -> None:
+        super()._sample_eagerly(slots, positions)
+        self._observe(self._step.plan, self._step.batch)
 
     def _write_wanted(self, plan: StepPlan, size: int) -> None:
         wanted = [*itertools.zip_longest(plan.decode_slots, plan.drafts, fillvalue=0)]

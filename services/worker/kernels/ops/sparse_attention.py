@@ -51,7 +51,8 @@ class SparseAttention(HeadShapes):
         out: Tensor,
     ) -> None:
         """`chosen` is [tokens, kv_heads or 1, top_k], ascending and padded with NO_ENTRY."""
-        size, kv_heads = self.page_tokens, torch.arange(self.kv_heads, device=query.device)[:, None]
+        # The pool's pages hold whole groups, so they may be larger than --page-size.
+        size, kv_heads = cache.shape[1], torch.arange(self.kv_heads, device=query.device)[:, None]
         for first in range(0, len(query), _TILE_QUERIES):
             rows = slice(first, first + _TILE_QUERIES)
             own = positions[rows, None, None]

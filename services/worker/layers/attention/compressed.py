@@ -93,15 +93,19 @@ class CompressedAttention:
 
     def store(self, x: Tensor, batch: Batch) -> None:
         """Only writes the KV cache."""
-        self._project(x, batch)
+        self._store_window(x, batch)
         if self._compressor:
             self._compress(x, batch)
 
     def _project(self, x: Tensor, batch: Batch) -> Tensor:
         """Writes the tokens to the window's KV cache. Returns the attention's queries, followed by the indexer's."""
+        return self._queries(self._query_norm(self._store_window(x, batch), batch))
+
+    def _store_window(self, x: Tensor, batch: Batch) -> Tensor:
+        """Returns the queries' latent, which the same GEMM makes."""
         latent, kv = self._latents(x).split(self._latent_dims, dim=1)
         self._kv_norm.store(kv, batch, self._window(batch))
-        return self._queries(self._query_norm(latent, batch))
+        return latent
 
     def _compress(self, x: Tensor, batch: Batch) -> Tensor:
         """Returns the columns that no compressor takes, which are the indexer's head weights."""

@@ -115,9 +115,11 @@ class PooledKeyIndexer(Indexer):
         self._inputs = PagedCache(builder, f"{name}.inputs", self._pool.input_dim, torch.float32, window=spec.group)
         self._keys = PagedCache(builder, f"{name}.keys", self.dim, self.key_type, compress_ratio=spec.group)
 
-    def select_groups(self, query: Tensor, head_weights: Tensor, key_inputs: Tensor, batch: Batch) -> Selection:
-        keys, query = self._keys(batch), query.unflatten(1, (self.heads, self.dim))
+    def store_keys(self, key_inputs: Tensor, batch: Batch) -> None:
         places = batch.gathered.slots, batch.gathered.positions
-        self._pool(batch.gather(key_inputs), self._inputs(batch), *self._pool_weights, *places, keys)
+        self._pool(batch.gather(key_inputs), self._inputs(batch), *self._pool_weights, *places, self._keys(batch))
+
+    def select_groups(self, query: Tensor, head_weights: Tensor, batch: Batch) -> Selection:
+        keys, query = self._keys(batch), query.unflatten(1, (self.heads, self.dim))
         batch.selection = Selection(self.select(query, head_weights, keys, batch), batch.positions)
         return batch.selection

@@ -106,8 +106,8 @@ class MultiHeadLatentAttention:
     def store(self, x: Tensor, batch: Batch) -> None:
         """Only writes the KV cache, and the indexer's keys."""
         latent = self._project(x, batch)
-        if self._indexer:
-            self._indexer(x, latent, batch)
+        if isinstance(self._indexer, _TokenIndexer | _GatedPoolIndexer):
+            self._indexer.store(x, latent, batch)
 
     def _project(self, x: Tensor, batch: Batch) -> Tensor:
         """Writes the KV cache. Returns the queries' latent."""
@@ -160,14 +160,19 @@ class _TokenIndexer(Indexer):
     def __call__(self, x: Tensor, latent: Tensor, batch: Batch) -> Selection:
         if batch.selection and batch.reuses_selection:
             return batch.selection
+        query, keys = self.store(x, latent, batch), self._keys(batch)
+        batch.selection = Selection(self.select(query, self._head_weights(x), keys, batch), batch.positions)
+        return batch.selection
+
+    def store(self, x: Tensor, latent: Tensor, batch: Batch) -> Tensor:
+        """Writes the keys. Returns the queries, which the same kernel rotates."""
         keys, places = self._keys(batch), (batch.slots, batch.positions)
         query, key = self._query(latent), self._key(x)
         query = self._rope(query, key, self._norm, self._cos_sin, *places, keys)
         if self._store_keys:  # The op also takes a query, for which the keys stand in.
             key, places = batch.gather(key), (batch.gathered.slots, batch.gathered.positions)
             self._store_keys(key, key, self._norm, self._cos_sin, *places, keys)
-        batch.selection = Selection(self.select(query, self._head_weights(x), keys, batch), batch.positions)
-        return batch.selection
+        return query
 
 
 class _GatedPoolIndexer(PooledKeyIndexer):
@@ -189,8 +194,14 @@ class _GatedPoolIndexer(PooledKeyIndexer):
     def __call__(self, x: Tensor, latent: Tensor, batch: Batch) -> Selection:
         if batch.selection and batch.reuses_selection:
             return batch.selection
+        head_weights = self.store(x, latent, batch)
+        return self.select_groups(self._query(latent), head_weights, batch)
+
+    def store(self, x: Tensor, latent: Tensor, batch: Batch) -> Tensor:
+        """Writes the keys. Returns the heads' weights, which the same GEMM makes."""
         key_inputs, head_weights = self._projection(x).split([2 * self.dim, self.heads], dim=1)
-        return self.select_groups(self._query(latent), head_weights, key_inputs, batch)
+        self.store_keys(key_inputs, batch)
+        return head_weights
 
 
 class _SharedIndexer:

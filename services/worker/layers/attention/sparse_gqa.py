@@ -28,7 +28,7 @@ class SparseGqa(GroupedQueryAttention):
 
     def store(self, x: Tensor, batch: Batch) -> None:
         super().store(x, batch)
-        self._indexer(x, batch)  # It stores its keys.
+        self._indexer.store(x, batch)
 
     def _run_attention(self, x: Tensor, batch: Batch) -> None:
         (chosen, positions), cache = self._indexer(x, batch), batch.state[self._cache]
@@ -59,9 +59,14 @@ class _MeanPoolIndexer(PooledKeyIndexer):
         """One choice for all KV heads, and the positions that it is for."""
         selection = batch.selection
         if not (selection and batch.reuses_selection):
-            query, key = self._projection(x).split([self.heads * self.dim, self.dim], dim=1)
-            selection = self.select_groups(self._query_norm(query, batch), self._ones[: len(x)], key, batch)
+            selection = self.select_groups(self._query_norm(self.store(x, batch), batch), self._ones[: len(x)], batch)
         return selection.entries[:, None], selection.positions
+
+    def store(self, x: Tensor, batch: Batch) -> Tensor:
+        """Writes the keys. Returns the queries, which the same GEMM makes."""
+        query, key = self._projection(x).split([self.heads * self.dim, self.dim], dim=1)
+        self.store_keys(key, batch)
+        return query
 
 
 class _BlockIndexer:
@@ -93,9 +98,14 @@ class _BlockIndexer:
 
     def __call__(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """A choice for each of this rank's KV heads, and the positions that it is for."""
-        (query, key), keys = self._projection(x).split(self._dims, dim=1), self._keys(batch)
-        self._key_norm.store(key, batch, keys)
+        query, keys = self.store(x, batch), self._keys(batch)
         plan = batch.once(self._select, lambda: self._select.plan(batch.slots, batch.positions))
         chosen = self._select(self._query_norm(query, batch).unflatten(1, (self._select.heads, -1)), keys, plan)
         batch.capture(INDEXER_TOPK, self._number, chosen.flatten(1))
         return chosen[:, self._own_heads], batch.positions
+
+    def store(self, x: Tensor, batch: Batch) -> Tensor:
+        """Writes the keys. Returns the queries, which the same GEMM makes."""
+        query, key = self._projection(x).split(self._dims, dim=1)
+        self._key_norm.store(key, batch, self._keys(batch))
+        return query

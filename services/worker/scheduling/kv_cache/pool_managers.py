@@ -162,6 +162,7 @@ class SlidingWindowManager(PagedManager):
     def __init__(self, index: int, pool: Pool, page_sizes: PageSizes, window: int) -> None:
         super().__init__(index, pool, page_sizes)
         self._window = window
+        self._reruns = int(any(entry.is_draft for entry in pool.entries))  # An MTP head runs its last position again.
 
     def first_page(self, position: int) -> int:
         return max(0, position - self._window + 1) // self.page_tokens
@@ -185,7 +186,7 @@ class SlidingWindowManager(PagedManager):
     def on_computed(self, sequence: Sequence) -> None:
         # Pages are freed only up to an aligned position, so that its window can be cached when the sequence ends.
         table = sequence.tables[self.index]
-        passed = self.first_page(self.page_sizes.align(sequence.num_computed)) - table.first
+        passed = max(0, self.first_page(self.page_sizes.align(sequence.num_computed) - self._reruns) - table.first)
         self.pages.release(table.pages[:passed])
         del table.pages[:passed]
         table.first += passed

@@ -96,7 +96,7 @@ class TritonSparseAttention(SparseAttention):
         _attend_groups[(programs, splits)](
             query, cache, page_table, page_table.stride(0), chosen, chosen.stride(0), slots, positions, outputs, lses,
             self.scale * scales.key, scales.value, self.kv_heads, self.heads // self.kv_heads, self.head_dim,
-            self.page_tokens, self.group, self.top_k, self.by_head, block, 3 if sm_major(self.device) in (9, 10) else 2,
+            cache.shape[1], self.group, self.top_k, self.by_head, block, 3 if sm_major(self.device) in (9, 10) else 2,
             **pdl_args(self.device),
         )  # fmt: skip
         if lses is not None:
