@@ -1,6 +1,7 @@
 """A model whose weights were written over equals one that started with them, and has not moved."""
 
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -140,8 +141,12 @@ def test_an_update_may_lack_the_mtp_head_or_have_one_that_does_not_fit(tmp_path,
         assert logprobs(engine) == pytest.approx(wanted, abs=1e-4)
         return sorted(units)
 
-    def drafts():
-        return drafting._executor._runner._drafter._hidden.clone()
+    def drafts(engine):
+        """The head's output for a first draft."""
+        head = engine._executor._model.embed_head
+        with mock.patch.object(head, "draft_logits", wraps=head.draft_logits) as spy:
+            engine.generate([PREFIX[:20]], 4)
+        return spy.call_args_list[0].args[0]
 
     def headless(tensors):
         return {name: tensor for name, tensor in tensors.items() if not name.startswith("mtp.")}
@@ -156,15 +161,15 @@ def test_an_update_may_lack_the_mtp_head_or_have_one_that_does_not_fit(tmp_path,
         Engine(first, **flags),
         (Engine(folder, speculative_algorithm="AUTO", **flags) for folder in (first, second)),
     )
-    wanted, new_head = logprobs(fresh), fresh._executor._runner._drafter._hidden
+    wanted, new_head = logprobs(fresh), drafts(fresh)
     assert update(drafting, headless) == update(plain, dict)
-    old_head = drafts()
+    old_head = drafts(drafting)
     with pytest.raises(StartupError, match=r"mtp\.fc\.weight has the shape"):
         update(drafting, misshapen)
     update(drafting, misshapen, head_is_optional=True)
-    assert torch.equal(drafts()[0], old_head[0]) and not torch.equal(old_head[0], new_head[0])
+    assert torch.equal(drafts(drafting), old_head) and not torch.equal(old_head, new_head)
     assert update(drafting, dict) == update(plain, headless)
-    assert torch.equal(drafts()[0], new_head[0])
+    assert torch.equal(drafts(drafting), new_head)
 
 
 def with_scattered_head(folder, device):
