@@ -5,8 +5,10 @@ with serving("--model", checkpoint, "--dtype", "float32") as server:
     server.http.get("/server_info")
 """
 
+import contextlib
 import json
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -22,9 +24,11 @@ READY_LINE = "trunkline is ready"
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below Linux's ephemeral ports, which any connection could take before the server listens."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", 12_000 + secrets.randbelow(16_000)))
+            return probe.getsockname()[1]
 
 
 def eventually(condition, seconds=60):
