@@ -5,7 +5,6 @@ with serving("--model", checkpoint, "--dtype", "float32") as server:
     server.http.get("/server_info")
 """
 
-import contextlib
 import json
 import os
 import secrets
@@ -14,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -26,7 +25,7 @@ READY_LINE = "trunkline is ready"
 def free_port():
     """Below Linux's ephemeral ports, which any connection could take before the server listens."""
     while True:
-        with socket.socket() as probe, contextlib.suppress(OSError):
+        with socket.socket() as probe, suppress(OSError):
             probe.bind(("127.0.0.1", 12_000 + secrets.randbelow(16_000)))
             return probe.getsockname()[1]
 
