@@ -113,6 +113,19 @@ def other_models() -> Table:
         yield [model, *(cells.get(size, "") for size in BATCHES), best_prefill(model)]
 
 
+def triton_versions() -> Table:
+    yield ["Model", "Decode tok/s, batch 1", "Batch 128", "Prefill tok/s, largest batch"]
+    for file in sorted((DOCS / "results").glob("*/triton-3.9.json"), reverse=True):
+        model = file.parent.name
+        usual = "fp8-cache" if model.endswith("NVFP4") else "batch"
+        pairs = [
+            (each, row(model, usual, requests=each["requests"], input_len=each["input_len"]))
+            for each in rows(model, file.stem)
+        ]
+        decodes = [format_figure(new[DECODE], old[DECODE]) for new, old in pairs]
+        yield [model, *[*decodes, ""][:2], format_figure(*(each[PREFILL] for each in pairs[-1]))]
+
+
 def sizes(model: str, files: str) -> Table:
     yield ["`--batch-size`", "`--input-len`", "`--output-len`", "Decode tok/s", "Prefill tok/s"]
     for each in rows(model, files):
@@ -153,6 +166,7 @@ TABLES = {
     "groups": groups,
     "other-models": other_models,
     "deepseek-v4": lambda: sizes("DeepSeek-V4-Flash", "batch"),
+    "triton": triton_versions,
     "fp8-cache": lambda: sizes(FP8, "fp8-cache*"),
     "feature-costs": feature_costs,
     "hisparse": hisparse,
