@@ -8,6 +8,7 @@ import pytest
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Spinning threads crawl when cores are shared.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")  # Streams that wait for each other need a queue each.
+os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # As in a worker. It is in the key of Triton's cache.
 os.environ["USE_HUB_KERNELS"] = "NO"  # The reference is transformers' own code, and no kernel from the hub.
 # Triton reads this when it is first imported, which transformers may do.
 if not shutil.which("nvidia-smi"):

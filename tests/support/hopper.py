@@ -62,6 +62,16 @@ def _races(listing):
     return count
 
 
+def unused_barriers(kernel):
+    """Counts the mbarriers that a warp-specialised kernel makes, but passes to no other warps.
+
+    Triton may reuse the memory of such a one without invalidating it, and a context switch then writes over the data.
+    """
+    _, *specialised = (text := kernel.asm["ttgir"]).split("ttg.warp_specialize(")
+    barriers = re.findall(r"(%\w+) = ttg.local_alloc : \(\) -> !ttg.memdesc<\d+x1xi64", text)
+    return len({*barriers} - {*re.findall(r"%\w+", specialised[0].partition(")")[0])}) if specialised else 0
+
+
 def _needs(kernel):
     tools = triton.knobs.nvidia
     with tempfile.NamedTemporaryFile() as cubin:
@@ -75,7 +85,7 @@ def _needs(kernel):
         "shared": kernel.metadata.shared,
         "registers": registers,
         "spilled": stack,
-        "races": _races(usage),
+        "races": _races(usage) + unused_barriers(kernel),
         "wgmma": sorted(set(re.findall(r"wgmma\.mma_async\.sync\.aligned\.(m\d+n\d+k\d+)", kernel.asm["ptx"]))),
     }
 

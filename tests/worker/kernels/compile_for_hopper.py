@@ -8,7 +8,7 @@ import re
 
 import torch
 
-from tests.support.hopper import SHARED_BYTES, pretend_to_have_a_gpu
+from tests.support.hopper import SHARED_BYTES, pretend_to_have_a_gpu, unused_barriers
 from trunkline.worker.kernels.check import trial_sizes
 from trunkline.worker.kernels.fast.attention import invariant as invariant_attention
 from trunkline.worker.kernels.fast.gemm import invariant as invariant_gemm
@@ -75,4 +75,4 @@ if __name__ == "__main__":
         waits = {"waits": kernel.asm["ptx"].count("try_wait"), "limits": kernel.asm["ptx"].count("trap;")}
         arithmetic = sorted({*re.findall(r"\b(?:fma|mul|add|sub|div|ex2|cvt|wgmma)\.\S*f32\S*", kernel.asm["ptx"])})
         found = {"name": kernel.name, "fits": fits, "instructions": instructions, "arithmetic": arithmetic}
-        print(json.dumps(found | waits))
+        print(json.dumps(found | waits | {"unused_barriers": unused_barriers(kernel)}))

@@ -306,7 +306,7 @@ def test_for_hopper_each_product_has_one_kind_of_instruction_and_decode_has_pref
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.worker.kernels.compile_for_hopper"]
     kernels = [json.loads(line) for line in subprocess.check_output(command, env=environment).splitlines()]
-    assert all(kernel["fits"] for kernel in kernels)
+    assert all(kernel["fits"] and not kernel["unused_barriers"] for kernel in kernels)
     assert sum(kernel["name"] == "_attend_tokens" for kernel in kernels) == 1
     decode, prefill = (kernel["arithmetic"] for kernel in kernels if kernel["name"] == "_invariant_tiles")
     assert decode == prefill and "mul.rn.f32" in decode

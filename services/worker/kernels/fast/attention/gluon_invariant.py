@@ -41,7 +41,7 @@ def _produce(
     BLOCK: gl.constexpr = rings[1][0].shape[1]
     DIM: gl.constexpr = rings[1][0].shape[2]
     ROW: gl.constexpr = KV_HEADS * 2 * DIM
-    CONSUMERS: gl.constexpr = rings[3].shape[0]
+    CONSUMERS: gl.constexpr = 1 + len(rings[3])
     staging, count, done = make_staging(cache, rings), 0, 0
     for turn in range(count_turns(gl.load(total))):
         kv_head, row, slot, start, end, split = read_job(jobs, job_in_turn(turn))

@@ -75,14 +75,15 @@ def _make_ring(dtype: gl.constexpr, SLOTS: gl.constexpr, ROWS: gl.constexpr, DIM
 def make_rings(query, cache, BLOCK: gl.constexpr, DIM: gl.constexpr, CONSUMERS: gl.constexpr = 2):
     """Rings of queries, keys and values, and the barriers at which the consumers wait for their turns.
 
-    One consumer is enough for decodes. Its queries take less room, which lets more values be in flight.
+    One consumer is enough for decodes. Its queries take less room, which lets more values be in flight. It must have
+    no barrier for turns: Triton would reuse an unused one's memory, which the GPU may still overwrite with its state.
     """
     dtype: gl.constexpr = gl.float16 if cache.dtype.element_ty.is_fp8e4nv() else query.dtype.element_ty
     return (
         _make_ring(dtype, CONSUMERS * (2 if DIM <= 128 else 1), CONSUMER_ROWS, DIM, 1),
         _make_ring(dtype, 2, BLOCK, DIM, CONSUMERS),
         _make_ring(dtype, 4 - CONSUMERS, BLOCK, DIM, CONSUMERS),
-        make_barriers(CONSUMERS, 1),
+        (make_barriers(CONSUMERS, 1),) if CONSUMERS > 1 else (),  # Triton 3.6 cannot return None in a tuple.
     )
 
 
@@ -173,8 +174,8 @@ def load_blocks(
 @gluon.jit
 def _start_scores(queries, keys, count, turns, layout: gl.constexpr, HALF: gl.constexpr):
     block = await_full(keys, count).permute((1, 0))
-    if turns.shape[0] > 1:
-        await_slot(turns, 2 * count + HALF, 1 - HALF)  # The consumers take turns on the tensor cores (ping-pong).
+    if len(turns):
+        await_slot(turns[0], 2 * count + HALF, 1 - HALF)  # The consumers take turns on the tensor cores (ping-pong).
     BLOCK: gl.constexpr = block.shape[1]
     unused = gl.zeros([CONSUMER_ROWS, BLOCK], gl.float32, layout)
     return hopper.warpgroup_mma(queries, block, unused, use_acc=False, is_async=True)
@@ -182,8 +183,8 @@ def _start_scores(queries, keys, count, turns, layout: gl.constexpr, HALF: gl.co
 
 @gluon.jit
 def _pass_turn(turns, HALF: gl.constexpr):
-    if turns.shape[0] > 1:
-        mbarrier.arrive(turns.index(1 - HALF))
+    if len(turns):
+        mbarrier.arrive(turns[0].index(1 - HALF))
 
 
 @gluon.jit
@@ -222,7 +223,7 @@ def attend_blocks(
     score_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK, 16])
     acc_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, DIM, 16])
     prob_layout: gl.constexpr = gl.DotOperandLayout(0, acc_layout, 2)
-    own_query = turns.shape[0] * turn + HALF
+    own_query = (1 + len(turns)) * turn + HALF
     query = await_full(queries, own_query)
     qk = _start_scores(query, keys, count, turns, score_layout, HALF)
     _pass_turn(turns, HALF)
