@@ -94,7 +94,8 @@ class Weights:
 
     @property
     def draft_head_bytes(self) -> int:
-        return sum(tensor.nbytes for tensor, _ in self._declared[len(self._declared[self._before_draft[0]]) :])
+        declared = [tensor.nbytes for tensor, _ in self._declared]
+        return sum(declared) - sum(declared[self._before_draft[0]])
 
     def in_memory(self) -> list[Tensor]:
         """The tensors that kernels read, but for an MTP head's. The original of a repacked one has no storage left."""

@@ -133,10 +133,9 @@ class Sizer:
     def size(self, layout: ParallelLayout) -> RankSize:
         built_for, builder, model = self._builds.get((layout.attn_tp, layout.dcp)) or self.build(layout)
         settings, limits = self.resolve(layout)
-        others = builder.weights.bytes - builder.weights.draft_head_bytes
-        others -= sum(builder.expert_bytes[: len(model.expert_layers)]) + (
-            model.tower.weight_bytes if model.tower else 0
-        )
+        tower_bytes = model.tower.weight_bytes if model.tower else 0
+        others = builder.weights.bytes - builder.weights.draft_head_bytes - tower_bytes
+        others -= sum(builder.expert_bytes[: len(model.expert_layers)])
         wanted, built = map(builder.sharding.expert_share, (layout, built_for))
         experts = [int(size * wanted / built) for size in builder.expert_bytes]
         stages, weight_bytes = _split(model, layout.pp, experts)
