@@ -119,16 +119,17 @@ class MtpDrafter:
     def propose(self, inputs: DraftPositions) -> Tensor:
         tokens, states = (each.index_select(0, inputs.slots[0]) for each in (self._last_tokens, self._states))
         passes = _aligned(inputs.slots[:-1]), _aligned((inputs.positions[:-1] - 1).clamp(min=0))
-        drafts, selection = _aligned(passes[0]), None
-        for slots, positions, draft in zip(*passes, drafts, strict=True):
+        drafts, selection = [], None
+        for slots, positions in zip(*passes, strict=True):
             modes = self._modes(slots)
             routes = slots.new_empty(1, len(modes), self._top_k, dtype=EXPERT_ID_DTYPE)  # For the head's one layer.
             batch = Batch(tokens, positions, slots, modes, routes, len(slots), [], self._cache.state)
             batch.selection, batch.reuses_selection = selection, selection is not None
             hidden, states = self._head(states, batch)
-            tokens = draft.copy_(self._embed_head.draft_logits(hidden).argmax(1))
+            tokens = self._embed_head.draft_logits(hidden).argmax(1).int()
+            drafts.append(tokens)
             selection = batch.selection if self._head.reuses_selection else None
-        return drafts
+        return torch.stack(drafts)
 
     def observe(self, batch: Batch, following: Tensor, sampled: Rows, latest: Rows) -> None:
         self._head.store(dataclasses.replace(batch, token_ids=following, captures={}, selection=None))
