@@ -12,7 +12,10 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from trunkline.worker.jit.triton_launchers import isolate_launchers
 from trunkline.worker.kernels.ops.base import Op
+
+isolate_launchers()  # Here, since every file that launches a Triton kernel imports this one.
 
 
 @triton.jit
