@@ -5,7 +5,7 @@ has a process of its own, whose end frees all of its GPU memory. A test declares
 it takes, with `@pytest.mark.gpu(gib=..., seconds=...)`. Those that are also `slow` run only with `-m "gpu and slow"`.
 """
 
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import shutil
 import subprocess
@@ -21,7 +21,8 @@ import pytest
 
 from tests.support.large_references import LARGE_REFERENCE_GIB, LOCK_FOLDER_VARIABLE
 
-PRELOADED = ["pytest", "torch", "triton"]  # None of them starts CUDA, which a forked process could not then use.
+# None of them starts CUDA, which a forked process could not then use. The first sets variables that the others read.
+PRELOADED = ["tests.conftest", "torch", "triton", "transformers.modeling_utils"]
 OUTCOMES = {0: "passed", 100: "skipped"}
 
 
@@ -46,6 +47,7 @@ class SkipWatcher:
 
 def run_case(case, folder):
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = str(case.queues)
+    os.environ[LOCK_FOLDER_VARIABLE] = str(folder.parent)
     with (folder / "log").open("w") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
@@ -63,8 +65,7 @@ def card_gib(kind):
 def run_all(cases, root):
     """Yields each case as it ends, with its outcome, its duration and its log. The longest start first."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(PRELOADED)
-    waiting, running = sorted(cases, key=lambda case: -case.seconds), {}
+    waiting, running = sorted(cases, key=lambda case: (-case.seconds, -case.gib)), {}
     large_references = 2 if card_gib("free") > 100 else 1
     for slot in range(large_references):
         Path(root, f"{slot}.lock").touch()
@@ -87,11 +88,12 @@ def run_all(cases, root):
 
 def main():
     began, collector, counts = time.monotonic(), Collector(), Counter()
+    os.environ["OMP_NUM_THREADS"] = "2"
+    multiprocessing.set_forkserver_preload(PRELOADED)
+    multiprocessing.forkserver.ensure_running()  # Its imports overlap the collection's.
     if status := pytest.main(["--collect-only", "-qqq", "-m", "gpu and not slow", *sys.argv[1:]], [collector]):
         sys.exit(status)
-    os.environ["OMP_NUM_THREADS"] = "2"
     with tempfile.TemporaryDirectory() as root:
-        os.environ[LOCK_FOLDER_VARIABLE] = root
         for case, outcome, seconds, log in run_all(collector.cases, root):
             counts[outcome] += 1
             print(f"{time.monotonic() - began:4.0f} s: {outcome} in {seconds:3.0f} s: {case.name}", flush=True)
