@@ -53,11 +53,18 @@ class Probe:
             self.check(answer, scores_prompt=False)
 
     def check_preempted(self, neighbours, length):
-        """The neighbours must fit in the cache with the probe at first, and outgrow it."""
-        self.server.flush()
-        answer = self._ask([self._tokens(length) for _ in range(neighbours)], their_count=self._count)
-        assert answer["meta_info"]["num_retractions"] > 0
-        self.check(answer)
+        """The neighbours must fit in the cache with the probe at first, and outgrow it.
+
+        Repeats until the probe is preempted, since on a busy machine they may fill the cache before it is admitted.
+        """
+
+        def was_preempted():
+            self.server.flush()
+            answer = self._ask([self._tokens(length) for _ in range(neighbours)], their_count=self._count)
+            self.check(answer)
+            return answer["meta_info"]["num_retractions"] > 0
+
+        eventually(was_preempted)
 
     def check_rescored(self):
         self.server.flush()
