@@ -26,7 +26,8 @@ class SpeculationSettings:
     )
     speculative_num_steps: int | None = option(
         None,
-        f"The most draft tokens for each sequence in a step. By default {_DEFAULT_DRAFTS}, or a DFlash model's block.",
+        f"The most draft tokens for each sequence in a step. By default {_DEFAULT_DRAFTS}, or one less than a DFlash "
+        "model's block size.",
         minimum=1,
         maximum=MAX_DRAFTS,
     )
