@@ -1,4 +1,5 @@
-import importlib
+import importlib.util
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -19,6 +20,13 @@ def test_each_kernel_keeps_its_own_launcher(tmp_path, monkeypatch):
     build = pytest.importorskip("triton.runtime.build")
     importlib.import_module("trunkline.worker.kernels.fast.runtime.launch")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    create = importlib.util.module_from_spec
+
+    def create_slowly(spec):
+        time.sleep(0.002)  # So that the threads overlap here.
+        return create(spec)
+
+    monkeypatch.setattr(importlib.util, "module_from_spec", create_slowly)
 
     def load(number):
         return build.compile_module_from_src(SOURCE.replace("NUMBER", str(number)), "launcher")
