@@ -93,6 +93,8 @@ class Member:
             lease = await self._stub.GetLease(GetLeaseRequest(), timeout=seconds)
         except grpc.aio.AioRpcError as error:
             return error.code()
+        except grpc.aio.UsageError:  # It has left, and its channel is closed.
+            return grpc.StatusCode.UNAVAILABLE
         if lease.id != self.id:  # Another process has its address now.
             return grpc.StatusCode.NOT_FOUND
         self.renew(lease)
@@ -207,6 +209,8 @@ async def await_reply(member: Member, call: Any) -> Any:
     except asyncio.CancelledError:
         if (task := asyncio.current_task()) and task.cancelling():
             raise
+    except grpc.aio.UsageError:
+        pass  # It left before a task could make the call, and its channel is closed.
     except grpc.aio.AioRpcError as error:
         match error.code():
             case grpc.StatusCode.INVALID_ARGUMENT | grpc.StatusCode.FAILED_PRECONDITION:

@@ -6,6 +6,8 @@ import logging
 import time
 from typing import NoReturn
 
+import grpc
+
 from trunkline.common.rpc.lora_pb2 import LoadLoraRequest, UnloadLorasRequest
 from trunkline.common.rpc.lora_pb2_grpc import LorasStub
 from trunkline.router.errors import RequestError
@@ -46,7 +48,7 @@ class _WorkerLoras:
         worker = self._worker
         while True:
             if worker.is_reachable and not (worker.lease.draining or self._is_settled()):
-                with contextlib.suppress(MemberLostError):
+                with contextlib.suppress(MemberLostError, grpc.aio.UsageError):  # The latter once it has left.
                     while lora := self._next_missing():
                         await self._load(lora)
                     if not worker.has_tried_loras:

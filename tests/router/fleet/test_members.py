@@ -1,0 +1,41 @@
+"""A member can leave between being chosen and being called, and its channel is then closed."""
+
+import asyncio
+
+import grpc
+import pytest
+
+from trunkline.common.grpc_support import open_channel
+from trunkline.common.rpc.member_pb2 import GetLeaseRequest, Lease
+from trunkline.common.rpc.member_pb2_grpc import MemberStub
+from trunkline.common.settings import Settings
+from trunkline.router.fleet.members import Member, MemberLostError, MemberRegistry, await_reply
+
+
+def member_in(folder):
+    member = Member(Lease(id="worker-1", role="worker"), open_channel(f"unix:{folder}/socket"), lambda: None)
+    member.is_reachable = True
+    return member
+
+
+def test_a_refresh_outlives_a_member_that_leaves_as_it_begins(tmp_path):
+    async def scenario():
+        registry, member = MemberRegistry(Settings(), lambda: None), member_in(tmp_path)
+        registry.members[member.id] = member
+        await asyncio.gather(registry.refresh(1), member.channel.close())
+        assert await member.fetch_lease(1) == grpc.StatusCode.UNAVAILABLE
+
+    asyncio.run(scenario())
+
+
+def test_a_call_that_starts_after_its_member_has_left_counts_as_a_loss(tmp_path):
+    async def ask(member):
+        return await MemberStub(member.channel).GetLease(GetLeaseRequest())
+
+    async def scenario():
+        member = member_in(tmp_path)
+        await member.channel.close()
+        with pytest.raises(MemberLostError, match="the connection to the worker was lost"):
+            await await_reply(member, asyncio.create_task(ask(member)))
+
+    asyncio.run(scenario())
