@@ -4,6 +4,7 @@ Each family runs at one layout. The other tests run the families that differ mos
 """
 
 import pytest
+import torch
 
 from tests.support import invariance, tiered, transfers
 from tests.support.conformance import assert_answers_agree, assert_indexers_agree
@@ -91,11 +92,15 @@ def test_drafts_change_no_bit(run, family, algorithm, layout):
 
 
 @pytest.mark.slow
-def test_a_pipeline_with_drafts_has_the_bits_of_one_rank(run):
+def test_a_pipeline_with_drafts_has_the_bits_of_one_rank(run, request):
     drafting = run("qwen3_next", speculative_algorithm="NEXTN", speculative_disable_backoff=True)
     [answers], _ = on_ranks(ParallelLayout(pp=2), in_every_way, [drafting])
     folder, flags, length = run("qwen3_next")
     assert answers["alone"].drafts
+    # On a CPU, the bits depend on a rank's threads, and the two stages shared them.
+    threads = torch.get_num_threads()
+    request.addfinalizer(lambda: torch.set_num_threads(threads))
+    torch.set_num_threads(max(threads // 2, 1))
     assert_same_in_every_way(answers, invariance.ask(Engine(folder, **FLAGS | flags), invariance.prompt_of(length)))
 
 
