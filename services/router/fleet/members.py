@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
@@ -200,17 +201,17 @@ class MemberRegistry:
             member.recount_load([shares[member.id] for shares in tables if member.id in shares])
 
 
-async def await_reply(member: Member, call: Any) -> Any:
-    """The reply to a gRPC call. Its errors become HTTP errors, or MemberLostError if the member is gone."""
-    role = member.lease.role
-    member.calls.add(call)
+async def await_reply(member: Member, start: Callable[[], Any]) -> Any:
+    """The reply to the gRPC call that `start` makes. Raises an HTTP error, or MemberLostError if the member is gone."""
+    role, call = member.lease.role, None
     try:
+        member.calls.add(call := start())
         return await call
     except asyncio.CancelledError:
         if (task := asyncio.current_task()) and task.cancelling():
             raise
     except grpc.aio.UsageError:
-        pass  # It left before a task could make the call, and its channel is closed.
+        pass  # It has left, and its channel is closed.
     except grpc.aio.AioRpcError as error:
         match error.code():
             case grpc.StatusCode.INVALID_ARGUMENT | grpc.StatusCode.FAILED_PRECONDITION:
@@ -227,10 +228,13 @@ async def await_reply(member: Member, call: Any) -> Any:
     raise MemberLostError(f"the connection to the {role} was lost")
 
 
-async def gather_replies(calls: dict[Member, Any], needs_all: bool = True) -> dict[Member, Any]:
+async def gather_replies(
+    members: list[Member], start: Callable[[Member], Any], needs_all: bool = True
+) -> dict[Member, Any]:
     """Leaves out the members that are lost meanwhile, and unless `needs_all`, those that return an error."""
-    outcomes = await asyncio.gather(*map(await_reply, calls, calls.values()), return_exceptions=True)
-    replies = {key: each for key, each in zip(calls, outcomes, strict=True) if not isinstance(each, BaseException)}
+    calls = (await_reply(member, functools.partial(start, member)) for member in members)
+    outcomes = await asyncio.gather(*calls, return_exceptions=True)
+    replies = {key: each for key, each in zip(members, outcomes, strict=True) if not isinstance(each, BaseException)}
     for each in outcomes:
         if isinstance(each, BaseException) and not isinstance(each, MemberLostError) and (needs_all or not replies):
             raise each

@@ -102,7 +102,7 @@ class TokenizerClient:
         if tokenizer.channel.get_state() == grpc.ChannelConnectivity.READY:  # Otherwise it died before this call.
             peers.append(call)
         try:
-            return await await_reply(tokenizer, start(TokenizerStub(tokenizer.channel)))
+            return await await_reply(tokenizer, lambda: start(TokenizerStub(tokenizer.channel)))
         except MemberLostError:
             if not tokenizer.lease.draining:
                 _blame(peers)

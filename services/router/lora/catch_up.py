@@ -6,8 +6,6 @@ import logging
 import time
 from typing import NoReturn
 
-import grpc
-
 from trunkline.common.rpc.lora_pb2 import LoadLoraRequest, UnloadLorasRequest
 from trunkline.common.rpc.lora_pb2_grpc import LorasStub
 from trunkline.router.errors import RequestError
@@ -48,7 +46,7 @@ class _WorkerLoras:
         worker = self._worker
         while True:
             if worker.is_reachable and not (worker.lease.draining or self._is_settled()):
-                with contextlib.suppress(MemberLostError, grpc.aio.UsageError):  # The latter once it has left.
+                with contextlib.suppress(MemberLostError):
                     while lora := self._next_missing():
                         await self._load(lora)
                     if not worker.has_tried_loras:
@@ -76,7 +74,7 @@ class _WorkerLoras:
     async def _load(self, lora: Lora) -> None:
         earlier = self._retries.get(lora)
         try:
-            await await_reply(self._worker, self._stub.LoadLora(LoadLoraRequest(path=lora.path, id=lora.id)))
+            await await_reply(self._worker, lambda: self._stub.LoadLora(LoadLoraRequest(path=lora.path, id=lora.id)))
             await self._worker.fetch_lease(REFRESH_SECONDS)
         except MemberLostError:
             raise
@@ -96,5 +94,5 @@ class _WorkerLoras:
         self._unused_since = {each: self._unused_since.get(each, now) for each in unused}
         if ids := [each for each, since in self._unused_since.items() if now - since > _UNUSED_SECONDS]:
             with contextlib.suppress(RequestError):  # The next poll tries again.
-                await await_reply(self._worker, self._stub.UnloadLoras(UnloadLorasRequest(ids=ids)))
+                await await_reply(self._worker, lambda: self._stub.UnloadLoras(UnloadLorasRequest(ids=ids)))
             await self._worker.fetch_lease(REFRESH_SECONDS)

@@ -38,13 +38,12 @@ class LoraCoordinator:
             raise RequestError(f"lora_name must not be the name of a model, as {name!r} is")
         _require_room(pool, pool.loras.table, name)
 
-        # Made before any await, since a worker that leaves takes no more calls.
-        calls = {each: LorasStub(each.channel).LoadLora(LoadLoraRequest(path=path)) for each in workers}
+        request = LoadLoraRequest(path=path)
         with contextlib.ExitStack() as staged:
 
             async def load_on(worker: Member) -> str | RequestError | None:
                 try:
-                    reply = await await_reply(worker, calls[worker])
+                    reply = await await_reply(worker, lambda: LorasStub(worker.channel).LoadLora(request))
                 except RequestError as error:
                     return None if isinstance(error, MemberLostError) else error
                 staged.enter_context(counted(pool.loras.staged, [reply.id]))

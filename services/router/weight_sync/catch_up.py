@@ -33,7 +33,7 @@ async def _catch_up(worker: Member, version: ModelVersion) -> None:
     state, problems = version.rollout, set()
     while worker.is_reachable and state == version.rollout and version.is_stale(worker):
         try:
-            await await_reply(worker, RolloutsStub(worker.channel).CatchUp(state))
+            await await_reply(worker, lambda: RolloutsStub(worker.channel).CatchUp(state))
             await worker.fetch_lease(_REFRESH_SECONDS)
         except RequestError as error:
             if error.message not in problems:

@@ -180,10 +180,10 @@ class WeightSyncCoordinator:
         self, workers: list[Member], start: Callable[[RolloutsStub, Member], Any], needs_all: bool = True
     ) -> dict[Member, Any]:
         """Calls each worker, and then refreshes the leases. Workers that are lost meanwhile are left out."""
-        present = (worker for worker in workers if worker.id in self._fleet.registry.members)
-        calls = {worker: start(RolloutsStub(worker.channel), worker) for worker in present}
         try:
-            if replies := await gather_replies(calls, needs_all):
+            if replies := await gather_replies(
+                workers, lambda each: start(RolloutsStub(each.channel), each), needs_all
+            ):
                 return replies
             raise self._pool.main_version().unavailable("worker")
         finally:

@@ -29,13 +29,18 @@ def test_a_refresh_outlives_a_member_that_leaves_as_it_begins(tmp_path):
 
 
 def test_a_call_that_starts_after_its_member_has_left_counts_as_a_loss(tmp_path):
-    async def ask(member):
-        return await MemberStub(member.channel).GetLease(GetLeaseRequest())
-
     async def scenario():
         member = member_in(tmp_path)
+
+        def ask():
+            return MemberStub(member.channel).GetLease(GetLeaseRequest())
+
+        async def ask_later():
+            return await ask()
+
         await member.channel.close()
-        with pytest.raises(MemberLostError, match="the connection to the worker was lost"):
-            await await_reply(member, asyncio.create_task(ask(member)))
+        for start in (ask, lambda: asyncio.create_task(ask_later())):
+            with pytest.raises(MemberLostError, match="the connection to the worker was lost"):
+                await await_reply(member, start)
 
     asyncio.run(scenario())

@@ -91,8 +91,10 @@ class ControlRoutes:
         has_json = media_type(request.headers.get("content-type", "")) == "application/json"
         pools = pools_of(self._fleet, request, await read_json(request, may_be_empty=True) if has_json else None)
         workers = [worker for pool in pools for worker in pool.workers()]
-        calls = {each: WorkerStub(each.channel).FlushCache(flush, timeout=seconds + 60) for each in workers}
-        if not (replies := await gather_replies(calls)):
+        replies = await gather_replies(
+            workers, lambda each: WorkerStub(each.channel).FlushCache(flush, timeout=seconds + 60)
+        )
+        if not replies:
             raise pools[0].unavailable() if pools else self._fleet.unavailable()
         if all(reply.flushed for reply in replies.values()):
             return PlainTextResponse("Cache flushed.\n")
