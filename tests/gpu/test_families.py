@@ -33,7 +33,8 @@ SMALL_NEMOTRON |= {"mamba_num_heads": 32, "n_groups": 2}
 
 
 def case(name, release, sizes, gib):
-    return pytest.param(release, FEW | sizes, id=name, marks=pytest.mark.gpu(gib=gib, seconds=90))
+    seconds = 160 if gib >= 12 else 90  # The large ones must start early, or they wait for memory until the end.
+    return pytest.param(release, FEW | sizes, id=name, marks=pytest.mark.gpu(gib=gib, seconds=seconds))
 
 
 @pytest.mark.parametrize(
