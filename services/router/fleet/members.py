@@ -19,6 +19,7 @@ from trunkline.common.rpc.member_pb2 import GetLeaseRequest, Lease, Share
 from trunkline.common.rpc.member_pb2_grpc import MemberStub
 from trunkline.common.settings import Settings
 from trunkline.router.errors import RequestError, UnavailableError
+from trunkline.router.fleet.stubs import Stubs
 
 ROLES = ("worker", "detokenizer", "tokenizer")
 
@@ -42,7 +43,7 @@ class Member:
     def __init__(self, lease: Lease, channel: grpc.aio.Channel, on_change: Callable[[], None]) -> None:
         self.id = lease.id
         self.lease = lease
-        self.channel = channel
+        self.stubs = Stubs(channel)
         self.is_reachable = False
         self.is_listed = False
         self.calls: set[Any] = set()  # gRPC calls in flight. They are cancelled if the member is lost.
@@ -60,9 +61,13 @@ class Member:
         self.lora_ids = frozenset(lease.worker.loras.ids)
         self.has_tried_loras = False  # It has been asked once for each adapter that it lacked when it joined.
         self._on_change = on_change
-        self._stub = MemberStub(self.channel)
+        self._channel = channel
         self._seen_at = time.monotonic()
         self._is_suspect = asyncio.Event()
+
+    @property
+    def is_connected(self) -> bool:
+        return self._channel.get_state() == grpc.ChannelConnectivity.READY
 
     def add_load(self, samples: int, prompt_tokens: int) -> None:
         self.samples += samples
@@ -91,7 +96,7 @@ class Member:
 
     async def fetch_lease(self, seconds: float) -> grpc.StatusCode:
         try:
-            lease = await self._stub.GetLease(GetLeaseRequest(), timeout=seconds)
+            lease = await self.stubs.member.GetLease(GetLeaseRequest(), timeout=seconds)
         except grpc.aio.AioRpcError as error:
             return error.code()
         except grpc.aio.UsageError:  # It has left, and its channel is closed.
@@ -119,6 +124,9 @@ class Member:
     def cancel_calls(self) -> None:
         for call in list(self.calls):
             call.cancel()
+
+    async def close(self) -> None:
+        await self._channel.close(_ANSWER_SECONDS)
 
     async def _wait_until_check_is_due(self) -> None:
         while not self._is_suspect.is_set() and (seconds := self._seen_at + _STALE_SECONDS - time.monotonic()) > 0:
@@ -192,7 +200,7 @@ class MemberRegistry:
             del self.members[member.id]
             member.cancel_calls()
             self._on_change()
-            await member.channel.close(_ANSWER_SECONDS)
+            await member.close()
 
     def _update_load(self, routers: list[Lease]) -> None:
         self.other_routers = routers

@@ -144,7 +144,7 @@ class ModelPool:
 
     async def call_workers(self, start: Callable[[WorkerStub], Any]) -> dict[Member, Any]:
         """Each worker's reply to the call that `start` makes."""
-        if replies := await gather_replies(self.workers(), lambda worker: start(WorkerStub(worker.channel))):
+        if replies := await gather_replies(self.workers(), lambda worker: start(worker.stubs.worker)):
             return replies
         raise self.main_version().unavailable("worker")
 

@@ -7,7 +7,6 @@ from typing import NamedTuple, NoReturn
 import grpc
 
 from trunkline.common.rpc.member_pb2 import SetStandingRequest
-from trunkline.common.rpc.member_pb2_grpc import MemberStub
 from trunkline.router.fleet.members import Member
 from trunkline.router.fleet.model_pool import SERVICE_ROLES
 from trunkline.router.fleet.pools import Fleet
@@ -72,7 +71,7 @@ async def report_standings(fleet: Fleet, router_id: str) -> NoReturn:
     async def tell(member: Member, standing: Standing) -> None:
         request = SetStandingRequest(router_id=router_id, reason=standing.reason)
         try:
-            await MemberStub(member.channel).SetStanding(request, timeout=_ANSWER_SECONDS)
+            await member.stubs.member.SetStanding(request, timeout=_ANSWER_SECONDS)
         except (grpc.aio.AioRpcError, grpc.aio.UsageError):
             told.pop(member, None)  # The next poll tries again.
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import grpc
 from google.protobuf.message import Message
 
 from trunkline.common.images import in_pieces
@@ -99,10 +98,10 @@ class TokenizerClient:
 
     async def _attempt(self, tokenizer: Member, call: _Call, start: _Start) -> Any:
         peers = self._in_flight.setdefault(tokenizer, [])
-        if tokenizer.channel.get_state() == grpc.ChannelConnectivity.READY:  # Otherwise it died before this call.
+        if tokenizer.is_connected:  # Otherwise it died before this call.
             peers.append(call)
         try:
-            return await await_reply(tokenizer, lambda: start(TokenizerStub(tokenizer.channel)))
+            return await await_reply(tokenizer, lambda: start(tokenizer.stubs.tokenizer))
         except MemberLostError:
             if not tokenizer.lease.draining:
                 _blame(peers)

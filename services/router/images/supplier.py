@@ -8,7 +8,6 @@ from typing import Any
 import grpc
 
 from trunkline.common.rpc.images_pb2 import PixelPiece
-from trunkline.common.rpc.images_pb2_grpc import PixelsStub
 from trunkline.router.errors import RequestError
 from trunkline.router.fleet.members import Member
 from trunkline.router.images.library import ImageLibrary
@@ -59,7 +58,7 @@ class PixelSupplier:
             del self._streams[worker]
 
     async def _supply(self, worker: Member) -> None:
-        call, writing, slots = PixelsStub(worker.channel).Supply(), asyncio.Lock(), asyncio.Semaphore(_AT_ONCE)
+        call, writing, slots = worker.stubs.pixels.Supply(), asyncio.Lock(), asyncio.Semaphore(_AT_ONCE)
         answers: set[asyncio.Task[None]] = set()
         worker.calls.add(call)
         try:

@@ -7,7 +7,6 @@ import time
 from typing import NoReturn
 
 from trunkline.common.rpc.lora_pb2 import LoadLoraRequest, UnloadLorasRequest
-from trunkline.common.rpc.lora_pb2_grpc import LorasStub
 from trunkline.router.errors import RequestError
 from trunkline.router.fleet.members import Member, MemberLostError, await_reply
 from trunkline.router.fleet.model_pool import ModelPool
@@ -37,7 +36,6 @@ async def keep_loras_loaded(fleet: Fleet, store: LoraTableStore) -> NoReturn:
 class _WorkerLoras:
     def __init__(self, fleet: Fleet, store: LoraTableStore, pool: ModelPool, worker: Member) -> None:
         self._fleet, self._store, self._pool, self._worker = fleet, store, pool, worker
-        self._stub = LorasStub(worker.channel)
         self._retries: dict[Lora, tuple[float, float]] = {}  # When to try each again, and the wait until then.
         self._unused_since: dict[str, float] = {}
         self._equal_sets: tuple[object, object] = None, None
@@ -74,7 +72,9 @@ class _WorkerLoras:
     async def _load(self, lora: Lora) -> None:
         earlier = self._retries.get(lora)
         try:
-            await await_reply(self._worker, lambda: self._stub.LoadLora(LoadLoraRequest(path=lora.path, id=lora.id)))
+            await await_reply(
+                self._worker, lambda: self._worker.stubs.loras.LoadLora(LoadLoraRequest(path=lora.path, id=lora.id))
+            )
             await self._worker.fetch_lease(REFRESH_SECONDS)
         except MemberLostError:
             raise
@@ -94,5 +94,7 @@ class _WorkerLoras:
         self._unused_since = {each: self._unused_since.get(each, now) for each in unused}
         if ids := [each for each, since in self._unused_since.items() if now - since > _UNUSED_SECONDS]:
             with contextlib.suppress(RequestError):  # The next poll tries again.
-                await await_reply(self._worker, lambda: self._stub.UnloadLoras(UnloadLorasRequest(ids=ids)))
+                await await_reply(
+                    self._worker, lambda: self._worker.stubs.loras.UnloadLoras(UnloadLorasRequest(ids=ids))
+                )
             await self._worker.fetch_lease(REFRESH_SECONDS)

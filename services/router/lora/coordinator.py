@@ -7,7 +7,6 @@ import time
 
 from trunkline.common.fleet.store import LEASE_SECONDS, STORE_ERRORS
 from trunkline.common.rpc.lora_pb2 import LoadLoraRequest
-from trunkline.common.rpc.lora_pb2_grpc import LorasStub
 from trunkline.router.errors import RequestError, UnavailableError
 from trunkline.router.fleet.members import Member, MemberLostError, await_reply
 from trunkline.router.fleet.model_pool import ModelPool
@@ -43,7 +42,7 @@ class LoraCoordinator:
 
             async def load_on(worker: Member) -> str | RequestError | None:
                 try:
-                    reply = await await_reply(worker, lambda: LorasStub(worker.channel).LoadLora(request))
+                    reply = await await_reply(worker, lambda: worker.stubs.loras.LoadLora(request))
                 except RequestError as error:
                     return None if isinstance(error, MemberLostError) else error
                 staged.enter_context(counted(pool.loras.staged, [reply.id]))

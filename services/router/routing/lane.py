@@ -12,7 +12,6 @@ import grpc
 
 from trunkline.common.fleet.tracing import TraceSpan
 from trunkline.common.rpc.detokenizer_pb2 import DetokenizerInput, DetokenizerOutput, SampleEnd, SampleUpdate
-from trunkline.common.rpc.detokenizer_pb2_grpc import DetokenizerStub
 from trunkline.common.rpc.worker_pb2 import PeerPrefix, PrefillPartner
 from trunkline.router.fleet.members import Member
 from trunkline.router.log.sample import Sample
@@ -76,7 +75,7 @@ class Lane:
         self._aborts: list[int] = []
         self._has_input = asyncio.Event()
         self._early_updates: list[SampleUpdate] = []
-        self._call = DetokenizerStub(self.detokenizer.channel).Lane()
+        self._call = self.detokenizer.stubs.detokenizer.Lane()
         for member in (self.detokenizer, self.worker):
             member.calls.add(self._call)
         self._task = asyncio.create_task(self._run())

@@ -4,7 +4,6 @@ import asyncio
 import logging
 from typing import NoReturn
 
-from trunkline.common.rpc.rollouts_pb2_grpc import RolloutsStub
 from trunkline.router.errors import RequestError
 from trunkline.router.fleet.members import Member, await_reply
 from trunkline.router.fleet.pools import Fleet
@@ -33,7 +32,7 @@ async def _catch_up(worker: Member, version: ModelVersion) -> None:
     state, problems = version.rollout, set()
     while worker.is_reachable and state == version.rollout and version.is_stale(worker):
         try:
-            await await_reply(worker, lambda: RolloutsStub(worker.channel).CatchUp(state))
+            await await_reply(worker, lambda: worker.stubs.rollouts.CatchUp(state))
             await worker.fetch_lease(_REFRESH_SECONDS)
         except RequestError as error:
             if error.message not in problems:

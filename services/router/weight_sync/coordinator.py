@@ -181,9 +181,7 @@ class WeightSyncCoordinator:
     ) -> dict[Member, Any]:
         """Calls each worker, and then refreshes the leases. Workers that are lost meanwhile are left out."""
         try:
-            if replies := await gather_replies(
-                workers, lambda each: start(RolloutsStub(each.channel), each), needs_all
-            ):
+            if replies := await gather_replies(workers, lambda each: start(each.stubs.rollouts, each), needs_all):
                 return replies
             raise self._pool.main_version().unavailable("worker")
         finally:

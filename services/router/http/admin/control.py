@@ -10,7 +10,6 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
 from trunkline.common.rpc.worker_pb2 import FlushCacheRequest, Sampling
-from trunkline.common.rpc.worker_pb2_grpc import WorkerStub
 from trunkline.common.token_ids import pack_ids
 from trunkline.router.errors import RequestError, UnavailableError
 from trunkline.router.fleet.members import gather_replies
@@ -91,9 +90,7 @@ class ControlRoutes:
         has_json = media_type(request.headers.get("content-type", "")) == "application/json"
         pools = pools_of(self._fleet, request, await read_json(request, may_be_empty=True) if has_json else None)
         workers = [worker for pool in pools for worker in pool.workers()]
-        replies = await gather_replies(
-            workers, lambda each: WorkerStub(each.channel).FlushCache(flush, timeout=seconds + 60)
-        )
+        replies = await gather_replies(workers, lambda each: each.stubs.worker.FlushCache(flush, timeout=seconds + 60))
         if not replies:
             raise pools[0].unavailable() if pools else self._fleet.unavailable()
         if all(reply.flushed for reply in replies.values()):

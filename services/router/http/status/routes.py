@@ -10,7 +10,6 @@ from starlette.responses import Response
 
 from trunkline import __version__
 from trunkline.common.rpc.worker_pb2 import GetExpertLoadRequest, PoolState
-from trunkline.common.rpc.worker_pb2_grpc import WorkerStub
 from trunkline.router.errors import RequestError, UnavailableError
 from trunkline.router.fleet.model_pool import ModelPool
 from trunkline.router.fleet.pools import Fleet
@@ -64,7 +63,7 @@ class StatusRoutes:
         if not (worker := next((each for each in self._fleet.workers() if each.id == name), None)):
             raise RequestError(f"no worker with the id {show(name)} answers", 404)
         try:
-            load = await WorkerStub(worker.channel).GetExpertLoad(GetExpertLoadRequest(), timeout=_ANSWER_SECONDS)
+            load = await worker.stubs.worker.GetExpertLoad(GetExpertLoadRequest(), timeout=_ANSWER_SECONDS)
         except grpc.aio.AioRpcError as error:
             raise UnavailableError(f"{worker.id} does not report its experts' load ({error.code().name})") from error
         return json_response({"layers": list(load.layers), "experts": load.experts, "tokens": list(load.tokens)})
