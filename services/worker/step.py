@@ -91,13 +91,13 @@ def position_change(rows: int, columns: int) -> int:
     return max(rows, columns) - rows * columns
 
 
-class TowerPiece(msgspec.Struct):
+class EncoderChunk(msgspec.Struct):
     """Part of the vision tower's work on an image. `start` and `stop` count its tokens, block after block."""
 
     image: CachedImage
     start: int
     stop: int
-    pixels: bytes  # Only in the first piece.
+    pixels: bytes  # Only in the first chunk.
 
 
 class Chunk(msgspec.Struct):
@@ -146,7 +146,7 @@ class DecodeInput(msgspec.Struct, array_like=True):
 class StepPlan(msgspec.Struct):
     """Carried out in the order of its fields."""
 
-    tower_pieces: list[TowerPiece] = []
+    encoder_chunks: list[EncoderChunk] = []
     admissions: list[NewSequence] = []
     page_writes: list[PageWrite] = []
     page_copies: list[PageCopy] = []
@@ -221,7 +221,7 @@ class ImageLimits(msgspec.Struct, frozen=True):
     max_tokens: int  # Of one image.
     cache_pages: int
     blocks: int
-    whole_blocks: bool  # For deterministic mode: a piece never ends inside a block, so no shape depends on the step.
+    whole_blocks: bool  # For deterministic mode: a chunk never ends inside a block, so no shape depends on the step.
     # A block's work for one token, and for each token that it attends to.
     token_flops: int
     pair_flops: int

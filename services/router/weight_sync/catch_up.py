@@ -1,4 +1,4 @@
-"""Brings late workers up to date with their version's weights and their pool's pause."""
+"""Brings workers that join late up to date with their version's weights and their pool's pause."""
 
 import asyncio
 import logging

@@ -76,10 +76,10 @@ class EngineCore:
     def add(self, request: SequenceRequest) -> None:
         """The request must have passed `checked_request`."""
         self._groups[request.group].submit(request)
-        if request.lora_id and request.lora_id not in self._pause.loras and not request.pins_cached:
+        if request.lora_id and request.lora_id not in self._pause.loras and not request.is_pin_only:
             self.schedulers[request.group].abort(request.id, "Its LoRA adapter is not loaded", 404)
             self._is_report_due = True
-        self._is_report_due |= self._pause.forbids_steps or request.pins_cached  # No step may follow to report it.
+        self._is_report_due |= self._pause.forbids_steps or request.is_pin_only  # No step may follow to report it.
 
     def abort(self, sequence_id: int) -> None:
         for scheduler in self.schedulers:

@@ -11,15 +11,15 @@ class StageDisk(msgspec.Struct, tag=True):
     model_path: str
 
 
-class AddPiece(msgspec.Struct, tag=True):
-    """Files come in pieces, since copying a whole one would keep the frontend from answering routers."""
+class AddFileChunk(msgspec.Struct, tag=True):
+    """Files come in chunks, since copying a whole one would keep the frontend from answering routers."""
 
     starts_file: bool
     content: bytes
 
 
 class StageFiles(msgspec.Struct, tag=True):
-    """Stages the files whose pieces were added just before."""
+    """Stages the files whose chunks were added just before."""
 
 
 class StageBroadcast(msgspec.Struct, tag=True):
@@ -82,7 +82,7 @@ class UnloadLora(msgspec.Struct, tag=True):
 
 Stage = StageDisk | StageFiles | StageBroadcast | StageShared
 LoraChange = LoadLora | UnloadLora
-RankOp = Stage | AddPiece | Commit | Discard | JoinGroup | LeaveGroup | SetReleased | CheckWeights | LoraChange
+RankOp = Stage | AddFileChunk | Commit | Discard | JoinGroup | LeaveGroup | SetReleased | CheckWeights | LoraChange
 
 
 class ControlResult(msgspec.Struct):

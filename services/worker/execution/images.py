@@ -1,4 +1,4 @@
-"""Carries out a step's work on images: the tower's pieces, and the positions and features of its chunks' tokens."""
+"""Carries out a step's work on images: the encoder's chunks, and the positions and features of prompt tokens."""
 
 import numpy as np
 import torch
@@ -12,9 +12,9 @@ from trunkline.worker.step import (
     IMAGE_PAGE_TOKENS,
     CachedImage,
     Chunk,
+    EncoderChunk,
     ImageLimits,
     StepPlan,
-    TowerPiece,
     position_change,
 )
 
@@ -42,8 +42,8 @@ class ImageRunner:
         self._limits = image_limits(model.builder.vision, model.builder.limits)
 
     def prepare(self, plan: StepPlan) -> None:
-        for piece in plan.tower_pieces:
-            self._encode(piece)
+        for encoder_chunk in plan.encoder_chunks:
+            self._encode(encoder_chunk)
         slots, row, positions, feature_rows = {}, self._tokens.first_chunk_row, [], []
         for chunk in plan.chunks:
             slots[chunk.slot] = SlotRows(chunk.position_offset)
@@ -61,17 +61,17 @@ class ImageRunner:
         """Loads the tower's kernels, so that the first image does not hold up the running decodes."""
         tokens = min(IMAGE_PAGE_TOKENS, self._limits.max_tokens)
         pixels = bytes(self._limits.pixel_bytes(tokens))
-        self._encode(TowerPiece(CachedImage(0, 1, tokens, [0]), 0, self._limits.blocks * tokens, pixels))
+        self._encode(EncoderChunk(CachedImage(0, 1, tokens, [0]), 0, self._limits.blocks * tokens, pixels))
 
-    def _encode(self, piece: TowerPiece) -> None:
+    def _encode(self, chunk: EncoderChunk) -> None:
         if not self._tower:  # A later pipeline stage.
             return
-        image = piece.image
-        if not piece.start:
-            pixels = torch.frombuffer(bytearray(piece.pixels), dtype=torch.uint8)
+        image = chunk.image
+        if not chunk.start:
+            pixels = torch.frombuffer(bytearray(chunk.pixels), dtype=torch.uint8)
             self._tower.begin(upload(pixels, torch.uint8, self._device), image.rows, image.columns)
         rows = upload(_cache_rows(image, np.arange(image.rows * image.columns)), torch.int64, self._device)
-        self._tower.run(piece.start, piece.stop, self._tokens.features, rows)
+        self._tower.run(chunk.start, chunk.stop, self._tokens.features, rows)
 
 
 def _cache_rows(image: CachedImage, tokens: np.ndarray) -> np.ndarray:

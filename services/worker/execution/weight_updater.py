@@ -97,7 +97,7 @@ class WeightUpdater:
         match op:
             case control_ops.StageDisk(model_path):
                 return self._stage_disk(locate(model_path, None, weights=True))
-            case control_ops.AddPiece(starts_file, content):
+            case control_ops.AddFileChunk(starts_file, content):
                 if starts_file or not self._files:
                     self._files.append([])
                 self._files[-1].append(content)
@@ -120,7 +120,7 @@ class WeightUpdater:
         return []
 
     def _stage_disk(self, folder: Path) -> list[str]:
-        """A trainer of text may save no vision tower. A late worker then keeps the one that it started with."""
+        """A trainer of text may save no vision tower. A worker that joins late then keeps its own."""
         stored = list_tensors(folder)
         has_tower = not self._tower_names.isdisjoint(stored)
         self._require_same_model(folder, has_tower)

@@ -21,13 +21,13 @@ from trunkline.worker.step import (
     IMAGE_PAGE_TOKENS,
     CachedImage,
     Chunk,
+    EncoderChunk,
     ImageLimits,
     StepPlan,
-    TowerPiece,
     position_change,
 )
 
-_LEAST_PIECE = 16  # In tokens of one block.
+_MIN_CHUNK = 16  # In tokens of one block.
 _MOST_WAITING = 256  # Each costs time in every step. The others stay in the queue, which keeps their order fair.
 _END = operator.attrgetter("end")
 
@@ -36,7 +36,7 @@ _END = operator.attrgetter("end")
 class _Encoding:
     key: ImageKey
     pages: list[int]
-    done: int = 0  # As `TowerPiece.start`.
+    done: int = 0  # As `EncoderChunk.start`.
 
 
 class ImageScheduler:
@@ -84,15 +84,15 @@ class ImageScheduler:
                 chunk.images.append(CachedImage(image.start, image.rows, image.columns, self._encoded[key]))
 
     def plan(self, plan: StepPlan, budget: StepBudget) -> None:
-        """Adds the tower's pieces, which run before the step's chunks."""
+        """Adds the encoder's chunks, which run before those of prompts."""
         wanted, blocks, has_finished = self._wanted(), self._limits.blocks, False
         while encoding := self._encoding or self._start_next(wanted):
             key, start = encoding.key, encoding.done
             flops = self._limits.token_flops + self._limits.pair_flops * key.tokens
-            unit = key.tokens if self._limits.whole_blocks else _LEAST_PIECE
+            unit = key.tokens if self._limits.whole_blocks else _MIN_CHUNK
             encoding.done += budget.take_tower_tokens(blocks * key.tokens - start, unit, flops)
             image = CachedImage(0, key.rows, key.columns, encoding.pages)
-            plan.tower_pieces.append(TowerPiece(image, start, encoding.done, self._pixels.pop(key, b"")))
+            plan.encoder_chunks.append(EncoderChunk(image, start, encoding.done, self._pixels.pop(key, b"")))
             if encoding.done < blocks * key.tokens:
                 break
             self._encoded[key], self._encoding, has_finished = encoding.pages, None, True

@@ -55,7 +55,7 @@ class SequenceRequest(msgspec.Struct, kw_only=True):
     prefill: PrefillWorker | None = None  # On a decode worker: who may compute its prompt.
     pins_kv: bool = False  # On a prefill worker: it keeps its pages once they are computed, until it is aborted.
     peer: Peer | None = None  # Who has cached more of its prompt.
-    pins_cached: bool = False  # It never runs. It pins the cached prefix before its last token, or ends at once.
+    is_pin_only: bool = False  # It never runs. It pins the cached prefix before its last token, or ends at once.
 
 
 class ImageKey(NamedTuple):

@@ -106,7 +106,7 @@ class Scheduler:
         self._finish(sequence, Finish("abort", message=message, status_code=status_code))
         if load := self._loads.leave(sequence_id):
             self._queue_for_pages(load)
-        if sequence.slot >= 0 or sequence.request.pins_cached:
+        if sequence.slot >= 0 or sequence.request.is_pin_only:
             self._release_ended()
 
     def wait_for_mask(self, sequence: Sequence, drops_token: bool) -> None:
@@ -240,7 +240,7 @@ class Scheduler:
     def _enqueue(self, sequence: Sequence, is_loaded: bool = False) -> None:
         if sequence.awaits_mask:
             self._set_aside(sequence, SequenceStatus.WAITING_FOR_GRAMMAR)
-        elif sequence.request.pins_cached:
+        elif sequence.request.is_pin_only:
             sequence.slot = -1  # It has had a slot if it queued for a load.
             if not self._wait_for_kv(sequence):
                 self._pin_cached(sequence)
@@ -270,7 +270,7 @@ class Scheduler:
     def _queue_for_pages(self, load: KVLoad) -> None:
         """Once the data is available, the load's first sequence waits in the queue for a slot and pages."""
         if load.is_available and load.sequences and not load.owner and load.first.id in self._skipped:
-            skips_queue = load.first.request.pins_cached and not load.connector.is_busy
+            skips_queue = load.first.request.is_pin_only and not load.connector.is_busy
             if not (skips_queue and self._loads.reserve(load, len(self._running), self._steps_planned)):
                 self._waiting.push(self._skipped.pop(load.first.id))
 
@@ -311,7 +311,7 @@ class Scheduler:
             return None
         if self._has_prompts:
             self._chunks.plan(step, self._prompt_tokens(self._microbatches, step) if self._microbatches else None)
-        return step if decodes or step.chunks or step.plan.tower_pieces else None
+        return step if decodes or step.chunks or step.plan.encoder_chunks else None
 
     def _prompt_tokens(self, microbatches: Microbatches, step: Step) -> int:
         room = 0 if self._waiting.first() is self._blocked else len(self._free_slots)

@@ -40,7 +40,7 @@ class SpeculationPolicy:
         most = max((count for plan in plans for count in plan.drafts), default=0) if outcomes else 0
         tried, size = next(count for count in self._counts if count >= most), batch.bit_length()
         self._update_rates(outcomes, tried)
-        if not any(plan.chunks or plan.tower_pieces for plan in plans):
+        if not any(plan.chunks or plan.encoder_chunks for plan in plans):
             self._seconds[tried, size].append(seconds)
         if batch:
             accepted = sum(outcome.accepted for outcome in outcomes)

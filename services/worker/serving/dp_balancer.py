@@ -38,7 +38,7 @@ class DpBalancer:
 
     def _lowest_cost(self, request: SequenceRequest) -> int:
         """Ties go round robin."""
-        if request.pins_cached:
+        if request.is_pin_only:
             return (hits := self._hits(request, len(request.packed_ids) - ID_BYTES)).index(max(hits))
         costs = miss_costs(self._hits(request) if self._weighs_prefixes else [0] * self.count)
         in_turn = [(self._turn + offset) % self.count for offset in range(self.count)]

@@ -87,7 +87,7 @@ class Ranks:
         return sum(len(chunk.token_ids) for plan in self.plans for chunk in plan.chunks)
 
     def _check(self, plan):
-        for piece in plan.tower_pieces:
+        for piece in plan.encoder_chunks:
             name, done = self._tower if piece.start else (piece.pixels, 0)
             assert name and piece.start == done < piece.stop <= BLOCKS * piece.image.columns
             self._tower, is_whole = (name, piece.stop), piece.stop == BLOCKS * piece.image.columns
@@ -181,9 +181,9 @@ def test_beside_decodes_the_tower_keeps_to_the_time_limit(whole_blocks, longest)
     ranks.advance()
     ranks.submit(("a", 128), [3])
     ranks.run()
-    busy = [plan for plan in ranks.plans if plan.tower_pieces]
+    busy = [plan for plan in ranks.plans if plan.encoder_chunks]
     assert all(plan.decode_slots for plan in busy)
-    assert max(piece.stop - piece.start for plan in busy for piece in plan.tower_pieces) == longest
+    assert max(piece.stop - piece.start for plan in busy for piece in plan.encoder_chunks) == longest
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -88,7 +88,7 @@ def test_a_full_worker_serves_a_cached_prefix_with_no_step_once_it_is_written(mo
     running = sender.submit(prompt, 100)
     while sender.scheduler._cache.longest_hit(Sequence(running.request)) < end:
         sender.advance()
-    source = peer.sources[0] = sender.submit(prompt, 0, pins_cached=True)
+    source = peer.sources[0] = sender.submit(prompt, 0, is_pin_only=True)
     assert sender.in_flight and not sender.scheduler.take_output().updates
     while not source.pinned:
         sender.advance()
@@ -115,8 +115,8 @@ def test_a_prefix_that_is_not_all_cached_under_that_salt_is_not_computed_for_a_p
     steps = len(sender.plans)
 
     logs = [
-        sender.run(prompt_of(97), 0, pins_cached=True, cache_salt="b"),
-        sender.run(prompt_of(145), 0, pins_cached=True),
+        sender.run(prompt_of(97), 0, is_pin_only=True, cache_salt="b"),
+        sender.run(prompt_of(145), 0, is_pin_only=True),
     ]
 
     assert all(log.finish.kind == "abort" and not log.pinned for log in logs) and len(sender.plans) == steps

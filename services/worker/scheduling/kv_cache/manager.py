@@ -24,7 +24,7 @@ class KVCacheManager:
         self.pools = [manager.pages for manager in self._managers]
         self.stores = StoreQueue()
         self.on_release: Callable[[Sequence], None] | None = None  # Called once a sequence's steps have all retired.
-        self._cuts_chunks = reuse_prefixes and any(manager.cuts_chunks for manager in self._managers)
+        self._needs_aligned_chunks = reuse_prefixes and any(manager.needs_aligned_chunks for manager in self._managers)
         self._snapshot_interval = math.ceil(_SNAPSHOT_INTERVAL / self.page_sizes.alignment) * self.page_sizes.alignment
         # The pool that keeps the fewest positions decides which prefixes are reported as cached.
         self.reported_pool = max(self._managers, key=lambda manager: manager.cache_granularity).index
@@ -139,20 +139,20 @@ class KVCacheManager:
 
     def chunk_end(self, sequence: Sequence, budget: int) -> int:
         end = min(len(sequence.tokens), sequence.num_scheduled + budget)
-        if self._cuts_chunks:
+        if self._needs_aligned_chunks:
             return next((point for point in sequence.resume_points if sequence.num_scheduled < point < end), end)
         return end
 
     def draft_end(self, sequence: Sequence) -> int:
         """The position up to which its next speculative step may run."""
-        if not self._cuts_chunks:
+        if not self._needs_aligned_chunks:
             return sequence.decode_until
         intervals = sequence.num_scheduled // self._snapshot_interval + 1
         return min(sequence.decode_until, intervals * self._snapshot_interval)
 
     def awaits_verification(self, sequence: Sequence) -> bool:
         """Whether the sequence may be due a snapshot, depending on how many of its drafts in flight are accepted."""
-        may_be_due = self._cuts_chunks and sequence.num_scheduled % self._snapshot_interval == 0
+        may_be_due = self._needs_aligned_chunks and sequence.num_scheduled % self._snapshot_interval == 0
         return may_be_due and sequence.num_drafts_in_flight > 0
 
     def has_room(self, work: list[tuple[Sequence, int]]) -> bool:

@@ -32,7 +32,7 @@ class PageSizes:
 
 class PoolManager(ABC):
     headroom = 0  # Pages to leave available for each running sequence.
-    cuts_chunks = False  # The pool can cache a position only between steps, so chunks must end there.
+    needs_aligned_chunks = False  # The pool can cache a position only between steps, so chunks must end there.
     cache_granularity = 0  # The higher, the fewer prefixes the pool can cache.
 
     def __init__(self, index: int, pool: Pool, page_sizes: PageSizes) -> None:
@@ -199,7 +199,7 @@ class SlidingWindowManager(PagedManager):
 class RecurrentStateManager(PoolManager):
     """One page per sequence, which every token overwrites. The prefix cache holds snapshots of it."""
 
-    cuts_chunks = True
+    needs_aligned_chunks = True
     cache_granularity = 2
 
     def longest_hit(self, hashes: list[bytes], limit: int, has: HasKey) -> int:

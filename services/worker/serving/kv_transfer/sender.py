@@ -78,9 +78,9 @@ class Sender(transfer_pb2_grpc.TransferServicer):
 
         replica = self._sequences.submit_prefill(request, on_update)
         # Pulls by peers are left out of the gauges, which describe a prefill worker.
-        metrics = TransferMetrics() if request.pins_cached else self._metrics
+        metrics = TransferMetrics() if request.is_pin_only else self._metrics
         attributes = {"trunkline.worker.id": self._worker_id, "trunkline.prompt_tokens": request.prompt_length}
-        first_phase = "peer_lookup" if request.pins_cached else "remote_prefill"
+        first_phase = "peer_lookup" if request.is_pin_only else "remote_prefill"
         try:
             with metrics.during("computing"), tracing.in_child_span(first_phase, prefix.traceparent, attributes):
                 while captured := await rows.get():
@@ -139,7 +139,7 @@ class Sender(transfer_pb2_grpc.TransferServicer):
             priority=prefix.priority,
             request_key=prefix.request_key,
             pins_kv=not is_for_peer,
-            pins_cached=is_for_peer,
+            is_pin_only=is_for_peer,
         )
 
     async def _piece(self, pin: Pin, request: pb.PieceRequest, staging: int | None) -> pb.Piece:

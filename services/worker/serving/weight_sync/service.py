@@ -62,7 +62,7 @@ class RolloutService(RolloutsServicer):
             groups=self._groups,
             can_release=self._settings.enable_memory_saver,
             awaited_tensor=self._awaited_tensor,
-            heard=self._weight_version.heard,
+            heard=self._weight_version.last_received,
         )
 
     async def SetHold(self, request: pb.SetHoldRequest, context: Context) -> pb.RolloutReply:
@@ -118,7 +118,7 @@ class RolloutService(RolloutsServicer):
         if isinstance(op, control_ops.StageBroadcast) and op.group_name not in self._groups:
             raise _Refused(f"This worker is not in the group {op.group_name!r}")
         for piece in (message.piece for message in inputs) if isinstance(op, control_ops.StageFiles) else ():
-            await self._call(control_ops.AddPiece(piece.starts_file, piece.content))
+            await self._call(control_ops.AddFileChunk(piece.starts_file, piece.content))
         result = await self._client.call(op)
         if isinstance(op, control_ops.StageBroadcast) and result.lost_group:
             await self._leave(op.group_name)

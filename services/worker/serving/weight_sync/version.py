@@ -28,7 +28,7 @@ class _Names(NamedTuple):
 
 class WeightVersion(NamedTuple):
     revision: Revision = Revision()
-    heard: Revision = Revision()  # The latest update that the worker received, even if only in part.
+    last_received: Revision = Revision()  # The latest update that the worker received, even if only in part.
     sent: _Names = _Names()  # Tensor names received since the last disk load or missed update.
 
     def digest_with(self, names: Iterable[str]) -> str:
@@ -38,7 +38,7 @@ class WeightVersion(NamedTuple):
         self, revision: Revision, parent_id: str, names: Iterable[str], total_tensors: int
     ) -> "WeightVersion":
         own = self.revision
-        sent = (self.sent if self.heard.id == parent_id else _Names()).union(names)
+        sent = (self.sent if self.last_received.id == parent_id else _Names()).union(names)
         has_changes = own.base.id == revision.base.id and sent.digest == revision.sent_digest
         if not (own.id == parent_id or has_changes or len(sent.names) == total_tensors):
             mixture = Revision(serial=own.serial, id=f"part of {revision.id}", version=own.version, base=own.base)

@@ -124,7 +124,7 @@ def control(engine, *ops):
 
 
 def sent(tensors):
-    return control_ops.AddPiece(True, save(tensors)), control_ops.StageFiles()
+    return control_ops.AddFileChunk(True, save(tensors)), control_ops.StageFiles()
 
 
 def committed(number):

@@ -82,7 +82,7 @@ def test_a_peer_gets_a_prefix_from_the_host_of_a_worker_that_has_no_free_slot(mo
         harness.run(prompt_of(97, seed), 1)
     running, _ = harness.submit([1], 150), harness.submit([2], 1)
     harness.advance()
-    source = harness.submit(prompt_of(97), 0, pins_cached=True)
+    source = harness.submit(prompt_of(97), 0, is_pin_only=True)
     while not source.pinned:
         assert not (running.finish or source.finish)
         harness.advance()
@@ -102,7 +102,7 @@ def test_a_load_that_was_planned_before_the_memory_is_released_copies_nothing():
     harness = TieredHarness("full", random.Random(0), host_ratio=8, max_total_tokens=128)
     for seed in range(2):
         harness.run(prompt_of(125, seed), 1)
-    source = harness.submit(prompt_of(125), 0, pins_cached=True)  # It takes pages at once, even during a pause.
+    source = harness.submit(prompt_of(125), 0, is_pin_only=True)  # It takes pages at once, even during a pause.
     harness.scheduler.reset_prefix_cache("")
     harness.cells = lambda pool, page: pytest.fail("a store has read released memory")
     harness.drain()

@@ -65,14 +65,14 @@ def _attend_split(
         row_max = tl.where(split == 0, tl.load(sinks + heads, heads < HEADS, 0.0) * _LOG2_E, row_max)
         row_sum = tl.where(split == 0, 1.0, row_sum)
     pdl_sync(PDL)
-    seen = count_entries(token, slots, positions, chosen, counts, swa, kv, WINDOW, RATIO, TOP_K, GROUP)
-    start, end = split_range(seen, min_blocks, BLOCK)
+    visible = count_entries(token, slots, positions, chosen, counts, swa, kv, WINDOW, RATIO, TOP_K, GROUP)
+    start, end = split_range(visible, min_blocks, BLOCK)
     if (start < end) | (split == 0):
         query_starts = query + token * query_stride + first_head * DIM + head_offs[:, None] * DIM
         targets = out + place * VALUES + head_offs[:, None] * VALUES
         nope_starts, pe_starts, scales = query_starts, query_starts, scale * _LOG2_E
         if ROPE:  # The program's own part of `out` is the scratch space for the rotated queries.
-            angles = cos_sin + (seen.length - 1) * ROPE
+            angles = cos_sin + (visible.length - 1) * ROPE
             _copy_with_rope(query_starts, targets, is_head, angles, DIM, ROPE, BACKWARDS=False)
             tl.debug_barrier()
             nope_starts, pe_starts = tl.where(channels < DIM - ROPE, query_starts, targets), targets
@@ -84,7 +84,7 @@ def _attend_split(
         # Addresses are computed a tile ahead. Otherwise every thread that loads an entry would look it up.
         for base in range(start, end, _INDEX_TILE):
             addresses = entry_addresses(
-                tl.minimum(base + tl.arange(0, _INDEX_TILE), end - 1), seen, chosen, swa, swa_table, swa_stride,
+                tl.minimum(base + tl.arange(0, _INDEX_TILE), end - 1), visible, chosen, swa, swa_table, swa_stride,
                 swa_page, SWA_ROW, kv, kv_table, kv_stride, kv_page, KV_ROW, buffer, TOP_K, GROUP,
             )  # fmt: skip
             for first in tl.range(0, tl.minimum(end - base, _INDEX_TILE), BLOCK, num_stages=STAGES):

@@ -87,14 +87,14 @@ def _dequantize_block(starts, block, ring, FP8_DIM: gl.constexpr):
 
 @gluon.jit
 def _produce(
-    start, end, seen, chosen, swa, swa_table, swa_stride, swa_page, SWA_ROW: gl.constexpr,
+    start, end, visible, chosen, swa, swa_table, swa_stride, swa_page, SWA_ROW: gl.constexpr,
     kv, kv_table, kv_stride, kv_page, KV_ROW: gl.constexpr, buffer, TOP_K: gl.constexpr, GROUP: gl.constexpr,
     ring, DIM: gl.constexpr, FP8_DIM: gl.constexpr,
 ):  # fmt: skip
     entries, full, empty = ring
     for block in range(gl.cdiv(end - start, _SIZE)):
         addresses = entry_addresses(
-            gl.minimum(start + block * _SIZE + _rows(BY_ROWS), end - 1), seen, chosen, swa, swa_table, swa_stride,
+            gl.minimum(start + block * _SIZE + _rows(BY_ROWS), end - 1), visible, chosen, swa, swa_table, swa_stride,
             swa_page, SWA_ROW, kv, kv_table, kv_stride, kv_page, KV_ROW, buffer, TOP_K, GROUP,
         )  # fmt: skip
         starts = gl.multiple_of(addresses.to((kv if swa is None else swa).dtype), [16])[:, None]
@@ -231,11 +231,11 @@ def _attend_heads(
     token, first_head = (gl.program_id(0) // (HEADS // _SIZE)).to(gl.int64), gl.program_id(0) % (HEADS // _SIZE) * _SIZE
     place = (token * gl.num_programs(1) + gl.program_id(1)) * HEADS + first_head
     pdl_sync(PDL)
-    seen = count_entries(token, slots, positions, chosen, counts, swa, kv, WINDOW, RATIO, TOP_K, GROUP)
-    start, end = split_range(seen, min_blocks, _SIZE)
+    visible = count_entries(token, slots, positions, chosen, counts, swa, kv, WINDOW, RATIO, TOP_K, GROUP)
+    start, end = split_range(visible, min_blocks, _SIZE)
     if (start < end) | (gl.program_id(1) == 0):
         own_query, own_out = query + token * query_stride + first_head * DIM, out + place * VALUES
-        angle = (seen.length - 1) * ROPE
+        angle = (visible.length - 1) * ROPE
         gl.warp_specialize(
             [
                 (_attend_first_half, (end - start, own_query, cos_sin + angle if ROPE else cos_sin,
@@ -244,7 +244,7 @@ def _attend_heads(
                                       shared, DIM)),
                 (_attend_second_half, (end - start, cos_sin + angle if ROPE else cos_sin, own_out, queries, ring,
                                        shared)),
-                (_produce, (start, end, seen, chosen, swa, swa_table, swa_stride, swa_page, SWA_ROW, kv, kv_table,
+                (_produce, (start, end, visible, chosen, swa, swa_table, swa_stride, swa_page, SWA_ROW, kv, kv_table,
                             kv_stride, kv_page, KV_ROW, buffer, TOP_K, GROUP, ring, DIM, FP8_DIM)),
             ],
             [4, 4],

@@ -11,7 +11,7 @@ from trunkline.worker.kernels.ops.mla import FIRST_BUFFERED
 _FIRST_BUFFERED = tl.constexpr(FIRST_BUFFERED)
 
 
-class Seen(NamedTuple):
+class Visible(NamedTuple):
     token: Any
     slot: Any
     length: Any  # Of the sequence, up to this token.
@@ -33,13 +33,13 @@ def count_entries(
         kv_len = tl.minimum(kv_len, TOP_K)
     if counts is not None:
         kv_len = tl.load(counts + token)
-    return Seen(token, slot, length, swa_len, kv_len)
+    return Visible(token, slot, length, swa_len, kv_len)
 
 
 @triton.jit
-def split_range(seen, min_blocks, BLOCK: tl.constexpr):
+def split_range(visible, min_blocks, BLOCK: tl.constexpr):
     """The start and end of this program's entries. The grid's second axis counts the splits."""
-    total = seen.swa_len + seen.kv_len
+    total = visible.swa_len + visible.kv_len
     size = tl.maximum((total + tl.num_programs(1) * BLOCK - 1) // (tl.num_programs(1) * BLOCK), min_blocks) * BLOCK
     start = tl.program_id(1) * size
     return start, tl.minimum(start + size, total)
@@ -47,20 +47,20 @@ def split_range(seen, min_blocks, BLOCK: tl.constexpr):
 
 @triton.jit
 def entry_addresses(
-    places, seen, chosen, swa, swa_table, swa_stride, swa_page, SWA_ROW: tl.constexpr,
+    places, visible, chosen, swa, swa_table, swa_stride, swa_page, SWA_ROW: tl.constexpr,
     kv, kv_table, kv_stride, kv_page, KV_ROW: tl.constexpr, buffer, TOP_K: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
     """As integers, for the entries at these places among those that the token sees."""
-    in_swa = places < seen.swa_len
+    in_swa = places < visible.swa_len
     if swa is not None:
-        table, rows = swa_table + seen.slot * swa_stride, seen.length - seen.swa_len + places
+        table, rows = swa_table + visible.slot * swa_stride, visible.length - visible.swa_len + places
         addresses = entry_ptrs(swa, table, rows, in_swa, swa_page, SWA_ROW).to(tl.int64)
     if kv is not None:
-        table, rows = kv_table + seen.slot * kv_stride, places - seen.swa_len
+        table, rows = kv_table + visible.slot * kv_stride, places - visible.swa_len
         if GROUP > 1:
-            rows = grouped_tokens(chosen + seen.token * TOP_K, rows, seen.kv_len, seen.length, GROUP)
+            rows = grouped_tokens(chosen + visible.token * TOP_K, rows, visible.kv_len, visible.length, GROUP)
         elif chosen is not None:
-            rows = tl.load(chosen + seen.token * TOP_K + rows, ~in_swa, 0)
+            rows = tl.load(chosen + visible.token * TOP_K + rows, ~in_swa, 0)
         if buffer is None:
             kv_addresses = entry_ptrs(kv, table, rows, ~in_swa, kv_page, KV_ROW).to(tl.int64)
         else:
