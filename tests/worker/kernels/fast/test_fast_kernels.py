@@ -246,6 +246,8 @@ REAL = [
     (PrefillAttention, {**heads(64, 8, 64, 8), "scale": 0.125, **WINDOWED, **FP8_CACHE}, 2048),
     (DecodeAttention, {**heads(10, 2, 128, 8), "scale": 0.09, "window": 701, "has_sinks": True}, 256),
     (PrefillAttention, {**heads(10, 2, 128, 8), "scale": 0.09, "window": 701, "has_sinks": True}, 2048),
+    (PrefillAttention, {**heads(16, 2, 512), "scale": 512**-0.5}, 2048),
+    (PrefillAttention, {**heads(10, 2, 512, 8), "scale": 0.04, **WINDOWED, **FP8_CACHE}, 2048),
     (MapExperts, {"experts": 256, "top_k": 8, "max_copies": 8}, 8448),
     (TopKOp, {"experts": 128, "top_k": 8, "renormalize": True}, 8448),
     (Experts, experts(128, 8, 2048, 768), 8448),

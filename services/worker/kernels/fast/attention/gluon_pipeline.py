@@ -3,6 +3,9 @@
 One warpgroup (the producer) loads queries, keys and values into ring buffers in shared memory. Two more (the consumers)
 each attend for half of the tile's rows. The producer converts an FP8 KV cache to float16, so queries and probabilities
 are never rounded to FP8. Blocks of positions are visited from last to first.
+
+A consumer has registers for only 256 channels of output. So with heads of 512, a tile has half as many rows. Both
+consumers then compute all of its scores, and each computes half of the output's channels.
 """
 
 from triton.experimental import gluon
@@ -23,10 +26,11 @@ from trunkline.worker.kernels.fast.runtime.gluon_rings import COPIERS, announce_
 BY_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 CONSUMER_ROWS = gl.constexpr(64)  # The M of a wgmma.
 TILE_ROWS = gl.constexpr(128)
+CONSUMER_CHANNELS = gl.constexpr(256)
 
 
 def block_size(head_dim: int) -> int:
-    return 128 if head_dim <= 128 else 64
+    return {256: 64, 512: 32}.get(head_dim, 128)
 
 
 @gluon.jit
@@ -50,11 +54,12 @@ def read_job(jobs, job):
 
 @gluon.jit
 def query_offsets(
-    part, kv_head, tokens, HEADS: gl.constexpr, GROUP: gl.constexpr, DIM: gl.constexpr, layout: gl.constexpr
-):
+    part, kv_head, tokens, HEADS: gl.constexpr, GROUP: gl.constexpr, DIM: gl.constexpr, layout: gl.constexpr,
+    CHANNELS: gl.constexpr = None,
+):  # fmt: skip
     """For one consumer's part of a tile, whose rows are the query heads of one KV head, token after token."""
     rows = part * CONSUMER_ROWS + gl.arange(0, CONSUMER_ROWS, gl.SliceLayout(1, layout))[:, None]
-    channels = gl.arange(0, DIM, gl.SliceLayout(0, layout))[None, :]
+    channels = gl.arange(0, DIM if CHANNELS is None else CHANNELS, gl.SliceLayout(0, layout))[None, :]
     return (rows // GROUP * HEADS + kv_head * GROUP + rows % GROUP) * DIM + channels, rows < tokens * GROUP
 
 
@@ -79,8 +84,9 @@ def make_rings(query, cache, BLOCK: gl.constexpr, DIM: gl.constexpr, CONSUMERS: 
     no barrier for turns: Triton would reuse an unused one's memory, which the GPU may still overwrite with its state.
     """
     dtype: gl.constexpr = gl.float16 if cache.dtype.element_ty.is_fp8e4nv() else query.dtype.element_ty
+    QUERY_READERS: gl.constexpr = 2 if DIM > CONSUMER_CHANNELS else 1
     return (
-        _make_ring(dtype, CONSUMERS * (2 if DIM <= 128 else 1), CONSUMER_ROWS, DIM, 1),
+        _make_ring(dtype, CONSUMERS * (2 if DIM <= 128 else 1) // QUERY_READERS, CONSUMER_ROWS, DIM, QUERY_READERS),
         _make_ring(dtype, 2, BLOCK, DIM, CONSUMERS),
         _make_ring(dtype, 4 - CONSUMERS, BLOCK, DIM, CONSUMERS),
         (make_barriers(CONSUMERS, 1),) if CONSUMERS > 1 else (),  # Triton 3.6 cannot return None in a tuple.
@@ -182,6 +188,15 @@ def _start_scores(queries, keys, count, turns, layout: gl.constexpr, HALF: gl.co
 
 
 @gluon.jit
+def _await_values(values, count, HALF: gl.constexpr):
+    block = await_full(values, count)
+    if block.shape[1] > CONSUMER_CHANNELS:
+        return block.slice(HALF * CONSUMER_CHANNELS, CONSUMER_CHANNELS, dim=1)
+    else:
+        return block
+
+
+@gluon.jit
 def _pass_turn(turns, HALF: gl.constexpr):
     if len(turns):
         mbarrier.arrive(turns[0].index(1 - HALF))
@@ -219,11 +234,13 @@ def attend_blocks(
     """
     queries, keys, values, turns = rings
     BLOCK: gl.constexpr = keys[0].shape[1]
-    DIM: gl.constexpr = keys[0].shape[2]
+    SHARES_ROWS: gl.constexpr = keys[0].shape[2] > CONSUMER_CHANNELS
+    DIM: gl.constexpr = CONSUMER_CHANNELS if SHARES_ROWS else keys[0].shape[2]
+    PART: gl.constexpr = 0 if SHARES_ROWS else HALF
     score_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK, 16])
     acc_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, DIM, 16])
     prob_layout: gl.constexpr = gl.DotOperandLayout(0, acc_layout, 2)
-    own_query = (1 + len(turns)) * turn + HALF
+    own_query = turn if SHARES_ROWS else (1 + len(turns)) * turn + HALF
     query = await_full(queries, own_query)
     qk = _start_scores(query, keys, count, turns, score_layout, HALF)
     _pass_turn(turns, HALF)
@@ -232,9 +249,9 @@ def attend_blocks(
     last, blocks = (end - 1) // BLOCK * BLOCK, count_blocks(start, end, WINDOW, BLOCK)
     row_max = gl.full([CONSUMER_ROWS], -1e30, gl.float32, gl.SliceLayout(1, score_layout))
     if sinks is not None:
-        rows = HALF * CONSUMER_ROWS + gl.arange(0, CONSUMER_ROWS, gl.SliceLayout(1, score_layout))
+        rows = PART * CONSUMER_ROWS + gl.arange(0, CONSUMER_ROWS, gl.SliceLayout(1, score_layout))
         row_max = gl.load(sinks + rows % GROUP) * _LOG2_E
-    probs, rescale, row_max = softmax_step(mask_scores(scores, last, start, WINDOW, HALF, GROUP), row_max, scale)
+    probs, rescale, row_max = softmax_step(mask_scores(scores, last, start, WINDOW, PART, GROUP), row_max, scale)
     row_sum = gl.sum(probs, 1)
     if sinks is not None:
         row_sum += rescale
@@ -246,12 +263,12 @@ def attend_blocks(
             count += 1
             rounded = round_probs(probs, values[0].dtype, prob_layout)
             qk = _start_scores(query, keys, count, turns, score_layout, HALF)
-            pv = hopper.warpgroup_mma(rounded, await_full(values, count - 1), acc, is_async=True)
+            pv = hopper.warpgroup_mma(rounded, _await_values(values, count - 1, HALF), acc, is_async=True)
             _pass_turn(turns, HALF)
             scores = hopper.warpgroup_mma_wait(1, deps=[qk])
             free(keys, count)
             if not unmasked:
-                scores = mask_scores(scores, last - done * BLOCK, start, WINDOW, HALF, GROUP)
+                scores = mask_scores(scores, last - done * BLOCK, start, WINDOW, PART, GROUP)
             probs, rescale, row_max = softmax_step(scores, row_max, scale)
             row_sum = gl.fma(row_sum, rescale, gl.sum(probs, 1))
             # This wait ends at once. It is a loop, so the assembler cannot move the next wait above the softmax.
@@ -261,7 +278,7 @@ def attend_blocks(
             acc *= gl.convert_layout(rescale, gl.SliceLayout(1, acc_layout), assert_trivial=True)[:, None]
     free(queries, own_query)
     rounded = round_probs(probs, values[0].dtype, prob_layout)
-    pv = hopper.warpgroup_mma(rounded, await_full(values, count), acc, is_async=True)
+    pv = hopper.warpgroup_mma(rounded, _await_values(values, count, HALF), acc, is_async=True)
     acc = hopper.warpgroup_mma_wait(0, deps=[pv])
     free(values, count)
     count += 1

@@ -12,6 +12,8 @@ from trunkline.worker.kernels.fast.attention.gluon_common import unsupported_on_
 from trunkline.worker.kernels.fast.attention.gluon_gathered import GatheredPrefillAttention
 from trunkline.worker.kernels.fast.attention.gluon_pipeline import (
     BY_ROWS,
+    CONSUMER_CHANNELS,
+    CONSUMER_ROWS,
     TILE_ROWS,
     attend_blocks,
     block_size,
@@ -46,6 +48,7 @@ def _produce(
     BLOCK: gl.constexpr = rings[1][0].shape[1]
     DIM: gl.constexpr = rings[1][0].shape[2]
     ROW: gl.constexpr = KV_HEADS * 2 * DIM
+    PARTS: gl.constexpr = 1 if DIM > CONSUMER_CHANNELS else 2
     staging, count = make_staging(cache, rings), 0
     for turn in range(count_turns(total)):
         kv_head, row, slot, start, end = read_job(jobs, job_in_turn(turn))
@@ -53,9 +56,9 @@ def _produce(
         oldest = start + 1 - WINDOW if WINDOW else None
         last, blocks = (end - 1) // BLOCK * BLOCK, count_blocks(start, end, WINDOW, BLOCK)
         ids = load_last_keys(rings, count, head_cache, pages, last, oldest, end, ROW, PAGE)
-        for half in range(2):
-            offsets, present = query_offsets(half, kv_head, end - start, HEADS, HEADS // KV_HEADS, DIM, BY_ROWS)
-            fill(rings[0], 2 * turn + half, query + row.to(gl.int64) * HEADS * DIM + offsets, present)
+        for part in range(PARTS):
+            offsets, present = query_offsets(part, kv_head, end - start, HEADS, HEADS // KV_HEADS, DIM, BY_ROWS)
+            fill(rings[0], PARTS * turn + part, query + row.to(gl.int64) * HEADS * DIM + offsets, present)
         count = load_blocks(rings, staging, count, head_cache, pages, ids, last, blocks, oldest, end, ROW, PAGE)
 
 
@@ -74,7 +77,11 @@ def _consume(
             rings, turn, count, start, end, own_sinks, scale, WINDOW, GROUP, HALF
         )
         acc *= (value_scale / row_sum)[:, None]
-        offsets, present = query_offsets(HALF, kv_head, end - start, HEADS, GROUP, DIM, BY_ROWS)
+        if DIM > CONSUMER_CHANNELS:
+            offsets, present = query_offsets(0, kv_head, end - start, HEADS, GROUP, DIM, BY_ROWS, CONSUMER_CHANNELS)
+            offsets += HALF * CONSUMER_CHANNELS
+        else:
+            offsets, present = query_offsets(HALF, kv_head, end - start, HEADS, GROUP, DIM, BY_ROWS)
         output = gl.convert_layout(acc.to(out.dtype.element_ty), BY_ROWS)
         gl.store(out + row.to(gl.int64) * HEADS * DIM + offsets, output, present)
 
@@ -102,7 +109,8 @@ class PagedPrefillAttention(PrefillAttention):
     """Reads the KV cache's pages in place."""
 
     def schedule(self, spans: list[Span]) -> Schedule:
-        tile_tokens = TILE_ROWS.value // (self.heads // self.kv_heads)
+        rows = CONSUMER_ROWS if self.head_dim > CONSUMER_CHANNELS.value else TILE_ROWS
+        tile_tokens = rows.value // (self.heads // self.kv_heads)
         return schedule_tiles(spans, tile_tokens, self.kv_heads, num_sms(self.device), self.window)
 
     def plan(self, page_table: Tensor, spans: list[Span]) -> tuple[Tensor, Tensor]:
@@ -124,7 +132,7 @@ class GluonPrefillAttention(PrefillAttention):
     """Runs each step with the paged kernel or the gathering one, whichever should be faster."""
 
     def unsupported_reason(self) -> str | None:
-        return unsupported_on_hopper(self)
+        return unsupported_on_hopper(self, largest_head=512)
 
     @functools.cached_property
     def _kernels(self) -> tuple[PagedPrefillAttention, GatheredPrefillAttention]:

@@ -23,6 +23,7 @@ GPT_OSS = {"heads": 64, "kv_heads": 8, "head_dim": 64, "has_sinks": True}
 MODELS = {
     "qwen3_moe": {"heads": 32, "kv_heads": 4, "head_dim": 128},
     "qwen3_next": {"heads": 16, "kv_heads": 2, "head_dim": 256},
+    "gemma4": {"heads": 16, "kv_heads": 2, "head_dim": 512},
     "gpt_oss": GPT_OSS,
     "gpt_oss-window": GPT_OSS | {"window": 128},
 }
@@ -77,7 +78,8 @@ def test_prefill_and_decode_agree_with_transformers(model, cache_dtype):
         assert out.isfinite().all(), name
         assert worst_row_error(out[positions], expected) <= tolerance(op.dtype), name
 
-        decode = fast_kernel(attention_inputs(DecodeAttention, model, cache_dtype)[0], name)
+        decode_op = attention_inputs(DecodeAttention, model, cache_dtype)[0]
+        decode = fast_kernel(decode_op, name if op.head_dim <= 256 else "triton")
         for rows in (slice(6, 7), slice(None)):  # The last token alone, and then all as one batch.
             at, out = positions[rows].clone(), random.poisoned(*expected[rows].shape, dtype=op.dtype)
             decode(query[at], cache, scales, sinks, decode.plan(page_table, torch.zeros_like(at), at), out)
