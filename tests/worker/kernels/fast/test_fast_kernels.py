@@ -371,7 +371,8 @@ def test_on_the_gpu(kind, shapes, max_tokens):
             assert kernel.unsupported_reason()
             continue
         if name == "flashinfer":
-            assert bool(kernel.unsupported_reason()) == bool(shapes.keys() & (WINDOWED | FP8_CACHE).keys())
+            is_refused = shapes.keys() & (WINDOWED | FP8_CACHE).keys() or shapes["head_dim"] > 256
+            assert bool(kernel.unsupported_reason()) == bool(is_refused)
             continue
         assert kernel.unsupported_reason() is None
         assert disagreement(kernel, reference, sizes_to_check(kernel, max_tokens)) is None, name

@@ -13,13 +13,11 @@ barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 RUNS = gl.constexpr(16)  # Four warps copy a block as this many contiguous segments. Each lies in one page.
 
 
-def unsupported_on_hopper(op: PagedAttention, largest_head: int = 256) -> str | None:
+def unsupported_on_hopper(op: PagedAttention, head_dims: tuple[int, ...] = (64, 128, 256)) -> str | None:
     if sm_major(op.device) != 9:
         return "it needs a Hopper GPU"
-    if op.head_dim.bit_count() != 1 or not 64 <= op.head_dim <= largest_head:
-        return f"it needs a head size that is a power of two from 64 to {largest_head}"
-    if op.heads > 16 * op.kv_heads:
-        return "it takes at most 16 query heads for each KV head"
+    if op.head_dim not in head_dims or op.heads > 16 * op.kv_heads:
+        return f"it needs a head size in {head_dims}, and at most 16 query heads for each KV head"
     if op.dtype.itemsize != 2 or op.cache_dtype not in (None, torch.float8_e4m3fn):
         return "it needs a 16-bit model, and a KV cache of the same type or of FP8"
     return "it needs pages in multiples of 8 tokens" if op.page_tokens % 8 else None
