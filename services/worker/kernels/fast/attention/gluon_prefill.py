@@ -120,8 +120,6 @@ class PagedPrefillAttention(PrefillAttention):
         self, query: Tensor, cache: Tensor, scales: CacheScales, sinks: Tensor | None, plan: Any, out: Tensor
     ) -> None:
         page_table, jobs = plan
-        if self.cache_dtype and self.head_dim > CONSUMER_CHANNELS.value:
-            query = query.half()  # The producer has too few registers to convert such wide rows.
         # No FMA fusion, so that a block rounds the same in each copy of the loop.
         _prefill_tiles[(min(len(jobs), num_sms(self.device)),)](
             query, cache, page_table, page_table.stride(0), jobs, len(jobs), sinks, out,
