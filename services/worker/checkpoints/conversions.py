@@ -34,7 +34,9 @@ class Conversions:
     # Stacks that may come with their last two axes swapped: a layer's names, each with the shape of its matrices.
     transposable: list[dict[str, tuple[int, int]]] = field(default_factory=list)
 
-    def oriented(self, stored: Mapping[str, StoredTensor], layers: slice = slice(None)) -> dict[str, StoredTensor]:
+    def transposed_views(
+        self, stored: Mapping[str, StoredTensor], layers: slice = slice(None)
+    ) -> dict[str, StoredTensor]:
         """Views of a checkpoint's transposed stacks and their scales. A square stack follows its layer's others."""
         views = {}
         for shapes in self.transposable[layers]:
@@ -101,7 +103,7 @@ class Converter:
 
     def _rearranged(self, name: str, tensor: Tensor) -> list[ConvertedTensor]:
         if stored := self._stored_name(name):
-            return self._oriented(stored, tensor)
+            return self._transpose_if_needed(stored, tensor)
         pieces = None
         if _is_unquantized(tensor) and tensor.ndim == 3 and (fused := _FUSED.fullmatch(name)):
             pieces = self._split(name, fused[1], fused[2], tensor)
@@ -109,8 +111,8 @@ class Converter:
             pieces = self._stack_entry(name, separate[1], int(separate[2]), separate[3], tensor)
         return [ConvertedTensor(name, tensor)] if pieces is None else pieces
 
-    def _oriented(self, name: str, tensor: Tensor) -> list[ConvertedTensor]:
-        """As `Conversions.oriented`. Transposed quantised stacks are left as they are, so their shape is refused."""
+    def _transpose_if_needed(self, name: str, tensor: Tensor) -> list[ConvertedTensor]:
+        """As `transposed_views`. Transposed quantised stacks are left as they are, so their shape is refused."""
         layer = next((each for each in self._conversions.transposable if name in each), None)
         if layer is None or tensor.ndim != 3:
             return [ConvertedTensor(name, tensor)]

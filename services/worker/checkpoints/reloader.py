@@ -59,7 +59,7 @@ class Reloader:
     def stage_checkpoint(self, stored: Mapping[str, StoredTensor], kept: Collection[str] = ()) -> list[str]:
         """Returns the `Weights.units` that it has staged, as `stage_tensors` does. It may lack the tensors `kept`."""
         weights = self._weights
-        stored = {**stored, **weights.conversions.oriented(stored)}
+        stored = {**stored, **weights.conversions.transposed_views(stored)}
         files = functools.cache(mapped)  # Mapped now, so that the commit writes what was checked.
         left_out, head_errors = weights.draft_names.union(kept), list[StartupError]()
         parts = self._located(stored, files, lambda name: name not in left_out)

@@ -186,7 +186,7 @@ class Weights:
     def allow_transposed(self, shapes: dict[str, tuple[int, int]]) -> None:
         """A layer's stacks of matrices of these shapes may be stored transposed. Shard loaders see no difference."""
         self.conversions.transposable.append(shapes)
-        self._stored |= self.conversions.oriented(self._stored, slice(-1, None))
+        self._stored |= self.conversions.transposed_views(self._stored, slice(-1, None))
 
     def ignore(self, fragment: str) -> None:
         """Allows unused tensors whose names contain this."""

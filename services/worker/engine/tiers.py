@@ -35,7 +35,7 @@ class TierController:
         self._rows: list[RowTier] = []
         self._next_growth_poll = 0.0
         identity = executor.rank.page_mover.disk_identity
-        self.disk_entries = DiskEntries(identity, schedulers[0].cache.reported_pool) if identity else None
+        self.disk_entries = DiskEntries(identity, schedulers[0].cache.published_pool) if identity else None
         for scheduler, host in zip(schedulers, self._hosts, strict=True):
             scheduler.add_tier(host)
             if large:

@@ -54,7 +54,7 @@ class Captures:
             budget = min(budget, max(1, unwanted + self._rows_per_step[name] - taken))
         return budget
 
-    def ask(self, decodes: list[Sequence], chunks: list[TokenRange], plan: StepPlan) -> None:
+    def request_rows(self, decodes: list[Sequence], chunks: list[TokenRange], plan: StepPlan) -> None:
         for name in self._rows_per_step:
             tokens, stop = [index for index, each in enumerate(decodes) if name in each.captures], len(decodes)
             for sequence, start, end in chunks:

@@ -44,7 +44,7 @@ class Scheduler:
         self._max_drafting_batch = settings.speculative_max_batch_size if settings.drafts else 0
         self._microbatches = Microbatches(settings, layout.chunk_tokens) if settings.pp_size > 1 else None
         is_balanced_by_prefix = bool(settings.redis_url) or settings.dp_size * settings.attn_dp_size > 1
-        self._cache = KVCacheManager(layout, not settings.disable_radix_cache, reports_prefixes=is_balanced_by_prefix)
+        self._cache = KVCacheManager(layout, not settings.disable_radix_cache, publishes_prefixes=is_balanced_by_prefix)
         self._captures = Captures(captures, layout.pools)
         self._waiting = WaitingQueue(settings.schedule_policy, self._cache, layout.max_running)
         self._skipped: dict[int, Sequence] = {}  # Neither running nor queued. Each one's status says why.
@@ -201,7 +201,7 @@ class Scheduler:
             if not (should_preempt := self._should_preempt()) and (step := self._try_plan(drafts)):
                 self._steps_planned = step.number
                 self._in_flight.append(step)
-                self._captures.ask(step.decodes, step.chunks, step.plan)
+                self._captures.request_rows(step.decodes, step.chunks, step.plan)
                 if self._microbatches:
                     self._microbatches.add_inputs(step)
                 return step.plan

@@ -1,6 +1,6 @@
 """The vision transformer of Qwen3-VL and Qwen3.5. Every rank that has the embedding has all of it.
 
-It encodes one image at a time, in pieces that may be spread over several steps. A piece runs one block for a range of
+It encodes one image at a time, in chunks that may be spread over several steps. A chunk runs one block for a range of
 the image's tokens. Patches are ordered so that those of a token are neighbours.
 """
 
@@ -19,7 +19,7 @@ from trunkline.worker.layers.builder import Builder
 PREFIX = "model.visual."
 _NORM_EPS = 1e-6
 _SLICE_TOKENS = 2048  # Bounds the temporary memory.
-# On Hopper torch may prefer cuDNN's, which builds a plan on the host for each new shape. Most pieces have a new one.
+# On Hopper torch may prefer cuDNN's, which builds a plan on the host for each new shape. Most chunks have a new one.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 

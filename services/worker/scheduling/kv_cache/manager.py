@@ -16,7 +16,7 @@ _SNAPSHOT_INTERVAL = 128
 
 
 class KVCacheManager:
-    def __init__(self, layout: CacheLayout, reuse_prefixes: bool, reports_prefixes: bool) -> None:
+    def __init__(self, layout: CacheLayout, reuse_prefixes: bool, publishes_prefixes: bool) -> None:
         self.page_sizes = layout.page_sizes
         self._chunk_tokens = layout.chunk_tokens
         self._reuse_prefixes = reuse_prefixes
@@ -26,10 +26,10 @@ class KVCacheManager:
         self.on_release: Callable[[Sequence], None] | None = None  # Called once a sequence's steps have all retired.
         self._needs_aligned_chunks = reuse_prefixes and any(manager.needs_aligned_chunks for manager in self._managers)
         self._snapshot_interval = math.ceil(_SNAPSHOT_INTERVAL / self.page_sizes.alignment) * self.page_sizes.alignment
-        # The pool that keeps the fewest positions decides which prefixes are reported as cached.
-        self.reported_pool = max(self._managers, key=lambda manager: manager.cache_granularity).index
-        if reports_prefixes:
-            self.pools[self.reported_pool].changed_keys = set()
+        # The pool that keeps the fewest positions decides which prefixes are published as cached.
+        self.published_pool = max(self._managers, key=lambda manager: manager.cache_granularity).index
+        if publishes_prefixes:
+            self.pools[self.published_pool].changed_keys = set()
 
     def longest_hit(self, sequence: Sequence, limit: int | None = None, with_host: bool = False) -> int:
         """The longest prefix, up to `limit`, for which every pool has what the sequence needs."""
@@ -184,7 +184,7 @@ class KVCacheManager:
             manager.pages.flush()
 
     def take_prefix_changes(self) -> PrefixChanges | None:
-        if (pool := self.pools[self.reported_pool]).changed_keys is None:
+        if (pool := self.pools[self.published_pool]).changed_keys is None:
             return None
         changes = *pool.take_changes(), *(pool.lower_tier.take_changes() if pool.lower_tier else ())
         return PrefixChanges(*changes) if any(changes) else None

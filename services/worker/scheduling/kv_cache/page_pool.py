@@ -56,7 +56,7 @@ class PagePool:
         self._cached: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self.by_key: dict[bytes, int] = {}
         self.changed_keys: set[bytes] | None = None  # If tracked: the keys added or removed since the last report.
-        self.unreported: set[bytes] = set()  # Keys that can be hit, but are too short-lived to report to the router.
+        self.unpublished: set[bytes] = set()  # Keys that can be hit, but are too short-lived to publish to the router.
         # By page. Pages past the end are unused so far, and are taken last: untouched memory on a CPU costs nothing.
         self._ref_counts = [0]
         self._key_of = [b""]
@@ -76,7 +76,7 @@ class PagePool:
         return bool(self._ref_counts[self.by_key.get(key, 0)])
 
     def is_storable(self, key: bytes) -> bool:
-        return key not in self.unreported and self.by_key[key] not in self.unwritten
+        return key not in self.unpublished and self.by_key[key] not in self.unwritten
 
     def allocate(self, count: int) -> list[int]:
         """Takes `count` of the available pages, evicting cached ones only when none is free."""
@@ -132,9 +132,9 @@ class PagePool:
             if self.lower_tier:
                 self.lower_tier.on_cached(key)
 
-    def set_reported(self, key: bytes, is_reported: bool) -> None:
-        if key in self.by_key and is_reported == (key in self.unreported):
-            self.unreported ^= {key}
+    def set_published(self, key: bytes, is_published: bool) -> None:
+        if key in self.by_key and is_published == (key in self.unpublished):
+            self.unpublished ^= {key}
             self._note_change(key)
 
     def evict(self, key: bytes) -> bool:
@@ -159,7 +159,7 @@ class PagePool:
         if not (changed := self.changed_keys):
             return [], []
         self.changed_keys = set()
-        added = (changed & self.by_key.keys()) - self.unreported
+        added = (changed & self.by_key.keys()) - self.unpublished
         return list(added), list(changed - added)
 
     def counts(self) -> PoolCounts:
@@ -173,7 +173,7 @@ class PagePool:
     def _uncache(self, page: int) -> None:
         if self.lower_tier:
             self.lower_tier.on_uncached(self._key_of[page])
-        self.set_reported(self._key_of[page], True)
+        self.set_published(self._key_of[page], True)
         del self.by_key[self._key_of[page]]
         self._note_change(self._key_of[page])
         self._key_of[page] = b""

@@ -229,7 +229,7 @@ class RecurrentStateManager(PoolManager):
         pass
 
     def release(self, sequence: Sequence) -> None:
-        self.pages.set_reported(sequence.tables[self.index].latest_snapshot, True)
+        self.pages.set_published(sequence.tables[self.index].latest_snapshot, True)
         super().release(sequence)
 
     def _restore(self, sequence: Sequence, plan: StepPlan) -> None:
@@ -263,7 +263,7 @@ class RecurrentStateManager(PoolManager):
         self.pages.cache_pages([key], snapshot)
         if self.pages.lower_tier:
             self.pages.unwritten.add(snapshot[0])
-        self.pages.set_reported(key, not table.latest_snapshot)
+        self.pages.set_published(key, not table.latest_snapshot)
         self.pages.release(snapshot)
 
     def _key(self, hashes: list[bytes], position: int) -> bytes:

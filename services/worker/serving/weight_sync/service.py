@@ -20,7 +20,7 @@ from trunkline.worker.execution.control_ops import ControlResult
 from trunkline.worker.serving.engine_client import EngineClient
 from trunkline.worker.serving.kv_transfer.pins import PinTable
 from trunkline.worker.serving.sequence_table import SequenceTable
-from trunkline.worker.serving.weight_sync.version import WeightVersion
+from trunkline.worker.serving.weight_sync.revisions import RevisionState
 from trunkline.worker.step import WeightsTag
 
 T = TypeVar("T")
@@ -43,7 +43,7 @@ class RolloutService(RolloutsServicer):
         self.is_paused = False
         self._client, self._sequences, self._pins, self._settings = client, sequences, pins, client.info.settings
         self._ranks = self._settings.dp_size * self._settings.replica_ranks
-        self._weight_version = WeightVersion()
+        self._revisions = RevisionState()
         self._hold = pb.Hold()  # Whether the fleet is paused, and which memory it has released.
         self._staged: _Staged | None = None
         self._groups: dict[str, int] = {}
@@ -53,16 +53,16 @@ class RolloutService(RolloutsServicer):
 
     @property
     def version(self) -> str:
-        return self._tag(self._weight_version.revision).version
+        return self._tag(self._revisions.revision).version
 
     def describe(self) -> pb.WorkerRollout:
         return pb.WorkerRollout(
-            state=pb.RolloutState(weights=self._weight_version.revision, hold=self._hold),
+            state=pb.RolloutState(weights=self._revisions.revision, hold=self._hold),
             ranks=self._ranks,
             groups=self._groups,
             can_release=self._settings.enable_memory_saver,
             awaited_tensor=self._awaited_tensor,
-            heard=self._weight_version.last_received,
+            heard=self._revisions.last_received,
         )
 
     async def SetHold(self, request: pb.SetHoldRequest, context: Context) -> pb.RolloutReply:
@@ -126,7 +126,7 @@ class RolloutService(RolloutsServicer):
             await self._call(control_ops.Discard())
             raise _Refused(result.error)
         self._staged = _Staged(inputs[0].id, result, time.monotonic() + self._settings.weight_update_timeout)
-        return pb.StageReply(fingerprint=fingerprint, sent_digest=self._weight_version.digest_with(result.staged_names))
+        return pb.StageReply(fingerprint=fingerprint, sent_digest=self._revisions.digest_with(result.staged_names))
 
     async def _discard(self, update_id: str) -> None:
         if self._staged and self._staged.id == update_id:
@@ -134,7 +134,7 @@ class RolloutService(RolloutsServicer):
             await self._call(control_ops.Discard())
 
     async def _commit(self, request: pb.CommitRequest) -> pb.CommitReply:
-        revision, own, staged = request.weights, self._weight_version.revision, self._staged
+        revision, own, staged = request.weights, self._revisions.revision, self._staged
         if request.abort:
             self._sequences.abort_all()
         if revision.id in (request.parent_id, own.id):  # Another router may have caught it up.
@@ -142,23 +142,23 @@ class RolloutService(RolloutsServicer):
             return pb.CommitReply(sequences=self._sequences.open_sequences)
         if staged is None or staged.id != revision.id or revision.serial < own.serial:
             raise _Refused("Another update has overtaken this one")
-        weight_version = WeightVersion(revision, revision)
+        revisions = RevisionState(revision, revision)
         if revision.base.id != revision.id:
             names = staged.result.staged_names, staged.result.total_tensors
-            weight_version = self._weight_version.after_tensors(revision, request.parent_id, *names)
+            revisions = self._revisions.after_tensors(revision, request.parent_id, *names)
         keeps_running_kv = request.keep_state or self._hold.pause == "in_place"
-        result = await self._call(control_ops.Commit(self._tag(weight_version.revision), keeps_running_kv))
-        self._weight_version, self._staged, self._awaited_tensor = weight_version, None, result.awaited_tensor
+        result = await self._call(control_ops.Commit(self._tag(revisions.revision), keeps_running_kv))
+        self._revisions, self._staged, self._awaited_tensor = revisions, None, result.awaited_tensor
         logger.debug("Wrote %d tensors of version %r", len(staged.result.staged_names), revision.version)
         return pb.CommitReply(sequences=self._sequences.open_sequences)
 
     async def _set_version(self, revision: pb.Revision) -> None:
-        if revision.id == self._weight_version.revision.id and revision.serial > self._weight_version.revision.serial:
+        if revision.id == self._revisions.revision.id and revision.serial > self._revisions.revision.serial:
             await self._call(SetVersion(self._tag(revision)))
-            self._weight_version = self._weight_version._replace(revision=revision)
+            self._revisions = self._revisions._replace(revision=revision)
 
     async def _catch_up(self, revision: pb.Revision) -> None:
-        base, own, staged = revision.base, self._weight_version.revision, self._staged
+        base, own, staged = revision.base, self._revisions.revision, self._staged
         awaits_commit = staged and staged.id != base.id and time.monotonic() < staged.abandoned_at
         is_free = not awaits_commit and "weights" not in self._hold.released
         if is_free and own.serial < revision.serial and base.id not in ("", own.base.id):

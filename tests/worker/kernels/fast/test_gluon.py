@@ -51,10 +51,10 @@ def test_decode(monkeypatch, merges, variant):
 
 @pytest.mark.usefixtures("exact_fp8")
 @pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.parametrize(("heads", "kv_heads", "tokens"), [(6, 2, 140), (1, 1, 400)])
-def test_prefill(heads, kv_heads, tokens, variant):
+@pytest.mark.parametrize(("heads", "kv_heads", "dim", "tokens"), [(6, 2, 64, 140), (1, 1, 64, 400), (6, 2, 512, 90)])
+def test_prefill(heads, kv_heads, dim, tokens, variant):
     kernels = interpreted("attention.gluon_prefill")
-    shapes = SHAPES | VARIANTS[variant] | {"heads": heads, "kv_heads": kv_heads}
+    shapes = SHAPES | VARIANTS[variant] | {"heads": heads, "kv_heads": kv_heads, "head_dim": dim}
     sizes = [1, tokens, tokens - 41]  # Odd ones run the kernel that gathers.
     assert disagreement(kernels.GluonPrefillAttention(**shapes), PrefillAttention(**shapes), sizes) is None
 

@@ -203,8 +203,8 @@ def _pass_turn(turns, HALF: gl.constexpr):
 
 
 @gluon.jit
-def mask_scores(scores, first, start, WINDOW: gl.constexpr, HALF: gl.constexpr, GROUP: gl.constexpr):
-    rows = HALF * CONSUMER_ROWS + gl.arange(0, CONSUMER_ROWS, gl.SliceLayout(1, scores.type.layout))[:, None]
+def mask_scores(scores, first, start, WINDOW: gl.constexpr, PART: gl.constexpr, GROUP: gl.constexpr):
+    rows = PART * CONSUMER_ROWS + gl.arange(0, CONSUMER_ROWS, gl.SliceLayout(1, scores.type.layout))[:, None]
     offsets = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
     own = start - first + rows // GROUP
     visible = offsets <= own
@@ -227,7 +227,7 @@ def round_probs(probs, dtype: gl.constexpr, layout: gl.constexpr):
 def attend_blocks(
     rings, turn, count, start, end, sinks, scale, WINDOW: gl.constexpr, GROUP: gl.constexpr, HALF: gl.constexpr
 ):
-    """Attends for half of a tile, which has GROUP rows for each token from position `start` to `end` - 1.
+    """Attends for half of a tile's rows or channels. It has GROUP rows for each token from `start` to `end` - 1.
 
     Returns the output before its division, each row's maximum and sum, and the new count of blocks. A block's softmax
     runs while the tensor cores do the previous one's PV.

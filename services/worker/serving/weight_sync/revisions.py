@@ -26,7 +26,7 @@ class _Names(NamedTuple):
         return _Names(self.names | new, bits) if new else self
 
 
-class WeightVersion(NamedTuple):
+class RevisionState(NamedTuple):
     revision: Revision = Revision()
     last_received: Revision = Revision()  # The latest update that the worker received, even if only in part.
     sent: _Names = _Names()  # Tensor names received since the last disk load or missed update.
@@ -36,11 +36,11 @@ class WeightVersion(NamedTuple):
 
     def after_tensors(
         self, revision: Revision, parent_id: str, names: Iterable[str], total_tensors: int
-    ) -> "WeightVersion":
+    ) -> "RevisionState":
         own = self.revision
         sent = (self.sent if self.last_received.id == parent_id else _Names()).union(names)
         has_changes = own.base.id == revision.base.id and sent.digest == revision.sent_digest
         if not (own.id == parent_id or has_changes or len(sent.names) == total_tensors):
             mixture = Revision(serial=own.serial, id=f"part of {revision.id}", version=own.version, base=own.base)
-            return WeightVersion(mixture, revision, sent)
-        return WeightVersion(revision, revision, sent)
+            return RevisionState(mixture, revision, sent)
+        return RevisionState(revision, revision, sent)
