@@ -57,7 +57,7 @@ class OutputProcessor:
         self._take_chunks(step, tokens, result)
         self._captures.report(asking, self.output)
 
-    def take_plain(self, step: Step, result: StepResult) -> None:
+    def take_non_speculative(self, step: Step, result: StepResult) -> None:
         asking = self._captures.take(step.decodes, step.chunks, result) if self._captures.is_enabled else []
         tokens = iter(result.tokens)
         for sequence, token in zip(step.decodes, tokens, strict=False):

@@ -227,7 +227,7 @@ class Scheduler:
             if self._microbatches:
                 self._microbatches.take_drafts(step, result)
         else:
-            self._output_processor.take_plain(step, result)
+            self._output_processor.take_non_speculative(step, result)
         if step.chunks and not self._should_preempt():
             self._blocked = None  # Sliding windows have freed pages, and there are new prefixes to hit.
         if self._unreported_pins:

@@ -27,7 +27,7 @@ class KVCacheManager:
         self._needs_aligned_chunks = reuse_prefixes and any(manager.needs_aligned_chunks for manager in self._managers)
         self._snapshot_interval = math.ceil(_SNAPSHOT_INTERVAL / self.page_sizes.alignment) * self.page_sizes.alignment
         # The pool that keeps the fewest positions decides which prefixes are published as cached.
-        self.published_pool = max(self._managers, key=lambda manager: manager.cache_granularity).index
+        self.published_pool = max(self._managers, key=lambda manager: manager.hit_sparsity).index
         if publishes_prefixes:
             self.pools[self.published_pool].changed_keys = set()
 

@@ -33,7 +33,7 @@ class PageSizes:
 class PoolManager(ABC):
     headroom = 0  # Pages to leave available for each running sequence.
     needs_aligned_chunks = False  # The pool can cache a position only between steps, so chunks must end there.
-    cache_granularity = 0  # The higher, the fewer prefixes the pool can cache.
+    hit_sparsity = 0  # The higher, the fewer prefixes the pool can cache.
 
     def __init__(self, index: int, pool: Pool, page_sizes: PageSizes) -> None:
         self.index = index
@@ -157,7 +157,7 @@ class FullAttentionManager(PagedManager):
 class SlidingWindowManager(PagedManager):
     """Only the latest tokens are read. Older pages are freed, unless they are the window of a resume point."""
 
-    cache_granularity = 1
+    hit_sparsity = 1
 
     def __init__(self, index: int, pool: Pool, page_sizes: PageSizes, window: int) -> None:
         super().__init__(index, pool, page_sizes)
@@ -200,7 +200,7 @@ class RecurrentStateManager(PoolManager):
     """One page per sequence, which every token overwrites. The prefix cache holds snapshots of it."""
 
     needs_aligned_chunks = True
-    cache_granularity = 2
+    hit_sparsity = 2
 
     def longest_hit(self, hashes: list[bytes], limit: int, has: HasKey) -> int:
         positions = range(limit, 0, -self.page_sizes.alignment)
