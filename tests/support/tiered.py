@@ -113,7 +113,7 @@ def from_each_tier(engine, prompts, **options):
         after, cache = engine.cached_bytes(), engine.scheduler.cache
         for prompt, answer in zip(prompts, answers[tier], strict=True):
             images = getattr(prompt, "images", ())
-            hashes = page_hashes(root_hash(""), pack_ids(answer.tokens), cache.page_sizes.hash_size, images)
+            hashes = page_hashes(root_hash(""), pack_ids(answer.tokens), cache.page_sizes.tokens_per_hash, images)
             for index, keys in enumerate(cache.keys_at(hashes, answer.cached_tokens)):
                 assert all(torch.equal(after[index, key], before[index, key]) for key in keys), (tier, index)
     return answers

@@ -112,7 +112,7 @@ class Converter:
         return [ConvertedTensor(name, tensor)] if pieces is None else pieces
 
     def _transpose_if_needed(self, name: str, tensor: Tensor) -> list[ConvertedTensor]:
-        """As `transposed_views`. Transposed quantised stacks are left as they are, so their shape is refused."""
+        """As `Conversions.transposed_views`. Quantised stacks are left as they are, so a transposed one is refused."""
         layer = next((each for each in self._conversions.transposable if name in each), None)
         if layer is None or tensor.ndim != 3:
             return [ConvertedTensor(name, tensor)]

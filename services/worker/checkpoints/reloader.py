@@ -37,12 +37,12 @@ class Reloader:
         """
         self._weights, self._meta_weights, self._head_is_optional = weights, meta_weights, head_is_optional
         self._has_warned = False
-        self._numbers: defaultdict[str, list[int]] = defaultdict(list)
-        self._expert_numbers: defaultdict[tuple[str, int], list[int]] = defaultdict(list)  # Within a stacked tensor.
-        for number, loader in enumerate(weights.loaders):
-            self._numbers[loader.name].append(number)
+        self._indices: defaultdict[str, list[int]] = defaultdict(list)
+        self._expert_indices: defaultdict[tuple[str, int], list[int]] = defaultdict(list)  # Within a stacked tensor.
+        for index, loader in enumerate(weights.loaders):
+            self._indices[loader.name].append(index)
             if loader.name in weights.conversions.expert_stacks:
-                self._expert_numbers[loader.name, loader.selection[0].start].append(number)
+                self._expert_indices[loader.name, loader.selection[0].start].append(index)
         self._packings = [packing for packing in weights.packings if packing.is_repacked]
         self._tried: set[tuple[str, torch.dtype]] = set()
         self._staged: Parts | None = None
@@ -78,7 +78,7 @@ class Reloader:
         Tensors that are borrowed stay valid until the commit, so they are not copied.
         """
         weights, parts = self._weights, Parts()
-        converter = Converter(weights.conversions, weights.expected_names, self._numbers.keys())
+        converter = Converter(weights.conversions, weights.expected_names, self._indices.keys())
         names, changed, errors, device_bytes = list[str](), list[str](), list[TensorError](), 0
         units: dict[str, str] = {}  # Each with its tensor's name.
         for name, tensor, expert in converter.convert(tensors):
@@ -89,15 +89,15 @@ class Reloader:
                 units[unit] = name
             for table in weights.host_tables:
                 changed += [name] * table.differs(name, tensor)
-            shape, numbers = tuple(tensor.shape), self._numbers.get(name, [])
+            shape, indices = tuple(tensor.shape), self._indices.get(name, [])
             if expert is not None:
                 shape = weights.conversions.expert_stacks[name], *shape[1:]
                 # Another rank's expert is checked too, so that all ranks refuse alike.
-                if numbers and not (loader := weights.loaders[numbers[0]]).fits(shape):
+                if indices and not (loader := weights.loaders[indices[0]]).fits(shape):
                     errors.append(loader.shape_error(shape))
-                numbers = self._expert_numbers.get((name, expert), [])
-            for number in numbers:
-                if not (loader := weights.loaders[number]).fits(shape):
+                indices = self._expert_indices.get((name, expert), [])
+            for index in indices:
+                if not (loader := weights.loaders[index]).fits(shape):
                     errors.append(loader.shape_error(shape))
                     continue
                 part = _part_of(tensor, expert, loader, shape)
@@ -105,7 +105,7 @@ class Reloader:
                     device_bytes += part.nbytes
                     device = part.device if device_bytes <= _DEVICE_BYTES else "cpu"
                     part = part.to(device, copy=part.nbytes < part.untyped_storage().nbytes())
-                parts[number] = part
+                parts[index] = part
         weights.check_names(names, ())
         _refuse_changed(changed)
         self._stage(parts, self._head_errors(converter.errors() + errors), is_borrowed=is_borrowed)
@@ -117,7 +117,7 @@ class Reloader:
         parts, self._staged, self._waiting, awaited = self._waiting | self._staged, None, {}, ""
         with ThreadPoolExecutor(_WRITERS) as pool:
             for packing in self._packings:
-                own = {number: parts.pop(number) for number in packing.loaders if number in parts}
+                own = {index: parts.pop(index) for index in packing.loaders if index in parts}
                 if len(own) == len(packing.loaders):
                     with packing.reloading():
                         self._write(own, pool)
@@ -135,9 +135,9 @@ class Reloader:
     ) -> Parts:
         """This rank's parts of those tensors, which the checkpoint must have."""
         self._weights.check_checkpoint(stored, is_wanted)
-        wanted = ((number, loader) for number, loader in enumerate(self._weights.loaders) if is_wanted(loader.name))
-        located = ((number, loader.locate(stored[loader.name])) for number, loader in wanted)
-        return {number: part.view(files(part.path)) for number, part in located}
+        wanted = ((index, loader) for index, loader in enumerate(self._weights.loaders) if is_wanted(loader.name))
+        located = ((index, loader.locate(stored[loader.name])) for index, loader in wanted)
+        return {index: part.view(files(part.path)) for index, part in located}
 
     def _head_errors(self, errors: Iterable[TensorError]) -> list[StartupError]:
         """Returns those of the MTP head, and raises any other."""
@@ -161,14 +161,14 @@ class Reloader:
         self._staged, self._is_borrowed, self._is_on_disk = parts, is_borrowed, is_on_disk
 
     def _dry_runs(self, parts: Parts) -> Iterator[TensorError]:
-        for number, part in parts.items():
+        for index, part in parts.items():
             try:
-                self._dry_run(number, part)
+                self._dry_run(index, part)
             except StartupError as error:
-                yield TensorError(self._weights.loaders[number].name, str(error))
+                yield TensorError(self._weights.loaders[index].name, str(error))
 
-    def _dry_run(self, number: int, part: Tensor) -> None:
-        loader = self._meta_weights.loaders[number]
+    def _dry_run(self, index: int, part: Tensor) -> None:
+        loader = self._meta_weights.loaders[index]
         if (constant := self._weights.constants.get(loader.name)) is not None:
             if float(part) != constant:
                 raise StartupError(f"{loader.name} is {float(part)}, but it is fixed at {constant} until a restart")
@@ -183,19 +183,19 @@ class Reloader:
     def _write(self, parts: Parts, pool: ThreadPoolExecutor) -> None:
         """Threads fetch the parts that are elsewhere. For the others, they would only contend for the GIL."""
         loaders, device = self._weights.loaders, self._weights.device
-        elsewhere = {number for number, part in parts.items() if self._is_on_disk or part.device != device}
+        elsewhere = {index for index, part in parts.items() if self._is_on_disk or part.device != device}
         # Loaders of one part share an upload, since the LM head and its copy for drafts may not both fit.
         sharing: dict[tuple[str, str], list[int]] = defaultdict(list)
-        for number in sorted(elsewhere):
-            sharing[loaders[number].name, repr(loaders[number].selection)].append(number)
+        for index in sorted(elsewhere):
+            sharing[loaders[index].name, repr(loaders[index].selection)].append(index)
 
-        def fetch(numbers: list[int]) -> None:
-            part = parts[numbers[0]].to(device)
-            for number in numbers:
-                loaders[number].load(part)
+        def fetch(indices: list[int]) -> None:
+            part = parts[indices[0]].to(device)
+            for index in indices:
+                loaders[index].load(part)
 
         fetching = pool.map(fetch, sharing.values())
-        for first, stack in _stacks((loaders[number], parts[number]) for number in sorted(parts.keys() - elsewhere)):
+        for first, stack in _stacks((loaders[index], parts[index]) for index in sorted(parts.keys() - elsewhere)):
             first.load_stacked(torch.stack(stack) if len(stack) > 1 else stack[0][None])
         list(fetching)
 
@@ -205,13 +205,13 @@ def _stacks(parts: Iterable[tuple[ShardLoader, Tensor]]) -> list[tuple[ShardLoad
     groups: list[tuple[ShardLoader, list[Tensor]]] = []
     awaiting: dict[Hashable, list[Tensor]] = {}  # By the part that would continue the group.
     for loader, part in parts:
-        stack, number = loader.position or (loader.name, 0)
+        stack, index = loader.position or (loader.name, 0)
         kind = stack, part.dtype, part.shape
-        if (group := awaiting.pop((kind, number), None)) is None:
+        if (group := awaiting.pop((kind, index), None)) is None:
             groups.append((loader, group := []))
         group.append(part)
         if (len(group) + 1) * part.nbytes <= STACKED_BYTES:
-            awaiting[kind, number + 1] = group
+            awaiting[kind, index + 1] = group
     return groups
 
 

@@ -68,7 +68,7 @@ class ChunkPlanner:
     def has_work(self) -> bool:
         return bool(self.prefilling or (self.images and self.images.has_waiting))
 
-    def is_held_up(self, sequence: Sequence) -> bool:
+    def awaits_mask_or_encoder(self, sequence: Sequence) -> bool:
         """Whether a running sequence waits for a grammar mask, or for the tower to encode the image that comes next."""
         return sequence.awaits_mask or bool(self.images and self.images.runnable_tokens(sequence) == 0)
 

@@ -8,7 +8,7 @@ from trunkline.worker.step import StepPlan
 
 
 def plan_decodes(number: int, decodes: list[Sequence], cache: KVCacheManager) -> Step | None:
-    page_size = cache.page_sizes.hash_size
+    page_size = cache.page_sizes.tokens_per_hash
     growing = [(each, each.num_scheduled + 1) for each in decodes if each.num_scheduled % page_size == 0]
     if growing and not cache.has_room(growing):
         return None

@@ -137,5 +137,5 @@ class KVLoads:
         for sequence in load.sequences.values():
             del self.by_sequence[sequence.id]
             sequence.has_tried_kv_load |= not load.connector.is_local
-            sequence.local_loads += load.connector.is_local
+            sequence.num_tier_loads += load.connector.is_local
         return load

@@ -64,7 +64,7 @@ class Scheduler:
         self._num_pinned = 0
         # The first waiting sequence, if it did not fit. It is not tried again before room has been made.
         self._blocked: Sequence | None = None
-        page_size = layout.page_sizes.hash_size
+        page_size = layout.page_sizes.tokens_per_hash
         self._output_processor = OutputProcessor(self._cache, self._captures, page_size, self._finish, self._pin)
         self.weights_id = ""
 
@@ -206,7 +206,9 @@ class Scheduler:
                     self._microbatches.add_inputs(step)
                 return step.plan
             # Retiring may make room. If not, every sequence's tokens are then known, so any can be preempted.
-            if self._in_flight or (not should_preempt and all(map(self._chunks.is_held_up, self._running.values()))):
+            if self._in_flight or (
+                not should_preempt and all(map(self._chunks.awaits_mask_or_encoder, self._running.values()))
+            ):
                 break
             self._preempt(self._victim())
         if self._loads.unstarted:

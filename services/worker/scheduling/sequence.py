@@ -54,7 +54,7 @@ class Sequence:
         self.status = SequenceStatus.WAITING
         self.awaits_mask = False  # A background thread computes it. If running, the sequence skips steps until then.
         self.has_tried_kv_load = False  # Since it last joined the queue.
-        self.local_loads = 0  # From the host or the disk, since it was last admitted.
+        self.num_tier_loads = 0  # From the host or the disk, since it was last admitted.
         self.max_cached_tokens = len(self.tokens)  # Less if a prefill worker computed its prefix just for it.
         self.loads: list[tuple[str, int, int]] = []  # A tier, and the start and end of what was loaded from it.
         self.storage_tokens = 0  # Of those loaded from the host tier, how many it first got from the disk.

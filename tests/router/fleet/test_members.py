@@ -50,7 +50,7 @@ def test_a_call_that_starts_after_its_member_has_left_counts_as_a_loss(tmp_path)
 
 async def call_every_method_after_leaving(folder):
     member = member_in(folder)
-    await member.fetch_lease(1)  # A channel that never tried to connect frees nothing when it closes.
+    await member.fetch_lease(1)  # grpcio crashes only on a channel that has tried to connect.
     await member.close()
     for stub in vars(member.stubs).values():
         for method in vars(stub).values():

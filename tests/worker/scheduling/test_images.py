@@ -87,11 +87,11 @@ class Ranks:
         return sum(len(chunk.token_ids) for plan in self.plans for chunk in plan.chunks)
 
     def _check(self, plan):
-        for work in plan.encoder_chunks:
-            name, done = self._tower if work.start else (work.pixels, 0)
-            assert name and work.start == done < work.stop <= BLOCKS * work.image.columns
-            self._tower, is_whole = (name, work.stop), work.stop == BLOCKS * work.image.columns
-            self._pages |= {page: is_whole and (name, index) for index, page in enumerate(work.image.pages)}
+        for chunk in plan.encoder_chunks:
+            name, done = self._tower if chunk.start else (chunk.pixels, 0)
+            assert name and chunk.start == done < chunk.stop <= BLOCKS * chunk.image.columns
+            self._tower, is_whole = (name, chunk.stop), chunk.stop == BLOCKS * chunk.image.columns
+            self._pages |= {page: is_whole and (name, index) for index, page in enumerate(chunk.image.pages)}
             self.encoded += [name.decode()] * is_whole
         self._by_slot |= {each.slot: each for each in self.scheduler.sequences() if each.status.name == "RUNNING"}
         for chunk in plan.chunks:
@@ -183,7 +183,7 @@ def test_beside_decodes_the_tower_keeps_to_the_time_limit(whole_blocks, longest)
     ranks.run()
     busy = [plan for plan in ranks.plans if plan.encoder_chunks]
     assert all(plan.decode_slots for plan in busy)
-    assert max(work.stop - work.start for plan in busy for work in plan.encoder_chunks) == longest
+    assert max(chunk.stop - chunk.start for plan in busy for chunk in plan.encoder_chunks) == longest
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -27,7 +27,7 @@ class KVCacheManager:
         self._needs_aligned_chunks = reuse_prefixes and any(manager.needs_aligned_chunks for manager in self._managers)
         self._snapshot_interval = math.ceil(_SNAPSHOT_INTERVAL / self.page_sizes.alignment) * self.page_sizes.alignment
         # The pool that keeps the fewest positions decides which prefixes are published as cached.
-        self.published_pool = max(self._managers, key=lambda manager: manager.hit_sparsity).index
+        self.published_pool = max(self._managers, key=lambda manager: manager.publish_priority).index
         if publishes_prefixes:
             self.pools[self.published_pool].changed_keys = set()
 
@@ -65,7 +65,7 @@ class KVCacheManager:
         if any(s.pages_needed(sequence, end) + running * s.headroom > s.pages.available for s in self._managers):
             self.release(sequence, has_run=False)
             return False
-        sequence.local_loads = 0
+        sequence.num_tier_loads = 0
         # The first pool caches the most prefixes. Where its match ends, this sequence branches off an earlier one.
         last = self.page_sizes.align(len(sequence.tokens) - 1)
         has = in_memory(self.pools[0])
@@ -75,7 +75,7 @@ class KVCacheManager:
 
     def prefix_hash(self, sequence: Sequence, end: int) -> bytes:
         self._hash(sequence)
-        return sequence.hashes[end // self.page_sizes.hash_size - 1]
+        return sequence.hashes[end // self.page_sizes.tokens_per_hash - 1]
 
     def reserve(self, sequence: Sequence, end: int, running: int) -> bool:
         """Takes pages to load the prefix up to `end` into, if there is room. Those of the longest hit are shared."""
@@ -91,7 +91,7 @@ class KVCacheManager:
         sequence.tables = [manager.share(sequence.hashes, end) for manager in self._managers]
         return True
 
-    def share_found(self, sequence: Sequence, end: int, running: int) -> list[list[bytes]] | None:
+    def reserve_device_hits(self, sequence: Sequence, end: int, running: int) -> list[list[bytes]] | None:
         """Like `reserve`, but page by page: it shares each one that the device has, and returns the others' keys.
 
         None if the rest of the prompt would not fit too. Otherwise `allocate_missing` must follow.
@@ -202,7 +202,7 @@ class KVCacheManager:
 
     def _hash(self, sequence: Sequence) -> None:
         """Hashes the pages of known tokens. With prefix caching off there are no hashes, so nothing is cached."""
-        hashes, size = sequence.hashes, self.page_sizes.hash_size
+        hashes, size = sequence.hashes, self.page_sizes.tokens_per_hash
         start = len(hashes) * size
         if self._reuse_prefixes and not sequence.skips_prefix_cache and start + size <= len(sequence.tokens):
             previous = hashes[-1] if hashes else root_hash(sequence.request.cache_salt)

@@ -23,7 +23,7 @@ def pages_for(tokens: int, page_tokens: int) -> int:
 
 @dataclass(frozen=True)
 class PageSizes:
-    hash_size: int  # Tokens per hash. Every pool's page is a multiple of it.
+    tokens_per_hash: int  # Every pool's page is a multiple of it.
     alignment: int  # The LCM of the pools' page sizes. A prefix hit is a multiple of it.
 
     def align(self, position: int) -> int:
@@ -33,7 +33,7 @@ class PageSizes:
 class PoolManager(ABC):
     headroom = 0  # Pages to leave available for each running sequence.
     needs_aligned_chunks = False  # The pool can cache a position only between steps, so chunks must end there.
-    hit_sparsity = 0  # The higher, the fewer prefixes the pool can cache.
+    publish_priority = 0  # Higher for a pool that can cache fewer prefixes, since it limits every hit.
 
     def __init__(self, index: int, pool: Pool, page_sizes: PageSizes) -> None:
         self.index = index
@@ -124,7 +124,7 @@ class PagedManager(PoolManager):
             table.num_cached = stop
 
     def _keys(self, hashes: list[bytes], first: int, stop: int) -> list[bytes]:
-        stride = self.page_tokens // self.page_sizes.hash_size
+        stride = self.page_tokens // self.page_sizes.tokens_per_hash
         return hashes[(first + 1) * stride - 1 : stop * stride : stride]
 
 
@@ -157,7 +157,7 @@ class FullAttentionManager(PagedManager):
 class SlidingWindowManager(PagedManager):
     """Only the latest tokens are read. Older pages are freed, unless they are the window of a resume point."""
 
-    hit_sparsity = 1
+    publish_priority = 1
 
     def __init__(self, index: int, pool: Pool, page_sizes: PageSizes, window: int) -> None:
         super().__init__(index, pool, page_sizes)
@@ -200,7 +200,7 @@ class RecurrentStateManager(PoolManager):
     """One page per sequence, which every token overwrites. The prefix cache holds snapshots of it."""
 
     needs_aligned_chunks = True
-    hit_sparsity = 2
+    publish_priority = 2
 
     def longest_hit(self, hashes: list[bytes], limit: int, has: HasKey) -> int:
         positions = range(limit, 0, -self.page_sizes.alignment)
@@ -267,7 +267,7 @@ class RecurrentStateManager(PoolManager):
         self.pages.release(snapshot)
 
     def _key(self, hashes: list[bytes], position: int) -> bytes:
-        return hashes[position // self.page_sizes.hash_size - 1]
+        return hashes[position // self.page_sizes.tokens_per_hash - 1]
 
 
 def make_pool_manager(index: int, pool: Pool, page_sizes: PageSizes) -> PoolManager:

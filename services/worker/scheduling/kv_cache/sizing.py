@@ -105,7 +105,7 @@ def _layout(
 
     for name, entries in groups.items():
         rows = (entry.row_tokens for entry in entries if isinstance(entry, PagedState))
-        pool = Pool(name, tuple(entries), 0, math.lcm(page_sizes.hash_size, *rows))
+        pool = Pool(name, tuple(entries), 0, math.lcm(page_sizes.tokens_per_hash, *rows))
         pages = tokens // pool.page_tokens
         if isinstance(entries[0], RecurrentState):
             pages = min(sequences + cached_states(pool.page_bytes), settings.max_mamba_cache_size or MAX_TOKENS)

@@ -73,7 +73,7 @@ class DiskTier(KVConnector):
 
     def match(self, sequence: Sequence, cache: KVCacheManager) -> int:
         """Claims the whole prefix if memory lacks part of it, since only the search can tell what the disk has."""
-        if sequence.local_loads or time.monotonic() < self._backoff_end:
+        if sequence.num_tier_loads or time.monotonic() < self._backoff_end:
             return 0
         end = cache.page_sizes.align(sequence.reuse_limit)
         return end if cache.longest_hit(sequence, with_host=True) < end else 0

@@ -67,7 +67,7 @@ class HostTier(KVConnector):
         return bool(self._copies or self._cancelled) or self._stores.ended < self._stores.planned
 
     def match(self, sequence: Sequence, cache: KVCacheManager) -> int:
-        if sequence.local_loads >= _LOADS_PER_ADMISSION or not any(pool.by_key for pool in self.pools):
+        if sequence.num_tier_loads >= _LOADS_PER_ADMISSION or not any(pool.by_key for pool in self.pools):
             return 0
         end = cache.longest_hit(sequence, with_host=True)
         return end if end and end > cache.longest_hit(sequence) else 0
@@ -78,7 +78,7 @@ class HostTier(KVConnector):
     def take_pages(self, load: KVLoad, cache: KVCacheManager, running: int) -> bool:
         """Either tier may have evicted pages since the match, so the prefix can turn out shorter."""
         end = cache.longest_hit(load.first, load.end, with_host=True)
-        if (missing := cache.share_found(load.first, end, running)) is None:
+        if (missing := cache.reserve_device_hits(load.first, end, running)) is None:
             return False
         # Pinned first, because allocating evicts pages to the host, and that evicts others from it.
         sources = [pool.pin(keys) for pool, keys in zip(self.pools, missing, strict=True)]

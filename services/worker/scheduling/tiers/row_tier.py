@@ -26,7 +26,7 @@ class RowTier(KVConnector):
     ) -> None:
         self._scheduler, self._specs = scheduler, {spec.name: spec for spec in specs}
         self._budget, self._has_room = budget, has_room
-        self._page_tokens = scheduler.cache.page_sizes.hash_size
+        self._page_tokens = scheduler.cache.page_sizes.tokens_per_hash
         self._pages: OrderedDict[tuple[str, bytes], bytes] = OrderedDict()  # Least recently used first.
         self._bytes = self._capacity = self._resets = 0
         self._loads: list[KVLoad] = []
